@@ -1,0 +1,111 @@
+//! The one way to the files that must survive a power cut, so that tests can cut it.
+
+use std::fs::{self, File, OpenOptions};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use memmap2::Mmap;
+
+use crate::{IoContext, Result};
+
+/// Every call that changes a file or makes it durable. Reads need no interception.
+pub trait Disk: Send + Sync {
+    /// Makes a new empty file, replacing any of that name.
+    fn create(&self, path: &Path) -> Result<OpenFile> {
+        OpenFile::with(OpenOptions::new().create(true).truncate(true).mode(0o600), path)
+    }
+
+    fn open(&self, path: &Path) -> Result<OpenFile> {
+        OpenFile::with(&mut OpenOptions::new(), path)
+    }
+
+    fn write(&self, file: &OpenFile, offset: u64, bytes: &[u8]) -> Result<()> {
+        file.file.write_all_at(bytes, offset).on("write to file", &file.path)
+    }
+
+    /// After a failure the kernel may have dropped the data, so callers never retry this.
+    fn sync(&self, file: &OpenFile) -> Result<()> {
+        file.file.sync_data().on("sync file", &file.path)
+    }
+
+    /// Durable only once the directory is synced, as is [`remove`](Self::remove).
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        fs::rename(from, to).on("rename file", from)
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        fs::remove_file(path).on("remove file", path)
+    }
+
+    fn sync_directory(&self, path: &Path) -> Result<()> {
+        File::open(path).and_then(|directory| directory.sync_all()).on("sync directory", path)
+    }
+
+    /// The room on the file system that holds `path`.
+    fn space(&self, path: &Path) -> Result<Space> {
+        let stats = rustix::fs::statvfs(path).map_err(Into::into).on("measure", path)?;
+        Ok(Space {
+            free_bytes: stats.f_bavail.saturating_mul(stats.f_frsize),
+            total_bytes: stats.f_blocks.saturating_mul(stats.f_frsize),
+        })
+    }
+
+    /// Replaces a file's content durably: after a crash it holds the old bytes or the new.
+    fn replace(&self, path: &Path, content: &[u8]) -> Result<()> {
+        let staged = path.with_added_extension("tmp");
+        let file = self.create(&staged)?;
+        self.write(&file, 0, content)?;
+        self.sync(&file)?;
+        self.rename(&staged, path)?;
+        self.sync_directory(path.parent().unwrap_or(Path::new(".")))
+    }
+}
+
+pub type SharedDisk = Arc<dyn Disk>;
+
+/// The real thing.
+pub struct OsDisk;
+
+impl Disk for OsDisk {}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub free_bytes: u64,
+    pub total_bytes: u64,
+}
+
+pub struct OpenFile {
+    pub file: File,
+    pub path: PathBuf,
+}
+
+impl OpenFile {
+    fn with(options: &mut OpenOptions, path: &Path) -> Result<OpenFile> {
+        let file = options.read(true).write(true).open(path).on("open file", path)?;
+        Ok(OpenFile { file, path: path.to_owned() })
+    }
+}
+
+/// Makes a directory and its parents, private to their owner.
+pub fn create_directory(path: &Path) -> Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).on("create directory", path)
+}
+
+/// The names in a directory, sorted. Any that is not UTF-8 is not ours, and is left out.
+pub fn list_directory(path: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(path).on("read directory", path)? {
+        names.extend(entry.on("read directory", path)?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// Maps a file for reading. While the map lives, the caller must not shorten the file, nor change
+/// bytes of it that anyone reads through the map.
+#[allow(unsafe_code)]
+pub fn map_file(file: &File, path: &Path) -> Result<Mmap> {
+    // SAFETY: the data directory's lock keeps other servers out, and callers keep the rule above.
+    unsafe { Mmap::map(file) }.on("map file", path)
+}

@@ -1,0 +1,173 @@
+//! How threads sleep and are woken.
+//!
+//! Every wait has one shape: subscribe, then loop on "test the condition, wait". A latch stays set
+//! until a wait consumes it, so a wake-up between the test and the wait is never lost.
+
+use std::io::{self, Read, Write};
+use std::os::fd::BorrowedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+/// Wakes the one thread that owns it.
+#[derive(Default)]
+pub struct Latch {
+    state: Mutex<LatchState>,
+    woken: Condvar,
+    /// Interrupts `poll`. Made on first use, since most owners never wait on a socket.
+    doorbell: OnceLock<(UnixStream, UnixStream)>,
+}
+
+#[derive(Default)]
+struct LatchState {
+    set: bool,
+    on_socket: bool,
+}
+
+/// What a wait on a socket waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Interest {
+    Read,
+    Write,
+    ReadOrWrite,
+}
+
+impl Latch {
+    pub fn set(&self) {
+        let mut state = self.state.lock();
+        if std::mem::replace(&mut state.set, true) {
+            return;
+        }
+        let on_socket = state.on_socket;
+        drop(state);
+        match self.doorbell.get().filter(|_| on_socket) {
+            // A full doorbell is already ringing.
+            Some((button, _)) => drop((&*button).write(&[0])),
+            None => drop(self.woken.notify_one()),
+        }
+    }
+
+    /// Sleeps until the latch is set or `deadline` passes, and clears it.
+    pub fn wait(&self, deadline: Option<Instant>) {
+        let mut state = self.state.lock();
+        if !state.set {
+            match deadline {
+                Some(deadline) => drop(self.woken.wait_until(&mut state, deadline)),
+                None => self.woken.wait(&mut state),
+            }
+        }
+        state.set = false;
+    }
+
+    /// Like [`wait`](Self::wait), but also returns when `socket` is ready or closed.
+    pub fn wait_on_socket(
+        &self,
+        socket: BorrowedFd<'_>,
+        interest: Interest,
+        deadline: Option<Instant>,
+    ) -> io::Result<()> {
+        let mut bell = self.bell()?;
+        {
+            let mut state = self.state.lock();
+            if std::mem::take(&mut state.set) {
+                return Ok(());
+            }
+            state.on_socket = true;
+        }
+        let flags = match interest {
+            Interest::Read => PollFlags::IN,
+            Interest::Write => PollFlags::OUT,
+            Interest::ReadOrWrite => PollFlags::IN | PollFlags::OUT,
+        };
+        let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let timeout = left.and_then(|left| Timespec::try_from(left).ok());
+        let mut watched = [PollFd::new(bell, PollFlags::IN), PollFd::new(&socket, flags)];
+        let outcome = poll(&mut watched, timeout.as_ref());
+        let rang = !watched[0].revents().is_empty();
+        *self.state.lock() = LatchState::default();
+        if rang {
+            let _drained = bell.read(&mut [0; 16]);
+        }
+        match outcome {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    fn bell(&self) -> io::Result<&UnixStream> {
+        if let Some((_, bell)) = self.doorbell.get() {
+            return Ok(bell);
+        }
+        let (button, bell) = UnixStream::pair()?;
+        button.set_nonblocking(true)?;
+        bell.set_nonblocking(true)?;
+        Ok(&self.doorbell.get_or_init(|| (button, bell)).1)
+    }
+}
+
+/// The latches of those who wait for one kind of event. Clones share the list.
+#[derive(Clone, Default)]
+pub struct Notifier(Arc<Mutex<Vec<Arc<Latch>>>>);
+
+impl Notifier {
+    #[must_use = "dropping a subscription ends it"]
+    pub fn subscribe(&self, latch: &Arc<Latch>) -> Subscription {
+        self.0.lock().push(latch.clone());
+        Subscription { notifier: self.clone(), latch: latch.clone() }
+    }
+
+    pub fn notify(&self) {
+        // Woken outside the lock: the first thing that a waiter does may be to unsubscribe.
+        let latches = self.0.lock().clone();
+        latches.iter().for_each(|latch| latch.set());
+    }
+}
+
+pub struct Subscription {
+    notifier: Notifier,
+    latch: Arc<Latch>,
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut latches = self.notifier.0.lock();
+        if let Some(index) = latches.iter().position(|latch| Arc::ptr_eq(latch, &self.latch)) {
+            latches.swap_remove(index);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    #[test]
+    fn a_wake_up_before_the_wait_is_not_lost() {
+        let (latch, notifier) = (Arc::<Latch>::default(), Notifier::default());
+        let subscription = notifier.subscribe(&latch);
+        notifier.notify();
+        latch.wait(None);
+        drop(subscription);
+        notifier.notify();
+        assert!(!latch.state.lock().set);
+    }
+
+    #[test]
+    fn setting_the_latch_ends_a_wait_on_a_silent_socket() {
+        let latch = Latch::default();
+        let (socket, _peer) = UnixStream::pair().unwrap();
+        std::thread::scope(|scope| {
+            let waiter = scope.spawn(|| latch.wait_on_socket(socket.as_fd(), Interest::Read, None));
+            while !latch.state.lock().on_socket {
+                std::thread::yield_now();
+            }
+            latch.set();
+            assert!(waiter.join().unwrap().is_ok());
+        });
+    }
+}

@@ -1,0 +1,30 @@
+//! The words that every other crate speaks: positions, identifiers, errors, wake-ups and files.
+//!
+//! Invariants:
+//! - Every failure that a client can see is an [`Error`] with a SQLSTATE.
+//! - A thread waits on its own [`Latch`] and is woken; nothing polls.
+//!
+//! Lock order: a [`Notifier`]'s list, or a [`Backend`]'s state, and then a latch. All are leaves
+//! for other crates.
+
+mod backend;
+pub mod codec;
+pub mod disk;
+mod error;
+mod ids;
+mod latch;
+mod lsn;
+pub mod sealed;
+mod sqlstate;
+mod timestamp;
+
+pub use backend::{Activity, Backend, BackendKind, BackendState, Pid, WaitEvent};
+pub use error::{Error, IoContext, Result, Severity};
+pub use ids::{CommitNo, Oid, SystemId, TimelineId, Xid, random_u64};
+pub use latch::{Interest, Latch, Notifier, Subscription};
+pub use lsn::Lsn;
+pub use sqlstate::SqlState;
+pub use timestamp::Timestamp;
+
+/// What the server reports as `server_version`. Clients choose their behaviour by its first part.
+pub const SERVER_VERSION: &str = concat!("18.0 (Wakeline ", env!("CARGO_PKG_VERSION"), ")");
