@@ -1,0 +1,123 @@
+//! The values of the settings that choose among words.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::kind::Words;
+
+/// What the log may be used for. Each level allows all that the one before it does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WalLevel {
+    Replica,
+    #[default]
+    Logical,
+}
+
+impl Words for WalLevel {
+    const WORDS: &[(&str, Self)] = &[("replica", Self::Replica), ("logical", Self::Logical)];
+    const SYNONYMS: &[(&str, Self)] = &[("archive", Self::Replica), ("hot_standby", Self::Replica)];
+    const UNSUPPORTED: &[&str] = &["minimal"];
+}
+
+/// What a commit waits for, from the least to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SynchronousCommit {
+    Off,
+    Local,
+    RemoteWrite,
+    #[default]
+    On,
+    RemoteApply,
+}
+
+impl Words for SynchronousCommit {
+    const WORDS: &[(&str, Self)] = &[
+        ("local", Self::Local),
+        ("remote_write", Self::RemoteWrite),
+        ("remote_apply", Self::RemoteApply),
+        ("on", Self::On),
+        ("off", Self::Off),
+    ];
+    const SYNONYMS: &[(&str, Self)] = &[
+        ("true", Self::On),
+        ("yes", Self::On),
+        ("1", Self::On),
+        ("false", Self::Off),
+        ("no", Self::Off),
+        ("0", Self::Off),
+    ];
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Isolation {
+    ReadUncommitted,
+    #[default]
+    ReadCommitted,
+    RepeatableRead,
+    Serializable,
+}
+
+impl Words for Isolation {
+    const WORDS: &[(&str, Self)] = &[
+        ("serializable", Self::Serializable),
+        ("repeatable read", Self::RepeatableRead),
+        ("read committed", Self::ReadCommitted),
+        ("read uncommitted", Self::ReadUncommitted),
+    ];
+}
+
+/// How important a message is, in the order that applies to clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum MessageLevel {
+    Debug5,
+    Debug4,
+    Debug3,
+    Debug2,
+    Debug1,
+    Log,
+    Info,
+    Notice,
+    Warning,
+    Error,
+    Fatal,
+    Panic,
+}
+
+impl Words for MessageLevel {
+    const WORDS: &[(&str, Self)] = &[
+        ("debug5", Self::Debug5),
+        ("debug4", Self::Debug4),
+        ("debug3", Self::Debug3),
+        ("debug2", Self::Debug2),
+        ("debug1", Self::Debug1),
+        ("log", Self::Log),
+        ("info", Self::Info),
+        ("notice", Self::Notice),
+        ("warning", Self::Warning),
+        ("error", Self::Error),
+        ("fatal", Self::Fatal),
+        ("panic", Self::Panic),
+    ];
+    const SYNONYMS: &[(&str, Self)] = &[("debug", Self::Debug2)];
+}
+
+macro_rules! shown_as_words {
+    ($($choice:ty),*) => {$(
+        impl $choice {
+            /// The word that `SHOW` gives.
+            pub fn as_str(self) -> &'static str {
+                self.word()
+            }
+        }
+
+        impl fmt::Display for $choice {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(self.word())
+            }
+        }
+    )*};
+}
+
+shown_as_words!(WalLevel, SynchronousCommit, Isolation, MessageLevel);

@@ -1,0 +1,363 @@
+//! Connection strings, in libpq's two forms: `host=h port=5433` and `postgresql://h:5433/db`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::quantity::split_while;
+
+const DEFAULT_PORT: u16 = 5432;
+
+/// What we can do with a key's values.
+enum Rule {
+    /// Any value is honoured, or matters only to a feature that a refused value would ask for.
+    Any,
+    Port,
+    Seconds,
+    /// One name or address, reached by TCP.
+    Host,
+    /// The values that we honour, and the other valid ones.
+    OneOf(&'static [&'static str], &'static [&'static str]),
+    Unsupported,
+}
+
+fn rule(key: &str) -> Option<Rule> {
+    Some(match key {
+        "host" | "hostaddr" => Rule::Host,
+        "port" => Rule::Port,
+        "connect_timeout" => Rule::Seconds,
+        "sslmode" => {
+            Rule::OneOf(&["disable", "allow", "prefer"], &["require", "verify-ca", "verify-full"])
+        }
+        "sslcertmode" => Rule::OneOf(&["disable", "allow"], &["require"]),
+        "sslnegotiation" => Rule::OneOf(&["postgres"], &["direct"]),
+        "channel_binding" | "gssencmode" => Rule::OneOf(&["disable", "prefer"], &["require"]),
+        "load_balance_hosts" => Rule::OneOf(&["disable", "random"], &[]),
+        "target_session_attrs" => Rule::OneOf(
+            &["any", "prefer-standby"],
+            &["read-write", "read-only", "primary", "standby"],
+        ),
+        "service" | "require_auth" | "requirepeer" => Rule::Unsupported,
+        "user" | "dbname" | "options" | "application_name" | "fallback_application_name" => {
+            Rule::Any
+        }
+        "client_encoding" | "replication" | "password" | "passfile" => Rule::Any,
+        "keepalives" | "keepalives_idle" | "keepalives_interval" | "keepalives_count" => Rule::Any,
+        "tcp_user_timeout" | "min_protocol_version" | "max_protocol_version" => Rule::Any,
+        "sslcompression" | "sslcert" | "sslkey" | "sslpassword" | "sslrootcert" => Rule::Any,
+        "sslcrl" | "sslcrldir" | "sslsni" | "sslkeylogfile" => Rule::Any,
+        "ssl_min_protocol_version" | "ssl_max_protocol_version" => Rule::Any,
+        "krbsrvname" | "gsslib" | "gssdelegation" => Rule::Any,
+        _ => return None,
+    })
+}
+
+const ENVIRONMENT: &[(&str, &str)] = &[
+    ("PGHOST", "host"),
+    ("PGHOSTADDR", "hostaddr"),
+    ("PGPORT", "port"),
+    ("PGUSER", "user"),
+    ("PGDATABASE", "dbname"),
+    ("PGOPTIONS", "options"),
+    ("PGAPPNAME", "application_name"),
+    ("PGCONNECT_TIMEOUT", "connect_timeout"),
+    ("PGSSLMODE", "sslmode"),
+    ("PGGSSENCMODE", "gssencmode"),
+    ("PGCHANNELBINDING", "channel_binding"),
+    ("PGTARGETSESSIONATTRS", "target_session_attrs"),
+    ("PGSERVICE", "service"),
+];
+
+/// Where and as whom to connect. Every value in it has been checked.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct ConnInfo(BTreeMap<String, String>);
+
+impl ConnInfo {
+    pub fn parse(text: &str) -> Result<ConnInfo> {
+        let pairs = match strip_scheme(text.trim()) {
+            Some(url) => parse_url(url)?,
+            None => parse_pairs(text)?,
+        };
+        let mut info = ConnInfo::default();
+        // A later value replaces an earlier one before either is judged.
+        for (key, value) in BTreeMap::from_iter(pairs) {
+            info.set(&key, &value)?;
+        }
+        Ok(info)
+    }
+
+    /// Reads a tool's `-d` argument, which is a connection string or just a database's name.
+    pub fn parse_or_database(text: &str) -> Result<ConnInfo> {
+        if text.contains('=') || strip_scheme(text.trim()).is_some() {
+            return ConnInfo::parse(text);
+        }
+        let mut info = ConnInfo::default();
+        info.set("dbname", text)?;
+        Ok(info)
+    }
+
+    /// Fills the keys that have no value from `PGHOST`, `PGPORT` and their like.
+    pub fn with_environment(mut self) -> Result<ConnInfo> {
+        for (variable, key) in ENVIRONMENT {
+            if let (None, Ok(value)) = (self.get(key), std::env::var(variable)) {
+                self.set(key, &value).map_err(|error| {
+                    error.detail(format!("It comes from the environment variable {variable}."))
+                })?;
+            }
+        }
+        Ok(self)
+    }
+
+    /// An empty value removes the key.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        let rule = rule(key).ok_or_else(|| {
+            malformed(format!("invalid connection option \"{key}\""))
+                .hint("The usual options are host, port, user and dbname.")
+        })?;
+        if value.is_empty() {
+            self.0.remove(key);
+            return Ok(());
+        }
+        check(&rule, key, value)?;
+        self.0.insert(key.to_owned(), value.to_owned());
+        Ok(())
+    }
+
+    /// The value that was given, with no default.
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+
+    pub fn host(&self) -> &str {
+        self.get("hostaddr").or(self.get("host")).unwrap_or("localhost")
+    }
+
+    pub fn port(&self) -> u16 {
+        self.get("port").and_then(|port| port.parse().ok()).unwrap_or(DEFAULT_PORT)
+    }
+
+    pub fn user(&self) -> &str {
+        self.get("user").unwrap_or("postgres")
+    }
+
+    /// By default, the user's name.
+    pub fn database(&self) -> &str {
+        self.get("dbname").unwrap_or(self.user())
+    }
+
+    pub fn application_name(&self) -> Option<&str> {
+        self.get("application_name").or(self.get("fallback_application_name"))
+    }
+
+    /// `None` waits for ever.
+    pub fn connect_timeout(&self) -> Option<Duration> {
+        let seconds = self.get("connect_timeout")?.parse().ok()?;
+        (seconds > 0).then(|| Duration::from_secs(seconds))
+    }
+
+    /// A copy that is fit for a log or a view.
+    pub fn without_secrets(&self) -> ConnInfo {
+        let mut public = self.clone();
+        public.0.retain(|key, _| !key.ends_with("password"));
+        public
+    }
+}
+
+impl FromStr for ConnInfo {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<ConnInfo> {
+        ConnInfo::parse(text)
+    }
+}
+
+/// The keyword form, which parses back. It includes any password.
+impl fmt::Display for ConnInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut separator = "";
+        for (key, value) in &self.0 {
+            write!(f, "{}{key}=", std::mem::replace(&mut separator, " "))?;
+            match value.contains(|next: char| next.is_whitespace() || "'\\".contains(next)) {
+                true => write!(f, "'{}'", value.replace('\\', r"\\").replace('\'', r"\'"))?,
+                false => f.write_str(value)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for ConnInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ConnInfo({})", self.without_secrets())
+    }
+}
+
+fn check(rule: &Rule, key: &str, value: &str) -> Result<()> {
+    let invalid = |hint: &str| {
+        let message = format!("invalid value \"{value}\" for connection option \"{key}\"");
+        Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message).hint(hint))
+    };
+    let unsupported = |hint: &str| {
+        Err(Error::unsupported(format_args!("connection option {key}={value}")).hint(hint))
+    };
+    let in_host = |next: char| next.is_alphanumeric() || "-_.:%".contains(next);
+    match rule {
+        _ if value.contains('\0') => invalid("Remove the zero byte."),
+        Rule::Host | Rule::Port if value.contains(',') => unsupported("Name one server."),
+        Rule::Host if value.starts_with(['/', '@']) => {
+            unsupported("There are no Unix-domain sockets. Use host=localhost.")
+        }
+        Rule::Host if !value.chars().all(in_host) => invalid("Give a host's name or address."),
+        Rule::Port if !matches!(value.parse::<u16>(), Ok(1..)) => {
+            invalid("A port is a number from 1 to 65535.")
+        }
+        Rule::Seconds if value.parse::<i32>().is_err() => invalid("Give a number of seconds."),
+        Rule::OneOf(honoured, others) if !honoured.contains(&value) => {
+            let hint = format!("Use one of: {}.", honoured.join(", "));
+            if others.contains(&value) { unsupported(&hint) } else { invalid(&hint) }
+        }
+        Rule::Unsupported => unsupported("Leave it out."),
+        _ => Ok(()),
+    }
+}
+
+fn malformed(message: impl Into<String>) -> Error {
+    Error::new(SqlState::SYNTAX_ERROR, message)
+}
+
+fn parse_pairs(text: &str) -> Result<Vec<(String, String)>> {
+    let mut pairs = Vec::new();
+    let mut rest = text.trim_start();
+    while !rest.is_empty() {
+        let (key, after) = split_while(rest, |next| next != '=' && !next.is_whitespace());
+        let after = after.trim_start().strip_prefix('=').ok_or_else(|| {
+            malformed(format!("missing \"=\" after \"{key}\" in connection string"))
+                .hint("Write it as in 'host=localhost port=5432 user=postgres'.")
+        })?;
+        let mut characters = after.trim_start().chars();
+        let quoted = characters.as_str().starts_with('\'') && characters.next().is_some();
+        let mut value = String::new();
+        loop {
+            match characters.next() {
+                None if quoted => {
+                    return Err(malformed(format!("the value of \"{key}\" has no closing quote")));
+                }
+                None => break,
+                Some('\'') if quoted => break,
+                Some(space) if space.is_whitespace() && !quoted => break,
+                Some('\\') => value.extend(characters.next()),
+                Some(ordinary) => value.push(ordinary),
+            }
+        }
+        pairs.push((key.to_owned(), value));
+        rest = characters.as_str().trim_start();
+    }
+    Ok(pairs)
+}
+
+fn strip_scheme(text: &str) -> Option<&str> {
+    text.strip_prefix("postgresql://").or_else(|| text.strip_prefix("postgres://"))
+}
+
+/// Reads `[user[:password]@][host][:port][/database][?key=value&...]`. Any part may be missing,
+/// which general URL parsers do not allow.
+fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
+    let (url, query) = url.split_once('?').unwrap_or((url, ""));
+    let (authority, database) = url.split_once('/').unwrap_or((url, ""));
+    let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let (host, port) = match address.strip_prefix('[') {
+        _ if address.contains(',') => (address, ""),
+        Some(bracketed) => (bracketed.split_once("]:"))
+            .or_else(|| Some((bracketed.strip_suffix(']')?, "")))
+            .ok_or_else(|| malformed(format!("invalid IPv6 address \"{address}\" in URL")))?,
+        None => address.split_once(':').unwrap_or((address, "")),
+    };
+    let mut pairs = vec![
+        ("user", user),
+        ("password", password),
+        ("host", host),
+        ("port", port),
+        ("dbname", database),
+    ];
+    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
+        let missing = || malformed(format!("missing \"=\" after \"{parameter}\" in URL"));
+        pairs.push(parameter.split_once('=').ok_or_else(missing)?);
+    }
+    let decoded = |(key, value)| {
+        Option::zip(percent_decode(key), percent_decode(value)).ok_or_else(|| {
+            malformed(format!("invalid percent-encoding in the URL's \"{key}\""))
+                .hint("Write a percent sign as %25.")
+        })
+    };
+    pairs.into_iter().map(decoded).collect()
+}
+
+fn percent_decode(text: &str) -> Option<String> {
+    let mut parts = text.split('%');
+    let mut bytes = parts.next()?.as_bytes().to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(2)?;
+        bytes.push(u8::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?);
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8(bytes).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_mean_the_same_and_print_back() {
+        let pairs = r"host = ::1 port=1 port=5433 user='o\'b c' password=p\\w dbname=d sslmode=''";
+        let info = ConnInfo::parse(pairs).unwrap();
+        assert_eq!((info.host(), info.port(), info.user()), ("::1", 5433, "o'b c"));
+        assert_eq!(ConnInfo::parse("postgresql://o'b%20c:p%5Cw@[::1]/d?port=5433").unwrap(), info);
+        assert_eq!(ConnInfo::parse(&info.to_string()).unwrap(), info);
+        assert!(!format!("{info:?}").contains("password"));
+    }
+
+    #[test]
+    fn what_is_left_out_has_a_default() {
+        for text in ["", "postgres://", "connect_timeout=0"] {
+            let info = ConnInfo::parse(text).unwrap();
+            assert_eq!(
+                (info.host(), info.port(), info.database()),
+                ("localhost", 5432, "postgres")
+            );
+            assert_eq!(info.connect_timeout(), None);
+        }
+    }
+
+    #[test]
+    fn what_pg_basebackup_writes_is_accepted() {
+        let written = "user=postgres passfile='/home/me/.pgpass' channel_binding=prefer \
+            host=127.0.0.1 port=5433 sslmode=prefer sslnegotiation=postgres sslcompression=0 \
+            sslcertmode=allow sslsni=1 ssl_min_protocol_version=TLSv1.2 gssencmode=prefer \
+            krbsrvname=postgres gssdelegation=0 target_session_attrs=any load_balance_hosts=disable";
+        assert_eq!(ConnInfo::parse(written).unwrap().port(), 5433);
+    }
+
+    #[test]
+    fn mistakes_are_told_apart_from_what_is_not_supported() {
+        for (text, code) in [
+            ("localhost:5433", "42601"),
+            ("hots=a", "42601"),
+            ("user='a", "42601"),
+            ("postgres://a/%4", "42601"),
+            ("postgres://[::1", "42601"),
+            ("port=0", "22023"),
+            ("sslmode=on", "22023"),
+            ("sslmode=require", "0A000"),
+            ("host=a,b", "0A000"),
+            ("postgres://a:1,b:2", "0A000"),
+            ("host=/run/postgresql", "0A000"),
+        ] {
+            assert_eq!(ConnInfo::parse(text).unwrap_err().code.as_str(), code, "{text}");
+        }
+    }
+}

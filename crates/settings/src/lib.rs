@@ -1,0 +1,32 @@
+//! Settings: the table that defines them, the files that set them, and each session's view of them.
+//! Connection strings are here too, since a setting holds one.
+//!
+//! A value comes from the last of these that has one: the default, `postgresql.conf`,
+//! `postgresql.auto.conf`, the command line, the client's start-up message, `SET`, `SET LOCAL`.
+//!
+//! Invariants:
+//! - Every value in a [`Settings`] that this crate made has passed its setting's checks.
+//! - A value that we could not honour is refused (0A000), never accepted and ignored.
+//! - A published [`Settings`] never changes; a reload publishes a new one.
+//!
+//! Lock order: [`Config`]'s writer lock, then its current values. Waiters are woken under neither.
+
+mod choices;
+mod config;
+mod conninfo;
+mod definition;
+mod file;
+mod kind;
+mod quantity;
+mod session;
+mod table;
+mod text;
+
+pub use choices::{Isolation, MessageLevel, SynchronousCommit, WalLevel};
+pub use config::{AUTO_CONFIG_FILE, CONFIG_FILE, Config, sample_configuration};
+pub use conninfo::ConnInfo;
+pub use definition::{Context, Definition, definitions};
+pub use file::assignment_line;
+pub use kind::Shape;
+pub use session::{SessionSettings, SettingRow, SettingsMark};
+pub use table::Settings;

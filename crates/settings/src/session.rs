@@ -1,0 +1,337 @@
+//! One session's values: the node's, under what its client asked for at start-up and with `SET`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::definition::{Parameter, unrecognized};
+use crate::{Config, Context, Definition, Settings, definitions};
+
+const CUSTOM_NAMES_MAX: usize = 1000;
+
+pub struct SessionSettings {
+    config: Arc<Config>,
+    user: String,
+    /// The node's values that `current` was built from.
+    node: Arc<Settings>,
+    startup: BTreeMap<String, String>,
+    /// Shared with marks, and copied on the first change after one.
+    changes: Arc<Changes>,
+    /// Once mentioned, a custom name exists for the rest of the session, if only with no text.
+    custom_names: BTreeSet<String>,
+    current: Settings,
+    /// What the client was last told, and whether anything may have changed since.
+    reported: BTreeMap<&'static str, String>,
+    reports_are_due: bool,
+}
+
+/// Checked values, by canonical name.
+#[derive(Clone, Debug, Default)]
+struct Changes {
+    session: BTreeMap<String, String>,
+    /// `None` hides the session's value until the transaction ends.
+    local: BTreeMap<String, Option<String>>,
+}
+
+/// What had been set when a transaction or a savepoint began.
+#[derive(Clone, Debug)]
+pub struct SettingsMark(Arc<Changes>);
+
+/// A row of `SHOW ALL` or `pg_settings`.
+#[derive(Clone, Debug)]
+pub struct SettingRow {
+    pub name: &'static str,
+    /// As `SHOW` gives it, such as `1GB`.
+    pub value: String,
+    /// As `pg_settings` gives it: a bare number of `unit`, such as `1024`.
+    pub setting: String,
+    pub unit: Option<&'static str>,
+    pub description: String,
+    pub context: &'static str,
+    pub vartype: &'static str,
+    /// The default, in the form of `setting`.
+    pub boot_value: String,
+    /// What `RESET` would give, in the form of `setting`.
+    pub reset_value: String,
+    pub definition: &'static Definition,
+}
+
+impl SessionSettings {
+    /// `startup` holds the parameters of the client's start-up message. Those that are not settings
+    /// (`user`, `database`, `replication`) are passed over.
+    pub fn new(config: Arc<Config>, user: &str, startup: &[(String, String)]) -> Result<Self> {
+        let node = config.current();
+        let mut session = SessionSettings {
+            config,
+            user: user.to_owned(),
+            current: Settings::clone(&node),
+            node,
+            startup: BTreeMap::new(),
+            changes: Arc::default(),
+            custom_names: BTreeSet::new(),
+            reported: BTreeMap::new(),
+            reports_are_due: true,
+        };
+        let mut wanted = Vec::new();
+        for (_, options) in startup.iter().filter(|(name, _)| name == "options") {
+            wanted.extend(parse_options(options)?);
+        }
+        let is_setting =
+            |name: &str| !["user", "database", "replication", "options"].contains(&name);
+        wanted.extend(startup.iter().filter(|(name, _)| is_setting(name)).cloned());
+        for (name, value) in wanted {
+            let name = session.check(&name, Some(&value))?;
+            session.startup.insert(name, value);
+        }
+        session.rebuild();
+        Ok(session)
+    }
+
+    /// Picks up a reload. Call it between statements, so that each sees one set of values.
+    pub fn refresh(&mut self) {
+        let node = self.config.current();
+        if !Arc::ptr_eq(&node, &self.node) {
+            self.node = node;
+            self.rebuild();
+        }
+    }
+
+    pub fn current(&self) -> &Settings {
+        &self.current
+    }
+
+    /// The setting's canonical name, and its value.
+    pub fn show(&self, name: &str) -> Result<(String, String)> {
+        match Parameter::find(name).map_err(|_| unrecognized(name))? {
+            Parameter::Known(known) => Ok((known.name.to_owned(), (known.show)(&self.current))),
+            Parameter::Custom(name) => match self.current.custom.get(&name) {
+                Some(value) => Ok((name, value.clone())),
+                None if self.custom_names.contains(&name) => Ok((name, String::new())),
+                None => Err(unrecognized(&name)),
+            },
+        }
+    }
+
+    /// Sets a value for the session or, if `local`, until [`commit`](Self::commit). `None` goes
+    /// back to what the session would have had without `SET`.
+    pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
+        let name = self.check(name, value)?;
+        let value = value.map(str::to_owned);
+        let changes = Arc::make_mut(&mut self.changes);
+        if local {
+            changes.local.insert(name, value);
+        } else {
+            changes.local.remove(&name);
+            changes.session.remove(&name);
+            changes.session.extend(value.map(|value| (name, value)));
+        }
+        self.rebuild();
+        Ok(())
+    }
+
+    pub fn reset_all(&mut self) {
+        self.changes = Arc::default();
+        self.rebuild();
+    }
+
+    pub fn mark(&self) -> SettingsMark {
+        SettingsMark(self.changes.clone())
+    }
+
+    /// Undoes everything that was set since `mark`.
+    pub fn roll_back_to(&mut self, mark: &SettingsMark) {
+        if !Arc::ptr_eq(&self.changes, &mark.0) {
+            self.changes = mark.0.clone();
+            self.rebuild();
+        }
+    }
+
+    /// Ends the transaction, and with it every `SET LOCAL`.
+    pub fn commit(&mut self) {
+        if !self.changes.local.is_empty() {
+            Arc::make_mut(&mut self.changes).local.clear();
+            self.rebuild();
+        }
+    }
+
+    /// Every setting but the custom ones, ordered by name.
+    pub fn rows(&self) -> Vec<SettingRow> {
+        let (defaults, reset) = (Settings::default(), self.build(&Changes::default()));
+        let row = |definition: &'static Definition| {
+            let shape = definition.shape();
+            SettingRow {
+                name: definition.name,
+                value: (definition.show)(&self.current),
+                setting: (definition.show_bare)(&self.current),
+                unit: if let crate::Shape::Integer { unit, .. } = shape { unit } else { None },
+                description: definition.description(),
+                context: definition.context.as_str(),
+                vartype: shape.type_name(),
+                boot_value: (definition.show_bare)(&defaults),
+                reset_value: (definition.show_bare)(&reset),
+                definition,
+            }
+        };
+        let mut rows: Vec<_> = definitions().iter().map(row).collect();
+        rows.sort_by_cached_key(|row| row.name.to_ascii_lowercase());
+        rows
+    }
+
+    /// The ParameterStatus values that the client has not been told; all of them at first.
+    pub fn take_reports(&mut self) -> Vec<(&'static str, String)> {
+        if !std::mem::take(&mut self.reports_are_due) {
+            return Vec::new();
+        }
+        let reported = definitions().iter().filter(|definition| definition.reported);
+        reported
+            .map(|definition| (definition.name, (definition.show)(&self.current)))
+            .filter(|(name, value)| {
+                self.reported.insert(name, value.clone()).as_ref() != Some(value)
+            })
+            .collect()
+    }
+
+    /// Checks that a session may make this change, and returns the canonical name.
+    fn check(&mut self, name: &str, value: Option<&str>) -> Result<String> {
+        let parameter = Parameter::find(name)?;
+        parameter.check_changeable(Context::User)?;
+        if let Some(value) = value {
+            parameter.assign(&mut self.current.clone(), value)?;
+        }
+        if let Parameter::Custom(name) = &parameter {
+            if self.custom_names.len() == CUSTOM_NAMES_MAX && !self.custom_names.contains(name) {
+                let message = format!("a session has at most {CUSTOM_NAMES_MAX} custom parameters");
+                return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+            }
+            self.custom_names.insert(name.clone());
+        }
+        Ok(parameter.name().to_owned())
+    }
+
+    fn rebuild(&mut self) {
+        self.current = self.build(&self.changes);
+        self.reports_are_due = true;
+    }
+
+    fn build(&self, changes: &Changes) -> Settings {
+        let mut settings = Settings::clone(&self.node);
+        settings.session_authorization.clone_from(&self.user);
+        let session = changes.session.iter().filter(|(name, _)| !changes.local.contains_key(*name));
+        let local = changes.local.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
+        for (name, value) in self.startup.iter().chain(session).chain(local) {
+            // It passed when it was set. Only a time zone can stop being valid, by being removed
+            // from the system, and then the value beneath it is the best there is.
+            let _ = Parameter::find(name).and_then(|known| known.assign(&mut settings, value));
+        }
+        settings
+    }
+}
+
+/// Reads the `options` start-up parameter: `-c name=value`, `-cname=value` and `--name=value`,
+/// separated by spaces. A backslash makes the next character an ordinary one.
+fn parse_options(options: &str) -> Result<Vec<(String, String)>> {
+    let mut words = vec![String::new()];
+    let mut characters = options.chars();
+    while let Some(character) = characters.next() {
+        let word = words.last_mut().expect("there is always a word");
+        match character {
+            '\\' => word.extend(characters.next()),
+            space if space.is_ascii_whitespace() => words.push(String::new()),
+            ordinary => word.push(ordinary),
+        }
+    }
+    let mut words = words.iter().map(String::as_str).filter(|word| !word.is_empty());
+    let mut pairs = Vec::new();
+    while let Some(word) = words.next() {
+        let assignment = match word {
+            "-c" => words.next(),
+            _ => word.strip_prefix("--").or_else(|| word.strip_prefix("-c")),
+        };
+        let (name, value) = assignment.and_then(|text| text.split_once('=')).ok_or_else(|| {
+            let message = format!("invalid \"options\" of the connection: \"{options}\"");
+            Error::new(SqlState::SYNTAX_ERROR, message).hint("Write each as -c name=value.")
+        })?;
+        pairs.push((name.replace('-', "_"), value.to_owned()));
+    }
+    Ok(pairs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn start(startup: &[(&str, &str)]) -> Result<SessionSettings> {
+        let startup: Vec<_> =
+            startup.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        SessionSettings::new(Arc::new(Config::fixed(Settings::default())), "alice", &startup)
+    }
+
+    fn shown(session: &SessionSettings, name: &str) -> String {
+        session.show(name).unwrap().1
+    }
+
+    #[test]
+    fn what_drivers_send_at_start_up_is_accepted() {
+        let session = start(&[
+            ("user", "alice"),
+            ("application_name", "wins"),
+            ("options", r" -c datestyle=ISO --lock-timeout=1\ s -capplication_name=loses"),
+            ("client_encoding", "'utf-8'"),
+        ])
+        .unwrap();
+        assert_eq!(session.show("datestyle"), Ok(("DateStyle".into(), "ISO, MDY".into())));
+        assert_eq!(shown(&session, "lock_timeout"), "1s");
+        assert_eq!(shown(&session, "application_name"), "wins");
+        assert_eq!(shown(&session, "session_authorization"), "alice");
+        assert_eq!(start(&[("options", "-c")]).err().unwrap().code, SqlState::SYNTAX_ERROR);
+    }
+
+    #[test]
+    fn refusals_carry_their_sqlstates_and_change_nothing() {
+        let mut session = start(&[]).unwrap();
+        let before = session.current().clone();
+        for (name, value, code) in [
+            ("missing", "1", "42704"),
+            ("a..b", "1", "42602"),
+            ("port", "1", "55P02"),
+            ("wal_keep_size", "1", "55P02"),
+            ("is_superuser", "off", "55P02"),
+            ("work_mem", "1", "22023"),
+            ("client_encoding", "LATIN1", "0A000"),
+        ] {
+            assert_eq!(session.set(name, Some(value), false).unwrap_err().code.as_str(), code);
+        }
+        assert_eq!(*session.current(), before);
+    }
+
+    #[test]
+    fn changes_follow_their_transaction() {
+        let mut session = start(&[("work_mem", "1MB")]).unwrap();
+        session.set("work_mem", Some("2MB"), false).unwrap();
+        session.set("work_mem", Some("3MB"), true).unwrap();
+        let savepoint = session.mark();
+        session.set("work_mem", None, true).unwrap();
+        session.set("App.Tenant", Some("7"), false).unwrap();
+        assert_eq!([shown(&session, "work_mem"), shown(&session, "app.tenant")], ["1MB", "7"]);
+        session.roll_back_to(&savepoint);
+        assert_eq!([shown(&session, "work_mem"), shown(&session, "app.tenant")], ["3MB", ""]);
+        session.commit();
+        assert_eq!(shown(&session, "work_mem"), "2MB");
+        session.reset_all();
+        assert_eq!(shown(&session, "work_mem"), "1MB");
+    }
+
+    #[test]
+    fn a_reload_shows_through_except_where_the_session_chose() {
+        let mut session = start(&[]).unwrap();
+        assert!(session.take_reports().contains(&("integer_datetimes", "on".into())));
+        session.set("work_mem", Some("2MB"), false).unwrap();
+        assert_eq!(session.take_reports(), []);
+        session.config.update(|node| (node.work_mem, node.in_hot_standby) = (1 << 30, true));
+        session.refresh();
+        assert_eq!(session.take_reports(), [("in_hot_standby", "on".into())]);
+        let row = session.rows().into_iter().find(|row| row.name == "work_mem").unwrap();
+        assert_eq!([row.value, row.setting, row.reset_value], ["2MB", "2048", "1048576"]);
+    }
+}

@@ -1,0 +1,237 @@
+//! Every setting. Adding one is adding one entry:
+//!
+//! ```text
+//! /// What it means. This is also shown in `pg_settings` and the sample file.
+//! field [as "Name"]: Type = default, Context [+ REPORTED], kind;
+//! ```
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::tz::TimeZone;
+use wakeline_types::SERVER_VERSION;
+
+use crate::kind::{Choice, Kind, Only, Switch, Text};
+use crate::quantity::Unit::{Bytes, Count, Kilobytes, Megabytes, Milliseconds, Seconds};
+use crate::quantity::{MAX, Number, Optional};
+use crate::{Context, Definition, Isolation, MessageLevel, SynchronousCommit, WalLevel, text};
+
+const REPORTED: bool = true;
+const CONNECTIONS_MAX: i64 = 262_143;
+
+/// Its first argument, so that an optional one can be followed by its default.
+macro_rules! first {
+    ($first:expr $(, $other:expr)?) => {
+        $first
+    };
+}
+
+macro_rules! settings {
+    ($(
+        $(#[doc = $line:literal])+
+        $field:ident $(as $name:literal)?: $type:ty =
+            $default:expr, $context:ident $(+ $reported:ident)?, $kind:expr;
+    )*) => {
+        /// A value for every setting. Sizes are in bytes.
+        #[derive(Clone, Debug, PartialEq)]
+        pub struct Settings {
+            $($(#[doc = $line])+ pub $field: $type,)*
+            /// The values of dotted names, which belong to applications.
+            pub custom: BTreeMap<String, String>,
+        }
+
+        impl Default for Settings {
+            fn default() -> Settings {
+                Settings {
+                    $($field: $kind.parse(stringify!($field), $default).expect("a valid default"),)*
+                    custom: BTreeMap::new(),
+                }
+            }
+        }
+
+        pub(crate) static TABLE: &[Definition] = &[$(Definition {
+            name: first!($($name,)? stringify!($field)),
+            context: Context::$context,
+            reported: first!($($reported,)? false),
+            default: $default,
+            documentation: &[$($line),+],
+            shape: || Kind::<$type>::shape(&$kind),
+            parse_into: |to, name, text| $kind.parse(name, text).map(|value| to.$field = value),
+            copy: |from, to| to.$field.clone_from(&from.$field),
+            show: |settings| $kind.show(&settings.$field),
+            show_bare: |settings| $kind.show_bare(&settings.$field),
+        }),*];
+    };
+}
+
+settings! {
+    // Connections
+
+    /// The TCP port, for both the PostgreSQL protocol and gRPC.
+    port: u16 = "5432", Start, Number(Count, 1..=65_535);
+    /// The loopback addresses to listen on, separated by commas.
+    listen_addresses: String = "localhost", Start, Text(text::loopback_addresses);
+    /// The most SQL sessions at one time.
+    max_connections: usize = "1000", Start, Number(Count, 1..=CONNECTIONS_MAX);
+    /// How long a new connection may take to introduce itself.
+    authentication_timeout: Duration = "1min", Reload, Number(Seconds, 1..=600);
+    /// This node's name. A standby gives it to its upstream if `primary_conninfo` has no
+    /// `application_name`.
+    cluster_name: String = "", Start, Text(text::label);
+    /// The least important messages that the server logs.
+    log_min_messages: MessageLevel = "warning", Reload, Choice;
+
+    // The log, checkpoints and clean-up
+
+    /// Whether the log may be decoded (`logical`) or only replayed (`replica`).
+    wal_level: WalLevel = "logical", Start, Choice;
+    /// How much log may be written before a checkpoint starts.
+    max_wal_size: u64 = "1GB", Reload, Number(Megabytes, 2..=MAX);
+    /// The longest time between checkpoints, when there is something to save.
+    checkpoint_timeout: Duration = "5min", Reload, Number(Seconds, 1..=86_400);
+    /// Whether dead row versions are cleaned up without `VACUUM`.
+    autovacuum: bool = "on", Reload, Switch;
+    /// The time between automatic clean-ups.
+    autovacuum_naptime: Duration = "1min", Reload, Number(Seconds, 1..=MAX / 1000);
+
+    // Senders and slots
+
+    /// The most replication connections at one time.
+    max_wal_senders: usize = "1000", Start, Number(Count, 0..=CONNECTIONS_MAX);
+    /// The most replication slots.
+    max_replication_slots: usize = "1000", Start, Number(Count, 0..=CONNECTIONS_MAX);
+    /// How long a standby or consumer may be silent before it is disconnected. 0 waits for ever.
+    wal_sender_timeout: Option<Duration> = "1min", Reload, Optional(Milliseconds, 0..=MAX);
+    /// How much past log to keep for standbys that have no slot.
+    wal_keep_size: u64 = "0", Reload, Number(Megabytes, 0..=MAX);
+    /// How much log a slot may retain before it is invalidated. -1 sets no limit.
+    max_slot_wal_keep_size: Option<u64> = "-1", Reload, Optional(Megabytes, -1..=MAX);
+    /// How long a slot may go unused before it is invalidated. 0 sets no limit.
+    idle_replication_slot_timeout: Option<Duration> = "0", Reload, Optional(Seconds, 0..=MAX);
+    /// When the log's file system has less free space than this, or than a tenth of its size if
+    /// that is less, the slot furthest behind is invalidated. 0 lets slots fill the disk.
+    slot_disk_reserve: Option<u64> = "1GB", Reload, Optional(Megabytes, 0..=MAX);
+
+    // Standbys
+
+    /// The connection string of the node that a standby follows.
+    primary_conninfo: String = "", Reload, Text(text::connection_string);
+    /// The physical slot that a standby uses on that node.
+    primary_slot_name: String = "", Reload, Text(text::slot_name);
+    /// Whether a standby asks its upstream to keep the row versions that its queries and slots
+    /// need.
+    hot_standby_feedback: bool = "on", Reload, Switch;
+    /// How long a standby delays its clean-up for a conflicting query or slot, before it cancels
+    /// the query or invalidates the slot. -1 waits for ever. Replay goes on meanwhile.
+    max_standby_streaming_delay: Option<Duration> = "30s", Reload, Optional(Milliseconds, -1..=MAX);
+    /// How old a commit must be before a standby replays it.
+    recovery_min_apply_delay: Duration = "0", Reload, Number(Milliseconds, 0..=MAX);
+    /// How long the upstream may be silent before a standby reconnects. 0 waits for ever.
+    wal_receiver_timeout: Option<Duration> = "1min", Reload, Optional(Milliseconds, 0..=MAX);
+    /// The longest time between a standby's reports to its upstream. 0 reports only changes.
+    wal_receiver_status_interval: Option<Duration> =
+        "10s", Reload, Optional(Seconds, 0..=MAX / 1000);
+    /// The longest pause between a standby's attempts to connect. The first pauses are shorter.
+    wal_retrieve_retry_interval: Duration = "5s", Reload, Number(Milliseconds, 1..=MAX);
+
+    // Sessions
+
+    /// The client's name, as views and logs show it.
+    application_name: String = "", User + REPORTED, Text(text::label);
+    /// The time zone in which timestamps are read and shown.
+    time_zone as "TimeZone": String = "UTC", User + REPORTED, Text(text::time_zone);
+    /// The schemas in which a name without a schema is looked for.
+    search_path: String = "\"$user\", public", User + REPORTED, Text(text::identifier_list);
+    /// How long a statement may run. 0 sets no limit.
+    statement_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
+    /// How long a statement may wait for one lock. 0 sets no limit.
+    lock_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
+    /// The memory that one sort may use.
+    work_mem: u64 = "64MB", User, Number(Kilobytes, 64..=MAX);
+    /// What a commit waits for. With `off`, a crash can lose the last commits.
+    synchronous_commit: SynchronousCommit = "on", User, Choice;
+    /// The isolation level of each new transaction.
+    default_transaction_isolation: Isolation = "read committed", User, Choice;
+    /// Whether each new transaction is read-only.
+    default_transaction_read_only: bool = "off", User + REPORTED, Switch;
+    /// The least important messages that the client is sent.
+    client_min_messages: MessageLevel = "notice", User, Choice;
+    /// Above 0, floating-point numbers are shown exactly; otherwise with this many digits more
+    /// than their type guarantees.
+    extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
+
+    // Settings that clients and tools send, of which we support one value or which change nothing
+
+    /// The client's character set: `UTF8`, or `SQL_ASCII` for no conversion.
+    client_encoding: String = "UTF8", User + REPORTED, Text(text::client_encoding);
+    /// The format of dates. Only the default is supported.
+    date_style as "DateStyle": String = "ISO, MDY", User + REPORTED, Text(text::date_style);
+    /// The format of intervals. Only the default is supported.
+    interval_style as "IntervalStyle": String =
+        "postgres", User + REPORTED, Only(Text(text::any), "postgres");
+    /// Backslashes in string literals are ordinary characters. Only the default is supported.
+    standard_conforming_strings: bool = "on", User + REPORTED, Only(Switch, "on");
+    /// The format of `bytea` values. Only the default is supported.
+    bytea_output: String = "hex", User, Only(Text(text::any), "hex");
+    /// How long a transaction may last. Only the default, no limit, is supported.
+    transaction_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
+    /// How long a transaction may be idle. Only the default, no limit, is supported.
+    idle_in_transaction_session_timeout: Option<Duration> =
+        "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
+    /// How long a session may be idle. Only the default, no limit, is supported.
+    idle_session_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
+    /// Changes nothing, as there are no row security policies.
+    row_security: bool = "on", User, Switch;
+    /// Changes nothing, as every scan begins at the table's beginning.
+    synchronize_seqscans: bool = "on", User, Switch;
+    /// A standby answers queries. Only the default is supported.
+    hot_standby: bool = "on", Start, Only(Switch, "on");
+    /// Writes are forced to disk. Only the default is supported.
+    fsync: bool = "on", Reload, Only(Switch, "on");
+    /// The standbys that commits wait for. Only the default, none, is supported.
+    synchronous_standby_names: String = "", Reload, Only(Text(text::any), "");
+    /// Where to make Unix-domain sockets. Only the default, nowhere, is supported.
+    unix_socket_directories: String = "", Start, Only(Text(text::any), "");
+
+    // Facts
+
+    /// The PostgreSQL release whose behaviour the server follows, and its own release.
+    server_version: String = SERVER_VERSION, Internal + REPORTED, Text(text::any);
+    /// That PostgreSQL release, as a number.
+    server_version_num: i32 = "180000", Internal, Number(Count, 0..=MAX);
+    /// The character set of stored text.
+    server_encoding: String = "UTF8", Internal + REPORTED, Text(text::any);
+    /// Timestamps are whole microseconds.
+    integer_datetimes: bool = "on", Internal + REPORTED, Switch;
+    /// The longest name of a table, column or slot, in bytes.
+    max_identifier_length: usize = "63", Internal, Number(Count, 63..=63);
+    /// Where this node's files are.
+    data_directory: String = "", Internal, Text(text::any);
+    /// The permissions of the data directory, in octal.
+    data_directory_mode: String = "0700", Internal, Text(text::any);
+    /// The size of each log file, chosen by `wakeline init`.
+    wal_segment_size: u64 = "16MB", Internal, Number(Bytes, 1 << 20..=1 << 30);
+    /// Whether this node is a standby.
+    in_hot_standby: bool = "off", Internal + REPORTED, Switch;
+    /// Whether the session's user is a superuser.
+    is_superuser: bool = "on", Internal + REPORTED, Switch;
+    /// The session's user.
+    session_authorization: String = "", Internal + REPORTED, Text(text::any);
+}
+
+impl Settings {
+    /// The zone that `time_zone` names, which may be a POSIX rule rather than a place.
+    pub fn zone(&self) -> TimeZone {
+        text::find_time_zone(&self.time_zone).unwrap_or(TimeZone::UTC)
+    }
+
+    /// The names in `search_path`, without their quotes.
+    pub fn search_schemas(&self) -> Vec<String> {
+        text::split_identifiers(&self.search_path).unwrap_or_default()
+    }
+
+    /// The names and addresses in `listen_addresses`.
+    pub fn listen_hosts(&self) -> impl Iterator<Item = &str> {
+        self.listen_addresses.split(',').map(str::trim)
+    }
+}

@@ -1,0 +1,203 @@
+//! The checks of string settings. Each returns the value in the form that is kept and shown.
+
+use std::net::IpAddr;
+
+use jiff::tz::TimeZone;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::ConnInfo;
+use crate::kind::{invalid_value, unsupported_value};
+use crate::quantity::split_while;
+
+const NAME_BYTES_MAX: usize = 63;
+
+pub(crate) fn any(_name: &str, text: &str) -> Result<String> {
+    Ok(text.to_owned())
+}
+
+/// A name that appears in logs and views: cut to length, with all but printable ASCII escaped.
+pub(crate) fn label(_name: &str, text: &str) -> Result<String> {
+    let mut label = String::new();
+    for byte in text[..text.floor_char_boundary(NAME_BYTES_MAX)].bytes() {
+        match byte {
+            b' '..=b'~' => label.push(char::from(byte)),
+            _ => label.push_str(&format!("\\x{byte:02x}")),
+        }
+    }
+    Ok(label)
+}
+
+pub(crate) fn loopback_addresses(name: &str, text: &str) -> Result<String> {
+    for host in text.split(',').map(str::trim) {
+        let loopback = host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
+        if !loopback && !host.eq_ignore_ascii_case("localhost") {
+            return Err(Error::unsupported(format_args!("{name} = '{text}'"))
+                .detail("The server has no passwords, so it listens on loopback addresses only.")
+                .hint("Use localhost, 127.0.0.1 or ::1, and a tunnel from other machines."));
+        }
+    }
+    Ok(text.to_owned())
+}
+
+pub(crate) fn connection_string(name: &str, text: &str) -> Result<String> {
+    // The text is left out of the error, as it may hold a password.
+    ConnInfo::parse(text).map_err(|cause| {
+        let code = match cause.code {
+            SqlState::FEATURE_NOT_SUPPORTED => cause.code,
+            _ => SqlState::INVALID_PARAMETER_VALUE,
+        };
+        let message = format!("invalid value for parameter \"{name}\": {}", cause.message);
+        cause.hint.iter().fold(Error::new(code, message), Error::hint)
+    })?;
+    Ok(text.to_owned())
+}
+
+pub(crate) fn slot_name(name: &str, text: &str) -> Result<String> {
+    let message = || invalid_value(name, text).message.clone();
+    if text.len() > NAME_BYTES_MAX {
+        return Err(Error::new(SqlState::NAME_TOO_LONG, message())
+            .hint(format!("A slot's name has at most {NAME_BYTES_MAX} characters.")));
+    }
+    if !text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) {
+        return Err(Error::new(SqlState::INVALID_NAME, message())
+            .hint("A slot's name is made of lower case letters, digits and underscores."));
+    }
+    Ok(text.to_owned())
+}
+
+/// SQL_ASCII asks for no conversion, which is what UTF8 gets too.
+pub(crate) fn client_encoding(name: &str, text: &str) -> Result<String> {
+    let letters: String = text.chars().filter(char::is_ascii_alphanumeric).collect();
+    match letters.to_ascii_lowercase().as_str() {
+        "utf8" | "unicode" => Ok("UTF8".to_owned()),
+        "sqlascii" => Ok("SQL_ASCII".to_owned()),
+        _ => Err(unsupported_value(name, text, "UTF8")),
+    }
+}
+
+pub(crate) fn date_style(name: &str, text: &str) -> Result<String> {
+    const SUPPORTED: &str = "ISO, MDY";
+    for word in text.split(',') {
+        match word.trim().trim_matches('"').to_ascii_lowercase().as_str() {
+            "iso" | "mdy" | "us" | "noneuro" | "noneuropean" | "default" => {}
+            "sql" | "postgres" | "german" | "dmy" | "ymd" | "euro" | "european" => {
+                return Err(unsupported_value(name, text, SUPPORTED));
+            }
+            _ => return Err(invalid_value(name, text).hint(format!("Write '{SUPPORTED}'."))),
+        }
+    }
+    Ok(SUPPORTED.to_owned())
+}
+
+pub(crate) fn identifier_list(name: &str, text: &str) -> Result<String> {
+    match split_identifiers(text) {
+        Some(_) => Ok(text.to_owned()),
+        None => Err(invalid_value(name, text).hint("Separate the names with single commas.")),
+    }
+}
+
+/// Reads `a, "B c"`. Names without quotes are folded to lower case.
+pub(crate) fn split_identifiers(text: &str) -> Option<Vec<String>> {
+    let mut names = Vec::new();
+    let mut rest = text.trim();
+    while !rest.is_empty() {
+        if !names.is_empty() {
+            rest = rest.strip_prefix(',')?.trim_start();
+        }
+        let mut name = String::new();
+        if rest.starts_with('"') {
+            while let Some(quoted) = rest.strip_prefix('"') {
+                let (part, after) = quoted.split_once('"')?;
+                name.push_str(part);
+                name.extend(after.starts_with('"').then_some('"'));
+                rest = after;
+            }
+        } else {
+            let (bare, after) = split_while(rest, |next| next != ',' && !next.is_whitespace());
+            name = Some(bare).filter(|bare| !bare.is_empty())?.to_ascii_lowercase();
+            rest = after;
+        }
+        names.push(name);
+        rest = rest.trim_start();
+    }
+    Some(names)
+}
+
+pub(crate) fn time_zone(name: &str, text: &str) -> Result<String> {
+    const OFFSET_HOURS_MAX: f64 = 24.0;
+    let canonical = match text.parse::<f64>() {
+        // A number counts hours east of Greenwich, whereas the POSIX form counts west.
+        Ok(hours) if hours.abs() <= OFFSET_HOURS_MAX => {
+            let minutes = (hours.abs() * 60.0).round() as u32;
+            let offset = match (minutes / 60, minutes % 60) {
+                (hours, 0) => format!("{hours:02}"),
+                (hours, minutes) => format!("{hours:02}:{minutes:02}"),
+            };
+            let (east, west) = if hours < 0.0 { ('-', '+') } else { ('+', '-') };
+            format!("<{east}{offset}>{west}{offset}")
+        }
+        _ => TimeZone::get(text)
+            .ok()
+            .and_then(|zone| zone.iana_name().map(str::to_owned))
+            .unwrap_or_else(|| text.to_ascii_uppercase()),
+    };
+    match find_time_zone(&canonical) {
+        Some(_) => Ok(canonical),
+        None => Err(invalid_value(name, text).hint("Name a time zone, such as Europe/Paris.")),
+    }
+}
+
+/// Finds a zone by its name, or by a POSIX rule such as `UTC+3`, `<-03>+03` or `+02:00`.
+pub(crate) fn find_time_zone(name: &str) -> Option<TimeZone> {
+    if name == "UTC" {
+        return Some(TimeZone::UTC);
+    }
+    let named = TimeZone::get(name).ok().filter(|zone| !zone.is_unknown());
+    named.or_else(|| TimeZone::posix(name).ok()).or_else(|| {
+        // POSIX allows neither a missing abbreviation nor a colon in one.
+        let offset = name.rsplit_once('>').map_or(name, |(_, offset)| offset);
+        offset.starts_with(['+', '-']).then(|| TimeZone::posix(&format!("UTC{offset}")).ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn time_zones_are_named_and_placed_as_postgresql_does() {
+        for (text, shown, minutes_east) in [
+            ("utc", "UTC", 0),
+            ("-3.5", "<-03:30>+03:30", -210),
+            ("2", "<+02>-02", 120),
+            ("+02:00", "+02:00", -120),
+            ("utc+3", "UTC+3", -180),
+            ("GMT-05:30", "GMT-05:30", 330),
+        ] {
+            assert_eq!(time_zone("TimeZone", text).as_deref(), Ok(shown));
+            let offset = find_time_zone(shown).unwrap().to_offset(jiff::Timestamp::UNIX_EPOCH);
+            assert_eq!(offset.seconds(), minutes_east * 60, "{text}");
+        }
+        for text in ["", "Mars/Olympus", "../../etc/passwd", "NaN", "1e9", "Etc/Unknown"] {
+            assert!(time_zone("TimeZone", text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn identifier_lists_keep_what_is_quoted() {
+        let names = split_identifiers(r#" "$user" , Public,"a""B,c","""#).unwrap();
+        assert_eq!(names, ["$user", "public", "a\"B,c", ""]);
+        for text in ["a,,b", "a,", ",a", "a b", "\"a"] {
+            assert_eq!(split_identifiers(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn only_loopback_may_be_listened_on() {
+        assert!(loopback_addresses("l", "localhost, 127.0.0.2,::1").is_ok());
+        for text in ["*", "0.0.0.0", "::", "", "localhost,192.0.2.1", "example.com"] {
+            let error = loopback_addresses("l", text).unwrap_err();
+            assert_eq!(error.code, SqlState::FEATURE_NOT_SUPPORTED, "{text}");
+        }
+    }
+}
