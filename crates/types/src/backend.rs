@@ -138,7 +138,9 @@ impl Backend {
 
     /// Ends the connection with `reason`.
     pub fn terminate(&self, reason: Error) {
-        self.interrupt(|interrupts| drop(interrupts.terminate.get_or_insert(reason.fatal())));
+        self.interrupt(|interrupts| {
+            interrupts.terminate.get_or_insert(reason.fatal());
+        });
     }
 
     /// The reason for a shutdown or a `pg_terminate_backend`.

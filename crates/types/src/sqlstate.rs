@@ -20,11 +20,16 @@ impl SqlState {
     pub const INVALID_DATETIME_FORMAT: Self = Self(*b"22007");
     pub const DATETIME_FIELD_OVERFLOW: Self = Self(*b"22008");
     pub const SEQUENCE_GENERATOR_LIMIT_EXCEEDED: Self = Self(*b"2200H");
+    pub const INVALID_TIME_ZONE_DISPLACEMENT_VALUE: Self = Self(*b"22009");
+    pub const SUBSTRING_ERROR: Self = Self(*b"22011");
     pub const DIVISION_BY_ZERO: Self = Self(*b"22012");
+    pub const INTERVAL_FIELD_OVERFLOW: Self = Self(*b"22015");
+    pub const INVALID_ARGUMENT_FOR_POWER_FUNCTION: Self = Self(*b"2201F");
     pub const INVALID_ROW_COUNT_IN_LIMIT_CLAUSE: Self = Self(*b"2201W");
     pub const INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE: Self = Self(*b"2201X");
     pub const CHARACTER_NOT_IN_REPERTOIRE: Self = Self(*b"22021");
     pub const INVALID_PARAMETER_VALUE: Self = Self(*b"22023");
+    pub const INVALID_ESCAPE_SEQUENCE: Self = Self(*b"22025");
     pub const INVALID_TEXT_REPRESENTATION: Self = Self(*b"22P02");
     pub const NOT_NULL_VIOLATION: Self = Self(*b"23502");
     pub const UNIQUE_VIOLATION: Self = Self(*b"23505");
@@ -55,6 +60,7 @@ impl SqlState {
     pub const CANNOT_COERCE: Self = Self(*b"42846");
     pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
+    pub const UNDEFINED_PARAMETER: Self = Self(*b"42P02");
     pub const DUPLICATE_DATABASE: Self = Self(*b"42P04");
     pub const DUPLICATE_TABLE: Self = Self(*b"42P07");
     pub const INVALID_COLUMN_REFERENCE: Self = Self(*b"42P10");

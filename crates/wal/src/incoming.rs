@@ -1,0 +1,63 @@
+//! Log that arrives from another node, cut anywhere. Only whole, verified records are appended.
+
+use wakeline_types::{Error, Lsn, Result, SqlState};
+
+use crate::{HEADER_BYTES, Header, Tip, Wal};
+
+const KEPT_BUFFER_BYTES: usize = 4 << 20;
+
+/// One connection's worth of incoming log. Dropping it drops any half record.
+pub struct Incoming {
+    tip: Tip,
+    /// The bytes after `tip`: less than one record.
+    partial: Vec<u8>,
+}
+
+impl Incoming {
+    pub fn new(wal: &Wal) -> Incoming {
+        Incoming { tip: wal.tip(), partial: Vec::new() }
+    }
+
+    /// Where this log ends, and so where the upstream must begin.
+    pub fn tip(&self) -> Tip {
+        self.tip
+    }
+
+    pub fn accept(&mut self, wal: &Wal, start: Lsn, bytes: &[u8]) -> Result<()> {
+        let expected = self.tip.end + self.partial.len() as u64;
+        if start != expected {
+            let message = format!("received log at {start} when {expected} was due");
+            return Err(Error::new(SqlState::PROTOCOL_VIOLATION, message));
+        }
+        self.partial.extend_from_slice(bytes);
+        let (mut tip, mut rest) = (self.tip, &self.partial[..]);
+        while rest.len() >= HEADER_BYTES {
+            let header = Header::parse(wal.segments().system(), tip.end, rest)
+                .filter(|header| header.previous_checksum == tip.checksum)
+                .ok_or_else(|| invalid(tip.end))?;
+            let length = header.payload_bytes as usize;
+            let Some((payload, later)) = rest[HEADER_BYTES..].split_at_checked(length) else {
+                break;
+            };
+            if !header.matches(payload) {
+                return Err(invalid(tip.end));
+            }
+            (tip, rest) = (header.tip(), later);
+        }
+        let whole = self.partial.len() - rest.len();
+        if whole > 0 {
+            wal.wait_for_room()?;
+            wal.append_verified(self.tip, tip, &self.partial[..whole]);
+            self.tip = tip;
+            self.partial.drain(..whole);
+            self.partial.shrink_to(KEPT_BUFFER_BYTES);
+        }
+        Ok(())
+    }
+}
+
+fn invalid(position: Lsn) -> Error {
+    Error::corrupt(format!("the log received at {position} does not continue this node's log"))
+        .detail("The upstream's log is damaged, or the two histories have parted.")
+        .hint("If they have parted, make this standby again from a new base backup.")
+}

@@ -1,0 +1,31 @@
+//! The log: a gapless byte sequence of checksummed records, in segment files under `pg_wal/`.
+//!
+//! [`Segments`] owns the files, [`Wal`] appends and flushes, a [`Reader`] reads through maps, and
+//! [`recover`] finds the end after a restart. [`Record`] and [`Change`] say what the bytes mean.
+//!
+//! Invariants:
+//! - `flushed <= end`, and both lie on record boundaries. Only flushed log is read or sent.
+//! - Flushed bytes never change under a reader: a mapped segment is unlinked, never recycled.
+//! - After a failed write or sync, `flushed` never moves again.
+//!
+//! Lock order: the tail of [`Wal`] and the registry of [`Segments`] are never held together.
+
+mod change;
+mod frame;
+mod incoming;
+mod reader;
+mod record;
+mod recovery;
+mod segments;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use change::{Change, Changes};
+pub use frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Payload, Tip};
+pub use incoming::Incoming;
+pub use reader::Reader;
+pub use record::{ChunkRef, Commit, Kind, Record};
+pub use recovery::{Author, recover};
+pub use segments::{DIRECTORY, Segments};
+pub use writer::Wal;

@@ -1,0 +1,83 @@
+//! Reads bytes and records through mapped segments. Callers stay below the flushed position.
+
+use std::sync::Arc;
+
+use memmap2::Mmap;
+use wakeline_timeline::SegmentNo;
+use wakeline_types::{Error, Lsn, Result};
+
+use crate::{HEADER_BYTES, Header, Record, Segments};
+
+/// A buffer that one huge record stretched is given back.
+const KEPT_BUFFER_BYTES: usize = 4 << 20;
+
+pub struct Reader {
+    segments: Arc<Segments>,
+    mapped: Option<(SegmentNo, Arc<Mmap>)>,
+    /// Holds a record that crosses from one segment to the next.
+    joined: Vec<u8>,
+}
+
+impl Reader {
+    pub fn new(segments: Arc<Segments>) -> Reader {
+        Reader { segments, mapped: None, joined: Vec::new() }
+    }
+
+    /// The bytes from `start` to `end` or to the end of `start`'s segment, whichever is first.
+    pub fn bytes(&mut self, start: Lsn, end: Lsn) -> Result<&[u8]> {
+        let size = self.segments.size();
+        let segment = size.segment_of(start);
+        let (_, map) = match self.mapped.take().filter(|(mapped, _)| *mapped == segment) {
+            Some(mapped) => self.mapped.insert(mapped),
+            None => self.mapped.insert((segment, self.segments.map(segment)?)),
+        };
+        let length = end.bytes_since(start).min(size.room_after(start));
+        Ok(&map[size.offset_of(start) as usize..][..length as usize])
+    }
+
+    fn exactly(&mut self, start: Lsn, length: usize) -> Result<&[u8]> {
+        let end = start + length as u64;
+        self.joined.clear();
+        self.joined.shrink_to(KEPT_BUFFER_BYTES);
+        if length as u64 <= self.segments.size().room_after(start) {
+            return self.bytes(start, end);
+        }
+        let mut joined = std::mem::take(&mut self.joined);
+        joined.reserve_exact(length);
+        while joined.len() < length {
+            joined.extend_from_slice(self.bytes(start + joined.len() as u64, end)?);
+        }
+        self.joined = joined;
+        Ok(&self.joined)
+    }
+
+    pub(crate) fn try_header(&mut self, start: Lsn) -> Result<Option<Header>> {
+        let system = self.segments.system();
+        Ok(Header::parse(system, start, self.exactly(start, HEADER_BYTES)?))
+    }
+
+    pub(crate) fn payload_is_whole(&mut self, header: &Header) -> Result<bool> {
+        Ok(header.matches(self.exactly(header.payload_start(), header.payload_bytes as usize)?))
+    }
+
+    /// The header of the record that starts at `start`.
+    pub fn header(&mut self, start: Lsn) -> Result<Header> {
+        self.try_header(start)?.ok_or_else(|| damaged(&self.segments, start))
+    }
+
+    /// A record's trailer and body, verified.
+    pub fn record(&mut self, header: &Header) -> Result<(Record, &[u8])> {
+        let segments = self.segments.clone();
+        let payload = self.exactly(header.payload_start(), header.payload_bytes as usize)?;
+        if !header.matches(payload) {
+            return Err(damaged(&segments, header.start));
+        }
+        Record::decode(header, payload)
+    }
+}
+
+pub(crate) fn damaged(segments: &Segments, position: Lsn) -> Error {
+    let file = segments.file_name(position);
+    Error::corrupt(format!("the log is damaged in the record at {position}, in file \"{file}\""))
+        .hint("Copy the file from a standby or a backup. Nothing has been cut off.")
+}

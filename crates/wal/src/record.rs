@@ -1,0 +1,147 @@
+//! What a record's payload means.
+//!
+//! A payload is a body, then a trailer, then the trailer's length. Changes are the body, so they
+//! can be checksummed before the commit lock gives the trailer its commit number.
+
+use wakeline_types::codec::{Decoder, put_varint};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Timestamp, Xid};
+
+use crate::Header;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    Startup = 1,
+    Commit = 2,
+    Chunk = 3,
+    Abort = 4,
+    Rollback = 5,
+    Horizon = 6,
+    Sequence = 7,
+    Padding = 8,
+}
+
+impl Kind {
+    pub fn of(header: &Header) -> Result<Kind> {
+        use Kind::*;
+        let known = [Startup, Commit, Chunk, Abort, Rollback, Horizon, Sequence, Padding];
+        known.into_iter().find(|kind| *kind as u8 == header.kind).ok_or_else(|| {
+            Error::corrupt(format!("unknown kind of record {} at {}", header.kind, header.start))
+                .hint("A later release of Wakeline may have written it.")
+        })
+    }
+}
+
+/// The part of a chunk that no savepoint rollback undid: its first `live_bytes`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ChunkRef {
+    pub start: Lsn,
+    pub live_bytes: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Commit {
+    pub database: Oid,
+    pub xid: Xid,
+    pub number: CommitNo,
+    pub time: Timestamp,
+    pub chunks: Vec<ChunkRef>,
+}
+
+/// A record's trailer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    /// A primary started, which aborts every open transaction. The random `id` makes the log
+    /// after it differ from any other continuation.
+    Startup { id: u64, logical: bool },
+    /// The body holds the changes made since the last chunk.
+    Commit(Commit),
+    /// The body holds changes of a transaction that is still open.
+    Chunk { database: Oid, xid: Xid },
+    /// A transaction that logged chunks is over.
+    Abort { xid: Xid },
+    /// A savepoint rollback undid the transaction's changes at `from` and after.
+    Rollback { xid: Xid, from: Lsn },
+    /// Versions that were superseded by these commits, or earlier, may go.
+    Horizon { database: Oid, rows: CommitNo, catalog: CommitNo },
+    /// Values up to `reserved` may have been handed out.
+    Sequence { counter: Oid, reserved: i64 },
+    /// The body fills the rest of a segment.
+    Padding,
+}
+
+impl Record {
+    pub(crate) fn encode(&self, out: &mut Vec<u8>) -> Kind {
+        let begin = out.len();
+        let mut put = |kind: Kind, numbers: &[u64]| {
+            numbers.iter().for_each(|number| put_varint(out, *number));
+            kind
+        };
+        let kind = match *self {
+            Record::Startup { id, logical } => put(Kind::Startup, &[id, logical.into()]),
+            Record::Commit(Commit { database, xid, number, time, ref chunks }) => {
+                put(Kind::Commit, &[database.0.into(), xid.0, number.0, time.0 as u64]);
+                put(Kind::Commit, &[chunks.len() as u64]);
+                for chunk in chunks {
+                    put(Kind::Commit, &[chunk.start.0, chunk.live_bytes.into()]);
+                }
+                Kind::Commit
+            }
+            Record::Chunk { database, xid } => put(Kind::Chunk, &[database.0.into(), xid.0]),
+            Record::Abort { xid } => put(Kind::Abort, &[xid.0]),
+            Record::Rollback { xid, from } => put(Kind::Rollback, &[xid.0, from.0]),
+            Record::Horizon { database, rows, catalog } => {
+                put(Kind::Horizon, &[database.0.into(), rows.0, catalog.0])
+            }
+            Record::Sequence { counter, reserved } => {
+                put(Kind::Sequence, &[counter.0.into(), reserved as u64])
+            }
+            Record::Padding => Kind::Padding,
+        };
+        let length = (out.len() - begin) as u32;
+        out.extend(length.to_le_bytes());
+        kind
+    }
+
+    /// Splits a payload into its trailer and its body.
+    pub(crate) fn decode<'a>(header: &Header, payload: &'a [u8]) -> Result<(Record, &'a [u8])> {
+        let (body, trailer) = payload
+            .split_last_chunk()
+            .and_then(|(rest, length)| {
+                rest.split_at_checked(rest.len().checked_sub(u32::from_le_bytes(*length) as usize)?)
+            })
+            .ok_or_else(|| Error::corrupt(format!("malformed record at {}", header.start)))?;
+        let input = &mut Decoder(trailer);
+        let record = match Kind::of(header)? {
+            Kind::Startup => Record::Startup { id: input.varint()?, logical: input.varint()? != 0 },
+            Kind::Commit => Record::Commit(Commit {
+                database: Oid(input.number()?),
+                xid: Xid(input.varint()?),
+                number: CommitNo(input.varint()?),
+                time: Timestamp(input.varint()? as i64),
+                chunks: (0..input.varint()?)
+                    .map(|_| {
+                        Ok(ChunkRef { start: Lsn(input.varint()?), live_bytes: input.number()? })
+                    })
+                    .collect::<Result<_>>()?,
+            }),
+            Kind::Chunk => {
+                Record::Chunk { database: Oid(input.number()?), xid: Xid(input.varint()?) }
+            }
+            Kind::Abort => Record::Abort { xid: Xid(input.varint()?) },
+            Kind::Rollback => {
+                Record::Rollback { xid: Xid(input.varint()?), from: Lsn(input.varint()?) }
+            }
+            Kind::Horizon => Record::Horizon {
+                database: Oid(input.number()?),
+                rows: CommitNo(input.varint()?),
+                catalog: CommitNo(input.varint()?),
+            },
+            Kind::Sequence => {
+                Record::Sequence { counter: Oid(input.number()?), reserved: input.varint()? as i64 }
+            }
+            Kind::Padding => Record::Padding,
+        };
+        Ok((record, body))
+    }
+}

@@ -1,0 +1,91 @@
+//! Finds the end of the log after a restart, and tells a torn tail from damage.
+
+use std::sync::Arc;
+
+use wakeline_types::{Lsn, Result, SqlState};
+
+use crate::reader::damaged;
+use crate::{Header, Reader, Segments, Tip};
+
+/// Who appended the end of this log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Author {
+    ThisNode,
+    /// Headers then tell what the primary had flushed, which proves nothing about this disk.
+    /// Whatever is cut off is fetched again.
+    Upstream,
+}
+
+/// Verifies the log from the record at `start`, syncs it, and returns its end. `known` is a point
+/// at or after `start` that the log is known to have reached.
+pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author) -> Result<Tip> {
+    let mut reader = Reader::new(segments.clone());
+    let mut end = start;
+    let mut checksum = None;
+    loop {
+        if end == known.end {
+            checksum = checksum.or(Some(known.checksum));
+        }
+        let chained =
+            |header: &Header| checksum.is_none_or(|last| last == header.previous_checksum);
+        let Some(header) = whole_record(&mut reader, end)?.filter(chained) else { break };
+        (end, checksum) = (header.end(), Some(header.checksum));
+    }
+    if end < known.end {
+        return Err(damaged(segments, end).detail(format!(
+            "The log is unreadable or missing from there, but a checkpoint saw it reach {}.",
+            known.end
+        )));
+    }
+    if author == Author::ThisNode
+        && let Some(witness) = find_witness(segments, &mut reader, end)?
+    {
+        let detail =
+            format!("The record at {witness} was written after that one had been flushed.");
+        return Err(damaged(segments, end).detail(detail));
+    }
+    // What was read may be in the page cache alone, and is about to be served as durable.
+    let size = segments.size();
+    let read = size.segment_of(start)..=size.segment_of(end);
+    for segment in segments.present()?.into_iter().filter(|segment| read.contains(segment)) {
+        segments.disk.sync(&segments.disk.open(&segments.path(segment))?)?;
+    }
+    segments.disk.sync_directory(segments.directory())?;
+    Ok(Tip { end, checksum: checksum.unwrap_or(known.checksum) })
+}
+
+fn whole_record(reader: &mut Reader, start: Lsn) -> Result<Option<Header>> {
+    let Some(header) = unless_missing(reader.try_header(start))? else { return Ok(None) };
+    Ok(unless_missing(reader.payload_is_whole(&header))?.then_some(header))
+}
+
+/// A segment that was never made is one more way for the log to end.
+fn unless_missing<T: Default>(outcome: Result<T>) -> Result<T> {
+    match outcome {
+        Err(error) if error.code == SqlState::UNDEFINED_FILE => Ok(T::default()),
+        outcome => outcome,
+    }
+}
+
+/// Searches beyond `end` for a header that says the log was flushed past `end`.
+fn find_witness(segments: &Segments, reader: &mut Reader, end: Lsn) -> Result<Option<Lsn>> {
+    let size = segments.size();
+    for segment in segments.present()?.into_iter().filter(|each| *each >= size.segment_of(end)) {
+        let (base, map) = (size.start_of(segment), segments.map(segment)?);
+        // A header begins with the low byte of its position, so blocks of 256 share one pattern.
+        let blocks = map.as_chunks::<256>().0.iter().enumerate();
+        for (index, block) in blocks.skip(end.bytes_since(base) as usize / 256) {
+            if *block == [0; 256] {
+                continue;
+            }
+            let tagged = (0..256).filter(|&at| block[at] == at as u8);
+            for start in tagged.map(|at| base + (index * 256 + at) as u64) {
+                let header = unless_missing(reader.try_header(start))?;
+                if header.is_some_and(|header| header.flushed > end) {
+                    return Ok(Some(start));
+                }
+            }
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,244 @@
+//! The files of `pg_wal/`: making, mapping, recycling and removing segments.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use memmap2::Mmap;
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate};
+use wakeline_timeline::{History, SegmentName, SegmentNo, SegmentSize, history_file_name};
+use wakeline_types::disk::{self, OpenFile, SharedDisk, Space};
+use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, SystemId, TimelineId};
+
+/// The log's directory inside a data directory. `pg_basebackup` fixes the name.
+pub const DIRECTORY: &str = "pg_wal";
+
+/// How much old log is kept under future names. Recovery searches these files, so they are few.
+const SPARE_BYTES: u64 = 64 << 20;
+const STAGING_PREFIX: &str = "staged.";
+
+/// How a new segment gets its room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fill {
+    /// Slow to make, but later syncs need not touch the file system's own journal.
+    Zeros,
+    Reserved,
+}
+
+pub struct Segments {
+    pub(crate) disk: SharedDisk,
+    directory: PathBuf,
+    system: SystemId,
+    size: SegmentSize,
+    history: History,
+    /// Also held to give a file a segment's name, so that no rename replaces a segment in use.
+    registry: Mutex<Registry>,
+}
+
+struct Registry {
+    oldest: SegmentNo,
+    maps: HashMap<SegmentName, Weak<Mmap>>,
+}
+
+impl Segments {
+    /// Opens the log of `data_directory` on the newest timeline that has a history file there.
+    pub fn open(
+        disk: SharedDisk,
+        data_directory: &Path,
+        system: SystemId,
+        size: SegmentSize,
+    ) -> Result<Arc<Segments>> {
+        let directory = data_directory.join(DIRECTORY);
+        disk::create_directory(&directory)?;
+        let names = disk::list_directory(&directory)?;
+        for staged in names.iter().filter(|name| name.starts_with(STAGING_PREFIX)) {
+            disk.remove(&directory.join(staged))?;
+        }
+        let history = match names.iter().filter_map(|name| History::timeline_of_file(name)).max() {
+            Some(timeline) => {
+                let path = directory.join(history_file_name(timeline));
+                History::parse(timeline, &fs::read_to_string(&path).on("read file", &path)?)?
+            }
+            None => History::first(),
+        };
+        let present = names.iter().filter_map(|name| size.parse_file_name(name));
+        let oldest = present.map(|name| name.segment).min().unwrap_or(SegmentNo::FIRST);
+        let registry = Mutex::new(Registry { oldest, maps: HashMap::new() });
+        Ok(Arc::new(Segments { disk, directory, system, size, history, registry }))
+    }
+
+    pub fn system(&self) -> SystemId {
+        self.system
+    }
+
+    pub fn size(&self) -> SegmentSize {
+        self.size
+    }
+
+    pub fn timeline(&self) -> TimelineId {
+        self.history.timeline()
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// The start of the oldest segment that is retained.
+    pub fn oldest(&self) -> Lsn {
+        self.size.start_of(self.registry.lock().oldest)
+    }
+
+    pub fn space(&self) -> Result<Space> {
+        self.disk.space(&self.directory)
+    }
+
+    /// The name of the file that holds `position`.
+    pub fn file_name(&self, position: Lsn) -> String {
+        self.size.file_name(self.name(self.size.segment_of(position)))
+    }
+
+    /// The text of a timeline's history file.
+    pub fn read_history(&self, timeline: TimelineId) -> Result<String> {
+        let path = self.directory.join(history_file_name(timeline));
+        fs::read_to_string(&path).on("open file", &path)
+    }
+
+    fn name(&self, segment: SegmentNo) -> SegmentName {
+        self.history.file_of(segment, self.size)
+    }
+
+    pub(crate) fn path(&self, segment: SegmentNo) -> PathBuf {
+        self.directory.join(self.size.file_name(self.name(segment)))
+    }
+
+    /// The segments on disk that belong to this history, in order.
+    pub(crate) fn present(&self) -> Result<Vec<SegmentNo>> {
+        let ours = self.all_files()?.into_iter().filter(|name| *name == self.name(name.segment));
+        Ok(ours.map(|name| name.segment).collect())
+    }
+
+    fn all_files(&self) -> Result<Vec<SegmentName>> {
+        let names = disk::list_directory(&self.directory)?;
+        let mut files: Vec<_> =
+            names.iter().filter_map(|name| self.size.parse_file_name(name)).collect();
+        files.sort_by_key(|name| name.segment);
+        Ok(files)
+    }
+
+    pub(crate) fn map(&self, segment: SegmentNo) -> Result<Arc<Mmap>> {
+        let (name, path) = (self.name(segment), self.path(segment));
+        // Under the lock, or the file could be recycled between the test and the mapping.
+        let mut registry = self.registry.lock();
+        if segment < registry.oldest {
+            let file = self.size.file_name(name);
+            let message = format!("requested WAL segment {file} has already been removed");
+            return Err(Error::new(SqlState::UNDEFINED_FILE, message)
+                .hint("A replication slot, or wal_keep_size, keeps the log that a reader needs."));
+        }
+        if let Some(map) = registry.maps.get(&name).and_then(Weak::upgrade) {
+            return Ok(map);
+        }
+        let map = Arc::new(disk::map_file(&File::open(&path).on("open file", &path)?, &path)?);
+        self.check_length(&path, map.len() as u64)?;
+        registry.maps.retain(|_, map| map.strong_count() > 0);
+        registry.maps.insert(name, Arc::downgrade(&map));
+        Ok(map)
+    }
+
+    fn check_length(&self, path: &Path, length: u64) -> Result<()> {
+        if length == self.size.bytes() {
+            return Ok(());
+        }
+        let (path, wanted) = (path.display(), self.size.bytes());
+        Err(Error::corrupt(format!("log file \"{path}\" has {length} bytes instead of {wanted}"))
+            .hint("Restore the file from a backup or from a standby."))
+    }
+
+    /// Opens a segment for writing, and makes it first if nobody has.
+    pub(crate) fn open_for_writing(&self, segment: SegmentNo) -> Result<OpenFile> {
+        self.prepare(segment, Fill::Reserved)?;
+        // Whoever named the file may not have synced the directory yet.
+        self.disk.sync_directory(&self.directory)?;
+        let open = self.disk.open(&self.path(segment))?;
+        self.check_length(&open.path, open.file.metadata().on("measure", &open.path)?.len())?;
+        Ok(open)
+    }
+
+    /// Makes the first segment of a new log.
+    pub fn create_first(&self) -> Result<Lsn> {
+        self.prepare(SegmentNo::FIRST, Fill::Zeros)?;
+        self.disk.sync_directory(&self.directory)?;
+        Ok(self.size.start_of(SegmentNo::FIRST))
+    }
+
+    /// Gives `segment` a file of full size, unless it has one.
+    pub(crate) fn prepare(&self, segment: SegmentNo, fill: Fill) -> Result<()> {
+        if self.path(segment).exists() {
+            return Ok(());
+        }
+        let staged = self.directory.join(format!("{STAGING_PREFIX}{fill:?}"));
+        let file = self.disk.create(&staged)?;
+        let named = self.fill(&file, fill).and_then(|()| self.adopt(&staged, segment));
+        if !matches!(named, Ok(true)) {
+            self.disk.remove(&staged)?;
+        }
+        named.map(drop)
+    }
+
+    fn fill(&self, open: &OpenFile, fill: Fill) -> Result<()> {
+        let reserved = fill == Fill::Reserved
+            && fallocate(&open.file, FallocateFlags::empty(), 0, self.size.bytes()).is_ok();
+        if !reserved {
+            let zeros = vec![0; 64 << 10];
+            for offset in (0..self.size.bytes()).step_by(zeros.len()) {
+                self.disk.write(open, offset, &zeros)?;
+            }
+        }
+        self.disk.sync(open)
+    }
+
+    /// Renames `file` to be `segment`, unless that exists.
+    fn adopt(&self, file: &Path, segment: SegmentNo) -> Result<bool> {
+        let path = self.path(segment);
+        let registry = self.registry.lock();
+        let vacant = segment >= registry.oldest && !path.exists();
+        if vacant {
+            self.disk.rename(file, &path)?;
+        }
+        Ok(vacant)
+    }
+
+    /// Frees every segment that ends at or before `keep_from`. If `recycle_after` names the log's
+    /// end, a few become the segments that follow it.
+    pub fn remove_before(&self, keep_from: Lsn, recycle_after: Option<Lsn>) -> Result<()> {
+        let keep = self.size.segment_of(keep_from);
+        let mapped: Vec<SegmentName> = {
+            let mut registry = self.registry.lock();
+            if keep <= registry.oldest {
+                return Ok(());
+            }
+            registry.oldest = keep;
+            let live = registry.maps.iter().filter(|(_, map)| map.strong_count() > 0);
+            live.map(|(name, _)| *name).collect()
+        };
+        let spares = SPARE_BYTES.div_ceil(self.size.bytes()).min(16);
+        let mut future = recycle_after.into_iter().flat_map(|end| {
+            let current = self.size.segment_of(end).0;
+            (1..=spares).map(move |ahead| SegmentNo(current + ahead))
+        });
+        'files: for name in self.all_files()?.into_iter().filter(|name| name.segment < keep) {
+            let path = self.directory.join(self.size.file_name(name));
+            if !mapped.contains(&name) {
+                for segment in &mut future {
+                    if self.adopt(&path, segment)? {
+                        continue 'files;
+                    }
+                }
+            }
+            self.disk.remove(&path)?;
+        }
+        self.disk.sync_directory(&self.directory)
+    }
+}

@@ -1,0 +1,246 @@
+//! Appending, and the group flush: one sync covers all that was appended while the last one ran.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Condvar, Mutex};
+use wakeline_timeline::SegmentNo;
+use wakeline_types::disk::OpenFile;
+use wakeline_types::{Error, Lsn, Notifier, Result};
+
+use crate::segments::Fill;
+use crate::{HEADER_BYTES, Header, Payload, Reader, Record, Segments, Tip};
+
+/// Appenders that can wait do so while this much is unwritten.
+const BUFFER_BYTES: usize = 8 << 20;
+const PADDING_BYTES: u64 = 1 << 20;
+/// Zero-filling the next segment pays only when this one is synced this often.
+const SYNCS_WORTH_ZEROS: u32 = 32;
+
+pub struct Wal {
+    segments: Arc<Segments>,
+    tail: Mutex<Tail>,
+    /// Wakes the flushing thread.
+    appended: Condvar,
+    /// Wakes those who wait for room or for a flush, without a latch.
+    drained: Condvar,
+    flushed: AtomicU64,
+    flush_notifier: Notifier,
+    output: Mutex<Output>,
+}
+
+struct Tail {
+    tip: Tip,
+    /// The bytes just before `tip.end` that the flusher has not taken.
+    unwritten: Vec<u8>,
+    closed: bool,
+    failure: Option<Error>,
+}
+
+/// The flusher's own state.
+#[derive(Default)]
+struct Output {
+    open: Option<(SegmentNo, OpenFile)>,
+    syncs_of_open: u32,
+    batch: Vec<u8>,
+    preparing: Option<std::thread::JoinHandle<()>>,
+}
+
+impl Wal {
+    /// Continues a log that is flushed up to `tip`.
+    pub fn new(segments: Arc<Segments>, tip: Tip) -> Wal {
+        Wal {
+            segments,
+            tail: Mutex::new(Tail { tip, unwritten: Vec::new(), closed: false, failure: None }),
+            appended: Condvar::new(),
+            drained: Condvar::new(),
+            flushed: AtomicU64::new(tip.end.0),
+            flush_notifier: Notifier::default(),
+            output: Mutex::default(),
+        }
+    }
+
+    pub fn segments(&self) -> &Arc<Segments> {
+        &self.segments
+    }
+
+    pub fn reader(&self) -> Reader {
+        Reader::new(self.segments.clone())
+    }
+
+    /// The end of what was appended, flushed or not.
+    pub fn tip(&self) -> Tip {
+        self.tail.lock().tip
+    }
+
+    pub fn flushed(&self) -> Lsn {
+        Lsn(self.flushed.load(Ordering::Acquire))
+    }
+
+    /// Fires after [`flushed`](Self::flushed) moves.
+    pub fn flush_notifier(&self) -> &Notifier {
+        &self.flush_notifier
+    }
+
+    /// Back-pressure. Call it before taking any lock that an append is made under.
+    pub fn wait_for_room(&self) -> Result<()> {
+        self.wait_until(|tail| tail.unwritten.len() < BUFFER_BYTES)
+    }
+
+    pub fn wait_for_flush(&self, position: Lsn) -> Result<()> {
+        self.wait_until(|_| self.flushed() >= position)
+    }
+
+    fn wait_until(&self, ready: impl Fn(&Tail) -> bool) -> Result<()> {
+        let mut tail = self.tail.lock();
+        while !ready(&tail) {
+            tail.failure.clone().map_or(Ok(()), Err)?;
+            self.drained.wait(&mut tail);
+        }
+        Ok(())
+    }
+
+    /// Appends a record with no body. It never waits.
+    pub fn append(&self, record: &Record) -> Header {
+        self.append_with(record, Payload::new(&[]))
+    }
+
+    pub fn append_with(&self, record: &Record, body: Payload<'_>) -> Header {
+        let mut trailer = Vec::with_capacity(64);
+        let kind = record.encode(&mut trailer);
+        let payload_checksum = crc32c::crc32c_append(body.checksum, &trailer);
+        let mut tail = self.tail.lock();
+        let mut header = Header {
+            start: tail.tip.end,
+            kind: kind as u8,
+            payload_bytes: (body.bytes.len() + trailer.len()) as u32,
+            flushed: self.flushed(),
+            payload_checksum,
+            previous_checksum: tail.tip.checksum,
+            checksum: 0,
+        };
+        for part in [&header.seal(self.segments.system()), body.bytes, &trailer] {
+            tail.unwritten.extend_from_slice(part);
+        }
+        tail.tip = header.tip();
+        drop(tail);
+        self.appended.notify_one();
+        header
+    }
+
+    /// Appends whole records that were verified to lead from `from` to `to`.
+    pub(crate) fn append_verified(&self, from: Tip, to: Tip, records: &[u8]) {
+        let mut tail = self.tail.lock();
+        assert_eq!(tail.tip, from, "a standby's log has one writer");
+        tail.unwritten.extend_from_slice(records);
+        tail.tip = to;
+        drop(tail);
+        self.appended.notify_one();
+    }
+
+    /// Pads the log until it has left the segment that it ends in. Returns where it ended before.
+    pub fn finish_segment(&self) -> Result<Lsn> {
+        let (size, before) = (self.segments.size(), self.tip().end);
+        let boundary = size.round_down(before + (size.bytes() - 1));
+        let overhead = HEADER_BYTES as u64 + 4;
+        while let left @ 1.. = boundary.bytes_since(self.tip().end) {
+            self.wait_for_room()?;
+            let zeros = if left > 2 * PADDING_BYTES {
+                PADDING_BYTES
+            } else {
+                left.saturating_sub(overhead)
+            };
+            self.append_with(&Record::Padding, Payload::new(&vec![0; zeros as usize]));
+        }
+        self.wait_for_flush(boundary)?;
+        Ok(before)
+    }
+
+    /// Blocks until there is something to flush. False once the log is closed and all is flushed.
+    pub fn wait_for_appends(&self) -> bool {
+        let mut tail = self.tail.lock();
+        while tail.unwritten.is_empty() && !tail.closed {
+            self.appended.wait(&mut tail);
+        }
+        !tail.unwritten.is_empty()
+    }
+
+    /// Writes and syncs all that was appended, then tells `durable` before any other waiter.
+    pub fn flush(&self, durable: impl FnOnce(Lsn)) -> Result<()> {
+        let output = &mut *self.output.lock();
+        let end = {
+            let mut tail = self.tail.lock();
+            tail.failure.clone().map_or(Ok(()), Err)?;
+            std::mem::swap(&mut tail.unwritten, &mut output.batch);
+            tail.tip.end
+        };
+        self.drained.notify_all();
+        let outcome = self.write_batch(output, end);
+        output.batch.clear();
+        output.batch.shrink_to(2 * BUFFER_BYTES);
+        {
+            // Under the lock, so that a waiter cannot test `flushed` and then miss the wake-up.
+            let mut tail = self.tail.lock();
+            match &outcome {
+                Ok(()) => self.flushed.store(end.0, Ordering::Release),
+                Err(error) => tail.failure = Some(error.clone()),
+            }
+        }
+        if outcome.is_ok() {
+            durable(end);
+            self.flush_notifier.notify();
+        }
+        self.drained.notify_all();
+        outcome
+    }
+
+    fn write_batch(&self, output: &mut Output, end: Lsn) -> Result<()> {
+        let (size, disk) = (self.segments.size(), &self.segments.disk);
+        let mut rest = &output.batch[..];
+        while !rest.is_empty() {
+            let start = end.back(rest.len() as u64);
+            let segment = size.segment_of(start);
+            let (_, file) = match output.open.take().filter(|(open, _)| *open == segment) {
+                Some(open) => output.open.insert(open),
+                None => {
+                    output.syncs_of_open = 0;
+                    output.open.insert((segment, self.segments.open_for_writing(segment)?))
+                }
+            };
+            let (part, later) = rest.split_at(rest.len().min(size.room_after(start) as usize));
+            disk.write(file, size.offset_of(start), part)?;
+            disk.sync(file)?;
+            rest = later;
+            output.syncs_of_open = output.syncs_of_open.saturating_add(1);
+            let half_full = size.offset_of(start) > size.bytes() / 2;
+            if half_full && (SYNCS_WORTH_ZEROS..u32::MAX).contains(&output.syncs_of_open) {
+                output.syncs_of_open = u32::MAX;
+                self.prepare_ahead(&mut output.preparing, segment.next());
+            }
+        }
+        Ok(())
+    }
+
+    /// Only an optimisation: if it fails, the flusher makes the segment, or reports why it cannot.
+    fn prepare_ahead(&self, running: &mut Option<std::thread::JoinHandle<()>>, segment: SegmentNo) {
+        if running.as_ref().is_none_or(|thread| thread.is_finished()) {
+            let segments = self.segments.clone();
+            let thread = std::thread::Builder::new().name("wal-prepare".into());
+            *running = thread.spawn(move || drop(segments.prepare(segment, Fill::Zeros))).ok();
+        }
+    }
+
+    /// Lets [`wait_for_appends`](Self::wait_for_appends) return.
+    pub fn close(&self) {
+        self.tail.lock().closed = true;
+        self.appended.notify_one();
+    }
+}
+
+impl Drop for Wal {
+    fn drop(&mut self) {
+        if let Some(thread) = self.output.get_mut().preparing.take() {
+            drop(thread.join());
+        }
+    }
+}
