@@ -1,0 +1,109 @@
+//! The Gregorian calendar over the whole range of a timestamp, 4714 BC to AD 294276, and the
+//! arithmetic of timestamps and intervals.
+
+use jiff::civil::Date;
+use jiff::{SignedDuration, ToSpan};
+use wakeline_types::{Error, Result, SqlState, Timestamp};
+
+use crate::{Interval, Style, Type};
+
+pub const SECOND_MICROS: i64 = 1_000_000;
+pub const MINUTE_MICROS: i64 = 60 * SECOND_MICROS;
+pub const HOUR_MICROS: i64 = 60 * MINUTE_MICROS;
+pub const DAY_MICROS: i64 = 24 * HOUR_MICROS;
+
+/// The calendar repeats after this long. Dates are moved into the cycle that begins in 2000, since
+/// `jiff` spans only four-digit years.
+pub(crate) const DAYS_IN_400_YEARS: i64 = 146_097;
+const EPOCH: Date = Date::constant(2000, 1, 1);
+
+pub const INFINITY: Timestamp = Timestamp(i64::MAX);
+pub const NEGATIVE_INFINITY: Timestamp = Timestamp(i64::MIN);
+
+/// From 24 November 4714 BC to the start of 294277.
+const FINITE_MICROS: std::ops::Range<i64> = -2_451_545 * DAY_MICROS..106_751_983 * DAY_MICROS;
+
+pub fn is_finite(at: Timestamp) -> bool {
+    FINITE_MICROS.contains(&at.0)
+}
+
+/// The timestamp `micros` after the start of 2000, if that is in range.
+pub fn timestamp(micros: i128) -> Result<Timestamp> {
+    let at = i64::try_from(micros).ok().map(Timestamp).filter(|at| is_finite(*at));
+    at.ok_or_else(|| Type::Timestamptz.out_of_range())
+}
+
+/// What a calendar and a clock show. The year before 1 is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalTime {
+    pub year: i64,
+    pub month: i8,
+    pub day: i8,
+    pub micros_of_day: i64,
+}
+
+impl LocalTime {
+    pub(crate) fn from_micros(micros: i64) -> LocalTime {
+        let days = micros.div_euclid(DAY_MICROS);
+        let date = EPOCH.saturating_add(days.rem_euclid(DAYS_IN_400_YEARS).days());
+        LocalTime {
+            year: i64::from(date.year()) + days.div_euclid(DAYS_IN_400_YEARS) * 400,
+            month: date.month(),
+            day: date.day(),
+            micros_of_day: micros.rem_euclid(DAY_MICROS),
+        }
+    }
+
+    /// The same day in the cycle that begins in 2000, or nothing if there is no such day.
+    pub(crate) fn date_in_cycle(self) -> Option<Date> {
+        Date::new(2000 + self.year.rem_euclid(400) as i16, self.month, self.day).ok()
+    }
+
+    /// The days since 1 January 2000, which was a Saturday.
+    pub fn day_number(self) -> Result<i64> {
+        let date = self.date_in_cycle().ok_or_else(|| Type::Timestamptz.out_of_range())?;
+        let in_cycle: SignedDuration = date.duration_since(EPOCH);
+        Ok(in_cycle.as_hours() / 24 + (self.year - 2000).div_euclid(400) * DAYS_IN_400_YEARS)
+    }
+
+    /// When clocks that are `offset_seconds` ahead of UTC show this.
+    pub fn at_offset(self, offset_seconds: i32) -> Result<Timestamp> {
+        let within_day = self.micros_of_day - i64::from(offset_seconds) * SECOND_MICROS;
+        timestamp(i128::from(self.day_number()?) * i128::from(DAY_MICROS) + i128::from(within_day))
+    }
+
+    /// The same day of another month, or that month's last.
+    fn add_months(self, months: i32) -> LocalTime {
+        let total = self.year * 12 + i64::from(self.month - 1) + i64::from(months);
+        let (year, month) = (total.div_euclid(12), total.rem_euclid(12) as i8 + 1);
+        let first = LocalTime { year, month, day: 1, ..self };
+        let last = first.date_in_cycle().map_or(1, Date::days_in_month);
+        LocalTime { day: self.day.min(last), ..first }
+    }
+}
+
+/// Months and days move the local calendar, and so keep the time of day across a change of clocks.
+pub fn add(mut at: Timestamp, interval: Interval, style: &Style) -> Result<Timestamp> {
+    if !is_finite(at) {
+        return Ok(at);
+    }
+    if interval.months != 0 {
+        at = style.instant(style.local_time(at).add_months(interval.months))?;
+    }
+    if interval.days != 0 {
+        let wall = i128::from(style.local_time(at).at_offset(0)?.0);
+        let moved = timestamp(wall + i128::from(interval.days) * i128::from(DAY_MICROS))?;
+        at = style.instant(LocalTime::from_micros(moved.0))?;
+    }
+    timestamp(i128::from(at.0) + i128::from(interval.micros))
+}
+
+/// The time from `earlier` to `later`, in days of 24 hours and a remainder.
+pub fn difference(later: Timestamp, earlier: Timestamp) -> Result<Interval> {
+    if !is_finite(later) || !is_finite(earlier) {
+        let message = "cannot subtract infinite timestamps";
+        return Err(Error::new(SqlState::DATETIME_FIELD_OVERFLOW, message));
+    }
+    let micros = later.0.checked_sub(earlier.0).ok_or_else(|| Type::Interval.out_of_range())?;
+    Ok(Interval { months: 0, days: (micros / DAY_MICROS) as i32, micros: micros % DAY_MICROS })
+}

@@ -1,0 +1,100 @@
+//! Values as parts of keys.
+//!
+//! For values of one type, the bytes sort as the values do, equal values have equal bytes, and no
+//! encoding begins with another. So a key of several columns is just its parts in a row.
+//!
+//! "Biased" below means big-endian with the sign bit flipped.
+//!
+//! | Type | Bytes |
+//! |---|---|
+//! | `bool` | 0 or 1 |
+//! | `int2`, `int4`, `int8` | biased, in 2, 4 and 8 bytes |
+//! | `oid`, `pg_lsn` | big-endian, in 4 and 8 bytes |
+//! | `timestamptz` | microseconds since 2000 UTC, biased, in 8 bytes |
+//! | `interval` | microseconds, with 30 days to a month, biased, in 16 bytes |
+//! | `float8` | the bits, big-endian: all flipped if negative, else only the sign; -0 as 0; NaN all ones |
+//! | `text`, `name`, `bytea` | the bytes, with 0 written `01 01` and 1 written `01 02`, then `00` |
+//! | `numeric` | 1 for -Infinity, 2 negative, 3 zero, 4 positive, 5 Infinity, 6 NaN; see below |
+//!
+//! A positive `numeric` goes on with the power of ten of its first digit, biased, in 4 bytes; its
+//! digits in ASCII without trailing zeros; and `00`. A negative one has those of its magnitude,
+//! with every bit flipped.
+
+use crate::{Numeric, Type, Value};
+
+/// Appends the key form of `value`, which is not null and is within the range of `ty`.
+pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
+    match value {
+        Value::Int(integer) => match ty {
+            Type::Int2 => out.extend_from_slice(&(*integer as i16 ^ i16::MIN).to_be_bytes()),
+            Type::Int4 => out.extend_from_slice(&(*integer as i32 ^ i32::MIN).to_be_bytes()),
+            Type::Oid => out.extend_from_slice(&(*integer as u32).to_be_bytes()),
+            _ => out.extend_from_slice(&(integer ^ i64::MIN).to_be_bytes()),
+        },
+        Value::Text(text) => encode_bytes(text.as_bytes(), out),
+        Value::Bytea(bytes) => encode_bytes(bytes, out),
+        Value::Bool(truth) => out.push(u8::from(*truth)),
+        Value::Float(float) => out.extend_from_slice(&ordered_bits(*float).to_be_bytes()),
+        Value::Numeric(numeric) => encode_numeric(numeric, out),
+        Value::Timestamptz(at) => out.extend_from_slice(&(at.0 ^ i64::MIN).to_be_bytes()),
+        Value::Interval(interval) => {
+            out.extend_from_slice(&(interval.span_micros() ^ i128::MIN).to_be_bytes());
+        }
+        Value::Lsn(lsn) => out.extend_from_slice(&lsn.0.to_be_bytes()),
+        Value::Array(items) | Value::Record(items) => {
+            items.iter().for_each(|item| encode_nullable(item, out));
+            out.push(0);
+        }
+        Value::Null | Value::Void => {}
+    }
+}
+
+/// A key for sorting and grouping in memory, never stored: it needs no type, and null sorts last.
+pub fn encode_nullable(value: &Value, out: &mut Vec<u8>) {
+    out.push(1 + u8::from(value.is_null()));
+    encode(Type::Any, value, out);
+}
+
+fn encode_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    for run in bytes.split_inclusive(|byte| *byte <= 1) {
+        match run {
+            [plain @ .., low @ 0..=1] => {
+                out.extend_from_slice(plain);
+                out.extend_from_slice(&[1, low + 1]);
+            }
+            _ => out.extend_from_slice(run),
+        }
+    }
+    out.push(0);
+}
+
+fn ordered_bits(float: f64) -> u64 {
+    match float {
+        _ if float.is_nan() => u64::MAX,
+        _ if float < 0.0 => !float.to_bits(),
+        _ => float.to_bits() | 1 << 63,
+    }
+}
+
+fn encode_numeric(numeric: &Numeric, out: &mut Vec<u8>) {
+    let class = match numeric.stand_in() {
+        f64::NEG_INFINITY => 1,
+        -1.0 => 2,
+        0.0 => 3,
+        1.0 => 4,
+        f64::INFINITY => 5,
+        _ => 6,
+    };
+    out.push(class);
+    let Some(decimal) = numeric.decimal().filter(|_| class != 3) else { return };
+    let (unscaled, scale) = decimal.as_bigint_and_scale();
+    let digits = unscaled.magnitude().to_string();
+    let power = (digits.len() as i64 - 1 - scale) as i32;
+    let start = out.len();
+    out.extend_from_slice(&(power ^ i32::MIN).to_be_bytes());
+    out.extend_from_slice(digits.trim_end_matches('0').as_bytes());
+    out.push(0);
+    if numeric.is_negative() {
+        out[start..].iter_mut().for_each(|byte| *byte = !*byte);
+    }
+}

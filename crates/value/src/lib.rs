@@ -1,0 +1,32 @@
+//! SQL types and values, and the three forms that a value takes: text for clients, a field of a
+//! stored [`row`], and part of a [`key`].
+//!
+//! Invariants:
+//! - Text forms are PostgreSQL's, under `DateStyle = ISO`, `IntervalStyle = postgres` and
+//!   `bytea_output = hex`. Only the time zone varies, and a [`Style`] carries it.
+//! - A value does not know its exact [`Type`]: all integer types share [`Value::Int`]. Whoever
+//!   makes a value keeps it within its type's range.
+//! - [`Value::compare`] and the bytes of [`key::encode`] give the same order.
+//!
+//! This crate takes no locks.
+
+mod bytea;
+pub mod calendar;
+mod identifier;
+mod interval;
+pub mod key;
+mod number;
+mod numeric;
+pub mod row;
+mod style;
+mod timestamptz;
+mod types;
+mod value;
+
+pub use bytea::{parse_hex, write_hex};
+pub use identifier::{NAME_BYTES_MAX, quote_identifier, truncate_name};
+pub use interval::Interval;
+pub use numeric::{Numeric, Rounding};
+pub use style::Style;
+pub use types::{Category, Type};
+pub use value::{VALUE_BYTES_MAX, Value, check_value_size};

@@ -1,0 +1,92 @@
+//! The text forms of integers and floating-point numbers.
+
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::Type;
+use crate::value::append;
+
+pub(crate) fn write_integer(integer: i64, out: &mut Vec<u8>) {
+    let mut digits = [0; 20];
+    let (mut start, mut rest) = (digits.len(), integer.unsigned_abs());
+    loop {
+        start -= 1;
+        digits[start] = b'0' + (rest % 10) as u8;
+        rest /= 10;
+        if rest == 0 {
+            break;
+        }
+    }
+    if integer < 0 {
+        out.push(b'-');
+    }
+    out.extend_from_slice(&digits[start..]);
+}
+
+/// Whether there is a minus sign, and what follows the sign.
+pub(crate) fn split_sign(text: &str) -> (bool, &str) {
+    match text.strip_prefix('-') {
+        Some(rest) => (true, rest),
+        None => (false, text.strip_prefix('+').unwrap_or(text)),
+    }
+}
+
+/// The radix that a `0x`, `0o` or `0b` prefix names, and what follows the prefix.
+pub(crate) fn split_radix(text: &str) -> (u32, &str) {
+    let radix = match text.as_bytes() {
+        [b'0', b'x' | b'X', ..] => 16,
+        [b'0', b'o' | b'O', ..] => 8,
+        [b'0', b'b' | b'B', ..] => 2,
+        _ => return (10, text),
+    };
+    (radix, text[2..].strip_prefix('_').unwrap_or(&text[2..]))
+}
+
+/// Whether `text` is digits, with single underscores between them at most.
+pub(crate) fn is_digit_groups(text: &str, radix: u32) -> bool {
+    text.split('_').all(|group| !group.is_empty() && group.chars().all(|c| c.is_digit(radix)))
+}
+
+pub(crate) fn parse_integer(ty: Type, text: &str) -> Result<i64> {
+    let (negative, unsigned) = split_sign(text.trim_ascii());
+    let (radix, digits) = split_radix(unsigned);
+    if !is_digit_groups(digits, radix) {
+        return Err(ty.invalid_input(text));
+    }
+    let magnitude = digits
+        .chars()
+        .filter_map(|digit| digit.to_digit(radix))
+        .try_fold(0i128, |sum, digit| sum.checked_mul(radix.into())?.checked_add(digit.into()));
+    magnitude
+        .and_then(|magnitude| i64::try_from(if negative { -magnitude } else { magnitude }).ok())
+        .filter(|integer| ty.integer_range().contains(integer))
+        .ok_or_else(|| {
+            let message = format!("value \"{text}\" is out of range for type {ty}");
+            Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message)
+        })
+}
+
+/// Writes the fewest digits that read back as the same number.
+pub(crate) fn write_float(float: f64, out: &mut Vec<u8>) {
+    if float.is_nan() {
+        append(out, "NaN");
+    } else if float.is_infinite() {
+        append(out, if float < 0.0 { "-Infinity" } else { "Infinity" });
+    } else if float == 0.0 || (1e-4..1e15).contains(&float.abs()) {
+        append(out, float);
+    } else {
+        let scientific = format!("{float:e}");
+        let (mantissa, exponent) = scientific.split_once('e').expect("the format has an exponent");
+        let (negative, exponent) = split_sign(exponent);
+        append(out, format_args!("{mantissa}e{}{exponent:0>2}", if negative { '-' } else { '+' }));
+    }
+}
+
+pub(crate) fn parse_float(text: &str) -> Result<f64> {
+    let float: f64 = text.trim_ascii().parse().map_err(|_| Type::Float8.invalid_input(text))?;
+    let mut mantissa = text.bytes().take_while(|byte| !matches!(byte, b'e' | b'E'));
+    if (float.is_infinite() || float == 0.0) && mantissa.any(|byte| matches!(byte, b'1'..=b'9')) {
+        let message = format!("\"{text}\" is out of range for type double precision");
+        return Err(Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message));
+    }
+    Ok(float)
+}

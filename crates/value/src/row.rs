@@ -1,0 +1,169 @@
+//! Rows as the log and the store hold them.
+//!
+//! A row is a varint count of fields. Each field is then the varint 0 for null, or the varint
+//! `length + 1` and that many bytes. Varints are unsigned LEB128. A row can be taken apart without
+//! knowing its types; a field's bytes depend on them:
+//!
+//! | Type | Bytes |
+//! |---|---|
+//! | `bool` | 0 or 1 |
+//! | `int2`, `int4`, `int8`, `oid` | a zigzag varint: `n << 1 ^ n >> 63` |
+//! | `float8` | the IEEE 754 bits, little-endian |
+//! | `numeric` | its text form, in ASCII |
+//! | `text`, `name` | UTF-8 |
+//! | `bytea` | the bytes themselves |
+//! | `timestamptz` | microseconds since 2000 UTC, 8 bytes little-endian; the extremes are infinite |
+//! | `interval` | months, days and microseconds, as three zigzag varints |
+//! | `pg_lsn` | a varint |
+
+use wakeline_types::codec::{Decoder, put_varint};
+use wakeline_types::{Error, Lsn, Result, Timestamp};
+
+use crate::{Interval, Style, Type, Value, bytea};
+
+/// Appends a whole row.
+pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Vec<u8>) {
+    put_varint(out, values.len() as u64);
+    for value in values {
+        match value {
+            Value::Null => put_field(None, out),
+            Value::Text(text) => put_field(Some(text.as_bytes()), out),
+            Value::Bytea(bytes) => put_field(Some(bytes), out),
+            _ => {
+                // The length is not known yet, but nearly always fits in one byte.
+                let start = out.len();
+                out.push(0);
+                encode_field(value, out);
+                match out.len() - start {
+                    header @ ..0x80 => out[start] = header as u8,
+                    _ => {
+                        let field = out.split_off(start);
+                        put_field(Some(&field[1..]), out);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Appends one field as [`Fields`] gave it, with its length.
+#[inline]
+pub fn put_field(field: Option<&[u8]>, out: &mut Vec<u8>) {
+    put_varint(out, field.map_or(0, |bytes| bytes.len() as u64 + 1));
+    out.extend_from_slice(field.unwrap_or_default());
+}
+
+/// Appends the bytes of one field, without its length.
+///
+/// # Panics
+/// If the value is of a kind that no storable type has.
+#[inline]
+pub fn encode_field(value: &Value, out: &mut Vec<u8>) {
+    match value {
+        Value::Null => {}
+        Value::Bool(truth) => out.push(u8::from(*truth)),
+        Value::Int(integer) => put_signed(*integer, out),
+        Value::Float(float) => out.extend_from_slice(&float.to_le_bytes()),
+        Value::Numeric(numeric) => crate::value::append(out, numeric),
+        Value::Text(text) => out.extend_from_slice(text.as_bytes()),
+        Value::Bytea(bytes) => out.extend_from_slice(bytes),
+        Value::Timestamptz(at) => out.extend_from_slice(&at.0.to_le_bytes()),
+        Value::Interval(interval) => {
+            put_signed(interval.months.into(), out);
+            put_signed(interval.days.into(), out);
+            put_signed(interval.micros, out);
+        }
+        Value::Lsn(lsn) => put_varint(out, lsn.0),
+        Value::Array(_) | Value::Record(_) | Value::Void => panic!("{value:?} is not storable"),
+    }
+}
+
+#[inline]
+pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
+    let mut decoder = Decoder(bytes);
+    let text = || str::from_utf8(bytes).map_err(|_| damaged(ty));
+    let value = match ty {
+        Type::Text | Type::Name => return Ok(text()?.into()),
+        Type::Bytea => return Ok(Value::Bytea(bytes.into())),
+        Type::Numeric => return text()?.parse().map(Value::Numeric).map_err(|_| damaged(ty)),
+        Type::Bool => Value::Bool(decoder.byte()? != 0),
+        Type::Int2 | Type::Int4 | Type::Int8 | Type::Oid => Value::Int(signed(&mut decoder)?),
+        Type::Float8 => Value::Float(f64::from_le_bytes(decoder.array()?)),
+        Type::Timestamptz => Value::Timestamptz(Timestamp(i64::from_le_bytes(decoder.array()?))),
+        Type::Interval => Value::Interval(Interval {
+            months: signed(&mut decoder)?.try_into().map_err(|_| damaged(ty))?,
+            days: signed(&mut decoder)?.try_into().map_err(|_| damaged(ty))?,
+            micros: signed(&mut decoder)?,
+        }),
+        Type::PgLsn => Value::Lsn(Lsn(decoder.varint()?)),
+        _ => return Err(damaged(ty)),
+    };
+    if decoder.is_empty() { Ok(value) } else { Err(damaged(ty)) }
+}
+
+/// Appends a field's text form. It allocates nothing but room in `out`.
+#[inline]
+pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>) -> Result<()> {
+    match ty {
+        Type::Text | Type::Name | Type::Numeric => out.extend_from_slice(bytes),
+        Type::Bytea => bytea::write(bytes, out),
+        _ => decode_field(ty, bytes)?.write_text(style, out),
+    }
+    Ok(())
+}
+
+/// The fields of a row, each null or its bytes. It ends after the first error.
+#[derive(Clone, Debug)]
+pub struct Fields<'a> {
+    decoder: Decoder<'a>,
+    left: usize,
+}
+
+impl<'a> Fields<'a> {
+    #[inline]
+    pub fn new(row: &'a [u8]) -> Result<Fields<'a>> {
+        let mut decoder = Decoder(row);
+        let left = decoder.number()?;
+        if left > decoder.0.len() {
+            return Err(Error::corrupt("a stored row is shorter than its fields"));
+        }
+        Ok(Fields { decoder, left })
+    }
+}
+
+impl<'a> Iterator for Fields<'a> {
+    type Item = Result<Option<&'a [u8]>>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        self.left = self.left.checked_sub(1)?;
+        let field = self.decoder.number().and_then(|header: usize| {
+            header.checked_sub(1).map(|length| self.decoder.take(length)).transpose()
+        });
+        if field.is_err() {
+            self.left = 0;
+        }
+        Some(field)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
+    }
+}
+
+impl ExactSizeIterator for Fields<'_> {}
+
+#[inline]
+fn put_signed(integer: i64, out: &mut Vec<u8>) {
+    put_varint(out, (integer << 1 ^ integer >> 63) as u64);
+}
+
+#[inline]
+fn signed(decoder: &mut Decoder<'_>) -> Result<i64> {
+    decoder.varint().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+}
+
+#[cold]
+fn damaged(ty: Type) -> Error {
+    Error::corrupt(format!("a stored field is not a valid {ty}"))
+}

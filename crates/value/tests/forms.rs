@@ -1,0 +1,153 @@
+//! Text forms against PostgreSQL 18's answers, and seeded properties of all three forms.
+
+use fastrand::Rng;
+use wakeline_types::{Lsn, Timestamp};
+use wakeline_value::{Interval, Numeric, Style, Type, Value, key, quote_identifier, row};
+
+/// What `text::type` prints, or its SQLSTATE.
+fn reprint(ty: Type, text: &str, style: &Style) -> String {
+    Value::parse(ty, text, style).map_or_else(|error| error.code.to_string(), |v| v.to_text(style))
+}
+
+#[test]
+fn text_is_read_and_written_as_postgresql_does() {
+    let cases = [
+        (Type::Bool, " YE ", "t"),
+        (Type::Bool, "o", "22P02"),
+        (Type::Int2, "-32768", "-32768"),
+        (Type::Int2, "32768", "22003"),
+        (Type::Int4, " 0x_fF ", "255"),
+        (Type::Int4, "1__0", "22P02"),
+        (Type::Int8, "-9223372036854775808", "-9223372036854775808"),
+        (Type::Numeric, "-.50", "-0.50"),
+        (Type::Numeric, "1.5e3", "1500"),
+        (Type::Numeric, "0e-3", "0.000"),
+        (Type::Numeric, "1e999999999", "22003"),
+        (Type::Numeric, "-inf", "-Infinity"),
+        (Type::Float8, "1e15", "1e+15"),
+        (Type::Float8, "0.00001", "1e-05"),
+        (Type::Float8, "1e999", "22003"),
+        (Type::Bytea, r"a\\\001", r"\x615c01"),
+        (Type::Bytea, r"\x1", "22023"),
+        (Type::Timestamptz, "2024-02-29T23:59:59.9999995+05:30", "2024-02-29 18:30:00+00"),
+        (Type::Timestamptz, "2023-02-29", "22008"),
+        (Type::Timestamptz, "4714-11-24 00:00:00 BC", "4714-11-24 00:00:00+00 BC"),
+        (Type::Timestamptz, "294276-12-31 23:59:59.5", "294276-12-31 23:59:59.5+00"),
+        (Type::Timestamptz, "294277-01-01", "22008"),
+        (Type::Timestamptz, "2024-07-01 12:00 Europe/Paris", "2024-07-01 10:00:00+00"),
+        (Type::Interval, "1.5 months -2 hours", "1 mon 15 days -02:00:00"),
+        (Type::Interval, "1 year -1 day 1:02:03.40", "1 year -1 days +01:02:03.4"),
+        (Type::Interval, "90s ago", "-00:01:30"),
+        (Type::Interval, "1 fortnight", "22007"),
+    ];
+    for (ty, text, expected) in cases {
+        assert_eq!(reprint(ty, text, &Style::default()), expected, "{text}");
+    }
+}
+
+#[test]
+fn local_times_follow_the_zone_through_its_changes() {
+    let cases = [
+        ("America/New_York", "2024-03-10 02:30", "2024-03-10 03:30:00-04"),
+        ("America/New_York", "2024-11-03 01:30", "2024-11-03 01:30:00-05"),
+        ("America/New_York", "1800-01-01", "1800-01-01 00:00:00-04:56:02"),
+        ("America/New_York", "20000-07-01", "20000-07-01 00:00:00-04"),
+        ("5.5", "2024-01-01 00:00Z", "2024-01-01 05:30:00+05:30"),
+        ("+03:00", "2024-01-01 00:00Z", "2023-12-31 21:00:00-03"),
+        ("<+05>-05", "2024-01-01 00:00Z", "2024-01-01 05:00:00+05"),
+    ];
+    for (zone, text, expected) in cases {
+        assert_eq!(reprint(Type::Timestamptz, text, &Style::new(zone).unwrap()), expected);
+    }
+    assert!(Style::new("Mars/Olympus").is_err());
+}
+
+#[test]
+fn quotients_show_as_many_decimals_as_in_postgresql() {
+    let number = |text: &str| text.parse::<Numeric>().unwrap();
+    let cases = [
+        ("1", "3", "0.33333333333333333333"),
+        ("10", "4", "2.5000000000000000"),
+        ("-2", "3.0", "-0.66666666666666666667"),
+        ("123456789", "0.007", "17636684142.85714286"),
+        ("0", "5", "0.00000000000000000000"),
+    ];
+    for (a, b, expected) in cases {
+        assert_eq!(number(a).divide(&number(b)).unwrap().to_string(), expected);
+    }
+}
+
+#[test]
+fn names_are_quoted_only_when_they_must_be() {
+    let quoted = ["id", "_a1", "user", "xmltable", "Id", "1a", "a\"b", ""].map(quote_identifier);
+    assert_eq!(quoted.join(" "), r#"id _a1 "user" "xmltable" "Id" "1a" "a""b" """#);
+}
+
+/// Values cluster near zero, so that equal and neighbouring ones turn up.
+fn arbitrary(ty: Type, rng: &mut Rng) -> Value {
+    let integer = rng.i64(..) >> rng.u32(0..64);
+    let bytes: Vec<u8> = (0..rng.usize(0..4)).map(|_| rng.u8(0..4) * rng.u8(1..40)).collect();
+    let (low, high) = ty.integer_range().into_inner();
+    match ty {
+        Type::Bool => rng.bool().into(),
+        Type::Int2 | Type::Int4 | Type::Int8 | Type::Oid => integer.clamp(low, high).into(),
+        Type::Numeric if rng.u8(..20) == 0 => {
+            Value::Numeric(["NaN", "inf", "-inf", "1e200"][rng.usize(..4)].parse().unwrap())
+        }
+        Type::Numeric => Numeric::scaled(i128::from(integer) * 10, rng.u8(..4)).into(),
+        Type::Float8 => (integer as f64 * 10f64.powi(rng.i32(-20..20))).into(),
+        Type::Text | Type::Name => String::from_utf8(bytes).unwrap().into(),
+        Type::Bytea => bytes.into(),
+        Type::Timestamptz => Timestamp(integer.max(-200_000_000_000_000_000) / 2).into(),
+        Type::Interval => {
+            Interval { months: rng.i32(-14..14), days: rng.i32(-2..2), micros: integer / 4 }.into()
+        }
+        Type::PgLsn => Lsn(integer as u64).into(),
+        _ => panic!("no generator for the storable type {ty}"),
+    }
+}
+
+#[test]
+fn every_storable_type_survives_each_form_and_keys_keep_its_order() {
+    let mut rng = Rng::with_seed(1);
+    let style = Style::new("Asia/Kolkata").unwrap();
+    for ty in Type::ALL.iter().copied().filter(|ty| ty.is_storable()) {
+        for _ in 0..2000 {
+            let values = [arbitrary(ty, &mut rng), Value::Null, arbitrary(ty, &mut rng)];
+            let [a, _, b] = &values;
+            assert_eq!(&Value::parse(ty, &a.to_text(&style), &style).unwrap(), a);
+
+            let mut stored = Vec::new();
+            row::encode(values.iter(), &mut stored);
+            for (field, value) in row::Fields::new(&stored).unwrap().zip(&values) {
+                let Some(bytes) = field.unwrap() else { continue };
+                assert_eq!(&row::decode_field(ty, bytes).unwrap(), value);
+                let mut text = Vec::new();
+                row::write_field_text(ty, bytes, &style, &mut text).unwrap();
+                assert_eq!(text, value.to_text(&style).as_bytes());
+            }
+
+            let (mut key_a, mut key_b) = (Vec::new(), Vec::new());
+            key::encode(ty, a, &mut key_a);
+            key::encode(ty, b, &mut key_b);
+            assert_eq!(key_a.cmp(&key_b), a.compare(b), "{a:?} and {b:?}");
+            assert!(key_a == key_b || !key_a.starts_with(&key_b), "{a:?} and {b:?}");
+        }
+    }
+}
+
+#[test]
+fn noise_is_refused_without_a_panic() {
+    let mut rng = Rng::with_seed(2);
+    let pieces: Vec<_> =
+        "0|1|12|2024|99999999999|-|+|.|:|e|_| |day|y|é|\\|x|T|bc|2024-01-01".split('|').collect();
+    for _ in 0..5000 {
+        let text: String = (0..rng.usize(..8)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
+        let bytes: Vec<u8> = (0..rng.usize(..12)).map(|_| rng.u8(..) >> rng.u8(..8)).collect();
+        let _ = row::Fields::new(&bytes).map(Iterator::count);
+        for ty in Type::ALL {
+            reprint(*ty, &text, &Style::default());
+            let _ = row::write_field_text(*ty, &bytes, &Style::default(), &mut Vec::new());
+        }
+    }
+}
