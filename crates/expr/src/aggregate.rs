@@ -1,0 +1,149 @@
+//! Aggregate functions, and the state that one keeps for a group.
+
+use std::cmp::Ordering;
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
+use wakeline_types::Result;
+use wakeline_value::{Numeric, Type, Value, check_value_size, key};
+
+use crate::cast::fit_integer;
+use crate::functions::checked_float;
+use crate::{Function, FunctionTable};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Aggregate {
+    Count,
+    Sum,
+    Average,
+    /// Keeps the value that compares so with all others.
+    Extreme(Ordering),
+    Join,
+}
+
+#[rustfmt::skip]
+pub static AGGREGATES: LazyLock<FunctionTable<Aggregate>> = LazyLock::new(|| FunctionTable::new(&[&[
+    ("count() -> int8; count(any) -> int8", Aggregate::Count),
+    ("sum(int2) -> int8; sum(int4) -> int8; sum(int8) -> numeric; sum(numeric) -> numeric;
+      sum(float8) -> float8; sum(interval) -> interval", Aggregate::Sum),
+    ("avg(int2) -> numeric; avg(int4) -> numeric; avg(int8) -> numeric; avg(numeric) -> numeric;
+      avg(float8) -> float8; avg(interval) -> interval", Aggregate::Average),
+    ("min(int2) -> int2; min(int4) -> int4; min(int8) -> int8; min(numeric) -> numeric;
+      min(float8) -> float8; min(oid) -> oid; min(xid8) -> xid8; min(text) -> text;
+      min(bytea) -> bytea; min(timestamptz) -> timestamptz; min(interval) -> interval;
+      min(pg_lsn) -> pg_lsn; bool_and(bool) -> bool; every(bool) -> bool",
+     Aggregate::Extreme(Ordering::Less)),
+    ("max(int2) -> int2; max(int4) -> int4; max(int8) -> int8; max(numeric) -> numeric;
+      max(float8) -> float8; max(oid) -> oid; max(xid8) -> xid8; max(text) -> text;
+      max(bytea) -> bytea; max(timestamptz) -> timestamptz; max(interval) -> interval;
+      max(pg_lsn) -> pg_lsn; bool_or(bool) -> bool",
+     Aggregate::Extreme(Ordering::Greater)),
+    ("string_agg(text, text) -> text", Aggregate::Join),
+]]));
+
+/// One aggregate of one group.
+pub struct Accumulator {
+    function: &'static Function<Aggregate>,
+    count: i64,
+    state: State,
+    /// The keys of the inputs so far, under `DISTINCT`.
+    seen: Option<Box<Seen>>,
+}
+
+#[derive(Default)]
+struct Seen {
+    keys: HashSet<Box<[u8]>>,
+    bytes: usize,
+}
+
+enum State {
+    Empty,
+    /// No count of rows that can be reached overflows it.
+    IntegerSum(i128),
+    Joined(String),
+    Value(Value),
+}
+
+impl Accumulator {
+    pub fn new(function: &'static Function<Aggregate>, distinct: bool) -> Accumulator {
+        Accumulator { function, count: 0, state: State::Empty, seen: distinct.then(Box::default) }
+    }
+
+    /// Takes the arguments for one row. A row whose first is null does not count.
+    pub fn add(&mut self, arguments: &[Value]) -> Result<()> {
+        let input = arguments.first().unwrap_or(&Value::Void);
+        if input.is_null() || self.seen.as_mut().is_some_and(|seen| !seen.insert(arguments)) {
+            return Ok(());
+        }
+        self.count += 1;
+        match (self.function.body, &mut self.state, input) {
+            (Aggregate::Count, ..) => {}
+            (Aggregate::Extreme(wanted), State::Value(best), _) => {
+                if best.compare(input) != wanted {
+                    *best = input.clone();
+                }
+            }
+            (Aggregate::Join, State::Joined(joined), _) => {
+                let separator = if arguments[1].is_null() { "" } else { arguments[1].as_text()? };
+                check_value_size(joined.len() + separator.len() + input.as_text()?.len())?;
+                joined.extend([separator, input.as_text()?]);
+            }
+            (Aggregate::Join, state, _) => *state = State::Joined(input.as_text()?.to_owned()),
+            (_, State::IntegerSum(sum), _) => *sum += i128::from(input.as_int()?),
+            (_, State::Value(sum), _) => *sum = plus(sum, input)?,
+            (Aggregate::Sum | Aggregate::Average, state, Value::Int(first)) => {
+                *state = State::IntegerSum((*first).into());
+            }
+            (_, state, _) => *state = State::Value(input.clone()),
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<Value> {
+        let ty = self.function.signature.result;
+        let total = match self.state {
+            _ if self.function.body == Aggregate::Count => return Ok(self.count.into()),
+            State::Empty => return Ok(Value::Null),
+            State::IntegerSum(sum) if ty == Type::Numeric => Numeric::from(sum).into(),
+            State::IntegerSum(sum) => fit_integer(sum, ty)?,
+            State::Joined(joined) => joined.into(),
+            State::Value(value) => value,
+        };
+        Ok(match total {
+            total if self.function.body != Aggregate::Average => total,
+            Value::Float(sum) => (sum / self.count as f64).into(),
+            Value::Interval(sum) => sum.scaled(|field| field / self.count as f64)?.into(),
+            sum => sum.as_numeric()?.divide(&i128::from(self.count).into())?.into(),
+        })
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        let state = match &self.state {
+            State::Joined(joined) => joined.len(),
+            State::Value(value) => value.memory_bytes(),
+            _ => 0,
+        };
+        size_of::<Accumulator>() + state + self.seen.as_ref().map_or(0, |seen| seen.bytes)
+    }
+}
+
+impl Seen {
+    /// Whether these arguments are new.
+    fn insert(&mut self, arguments: &[Value]) -> bool {
+        const ENTRY_BYTES: usize = 48;
+        let mut key = Vec::new();
+        arguments.iter().for_each(|argument| key::encode_nullable(argument, &mut key));
+        let bytes = ENTRY_BYTES + key.len();
+        let new = self.keys.insert(key.into());
+        self.bytes += if new { bytes } else { 0 };
+        new
+    }
+}
+
+fn plus(sum: &Value, input: &Value) -> Result<Value> {
+    match sum {
+        Value::Float(sum) => checked_float(sum + input.as_float()?, [*sum, input.as_float()?]),
+        Value::Interval(sum) => sum.plus(input.as_interval()?).map(Value::from),
+        _ => sum.as_numeric()?.add(input.as_numeric()?).map(Value::from),
+    }
+}

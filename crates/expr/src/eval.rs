@@ -1,0 +1,174 @@
+//! Evaluation, and the folding of constants.
+
+use smallvec::SmallVec;
+use wakeline_types::{Backend, Error, Result, SqlState};
+use wakeline_value::{Style, Value};
+
+use crate::functions::Call;
+use crate::{Expr, ExprKind, ExternalId, Signature, cast};
+
+/// What an expression can see besides its input row.
+pub trait Environment {
+    fn style(&self) -> &Style;
+
+    /// Whose interrupts a long computation must heed.
+    fn backend(&self) -> &Backend;
+
+    fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value>;
+}
+
+type Arguments = SmallVec<[Value; 3]>;
+
+impl Expr {
+    #[inline]
+    pub fn eval(&self, row: &[Value], environment: &mut dyn Environment) -> Result<Value> {
+        Evaluator { row, subject: &Value::Null, environment }.eval(self)
+    }
+
+    /// Whether a condition is true, as opposed to false or null.
+    #[inline]
+    pub fn holds(&self, row: &[Value], environment: &mut dyn Environment) -> Result<bool> {
+        Ok(matches!(self.eval(row, environment)?, Value::Bool(true)))
+    }
+
+    /// Computes now whatever depends on constants alone. A part that fails on its data is left as
+    /// it is, since no row may ever reach it.
+    pub fn fold(&mut self, environment: &mut dyn Environment) -> Result<()> {
+        self.operands_mut().iter_mut().try_for_each(|operand| operand.fold(environment))?;
+        let operands = self.operands();
+        if operands.is_empty()
+            || matches!(self.kind, ExprKind::External(..))
+            || operands.iter().any(|operand| operand.as_constant().is_none())
+        {
+            return Ok(());
+        }
+        match self.eval(&[], environment) {
+            Ok(value) => self.kind = ExprKind::Constant(value),
+            Err(error) if error.code.as_str().starts_with(DATA_EXCEPTION_CLASS) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+}
+
+const DATA_EXCEPTION_CLASS: &str = "22";
+
+struct Evaluator<'a> {
+    row: &'a [Value],
+    subject: &'a Value,
+    environment: &'a mut dyn Environment,
+}
+
+impl Evaluator<'_> {
+    fn eval(&mut self, expr: &Expr) -> Result<Value> {
+        match &expr.kind {
+            ExprKind::Constant(value) => Ok(value.clone()),
+            ExprKind::Column(place) => self.row.get(*place).cloned().ok_or_else(unplanned),
+            ExprKind::Subject => Ok(self.subject.clone()),
+            ExprKind::Aggregate(_) | ExprKind::SetElement(_) => Err(unplanned()),
+            ExprKind::Call(function, operands) => {
+                let Some(arguments) = self.arguments(&function.signature, operands)? else {
+                    return Ok(Value::Null);
+                };
+                let (style, backend) = (self.environment.style(), self.environment.backend());
+                (function.body)(
+                    &arguments,
+                    &Call { signature: &function.signature, style, backend },
+                )
+            }
+            ExprKind::External(id, signature, operands) => self
+                .arguments(signature, operands)?
+                .map_or(Ok(Value::Null), |arguments| self.environment.call(*id, &arguments)),
+            ExprKind::Cast(operand, to) => {
+                cast::convert(self.eval(operand)?, operand.ty, *to, self.environment.style())
+            }
+            ExprKind::Compare(comparison, pair) => {
+                let (a, b) = (self.eval(&pair[0])?, self.eval(&pair[1])?);
+                let known = !a.is_null() && !b.is_null();
+                Ok(known.then(|| comparison.holds(a.compare(&b))).into())
+            }
+            ExprKind::Distinct(pair) => {
+                Ok(self.eval(&pair[0])?.compare(&self.eval(&pair[1])?).is_ne().into())
+            }
+            ExprKind::IsNull(operand) => Ok(self.eval(operand)?.is_null().into()),
+            ExprKind::Not(operand) => Ok(self.truth(operand)?.map(|truth| !truth).into()),
+            ExprKind::And(operands) => self.connective(operands, false),
+            ExprKind::Or(operands) => self.connective(operands, true),
+            ExprKind::In(operand, sorted) => Ok(membership(&self.eval(operand)?, sorted).into()),
+            ExprKind::Case(parts) => self.case(parts),
+            ExprKind::Coalesce(operands) => {
+                let mut values = operands.iter().map(|operand| self.eval(operand));
+                values.find(|value| !matches!(value, Ok(Value::Null))).unwrap_or(Ok(Value::Null))
+            }
+            ExprKind::Extreme(wanted, operands) => {
+                operands.iter().try_fold(Value::Null, |best, operand| {
+                    let next = self.eval(operand)?;
+                    let better =
+                        best.is_null() || !next.is_null() && next.compare(&best) == *wanted;
+                    Ok(if better { next } else { best })
+                })
+            }
+            ExprKind::Field(record, place) => match self.eval(record)? {
+                Value::Record(fields) => fields.get(*place).cloned().ok_or_else(unplanned),
+                _ => Ok(Value::Null),
+            },
+            ExprKind::With(pair) => {
+                let subject = &self.eval(&pair[0])?;
+                Evaluator { row: self.row, subject, environment: self.environment }.eval(&pair[1])
+            }
+        }
+    }
+
+    /// Nothing, if a null argument makes the call's result null.
+    #[inline]
+    fn arguments(&mut self, signature: &Signature, operands: &[Expr]) -> Result<Option<Arguments>> {
+        let mut arguments = Arguments::new();
+        for operand in operands {
+            arguments.push(self.eval(operand)?);
+        }
+        Ok(signature.accepts(&arguments).then_some(arguments))
+    }
+
+    fn truth(&mut self, condition: &Expr) -> Result<Option<bool>> {
+        match self.eval(condition)? {
+            Value::Null => Ok(None),
+            value => value.as_bool().map(Some),
+        }
+    }
+
+    /// `AND` or `OR`: one operand that is `decisive` settles it, whatever nulls there are.
+    fn connective(&mut self, operands: &[Expr], decisive: bool) -> Result<Value> {
+        let mut outcome = Some(!decisive);
+        for operand in operands {
+            match self.truth(operand)? {
+                Some(truth) if truth == decisive => return Ok(decisive.into()),
+                Some(_) => {}
+                None => outcome = None,
+            }
+        }
+        Ok(outcome.into())
+    }
+
+    fn case(&mut self, parts: &[Expr]) -> Result<Value> {
+        let (arms, otherwise) = parts.as_chunks();
+        for [condition, result] in arms {
+            if self.truth(condition)? == Some(true) {
+                return self.eval(result);
+            }
+        }
+        otherwise.first().map_or(Ok(Value::Null), |result| self.eval(result))
+    }
+}
+
+fn membership(value: &Value, sorted: &[Value]) -> Option<bool> {
+    if value.is_null() {
+        return None;
+    }
+    let found = sorted.binary_search_by(|member| member.compare(value)).is_ok();
+    (found || !sorted.last().is_some_and(Value::is_null)).then_some(found)
+}
+
+#[cold]
+fn unplanned() -> Error {
+    Error::new(SqlState::INTERNAL_ERROR, "an expression refers to something outside its input row")
+}

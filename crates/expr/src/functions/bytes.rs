@@ -1,0 +1,90 @@
+//! Functions of `bytea`, and digests.
+
+use md5::{Digest, Md5};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Type, Value, check_value_size, parse_hex, write_hex};
+
+use super::text::substring_range;
+use super::{Section, invalid_parameter, ok};
+
+#[rustfmt::skip]
+pub(super) const BYTES: Section = &[
+    ("||(bytea, bytea) -> bytea", |v, _| {
+        let parts = [v[0].as_bytea()?, v[1].as_bytea()?];
+        check_value_size(parts[0].len() + parts[1].len())?;
+        ok(parts.concat())
+    }),
+    ("length(bytea) -> int4; octet_length(bytea) -> int4", |v, _| ok(v[0].as_bytea()?.len() as i64)),
+    ("substr(bytea, int4) -> bytea; substr(bytea, int4, int4) -> bytea;
+      substring(bytea, int4) -> bytea; substring(bytea, int4, int4) -> bytea", |v, _| {
+        let (bytes, range) = (v[0].as_bytea()?, substring_range(&v[1..])?);
+        ok(bytes[range.start.min(bytes.len())..range.end.min(bytes.len())].to_vec())
+    }),
+    ("md5(text) -> text", |v, _| hex(&Md5::digest(v[0].as_text()?))),
+    ("md5(bytea) -> text", |v, _| hex(&Md5::digest(v[0].as_bytea()?))),
+    ("encode(bytea, text) -> text", |v, _| match format(&v[1])? {
+        Format::Hex => hex(v[0].as_bytea()?),
+        Format::Escape => escape(v[0].as_bytea()?),
+    }),
+    ("decode(text, text) -> bytea", |v, call| match (format(&v[1])?, v[0].as_text()?) {
+        (Format::Hex, digits) => ok(parse_hex(digits)?),
+        (Format::Escape, text) if text.starts_with("\\x") => Err(Error::new(
+            SqlState::INVALID_TEXT_REPRESENTATION,
+            "invalid input syntax for type bytea",
+        )),
+        (Format::Escape, text) => Value::parse(Type::Bytea, text, call.style),
+    }),
+    ("convert_to(text, name) -> bytea", |v, _| {
+        require_utf8(&v[1])?;
+        ok(v[0].as_text()?.as_bytes().to_vec())
+    }),
+    ("convert_from(bytea, name) -> text", |v, _| {
+        require_utf8(&v[1])?;
+        let text = str::from_utf8(v[0].as_bytea()?).ok().filter(|text| !text.contains('\0'));
+        text.map(Value::from).ok_or_else(|| Error::new(
+            SqlState::CHARACTER_NOT_IN_REPERTOIRE,
+            "invalid byte sequence for encoding \"UTF8\"",
+        ))
+    }),
+];
+
+enum Format {
+    Hex,
+    Escape,
+}
+
+fn format(name: &Value) -> Result<Format> {
+    match name.as_text()?.to_ascii_lowercase().as_str() {
+        "hex" => Ok(Format::Hex),
+        "escape" => Ok(Format::Escape),
+        "base64" => Err(Error::unsupported("the encoding \"base64\"")),
+        other => Err(invalid_parameter(format!("unrecognized encoding: \"{other}\""))),
+    }
+}
+
+fn require_utf8(encoding: &Value) -> Result<()> {
+    match encoding.as_text()?.to_ascii_uppercase().as_str() {
+        "UTF8" | "UTF-8" => Ok(()),
+        other => Err(Error::unsupported(format_args!("the encoding \"{other}\""))),
+    }
+}
+
+fn hex(bytes: &[u8]) -> Result<Value> {
+    check_value_size(bytes.len() * 2)?;
+    let mut digits = Vec::new();
+    write_hex(bytes, &mut digits);
+    ok(String::from_utf8_lossy(&digits).as_ref())
+}
+
+fn escape(bytes: &[u8]) -> Result<Value> {
+    let mut text = String::with_capacity(bytes.len());
+    for &byte in bytes {
+        match byte {
+            b'\\' => text.push_str("\\\\"),
+            1..0x80 => text.push(byte.into()),
+            _ => text.push_str(&format!("\\{byte:03o}")),
+        }
+        check_value_size(text.len())?;
+    }
+    ok(text)
+}

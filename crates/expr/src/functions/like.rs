@@ -1,0 +1,111 @@
+//! `LIKE` and `ILIKE`.
+
+use wakeline_types::{Backend, Error, Result, SqlState};
+use wakeline_value::{Value, check_value_size};
+
+use super::{Call, Section, ok};
+
+#[rustfmt::skip]
+pub(super) const LIKE: Section = &[
+    ("~~(text, text) -> bool", |v, call| ok(like(v, call, char::eq)?)),
+    ("!~~(text, text) -> bool", |v, call| ok(!like(v, call, char::eq)?)),
+    ("~~*(text, text) -> bool", |v, call| ok(like(v, call, char::eq_ignore_ascii_case)?)),
+    ("!~~*(text, text) -> bool", |v, call| ok(!like(v, call, char::eq_ignore_ascii_case)?)),
+    ("like_escape(text, text) -> text", |v, _| with_backslashes(v[0].as_text()?, v[1].as_text()?)),
+];
+
+fn like(v: &[Value], call: &Call, same: impl Fn(&char, &char) -> bool) -> Result<bool> {
+    matches(v[0].as_text()?, v[1].as_text()?, same, call.backend)
+}
+
+/// Only the last `%` is ever retried: whatever an earlier one could take, it can take too. So the
+/// time is at most the product of the lengths.
+fn matches(
+    text: &str,
+    pattern: &str,
+    same: impl Fn(&char, &char) -> bool,
+    backend: &Backend,
+) -> Result<bool> {
+    let (mut text, mut pattern) = (text.chars(), pattern.chars());
+    let mut retry = None;
+    loop {
+        let matched = match pattern.next() {
+            Some('%') => {
+                retry = Some((text.clone(), pattern.clone()));
+                continue;
+            }
+            symbol => match (symbol, text.next()) {
+                (symbol, None) => return Ok(symbol.is_none()),
+                (None, _) => false,
+                (Some('_'), _) => true,
+                (Some('\\'), Some(found)) => same(&found, &pattern.next().ok_or_else(dangling)?),
+                (Some(wanted), Some(found)) => same(&found, &wanted),
+            },
+        };
+        if !matched {
+            let Some((from, after_wildcard)) = &mut retry else { return Ok(false) };
+            backend.check()?;
+            from.next();
+            (text, pattern) = (from.clone(), after_wildcard.clone());
+        }
+    }
+}
+
+fn dangling() -> Error {
+    Error::new(SqlState::INVALID_ESCAPE_SEQUENCE, "LIKE pattern must not end with escape character")
+}
+
+/// Rewrites a pattern whose escape character is `escape`, or none, to use the backslash.
+fn with_backslashes(pattern: &str, escape: &str) -> Result<Value> {
+    if escape.chars().nth(1).is_some() {
+        return Err(Error::new(SqlState::INVALID_ESCAPE_SEQUENCE, "invalid escape string")
+            .hint("Give one character, or none."));
+    }
+    let (mut rewritten, mut characters) = (String::new(), pattern.chars());
+    while let Some(character) = characters.next() {
+        match character {
+            _ if escape.starts_with(character) => {
+                rewritten.push('\\');
+                rewritten.extend(characters.next());
+            }
+            '\\' => rewritten.push_str("\\\\"),
+            _ => rewritten.push(character),
+        }
+    }
+    check_value_size(rewritten.len())?;
+    ok(rewritten)
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_types::{BackendKind, Pid};
+
+    use super::*;
+
+    /// The definition, at exponential cost.
+    fn by_definition(text: &[char], pattern: &[char]) -> bool {
+        match (pattern, text) {
+            ([], _) => text.is_empty(),
+            (['%', rest @ ..], _) => (0..=text.len()).any(|n| by_definition(&text[n..], rest)),
+            (_, []) => false,
+            ([symbol, rest @ ..], [first, others @ ..]) => {
+                (*symbol == '_' || symbol == first) && by_definition(others, rest)
+            }
+        }
+    }
+
+    #[test]
+    fn matching_agrees_with_the_definition() {
+        let backend = Backend::new(Pid(1), BackendKind::Client);
+        let mut rng = fastrand::Rng::with_seed(3);
+        let mut draw = |alphabet: &[char]| -> Vec<char> {
+            (0..rng.usize(..7)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect()
+        };
+        for _ in 0..20_000 {
+            let (text, pattern) = (draw(&['a', 'é']), draw(&['a', 'é', '%', '_']));
+            let [as_text, as_pattern] = [&text, &pattern].map(String::from_iter);
+            let matched = matches(&as_text, &as_pattern, char::eq, &backend).unwrap();
+            assert_eq!(matched, by_definition(&text, &pattern), "{as_text} LIKE {as_pattern}");
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! The table of pure functions and operators. Adding one is one entry in a section.
+
+mod bytes;
+mod like;
+mod number;
+mod position;
+mod text;
+mod time;
+
+use std::sync::LazyLock;
+
+use wakeline_types::{Backend, Error, Result, SqlState};
+use wakeline_value::{Style, Value};
+
+pub(crate) use self::number::checked_float;
+use crate::{Function, FunctionTable, Signature};
+
+/// What a body may know besides its arguments, which are as many and of the types that its
+/// signature says.
+pub struct Call<'a> {
+    pub(crate) signature: &'a Signature,
+    pub(crate) style: &'a Style,
+    pub(crate) backend: &'a Backend,
+}
+
+type Body = fn(&[Value], &Call<'_>) -> Result<Value>;
+type Section = &'static [(&'static str, Body)];
+
+pub type PureFunction = Function<Body>;
+
+pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
+    FunctionTable::new(&[
+        number::INTEGERS,
+        number::NUMERICS,
+        number::FLOATS,
+        text::TEXT,
+        like::LIKE,
+        bytes::BYTES,
+        time::TIME,
+        position::POSITIONS,
+    ])
+});
+
+/// A body's result, from whatever converts to a value.
+fn ok(value: impl Into<Value>) -> Result<Value> {
+    Ok(value.into())
+}
+
+fn invalid_parameter(message: impl Into<String>) -> Error {
+    Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+}
+
+fn division_by_zero() -> Error {
+    Error::new(SqlState::DIVISION_BY_ZERO, "division by zero")
+}

@@ -1,0 +1,170 @@
+//! Choosing among the functions or operators of one name, by PostgreSQL's rules.
+
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Category, Style, Type};
+
+use crate::{Coercion, Expr, ExprKind, FUNCTIONS, Signature, can_cast};
+
+/// An argument as it was written. Named ones follow those without a name.
+pub struct Argument {
+    pub name: Option<String>,
+    pub value: Expr,
+}
+
+/// One way to read a call.
+struct Reading<T> {
+    function: T,
+    signature: &'static Signature,
+    /// For each argument, its parameter's place and type.
+    targets: Vec<(usize, Type)>,
+}
+
+/// Picks one of `overloads`. Returns it with its arguments: converted, in order, and with defaults.
+pub fn resolve<T>(
+    name: &str,
+    overloads: impl Iterator<Item = (T, &'static Signature)>,
+    arguments: Vec<Argument>,
+    style: &Style,
+) -> Result<(T, Vec<Expr>)> {
+    let mut readings = best_readings(overloads, &arguments);
+    if readings.len() == 1 {
+        return readings.remove(0).apply(arguments, style);
+    }
+    let written = arguments.iter().map(|argument| match &argument.name {
+        Some(name) => format!("{name} => {}", argument.value.ty),
+        None => argument.value.ty.to_string(),
+    });
+    let call = format!("function {name}({})", written.collect::<Vec<_>>().join(", "));
+    Err(match readings.len() {
+        0 => Error::new(SqlState::UNDEFINED_FUNCTION, format!("{call} does not exist"))
+            .hint("Check the name, or cast the arguments to the types that the function takes."),
+        _ => Error::new(SqlState::AMBIGUOUS_FUNCTION, format!("{call} is not unique"))
+            .hint("Cast the arguments, to say which function is meant."),
+    })
+}
+
+/// Applies a prefix or infix operator other than a comparison.
+pub fn resolve_operator(symbol: &str, operands: Vec<Expr>, style: &Style) -> Result<Expr> {
+    let types: Vec<_> = operands.iter().map(|operand| operand.ty).collect();
+    let arguments: Vec<_> =
+        operands.into_iter().map(|value| Argument { name: None, value }).collect();
+    let overloads = || FUNCTIONS.overloads(symbol).map(|(_, each)| (each, &each.signature));
+    // An operand of unknown type is first taken to be of the other's.
+    let alike = match types[..] {
+        [Type::Unknown, known] | [known, Type::Unknown] => overloads().find(|(_, signature)| {
+            signature.parameters.iter().map(|parameter| parameter.ty).eq([known, known])
+        }),
+        _ => None,
+    };
+    let mut readings = match alike {
+        Some(_) => best_readings(alike.into_iter(), &arguments),
+        None => best_readings(overloads(), &arguments),
+    };
+    match readings.len() {
+        0 => Err(no_such_operator(symbol, &types)),
+        1 => {
+            let (function, operands) = readings.remove(0).apply(arguments, style)?;
+            Ok(Expr { kind: ExprKind::Call(function, operands), ty: function.signature.result })
+        }
+        _ => {
+            let message = format!("operator is not unique: {}", describe(symbol, &types));
+            Err(Error::new(SqlState::AMBIGUOUS_FUNCTION, message)
+                .hint("Cast the operands, to say which operator is meant."))
+        }
+    }
+}
+
+pub(crate) fn no_such_operator(symbol: &str, types: &[Type]) -> Error {
+    let message = format!("operator does not exist: {}", describe(symbol, types));
+    Error::new(SqlState::UNDEFINED_FUNCTION, message)
+        .hint("Cast the operands to types that the operator takes.")
+}
+
+fn describe(symbol: &str, types: &[Type]) -> String {
+    let mut words: Vec<_> = types.iter().map(|ty| ty.sql_name()).collect();
+    words.insert(types.len().saturating_sub(1), symbol);
+    words.join(" ")
+}
+
+/// The type that wins a tie within its category.
+fn is_preferred(ty: Type) -> bool {
+    use Type::*;
+    matches!(ty, Bool | Float8 | Oid | Text | Timestamptz | Interval)
+}
+
+/// The readings that fit, less those that another beats.
+fn best_readings<T>(
+    overloads: impl Iterator<Item = (T, &'static Signature)>,
+    arguments: &[Argument],
+) -> Vec<Reading<T>> {
+    let mut readings: Vec<_> = overloads
+        .filter_map(|(function, signature)| {
+            Some(Reading { function, signature, targets: match_up(signature, arguments)? })
+        })
+        .collect();
+    let mut keep_best = |merit: &dyn Fn(Type, Type) -> bool| {
+        let score = |reading: &Reading<T>| {
+            let pairs = arguments.iter().zip(&reading.targets);
+            pairs.filter(|(given, (_, wanted))| merit(given.value.ty, *wanted)).count()
+        };
+        let best = readings.iter().map(score).max();
+        readings.retain(|reading| Some(score(reading)) == best);
+    };
+    keep_best(&|given, wanted| given == wanted);
+    keep_best(&|given, wanted| {
+        given == wanted || is_preferred(wanted) && wanted.category() == given.category()
+    });
+    keep_best(&|given, wanted| given == Type::Unknown && wanted.category() == Category::String);
+
+    // An unknown literal may be any type of a category, but cannot choose between categories.
+    let categories_agree = readings.windows(2).all(|pair| {
+        let targets = pair[0].targets.iter().zip(&pair[1].targets);
+        targets.zip(arguments).all(|((a, b), argument)| {
+            argument.value.ty != Type::Unknown || a.1.category() == b.1.category()
+        })
+    });
+    let prefers = |reading: &Reading<T>| {
+        let mut pairs = arguments.iter().zip(&reading.targets);
+        pairs.all(|(given, (_, wanted))| given.value.ty != Type::Unknown || is_preferred(*wanted))
+    };
+    if categories_agree && readings.iter().any(prefers) {
+        readings.retain(prefers);
+    }
+    readings
+}
+
+/// Gives each argument its parameter, if all fit and no parameter is left without a value.
+fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize, Type)>> {
+    let parameters = &signature.parameters;
+    let mut targets: Vec<(usize, Type)> = Vec::with_capacity(arguments.len());
+    let is_given = |targets: &[(usize, Type)], place| targets.iter().any(|each| each.0 == place);
+    for (position, argument) in arguments.iter().enumerate() {
+        let place = match argument.name.as_deref() {
+            None => position,
+            name => parameters.iter().position(|parameter| parameter.name == name)?,
+        };
+        let ty = parameters.get(place).map(|parameter| parameter.ty).or(signature.variadic)?;
+        if is_given(&targets, place) || !can_cast(argument.value.ty, ty, Coercion::Implicit) {
+            return None;
+        }
+        targets.push((place, ty));
+    }
+    let mut required = parameters.iter().enumerate().filter(|(_, each)| each.default.is_none());
+    required.all(|(place, _)| is_given(&targets, place)).then_some(targets)
+}
+
+impl<T> Reading<T> {
+    fn apply(self, arguments: Vec<Argument>, style: &Style) -> Result<(T, Vec<Expr>)> {
+        let defaults = self.signature.parameters.iter();
+        let mut operands: Vec<_> =
+            defaults.map(|each| Expr::constant(each.default.clone(), each.ty)).collect();
+        for (argument, (place, ty)) in arguments.into_iter().zip(self.targets) {
+            let operand = argument.value.cast(ty, Coercion::Implicit, style)?;
+            match operands.get_mut(place) {
+                Some(slot) => *slot = operand,
+                None => operands.push(operand),
+            }
+        }
+        Ok((self.function, operands))
+    }
+}

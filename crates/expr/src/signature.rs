@@ -1,0 +1,148 @@
+//! How functions are declared, and the table that holds them.
+
+use std::collections::HashMap;
+use std::fmt;
+
+use wakeline_value::{Style, Type, Value};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Volatility {
+    /// Gives the same result for the same arguments throughout a statement.
+    Stable,
+    Volatile,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Parameter {
+    pub name: Option<&'static str>,
+    pub ty: Type,
+    pub default: Option<Value>,
+}
+
+/// What a function or an operator takes and gives. It is written as one line:
+///
+/// ```text
+/// repeat(text, int4) -> text
+/// pause(seconds float8 = 1) -> void, volatile
+/// pairs(key name, variadic text) -> setof (key text, value text), takes nulls
+/// ```
+#[derive(Debug, PartialEq)]
+pub struct Signature {
+    pub name: &'static str,
+    pub(crate) parameters: Vec<Parameter>,
+    /// The type of the arguments that may follow the parameters, in any number.
+    pub(crate) variadic: Option<Type>,
+    pub result: Type,
+    /// The fields of the result, if it is a record.
+    pub fields: Vec<(&'static str, Type)>,
+    pub returns_set: bool,
+    pub volatility: Volatility,
+    /// Without this, a null argument gives null, or no rows, and the function is not called.
+    takes_nulls: bool,
+}
+
+impl Signature {
+    /// Whether the function is called with these arguments.
+    #[inline]
+    pub fn accepts(&self, arguments: &[Value]) -> bool {
+        self.takes_nulls || !arguments.iter().any(Value::is_null)
+    }
+
+    fn parse(declaration: &'static str) -> Option<Signature> {
+        let (head, tail) = declaration.split_once(") -> ")?;
+        let (name, list) = head.split_once('(')?;
+        let (tail, takes_nulls) = without_suffix(tail, ", takes nulls");
+        let (tail, volatile) = without_suffix(tail, ", volatile");
+        let set_of = tail.strip_prefix("setof ");
+        let result = set_of.unwrap_or(tail);
+        let fields = result.strip_prefix('(').and_then(|fields| fields.strip_suffix(')'));
+
+        let mut parameters = Signature::parse_list(list)?;
+        let variadic = parameters.pop_if(|last| last.name == Some("variadic"));
+        Some(Signature {
+            name,
+            parameters,
+            variadic: variadic.map(|parameter| parameter.ty),
+            result: if fields.is_some() { Type::Record } else { Type::from_name(result)? },
+            fields: Signature::parse_fields(fields.unwrap_or_default())?,
+            returns_set: set_of.is_some(),
+            volatility: if volatile { Volatility::Volatile } else { Volatility::Stable },
+            takes_nulls,
+        })
+    }
+
+    /// Reads a list of names and types, such as `key text, value int4`.
+    pub fn parse_fields(list: &'static str) -> Option<Vec<(&'static str, Type)>> {
+        Signature::parse_list(list)?.iter().map(|field| Some((field.name?, field.ty))).collect()
+    }
+
+    fn parse_list(list: &'static str) -> Option<Vec<Parameter>> {
+        let parse = |item: &'static str| {
+            let (name, ty, default) = match item.split_whitespace().collect::<Vec<_>>()[..] {
+                [ty] => (None, ty, None),
+                [name, ty] => (Some(name), ty, None),
+                [name, ty, "=", default] => (Some(name), ty, Some(default)),
+                _ => return None,
+            };
+            let ty = Type::from_name(ty)?;
+            let default = default.map(|text| Value::parse(ty, text, &Style::default()));
+            Some(Parameter { name, ty, default: default.transpose().ok()? })
+        };
+        list.split_terminator(',').map(parse).collect()
+    }
+}
+
+fn without_suffix<'a>(text: &'a str, suffix: &str) -> (&'a str, bool) {
+    text.strip_suffix(suffix).map_or((text, false), |rest| (rest, true))
+}
+
+pub struct Function<Body> {
+    pub signature: Signature,
+    pub body: Body,
+}
+
+impl<Body> PartialEq for Function<Body> {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl<Body> fmt::Debug for Function<Body> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.signature.name)
+    }
+}
+
+/// Functions by name. An operator is a function whose name is its symbol.
+pub struct FunctionTable<Body> {
+    functions: Vec<Function<Body>>,
+    by_name: HashMap<&'static str, Vec<usize>>,
+}
+
+impl<Body: Copy> FunctionTable<Body> {
+    /// Each entry is a body and its [`Signature`]s, separated by semicolons.
+    ///
+    /// # Panics
+    /// If a signature is malformed.
+    pub fn new(sections: &[&[(&'static str, Body)]]) -> FunctionTable<Body> {
+        let mut table = FunctionTable { functions: Vec::new(), by_name: HashMap::new() };
+        for (declarations, body) in sections.iter().copied().flatten() {
+            for declaration in declarations.split(';').map(str::trim) {
+                let signature = Signature::parse(declaration)
+                    .unwrap_or_else(|| panic!("malformed signature: {declaration}"));
+                table.by_name.entry(signature.name).or_default().push(table.functions.len());
+                table.functions.push(Function { signature, body: *body });
+            }
+        }
+        table
+    }
+
+    /// The functions called `name`, each with its place in [`all`](Self::all).
+    pub fn overloads(&self, name: &str) -> impl Iterator<Item = (usize, &Function<Body>)> {
+        self.by_name.get(name).into_iter().flatten().map(|place| (*place, &self.functions[*place]))
+    }
+
+    pub fn all(&self) -> &[Function<Body>] {
+        &self.functions
+    }
+}
