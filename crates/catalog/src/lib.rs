@@ -1,0 +1,19 @@
+//! The catalog: every version of every database, table and sequence that someone may still read.
+//!
+//! The lasting copy is rows in the store, which the engine writes. This is the index over them in
+//! memory. A [`View`] reads it as of one commit, under a transaction's own [`Draft`].
+//!
+//! Invariants:
+//! - Ids are never reused, and are unique across databases.
+//! - A column keeps its position for life, dropped or not, because stored rows are positional.
+//!
+//! Lock order: the catalog's one lock is a leaf.
+
+mod object;
+mod table;
+mod versions;
+mod view;
+
+pub use object::{Database, Object, Sequence};
+pub use table::{Column, ColumnDefault, Field, MAX_COLUMNS, PrimaryKey, ReplicaIdentity, Table};
+pub use view::{Catalog, Draft, View};

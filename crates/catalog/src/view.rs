@@ -1,0 +1,217 @@
+//! The shared catalog, a transaction's draft, and reading the two together.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::RwLock;
+use wakeline_types::{CommitNo, Oid};
+
+use crate::versions::{Handle, Versions};
+use crate::{Database, Object, Table};
+
+#[derive(Default)]
+pub struct Catalog {
+    versions: RwLock<Versions>,
+    last_change: AtomicU64,
+}
+
+/// One transaction's uncommitted changes to the catalog.
+#[derive(Default)]
+pub struct Draft {
+    versions: Versions,
+    /// Each edit's stamp and object, in order.
+    edits: Vec<(u64, Oid)>,
+}
+
+impl Draft {
+    /// Defines or drops an object. Stamps ascend.
+    pub fn edit(&mut self, stamp: u64, id: Oid, object: Option<Object>) {
+        self.versions.push(id, stamp, object);
+        self.edits.push((stamp, id));
+    }
+
+    /// Undoes the edits at `stamp` and after.
+    pub fn undo(&mut self, stamp: u64) {
+        while let Some((_, id)) = self.edits.pop_if(|(at, _)| *at >= stamp) {
+            self.versions.objects.entry(id).or_default().pop();
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.edits.is_empty()
+    }
+
+    /// Every version in the draft, superseded or not.
+    pub fn defined(&self) -> impl Iterator<Item = &Object> {
+        self.versions.objects.values().flatten().filter_map(|(_, object)| object.as_ref())
+    }
+
+    /// Each edited object's final state.
+    pub fn outcome(&self) -> impl Iterator<Item = (Oid, Option<&Object>)> {
+        self.versions
+            .objects
+            .iter()
+            .filter_map(|(id, history)| Some((*id, history.last()?.1.as_ref())))
+    }
+}
+
+impl Catalog {
+    /// Adds one version. Commits must ascend for each object.
+    pub fn put(&self, commit: CommitNo, id: Oid, object: Option<Object>) {
+        self.versions.write().push(id, commit.0, object);
+        self.last_change.fetch_max(commit.0, Ordering::AcqRel);
+    }
+
+    /// The newest commit that changed anything. What was read as of it or later is still true.
+    pub fn last_change(&self) -> CommitNo {
+        CommitNo(self.last_change.load(Ordering::Acquire))
+    }
+
+    pub fn view<'a>(&'a self, as_of: CommitNo, draft: Option<&'a Draft>) -> View<'a> {
+        View { catalog: self, as_of, draft: draft.map(|draft| &draft.versions) }
+    }
+
+    /// Forgets what no view as of a database's `horizon`, or later, can see.
+    pub fn prune(&self, horizon: impl Fn(Oid) -> CommitNo) {
+        let versions = &mut *self.versions.write();
+        let (mut pruned, mut dropped) = (false, HashSet::new());
+        versions.objects.retain(|id, history| {
+            let Some(database) =
+                history.iter().find_map(|(_, object)| object.as_ref().map(Object::database))
+            else {
+                return false;
+            };
+            let settled = history.partition_point(|(since, _)| *since <= horizon(database).0);
+            let gone = settled == history.len() && history[settled - 1].1.is_none();
+            pruned |= settled > 1;
+            history.drain(..settled.saturating_sub(1));
+            if gone {
+                dropped.insert(*id);
+            }
+            !gone
+        });
+        if pruned {
+            let orphan = |object: &Option<Object>| {
+                object.as_ref().is_some_and(|object| dropped.contains(&object.database()))
+            };
+            versions.objects.retain(|_, history| !history.iter().any(|(_, object)| orphan(object)));
+            versions.reindex();
+        }
+    }
+}
+
+/// The catalog as of one commit. It holds no lock between calls.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    catalog: &'a Catalog,
+    as_of: CommitNo,
+    draft: Option<&'a Versions>,
+}
+
+impl View<'_> {
+    fn resolve(&self, shared: &Versions, id: Oid) -> Option<Object> {
+        self.draft
+            .and_then(|draft| draft.at(id, u64::MAX))
+            .or_else(|| shared.at(id, self.as_of.0))?
+            .clone()
+    }
+
+    fn find(&self, handle: Handle) -> Option<Object> {
+        let shared = self.catalog.versions.read();
+        let drafted = self.draft.into_iter().flat_map(|draft| draft.candidates(&handle));
+        let mut candidates = drafted.chain(shared.candidates(&handle));
+        candidates.find_map(|id| self.resolve(&shared, id).filter(|object| handle.names(object)))
+    }
+
+    pub fn object(&self, id: Oid) -> Option<Object> {
+        self.resolve(&self.catalog.versions.read(), id)
+    }
+
+    pub fn database(&self, id: Oid) -> Option<Arc<Database>> {
+        self.object(id)?.into_database()
+    }
+
+    pub fn database_named(&self, name: &str) -> Option<Arc<Database>> {
+        self.find(Handle::Database(name.to_owned()))?.into_database()
+    }
+
+    /// The table or sequence of that name.
+    pub fn relation(&self, database: Oid, name: &str) -> Option<Object> {
+        self.find(Handle::Relation { database, name: name.to_owned() })
+    }
+
+    pub fn table_in_space(&self, space: Oid) -> Option<Arc<Table>> {
+        self.find(Handle::Space(space))?.into_table()
+    }
+
+    /// Every object, in order of creation. That includes those of a database just dropped.
+    pub fn objects(&self) -> Vec<Object> {
+        let shared = self.catalog.versions.read();
+        let drafted = self.draft.into_iter().flat_map(|draft| draft.objects.keys());
+        let ids: BTreeSet<Oid> = shared.objects.keys().chain(drafted).copied().collect();
+        ids.into_iter().filter_map(|id| self.resolve(&shared, id)).collect()
+    }
+
+    pub fn databases(&self) -> Vec<Arc<Database>> {
+        self.objects().into_iter().filter_map(Object::into_database).collect()
+    }
+
+    pub fn tables(&self, database: Oid) -> Vec<Arc<Table>> {
+        let tables = self.objects().into_iter().filter_map(Object::into_table);
+        tables.filter(|table| table.database == database).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const DATABASE: Oid = Oid(5);
+
+    fn table(id: u32, name: &str) -> Option<Object> {
+        Some(Object::Table(Arc::new(Table {
+            id: Oid(id),
+            database: DATABASE,
+            name: name.into(),
+            space: Oid(id),
+            columns: Vec::new(),
+            primary_key: None,
+            replica_identity: Default::default(),
+        })))
+    }
+
+    fn id_of(view: View<'_>, name: &str) -> Option<u32> {
+        view.relation(DATABASE, name).map(|object| object.id().0)
+    }
+
+    #[test]
+    fn a_name_means_what_it_meant_at_the_time_until_that_time_is_pruned() {
+        let catalog = Catalog::default();
+        catalog.put(CommitNo(1), Oid(10), table(10, "t"));
+        catalog.put(CommitNo(2), Oid(10), table(10, "renamed"));
+        catalog.put(CommitNo(3), Oid(11), table(11, "t"));
+        catalog.put(CommitNo(4), Oid(10), None);
+        let meanings =
+            |name| [1, 2, 3, 4].map(|commit| id_of(catalog.view(CommitNo(commit), None), name));
+        assert_eq!(meanings("t"), [Some(10), None, Some(11), Some(11)]);
+        catalog.prune(|_| CommitNo(3));
+        assert_eq!(meanings("t"), [None, None, Some(11), Some(11)]);
+        assert_eq!(meanings("renamed"), [None, Some(10), Some(10), None]);
+        catalog.prune(|_| CommitNo(4));
+        assert_eq!(catalog.versions.read().objects.len(), 1);
+    }
+
+    #[test]
+    fn a_draft_hides_the_shared_catalog_until_it_is_undone() {
+        let (catalog, mut draft) = (Catalog::default(), Draft::default());
+        catalog.put(CommitNo(1), Oid(10), table(10, "t"));
+        draft.edit(1, Oid(10), None);
+        draft.edit(2, Oid(11), table(11, "t"));
+        for (undo_from, wanted) in [(3, Some(11)), (2, None), (1, Some(10))] {
+            draft.undo(undo_from);
+            assert_eq!(id_of(catalog.view(CommitNo(1), Some(&draft)), "t"), wanted);
+        }
+        assert_eq!(draft.outcome().count(), 0);
+    }
+}

@@ -1,0 +1,176 @@
+//! The layout of the base in LMDB. `docs/formats.md` describes its three tables.
+
+use std::ops::Bound::{Excluded, Included};
+use std::path::{Path, PathBuf};
+
+use heed::types::Bytes;
+use heed::{CommitOrAbort, Database, Env, EnvOpenOptions, RoTxn, RwTxn, WithoutTls};
+use smallvec::SmallVec;
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
+
+use crate::key::PREFIX_BYTES;
+use crate::merge::Source;
+use crate::version::Entry;
+use crate::{Direction, KeyRange, Op};
+
+/// Address space, not memory, and the most that the base can hold. It is mapped once, because
+/// growing a map needs every reader to stop.
+const MAP_BYTES: usize = 1 << 40;
+const MAX_READERS: u32 = 8192;
+
+const HIGH_WATER: &[u8] = b"high-water";
+const CHECKPOINT: &[u8] = b"checkpoint";
+
+pub(crate) type Table = Database<'static, Bytes, Bytes>;
+pub(crate) type VersionKey = SmallVec<[u8; 64]>;
+
+pub(crate) struct Base {
+    pub env: Env<WithoutTls>,
+    pub path: PathBuf,
+    /// Key and inverted commit, to checksum, op and value.
+    pub versions: Table,
+    /// Scope, commit and key of each version that killed an older one still here.
+    pub garbage: Table,
+    state: Table,
+}
+
+/// Turns LMDB's errors into ours.
+pub(crate) trait InBase<T> {
+    fn in_base(self) -> Result<T>;
+}
+
+impl<T> InBase<T> for heed::Result<T> {
+    fn in_base(self) -> Result<T> {
+        self.map_err(|cause| match cause {
+            heed::Error::Io(cause) => Error::io("use the store", crate::DATA_FILE.as_ref(), &cause),
+            heed::Error::Mdb(heed::MdbError::MapFull) => {
+                Error::new(SqlState::DISK_FULL, "the store has reached its limit of 1 TB")
+            }
+            cause => {
+                Error::corrupt(format!("could not use the store \"{}\": {cause}", crate::DATA_FILE))
+            }
+        })
+    }
+}
+
+/// Sorts a key's newest version first.
+pub(crate) fn version_key(key: &[u8], stamp: u64) -> VersionKey {
+    let mut bytes = SmallVec::from_slice(key);
+    bytes.extend_from_slice(&(!stamp).to_be_bytes());
+    bytes
+}
+
+fn checksum(key: &[u8], body: &[u8]) -> [u8; 4] {
+    crc32c::crc32c_append(crc32c::crc32c(key), body).to_le_bytes()
+}
+
+/// LMDB has no checksums, so every value begins with one that also covers its key.
+pub(crate) fn verified<'a>(key: &[u8], value: &'a [u8]) -> Result<&'a [u8]> {
+    let split = value.split_first_chunk().filter(|(stored, body)| **stored == checksum(key, body));
+    split.map(|(_, body)| body).ok_or_else(damaged)
+}
+
+pub(crate) fn damaged() -> Error {
+    Error::corrupt(format!("file \"{}\" is damaged: a checksum does not match", crate::DATA_FILE))
+        .hint("Restore the data directory from a backup, or from a standby.")
+}
+
+pub(crate) fn parse_version<'a>((key, value): (&'a [u8], &'a [u8])) -> Result<Entry<'a>> {
+    let (op, value) = verified(key, value)?.split_first().ok_or_else(damaged)?;
+    let split = key.split_last_chunk().filter(|(key, _)| key.len() >= PREFIX_BYTES);
+    let (key, stamp) = split.ok_or_else(damaged)?;
+    Ok(Entry { key, stamp: !u64::from_be_bytes(*stamp), op: Op::from_byte(*op)?, value })
+}
+
+/// Writes `parts` as one checksummed value.
+pub(crate) fn put(table: Table, txn: &mut RwTxn<'_>, key: &[u8], parts: &[&[u8]]) -> Result<()> {
+    let sum = parts.iter().fold(crc32c::crc32c(key), |sum, part| crc32c::crc32c_append(sum, part));
+    let length = 4 + parts.iter().map(|part| part.len()).sum::<usize>();
+    let fill = |room: &mut heed::ReservedSpace<'_>| {
+        use std::io::Write;
+        room.write_all(&sum.to_le_bytes())?;
+        parts.iter().try_for_each(|part| room.write_all(part))
+    };
+    table.put_reserved(txn, key, length, fill).in_base()
+}
+
+impl Base {
+    #[allow(unsafe_code)]
+    pub fn open(directory: &Path) -> Result<Base> {
+        let mut options = EnvOpenOptions::new().read_txn_without_tls();
+        options.map_size(MAP_BYTES).max_readers(MAX_READERS).max_dbs(3);
+        // SAFETY: LMDB maps the file. The data directory's lock keeps other writers out.
+        let env = unsafe { options.open(directory) }.in_base()?;
+        let created = env.create_databases_and_commit(env.write_txn().in_base()?, |opener, txn| {
+            let mut table = |name| opener.create_database::<Bytes, Bytes>(txn, Some(name));
+            Ok(CommitOrAbort::<_, ()>::Commit((
+                table("versions")?,
+                table("garbage")?,
+                table("state")?,
+            )))
+        });
+        let (versions, garbage, state) = created.in_base()?.unwrap_commit();
+        Ok(Base { env, path: directory.join("data.mdb"), versions, garbage, state })
+    }
+
+    pub fn read(&self) -> Result<RoTxn<'_, WithoutTls>> {
+        self.env.read_txn().in_base()
+    }
+
+    pub fn newest<'a>(
+        &self,
+        txn: &'a RoTxn<'_>,
+        key: &[u8],
+        up_to: CommitNo,
+    ) -> Result<Option<Entry<'a>>> {
+        let found = self
+            .versions
+            .get_greater_than_or_equal_to(txn, &version_key(key, up_to.0))
+            .in_base()?;
+        let same_key =
+            |(stored, _): &(&[u8], &[u8])| stored.len() == key.len() + 8 && stored.starts_with(key);
+        found.filter(same_key).map(parse_version).transpose()
+    }
+
+    pub fn all_in<'a>(
+        &self,
+        txn: &'a RoTxn<'_>,
+        range: &KeyRange,
+        direction: Direction,
+    ) -> Result<Source<'a>> {
+        let bounds = (Included(&range.start[..]), Excluded(&range.end[..]));
+        let parse = |pair: heed::Result<_>| parse_version(pair.in_base()?);
+        Ok(match direction {
+            Direction::Forward => Box::new(self.versions.range(txn, &bounds).in_base()?.map(parse)),
+            Direction::Backward => {
+                Box::new(self.versions.rev_range(txn, &bounds).in_base()?.map(parse))
+            }
+        })
+    }
+
+    fn state<'a>(&self, txn: &'a RoTxn<'_>, name: &[u8]) -> Result<Option<&'a [u8]>> {
+        self.state.get(txn, name).in_base()?.map(|value| verified(name, value)).transpose()
+    }
+
+    pub fn checkpoint(&self, txn: &RoTxn<'_>) -> Result<Option<Vec<u8>>> {
+        Ok(self.state(txn, CHECKPOINT)?.map(<[u8]>::to_vec))
+    }
+
+    pub fn set_checkpoint(&self, txn: &mut RwTxn<'_>, checkpoint: &[u8]) -> Result<()> {
+        put(self.state, txn, CHECKPOINT, &[checkpoint])
+    }
+
+    pub fn high_water(&self, txn: &RoTxn<'_>) -> Result<Lsn> {
+        let Some(bytes) = self.state(txn, HIGH_WATER)? else { return Ok(Lsn::ZERO) };
+        Ok(Lsn(u64::from_be_bytes(bytes.try_into().map_err(|_| damaged())?)))
+    }
+
+    /// Every write begins here, so nothing reaches the base ahead of the mark that covers it.
+    pub fn write(&self, high_water: Lsn) -> Result<RwTxn<'_>> {
+        let mut txn = self.env.write_txn().in_base()?;
+        if self.high_water(&txn)? < high_water {
+            put(self.state, &mut txn, HIGH_WATER, &[&high_water.0.to_be_bytes()])?;
+        }
+        Ok(txn)
+    }
+}

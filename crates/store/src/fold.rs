@@ -1,0 +1,172 @@
+//! Writing to the base: folding layers in, and removing the versions that nobody may read.
+//!
+//! A version that kills an older one removes it at once if the horizon allows. Otherwise it leaves
+//! a note in the `garbage` table, ordered by commit, so cleaning costs what it frees.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Bound::{Excluded, Included};
+
+use heed::RwTxn;
+use wakeline_types::{CommitNo, Lsn, Oid, Result};
+
+use crate::base::{self, Base, InBase, version_key};
+use crate::key::PREFIX_BYTES;
+use crate::merge::Merge;
+use crate::version::Entry;
+use crate::{Class, Key, Op, Scope, Space};
+
+/// Bounds on one write transaction, and so on its dirty pages and the free pages that it leaves.
+const BATCH_KEYS: usize = if cfg!(test) { 50 } else { 100_000 };
+const BATCH_BYTES: usize = 16 << 20;
+
+/// Scope and commit.
+const NOTE_PREFIX_BYTES: usize = 5 + 8;
+
+/// For each scope, the oldest snapshot that anyone may still use. An absent scope keeps all.
+pub type Horizons = BTreeMap<Scope, CommitNo>;
+
+fn note_key(scope: Scope, commit: u64, key: &[u8]) -> Vec<u8> {
+    let class = [u8::from(scope.class == Class::Catalog)];
+    [&scope.database.0.to_be_bytes()[..], &class, &commit.to_be_bytes(), key].concat()
+}
+
+/// A note's commit and key.
+fn parse_note<'a>((note, value): (&'a [u8], &[u8])) -> Result<(u64, &'a [u8])> {
+    base::verified(note, value)?;
+    if note.len() < NOTE_PREFIX_BYTES + PREFIX_BYTES {
+        return Err(base::damaged());
+    }
+    Ok((u64::from_be_bytes(note[5..].as_chunks().0[0]), &note[NOTE_PREFIX_BYTES..]))
+}
+
+impl Base {
+    /// Writes one batch of `merge`. Returns whether any is left.
+    pub fn fold_batch(
+        &self,
+        txn: &mut RwTxn<'_>,
+        merge: &mut Merge<'_>,
+        horizons: &Horizons,
+    ) -> Result<bool> {
+        let mut bytes = 0;
+        for _ in 0..BATCH_KEYS {
+            let Some(versions) = merge.next_key()? else { return Ok(false) };
+            versions.sort_unstable_by_key(|version| Reverse(version.stamp));
+            let versions =
+                &versions[..versions.partition_point(|version| version.stamp != Entry::UNSEEN)];
+            bytes += self.fold_key(txn, versions, horizons)?;
+            if bytes >= BATCH_BYTES {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
+    /// `versions` are one key's, newest first. Returns the bytes written.
+    fn fold_key(
+        &self,
+        txn: &mut RwTxn<'_>,
+        versions: &[Entry<'_>],
+        horizons: &Horizons,
+    ) -> Result<usize> {
+        let Some(&Entry { key, stamp, .. }) = versions.first() else { return Ok(0) };
+        let scope = Space::of(key).scope();
+        if Space::retired_by(key).is_some() {
+            // Never at once: some of the space's rows may be in a later batch.
+            return base::put(self.garbage, txn, &note_key(scope, stamp, key), &[]).map(|()| 0);
+        }
+        let horizon = horizons.get(&scope).map_or(0, |horizon| horizon.0);
+        let (recent, settled) =
+            versions.split_at(versions.partition_point(|version| version.stamp > horizon));
+        if settled.iter().any(|version| version.op != Op::Insert) {
+            self.remove_up_to(txn, key, settled[0].stamp)?;
+        }
+        let mut bytes = 0;
+        for version in recent.iter().chain(settled.first().filter(|newest| newest.op != Op::Delete))
+        {
+            base::put(
+                self.versions,
+                txn,
+                &version_key(key, version.stamp),
+                &[&[version.op as u8], version.value],
+            )?;
+            bytes += key.len() + version.value.len();
+        }
+        for killer in recent.iter().filter(|version| version.op != Op::Insert) {
+            base::put(self.garbage, txn, &note_key(scope, killer.stamp, key), &[])?;
+        }
+        Ok(bytes)
+    }
+
+    fn remove_up_to(&self, txn: &mut RwTxn<'_>, key: &[u8], stamp: u64) -> Result<()> {
+        let (newest, oldest) = (version_key(key, stamp), version_key(key, 0));
+        self.versions
+            .delete_range(txn, &(Included(&newest[..]), Included(&oldest[..])))
+            .in_base()
+            .map(drop)
+    }
+
+    /// Acts on one batch of the notes of `scope` up to `horizon`. Returns whether there were any.
+    pub fn clean_batch(&self, scope: Scope, horizon: CommitNo, high_water: Lsn) -> Result<bool> {
+        let mut notes = self.due_notes(scope, horizon)?;
+        if notes.is_empty() {
+            return Ok(false);
+        }
+        notes.sort_unstable();
+        let mut txn = self.write(high_water)?;
+        let mut budget = BATCH_KEYS;
+        for (key, commit) in notes {
+            match Space::retired_by(&key) {
+                Some(prefix) if !self.remove_prefix(&mut txn, &prefix, &mut budget)? => continue,
+                Some(_) => {}
+                None => {
+                    let killer = self.newest(&txn, &key, CommitNo(commit))?;
+                    let stays =
+                        killer.is_some_and(|found| found.stamp == commit && found.op != Op::Delete);
+                    self.remove_up_to(&mut txn, &key, commit - u64::from(stays))?;
+                }
+            }
+            self.garbage.delete(&mut txn, &note_key(scope, commit, &key)).in_base()?;
+        }
+        txn.commit().in_base().map(|()| true)
+    }
+
+    fn due_notes(&self, scope: Scope, horizon: CommitNo) -> Result<Vec<(Key, u64)>> {
+        let txn = self.read()?;
+        let (first, past) =
+            (note_key(scope, 0, &[]), note_key(scope, horizon.0.saturating_add(1), &[]));
+        let notes =
+            self.garbage.range(&txn, &(Included(&first[..]), Excluded(&past[..]))).in_base()?;
+        let owned = |pair: heed::Result<_>| {
+            parse_note(pair.in_base()?).map(|(commit, key)| (Key::new(key), commit))
+        };
+        notes.take(BATCH_KEYS / 4).map(owned).collect()
+    }
+
+    /// Removes up to `budget` versions under `prefix`. Returns whether that was all of them.
+    fn remove_prefix(
+        &self,
+        txn: &mut RwTxn<'_>,
+        prefix: &[u8],
+        budget: &mut usize,
+    ) -> Result<bool> {
+        let mut last = None;
+        for pair in self.versions.prefix_iter(txn, prefix).in_base()?.take(*budget) {
+            last = Some(pair.in_base()?.0);
+            *budget -= 1;
+        }
+        if let Some(last) = last.map(<[u8]>::to_vec) {
+            self.versions.delete_range(txn, &(Included(prefix), Included(&last[..]))).in_base()?;
+        }
+        Ok(*budget > 0)
+    }
+
+    /// How many notes each space of `database` has.
+    pub fn count_notes(&self, database: Oid, counts: &mut HashMap<Space, u64>) -> Result<()> {
+        let txn = self.read()?;
+        for pair in self.garbage.prefix_iter(&txn, &database.0.to_be_bytes()).in_base()? {
+            *counts.entry(Space::of(parse_note(pair.in_base()?)?.1)).or_default() += 1;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! Keys: a database, a space within it, and the row's own key.
+
+use std::borrow::Borrow;
+use std::ops::Deref;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use wakeline_types::Oid;
+
+/// The longest key of a row. LMDB allows 1,982 bytes, which must also hold our prefixes.
+pub const MAX_KEY_BYTES: usize = 1900;
+pub(crate) const PREFIX_BYTES: usize = 8;
+
+/// A contiguous range of keys: the storage of one table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Space {
+    pub database: Oid,
+    pub id: Oid,
+}
+
+/// Which of the two horizons governs a version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Class {
+    Rows,
+    Catalog,
+}
+
+/// What one horizon governs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Scope {
+    pub database: Oid,
+    pub class: Class,
+}
+
+impl Space {
+    const CATALOG: Oid = Oid(0);
+    /// Holds tombstones that stand for whole spaces. One for this space stands for the database.
+    const RETIRED: Oid = Oid(u32::MAX);
+
+    /// A database's catalog objects, keyed by their ids.
+    pub fn catalog(database: Oid) -> Space {
+        Space { database, id: Space::CATALOG }
+    }
+
+    /// Every space of `database`, for [`retirement`](Self::retirement).
+    pub fn whole(database: Oid) -> Space {
+        Space { database, id: Space::RETIRED }
+    }
+
+    pub fn key(self, row_key: &[u8]) -> Key {
+        let mut bytes = SmallVec::with_capacity(PREFIX_BYTES + row_key.len());
+        for part in [&self.database.0.to_be_bytes(), &self.id.0.to_be_bytes(), row_key] {
+            bytes.extend_from_slice(part);
+        }
+        Key(bytes)
+    }
+
+    /// Deleting this key makes the whole space dead as of that commit.
+    pub fn retirement(self) -> Key {
+        Space::whole(self.database).key(&self.id.0.to_be_bytes())
+    }
+
+    pub(crate) fn of(key: &[u8]) -> Space {
+        let word = |index: usize| Oid(u32::from_be_bytes(key.as_chunks().0[index]));
+        Space { database: word(0), id: word(1) }
+    }
+
+    /// The key prefix that `key` retires, if it is a retirement.
+    pub(crate) fn retired_by(key: &[u8]) -> Option<Vec<u8>> {
+        let (database, space) = (&key[..4], &key[PREFIX_BYTES..]);
+        let whole = space == Space::RETIRED.0.to_be_bytes();
+        (Space::of(key).id == Space::RETIRED)
+            .then(|| [database, if whole { &[] } else { space }].concat())
+    }
+
+    pub fn scope(self) -> Scope {
+        let class = if self.id == Space::CATALOG { Class::Catalog } else { Class::Rows };
+        Scope { database: self.database, class }
+    }
+}
+
+/// A row's full key. Short ones, the usual kind, need no allocation.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key(SmallVec<[u8; 24]>);
+
+impl Key {
+    pub(crate) fn new(bytes: &[u8]) -> Key {
+        Key(SmallVec::from_slice(bytes))
+    }
+
+    pub fn row_key(&self) -> &[u8] {
+        &self.0[PREFIX_BYTES..]
+    }
+
+    /// The first byte string after all that begin with this one.
+    pub(crate) fn past_prefix(mut self) -> Key {
+        while self.0.last() == Some(&u8::MAX) {
+            self.0.pop();
+        }
+        match self.0.last_mut() {
+            Some(last) => *last += 1,
+            None => self.0.resize(PREFIX_BYTES, u8::MAX),
+        }
+        self
+    }
+}
+
+impl Deref for Key {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Borrow<[u8]> for Key {
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The keys from `start` up to, but without, `end`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyRange {
+    pub(crate) start: Key,
+    pub(crate) end: Key,
+}
+
+impl KeyRange {
+    /// The keys of `space` that begin with `prefix`.
+    pub fn with_prefix(space: Space, prefix: &[u8]) -> KeyRange {
+        // No stored key is longer, and LMDB refuses to seek to what it could not store.
+        let start = space.key(&prefix[..prefix.len().min(MAX_KEY_BYTES + 1)]);
+        KeyRange { end: start.clone().past_prefix(), start }
+    }
+
+    /// Leaves out the keys before `bound`, and those within it too unless `inclusive`.
+    pub fn from(mut self, bound: KeyRange, inclusive: bool) -> KeyRange {
+        self.start = self.start.max(if inclusive { bound.start } else { bound.end });
+        self
+    }
+
+    /// Leaves out the keys after `bound`, and those within it too unless `inclusive`.
+    pub fn to(mut self, bound: KeyRange, inclusive: bool) -> KeyRange {
+        self.end = self.end.min(if inclusive { bound.end } else { bound.start });
+        self
+    }
+
+    pub(crate) fn everything() -> KeyRange {
+        KeyRange { start: Key::new(&[0]), end: Key::new(&[]).past_prefix() }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.start >= self.end
+    }
+}

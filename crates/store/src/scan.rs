@@ -1,0 +1,206 @@
+//! Range reads. Each batch takes its locks anew and seeks again, so a slow reader holds nothing.
+
+use wakeline_types::{CommitNo, Result};
+
+use crate::key::PREFIX_BYTES;
+use crate::merge::{Merge, Source, directed};
+use crate::store::Layer;
+use crate::version::Entry;
+use crate::{Key, KeyRange, Op, Store, View};
+
+/// Batches start small for the sake of `LIMIT 1`, and grow.
+const FIRST_BATCH_KEYS: usize = 16;
+const MAX_BATCH_KEYS: usize = 2048;
+const MAX_BATCH_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Backward,
+}
+
+impl Direction {
+    pub(crate) fn before(self, a: &[u8], b: &[u8]) -> bool {
+        if self == Direction::Forward { a < b } else { a > b }
+    }
+
+    /// Splits `range` into the part up to and including `key`, and the rest.
+    fn split(self, range: &KeyRange, key: &[u8]) -> (KeyRange, KeyRange) {
+        let cut =
+            if self == Direction::Forward { Key::new(key).past_prefix() } else { Key::new(key) };
+        let low = KeyRange { start: range.start.clone(), end: cut.clone() };
+        let high = KeyRange { start: cut, end: range.end.clone() };
+        if self == Direction::Forward { (low, high) } else { (high, low) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Row<'a> {
+    pub key: &'a [u8],
+    /// [`CommitNo::MAX`] for the reader's own write.
+    pub commit: CommitNo,
+    pub value: &'a [u8],
+}
+
+/// Entries copied out of their layers.
+#[derive(Default)]
+struct Batch {
+    bytes: Vec<u8>,
+    /// Where each one's key starts, its value starts and it ends; then its stamp and op.
+    entries: Vec<([usize; 3], u64, Op)>,
+}
+
+impl Batch {
+    fn clear(&mut self) {
+        self.bytes.clear();
+        self.entries.clear();
+    }
+
+    fn push(&mut self, entry: Entry<'_>) {
+        let start = self.bytes.len();
+        self.bytes.extend_from_slice(entry.key);
+        self.bytes.extend_from_slice(entry.value);
+        self.entries.push((
+            [start, start + entry.key.len(), self.bytes.len()],
+            entry.stamp,
+            entry.op,
+        ));
+    }
+
+    fn get(&self, index: usize) -> Entry<'_> {
+        let ([key, value, end], stamp, op) = self.entries[index];
+        Entry { key: &self.bytes[key..value], stamp, op, value: &self.bytes[value..end] }
+    }
+}
+
+pub struct Scan {
+    remaining: KeyRange,
+    direction: Direction,
+    batch_keys: usize,
+    rows: Batch,
+    next_row: usize,
+    recent: Batch,
+}
+
+impl Scan {
+    pub fn new(range: KeyRange, direction: Direction) -> Scan {
+        let (rows, recent) = Default::default();
+        Scan {
+            remaining: range,
+            direction,
+            batch_keys: FIRST_BATCH_KEYS,
+            rows,
+            next_row: 0,
+            recent,
+        }
+    }
+
+    /// Whether [`next_row`](Self::next_row) has nothing left although the range has.
+    pub fn needs_batch(&self) -> bool {
+        self.next_row == self.rows.entries.len() && !self.remaining.is_empty()
+    }
+
+    /// The next row of the batch in hand.
+    pub fn next_row(&mut self) -> Option<Row<'_>> {
+        let index = Some(self.next_row).filter(|index| *index < self.rows.entries.len())?;
+        self.next_row += 1;
+        let entry = self.rows.get(index);
+        Some(Row {
+            key: &entry.key[PREFIX_BYTES..],
+            commit: CommitNo(entry.stamp),
+            value: entry.value,
+        })
+    }
+
+    /// Does a bounded amount of work, which may find no row.
+    pub fn read_batch(&mut self, store: &Store, view: View<'_>) -> Result<()> {
+        let (direction, snapshot) = (self.direction, view.snapshot.0);
+        let layers = store.layers();
+        let (range, rest) = self.copy_recent(&layers[0], snapshot);
+        let sealed: Vec<_> = layers[1..].iter().map(|layer| layer.read()).collect();
+        let own = view.own.map(|(set, before)| (set.read(), before));
+        let txn = store.base.read()?;
+
+        let recent = &self.recent;
+        let mut sources: Vec<Source<'_>> = vec![
+            store.base.all_in(&txn, &range, direction)?,
+            Box::new((0..recent.entries.len()).map(|index| Ok(recent.get(index)))),
+        ];
+        for layer in &sealed {
+            sources.extend(layer.visible_in(&range, direction, view.snapshot)?);
+        }
+        if let Some((set, before)) = &own {
+            sources.push(set.net_in(&range, direction, *before, CommitNo::MAX.0)?);
+        }
+
+        let mut merge = Merge::new(sources, direction)?;
+        self.rows.clear();
+        self.next_row = 0;
+        let mut keys_left = self.batch_keys;
+        self.batch_keys = MAX_BATCH_KEYS.min(self.batch_keys * 4);
+        while let Some(versions) = merge.next_key()? {
+            let visible = |entry: &&Entry<'_>| {
+                (1..=snapshot).contains(&entry.stamp) || entry.stamp == u64::MAX
+            };
+            let newest = versions.iter().filter(visible).max_by_key(|entry| entry.stamp);
+            if let Some(row) = newest.filter(|entry| entry.op != Op::Delete) {
+                self.rows.push(*row);
+            }
+            keys_left -= 1;
+            if keys_left == 0 || self.rows.bytes.len() >= MAX_BATCH_BYTES {
+                self.remaining = direction.split(&self.remaining, versions[0].key).1;
+                return Ok(());
+            }
+        }
+        self.remaining = rest;
+        Ok(())
+    }
+
+    /// Copies a batch out of the layer that commits write to. Returns the range that the copy
+    /// covers, and the range after that.
+    fn copy_recent(&mut self, layer: &Layer, snapshot: u64) -> (KeyRange, KeyRange) {
+        self.recent.clear();
+        if let Layer::Commits(commits) = layer {
+            let commits = commits.read();
+            let mut keys = commits.versions.newest_in(&self.remaining, snapshot);
+            for count in 1.. {
+                let next = if self.direction == Direction::Forward {
+                    keys.next()
+                } else {
+                    keys.next_back()
+                };
+                let Some((key, version)) = next else { break };
+                version.into_iter().for_each(|version| self.recent.push(version));
+                if count == self.batch_keys || self.recent.bytes.len() >= MAX_BATCH_BYTES {
+                    return self.direction.split(&self.remaining, key);
+                }
+            }
+        }
+        let end = self.remaining.end.clone();
+        (self.remaining.clone(), KeyRange { start: end.clone(), end })
+    }
+}
+
+impl crate::store::LayerGuard<'_> {
+    fn visible_in(
+        &self,
+        range: &KeyRange,
+        direction: Direction,
+        snapshot: CommitNo,
+    ) -> Result<Option<Source<'_>>> {
+        Ok(match self {
+            Self::Commits(commits) => {
+                let unseen = |key| Entry { key, stamp: Entry::UNSEEN, op: Op::Delete, value: &[] };
+                let keys = commits.versions.newest_in(range, snapshot.0);
+                Some(directed(
+                    keys.map(move |(key, version)| Ok(version.unwrap_or(unseen(key)))),
+                    direction,
+                ))
+            }
+            Self::Transaction(commit, _) if *commit > snapshot => None,
+            Self::Transaction(commit, set) => {
+                Some(set.net_in(range, direction, crate::Stamp::MAX, commit.0)?)
+            }
+        })
+    }
+}

@@ -1,0 +1,296 @@
+//! The list of layers over the base: publishing commits, point reads, sealing and folding.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::{RwLock, RwLockReadGuard};
+use wakeline_types::{CommitNo, Lsn, Oid, Result, disk};
+
+use crate::base::{Base, InBase};
+use crate::key::PREFIX_BYTES;
+use crate::layer::Sorted;
+use crate::merge::{Merge, directed};
+use crate::version::Entry;
+use crate::{
+    BaseCopy, Direction, Horizons, Key, KeyRange, MAX_KEY_BYTES, SharedWriteSet, Space, Stamp,
+    Version, WriteSet,
+};
+
+/// The store's directory and its one lasting file, inside a data directory.
+pub const DIRECTORY: &str = "base";
+pub const DATA_FILE: &str = "base/data.mdb";
+
+/// A commit up to this size is copied into the shared layer; a larger one becomes a layer itself.
+const COPIED_VERSIONS: usize = if cfg!(test) { 10 } else { 4096 };
+const COPIED_BYTES: usize = 2 << 20;
+
+/// Many small commits, stamped with their numbers.
+#[derive(Default)]
+pub(crate) struct Commits {
+    pub versions: Sorted,
+    killed: BTreeMap<Space, u64>,
+}
+
+pub(crate) enum Layer {
+    Commits(RwLock<Commits>),
+    Transaction(CommitNo, SharedWriteSet),
+}
+
+pub(crate) enum LayerGuard<'a> {
+    Commits(RwLockReadGuard<'a, Commits>),
+    Transaction(CommitNo, RwLockReadGuard<'a, WriteSet>),
+}
+
+impl Layer {
+    fn empty() -> Arc<Layer> {
+        Arc::new(Layer::Commits(RwLock::default()))
+    }
+
+    pub fn read(&self) -> LayerGuard<'_> {
+        match self {
+            Layer::Commits(commits) => LayerGuard::Commits(commits.read()),
+            Layer::Transaction(commit, set) => LayerGuard::Transaction(*commit, set.read()),
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        matches!(self, Layer::Commits(commits) if commits.read().versions.versions() == 0)
+    }
+}
+
+/// What a reader sees: the commits up to `snapshot`, under its own writes before a stamp.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub snapshot: CommitNo,
+    pub own: Option<(&'a SharedWriteSet, Stamp)>,
+}
+
+impl View<'_> {
+    pub fn committed(snapshot: CommitNo) -> View<'static> {
+        View { snapshot, own: None }
+    }
+}
+
+/// What is waiting to be folded.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Backlog {
+    pub memory_bytes: usize,
+    pub spilled_bytes: usize,
+    pub layers: usize,
+}
+
+/// The layers that held every unfolded commit at some moment, and no later one.
+pub struct Sealed(Vec<Arc<Layer>>);
+
+pub struct Store {
+    pub(crate) base: Base,
+    directory: PathBuf,
+    /// Newest first. The first takes small commits, and no other changes.
+    layers: RwLock<Arc<[Arc<Layer>]>>,
+}
+
+impl Store {
+    /// Opens the store of `data_directory`, or makes an empty one.
+    pub fn open(data_directory: &Path) -> Result<Store> {
+        let directory = data_directory.join(DIRECTORY);
+        disk::create_directory(&directory)?;
+        Ok(Store {
+            base: Base::open(&directory)?,
+            directory,
+            layers: RwLock::new([Layer::empty()].into()),
+        })
+    }
+
+    /// What the last finished fold was given to keep.
+    pub fn checkpoint(&self) -> Result<Option<Vec<u8>>> {
+        self.base.checkpoint(&*self.base.read()?)
+    }
+
+    /// The base reflects no log beyond this, and is consistent only once replay has reached it.
+    pub fn high_water(&self) -> Result<Lsn> {
+        self.base.high_water(&*self.base.read()?)
+    }
+
+    pub(crate) fn layers(&self) -> Arc<[Arc<Layer>]> {
+        self.layers.read().clone()
+    }
+
+    /// Call it after each write to `set`, holding no lock.
+    pub fn spill_if_large(&self, set: &SharedWriteSet) -> Result<()> {
+        WriteSet::spill_if_large(set, &self.directory)
+    }
+
+    /// Adds a commit, in bounded time. The caller orders this with other commits and with
+    /// [`seal`](Self::seal), and never writes to `set` again.
+    pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
+        let writes = set.read();
+        let small =
+            writes.memory_versions() <= COPIED_VERSIONS && writes.memory_bytes() <= COPIED_BYTES;
+        if !small || writes.spilled_bytes() > 0 {
+            self.push_front(Some(Layer::Transaction(commit, set.clone())));
+            return Ok(());
+        }
+        let layers = self.layers();
+        let Layer::Commits(recent) = &*layers[0] else {
+            unreachable!("the first layer takes commits")
+        };
+        let mut recent = recent.write();
+        for write in
+            writes.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, commit.0)?
+        {
+            if let write @ Entry { stamp: 1.., .. } = write? {
+                recent.versions.push(Key::new(write.key), write.stamp, write.op, write.value);
+            }
+        }
+        writes
+            .killed()
+            .for_each(|(space, count)| *recent.killed.entry(space).or_default() += count);
+        Ok(())
+    }
+
+    /// Starts a new first layer, with `layer` behind it. Returns all but the new first.
+    fn push_front(&self, layer: Option<Layer>) -> Vec<Arc<Layer>> {
+        let mut layers = self.layers.write();
+        let older = &layers[usize::from(layers[0].is_empty())..];
+        let sealed: Vec<_> = layer.map(Arc::new).into_iter().chain(older.iter().cloned()).collect();
+        *layers = std::iter::once(Layer::empty()).chain(sealed.iter().cloned()).collect();
+        sealed
+    }
+
+    /// The newest version of `key` in `view`, which may be a deletion.
+    pub fn get(&self, key: &Key, view: View<'_>) -> Result<Option<Version>> {
+        if let Some((set, before)) = view.own
+            && let Some(write) = set.read().last_write(key, before)?
+        {
+            return Ok(Some(Entry { stamp: CommitNo::MAX.0, ..write }.to_version()));
+        }
+        for layer in self.layers().iter() {
+            let found = match layer.read() {
+                LayerGuard::Commits(commits) => {
+                    commits.versions.newest(key, view.snapshot.0).map(Entry::to_version)
+                }
+                LayerGuard::Transaction(commit, _) if commit > view.snapshot => None,
+                LayerGuard::Transaction(commit, set) => {
+                    set.net_write(key)?.map(|write| Entry { stamp: commit.0, ..write }.to_version())
+                }
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        if key.len() > PREFIX_BYTES + MAX_KEY_BYTES {
+            return Ok(None);
+        }
+        let txn = self.base.read()?;
+        Ok(self.base.newest(&txn, key, view.snapshot)?.map(Entry::to_version))
+    }
+
+    /// The databases that have anything in the base.
+    pub fn folded_databases(&self) -> Result<Vec<Oid>> {
+        let (txn, mut databases) = (self.base.read()?, Vec::new());
+        let mut from = 0u32;
+        while let Some(pair) =
+            self.base.versions.get_greater_than_or_equal_to(&txn, &from.to_be_bytes()).in_base()?
+        {
+            let database = Space::of(crate::base::parse_version(pair)?.key).database;
+            databases.push(database);
+            from = database.0 + 1;
+        }
+        Ok(databases)
+    }
+
+    /// Every version that the base holds in a space, with its row key; newest first for each key.
+    pub fn folded_versions(&self, space: Space) -> Result<Vec<(Vec<u8>, Version)>> {
+        let txn = self.base.read()?;
+        let entries =
+            self.base.all_in(&txn, &KeyRange::with_prefix(space, &[]), Direction::Forward)?;
+        entries
+            .map(|entry| {
+                entry.map(|entry| (entry.key[PREFIX_BYTES..].to_vec(), entry.to_version()))
+            })
+            .collect()
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        let layers = self.layers();
+        let mut backlog = Backlog { layers: layers.len() - 1, ..Backlog::default() };
+        for layer in layers.iter() {
+            match layer.read() {
+                LayerGuard::Commits(commits) => backlog.memory_bytes += commits.versions.bytes(),
+                LayerGuard::Transaction(_, set) => {
+                    backlog.memory_bytes += set.memory_bytes();
+                    backlog.spilled_bytes += set.spilled_bytes();
+                }
+            }
+        }
+        backlog
+    }
+
+    pub fn seal(&self) -> Sealed {
+        Sealed(self.push_front(None))
+    }
+
+    /// Moves `sealed` into the base, in batches. `high_water` goes in with the first, and
+    /// `checkpoint` with the last. Only one fold or clean-up may run at a time.
+    pub fn fold(
+        &self,
+        sealed: Sealed,
+        horizons: &Horizons,
+        high_water: Lsn,
+        checkpoint: &[u8],
+    ) -> Result<()> {
+        let guards: Vec<_> = sealed.0.iter().map(|layer| layer.read()).collect();
+        let everything = KeyRange::everything();
+        let sources = guards.iter().map(|guard| match guard {
+            LayerGuard::Commits(commits) => {
+                Ok(directed(commits.versions.all_in(&everything).map(Ok), Direction::Forward))
+            }
+            LayerGuard::Transaction(commit, set) => {
+                set.net_in(&everything, Direction::Forward, Stamp::MAX, commit.0)
+            }
+        });
+        let mut merge = Merge::new(sources.collect::<Result<_>>()?, Direction::Forward)?;
+        let mut txn = self.base.write(high_water)?;
+        while self.base.fold_batch(&mut txn, &mut merge, horizons)? {
+            txn.commit().in_base()?;
+            txn = self.base.write(high_water)?;
+        }
+        self.base.set_checkpoint(&mut txn, checkpoint)?;
+        txn.commit().in_base()?;
+        let mut layers = self.layers.write();
+        *layers = layers[..layers.len() - sealed.0.len()].into();
+        Ok(())
+    }
+
+    /// Removes one batch of dead versions from the base. Returns whether there were any.
+    /// No horizon may be past the last finished fold.
+    pub fn clean_some(&self, horizons: &Horizons, high_water: Lsn) -> Result<bool> {
+        for (scope, horizon) in horizons {
+            if self.base.clean_batch(*scope, *horizon, high_water)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// How many superseded versions each space of `database` still holds.
+    pub fn dead_versions(&self, database: Oid) -> Result<HashMap<Space, u64>> {
+        let mut counts = HashMap::new();
+        for layer in self.layers().iter() {
+            let mut add = |(space, count): (Space, u64)| *counts.entry(space).or_default() += count;
+            match layer.read() {
+                LayerGuard::Commits(commits) => {
+                    commits.killed.clone().into_iter().for_each(&mut add)
+                }
+                LayerGuard::Transaction(_, set) => set.killed().for_each(&mut add),
+            }
+        }
+        self.base.count_notes(database, &mut counts)?;
+        Ok(counts)
+    }
+
+    pub fn copy_base(&self) -> Result<BaseCopy> {
+        self.base.copy()
+    }
+}

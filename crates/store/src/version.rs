@@ -1,0 +1,83 @@
+//! One version of a row.
+
+use wakeline_types::{CommitNo, Error, Result};
+
+/// What a commit did to a key. The kinds of "put" tell a writer that waited for the commit what
+/// became of the row that it saw.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Op {
+    /// No row was there, so nothing dies.
+    Insert = 1,
+    Update = 2,
+    /// The value is the row's new key if it moved, and otherwise empty.
+    Delete = 3,
+    /// The row was deleted, and another took its key.
+    Replace = 4,
+    /// The row moved to another key, and another took this one.
+    Displace = 5,
+}
+
+impl Op {
+    pub(crate) fn from_byte(byte: u8) -> Result<Op> {
+        let known = [Op::Insert, Op::Update, Op::Delete, Op::Replace, Op::Displace];
+        known
+            .into_iter()
+            .find(|op| *op as u8 == byte)
+            .ok_or_else(|| Error::corrupt("unknown row version"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Version {
+    /// [`CommitNo::MAX`] for the reader's own write.
+    pub commit: CommitNo,
+    pub op: Op,
+    pub value: Vec<u8>,
+}
+
+impl Version {
+    pub fn is_row(&self) -> bool {
+        self.op != Op::Delete
+    }
+}
+
+/// A version where it lies. Its `stamp` is a commit number, or an order within a write set.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entry<'a> {
+    pub key: &'a [u8],
+    pub stamp: u64,
+    pub op: Op,
+    pub value: &'a [u8],
+}
+
+impl<'a> Entry<'a> {
+    /// The stamp of a placeholder for a key that has no version to show. No commit has it.
+    pub const UNSEEN: u64 = 0;
+
+    pub fn to_version(self) -> Version {
+        Version { commit: CommitNo(self.stamp), op: self.op, value: self.value.to_vec() }
+    }
+
+    /// The net effect of one transaction's writes to a key, given in any order.
+    pub fn net(writes: impl Iterator<Item = Entry<'a>>) -> Option<Entry<'a>> {
+        let (mut last, mut first_delete, mut updated) = (None::<Entry>, None::<Entry>, false);
+        for write in writes {
+            updated |= write.op == Op::Update;
+            if write.op == Op::Delete && first_delete.is_none_or(|first| write.stamp < first.stamp)
+            {
+                first_delete = Some(write);
+            }
+            if last.is_none_or(|last| write.stamp > last.stamp) {
+                last = Some(write);
+            }
+        }
+        let last = last?;
+        Some(match first_delete {
+            Some(delete) if last.op == Op::Delete => Entry { value: delete.value, ..last },
+            Some(delete) if delete.value.is_empty() => Entry { op: Op::Replace, ..last },
+            Some(_) => Entry { op: Op::Displace, ..last },
+            None => Entry { op: if updated { Op::Update } else { Op::Insert }, ..last },
+        })
+    }
+}
