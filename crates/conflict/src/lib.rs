@@ -1,0 +1,14 @@
+//! Who reads which snapshot, and who must be cancelled when a replayed horizon passes them.
+//!
+//! Invariants:
+//! - A conflict never stalls replay, and clean-up never passes a registered snapshot. Cancelling
+//!   is only how clean-up stops waiting, so a late signal costs space and never a wrong answer.
+//! - Backends are woken outside the registry's lock.
+//!
+//! Lock order: the registry, then a backend's own state.
+
+mod grace;
+mod readers;
+
+pub use grace::Grace;
+pub use readers::{ConflictCounts, Readers, Snapshot};

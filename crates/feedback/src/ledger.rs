@@ -1,0 +1,133 @@
+//! The logged horizons, and the commits above them that killed a version.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use wakeline_store::{Horizons, Scope};
+use wakeline_types::{CommitNo, Oid};
+
+/// Past this many, neighbouring commits are merged into spans. A horizon inside a span may then
+/// name a commit that killed nothing, which is safe and only less precise.
+const MAX_SPANS: usize = 512;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+struct Account {
+    logged: CommitNo,
+    /// First and last commit of each span, ascending.
+    kills: VecDeque<(CommitNo, CommitNo)>,
+}
+
+/// Every node keeps the same ledger, from the same records, so any of them can be promoted.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(from = "Vec<(Scope, Account)>", into = "Vec<(Scope, Account)>")]
+pub struct Ledger(BTreeMap<Scope, Account>);
+
+impl From<Vec<(Scope, Account)>> for Ledger {
+    fn from(accounts: Vec<(Scope, Account)>) -> Ledger {
+        Ledger(accounts.into_iter().collect())
+    }
+}
+
+impl From<Ledger> for Vec<(Scope, Account)> {
+    fn from(ledger: Ledger) -> Self {
+        ledger.0.into_iter().collect()
+    }
+}
+
+impl Ledger {
+    /// Notes that `commit` superseded a version in `scope`.
+    pub fn killed(&mut self, scope: Scope, commit: CommitNo) {
+        let kills = &mut self.0.entry(scope).or_default().kills;
+        if kills.back().is_some_and(|(_, last)| *last == commit) {
+            return;
+        }
+        if kills.len() == MAX_SPANS {
+            let pairs = kills.make_contiguous().chunks_exact(2);
+            *kills = pairs.map(|pair| (pair[0].0, pair[1].1)).collect();
+        }
+        kills.push_back((commit, commit));
+    }
+
+    /// The databases with dead versions above their horizons.
+    pub fn untidy(&self) -> BTreeSet<Oid> {
+        let untidy = self.0.iter().filter(|(_, account)| !account.kills.is_empty());
+        untidy.map(|(scope, _)| scope.database).collect()
+    }
+
+    pub fn logged(&self, scope: Scope) -> CommitNo {
+        self.0.get(&scope).map_or(CommitNo(0), |account| account.logged)
+    }
+
+    /// The newest commit up to `allowed` that killed something, or else the horizon as it is.
+    pub fn propose(&self, scope: Scope, allowed: CommitNo) -> CommitNo {
+        let kills = self.0.get(&scope).into_iter().flat_map(|account| &account.kills);
+        let newest = kills.rev().find(|(first, _)| *first <= allowed);
+        newest.map_or(self.logged(scope), |(_, last)| allowed.min(*last))
+    }
+
+    /// Applies a logged horizon. Returns whether it moved.
+    pub fn advance(&mut self, scope: Scope, horizon: CommitNo) -> bool {
+        if horizon <= self.logged(scope) {
+            return false;
+        }
+        let account = self.0.entry(scope).or_default();
+        account.logged = horizon;
+        account.kills.retain(|(_, last)| *last > horizon);
+        if let Some((first, _)) = account.kills.front_mut() {
+            *first = CommitNo(horizon.0 + 1).max(*first);
+        }
+        true
+    }
+
+    pub fn horizons(&self) -> Horizons {
+        self.0.iter().map(|(scope, account)| (*scope, account.logged)).collect()
+    }
+
+    /// Closes the settled accounts that `finished` picks, given their horizons.
+    pub fn forget(&mut self, finished: impl Fn(Scope, CommitNo) -> bool) {
+        self.0.retain(|scope, account| {
+            !account.kills.is_empty() || !finished(*scope, account.logged)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_store::Class;
+
+    use super::*;
+
+    const ROWS: Scope = Scope { database: Oid(5), class: Class::Rows };
+
+    #[test]
+    fn a_horizon_names_the_newest_commit_that_killed_something() {
+        let mut ledger = Ledger::default();
+        [10, 20].into_iter().for_each(|commit| ledger.killed(ROWS, CommitNo(commit)));
+        assert_eq!(
+            [9, 10, 19, 99].map(|allowed| ledger.propose(ROWS, CommitNo(allowed)).0),
+            [0, 10, 10, 20]
+        );
+        assert_eq!(
+            ledger.propose(Scope { class: Class::Catalog, ..ROWS }, CommitNo(99)),
+            CommitNo(0)
+        );
+        assert!(ledger.advance(ROWS, CommitNo(20)) && ledger.untidy().is_empty());
+        assert_eq!(
+            ledger.propose(ROWS, CommitNo(5)),
+            CommitNo(20),
+            "a late hold moves nothing back"
+        );
+    }
+
+    #[test]
+    fn a_long_hold_costs_bounded_memory_and_loses_no_kill() {
+        let mut ledger = Ledger::default();
+        (1..=100_000).for_each(|commit| ledger.killed(ROWS, CommitNo(commit * 2)));
+        assert!(ledger.0[&ROWS].kills.len() <= MAX_SPANS);
+        for allowed in (2..=200_000).step_by(9998).chain([200_000]).map(CommitNo) {
+            assert_eq!(ledger.propose(ROWS, allowed), allowed);
+            ledger.advance(ROWS, allowed);
+        }
+        assert!(ledger.untidy().is_empty());
+    }
+}

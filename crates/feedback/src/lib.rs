@@ -1,0 +1,19 @@
+//! What standbys report, and what the primary makes of it.
+//!
+//! - [`Holds`] is the history that someone needs kept; [`Senders`] lists who reported what.
+//! - [`Ledger`] turns holds into horizons that name only commits whose dead versions really go.
+//! - [`Reservations`] is the request and reply that protects a new slot on a standby.
+//!
+//! Invariants: a logged horizon never moves back, and never passes the holds it was computed from.
+//!
+//! Lock order: the list in [`Senders`] is a leaf. The rest are plain state machines.
+
+mod holds;
+mod ledger;
+mod reservations;
+mod senders;
+
+pub use holds::Holds;
+pub use ledger::Ledger;
+pub use reservations::{Answer, Grant, Reservations, Ticket};
+pub use senders::{Positions, SenderEntry, SenderState, SenderStatus, Senders};

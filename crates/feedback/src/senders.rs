@@ -1,0 +1,109 @@
+//! The streams that leave this node, and what the other end of each last said.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use wakeline_types::{Backend, Lsn, Notifier, Pid, Timestamp};
+
+use crate::Holds;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SenderState {
+    Startup,
+    Catchup,
+    Streaming,
+    Backup,
+    Stopping,
+}
+
+impl SenderState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            SenderState::Startup => "startup",
+            SenderState::Catchup => "catchup",
+            SenderState::Streaming => "streaming",
+            SenderState::Backup => "backup",
+            SenderState::Stopping => "stopping",
+        }
+    }
+}
+
+/// How far a receiver says that it has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Positions {
+    pub written: Option<Lsn>,
+    pub flushed: Option<Lsn>,
+    pub replayed: Option<Lsn>,
+}
+
+/// A row of `pg_stat_replication`.
+#[derive(Clone)]
+pub struct SenderStatus {
+    pub backend: Arc<Backend>,
+    pub state: SenderState,
+    pub sent: Option<Lsn>,
+    pub positions: Positions,
+    pub reply_time: Option<Timestamp>,
+    /// Feedback that no slot keeps, and that so ends with the connection.
+    pub holds: Holds,
+}
+
+#[derive(Default)]
+pub struct Senders {
+    list: Mutex<BTreeMap<Pid, SenderStatus>>,
+    holds_changed: Notifier,
+}
+
+/// One sender's place in the list, until it is dropped.
+pub struct SenderEntry {
+    senders: Arc<Senders>,
+    pid: Pid,
+}
+
+impl Senders {
+    pub fn register(self: &Arc<Self>, backend: &Arc<Backend>) -> SenderEntry {
+        let status = SenderStatus {
+            backend: backend.clone(),
+            state: SenderState::Startup,
+            sent: None,
+            positions: Positions::default(),
+            reply_time: None,
+            holds: Holds::default(),
+        };
+        self.list.lock().insert(backend.pid, status);
+        SenderEntry { senders: self.clone(), pid: backend.pid }
+    }
+
+    pub fn list(&self) -> Vec<SenderStatus> {
+        self.list.lock().values().cloned().collect()
+    }
+
+    pub fn holds(&self) -> Holds {
+        self.list.lock().values().map(|sender| sender.holds).fold(Holds::default(), Holds::and)
+    }
+
+    pub fn holds_changed(&self) -> &Notifier {
+        &self.holds_changed
+    }
+}
+
+impl SenderEntry {
+    pub fn update(&self, change: impl FnOnce(&mut SenderStatus)) {
+        let holds_changed = self.senders.list.lock().get_mut(&self.pid).is_some_and(|status| {
+            let before = status.holds;
+            change(status);
+            status.holds != before
+        });
+        if holds_changed {
+            self.senders.holds_changed.notify();
+        }
+    }
+}
+
+impl Drop for SenderEntry {
+    fn drop(&mut self) {
+        self.senders.list.lock().remove(&self.pid);
+        self.senders.holds_changed.notify();
+    }
+}

@@ -1,0 +1,36 @@
+//! The refusals that clients match on.
+
+use wakeline_types::{Error, Pid, SqlState};
+
+use crate::{Invalidation, SlotName};
+
+pub(crate) fn missing(name: &str) -> Error {
+    Error::new(SqlState::UNDEFINED_OBJECT, format!("replication slot \"{name}\" does not exist"))
+}
+
+pub(crate) fn duplicate(name: &SlotName) -> Error {
+    Error::new(SqlState::DUPLICATE_OBJECT, format!("replication slot \"{name}\" already exists"))
+}
+
+pub(crate) fn in_use(name: &SlotName, by: Pid) -> Error {
+    Error::new(
+        SqlState::OBJECT_IN_USE,
+        format!("replication slot \"{name}\" is active for PID {by}"),
+    )
+}
+
+pub(crate) fn too_many() -> Error {
+    Error::new(SqlState::CONFIGURATION_LIMIT_EXCEEDED, "all replication slots are in use")
+        .hint("Free one or increase \"max_replication_slots\".")
+}
+
+/// Never 40001, which would invite a retry: the loss is permanent.
+pub(crate) fn invalid(name: &SlotName, reason: Invalidation) -> Error {
+    let message = format!("can no longer access replication slot \"{name}\"");
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail(format!(
+            "This replication slot has been invalidated due to \"{}\".",
+            reason.as_str()
+        ))
+        .hint("Trying again cannot help. Drop the slot, create it again, and copy the data anew.")
+}

@@ -1,0 +1,23 @@
+//! Replication slots. This is the only code that touches their state.
+//!
+//! Invariants:
+//! - A slot retains what both its live and its saved state need, since a crash returns it to the
+//!   saved one. So an invalid or dropped slot lets go only once that is on disk.
+//! - A logical slot's positions never move back.
+//! - Log below the floor may be gone, and no slot or hold can be placed there.
+//!
+//! Lock order: `saving`, then the table, then a backend's own state. Files are written and
+//! backends are woken outside the table's lock.
+
+mod acquired;
+mod errors;
+mod retention;
+mod state;
+mod table;
+#[cfg(test)]
+mod tests;
+
+pub use acquired::{AcquiredSlot, LogHold};
+pub use retention::{LogExtent, WalStatus};
+pub use state::{Invalidation, LogicalSlot, SlotName, SlotState};
+pub use table::{Audience, DIRECTORY, SlotStatus, Slots};

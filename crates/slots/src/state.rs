@@ -1,0 +1,109 @@
+//! What a slot saves.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use wakeline_feedback::Holds;
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState};
+
+const MAX_NAME_BYTES: usize = 63;
+
+/// One to 63 lower-case letters, digits and underscores.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SlotName(String);
+
+impl SlotName {
+    pub fn new(name: &str) -> Result<SlotName> {
+        let refuse =
+            |code, why| Error::new(code, format!("replication slot name \"{name}\" {why}"));
+        if name.is_empty() {
+            Err(refuse(SqlState::INVALID_NAME, "is too short"))
+        } else if name.len() > MAX_NAME_BYTES {
+            Err(refuse(SqlState::NAME_TOO_LONG, "is too long")
+                .hint("A name has at most 63 characters."))
+        } else if !name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) {
+            Err(refuse(SqlState::INVALID_NAME, "contains invalid character").hint(
+                "Replication slot names may only contain lower case letters, numbers, and the underscore character.",
+            ))
+        } else {
+            Ok(SlotName(name.to_owned()))
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::borrow::Borrow<str> for SlotName {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for SlotName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Invalidation {
+    WalRemoved,
+    RowsRemoved,
+    WalLevelInsufficient,
+    IdleTimeout,
+}
+
+impl Invalidation {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Invalidation::WalRemoved => "wal_removed",
+            Invalidation::RowsRemoved => "rows_removed",
+            Invalidation::WalLevelInsufficient => "wal_level_insufficient",
+            Invalidation::IdleTimeout => "idle_timeout",
+        }
+    }
+
+    /// Whether it is a conflict with recovery, as the `conflicting` column means it.
+    pub fn is_conflict(self) -> bool {
+        matches!(self, Invalidation::RowsRemoved | Invalidation::WalLevelInsufficient)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LogicalSlot {
+    pub database: Oid,
+    pub plugin: String,
+    /// The consumer has every transaction whose commit ends at or before this.
+    pub confirmed_flush: Lsn,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotState {
+    pub name: SlotName,
+    /// `None` for a physical slot.
+    pub logical: Option<LogicalSlot>,
+    /// The oldest log that it needs. For a logical slot, the start of a record.
+    pub restart_lsn: Option<Lsn>,
+    pub holds: Holds,
+    pub invalidation: Option<Invalidation>,
+}
+
+impl SlotState {
+    /// A physical slot that retains nothing yet.
+    pub fn physical(name: SlotName) -> SlotState {
+        SlotState {
+            name,
+            logical: None,
+            restart_lsn: None,
+            holds: Holds::default(),
+            invalidation: None,
+        }
+    }
+
+    pub fn database(&self) -> Option<Oid> {
+        self.logical.as_ref().map(|logical| logical.database)
+    }
+}

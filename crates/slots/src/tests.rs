@@ -1,0 +1,113 @@
+use std::sync::Arc;
+
+use tempfile::TempDir;
+use wakeline_feedback::Holds;
+use wakeline_settings::Settings;
+use wakeline_timeline::SegmentSize;
+use wakeline_types::disk::OsDisk;
+use wakeline_types::{Backend, BackendKind, CommitNo, Lsn, Oid, Pid, SqlState};
+
+use crate::*;
+
+const DATABASE: Oid = Oid(5);
+
+fn open(directory: &TempDir) -> Arc<Slots> {
+    Slots::open(Arc::new(OsDisk), directory.path(), Lsn(1), 2).unwrap()
+}
+
+fn backend(pid: i32) -> Arc<Backend> {
+    Backend::new(Pid(pid), BackendKind::Client)
+}
+
+fn logical(name: &str) -> SlotState {
+    SlotState {
+        logical: Some(LogicalSlot {
+            database: DATABASE,
+            plugin: "p".into(),
+            confirmed_flush: Lsn(100),
+        }),
+        restart_lsn: Some(Lsn(100)),
+        holds: Holds::catalog(CommitNo(10)),
+        ..SlotState::physical(SlotName::new(name).unwrap())
+    }
+}
+
+fn create(slots: &Arc<Slots>, name: &str, backend: &Arc<Backend>) -> AcquiredSlot {
+    let slot = slots.create(logical(name), false, backend).unwrap();
+    slot.finish_creation().unwrap();
+    slot
+}
+
+#[test]
+fn retention_follows_the_saved_position() {
+    let directory = TempDir::new().unwrap();
+    let slots = open(&directory);
+    let slot = create(&slots, "s", &backend(1));
+    slot.confirm(Lsn(500), Lsn(400), CommitNo(20)).unwrap();
+    slot.confirm(Lsn(1), Lsn(1), CommitNo(1)).unwrap();
+    let retained =
+        || (slots.raise_floor(Lsn(999)), slots.holds(Audience::ThisNode(DATABASE)).catalog_xmin);
+    assert_eq!(retained(), (Lsn(100), Some(CommitNo(10))));
+    slots.save().unwrap();
+    assert_eq!(retained(), (Lsn(400), Some(CommitNo(20))));
+    assert_eq!(slots.holds(Audience::Cluster(Oid(6))), Holds::default());
+    assert_eq!(open(&directory).get("s").unwrap().state, slot.state().unwrap());
+}
+
+#[test]
+fn unfinished_and_temporary_slots_leave_no_trace() {
+    let directory = TempDir::new().unwrap();
+    let slots = open(&directory);
+    drop(slots.create(logical("unfinished"), false, &backend(1)).unwrap());
+    slots.create(logical("temporary"), true, &backend(1)).unwrap().finish_creation().unwrap();
+    create(&slots, "lasting", &backend(1));
+    let refusal = |result: wakeline_types::Result<AcquiredSlot>| result.err().unwrap().code;
+    assert_eq!(
+        refusal(slots.create(logical("third"), false, &backend(1))),
+        SqlState::CONFIGURATION_LIMIT_EXCEEDED
+    );
+    assert_eq!(refusal(slots.acquire("temporary", &backend(2))), SqlState::OBJECT_IN_USE);
+    assert_eq!(open(&directory).list().len(), 1);
+    slots.drop_owned_by(Pid(1));
+    slots.drop_slot("lasting", &backend(2), false).unwrap();
+    assert!(slots.list().is_empty() && open(&directory).list().is_empty());
+}
+
+#[test]
+fn an_invalid_slot_stops_its_user_holds_nothing_and_stays_invalid() {
+    let directory = TempDir::new().unwrap();
+    let (slots, user) = (open(&directory), backend(1));
+    let slot = create(&slots, "s", &user);
+    assert_eq!(slots.invalidate(Invalidation::RowsRemoved, |_| true).unwrap().len(), 1);
+    assert!(slots.invalidate(Invalidation::IdleTimeout, |_| true).unwrap().is_empty());
+    assert!(user.check().is_err() && slot.confirm(Lsn(500), Lsn(400), CommitNo(20)).is_err());
+    assert_eq!(
+        (slots.raise_floor(Lsn(999)), slots.holds(Audience::Upstream)),
+        (Lsn(999), Holds::default())
+    );
+    drop(slot);
+    assert!(user.check().is_ok());
+    let error = open(&directory).acquire("s", &user).err().unwrap();
+    assert!(error.to_string().contains("rows_removed"), "{error}");
+}
+
+#[test]
+fn status_passes_through_every_stage_and_wal_keep_size_outranks_the_cap() {
+    const MB: u64 = 1 << 20;
+    let mut settings = Settings::default();
+    (settings.max_wal_size, settings.max_slot_wal_keep_size) = (2 * MB, Some(4 * MB));
+    let slot = SlotState { restart_lsn: Some(Lsn(MB + 5)), ..logical("s") };
+    let at = |megabytes, settings: &Settings| {
+        let extent = LogExtent {
+            end: Lsn(megabytes * MB),
+            size: SegmentSize::from_megabytes(1).unwrap(),
+            settings,
+        };
+        (extent.status(&slot).unwrap(), extent.safe_bytes(&slot).unwrap() / MB as i64)
+    };
+    assert_eq!(at(3, &settings), (WalStatus::Reserved, 3));
+    assert_eq!(at(5, &settings), (WalStatus::Extended, 1));
+    assert_eq!(at(7, &settings), (WalStatus::Unreserved, -1));
+    settings.wal_keep_size = 8 * MB;
+    assert_eq!(at(7, &settings), (WalStatus::Extended, 3));
+}
