@@ -42,6 +42,8 @@ pub struct Positions {
 pub struct SenderStatus {
     pub backend: Arc<Backend>,
     pub state: SenderState,
+    /// Whether its last stream was of changes rather than of the log.
+    pub logical: bool,
     pub sent: Option<Lsn>,
     pub positions: Positions,
     pub reply_time: Option<Timestamp>,
@@ -66,6 +68,7 @@ impl Senders {
         let status = SenderStatus {
             backend: backend.clone(),
             state: SenderState::Startup,
+            logical: false,
             sent: None,
             positions: Positions::default(),
             reply_time: None,

@@ -51,6 +51,11 @@ impl Header {
         self.payload_start() + u64::from(self.payload_bytes)
     }
 
+    /// Whether this comes after the record whose header has that checksum.
+    pub fn follows(&self, checksum: u32) -> bool {
+        self.previous_checksum == checksum
+    }
+
     pub fn tip(&self) -> Tip {
         Tip { end: self.end(), checksum: self.checksum }
     }

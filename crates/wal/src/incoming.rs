@@ -33,7 +33,7 @@ impl Incoming {
         let (mut tip, mut rest) = (self.tip, &self.partial[..]);
         while rest.len() >= HEADER_BYTES {
             let header = Header::parse(wal.segments().system(), tip.end, rest)
-                .filter(|header| header.previous_checksum == tip.checksum)
+                .filter(|header| header.follows(tip.checksum))
                 .ok_or_else(|| invalid(tip.end))?;
             let length = header.payload_bytes as usize;
             let Some((payload, later)) = rest[HEADER_BYTES..].split_at_checked(length) else {

@@ -27,7 +27,7 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
             checksum = checksum.or(Some(known.checksum));
         }
         let chained =
-            |header: &Header| checksum.is_none_or(|last| last == header.previous_checksum);
+            |header: &Header| checksum.is_none_or(|last| header.follows(last));
         let Some(header) = whole_record(&mut reader, end)?.filter(chained) else { break };
         (end, checksum) = (header.end(), Some(header.checksum));
     }

@@ -1,0 +1,154 @@
+//! Reading a table, whole or by its primary key.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use wakeline_catalog::Table;
+use wakeline_conflict::Snapshot;
+use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stamp, View};
+use wakeline_types::{Backend, CommitNo, Result};
+use wakeline_value::{Value, key};
+
+use crate::{Engine, Transaction};
+
+/// Which rows to read: those whose first key columns equal `equal`, and whose next key column is
+/// within the bounds. Each value must be non-null, and of its column's type and range.
+#[derive(Clone, Debug)]
+pub struct KeyFilter {
+    pub equal: Vec<Value>,
+    pub lower: Bound<Value>,
+    pub upper: Bound<Value>,
+}
+
+impl KeyFilter {
+    pub const ALL: KeyFilter =
+        KeyFilter { equal: Vec::new(), lower: Bound::Unbounded, upper: Bound::Unbounded };
+}
+
+/// The version of a row that a cursor saw, for updating or deleting it.
+#[derive(Clone, Debug)]
+pub struct RowId {
+    pub(crate) key: Key,
+    pub(crate) commit: CommitNo,
+}
+
+pub(crate) fn space_of(table: &Table) -> Space {
+    Space { database: table.database, id: table.space }
+}
+
+/// Encodes the first columns of a primary key.
+pub(crate) fn encode_key<'a>(table: &Table, values: impl Iterator<Item = &'a Value>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(16);
+    for (position, value) in table.key_columns().iter().zip(values) {
+        key::encode(table.columns[*position].ty, value, &mut bytes);
+    }
+    bytes
+}
+
+enum Access {
+    /// Taken when it has been read.
+    Point(Option<Key>),
+    Range(Scan),
+}
+
+/// Rows in key order, as they were when its statement began. It may outlive the statement.
+pub struct Cursor {
+    engine: Arc<Engine>,
+    backend: Arc<Backend>,
+    table: Arc<Table>,
+    snapshot: Arc<Snapshot>,
+    own: Option<(SharedWriteSet, Stamp)>,
+    access: Access,
+    wanted: Option<Vec<bool>>,
+}
+
+impl Transaction {
+    /// Reads a table that [`open`](Self::open) gave, with the statement's snapshot.
+    pub fn scan(&self, table: &Arc<Table>, filter: &KeyFilter, direction: Direction) -> Cursor {
+        let space = space_of(table);
+        let prefix = encode_key(table, filter.equal.iter());
+        let access = if !filter.equal.is_empty() && filter.equal.len() == table.key_columns().len()
+        {
+            Access::Point(Some(space.key(&prefix)))
+        } else {
+            let at = |value| {
+                KeyRange::with_prefix(space, &encode_key(table, filter.equal.iter().chain([value])))
+            };
+            let mut range = KeyRange::with_prefix(space, &prefix);
+            if let Bound::Included(value) | Bound::Excluded(value) = &filter.lower {
+                range = range.from(at(value), matches!(filter.lower, Bound::Included(_)));
+            }
+            if let Bound::Included(value) | Bound::Excluded(value) = &filter.upper {
+                range = range.to(at(value), matches!(filter.upper, Bound::Included(_)));
+            }
+            Access::Range(Scan::new(range, direction))
+        };
+        self.cursor(table, access, self.read_snapshot(), self.statement_start.get())
+    }
+
+    /// Reads every row that exists now, whatever the isolation level, this statement's too. For
+    /// DDL, which holds an exclusive lock and must miss no row.
+    pub fn scan_latest(&self, table: &Arc<Table>) -> Cursor {
+        let scan = Scan::new(KeyRange::with_prefix(space_of(table), &[]), Direction::Forward);
+        let before = self.work.borrow().next_stamp;
+        self.cursor(table, Access::Range(scan), self.new_snapshot(), before)
+    }
+
+    fn cursor(
+        &self,
+        table: &Arc<Table>,
+        access: Access,
+        snapshot: Arc<Snapshot>,
+        before: Stamp,
+    ) -> Cursor {
+        let own = (before > Stamp(1)).then(|| (self.work.borrow().staged.writes.clone(), before));
+        Cursor {
+            engine: self.engine.clone(),
+            backend: self.backend.clone(),
+            table: table.clone(),
+            snapshot,
+            own,
+            access,
+            wanted: None,
+        }
+    }
+}
+
+impl Cursor {
+    /// Decodes only the columns whose positions are true here; the rest read as null. Not for
+    /// rows that will be updated or deleted.
+    pub fn only_columns(mut self, wanted: Vec<bool>) -> Cursor {
+        self.wanted = Some(wanted);
+        self
+    }
+
+    /// Fills `values` with the next row: one value for each of the table's columns, dropped too.
+    pub fn next_row(&mut self, values: &mut Vec<Value>) -> Result<Option<RowId>> {
+        let own = self.own.as_ref().map(|(writes, before)| (writes, *before));
+        let view = View { snapshot: self.snapshot.commit(), own };
+        let wanted = |position| {
+            self.wanted.as_ref().is_none_or(|wanted| wanted.get(position) == Some(&true))
+        };
+        match &mut self.access {
+            Access::Point(key) => {
+                let Some(key) = key.take() else { return Ok(None) };
+                let Some(version) =
+                    self.engine.store.get(&key, view)?.filter(|found| found.is_row())
+                else {
+                    return Ok(None);
+                };
+                self.table.decode_row(&version.value, wanted, values)?;
+                Ok(Some(RowId { key, commit: version.commit }))
+            }
+            Access::Range(scan) => {
+                while scan.needs_batch() {
+                    self.backend.check()?;
+                    scan.read_batch(&self.engine.store, view)?;
+                }
+                let Some(row) = scan.next_row() else { return Ok(None) };
+                self.table.decode_row(row.value, wanted, values)?;
+                Ok(Some(RowId { key: space_of(&self.table).key(row.key), commit: row.commit }))
+            }
+        }
+    }
+}

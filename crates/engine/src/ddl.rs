@@ -1,0 +1,219 @@
+//! Changing the catalog. The caller has opened what it alters or drops with `AccessExclusive`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use wakeline_catalog::{Database, MAX_COLUMNS, Object, Sequence, Table};
+use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
+use wakeline_value::Value;
+use wakeline_wal::Change;
+
+use crate::locks::Target;
+use crate::{LockMode, Transaction};
+
+/// How long `DROP DATABASE` gives connections that are already leaving.
+const LEAVING_TIME: Duration = Duration::from_secs(5);
+/// The top of the range has meanings of its own in the store.
+const LAST_ID: u32 = u32::MAX - 16;
+
+impl Transaction {
+    /// An id for a new object, a table's space or a sequence's counter.
+    pub fn new_id(&self) -> Result<Oid> {
+        let taken = self.engine.next_id.fetch_update(Ordering::AcqRel, Ordering::Acquire, |id| {
+            (id < LAST_ID).then_some(id + 1)
+        });
+        taken
+            .map(Oid)
+            .map_err(|_| Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, "object ids are used up"))
+    }
+
+    /// Adds an object. Fails if its name is taken, after waiting for anyone about to take it.
+    pub fn create(&self, object: Object) -> Result<()> {
+        self.lock(Target::Object(object.id()), LockMode::AccessExclusive, self.patience())?;
+        self.define(object, false)
+    }
+
+    /// Gives an object a new version, which may rename it. A table's columns keep their places and
+    /// types, and its key stays: for those, use [`rewrite`](Self::rewrite).
+    pub fn alter(&self, object: Object) -> Result<()> {
+        self.define(object, true)
+    }
+
+    fn prepare_to_change_catalog(&self) -> Result<()> {
+        self.require_writable("DDL")?;
+        self.xid().map(drop)
+    }
+
+    fn define(&self, object: Object, replaces: bool) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        if matches!(&object, Object::Table(table) if table.columns.len() > MAX_COLUMNS) {
+            return Err(Error::new(
+                SqlState::TOO_MANY_COLUMNS,
+                format!("tables can have at most {MAX_COLUMNS} columns"),
+            ));
+        }
+        self.claim_name(&object)?;
+        self.record(&Change::Define {
+            database: object.database(),
+            object: object.id(),
+            replaces,
+            definition: &object.encode(),
+        })
+    }
+
+    fn claim_name(&self, object: &Object) -> Result<()> {
+        let (name, within) =
+            (object.name(), (!matches!(object, Object::Database(_))).then(|| object.database()));
+        let holder = || {
+            self.catalog(|catalog| match within {
+                Some(database) => catalog.relation(database, name).map(|holder| holder.id()),
+                None => catalog.database_named(name).map(|holder| holder.id),
+            })
+        };
+        if holder().is_none() {
+            self.lock(Target::Name(within, name.to_owned()), LockMode::Exclusive, self.patience())?;
+        }
+        match (holder().filter(|holder| *holder != object.id()), within) {
+            (None, _) => Ok(()),
+            (Some(_), Some(_)) => Err(Error::new(
+                SqlState::DUPLICATE_TABLE,
+                format!("relation \"{name}\" already exists"),
+            )),
+            (Some(_), None) => Err(Error::new(
+                SqlState::DUPLICATE_DATABASE,
+                format!("database \"{name}\" already exists"),
+            )),
+        }
+    }
+
+    /// Drops a table, with its rows and the sequences that its columns own.
+    pub fn drop_table(&self, table: &Table) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        for sequence in self.owned_sequences(table) {
+            self.drop_sequence(sequence.id)?;
+        }
+        self.record(&Change::Remove { database: table.database, object: table.id })?;
+        self.record(&Change::Retire { space: table.space })
+    }
+
+    pub fn drop_sequence(&self, sequence: Oid) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        self.lock(Target::Object(sequence), LockMode::AccessExclusive, self.patience())?;
+        self.record(&Change::Remove { database: self.database, object: sequence })
+    }
+
+    fn owned_sequences(&self, table: &Table) -> Vec<Arc<Sequence>> {
+        let owned = table.live_columns().filter_map(|(_, column)| column.owned_sequence);
+        self.catalog(|catalog| owned.filter_map(|id| catalog.object(id)?.into_sequence()).collect())
+    }
+
+    /// Gives `table` an empty space in place of `old_space`.
+    fn move_to_new_space(&self, mut table: Table, old_space: Oid) -> Result<Arc<Table>> {
+        table.space = self.new_id()?;
+        let table = Arc::new(table);
+        self.alter(Object::Table(table.clone()))?;
+        self.record(&Change::Retire { space: old_space })?;
+        Ok(table)
+    }
+
+    /// Empties distinct tables, in constant time.
+    pub fn truncate(
+        &self,
+        tables: &[Arc<Table>],
+        restart_identity: bool,
+        cascade: bool,
+    ) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        for table in tables {
+            self.move_to_new_space(Table::clone(table), table.space)?;
+            for sequence in self.owned_sequences(table).into_iter().filter(|_| restart_identity) {
+                self.lock(Target::Object(sequence.id), LockMode::AccessExclusive, self.patience())?;
+                self.alter(Object::Sequence(Arc::new(Sequence {
+                    counter: self.new_id()?,
+                    ..Sequence::clone(&sequence)
+                })))?;
+            }
+        }
+        self.record(&Change::Truncate {
+            tables: tables.iter().map(|table| table.id).collect(),
+            restart_identity,
+            cascade,
+        })
+    }
+
+    /// Replaces `old` with `new`, copying each row through `convert` and checking it against the
+    /// new shape. Consumers see no changes. Returns the table as it now is.
+    pub fn rewrite(
+        &self,
+        old: &Arc<Table>,
+        new: Table,
+        mut convert: impl FnMut(&mut Vec<Value>) -> Result<()>,
+    ) -> Result<Arc<Table>> {
+        let (mut rows, mut values) = (self.scan_latest(old), Vec::new());
+        let new = self.move_to_new_space(new, old.space)?;
+        while rows.next_row(&mut values)?.is_some() {
+            convert(&mut values)?;
+            self.add_row(&new, &values, true)?;
+        }
+        Ok(new)
+    }
+
+    pub fn create_database(&self, name: &str) -> Result<()> {
+        self.create(Object::Database(Arc::new(Database {
+            id: self.new_id()?,
+            name: name.to_owned(),
+        })))
+    }
+
+    /// Returns whether there was one. `force` ends its connections rather than fail.
+    pub fn drop_database(&self, name: &str, force: bool) -> Result<bool> {
+        self.prepare_to_change_catalog()?;
+        let Some(id) =
+            self.catalog(|catalog| catalog.database_named(name)).map(|database| database.id)
+        else {
+            return Ok(false);
+        };
+        if id == self.database {
+            return Err(Error::new(
+                SqlState::OBJECT_IN_USE,
+                "cannot drop the currently open database",
+            ));
+        }
+        // New connections wait for this lock, so the count below can only fall.
+        self.lock(Target::Object(id), LockMode::AccessExclusive, self.patience())?;
+        if self.catalog(|catalog| catalog.database(id)).is_none() {
+            return Ok(false);
+        }
+        self.wait_until_unused(id, name, force)?;
+        self.record(&Change::Remove { database: id, object: id }).map(|()| true)
+    }
+
+    fn wait_until_unused(&self, id: Oid, name: &str, force: bool) -> Result<()> {
+        let (backends, slots) = (&self.engine.backends, self.engine.slots.list());
+        let in_use = |message: String| Err(Error::new(SqlState::OBJECT_IN_USE, message));
+        if slots.iter().any(|slot| slot.state.database() == Some(id) && slot.active_pid.is_some()) {
+            return in_use(format!(
+                "database \"{name}\" is used by an active logical replication slot"
+            ));
+        }
+        if force {
+            backends
+                .in_database(id)
+                .iter()
+                .for_each(|backend| backend.terminate(Backend::administrator_command()));
+        }
+        let _subscription = backends.left().subscribe(self.backend.latch());
+        let deadline = Instant::now() + LEAVING_TIME;
+        while !backends.in_database(id).is_empty() {
+            if Instant::now() >= deadline {
+                return in_use(format!("database \"{name}\" is being accessed by other users"))
+                    .map_err(|error: Error| {
+                        error.hint("End their connections, or add WITH (FORCE).")
+                    });
+            }
+            self.backend.sleep(WaitEvent::new("Lock", "object"), Some(deadline))?;
+        }
+        Ok(())
+    }
+}

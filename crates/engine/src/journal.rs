@@ -1,0 +1,179 @@
+//! The one apply path: what a record does to shared state, whoever wrote it.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
+
+use serde::{Deserialize, Serialize};
+use wakeline_catalog::Object;
+use wakeline_feedback::Ledger;
+use wakeline_slots::Invalidation;
+use wakeline_store::{Class, Scope};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid};
+use wakeline_wal::{Commit, Header, Payload, Record, Tip};
+
+use crate::Engine;
+use crate::engine::{HaltOnPanic, halt};
+use crate::staged::Staged;
+
+/// What the log up to `end` adds up to, apart from rows and catalog. Checkpoints save it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Journal {
+    pub end: Lsn,
+    pub end_checksum: u32,
+    pub last_commit: CommitNo,
+    pub last_commit_time: Option<Timestamp>,
+    /// The first chunk of each open transaction that has one.
+    pub open: BTreeMap<Xid, Lsn>,
+    pub ledger: Ledger,
+    /// Whether the primary runs with `wal_level = logical`, and where it last started without.
+    pub logical: bool,
+    pub last_start_below_logical: Lsn,
+}
+
+impl Journal {
+    pub fn tip(&self) -> Tip {
+        Tip { end: self.end, checksum: self.end_checksum }
+    }
+
+    pub fn reach(&mut self, tip: Tip) {
+        (self.end, self.end_checksum) = (tip.end, tip.checksum);
+    }
+
+    /// Where reading must begin to see all of each transaction that commits after `end`.
+    pub fn restart(&self) -> Lsn {
+        self.open.values().copied().fold(self.end, Lsn::min)
+    }
+}
+
+/// What a commit leaves to do once it is visible, outside the commit lock.
+#[derive(Default)]
+pub(crate) struct Aftermath {
+    dropped_databases: Vec<Oid>,
+    dropped_counters: Vec<Oid>,
+}
+
+impl Engine {
+    /// Takes the commit lock, with the journal at the end of what this node has applied.
+    pub(crate) fn lock_journal(&self) -> parking_lot::MutexGuard<'_, Journal> {
+        let mut journal = self.journal.lock();
+        if !self.in_recovery() {
+            // Padding is the one record that is appended without this lock.
+            journal.reach(self.wal.tip());
+        }
+        journal
+    }
+
+    /// Appends and applies a record that is not a commit.
+    pub(crate) fn log(&self, record: &Record, body: &[u8]) -> Header {
+        let body = Payload::new(body);
+        let mut journal = self.journal.lock();
+        let header = self.wal.append_with(record, body);
+        self.apply(&mut journal, &header, record, None);
+        header
+    }
+
+    /// A commit must come with what it `staged`. The record is in the log, so this cannot fail.
+    pub(crate) fn apply(
+        &self,
+        journal: &mut Journal,
+        header: &Header,
+        record: &Record,
+        staged: Option<&Staged>,
+    ) -> Aftermath {
+        let _all_or_halt = HaltOnPanic;
+        journal.reach(header.tip());
+        match *record {
+            Record::Startup { logical, .. } => {
+                journal.open.clear();
+                journal.logical = logical;
+                if !logical {
+                    journal.last_start_below_logical = header.start;
+                }
+            }
+            Record::Chunk { xid, .. } => {
+                self.next_number.fetch_max(xid.0 + 1, Ordering::AcqRel);
+                journal.open.entry(xid).or_insert(header.start);
+            }
+            Record::Abort { xid } => drop(journal.open.remove(&xid)),
+            Record::Commit(ref commit) => {
+                return self.apply_commit(
+                    journal,
+                    commit,
+                    staged.expect("a commit has its changes"),
+                );
+            }
+            Record::Horizon { database, rows, catalog } => {
+                journal.ledger.advance(Scope { database, class: Class::Rows }, rows);
+                journal.ledger.advance(Scope { database, class: Class::Catalog }, catalog);
+            }
+            Record::Rollback { .. } | Record::Sequence { .. } | Record::Padding => {}
+        }
+        Aftermath::default()
+    }
+
+    fn apply_commit(&self, journal: &mut Journal, commit: &Commit, staged: &Staged) -> Aftermath {
+        self.next_number.fetch_max(commit.number.0 + 1, Ordering::AcqRel);
+        journal.open.remove(&commit.xid);
+        (journal.last_commit, journal.last_commit_time) = (commit.number, Some(commit.time));
+        self.store.publish(commit.number, &staged.writes).unwrap_or_else(|cause| halt(&cause));
+        for (space, _) in staged.writes.read().killed() {
+            journal.ledger.killed(space.scope(), commit.number);
+        }
+
+        let mut aftermath = Aftermath::default();
+        for object in staged.draft.defined() {
+            self.next_id.fetch_max(object.highest_id().0 + 1, Ordering::AcqRel);
+        }
+        let before = self.catalog.view(commit.number.previous(), None);
+        for (id, object) in staged.draft.outcome() {
+            match (before.object(id), object) {
+                (Some(Object::Database(_)), None) => aftermath.dropped_databases.push(id),
+                (Some(Object::Sequence(old)), Some(Object::Sequence(new)))
+                    if old.counter == new.counter => {}
+                (Some(Object::Sequence(old)), _) => aftermath.dropped_counters.push(old.counter),
+                _ => {}
+            }
+            self.catalog.put(commit.number, id, object.cloned());
+        }
+        aftermath
+    }
+
+    pub(crate) fn finish_commit(&self, aftermath: Aftermath) -> Result<()> {
+        self.sequences.forget(&aftermath.dropped_counters);
+        for database in aftermath.dropped_databases {
+            let reason = Error::new(
+                SqlState::DATABASE_DROPPED,
+                "terminating connection due to conflict with recovery",
+            )
+            .detail("User was connected to a database that must be dropped.")
+            .hint("Trying again cannot help.");
+            self.backends
+                .in_database(database)
+                .iter()
+                .for_each(|backend| backend.terminate(reason.clone()));
+            self.slots.drop_in_databases(|each| each == database)?;
+        }
+        Ok(())
+    }
+
+    /// What follows a start-up record, on the primary that wrote it and on every standby.
+    pub(crate) fn finish_startup(&self) -> Result<()> {
+        let objects = self.catalog.view(CommitNo::MAX, None).objects();
+        self.sequences.keep_only(
+            objects
+                .into_iter()
+                .filter_map(Object::into_sequence)
+                .map(|each| each.counter)
+                .collect(),
+        );
+        self.invalidate_below_logical()
+    }
+
+    pub(crate) fn invalidate_below_logical(&self) -> Result<()> {
+        // By position, since recovery may replay an old record after newer slots were made.
+        let below_logical = self.journal.lock().last_start_below_logical;
+        self.invalidate_in_conflict(Invalidation::WalLevelInsufficient, |slot| {
+            slot.logical.as_ref().is_some_and(|logical| logical.confirmed_flush <= below_logical)
+        })
+    }
+}

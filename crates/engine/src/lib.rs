@@ -1,0 +1,54 @@
+//! The database itself: transactions, locks, commit, replay, checkpoints and recovery.
+//!
+//! A client has a [`Connection`] and runs [`Transaction`]s on it, on its own thread. Four threads
+//! belong to the [`Engine`]: the flusher, the checkpointer, the keeper of slots and conflicts, and
+//! on a standby the replayer.
+//!
+//! Invariants:
+//! - Commit numbers ascend in log order, and commits become visible in that order on every node.
+//! - Commit, recovery and replay change shared state through one function, `Engine::apply`.
+//! - A transaction keeps its locks until its commit is visible.
+//! - Nothing is removed past the logged horizon, nor past a snapshot or slot of this node.
+//! - If the log or the store cannot be written, the process stops; recovery mends the rest.
+//!
+//! Lock order: `checkpointing`, `proposing`, the sequences, the journal, the waiting commits, a
+//! row's stripe, the lock table; then the locks of the crates below. No thread waits for another
+//! while it holds any of these but `checkpointing`.
+
+mod backends;
+mod checkpoint;
+mod commit;
+mod connection;
+pub mod control;
+mod cursor;
+mod ddl;
+mod engine;
+mod horizon;
+mod journal;
+mod keeper;
+mod lifecycle;
+mod locks;
+mod replay;
+mod retention;
+mod row_locks;
+mod rows;
+mod sequences;
+mod slot_creation;
+mod staged;
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod transaction;
+
+pub use backends::{Backends, Registered};
+pub use checkpoint::BackupStart;
+pub use connection::{Connection, SUPERUSER};
+pub use cursor::{Cursor, KeyFilter, RowId};
+pub use engine::{Engine, Role};
+pub use horizon::Feedback;
+pub use locks::LockMode;
+pub use replay::PauseState;
+pub use rows::MAX_ROW_BYTES;
+pub use slot_creation::SlotView;
+pub use transaction::{Savepoint, Transaction, TransactionOptions};
+pub use wakeline_store::Direction;

@@ -1,0 +1,306 @@
+//! Making a data directory, recovering one, and the threads that run on it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use wakeline_catalog::{Catalog, Database, Object};
+use wakeline_settings::{Config, Settings, WalLevel};
+use wakeline_slots::{Invalidation, Slots};
+use wakeline_store::{Horizons, Space, Store};
+use wakeline_types::disk::{self, SharedDisk};
+use wakeline_types::{
+    Backend, BackendKind, CommitNo, Error, Lsn, Notifier, Oid, Result, SqlState, SystemId,
+    random_u64,
+};
+use wakeline_wal::{Author, Record, Segments, Wal};
+
+use crate::checkpoint::Checkpoint;
+use crate::control::Control;
+use crate::engine::{HaltOnPanic, halt};
+use crate::journal::Journal;
+use crate::replay::Replayer;
+use crate::sequences::Sequences;
+use crate::{Backends, Engine, Role, Transaction, TransactionOptions};
+
+/// As in PostgreSQL, where clients take lower numbers to mean "built in".
+const FIRST_USER_ID: Oid = Oid(16384);
+const FIRST_NUMBER: u64 = 3;
+const FIRST_DATABASE: Oid = Oid(5);
+/// The keeper looks at the disk each time the log has grown by this much.
+const WATCH_EVERY_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub(crate) struct Threads {
+    workers: Mutex<Vec<(Arc<Backend>, JoinHandle<()>)>>,
+    flusher: Mutex<Option<JoinHandle<()>>>,
+    pub log_grew: Notifier,
+}
+
+impl Engine {
+    /// Makes a new cluster, with the database `postgres`, in an empty directory.
+    pub fn init(disk: SharedDisk, directory: &Path, segment_megabytes: u32) -> Result<()> {
+        // Kept positive, since clients read it as a signed number.
+        let control = Control { system: SystemId(random_u64() >> 1), segment_megabytes };
+        let size = control.segment_size()?;
+        disk::create_directory(directory)?;
+        let start =
+            Segments::open(disk.clone(), directory, control.system, size)?.create_first()?;
+        let journal = Journal { end: start, ..Journal::default() };
+        let first = Checkpoint {
+            journal,
+            next_number: FIRST_NUMBER,
+            next_id: FIRST_USER_ID,
+            sequences: BTreeMap::new(),
+        };
+        let store = Store::open(directory)?;
+        store.fold(store.seal(), &Horizons::new(), start, &first.encode())?;
+        drop(store);
+        disk.sync_directory(&directory.join(wakeline_store::DIRECTORY))?;
+
+        let config = Arc::new(Config::fixed(Settings::default()));
+        let engine = Engine::start(disk.clone(), directory, control, config, Role::Primary)?;
+        let backend = engine.backends.register(BackendKind::Worker("bootstrap"))?;
+        let transaction =
+            Transaction::begin(&engine, &backend, FIRST_DATABASE, TransactionOptions::default());
+        transaction.create(Object::Database(Arc::new(Database {
+            id: FIRST_DATABASE,
+            name: "postgres".into(),
+        })))?;
+        transaction.commit(wakeline_settings::SynchronousCommit::On)?;
+        engine.stop_writing()?;
+        engine.close()?;
+        control.write(&*disk, directory)
+    }
+
+    /// Recovers a data directory and starts the engine's threads. They hold the engine, so end it
+    /// with [`stop_writing`](Self::stop_writing) and [`close`](Self::close).
+    pub fn open(
+        disk: SharedDisk,
+        directory: &Path,
+        config: Arc<Config>,
+        role: Role,
+    ) -> Result<Arc<Engine>> {
+        Engine::start(disk, directory, Control::read(directory)?, config, role)
+    }
+
+    fn start(
+        disk: SharedDisk,
+        directory: &Path,
+        control: Control,
+        config: Arc<Config>,
+        role: Role,
+    ) -> Result<Arc<Engine>> {
+        let (engine, mut replayer) = Engine::load(disk, directory, control, config, role)?;
+        let started =
+            engine.spawn_worker("checkpointer", Engine::run_checkpointer).and_then(|()| {
+                engine.recover(&mut replayer, role)?;
+                let flusher = engine.clone();
+                *engine.threads.flusher.lock() =
+                    Some(spawn("flusher", move || flusher.run_flusher())?);
+                match role {
+                    Role::Primary => engine.begin_writing()?,
+                    Role::Standby => engine.spawn_worker("startup", |engine, backend| {
+                        replayer.follow(engine, backend)
+                    })?,
+                }
+                engine.spawn_worker("slot keeper", Engine::run_keeper)
+            });
+        started.inspect_err(|_| engine.stop_threads())?;
+        Ok(engine)
+    }
+
+    /// Builds the engine as of its last checkpoint, with no thread running.
+    pub(crate) fn load(
+        disk: SharedDisk,
+        directory: &Path,
+        control: Control,
+        config: Arc<Config>,
+        role: Role,
+    ) -> Result<(Arc<Engine>, Replayer)> {
+        let store = Store::open(directory)?;
+        let missing = || {
+            Error::corrupt(format!("file \"{}\" holds no checkpoint", wakeline_store::DATA_FILE))
+        };
+        let checkpoint = Checkpoint::decode(&store.checkpoint()?.ok_or_else(missing)?)?;
+        let journal = &checkpoint.journal;
+
+        let segments =
+            Segments::open(disk.clone(), directory, control.system, control.segment_size()?)?;
+        let author = if role == Role::Primary { Author::ThisNode } else { Author::Upstream };
+        let tip = wakeline_wal::recover(&segments, journal.restart(), journal.tip(), author)?;
+        require_log_to(store.high_water()?, tip.end, &segments)?;
+
+        let engine = Arc::new(Engine {
+            directory: directory.to_owned(),
+            slots: Slots::open(
+                disk,
+                directory,
+                segments.oldest(),
+                config.current().max_replication_slots,
+            )?,
+            wal: Wal::new(segments, tip),
+            catalog: load_catalog(&store, journal.last_commit)?,
+            store,
+            readers: Arc::default(),
+            senders: Arc::default(),
+            backends: Arc::new(Backends::new(&config.current())),
+            config,
+            locks: Default::default(),
+            row_locks: Default::default(),
+            sequences: Sequences::new(&checkpoint.sequences),
+            journal: Mutex::new(journal.clone()),
+            waiting: Default::default(),
+            next_number: checkpoint.next_number.into(),
+            next_id: checkpoint.next_id.0.into(),
+            visible: journal.last_commit.0.into(),
+            in_recovery: true.into(),
+            replay: Default::default(),
+            proposing: Mutex::new(()),
+            horizon_moved: Notifier::default(),
+            reservations: Mutex::default(),
+            reservations_changed: Notifier::default(),
+            checkpoints: Default::default(),
+            threads: Threads::default(),
+        });
+        engine.checkpoints.resume_from(journal);
+        let replayer = Replayer::resume(&engine, journal)?;
+        Ok((engine, replayer))
+    }
+
+    pub(crate) fn recover(&self, replayer: &mut Replayer, role: Role) -> Result<()> {
+        let backend = self.backends.register(BackendKind::Worker("startup"))?;
+        // A delayed standby applies only what it must to be consistent.
+        let delayed = role == Role::Standby
+            && self.config.current().recovery_min_apply_delay > Duration::ZERO;
+        let end = if delayed { self.store.high_water()? } else { self.wal.flushed() };
+        replayer.recover_to(self, &backend, end)?;
+
+        let oldest = self.wal.segments().oldest();
+        self.slots.invalidate(Invalidation::WalRemoved, |slot| {
+            slot.state.restart_lsn.is_some_and(|restart| restart < oldest)
+        })?;
+        // A crash may have come between a database's drop and its slots'. A higher id is of a
+        // database that a delayed replay has not reached.
+        let (catalog, unseen) =
+            (self.current_catalog(), self.next_id.load(std::sync::atomic::Ordering::Acquire));
+        self.slots.drop_in_databases(|database| {
+            database.0 < unseen && catalog.database(database).is_none()
+        })
+    }
+
+    /// Ends recovery. The record is flushed before any commit, so no standby can miss a `wal_level`.
+    fn begin_writing(&self) -> Result<()> {
+        self.in_recovery.store(false, std::sync::atomic::Ordering::Release);
+        let logical = self.config.current().wal_level == WalLevel::Logical;
+        self.wal
+            .wait_for_flush(self.log(&Record::Startup { id: random_u64(), logical }, &[]).end())?;
+        self.finish_startup()
+    }
+
+    fn run_flusher(&self) {
+        let mut watched = self.wal.flushed();
+        while self.wal.wait_for_appends() {
+            self.wal.flush(|flushed| self.reveal(flushed)).unwrap_or_else(|cause| halt(&cause));
+            if self.wal.flushed().bytes_since(watched) >= WATCH_EVERY_BYTES {
+                watched = self.wal.flushed();
+                self.threads.log_grew.notify();
+                self.request_checkpoint_if_due();
+            }
+        }
+    }
+
+    fn spawn_worker(
+        self: &Arc<Self>,
+        name: &'static str,
+        work: impl FnOnce(&Engine, &Backend) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let (engine, registered) =
+            (self.clone(), self.backends.register(BackendKind::Worker(name))?);
+        let backend = Arc::clone(&registered);
+        let thread = spawn(name, move || match work(&engine, &registered) {
+            Err(cause) if cause.code != SqlState::ADMIN_SHUTDOWN => halt(&cause),
+            _ => {}
+        })?;
+        self.threads.workers.lock().push((backend, thread));
+        Ok(())
+    }
+
+    /// Newest first, because the replayer may be waiting for the checkpointer.
+    fn stop_workers(&self) {
+        let workers = std::mem::take(&mut *self.threads.workers.lock());
+        for (backend, thread) in workers.into_iter().rev() {
+            backend.terminate(Backend::administrator_command());
+            drop(thread.join());
+        }
+    }
+
+    /// Stops as a crash would, except that what was appended is flushed.
+    pub(crate) fn stop_threads(&self) {
+        self.stop_workers();
+        self.wal.close();
+        let flusher = self.threads.flusher.lock().take();
+        drop(flusher.map(JoinHandle::join));
+    }
+
+    /// The last checkpoint. Call it once the clients and the receiver have gone; senders can go on.
+    pub fn stop_writing(&self) -> Result<()> {
+        self.stop_workers();
+        if !self.in_recovery() {
+            self.return_unused_sequence_values();
+        }
+        self.wal.wait_for_flush(self.wal.tip().end)?;
+        self.fold(&*self.backends.register(BackendKind::Worker("checkpointer"))?)
+    }
+
+    /// Saves the slots as the senders left them, and ends the last thread.
+    pub fn close(&self) -> Result<()> {
+        self.stop_threads();
+        self.slots.save()
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let guarded = move || {
+        let _vital = HaltOnPanic;
+        work();
+    };
+    std::thread::Builder::new().name(name.into()).spawn(guarded).map_err(|cause| {
+        Error::new(
+            SqlState::INSUFFICIENT_RESOURCES,
+            format!("could not start the {name} thread: {cause}"),
+        )
+    })
+}
+
+/// A base that is ahead of its log holds parts of commits, and can never become consistent.
+fn require_log_to(high_water: Lsn, end: Lsn, segments: &Segments) -> Result<()> {
+    if end >= high_water {
+        return Ok(());
+    }
+    let file = segments.file_name(end);
+    Err(Error::corrupt(format!(
+        "the log ends at {end}, in file \"{file}\", but the store needs it up to {high_water}"
+    ))
+    .hint("If this is a base backup, it lacks its log: take it with -X stream or -X fetch."))
+}
+
+/// Versions after the checkpoint, which an unfinished fold may have left, come again by replay.
+fn load_catalog(store: &Store, up_to: CommitNo) -> Result<Catalog> {
+    let catalog = Catalog::default();
+    for database in store.folded_databases()? {
+        let versions = store.folded_versions(Space::catalog(database))?;
+        for (key, version) in
+            versions.into_iter().rev().filter(|(_, version)| version.commit <= up_to)
+        {
+            let id =
+                key.try_into().map_err(|_| Error::corrupt("a catalog row has an invalid key"))?;
+            let object = version.is_row().then(|| Object::decode(&version.value)).transpose()?;
+            catalog.put(version.commit, Oid(u32::from_be_bytes(id)), object);
+        }
+    }
+    Ok(catalog)
+}

@@ -1,0 +1,260 @@
+//! Applying the log from disk: crash recovery, and a standby's endless version of it.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use wakeline_store::Stamp;
+use wakeline_types::{
+    Backend, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, WaitEvent, Xid,
+};
+use wakeline_wal::{Changes, Header, Kind, Reader, Record};
+
+use crate::Engine;
+use crate::journal::Journal;
+use crate::staged::Staged;
+
+/// While catching up, waiters hear of progress this often rather than after each record.
+const REPORT_EVERY_BYTES: u64 = 256 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PauseState {
+    #[default]
+    Running,
+    Requested,
+    Paused,
+}
+
+#[derive(Default)]
+pub(crate) struct ReplayControl {
+    replayed: AtomicU64,
+    pub progress: Notifier,
+    pause: Mutex<PauseState>,
+    /// Mirrors `pause != Running`, which is tested for each record.
+    pausing: AtomicBool,
+    pause_changed: Notifier,
+}
+
+impl Engine {
+    /// The end of the last record that was applied from the log.
+    pub fn replayed(&self) -> Lsn {
+        Lsn(self.replay.replayed.load(Ordering::Acquire))
+    }
+
+    /// Fires after [`replayed`](Self::replayed) moves.
+    pub fn replay_notifier(&self) -> &Notifier {
+        &self.replay.progress
+    }
+
+    fn require_standby(&self) -> Result<()> {
+        if !self.in_recovery() {
+            return Err(Error::new(
+                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+                "recovery is not in progress",
+            )
+            .hint("Recovery control functions can only be executed during recovery."));
+        }
+        Ok(())
+    }
+
+    /// Pauses or resumes replay. The log is still received.
+    pub fn pause_replay(&self, pause: bool) -> Result<()> {
+        self.require_standby()?;
+        let mut state = self.replay.pause.lock();
+        *state = match *state {
+            _ if !pause => PauseState::Running,
+            PauseState::Running => PauseState::Requested,
+            pausing => pausing,
+        };
+        self.replay.pausing.store(pause, Ordering::Release);
+        drop(state);
+        self.replay.pause_changed.notify();
+        Ok(())
+    }
+
+    pub fn pause_state(&self) -> Result<PauseState> {
+        self.require_standby().map(|()| *self.replay.pause.lock())
+    }
+
+    /// Whether replay must stand still, which it then counts as doing.
+    fn acknowledge_pause(&self) -> bool {
+        self.replay.pausing.load(Ordering::Acquire) && {
+            let mut state = self.replay.pause.lock();
+            if *state == PauseState::Requested {
+                *state = PauseState::Paused;
+            }
+            *state == PauseState::Paused
+        }
+    }
+}
+
+pub(crate) struct Replayer {
+    reader: Reader,
+    position: Lsn,
+    open: HashMap<Xid, Staged>,
+}
+
+/// Why [`Replayer::advance`] stopped.
+enum Halted {
+    AtEnd,
+    Paused,
+    Delayed(Duration),
+}
+
+impl Replayer {
+    /// Rebuilds the transactions that were open at the checkpoint, and stands at its end.
+    pub fn resume(engine: &Engine, checkpoint: &Journal) -> Result<Replayer> {
+        let mut replayer = Replayer {
+            reader: engine.wal.reader(),
+            position: checkpoint.restart(),
+            open: HashMap::new(),
+        };
+        while replayer.position < checkpoint.end {
+            let header = replayer.reader.header(replayer.position)?;
+            if matches!(Kind::of(&header)?, Kind::Chunk | Kind::Rollback)
+                && let (record @ (Record::Chunk { xid, .. } | Record::Rollback { xid, .. }), body) =
+                    replayer.reader.record(&header)?
+                && checkpoint.open.contains_key(&xid)
+            {
+                stage(engine, &mut replayer.open, &header, &record, body)?;
+            }
+            replayer.position = header.end();
+        }
+        engine.replay.replayed.store(checkpoint.end.0, Ordering::Release);
+        Ok(replayer)
+    }
+
+    /// Replays to `end`, with no delay.
+    pub fn recover_to(&mut self, engine: &Engine, backend: &Backend, end: Lsn) -> Result<()> {
+        self.advance(engine, backend, end, Duration::ZERO).map(drop)
+    }
+
+    /// Replays whatever is flushed, until `backend` is terminated.
+    pub fn follow(mut self, engine: &Engine, backend: &Backend) -> Result<()> {
+        let notifiers =
+            [engine.wal.flush_notifier(), engine.config.changed(), &engine.replay.pause_changed];
+        let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
+        loop {
+            let delay = engine.config.current().recovery_min_apply_delay;
+            let (event, deadline) =
+                match self.advance(engine, backend, engine.wal.flushed(), delay)? {
+                    Halted::AtEnd => (WaitEvent::new("Activity", "RecoveryWalStream"), None),
+                    Halted::Paused => (WaitEvent::new("IPC", "RecoveryPause"), None),
+                    Halted::Delayed(left) => (
+                        WaitEvent::new("Timeout", "RecoveryApplyDelay"),
+                        Some(Instant::now() + left),
+                    ),
+                };
+            // Waiting for the checkpointer uses the same latch, and may have taken a wake-up.
+            if deadline.is_some()
+                || engine.acknowledge_pause()
+                || self.position >= engine.wal.flushed()
+            {
+                backend.sleep(event, deadline)?;
+            }
+        }
+    }
+
+    fn advance(
+        &mut self,
+        engine: &Engine,
+        backend: &Backend,
+        end: Lsn,
+        delay: Duration,
+    ) -> Result<Halted> {
+        let mut reported = self.position;
+        let halted = loop {
+            backend.check()?;
+            if engine.acknowledge_pause() {
+                break Halted::Paused;
+            }
+            if self.position >= end {
+                break Halted::AtEnd;
+            }
+            if let Some(left) = self.replay_next(engine, backend, delay)? {
+                break Halted::Delayed(left);
+            }
+            engine.replay.replayed.store(self.position.0, Ordering::Release);
+            if self.position.bytes_since(reported) >= REPORT_EVERY_BYTES {
+                reported = self.position;
+                engine.replay.progress.notify();
+            }
+        };
+        if self.position > reported {
+            engine.replay.progress.notify();
+        }
+        Ok(halted)
+    }
+
+    /// Applies one record, or returns how much longer `delay` holds it back.
+    fn replay_next(
+        &mut self,
+        engine: &Engine,
+        backend: &Backend,
+        delay: Duration,
+    ) -> Result<Option<Duration>> {
+        let header = self.reader.header(self.position)?;
+        let (record, body) = self.reader.record(&header)?;
+        if let Record::Commit(commit) = &record {
+            if !delay.is_zero()
+                && let Some(left) = delay.checked_sub(Timestamp::now().since(commit.time))
+            {
+                return Ok(Some(left));
+            }
+            engine.wait_for_checkpointer(backend)?;
+        }
+        let staged = stage(engine, &mut self.open, &header, &record, body)?;
+        let aftermath = engine.apply(&mut engine.journal.lock(), &header, &record, staged.as_ref());
+        self.position = header.end();
+        match record {
+            Record::Commit(commit) => {
+                engine.visible.store(commit.number.0, Ordering::Release);
+                engine.finish_commit(aftermath)?;
+            }
+            Record::Startup { .. } => engine.finish_startup()?,
+            Record::Horizon { .. } => engine.horizon_moved.notify(),
+            Record::Sequence { counter, reserved } => engine.sequences.restore(counter, reserved),
+            _ => {}
+        }
+        engine.request_checkpoint_if_due();
+        Ok(None)
+    }
+}
+
+/// Brings the open transactions up to date with a record. Returns the one that it commits.
+/// A change's stamp is its position.
+fn stage(
+    engine: &Engine,
+    open: &mut HashMap<Xid, Staged>,
+    header: &Header,
+    record: &Record,
+    body: &[u8],
+) -> Result<Option<Staged>> {
+    let add_changes = |staged: &mut Staged, database: Oid| {
+        for change in Changes::new(header.payload_start(), body) {
+            let (position, change) = change?;
+            staged.stage(database, &change, Stamp(position.0))?;
+        }
+        engine.store.spill_if_large(&staged.writes)
+    };
+    match *record {
+        Record::Chunk { database, xid } => add_changes(open.entry(xid).or_default(), database)?,
+        Record::Commit(ref commit) => {
+            let staged =
+                open.remove(&commit.xid).or_else(|| commit.chunks.is_empty().then(Staged::default));
+            let mut staged = staged.ok_or_else(|| {
+                Error::corrupt(format!("the commit at {} lacks its earlier changes", header.start))
+            })?;
+            add_changes(&mut staged, commit.database)?;
+            return Ok(Some(staged));
+        }
+        Record::Rollback { xid, from } => {
+            open.entry(xid).or_default().undo(Stamp(from.0), Stamp(header.start.0))
+        }
+        Record::Abort { xid } => drop(open.remove(&xid)),
+        Record::Startup { .. } => open.clear(),
+        Record::Horizon { .. } | Record::Sequence { .. } | Record::Padding => {}
+    }
+    Ok(None)
+}

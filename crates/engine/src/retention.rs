@@ -1,0 +1,142 @@
+//! Freeing old log, and giving up the slots that hold too much of it for too long.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use wakeline_settings::Settings;
+use wakeline_slots::{Invalidation, LogExtent, SlotName, SlotStatus};
+use wakeline_types::{Backend, Lsn, Result, Timestamp};
+
+use crate::Engine;
+
+/// How much log a checkpoint leaves beyond what recovery, slots and `wal_keep_size` need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keep {
+    Needed,
+    /// Up to half of `max_wal_size`. Memory forces checkpoints far more often than a standby
+    /// without a slot could bear to lose the log.
+    Recent,
+}
+
+#[derive(Default)]
+pub(crate) struct Watch {
+    warned: BTreeSet<SlotName>,
+}
+
+impl Engine {
+    pub(crate) fn log_extent<'a>(&self, settings: &'a Settings) -> LogExtent<'a> {
+        LogExtent { end: self.wal.flushed(), size: self.wal.segments().size(), settings }
+    }
+
+    pub(crate) fn free_log(&self, keep: Keep) -> Result<()> {
+        let settings = self.config.current();
+        let extent = self.log_extent(&settings);
+        let needed = extent.size.round_down(self.checkpoints.redo());
+        // A slot past the cap is spared while recovery needs the same log.
+        let cap = extent.cap().min(needed);
+        let past_cap =
+            |slot: &SlotStatus| slot.state.restart_lsn.is_some_and(|restart| restart < cap);
+        self.slots.invalidate(Invalidation::WalRemoved, past_cap)?;
+        self.expire_idle_slots(&settings)?;
+        self.slots.save()?;
+
+        let recent = if keep == Keep::Recent { settings.max_wal_size / 2 } else { 0 };
+        let floor =
+            self.slots.raise_floor(needed.min(extent.keeping(settings.wal_keep_size.max(recent))));
+        let recycle_after = self.disk_shortage(&settings)?.is_none().then_some(extent.end);
+        self.wal.segments().remove_before(floor, recycle_after)
+    }
+
+    /// Returns how long until the next slot's time is up.
+    fn expire_idle_slots(&self, settings: &Settings) -> Result<Option<Duration>> {
+        let Some(timeout) = settings.idle_replication_slot_timeout else { return Ok(None) };
+        let now = Timestamp::now();
+        let left = |slot: &SlotStatus| {
+            let since = slot.inactive_since.filter(|_| slot.state.restart_lsn.is_some())?;
+            Some(timeout.saturating_sub(now.since(since)))
+        };
+        self.slots
+            .invalidate(Invalidation::IdleTimeout, |slot| left(slot) == Some(Duration::ZERO))?;
+        Ok(self.slots.list().iter().filter_map(left).min())
+    }
+
+    /// The free space that should be kept, if there is less.
+    fn disk_shortage(&self, settings: &Settings) -> Result<Option<u64>> {
+        let Some(reserve) = settings.slot_disk_reserve else { return Ok(None) };
+        let space = self.wal.segments().space()?;
+        Ok(Some(reserve.min(space.total_bytes / 10)).filter(|reserve| space.free_bytes < *reserve))
+    }
+
+    /// The keeper's round over the slots. Returns when it should look again.
+    pub(crate) fn watch_slots(
+        &self,
+        watch: &mut Watch,
+        backend: &Backend,
+    ) -> Result<Option<Instant>> {
+        let settings = self.config.current();
+        self.warn_of_laggards(watch, &settings);
+        self.defend_disk(&settings, backend)?;
+        Ok(self.expire_idle_slots(&settings)?.map(|left| Instant::now() + left))
+    }
+
+    /// Once for each slot, until it has caught up.
+    fn warn_of_laggards(&self, watch: &mut Watch, settings: &Settings) {
+        let extent = self.log_extent(settings);
+        let mut lagging = BTreeSet::new();
+        for SlotStatus { state, active_pid, creating, .. } in self.slots.list() {
+            let behind = state
+                .restart_lsn
+                .filter(|restart| !creating && *restart < extent.keeping(settings.max_wal_size));
+            let Some(restart) = behind else { continue };
+            if !watch.warned.contains(&state.name) {
+                tracing::warn!(
+                    "replication slot \"{}\" is {} and keeps {} MB of log; if it is abandoned, drop it with pg_drop_replication_slot()",
+                    state.name,
+                    if active_pid.is_some() { "in use" } else { "not in use" },
+                    extent.end.bytes_since(restart) >> 20,
+                );
+            }
+            lagging.insert(state.name);
+        }
+        watch.warned = lagging;
+    }
+
+    /// Near a full disk, frees what log it can, and then gives up slots, the furthest behind first.
+    fn defend_disk(&self, settings: &Settings, backend: &Backend) -> Result<()> {
+        let extent = self.log_extent(settings);
+        let mut freed_first = false;
+        while let Some(reserve) = self.disk_shortage(settings)? {
+            // Something else is filling the disk if only this little would be won.
+            let worth_freeing = extent.keeping((reserve / 8).max(2 * extent.size.bytes()));
+            if self.wal.segments().oldest() >= worth_freeing {
+                break;
+            }
+            if !std::mem::replace(&mut freed_first, true) {
+                self.fold(backend)?;
+            } else {
+                let needless = worth_freeing
+                    .min(extent.size.round_down(self.checkpoints.redo()))
+                    .min(extent.keeping(settings.wal_keep_size));
+                let restarts = self
+                    .slots
+                    .list()
+                    .into_iter()
+                    .filter(|slot| !slot.creating)
+                    .filter_map(|slot| slot.state.restart_lsn);
+                let Some(furthest): Option<Lsn> =
+                    restarts.min().filter(|restart| *restart < needless)
+                else {
+                    break;
+                };
+                tracing::warn!(
+                    "the disk is nearly full, so the slot furthest behind is given up; see slot_disk_reserve"
+                );
+                self.slots.invalidate(Invalidation::WalRemoved, |slot| {
+                    slot.state.restart_lsn == Some(furthest)
+                })?;
+            }
+            self.free_log(Keep::Needed)?;
+        }
+        Ok(())
+    }
+}

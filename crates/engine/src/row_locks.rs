@@ -1,0 +1,97 @@
+//! Row locks. A written row's lock is its entry in the writer's write set, so this only lists who
+//! writes to each space.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use wakeline_store::{Key, SharedWriteSet};
+use wakeline_types::{Oid, Result};
+
+use crate::locks::Owner;
+
+const STRIPES: usize = 256;
+
+pub(crate) struct Writer {
+    pub owner: Owner,
+    writes: SharedWriteSet,
+    /// Counts the times that it has let go of rows.
+    releases: AtomicU64,
+}
+
+impl Writer {
+    pub fn new(owner: Owner, writes: SharedWriteSet) -> Arc<Writer> {
+        Arc::new(Writer { owner, writes, releases: AtomicU64::new(0) })
+    }
+
+    pub fn note_release(&self) {
+        self.releases.fetch_add(1, Ordering::AcqRel);
+    }
+}
+
+/// Another transaction that has written the key.
+pub(crate) struct Rival {
+    pub writer: Arc<Writer>,
+    releases_seen: u64,
+}
+
+impl Rival {
+    pub fn has_let_go(&self) -> bool {
+        self.writer.releases.load(Ordering::Acquire) != self.releases_seen
+    }
+}
+
+pub(crate) struct RowLocks {
+    writers: RwLock<HashMap<Oid, Vec<Arc<Writer>>>>,
+    stripes: [Mutex<()>; STRIPES],
+}
+
+impl Default for RowLocks {
+    fn default() -> RowLocks {
+        RowLocks { writers: RwLock::default(), stripes: std::array::from_fn(|_| Mutex::new(())) }
+    }
+}
+
+impl RowLocks {
+    pub fn join(&self, space: Oid, writer: &Arc<Writer>) {
+        self.writers.write().entry(space).or_default().push(writer.clone());
+    }
+
+    pub fn leave(&self, spaces: impl Iterator<Item = Oid>, writer: &Arc<Writer>) {
+        let mut writers = self.writers.write();
+        for space in spaces {
+            let others = writers.entry(space).or_default();
+            others.retain(|other| !Arc::ptr_eq(other, writer));
+            if others.is_empty() {
+                writers.remove(&space);
+            }
+        }
+    }
+
+    /// Keeps other writers from `key` while the guard lives, unless one has written it already.
+    /// Without the stripe, two could each find the key free and then both write it.
+    pub fn claim(
+        &self,
+        space: Oid,
+        key: &Key,
+        owner: Owner,
+    ) -> Result<Result<MutexGuard<'_, ()>, Rival>> {
+        let stripe = self.stripes[crc32c::crc32c(key) as usize % STRIPES].lock();
+        for writer in self
+            .writers
+            .read()
+            .get(&space)
+            .into_iter()
+            .flatten()
+            .filter(|writer| writer.owner != owner)
+        {
+            // Read first, so that a release after the test below is noticed.
+            let releases_seen = writer.releases.load(Ordering::Acquire);
+            if writer.writes.read().holds(key)? {
+                return Ok(Err(Rival { writer: writer.clone(), releases_seen }));
+            }
+        }
+        Ok(Ok(stripe))
+    }
+}

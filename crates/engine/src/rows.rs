@@ -1,0 +1,346 @@
+//! Writing rows: constraints, row locks, and what a writer does when another got there first.
+//!
+//! Values are one for each of the table's columns, dropped ones null, already of their types.
+
+use wakeline_catalog::{ReplicaIdentity, Table};
+use wakeline_store::{Key, MAX_KEY_BYTES, Op, Version, View};
+use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
+use wakeline_value::{Style, Value, row};
+use wakeline_wal::Change;
+
+use crate::cursor::{encode_key, space_of};
+use crate::staged::{Write, writes_of};
+use crate::transaction::Work;
+use crate::{RowId, Transaction};
+
+pub const MAX_ROW_BYTES: usize = 128 << 20;
+
+/// What stood in the way of a write.
+enum Obstacle {
+    /// The row has a newer committed version than the one that was read.
+    Changed,
+    /// This statement has already written the row.
+    Written,
+    KeyTaken,
+}
+
+impl Transaction {
+    pub fn insert(&self, table: &Table, values: &[Value]) -> Result<()> {
+        self.add_row(table, values, false)
+    }
+
+    /// `rewriting` marks a copy of a row that consumers already have.
+    pub(crate) fn add_row(&self, table: &Table, values: &[Value], rewriting: bool) -> Result<()> {
+        self.require_writable("INSERT")?;
+        let (xid, space, row) = (self.xid()?, table.space, &encode_row(table, values)?);
+        let key = &match table.primary_key {
+            Some(_) => primary_key(table, values)?,
+            None => hidden_key([xid.0, self.work.borrow().next_stamp.0]),
+        };
+        let change = if rewriting {
+            Change::Rewrite { space, key, row }
+        } else {
+            Change::Insert { space, key, row }
+        };
+        if table.primary_key.is_none() {
+            return self.record(&change);
+        }
+        match self.write_locked(space, &change, None)? {
+            None => Ok(()),
+            Some(_) => Err(duplicate_key(table, values, rewriting)),
+        }
+    }
+
+    /// Replaces the row that a cursor read as `values` with what `change` makes of it.
+    ///
+    /// If another transaction changed the row first, then under READ COMMITTED `change` is called
+    /// again with the newer values and `true`; it must test the `WHERE` clause again, and return
+    /// `None` if that fails. Returns the new values, or `None` if no row was updated.
+    pub fn update(
+        &self,
+        table: &Table,
+        id: RowId,
+        values: Vec<Value>,
+        mut change: impl FnMut(&[Value], bool) -> Result<Option<Vec<Value>>>,
+    ) -> Result<Option<Vec<Value>>> {
+        self.require_writable("UPDATE")?;
+        self.modify(table, id, values, |id, old, again| {
+            let Some(new) = change(old, again)? else { return Ok(None) };
+            let (row, old_key) = (&encode_row(table, &new)?, id.key.row_key());
+            let key = &if table.primary_key.is_some() {
+                primary_key(table, &new)?
+            } else {
+                old_key.to_vec()
+            };
+            let moved = key != old_key;
+            let logs_old = moved || table.replica_identity == ReplicaIdentity::Full;
+            let identity = &if logs_old { identity(table, old) } else { Vec::new() };
+            let change = Change::Update {
+                space: table.space,
+                key,
+                old_key: if moved { old_key } else { &[] },
+                identity,
+                row,
+            };
+            match self.write_locked(table.space, &change, Some(id))? {
+                Some(Obstacle::KeyTaken) => Err(duplicate_key(table, &new, false)),
+                obstacle => Ok(Some(obstacle.map_or(Ok(new), Err))),
+            }
+        })
+    }
+
+    /// Deletes the row that a cursor read as `values`. If another transaction changed it first,
+    /// `still_matches` is asked about the newer values. Returns the values that were deleted.
+    pub fn delete(
+        &self,
+        table: &Table,
+        id: RowId,
+        values: Vec<Value>,
+        mut still_matches: impl FnMut(&[Value]) -> Result<bool>,
+    ) -> Result<Option<Vec<Value>>> {
+        self.require_writable("DELETE")?;
+        self.modify(table, id, values, |id, old, again| {
+            if again && !still_matches(old)? {
+                return Ok(None);
+            }
+            let change = Change::Delete {
+                space: table.space,
+                key: id.key.row_key(),
+                identity: &identity(table, old),
+            };
+            Ok(Some(
+                self.write_locked(table.space, &change, Some(id))?
+                    .map_or_else(|| Ok(old.to_vec()), Err),
+            ))
+        })
+    }
+
+    /// Repeats `attempt` on newer versions of the row until it is written, gone or passed over.
+    fn modify(
+        &self,
+        table: &Table,
+        mut id: RowId,
+        mut values: Vec<Value>,
+        mut attempt: impl FnMut(&RowId, &[Value], bool) -> Result<Option<Result<Vec<Value>, Obstacle>>>,
+    ) -> Result<Option<Vec<Value>>> {
+        self.xid()?;
+        let mut again = false;
+        loop {
+            match attempt(&id, &values, again)? {
+                Some(Ok(written)) => return Ok(Some(written)),
+                Some(Err(Obstacle::Changed)) if self.keeps_snapshot() => {
+                    return Err(concurrent_update());
+                }
+                Some(Err(Obstacle::Changed)) => {
+                    let Some((key, newest)) = self.follow(table, id)? else { return Ok(None) };
+                    table.decode_row(&newest.value, |_| true, &mut values)?;
+                    (id, again) = (RowId { key, commit: newest.commit }, true);
+                }
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    /// Finds what became of a row, through updates and moves. The statement's snapshot keeps
+    /// every version on the way.
+    fn follow(
+        &self,
+        table: &Table,
+        RowId { mut key, commit: mut seen }: RowId,
+    ) -> Result<Option<(Key, Version)>> {
+        let (store, now) = (&self.engine.store, self.engine.visible());
+        loop {
+            let newest = store.get(&key, View::committed(now))?;
+            let (mut version, mut first_break) = (newest.clone(), None);
+            while let Some(later) = version.filter(|version| version.commit > seen) {
+                version = store.get(&key, View::committed(later.commit.previous()))?;
+                first_break = Some(later).filter(|later| later.op != Op::Update).or(first_break);
+            }
+            // A row that moved here may have moved on within the same commit.
+            let moved_on = || newest.clone().filter(|newest| !newest.is_row());
+            match first_break.or_else(moved_on) {
+                None => return Ok(newest.map(|newest| (key, newest))),
+                Some(Version { op: Op::Delete, value, commit }) if !value.is_empty() => {
+                    self.backend.check()?;
+                    (key, seen) = (space_of(table).key(&value), commit);
+                }
+                Some(Version { op: Op::Displace, .. }) => return Err(concurrent_update()),
+                Some(_) => return Ok(None),
+            }
+        }
+    }
+
+    /// Takes the locks that `change` needs, stages it and logs it. `read` is the version that it
+    /// replaces. Only `KeyTaken` can come after something was staged, and that is an error.
+    fn write_locked(
+        &self,
+        space: Oid,
+        change: &Change<'_>,
+        read: Option<&RowId>,
+    ) -> Result<Option<Obstacle>> {
+        let work = &mut *self.work.borrow_mut();
+        work.held.write_in(&self.engine, space, &work.staged);
+        for write in writes_of(self.database, change).into_iter().flatten() {
+            let replaces = read.filter(|_| write.op != Op::Insert).map(|id| id.commit);
+            if let Some(obstacle) = self.claim(work, space, write, replaces)? {
+                return Ok(Some(obstacle));
+            }
+        }
+        self.log_staged(work, change).map(|()| None)
+    }
+
+    fn claim(
+        &self,
+        work: &Work,
+        space: Oid,
+        write: Write<'_>,
+        replaces: Option<CommitNo>,
+    ) -> Result<Option<Obstacle>> {
+        let (engine, owner, writes) = (&self.engine, work.held.owner, &work.staged.writes);
+        let patience = self.patience();
+        let _stripe = loop {
+            match engine.row_locks.claim(space, &write.key, owner)? {
+                Ok(stripe) => break stripe,
+                Err(rival) => engine.locks.wait_for_writer(
+                    owner,
+                    &self.backend,
+                    rival.writer.owner,
+                    || rival.has_let_go(),
+                    patience,
+                )?,
+            }
+        };
+        // Read after the test for rivals: one that has let go has already published.
+        let view = View { snapshot: CommitNo::MAX, own: Some((writes, work.next_stamp)) };
+        let newest = engine.store.get(&write.key, view)?;
+        let obstacle = match (replaces, newest) {
+            (None, newest) => {
+                newest.is_some_and(|newest| newest.is_row()).then_some(Obstacle::KeyTaken)
+            }
+            (Some(seen), Some(Version { commit: CommitNo::MAX, .. })) => {
+                let ours_since = seen != CommitNo::MAX
+                    || writes.read().written_since(&write.key, self.statement_start.get())?;
+                ours_since.then_some(Obstacle::Written)
+            }
+            (Some(seen), newest) => {
+                newest.is_none_or(|newest| newest.commit != seen).then_some(Obstacle::Changed)
+            }
+        };
+        if obstacle.is_none() {
+            writes.write().put(write.key, work.next_stamp, write.op, write.value);
+        }
+        Ok(obstacle)
+    }
+}
+
+fn concurrent_update() -> Error {
+    Error::new(
+        SqlState::SERIALIZATION_FAILURE,
+        "could not serialize access due to concurrent update",
+    )
+    .hint("Run the transaction again.")
+}
+
+fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
+    assert_eq!(values.len(), table.columns.len(), "a row has a value for each column");
+    if let Some((_, column)) = table
+        .live_columns()
+        .find(|(position, column)| column.not_null && values[*position].is_null())
+    {
+        let message = format!(
+            "null value in column \"{}\" of relation \"{}\" violates not-null constraint",
+            column.name, table.name
+        );
+        let shown = describe(table.live_columns().map(|(position, _)| &values[position]));
+        return Err(Error::new(SqlState::NOT_NULL_VIOLATION, message)
+            .detail(format!("Failing row contains ({shown}).")));
+    }
+    let mut bytes = Vec::with_capacity(256);
+    row::encode(values.iter(), &mut bytes);
+    if bytes.len() > MAX_ROW_BYTES {
+        let message = format!("row is too big: size {}, maximum size {MAX_ROW_BYTES}", bytes.len());
+        return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+    }
+    Ok(bytes)
+}
+
+fn primary_key(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
+    let key = encode_key(table, table.key_columns().iter().map(|position| &values[*position]));
+    if key.len() > MAX_KEY_BYTES {
+        let message = format!(
+            "primary key size {} exceeds maximum {MAX_KEY_BYTES} for table \"{}\"",
+            key.len(),
+            table.name
+        );
+        return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+            .hint("Use a hash of the value as the key."));
+    }
+    Ok(key)
+}
+
+/// The transaction and the stamp make a unique key with no counter to keep. Each number is its
+/// length and its significant bytes, so that keys sort in order of insertion.
+fn hidden_key(numbers: [u64; 2]) -> Vec<u8> {
+    let mut key = Vec::with_capacity(18);
+    for number in numbers {
+        let zeros = number.leading_zeros() as usize / 8;
+        key.push(8 - zeros as u8);
+        key.extend_from_slice(&number.to_be_bytes()[zeros..]);
+    }
+    key
+}
+
+/// The old row with all but its replica identity null, or nothing if it has none.
+fn identity(table: &Table, old: &[Value]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if table.replica_identity == ReplicaIdentity::Full
+        || (0..old.len()).any(|position| table.identifies(position))
+    {
+        let kept = old
+            .iter()
+            .enumerate()
+            .map(|(position, value)| if table.identifies(position) { value } else { &Value::Null });
+        row::encode(kept, &mut bytes);
+    }
+    bytes
+}
+
+fn duplicate_key(table: &Table, values: &[Value], rewriting: bool) -> Error {
+    let name = table.primary_key.as_ref().map_or("", |key| &key.name);
+    let columns: Vec<_> = table
+        .key_columns()
+        .iter()
+        .map(|position| wakeline_value::quote_identifier(&table.columns[*position].name))
+        .collect();
+    let key = format!(
+        "Key ({})=({})",
+        columns.join(", "),
+        describe(table.key_columns().iter().map(|position| &values[*position]))
+    );
+    let (message, detail) = match rewriting {
+        true => {
+            (format!("could not create unique index \"{name}\""), format!("{key} is duplicated."))
+        }
+        false => (
+            format!("duplicate key value violates unique constraint \"{name}\""),
+            format!("{key} already exists."),
+        ),
+    };
+    Error::new(SqlState::UNIQUE_VIOLATION, message).detail(detail)
+}
+
+/// Values for an error's detail, each cut short.
+fn describe<'a>(values: impl Iterator<Item = &'a Value>) -> String {
+    const SHOWN_BYTES: usize = 64;
+    let shown = values.map(|value| {
+        if value.is_null() {
+            return "null".to_owned();
+        }
+        let mut text = Vec::new();
+        value.write_text(&Style::default(), &mut text);
+        let text = String::from_utf8_lossy(&text);
+        let cut = text.floor_char_boundary(SHOWN_BYTES);
+        format!("{}{}", &text[..cut], if cut < text.len() { "..." } else { "" })
+    });
+    shown.collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,211 @@
+//! Placing new slots in the log, and showing them.
+
+use wakeline_feedback::{Answer, Holds};
+use wakeline_settings::WalLevel;
+use wakeline_slots::{
+    AcquiredSlot, Invalidation, LogicalSlot, SlotName, SlotState, SlotStatus, WalStatus,
+};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, WaitEvent};
+
+use crate::{Connection, Engine};
+
+/// A row of `pg_replication_slots`.
+#[derive(Clone, Debug)]
+pub struct SlotView {
+    pub status: SlotStatus,
+    pub wal_status: Option<WalStatus>,
+    pub safe_wal_size: Option<i64>,
+}
+
+fn not_ready(message: impl Into<String>) -> Error {
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
+
+impl Engine {
+    pub fn slot_views(&self) -> Vec<SlotView> {
+        let settings = self.config.current();
+        let extent = self.log_extent(&settings);
+        let view = |status: SlotStatus| SlotView {
+            wal_status: extent.status(&status.state),
+            safe_wal_size: extent.safe_bytes(&status.state),
+            status,
+        };
+        self.slots.list().into_iter().map(view).collect()
+    }
+}
+
+impl Connection {
+    /// The connection's database, if logical decoding can be done in it.
+    pub fn require_logical_decoding(&self) -> Result<Oid> {
+        let engine = self.engine();
+        if engine.config.current().wal_level < WalLevel::Logical {
+            return Err(not_ready("logical decoding requires \"wal_level\" >= \"logical\"")
+                .hint("Change the setting, and restart."));
+        }
+        if !engine.journal.lock().logical {
+            return Err(not_ready(
+                "logical decoding on standby requires \"wal_level\" >= \"logical\" on the primary",
+            ));
+        }
+        self.database().ok_or_else(|| {
+            not_ready("logical decoding requires a database connection")
+                .hint("Connect with replication=database.")
+        })
+    }
+
+    /// With `reserve`, the slot keeps the log from the last checkpoint on; without, from its first use.
+    pub fn create_physical_slot(
+        &self,
+        name: &str,
+        temporary: bool,
+        reserve: bool,
+    ) -> Result<SlotState> {
+        let engine = self.engine();
+        let restart_lsn = reserve.then(|| engine.checkpoints.redo());
+        let slot = engine.slots.create(
+            SlotState { restart_lsn, ..SlotState::physical(SlotName::new(name)?) },
+            temporary,
+            self.backend(),
+        )?;
+        slot.finish_creation()?;
+        slot.state()
+    }
+
+    /// Makes a slot that gets every transaction that commits after this returns. It waits for no
+    /// running transaction, and on a standby only for the primary's reply.
+    pub fn create_logical_slot(
+        &self,
+        name: &str,
+        plugin: &str,
+        temporary: bool,
+    ) -> Result<SlotState> {
+        let (engine, name) = (self.engine(), SlotName::new(name)?);
+        let database = self.require_logical_decoding()?;
+        // It holds all the log and today's catalog first, so nothing can go while its start is chosen.
+        let provisional = engine.visible();
+        let state = SlotState {
+            logical: Some(LogicalSlot {
+                database,
+                plugin: plugin.to_owned(),
+                confirmed_flush: Lsn::ZERO,
+            }),
+            restart_lsn: Some(Lsn::ZERO),
+            holds: Holds::catalog(provisional),
+            ..SlotState::physical(name)
+        };
+        let slot = engine.slots.create(state, temporary, self.backend())?;
+        if engine.in_recovery() {
+            self.reserve_upstream(provisional)?;
+        }
+        let (start, restart, last_commit) = {
+            let journal = engine.lock_journal();
+            (journal.end, journal.restart(), journal.last_commit)
+        };
+        engine.wal.wait_for_flush(start)?;
+        slot.confirm(start, restart, last_commit)?;
+        self.finish_logical_slot(&slot)
+    }
+
+    /// Invalidation passes over slots being created, so a lowered `wal_level` is looked for here.
+    fn finish_logical_slot(&self, slot: &AcquiredSlot) -> Result<SlotState> {
+        self.require_logical_decoding()?;
+        slot.finish_creation()?;
+        self.engine().invalidate_below_logical()?;
+        slot.state()
+    }
+
+    /// Returns once the primary keeps the catalog for this node, and all it removed before is replayed.
+    fn reserve_upstream(&self, catalog_xmin: CommitNo) -> Result<()> {
+        let (engine, backend) = (self.engine(), self.backend());
+        let ticket = engine.ask_reservation();
+        let notifiers = [&engine.reservations_changed, engine.config.changed()];
+        let answer =
+            backend.wait_for(WaitEvent::new("IPC", "SlotReservation"), &notifiers, || {
+                Ok(engine.reservation_answer(ticket, catalog_xmin))
+            })?;
+        let Answer::Granted(grant) = answer else {
+            return Err(not_ready(
+                "logical slots on a standby require \"hot_standby_feedback\" to be on",
+            )
+            .detail("Without it the primary may remove what the slot needs at any time.")
+            .hint("Turn it on here and on every standby between here and the primary."));
+        };
+        backend.wait_for(
+            WaitEvent::new("IPC", "WaitForWalReplay"),
+            &[engine.replay_notifier()],
+            || {
+                Ok((engine.replayed() >= grant.position && engine.visible() >= grant.catalog_xmin)
+                    .then_some(()))
+            },
+        )
+    }
+
+    /// Makes a slot at the position of `source`, which may be in use. `logical` says which kind the
+    /// caller expects; the other arguments default to the source's.
+    pub fn copy_slot(
+        &self,
+        source: &str,
+        name: &str,
+        logical: bool,
+        temporary: Option<bool>,
+        plugin: Option<&str>,
+    ) -> Result<SlotState> {
+        let (engine, name) = (self.engine(), SlotName::new(name)?);
+        let database = logical.then(|| self.require_logical_decoding()).transpose()?;
+        let read_source = || engine.slots.get(source).and_then(|status| copyable(status, database));
+        let before = read_source()?;
+        let mut state = SlotState { name, ..before.state };
+        if let (Some(logical), Some(plugin)) = (&mut state.logical, plugin) {
+            logical.plugin = plugin.to_owned();
+        }
+        let slot =
+            engine.slots.create(state, temporary.unwrap_or(before.temporary), self.backend())?;
+        // The source may have moved on, and what it needed may have gone, before the copy held it.
+        // Wherever it is now has been held all along.
+        let after = read_source()?.state;
+        let restart = after.restart_lsn.unwrap_or_default();
+        let Some(logical) = after.logical else {
+            slot.move_restart(restart)?;
+            slot.finish_creation()?;
+            return slot.state();
+        };
+        slot.confirm(
+            logical.confirmed_flush,
+            restart,
+            after.holds.catalog_xmin.unwrap_or_default(),
+        )?;
+        self.finish_logical_slot(&slot)
+    }
+}
+
+/// `database` is the caller's if it expects a logical slot.
+fn copyable(source: SlotStatus, database: Option<Oid>) -> Result<SlotStatus> {
+    let SlotState { name, restart_lsn, invalidation, .. } = &source.state;
+    let wrong_kind = |is, as_a| {
+        Error::new(
+            SqlState::FEATURE_NOT_SUPPORTED,
+            format!("cannot copy {is} replication slot \"{name}\" as a {as_a} replication slot"),
+        )
+    };
+    Err(match (source.state.database(), database) {
+        (Some(_), None) => wrong_kind("logical", "physical"),
+        (None, Some(_)) => wrong_kind("physical", "logical"),
+        (theirs, ours) if theirs != ours => {
+            not_ready(format!("replication slot \"{name}\" was not created in this database"))
+        }
+        _ if invalidation.is_some() => not_ready(format!(
+            "cannot copy invalidated replication slot \"{name}\""
+        ))
+        .detail(format!(
+            "It was invalidated due to \"{}\".",
+            invalidation.map_or("", Invalidation::as_str)
+        )),
+        _ if source.creating => {
+            not_ready(format!("cannot copy unfinished replication slot \"{name}\""))
+        }
+        _ if restart_lsn.is_none() => {
+            not_ready("cannot copy a replication slot that doesn't reserve WAL")
+        }
+        _ => return Ok(source),
+    })
+}

@@ -1,0 +1,81 @@
+//! An open transaction's effects. A primary builds them as statements run, and a standby builds
+//! the same from the log.
+
+use wakeline_catalog::{Draft, Object};
+use wakeline_store::{Key, Op, SharedWriteSet, Space, Stamp};
+use wakeline_types::{Oid, Result};
+use wakeline_wal::Change;
+
+#[derive(Default)]
+pub(crate) struct Staged {
+    pub writes: SharedWriteSet,
+    pub draft: Draft,
+}
+
+/// One version that a change puts in the store.
+pub(crate) struct Write<'a> {
+    pub key: Key,
+    pub op: Op,
+    pub value: &'a [u8],
+}
+
+/// What `change`, made in `database`, does to the store. An update of the key takes two writes.
+pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write<'a>>; 2] {
+    let row_key = |id, key| Space { database, id }.key(key);
+    let object_key = |database, object: Oid| Space::catalog(database).key(&object.0.to_be_bytes());
+    let write = |key, op, value| Some(Write { key, op, value });
+    match *change {
+        Change::Insert { space, key, row } | Change::Rewrite { space, key, row } => {
+            [write(row_key(space, key), Op::Insert, row), None]
+        }
+        Change::Update { space, key, old_key: [], row, .. } => {
+            [write(row_key(space, key), Op::Update, row), None]
+        }
+        Change::Update { space, key, old_key, row, .. } => [
+            write(row_key(space, old_key), Op::Delete, key),
+            write(row_key(space, key), Op::Insert, row),
+        ],
+        Change::Delete { space, key, .. } => [write(row_key(space, key), Op::Delete, &[]), None],
+        Change::Define { database, object, replaces, definition } => [
+            write(
+                object_key(database, object),
+                if replaces { Op::Update } else { Op::Insert },
+                definition,
+            ),
+            None,
+        ],
+        Change::Remove { database, object } => {
+            let whole = write(Space::whole(database).retirement(), Op::Delete, &[]);
+            [
+                write(object_key(database, object), Op::Delete, &[]),
+                whole.filter(|_| object == database),
+            ]
+        }
+        Change::Retire { space } => {
+            [write(Space { database, id: space }.retirement(), Op::Delete, &[]), None]
+        }
+        Change::Truncate { .. } => [None, None],
+    }
+}
+
+impl Staged {
+    /// Stages a change that needs no row lock.
+    pub fn stage(&mut self, database: Oid, change: &Change<'_>, stamp: Stamp) -> Result<()> {
+        match *change {
+            Change::Define { object, definition, .. } => {
+                self.draft.edit(stamp.0, object, Some(Object::decode(definition)?))
+            }
+            Change::Remove { object, .. } => self.draft.edit(stamp.0, object, None),
+            _ => {}
+        }
+        for write in writes_of(database, change).into_iter().flatten() {
+            self.writes.write().put(write.key, stamp, write.op, write.value);
+        }
+        Ok(())
+    }
+
+    pub fn undo(&mut self, from: Stamp, to: Stamp) {
+        self.writes.write().undo(from, to);
+        self.draft.undo(from.0);
+    }
+}

@@ -1,0 +1,412 @@
+//! A transaction's life: snapshots, table locks, savepoints, chunks, and its end.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use wakeline_catalog::{Object, View};
+use wakeline_conflict::Snapshot;
+use wakeline_settings::{Isolation, SynchronousCommit};
+use wakeline_store::Stamp;
+use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid};
+use wakeline_wal::{Change, ChunkRef, Commit, HEADER_BYTES, Record};
+
+use crate::locks::{Owner, Patience, Target};
+use crate::row_locks::Writer;
+use crate::staged::Staged;
+use crate::{Engine, LockMode};
+
+/// Changes past this size are appended as a chunk, rather than kept for the commit.
+const CHUNK_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TransactionOptions {
+    pub isolation: Isolation,
+    pub read_only: bool,
+}
+
+impl Default for TransactionOptions {
+    fn default() -> TransactionOptions {
+        TransactionOptions { isolation: Isolation::ReadCommitted, read_only: false }
+    }
+}
+
+/// A point to roll back to. Releasing one is just forgetting it. Rolling back to one makes those
+/// taken after it meaningless.
+#[derive(Clone, Copy, Debug)]
+pub struct Savepoint {
+    stamp: Stamp,
+    chunks: usize,
+    unlogged_bytes: usize,
+    locks: usize,
+}
+
+/// The locks of a transaction. A commit hands them on, to be released when it is visible.
+pub(crate) struct Held {
+    pub owner: Owner,
+    in_order: Vec<(Target, LockMode)>,
+    locks: HashSet<(Target, LockMode)>,
+    /// Its rows' locks, and the spaces where others can find them.
+    writer: Option<(Arc<Writer>, HashSet<Oid>)>,
+}
+
+impl Held {
+    pub fn new(engine: &Engine) -> Held {
+        Held {
+            owner: engine.locks.new_owner(),
+            in_order: Vec::new(),
+            locks: HashSet::new(),
+            writer: None,
+        }
+    }
+
+    pub fn lock(
+        &mut self,
+        engine: &Engine,
+        backend: &Arc<Backend>,
+        target: Target,
+        mode: LockMode,
+        patience: Patience,
+    ) -> Result<()> {
+        let lock = (target, mode);
+        if !self.locks.contains(&lock) {
+            engine.locks.acquire(self.owner, backend, &lock.0, mode, patience)?;
+            self.in_order.push(lock.clone());
+            self.locks.insert(lock);
+        }
+        Ok(())
+    }
+
+    pub fn write_in(&mut self, engine: &Engine, space: Oid, staged: &Staged) {
+        let (writer, spaces) = self.writer.get_or_insert_with(|| {
+            (Writer::new(self.owner, staged.writes.clone()), HashSet::new())
+        });
+        if spaces.insert(space) {
+            engine.row_locks.join(space, writer);
+        }
+    }
+
+    fn release_after(&mut self, engine: &Engine, kept: usize) {
+        self.writer.iter().for_each(|(writer, _)| writer.note_release());
+        for lock in &self.in_order[kept..] {
+            self.locks.remove(lock);
+        }
+        engine.locks.release(self.owner, self.in_order.drain(kept..));
+    }
+
+    pub fn release(mut self, engine: &Engine) {
+        if let Some((writer, spaces)) = &self.writer {
+            engine.row_locks.leave(spaces.iter().copied(), writer);
+        }
+        if self.writer.is_some() || !self.in_order.is_empty() {
+            self.release_after(engine, 0);
+        }
+    }
+}
+
+/// What a transaction has done so far.
+pub(crate) struct Work {
+    pub staged: Staged,
+    pub held: Held,
+    xid: Option<Xid>,
+    pub next_stamp: Stamp,
+    chunks: Vec<ChunkRef>,
+    unlogged: Vec<u8>,
+}
+
+impl Work {
+    fn new(engine: &Engine) -> Work {
+        let held = Held::new(engine);
+        Work {
+            staged: Staged::default(),
+            held,
+            xid: None,
+            next_stamp: Stamp(1),
+            chunks: Vec::new(),
+            unlogged: Vec::new(),
+        }
+    }
+}
+
+/// Used by one thread. Its methods take `&self`, so that cursors, writes and expressions can share
+/// it. After any error, the caller must roll back: to a savepoint, or by dropping it.
+pub struct Transaction {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) backend: Arc<Backend>,
+    pub(crate) database: Oid,
+    on_standby: bool,
+    options: Cell<TransactionOptions>,
+    snapshot: RefCell<Option<Arc<Snapshot>>>,
+    has_run_a_statement: Cell<bool>,
+    statement_has_read: Cell<bool>,
+    /// The statement sees this transaction's writes before this stamp, and so never its own.
+    pub(crate) statement_start: Cell<Stamp>,
+    lock_timeout: Cell<Option<Duration>>,
+    pub(crate) work: RefCell<Work>,
+}
+
+impl Transaction {
+    pub(crate) fn begin(
+        engine: &Arc<Engine>,
+        backend: &Arc<Backend>,
+        database: Oid,
+        options: TransactionOptions,
+    ) -> Transaction {
+        Transaction {
+            engine: engine.clone(),
+            backend: backend.clone(),
+            database,
+            on_standby: engine.in_recovery(),
+            options: Cell::new(options),
+            snapshot: RefCell::new(None),
+            has_run_a_statement: Cell::new(false),
+            statement_has_read: Cell::new(false),
+            statement_start: Cell::new(Stamp(1)),
+            lock_timeout: Cell::new(None),
+            work: RefCell::new(Work::new(engine)),
+        }
+    }
+
+    pub fn database(&self) -> Oid {
+        self.database
+    }
+
+    /// On a standby, `read_only` is always set.
+    pub fn options(&self) -> TransactionOptions {
+        let options = self.options.get();
+        TransactionOptions { read_only: options.read_only || self.on_standby, ..options }
+    }
+
+    /// `SET TRANSACTION`.
+    pub fn set_options(&self, options: TransactionOptions) -> Result<()> {
+        let current = self.options();
+        let too_late = |what| {
+            Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, format!("{what} before any query")))
+        };
+        if self.on_standby && !options.read_only {
+            return Err(Error::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "cannot set transaction read-write mode during recovery",
+            ));
+        }
+        if self.has_run_a_statement.get() && options.isolation != current.isolation {
+            return too_late("SET TRANSACTION ISOLATION LEVEL must be called");
+        }
+        if self.has_run_a_statement.get() && current.read_only && !options.read_only {
+            return too_late("transaction read-write mode must be set");
+        }
+        self.options.set(options);
+        Ok(())
+    }
+
+    pub(crate) fn keeps_snapshot(&self) -> bool {
+        matches!(self.options.get().isolation, Isolation::RepeatableRead | Isolation::Serializable)
+    }
+
+    /// Limits each wait for a lock from now on.
+    pub fn set_lock_timeout(&self, timeout: Option<Duration>) {
+        self.lock_timeout.set(timeout);
+    }
+
+    pub(crate) fn patience(&self) -> Patience {
+        self.lock_timeout
+            .get()
+            .map_or(Patience::Forever, |timeout| Patience::Until(Instant::now() + timeout))
+    }
+
+    /// Takes the statement's snapshot. `SET`, `SHOW` and `LOCK` take none, and do not call this.
+    pub fn begin_statement(&self) {
+        if !self.keeps_snapshot() || self.snapshot.borrow().is_none() {
+            self.snapshot.replace(Some(self.new_snapshot()));
+        }
+        self.has_run_a_statement.set(true);
+        self.statement_has_read.set(false);
+        self.statement_start.set(self.work.borrow().next_stamp);
+    }
+
+    /// Call it after a failure too, so that an idle transaction holds no snapshot it cannot use.
+    pub fn end_statement(&self) {
+        if !self.keeps_snapshot() {
+            self.snapshot.replace(None);
+        }
+    }
+
+    pub(crate) fn new_snapshot(&self) -> Arc<Snapshot> {
+        Arc::new(self.engine.readers.take(&self.backend, self.database, || self.engine.visible()))
+    }
+
+    /// The statement's snapshot, which from now on stays as it is.
+    pub(crate) fn read_snapshot(&self) -> Arc<Snapshot> {
+        self.statement_has_read.set(true);
+        self.snapshot.borrow_mut().get_or_insert_with(|| self.new_snapshot()).clone()
+    }
+
+    /// Reads the catalog, with this transaction's changes. On a primary that is the latest one,
+    /// which locks keep still; a standby has no locks, and reads its snapshot's.
+    pub fn catalog<T>(&self, read: impl FnOnce(View<'_>) -> T) -> T {
+        let snapshot = self.snapshot.borrow().as_ref().map(|snapshot| snapshot.commit());
+        let as_of: CommitNo =
+            snapshot.filter(|_| self.on_standby).unwrap_or_else(|| self.engine.visible());
+        read(self.engine.catalog.view(as_of, Some(&self.work.borrow().staged.draft)))
+    }
+
+    /// Finds a table or sequence by name and locks it until the transaction ends.
+    pub fn open(&self, name: &str, mode: LockMode) -> Result<Option<Object>> {
+        self.open_with(name, mode, self.patience())
+    }
+
+    /// Like [`open`](Self::open), but fails with 55P03 rather than wait.
+    pub fn open_nowait(&self, name: &str, mode: LockMode) -> Result<Option<Object>> {
+        self.open_with(name, mode, Patience::None).map_err(|error| {
+            Error::new(error.code, format!("{} on relation \"{name}\"", error.message))
+        })
+    }
+
+    fn open_with(&self, name: &str, mode: LockMode, patience: Patience) -> Result<Option<Object>> {
+        let find = || self.catalog(|catalog| catalog.relation(self.database, name));
+        let mut found = find();
+        if self.on_standby {
+            return Ok(found);
+        }
+        // The name may have passed to another relation while this waited for the first.
+        while let Some(locked) = found.as_ref().map(Object::id) {
+            self.lock(Target::Object(locked), mode, patience)?;
+            found = find();
+            if found.as_ref().map(Object::id) == Some(locked) {
+                break;
+            }
+        }
+        // A snapshot from before the wait would find a rewritten table empty.
+        let stale = self
+            .snapshot
+            .borrow()
+            .as_ref()
+            .is_some_and(|snapshot| snapshot.commit() < self.engine.catalog.last_change());
+        if stale && !self.keeps_snapshot() && !self.statement_has_read.get() {
+            self.snapshot.replace(Some(self.new_snapshot()));
+        }
+        Ok(found)
+    }
+
+    pub(crate) fn lock(&self, target: Target, mode: LockMode, patience: Patience) -> Result<()> {
+        self.work.borrow_mut().held.lock(&self.engine, &self.backend, target, mode, patience)
+    }
+
+    /// Fails unless this transaction may write. `command` is named in the error.
+    pub fn require_writable(&self, command: &str) -> Result<()> {
+        let options = self.options();
+        if options.read_only {
+            let message = format!("cannot execute {command} in a read-only transaction");
+            return Err(Error::new(SqlState::READ_ONLY_SQL_TRANSACTION, message));
+        }
+        if options.isolation == Isolation::Serializable {
+            return Err(Error::unsupported("writing in a SERIALIZABLE transaction")
+                .hint("Use REPEATABLE READ."));
+        }
+        Ok(())
+    }
+
+    /// This transaction's id, if it has needed one.
+    pub fn assigned_xid(&self) -> Option<Xid> {
+        self.work.borrow().xid
+    }
+
+    /// This transaction's id. Once it has one, its commit is logged.
+    pub fn xid(&self) -> Result<Xid> {
+        if self.on_standby {
+            return Err(Error::new(
+                SqlState::READ_ONLY_SQL_TRANSACTION,
+                "cannot assign a transaction id during recovery",
+            ));
+        }
+        Ok(*self.work.borrow_mut().xid.get_or_insert_with(|| {
+            let xid = Xid(self.engine.next_number.fetch_add(1, Ordering::AcqRel));
+            self.backend.activity().xid = Some(xid);
+            xid
+        }))
+    }
+
+    /// Stages and logs a change that needs no row lock.
+    pub(crate) fn record(&self, change: &Change<'_>) -> Result<()> {
+        let work = &mut *self.work.borrow_mut();
+        work.staged.stage(self.database, change, work.next_stamp)?;
+        self.log_staged(work, change)
+    }
+
+    /// Logs a change that is staged under the next stamp. The transaction must have its id.
+    pub(crate) fn log_staged(&self, work: &mut Work, change: &Change<'_>) -> Result<()> {
+        work.next_stamp.0 += 1;
+        change.encode(&mut work.unlogged);
+        if let (CHUNK_BYTES.., Some(xid)) = (work.unlogged.len(), work.xid) {
+            self.engine.wal.wait_for_room()?;
+            let start = self
+                .engine
+                .log(&Record::Chunk { database: self.database, xid }, &work.unlogged)
+                .start;
+            work.chunks.push(ChunkRef { start, live_bytes: work.unlogged.len() as u32 });
+            work.unlogged.clear();
+            work.unlogged.shrink_to(2 * CHUNK_BYTES);
+        }
+        self.engine.store.spill_if_large(&work.staged.writes)
+    }
+
+    pub fn savepoint(&self) -> Savepoint {
+        let work = self.work.borrow();
+        Savepoint {
+            stamp: work.next_stamp,
+            chunks: work.chunks.len(),
+            unlogged_bytes: work.unlogged.len(),
+            locks: work.held.in_order.len(),
+        }
+    }
+
+    /// Undoes all since `savepoint`, and releases the locks taken since. It can be used again.
+    pub fn roll_back_to(&self, savepoint: &Savepoint) {
+        let work = &mut *self.work.borrow_mut();
+        // A change that failed half way has used the next stamp.
+        work.next_stamp.0 += 1;
+        work.staged.undo(savepoint.stamp, work.next_stamp);
+        if let (Some(chunk), Some(xid)) = (work.chunks.get_mut(savepoint.chunks), work.xid) {
+            chunk.live_bytes = savepoint.unlogged_bytes as u32;
+            let from = chunk.start + (HEADER_BYTES + savepoint.unlogged_bytes) as u64;
+            self.engine.log(&Record::Rollback { xid, from }, &[]);
+            work.chunks.truncate(savepoint.chunks + 1);
+            work.unlogged.clear();
+        } else {
+            work.unlogged.truncate(savepoint.unlogged_bytes);
+        }
+        work.held.release_after(&self.engine, savepoint.locks);
+    }
+
+    /// Returns once the commit is as durable as `level` asks, and visible.
+    pub fn commit(self, level: SynchronousCommit) -> Result<()> {
+        self.snapshot.replace(None);
+        let Some(xid) = self.assigned_xid() else { return Ok(()) };
+        self.engine.wait_for_checkpointer(&self.backend)?;
+        self.engine.wal.wait_for_room()?;
+        let Work { staged, held, chunks, unlogged, .. } =
+            self.work.replace(Work::new(&self.engine));
+        let commit = Commit {
+            database: self.database,
+            xid,
+            number: CommitNo::default(),
+            time: Timestamp::now(),
+            chunks,
+        };
+        self.engine.commit(commit, &unlogged, &staged, held, &self.backend, level)
+    }
+}
+
+/// Rolls back whatever was not committed.
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        let work = self.work.get_mut();
+        if let Some(xid) = work.xid.filter(|_| !work.chunks.is_empty()) {
+            self.engine.log(&Record::Abort { xid }, &[]);
+        }
+        std::mem::replace(&mut work.held, Held::new(&self.engine)).release(&self.engine);
+        self.backend.activity().xid = None;
+    }
+}
