@@ -1,0 +1,139 @@
+//! What the slot functions and commands do with logical slots, apart from streaming them.
+
+use wakeline_engine::Connection;
+use wakeline_slots::SlotState;
+use wakeline_types::{Error, Lsn, Result, SqlState, Xid};
+use wakeline_value::Style;
+
+use crate::{
+    Consumer, Decoder, Encoding, Event, NATIVE_PLUGIN, PluginOptions, Transaction, open_plugin,
+};
+
+fn require_plugin(name: &str) -> Result<()> {
+    if name == NATIVE_PLUGIN { Ok(()) } else { open_plugin(name, &[], Style::default()).map(drop) }
+}
+
+pub fn create_slot(
+    connection: &Connection,
+    name: &str,
+    plugin: &str,
+    temporary: bool,
+) -> Result<SlotState> {
+    require_plugin(plugin)?;
+    connection.create_logical_slot(name, plugin, temporary)
+}
+
+pub fn copy_logical_slot(
+    connection: &Connection,
+    source: &str,
+    name: &str,
+    temporary: Option<bool>,
+    plugin: Option<&str>,
+) -> Result<SlotState> {
+    plugin.map_or(Ok(()), require_plugin)?;
+    connection.copy_slot(source, name, true, temporary, plugin)
+}
+
+/// The arguments of `pg_logical_slot_get_changes` and its three kin.
+pub struct ChangeRequest<'a> {
+    pub slot: &'a str,
+    /// Stop before the first transaction that ends after this.
+    pub up_to: Option<Lsn>,
+    /// Stop after the transaction that brings the rows to this many.
+    pub max_rows: Option<u64>,
+    pub options: &'a PluginOptions,
+    pub style: Style,
+    /// Whether the caller takes `bytea`.
+    pub binary: bool,
+    /// Whether the slot moves past what was read.
+    pub consume: bool,
+}
+
+/// What has committed by now, `synchronous_commit = off` included, once it can be read.
+fn readable_end(connection: &Connection) -> Result<Lsn> {
+    let engine = connection.engine();
+    if !engine.in_recovery() {
+        engine.wal().wait_for_flush(engine.wal().tip().end)?;
+    }
+    Ok(engine.released())
+}
+
+/// Gives `row` each message. If anything fails, `row` included, the slot stays where it was.
+pub fn read_changes(
+    connection: &Connection,
+    request: ChangeRequest<'_>,
+    mut row: impl FnMut(Lsn, Xid, &[u8]) -> Result<()>,
+) -> Result<()> {
+    let mut decoder = Decoder::open(connection, request.slot, Lsn::ZERO)?;
+    let mut plugin = open_plugin(decoder.plugin(), request.options, request.style)?;
+    if plugin.is_binary() && !request.binary {
+        let message = format!(
+            "logical decoding output plugin \"{}\" produces binary output, but this function expects textual data",
+            decoder.plugin()
+        );
+        return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+            .hint("Use the function's binary form."));
+    }
+    let limit = readable_end(connection)?.min(request.up_to.unwrap_or(Lsn::MAX));
+    let mut rows = 0;
+    while decoder.in_transaction() || request.max_rows.is_none_or(|most| rows < most) {
+        connection.backend().check()?;
+        let output = |transaction: &Transaction, position, message: &[u8]| {
+            rows += 1;
+            row(position, transaction.xid, message)
+        };
+        if decoder.step(limit, &mut Encoding { plugin: &mut *plugin, output })? == 0 {
+            break;
+        }
+    }
+    if request.consume {
+        decoder.acknowledge(decoder.position())?;
+        decoder.slot().save()?;
+    }
+    Ok(())
+}
+
+struct Discard;
+
+impl Consumer for Discard {
+    fn consume(&mut self, _: &Transaction, _: Lsn, _: Event<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// `pg_replication_slot_advance`, for a slot of either kind. Returns where it now is.
+pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<Lsn> {
+    if target == Lsn::ZERO {
+        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, "invalid target WAL LSN"));
+    }
+    let target = target.min(readable_end(connection)?);
+    let not_before = |minimum: Lsn| {
+        let message = format!("cannot advance replication slot to {target}, minimum is {minimum}");
+        if target < minimum {
+            Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
+        } else {
+            Ok(())
+        }
+    };
+    let slots = connection.engine().slots();
+    if slots.get(name)?.state.logical.is_some() {
+        let mut decoder = Decoder::open(connection, name, target)?;
+        not_before(decoder.confirmed())?;
+        while decoder.step(target, &mut Discard)? > 0 {
+            connection.backend().check()?;
+        }
+        decoder.skip_to(target)?;
+        return decoder.slot().save().map(|()| target);
+    }
+    let slot = slots.acquire(name, connection.backend())?;
+    let state = slot.state()?;
+    not_before(state.restart_lsn.filter(|_| state.logical.is_none()).ok_or_else(|| {
+        Error::new(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("replication slot \"{name}\" cannot be advanced"),
+        )
+        .detail("This slot has never previously reserved WAL, or it has been invalidated.")
+    })?)?;
+    slot.move_restart(target)?;
+    slot.save().map(|()| target)
+}

@@ -1,0 +1,26 @@
+//! Logical decoding: from the log to row changes, in commit order.
+//!
+//! A [`Decoder`] reads a slot and gives [`Event`]s to a [`Consumer`]. A [`Plugin`] turns events
+//! into the messages of one output format. The log holds whole transactions, and a commit leads
+//! to its chunks, so nothing is buffered, reordered or spilled.
+//!
+//! Invariants:
+//! - A transaction is sent if its commit ends after the start position.
+//! - Rows are read with the catalog of the previous commit and their transaction's earlier DDL.
+//! - Acknowledging [`Decoder::position`] skips nothing, and no acknowledgement goes past it.
+//!
+//! No locks of its own.
+
+mod decoder;
+mod event;
+mod functions;
+mod plugin;
+mod progress;
+mod test_decoding;
+#[cfg(test)]
+mod tests;
+
+pub use decoder::Decoder;
+pub use event::{Consumer, Event, RowChange, Transaction};
+pub use functions::{ChangeRequest, advance_slot, copy_logical_slot, create_slot, read_changes};
+pub use plugin::{Encoding, NATIVE_PLUGIN, Plugin, PluginOptions, open_plugin};

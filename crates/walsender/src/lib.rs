@@ -1,0 +1,23 @@
+//! The one core of every stream out of a node. gRPC and the PostgreSQL replication protocol each
+//! adapt it through a [`Link`].
+//!
+//! Open a [`PhysicalStream`] or a [`LogicalStream`], which makes every check that can refuse it;
+//! then tell the client that the stream has begun, and run it on the connection's thread.
+//!
+//! Invariants:
+//! - Only flushed log is sent, and only released log is decoded.
+//! - A sender's memory is bounded: it reads no more while its link is congested.
+//! - It hears its client and its interrupts whatever it is waiting for.
+//!
+//! No locks of its own.
+
+mod heartbeat;
+mod link;
+mod logical;
+mod physical;
+mod stream;
+
+pub use link::{DataLink, Inbound, Link};
+pub use logical::{LogicalStream, PluginLink};
+pub use physical::{PhysicalStart, PhysicalStream};
+pub use stream::{Ending, Sender, Shutdown};

@@ -1,0 +1,48 @@
+//! What the core needs of a transport.
+
+use std::time::Instant;
+
+use wakeline_feedback::{Answer, Holds, Positions, Ticket};
+use wakeline_types::{Lsn, Result};
+
+/// What a client can say during a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inbound {
+    Status {
+        positions: Positions,
+        reply_requested: bool,
+    },
+    Feedback {
+        holds: Holds,
+        reservation: Option<Ticket>,
+    },
+    /// It wants the stream to end.
+    Done,
+}
+
+/// Only [`wait`](Self::wait) blocks. A client that has gone is an error from any method.
+pub trait Link {
+    /// The next thing that the client said, if it has arrived.
+    fn receive(&mut self) -> Result<Option<Inbound>>;
+
+    /// Queues a keepalive.
+    fn keepalive(&mut self, position: Lsn, reply_requested: bool) -> Result<()>;
+
+    /// Sends as much of what is queued as can go now. Returns whether that was all of it.
+    fn flush(&mut self) -> Result<bool>;
+
+    /// Sleeps until the backend's latch is set, the client speaks, more of what is queued can go,
+    /// or `deadline` passes.
+    fn wait(&mut self, deadline: Option<Instant>) -> Result<()>;
+}
+
+/// A link that carries bytes: the log, or a plugin's messages.
+pub trait DataLink: Link {
+    /// Queues one message. `end` is the end of the sender's log.
+    fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()>;
+
+    /// Queues the answer to a reservation. A protocol that cannot ask need not answer.
+    fn answer(&mut self, _ticket: Ticket, _answer: Answer) -> Result<()> {
+        Ok(())
+    }
+}

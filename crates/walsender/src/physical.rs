@@ -1,0 +1,172 @@
+//! Sending the log itself, to a standby or an archiver, and taking its feedback.
+
+use wakeline_engine::{Connection, Engine};
+use wakeline_feedback::{Holds, Positions, Ticket};
+use wakeline_slots::AcquiredSlot;
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, TimelineId};
+use wakeline_wal::Reader;
+
+use crate::stream::Source;
+use crate::{DataLink, Ending, Sender};
+
+const MESSAGE_BYTES: u64 = 256 << 10;
+
+pub struct PhysicalStart<'a> {
+    pub slot: Option<&'a str>,
+    pub start: Lsn,
+    /// `None` is the server's own.
+    pub timeline: Option<TimelineId>,
+}
+
+pub struct PhysicalStream<'a> {
+    connection: &'a Connection,
+    sender: &'a Sender,
+    slot: Option<AcquiredSlot>,
+    reader: Reader,
+    sent: Lsn,
+    /// The newest request from below, and while it is open, the request made for it here.
+    last_request: Option<Ticket>,
+    forwarded: Option<Forwarded>,
+}
+
+#[derive(Clone, Copy)]
+struct Forwarded {
+    theirs: Ticket,
+    ours: Ticket,
+    catalog_xmin: CommitNo,
+}
+
+fn refuse(message: String) -> Error {
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
+
+impl<'a> PhysicalStream<'a> {
+    pub fn open(
+        connection: &'a Connection,
+        sender: &'a Sender,
+        request: PhysicalStart<'_>,
+    ) -> Result<PhysicalStream<'a>> {
+        let (engine, start) = (connection.engine(), request.start);
+        let slot = request
+            .slot
+            .map(|name| engine.slots().acquire(name, connection.backend()))
+            .transpose()?;
+        let state = slot.as_ref().map(AcquiredSlot::state).transpose()?;
+        if state.as_ref().is_some_and(|state| state.logical.is_some()) {
+            return Err(refuse(
+                "cannot use a logical replication slot for physical replication".into(),
+            ));
+        }
+        if let Some(timeline) =
+            request.timeline.filter(|timeline| *timeline != engine.wal().segments().timeline())
+        {
+            return Err(refuse(format!(
+                "requested timeline {timeline} is not in this server's history"
+            )));
+        }
+        let (flushed, mut reader) = (engine.wal().flushed(), engine.wal().reader());
+        if start > flushed {
+            return Err(refuse(format!(
+                "requested starting point {start} is ahead of the WAL flush position of this server {flushed}"
+            )));
+        }
+        if start < flushed {
+            reader.bytes(start, flushed)?;
+        }
+        if let (Some(slot), Some(state)) = (&slot, state)
+            && state.restart_lsn.is_none_or(|restart| start < restart)
+        {
+            slot.move_restart(start)?;
+        }
+        Ok(PhysicalStream {
+            connection,
+            sender,
+            slot,
+            reader,
+            sent: start,
+            last_request: None,
+            forwarded: None,
+        })
+    }
+
+    /// Refuses a standby whose last record, with this header checksum, is not the one that ends
+    /// at its start here. If nothing follows yet, the standby finds out from the next record.
+    pub fn require_same_past(&mut self, checksum: u32) -> Result<()> {
+        let (wal, start) = (self.connection.engine().wal(), self.sent);
+        let tip = wal.tip();
+        let same = match start {
+            _ if start == tip.end => tip.checksum == checksum,
+            _ if start < wal.flushed() => {
+                self.reader.header(start).is_ok_and(|next| next.follows(checksum))
+            }
+            _ => true,
+        };
+        same.then_some(()).ok_or_else(|| {
+            refuse(format!("the standby's log up to {start} is not this server's"))
+                .detail("One of the two has been written to since they parted.")
+                .hint("Make the standby again from a new base backup.")
+        })
+    }
+
+    pub fn run(mut self, link: &mut impl DataLink) -> Result<Ending> {
+        let (connection, sender) = (self.connection, self.sender);
+        let engine = connection.engine();
+        sender.run(
+            connection,
+            &mut self,
+            link,
+            &[engine.wal().flush_notifier(), engine.reservations_changed()],
+        )
+    }
+
+    fn engine(&self) -> &'a Engine {
+        self.connection.engine()
+    }
+}
+
+impl<L: DataLink> Source<L> for PhysicalStream<'_> {
+    const LOGICAL: bool = false;
+
+    fn produce(&mut self, link: &mut L) -> Result<bool> {
+        if let Some(Forwarded { theirs, ours, catalog_xmin }) = self.forwarded
+            && let Some(answer) = self.engine().reservation_answer(ours, catalog_xmin)
+        {
+            self.forwarded = None;
+            link.answer(theirs, answer)?;
+        }
+        let flushed = self.engine().wal().flushed();
+        if self.sent < flushed {
+            let bytes = self.reader.bytes(self.sent, flushed.min(self.sent + MESSAGE_BYTES))?;
+            link.data(self.sent, flushed, bytes)?;
+            self.sent = self.sent + bytes.len() as u64;
+        }
+        Ok(self.sent < flushed)
+    }
+
+    fn sent(&self) -> Lsn {
+        self.sent
+    }
+
+    fn acknowledge(&mut self, positions: Positions) -> Result<()> {
+        match (&self.slot, positions.flushed) {
+            (Some(slot), Some(flushed)) => slot.move_restart(flushed.min(self.sent)),
+            _ => Ok(()),
+        }
+    }
+
+    fn feedback(&mut self, holds: Holds, reservation: Option<Ticket>) -> Result<()> {
+        match &self.slot {
+            Some(slot) => slot.set_holds(holds)?,
+            None => self.sender.entry.update(|status| status.holds = holds),
+        }
+        if let Some(theirs) = reservation.filter(|ticket| Some(*ticket) > self.last_request) {
+            // Durable first: a grant must outlive a crash of any node on the way.
+            self.slot.as_ref().map_or(Ok(()), AcquiredSlot::save)?;
+            self.last_request = Some(theirs);
+            let catalog_xmin = holds.catalog_xmin.unwrap_or_default();
+            self.forwarded =
+                Some(Forwarded { theirs, ours: self.engine().ask_reservation(), catalog_xmin });
+        }
+        Ok(())
+    }
+}

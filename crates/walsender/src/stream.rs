@@ -1,0 +1,195 @@
+//! The loop that every stream runs: hear the client, send what there is, sleep.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use wakeline_engine::Connection;
+use wakeline_feedback::{Holds, Positions, SenderEntry, SenderState, Ticket};
+use wakeline_types::{Error, Lsn, Notifier, Result, SqlState, Timestamp, WaitEvent};
+
+use crate::heartbeat::{Beat, Heartbeat};
+use crate::{Inbound, Link};
+
+/// A client that never stops talking must not keep the sender from sending.
+const MAX_MESSAGES_A_ROUND: usize = 1024;
+
+/// Tells the senders of a node to finish, the logical ones before the physical.
+#[derive(Default)]
+pub struct Shutdown {
+    logical: AtomicBool,
+    physical: AtomicBool,
+    announced: Notifier,
+}
+
+impl Shutdown {
+    pub fn finish_logical(&self) {
+        self.logical.store(true, Ordering::Release);
+        self.announced.notify();
+    }
+
+    pub fn finish_physical(&self) {
+        self.physical.store(true, Ordering::Release);
+        self.announced.notify();
+    }
+}
+
+/// Why a stream ended without an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    ClientDone,
+    /// The server is stopping, and the client has everything. Close the connection.
+    Shutdown,
+}
+
+/// A replication connection, which shows in `pg_stat_replication` for as long as this lives.
+pub struct Sender {
+    pub(crate) entry: SenderEntry,
+    shutdown: Arc<Shutdown>,
+}
+
+/// What differs between the kinds of stream.
+pub(crate) trait Source<L> {
+    const LOGICAL: bool;
+
+    /// Queues a bounded amount. Returns whether there is more to send at once.
+    fn produce(&mut self, link: &mut L) -> Result<bool>;
+
+    /// How far it has sent, as a keepalive may say.
+    fn sent(&self) -> Lsn;
+
+    fn acknowledge(&mut self, positions: Positions) -> Result<()>;
+
+    fn feedback(&mut self, holds: Holds, reservation: Option<Ticket>) -> Result<()>;
+}
+
+impl Sender {
+    pub fn new(connection: &Connection, shutdown: Arc<Shutdown>) -> Sender {
+        Sender { entry: connection.engine().senders().register(connection.backend()), shutdown }
+    }
+
+    /// Shows `state` while `work` runs.
+    pub fn showing<T>(&self, state: SenderState, work: impl FnOnce() -> T) -> T {
+        self.entry.update(|status| status.state = state);
+        let outcome = work();
+        self.entry.update(|status| {
+            (status.state, status.holds) = (SenderState::Startup, Holds::default())
+        });
+        outcome
+    }
+
+    pub(crate) fn run<L: Link, S: Source<L>>(
+        &self,
+        connection: &Connection,
+        source: &mut S,
+        link: &mut L,
+        news: &[&Notifier],
+    ) -> Result<Ending> {
+        let always = [connection.engine().config().changed(), &self.shutdown.announced];
+        let _subscriptions: Vec<_> = news
+            .iter()
+            .chain(&always)
+            .map(|each| each.subscribe(connection.backend().latch()))
+            .collect();
+        self.entry.update(|status| status.logical = S::LOGICAL);
+        self.showing(SenderState::Catchup, || self.stream(connection, source, link))
+    }
+
+    fn stream<L: Link, S: Source<L>>(
+        &self,
+        connection: &Connection,
+        source: &mut S,
+        link: &mut L,
+    ) -> Result<Ending> {
+        let (backend, stopping) = (
+            connection.backend(),
+            if S::LOGICAL { &self.shutdown.logical } else { &self.shutdown.physical },
+        );
+        let mut heartbeat = Heartbeat::new(Instant::now());
+        let mut state = SenderState::Catchup;
+        // At shutdown: whether the client has been asked to confirm all, and whether it has answered.
+        let (mut asked, mut answered, mut client_has) = (false, false, Lsn::ZERO);
+        let mut more = true;
+        loop {
+            backend.check()?;
+            let now = Instant::now();
+            for _ in 0..MAX_MESSAGES_A_ROUND {
+                match link.receive()? {
+                    None => break,
+                    Some(Inbound::Done) => return Ok(Ending::ClientDone),
+                    Some(Inbound::Status { positions, reply_requested }) => {
+                        heartbeat.heard(now, reply_requested);
+                        source.acknowledge(positions)?;
+                        (answered, client_has) =
+                            (asked, positions.flushed.or(positions.written).unwrap_or_default());
+                        self.entry.update(|status| {
+                            (status.positions, status.reply_time) =
+                                (positions, Some(Timestamp::now()))
+                        });
+                    }
+                    Some(Inbound::Feedback { holds, reservation }) => {
+                        heartbeat.heard(now, false);
+                        source.feedback(holds, reservation)?;
+                    }
+                }
+            }
+
+            // A standby learns of progress from the log itself, and a busy consumer from its commits.
+            let news = |source: &S, more: bool| {
+                if S::LOGICAL && !more { source.sent() } else { Lsn::ZERO }
+            };
+            let timeout = connection.engine().config().current().wal_sender_timeout;
+            let mut drained = link.flush()?;
+            match heartbeat.poll(now, timeout, news(source, more || !drained)) {
+                Some(Beat::TimedOut) => return Err(timed_out()),
+                // Behind a full link only a request is queued, so the queue cannot grow without end.
+                Some(Beat::Keepalive { reply_requested }) if drained || reply_requested => {
+                    link.keepalive(source.sent(), reply_requested)?
+                }
+                _ => {}
+            }
+
+            // Read before producing, so that all that was logged before the shutdown gets sent.
+            let stopping = stopping.load(Ordering::Acquire);
+            if drained {
+                more = source.produce(link)?;
+                state = match more {
+                    true => state,
+                    false if stopping => SenderState::Stopping,
+                    false => SenderState::Streaming,
+                };
+                self.entry
+                    .update(|status| (status.state, status.sent) = (state, Some(source.sent())));
+                if stopping && !more {
+                    // A consumer need not confirm: its slot will send the rest again.
+                    if client_has >= source.sent() || S::LOGICAL && answered {
+                        return Ok(Ending::Shutdown);
+                    }
+                    if !std::mem::replace(&mut asked, true) {
+                        link.keepalive(source.sent(), true)?;
+                    }
+                }
+                drained = link.flush()?;
+            }
+            if !(more && drained) {
+                let event = if drained {
+                    WaitEvent::new("Activity", "WalSenderMain")
+                } else {
+                    WaitEvent::new("Client", "WalSenderWriteData")
+                };
+                backend.showing(event, || {
+                    link.wait(heartbeat.deadline(timeout, news(source, more || !drained)))
+                })?;
+            }
+        }
+    }
+}
+
+fn timed_out() -> Error {
+    Error::new(
+        SqlState::CONNECTION_FAILURE,
+        "terminating walsender process due to replication timeout",
+    )
+    .hint("The client said nothing for wal_sender_timeout.")
+    .fatal()
+}

@@ -1,0 +1,123 @@
+//! The gRPC services of `wakeline.proto`, and what both of their ends share.
+//!
+//! Invariant: an [`Error`] crosses a call whole, with its SQLSTATE, detail and hint.
+//!
+//! No locks.
+
+use std::time::Duration;
+
+use tonic::metadata::MetadataValue;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Status as CallStatus};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, SqlState};
+
+tonic::include_proto!("wakeline.v1");
+
+/// The largest response: an update of the largest row, in text. Clients must raise their limit to it.
+pub const MAX_RESPONSE_BYTES: usize = 1 << 30;
+
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Lets a sender run this far ahead of a receiver, so that a round trip does not pace the stream.
+const WINDOW_BYTES: u32 = 4 << 20;
+
+/// Opens a connection. Failure is 08001.
+pub async fn connect(target: &ConnInfo) -> Result<Channel> {
+    let (host, port) = (target.host(), target.port());
+    let failed = |cause: tonic::transport::Error| {
+        let message = format!(
+            "could not connect to server at \"{host}\", port {port}: {}",
+            root_cause(&cause)
+        );
+        Error::new(SqlState::UNABLE_TO_CONNECT, message).hint("Is the server running there?")
+    };
+    let authority = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
+    Endpoint::from_shared(format!("http://{authority}:{port}"))
+        .map_err(failed)?
+        .connect_timeout(target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT))
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .connect()
+        .await
+        .map_err(failed)
+}
+
+impl Client {
+    /// `application` is used if `target` names none.
+    pub fn new(target: &ConnInfo, application: &str) -> Client {
+        Client {
+            user: target.user().to_owned(),
+            application_name: target.application_name().unwrap_or(application).to_owned(),
+        }
+    }
+}
+
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// Headers have small limits, and a user's text can be in any part of an error.
+fn shorten(text: &str) -> &str {
+    &text[..text.floor_char_boundary(1024)]
+}
+
+pub fn to_status(error: &Error) -> CallStatus {
+    let code = match (error.code, &error.code.as_str()[..2]) {
+        (SqlState::UNDEFINED_OBJECT | SqlState::INVALID_CATALOG_NAME, _) => Code::NotFound,
+        (SqlState::DUPLICATE_OBJECT, _) => Code::AlreadyExists,
+        (SqlState::QUERY_CANCELED, _) => Code::Cancelled,
+        (SqlState::PROTOCOL_VIOLATION, _) | (_, "22" | "42") => Code::InvalidArgument,
+        (SqlState::DATA_CORRUPTED, _) => Code::DataLoss,
+        (_, "0A") => Code::Unimplemented,
+        (_, "28") => Code::Unauthenticated,
+        (_, "53" | "54") => Code::ResourceExhausted,
+        (SqlState::DATABASE_DROPPED, _) | (_, "55" | "58") => Code::FailedPrecondition,
+        (_, "08" | "57") => Code::Unavailable,
+        _ => Code::Internal,
+    };
+    let mut status = CallStatus::new(code, shorten(&error.message));
+    let metadata = status.metadata_mut();
+    metadata.insert("sqlstate", error.code.as_str().parse().expect("codes are ASCII"));
+    for (key, text) in [("detail-bin", &error.detail), ("hint-bin", &error.hint)] {
+        if let Some(text) = text {
+            metadata.insert_bin(key, MetadataValue::from_bytes(shorten(text).as_bytes()));
+        }
+    }
+    status
+}
+
+/// A status with no SQLSTATE came from the transport, and is 08006.
+pub fn from_status(status: CallStatus) -> Error {
+    let metadata = status.metadata();
+    let Some(code) = metadata.get("sqlstate").and_then(|code| SqlState::parse(code.to_str().ok()?))
+    else {
+        let cause =
+            std::error::Error::source(&status).map_or(status.message().to_owned(), root_cause);
+        return Error::new(
+            SqlState::CONNECTION_FAILURE,
+            format!("the connection to the server was lost: {cause}"),
+        )
+        .hint("The server has stopped, or is not a Wakeline server.");
+    };
+    let text =
+        |key| Some(String::from_utf8_lossy(&metadata.get_bin(key)?.to_bytes().ok()?).into_owned());
+    let error = Error::new(code, status.message());
+    let error = text("detail-bin").into_iter().fold(error, Error::detail);
+    text("hint-bin").into_iter().fold(error, Error::hint)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_crosses_a_call_whole() {
+        let error =
+            Error::new(SqlState::OBJECT_IN_USE, "slot \"é\"").detail("Line\nbreak.").hint("Wait.");
+        assert_eq!(from_status(to_status(&error)), error);
+        assert_eq!(from_status(CallStatus::unknown("reset")).code, SqlState::CONNECTION_FAILURE);
+    }
+}
