@@ -73,6 +73,7 @@ impl SqlState {
     pub const PROGRAM_LIMIT_EXCEEDED: Self = Self(*b"54000");
     pub const STATEMENT_TOO_COMPLEX: Self = Self(*b"54001");
     pub const TOO_MANY_COLUMNS: Self = Self(*b"54011");
+    pub const TOO_MANY_ARGUMENTS: Self = Self(*b"54023");
     pub const OBJECT_NOT_IN_PREREQUISITE_STATE: Self = Self(*b"55000");
     pub const OBJECT_IN_USE: Self = Self(*b"55006");
     pub const CANT_CHANGE_RUNTIME_PARAM: Self = Self(*b"55P02");

@@ -34,6 +34,10 @@ impl Style {
         })
     }
 
+    pub fn in_zone(time_zone: TimeZone) -> Style {
+        Style { time_zone }
+    }
+
     pub(crate) fn named(name: &str) -> Option<Style> {
         let zone = TimeZone::get(name).or_else(|_| TimeZone::posix(name)).ok();
         zone.filter(|zone| !zone.is_unknown()).map(|time_zone| Style { time_zone })

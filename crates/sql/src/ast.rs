@@ -1,0 +1,345 @@
+//! Our own syntax tree: what a statement says, before any name in it is looked up.
+//!
+//! It has a place only for what the server does, so the layers above cannot overlook a clause.
+
+use wakeline_catalog::ReplicaIdentity;
+use wakeline_engine::LockMode;
+use wakeline_settings::Isolation;
+use wakeline_types::{Error, Result};
+use wakeline_value::{Type, Value};
+
+/// A byte offset in the query text.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Location(pub u32);
+
+impl Location {
+    /// Points `error` here, unless it points somewhere already.
+    pub fn mark(self, error: Error) -> Error {
+        if error.position.is_some() { error } else { error.position(self.0 + 1) }
+    }
+
+    /// Clients count characters, not bytes. This is the last step of an error that was marked.
+    pub fn count_characters(error: Error, text: &str) -> Error {
+        let Some(position) = error.position else { return error };
+        let before = &text[..text.floor_char_boundary(position.saturating_sub(1) as usize)];
+        error.position(before.chars().count() as u32 + 1)
+    }
+}
+
+pub trait Locate {
+    fn at(self, location: Location) -> Self;
+}
+
+impl<T> Locate for Result<T> {
+    fn at(self, location: Location) -> Self {
+        self.map_err(|error| location.mark(error))
+    }
+}
+
+/// A name, folded to lower case unless it was quoted, and cut to its limit.
+#[derive(Clone, Debug)]
+pub struct Name {
+    pub text: String,
+    pub at: Location,
+}
+
+#[derive(Clone, Debug)]
+pub struct QualifiedName {
+    pub schema: Option<String>,
+    pub name: String,
+    pub at: Location,
+}
+
+impl std::fmt::Display for QualifiedName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.schema.iter().try_for_each(|schema| write!(f, "{schema}."))?;
+        f.write_str(&self.name)
+    }
+}
+
+#[derive(Debug)]
+pub enum Statement {
+    Query(Query),
+    Insert(Insert),
+    Update(Update),
+    Delete(Delete),
+    CreateTable(CreateTable),
+    AlterTable {
+        table: QualifiedName,
+        if_exists: bool,
+        actions: Vec<AlterAction>,
+    },
+    DropTable {
+        tables: Vec<QualifiedName>,
+        if_exists: bool,
+    },
+    Truncate {
+        tables: Vec<QualifiedName>,
+        restart_identity: bool,
+        cascade: bool,
+    },
+    Lock {
+        tables: Vec<QualifiedName>,
+        mode: LockMode,
+        nowait: bool,
+    },
+    CreateDatabase {
+        name: String,
+    },
+    DropDatabase {
+        name: String,
+        if_exists: bool,
+        force: bool,
+    },
+    Transaction(TransactionStatement),
+    /// `SET`, or without values, `SET ... TO DEFAULT`.
+    Set {
+        name: String,
+        values: Vec<SettingValue>,
+        local: bool,
+    },
+    /// Of one setting, or all.
+    Reset(Option<String>),
+    Show(Option<String>),
+    /// Without values, a reset; without a name, of all.
+    AlterSystem {
+        name: Option<String>,
+        values: Vec<SettingValue>,
+    },
+    Vacuum(Vec<QualifiedName>),
+    Analyze(Vec<QualifiedName>),
+    Checkpoint,
+}
+
+#[derive(Debug)]
+pub enum SettingValue {
+    Number(String),
+    Text(String),
+}
+
+#[derive(Debug)]
+pub enum TransactionStatement {
+    Begin { modes: Vec<TransactionMode>, tag: &'static str },
+    Commit { chain: bool },
+    Rollback { chain: bool },
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+    SetModes(Vec<TransactionMode>),
+    SetDefaultModes(Vec<TransactionMode>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum TransactionMode {
+    Isolation(Isolation),
+    ReadOnly(bool),
+    /// Said either way, it changes nothing: no read-only transaction has to wait for a safe snapshot.
+    Deferrable,
+}
+
+#[derive(Debug)]
+pub struct Query {
+    pub body: QueryBody,
+    pub order_by: Vec<SortKey>,
+    pub limit: Option<Expr>,
+    pub offset: Option<Expr>,
+}
+
+#[derive(Debug)]
+pub enum QueryBody {
+    Select(Box<Select>),
+    Values(Vec<Vec<Expr>>),
+}
+
+#[derive(Debug, Default)]
+pub struct Select {
+    pub distinct: bool,
+    pub targets: Vec<Target>,
+    pub from: Option<FromItem>,
+    pub filter: Option<Expr>,
+    pub group_by: Vec<Expr>,
+    pub having: Option<Expr>,
+}
+
+#[derive(Debug)]
+pub enum Target {
+    /// `*` or `table.*`.
+    All {
+        table: Option<String>,
+        at: Location,
+    },
+    Expr {
+        expr: Expr,
+        alias: Option<String>,
+    },
+}
+
+#[derive(Debug)]
+pub struct SortKey {
+    pub expr: Expr,
+    pub descending: bool,
+    pub nulls_first: bool,
+}
+
+#[derive(Debug)]
+pub struct FromItem {
+    pub source: Source,
+    pub alias: Option<String>,
+    pub column_aliases: Vec<Name>,
+}
+
+#[derive(Debug)]
+pub enum Source {
+    Relation(QualifiedName),
+    Function(Call),
+    Query(Box<Query>),
+}
+
+/// The table that a statement changes, and what the statement returns of each row.
+#[derive(Debug)]
+pub struct Destination {
+    pub table: QualifiedName,
+    pub alias: Option<String>,
+    pub returning: Option<Vec<Target>>,
+}
+
+#[derive(Debug)]
+pub struct Insert {
+    pub into: Destination,
+    pub columns: Vec<Name>,
+    pub source: Query,
+}
+
+#[derive(Debug)]
+pub struct Update {
+    pub table: Destination,
+    pub assignments: Vec<(Name, Expr)>,
+    pub filter: Option<Expr>,
+}
+
+#[derive(Debug)]
+pub struct Delete {
+    pub from: Destination,
+    pub filter: Option<Expr>,
+}
+
+#[derive(Debug)]
+pub struct CreateTable {
+    pub table: QualifiedName,
+    pub if_not_exists: bool,
+    pub columns: Vec<ColumnDefinition>,
+    /// Wherever they were written. More than one is an error.
+    pub primary_keys: Vec<PrimaryKey>,
+}
+
+#[derive(Debug)]
+pub struct ColumnDefinition {
+    pub name: Name,
+    pub ty: Type,
+    pub serial: bool,
+    pub not_null: bool,
+    pub default: Option<DefaultExpr>,
+}
+
+#[derive(Debug)]
+pub struct DefaultExpr {
+    pub expr: Expr,
+    /// As it was written, which is how the catalog keeps it.
+    pub text: String,
+}
+
+#[derive(Debug)]
+pub struct PrimaryKey {
+    pub name: Option<String>,
+    pub columns: Vec<Name>,
+}
+
+#[derive(Debug)]
+pub enum AlterAction {
+    AddColumn { column: ColumnDefinition, primary_key: Option<PrimaryKey>, if_not_exists: bool },
+    DropColumn { column: Name, if_exists: bool },
+    RenameColumn { column: Name, to: String },
+    Rename(String),
+    SetDefault { column: Name, default: Option<DefaultExpr> },
+    SetNotNull { column: Name, not_null: bool },
+    AddPrimaryKey(PrimaryKey),
+    DropConstraint { name: String, if_exists: bool },
+    ReplicaIdentity(ReplicaIdentity),
+}
+
+#[derive(Debug)]
+pub struct Expr {
+    pub kind: ExprKind,
+    pub at: Location,
+}
+
+#[derive(Debug)]
+pub enum ExprKind {
+    /// A boolean, or a string or null whose type is still unknown.
+    Literal(Value),
+    /// Its text, with its sign: that decides which integer type it fits.
+    Number(String),
+    /// The keyword, where a column's value is expected.
+    Default,
+    Column {
+        table: Option<String>,
+        name: String,
+    },
+    Call(Call),
+    /// A prefix or infix operator, with its one or two operands.
+    Operator(String, Vec<Expr>),
+    Cast(Box<Expr>, Type),
+    Not(Box<Expr>),
+    And(Vec<Expr>),
+    Or(Vec<Expr>),
+    Is(Box<Expr>, Test),
+    Distinct(Box<[Expr; 2]>),
+    /// The operand and its two bounds.
+    Between(Box<[Expr; 3]>),
+    In(Box<Expr>, Vec<Expr>),
+    Case {
+        subject: Option<Box<Expr>>,
+        arms: Vec<[Expr; 2]>,
+        otherwise: Option<Box<Expr>>,
+    },
+    Choice(Choice, Vec<Expr>),
+    /// A field of a function's result.
+    Field(Box<Expr>, String),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Test {
+    Null,
+    /// `TRUE`, `FALSE` or `UNKNOWN`.
+    Truth(Option<bool>),
+}
+
+/// The forms that look like calls, but give one of their operands.
+#[derive(Clone, Copy, Debug)]
+pub enum Choice {
+    Coalesce,
+    NullIf,
+    Greatest,
+    Least,
+}
+
+impl Choice {
+    pub fn name(self) -> &'static str {
+        match self {
+            Choice::Coalesce => "coalesce",
+            Choice::NullIf => "nullif",
+            Choice::Greatest => "greatest",
+            Choice::Least => "least",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Call {
+    pub function: QualifiedName,
+    pub arguments: Vec<(Option<String>, Expr)>,
+    /// Written `name(*)`.
+    pub star: bool,
+    pub distinct: bool,
+    pub filter: Option<Box<Expr>>,
+}

@@ -1,0 +1,188 @@
+//! Binding `INSERT`, `UPDATE` and `DELETE`, and column defaults.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Column, ColumnDefault, Table};
+use wakeline_expr::{Coercion, Expr, can_cast};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Style;
+
+use super::expr::{Binder, Clause};
+use super::query::{Outputs, query_for, row_width};
+use super::relation::write_table;
+use super::scope::{Scope, duplicate_column, undefined_column};
+use crate::ast::{self, Locate, QueryBody};
+use crate::context::Context;
+use crate::functions::next_value_call;
+use crate::plan::{Action, Change, Plan, Scan};
+use crate::syntax;
+
+/// The table that a statement changes, with the names that its expressions can use.
+struct Destination<'a> {
+    table: Arc<Table>,
+    scope: Scope,
+    style: Style,
+    written: &'a ast::Destination,
+}
+
+impl<'a> Destination<'a> {
+    fn open(context: &mut Context, written: &'a ast::Destination) -> Result<Destination<'a>> {
+        let table = write_table(context, &written.table)?;
+        let scope = Scope::of_table(&table).renamed(written.alias.as_ref(), &[])?;
+        Ok(Destination { table, scope, style: context.style.clone(), written })
+    }
+
+    fn place_of(&self, name: &ast::Name) -> Result<usize> {
+        let column = self.table.column_named(&name.text);
+        column.map(|(place, _)| place).ok_or_else(|| undefined_column(&self.table, name))
+    }
+
+    /// What `value`, which may be `DEFAULT`, gives the column at `place`.
+    fn value(
+        &self,
+        binder: &mut Binder,
+        clause: Clause,
+        place: usize,
+        value: &ast::Expr,
+    ) -> Result<Expr> {
+        let column = &self.table.columns[place];
+        match value.kind {
+            ast::ExprKind::Default => column_default(column, &self.style),
+            _ => assigned(binder.bind(clause, value)?, column, &self.style).at(value.at),
+        }
+    }
+
+    fn rows_where(&self, filter: Option<&ast::Expr>) -> Result<(Scan, Option<Expr>)> {
+        let mut binder = Binder::new(&self.scope, &self.style);
+        let filter =
+            filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
+        let mut scan = Scan::whole(self.table.clone());
+        scan.restrict(filter.as_ref());
+        Ok((scan, filter))
+    }
+
+    fn change(self, action: Action) -> Result<Change> {
+        let returning = self.written.returning.as_ref().map(|targets| {
+            let (binder, clause) =
+                (&mut Binder::new(&self.scope, &self.style), Clause::plain("RETURNING"));
+            let outputs = Outputs::bind(binder, &self.scope, clause, targets, &[], &self.style)?;
+            Ok((outputs.columns(), outputs.exprs))
+        });
+        Ok(Change { returning: returning.transpose()?, table: self.table, action })
+    }
+}
+
+pub fn insert(context: &mut Context, insert: &ast::Insert) -> Result<Change> {
+    let into = Destination::open(context, &insert.into)?;
+    let (table, style) = (&into.table, &into.style);
+    let mut places = Vec::new();
+    for name in &insert.columns {
+        let place = into.place_of(name)?;
+        if places.contains(&place) {
+            return Err(duplicate_column(name));
+        }
+        places.push(place);
+    }
+    if places.is_empty() {
+        places.extend(table.live_columns().map(|(place, _)| place));
+    }
+    let check_width = |width: usize| {
+        match width {
+            _ if width > places.len() => Err("INSERT has more expressions than target columns"),
+            _ if width < insert.columns.len() => {
+                Err("INSERT has more target columns than expressions")
+            }
+            _ => Ok(width),
+        }
+        .map_err(|message| Error::new(SqlState::SYNTAX_ERROR, message))
+    };
+
+    let mut types: Vec<_> = places.iter().map(|place| table.columns[*place].ty).collect();
+    let source = match &insert.source {
+        // Here each value is converted for its column by itself, not first to a common type.
+        ast::Query { body: QueryBody::Values(rows), order_by, limit: None, offset: None }
+            if order_by.is_empty() =>
+        {
+            types.truncate(check_width(row_width(rows)?)?);
+            let nothing = Scope::default();
+            let binder = &mut Binder::new(&nothing, style);
+            let mut bind = |(place, value): (&usize, _)| {
+                into.value(binder, Clause::plain("VALUES"), *place, value)
+            };
+            let rows = rows.iter().map(|row| places.iter().zip(row).map(&mut bind).collect());
+            Plan::Values(rows.collect::<Result<_>>()?)
+        }
+        source => {
+            let query = query_for(context, source, &types)?;
+            check_width(query.columns.len())?;
+            types = query.columns.iter().map(|column| column.ty).collect();
+            query.plan
+        }
+    };
+    let fill = |(place, column): (usize, &Column)| match places[..types.len()]
+        .iter()
+        .position(|given| *given == place)
+    {
+        Some(index) => assigned(Expr::column(index, types[index]), column, style),
+        None => column_default(column, style),
+    };
+    let whole_row = table.columns.iter().enumerate().map(fill).collect::<Result<_>>()?;
+    into.change(Action::Insert(Plan::Project(source.into(), whole_row)))
+}
+
+pub fn update(context: &mut Context, update: &ast::Update) -> Result<Change> {
+    let table = Destination::open(context, &update.table)?;
+    let (scan, filter) = table.rows_where(update.filter.as_ref())?;
+    let binder = &mut Binder::new(&table.scope, &table.style);
+    let mut assignments: Vec<(usize, Expr)> = Vec::new();
+    for (name, value) in &update.assignments {
+        let place = table.place_of(name)?;
+        if assignments.iter().any(|earlier| earlier.0 == place) {
+            let message = format!("multiple assignments to same column \"{}\"", name.text);
+            return Err(Error::new(SqlState::SYNTAX_ERROR, message));
+        }
+        assignments.push((place, table.value(binder, Clause::plain("UPDATE"), place, value)?));
+    }
+    table.change(Action::Update { scan, filter, assignments })
+}
+
+pub fn delete(context: &mut Context, delete: &ast::Delete) -> Result<Change> {
+    let from = Destination::open(context, &delete.from)?;
+    let (scan, filter) = from.rows_where(delete.filter.as_ref())?;
+    from.change(Action::Delete { scan, filter })
+}
+
+fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
+    if !can_cast(value.ty, column.ty, Coercion::Assignment) {
+        let Column { name, ty, .. } = column;
+        let message =
+            format!("column \"{name}\" is of type {ty} but expression is of type {}", value.ty);
+        return Err(Error::new(SqlState::DATATYPE_MISMATCH, message).hint("Cast the expression."));
+    }
+    value.cast(column.ty, Coercion::Assignment, style)
+}
+
+/// What a column gets when a statement gives it nothing.
+pub fn column_default(column: &Column, style: &Style) -> Result<Expr> {
+    match column.default.as_ref().filter(|_| !column.dropped) {
+        None => Ok(Expr::null(column.ty)),
+        Some(ColumnDefault::Sequence(id)) => assigned(next_value_call(*id), column, style),
+        Some(ColumnDefault::Expression(text)) => {
+            default_value(&syntax::parse_expression(text)?, column, style)
+        }
+    }
+}
+
+/// Binds `default` as the default of `column`.
+pub fn default_value(default: &ast::Expr, column: &Column, style: &Style) -> Result<Expr> {
+    let nothing = Scope::default();
+    let bound = Binder::new(&nothing, style).bind(Clause::plain("DEFAULT expressions"), default);
+    let bound = bound.map_err(|error| match error.code {
+        SqlState::UNDEFINED_COLUMN => {
+            let message = "cannot use column reference in DEFAULT expression";
+            default.at.mark(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message))
+        }
+        _ => error,
+    })?;
+    assigned(bound, column, style)
+}

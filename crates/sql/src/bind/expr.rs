@@ -1,0 +1,385 @@
+//! Binding expressions.
+
+use std::cmp::Ordering;
+
+use wakeline_expr::{
+    AGGREGATES, Aggregate, Argument, Coercion, Comparison, Expr, ExprKind, ExternalId, FUNCTIONS,
+    Function, PureFunction, Signature, resolve, resolve_operator, unify,
+};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Type, Value};
+
+use super::relation::check_schema;
+use super::scope::Scope;
+use crate::ast::{self, Choice, Locate, Test};
+use crate::functions::{SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction};
+use crate::plan::{AggregateCall, SetCall};
+
+/// Binds the expressions of one query, and gathers the calls in them that need operators of their
+/// own.
+pub struct Binder<'a> {
+    scope: &'a Scope,
+    style: &'a Style,
+    clause: Clause,
+    pub aggregates: Vec<AggregateCall>,
+    pub sets: Vec<SetCall>,
+}
+
+/// Where an expression stands, which decides what it may contain.
+#[derive(Clone, Copy)]
+pub struct Clause {
+    name: &'static str,
+    allows_aggregates: bool,
+    allows_sets: bool,
+}
+
+impl Clause {
+    pub const OUTPUT: Clause =
+        Clause { name: "SELECT", allows_aggregates: true, allows_sets: true };
+    pub const HAVING: Clause = Clause { allows_aggregates: true, ..Clause::plain("HAVING") };
+    pub const FROM: Clause = Clause { allows_sets: true, ..Clause::plain("functions in FROM") };
+
+    pub const fn plain(name: &'static str) -> Clause {
+        Clause { name, allows_aggregates: false, allows_sets: false }
+    }
+}
+
+enum Callee {
+    Pure(&'static PureFunction),
+    Session(ExternalId, &'static Signature),
+    Set(&'static SetFunction),
+    Aggregate(&'static Function<Aggregate>),
+}
+
+fn overloads(name: &str) -> impl Iterator<Item = (Callee, &'static Signature)> {
+    let pure = FUNCTIONS.overloads(name).map(|(_, f)| (Callee::Pure(f), &f.signature));
+    let session = SESSION_FUNCTIONS
+        .overloads(name)
+        .map(|(place, f)| (Callee::Session(ExternalId(place), &f.signature), &f.signature));
+    let sets = SET_FUNCTIONS.overloads(name).map(|(_, f)| (Callee::Set(f), &f.signature));
+    let aggregates = AGGREGATES.overloads(name).map(|(_, f)| (Callee::Aggregate(f), &f.signature));
+    pure.chain(session).chain(sets).chain(aggregates)
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(scope: &'a Scope, style: &'a Style) -> Binder<'a> {
+        Binder { scope, style, clause: Clause::OUTPUT, aggregates: Vec::new(), sets: Vec::new() }
+    }
+
+    pub fn bind(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
+        self.within(clause, |binder| binder.expr(expr))
+    }
+
+    pub fn condition(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
+        self.within(clause, |binder| binder.truth(clause.name, expr))
+    }
+
+    pub fn table_function(&mut self, call: &ast::Call) -> Result<Expr> {
+        self.within(Clause::FROM, |binder| binder.call(call)).at(call.function.at)
+    }
+
+    /// The fields of a call that gives records.
+    pub fn fields_of(&self, expr: &Expr) -> &'static [(&'static str, Type)] {
+        match expr.kind {
+            ExprKind::External(_, signature, _) => &signature.fields,
+            ExprKind::SetElement(index) => &self.sets[index].function.signature.fields,
+            _ => &[],
+        }
+    }
+
+    fn within<T>(&mut self, clause: Clause, bind: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = std::mem::replace(&mut self.clause, clause);
+        let bound = bind(self);
+        self.clause = outer;
+        bound
+    }
+
+    /// Each form has a function of its own, which keeps this frame small: it recurses.
+    fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
+        use ast::ExprKind::*;
+        match &expr.kind {
+            Literal(value) => Ok(literal(value)),
+            Number(text) => number(text, self.style),
+            Default => {
+                Err(Error::new(SqlState::SYNTAX_ERROR, "DEFAULT is not allowed in this context"))
+            }
+            Column { table, name } => self.scope.column(table.as_deref(), name),
+            Call(call) => self.call(call),
+            Operator(symbol, operands) => self.operator(symbol, operands),
+            Cast(operand, ty) => self.cast(operand, *ty),
+            Not(operand) => self.truth("NOT", operand).map(|truth| truth.negated_if(true)),
+            And(operands) => self.connective("AND", operands, ExprKind::And),
+            Or(operands) => self.connective("OR", operands, ExprKind::Or),
+            Is(operand, test) => self.test(operand, *test),
+            Distinct(pair) => self.distinct(pair),
+            Between(operands) => self.between(operands),
+            In(operand, list) => self.member(operand, list),
+            Case { subject, arms, otherwise } => {
+                self.case(subject.as_deref(), arms, otherwise.as_deref())
+            }
+            Choice(choice, operands) => self.choice(*choice, operands),
+            Field(record, name) => self.field(record, name),
+        }
+        .at(expr.at)
+    }
+
+    fn all(&mut self, exprs: &[ast::Expr]) -> Result<Vec<Expr>> {
+        let mut bound = Vec::with_capacity(exprs.len());
+        for expr in exprs {
+            bound.push(self.expr(expr)?);
+        }
+        Ok(bound)
+    }
+
+    fn truth(&mut self, construct: &str, expr: &ast::Expr) -> Result<Expr> {
+        self.expr(expr)?.argument_of(construct, Type::Bool, self.style).at(expr.at)
+    }
+
+    fn cast(&mut self, operand: &ast::Expr, ty: Type) -> Result<Expr> {
+        self.expr(operand)?.cast(ty, Coercion::Explicit, self.style).at(operand.at)
+    }
+
+    fn operator(&mut self, symbol: &str, operands: &[ast::Expr]) -> Result<Expr> {
+        match (Comparison::from_symbol(symbol), operands) {
+            (Some(comparison), [a, b]) => {
+                self.expr(a)?.compare(comparison, self.expr(b)?, self.style)
+            }
+            _ if matches!(symbol, "~" | "~*" | "!~" | "!~*") && operands.len() == 2 => {
+                Err(Error::unsupported("a regular expression").hint("LIKE may serve instead."))
+            }
+            _ => resolve_operator(symbol, self.all(operands)?, self.style),
+        }
+    }
+
+    fn connective(
+        &mut self,
+        name: &str,
+        operands: &[ast::Expr],
+        kind: fn(Vec<Expr>) -> ExprKind,
+    ) -> Result<Expr> {
+        let operands = operands.iter().map(|operand| self.truth(name, operand));
+        Ok(Expr::boolean(kind(operands.collect::<Result<_>>()?)))
+    }
+
+    fn test(&mut self, operand: &ast::Expr, test: Test) -> Result<Expr> {
+        match test {
+            Test::Null => Ok(Expr::boolean(ExprKind::IsNull(self.expr(operand)?.into()))),
+            Test::Truth(truth) => {
+                let pair = [self.truth("IS", operand)?, Expr::constant(truth, Type::Bool)];
+                Ok(Expr::boolean(ExprKind::Distinct(pair.into())).negated_if(true))
+            }
+        }
+    }
+
+    fn distinct(&mut self, [a, b]: &[ast::Expr; 2]) -> Result<Expr> {
+        self.expr(a)?.distinct_from(self.expr(b)?, self.style)
+    }
+
+    fn between(&mut self, [operand, low, high]: &[ast::Expr; 3]) -> Result<Expr> {
+        let (operand, low, high) = (self.expr(operand)?, self.expr(low)?, self.expr(high)?);
+        operand.shared(|subject| {
+            Ok(Expr::boolean(ExprKind::And(vec![
+                subject.clone().compare(Comparison::GreaterOrEqual, low, self.style)?,
+                subject.clone().compare(Comparison::LessOrEqual, high, self.style)?,
+            ])))
+        })
+    }
+
+    fn member(&mut self, operand: &ast::Expr, list: &[ast::Expr]) -> Result<Expr> {
+        self.expr(operand)?.member_of(self.all(list)?, self.style)
+    }
+
+    /// A set cannot be evaluated on a condition: it is expanded before the expression runs.
+    fn conditionally<T>(&mut self, name: &'static str, bind: impl FnOnce(&mut Self) -> T) -> T {
+        match self.clause {
+            clause if clause.allows_sets => {
+                self.within(Clause { name, allows_sets: false, ..clause }, bind)
+            }
+            _ => bind(self),
+        }
+    }
+
+    fn case(
+        &mut self,
+        subject: Option<&ast::Expr>,
+        arms: &[[ast::Expr; 2]],
+        otherwise: Option<&ast::Expr>,
+    ) -> Result<Expr> {
+        self.conditionally("CASE", |binder| match subject {
+            None => binder.arms(None, arms, otherwise),
+            Some(subject) => {
+                let subject = binder.expr(subject)?.settled();
+                subject.shared(|subject| binder.arms(Some(subject), arms, otherwise))
+            }
+        })
+    }
+
+    fn arms(
+        &mut self,
+        subject: Option<&Expr>,
+        arms: &[[ast::Expr; 2]],
+        otherwise: Option<&ast::Expr>,
+    ) -> Result<Expr> {
+        let mut bound = Vec::with_capacity(arms.len());
+        for [when, then] in arms {
+            let condition = match subject.cloned() {
+                Some(subject) => subject.compare(Comparison::Equal, self.expr(when)?, self.style),
+                None => self.truth("CASE/WHEN", when),
+            };
+            bound.push([condition.at(when.at)?, self.expr(then)?]);
+        }
+        let otherwise = otherwise.map_or(Ok(Expr::null(Type::Unknown)), |last| self.expr(last))?;
+        Expr::case(bound, otherwise, self.style)
+    }
+
+    fn choice(&mut self, choice: Choice, operands: &[ast::Expr]) -> Result<Expr> {
+        let style = self.style;
+        let mut operands = match choice {
+            Choice::Coalesce => self.conditionally("COALESCE", |binder| binder.all(operands))?,
+            _ => self.all(operands)?,
+        };
+        let kind: fn(Vec<Expr>) -> ExprKind = match choice {
+            Choice::Coalesce => ExprKind::Coalesce,
+            Choice::Greatest => |all| ExprKind::Extreme(Ordering::Greater, all),
+            Choice::Least => |all| ExprKind::Extreme(Ordering::Less, all),
+            Choice::NullIf => return null_if(operands.remove(0), operands.remove(0), style),
+        };
+        let name = choice.name().to_ascii_uppercase();
+        let ty = unify(&name, &mut operands.iter_mut().collect::<Vec<_>>(), style)?;
+        Ok(Expr { kind: kind(operands), ty })
+    }
+
+    fn field(&mut self, record: &ast::Expr, name: &str) -> Result<Expr> {
+        let record = self.expr(record)?;
+        let fields = self.fields_of(&record);
+        match fields.iter().position(|field| field.0 == name) {
+            Some(place) => {
+                Ok(Expr { kind: ExprKind::Field(record.into(), place), ty: fields[place].1 })
+            }
+            None if record.ty == Type::Record => {
+                let message = format!("could not identify column \"{name}\" in record data type");
+                Err(Error::new(SqlState::UNDEFINED_COLUMN, message))
+            }
+            None => {
+                let message = format!("a value of type {} has no field \"{name}\"", record.ty);
+                Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message))
+            }
+        }
+    }
+
+    fn call(&mut self, call: &ast::Call) -> Result<Expr> {
+        let mut arguments = Vec::with_capacity(call.arguments.len());
+        for (name, value) in &call.arguments {
+            arguments.push(Argument { name: name.clone(), value: self.expr(value)? });
+        }
+        self.apply(call, arguments)
+    }
+
+    fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
+        let ast::QualifiedName { schema, name, .. } = &call.function;
+        check_schema(schema.as_deref())?;
+        let visible = overloads(name).filter(|_| schema.as_deref() != Some("public"));
+        let (callee, arguments) = resolve(name, visible, arguments, self.style)?;
+        let (kind, signature) = match callee {
+            Callee::Aggregate(function) => {
+                (self.aggregate(function, arguments, call)?, &function.signature)
+            }
+            _ if call.star || call.distinct || call.filter.is_some() => {
+                let message = format!("{name} is not an aggregate function");
+                return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
+            }
+            Callee::Pure(function) => (ExprKind::Call(function, arguments), &function.signature),
+            Callee::Session(id, signature) => {
+                (ExprKind::External(id, signature, arguments), signature)
+            }
+            Callee::Set(function) => {
+                (self.set(SetCall { function, arguments })?, &function.signature)
+            }
+        };
+        Ok(Expr { kind, ty: signature.result })
+    }
+
+    fn aggregate(
+        &mut self,
+        function: &'static Function<Aggregate>,
+        arguments: Vec<Expr>,
+        call: &ast::Call,
+    ) -> Result<ExprKind> {
+        let misplaced = |message: String| Err(Error::new(SqlState::GROUPING_ERROR, message));
+        if !self.clause.allows_aggregates {
+            return misplaced(format!(
+                "aggregate functions are not allowed in {}",
+                self.clause.name
+            ));
+        }
+        if arguments.iter().any(has_aggregate) {
+            return misplaced("aggregate function calls cannot be nested".into());
+        }
+        if arguments.iter().any(has_set) {
+            return Err(Error::unsupported("a set-returning function within an aggregate"));
+        }
+        if arguments.is_empty() && !call.star {
+            let message =
+                format!("{0} without arguments is written {0}(*)", function.signature.name);
+            return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
+        }
+        let filter = call.filter.as_ref().map(|each| self.condition(Clause::plain("FILTER"), each));
+        let call = AggregateCall {
+            function,
+            arguments,
+            distinct: call.distinct,
+            filter: filter.transpose()?,
+        };
+        Ok(ExprKind::Aggregate(intern(&mut self.aggregates, call)))
+    }
+
+    fn set(&mut self, call: SetCall) -> Result<ExprKind> {
+        if !self.clause.allows_sets {
+            let message =
+                format!("set-returning functions are not allowed in {}", self.clause.name);
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        if call.arguments.iter().any(has_set) {
+            return Err(Error::unsupported("a set-returning function within another"));
+        }
+        Ok(ExprKind::SetElement(intern(&mut self.sets, call)))
+    }
+}
+
+/// The place of `item` in `list`, to which it is added if it is new.
+pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
+    list.iter().position(|each| *each == item).unwrap_or_else(|| {
+        list.push(item);
+        list.len() - 1
+    })
+}
+
+pub fn has_aggregate(expr: &Expr) -> bool {
+    expr.any(&mut |kind| matches!(kind, ExprKind::Aggregate(_)))
+}
+
+pub fn has_set(expr: &Expr) -> bool {
+    expr.any(&mut |kind| matches!(kind, ExprKind::SetElement(_)))
+}
+
+fn literal(value: &Value) -> Expr {
+    let ty = if matches!(value, Value::Bool(_)) { Type::Bool } else { Type::Unknown };
+    Expr::constant(value.clone(), ty)
+}
+
+/// A number takes the narrowest of `integer`, `bigint` and `numeric` that holds it.
+fn number(text: &str, style: &Style) -> Result<Expr> {
+    let typed = |ty| Value::parse(ty, text, style).map(|value| Expr::constant(value, ty));
+    typed(Type::Int4).or_else(|_| typed(Type::Int8)).or_else(|_| typed(Type::Numeric))
+}
+
+fn null_if(value: Expr, excluded: Expr, style: &Style) -> Result<Expr> {
+    let value = match value.ty {
+        Type::Unknown => value.cast(excluded.ty, Coercion::Implicit, style)?.settled(),
+        _ => value,
+    };
+    value.shared(|subject| {
+        let equal = subject.clone().compare(Comparison::Equal, excluded, style)?;
+        Expr::case(vec![[equal, Expr::null(subject.ty)]], subject.clone(), style)
+    })
+}

@@ -1,0 +1,14 @@
+//! Binding: names become tables, columns and functions, and every expression gets its type.
+//!
+//! A table is locked as it is bound, so what was bound is still true when the plan runs.
+
+mod change;
+mod expr;
+mod query;
+mod relation;
+mod scope;
+
+pub use self::change::{column_default, default_value, delete, insert, update};
+pub use self::query::query;
+pub use self::relation::{creation_name, existing_table, open_object, open_table, undefined_table};
+pub use self::scope::{duplicate_column, undefined_column};

@@ -1,0 +1,162 @@
+//! `ALTER TABLE`.
+//!
+//! Rows are stored by their key, so adding or dropping one rewrites the table. So does a new column
+//! whose default differs from row to row. Every other change is to the catalog alone.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Object, Table};
+use wakeline_engine::LockMode;
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::row;
+
+use super::define::{append_column, set_default, set_primary_key, skip_or_fail};
+use crate::ast::{self, AlterAction, Name, QualifiedName};
+use crate::bind::{column_default, open_table, undefined_column, undefined_table};
+use crate::context::Context;
+
+pub fn alter_table(
+    context: &mut Context,
+    name: &QualifiedName,
+    if_exists: bool,
+    actions: &[AlterAction],
+) -> Result<()> {
+    for action in actions {
+        let Some(old) = open_table(context, name, LockMode::AccessExclusive)? else {
+            return skip_or_fail(context, if_exists, undefined_table("relation", name));
+        };
+        let mut new = Table::clone(&old);
+        edit(context, &mut new, action)?;
+        if new != *old {
+            install(context, &old, new)?;
+        }
+    }
+    Ok(())
+}
+
+fn place_of(table: &Table, column: &Name) -> Result<usize> {
+    let found = table.column_named(&column.text);
+    found.map(|(place, _)| place).ok_or_else(|| undefined_column(table, column))
+}
+
+fn check_unused(table: &Table, name: &str) -> Result<()> {
+    if table.column_named(name).is_none() {
+        return Ok(());
+    }
+    let message = format!("column \"{name}\" of relation \"{}\" already exists", table.name);
+    Err(Error::new(SqlState::DUPLICATE_COLUMN, message))
+}
+
+/// Changes the definition, and makes or drops the sequences that go with it.
+fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Result<()> {
+    match action {
+        AlterAction::AddColumn { column, primary_key, if_not_exists } => {
+            match check_unused(table, &column.name.text) {
+                Err(taken) if *if_not_exists => {
+                    context.notice(taken.code, format!("{}, skipping", taken.message));
+                }
+                Err(taken) => return Err(taken),
+                Ok(()) => add_column(context, table, column, primary_key.as_ref())?,
+            }
+        }
+        AlterAction::DropColumn { column, if_exists } => match place_of(table, column) {
+            Ok(place) => drop_column(context, table, place)?,
+            Err(missing) => skip_or_fail(context, *if_exists, missing)?,
+        },
+        AlterAction::RenameColumn { column, to } => {
+            let place = place_of(table, column)?;
+            check_unused(table, to)?;
+            table.columns[place].name.clone_from(to);
+        }
+        AlterAction::Rename(to) if *to == table.name => {
+            let message = format!("relation \"{to}\" already exists");
+            return Err(Error::new(SqlState::DUPLICATE_TABLE, message));
+        }
+        AlterAction::Rename(to) => table.name.clone_from(to),
+        AlterAction::SetDefault { column, default } => {
+            let place = place_of(table, column)?;
+            set_default(context, &mut table.columns[place], default.as_ref())?;
+        }
+        AlterAction::SetNotNull { column, not_null } => {
+            let place = place_of(table, column)?;
+            if !not_null && table.key_columns().contains(&place) {
+                let message = format!("column \"{}\" is in a primary key", column.text);
+                return Err(Error::new(SqlState::INVALID_TABLE_DEFINITION, message));
+            }
+            table.columns[place].not_null = *not_null;
+        }
+        AlterAction::AddPrimaryKey(key) => set_primary_key(table, key)?,
+        AlterAction::DropConstraint { name, if_exists } => {
+            if table.primary_key.take_if(|key| key.name == *name).is_none() {
+                let message =
+                    format!("constraint \"{name}\" of relation \"{}\" does not exist", table.name);
+                skip_or_fail(context, *if_exists, Error::new(SqlState::UNDEFINED_OBJECT, message))?;
+            }
+        }
+        AlterAction::ReplicaIdentity(identity) => table.replica_identity = *identity,
+    }
+    Ok(())
+}
+
+fn add_column(
+    context: &Context,
+    table: &mut Table,
+    column: &ast::ColumnDefinition,
+    key: Option<&ast::PrimaryKey>,
+) -> Result<()> {
+    append_column(context, table, column)?;
+    key.map_or(Ok(()), |key| set_primary_key(table, key))
+}
+
+fn drop_column(context: &Context, table: &mut Table, place: usize) -> Result<()> {
+    table.primary_key.take_if(|key| key.columns.contains(&place));
+    let column = &mut table.columns[place];
+    (column.dropped, column.not_null, column.default, column.missing) = (true, false, None, None);
+    match column.owned_sequence.take() {
+        Some(sequence) => context.transaction()?.drop_sequence(sequence),
+        None => Ok(()),
+    }
+}
+
+/// Makes `new` the table's definition, and its rows fit it. It has at most one more column.
+fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()> {
+    let transaction = context.transaction()?;
+    let added = new.columns.get(old.columns.len());
+    let default = added.map(|column| column_default(column, &context.style)).transpose()?;
+    if new.key_columns() != old.key_columns() || default.as_ref().is_some_and(|d| d.is_volatile()) {
+        let extend = |values: &mut Vec<_>| {
+            values.extend(default.as_ref().map(|default| default.eval(&[], context)).transpose()?);
+            Ok(())
+        };
+        return transaction.rewrite(old, new, extend).map(drop);
+    }
+    if let Some(default) = default {
+        let (value, mut bytes) = (default.eval(&[], context)?, Vec::new());
+        row::encode_field(&value, &mut bytes);
+        new.columns[old.columns.len()].missing = (!value.is_null()).then_some(bytes);
+    }
+    let new = Arc::new(new);
+    for (place, column) in new.live_columns() {
+        let has_no_nulls =
+            old.columns.get(place).map_or(column.missing.is_some(), |was| was.not_null);
+        if column.not_null && !has_no_nulls {
+            check_no_nulls(context, &new, place)?;
+        }
+    }
+    transaction.alter(Object::Table(new))
+}
+
+fn check_no_nulls(context: &Context, table: &Arc<Table>, place: usize) -> Result<()> {
+    let wanted = (0..table.columns.len()).map(|each| each == place).collect();
+    let mut cursor = context.transaction()?.scan_latest(table).only_columns(wanted);
+    let mut values = Vec::new();
+    while cursor.next_row(&mut values)?.is_some() {
+        if values[place].is_null() {
+            let (column, table) = (&table.columns[place].name, &table.name);
+            let message =
+                format!("column \"{column}\" of relation \"{table}\" contains null values");
+            return Err(Error::new(SqlState::NOT_NULL_VIOLATION, message));
+        }
+    }
+    Ok(())
+}

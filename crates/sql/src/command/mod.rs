@@ -1,0 +1,152 @@
+//! Starting a statement: queries and changes get a plan, and the rest are done here and now.
+
+mod alter;
+mod define;
+mod settings;
+mod upkeep;
+
+use wakeline_types::{Error, Result, SqlState};
+
+pub use self::settings::{assign, default_options, set_default_modes, set_modes, show};
+use crate::ast::Statement;
+use crate::bind;
+use crate::context::Context;
+use crate::execute::{self, Rows};
+use crate::output::ResultColumn;
+use crate::plan::{Change, Query};
+
+/// A statement that has started. It is over when its rows, if it has any, have all been pulled.
+pub struct Outcome {
+    pub tag: Tag,
+    /// Without these the rows are counted, and not sent.
+    pub columns: Option<Vec<ResultColumn>>,
+    pub rows: Option<Rows>,
+}
+
+pub enum Tag {
+    Plain(&'static str),
+    /// Followed by the number of rows.
+    Counted(&'static str),
+}
+
+impl Tag {
+    pub fn with_count(&self, rows: u64) -> String {
+        match self {
+            Tag::Plain(tag) => (*tag).to_owned(),
+            Tag::Counted(tag) => format!("{tag} {rows}"),
+        }
+    }
+}
+
+pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
+    match statement {
+        Statement::Query(query) => {
+            let bound = with_snapshot(context, |context| bind::query(context, query))?;
+            rows(context, Tag::Counted("SELECT"), bound)
+        }
+        Statement::Insert(insert) => {
+            change(context, "INSERT", |context| bind::insert(context, insert))
+        }
+        Statement::Update(update) => {
+            change(context, "UPDATE", |context| bind::update(context, update))
+        }
+        Statement::Delete(delete) => {
+            change(context, "DELETE", |context| bind::delete(context, delete))
+        }
+        Statement::CreateTable(create) => {
+            definition(context, "CREATE TABLE", |context| define::create_table(context, create))
+        }
+        Statement::AlterTable { table, if_exists, actions } => {
+            definition(context, "ALTER TABLE", |context| {
+                alter::alter_table(context, table, *if_exists, actions)
+            })
+        }
+        Statement::DropTable { tables, if_exists } => {
+            definition(context, "DROP TABLE", |context| {
+                define::drop_tables(context, tables, *if_exists)
+            })
+        }
+        Statement::Truncate { tables, restart_identity, cascade } => {
+            definition(context, "TRUNCATE TABLE", |context| {
+                define::truncate(context, tables, *restart_identity, *cascade)
+            })
+        }
+        Statement::CreateDatabase { name } => definition(context, "CREATE DATABASE", |context| {
+            context.transaction()?.create_database(name)
+        }),
+        Statement::DropDatabase { name, if_exists, force } => {
+            definition(context, "DROP DATABASE", |context| {
+                define::drop_database(context, name, *if_exists, *force)
+            })
+        }
+        Statement::Lock { tables, mode, nowait } => {
+            done("LOCK TABLE", upkeep::lock(context, tables, *mode, *nowait))
+        }
+        Statement::Vacuum(tables) => done("VACUUM", upkeep::vacuum(context, tables)),
+        Statement::Analyze(tables) => {
+            done("ANALYZE", upkeep::check_tables(context, "ANALYZE", tables))
+        }
+        Statement::Checkpoint => done("CHECKPOINT", context.engine.checkpoint(&context.backend)),
+        Statement::Set { name, values, local } => {
+            done("SET", settings::set(context, name, values, *local))
+        }
+        Statement::Reset(name) => done("RESET", settings::reset(context, name.as_deref())),
+        Statement::AlterSystem { name, values } => {
+            done("ALTER SYSTEM", settings::alter_system(context, name.as_deref(), values))
+        }
+        Statement::Show(name) => {
+            let shown = settings::show_query(context, name.as_deref())?;
+            rows(context, Tag::Plain("SHOW"), shown)
+        }
+        Statement::Transaction(_) => {
+            Err(Error::new(SqlState::INTERNAL_ERROR, "transaction control belongs to the session"))
+        }
+    }
+}
+
+fn done(tag: &'static str, result: Result<()>) -> Result<Outcome> {
+    result.map(|()| Outcome { tag: Tag::Plain(tag), columns: None, rows: None })
+}
+
+fn rows(context: &mut Context, tag: Tag, Query { plan, columns }: Query) -> Result<Outcome> {
+    Ok(Outcome { tag, columns: Some(columns), rows: Some(execute::start(context, plan)?) })
+}
+
+/// Binds a statement and takes its snapshot. Binding may wait for a lock, and the statement must see
+/// what the holder committed. A standby has no locks, and binds by its snapshot's catalog instead.
+fn with_snapshot<T>(
+    context: &mut Context,
+    bind: impl FnOnce(&mut Context) -> Result<T>,
+) -> Result<T> {
+    let transaction = context.transaction()?;
+    if context.engine.in_recovery() {
+        transaction.begin_statement();
+        return bind(context);
+    }
+    bind(context).inspect(|_| transaction.begin_statement())
+}
+
+fn change(
+    context: &mut Context,
+    verb: &'static str,
+    bind: impl FnOnce(&mut Context) -> Result<Change>,
+) -> Result<Outcome> {
+    let Change { table, action, returning } = with_snapshot(context, bind)?;
+    context.transaction()?.require_writable(verb)?;
+    let (columns, outputs) = returning.unzip();
+    let rows = execute::start_change(context, table, action, outputs.unwrap_or_default())?;
+    // The zero was once the inserted row's object id.
+    let tag = Tag::Counted(if verb == "INSERT" { "INSERT 0" } else { verb });
+    Ok(Outcome { tag, columns, rows: Some(rows) })
+}
+
+fn definition(
+    context: &mut Context,
+    tag: &'static str,
+    define: impl FnOnce(&mut Context) -> Result<()>,
+) -> Result<Outcome> {
+    let transaction = context.transaction()?;
+    transaction.require_writable(tag)?;
+    transaction.begin_statement();
+    done(tag, define(context))
+}

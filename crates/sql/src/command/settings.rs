@@ -1,0 +1,148 @@
+//! `SET`, `SHOW`, `RESET` and `ALTER SYSTEM`.
+//!
+//! Two settings are the open transaction's options under other names, and are kept there.
+
+use wakeline_engine::TransactionOptions;
+use wakeline_expr::Expr;
+use wakeline_settings::Isolation;
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Type, Value, quote_identifier};
+
+use crate::ast::{SettingValue, TransactionMode};
+use crate::context::Context;
+use crate::output::ResultColumn;
+use crate::plan::{Plan, Query};
+
+const ISOLATION: &str = "transaction_isolation";
+const READ_ONLY: &str = "transaction_read_only";
+
+pub fn default_options(context: &Context) -> TransactionOptions {
+    let settings = context.settings.current();
+    TransactionOptions {
+        isolation: settings.default_transaction_isolation,
+        read_only: settings.default_transaction_read_only,
+    }
+}
+
+fn current_options(context: &Context) -> TransactionOptions {
+    context.transaction.as_ref().map_or_else(|| default_options(context), |open| open.options())
+}
+
+pub fn set_modes(context: &Context, modes: &[TransactionMode]) -> Result<()> {
+    let mut options = current_options(context);
+    for mode in modes {
+        match *mode {
+            TransactionMode::Isolation(isolation) => options.isolation = isolation,
+            TransactionMode::ReadOnly(read_only) => options.read_only = read_only,
+            TransactionMode::Deferrable => {}
+        }
+    }
+    context.transaction()?.set_options(options)
+}
+
+pub fn set_default_modes(context: &mut Context, modes: &[TransactionMode]) -> Result<()> {
+    modes.iter().try_for_each(|mode| {
+        let (name, value) = match *mode {
+            TransactionMode::Isolation(level) => ("default_transaction_isolation", level.as_str()),
+            TransactionMode::ReadOnly(on) => ("default_transaction_read_only", switch(on)),
+            TransactionMode::Deferrable => return Ok(()),
+        };
+        context.settings.set(name, Some(value), false)
+    })
+}
+
+fn switch(on: bool) -> &'static str {
+    if on { "on" } else { "off" }
+}
+
+/// A setting's canonical name, and its value.
+pub fn show(context: &Context, name: &str) -> Result<(String, String)> {
+    let options = current_options(context);
+    match name.to_ascii_lowercase().as_str() {
+        ISOLATION => Ok((ISOLATION.into(), options.isolation.as_str().into())),
+        READ_ONLY => Ok((READ_ONLY.into(), switch(options.read_only).into())),
+        _ => context.settings.show(name),
+    }
+}
+
+/// Sets a value, or without one, resets it.
+pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: bool) -> Result<()> {
+    use Isolation::*;
+    let invalid = |value| {
+        let message = format!("invalid value for parameter \"{name}\": \"{value}\"");
+        Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+    };
+    match (name.to_ascii_lowercase().as_str(), value) {
+        (ISOLATION | READ_ONLY, None) => {
+            let message = format!("parameter \"{name}\" cannot be reset");
+            Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message))
+        }
+        (ISOLATION, Some(value)) => {
+            let levels = [ReadUncommitted, ReadCommitted, RepeatableRead, Serializable];
+            let level = levels.into_iter().find(|level| level.as_str().eq_ignore_ascii_case(value));
+            set_modes(context, &[TransactionMode::Isolation(level.ok_or_else(|| invalid(value))?)])
+        }
+        (READ_ONLY, Some(value)) => {
+            let on = Value::parse(Type::Bool, value, &context.style).map_err(|_| invalid(value))?;
+            set_modes(context, &[TransactionMode::ReadOnly(on.as_bool()?)])
+        }
+        _ => context.settings.set(name, value, local).map(|()| context.follow_settings()),
+    }
+}
+
+/// The one text that a list of values stands for. No values mean the default.
+fn joined(name: &str, values: &[SettingValue]) -> Result<Option<String>> {
+    let holds_names = name.eq_ignore_ascii_case("search_path");
+    if values.len() > 1 && !holds_names && !name.eq_ignore_ascii_case("datestyle") {
+        let message = format!("SET {name} takes only one argument");
+        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
+    }
+    let texts = values.iter().map(|value| match value {
+        SettingValue::Text(text) if holds_names => quote_identifier(text),
+        SettingValue::Text(text) | SettingValue::Number(text) => text.into(),
+    });
+    Ok((!values.is_empty()).then(|| texts.collect::<Vec<_>>().join(", ")))
+}
+
+pub(super) fn set(
+    context: &mut Context,
+    name: &str,
+    values: &[SettingValue],
+    local: bool,
+) -> Result<()> {
+    assign(context, name, joined(name, values)?.as_deref(), local)
+}
+
+pub(super) fn reset(context: &mut Context, name: Option<&str>) -> Result<()> {
+    let Some(name) = name else {
+        context.settings.reset_all();
+        return Ok(());
+    };
+    assign(context, name, None, false)
+}
+
+pub(super) fn alter_system(
+    context: &Context,
+    name: Option<&str>,
+    values: &[SettingValue],
+) -> Result<()> {
+    let config = context.engine.config();
+    match name {
+        Some(name) => config.alter_system(name, joined(name, values)?.as_deref()),
+        None => config.alter_system_reset_all(),
+    }
+}
+
+pub(super) fn show_query(context: &Context, name: Option<&str>) -> Result<Query> {
+    let text = |text: String| Expr::constant(text, Type::Text);
+    let column = |name: &str| ResultColumn { name: name.to_owned(), ty: Type::Text };
+    let Some(name) = name else {
+        let rows = context.settings.rows().into_iter();
+        let rows =
+            rows.map(|row| [row.name.to_owned(), row.value, row.description].map(text).into());
+        let columns = ["name", "setting", "description"].map(column).into();
+        return Ok(Query { plan: Plan::Values(rows.collect()), columns });
+    };
+    let (name, value) = show(context, name)?;
+    Ok(Query { plan: Plan::one_row(vec![text(value)]), columns: vec![column(&name)] })
+}

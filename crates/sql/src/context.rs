@@ -1,0 +1,111 @@
+//! Everything that a running statement can reach.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_engine::{Connection, Engine, Transaction};
+use wakeline_expr::{Environment, ExternalId};
+use wakeline_settings::{MessageLevel, SessionSettings};
+use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
+use wakeline_value::{Style, Value};
+
+use crate::Host;
+use crate::functions::SESSION_FUNCTIONS;
+
+pub struct Context {
+    /// Shared only within a call, so that a write can evaluate expressions as it goes. It comes
+    /// first so as to be rolled back before the connection ends.
+    pub transaction: Option<Rc<Transaction>>,
+    pub connection: Connection,
+    pub engine: Arc<Engine>,
+    pub backend: Arc<Backend>,
+    pub host: Arc<dyn Host>,
+    pub settings: SessionSettings,
+    pub style: Style,
+    /// The `TimeZone` that `style` was made from.
+    styled_zone: String,
+    pub transaction_start: Timestamp,
+    pub query_start: Timestamp,
+    /// What each sequence last gave this session.
+    pub sequence_values: HashMap<Oid, i64>,
+    /// Not yet sent to the client.
+    pub notices: Vec<Error>,
+}
+
+impl Context {
+    pub fn new(connection: Connection, host: Arc<dyn Host>, settings: SessionSettings) -> Context {
+        Context {
+            transaction: None,
+            engine: connection.engine().clone(),
+            backend: connection.backend().clone(),
+            connection,
+            host,
+            settings,
+            style: Style::default(),
+            styled_zone: "UTC".into(),
+            transaction_start: Timestamp::now(),
+            query_start: Timestamp::now(),
+            sequence_values: HashMap::new(),
+            notices: Vec::new(),
+        }
+    }
+
+    pub fn transaction(&self) -> Result<Rc<Transaction>> {
+        let none = || Error::new(SqlState::INTERNAL_ERROR, "a statement ran outside a transaction");
+        self.transaction.clone().ok_or_else(none)
+    }
+
+    /// Brings what is derived from the settings up to date.
+    pub fn follow_settings(&mut self) {
+        let settings = self.settings.current();
+        if settings.time_zone != self.styled_zone {
+            self.style = Style::in_zone(settings.zone());
+            self.styled_zone.clone_from(&settings.time_zone);
+        }
+        self.backend.activity().application_name.clone_from(&settings.application_name);
+        if let Some(transaction) = &self.transaction {
+            transaction.set_lock_timeout(settings.lock_timeout);
+        }
+    }
+
+    pub fn notice(&mut self, code: SqlState, message: impl Into<String>) {
+        self.tell(MessageLevel::Notice, Error::new(code, message).severity(Severity::Notice));
+    }
+
+    pub fn warn(&mut self, code: SqlState, message: impl Into<String>) {
+        self.tell(MessageLevel::Warning, Error::new(code, message).severity(Severity::Warning));
+    }
+
+    fn tell(&mut self, level: MessageLevel, notice: Error) {
+        /// Between two rows of output. A statement with no output may raise one for every row.
+        const PENDING_MAX: usize = 1000;
+        if level >= self.settings.current().client_min_messages && self.notices.len() < PENDING_MAX
+        {
+            self.notices.push(notice);
+        }
+    }
+
+    /// Whether a name without a schema can mean a table.
+    pub fn searches_public(&self) -> bool {
+        self.settings.current().search_schemas().iter().any(|schema| schema == "public")
+    }
+
+    pub fn database_name(&self, id: Oid) -> Option<String> {
+        self.engine.current_catalog().database(id).map(|database| database.name.clone())
+    }
+}
+
+impl Environment for Context {
+    fn style(&self) -> &Style {
+        &self.style
+    }
+
+    fn backend(&self) -> &Backend {
+        &self.backend
+    }
+
+    fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value> {
+        (SESSION_FUNCTIONS.all()[function.0].body)(self, arguments)
+    }
+}

@@ -1,0 +1,102 @@
+//! Grouping and `DISTINCT`, both by hashing.
+
+use std::collections::{HashMap, HashSet};
+
+use wakeline_expr::{Accumulator, Expr};
+use wakeline_types::Result;
+use wakeline_value::{Value, key};
+
+use super::{Budget, Operator, Row, Rows, eval_all, row_bytes};
+use crate::context::Context;
+use crate::plan::AggregateCall;
+
+/// What an entry of a hash table costs besides its key.
+const ENTRY_BYTES: usize = 48;
+
+struct Group {
+    keys: Row,
+    accumulators: Vec<Accumulator>,
+}
+
+/// Makes `identity` the same for rows that are not distinct.
+fn identify(values: &[Value], identity: &mut Vec<u8>) {
+    identity.clear();
+    values.iter().for_each(|value| key::encode_nullable(value, identity));
+}
+
+/// The groups, in the order of their first rows. Without keys there is exactly one.
+pub fn group(
+    context: &mut Context,
+    mut input: Rows,
+    keys: Vec<Expr>,
+    aggregates: Vec<AggregateCall>,
+) -> Result<Vec<Row>> {
+    let new_group = |keys: &Row| {
+        let start = |call: &AggregateCall| Accumulator::new(call.function, call.distinct);
+        Group { keys: keys.clone(), accumulators: aggregates.iter().map(start).collect() }
+    };
+    let mut budget = Budget::new("grouping", context);
+    let (mut groups, mut places) = (Vec::new(), HashMap::<Box<[u8]>, usize>::new());
+    let (mut row, mut values, mut identity) = (Row::new(), Row::new(), Vec::new());
+    if keys.is_empty() {
+        groups.push(new_group(&values));
+    }
+    while input.next(context, &mut row)? {
+        let mut place = 0;
+        if !keys.is_empty() {
+            eval_all(context, &keys, &row, &mut values)?;
+            identify(&values, &mut identity);
+            place = places.get(&identity[..]).copied().unwrap_or(groups.len());
+        }
+        if place == groups.len() {
+            budget.used_bytes += ENTRY_BYTES + identity.len() + row_bytes(&values);
+            budget.used_bytes += aggregates.len() * size_of::<Accumulator>();
+            places.insert(identity[..].into(), place);
+            groups.push(new_group(&values));
+        }
+        for (call, accumulator) in aggregates.iter().zip(&mut groups[place].accumulators) {
+            if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(&row, context))? {
+                eval_all(context, &call.arguments, &row, &mut values)?;
+                let before = accumulator.memory_bytes();
+                accumulator.add(&values)?;
+                budget.used_bytes = budget.used_bytes + accumulator.memory_bytes() - before;
+            }
+        }
+        budget.check()?;
+    }
+    drop(places);
+    let finish = |group: Group| {
+        let results = group.accumulators.into_iter().map(Accumulator::finish);
+        results.chain(group.keys.into_iter().map(Ok)).collect()
+    };
+    groups.into_iter().map(finish).collect()
+}
+
+pub struct Distinct {
+    input: Rows,
+    seen: HashSet<Box<[u8]>>,
+    identity: Vec<u8>,
+    budget: Budget,
+}
+
+impl Distinct {
+    pub fn new(input: Rows, context: &Context) -> Distinct {
+        let budget = Budget::new("DISTINCT", context);
+        Distinct { input, seen: HashSet::new(), identity: Vec::new(), budget }
+    }
+}
+
+impl Operator for Distinct {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        while self.input.next(context, row)? {
+            identify(row, &mut self.identity);
+            if !self.seen.contains(&self.identity[..]) {
+                self.budget.used_bytes += ENTRY_BYTES + self.identity.len();
+                self.budget.check()?;
+                self.seen.insert(self.identity[..].into());
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

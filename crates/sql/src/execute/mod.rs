@@ -1,0 +1,110 @@
+//! Running plans.
+//!
+//! Rows are pulled one at a time. An operator owns its state and borrows the session only for the
+//! length of a call, so a query can be left between any two rows and taken up again.
+//!
+//! Only sorting, grouping and `DISTINCT` keep rows, each within a [`Budget`]. The operators that
+//! make rows out of nothing check for interrupts, and so all loops do.
+
+mod change;
+mod group;
+mod scan;
+mod sort;
+mod stream;
+
+use wakeline_expr::Expr;
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Value;
+
+pub use self::change::start_change;
+use crate::context::Context;
+use crate::plan::Plan;
+
+pub type Row = Vec<Value>;
+
+pub trait Operator {
+    /// Puts the next row in `row`, or returns false. After false or an error it is not called again.
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool>;
+}
+
+pub type Rows = Box<dyn Operator>;
+
+pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
+    Ok(match plan {
+        Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
+        Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
+        Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
+        Plan::Filter(input, mut condition) => {
+            condition.fold(context)?;
+            Box::new(stream::Filter { input: start(context, *input)?, condition })
+        }
+        Plan::Project(input, mut outputs) => {
+            fold_all(context, &mut outputs)?;
+            Box::new(stream::Project {
+                input: start(context, *input)?,
+                outputs,
+                source: Row::new(),
+            })
+        }
+        Plan::Expand(input, calls) => Box::new(stream::Expand::new(start(context, *input)?, calls)),
+        Plan::Group { input, mut keys, mut aggregates } => {
+            fold_all(context, &mut keys)?;
+            aggregates.iter_mut().try_for_each(|call| fold_all(context, &mut call.arguments))?;
+            let input = start(context, *input)?;
+            Box::new(stream::Blocking::new(|context| {
+                group::group(context, input, keys, aggregates)
+            }))
+        }
+        Plan::Distinct(input) => Box::new(group::Distinct::new(start(context, *input)?, context)),
+        Plan::Arrange { input, keys, window } => {
+            let input = start(context, *input)?;
+            sort::arrange(context, input, keys, &window)?
+        }
+    })
+}
+
+fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
+    exprs.iter_mut().try_for_each(|expr| expr.fold(context))
+}
+
+/// Replaces `values` with those of `exprs` for `row`.
+#[inline]
+fn eval_all(context: &mut Context, exprs: &[Expr], row: &[Value], values: &mut Row) -> Result<()> {
+    values.clear();
+    for expr in exprs {
+        values.push(expr.eval(row, context)?);
+    }
+    Ok(())
+}
+
+fn row_bytes(row: &[Value]) -> usize {
+    size_of::<Row>() + row.iter().map(Value::memory_bytes).sum::<usize>()
+}
+
+/// The memory that one operator may keep: `work_mem`.
+struct Budget {
+    operation: &'static str,
+    used_bytes: usize,
+    limit_bytes: usize,
+}
+
+impl Budget {
+    fn new(operation: &'static str, context: &Context) -> Budget {
+        let limit_bytes = context.settings.current().work_mem.try_into().unwrap_or(usize::MAX);
+        Budget { operation, used_bytes: 0, limit_bytes }
+    }
+
+    fn is_exceeded(&self) -> bool {
+        self.used_bytes > self.limit_bytes
+    }
+
+    fn check(&self) -> Result<()> {
+        if !self.is_exceeded() {
+            return Ok(());
+        }
+        let (operation, kilobytes) = (self.operation, self.limit_bytes >> 10);
+        let message = format!("{operation} needs more memory than work_mem ({kilobytes} kB)");
+        Err(Error::new(SqlState::OUT_OF_MEMORY, message)
+            .hint("Raise work_mem for this session, or ask for fewer rows."))
+    }
+}

@@ -1,0 +1,113 @@
+//! Reading a table, one range of keys after another.
+
+use std::ops::Bound;
+use std::sync::Arc;
+use std::vec;
+
+use wakeline_catalog::Table;
+use wakeline_engine::{Cursor, Direction, KeyFilter, RowId};
+use wakeline_expr::Comparison;
+use wakeline_types::Result;
+use wakeline_value::{Type, Value};
+
+use super::{Operator, Row};
+use crate::context::Context;
+use crate::plan::{KeyBound, Scan};
+
+pub struct TableScan {
+    table: Arc<Table>,
+    wanted: Vec<bool>,
+    direction: Direction,
+    /// Those not yet begun, in the order of reading.
+    ranges: vec::IntoIter<KeyFilter>,
+    cursor: Option<Cursor>,
+}
+
+impl TableScan {
+    pub fn open(context: &mut Context, scan: Scan) -> Result<TableScan> {
+        let mut ranges = key_ranges(context, &scan)?;
+        if scan.backward {
+            ranges.reverse();
+        }
+        Ok(TableScan {
+            table: scan.table,
+            wanted: scan.wanted,
+            direction: if scan.backward { Direction::Backward } else { Direction::Forward },
+            ranges: ranges.into_iter(),
+            cursor: None,
+        })
+    }
+
+    pub fn next_with_id(&mut self, context: &Context, row: &mut Row) -> Result<Option<RowId>> {
+        loop {
+            context.backend.check()?;
+            if let Some(cursor) = &mut self.cursor
+                && let Some(id) = cursor.next_row(row)?
+            {
+                return Ok(Some(id));
+            }
+            let Some(range) = self.ranges.next() else { return Ok(None) };
+            let cursor = context.transaction()?.scan(&self.table, &range, self.direction);
+            self.cursor = Some(cursor.only_columns(self.wanted.clone()));
+        }
+    }
+}
+
+impl Operator for TableScan {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        Ok(self.next_with_id(context, row)?.is_some())
+    }
+}
+
+/// The ranges that a scan's conditions leave: ascending, and apart from each other.
+fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
+    let mut types = scan.table.key_columns().iter().map(|place| scan.table.columns[*place].ty);
+    let mut prefixes = vec![Row::new()];
+    for (alternatives, ty) in scan.prefixes.iter().zip(&mut types) {
+        let values = alternatives.iter().map(|alternative| alternative.eval(&[], context));
+        let mut values: Row = values.collect::<Result<_>>()?;
+        values.retain(|value| !value.is_null() && nearest_if_beyond(value, ty).is_none());
+        values.sort_by(Value::compare);
+        values.dedup_by(|a, b| a.compare(b).is_eq());
+        let extend = |prefix: Row| {
+            values.iter().map(move |value| prefix.iter().chain([value]).cloned().collect())
+        };
+        prefixes = prefixes.into_iter().flat_map(extend).collect();
+    }
+
+    let mut range = KeyFilter::ALL;
+    let ty = types.next().unwrap_or(Type::Any);
+    for KeyBound { comparison, value } in &scan.bounds {
+        let value = value.eval(&[], context)?;
+        match nearest_if_beyond(&value, ty) {
+            None if !value.is_null() => narrow(&mut range, *comparison, value),
+            // All of the column's values compare with this one as the nearest does.
+            Some(nearest) if comparison.holds(nearest.compare(&value)) => {}
+            _ => return Ok(Vec::new()),
+        }
+    }
+    Ok(prefixes.into_iter().map(|equal| KeyFilter { equal, ..range.clone() }).collect())
+}
+
+/// An integer column can be compared with a wider integer, which no key of its type can hold.
+fn nearest_if_beyond(value: &Value, ty: Type) -> Option<Value> {
+    let (Value::Int(integer), range) = (value, ty.integer_range()) else { return None };
+    (!range.contains(integer)).then(|| Value::Int(*integer.clamp(range.start(), range.end())))
+}
+
+fn narrow(range: &mut KeyFilter, comparison: Comparison, value: Value) {
+    let (side, make): (_, fn(Value) -> Bound<Value>) = match comparison {
+        Comparison::Less => (&mut range.upper, Bound::Excluded),
+        Comparison::LessOrEqual => (&mut range.upper, Bound::Included),
+        Comparison::Greater => (&mut range.lower, Bound::Excluded),
+        Comparison::GreaterOrEqual => (&mut range.lower, Bound::Included),
+        Comparison::Equal | Comparison::NotEqual => return,
+    };
+    let is_tight_already = match &*side {
+        Bound::Included(old) | Bound::Excluded(old) => comparison.holds(old.compare(&value)),
+        Bound::Unbounded => false,
+    };
+    if !is_tight_already {
+        *side = make(value);
+    }
+}

@@ -1,0 +1,152 @@
+//! The operators that handle one row at a time.
+
+use std::vec;
+
+use wakeline_expr::Expr;
+use wakeline_types::Result;
+use wakeline_value::Value;
+
+use super::{Operator, Row, Rows, eval_all};
+use crate::context::Context;
+use crate::functions::Set;
+use crate::plan::SetCall;
+
+pub struct Values(pub vec::IntoIter<Vec<Expr>>);
+
+impl Operator for Values {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        let Some(exprs) = self.0.next() else { return Ok(false) };
+        eval_all(context, &exprs, &[], row).map(|()| true)
+    }
+}
+
+/// Rows that have been computed already.
+pub struct Ready(pub vec::IntoIter<Row>);
+
+impl Operator for Ready {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        Ok(self.0.next().map(|next| *row = next).is_some())
+    }
+}
+
+/// Computes all its rows when the first is asked for.
+pub struct Blocking<F> {
+    compute: Option<F>,
+    rows: Ready,
+}
+
+impl<F: FnOnce(&mut Context) -> Result<Vec<Row>>> Blocking<F> {
+    pub fn new(compute: F) -> Blocking<F> {
+        Blocking { compute: Some(compute), rows: Ready(vec::IntoIter::default()) }
+    }
+}
+
+impl<F: FnOnce(&mut Context) -> Result<Vec<Row>>> Operator for Blocking<F> {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        if let Some(compute) = self.compute.take() {
+            self.rows = Ready(compute(context)?.into_iter());
+        }
+        self.rows.next(context, row)
+    }
+}
+
+pub struct Filter {
+    pub input: Rows,
+    pub condition: Expr,
+}
+
+impl Operator for Filter {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        while self.input.next(context, row)? {
+            if self.condition.holds(row, context)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+pub struct Project {
+    pub input: Rows,
+    pub outputs: Vec<Expr>,
+    pub source: Row,
+}
+
+impl Operator for Project {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        if !self.input.next(context, &mut self.source)? {
+            return Ok(false);
+        }
+        eval_all(context, &self.outputs, &self.source, row).map(|()| true)
+    }
+}
+
+pub struct Limit {
+    pub input: Rows,
+    pub skip: u64,
+    pub left: u64,
+}
+
+impl Operator for Limit {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        while self.left > 0 && self.input.next(context, row)? {
+            if self.skip == 0 {
+                self.left -= 1;
+                return Ok(true);
+            }
+            self.skip -= 1;
+        }
+        Ok(false)
+    }
+}
+
+pub struct Expand {
+    input: Rows,
+    calls: Vec<SetCall>,
+    source: Row,
+    /// The sets for `source`. One that has ended gives nulls until all have.
+    sets: Vec<Option<Box<dyn Set>>>,
+}
+
+impl Expand {
+    pub fn new(input: Rows, calls: Vec<SetCall>) -> Expand {
+        Expand { input, calls, source: Row::new(), sets: Vec::new() }
+    }
+
+    fn open_sets(&mut self, context: &mut Context) -> Result<()> {
+        self.sets.clear();
+        let mut arguments = Row::new();
+        for SetCall { function, arguments: exprs } in &self.calls {
+            eval_all(context, exprs, &self.source, &mut arguments)?;
+            let is_called = function.signature.accepts(&arguments);
+            self.sets.push(is_called.then(|| (function.body)(context, &arguments)).transpose()?);
+        }
+        Ok(())
+    }
+}
+
+impl Operator for Expand {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        loop {
+            context.backend.check()?;
+            row.clear();
+            for slot in &mut self.sets {
+                let element = slot.as_mut().map_or(Ok(None), |set| set.next(context))?;
+                if element.is_none() {
+                    *slot = None;
+                }
+                row.push(element.unwrap_or(Value::Null));
+            }
+            if self.sets.iter().any(Option::is_some) {
+                row.extend_from_slice(&self.source);
+                return Ok(true);
+            }
+            if !self.input.next(context, &mut self.source)? {
+                return Ok(false);
+            }
+            self.open_sets(context)?;
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Reading a logical slot with SQL.
+//!
+//! A call decodes all that it was asked for, and moves the slot if it is to, before it gives its
+//! first row. In between, the messages wait in a [`Spool`].
+
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use wakeline_decode::{ChangeRequest, read_changes};
+use wakeline_types::{Error, IoContext, Lsn, Result, SqlState};
+use wakeline_value::Value;
+
+use super::{Set, SetSection, record, required};
+use crate::context::Context;
+
+/// More than this goes to a temporary file.
+const SPOOL_MEMORY_BYTES: usize = 4 << 20;
+
+macro_rules! signature {
+    ($name:literal, $data:literal) => {
+        concat!(
+            $name,
+            "(slot_name name, upto_lsn pg_lsn, upto_nchanges int4, variadic text)",
+            concat!(" -> setof (lsn pg_lsn, xid xid, data ", $data, "), volatile, takes nulls"),
+        )
+    };
+}
+
+#[rustfmt::skip]
+pub(super) const CHANGES: SetSection = &[
+    (signature!("pg_logical_slot_get_changes", "text"),
+     |context, v| read(context, v, Verb::Get, Form::Text)),
+    (signature!("pg_logical_slot_peek_changes", "text"),
+     |context, v| read(context, v, Verb::Peek, Form::Text)),
+    (signature!("pg_logical_slot_get_binary_changes", "bytea"),
+     |context, v| read(context, v, Verb::Get, Form::Binary)),
+    (signature!("pg_logical_slot_peek_binary_changes", "bytea"),
+     |context, v| read(context, v, Verb::Peek, Form::Binary)),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verb {
+    Get,
+    Peek,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Form {
+    Text,
+    Binary,
+}
+
+fn read(context: &Context, v: &[Value], verb: Verb, form: Form) -> Result<Box<dyn Set>> {
+    let request = ChangeRequest {
+        slot: required(&v[0], "slot name")?.as_text()?,
+        // Null and zero both mean no limit.
+        up_to: v[1].as_lsn().ok().and_then(Lsn::nonzero),
+        max_rows: v[2].as_int().ok().filter(|rows| *rows != 0).map(|rows| rows.max(1) as u64),
+        options: &plugin_options(&v[3..])?,
+        style: context.style.clone(),
+        binary: form == Form::Binary,
+        consume: verb == Verb::Get,
+    };
+    let directory = context.engine.directory();
+    let mut spool = Spool::default();
+    read_changes(&context.connection, request, |position, xid, message| {
+        spool.push([position.0, xid.0], message, directory).on(WRITE, directory)
+    })?;
+    let (left, source) = (spool.messages, spool.into_reader().on(READ, directory)?);
+    Ok(Box::new(Changes { source, left, form, directory: directory.to_owned() }))
+}
+
+const WRITE: &str = "write a temporary file in";
+const READ: &str = "read a temporary file in";
+
+fn plugin_options(words: &[Value]) -> Result<Vec<(String, Option<String>)>> {
+    let invalid = |message| Error::new(SqlState::FEATURE_NOT_SUPPORTED, message);
+    let (pairs, []) = words.as_chunks() else {
+        return Err(invalid("array must have even number of elements")
+            .hint("Give each option's name, and then its value."));
+    };
+    if words.iter().any(Value::is_null) {
+        return Err(invalid("array must not contain nulls"));
+    }
+    let option =
+        |[name, value]: &[Value; 2]| Ok((name.as_text()?.into(), Some(value.as_text()?.into())));
+    pairs.iter().map(option).collect()
+}
+
+/// Messages in order, each after its position, transaction and length as little-endian words.
+///
+/// The newest stay in memory, so no write is left that could fail once the slot has moved.
+#[derive(Default)]
+struct Spool {
+    older: Option<File>,
+    newest: Vec<u8>,
+    messages: u64,
+}
+
+impl Spool {
+    fn push(
+        &mut self,
+        [position, xid]: [u64; 2],
+        message: &[u8],
+        directory: &Path,
+    ) -> io::Result<()> {
+        self.newest
+            .extend([position, xid, message.len() as u64].map(u64::to_le_bytes).as_flattened());
+        self.newest.extend_from_slice(message);
+        self.messages += 1;
+        if self.newest.len() > SPOOL_MEMORY_BYTES {
+            let file = self.older.take().map_or_else(|| tempfile::tempfile_in(directory), Ok)?;
+            self.older.insert(file).write_all(&self.newest)?;
+            self.newest.clear();
+        }
+        Ok(())
+    }
+
+    fn into_reader(self) -> io::Result<Box<dyn Read>> {
+        let newest = Cursor::new(self.newest);
+        let Some(mut older) = self.older else { return Ok(Box::new(newest)) };
+        older.rewind()?;
+        Ok(Box::new(BufReader::new(older).chain(newest)))
+    }
+}
+
+struct Changes {
+    source: Box<dyn Read>,
+    left: u64,
+    form: Form,
+    directory: PathBuf,
+}
+
+impl Set for Changes {
+    fn next(&mut self, _: &mut Context) -> Result<Option<Value>> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        let mut header = [[0; 8]; 3];
+        self.source.read_exact(header.as_flattened_mut()).on(READ, &self.directory)?;
+        let [position, xid, length] = header.map(u64::from_le_bytes);
+        let mut message = vec![0; length as usize];
+        self.source.read_exact(&mut message).on(READ, &self.directory)?;
+        let data = match self.form {
+            Form::Binary => message.into(),
+            Form::Text => String::from_utf8_lossy(&message).as_ref().into(),
+        };
+        Ok(Some(record([Lsn(position).into(), i64::from(xid as u32).into(), data])))
+    }
+}

@@ -1,0 +1,87 @@
+//! The log's positions and files, and the control of replay.
+
+use std::time::UNIX_EPOCH;
+
+use wakeline_engine::PauseState;
+use wakeline_types::{IoContext, Lsn, Result, Timestamp, disk};
+use wakeline_value::Value;
+use wakeline_wal::Wal;
+
+use super::{Section, Set, SetSection, ok, record};
+use crate::context::Context;
+
+#[rustfmt::skip]
+pub(super) const LOG: Section = &[
+    // Writing and flushing are one step here.
+    ("pg_current_wal_lsn() -> pg_lsn, volatile; pg_current_wal_flush_lsn() -> pg_lsn, volatile",
+     |context, _| ok(primary_log(context)?.flushed())),
+    // A standby's slot waits for no record of running transactions, so there is none to write.
+    ("pg_current_wal_insert_lsn() -> pg_lsn, volatile; pg_log_standby_snapshot() -> pg_lsn, volatile",
+     |context, _| ok(primary_log(context)?.tip().end)),
+    ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.switch_segment()?)),
+    ("pg_walfile_name(lsn pg_lsn) -> text", |context, v| ok(locate(context, v[0].as_lsn()?)?.0)),
+    ("pg_walfile_name_offset(lsn pg_lsn) -> (file_name text, file_offset int4)", |context, v| {
+        let (name, offset) = locate(context, v[0].as_lsn()?)?;
+        Ok(record([name.into(), (offset as i64).into()]))
+    }),
+
+    ("pg_is_in_recovery() -> bool, volatile", |context, _| ok(context.engine.in_recovery())),
+    ("pg_last_wal_receive_lsn() -> pg_lsn, volatile",
+     |context, _| on_standby(context, context.engine.wal().flushed())),
+    ("pg_last_wal_replay_lsn() -> pg_lsn, volatile",
+     |context, _| on_standby(context, context.engine.replayed())),
+    ("pg_last_xact_replay_timestamp() -> timestamptz, volatile",
+     |context, _| on_standby(context, context.engine.last_commit_time())),
+    ("pg_wal_replay_pause() -> void, volatile",
+     |context, _| context.engine.pause_replay(true).map(|()| Value::Void)),
+    ("pg_wal_replay_resume() -> void, volatile",
+     |context, _| context.engine.pause_replay(false).map(|()| Value::Void)),
+    ("pg_is_wal_replay_paused() -> bool, volatile",
+     |context, _| ok(context.engine.pause_state()? != PauseState::Running)),
+    ("pg_get_wal_replay_pause_state() -> text, volatile", |context, _| {
+        ok(match context.engine.pause_state()? {
+            PauseState::Running => "not paused",
+            PauseState::Requested => "pause requested",
+            PauseState::Paused => "paused",
+        })
+    }),
+];
+
+pub(super) const LOG_FILES: SetSection = &[(
+    "pg_ls_waldir() -> setof (name text, size int8, modification timestamptz), volatile",
+    |context, _| list_files(context),
+)];
+
+fn primary_log(context: &Context) -> Result<&Wal> {
+    context.engine.require_primary().map(|()| context.engine.wal())
+}
+
+fn on_standby(context: &Context, value: impl Into<Value>) -> Result<Value> {
+    ok(context.engine.in_recovery().then_some(value))
+}
+
+/// The file that holds `position`, and the offset in it.
+fn locate(context: &Context, position: Lsn) -> Result<(String, u64)> {
+    let segments = primary_log(context)?.segments();
+    Ok((segments.file_name(position), segments.size().offset_of(position)))
+}
+
+fn list_files(context: &Context) -> Result<Box<dyn Set>> {
+    let directory = context.engine.wal().segments().directory();
+    let mut files = Vec::new();
+    for name in disk::list_directory(directory)? {
+        let path = directory.join(&name);
+        let metadata = match path.metadata() {
+            // A checkpoint has just recycled it.
+            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => continue,
+            found => found.on("stat file", &path)?,
+        };
+        let modified = metadata.modified().on("stat file", &path)?;
+        let seconds = modified.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64;
+        let modified = Timestamp(seconds.saturating_mul(1_000_000) - Timestamp::UNIX_OFFSET_MICROS);
+        if metadata.is_file() {
+            files.push(record([name.into(), (metadata.len() as i64).into(), modified.into()]));
+        }
+    }
+    Ok(Box::new(files.into_iter()))
+}

@@ -1,0 +1,70 @@
+//! The functions that need a session, and those that return sets. Adding one is one entry in a
+//! section.
+
+mod backends;
+mod changes;
+mod log;
+mod sequences;
+mod series;
+mod session;
+mod slots;
+
+use std::sync::LazyLock;
+
+use wakeline_expr::{Function, FunctionTable};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Value;
+
+pub use self::sequences::next_value_call;
+use crate::context::Context;
+
+type Body = fn(&mut Context, &[Value]) -> Result<Value>;
+type Section = &'static [(&'static str, Body)];
+
+type SetBody = fn(&mut Context, &[Value]) -> Result<Box<dyn Set>>;
+type SetSection = &'static [(&'static str, SetBody)];
+
+pub type SetFunction = Function<SetBody>;
+
+pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
+    FunctionTable::new(&[
+        session::SESSION,
+        sequences::SEQUENCES,
+        backends::BACKENDS,
+        log::LOG,
+        slots::SLOTS,
+    ])
+});
+
+pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> =
+    LazyLock::new(|| FunctionTable::new(&[series::SERIES, log::LOG_FILES, changes::CHANGES]));
+
+/// The result of one call of a set-returning function, made as it is read.
+pub trait Set {
+    fn next(&mut self, context: &mut Context) -> Result<Option<Value>>;
+}
+
+impl Set for std::vec::IntoIter<Value> {
+    fn next(&mut self, _: &mut Context) -> Result<Option<Value>> {
+        Ok(Iterator::next(self))
+    }
+}
+
+/// A body's result, from whatever converts to a value.
+fn ok(value: impl Into<Value>) -> Result<Value> {
+    Ok(value.into())
+}
+
+fn record<const N: usize>(fields: [Value; N]) -> Value {
+    Value::Record(fields.into())
+}
+
+/// An argument that cannot be null, of a function that takes nulls for others.
+fn required<'a>(argument: &'a Value, what: &str) -> Result<&'a Value> {
+    match argument {
+        Value::Null => {
+            Err(Error::new(SqlState::NULL_VALUE_NOT_ALLOWED, format!("{what} must not be null")))
+        }
+        _ => Ok(argument),
+    }
+}

@@ -1,0 +1,67 @@
+//! The sequences behind serial columns.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Object, Sequence};
+use wakeline_engine::LockMode;
+use wakeline_expr::{Expr, ExprKind, ExternalId};
+use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_value::{Type, Value};
+
+use super::{SESSION_FUNCTIONS, Section, ok};
+use crate::bind::{open_object, undefined_table};
+use crate::context::Context;
+use crate::syntax;
+
+#[rustfmt::skip]
+pub(super) const SEQUENCES: Section = &[
+    ("nextval(oid) -> int8, volatile; nextval(text) -> int8, volatile", |context, v| {
+        let sequence = find(context, &v[0])?;
+        let value = context.transaction()?.next_value(&sequence)?;
+        context.sequence_values.insert(sequence.id, value);
+        ok(value)
+    }),
+    ("currval(oid) -> int8, volatile; currval(text) -> int8, volatile", |context, v| {
+        let sequence = find(context, &v[0])?;
+        ok(*context.sequence_values.get(&sequence.id).ok_or_else(|| Error::new(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("currval of sequence \"{}\" is not yet defined in this session", sequence.name),
+        ))?)
+    }),
+];
+
+/// The default of a serial column.
+pub fn next_value_call(sequence: Oid) -> Expr {
+    let (place, by_id) =
+        SESSION_FUNCTIONS.overloads("nextval").next().expect("nextval is declared");
+    let argument = Expr::constant(i64::from(sequence.0), Type::Oid);
+    let kind = ExprKind::External(ExternalId(place), &by_id.signature, vec![argument]);
+    Expr { kind, ty: by_id.signature.result }
+}
+
+/// The sequence with this id or name.
+fn find(context: &Context, which: &Value) -> Result<Arc<Sequence>> {
+    let object = match which {
+        Value::Int(id) => {
+            let transaction = context.transaction()?;
+            let object = transaction.catalog(|catalog| catalog.object(Oid(*id as u32)));
+            object.filter(|object| object.database() == transaction.database()).ok_or_else(
+                || Error::new(SqlState::UNDEFINED_TABLE, format!("relation {id} does not exist")),
+            )?
+        }
+        name => {
+            let name = syntax::parse_relation_name(name.as_text()?)?;
+            open_object(context, &name, |transaction, name| {
+                transaction.open(name, LockMode::RowExclusive)
+            })?
+            .ok_or_else(|| undefined_table("relation", &name))?
+        }
+    };
+    match object {
+        Object::Sequence(sequence) => Ok(sequence),
+        other => {
+            let message = format!("\"{}\" is not a sequence", other.name());
+            Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message))
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Who and where the session is, its settings, its clock and its transaction.
+
+use std::time::{Duration, Instant};
+
+use wakeline_types::{Result, SERVER_VERSION, SqlState, Timestamp, WaitEvent};
+use wakeline_value::Value;
+
+use super::{Section, ok};
+use crate::command::{assign, show};
+use crate::context::Context;
+
+#[rustfmt::skip]
+pub(super) const SESSION: Section = &[
+    ("version() -> text", |_, _| {
+        let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);
+        ok(format!("PostgreSQL {SERVER_VERSION} on {processor}-{system}"))
+    }),
+    ("current_database() -> name; current_catalog() -> name",
+     |context, _| ok(context.connection.database().and_then(|id| context.database_name(id)))),
+    ("current_schema() -> name", |context, _| {
+        let mut schemas = context.settings.current().search_schemas().into_iter();
+        ok(schemas.find(|schema| matches!(schema.as_str(), "public" | "pg_catalog")))
+    }),
+    ("current_user() -> name; current_role() -> name; session_user() -> name; user() -> name",
+     |context, _| ok(context.settings.current().session_authorization.as_str())),
+
+    ("current_setting(text, missing_ok bool = false) -> text",
+     |context, v| match show(context, v[0].as_text()?) {
+        Err(error) if error.code == SqlState::UNDEFINED_OBJECT && v[1].as_bool()? => Ok(Value::Null),
+        shown => ok(shown?.1),
+    }),
+    ("set_config(text, text, bool) -> text, volatile, takes nulls", set_config),
+    ("pg_reload_conf() -> bool, volatile", |context, _| {
+        context.host.reload_configuration();
+        ok(true)
+    }),
+
+    ("now() -> timestamptz; current_timestamp() -> timestamptz;
+      transaction_timestamp() -> timestamptz", |context, _| ok(context.transaction_start)),
+    ("statement_timestamp() -> timestamptz", |context, _| ok(context.query_start)),
+    ("clock_timestamp() -> timestamptz, volatile", |_, _| ok(Timestamp::now())),
+    ("pg_sleep(float8) -> void, volatile", |context, v| sleep(context, v[0].as_float()?)),
+    ("random() -> float8, volatile", |_, _| ok(fastrand::f64())),
+
+    ("pg_current_xact_id() -> xid8; txid_current() -> int8",
+     |context, _| ok(context.transaction()?.xid()?.0 as i64)),
+    ("pg_current_xact_id_if_assigned() -> xid8; txid_current_if_assigned() -> int8",
+     |context, _| ok(context.transaction()?.assigned_xid().map(|xid| xid.0 as i64))),
+    ("age(xid) -> int4", |context, v| {
+        let now = context.transaction()?.assigned_xid().unwrap_or(context.engine.next_xid());
+        // An `xid` is the low half of the counter, so the difference wraps.
+        ok(i64::from((now.0 as u32).wrapping_sub(v[0].as_int()? as u32) as i32))
+    }),
+];
+
+fn set_config(context: &mut Context, v: &[Value]) -> Result<Value> {
+    let name = super::required(&v[0], "the parameter's name")?.as_text()?;
+    let value = (!v[1].is_null()).then(|| v[1].as_text()).transpose()?;
+    assign(context, name, value, v[2] == Value::Bool(true))?;
+    ok(show(context, name)?.1)
+}
+
+fn sleep(context: &Context, seconds: f64) -> Result<Value> {
+    let length = Duration::try_from_secs_f64(seconds.max(0.0)).ok();
+    // A time too far off to count is never reached.
+    let deadline = length.and_then(|length| Instant::now().checked_add(length));
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        context.backend.sleep(WaitEvent::new("Timeout", "PgSleep"), deadline)?;
+    }
+    Ok(Value::Void)
+}

@@ -1,0 +1,65 @@
+//! Making, copying, moving and dropping replication slots.
+
+use wakeline_decode::{advance_slot, copy_logical_slot, create_slot};
+use wakeline_slots::SlotState;
+use wakeline_types::{Error, Result};
+use wakeline_value::Value;
+
+use super::{Section, record};
+use crate::context::Context;
+
+#[rustfmt::skip]
+pub(super) const SLOTS: Section = &[
+    ("pg_create_physical_replication_slot(slot_name name, immediately_reserve bool = false,
+        temporary bool = false) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
+        let (name, reserve, temporary) = (v[0].as_text()?, v[1].as_bool()?, v[2].as_bool()?);
+        let slot = context.connection.create_physical_slot(name, temporary, reserve)?;
+        Ok(record([v[0].clone(), slot.restart_lsn.into()]))
+    }),
+    ("pg_create_logical_replication_slot(slot_name name, plugin name, temporary bool = false,
+        twophase bool = false, failover bool = false) -> (slot_name name, lsn pg_lsn), volatile",
+     create_logical),
+    ("pg_copy_physical_replication_slot(src_slot_name name,
+        dst_slot_name name) -> (slot_name name, lsn pg_lsn), volatile;
+      pg_copy_physical_replication_slot(src_slot_name name, dst_slot_name name,
+        temporary bool) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
+        let (source, name) = (v[0].as_text()?, v[1].as_text()?);
+        let temporary = v.get(2).map(Value::as_bool).transpose()?;
+        context.connection.copy_slot(source, name, false, temporary, None).map(with_confirmed)
+    }),
+    ("pg_copy_logical_replication_slot(src_slot_name name,
+        dst_slot_name name) -> (slot_name name, lsn pg_lsn), volatile;
+      pg_copy_logical_replication_slot(src_slot_name name, dst_slot_name name,
+        temporary bool) -> (slot_name name, lsn pg_lsn), volatile;
+      pg_copy_logical_replication_slot(src_slot_name name, dst_slot_name name,
+        temporary bool, plugin name) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
+        let (source, name) = (v[0].as_text()?, v[1].as_text()?);
+        let temporary = v.get(2).map(Value::as_bool).transpose()?;
+        let plugin = v.get(3).map(Value::as_text).transpose()?;
+        copy_logical_slot(&context.connection, source, name, temporary, plugin).map(with_confirmed)
+    }),
+    ("pg_replication_slot_advance(slot_name name,
+        upto_lsn pg_lsn) -> (slot_name name, end_lsn pg_lsn), volatile", |context, v| {
+        let end = advance_slot(&context.connection, v[0].as_text()?, v[1].as_lsn()?)?;
+        Ok(record([v[0].clone(), end.into()]))
+    }),
+    ("pg_drop_replication_slot(name) -> void, volatile", |context, v| {
+        context.engine.slots().drop_slot(v[0].as_text()?, &context.backend, false)?;
+        Ok(Value::Void)
+    }),
+];
+
+fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {
+    if v[3].as_bool()? {
+        return Err(Error::unsupported("a two-phase slot"));
+    }
+    if v[4].as_bool()? {
+        return Err(Error::unsupported("a failover slot"));
+    }
+    let (name, plugin, temporary) = (v[0].as_text()?, v[1].as_text()?, v[2].as_bool()?);
+    create_slot(&context.connection, name, plugin, temporary).map(with_confirmed)
+}
+
+fn with_confirmed(slot: SlotState) -> Value {
+    record([slot.name.as_str().into(), slot.logical.map(|logical| logical.confirmed_flush).into()])
+}

@@ -1,0 +1,31 @@
+//! What SQL needs from the node that it runs in.
+
+use wakeline_types::{Lsn, Pid, TimelineId, Timestamp};
+
+pub trait Host: Send + Sync {
+    /// Reads the configuration files again, as on `SIGHUP`. Faults in them go to the log.
+    fn reload_configuration(&self);
+
+    /// Nothing, unless this is a standby whose receiver is running.
+    fn receiver_status(&self) -> Option<ReceiverStatus>;
+}
+
+/// The row of `pg_stat_wal_receiver`.
+#[derive(Clone, Debug)]
+pub struct ReceiverStatus {
+    pub pid: Pid,
+    pub status: &'static str,
+    pub receive_start: Option<(Lsn, TimelineId)>,
+    pub written: Option<Lsn>,
+    pub flushed: Option<Lsn>,
+    pub received_timeline: Option<TimelineId>,
+    pub last_message_sent: Option<Timestamp>,
+    pub last_message_received: Option<Timestamp>,
+    /// The end of the upstream's log when it last said, and the time of that.
+    pub latest_end: Option<(Lsn, Timestamp)>,
+    pub slot_name: Option<String>,
+    pub sender_host: String,
+    pub sender_port: u16,
+    /// Without its password.
+    pub conninfo: String,
+}

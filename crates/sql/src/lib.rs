@@ -1,0 +1,38 @@
+//! The SQL language: a [`Session`] takes query text and writes results to an [`Output`].
+//!
+//! ```text
+//! text --syntax--> ast --bind--> typed clauses --plan--> operator tree --execute--> rows
+//!                   `--command--> definitions, settings and upkeep
+//! ```
+//!
+//! What needs a session is in two tables: `functions` and `views`. Pure functions are in
+//! `wakeline-expr`, and types in `wakeline-value`.
+//!
+//! Invariants:
+//! - Whatever is not done is refused by name (0A000). No clause is ignored, and no query is
+//!   recognised by its text.
+//! - A statement's memory does not grow with its rows, except within `work_mem`.
+//! - Recursion is bounded, so that a thread with [`STACK_BYTES`] of stack cannot overflow it.
+//! - An error rolls back at once: to the last savepoint, or all the way.
+//!
+//! A session belongs to one thread, and this crate has no locks of its own.
+
+mod ast;
+mod bind;
+mod command;
+mod context;
+mod execute;
+mod functions;
+mod host;
+mod output;
+mod plan;
+mod session;
+mod syntax;
+mod views;
+
+pub use host::{Host, ReceiverStatus};
+pub use output::{Output, ResultColumn};
+pub use session::{Session, TransactionStatus};
+
+/// The stack that a session's thread needs, in any build.
+pub const STACK_BYTES: usize = 16 << 20;

@@ -1,0 +1,133 @@
+//! How a table is read: which keys, in which direction, and which columns.
+//!
+//! A scan may give more rows than match, never fewer: the whole filter is applied above it.
+
+use std::sync::Arc;
+
+use wakeline_catalog::Table;
+use wakeline_expr::{Comparison, Expr, ExprKind};
+
+use super::SortKey;
+
+/// Lists on several key columns multiply. Past this many seeks, a further list is only a filter.
+const COMBINATIONS_MAX: usize = 100_000;
+
+#[derive(Clone)]
+pub struct Scan {
+    pub table: Arc<Table>,
+    /// For each column, whether anything reads it. The others are left null.
+    pub wanted: Vec<bool>,
+    /// For each of the first key columns, the values that it may have.
+    pub prefixes: Vec<Vec<Expr>>,
+    /// What the next key column must satisfy.
+    pub bounds: Vec<KeyBound>,
+    pub backward: bool,
+}
+
+/// The column is on the left of the comparison. The value is the same for all rows.
+#[derive(Clone)]
+pub struct KeyBound {
+    pub comparison: Comparison,
+    pub value: Expr,
+}
+
+impl Scan {
+    pub fn whole(table: Arc<Table>) -> Scan {
+        let wanted = vec![true; table.columns.len()];
+        Scan { table, wanted, prefixes: Vec::new(), bounds: Vec::new(), backward: false }
+    }
+
+    /// Leaves out the columns that none of `readers` mentions.
+    pub fn read_only<'a>(&mut self, readers: impl Iterator<Item = &'a Expr>) {
+        self.wanted.fill(false);
+        for reader in readers {
+            reader.any(&mut |kind| {
+                if let ExprKind::Column(place) = kind {
+                    self.wanted[*place] = true;
+                }
+                false
+            });
+        }
+    }
+
+    /// Leaves out the keys that `filter` rules out.
+    pub fn restrict(&mut self, filter: Option<&Expr>) {
+        let mut conditions = Vec::new();
+        filter.into_iter().for_each(|filter| conjuncts(filter, &mut conditions));
+        let mut combinations: usize = 1;
+        for &column in self.table.key_columns() {
+            let lists = conditions.iter().filter_map(|condition| alternatives(condition, column));
+            let affordable = |list: &Vec<Expr>| {
+                combinations == 1
+                    || list.len() == 1
+                    || combinations * list.len() <= COMBINATIONS_MAX
+            };
+            let Some(list) = lists.min_by_key(Vec::len).filter(affordable) else {
+                let bounds = conditions.iter().filter_map(|condition| bound(condition, column));
+                self.bounds = bounds.collect();
+                return;
+            };
+            combinations *= list.len();
+            self.prefixes.push(list);
+        }
+    }
+
+    /// Reads in `order` if the key can give it, and says whether it can.
+    pub fn try_order(&mut self, order: &[SortKey<Expr>]) -> bool {
+        let is_fixed =
+            |index: &usize| self.prefixes.get(*index).is_some_and(|list| list.len() == 1);
+        let key = self.table.key_columns();
+        let mut varying = (0..key.len()).filter(|index| !is_fixed(index));
+        let mut backward = None;
+        for wanted in order {
+            let index = key.iter().position(|column| wanted.by.kind == ExprKind::Column(*column));
+            match index {
+                Some(index) if is_fixed(&index) => {}
+                Some(_) if index == varying.next() => {
+                    if *backward.get_or_insert(wanted.descending) != wanted.descending {
+                        return false;
+                    }
+                }
+                _ => return false,
+            }
+        }
+        self.backward = backward == Some(true);
+        true
+    }
+}
+
+fn conjuncts<'a>(condition: &'a Expr, into: &mut Vec<&'a Expr>) {
+    match &condition.kind {
+        ExprKind::And(operands) => operands.iter().for_each(|operand| conjuncts(operand, into)),
+        _ => into.push(condition),
+    }
+}
+
+fn bound(condition: &Expr, column: usize) -> Option<KeyBound> {
+    let ExprKind::Compare(comparison, pair) = &condition.kind else { return None };
+    let (comparison, value) = match &**pair {
+        [left, right] if left.kind == ExprKind::Column(column) => (*comparison, right),
+        [left, right] if right.kind == ExprKind::Column(column) => (comparison.mirrored(), left),
+        _ => return None,
+    };
+    let usable = comparison != Comparison::NotEqual && value.is_invariant();
+    usable.then(|| KeyBound { comparison, value: value.clone() })
+}
+
+/// The values of `column` for which `condition` can hold, if it lists them.
+fn alternatives(condition: &Expr, column: usize) -> Option<Vec<Expr>> {
+    match &condition.kind {
+        ExprKind::In(operand, values) if operand.kind == ExprKind::Column(column) => {
+            Some(values.iter().map(|value| Expr::constant(value.clone(), operand.ty)).collect())
+        }
+        ExprKind::Or(operands) => {
+            let lists = operands.iter().map(|operand| alternatives(operand, column));
+            Some(lists.collect::<Option<Vec<_>>>()?.concat())
+        }
+        _ => {
+            let equality =
+                bound(condition, column).filter(|b| b.comparison == Comparison::Equal)?;
+            Some(vec![equality.value])
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Plans: trees of operators, each of which turns rows into rows.
+//!
+//! A plan holds no state and borrows nothing, so it can be kept, copied, and run later.
+
+mod access;
+mod select;
+
+use std::sync::Arc;
+
+use wakeline_catalog::Table;
+use wakeline_expr::{Aggregate, Expr, Function};
+
+pub use self::access::{KeyBound, Scan};
+pub use self::select::{Grouping, Select, select};
+use crate::functions::SetFunction;
+use crate::output::ResultColumn;
+use crate::views::SystemView;
+
+#[derive(Clone)]
+pub enum Plan {
+    Values(Vec<Vec<Expr>>),
+    Scan(Scan),
+    View(&'static SystemView),
+    Filter(Box<Plan>, Expr),
+    Project(Box<Plan>, Vec<Expr>),
+    /// Repeats each row for the elements of the sets, in step, and puts those in front of it.
+    Expand(Box<Plan>, Vec<SetCall>),
+    /// One row for each group: its aggregates, and then its keys.
+    Group {
+        input: Box<Plan>,
+        keys: Vec<Expr>,
+        aggregates: Vec<AggregateCall>,
+    },
+    /// Keeps the order of first appearance.
+    Distinct(Box<Plan>),
+    /// Sorts, if there are keys, and gives the rows in the window.
+    Arrange {
+        input: Box<Plan>,
+        keys: Vec<SortKey<usize>>,
+        window: Window,
+    },
+}
+
+impl Plan {
+    pub fn one_row(values: Vec<Expr>) -> Plan {
+        Plan::Values(vec![values])
+    }
+
+    fn filtered(self, condition: Option<Expr>) -> Plan {
+        match condition {
+            Some(condition) => Plan::Filter(self.into(), condition),
+            None => self,
+        }
+    }
+}
+
+pub struct Query {
+    pub plan: Plan,
+    pub columns: Vec<ResultColumn>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct SetCall {
+    pub function: &'static SetFunction,
+    pub arguments: Vec<Expr>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct AggregateCall {
+    pub function: &'static Function<Aggregate>,
+    pub arguments: Vec<Expr>,
+    pub distinct: bool,
+    pub filter: Option<Expr>,
+}
+
+/// `By` is an expression until planning makes it a place in the row.
+#[derive(Clone)]
+pub struct SortKey<By> {
+    pub by: By,
+    pub descending: bool,
+    pub nulls_first: bool,
+}
+
+/// `OFFSET` and `LIMIT`.
+#[derive(Clone, Default)]
+pub struct Window {
+    pub offset: Option<Expr>,
+    pub limit: Option<Expr>,
+}
+
+/// An `INSERT`, `UPDATE` or `DELETE`.
+pub struct Change {
+    pub table: Arc<Table>,
+    pub action: Action,
+    /// Computed from each row as it was inserted, updated or deleted.
+    pub returning: Option<(Vec<ResultColumn>, Vec<Expr>)>,
+}
+
+pub enum Action {
+    /// The plan's rows have a value for every column of the table, dropped ones too.
+    Insert(Plan),
+    Update {
+        scan: Scan,
+        filter: Option<Expr>,
+        assignments: Vec<(usize, Expr)>,
+    },
+    Delete {
+        scan: Scan,
+        filter: Option<Expr>,
+    },
+}

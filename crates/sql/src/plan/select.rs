@@ -1,0 +1,147 @@
+//! From a bound query to its plan. The planner follows rules, and needs no statistics.
+
+use std::cmp::Ordering;
+
+use wakeline_expr::{Aggregate, Expr, ExprKind};
+use wakeline_types::Result;
+use wakeline_value::Type;
+
+use super::{AggregateCall, Plan, Scan, SetCall, SortKey, Window};
+
+/// A query's clauses, in the order in which they apply.
+pub struct Select {
+    pub source: Plan,
+    pub filter: Option<Expr>,
+    /// If there is one, the later clauses read the grouped row.
+    pub grouping: Option<Grouping>,
+    pub sets: Vec<SetCall>,
+    pub outputs: Vec<Expr>,
+    pub distinct: bool,
+    pub order: Vec<SortKey<Expr>>,
+    pub window: Window,
+}
+
+pub struct Grouping {
+    pub keys: Vec<Expr>,
+    pub aggregates: Vec<AggregateCall>,
+    pub having: Option<Expr>,
+}
+
+impl Select {
+    /// The expressions of the clauses that follow grouping.
+    pub fn results_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let arguments = self.sets.iter_mut().flat_map(|set| &mut set.arguments);
+        arguments.chain(&mut self.outputs).chain(self.order.iter_mut().map(|key| &mut key.by))
+    }
+}
+
+pub fn select(mut select: Select) -> Result<Plan> {
+    let mut source = std::mem::replace(&mut select.source, Plan::Values(Vec::new()));
+    let first_row_suffices = match &mut source {
+        Plan::Scan(scan) => choose_access(scan, &mut select),
+        _ => false,
+    };
+    let Select { filter, grouping, sets, mut outputs, distinct, mut order, window, .. } = select;
+
+    let mut plan = source.filtered(filter);
+    if first_row_suffices {
+        let window = Window { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
+        plan = arranged(plan, Vec::new(), window);
+    }
+    if let Some(Grouping { keys, aggregates, having }) = grouping {
+        plan = Plan::Group { input: plan.into(), keys, aggregates }.filtered(having);
+    }
+    if !sets.is_empty() {
+        for expr in outputs.iter_mut().chain(order.iter_mut().map(|key| &mut key.by)) {
+            expr.rewrite(&mut |kind| {
+                Ok(match kind {
+                    ExprKind::SetElement(index) => Some(ExprKind::Column(*index)),
+                    ExprKind::Column(place) => Some(ExprKind::Column(sets.len() + place)),
+                    _ => None,
+                })
+            })?;
+        }
+        plan = Plan::Expand(plan.into(), sets);
+    }
+    if distinct || order.is_empty() {
+        let keys = place_keys(order, &mut outputs);
+        plan = Plan::Project(plan.into(), outputs);
+        return Ok(arranged(
+            if distinct { Plan::Distinct(plan.into()) } else { plan },
+            keys,
+            window,
+        ));
+    }
+    sorted(plan, outputs, order, window)
+}
+
+/// Narrows and orders a scan for its query. Returns whether only its first match is needed.
+fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
+    scan.restrict(select.filter.as_ref());
+    let Some(Grouping { keys, aggregates, .. }) = &select.grouping else {
+        if scan.try_order(&select.order) {
+            select.order.clear();
+        }
+        let filter = select.filter.clone();
+        scan.read_only(select.results_mut().map(|expr| &*expr).chain(&filter));
+        return false;
+    };
+    let inputs = aggregates.iter().flat_map(|call| call.arguments.iter().chain(&call.filter));
+    scan.read_only(inputs.chain(keys).chain(&select.filter));
+    match (&keys[..], &aggregates[..]) {
+        // The least or the greatest key is at one end of the table.
+        ([], [AggregateCall { function, arguments, filter: None, .. }]) => {
+            let Aggregate::Extreme(wanted) = function.body else { return false };
+            let descending = wanted == Ordering::Greater;
+            scan.try_order(&[SortKey { by: arguments[0].clone(), descending, nulls_first: false }])
+        }
+        _ => false,
+    }
+}
+
+/// The place of `expr` among `carried`, to which it is added if it is not there.
+fn carry(carried: &mut Vec<Expr>, expr: Expr) -> usize {
+    carried.iter().position(|each| each.kind == expr.kind).unwrap_or_else(|| {
+        carried.push(expr);
+        carried.len() - 1
+    })
+}
+
+fn place_keys(order: Vec<SortKey<Expr>>, carried: &mut Vec<Expr>) -> Vec<SortKey<usize>> {
+    let place = |SortKey { by, descending, nulls_first }| SortKey {
+        by: carry(carried, by),
+        descending,
+        nulls_first,
+    };
+    order.into_iter().map(place).collect()
+}
+
+/// An output with effects is computed after the sort, so that it runs in order, and only for the
+/// rows that are returned.
+fn sorted(
+    input: Plan,
+    mut outputs: Vec<Expr>,
+    order: Vec<SortKey<Expr>>,
+    window: Window,
+) -> Result<Plan> {
+    let mut carried = Vec::new();
+    let keys = place_keys(order, &mut carried);
+    for output in &mut outputs {
+        if output.is_volatile() && !carried.contains(output) {
+            output.rewrite(&mut |kind| {
+                let ExprKind::Column(place) = kind else { return Ok(None) };
+                Ok(Some(ExprKind::Column(carry(&mut carried, Expr::column(*place, Type::Any)))))
+            })?;
+        } else {
+            output.kind = ExprKind::Column(carry(&mut carried, output.clone()));
+        }
+    }
+    Ok(Plan::Project(arranged(Plan::Project(input.into(), carried), keys, window).into(), outputs))
+}
+
+fn arranged(input: Plan, keys: Vec<SortKey<usize>>, window: Window) -> Plan {
+    if keys.is_empty() && window.offset.is_none() && window.limit.is_none() {
+        return input;
+    }
+    Plan::Arrange { input: input.into(), keys, window }
+}

@@ -1,0 +1,186 @@
+//! A client's session: queries in, results out.
+
+mod block;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use wakeline_engine::{Connection, Engine};
+use wakeline_settings::SessionSettings;
+use wakeline_types::{Backend, BackendState, Error, Oid, Result, Timestamp};
+use wakeline_value::Style;
+
+use self::block::Block;
+use crate::ast::{Location, Statement};
+use crate::command::{self, Outcome};
+use crate::context::Context;
+use crate::execute::Row;
+use crate::{Host, Output, syntax};
+
+/// How much of a query `pg_stat_activity` shows.
+const SHOWN_QUERY_BYTES: usize = 1023;
+
+/// What a ReadyForQuery message reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TransactionStatus {
+    Idle,
+    InTransaction,
+    Failed,
+}
+
+/// Made and used on one thread, with [`STACK_BYTES`](crate::STACK_BYTES) of stack. Dropping it
+/// rolls back its transaction and drops its temporary slots.
+///
+/// It keeps its backend's state, query, transaction start and application name up to date.
+pub struct Session {
+    context: Context,
+    block: Block,
+}
+
+impl Session {
+    /// A physical replication connection has no `database`. There only `SHOW` works.
+    pub fn new(
+        engine: Arc<Engine>,
+        host: Arc<dyn Host>,
+        backend: Arc<Backend>,
+        database: Option<Oid>,
+        settings: SessionSettings,
+    ) -> Result<Session> {
+        let connection = Connection::new(engine, backend, database)?;
+        let mut session =
+            Session { context: Context::new(connection, host, settings), block: Block::default() };
+        session.become_idle();
+        Ok(session)
+    }
+
+    /// Runs the statements of `text` until one fails. By then the transaction has been rolled back
+    /// or marked as failed, and the caller has only to report the error.
+    pub fn simple_query(&mut self, text: &str, output: &mut dyn Output) -> Result<()> {
+        self.become_active(text);
+        let outcome = self.run_all(text, output);
+        if outcome.is_err() {
+            self.block.fail(&mut self.context);
+        }
+        let notices_sent = send_notices(&mut self.context, output);
+        self.become_idle();
+        outcome.map_err(|error| Location::count_characters(error, text)).and(notices_sent)
+    }
+
+    pub fn status(&self) -> TransactionStatus {
+        self.block.status()
+    }
+
+    /// Does to the open transaction block, if there is one, what an error in a statement does.
+    pub fn fail_transaction(&mut self) {
+        self.block.fail(&mut self.context);
+        self.become_idle();
+    }
+
+    pub fn settings(&self) -> &SessionSettings {
+        &self.context.settings
+    }
+
+    pub fn settings_mut(&mut self) -> &mut SessionSettings {
+        &mut self.context.settings
+    }
+
+    /// How this session writes values.
+    pub fn style(&self) -> &Style {
+        &self.context.style
+    }
+
+    /// It owns the session's temporary slots.
+    pub fn connection(&self) -> &Connection {
+        &self.context.connection
+    }
+
+    fn become_active(&mut self, text: &str) {
+        let context = &mut self.context;
+        context.settings.refresh();
+        context.query_start = Timestamp::now();
+        let mut activity = context.backend.activity();
+        activity.state = BackendState::Active;
+        activity.query_start = Some(context.query_start);
+        activity.state_change = activity.query_start;
+        text[..text.floor_char_boundary(SHOWN_QUERY_BYTES)].clone_into(&mut activity.query);
+    }
+
+    fn become_idle(&mut self) {
+        self.context.follow_settings();
+        let mut activity = self.context.backend.activity();
+        activity.state = match self.block.status() {
+            TransactionStatus::Idle => BackendState::Idle,
+            TransactionStatus::InTransaction => BackendState::IdleInTransaction,
+            TransactionStatus::Failed => BackendState::IdleInFailedTransaction,
+        };
+        activity.state_change = Some(Timestamp::now());
+    }
+
+    fn run_all(&mut self, text: &str, output: &mut dyn Output) -> Result<()> {
+        let statements = syntax::parse(text)?;
+        if statements.is_empty() {
+            return output.empty_query();
+        }
+        for (index, statement) in statements.iter().enumerate() {
+            let tag = self.run(statement, statements.len() > 1, output)?;
+            // The last tag must not go out before the commit that it implies has succeeded.
+            if index + 1 == statements.len() {
+                self.block.end_query(&mut self.context)?;
+            }
+            send_notices(&mut self.context, output)?;
+            output.complete(&tag)?;
+        }
+        Ok(())
+    }
+
+    /// Runs one statement, sends its rows, and returns its tag.
+    fn run(
+        &mut self,
+        statement: &Statement,
+        among_others: bool,
+        output: &mut dyn Output,
+    ) -> Result<String> {
+        let Session { context, block } = self;
+        context.backend.check()?;
+        if context.connection.database().is_some() {
+            block.begin_statement(context, statement, among_others)?;
+        } else if !matches!(statement, Statement::Show(_)) {
+            return Err(Error::unsupported("SQL on a physical replication connection")
+                .hint("Connect with replication=database, or without replication."));
+        }
+        context.follow_settings();
+        if let Statement::Transaction(control) = statement {
+            return block.control(context, control).map(str::to_owned);
+        }
+
+        let timeout = context.settings.current().statement_timeout;
+        context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
+        let tag =
+            command::start(context, statement).and_then(|outcome| drain(context, outcome, output));
+        context.backend.set_statement_deadline(None);
+        context.transaction.iter().for_each(|transaction| transaction.end_statement());
+        tag
+    }
+}
+
+/// Pulls every row of a statement, and returns its tag.
+fn drain(context: &mut Context, outcome: Outcome, output: &mut dyn Output) -> Result<String> {
+    let Outcome { tag, columns, rows } = outcome;
+    let Some(mut rows) = rows else { return Ok(tag.with_count(0)) };
+    if let Some(columns) = &columns {
+        output.describe(columns)?;
+    }
+    let (mut row, mut count) = (Row::new(), 0);
+    while rows.next(context, &mut row)? {
+        count += 1;
+        if columns.is_some() {
+            send_notices(context, output)?;
+            output.row(&row, &context.style)?;
+        }
+    }
+    Ok(tag.with_count(count))
+}
+
+fn send_notices(context: &mut Context, output: &mut dyn Output) -> Result<()> {
+    context.notices.drain(..).try_for_each(|notice| output.notice(&notice))
+}

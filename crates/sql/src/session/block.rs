@@ -1,0 +1,263 @@
+//! Transaction blocks and savepoints. Settings are committed and rolled back with the data.
+//!
+//! | State | Entered by | At the query's end | After an error |
+//! |---|---|---|---|
+//! | `Single` | a query's only statement | commit | roll back |
+//! | `Implicit` | one of a query's several statements | commit | roll back |
+//! | `Explicit` | `BEGIN`, which keeps the work of an implicit block | stay | `Failed` |
+//! | `Failed` | an error, undone back to the last savepoint or wholly | stay | stay |
+
+use std::rc::Rc;
+
+use wakeline_engine::{Savepoint, TransactionOptions};
+use wakeline_settings::SettingsMark;
+use wakeline_types::{Error, Result, SqlState};
+
+use super::TransactionStatus;
+use crate::ast::{Statement, TransactionStatement};
+use crate::command::{default_options, set_default_modes, set_modes};
+use crate::context::Context;
+
+const SAVEPOINTS_MAX: usize = 1_000_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Closed,
+    Single,
+    Implicit,
+    Explicit,
+    /// It remembers its options, for `ROLLBACK AND CHAIN`.
+    Failed(TransactionOptions),
+}
+
+struct NamedSavepoint {
+    name: String,
+    data: Savepoint,
+    settings: SettingsMark,
+}
+
+#[derive(Default)]
+pub struct Block {
+    state: State,
+    settings_before: Option<SettingsMark>,
+    savepoints: Vec<NamedSavepoint>,
+}
+
+impl Block {
+    pub fn status(&self) -> TransactionStatus {
+        match self.state {
+            State::Closed => TransactionStatus::Idle,
+            State::Failed(_) => TransactionStatus::Failed,
+            _ => TransactionStatus::InTransaction,
+        }
+    }
+
+    /// Opens a transaction if none is open, and checks that `statement` may run in it.
+    pub fn begin_statement(
+        &mut self,
+        context: &mut Context,
+        statement: &Statement,
+        among_others: bool,
+    ) -> Result<()> {
+        use TransactionStatement::{Commit, Rollback, RollbackTo};
+        match (self.state, statement) {
+            (State::Closed, _) => {
+                let state = if among_others { State::Implicit } else { State::Single };
+                self.open(context, state, default_options(context))?;
+            }
+            (_, Statement::Transaction(Commit { .. } | Rollback { .. } | RollbackTo(_))) => {}
+            (State::Failed(_), _) => {
+                let message = "current transaction is aborted, commands ignored until end of transaction block";
+                return Err(Error::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
+            }
+            _ => {}
+        }
+        let alone = self.state == State::Single;
+        let inside = |name| {
+            let message = format!("{name} cannot run inside a transaction block");
+            Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message))
+        };
+        match statement {
+            Statement::CreateDatabase { .. } if !alone => return inside("CREATE DATABASE"),
+            Statement::DropDatabase { .. } if !alone => return inside("DROP DATABASE"),
+            Statement::AlterSystem { .. } if !alone => return inside("ALTER SYSTEM"),
+            Statement::Vacuum(_) if !alone => return inside("VACUUM"),
+            Statement::Lock { .. } if alone => return Err(needs_block("LOCK TABLE")),
+            Statement::Set { local: true, .. } if alone => warn_needs_block(context, "SET LOCAL"),
+            Statement::Transaction(TransactionStatement::SetModes(_)) if alone => {
+                warn_needs_block(context, "SET TRANSACTION");
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn end_query(&mut self, context: &mut Context) -> Result<()> {
+        match self.state {
+            State::Single | State::Implicit => self.commit(context),
+            _ => Ok(()),
+        }
+    }
+
+    /// Undoes the failed work now, so that its locks do not wait for the client's `ROLLBACK`.
+    pub fn fail(&mut self, context: &mut Context) {
+        match (self.state, context.transaction.as_ref().map(|open| open.options())) {
+            (State::Failed(_), _) => {}
+            (State::Explicit, Some(options)) => {
+                match self.savepoints.last() {
+                    Some(savepoint) => savepoint.restore(context),
+                    None => self.roll_back(context),
+                }
+                self.state = State::Failed(options);
+            }
+            _ => self.roll_back(context),
+        }
+    }
+
+    /// Runs a statement of transaction control, and returns its tag.
+    pub fn control(
+        &mut self,
+        context: &mut Context,
+        statement: &TransactionStatement,
+    ) -> Result<&'static str> {
+        match statement {
+            TransactionStatement::Begin { modes, tag } => {
+                if self.state == State::Explicit {
+                    let message = "there is already a transaction in progress";
+                    context.warn(SqlState::ACTIVE_SQL_TRANSACTION, message);
+                }
+                set_modes(context, modes)?;
+                self.state = State::Explicit;
+                Ok(tag)
+            }
+            TransactionStatement::Commit { chain } => self.end(context, "COMMIT", *chain),
+            TransactionStatement::Rollback { chain } => self.end(context, "ROLLBACK", *chain),
+            TransactionStatement::Savepoint(name) => self.save(context, name).map(|()| "SAVEPOINT"),
+            TransactionStatement::Release(name) => {
+                let place = self.find("RELEASE SAVEPOINT", name)?;
+                self.savepoints.truncate(place);
+                Ok("RELEASE")
+            }
+            TransactionStatement::RollbackTo(name) => {
+                let place = self.find("ROLLBACK TO SAVEPOINT", name)?;
+                self.savepoints.truncate(place + 1);
+                self.savepoints[place].restore(context);
+                self.state = State::Explicit;
+                Ok("ROLLBACK")
+            }
+            TransactionStatement::SetModes(modes) => set_modes(context, modes).map(|()| "SET"),
+            TransactionStatement::SetDefaultModes(modes) => {
+                set_default_modes(context, modes).map(|()| "SET")
+            }
+        }
+    }
+
+    fn is_explicit(&self) -> bool {
+        matches!(self.state, State::Explicit | State::Failed(_))
+    }
+
+    fn open(
+        &mut self,
+        context: &mut Context,
+        state: State,
+        options: TransactionOptions,
+    ) -> Result<()> {
+        context.transaction = Some(Rc::new(context.connection.begin(options)?));
+        context.transaction_start = context.query_start;
+        context.backend.activity().transaction_start = Some(context.query_start);
+        (self.state, self.settings_before) = (state, Some(context.settings.mark()));
+        Ok(())
+    }
+
+    /// `COMMIT` or `ROLLBACK`. Returns which it came to.
+    fn end(
+        &mut self,
+        context: &mut Context,
+        asked: &'static str,
+        chain: bool,
+    ) -> Result<&'static str> {
+        if !self.is_explicit() {
+            if chain {
+                return Err(needs_block(&format!("{asked} AND CHAIN")));
+            }
+            context
+                .warn(SqlState::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress");
+        }
+        let (done, options) = match self.state {
+            State::Failed(options) => ("ROLLBACK", options),
+            _ => (asked, context.transaction()?.options()),
+        };
+        match done {
+            "COMMIT" => self.commit(context)?,
+            _ => self.roll_back(context),
+        }
+        if chain {
+            self.open(context, State::Explicit, options)?;
+        }
+        Ok(done)
+    }
+
+    fn commit(&mut self, context: &mut Context) -> Result<()> {
+        if let Some(shared) = context.transaction.take() {
+            let transaction =
+                Rc::into_inner(shared).expect("nothing keeps the transaction past a call");
+            transaction.commit(context.settings.current().synchronous_commit)?;
+        }
+        context.settings.commit();
+        self.close(context);
+        Ok(())
+    }
+
+    fn roll_back(&mut self, context: &mut Context) {
+        context.transaction = None;
+        self.settings_before.iter().for_each(|mark| context.settings.roll_back_to(mark));
+        self.close(context);
+    }
+
+    fn close(&mut self, context: &mut Context) {
+        *self = Block::default();
+        context.backend.activity().transaction_start = None;
+    }
+
+    fn save(&mut self, context: &mut Context, name: &str) -> Result<()> {
+        if !self.is_explicit() {
+            return Err(needs_block("SAVEPOINT"));
+        }
+        if self.savepoints.len() == SAVEPOINTS_MAX {
+            let message = format!("a transaction can have at most {SAVEPOINTS_MAX} savepoints");
+            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+                .hint("Release those that are no longer needed."));
+        }
+        let (data, settings) = (context.transaction()?.savepoint(), context.settings.mark());
+        self.savepoints.push(NamedSavepoint { name: name.to_owned(), data, settings });
+        Ok(())
+    }
+
+    fn find(&self, command: &str, name: &str) -> Result<usize> {
+        if !self.is_explicit() {
+            return Err(needs_block(command));
+        }
+        self.savepoints.iter().rposition(|savepoint| savepoint.name == name).ok_or_else(|| {
+            let message = format!("savepoint \"{name}\" does not exist");
+            Error::new(SqlState::INVALID_SAVEPOINT_SPECIFICATION, message)
+        })
+    }
+}
+
+impl NamedSavepoint {
+    fn restore(&self, context: &mut Context) {
+        context.transaction.iter().for_each(|transaction| transaction.roll_back_to(&self.data));
+        context.settings.roll_back_to(&self.settings);
+    }
+}
+
+fn needs_block(command: &str) -> Error {
+    let message = format!("{command} can only be used in transaction blocks");
+    Error::new(SqlState::NO_ACTIVE_SQL_TRANSACTION, message)
+}
+
+fn warn_needs_block(context: &mut Context, command: &str) {
+    let error = needs_block(command);
+    context.warn(error.code, &error.message);
+}

@@ -1,0 +1,181 @@
+//! Lowering transaction control, settings and upkeep.
+
+use squawk_syntax::SyntaxKind::{self, *};
+use squawk_syntax::SyntaxNode;
+use wakeline_engine::LockMode;
+use wakeline_settings::Isolation;
+use wakeline_types::Result;
+use wakeline_value::Value;
+
+use super::parts::{
+    Parts, identifier, list, only, open, path, qualified_name, refuse, refuse_as, words,
+};
+use super::{expr, misplaced};
+use crate::ast::{
+    ExprKind, QualifiedName, SettingValue, Statement, TransactionMode, TransactionStatement,
+};
+
+pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
+    use TransactionStatement::*;
+    let noise = [
+        BEGIN_KW,
+        COMMIT_KW,
+        END_KW,
+        ROLLBACK_KW,
+        ABORT_KW,
+        RELEASE_KW,
+        SAVEPOINT_KW,
+        SET_KW,
+        TO_KW,
+        WORK_KW,
+        TRANSACTION_KW,
+        AND_NO_CHAIN,
+    ];
+    open(node, &noise, |parts| {
+        Ok(match node.kind() {
+            BEGIN => Begin {
+                tag: if parts.flag(START_KW) { "START TRANSACTION" } else { "BEGIN" },
+                modes: modes(parts)?,
+            },
+            COMMIT_TRANSACTION => Commit { chain: parts.flag(AND_CHAIN) },
+            ROLLBACK_TRANSACTION => Rollback { chain: parts.flag(AND_CHAIN) },
+            SAVEPOINT_CREATE => Savepoint(identifier(&parts.next()?)?),
+            RELEASE_SAVEPOINT => Release(identifier(&parts.next()?)?),
+            ROLLBACK_TO_SAVEPOINT => RollbackTo(identifier(&parts.next()?)?),
+            _ => {
+                let what = parts.next()?;
+                let noise = [SESSION_KW, CHARACTERISTICS_KW, AS_KW, TRANSACTION_KW];
+                match what.kind() {
+                    TRANSACTION_MODES => SetModes(open(&what, &noise, modes)?),
+                    SESSION_CHARACTERISTICS => SetDefaultModes(open(&what, &noise, modes)?),
+                    _ => return Err(refuse_as(node, "SET TRANSACTION SNAPSHOT")),
+                }
+            }
+        })
+    })
+}
+
+fn modes(parts: &mut Parts) -> Result<Vec<TransactionMode>> {
+    let mode = |node: &SyntaxNode| {
+        Ok(match node.kind() {
+            SERIALIZABLE => TransactionMode::Isolation(Isolation::Serializable),
+            REPEATABLE_READ => TransactionMode::Isolation(Isolation::RepeatableRead),
+            READ_COMMITTED => TransactionMode::Isolation(Isolation::ReadCommitted),
+            READ_UNCOMMITTED => TransactionMode::Isolation(Isolation::ReadUncommitted),
+            READ_ONLY | READ_WRITE => TransactionMode::ReadOnly(node.kind() == READ_ONLY),
+            DEFERRABLE | NOT_DEFERRABLE => TransactionMode::Deferrable,
+            _ => return Err(misplaced(node)),
+        })
+    };
+    Ok(parts.optional(TRANSACTION_MODE_LIST, |all| list(all, &[], mode))?.unwrap_or_default())
+}
+
+pub fn lock(node: &SyntaxNode) -> Result<Statement> {
+    let mode = |node: &SyntaxNode| {
+        Ok(match node.kind() {
+            ACCESS_SHARE => LockMode::AccessShare,
+            ROW_SHARE => LockMode::RowShare,
+            ROW_EXCLUSIVE => LockMode::RowExclusive,
+            SHARE_UPDATE_EXCLUSIVE => LockMode::ShareUpdateExclusive,
+            SHARE => LockMode::Share,
+            SHARE_ROW_EXCLUSIVE => LockMode::ShareRowExclusive,
+            EXCLUSIVE => LockMode::Exclusive,
+            ACCESS_EXCLUSIVE => LockMode::AccessExclusive,
+            _ => return Err(misplaced(node)),
+        })
+    };
+    open(node, &[LOCK_KW, TABLE_KW], |parts| {
+        let mode =
+            parts.optional(LOCK_MODE_CLAUSE, |clause| only(clause, &[IN_KW, MODE_KW], mode))?;
+        Ok(Statement::Lock {
+            tables: list(&parts.required(RELATION_LIST)?, &[], qualified_name)?,
+            mode: mode.unwrap_or(LockMode::AccessExclusive),
+            nowait: parts.flag(NOWAIT),
+        })
+    })
+}
+
+pub fn set(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[SET_KW, SESSION_SCOPE], |parts| {
+        let (local, target) = (parts.flag(LOCAL_SCOPE), parts.next()?);
+        let (name, values) = match target.kind() {
+            SET_CONFIG => open(&target, &[], assignment)?,
+            SET_TIME_ZONE => {
+                let noise = [TIME_KW, ZONE_KW, DEFAULT_KW, LOCAL_KW];
+                ("timezone".into(), list(&target, &noise, setting_value)?)
+            }
+            SET_SCHEMA_VALUE => ("search_path".into(), list(&target, &[SCHEMA_KW], setting_value)?),
+            _ => return Err(refuse(&target.into())),
+        };
+        Ok(Statement::Set { name, values, local })
+    })
+}
+
+fn assignment(parts: &mut Parts) -> Result<(String, Vec<SettingValue>)> {
+    let name = path(&parts.required(CONFIG_PARAMETER_REF)?)?.join(".");
+    Ok((name, list(&parts.required(TO_CONFIG_VALUE)?, &[TO_KW, EQ, DEFAULT_KW], setting_value)?))
+}
+
+fn setting_value(node: &SyntaxNode) -> Result<SettingValue> {
+    if node.kind() == CONFIG_VALUE_NAME || node.first_token().is_some_and(|t| t.kind() == ON_KW) {
+        return identifier(node).map(SettingValue::Text);
+    }
+    let mut value = expr::lower(node)?.kind;
+    if let ExprKind::Operator(sign, operands) = &mut value
+        && (sign.as_str(), operands.len()) == ("+", 1)
+    {
+        value = operands.remove(0).kind;
+    }
+    match value {
+        ExprKind::Number(text) => Ok(SettingValue::Number(text)),
+        ExprKind::Literal(Value::Text(text)) => Ok(SettingValue::Text(text.to_string())),
+        ExprKind::Literal(Value::Bool(truth)) => Ok(SettingValue::Text(truth.to_string())),
+        ExprKind::Cast(..) => Err(refuse_as(node, "an interval as a time zone")),
+        _ => Err(misplaced(node)),
+    }
+}
+
+/// What `SHOW` or `RESET` names. `ALL` is nothing.
+pub fn setting_name(node: &SyntaxNode, verb: SyntaxKind) -> Result<Option<String>> {
+    only(node, &[verb], |target| {
+        Ok(Some(match target.kind() {
+            ALL => return Ok(None),
+            CONFIG_PARAMETER_REF => path(target)?.join("."),
+            TIME_ZONE | RESET_TIME_ZONE => "timezone".into(),
+            TRANSACTION_ISOLATION_LEVEL | RESET_TRANSACTION_ISOLATION => {
+                "transaction_isolation".into()
+            }
+            SESSION_AUTHORIZATION => "session_authorization".into(),
+            _ => return Err(misplaced(target)),
+        }))
+    })
+}
+
+pub fn alter_system(node: &SyntaxNode) -> Result<Statement> {
+    only(node, &[ALTER_KW, SYSTEM_KW], |action| {
+        open(action, &[SET_KW, RESET_KW, ALL_KW, ALL], |parts| {
+            let (name, values) = match action.kind() {
+                SET_CONFIG_PARAM => assignment(parts).map(|(name, values)| (Some(name), values))?,
+                _ => {
+                    (parts.optional(CONFIG_PARAMETER_REF, path)?.map(|path| path.join(".")), vec![])
+                }
+            };
+            Ok(Statement::AlterSystem { name, values })
+        })
+    })
+}
+
+/// The tables of a `VACUUM` or an `ANALYZE`. There are no statistics to gather and nothing to
+/// freeze, so those options are met by doing nothing.
+pub fn upkeep(node: &SyntaxNode) -> Result<Vec<QualifiedName>> {
+    open(node, &[VACUUM_KW, ANALYZE_KW, ANALYSE_KW, FREEZE_KW], |parts| {
+        parts.optional(VACUUM_OPTION_LIST, |options| {
+            list(options, &[], |option| match words(option).split(' ').next() {
+                Some("analyze" | "analyse" | "freeze") => Ok(()),
+                _ => Err(refuse_as(option, format_args!("VACUUM with {option}"))),
+            })
+        })?;
+        let table = |entry: &SyntaxNode| only(entry, &[], qualified_name);
+        Ok(parts.optional(TABLE_AND_COLUMNS_LIST, |all| list(all, &[], table))?.unwrap_or_default())
+    })
+}

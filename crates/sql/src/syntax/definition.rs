@@ -1,0 +1,222 @@
+//! Lowering the statements that define tables and databases.
+//!
+//! Nothing can depend on a table or a column yet, so `CASCADE` and `RESTRICT` mean the same.
+
+use squawk_syntax::SyntaxKind::*;
+use squawk_syntax::SyntaxNode;
+use wakeline_catalog::ReplicaIdentity;
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Type;
+
+use super::parts::{
+    Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
+};
+use super::{expr, misplaced, syntax_error};
+use crate::ast::{
+    AlterAction, ColumnDefinition, CreateTable, DefaultExpr, Name, PrimaryKey, Statement,
+};
+
+pub fn create_table(node: &SyntaxNode) -> Result<CreateTable> {
+    open(node, &[CREATE_KW, TABLE_KW, WITHOUT_OIDS], |parts| {
+        let mut create = CreateTable {
+            table: qualified_name(&parts.required(TABLE_NAME)?)?,
+            if_not_exists: parts.flag(IF_NOT_EXISTS),
+            columns: Vec::new(),
+            primary_keys: Vec::new(),
+        };
+        list(&parts.required(TABLE_ARG_LIST)?, &[], |element| {
+            match element.kind() {
+                COLUMN => {
+                    let (column, key) = open(element, &[], column)?;
+                    create.columns.push(column);
+                    create.primary_keys.extend(key);
+                }
+                _ => create.primary_keys.push(primary_key(element, None)?),
+            }
+            Ok(())
+        })?;
+        Ok(create)
+    })
+}
+
+/// A column's name, type and constraints, and the primary key if it declares itself one.
+fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
+    let (name, type_node) = (name(&parts.required(COLUMN_NAME)?)?, parts.next()?);
+    let serial = match words(&type_node).as_str() {
+        "smallserial" | "serial2" => Some(Type::Int2),
+        "serial" | "serial4" => Some(Type::Int4),
+        "bigserial" | "serial8" => Some(Type::Int8),
+        _ => None,
+    };
+    let ty = serial.map_or_else(|| expr::type_name(&type_node), Ok)?;
+    if !ty.is_storable() {
+        return Err(refuse_as(&type_node, format_args!("a column of type {ty}")));
+    }
+    let (mut not_null, mut default, mut key) = (serial.map(|_| true), None, None);
+    parts.rest(|constraint| {
+        let conflict = |what| {
+            let message = format!("{what} for column \"{}\"", name.text);
+            Err(syntax_error(message, location(constraint)))
+        };
+        match constraint.kind() {
+            NULL_CONSTRAINT | NOT_NULL_CONSTRAINT => {
+                let wanted = open(constraint, &[NULL_KW], |parts| Ok(parts.flag(NOT_KW)))?;
+                if not_null.replace(wanted) == Some(!wanted) {
+                    return conflict("conflicting NULL/NOT NULL declarations");
+                }
+            }
+            DEFAULT_CONSTRAINT if serial.is_some() || default.is_some() => {
+                return conflict("multiple default values specified");
+            }
+            DEFAULT_CONSTRAINT => {
+                default =
+                    Some(only(constraint, &[DEFAULT_KW, CONSTRAINT_NAME_CLAUSE], default_expr)?);
+            }
+            _ => {
+                if key.replace(primary_key(constraint, Some(&name))?).is_some() {
+                    let message = "multiple primary keys are not allowed";
+                    return Err(Error::new(SqlState::INVALID_TABLE_DEFINITION, message));
+                }
+            }
+        }
+        Ok(())
+    })?;
+    let (serial, not_null) = (serial.is_some(), not_null == Some(true));
+    Ok((ColumnDefinition { name, ty, serial, not_null, default }, key))
+}
+
+fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {
+    Ok(DefaultExpr { expr: expr::lower(node)?, text: node.to_string() })
+}
+
+/// Any other constraint is refused here.
+fn primary_key(node: &SyntaxNode, on_column: Option<&Name>) -> Result<PrimaryKey> {
+    if node.kind() != PRIMARY_KEY_CONSTRAINT {
+        return Err(refuse(&node.clone().into()));
+    }
+    open(node, &[PRIMARY_KW, KEY_KW], |parts| {
+        let listed = open(&parts.required(INDEX_PARAMETERS)?, &[], |parameters| {
+            parameters.optional(CONSTRAINT_COLUMN_REF_LIST, |columns| list(columns, &[], name))
+        })?;
+        let columns = match (on_column, listed) {
+            (Some(column), None) => vec![column.clone()],
+            (None, Some(columns)) if !columns.is_empty() => columns,
+            _ => return Err(misplaced(node)),
+        };
+        let name = parts.optional(CONSTRAINT_NAME_CLAUSE, |clause| {
+            only(clause, &[CONSTRAINT_KW], identifier)
+        })?;
+        Ok(PrimaryKey { name, columns })
+    })
+}
+
+pub fn alter_table(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[ALTER_KW, TABLE_KW], |parts| {
+        let table = qualified_name(&parts.required(TABLE_RELATION_NAME)?)?;
+        let (if_exists, actions) = (parts.flag(IF_EXISTS), parts.rest(alter_action)?);
+        let renames = |action: &_| {
+            matches!(action, AlterAction::Rename(_) | AlterAction::RenameColumn { .. })
+        };
+        if actions.is_empty() || actions.len() > 1 && actions.iter().any(renames) {
+            return Err(misplaced(node));
+        }
+        Ok(Statement::AlterTable { table, if_exists, actions })
+    })
+}
+
+fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
+    let noise = [ADD_KW, ALTER_KW, DROP_KW, RENAME_KW, TO_KW, COLUMN_KW, CASCADE, RESTRICT];
+    let unqualified = |node: &SyntaxNode| match qualified_name(node)? {
+        name if name.schema.is_none() => Ok(name.name),
+        _ => Err(misplaced(node)),
+    };
+    open(node, &noise, |parts| {
+        let if_exists = parts.flag(IF_EXISTS);
+        Ok(match node.kind() {
+            ADD_COLUMN => {
+                let if_not_exists = parts.flag(IF_NOT_EXISTS);
+                let (column, primary_key) = column(parts)?;
+                AlterAction::AddColumn { column, primary_key, if_not_exists }
+            }
+            DROP_COLUMN => AlterAction::DropColumn { column: name(&parts.next()?)?, if_exists },
+            RENAME_COLUMN => AlterAction::RenameColumn {
+                column: name(&parts.next()?)?,
+                to: identifier(&parts.next()?)?,
+            },
+            TABLE_RENAME_TO => AlterAction::Rename(unqualified(&parts.next()?)?),
+            ALTER_COLUMN => alter_column(name(&parts.next()?)?, &parts.next()?)?,
+            ADD_CONSTRAINT => AlterAction::AddPrimaryKey(primary_key(&parts.next()?, None)?),
+            DROP_CONSTRAINT if parts.flag(CONSTRAINT_KW) => {
+                AlterAction::DropConstraint { name: unqualified(&parts.next()?)?, if_exists }
+            }
+            REPLICA_IDENTITY if parts.flag(REPLICA_KW) && parts.flag(IDENTITY_KW) => {
+                AlterAction::ReplicaIdentity(match parts.next()?.kind() {
+                    REPLICA_IDENTITY_DEFAULT => ReplicaIdentity::Default,
+                    REPLICA_IDENTITY_FULL => ReplicaIdentity::Full,
+                    REPLICA_IDENTITY_NOTHING => ReplicaIdentity::Nothing,
+                    _ => return Err(refuse_as(node, "REPLICA IDENTITY USING INDEX")),
+                })
+            }
+            _ => return Err(refuse(&node.clone().into())),
+        })
+    })
+}
+
+fn alter_column(column: Name, option: &SyntaxNode) -> Result<AlterAction> {
+    Ok(match option.kind() {
+        SET_DEFAULT => {
+            let default = Some(only(option, &[SET_KW, DEFAULT_KW], default_expr)?);
+            AlterAction::SetDefault { column, default }
+        }
+        DROP_DEFAULT => AlterAction::SetDefault { column, default: None },
+        SET_NOT_NULL => AlterAction::SetNotNull { column, not_null: true },
+        DROP_NOT_NULL => AlterAction::SetNotNull { column, not_null: false },
+        _ => return Err(refuse(&option.clone().into())),
+    })
+}
+
+pub fn drop_table(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[DROP_KW, TABLE_KW, CASCADE, RESTRICT], |parts| {
+        let if_exists = parts.flag(IF_EXISTS);
+        Ok(Statement::DropTable { tables: parts.rest(qualified_name)?, if_exists })
+    })
+}
+
+pub fn truncate(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[TRUNCATE_KW, TABLE_KW, CONTINUE_IDENTITY, RESTRICT], |parts| {
+        Ok(Statement::Truncate {
+            tables: list(&parts.required(TABLE_LIST)?, &[], qualified_name)?,
+            restart_identity: parts.flag(RESTART_IDENTITY),
+            cascade: parts.flag(CASCADE),
+        })
+    })
+}
+
+pub fn create_database(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[CREATE_KW, DATABASE_KW], |parts| {
+        parts.optional(DATABASE_OPTION_LIST, |all| list(all, &[WITH_KW], database_option))?;
+        Ok(Statement::CreateDatabase { name: identifier(&parts.required(DATABASE)?)? })
+    })
+}
+
+/// Accepts the options that ask for what every database is: empty, UTF-8, and in the C locale.
+fn database_option(node: &SyntaxNode) -> Result<()> {
+    let written = words(node).replace(" = ", " ").replace(['\'', '"'], "");
+    match written.split_once(' ') {
+        Some((_, "default"))
+        | Some(("template", "template0" | "template1"))
+        | Some(("encoding", "utf8" | "utf-8" | "unicode"))
+        | Some(("locale" | "lc_collate" | "lc_ctype", "c" | "posix")) => Ok(()),
+        _ => Err(refuse_as(node, format_args!("CREATE DATABASE with {node}"))),
+    }
+}
+
+pub fn drop_database(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[DROP_KW, DATABASE_KW], |parts| {
+        Ok(Statement::DropDatabase {
+            name: identifier(&parts.required(DATABASE_REF)?)?,
+            if_exists: parts.flag(IF_EXISTS),
+            force: parts.flag(DROP_DATABASE_FORCE_CLAUSE),
+        })
+    })
+}

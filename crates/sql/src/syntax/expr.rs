@@ -1,0 +1,368 @@
+//! Lowering expressions and the names of types.
+
+use squawk_syntax::SyntaxKind::*;
+use squawk_syntax::SyntaxNode;
+use squawk_syntax::ast::{AstNode, Literal};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Type, Value};
+
+use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
+use super::parts::{
+    Parts, identifier, list, location, only, open, path, qualified_name, refuse, refuse_as, words,
+};
+use super::{misplaced, operators, syntax_error};
+use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
+
+const ARGUMENTS_MAX: usize = 100;
+
+/// The functions that are written without brackets.
+const KEYWORD_FUNCTIONS: &[&str] = &[
+    "current_catalog",
+    "current_role",
+    "current_schema",
+    "current_timestamp",
+    "current_user",
+    "session_user",
+    "user",
+];
+
+/// Types that PostgreSQL has and we lack. Any other name is no type at all.
+const ABSENT_TYPES: &str = "bpchar box char cidr circle date datemultirange daterange float4 \
+    int4multirange int4range int8multirange int8range json jsonb jsonpath line lseg macaddr macaddr8 \
+    money nummultirange numrange path pg_snapshot point polygon real regclass regnamespace regoper \
+    regproc regprocedure regrole regtype tid time timestamp timetz tsquery tsrange tstzrange \
+    tsvector uuid varbit varchar xml";
+
+/// An expression with its depth, which is checked as each level is added.
+pub struct Tree {
+    pub expr: Expr,
+    pub depth: usize,
+}
+
+impl Tree {
+    /// A node above operands whose deepest is `below`.
+    pub fn new(kind: ExprKind, at: Location, below: usize) -> Result<Tree> {
+        if below >= EXPRESSION_DEPTH_MAX {
+            return Err(too_complex());
+        }
+        Ok(Tree { expr: Expr { kind, at }, depth: below + 1 })
+    }
+
+    pub fn join<const N: usize>(
+        operands: [Tree; N],
+        at: Location,
+        build: impl FnOnce([Expr; N]) -> ExprKind,
+    ) -> Result<Tree> {
+        let below = operands.iter().map(|operand| operand.depth).max().unwrap_or(0);
+        Tree::new(build(operands.map(|operand| operand.expr)), at, below)
+    }
+
+    /// The expressions, and the depth of the deepest.
+    pub fn unzip(trees: Vec<Tree>) -> (Vec<Expr>, usize) {
+        let depth = trees.iter().map(|tree| tree.depth).max().unwrap_or(0);
+        (trees.into_iter().map(|tree| tree.expr).collect(), depth)
+    }
+
+    pub fn negated_if(self, negated: bool, at: Location) -> Result<Tree> {
+        if negated {
+            Tree::join([self], at, |[inner]| ExprKind::Not(inner.into()))
+        } else {
+            Ok(self)
+        }
+    }
+}
+
+pub fn lower(node: &SyntaxNode) -> Result<Expr> {
+    Ok(tree(node)?.expr)
+}
+
+/// Lowers an operand, and keeps `deepest` up to date.
+fn operand(node: &SyntaxNode, deepest: &mut usize) -> Result<Expr> {
+    let tree = tree(node)?;
+    *deepest = tree.depth.max(*deepest);
+    Ok(tree.expr)
+}
+
+pub fn tree(node: &SyntaxNode) -> Result<Tree> {
+    match node.kind() {
+        _ if operators::is_run(node) => operators::lower(node),
+        LITERAL => Tree::new(literal(node)?, location(node), 0),
+        NAME_REF => name(node),
+        FIELD_EXPR => field(node),
+        PAREN_EXPR => only(node, &[], tree),
+        CAST_EXPR => cast(node),
+        CASE_EXPR => case(node),
+        CALL_EXPR => call(node),
+        _ => Err(refuse(&node.clone().into())),
+    }
+}
+
+pub fn literal(node: &SyntaxNode) -> Result<ExprKind> {
+    let token = node.first_token().ok_or_else(|| misplaced(node))?;
+    Ok(match token.kind() {
+        INT_NUMBER | NUMERIC_NUMBER => ExprKind::Number(token.text().to_owned()),
+        NULL_KW => ExprKind::Literal(Value::Null),
+        TRUE_KW | FALSE_KW => ExprKind::Literal((token.kind() == TRUE_KW).into()),
+        DEFAULT_KW => ExprKind::Default,
+        STRING if node.text_range() == token.text_range() => {
+            ExprKind::Literal(token.text()[1..token.text().len() - 1].replace("''", "'").into())
+        }
+        STRING | ESC_STRING | UNICODE_ESC_STRING | DOLLAR_QUOTED_STRING => {
+            ExprKind::Literal(escaped_string(node)?.into())
+        }
+        POSITIONAL_PARAM => {
+            let message = format!("there is no parameter {}", token.text());
+            return Err(location(node).mark(Error::new(SqlState::UNDEFINED_PARAMETER, message)));
+        }
+        _ => return Err(refuse(&token.into())),
+    })
+}
+
+fn escaped_string(node: &SyntaxNode) -> Result<String> {
+    let text = Literal::cast(node.clone()).and_then(|literal| literal.string_value());
+    let is_escaped = node.first_token().is_some_and(|token| token.kind() == ESC_STRING);
+    let sound = !is_escaped || escapes_are_text(&node.to_string());
+    text.filter(|text| sound && !text.contains('\0')).ok_or_else(|| {
+        let message = "invalid byte sequence for encoding \"UTF8\"";
+        location(node).mark(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message))
+    })
+}
+
+/// Whether the numeric escapes of an `E'...'` string spell characters. The parser's decoder drops
+/// or replaces those that do not.
+fn escapes_are_text(written: &str) -> bool {
+    let (mut bytes, mut rest) = (Vec::new(), written.as_bytes());
+    while let [first, after @ ..] = rest {
+        let (radix, skip, width) = match (first, after) {
+            (b'\\', [b'0'..=b'7', ..]) => (8, 0, 3),
+            (b'\\', [b'x', digit, ..]) if digit.is_ascii_hexdigit() => (16, 1, 2),
+            (b'\\', [b'u', ..]) => (16, 1, 4),
+            (b'\\', [b'U', ..]) => (16, 1, 8),
+            (b'\\', [escaped, after @ ..]) => {
+                bytes.push(*escaped);
+                rest = after;
+                continue;
+            }
+            _ => {
+                bytes.push(*first);
+                rest = after;
+                continue;
+            }
+        };
+        let digits = after[skip..].iter().take(width).map_while(|b| char::from(*b).to_digit(radix));
+        let (count, code) = digits.fold((0, 0), |(n, code), digit| (n + 1, code * radix + digit));
+        bytes.push(match width {
+            ..4 => code as u8,
+            _ => u8::from(count == width && (1..=u32::from(char::MAX)).contains(&code)),
+        });
+        rest = &after[skip + count..];
+    }
+    !bytes.contains(&0) && str::from_utf8(&bytes).is_ok()
+}
+
+fn name(node: &SyntaxNode) -> Result<Tree> {
+    let (name, at) = (identifier(node)?, location(node));
+    match words(node).as_str() {
+        word if KEYWORD_FUNCTIONS.contains(&word) => builtin(word, Vec::new(), at),
+        word @ ("current_date" | "current_time" | "localtime" | "localtimestamp"
+        | "system_user") => Err(refuse_as(node, word.to_ascii_uppercase())),
+        _ => Tree::new(ExprKind::Column { table: None, name }, at, 0),
+    }
+}
+
+/// Whether `node` is names joined by dots, perhaps with a last `*`.
+pub fn is_dotted_name(node: &SyntaxNode) -> bool {
+    node.descendants().all(|each| matches!(each.kind(), FIELD_EXPR | NAME_REF))
+}
+
+fn field(node: &SyntaxNode) -> Result<Tree> {
+    if node.last_token().is_some_and(|token| token.kind() == STAR) {
+        return Err(refuse_as(node, "a whole row as a value"));
+    }
+    if !is_dotted_name(node) {
+        return open(node, &[], |parts| {
+            let record = tree(&parts.next()?)?;
+            let field = identifier(&parts.required(NAME_REF)?)?;
+            Tree::join([record], location(node), |[record]| ExprKind::Field(record.into(), field))
+        });
+    }
+    let (table, name) = match &path(node)?[..] {
+        [table, name] => (table.clone(), name.clone()),
+        _ => return Err(refuse_as(node, "a column name that includes its schema")),
+    };
+    Tree::new(ExprKind::Column { table: Some(table), name }, location(node), 0)
+}
+
+/// `CAST(value AS type)` or `type 'literal'`.
+fn cast(node: &SyntaxNode) -> Result<Tree> {
+    open(node, &[AS_KW], |parts| {
+        let value_first = parts.flag(CAST_KW);
+        let (first, second) = (parts.next()?, parts.next()?);
+        let (value, ty) = if value_first { (first, second) } else { (second, first) };
+        let ty = type_name(&ty)?;
+        Tree::join([tree(&value)?], location(node), |[value]| ExprKind::Cast(value.into(), ty))
+    })
+}
+
+pub fn type_name(node: &SyntaxNode) -> Result<Type> {
+    let written = words(node);
+    let absent = || {
+        let written = written.replace(" (", "(").replace("( ", "(").replace(" )", ")");
+        refuse_as(
+            node,
+            format_args!("the type {}", written.replace(" [ ]", "[]").replace(" ,", ",")),
+        )
+    };
+    match written.as_str() {
+        "smallint" => return Ok(Type::Int2),
+        "int" | "integer" => return Ok(Type::Int4),
+        "bigint" => return Ok(Type::Int8),
+        "boolean" => return Ok(Type::Bool),
+        "dec" | "decimal" => return Ok(Type::Numeric),
+        "float" | "double precision" => return Ok(Type::Float8),
+        "timestamp with time zone" => return Ok(Type::Timestamptz),
+        "interval" => return Ok(Type::Interval),
+        _ if node.kind() != PATH_TYPE || node.children_with_tokens().count() > 1 => {
+            return Err(absent());
+        }
+        _ => {}
+    }
+    let name = qualified_name(node)?;
+    let is_builtin = name.schema.as_deref().is_none_or(|schema| schema == "pg_catalog");
+    match Type::from_name(&name.name).filter(|_| is_builtin) {
+        Some(Type::Any | Type::Record | Type::Unknown) => Err(absent()),
+        Some(ty) => Ok(ty),
+        None if is_builtin && ABSENT_TYPES.split(' ').any(|each| each == name.name) => {
+            Err(absent())
+        }
+        None => {
+            let message = format!("type \"{name}\" does not exist");
+            Err(name.at.mark(Error::new(SqlState::UNDEFINED_OBJECT, message)))
+        }
+    }
+}
+
+fn case(node: &SyntaxNode) -> Result<Tree> {
+    let deepest = &mut 0;
+    let kind = open(node, &[CASE_KW, END_KW], |parts| {
+        let arms = list(&parts.required(WHEN_CLAUSE_LIST)?, &[], |arm| {
+            open(arm, &[WHEN_KW, THEN_KW], |arm| {
+                Ok([operand(&arm.next()?, deepest)?, operand(&arm.next()?, deepest)?])
+            })
+        })?;
+        let otherwise = parts.optional(ELSE_CLAUSE, |clause| {
+            only(clause, &[ELSE_KW], |result| operand(result, deepest).map(Box::new))
+        })?;
+        let subject = parts.rest(|subject| operand(subject, deepest).map(Box::new))?.pop();
+        Ok(ExprKind::Case { subject, arms, otherwise })
+    })?;
+    Tree::new(kind, location(node), *deepest)
+}
+
+/// A call that the grammar spells in a way of its own.
+pub fn builtin(name: &str, arguments: Vec<Tree>, at: Location) -> Result<Tree> {
+    let (arguments, deepest) = Tree::unzip(arguments);
+    let call = Call {
+        function: QualifiedName { schema: None, name: name.to_owned(), at },
+        arguments: arguments.into_iter().map(|argument| (None, argument)).collect(),
+        star: false,
+        distinct: false,
+        filter: None,
+    };
+    Tree::new(ExprKind::Call(call), at, deepest)
+}
+
+fn call(node: &SyntaxNode) -> Result<Tree> {
+    open(node, &[], |parts| {
+        let callee = parts.next()?;
+        match callee.kind() {
+            NAME_REF | FIELD_EXPR if is_dotted_name(&callee) => ordinary_call(&callee, parts),
+            _ => special_call(&callee),
+        }
+    })
+}
+
+fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
+    let (function, deepest) = (qualified_name(callee)?, &mut 0);
+    let at = function.at;
+    let (star, distinct, arguments) = open(&parts.required(ARG_LIST)?, &[ALL], |list| {
+        let (star, distinct) = (list.flag(STAR), list.flag(DISTINCT));
+        let arguments = list.rest(|each| only(each, &[], |inner| argument(inner, deepest)))?;
+        Ok((star, distinct, arguments))
+    })?;
+    let filter = parts.optional(FILTER_CLAUSE, |clause| {
+        only(clause, &[FILTER_KW, WHERE_KW], |filter| operand(filter, deepest).map(Box::new))
+    })?;
+    if arguments.windows(2).any(|pair| pair[0].0.is_some() && pair[1].0.is_none()) {
+        return Err(syntax_error("positional argument cannot follow named argument", at));
+    }
+    let choices = [Choice::Coalesce, Choice::NullIf, Choice::Greatest, Choice::Least];
+    let written = words(callee);
+    let kind = match choices.into_iter().find(|choice| choice.name() == written) {
+        Some(choice) => {
+            let plain =
+                !distinct && filter.is_none() && arguments.iter().all(|each| each.0.is_none());
+            let wanted = if matches!(choice, Choice::NullIf) { 2..=2 } else { 1..=usize::MAX };
+            if !plain || !wanted.contains(&arguments.len()) {
+                return Err(misplaced(callee));
+            }
+            ExprKind::Choice(choice, arguments.into_iter().map(|(_, value)| value).collect())
+        }
+        None if arguments.len() > ARGUMENTS_MAX => {
+            let message = format!("cannot pass more than {ARGUMENTS_MAX} arguments to a function");
+            return Err(at.mark(Error::new(SqlState::TOO_MANY_ARGUMENTS, message)));
+        }
+        None => ExprKind::Call(Call { function, arguments, star, distinct, filter }),
+    };
+    Tree::new(kind, at, *deepest)
+}
+
+fn argument(node: &SyntaxNode, deepest: &mut usize) -> Result<(Option<String>, Expr)> {
+    if node.kind() != NAMED_ARG {
+        return Ok((None, operand(node, deepest)?));
+    }
+    open(node, &[FAT_ARROW, COLON_EQ], |parts| {
+        Ok((Some(identifier(&parts.next()?)?), operand(&parts.next()?, deepest)?))
+    })
+}
+
+fn special_call(node: &SyntaxNode) -> Result<Tree> {
+    let at = location(node);
+    let leaf = |kind| Tree::new(kind, at, 0);
+    match node.kind() {
+        EXTRACT_FN => open(node, &[EXTRACT_KW, FROM_KW], |parts| {
+            let field = parts.next()?;
+            let field = match field.kind() {
+                EXTRACT_FIELD_LITERAL => only(&field, &[], tree)?,
+                _ => leaf(ExprKind::Literal(identifier(&field)?.into()))?,
+            };
+            builtin("extract", vec![field, tree(&parts.next()?)?], at)
+        }),
+        POSITION_FN => {
+            let reversed = list(node, &[POSITION_KW, IN_KW], tree)?.into_iter().rev();
+            builtin("position", reversed.collect(), at)
+        }
+        SUBSTRING_FN => only(node, &[SUBSTRING_KW], |form| {
+            let mut arguments = list(form, &[FROM_KW, FOR_KW], tree)?;
+            if form.kind() == SUBSTRING_FOR_FROM && arguments.len() >= 2 {
+                let start = arguments.split_off(2).pop();
+                arguments.insert(1, start.map_or_else(|| leaf(ExprKind::Number("1".into())), Ok)?);
+            }
+            builtin("substring", arguments, at)
+        }),
+        TRIM_FN => open(node, &[TRIM_KW, TRIM_BOTH], |parts| {
+            let name = match (parts.flag(TRIM_LEADING), parts.flag(TRIM_TRAILING)) {
+                (true, _) => "ltrim",
+                (_, true) => "rtrim",
+                _ => "btrim",
+            };
+            let form = parts.next()?;
+            let mut arguments = list(&form, &[FROM_KW], tree)?;
+            if form.kind() == TRIM_EXPR_FROM && !arguments.is_empty() {
+                arguments.rotate_left(1);
+            }
+            builtin(name, arguments, at)
+        }),
+        _ => Err(refuse(&node.clone().into())),
+    }
+}

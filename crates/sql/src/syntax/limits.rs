@@ -1,0 +1,122 @@
+//! Bounds on a query's size and depth.
+//!
+//! The parser recurses without a limit of its own, so the depth of its tree is estimated from the
+//! tokens first. The estimate may be too high, never too low.
+
+use squawk_lexer::{TokenKind, tokenize};
+use wakeline_types::{Error, Result, SqlState};
+
+/// The syntax tree takes a few hundred bytes for each.
+const TOKENS_MAX: usize = 2_000_000;
+
+/// In the units of one operator.
+const WEIGHT_MAX: usize = 10_000;
+
+/// The weight of a bracket, or of a keyword that can nest as deeply: the parser's frames for them
+/// are many.
+const NESTING_WEIGHT: usize = 20;
+
+/// The depth of an expression in our own tree, where a chain of `AND` or `OR` is one level.
+pub const EXPRESSION_DEPTH_MAX: usize = 1000;
+
+const OPERATOR_WORDS: &[&str] = &[
+    "and", "at", "between", "collate", "escape", "ilike", "in", "is", "isnull", "like", "not",
+    "notnull", "operator", "or", "overlaps", "similar",
+];
+
+/// Words that nest what follows them, even past a comma.
+const STATEMENT_WORDS: &[&str] = &[
+    "create",
+    "declare",
+    "except",
+    "explain",
+    "intersect",
+    "join",
+    "prepare",
+    "select",
+    "table",
+    "union",
+    "values",
+    "with",
+];
+
+/// What lies within one pair of brackets, or outside all.
+#[derive(Default)]
+struct Level {
+    closed_by: Option<TokenKind>,
+    /// The operators since the last comma. Each may put the others a level down.
+    operators: usize,
+    /// The heaviest brackets since the last comma.
+    inner: usize,
+    /// The heaviest item before that comma.
+    earlier: usize,
+    statements: usize,
+}
+
+impl Level {
+    fn weight(&self) -> usize {
+        self.statements + self.earlier.max(self.operators + self.inner)
+    }
+}
+
+pub fn check_tokens(text: &str) -> Result<()> {
+    let (mut level, mut enclosing) = (Level::default(), Vec::new());
+    // The weight of the enclosing levels, and of routine bodies, which hold whole statements.
+    let mut above = 0;
+    let (mut offset, mut count) = (0, 0);
+    for token in tokenize(text) {
+        let word = &text[offset..offset + token.len as usize];
+        offset += word.len();
+        let is_among = |words: &[&str]| words.iter().any(|each| each.eq_ignore_ascii_case(word));
+        match token.kind {
+            TokenKind::Whitespace => continue,
+            TokenKind::Semi if enclosing.is_empty() => level = Level::default(),
+            TokenKind::Comma => {
+                level.earlier = level.earlier.max(level.operators + level.inner);
+                (level.operators, level.inner) = (0, 0);
+            }
+            TokenKind::OpenParen | TokenKind::OpenBracket | TokenKind::OpenCurly => {
+                let closed_by = Some(match token.kind {
+                    TokenKind::OpenParen => TokenKind::CloseParen,
+                    TokenKind::OpenBracket => TokenKind::CloseBracket,
+                    _ => TokenKind::CloseCurly,
+                });
+                level.operators += 1;
+                above += NESTING_WEIGHT + level.statements + level.operators;
+                enclosing
+                    .push(std::mem::replace(&mut level, Level { closed_by, ..Level::default() }));
+            }
+            kind if level.closed_by == Some(kind) => {
+                let weight = NESTING_WEIGHT + level.weight();
+                level = enclosing.pop().unwrap_or_default();
+                above -= NESTING_WEIGHT + level.statements + level.operators;
+                level.inner = level.inner.max(weight);
+            }
+            TokenKind::Ident if is_among(OPERATOR_WORDS) => level.operators += 1,
+            TokenKind::Ident if is_among(STATEMENT_WORDS) => level.statements += NESTING_WEIGHT / 2,
+            TokenKind::Ident if is_among(&["case"]) => level.operators += NESTING_WEIGHT,
+            TokenKind::Ident if is_among(&["atomic"]) => above += NESTING_WEIGHT,
+            TokenKind::Ident
+            | TokenKind::QuotedIdent { .. }
+            | TokenKind::Literal { .. }
+            | TokenKind::LineComment
+            | TokenKind::BlockComment { .. } => {}
+            _ => level.operators += 1,
+        }
+        if above + level.weight() > WEIGHT_MAX {
+            return Err(too_complex());
+        }
+        count += 1;
+        if count > TOKENS_MAX {
+            let message = format!("a query can have at most {TOKENS_MAX} tokens");
+            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+                .hint("Send it as several smaller queries."));
+        }
+    }
+    Ok(())
+}
+
+pub fn too_complex() -> Error {
+    Error::new(SqlState::STATEMENT_TOO_COMPLEX, "statement is too complex")
+        .hint("Nest it less deeply, or write a long chain of OR as an IN list.")
+}

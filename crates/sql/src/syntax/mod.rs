@@ -1,0 +1,113 @@
+//! From text to our own [tree](crate::ast).
+//!
+//! `squawk-syntax` knows PostgreSQL's whole grammar, so what is not SQL (42601) is told from what
+//! we do not do (0A000). Its tree is read through [`parts::Parts`], which refuses by name whatever
+//! no lowering function took.
+
+mod command;
+mod definition;
+mod expr;
+mod limits;
+mod operators;
+mod parts;
+mod query;
+
+use squawk_syntax::SyntaxKind::*;
+use squawk_syntax::{SourceFile, SyntaxNode};
+use wakeline_types::{Error, Result, SqlState};
+
+use self::parts::{location, open, refuse};
+use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
+
+/// Reads all the statements of `text`, so that a fault in any is found before the first runs.
+pub fn parse(text: &str) -> Result<Vec<Statement>> {
+    let file = syntax_tree(text)?;
+    file.children().filter(|node| node.kind() != EMPTY_STMT).map(|node| statement(&node)).collect()
+}
+
+/// Reads an expression that the catalog keeps as text.
+pub fn parse_expression(text: &str) -> Result<Expr> {
+    let file = syntax_tree(&format!("SELECT ({text})"))?;
+    let target = file.descendants().find(|node| node.kind() == TARGET);
+    let target =
+        target.ok_or_else(|| Error::corrupt("the catalog holds a malformed expression"))?;
+    open(&target, &[], |parts| expr::lower(&parts.next()?))
+}
+
+/// Reads the name of a relation that was given as a string.
+pub fn parse_relation_name(text: &str) -> Result<QualifiedName> {
+    match parse_expression(text).map(|expr| expr.kind) {
+        Ok(ExprKind::Column { table: schema, name }) => {
+            Ok(QualifiedName { schema, name, at: Location::default() })
+        }
+        _ => Err(Error::new(SqlState::INVALID_NAME, "invalid name syntax")),
+    }
+}
+
+fn syntax_tree(text: &str) -> Result<SyntaxNode> {
+    limits::check_tokens(text)?;
+    let parse = SourceFile::parse(text);
+    let file = parse.syntax_node();
+    // Asking for errors would parse these statements' bodies, whose depth nobody has checked.
+    let has_body =
+        |node: &SyntaxNode| matches!(node.kind(), CREATE_FUNCTION | CREATE_PROCEDURE | DO);
+    if let Some(routine) = file.descendants().find(has_body) {
+        return Err(refuse(&routine.into()));
+    }
+    let Some(first) = parse.errors().into_iter().next() else { return Ok(file) };
+    let mut tokens = file.descendants_with_tokens().filter_map(|element| element.into_token());
+    let error = match tokens
+        .find(|token| !token.kind().is_trivia() && token.text_range().end() > first.range().start())
+    {
+        Some(token) => syntax_error_near(token.text(), Location(token.text_range().start().into())),
+        None => syntax_error("syntax error at end of input", Location(text.len() as u32)),
+    };
+    Err(error.detail(format!("The parser reports: {}.", first.message().trim_end_matches('.'))))
+}
+
+fn syntax_error(message: impl Into<String>, at: Location) -> Error {
+    at.mark(Error::new(SqlState::SYNTAX_ERROR, message))
+}
+
+fn syntax_error_near(text: &str, at: Location) -> Error {
+    const QUOTED_BYTES_MAX: usize = 200;
+    let text = &text[..text.floor_char_boundary(QUOTED_BYTES_MAX)];
+    syntax_error(format!("syntax error at or near \"{text}\""), at)
+}
+
+/// The parser accepted `node`, but PostgreSQL's grammar has no place for it.
+fn misplaced(node: &SyntaxNode) -> Error {
+    let first = node.first_token();
+    syntax_error_near(first.as_ref().map_or("", |token| token.text()), location(node))
+}
+
+fn statement(node: &SyntaxNode) -> Result<Statement> {
+    match node.kind() {
+        kind if query::is_query(kind) => query::query(node).map(Statement::Query),
+        INSERT => query::insert(node).map(Statement::Insert),
+        UPDATE => query::update(node).map(Statement::Update),
+        DELETE => query::delete(node).map(Statement::Delete),
+        CREATE_TABLE => definition::create_table(node).map(Statement::CreateTable),
+        ALTER_TABLE => definition::alter_table(node),
+        DROP_TABLE => definition::drop_table(node),
+        TRUNCATE => definition::truncate(node),
+        CREATE_DATABASE => definition::create_database(node),
+        DROP_DATABASE => definition::drop_database(node),
+        LOCK => command::lock(node),
+        SET => command::set(node),
+        RESET => command::setting_name(node, RESET_KW).map(Statement::Reset),
+        SHOW => command::setting_name(node, SHOW_KW).map(Statement::Show),
+        ALTER_SYSTEM => command::alter_system(node),
+        VACUUM => command::upkeep(node).map(Statement::Vacuum),
+        ANALYZE => command::upkeep(node).map(Statement::Analyze),
+        CHECKPOINT => open(node, &[CHECKPOINT_KW], |_| Ok(Statement::Checkpoint)),
+        BEGIN
+        | COMMIT_TRANSACTION
+        | ROLLBACK_TRANSACTION
+        | SAVEPOINT_CREATE
+        | RELEASE_SAVEPOINT
+        | ROLLBACK_TO_SAVEPOINT
+        | SET_TRANSACTION => command::transaction(node).map(Statement::Transaction),
+        _ => Err(refuse(&node.clone().into())),
+    }
+}

@@ -1,0 +1,239 @@
+//! Lowering `SELECT`, `VALUES`, `INSERT`, `UPDATE` and `DELETE`.
+
+use squawk_syntax::SyntaxKind::{self, *};
+use squawk_syntax::SyntaxNode;
+use wakeline_types::Result;
+use wakeline_value::Value;
+
+use super::expr::{is_dotted_name, lower};
+use super::parts::{
+    Parts, identifier, list, location, name, only, open, path, qualified_name, refuse, refuse_as,
+};
+use super::{misplaced, syntax_error};
+use crate::ast::{
+    Delete, Destination, Expr, ExprKind, FromItem, Insert, Name, Query, QueryBody, Select, SortKey,
+    Source, Target, Update,
+};
+
+pub fn is_query(kind: SyntaxKind) -> bool {
+    matches!(kind, SELECT | PAREN_SELECT | TABLE | VALUES)
+}
+
+pub fn query(node: &SyntaxNode) -> Result<Query> {
+    if !is_query(node.kind()) {
+        return Err(refuse(&node.clone().into()));
+    }
+    open(node, &[TABLE_KW, VALUES_KW], |parts| {
+        if let Some(with) = parts.take(WITH_CLAUSE) {
+            return Err(refuse(&with.into()));
+        }
+        let query = match node.kind() {
+            PAREN_SELECT => query(&parts.next()?)?,
+            VALUES => {
+                let rows =
+                    list(&parts.required(ROW_LIST)?, &[], |row| match list(row, &[], lower)? {
+                        values if values.is_empty() => Err(misplaced(row)),
+                        values => Ok(values),
+                    })?;
+                plain(QueryBody::Values(rows))
+            }
+            TABLE => {
+                let source = Source::Relation(qualified_name(&parts.required(RELATION_NAME)?)?);
+                plain(QueryBody::Select(Box::new(Select {
+                    targets: vec![Target::All { table: None, at: location(node) }],
+                    from: Some(FromItem { source, alias: None, column_aliases: Vec::new() }),
+                    ..Select::default()
+                })))
+            }
+            _ => plain(QueryBody::Select(Box::new(select(parts)?))),
+        };
+        with_tail(query, parts)
+    })
+}
+
+fn plain(body: QueryBody) -> Query {
+    Query { body, order_by: Vec::new(), limit: None, offset: None }
+}
+
+/// Adds `ORDER BY`, `LIMIT` and `OFFSET`, each of which a query can have once.
+fn with_tail(mut query: Query, parts: &mut Parts) -> Result<Query> {
+    let is_tail =
+        |kind| matches!(kind, ORDER_BY_CLAUSE | LIMIT_CLAUSE | FETCH_CLAUSE | OFFSET_CLAUSE);
+    while let Some(clause) = parts.take_if(is_tail) {
+        let at = location(&clause);
+        let (repeated, what) = match clause.kind() {
+            ORDER_BY_CLAUSE => {
+                let keys = only(&clause, &[ORDER_KW, BY_KW], |keys| list(keys, &[], sort_key))?;
+                (!std::mem::replace(&mut query.order_by, keys).is_empty(), "ORDER BY")
+            }
+            OFFSET_CLAUSE => {
+                let offset = only(&clause, &[OFFSET_KW, ROW_KW, ROWS_KW], lower)?;
+                (query.offset.replace(offset).is_some(), "OFFSET")
+            }
+            kind => {
+                let noise =
+                    [LIMIT_KW, ALL, FETCH_KW, FIRST_KW, NEXT_KW, ROW_KW, ROWS_KW, FETCH_ONLY];
+                let unstated = match kind {
+                    LIMIT_CLAUSE => ExprKind::Literal(Value::Null),
+                    _ => ExprKind::Number("1".into()),
+                };
+                let limit = list(&clause, &noise, lower)?.pop();
+                let limit = limit.unwrap_or(Expr { kind: unstated, at });
+                (query.limit.replace(limit).is_some(), "LIMIT")
+            }
+        };
+        if repeated {
+            return Err(syntax_error(format!("multiple {what} clauses not allowed"), at));
+        }
+    }
+    Ok(query)
+}
+
+fn sort_key(node: &SyntaxNode) -> Result<SortKey> {
+    open(node, &[SORT_ASC], |parts| {
+        let descending = parts.flag(SORT_DESC);
+        let nulls_first = parts.flag(NULLS_FIRST) || !parts.flag(NULLS_LAST) && descending;
+        Ok(SortKey { expr: lower(&parts.next()?)?, descending, nulls_first })
+    })
+}
+
+fn select(parts: &mut Parts) -> Result<Select> {
+    let (distinct, targets) = open(&parts.required(SELECT_CLAUSE)?, &[SELECT_KW, ALL], |clause| {
+        let distinct =
+            clause.optional(DISTINCT_CLAUSE, |node| open(node, &[DISTINCT_KW], |_| Ok(())))?;
+        Ok((distinct.is_some(), clause.optional(TARGET_LIST, targets)?.unwrap_or_default()))
+    })?;
+    let from = parts.optional(FROM_CLAUSE, |clause| {
+        if clause.children().nth(1).is_some() {
+            return Err(refuse_as(clause, "FROM with more than one table"));
+        }
+        only(clause, &[FROM_KW], from_item)
+    })?;
+    let group_by = parts.optional(GROUP_BY_CLAUSE, |clause| {
+        only(clause, &[GROUP_KW, BY_KW, ALL, DISTINCT], |keys| {
+            list(keys, &[], |key| match key.kind() {
+                GROUPING_EXPR => only(key, &[], lower),
+                _ => Err(refuse(&key.clone().into())),
+            })
+        })
+    })?;
+    Ok(Select {
+        distinct,
+        targets,
+        from,
+        filter: filter(parts)?,
+        group_by: group_by.unwrap_or_default(),
+        having: parts.optional(HAVING_CLAUSE, |clause| only(clause, &[HAVING_KW], lower))?,
+    })
+}
+
+fn filter(parts: &mut Parts) -> Result<Option<Expr>> {
+    parts.optional(WHERE_CLAUSE, |clause| only(clause, &[WHERE_KW], lower))
+}
+
+fn alias(node: &SyntaxNode) -> Result<String> {
+    only(node, &[AS_KW], identifier)
+}
+
+fn targets(node: &SyntaxNode) -> Result<Vec<Target>> {
+    list(node, &[], |target| {
+        open(target, &[], |parts| {
+            let at = location(target);
+            if parts.flag(STAR) {
+                return Ok(Target::All { table: None, at });
+            }
+            let (alias, value) = (parts.optional(AS_NAME, alias)?, parts.next()?);
+            let ends_in_star = value.last_token().is_some_and(|token| token.kind() == STAR);
+            if ends_in_star
+                && is_dotted_name(&value)
+                && let [table] = &path(&value)?[..]
+            {
+                return Ok(Target::All { table: Some(table.clone()), at });
+            }
+            Ok(Target::Expr { expr: lower(&value)?, alias })
+        })
+    })
+}
+
+fn from_item(node: &SyntaxNode) -> Result<FromItem> {
+    if !matches!(node.kind(), RELATION_FROM_ITEM | FUNCTION_FROM_ITEM | PAREN_FROM_ITEM) {
+        return Err(refuse(&node.clone().into()));
+    }
+    open(node, &[ONLY_KW, STAR], |parts| {
+        let inner = parts.next()?;
+        let source = match inner.kind() {
+            RELATION_NAME_REF => Source::Relation(qualified_name(&inner)?),
+            CALL_EXPR => match lower(&inner)?.kind {
+                ExprKind::Call(call) => Source::Function(call),
+                _ => return Err(refuse_as(&inner, "this expression in FROM")),
+            },
+            PAREN_EXPR => Source::Query(Box::new(only(&inner, &[], query)?)),
+            _ => Source::Query(Box::new(query(&inner)?)),
+        };
+        let names = parts.optional(FROM_ALIAS, |names| {
+            open(names, &[AS_KW], |names| {
+                let columns = names.optional(COLUMN_LIST, |columns| list(columns, &[], name))?;
+                Ok((names.optional(TABLE_ALIAS, identifier)?, columns.unwrap_or_default()))
+            })
+        })?;
+        let (alias, column_aliases) = names.unwrap_or_default();
+        Ok(FromItem { source, alias, column_aliases })
+    })
+}
+
+fn destination(parts: &mut Parts) -> Result<Destination> {
+    let table = parts.take_if(|kind| matches!(kind, RELATION_NAME | RELATION_NAME_REF));
+    let named = parts.take_if(|kind| matches!(kind, REQUIRED_AS_ALIAS | OPTIONAL_AS_ALIAS));
+    Ok(Destination {
+        table: qualified_name(&table.ok_or_else(|| parts.lacking())?)?,
+        alias: named.as_ref().map(alias).transpose()?,
+        returning: parts.optional(RETURNING_CLAUSE, |clause| {
+            open(clause, &[RETURNING_KW], |clause| targets(&clause.required(TARGET_LIST)?))
+        })?,
+    })
+}
+
+fn column_target(node: &SyntaxNode) -> Result<Name> {
+    only(node, &[], name)
+}
+
+pub fn insert(node: &SyntaxNode) -> Result<Insert> {
+    open(node, &[INSERT_KW, INTO_KW], |parts| {
+        let into = destination(parts)?;
+        let columns = parts.optional(COLUMN_TARGET_LIST, |all| list(all, &[], column_target))?;
+        let source = match parts.take_if(is_query) {
+            Some(source) => query(&source)?,
+            None if parts.flag(DEFAULT_VALUES) => plain(QueryBody::Values(vec![Vec::new()])),
+            None => return Err(parts.lacking()),
+        };
+        Ok(Insert { into, columns: columns.unwrap_or_default(), source })
+    })
+}
+
+pub fn update(node: &SyntaxNode) -> Result<Update> {
+    open(node, &[UPDATE_KW], |parts| {
+        let set = parts.required(SET_CLAUSE)?;
+        let assignments = only(&set, &[SET_KW], |all| list(all, &[], assignment))?;
+        Ok(Update { table: destination(parts)?, assignments, filter: filter(parts)? })
+    })
+}
+
+fn assignment(node: &SyntaxNode) -> Result<(Name, Expr)> {
+    if node.kind() != SET_SINGLE_COLUMN {
+        return Err(refuse_as(node, "SET with a list of columns"));
+    }
+    open(node, &[EQ], |parts| {
+        let column = column_target(&parts.required(COLUMN_TARGET)?)?;
+        let value = open(&parts.required(SET_EXPR)?, &[], |value| match value.flag(DEFAULT_KW) {
+            true => Ok(Expr { kind: ExprKind::Default, at: column.at }),
+            false => lower(&value.next()?),
+        })?;
+        Ok((column, value))
+    })
+}
+
+pub fn delete(node: &SyntaxNode) -> Result<Delete> {
+    open(node, &[DELETE_KW, FROM_KW], |parts| {
+        Ok(Delete { from: destination(parts)?, filter: filter(parts)? })
+    })
+}

@@ -1,0 +1,92 @@
+//! Databases, tables and settings.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Database, Table};
+use wakeline_settings::{SettingRow, Shape};
+use wakeline_types::Result;
+use wakeline_value::Value::{self, Null};
+
+use super::{Entry, oid, row};
+use crate::context::Context;
+use crate::execute::Row;
+
+/// PostgreSQL's number for UTF-8.
+const UTF8: i64 = 6;
+const NO_LIMIT: i64 = -1;
+
+pub const DATABASES: Entry = (
+    "pg_database",
+    "oid oid, datname name, encoding int4, datistemplate bool, datallowconn bool,
+     datconnlimit int4, datcollate text, datctype text",
+    |context| {
+        let describe = |database: &Arc<Database>| {
+            row![oid(database.id), database.name.as_str(), UTF8, false, true, NO_LIMIT, "C", "C"]
+        };
+        Ok(context
+            .transaction()?
+            .catalog(|catalog| catalog.databases())
+            .iter()
+            .map(describe)
+            .collect())
+    },
+);
+
+fn for_each_table(context: &Context, describe: impl Fn(&Table) -> Row) -> Result<Vec<Row>> {
+    let transaction = context.transaction()?;
+    let tables = transaction.catalog(|catalog| catalog.tables(transaction.database()));
+    Ok(tables.iter().map(|table| describe(table)).collect())
+}
+
+pub const TABLES: Entry = (
+    "pg_tables",
+    "schemaname name, tablename name, tableowner name, tablespace name, hasindexes bool,
+     hasrules bool, hastriggers bool, rowsecurity bool",
+    |context| {
+        for_each_table(context, |table| {
+            let has_key = table.primary_key.is_some();
+            row!["public", table.name.as_str(), Null, Null, has_key, false, false, false]
+        })
+    },
+);
+
+pub const TABLE_STATISTICS: Entry = (
+    "pg_stat_user_tables",
+    "relid oid, schemaname name, relname name, n_dead_tup int8",
+    |context| {
+        let dead = context.engine.dead_versions(context.transaction()?.database())?;
+        for_each_table(context, |table| {
+            let dead = dead.get(&table.id).map_or(0, |count| *count as i64);
+            row![oid(table.id), "public", table.name.as_str(), dead]
+        })
+    },
+);
+
+pub const SETTINGS: Entry = (
+    "pg_settings",
+    "name text, setting text, unit text, short_desc text, context text, vartype text, min_val text,
+     max_val text, enumvals _text, boot_val text, reset_val text",
+    |context| Ok(context.settings.rows().into_iter().map(setting).collect()),
+);
+
+fn setting(setting: SettingRow) -> Row {
+    let (range, choices) = match setting.definition.shape() {
+        Shape::Integer { min, max, .. } => (Some((min.to_string(), max.to_string())), Null),
+        Shape::Enum(words) => (None, Value::Array(words.into_iter().map(Value::from).collect())),
+        Shape::Bool | Shape::String => (None, Null),
+    };
+    let (min, max) = range.unzip();
+    row![
+        setting.name,
+        setting.setting,
+        setting.unit,
+        setting.description,
+        setting.context,
+        setting.vartype,
+        min,
+        max,
+        choices,
+        setting.boot_value,
+        setting.reset_value,
+    ]
+}
