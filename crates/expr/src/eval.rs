@@ -5,7 +5,7 @@ use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Style, Value};
 
 use crate::functions::Call;
-use crate::{Expr, ExprKind, ExternalId, Signature, cast};
+use crate::{Expr, ExprKind, ExternalId, PureFunction, Signature, cast};
 
 /// What an expression can see besides its input row.
 pub trait Environment {
@@ -17,12 +17,36 @@ pub trait Environment {
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value>;
 }
 
+/// The most that the functions of one row may make, whether or not it is kept. Each value has a
+/// limit of its own, but a row can have very many.
+const MADE_BYTES_MAX: usize = 1 << 30;
+
+/// A larger result is computed for each row rather than kept in the plan.
+const FOLDED_BYTES_MAX: usize = 2048;
+
 type Arguments = SmallVec<[Value; 3]>;
 
 impl Expr {
     #[inline]
     pub fn eval(&self, row: &[Value], environment: &mut dyn Environment) -> Result<Value> {
-        Evaluator { row, subject: &Value::Null, environment }.eval(self)
+        Evaluator { row, subject: &Value::Null, made_bytes: &mut 0, environment }.eval(self)
+    }
+
+    /// Replaces `values` with those of `exprs`. Together they are held to the limit of one.
+    #[inline]
+    pub fn eval_all(
+        exprs: &[Expr],
+        row: &[Value],
+        environment: &mut dyn Environment,
+        values: &mut Vec<Value>,
+    ) -> Result<()> {
+        let mut evaluator =
+            Evaluator { row, subject: &Value::Null, made_bytes: &mut 0, environment };
+        values.clear();
+        for expr in exprs {
+            values.push(evaluator.eval(expr)?);
+        }
+        Ok(())
     }
 
     /// Whether a condition is true, as opposed to false or null.
@@ -42,7 +66,9 @@ impl Expr {
         {
             return Ok(());
         }
+        environment.backend().check()?;
         match self.eval(&[], environment) {
+            Ok(value) if value.memory_bytes() > FOLDED_BYTES_MAX => {}
             Ok(value) => self.kind = ExprKind::Constant(value),
             Err(error) if error.code.as_str().starts_with(DATA_EXCEPTION_CLASS) => {}
             Err(error) => return Err(error),
@@ -56,6 +82,7 @@ const DATA_EXCEPTION_CLASS: &str = "22";
 struct Evaluator<'a> {
     row: &'a [Value],
     subject: &'a Value,
+    made_bytes: &'a mut usize,
     environment: &'a mut dyn Environment,
 }
 
@@ -66,21 +93,13 @@ impl Evaluator<'_> {
             ExprKind::Column(place) => self.row.get(*place).cloned().ok_or_else(unplanned),
             ExprKind::Subject => Ok(self.subject.clone()),
             ExprKind::Aggregate(_) | ExprKind::SetElement(_) => Err(unplanned()),
-            ExprKind::Call(function, operands) => {
-                let Some(arguments) = self.arguments(&function.signature, operands)? else {
-                    return Ok(Value::Null);
-                };
-                let (style, backend) = (self.environment.style(), self.environment.backend());
-                (function.body)(
-                    &arguments,
-                    &Call { signature: &function.signature, style, backend },
-                )
-            }
+            ExprKind::Call(function, operands) => self.call(function, operands),
             ExprKind::External(id, signature, operands) => self
                 .arguments(signature, operands)?
                 .map_or(Ok(Value::Null), |arguments| self.environment.call(*id, &arguments)),
             ExprKind::Cast(operand, to) => {
-                cast::convert(self.eval(operand)?, operand.ty, *to, self.environment.style())
+                let value = self.eval(operand)?;
+                self.made(cast::convert(value, operand.ty, *to, self.environment.style())?)
             }
             ExprKind::Compare(comparison, pair) => {
                 let (a, b) = (self.eval(&pair[0])?, self.eval(&pair[1])?);
@@ -114,9 +133,37 @@ impl Evaluator<'_> {
             },
             ExprKind::With(pair) => {
                 let subject = &self.eval(&pair[0])?;
-                Evaluator { row: self.row, subject, environment: self.environment }.eval(&pair[1])
+                Evaluator {
+                    row: self.row,
+                    subject,
+                    made_bytes: self.made_bytes,
+                    environment: self.environment,
+                }
+                .eval(&pair[1])
             }
         }
+    }
+
+    fn call(&mut self, function: &PureFunction, operands: &[Expr]) -> Result<Value> {
+        let signature = &function.signature;
+        let Some(arguments) = self.arguments(signature, operands)? else { return Ok(Value::Null) };
+        let (style, backend) = (self.environment.style(), self.environment.backend());
+        self.made((function.body)(&arguments, &Call { signature, style, backend })?)
+    }
+
+    /// Counts a new value against the limit. Those that can be large can be slow to make, too.
+    #[inline]
+    fn made(&mut self, value: Value) -> Result<Value> {
+        if matches!(value, Value::Text(_) | Value::Bytea(_) | Value::Numeric(_)) {
+            self.environment.backend().check()?;
+            *self.made_bytes += value.memory_bytes();
+            if *self.made_bytes > MADE_BYTES_MAX {
+                let message =
+                    format!("computing one row takes more than {} MB", MADE_BYTES_MAX >> 20);
+                return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+            }
+        }
+        Ok(value)
     }
 
     /// Nothing, if a null argument makes the call's result null.

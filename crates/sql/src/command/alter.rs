@@ -21,7 +21,11 @@ pub fn alter_table(
     if_exists: bool,
     actions: &[AlterAction],
 ) -> Result<()> {
-    for action in actions {
+    // As in PostgreSQL, what is dropped makes room for what is added, in whatever order they come.
+    let (drops, others): (Vec<_>, Vec<_>) = actions.iter().partition(|action| {
+        matches!(action, AlterAction::DropColumn { .. } | AlterAction::DropConstraint { .. })
+    });
+    for action in drops.into_iter().chain(others) {
         let Some(old) = open_table(context, name, LockMode::AccessExclusive)? else {
             return skip_or_fail(context, if_exists, undefined_table("relation", name));
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Column, ColumnDefault, MAX_COLUMNS, Object, PrimaryKey, Sequence, Table};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::NAME_BYTES_MAX;
+use wakeline_value::{NAME_BYTES_MAX, Value};
 
 use crate::ast::{self, QualifiedName};
 use crate::bind::{
@@ -78,10 +78,14 @@ pub(super) fn set_default(
     column: &mut Column,
     default: Option<&ast::DefaultExpr>,
 ) -> Result<()> {
-    if let Some(default) = default {
-        default_value(&default.expr, column, &context.style)?;
-    }
-    column.default = default.map(|default| ColumnDefault::Expression(default.text.clone()));
+    let text = |default: &ast::DefaultExpr| {
+        Ok(match default_value(&default.expr, column, &context.style)?.as_constant() {
+            // The text is read again by each session, and must not depend on its time zone.
+            Some(at @ Value::Timestamptz(_)) => format!("'{}'", at.to_text(&context.style)),
+            _ => default.text.clone(),
+        })
+    };
+    column.default = default.map(text).transpose()?.map(ColumnDefault::Expression);
     Ok(())
 }
 

@@ -6,7 +6,7 @@ use wakeline_expr::{Accumulator, Expr};
 use wakeline_types::Result;
 use wakeline_value::{Value, key};
 
-use super::{Budget, Operator, Row, Rows, eval_all, row_bytes};
+use super::{Budget, Operator, Row, Rows, row_bytes};
 use crate::context::Context;
 use crate::plan::AggregateCall;
 
@@ -44,7 +44,7 @@ pub fn group(
     while input.next(context, &mut row)? {
         let mut place = 0;
         if !keys.is_empty() {
-            eval_all(context, &keys, &row, &mut values)?;
+            Expr::eval_all(&keys, &row, context, &mut values)?;
             identify(&values, &mut identity);
             place = places.get(&identity[..]).copied().unwrap_or(groups.len());
         }
@@ -56,7 +56,7 @@ pub fn group(
         }
         for (call, accumulator) in aggregates.iter().zip(&mut groups[place].accumulators) {
             if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(&row, context))? {
-                eval_all(context, &call.arguments, &row, &mut values)?;
+                Expr::eval_all(&call.arguments, &row, context, &mut values)?;
                 let before = accumulator.memory_bytes();
                 accumulator.add(&values)?;
                 budget.used_bytes = budget.used_bytes + accumulator.memory_bytes() - before;

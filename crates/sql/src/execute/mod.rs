@@ -67,16 +67,6 @@ fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
     exprs.iter_mut().try_for_each(|expr| expr.fold(context))
 }
 
-/// Replaces `values` with those of `exprs` for `row`.
-#[inline]
-fn eval_all(context: &mut Context, exprs: &[Expr], row: &[Value], values: &mut Row) -> Result<()> {
-    values.clear();
-    for expr in exprs {
-        values.push(expr.eval(row, context)?);
-    }
-    Ok(())
-}
-
 fn row_bytes(row: &[Value]) -> usize {
     size_of::<Row>() + row.iter().map(Value::memory_bytes).sum::<usize>()
 }

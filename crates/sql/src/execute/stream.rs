@@ -6,7 +6,7 @@ use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::{Operator, Row, Rows, eval_all};
+use super::{Operator, Row, Rows};
 use crate::context::Context;
 use crate::functions::Set;
 use crate::plan::SetCall;
@@ -17,7 +17,7 @@ impl Operator for Values {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         context.backend.check()?;
         let Some(exprs) = self.0.next() else { return Ok(false) };
-        eval_all(context, &exprs, &[], row).map(|()| true)
+        Expr::eval_all(&exprs, &[], context, row).map(|()| true)
     }
 }
 
@@ -79,7 +79,7 @@ impl Operator for Project {
         if !self.input.next(context, &mut self.source)? {
             return Ok(false);
         }
-        eval_all(context, &self.outputs, &self.source, row).map(|()| true)
+        Expr::eval_all(&self.outputs, &self.source, context, row).map(|()| true)
     }
 }
 
@@ -119,7 +119,7 @@ impl Expand {
         self.sets.clear();
         let mut arguments = Row::new();
         for SetCall { function, arguments: exprs } in &self.calls {
-            eval_all(context, exprs, &self.source, &mut arguments)?;
+            Expr::eval_all(exprs, &self.source, context, &mut arguments)?;
             let is_called = function.signature.accepts(&arguments);
             self.sets.push(is_called.then(|| (function.body)(context, &arguments)).transpose()?);
         }

@@ -118,6 +118,11 @@ pub fn refuse(part: &SyntaxElement) -> Error {
         ORDER_BY_CLAUSE => "ORDER BY within an aggregate".into(),
         SET_TYPE => "ALTER COLUMN TYPE".into(),
         TEMP => "a temporary table".into(),
+        UNLOGGED => "an unlogged table".into(),
+        LIKE_CLAUSE => "CREATE TABLE with LIKE".into(),
+        FULL_KW => "VACUUM FULL".into(),
+        SORT_USING => "ORDER BY with USING".into(),
+        SYMMETRIC => "BETWEEN SYMMETRIC".into(),
         WITH_PARAMS => "WITH for storage parameters".into(),
         kind => {
             let words = format!("{kind:?}");

@@ -1,0 +1,101 @@
+//! Sessions that meet: waits, signals, and what each sees of the other.
+
+use std::thread;
+
+use wakeline_sql::TransactionStatus;
+
+use crate::harness::{Client, Node};
+
+/// Starts `query` in a new session, lets it get as far as a wait, and then runs `meanwhile`.
+fn while_waiting(node: &Node, query: &str, meanwhile: impl FnOnce(&str)) -> String {
+    thread::scope(|scope| {
+        let waiter = scope.spawn(|| node.connect().ask(query));
+        let mut watcher = node.connect();
+        let waiting = "SELECT pid FROM pg_stat_activity
+                       WHERE backend_type = 'client backend' AND wait_event_type IN ('Lock', 'Timeout')";
+        let pid = loop {
+            match watcher.ask(waiting) {
+                nobody if nobody.is_empty() => {
+                    assert!(!waiter.is_finished(), "{query} did not wait")
+                }
+                pid => break pid,
+            }
+        };
+        meanwhile(&pid);
+        waiter.join().unwrap()
+    })
+}
+
+fn with_table(node: &Node) -> Client {
+    let mut client = node.connect();
+    client.run("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0), (2, 0)");
+    client
+}
+
+#[test]
+fn an_update_that_waited_looks_at_the_newer_row() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    first.run("BEGIN; UPDATE t SET n = id * 10");
+    let update = "UPDATE t SET n = n + 1 WHERE n < 15 RETURNING *";
+    assert_eq!(while_waiting(&node, update, |_| first.run("COMMIT")), "1 | 11");
+
+    first.run("BEGIN; UPDATE t SET n = 0");
+    let delete = "BEGIN ISOLATION LEVEL REPEATABLE READ; DELETE FROM t";
+    assert_eq!(while_waiting(&node, delete, |_| first.run("COMMIT")), "40001");
+}
+
+#[test]
+fn a_query_that_waited_for_a_lock_sees_what_the_holder_did() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    first.run("BEGIN; LOCK t; INSERT INTO t VALUES (3, 0)");
+    assert_eq!(node.connect().ask("BEGIN; LOCK t IN SHARE MODE NOWAIT"), "55P03");
+    assert_eq!(node.connect().ask("SET lock_timeout = 1; TABLE t"), "55P03");
+    assert_eq!(while_waiting(&node, "SELECT count(*) FROM t", |_| first.run("COMMIT")), "3");
+}
+
+#[test]
+fn a_failed_transaction_lets_go_of_its_locks_before_it_ends() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    first.run("BEGIN; DELETE FROM t");
+    first.session.fail_transaction();
+    assert_eq!(first.session.status(), TransactionStatus::Failed);
+    let mut second = node.connect();
+    assert_eq!(second.ask("DELETE FROM t RETURNING id"), "1; 2");
+    let state = format!("SELECT state FROM pg_stat_activity WHERE pid = {}", first.backend.pid);
+    assert_eq!(second.ask(&state), "idle in transaction (aborted)");
+}
+
+#[test]
+fn signals_end_a_sleep() {
+    let node = Node::start();
+    for (call, code) in
+        [("pg_cancel_backend(PID)", "57014"), ("pg_terminate_backend(PID, 9000)", "57P01")]
+    {
+        let signal = |pid: &str| {
+            assert_eq!(node.connect().ask(&format!("SELECT {}", call.replace("PID", pid))), "t");
+        };
+        assert_eq!(while_waiting(&node, "SELECT pg_sleep('infinity')", signal), code);
+    }
+}
+
+#[test]
+fn a_temporary_slot_ends_with_its_session() {
+    let node = Node::start();
+    let (mut owner, mut other) = (node.connect(), node.connect());
+    owner.run("SELECT pg_create_physical_replication_slot('p', temporary => true)");
+    assert_eq!(other.ask("SELECT pg_drop_replication_slot('p')"), "55006");
+    drop(owner);
+    assert_eq!(other.ask("SELECT count(*) FROM pg_replication_slots"), "0");
+}
+
+#[test]
+fn a_physical_replication_connection_can_only_show() {
+    let node = Node::start();
+    let mut client = node.connect_to(None);
+    assert_eq!(client.ask("SHOW data_directory_mode"), "0700");
+    assert_eq!([client.ask("SELECT 1"), client.ask("BEGIN")], ["0A000", "0A000"]);
+    assert_eq!(client.session.status(), TransactionStatus::Idle);
+}

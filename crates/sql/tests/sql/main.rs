@@ -1,0 +1,8 @@
+//! The SQL layer against a real engine in a temporary directory.
+
+mod concurrency;
+mod harness;
+mod keys;
+mod limits;
+mod oracle;
+mod scripts;
