@@ -1,0 +1,219 @@
+//! What goes into a base backup, and in which order.
+
+use std::fs;
+use std::io::Read;
+use std::sync::Arc;
+
+use wakeline_engine::{BackupStart, Engine, control};
+use wakeline_slots::LogHold;
+use wakeline_store::{BaseCopy, DATA_FILE};
+use wakeline_timeline::History;
+use wakeline_types::{Backend, Error, IoContext, Lsn, Result, SqlState, TimelineId, disk};
+
+use crate::archive::{ArchiveWriter, BLOCK_BYTES, copying};
+use crate::configuration::Configuration;
+use crate::manifest::{ChecksumKind, Manifest};
+use crate::throttle::Throttle;
+
+/// Says where a backup came from. It is for people: recovery needs only the store.
+pub const LABEL_FILE: &str = "backup_label";
+
+const MAX_LABEL_BYTES: usize = 1024;
+
+/// The server's own directories. Slots are not copied: they belong to one node's consumers.
+const DIRECTORIES: [&str; 4] =
+    [wakeline_store::DIRECTORY, wakeline_wal::DIRECTORY, wakeline_slots::DIRECTORY, "pg_tblspc"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct BackupOptions {
+    pub label: String,
+    /// Whether the archive holds the log that it needs. If not, the client streams it.
+    pub include_log: bool,
+    /// Whether there is a manifest, and how it sums up each file.
+    pub manifest: Option<ChecksumKind>,
+    /// In kilobytes a second.
+    pub max_rate_kb: Option<u32>,
+}
+
+/// Keep it until the client has streamed the log that it needs, or has a slot that holds it.
+pub struct Backup {
+    engine: Arc<Engine>,
+    backend: Arc<Backend>,
+    options: BackupOptions,
+    start: Lsn,
+    configuration: Configuration,
+    /// Until it is sent. While it is open, the store cannot reuse the pages that it frees.
+    base: Option<BaseCopy>,
+    base_bytes: u64,
+    manifest: Option<String>,
+    _hold: LogHold,
+}
+
+impl Backup {
+    /// Takes a checkpoint, on a primary or a standby.
+    pub fn start(
+        engine: &Arc<Engine>,
+        backend: &Arc<Backend>,
+        options: BackupOptions,
+    ) -> Result<Backup> {
+        if options.label.len() > MAX_LABEL_BYTES {
+            let message = format!("backup label too long (max {MAX_LABEL_BYTES} bytes)");
+            return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
+        }
+        let configuration = Configuration::read(engine.directory(), &DIRECTORIES)?;
+        let BackupStart { redo, base, hold } = engine.start_backup(backend)?;
+        Ok(Backup {
+            engine: engine.clone(),
+            backend: backend.clone(),
+            options,
+            start: redo,
+            configuration,
+            base_bytes: base.size,
+            base: Some(base),
+            manifest: None,
+            _hold: hold,
+        })
+    }
+
+    /// Where the log that the backup needs begins.
+    pub fn start_position(&self) -> Lsn {
+        self.start
+    }
+
+    pub fn timeline(&self) -> TimelineId {
+        self.engine.wal().segments().timeline()
+    }
+
+    /// The size of the archive, if no more log is written meanwhile.
+    pub fn estimated_bytes(&self) -> u64 {
+        let wal = self.engine.wal();
+        let segments = self.segment_starts(wal.flushed()).count() as u64;
+        let files = self.configuration.files.iter();
+        let small: usize = files.map(|(_, content)| content.len() + 2 * BLOCK_BYTES).sum();
+        self.base_bytes + segments * wal.segments().size().bytes() + small as u64
+    }
+
+    /// Gives `out` the archive, in pieces of at most [`PIECE_BYTES`](crate::PIECE_BYTES). Returns
+    /// where the log that the backup needs ends.
+    pub fn write_archive(&mut self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<Lsn> {
+        let mut base = self.base.take().ok_or_else(|| {
+            Error::new(SqlState::INTERNAL_ERROR, "a base backup can be sent only once")
+        })?;
+        let mut throttle = Throttle::new(self.options.max_rate_kb);
+        let piece_bytes = throttle.piece_bytes();
+        let mut send = |piece: &[u8]| {
+            out(piece)?;
+            throttle.pause_after(piece.len(), &self.backend)
+        };
+        let mut contents = Contents {
+            archive: ArchiveWriter::new(piece_bytes, &mut send),
+            manifest: Manifest::new(self.options.manifest.unwrap_or(ChecksumKind::None)),
+        };
+
+        contents.add_bytes(LABEL_FILE, self.label().as_bytes())?;
+        contents.add_bytes("PG_VERSION", b"18\n")?;
+        let configured = self.configuration.directories.iter().map(String::as_str);
+        for directory in DIRECTORIES.into_iter().chain(configured) {
+            contents.archive.directory(directory)?;
+        }
+        for (path, content) in &self.configuration.files {
+            contents.add_bytes(path, content)?;
+        }
+        let path = self.engine.directory().join(DATA_FILE);
+        contents.add(DATA_FILE, base.size, |part| base.read_exact(part).on("read file", &path))?;
+        drop(base);
+
+        let end = self.engine.wal().flushed();
+        self.add_history(&mut contents.archive)?;
+        self.add_log(&mut contents.archive, end)?;
+        let path = self.engine.directory().join(control::FILE);
+        contents.add_bytes(control::FILE, &fs::read(&path).on("read file", &path)?)?;
+
+        let Contents { archive, manifest } = contents;
+        archive.finish()?;
+        self.manifest =
+            self.options.manifest.map(|_| manifest.finish(self.timeline(), self.start, end));
+        Ok(end)
+    }
+
+    /// The text of `backup_manifest`, if one was asked for, once the archive is written.
+    pub fn manifest(&self) -> Option<&str> {
+        self.manifest.as_deref()
+    }
+
+    fn label(&self) -> String {
+        let (start, timeline) = (self.start, self.timeline());
+        let file = self.engine.wal().segments().file_name(start);
+        let role = if self.engine.in_recovery() { "standby" } else { "primary" };
+        let label = self.options.label.replace(char::is_control, " ");
+        format!(
+            "START WAL LOCATION: {start} (file {file})\nBACKUP FROM: {role}\n\
+             LABEL: {label}\nSTART TIMELINE: {timeline}\n"
+        )
+    }
+
+    /// The segments that the archive holds if the log ends at `end`.
+    fn segment_starts(&self, end: Lsn) -> impl Iterator<Item = Lsn> + use<> {
+        let (size, included) = (self.engine.wal().segments().size(), self.options.include_log);
+        let last_byte = end.back(1).max(self.start);
+        let starts = (size.round_down(self.start).0..=last_byte.0).step_by(size.bytes() as usize);
+        starts.map(Lsn).take_while(move |_| included)
+    }
+
+    fn add_history(&self, archive: &mut ArchiveWriter<'_>) -> Result<()> {
+        let segments = self.engine.wal().segments();
+        for name in disk::list_directory(segments.directory())? {
+            if let Some(timeline) = History::timeline_of_file(&name) {
+                let text = segments.read_history(timeline)?;
+                archive.file(&log_path(&name), text.len() as u64, copying(text.as_bytes()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// What follows `end` in the last segment may be half written or recycled, so zeros go instead.
+    fn add_log(&self, archive: &mut ArchiveWriter<'_>, end: Lsn) -> Result<()> {
+        let (segments, mut reader) = (self.engine.wal().segments(), self.engine.wal().reader());
+        for mut position in self.segment_starts(end) {
+            let path = log_path(&segments.file_name(position));
+            archive.file(&path, segments.size().bytes(), |part| {
+                let next = position + part.len() as u64;
+                let log = if position < end { reader.bytes(position, next.min(end))? } else { &[] };
+                let (used, unused) = part.split_at_mut(log.len());
+                used.copy_from_slice(log);
+                unused.fill(0);
+                position = next;
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn log_path(name: &str) -> String {
+    format!("{}/{name}", wakeline_wal::DIRECTORY)
+}
+
+/// Adds files to both at once. The log is not in the manifest: it has checksums of its own.
+struct Contents<'a> {
+    archive: ArchiveWriter<'a>,
+    manifest: Manifest,
+}
+
+impl Contents<'_> {
+    fn add(
+        &mut self,
+        path: &str,
+        size: u64,
+        mut fill: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut checksum = self.manifest.new_checksum();
+        self.archive.file(path, size, |part| fill(part).map(|()| checksum.update(part)))?;
+        self.manifest.add(path, size, checksum);
+        Ok(())
+    }
+
+    fn add_bytes(&mut self, path: &str, content: &[u8]) -> Result<()> {
+        self.add(path, content.len() as u64, copying(content))
+    }
+}

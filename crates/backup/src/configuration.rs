@@ -1,0 +1,53 @@
+//! Finds the configuration in a data directory. Nothing else that people leave there is copied.
+
+use std::fs;
+use std::path::Path;
+
+use wakeline_engine::control;
+use wakeline_types::{IoContext, Result, disk};
+
+use crate::archive::MAX_PATH_BYTES;
+
+/// Paths are relative to the data directory.
+#[derive(Default)]
+pub(crate) struct Configuration {
+    /// Parents first. Empty ones too, since an `include_dir` may name one.
+    pub directories: Vec<String>,
+    /// Read whole, so that a file which is replaced meanwhile is never sent half old.
+    pub files: Vec<(String, Vec<u8>)>,
+}
+
+impl Configuration {
+    /// Every `*.conf` file under `root`, outside the directories named in `own`.
+    pub fn read(root: &Path, own: &[&str]) -> Result<Configuration> {
+        let mut names = disk::list_directory(root)?;
+        names.retain(|name| !own.contains(&name.as_str()));
+        let mut configuration = Configuration::default();
+        configuration.gather(root, "", names)?;
+        Ok(configuration)
+    }
+
+    fn gather(&mut self, root: &Path, prefix: &str, names: Vec<String>) -> Result<()> {
+        for name in names.iter().filter(|name| !name.starts_with('.')) {
+            let relative = format!("{prefix}{name}");
+            let path = root.join(&relative);
+            if name.ends_with(".conf") && path.is_file() {
+                self.files.push((relative, fs::read(&path).on("read file", &path)?));
+            } else if relative.len() <= MAX_PATH_BYTES
+                && let Some(names) = names_in_subdirectory(&path)
+            {
+                let prefix = format!("{relative}/");
+                self.directories.push(relative);
+                self.gather(root, &prefix, names)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `None` for what cannot hold this node's configuration: a file, a link that leads elsewhere, a
+/// directory that the server may not read (such as `lost+found`), or another data directory.
+fn names_in_subdirectory(path: &Path) -> Option<Vec<String>> {
+    let names = disk::list_directory(path).ok().filter(|_| !path.is_symlink())?;
+    names.iter().all(|name| name != control::FILE).then_some(names)
+}

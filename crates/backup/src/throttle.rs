@@ -1,0 +1,40 @@
+//! Holds a backup to its rate.
+
+use std::time::{Duration, Instant};
+
+use wakeline_types::{Backend, Result, WaitEvent};
+
+use crate::PIECE_BYTES;
+
+/// A slow backup is sent in small pieces, so that it flows evenly.
+const PIECES_A_SECOND: u64 = 8;
+
+pub(crate) struct Throttle {
+    bytes_a_second: Option<u64>,
+    last_pause_ended: Instant,
+}
+
+impl Throttle {
+    pub fn new(kilobytes_a_second: Option<u32>) -> Throttle {
+        let bytes_a_second =
+            kilobytes_a_second.filter(|rate| *rate > 0).map(|rate| u64::from(rate) << 10);
+        Throttle { bytes_a_second, last_pause_ended: Instant::now() }
+    }
+
+    pub fn piece_bytes(&self) -> usize {
+        let share = self.bytes_a_second.map_or(u64::MAX, |rate| rate / PIECES_A_SECOND);
+        share.min(PIECE_BYTES as u64) as usize
+    }
+
+    /// Waits out the time that `bytes` may take. Time lost to a slow client is not made up for.
+    pub fn pause_after(&mut self, bytes: usize, backend: &Backend) -> Result<()> {
+        if let Some(rate) = self.bytes_a_second {
+            let due = self.last_pause_ended + Duration::from_secs_f64(bytes as f64 / rate as f64);
+            self.last_pause_ended = due.max(Instant::now());
+            while Instant::now() < due {
+                backend.sleep(WaitEvent::new("Timeout", "BaseBackupThrottle"), Some(due))?;
+            }
+        }
+        backend.check()
+    }
+}
