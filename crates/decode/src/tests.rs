@@ -1,1 +1,141 @@
+//! Decoding a real engine's log.
 
+use std::sync::Arc;
+
+use tempfile::TempDir;
+use wakeline_catalog::{Column, Object, Table};
+use wakeline_engine::testing::{TestClient, TestEngine, open_table};
+use wakeline_engine::{LockMode, TransactionOptions};
+use wakeline_settings::SynchronousCommit;
+use wakeline_types::{Lsn, SqlState};
+use wakeline_value::{Style, Type, Value};
+
+use crate::*;
+
+fn engine_with_slot(directory: &TempDir) -> (TestEngine, Arc<Table>) {
+    let engine = TestEngine::primary(directory.path());
+    let table = engine.client().create_table("t", &[("k", Type::Int4)]).unwrap();
+    create_slot(&engine.client(), "s", "test_decoding", false).unwrap();
+    (engine, table)
+}
+
+fn insert(client: &TestClient, table: &Table, key: i64) -> Lsn {
+    client.run(|transaction| transaction.insert(table, &[Value::Int(key)])).unwrap();
+    client.engine().wal().flushed()
+}
+
+fn peek(client: &TestClient) -> Vec<String> {
+    let options = &[
+        ("skip-empty-xacts".to_owned(), None),
+        ("include-xids".to_owned(), Some("off".to_owned())),
+    ];
+    let request = ChangeRequest {
+        slot: "s",
+        up_to: None,
+        max_rows: None,
+        options,
+        style: Style::default(),
+        binary: false,
+        consume: false,
+    };
+    let mut lines = Vec::new();
+    read_changes(client, request, |_, _, line| {
+        lines
+            .extend(str::from_utf8(line).unwrap().strip_prefix("table public.").map(str::to_owned));
+        Ok(())
+    })
+    .unwrap();
+    lines
+}
+
+/// The ends of the transactions sent.
+#[derive(Default)]
+struct Commits(Vec<Lsn>);
+
+impl Consumer for Commits {
+    fn consume(
+        &mut self,
+        _: &Transaction,
+        position: Lsn,
+        event: Event<'_>,
+    ) -> wakeline_types::Result<()> {
+        self.0.extend(matches!(event, Event::Commit).then_some(position));
+        Ok(())
+    }
+}
+
+fn drain(decoder: &mut Decoder, engine: &TestEngine) -> Vec<Lsn> {
+    let mut commits = Commits::default();
+    while decoder.step(engine.released(), &mut commits).unwrap() > 0 {}
+    commits.0
+}
+
+#[test]
+fn a_chunked_transaction_comes_at_its_commit_with_its_own_ddl_and_without_its_rollbacks() {
+    let directory = TempDir::new().unwrap();
+    let (engine, table) = engine_with_slot(&directory);
+    let client = engine.client();
+    let large = client.begin(TransactionOptions::default()).unwrap();
+    large.insert(&table, &[Value::Int(1)]).unwrap();
+    let savepoint = large.savepoint();
+    (10..200_000).for_each(|key| large.insert(&table, &[Value::Int(key)]).unwrap());
+    let overtaker = insert(&engine.client(), &table, 2);
+    assert_eq!(advance_slot(&engine.client(), "s", overtaker), Ok(overtaker));
+    large.roll_back_to(&savepoint);
+    let mut wider = Table::clone(&open_table(&large, "t", LockMode::AccessExclusive).unwrap());
+    wider.columns.push(Column::new("Note", Type::Text));
+    large.alter(Object::Table(Arc::new(wider.clone()))).unwrap();
+    large.insert(&wider, &[Value::Int(3), Value::Text("it's".into())]).unwrap();
+    large.commit(SynchronousCommit::On).unwrap();
+    engine.vacuum(table.database, client.backend()).unwrap();
+    engine.checkpoint(client.backend()).unwrap();
+    assert_eq!(
+        peek(&client),
+        ["t: INSERT: k[integer]:1", "t: INSERT: k[integer]:3 \"Note\"[text]:'it''s'"]
+    );
+}
+
+#[test]
+fn acknowledgements_are_clamped_never_go_back_and_may_be_a_byte_over() {
+    let directory = TempDir::new().unwrap();
+    let (engine, table) = engine_with_slot(&directory);
+    let client = engine.client();
+    let ends = [1, 2].map(|key| insert(&client, &table, key));
+    let mut decoder = Decoder::open(&client, "s", Lsn::ZERO).unwrap();
+    assert_eq!(drain(&mut decoder, &engine), ends);
+    [ends[0] + 1, Lsn(1)].into_iter().for_each(|position| decoder.acknowledge(position).unwrap());
+    drop(decoder);
+
+    let mut decoder = Decoder::open(&client, "s", Lsn::ZERO).unwrap();
+    assert_eq!(drain(&mut decoder, &engine), [ends[1]]);
+    let unsent = insert(&client, &table, 3);
+    decoder.acknowledge(Lsn::MAX).unwrap();
+    drop(decoder);
+    assert_eq!(drain(&mut Decoder::open(&client, "s", Lsn::ZERO).unwrap(), &engine), [unsent]);
+    assert!(Decoder::open(&client, "s", unsent + 1).is_ok());
+    let past_the_log = Decoder::open(&client, "s", unsent + 1000).err().unwrap();
+    assert_eq!(past_the_log.code, SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE);
+}
+
+#[test]
+fn log_with_nothing_for_the_database_is_let_go_without_an_acknowledgement() {
+    let directory = TempDir::new().unwrap();
+    let (engine, table) = engine_with_slot(&directory);
+    let client = engine.client();
+    let mut decoder = Decoder::open(&client, "s", Lsn::ZERO).unwrap();
+    let mut restart_after_noise = |key: Option<i64>| {
+        key.map(|key| insert(&client, &table, key));
+        for _ in 0..2 {
+            engine.wal().append(&wakeline_wal::Record::Padding);
+            engine.switch_segment().unwrap();
+        }
+        drain(&mut decoder, &engine);
+        decoder.release_quiet_log().unwrap();
+        decoder.slot().state().unwrap().restart_lsn.unwrap()
+    };
+    let quiet = restart_after_noise(None);
+    assert_eq!(quiet, engine.released());
+    assert_eq!(restart_after_noise(Some(1)), quiet, "an unacknowledged commit holds it");
+    drop(decoder);
+    assert_eq!(peek(&client), ["t: INSERT: k[integer]:1"]);
+}

@@ -33,6 +33,8 @@ fn reaches(backlog: Backlog, limit: Backlog) -> bool {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub journal: Journal,
+    /// See [`wakeline_wal::anchor`].
+    pub anchor: u32,
     pub next_number: u64,
     pub next_id: Oid,
     pub sequences: BTreeMap<Oid, i64>,
@@ -135,15 +137,17 @@ impl Engine {
             }
             (journal.clone(), self.store.seal())
         };
+        let end = journal.end;
+        self.wal.wait_for_flush(end)?;
         // Read after the cut, so these cover all before it; replay sets what came after.
         let checkpoint = Checkpoint {
             next_number: self.next_number.load(Ordering::Acquire),
             next_id: Oid(self.next_id.load(Ordering::Acquire)),
             sequences: self.sequences.reserved(),
+            anchor: wakeline_wal::anchor(self.wal.segments(), end)
+                .unwrap_or_else(|cause| halt(&cause)),
             journal,
         };
-        let end = checkpoint.journal.end;
-        self.wal.wait_for_flush(end)?;
         let horizons = self.usable(checkpoint.journal.ledger.horizons());
         self.store
             .fold(sealed, &horizons, end, &checkpoint.encode())

@@ -52,6 +52,7 @@ impl Engine {
         let journal = Journal { end: start, ..Journal::default() };
         let first = Checkpoint {
             journal,
+            anchor: 0,
             next_number: FIRST_NUMBER,
             next_id: FIRST_USER_ID,
             sequences: BTreeMap::new(),
@@ -130,9 +131,27 @@ impl Engine {
 
         let segments =
             Segments::open(disk.clone(), directory, control.system, control.segment_size()?)?;
+        match wakeline_wal::anchor(&segments, journal.end) {
+            Ok(anchor) if anchor == checkpoint.anchor => {}
+            Err(cause) if cause.code != SqlState::UNDEFINED_FILE => return Err(cause),
+            _ => {
+                return Err(lacks_log(
+                    &segments,
+                    journal.end,
+                    "the last checkpoint is missing or damaged",
+                ));
+            }
+        }
         let author = if role == Role::Primary { Author::ThisNode } else { Author::Upstream };
         let tip = wakeline_wal::recover(&segments, journal.restart(), journal.tip(), author)?;
-        require_log_to(store.high_water()?, tip.end, &segments)?;
+        // A base that is ahead of its log holds parts of commits, and can never become consistent.
+        if tip.end < store.high_water()? {
+            return Err(lacks_log(
+                &segments,
+                tip.end,
+                "the log ends before what the store already holds",
+            ));
+        }
 
         let engine = Arc::new(Engine {
             directory: directory.to_owned(),
@@ -276,16 +295,12 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
     })
 }
 
-/// A base that is ahead of its log holds parts of commits, and can never become consistent.
-fn require_log_to(high_water: Lsn, end: Lsn, segments: &Segments) -> Result<()> {
-    if end >= high_water {
-        return Ok(());
-    }
-    let file = segments.file_name(end);
-    Err(Error::corrupt(format!(
-        "the log ends at {end}, in file \"{file}\", but the store needs it up to {high_water}"
+fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error {
+    Error::corrupt(format!(
+        "{what}, at {position} in log file \"{}\"",
+        segments.file_name(position)
     ))
-    .hint("If this is a base backup, it lacks its log: take it with -X stream or -X fetch."))
+    .hint("Restore that file. If this is a base backup, take it with -X stream or -X fetch.")
 }
 
 /// Versions after the checkpoint, which an unfinished fold may have left, come again by replay.

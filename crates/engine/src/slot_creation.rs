@@ -60,8 +60,20 @@ impl Connection {
         temporary: bool,
         reserve: bool,
     ) -> Result<SlotState> {
+        self.create_physical_slot_at(
+            name,
+            temporary,
+            reserve.then(|| self.engine().checkpoints.redo()),
+        )
+    }
+
+    pub fn create_physical_slot_at(
+        &self,
+        name: &str,
+        temporary: bool,
+        restart_lsn: Option<Lsn>,
+    ) -> Result<SlotState> {
         let engine = self.engine();
-        let restart_lsn = reserve.then(|| engine.checkpoints.redo());
         let slot = engine.slots.create(
             SlotState { restart_lsn, ..SlotState::physical(SlotName::new(name)?) },
             temporary,

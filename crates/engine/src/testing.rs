@@ -7,10 +7,14 @@ use std::sync::Arc;
 use wakeline_catalog::{Column, Object, PrimaryKey, Table};
 use wakeline_settings::{Config, Settings, SynchronousCommit};
 use wakeline_types::disk::OsDisk;
-use wakeline_types::{BackendKind, Result};
-use wakeline_value::Type;
+use wakeline_types::{BackendKind, Latch, Result};
+use wakeline_value::{Type, Value};
+use wakeline_wal::Incoming;
 
-use crate::{Connection, Engine, Registered, Role, Transaction, TransactionOptions};
+use crate::{
+    Connection, Direction, Engine, KeyFilter, LockMode, Registered, Role, RowId, Transaction,
+    TransactionOptions,
+};
 
 /// Dropping it stops the engine with no checkpoint, so the next one must recover.
 pub struct TestEngine(pub(crate) Arc<Engine>);
@@ -27,6 +31,50 @@ impl TestEngine {
     pub fn open(directory: &Path, role: Role) -> TestEngine {
         let config = Arc::new(Config::fixed(Settings::default()));
         TestEngine(Engine::open(Arc::new(OsDisk), directory, config, role).expect("recovery"))
+    }
+
+    /// Copies this node into `directory`, as a base backup would, and opens that as a standby.
+    pub fn standby(&self, directory: &Path) -> TestEngine {
+        let mut backup = self.start_backup(self.client().backend()).expect("a backup");
+        let copy = |name: &Path| {
+            std::fs::copy(self.directory.join(name), directory.join(name)).expect("a copy")
+        };
+        for name in [wakeline_store::DIRECTORY, wakeline_wal::DIRECTORY] {
+            std::fs::create_dir(directory.join(name)).expect("a directory");
+        }
+        let mut base =
+            std::fs::File::create(directory.join(wakeline_store::DATA_FILE)).expect("a file");
+        std::io::copy(&mut backup.base, &mut base).expect("a copy of the store");
+        copy(crate::control::FILE.as_ref());
+        for name in
+            wakeline_types::disk::list_directory(self.wal.segments().directory()).expect("a list")
+        {
+            if self.wal.segments().size().parse_file_name(&name).is_some() {
+                copy(&Path::new(wakeline_wal::DIRECTORY).join(name));
+            }
+        }
+        TestEngine::open(directory, Role::Standby)
+    }
+
+    /// Copies the log that this standby lacks, and waits until it is replayed.
+    pub fn catch_up(&self, upstream: &Engine) {
+        let (mut incoming, mut reader) = (Incoming::new(&self.wal), upstream.wal.reader());
+        let (mut position, end) = (incoming.tip().end, upstream.wal.flushed());
+        while position < end {
+            let bytes = reader.bytes(position, end).expect("retained log");
+            incoming.accept(&self.wal, position, bytes).expect("the same history");
+            position = position + bytes.len() as u64;
+        }
+        self.wait_for_replay();
+    }
+
+    /// Waits until all that this standby has received is replayed.
+    pub fn wait_for_replay(&self) {
+        let (latch, end) = (Arc::<Latch>::default(), self.wal.tip().end);
+        let _subscription = self.replay_notifier().subscribe(&latch);
+        while self.replayed() < end {
+            latch.wait(None);
+        }
     }
 
     /// A connection to the database `postgres`.
@@ -92,5 +140,29 @@ impl TestClient {
             });
             transaction.create(Object::Table(table.clone())).map(|()| table)
         })
+    }
+}
+
+/// Opens a table that must exist.
+pub fn open_table(transaction: &Transaction, name: &str, mode: LockMode) -> Result<Arc<Table>> {
+    Ok(transaction.open(name, mode)?.and_then(Object::into_table).expect("the table exists"))
+}
+
+/// Every row of a table, in key order.
+pub fn all_rows(transaction: &Transaction, table: &Arc<Table>) -> Result<Vec<(RowId, Vec<Value>)>> {
+    let (mut cursor, mut rows, mut values) =
+        (transaction.scan(table, &KeyFilter::ALL, Direction::Forward), Vec::new(), Vec::new());
+    while let Some(id) = cursor.next_row(&mut values)? {
+        rows.push((id, values.clone()));
+    }
+    Ok(rows)
+}
+
+/// Waits for what another thread is about to make true.
+pub fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(60);
+    while !condition() {
+        assert!(std::time::Instant::now() < deadline, "waited a minute for {what}");
+        std::thread::sleep(std::time::Duration::from_millis(1));
     }
 }

@@ -26,6 +26,6 @@ pub use frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Payload, Tip};
 pub use incoming::Incoming;
 pub use reader::Reader;
 pub use record::{ChunkRef, Commit, Kind, Record};
-pub use recovery::{Author, recover};
+pub use recovery::{Author, anchor, recover};
 pub use segments::{DIRECTORY, Segments};
 pub use writer::Wal;

@@ -16,6 +16,16 @@ pub enum Author {
     Upstream,
 }
 
+/// A checksum of the last bytes before `end` in its segment. A checkpoint keeps it, since replay
+/// from there reads nothing earlier, and would take a lost or blanked file for an idle log.
+pub fn anchor(segments: &Arc<Segments>, end: Lsn) -> Result<u32> {
+    let start = end.back(64).max(segments.size().round_down(end));
+    if start == end {
+        return Ok(0);
+    }
+    Reader::new(segments.clone()).bytes(start, end).map(crc32c::crc32c)
+}
+
 /// Verifies the log from the record at `start`, syncs it, and returns its end. `known` is a point
 /// at or after `start` that the log is known to have reached.
 pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author) -> Result<Tip> {
@@ -26,8 +36,7 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
         if end == known.end {
             checksum = checksum.or(Some(known.checksum));
         }
-        let chained =
-            |header: &Header| checksum.is_none_or(|last| header.follows(last));
+        let chained = |header: &Header| checksum.is_none_or(|last| header.follows(last));
         let Some(header) = whole_record(&mut reader, end)?.filter(chained) else { break };
         (end, checksum) = (header.end(), Some(header.checksum));
     }

@@ -16,6 +16,8 @@ mod link;
 mod logical;
 mod physical;
 mod stream;
+#[cfg(test)]
+mod tests;
 
 pub use link::{DataLink, Inbound, Link};
 pub use logical::{LogicalStream, PluginLink};
