@@ -1,0 +1,244 @@
+//! One call: its backend, its thread, and the queues between that thread and the runtime.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use tokio::sync::mpsc::{self, error::TryRecvError, error::TrySendError};
+use tokio::task::JoinHandle;
+use tokio_stream::Stream;
+use tonic::{Request, Status, Streaming};
+use wakeline_engine::Connection;
+use wakeline_proto::{Client, to_status};
+use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, WaitEvent};
+use wakeline_walsender::{Ending, Inbound, Sender};
+
+use crate::Services;
+
+const OUTBOUND_MESSAGES: usize = 8;
+const INBOUND_MESSAGES: usize = 256;
+
+pub(crate) fn violation(message: &str) -> Error {
+    Error::new(SqlState::PROTOCOL_VIOLATION, message)
+}
+
+fn client_left() -> Error {
+    Error::new(SqlState::CONNECTION_FAILURE, "the client has gone")
+}
+
+/// A stream that ends for a shutdown must not look finished to its client.
+pub(crate) fn conclude(ending: Ending) -> Result<()> {
+    match ending {
+        Ending::ClientDone => Ok(()),
+        Ending::Shutdown => {
+            Err(Error::new(SqlState::ADMIN_SHUTDOWN, "the server is shutting down"))
+        }
+    }
+}
+
+/// Who calls, and for what.
+pub(crate) struct Caller {
+    pub client: Client,
+    pub address: Option<std::net::SocketAddr>,
+    pub database: Option<String>,
+    /// Shown as the query in `pg_stat_activity`.
+    pub method: &'static str,
+}
+
+impl Caller {
+    pub fn new<T>(request: &Request<T>, method: &'static str) -> Caller {
+        Caller { client: Client::default(), address: request.remote_addr(), database: None, method }
+    }
+}
+
+/// The responses of a call, as the runtime takes them. Dropping it ends the call's thread.
+pub struct Responses<T> {
+    queue: mpsc::Receiver<Result<T, Status>>,
+    backend: Arc<Backend>,
+    congested: Arc<AtomicBool>,
+}
+
+impl<T> Stream for Responses<T> {
+    type Item = Result<T, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let next = self.queue.poll_recv(context);
+        if next.is_ready() && self.congested.swap(false, Ordering::SeqCst) {
+            self.backend.latch().set();
+        }
+        next
+    }
+}
+
+impl<T> Drop for Responses<T> {
+    fn drop(&mut self) {
+        self.backend.terminate(client_left());
+    }
+}
+
+/// The thread's end of the responses.
+pub(crate) struct Outbox<T> {
+    queue: mpsc::Sender<Result<T, Status>>,
+    unsent: VecDeque<T>,
+    backend: Arc<Backend>,
+    congested: Arc<AtomicBool>,
+}
+
+impl<T> Outbox<T> {
+    pub fn push(&mut self, response: T) {
+        self.unsent.push_back(response);
+    }
+
+    /// Returns whether everything has been handed to the runtime.
+    pub fn flush(&mut self) -> Result<bool> {
+        while !self.unsent.is_empty() {
+            match self.queue.try_reserve() {
+                Ok(room) => room.send(Ok(self.unsent.pop_front().expect("it is not empty"))),
+                Err(TrySendError::Closed(())) => return Err(client_left()),
+                // The flag goes up before a second try, or room made in between would wake nobody.
+                Err(TrySendError::Full(())) if self.congested.swap(true, Ordering::SeqCst) => {
+                    return Ok(false);
+                }
+                Err(TrySendError::Full(())) => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// Hands over `response`, waiting for room.
+    pub fn send(&mut self, response: T) -> Result<()> {
+        self.push(response);
+        while !self.flush()? {
+            self.backend.sleep(WaitEvent::new("Client", "WalSenderWriteData"), None)?;
+        }
+        Ok(())
+    }
+
+    pub fn wait(&self, deadline: Option<Instant>) {
+        self.backend.latch().wait(deadline);
+    }
+}
+
+/// The thread's end of the requests that follow a call's first.
+pub(crate) struct Inbox {
+    queue: mpsc::Receiver<Result<Inbound>>,
+    relay: JoinHandle<()>,
+}
+
+impl Inbox {
+    pub fn new<R: Send + 'static>(
+        runtime: &tokio::runtime::Handle,
+        mut requests: Streaming<R>,
+        backend: &Backend,
+        read: fn(R) -> Result<Inbound>,
+    ) -> Inbox {
+        let ((sender, queue), latch) = (mpsc::channel(INBOUND_MESSAGES), backend.latch().clone());
+        let relay = runtime.spawn(async move {
+            loop {
+                let next = match requests.message().await {
+                    Ok(request) => request.map_or(Ok(Inbound::Done), read),
+                    Err(_) => Err(client_left()),
+                };
+                let last = matches!(next, Ok(Inbound::Done) | Err(_));
+                let delivered = sender.send(next).await.is_ok();
+                latch.set();
+                if last || !delivered {
+                    break;
+                }
+            }
+        });
+        Inbox { queue, relay }
+    }
+
+    pub fn receive(&mut self) -> Result<Option<Inbound>> {
+        match self.queue.try_recv() {
+            Ok(inbound) => inbound.map(Some),
+            Err(TryRecvError::Empty) => Ok(None),
+            Err(TryRecvError::Disconnected) => Err(client_left()),
+        }
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.relay.abort();
+    }
+}
+
+impl Services {
+    /// The first request of a streaming call, which must come promptly.
+    pub(crate) async fn first_request<R>(&self, requests: &mut Streaming<R>) -> Result<R, Status> {
+        let limit = self.engine.config().current().authentication_timeout;
+        let first = tokio::time::timeout(limit, requests.message()).await.unwrap_or(Ok(None))?;
+        first.ok_or_else(|| to_status(&violation("the call did not begin with a start request")))
+    }
+
+    /// Admits `caller` as a replication connection, and runs `work` on a new thread.
+    pub(crate) fn start<T: Send + 'static>(
+        &self,
+        caller: Caller,
+        work: impl FnOnce(&Connection, &Sender, &mut Outbox<T>) -> Result<()> + Send + 'static,
+    ) -> Result<Responses<T>, Status> {
+        let Services { engine, shutdown } = self.clone();
+        let admitted = engine
+            .require_role(&caller.client.user)
+            .and_then(|()| engine.backends().register(BackendKind::Walsender));
+        let registered = admitted.map_err(|error| to_status(&error))?;
+        let backend = Arc::clone(&registered);
+        {
+            let mut activity = backend.activity();
+            let printable = caller
+                .client
+                .application_name
+                .chars()
+                .map(|each| if each.is_ascii_graphic() || each == ' ' { each } else { '?' });
+            (activity.user, activity.application_name) =
+                (caller.client.user, printable.take(63).collect());
+            (activity.client, activity.query) = (caller.address, caller.method.to_owned());
+        }
+        let ((sender, queue), congested) =
+            (mpsc::channel(OUTBOUND_MESSAGES + 1), Arc::<AtomicBool>::default());
+        // Kept aside, so that an error can be reported however full the queue is.
+        let verdict = sender
+            .clone()
+            .try_reserve_owned()
+            .map_err(|_| Status::internal("a new queue has no room"))?;
+        let mut outbox = Outbox {
+            queue: sender,
+            unsent: VecDeque::new(),
+            backend: backend.clone(),
+            congested: congested.clone(),
+        };
+        let run = move || {
+            let attempt = std::panic::AssertUnwindSafe(|| {
+                let database =
+                    caller.database.map(|name| engine.database_named(&name)).transpose()?;
+                let connection =
+                    Connection::new(engine.clone(), Arc::clone(&registered), database)?;
+                work(&connection, &Sender::new(&connection, shutdown), &mut outbox)
+            });
+            let panicked =
+                |_| Err(Error::new(SqlState::INTERNAL_ERROR, "the call failed unexpectedly"));
+            if let Err(error) = std::panic::catch_unwind(attempt).unwrap_or_else(panicked) {
+                // A refusal is for the caller to report, who may well repeat it for hours.
+                if error != client_left().severity(error.severity)
+                    && matches!(&error.code.as_str()[..2], "08" | "53" | "XX")
+                {
+                    tracing::warn!("{} failed: {error}", caller.method);
+                }
+                verdict.send(Err(to_status(&error)));
+            }
+        };
+        let spawned = std::thread::Builder::new().name("grpc call".into()).spawn(run);
+        spawned.map_err(|cause| {
+            to_status(&Error::new(
+                SqlState::INSUFFICIENT_RESOURCES,
+                format!("could not start a thread: {cause}"),
+            ))
+        })?;
+        Ok(Responses { queue, backend, congested })
+    }
+}

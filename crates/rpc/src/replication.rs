@@ -1,0 +1,195 @@
+//! The `Replication` service.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+use tonic::{Request, Response, Status, Streaming};
+use wakeline_backup::{Backup, BackupOptions};
+use wakeline_engine::Connection;
+use wakeline_feedback::{Answer, Holds, Positions, SenderState, Ticket};
+use wakeline_proto::log_response::Response as Message;
+use wakeline_proto::replication_server::Replication;
+use wakeline_proto::{
+    self as proto, BaseBackupRequest, BaseBackupResponse, LogRequest, LogResponse, StartLog,
+    log_request, to_status,
+};
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, TimelineId};
+use wakeline_walsender::{DataLink, Inbound, Link, PhysicalStart, PhysicalStream, Sender};
+
+use crate::Services;
+use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
+
+#[tonic::async_trait]
+impl Replication for Services {
+    type BaseBackupStream = Responses<BaseBackupResponse>;
+
+    async fn base_backup(
+        &self,
+        request: Request<BaseBackupRequest>,
+    ) -> Result<Response<Self::BaseBackupStream>, Status> {
+        let caller = Caller::new(&request, "BaseBackup");
+        let BaseBackupRequest { client, slot } = request.into_inner();
+        let responses = self.start(
+            Caller { client: client.unwrap_or_default(), ..caller },
+            move |connection, sender, outbox| {
+                sender.showing(SenderState::Backup, || send_backup(connection, &slot, outbox))
+            },
+        );
+        responses.map(Response::new)
+    }
+
+    type StreamLogStream = Responses<LogResponse>;
+
+    async fn stream_log(
+        &self,
+        request: Request<Streaming<LogRequest>>,
+    ) -> Result<Response<Self::StreamLogStream>, Status> {
+        let caller = Caller::new(&request, "StreamLog");
+        let (mut requests, runtime) = (request.into_inner(), Handle::current());
+        let Some(log_request::Request::Start(start)) =
+            self.first_request(&mut requests).await?.request
+        else {
+            return Err(to_status(&violation("the first request must be a start")));
+        };
+        let caller = Caller { client: start.client.clone().unwrap_or_default(), ..caller };
+        let responses = self.start(caller, move |connection, sender, outbox| {
+            let stream = open_log(connection, sender, &start)?;
+            let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request);
+            stream.run(&mut LogLink { inbox, outbox }).and_then(conclude)
+        });
+        responses.map(Response::new)
+    }
+}
+
+fn send_backup(
+    connection: &Connection,
+    slot: &str,
+    outbox: &mut Outbox<BaseBackupResponse>,
+) -> Result<()> {
+    let options = BackupOptions {
+        label: "wakeline standby".into(),
+        include_log: true,
+        ..BackupOptions::default()
+    };
+    let mut backup = Backup::start(connection.engine(), connection.backend(), options)?;
+    let total_bytes = backup.estimated_bytes();
+    let end = backup.write_archive(&mut |part| {
+        outbox.send(BaseBackupResponse { total_bytes, archive: Bytes::copy_from_slice(part) })
+    })?;
+    // Last, so that a failed backup leaves no slot; but while the backup still holds the log.
+    if !slot.is_empty() {
+        connection.create_physical_slot_at(slot, false, Some(end))?;
+    }
+    Ok(())
+}
+
+fn open_log<'a>(
+    connection: &'a Connection,
+    sender: &'a Sender,
+    start: &StartLog,
+) -> Result<PhysicalStream<'a>> {
+    let ours = connection.engine().wal().segments().system();
+    if start.system_id != ours.0 {
+        let message = "database system identifier differs between the primary and standby";
+        return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .detail(format!("The primary's identifier is {ours}, the standby's identifier is {}.", start.system_id))
+            .hint("They are different clusters. Correct primary_conninfo, or make the standby from a backup of this server."));
+    }
+    let slot = Some(start.slot.as_str()).filter(|slot| !slot.is_empty());
+    let request = |slot| PhysicalStart {
+        slot,
+        start: Lsn(start.start),
+        timeline: Some(TimelineId(start.timeline)),
+    };
+    // Tried without the slot first, so that a standby which is refused neither makes nor moves one.
+    let unslotted = PhysicalStream::open(connection, sender, request(None))
+        .and_then(|mut stream| stream.require_same_past(start.checksum).map(|()| stream));
+    let Some(name) = slot else { return unslotted };
+    match connection.engine().slots().get(name) {
+        // Its loss is the cause, and the missing log only the effect.
+        Ok(status) if status.state.invalidation.is_some() => {}
+        Ok(_) => drop(unslotted?),
+        Err(_) => drop(unslotted.and_then(|_| {
+            connection.create_physical_slot_at(name, false, Some(Lsn(start.start)))
+        })?),
+    }
+    PhysicalStream::open(connection, sender, request(slot))
+}
+
+fn read_request(request: LogRequest) -> Result<Inbound> {
+    let (position, nonzero) =
+        (|raw| Lsn(raw).nonzero(), |raw: u64| Some(raw).filter(|raw| *raw != 0));
+    match request.request {
+        Some(log_request::Request::Status(status)) => Ok(Inbound::Status {
+            positions: Positions {
+                written: position(status.written),
+                flushed: position(status.flushed),
+                replayed: position(status.replayed),
+            },
+            reply_requested: status.reply_requested,
+        }),
+        Some(log_request::Request::Feedback(feedback)) => Ok(Inbound::Feedback {
+            holds: Holds {
+                xmin: nonzero(feedback.xmin).map(CommitNo),
+                catalog_xmin: nonzero(feedback.catalog_xmin).map(CommitNo),
+            },
+            reservation: nonzero(feedback.reservation).map(Ticket),
+        }),
+        _ => Err(violation("every request after the start must be a status or feedback")),
+    }
+}
+
+struct LogLink<'a> {
+    inbox: Inbox,
+    outbox: &'a mut Outbox<LogResponse>,
+}
+
+impl LogLink<'_> {
+    fn push(&mut self, message: Message) -> Result<()> {
+        self.outbox.push(LogResponse { response: Some(message) });
+        Ok(())
+    }
+}
+
+impl Link for LogLink<'_> {
+    fn receive(&mut self) -> Result<Option<Inbound>> {
+        self.inbox.receive()
+    }
+
+    fn keepalive(&mut self, position: Lsn, reply_requested: bool) -> Result<()> {
+        self.push(Message::Keepalive(proto::Keepalive { end: position.0, reply_requested }))
+    }
+
+    fn flush(&mut self) -> Result<bool> {
+        self.outbox.flush()
+    }
+
+    fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {
+        self.outbox.wait(deadline);
+        Ok(())
+    }
+}
+
+impl DataLink for LogLink<'_> {
+    fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()> {
+        self.push(Message::Log(proto::LogBytes {
+            start: start.0,
+            end: end.0,
+            data: Bytes::copy_from_slice(bytes),
+        }))
+    }
+
+    fn answer(&mut self, ticket: Ticket, answer: Answer) -> Result<()> {
+        let refused = proto::ReservationAnswer { reservation: ticket.0, ..Default::default() };
+        self.push(Message::Reservation(match answer {
+            Answer::Granted(grant) => proto::ReservationAnswer {
+                granted: true,
+                catalog_xmin: grant.catalog_xmin.0,
+                position: grant.position.0,
+                ..refused
+            },
+            Answer::Refused => refused,
+        }))
+    }
+}

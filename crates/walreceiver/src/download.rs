@@ -1,0 +1,96 @@
+//! A base backup from the upstream, as a plain reader of its archive.
+
+use std::io::{self, Read};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::runtime::Handle;
+use tonic::Streaming;
+use wakeline_proto::replication_client::ReplicationClient;
+use wakeline_proto::{BaseBackupRequest, BaseBackupResponse, Client, from_status};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, SqlState};
+
+/// Generous, since the upstream says nothing while it checkpoints.
+const SILENCE_LIMIT: Duration = Duration::from_secs(600);
+
+/// It blocks, so use it outside the runtime.
+pub struct BackupDownload<'a> {
+    runtime: &'a Handle,
+    stream: Streaming<BaseBackupResponse>,
+    unread: Bytes,
+    done_bytes: u64,
+    progress: &'a mut dyn FnMut(u64, u64),
+    failure: Option<Error>,
+}
+
+fn patiently<T>(
+    runtime: &Handle,
+    step: impl Future<Output = Result<T, tonic::Status>>,
+) -> Result<T> {
+    let outcome = runtime.block_on(async { tokio::time::timeout(SILENCE_LIMIT, step).await });
+    let silent = |_| {
+        Error::new(SqlState::CONNECTION_FAILURE, "the upstream server sent nothing for ten minutes")
+    };
+    outcome.map_err(silent)?.map_err(from_status)
+}
+
+impl<'a> BackupDownload<'a> {
+    /// The upstream makes the physical `slot` once it has sent everything. `progress` is given the
+    /// bytes received and an estimate of all.
+    pub fn start(
+        runtime: &'a Handle,
+        upstream: &ConnInfo,
+        slot: &str,
+        progress: &'a mut dyn FnMut(u64, u64),
+    ) -> Result<BackupDownload<'a>> {
+        let mut client =
+            ReplicationClient::new(runtime.block_on(wakeline_proto::connect(upstream))?);
+        let request = BaseBackupRequest {
+            client: Some(Client::new(upstream, "wakeline base backup")),
+            slot: slot.to_owned(),
+        };
+        let stream = patiently(runtime, client.base_backup(request))?.into_inner();
+        Ok(BackupDownload {
+            runtime,
+            stream,
+            unread: Bytes::new(),
+            done_bytes: 0,
+            progress,
+            failure: None,
+        })
+    }
+
+    /// Takes the `outcome` of reading the archive. If the call failed, that is the real cause.
+    /// Otherwise this waits for the call's own verdict, which comes after the archive.
+    pub fn finish(mut self, outcome: Result<()>) -> Result<()> {
+        self.failure.take().map_or(outcome, Err)?;
+        while self.fetch()? {}
+        (self.progress)(self.done_bytes, self.done_bytes);
+        Ok(())
+    }
+
+    fn fetch(&mut self) -> Result<bool> {
+        let Some(part) = patiently(self.runtime, self.stream.message())? else { return Ok(false) };
+        self.done_bytes += part.archive.len() as u64;
+        (self.progress)(self.done_bytes, part.total_bytes.max(self.done_bytes + 1));
+        self.unread = part.archive;
+        Ok(true)
+    }
+}
+
+impl Read for BackupDownload<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty() {
+            if !self
+                .fetch()
+                .map_err(|cause| io::Error::other(self.failure.insert(cause).clone()))?
+            {
+                return Ok(0);
+            }
+        }
+        let part = self.unread.split_to(buffer.len().min(self.unread.len()));
+        buffer[..part.len()].copy_from_slice(&part);
+        Ok(part.len())
+    }
+}

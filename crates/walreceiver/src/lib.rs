@@ -1,0 +1,18 @@
+//! A standby's side of replication, over gRPC: fetching a base backup, then streaming the log in
+//! and reporting back, reconnecting for as long as the node runs.
+//!
+//! Invariants:
+//! - Only whole, verified records that continue this node's log are appended.
+//! - A position is reported as flushed only once it is.
+//! - Blocking work stays on the receiver's own thread. The runtime only moves messages.
+//!
+//! Lock order: the status is a leaf.
+
+mod download;
+mod receiver;
+mod reporter;
+mod session;
+mod upstream;
+
+pub use download::BackupDownload;
+pub use receiver::{Receiver, ReceiverStatus};

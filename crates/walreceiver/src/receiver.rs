@@ -1,0 +1,161 @@
+//! The receiver's thread: connect, stream, and on any failure back off and connect again.
+
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use wakeline_engine::Engine;
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Backend, BackendKind, Error, Latch, Lsn, Pid, Result, SqlState, Timestamp};
+
+use crate::session;
+
+const FIRST_RETRY: Duration = Duration::from_millis(20);
+
+/// The connection in hand, for `pg_stat_wal_receiver`.
+#[derive(Clone, Debug)]
+pub struct ReceiverStatus {
+    pub pid: Pid,
+    /// Without its password.
+    pub upstream: ConnInfo,
+    pub slot: Option<String>,
+    pub start: Lsn,
+    pub last_heard: Timestamp,
+    /// The end of the upstream's log when it last said, and the time of that.
+    pub upstream_end: (Lsn, Timestamp),
+}
+
+impl ReceiverStatus {
+    pub(crate) fn new(pid: Pid, upstream: &ConnInfo, slot: &str, start: Lsn) -> ReceiverStatus {
+        let (now, slot) = (Timestamp::now(), Some(slot.to_owned()).filter(|slot| !slot.is_empty()));
+        ReceiverStatus {
+            pid,
+            upstream: upstream.without_secrets(),
+            slot,
+            start,
+            last_heard: now,
+            upstream_end: (start, now),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Control {
+    stopping: bool,
+    /// Each connection has a backend of its own, so that terminating it only makes a new one.
+    backend: Option<Arc<Backend>>,
+}
+
+pub(crate) struct Shared {
+    pub engine: Arc<Engine>,
+    pub runtime: Handle,
+    pub status: Mutex<Option<ReceiverStatus>>,
+    control: Mutex<Control>,
+    /// For the waits between connections.
+    latch: Arc<Latch>,
+}
+
+pub struct Receiver {
+    shared: Arc<Shared>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Receiver {
+    /// Follows `primary_conninfo`, whatever it comes to say, until stopped.
+    pub fn start(engine: Arc<Engine>, runtime: Handle) -> Result<Receiver> {
+        let shared = Arc::new(Shared {
+            engine,
+            runtime,
+            status: Mutex::default(),
+            control: Mutex::default(),
+            latch: Arc::default(),
+        });
+        let running = shared.clone();
+        let thread = std::thread::Builder::new()
+            .name("walreceiver".into())
+            .spawn(move || running.run())
+            .map_err(|cause| {
+                Error::new(
+                    SqlState::INSUFFICIENT_RESOURCES,
+                    format!("could not start the receiver's thread: {cause}"),
+                )
+            })?;
+        Ok(Receiver { shared, thread: Mutex::new(Some(thread)) })
+    }
+
+    /// `None` unless it is streaming.
+    pub fn status(&self) -> Option<ReceiverStatus> {
+        self.shared.status.lock().clone()
+    }
+
+    /// Once this returns, nothing more is appended to the log.
+    pub fn stop(&self) {
+        let backend = {
+            let mut control = self.shared.control.lock();
+            control.stopping = true;
+            control.backend.clone()
+        };
+        backend.inspect(|backend| backend.terminate(Backend::administrator_command()));
+        self.shared.latch.set();
+        let thread = self.thread.lock().take();
+        drop(thread.map(JoinHandle::join));
+    }
+}
+
+impl Shared {
+    fn run(&self) {
+        let _subscription = self.engine.config().changed().subscribe(&self.latch);
+        let mut retry = FIRST_RETRY;
+        // A wait is logged when its cause changes, and not at every try.
+        let mut logged: Option<SqlState> = None;
+        while !self.control.lock().stopping {
+            let settings = self.engine.config().current();
+            if settings.primary_conninfo.is_empty() {
+                if logged.replace(SqlState::WARNING) != Some(SqlState::WARNING) {
+                    tracing::warn!("this standby has no primary_conninfo, and waits for one");
+                }
+                self.latch.wait(None);
+                continue;
+            }
+            let began = Instant::now();
+            let outcome = self.connect(&mut |upstream, start| {
+                logged = None;
+                tracing::info!(
+                    "streaming the log from {}:{} at {start}",
+                    upstream.host(),
+                    upstream.port()
+                );
+            });
+            *self.status.lock() = None;
+            // A connection that fails as soon as it is made must not reset the back-off.
+            if outcome.is_ok() || began.elapsed() > retry + Duration::from_secs(1) {
+                retry = FIRST_RETRY;
+            }
+            let Err(cause) = outcome else { continue };
+            if !self.control.lock().stopping && logged.replace(cause.code) != Some(cause.code) {
+                tracing::warn!("could not stream the log, and will keep trying: {cause}");
+            }
+            self.latch.wait(Some(Instant::now() + retry));
+            retry = retry.mul_f32(1.5).min(settings.wal_retrieve_retry_interval);
+        }
+    }
+
+    fn connect(&self, connected: &mut dyn FnMut(&ConnInfo, Lsn)) -> Result<()> {
+        let backend = self.engine.backends().register(BackendKind::Worker("walreceiver"))?;
+        {
+            let mut control = self.control.lock();
+            if control.stopping {
+                return Ok(());
+            }
+            control.backend = Some(Arc::clone(&backend));
+        }
+        let settings = self.engine.config().current();
+        if settings.primary_conninfo.is_empty() {
+            Ok(())
+        } else {
+            session::stream(self, &backend, &settings, connected)
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! One connection to the upstream, from its start to its failure.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use wakeline_engine::Feedback;
+use wakeline_feedback::{Answer, Grant, Ticket};
+use wakeline_proto::log_request::Request;
+use wakeline_proto::log_response::Response;
+use wakeline_proto::{self as proto, Client, StartLog};
+use wakeline_settings::{ConnInfo, Settings};
+use wakeline_types::{Backend, CommitNo, Error, Lsn, Result, SqlState, Timestamp, WaitEvent};
+use wakeline_wal::Incoming;
+
+use crate::ReceiverStatus;
+use crate::receiver::Shared;
+use crate::reporter::{Reporter, Standing, Timing};
+use crate::upstream::Upstream;
+
+/// Reports go out between this many messages, however fast the log comes.
+const MAX_MESSAGES_A_ROUND: usize = 16;
+
+/// Returns `Ok` when the settings name another upstream. `connected` is called on the first reply.
+pub(crate) fn stream(
+    shared: &Shared,
+    backend: &Arc<Backend>,
+    settings: &Settings,
+    connected: &mut dyn FnMut(&ConnInfo, Lsn),
+) -> Result<()> {
+    let (engine, target) = (&shared.engine, ConnInfo::parse(&settings.primary_conninfo)?);
+    let (wal, segments) = (engine.wal(), engine.wal().segments());
+    let mut incoming = Incoming::new(wal);
+    let tip = incoming.tip();
+    // The upstream's slot moves to the start that is asked for, so that must be safe here.
+    wal.wait_for_flush(tip.end)?;
+    let start = StartLog {
+        client: Some(Client::new(
+            &target,
+            if settings.cluster_name.is_empty() { "walreceiver" } else { &settings.cluster_name },
+        )),
+        system_id: segments.system().0,
+        timeline: segments.timeline().0,
+        start: tip.end.0,
+        checksum: tip.checksum,
+        slot: settings.primary_slot_name.clone(),
+    };
+    let mut upstream =
+        Upstream::call(&shared.runtime, target.clone(), start, backend.latch().clone());
+    let notifiers = [
+        wal.flush_notifier(),
+        engine.replay_notifier(),
+        engine.config().changed(),
+        engine.slots().changed(),
+        engine.senders().holds_changed(),
+        engine.reservations_changed(),
+    ];
+    let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
+    let mut snapshots_ending = None;
+    let mut reporter = Reporter::new(Instant::now());
+    loop {
+        backend.check()?;
+        let current = engine.config().current();
+        if (&current.primary_conninfo, &current.primary_slot_name)
+            != (&settings.primary_conninfo, &settings.primary_slot_name)
+        {
+            return Ok(());
+        }
+        let mut received = 0;
+        while received < MAX_MESSAGES_A_ROUND
+            && let Some(response) = upstream.receive()?
+        {
+            received += 1;
+            reporter.heard(
+                Instant::now(),
+                matches!(&response, Response::Keepalive(keepalive) if keepalive.reply_requested),
+            );
+            let upstream_end = accept(shared, &mut incoming, response)?;
+            let mut status = shared.status.lock();
+            let status = status.get_or_insert_with(|| {
+                connected(&target, tip.end);
+                ReceiverStatus::new(backend.pid, &target, &settings.primary_slot_name, tip.end)
+            });
+            status.last_heard = Timestamp::now();
+            status.upstream_end =
+                upstream_end.map_or(status.upstream_end, |end| (end, status.last_heard));
+        }
+
+        let standing = Standing {
+            flushed: wal.flushed(),
+            replayed: engine.replayed(),
+            feedback: engine.feedback(),
+        };
+        let timing = Timing {
+            status_interval: current.wal_receiver_status_interval,
+            timeout: current.wal_receiver_timeout,
+        };
+        let due = reporter.poll(Instant::now(), standing, timing);
+        if due.timed_out {
+            return Err(Error::new(
+                SqlState::CONNECTION_FAILURE,
+                "terminating walreceiver due to timeout",
+            )
+            .hint("The upstream server said nothing for wal_receiver_timeout."));
+        }
+        if due.feedback {
+            upstream.send(feedback(standing.feedback))?;
+        }
+        if due.status {
+            let (written, flushed, replayed) =
+                (incoming.tip().end.0, standing.flushed.0, standing.replayed.0);
+            upstream.send(Request::Status(proto::Status {
+                written,
+                flushed,
+                replayed,
+                reply_requested: due.ask_for_reply,
+            }))?;
+        }
+
+        // Every query's end fires this, so it is heard only while a snapshot holds xmin back.
+        let held_back = standing.feedback.holds.xmin.is_some_and(|xmin| xmin < engine.visible());
+        if held_back != snapshots_ending.is_some() {
+            snapshots_ending =
+                held_back.then(|| engine.readers().released().subscribe(backend.latch()));
+        } else if received < MAX_MESSAGES_A_ROUND {
+            backend.sleep(WaitEvent::new("Activity", "WalReceiverMain"), due.next)?;
+        }
+    }
+}
+
+/// Returns the end of the upstream's log, if the message tells it.
+fn accept(shared: &Shared, incoming: &mut Incoming, response: Response) -> Result<Option<Lsn>> {
+    Ok(match response {
+        Response::Log(log) => {
+            incoming.accept(shared.engine.wal(), Lsn(log.start), &log.data)?;
+            Some(Lsn(log.end))
+        }
+        Response::Keepalive(keepalive) => Some(Lsn(keepalive.end)),
+        Response::Reservation(reply) => {
+            let grant =
+                Grant { catalog_xmin: CommitNo(reply.catalog_xmin), position: Lsn(reply.position) };
+            let answer = if reply.granted { Answer::Granted(grant) } else { Answer::Refused };
+            shared.engine.settle_reservation(Ticket(reply.reservation), answer);
+            None
+        }
+    })
+}
+
+fn feedback(Feedback { holds, reservation }: Feedback) -> Request {
+    Request::Feedback(proto::Feedback {
+        xmin: holds.xmin.unwrap_or_default().0,
+        catalog_xmin: holds.catalog_xmin.unwrap_or_default().0,
+        reservation: reservation.unwrap_or_default().0,
+    })
+}
