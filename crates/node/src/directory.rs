@@ -1,0 +1,165 @@
+//! Holding a data directory, and filling an empty one.
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use wakeline_engine::{Engine, Role, control};
+use wakeline_settings::{CONFIG_FILE, Config, ConnInfo, sample_configuration};
+use wakeline_types::disk::{self, Disk, OsDisk};
+use wakeline_types::{Error, IoContext, Result, SqlState, random_u64};
+use wakeline_walreceiver::BackupDownload;
+
+const PID_FILE: &str = "postmaster.pid";
+const STANDBY_SIGNAL: &str = "standby.signal";
+const RECOVERY_SIGNAL: &str = "recovery.signal";
+/// Put in an empty directory before anything else, so whatever is beside it is ours to discard.
+const UNFINISHED: &str = "wakeline.unfinished";
+/// What the root of a new file system holds.
+const LOST_AND_FOUND: &str = "lost+found";
+
+/// The kernel holds the lock, so one of a dead server stops nobody.
+pub(crate) struct DataDirectory {
+    pub path: PathBuf,
+    _lock: File,
+    announced: bool,
+}
+
+fn unusable(message: String) -> Error {
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
+
+impl DataDirectory {
+    /// Makes the directory if it is missing.
+    pub fn lock(path: &Path) -> Result<DataDirectory> {
+        disk::create_directory(path)?;
+        let path = path.canonicalize().on("open directory", path)?;
+        let lock = File::open(&path).on("open directory", &path)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(DataDirectory { path, _lock: lock, announced: false }),
+            Err(TryLockError::Error(cause)) => Err(Error::io("lock directory", &path, &cause)),
+            Err(TryLockError::WouldBlock) => {
+                let pid = fs::read_to_string(path.join(PID_FILE))
+                    .ok()
+                    .and_then(|text| text.lines().next()?.parse::<u32>().ok());
+                let holder = pid.map_or("another server".to_owned(), |pid| {
+                    format!("the server with PID {pid}")
+                });
+                Err(Error::new(
+                    SqlState::LOCK_FILE_EXISTS,
+                    format!("data directory \"{}\" is in use by {holder}", path.display()),
+                )
+                .hint("Stop that server, or give this one a directory of its own."))
+            }
+        }
+    }
+
+    /// Whether it holds no cluster and can take one. What an interrupted attempt left is discarded.
+    pub fn is_vacant(&self) -> Result<bool> {
+        let mut names = disk::list_directory(&self.path)?;
+        names.retain(|name| name != LOST_AND_FOUND);
+        let has = |wanted: &str| names.iter().any(|name| name == wanted);
+        match (has(control::FILE), has(UNFINISHED)) {
+            (true, false) => Ok(false),
+            (true, true) => self.unmark().map(|()| false),
+            (false, true) => self.discard_unfinished().map(|()| true),
+            (false, false) if names.is_empty() => Ok(true),
+            (false, false) => {
+                let what = if has("global") && has("PG_VERSION") {
+                    "a PostgreSQL"
+                } else {
+                    "not empty, and is not a Wakeline"
+                };
+                Err(unusable(format!(
+                    "directory \"{}\" is {what} data directory",
+                    self.path.display()
+                ))
+                .detail(format!("It has no file \"{}\".", control::FILE))
+                .hint("Name an empty directory, or one that Wakeline made."))
+            }
+        }
+    }
+
+    fn discard_unfinished(&self) -> Result<()> {
+        for name in disk::list_directory(&self.path)?
+            .iter()
+            .filter(|name| ![UNFINISHED, LOST_AND_FOUND].contains(&name.as_str()))
+        {
+            let path = self.path.join(name);
+            if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }
+                .on("remove", &path)?;
+        }
+        self.unmark()
+    }
+
+    fn unmark(&self) -> Result<()> {
+        OsDisk.remove(&self.path.join(UNFINISHED))?;
+        OsDisk.sync_directory(&self.path)
+    }
+
+    /// `fill` must write the control file last.
+    fn fill(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+        OsDisk.create(&self.path.join(UNFINISHED))?;
+        OsDisk.sync_directory(&self.path)?;
+        fill().inspect_err(|_| drop(self.discard_unfinished()))?;
+        self.unmark()?;
+        self.path.parent().map_or(Ok(()), |parent| OsDisk.sync_directory(parent).or(Ok(())))
+    }
+
+    pub fn initialise(&self, segment_megabytes: u32) -> Result<()> {
+        self.fill(|| {
+            OsDisk.replace(&self.path.join(CONFIG_FILE), sample_configuration().as_bytes())?;
+            Engine::init(Arc::new(OsDisk), &self.path, segment_megabytes)
+        })
+    }
+
+    /// Fills it with a base backup of `upstream`, as a standby with a slot of its own there.
+    pub fn clone_from(
+        &self,
+        runtime: &Handle,
+        upstream: &ConnInfo,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<()> {
+        let slot = format!("standby_{:08x}", random_u64() as u32);
+        self.fill(|| {
+            let mut download = BackupDownload::start(runtime, upstream, &slot, progress)?;
+            let unpacked = wakeline_backup::unpack(&mut download, &self.path);
+            download.finish(unpacked)?;
+            let config = Config::load(&self.path, &[])?;
+            config.alter_system("primary_slot_name", Some(&slot))?;
+            self.follow(&config, upstream)?;
+            wakeline_backup::finish(&self.path)
+        })
+    }
+
+    /// Makes this a standby of `upstream` for good: started later as a primary by mistake, it
+    /// would part from its upstream's history.
+    pub fn follow(&self, config: &Config, upstream: &ConnInfo) -> Result<()> {
+        config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
+        OsDisk.replace(&self.path.join(STANDBY_SIGNAL), b"")
+    }
+
+    pub fn role(&self) -> Result<Role> {
+        if self.path.join(RECOVERY_SIGNAL).exists() {
+            return Err(Error::unsupported("archive recovery")
+                .hint(format!("Remove \"{RECOVERY_SIGNAL}\" from the data directory.")));
+        }
+        Ok(if self.path.join(STANDBY_SIGNAL).exists() { Role::Standby } else { Role::Primary })
+    }
+
+    /// Writes the process id where scripts look for it, until this is dropped.
+    pub fn announce(&mut self) -> Result<()> {
+        self.announced = true;
+        let file = OsDisk.create(&self.path.join(PID_FILE))?;
+        OsDisk.write(&file, 0, format!("{}\n", std::process::id()).as_bytes())
+    }
+}
+
+impl Drop for DataDirectory {
+    fn drop(&mut self) {
+        if self.announced {
+            drop(fs::remove_file(self.path.join(PID_FILE)));
+        }
+    }
+}
