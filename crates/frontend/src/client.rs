@@ -1,0 +1,115 @@
+//! The command loop: read a message, act on it, say when ready for the next.
+
+use std::sync::Arc;
+
+use wakeline_sql::Session;
+use wakeline_types::{Backend, Error, Result};
+
+use crate::log;
+use crate::replication::{self, Replication};
+use crate::results::Results;
+use crate::wire::{Fields, Kind, Message, Wire};
+
+/// What the loop does after a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Next {
+    /// Tell the client that it may send a new query.
+    Ready,
+    Read,
+    /// After an error in the extended protocol, what was sent with it is void.
+    SkipToSync,
+    Close,
+}
+
+pub(crate) struct Client<'a> {
+    wire: &'a mut Wire,
+    backend: Arc<Backend>,
+    session: Session,
+    replication: Option<Replication>,
+}
+
+impl<'a> Client<'a> {
+    pub fn new(wire: &'a mut Wire, session: Session, replication: Option<Replication>) -> Self {
+        Client { wire, backend: session.connection().backend().clone(), session, replication }
+    }
+
+    /// Returns when the connection should end; an error is the reason to give.
+    pub fn run(&mut self) -> Result<()> {
+        let mut next = Next::Ready;
+        loop {
+            match next {
+                Next::Ready => self.say_ready()?,
+                Next::Read | Next::SkipToSync => {}
+                Next::Close => return Ok(()),
+            }
+            let message = self.backend.idle(|| self.wire.read_message())??;
+            if next != Next::SkipToSync || matches!(message.kind, Kind::Sync | Kind::Terminate) {
+                next = self.act_on(&message)?;
+            }
+        }
+    }
+
+    fn act_on(&mut self, message: &Message) -> Result<Next> {
+        let (outcome, after_error) = match message.kind {
+            Kind::Query => (self.query(&message.body), Next::Ready),
+            Kind::Parse | Kind::Bind | Kind::Describe | Kind::Execute | Kind::Close => {
+                let refusal = Error::unsupported("the extended query protocol")
+                    .hint("Use the simple query protocol, with the values in the query's text.");
+                (Err(refusal), Next::SkipToSync)
+            }
+            Kind::FunctionCall => {
+                let refusal = Error::unsupported("the function call protocol");
+                (Err(refusal.hint("Call the function with SELECT.")), Next::Ready)
+            }
+            Kind::Sync => (Fields::new(&message.body).end().map(|()| Next::Ready), Next::Ready),
+            Kind::Flush => return self.wire.deliver(&self.backend).map(|()| Next::Read),
+            // The rest of a copy or a stream that failed: the client had not heard yet.
+            Kind::CopyData | Kind::CopyDone | Kind::CopyFail => return Ok(Next::Read),
+            Kind::Terminate => return Ok(Next::Close),
+        };
+        outcome.or_else(|error| self.report(error, after_error))
+    }
+
+    fn query(&mut self, body: &[u8]) -> Result<Next> {
+        let mut fields = Fields::new(body);
+        let text = fields.string()?;
+        fields.end()?;
+        let mut results = Results { wire: self.wire, backend: &self.backend };
+        if let Some(replication) = &mut self.replication {
+            replication.release_backup();
+            if replication::is_command(text) {
+                return replication.run(text, &self.session, &mut results).inspect_err(|error| {
+                    // Nobody may be watching the other end of a stream. Others log the rest.
+                    if !error.is_fatal() && !log::is_server_fault(error) {
+                        log::failure(error, Some(self.backend.pid), self.wire.peer());
+                    }
+                });
+            }
+        }
+        self.session.simple_query(text, &mut results).map(|()| Next::Ready)
+    }
+
+    /// Tells the client of an error that the connection survives, and passes on any other.
+    fn report(&mut self, error: Error, next: Next) -> Result<Next> {
+        if error.is_fatal() {
+            return Err(error);
+        }
+        if log::is_server_fault(&error) {
+            log::failure(&error, Some(self.backend.pid), self.wire.peer());
+        }
+        self.session.fail_transaction();
+        self.wire.outbox.report(&error);
+        if next != Next::Ready {
+            self.wire.deliver(&self.backend)?;
+        }
+        Ok(next)
+    }
+
+    fn say_ready(&mut self) -> Result<()> {
+        for (name, value) in self.session.settings_mut().take_reports() {
+            self.wire.outbox.parameter_status(name, &value);
+        }
+        self.wire.outbox.ready_for_query(self.session.status());
+        self.wire.deliver(&self.backend)
+    }
+}

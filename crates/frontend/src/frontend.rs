@@ -1,0 +1,124 @@
+//! The life of a connection, from its first packet to its close.
+
+use std::net::TcpStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use wakeline_engine::Engine;
+use wakeline_settings::SessionSettings;
+use wakeline_sql::{Host, Session};
+use wakeline_types::{Backend, BackendKind, Error, Result, SqlState};
+use wakeline_walsender::{Sender, Shutdown};
+
+use crate::client::Client;
+use crate::log;
+use crate::replication::Replication;
+use crate::startup::{self, Mode, Request, Startup};
+use crate::wire::{Wire, client_left};
+
+/// How long a client that will be turned away anyway may take to introduce itself.
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Frontend {
+    pub engine: Arc<Engine>,
+    pub host: Arc<dyn Host>,
+    pub shutdown: Arc<Shutdown>,
+}
+
+impl Frontend {
+    /// Serves a blocking socket, from which nothing has been read, until the connection ends.
+    /// The thread needs [`wakeline_sql::STACK_BYTES`] of stack.
+    pub fn serve(&self, socket: TcpStream) {
+        let deadline = Instant::now() + self.engine.config().current().authentication_timeout;
+        let mut wire = Wire::new(socket);
+        if let Err(error) = self.answer(&mut wire, deadline) {
+            end_with(&mut wire, None, error);
+        }
+        wire.close();
+    }
+
+    fn answer(&self, wire: &mut Wire, deadline: Instant) -> Result<()> {
+        let startup = match startup::read_request(wire, deadline)? {
+            Request::Start(startup) => startup,
+            Request::Cancel { pid, secret } => {
+                let backend = self.engine.backends().connection(pid);
+                if let Some(backend) = backend.filter(|backend| backend.secret == secret) {
+                    backend.cancel();
+                }
+                return Ok(());
+            }
+        };
+        let backend = self.engine.backends().register(match startup.mode {
+            Mode::Sql => BackendKind::Client,
+            Mode::Physical | Mode::Logical => BackendKind::Walsender,
+        })?;
+        // Reported while still registered, since a node that is stopping waits only for that.
+        if let Err(error) = self.converse(wire, &backend, startup, deadline) {
+            end_with(wire, Some(&backend), error);
+        }
+        Ok(())
+    }
+
+    fn converse(
+        &self,
+        wire: &mut Wire,
+        backend: &Arc<Backend>,
+        startup: Startup,
+        deadline: Instant,
+    ) -> Result<()> {
+        backend.activity().user.clone_from(&startup.user);
+        backend.activity().client = wire.peer();
+        backend.on_hang_up(wire.read_ender());
+
+        backend.set_statement_deadline(Some(deadline));
+        let session = self.open_session(backend, &startup)?;
+        backend.set_statement_deadline(None);
+        let replication = (startup.mode != Mode::Sql).then(|| {
+            let sender = Sender::new(session.connection(), self.shutdown.clone());
+            Replication::new(sender, startup.database().map(str::to_owned))
+        });
+        wire.outbox.authentication_ok();
+        wire.outbox.backend_key(backend.pid, backend.secret);
+
+        // The session outlives the unwinding, so that it rolls back as on any other day.
+        let mut client = Client::new(wire, session, replication);
+        catch_unwind(AssertUnwindSafe(|| client.run())).unwrap_or_else(|_| {
+            Err(Error::new(
+                SqlState::INTERNAL_ERROR,
+                "terminating connection due to an internal error",
+            )
+            .hint("This is a bug. The server's log says where it happened."))
+        })
+    }
+
+    fn open_session(&self, backend: &Arc<Backend>, startup: &Startup) -> Result<Session> {
+        let engine = &self.engine;
+        engine.require_role(&startup.user)?;
+        let database = startup.database().map(|name| engine.database_named(name)).transpose()?;
+        let settings =
+            SessionSettings::new(engine.config().clone(), &startup.user, &startup.parameters)?;
+        Session::new(engine.clone(), self.host.clone(), backend.clone(), database, settings)
+    }
+}
+
+/// Answers a client's start-up with `error`, as FATAL. It takes two seconds at most.
+pub fn refuse(socket: TcpStream, error: &Error) {
+    let mut wire = Wire::new(socket);
+    match startup::read_request(&mut wire, Instant::now() + REFUSAL_PATIENCE) {
+        Ok(Request::Start(_)) => end_with(&mut wire, None, error.clone()),
+        Ok(Request::Cancel { .. }) => {}
+        Err(fault) => end_with(&mut wire, None, fault),
+    }
+    wire.close();
+}
+
+/// Says why the connection ends, if the client is there and that needs no waiting.
+fn end_with(wire: &mut Wire, backend: Option<&Backend>, error: Error) {
+    if error != client_left() {
+        let error = error.fatal();
+        log::failure(&error, backend.map(|backend| backend.pid), wire.peer());
+        wire.outbox.report(&error);
+        let _best_effort = wire.send_now();
+    }
+}

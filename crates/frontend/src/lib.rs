@@ -1,0 +1,25 @@
+//! The PostgreSQL protocol: start-up, queries and replication commands, on a thread per connection.
+//!
+//! ```text
+//! wire (bytes and messages) <- startup <- client (the command loop) -> wakeline-sql
+//!                                           `-> replication -> wakeline-walsender, wakeline-backup
+//! ```
+//!
+//! Invariants:
+//! - Memory follows the bytes that have arrived, never a length that the client claims, and a
+//!   client that stops reading stops its statement instead of filling a queue.
+//! - A connection can be terminated wherever it waits.
+//! - Only whole messages are queued, so an error can be reported at any point.
+//! - A connection's locks and slots are free before its client sees it end.
+//!
+//! No locks of its own.
+
+mod client;
+mod frontend;
+mod log;
+mod replication;
+mod results;
+mod startup;
+mod wire;
+
+pub use frontend::{Frontend, refuse};

@@ -1,0 +1,139 @@
+//! The commands of a replication connection.
+
+mod base_backup;
+mod grammar;
+mod lexer;
+mod link;
+mod options;
+mod slots;
+mod streaming;
+
+use wakeline_backup::Backup;
+use wakeline_engine::Engine;
+use wakeline_feedback::SenderState;
+use wakeline_sql::{Output, Session, TransactionStatus};
+use wakeline_timeline::history_file_name;
+use wakeline_types::{Backend, BackendState, Error, Result, SqlState, TimelineId, Timestamp};
+use wakeline_value::Type;
+use wakeline_walsender::{Ending, Sender};
+
+use self::grammar::Command;
+pub(crate) use self::grammar::is_command;
+use crate::client::Next;
+use crate::results::Results;
+
+/// How much of a command `pg_stat_activity` shows.
+const SHOWN_COMMAND_BYTES: usize = 1023;
+
+pub(crate) struct Replication {
+    sender: Sender,
+    database: Option<String>,
+    /// The last base backup. It holds its log, for which the client may have no slot yet.
+    backup: Option<Backup>,
+}
+
+impl Replication {
+    pub fn new(sender: Sender, database: Option<String>) -> Replication {
+        Replication { sender, database, backup: None }
+    }
+
+    /// A client that goes on to something else has the log that its backup needs.
+    pub fn release_backup(&mut self) {
+        self.backup = None;
+    }
+
+    pub fn run(
+        &mut self,
+        text: &str,
+        session: &Session,
+        results: &mut Results<'_>,
+    ) -> Result<Next> {
+        let backend = results.backend;
+        let idle_state = show_state(backend, BackendState::Active, Some(text));
+        let outcome = grammar::parse(text).and_then(|(tag, command)| {
+            check_transaction(tag, &command, session.status())?;
+            if self.execute(command, session, results)? == Some(Ending::Shutdown) {
+                return results.wire.deliver(backend).map(|()| Next::Close);
+            }
+            results.complete(tag).map(|()| Next::Ready)
+        });
+        show_state(backend, idle_state, None);
+        outcome
+    }
+
+    /// Sends all of the answer but its last tag. If the command is a stream, says how it ended.
+    fn execute(
+        &mut self,
+        command: Command,
+        session: &Session,
+        results: &mut Results<'_>,
+    ) -> Result<Option<Ending>> {
+        let (connection, sender) = (session.connection(), &self.sender);
+        let engine = connection.engine();
+        match command {
+            Command::IdentifySystem => self.identify_system(engine, results)?,
+            Command::TimelineHistory(timeline) => timeline_history(engine, timeline, results)?,
+            Command::CreateSlot(request) => slots::create(connection, request, results)?,
+            Command::ReadSlot { name } => slots::read(engine, &name, results)?,
+            Command::DropSlot { name, wait } => {
+                engine.slots().drop_slot(&name, connection.backend(), wait)?;
+            }
+            Command::Start(request) => {
+                return streaming::stream(session, sender, &request, results).map(Some);
+            }
+            Command::BaseBackup(options) => {
+                let send = || base_backup::send(connection, options, results);
+                self.backup = Some(sender.showing(SenderState::Backup, send)?);
+            }
+        }
+        Ok(None)
+    }
+
+    fn identify_system(&self, engine: &Engine, results: &mut Results<'_>) -> Result<()> {
+        let wal = engine.wal();
+        results.single_row(&[
+            ("systemid", Type::Text, Some(wal.segments().system().to_string())),
+            ("timeline", Type::Int8, Some(wal.segments().timeline().to_string())),
+            ("xlogpos", Type::Text, Some(wal.flushed().to_string())),
+            ("dbname", Type::Text, self.database.clone()),
+        ])
+    }
+}
+
+fn timeline_history(
+    engine: &Engine,
+    timeline: TimelineId,
+    results: &mut Results<'_>,
+) -> Result<()> {
+    let content = engine.wal().segments().read_history(timeline)?;
+    results.single_row(&[
+        ("filename", Type::Text, Some(history_file_name(timeline))),
+        ("content", Type::Text, Some(content)),
+    ])
+}
+
+/// A transaction would keep its locks and snapshot for as long as a stream or a backup runs.
+fn check_transaction(tag: &str, command: &Command, status: TransactionStatus) -> Result<()> {
+    match (status, command) {
+        (TransactionStatus::Failed, _) => Err(Error::new(
+            SqlState::IN_FAILED_SQL_TRANSACTION,
+            "current transaction is aborted, commands ignored until end of transaction block",
+        )),
+        (TransactionStatus::InTransaction, Command::Start(_) | Command::BaseBackup(_)) => {
+            let message = format!("{tag} cannot run inside a transaction block");
+            Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Updates `pg_stat_activity`, and returns the state that it showed before.
+fn show_state(backend: &Backend, state: BackendState, new_command: Option<&str>) -> BackendState {
+    let mut activity = backend.activity();
+    activity.state_change = Some(Timestamp::now());
+    if let Some(text) = new_command {
+        activity.query_start = activity.state_change;
+        text[..text.floor_char_boundary(SHOWN_COMMAND_BYTES)].clone_into(&mut activity.query);
+    }
+    std::mem::replace(&mut activity.state, state)
+}

@@ -1,0 +1,188 @@
+//! `BASE_BACKUP`: its options, and the answer that `pg_basebackup` expects.
+
+use std::ops::RangeInclusive;
+
+use wakeline_backup::{Backup, BackupOptions, ChecksumKind};
+use wakeline_engine::Connection;
+use wakeline_sql::Output;
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
+use wakeline_value::Type;
+
+use super::lexer::syntax_error;
+use super::options::{OptionList, Options, boolean};
+use crate::results::Results;
+
+/// The kinds of piece in the copy.
+const NEW_ARCHIVE: u8 = b'n';
+const MANIFEST: u8 = b'm';
+const CONTENT: u8 = b'd';
+const PROGRESS: u8 = b'p';
+
+const RATES_KB: RangeInclusive<u32> = 32..=1 << 20;
+
+/// Returns the backup, which holds its log.
+pub(super) fn send(
+    connection: &Connection,
+    options: OptionList,
+    results: &mut Results<'_>,
+) -> Result<Backup> {
+    let Request { options, wants_size } = Request::read(options)?;
+    let mut backup = Backup::start(connection.engine(), connection.backend(), options)?;
+    send_position(backup.start_position(), backup.timeline(), results)?;
+    let kilobytes = wants_size.then(|| backup.estimated_bytes().div_ceil(1024).to_string());
+    // One row for each tablespace. Nulls stand for the data directory, which is the only one.
+    results.single_row(&[
+        ("spcoid", Type::Oid, None),
+        ("spclocation", Type::Text, None),
+        ("size", Type::Int8, kilobytes),
+    ])?;
+    results.complete("SELECT")?;
+
+    results.wire.outbox.copy_out_response();
+    // The archive's name, and the empty path of its tablespace.
+    results.wire.outbox.copy_data(NEW_ARCHIVE, &[b"base.tar\0\0"]);
+    let mut sent = 0u64;
+    let end = backup.write_archive(&mut |piece| {
+        sent += piece.len() as u64;
+        results.wire.outbox.copy_data(CONTENT, &[piece]);
+        results.wire.outbox.copy_data(PROGRESS, &[&sent.to_be_bytes()]);
+        results.wire.send(results.backend)
+    })?;
+    if let Some(manifest) = backup.manifest() {
+        results.wire.outbox.copy_data(MANIFEST, &[]);
+        results.wire.outbox.copy_data(CONTENT, &[manifest.as_bytes()]);
+    }
+    results.wire.outbox.copy_done();
+    send_position(end, backup.timeline(), results)?;
+    Ok(backup)
+}
+
+fn send_position(position: Lsn, timeline: TimelineId, results: &mut Results<'_>) -> Result<()> {
+    results.single_row(&[
+        ("recptr", Type::Text, Some(position.to_string())),
+        ("tli", Type::Int8, Some(timeline.to_string())),
+    ])?;
+    results.complete("SELECT")
+}
+
+#[derive(Debug)]
+struct Request {
+    options: BackupOptions,
+    wants_size: bool,
+}
+
+impl Request {
+    fn read(list: OptionList) -> Result<Request> {
+        let mut given = Options::new(list)?;
+        refuse_other_forms(&mut given)?;
+        // Either way they ask for nothing: there is no archiver to wait for, no tablespace to map,
+        // and no page checksum to verify.
+        for name in ["wait", "tablespace_map", "verify_checksums"] {
+            given.flag(name)?;
+        }
+        // A checkpoint is never spread out, so both kinds are fast.
+        if let Some(kind) = given.text("checkpoint")?
+            && !["fast", "spread"].iter().any(|known| kind.eq_ignore_ascii_case(known))
+        {
+            return Err(syntax_error(format!("unrecognized checkpoint type: \"{kind}\""))
+                .hint("Use 'fast' or 'spread'."));
+        }
+        let options = BackupOptions {
+            label: given.text("label")?.unwrap_or_else(|| "base backup".to_owned()),
+            include_log: given.flag("wal")?,
+            manifest: manifest(&mut given)?,
+            max_rate_kb: given.text("max_rate")?.as_deref().map(rate).transpose()?,
+        };
+        let wants_size = given.flag("progress")?;
+        given.finish("base backup")?;
+        Ok(Request { options, wants_size })
+    }
+}
+
+/// The one form is a full, uncompressed archive that goes to the client.
+fn refuse_other_forms(given: &mut Options) -> Result<()> {
+    if given.flag("incremental")? {
+        return Err(Error::unsupported("an incremental backup").hint("Take a full backup."));
+    }
+    if let Some(target) = given.text("target")?.filter(|target| target != "client") {
+        return Err(Error::unsupported(format!("backup target \"{target}\""))
+            .hint("Let the client receive the backup."));
+    }
+    if let Some(method) = given.text("compression")?.filter(|method| method != "none") {
+        return Err(Error::unsupported(format!("server-side compression with \"{method}\""))
+            .hint("Compress on the client, as with --compress=client-gzip."));
+    }
+    Ok(())
+}
+
+fn manifest(given: &mut Options) -> Result<Option<ChecksumKind>> {
+    let wanted = match given.text("manifest")?.as_deref() {
+        None => false,
+        Some("force-encode") => {
+            return Err(Error::unsupported("MANIFEST 'force-encode'").hint("Use MANIFEST 'yes'."));
+        }
+        Some(text) => boolean(text)
+            .ok_or_else(|| syntax_error(format!("unrecognized manifest option: \"{text}\"")))?,
+    };
+    match given.text("manifest_checksums")? {
+        None => Ok(wanted.then(ChecksumKind::default)),
+        Some(_) if !wanted => Err(syntax_error("manifest checksums require a backup manifest")),
+        Some(name) => ChecksumKind::from_name(&name).map(Some).ok_or_else(|| {
+            syntax_error(format!("unrecognized checksum algorithm: \"{name}\""))
+                .hint("Use NONE, CRC32C, SHA224, SHA256, SHA384 or SHA512.")
+        }),
+    }
+}
+
+fn rate(text: &str) -> Result<u32> {
+    if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(syntax_error("max_rate requires a numeric value"));
+    }
+    text.parse().ok().filter(|rate| RATES_KB.contains(rate)).ok_or_else(|| {
+        let (least, most) = RATES_KB.into_inner();
+        let message = format!(
+            "{text} is outside the valid range for parameter \"MAX_RATE\" ({least} .. {most})"
+        );
+        Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::grammar::{Command, parse};
+    use super::*;
+
+    fn read(options: &str) -> Result<Request> {
+        let (_, Command::BaseBackup(list)) = parse(&format!("BASE_BACKUP ({options})"))? else {
+            panic!("another command");
+        };
+        Request::read(list)
+    }
+
+    #[test]
+    fn the_options_of_pg_basebackup_are_understood() {
+        let request = read(
+            "LABEL 'x', PROGRESS, WAL, CHECKPOINT 'fast', WAIT 0, MAX_RATE 64, TABLESPACE_MAP, \
+             VERIFY_CHECKSUMS 0, MANIFEST 'yes', MANIFEST_CHECKSUMS 'sha256', TARGET 'client'",
+        );
+        let (manifest, max_rate_kb) = (Some(ChecksumKind::Sha256), Some(64));
+        let wanted = BackupOptions { label: "x".into(), include_log: true, manifest, max_rate_kb };
+        assert_eq!(request.unwrap().options, wanted);
+    }
+
+    #[test]
+    fn what_cannot_be_done_differs_from_a_mistake() {
+        for (options, code) in [
+            ("INCREMENTAL", "0A000"),
+            ("TARGET 'server', TARGET_DETAIL '/x'", "0A000"),
+            ("COMPRESSION 'gzip', COMPRESSION_DETAIL '1'", "0A000"),
+            ("WAL, WAL", "42601"),
+            ("WAL 'perhaps'", "42601"),
+            ("LABEL", "42601"),
+            ("COLOUR 'red'", "42601"),
+            ("MAX_RATE 1", "22003"),
+        ] {
+            assert_eq!(read(options).unwrap_err().code.as_str(), code, "{options}");
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Reads a command's options by name, so that what is left over is known to be wrong.
+
+use std::collections::BTreeMap;
+
+use wakeline_types::Result;
+use wakeline_value::{Style, Type, Value};
+
+use super::lexer::syntax_error;
+
+/// As written: names, each with its value if it has one.
+pub(super) type OptionList = Vec<(String, Option<String>)>;
+
+pub(super) struct Options(BTreeMap<String, Option<String>>);
+
+impl Options {
+    pub fn new(list: OptionList) -> Result<Options> {
+        let mut options = BTreeMap::new();
+        for (name, value) in list {
+            if options.contains_key(&name) {
+                return Err(syntax_error(format!("duplicate option \"{name}\"")));
+            }
+            options.insert(name, value);
+        }
+        Ok(Options(options))
+    }
+
+    pub fn text(&mut self, name: &str) -> Result<Option<String>> {
+        let missing = || syntax_error(format!("{name} requires a parameter"));
+        self.0.remove(name).map(|value| value.ok_or_else(missing)).transpose()
+    }
+
+    /// False if it is not there, and true if it is there with no value.
+    pub fn flag(&mut self, name: &str) -> Result<bool> {
+        match self.0.remove(name) {
+            Some(Some(text)) => boolean(&text)
+                .ok_or_else(|| syntax_error(format!("{name} requires a Boolean value"))),
+            bare_or_absent => Ok(bare_or_absent.is_some()),
+        }
+    }
+
+    /// Refuses any option that nobody asked for. `subject` is what the command makes.
+    pub fn finish(self, subject: &str) -> Result<()> {
+        self.0.into_keys().next().map_or(Ok(()), |name| {
+            Err(syntax_error(format!("unrecognized {subject} option: \"{name}\"")))
+        })
+    }
+}
+
+pub(super) fn boolean(text: &str) -> Option<bool> {
+    Value::parse(Type::Bool, text, &Style::default()).ok().map(|value| value == Value::Bool(true))
+}

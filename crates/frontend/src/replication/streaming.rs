@@ -1,0 +1,45 @@
+//! `START_REPLICATION`: how a stream begins and ends.
+
+use wakeline_decode::open_plugin;
+use wakeline_sql::Session;
+use wakeline_types::Result;
+use wakeline_walsender::{
+    Ending, LogicalStream, PhysicalStart, PhysicalStream, PluginLink, Sender,
+};
+
+use super::grammar::Start;
+use super::link::CopyLink;
+use crate::results::Results;
+
+/// Everything that can refuse the stream does so before the copy begins, and its slot is free
+/// before the client hears that it has ended.
+pub(super) fn stream(
+    session: &Session,
+    sender: &Sender,
+    request: &Start,
+    results: &mut Results<'_>,
+) -> Result<Ending> {
+    let (connection, Results { wire, backend }) = (session.connection(), results);
+    let (ending, tag) = match request {
+        Start::Physical { slot, start, timeline } => {
+            let start = PhysicalStart { slot: slot.as_deref(), start: *start, timeline: *timeline };
+            let stream = PhysicalStream::open(connection, sender, start)?;
+            (stream.run(&mut CopyLink::begin(wire, backend))?, "START_STREAMING")
+        }
+        Start::Logical { slot, start, options } => {
+            let stream = LogicalStream::open(connection, sender, slot, *start)?;
+            let plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
+            let link = &mut CopyLink::begin(wire, backend);
+            (stream.run(&mut PluginLink { plugin, link })?, "COPY 0")
+        }
+    };
+    match ending {
+        Ending::ClientDone => {
+            wire.outbox.copy_done();
+            wire.outbox.command_complete(tag);
+        }
+        // A tag with no CopyDone is how clients tell a shutdown from the end of a timeline.
+        Ending::Shutdown => wire.outbox.command_complete("COPY 0"),
+    }
+    Ok(ending)
+}

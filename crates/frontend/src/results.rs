@@ -1,0 +1,60 @@
+//! Sends what statements and commands produce, as fast as the client takes it.
+
+use wakeline_sql::{Output, ResultColumn};
+use wakeline_types::{Backend, Error, Result};
+use wakeline_value::{Style, Type, Value};
+
+use crate::wire::Wire;
+
+pub(crate) struct Results<'a> {
+    pub wire: &'a mut Wire,
+    pub backend: &'a Backend,
+}
+
+impl Results<'_> {
+    /// The columns and the only row of a replication command's answer.
+    pub fn single_row(&mut self, fields: &[(&str, Type, Option<String>)]) -> Result<()> {
+        let column =
+            |(name, ty, _): &(&str, Type, _)| ResultColumn { name: (*name).into(), ty: *ty };
+        let value = |text: Option<&str>| text.map_or(Value::Null, |text| Value::Text(text.into()));
+        let values: Vec<_> = fields.iter().map(|(_, _, text)| value(text.as_deref())).collect();
+        self.describe(&fields.iter().map(column).collect::<Vec<_>>())?;
+        self.row(&values, &Style::default())
+    }
+
+    /// Keeps the queue short, without a system call for each message.
+    pub fn send_if_full(&mut self) -> Result<()> {
+        if self.wire.outbox.is_full() { self.wire.send(self.backend) } else { Ok(()) }
+    }
+
+    /// The same, for what may follow a commit: a cancel must not make that look like a failure.
+    fn deliver_if_full(&mut self) -> Result<()> {
+        if self.wire.outbox.is_full() { self.wire.deliver(self.backend) } else { Ok(()) }
+    }
+}
+
+impl Output for Results<'_> {
+    fn describe(&mut self, columns: &[ResultColumn]) -> Result<()> {
+        self.wire.outbox.row_description(columns)
+    }
+
+    fn row(&mut self, values: &[Value], style: &Style) -> Result<()> {
+        self.wire.outbox.data_row(values, style)?;
+        self.send_if_full()
+    }
+
+    fn complete(&mut self, tag: &str) -> Result<()> {
+        self.wire.outbox.command_complete(tag);
+        self.deliver_if_full()
+    }
+
+    fn notice(&mut self, notice: &Error) -> Result<()> {
+        self.wire.outbox.report(notice);
+        self.deliver_if_full()
+    }
+
+    fn empty_query(&mut self) -> Result<()> {
+        self.wire.outbox.empty_query();
+        Ok(())
+    }
+}

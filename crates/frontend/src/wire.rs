@@ -1,0 +1,215 @@
+//! A client's socket, with a buffer each way. Every system call of a connection is made here.
+//!
+//! The socket stays in blocking mode, so that waiting for a command is one `recv`. Every other
+//! call asks not to block, and waits on the backend's latch instead.
+
+mod fields;
+mod inbox;
+mod messages;
+mod outbox;
+
+use std::io;
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
+
+pub(crate) use self::fields::{Fields, violation};
+use self::inbox::{Inbox, MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES};
+pub(crate) use self::inbox::{Kind, Message};
+use self::outbox::Outbox;
+
+pub(crate) struct Wire {
+    socket: Arc<TcpStream>,
+    peer: Option<SocketAddr>,
+    inbox: Inbox,
+    pub outbox: Outbox,
+}
+
+impl Wire {
+    pub fn new(socket: TcpStream) -> Wire {
+        // These fail only on a socket that is already broken, which its first read will tell.
+        let _ = socket.set_nodelay(true);
+        let _ = sockopt::set_socket_keepalive(&socket, true);
+        Wire {
+            peer: socket.peer_addr().ok(),
+            socket: Arc::new(socket),
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+        }
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer
+    }
+
+    /// Lets another thread end [`read_message`](Self::read_message). Writing still works.
+    pub fn read_ender(&self) -> impl Fn() + Send + Sync + use<> {
+        let socket = Arc::downgrade(&self.socket);
+        move || drop(socket.upgrade().map(|socket| socket.shutdown(Shutdown::Read)))
+    }
+
+    /// Reads a packet of the start-up, which has a length but no kind.
+    pub fn read_first_packet(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        loop {
+            if let Some(packet) = self.inbox.take_first_packet()? {
+                return self.limit_reads(None).map(|()| packet);
+            }
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                let message = "canceling authentication due to timeout";
+                return Err(Error::new(SqlState::QUERY_CANCELED, message)
+                    .hint("The client did not start up within authentication_timeout."));
+            }
+            self.limit_reads(Some(left))?;
+            self.receive(RecvFlags::empty())?;
+        }
+    }
+
+    /// Blocks until the next message is whole.
+    pub fn read_message(&mut self) -> Result<Message> {
+        loop {
+            if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
+                return Ok(message);
+            }
+            self.receive(RecvFlags::empty())?;
+        }
+    }
+
+    /// The next message of a replication stream, if it has arrived. Those are all short.
+    pub fn poll_message(&mut self) -> Result<Option<Message>> {
+        loop {
+            let message = self.inbox.take_message(MAX_CONTROL_BYTES)?;
+            if message.is_some() || !self.receive(RecvFlags::DONTWAIT)? {
+                return Ok(message);
+            }
+        }
+    }
+
+    /// Sends what the socket takes at once. Returns whether that was all.
+    pub fn send_now(&mut self) -> Result<bool> {
+        while !self.outbox.unsent().is_empty() {
+            match retry_on_intr(|| send(&*self.socket, self.outbox.unsent(), SendFlags::DONTWAIT)) {
+                Ok(count) => self.outbox.mark_sent(count),
+                Err(Errno::AGAIN) => return Ok(false),
+                Err(_) => return Err(client_left()),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends everything, unless the statement is interrupted while the client is not reading.
+    pub fn send(&mut self, backend: &Backend) -> Result<()> {
+        while !self.send_now()? {
+            backend.check()?;
+            let event = WaitEvent::new("Client", "ClientWrite");
+            backend.showing(event, || self.wait_until(Interest::Write, backend, None))?;
+        }
+        Ok(())
+    }
+
+    /// Sends everything when there is no statement to cancel. Any failure ends the connection.
+    pub fn deliver(&mut self, backend: &Backend) -> Result<()> {
+        loop {
+            match self.send(backend) {
+                Err(error) if error.code == SqlState::QUERY_CANCELED => {}
+                outcome => return outcome.map_err(Error::fatal),
+            }
+        }
+    }
+
+    /// Sleeps until the latch is set, the client speaks, more can be sent, or `deadline` passes.
+    pub fn wait(&self, backend: &Backend, deadline: Option<Instant>) -> Result<()> {
+        if self.inbox.has_message() {
+            return Ok(());
+        }
+        let sending = !self.outbox.unsent().is_empty();
+        self.wait_until(
+            if sending { Interest::ReadOrWrite } else { Interest::Read },
+            backend,
+            deadline,
+        )
+    }
+
+    /// Closing with input unread resets the connection, which may cost the client our last words.
+    pub fn close(self) {
+        let _ = self.socket.shutdown(Shutdown::Write);
+        let _ = recv(&*self.socket, &mut [0; 16 << 10], RecvFlags::DONTWAIT);
+    }
+
+    fn wait_until(
+        &self,
+        ready: Interest,
+        backend: &Backend,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        backend.latch().wait_on_socket(self.socket.as_fd(), ready, deadline).map_err(cannot_wait)
+    }
+
+    fn limit_reads(&self, timeout: Option<Duration>) -> Result<()> {
+        self.socket.set_read_timeout(timeout).map_err(cannot_wait)
+    }
+
+    /// Returns whether anything arrived.
+    fn receive(&mut self, flags: RecvFlags) -> Result<bool> {
+        match recv(&*self.socket, self.inbox.room(), flags) {
+            Ok((count @ 1.., _)) => {
+                self.inbox.mark_received(count);
+                Ok(true)
+            }
+            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
+            Ok(_) | Err(_) => Err(client_left()),
+        }
+    }
+}
+
+/// Unwinds the work of a client that has gone. It is neither sent nor logged.
+pub(crate) fn client_left() -> Error {
+    Error::new(SqlState::CONNECTION_FAILURE, "connection to client lost").fatal()
+}
+
+fn cannot_wait(cause: io::Error) -> Error {
+    let message = format!("could not wait for the client: {cause}");
+    Error::new(SqlState::INSUFFICIENT_RESOURCES, message).fatal()
+}
+
+#[cfg(test)]
+pub(crate) mod testing {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// Both ends of a new connection.
+    pub fn connected() -> (Wire, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        (Wire::new(listener.accept().unwrap().0), client)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_types::{BackendKind, Pid};
+
+    use super::*;
+
+    #[test]
+    fn a_client_that_does_not_read_can_be_terminated() {
+        let (mut wire, _client) = testing::connected();
+        let backend = Backend::new(Pid(1), BackendKind::Client);
+        wire.outbox.copy_data(b'd', &[&vec![0; 64 << 20]]);
+        std::thread::scope(|scope| {
+            let sender = scope.spawn(|| wire.deliver(&backend));
+            while backend.activity().waiting.is_none() {
+                std::thread::yield_now();
+            }
+            backend.cancel();
+            backend.terminate(Backend::administrator_command());
+            assert_eq!(sender.join().unwrap().unwrap_err().code, SqlState::ADMIN_SHUTDOWN);
+        });
+    }
+}

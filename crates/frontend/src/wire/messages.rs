@@ -1,0 +1,181 @@
+//! The layout of each message that the server sends.
+
+use bytes::BufMut;
+use wakeline_sql::{ResultColumn, TransactionStatus};
+use wakeline_types::{Error, Pid, Result, Severity, SqlState};
+use wakeline_value::{Style, Value};
+
+use super::outbox::Outbox;
+
+/// Well within the signed length that clients read.
+const MAX_ROW_BYTES: usize = 1 << 30;
+
+const TEXT_FORMAT: i16 = 0;
+
+/// Stands for a null value's length, and for a type with no modifier.
+const ABSENT: i32 = -1;
+
+/// A zero byte inside would end the string early, and the rest would be read as other fields.
+fn put_string(body: &mut Vec<u8>, text: &str) {
+    text.split('\0').for_each(|part| body.put_slice(part.as_bytes()));
+    body.put_u8(0);
+}
+
+fn column_count(count: usize) -> Result<i16> {
+    i16::try_from(count).map_err(|_| {
+        let message = format!("a result can have at most {} columns", i16::MAX);
+        Error::new(SqlState::TOO_MANY_COLUMNS, message)
+    })
+}
+
+impl Outbox {
+    pub fn negotiate_version(&mut self, (major, minor): (u16, u16), unknown_options: &[String]) {
+        self.message(b'v', |body| {
+            body.put_u16(major);
+            body.put_u16(minor);
+            body.put_u32(unknown_options.len() as u32);
+            unknown_options.iter().for_each(|name| put_string(body, name));
+        });
+    }
+
+    pub fn authentication_ok(&mut self) {
+        self.message(b'R', |body| body.put_u32(0));
+    }
+
+    pub fn backend_key(&mut self, pid: Pid, secret: u32) {
+        self.message(b'K', |body| {
+            body.put_i32(pid.0);
+            body.put_u32(secret);
+        });
+    }
+
+    pub fn parameter_status(&mut self, name: &str, value: &str) {
+        self.message(b'S', |body| {
+            put_string(body, name);
+            put_string(body, value);
+        });
+    }
+
+    pub fn ready_for_query(&mut self, status: TransactionStatus) {
+        let letter = match status {
+            TransactionStatus::Idle => b'I',
+            TransactionStatus::InTransaction => b'T',
+            TransactionStatus::Failed => b'E',
+        };
+        self.message(b'Z', |body| body.put_u8(letter));
+    }
+
+    /// An ErrorResponse or a NoticeResponse, by its severity.
+    pub fn report(&mut self, error: &Error) {
+        let position = error.position.map(|character| character.to_string());
+        let fields = [
+            (b'S', Some(error.severity.as_str())),
+            (b'V', Some(error.severity.as_str())),
+            (b'C', Some(error.code.as_str())),
+            (b'M', Some(error.message.as_str())),
+            (b'D', error.detail.as_deref()),
+            (b'H', error.hint.as_deref()),
+            (b'P', position.as_deref()),
+        ];
+        self.message(if error.severity < Severity::Error { b'N' } else { b'E' }, |body| {
+            for (field, text) in fields {
+                if let Some(text) = text {
+                    body.put_u8(field);
+                    put_string(body, text);
+                }
+            }
+            body.put_u8(0);
+        });
+    }
+
+    pub fn row_description(&mut self, columns: &[ResultColumn]) -> Result<()> {
+        let count = column_count(columns.len())?;
+        self.message(b'T', |body| {
+            body.put_i16(count);
+            for column in columns {
+                put_string(body, &column.name);
+                // The table and column that it comes from are not given.
+                body.put_u32(0);
+                body.put_i16(0);
+                body.put_u32(column.ty.oid().0);
+                body.put_i16(column.ty.length());
+                body.put_i32(ABSENT);
+                body.put_i16(TEXT_FORMAT);
+            }
+        });
+        Ok(())
+    }
+
+    pub fn data_row(&mut self, values: &[Value], style: &Style) -> Result<()> {
+        let body = self.begin(b'D');
+        let row_start = body.len();
+        body.put_i16(column_count(values.len())?);
+        for value in values {
+            body.put_i32(ABSENT);
+            if value.is_null() {
+                continue;
+            }
+            let start = body.len();
+            value.write_text(style, body);
+            if body.len() - row_start > MAX_ROW_BYTES {
+                let message = "a row of the result is longer than 1 GB";
+                return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+                    .hint("Select fewer columns at once."));
+            }
+            let length = (body.len() - start) as u32;
+            body[start - 4..start].copy_from_slice(&length.to_be_bytes());
+        }
+        self.end();
+        Ok(())
+    }
+
+    pub fn command_complete(&mut self, tag: &str) {
+        self.message(b'C', |body| put_string(body, tag));
+    }
+
+    pub fn empty_query(&mut self) {
+        self.message(b'I', |_| {});
+    }
+
+    /// Begins a copy to the client that has no columns.
+    pub fn copy_out_response(&mut self) {
+        self.message(b'H', |body| body.put_bytes(0, 3));
+    }
+
+    /// Begins a copy both ways that has no columns.
+    pub fn copy_both_response(&mut self) {
+        self.message(b'W', |body| body.put_bytes(0, 3));
+    }
+
+    /// In streams and base backups, each piece of the copy begins with a `kind` of its own.
+    pub fn copy_data(&mut self, kind: u8, parts: &[&[u8]]) {
+        self.message(b'd', |body| {
+            body.put_u8(kind);
+            parts.iter().for_each(|part| body.put_slice(part));
+        });
+    }
+
+    pub fn copy_done(&mut self) {
+        self.message(b'c', |_| {});
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_null_differs_from_empty_text() {
+        let mut outbox = Outbox::default();
+        let values = [Value::Int(42), Value::Null, Value::Text("".into())];
+        outbox.data_row(&values, &Style::default()).unwrap();
+        assert_eq!(outbox.unsent(), b"D\0\0\0\x14\0\x03\0\0\0\x0242\xff\xff\xff\xff\0\0\0\0");
+    }
+
+    #[test]
+    fn a_message_cannot_forge_a_field() {
+        let mut outbox = Outbox::default();
+        outbox.report(&Error::corrupt("a\0Hb"));
+        assert!(outbox.unsent().ends_with(b"CXX001\0MaHb\0\0"));
+    }
+}

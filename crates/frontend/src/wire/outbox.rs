@@ -1,0 +1,75 @@
+//! The queue of messages for a client.
+
+/// From here on, sending is worth a system call.
+const FULL_BYTES: usize = 64 << 10;
+
+/// A buffer that one huge row stretched is given back.
+const KEPT_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    buffer: Vec<u8>,
+    sent: usize,
+    /// The end of the last whole message. One that an error or a panic cut short lies beyond it.
+    whole: usize,
+}
+
+impl Outbox {
+    pub fn is_full(&self) -> bool {
+        self.whole >= FULL_BYTES
+    }
+
+    pub(super) fn unsent(&self) -> &[u8] {
+        &self.buffer[self.sent..self.whole]
+    }
+
+    pub(super) fn mark_sent(&mut self, count: usize) {
+        self.sent += count;
+        if self.sent == self.whole {
+            (self.sent, self.whole) = (0, 0);
+            self.buffer.clear();
+            self.buffer.shrink_to(KEPT_BYTES);
+        }
+    }
+
+    /// The one answer that is not a message.
+    pub fn decline_encryption(&mut self) {
+        self.buffer.push(b'N');
+        self.whole = self.buffer.len();
+    }
+
+    pub(super) fn message(&mut self, kind: u8, write_body: impl FnOnce(&mut Vec<u8>)) {
+        write_body(self.begin(kind));
+        self.end();
+    }
+
+    /// Returns the buffer to append the body to. Without [`end`](Self::end), nothing is queued.
+    pub(super) fn begin(&mut self, kind: u8) -> &mut Vec<u8> {
+        self.buffer.truncate(self.whole);
+        self.buffer.extend([kind, 0, 0, 0, 0]);
+        &mut self.buffer
+    }
+
+    pub(super) fn end(&mut self) {
+        let counted = &mut self.buffer[self.whole + 1..];
+        let length = counted.len() as u32;
+        counted[..4].copy_from_slice(&length.to_be_bytes());
+        self.whole = self.buffer.len();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unfinished_message_is_never_sent() {
+        let mut outbox = Outbox::default();
+        outbox.message(b'C', |body| body.push(0));
+        outbox.mark_sent(2);
+        outbox.begin(b'D').extend(b"half a row");
+        assert_eq!(outbox.unsent(), b"\0\0\x05\0");
+        outbox.message(b'I', |_| {});
+        assert_eq!(outbox.unsent(), b"\0\0\x05\0I\0\0\0\x04");
+    }
+}
