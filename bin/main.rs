@@ -1,1 +1,75 @@
-fn main() {}
+//! The `wakeline` command: the server, and the small clients that make it usable by itself.
+//!
+//! Invariants:
+//! - Standard output carries results only. Progress, notices and errors go to standard error.
+//! - Every way to fail is a [`Failure`], which decides the exit status. Neither output is ever
+//!   written with `println!`, which panics when the reader has gone.
+
+mod backoff;
+mod client;
+mod demo;
+mod failure;
+mod server;
+mod signals;
+mod sql;
+mod stream;
+mod target;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::failure::Failure;
+
+const EXAMPLES: &str = "\
+A primary, a standby and a change stream, each in its own terminal:
+  wakeline start -D primary -p 5433
+  wakeline start -D standby -p 5434 --follow 'host=localhost port=5433 user=postgres'
+  wakeline stream -d 'host=localhost port=5434 user=postgres' --slot demo --create-slot
+  wakeline sql -p 5433 -c \"CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)\"
+
+Exit status: 0 success, 1 error, 2 wrong usage, 3 no connection, 130 interrupted,
+141 output closed.";
+
+/// A small PostgreSQL-compatible server built around its change stream.
+#[derive(Parser)]
+#[command(name = "wakeline", version, after_help = EXAMPLES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a new data directory
+    Init(server::InitArguments),
+    /// Run a primary or a standby, in the foreground
+    Start(server::StartArguments),
+    /// Run SQL statements
+    Sql(sql::Arguments),
+    /// Print committed changes as lines of JSON
+    Stream(stream::Arguments),
+    /// Show a primary, a standby and a change stream at work, in a temporary directory
+    Demo(demo::Arguments),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Init(arguments) => server::init(arguments),
+        Command::Start(arguments) => server::start(arguments),
+        Command::Sql(arguments) => sql::run(arguments),
+        Command::Stream(arguments) => stream::run(arguments),
+        Command::Demo(arguments) => demo::run(arguments),
+    };
+    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_clash() {
+        super::Arguments::command().debug_assert();
+    }
+}

@@ -1,0 +1,273 @@
+//! A blocking client for PostgreSQL's simple query protocol.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
+use postgres_protocol::message::frontend;
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, Severity, SqlState};
+
+use crate::backoff::Backoff;
+use crate::failure::{is_connection_error, note};
+
+/// Applies when the connection string has no `connect_timeout`.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// A wait shorter than this is not worth a message.
+const QUIET_WAIT: Duration = Duration::from_secs(1);
+const READ_BYTES: usize = 64 << 10;
+
+pub struct Client {
+    socket: TcpStream,
+    received: BytesMut,
+    canceller: Canceller,
+}
+
+/// One step of the answer to a query, which may hold several statements.
+pub enum Reply {
+    Columns(Vec<Column>),
+    Row(Row),
+    /// A statement has ended, with this command tag.
+    Complete(String),
+    Notice(Error),
+    Failed(Error),
+}
+
+pub struct Column {
+    pub name: String,
+    pub type_oid: u32,
+}
+
+pub type Row = Vec<Option<String>>;
+
+impl Client {
+    /// Keeps trying for `patience` while the server is absent or still starting.
+    pub fn connect_patiently(info: &ConnInfo, patience: Duration) -> Result<Client> {
+        let began = Instant::now();
+        let mut backoff = Backoff::up_to(Duration::from_millis(200));
+        let mut announced = false;
+        loop {
+            match Client::connect(info) {
+                Err(error) if is_connection_error(&error) && began.elapsed() < patience => {
+                    if began.elapsed() > QUIET_WAIT && !std::mem::replace(&mut announced, true) {
+                        note(format_args!("Waiting up to {patience:?}: {}", error.message));
+                    }
+                    thread::sleep(backoff.next_pause());
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub fn connect(info: &ConnInfo) -> Result<Client> {
+        let timeout = info.connect_timeout().unwrap_or(CONNECT_TIMEOUT);
+        let (socket, address) = open_socket(info, timeout).map_err(|cause| {
+            let message = format!("could not connect to {}:{}: {cause}", info.host(), info.port());
+            Error::new(SqlState::UNABLE_TO_CONNECT, message)
+                .hint("Check that a server is running on that host and port.")
+        })?;
+        let canceller = Canceller { address, process_id: 0, secret_key: 0 };
+        let mut client = Client { socket, received: BytesMut::new(), canceller };
+        let mut parameters =
+            vec![("user", info.user()), ("database", info.database()), ("client_encoding", "UTF8")];
+        parameters.extend(info.application_name().map(|name| ("application_name", name)));
+        for key in ["options", "replication"] {
+            parameters.extend(info.get(key).map(|value| (key, value)));
+        }
+        client.send(|buffer| frontend::startup_message(parameters, buffer))?;
+        client.await_ready()?;
+        client.socket.set_read_timeout(None).map_err(connection_lost)?;
+        Ok(client)
+    }
+
+    fn await_ready(&mut self) -> Result<()> {
+        loop {
+            match self.receive()? {
+                Message::ReadyForQuery(_) => return Ok(()),
+                Message::BackendKeyData(key) => {
+                    self.canceller.process_id = key.process_id();
+                    self.canceller.secret_key = key.secret_key();
+                }
+                Message::ErrorResponse(body) => return Err(report(body.fields())?),
+                Message::AuthenticationOk
+                | Message::ParameterStatus(_)
+                | Message::NoticeResponse(_) => {}
+                _ => {
+                    return Err(Error::unsupported("the server's authentication method")
+                        .hint("Use psql for a server that asks for a password."));
+                }
+            }
+        }
+    }
+
+    pub fn canceller(&self) -> Canceller {
+        self.canceller
+    }
+
+    /// Follow it with [`next_reply`](Self::next_reply) until that gives `None`.
+    pub fn send_query(&mut self, query: &str) -> Result<()> {
+        if query.contains('\0') {
+            let message = "the statement contains a zero byte";
+            return Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message)
+                .hint("Save the file as UTF-8."));
+        }
+        self.send(|buffer| frontend::query(query, buffer))
+    }
+
+    /// `None` when the query has ended. After an `Err` the connection is of no more use.
+    pub fn next_reply(&mut self) -> Result<Option<Reply>> {
+        let reply = loop {
+            match self.receive()? {
+                Message::ReadyForQuery(_) => return Ok(None),
+                Message::RowDescription(body) => {
+                    let columns = body.fields().map(|field| {
+                        Ok(Column { name: field.name().to_owned(), type_oid: field.type_oid() })
+                    });
+                    break Reply::Columns(columns.collect().map_err(malformed)?);
+                }
+                Message::DataRow(body) => break Reply::Row(row(&body).map_err(malformed)?),
+                Message::CommandComplete(body) => {
+                    break Reply::Complete(body.tag().map_err(malformed)?.to_owned());
+                }
+                Message::NoticeResponse(body) => break Reply::Notice(report(body.fields())?),
+                Message::ErrorResponse(body) => match report(body.fields())? {
+                    error if error.is_fatal() => return Err(error),
+                    error => break Reply::Failed(error),
+                },
+                Message::EmptyQueryResponse
+                | Message::ParameterStatus(_)
+                | Message::NotificationResponse(_) => {}
+                _ => {
+                    return Err(Error::unsupported("COPY or streaming in this client")
+                        .hint("Use psql for COPY, and wakeline stream for changes."));
+                }
+            }
+        };
+        Ok(Some(reply))
+    }
+
+    /// Runs a query and gathers its rows.
+    pub fn query(&mut self, query: &str) -> Result<Vec<Row>> {
+        self.send_query(query)?;
+        let mut outcome = Ok(Vec::new());
+        while let Some(reply) = self.next_reply()? {
+            match (reply, &mut outcome) {
+                (Reply::Row(row), Ok(rows)) => rows.push(row),
+                (Reply::Failed(error), _) => outcome = Err(error),
+                _ => {}
+            }
+        }
+        outcome
+    }
+
+    fn send(&mut self, encode: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
+        let mut buffer = BytesMut::new();
+        encode(&mut buffer).map_err(malformed)?;
+        self.socket.write_all(&buffer).map_err(connection_lost)
+    }
+
+    fn receive(&mut self) -> Result<Message> {
+        loop {
+            // Every tag is a letter or a digit. Checking it first keeps another protocol's bytes
+            // from being believed as a length.
+            if self.received.first().is_some_and(|tag| !tag.is_ascii_alphanumeric()) {
+                return Err(malformed(io::ErrorKind::InvalidData.into()));
+            }
+            if let Some(message) = Message::parse(&mut self.received).map_err(malformed)? {
+                return Ok(message);
+            }
+            let mut chunk = [0; READ_BYTES];
+            match self.socket.read(&mut chunk) {
+                Ok(0) => return Err(connection_lost(io::ErrorKind::UnexpectedEof.into())),
+                Ok(length) => self.received.extend_from_slice(&chunk[..length]),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(connection_lost(cause)),
+            }
+        }
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        let mut farewell = BytesMut::new();
+        frontend::terminate(&mut farewell);
+        // It only spares the server a line in its log.
+        let _ = self.socket.write_all(&farewell);
+    }
+}
+
+/// Cancels a client's running statement, from any thread.
+#[derive(Clone, Copy)]
+pub struct Canceller {
+    address: SocketAddr,
+    process_id: i32,
+    secret_key: i32,
+}
+
+impl Canceller {
+    pub fn cancel(&self) -> io::Result<()> {
+        let mut request = BytesMut::new();
+        frontend::cancel_request(self.process_id, self.secret_key, &mut request);
+        TcpStream::connect_timeout(&self.address, QUIET_WAIT)?.write_all(&request)
+    }
+}
+
+fn open_socket(info: &ConnInfo, timeout: Duration) -> io::Result<(TcpStream, SocketAddr)> {
+    let mut failure = io::Error::other("the name has no address");
+    for address in (info.host(), info.port()).to_socket_addrs()? {
+        match TcpStream::connect_timeout(&address, timeout) {
+            Ok(socket) => {
+                socket.set_nodelay(true)?;
+                socket.set_read_timeout(Some(timeout))?;
+                return Ok((socket, address));
+            }
+            // A refusal says more than an address family that this machine lacks.
+            Err(_) if failure.kind() == io::ErrorKind::ConnectionRefused => {}
+            Err(cause) => failure = cause,
+        }
+    }
+    Err(failure)
+}
+
+fn row(body: &DataRowBody) -> io::Result<Row> {
+    let text = |range| String::from_utf8_lossy(&body.buffer()[range]).into_owned();
+    body.ranges().map(|range| Ok(range.map(text))).collect()
+}
+
+/// Reads the fields of an ErrorResponse or a NoticeResponse.
+fn report(fields: ErrorFields<'_>) -> Result<Error> {
+    let fields: Vec<(u8, String)> = fields
+        .map(|field| Ok((field.type_(), String::from_utf8_lossy(field.value_bytes()).into_owned())))
+        .collect()
+        .map_err(malformed)?;
+    let field = |tag| fields.iter().find(|field| field.0 == tag).map(|field| field.1.as_str());
+    let code = field(b'C').and_then(SqlState::parse).unwrap_or(SqlState::INTERNAL_ERROR);
+    let severity = match field(b'V').or(field(b'S')) {
+        Some("FATAL" | "PANIC") => Severity::Fatal,
+        Some("ERROR") => Severity::Error,
+        Some("WARNING") => Severity::Warning,
+        _ => Severity::Notice,
+    };
+    let error = Error::new(code, field(b'M').unwrap_or_default()).severity(severity);
+    let error = field(b'D').into_iter().fold(error, Error::detail);
+    let error = field(b'H').into_iter().fold(error, Error::hint);
+    Ok(field(b'P').and_then(|text| text.parse().ok()).into_iter().fold(error, Error::position))
+}
+
+fn connection_lost(cause: io::Error) -> Error {
+    let message = match cause.kind() {
+        io::ErrorKind::UnexpectedEof => "the server closed the connection".to_owned(),
+        io::ErrorKind::WouldBlock => "the server did not answer in time".to_owned(),
+        _ => format!("the connection to the server was lost: {cause}"),
+    };
+    Error::new(SqlState::CONNECTION_FAILURE, message)
+}
+
+fn malformed(cause: io::Error) -> Error {
+    Error::new(SqlState::PROTOCOL_VIOLATION, format!("invalid protocol message: {cause}"))
+        .hint("Check that the port is that of a Wakeline or PostgreSQL server.")
+}

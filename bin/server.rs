@@ -1,0 +1,122 @@
+//! `wakeline init` and `wakeline start`.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+use wakeline_node::StartOptions;
+use wakeline_settings::{Config, ConnInfo};
+
+use crate::client::Client;
+use crate::failure::{Failure, Outcome, is_connection_error, note};
+
+/// How long a new standby waits for its upstream, which a script may have started just before.
+const UPSTREAM_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Args)]
+#[command(after_help = "\
+The new cluster has a superuser and a database, both named postgres. It trusts every
+connection, and listens on loopback only. `wakeline start` does all this by itself when its
+directory is empty, so you need `init` only to choose a segment size or edit settings first.")]
+pub struct InitArguments {
+    /// The data directory, which must be empty or absent
+    #[arg(short = 'D', long = "pgdata", value_name = "DIR", env = "PGDATA")]
+    directory: PathBuf,
+    /// The size of each log file: a power of two from 1 to 1024
+    #[arg(long, value_name = "MB", default_value_t = 16, value_parser = parse_segment_mb)]
+    wal_segsize: u32,
+}
+
+#[derive(Args)]
+#[command(after_help = "\
+Examples:
+  wakeline start -D primary -p 5433
+  wakeline start -D primary -p 5433 -c max_slot_wal_keep_size=10GB
+  wakeline start -D standby -p 5434 --follow 'host=localhost port=5433 user=postgres'
+
+A directory with a standby.signal file starts as a standby. SIGINT (Ctrl-C) and SIGTERM stop
+the server cleanly. SIGHUP makes it read its settings again.")]
+pub struct StartArguments {
+    /// The data directory. An empty or absent one is initialised, or filled by --follow
+    #[arg(short = 'D', long = "pgdata", value_name = "DIR", env = "PGDATA")]
+    directory: PathBuf,
+    /// The port to listen on [default: the port setting, 5432]
+    #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// Override a setting; may be repeated
+    #[arg(short = 'c', long = "set", value_name = "NAME=VALUE", value_parser = parse_override)]
+    overrides: Vec<(String, String)>,
+    /// Be a standby of this server, and take a base backup from it if DIR is empty
+    #[arg(long, value_name = "CONNINFO")]
+    follow: Option<String>,
+}
+
+pub fn init(arguments: InitArguments) -> Outcome {
+    wakeline_node::init(&arguments.directory, arguments.wal_segsize)?;
+    let directory = arguments.directory.display();
+    note(format_args!("Initialised \"{directory}\". Next: wakeline start -D '{directory}'"));
+    Ok(())
+}
+
+pub fn start(arguments: StartArguments) -> Outcome {
+    let StartArguments { directory, port, mut overrides, follow } = arguments;
+    overrides.extend(port.map(|port| ("port".to_owned(), port.to_string())));
+    let follow = follow.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
+    if let Some(upstream) = follow.as_ref().filter(|_| is_vacant(&directory)) {
+        // A mistyped setting should not cost a wait and a backup before it is noticed.
+        Config::load(&directory, &overrides)?;
+        await_upstream(upstream)?;
+    }
+    let mut bar = BackupProgress::default();
+    let options = StartOptions { directory, overrides, follow };
+    Ok(wakeline_node::run(options, &mut |done, total| bar.show(done, total))?)
+}
+
+fn is_vacant(directory: &Path) -> bool {
+    match directory.read_dir() {
+        Ok(mut entries) => entries.next().is_none(),
+        Err(cause) => cause.kind() == std::io::ErrorKind::NotFound,
+    }
+}
+
+/// Any answer will do. A refusal of this SQL session need not be a refusal of the backup.
+fn await_upstream(upstream: &ConnInfo) -> Outcome {
+    match Client::connect_patiently(upstream, UPSTREAM_PATIENCE) {
+        Err(error) if is_connection_error(&error) => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Drawn only during a base backup, and only on a terminal.
+#[derive(Default)]
+struct BackupProgress(Option<ProgressBar>);
+
+impl BackupProgress {
+    fn show(&mut self, done_bytes: u64, total_bytes: u64) {
+        const TEMPLATE: &str = "base backup {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+        let bar = self.0.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
+            ProgressBar::new(total_bytes).with_style(style)
+        });
+        if bar.is_finished() {
+            return;
+        }
+        bar.set_length(total_bytes);
+        bar.set_position(done_bytes);
+        if done_bytes >= total_bytes {
+            // The server's log follows, and must begin on a clean line.
+            bar.finish_and_clear();
+        }
+    }
+}
+
+fn parse_segment_mb(text: &str) -> Result<u32, &'static str> {
+    let valid = |megabytes: &u32| megabytes.is_power_of_two() && *megabytes <= 1024;
+    text.parse().ok().filter(valid).ok_or("give a power of two from 1 to 1024, without a unit")
+}
+
+fn parse_override(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as in wal_keep_size=1GB")?;
+    Ok((name.trim().to_owned(), value.trim().to_owned()))
+}

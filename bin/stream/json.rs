@@ -1,0 +1,122 @@
+//! The lines that `wakeline stream` prints, as `docs/cli.md` describes them.
+//!
+//! They are written piece by piece, which keeps columns in their order and numbers exact, and
+//! builds nothing for each row.
+
+use std::io::{Result, Write};
+
+use jiff::Timestamp;
+use wakeline_proto::value::Kind;
+use wakeline_proto::{Begin, Column, Row, RowChange, Table};
+use wakeline_types::Lsn;
+
+const TIMESTAMPTZ_OID: u32 = 1184;
+
+/// A `begin` or a `commit` line.
+pub fn boundary(out: &mut impl Write, op: &str, transaction: &Begin) -> Result<()> {
+    let (xid, lsn) = (transaction.xid, Lsn(transaction.commit_position));
+    write!(out, r#"{{"op":"{op}","xid":{xid},"lsn":"{lsn}","time":"#)?;
+    match Timestamp::from_microsecond(transaction.commit_time_unix_micros) {
+        Ok(time) => writeln!(out, r#""{time:.6}"}}"#),
+        Err(_) => writeln!(out, "null}}"),
+    }
+}
+
+pub fn change(out: &mut impl Write, op: &str, table: &Table, change: &RowChange) -> Result<()> {
+    write!(out, r#"{{"op":"{op}","#)?;
+    table_name(out, table)?;
+    if let Some(old) = &change.old {
+        out.write_all(br#","old":"#)?;
+        // The other columns arrive as nulls, which would pass for their values.
+        row(out, table, old, |column| column.identity)?;
+    }
+    if let Some(new) = &change.new {
+        out.write_all(br#","new":"#)?;
+        row(out, table, new, |_| true)?;
+    }
+    out.write_all(b"}\n")
+}
+
+pub fn truncate(out: &mut impl Write, tables: &[&Table], restart_identity: bool) -> Result<()> {
+    out.write_all(br#"{"op":"truncate","tables":["#)?;
+    for (index, table) in tables.iter().enumerate() {
+        out.write_all(if index == 0 { b"{" } else { b",{" })?;
+        table_name(out, table)?;
+        out.write_all(b"}")?;
+    }
+    writeln!(out, r#"],"restart_identity":{restart_identity}}}"#)
+}
+
+fn table_name(out: &mut impl Write, table: &Table) -> Result<()> {
+    out.write_all(br#""schema":"#)?;
+    string(out, &table.schema)?;
+    out.write_all(br#","table":"#)?;
+    string(out, &table.name)
+}
+
+fn row(out: &mut impl Write, table: &Table, row: &Row, wanted: fn(&Column) -> bool) -> Result<()> {
+    let fields = table.columns.iter().zip(&row.values).filter(|(column, _)| wanted(column));
+    out.write_all(b"{")?;
+    for (index, (column, field)) in fields.enumerate() {
+        out.write_all(if index == 0 { b"" } else { b"," })?;
+        string(out, &column.name)?;
+        out.write_all(b":")?;
+        value(out, column, field.kind.as_ref())?;
+    }
+    out.write_all(b"}")
+}
+
+fn value(out: &mut impl Write, column: &Column, value: Option<&Kind>) -> Result<()> {
+    match value {
+        None => out.write_all(b"null"),
+        Some(Kind::Bool(flag)) => write!(out, "{flag}"),
+        Some(Kind::Integer(integer)) => write!(out, "{integer}"),
+        Some(Kind::Numeric(digits)) if is_decimal(digits) => out.write_all(digits.as_bytes()),
+        Some(Kind::Text(text)) if column.type_oid == TIMESTAMPTZ_OID => {
+            match text.parse::<Timestamp>() {
+                Ok(time) => write!(out, "\"{time}\""),
+                // RFC 3339 has no infinity, no BC and no year after 9999.
+                Err(_) => string(out, text),
+            }
+        }
+        Some(Kind::Text(text) | Kind::Numeric(text)) => string(out, text),
+        Some(Kind::Bytes(bytes)) => {
+            let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
+            out.write_all(br#""\\x"#)?;
+            bytes
+                .iter()
+                .try_for_each(|byte| out.write_all(&[digit(byte >> 4), digit(byte & 15)]))?;
+            out.write_all(b"\"")
+        }
+    }
+}
+
+fn is_decimal(text: &str) -> bool {
+    let mut parts = text.strip_prefix('-').unwrap_or(text).splitn(2, '.');
+    parts.all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+fn string(out: &mut impl Write, text: &str) -> Result<()> {
+    Ok(serde_json::to_writer(out, text)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_json_or_rfc_3339_cannot_hold_stays_text() {
+        let column = Column { type_oid: TIMESTAMPTZ_OID, ..Column::default() };
+        for (kind, expected) in [
+            (Kind::Numeric("-0.10".into()), "-0.10"),
+            (Kind::Numeric("-Infinity".into()), r#""-Infinity""#),
+            (Kind::Text("2024-02-29 11:00:00+00".into()), r#""2024-02-29T11:00:00Z""#),
+            (Kind::Text("0044-03-15 00:00:00+00 BC".into()), r#""0044-03-15 00:00:00+00 BC""#),
+            (Kind::Text("10000-01-01 00:00:00+00".into()), r#""10000-01-01 00:00:00+00""#),
+        ] {
+            let mut out = Vec::new();
+            value(&mut out, &column, Some(&kind)).unwrap();
+            assert_eq!(String::from_utf8(out).unwrap(), expected);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The flags that say which server a client talks to.
+
+use clap::Args;
+use wakeline_settings::ConnInfo;
+use wakeline_types::Result;
+
+#[derive(Args)]
+#[command(next_help_heading = "Connection")]
+pub struct Target {
+    /// A database's name, a connection string ('host=localhost port=5433') or a postgresql:// URL
+    #[arg(short, long, value_name = "CONNINFO")]
+    dbname: Option<String>,
+    /// The server's host [default: $PGHOST, or localhost]
+    #[arg(short, long)]
+    host: Option<String>,
+    /// The server's port [default: $PGPORT, or 5432]
+    #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
+    port: Option<u16>,
+    /// The user to connect as [default: $PGUSER, or postgres]
+    #[arg(short = 'U', long)]
+    username: Option<String>,
+}
+
+impl Target {
+    /// A connection string wins over the flags, as in psql, and they win over the environment.
+    pub fn resolve(&self, application_name: &str) -> Result<ConnInfo> {
+        let mut info = ConnInfo::parse_or_database(self.dbname.as_deref().unwrap_or_default())?;
+        let port = self.port.map(|port| port.to_string());
+        for (key, value) in [
+            ("host", self.host.as_deref()),
+            ("port", port.as_deref()),
+            ("user", self.username.as_deref()),
+            ("fallback_application_name", Some(application_name)),
+        ] {
+            if let (None, Some(value)) = (info.get(key), value) {
+                info.set(key, value)?;
+            }
+        }
+        info.with_environment()
+    }
+}
