@@ -228,7 +228,7 @@ impl Host for Node {
             slot_name: status.slot,
             sender_host: status.upstream.host().to_owned(),
             sender_port: status.upstream.port(),
-            conninfo: status.upstream.to_string(),
+            conninfo: status.upstream.without_secrets().to_string(),
         })
     }
 }
