@@ -306,7 +306,8 @@ fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<G
             }
             (None, ExprKind::Column(place)) => {
                 let message = format!(
-                    "column \"{}\" must appear in the GROUP BY clause or be used in an aggregate function",
+                    "column \"{}\" must appear in the GROUP BY clause \
+                     or be used in an aggregate function",
                     scope.describe(*place)
                 );
                 return Err(Error::new(SqlState::GROUPING_ERROR, message));

@@ -1,7 +1,8 @@
 //! Running plans.
 //!
 //! Rows are pulled one at a time. An operator owns its state and borrows the session only for the
-//! length of a call, so a query can be left between any two rows and taken up again.
+//! length of a call, so a query can be left between any two rows and taken up again within its
+//! statement.
 //!
 //! Only sorting, grouping and `DISTINCT` keep rows, each within a [`Budget`]. The operators that
 //! make rows out of nothing check for interrupts, and so all loops do.

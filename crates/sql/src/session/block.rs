@@ -68,7 +68,8 @@ impl Block {
             }
             (_, Statement::Transaction(Commit { .. } | Rollback { .. } | RollbackTo(_))) => {}
             (State::Failed(_), _) => {
-                let message = "current transaction is aborted, commands ignored until end of transaction block";
+                let message = "current transaction is aborted, \
+                               commands ignored until end of transaction block";
                 return Err(Error::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
             }
             _ => {}

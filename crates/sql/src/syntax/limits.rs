@@ -63,11 +63,14 @@ pub fn check_tokens(text: &str) -> Result<()> {
     let (mut level, mut enclosing) = (Level::default(), Vec::new());
     // The weight of the enclosing levels, and of routine bodies, which hold whole statements.
     let mut above = 0;
-    let (mut offset, mut count) = (0, 0);
+    let (mut offset, mut count, mut previous) = (0, 0, [TokenKind::Eof; 2]);
     for token in tokenize(text) {
         let word = &text[offset..offset + token.len as usize];
         offset += word.len();
         let is_among = |words: &[&str]| words.iter().any(|each| each.eq_ignore_ascii_case(word));
+        if extends_suffixes(previous, token.kind) {
+            level.operators += NESTING_WEIGHT;
+        }
         match token.kind {
             TokenKind::Whitespace => continue,
             TokenKind::Semi if enclosing.is_empty() => level = Level::default(),
@@ -106,6 +109,7 @@ pub fn check_tokens(text: &str) -> Result<()> {
         if above + level.weight() > WEIGHT_MAX {
             return Err(too_complex());
         }
+        previous = [previous[1], token.kind];
         count += 1;
         if count > TOKENS_MAX {
             let message = format!("a query can have at most {TOKENS_MAX} tokens");
@@ -114,6 +118,16 @@ pub fn check_tokens(text: &str) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether `next` lengthens a chain such as `a.b.c` or `f()()`. The parser's checks take time that
+/// is quadratic in those.
+fn extends_suffixes(previous: [TokenKind; 2], next: TokenKind) -> bool {
+    use TokenKind::{CloseBracket, CloseParen, Dot, OpenBracket, OpenParen};
+    matches!(
+        (previous, next),
+        ([_, CloseParen | CloseBracket], Dot | OpenParen | OpenBracket) | ([Dot, _], Dot)
+    )
 }
 
 pub fn too_complex() -> Error {

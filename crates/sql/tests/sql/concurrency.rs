@@ -12,7 +12,8 @@ fn while_waiting(node: &Node, query: &str, meanwhile: impl FnOnce(&str)) -> Stri
         let waiter = scope.spawn(|| node.connect().ask(query));
         let mut watcher = node.connect();
         let waiting = "SELECT pid FROM pg_stat_activity
-                       WHERE backend_type = 'client backend' AND wait_event_type IN ('Lock', 'Timeout')";
+                       WHERE backend_type = 'client backend'
+                       AND wait_event_type IN ('Lock', 'Timeout')";
         let pid = loop {
             match watcher.ask(waiting) {
                 nobody if nobody.is_empty() => {

@@ -156,6 +156,7 @@ fn mangled_statements_cause_no_panic_and_no_internal_error() {
         client.run("ROLLBACK");
         if rng.u8(..6) == 0 {
             client.ask(&original.concat());
+            client.run("ROLLBACK");
         }
     }
 }
