@@ -156,9 +156,6 @@ settings! {
     default_transaction_read_only: bool = "off", User + REPORTED, Switch;
     /// The least important messages that the client is sent.
     client_min_messages: MessageLevel = "notice", User, Choice;
-    /// Above 0, floating-point numbers are shown exactly; otherwise with this many digits more
-    /// than their type guarantees.
-    extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
 
     // Settings that clients and tools send, of which we support one value or which change nothing
 
@@ -180,6 +177,8 @@ settings! {
         "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
     /// How long a session may be idle. Only the default, no limit, is supported.
     idle_session_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
+    /// Changes nothing, as there are no floating-point types.
+    extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
     /// Changes nothing, as there are no row security policies.
     row_security: bool = "on", User, Switch;
     /// Changes nothing, as every scan begins at the table's beginning.

@@ -1,0 +1,21 @@
+//! Tests of the `wakeline` program as its users meet it: real processes, on loopback ports, in
+//! temporary directories.
+//!
+//! Each test tells one story, and waits for conditions, never for a guessed time. A test that fails
+//! prints the logs of its processes. Those in `stock_tools` need PostgreSQL 18, so `cargo test`
+//! lists them as ignored and `tests/run` runs them.
+
+mod backup;
+mod bad_input;
+mod conflicts;
+mod controls;
+mod feedback;
+mod protocol;
+mod quickstart;
+mod recovery;
+mod retention;
+mod settings;
+mod sql_command;
+mod stock_tools;
+mod stream_command;
+mod support;

@@ -1,0 +1,180 @@
+//! `wakeline stream`.
+
+use std::io::{BufRead, BufReader};
+
+use serde_json::Value;
+
+use crate::support::*;
+
+const SLOT: &[&str] = &["--slot", "feed", "--create-slot"];
+
+/// Returns once the slot exists.
+fn start_stream(node: &Node) -> Process {
+    let mut stream = Process::spawn(&mut node.client("stream", SLOT));
+    stream.wait_for_stderr("Streaming");
+    stream
+}
+
+/// Runs a stream to the present end of the log, and returns what it printed.
+fn drain(primary: &Node) -> String {
+    let end = primary.end_of_log().to_string();
+    Process::spawn(primary.client("stream", SLOT).args(["--endpos", &end])).succeeds()
+}
+
+/// Each line's `op`, or for an insert the new row's id.
+fn outline(output: &str) -> String {
+    let word = |line: Value| match line["op"].as_str().unwrap() {
+        "insert" => line["new"]["id"].to_string(),
+        op => op.to_owned(),
+    };
+    let words: Vec<_> = output.lines().map(|line| word(line.parse().unwrap())).collect();
+    words.join(" ")
+}
+
+fn insert_many(node: &Node, rows: u32) {
+    node.sql(&format!(
+        "INSERT INTO notes SELECT g, repeat('x', 1000) FROM generate_series(1, {rows}) g"
+    ));
+}
+
+#[test]
+fn values_keep_their_types_and_every_digit() {
+    let primary = Node::primary();
+    primary.sql(
+        "CREATE TABLE kinds (id bigint PRIMARY KEY, flag bool, amount numeric, label text, \
+         raw bytea, at timestamptz)",
+    );
+    assert_eq!(drain(&primary), "");
+    primary.sql(
+        r#"INSERT INTO kinds VALUES (9223372036854775807, true, 123456789012345678901234567890.10,
+           E'"é"\n', '\x00ff', '2024-02-29 12:00:00.5+01');
+           UPDATE kinds SET id = 2, flag = NULL, amount = -1, label = '', raw = NULL, at = NULL;
+           DELETE FROM kinds; TRUNCATE kinds"#,
+    );
+    let output = drain(&primary);
+    assert_eq!(outline(&output), "begin 9223372036854775807 update delete truncate commit");
+    for wanted in [
+        r#""flag":true,"amount":123456789012345678901234567890.10,"label":"\"é\"\n","#,
+        r#""raw":"\\x00ff","at":"2024-02-29T11:00:00.5Z"}"#,
+        r#""old":{"id":9223372036854775807},"new":{"id":2,"flag":null,"amount":-1,"label":"","#,
+        r#""table":"kinds","old":{"id":2}}"#,
+        r#""tables":[{"schema":"public","table":"kinds"}]"#,
+    ] {
+        assert_contains(&output, wanted);
+    }
+}
+
+#[test]
+fn an_end_position_splits_the_stream_between_runs() {
+    let primary = Node::primary();
+    drain(&primary);
+    primary.insert(1, "a");
+    let middle = primary.end_of_log().to_string();
+    primary.insert(2, "b");
+    let first =
+        Process::spawn(primary.client("stream", SLOT).args(["--endpos", &middle])).succeeds();
+    assert_eq!(outline(&first), "begin 1 commit");
+    assert_eq!(outline(&drain(&primary)), "begin 2 commit");
+    assert_eq!(drain(&primary), "");
+}
+
+#[test]
+fn a_signal_ends_it_after_a_last_acknowledgement() {
+    let primary = Node::primary();
+    let mut stream = start_stream(&primary);
+    primary.insert(1, "a");
+    stream.wait_for_stdout("commit");
+    stream.signal(Signal::TERM);
+    stream.succeeds();
+    primary.insert(2, "b");
+    assert_eq!(outline(&drain(&primary)), "begin 2 commit");
+}
+
+#[test]
+fn it_outlives_crashes_of_its_server_without_a_gap_or_a_repeat() {
+    let primary = Node::primary();
+    let mut standby = primary.standby();
+    let mut stream = start_stream(&standby);
+    for id in 1..=3 {
+        primary.insert(id, "a");
+        stream.wait_for_stdout(&format!("\"id\":{id}"));
+        standby.kill();
+        standby.start();
+    }
+    primary.insert(4, "a");
+    wait_until("the last commit", || stream.stdout().matches("\"commit\"").count() >= 4);
+    assert_eq!(
+        outline(&stream.stdout()),
+        "begin 1 commit begin 2 commit begin 3 commit begin 4 commit"
+    );
+}
+
+#[test]
+fn a_crash_in_the_middle_of_a_transaction_repeats_none_of_its_lines() {
+    const ROWS: u32 = 30_000;
+    let mut primary = Node::primary();
+    drain(&primary);
+    insert_many(&primary, ROWS);
+    let end = primary.end_of_log().to_string();
+    let (mut stream, pipe) =
+        Process::spawn_piped(primary.client("stream", SLOT).args(["--endpos", &end]));
+    let mut lines = BufReader::new(pipe).lines().map(Result::unwrap);
+    // The rest is far more than pipes and sockets hold, so the server dies before it is all sent.
+    let mut output: Vec<_> = lines.by_ref().take(100).collect();
+    primary.kill();
+    primary.start();
+    output.extend(lines);
+    stream.succeeds();
+    let ids: Vec<_> = (1..=ROWS).map(|id| id.to_string()).collect();
+    assert!(outline(&output.join("\n")) == format!("begin {} commit", ids.join(" ")));
+}
+
+#[test]
+fn what_could_not_be_written_is_not_acknowledged() {
+    let primary = Node::primary();
+    let (mut stream, pipe) = Process::spawn_piped(&mut primary.client("stream", SLOT));
+    stream.wait_for_stderr("Streaming");
+    drop(pipe);
+    primary.insert(1, "a");
+    stream.fails_with(141);
+    assert_eq!(outline(&drain(&primary)), "begin 1 commit");
+}
+
+#[test]
+fn a_signal_ends_it_even_when_nobody_reads_its_output() {
+    let primary = Node::primary();
+    let (mut stream, pipe) = Process::spawn_piped(&mut primary.client("stream", SLOT));
+    stream.wait_for_stderr("Streaming");
+    insert_many(&primary, 2000);
+    let mut pipe = BufReader::new(pipe);
+    pipe.read_line(&mut String::new()).unwrap();
+    stream.signal(Signal::TERM);
+    stream.wait();
+    assert_eq!(drain(&primary).lines().count(), 2002);
+}
+
+#[test]
+fn a_slot_that_vanished_is_an_error_and_is_not_made_again() {
+    let mut primary = Node::primary();
+    let mut stream = start_stream(&primary);
+    stream.signal(Signal::STOP);
+    primary.kill();
+    primary.start();
+    primary.sql("SELECT pg_drop_replication_slot('feed')");
+    stream.signal(Signal::CONT);
+    assert_contains(&stream.fails_with(1), "42704");
+    assert_eq!(primary.slot("feed", "count(*)"), "0");
+}
+
+#[test]
+fn errors_that_waiting_cannot_mend_end_it() {
+    let primary = Node::primary();
+    let elsewhere = format!("{} dbname=absent", primary.port.conninfo());
+    for (mut command, code) in [
+        (primary.client("stream", &["--slot", "absent"]), "42704"),
+        (primary.client("stream", &["--slot", "Bad Name", "--create-slot"]), "42602"),
+        (wakeline(&["stream", "-d", &elsewhere, "--slot", "s", "--create-slot"]), "3D000"),
+    ] {
+        assert_contains(&Process::spawn(&mut command).fails_with(1), code);
+    }
+}
