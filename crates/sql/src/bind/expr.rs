@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use wakeline_expr::{
     AGGREGATES, Aggregate, Argument, Coercion, Comparison, Expr, ExprKind, ExternalId, FUNCTIONS,
-    Function, PureFunction, Signature, resolve, resolve_operator, unify,
+    Function, PureFunction, Signature, can_cast, resolve, resolve_operator, unify,
 };
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
@@ -374,9 +374,14 @@ fn number(text: &str, style: &Style) -> Result<Expr> {
 }
 
 fn null_if(value: Expr, excluded: Expr, style: &Style) -> Result<Expr> {
-    let value = match value.ty {
-        Type::Unknown => value.cast(excluded.ty, Coercion::Implicit, style)?.settled(),
-        _ => value,
+    // The result is the value as it was converted for the comparison. Integers need no converting.
+    let converts = value.ty != Type::Text
+        && !(value.ty.is_integer() && excluded.ty.is_integer())
+        && can_cast(value.ty, excluded.ty, Coercion::Implicit);
+    let value = if converts {
+        value.cast(excluded.ty, Coercion::Implicit, style)?.settled()
+    } else {
+        value
     };
     value.shared(|subject| {
         let equal = subject.clone().compare(Comparison::Equal, excluded, style)?;

@@ -11,7 +11,7 @@ use wakeline_value::Type;
 use super::parts::{
     Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
 };
-use super::{expr, misplaced, syntax_error};
+use super::{between, expr, misplaced, syntax_error};
 use crate::ast::{
     AlterAction, ColumnDefinition, CreateTable, DefaultExpr, Name, PrimaryKey, Statement,
 };
@@ -86,7 +86,7 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
 }
 
 fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {
-    Ok(DefaultExpr { expr: expr::lower(node)?, text: node.to_string() })
+    Ok(DefaultExpr { expr: expr::lower(node)?, text: between::source_text(node) })
 }
 
 /// Any other constraint is refused here.

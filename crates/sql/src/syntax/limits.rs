@@ -6,6 +6,9 @@
 use squawk_lexer::{TokenKind, tokenize};
 use wakeline_types::{Error, Result, SqlState};
 
+use super::syntax_error_near;
+use crate::ast::Location;
+
 /// The syntax tree takes a few hundred bytes for each.
 const TOKENS_MAX: usize = 2_000_000;
 
@@ -73,6 +76,10 @@ pub fn check_tokens(text: &str) -> Result<()> {
         }
         match token.kind {
             TokenKind::Whitespace => continue,
+            TokenKind::Backtick => {
+                let error = syntax_error_near(word, Location((offset - word.len()) as u32));
+                return Err(error.hint("Quote a name with double quotes."));
+            }
             TokenKind::Semi if enclosing.is_empty() => level = Level::default(),
             TokenKind::Comma => {
                 level.earlier = level.earlier.max(level.operators + level.inner);

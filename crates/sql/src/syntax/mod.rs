@@ -4,6 +4,7 @@
 //! we do not do (0A000). Its tree is read through [`parts::Parts`], which refuses by name whatever
 //! no lowering function took.
 
+mod between;
 mod command;
 mod definition;
 mod expr;
@@ -46,6 +47,12 @@ pub fn parse_relation_name(text: &str) -> Result<QualifiedName> {
 
 fn syntax_tree(text: &str) -> Result<SyntaxNode> {
     limits::check_tokens(text)?;
+    parse_checked(text).or_else(|error| {
+        between::disguise_not(text).map_or(Err(error), |text| parse_checked(&text))
+    })
+}
+
+fn parse_checked(text: &str) -> Result<SyntaxNode> {
     let parse = SourceFile::parse(text);
     let file = parse.syntax_node();
     // Asking for errors would parse these statements' bodies, whose depth nobody has checked.

@@ -10,6 +10,7 @@ use squawk_syntax::SyntaxKind::{self, *};
 use squawk_syntax::{SyntaxElement, SyntaxNode};
 use wakeline_types::{Error, Result};
 
+use super::between::{DISGUISED_NOT, pieces};
 use super::expr::{self, Tree};
 use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
 use super::parts::{list, only, refuse, refuse_as, words};
@@ -43,14 +44,15 @@ pub fn is_run(node: &SyntaxNode) -> bool {
 }
 
 pub fn lower(node: &SyntaxNode) -> Result<Tree> {
-    let mut run = Run { items: flatten(node).into_iter().peekable(), whole: node, depth: 0 };
+    let items: Vec<_> = pieces(node).flat_map(flatten).collect();
+    let mut run = Run { items: items.into_iter().peekable(), whole: node, depth: 0 };
     let tree = run.above(Precedence::Lowest)?;
     run.items.next().map_or(Ok(tree), |extra| Err(unexpected(&extra)))
 }
 
 /// The operands and operators under `node`, left to right.
-fn flatten(node: &SyntaxNode) -> Vec<SyntaxElement> {
-    let (mut items, mut pending) = (Vec::new(), vec![SyntaxElement::from(node.clone())]);
+fn flatten(node: SyntaxNode) -> Vec<SyntaxElement> {
+    let (mut items, mut pending) = (Vec::new(), vec![SyntaxElement::from(node)]);
     while let Some(item) = pending.pop() {
         match item.as_node().filter(|node| is_run(node)) {
             Some(run) => {
@@ -136,16 +138,22 @@ impl Run<'_> {
             return Err(too_complex());
         }
         let mut tree = self.prefixed()?;
-        let mut previous = Precedence::Lowest;
+        // Tests that end in an operand cannot be chained with others of their precedence.
+        let mut unchainable = None;
         while let Some(binds) = self.items.peek().map(precedence).transpose()?
             && binds > floor
         {
             let operator = self.item()?;
-            if binds == previous && binds == Precedence::Comparison {
+            if unchainable == Some(binds) {
                 return Err(unexpected(&operator));
             }
             tree = self.apply(tree, &operator, binds)?;
-            previous = binds;
+            unchainable = match (binds, operator.kind()) {
+                (_, IN_KW | NOT_IN) => None,
+                (Precedence::Comparison | Precedence::Pattern, _)
+                | (_, IS_DISTINCT_FROM | IS_NOT_DISTINCT_FROM) => Some(binds),
+                _ => None,
+            };
         }
         self.depth -= 1;
         Ok(tree)
@@ -154,8 +162,10 @@ impl Run<'_> {
     fn prefixed(&mut self) -> Result<Tree> {
         let item = self.item()?;
         let at = start(&item);
+        if item.kind() == NOT_KW || item.kind() == CUSTOM_OP && item.to_string() == DISGUISED_NOT {
+            return self.above(Precedence::Not)?.negated_if(true, at);
+        }
         let binds = match (item.kind(), item.as_node()) {
-            (NOT_KW, _) => return self.above(Precedence::Not)?.negated_if(true, at),
             (PLUS | MINUS, _) => Precedence::Sign,
             (CUSTOM_OP | OPERATOR_CALL, _) => Precedence::Other,
             (_, Some(operand)) => return expr::tree(operand),

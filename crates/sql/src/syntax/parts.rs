@@ -7,6 +7,7 @@ use squawk_syntax::{SyntaxElement, SyntaxNode};
 use wakeline_types::{Error, Result};
 use wakeline_value::truncate_name;
 
+use super::between::continues_previous;
 use super::{misplaced, syntax_error};
 use crate::ast::{Location, Name, QualifiedName};
 
@@ -28,7 +29,13 @@ pub fn open<T>(
             && !matches!(kind, L_PAREN | R_PAREN | COMMA | SEMICOLON | DOT)
             && !noise.contains(&kind)
     };
-    let left = node.children_with_tokens().filter(|child| matters(child.kind())).collect();
+    // Such a node is lowered with the expression that it continues.
+    let stands_alone = |child: &SyntaxElement| !child.as_node().is_some_and(continues_previous);
+    let left = node
+        .children_with_tokens()
+        .filter(|child| matters(child.kind()))
+        .filter(stands_alone)
+        .collect();
     let mut parts = Parts { node, left };
     let lowered = lower(&mut parts)?;
     parts.left.front().map_or(Ok(lowered), |part| Err(refuse(part)))

@@ -17,6 +17,7 @@ const SHAPES: &[[&str; 4]] = &[
     ["SELECT ", "", "a", "::text::int"],
     ["SELECT ", "", "a", " IS NOT NULL"],
     ["SELECT ", "", "a = 1", " OR a = 2"],
+    ["SELECT ", "", "a = 1", " OR a BETWEEN 2 AND 3"],
     ["SELECT ", "", "(a = 1)", " NOT IN (a = 1, true)"],
     ["SELECT ", "(", "a = 1", ") NOT BETWEEN false AND true"],
     ["SELECT ", "CASE WHEN a = 1 THEN ", "a", " END"],

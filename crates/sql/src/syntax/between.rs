@@ -1,0 +1,62 @@
+//! Making up for two faults in how the parser reads `BETWEEN`.
+//!
+//! - After a `::` cast, it starts a new sibling node instead of wrapping the operand. That node
+//!   [continues](continues_previous) the expression before it.
+//! - Its upper bound runs on past `OR`, and cannot then have a prefix `NOT`. A query that fails to
+//!   parse is tried again with each `NOT` after an `OR` [disguised](disguise_not) as an operator.
+
+use squawk_lexer::{TokenKind, tokenize};
+use squawk_syntax::SyntaxKind::*;
+use squawk_syntax::{SyntaxElement, SyntaxNode};
+
+use super::operators::is_run;
+
+/// An operator that no query may contain.
+pub const DISGUISED_NOT: &str = "`";
+
+pub fn continues_previous(node: &SyntaxNode) -> bool {
+    let begins_with_between = || {
+        let parent = node.first_token().and_then(|token| token.parent());
+        parent.is_some_and(|parent| parent.kind() == BETWEEN_EXPR)
+    };
+    is_run(node) && node.prev_sibling().as_ref().is_some_and(is_run) && begins_with_between()
+}
+
+/// The nodes that make up the expression which begins with `first`.
+pub fn pieces(first: &SyntaxNode) -> impl Iterator<Item = SyntaxNode> {
+    std::iter::successors(Some(first.clone()), |piece| {
+        piece.next_sibling().filter(continues_previous)
+    })
+}
+
+/// The expression which begins with `first`, as text that reads back the same.
+pub fn source_text(first: &SyntaxNode) -> String {
+    let text = |piece: SyntaxNode| {
+        let tokens = piece.descendants_with_tokens().filter_map(SyntaxElement::into_token);
+        let undisguised = tokens.map(|token| match token.text() {
+            DISGUISED_NOT => "NOT".to_owned(),
+            text => text.to_owned(),
+        });
+        undisguised.collect::<String>()
+    };
+    pieces(first).map(text).collect::<Vec<_>>().join(" ")
+}
+
+/// The text with every offset unchanged, or nothing if it has no `OR NOT`.
+pub fn disguise_not(text: &str) -> Option<String> {
+    let (mut disguised, mut after_or) = (String::with_capacity(text.len()), false);
+    for token in tokenize(text) {
+        let word = &text[disguised.len()..][..token.len as usize];
+        match after_or && word.eq_ignore_ascii_case("not") {
+            true => disguised.extend([" ", DISGUISED_NOT, " "]),
+            false => disguised.push_str(word),
+        }
+        if !matches!(
+            token.kind,
+            TokenKind::Whitespace | TokenKind::LineComment | TokenKind::BlockComment { .. }
+        ) {
+            after_or = word.eq_ignore_ascii_case("or");
+        }
+    }
+    (disguised != text).then_some(disguised)
+}
