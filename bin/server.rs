@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use wakeline_node::StartOptions;
+use wakeline_node::{Exit, StartOptions};
 use wakeline_settings::{Config, ConnInfo};
 
 use crate::client::Client;
@@ -69,8 +69,29 @@ pub fn start(arguments: StartArguments) -> Outcome {
         await_upstream(upstream)?;
     }
     let mut bar = BackupProgress::default();
-    let options = StartOptions { directory, overrides, follow };
-    Ok(wakeline_node::run(options, &mut |done, total| bar.show(done, total))?)
+    let options =
+        StartOptions { directory: directory.clone(), overrides: overrides.clone(), follow };
+    match wakeline_node::run(options, &mut |done, total| bar.show(done, total))? {
+        Exit::Asked => Ok(()),
+        Exit::ToRejoin => Err(start_again(&directory, &overrides).into()),
+    }
+}
+
+/// Replaces this process with a new server, which keeps its process id. Returns only on failure.
+fn start_again(directory: &Path, overrides: &[(String, String)]) -> wakeline_types::Error {
+    use std::os::unix::process::CommandExt;
+    let program = std::env::current_exe()
+        .ok()
+        .filter(|path| path.exists())
+        .or_else(|| std::env::args_os().next().map(Into::into))
+        .unwrap_or_default();
+    let mut command = std::process::Command::new(&program);
+    command.arg("start").arg("-D").arg(directory);
+    command.args(
+        overrides.iter().flat_map(|(name, value)| ["-c".to_owned(), format!("{name}={value}")]),
+    );
+    wakeline_types::Error::io("run", &program, &command.exec())
+        .hint("Start the server again, and it will rejoin.")
 }
 
 fn is_vacant(directory: &Path) -> bool {

@@ -13,6 +13,7 @@ mod feedback;
 mod protocol;
 mod quickstart;
 mod recovery;
+mod rejoin;
 mod retention;
 mod settings;
 mod sql_command;

@@ -158,7 +158,7 @@ impl Consumer {
             }
         }
         let position = self.printer.resume();
-        let start = proto::StartChanges { client, database, slot, start: position.0 };
+        let start = proto::StartChanges { client, database, slot, start: position.0, resume: None };
         let (written, positions) = watch::channel(position);
         let (requests, outgoing) = mpsc::channel(1);
         tokio::spawn(send_requests(start, positions, requests));

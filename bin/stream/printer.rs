@@ -64,6 +64,9 @@ impl<W: Write> Printer<W> {
                         .map_err(Failure::output)?;
                     finished = self.advance(position);
                 }
+                Some(Kind::Warning(warning)) => {
+                    crate::failure::note(format_args!("WARNING: {warning}"))
+                }
                 Some(Kind::Heartbeat(heartbeat)) => {
                     reply_requested |= heartbeat.reply_requested;
                     self.check_not_skipped(position)?;

@@ -10,7 +10,8 @@ use tonic::metadata::MetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status as CallStatus};
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_timeline::History;
+use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId};
 
 tonic::include_proto!("wakeline.v1");
 
@@ -49,6 +50,20 @@ impl Client {
             user: target.user().to_owned(),
             application_name: target.application_name().unwrap_or(application).to_owned(),
         }
+    }
+}
+
+impl Lineage {
+    pub fn new(system: SystemId, history: &History) -> Lineage {
+        Lineage {
+            system_id: system.0,
+            timeline: history.timeline().0,
+            history: history.to_string(),
+        }
+    }
+
+    pub fn parse_history(&self) -> Result<History> {
+        History::parse(TimelineId(self.timeline), &self.history)
     }
 }
 

@@ -20,7 +20,7 @@ pub const LABEL_FILE: &str = "backup_label";
 
 const MAX_LABEL_BYTES: usize = 1024;
 
-/// The server's own directories. Slots are not copied: they belong to one node's consumers.
+/// The server's own directories. Local slots are not copied; failover slots are in the store.
 const DIRECTORIES: [&str; 4] =
     [wakeline_store::DIRECTORY, wakeline_wal::DIRECTORY, wakeline_slots::DIRECTORY, "pg_tblspc"];
 
@@ -41,6 +41,8 @@ pub struct Backup {
     backend: Arc<Backend>,
     options: BackupOptions,
     start: Lsn,
+    /// Where the log that failover slots need begins.
+    slots_need: Lsn,
     configuration: Configuration,
     /// Until it is sent. While it is open, the store cannot reuse the pages that it frees.
     base: Option<BaseCopy>,
@@ -61,12 +63,13 @@ impl Backup {
             return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
         }
         let configuration = Configuration::read(engine.directory(), &DIRECTORIES)?;
-        let BackupStart { redo, base, hold } = engine.start_backup(backend)?;
+        let BackupStart { redo, slots_need, base, hold } = engine.start_backup(backend)?;
         Ok(Backup {
             engine: engine.clone(),
             backend: backend.clone(),
             options,
             start: redo,
+            slots_need,
             configuration,
             base_bytes: base.size,
             base: Some(base),
@@ -80,8 +83,8 @@ impl Backup {
         self.start
     }
 
-    pub fn timeline(&self) -> TimelineId {
-        self.engine.wal().segments().timeline()
+    pub fn timeline_at(&self, position: Lsn) -> TimelineId {
+        self.engine.wal().segments().history().timeline_at(position)
     }
 
     /// The size of the archive, if no more log is written meanwhile.
@@ -131,8 +134,10 @@ impl Backup {
 
         let Contents { archive, manifest } = contents;
         archive.finish()?;
-        self.manifest =
-            self.options.manifest.map(|_| manifest.finish(self.timeline(), self.start, end));
+        self.manifest = self
+            .options
+            .manifest
+            .map(|_| manifest.finish(self.timeline_at(self.start), self.start, end));
         Ok(end)
     }
 
@@ -142,7 +147,7 @@ impl Backup {
     }
 
     fn label(&self) -> String {
-        let (start, timeline) = (self.start, self.timeline());
+        let (start, timeline) = (self.start, self.timeline_at(self.start));
         let file = self.engine.wal().segments().file_name(start);
         let role = if self.engine.in_recovery() { "standby" } else { "primary" };
         let label = self.options.label.replace(char::is_control, " ");
@@ -152,12 +157,16 @@ impl Backup {
         )
     }
 
-    /// The segments that the archive holds if the log ends at `end`.
+    /// The segments that the archive holds if the log ends at `end`. Those before the start are
+    /// for failover slots, and no client would stream them.
     fn segment_starts(&self, end: Lsn) -> impl Iterator<Item = Lsn> + use<> {
-        let (size, included) = (self.engine.wal().segments().size(), self.options.include_log);
-        let last_byte = end.back(1).max(self.start);
-        let starts = (size.round_down(self.start).0..=last_byte.0).step_by(size.bytes() as usize);
-        starts.map(Lsn).take_while(move |_| included)
+        let size = self.engine.wal().segments().size();
+        let past = if self.options.include_log {
+            end.max(self.start + 1)
+        } else {
+            size.round_down(self.start)
+        };
+        (size.round_down(self.slots_need).0..past.0).step_by(size.bytes() as usize).map(Lsn)
     }
 
     fn add_history(&self, archive: &mut ArchiveWriter<'_>) -> Result<()> {

@@ -7,6 +7,7 @@ use wakeline_engine::control;
 use wakeline_types::{IoContext, Result, disk};
 
 use crate::archive::MAX_PATH_BYTES;
+use crate::rejoin;
 
 /// Paths are relative to the data directory.
 #[derive(Default)]
@@ -21,7 +22,7 @@ impl Configuration {
     /// Every `*.conf` file under `root`, outside the directories named in `own`.
     pub fn read(root: &Path, own: &[&str]) -> Result<Configuration> {
         let mut names = disk::list_directory(root)?;
-        names.retain(|name| !own.contains(&name.as_str()));
+        names.retain(|name| !own.contains(&name.as_str()) && name != rejoin::LOST_DIRECTORY);
         let mut configuration = Configuration::default();
         configuration.gather(root, "", names)?;
         Ok(configuration)

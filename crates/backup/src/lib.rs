@@ -1,7 +1,8 @@
 //! Base backups: a running node's data directory as one tar archive, and the way back.
 //!
 //! A [`Backup`] streams the archive and describes it in a manifest that `pg_verifybackup` reads.
-//! [`unpack`] and [`finish`] turn an archive into a data directory.
+//! [`unpack`] and [`finish`] turn an archive into a data directory. [`rejoin`] mends one whose log
+//! has parted from its upstream's.
 //!
 //! Invariants:
 //! - The store in an archive is one checkpoint, and the log from the backup's start to its end
@@ -16,6 +17,7 @@ mod archive;
 mod backup;
 mod configuration;
 mod manifest;
+pub mod rejoin;
 #[cfg(test)]
 mod tests;
 mod throttle;

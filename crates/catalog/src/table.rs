@@ -14,6 +14,8 @@ pub struct Table {
     pub name: String,
     /// Where the rows are. Truncating or rewriting the table gives it a new space.
     pub space: Oid,
+    /// Whether the rows were copied there from an earlier space, which older snapshots see instead.
+    pub rewritten: bool,
     pub columns: Vec<Column>,
     /// Rows are stored in this order. Without one, they get a hidden key.
     pub primary_key: Option<PrimaryKey>,

@@ -175,6 +175,7 @@ mod tests {
             database: DATABASE,
             name: name.into(),
             space: Oid(id),
+            rewritten: false,
             columns: Vec::new(),
             primary_key: None,
             replica_identity: Default::default(),

@@ -1,23 +1,33 @@
 //! Reads a slot's log, a bounded step at a time.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use wakeline_catalog::{Draft, Object, Table};
-use wakeline_engine::{Connection, Engine};
+use wakeline_engine::{Connection, SlotUse};
 use wakeline_slots::AcquiredSlot;
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
-use wakeline_wal::{Change, Changes, Commit, HEADER_BYTES, Header, Kind, Reader, Record};
+use wakeline_timeline::Fork;
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
+use wakeline_wal::{Commit, HEADER_BYTES, Header, Kind, Reader, Record};
 
 use crate::progress::Progress;
-use crate::{Consumer, Event, RowChange, Transaction};
+use crate::shapes::Shapes;
+use crate::{Consumer, Event, Transaction};
 
 /// Some clients acknowledge, and resume from, a byte past what they were sent. No record is this
 /// short, so the slack can hide none.
-const SLACK_BYTES: u64 = HEADER_BYTES as u64 - 1;
+pub const SLACK_BYTES: u64 = HEADER_BYTES as u64 - 1;
+
+/// What a slot is opened for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// A consumer's position, which may be from a lost branch, says where to start.
+    Stream,
+    Advance,
+    Peek,
+}
 
 pub struct Decoder {
-    slot: AcquiredSlot,
+    slot: SlotUse,
+    failover: bool,
+    /// The slot's timeline when it was opened.
+    timeline: TimelineId,
     plugin: String,
     reader: Reader,
     /// The start of the next record, or of the commit that is being sent.
@@ -41,9 +51,18 @@ struct Sending {
 impl Decoder {
     /// Takes a slot, to send the transactions that end after `start` and after its confirmed position.
     pub fn open(connection: &Connection, slot: &str, start: Lsn) -> Result<Decoder> {
+        Decoder::open_for(Purpose::Stream, connection, slot, start)
+    }
+
+    pub(crate) fn open_for(
+        purpose: Purpose,
+        connection: &Connection,
+        slot: &str,
+        start: Lsn,
+    ) -> Result<Decoder> {
         let (engine, slot) =
-            (connection.engine(), connection.engine().slots().acquire(slot, connection.backend())?);
-        let (state, database) = (slot.state()?, connection.require_logical_decoding()?);
+            (connection.engine(), connection.use_slot(slot, purpose != Purpose::Peek)?);
+        let (state, database) = (slot.slot().state()?, connection.require_logical_decoding()?);
         let refuse =
             |message: String| Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
         let (Some(logical), Some(restart), Some(catalog_xmin)) =
@@ -54,8 +73,13 @@ impl Decoder {
         if logical.database != database {
             return Err(refuse(format!(
                 "replication slot \"{}\" was not created in this database",
-                slot.name()
+                slot.slot().name()
             )));
+        }
+        let history = engine.wal().segments().history();
+        if let Some(fork) = history.end_of(logical.timeline).filter(|_| purpose == Purpose::Stream)
+        {
+            refuse_lost_branch(fork, logical.confirmed_flush, start)?;
         }
         let end = engine.wal().tip().end;
         if !engine.in_recovery() && start > end + SLACK_BYTES {
@@ -64,6 +88,8 @@ impl Decoder {
         }
         Ok(Decoder {
             slot,
+            failover: logical.failover,
+            timeline: logical.timeline,
             plugin: logical.plugin,
             reader: engine.wal().reader(),
             next: restart,
@@ -71,13 +97,7 @@ impl Decoder {
             confirmed: logical.confirmed_flush,
             last_own_commit: Lsn::ZERO,
             progress: Progress::new(restart, catalog_xmin),
-            shapes: Shapes {
-                engine: engine.clone(),
-                database,
-                as_of: catalog_xmin,
-                draft: Draft::default(),
-                tables: HashMap::new(),
-            },
+            shapes: Shapes::new(engine.clone(), database),
             sending: None,
         })
     }
@@ -88,7 +108,31 @@ impl Decoder {
     }
 
     pub fn slot(&self) -> &AcquiredSlot {
-        &self.slot
+        self.slot.slot()
+    }
+
+    pub fn is_failover(&self) -> bool {
+        self.failover
+    }
+
+    /// The newest timeline that the slot had been streamed from when it was opened.
+    pub fn first_timeline(&self) -> TimelineId {
+        self.timeline
+    }
+
+    /// Notes that positions on `timeline`, which comes after `fork`, are about to be sent.
+    /// Returns whether a crash or a failover would now keep that note.
+    pub fn enter_timeline(&mut self, fork: &Fork, timeline: TimelineId) -> Result<bool> {
+        let mut state = self.slot().state()?;
+        if let Some(logical) = state.logical.as_mut().filter(|logical| logical.timeline < timeline)
+        {
+            refuse_lost_branch(fork, self.confirmed, self.start)?;
+            logical.timeline = timeline;
+            self.slot.advance(|slot| slot.catch_up_with(&state))?;
+            self.slot().save()?;
+        }
+        let saved = self.slot().saved_state()?.and_then(|saved| saved.logical);
+        Ok(!self.failover || saved.is_some_and(|saved| saved.timeline >= timeline))
     }
 
     /// Every transaction that ends at or before this has been sent whole, or was not asked for.
@@ -123,7 +167,7 @@ impl Decoder {
             .progress
             .newest()
             .restart
-            .bytes_since(self.slot.state()?.restart_lsn.unwrap_or_default());
+            .bytes_since(self.slot().state()?.restart_lsn.unwrap_or_default());
         let quiet = self.last_own_commit <= self.confirmed && self.sending.is_none();
         if quiet && unheld >= self.shapes.engine.wal().segments().size().bytes() {
             self.release(true)
@@ -135,14 +179,14 @@ impl Decoder {
     fn release(&mut self, all_read: bool) -> Result<()> {
         let mark =
             if all_read { self.progress.newest() } else { self.progress.settle(self.confirmed) };
-        self.slot.confirm(self.confirmed, mark.restart, mark.catalog_xmin)
+        self.slot.advance(|slot| slot.confirm(self.confirmed, mark.restart, mark.catalog_xmin))
     }
 
     /// Deals with one record that ends by `limit`, or one chunk. Returns the bytes of log that it
     /// read, which are 0 only if there is no such record.
     pub fn step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
         // An invalid slot holds nothing, so whatever then went missing is only a symptom.
-        self.try_step(limit, consumer).map_err(|error| self.slot.state().err().unwrap_or(error))
+        self.try_step(limit, consumer).map_err(|error| self.slot().state().err().unwrap_or(error))
     }
 
     fn try_step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
@@ -218,95 +262,26 @@ impl Decoder {
     }
 }
 
-fn transaction(header: &Header, commit: &Commit) -> Transaction {
-    Transaction { xid: commit.xid, time: commit.time, end: header.end() }
-}
-
-/// The tables as they were at the change in hand.
-struct Shapes {
-    engine: Arc<Engine>,
-    database: Oid,
-    as_of: CommitNo,
-    draft: Draft,
-    /// By space.
-    tables: HashMap<Oid, Arc<Table>>,
-}
-
-impl Shapes {
-    fn begin(&mut self, commit: CommitNo) {
-        // Every change to this database's catalog passes through `send`, which empties the cache.
-        if !self.draft.is_empty() {
-            self.draft = Draft::default();
-        }
-        self.as_of = commit.previous();
-    }
-
-    fn lookup(
-        &self,
-        find: impl FnOnce(wakeline_catalog::View<'_>) -> Option<Arc<Table>>,
-    ) -> Result<Arc<Table>> {
-        find(self.engine.catalog().view(self.as_of, Some(&self.draft))).ok_or_else(|| {
-            Error::corrupt(format!(
-                "the catalog as of commit {} lacks a table that the log names",
-                self.as_of
-            ))
-        })
-    }
-
-    fn send(
-        &mut self,
-        transaction: &Transaction,
-        start: Lsn,
-        changes: &[u8],
-        consumer: &mut impl Consumer,
-    ) -> Result<()> {
-        let present = |old| Some(old).filter(|old: &&[u8]| !old.is_empty());
-        for change in Changes::new(start, changes) {
-            let (position, change) = change?;
-            let (space, row) = match change {
-                Change::Insert { space, row, .. } => (space, RowChange::Insert { new: row }),
-                Change::Update { space, identity, row, .. } => {
-                    (space, RowChange::Update { old: present(identity), new: row })
-                }
-                Change::Delete { space, identity, .. } => {
-                    (space, RowChange::Delete { old: present(identity) })
-                }
-                Change::Truncate { tables, restart_identity, cascade } => {
-                    let tables = tables
-                        .iter()
-                        .map(|id| self.lookup(|catalog| catalog.object(*id)?.into_table()));
-                    let tables = &tables.collect::<Result<Vec<_>>>()?;
-                    consumer.consume(
-                        transaction,
-                        position,
-                        Event::Truncate { tables, restart_identity, cascade },
-                    )?;
-                    continue;
-                }
-                Change::Define { object, definition, .. } => {
-                    self.edit(position, object, Some(Object::decode(definition)?));
-                    continue;
-                }
-                Change::Remove { object, .. } => {
-                    self.edit(position, object, None);
-                    continue;
-                }
-                Change::Rewrite { .. } | Change::Retire { .. } => continue,
-            };
-            let table = match self.tables.get(&space) {
-                Some(table) => table,
-                None => {
-                    let table = self.lookup(|catalog| catalog.table_in_space(space))?;
-                    &*self.tables.entry(space).or_insert(table)
-                }
-            };
-            consumer.consume(transaction, position, Event::Row(table, row))?;
-        }
+/// A slot that has sent nothing from beyond `fork` cannot have given its consumer a position there.
+fn refuse_lost_branch(fork: &Fork, confirmed: Lsn, start: Lsn) -> Result<()> {
+    if confirmed <= fork.position && start > fork.position + SLACK_BYTES {
+        Err(lost_branch(fork, start))
+    } else {
         Ok(())
     }
+}
 
-    fn edit(&mut self, position: Lsn, id: Oid, object: Option<Object>) {
-        self.draft.edit(position.0, id, object);
-        self.tables.clear();
-    }
+/// The error for a consumer that has commits which a failover took back.
+pub fn lost_branch(fork: &Fork, start: Lsn) -> Error {
+    let Fork { parent, position, .. } = fork;
+    let message = format!(
+        "requested starting point {start} is on a lost branch: timeline {parent} ended at {position}"
+    );
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail("A failover took back the transactions that were received after that position.")
+        .hint(format!("Trying again cannot help. Undo those transactions and start at {position}, or copy the data anew."))
+}
+
+fn transaction(header: &Header, commit: &Commit) -> Transaction {
+    Transaction { xid: commit.xid, time: commit.time, end: header.end() }
 }

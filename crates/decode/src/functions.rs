@@ -1,26 +1,25 @@
 //! What the slot functions and commands do with logical slots, apart from streaming them.
 
-use wakeline_engine::Connection;
+use wakeline_engine::{Connection, Guard, NewSlot};
 use wakeline_slots::SlotState;
-use wakeline_types::{Error, Lsn, Result, SqlState, Xid};
+use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, Xid};
 use wakeline_value::Style;
 
+use crate::decoder::Purpose;
 use crate::{
     Consumer, Decoder, Encoding, Event, NATIVE_PLUGIN, PluginOptions, Transaction, open_plugin,
 };
+
+/// What a consumer shows while there is log for it that is not released.
+pub const AWAITING_STANDBYS: WaitEvent = WaitEvent::new("Client", "WaitForStandbyConfirmation");
 
 fn require_plugin(name: &str) -> Result<()> {
     if name == NATIVE_PLUGIN { Ok(()) } else { open_plugin(name, &[], Style::default()).map(drop) }
 }
 
-pub fn create_slot(
-    connection: &Connection,
-    name: &str,
-    plugin: &str,
-    temporary: bool,
-) -> Result<SlotState> {
-    require_plugin(plugin)?;
-    connection.create_logical_slot(name, plugin, temporary)
+pub fn create_slot(connection: &Connection, new: NewSlot<'_>) -> Result<SlotState> {
+    require_plugin(new.plugin)?;
+    connection.create_logical_slot(new)
 }
 
 pub fn copy_logical_slot(
@@ -49,13 +48,21 @@ pub struct ChangeRequest<'a> {
     pub consume: bool,
 }
 
-/// What has committed by now, `synchronous_commit = off` included, once it can be read.
-fn readable_end(connection: &Connection) -> Result<Lsn> {
-    let engine = connection.engine();
+/// What has committed by now, `synchronous_commit = off` included, and is released. As in
+/// PostgreSQL, a failover slot on a primary waits for `synchronized_standby_slots`.
+fn readable_end(connection: &Connection, slot: &SlotState) -> Result<Lsn> {
+    let (engine, failover) = (connection.engine(), slot.is_failover());
     if !engine.in_recovery() {
-        engine.wal().wait_for_flush(engine.wal().tip().end)?;
+        let end = engine.wal().tip().end;
+        engine.wal().wait_for_flush(end)?;
+        let synchronized = || {
+            engine.in_recovery() || engine.released(Guard { quorum: false, slots: failover }) >= end
+        };
+        connection.backend().wait_for(AWAITING_STANDBYS, &[engine.release_notifier()], || {
+            Ok(synchronized().then_some(()))
+        })?;
     }
-    Ok(engine.released())
+    Ok(engine.released(Guard { quorum: slot.logical.is_some(), slots: failover }))
 }
 
 /// Gives `row` each message. If anything fails, `row` included, the slot stays where it was.
@@ -64,7 +71,8 @@ pub fn read_changes(
     request: ChangeRequest<'_>,
     mut row: impl FnMut(Lsn, Xid, &[u8]) -> Result<()>,
 ) -> Result<()> {
-    let mut decoder = Decoder::open(connection, request.slot, Lsn::ZERO)?;
+    let purpose = if request.consume { Purpose::Advance } else { Purpose::Peek };
+    let mut decoder = Decoder::open_for(purpose, connection, request.slot, Lsn::ZERO)?;
     let mut plugin = open_plugin(decoder.plugin(), request.options, request.style)?;
     if plugin.is_binary() && !request.binary {
         let message = format!(
@@ -74,7 +82,8 @@ pub fn read_changes(
         return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)
             .hint("Use the function's binary form."));
     }
-    let limit = readable_end(connection)?.min(request.up_to.unwrap_or(Lsn::MAX));
+    let limit =
+        readable_end(connection, &decoder.slot().state()?)?.min(request.up_to.unwrap_or(Lsn::MAX));
     let mut rows = 0;
     while decoder.in_transaction() || request.max_rows.is_none_or(|most| rows < most) {
         connection.backend().check()?;
@@ -106,7 +115,9 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
     if target == Lsn::ZERO {
         return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, "invalid target WAL LSN"));
     }
-    let target = target.min(readable_end(connection)?);
+    let slots = connection.engine().slots();
+    let found = slots.get(name)?.state;
+    let target = target.min(readable_end(connection, &found)?);
     let not_before = |minimum: Lsn| {
         let message = format!("cannot advance replication slot to {target}, minimum is {minimum}");
         if target < minimum {
@@ -115,15 +126,14 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
             Ok(())
         }
     };
-    let slots = connection.engine().slots();
-    if slots.get(name)?.state.logical.is_some() {
-        let mut decoder = Decoder::open(connection, name, target)?;
+    if found.logical.is_some() {
+        let mut decoder = Decoder::open_for(Purpose::Advance, connection, name, target)?;
         not_before(decoder.confirmed())?;
         while decoder.step(target, &mut Discard)? > 0 {
             connection.backend().check()?;
         }
         decoder.skip_to(target)?;
-        return decoder.slot().save().map(|()| target);
+        return slots.save_exactly().map(|()| target);
     }
     let slot = slots.acquire(name, connection.backend())?;
     let state = slot.state()?;

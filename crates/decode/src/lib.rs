@@ -16,11 +16,14 @@ mod event;
 mod functions;
 mod plugin;
 mod progress;
+mod shapes;
 mod test_decoding;
 #[cfg(test)]
 mod tests;
 
-pub use decoder::Decoder;
+pub use decoder::{Decoder, SLACK_BYTES, lost_branch};
 pub use event::{Consumer, Event, RowChange, Transaction};
-pub use functions::{ChangeRequest, advance_slot, copy_logical_slot, create_slot, read_changes};
+pub use functions::{
+    AWAITING_STANDBYS, ChangeRequest, advance_slot, copy_logical_slot, create_slot, read_changes,
+};
 pub use plugin::{Encoding, NATIVE_PLUGIN, Plugin, PluginOptions, open_plugin};

@@ -15,7 +15,7 @@ use crate::*;
 fn engine_with_slot(directory: &TempDir) -> (TestEngine, Arc<Table>) {
     let engine = TestEngine::primary(directory.path());
     let table = engine.client().create_table("t", &[("k", Type::Int4)]).unwrap();
-    create_slot(&engine.client(), "s", "test_decoding", false).unwrap();
+    create_slot(&engine.client(), wakeline_engine::NewSlot::local("s", "test_decoding")).unwrap();
     (engine, table)
 }
 
@@ -66,7 +66,7 @@ impl Consumer for Commits {
 
 fn drain(decoder: &mut Decoder, engine: &TestEngine) -> Vec<Lsn> {
     let mut commits = Commits::default();
-    while decoder.step(engine.released(), &mut commits).unwrap() > 0 {}
+    while decoder.step(engine.applied(), &mut commits).unwrap() > 0 {}
     commits.0
 }
 
@@ -134,7 +134,7 @@ fn log_with_nothing_for_the_database_is_let_go_without_an_acknowledgement() {
         decoder.slot().state().unwrap().restart_lsn.unwrap()
     };
     let quiet = restart_after_noise(None);
-    assert_eq!(quiet, engine.released());
+    assert_eq!(quiet, engine.applied());
     assert_eq!(restart_after_noise(Some(1)), quiet, "an unacknowledged commit holds it");
     drop(decoder);
     assert_eq!(peek(&client), ["t: INSERT: k[integer]:1"]);

@@ -6,13 +6,15 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use wakeline_feedback::Confirmed;
 use wakeline_slots::LogHold;
-use wakeline_store::{Backlog, BaseCopy, Class, DATA_FILE, Horizons, Scope};
+use wakeline_store::{Backlog, BaseCopy, Class, DATA_FILE, Horizons, Scope, Store};
 use wakeline_types::sealed::Format;
-use wakeline_types::{Backend, CommitNo, Lsn, Notifier, Oid, Result, WaitEvent};
+use wakeline_types::{Backend, CommitNo, Error, Lsn, Notifier, Oid, Result, WaitEvent};
 
 use crate::Engine;
 use crate::engine::{HaltOnPanic, halt};
+use crate::holdback;
 use crate::journal::Journal;
 use crate::retention::Keep;
 
@@ -35,6 +37,8 @@ pub(crate) struct Checkpoint {
     pub journal: Journal,
     /// See [`wakeline_wal::anchor`].
     pub anchor: u32,
+    /// A lower bound, until the standbys or the upstream have been heard again.
+    pub confirmed: Confirmed,
     pub next_number: u64,
     pub next_id: Oid,
     pub sequences: BTreeMap<Oid, i64>,
@@ -43,6 +47,11 @@ pub(crate) struct Checkpoint {
 impl Checkpoint {
     pub fn encode(&self) -> Vec<u8> {
         FORMAT.seal(self)
+    }
+
+    pub fn of(store: &Store) -> Result<Checkpoint> {
+        let missing = || Error::corrupt(format!("file \"{DATA_FILE}\" holds no checkpoint"));
+        Checkpoint::decode(&store.checkpoint()?.ok_or_else(missing)?)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Checkpoint> {
@@ -60,7 +69,7 @@ pub(crate) struct Checkpoints {
     wanted: AtomicBool,
     full: AtomicBool,
     wake: Notifier,
-    finished: Notifier,
+    pub finished: Notifier,
 }
 
 impl Checkpoints {
@@ -92,8 +101,10 @@ impl Checkpoints {
 /// The store for a base backup, and where its log begins.
 pub struct BackupStart {
     pub redo: Lsn,
+    /// Where the log that failover slots need begins: `redo`, or earlier.
+    pub slots_need: Lsn,
     pub base: BaseCopy,
-    /// Keeps the log from `redo` on. The copy needs it up to the flushed position, read afterwards.
+    /// Keeps the log from `slots_need` on. The copy needs it up to the flushed position, read afterwards.
     pub hold: LogHold,
 }
 
@@ -115,17 +126,30 @@ impl Engine {
         self.clean(backend, || false)
     }
 
-    pub fn start_backup(&self, backend: &Backend) -> Result<BackupStart> {
+    pub fn start_backup(&self, backend: &std::sync::Arc<Backend>) -> Result<BackupStart> {
         let hold = self.slots.hold_log();
         self.fold(backend)?;
         let base = self.store.copy_base()?;
-        let redo = Checkpoint::decode(&base.checkpoint)?.journal.restart();
-        hold.raise(redo);
-        Ok(BackupStart { redo, base, hold })
+        let journal = Checkpoint::decode(&base.checkpoint)?.journal;
+        let (redo, restarts) = (
+            journal.restart(),
+            journal.failover_slots.values().filter_map(|slot| slot.restart_lsn),
+        );
+        // A slot whose log is no longer here is lost to the copy too.
+        let oldest = hold.raise(Lsn::ZERO);
+        let slots_need =
+            hold.raise(restarts.filter(|restart| *restart >= oldest).fold(redo, Lsn::min));
+        hold.expend_with(backend);
+        Ok(BackupStart { redo, slots_need, base, hold })
     }
 
     /// Makes everything applied so far durable in the base.
     pub(crate) fn fold(&self, backend: &Backend) -> Result<()> {
+        self.fold_if(backend, |_| true).map(drop)
+    }
+
+    /// Folds unless `allowed` refuses the end of the log that it would cover. Returns whether it did.
+    fn fold_if(&self, backend: &Backend, allowed: impl Fn(Lsn) -> bool) -> Result<bool> {
         let mut folded = backend.showing(WaitEvent::new("IPC", "CheckpointDone"), || {
             self.checkpoints.checkpointing.lock()
         });
@@ -133,17 +157,21 @@ impl Engine {
         let (journal, sealed) = {
             let journal = self.lock_journal();
             if journal.end == self.checkpoints.end() {
-                return Ok(());
+                return Ok(true);
             }
             (journal.clone(), self.store.seal())
         };
         let end = journal.end;
         self.wal.wait_for_flush(end)?;
+        if !allowed(end) {
+            return Ok(false);
+        }
         // Read after the cut, so these cover all before it; replay sets what came after.
         let checkpoint = Checkpoint {
             next_number: self.next_number.load(Ordering::Acquire),
             next_id: Oid(self.next_id.load(Ordering::Acquire)),
             sequences: self.sequences.reserved(),
+            confirmed: self.confirmed().up_to(end),
             anchor: wakeline_wal::anchor(self.wal.segments(), end)
                 .unwrap_or_else(|cause| halt(&cause)),
             journal,
@@ -156,16 +184,29 @@ impl Engine {
         drop(folded);
         self.checkpoints.full.store(false, Ordering::Release);
         self.checkpoints.finished.notify();
-        Ok(())
+        Ok(true)
     }
 
     /// Removes what the horizons free, a batch at a time, so that folds can come between.
     fn clean(&self, backend: &Backend, give_way: impl Fn() -> bool) -> Result<()> {
+        self.clean_if(backend, |_| true, give_way).map(drop)
+    }
+
+    /// Clean-up raises the store's high-water mark as a fold does, so it can be refused likewise.
+    fn clean_if(
+        &self,
+        backend: &Backend,
+        allowed: impl Fn(Lsn) -> bool,
+        give_way: impl Fn() -> bool,
+    ) -> Result<bool> {
         let (logged, logged_by) = {
             let journal = self.journal.lock();
             (journal.ledger.horizons(), journal.end)
         };
         self.wal.wait_for_flush(logged_by)?;
+        if !allowed(logged_by) {
+            return Ok(false);
+        }
         let usable = self.usable(logged);
         let catalog_horizon =
             |database| usable.get(&Scope { database, class: Class::Catalog }).copied();
@@ -180,7 +221,7 @@ impl Engine {
             }
             parking_lot::MutexGuard::unlock_fair(folded);
             if give_way() {
-                return Ok(());
+                return Ok(true);
             }
         };
         let latest = self.catalog.view(CommitNo::MAX, None);
@@ -188,7 +229,7 @@ impl Engine {
             latest.database(scope.database).is_none() && settled.get(&scope) == Some(&logged)
         };
         self.journal.lock().ledger.forget(finished);
-        Ok(())
+        Ok(true)
     }
 
     pub(crate) fn request_checkpoint_if_due(&self) {
@@ -202,7 +243,7 @@ impl Engine {
     }
 
     fn checkpoint_is_due(&self, backlog: Backlog) -> bool {
-        let to_recover = self.released().bytes_since(self.checkpoints.end());
+        let to_recover = self.applied().bytes_since(self.checkpoints.end());
         reaches(backlog, DUE) || to_recover >= self.config.current().max_wal_size / 2
     }
 
@@ -230,6 +271,8 @@ impl Engine {
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
         let (mut last_timed, mut last_nap) = (Instant::now(), Instant::now());
         let mut cleaned_to = Horizons::new();
+        // Since when a checkpoint has been waiting for a standby.
+        let mut put_off: Option<Instant> = None;
         loop {
             let (settings, now) = (self.config.current(), Instant::now());
             let timed = now >= last_timed + settings.checkpoint_timeout;
@@ -237,7 +280,11 @@ impl Engine {
             // Requests pile up during a fold, for a backlog that it has since cleared.
             let wanted = self.checkpoints.wanted.swap(false, Ordering::AcqRel)
                 && self.checkpoint_is_due(self.store.backlog());
-            if (timed || napped || wanted) && settings.autovacuum && !self.in_recovery() {
+            if (timed || napped || wanted)
+                && settings.autovacuum
+                && !self.in_recovery()
+                && !self.siblings.may_be_reconnecting()
+            {
                 let untidy = self.journal.lock().ledger.untidy();
                 untidy.into_iter().for_each(|database| self.log_horizon(database));
             }
@@ -247,21 +294,34 @@ impl Engine {
                 *horizon > cleaned_to.get(scope).copied().unwrap_or_default()
             });
             if timed || wanted || freed {
-                self.fold(backend)?;
-                if let Err(cause) = self.free_log(if timed { Keep::Needed } else { Keep::Recent }) {
-                    tracing::warn!("could not free old log: {cause}");
-                }
                 let must_fold = || {
                     self.checkpoints.wanted.load(Ordering::Acquire)
                         && self.checkpoint_is_due(self.store.backlog())
                 };
-                self.clean(backend, must_fold)?;
-                cleaned_to = usable;
+                let overdue =
+                    put_off.is_some_and(|since| now >= since + settings.checkpoint_timeout);
+                let allowed =
+                    |end| wanted || overdue || self.await_standby(end, backend, must_fold);
+                // Asked before the cut too, since each cut that is given up leaves a layer behind.
+                let folded = allowed(self.applied()) && self.fold_if(backend, allowed)?;
+                if let Err(cause) = self.free_log(if timed { Keep::Needed } else { Keep::Recent }) {
+                    tracing::warn!("could not free old log: {cause}");
+                }
+                if folded && self.clean_if(backend, allowed, must_fold)? {
+                    (cleaned_to, put_off) = (usable, None);
+                    last_timed = if timed { now } else { last_timed };
+                } else {
+                    put_off = put_off.or(Some(now));
+                }
+            } else {
+                put_off = None;
             }
-            last_timed = if timed { now } else { last_timed };
             last_nap = if napped { now } else { last_nap };
-            let next = (last_timed + settings.checkpoint_timeout)
-                .min(last_nap + settings.autovacuum_naptime);
+            let checkpoint = match put_off {
+                Some(_) => Instant::now() + holdback::RETRY_AFTER,
+                None => last_timed + settings.checkpoint_timeout,
+            };
+            let next = checkpoint.min(last_nap + settings.autovacuum_naptime);
             backend.sleep(WaitEvent::new("Activity", "CheckpointerMain"), Some(next))?;
         }
     }

@@ -1,82 +1,226 @@
-//! Committing on a primary: append, publish, wait for the flush, become visible, let go.
+//! Committing on a primary: append, publish, wait for the flush and the standbys, become visible,
+//! let go.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
+use wakeline_feedback::Reached;
 use wakeline_settings::SynchronousCommit;
-use wakeline_types::{Backend, CommitNo, Latch, Lsn, Result, WaitEvent};
+use wakeline_types::{Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, WaitEvent};
 use wakeline_wal::{Commit, Payload, Record};
 
 use crate::Engine;
+use crate::role_change::Term;
 use crate::staged::Staged;
 use crate::transaction::Held;
 
-/// A commit that is in the log and the store, but that no snapshot sees yet.
+/// What a transaction hands over to be committed.
+pub(crate) struct Committing<'a> {
+    pub commit: Commit,
+    /// Those that are in no chunk.
+    pub changes: &'a [u8],
+    pub staged: &'a Staged,
+    pub held: Held,
+    pub term: Term,
+    pub level: SynchronousCommit,
+}
+
+/// A commit that is in the log and the store, but is not yet as durable as it asked to be.
 struct Waiting {
     number: CommitNo,
     end: Lsn,
-    held: Held,
+    level: SynchronousCommit,
+    /// It changed nothing, so it neither waits for standbys nor makes earlier commits visible.
+    empty: bool,
+    /// Until it is visible.
+    held: Option<Held>,
     latch: Arc<Latch>,
 }
 
-/// In commit order.
+impl Waiting {
+    fn is_met(&self, flushed: Lsn, quorum: Option<Reached>) -> bool {
+        let reached = match (self.level, quorum.filter(|_| !self.empty)) {
+            (SynchronousCommit::Off, _) => Lsn::MAX,
+            (SynchronousCommit::Local, _) | (_, None) => flushed,
+            (SynchronousCommit::RemoteWrite, Some(quorum)) => flushed.min(quorum.written),
+            (SynchronousCommit::On, Some(quorum)) => flushed.min(quorum.flushed),
+            (SynchronousCommit::RemoteApply, Some(quorum)) => flushed.min(quorum.replayed),
+        };
+        self.end <= reached
+    }
+}
+
 #[derive(Default)]
-pub(crate) struct WaitingCommits(Mutex<VecDeque<Waiting>>);
+struct Queue {
+    /// In commit order.
+    commits: VecDeque<Waiting>,
+    /// `None` if there are no synchronous standbys.
+    quorum: Option<Reached>,
+    /// The last commit that was still waiting when this node stopped being a primary.
+    abandoned: CommitNo,
+}
+
+#[derive(Default)]
+pub(crate) struct WaitingCommits(Mutex<Queue>);
+
+impl WaitingCommits {
+    pub fn await_quorum(&self, awaited: bool) {
+        let quorum = &mut self.0.lock().quorum;
+        *quorum = awaited.then(|| quorum.unwrap_or_default());
+    }
+
+    /// Returns whether the quorum has moved.
+    pub fn reach(&self, now: Reached) -> bool {
+        let Some(quorum) = &mut self.0.lock().quorum else { return false };
+        let before = *quorum;
+        *quorum = Reached {
+            written: before.written.max(now.written),
+            flushed: before.flushed.max(now.flushed),
+            replayed: before.replayed.max(now.replayed),
+        };
+        *quorum != before
+    }
+
+    /// `None` while the commit waits.
+    fn outcome(&self, number: CommitNo) -> Option<Result<()>> {
+        let queue = self.0.lock();
+        if queue.commits.binary_search_by_key(&number, |commit| commit.number).is_ok() {
+            return None;
+        }
+        Some(if number <= queue.abandoned {
+            Err(unresolved("this server is no longer the primary"))
+        } else {
+            Ok(())
+        })
+    }
+}
+
+/// Never a success, and never a plain error, which a client would take for a rollback.
+fn unresolved(why: &str) -> Error {
+    Error::new(
+        SqlState::TRANSACTION_RESOLUTION_UNKNOWN,
+        "the wait for a synchronous standby was ended",
+    )
+    .detail(format!(
+        "The transaction has committed here, but a failover could take it back. The cause: {why}."
+    ))
+    .hint("Connect again, and look whether it took effect before repeating it.")
+    .fatal()
+}
 
 impl Engine {
-    /// Numbers `commit`, and returns once it is visible. `changes` are those in no chunk.
-    pub(crate) fn commit(
-        &self,
-        mut commit: Commit,
-        changes: &[u8],
-        staged: &Staged,
-        held: Held,
-        backend: &Backend,
-        level: SynchronousCommit,
-    ) -> Result<()> {
-        let body = Payload::new(changes);
+    /// Numbers the commit, and returns once it is as durable as it asks, and visible.
+    pub(crate) fn commit(&self, committing: Committing<'_>, backend: &Backend) -> Result<()> {
+        let Committing { mut commit, changes, staged, held, term, level } = committing;
+        let (body, empty) = (Payload::new(changes), changes.is_empty() && commit.chunks.is_empty());
         let mut journal = self.journal.lock();
+        if let Err(error) = self.require_term(term) {
+            drop(journal);
+            held.release(self);
+            return Err(error);
+        }
         let number = CommitNo(self.next_number.fetch_add(1, Ordering::AcqRel));
         commit.number = number;
         let record = Record::Commit(commit);
         let header = self.wal.append_with(&record, body);
         let aftermath = self.apply(&mut journal, &header, &record, Some(staged));
-        let end = header.end();
-        self.waiting.0.lock().push_back(Waiting {
+        let (end, latch) = (header.end(), backend.latch().clone());
+        self.waiting.0.lock().commits.push_back(Waiting {
             number,
             end,
-            held,
-            latch: backend.latch().clone(),
+            level,
+            empty,
+            held: Some(held),
+            latch,
         });
+        let awaits_standbys =
+            journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
         drop(journal);
 
         // The flusher may have passed `end` before this commit was in the queue.
         if level == SynchronousCommit::Off || self.wal.flushed() >= end {
-            self.reveal(end);
+            self.reveal();
         }
         self.request_checkpoint_if_due();
-        // Not interruptible: the commit will happen, so the client must not be told otherwise.
-        backend.showing(WaitEvent::new("IO", "WalSync"), || {
-            while self.visible() < number {
-                backend.latch().wait(None);
+        let outcome = loop {
+            if let Some(outcome) = self.waiting.outcome(number) {
+                break outcome;
             }
-        });
-        self.finish_commit(aftermath)
+            if !awaits_standbys {
+                // Not interruptible: the flush will come, so the client must not be told otherwise.
+                backend.showing(WaitEvent::new("IO", "WalSync"), || backend.latch().wait(None));
+            } else if let Err(interrupt) = backend.sleep(WaitEvent::new("IPC", "SyncRep"), None) {
+                self.wal.wait_for_flush(end)?;
+                break self
+                    .waiting
+                    .outcome(number)
+                    .unwrap_or_else(|| Err(unresolved(&interrupt.message)));
+            }
+        };
+        // What follows a commit cannot be undone, so a crash must not undo the commit.
+        if !aftermath.is_empty() {
+            self.wal.wait_for_flush(end)?;
+        }
+        // The commit stands whatever becomes of this, and the next start repeats it.
+        if let Err(cause) = self.finish_commit(aftermath) {
+            tracing::warn!("could not drop the slots of a dropped database: {cause}");
+        }
+        outcome
     }
 
-    /// Makes the commits that end by `position` visible, and releases their locks.
-    pub(crate) fn reveal(&self, position: Lsn) {
-        let mut waiting = self.waiting.0.lock();
-        let count = waiting.partition_point(|commit| commit.end <= position);
-        let revealed: Vec<Waiting> = waiting.drain(..count).collect();
-        if let Some(last) = revealed.last() {
-            self.visible.store(last.number.0, Ordering::Release);
+    /// Makes visible each commit whose level is met, and all before it, and releases their locks.
+    /// A client is answered only when its own level is met.
+    pub(crate) fn reveal(&self) {
+        let mut guard = self.waiting.0.lock();
+        let (flushed, quorum, commits) = (self.wal.flushed(), guard.quorum, &mut guard.commits);
+        let met = |commit: &Waiting| commit.is_met(flushed, quorum);
+        let mut count = commits
+            .iter()
+            .rposition(|commit| !commit.empty && met(commit))
+            .map_or(0, |index| index + 1);
+        count += commits
+            .range(count..)
+            .take_while(|commit| met(commit) || commit.held.is_none())
+            .count();
+        if let Some(last) = count.checked_sub(1) {
+            self.visible.fetch_max(commits[last].number.0, Ordering::AcqRel);
         }
-        drop(waiting);
-        for commit in revealed {
-            commit.held.release(self);
+        let (mut locks, mut answered, mut index) = (Vec::new(), Vec::new(), 0);
+        commits.retain_mut(|commit| {
+            locks.extend(commit.held.take_if(|_| index < count));
+            index += 1;
+            if met(commit) {
+                locks.extend(commit.held.take());
+                answered.push(commit.latch.clone());
+            }
+            !met(commit)
+        });
+        // Before any client can be answered, or its next statement could meet its own locks.
+        locks.into_iter().for_each(|held| held.release(self));
+        drop(guard);
+        answered.iter().for_each(|latch| latch.set());
+        if !answered.is_empty() && !self.term().is_primary() {
+            self.release.moved.notify();
+        }
+    }
+
+    /// Once nothing more can commit and all is flushed: ends the waits that outlast `deadline`.
+    pub(crate) fn settle_waiting_commits(&self, deadline: std::time::Instant) {
+        let latch = Arc::<Latch>::default();
+        let _subscription = self.release.moved.subscribe(&latch);
+        self.reveal();
+        while !self.waiting.0.lock().commits.is_empty() && std::time::Instant::now() < deadline {
+            latch.wait(Some(deadline));
+        }
+        let mut queue = self.waiting.0.lock();
+        let abandoned = std::mem::take(&mut queue.commits);
+        (queue.quorum, queue.abandoned) =
+            (None, abandoned.back().map_or(queue.abandoned, |last| last.number));
+        drop(queue);
+        for commit in abandoned {
+            commit.held.into_iter().for_each(|held| held.release(self));
             commit.latch.set();
         }
     }

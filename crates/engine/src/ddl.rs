@@ -71,10 +71,12 @@ impl Transaction {
                 None => catalog.database_named(name).map(|holder| holder.id),
             })
         };
-        if holder().is_none() {
+        let mut found = holder();
+        if found.is_none() {
             self.lock(Target::Name(within, name.to_owned()), LockMode::Exclusive, self.patience())?;
+            found = holder();
         }
-        match (holder().filter(|holder| *holder != object.id()), within) {
+        match (found.filter(|holder| *holder != object.id()), within) {
             (None, _) => Ok(()),
             (Some(_), Some(_)) => Err(Error::new(
                 SqlState::DUPLICATE_TABLE,
@@ -126,7 +128,7 @@ impl Transaction {
     ) -> Result<()> {
         self.prepare_to_change_catalog()?;
         for table in tables {
-            self.move_to_new_space(Table::clone(table), table.space)?;
+            self.move_to_new_space(Table { rewritten: false, ..Table::clone(table) }, table.space)?;
             for sequence in self.owned_sequences(table).into_iter().filter(|_| restart_identity) {
                 self.lock(Target::Object(sequence.id), LockMode::AccessExclusive, self.patience())?;
                 self.alter(Object::Sequence(Arc::new(Sequence {
@@ -151,7 +153,7 @@ impl Transaction {
         mut convert: impl FnMut(&mut Vec<Value>) -> Result<()>,
     ) -> Result<Arc<Table>> {
         let (mut rows, mut values) = (self.scan_latest(old), Vec::new());
-        let new = self.move_to_new_space(new, old.space)?;
+        let new = self.move_to_new_space(Table { rewritten: true, ..new }, old.space)?;
         while rows.next_row(&mut values)?.is_some() {
             convert(&mut values)?;
             self.add_row(&new, &values, true)?;

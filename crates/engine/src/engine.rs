@@ -1,8 +1,8 @@
 //! The engine's parts, and the positions that others read.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use wakeline_catalog::{Catalog, View};
@@ -14,15 +14,19 @@ use wakeline_store::Store;
 use wakeline_types::{CommitNo, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, Xid};
 use wakeline_wal::Wal;
 
-use crate::Backends;
+use crate::archiving::Archiving;
 use crate::checkpoint::Checkpoints;
 use crate::commit::WaitingCommits;
 use crate::journal::Journal;
 use crate::lifecycle::Threads;
 use crate::locks::Locks;
+use crate::release::Release;
 use crate::replay::ReplayControl;
+use crate::retention::Siblings;
 use crate::row_locks::RowLocks;
 use crate::sequences::Sequences;
+use crate::target::Goal;
+use crate::{Backends, Upstream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -54,6 +58,14 @@ pub struct Engine {
     /// True on a standby, and on a primary until it has recovered.
     pub(crate) in_recovery: AtomicBool,
     pub(crate) replay: ReplayControl,
+    /// Changed under the journal's lock. See [`Term`](crate::role_change::Term).
+    pub(crate) term: AtomicU64,
+    pub(crate) changing_role: Mutex<()>,
+    pub(crate) release: Release,
+    pub(crate) upstream: OnceLock<Box<dyn Upstream>>,
+    pub(crate) siblings: Siblings,
+    pub(crate) archiving: Archiving,
+    pub(crate) goal: Goal,
 
     /// Held from reading the holds to appending the horizon, so that a grant can come after both.
     pub(crate) proposing: Mutex<()>,
@@ -121,15 +133,10 @@ impl Engine {
         self.journal.lock().last_commit_time
     }
 
-    /// How far consumers may read: what is flushed, and on a standby also replayed, since
+    /// How far the log can be decoded: what is flushed, and on a standby also replayed, since
     /// decoding needs the catalog that replay builds.
-    pub fn released(&self) -> Lsn {
+    pub fn applied(&self) -> Lsn {
         if self.in_recovery() { self.replayed() } else { self.wal.flushed() }
-    }
-
-    /// Fires after [`released`](Self::released) moves.
-    pub fn release_notifier(&self) -> &Notifier {
-        if self.in_recovery() { &self.replay.progress } else { self.wal.flush_notifier() }
     }
 
     /// Refuses what only a primary can do with its log.
@@ -146,6 +153,7 @@ impl Engine {
 
     /// `pg_switch_wal()`: fills the current segment, and returns where its records end.
     pub fn switch_segment(&self) -> Result<Lsn> {
+        let _no_demotion = self.changing_role.lock();
         self.require_primary()?;
         self.wal.finish_segment()
     }

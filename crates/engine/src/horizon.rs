@@ -34,7 +34,8 @@ impl Engine {
             });
         drop(journal);
         if rows_moved || catalog_moved {
-            self.log(&Record::Horizon { database, rows, catalog }, &[]);
+            // A node that has just been demoted has nothing more to log.
+            drop(self.log(self.term(), &Record::Horizon { database, rows, catalog }, &[]));
         }
         drop(proposing);
     }

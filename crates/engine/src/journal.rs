@@ -6,13 +6,15 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 use wakeline_catalog::Object;
 use wakeline_feedback::Ledger;
-use wakeline_slots::Invalidation;
+use wakeline_slots::{Invalidation, SlotName, SlotState};
 use wakeline_store::{Class, Scope};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid};
 use wakeline_wal::{Commit, Header, Payload, Record, Tip};
 
 use crate::Engine;
 use crate::engine::{HaltOnPanic, halt};
+use crate::release::Guards;
+use crate::role_change::Term;
 use crate::staged::Staged;
 
 /// What the log up to `end` adds up to, apart from rows and catalog. Checkpoints save it.
@@ -28,6 +30,19 @@ pub(crate) struct Journal {
     /// Whether the primary runs with `wal_level = logical`, and where it last started without.
     pub logical: bool,
     pub last_start_below_logical: Lsn,
+    pub failover_slots: BTreeMap<SlotName, SlotState>,
+    /// The last run of slot records with nothing between them.
+    pub slot_records: (Lsn, Lsn),
+    pub guards: Guards,
+    /// What the last [`Record::Archived`] said.
+    #[serde(default)]
+    pub archived: Option<Lsn>,
+    /// The end of the last commit or restore point.
+    #[serde(default)]
+    pub last_work: Lsn,
+    /// The last recovery target that was reached by applying a record, and that record's end.
+    #[serde(default)]
+    pub stopped_at: Option<(String, Lsn)>,
 }
 
 impl Journal {
@@ -52,6 +67,12 @@ pub(crate) struct Aftermath {
     dropped_counters: Vec<Oid>,
 }
 
+impl Aftermath {
+    pub fn is_empty(&self) -> bool {
+        self.dropped_databases.is_empty() && self.dropped_counters.is_empty()
+    }
+}
+
 impl Engine {
     /// Takes the commit lock, with the journal at the end of what this node has applied.
     pub(crate) fn lock_journal(&self) -> parking_lot::MutexGuard<'_, Journal> {
@@ -63,12 +84,22 @@ impl Engine {
         journal
     }
 
-    /// Appends and applies a record that is not a commit.
-    pub(crate) fn log(&self, record: &Record, body: &[u8]) -> Header {
+    /// Appends and applies a record that is not a commit, unless `term` is over.
+    pub(crate) fn log(&self, term: Term, record: &Record, body: &[u8]) -> Result<Header> {
         let body = Payload::new(body);
         let mut journal = self.journal.lock();
+        self.require_term(term)?;
+        Ok(self.append(&mut journal, record, body))
+    }
+
+    pub(crate) fn append(
+        &self,
+        journal: &mut Journal,
+        record: &Record,
+        body: Payload<'_>,
+    ) -> Header {
         let header = self.wal.append_with(record, body);
-        self.apply(&mut journal, &header, record, None);
+        self.apply(journal, &header, record, None);
         header
     }
 
@@ -95,7 +126,10 @@ impl Engine {
                 journal.open.entry(xid).or_insert(header.start);
             }
             Record::Abort { xid } => drop(journal.open.remove(&xid)),
+            Record::RestorePoint => journal.last_work = header.end(),
+            Record::Archived { before } => journal.archived = before,
             Record::Commit(ref commit) => {
+                journal.last_work = header.end();
                 return self.apply_commit(
                     journal,
                     commit,
@@ -105,6 +139,15 @@ impl Engine {
             Record::Horizon { database, rows, catalog } => {
                 journal.ledger.advance(Scope { database, class: Class::Rows }, rows);
                 journal.ledger.advance(Scope { database, class: Class::Catalog }, catalog);
+            }
+            Record::Guards { quorum, slots } => {
+                journal.guards.set(quorum, slots, header.end());
+                self.release.set_guards(journal.guards);
+            }
+            Record::Slots => {
+                let (first, last) = journal.slot_records;
+                journal.slot_records =
+                    (if last == header.start { first } else { header.start }, header.end());
             }
             Record::Rollback { .. } | Record::Sequence { .. } | Record::Padding => {}
         }
@@ -134,6 +177,9 @@ impl Engine {
                 _ => {}
             }
             self.catalog.put(commit.number, id, object.cloned());
+        }
+        for dropped in &aftermath.dropped_databases {
+            journal.failover_slots.retain(|_, slot| slot.database() != Some(*dropped));
         }
         aftermath
     }

@@ -7,14 +7,17 @@
 //! Invariants:
 //! - Commit numbers ascend in log order, and commits become visible in that order on every node.
 //! - Commit, recovery and replay change shared state through one function, `Engine::apply`.
+//! - Each spell as a primary is a [`Term`](role_change::Term). Nothing is appended for an earlier one.
 //! - A transaction keeps its locks until its commit is visible.
 //! - Nothing is removed past the logged horizon, nor past a snapshot or slot of this node.
 //! - If the log or the store cannot be written, the process stops; recovery mends the rest.
 //!
-//! Lock order: `checkpointing`, `proposing`, the sequences, the journal, the waiting commits, a
+//! Lock order: `changing_role`, `checkpointing`, the slots' `saving`, `proposing`, the sequences,
+//! the journal, the release, the waiting commits, a
 //! row's stripe, the lock table; then the locks of the crates below. No thread waits for another
-//! while it holds any of these but `checkpointing`.
+//! while it holds any of these but the first three.
 
+mod archiving;
 mod backends;
 mod checkpoint;
 mod commit;
@@ -23,23 +26,31 @@ pub mod control;
 mod cursor;
 mod ddl;
 mod engine;
+mod holdback;
 mod horizon;
 mod journal;
 mod keeper;
 mod lifecycle;
 mod locks;
+mod offline;
+mod release;
 mod replay;
 mod retention;
+mod role_change;
 mod row_locks;
 mod rows;
 mod sequences;
 mod slot_creation;
+mod slot_log;
+mod slot_use;
 mod staged;
+mod target;
 pub mod testing;
 #[cfg(test)]
 mod tests;
 mod transaction;
 
+pub use archiving::{ArchiverStatistics, Tally};
 pub use backends::{Backends, Registered};
 pub use checkpoint::BackupStart;
 pub use connection::{Connection, SUPERUSER};
@@ -47,8 +58,13 @@ pub use cursor::{Cursor, KeyFilter, RowId};
 pub use engine::{Engine, Role};
 pub use horizon::Feedback;
 pub use locks::LockMode;
+pub use offline::Offline;
+pub use release::Guard;
 pub use replay::PauseState;
+pub use role_change::Promotion;
 pub use rows::MAX_ROW_BYTES;
-pub use slot_creation::SlotView;
+pub use slot_creation::{NewSlot, SlotView};
+pub use slot_use::{Lease, SlotCommand, SlotUse, Upstream, is_unreachable};
+pub use target::NeededLog;
 pub use transaction::{Savepoint, Transaction, TransactionOptions};
 pub use wakeline_store::Direction;

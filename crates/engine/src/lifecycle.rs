@@ -7,23 +7,25 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use wakeline_catalog::{Catalog, Database, Object};
-use wakeline_settings::{Config, Settings, WalLevel};
-use wakeline_slots::{Invalidation, Slots};
-use wakeline_store::{Horizons, Space, Store};
+use wakeline_catalog::{Database, Object};
+use wakeline_settings::{Config, Settings};
+use wakeline_slots::{Invalidation, SlotChange, Slots};
+use wakeline_store::{Horizons, Store};
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::{
-    Backend, BackendKind, CommitNo, Error, Lsn, Notifier, Oid, Result, SqlState, SystemId,
-    random_u64,
+    Backend, BackendKind, Error, Notifier, Oid, Result, SqlState, SystemId, random_u64,
 };
-use wakeline_wal::{Author, Record, Segments, Wal};
+use wakeline_wal::{Author, Segments, Wal};
 
 use crate::checkpoint::Checkpoint;
 use crate::control::Control;
 use crate::engine::{HaltOnPanic, halt};
 use crate::journal::Journal;
-use crate::replay::Replayer;
+use crate::offline::{self, Offline};
+use crate::release::Release;
+use crate::replay::{REPLAYER, Replayer};
 use crate::sequences::Sequences;
+use crate::target::Goal;
 use crate::{Backends, Engine, Role, Transaction, TransactionOptions};
 
 /// As in PostgreSQL, where clients take lower numbers to mean "built in".
@@ -53,6 +55,7 @@ impl Engine {
         let first = Checkpoint {
             journal,
             anchor: 0,
+            confirmed: Default::default(),
             next_number: FIRST_NUMBER,
             next_id: FIRST_USER_ID,
             sequences: BTreeMap::new(),
@@ -104,10 +107,9 @@ impl Engine {
                     Some(spawn("flusher", move || flusher.run_flusher())?);
                 match role {
                     Role::Primary => engine.begin_writing()?,
-                    Role::Standby => engine.spawn_worker("startup", |engine, backend| {
-                        replayer.follow(engine, backend)
-                    })?,
+                    Role::Standby => engine.start_replay(replayer)?,
                 }
+                engine.announce_role();
                 engine.spawn_worker("slot keeper", Engine::run_keeper)
             });
         started.inspect_err(|_| engine.stop_threads())?;
@@ -122,37 +124,10 @@ impl Engine {
         config: Arc<Config>,
         role: Role,
     ) -> Result<(Arc<Engine>, Replayer)> {
-        let store = Store::open(directory)?;
-        let missing = || {
-            Error::corrupt(format!("file \"{}\" holds no checkpoint", wakeline_store::DATA_FILE))
-        };
-        let checkpoint = Checkpoint::decode(&store.checkpoint()?.ok_or_else(missing)?)?;
-        let journal = &checkpoint.journal;
-
-        let segments =
-            Segments::open(disk.clone(), directory, control.system, control.segment_size()?)?;
-        match wakeline_wal::anchor(&segments, journal.end) {
-            Ok(anchor) if anchor == checkpoint.anchor => {}
-            Err(cause) if cause.code != SqlState::UNDEFINED_FILE => return Err(cause),
-            _ => {
-                return Err(lacks_log(
-                    &segments,
-                    journal.end,
-                    "the last checkpoint is missing or damaged",
-                ));
-            }
-        }
         let author = if role == Role::Primary { Author::ThisNode } else { Author::Upstream };
-        let tip = wakeline_wal::recover(&segments, journal.restart(), journal.tip(), author)?;
-        // A base that is ahead of its log holds parts of commits, and can never become consistent.
-        if tip.end < store.high_water()? {
-            return Err(lacks_log(
-                &segments,
-                tip.end,
-                "the log ends before what the store already holds",
-            ));
-        }
-
+        let Offline { store, checkpoint, segments, tip } =
+            Offline::read(disk.clone(), directory, control, author)?;
+        let journal = &checkpoint.journal;
         let engine = Arc::new(Engine {
             directory: directory.to_owned(),
             slots: Slots::open(
@@ -162,7 +137,9 @@ impl Engine {
                 config.current().max_replication_slots,
             )?,
             wal: Wal::new(segments, tip),
-            catalog: load_catalog(&store, journal.last_commit)?,
+            archiving: Default::default(),
+            goal: Goal::new(&config.current(), role, journal.end.max(store.high_water()?))?,
+            catalog: offline::load_catalog(&store, journal.last_commit)?,
             store,
             readers: Arc::default(),
             senders: Arc::default(),
@@ -178,6 +155,11 @@ impl Engine {
             visible: journal.last_commit.0.into(),
             in_recovery: true.into(),
             replay: Default::default(),
+            term: 0.into(),
+            changing_role: Mutex::new(()),
+            release: Release::new(journal.guards, checkpoint.confirmed),
+            upstream: Default::default(),
+            siblings: Default::default(),
             proposing: Mutex::new(()),
             horizon_moved: Notifier::default(),
             reservations: Mutex::default(),
@@ -191,13 +173,19 @@ impl Engine {
     }
 
     pub(crate) fn recover(&self, replayer: &mut Replayer, role: Role) -> Result<()> {
-        let backend = self.backends.register(BackendKind::Worker("startup"))?;
+        let backend = self.backends.register(BackendKind::Worker(REPLAYER))?;
+        // Until the failover slots are known, the checkpointer must free no log.
+        let _hold = self.slots.hold_log();
         // A delayed standby applies only what it must to be consistent.
         let delayed = role == Role::Standby
             && self.config.current().recovery_min_apply_delay > Duration::ZERO;
         let end = if delayed { self.store.high_water()? } else { self.wal.flushed() };
+        self.compare_checkpoint_with_target()?;
         replayer.recover_to(self, &backend, end)?;
 
+        let logged = self.journal.lock().failover_slots.clone();
+        self.slots.replay(logged.into_values().map(SlotChange::Put));
+        self.invalidate_below_logical()?;
         let oldest = self.wal.segments().oldest();
         self.slots.invalidate(Invalidation::WalRemoved, |slot| {
             slot.state.restart_lsn.is_some_and(|restart| restart < oldest)
@@ -211,19 +199,18 @@ impl Engine {
         })
     }
 
-    /// Ends recovery. The record is flushed before any commit, so no standby can miss a `wal_level`.
-    fn begin_writing(&self) -> Result<()> {
-        self.in_recovery.store(false, std::sync::atomic::Ordering::Release);
-        let logical = self.config.current().wal_level == WalLevel::Logical;
-        self.wal
-            .wait_for_flush(self.log(&Record::Startup { id: random_u64(), logical }, &[]).end())?;
-        self.finish_startup()
-    }
-
     fn run_flusher(&self) {
         let mut watched = self.wal.flushed();
+        let segment = || self.wal.segments().size().segment_of(self.wal.flushed());
         while self.wal.wait_for_appends() {
-            self.wal.flush(|flushed| self.reveal(flushed)).unwrap_or_else(|cause| halt(&cause));
+            let before = segment();
+            self.wal.flush(|_| self.reveal()).unwrap_or_else(|cause| halt(&cause));
+            if segment() != before {
+                self.archiving.files_changed.notify();
+            }
+            if !self.in_recovery() {
+                self.release.moved.notify();
+            }
             if self.wal.flushed().bytes_since(watched) >= WATCH_EVERY_BYTES {
                 watched = self.wal.flushed();
                 self.threads.log_grew.notify();
@@ -232,7 +219,7 @@ impl Engine {
         }
     }
 
-    fn spawn_worker(
+    pub(crate) fn spawn_worker(
         self: &Arc<Self>,
         name: &'static str,
         work: impl FnOnce(&Engine, &Backend) -> Result<()> + Send + 'static,
@@ -246,6 +233,17 @@ impl Engine {
         })?;
         self.threads.workers.lock().push((backend, thread));
         Ok(())
+    }
+
+    /// Waits for a worker that has been told to end.
+    pub(crate) fn join_worker(&self, name: &'static str) {
+        let named: Vec<_> = self
+            .threads
+            .workers
+            .lock()
+            .extract_if(.., |(backend, _)| backend.kind == BackendKind::Worker(name))
+            .collect();
+        named.into_iter().for_each(|(_, thread)| drop(thread.join()));
     }
 
     /// Newest first, because the replayer may be waiting for the checkpointer.
@@ -267,6 +265,7 @@ impl Engine {
 
     /// The last checkpoint. Call it once the clients and the receiver have gone; senders can go on.
     pub fn stop_writing(&self) -> Result<()> {
+        let _no_role_change = self.changing_role.lock();
         self.stop_workers();
         if !self.in_recovery() {
             self.return_unused_sequence_values();
@@ -277,8 +276,10 @@ impl Engine {
 
     /// Saves the slots as the senders left them, and ends the last thread.
     pub fn close(&self) -> Result<()> {
+        self.stop_workers();
+        let saved = self.slots.save_exactly();
         self.stop_threads();
-        self.slots.save()
+        saved
     }
 }
 
@@ -293,29 +294,4 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<
             format!("could not start the {name} thread: {cause}"),
         )
     })
-}
-
-fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error {
-    Error::corrupt(format!(
-        "{what}, at {position} in log file \"{}\"",
-        segments.file_name(position)
-    ))
-    .hint("Restore that file. If this is a base backup, take it with -X stream or -X fetch.")
-}
-
-/// Versions after the checkpoint, which an unfinished fold may have left, come again by replay.
-fn load_catalog(store: &Store, up_to: CommitNo) -> Result<Catalog> {
-    let catalog = Catalog::default();
-    for database in store.folded_databases()? {
-        let versions = store.folded_versions(Space::catalog(database))?;
-        for (key, version) in
-            versions.into_iter().rev().filter(|(_, version)| version.commit <= up_to)
-        {
-            let id =
-                key.try_into().map_err(|_| Error::corrupt("a catalog row has an invalid key"))?;
-            let object = version.is_row().then(|| Object::decode(&version.value)).transpose()?;
-            catalog.put(version.commit, Oid(u32::from_be_bytes(id)), object);
-        }
-    }
-    Ok(catalog)
 }

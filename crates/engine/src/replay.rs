@@ -1,6 +1,7 @@
 //! Applying the log from disk: crash recovery, and a standby's endless version of it.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,11 @@ use wakeline_wal::{Changes, Header, Kind, Reader, Record};
 
 use crate::Engine;
 use crate::journal::Journal;
+use crate::slot_log::decode_slot_changes;
 use crate::staged::Staged;
+use crate::target::Verdict;
+
+pub(crate) const REPLAYER: &str = "startup";
 
 /// While catching up, waiters hear of progress this often rather than after each record.
 const REPORT_EVERY_BYTES: u64 = 256 << 10;
@@ -34,6 +39,20 @@ pub(crate) struct ReplayControl {
     /// Mirrors `pause != Running`, which is tested for each record.
     pausing: AtomicBool,
     pause_changed: Notifier,
+    /// Tells the replayer to apply all that there is, pause and delay notwithstanding, and end.
+    finishing: AtomicBool,
+}
+
+impl ReplayControl {
+    /// Shows replay as standing at a recovery target.
+    pub fn stand_at(&self, position: Lsn, paused: bool) {
+        self.replayed.store(position.0, Ordering::Release);
+        let mut state = self.pause.lock();
+        if paused && !self.finishing.load(Ordering::Acquire) {
+            *state = PauseState::Paused;
+            self.pausing.store(true, Ordering::Release);
+        }
+    }
 }
 
 impl Engine {
@@ -47,7 +66,7 @@ impl Engine {
         &self.replay.progress
     }
 
-    fn require_standby(&self) -> Result<()> {
+    pub fn require_standby(&self) -> Result<()> {
         if !self.in_recovery() {
             return Err(Error::new(
                 SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
@@ -73,19 +92,43 @@ impl Engine {
         Ok(())
     }
 
+    /// Fires after replay is paused or resumed.
+    pub fn pause_notifier(&self) -> &Notifier {
+        &self.replay.pause_changed
+    }
+
     pub fn pause_state(&self) -> Result<PauseState> {
         self.require_standby().map(|()| *self.replay.pause.lock())
     }
 
+    pub(crate) fn start_replay(self: &Arc<Self>, replayer: Replayer) -> Result<()> {
+        self.replay.finishing.store(false, Ordering::Release);
+        self.spawn_worker(REPLAYER, |engine, backend| replayer.follow(engine, backend))
+    }
+
+    /// Returns once all that is flushed is applied, and the replayer has gone.
+    pub(crate) fn finish_replay(&self) {
+        self.replay.finishing.store(true, Ordering::Release);
+        drop(self.pause_replay(false));
+        self.join_worker(REPLAYER);
+    }
+
+    fn report_replay(&self) {
+        self.replay.progress.notify();
+        self.release.moved.notify();
+    }
+
     /// Whether replay must stand still, which it then counts as doing.
     fn acknowledge_pause(&self) -> bool {
-        self.replay.pausing.load(Ordering::Acquire) && {
-            let mut state = self.replay.pause.lock();
-            if *state == PauseState::Requested {
-                *state = PauseState::Paused;
+        self.replay.pausing.load(Ordering::Acquire)
+            && !self.replay.finishing.load(Ordering::Acquire)
+            && {
+                let mut state = self.replay.pause.lock();
+                if *state == PauseState::Requested {
+                    *state = PauseState::Paused;
+                }
+                *state == PauseState::Paused
             }
-            *state == PauseState::Paused
-        }
     }
 }
 
@@ -93,6 +136,8 @@ pub(crate) struct Replayer {
     reader: Reader,
     position: Lsn,
     open: HashMap<Xid, Staged>,
+    /// False during recovery, when the slot file is newer than the records being replayed.
+    live: bool,
 }
 
 /// Why [`Replayer::advance`] stopped.
@@ -109,6 +154,7 @@ impl Replayer {
             reader: engine.wal.reader(),
             position: checkpoint.restart(),
             open: HashMap::new(),
+            live: false,
         };
         while replayer.position < checkpoint.end {
             let header = replayer.reader.header(replayer.position)?;
@@ -125,17 +171,27 @@ impl Replayer {
         Ok(replayer)
     }
 
+    /// For a node that has applied its whole log itself.
+    pub fn at_end(engine: &Engine, end: Lsn) -> Replayer {
+        engine.replay.replayed.store(end.0, Ordering::Release);
+        Replayer { reader: engine.wal.reader(), position: end, open: HashMap::new(), live: false }
+    }
+
     /// Replays to `end`, with no delay.
     pub fn recover_to(&mut self, engine: &Engine, backend: &Backend, end: Lsn) -> Result<()> {
         self.advance(engine, backend, end, Duration::ZERO).map(drop)
     }
 
-    /// Replays whatever is flushed, until `backend` is terminated.
+    /// Replays whatever is flushed, until `backend` is terminated or replay is told to finish.
     pub fn follow(mut self, engine: &Engine, backend: &Backend) -> Result<()> {
         let notifiers =
             [engine.wal.flush_notifier(), engine.config.changed(), &engine.replay.pause_changed];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
+        self.live = true;
         loop {
+            if engine.replay.finishing.load(Ordering::Acquire) {
+                return self.recover_to(engine, backend, engine.wal.flushed());
+            }
             let delay = engine.config.current().recovery_min_apply_delay;
             let (event, deadline) =
                 match self.advance(engine, backend, engine.wal.flushed(), delay)? {
@@ -147,10 +203,11 @@ impl Replayer {
                     ),
                 };
             // Waiting for the checkpointer uses the same latch, and may have taken a wake-up.
-            if deadline.is_some()
+            let idle = deadline.is_some()
                 || engine.acknowledge_pause()
-                || self.position >= engine.wal.flushed()
-            {
+                || engine.at_recovery_target()
+                || self.position >= engine.wal.flushed();
+            if idle && !engine.replay.finishing.load(Ordering::Acquire) {
                 backend.sleep(event, deadline)?;
             }
         }
@@ -166,7 +223,7 @@ impl Replayer {
         let mut reported = self.position;
         let halted = loop {
             backend.check()?;
-            if engine.acknowledge_pause() {
+            if engine.acknowledge_pause() || engine.at_recovery_target() {
                 break Halted::Paused;
             }
             if self.position >= end {
@@ -178,11 +235,11 @@ impl Replayer {
             engine.replay.replayed.store(self.position.0, Ordering::Release);
             if self.position.bytes_since(reported) >= REPORT_EVERY_BYTES {
                 reported = self.position;
-                engine.replay.progress.notify();
+                engine.report_replay();
             }
         };
         if self.position > reported {
-            engine.replay.progress.notify();
+            engine.report_replay();
         }
         Ok(halted)
     }
@@ -196,6 +253,10 @@ impl Replayer {
     ) -> Result<Option<Duration>> {
         let header = self.reader.header(self.position)?;
         let (record, body) = self.reader.record(&header)?;
+        let verdict = engine.goal.judge(&header, &record, body);
+        if verdict == Verdict::StopBefore {
+            return engine.reach_target(self.position).map(|()| None);
+        }
         if let Record::Commit(commit) = &record {
             if !delay.is_zero()
                 && let Some(left) = delay.checked_sub(Timestamp::now().since(commit.time))
@@ -205,7 +266,19 @@ impl Replayer {
             engine.wait_for_checkpointer(backend)?;
         }
         let staged = stage(engine, &mut self.open, &header, &record, body)?;
-        let aftermath = engine.apply(&mut engine.journal.lock(), &header, &record, staged.as_ref());
+        // Before the journal moves, or a checkpoint in between would save the old value.
+        if let Record::Sequence { counter, reserved } = record {
+            engine.sequences.restore(counter, reserved);
+        }
+        let slot_changes =
+            if record == Record::Slots { decode_slot_changes(body)? } else { Vec::new() };
+        let mut journal = engine.journal.lock();
+        let aftermath = engine.apply(&mut journal, &header, &record, staged.as_ref());
+        journal.change_slots(&slot_changes);
+        if verdict == Verdict::StopAfter {
+            engine.goal.note_stop(&mut journal);
+        }
+        drop(journal);
         self.position = header.end();
         match record {
             Record::Commit(commit) => {
@@ -214,8 +287,12 @@ impl Replayer {
             }
             Record::Startup { .. } => engine.finish_startup()?,
             Record::Horizon { .. } => engine.horizon_moved.notify(),
-            Record::Sequence { counter, reserved } => engine.sequences.restore(counter, reserved),
+            Record::Slots if self.live => engine.slots.replay(slot_changes),
+
             _ => {}
+        }
+        if verdict == Verdict::StopAfter {
+            engine.reach_target(self.position)?;
         }
         engine.request_checkpoint_if_due();
         Ok(None)
@@ -254,7 +331,13 @@ fn stage(
         }
         Record::Abort { xid } => drop(open.remove(&xid)),
         Record::Startup { .. } => open.clear(),
-        Record::Horizon { .. } | Record::Sequence { .. } | Record::Padding => {}
+        Record::Horizon { .. }
+        | Record::Sequence { .. }
+        | Record::Padding
+        | Record::RestorePoint
+        | Record::Archived { .. }
+        | Record::Slots
+        | Record::Guards { .. } => {}
     }
     Ok(None)
 }

@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use wakeline_settings::Settings;
 use wakeline_slots::{Invalidation, LogExtent, SlotName, SlotStatus};
-use wakeline_types::{Backend, Lsn, Result, Timestamp};
+use wakeline_types::{Backend, Lsn, Notifier, Result, Timestamp};
 
 use crate::Engine;
 
@@ -18,6 +19,45 @@ pub(crate) enum Keep {
     Recent,
 }
 
+/// How long a promoted node keeps what the old primary's other standbys may come asking for.
+const RECONNECTION_TIME: Duration = Duration::from_secs(60);
+
+/// What other standbys lack. A standby keeps it too, since it may be promoted and asked for it.
+#[derive(Default)]
+pub(crate) struct Siblings {
+    state: Mutex<SiblingState>,
+    changed: Notifier,
+}
+
+#[derive(Default)]
+struct SiblingState {
+    /// As the upstream last said.
+    need: Option<Lsn>,
+    /// Set by a promotion: when `need` lapses.
+    until: Option<Instant>,
+    /// What this node's own standbys need, in whole segments.
+    below: Option<Lsn>,
+}
+
+impl Siblings {
+    pub fn wait_for_reconnections(&self, fork: Lsn) {
+        let mut state = self.state.lock();
+        (state.need, state.until) = (
+            Some(state.need.map_or(fork, |need| need.min(fork))),
+            Some(Instant::now() + RECONNECTION_TIME),
+        );
+    }
+
+    pub fn may_be_reconnecting(&self) -> bool {
+        self.state.lock().until.is_some_and(|until| Instant::now() < until)
+    }
+
+    fn need(&self) -> Option<Lsn> {
+        let state = self.state.lock();
+        state.need.filter(|_| state.until.is_none_or(|until| Instant::now() < until))
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Watch {
     warned: BTreeSet<SlotName>,
@@ -26,6 +66,46 @@ pub(crate) struct Watch {
 impl Engine {
     pub(crate) fn log_extent<'a>(&self, settings: &'a Settings) -> LogExtent<'a> {
         LogExtent { end: self.wal.flushed(), size: self.wal.segments().size(), settings }
+    }
+
+    /// Takes the upstream's word of the oldest log that any standby lacks.
+    pub fn keep_for_siblings(&self, need: Option<Lsn>) {
+        let mut state = self.siblings.state.lock();
+        let changed = std::mem::replace(&mut state.need, need) != need;
+        state.until = None;
+        drop(state);
+        if changed {
+            self.siblings.changed.notify();
+        }
+    }
+
+    /// The oldest log that any standby lacks, for those below to keep; and what fires when it moves.
+    pub fn standbys_need(&self) -> (Option<Lsn>, &Notifier) {
+        let below = self.siblings.state.lock().below;
+        (self.siblings.need().into_iter().chain(below).min(), &self.siblings.changed)
+    }
+
+    fn note_what_standbys_need(&self) {
+        let slots = self
+            .slots
+            .list()
+            .into_iter()
+            .filter(|slot| slot.state.logical.is_none())
+            .map(|slot| slot.state.restart_lsn);
+        let senders = self
+            .senders
+            .list()
+            .into_iter()
+            .filter(|sender| !sender.logical)
+            .map(|sender| sender.positions.flushed);
+        let below = slots
+            .chain(senders)
+            .flatten()
+            .min()
+            .map(|need| self.wal.segments().size().round_down(need));
+        if std::mem::replace(&mut self.siblings.state.lock().below, below) != below {
+            self.siblings.changed.notify();
+        }
     }
 
     pub(crate) fn free_log(&self, keep: Keep) -> Result<()> {
@@ -37,14 +117,25 @@ impl Engine {
         let past_cap =
             |slot: &SlotStatus| slot.state.restart_lsn.is_some_and(|restart| restart < cap);
         self.slots.invalidate(Invalidation::WalRemoved, past_cap)?;
+        self.slots.end_holds_before(cap);
         self.expire_idle_slots(&settings)?;
         self.slots.save()?;
 
         let recent = if keep == Keep::Recent { settings.max_wal_size / 2 } else { 0 };
-        let floor =
-            self.slots.raise_floor(needed.min(extent.keeping(settings.wal_keep_size.max(recent))));
-        let recycle_after = self.disk_shortage(&settings)?.is_none().then_some(extent.end);
-        self.wal.segments().remove_before(floor, recycle_after)
+        let has_room = self.disk_shortage(&settings)?.is_none();
+        let for_siblings = self
+            .siblings
+            .need()
+            .filter(|_| has_room)
+            .map_or(Lsn::MAX, |need| need.max(extent.cap()));
+        let wanted =
+            needed.min(extent.keeping(settings.wal_keep_size.max(recent))).min(for_siblings);
+        let wanted = wanted.min(self.kept_for_archive());
+        let floor = self.slots.raise_floor(wanted, |position| extent.size.round_down(position));
+        let recycle_after = has_room.then_some(extent.end);
+        self.wal.segments().remove_before(floor, recycle_after)?;
+        self.archiving.files_changed.notify();
+        Ok(())
     }
 
     /// Returns how long until the next slot's time is up.
@@ -75,6 +166,9 @@ impl Engine {
     ) -> Result<Option<Instant>> {
         let settings = self.config.current();
         self.warn_of_laggards(watch, &settings);
+        self.note_what_standbys_need();
+        // A slot may have been advanced by hand.
+        self.review_standbys();
         self.defend_disk(&settings, backend)?;
         Ok(self.expire_idle_slots(&settings)?.map(|left| Instant::now() + left))
     }
@@ -113,8 +207,13 @@ impl Engine {
             }
             if !std::mem::replace(&mut freed_first, true) {
                 self.fold(backend)?;
+            } else if self.slots.end_holds_before(worth_freeing) {
+                tracing::warn!(
+                    "the disk is nearly full, so a base backup that holds old log is ended"
+                );
             } else {
                 let needless = worth_freeing
+                    .min(self.kept_for_archive())
                     .min(extent.size.round_down(self.checkpoints.redo()))
                     .min(extent.keeping(settings.wal_keep_size));
                 let restarts = self

@@ -156,13 +156,18 @@ impl Transaction {
                 version = store.get(&key, View::committed(later.commit.previous()))?;
                 first_break = Some(later).filter(|later| later.op != Op::Update).or(first_break);
             }
-            // A row that moved here may have moved on within the same commit.
-            let moved_on = || newest.clone().filter(|newest| !newest.is_row());
-            match first_break.or_else(moved_on) {
+            match first_break {
                 None => return Ok(newest.map(|newest| (key, newest))),
                 Some(Version { op: Op::Delete, value, commit }) if !value.is_empty() => {
                     self.backend.check()?;
                     (key, seen) = (space_of(table).key(&value), commit);
+                    // A commit keeps only its net effect on each key. If it also took a row away
+                    // from this one, nothing tells whether that was ours.
+                    let arrived = store.get(&key, View::committed(commit))?;
+                    if !arrived.is_some_and(|arrived| matches!(arrived.op, Op::Insert | Op::Update))
+                    {
+                        return Err(concurrent_update());
+                    }
                 }
                 Some(Version { op: Op::Displace, .. }) => return Err(concurrent_update()),
                 Some(_) => return Ok(None),

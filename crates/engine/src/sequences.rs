@@ -59,7 +59,11 @@ impl Engine {
             .filter(|(_, counter)| counter.last < counter.reserved)
         {
             counter.reserved = counter.last;
-            self.log(&Record::Sequence { counter: *id, reserved: counter.last }, &[]);
+            drop(self.log(
+                self.term(),
+                &Record::Sequence { counter: *id, reserved: counter.last },
+                &[],
+            ));
         }
     }
 }
@@ -84,15 +88,18 @@ impl Transaction {
             );
             return Err(Error::new(SqlState::SEQUENCE_GENERATOR_LIMIT_EXCEEDED, message));
         }
-        counter.last += 1;
-        if counter.last > counter.reserved {
+        let next = counter.last + 1;
+        if next > counter.reserved {
             // Under the lock, so that no commit with one of these values precedes the record.
-            counter.reserved = counter.last.saturating_add(LOGGED_AHEAD).min(maximum);
+            let reserved = next.saturating_add(LOGGED_AHEAD).min(maximum);
             self.engine.log(
-                &Record::Sequence { counter: sequence.counter, reserved: counter.reserved },
+                self.term,
+                &Record::Sequence { counter: sequence.counter, reserved },
                 &[],
-            );
+            )?;
+            counter.reserved = reserved;
         }
+        counter.last = next;
         Ok(counter.last)
     }
 }

@@ -17,7 +17,23 @@ pub struct SlotView {
     pub safe_wal_size: Option<i64>,
 }
 
-fn not_ready(message: impl Into<String>) -> Error {
+/// A logical slot to be made.
+#[derive(Clone, Copy, Debug)]
+pub struct NewSlot<'a> {
+    pub name: &'a str,
+    pub plugin: &'a str,
+    pub temporary: bool,
+    pub failover: bool,
+}
+
+impl<'a> NewSlot<'a> {
+    /// A lasting slot on this node alone.
+    pub fn local(name: &'a str, plugin: &'a str) -> NewSlot<'a> {
+        NewSlot { name, plugin, temporary: false, failover: false }
+    }
+}
+
+pub(crate) fn not_ready(message: impl Into<String>) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
 
@@ -85,14 +101,20 @@ impl Connection {
 
     /// Makes a slot that gets every transaction that commits after this returns. It waits for no
     /// running transaction, and on a standby only for the primary's reply.
-    pub fn create_logical_slot(
-        &self,
-        name: &str,
-        plugin: &str,
-        temporary: bool,
-    ) -> Result<SlotState> {
-        let (engine, name) = (self.engine(), SlotName::new(name)?);
+    pub fn create_logical_slot(&self, new: NewSlot<'_>) -> Result<SlotState> {
+        let NewSlot { plugin, temporary, failover, .. } = new;
+        let (engine, name) = (self.engine(), SlotName::new(new.name)?);
         let database = self.require_logical_decoding()?;
+        if failover && temporary {
+            return Err(Error::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                "cannot enable failover for a temporary replication slot",
+            ));
+        }
+        if failover && let Some(state) = self.create_upstream(new)? {
+            return Ok(state);
+        }
+        let timeline = engine.wal.segments().timeline();
         // It holds all the log and today's catalog first, so nothing can go while its start is chosen.
         let provisional = engine.visible();
         let state = SlotState {
@@ -100,15 +122,15 @@ impl Connection {
                 database,
                 plugin: plugin.to_owned(),
                 confirmed_flush: Lsn::ZERO,
+                failover,
+                timeline,
             }),
             restart_lsn: Some(Lsn::ZERO),
             holds: Holds::catalog(provisional),
             ..SlotState::physical(name)
         };
         let slot = engine.slots.create(state, temporary, self.backend())?;
-        if engine.in_recovery() {
-            self.reserve_upstream(provisional)?;
-        }
+        while engine.in_recovery() && !self.reserve_upstream(provisional)? {}
         let (start, restart, last_commit) = {
             let journal = engine.lock_journal();
             (journal.end, journal.restart(), journal.last_commit)
@@ -118,18 +140,27 @@ impl Connection {
         self.finish_logical_slot(&slot)
     }
 
+    /// Whether a slot that does not say is a failover slot. `setting` is `default_slot_failover`.
+    pub fn fails_over_by_default(&self, setting: bool, temporary: bool) -> bool {
+        setting && !temporary && !self.engine().in_recovery()
+    }
+
     /// Invalidation passes over slots being created, so a lowered `wal_level` is looked for here.
     fn finish_logical_slot(&self, slot: &AcquiredSlot) -> Result<SlotState> {
         self.require_logical_decoding()?;
+        if slot.state()?.is_failover() {
+            self.engine().require_primary()?;
+        }
         slot.finish_creation()?;
         self.engine().invalidate_below_logical()?;
         slot.state()
     }
 
     /// Returns once the primary keeps the catalog for this node, and all it removed before is replayed.
-    fn reserve_upstream(&self, catalog_xmin: CommitNo) -> Result<()> {
+    /// False if a promotion above made the answer void: its position may be on a lost branch.
+    fn reserve_upstream(&self, catalog_xmin: CommitNo) -> Result<bool> {
         let (engine, backend) = (self.engine(), self.backend());
-        let ticket = engine.ask_reservation();
+        let (timeline, ticket) = (engine.wal.segments().timeline(), engine.ask_reservation());
         let notifiers = [&engine.reservations_changed, engine.config.changed()];
         let answer =
             backend.wait_for(WaitEvent::new("IPC", "SlotReservation"), &notifiers, || {
@@ -146,8 +177,10 @@ impl Connection {
             WaitEvent::new("IPC", "WaitForWalReplay"),
             &[engine.replay_notifier()],
             || {
-                Ok((engine.replayed() >= grant.position && engine.visible() >= grant.catalog_xmin)
-                    .then_some(()))
+                let void = !engine.in_recovery() || engine.wal.segments().timeline() != timeline;
+                let replayed =
+                    engine.replayed() >= grant.position && engine.visible() >= grant.catalog_xmin;
+                Ok((void || replayed).then_some(!void))
             },
         )
     }
@@ -167,11 +200,13 @@ impl Connection {
         let read_source = || engine.slots.get(source).and_then(|status| copyable(status, database));
         let before = read_source()?;
         let mut state = SlotState { name, ..before.state };
-        if let (Some(logical), Some(plugin)) = (&mut state.logical, plugin) {
-            logical.plugin = plugin.to_owned();
+        let temporary = temporary.unwrap_or(before.temporary);
+        if let Some(logical) = &mut state.logical {
+            logical.plugin = plugin.unwrap_or(&logical.plugin).to_owned();
+            // The other nodes have the log that it needs only if they keep it for the source.
+            logical.failover &= !temporary && !engine.in_recovery();
         }
-        let slot =
-            engine.slots.create(state, temporary.unwrap_or(before.temporary), self.backend())?;
+        let slot = engine.slots.create(state, temporary, self.backend())?;
         // The source may have moved on, and what it needed may have gone, before the copy held it.
         // Wherever it is now has been held all along.
         let after = read_source()?.state;

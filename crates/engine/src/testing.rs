@@ -134,6 +134,7 @@ impl TestClient {
                 database: transaction.database(),
                 name: name.to_owned(),
                 space: transaction.new_id()?,
+                rewritten: false,
                 columns,
                 primary_key: Some(PrimaryKey { name: format!("{name}_pkey"), columns: vec![0] }),
                 replica_identity: Default::default(),

@@ -13,7 +13,9 @@ use wakeline_store::Stamp;
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid};
 use wakeline_wal::{Change, ChunkRef, Commit, HEADER_BYTES, Record};
 
+use crate::commit::Committing;
 use crate::locks::{Owner, Patience, Target};
+use crate::role_change::Term;
 use crate::row_locks::Writer;
 use crate::staged::Staged;
 use crate::{Engine, LockMode};
@@ -136,7 +138,7 @@ pub struct Transaction {
     pub(crate) engine: Arc<Engine>,
     pub(crate) backend: Arc<Backend>,
     pub(crate) database: Oid,
-    on_standby: bool,
+    pub(crate) term: Term,
     options: Cell<TransactionOptions>,
     snapshot: RefCell<Option<Arc<Snapshot>>>,
     has_run_a_statement: Cell<bool>,
@@ -158,7 +160,7 @@ impl Transaction {
             engine: engine.clone(),
             backend: backend.clone(),
             database,
-            on_standby: engine.in_recovery(),
+            term: engine.term(),
             options: Cell::new(options),
             snapshot: RefCell::new(None),
             has_run_a_statement: Cell::new(false),
@@ -173,10 +175,15 @@ impl Transaction {
         self.database
     }
 
+    /// Also true once the node has changed its role since this began.
+    fn on_standby(&self) -> bool {
+        !self.term.is_primary() || self.term != self.engine.term()
+    }
+
     /// On a standby, `read_only` is always set.
     pub fn options(&self) -> TransactionOptions {
         let options = self.options.get();
-        TransactionOptions { read_only: options.read_only || self.on_standby, ..options }
+        TransactionOptions { read_only: options.read_only || self.on_standby(), ..options }
     }
 
     /// `SET TRANSACTION`.
@@ -185,7 +192,7 @@ impl Transaction {
         let too_late = |what| {
             Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, format!("{what} before any query")))
         };
-        if self.on_standby && !options.read_only {
+        if self.on_standby() && !options.read_only {
             return Err(Error::new(
                 SqlState::FEATURE_NOT_SUPPORTED,
                 "cannot set transaction read-write mode during recovery",
@@ -248,7 +255,7 @@ impl Transaction {
     pub fn catalog<T>(&self, read: impl FnOnce(View<'_>) -> T) -> T {
         let snapshot = self.snapshot.borrow().as_ref().map(|snapshot| snapshot.commit());
         let as_of: CommitNo =
-            snapshot.filter(|_| self.on_standby).unwrap_or_else(|| self.engine.visible());
+            snapshot.filter(|_| self.on_standby()).unwrap_or_else(|| self.engine.visible());
         read(self.engine.catalog.view(as_of, Some(&self.work.borrow().staged.draft)))
     }
 
@@ -267,7 +274,7 @@ impl Transaction {
     fn open_with(&self, name: &str, mode: LockMode, patience: Patience) -> Result<Option<Object>> {
         let find = || self.catalog(|catalog| catalog.relation(self.database, name));
         let mut found = find();
-        if self.on_standby {
+        if self.on_standby() {
             return Ok(found);
         }
         // The name may have passed to another relation while this waited for the first.
@@ -287,7 +294,28 @@ impl Transaction {
         if stale && !self.keeps_snapshot() && !self.statement_has_read.get() {
             self.snapshot.replace(Some(self.new_snapshot()));
         }
+        if stale && self.keeps_snapshot() && mode < LockMode::AccessExclusive {
+            found.iter().try_for_each(|object| self.require_rows_in_snapshot(object.id()))?;
+        }
         Ok(found)
+    }
+
+    /// A snapshot that must be kept cannot see rows that were copied after it was taken.
+    fn require_rows_in_snapshot(&self, table: Oid) -> Result<()> {
+        let as_of = |commit| {
+            self.engine.catalog.view(commit, None).object(table).and_then(Object::into_table)
+        };
+        match (as_of(self.read_snapshot().commit()), as_of(self.engine.visible())) {
+            (Some(then), Some(now)) if now.rewritten && now.space != then.space => {
+                let message = format!(
+                    "could not serialize access due to a concurrent rewrite of \"{}\"",
+                    now.name
+                );
+                Err(Error::new(SqlState::SERIALIZATION_FAILURE, message)
+                    .hint("Run the transaction again."))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn lock(&self, target: Target, mode: LockMode, patience: Patience) -> Result<()> {
@@ -315,7 +343,7 @@ impl Transaction {
 
     /// This transaction's id. Once it has one, its commit is logged.
     pub fn xid(&self) -> Result<Xid> {
-        if self.on_standby {
+        if self.on_standby() {
             return Err(Error::new(
                 SqlState::READ_ONLY_SQL_TRANSACTION,
                 "cannot assign a transaction id during recovery",
@@ -343,7 +371,7 @@ impl Transaction {
             self.engine.wal.wait_for_room()?;
             let start = self
                 .engine
-                .log(&Record::Chunk { database: self.database, xid }, &work.unlogged)
+                .log(self.term, &Record::Chunk { database: self.database, xid }, &work.unlogged)?
                 .start;
             work.chunks.push(ChunkRef { start, live_bytes: work.unlogged.len() as u32 });
             work.unlogged.clear();
@@ -371,7 +399,8 @@ impl Transaction {
         if let (Some(chunk), Some(xid)) = (work.chunks.get_mut(savepoint.chunks), work.xid) {
             chunk.live_bytes = savepoint.unlogged_bytes as u32;
             let from = chunk.start + (HEADER_BYTES + savepoint.unlogged_bytes) as u64;
-            self.engine.log(&Record::Rollback { xid, from }, &[]);
+            // If the term is over this transaction cannot commit, so the record is not missed.
+            drop(self.engine.log(self.term, &Record::Rollback { xid, from }, &[]));
             work.chunks.truncate(savepoint.chunks + 1);
             work.unlogged.clear();
         } else {
@@ -395,7 +424,17 @@ impl Transaction {
             time: Timestamp::now(),
             chunks,
         };
-        self.engine.commit(commit, &unlogged, &staged, held, &self.backend, level)
+        self.engine.commit(
+            Committing {
+                commit,
+                changes: &unlogged,
+                staged: &staged,
+                held,
+                term: self.term,
+                level,
+            },
+            &self.backend,
+        )
     }
 }
 
@@ -404,7 +443,7 @@ impl Drop for Transaction {
     fn drop(&mut self) {
         let work = self.work.get_mut();
         if let Some(xid) = work.xid.filter(|_| !work.chunks.is_empty()) {
-            self.engine.log(&Record::Abort { xid }, &[]);
+            drop(self.engine.log(self.term, &Record::Abort { xid }, &[]));
         }
         std::mem::replace(&mut work.held, Held::new(&self.engine)).release(&self.engine);
         self.backend.activity().xid = None;

@@ -2,6 +2,7 @@
 //!
 //! - [`Holds`] is the history that someone needs kept; [`Senders`] lists who reported what.
 //! - [`Ledger`] turns holds into horizons that name only commits whose dead versions really go.
+//! - [`Quorum`] picks the synchronous standbys, and says how far they have all got.
 //! - [`Reservations`] is the request and reply that protects a new slot on a standby.
 //!
 //! Invariants: a logged horizon never moves back, and never passes the holds it was computed from.
@@ -9,11 +10,15 @@
 //! Lock order: the list in [`Senders`] is a leaf. The rest are plain state machines.
 
 mod holds;
+mod lag;
 mod ledger;
+mod quorum;
 mod reservations;
 mod senders;
 
 pub use holds::Holds;
+pub use lag::{Lag, LagTracker};
 pub use ledger::Ledger;
+pub use quorum::{Confirmed, Quorum, Reached, SyncState};
 pub use reservations::{Answer, Grant, Reservations, Ticket};
 pub use senders::{Positions, SenderEntry, SenderState, SenderStatus, Senders};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use wakeline_types::{Backend, Lsn, Notifier, Pid, Timestamp};
 
-use crate::Holds;
+use crate::{Holds, Lag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SenderState {
@@ -41,12 +41,16 @@ pub struct Positions {
 #[derive(Clone)]
 pub struct SenderStatus {
     pub backend: Arc<Backend>,
+    pub application_name: String,
     pub state: SenderState,
     /// Whether its last stream was of changes rather than of the log.
     pub logical: bool,
     pub sent: Option<Lsn>,
     pub positions: Positions,
+    pub lag: Lag,
     pub reply_time: Option<Timestamp>,
+    /// The port that a standby of ours serves on.
+    pub standby_port: Option<u16>,
     /// Feedback that no slot keeps, and that so ends with the connection.
     pub holds: Holds,
 }
@@ -67,11 +71,14 @@ impl Senders {
     pub fn register(self: &Arc<Self>, backend: &Arc<Backend>) -> SenderEntry {
         let status = SenderStatus {
             backend: backend.clone(),
+            application_name: backend.activity().application_name.clone(),
             state: SenderState::Startup,
             logical: false,
             sent: None,
             positions: Positions::default(),
+            lag: Lag::default(),
             reply_time: None,
+            standby_port: None,
             holds: Holds::default(),
         };
         self.list.lock().insert(backend.pid, status);

@@ -73,11 +73,12 @@ impl Replication {
         match command {
             Command::IdentifySystem => self.identify_system(engine, results)?,
             Command::TimelineHistory(timeline) => timeline_history(engine, timeline, results)?,
-            Command::CreateSlot(request) => slots::create(connection, request, results)?,
+            Command::CreateSlot(request) => slots::create(session, request, results)?,
             Command::ReadSlot { name } => slots::read(engine, &name, results)?,
             Command::DropSlot { name, wait } => {
-                engine.slots().drop_slot(&name, connection.backend(), wait)?;
+                connection.drop_slot(&name, wait)?;
             }
+            Command::AlterSlot { name, options } => slots::alter(connection, &name, options)?,
             Command::Start(request) => {
                 return streaming::stream(session, sender, &request, results).map(Some);
             }

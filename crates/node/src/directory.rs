@@ -16,6 +16,12 @@ const STANDBY_SIGNAL: &str = "standby.signal";
 const RECOVERY_SIGNAL: &str = "recovery.signal";
 /// Put in an empty directory before anything else, so whatever is beside it is ours to discard.
 const UNFINISHED: &str = "wakeline.unfinished";
+/// This node has been a primary since its history was last compared with an upstream's.
+pub(crate) const WAS_PRIMARY: &str = "wakeline.was_primary";
+/// This standby's log goes past a fork in its upstream's history.
+pub(crate) const PARTED: &str = "wakeline.parted";
+/// Holds the id of a promotion that has begun, which tells it from a timeline that was followed.
+const PROMOTING: &str = "wakeline.promoting";
 /// What the root of a new file system holds.
 const LOST_AND_FOUND: &str = "lost+found";
 
@@ -26,7 +32,11 @@ pub(crate) struct DataDirectory {
     announced: bool,
 }
 
-fn unusable(message: String) -> Error {
+pub(crate) fn new_slot_name() -> String {
+    format!("standby_{:08x}", random_u64() as u32)
+}
+
+pub(crate) fn unusable(message: String) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
 
@@ -55,8 +65,12 @@ impl DataDirectory {
         }
     }
 
-    /// Whether it holds no cluster and can take one. What an interrupted attempt left is discarded.
+    /// Whether it holds no cluster and can take one. What an interrupted attempt left is discarded,
+    /// and an interrupted rejoin is finished.
     pub fn is_vacant(&self) -> Result<bool> {
+        if self.has(control::FILE) {
+            wakeline_backup::rejoin::resume(&self.path)?;
+        }
         let mut names = disk::list_directory(&self.path)?;
         names.retain(|name| name != LOST_AND_FOUND);
         let has = |wanted: &str| names.iter().any(|name| name == wanted);
@@ -121,7 +135,7 @@ impl DataDirectory {
         upstream: &ConnInfo,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<()> {
-        let slot = format!("standby_{:08x}", random_u64() as u32);
+        let slot = new_slot_name();
         self.fill(|| {
             let mut download = BackupDownload::start(runtime, upstream, &slot, progress)?;
             let unpacked = wakeline_backup::unpack(&mut download, &self.path);
@@ -137,7 +151,57 @@ impl DataDirectory {
     /// would part from its upstream's history.
     pub fn follow(&self, config: &Config, upstream: &ConnInfo) -> Result<()> {
         config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
-        OsDisk.replace(&self.path.join(STANDBY_SIGNAL), b"")
+        self.set_role(Role::Standby)
+    }
+
+    pub fn has(&self, marker: &str) -> bool {
+        self.path.join(marker).exists()
+    }
+
+    pub fn mark(&self, marker: &str) -> Result<()> {
+        OsDisk.create(&self.path.join(marker))?;
+        OsDisk.sync_directory(&self.path)
+    }
+
+    pub fn clear(&self, marker: &str) -> Result<()> {
+        if !self.has(marker) {
+            return Ok(());
+        }
+        OsDisk.remove(&self.path.join(marker))?;
+        OsDisk.sync_directory(&self.path)
+    }
+
+    pub fn set_role(&self, role: Role) -> Result<()> {
+        match role {
+            Role::Standby => self.mark(STANDBY_SIGNAL),
+            Role::Primary => self.mark(WAS_PRIMARY).and_then(|()| self.clear(STANDBY_SIGNAL)),
+        }
+    }
+
+    pub fn begin_promotion(&self, id: u64) -> Result<()> {
+        OsDisk.replace(&self.path.join(PROMOTING), format!("{id:016x}\n").as_bytes())
+    }
+
+    /// Finishes a promotion that has published its history file, and forgets one that has not.
+    pub fn finish_promotion(&self) -> Result<()> {
+        let (marker, log) = (self.path.join(PROMOTING), self.path.join(wakeline_wal::DIRECTORY));
+        if !marker.exists() {
+            return Ok(());
+        }
+        let id = fs::read_to_string(&marker).on("read file", &marker)?;
+        for name in disk::list_directory(&log)?
+            .iter()
+            .filter(|name| wakeline_timeline::History::timeline_of_file(name).is_some())
+        {
+            if id.len() > 16
+                && fs::read_to_string(log.join(name))
+                    .on("read file", &log.join(name))?
+                    .ends_with(&id)
+            {
+                self.set_role(Role::Primary)?;
+            }
+        }
+        self.clear(PROMOTING)
     }
 
     pub fn role(&self) -> Result<Role> {
@@ -146,6 +210,12 @@ impl DataDirectory {
                 .hint(format!("Remove \"{RECOVERY_SIGNAL}\" from the data directory.")));
         }
         Ok(if self.path.join(STANDBY_SIGNAL).exists() { Role::Standby } else { Role::Primary })
+    }
+
+    pub fn withdraw(&self) {
+        if self.announced {
+            drop(fs::remove_file(self.path.join(PID_FILE)));
+        }
     }
 
     /// Writes the process id where scripts look for it, until this is dropped.
@@ -158,8 +228,6 @@ impl DataDirectory {
 
 impl Drop for DataDirectory {
     fn drop(&mut self) {
-        if self.announced {
-            drop(fs::remove_file(self.path.join(PID_FILE)));
-        }
+        self.withdraw();
     }
 }

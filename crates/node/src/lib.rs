@@ -5,12 +5,16 @@
 //! - A directory is empty, marked unfinished, or whole. Nothing else in it is ever deleted.
 //! - No client can make a shutdown wait for longer than a few seconds.
 //!
-//! No locks of its own.
+//! Lock order: the node's `role`, which is held through a change of role, then its receiver.
 
 mod directory;
 mod listener;
 mod logging;
 mod node;
+mod rejoin;
+mod roles;
+mod shutdown;
 mod signals;
+mod switchover;
 
-pub use node::{StartOptions, init, run};
+pub use node::{Exit, StartOptions, init, run};

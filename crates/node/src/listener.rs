@@ -14,8 +14,6 @@ use wakeline_types::{Error, Result, SqlState};
 /// HTTP/2 begins "PRI". A PostgreSQL packet begins with the high byte of a small length.
 const HTTP2_FIRST_BYTE: u8 = b'P';
 const BACKLOG: u32 = 1024;
-/// Address space, mostly untouched. The SQL layer's nesting limit is sized to it.
-const STACK_BYTES: usize = 16 << 20;
 /// Threads beyond the connection limits, for cancel requests and for telling clients "too many".
 const SPARE_THREADS: usize = 128;
 /// Accepting fails when file descriptors run out, and only time mends that.
@@ -137,7 +135,7 @@ impl Router {
         };
         let spawned = std::thread::Builder::new()
             .name("connection".into())
-            .stack_size(STACK_BYTES)
+            .stack_size(wakeline_sql::STACK_BYTES)
             .spawn(serve);
         spawned
             .map(drop)

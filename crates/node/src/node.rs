@@ -1,32 +1,37 @@
-//! Start-up and shutdown, in order.
+//! A node from its start to its end.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
-use tokio::runtime::Runtime;
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use wakeline_engine::{Engine, Role};
-use wakeline_feedback::{SenderState, SenderStatus};
 use wakeline_frontend::Frontend;
+use wakeline_rpc::Roles;
 use wakeline_settings::{Config, ConnInfo};
 use wakeline_sql::{Host, ReceiverStatus};
 use wakeline_types::disk::OsDisk;
-use wakeline_types::{Backend, BackendKind, Error, Latch, Result, SERVER_VERSION, SqlState};
-use wakeline_walreceiver::Receiver;
+use wakeline_types::{Error, Result, SERVER_VERSION, SqlState};
+use wakeline_walreceiver::{Receiver, SlotRelay};
 use wakeline_walsender::Shutdown;
 
-use crate::directory::DataDirectory;
+use crate::directory::{DataDirectory, WAS_PRIMARY};
 use crate::listener::{self, Router, Services};
-use crate::logging;
+use crate::shutdown::COURTESY_WAIT;
 use crate::signals::{Request, Signals};
+use crate::{logging, rejoin};
 
 const DEFAULT_SEGMENT_MEGABYTES: u32 = 16;
-/// The longest wait for clients to leave, and for standbys to get the last of the log.
-const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
-/// The wait for what loses nothing by being cut short: a consumer's slot sends the rest again.
-const COURTESY_WAIT: Duration = Duration::from_secs(1);
+
+/// Why a server that ran has stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Asked,
+    /// Start it again, in a new process and without `follow`: it mends itself as it starts.
+    ToRejoin,
+}
 
 pub struct StartOptions {
     pub directory: PathBuf,
@@ -48,7 +53,7 @@ pub fn init(directory: &Path, segment_mb: u32) -> Result<()> {
 }
 
 /// Runs a server until SIGINT or SIGTERM. `progress` hears of a base backup's bytes, done and in all.
-pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<()> {
+pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<Exit> {
     let logged_config = Arc::<OnceLock<_>>::default();
     logging::start(logged_config.clone());
     raise_file_limit();
@@ -62,6 +67,7 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     let mut directory = DataDirectory::lock(&options.directory)?;
     let (vacant, early) = (directory.is_vacant()?, load(&directory.path)?);
     drop(listener::bind(&early.current())?);
+    directory.finish_promotion()?;
     match (&options.follow, vacant) {
         (None, true) => directory.initialise(DEFAULT_SEGMENT_MEGABYTES)?,
         (None, false) => {}
@@ -76,12 +82,20 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     for listener in listener::bind(&config.current())? {
         runtime.spawn(router.clone().accept_from(listener));
     }
-    let node = Node::start(&directory.path, config, role, &runtime)?;
+    match role {
+        Role::Primary => directory.mark(WAS_PRIMARY)?,
+        Role::Standby => rejoin::mend(&directory, &config, runtime.handle(), &signals, progress)?,
+    }
+    let node = Node::start(directory, config, role, runtime.handle(), signals.sender.clone())?;
 
     let (stop_grpc, stopped) = oneshot::channel::<()>();
     let (grpc, connections) = mpsc::channel(16);
     let (engine, shutdown) = (node.engine.clone(), node.shutdown.clone());
-    let services = wakeline_rpc::Services { engine: engine.clone(), shutdown: shutdown.clone() };
+    let services = wakeline_rpc::Services {
+        engine: engine.clone(),
+        shutdown: shutdown.clone(),
+        roles: node.clone(),
+    };
     let grpc_server = runtime
         .spawn(services.serve(ReceiverStream::new(connections), async { drop(stopped.await) }));
     signals.begin_serving();
@@ -91,15 +105,20 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     }));
     node.announce(role);
 
-    while signals.next() == Request::Reload {
-        node.reload_configuration();
-    }
+    let exit = loop {
+        match signals.next() {
+            Request::Reload => node.reload_configuration(),
+            Request::Stop => break Exit::Asked,
+            Request::Restart => break Exit::ToRejoin,
+        }
+    };
     let outcome = node.stop();
     drop(stop_grpc);
     drop(runtime.block_on(tokio::time::timeout(COURTESY_WAIT, grpc_server)));
     drop(within_runtime);
     runtime.shutdown_background();
-    outcome.inspect(|()| tracing::info!("stopped"))
+    node.directory.withdraw();
+    outcome.inspect(|()| tracing::info!("stopped")).map(|()| exit)
 }
 
 /// Two threads are plenty, since the runtime only accepts connections and moves messages.
@@ -126,28 +145,47 @@ fn raise_file_limit() {
     }
 }
 
-struct Node {
-    engine: Arc<Engine>,
-    receiver: Option<Receiver>,
-    shutdown: Arc<Shutdown>,
+pub(crate) struct Node {
+    pub directory: Arc<DataDirectory>,
+    pub engine: Arc<Engine>,
+    pub runtime: Handle,
+    /// Held through each change of role. It says whether the node is stopping.
+    pub role: Mutex<bool>,
+    pub receiver: Mutex<Option<Arc<Receiver>>>,
+    pub shutdown: Arc<Shutdown>,
+    pub requests: std::sync::mpsc::Sender<Request>,
 }
 
 impl Node {
     fn start(
-        directory: &Path,
+        directory: DataDirectory,
         config: Arc<Config>,
         role: Role,
-        runtime: &Runtime,
+        runtime: &Handle,
+        requests: std::sync::mpsc::Sender<Request>,
     ) -> Result<Arc<Node>> {
-        let engine = Engine::open(Arc::new(OsDisk), directory, config.clone(), role)?;
-        config.set_internal("data_directory", &directory.to_string_lossy());
+        let engine = Engine::open(Arc::new(OsDisk), &directory.path, config.clone(), role)?;
+        config.set_internal("data_directory", &directory.path.to_string_lossy());
         config
             .set_internal("wal_segment_size", &engine.wal().segments().size().bytes().to_string());
-        config.set_internal("in_hot_standby", if role == Role::Standby { "on" } else { "off" });
-        let receiver = (role == Role::Standby)
-            .then(|| Receiver::start(engine.clone(), runtime.handle().clone()))
-            .transpose()?;
-        Ok(Arc::new(Node { engine, receiver, shutdown: Arc::default() }))
+        engine.set_upstream(Box::new(SlotRelay {
+            engine: Arc::downgrade(&engine),
+            runtime: runtime.clone(),
+        }));
+        let (directory, runtime) = (Arc::new(directory), runtime.clone());
+        let node = Node {
+            directory,
+            engine,
+            runtime,
+            role: Mutex::new(false),
+            receiver: Mutex::default(),
+            shutdown: Arc::default(),
+            requests,
+        };
+        if role == Role::Standby {
+            node.start_receiver()?;
+        }
+        Ok(Arc::new(node))
     }
 
     fn announce(&self, role: Role) {
@@ -160,60 +198,30 @@ impl Node {
             self.engine.wal().flushed()
         );
     }
-
-    /// Clients, the last checkpoint, logical senders, physical senders: so standbys get everything.
-    fn stop(&self) -> Result<()> {
-        tracing::info!("shutting down");
-        let (engine, backends) = (&self.engine, self.engine.backends());
-        let senders = |wanted: fn(&SenderStatus) -> bool| {
-            let senders = engine.senders().list().into_iter();
-            senders.filter(wanted).map(|sender| sender.backend).collect::<Vec<_>>()
-        };
-        let of_kind = |kind| {
-            backends.list().into_iter().filter(|backend| backend.kind == kind).collect::<Vec<_>>()
-        };
-
-        backends.close();
-        let not_streaming =
-            senders(|sender| matches!(sender.state, SenderState::Startup | SenderState::Backup));
-        self.terminate([of_kind(BackendKind::Client), not_streaming].concat(), SHUTDOWN_WAIT);
-        self.receiver.iter().for_each(Receiver::stop);
-        engine.stop_writing()?;
-
-        self.shutdown.finish_logical();
-        self.wait_for(&senders(|sender| sender.logical), COURTESY_WAIT);
-        self.terminate(senders(|sender| sender.logical), COURTESY_WAIT);
-        self.shutdown.finish_physical();
-        self.wait_for(&senders(|sender| sender.state != SenderState::Startup), SHUTDOWN_WAIT);
-        self.terminate(of_kind(BackendKind::Walsender), COURTESY_WAIT);
-        engine.close()
-    }
-
-    fn terminate(&self, backends: Vec<Arc<Backend>>, limit: Duration) {
-        backends.iter().for_each(|backend| backend.terminate(Backend::administrator_command()));
-        self.wait_for(&backends, limit);
-    }
-
-    fn wait_for(&self, leaving: &[Arc<Backend>], limit: Duration) {
-        let (backends, latch, deadline) =
-            (self.engine.backends(), Arc::<Latch>::default(), Instant::now() + limit);
-        let _subscription = backends.left().subscribe(&latch);
-        for backend in leaving {
-            while backends.connection(backend.pid).is_some() && Instant::now() < deadline {
-                latch.wait(Some(deadline));
-            }
-        }
-    }
 }
 
 impl Host for Node {
     fn reload_configuration(&self) {
         tracing::info!("reloading the configuration");
         self.engine.config().reload().iter().for_each(|problem| tracing::warn!("{problem}"));
+        self.engine.apply_settings();
+    }
+
+    fn request_promotion(self: Arc<Self>) -> Result<()> {
+        let promote = move || {
+            self.promote(None).unwrap_or_else(|cause| tracing::error!("could not promote: {cause}"))
+        };
+        let spawned = std::thread::Builder::new().name("promotion".into()).spawn(promote);
+        spawned.map(drop).map_err(|cause| {
+            Error::new(
+                SqlState::INSUFFICIENT_RESOURCES,
+                format!("could not start a thread: {cause}"),
+            )
+        })
     }
 
     fn receiver_status(&self) -> Option<ReceiverStatus> {
-        let (status, wal) = (self.receiver.as_ref()?.status()?, self.engine.wal());
+        let (status, wal) = (self.receiver.lock().as_ref()?.status()?, self.engine.wal());
         let timeline = wal.segments().timeline();
         Some(ReceiverStatus {
             pid: status.pid,

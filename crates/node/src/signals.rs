@@ -11,10 +11,13 @@ use wakeline_types::{Error, Result, SqlState};
 pub(crate) enum Request {
     Reload,
     Stop,
+    /// Not a signal: the node must stop, and be started again to mend itself.
+    Restart,
 }
 
 pub(crate) struct Signals {
     requests: mpsc::Receiver<Request>,
+    pub sender: mpsc::Sender<Request>,
     serving: Arc<AtomicBool>,
 }
 
@@ -43,12 +46,17 @@ impl Signals {
                 }
             });
         }
-        Ok(Signals { requests, serving })
+        Ok(Signals { requests, sender, serving })
     }
 
     /// From now on a stop is an orderly one.
     pub fn begin_serving(&self) {
         self.serving.store(true, Ordering::Release);
+    }
+
+    /// Whether a reload has been asked for, during start-up.
+    pub fn try_reload(&self) -> bool {
+        self.requests.try_iter().filter(|request| *request == Request::Reload).count() > 0
     }
 
     pub fn next(&self) -> Request {

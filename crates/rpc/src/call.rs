@@ -14,7 +14,7 @@ use tonic::{Request, Status, Streaming};
 use wakeline_engine::Connection;
 use wakeline_proto::{Client, to_status};
 use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, WaitEvent};
-use wakeline_walsender::{Ending, Inbound, Sender};
+use wakeline_walsender::{Ending, Inbound};
 
 use crate::Services;
 
@@ -32,7 +32,8 @@ fn client_left() -> Error {
 /// A stream that ends for a shutdown must not look finished to its client.
 pub(crate) fn conclude(ending: Ending) -> Result<()> {
     match ending {
-        Ending::ClientDone => Ok(()),
+        // A standby of ours is told of a new timeline within the stream.
+        Ending::ClientDone | Ending::TimelineEnded { .. } => Ok(()),
         Ending::Shutdown => {
             Err(Error::new(SqlState::ADMIN_SHUTDOWN, "the server is shutting down"))
         }
@@ -49,6 +50,10 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
+    pub fn by(self, client: Option<Client>) -> Caller {
+        Caller { client: client.unwrap_or_default(), ..self }
+    }
+
     pub fn new<T>(request: &Request<T>, method: &'static str) -> Caller {
         Caller { client: Client::default(), address: request.remote_addr(), database: None, method }
     }
@@ -123,26 +128,26 @@ impl<T> Outbox<T> {
 }
 
 /// The thread's end of the requests that follow a call's first.
-pub(crate) struct Inbox {
-    queue: mpsc::Receiver<Result<Inbound>>,
+pub(crate) struct Inbox<T = Inbound> {
+    queue: mpsc::Receiver<Result<T>>,
     relay: JoinHandle<()>,
 }
 
-impl Inbox {
+impl<T: Send + 'static> Inbox<T> {
+    /// `done` is what the end of the requests reads as.
     pub fn new<R: Send + 'static>(
         runtime: &tokio::runtime::Handle,
         mut requests: Streaming<R>,
         backend: &Backend,
-        read: fn(R) -> Result<Inbound>,
-    ) -> Inbox {
+        read: fn(R) -> Result<T>,
+        done: fn() -> T,
+    ) -> Inbox<T> {
         let ((sender, queue), latch) = (mpsc::channel(INBOUND_MESSAGES), backend.latch().clone());
         let relay = runtime.spawn(async move {
             loop {
-                let next = match requests.message().await {
-                    Ok(request) => request.map_or(Ok(Inbound::Done), read),
-                    Err(_) => Err(client_left()),
-                };
-                let last = matches!(next, Ok(Inbound::Done) | Err(_));
+                let request = requests.message().await.map_err(|_| client_left());
+                let last = !matches!(request, Ok(Some(_)));
+                let next = request.and_then(|request| request.map_or_else(|| Ok(done()), read));
                 let delivered = sender.send(next).await.is_ok();
                 latch.set();
                 if last || !delivered {
@@ -153,7 +158,7 @@ impl Inbox {
         Inbox { queue, relay }
     }
 
-    pub fn receive(&mut self) -> Result<Option<Inbound>> {
+    pub fn receive(&mut self) -> Result<Option<T>> {
         match self.queue.try_recv() {
             Ok(inbound) => inbound.map(Some),
             Err(TryRecvError::Empty) => Ok(None),
@@ -162,7 +167,7 @@ impl Inbox {
     }
 }
 
-impl Drop for Inbox {
+impl<T> Drop for Inbox<T> {
     fn drop(&mut self) {
         self.relay.abort();
     }
@@ -176,13 +181,27 @@ impl Services {
         first.ok_or_else(|| to_status(&violation("the call did not begin with a start request")))
     }
 
+    /// Like [`start`](Self::start), for a call with one response.
+    pub(crate) async fn answer<T: Send + 'static>(
+        &self,
+        caller: Caller,
+        work: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<tonic::Response<T>, Status> {
+        let mut responses =
+            self.start(caller, move |connection, outbox| outbox.send(work(connection)?))?;
+        let response = tokio_stream::StreamExt::next(&mut responses).await;
+        response
+            .unwrap_or_else(|| Err(Status::internal("the call gave no answer")))
+            .map(tonic::Response::new)
+    }
+
     /// Admits `caller` as a replication connection, and runs `work` on a new thread.
     pub(crate) fn start<T: Send + 'static>(
         &self,
         caller: Caller,
-        work: impl FnOnce(&Connection, &Sender, &mut Outbox<T>) -> Result<()> + Send + 'static,
+        work: impl FnOnce(&Connection, &mut Outbox<T>) -> Result<()> + Send + 'static,
     ) -> Result<Responses<T>, Status> {
-        let Services { engine, shutdown } = self.clone();
+        let engine = self.engine.clone();
         let admitted = engine
             .require_role(&caller.client.user)
             .and_then(|()| engine.backends().register(BackendKind::Walsender));
@@ -218,7 +237,7 @@ impl Services {
                     caller.database.map(|name| engine.database_named(&name)).transpose()?;
                 let connection =
                     Connection::new(engine.clone(), Arc::clone(&registered), database)?;
-                work(&connection, &Sender::new(&connection, shutdown), &mut outbox)
+                work(&connection, &mut outbox)
             });
             let panicked =
                 |_| Err(Error::new(SqlState::INTERNAL_ERROR, "the call failed unexpectedly"));

@@ -10,6 +10,7 @@ use wakeline_proto::value::Kind;
 use wakeline_proto::{self as proto, ChangesResponse};
 use wakeline_types::{Lsn, Oid, Result};
 use wakeline_value::{Style, Type, Value, row};
+use wakeline_wal::Segments;
 
 /// Well under the 4 MB that gRPC clients accept by default.
 const BATCH_BYTES: usize = 64 << 10;
@@ -18,8 +19,8 @@ const OVERHEAD_BYTES: usize = 16;
 /// Past this many, the tables described are forgotten, and so are described again.
 const MAX_DESCRIBED: usize = 16 << 10;
 
-#[derive(Default)]
 pub(crate) struct Batcher {
+    segments: Arc<Segments>,
     events: Vec<proto::Event>,
     bytes: usize,
     /// A begin is held back until its transaction proves not to be empty.
@@ -29,6 +30,40 @@ pub(crate) struct Batcher {
 }
 
 impl Batcher {
+    pub fn new(segments: Arc<Segments>) -> Batcher {
+        Batcher {
+            segments,
+            events: Vec::new(),
+            bytes: 0,
+            unsent_begin: None,
+            described: HashMap::new(),
+            style: Style::default(),
+        }
+    }
+
+    /// Names the timeline of the last byte before `end`, which every node that has that byte knows.
+    fn token(&self, end: Lsn) -> Option<proto::ResumeToken> {
+        let history = self.segments.history();
+        let timeline = history.timeline_at(end.back(1));
+        let branch = if timeline == history.timeline() {
+            history.branch_id()
+        } else {
+            history.ancestor(timeline)?.branch_id()
+        };
+        Some(proto::ResumeToken { position: end.0, timeline: timeline.0, branch })
+    }
+
+    pub fn warn(&mut self, warning: &wakeline_types::Error) {
+        self.push(
+            Lsn::ZERO,
+            Message::Warning(format!(
+                "{}. {}",
+                warning.message,
+                warning.hint.as_deref().unwrap_or_default()
+            )),
+        );
+    }
+
     pub fn add(
         &mut self,
         transaction: &Transaction,
@@ -53,7 +88,11 @@ impl Batcher {
                 self.unsent_begin = Some(position);
                 return Ok(());
             }
-            Event::Commit => Message::Commit(proto::Commit { xid, commit_time_unix_micros }),
+            Event::Commit => Message::Commit(proto::Commit {
+                xid,
+                commit_time_unix_micros,
+                resume: self.token(position),
+            }),
             Event::Row(table, change) => {
                 self.describe(position, table);
                 match change {
@@ -80,7 +119,10 @@ impl Batcher {
     }
 
     pub fn heartbeat(&mut self, position: Lsn, reply_requested: bool) {
-        self.push(position, Message::Heartbeat(proto::Heartbeat { reply_requested }));
+        self.push(
+            position,
+            Message::Heartbeat(proto::Heartbeat { reply_requested, resume: self.token(position) }),
+        );
     }
 
     pub fn take(&mut self) -> Option<ChangesResponse> {

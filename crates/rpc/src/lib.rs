@@ -7,8 +7,10 @@
 
 mod call;
 mod changes;
+mod cluster;
 mod events;
 mod replication;
+mod slot_relay;
 
 use std::sync::Arc;
 
@@ -16,17 +18,23 @@ use tokio::net::TcpStream;
 use tokio_stream::{Stream, StreamExt};
 use wakeline_engine::Engine;
 use wakeline_proto::changes_server::ChangesServer;
+use wakeline_proto::cluster_server::ClusterServer;
 use wakeline_proto::replication_server::ReplicationServer;
 use wakeline_walsender::Shutdown;
 
-/// Requests hold names and positions, and nothing larger.
-const MAX_REQUEST_BYTES: usize = 16 << 10;
+pub use cluster::Roles;
+
+/// Requests hold names, positions and a history, which has room here for 10,000 forks.
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// A standby that vanishes must not keep a slot that it leased.
+const PING_INTERVAL: std::time::Duration = std::time::Duration::from_secs(15);
 const MAX_CALLS_A_CONNECTION: u32 = 1024;
 
 #[derive(Clone)]
 pub struct Services {
     pub engine: Arc<Engine>,
     pub shutdown: Arc<Shutdown>,
+    pub roles: Arc<dyn Roles>,
 }
 
 impl Services {
@@ -38,6 +46,11 @@ impl Services {
     ) {
         let served = tonic::transport::Server::builder()
             .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
+            .http2_keepalive_interval(Some(PING_INTERVAL))
+            .http2_keepalive_timeout(Some(PING_INTERVAL))
+            .add_service(
+                ClusterServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
             .add_service(
                 ChangesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
             )

@@ -11,11 +11,15 @@ use wakeline_feedback::{Answer, Holds, Positions, SenderState, Ticket};
 use wakeline_proto::log_response::Response as Message;
 use wakeline_proto::replication_server::Replication;
 use wakeline_proto::{
-    self as proto, BaseBackupRequest, BaseBackupResponse, LogRequest, LogResponse, StartLog,
-    log_request, to_status,
+    self as proto, BaseBackupRequest, BaseBackupResponse, LogRequest, LogResponse, SlotCommand,
+    SlotCommandResponse, SlotProgress, StartLog, UseSlotRequest, log_request, to_status,
 };
-use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, TimelineId};
-use wakeline_walsender::{DataLink, Inbound, Link, PhysicalStart, PhysicalStream, Sender};
+use wakeline_timeline::{History, Kinship};
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId};
+use wakeline_walreceiver::Lineage;
+use wakeline_walsender::{
+    Briefing, DataLink, Ending, Inbound, Link, PhysicalStart, PhysicalStream, Sender,
+};
 
 use crate::Services;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
@@ -30,12 +34,11 @@ impl Replication for Services {
     ) -> Result<Response<Self::BaseBackupStream>, Status> {
         let caller = Caller::new(&request, "BaseBackup");
         let BaseBackupRequest { client, slot } = request.into_inner();
-        let responses = self.start(
-            Caller { client: client.unwrap_or_default(), ..caller },
-            move |connection, sender, outbox| {
-                sender.showing(SenderState::Backup, || send_backup(connection, &slot, outbox))
-            },
-        );
+        let shutdown = self.shutdown.clone();
+        let responses = self.start(caller.by(client), move |connection, outbox| {
+            Sender::new(connection, shutdown)
+                .showing(SenderState::Backup, || send_backup(connection, &slot, outbox))
+        });
         responses.map(Response::new)
     }
 
@@ -52,14 +55,69 @@ impl Replication for Services {
         else {
             return Err(to_status(&violation("the first request must be a start")));
         };
-        let caller = Caller { client: start.client.clone().unwrap_or_default(), ..caller };
-        let responses = self.start(caller, move |connection, sender, outbox| {
-            let stream = open_log(connection, sender, &start)?;
-            let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request);
-            stream.run(&mut LogLink { inbox, outbox }).and_then(conclude)
+        let shutdown = self.shutdown.clone();
+        let responses = self.start(caller.by(start.client.clone()), move |connection, outbox| {
+            let (engine, sender) = (connection.engine(), Sender::new(connection, shutdown));
+            sender.set_standby_port(start.port as u16);
+            let stream = open_log(connection, &sender, &start)?;
+            let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request, || {
+                Inbound::Done
+            });
+            let mut link = LogLink {
+                inbox,
+                outbox,
+                system: engine.wal().segments().system(),
+                briefed: Briefing::default(),
+            };
+            let ending = stream.run(&mut link)?;
+            if ending == Ending::Shutdown && !engine.in_recovery() {
+                // It has the whole log of a primary that has stopped, so promoting it loses nothing.
+                link.briefing(Briefing { awaited: true, ..link.briefed })
+                    .and_then(|()| link.flush())?;
+            }
+            conclude(ending)
         });
         responses.map(Response::new)
     }
+
+    async fn command_slot(
+        &self,
+        request: Request<SlotCommand>,
+    ) -> Result<Response<SlotCommandResponse>, Status> {
+        self.command_failover_slot(request).await
+    }
+
+    type UseSlotStream = Responses<SlotProgress>;
+
+    async fn use_slot(
+        &self,
+        request: Request<Streaming<UseSlotRequest>>,
+    ) -> Result<Response<Self::UseSlotStream>, Status> {
+        self.lend_failover_slot(request).await.map(Response::new)
+    }
+}
+
+/// Refuses a standby unless its log, up to `end`, lies on this node's history.
+pub(crate) fn require_follower(connection: &Connection, theirs: &Lineage, end: Lsn) -> Result<()> {
+    let ours = Lineage::of(connection.engine());
+    theirs.require_same_cluster(&ours)?;
+    let refuse = |code, message| Err(Error::new(code, message));
+    match theirs.history.compare(end, &ours.history) {
+        Kinship::Follows => Ok(()),
+        Kinship::Newer => refuse(
+            SqlState::CANNOT_CONNECT_NOW,
+            format!("this server has not reached timeline {}", theirs.history.timeline()),
+        ),
+        Kinship::Parted(position) => refuse(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("the standby's log has parted from this server's at {position}"),
+        ),
+    }
+}
+
+pub(crate) fn read_lineage(message: Option<&proto::Lineage>) -> Result<Lineage> {
+    let message = message.ok_or_else(|| violation("the request lacks its lineage"))?;
+    Ok(Lineage { system: SystemId(message.system_id), history: message.parse_history()? })
 }
 
 fn send_backup(
@@ -78,7 +136,7 @@ fn send_backup(
         outbox.send(BaseBackupResponse { total_bytes, archive: Bytes::copy_from_slice(part) })
     })?;
     // Last, so that a failed backup leaves no slot; but while the backup still holds the log.
-    if !slot.is_empty() {
+    if !slot.is_empty() && connection.engine().slots().get(slot).is_err() {
         connection.create_physical_slot_at(slot, false, Some(end))?;
     }
     Ok(())
@@ -89,18 +147,13 @@ fn open_log<'a>(
     sender: &'a Sender,
     start: &StartLog,
 ) -> Result<PhysicalStream<'a>> {
-    let ours = connection.engine().wal().segments().system();
-    if start.system_id != ours.0 {
-        let message = "database system identifier differs between the primary and standby";
-        return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-            .detail(format!("The primary's identifier is {ours}, the standby's identifier is {}.", start.system_id))
-            .hint("They are different clusters. Correct primary_conninfo, or make the standby from a backup of this server."));
-    }
+    let theirs = read_lineage(start.lineage.as_ref())?;
+    require_follower(connection, &theirs, Lsn(start.start))?;
     let slot = Some(start.slot.as_str()).filter(|slot| !slot.is_empty());
     let request = |slot| PhysicalStart {
         slot,
         start: Lsn(start.start),
-        timeline: Some(TimelineId(start.timeline)),
+        timeline: Some(theirs.history.timeline()),
     };
     // Tried without the slot first, so that a standby which is refused neither makes nor moves one.
     let unslotted = PhysicalStream::open(connection, sender, request(None))
@@ -143,6 +196,8 @@ fn read_request(request: LogRequest) -> Result<Inbound> {
 struct LogLink<'a> {
     inbox: Inbox,
     outbox: &'a mut Outbox<LogResponse>,
+    system: SystemId,
+    briefed: Briefing,
 }
 
 impl LogLink<'_> {
@@ -177,6 +232,20 @@ impl DataLink for LogLink<'_> {
             start: start.0,
             end: end.0,
             data: Bytes::copy_from_slice(bytes),
+        }))
+    }
+
+    fn timeline(&mut self, history: &History) -> Result<bool> {
+        self.push(Message::Timeline(proto::Lineage::new(self.system, history))).map(|()| true)
+    }
+
+    fn briefing(&mut self, briefing: Briefing) -> Result<()> {
+        self.briefed = briefing;
+        self.push(Message::Briefing(proto::Briefing {
+            confirmed_by_quorum: briefing.confirmed.by_quorum.0,
+            confirmed_by_slots: briefing.confirmed.by_slots.0,
+            keep_from: briefing.keep_from.unwrap_or_default().0,
+            awaited: briefing.awaited,
         }))
     }
 

@@ -37,8 +37,8 @@ fn rule(key: &str) -> Option<Rule> {
         "channel_binding" | "gssencmode" => Rule::OneOf(&["disable", "prefer"], &["require"]),
         "load_balance_hosts" => Rule::OneOf(&["disable", "random"], &[]),
         "target_session_attrs" => Rule::OneOf(
-            &["any", "prefer-standby"],
-            &["read-write", "read-only", "primary", "standby"],
+            &["any", "prefer-standby", "read-write", "read-only", "primary", "standby"],
+            &[],
         ),
         "service" | "require_auth" | "requirepeer" => Rule::Unsupported,
         "user" | "dbname" | "options" | "application_name" | "fallback_application_name" => {
@@ -86,6 +86,10 @@ impl ConnInfo {
         for (key, value) in BTreeMap::from_iter(pairs) {
             info.set(&key, &value)?;
         }
+        // A host may yet come from the environment.
+        if info.get("host").is_some() {
+            info.servers()?;
+        }
         Ok(info)
     }
 
@@ -131,6 +135,30 @@ impl ConnInfo {
         self.0.get(key).map(String::as_str)
     }
 
+    /// One for each server that it names, in order. One port serves for all hosts.
+    pub fn servers(&self) -> Result<Vec<ConnInfo>> {
+        let hosts: Vec<_> = self.host().split(',').collect();
+        let ports: Vec<_> = self.get("port").unwrap_or_default().split(',').collect();
+        if ports.len() != 1 && ports.len() != hosts.len() {
+            return Err(malformed(format!(
+                "could not match {} port numbers to {} hosts",
+                ports.len(),
+                hosts.len()
+            )));
+        }
+        hosts.iter().zip(ports.iter().cycle()).map(|(host, port)| self.at(host, port)).collect()
+    }
+
+    /// The same options, for another server.
+    pub fn at(&self, host: &str, port: &str) -> Result<ConnInfo> {
+        let mut server = self.clone();
+        [("hostaddr", ""), ("host", host), ("port", port)]
+            .into_iter()
+            .try_for_each(|(key, value)| server.set(key, value))?;
+        Ok(server)
+    }
+
+    /// This and [`port`](Self::port) are for one of [`servers`](Self::servers).
     pub fn host(&self) -> &str {
         self.get("hostaddr").or(self.get("host")).unwrap_or("localhost")
     }
@@ -206,7 +234,10 @@ fn check(rule: &Rule, key: &str, value: &str) -> Result<()> {
     let in_host = |next: char| next.is_alphanumeric() || "-_.:%".contains(next);
     match rule {
         _ if value.contains('\0') => invalid("Remove the zero byte."),
-        Rule::Host | Rule::Port if value.contains(',') => unsupported("Name one server."),
+        Rule::Host | Rule::Port if value.contains(',') => value
+            .split(',')
+            .filter(|part| !part.is_empty())
+            .try_for_each(|part| check(rule, key, part)),
         Rule::Host if value.starts_with(['/', '@']) => {
             unsupported("There are no Unix-domain sockets. Use host=localhost.")
         }

@@ -11,6 +11,7 @@
 //!
 //! Lock order: [`Config`]'s writer lock, then its current values. Waiters are woken under neither.
 
+mod archive;
 mod choices;
 mod config;
 mod conninfo;
@@ -19,9 +20,13 @@ mod file;
 mod kind;
 mod quantity;
 mod session;
+mod standbys;
 mod table;
 mod text;
 
+pub use archive::{
+    ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline,
+};
 pub use choices::{Isolation, MessageLevel, SynchronousCommit, WalLevel};
 pub use config::{AUTO_CONFIG_FILE, CONFIG_FILE, Config, sample_configuration};
 pub use conninfo::ConnInfo;
@@ -29,4 +34,5 @@ pub use definition::{Context, Definition, definitions};
 pub use file::assignment_line;
 pub use kind::Shape;
 pub use session::{SessionSettings, SettingRow, SettingsMark};
+pub use standbys::SynchronousStandbys;
 pub use table::Settings;

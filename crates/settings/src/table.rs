@@ -11,6 +11,7 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 use wakeline_types::SERVER_VERSION;
 
+use crate::archive::{self, ArchiveMode, TargetAction};
 use crate::kind::{Choice, Kind, Only, Switch, Text};
 use crate::quantity::Unit::{Bytes, Count, Kilobytes, Megabytes, Milliseconds, Seconds};
 use crate::quantity::{MAX, Number, Optional};
@@ -112,6 +113,14 @@ settings! {
     /// that is less, the slot furthest behind is invalidated. 0 lets slots fill the disk.
     slot_disk_reserve: Option<u64> = "1GB", Reload, Optional(Megabytes, 0..=MAX);
 
+    /// Whether a lasting logical slot made on a primary is a failover slot, unless it says.
+    default_slot_failover: bool = "on", User, Switch;
+    /// The standbys that commits and consumers wait for: a list of application names, or
+    /// `FIRST n (...)`, or `ANY n (...)`.
+    synchronous_standby_names: String = "", Reload, Text(crate::standbys::check_names);
+    /// The physical slots whose standbys must have a commit before a failover slot sends it.
+    synchronized_standby_slots: String = "", Reload, Text(crate::standbys::check_slots);
+
     // Standbys
 
     /// The connection string of the node that a standby follows.
@@ -133,6 +142,37 @@ settings! {
         "10s", Reload, Optional(Seconds, 0..=MAX / 1000);
     /// The longest pause between a standby's attempts to connect. The first pauses are shorter.
     wal_retrieve_retry_interval: Duration = "5s", Reload, Number(Milliseconds, 1..=MAX);
+
+    // The archive and point-in-time recovery
+
+    /// Whether finished log files are archived: by a primary (`on`), or by a standby too (`always`).
+    archive_mode: ArchiveMode = "off", Start, Choice;
+    /// The shell command that archives the file at `%p` under the name `%f`.
+    archive_command: String = "", Reload, Text(archive::check_archive_command);
+    /// How long a commit may wait for its segment to fill and be archived. 0 sets no limit.
+    archive_timeout: Option<Duration> = "0", Reload, Optional(Seconds, 0..=MAX / 2);
+    /// The shell command that copies the archive's file `%f` to `%p`.
+    restore_command: String = "", Reload, Text(archive::check_restore_command);
+    /// The shell command that a standby runs after a checkpoint. It needs no file before `%r`.
+    archive_cleanup_command: String = "", Reload, Text(archive::check_cleanup_command);
+    /// The shell command that runs after a promotion.
+    recovery_end_command: String = "", Reload, Text(archive::check_cleanup_command);
+    /// With `immediate`, recovery stops as soon as the data is consistent.
+    recovery_target: String = "", Start, Text(archive::check_immediate);
+    /// The position in the log at which recovery stops.
+    recovery_target_lsn: String = "", Start, Text(archive::check_position);
+    /// The time after which recovery replays no commit.
+    recovery_target_time: String = "", Start, Text(archive::check_time);
+    /// The transaction at whose commit recovery stops.
+    recovery_target_xid: String = "", Start, Text(archive::check_xid);
+    /// The restore point at which recovery stops.
+    recovery_target_name: String = "", Start, Text(archive::check_name);
+    /// Whether a commit exactly at the target position, time or transaction is replayed.
+    recovery_target_inclusive: bool = "on", Start, Switch;
+    /// The timeline that recovery follows: `latest`, `current` or a number.
+    recovery_target_timeline: String = "latest", Start, Text(archive::check_timeline);
+    /// What the server does at the recovery target.
+    recovery_target_action: TargetAction = "pause", Start, Choice;
 
     // Sessions
 
@@ -187,8 +227,8 @@ settings! {
     hot_standby: bool = "on", Start, Only(Switch, "on");
     /// Writes are forced to disk. Only the default is supported.
     fsync: bool = "on", Reload, Only(Switch, "on");
-    /// The standbys that commits wait for. Only the default, none, is supported.
-    synchronous_standby_names: String = "", Reload, Only(Text(text::any), "");
+    /// Changes nothing, as failover slots are in the log, and so on every standby already.
+    sync_replication_slots: bool = "off", Reload, Switch;
     /// Where to make Unix-domain sockets. Only the default, nowhere, is supported.
     unix_socket_directories: String = "", Start, Only(Text(text::any), "");
 
@@ -227,6 +267,16 @@ impl Settings {
     /// The names in `search_path`, without their quotes.
     pub fn search_schemas(&self) -> Vec<String> {
         text::split_identifiers(&self.search_path).unwrap_or_default()
+    }
+
+    /// What `synchronous_standby_names` says, unless it is empty.
+    pub fn synchronous_standbys(&self) -> Option<crate::SynchronousStandbys> {
+        crate::SynchronousStandbys::parse(&self.synchronous_standby_names)
+    }
+
+    /// The names in `synchronized_standby_slots`.
+    pub fn synchronized_slots(&self) -> Vec<String> {
+        text::split_identifiers(&self.synchronized_standby_slots).unwrap_or_default()
     }
 
     /// The names and addresses in `listen_addresses`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wakeline_feedback::Holds;
-use wakeline_types::{CommitNo, Lsn, Result, Timestamp};
+use wakeline_types::{Backend, CommitNo, Lsn, Result, Timestamp};
 
 use crate::table::{Phase, Slot};
 use crate::{SlotName, SlotState, Slots, errors};
@@ -81,6 +81,23 @@ impl AcquiredSlot {
         })
     }
 
+    /// Moves a logical slot forward to wherever `other` is further on.
+    pub fn catch_up_with(&self, other: &SlotState) -> Result<()> {
+        self.update(|slot, _| slot.live.catch_up_with(other))
+    }
+
+    /// The state that a crash, or a failover, would leave.
+    pub fn saved_state(&self) -> Result<Option<SlotState>> {
+        self.update(|slot, _| slot.saved.clone())
+    }
+
+    /// Moves a logical slot into the log or out of it, at the next save.
+    pub fn set_failover(&self, failover: bool) -> Result<()> {
+        self.update(|slot, _| {
+            slot.live.logical.iter_mut().for_each(|logical| logical.failover = failover)
+        })
+    }
+
     /// Moves a physical slot, either way: a standby that lost its tail needs it again.
     pub fn move_restart(&self, restart_lsn: Lsn) -> Result<()> {
         self.update(|slot, floor| slot.live.restart_lsn = Some(restart_lsn.max(floor)))
@@ -124,9 +141,19 @@ impl LogHold {
     /// Lets go of the log before `position`. Returns where the hold now begins.
     pub fn raise(&self, position: Lsn) -> Lsn {
         let mut table = self.slots.table.lock();
-        let held = table.log_holds.entry(self.id).or_default();
+        let Some((held, _)) = table.log_holds.get_mut(&self.id) else { return position };
         *held = position.max(*held);
         *held
+    }
+
+    /// From now on the hold is subject to the limits on slots, and `holder` is ended if it fails them.
+    pub fn expend_with(&self, holder: &Arc<Backend>) {
+        self.slots
+            .table
+            .lock()
+            .log_holds
+            .entry(self.id)
+            .and_modify(|(_, slot)| *slot = Some(holder.clone()));
     }
 }
 

@@ -34,3 +34,18 @@ pub(crate) fn invalid(name: &SlotName, reason: Invalidation) -> Error {
         ))
         .hint("Trying again cannot help. Drop the slot, create it again, and copy the data anew.")
 }
+
+pub(crate) fn displaced(name: &SlotName) -> Error {
+    let message =
+        format!("replication slot \"{name}\" was dropped, as a failover slot has taken its name");
+    Error::new(SqlState::DUPLICATE_OBJECT, message)
+        .hint("Give local slots names that the primary does not use.")
+}
+
+pub(crate) fn backup_too_slow() -> Error {
+    Error::new(
+        SqlState::CONFIGURATION_LIMIT_EXCEEDED,
+        "the base backup was ended, as it held too much log",
+    )
+    .hint("Take it faster, raise max_slot_wal_keep_size, or free some disk space.")
+}

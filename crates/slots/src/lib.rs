@@ -3,15 +3,19 @@
 //! Invariants:
 //! - A slot retains what both its live and its saved state need, since a crash returns it to the
 //!   saved one. So an invalid or dropped slot lets go only once that is on disk.
+//! - A local slot is saved in a file, and a failover slot in the log. A standby's failover slots are
+//!   copies, which replay keeps up to date.
 //! - A logical slot's positions never move back.
 //! - Log below the floor may be gone, and no slot or hold can be placed there.
 //!
-//! Lock order: `saving`, then the table, then a backend's own state. Files are written and
+//! Lock order: `saving`, then the table, then a backend's own state. Files and the log are written and
 //! backends are woken outside the table's lock.
 
 mod acquired;
+mod copies;
 mod errors;
 mod retention;
+mod saving;
 mod state;
 mod table;
 #[cfg(test)]
@@ -19,5 +23,6 @@ mod tests;
 
 pub use acquired::{AcquiredSlot, LogHold};
 pub use retention::{LogExtent, WalStatus};
+pub use saving::{SlotChange, SlotLog};
 pub use state::{Invalidation, LogicalSlot, SlotName, SlotState};
 pub use table::{Audience, DIRECTORY, SlotStatus, Slots};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use wakeline_feedback::Holds;
-use wakeline_types::{Error, Lsn, Oid, Result, SqlState};
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState, TimelineId};
 
 const MAX_NAME_BYTES: usize = 63;
 
@@ -54,6 +54,7 @@ pub enum Invalidation {
     RowsRemoved,
     WalLevelInsufficient,
     IdleTimeout,
+    TimelineDiverged,
 }
 
 impl Invalidation {
@@ -63,6 +64,7 @@ impl Invalidation {
             Invalidation::RowsRemoved => "rows_removed",
             Invalidation::WalLevelInsufficient => "wal_level_insufficient",
             Invalidation::IdleTimeout => "idle_timeout",
+            Invalidation::TimelineDiverged => "timeline_diverged",
         }
     }
 
@@ -78,6 +80,10 @@ pub struct LogicalSlot {
     pub plugin: String,
     /// The consumer has every transaction whose commit ends at or before this.
     pub confirmed_flush: Lsn,
+    /// Whether it lives in the log, and so on every node.
+    pub failover: bool,
+    /// The newest timeline that it may have sent anything from.
+    pub timeline: TimelineId,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,6 +107,24 @@ impl SlotState {
             holds: Holds::default(),
             invalidation: None,
         }
+    }
+
+    pub fn is_failover(&self) -> bool {
+        self.logical.as_ref().is_some_and(|logical| logical.failover)
+    }
+
+    /// Takes each of a logical slot's positions from `other` where that is further on.
+    pub fn catch_up_with(&mut self, other: &SlotState) {
+        if let (Some(ours), Some(theirs)) = (&mut self.logical, &other.logical) {
+            ours.confirmed_flush = ours.confirmed_flush.max(theirs.confirmed_flush);
+            ours.timeline = ours.timeline.max(theirs.timeline);
+            self.restart_lsn = self.restart_lsn.max(other.restart_lsn);
+            self.holds.catalog_xmin = self.holds.catalog_xmin.max(other.holds.catalog_xmin);
+        }
+    }
+
+    pub(crate) fn invalidate(&mut self, reason: Invalidation) {
+        (self.restart_lsn, self.holds, self.invalidation) = (None, Holds::default(), Some(reason));
     }
 
     pub fn database(&self) -> Option<Oid> {

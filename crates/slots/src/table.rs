@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use wakeline_feedback::Holds;
@@ -10,12 +10,12 @@ use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sealed::Format;
 use wakeline_types::{Backend, Error, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
 
-use crate::{AcquiredSlot, Invalidation, LogHold, SlotName, SlotState, errors};
+use crate::{AcquiredSlot, Invalidation, LogHold, SlotLog, SlotName, SlotState, errors};
 
 /// Inside a data directory. All slots share one file, so a save costs two syncs however many moved.
 pub const DIRECTORY: &str = "pg_replslot";
-const FILE: &str = "slots";
-const FORMAT: Format = Format { kind: "slots", version: 1 };
+pub(crate) const FILE: &str = "slots";
+pub(crate) const FORMAT: Format = Format { kind: "slots", version: 1 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -39,7 +39,19 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    fn lasts(&self) -> bool {
+    pub fn saved(id: u64, state: SlotState) -> Slot {
+        Slot {
+            id,
+            saved: Some(state.clone()),
+            live: state,
+            phase: Phase::Ready,
+            owner: None,
+            user: None,
+            inactive_since: Timestamp::now(),
+        }
+    }
+
+    pub fn lasts(&self) -> bool {
         self.phase == Phase::Ready && self.owner.is_none()
     }
 
@@ -88,25 +100,30 @@ pub enum Audience {
 #[derive(Default)]
 pub(crate) struct Table {
     pub slots: BTreeMap<SlotName, Slot>,
-    pub log_holds: HashMap<u64, Lsn>,
+    /// Each with the backend that is ended if the hold must be given up.
+    pub log_holds: HashMap<u64, (Lsn, Option<Arc<Backend>>)>,
     pub floor: Lsn,
     pub next_id: u64,
-    /// Some slot's live state is ahead of the file.
+    /// Some slot's live state is ahead of its saved one.
     pub unsaved: bool,
+    /// The file holds a slot that is no longer here.
+    pub file_is_stale: bool,
+    /// Where failover slots are saved. A standby has none, and its failover slots are copies.
+    pub log: Option<Weak<dyn SlotLog>>,
 }
 
 impl Table {
-    fn new_id(&mut self) -> u64 {
+    pub fn new_id(&mut self) -> u64 {
         self.next_id += 1;
         self.next_id
     }
 }
 
 pub struct Slots {
-    disk: SharedDisk,
-    path: PathBuf,
+    pub(crate) disk: SharedDisk,
+    pub(crate) path: PathBuf,
     limit: usize,
-    saving: Mutex<()>,
+    pub(crate) saving: Mutex<()>,
     pub(crate) table: Mutex<Table>,
     pub(crate) changed: Notifier,
 }
@@ -129,15 +146,7 @@ impl Slots {
         };
         let mut table = Table { floor, ..Table::default() };
         for live in states {
-            let slot = Slot {
-                id: table.new_id(),
-                saved: Some(live.clone()),
-                phase: Phase::Ready,
-                owner: None,
-                user: None,
-                inactive_since: Timestamp::now(),
-                live,
-            };
+            let slot = Slot::saved(table.new_id(), live);
             table.slots.insert(slot.live.name.clone(), slot);
         }
         let (table, saving, changed) = (Mutex::new(table), Mutex::new(()), Notifier::default());
@@ -247,6 +256,21 @@ impl Slots {
         self.drop_where(|slot| slot.live.database().is_some_and(&gone))
     }
 
+    /// Drops every physical slot, for a node that is no longer anybody's primary.
+    pub fn drop_physical(&self) -> Result<()> {
+        self.drop_where(|slot| slot.live.logical.is_none())
+    }
+
+    /// Moves physical slots back to `end`, where the log is being cut.
+    pub fn cut_back_physical(&self, end: Lsn) -> Result<()> {
+        let mut table = self.table.lock();
+        for slot in table.slots.values_mut().filter(|slot| slot.live.logical.is_none()) {
+            slot.live.restart_lsn = slot.live.restart_lsn.map(|restart| restart.min(end));
+        }
+        drop(table);
+        self.save_exactly()
+    }
+
     fn drop_where(&self, doomed: impl Fn(&Slot) -> bool) -> Result<()> {
         let mut table = self.table.lock();
         let mut marked = Vec::new();
@@ -269,35 +293,6 @@ impl Slots {
         self.table.lock().unsaved
     }
 
-    /// Makes every change so far durable.
-    pub fn save(&self) -> Result<()> {
-        let _saving = self.saving.lock();
-        let mut table = self.table.lock();
-        if !std::mem::take(&mut table.unsaved) {
-            return Ok(());
-        }
-        let lasting = table.slots.values().filter(|slot| slot.lasts());
-        let (ids, states): (Vec<u64>, Vec<SlotState>) =
-            lasting.map(|slot| (slot.id, slot.live.clone())).unzip();
-        let dropping = table.slots.values().filter(|slot| slot.phase == Phase::Dropping);
-        let dropped: Vec<u64> = dropping.map(|slot| slot.id).collect();
-        drop(table);
-
-        let written = self.disk.replace(&self.path, &FORMAT.seal(&states));
-        let mut table = self.table.lock();
-        table.unsaved |= written.is_err();
-        written?;
-        for (id, state) in ids.into_iter().zip(states) {
-            if let Some(slot) = table.slots.get_mut(&state.name).filter(|slot| slot.id == id) {
-                slot.saved = Some(state);
-            }
-        }
-        table.slots.retain(|_, slot| !dropped.contains(&slot.id));
-        drop(table);
-        self.changed.notify();
-        Ok(())
-    }
-
     /// Gives up the valid slots that `doomed` picks, ends their use, and saves that. Returns them
     /// as they were. A slot still being created has promised nothing, and is passed over.
     pub fn invalidate(
@@ -307,11 +302,17 @@ impl Slots {
     ) -> Result<Vec<SlotStatus>> {
         let (mut victims, mut users) = (Vec::new(), Vec::new());
         let mut table = self.table.lock();
+        let has_copies = table.log.is_none();
         for slot in table.slots.values_mut() {
             let status = slot.status();
+            // Only the primary knows whether a failover slot is in use.
+            let copy = has_copies && slot.live.is_failover();
+            if copy && reason == Invalidation::IdleTimeout {
+                continue;
+            }
             if slot.phase == Phase::Ready && slot.live.invalidation.is_none() && doomed(&status) {
-                (slot.live.restart_lsn, slot.live.holds) = (None, Holds::default());
-                slot.live.invalidation = Some(reason);
+                slot.live.invalidate(reason);
+                slot.saved.take_if(|_| copy);
                 if let Some(user) = &slot.user {
                     // Marked under the lock, or the mark could outlive this use of the slot.
                     user.mark_conflict(errors::invalid(&slot.live.name, reason));
@@ -339,7 +340,9 @@ impl Slots {
 
     pub fn holds(&self, audience: Audience) -> Holds {
         let counts = |state: &&SlotState| match (audience, state.database()) {
-            (Audience::Upstream, _) | (Audience::Cluster(_), None) => true,
+            // The primary protects failover slots, and an echo of one would pin it for ever.
+            (Audience::Upstream, _) => !state.is_failover(),
+            (Audience::Cluster(_), None) => true,
             (Audience::ThisNode(_), None) => false,
             (Audience::Cluster(asked) | Audience::ThisNode(asked), Some(database)) => {
                 asked == database
@@ -358,18 +361,30 @@ impl Slots {
     pub fn hold_log(self: &Arc<Self>) -> LogHold {
         let mut table = self.table.lock();
         let (id, floor) = (table.new_id(), table.floor);
-        table.log_holds.insert(id, floor);
+        table.log_holds.insert(id, (floor, None));
         LogHold::new(self.clone(), id)
+    }
+
+    /// Gives up the expendable holds on log before `position`. Returns whether there were any.
+    pub fn end_holds_before(&self, position: Lsn) -> bool {
+        let mut table = self.table.lock();
+        let behind =
+            table.log_holds.extract_if(|_, (held, holder)| *held < position && holder.is_some());
+        let holders: Vec<_> = behind.filter_map(|(_, (_, holder))| holder).collect();
+        drop(table);
+        holders.iter().for_each(|holder| holder.terminate(errors::backup_too_slow()));
+        !holders.is_empty()
     }
 
     /// Raises the floor towards `wanted`, as far as slots and holds allow, and returns it. Doing
     /// both under one lock keeps a new slot from being placed in log that is about to go.
-    pub fn raise_floor(&self, wanted: Lsn) -> Lsn {
+    pub fn raise_floor(&self, wanted: Lsn, round_down: impl Fn(Lsn) -> Lsn) -> Lsn {
         let mut table = self.table.lock();
         let slots =
             table.slots.values().flat_map(Slot::states).filter_map(|state| state.restart_lsn);
-        let allowed = slots.chain(table.log_holds.values().copied()).fold(wanted, Lsn::min);
-        table.floor = table.floor.max(allowed);
+        let allowed =
+            slots.chain(table.log_holds.values().map(|(held, _)| *held)).fold(wanted, Lsn::min);
+        table.floor = table.floor.max(round_down(allowed));
         table.floor
     }
 }

@@ -25,6 +25,8 @@ fn logical(name: &str) -> SlotState {
             database: DATABASE,
             plugin: "p".into(),
             confirmed_flush: Lsn(100),
+            failover: false,
+            timeline: wakeline_types::TimelineId::FIRST,
         }),
         restart_lsn: Some(Lsn(100)),
         holds: Holds::catalog(CommitNo(10)),
@@ -45,8 +47,12 @@ fn retention_follows_the_saved_position() {
     let slot = create(&slots, "s", &backend(1));
     slot.confirm(Lsn(500), Lsn(400), CommitNo(20)).unwrap();
     slot.confirm(Lsn(1), Lsn(1), CommitNo(1)).unwrap();
-    let retained =
-        || (slots.raise_floor(Lsn(999)), slots.holds(Audience::ThisNode(DATABASE)).catalog_xmin);
+    let retained = || {
+        (
+            slots.raise_floor(Lsn(999), |floor| floor),
+            slots.holds(Audience::ThisNode(DATABASE)).catalog_xmin,
+        )
+    };
     assert_eq!(retained(), (Lsn(100), Some(CommitNo(10))));
     slots.save().unwrap();
     assert_eq!(retained(), (Lsn(400), Some(CommitNo(20))));
@@ -82,7 +88,7 @@ fn an_invalid_slot_stops_its_user_holds_nothing_and_stays_invalid() {
     assert!(slots.invalidate(Invalidation::IdleTimeout, |_| true).unwrap().is_empty());
     assert!(user.check().is_err() && slot.confirm(Lsn(500), Lsn(400), CommitNo(20)).is_err());
     assert_eq!(
-        (slots.raise_floor(Lsn(999)), slots.holds(Audience::Upstream)),
+        (slots.raise_floor(Lsn(999), |floor| floor), slots.holds(Audience::Upstream)),
         (Lsn(999), Holds::default())
     );
     drop(slot);

@@ -6,6 +6,9 @@ pub trait Host: Send + Sync {
     /// Reads the configuration files again, as on `SIGHUP`. Faults in them go to the log.
     fn reload_configuration(&self);
 
+    /// Starts promoting this standby, and returns without waiting for that.
+    fn request_promotion(self: std::sync::Arc<Self>) -> wakeline_types::Result<()>;
+
     /// Nothing, unless this is a standby whose receiver is running.
     fn receiver_status(&self) -> Option<ReceiverStatus>;
 }

@@ -12,6 +12,31 @@ pub struct Fork {
     pub reason: String,
 }
 
+const ID_LABEL: &str = ", id ";
+const LOSSLESS: &str = "promoted with all that was released";
+
+impl Fork {
+    /// `lossless` says that no consumer can have been sent a commit that this node lacks.
+    pub fn promotion_reason(lossless: bool, id: u64) -> String {
+        format!("{}{ID_LABEL}{id:016x}", if lossless { LOSSLESS } else { "promoted" })
+    }
+
+    pub fn is_lossless(&self) -> bool {
+        self.reason.starts_with(LOSSLESS)
+    }
+}
+
+/// How one node's log stands to the node that it would follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kinship {
+    /// It lies on the upstream's history.
+    Follows,
+    /// The two agree only up to here, and this one must give up the rest.
+    Parted(Lsn),
+    /// It is on a later timeline, so the upstream is the one out of date.
+    Newer,
+}
+
 /// A timeline and the forks that led to it, oldest first.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct History {
@@ -53,6 +78,12 @@ impl History {
                     .hint("Each line holds a timeline, a tab and a position, both increasing.")
             })?);
         }
+        if forks.first().map_or(timeline, |first| first.parent) != TimelineId::FIRST {
+            let file = history_file_name(timeline);
+            return Err(Error::corrupt(format!(
+                "history file \"{file}\" does not begin with timeline 1"
+            )));
+        }
         Ok(History { timeline, forks })
     }
 
@@ -60,10 +91,80 @@ impl History {
         self.timeline
     }
 
+    pub fn forks(&self) -> &[Fork] {
+        &self.forks
+    }
+
+    /// The history of a new `timeline` that leaves this one at `position`.
+    pub fn forked(&self, timeline: TimelineId, position: Lsn, reason: String) -> History {
+        let fork = Fork { parent: self.timeline, position, reason };
+        History { timeline, forks: self.forks.iter().cloned().chain([fork]).collect() }
+    }
+
+    /// The history of `timeline`, if it is this one or an ancestor.
+    pub fn ancestor(&self, timeline: TimelineId) -> Option<History> {
+        let depth = self.forks.iter().position(|fork| fork.parent == timeline);
+        let depth = depth.or((timeline == self.timeline).then_some(self.forks.len()))?;
+        Some(History { timeline, forks: self.forks[..depth].to_vec() })
+    }
+
+    /// The fork that ends `timeline`, if that is an ancestor.
+    pub fn end_of(&self, timeline: TimelineId) -> Option<&Fork> {
+        self.forks.iter().find(|fork| fork.parent == timeline)
+    }
+
+    /// The history of the timeline that follows the ancestor `timeline`.
+    pub fn successor(&self, timeline: TimelineId) -> Option<History> {
+        let depth = self.forks.iter().position(|fork| fork.parent == timeline)? + 1;
+        self.ancestor(self.forks.get(depth).map_or(self.timeline, |next| next.parent))
+    }
+
+    /// The timeline that wrote the byte at `position`.
+    pub fn timeline_at(&self, position: Lsn) -> TimelineId {
+        self.forks
+            .iter()
+            .find(|fork| fork.position > position)
+            .map_or(self.timeline, |fork| fork.parent)
+    }
+
+    /// The random number of the promotion that began this timeline, which tells it from another
+    /// of the same number. 0 for the first.
+    pub fn branch_id(&self) -> u64 {
+        let id = |fork: &Fork| u64::from_str_radix(fork.reason.rsplit_once(ID_LABEL)?.1, 16).ok();
+        self.forks.last().and_then(id).unwrap_or(0)
+    }
+
+    /// How a log with this history, which ends at `end`, stands to an `upstream`'s.
+    pub fn compare(&self, end: Lsn, upstream: &History) -> Kinship {
+        if upstream.timeline < self.timeline {
+            return Kinship::Newer;
+        }
+        let shared = (0..=self.forks.len()).take_while(|depth| {
+            let timeline = self.forks.get(*depth).map_or(self.timeline, |fork| fork.parent);
+            self.ancestor(timeline) == upstream.ancestor(timeline)
+        });
+        let depth = shared.last().unwrap_or(0);
+        let leaves = |history: &History| history.forks.get(depth).map(|fork| fork.position);
+        match (leaves(self), leaves(upstream)) {
+            (None, None) => Kinship::Follows,
+            (None, Some(fork)) if end <= fork => Kinship::Follows,
+            (ours, theirs) => Kinship::Parted(ours.into_iter().chain(theirs).fold(end, Lsn::min)),
+        }
+    }
+
     /// The file that holds `segment`.
     pub fn file_of(&self, segment: SegmentNo, size: SegmentSize) -> SegmentName {
         let later_fork = self.forks.iter().find(|fork| size.segment_of(fork.position) > segment);
         SegmentName { timeline: later_fork.map_or(self.timeline, |fork| fork.parent), segment }
+    }
+}
+
+/// The text of its history file.
+impl std::fmt::Display for History {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.forks
+            .iter()
+            .try_for_each(|fork| writeln!(f, "{}\t{}\t{}", fork.parent, fork.position, fork.reason))
     }
 }
 
@@ -87,6 +188,29 @@ mod tests {
         let size = SegmentSize::from_megabytes(16).unwrap();
         let timelines = [2, 3, 4, 5].map(|n| history.file_of(SegmentNo(n), size).timeline.0);
         assert_eq!(timelines, [1, 3, 3, 5]);
+    }
+
+    #[test]
+    fn logs_part_at_the_first_fork_that_they_do_not_share() {
+        let fork = |from: &History, timeline, at, id| {
+            from.forked(TimelineId(timeline), Lsn(at), Fork::promotion_reason(false, id))
+        };
+        let first = History::first();
+        let (second, twin) = (fork(&first, 2, 100, 7), fork(&first, 2, 100, 8));
+        let third = fork(&second, 4, 200, 9);
+        assert_eq!(History::parse(TimelineId(4), &third.to_string()).unwrap(), third);
+        assert_eq!((third.successor(TimelineId(1)), third.branch_id()), (Some(second.clone()), 9));
+        assert_eq!(first.compare(Lsn(100), &third), Kinship::Follows);
+        assert_eq!(first.compare(Lsn(101), &third), Kinship::Parted(Lsn(100)));
+        assert_eq!(second.compare(Lsn(250), &third), Kinship::Parted(Lsn(200)));
+        assert_eq!(second.compare(Lsn(250), &second), Kinship::Follows);
+        assert_eq!(
+            twin.compare(Lsn(150), &second),
+            Kinship::Parted(Lsn(100)),
+            "same number, other promotion"
+        );
+        assert_eq!(fork(&first, 2, 50, 1).compare(Lsn(60), &third), Kinship::Parted(Lsn(50)));
+        assert_eq!(third.compare(Lsn(250), &second), Kinship::Newer);
     }
 
     #[test]

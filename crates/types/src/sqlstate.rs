@@ -11,6 +11,7 @@ impl SqlState {
     pub const WARNING: Self = Self(*b"01000");
     pub const CONNECTION_FAILURE: Self = Self(*b"08006");
     pub const UNABLE_TO_CONNECT: Self = Self(*b"08001");
+    pub const TRANSACTION_RESOLUTION_UNKNOWN: Self = Self(*b"08007");
     pub const PROTOCOL_VIOLATION: Self = Self(*b"08P01");
     pub const FEATURE_NOT_SUPPORTED: Self = Self(*b"0A000");
     pub const CARDINALITY_VIOLATION: Self = Self(*b"21000");

@@ -23,6 +23,7 @@ impl Incoming {
         self.tip
     }
 
+    /// The records before an invalid one are appended all the same.
     pub fn accept(&mut self, wal: &Wal, start: Lsn, bytes: &[u8]) -> Result<()> {
         let expected = self.tip.end + self.partial.len() as u64;
         if start != expected {
@@ -31,19 +32,23 @@ impl Incoming {
         }
         self.partial.extend_from_slice(bytes);
         let (mut tip, mut rest) = (self.tip, &self.partial[..]);
-        while rest.len() >= HEADER_BYTES {
-            let header = Header::parse(wal.segments().system(), tip.end, rest)
-                .filter(|header| header.follows(tip.checksum))
-                .ok_or_else(|| invalid(tip.end))?;
+        let outcome = loop {
+            if rest.len() < HEADER_BYTES {
+                break Ok(());
+            }
+            let header = Header::parse(wal.segments().system(), tip.end, rest);
+            let Some(header) = header.filter(|header| header.follows(tip.checksum)) else {
+                break Err(invalid(tip.end));
+            };
             let length = header.payload_bytes as usize;
             let Some((payload, later)) = rest[HEADER_BYTES..].split_at_checked(length) else {
-                break;
+                break Ok(());
             };
             if !header.matches(payload) {
-                return Err(invalid(tip.end));
+                break Err(invalid(tip.end));
             }
             (tip, rest) = (header.tip(), later);
-        }
+        };
         let whole = self.partial.len() - rest.len();
         if whole > 0 {
             wal.wait_for_room()?;
@@ -52,7 +57,7 @@ impl Incoming {
             self.partial.drain(..whole);
             self.partial.shrink_to(KEPT_BUFFER_BYTES);
         }
-        Ok(())
+        outcome
     }
 }
 

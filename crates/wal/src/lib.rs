@@ -8,9 +8,12 @@
 //! - Flushed bytes never change under a reader: a mapped segment is unlinked, never recycled.
 //! - After a failed write or sync, `flushed` never moves again.
 //!
-//! Lock order: the tail of [`Wal`] and the registry of [`Segments`] are never held together.
+//! Lock order: the flusher's output, or the lock on removing segments, comes first.
+//! The tail of [`Wal`] and the registry of [`Segments`] are never held together.
 
 mod change;
+mod cut;
+mod fork;
 mod frame;
 mod incoming;
 mod reader;
@@ -22,10 +25,12 @@ mod tests;
 mod writer;
 
 pub use change::{Change, Changes};
+pub use cut::cut;
+pub use fork::PARTIAL_SUFFIX;
 pub use frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Payload, Tip};
 pub use incoming::Incoming;
 pub use reader::Reader;
 pub use record::{ChunkRef, Commit, Kind, Record};
 pub use recovery::{Author, anchor, recover};
-pub use segments::{DIRECTORY, Segments};
+pub use segments::{DIRECTORY, STAGING_PREFIX, Segments};
 pub use writer::Wal;

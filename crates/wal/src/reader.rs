@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 use wakeline_timeline::SegmentNo;
-use wakeline_types::{Error, Lsn, Result};
+use wakeline_types::{Error, Lsn, Result, TimelineId};
 
 use crate::{HEADER_BYTES, Header, Record, Segments};
 
@@ -13,7 +13,8 @@ const KEPT_BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Reader {
     segments: Arc<Segments>,
-    mapped: Option<(SegmentNo, Arc<Mmap>)>,
+    /// The segment in hand, and the timeline that the log was on when its file was chosen.
+    mapped: Option<((SegmentNo, TimelineId), Arc<Mmap>)>,
     /// Holds a record that crosses from one segment to the next.
     joined: Vec<u8>,
 }
@@ -27,9 +28,10 @@ impl Reader {
     pub fn bytes(&mut self, start: Lsn, end: Lsn) -> Result<&[u8]> {
         let size = self.segments.size();
         let segment = size.segment_of(start);
-        let (_, map) = match self.mapped.take().filter(|(mapped, _)| *mapped == segment) {
+        let choice = (segment, self.segments.timeline());
+        let (_, map) = match self.mapped.take().filter(|(mapped, _)| *mapped == choice) {
             Some(mapped) => self.mapped.insert(mapped),
-            None => self.mapped.insert((segment, self.segments.map(segment)?)),
+            None => self.mapped.insert((choice, self.segments.map(segment)?)),
         };
         let length = end.bytes_since(start).min(size.room_after(start));
         Ok(&map[size.offset_of(start) as usize..][..length as usize])

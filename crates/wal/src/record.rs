@@ -19,12 +19,29 @@ pub enum Kind {
     Horizon = 6,
     Sequence = 7,
     Padding = 8,
+    Slots = 9,
+    Guards = 10,
+    RestorePoint = 11,
+    Archived = 12,
 }
 
 impl Kind {
     pub fn of(header: &Header) -> Result<Kind> {
         use Kind::*;
-        let known = [Startup, Commit, Chunk, Abort, Rollback, Horizon, Sequence, Padding];
+        let known = [
+            Startup,
+            Commit,
+            Chunk,
+            Abort,
+            Rollback,
+            Horizon,
+            Sequence,
+            Padding,
+            Slots,
+            Guards,
+            RestorePoint,
+            Archived,
+        ];
         known.into_iter().find(|kind| *kind as u8 == header.kind).ok_or_else(|| {
             Error::corrupt(format!("unknown kind of record {} at {}", header.kind, header.start))
                 .hint("A later release of Wakeline may have written it.")
@@ -68,6 +85,15 @@ pub enum Record {
     Sequence { counter: Oid, reserved: i64 },
     /// The body fills the rest of a segment.
     Padding,
+    /// The body holds changes to failover slots.
+    Slots,
+    /// From here on, whether consumers wait for the synchronous quorum, and for the standbys of
+    /// `synchronized_standby_slots`.
+    Guards { quorum: bool, slots: bool },
+    /// The body holds a name for this position, at which recovery can be told to stop.
+    RestorePoint,
+    /// The archive has every file that was finished before this position. `None` ends archiving.
+    Archived { before: Option<Lsn> },
 }
 
 impl Record {
@@ -97,6 +123,10 @@ impl Record {
                 put(Kind::Sequence, &[counter.0.into(), reserved as u64])
             }
             Record::Padding => Kind::Padding,
+            Record::Slots => Kind::Slots,
+            Record::RestorePoint => Kind::RestorePoint,
+            Record::Archived { before } => put(Kind::Archived, &[before.unwrap_or(Lsn::ZERO).0]),
+            Record::Guards { quorum, slots } => put(Kind::Guards, &[quorum.into(), slots.into()]),
         };
         let length = (out.len() - begin) as u32;
         out.extend(length.to_le_bytes());
@@ -141,6 +171,14 @@ impl Record {
                 Record::Sequence { counter: Oid(input.number()?), reserved: input.varint()? as i64 }
             }
             Kind::Padding => Record::Padding,
+            Kind::Slots => Record::Slots,
+            Kind::RestorePoint => Record::RestorePoint,
+            Kind::Archived => {
+                Record::Archived { before: Some(Lsn(input.varint()?)).filter(|at| *at > Lsn::ZERO) }
+            }
+            Kind::Guards => {
+                Record::Guards { quorum: input.varint()? != 0, slots: input.varint()? != 0 }
+            }
         };
         Ok((record, body))
     }

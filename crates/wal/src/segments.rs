@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use memmap2::Mmap;
@@ -17,7 +18,8 @@ pub const DIRECTORY: &str = "pg_wal";
 
 /// How much old log is kept under future names. Recovery searches these files, so they are few.
 const SPARE_BYTES: u64 = 64 << 20;
-const STAGING_PREFIX: &str = "staged.";
+/// Begins the name of a file that is still being made. Opening the log removes any.
+pub const STAGING_PREFIX: &str = "staged.";
 
 /// How a new segment gets its room.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,12 +34,16 @@ pub struct Segments {
     directory: PathBuf,
     system: SystemId,
     size: SegmentSize,
-    history: History,
+    /// Mirrors the history's timeline, which readers test before each read.
+    timeline: AtomicU32,
     /// Also held to give a file a segment's name, so that no rename replaces a segment in use.
     registry: Mutex<Registry>,
+    /// Held through a removal, or two could each try to recycle the same file.
+    removing: Mutex<()>,
 }
 
 struct Registry {
+    history: Arc<History>,
     oldest: SegmentNo,
     maps: HashMap<SegmentName, Weak<Mmap>>,
 }
@@ -65,8 +71,20 @@ impl Segments {
         };
         let present = names.iter().filter_map(|name| size.parse_file_name(name));
         let oldest = present.map(|name| name.segment).min().unwrap_or(SegmentNo::FIRST);
-        let registry = Mutex::new(Registry { oldest, maps: HashMap::new() });
-        Ok(Arc::new(Segments { disk, directory, system, size, history, registry }))
+        let timeline = AtomicU32::new(history.timeline().0);
+        let registry =
+            Mutex::new(Registry { history: Arc::new(history), oldest, maps: HashMap::new() });
+        let segments = Segments {
+            disk,
+            directory,
+            system,
+            size,
+            timeline,
+            registry,
+            removing: Mutex::new(()),
+        };
+        segments.mark_partial()?;
+        Ok(Arc::new(segments))
     }
 
     pub fn system(&self) -> SystemId {
@@ -78,7 +96,18 @@ impl Segments {
     }
 
     pub fn timeline(&self) -> TimelineId {
-        self.history.timeline()
+        TimelineId(self.timeline.load(Ordering::Acquire))
+    }
+
+    /// Read it after the position that it is used with: a fork is here before any log beyond it.
+    pub fn history(&self) -> Arc<History> {
+        self.registry.lock().history.clone()
+    }
+
+    pub(crate) fn set_history(&self, history: History) {
+        let mut registry = self.registry.lock();
+        self.timeline.store(history.timeline().0, Ordering::Release);
+        registry.history = Arc::new(history);
     }
 
     pub fn directory(&self) -> &Path {
@@ -106,11 +135,15 @@ impl Segments {
     }
 
     fn name(&self, segment: SegmentNo) -> SegmentName {
-        self.history.file_of(segment, self.size)
+        self.history().file_of(segment, self.size)
+    }
+
+    pub(crate) fn path_of(&self, name: SegmentName) -> PathBuf {
+        self.directory.join(self.size.file_name(name))
     }
 
     pub(crate) fn path(&self, segment: SegmentNo) -> PathBuf {
-        self.directory.join(self.size.file_name(self.name(segment)))
+        self.path_of(self.name(segment))
     }
 
     /// The segments on disk that belong to this history, in order.
@@ -119,7 +152,7 @@ impl Segments {
         Ok(ours.map(|name| name.segment).collect())
     }
 
-    fn all_files(&self) -> Result<Vec<SegmentName>> {
+    pub(crate) fn all_files(&self) -> Result<Vec<SegmentName>> {
         let names = disk::list_directory(&self.directory)?;
         let mut files: Vec<_> =
             names.iter().filter_map(|name| self.size.parse_file_name(name)).collect();
@@ -128,9 +161,10 @@ impl Segments {
     }
 
     pub(crate) fn map(&self, segment: SegmentNo) -> Result<Arc<Mmap>> {
-        let (name, path) = (self.name(segment), self.path(segment));
         // Under the lock, or the file could be recycled between the test and the mapping.
         let mut registry = self.registry.lock();
+        let name = registry.history.file_of(segment, self.size);
+        let path = self.path_of(name);
         if segment < registry.oldest {
             let file = self.size.file_name(name);
             let message = format!("requested WAL segment {file} has already been removed");
@@ -187,7 +221,7 @@ impl Segments {
         named.map(drop)
     }
 
-    fn fill(&self, open: &OpenFile, fill: Fill) -> Result<()> {
+    pub(crate) fn fill(&self, open: &OpenFile, fill: Fill) -> Result<()> {
         let reserved = fill == Fill::Reserved
             && fallocate(&open.file, FallocateFlags::empty(), 0, self.size.bytes()).is_ok();
         if !reserved {
@@ -201,8 +235,8 @@ impl Segments {
 
     /// Renames `file` to be `segment`, unless that exists.
     fn adopt(&self, file: &Path, segment: SegmentNo) -> Result<bool> {
-        let path = self.path(segment);
         let registry = self.registry.lock();
+        let path = self.path_of(registry.history.file_of(segment, self.size));
         let vacant = segment >= registry.oldest && !path.exists();
         if vacant {
             self.disk.rename(file, &path)?;
@@ -213,6 +247,7 @@ impl Segments {
     /// Frees every segment that ends at or before `keep_from`. If `recycle_after` names the log's
     /// end, a few become the segments that follow it.
     pub fn remove_before(&self, keep_from: Lsn, recycle_after: Option<Lsn>) -> Result<()> {
+        let _removing = self.removing.lock();
         let keep = self.size.segment_of(keep_from);
         let mapped: Vec<SegmentName> = {
             let mut registry = self.registry.lock();
@@ -229,7 +264,7 @@ impl Segments {
             (1..=spares).map(move |ahead| SegmentNo(current + ahead))
         });
         'files: for name in self.all_files()?.into_iter().filter(|name| name.segment < keep) {
-            let path = self.directory.join(self.size.file_name(name));
+            let path = self.path_of(name);
             if !mapped.contains(&name) {
                 for segment in &mut future {
                     if self.adopt(&path, segment)? {
@@ -238,6 +273,11 @@ impl Segments {
                 }
             }
             self.disk.remove(&path)?;
+        }
+        for (name, file) in self.partial_files()? {
+            if name.segment < keep {
+                self.disk.remove(&self.directory.join(file))?;
+            }
         }
         self.disk.sync_directory(&self.directory)
     }

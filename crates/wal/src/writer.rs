@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{Condvar, Mutex};
-use wakeline_timeline::SegmentNo;
+use wakeline_timeline::{History, SegmentNo};
 use wakeline_types::disk::OpenFile;
 use wakeline_types::{Error, Lsn, Notifier, Result};
 
@@ -154,6 +154,23 @@ impl Wal {
         }
         self.wait_for_flush(boundary)?;
         Ok(before)
+    }
+
+    /// Goes on from `tip` on the timeline of `history`, whose last fork is there. Nobody may be
+    /// appending. Log beyond `tip`, which only a recovery target leaves, stays on the old timeline.
+    pub fn fork(&self, history: History, tip: Tip) -> Result<()> {
+        self.wait_for_flush(self.tip().end)?;
+        let mut output = self.output.lock();
+        output.open = None;
+        // It may be naming a segment of the old timeline.
+        drop(output.preparing.take().map(std::thread::JoinHandle::join));
+        // Lowered first, so that nobody reads the new timeline's file up to the old one's end.
+        self.flushed.store(tip.end.0, Ordering::Release);
+        self.tail.lock().tip = tip;
+        self.segments.fork(history, tip.end)?;
+        drop(output);
+        self.flush_notifier.notify();
+        Ok(())
     }
 
     /// Blocks until there is something to flush. False once the log is closed and all is flushed.

@@ -44,8 +44,8 @@ impl<'a> BackupDownload<'a> {
         slot: &str,
         progress: &'a mut dyn FnMut(u64, u64),
     ) -> Result<BackupDownload<'a>> {
-        let mut client =
-            ReplicationClient::new(runtime.block_on(wakeline_proto::connect(upstream))?);
+        let found = crate::find_upstream(runtime, upstream, None)?;
+        let mut client = ReplicationClient::new(found.channel);
         let request = BaseBackupRequest {
             client: Some(Client::new(upstream, "wakeline base backup")),
             slot: slot.to_owned(),

@@ -8,11 +8,16 @@
 //!
 //! Lock order: the status is a leaf.
 
+mod discovery;
 mod download;
 mod receiver;
 mod reporter;
 mod session;
+mod slot_relay;
+mod task;
 mod upstream;
 
+pub use discovery::{Found, Lineage, find_upstream};
 pub use download::BackupDownload;
-pub use receiver::{Receiver, ReceiverStatus};
+pub use receiver::{Milestone, Receiver, ReceiverStatus, application_name};
+pub use slot_relay::{SlotRelay, apply_progress, progress_of};

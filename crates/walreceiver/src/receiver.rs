@@ -1,14 +1,17 @@
 //! The receiver's thread: connect, stream, and on any failure back off and connect again.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use wakeline_engine::Engine;
-use wakeline_settings::ConnInfo;
-use wakeline_types::{Backend, BackendKind, Error, Latch, Lsn, Pid, Result, SqlState, Timestamp};
+use wakeline_settings::{ConnInfo, Settings};
+use wakeline_types::{
+    Backend, BackendKind, Error, Latch, Lsn, Pid, Result, SqlState, TimelineId, Timestamp,
+};
 
 use crate::session;
 
@@ -41,6 +44,29 @@ impl ReceiverStatus {
     }
 }
 
+/// What the node must hear of. It is told on the receiver's thread, and must not wait for that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Milestone {
+    /// The upstream has accepted this node's log as its own past.
+    Streaming,
+    /// This node's log goes past a fork in the upstream's history, and must be mended.
+    Parted,
+}
+
+/// What this standby is called by its upstream.
+pub fn application_name(settings: &Settings) -> String {
+    let named = ConnInfo::parse(&settings.primary_conninfo)
+        .ok()
+        .and_then(|info| info.application_name().map(str::to_owned));
+    named.unwrap_or_else(|| {
+        if settings.cluster_name.is_empty() {
+            "walreceiver".into()
+        } else {
+            settings.cluster_name.clone()
+        }
+    })
+}
+
 #[derive(Default)]
 struct Control {
     stopping: bool,
@@ -52,6 +78,9 @@ pub(crate) struct Shared {
     pub engine: Arc<Engine>,
     pub runtime: Handle,
     pub status: Mutex<Option<ReceiverStatus>>,
+    pub report: Box<dyn Fn(Milestone) + Send + Sync>,
+    pub awaited: AtomicBool,
+    pub newest_timeline: AtomicU32,
     control: Mutex<Control>,
     /// For the waits between connections.
     latch: Arc<Latch>,
@@ -64,11 +93,18 @@ pub struct Receiver {
 
 impl Receiver {
     /// Follows `primary_conninfo`, whatever it comes to say, until stopped.
-    pub fn start(engine: Arc<Engine>, runtime: Handle) -> Result<Receiver> {
+    pub fn start(
+        engine: Arc<Engine>,
+        runtime: Handle,
+        report: impl Fn(Milestone) + Send + Sync + 'static,
+    ) -> Result<Receiver> {
         let shared = Arc::new(Shared {
             engine,
             runtime,
             status: Mutex::default(),
+            report: Box::new(report),
+            awaited: false.into(),
+            newest_timeline: 0.into(),
             control: Mutex::default(),
             latch: Arc::default(),
         });
@@ -88,6 +124,16 @@ impl Receiver {
     /// `None` unless it is streaming.
     pub fn status(&self) -> Option<ReceiverStatus> {
         self.shared.status.lock().clone()
+    }
+
+    /// Whether, when last heard, the primary let no consumer get ahead of this node.
+    pub fn was_awaited(&self) -> bool {
+        self.shared.awaited.load(Ordering::Acquire)
+    }
+
+    /// The newest timeline that an upstream has told of, followed yet or not.
+    pub fn newest_timeline(&self) -> TimelineId {
+        TimelineId(self.shared.newest_timeline.load(Ordering::Acquire))
     }
 
     /// Once this returns, nothing more is appended to the log.
@@ -122,6 +168,7 @@ impl Shared {
             let began = Instant::now();
             let outcome = self.connect(&mut |upstream, start| {
                 logged = None;
+                (self.report)(Milestone::Streaming);
                 tracing::info!(
                     "streaming the log from {}:{} at {start}",
                     upstream.host(),

@@ -20,6 +20,8 @@ pub(crate) struct Standing {
 pub(crate) struct Timing {
     pub status_interval: Option<Duration>,
     pub timeout: Option<Duration>,
+    /// Commits upstream may be waiting to hear of replay.
+    pub awaited: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,7 +79,8 @@ impl Reporter {
             || ask_for_reply
             || self.reply_owed
             || standing.flushed != told.flushed
-            || standing.replayed != told.replayed && reached(self.last_status + SPACING)
+            || standing.replayed != told.replayed
+                && (timing.awaited || reached(self.last_status + SPACING))
             || timing.status_interval.is_some_and(|interval| reached(self.last_status + interval));
         // A hold that is new or older protects nothing until it is known, and a request is awaited.
         let (ours, theirs) = (standing.feedback, told.feedback);
@@ -105,7 +108,7 @@ mod tests {
 
     use super::*;
 
-    const UNTIMED: Timing = Timing { status_interval: None, timeout: None };
+    const UNTIMED: Timing = Timing { status_interval: None, timeout: None, awaited: false };
 
     fn holding(xmin: u64, reservation: Option<Ticket>) -> Standing {
         Standing {

@@ -1,21 +1,25 @@
 //! One connection to the upstream, from its start to its failure.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use wakeline_engine::Feedback;
-use wakeline_feedback::{Answer, Grant, Ticket};
+use wakeline_feedback::{Answer, Confirmed, Grant, Ticket};
 use wakeline_proto::log_request::Request;
 use wakeline_proto::log_response::Response;
 use wakeline_proto::{self as proto, Client, StartLog};
 use wakeline_settings::{ConnInfo, Settings};
+use wakeline_timeline::Kinship;
 use wakeline_types::{Backend, CommitNo, Error, Lsn, Result, SqlState, Timestamp, WaitEvent};
 use wakeline_wal::Incoming;
 
-use crate::ReceiverStatus;
+use crate::discovery::discover;
 use crate::receiver::Shared;
 use crate::reporter::{Reporter, Standing, Timing};
+use crate::task::call_upstream;
 use crate::upstream::Upstream;
+use crate::{Found, Lineage, Milestone, ReceiverStatus, application_name};
 
 /// Reports go out between this many messages, however fast the log comes.
 const MAX_MESSAGES_A_ROUND: usize = 16;
@@ -27,25 +31,44 @@ pub(crate) fn stream(
     settings: &Settings,
     connected: &mut dyn FnMut(&ConnInfo, Lsn),
 ) -> Result<()> {
-    let (engine, target) = (&shared.engine, ConnInfo::parse(&settings.primary_conninfo)?);
-    let (wal, segments) = (engine.wal(), engine.wal().segments());
+    let engine = &shared.engine;
+    let (wal, ours) = (engine.wal(), Lineage::of(engine));
     let mut incoming = Incoming::new(wal);
     let tip = incoming.tip();
     // The upstream's slot moves to the start that is asked for, so that must be safe here.
     wal.wait_for_flush(tip.end)?;
+    let discovery = discover(ConnInfo::parse(&settings.primary_conninfo)?, Some(ours.clone()));
+    let Found { target, channel, lineage, .. } = call_upstream(
+        &shared.runtime,
+        engine,
+        backend,
+        WaitEvent::new("Client", "LibpqwalreceiverConnect"),
+        discovery,
+    )?;
+    shared.newest_timeline.fetch_max(lineage.history.timeline().0, Ordering::AcqRel);
+    let refuse = |message| Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+    match ours.history.compare(tip.end, &lineage.history) {
+        Kinship::Follows => {}
+        Kinship::Newer => {
+            return refuse(format!(
+                "the upstream server is on timeline {}, which is older than this node's",
+                lineage.history.timeline()
+            ));
+        }
+        Kinship::Parted(position) => {
+            (shared.report)(Milestone::Parted);
+            return refuse(format!("this node's log has parted from its upstream's at {position}"));
+        }
+    }
     let start = StartLog {
-        client: Some(Client::new(
-            &target,
-            if settings.cluster_name.is_empty() { "walreceiver" } else { &settings.cluster_name },
-        )),
-        system_id: segments.system().0,
-        timeline: segments.timeline().0,
+        client: Some(Client::new(&target, &application_name(settings))),
+        lineage: Some(ours.to_message()),
+        port: settings.port.into(),
         start: tip.end.0,
         checksum: tip.checksum,
         slot: settings.primary_slot_name.clone(),
     };
-    let mut upstream =
-        Upstream::call(&shared.runtime, target.clone(), start, backend.latch().clone());
+    let mut upstream = Upstream::call(&shared.runtime, channel, start, backend.latch().clone());
     let notifiers = [
         wal.flush_notifier(),
         engine.replay_notifier(),
@@ -93,6 +116,7 @@ pub(crate) fn stream(
         let timing = Timing {
             status_interval: current.wal_receiver_status_interval,
             timeout: current.wal_receiver_timeout,
+            awaited: engine.guards().quorum,
         };
         let due = reporter.poll(Instant::now(), standing, timing);
         if due.timed_out {
@@ -135,6 +159,21 @@ fn accept(shared: &Shared, incoming: &mut Incoming, response: Response) -> Resul
             Some(Lsn(log.end))
         }
         Response::Keepalive(keepalive) => Some(Lsn(keepalive.end)),
+        Response::Timeline(lineage) => {
+            shared.engine.follow_timeline(lineage.parse_history()?)?;
+            tracing::info!("following timeline {} from {}", lineage.timeline, incoming.tip().end);
+            None
+        }
+        Response::Briefing(briefing) => {
+            let confirmed = Confirmed {
+                by_quorum: Lsn(briefing.confirmed_by_quorum),
+                by_slots: Lsn(briefing.confirmed_by_slots),
+            };
+            shared.engine.confirm(confirmed.up_to(incoming.tip().end));
+            shared.engine.keep_for_siblings(Lsn(briefing.keep_from).nonzero());
+            shared.awaited.store(briefing.awaited, Ordering::Release);
+            None
+        }
         Response::Reservation(reply) => {
             let grant =
                 Grant { catalog_xmin: CommitNo(reply.catalog_xmin), position: Lsn(reply.position) };

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{self, error::TryRecvError};
-use tokio::task::JoinHandle;
+
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
 use wakeline_proto::replication_client::ReplicationClient;
 use wakeline_proto::{LogRequest, StartLog, from_status, log_request, log_response};
-use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Latch, Result, SqlState};
+
+use crate::task::Task;
 
 const INBOUND_MESSAGES: usize = 16;
 /// Reports are tiny, so this many unsent means that the upstream has stopped reading.
@@ -19,7 +21,7 @@ const OUTBOUND_MESSAGES: usize = 4096;
 pub(crate) struct Upstream {
     requests: mpsc::Sender<LogRequest>,
     responses: mpsc::Receiver<Result<log_response::Response>>,
-    task: JoinHandle<()>,
+    _task: Task,
 }
 
 fn closed() -> Error {
@@ -30,7 +32,7 @@ impl Upstream {
     /// Returns at once. `latch` is set whenever there is something to receive, a failure included.
     pub fn call(
         runtime: &Handle,
-        target: ConnInfo,
+        channel: Channel,
         start: StartLog,
         latch: Arc<Latch>,
     ) -> Upstream {
@@ -40,7 +42,7 @@ impl Upstream {
         requests.try_send(first).expect("a new queue has room");
         let task = runtime.spawn(async move {
             let relay = async {
-                let mut client = ReplicationClient::new(wakeline_proto::connect(&target).await?);
+                let mut client = ReplicationClient::new(channel);
                 let mut stream = client
                     .stream_log(ReceiverStream::new(outbound))
                     .await
@@ -59,7 +61,7 @@ impl Upstream {
             drop(inbound.send(Err(cause)).await);
             latch.set();
         });
-        Upstream { requests, responses, task }
+        Upstream { requests, responses, _task: Task(task) }
     }
 
     pub fn receive(&mut self) -> Result<Option<log_response::Response>> {
@@ -79,11 +81,5 @@ impl Upstream {
             )),
             _ => Ok(()),
         }
-    }
-}
-
-impl Drop for Upstream {
-    fn drop(&mut self) {
-        self.task.abort();
     }
 }

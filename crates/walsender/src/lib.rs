@@ -19,7 +19,7 @@ mod stream;
 #[cfg(test)]
 mod tests;
 
-pub use link::{DataLink, Inbound, Link};
+pub use link::{Briefing, DataLink, Inbound, Link};
 pub use logical::{LogicalStream, PluginLink};
 pub use physical::{PhysicalStart, PhysicalStream};
 pub use stream::{Ending, Sender, Shutdown};

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use wakeline_feedback::{Answer, Holds, Positions, Ticket};
+use wakeline_feedback::{Answer, Confirmed, Holds, Positions, Ticket};
+use wakeline_timeline::History;
 use wakeline_types::{Lsn, Result};
 
 /// What a client can say during a stream.
@@ -18,6 +19,17 @@ pub enum Inbound {
     },
     /// It wants the stream to end.
     Done,
+}
+
+/// What a standby must know to serve consumers, and to be promoted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Briefing {
+    /// Never past what the standby has been sent.
+    pub confirmed: Confirmed,
+    /// The oldest log that any standby lacks.
+    pub keep_from: Option<Lsn>,
+    /// Whether no consumer gets anything before this standby has it.
+    pub awaited: bool,
 }
 
 /// Only [`wait`](Self::wait) blocks. A client that has gone is an error from any method.
@@ -40,6 +52,17 @@ pub trait Link {
 pub trait DataLink: Link {
     /// Queues one message. `end` is the end of the sender's log.
     fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()>;
+
+    /// Queues word that the log goes on under `history`. Returns false if this protocol has no such
+    /// message, and the stream must end instead.
+    fn timeline(&mut self, _history: &History) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Queues news that only a standby of ours has use for.
+    fn briefing(&mut self, _briefing: Briefing) -> Result<()> {
+        Ok(())
+    }
 
     /// Queues the answer to a reservation. A protocol that cannot ask need not answer.
     fn answer(&mut self, _ticket: Ticket, _answer: Answer) -> Result<()> {

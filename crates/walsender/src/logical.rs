@@ -1,11 +1,11 @@
 //! Sending a logical slot's changes.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use wakeline_decode::{Consumer, Decoder, Encoding, Event, Plugin, Transaction};
-use wakeline_engine::Connection;
+use wakeline_decode::{AWAITING_STANDBYS, Consumer, Decoder, Encoding, Event, Plugin, Transaction};
+use wakeline_engine::{Connection, Guard};
 use wakeline_feedback::{Holds, Positions, Ticket};
-use wakeline_types::{Lsn, Result};
+use wakeline_types::{Error, Lsn, Result, Severity, SqlState, TimelineId, WaitEvent};
 
 use crate::stream::Source;
 use crate::{DataLink, Ending, Inbound, Link, Sender};
@@ -13,10 +13,28 @@ use crate::{DataLink, Ending, Inbound, Link, Sender};
 /// How much log is decoded between two looks at the client.
 const ROUND_BYTES: u64 = 128 << 10;
 
+/// A wait for standbys is told of once it has lasted this long. Every synchronous commit has one.
+const NOTABLE_WAIT: Duration = Duration::from_secs(1);
+
 pub struct LogicalStream<'a> {
     connection: &'a Connection,
     sender: &'a Sender,
     decoder: Decoder,
+    name: String,
+    from_the_slot: bool,
+    /// Positions up to the end of this timeline may be sent.
+    timeline: TimelineId,
+    /// By here the log says that the slot has entered the next.
+    entered_by: Option<Lsn>,
+    wait: Option<Wait>,
+}
+
+/// A time during which the released position has stood still, short of the log's end.
+struct Wait {
+    at: Lsn,
+    since: Instant,
+    /// Once it has been told of: the query that `pg_stat_activity` showed before.
+    told: Option<String>,
 }
 
 impl<'a> LogicalStream<'a> {
@@ -26,7 +44,71 @@ impl<'a> LogicalStream<'a> {
         slot: &str,
         start: Lsn,
     ) -> Result<LogicalStream<'a>> {
-        Ok(LogicalStream { connection, sender, decoder: Decoder::open(connection, slot, start)? })
+        let (decoder, name) = (
+            Decoder::open(connection, slot, start)?,
+            connection.backend().activity().application_name.clone(),
+        );
+        let (timeline, from_the_slot) = (decoder.first_timeline(), start == Lsn::ZERO);
+        Ok(LogicalStream {
+            connection,
+            sender,
+            decoder,
+            name,
+            from_the_slot,
+            timeline,
+            entered_by: None,
+            wait: None,
+        })
+    }
+
+    pub fn confirmed(&self) -> Lsn {
+        self.decoder.confirmed()
+    }
+
+    /// For a consumer that gave no position, and so cannot be checked, after a failover that may
+    /// have taken back what it got.
+    pub fn warning(&self) -> Option<Error> {
+        let history = self.connection.engine().wal().segments().history();
+        let mut unseen = history
+            .forks()
+            .iter()
+            .filter(|fork| fork.parent >= self.timeline && fork.position >= self.confirmed());
+        let fork = unseen
+            .find(|fork| !fork.is_lossless())
+            .filter(|_| self.from_the_slot && self.decoder.is_failover())?;
+        let message = format!(
+            "a failover ended timeline {} at {}, and may have taken back later transactions",
+            fork.parent, fork.position
+        );
+        let warning = Error::new(SqlState::WARNING, message).hint("If this consumer received anything after that position, undo it or copy the data anew.");
+        Some(warning.severity(Severity::Warning))
+    }
+
+    /// A consumer that commits wait for cannot also wait for them.
+    fn guard(&self) -> Guard {
+        let engine = self.connection.engine();
+        let synchronous = engine.names_consumer(&self.name)
+            && engine.is_synchronous(self.connection.backend().pid);
+        Guard { quorum: !synchronous, slots: self.decoder.is_failover() }
+    }
+
+    /// How far it may read. It stays at a fork until no failover can forget that it went past.
+    fn limit(&mut self) -> Result<Lsn> {
+        let engine = self.connection.engine();
+        let released = engine.released(self.guard());
+        if engine.wal().segments().timeline() <= self.timeline {
+            return Ok(released);
+        }
+        let history = engine.wal().segments().history();
+        let Some(fork) = history.end_of(self.timeline) else { return Ok(released) };
+        if self.decoder.enter_timeline(fork, history.timeline())? {
+            let entered_by = *self.entered_by.get_or_insert(engine.applied());
+            if released >= entered_by || !self.decoder.is_failover() {
+                (self.timeline, self.entered_by) = (history.timeline(), None);
+                return Ok(released);
+            }
+        }
+        Ok(released.min(fork.position))
     }
 
     /// The name of the slot's plugin.
@@ -44,7 +126,7 @@ impl<L: Link + Consumer> Source<L> for LogicalStream<'_> {
     const LOGICAL: bool = true;
 
     fn produce(&mut self, link: &mut L) -> Result<bool> {
-        let (released, mut read) = (self.connection.engine().released(), 0);
+        let (released, mut read) = (self.limit()?, 0);
         while read < ROUND_BYTES {
             match self.decoder.step(released, link)? {
                 0 => break,
@@ -53,6 +135,30 @@ impl<L: Link + Consumer> Source<L> for LogicalStream<'_> {
         }
         self.decoder.release_quiet_log()?;
         Ok(read >= ROUND_BYTES)
+    }
+
+    fn held_back(&mut self, now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
+        let (engine, backend, guard) =
+            (self.connection.engine(), self.connection.backend(), self.guard());
+        let (applied, at) = (engine.applied(), engine.released(guard));
+        if let Some(Wait { told: Some(query), .. }) = self.wait.take_if(|wait| wait.at != at) {
+            backend.activity().query = query;
+        }
+        if at >= applied {
+            return None;
+        }
+        let wait = self.wait.get_or_insert(Wait { at, since: now, told: None });
+        let due = wait.since + NOTABLE_WAIT;
+        if now >= due && wait.told.is_none() {
+            let whom = engine.awaited_by(guard, at).unwrap_or_default();
+            tracing::warn!(
+                "replication slot \"{}\" waits at {at} for the standbys of {whom}",
+                self.decoder.slot().name()
+            );
+            let query = &mut backend.activity().query;
+            wait.told = Some(std::mem::replace(query, format!("{query} -- waiting for {whom}")));
+        }
+        Some((AWAITING_STANDBYS, Some(due).filter(|due| now < *due)))
     }
 
     fn sent(&self) -> Lsn {

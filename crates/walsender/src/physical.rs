@@ -7,7 +7,7 @@ use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, TimelineId};
 use wakeline_wal::Reader;
 
 use crate::stream::Source;
-use crate::{DataLink, Ending, Sender};
+use crate::{Briefing, DataLink, Ending, Sender};
 
 const MESSAGE_BYTES: u64 = 256 << 10;
 
@@ -24,6 +24,10 @@ pub struct PhysicalStream<'a> {
     slot: Option<AcquiredSlot>,
     reader: Reader,
     sent: Lsn,
+    /// The timeline that the client is on.
+    timeline: TimelineId,
+    ending: Option<Ending>,
+    briefed: Option<Briefing>,
     /// The newest request from below, and while it is open, the request made for it here.
     last_request: Option<Ticket>,
     forwarded: Option<Forwarded>,
@@ -57,14 +61,18 @@ impl<'a> PhysicalStream<'a> {
                 "cannot use a logical replication slot for physical replication".into(),
             ));
         }
-        if let Some(timeline) =
-            request.timeline.filter(|timeline| *timeline != engine.wal().segments().timeline())
-        {
+        let (flushed, mut reader) = (engine.wal().flushed(), engine.wal().reader());
+        let history = engine.wal().segments().history();
+        let timeline = request.timeline.unwrap_or(history.timeline());
+        if history.ancestor(timeline).is_none() {
             return Err(refuse(format!(
                 "requested timeline {timeline} is not in this server's history"
             )));
         }
-        let (flushed, mut reader) = (engine.wal().flushed(), engine.wal().reader());
+        if let Some(fork) = history.end_of(timeline).filter(|fork| start > fork.position) {
+            return Err(refuse(format!("requested starting point {start} on timeline {timeline} is not in this server's history"))
+                .detail(format!("This server's history forked from timeline {timeline} at {}.", fork.position)));
+        }
         if start > flushed {
             return Err(refuse(format!(
                 "requested starting point {start} is ahead of the WAL flush position of this server {flushed}"
@@ -84,6 +92,9 @@ impl<'a> PhysicalStream<'a> {
             slot,
             reader,
             sent: start,
+            timeline,
+            ending: None,
+            briefed: None,
             last_request: None,
             forwarded: None,
         })
@@ -108,6 +119,52 @@ impl<'a> PhysicalStream<'a> {
         })
     }
 
+    /// The stream's ending, if it starts at the very end of an old timeline.
+    pub fn ending_at_start(&self) -> Option<Ending> {
+        let history = self.engine().wal().segments().history();
+        let fork =
+            history.end_of(self.timeline).filter(|fork| fork.position == self.sent)?.position;
+        Some(Ending::TimelineEnded { next: history.successor(self.timeline)?.timeline(), fork })
+    }
+
+    /// Returns how far the client's timeline goes, having first moved it on if it is at a fork.
+    fn cross_forks(&mut self, link: &mut impl DataLink) -> Result<Lsn> {
+        let history = self.engine().wal().segments().history();
+        while let (Some(fork), Some(next)) =
+            (history.end_of(self.timeline), history.successor(self.timeline))
+        {
+            if self.sent < fork.position {
+                return Ok(fork.position);
+            }
+            if self.sent > fork.position {
+                return Err(refuse(format!(
+                    "this server has forked at {}, before what it has sent",
+                    fork.position
+                )));
+            }
+            if !link.timeline(&next)? {
+                self.ending = self.ending_at_start();
+                return Ok(fork.position);
+            }
+            self.timeline = next.timeline();
+        }
+        Ok(Lsn::MAX)
+    }
+
+    fn brief(&mut self, link: &mut impl DataLink) -> Result<()> {
+        let (engine, slot) = (self.engine(), self.slot.as_ref().map(|slot| slot.name().as_str()));
+        let briefing = Briefing {
+            confirmed: engine.confirmed().up_to(self.sent),
+            keep_from: engine.standbys_need().0,
+            awaited: engine.release_depends_on(self.connection.backend().pid, slot),
+        };
+        if self.briefed.replace(briefing) == Some(briefing) {
+            Ok(())
+        } else {
+            link.briefing(briefing)
+        }
+    }
+
     pub fn run(mut self, link: &mut impl DataLink) -> Result<Ending> {
         let (connection, sender) = (self.connection, self.sender);
         let engine = connection.engine();
@@ -115,7 +172,12 @@ impl<'a> PhysicalStream<'a> {
             connection,
             &mut self,
             link,
-            &[engine.wal().flush_notifier(), engine.reservations_changed()],
+            &[
+                engine.wal().flush_notifier(),
+                engine.reservations_changed(),
+                engine.release_notifier(),
+                engine.standbys_need().1,
+            ],
         )
     }
 
@@ -135,12 +197,22 @@ impl<L: DataLink> Source<L> for PhysicalStream<'_> {
             link.answer(theirs, answer)?;
         }
         let flushed = self.engine().wal().flushed();
-        if self.sent < flushed {
-            let bytes = self.reader.bytes(self.sent, flushed.min(self.sent + MESSAGE_BYTES))?;
+        let end = if self.timeline == self.engine().wal().segments().timeline() {
+            flushed
+        } else {
+            flushed.min(self.cross_forks(link)?)
+        };
+        if self.sent < end {
+            let bytes = self.reader.bytes(self.sent, end.min(self.sent + MESSAGE_BYTES))?;
             link.data(self.sent, flushed, bytes)?;
             self.sent = self.sent + bytes.len() as u64;
         }
-        Ok(self.sent < flushed)
+        self.brief(link)?;
+        Ok(self.sent < flushed || self.timeline != self.engine().wal().segments().timeline())
+    }
+
+    fn ending(&self) -> Option<Ending> {
+        self.ending
     }
 
     fn sent(&self) -> Lsn {

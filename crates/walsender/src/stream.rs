@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use wakeline_engine::Connection;
-use wakeline_feedback::{Holds, Positions, SenderEntry, SenderState, Ticket};
-use wakeline_types::{Error, Lsn, Notifier, Result, SqlState, Timestamp, WaitEvent};
+use wakeline_feedback::{Holds, LagTracker, Positions, SenderEntry, SenderState, Ticket};
+use wakeline_types::{Error, Lsn, Notifier, Result, SqlState, TimelineId, Timestamp, WaitEvent};
 
 use crate::heartbeat::{Beat, Heartbeat};
 use crate::{Inbound, Link};
@@ -38,6 +38,11 @@ impl Shutdown {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     ClientDone,
+    /// All of an old timeline is sent, and `next` begins at `fork`.
+    TimelineEnded {
+        next: TimelineId,
+        fork: Lsn,
+    },
     /// The server is stopping, and the client has everything. Close the connection.
     Shutdown,
 }
@@ -58,6 +63,16 @@ pub(crate) trait Source<L> {
     /// How far it has sent, as a keepalive may say.
     fn sent(&self) -> Lsn;
 
+    /// Whether it has come to an end of its own.
+    fn ending(&self) -> Option<Ending> {
+        None
+    }
+
+    /// Having nothing to send: what to show if it is held back, and when to ask it again.
+    fn held_back(&mut self, _now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
+        None
+    }
+
     fn acknowledge(&mut self, positions: Positions) -> Result<()>;
 
     fn feedback(&mut self, holds: Holds, reservation: Option<Ticket>) -> Result<()>;
@@ -66,6 +81,11 @@ pub(crate) trait Source<L> {
 impl Sender {
     pub fn new(connection: &Connection, shutdown: Arc<Shutdown>) -> Sender {
         Sender { entry: connection.engine().senders().register(connection.backend()), shutdown }
+    }
+
+    /// Notes that the client is a standby of ours, which serves on `port`.
+    pub fn set_standby_port(&self, port: u16) {
+        self.entry.update(|status| status.standby_port = Some(port));
     }
 
     /// Shows `state` while `work` runs.
@@ -91,16 +111,31 @@ impl Sender {
             .chain(&always)
             .map(|each| each.subscribe(connection.backend().latch()))
             .collect();
-        self.entry.update(|status| status.logical = S::LOGICAL);
-        self.showing(SenderState::Catchup, || self.stream(connection, source, link))
+        let name = connection.backend().activity().application_name.clone();
+        self.entry.update(|status| {
+            (status.logical, status.application_name) = (S::LOGICAL, name.clone())
+        });
+        let ending =
+            self.showing(SenderState::Catchup, || self.stream(connection, &name, source, link));
+        // The next in line may now be the synchronous standby.
+        connection.engine().review_standbys();
+        ending
     }
 
     fn stream<L: Link, S: Source<L>>(
         &self,
         connection: &Connection,
+        name: &str,
         source: &mut S,
         link: &mut L,
     ) -> Result<Ending> {
+        let engine = connection.engine();
+        let review = || {
+            if !S::LOGICAL || engine.names_consumer(name) {
+                engine.review_standbys()
+            }
+        };
+        let mut lag = LagTracker::default();
         let (backend, stopping) = (
             connection.backend(),
             if S::LOGICAL { &self.shutdown.logical } else { &self.shutdown.physical },
@@ -122,10 +157,12 @@ impl Sender {
                         source.acknowledge(positions)?;
                         (answered, client_has) =
                             (asked, positions.flushed.or(positions.written).unwrap_or_default());
+                        let report =
+                            (positions, lag.report(positions, now), Some(Timestamp::now()));
                         self.entry.update(|status| {
-                            (status.positions, status.reply_time) =
-                                (positions, Some(Timestamp::now()))
+                            (status.positions, status.lag, status.reply_time) = report
                         });
+                        review();
                     }
                     Some(Inbound::Feedback { holds, reservation }) => {
                         heartbeat.heard(now, false);
@@ -138,7 +175,7 @@ impl Sender {
             let news = |source: &S, more: bool| {
                 if S::LOGICAL && !more { source.sent() } else { Lsn::ZERO }
             };
-            let timeout = connection.engine().config().current().wal_sender_timeout;
+            let timeout = engine.config().current().wal_sender_timeout;
             let mut drained = link.flush()?;
             match heartbeat.poll(now, timeout, news(source, more || !drained)) {
                 Some(Beat::TimedOut) => return Err(timed_out()),
@@ -152,7 +189,9 @@ impl Sender {
             // Read before producing, so that all that was logged before the shutdown gets sent.
             let stopping = stopping.load(Ordering::Acquire);
             if drained {
+                let (state_before, available) = (state, engine.wal().flushed());
                 more = source.produce(link)?;
+                lag.sample(if S::LOGICAL { source.sent() } else { available }, now);
                 state = match more {
                     true => state,
                     false if stopping => SenderState::Stopping,
@@ -160,6 +199,12 @@ impl Sender {
                 };
                 self.entry
                     .update(|status| (status.state, status.sent) = (state, Some(source.sent())));
+                if state != state_before {
+                    review();
+                }
+                if let Some(ending) = source.ending() {
+                    return Ok(ending);
+                }
                 if stopping && !more {
                     // A consumer need not confirm: its slot will send the rest again.
                     if client_has >= source.sent() || S::LOGICAL && answered {
@@ -172,14 +217,18 @@ impl Sender {
                 drained = link.flush()?;
             }
             if !(more && drained) {
-                let event = if drained {
-                    WaitEvent::new("Activity", "WalSenderMain")
-                } else {
-                    WaitEvent::new("Client", "WalSenderWriteData")
+                let (event, look_again) = match drained {
+                    true => source
+                        .held_back(now)
+                        .unwrap_or((WaitEvent::new("Activity", "WalSenderMain"), None)),
+                    false => (WaitEvent::new("Client", "WalSenderWriteData"), None),
                 };
-                backend.showing(event, || {
-                    link.wait(heartbeat.deadline(timeout, news(source, more || !drained)))
-                })?;
+                let deadline = heartbeat
+                    .deadline(timeout, news(source, more || !drained))
+                    .into_iter()
+                    .chain(look_again)
+                    .min();
+                backend.showing(event, || link.wait(deadline))?;
             }
         }
     }

@@ -275,8 +275,9 @@ impl Standby {
         if self.creation.is_none() && self.engine.slots().get("s").is_err() {
             let client = self.engine.client();
             let backend = client.backend().clone();
-            let thread =
-                std::thread::spawn(move || create_slot(&client, "s", "test_decoding", false));
+            let thread = std::thread::spawn(move || {
+                create_slot(&client, wakeline_engine::NewSlot::local("s", "test_decoding"))
+            });
             wait_until("the request", || backend.activity().waiting.is_some());
             self.creation = Some(Creation {
                 backend,

@@ -53,16 +53,56 @@ fn concurrent_increments_are_all_kept() {
 }
 
 #[test]
-fn a_waiting_update_follows_its_row_through_two_changes_of_key() {
+fn a_waiting_update_follows_a_change_of_key_and_never_guesses_past_two() {
     let (_directory, engine) = primary_with(1..=1);
-    let move_twice = |first: &Transaction| {
-        (0..2).for_each(|_| drop(update(first, |(key, value)| Some((key + 10, value)))))
+    let shift = |first: &Transaction| {
+        assert_eq!(update(first, |(key, value)| Some((key + 10, value))), Ok(1))
+    };
+    let bump = |second: &Transaction| update(second, |(key, value)| Some((key, value + 1)));
+    assert_eq!(race(&engine, shift, bump), Ok(1));
+    let shift_twice_and_refill = |first: &Transaction| {
+        (0..2).for_each(|_| shift(first));
+        insert(first, [21]).unwrap();
     };
     assert_eq!(
-        race(&engine, move_twice, |second| update(second, |(key, value)| Some((key, value + 1)))),
-        Ok(1)
+        race(&engine, shift_twice_and_refill, bump).unwrap_err().code,
+        SqlState::SERIALIZATION_FAILURE
     );
-    assert_eq!(contents(&engine), [(21, 1)]);
+    assert_eq!(contents(&engine), [(21, 0), (31, 1)]);
+}
+
+#[test]
+fn a_snapshot_from_before_a_rewrite_is_refused_rather_than_shown_an_empty_table() {
+    let (_directory, engine) = primary_with(1..=3);
+    let client = engine.client();
+    let reader = begin(&client, Isolation::RepeatableRead);
+    let rewrite = |other: &Transaction| {
+        let table = open_table(other, "t", LockMode::AccessExclusive)?;
+        other.rewrite(&table, (*table).clone(), |_| Ok(()))
+    };
+    engine.client().run(rewrite).unwrap();
+    assert_eq!(read(&reader).unwrap_err().code, SqlState::SERIALIZATION_FAILURE);
+}
+
+#[test]
+fn a_later_commit_that_waits_for_less_shows_an_earlier_one_but_does_not_answer_it() {
+    let (_directory, engine) = primary_with(0..=0);
+    engine.config.update(|settings| settings.synchronous_standby_names = "absent".into());
+    engine.apply_settings();
+    let (client, hasty_client) = (engine.client(), engine.client());
+    let backend = client.backend().clone();
+    let patient = std::thread::spawn(move || client.run(|transaction| insert(transaction, [1])));
+    wait_until("the wait", || {
+        backend.activity().waiting.is_some_and(|event| event.name == "SyncRep")
+    });
+    hasty_client.run(|empty| empty.xid()).unwrap();
+    assert_eq!(contents(&engine), zeros([0]));
+    let hasty = begin(&hasty_client, Isolation::ReadCommitted);
+    insert(&hasty, [2]).unwrap();
+    hasty.commit(SynchronousCommit::Off).unwrap();
+    assert_eq!(contents(&engine), zeros(0..=2));
+    backend.cancel();
+    assert_eq!(patient.join().unwrap().unwrap_err().code, SqlState::TRANSACTION_RESOLUTION_UNKNOWN);
 }
 
 #[test]

@@ -91,7 +91,7 @@ fn near_a_full_disk_the_slot_furthest_behind_goes_first_unless_that_is_off() {
     let engine =
         TestEngine(crate::Engine::open(disk, directory.path(), config, Role::Primary).unwrap());
     for name in ["abandoned", "slow"] {
-        engine.client().create_logical_slot(name, "p", false).unwrap();
+        engine.client().create_logical_slot(crate::NewSlot::local(name, "p")).unwrap();
         for _ in 0..10 {
             engine.client().run(|transaction| increment(transaction, 0)).unwrap();
             engine.switch_segment().unwrap();

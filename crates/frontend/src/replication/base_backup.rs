@@ -1,11 +1,12 @@
 //! `BASE_BACKUP`: its options, and the answer that `pg_basebackup` expects.
 
 use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 use wakeline_backup::{Backup, BackupOptions, ChecksumKind};
-use wakeline_engine::Connection;
+use wakeline_engine::{Connection, Engine};
 use wakeline_sql::Output;
-use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
+use wakeline_types::{Error, Lsn, Result, Severity, SqlState, TimelineId};
 use wakeline_value::Type;
 
 use super::lexer::syntax_error;
@@ -19,6 +20,7 @@ const CONTENT: u8 = b'd';
 const PROGRESS: u8 = b'p';
 
 const RATES_KB: RangeInclusive<u32> = 32..=1 << 20;
+const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Returns the backup, which holds its log.
 pub(super) fn send(
@@ -26,9 +28,9 @@ pub(super) fn send(
     options: OptionList,
     results: &mut Results<'_>,
 ) -> Result<Backup> {
-    let Request { options, wants_size } = Request::read(options)?;
+    let Request { options, wants_size, wait } = Request::read(options)?;
     let mut backup = Backup::start(connection.engine(), connection.backend(), options)?;
-    send_position(backup.start_position(), backup.timeline(), results)?;
+    send_position(backup.start_position(), backup.timeline_at(backup.start_position()), results)?;
     let kilobytes = wants_size.then(|| backup.estimated_bytes().div_ceil(1024).to_string());
     // One row for each tablespace. Nulls stand for the data directory, which is the only one.
     results.single_row(&[
@@ -48,13 +50,35 @@ pub(super) fn send(
         results.wire.outbox.copy_data(PROGRESS, &[&sent.to_be_bytes()]);
         results.wire.send(results.backend)
     })?;
+    if wait {
+        wait_for_archive(connection.engine(), end, results)?;
+    }
     if let Some(manifest) = backup.manifest() {
         results.wire.outbox.copy_data(MANIFEST, &[]);
         results.wire.outbox.copy_data(CONTENT, &[manifest.as_bytes()]);
     }
     results.wire.outbox.copy_done();
-    send_position(end, backup.timeline(), results)?;
+    send_position(end, backup.timeline_at(end), results)?;
     Ok(backup)
+}
+
+/// A backup without log is of no use until the archive has its last segment.
+fn wait_for_archive(engine: &Engine, end: Lsn, results: &mut Results<'_>) -> Result<()> {
+    if !engine.archives() {
+        return Ok(());
+    }
+    engine.switch_segment_holding(end)?;
+    while !engine.wait_for_archive(results.backend, end, Instant::now() + REMINDER_INTERVAL)? {
+        let file = engine.wal().segments().file_name(end.back(1));
+        let reminder =
+            Error::new(SqlState::WARNING, format!("waiting for \"{file}\" to be archived")).hint(
+                "If archive_command is failing, pg_stat_archiver and the server's log say so.",
+            );
+        // Sending it also shows whether the client is still there.
+        results.wire.outbox.report(&reminder.severity(Severity::Warning));
+        results.wire.send(results.backend)?;
+    }
+    Ok(())
 }
 
 fn send_position(position: Lsn, timeline: TimelineId, results: &mut Results<'_>) -> Result<()> {
@@ -69,15 +93,15 @@ fn send_position(position: Lsn, timeline: TimelineId, results: &mut Results<'_>)
 struct Request {
     options: BackupOptions,
     wants_size: bool,
+    wait: bool,
 }
 
 impl Request {
     fn read(list: OptionList) -> Result<Request> {
         let mut given = Options::new(list)?;
         refuse_other_forms(&mut given)?;
-        // Either way they ask for nothing: there is no archiver to wait for, no tablespace to map,
-        // and no page checksum to verify.
-        for name in ["wait", "tablespace_map", "verify_checksums"] {
+        // Either way they ask for nothing: there is no tablespace to map, nor a page checksum.
+        for name in ["tablespace_map", "verify_checksums"] {
             given.flag(name)?;
         }
         // A checkpoint is never spread out, so both kinds are fast.
@@ -94,8 +118,9 @@ impl Request {
             max_rate_kb: given.text("max_rate")?.as_deref().map(rate).transpose()?,
         };
         let wants_size = given.flag("progress")?;
+        let wait = given.flag_or("wait", true)?;
         given.finish("base backup")?;
-        Ok(Request { options, wants_size })
+        Ok(Request { options, wants_size, wait })
     }
 }
 

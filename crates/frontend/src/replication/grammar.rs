@@ -13,6 +13,7 @@ pub(super) enum Command {
     TimelineHistory(TimelineId),
     CreateSlot(CreateSlot),
     ReadSlot { name: String },
+    AlterSlot { name: String, options: OptionList },
     DropSlot { name: String, wait: bool },
     Start(Start),
     BaseBackup(OptionList),
@@ -77,11 +78,8 @@ const RULES: [Rule; 9] = [
     },
     Rule {
         keyword: "ALTER_REPLICATION_SLOT",
-        usage: "",
-        parse: |_| {
-            Err(Error::unsupported("ALTER_REPLICATION_SLOT")
-                .hint("Slots have neither FAILOVER nor TWO_PHASE to change."))
-        },
+        usage: " name (option [value], ...)",
+        parse: |parser| Ok(Command::AlterSlot { name: parser.name()?, options: parser.options()? }),
     },
     Rule {
         keyword: "UPLOAD_MANIFEST",

@@ -20,6 +20,30 @@ pub(super) struct CopyLink<'a> {
 
 impl<'a> CopyLink<'a> {
     /// Tells the client that the stream has begun.
+    /// After the server's CopyDone: passes over the client's last reports, up to its own.
+    pub fn finish(
+        wire: &'a mut Wire,
+        backend: &'a Backend,
+        timeout: Option<std::time::Duration>,
+    ) -> Result<()> {
+        let (mut link, deadline) =
+            (CopyLink { wire, backend }, timeout.map(|timeout| Instant::now() + timeout));
+        while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            backend.check()?;
+            link.flush()?;
+            match link.receive()? {
+                Some(Inbound::Done) => return Ok(()),
+                Some(_) => {}
+                None => link.wait(deadline)?,
+            }
+        }
+        Err(wakeline_types::Error::new(
+            wakeline_types::SqlState::CONNECTION_FAILURE,
+            "the client did not end the copy in time",
+        )
+        .fatal())
+    }
+
     pub fn begin(wire: &'a mut Wire, backend: &'a Backend) -> CopyLink<'a> {
         wire.outbox.copy_both_response();
         CopyLink { wire, backend }

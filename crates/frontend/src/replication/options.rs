@@ -31,11 +31,17 @@ impl Options {
 
     /// False if it is not there, and true if it is there with no value.
     pub fn flag(&mut self, name: &str) -> Result<bool> {
-        match self.0.remove(name) {
-            Some(Some(text)) => boolean(&text)
-                .ok_or_else(|| syntax_error(format!("{name} requires a Boolean value"))),
-            bare_or_absent => Ok(bare_or_absent.is_some()),
-        }
+        self.flag_or(name, false)
+    }
+
+    pub fn flag_or(&mut self, name: &str, default: bool) -> Result<bool> {
+        self.optional_flag(name).map(|flag| flag.unwrap_or(default))
+    }
+
+    pub fn optional_flag(&mut self, name: &str) -> Result<Option<bool>> {
+        let read = |value: Option<String>| value.map_or(Some(true), |text| boolean(&text));
+        let invalid = || syntax_error(format!("{name} requires a Boolean value"));
+        self.0.remove(name).map(|value| read(value).ok_or_else(invalid)).transpose()
     }
 
     /// Refuses any option that nobody asked for. `subject` is what the command makes.

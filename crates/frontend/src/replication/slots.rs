@@ -1,24 +1,33 @@
-//! `CREATE_REPLICATION_SLOT` and `READ_REPLICATION_SLOT`.
+//! Creating, altering and reading a slot.
 
-use wakeline_engine::{Connection, Engine};
+use wakeline_engine::{Connection, Engine, NewSlot};
+use wakeline_sql::Session;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 use wakeline_value::Type;
 
 use super::grammar::CreateSlot;
-use super::options::Options;
+use super::options::{OptionList, Options};
 use crate::results::Results;
 
 pub(super) fn create(
-    connection: &Connection,
+    session: &Session,
     request: CreateSlot,
     results: &mut Results<'_>,
 ) -> Result<()> {
     let CreateSlot { name, temporary, plugin, options } = request;
-    let mut options = Options::new(options)?;
+    let (connection, mut options) = (session.connection(), Options::new(options)?);
     let slot = match &plugin {
         Some(plugin) => {
+            let by_default = connection.fails_over_by_default(
+                session.settings().current().default_slot_failover,
+                temporary,
+            );
+            let failover = options.optional_flag("failover")?.unwrap_or(by_default);
             check_logical_options(options)?;
-            wakeline_decode::create_slot(connection, &name, plugin, temporary)?
+            wakeline_decode::create_slot(
+                connection,
+                NewSlot { name: &name, plugin, temporary, failover },
+            )?
         }
         None => {
             let reserve = options.flag("reserve_wal")?;
@@ -35,13 +44,24 @@ pub(super) fn create(
     ])
 }
 
-fn check_logical_options(mut options: Options) -> Result<()> {
-    for name in ["two_phase", "failover"] {
-        if options.flag(name)? {
-            let feature = format!("the slot option {}", name.to_ascii_uppercase());
-            return Err(Error::unsupported(feature).hint("Create the slot without it."));
-        }
+pub(super) fn alter(connection: &Connection, name: &str, options: OptionList) -> Result<()> {
+    let mut options = Options::new(options)?;
+    refuse_two_phase(&mut options)?;
+    let failover = options.optional_flag("failover")?;
+    options.finish("logical slot")?;
+    connection.alter_slot(name, failover)
+}
+
+fn refuse_two_phase(options: &mut Options) -> Result<()> {
+    if options.flag("two_phase")? {
+        Err(Error::unsupported("the slot option TWO_PHASE").hint("Leave it out."))
+    } else {
+        Ok(())
     }
+}
+
+fn check_logical_options(mut options: Options) -> Result<()> {
+    refuse_two_phase(&mut options)?;
     match options.text("snapshot")?.as_deref() {
         None | Some("nothing") => options.finish("logical slot"),
         Some(action @ ("export" | "use")) => {
@@ -66,10 +86,14 @@ pub(super) fn read(engine: &Engine, name: &str, results: &mut Results<'_>) -> Re
             .hint("Query pg_replication_slots instead."));
     }
     let restart = slot.as_ref().and_then(|slot| slot.restart_lsn);
-    let timeline = engine.wal().segments().timeline();
+    let history = engine.wal().segments().history();
     results.single_row(&[
         ("slot_type", Type::Text, slot.map(|_| "physical".to_owned())),
         ("restart_lsn", Type::Text, restart.map(|position| position.to_string())),
-        ("restart_tli", Type::Int8, restart.map(|_| timeline.to_string())),
+        (
+            "restart_tli",
+            Type::Int8,
+            restart.map(|position| history.timeline_at(position).to_string()),
+        ),
     ])
 }

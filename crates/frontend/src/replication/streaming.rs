@@ -3,6 +3,7 @@
 use wakeline_decode::open_plugin;
 use wakeline_sql::Session;
 use wakeline_types::Result;
+use wakeline_value::Type;
 use wakeline_walsender::{
     Ending, LogicalStream, PhysicalStart, PhysicalStream, PluginLink, Sender,
 };
@@ -19,16 +20,20 @@ pub(super) fn stream(
     request: &Start,
     results: &mut Results<'_>,
 ) -> Result<Ending> {
-    let (connection, Results { wire, backend }) = (session.connection(), results);
+    let (connection, Results { wire, backend }) = (session.connection(), &mut *results);
     let (ending, tag) = match request {
         Start::Physical { slot, start, timeline } => {
             let start = PhysicalStart { slot: slot.as_deref(), start: *start, timeline: *timeline };
             let stream = PhysicalStream::open(connection, sender, start)?;
+            if let Some(ending) = stream.ending_at_start() {
+                return name_next_timeline(ending, results);
+            }
             (stream.run(&mut CopyLink::begin(wire, backend))?, "START_STREAMING")
         }
         Start::Logical { slot, start, options } => {
             let stream = LogicalStream::open(connection, sender, slot, *start)?;
             let plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
+            stream.warning().iter().for_each(|warning| wire.outbox.report(warning));
             let link = &mut CopyLink::begin(wire, backend);
             (stream.run(&mut PluginLink { plugin, link })?, "COPY 0")
         }
@@ -38,8 +43,28 @@ pub(super) fn stream(
             wire.outbox.copy_done();
             wire.outbox.command_complete(tag);
         }
+        Ending::TimelineEnded { .. } => {
+            wire.outbox.copy_done();
+            CopyLink::finish(
+                wire,
+                backend,
+                connection.engine().config().current().wal_sender_timeout,
+            )?;
+            return name_next_timeline(ending, results);
+        }
         // A tag with no CopyDone is how clients tell a shutdown from the end of a timeline.
         Ending::Shutdown => wire.outbox.command_complete("COPY 0"),
+    }
+    Ok(ending)
+}
+
+fn name_next_timeline(ending: Ending, results: &mut Results<'_>) -> Result<Ending> {
+    if let Ending::TimelineEnded { next, fork } = ending {
+        results.single_row(&[
+            ("next_tli", Type::Int8, Some(next.to_string())),
+            ("next_tli_startpos", Type::Text, Some(fork.to_string())),
+        ])?;
+        results.wire.outbox.command_complete("START_STREAMING");
     }
     Ok(ending)
 }

@@ -24,6 +24,7 @@ pub fn create_table(context: &mut Context, create: &ast::CreateTable) -> Result<
         return Ok(());
     }
     let mut table = Table {
+        rewritten: false,
         id: transaction.new_id()?,
         database,
         name: name.to_owned(),

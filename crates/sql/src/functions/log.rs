@@ -1,9 +1,9 @@
 //! The log's positions and files, and the control of replay.
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use wakeline_engine::PauseState;
-use wakeline_types::{IoContext, Lsn, Result, Timestamp, disk};
+use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, Timestamp, WaitEvent, disk};
 use wakeline_value::Value;
 use wakeline_wal::Wal;
 
@@ -19,6 +19,8 @@ pub(super) const LOG: Section = &[
     ("pg_current_wal_insert_lsn() -> pg_lsn, volatile; pg_log_standby_snapshot() -> pg_lsn, volatile",
      |context, _| ok(primary_log(context)?.tip().end)),
     ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.switch_segment()?)),
+    ("pg_create_restore_point(name text) -> pg_lsn, volatile",
+     |context, v| ok(context.engine.create_restore_point(v[0].as_text()?)?)),
     ("pg_walfile_name(lsn pg_lsn) -> text", |context, v| ok(locate(context, v[0].as_lsn()?)?.0)),
     ("pg_walfile_name_offset(lsn pg_lsn) -> (file_name text, file_offset int4)", |context, v| {
         let (name, offset) = locate(context, v[0].as_lsn()?)?;
@@ -32,6 +34,7 @@ pub(super) const LOG: Section = &[
      |context, _| on_standby(context, context.engine.replayed())),
     ("pg_last_xact_replay_timestamp() -> timestamptz, volatile",
      |context, _| on_standby(context, context.engine.last_commit_time())),
+    ("pg_promote(wait bool = true, wait_seconds int4 = 60) -> bool, volatile", promote),
     ("pg_wal_replay_pause() -> void, volatile",
      |context, _| context.engine.pause_replay(true).map(|()| Value::Void)),
     ("pg_wal_replay_resume() -> void, volatile",
@@ -84,4 +87,24 @@ fn list_files(context: &Context) -> Result<Box<dyn Set>> {
         }
     }
     Ok(Box::new(files.into_iter()))
+}
+
+/// False if the time ran out, in which case the promotion goes on.
+fn promote(context: &mut Context, v: &[Value]) -> Result<Value> {
+    let (engine, backend) = (&context.engine, &context.backend);
+    engine.require_standby()?;
+    let seconds =
+        u64::try_from(v[1].as_int()?).ok().filter(|seconds| *seconds > 0).ok_or_else(|| {
+            Error::new(
+                SqlState::INVALID_PARAMETER_VALUE,
+                "\"wait_seconds\" must not be negative or zero",
+            )
+        })?;
+    let _subscription = engine.replay_notifier().subscribe(backend.latch());
+    context.host.clone().request_promotion()?;
+    let (waits, deadline) = (v[0].as_bool()?, Instant::now() + Duration::from_secs(seconds));
+    while waits && engine.in_recovery() && Instant::now() < deadline {
+        backend.sleep(WaitEvent::new("IPC", "Promote"), Some(deadline))?;
+    }
+    ok(!waits || !engine.in_recovery())
 }

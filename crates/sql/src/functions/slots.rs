@@ -1,6 +1,7 @@
 //! Making, copying, moving and dropping replication slots.
 
 use wakeline_decode::{advance_slot, copy_logical_slot, create_slot};
+use wakeline_engine::NewSlot;
 use wakeline_slots::SlotState;
 use wakeline_types::{Error, Result};
 use wakeline_value::Value;
@@ -17,7 +18,9 @@ pub(super) const SLOTS: Section = &[
         Ok(record([v[0].clone(), slot.restart_lsn.into()]))
     }),
     ("pg_create_logical_replication_slot(slot_name name, plugin name, temporary bool = false,
-        twophase bool = false, failover bool = false) -> (slot_name name, lsn pg_lsn), volatile",
+        twophase bool = false) -> (slot_name name, lsn pg_lsn), volatile;
+      pg_create_logical_replication_slot(slot_name name, plugin name, temporary bool = false,
+        twophase bool = false, failover bool) -> (slot_name name, lsn pg_lsn), volatile",
      create_logical),
     ("pg_copy_physical_replication_slot(src_slot_name name,
         dst_slot_name name) -> (slot_name name, lsn pg_lsn), volatile;
@@ -44,20 +47,26 @@ pub(super) const SLOTS: Section = &[
         Ok(record([v[0].clone(), end.into()]))
     }),
     ("pg_drop_replication_slot(name) -> void, volatile", |context, v| {
-        context.engine.slots().drop_slot(v[0].as_text()?, &context.backend, false)?;
+        context.connection.drop_slot(v[0].as_text()?, false)?;
         Ok(Value::Void)
     }),
+    // Failover slots are in the log, so there is never anything to copy.
+    ("pg_sync_replication_slots() -> void, volatile",
+     |context, _| context.engine.require_standby().map(|()| Value::Void)),
 ];
 
 fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {
     if v[3].as_bool()? {
         return Err(Error::unsupported("a two-phase slot"));
     }
-    if v[4].as_bool()? {
-        return Err(Error::unsupported("a failover slot"));
-    }
+
     let (name, plugin, temporary) = (v[0].as_text()?, v[1].as_text()?, v[2].as_bool()?);
-    create_slot(&context.connection, name, plugin, temporary).map(with_confirmed)
+    let by_default = context
+        .connection
+        .fails_over_by_default(context.settings.current().default_slot_failover, temporary);
+    let failover = v.get(4).map_or(Ok(by_default), Value::as_bool)?;
+    create_slot(&context.connection, NewSlot { name, plugin, temporary, failover })
+        .map(with_confirmed)
 }
 
 fn with_confirmed(slot: SlotState) -> Value {

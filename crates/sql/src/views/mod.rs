@@ -4,6 +4,7 @@
 //! the views that PostgreSQL fills from statistics and catalogs that we lack, left out.
 
 mod activity;
+mod archiver;
 mod catalog;
 mod replication;
 
@@ -30,6 +31,7 @@ type Entry = (&'static str, &'static str, MakeRows);
 const ENTRIES: &[Entry] = &[
     activity::ACTIVITY,
     activity::CONFLICTS,
+    archiver::ARCHIVER,
     catalog::DATABASES,
     catalog::SETTINGS,
     catalog::TABLES,

@@ -1,7 +1,7 @@
 //! Slots, senders and the receiver.
 
 use wakeline_engine::SlotView;
-use wakeline_feedback::SenderStatus;
+use wakeline_feedback::{SenderStatus, SyncState};
 use wakeline_value::Value::Null;
 
 use super::activity::client_columns;
@@ -44,8 +44,8 @@ fn slot(context: &Context, view: &SlotView) -> Row {
         status.inactive_since,
         logical.map(|_| state.invalidation.is_some_and(|reason| reason.is_conflict())),
         state.invalidation.map(|reason| reason.as_str()),
-        false,
-        false,
+        state.is_failover(),
+        state.is_failover() && context.engine.in_recovery(),
     ]
 }
 
@@ -56,10 +56,11 @@ pub const SENDERS: Entry = (
      state text, sent_lsn pg_lsn, write_lsn pg_lsn, flush_lsn pg_lsn, replay_lsn pg_lsn,
      write_lag interval, flush_lag interval, replay_lag interval, sync_priority int4,
      sync_state text, reply_time timestamptz",
-    |context| Ok(context.engine.senders().list().iter().map(sender).collect()),
+    |context| Ok(context.engine.sender_views().iter().map(sender).collect()),
 );
 
-fn sender(status: &SenderStatus) -> Row {
+fn sender((status, (priority, sync_state)): &(SenderStatus, (usize, SyncState))) -> Row {
+    let [write_lag, flush_lag, replay_lag] = status.lag.map(|lag| lag.map_or(Null, interval));
     // Feedback that a slot keeps shows in the slot. This is the older of the two that none does.
     let held = status.holds.xmin.into_iter().chain(status.holds.catalog_xmin).min();
     let mut row = row![pid(status.backend.pid)];
@@ -71,14 +72,22 @@ fn sender(status: &SenderStatus) -> Row {
         status.positions.written,
         status.positions.flushed,
         status.positions.replayed,
-        Null,
-        Null,
-        Null,
-        0,
-        "async",
+        write_lag,
+        flush_lag,
+        replay_lag,
+        *priority as i64,
+        sync_state.as_str(),
         status.reply_time,
     ]);
     row
+}
+
+fn interval(duration: std::time::Duration) -> wakeline_value::Value {
+    wakeline_value::Value::Interval(wakeline_value::Interval {
+        months: 0,
+        days: 0,
+        micros: duration.as_micros() as i64,
+    })
 }
 
 pub const RECEIVER: Entry = (

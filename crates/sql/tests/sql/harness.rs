@@ -18,6 +18,10 @@ pub struct Node {
 struct Alone(Arc<Engine>);
 
 impl Host for Alone {
+    fn request_promotion(self: std::sync::Arc<Self>) -> wakeline_types::Result<()> {
+        unreachable!("it is a primary")
+    }
+
     fn reload_configuration(&self) {
         self.0.config().reload();
     }

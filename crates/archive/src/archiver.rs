@@ -1,0 +1,215 @@
+//! The archiver's thread.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use wakeline_engine::Engine;
+use wakeline_settings::{ArchiveMode, Settings};
+use wakeline_timeline::SegmentNo;
+use wakeline_types::{Backend, BackendKind, Lsn, Result, SqlState, TimelineId, WaitEvent};
+
+use crate::Worker;
+use crate::command::ShellCommand;
+use crate::fetch::Source;
+use crate::status::{self, Finished};
+
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
+
+pub struct Archiver {
+    worker: Worker,
+    finishing: Arc<AtomicBool>,
+    /// Disconnects when the thread ends.
+    ended: Mutex<mpsc::Receiver<()>>,
+}
+
+impl Archiver {
+    /// `None` if `archive_mode` is off. The thread stays through changes of role.
+    pub fn start(engine: &Arc<Engine>) -> Result<Option<Archiver>> {
+        if engine.config().current().archive_mode == ArchiveMode::Off {
+            return Ok(None);
+        }
+        let registered = engine.backends().register(BackendKind::Worker("archiver"))?;
+        let (finishing, (running, ended)) = (Arc::<AtomicBool>::default(), mpsc::channel());
+        let (engine, told_to_finish) = (engine.clone(), finishing.clone());
+        let worker = Worker::spawn("archiver", Arc::clone(&registered), move |backend| {
+            let _while_running = (running, registered);
+            // It fails only by being terminated.
+            drop(Rounds { engine: &engine, backend, logged: None }.run(&told_to_finish));
+        })?;
+        Ok(Some(Archiver { worker, finishing, ended: Mutex::new(ended) }))
+    }
+
+    /// Archives the last commits, if that takes less than `limit`, and stops.
+    pub fn finish(&self, limit: Duration) {
+        self.finishing.store(true, Ordering::Release);
+        self.worker.wake();
+        if self.ended.lock().recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout) {
+            tracing::warn!("the archiver is cut short, and will go on at the next start");
+        }
+        self.worker.stop();
+    }
+}
+
+/// A round can find something new only after one of these has changed.
+#[derive(PartialEq)]
+struct Situation {
+    segment: SegmentNo,
+    timeline: TimelineId,
+    oldest: Lsn,
+    in_recovery: bool,
+    archived_upstream: Option<Lsn>,
+}
+
+struct Rounds<'a> {
+    engine: &'a Engine,
+    backend: &'a Backend,
+    /// The failure that was last logged, until a round succeeds.
+    logged: Option<String>,
+}
+
+impl Rounds<'_> {
+    fn run(&mut self, finishing: &AtomicBool) -> Result<()> {
+        let engine = self.engine;
+        let notifiers =
+            [engine.segments_notifier(), engine.replay_notifier(), engine.config().changed()];
+        let _subscriptions = notifiers.map(|notifier| notifier.subscribe(self.backend.latch()));
+        let mut seen: Option<(Situation, Arc<Settings>)> = None;
+        let (mut pause, mut retry_at, mut switched_at) = (FIRST_RETRY, None, Instant::now());
+        loop {
+            let (settings, now) = (engine.config().current(), Instant::now());
+            if finishing.load(Ordering::Acquire) {
+                if !settings.archive_command.is_empty() {
+                    self.report(engine.switch_segment_if_used())?;
+                }
+                let outcome = self.round(&settings);
+                return self.report(outcome).map(drop);
+            }
+            let switch_at = settings.archive_timeout.map(|timeout| switched_at + timeout);
+            if switch_at.is_some_and(|due| due <= now) {
+                switched_at = now;
+                self.report(engine.switch_segment_if_used())?;
+                continue;
+            }
+            let situation = self.situation();
+            let due = seen.as_ref().is_none_or(|(before, settings_before)| {
+                !Arc::ptr_eq(settings_before, &settings)
+                    || retry_at.map_or(*before != situation, |due| due <= now)
+            });
+            if !due {
+                let deadline = retry_at.into_iter().chain(switch_at).min();
+                self.backend.sleep(WaitEvent::new("Activity", "ArchiverMain"), deadline)?;
+                continue;
+            }
+            if seen.is_some_and(|(before, _)| before.segment != situation.segment)
+                && retry_at.is_none()
+            {
+                switched_at = now;
+            }
+            let outcome = self.round(&settings);
+            seen = Some((situation, settings));
+            if self.report(outcome)? {
+                (pause, retry_at) = (FIRST_RETRY, None);
+                if self.logged.take().is_some() {
+                    tracing::info!("archiving works again");
+                }
+            } else {
+                (pause, retry_at) = ((pause * 2).min(LONGEST_RETRY), Some(Instant::now() + pause));
+            }
+        }
+    }
+
+    fn situation(&self) -> Situation {
+        let (segments, in_recovery) = (self.engine.wal().segments(), self.engine.in_recovery());
+        Situation {
+            segment: segments.size().segment_of(self.engine.applied()),
+            timeline: segments.timeline(),
+            oldest: segments.oldest(),
+            in_recovery,
+            archived_upstream: in_recovery.then(|| self.engine.archived_by_primary()).flatten(),
+        }
+    }
+
+    /// Logs a failure, unless it is the same as the last. Returns whether there was none.
+    fn report(&mut self, outcome: Result<()>) -> Result<bool> {
+        let Err(cause) = outcome else { return Ok(true) };
+        if cause.code == SqlState::ADMIN_SHUTDOWN {
+            return Err(cause);
+        }
+        let text = cause.to_string();
+        if self.logged.as_ref() != Some(&text) {
+            tracing::warn!("could not archive the log, which is kept until that works: {text}");
+        }
+        self.logged = Some(text);
+        Ok(false)
+    }
+
+    /// Archives all that is finished, and lets go of what need no longer be kept.
+    fn round(&mut self, settings: &Settings) -> Result<()> {
+        let (engine, segments) = (self.engine, self.engine.wal().segments());
+        status::tidy(segments)?;
+        // Not what is flushed: a recovery target may yet cut off log that has not been replayed.
+        let end = engine.applied();
+        let archived = engine.archived_by_primary();
+        if !engine.archives() {
+            // A standby keeps what it would have to archive if it were promoted now.
+            engine.release_archived(archived.unwrap_or(end));
+            return Ok(());
+        }
+        let mut files = status::unmarked(segments, engine.kept_for_archive(), end)?;
+        // With `always`, this node's archive is not the primary's.
+        if let (ArchiveMode::On, Some(archived)) = (settings.archive_mode, archived) {
+            files.retain(|file| file.last >= archived);
+        }
+        let (mut left_over, mut outcome) = (end, Ok(()));
+        let reached = |left_over, rest: &[Finished]| {
+            rest.iter().map(|file| file.last).fold(left_over, Lsn::min)
+        };
+        self.announce(reached(left_over, &files), false);
+        if settings.archive_command.is_empty() {
+            return Ok(());
+        }
+        for (index, file) in files.iter().enumerate() {
+            let inherited = file.timeline < segments.timeline();
+            match self.archive(file, inherited, settings) {
+                Ok(()) => self.announce(reached(left_over, &files[index + 1..]), true),
+                // It may be refused as a duplicate for ever, which must not hold up newer log.
+                Err(cause) if inherited && cause.code != SqlState::ADMIN_SHUTDOWN => {
+                    left_over = left_over.min(file.last);
+                    outcome = outcome.and(Err(cause.hint(
+                        "An earlier primary may have archived this file. \
+                         With restore_command set, this node can see that.",
+                    )));
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
+        outcome
+    }
+
+    /// Every file that was finished before `position` is archived.
+    fn announce(&self, position: Lsn, file_is_new: bool) {
+        if self.engine.archived_by_primary().is_none_or(|told| file_is_new && told < position) {
+            self.engine.log_archived(position);
+        }
+        self.engine.release_archived(position);
+    }
+
+    fn archive(&self, file: &Finished, inherited: bool, settings: &Settings) -> Result<()> {
+        let (engine, name) = (self.engine, file.name.as_str());
+        let log_directory = engine.wal().segments().directory();
+        // The old primary may have archived it and died before it could say so.
+        if inherited && Source::of(engine, settings, self.backend).holds_copy_of(name)? {
+            return status::mark_done(log_directory, name);
+        }
+        let path = format!("{}/{name}", wakeline_wal::DIRECTORY);
+        let values = [('p', path.as_str()), ('f', name)];
+        ShellCommand::new("archive_command", &settings.archive_command, &values)
+            .succeed(engine.directory(), self.backend, "ArchiveCommand")
+            .and_then(|()| status::mark_done(log_directory, name))
+            .inspect(|()| engine.archiver_statistics().archived.add(name))
+            .inspect_err(|_| engine.archiver_statistics().failed.add(name))
+    }
+}

@@ -1,0 +1,181 @@
+//! Getting files from the archive, and choosing which.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use wakeline_engine::Engine;
+use wakeline_settings::{Settings, TargetTimeline};
+use wakeline_timeline::{History, SegmentName, SegmentNo, SegmentSize, history_file_name};
+use wakeline_types::{Backend, Error, IoContext, Result, SqlState, TimelineId, disk, random_u64};
+use wakeline_wal::{DIRECTORY, PARTIAL_SUFFIX, STAGING_PREFIX};
+
+use crate::command::ShellCommand;
+
+/// Above this, a shell's status means that the command could not be run, or was killed.
+const HIGHEST_ORDINARY_STATUS: i32 = 125;
+
+/// The archive, as `restore_command` shows it. Without that setting it is empty.
+pub(crate) struct Source<'a> {
+    pub directory: &'a Path,
+    pub command: &'a str,
+    /// For `%r`.
+    pub oldest_needed: String,
+    pub backend: &'a Backend,
+}
+
+/// A copy of an archived file, which goes when this is dropped.
+pub(crate) struct Fetched {
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl Fetched {
+    pub fn bytes(&self) -> Result<impl std::ops::Deref<Target = [u8]> + use<>> {
+        map(&self.path)
+    }
+}
+
+impl Drop for Fetched {
+    fn drop(&mut self) {
+        drop(fs::remove_file(&self.path));
+    }
+}
+
+fn map(path: &Path) -> Result<impl std::ops::Deref<Target = [u8]> + use<>> {
+    disk::map_file(&File::open(path).on("open file", path)?, path)
+}
+
+/// The file before which a restart needs none.
+pub(crate) fn oldest_needed(engine: &Engine) -> String {
+    engine.wal().segments().file_name(engine.restart_point().0.back(1))
+}
+
+/// The newest timeline that is taken, by this node's history or in its archive.
+pub fn newest_archived_timeline(engine: &Engine, backend: &Backend) -> Result<TimelineId> {
+    let (settings, ours) = (engine.config().current(), engine.wal().segments().timeline());
+    Ok(Source::of(engine, &settings, backend)
+        .later_histories(ours)?
+        .last()
+        .map_or(ours, |last| last.0))
+}
+
+impl<'a> Source<'a> {
+    pub fn of(engine: &'a Engine, settings: &'a Settings, backend: &'a Backend) -> Source<'a> {
+        let (directory, command) = (engine.directory(), &settings.restore_command);
+        Source { directory, command, oldest_needed: oldest_needed(engine), backend }
+    }
+
+    fn fetch(&self, name: &str) -> Result<Option<Fetched>> {
+        if self.command.is_empty() {
+            return Ok(None);
+        }
+        // Unique, since the command of a server that was killed may still be writing its own.
+        let path = format!("{DIRECTORY}/{STAGING_PREFIX}restore.{:016x}", random_u64());
+        let fetched = Fetched { name: name.to_owned(), path: self.directory.join(&path) };
+        let values = [('p', path.as_str()), ('f', name), ('r', &self.oldest_needed)];
+        let command = ShellCommand::new("restore_command", self.command, &values);
+        let status = command.run(self.directory, self.backend, "RestoreCommand")?;
+        match status.code() {
+            Some(0) if fetched.path.is_file() => Ok(Some(fetched)),
+            Some(0..=HIGHEST_ORDINARY_STATUS) => Ok(None),
+            // Taking this for the end of the archive would end recovery too soon.
+            _ => Err(command.failure(status).hint("Check that the server's user can run it.")),
+        }
+    }
+
+    /// Whether the archive has this file of `pg_wal/` already.
+    pub fn holds_copy_of(&self, name: &str) -> Result<bool> {
+        let Some(fetched) = self.fetch(name)? else { return Ok(false) };
+        let (theirs, ours) = (fetched.bytes()?, map(&self.directory.join(DIRECTORY).join(name))?);
+        // Each node's `.partial` file has an end of its own, and there is only the one name.
+        Ok(if name.ends_with(PARTIAL_SUFFIX) {
+            theirs.len() == ours.len()
+        } else {
+            *theirs == *ours
+        })
+    }
+
+    fn history_text(&self, timeline: TimelineId) -> Result<Option<String>> {
+        let read = |file: Fetched| Ok(String::from_utf8_lossy(&file.bytes()?).into_owned());
+        self.fetch(&history_file_name(timeline))?.map(read).transpose()
+    }
+
+    /// Promotions leave no gaps in the archive's numbers, so the first that is missing is the end.
+    fn later_histories(&self, timeline: TimelineId) -> Result<Vec<(TimelineId, String)>> {
+        let mut found = Vec::new();
+        for next in (timeline.0..u32::MAX).map(|before| TimelineId(before + 1)) {
+            let Some(text) = self.history_text(next)? else { break };
+            // Or a command that gives the same file for any name would be asked for ever.
+            if found.last().is_some_and(|(_, last)| *last == text) {
+                let message = format!("restore_command gave the wrong history for timeline {next}");
+                return Err(
+                    Error::corrupt(message).hint("It must fail for a file that is missing.")
+                );
+            }
+            found.push((next, text));
+        }
+        Ok(found)
+    }
+
+    /// The history that recovery is to follow, which continues `ours`.
+    pub fn target_history(&self, ours: &History, wanted: TargetTimeline) -> Result<History> {
+        let found = match wanted {
+            TargetTimeline::Latest => self.later_histories(ours.timeline())?.pop(),
+            TargetTimeline::Numbered(timeline) if timeline != ours.timeline() => {
+                let missing = || match timeline < ours.timeline() {
+                    true => off_course(timeline, ours.timeline()),
+                    false => Error::new(
+                        SqlState::INVALID_PARAMETER_VALUE,
+                        format!("the archive has no history file for timeline {timeline}"),
+                    )
+                    .hint("Check recovery_target_timeline and restore_command."),
+                };
+                Some((timeline, self.history_text(timeline)?.ok_or_else(missing)?))
+            }
+            _ => None,
+        };
+        let Some((timeline, text)) = found else { return Ok(ours.clone()) };
+        let target = History::parse(timeline, &text)?;
+        if target.ancestor(ours.timeline()).as_ref() != Some(ours) {
+            return Err(off_course(timeline, ours.timeline()));
+        }
+        Ok(target)
+    }
+
+    /// A file with what the timeline `ours` wrote in `segment`. The newest timeline that begins in
+    /// or before the segment has that too, and alone has what follows.
+    pub fn segment(
+        &self,
+        target: &History,
+        ours: TimelineId,
+        segment: SegmentNo,
+        size: SegmentSize,
+    ) -> Result<Option<Fetched>> {
+        let newest = target.file_of(segment, size).timeline;
+        let parents = target.forks().iter().rev().map(|fork| fork.parent);
+        for timeline in
+            [newest].into_iter().chain(parents.filter(|each| (ours..newest).contains(each)))
+        {
+            let name = size.file_name(SegmentName { timeline, segment });
+            let Some(file) = self.fetch(&name)? else { continue };
+            let length = file.path.metadata().on("measure", &file.path)?.len();
+            if length != size.bytes() {
+                let message = format!(
+                    "archived file \"{name}\" has {length} bytes instead of {}",
+                    size.bytes()
+                );
+                return Err(Error::corrupt(message).hint(
+                    "archive_command should copy under a temporary name, and then rename the copy.",
+                ));
+            }
+            return Ok(Some(file));
+        }
+        Ok(None)
+    }
+}
+
+pub(crate) fn off_course(target: TimelineId, ours: TimelineId) -> Error {
+    let message = format!("timeline {target} does not continue this node's log on timeline {ours}");
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .hint("Set recovery_target_timeline to 'current', or restore an earlier base backup.")
+}

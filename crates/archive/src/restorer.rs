@@ -1,0 +1,133 @@
+//! The archive as a source of log for a node in recovery.
+
+use wakeline_engine::Engine;
+use wakeline_settings::{ArchiveMode, Settings};
+use wakeline_timeline::{History, history_file_name};
+use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent};
+use wakeline_wal::Incoming;
+
+use crate::fetch::{Source, off_course};
+use crate::status;
+
+const PIECE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// A segment at a time, so that `pg_wal/` does not fill and nothing past a target is fetched.
+    WithReplay,
+    /// For a promotion, which must not wait for a replay that is paused or delayed.
+    AtOnce,
+}
+
+/// Nothing else may append to the log while it runs.
+pub struct Restorer<'a> {
+    pub engine: &'a Engine,
+    pub backend: &'a Backend,
+    pub pace: Pace,
+}
+
+/// Whether what came from the archive is kept from going back to it.
+pub(crate) fn marks_restored(settings: &Settings) -> bool {
+    settings.archive_mode == ArchiveMode::On
+}
+
+impl Restorer<'_> {
+    /// Appends log until the archive has no more, or replay has reached the recovery target.
+    pub fn run(&self) -> Result<()> {
+        let (engine, settings) = (self.engine, self.engine.config().current());
+        if settings.restore_command.is_empty() || !self.more_is_wanted()? {
+            return Ok(());
+        }
+        let (wal, segments) = (engine.wal(), engine.wal().segments());
+        let size = segments.size();
+        let source = || Source::of(engine, &settings, self.backend);
+        let target = source().target_history(&segments.history(), engine.target_timeline())?;
+        let mut incoming = Incoming::new(wal);
+        // Beyond the log's end by any half record.
+        let mut position = wal.tip().end;
+        while self.more_is_wanted()? {
+            let ours = segments.timeline();
+            let fork = target.end_of(ours).map_or(Lsn::MAX, |fork| fork.position);
+            if position >= fork {
+                self.follow(&target, &settings)?;
+                continue;
+            }
+            let segment = size.segment_of(position);
+            let Some(file) = source().segment(&target, ours, segment, size)? else { break };
+            let (before, next) = (wal.tip().end, size.start_of(segment.next()));
+            let length = next.min(fork).bytes_since(position) as usize;
+            let bytes = file.bytes()?;
+            let fed = bytes[size.offset_of(position) as usize..][..length]
+                .chunks(PIECE_BYTES)
+                .try_for_each(|piece| {
+                    self.backend.check()?;
+                    let start = position;
+                    position = start + piece.len() as u64;
+                    incoming.accept(wal, start, piece)
+                });
+            let progressed = wal.tip().end > before;
+            if progressed {
+                tracing::info!("restored \"{}\" from the archive", file.name);
+            }
+            match fed {
+                Err(cause) if cause.code == SqlState::DATA_CORRUPTED => {
+                    // The last file may be an unfinished one that was put there by hand.
+                    let is_last = fork >= next
+                        && source().segment(&target, ours, segment.next(), size)?.is_none();
+                    if !is_last {
+                        return self.unless_at_target(damaged(&file.name, wal.tip().end));
+                    }
+                    if progressed {
+                        tracing::warn!(
+                            "the valid log in \"{}\" ends at {}",
+                            file.name,
+                            wal.tip().end
+                        );
+                    }
+                    break;
+                }
+                fed => fed?,
+            }
+            if position == next && marks_restored(&settings) {
+                status::mark_done(segments.directory(), &file.name)?;
+            }
+        }
+        self.more_is_wanted().map(drop)
+    }
+
+    fn follow(&self, target: &History, settings: &Settings) -> Result<()> {
+        let (wal, ours) = (self.engine.wal(), self.engine.wal().segments().timeline());
+        let at_fork = target.end_of(ours).is_some_and(|fork| fork.position == wal.tip().end);
+        let next = target.successor(ours).filter(|_| at_fork);
+        let next = next.ok_or_else(|| off_course(target.timeline(), ours))?;
+        let timeline = next.timeline();
+        if marks_restored(settings) && timeline == target.timeline() {
+            status::mark_done(wal.segments().directory(), &history_file_name(timeline))?;
+        }
+        self.engine.follow_timeline(next)?;
+        tracing::info!("following timeline {timeline} from {}", wal.tip().end);
+        Ok(())
+    }
+
+    /// What is wrong with the log after the target does not matter.
+    fn unless_at_target(&self, cause: Error) -> Result<()> {
+        if self.more_is_wanted()? { Err(cause) } else { Ok(()) }
+    }
+
+    fn more_is_wanted(&self) -> Result<bool> {
+        let (engine, end) = (self.engine, self.engine.wal().tip().end);
+        let event = WaitEvent::new("IPC", "RecoveryReplay");
+        self.backend.wait_for(event, &[engine.replay_notifier()], || {
+            // In this order: the target is known by the time that its record counts as replayed.
+            let caught_up = self.pace == Pace::AtOnce || engine.replayed() >= end;
+            let at_target = engine.at_recovery_target();
+            Ok((caught_up || at_target).then_some(!at_target))
+        })
+    }
+}
+
+fn damaged(file: &str, position: Lsn) -> Error {
+    Error::corrupt(format!("archived file \"{file}\" does not continue the log at {position}"))
+        .detail("It is damaged, or belongs to another cluster, and the archive has later log.")
+        .hint("Replace the file, or set a recovery target before that position.")
+}

@@ -1,0 +1,80 @@
+//! Which files are finished, and which of those `pg_wal/archive_status/` marks as archived.
+
+use std::path::{Path, PathBuf};
+
+use wakeline_timeline::history_file_name;
+use wakeline_types::disk::{self, Disk, OsDisk};
+use wakeline_types::{Lsn, Result, TimelineId};
+use wakeline_wal::{PARTIAL_SUFFIX, Segments};
+
+const DIRECTORY: &str = "archive_status";
+const DONE_SUFFIX: &str = ".done";
+
+/// A file of `pg_wal/` that will not change again.
+pub(crate) struct Finished {
+    pub name: String,
+    pub timeline: TimelineId,
+    /// Its last byte, or the fork that it belongs to.
+    pub last: Lsn,
+}
+
+fn mark_of(log_directory: &Path, name: &str) -> PathBuf {
+    log_directory.join(DIRECTORY).join(format!("{name}{DONE_SUFFIX}"))
+}
+
+pub(crate) fn mark_done(log_directory: &Path, name: &str) -> Result<()> {
+    let directory = log_directory.join(DIRECTORY);
+    if !directory.exists() {
+        disk::create_directory(&directory)?;
+        OsDisk.sync_directory(log_directory)?;
+    }
+    OsDisk.create(&mark_of(log_directory, name))?;
+    OsDisk.sync_directory(&directory)
+}
+
+/// The unmarked files of a log that ends at `end`, but for segments before `from`. History files
+/// come first, as they keep other nodes from choosing the same timeline; the rest are in log order.
+pub(crate) fn unmarked(segments: &Segments, from: Lsn, end: Lsn) -> Result<Vec<Finished>> {
+    let (history, size) = (segments.history(), segments.size());
+    let mut files = Vec::new();
+    for name in disk::list_directory(segments.directory())? {
+        let partial = name.strip_suffix(PARTIAL_SUFFIX);
+        let Some(file) = size.parse_file_name(partial.unwrap_or(&name)) else { continue };
+        let next = size.start_of(file.segment.next());
+        let last = match partial {
+            Some(_) => history.end_of(file.timeline).map(|fork| fork.position),
+            None => {
+                (next <= end && file == history.file_of(file.segment, size)).then(|| next.back(1))
+            }
+        };
+        let last = last.filter(|_| next > from);
+        files.extend(last.map(|last| Finished { name, timeline: file.timeline, last }));
+    }
+    files.sort_by_key(|file| (file.last, file.timeline));
+    let histories = history.forks().iter().filter_map(|fork| {
+        let timeline = history.successor(fork.parent)?.timeline();
+        let name = history_file_name(timeline);
+        let present = segments.directory().join(&name).exists();
+        present.then_some(Finished { name, timeline, last: fork.position })
+    });
+    let is_unmarked = |file: &Finished| !mark_of(segments.directory(), &file.name).exists();
+    Ok(histories.chain(files).filter(is_unmarked).collect())
+}
+
+/// Removes the marks of segments that have been freed.
+pub(crate) fn tidy(segments: &Segments) -> Result<()> {
+    let (directory, size) = (segments.directory().join(DIRECTORY), segments.size());
+    if !directory.exists() {
+        return Ok(());
+    }
+    for mark in disk::list_directory(&directory)? {
+        let Some(name) = mark.strip_suffix(DONE_SUFFIX) else { continue };
+        let file = size.parse_file_name(name.trim_end_matches(PARTIAL_SUFFIX));
+        if file.is_some_and(|file| size.start_of(file.segment) < segments.oldest())
+            && !segments.directory().join(name).exists()
+        {
+            OsDisk.remove(&directory.join(mark))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,170 @@
+//! Reads the transactions that a rejoin gives up, a record at a time, into a file.
+
+use std::collections::BTreeSet;
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use wakeline_catalog::Object;
+use wakeline_engine::Offline;
+use wakeline_types::disk::{Disk, OsDisk};
+use wakeline_types::{Error, IoContext, Lsn, Oid, Result};
+use wakeline_wal::{Change, Changes, Commit, Header, Kind, Reader, Record};
+
+use super::json::{self, Line};
+use super::shapes::Shapes;
+
+/// What a node committed after its log had parted from its upstream's.
+#[derive(Debug, Default)]
+pub struct Lost {
+    /// `None` if there was nothing to save.
+    pub file: Option<PathBuf>,
+    pub transactions: u64,
+    /// Whether some of the log had already been removed.
+    pub incomplete: bool,
+    databases: BTreeSet<Oid>,
+}
+
+impl Lost {
+    pub(super) fn may_touch(&self, database: Oid) -> bool {
+        self.incomplete || self.databases.contains(&database)
+    }
+}
+
+/// Writes what committed after `position` to `path`, durably and whole or not at all.
+pub(super) fn save(offline: &Offline, position: Lsn, path: &Path) -> Result<Lost> {
+    let staged = OsDisk.create(&path.with_added_extension("tmp"))?;
+    let mut out = BufWriter::new(&staged.file);
+    let saver = Saver {
+        out: &mut |line| out.write_all(&line.finish()).on("write to file", &staged.path),
+        shapes: Shapes::new(offline.catalog()?),
+        oldest: offline.segments.oldest(),
+        saving: false,
+        lost: Lost::default(),
+    };
+    let lost = saver.run(offline, position).inspect_err(|_| drop(OsDisk.remove(&staged.path)))?;
+    out.flush().on("write to file", &staged.path)?;
+    if lost.transactions == 0 && !lost.incomplete {
+        return OsDisk.remove(&staged.path).map(|()| lost);
+    }
+    OsDisk.sync(&staged)?;
+    OsDisk.rename(&staged.path, path)?;
+    path.parent().map_or(Ok(()), |parent| OsDisk.sync_directory(parent))?;
+    Ok(Lost { file: Some(path.to_owned()), ..lost })
+}
+
+struct Saver<'a> {
+    out: &'a mut dyn FnMut(Line) -> Result<()>,
+    shapes: Shapes,
+    oldest: Lsn,
+    /// Whether the transaction in hand is lost. Earlier ones are read for their definitions.
+    saving: bool,
+    lost: Lost,
+}
+
+impl Saver<'_> {
+    fn run(mut self, offline: &Offline, position: Lsn) -> Result<Lost> {
+        let (segments, end) = (&offline.segments, offline.tip.end);
+        let (mut records, mut chunks) =
+            (Reader::new(segments.clone()), Reader::new(segments.clone()));
+        (self.out)(json::parted(segments.timeline(), position, end))?;
+        let mut next = position.min(offline.checkpoint_end());
+        if next < self.oldest {
+            next = records.first_record(self.oldest, offline.checkpoint_end());
+            self.report_gap(&format!(
+                "The log from {position} to {next} had been removed. What committed there is only in the data that was set aside."
+            ))?;
+        }
+        while next < end {
+            let header = records.header(next)?;
+            if Kind::of(&header)? == Kind::Commit
+                && let (Record::Commit(commit), body) = records.record(&header)?
+            {
+                self.saving = header.end() > position;
+                self.transaction(&header, &commit, body, &mut chunks)?;
+            }
+            next = header.end();
+        }
+        Ok(self.lost)
+    }
+
+    fn report_gap(&mut self, message: &str) -> Result<()> {
+        self.lost.incomplete = true;
+        (self.out)(json::gap(message))
+    }
+
+    fn transaction(
+        &mut self,
+        header: &Header,
+        commit: &Commit,
+        body: &[u8],
+        chunks: &mut Reader,
+    ) -> Result<()> {
+        self.shapes.begin(commit.number);
+        let database = self.shapes.name(commit.database);
+        let boundary = |op| json::boundary(op, commit, header.end(), database.as_deref());
+        let removed = commit.chunks.partition_point(|chunk| chunk.start < self.oldest);
+        if self.saving {
+            self.lost.transactions += 1;
+            self.lost.databases.insert(commit.database);
+            (self.out)(boundary("begin"))?;
+            if removed > 0 {
+                self.report_gap("The log of this transaction's first changes had been removed.")?;
+            }
+        }
+        for chunk in &commit.chunks[removed..] {
+            let header = chunks.header(chunk.start)?;
+            let live = chunks.record(&header)?.1.get(..chunk.live_bytes as usize);
+            let short = || {
+                Error::corrupt(format!(
+                    "the chunk at {} is shorter than its commit says",
+                    chunk.start
+                ))
+            };
+            self.changes(header.payload_start(), live.ok_or_else(short)?)?;
+        }
+        self.changes(header.payload_start(), body)?;
+        if removed > 0 {
+            self.shapes.forget_edits();
+        }
+        if self.saving { (self.out)(boundary("commit")) } else { Ok(()) }
+    }
+
+    fn changes(&mut self, start: Lsn, bytes: &[u8]) -> Result<()> {
+        for change in Changes::new(start, bytes) {
+            if let Some(line) = self.describe(change?.1)?.filter(|_| self.saving) {
+                (self.out)(line)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn describe(&mut self, change: Change<'_>) -> Result<Option<Line>> {
+        let shapes = &mut self.shapes;
+        let (op, space, key, old, new) = match change {
+            Change::Define { object: id, replaces, definition, .. } => {
+                let object = Object::decode(definition)?;
+                let line = json::definition(replaces, shapes.object(id).as_ref(), &object);
+                shapes.edit(id, Some(object));
+                return Ok(line);
+            }
+            Change::Remove { object: id, .. } => {
+                let line = json::removal(id, shapes.object(id).as_ref());
+                shapes.edit(id, None);
+                return Ok(Some(line));
+            }
+            Change::Rewrite { .. } | Change::Retire { .. } => return Ok(None),
+            _ if !self.saving => return Ok(None),
+            Change::Truncate { tables, restart_identity, .. } => {
+                let names = tables.iter().map(|id| shapes.name(*id));
+                return Ok(Some(json::truncate(names, restart_identity)));
+            }
+            Change::Insert { space, key, row } => ("insert", space, key, &[][..], Some(row)),
+            Change::Update { space, key, identity, row, .. } => {
+                ("update", space, key, identity, Some(row))
+            }
+            Change::Delete { space, key, identity } => ("delete", space, key, identity, None),
+        };
+        let old = Some(old).filter(|old| !old.is_empty());
+        json::change(op, space, &shapes.in_space(space), key, old, new).map(Some)
+    }
+}

@@ -1,0 +1,144 @@
+//! Mending a closed data directory whose log has parted from its upstream's.
+//!
+//! | A crash during                          | leaves                                          |
+//! |-----------------------------------------|-------------------------------------------------|
+//! | saving the lost transactions, or slots  | the log and the store as they were              |
+//! | a base backup                           | the same, and a download that [`resume`] clears |
+//! | the cut, or the exchange of directories | a plan, which [`resume`] carries out            |
+//!
+//! So nothing is taken from the log until what it held is saved, and no slot outlives its commits.
+
+mod json;
+mod lost;
+mod plan;
+mod shapes;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use wakeline_engine::Offline;
+use wakeline_slots::{Invalidation, Slots};
+use wakeline_timeline::History;
+use wakeline_types::disk::{self, Disk, OsDisk};
+use wakeline_types::{Lsn, Result, SystemId};
+use wakeline_wal::Author;
+
+pub use lost::Lost;
+use plan::Plan;
+pub use plan::resume;
+
+/// Inside a data directory: what rejoins have given up. Only people read it or empty it.
+pub const LOST_DIRECTORY: &str = "lost";
+
+pub struct Rejoin {
+    directory: PathBuf,
+    offline: Offline,
+    slots: Arc<Slots>,
+}
+
+impl Rejoin {
+    pub fn open(directory: &Path, author: Author) -> Result<Rejoin> {
+        let offline = Offline::open(Arc::new(OsDisk), directory, author)?;
+        let slots = Slots::open(Arc::new(OsDisk), directory, offline.segments.oldest(), 0)?;
+        Ok(Rejoin { directory: directory.to_owned(), offline, slots })
+    }
+
+    pub fn system(&self) -> SystemId {
+        self.offline.segments.system()
+    }
+
+    pub fn history(&self) -> Arc<History> {
+        self.offline.segments.history()
+    }
+
+    /// The end of the log.
+    pub fn end(&self) -> Lsn {
+        self.offline.tip.end
+    }
+
+    /// Whether the store is untouched by the log after `position`.
+    pub fn can_cut(&self, position: Lsn) -> Result<bool> {
+        Ok(self.offline.high_water()? <= position)
+    }
+
+    pub fn drop_physical_slots(&self) -> Result<()> {
+        self.slots.drop_physical()
+    }
+
+    /// Saves the transactions that committed after `position`, and invalidates the local slots
+    /// that may have sent any of them or passed that position. A repeat does the same again.
+    pub fn save_lost(&self, position: Lsn) -> Result<Lost> {
+        let path = self.lost_directory()?.join(format!("{}.jsonl", self.name(position)));
+        let lost = lost::save(&self.offline, position, &path)?;
+        // What was sent is not saved anywhere: a consumer may hold more than it acknowledged.
+        self.slots.invalidate(Invalidation::TimelineDiverged, |slot| {
+            slot.state.logical.as_ref().is_some_and(|logical| {
+                logical.confirmed_flush > position || lost.may_touch(logical.database)
+            })
+        })?;
+        Ok(lost)
+    }
+
+    /// Ends the log at `position`, on the last timeline that it shares with `upstream`.
+    pub fn cut(self, position: Lsn, upstream: &History) -> Result<()> {
+        let ours = self.history();
+        let timelines = ours.forks().iter().map(|fork| fork.parent).chain([ours.timeline()]);
+        let kept = timelines
+            .rev()
+            .filter_map(|timeline| ours.ancestor(timeline))
+            .find(|history| upstream.ancestor(history.timeline()).as_ref() == Some(history))
+            .unwrap_or_else(History::first);
+        // The number of a timeline that is given up may come to mean another.
+        self.slots.invalidate(Invalidation::TimelineDiverged, |slot| {
+            slot.state.logical.as_ref().is_some_and(|logical| logical.timeline > kept.timeline())
+        })?;
+        self.slots.cut_back_physical(position)?;
+        let segment_megabytes = (self.offline.segments.size().bytes() >> 20) as u32;
+        self.carry_out(Plan::Cut {
+            position,
+            timeline: kept.timeline(),
+            history: kept.to_string(),
+            segment_megabytes,
+        })
+    }
+
+    /// Has `download` [unpack](crate::unpack) a base backup into the directory that it is given.
+    /// The node's own data is not touched, so a failure costs nothing.
+    pub fn download(&self, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        self.lost_directory()?;
+        download(&plan::download_directory(&self.directory))
+            .inspect_err(|_| drop(plan::discard_download(&self.directory)))
+    }
+
+    /// Exchanges the store and the log for the [downloaded](Self::download) ones. Returns where
+    /// the old ones are, as a data directory of their own.
+    pub fn replace(self, position: Lsn) -> Result<PathBuf> {
+        // The new log begins after what they need. A standby makes its physical slot again.
+        self.slots.drop_physical()?;
+        self.slots.invalidate(Invalidation::TimelineDiverged, |_| true)?;
+        let (lost, mut aside) = (self.lost_directory()?, self.name(position));
+        while lost.join(&aside).exists() {
+            aside.push('+');
+        }
+        let path = lost.join(&aside);
+        self.carry_out(Plan::Replace { aside }).map(|()| path)
+    }
+
+    fn carry_out(self, plan: Plan) -> Result<()> {
+        drop((self.offline, self.slots));
+        plan.commit(&self.directory)?;
+        resume(&self.directory)
+    }
+
+    /// The last record's checksum tells apart two branches that left from one place.
+    fn name(&self, position: Lsn) -> String {
+        let (timeline, checksum) = (self.history().timeline(), self.offline.tip.checksum);
+        format!("{:08X}-{:016X}-{checksum:08X}", timeline.0, position.0)
+    }
+
+    fn lost_directory(&self) -> Result<PathBuf> {
+        let path = self.directory.join(LOST_DIRECTORY);
+        disk::create_directory(&path)?;
+        OsDisk.sync_directory(&self.directory).map(|()| path)
+    }
+}

@@ -1,0 +1,84 @@
+//! The steps of a rejoin that must not be left half done. They are written down first, need no
+//! upstream, and can be repeated from the start.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use wakeline_engine::control;
+use wakeline_timeline::{History, SegmentSize};
+use wakeline_types::disk::{self, Disk, OsDisk};
+use wakeline_types::sealed::Format;
+use wakeline_types::{IoContext, Lsn, Result, TimelineId};
+
+use super::LOST_DIRECTORY;
+use crate::LABEL_FILE;
+
+const FILE: &str = "wakeline.rejoin";
+const FORMAT: Format = Format { kind: "rejoin", version: 1 };
+
+/// All that is taken from a base backup. The control file is the same throughout a cluster.
+const EXCHANGED: [&str; 3] = [wakeline_store::DIRECTORY, wakeline_wal::DIRECTORY, LABEL_FILE];
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Plan {
+    /// `timeline` is the one to keep, and `history` the text of its history file.
+    Cut { position: Lsn, timeline: TimelineId, history: String, segment_megabytes: u32 },
+    /// `aside` is the name under `lost/` for the old data.
+    Replace { aside: String },
+}
+
+impl Plan {
+    pub fn commit(&self, directory: &Path) -> Result<()> {
+        OsDisk.replace(&directory.join(FILE), &FORMAT.seal(self))
+    }
+}
+
+/// Carries out the plan that a data directory holds, if any. Nothing else may open it before this.
+pub fn resume(directory: &Path) -> Result<()> {
+    let path = directory.join(FILE);
+    if path.exists() {
+        match FORMAT.open(&fs::read(&path).on("read file", &path)?, &path)? {
+            Plan::Cut { position, timeline, history, segment_megabytes } => {
+                let size = SegmentSize::from_megabytes(segment_megabytes)?;
+                let kept = History::parse(timeline, &history)?;
+                wakeline_wal::cut(&OsDisk, directory, size, &kept, position)?;
+            }
+            Plan::Replace { aside } => exchange(directory, &aside)?,
+        }
+        OsDisk.remove(&path)?;
+        OsDisk.sync_directory(directory)?;
+    }
+    discard_download(directory)
+}
+
+fn exchange(directory: &Path, aside: &str) -> Result<()> {
+    let (lost, download) = (directory.join(LOST_DIRECTORY), download_directory(directory));
+    let aside = lost.join(aside);
+    disk::create_directory(&aside)?;
+    OsDisk.sync_directory(&lost)?;
+    let shift = |name: &str, from: &Path, to: &Path| {
+        OsDisk.rename(&from.join(name), &to.join(name))?;
+        OsDisk.sync_directory(to)?;
+        OsDisk.sync_directory(from)
+    };
+    // While a name is still in the download, whatever has it in the data directory is the old one.
+    for name in EXCHANGED.into_iter().filter(|name| download.join(name).exists()) {
+        if directory.join(name).exists() {
+            shift(name, directory, &aside)?;
+        }
+        shift(name, &download, directory)?;
+    }
+    let path = directory.join(control::FILE);
+    OsDisk.replace(&aside.join(control::FILE), &fs::read(&path).on("read file", &path)?)
+}
+
+pub(super) fn download_directory(directory: &Path) -> PathBuf {
+    directory.join(LOST_DIRECTORY).join("download.tmp")
+}
+
+pub(super) fn discard_download(directory: &Path) -> Result<()> {
+    let path = download_directory(directory);
+    if path.exists() { fs::remove_dir_all(&path).on("remove", &path) } else { Ok(()) }
+}

@@ -1,0 +1,96 @@
+//! A data directory with no engine on it: its last checkpoint, and its log checked against that.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use wakeline_catalog::{Catalog, Object};
+use wakeline_store::{Space, Store};
+use wakeline_types::disk::SharedDisk;
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
+use wakeline_wal::{Author, Segments, Tip};
+
+use crate::checkpoint::Checkpoint;
+use crate::control::Control;
+
+/// It holds the store open, so drop it before opening an engine or moving the files.
+pub struct Offline {
+    pub(crate) store: Store,
+    pub(crate) checkpoint: Checkpoint,
+    pub segments: Arc<Segments>,
+    /// The end of the log.
+    pub tip: Tip,
+}
+
+impl Offline {
+    pub fn open(disk: SharedDisk, directory: &Path, author: Author) -> Result<Offline> {
+        Offline::read(disk, directory, Control::read(directory)?, author)
+    }
+
+    pub(crate) fn read(
+        disk: SharedDisk,
+        directory: &Path,
+        control: Control,
+        author: Author,
+    ) -> Result<Offline> {
+        let store = Store::open(directory)?;
+        let checkpoint = Checkpoint::of(&store)?;
+        let journal = &checkpoint.journal;
+
+        let segments = Segments::open(disk, directory, control.system, control.segment_size()?)?;
+        match wakeline_wal::anchor(&segments, journal.end) {
+            Ok(anchor) if anchor == checkpoint.anchor => {}
+            Err(cause) if cause.code != SqlState::UNDEFINED_FILE => return Err(cause),
+            _ => {
+                let what = "the last checkpoint is missing or damaged";
+                return Err(lacks_log(&segments, journal.end, what));
+            }
+        }
+        let tip = wakeline_wal::recover(&segments, journal.restart(), journal.tip(), author)?;
+        // A base that is ahead of its log holds parts of commits, and can never become consistent.
+        if tip.end < store.high_water()? {
+            let what = "the log ends before what the store already holds";
+            return Err(lacks_log(&segments, tip.end, what));
+        }
+        Ok(Offline { store, checkpoint, segments, tip })
+    }
+
+    /// The store reflects no log beyond this, so the log can be cut anywhere from here on.
+    pub fn high_water(&self) -> Result<Lsn> {
+        self.store.high_water()
+    }
+
+    /// The end of the log that the last checkpoint covers.
+    pub fn checkpoint_end(&self) -> Lsn {
+        self.checkpoint.journal.end
+    }
+
+    /// The catalog as of the last checkpoint, with the older versions that clean-up has left.
+    pub fn catalog(&self) -> Result<Catalog> {
+        load_catalog(&self.store, self.checkpoint.journal.last_commit)
+    }
+}
+
+fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error {
+    Error::corrupt(format!(
+        "{what}, at {position} in log file \"{}\"",
+        segments.file_name(position)
+    ))
+    .hint("Restore that file. A base backup needs -X stream, -X fetch, or an archive to recover from.")
+}
+
+/// Versions after the checkpoint, which an unfinished fold may have left, come again by replay.
+pub(crate) fn load_catalog(store: &Store, up_to: CommitNo) -> Result<Catalog> {
+    let catalog = Catalog::default();
+    for database in store.folded_databases()? {
+        let versions = store.folded_versions(Space::catalog(database))?;
+        for (key, version) in
+            versions.into_iter().rev().filter(|(_, version)| version.commit <= up_to)
+        {
+            let id =
+                key.try_into().map_err(|_| Error::corrupt("a catalog row has an invalid key"))?;
+            let object = version.is_row().then(|| Object::decode(&version.value)).transpose()?;
+            catalog.put(version.commit, Oid(u32::from_be_bytes(id)), object);
+        }
+    }
+    Ok(catalog)
+}

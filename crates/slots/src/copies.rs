@@ -1,0 +1,70 @@
+//! Failover slots as the log tells of them, and the change from keeping copies to keeping originals.
+
+use std::sync::Weak;
+
+use wakeline_types::Timestamp;
+
+use crate::table::Slot;
+use crate::{Invalidation, SlotChange, SlotLog, Slots, errors};
+
+impl Slots {
+    /// Applies changes that were replayed from the log.
+    pub fn replay(&self, changes: impl IntoIterator<Item = SlotChange>) {
+        let mut evicted = Vec::new();
+        let mut guard = self.table.lock();
+        let table = &mut *guard;
+        for change in changes {
+            let (name, state) = match change {
+                SlotChange::Put(state) => (state.name.clone(), Some(state)),
+                SlotChange::Drop(name) => (name, None),
+            };
+            let goes = |old: &&Slot| old.live.is_failover() != state.is_some();
+            if let Some(old) = table.slots.get(&name).filter(goes) {
+                let error = if state.is_some() {
+                    errors::displaced(&name)
+                } else {
+                    errors::missing(name.as_str())
+                };
+                if state.is_some() {
+                    tracing::error!("{error}");
+                    (table.unsaved, table.file_is_stale) = (true, true);
+                }
+                evicted.extend(old.user.clone().map(|user| (user, error)));
+                table.slots.remove(&name);
+            }
+            let Some(state) = state else { continue };
+            let id = table.new_id();
+            let slot = table.slots.entry(name).or_insert_with(|| Slot::saved(id, state.clone()));
+            let before = std::mem::replace(&mut slot.live, state.clone());
+            if state.restart_lsn.is_some_and(|restart| restart < table.floor) {
+                // Only this node's copy is lost. It mends if the slot moves on to log that is here.
+                slot.live.invalidate(Invalidation::WalRemoved);
+            }
+            slot.saved = Some(state).filter(|state| *state == slot.live);
+            match (&slot.user, slot.live.invalidation) {
+                // Its reader here is ahead of what has come back through the log.
+                (Some(_), None) => slot.live.catch_up_with(&before),
+                (Some(user), Some(reason)) => {
+                    evicted.push((user.clone(), errors::invalid(&before.name, reason)))
+                }
+                (None, _) => {}
+            }
+        }
+        drop(guard);
+        evicted.into_iter().for_each(|(user, error)| user.terminate(error));
+        self.changed.notify();
+    }
+
+    /// With a log, this node keeps the failover slots for the cluster; with none, it keeps copies.
+    pub fn keep_failover_slots_in(&self, log: Option<Weak<dyn SlotLog>>) {
+        let _no_save_in_progress = self.saving.lock();
+        let mut table = self.table.lock();
+        (table.log, table.unsaved) = (log, true);
+        // Their readers may have been on another node until now.
+        for slot in table.slots.values_mut().filter(|slot| slot.live.is_failover()) {
+            slot.inactive_since = Timestamp::now();
+        }
+        drop(table);
+        self.changed.notify();
+    }
+}

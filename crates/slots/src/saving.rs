@@ -1,0 +1,129 @@
+//! Making slots durable: local ones in their file, and failover ones in the log.
+
+use serde::{Deserialize, Serialize};
+use wakeline_types::{Lsn, Result};
+
+use crate::table::{FORMAT, Phase, Table};
+use crate::{SlotName, SlotState, Slots};
+
+/// What the log says of a failover slot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SlotChange {
+    Put(SlotState),
+    Drop(SlotName),
+}
+
+/// A primary's log.
+pub trait SlotLog: Send + Sync {
+    /// Returns once the changes are flushed.
+    fn write(&self, changes: &[SlotChange]) -> Result<()>;
+
+    /// From here to its end, the log holds nothing but slot changes.
+    fn quiet_since(&self) -> Lsn;
+}
+
+/// What one save must write.
+#[derive(Default)]
+struct Plan {
+    puts: Vec<SlotChange>,
+    file: Option<Vec<SlotState>>,
+    drops: Vec<SlotChange>,
+    saved: Vec<(u64, SlotState)>,
+    dropped: Vec<u64>,
+}
+
+/// Logging such an advance would give the consumer one more position to acknowledge, for ever.
+fn only_passes_slot_records(saved: &SlotState, live: &SlotState, quiet_since: Lsn) -> bool {
+    let (Some(before), Some(after)) = (&saved.logical, &live.logical) else { return false };
+    before.confirmed_flush >= quiet_since
+        && (before.failover, before.timeline, saved.invalidation)
+            == (after.failover, after.timeline, live.invalidation)
+}
+
+impl Table {
+    fn plan(&self, quiet_since: Lsn) -> Plan {
+        let (mut plan, mut local, mut file_changes) =
+            (Plan::default(), Vec::new(), self.file_is_stale);
+        for slot in self.slots.values() {
+            let (live, saved) = (&slot.live, slot.saved.as_ref());
+            let (was_logged, was_filed) = (
+                saved.is_some_and(SlotState::is_failover),
+                saved.is_some_and(|saved| !saved.is_failover()),
+            );
+            let changed = saved != Some(live);
+            if slot.phase == Phase::Dropping {
+                plan.dropped.push(slot.id);
+                plan.drops.extend(
+                    (was_logged || live.is_failover()).then(|| SlotChange::Drop(live.name.clone())),
+                );
+                file_changes |= was_filed;
+            } else if slot.lasts() && !live.is_failover() {
+                local.push(live.clone());
+                plan.saved.extend(changed.then(|| (slot.id, live.clone())));
+                plan.drops.extend(was_logged.then(|| SlotChange::Drop(live.name.clone())));
+                file_changes |= changed;
+            } else if slot.lasts()
+                && changed
+                && self.log.is_some()
+                && !saved.is_some_and(|saved| only_passes_slot_records(saved, live, quiet_since))
+            {
+                plan.puts.push(SlotChange::Put(live.clone()));
+                plan.saved.push((slot.id, live.clone()));
+                file_changes |= was_filed;
+            }
+        }
+        Plan { file: file_changes.then_some(local), ..plan }
+    }
+}
+
+impl Slots {
+    /// Makes every change so far durable, but for an advance over nothing but slot records.
+    pub fn save(&self) -> Result<()> {
+        self.save_with(false)
+    }
+
+    /// Makes every position durable, exactly.
+    pub fn save_exactly(&self) -> Result<()> {
+        self.save_with(true)
+    }
+
+    fn save_with(&self, exactly: bool) -> Result<()> {
+        let _saving = self.saving.lock();
+        let log = self.table.lock().log.as_ref().and_then(std::sync::Weak::upgrade);
+        let quiet_since =
+            log.as_ref().filter(|_| !exactly).map_or(Lsn::MAX, |log| log.quiet_since());
+        let mut table = self.table.lock();
+        if !std::mem::take(&mut table.unsaved) && !exactly {
+            return Ok(());
+        }
+        let plan = table.plan(quiet_since);
+        table.file_is_stale = false;
+        drop(table);
+
+        // In this order, a slot that moves between the log and the file is always in one of them.
+        let to_log = |changes: &[SlotChange]| {
+            log.as_ref().filter(|_| !changes.is_empty()).map_or(Ok(()), |log| log.write(changes))
+        };
+        let written = to_log(&plan.puts)
+            .and_then(|()| {
+                plan.file
+                    .as_ref()
+                    .map_or(Ok(()), |states| self.disk.replace(&self.path, &FORMAT.seal(states)))
+            })
+            .and_then(|()| to_log(&plan.drops));
+        let mut table = self.table.lock();
+        table.unsaved |= written.is_err();
+        table.file_is_stale |= written.is_err();
+        written?;
+        for (id, state) in plan.saved {
+            if let Some(slot) = table.slots.get_mut(&state.name).filter(|slot| slot.id == id) {
+                slot.saved = Some(state);
+            }
+        }
+        table.slots.retain(|_, slot| !plan.dropped.contains(&slot.id));
+        drop(table);
+        self.changed.notify();
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! What the archiver has done since start-up.
+
+use wakeline_engine::Tally;
+
+use super::{Entry, row};
+use crate::execute::Row;
+
+pub const ARCHIVER: Entry = (
+    "pg_stat_archiver",
+    "archived_count int8, last_archived_wal text, last_archived_time timestamptz,
+     failed_count int8, last_failed_wal text, last_failed_time timestamptz,
+     stats_reset timestamptz",
+    |context| {
+        let all = context.engine.archiver_statistics().clone();
+        Ok(vec![[columns(all.archived), columns(all.failed), row![all.since]].concat()])
+    },
+);
+
+fn columns(tally: Tally) -> Row {
+    let (file, time) = tally.last.unzip();
+    row![tally.count as i64, file, time]
+}

@@ -1,0 +1,77 @@
+//! Taking a closed log back to where it parted from another node's.
+
+use std::fs;
+use std::path::Path;
+
+use wakeline_timeline::{History, SegmentName, SegmentSize, history_file_name};
+use wakeline_types::disk::{self, Disk};
+use wakeline_types::{IoContext, Lsn, Result, TimelineId};
+
+use crate::{DIRECTORY, PARTIAL_SUFFIX, Reader};
+
+const BLANKED_AT_ONCE: usize = 1 << 20;
+
+/// Ends the log at `position`, on the timeline of `kept`, which is its own or an ancestor.
+///
+/// After a crash, call it again before the log is opened: until then the files are no log at all.
+pub fn cut(
+    disk: &dyn Disk,
+    data_directory: &Path,
+    size: SegmentSize,
+    kept: &History,
+    position: Lsn,
+) -> Result<()> {
+    let directory = data_directory.join(DIRECTORY);
+    let path_of = |name: SegmentName| directory.join(size.file_name(name));
+    let last = kept.file_of(size.segment_of(position), size);
+    let abandoned: Vec<TimelineId> = disk::list_directory(&directory)?
+        .iter()
+        .filter_map(|name| History::timeline_of_file(name))
+        .filter(|timeline| *timeline > kept.timeline())
+        .collect();
+
+    // A fork's copy, not the `.partial` file, which a node made from a later backup never had.
+    if let Some(&newest) = abandoned.last() {
+        let path = directory.join(history_file_name(newest));
+        let history = History::parse(newest, &fs::read_to_string(&path).on("read file", &path)?)?;
+        let copy = history.file_of(last.segment, size);
+        if copy != last && path_of(copy).exists() {
+            disk.rename(&path_of(copy), &path_of(last))?;
+            disk.sync_directory(&directory)?;
+        }
+    }
+    for file in disk::list_directory(&directory)? {
+        let partial = file.strip_suffix(PARTIAL_SUFFIX);
+        let Some(name) = size.parse_file_name(partial.unwrap_or(&file)) else { continue };
+        let reopened = partial.is_some() && name.timeline == kept.timeline();
+        if reopened || name.timeline > kept.timeline() || name.segment > last.segment {
+            disk.remove(&directory.join(file))?;
+        }
+    }
+    if path_of(last).exists() {
+        let (file, zeros) = (disk.open(&path_of(last))?, vec![0; BLANKED_AT_ONCE]);
+        for offset in (size.offset_of(position)..size.bytes()).step_by(zeros.len()) {
+            disk.write(&file, offset, &zeros[..zeros.len().min((size.bytes() - offset) as usize)])?;
+        }
+        disk.sync(&file)?;
+    }
+    disk.sync_directory(&directory)?;
+
+    // Last, since a repeat needs them to find the copy.
+    if kept.timeline() != TimelineId::FIRST {
+        let path = directory.join(history_file_name(kept.timeline()));
+        disk.replace(&path, kept.to_string().as_bytes())?;
+    }
+    for timeline in abandoned {
+        disk.remove(&directory.join(history_file_name(timeline)))?;
+    }
+    disk.sync_directory(&directory)
+}
+
+impl Reader {
+    /// The first record at or after `from`, which may lie within one. A record starts at `known`.
+    pub fn first_record(&mut self, from: Lsn, known: Lsn) -> Lsn {
+        let mut headers = (from.0..known.0).filter_map(|at| self.try_header(Lsn(at)).ok()?);
+        headers.find(|header| header.end() <= known).map_or(known, |header| header.start)
+    }
+}

@@ -1,0 +1,150 @@
+//! Finding the node to follow among those that a connection string names.
+
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+use tonic::transport::Channel;
+use wakeline_engine::Engine;
+use wakeline_proto::cluster_client::ClusterClient;
+use wakeline_proto::{self as proto, Client, IdentifyRequest, from_status};
+use wakeline_settings::ConnInfo;
+use wakeline_timeline::History;
+use wakeline_types::{Error, Lsn, Result, SqlState, SystemId};
+
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+/// Once one host will do, how much longer the others have to offer a newer timeline.
+const STRAGGLER_TIME: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lineage {
+    pub system: SystemId,
+    pub history: History,
+}
+
+impl Lineage {
+    pub fn of(engine: &Engine) -> Lineage {
+        let segments = engine.wal().segments();
+        Lineage { system: segments.system(), history: History::clone(&segments.history()) }
+    }
+
+    pub fn to_message(&self) -> proto::Lineage {
+        proto::Lineage::new(self.system, &self.history)
+    }
+
+    /// Refuses an `upstream` of another cluster.
+    pub fn require_same_cluster(&self, upstream: &Lineage) -> Result<()> {
+        if self.system == upstream.system {
+            return Ok(());
+        }
+        let message = "database system identifier differs between the primary and standby";
+        Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .detail(format!("The primary's identifier is {}, the standby's identifier is {}.", upstream.system, self.system))
+            .hint("They are different clusters. Correct primary_conninfo, or make the standby from a backup of that server."))
+    }
+}
+
+/// A node, as it described itself.
+#[derive(Clone, Debug)]
+pub struct Found {
+    /// With one host.
+    pub target: ConnInfo,
+    pub channel: Channel,
+    pub lineage: Lineage,
+    pub primary: bool,
+    /// Where its log begins and ends.
+    pub oldest: Lsn,
+    pub flushed: Lsn,
+    pub application_name: String,
+    pub slot: String,
+}
+
+async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
+    let silent =
+        format!("the server at \"{}\", port {} did not answer", target.host(), target.port());
+    let ask = async {
+        let channel = proto::connect(&target).await?;
+        let request = IdentifyRequest {
+            client: Some(Client::new(&target, "")),
+            peer: peer.as_ref().map(Lineage::to_message),
+        };
+        let identity = ClusterClient::new(channel.clone())
+            .identify(request)
+            .await
+            .map_err(from_status)?
+            .into_inner();
+        let theirs = identity.lineage.unwrap_or_default();
+        let lineage =
+            Lineage { system: SystemId(theirs.system_id), history: theirs.parse_history()? };
+        peer.map_or(Ok(()), |ours| ours.require_same_cluster(&lineage))?;
+        let proto::Identity { primary, oldest, flushed, application_name, slot, .. } = identity;
+        Ok(Found {
+            target,
+            channel,
+            lineage,
+            primary,
+            oldest: Lsn(oldest),
+            flushed: Lsn(flushed),
+            application_name,
+            slot,
+        })
+    };
+    tokio::time::timeout(ANSWER_TIME, ask)
+        .await
+        .unwrap_or_else(|_| Err(Error::new(SqlState::UNABLE_TO_CONNECT, silent)))
+}
+
+/// Asks every host at once, and picks the suitable one on the newest timeline. Of several hosts
+/// only a primary suits by default, or standbys that name each other could follow in a ring.
+pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<Found> {
+    let servers = hosts.servers()?;
+    let wanted = match hosts.get("target_session_attrs") {
+        Some("primary" | "read-write") => Some(true),
+        Some("standby" | "read-only") => Some(false),
+        _ => (servers.len() > 1).then_some(true),
+    };
+    let mut asking: JoinSet<_> = servers
+        .into_iter()
+        .enumerate()
+        .map(|(rank, server)| {
+            let answer = identify(server, ours.clone());
+            async move { (std::cmp::Reverse(rank), answer.await) }
+        })
+        .collect();
+    let role = if wanted == Some(false) { "standby" } else { "primary" };
+    let mut failure =
+        Error::new(SqlState::CANNOT_CONNECT_NOW, format!("none of the servers is a {role}"));
+    let (mut suitable, mut any_answered) = (Vec::new(), false);
+    while let Ok(Some(Ok((rank, answer)))) = tokio::time::timeout(
+        if suitable.is_empty() { Duration::MAX } else { STRAGGLER_TIME },
+        asking.join_next(),
+    )
+    .await
+    {
+        match answer {
+            Ok(found) if wanted.is_none_or(|primary| primary == found.primary) => {
+                suitable.push((rank, found))
+            }
+            Ok(_) => {
+                (any_answered, failure) = (
+                    true,
+                    Error::new(
+                        SqlState::CANNOT_CONNECT_NOW,
+                        format!("none of the servers is a {role}"),
+                    ),
+                )
+            }
+            Err(error) if !any_answered => failure = error,
+            Err(_) => {}
+        }
+    }
+    let best =
+        suitable.into_iter().max_by_key(|(rank, found)| (found.lineage.history.timeline(), *rank));
+    best.map(|(_, found)| found).ok_or(failure)
+}
+
+/// Blocks, so call it outside the runtime. If `ours` is given, a server of another cluster is
+/// refused, and a primary on an older timeline stops taking writes.
+pub fn find_upstream(runtime: &Handle, hosts: &ConnInfo, ours: Option<&Lineage>) -> Result<Found> {
+    runtime.block_on(discover(hosts.clone(), ours.cloned()))
+}

@@ -1,0 +1,246 @@
+//! Failover slots on a standby: commands and leases go up to the primary.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+use wakeline_engine::{Engine, Lease, SlotCommand, Upstream, is_unreachable};
+use wakeline_proto::replication_client::ReplicationClient;
+use wakeline_proto::use_slot_request::Request;
+use wakeline_proto::{
+    self as proto, Client, SlotProgress, StartSlotUse, UseSlotRequest, from_status,
+};
+use wakeline_settings::ConnInfo;
+use wakeline_slots::SlotState;
+use wakeline_types::{Backend, CommitNo, Error, Lsn, Result, SqlState, TimelineId, WaitEvent};
+
+use crate::discovery::discover;
+use crate::task::{Task, call_upstream};
+use crate::{Found, Lineage, application_name};
+
+const WAITING: WaitEvent = WaitEvent::new("IPC", "SlotUpstream");
+const RETRY: Duration = Duration::from_millis(100);
+/// How long a slot may seem to be in use by another, who may be this lease's own lost connection.
+const RIVAL_TIME: Duration = Duration::from_secs(35);
+/// How long a reader that has finished waits to hear that the slot is free upstream too.
+const RELEASE_TIME: Duration = Duration::from_secs(1);
+
+pub fn progress_of(slot: &SlotState) -> SlotProgress {
+    SlotProgress {
+        confirmed: slot.logical.as_ref().map_or(0, |logical| logical.confirmed_flush.0),
+        restart: slot.restart_lsn.unwrap_or_default().0,
+        catalog_xmin: slot.holds.catalog_xmin.unwrap_or_default().0,
+        timeline: slot.logical.as_ref().map_or(0, |logical| logical.timeline.0),
+    }
+}
+
+/// `slot`, with the positions of `progress`.
+pub fn apply_progress(mut slot: SlotState, progress: SlotProgress) -> SlotState {
+    if let Some(logical) = &mut slot.logical {
+        (logical.confirmed_flush, logical.timeline) =
+            (Lsn(progress.confirmed), TimelineId(progress.timeline));
+        (slot.restart_lsn, slot.holds.catalog_xmin) =
+            (Some(Lsn(progress.restart)), Some(CommitNo(progress.catalog_xmin)));
+    }
+    slot
+}
+
+fn lost() -> Error {
+    Error::new(SqlState::CONNECTION_FAILURE, "the upstream server ended the call")
+}
+
+/// What a connection upward was made for. When this changes, it leads to the wrong place.
+#[derive(Clone, PartialEq)]
+struct Route {
+    conninfo: String,
+    lineage: Lineage,
+    name: String,
+}
+
+impl Route {
+    fn of(engine: &Engine) -> Route {
+        let settings = engine.config().current();
+        Route {
+            conninfo: settings.primary_conninfo.clone(),
+            lineage: Lineage::of(engine),
+            name: application_name(&settings),
+        }
+    }
+
+    async fn connect(
+        &self,
+    ) -> Result<(ReplicationClient<tonic::transport::Channel>, Option<Client>)> {
+        if self.conninfo.is_empty() {
+            return Err(Error::new(
+                SqlState::UNABLE_TO_CONNECT,
+                "this standby has no primary_conninfo",
+            ));
+        }
+        let Found { channel, target, .. } =
+            discover(ConnInfo::parse(&self.conninfo)?, Some(self.lineage.clone())).await?;
+        Ok((ReplicationClient::new(channel), Some(Client::new(&target, &self.name))))
+    }
+}
+
+/// One `UseSlot` call.
+struct Call {
+    route: Route,
+    requests: mpsc::Sender<UseSlotRequest>,
+    responses: Streaming<SlotProgress>,
+}
+
+impl Call {
+    async fn open(route: Route, slot: String) -> Result<(Call, SlotProgress)> {
+        let ((mut service, client), (requests, outbound)) =
+            (route.connect().await?, mpsc::channel(1));
+        let start = Request::Start(StartSlotUse {
+            client,
+            slot,
+            lineage: Some(route.lineage.to_message()),
+        });
+        requests.send(UseSlotRequest { request: Some(start) }).await.map_err(|_| lost())?;
+        let mut responses = service
+            .use_slot(ReceiverStream::new(outbound))
+            .await
+            .map_err(from_status)?
+            .into_inner();
+        let progress = responses.message().await.map_err(from_status)?.ok_or_else(lost)?;
+        Ok((Call { route, requests, responses }, progress))
+    }
+
+    /// Sends each new position. Returns whether the reader finished, rather than the call failed.
+    async fn relay(
+        mut self,
+        engine: &Engine,
+        progress: &mut watch::Receiver<SlotProgress>,
+    ) -> bool {
+        loop {
+            let request =
+                UseSlotRequest { request: Some(Request::Progress(*progress.borrow_and_update())) };
+            if self.route != Route::of(engine) || self.requests.send(request).await.is_err() {
+                return false;
+            }
+            tokio::select! {
+                changed = progress.changed() => if changed.is_err() { break },
+                _ = self.responses.message() => return false,
+            }
+        }
+        drop(self.requests);
+        drop(self.responses.message().await);
+        true
+    }
+}
+
+/// Keeps a lease through lost connections, until its reader has finished or this node is promoted.
+async fn keep(
+    first: Call,
+    engine: &Engine,
+    slot: String,
+    mut progress: watch::Receiver<SlotProgress>,
+) -> Result<()> {
+    let mut call = first;
+    while !call.relay(engine, &mut progress).await {
+        let mut rival_since = None;
+        call = loop {
+            if !engine.in_recovery() {
+                return Ok(());
+            }
+            match Call::open(Route::of(engine), slot.clone()).await {
+                Ok((call, _)) => break call,
+                Err(error)
+                    if error.code == SqlState::OBJECT_IN_USE
+                        && rival_since.get_or_insert_with(Instant::now).elapsed() < RIVAL_TIME => {}
+                Err(error) if !is_unreachable(&error) && engine.in_recovery() => return Err(error),
+                Err(_) if progress.has_changed().is_err() => return Ok(()),
+                Err(_) => {}
+            }
+            tokio::time::sleep(RETRY).await;
+        };
+    }
+    Ok(())
+}
+
+struct RelayedLease {
+    progress: Option<watch::Sender<SlotProgress>>,
+    /// Disconnects when the task is over.
+    finished: std::sync::mpsc::Receiver<()>,
+    _task: Task,
+}
+
+impl Lease for RelayedLease {
+    fn report(&self, state: &SlotState) {
+        let now = progress_of(state);
+        self.progress.iter().for_each(|progress| {
+            _ = progress.send_if_modified(|sent| std::mem::replace(sent, now) != now)
+        });
+    }
+}
+
+impl Drop for RelayedLease {
+    fn drop(&mut self) {
+        self.progress = None;
+        let _ = self.finished.recv_timeout(RELEASE_TIME);
+    }
+}
+
+pub struct SlotRelay {
+    pub engine: Weak<Engine>,
+    pub runtime: Handle,
+}
+
+impl Upstream for SlotRelay {
+    fn command(&self, backend: &Backend, slot: &str, command: SlotCommand) -> Result<Lsn> {
+        let engine = self.engine.upgrade().ok_or_else(lost)?;
+        let (route, named) = (
+            Route::of(&engine),
+            proto::SlotCommand { slot: slot.to_owned(), ..Default::default() },
+        );
+        let request = match command {
+            SlotCommand::Create { database, plugin } => {
+                proto::SlotCommand { database, plugin, ..named }
+            }
+            SlotCommand::Drop { wait } => proto::SlotCommand { wait, ..named },
+        };
+        call_upstream(&self.runtime, &engine, backend, WAITING, async move {
+            let (mut service, client) = route.connect().await?;
+            let response = service
+                .command_slot(proto::SlotCommand { client, ..request })
+                .await
+                .map_err(from_status)?;
+            Ok(Lsn(response.into_inner().position))
+        })
+    }
+
+    fn lease(
+        &self,
+        backend: &Arc<Backend>,
+        slot: &SlotState,
+    ) -> Result<(Box<dyn Lease>, SlotState)> {
+        let (engine, name) = (self.engine.upgrade().ok_or_else(lost)?, slot.name.to_string());
+        let (call, theirs) = call_upstream(
+            &self.runtime,
+            &engine,
+            backend,
+            WAITING,
+            Call::open(Route::of(&engine), name.clone()),
+        )?;
+        let ((progress, watched), (running, finished)) =
+            (watch::channel(progress_of(slot)), std::sync::mpsc::channel());
+        let reader = backend.clone();
+        let task = self.runtime.spawn(async move {
+            let (_running, still_read) = (running, watched.clone());
+            if let (Err(error), Ok(_)) =
+                (keep(call, &engine, name, watched).await, still_read.has_changed())
+            {
+                reader.terminate(error);
+            }
+        });
+        Ok((
+            Box::new(RelayedLease { progress: Some(progress), finished, _task: Task(task) }),
+            apply_progress(slot.clone(), theirs),
+        ))
+    }
+}
