@@ -36,6 +36,11 @@ fn follow(node: &mut Node, upstream: &Node) {
     node.catch_up_with(upstream);
 }
 
+fn drop_slots(node: &Node) {
+    node.wait_for("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
+    node.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots");
+}
+
 /// What is in `lost/` with this extension.
 fn lost_entries(node: &Node, extension: &str) -> Vec<PathBuf> {
     let entries = fs::read_dir(node.directory.join("lost")).into_iter().flatten();
@@ -193,10 +198,7 @@ fn a_large_transaction_that_straddles_the_fork_is_saved_whole_but_for_what_it_un
 #[test]
 fn what_is_no_longer_in_the_log_or_the_catalog_is_said_to_be_missing() {
     let (mut old, mut new) = pair_cut_off();
-    old.sql(
-        "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE NOT active",
-    );
-    old.wait_for("SELECT count(*) FROM pg_replication_slots", "0");
+    drop_slots(&old);
     old.insert(665, "gone with its log");
     old.write_log(2 * MB);
     old.insert(666, "lost");
@@ -223,7 +225,7 @@ fn a_running_sibling_that_was_ahead_of_the_promoted_node_goes_back_when_repointe
 
     sibling.sql(&format!("ALTER SYSTEM SET primary_conninfo = '{}'", new.port.conninfo()));
     sibling.process().signal(Signal::HUP);
-    sibling.process().wait_for_stderr("rejoined");
+    sibling.process().wait_for_stderr(CUT);
     eventually("the sibling to be back", || Connection::open(&sibling.port, &[]));
     sibling.catch_up_with(&new);
     assert_eq!(sibling.ids(), "1 2");
@@ -313,8 +315,7 @@ fn a_rejoin_that_is_killed_at_any_step_is_finished_by_a_later_start() {
 fn automatic_clean_up_waits_for_a_standby_so_that_the_log_can_still_be_cut() {
     let (mut old, mut new) = pair_cut_off();
     // As a standby that gives no feedback leaves it, the slot holds log but no rows.
-    old.wait_for("SELECT count(*) FROM pg_replication_slots WHERE active", "0");
-    old.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots");
+    drop_slots(&old);
     old.sql("SELECT pg_create_physical_replication_slot('away', true)");
     old.sql("UPDATE notes SET body = 'lost'");
     old.set("autovacuum_naptime", "1s");
@@ -336,9 +337,14 @@ fn an_old_primary_whose_successor_has_freed_the_log_takes_a_backup() {
     fail_over(&mut old, &mut new);
     // Until a restart, or for a minute, a promoted node keeps its log for those who may come.
     new.restart();
+    new.set("max_slot_wal_keep_size", "1MB");
+    new.sql("SELECT pg_create_physical_replication_slot('old', true)");
     new.write_log(3 * MB);
     new.sql("CHECKPOINT");
+    assert_eq!(new.slot("old", "wal_status"), "lost");
+    fs::write(old.directory.join("postgresql.auto.conf"), "primary_slot_name = 'old'\n").unwrap();
     follow(&mut old, &new);
+    new.wait_for_slot("old", "active AND invalidation_reason IS NULL", "t");
     assert_contains(&old.process().stderr(), SET_ASIDE);
     assert_eq!(old.ids(), "1 2");
 }

@@ -25,4 +25,5 @@ pub use cleanup::{run_cleanup_commands, run_end_command};
 pub use fetch::newest_archived_timeline;
 pub use first_log::fetch_needed_log;
 pub use restorer::{Pace, Restorer};
+pub use status::unmark_from;
 pub use worker::{Worker, unlisted_backend};

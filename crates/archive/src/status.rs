@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use wakeline_timeline::history_file_name;
+use wakeline_timeline::{History, SegmentSize, history_file_name};
 use wakeline_types::disk::{self, Disk, OsDisk};
 use wakeline_types::{Lsn, Result, TimelineId};
 use wakeline_wal::{PARTIAL_SUFFIX, Segments};
@@ -59,6 +59,30 @@ pub(crate) fn unmarked(segments: &Segments, from: Lsn, end: Lsn) -> Result<Vec<F
     });
     let is_unmarked = |file: &Finished| !mark_of(segments.directory(), &file.name).exists();
     Ok(histories.chain(files).filter(is_unmarked).collect())
+}
+
+/// For a log that is cut at `end` on `timeline`: later files of the same names are other files.
+pub fn unmark_from(
+    log_directory: &Path,
+    size: SegmentSize,
+    timeline: TimelineId,
+    end: Lsn,
+) -> Result<()> {
+    let directory = log_directory.join(DIRECTORY);
+    if !directory.exists() {
+        return Ok(());
+    }
+    for mark in disk::list_directory(&directory)? {
+        let name = mark.trim_end_matches(DONE_SUFFIX).trim_end_matches(PARTIAL_SUFFIX);
+        let given_up = match size.parse_file_name(name) {
+            Some(file) => (file.timeline, file.segment) >= (timeline, size.segment_of(end)),
+            None => History::timeline_of_file(name) > Some(timeline),
+        };
+        if given_up {
+            OsDisk.remove(&directory.join(mark))?;
+        }
+    }
+    OsDisk.sync_directory(&directory)
 }
 
 /// Removes the marks of segments that have been freed.

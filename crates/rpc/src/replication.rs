@@ -135,8 +135,14 @@ fn send_backup(
     let end = backup.write_archive(&mut |part| {
         outbox.send(BaseBackupResponse { total_bytes, archive: Bytes::copy_from_slice(part) })
     })?;
+    // A standby that lost its slot's log needs none of it now, and could not stream by that slot.
+    let slots = connection.engine().slots();
+    let state = slots.get(slot).map(|status| status.state);
+    if state.is_ok_and(|state| state.logical.is_none() && state.invalidation.is_some()) {
+        slots.drop_slot(slot, connection.backend(), false)?;
+    }
     // Last, so that a failed backup leaves no slot; but while the backup still holds the log.
-    if !slot.is_empty() && connection.engine().slots().get(slot).is_err() {
+    if !slot.is_empty() && slots.get(slot).is_err() {
         connection.create_physical_slot_at(slot, false, Some(end))?;
     }
     Ok(())

@@ -44,6 +44,8 @@ pub fn resume(directory: &Path) -> Result<()> {
                 let size = SegmentSize::from_megabytes(segment_megabytes)?;
                 let kept = History::parse(timeline, &history)?;
                 wakeline_wal::cut(&OsDisk, directory, size, &kept, position)?;
+                let log = directory.join(wakeline_wal::DIRECTORY);
+                wakeline_archive::unmark_from(&log, size, timeline, position)?;
             }
             Plan::Replace { aside } => exchange(directory, &aside)?,
         }
