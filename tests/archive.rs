@@ -54,7 +54,10 @@ impl Archive {
     fn primary_and_backup(&self) -> (Node, Node) {
         let mut primary = Node::primary();
         primary.stop();
-        configure(&primary, &[("archive_mode", "on"), ("archive_command", &self.archive_command())]);
+        configure(
+            &primary,
+            &[("archive_mode", "on"), ("archive_command", &self.archive_command())],
+        );
         let backup = copy_of(&primary);
         primary.start();
         (primary, backup)
@@ -80,11 +83,14 @@ fn copy_of(stopped: &Node) -> Node {
     let copy = Node::vacant();
     Process::spawn(Command::new("cp").arg("-R").args([&stopped.directory, &copy.directory]))
         .succeeds();
+    // As in a base backup, nothing says that it has been a primary.
+    drop(fs::remove_file(copy.directory.join("wakeline.was_primary")));
     copy
 }
 
 fn as_standby(node: &Node) {
-    fs::rename(node.directory.join("recovery.signal"), node.directory.join("standby.signal")).unwrap();
+    fs::rename(node.directory.join("recovery.signal"), node.directory.join("standby.signal"))
+        .unwrap();
 }
 
 fn names_in(directory: &Path) -> Vec<String> {
@@ -115,7 +121,10 @@ fn log_is_kept_through_failures_and_a_crash_and_then_archived_once_in_order() {
     let (mut primary, _) = archive.primary_and_backup();
     let first = "000000010000000000000001";
     primary.write_log(4 * MB);
-    primary.wait_for("SELECT failed_count > 2, last_failed_wal FROM pg_stat_archiver", &format!("t|{first}"));
+    primary.wait_for(
+        "SELECT failed_count > 2, last_failed_wal FROM pg_stat_archiver",
+        &format!("t|{first}"),
+    );
     assert_eq!(primary.process().stderr().matches("archive_command failed").count(), 1);
     primary.kill();
     primary.start();
@@ -152,7 +161,8 @@ fn commands_that_hang_do_not_hold_up_shutdown() {
     let (mut primary, backup) = archive.primary_and_backup();
     primary.set("archive_command", "sleep 600");
     primary.sql("SELECT pg_switch_wal()");
-    primary.wait_for("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'ArchiveCommand'", "1");
+    primary
+        .wait_for("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'ArchiveCommand'", "1");
     primary.stop();
 
     let mut node = archive.restored(&backup, &[("restore_command", "touch began; sleep 600")]);
@@ -188,7 +198,8 @@ fn recovery_stops_at_each_kind_of_target_also_when_pg_wal_goes_further() {
     let (mut primary, backup) = archive.primary_and_backup();
     primary.insert(1, "before the position");
     let position = primary.end_of_log().to_string();
-    let xid = primary.sql("INSERT INTO notes VALUES (2, 'the transaction') RETURNING pg_current_xact_id()");
+    let xid = primary
+        .sql("INSERT INTO notes VALUES (2, 'the transaction') RETURNING pg_current_xact_id()");
     primary.insert(3, "before the time");
     let time = primary.sql("SELECT clock_timestamp()");
     primary.insert(4, "before the name");
@@ -279,7 +290,9 @@ fn each_recovery_takes_a_free_timeline_and_later_ones_can_follow_any() {
     primary.insert(3, "on the first only");
     primary.stop();
 
-    for (point, id, history) in [("early", 20, "00000002.history"), ("late", 30, "00000003.history")] {
+    for (point, id, history) in
+        [("early", 20, "00000002.history"), ("late", 30, "00000003.history")]
+    {
         let mut node = archive.restored(&backup, &[("recovery_target_name", point)]);
         configure(&node, &[("recovery_target_timeline", "current"), ("archive_mode", "on")]);
         configure(&node, &[("recovery_target_action", "promote")]);
@@ -330,7 +343,8 @@ fn a_standby_takes_from_the_archive_what_its_primary_has_freed_and_then_streams(
 fn a_standby_can_live_on_the_archive_alone() {
     let archive = Archive::new();
     let (primary, backup) = archive.primary_and_backup();
-    let settings = [("archive_cleanup_command", "echo %r > needed"), ("wal_retrieve_retry_interval", "50ms")];
+    let settings =
+        [("archive_cleanup_command", "echo %r > needed"), ("wal_retrieve_retry_interval", "50ms")];
     let mut standby = archive.restored(&backup, &settings);
     as_standby(&standby);
     standby.start();

@@ -5,6 +5,7 @@
 //! prints the logs of its processes. Those in `stock_tools` need PostgreSQL 18, so `cargo test`
 //! lists them as ignored and `tests/run` runs them.
 
+mod archive;
 mod backup;
 mod bad_input;
 mod conflicts;

@@ -50,13 +50,16 @@ pub(crate) fn oldest_needed(engine: &Engine) -> String {
     engine.wal().segments().file_name(engine.restart_point().0.back(1))
 }
 
-/// The newest timeline that is taken, by this node's history or in its archive.
-pub fn newest_archived_timeline(engine: &Engine, backend: &Backend) -> Result<TimelineId> {
-    let (settings, ours) = (engine.config().current(), engine.wal().segments().timeline());
-    Ok(Source::of(engine, &settings, backend)
-        .later_histories(ours)?
-        .last()
-        .map_or(ours, |last| last.0))
+/// The newest timeline that is taken: this node's, the `known` one, or a later one in the archive.
+pub fn newest_archived_timeline(
+    engine: &Engine,
+    backend: &Backend,
+    known: TimelineId,
+) -> Result<TimelineId> {
+    let (settings, known) =
+        (engine.config().current(), engine.wal().segments().timeline().max(known));
+    let later = Source::of(engine, &settings, backend).later_histories(known)?;
+    Ok(later.last().map_or(known, |(timeline, _)| *timeline))
 }
 
 impl<'a> Source<'a> {

@@ -9,6 +9,8 @@ use wakeline_wal::{PARTIAL_SUFFIX, Segments};
 
 const DIRECTORY: &str = "archive_status";
 const DONE_SUFFIX: &str = ".done";
+/// `pg_basebackup` leaves an empty mark for each segment that it streams, archived or not.
+const MARK: &[u8] = b"archived\n";
 
 /// A file of `pg_wal/` that will not change again.
 pub(crate) struct Finished {
@@ -28,8 +30,7 @@ pub(crate) fn mark_done(log_directory: &Path, name: &str) -> Result<()> {
         disk::create_directory(&directory)?;
         OsDisk.sync_directory(log_directory)?;
     }
-    OsDisk.create(&mark_of(log_directory, name))?;
-    OsDisk.sync_directory(&directory)
+    OsDisk.replace(&mark_of(log_directory, name), MARK)
 }
 
 /// The unmarked files of a log that ends at `end`, but for segments before `from`. History files
@@ -57,7 +58,9 @@ pub(crate) fn unmarked(segments: &Segments, from: Lsn, end: Lsn) -> Result<Vec<F
         let present = segments.directory().join(&name).exists();
         present.then_some(Finished { name, timeline, last: fork.position })
     });
-    let is_unmarked = |file: &Finished| !mark_of(segments.directory(), &file.name).exists();
+    let is_unmarked = |file: &Finished| {
+        !std::fs::read(mark_of(segments.directory(), &file.name)).is_ok_and(|mark| mark == MARK)
+    };
     Ok(histories.chain(files).filter(is_unmarked).collect())
 }
 

@@ -61,7 +61,7 @@ pub use locks::LockMode;
 pub use offline::Offline;
 pub use release::Guard;
 pub use replay::PauseState;
-pub use role_change::Promotion;
+pub use role_change::{Promotion, Recovered};
 pub use rows::MAX_ROW_BYTES;
 pub use slot_creation::{NewSlot, SlotView};
 pub use slot_use::{Lease, SlotCommand, SlotUse, Upstream, is_unreachable};

@@ -41,13 +41,17 @@ pub(crate) struct ReplayControl {
     pause_changed: Notifier,
     /// Tells the replayer to apply all that there is, pause and delay notwithstanding, and end.
     finishing: AtomicBool,
+    /// Where this node stood when it was last promoted.
+    pub at_promotion: Mutex<Option<crate::Recovered>>,
 }
 
 impl ReplayControl {
-    /// Shows replay as standing at a recovery target.
-    pub fn stand_at(&self, position: Lsn, paused: bool) {
-        self.replayed.store(position.0, Ordering::Release);
+    /// Stops at a recovery target. Whoever sees `position` replayed also sees `reached`, and
+    /// whoever sees that also sees the pause.
+    pub fn stand_at(&self, position: Lsn, paused: bool, reached: &AtomicBool) {
         let mut state = self.pause.lock();
+        reached.store(true, Ordering::Release);
+        self.replayed.store(position.0, Ordering::Release);
         if paused && !self.finishing.load(Ordering::Acquire) {
             *state = PauseState::Paused;
             self.pausing.store(true, Ordering::Release);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use wakeline_settings::WalLevel;
 use wakeline_slots::SlotLog;
 use wakeline_timeline::{Fork, History};
-use wakeline_types::{Error, Result, SqlState, TimelineId, random_u64};
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, Timestamp, random_u64};
 use wakeline_wal::{Payload, Record};
 
 use crate::Engine;
@@ -35,7 +35,25 @@ pub struct Promotion {
     pub newest_known: TimelineId,
 }
 
+/// How far a node has got as a standby.
+#[derive(Clone, Copy, Debug)]
+pub struct Recovered {
+    pub received: Lsn,
+    pub replayed: Lsn,
+    pub last_commit_time: Option<Timestamp>,
+}
+
 impl Engine {
+    /// A promoted node keeps its last answer. One that started as a primary has none.
+    pub fn recovered(&self) -> Option<Recovered> {
+        let now = Recovered {
+            received: self.wal.flushed(),
+            replayed: self.replayed(),
+            last_commit_time: self.last_commit_time(),
+        };
+        if self.in_recovery() { Some(now) } else { *self.replay.at_promotion.lock() }
+    }
+
     pub(crate) fn term(&self) -> Term {
         Term(self.term.load(Ordering::Acquire))
     }
@@ -69,6 +87,7 @@ impl Engine {
             tip.end,
             Fork::promotion_reason(promotion.lossless, promotion.id),
         );
+        *self.replay.at_promotion.lock() = self.recovered();
         self.release.cut_back(tip.end);
         self.siblings.wait_for_reconnections(tip.end);
         let forked = self

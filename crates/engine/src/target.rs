@@ -182,11 +182,8 @@ impl Engine {
             return Err(self.goal.too_early(target));
         }
         tracing::info!("recovery has stopped at {position}, for {target}");
-        self.replay.stand_at(
-            position,
-            self.config.current().recovery_target_action == TargetAction::Pause,
-        );
-        self.goal.reached.store(true, Ordering::Release);
+        let pause = self.config.current().recovery_target_action == TargetAction::Pause;
+        self.replay.stand_at(position, pause, &self.goal.reached);
         self.replay.progress.notify();
         Ok(())
     }

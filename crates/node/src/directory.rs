@@ -12,8 +12,8 @@ use wakeline_types::{Error, IoContext, Result, SqlState, random_u64};
 use wakeline_walreceiver::BackupDownload;
 
 const PID_FILE: &str = "postmaster.pid";
-const STANDBY_SIGNAL: &str = "standby.signal";
-const RECOVERY_SIGNAL: &str = "recovery.signal";
+pub(crate) const STANDBY_SIGNAL: &str = "standby.signal";
+pub(crate) const RECOVERY_SIGNAL: &str = "recovery.signal";
 /// Put in an empty directory before anything else, so whatever is beside it is ours to discard.
 const UNFINISHED: &str = "wakeline.unfinished";
 /// This node has been a primary since its history was last compared with an upstream's.
@@ -174,7 +174,11 @@ impl DataDirectory {
     pub fn set_role(&self, role: Role) -> Result<()> {
         match role {
             Role::Standby => self.mark(STANDBY_SIGNAL),
-            Role::Primary => self.mark(WAS_PRIMARY).and_then(|()| self.clear(STANDBY_SIGNAL)),
+            Role::Primary => {
+                self.mark(WAS_PRIMARY)?;
+                self.clear(RECOVERY_SIGNAL)?;
+                self.clear(STANDBY_SIGNAL)
+            }
         }
     }
 
@@ -204,12 +208,12 @@ impl DataDirectory {
         self.clear(PROMOTING)
     }
 
-    pub fn role(&self) -> Result<Role> {
-        if self.path.join(RECOVERY_SIGNAL).exists() {
-            return Err(Error::unsupported("archive recovery")
-                .hint(format!("Remove \"{RECOVERY_SIGNAL}\" from the data directory.")));
+    pub fn role(&self) -> Role {
+        if self.has(STANDBY_SIGNAL) || self.has(RECOVERY_SIGNAL) {
+            Role::Standby
+        } else {
+            Role::Primary
         }
-        Ok(if self.path.join(STANDBY_SIGNAL).exists() { Role::Standby } else { Role::Primary })
     }
 
     pub fn withdraw(&self) {

@@ -7,6 +7,7 @@
 //!
 //! Lock order: the node's `role`, which is held through a change of role, then its receiver.
 
+mod archiving;
 mod directory;
 mod listener;
 mod logging;

@@ -17,6 +17,7 @@ use wakeline_types::{Error, Result, SERVER_VERSION, SqlState};
 use wakeline_walreceiver::{Receiver, SlotRelay};
 use wakeline_walsender::Shutdown;
 
+use crate::archiving::Archiving;
 use crate::directory::{DataDirectory, WAS_PRIMARY};
 use crate::listener::{self, Router, Services};
 use crate::shutdown::COURTESY_WAIT;
@@ -76,14 +77,16 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     }
     directory.announce()?;
 
-    let (config, role) = (Arc::new(load(&directory.path)?), directory.role()?);
+    let (config, role) = (Arc::new(load(&directory.path)?), directory.role());
     drop(logged_config.set(config.clone()));
     let router = Router::new(config.clone());
     for listener in listener::bind(&config.current())? {
         runtime.spawn(router.clone().accept_from(listener));
     }
+    directory.prepare_recovery(&config.current(), role)?;
     match role {
         Role::Primary => directory.mark(WAS_PRIMARY)?,
+        Role::Standby if directory.recovers_from_archive() => {}
         Role::Standby => rejoin::mend(&directory, &config, runtime.handle(), &signals, progress)?,
     }
     let node = Node::start(directory, config, role, runtime.handle(), signals.sender.clone())?;
@@ -112,7 +115,7 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
             Request::Restart => break Exit::ToRejoin,
         }
     };
-    let outcome = node.stop();
+    let outcome = node.stop().and(node.archiving.outcome());
     drop(stop_grpc);
     drop(runtime.block_on(tokio::time::timeout(COURTESY_WAIT, grpc_server)));
     drop(within_runtime);
@@ -152,6 +155,7 @@ pub(crate) struct Node {
     /// Held through each change of role. It says whether the node is stopping.
     pub role: Mutex<bool>,
     pub receiver: Mutex<Option<Arc<Receiver>>>,
+    pub archiving: Archiving,
     pub shutdown: Arc<Shutdown>,
     pub requests: std::sync::mpsc::Sender<Request>,
 }
@@ -173,7 +177,8 @@ impl Node {
             runtime: runtime.clone(),
         }));
         let (directory, runtime) = (Arc::new(directory), runtime.clone());
-        let node = Node {
+        let node = Arc::new(Node {
+            archiving: Archiving::start(&engine)?,
             directory,
             engine,
             runtime,
@@ -181,11 +186,12 @@ impl Node {
             receiver: Mutex::default(),
             shutdown: Arc::default(),
             requests,
-        };
+        });
+        node.start_archive_cleanup()?;
         if role == Role::Standby {
-            node.start_receiver()?;
+            node.start_recovery()?;
         }
-        Ok(Arc::new(node))
+        Ok(node)
     }
 
     fn announce(&self, role: Role) {
@@ -230,7 +236,7 @@ impl Host for Node {
             flushed: Some(wal.flushed()),
             written: Some(wal.tip().end),
             received_timeline: Some(timeline),
-            last_message_sent: None,
+            last_message_sent: status.last_sent,
             last_message_received: Some(status.last_heard),
             latest_end: Some(status.upstream_end),
             slot_name: status.slot,

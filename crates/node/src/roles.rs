@@ -40,6 +40,7 @@ impl Node {
     }
 
     pub fn stop_receiver(&self) -> Option<Arc<Receiver>> {
+        self.archiving.stop_restoring();
         let receiver = self.receiver.lock().take();
         receiver.inspect(|receiver| receiver.stop())
     }
@@ -88,18 +89,31 @@ impl Roles for Node {
                 wal.tip().end
             )));
         }
-        let id = random_u64();
+        let heard_of = |receiver: Option<&Arc<Receiver>>| {
+            receiver.map_or(TimelineId::FIRST, |receiver| receiver.newest_timeline())
+        };
+        // First, so that an archive that cannot be asked leaves the standby as it was.
+        let known = heard_of(self.receiver.lock().as_ref());
+        let (taken, id) = (self.newest_taken_timeline(known)?, random_u64());
         self.directory.begin_promotion(id)?;
         let receiver = self.stop_receiver();
+        let streamed = wal.segments().timeline();
+        if planned_at.is_none() {
+            self.restore_before_promotion()?;
+        }
+        // What the upstream promised holds for all of its own log, and for nothing else.
+        let keeps_all =
+            self.engine.recovery_target().is_none() && wal.segments().timeline() == streamed;
         let promotion = Promotion {
             id,
             lossless: planned_at.is_some()
-                || receiver.as_ref().is_some_and(|receiver| receiver.was_awaited()),
-            newest_known: receiver.map_or(TimelineId::FIRST, |receiver| receiver.newest_timeline()),
+                || keeps_all && receiver.as_ref().is_some_and(|receiver| receiver.was_awaited()),
+            newest_known: heard_of(receiver.as_ref()).max(taken),
         };
         let history = self.engine.promote(promotion, || self.directory.finish_promotion())?;
         let fork = history.forks().last().map_or(Lsn::ZERO, |fork| fork.position);
         tracing::info!("promoted to primary: timeline {} begins at {fork}", history.timeline());
+        self.run_recovery_end_command();
         Ok(())
     }
 

@@ -1,4 +1,5 @@
-//! Stopping, in an order that leaves standbys with everything. The waits add up to 14 s at most.
+//! Stopping, in an order that leaves standbys with everything. The waits add up to 14 s at most,
+//! and 3 s more if there is an archiver.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,9 +24,11 @@ impl Node {
         tracing::info!("shutting down");
         let engine = &self.engine;
         engine.backends().close();
+        self.archiving.end_recovery();
         *self.role.lock() = true;
         self.terminate(self.connections_but(is_streaming), SHUTDOWN_WAIT);
         self.stop_receiver();
+        self.archiving.finish();
         // A checkpoint would fold the log that is about to be cut, and force a base backup.
         if !self.directory.has(crate::directory::PARTED) {
             engine.stop_writing()?;

@@ -10,6 +10,7 @@
 
 mod discovery;
 mod download;
+mod fallback;
 mod receiver;
 mod reporter;
 mod session;

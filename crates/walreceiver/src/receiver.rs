@@ -13,6 +13,7 @@ use wakeline_types::{
     Backend, BackendKind, Error, Latch, Lsn, Pid, Result, SqlState, TimelineId, Timestamp,
 };
 
+use crate::fallback::Fallback;
 use crate::session;
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -26,6 +27,8 @@ pub struct ReceiverStatus {
     pub slot: Option<String>,
     pub start: Lsn,
     pub last_heard: Timestamp,
+    /// When the upstream sent its last log or keepalive, by its own clock.
+    pub last_sent: Option<Timestamp>,
     /// The end of the upstream's log when it last said, and the time of that.
     pub upstream_end: (Lsn, Timestamp),
 }
@@ -39,6 +42,7 @@ impl ReceiverStatus {
             slot,
             start,
             last_heard: now,
+            last_sent: None,
             upstream_end: (start, now),
         }
     }
@@ -156,9 +160,12 @@ impl Shared {
         let mut retry = FIRST_RETRY;
         // A wait is logged when its cause changes, and not at every try.
         let mut logged: Option<SqlState> = None;
+        let mut fallback = Fallback::default();
         while !self.control.lock().stopping {
             let settings = self.engine.config().current();
-            if settings.primary_conninfo.is_empty() {
+            let (has_upstream, has_archive) =
+                (!settings.primary_conninfo.is_empty(), !settings.restore_command.is_empty());
+            if !has_upstream && !has_archive {
                 if logged.replace(SqlState::WARNING) != Some(SqlState::WARNING) {
                     tracing::warn!("this standby has no primary_conninfo, and waits for one");
                 }
@@ -177,26 +184,48 @@ impl Shared {
             });
             *self.status.lock() = None;
             // A connection that fails as soon as it is made must not reset the back-off.
-            if outcome.is_ok() || began.elapsed() > retry + Duration::from_secs(1) {
+            if began.elapsed() > retry + Duration::from_secs(1) {
                 retry = FIRST_RETRY;
             }
-            let Err(cause) = outcome else { continue };
-            if !self.control.lock().stopping && logged.replace(cause.code) != Some(cause.code) {
-                tracing::warn!("could not stream the log, and will keep trying: {cause}");
+            match outcome {
+                Ok(()) if has_upstream => {
+                    retry = FIRST_RETRY;
+                    continue;
+                }
+                Ok(()) => {}
+                Err(cause) => {
+                    if !self.control.lock().stopping
+                        && logged.replace(cause.code) != Some(cause.code)
+                    {
+                        tracing::warn!("could not stream the log, and will keep trying: {cause}");
+                    }
+                }
+            }
+            if has_archive && self.restore(&mut fallback) {
+                retry = FIRST_RETRY;
             }
             self.latch.wait(Some(Instant::now() + retry));
             retry = retry.mul_f32(1.5).min(settings.wal_retrieve_retry_interval);
         }
     }
 
+    /// Returns whether the archive had more log.
+    fn restore(&self, fallback: &mut Fallback) -> bool {
+        let backend = wakeline_archive::unlisted_backend("startup");
+        self.enlist(&backend) && fallback.restore(&self.engine, &backend)
+    }
+
+    /// Makes `backend` the one that a stop terminates. False if that has come already.
+    fn enlist(&self, backend: &Arc<Backend>) -> bool {
+        let mut control = self.control.lock();
+        control.backend = Some(backend.clone());
+        !control.stopping
+    }
+
     fn connect(&self, connected: &mut dyn FnMut(&ConnInfo, Lsn)) -> Result<()> {
         let backend = self.engine.backends().register(BackendKind::Worker("walreceiver"))?;
-        {
-            let mut control = self.control.lock();
-            if control.stopping {
-                return Ok(());
-            }
-            control.backend = Some(Arc::clone(&backend));
+        if !self.enlist(&backend) {
+            return Ok(());
         }
         let settings = self.engine.config().current();
         if settings.primary_conninfo.is_empty() {
