@@ -14,9 +14,12 @@ use wakeline_types::{Error, Result, Severity, SqlState};
 
 use crate::backoff::Backoff;
 use crate::failure::{is_connection_error, note};
+use crate::hosts::{self, Standing};
 
 /// Applies when the connection string has no `connect_timeout`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The same, when there are other servers to try.
+const NEXT_HOST_TIMEOUT: Duration = Duration::from_secs(5);
 /// A wait shorter than this is not worth a message.
 const QUIET_WAIT: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 64 << 10;
@@ -63,8 +66,21 @@ impl Client {
         }
     }
 
+    /// Connects to the first of the servers that answers and has the wanted role.
     pub fn connect(info: &ConnInfo) -> Result<Client> {
-        let timeout = info.connect_timeout().unwrap_or(CONNECT_TIMEOUT);
+        let (attempts, mut failures) = (hosts::attempts(info)?, Vec::new());
+        let default = if attempts.len() > 1 { NEXT_HOST_TIMEOUT } else { CONNECT_TIMEOUT };
+        let timeout = info.connect_timeout().unwrap_or(default);
+        for (server, wanted) in attempts {
+            match Client::open(&server, wanted, timeout) {
+                Err(error) if is_connection_error(&error) => failures.push(error),
+                outcome => return outcome,
+            }
+        }
+        Err(hosts::none_would_do(failures))
+    }
+
+    fn open(info: &ConnInfo, wanted: &str, timeout: Duration) -> Result<Client> {
         let (socket, address) = open_socket(info, timeout).map_err(|cause| {
             let message = format!("could not connect to {}:{}: {cause}", info.host(), info.port());
             Error::new(SqlState::UNABLE_TO_CONNECT, message)
@@ -79,23 +95,30 @@ impl Client {
             parameters.extend(info.get(key).map(|value| (key, value)));
         }
         client.send(|buffer| frontend::startup_message(parameters, buffer))?;
-        client.await_ready()?;
+        hosts::require(info, client.await_ready()?, wanted)?;
         client.socket.set_read_timeout(None).map_err(connection_lost)?;
         Ok(client)
     }
 
-    fn await_ready(&mut self) -> Result<()> {
+    fn await_ready(&mut self) -> Result<Standing> {
+        let mut standing = Standing::default();
         loop {
             match self.receive()? {
-                Message::ReadyForQuery(_) => return Ok(()),
+                Message::ReadyForQuery(_) => return Ok(standing),
+                Message::ParameterStatus(status) => {
+                    let on = status.value().map_err(malformed)? == "on";
+                    match status.name().map_err(malformed)? {
+                        "in_hot_standby" => standing.standby = on,
+                        "default_transaction_read_only" => standing.read_only = on,
+                        _ => {}
+                    }
+                }
                 Message::BackendKeyData(key) => {
                     self.canceller.process_id = key.process_id();
                     self.canceller.secret_key = key.secret_key();
                 }
                 Message::ErrorResponse(body) => return Err(report(body.fields())?),
-                Message::AuthenticationOk
-                | Message::ParameterStatus(_)
-                | Message::NoticeResponse(_) => {}
+                Message::AuthenticationOk | Message::NoticeResponse(_) => {}
                 _ => {
                     return Err(Error::unsupported("the server's authentication method")
                         .hint("Use psql for a server that asks for a password."));

@@ -11,6 +11,8 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 #[derive(Debug)]
 pub enum Failure {
     Error(Error),
+    /// The server's answer, even if it tells of a failed connection of the server's own.
+    Refused(Error),
     /// The arguments parsed, but make no sense.
     Usage(Error),
     /// An error that has been printed already.
@@ -37,7 +39,7 @@ impl Failure {
     pub fn status(&self) -> u8 {
         match self {
             Failure::Error(error) if is_connection_error(error) => 3,
-            Failure::Error(_) | Failure::Reported => 1,
+            Failure::Error(_) | Failure::Refused(_) | Failure::Reported => 1,
             Failure::Usage(_) => 2,
             // What a shell reports for SIGINT and SIGPIPE.
             Failure::Interrupted => 130,
@@ -46,7 +48,7 @@ impl Failure {
     }
 
     pub fn report(self) -> ExitCode {
-        if let Failure::Error(error) | Failure::Usage(error) = &self {
+        if let Failure::Error(error) | Failure::Refused(error) | Failure::Usage(error) = &self {
             note(describe(error, None));
         }
         ExitCode::from(self.status())
@@ -61,13 +63,17 @@ impl From<Error> for Failure {
 
 /// Whether the server is absent, starting or stopping, so that it may answer later.
 pub fn is_connection_error(error: &Error) -> bool {
-    matches!(
-        error.code,
-        SqlState::UNABLE_TO_CONNECT
-            | SqlState::CONNECTION_FAILURE
-            | SqlState::CANNOT_CONNECT_NOW
-            | SqlState::ADMIN_SHUTDOWN
-    )
+    match error.code {
+        SqlState::CANNOT_CONNECT_NOW | SqlState::ADMIN_SHUTDOWN => true,
+        // These two are of the class, but waiting does not mend them.
+        SqlState::PROTOCOL_VIOLATION | SqlState::TRANSACTION_RESOLUTION_UNKNOWN => false,
+        code => code.as_str().starts_with("08"),
+    }
+}
+
+/// Writes a line to standard output.
+pub fn say(line: impl Display) -> Outcome {
+    writeln!(io::stdout(), "{line}").map_err(Failure::output)
 }
 
 /// Writes a line to standard error. If that fails there is nowhere left to say so.

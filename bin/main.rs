@@ -9,6 +9,9 @@ mod backoff;
 mod client;
 mod demo;
 mod failure;
+mod hosts;
+mod peer;
+mod roles;
 mod server;
 mod signals;
 mod sql;
@@ -49,7 +52,11 @@ enum Command {
     Sql(sql::Arguments),
     /// Print committed changes as lines of JSON
     Stream(stream::Arguments),
-    /// Show a primary, a standby and a change stream at work, in a temporary directory
+    /// Make a standby the primary, when the primary is lost
+    Promote(roles::PromoteArguments),
+    /// Swap a running primary with one of its standbys
+    Switchover(roles::SwitchoverArguments),
+    /// Show a change stream surviving a failover, in a temporary directory
     Demo(demo::Arguments),
 }
 
@@ -59,6 +66,8 @@ fn main() -> ExitCode {
         Command::Start(arguments) => server::start(arguments),
         Command::Sql(arguments) => sql::run(arguments),
         Command::Stream(arguments) => stream::run(arguments),
+        Command::Promote(arguments) => roles::promote(arguments),
+        Command::Switchover(arguments) => roles::switch_over(arguments),
         Command::Demo(arguments) => demo::run(arguments),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

@@ -47,7 +47,7 @@ pub struct StartArguments {
     /// Override a setting; may be repeated
     #[arg(short = 'c', long = "set", value_name = "NAME=VALUE", value_parser = parse_override)]
     overrides: Vec<(String, String)>,
-    /// Be a standby of this server, and take a base backup from it if DIR is empty
+    /// Be a standby of this server (or of the primary among several), and take a base backup from it if DIR is empty
     #[arg(long, value_name = "CONNINFO")]
     follow: Option<String>,
 }
@@ -103,7 +103,12 @@ fn is_vacant(directory: &Path) -> bool {
 
 /// Any answer will do. A refusal of this SQL session need not be a refusal of the backup.
 fn await_upstream(upstream: &ConnInfo) -> Outcome {
-    match Client::connect_patiently(upstream, UPSTREAM_PATIENCE) {
+    let mut upstream = upstream.clone();
+    if upstream.servers()?.len() > 1 && upstream.get("target_session_attrs").is_none() {
+        // Of several servers, a standby follows the primary.
+        upstream.set("target_session_attrs", "primary")?;
+    }
+    match Client::connect_patiently(&upstream, UPSTREAM_PATIENCE) {
         Err(error) if is_connection_error(&error) => Err(error.into()),
         _ => Ok(()),
     }

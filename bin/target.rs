@@ -10,7 +10,7 @@ pub struct Target {
     /// A database's name, a connection string ('host=localhost port=5433') or a postgresql:// URL
     #[arg(short, long, value_name = "CONNINFO")]
     dbname: Option<String>,
-    /// The server's host [default: $PGHOST, or localhost]
+    /// The server's host, or several with commas between [default: $PGHOST, or localhost]
     #[arg(short, long)]
     host: Option<String>,
     /// The server's port [default: $PGPORT, or 5432]
@@ -36,6 +36,9 @@ impl Target {
                 info.set(key, value)?;
             }
         }
-        info.with_environment()
+        let info = info.with_environment()?;
+        // Only now is it known whether there is a port for each host.
+        info.servers()?;
+        Ok(info)
     }
 }

@@ -10,15 +10,30 @@ use wakeline_proto::value::Kind;
 use wakeline_proto::{Begin, Column, Row, RowChange, Table};
 use wakeline_types::Lsn;
 
+use super::token::Token;
+
 const TIMESTAMPTZ_OID: u32 = 1184;
 
-/// A `begin` or a `commit` line.
-pub fn boundary(out: &mut impl Write, op: &str, transaction: &Begin) -> Result<()> {
+pub fn begin(out: &mut impl Write, transaction: &Begin) -> Result<()> {
+    boundary(out, "begin", transaction)?;
+    out.write_all(b"}\n")
+}
+
+pub fn commit(out: &mut impl Write, transaction: &Begin, token: Token) -> Result<()> {
+    boundary(out, "commit", transaction)?;
+    writeln!(out, r#","resume":"{token}"}}"#)
+}
+
+pub fn heartbeat(out: &mut impl Write, token: Token) -> Result<()> {
+    writeln!(out, r#"{{"op":"heartbeat","lsn":"{}","resume":"{token}"}}"#, token.position())
+}
+
+fn boundary(out: &mut impl Write, op: &str, transaction: &Begin) -> Result<()> {
     let (xid, lsn) = (transaction.xid, Lsn(transaction.commit_position));
     write!(out, r#"{{"op":"{op}","xid":{xid},"lsn":"{lsn}","time":"#)?;
     match Timestamp::from_microsecond(transaction.commit_time_unix_micros) {
-        Ok(time) => writeln!(out, r#""{time:.6}"}}"#),
-        Err(_) => writeln!(out, "null}}"),
+        Ok(time) => write!(out, r#""{time:.6}""#),
+        Err(_) => write!(out, "null"),
     }
 }
 

@@ -1,4 +1,4 @@
-//! `wakeline stream`: reads a slot over gRPC, prints it, and stays connected.
+//! `wakeline stream`: reads a slot over gRPC, prints it, and stays connected across failovers.
 //!
 //! The main thread receives and writes, and may block on a slow reader. A worker thread keeps the
 //! connection alive meanwhile. A position reaches the server only through `written`, which is set
@@ -6,6 +6,7 @@
 
 mod json;
 mod printer;
+mod token;
 
 use std::io::{self, BufWriter, StdoutLock};
 use std::time::Duration;
@@ -22,8 +23,11 @@ use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use self::printer::Printer;
+use self::token::Token;
 use crate::backoff::Backoff;
 use crate::failure::{Failure, Outcome, is_connection_error, note};
+use crate::hosts::{self, Standing, address};
+use crate::peer::{self, Peer};
 use crate::signals;
 use crate::target::Target;
 
@@ -44,10 +48,12 @@ const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
 Examples:
   wakeline stream -p 5434 --slot demo --create-slot
   wakeline stream -d 'host=localhost port=5434 dbname=shop' --slot audit >> changes.jsonl
+  wakeline stream -d 'host=db1,db2 port=5433' --slot audit --resume 0/10004F8:1:0
   wakeline stream -p 5434 --slot demo --create-slot --endpos 0/0     (only makes the slot)
 
 A transaction is acknowledged once it has been written out, and the next run goes on from
-there. A lost connection is made again. Ctrl-C stops it after a last acknowledgement."
+there. A lost connection is made again, to any of the hosts, so it carries on across a
+failover. Ctrl-C stops it after a last acknowledgement."
 )]
 pub struct Arguments {
     /// The slot, which is the server's record of how far you have read
@@ -56,6 +62,9 @@ pub struct Arguments {
     /// Create the slot unless it exists. It gets what commits from then on
     #[arg(long)]
     create_slot: bool,
+    /// Go on after the line whose "resume" field this is, or fail if that would skip anything
+    #[arg(long, value_name = "TOKEN")]
+    resume: Option<Token>,
     /// Stop after the last transaction that commits at or before this position
     #[arg(short = 'E', long, value_name = "LSN")]
     endpos: Option<Lsn>,
@@ -67,7 +76,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    let server = arguments.target.resolve(APPLICATION_NAME).map_err(Failure::Usage)?;
+    let hosts = arguments.target.resolve(APPLICATION_NAME).map_err(Failure::Usage)?;
     let (stop, stopping) = watch::channel(false);
     signals::on_stop(&[], move || {
         stop.send_replace(true);
@@ -76,18 +85,14 @@ pub fn run(arguments: Arguments) -> Outcome {
     })?;
     let output = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock());
     let mut consumer = Consumer {
-        server,
+        hosts,
+        last_server: None,
+        system_id: None,
         slot: arguments.slot,
-        must_create_slot: arguments.create_slot,
-        printer: Printer::new(output, arguments.endpos),
+        must_create_slot: arguments.create_slot && arguments.resume.is_none(),
+        printer: Printer::new(output, arguments.resume, arguments.endpos),
     };
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = runtime.map_err(|cause| Failure::system("start a thread", cause))?;
-    let outcome = runtime.block_on(consumer.run(Stop(stopping)));
-    // A name look-up that is still under way must not delay the exit.
-    runtime.shutdown_background();
-    outcome
+    peer::block_on(consumer.run(Stop(stopping)))
 }
 
 struct Stop(watch::Receiver<bool>);
@@ -108,7 +113,11 @@ impl Stop {
 }
 
 struct Consumer {
-    server: ConnInfo,
+    hosts: ConnInfo,
+    /// The one that it streamed from last.
+    last_server: Option<ConnInfo>,
+    /// The cluster of the first stream. A token means nothing in another.
+    system_id: Option<u64>,
     slot: String,
     /// Only until the slot is known to exist. Making it again later would hide a gap.
     must_create_slot: bool,
@@ -143,30 +152,56 @@ impl Consumer {
         }
     }
 
-    /// Returns when the server has accepted the stream, which it shows by a first response.
+    /// Tries each server once.
     async fn open(&mut self) -> Result<(Call, ChangesResponse)> {
-        let mut service = ChangesClient::new(proto::connect(&self.server).await?)
+        let (hosts, mut failures) = (self.hosts.clone(), Vec::new());
+        let mut attempts = hosts::attempts(&hosts)?;
+        // The server that has just failed is the likeliest to keep us waiting.
+        attempts.sort_by_key(|(server, wanted)| {
+            (*wanted == "any", Some(server) == self.last_server.as_ref())
+        });
+        for (server, wanted) in attempts {
+            match self.open_at(server, wanted).await {
+                Err(error) if may_pass(&error) => failures.push(error),
+                outcome => return outcome,
+            }
+        }
+        Err(hosts::none_would_do(failures))
+    }
+
+    /// Returns when the server has accepted the stream, which it shows by a first response.
+    async fn open_at(&mut self, server: ConnInfo, wanted: &str) -> Result<(Call, ChangesResponse)> {
+        let peer = Peer::connect(server.clone()).await?;
+        let standing = Standing { standby: !peer.identity.primary, read_only: false };
+        hosts::require(&server, standing, wanted)?;
+        let system_id = peer.identity.lineage.as_ref().map(|lineage| lineage.system_id);
+        if self.system_id.is_some() && self.system_id != system_id {
+            let message = format!("{} belongs to another cluster", address(&server));
+            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                .hint("Name only a primary and its standbys."));
+        }
+        let mut service = ChangesClient::new(peer.channel.clone())
             .max_decoding_message_size(proto::MAX_RESPONSE_BYTES);
-        let client = Some(proto::Client::new(&self.server, APPLICATION_NAME));
-        let (database, slot) = (self.server.database().to_owned(), self.slot.clone());
+        let (client, database, slot) =
+            (peer.client(), server.database().to_owned(), self.slot.clone());
         if self.must_create_slot {
             let (client, database, slot) = (client.clone(), database.clone(), slot.clone());
             let created = service.create_slot(proto::CreateSlotRequest { client, database, slot });
-            match created.await.map_err(from_status) {
+            match peer.call(created).await {
                 Err(error) if error.code != SqlState::DUPLICATE_OBJECT => return Err(error),
                 _ => self.must_create_slot = false,
             }
         }
-        let position = self.printer.resume();
-        let start = proto::StartChanges { client, database, slot, start: position.0, resume: None };
-        let (written, positions) = watch::channel(position);
+        let resume = self.printer.resume().map(|token| token.0);
+        let start = proto::StartChanges { client, database, slot, start: 0, resume };
+        let (written, positions) = watch::channel(Lsn::ZERO);
         let (requests, outgoing) = mpsc::channel(1);
         tokio::spawn(send_requests(start, positions, requests));
-        let responses = service.stream_changes(ReceiverStream::new(outgoing)).await;
-        let mut call = Call { written, responses: responses.map_err(from_status)?.into_inner() };
+        let responses = peer.call(service.stream_changes(ReceiverStream::new(outgoing))).await?;
+        let mut call = Call { peer, written, responses };
         let first = call.next().await?;
-        let (host, port) = (self.server.host(), self.server.port());
-        note(format_args!("Streaming slot \"{}\" from {host}:{port}.", self.slot));
+        note(format_args!("Streaming slot \"{}\" from {}.", self.slot, address(&server)));
+        (self.last_server, self.system_id) = (Some(server), system_id);
         Ok((call, first))
     }
 
@@ -192,6 +227,7 @@ impl Consumer {
 
 /// One connection's stream.
 struct Call {
+    peer: Peer,
     written: watch::Sender<Lsn>,
     responses: Streaming<ChangesResponse>,
 }
@@ -199,12 +235,12 @@ struct Call {
 impl Call {
     async fn next(&mut self) -> Result<ChangesResponse> {
         let ended = || Error::new(SqlState::CONNECTION_FAILURE, "the server ended the stream");
-        self.responses.message().await.map_err(from_status)?.ok_or_else(ended)
+        self.peer.while_alive(self.responses.message()).await?.ok_or_else(ended)
     }
 
     /// Closes our side, and waits until the server has applied the last acknowledgement.
     async fn finish(self) -> Result<()> {
-        let Call { written, mut responses } = self;
+        let Call { written, mut responses, peer: _peer } = self;
         drop(written);
         let drained = async {
             while responses.message().await.map_err(from_status)?.is_some() {}

@@ -1,20 +1,29 @@
 //! Decides which events are printed and which position has been earned, across reconnections.
+//!
+//! Only a position whose token has been printed is acknowledged. Were the slot to pass the last
+//! token in the output, the server would take a later `--resume` from it for a gap.
 
 use std::collections::HashMap;
 use std::io::Write;
 
 use wakeline_proto::event::Event as Kind;
-use wakeline_proto::{Begin, Event, Row, RowChange, Table};
+use wakeline_proto::{Begin, Event, ResumeToken, Row, RowChange, Table};
 use wakeline_types::{Error, Lsn, SqlState};
 
 use super::json;
+use super::token::Token;
 use crate::failure::{Failure, Outcome};
+
+/// How much log with nothing to print the slot may hold, before a heartbeat is printed to free it.
+const HEARTBEAT_BYTES: u64 = 1 << 20;
 
 pub struct Printer<W> {
     output: W,
     end: Option<Lsn>,
-    /// Every transaction that ends at or before this has been printed.
-    complete: Lsn,
+    /// Where a new connection starts. Every transaction up to it has been printed.
+    token: Option<Token>,
+    /// The position of the last token that was printed.
+    written: Lsn,
     open: Option<OpenTransaction>,
     tables: HashMap<u32, Table>,
 }
@@ -37,17 +46,17 @@ pub struct Progress {
 }
 
 impl<W: Write> Printer<W> {
-    pub fn new(output: W, end: Option<Lsn>) -> Self {
-        Printer { output, end, complete: Lsn::ZERO, open: None, tables: HashMap::new() }
+    pub fn new(output: W, token: Option<Token>, end: Option<Lsn>) -> Self {
+        Printer { output, end, token, written: Lsn::ZERO, open: None, tables: HashMap::new() }
     }
 
     /// Prepares for a new connection, and returns where its stream must start.
-    pub fn resume(&mut self) -> Lsn {
+    pub fn resume(&mut self) -> Option<Token> {
         self.tables.clear();
         if let Some(open) = &mut self.open {
             open.changes_received = 0;
         }
-        self.complete
+        self.token
     }
 
     /// Prints and flushes one response.
@@ -58,11 +67,12 @@ impl<W: Write> Printer<W> {
             match event {
                 Some(Kind::Begin(begin)) if self.is_past_end(&begin) => finished = true,
                 Some(Kind::Begin(begin)) => self.begin(begin)?,
-                Some(Kind::Commit(_)) => {
+                Some(Kind::Commit(commit)) => {
                     let open = self.open.take().ok_or_else(|| violation("a stray commit"))?;
-                    json::boundary(&mut self.output, "commit", &open.begin)
-                        .map_err(Failure::output)?;
-                    finished = self.advance(position);
+                    let token = token_of(commit.resume)?;
+                    json::commit(&mut self.output, &open.begin, token).map_err(Failure::output)?;
+                    (self.token, self.written) = (Some(token), position);
+                    finished = self.reaches_end(position);
                 }
                 Some(Kind::Warning(warning)) => {
                     crate::failure::note(format_args!("WARNING: {warning}"))
@@ -70,7 +80,8 @@ impl<W: Write> Printer<W> {
                 Some(Kind::Heartbeat(heartbeat)) => {
                     reply_requested |= heartbeat.reply_requested;
                     self.check_not_skipped(position)?;
-                    finished = self.advance(position);
+                    self.heartbeat(token_of(heartbeat.resume)?, heartbeat.reply_requested)?;
+                    finished = self.reaches_end(position);
                 }
                 Some(Kind::Table(table)) => drop(self.tables.insert(table.id, table)),
                 Some(Kind::Insert(change)) => self.change("insert", &change)?,
@@ -91,17 +102,29 @@ impl<W: Write> Printer<W> {
             }
         }
         self.output.flush().map_err(Failure::output)?;
-        Ok(Progress { written: self.complete, reply_requested, finished })
+        Ok(Progress { written: self.written, reply_requested, finished })
     }
 
     fn is_past_end(&self, begin: &Begin) -> bool {
         self.end.is_some_and(|end| Lsn(begin.commit_position) > end)
     }
 
-    /// Returns whether that reaches the end position.
-    fn advance(&mut self, position: Lsn) -> bool {
-        self.complete = self.complete.max(position);
-        self.end.is_some_and(|end| self.complete >= end)
+    fn reaches_end(&self, position: Lsn) -> bool {
+        self.end.is_some_and(|end| position >= end)
+    }
+
+    /// A server that asks for a reply may be waiting for it to shut down.
+    fn heartbeat(&mut self, token: Token, reply_requested: bool) -> Outcome {
+        let last = self.token.get_or_insert(token).position();
+        let is_due = match reply_requested {
+            true => token.position() > self.written && token.position() >= last,
+            false => token.position() >= last + HEARTBEAT_BYTES,
+        };
+        if is_due && self.open.is_none() {
+            json::heartbeat(&mut self.output, token).map_err(Failure::output)?;
+            (self.token, self.written) = (Some(token), token.position());
+        }
+        Ok(())
     }
 
     fn begin(&mut self, begin: Begin) -> Outcome {
@@ -109,7 +132,7 @@ impl<W: Write> Printer<W> {
             return Ok(());
         }
         self.check_not_skipped(Lsn::MAX)?;
-        json::boundary(&mut self.output, "begin", &begin).map_err(Failure::output)?;
+        json::begin(&mut self.output, &begin).map_err(Failure::output)?;
         self.open = Some(OpenTransaction { begin, changes_printed: 0, changes_received: 0 });
         Ok(())
     }
@@ -120,7 +143,8 @@ impl<W: Write> Printer<W> {
             Some(commit) if commit <= position => {
                 let message = format!("the rest of the transaction at {commit} was not sent again");
                 Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                    .hint("Check that nothing else reads or advances this slot.")
+                    .detail("A failover has taken it back, or something else has read this slot.")
+                    .hint("Discard the lines from its \"begin\" on, and start again with --resume.")
                     .into())
             }
             _ => Ok(()),
@@ -153,6 +177,10 @@ fn find(tables: &HashMap<u32, Table>, id: u32) -> Outcome<&Table> {
     tables.get(&id).ok_or_else(|| violation("a change to a table that it had not described"))
 }
 
+fn token_of(resume: Option<ResumeToken>) -> Outcome<Token> {
+    resume.map(Token).ok_or_else(|| violation("a position without a resume token"))
+}
+
 fn violation(what: &str) -> Failure {
     Error::new(SqlState::PROTOCOL_VIOLATION, format!("the server sent {what}"))
         .hint("Use the same release of Wakeline as the server.")
@@ -169,6 +197,10 @@ mod tests {
         Event { position, event: Some(kind) }
     }
 
+    fn token(position: u64) -> Option<ResumeToken> {
+        Some(ResumeToken { position, timeline: 1, branch: 0 })
+    }
+
     /// A begin, a table, two inserts and a commit.
     fn transaction(commit_position: u64) -> Vec<Event> {
         let insert = || at(0, Kind::Insert(RowChange::default()));
@@ -177,23 +209,29 @@ mod tests {
             at(0, Kind::Table(Table::default())),
             insert(),
             insert(),
-            at(commit_position, Kind::Commit(Commit::default())),
+            at(
+                commit_position,
+                Kind::Commit(Commit { resume: token(commit_position), ..Commit::default() }),
+            ),
         ]
     }
 
     fn heartbeat(position: u64) -> Vec<Event> {
-        vec![at(position, Kind::Heartbeat(Heartbeat::default()))]
+        vec![at(
+            position,
+            Kind::Heartbeat(Heartbeat { resume: token(position), reply_requested: false }),
+        )]
     }
 
     #[test]
     fn a_break_at_any_event_changes_nothing_in_the_output() {
-        let mut unbroken = Printer::new(Vec::new(), None);
+        let mut unbroken = Printer::new(Vec::new(), None, None);
         unbroken.print(transaction(20)).unwrap();
         for received in 0..5 {
-            let mut printer = Printer::new(Vec::new(), None);
+            let mut printer = Printer::new(Vec::new(), None, None);
             printer.print(heartbeat(10)).unwrap();
             let progress = printer.print(transaction(20)[..received].to_vec()).unwrap();
-            assert_eq!([progress.written, printer.resume()], [Lsn(10); 2]);
+            assert_eq!((progress.written, printer.resume()), (Lsn::ZERO, token(10).map(Token)));
             assert_eq!(printer.print(transaction(20)).unwrap().written, Lsn(20));
             assert_eq!(printer.output, unbroken.output);
         }
@@ -202,7 +240,7 @@ mod tests {
     #[test]
     fn a_transaction_that_is_not_sent_again_is_an_error() {
         for instead in [transaction(30), heartbeat(20)] {
-            let mut printer = Printer::new(Vec::new(), None);
+            let mut printer = Printer::new(Vec::new(), None, None);
             printer.print(transaction(20)[..3].to_vec()).unwrap();
             printer.resume();
             assert!(printer.print(instead).is_err());
@@ -210,8 +248,17 @@ mod tests {
     }
 
     #[test]
+    fn a_heartbeat_is_acknowledged_only_once_it_has_been_printed() {
+        let mut printer = Printer::new(Vec::new(), None, None);
+        printer.print(transaction(20)).unwrap();
+        assert_eq!(printer.print(heartbeat(30)).unwrap().written, Lsn(20));
+        assert_eq!(printer.print(heartbeat(0x200000)).unwrap().written, Lsn(0x200000));
+        assert!(printer.output.ends_with(b"\"resume\":\"0/200000:1:0\"}\n"));
+    }
+
+    #[test]
     fn nothing_past_the_end_is_printed_or_acknowledged() {
-        let mut printer = Printer::new(Vec::new(), Some(Lsn(25)));
+        let mut printer = Printer::new(Vec::new(), None, Some(Lsn(25)));
         let progress = printer.print([transaction(20), transaction(30), heartbeat(40)].concat());
         let expected = Progress { written: Lsn(20), reply_requested: false, finished: true };
         assert_eq!(progress.unwrap(), expected);

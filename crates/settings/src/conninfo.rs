@@ -293,25 +293,23 @@ fn strip_scheme(text: &str) -> Option<&str> {
     text.strip_prefix("postgresql://").or_else(|| text.strip_prefix("postgres://"))
 }
 
-/// Reads `[user[:password]@][host][:port][/database][?key=value&...]`. Any part may be missing,
-/// which general URL parsers do not allow.
+/// Reads `[user[:password]@][host][:port][,...][/database][?key=value&...]`. Any part may be
+/// missing, which general URL parsers do not allow.
 fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
     let (url, query) = url.split_once('?').unwrap_or((url, ""));
     let (authority, database) = url.split_once('/').unwrap_or((url, ""));
     let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let (host, port) = match address.strip_prefix('[') {
-        _ if address.contains(',') => (address, ""),
-        Some(bracketed) => (bracketed.split_once("]:"))
-            .or_else(|| Some((bracketed.strip_suffix(']')?, "")))
-            .ok_or_else(|| malformed(format!("invalid IPv6 address \"{address}\" in URL")))?,
-        None => address.split_once(':').unwrap_or((address, "")),
-    };
+    let addresses = address.split(',').map(split_address).collect::<Result<Vec<_>>>()?;
+    let (hosts, ports): (Vec<_>, Vec<_>) = addresses.into_iter().unzip();
+    // With no port at all, one may yet come from a flag or the environment.
+    let any_port = ports.iter().any(|port| !port.is_empty());
+    let (host, port) = (hosts.join(","), if any_port { ports.join(",") } else { String::new() });
     let mut pairs = vec![
         ("user", user),
         ("password", password),
-        ("host", host),
-        ("port", port),
+        ("host", &host),
+        ("port", &port),
         ("dbname", database),
     ];
     for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
@@ -325,6 +323,15 @@ fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
         })
     };
     pairs.into_iter().map(decoded).collect()
+}
+
+fn split_address(address: &str) -> Result<(&str, &str)> {
+    match address.strip_prefix('[') {
+        Some(bracketed) => (bracketed.split_once("]:"))
+            .or_else(|| Some((bracketed.strip_suffix(']')?, "")))
+            .ok_or_else(|| malformed(format!("invalid IPv6 address \"{address}\" in URL"))),
+        None => Ok(address.split_once(':').unwrap_or((address, ""))),
+    }
 }
 
 fn percent_decode(text: &str) -> Option<String> {
@@ -350,6 +357,23 @@ mod tests {
         assert_eq!(ConnInfo::parse("postgresql://o'b%20c:p%5Cw@[::1]/d?port=5433").unwrap(), info);
         assert_eq!(ConnInfo::parse(&info.to_string()).unwrap(), info);
         assert!(!format!("{info:?}").contains("password"));
+    }
+
+    #[test]
+    fn several_hosts_are_paired_with_their_ports() {
+        for (text, expected) in [
+            ("host=a,b port=1", "a 1, b 1"),
+            ("host=a,b port=1,2", "a 1, b 2"),
+            ("postgres://me@a:1,[::1]:2,c/d", "a 1, ::1 2, c 5432"),
+            ("postgres://a,b?port=7", "a 7, b 7"),
+        ] {
+            let servers = ConnInfo::parse(text).unwrap().servers().unwrap();
+            let found: Vec<_> = servers
+                .iter()
+                .map(|server| format!("{} {}", server.host(), server.port()))
+                .collect();
+            assert_eq!(found.join(", "), expected);
+        }
     }
 
     #[test]
@@ -384,8 +408,8 @@ mod tests {
             ("port=0", "22023"),
             ("sslmode=on", "22023"),
             ("sslmode=require", "0A000"),
-            ("host=a,b", "0A000"),
-            ("postgres://a:1,b:2", "0A000"),
+            ("host=a,b port=1,2,3", "42601"),
+            ("postgres://a:1,b:x", "22023"),
             ("host=/run/postgresql", "0A000"),
         ] {
             assert_eq!(ConnInfo::parse(text).unwrap_err().code.as_str(), code, "{text}");

@@ -1,8 +1,9 @@
-//! `wakeline demo`: a real primary, standby and stream, as child processes of this same program.
+//! `wakeline demo`: a failover under a real stream, with child processes of this same program.
 
-use std::fmt::Display;
+mod load;
+
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -18,8 +19,9 @@ use tokio::signal::unix::SignalKind;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, IoContext, SqlState};
 
+use self::load::Load;
 use crate::client::Client;
-use crate::failure::{Failure, Outcome};
+use crate::failure::{Failure, Outcome, say};
 use crate::signals;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,6 +33,8 @@ const FIRST_WRITES: &[&str] = &[
     "INSERT INTO orders (item, quantity) VALUES ('rope', 2), ('lantern', 1)",
     "UPDATE orders SET quantity = 3 WHERE id = 1; DELETE FROM orders WHERE id = 2",
 ];
+/// How many of the load's commits the stream must show, on each side of the failover.
+const COMMITS_EACH_SIDE: usize = 100;
 const LAST_WRITE: &str = "INSERT INTO orders (item, quantity) VALUES ('compass', 1)";
 
 #[derive(Args)]
@@ -69,46 +73,87 @@ struct Demo<'a> {
 }
 
 impl Demo<'_> {
-    /// Returns the primary and the standby, still running.
+    /// Returns the two servers, still running.
     fn play(&self) -> Outcome<[Process; 2]> {
-        let [primary_port, standby_port] = free_ports()?;
-        let upstream = conninfo(primary_port);
-        say(format_args!("Starting a primary on port {primary_port}."))?;
-        let (primary, mut writer) = self.start_server("primary", primary_port, &[])?;
-        writer.query(SCHEMA)?;
-        say(format_args!("Starting a standby on port {standby_port}, from a base backup."))?;
-        let start_standby = || self.start_server("standby", standby_port, &["--follow", &upstream]);
-        let (standby, mut reader) = start_standby()?;
+        let [first_port, second_port] = free_ports()?;
+        let both =
+            format!("host=localhost,localhost port={first_port},{second_port} user=postgres");
+        say(format_args!("Starting a primary on port {first_port}."))?;
+        // As a flag it stays out of the backup, so the standby waits for nobody once promoted.
+        let synchronous = ["-c", "synchronous_standby_names=second"];
+        let (first, mut writer) = self.start_server("first", first_port, &synchronous)?;
+        say(format_args!("Starting a standby on port {second_port}. Commits will wait for it."))?;
+        let follow = ["--follow", &conninfo(first_port), "-c", "cluster_name=second"];
+        let (second, mut survivor) = self.start_server("second", second_port, &follow)?;
+        writer.query(load::SCHEMA)?;
 
-        say("Streaming changes from a slot on the standby.")?;
-        let mut stream = self.start_stream(standby_port, &mut reader)?;
-        say(format_args!("\nprimary> {SCHEMA}"))?;
+        say("Streaming changes, with a consumer that names both servers.")?;
+        let mut stream = self.start_stream(&both, &mut writer)?;
+        write(&mut writer, SCHEMA)?;
         for statement in FIRST_WRITES {
             write(&mut writer, statement)?;
             self.print_transaction(&mut stream)?;
         }
 
-        say("\nKilling the standby with SIGKILL, and writing while it is down.")?;
-        drop(standby);
-        write(&mut writer, LAST_WRITE)?;
-        say("Starting it again. The stream reconnects, and misses nothing.")?;
-        let (standby, _) = start_standby()?;
+        self.fail_over(first, &both, second_port, &mut survivor, &mut stream)?;
+        write(&mut survivor, LAST_WRITE)?;
         self.print_transaction(&mut stream)?;
+
+        say("\nStarting the old primary with --follow. It rejoins as a standby.")?;
+        let follow = ["--follow", &conninfo(second_port)];
+        let (mut first, mut reader) = self.start_server("first", first_port, &follow)?;
+        let last_row = "SELECT 1 FROM orders WHERE item = 'compass'";
+        self.wait_for(&mut first, || Ok(reader.query(last_row)?.pop()))?;
 
         if self.keep {
             let (program, directory) = (program()?, self.directory.display());
-            let (program, pids) = (program.display(), [primary.child.id(), standby.child.id()]);
+            let (program, pids) = (program.display(), [first.child.id(), second.child.id()]);
             say(format_args!(
                 "\nBoth servers are still running, with their files and logs in {directory}.\n  \
-                 Write:  {program} sql -p {primary_port}\n  \
-                 Read:   {program} sql -p {standby_port}\n  \
-                 Stream: {program} stream -p {standby_port} --slot demo\n  \
+                 Write:  {program} sql -p {second_port}\n  \
+                 Read:   {program} sql -p {first_port}\n  \
+                 Stream: {program} stream -d '{both}' --slot demo\n  \
+                 Swap:   {program} switchover -d '{both}'\n  \
                  Stop:   kill {} {}\n\
-                 psql works too: psql '{upstream}'",
+                 psql works too: psql '{both} target_session_attrs=primary'",
                 pids[0], pids[1]
             ))?;
         }
-        Ok([primary, standby])
+        Ok([first, second])
+    }
+
+    /// Kills the primary under load, promotes the standby, and checks what the stream delivered.
+    fn fail_over(
+        &self,
+        primary: Process,
+        both: &str,
+        standby_port: u16,
+        standby: &mut Client,
+        stream: &mut Stream,
+    ) -> Outcome {
+        say(
+            "\nWriting as fast as one client can, and killing the primary with SIGKILL meanwhile.",
+        )?;
+        let load = Load::start(ConnInfo::parse(&format!("{both} target_session_attrs=primary"))?);
+        let mut streamed = Vec::new();
+        self.collect(stream, &mut streamed, |ids| ids.len() >= COMMITS_EACH_SIDE)?;
+        drop(primary);
+
+        say(format_args!("\n$ wakeline promote -p {standby_port}"))?;
+        let mut command = Command::new(program()?);
+        command.args(["promote", "-d", &conninfo(standby_port)]);
+        let mut promotion = self.spawn("promotion", &mut command)?;
+        if !promotion.child.wait().is_ok_and(|status| status.success()) {
+            return Err(promotion.failure("failed"));
+        }
+        let wanted = stored_ids(standby)?.len() + COMMITS_EACH_SIDE;
+        self.collect(stream, &mut streamed, |ids| ids.len() >= wanted)?;
+        say("The writer and the same consumer have carried on by themselves.")?;
+
+        let (acknowledged, stored) = (load.stop()?, stored_ids(standby)?);
+        self.collect(stream, &mut streamed, |ids| ids.last() == stored.last())?;
+        say(format_args!("\n{}", load::audit(&acknowledged, &streamed, &stored)?))?;
+        say("Nothing was lost or repeated, and the order is that of the commits.")
     }
 
     fn start_server(&self, name: &str, port: u16, flags: &[&str]) -> Outcome<(Process, Client)> {
@@ -126,29 +171,46 @@ impl Demo<'_> {
     }
 
     /// Returns once the slot exists, since changes made before that are not streamed.
-    fn start_stream(&self, port: u16, standby: &mut Client) -> Outcome<Stream> {
+    fn start_stream(&self, hosts: &str, primary: &mut Client) -> Outcome<Stream> {
         const SLOT_IS_READY: &str = "SELECT 1 FROM pg_replication_slots \
             WHERE slot_name = 'demo' AND confirmed_flush_lsn IS NOT NULL";
         let mut command = Command::new(program()?);
-        command.args(["stream", "-d", &conninfo(port), "--slot", "demo", "--create-slot"]);
+        command.args(["stream", "-d", hosts, "--slot", "demo", "--create-slot"]);
         let mut process = self.spawn("stream", command.stdout(Stdio::piped()))?;
         let output = BufReader::new(process.child.stdout.take().expect("it was piped"));
         let (sender, lines) = mpsc::channel();
         thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|l| sender.send(l))
         });
-        self.wait_for(&mut process, || Ok(standby.query(SLOT_IS_READY)?.pop()))?;
+        self.wait_for(&mut process, || Ok(primary.query(SLOT_IS_READY)?.pop()))?;
         Ok(Stream { process, lines })
     }
 
-    fn print_transaction(&self, stream: &mut Stream) -> Outcome {
-        loop {
-            let line = self.wait_for(&mut stream.process, || Ok(stream.lines.try_recv().ok()))?;
-            say(format_args!("  {line}"))?;
-            if line.starts_with(r#"{"op":"commit""#) {
-                return Ok(());
-            }
+    /// The lines up to the next commit.
+    fn next_transaction(&self, stream: &mut Stream) -> Outcome<Vec<String>> {
+        let mut lines: Vec<String> = Vec::new();
+        while !lines.last().is_some_and(|line| line.starts_with(r#"{"op":"commit""#)) {
+            lines.push(self.wait_for(&mut stream.process, || Ok(stream.lines.try_recv().ok()))?);
         }
+        Ok(lines)
+    }
+
+    fn print_transaction(&self, stream: &mut Stream) -> Outcome {
+        self.next_transaction(stream)?.iter().try_for_each(|line| say(format_args!("  {line}")))
+    }
+
+    /// Adds the ids that the stream delivers, until there are `enough`.
+    fn collect(
+        &self,
+        stream: &mut Stream,
+        ids: &mut Vec<u64>,
+        enough: impl Fn(&[u64]) -> bool,
+    ) -> Outcome {
+        while !enough(ids) {
+            let lines = self.next_transaction(stream)?;
+            ids.extend(lines.iter().filter_map(|line| load::streamed_id(line)));
+        }
+        Ok(())
     }
 
     fn spawn(&self, name: &str, command: &mut Command) -> Outcome<Process> {
@@ -230,8 +292,9 @@ fn write(primary: &mut Client, statement: &str) -> Outcome {
     Ok(primary.query(statement).map(drop)?)
 }
 
-fn say(line: impl Display) -> Outcome {
-    writeln!(io::stdout(), "{line}").map_err(Failure::output)
+fn stored_ids(server: &mut Client) -> Outcome<Vec<u64>> {
+    let rows = server.query("SELECT id FROM ticks ORDER BY id")?;
+    Ok(rows.into_iter().flatten().filter_map(|id| id?.parse().ok()).collect())
 }
 
 fn conninfo(port: u16) -> String {

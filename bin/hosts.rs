@@ -1,0 +1,53 @@
+//! Choosing among the servers of a connection string, by `target_session_attrs`.
+
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, SqlState};
+
+/// What a server has said of itself.
+#[derive(Clone, Copy, Default)]
+pub struct Standing {
+    pub standby: bool,
+    /// Its sessions are read-only by default, even if it is a primary.
+    pub read_only: bool,
+}
+
+/// Each server with the role that it must have, in the order in which to try them.
+pub fn attempts(hosts: &ConnInfo) -> Result<Vec<(ConnInfo, &str)>> {
+    let rounds = match hosts.get("target_session_attrs").unwrap_or("any") {
+        "prefer-standby" => vec!["standby", "any"],
+        wanted => vec![wanted],
+    };
+    let servers = hosts.servers()?;
+    let round = |wanted| servers.iter().map(move |server| (server.clone(), wanted));
+    Ok(rounds.into_iter().flat_map(round).collect())
+}
+
+/// Fails as if the server were absent, since its role may change.
+pub fn require(server: &ConnInfo, standing: Standing, wanted: &str) -> Result<()> {
+    let what = match wanted {
+        "primary" | "read-write" if standing.standby => "is a standby",
+        "read-write" if standing.read_only => "is read-only",
+        "standby" if !standing.standby => "is a primary",
+        "read-only" if !standing.standby && !standing.read_only => "takes writes",
+        _ => return Ok(()),
+    };
+    Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("{} {what}", address(server)))
+        .hint(format!("Name a server that suits target_session_attrs={wanted}.")))
+}
+
+/// One error for a round in which every server failed.
+pub fn none_would_do(mut failures: Vec<Error>) -> Error {
+    if failures.len() == 1 {
+        return failures.remove(0);
+    }
+    let reasons: Vec<_> = failures.iter().map(|failure| failure.message.as_str()).collect();
+    Error::new(SqlState::UNABLE_TO_CONNECT, format!("no server would do: {}", reasons.join("; ")))
+        .hint("Check that they are running. If the primary is lost, promote a standby.")
+}
+
+pub fn address(server: &ConnInfo) -> String {
+    match server.host() {
+        host if host.contains(':') => format!("[{host}]:{}", server.port()),
+        host => format!("{host}:{}", server.port()),
+    }
+}

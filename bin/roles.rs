@@ -1,0 +1,207 @@
+//! `wakeline promote` and `wakeline switchover`.
+
+use std::time::Duration;
+
+use clap::{ArgAction, Args};
+use wakeline_proto::{Identity, PromoteRequest, SwitchoverRequest, SwitchoverResponse};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Lsn, Result, SqlState};
+
+use crate::failure::{Failure, Outcome, is_connection_error, say};
+use crate::hosts::{address, none_would_do};
+use crate::peer::{Peer, block_on};
+use crate::target::Target;
+
+#[derive(Args)]
+#[command(
+    disable_help_flag = true,
+    after_help = "\
+Example:
+  wakeline promote -p 5434
+
+Use it when the primary is lost, and make sure first that it is down. While the primary is
+running, use `wakeline switchover`, which loses nothing."
+)]
+pub struct PromoteArguments {
+    /// Print help
+    #[arg(long, action = ArgAction::Help)]
+    help: Option<bool>,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Args)]
+#[command(
+    disable_help_flag = true,
+    after_help = "\
+Examples:
+  wakeline switchover -p 5433 --to 'host=localhost port=5434'
+  wakeline switchover -d 'host=db1,db2 port=5433'      (swaps the two, whichever is the primary)
+
+The primary becomes a standby of the new one, and so do its other standbys. Nothing is lost.
+If it fails, the message says which server is the primary."
+)]
+pub struct SwitchoverArguments {
+    /// The standby, as the other servers reach it [default: the only other host of -d]
+    #[arg(long, value_name = "CONNINFO")]
+    to: Option<String>,
+    /// Print help
+    #[arg(long, action = ArgAction::Help)]
+    help: Option<bool>,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn promote(arguments: PromoteArguments) -> Outcome {
+    let hosts = arguments.target.resolve("wakeline promote").map_err(Failure::Usage)?;
+    let server = only_server(&hosts).map_err(Failure::Usage)?;
+    block_on(async {
+        let (standby, name) = (Peer::connect(server.clone()).await?, address(&server));
+        if standby.identity.primary {
+            let message = format!("{name} is already a primary");
+            return Err(wrong_role(message).hint("Name the standby to promote.").into());
+        }
+        let request = PromoteRequest { client: standby.client(), planned_at: 0 };
+        let promoted = match standby.call(standby.cluster().promote(request)).await {
+            Err(cause) if is_connection_error(&cause) => match Peer::connect(server).await {
+                Ok(peer) if peer.identity.primary => peer.identity,
+                answer => {
+                    let message = format!("the promotion was cut off: {}", cause.message);
+                    return Err(Error::new(cause.code, message)
+                        .detail(format!("Now {name} {}.", role(&answer)))
+                        .hint("It may yet take effect. Running this again is harmless.")
+                        .into());
+                }
+            },
+            outcome => outcome?,
+        };
+        say(format_args!("{name} is now the primary: {}.", newest_timeline(&promoted)?))
+    })
+}
+
+pub fn switch_over(arguments: SwitchoverArguments) -> Outcome {
+    let hosts = arguments.target.resolve("wakeline switchover").map_err(Failure::Usage)?;
+    let servers = hosts.servers().map_err(Failure::Usage)?;
+    let named = arguments.to.map(|text| only_server(&ConnInfo::parse(&text)?));
+    let named = named.transpose().map_err(Failure::Usage)?;
+    let unnamed = || {
+        let error = Error::new(SqlState::INVALID_PARAMETER_VALUE, "which standby is to take over?");
+        let hint = "Name it, as in --to 'host=localhost port=5434', or name just two hosts in -d.";
+        Failure::Usage(error.hint(hint))
+    };
+    if named.is_none() && servers.len() != 2 {
+        return Err(unnamed());
+    }
+    block_on(async {
+        let primary = find_primary(&servers).await?;
+        let mut heir = match named {
+            Some(heir) => heir,
+            None => {
+                let other = servers.iter().find(|server| **server != primary.server);
+                // The address alone: this command's other options must not become a standby's.
+                let other = other.ok_or_else(unnamed)?;
+                ConnInfo::default().at(other.host(), &other.port().to_string())?
+            }
+        };
+        if heir.get("user").is_none() {
+            heir.set("user", hosts.user())?;
+        }
+        let request = SwitchoverRequest { client: primary.client(), to: heir.to_string() };
+        match primary.call(primary.cluster().switchover(request)).await {
+            Ok(response) => report(&primary.server, &heir, &response),
+            // The server's own account of a failure has its cause as the detail.
+            Err(cause) if is_connection_error(&cause) && cause.detail.is_none() => {
+                inquire(&primary.server, &heir, &cause).await
+            }
+            Err(cause) => Err(Failure::Refused(cause)),
+        }
+    })
+}
+
+fn only_server(hosts: &ConnInfo) -> Result<ConnInfo> {
+    let [server] = hosts.servers()?.try_into().map_err(|_| {
+        Error::new(SqlState::INVALID_PARAMETER_VALUE, "only one standby can become the primary")
+            .hint("Name one host and one port.")
+    })?;
+    Ok(server)
+}
+
+/// Of two that claim the role, the one on the older timeline has been replaced.
+async fn find_primary(servers: &[ConnInfo]) -> Outcome<Peer> {
+    let asking: Vec<_> = servers.iter().cloned().map(Peer::connect).map(tokio::spawn).collect();
+    let (mut peers, mut failures) = (Vec::new(), Vec::new());
+    for answer in asking {
+        match answer.await.map_err(|cause| Failure::system("ask a server", cause))? {
+            Ok(peer) => peers.push(peer),
+            Err(error) if is_connection_error(&error) => failures.push(error),
+            Err(error) => return Err(error.into()),
+        }
+    }
+    if peers.is_empty() {
+        return Err(none_would_do(failures).into());
+    }
+    let standbys = peers.iter().map(|peer| format!("{} is a standby", address(&peer.server)));
+    let seen: Vec<_> = standbys.chain(failures.iter().map(|error| error.message.clone())).collect();
+    let primary = peers.into_iter().filter(|peer| peer.identity.primary).max_by_key(Peer::timeline);
+    primary.ok_or_else(|| {
+        wrong_role(format!("found no primary: {}", seen.join("; ")))
+            .hint("Name the primary in -d. If it is lost, use \"wakeline promote\".")
+            .into()
+    })
+}
+
+fn report(old: &ConnInfo, new: &ConnInfo, response: &SwitchoverResponse) -> Outcome {
+    let (old, new, fork) = (address(old), address(new), Lsn(response.fork));
+    let timeline = response.timeline;
+    say(format_args!("{new} is now the primary: timeline {timeline} begins at {fork}."))?;
+    say(format_args!("Writes paused for {:.1?}.", Duration::from_micros(response.pause_micros)))?;
+    say(format_args!("{old} is now its standby."))?;
+    for standby in &response.repointed {
+        say(format_args!("Repointed {standby}."))?;
+    }
+    for reason in &response.not_repointed {
+        say(format_args!("Not repointed, and still following {old}: {reason}"))?;
+    }
+    Ok(())
+}
+
+/// The answer to a switchover was lost, so only the two servers can say how it ended.
+async fn inquire(old: &ConnInfo, new: &ConnInfo, cause: &Error) -> Outcome {
+    let (former, heir) = tokio::join!(Peer::connect(old.clone()), Peer::connect(new.clone()));
+    let (old, new) = (address(old), address(new));
+    let roles = format!("{old} {}, and {new} {}", role(&former), role(&heir));
+    let is_primary = |answer: &Result<Peer>| answer.as_ref().is_ok_and(|it| it.identity.primary);
+    let hint = match (is_primary(&former), &heir) {
+        (false, Ok(heir)) if heir.identity.primary => {
+            say(format_args!("{new} is now the primary: {}.", newest_timeline(&heir.identity)?))?;
+            return say(format_args!(
+                "The call was cut off, so check the other standbys. {old} {}.",
+                role(&former)
+            ));
+        }
+        (true, _) => "The switchover may still be under way. Look again before you repeat it.",
+        (false, _) => "Start whichever is down. If neither is then the primary, promote one.",
+    };
+    Err(Error::new(cause.code, format!("the switchover was cut off: {roles}"))
+        .detail(format!("The cause: {}.", cause.message))
+        .hint(hint)
+        .into())
+}
+
+fn role(answer: &Result<Peer>) -> &'static str {
+    match answer {
+        Ok(peer) if peer.identity.primary => "is the primary",
+        Ok(_) => "is a standby",
+        Err(_) => "does not answer",
+    }
+}
+
+fn newest_timeline(identity: &Identity) -> Result<String> {
+    let history = identity.lineage.clone().unwrap_or_default().parse_history()?;
+    let fork = history.forks().last().map_or(Lsn::ZERO, |fork| fork.position);
+    Ok(format!("timeline {} begins at {fork}", history.timeline()))
+}
+
+fn wrong_role(message: String) -> Error {
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+}
