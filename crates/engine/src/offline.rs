@@ -6,7 +6,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Catalog, Object};
 use wakeline_store::{Space, Store};
 use wakeline_types::disk::SharedDisk;
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId};
 use wakeline_wal::{Author, Segments, Tip};
 
 use crate::checkpoint::Checkpoint;
@@ -24,6 +24,13 @@ pub struct Offline {
 impl Offline {
     pub fn open(disk: SharedDisk, directory: &Path, author: Author) -> Result<Offline> {
         Offline::read(disk, directory, Control::read(directory)?, author)
+    }
+
+    /// The directory's cluster and timeline, without opening its store or reading its log.
+    pub fn identify(disk: SharedDisk, directory: &Path) -> Result<(SystemId, TimelineId)> {
+        let control = Control::read(directory)?;
+        let segments = Segments::open(disk, directory, control.system, control.segment_size()?)?;
+        Ok((control.system, segments.timeline()))
     }
 
     pub(crate) fn read(

@@ -9,6 +9,7 @@
 
 mod archiving;
 mod directory;
+mod follow;
 mod listener;
 mod logging;
 mod node;

@@ -22,7 +22,7 @@ use crate::directory::{DataDirectory, WAS_PRIMARY};
 use crate::listener::{self, Router, Services};
 use crate::shutdown::COURTESY_WAIT;
 use crate::signals::{Request, Signals};
-use crate::{logging, rejoin};
+use crate::{follow, logging, rejoin};
 
 const DEFAULT_SEGMENT_MEGABYTES: u32 = 16;
 
@@ -71,18 +71,25 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     directory.finish_promotion()?;
     match (&options.follow, vacant) {
         (None, true) => directory.initialise(DEFAULT_SEGMENT_MEGABYTES)?,
-        (None, false) => {}
         (Some(upstream), true) => directory.clone_from(runtime.handle(), upstream, progress)?,
-        (Some(upstream), false) => directory.follow(&early, upstream)?,
+        (_, false) => {}
     }
     directory.announce()?;
 
-    let (config, role) = (Arc::new(load(&directory.path)?), directory.role());
+    let config = Arc::new(load(&directory.path)?);
     drop(logged_config.set(config.clone()));
     let router = Router::new(config.clone());
     for listener in listener::bind(&config.current())? {
         runtime.spawn(router.clone().accept_from(listener));
     }
+    if let Some(upstream) = options.follow.as_ref().filter(|_| !vacant) {
+        if directory.role() == Role::Primary {
+            follow::require_successor(&directory.path, upstream, runtime.handle())?;
+        }
+        directory.follow(&config, upstream)?;
+        config.reload().iter().for_each(|problem| tracing::warn!("{problem}"));
+    }
+    let role = directory.role();
     directory.prepare_recovery(&config.current(), role)?;
     match role {
         Role::Primary => directory.mark(WAS_PRIMARY)?,
