@@ -68,6 +68,9 @@ impl Replication {
         session: &Session,
         results: &mut Results<'_>,
     ) -> Result<Option<Ending>> {
+        let settings = session.settings();
+        let has_own = settings.overrides("wal_sender_timeout");
+        self.sender.set_timeout(has_own.then_some(settings.current().wal_sender_timeout));
         let (connection, sender) = (session.connection(), &self.sender);
         let engine = connection.engine();
         match command {
@@ -83,7 +86,7 @@ impl Replication {
                 return streaming::stream(session, sender, &request, results).map(Some);
             }
             Command::BaseBackup(options) => {
-                let send = || base_backup::send(connection, options, results);
+                let send = || base_backup::send(connection, sender, options, results);
                 self.backup = Some(sender.showing(SenderState::Backup, send)?);
             }
         }

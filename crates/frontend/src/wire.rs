@@ -104,12 +104,26 @@ impl Wire {
 
     /// Sends everything, unless the statement is interrupted while the client is not reading.
     pub fn send(&mut self, backend: &Backend) -> Result<()> {
+        self.send_within(backend, None).map(drop)
+    }
+
+    /// Like [`send`](Self::send), but gives up, with false, once the client has taken nothing for
+    /// as long as `patience`.
+    pub fn send_within(&mut self, backend: &Backend, patience: Option<Duration>) -> Result<bool> {
+        let (mut left, mut deadline) = (usize::MAX, None);
         while !self.send_now()? {
             backend.check()?;
-            let event = WaitEvent::new("Client", "ClientWrite");
-            backend.showing(event, || self.wait_until(Interest::Write, backend, None))?;
+            let (now, unsent) = (Instant::now(), self.outbox.unsent().len());
+            if unsent < left {
+                (left, deadline) = (unsent, patience.map(|patience| now + patience));
+            } else if deadline.is_some_and(|deadline| now >= deadline) {
+                return Ok(false);
+            }
+            let (event, until) =
+                (WaitEvent::new("Client", "ClientWrite"), backend.wake_by(deadline));
+            backend.showing(event, || self.wait_until(Interest::Write, backend, until))?;
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Sends everything when there is no statement to cancel. Any failure ends the connection.

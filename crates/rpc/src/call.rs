@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{self, error::TryRecvError, error::TrySendError};
 use tokio::task::JoinHandle;
@@ -115,11 +115,20 @@ impl<T> Outbox<T> {
 
     /// Hands over `response`, waiting for room.
     pub fn send(&mut self, response: T) -> Result<()> {
+        self.send_within(response, None).map(drop)
+    }
+
+    /// Like [`send`](Self::send), but gives up, with false, if `patience` brings no room.
+    pub fn send_within(&mut self, response: T, patience: Option<Duration>) -> Result<bool> {
+        let deadline = patience.map(|patience| Instant::now() + patience);
         self.push(response);
         while !self.flush()? {
-            self.backend.sleep(WaitEvent::new("Client", "WalSenderWriteData"), None)?;
+            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                return Ok(false);
+            }
+            self.backend.sleep(WaitEvent::new("Client", "WalSenderWriteData"), deadline)?;
         }
-        Ok(())
+        Ok(true)
     }
 
     pub fn wait(&self, deadline: Option<Instant>) {

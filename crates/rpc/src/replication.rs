@@ -15,7 +15,7 @@ use wakeline_proto::{
     SlotCommandResponse, SlotProgress, StartLog, UseSlotRequest, log_request, to_status,
 };
 use wakeline_timeline::{History, Kinship};
-use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId};
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId, Timestamp};
 use wakeline_walreceiver::Lineage;
 use wakeline_walsender::{
     Briefing, DataLink, Ending, Inbound, Link, PhysicalStart, PhysicalStream, Sender,
@@ -36,8 +36,8 @@ impl Replication for Services {
         let BaseBackupRequest { client, slot } = request.into_inner();
         let shutdown = self.shutdown.clone();
         let responses = self.start(caller.by(client), move |connection, outbox| {
-            Sender::new(connection, shutdown)
-                .showing(SenderState::Backup, || send_backup(connection, &slot, outbox))
+            let sender = Sender::new(connection, shutdown);
+            sender.showing(SenderState::Backup, || send_backup(connection, &sender, &slot, outbox))
         });
         responses.map(Response::new)
     }
@@ -122,6 +122,7 @@ pub(crate) fn read_lineage(message: Option<&proto::Lineage>) -> Result<Lineage> 
 
 fn send_backup(
     connection: &Connection,
+    sender: &Sender,
     slot: &str,
     outbox: &mut Outbox<BaseBackupResponse>,
 ) -> Result<()> {
@@ -133,7 +134,9 @@ fn send_backup(
     let mut backup = Backup::start(connection.engine(), connection.backend(), options)?;
     let total_bytes = backup.estimated_bytes();
     let end = backup.write_archive(&mut |part| {
-        outbox.send(BaseBackupResponse { total_bytes, archive: Bytes::copy_from_slice(part) })
+        let response = BaseBackupResponse { total_bytes, archive: Bytes::copy_from_slice(part) };
+        let taken = outbox.send_within(response, sender.timeout(connection))?;
+        taken.then_some(()).ok_or_else(Sender::backup_timed_out)
     })?;
     // A standby that lost its slot's log needs none of it now, and could not stream by that slot.
     let slots = connection.engine().slots();
@@ -219,7 +222,12 @@ impl Link for LogLink<'_> {
     }
 
     fn keepalive(&mut self, position: Lsn, reply_requested: bool) -> Result<()> {
-        self.push(Message::Keepalive(proto::Keepalive { end: position.0, reply_requested }))
+        let sent_at = Timestamp::now().0;
+        self.push(Message::Keepalive(proto::Keepalive {
+            end: position.0,
+            reply_requested,
+            sent_at,
+        }))
     }
 
     fn flush(&mut self) -> Result<bool> {
@@ -238,6 +246,7 @@ impl DataLink for LogLink<'_> {
             start: start.0,
             end: end.0,
             data: Bytes::copy_from_slice(bytes),
+            sent_at: Timestamp::now().0,
         }))
     }
 

@@ -101,6 +101,13 @@ impl SessionSettings {
         &self.current
     }
 
+    /// Whether the client chose the value of this setting, so that no reload can change it.
+    pub fn overrides(&self, name: &str) -> bool {
+        let Changes { session, local } = &*self.changes;
+        self.startup.contains_key(name)
+            || local.get(name).map_or(session.contains_key(name), Option::is_some)
+    }
+
     /// The setting's canonical name, and its value.
     pub fn show(&self, name: &str) -> Result<(String, String)> {
         match Parameter::find(name).map_err(|_| unrecognized(name))? {

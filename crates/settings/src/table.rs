@@ -102,7 +102,7 @@ settings! {
     /// The most replication slots.
     max_replication_slots: usize = "1000", Start, Number(Count, 0..=CONNECTIONS_MAX);
     /// How long a standby or consumer may be silent before it is disconnected. 0 waits for ever.
-    wal_sender_timeout: Option<Duration> = "1min", Reload, Optional(Milliseconds, 0..=MAX);
+    wal_sender_timeout: Option<Duration> = "1min", User, Optional(Milliseconds, 0..=MAX);
     /// How much past log to keep for standbys that have no slot.
     wal_keep_size: u64 = "0", Reload, Number(Megabytes, 0..=MAX);
     /// How much log a slot may retain before it is invalidated. -1 sets no limit.

@@ -56,6 +56,17 @@ impl Context {
         self.transaction.clone().ok_or_else(none)
     }
 
+    /// As in PostgreSQL, whose slot would wait for ever for the transaction that creates it.
+    pub fn check_may_create_logical_slot(&self) -> Result<()> {
+        if self.transaction.as_ref().is_some_and(|open| open.assigned_xid().is_some()) {
+            let message =
+                "cannot create logical replication slot in transaction that has performed writes";
+            return Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message)
+                .hint("Commit first, or create the slot before the first write."));
+        }
+        Ok(())
+    }
+
     /// Brings what is derived from the settings up to date.
     pub fn follow_settings(&mut self) {
         let settings = self.settings.current();

@@ -76,6 +76,11 @@ impl Session {
         self.become_idle();
     }
 
+    /// Fails in a transaction that has written.
+    pub fn check_may_create_logical_slot(&self) -> Result<()> {
+        self.context.check_may_create_logical_slot()
+    }
+
     pub fn settings(&self) -> &SessionSettings {
         &self.context.settings
     }

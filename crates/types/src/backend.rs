@@ -164,6 +164,11 @@ impl Backend {
         self.update(|interrupts| interrupts.statement_deadline = deadline);
     }
 
+    /// The earlier of `deadline` and the running statement's, for a wait that must honour both.
+    pub fn wake_by(&self, deadline: Option<Instant>) -> Option<Instant> {
+        deadline.into_iter().chain(self.interrupts.lock().statement_deadline).min()
+    }
+
     /// Makes the backend look at its interrupts, whether it waits or reads from its client.
     pub fn wake(&self) {
         let must_end =
@@ -237,8 +242,7 @@ impl Backend {
     /// Sleeps until woken or until `deadline`, unless interrupted. It may return early.
     pub fn sleep(&self, event: WaitEvent, deadline: Option<Instant>) -> Result<()> {
         self.check()?;
-        let statement_deadline = self.interrupts.lock().statement_deadline;
-        let deadline = deadline.into_iter().chain(statement_deadline).min();
+        let deadline = self.wake_by(deadline);
         self.showing(event, || self.latch.wait(deadline));
         self.check()
     }

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tempfile::TempDir;
-use wakeline_timeline::SegmentSize;
+use wakeline_timeline::{History, SegmentSize};
 use wakeline_types::disk::{Disk, OpenFile, OsDisk};
-use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId, Xid};
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId, Xid};
 
 use crate::*;
 
@@ -212,6 +212,25 @@ fn a_copy_takes_whole_records_of_its_own_history_only() {
     let next = write(&original, b"same place, other past");
     let bytes = original.reader().bytes(next.start, next.end()).unwrap().to_vec();
     assert!(Incoming::new(&copy).accept(&copy, next.start, &bytes).is_err());
+}
+
+#[test]
+fn a_fork_leaves_half_a_record_behind() {
+    let (source, target) = (Bench::new(), Bench::new());
+    let (original, copy) = (source.recover().unwrap(), target.recover().unwrap());
+    let fork = write(&original, b"whole").end();
+    write(&original, &vec![7; 3 * MB]);
+    let half = original.reader().bytes(START, fork + 3 * MB as u64 / 2).unwrap().to_vec();
+    Incoming::new(&copy).accept(&copy, START, &half).unwrap();
+    copy.flush(drop).unwrap();
+
+    let history = History::first().forked(TimelineId(2), fork, "promoted".into());
+    copy.fork(history, copy.tip()).unwrap();
+    assert_eq!(write(&copy, b"new").start, fork);
+    drop(copy);
+    let reopened = target.recover().unwrap();
+    assert_eq!(reopened.segments().timeline(), TimelineId(2));
+    assert_eq!(bodies(&reopened), [&b"whole"[..], b"new"]);
 }
 
 #[test]

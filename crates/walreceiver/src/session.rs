@@ -104,8 +104,9 @@ pub(crate) fn stream(
                 ReceiverStatus::new(backend.pid, &target, &settings.primary_slot_name, tip.end)
             });
             status.last_heard = Timestamp::now();
-            status.upstream_end =
-                upstream_end.map_or(status.upstream_end, |end| (end, status.last_heard));
+            if let Some((end, sent_at)) = upstream_end {
+                (status.upstream_end, status.last_sent) = ((end, status.last_heard), Some(sent_at));
+            }
         }
 
         let standing = Standing {
@@ -151,14 +152,18 @@ pub(crate) fn stream(
     }
 }
 
-/// Returns the end of the upstream's log, if the message tells it.
-fn accept(shared: &Shared, incoming: &mut Incoming, response: Response) -> Result<Option<Lsn>> {
+/// Returns the end of the upstream's log and the time there, if the message tells them.
+fn accept(
+    shared: &Shared,
+    incoming: &mut Incoming,
+    response: Response,
+) -> Result<Option<(Lsn, Timestamp)>> {
     Ok(match response {
         Response::Log(log) => {
             incoming.accept(shared.engine.wal(), Lsn(log.start), &log.data)?;
-            Some(Lsn(log.end))
+            Some((Lsn(log.end), Timestamp(log.sent_at)))
         }
-        Response::Keepalive(keepalive) => Some(Lsn(keepalive.end)),
+        Response::Keepalive(keepalive) => Some((Lsn(keepalive.end), Timestamp(keepalive.sent_at))),
         Response::Timeline(lineage) => {
             shared.engine.follow_timeline(lineage.parse_history()?)?;
             tracing::info!("following timeline {} from {}", lineage.timeline, incoming.tip().end);

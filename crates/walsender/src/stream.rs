@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use wakeline_engine::Connection;
 use wakeline_feedback::{Holds, LagTracker, Positions, SenderEntry, SenderState, Ticket};
@@ -51,6 +51,8 @@ pub enum Ending {
 pub struct Sender {
     pub(crate) entry: SenderEntry,
     shutdown: Arc<Shutdown>,
+    /// The connection's own `wal_sender_timeout`, if it has one. A reload does not change that.
+    own_timeout: Option<Option<Duration>>,
 }
 
 /// What differs between the kinds of stream.
@@ -80,7 +82,29 @@ pub(crate) trait Source<L> {
 
 impl Sender {
     pub fn new(connection: &Connection, shutdown: Arc<Shutdown>) -> Sender {
-        Sender { entry: connection.engine().senders().register(connection.backend()), shutdown }
+        let entry = connection.engine().senders().register(connection.backend());
+        Sender { entry, shutdown, own_timeout: None }
+    }
+
+    /// Gives this connection a `wal_sender_timeout` of its own or, with `None`, the node's.
+    pub fn set_timeout(&mut self, own: Option<Option<Duration>>) {
+        self.own_timeout = own;
+    }
+
+    /// How long the client may be silent.
+    pub fn timeout(&self, connection: &Connection) -> Option<Duration> {
+        self.own_timeout
+            .unwrap_or_else(|| connection.engine().config().current().wal_sender_timeout)
+    }
+
+    /// Ends a base backup whose client has stopped reading, as it pins the store's pages.
+    pub fn backup_timed_out() -> Error {
+        Error::new(
+            SqlState::CONNECTION_FAILURE,
+            "terminating base backup due to replication timeout",
+        )
+        .hint("The client read nothing for wal_sender_timeout.")
+        .fatal()
     }
 
     /// Notes that the client is a standby of ours, which serves on `port`.
@@ -175,7 +199,7 @@ impl Sender {
             let news = |source: &S, more: bool| {
                 if S::LOGICAL && !more { source.sent() } else { Lsn::ZERO }
             };
-            let timeout = engine.config().current().wal_sender_timeout;
+            let timeout = self.timeout(connection);
             let mut drained = link.flush()?;
             match heartbeat.poll(now, timeout, news(source, more || !drained)) {
                 Some(Beat::TimedOut) => return Err(timed_out()),

@@ -8,6 +8,7 @@ use wakeline_engine::{Connection, Engine};
 use wakeline_sql::Output;
 use wakeline_types::{Error, Lsn, Result, Severity, SqlState, TimelineId};
 use wakeline_value::Type;
+use wakeline_walsender::Sender;
 
 use super::lexer::syntax_error;
 use super::options::{OptionList, Options, boolean};
@@ -25,6 +26,7 @@ const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 /// Returns the backup, which holds its log.
 pub(super) fn send(
     connection: &Connection,
+    sender: &Sender,
     options: OptionList,
     results: &mut Results<'_>,
 ) -> Result<Backup> {
@@ -48,7 +50,8 @@ pub(super) fn send(
         sent += piece.len() as u64;
         results.wire.outbox.copy_data(CONTENT, &[piece]);
         results.wire.outbox.copy_data(PROGRESS, &[&sent.to_be_bytes()]);
-        results.wire.send(results.backend)
+        let taken = results.wire.send_within(results.backend, sender.timeout(connection))?;
+        taken.then_some(()).ok_or_else(Sender::backup_timed_out)
     })?;
     if wait {
         wait_for_archive(connection.engine(), end, results)?;
@@ -118,7 +121,7 @@ impl Request {
             max_rate_kb: given.text("max_rate")?.as_deref().map(rate).transpose()?,
         };
         let wants_size = given.flag("progress")?;
-        let wait = given.flag_or("wait", true)?;
+        let wait = given.optional_flag("wait")?.unwrap_or(true);
         given.finish("base backup")?;
         Ok(Request { options, wants_size, wait })
     }

@@ -24,6 +24,7 @@ pub(super) fn create(
             );
             let failover = options.optional_flag("failover")?.unwrap_or(by_default);
             check_logical_options(options)?;
+            session.check_may_create_logical_slot()?;
             wakeline_decode::create_slot(
                 connection,
                 NewSlot { name: &name, plugin, temporary, failover },

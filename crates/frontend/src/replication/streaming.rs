@@ -45,11 +45,7 @@ pub(super) fn stream(
         }
         Ending::TimelineEnded { .. } => {
             wire.outbox.copy_done();
-            CopyLink::finish(
-                wire,
-                backend,
-                connection.engine().config().current().wal_sender_timeout,
-            )?;
+            CopyLink::finish(wire, backend, sender.timeout(connection))?;
             return name_next_timeline(ending, results);
         }
         // A tag with no CopyDone is how clients tell a shutdown from the end of a timeline.

@@ -29,11 +29,11 @@ pub(super) const LOG: Section = &[
 
     ("pg_is_in_recovery() -> bool, volatile", |context, _| ok(context.engine.in_recovery())),
     ("pg_last_wal_receive_lsn() -> pg_lsn, volatile",
-     |context, _| on_standby(context, context.engine.wal().flushed())),
+     |context, _| ok(context.engine.recovered().map(|so_far| so_far.received))),
     ("pg_last_wal_replay_lsn() -> pg_lsn, volatile",
-     |context, _| on_standby(context, context.engine.replayed())),
+     |context, _| ok(context.engine.recovered().map(|so_far| so_far.replayed))),
     ("pg_last_xact_replay_timestamp() -> timestamptz, volatile",
-     |context, _| on_standby(context, context.engine.last_commit_time())),
+     |context, _| ok(context.engine.recovered().and_then(|so_far| so_far.last_commit_time))),
     ("pg_promote(wait bool = true, wait_seconds int4 = 60) -> bool, volatile", promote),
     ("pg_wal_replay_pause() -> void, volatile",
      |context, _| context.engine.pause_replay(true).map(|()| Value::Void)),
@@ -57,10 +57,6 @@ pub(super) const LOG_FILES: SetSection = &[(
 
 fn primary_log(context: &Context) -> Result<&Wal> {
     context.engine.require_primary().map(|()| context.engine.wal())
-}
-
-fn on_standby(context: &Context, value: impl Into<Value>) -> Result<Value> {
-    ok(context.engine.in_recovery().then_some(value))
 }
 
 /// The file that holds `position`, and the offset in it.

@@ -39,6 +39,7 @@ pub(super) const SLOTS: Section = &[
         let (source, name) = (v[0].as_text()?, v[1].as_text()?);
         let temporary = v.get(2).map(Value::as_bool).transpose()?;
         let plugin = v.get(3).map(Value::as_text).transpose()?;
+        context.check_may_create_logical_slot()?;
         copy_logical_slot(&context.connection, source, name, temporary, plugin).map(with_confirmed)
     }),
     ("pg_replication_slot_advance(slot_name name,
@@ -59,7 +60,7 @@ fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {
     if v[3].as_bool()? {
         return Err(Error::unsupported("a two-phase slot"));
     }
-
+    context.check_may_create_logical_slot()?;
     let (name, plugin, temporary) = (v[0].as_text()?, v[1].as_text()?, v[2].as_bool()?);
     let by_default = context
         .connection
