@@ -11,6 +11,7 @@ use criterion::{
 use tempfile::TempDir;
 use wakeline_catalog::Table;
 use wakeline_decode::{ChangeRequest, create_slot, read_changes};
+use wakeline_engine::NewSlot;
 use wakeline_engine::testing::TestEngine;
 use wakeline_engine::{Engine, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
@@ -39,7 +40,7 @@ impl Primary {
         let engine = TestEngine::primary(directory.path());
         let columns = [("id", Type::Int8), ("v", Type::Text)];
         let table = engine.client().create_table("t", &columns).unwrap();
-        create_slot(&engine.client(), SLOT, "test_decoding", false).unwrap();
+        create_slot(&engine.client(), NewSlot::local(SLOT, "test_decoding")).unwrap();
         Primary { table, engine, _directory: directory }
     }
 

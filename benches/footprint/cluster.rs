@@ -17,7 +17,7 @@ const NOBODY: u32 = 65534;
 
 pub struct Server {
     process: Child,
-    port: u16,
+    pub port: u16,
     pub data: PathBuf,
 }
 
