@@ -1,5 +1,7 @@
 //! Starts processes, talks to them, and waits for them.
 
+mod load;
+mod cluster;
 mod node;
 mod postgresql;
 mod process;
@@ -10,13 +12,14 @@ use std::fmt::Debug;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use load::{Load, all_hosts, stream_from};
 pub use node::{Node, Port};
 pub use postgresql::{PostgreSql, stock};
 pub use process::{Process, wakeline};
 pub use replication::{Consumer, Frame};
 pub use rustix::process::Signal;
 pub use wakeline_types::Lsn;
-pub use wire::Connection;
+pub use wire::{Answer, Connection};
 
 /// Long enough for an unoptimised build on a busy machine. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(60);

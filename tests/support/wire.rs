@@ -28,6 +28,7 @@ pub struct Answer {
     pub rows: Vec<Vec<Option<String>>>,
     pub tags: Vec<String>,
     pub error: Option<ServerError>,
+    pub notices: Vec<String>,
     pub copying: bool,
     pub closed: bool,
 }
@@ -43,14 +44,22 @@ pub struct ServerError {
 impl Connection {
     /// A socket on which nothing has been said.
     pub fn raw(port: &Port) -> std::io::Result<Connection> {
-        let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port.number))?;
+        Connection::raw_number(port.number)
+    }
+
+    fn raw_number(port: u16) -> std::io::Result<Connection> {
+        let socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
         socket.set_read_timeout(Some(PATIENCE))?;
         socket.set_nodelay(true)?;
         Ok(Connection { socket: BufReader::new(socket), parameters: BTreeMap::new(), key: vec![] })
     }
 
     pub fn open(port: &Port, parameters: &[(&str, &str)]) -> Result<Connection, ServerError> {
-        let mut connection = Connection::raw(port)
+        Connection::open_number(port.number, parameters)
+    }
+
+    pub fn open_number(port: u16, parameters: &[(&str, &str)]) -> Result<Connection, ServerError> {
+        let mut connection = Connection::raw_number(port)
             .map_err(|cause| ServerError { text: cause.to_string(), ..ServerError::default() })?;
         let mut all = BTreeMap::from([("user", "postgres"), ("database", "postgres")]);
         all.extend(parameters.iter().copied());
@@ -110,6 +119,7 @@ impl Connection {
                 b'D' => answer.rows.push((0..body.get_u16()).map(|_| value(body)).collect()),
                 b'C' => answer.tags.push(string(body)),
                 b'E' => answer.error = Some(ServerError::parse(body)),
+                b'N' => answer.notices.push(ServerError::parse(body).text),
                 b'S' => drop(self.parameters.insert(string(body), string(body))),
                 b'K' => self.key = body.to_vec(),
                 b'Z' => return answer,

@@ -1,0 +1,223 @@
+//! Slots that live in the log: one slot, on every node, which outlasts its primary.
+
+use crate::support::*;
+
+const SLOTS: &str = "SELECT slot_name FROM pg_replication_slots WHERE slot_type = 'logical'";
+
+fn cascade() -> [Node; 3] {
+    let primary = Node::primary();
+    let middle = primary.standby();
+    let leaf = middle.standby();
+    [primary, middle, leaf]
+}
+
+fn create(name: &str, more_arguments: &str) -> String {
+    format!("SELECT pg_create_logical_replication_slot('{name}', 'test_decoding'{more_arguments})")
+}
+
+fn start_at(node: &Node, position: Lsn) -> Answer {
+    node.wait_for_slot("feed", "active", "f");
+    node.replication().query(&format!("START_REPLICATION SLOT feed LOGICAL {position}"))
+}
+
+#[track_caller]
+fn wait_until_confirmed(nodes: &[Node], position: Lsn) {
+    let reached = format!("confirmed_flush_lsn >= '{position}'");
+    nodes.iter().for_each(|node| node.wait_for_slot("feed", &reached, "t"));
+}
+
+#[test]
+fn arguments_and_the_default_decide_whether_a_slot_fails_over() {
+    let primary = Node::primary();
+    let mut session = primary.connect();
+    let kind = |session: &mut Connection, arguments: &str| {
+        session.sql(&create("s", arguments));
+        let kind = primary.slot("s", "temporary, failover");
+        session.sql("SELECT pg_drop_replication_slot('s')");
+        kind
+    };
+    for (arguments, expected) in [
+        ("", "f|t"),
+        (", false, false", "f|t"),
+        (", false, false, false", "f|f"),
+        (", failover => false", "f|f"),
+        (", failover => true", "f|t"),
+        (", true", "t|f"),
+        (", temporary => true", "t|f"),
+        (", failover => false, temporary => true", "t|f"),
+    ] {
+        assert_eq!(kind(&mut session, arguments), expected, "with {arguments}");
+    }
+    assert_eq!(session.sqlstate(&create("s", ", true, failover => true")), "0A000");
+    session.sql("SET default_slot_failover = off");
+    assert_eq!(kind(&mut session, ""), "f|f");
+    assert_eq!(kind(&mut session, ", false, false, true"), "f|t");
+}
+
+#[test]
+fn a_transaction_that_has_written_cannot_create_a_logical_slot() {
+    let primary = Node::primary();
+    let mut session = primary.replication();
+    session.sql(&format!("BEGIN; SELECT * FROM notes; {}; COMMIT", create("first", "")));
+    for creation in [
+        &create("s", ""),
+        "SELECT pg_copy_logical_replication_slot('first', 's')",
+        "CREATE_REPLICATION_SLOT s LOGICAL test_decoding",
+    ] {
+        session.sql("BEGIN; INSERT INTO notes VALUES (1, 'x')");
+        assert_eq!(session.sqlstate(creation), "25001");
+        session.sql("ROLLBACK");
+    }
+    assert_eq!(primary.sql(SLOTS), "first");
+}
+
+#[test]
+fn a_slot_is_created_read_advanced_and_dropped_from_the_end_of_a_cascade() {
+    let nodes = cascade();
+    let [primary, _, leaf] = &nodes;
+    leaf.sql(&create("feed", ", failover => true"));
+    let kinds = nodes.each_ref().map(|node| node.slot("feed", "failover, synced"));
+    assert_eq!(kinds, ["t|f", "t|t", "t|t"]);
+    leaf.sql("SELECT pg_sync_replication_slots()");
+
+    primary.insert(1, "streamed");
+    let mut consumer = leaf.consume("feed");
+    assert_eq!(consumer.next_transaction(), [inserted(1, "streamed")]);
+    consumer.acknowledge();
+    wait_until_confirmed(&nodes, consumer.last_commit);
+    drop(consumer);
+
+    primary.insert(2, "skipped");
+    let end = primary.end_of_log();
+    primary.insert(3, "kept");
+    leaf.catch_up_with(primary);
+    nodes.iter().for_each(|node| node.wait_for_slot("feed", "active", "f"));
+    leaf.sql(&format!("SELECT pg_replication_slot_advance('feed', '{end}')"));
+    wait_until_confirmed(&nodes, end);
+    assert_eq!(primary.pending_changes("feed"), [inserted(3, "kept")]);
+
+    leaf.replication().sql("DROP_REPLICATION_SLOT feed WAIT");
+    nodes.iter().for_each(|node| assert_eq!(node.sql(SLOTS), ""));
+}
+
+#[test]
+fn the_cluster_has_one_reader_of_a_slot_and_none_without_a_primary() {
+    let [mut primary, middle, leaf] = cascade();
+    leaf.sql(&create("feed", ", failover => true"));
+    let consumer = leaf.consume("feed");
+    for node in [&primary, &middle] {
+        let refusal = node.replication().sqlstate("START_REPLICATION SLOT feed LOGICAL 0/0");
+        assert_eq!(refusal, "55006");
+        assert_eq!(node.sqlstate("SELECT pg_drop_replication_slot('feed')"), "55006");
+    }
+    drop(consumer);
+    leaf.wait_for_slot("feed", "active", "f");
+    primary.kill();
+    assert_eq!(start_at(&middle, Lsn::ZERO).failure(), "ERROR 57P03");
+}
+
+#[test]
+fn altering_a_slot_adds_it_to_the_standbys_or_takes_it_from_them() {
+    let [primary, middle, leaf] = cascade();
+    let alter = |failover: bool| format!("ALTER_REPLICATION_SLOT feed (FAILOVER {failover})");
+    primary
+        .replication()
+        .sql("CREATE_REPLICATION_SLOT feed LOGICAL test_decoding (FAILOVER false)");
+    primary.insert(1, "x");
+    leaf.catch_up_with(&primary);
+    assert_eq!(leaf.sql(SLOTS), "");
+
+    primary.replication().sql(&alter(true));
+    assert_eq!(leaf.pending_changes("feed"), [inserted(1, "x")]);
+    assert_eq!(middle.replication().sqlstate(&alter(false)), "55000");
+    primary.replication().sql(&alter(false));
+    leaf.wait_for(SLOTS, "");
+    assert_eq!(primary.pending_changes("feed"), [inserted(1, "x")]);
+}
+
+#[test]
+fn a_later_standby_gets_an_idle_slot_with_its_old_log_and_catalog() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    primary.insert(1, "long ago");
+    primary.sql("DROP TABLE notes");
+    primary.write_log(3 * MB);
+    primary.sql("VACUUM");
+    primary.sql("CHECKPOINT");
+
+    let mut standby = primary.standby();
+    standby.sql("CHECKPOINT");
+    standby.restart();
+    standby.take_over_from(&mut primary);
+    assert_eq!(standby.consume("feed").next_transaction(), [inserted(1, "long ago")]);
+}
+
+#[test]
+fn a_failover_slot_displaces_a_local_one_of_its_name() {
+    let primary = Node::primary();
+    let mut standby = primary.standby();
+    standby.create_slot("feed");
+    assert_eq!(standby.slot("feed", "failover"), "f");
+    let mut consumer = standby.consume("feed");
+
+    primary.create_slot("feed");
+    assert_contains(&consumer.ending().text, "a failover slot has taken its name");
+    standby.restart();
+    standby.wait_for_slot("feed", "failover", "t");
+}
+
+#[test]
+fn a_consumer_resumes_after_a_failover_where_it_left_off() {
+    let mut nodes = cascade();
+    nodes[0].create_slot("feed");
+    let mut consumer = nodes[0].consume("feed");
+    nodes[0].insert(1, "acknowledged");
+    consumer.next_transaction();
+    consumer.acknowledge();
+    wait_until_confirmed(&nodes, consumer.last_commit);
+
+    let [primary, middle, leaf] = &mut nodes;
+    primary.insert(2, "unread");
+    middle.take_over_from(primary);
+    middle.insert(3, "new");
+    leaf.catch_up_with(middle);
+    let mut consumer = leaf.consume("feed");
+    assert_eq!(consumer.next_transaction(), [inserted(2, "unread")]);
+    assert_eq!(consumer.next_transaction(), [inserted(3, "new")]);
+}
+
+#[test]
+fn a_consumer_of_a_lost_branch_is_refused_or_warned() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    let standby = primary.standby();
+    standby.catch_up_with(&primary);
+    standby.detach();
+    primary.insert(1, "lost");
+    let mut consumer = primary.consume("feed");
+    consumer.next_transaction();
+    primary.kill();
+    let fork = standby.promote();
+    // The lost position now exists on the new timeline too.
+    standby.insert(2, &"new".repeat(1000));
+
+    let refusal = start_at(&standby, consumer.last_commit).error.unwrap();
+    assert_eq!(refusal.code, "55000");
+    assert_contains(&refusal.text, &format!("lost branch: timeline 1 ended at {fork}"));
+    let answer = start_at(&standby, Lsn::ZERO);
+    assert!(answer.copying);
+    assert_contains(&answer.notices.concat(), &format!("ended timeline 1 at {fork}"));
+}
+
+#[test]
+fn promoting_the_synchronous_standby_warns_of_nothing() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    let standby = primary.standby_named("a");
+    primary.set("synchronous_standby_names", "a");
+    // The second cannot overtake the word that this standby is waited for.
+    [1, 2].into_iter().for_each(|id| primary.insert(id, "x"));
+    standby.take_over_from(&mut primary);
+    let answer = start_at(&standby, Lsn::ZERO);
+    assert!(answer.copying && answer.notices.is_empty(), "{answer:?}");
+}
