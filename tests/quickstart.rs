@@ -50,12 +50,14 @@ fn assert_nothing_is_left(temporary: &Path, output: &str) {
 }
 
 #[test]
-fn the_demo_shows_every_kind_of_change_and_cleans_up() {
+fn the_demo_survives_its_failover_and_cleans_up() {
     let temporary = tempfile::tempdir().unwrap();
     let output = demo(temporary.path(), &[]).succeeds();
     for wanted in [r#""op":"insert""#, r#""op":"update""#, r#""op":"delete""#, r#":"compass""#] {
         assert_contains(&output, wanted);
     }
+    assert_contains(&output, "timeline 2");
+    assert_contains(&output, " 0 lost, 0 repeated.");
     assert_nothing_is_left(temporary.path(), &output);
 }
 

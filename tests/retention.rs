@@ -95,7 +95,7 @@ fn a_stream_of_a_quiet_database_pins_no_log() {
     let first = primary.end_of_log();
     primary.write_log(3 * MB);
     checkpoint_until(&primary, "the segment to go", || !segment_exists(&primary, first));
-    assert_eq!(stream.stdout(), "");
+    assert!(stream.stdout().lines().all(|line| line.starts_with(r#"{"op":"heartbeat""#)));
 }
 
 #[test]

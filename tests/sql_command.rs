@@ -69,3 +69,23 @@ fn a_reader_that_leaves_early_causes_no_message() {
     drop(pipe);
     assert_eq!(client.fails_with(141), "");
 }
+
+#[test]
+fn of_several_hosts_it_takes_the_first_that_has_the_wanted_role() {
+    let primary = Node::primary();
+    let (standby, absent) = (primary.standby(), Node::vacant());
+    let ask = |nodes: &[&Node], wanted: &str| {
+        let hosts = format!("{}?target_session_attrs={wanted}", all_hosts(nodes));
+        let query = "SELECT pg_is_in_recovery()";
+        Process::spawn(&mut wakeline(&["sql", "-d", &hosts, "--wait=0", "-At", "-c", query]))
+    };
+    for (nodes, wanted, in_recovery) in [
+        ([&absent, &standby, &primary], "any", "t\n"),
+        ([&absent, &standby, &primary], "read-write", "f\n"),
+        ([&absent, &primary, &standby], "prefer-standby", "t\n"),
+        ([&absent, &absent, &primary], "prefer-standby", "f\n"),
+    ] {
+        assert_eq!(ask(&nodes, wanted).succeeds(), in_recovery, "{wanted}");
+    }
+    assert_contains(&ask(&[&absent, &standby], "primary").fails_with(3), "is a standby");
+}

@@ -178,3 +178,55 @@ fn errors_that_waiting_cannot_mend_end_it() {
         assert_contains(&Process::spawn(&mut command).fails_with(1), code);
     }
 }
+
+fn last_token(output: &str) -> String {
+    let line: Value = output.lines().last().unwrap().parse().unwrap();
+    line["resume"].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn the_last_token_resumes_and_an_older_one_is_a_gap() {
+    let primary = Node::primary();
+    drain(&primary);
+    primary.insert(1, "a");
+    primary.sql("CREATE TABLE unprinted (id int)");
+    let token = last_token(&drain(&primary));
+    primary.insert(2, "b");
+    let end = primary.end_of_log().to_string();
+    let resume = || {
+        Process::spawn(primary.client("stream", SLOT).args(["--resume", &token, "--endpos", &end]))
+    };
+    assert_eq!(outline(&resume().succeeds()), "begin 2 commit");
+    assert_contains(&resume().fails_with(1), "55000");
+}
+
+#[test]
+fn it_leaves_a_server_that_has_frozen() {
+    let mut primary = Node::primary();
+    let standby = primary.standby();
+    let mut stream =
+        stream_from(&format!("{}?connect_timeout=2", all_hosts(&[&primary, &standby])));
+    primary.insert(1, "a");
+    stream.wait_for_stdout("commit");
+    standby.catch_up_with(&primary);
+    primary.process().signal(Signal::STOP);
+    Process::spawn(&mut standby.client("promote", &[])).succeeds();
+    standby.insert(2, "b");
+    wait_until("the second commit", || stream.stdout().matches("\"commit\"").count() == 2);
+    assert_eq!(outline(&stream.stdout()), "begin 1 commit begin 2 commit");
+}
+
+#[test]
+fn it_stops_when_a_failover_takes_back_what_it_printed() {
+    let mut primary = Node::primary();
+    let mut standby = primary.standby();
+    let mut stream = stream_from(&all_hosts(&[&primary, &standby]));
+    standby.catch_up_with(&primary);
+    standby.stop();
+    primary.insert(1, "lost");
+    stream.wait_for_stdout("commit");
+    primary.kill();
+    standby.start();
+    Process::spawn(&mut standby.client("promote", &[])).succeeds();
+    assert_contains(&stream.fails_with(1), "55000");
+}
