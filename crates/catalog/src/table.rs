@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Oid, Result};
-use wakeline_value::{Type, Value, row};
+use wakeline_value::{Type, Typmod, Value, row};
 
 /// Dropped columns count, as in PostgreSQL.
 pub const MAX_COLUMNS: usize = 1600;
@@ -26,6 +26,8 @@ pub struct Table {
 pub struct Column {
     pub name: String,
     pub ty: Type,
+    #[serde(default, skip_serializing_if = "Typmod::is_none")]
+    pub typmod: Typmod,
     pub not_null: bool,
     pub default: Option<ColumnDefault>,
     /// The sequence that was made for this column, and is dropped with it.
@@ -71,6 +73,7 @@ impl Column {
         Column {
             name: name.into(),
             ty,
+            typmod: Typmod::NONE,
             not_null: false,
             default: None,
             owned_sequence: None,

@@ -76,7 +76,13 @@ fn write_literal(ty: Type, bytes: Option<&[u8]>, style: &Style, line: &mut Vec<u
             });
         }
         (
-            Type::Int2 | Type::Int4 | Type::Int8 | Type::Oid | Type::Float8 | Type::Numeric,
+            Type::Int2
+            | Type::Int4
+            | Type::Int8
+            | Type::Oid
+            | Type::Float4
+            | Type::Float8
+            | Type::Numeric,
             Some(bytes),
         ) => {
             row::write_field_text(ty, bytes, style, line)?;

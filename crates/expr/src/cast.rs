@@ -1,8 +1,10 @@
 //! Which types convert to which, and how.
 
-use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Category, Numeric, Style, Type, Value};
+use wakeline_types::{Error, Oid, Result, SqlState, Timestamp};
+use wakeline_value::calendar::{self, DAY_MICROS};
+use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte};
 
+use crate::functions::{self, narrow_float};
 use crate::{Expr, ExprKind};
 
 /// How clearly a conversion was asked for. Each allows all that the ones before it do.
@@ -17,16 +19,34 @@ pub enum Coercion {
 
 pub fn can_cast(from: Type, to: Type, coercion: Coercion) -> bool {
     use Type::*;
-    let width = |ty| [Int2, Int4, Int8, Numeric, Float8].iter().position(|each| *each == ty);
+    if let Some((from, to)) = from.element().zip(to.element()) {
+        return can_cast(from, to, coercion);
+    }
+    let widening = |types: &[Type]| {
+        let place = |ty| types.iter().position(|each| *each == ty);
+        let (from, to) = place(from).zip(place(to))?;
+        Some(if from < to { Coercion::Implicit } else { Coercion::Assignment })
+    };
     let needed = match (from, to) {
         _ if from == to => Coercion::Implicit,
-        (Unknown, _) | (_, Any) | (Text, Name) | (Name, Text) => Coercion::Implicit,
+        (Unknown, _) | (_, Any) | (Name | Char, Text) => Coercion::Implicit,
+        (Text | Varchar | Bpchar, Text | Varchar | Bpchar | Name) => Coercion::Implicit,
         (Int2 | Int4 | Int8, Oid) => Coercion::Implicit,
-        (Oid, Int4 | Int8) | (_, Text | Name) => Coercion::Assignment,
-        (Text | Name, _) | (Bool, Int4) | (Int4, Bool) | (Xid8, Xid) => Coercion::Explicit,
-        _ => match width(from).zip(width(to)) {
-            Some((from, to)) if from < to => Coercion::Implicit,
-            Some(_) => Coercion::Assignment,
+        (Int2 | Int4 | Int8 | Oid, _) if to.is_oid_alias() => Coercion::Implicit,
+        (_, Oid) if from.is_oid_alias() => Coercion::Implicit,
+        (_, Int4 | Int8) if from == Oid || from.is_oid_alias() => Coercion::Assignment,
+        (_, Text | Varchar | Bpchar | Name) | (Text | Varchar | Bpchar, Char) => {
+            Coercion::Assignment
+        }
+        (Timestamp | Timestamptz | Interval, Time) | (Time, Interval) => Coercion::Assignment,
+        (Json, Jsonb) | (Jsonb, Json) => Coercion::Assignment,
+        (Text | Varchar | Bpchar | Name, _) | (Xid8, Xid) => Coercion::Explicit,
+        (Bool | Char, Int4) | (Int4, Bool | Char) => Coercion::Explicit,
+        (Jsonb, Bool | Int2 | Int4 | Int8 | Numeric | Float4 | Float8) => Coercion::Explicit,
+        _ => match widening(&[Int2, Int4, Int8, Numeric, Float4, Float8])
+            .or_else(|| widening(&[Date, Timestamp, Timestamptz]))
+        {
+            Some(needed) => needed,
             None => return false,
         },
     };
@@ -51,10 +71,21 @@ impl Expr {
             // These change no value, so a column stays a column that the planner can recognise.
             (Type::Int2, Type::Int4 | Type::Int8, _)
             | (Type::Int4, Type::Int8, _)
-            | (Type::Name, Type::Text, _) => self.kind,
+            | (Type::Name | Type::Varchar | Type::Char, Type::Text, _)
+            | (Type::Text, Type::Varchar, _) => self.kind,
             _ => ExprKind::Cast(Box::new(self), to),
         };
         Ok(Expr { kind, ty: to })
+    }
+
+    /// Holds the value to a length or a precision.
+    pub fn fitted(self, typmod: Typmod, coercion: Coercion) -> Expr {
+        if typmod.is_none() {
+            return self;
+        }
+        let (ty, typmod) = (self.ty, Expr::constant(i64::from(typmod.0), Type::Int4));
+        let explicit = Expr::constant(coercion == Coercion::Explicit, Type::Bool);
+        functions::form("fit", vec![self, typmod, explicit], ty)
     }
 }
 
@@ -62,13 +93,42 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
     let integer = |integer: i128| fit_integer(integer, to);
     match (value, to) {
         (Value::Null, _) => Ok(Value::Null),
-        (Value::Text(text), _) => Value::parse(to, &text, style),
+        (value, _) if from == to => Ok(value),
+        (Value::Text(text), Type::Int4) if from == Type::Char => {
+            integer((char_byte(&text) as i8).into())
+        }
+        (Value::Text(text) | Value::Json(text), _) => Value::parse(to, &text, style),
+        (Value::Padded(text), _) => Value::parse(to, text.trim_end_matches(' '), style),
         (Value::Bool(truth), Type::Int4) => integer(truth.into()),
-        (Value::Bool(truth), _) => Ok(truth.to_string().into()),
+        (Value::Bool(truth), _) => Value::parse(to, &truth.to_string(), style),
         (value, Type::Text) => Ok(value.to_text(style).into()),
         (value, _) if to.category() == Category::String => {
             Value::parse(to, &value.to_text(style), style)
         }
+        (Value::Array(items), _) if let Some((from, to)) = from.element().zip(to.element()) => {
+            Value::array(items.iter().map(|item| convert(item.clone(), from, to, style)))
+        }
+        (Value::Jsonb(text), _) => from_jsonb(&text, to, style),
+        (Value::Timestamptz(at), _) => from_local(calendar::to_local(at, style)?, to, style),
+        (Value::Date(local) | Value::Timestamp(local), _) => from_local(local, to, style),
+        (Value::Time(micros), _) => Ok(Interval::from_micros(micros).into()),
+        (Value::Interval(interval), _) => Ok(Value::Time(interval.micros.rem_euclid(DAY_MICROS))),
+        (Value::Named(oid, _), _) => convert(Value::Int(oid.0.into()), Type::Oid, to, style),
+        (number @ Value::Int(_), _) if to.is_oid_alias() => {
+            Ok(Value::named(to, Oid(convert(number, from, Type::Oid, style)?.as_int()? as u32)))
+        }
+        (Value::Int(number), Type::Char) => match i8::try_from(number) {
+            Ok(byte) => Ok(Value::from_char_byte(byte as u8)),
+            Err(_) => Err(to.out_of_range()),
+        },
+        (Value::Int(number), Type::Float4) => Ok(Value::Float4(number as f32)),
+        (Value::Float(float), Type::Float4) => narrow_float(float),
+        (Value::Numeric(numeric), Type::Float4) => Value::parse(to, &numeric.to_string(), style),
+        // A `real` promises six digits.
+        (Value::Float4(float), Type::Numeric) => {
+            Numeric::from_float(format!("{float:.5e}").parse().unwrap_or(f64::NAN)).map(Value::from)
+        }
+        (Value::Float4(float), _) => convert(f64::from(float).into(), Type::Float8, to, style),
         (Value::Int(number), Type::Bool) => Ok((number != 0).into()),
         (Value::Int(number), Type::Numeric) => Ok(Numeric::from(i128::from(number)).into()),
         (Value::Int(number), Type::Float8) => Ok((number as f64).into()),
@@ -88,6 +148,30 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
         )),
         (Value::Numeric(numeric), _) => integer(numeric.to_integer().unwrap_or(i128::MAX)),
         _ => Err(Error::new(SqlState::CANNOT_COERCE, format!("cannot cast type {from} to {to}"))),
+    }
+}
+
+fn from_local(local: Timestamp, to: Type, style: &Style) -> Result<Value> {
+    Ok(match to {
+        Type::Date => Value::Date(calendar::from_days(calendar::to_days(local))?),
+        Type::Time if !calendar::is_finite(local) => Value::Null,
+        Type::Time => Value::Time(local.0.rem_euclid(DAY_MICROS)),
+        Type::Timestamp => Value::Timestamp(local),
+        _ => calendar::from_local(local, style)?.into(),
+    })
+}
+
+fn from_jsonb(text: &str, to: Type, style: &Style) -> Result<Value> {
+    match (text.as_bytes().first(), to) {
+        (_, Type::Json) | (Some(b't' | b'f'), Type::Bool) => Value::parse(to, text, style),
+        (Some(b'n'), _) => Ok(Value::Null),
+        (Some(b'-' | b'0'..=b'9'), _) if to != Type::Bool => {
+            convert(Value::Numeric(text.parse()?), Type::Numeric, to, style)
+        }
+        _ => {
+            let message = format!("cannot cast jsonb {} to type {to}", functions::json_kind(text));
+            Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message))
+        }
     }
 }
 

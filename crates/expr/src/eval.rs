@@ -154,7 +154,7 @@ impl Evaluator<'_> {
     /// Counts a new value against the limit. Those that can be large can be slow to make, too.
     #[inline]
     fn made(&mut self, value: Value) -> Result<Value> {
-        if matches!(value, Value::Text(_) | Value::Bytea(_) | Value::Numeric(_)) {
+        if value.memory_bytes() > size_of::<Value>() {
             self.environment.backend().check()?;
             *self.made_bytes += value.memory_bytes();
             if *self.made_bytes > MADE_BYTES_MAX {

@@ -10,8 +10,10 @@ use crate::{Coercion, Comparison, Expr, ExprKind, can_cast};
 fn common_type(types: impl IntoIterator<Item = Type>) -> Result<Type, [Type; 2]> {
     let mut common = Type::Unknown;
     for ty in types {
-        // Text and name convert both ways, and text loses nothing.
-        let widens = can_cast(common, ty, Coercion::Implicit) && common != Type::Text;
+        // Of types that convert both ways, text and oid lose nothing.
+        let stays =
+            matches!((common, ty), (Type::Text | Type::Oid, _) | (Type::Bpchar, Type::Varchar));
+        let widens = can_cast(common, ty, Coercion::Implicit) && !stays;
         if widens && ty != Type::Unknown {
             common = ty;
         } else if !can_cast(ty, common, Coercion::Implicit) {
@@ -42,6 +44,17 @@ fn comparable(comparison: Comparison, a: Expr, b: Expr, style: &Style) -> Result
     }
     let ty = common_type([a.ty, b.ty])
         .ok()
+        .map(|ty| match ty {
+            // A `real` would round the other operand.
+            Type::Float4
+                if [a.ty, b.ty].iter().any(|t| !matches!(t, Type::Float4 | Type::Unknown)) =>
+            {
+                Type::Float8
+            }
+            _ if ty.is_oid_alias() && a.ty != Type::Unknown && b.ty != Type::Unknown => Type::Oid,
+            _ => ty,
+        })
+        .filter(|ty| ty.is_comparable())
         .filter(|ty| ty.category() != Category::Pseudo && (tests_equality || *ty != Type::Xid))
         .ok_or_else(|| no_such_operator(comparison.symbol(), &[a.ty, b.ty]))?;
     Ok(Box::new([a.cast(ty, Coercion::Implicit, style)?, b.cast(ty, Coercion::Implicit, style)?]))
@@ -89,7 +102,10 @@ impl Expr {
     pub fn member_of(self, list: Vec<Expr>, style: &Style) -> Result<Expr> {
         let common = common_type([&self].into_iter().chain(&list).map(|each| each.ty));
         let literals = list.iter().all(|member| member.as_constant().is_some());
-        if let Some(ty) = common.ok().filter(|ty| literals && ty.category() != Category::Pseudo) {
+        if let Some(ty) = common
+            .ok()
+            .filter(|ty| literals && ty.is_comparable() && ty.category() != Category::Pseudo)
+        {
             let mut sorted = Vec::with_capacity(list.len());
             for member in &list {
                 sorted.push(match member.as_constant() {

@@ -6,7 +6,7 @@ use wakeline_catalog::ReplicaIdentity;
 use wakeline_engine::LockMode;
 use wakeline_settings::Isolation;
 use wakeline_types::{Error, Result};
-use wakeline_value::{Type, Value};
+use wakeline_value::{Type, Typmod, Value};
 
 /// A byte offset in the query text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -236,6 +236,7 @@ pub struct CreateTable {
 pub struct ColumnDefinition {
     pub name: Name,
     pub ty: Type,
+    pub typmod: Typmod,
     pub serial: bool,
     pub not_null: bool,
     pub default: Option<DefaultExpr>,
@@ -288,7 +289,7 @@ pub enum ExprKind {
     Call(Call),
     /// A prefix or infix operator, with its one or two operands.
     Operator(String, Vec<Expr>),
-    Cast(Box<Expr>, Type),
+    Cast(Box<Expr>, Type, Typmod),
     Not(Box<Expr>),
     And(Vec<Expr>),
     Or(Vec<Expr>),

@@ -33,6 +33,33 @@ pub fn timestamp(micros: i128) -> Result<Timestamp> {
     at.ok_or_else(|| Type::Timestamptz.out_of_range())
 }
 
+/// The days from the start of 2000 to a date. The extremes are the infinities.
+pub fn to_days(date: Timestamp) -> i32 {
+    match date {
+        INFINITY => i32::MAX,
+        NEGATIVE_INFINITY => i32::MIN,
+        _ => date.0.div_euclid(DAY_MICROS) as i32,
+    }
+}
+
+pub fn from_days(days: i32) -> Result<Timestamp> {
+    match days {
+        i32::MAX => Ok(INFINITY),
+        i32::MIN => Ok(NEGATIVE_INFINITY),
+        _ => timestamp(i128::from(days) * i128::from(DAY_MICROS)),
+    }
+}
+
+/// What clocks in a zone show at an instant, as a `timestamp`.
+pub fn to_local(at: Timestamp, zone: &Style) -> Result<Timestamp> {
+    if is_finite(at) { zone.local_time(at).at_offset(0) } else { Ok(at) }
+}
+
+/// The instant at which clocks in a zone show a `timestamp`.
+pub fn from_local(local: Timestamp, zone: &Style) -> Result<Timestamp> {
+    if is_finite(local) { zone.instant(LocalTime::from_micros(local.0)) } else { Ok(local) }
+}
+
 /// What a calendar and a clock show. The year before 1 is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalTime {
@@ -43,7 +70,7 @@ pub struct LocalTime {
 }
 
 impl LocalTime {
-    pub(crate) fn from_micros(micros: i64) -> LocalTime {
+    pub fn from_micros(micros: i64) -> LocalTime {
         let days = micros.div_euclid(DAY_MICROS);
         let date = EPOCH.saturating_add(days.rem_euclid(DAYS_IN_400_YEARS).days());
         LocalTime {

@@ -124,6 +124,15 @@ fn take<'a>(rest: &mut &'a str, wanted: impl Fn(char) -> bool) -> &'a str {
     taken
 }
 
+/// Rewrites what follows the `P` of an ISO 8601 duration as quantities with units.
+fn spell_out(duration: &str) -> Option<String> {
+    let (date, time) = duration.split_once('t').unwrap_or((duration, ""));
+    let is_plain = |part: &str, units: &str| {
+        part.chars().all(|c| c.is_ascii_digit() || ".-".contains(c) || units.contains(c))
+    };
+    (is_plain(date, "ymwd") && is_plain(time, "hms")).then(|| date.replace('m', "mon") + time)
+}
+
 /// Reads quantities with units and a clock, such as `1 day 2.5 hours` or `-3 days 04:05 ago`.
 impl FromStr for Interval {
     type Err = Error;
@@ -138,6 +147,7 @@ impl FromStr for Interval {
         if split_sign(&lower).1 == "infinity" {
             return Err(Error::unsupported("an infinite interval"));
         }
+        let lower = lower.strip_prefix('p').and_then(spell_out).unwrap_or(lower);
         let body = lower.strip_prefix('@').unwrap_or(&lower).trim_ascii_start();
         let ago = body.strip_suffix(" ago");
         let mut rest = ago.unwrap_or(body);

@@ -18,9 +18,9 @@
 //!
 //! A positive `numeric` goes on with the power of ten of its first digit, biased, in 4 bytes; its
 //! digits in ASCII without trailing zeros; and `00`. A negative one has those of its magnitude,
-//! with every bit flipped.
+//! with every bit flipped. `docs/formats.md` has the forms of the other types, which build on these.
 
-use crate::{Numeric, Type, Value};
+use crate::{Numeric, Type, Value, calendar, json};
 
 /// Appends the key form of `value`, which is not null and is within the range of `ty`.
 pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
@@ -31,12 +31,23 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
             Type::Oid => out.extend_from_slice(&(*integer as u32).to_be_bytes()),
             _ => out.extend_from_slice(&(integer ^ i64::MIN).to_be_bytes()),
         },
-        Value::Text(text) => encode_bytes(text.as_bytes(), out),
+        Value::Text(text) | Value::Json(text) => encode_bytes(text.as_bytes(), out),
+        Value::Padded(text) => encode_bytes(text.trim_end_matches(' ').as_bytes(), out),
+        Value::Jsonb(text) => out.extend(json::key_of(text)),
+        Value::Uuid(bytes) => out.extend_from_slice(bytes),
+        Value::Named(oid, _) => out.extend_from_slice(&oid.0.to_be_bytes()),
+        Value::Float4(float) => out.extend_from_slice(&ordered_bits((*float).into()).to_be_bytes()),
+        Value::Date(at) => {
+            out.extend_from_slice(&(calendar::to_days(*at) ^ i32::MIN).to_be_bytes())
+        }
+        Value::Time(micros) => out.extend_from_slice(&(micros ^ i64::MIN).to_be_bytes()),
         Value::Bytea(bytes) => encode_bytes(bytes, out),
         Value::Bool(truth) => out.push(u8::from(*truth)),
         Value::Float(float) => out.extend_from_slice(&ordered_bits(*float).to_be_bytes()),
         Value::Numeric(numeric) => encode_numeric(numeric, out),
-        Value::Timestamptz(at) => out.extend_from_slice(&(at.0 ^ i64::MIN).to_be_bytes()),
+        Value::Timestamp(at) | Value::Timestamptz(at) => {
+            out.extend_from_slice(&(at.0 ^ i64::MIN).to_be_bytes())
+        }
         Value::Interval(interval) => {
             out.extend_from_slice(&(interval.span_micros() ^ i128::MIN).to_be_bytes());
         }
@@ -49,13 +60,13 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
     }
 }
 
-/// A key for sorting and grouping in memory, never stored: it needs no type, and null sorts last.
+/// A key for sorting and grouping, and for the elements of an array: it needs no type, and null sorts last.
 pub fn encode_nullable(value: &Value, out: &mut Vec<u8>) {
     out.push(1 + u8::from(value.is_null()));
     encode(Type::Any, value, out);
 }
 
-fn encode_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+pub(crate) fn encode_bytes(bytes: &[u8], out: &mut Vec<u8>) {
     for run in bytes.split_inclusive(|byte| *byte <= 1) {
         match run {
             [plain @ .., low @ 0..=1] => {

@@ -1,4 +1,4 @@
-//! SQL types and values, and the three forms that a value takes: text for clients, a field of a
+//! SQL types and values, and the forms that a value takes: text or binary for clients, a field of a
 //! stored [`row`], and part of a [`key`].
 //!
 //! Invariants:
@@ -10,10 +10,13 @@
 //!
 //! This crate takes no locks.
 
+mod array;
+mod binary;
 mod bytea;
 pub mod calendar;
 mod identifier;
 mod interval;
+pub mod json;
 pub mod key;
 mod number;
 mod numeric;
@@ -21,6 +24,8 @@ pub mod row;
 mod style;
 mod timestamptz;
 mod types;
+mod typmod;
+mod uuid;
 mod value;
 
 pub use bytea::{parse_hex, write_hex};
@@ -29,4 +34,5 @@ pub use interval::Interval;
 pub use numeric::{Numeric, Rounding};
 pub use style::Style;
 pub use types::{Category, Type};
-pub use value::{VALUE_BYTES_MAX, Value, check_value_size};
+pub use typmod::Typmod;
+pub use value::{VALUE_BYTES_MAX, Value, char_byte, check_value_size};

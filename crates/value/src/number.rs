@@ -1,5 +1,8 @@
 //! The text forms of integers and floating-point numbers.
 
+use std::fmt::{Display, LowerExp};
+use std::str::FromStr;
+
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::Type;
@@ -65,28 +68,36 @@ pub(crate) fn parse_integer(ty: Type, text: &str) -> Result<i64> {
         })
 }
 
-/// Writes the fewest digits that read back as the same number.
-pub(crate) fn write_float(float: f64, out: &mut Vec<u8>) {
+/// Writes the fewest digits that read back as the same number. An exponent is shown if the whole
+/// part has more than `digits`.
+pub(crate) fn write_float<F>(number: F, digits: u32, out: &mut Vec<u8>)
+where
+    F: Copy + Display + LowerExp + Into<f64>,
+{
+    let float: f64 = number.into();
+    // The `real` nearest to 0.0001 is a little below it.
+    let smallest = if digits == f32::DIGITS { 1e-4f32.into() } else { 1e-4 };
     if float.is_nan() {
         append(out, "NaN");
     } else if float.is_infinite() {
         append(out, if float < 0.0 { "-Infinity" } else { "Infinity" });
-    } else if float == 0.0 || (1e-4..1e15).contains(&float.abs()) {
-        append(out, float);
+    } else if float == 0.0 || (smallest..10u64.pow(digits) as f64).contains(&float.abs()) {
+        append(out, number);
     } else {
-        let scientific = format!("{float:e}");
+        let scientific = format!("{number:e}");
         let (mantissa, exponent) = scientific.split_once('e').expect("the format has an exponent");
         let (negative, exponent) = split_sign(exponent);
         append(out, format_args!("{mantissa}e{}{exponent:0>2}", if negative { '-' } else { '+' }));
     }
 }
 
-pub(crate) fn parse_float(text: &str) -> Result<f64> {
-    let float: f64 = text.trim_ascii().parse().map_err(|_| Type::Float8.invalid_input(text))?;
+pub(crate) fn parse_float<F: Copy + FromStr + Into<f64>>(ty: Type, text: &str) -> Result<F> {
+    let number: F = text.trim_ascii().parse().map_err(|_| ty.invalid_input(text))?;
+    let float: f64 = number.into();
     let mut mantissa = text.bytes().take_while(|byte| !matches!(byte, b'e' | b'E'));
     if (float.is_infinite() || float == 0.0) && mantissa.any(|byte| matches!(byte, b'1'..=b'9')) {
-        let message = format!("\"{text}\" is out of range for type double precision");
+        let message = format!("\"{text}\" is out of range for type {ty}");
         return Err(Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message));
     }
-    Ok(float)
+    Ok(number)
 }

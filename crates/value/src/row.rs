@@ -15,11 +15,13 @@
 //! | `timestamptz` | microseconds since 2000 UTC, 8 bytes little-endian; the extremes are infinite |
 //! | `interval` | months, days and microseconds, as three zigzag varints |
 //! | `pg_lsn` | a varint |
+//!
+//! `docs/formats.md` has the forms of the other types, which build on these.
 
 use wakeline_types::codec::{Decoder, put_varint};
 use wakeline_types::{Error, Lsn, Result, Timestamp};
 
-use crate::{Interval, Style, Type, Value, bytea};
+use crate::{Interval, Style, Type, Value, bytea, calendar};
 
 /// Appends a whole row.
 pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Vec<u8>) {
@@ -62,19 +64,25 @@ pub fn encode_field(value: &Value, out: &mut Vec<u8>) {
     match value {
         Value::Null => {}
         Value::Bool(truth) => out.push(u8::from(*truth)),
-        Value::Int(integer) => put_signed(*integer, out),
+        Value::Int(integer) | Value::Time(integer) => put_signed(*integer, out),
+        Value::Date(at) => put_signed(calendar::to_days(*at).into(), out),
+        Value::Float4(float) => out.extend_from_slice(&float.to_le_bytes()),
+        Value::Uuid(bytes) => out.extend_from_slice(bytes),
+        Value::Array(items) => encode(items.iter(), out),
         Value::Float(float) => out.extend_from_slice(&float.to_le_bytes()),
         Value::Numeric(numeric) => crate::value::append(out, numeric),
-        Value::Text(text) => out.extend_from_slice(text.as_bytes()),
+        Value::Text(text) | Value::Padded(text) | Value::Json(text) | Value::Jsonb(text) => {
+            out.extend_from_slice(text.as_bytes())
+        }
         Value::Bytea(bytes) => out.extend_from_slice(bytes),
-        Value::Timestamptz(at) => out.extend_from_slice(&at.0.to_le_bytes()),
+        Value::Timestamp(at) | Value::Timestamptz(at) => out.extend_from_slice(&at.0.to_le_bytes()),
         Value::Interval(interval) => {
             put_signed(interval.months.into(), out);
             put_signed(interval.days.into(), out);
             put_signed(interval.micros, out);
         }
         Value::Lsn(lsn) => put_varint(out, lsn.0),
-        Value::Array(_) | Value::Record(_) | Value::Void => panic!("{value:?} is not storable"),
+        Value::Named(..) | Value::Record(_) | Value::Void => panic!("{value:?} is not storable"),
     }
 }
 
@@ -83,7 +91,10 @@ pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
     let mut decoder = Decoder(bytes);
     let text = || str::from_utf8(bytes).map_err(|_| damaged(ty));
     let value = match ty {
-        Type::Text | Type::Name => return Ok(text()?.into()),
+        Type::Text | Type::Varchar | Type::Name | Type::Char => return Ok(text()?.into()),
+        Type::Bpchar => return Ok(Value::Padded(text()?.into())),
+        Type::Json => return Ok(Value::Json(text()?.into())),
+        Type::Jsonb => return Ok(Value::Jsonb(text()?.into())),
         Type::Bytea => return Ok(Value::Bytea(bytes.into())),
         Type::Numeric => return text()?.parse().map(Value::Numeric).map_err(|_| damaged(ty)),
         Type::Bool => Value::Bool(decoder.byte()? != 0),
@@ -96,16 +107,35 @@ pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
             micros: signed(&mut decoder)?,
         }),
         Type::PgLsn => Value::Lsn(Lsn(decoder.varint()?)),
-        _ => return Err(damaged(ty)),
+        Type::Float4 => Value::Float4(f32::from_le_bytes(decoder.array()?)),
+        Type::Uuid => Value::Uuid(decoder.array()?),
+        Type::Date => {
+            let days = signed(&mut decoder)?.try_into().map_err(|_| damaged(ty))?;
+            Value::Date(calendar::from_days(days).map_err(|_| damaged(ty))?)
+        }
+        Type::Time => Value::Time(signed(&mut decoder)?),
+        Type::Timestamp => Value::Timestamp(Timestamp(i64::from_le_bytes(decoder.array()?))),
+        _ => {
+            let element = ty.element().ok_or_else(|| damaged(ty))?;
+            let item =
+                |field: Option<_>| field.map_or(Ok(Value::Null), |f| decode_field(element, f));
+            return Value::array(Fields::new(bytes)?.map(|field| item(field?)));
+        }
     };
     if decoder.is_empty() { Ok(value) } else { Err(damaged(ty)) }
 }
 
-/// Appends a field's text form. It allocates nothing but room in `out`.
+/// Appends a field's text form. Except for an array, it allocates nothing but room in `out`.
 #[inline]
 pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>) -> Result<()> {
     match ty {
-        Type::Text | Type::Name | Type::Numeric => out.extend_from_slice(bytes),
+        Type::Text
+        | Type::Varchar
+        | Type::Bpchar
+        | Type::Name
+        | Type::Numeric
+        | Type::Json
+        | Type::Jsonb => out.extend_from_slice(bytes),
         Type::Bytea => bytea::write(bytes, out),
         _ => decode_field(ty, bytes)?.write_text(style, out),
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use wakeline_types::{Error, Oid, SqlState};
 
 /// A family of types among which the binder may choose a common one.
@@ -27,19 +27,20 @@ struct Facts {
     length: i16,
     category: Category,
     storable: bool,
+    element: Option<Type>,
 }
 
 macro_rules! types {
     ($($variant:ident $oid:literal $name:literal $sql:literal $length:literal $category:ident
-       $storable:literal;)*) => {
+       $storable:literal $(, $array:ident $array_oid:literal)?;)*) => {
         /// The catalog stores a type under its [`name`](Type::name).
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Type {
-            $(#[serde(rename = $name)] $variant,)*
+            $($variant, $($array,)?)*
         }
 
         impl Type {
-            pub const ALL: &[Type] = &[$(Type::$variant),*];
+            pub const ALL: &[Type] = &[$(Type::$variant, $(Type::$array,)?)*];
 
             const fn facts(self) -> &'static Facts {
                 match self {
@@ -50,7 +51,25 @@ macro_rules! types {
                         length: $length,
                         category: Category::$category,
                         storable: $storable,
-                    },)*
+                        element: None,
+                    },
+                    $(Type::$array => &Facts {
+                        oid: $array_oid,
+                        name: concat!("_", $name),
+                        sql_name: concat!($sql, "[]"),
+                        length: -1,
+                        category: Category::Array,
+                        storable: $storable,
+                        element: Some(Type::$variant),
+                    },)?)*
+                }
+            }
+
+            /// The type of arrays of this one, if there is any.
+            pub const fn array(self) -> Option<Type> {
+                match self {
+                    $($(Type::$variant => Some(Type::$array),)?)*
+                    _ => None,
                 }
             }
         }
@@ -58,28 +77,45 @@ macro_rules! types {
 }
 
 types! {
-//  variant      oid   name           name in SQL                 length  category  storable
-    Bool         16    "bool"         "boolean"                   1       Boolean   true;
-    Int2         21    "int2"         "smallint"                  2       Number    true;
-    Int4         23    "int4"         "integer"                   4       Number    true;
-    Int8         20    "int8"         "bigint"                    8       Number    true;
-    Numeric      1700  "numeric"      "numeric"                   -1      Number    true;
-    Float8       701   "float8"       "double precision"          8       Number    true;
-    Oid          26    "oid"          "oid"                       4       Number    true;
-    Text         25    "text"         "text"                      -1      String    true;
-    Name         19    "name"         "name"                      64      String    true;
-    Bytea        17    "bytea"        "bytea"                     -1      Other     true;
-    Timestamptz  1184  "timestamptz"  "timestamp with time zone"  8       DateTime  true;
-    Interval     1186  "interval"     "interval"                  16      Timespan  true;
-    PgLsn        3220  "pg_lsn"       "pg_lsn"                    8       Other     true;
-    Xid          28    "xid"          "xid"                       4       Other     false;
-    Xid8         5069  "xid8"         "xid8"                      8       Other     false;
-    Inet         869   "inet"         "inet"                      -1      Other     false;
-    TextArray    1009  "_text"        "text[]"                    -1      Array     false;
-    Record       2249  "record"       "record"                    -1      Pseudo    false;
-    Void         2278  "void"         "void"                      4       Pseudo    false;
-    Any          2276  "any"          "\"any\""                   4       Pseudo    false;
-    Unknown      705   "unknown"      "unknown"                   -2      Pseudo    false;
+//  variant      oid  name           name in SQL                length category storable, array
+    Bool         16   "bool"         "boolean"                     1   Boolean  true, BoolArray 1000;
+    Int2         21   "int2"         "smallint"                    2   Number   true, Int2Array 1005;
+    Int4         23   "int4"         "integer"                     4   Number   true, Int4Array 1007;
+    Int8         20   "int8"         "bigint"                      8   Number   true, Int8Array 1016;
+    Numeric      1700 "numeric"      "numeric"                     -1  Number   true, NumericArray 1231;
+    Float4       700  "float4"       "real"                        4   Number   true, Float4Array 1021;
+    Float8       701  "float8"       "double precision"            8   Number   true, Float8Array 1022;
+    Oid          26   "oid"          "oid"                         4   Number   true, OidArray 1028;
+    Regclass     2205 "regclass"     "regclass"                    4   Number   false, RegclassArray 2210;
+    Regtype      2206 "regtype"      "regtype"                     4   Number   false, RegtypeArray 2211;
+    Regproc      24   "regproc"      "regproc"                     4   Number   false, RegprocArray 1008;
+    Regnamespace 4089 "regnamespace" "regnamespace"                4   Number   false, RegnamespaceArray 4090;
+    Regrole      4096 "regrole"      "regrole"                     4   Number   false, RegroleArray 4097;
+    Text         25   "text"         "text"                        -1  String   true, TextArray 1009;
+    Varchar      1043 "varchar"      "character varying"           -1  String   true, VarcharArray 1015;
+    Bpchar       1042 "bpchar"       "character"                   -1  String   true, BpcharArray 1014;
+    Name         19   "name"         "name"                        64  String   true, NameArray 1003;
+    Char         18   "char"         "\"char\""                    1   Other    true, CharArray 1002;
+    Bytea        17   "bytea"        "bytea"                       -1  Other    true, ByteaArray 1001;
+    Uuid         2950 "uuid"         "uuid"                        16  Other    true, UuidArray 2951;
+    Date         1082 "date"         "date"                        4   DateTime true, DateArray 1182;
+    Time         1083 "time"         "time without time zone"      8   DateTime true, TimeArray 1183;
+    Timestamp    1114 "timestamp"    "timestamp without time zone" 8   DateTime true, TimestampArray 1115;
+    Timestamptz  1184 "timestamptz"  "timestamp with time zone"    8   DateTime true, TimestamptzArray 1185;
+    Interval     1186 "interval"     "interval"                    16  Timespan true, IntervalArray 1187;
+    Json         114  "json"         "json"                        -1  Other    true, JsonArray 199;
+    Jsonb        3802 "jsonb"        "jsonb"                       -1  Other    true, JsonbArray 3807;
+    PgLsn        3220 "pg_lsn"       "pg_lsn"                      8   Other    true, PgLsnArray 3221;
+    Xid          28   "xid"          "xid"                         4   Other    false, XidArray 1011;
+    Xid8         5069 "xid8"         "xid8"                        8   Other    false, Xid8Array 271;
+    Inet         869  "inet"         "inet"                        -1  Other    false, InetArray 1041;
+    Record       2249 "record"       "record"                      -1  Pseudo   false, RecordArray 2287;
+    Void         2278 "void"         "void"                        4   Pseudo   false;
+    Any          2276 "any"          "\"any\""                     4   Pseudo   false;
+    AnyElement   2283 "anyelement"   "anyelement"                  4   Pseudo   false;
+    AnyArray     2277 "anyarray"     "anyarray"                    -1  Pseudo   false;
+    AnyNonArray  2776 "anynonarray"  "anynonarray"                 4   Pseudo   false;
+    Unknown      705  "unknown"      "unknown"                     -2  Pseudo   false;
 }
 
 impl Type {
@@ -109,6 +145,34 @@ impl Type {
     /// Whether a table may have a column, and so a key, of this type.
     pub const fn is_storable(self) -> bool {
         self.facts().storable
+    }
+
+    /// The type of the elements, if this is an array.
+    pub const fn element(self) -> Option<Type> {
+        self.facts().element
+    }
+
+    /// Whether values have an order and an equality, as keys and groups need.
+    pub const fn is_comparable(self) -> bool {
+        !matches!(self, Type::Json | Type::JsonArray)
+    }
+
+    /// Whether this is an `oid` that is read and written as the name of its object.
+    pub const fn is_oid_alias(self) -> bool {
+        use Type::*;
+        matches!(self, Regclass | Regtype | Regproc | Regnamespace | Regrole)
+    }
+
+    /// The type that a keyword of SQL, such as `integer`, stands for.
+    pub fn from_keywords(words: &str) -> Option<Type> {
+        Some(match words {
+            "int" => Type::Int4,
+            "dec" | "decimal" => Type::Numeric,
+            "float" => Type::Float8,
+            "char" | "nchar" => Type::Bpchar,
+            "char varying" => Type::Varchar,
+            _ => return Type::ALL.iter().copied().find(|each| each.sql_name() == words),
+        })
     }
 
     pub fn from_name(name: &str) -> Option<Type> {
@@ -158,5 +222,18 @@ impl Type {
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.sql_name())
+    }
+}
+
+impl Serialize for Type {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for Type {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Type, D::Error> {
+        let name = String::deserialize(deserializer)?;
+        Type::from_name(&name).ok_or_else(|| de::Error::custom(format!("unknown type {name}")))
     }
 }

@@ -6,9 +6,12 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use wakeline_types::{Error, Lsn, Result, SqlState, Timestamp};
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 
-use crate::{Interval, Numeric, Style, Type, bytea, number, timestamptz, truncate_name};
+use crate::json::{self, Json};
+use crate::{
+    Interval, Numeric, Style, Type, array, bytea, number, timestamptz, truncate_name, uuid,
+};
 
 /// The most that one text or bytea value may hold.
 pub const VALUE_BYTES_MAX: usize = 256 << 20;
@@ -31,11 +34,25 @@ pub enum Value {
     Bool(bool),
     /// Any integer type, an `oid` or a transaction id.
     Int(i64),
+    /// An `oid` with the name that it prints as: a `regclass` or one of its kin.
+    Named(Oid, Arc<str>),
+    Float4(f32),
     Float(f64),
     Numeric(Numeric),
-    /// Also a `name`, an `inet`, and a literal whose type is still unknown.
+    /// Also a `varchar`, a `name`, a `"char"`, an `inet`, and a literal whose type is still unknown.
     Text(Arc<str>),
     Bytea(Arc<[u8]>),
+    /// A `char(n)`, whose trailing spaces count for nothing.
+    Padded(Arc<str>),
+    Json(Arc<str>),
+    Jsonb(Arc<str>),
+    Uuid([u8; 16]),
+    /// The [`Timestamp`](Value::Timestamp) of its midnight.
+    Date(Timestamp),
+    /// Microseconds since midnight.
+    Time(i64),
+    /// The instant at which clocks in UTC show it.
+    Timestamp(Timestamp),
     Timestamptz(Timestamp),
     Interval(Interval),
     Lsn(Lsn),
@@ -51,6 +68,35 @@ impl Value {
         matches!(self, Value::Null)
     }
 
+    /// An array, which is held to the size limit as it grows.
+    pub fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Value> {
+        let mut bytes = 0;
+        let counted = items.into_iter().map(|item| {
+            bytes += item.as_ref().map_or(0, Value::memory_bytes);
+            check_value_size(bytes).and(item)
+        });
+        counted.collect::<Result<_>>().map(Value::Array)
+    }
+
+    /// An `oid` as a value of the alias type `ty`. Only types have names without the catalog.
+    pub fn named(ty: Type, oid: Oid) -> Value {
+        let name = match Type::from_oid(oid).filter(|_| ty == Type::Regtype) {
+            Some(named) => named.sql_name().into(),
+            None if oid.0 == 0 => "-".into(),
+            None => oid.0.to_string().into(),
+        };
+        Value::Named(oid, name)
+    }
+
+    /// A `"char"`. Bytes beyond ASCII print in octal.
+    pub fn from_char_byte(byte: u8) -> Value {
+        match byte {
+            0 => "".into(),
+            1..0x80 => char::from(byte).to_string().into(),
+            _ => format!("\\{byte:03o}").into(),
+        }
+    }
+
     /// Reads the text form of a value of type `ty`.
     pub fn parse(ty: Type, text: &str, style: &Style) -> Result<Value> {
         Ok(match ty {
@@ -59,20 +105,35 @@ impl Value {
                 Value::Int(number::parse_integer(ty, text)?)
             }
             Type::Numeric => Value::Numeric(text.parse()?),
-            Type::Float8 => Value::Float(number::parse_float(text)?),
-            Type::Text | Type::Unknown => text.into(),
+            Type::Float4 => Value::Float4(number::parse_float(ty, text)?),
+            Type::Float8 => Value::Float(number::parse_float(ty, text)?),
+            Type::Text | Type::Varchar | Type::Unknown => text.into(),
+            Type::Bpchar => Value::Padded(text.into()),
+            Type::Char => Value::from_char_byte(char_byte(text)),
+            Type::Json => json::validate(text).map(|_| Value::Json(text.into()))?,
+            Type::Jsonb => Json::parse(text)?.to_value()?,
+            Type::Uuid => Value::Uuid(uuid::parse(text).ok_or_else(|| ty.invalid_input(text))?),
+            Type::Date => Value::Date(timestamptz::parse(ty, text, style)?),
+            Type::Time => Value::Time(timestamptz::parse_time(text)?),
+            Type::Timestamp => Value::Timestamp(timestamptz::parse(ty, text, style)?),
             Type::Name => truncate_name(text).into(),
             Type::Bytea => bytea::parse(text)?.into(),
-            Type::Timestamptz => Value::Timestamptz(timestamptz::parse(text, style)?),
+            Type::Timestamptz => Value::Timestamptz(timestamptz::parse(ty, text, style)?),
             Type::Interval => Value::Interval(text.parse()?),
             Type::PgLsn => Value::Lsn(text.parse()?),
             Type::Inet => {
                 text.parse::<IpAddr>().map_err(|_| ty.invalid_input(text))?.to_string().into()
             }
             Type::Void => Value::Void,
-            Type::TextArray | Type::Record | Type::Any => {
-                return Err(Error::unsupported(format_args!("input of type {ty}")));
+            _ if ty.is_oid_alias() && text.starts_with(|c: char| c.is_ascii_digit()) => {
+                Value::named(ty, Oid(number::parse_integer(Type::Oid, text)? as u32))
             }
+            _ if ty.is_oid_alias() && text == "-" => Value::named(ty, Oid(0)),
+            Type::Regtype => Value::named(ty, parse_type_name(text)?.oid()),
+            _ => match ty.element() {
+                Some(element) => array::parse(element, text, style)?,
+                None => return Err(Error::unsupported(format_args!("input of type {ty}"))),
+            },
         })
     }
 
@@ -82,11 +143,20 @@ impl Value {
             Value::Null | Value::Void => {}
             Value::Bool(truth) => out.push(if *truth { b't' } else { b'f' }),
             Value::Int(integer) => number::write_integer(*integer, out),
-            Value::Float(float) => number::write_float(*float, out),
+            Value::Float4(float) => number::write_float(*float, f32::DIGITS, out),
+            Value::Float(float) => number::write_float(*float, f64::DIGITS, out),
             Value::Numeric(numeric) => append(out, numeric),
-            Value::Text(text) => out.extend_from_slice(text.as_bytes()),
+            Value::Text(text)
+            | Value::Padded(text)
+            | Value::Json(text)
+            | Value::Jsonb(text)
+            | Value::Named(_, text) => out.extend_from_slice(text.as_bytes()),
+            Value::Uuid(bytes) => uuid::write(bytes, out),
+            Value::Date(at) => timestamptz::write(Type::Date, *at, style, out),
+            Value::Time(micros) => append(out, timestamptz::Clock(*micros as u64)),
+            Value::Timestamp(at) => timestamptz::write(Type::Timestamp, *at, style, out),
             Value::Bytea(bytes) => bytea::write(bytes, out),
-            Value::Timestamptz(at) => timestamptz::write(*at, style, out),
+            Value::Timestamptz(at) => timestamptz::write(Type::Timestamptz, *at, style, out),
             Value::Interval(interval) => append(out, interval),
             Value::Lsn(lsn) => append(out, lsn),
             Value::Array(elements) => write_array(elements, style, out),
@@ -103,15 +173,26 @@ impl Value {
     /// SQL's order for two values of one type, under the C collation. Null sorts last.
     pub fn compare(&self, other: &Value) -> Ordering {
         match (self, other) {
-            (Value::Int(a), Value::Int(b)) => a.cmp(b),
-            (Value::Text(a), Value::Text(b)) => a.cmp(b),
+            (Value::Int(a), Value::Int(b)) | (Value::Time(a), Value::Time(b)) => a.cmp(b),
+            (Value::Text(a), Value::Text(b)) | (Value::Json(a), Value::Json(b)) => a.cmp(b),
             (Value::Bool(a), Value::Bool(b)) => a.cmp(b),
             (Value::Float(a), Value::Float(b)) => {
                 a.partial_cmp(b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
             }
             (Value::Numeric(a), Value::Numeric(b)) => a.compare(b),
             (Value::Bytea(a), Value::Bytea(b)) => a.cmp(b),
-            (Value::Timestamptz(a), Value::Timestamptz(b)) => a.cmp(b),
+            (Value::Float4(a), Value::Float4(b)) => {
+                a.partial_cmp(b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan()))
+            }
+            (Value::Padded(a), Value::Padded(b)) => {
+                a.trim_end_matches(' ').cmp(b.trim_end_matches(' '))
+            }
+            (Value::Jsonb(a), Value::Jsonb(b)) => json::key_of(a).cmp(&json::key_of(b)),
+            (Value::Uuid(a), Value::Uuid(b)) => a.cmp(b),
+            (Value::Named(a, _), Value::Named(b, _)) => a.0.cmp(&b.0),
+            (Value::Date(a), Value::Date(b))
+            | (Value::Timestamp(a), Value::Timestamp(b))
+            | (Value::Timestamptz(a), Value::Timestamptz(b)) => a.cmp(b),
             (Value::Interval(a), Value::Interval(b)) => a.span_micros().cmp(&b.span_micros()),
             (Value::Lsn(a), Value::Lsn(b)) => a.cmp(b),
             (Value::Array(a), Value::Array(b)) | (Value::Record(a), Value::Record(b)) => {
@@ -126,7 +207,9 @@ impl Value {
     pub fn memory_bytes(&self) -> usize {
         const ALLOCATION_BYTES: usize = 32;
         let shared = match self {
-            Value::Text(text) => text.len(),
+            Value::Text(text) | Value::Padded(text) | Value::Json(text) | Value::Jsonb(text) => {
+                text.len()
+            }
             Value::Bytea(bytes) => bytes.len(),
             Value::Numeric(numeric) => numeric.memory_bytes(),
             Value::Array(items) | Value::Record(items) => {
@@ -141,7 +224,7 @@ impl Value {
 /// For each variant, a `From` and an accessor. An accessor's caller knows the type from binding,
 /// so another variant is an internal error.
 macro_rules! conversions {
-    ($($variant:ident($owned:ty) $accessor:ident -> $borrowed:ty, $inner:ident => $get:expr;)*) => {$(
+    ($($variant:ident $(| $other:ident)* ($owned:ty) $accessor:ident -> $borrowed:ty, $inner:ident => $get:expr;)*) => {$(
         impl From<$owned> for Value {
             fn from(inner: $owned) -> Value {
                 Value::$variant(inner.into())
@@ -152,7 +235,7 @@ macro_rules! conversions {
             #[inline]
             pub fn $accessor(&self) -> Result<$borrowed> {
                 match self {
-                    Value::$variant($inner) => Ok($get),
+                    Value::$variant($inner) $(| Value::$other($inner))* => Ok($get),
                     _ => Err(mistyped(stringify!($variant))),
                 }
             }
@@ -162,13 +245,14 @@ macro_rules! conversions {
 
 conversions! {
     Bool(bool) as_bool -> bool, truth => *truth;
-    Int(i64) as_int -> i64, integer => *integer;
+    Int | Time (i64) as_int -> i64, integer => *integer;
     Float(f64) as_float -> f64, float => *float;
     Numeric(Numeric) as_numeric -> &Numeric, numeric => numeric;
-    Text(String) as_text -> &str, text => text;
+    Text | Padded | Json | Jsonb (String) as_text -> &str, text => text;
     Bytea(Vec<u8>) as_bytea -> &[u8], bytes => bytes;
-    Timestamptz(Timestamp) as_timestamp -> Timestamp, at => *at;
+    Timestamptz | Timestamp | Date (Timestamp) as_timestamp -> Timestamp, at => *at;
     Interval(Interval) as_interval -> Interval, interval => *interval;
+    Array(Vec<Value>) as_array -> &[Value], items => items;
     Lsn(Lsn) as_lsn -> Lsn, lsn => *lsn;
 }
 
@@ -191,6 +275,27 @@ impl<T: Into<Value>> From<Option<T>> for Value {
 
 pub(crate) fn append(out: &mut Vec<u8>, item: impl fmt::Display) {
     write!(out, "{item}").expect("writing to memory cannot fail");
+}
+
+/// The byte that the text of a `"char"` stands for.
+pub fn char_byte(text: &str) -> u8 {
+    let octal = text.strip_prefix('\\').filter(|digits| digits.len() == 3);
+    let escaped = octal.and_then(|digits| u8::from_str_radix(digits, 8).ok());
+    escaped.or(text.bytes().next()).unwrap_or(0)
+}
+
+/// A type as SQL spells it. Any modifier is passed over.
+fn parse_type_name(text: &str) -> Result<Type> {
+    let lower = text.trim_ascii().to_ascii_lowercase();
+    let name = lower.strip_prefix("pg_catalog.").unwrap_or(&lower);
+    let element = name.strip_suffix("[]");
+    let name = element.unwrap_or(name);
+    let modified = name.split_once('(').zip(name.split_once(')'));
+    let name = modified.map_or(name.into(), |((before, _), (_, after))| [before, after].concat());
+    let ty = Type::from_keywords(name.trim()).or(Type::from_name(name.trim().trim_matches('"')));
+    ty.and_then(|ty| if element.is_some() { ty.array() } else { Some(ty) }).ok_or_else(|| {
+        Error::new(SqlState::UNDEFINED_OBJECT, format!("type \"{text}\" does not exist"))
+    })
 }
 
 fn parse_bool(text: &str) -> Option<bool> {

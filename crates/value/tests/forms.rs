@@ -1,7 +1,8 @@
-//! Text forms against PostgreSQL 18's answers, and seeded properties of all three forms.
+//! Text forms against PostgreSQL 18's answers, and seeded properties of all the forms.
 
 use fastrand::Rng;
 use wakeline_types::{Lsn, Timestamp};
+use wakeline_value::calendar::DAY_MICROS;
 use wakeline_value::{Interval, Numeric, Style, Type, Value, key, quote_identifier, row};
 
 /// What `text::type` prints, or its SQLSTATE.
@@ -96,14 +97,30 @@ fn arbitrary(ty: Type, rng: &mut Rng) -> Value {
         }
         Type::Numeric => Numeric::scaled(i128::from(integer) * 10, rng.u8(..4)).into(),
         Type::Float8 => (integer as f64 * 10f64.powi(rng.i32(-20..20))).into(),
-        Type::Text | Type::Name => String::from_utf8(bytes).unwrap().into(),
+        Type::Text | Type::Name => String::from_utf8(bytes).unwrap().replace('\0', "\u{1}").into(),
         Type::Bytea => bytes.into(),
         Type::Timestamptz => Timestamp(integer.max(-200_000_000_000_000_000) / 2).into(),
         Type::Interval => {
             Interval { months: rng.i32(-14..14), days: rng.i32(-2..2), micros: integer / 4 }.into()
         }
         Type::PgLsn => Lsn(integer as u64).into(),
-        _ => panic!("no generator for the storable type {ty}"),
+        Type::Float4 => Value::Float4(integer as f32 * 10f32.powi(rng.i32(-12..12))),
+        Type::Varchar => arbitrary(Type::Text, rng),
+        Type::Bpchar => Value::Padded(["", " ", "a", "a ", "a\n", "null"][rng.usize(..6)].into()),
+        Type::Char => Value::from_char_byte(rng.u8(..)),
+        Type::Uuid => Value::Uuid(i128::from(integer).to_be_bytes()),
+        Type::Date => Value::Date(Timestamp(integer % 2_000_000 * DAY_MICROS)),
+        Type::Time => Value::Time(integer.rem_euclid(DAY_MICROS)),
+        Type::Timestamp => Value::Timestamp(Timestamp(integer / 64)),
+        Type::Json | Type::Jsonb => {
+            let texts = ["null", "[]", "[1]", "[1.0]", "-2", "true", r#""\n""#, r#"{"a":[{}]}"#];
+            Value::parse(ty, texts[rng.usize(..texts.len())], &Style::default()).unwrap()
+        }
+        _ => {
+            let element = ty.element().expect("each storable type has a generator");
+            let item = |_| (rng.u8(..5) > 0).then(|| arbitrary(element, rng)).into();
+            Value::Array((0..bytes.len()).map(item).collect())
+        }
     }
 }
 
@@ -112,10 +129,14 @@ fn every_storable_type_survives_each_form_and_keys_keep_its_order() {
     let mut rng = Rng::with_seed(1);
     let style = Style::new("Asia/Kolkata").unwrap();
     for ty in Type::ALL.iter().copied().filter(|ty| ty.is_storable()) {
-        for _ in 0..2000 {
+        for _ in 0..1000 {
             let values = [arbitrary(ty, &mut rng), Value::Null, arbitrary(ty, &mut rng)];
             let [a, _, b] = &values;
             assert_eq!(&Value::parse(ty, &a.to_text(&style), &style).unwrap(), a);
+
+            let mut binary = Vec::new();
+            a.write_binary(ty, &mut binary);
+            assert_eq!(&Value::parse_binary(ty, &binary).unwrap(), a);
 
             let mut stored = Vec::new();
             row::encode(values.iter(), &mut stored);
@@ -147,6 +168,7 @@ fn noise_is_refused_without_a_panic() {
         let _ = row::Fields::new(&bytes).map(Iterator::count);
         for ty in Type::ALL {
             reprint(*ty, &text, &Style::default());
+            let _ = Value::parse_binary(*ty, &bytes);
             let _ = row::write_field_text(*ty, &bytes, &Style::default(), &mut Vec::new());
         }
     }

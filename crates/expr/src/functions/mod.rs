@@ -1,6 +1,7 @@
 //! The table of pure functions and operators. Adding one is one entry in a section.
 
 mod bytes;
+mod forms;
 mod like;
 mod number;
 mod position;
@@ -12,7 +13,8 @@ use std::sync::LazyLock;
 use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Style, Value};
 
-pub(crate) use self::number::checked_float;
+pub(crate) use self::forms::form;
+pub(crate) use self::number::{checked_float, narrow_float};
 use crate::{Function, FunctionTable, Signature};
 
 /// What a body may know besides its arguments, which are as many and of the types that its
@@ -40,6 +42,18 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         position::POSITIONS,
     ])
 });
+
+/// What `json_typeof` calls the value that `text` spells.
+pub(crate) fn json_kind(text: &str) -> &'static str {
+    match text.trim_ascii_start().as_bytes().first() {
+        Some(b'{') => "object",
+        Some(b'[') => "array",
+        Some(b'"') => "string",
+        Some(b't' | b'f') => "boolean",
+        Some(b'n') => "null",
+        _ => "number",
+    }
+}
 
 /// A body's result, from whatever converts to a value.
 fn ok(value: impl Into<Value>) -> Result<Value> {

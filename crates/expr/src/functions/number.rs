@@ -138,6 +138,13 @@ pub(crate) fn checked_float(result: f64, operands: [f64; 2]) -> Result<Value> {
     ok(result)
 }
 
+/// The nearest `real`, unless that is infinite or zero and `float` is not.
+pub(crate) fn narrow_float(float: f64) -> Result<Value> {
+    let narrow = float as f32;
+    checked_float(no_underflow(narrow.into(), [float; 2])?, [float; 2])?;
+    Ok(Value::Float4(narrow))
+}
+
 fn no_underflow(result: f64, operands: [f64; 2]) -> Result<f64> {
     if result == 0.0 && operands.iter().all(|operand| operand.is_finite() && *operand != 0.0) {
         return Err(Error::new(

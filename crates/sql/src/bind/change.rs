@@ -159,7 +159,8 @@ fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
             format!("column \"{name}\" is of type {ty} but expression is of type {}", value.ty);
         return Err(Error::new(SqlState::DATATYPE_MISMATCH, message).hint("Cast the expression."));
     }
-    value.cast(column.ty, Coercion::Assignment, style)
+    let value = value.cast(column.ty, Coercion::Assignment, style)?;
+    Ok(value.fitted(column.typmod, Coercion::Assignment))
 }
 
 /// What a column gets when a statement gives it nothing.

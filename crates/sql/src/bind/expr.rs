@@ -7,7 +7,7 @@ use wakeline_expr::{
     Function, PureFunction, Signature, can_cast, resolve, resolve_operator, unify,
 };
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{Style, Type, Typmod, Value};
 
 use super::relation::check_schema;
 use super::scope::Scope;
@@ -106,7 +106,7 @@ impl<'a> Binder<'a> {
             Column { table, name } => self.scope.column(table.as_deref(), name),
             Call(call) => self.call(call),
             Operator(symbol, operands) => self.operator(symbol, operands),
-            Cast(operand, ty) => self.cast(operand, *ty),
+            Cast(operand, ty, typmod) => self.cast(operand, *ty, *typmod),
             Not(operand) => self.truth("NOT", operand).map(|truth| truth.negated_if(true)),
             And(operands) => self.connective("AND", operands, ExprKind::And),
             Or(operands) => self.connective("OR", operands, ExprKind::Or),
@@ -135,8 +135,9 @@ impl<'a> Binder<'a> {
         self.expr(expr)?.argument_of(construct, Type::Bool, self.style).at(expr.at)
     }
 
-    fn cast(&mut self, operand: &ast::Expr, ty: Type) -> Result<Expr> {
-        self.expr(operand)?.cast(ty, Coercion::Explicit, self.style).at(operand.at)
+    fn cast(&mut self, operand: &ast::Expr, ty: Type, typmod: Typmod) -> Result<Expr> {
+        let value = self.expr(operand)?.cast(ty, Coercion::Explicit, self.style).at(operand.at)?;
+        Ok(value.fitted(typmod, Coercion::Explicit))
     }
 
     fn operator(&mut self, symbol: &str, operands: &[ast::Expr]) -> Result<Expr> {

@@ -323,7 +323,7 @@ fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<G
 /// What a column without an alias is called.
 fn column_name(expr: &ast::Expr) -> &str {
     own_name(expr).unwrap_or(match &expr.kind {
-        ast::ExprKind::Cast(_, ty) => ty.name(),
+        ast::ExprKind::Cast(_, ty, _) => ty.element().unwrap_or(*ty).name(),
         ast::ExprKind::Case { .. } => "case",
         _ => "?column?",
     })
@@ -335,7 +335,7 @@ fn own_name(expr: &ast::Expr) -> Option<&str> {
         Column { name, .. } | Field(_, name) => Some(name),
         Call(call) => Some(&call.function.name),
         Choice(choice, _) => Some(choice.name()),
-        Cast(inner, _) | Case { otherwise: Some(inner), .. } => own_name(inner),
+        Cast(inner, ..) | Case { otherwise: Some(inner), .. } => own_name(inner),
         _ => None,
     }
 }

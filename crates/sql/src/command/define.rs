@@ -54,6 +54,7 @@ pub(super) fn append_column(
         return Err(Error::new(SqlState::TOO_MANY_COLUMNS, message));
     }
     let mut column = Column::new(&definition.name.text, definition.ty);
+    column.typmod = definition.typmod;
     column.not_null = definition.not_null;
     set_default(context, &mut column, definition.default.as_ref())?;
     if definition.serial {
@@ -105,6 +106,9 @@ pub(super) fn set_primary_key(table: &mut Table, key: &ast::PrimaryKey) -> Resul
                 SqlState::DUPLICATE_COLUMN,
                 "appears twice in primary key constraint",
             ));
+        }
+        if !table.columns[place].ty.is_comparable() {
+            return Err(fault(SqlState::UNDEFINED_OBJECT, "is of a type that has no order"));
         }
         table.columns[place].not_null = true;
         columns.push(place);

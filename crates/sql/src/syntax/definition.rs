@@ -6,11 +6,12 @@ use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
 use wakeline_catalog::ReplicaIdentity;
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::Type;
+use wakeline_value::{Type, Typmod};
 
 use super::parts::{
     Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
 };
+use super::types::type_name;
 use super::{between, expr, misplaced, syntax_error};
 use crate::ast::{
     AlterAction, ColumnDefinition, CreateTable, DefaultExpr, Name, PrimaryKey, Statement,
@@ -48,7 +49,7 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
         "bigserial" | "serial8" => Some(Type::Int8),
         _ => None,
     };
-    let ty = serial.map_or_else(|| expr::type_name(&type_node), Ok)?;
+    let (ty, typmod) = serial.map_or_else(|| type_name(&type_node), |ty| Ok((ty, Typmod::NONE)))?;
     if !ty.is_storable() {
         return Err(refuse_as(&type_node, format_args!("a column of type {ty}")));
     }
@@ -82,7 +83,7 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
         Ok(())
     })?;
     let (serial, not_null) = (serial.is_some(), not_null == Some(true));
-    Ok((ColumnDefinition { name, ty, serial, not_null, default }, key))
+    Ok((ColumnDefinition { name, ty, typmod, serial, not_null, default }, key))
 }
 
 fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {

@@ -1,15 +1,16 @@
-//! Lowering expressions and the names of types.
+//! Lowering expressions.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
 use squawk_syntax::ast::{AstNode, Literal};
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Type, Value};
+use wakeline_value::{Type, Typmod, Value};
 
 use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
 use super::parts::{
     Parts, identifier, list, location, only, open, path, qualified_name, refuse, refuse_as, words,
 };
+use super::types::type_name;
 use super::{misplaced, operators, syntax_error};
 use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
@@ -25,13 +26,6 @@ const KEYWORD_FUNCTIONS: &[&str] = &[
     "session_user",
     "user",
 ];
-
-/// Types that PostgreSQL has and we lack. Any other name is no type at all.
-const ABSENT_TYPES: &str = "bpchar box char cidr circle date datemultirange daterange float4 \
-    int4multirange int4range int8multirange int8range json jsonb jsonpath line lseg macaddr macaddr8 \
-    money nummultirange numrange path pg_snapshot point polygon real regclass regnamespace regoper \
-    regproc regprocedure regrole regtype tid time timestamp timetz tsquery tsrange tstzrange \
-    tsvector uuid varbit varchar xml";
 
 /// An expression with its depth, which is checked as each level is added.
 pub struct Tree {
@@ -199,47 +193,17 @@ fn cast(node: &SyntaxNode) -> Result<Tree> {
         let value_first = parts.flag(CAST_KW);
         let (first, second) = (parts.next()?, parts.next()?);
         let (value, ty) = if value_first { (first, second) } else { (second, first) };
-        let ty = type_name(&ty)?;
-        Tree::join([tree(&value)?], location(node), |[value]| ExprKind::Cast(value.into(), ty))
+        let (ty, typmod) = match type_name(&ty)? {
+            // Before a literal, a bare `char` has no length.
+            (Type::Bpchar, _) if !value_first && !words(&ty).contains('(') => {
+                (Type::Bpchar, Typmod::NONE)
+            }
+            declared => declared,
+        };
+        Tree::join([tree(&value)?], location(node), |[value]| {
+            ExprKind::Cast(value.into(), ty, typmod)
+        })
     })
-}
-
-pub fn type_name(node: &SyntaxNode) -> Result<Type> {
-    let written = words(node);
-    let absent = || {
-        let written = written.replace(" (", "(").replace("( ", "(").replace(" )", ")");
-        refuse_as(
-            node,
-            format_args!("the type {}", written.replace(" [ ]", "[]").replace(" ,", ",")),
-        )
-    };
-    match written.as_str() {
-        "smallint" => return Ok(Type::Int2),
-        "int" | "integer" => return Ok(Type::Int4),
-        "bigint" => return Ok(Type::Int8),
-        "boolean" => return Ok(Type::Bool),
-        "dec" | "decimal" => return Ok(Type::Numeric),
-        "float" | "double precision" => return Ok(Type::Float8),
-        "timestamp with time zone" => return Ok(Type::Timestamptz),
-        "interval" => return Ok(Type::Interval),
-        _ if node.kind() != PATH_TYPE || node.children_with_tokens().count() > 1 => {
-            return Err(absent());
-        }
-        _ => {}
-    }
-    let name = qualified_name(node)?;
-    let is_builtin = name.schema.as_deref().is_none_or(|schema| schema == "pg_catalog");
-    match Type::from_name(&name.name).filter(|_| is_builtin) {
-        Some(Type::Any | Type::Record | Type::Unknown) => Err(absent()),
-        Some(ty) => Ok(ty),
-        None if is_builtin && ABSENT_TYPES.split(' ').any(|each| each == name.name) => {
-            Err(absent())
-        }
-        None => {
-            let message = format!("type \"{name}\" does not exist");
-            Err(name.at.mark(Error::new(SqlState::UNDEFINED_OBJECT, message)))
-        }
-    }
 }
 
 fn case(node: &SyntaxNode) -> Result<Tree> {

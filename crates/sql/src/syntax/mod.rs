@@ -12,6 +12,7 @@ mod limits;
 mod operators;
 mod parts;
 mod query;
+mod types;
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SourceFile, SyntaxNode};

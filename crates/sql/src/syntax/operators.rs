@@ -14,6 +14,7 @@ use super::between::{DISGUISED_NOT, pieces};
 use super::expr::{self, Tree};
 use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
 use super::parts::{list, only, refuse, refuse_as, words};
+use super::types::type_name;
 use super::{misplaced, syntax_error, syntax_error_near};
 use crate::ast::{Expr, ExprKind, Location, Test};
 
@@ -194,8 +195,8 @@ impl Run<'_> {
             BETWEEN_KW | NOT_KW => self.between(left, at),
             LIKE_KW | NOT_LIKE | ILIKE_KW | NOT_ILIKE => self.like(left, kind, at),
             COLON_COLON => {
-                let ty = expr::type_name(&self.node()?)?;
-                Tree::join([left], at, |[operand]| ExprKind::Cast(operand.into(), ty))
+                let (ty, typmod) = type_name(&self.node()?)?;
+                Tree::join([left], at, |[operand]| ExprKind::Cast(operand.into(), ty, typmod))
             }
             _ => {
                 let (symbol, right) = (symbol(operator)?, self.above(binds)?);

@@ -115,7 +115,7 @@ fn a_refusal_names_what_it_refuses() {
         ("CREATE INDEX ON t (v)", "CREATE INDEX"),
         ("INSERT INTO t VALUES (1) ON CONFLICT DO NOTHING", "ON CONFLICT"),
         ("CREATE TABLE t (v text UNIQUE)", "UNIQUE CONSTRAINT"),
-        ("SELECT 1::numeric(3, 1)", "the type numeric(3, 1)"),
+        ("SELECT 1::bit(3)", "the type bit(3)"),
     ] {
         let error = node.connect().transcript(query).error.unwrap();
         assert_eq!(error.message, format!("{feature} is not supported"));

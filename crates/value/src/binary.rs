@@ -1,0 +1,243 @@
+//! The binary forms of the wire protocol.
+
+use std::net::IpAddr;
+
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
+
+use crate::calendar::{self, DAY_MICROS};
+use crate::{Interval, Numeric, Rounding, Style, Type, Value};
+
+const JSONB_VERSION: u8 = 1;
+
+/// The signs of a `numeric`.
+const POSITIVE: u16 = 0;
+const NEGATIVE: u16 = 0x4000;
+const NAN: u16 = 0xc000;
+const INFINITY: u16 = 0xd000;
+const NEGATIVE_INFINITY: u16 = 0xf000;
+
+impl Value {
+    /// Appends the binary form of a value of type `ty`. Null has none, and appends nothing.
+    pub fn write_binary(&self, ty: Type, out: &mut Vec<u8>) {
+        match self {
+            Value::Null | Value::Void => {}
+            Value::Bool(truth) => out.push(u8::from(*truth)),
+            Value::Int(integer) => {
+                let width = usize::try_from(ty.length()).map_or(8, |width| width.min(8));
+                out.extend(&integer.to_be_bytes()[8 - width..]);
+            }
+            Value::Named(oid, _) => out.extend(oid.0.to_be_bytes()),
+            Value::Float4(float) => out.extend(float.to_be_bytes()),
+            Value::Float(float) => out.extend(float.to_be_bytes()),
+            Value::Numeric(numeric) => write_numeric(numeric, out),
+            Value::Text(text) if ty == Type::Char => out.push(crate::value::char_byte(text)),
+            Value::Text(text) if ty == Type::Inet => match text.parse() {
+                Ok(IpAddr::V4(address)) => {
+                    out.extend([2, 32, 0, 4].iter().chain(&address.octets()))
+                }
+                Ok(IpAddr::V6(address)) => {
+                    out.extend([3, 128, 0, 16].iter().chain(&address.octets()));
+                }
+                Err(_) => {}
+            },
+            Value::Text(text) | Value::Padded(text) | Value::Json(text) => {
+                out.extend(text.as_bytes());
+            }
+            Value::Jsonb(text) => out.extend([JSONB_VERSION].iter().chain(text.as_bytes())),
+            Value::Bytea(bytes) => out.extend_from_slice(bytes),
+            Value::Uuid(bytes) => out.extend(bytes),
+            Value::Date(at) => out.extend(calendar::to_days(*at).to_be_bytes()),
+            Value::Time(micros) => out.extend(micros.to_be_bytes()),
+            Value::Timestamp(at) | Value::Timestamptz(at) => out.extend(at.0.to_be_bytes()),
+            Value::Interval(interval) => {
+                out.extend(interval.micros.to_be_bytes());
+                out.extend(interval.days.to_be_bytes());
+                out.extend(interval.months.to_be_bytes());
+            }
+            Value::Lsn(lsn) => out.extend(lsn.0.to_be_bytes()),
+            Value::Array(items) => {
+                let element = ty.element().unwrap_or(Type::Text);
+                let (dimensions, has_null) = (!items.is_empty(), items.iter().any(Value::is_null));
+                let header =
+                    [dimensions.into(), has_null.into(), element.oid().0, items.len() as u32, 1];
+                let header = &header[..if dimensions { 5 } else { 3 }];
+                out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
+                items.iter().for_each(|item| write_member(item, element, out));
+            }
+            // A record does not know the types of its fields, so each goes as text.
+            Value::Record(fields) => {
+                out.extend((fields.len() as u32).to_be_bytes());
+                for field in fields.iter() {
+                    out.extend(Type::Text.oid().0.to_be_bytes());
+                    let text = (!field.is_null()).then(|| field.to_text(&Style::default()));
+                    write_member(&text.into(), Type::Text, out);
+                }
+            }
+        }
+    }
+
+    /// Reads the binary form of a value of type `ty`.
+    pub fn parse_binary(ty: Type, bytes: &[u8]) -> Result<Value> {
+        let mut input = Input(bytes);
+        let value = input.value(ty)?;
+        if input.0.is_empty() { Ok(value) } else { Err(malformed(ty)) }
+    }
+}
+
+fn write_member(value: &Value, ty: Type, out: &mut Vec<u8>) {
+    let start = out.len() + 4;
+    out.extend((-1i32).to_be_bytes());
+    if !value.is_null() {
+        value.write_binary(ty, out);
+        let length = (out.len() - start) as u32;
+        out[start - 4..start].copy_from_slice(&length.to_be_bytes());
+    }
+}
+
+/// Groups of four digits, after their count, the place of the first, the sign and the scale.
+fn write_numeric(numeric: &Numeric, out: &mut Vec<u8>) {
+    let text = numeric.to_string();
+    let (sign, digits) = match text.as_str() {
+        "NaN" => (NAN, ""),
+        "Infinity" => (INFINITY, ""),
+        "-Infinity" => (NEGATIVE_INFINITY, ""),
+        text => text.strip_prefix('-').map_or((POSITIVE, text), |rest| (NEGATIVE, rest)),
+    };
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let padding = |part: &str| &"000"[..part.len().next_multiple_of(4) - part.len()];
+    let padded = [padding(whole), whole, fraction, padding(fraction)].concat();
+    let group =
+        |digits: &[u8]| digits.iter().fold(0, |sum, each| sum * 10 + u16::from(each - b'0'));
+    let groups: Vec<u16> = padded.as_bytes().chunks(4).map(group).collect();
+    let start = groups.iter().position(|group| *group != 0).unwrap_or(0);
+    let end = groups.iter().rposition(|group| *group != 0).map_or(0, |last| last + 1);
+    let weight = if end == 0 { 0 } else { whole.len().div_ceil(4) as i32 - 1 - start as i32 };
+    let header = [(end - start) as u16, weight as u16, sign, fraction.len() as u16];
+    out.extend(header.iter().chain(&groups[start..end]).flat_map(|word| word.to_be_bytes()));
+}
+
+fn malformed(ty: Type) -> Error {
+    let message = format!("incorrect binary data format for type {ty}");
+    Error::new(SqlState::INVALID_BINARY_REPRESENTATION, message)
+}
+
+struct Input<'a>(&'a [u8]);
+
+impl<'a> Input<'a> {
+    fn take(&mut self, count: usize) -> Result<&'a [u8]> {
+        let short = || Error::new(SqlState::PROTOCOL_VIOLATION, "a binary value ends too soon");
+        self.0.split_off(..count).ok_or_else(short)
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        bytes.copy_from_slice(self.take(N)?);
+        Ok(bytes)
+    }
+
+    fn word(&mut self) -> Result<u16> {
+        self.bytes().map(u16::from_be_bytes)
+    }
+
+    fn int4(&mut self) -> Result<i32> {
+        self.bytes().map(i32::from_be_bytes)
+    }
+
+    fn int8(&mut self) -> Result<i64> {
+        self.bytes().map(i64::from_be_bytes)
+    }
+
+    fn timestamp(&mut self) -> Result<Timestamp> {
+        match Timestamp(self.int8()?) {
+            at @ (calendar::INFINITY | calendar::NEGATIVE_INFINITY) => Ok(at),
+            at => calendar::timestamp(at.0.into()),
+        }
+    }
+
+    fn text(&mut self, ty: Type) -> Result<Value> {
+        let text = str::from_utf8(std::mem::take(&mut self.0)).ok();
+        let text = text.filter(|text| !text.contains('\0')).ok_or_else(|| {
+            let message = "invalid byte sequence for encoding \"UTF8\"";
+            Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message)
+        })?;
+        Value::parse(ty, text, &Style::default())
+    }
+
+    fn value(&mut self, ty: Type) -> Result<Value> {
+        use Type::*;
+        Ok(match ty {
+            Bool => (self.bytes()? != [0]).into(),
+            Int2 => Value::Int((self.word()? as i16).into()),
+            Int4 => Value::Int(self.int4()?.into()),
+            Int8 | Xid8 => Value::Int(self.int8()?),
+            Oid | Xid => Value::Int((self.int4()? as u32).into()),
+            _ if ty.is_oid_alias() => Value::named(ty, self::Oid(self.int4()? as u32)),
+            Float4 => Value::Float4(f32::from_be_bytes(self.bytes()?)),
+            Float8 => Value::Float(f64::from_be_bytes(self.bytes()?)),
+            Numeric => self.numeric()?.into(),
+            Char => Value::from_char_byte(u8::from_be_bytes(self.bytes()?)),
+            Jsonb if self.bytes()? != [JSONB_VERSION] => return Err(malformed(ty)),
+            Text | Varchar | Bpchar | Name | Unknown | Json | Jsonb => self.text(ty)?,
+            Bytea => Value::Bytea(std::mem::take(&mut self.0).into()),
+            Uuid => Value::Uuid(self.bytes()?),
+            Date => Value::Date(calendar::from_days(self.int4()?)?),
+            Time => match self.int8()? {
+                micros @ 0..=DAY_MICROS => Value::Time(micros),
+                _ => return Err(ty.out_of_range()),
+            },
+            Timestamp => Value::Timestamp(self.timestamp()?),
+            Timestamptz => Value::Timestamptz(self.timestamp()?),
+            Interval => {
+                let (micros, days, months) = (self.int8()?, self.int4()?, self.int4()?);
+                self::Interval { months, days, micros }.into()
+            }
+            PgLsn => Lsn(self.int8()? as u64).into(),
+            Void => Value::Void,
+            _ => match ty.element() {
+                Some(element) => self.array(element)?,
+                None => return Err(Error::unsupported(format_args!("binary input of type {ty}"))),
+            },
+        })
+    }
+
+    fn numeric(&mut self) -> Result<Numeric> {
+        let [count, weight, sign, scale] = [self.word()?, self.word()?, self.word()?, self.word()?];
+        let mut text = String::from(match sign {
+            POSITIVE => "0",
+            NEGATIVE => "-0",
+            NAN => return "NaN".parse(),
+            INFINITY => return "Infinity".parse(),
+            NEGATIVE_INFINITY => return "-Infinity".parse(),
+            _ => return Err(malformed(Type::Numeric)),
+        });
+        for _ in 0..count {
+            match self.word()? {
+                group @ ..10_000 => text += &format!("{group:04}"),
+                _ => return Err(malformed(Type::Numeric)),
+            }
+        }
+        let exponent = 4 * (i64::from(weight as i16) + 1 - i64::from(count));
+        format!("{text}e{exponent}").parse::<Numeric>()?.round(scale.into(), Rounding::TowardZero)
+    }
+
+    fn array(&mut self, element: Type) -> Result<Value> {
+        let [dimensions, _has_null, oid] = [self.int4()?, self.int4()?, self.int4()?];
+        if Oid(oid as u32) != element.oid() {
+            let message = format!("binary array has elements of type {oid}, not of {element}");
+            return Err(Error::new(SqlState::DATATYPE_MISMATCH, message));
+        }
+        let (count, first) = match dimensions {
+            0 => (0, 1),
+            1 => (self.int4()?, self.int4()?),
+            2.. => return Err(Error::unsupported("an array of more than one dimension")),
+            _ => return Err(malformed(element)),
+        };
+        if first != 1 && count > 0 {
+            return Err(Error::unsupported("an array with explicit bounds"));
+        }
+        Value::array((0..count).map(|_| match usize::try_from(self.int4()?) {
+            Ok(length) => Value::parse_binary(element, self.take(length)?),
+            Err(_) => Ok(Value::Null),
+        }))
+    }
+}
