@@ -5,7 +5,7 @@ use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Style, Value};
 
 use crate::functions::Call;
-use crate::{Expr, ExprKind, ExternalId, PureFunction, Signature, cast};
+use crate::{Expr, ExprKind, ExternalId, Nested, PureFunction, Signature, cast};
 
 /// What an expression can see besides its input row.
 pub trait Environment {
@@ -15,6 +15,10 @@ pub trait Environment {
     fn backend(&self) -> &Backend;
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value>;
+
+    fn subquery(&mut self, _query: &Nested, _operands: &[Value]) -> Result<Value> {
+        Err(unplanned())
+    }
 }
 
 /// The most that the functions of one row may make, whether or not it is kept. Each value has a
@@ -61,7 +65,7 @@ impl Expr {
         self.operands_mut().iter_mut().try_for_each(|operand| operand.fold(environment))?;
         let operands = self.operands();
         if operands.is_empty()
-            || matches!(self.kind, ExprKind::External(..))
+            || matches!(self.kind, ExprKind::External(..) | ExprKind::Subquery(..))
             || operands.iter().any(|operand| operand.as_constant().is_none())
         {
             return Ok(());
@@ -93,6 +97,9 @@ impl Evaluator<'_> {
             ExprKind::Column(place) => self.row.get(*place).cloned().ok_or_else(unplanned),
             ExprKind::Subject => Ok(self.subject.clone()),
             ExprKind::Aggregate(_) | ExprKind::SetElement(_) => Err(unplanned()),
+            ExprKind::Window(_) => Err(unplanned()),
+            ExprKind::Outer(bindings, place) => bindings.get(*place).ok_or_else(unplanned),
+            ExprKind::Subquery(query, operands) => self.subquery(query, operands),
             ExprKind::Call(function, operands) => self.call(function, operands),
             ExprKind::External(id, signature, operands) => self
                 .arguments(signature, operands)?
@@ -149,6 +156,13 @@ impl Evaluator<'_> {
         let Some(arguments) = self.arguments(signature, operands)? else { return Ok(Value::Null) };
         let (style, backend) = (self.environment.style(), self.environment.backend());
         self.made((function.body)(&arguments, &Call { signature, style, backend })?)
+    }
+
+    fn subquery(&mut self, query: &Nested, operands: &[Expr]) -> Result<Value> {
+        let values = operands.iter().map(|operand| self.eval(operand));
+        let values: Arguments = values.collect::<Result<_>>()?;
+        let answer = self.environment.subquery(query, &values)?;
+        self.made(answer)
     }
 
     /// Counts a new value against the limit. Those that can be large can be slow to make, too.

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use wakeline_types::Result;
 use wakeline_value::{Type, Value};
 
-use crate::{PureFunction, Signature, Volatility};
+use crate::{Bindings, Nested, PureFunction, Signature, Volatility};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Expr {
@@ -22,6 +22,12 @@ pub enum ExprKind {
     Aggregate(usize),
     /// A row of a query's nth set-returning call. Planning makes it a column.
     SetElement(usize),
+    /// The result of a query's nth window call. Planning makes it a column.
+    Window(usize),
+    /// A value from the current row of an enclosing query.
+    Outer(Bindings, usize),
+    /// What a query answers, given the values that it needs from the input row.
+    Subquery(Nested, Vec<Expr>),
     Call(&'static PureFunction, Vec<Expr>),
     /// A function that the [`Environment`](crate::Environment) runs.
     External(ExternalId, &'static Signature, Vec<Expr>),
@@ -109,6 +115,8 @@ macro_rules! operands {
         use ExprKind::*;
         match $kind {
             Constant(_) | Column(_) | Aggregate(_) | SetElement(_) | Subject => $($borrow)+ [],
+            Window(_) | Outer(..) => $($borrow)+ [],
+            Subquery(_, all) => $($borrow)+ all[..],
             Cast(one, _) | IsNull(one) | Not(one) | In(one, _) | Field(one, _) => {
                 $one($($borrow)+ **one)
             }
@@ -176,10 +184,12 @@ impl Expr {
         })
     }
 
-    /// Whether it has one value for all the rows of a statement.
+    /// Whether it has one value for all the rows of one run of its query.
     pub fn is_invariant(&self) -> bool {
-        use ExprKind::{Aggregate, Column, SetElement};
+        use ExprKind::{Aggregate, Column, SetElement, Window};
         !self.is_volatile()
-            && !self.any(&mut |kind| matches!(kind, Column(_) | Aggregate(_) | SetElement(_)))
+            && !self.any(&mut |kind| {
+                matches!(kind, Column(_) | Aggregate(_) | SetElement(_) | Window(_))
+            })
     }
 }

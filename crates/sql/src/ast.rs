@@ -2,11 +2,15 @@
 //!
 //! It has a place only for what the server does, so the layers above cannot overlook a clause.
 
+mod query;
+
 use wakeline_catalog::ReplicaIdentity;
 use wakeline_engine::LockMode;
 use wakeline_settings::Isolation;
 use wakeline_types::{Error, Result};
 use wakeline_value::{Type, Typmod, Value};
+
+pub use self::query::*;
 
 /// A byte offset in the query text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -139,6 +143,7 @@ pub enum TransactionMode {
 
 #[derive(Debug)]
 pub struct Query {
+    pub with: Option<With>,
     pub body: QueryBody,
     pub order_by: Vec<SortKey>,
     pub limit: Option<Expr>,
@@ -149,13 +154,15 @@ pub struct Query {
 pub enum QueryBody {
     Select(Box<Select>),
     Values(Vec<Vec<Expr>>),
+    Combination(Box<Combination>),
 }
 
 #[derive(Debug, Default)]
 pub struct Select {
     pub distinct: bool,
+    pub distinct_on: Vec<Expr>,
     pub targets: Vec<Target>,
-    pub from: Option<FromItem>,
+    pub from: Vec<FromItem>,
     pub filter: Option<Expr>,
     pub group_by: Vec<Expr>,
     pub having: Option<Expr>,
@@ -191,13 +198,15 @@ pub struct FromItem {
 #[derive(Debug)]
 pub enum Source {
     Relation(QualifiedName),
-    Function(Call),
-    Query(Box<Query>),
+    Function { call: Call, ordinality: bool },
+    Query { query: Box<Query>, lateral: bool },
+    Join(Box<Join>),
 }
 
 /// The table that a statement changes, and what the statement returns of each row.
 #[derive(Debug)]
 pub struct Destination {
+    pub with: Option<With>,
     pub table: QualifiedName,
     pub alias: Option<String>,
     pub returning: Option<Vec<Target>>,
@@ -287,6 +296,7 @@ pub enum ExprKind {
         name: String,
     },
     Call(Call),
+    Subquery(Subquery, Box<Query>),
     /// A prefix or infix operator, with its one or two operands.
     Operator(String, Vec<Expr>),
     Cast(Box<Expr>, Type, Typmod),

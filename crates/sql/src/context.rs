@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_engine::{Connection, Engine, Transaction};
-use wakeline_expr::{Environment, ExternalId};
+use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
 use wakeline_value::{Style, Value};
@@ -118,5 +118,10 @@ impl Environment for Context {
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value> {
         (SESSION_FUNCTIONS.all()[function.0].body)(self, arguments)
+    }
+
+    fn subquery(&mut self, query: &Nested, operands: &[Value]) -> Result<Value> {
+        let foreign = || Error::new(SqlState::INTERNAL_ERROR, "a subquery has no plan");
+        crate::execute::answer(self, query.0.downcast_ref().ok_or_else(foreign)?, operands)
     }
 }

@@ -58,7 +58,10 @@ impl SqlState {
     pub const UNDEFINED_COLUMN: Self = Self(*b"42703");
     pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
     pub const DUPLICATE_OBJECT: Self = Self(*b"42710");
+    pub const DUPLICATE_ALIAS: Self = Self(*b"42712");
     pub const AMBIGUOUS_FUNCTION: Self = Self(*b"42725");
+    pub const INVALID_RECURSION: Self = Self(*b"42P19");
+    pub const WINDOWING_ERROR: Self = Self(*b"42P20");
     pub const GROUPING_ERROR: Self = Self(*b"42803");
     pub const DATATYPE_MISMATCH: Self = Self(*b"42804");
     pub const WRONG_OBJECT_TYPE: Self = Self(*b"42809");

@@ -8,9 +8,11 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Style;
 
 use super::expr::{Binder, Clause};
+use super::nesting::Nesting;
 use super::query::{Outputs, query_for, row_width};
 use super::relation::write_table;
 use super::scope::{Scope, duplicate_column, undefined_column};
+use super::with::with;
 use crate::ast::{self, Locate, QueryBody};
 use crate::context::Context;
 use crate::functions::next_value_call;
@@ -22,14 +24,16 @@ struct Destination<'a> {
     table: Arc<Table>,
     scope: Scope,
     style: Style,
+    nesting: Nesting<'a>,
     written: &'a ast::Destination,
 }
 
 impl<'a> Destination<'a> {
-    fn open(context: &mut Context, written: &'a ast::Destination) -> Result<Destination<'a>> {
+    fn open(nesting: Nesting<'a>, written: &'a ast::Destination) -> Result<Destination<'a>> {
+        let context = nesting.context;
         let table = write_table(context, &written.table)?;
         let scope = Scope::of_table(&table).renamed(written.alias.as_ref(), &[])?;
-        Ok(Destination { table, scope, style: context.style.clone(), written })
+        Ok(Destination { table, scope, style: context.style.clone(), nesting, written })
     }
 
     fn place_of(&self, name: &ast::Name) -> Result<usize> {
@@ -53,7 +57,7 @@ impl<'a> Destination<'a> {
     }
 
     fn rows_where(&self, filter: Option<&ast::Expr>) -> Result<(Scan, Option<Expr>)> {
-        let mut binder = Binder::new(&self.scope, &self.style);
+        let mut binder = self.nesting.binder(&self.scope);
         let filter =
             filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
         let mut scan = Scan::whole(self.table.clone());
@@ -64,16 +68,48 @@ impl<'a> Destination<'a> {
     fn change(self, action: Action) -> Result<Change> {
         let returning = self.written.returning.as_ref().map(|targets| {
             let (binder, clause) =
-                (&mut Binder::new(&self.scope, &self.style), Clause::plain("RETURNING"));
-            let outputs = Outputs::bind(binder, &self.scope, clause, targets, &[], &self.style)?;
+                (&mut self.nesting.binder(&self.scope), Clause::plain("RETURNING"));
+            let outputs = Outputs::bind(binder, clause, targets, &[])?;
             Ok((outputs.columns(), outputs.exprs))
         });
-        Ok(Change { returning: returning.transpose()?, table: self.table, action })
+        Ok(Change {
+            returning: returning.transpose()?,
+            table: self.table,
+            action,
+            nested: Vec::new(),
+        })
     }
 }
 
 pub fn insert(context: &mut Context, insert: &ast::Insert) -> Result<Change> {
-    let into = Destination::open(context, &insert.into)?;
+    whole(context, |top| with(top, insert.into.with.as_ref(), |at| insertion(at, insert)))
+}
+
+pub fn update(context: &mut Context, update: &ast::Update) -> Result<Change> {
+    whole(context, |top| with(top, update.table.with.as_ref(), |at| updating(at, update)))
+}
+
+pub fn delete(context: &mut Context, delete: &ast::Delete) -> Result<Change> {
+    whole(context, |top| with(top, delete.from.with.as_ref(), |at| deletion(at, delete)))
+}
+
+fn whole(context: &Context, bind: impl FnOnce(Nesting) -> Result<Change>) -> Result<Change> {
+    Nesting::top(context, bind).map(|(change, nested)| Change { nested, ..change })
+}
+
+/// A change that is a table of `WITH`.
+pub(super) fn nested_change(nesting: Nesting, statement: &ast::Statement) -> Result<Change> {
+    use ast::Statement::{Delete, Insert, Update};
+    match statement {
+        Insert(it) => with(nesting, it.into.with.as_ref(), |at| insertion(at, it)),
+        Update(it) => with(nesting, it.table.with.as_ref(), |at| updating(at, it)),
+        Delete(it) => with(nesting, it.from.with.as_ref(), |at| deletion(at, it)),
+        _ => Err(Error::unsupported("this statement in WITH")),
+    }
+}
+
+fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
+    let into = Destination::open(nesting, &insert.into)?;
     let (table, style) = (&into.table, &into.style);
     let mut places = Vec::new();
     for name in &insert.columns {
@@ -100,12 +136,16 @@ pub fn insert(context: &mut Context, insert: &ast::Insert) -> Result<Change> {
     let mut types: Vec<_> = places.iter().map(|place| table.columns[*place].ty).collect();
     let source = match &insert.source {
         // Here each value is converted for its column by itself, not first to a common type.
-        ast::Query { body: QueryBody::Values(rows), order_by, limit: None, offset: None }
-            if order_by.is_empty() =>
-        {
+        ast::Query {
+            with: None,
+            body: QueryBody::Values(rows),
+            order_by,
+            limit: None,
+            offset: None,
+        } if order_by.is_empty() => {
             types.truncate(check_width(row_width(rows)?)?);
             let nothing = Scope::default();
-            let binder = &mut Binder::new(&nothing, style);
+            let binder = &mut nesting.binder(&nothing);
             let mut bind = |(place, value): (&usize, _)| {
                 into.value(binder, Clause::plain("VALUES"), *place, value)
             };
@@ -113,7 +153,7 @@ pub fn insert(context: &mut Context, insert: &ast::Insert) -> Result<Change> {
             Plan::Values(rows.collect::<Result<_>>()?)
         }
         source => {
-            let query = query_for(context, source, &types)?;
+            let query = query_for(nesting, source, &types)?;
             check_width(query.columns.len())?;
             types = query.columns.iter().map(|column| column.ty).collect();
             query.plan
@@ -130,10 +170,10 @@ pub fn insert(context: &mut Context, insert: &ast::Insert) -> Result<Change> {
     into.change(Action::Insert(Plan::Project(source.into(), whole_row)))
 }
 
-pub fn update(context: &mut Context, update: &ast::Update) -> Result<Change> {
-    let table = Destination::open(context, &update.table)?;
+fn updating(nesting: Nesting, update: &ast::Update) -> Result<Change> {
+    let table = Destination::open(nesting, &update.table)?;
     let (scan, filter) = table.rows_where(update.filter.as_ref())?;
-    let binder = &mut Binder::new(&table.scope, &table.style);
+    let binder = &mut nesting.binder(&table.scope);
     let mut assignments: Vec<(usize, Expr)> = Vec::new();
     for (name, value) in &update.assignments {
         let place = table.place_of(name)?;
@@ -146,8 +186,8 @@ pub fn update(context: &mut Context, update: &ast::Update) -> Result<Change> {
     table.change(Action::Update { scan, filter, assignments })
 }
 
-pub fn delete(context: &mut Context, delete: &ast::Delete) -> Result<Change> {
-    let from = Destination::open(context, &delete.from)?;
+fn deletion(nesting: Nesting, delete: &ast::Delete) -> Result<Change> {
+    let from = Destination::open(nesting, &delete.from)?;
     let (scan, filter) = from.rows_where(delete.filter.as_ref())?;
     from.change(Action::Delete { scan, filter })
 }

@@ -9,6 +9,7 @@ use wakeline_expr::{
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
+use super::nesting::Nesting;
 use super::relation::check_schema;
 use super::scope::Scope;
 use crate::ast::{self, Choice, Locate, Test};
@@ -18,8 +19,10 @@ use crate::plan::{AggregateCall, SetCall};
 /// Binds the expressions of one query, and gathers the calls in them that need operators of their
 /// own.
 pub struct Binder<'a> {
-    scope: &'a Scope,
-    style: &'a Style,
+    pub(super) scope: &'a Scope,
+    pub(super) style: &'a Style,
+    /// Without it, as in a column's default, there can be no subqueries.
+    pub(super) nesting: Option<Nesting<'a>>,
     clause: Clause,
     pub aggregates: Vec<AggregateCall>,
     pub sets: Vec<SetCall>,
@@ -63,7 +66,14 @@ fn overloads(name: &str) -> impl Iterator<Item = (Callee, &'static Signature)> {
 
 impl<'a> Binder<'a> {
     pub fn new(scope: &'a Scope, style: &'a Style) -> Binder<'a> {
-        Binder { scope, style, clause: Clause::OUTPUT, aggregates: Vec::new(), sets: Vec::new() }
+        Binder {
+            scope,
+            style,
+            nesting: None,
+            clause: Clause::OUTPUT,
+            aggregates: Vec::new(),
+            sets: Vec::new(),
+        }
     }
 
     pub fn bind(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
@@ -95,7 +105,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Each form has a function of its own, which keeps this frame small: it recurses.
-    fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
+    pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::ExprKind::*;
         match &expr.kind {
             Literal(value) => Ok(literal(value)),
@@ -103,7 +113,8 @@ impl<'a> Binder<'a> {
             Default => {
                 Err(Error::new(SqlState::SYNTAX_ERROR, "DEFAULT is not allowed in this context"))
             }
-            Column { table, name } => self.scope.column(table.as_deref(), name),
+            Column { table, name } => self.column(table.as_deref(), name),
+            Subquery(form, query) => self.subquery(form, query),
             Call(call) => self.call(call),
             Operator(symbol, operands) => self.operator(symbol, operands),
             Cast(operand, ty, typmod) => self.cast(operand, *ty, *typmod),
@@ -318,6 +329,10 @@ impl<'a> Binder<'a> {
         }
         if arguments.iter().any(has_set) {
             return Err(Error::unsupported("a set-returning function within an aggregate"));
+        }
+        let is_outer = |each: &Expr| each.any(&mut |kind| matches!(kind, ExprKind::Outer(..)));
+        if arguments.iter().any(is_outer) && crate::plan::columns_of(&arguments).is_empty() {
+            return Err(Error::unsupported("an aggregate of an enclosing query's columns alone"));
         }
         if arguments.is_empty() && !call.star {
             let message =

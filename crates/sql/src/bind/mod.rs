@@ -3,10 +3,15 @@
 //! A table is locked as it is bound, so what was bound is still true when the plan runs.
 
 mod change;
+mod combine;
 mod expr;
+mod from;
+mod nesting;
 mod query;
 mod relation;
 mod scope;
+mod subquery;
+mod with;
 
 pub use self::change::{column_default, default_value, delete, insert, update};
 pub use self::query::query;

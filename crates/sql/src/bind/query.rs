@@ -4,50 +4,85 @@ use wakeline_expr::{Coercion, Expr, ExprKind, unify};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
 
+use super::combine::combination;
 use super::expr::{Binder, Clause, has_aggregate, has_set, intern};
-use super::relation::{Relation, read_relation};
+use super::from::from_list;
+use super::nesting::Nesting;
 use super::scope::Scope;
-use crate::ast::{self, Locate, Location, QueryBody, Source, Target};
+use super::with::with;
+use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
 use crate::output::ResultColumn;
-use crate::plan::{self, Grouping, Plan, Query, Scan, Select, SortKey, Window};
+use crate::plan::{self, Grouping, Plan, Query, Select, SortKey, Window};
 
 /// The most that a select list, an `ORDER BY` or a `GROUP BY` may have.
-const ENTRIES_MAX: usize = 1664;
+pub(super) const ENTRIES_MAX: usize = 1664;
 
 pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
-    query_for(context, query, &[])
+    let (Query { plan, columns }, changes) =
+        Nesting::top(context, |top| query_for(top, query, &[]))?;
+    Ok(Query { plan: plan.completing(changes), columns })
 }
 
 /// A literal in the select list takes its type from `expected`, if that reaches so far.
-pub(super) fn query_for(
-    context: &mut Context,
+pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type]) -> Result<Query> {
+    with(nesting, query.with.as_ref(), |nesting| {
+        let source = match &query.body {
+            QueryBody::Select(written) => {
+                return select(
+                    nesting,
+                    query,
+                    written,
+                    from_list(nesting, &written.from)?,
+                    expected,
+                );
+            }
+            QueryBody::Values(rows) => values(nesting, rows)?,
+            QueryBody::Combination(written) => {
+                let combined = combination(nesting, written)?;
+                if query.order_by.is_empty() && query.limit.is_none() && query.offset.is_none() {
+                    return Ok(combined);
+                }
+                check_combined_order(&query.order_by)?;
+                (combined.plan, scope_of(None, &combined.columns))
+            }
+        };
+        let targets = vec![Target::All { table: None, at: Location::default() }];
+        select(nesting, query, &ast::Select { targets, ..Default::default() }, source, expected)
+    })
+}
+
+fn check_combined_order(keys: &[ast::SortKey]) -> Result<()> {
+    use ast::ExprKind::{Column, Literal, Number};
+    let is_computed = |by: &&ast::Expr| !matches!(by.kind, Column { .. } | Literal(_) | Number(_));
+    keys.iter().map(|key| &key.expr).find(is_computed).map_or(Ok(()), |by| {
+        Err(by.at.mark(Error::unsupported("ordering UNION, INTERSECT or EXCEPT by an expression")))
+    })
+}
+
+pub(super) fn scope_of(table: Option<&str>, columns: &[ResultColumn]) -> Scope {
+    Scope::new(table, columns.iter().map(|column| (&column.name, column.ty)))
+}
+
+fn select(
+    nesting: Nesting,
     query: &ast::Query,
+    select: &ast::Select,
+    (source, scope): (Plan, Scope),
     expected: &[Type],
 ) -> Result<Query> {
-    let style = &context.style.clone();
-    let whole_rows;
-    let (select, (source, scope)) = match &query.body {
-        QueryBody::Select(select) => match &select.from {
-            Some(item) => (&**select, from_item(context, item)?),
-            None => (&**select, (Plan::one_row(Vec::new()), Scope::default())),
-        },
-        QueryBody::Values(rows) => {
-            let targets = vec![Target::All { table: None, at: Location::default() }];
-            whole_rows = ast::Select { targets, ..ast::Select::default() };
-            (&whole_rows, values(rows, style)?)
-        }
-    };
+    check_length("DISTINCT ON", select.distinct_on.len())?;
     check_length("ORDER BY", query.order_by.len())?;
     check_length("GROUP BY", select.group_by.len())?;
 
-    let binder = &mut Binder::new(&scope, style);
-    let outputs = Outputs::bind(binder, &scope, Clause::OUTPUT, &select.targets, expected, style)?;
+    let binder = &mut nesting.binder(&scope);
+    let outputs = Outputs::bind(binder, Clause::OUTPUT, &select.targets, expected)?;
     let filter = select.filter.as_ref().map(|each| binder.condition(Clause::plain("WHERE"), each));
     let having = select.having.as_ref().map(|each| binder.condition(Clause::HAVING, each));
     let (filter, having) = (filter.transpose()?, having.transpose()?);
     let order = query.order_by.iter().map(|key| outputs.sort_key(binder, key, select.distinct));
-    let order = order.collect::<Result<_>>()?;
+    let mut order = order.collect::<Result<_>>()?;
+    let unique_keys = outputs.distinct_on(binder, &select.distinct_on, &mut order)?;
     let keys = select.group_by.iter().map(|key| outputs.group_key(binder, &scope, key));
     let keys: Vec<_> = keys.collect::<Result<_>>()?;
 
@@ -60,9 +95,10 @@ pub(super) fn query_for(
         outputs: outputs.exprs,
         distinct: select.distinct,
         order,
+        unique_keys,
         window: Window {
-            offset: row_count(&scope, "OFFSET", query.offset.as_ref(), style)?,
-            limit: row_count(&scope, "LIMIT", query.limit.as_ref(), style)?,
+            offset: row_count(nesting, &scope, "OFFSET", query.offset.as_ref())?,
+            limit: row_count(nesting, &scope, "LIMIT", query.limit.as_ref())?,
         },
     };
     if !keys.is_empty() || having.is_some() || !binder.aggregates.is_empty() {
@@ -80,48 +116,6 @@ fn check_length(list: &str, length: usize) -> Result<()> {
     Err(Error::new(SqlState::TOO_MANY_COLUMNS, message))
 }
 
-fn from_item(context: &mut Context, item: &ast::FromItem) -> Result<(Plan, Scope)> {
-    let (plan, scope) = match &item.source {
-        Source::Relation(name) => match read_relation(context, name)? {
-            Relation::Table(table) => {
-                let scope = Scope::of_table(&table);
-                (Plan::Scan(Scan::whole(table)), scope)
-            }
-            Relation::View(view) => {
-                (Plan::View(view), Scope::new(Some(view.name), view.columns.iter().copied()))
-            }
-        },
-        Source::Function(call) => table_function(call, item.alias.as_deref(), &context.style)?,
-        Source::Query(inner) => {
-            let Query { plan, columns } = query(context, inner)?;
-            (plan, Scope::new(None, columns.into_iter().map(|column| (column.name, column.ty))))
-        }
-    };
-    Ok((plan, scope.renamed(item.alias.as_ref(), &item.column_aliases)?))
-}
-
-/// A function as a table. Records are spread over columns.
-fn table_function(call: &ast::Call, alias: Option<&str>, style: &Style) -> Result<(Plan, Scope)> {
-    let (name, nothing) = (call.function.name.as_str(), Scope::default());
-    let mut binder = Binder::new(&nothing, style);
-    let result = binder.table_function(call)?;
-    let fields = binder.fields_of(&result);
-    let plan = match result.kind {
-        ExprKind::SetElement(_) => Plan::Expand(Plan::one_row(Vec::new()).into(), binder.sets),
-        _ if has_set(&result) => return Err(Error::unsupported("a set as an argument in FROM")),
-        _ => Plan::one_row(vec![result.clone()]),
-    };
-    if fields.is_empty() {
-        return Ok((plan, Scope::new(Some(name), [(alias.unwrap_or(name), result.ty)])));
-    }
-    let field = |(place, (_, ty)): (usize, &(&str, Type))| Expr {
-        kind: ExprKind::Field(Expr::column(0, Type::Record).into(), place),
-        ty: *ty,
-    };
-    let plan = Plan::Project(plan.into(), fields.iter().enumerate().map(field).collect());
-    Ok((plan, Scope::new(Some(name), fields.iter().copied())))
-}
-
 /// The number of values in each row, which must be the same for all.
 pub(super) fn row_width(rows: &[Vec<ast::Expr>]) -> Result<usize> {
     let width = rows.first().map_or(0, Vec::len);
@@ -135,9 +129,9 @@ pub(super) fn row_width(rows: &[Vec<ast::Expr>]) -> Result<usize> {
     }
 }
 
-fn values(rows: &[Vec<ast::Expr>], style: &Style) -> Result<(Plan, Scope)> {
+fn values(nesting: Nesting, rows: &[Vec<ast::Expr>]) -> Result<(Plan, Scope)> {
     let (width, nothing) = (row_width(rows)?, Scope::default());
-    let mut binder = Binder::new(&nothing, style);
+    let (mut binder, style) = (nesting.binder(&nothing), &nesting.context.style);
     let mut bind = |value| binder.bind(Clause::plain("VALUES"), value);
     let bound = rows.iter().map(|row| row.iter().map(&mut bind).collect());
     let mut bound: Vec<Vec<Expr>> = bound.collect::<Result<_>>()?;
@@ -150,18 +144,18 @@ fn values(rows: &[Vec<ast::Expr>], style: &Style) -> Result<(Plan, Scope)> {
 }
 
 fn row_count(
+    nesting: Nesting,
     scope: &Scope,
     clause: &'static str,
     count: Option<&ast::Expr>,
-    style: &Style,
 ) -> Result<Option<Expr>> {
     let Some(count) = count else { return Ok(None) };
-    let bound = Binder::new(scope, style).bind(Clause::plain(clause), count)?;
+    let bound = nesting.binder(scope).bind(Clause::plain(clause), count)?;
     if bound.any(&mut |kind| matches!(kind, ExprKind::Column(_))) {
         let message = format!("argument of {clause} must not contain variables");
         return Err(count.at.mark(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message)));
     }
-    bound.argument_of(clause, Type::Int8, style).map(Some).at(count.at)
+    bound.argument_of(clause, Type::Int8, &nesting.context.style).map(Some).at(count.at)
 }
 
 /// A select list or a `RETURNING` list, with `*` spelled out.
@@ -174,29 +168,23 @@ pub(super) struct Outputs {
 impl Outputs {
     pub fn bind(
         binder: &mut Binder,
-        scope: &Scope,
         clause: Clause,
         targets: &[Target],
         expected: &[Type],
-        style: &Style,
     ) -> Result<Outputs> {
-        let mut outputs = Outputs::default();
+        let (mut outputs, style) = (Outputs::default(), binder.style);
         for target in targets {
             match target {
                 Target::All { table, at } => {
-                    scope.check_qualifier(table.as_deref()).at(*at)?;
-                    if scope.table.is_none() && scope.columns.is_empty() {
-                        let message = "SELECT * with no tables specified is not valid";
-                        return Err(at.mark(Error::new(SqlState::SYNTAX_ERROR, message)));
-                    }
-                    for column in &scope.columns {
-                        outputs.names.push(column.name.clone());
-                        outputs.exprs.push(Expr::column(column.place, column.ty));
+                    for (name, value) in binder.star(table.as_deref()).at(*at)? {
+                        outputs.names.push(name);
+                        outputs.exprs.push(value);
                     }
                 }
                 Target::Expr { expr, alias } => {
                     let bound = binder.bind(clause, expr)?;
                     let bound = match (bound.ty, expected.get(outputs.exprs.len())) {
+                        (Type::Unknown, Some(Type::Unknown)) => Ok(bound),
                         (Type::Unknown, Some(ty)) => bound.cast(*ty, Coercion::Implicit, style),
                         _ => Ok(bound.settled()),
                     };
@@ -269,6 +257,38 @@ impl Outputs {
         Ok(SortKey { by, descending: key.descending, nulls_first: key.nulls_first })
     }
 
+    /// Makes `order` begin with the expressions of `DISTINCT ON`, and returns how many they are.
+    fn distinct_on(
+        &self,
+        binder: &mut Binder,
+        written: &[ast::Expr],
+        order: &mut Vec<SortKey<Expr>>,
+    ) -> Result<usize> {
+        let mut keys = Vec::new();
+        for key in written {
+            let output = self.named_by("DISTINCT ON", key)?;
+            intern(
+                &mut keys,
+                output.map_or_else(|| binder.bind(Clause::OUTPUT, key), Ok)?.settled(),
+            );
+        }
+        let leading = order.iter().take_while(|key| keys.contains(&key.by)).count();
+        keys.retain(|key| order[..leading].iter().all(|sorted| sorted.by != *key));
+        if !keys.is_empty() && leading < order.len() {
+            let message = "SELECT DISTINCT ON expressions must match initial ORDER BY expressions";
+            return Err(written[0]
+                .at
+                .mark(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message)));
+        }
+        let count = leading + keys.len();
+        order.extend(keys.into_iter().map(|by| SortKey {
+            by,
+            descending: false,
+            nulls_first: false,
+        }));
+        Ok(count)
+    }
+
     /// Here, unlike in `ORDER BY`, an input column hides an output of the same name.
     fn group_key(&self, binder: &mut Binder, scope: &Scope, key: &ast::Expr) -> Result<Expr> {
         let output = match &key.kind {
@@ -292,16 +312,17 @@ impl Outputs {
 fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<Grouping> {
     let Grouping { keys, aggregates, having } = &mut grouping;
     // Grouped by its primary key, a table has one value in each group for every column.
-    let by_primary_key = matches!(&select.source, Plan::Scan(scan) if {
-        let is_key = |place: &usize| keys.iter().any(|key| key.kind == ExprKind::Column(*place));
-        scan.table.primary_key.as_ref().is_some_and(|key| key.columns.iter().all(is_key))
-    });
+    let grouped: Vec<_> = keys.iter().map(|key| key.kind.clone()).collect();
+    let by_primary_key = |place| {
+        let is_grouped = |place: &usize| grouped.contains(&ExprKind::Column(*place));
+        scope.key_for(place).is_some_and(|key| key.iter().all(is_grouped))
+    };
     let mut regroup = |kind: &ExprKind| {
         let key = match (keys.iter().position(|key| key.kind == *kind), kind) {
             (_, ExprKind::Aggregate(index)) => return Ok(Some(ExprKind::Column(*index))),
             (_, ExprKind::Constant(_)) => return Ok(None),
             (Some(key), _) => key,
-            (None, ExprKind::Column(place)) if by_primary_key => {
+            (None, ExprKind::Column(place)) if by_primary_key(*place) => {
                 intern(keys, Expr::column(*place, Type::Any))
             }
             (None, ExprKind::Column(place)) => {
@@ -336,6 +357,19 @@ fn own_name(expr: &ast::Expr) -> Option<&str> {
         Call(call) => Some(&call.function.name),
         Choice(choice, _) => Some(choice.name()),
         Cast(inner, ..) | Case { otherwise: Some(inner), .. } => own_name(inner),
+        Subquery(ast::Subquery::Exists, _) => Some("exists"),
+        Subquery(ast::Subquery::Scalar, query) => first_column_name(query),
         _ => None,
+    }
+}
+
+fn first_column_name(query: &ast::Query) -> Option<&str> {
+    match &query.body {
+        QueryBody::Select(select) => match select.targets.first()? {
+            Target::Expr { expr, alias } => alias.as_deref().or_else(|| Some(column_name(expr))),
+            Target::All { .. } => None,
+        },
+        QueryBody::Values(_) => Some("column1"),
+        QueryBody::Combination(both) => first_column_name(&both.sides[0]),
     }
 }

@@ -1,24 +1,32 @@
 //! The columns that an expression can name.
 
+use std::ops::Range;
+
 use wakeline_catalog::Table;
-use wakeline_expr::Expr;
+use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
 use crate::ast::Name;
+use crate::plan::move_columns;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Scope {
-    /// What may qualify a column's name.
-    pub table: Option<String>,
+    /// Those that need no qualifier, in the order of `*`.
     pub columns: Vec<ScopeColumn>,
+    /// What may qualify a column's name.
+    tables: Vec<(String, Vec<ScopeColumn>)>,
+    /// Of the input row. A table's dropped columns leave gaps in it.
+    pub width: usize,
+    /// Each primary key's places, and the places of its table.
+    keys: Vec<(Vec<usize>, Range<usize>)>,
 }
 
+#[derive(Clone)]
 pub struct ScopeColumn {
     pub name: String,
-    /// In the input row. A table's dropped columns leave gaps.
-    pub place: usize,
-    pub ty: Type,
+    /// A place in the input row, unless a join has merged two.
+    pub value: Expr,
 }
 
 impl Scope {
@@ -26,25 +34,35 @@ impl Scope {
         table: Option<&str>,
         columns: impl IntoIterator<Item = (S, Type)>,
     ) -> Scope {
-        let column =
-            |(place, (name, ty)): (_, (S, _))| ScopeColumn { name: name.into(), place, ty };
-        let columns = columns.into_iter().enumerate().map(column).collect();
-        Scope { table: table.map(str::to_owned), columns }
+        let column = |(place, (name, ty)): (_, (S, _))| ScopeColumn {
+            name: name.into(),
+            value: Expr::column(place, ty),
+        };
+        let columns: Vec<_> = columns.into_iter().enumerate().map(column).collect();
+        Scope { width: columns.len(), columns, ..Scope::default() }.called(table)
     }
 
     pub fn of_table(table: &Table) -> Scope {
-        let all = table.columns.iter().map(|column| (&column.name, column.ty));
-        let mut scope = Scope::new(Some(&table.name), all);
-        scope.columns.retain(|column| !table.columns[column.place].dropped);
+        let mut scope = Scope::new(None, table.columns.iter().map(|each| (&each.name, each.ty)));
+        let mut stored = table.columns.iter();
+        scope.columns.retain(|_| stored.next().is_some_and(|column| !column.dropped));
         scope
+            .keys
+            .extend(table.primary_key.iter().map(|key| (key.columns.clone(), 0..scope.width)));
+        scope.called(Some(&table.name))
+    }
+
+    /// Makes `table` the only qualifier.
+    fn called(mut self, table: Option<&str>) -> Scope {
+        self.tables = table.iter().map(|name| (name.to_string(), self.columns.clone())).collect();
+        self
     }
 
     pub fn renamed(mut self, alias: Option<&String>, column_aliases: &[Name]) -> Result<Scope> {
-        self.table = alias.cloned().or(self.table);
+        let Some(alias) = alias else { return Ok(self) };
         if column_aliases.len() > self.columns.len() {
             let message = format!(
-                "table \"{}\" has {} columns available but {} columns specified",
-                self.table.unwrap_or_default(),
+                "table \"{alias}\" has {} columns available but {} columns specified",
                 self.columns.len(),
                 column_aliases.len(),
             );
@@ -53,46 +71,84 @@ impl Scope {
         for (column, alias) in self.columns.iter_mut().zip(column_aliases) {
             column.name.clone_from(&alias.text);
         }
+        Ok(self.called(Some(alias)))
+    }
+
+    /// The scope of a row that has this one's columns and then those of `right`.
+    pub fn beside(mut self, mut right: Scope) -> Result<Scope> {
+        if let Some((name, _)) = right.tables.iter().find(|(name, _)| self.table(name).is_some()) {
+            let message = format!("table name \"{name}\" specified more than once");
+            return Err(Error::new(SqlState::DUPLICATE_ALIAS, message));
+        }
+        let offset = self.width;
+        let qualified = right.tables.iter_mut().flat_map(|(_, columns)| columns);
+        for column in qualified.chain(&mut right.columns) {
+            move_columns(&mut column.value, &|place| offset + place);
+        }
+        self.keys.extend(right.keys.into_iter().map(|(key, all)| {
+            (key.iter().map(|place| offset + place).collect(), offset + all.start..offset + all.end)
+        }));
+        self.columns.append(&mut right.columns);
+        self.tables.append(&mut right.tables);
+        self.width += right.width;
         Ok(self)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty() && self.columns.is_empty()
     }
 
     pub fn has_column(&self, name: &str) -> bool {
         self.columns.iter().any(|column| column.name == name)
     }
 
-    pub fn check_qualifier(&self, table: Option<&str>) -> Result<()> {
-        match table {
-            Some(table) if self.table.as_deref() != Some(table) => Err(Error::new(
-                SqlState::UNDEFINED_TABLE,
-                format!("missing FROM-clause entry for table \"{table}\""),
-            )),
-            _ => Ok(()),
-        }
+    pub fn table(&self, name: &str) -> Option<&[ScopeColumn]> {
+        self.tables.iter().find(|table| table.0 == name).map(|table| &table.1[..])
+    }
+
+    /// Whether a reference means this scope, rather than one further out.
+    pub fn claims(&self, table: Option<&str>, name: &str) -> bool {
+        table.map_or_else(|| self.has_column(name), |table| self.table(table).is_some())
+    }
+
+    /// What `*` or `table.*` stands for.
+    pub fn all(&self, table: Option<&str>) -> Result<&[ScopeColumn]> {
+        let Some(table) = table else { return Ok(&self.columns) };
+        self.table(table).ok_or_else(|| {
+            let message = format!("missing FROM-clause entry for table \"{table}\"");
+            Error::new(SqlState::UNDEFINED_TABLE, message)
+        })
     }
 
     pub fn column(&self, table: Option<&str>, name: &str) -> Result<Expr> {
-        self.check_qualifier(table)?;
         let undefined = |message| Err(Error::new(SqlState::UNDEFINED_COLUMN, message));
-        let mut matches = self.columns.iter().filter(|column| column.name == name);
+        let mut matches = self.all(table)?.iter().filter(|column| column.name == name);
         match (matches.next(), matches.next(), table) {
-            (Some(column), None, _) => Ok(Expr::column(column.place, column.ty)),
+            (Some(column), None, _) => Ok(column.value.clone()),
             (Some(_), Some(_), _) => Err(Error::new(
                 SqlState::AMBIGUOUS_COLUMN,
                 format!("column reference \"{name}\" is ambiguous"),
             )),
             (None, _, Some(table)) => undefined(format!("column {table}.{name} does not exist")),
-            _ if self.table.as_deref() == Some(name) => {
-                Err(Error::unsupported("a whole row as a value"))
-            }
+            _ if self.table(name).is_some() => Err(Error::unsupported("a whole row as a value")),
             _ => undefined(format!("column \"{name}\" does not exist")),
         }
     }
 
+    /// The primary key of the table that has the column at `place`.
+    pub fn key_for(&self, place: usize) -> Option<&[usize]> {
+        self.keys.iter().find(|(_, all)| all.contains(&place)).map(|(key, _)| &key[..])
+    }
+
     /// How messages name the column at `place`.
     pub fn describe(&self, place: usize) -> String {
-        let column = self.columns.iter().find(|column| column.place == place);
-        let names = [self.table.as_deref(), column.map(|column| column.name.as_str())];
-        names.into_iter().flatten().collect::<Vec<_>>().join(".")
+        let find = |columns: &[ScopeColumn]| {
+            let column = columns.iter().find(|each| each.value.kind == ExprKind::Column(place));
+            column.map(|column| column.name.clone())
+        };
+        let mut tables = self.tables.iter();
+        let qualified = tables.find_map(|(table, all)| Some(format!("{table}.{}", find(all)?)));
+        qualified.or_else(|| find(&self.columns)).unwrap_or_default()
     }
 }
 

@@ -131,10 +131,11 @@ fn change(
     verb: &'static str,
     bind: impl FnOnce(&mut Context) -> Result<Change>,
 ) -> Result<Outcome> {
-    let Change { table, action, returning } = with_snapshot(context, bind)?;
+    let Change { table, action, returning, nested } = with_snapshot(context, bind)?;
     context.transaction()?.require_writable(verb)?;
     let (columns, outputs) = returning.unzip();
     let rows = execute::start_change(context, table, action, outputs.unwrap_or_default())?;
+    let rows = execute::completing(context, rows, nested)?;
     // The zero was once the inserted row's object id.
     let tag = Tag::Counted(if verb == "INSERT" { "INSERT 0" } else { verb });
     Ok(Outcome { tag, columns, rows: Some(rows) })

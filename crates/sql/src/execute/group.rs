@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::plan::AggregateCall;
 
 /// What an entry of a hash table costs besides its key.
-const ENTRY_BYTES: usize = 48;
+pub const ENTRY_BYTES: usize = 48;
 
 struct Group {
     keys: Row,
@@ -19,7 +19,7 @@ struct Group {
 }
 
 /// Makes `identity` the same for rows that are not distinct.
-fn identify(values: &[Value], identity: &mut Vec<u8>) {
+pub fn identify(values: &[Value], identity: &mut Vec<u8>) {
     identity.clear();
     values.iter().for_each(|value| key::encode_nullable(value, identity));
 }

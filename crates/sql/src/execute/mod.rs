@@ -4,20 +4,26 @@
 //! length of a call, so a query can be left between any two rows and taken up again within its
 //! statement.
 //!
-//! Only sorting, grouping and `DISTINCT` keep rows, each within a [`Budget`]. The operators that
+//! An operator that keeps rows, such as a sort, does so within a [`Budget`]. The operators that
 //! make rows out of nothing check for interrupts, and so all loops do.
 
 mod change;
+mod combine;
 mod group;
+mod join;
 mod scan;
 mod sort;
 mod stream;
+mod subquery;
+mod with;
 
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
 pub use self::change::start_change;
+pub use self::subquery::{KeptAnswer, answer};
+pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::plan::Plan;
 
@@ -35,6 +41,28 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
         Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
+        Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
+        Plan::Common(table) => with::read(context, &table)?,
+        Plan::Recursion(recursion) => Box::new(with::Recursing::open(context, *recursion)?),
+        Plan::Working(table) => Box::new(stream::Ready(table.rows.borrow().clone().into_iter())),
+        Plan::Complete(input, changes) => {
+            let input = start(context, *input)?;
+            completing(context, input, changes)?
+        }
+        Plan::Append(sides) => {
+            let [current, then] = start_both(context, *sides)?;
+            Box::new(combine::Append { current, then: Some(then) })
+        }
+        Plan::Compare { sides, keeps_common, all } => {
+            let sides = start_both(context, *sides)?;
+            Box::new(combine::Compare::new(context, sides, keeps_common, all))
+        }
+        Plan::Number(input) => {
+            Box::new(stream::Number { input: start(context, *input)?, count: 0 })
+        }
+        Plan::Unique(input, places) => {
+            Box::new(stream::Unique { input: start(context, *input)?, places, previous: None })
+        }
         Plan::Filter(input, mut condition) => {
             condition.fold(context)?;
             Box::new(stream::Filter { input: start(context, *input)?, condition })
@@ -64,6 +92,10 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
     })
 }
 
+fn start_both(context: &mut Context, [left, right]: [Plan; 2]) -> Result<[Rows; 2]> {
+    Ok([start(context, left)?, start(context, right)?])
+}
+
 fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
     exprs.iter_mut().try_for_each(|expr| expr.fold(context))
 }
@@ -87,6 +119,11 @@ impl Budget {
 
     fn is_exceeded(&self) -> bool {
         self.used_bytes > self.limit_bytes
+    }
+
+    fn spend(&mut self, bytes: usize) -> Result<()> {
+        self.used_bytes += bytes;
+        self.check()
     }
 
     fn check(&self) -> Result<()> {

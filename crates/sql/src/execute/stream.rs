@@ -150,3 +150,37 @@ impl Operator for Expand {
         }
     }
 }
+
+pub struct Number {
+    pub input: Rows,
+    pub count: i64,
+}
+
+impl Operator for Number {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        let found = self.input.next(context, row)?;
+        self.count += 1;
+        row.push(self.count.into());
+        Ok(found)
+    }
+}
+
+pub struct Unique {
+    pub input: Rows,
+    pub places: Vec<usize>,
+    pub previous: Option<Row>,
+}
+
+impl Operator for Unique {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        while self.input.next(context, row)? {
+            let differs =
+                |old: &Row| self.places.iter().any(|at| old[*at].compare(&row[*at]).is_ne());
+            if self.previous.as_ref().is_none_or(differs) {
+                self.previous = Some(row.clone());
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

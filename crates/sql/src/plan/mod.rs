@@ -1,16 +1,21 @@
 //! Plans: trees of operators, each of which turns rows into rows.
 //!
-//! A plan holds no state and borrows nothing, so it can be kept, copied, and run later.
+//! A plan borrows nothing, but it is for one execution: its [nested] queries keep their results.
 
 mod access;
+mod join;
+mod nested;
 mod select;
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::Table;
 use wakeline_expr::{Aggregate, Expr, Function};
 
 pub use self::access::{KeyBound, Scan};
+pub use self::join::{Join, Method, Side, all_of, columns_of, move_columns};
+pub use self::nested::*;
 pub use self::select::{Grouping, Select, select};
 use crate::functions::SetFunction;
 use crate::output::ResultColumn;
@@ -21,6 +26,24 @@ pub enum Plan {
     Values(Vec<Vec<Expr>>),
     Scan(Scan),
     View(&'static SystemView),
+    Join(Box<Join>),
+    /// A table of `WITH`.
+    Common(Rc<CommonTable>),
+    Recursion(Box<Recursion>),
+    Working(Rc<WorkingTable>),
+    /// After the last row, runs to their end the tables of `WITH` that change data.
+    Complete(Box<Plan>, Vec<Rc<CommonTable>>),
+    Append(Box<[Plan; 2]>),
+    /// `INTERSECT`, or else `EXCEPT`.
+    Compare {
+        sides: Box<[Plan; 2]>,
+        keeps_common: bool,
+        all: bool,
+    },
+    /// Puts each row's number after it.
+    Number(Box<Plan>),
+    /// Keeps the first of each run of rows that agree in these places.
+    Unique(Box<Plan>, Vec<usize>),
     Filter(Box<Plan>, Expr),
     Project(Box<Plan>, Vec<Expr>),
     /// Repeats each row for the elements of the sets, in step, and puts those in front of it.
@@ -44,6 +67,10 @@ pub enum Plan {
 impl Plan {
     pub fn one_row(values: Vec<Expr>) -> Plan {
         Plan::Values(vec![values])
+    }
+
+    pub fn completing(self, changes: Vec<Rc<CommonTable>>) -> Plan {
+        if changes.is_empty() { self } else { Plan::Complete(self.into(), changes) }
     }
 
     fn filtered(self, condition: Option<Expr>) -> Plan {
@@ -94,6 +121,8 @@ pub struct Change {
     pub action: Action,
     /// Computed from each row as it was inserted, updated or deleted.
     pub returning: Option<(Vec<ResultColumn>, Vec<Expr>)>,
+    /// The statement's tables of `WITH` that change data.
+    pub nested: Vec<Rc<CommonTable>>,
 }
 
 pub enum Action {

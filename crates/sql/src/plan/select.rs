@@ -6,6 +6,7 @@ use wakeline_expr::{Aggregate, Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Type;
 
+use super::join::{columns_of, conjuncts, narrow};
 use super::{AggregateCall, Plan, Scan, SetCall, SortKey, Window};
 
 /// A query's clauses, in the order in which they apply.
@@ -18,6 +19,8 @@ pub struct Select {
     pub outputs: Vec<Expr>,
     pub distinct: bool,
     pub order: Vec<SortKey<Expr>>,
+    /// For `DISTINCT ON`: how many of the first sort keys tell rows apart.
+    pub unique_keys: usize,
     pub window: Window,
 }
 
@@ -33,6 +36,22 @@ impl Select {
         let arguments = self.sets.iter_mut().flat_map(|set| &mut set.arguments);
         arguments.chain(&mut self.outputs).chain(self.order.iter_mut().map(|key| &mut key.by))
     }
+
+    /// The places of the source's row that the clauses after `WHERE` read.
+    fn columns_read(&mut self) -> Vec<usize> {
+        match &self.grouping {
+            Some(Grouping { keys, aggregates, .. }) => {
+                columns_of(aggregates.iter().flat_map(AggregateCall::inputs).chain(keys))
+            }
+            None => columns_of(self.results_mut().map(|expr| &*expr)),
+        }
+    }
+}
+
+impl AggregateCall {
+    fn inputs(&self) -> impl Iterator<Item = &Expr> {
+        self.arguments.iter().chain(&self.filter)
+    }
 }
 
 pub fn select(mut select: Select) -> Result<Plan> {
@@ -41,6 +60,10 @@ pub fn select(mut select: Select) -> Result<Plan> {
         Plan::Scan(scan) => choose_access(scan, &mut select),
         _ => false,
     };
+    if matches!(source, Plan::Join(_)) {
+        source = narrow(source, conjuncts(select.filter.take()), select.columns_read());
+    }
+    let unique_keys = select.unique_keys;
     let Select { filter, grouping, sets, mut outputs, distinct, mut order, window, .. } = select;
 
     let mut plan = source.filtered(filter);
@@ -72,21 +95,21 @@ pub fn select(mut select: Select) -> Result<Plan> {
             window,
         ));
     }
-    sorted(plan, outputs, order, window)
+    sorted(plan, outputs, order, unique_keys, window)
 }
 
 /// Narrows and orders a scan for its query. Returns whether only its first match is needed.
 fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     scan.restrict(select.filter.as_ref());
     let Some(Grouping { keys, aggregates, .. }) = &select.grouping else {
-        if scan.try_order(&select.order) {
+        if select.unique_keys == 0 && scan.try_order(&select.order) {
             select.order.clear();
         }
         let filter = select.filter.clone();
         scan.read_only(select.results_mut().map(|expr| &*expr).chain(&filter));
         return false;
     };
-    let inputs = aggregates.iter().flat_map(|call| call.arguments.iter().chain(&call.filter));
+    let inputs = aggregates.iter().flat_map(AggregateCall::inputs);
     scan.read_only(inputs.chain(keys).chain(&select.filter));
     match (&keys[..], &aggregates[..]) {
         // The least or the greatest key is at one end of the table.
@@ -122,6 +145,7 @@ fn sorted(
     input: Plan,
     mut outputs: Vec<Expr>,
     order: Vec<SortKey<Expr>>,
+    unique_keys: usize,
     window: Window,
 ) -> Result<Plan> {
     let mut carried = Vec::new();
@@ -136,7 +160,15 @@ fn sorted(
             output.kind = ExprKind::Column(carry(&mut carried, output.clone()));
         }
     }
-    Ok(Plan::Project(arranged(Plan::Project(input.into(), carried), keys, window).into(), outputs))
+    let input = Plan::Project(input.into(), carried);
+    let plan = if unique_keys == 0 {
+        arranged(input, keys, window)
+    } else {
+        let places = keys[..unique_keys].iter().map(|key| key.by).collect();
+        let unique = Plan::Unique(arranged(input, keys, Window::default()).into(), places);
+        arranged(unique, Vec::new(), window)
+    };
+    Ok(Plan::Project(plan.into(), outputs))
 }
 
 fn arranged(input: Plan, keys: Vec<SortKey<usize>>, window: Window) -> Plan {

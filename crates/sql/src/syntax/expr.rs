@@ -11,7 +11,7 @@ use super::parts::{
     Parts, identifier, list, location, only, open, path, qualified_name, refuse, refuse_as, words,
 };
 use super::types::type_name;
-use super::{misplaced, operators, syntax_error};
+use super::{misplaced, operators, subquery, syntax_error};
 use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
 const ARGUMENTS_MAX: usize = 100;
@@ -84,6 +84,7 @@ pub fn tree(node: &SyntaxNode) -> Result<Tree> {
         NAME_REF => name(node),
         FIELD_EXPR => field(node),
         PAREN_EXPR => only(node, &[], tree),
+        kind if super::query::is_query(kind) => subquery::scalar(node),
         CAST_EXPR => cast(node),
         CASE_EXPR => case(node),
         CALL_EXPR => call(node),
@@ -302,6 +303,7 @@ fn special_call(node: &SyntaxNode) -> Result<Tree> {
             };
             builtin("extract", vec![field, tree(&parts.next()?)?], at)
         }),
+        EXISTS_FN => subquery::exists(node),
         POSITION_FN => {
             let reversed = list(node, &[POSITION_KW, IN_KW], tree)?.into_iter().rev();
             builtin("position", reversed.collect(), at)

@@ -8,10 +8,12 @@ mod between;
 mod command;
 mod definition;
 mod expr;
+mod from;
 mod limits;
 mod operators;
 mod parts;
 mod query;
+mod subquery;
 mod types;
 
 use squawk_syntax::SyntaxKind::*;

@@ -15,7 +15,7 @@ use super::expr::{self, Tree};
 use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
 use super::parts::{list, only, refuse, refuse_as, words};
 use super::types::type_name;
-use super::{misplaced, syntax_error, syntax_error_near};
+use super::{misplaced, subquery, syntax_error, syntax_error_near};
 use crate::ast::{Expr, ExprKind, Location, Test};
 
 /// From the loosest to the tightest.
@@ -186,6 +186,11 @@ impl Run<'_> {
         let (kind, at) = (operator.kind(), start(operator));
         let negated = matches!(kind, IS_NOT | IS_NOT_DISTINCT_FROM | NOTNULL_KW | NOT_IN | NOT_KW);
         let tree = match kind {
+            _ if binds > Precedence::Is
+                && self.items.peek().is_some_and(subquery::is_quantified) =>
+            {
+                subquery::quantified(left, symbol(operator)?, &self.node()?, at)
+            }
             AND_KW | OR_KW => connect(kind, left, self.above(binds)?, at),
             IS_KW | IS_NOT | ISNULL_KW | NOTNULL_KW => self.test(left, kind, at),
             IS_DISTINCT_FROM | IS_NOT_DISTINCT_FROM => {
@@ -226,6 +231,7 @@ impl Run<'_> {
     fn member(&mut self, operand: Tree, at: Location) -> Result<Tree> {
         let node = self.node()?;
         let members = match node.kind() {
+            _ if subquery::is_subquery(&node) => return subquery::member(operand, &node, at),
             TUPLE_EXPR => list(&node, &[], expr::tree)?,
             PAREN_EXPR => vec![only(&node, &[], expr::tree)?],
             _ => return Err(misplaced(&node)),

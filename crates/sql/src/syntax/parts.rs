@@ -113,11 +113,9 @@ pub fn location(node: &SyntaxNode) -> Location {
 /// Says that `part` is not supported, in the words of SQL.
 pub fn refuse(part: &SyntaxElement) -> Error {
     let name = match part.kind() {
-        COMPOUND_SELECT => "UNION, INTERSECT or EXCEPT".into(),
-        JOIN_EXPR => "JOIN".into(),
         LOCKING_CLAUSE => "SELECT with FOR UPDATE or FOR SHARE".into(),
         OVER_CLAUSE | WINDOW_CLAUSE => "a window function".into(),
-        SELECT | PAREN_SELECT | VALUES | TABLE => "a subquery in an expression".into(),
+        SELECT | PAREN_SELECT | VALUES | TABLE => "a subquery here".into(),
         TUPLE_EXPR => "a row constructor".into(),
         ARRAY_EXPR | INDEX_EXPR | SLICE_EXPR | INDEX_ACCESSOR | SLICE_ACCESSOR => "an array".into(),
         FROM_CLAUSE => "UPDATE with FROM".into(),

@@ -9,25 +9,27 @@ use super::expr::{is_dotted_name, lower};
 use super::parts::{
     Parts, identifier, list, location, name, only, open, path, qualified_name, refuse, refuse_as,
 };
-use super::{misplaced, syntax_error};
+use super::{from, misplaced, syntax_error};
 use crate::ast::{
-    Delete, Destination, Expr, ExprKind, FromItem, Insert, Name, Query, QueryBody, Select, SortKey,
-    Source, Target, Update,
+    Combination, Delete, Destination, Expr, ExprKind, FromItem, Insert, Name, Query, QueryBody,
+    Select, SetOperator, SortKey, Source, Target, Update,
 };
 
 pub fn is_query(kind: SyntaxKind) -> bool {
-    matches!(kind, SELECT | PAREN_SELECT | TABLE | VALUES)
+    matches!(kind, SELECT | PAREN_SELECT | TABLE | VALUES | COMPOUND_SELECT)
 }
 
 pub fn query(node: &SyntaxNode) -> Result<Query> {
+    if node.kind() == PAREN_EXPR {
+        return only(node, &[], query);
+    }
     if !is_query(node.kind()) {
         return Err(refuse(&node.clone().into()));
     }
     open(node, &[TABLE_KW, VALUES_KW], |parts| {
-        if let Some(with) = parts.take(WITH_CLAUSE) {
-            return Err(refuse(&with.into()));
-        }
-        let query = match node.kind() {
+        let with = from::with(parts)?;
+        let mut query = match node.kind() {
+            COMPOUND_SELECT => combination(parts)?,
             PAREN_SELECT => query(&parts.next()?)?,
             VALUES => {
                 let rows =
@@ -41,18 +43,36 @@ pub fn query(node: &SyntaxNode) -> Result<Query> {
                 let source = Source::Relation(qualified_name(&parts.required(RELATION_NAME)?)?);
                 plain(QueryBody::Select(Box::new(Select {
                     targets: vec![Target::All { table: None, at: location(node) }],
-                    from: Some(FromItem { source, alias: None, column_aliases: Vec::new() }),
+                    from: vec![FromItem::of(source)],
                     ..Select::default()
                 })))
             }
             _ => plain(QueryBody::Select(Box::new(select(parts)?))),
         };
+        if with.is_some_and(|with| query.with.replace(with).is_some()) {
+            return Err(syntax_error("multiple WITH clauses not allowed", location(node)));
+        }
         with_tail(query, parts)
     })
 }
 
+fn combination(parts: &mut Parts) -> Result<Query> {
+    let (first, written) = (parts.next()?, parts.next()?);
+    let operator = match written.kind() {
+        UNION => SetOperator::Union,
+        INTERSECT => SetOperator::Intersect,
+        _ => SetOperator::Except,
+    };
+    let all = written.children().any(|word| word.kind() == ALL);
+    let mut sides = [query(&first)?, query(&parts.next()?)?];
+    // The parser gives a leading `WITH` to the first side, but it is for both.
+    let leads = first.first_token().is_some_and(|token| token.kind() == WITH_KW);
+    let with = sides[0].with.take_if(|_| leads);
+    Ok(Query { with, ..plain(QueryBody::Combination(Combination { operator, all, sides }.into())) })
+}
+
 fn plain(body: QueryBody) -> Query {
-    Query { body, order_by: Vec::new(), limit: None, offset: None }
+    Query { with: None, body, order_by: Vec::new(), limit: None, offset: None }
 }
 
 /// Adds `ORDER BY`, `LIMIT` and `OFFSET`, each of which a query can have once.
@@ -99,16 +119,14 @@ fn sort_key(node: &SyntaxNode) -> Result<SortKey> {
 
 fn select(parts: &mut Parts) -> Result<Select> {
     let (distinct, targets) = open(&parts.required(SELECT_CLAUSE)?, &[SELECT_KW, ALL], |clause| {
-        let distinct =
-            clause.optional(DISTINCT_CLAUSE, |node| open(node, &[DISTINCT_KW], |_| Ok(())))?;
-        Ok((distinct.is_some(), clause.optional(TARGET_LIST, targets)?.unwrap_or_default()))
+        let distinct = clause.optional(DISTINCT_CLAUSE, |node| {
+            open(node, &[DISTINCT_KW], |on| {
+                on.optional(DISTINCT_ON, |on| list(on, &[ON_KW], lower))
+            })
+        })?;
+        Ok((distinct, clause.optional(TARGET_LIST, targets)?.unwrap_or_default()))
     })?;
-    let from = parts.optional(FROM_CLAUSE, |clause| {
-        if clause.children().nth(1).is_some() {
-            return Err(refuse_as(clause, "FROM with more than one table"));
-        }
-        only(clause, &[FROM_KW], from_item)
-    })?;
+    let from = parts.optional(FROM_CLAUSE, from::items)?.unwrap_or_default();
     let group_by = parts.optional(GROUP_BY_CLAUSE, |clause| {
         only(clause, &[GROUP_KW, BY_KW, ALL, DISTINCT], |keys| {
             list(keys, &[], |key| match key.kind() {
@@ -118,7 +136,8 @@ fn select(parts: &mut Parts) -> Result<Select> {
         })
     })?;
     Ok(Select {
-        distinct,
+        distinct: matches!(distinct, Some(None)),
+        distinct_on: distinct.flatten().unwrap_or_default(),
         targets,
         from,
         filter: filter(parts)?,
@@ -155,36 +174,11 @@ fn targets(node: &SyntaxNode) -> Result<Vec<Target>> {
     })
 }
 
-fn from_item(node: &SyntaxNode) -> Result<FromItem> {
-    if !matches!(node.kind(), RELATION_FROM_ITEM | FUNCTION_FROM_ITEM | PAREN_FROM_ITEM) {
-        return Err(refuse(&node.clone().into()));
-    }
-    open(node, &[ONLY_KW, STAR], |parts| {
-        let inner = parts.next()?;
-        let source = match inner.kind() {
-            RELATION_NAME_REF => Source::Relation(qualified_name(&inner)?),
-            CALL_EXPR => match lower(&inner)?.kind {
-                ExprKind::Call(call) => Source::Function(call),
-                _ => return Err(refuse_as(&inner, "this expression in FROM")),
-            },
-            PAREN_EXPR => Source::Query(Box::new(only(&inner, &[], query)?)),
-            _ => Source::Query(Box::new(query(&inner)?)),
-        };
-        let names = parts.optional(FROM_ALIAS, |names| {
-            open(names, &[AS_KW], |names| {
-                let columns = names.optional(COLUMN_LIST, |columns| list(columns, &[], name))?;
-                Ok((names.optional(TABLE_ALIAS, identifier)?, columns.unwrap_or_default()))
-            })
-        })?;
-        let (alias, column_aliases) = names.unwrap_or_default();
-        Ok(FromItem { source, alias, column_aliases })
-    })
-}
-
 fn destination(parts: &mut Parts) -> Result<Destination> {
     let table = parts.take_if(|kind| matches!(kind, RELATION_NAME | RELATION_NAME_REF));
     let named = parts.take_if(|kind| matches!(kind, REQUIRED_AS_ALIAS | OPTIONAL_AS_ALIAS));
     Ok(Destination {
+        with: from::with(parts)?,
         table: qualified_name(&table.ok_or_else(|| parts.lacking())?)?,
         alias: named.as_ref().map(alias).transpose()?,
         returning: parts.optional(RETURNING_CLAUSE, |clause| {

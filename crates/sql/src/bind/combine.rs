@@ -1,0 +1,63 @@
+//! Binding `UNION`, `INTERSECT` and `EXCEPT`.
+
+use wakeline_expr::{Coercion, Expr, unify};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Type};
+
+use super::nesting::Nesting;
+use super::query::{ENTRIES_MAX, query_for};
+use crate::ast::{self, SetOperator};
+use crate::output::ResultColumn;
+use crate::plan::{Plan, Query};
+
+pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query> {
+    let ast::Combination { operator, all, sides: [left, right] } = written;
+    let (left, right) = (side(nesting, left)?, side(nesting, right)?);
+    let style = &nesting.context.style;
+    let columns = common_columns(*operator, &left, &right, style)?;
+    let sides = Box::new([converted(left, &columns, style)?, converted(right, &columns, style)?]);
+    let plan = match operator {
+        SetOperator::Union if *all => Plan::Append(sides),
+        SetOperator::Union => Plan::Distinct(Plan::Append(sides).into()),
+        _ => Plan::Compare { sides, keeps_common: *operator == SetOperator::Intersect, all: *all },
+    };
+    Ok(Query { plan, columns })
+}
+
+/// Its literals are left without a type, for the other side to give them one.
+pub fn side(nesting: Nesting, query: &ast::Query) -> Result<Query> {
+    static UNTYPED: [Type; ENTRIES_MAX] = [Type::Unknown; ENTRIES_MAX];
+    query_for(Nesting { is_top: false, ..nesting }, query, &UNTYPED)
+}
+
+pub fn common_columns(
+    operator: SetOperator,
+    left: &Query,
+    right: &Query,
+    style: &Style,
+) -> Result<Vec<ResultColumn>> {
+    if left.columns.len() != right.columns.len() {
+        let message =
+            format!("each {} query must have the same number of columns", operator.name());
+        return Err(Error::new(SqlState::SYNTAX_ERROR, message));
+    }
+    let common = |(a, b): (&ResultColumn, &ResultColumn)| {
+        let ty =
+            unify(operator.name(), &mut [&mut Expr::null(a.ty), &mut Expr::null(b.ty)], style)?;
+        Ok(ResultColumn { name: a.name.clone(), ty })
+    };
+    left.columns.iter().zip(&right.columns).map(common).collect()
+}
+
+/// The rows of `query`, in the types of `columns`.
+pub fn converted(query: Query, columns: &[ResultColumn], style: &Style) -> Result<Plan> {
+    let pairs = || query.columns.iter().zip(columns);
+    if pairs().all(|(from, to)| from.ty == to.ty) {
+        return Ok(query.plan);
+    }
+    let convert = |(place, (from, to)): (_, (&ResultColumn, &ResultColumn))| {
+        Expr::column(place, from.ty).settled().cast(to.ty, Coercion::Explicit, style)
+    };
+    let outputs = pairs().enumerate().map(convert).collect::<Result<_>>()?;
+    Ok(Plan::Project(query.plan.into(), outputs))
+}

@@ -1,0 +1,178 @@
+//! Binding `FROM`.
+
+use wakeline_expr::{Comparison, Expr, ExprKind, unify};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Type};
+
+use super::expr::{Clause, has_set};
+use super::nesting::Nesting;
+use super::query::{query_for, scope_of};
+use super::relation::{Relation, read_relation};
+use super::scope::{Scope, ScopeColumn};
+use super::with::read_defined;
+use crate::ast::{self, FromItem, JoinKind, JoinOn, Source};
+use crate::plan::{Join, Plan, Scan, all_of};
+
+/// What one join adds to the depth of a statement.
+const JOIN_DEPTH: usize = 10;
+
+const JOINED_COLUMNS_MAX: usize = 32_767;
+
+pub fn from_list(nesting: Nesting, items: &[FromItem]) -> Result<(Plan, Scope)> {
+    let Some((first, others)) = items.split_first() else {
+        return Ok((Plan::one_row(Vec::new()), Scope::default()));
+    };
+    others.iter().try_fold(item(nesting, nesting, first)?, |left, right| {
+        join(nesting, nesting, left, JoinKind::Inner, right, &JoinOn::Nothing)
+    })
+}
+
+/// `lateral` is `nesting` with the items to the left of this one in sight.
+fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan, Scope)> {
+    let (plan, scope) = match &written.source {
+        Source::Relation(name) => match read_defined(nesting, name) {
+            Some(defined) => defined?,
+            None => relation(nesting, name)?,
+        },
+        Source::Function { call, ordinality } => {
+            table_function(lateral, call, written.alias.as_deref(), *ordinality)?
+        }
+        Source::Query { query, lateral: sees_left } => {
+            let seen = if *sees_left { lateral } else { nesting };
+            let bound = query_for(Nesting { is_top: false, ..seen }, query, &[])?;
+            (bound.plan, scope_of(None, &bound.columns))
+        }
+        Source::Join(both) => {
+            let left = item(nesting, lateral, &both.left)?;
+            join(nesting, lateral, left, both.kind, &both.right, &both.on)?
+        }
+    };
+    Ok((plan, scope.renamed(written.alias.as_ref(), &written.column_aliases)?))
+}
+
+fn relation(nesting: Nesting, name: &ast::QualifiedName) -> Result<(Plan, Scope)> {
+    Ok(match read_relation(nesting.context, name)? {
+        Relation::Table(table) => {
+            let scope = Scope::of_table(&table);
+            (Plan::Scan(Scan::whole(table)), scope)
+        }
+        Relation::View(view) => {
+            (Plan::View(view), Scope::new(Some(view.name), view.columns.iter().copied()))
+        }
+    })
+}
+
+fn join(
+    nesting: Nesting,
+    lateral: Nesting,
+    (left, left_scope): (Plan, Scope),
+    kind: JoinKind,
+    right: &FromItem,
+    on: &JoinOn,
+) -> Result<(Plan, Scope)> {
+    nesting.deepen(JOIN_DEPTH)?;
+    let ((right, right_scope), correlation) =
+        lateral.under(&left_scope, |lateral| item(nesting, lateral, right))?;
+    if !correlation.values.is_empty() && matches!(kind, JoinKind::Right | JoinKind::Full) {
+        let message = "the right side of a RIGHT or FULL join cannot refer to the left";
+        return Err(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message));
+    }
+    let (widths, split) = ([left_scope.width, right_scope.width], left_scope.columns.len());
+    let mut scope = left_scope.beside(right_scope)?;
+    if scope.width > JOINED_COLUMNS_MAX {
+        let message = format!("joins can have at most {JOINED_COLUMNS_MAX} columns");
+        return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+    }
+    let style = &nesting.context.style;
+    let condition = match on {
+        JoinOn::Nothing => None,
+        JoinOn::Condition(condition) => {
+            Some(nesting.binder(&scope).condition(Clause::plain("JOIN/ON"), condition)?)
+        }
+        JoinOn::Using(names) => {
+            merge(&mut scope, split, names.iter().map(|name| name.text.clone()), kind, style)?
+        }
+        JoinOn::Natural => {
+            let (left, right) = scope.columns.split_at(split);
+            let shared = left.iter().filter(|a| right.iter().any(|b| a.name == b.name));
+            let names: Vec<_> = shared.map(|column| column.name.clone()).collect();
+            merge(&mut scope, split, names.into_iter(), kind, style)?
+        }
+    };
+    let join = Join::new(kind, [left, right], widths, condition, correlation);
+    Ok((Plan::Join(join.into()), scope))
+}
+
+/// Makes one column of each pair that `names` lists, and returns the condition that they are equal.
+/// The right side's columns begin at `split`.
+fn merge(
+    scope: &mut Scope,
+    split: usize,
+    names: impl Iterator<Item = String>,
+    kind: JoinKind,
+    style: &Style,
+) -> Result<Option<Expr>> {
+    let mut right = scope.columns.split_off(split);
+    let (mut merged, mut conditions) = (Vec::<ScopeColumn>::new(), Vec::new());
+    for name in names {
+        if merged.iter().any(|column| column.name == name) {
+            let message = format!("column name \"{name}\" appears more than once in USING clause");
+            return Err(Error::new(SqlState::DUPLICATE_COLUMN, message));
+        }
+        let mut a = take_column(&mut scope.columns, &name, "left")?;
+        let mut b = take_column(&mut right, &name, "right")?;
+        conditions.push(a.clone().compare(Comparison::Equal, b.clone(), style)?);
+        let ty = unify("JOIN/USING", &mut [&mut a, &mut b], style)?;
+        let value = match kind {
+            JoinKind::Inner | JoinKind::Left => a,
+            JoinKind::Right => b,
+            JoinKind::Full => Expr { kind: ExprKind::Coalesce(vec![a, b]), ty },
+        };
+        merged.push(ScopeColumn { name, value });
+    }
+    scope.columns.splice(..0, merged);
+    scope.columns.append(&mut right);
+    Ok(all_of(conditions))
+}
+
+fn take_column(columns: &mut Vec<ScopeColumn>, name: &str, side: &str) -> Result<Expr> {
+    let mut matches = columns.extract_if(.., |column| column.name == name);
+    let (code, fault) = match (matches.next(), matches.next()) {
+        (Some(column), None) => return Ok(column.value),
+        (None, _) => (SqlState::UNDEFINED_COLUMN, "does not exist"),
+        _ => (SqlState::AMBIGUOUS_COLUMN, "appears more than once"),
+    };
+    Err(Error::new(code, format!("join column \"{name}\" {fault} in the {side} table")))
+}
+
+/// A function as a table. Records are spread over columns.
+fn table_function(
+    nesting: Nesting,
+    call: &ast::Call,
+    alias: Option<&str>,
+    ordinality: bool,
+) -> Result<(Plan, Scope)> {
+    let (name, nothing) = (call.function.name.as_str(), Scope::default());
+    let mut binder = nesting.binder(&nothing);
+    let result = binder.table_function(call)?;
+    let mut columns = binder.fields_of(&result).to_vec();
+    let mut plan = match result.kind {
+        ExprKind::SetElement(_) => Plan::Expand(Plan::one_row(Vec::new()).into(), binder.sets),
+        _ if has_set(&result) => return Err(Error::unsupported("a set as an argument in FROM")),
+        _ => Plan::one_row(vec![result.clone()]),
+    };
+    if columns.is_empty() {
+        columns.push((alias.unwrap_or(name), result.ty));
+    } else {
+        let field = |(place, (_, ty)): (usize, &(&str, Type))| Expr {
+            kind: ExprKind::Field(Expr::column(0, Type::Record).into(), place),
+            ty: *ty,
+        };
+        plan = Plan::Project(plan.into(), columns.iter().enumerate().map(field).collect());
+    }
+    if ordinality {
+        columns.push(("ordinality", Type::Int8));
+        plan = Plan::Number(plan.into());
+    }
+    Ok((plan, Scope::new(Some(name), columns)))
+}

@@ -1,0 +1,132 @@
+//! What a query can see of the statement around it: outer rows, and the tables of `WITH`.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use wakeline_expr::{Bindings, Expr, ExprKind};
+use wakeline_types::{Error, Result, SqlState};
+
+use super::expr::{Binder, intern};
+use super::scope::Scope;
+use super::with::Defined;
+use crate::context::Context;
+use crate::plan::{CommonTable, Correlation, Dependencies};
+
+/// Joins and `WITH` tables are written as lists but run as trees. Together they may add this much
+/// to the depth of a statement.
+const DEPTH_MAX: usize = 5000;
+
+#[derive(Clone, Copy)]
+pub struct Nesting<'a> {
+    pub context: &'a Context,
+    pub statement: &'a Statement,
+    pub frame: Option<&'a Frame<'a>>,
+    pub defined: Option<&'a Defined<'a>>,
+    /// How many of the enclosing queries may run this one more than once.
+    pub loops: usize,
+    /// Whether this is the statement itself, and no part of another.
+    pub is_top: bool,
+}
+
+/// What is gathered from all the queries of a statement.
+#[derive(Default)]
+pub struct Statement {
+    depth: Cell<usize>,
+    /// The bindings that have been read and belong to a query still being bound.
+    reads: RefCell<Vec<Bindings>>,
+    changes: RefCell<Vec<Rc<CommonTable>>>,
+}
+
+/// The row of an enclosing query.
+pub struct Frame<'a> {
+    parent: Option<&'a Frame<'a>>,
+    scope: &'a Scope,
+    bindings: Bindings,
+    captured: RefCell<Vec<Expr>>,
+}
+
+impl<'a> Nesting<'a> {
+    /// Binds a whole statement. Also returns the `WITH` tables that change data.
+    pub fn top<T>(
+        context: &Context,
+        bind: impl FnOnce(Nesting) -> Result<T>,
+    ) -> Result<(T, Vec<Rc<CommonTable>>)> {
+        let statement = &Statement::default();
+        let top =
+            Nesting { context, statement, frame: None, defined: None, loops: 0, is_top: true };
+        Ok((bind(top)?, statement.changes.take()))
+    }
+
+    pub fn binder(self, scope: &'a Scope) -> Binder<'a> {
+        let mut binder = Binder::new(scope, &self.context.style);
+        binder.nesting = Some(self);
+        binder
+    }
+
+    /// Binds something that can read the row of `scope`, and says what it reads of it.
+    pub fn under<T>(
+        self,
+        scope: &Scope,
+        bind: impl FnOnce(Nesting) -> Result<T>,
+    ) -> Result<(T, Correlation)> {
+        let (bindings, captured) = Default::default();
+        let frame = Frame { parent: self.frame, scope, bindings, captured };
+        let bound = bind(Nesting { frame: Some(&frame), loops: self.loops + 1, ..self })?;
+        self.forget(&frame.bindings);
+        Ok((bound, Correlation { bindings: frame.bindings, values: frame.captured.into_inner() }))
+    }
+
+    /// Binds something, and says which outer rows its result depends on.
+    pub fn watching<T>(self, bind: impl FnOnce() -> Result<T>) -> Result<(T, Dependencies)> {
+        let earlier = self.statement.reads.take();
+        let bound = bind();
+        let reads = self.statement.reads.replace(earlier);
+        reads.iter().for_each(|bindings| self.note(bindings));
+        Ok((bound?, Dependencies(reads)))
+    }
+
+    pub fn note(self, read: &Bindings) {
+        intern(&mut self.statement.reads.borrow_mut(), read.clone());
+    }
+
+    /// Their owner is bound, so nothing outside it depends on them.
+    pub fn forget(self, bindings: &Bindings) {
+        self.statement.reads.borrow_mut().retain(|read| read != bindings);
+    }
+
+    /// A column of the nearest enclosing query that has it.
+    pub fn outer_column(self, table: Option<&str>, name: &str) -> Option<Result<Expr>> {
+        let frame = self.frames().find(|frame| frame.scope.claims(table, name))?;
+        Some(frame.scope.column(table, name).map(|value| self.capture(frame, value)))
+    }
+
+    /// The columns of a table of an enclosing query.
+    pub fn outer_table(self, table: &str) -> Option<Vec<(String, Expr)>> {
+        let (frame, all) = self.frames().find_map(|each| Some((each, each.scope.table(table)?)))?;
+        Some(all.iter().map(|c| (c.name.clone(), self.capture(frame, c.value.clone()))).collect())
+    }
+
+    fn frames(self) -> impl Iterator<Item = &'a Frame<'a>> {
+        std::iter::successors(self.frame, |frame| frame.parent)
+    }
+
+    fn capture(self, frame: &Frame, value: Expr) -> Expr {
+        self.note(&frame.bindings);
+        let ty = value.ty;
+        let place = intern(&mut frame.captured.borrow_mut(), value);
+        Expr { kind: ExprKind::Outer(frame.bindings.clone(), place), ty }
+    }
+
+    pub fn add_change(self, table: Rc<CommonTable>) {
+        self.statement.changes.borrow_mut().push(table);
+    }
+
+    pub fn deepen(self, depth: usize) -> Result<()> {
+        self.statement.depth.update(|total| total + depth);
+        if self.statement.depth.get() > DEPTH_MAX {
+            let message = "statement has too many joins or WITH queries";
+            return Err(Error::new(SqlState::STATEMENT_TOO_COMPLEX, message));
+        }
+        self.context.backend.check()
+    }
+}

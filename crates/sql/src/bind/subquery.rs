@@ -1,0 +1,100 @@
+//! Binding the expressions that reach into other queries, outer or inner.
+
+use std::rc::Rc;
+
+use wakeline_expr::{Comparison, Expr, ExprKind, Nested, resolve_operator};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Type;
+
+use super::expr::Binder;
+use super::query::query_for;
+use crate::ast;
+use crate::output::ResultColumn;
+use crate::plan::{Answer, Correlation, Query, Subquery};
+
+impl Binder<'_> {
+    pub(super) fn column(&self, table: Option<&str>, name: &str) -> Result<Expr> {
+        let nesting = self.nesting.filter(|_| !self.scope.claims(table, name));
+        let outer = nesting.and_then(|nesting| nesting.outer_column(table, name));
+        outer.unwrap_or_else(|| self.scope.column(table, name))
+    }
+
+    /// The names and values of `*` or `table.*`.
+    pub(super) fn star(&self, table: Option<&str>) -> Result<Vec<(String, Expr)>> {
+        if table.is_none() && self.scope.is_empty() {
+            let message = "SELECT * with no tables specified is not valid";
+            return Err(Error::new(SqlState::SYNTAX_ERROR, message));
+        }
+        match self.scope.all(table) {
+            Ok(all) => Ok(all.iter().map(|each| (each.name.clone(), each.value.clone())).collect()),
+            Err(error) => {
+                self.nesting.zip(table).and_then(|(at, table)| at.outer_table(table)).ok_or(error)
+            }
+        }
+    }
+
+    pub(super) fn subquery(&mut self, form: &ast::Subquery, query: &ast::Query) -> Result<Expr> {
+        let Some(nesting) = self.nesting else { return Err(Error::unsupported("a subquery here")) };
+        let ((Query { plan, columns }, correlation), dependencies) =
+            nesting.watching(|| nesting.under(self.scope, |inner| query_for(inner, query, &[])))?;
+        let (answer, mut operands, ty) = match form {
+            ast::Subquery::Exists => (Answer::Exists, Vec::new(), Type::Bool),
+            ast::Subquery::Scalar => (Answer::Scalar, Vec::new(), only_column(&columns)?),
+            ast::Subquery::Compared { operand, symbol, all } => {
+                let operands = vec![self.expr(operand)?];
+                let (test, operands) = self.row_test(operands, symbol, &columns)?;
+                (Answer::Any(test.negated_if(*all)), operands, Type::Bool)
+            }
+        };
+        let Correlation { bindings, values } = correlation;
+        let compared = operands.len();
+        operands.extend(values);
+        let kept = Default::default();
+        let subquery = Subquery { plan, answer, compared, bindings, dependencies, kept };
+        let bound = Expr { kind: ExprKind::Subquery(Nested(Rc::new(subquery)), operands), ty };
+        // A test holds for all rows when its opposite holds for none.
+        Ok(bound.negated_if(matches!(form, ast::Subquery::Compared { all: true, .. })))
+    }
+
+    /// A comparison that reads a row of the subquery followed by the operands, and those operands.
+    fn row_test(
+        &self,
+        operands: Vec<Expr>,
+        symbol: &str,
+        columns: &[ResultColumn],
+    ) -> Result<(Expr, Vec<Expr>)> {
+        if operands.len() != columns.len() {
+            let amount = if operands.len() < columns.len() { "many" } else { "few" };
+            let message = format!("subquery has too {amount} columns");
+            return Err(Error::new(SqlState::SYNTAX_ERROR, message));
+        }
+        let (mut tests, mut passed) = (Vec::new(), Vec::new());
+        for (place, (operand, column)) in operands.into_iter().zip(columns).enumerate() {
+            // A literal stays in the test, which gives it its type.
+            let left = match operand.ty {
+                Type::Unknown => operand,
+                ty => Expr::column(columns.len() + super::expr::intern(&mut passed, operand), ty),
+            };
+            let right = Expr::column(place, column.ty);
+            let test = match Comparison::from_symbol(symbol) {
+                Some(comparison) => left.compare(comparison, right, self.style)?,
+                None => resolve_operator(symbol, vec![left, right], self.style)?,
+            };
+            tests.push(test.argument_of("ANY or ALL", Type::Bool, self.style)?);
+        }
+        let test = match symbol {
+            _ if tests.len() == 1 => tests.remove(0),
+            "=" => Expr::boolean(ExprKind::And(tests)),
+            "<>" => Expr::boolean(ExprKind::Or(tests)),
+            _ => return Err(Error::unsupported("ordering a row against a subquery")),
+        };
+        Ok((test, passed))
+    }
+}
+
+fn only_column(columns: &[ResultColumn]) -> Result<Type> {
+    match columns {
+        [column] => Ok(column.ty),
+        _ => Err(Error::new(SqlState::SYNTAX_ERROR, "subquery must return only one column")),
+    }
+}

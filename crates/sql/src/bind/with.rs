@@ -1,0 +1,189 @@
+//! Binding `WITH`.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use wakeline_types::{Error, Result, SqlState};
+
+use super::change::nested_change;
+use super::combine::{common_columns, converted, side};
+use super::nesting::Nesting;
+use super::query::{query_for, scope_of};
+use super::scope::Scope;
+use crate::ast::{self, Locate, QualifiedName, QueryBody, SetOperator, Statement};
+use crate::output::ResultColumn;
+use crate::plan::{CommonTable, Plan, Producer, Query, Recursion, WorkingTable};
+
+/// The names that one `WITH` has defined so far.
+pub struct Defined<'a> {
+    parent: Option<&'a Defined<'a>>,
+    entries: &'a [Entry],
+}
+
+struct Entry {
+    name: String,
+    columns: Vec<ResultColumn>,
+    meaning: Meaning,
+    /// As [`Nesting::loops`] was where it was defined.
+    loops: usize,
+}
+
+enum Meaning {
+    Table(Rc<CommonTable>),
+    /// A change without `RETURNING`.
+    Silent,
+    /// A recursive query, to its own recursive term. The flag says that the term has read it.
+    Working(Rc<WorkingTable>, Cell<bool>),
+    /// A recursive query, where it must not read itself.
+    Unfinished,
+    /// A query further on in a recursive `WITH`.
+    Later,
+}
+
+/// Lets `bind` see the tables of `with`.
+pub fn with<T>(
+    nesting: Nesting,
+    with: Option<&ast::With>,
+    bind: impl FnOnce(Nesting) -> Result<T>,
+) -> Result<T> {
+    let inner = Nesting { is_top: false, ..nesting };
+    let Some(with) = with else { return bind(inner) };
+    let mut entries: Vec<Entry> = Vec::new();
+    for table in &with.tables {
+        nesting.deepen(table.depth)?;
+        if entries.iter().any(|entry| entry.name == table.name.text) {
+            let message =
+                format!("WITH query name \"{}\" specified more than once", table.name.text);
+            return Err(table.name.at.mark(Error::new(SqlState::DUPLICATE_ALIAS, message)));
+        }
+        entries.push(Entry::new(nesting, table, Vec::new(), Meaning::Later));
+    }
+    for (place, table) in with.tables.iter().enumerate() {
+        entries[place].meaning = Meaning::Unfinished;
+        let visible = if with.recursive { &entries[..] } else { &entries[..place] };
+        let entry = seeing(nesting, visible, |nesting| define(nesting, table, with.recursive));
+        entries[place] = entry.at(table.name.at)?;
+    }
+    seeing(inner, &entries, bind)
+}
+
+fn seeing<T>(nesting: Nesting, entries: &[Entry], bind: impl FnOnce(Nesting) -> T) -> T {
+    bind(Nesting { defined: Some(&Defined { parent: nesting.defined, entries }), ..nesting })
+}
+
+impl Entry {
+    fn new(
+        nesting: Nesting,
+        table: &ast::CommonTable,
+        mut columns: Vec<ResultColumn>,
+        meaning: Meaning,
+    ) -> Entry {
+        for (column, alias) in columns.iter_mut().zip(&table.columns) {
+            column.name.clone_from(&alias.text);
+        }
+        Entry { name: table.name.text.clone(), columns, meaning, loops: nesting.loops }
+    }
+}
+
+fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result<Entry> {
+    let inner = Nesting { is_top: false, ..nesting };
+    let ((producer, columns), dependencies) = nesting.watching(|| match &table.body {
+        Statement::Query(query) => {
+            let Query { plan, columns } = if recursive {
+                recursion(inner, table, query)
+            } else {
+                query_for(inner, query, &[])
+            }?;
+            Ok((Producer::Query(plan), Some(columns)))
+        }
+        _ if !nesting.is_top => Err(Error::new(
+            SqlState::FEATURE_NOT_SUPPORTED,
+            "a WITH clause that changes data must be at the top level",
+        )),
+        statement => {
+            let change = nested_change(inner, statement)?;
+            let columns = change.returning.as_ref().map(|(columns, _)| columns.clone());
+            Ok((Producer::Change(RefCell::new(Some(change.into()))), columns))
+        }
+    })?;
+    let changes_data = matches!(producer, Producer::Change(_));
+    let (readers, kept) = Default::default();
+    let common = Rc::new(CommonTable { producer, dependencies, readers, kept });
+    if changes_data {
+        nesting.add_change(common.clone());
+    }
+    let Some(columns) = columns else {
+        return Ok(Entry::new(nesting, table, Vec::new(), Meaning::Silent));
+    };
+    // This checks that there are no more names than columns.
+    scope_of(None, &columns).renamed(Some(&table.name.text), &table.columns)?;
+    Ok(Entry::new(nesting, table, columns, Meaning::Table(common)))
+}
+
+/// A query of `WITH RECURSIVE`, which may or may not read itself.
+fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> Result<Query> {
+    let is_plain = query.order_by.is_empty() && query.limit.is_none() && query.offset.is_none();
+    let union = match &query.body {
+        QueryBody::Combination(union) if is_plain && union.operator == SetOperator::Union => union,
+        _ => return query_for(nesting, query, &[]),
+    };
+    with(nesting, query.with.as_ref(), |nesting| {
+        let (style, working) = (&nesting.context.style, Rc::<WorkingTable>::default());
+        let first = side(nesting, &union.sides[0])?;
+        let first_columns = common_columns(SetOperator::Union, &first, &first, style)?;
+        let repeated = Nesting { loops: nesting.loops + 1, ..nesting };
+        let meaning = Meaning::Working(working.clone(), Cell::new(false));
+        let itself = [Entry::new(repeated, table, first_columns, meaning)];
+        let step = seeing(repeated, &itself, |nesting| side(nesting, &union.sides[1]))?;
+        nesting.forget(&working.round);
+
+        let recurs = matches!(&itself[0].meaning, Meaning::Working(_, read) if read.get());
+        let columns = common_columns(SetOperator::Union, &first, &step, style)?;
+        let changed = columns.iter().zip(&itself[0].columns).find(|(all, one)| all.ty != one.ty);
+        if let Some((all, one)) = changed.filter(|_| recurs) {
+            let message = format!(
+                "column \"{}\" of recursive query \"{}\" starts as {} but becomes {}",
+                one.name, table.name.text, one.ty, all.ty
+            );
+            return Err(Error::new(SqlState::DATATYPE_MISMATCH, message));
+        }
+        let [first, step] = [converted(first, &columns, style)?, converted(step, &columns, style)?];
+        let plan = match (recurs, union.all) {
+            (true, all) => Plan::Recursion(Recursion { first, step, working, all }.into()),
+            (false, true) => Plan::Append([first, step].into()),
+            (false, false) => Plan::Distinct(Plan::Append([first, step].into()).into()),
+        };
+        Ok(Query { plan, columns })
+    })
+}
+
+/// The `WITH` table that `name` means, if it means one.
+pub fn read_defined(nesting: Nesting, name: &QualifiedName) -> Option<Result<(Plan, Scope)>> {
+    let clauses = std::iter::successors(nesting.defined, |defined| defined.parent);
+    let mut entries = clauses.flat_map(|defined| defined.entries);
+    let entry = entries.find(|entry| name.schema.is_none() && entry.name == name.name)?;
+    let plan = match &entry.meaning {
+        Meaning::Table(table) => {
+            table.dependencies.0.iter().for_each(|bindings| nesting.note(bindings));
+            // A reader that may be repeated is as good as several.
+            table.readers.update(|readers| readers + 1 + usize::from(nesting.loops > entry.loops));
+            Ok(Plan::Common(table.clone()))
+        }
+        Meaning::Working(working, read) if nesting.loops == entry.loops && !read.replace(true) => {
+            nesting.note(&working.round);
+            Ok(Plan::Working(working.clone()))
+        }
+        Meaning::Working(..) | Meaning::Unfinished => Err(Error::new(
+            SqlState::INVALID_RECURSION,
+            format!(
+                "\"{name}\" can read itself only once, in FROM of the last term of a plain UNION"
+            ),
+        )),
+        Meaning::Silent => Err(Error::new(
+            SqlState::FEATURE_NOT_SUPPORTED,
+            format!("WITH query \"{name}\" has no RETURNING clause"),
+        )),
+        Meaning::Later => Err(Error::unsupported("reading a WITH query before its definition")),
+    };
+    Some(plan.map(|plan| (plan, scope_of(Some(&entry.name), &entry.columns))).at(name.at))
+}

@@ -1,0 +1,214 @@
+//! Joins.
+
+use std::collections::HashMap;
+
+use wakeline_expr::Expr;
+use wakeline_types::Result;
+use wakeline_value::Value;
+
+use super::group::{ENTRY_BYTES, identify};
+use super::{Budget, Operator, Row, Rows, fold_all, row_bytes, start};
+use crate::context::Context;
+use crate::plan::{Join, Method, Plan, Side};
+
+pub struct Joined {
+    /// Until it ends.
+    outer: Option<Rows>,
+    outer_row: Row,
+    outer_width: usize,
+    keeps_outer: bool,
+    matcher: Matcher,
+    /// While an outer row is being joined, whether it has had a match.
+    matched: Option<bool>,
+}
+
+impl Joined {
+    pub fn open(context: &mut Context, join: Join) -> Result<Joined> {
+        let Join { outer, inner, condition, method } = join;
+        Ok(Joined {
+            outer: Some(start(context, outer.plan)?),
+            outer_row: Row::new(),
+            outer_width: outer.places.len(),
+            keeps_outer: outer.preserved,
+            matcher: Matcher::new(context, inner, condition, method)?,
+            matched: None,
+        })
+    }
+}
+
+impl Operator for Joined {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        while let Some(outer) = &mut self.outer {
+            let Some(matched) = self.matched else {
+                if outer.next(context, &mut self.outer_row)? {
+                    self.matcher.seek(context, &self.outer_row)?;
+                    self.matched = Some(false);
+                } else {
+                    (self.outer, self.outer_row) = (None, vec![Value::Null; self.outer_width]);
+                }
+                continue;
+            };
+            let found = self.matcher.next_match(context, &self.outer_row, row)?;
+            self.matched = found.then_some(true);
+            if found {
+                return Ok(true);
+            }
+            if self.keeps_outer && !matched {
+                let inner = &self.matcher.inner;
+                combine(inner, &self.outer_row, &vec![Value::Null; inner.places.len()], row);
+                return Ok(true);
+            }
+        }
+        self.matcher.next_unmatched(context, &self.outer_row, row)
+    }
+}
+
+fn combine(inner: &Side, outer_row: &[Value], inner_row: &[Value], row: &mut Row) {
+    let parts =
+        if inner.places.start == 0 { [inner_row, outer_row] } else { [outer_row, inner_row] };
+    row.clear();
+    parts.into_iter().for_each(|part| row.extend_from_slice(part));
+}
+
+/// Finds the inner rows that go with an outer row.
+pub struct Matcher {
+    inner: Side,
+    condition: Option<Expr>,
+    method: Method,
+    /// The current run of a side that is repeated.
+    run: Option<Rows>,
+    /// Built when it is first needed.
+    table: Option<HashTable>,
+    /// The place in the table of the next row to try.
+    candidate: Option<usize>,
+    scratch: Row,
+    identity: Vec<u8>,
+}
+
+#[derive(Default)]
+struct HashTable {
+    entries: Vec<Entry>,
+    /// The places of the first and the last entry with each key.
+    chains: HashMap<Box<[u8]>, [usize; 2]>,
+    /// How many entries have been considered as unmatched.
+    swept: usize,
+}
+
+struct Entry {
+    row: Row,
+    next: Option<usize>,
+    matched: bool,
+}
+
+impl Matcher {
+    pub fn new(
+        context: &mut Context,
+        inner: Side,
+        mut condition: Option<Expr>,
+        method: Method,
+    ) -> Result<Matcher> {
+        fold_all(context, condition.as_mut_slice())?;
+        let (run, table, candidate, scratch, identity) = Default::default();
+        Ok(Matcher { inner, condition, method, run, table, candidate, scratch, identity })
+    }
+
+    pub fn seek(&mut self, context: &mut Context, outer_row: &[Value]) -> Result<()> {
+        self.build(context)?;
+        match &self.method {
+            Method::Repeat(correlation) => {
+                let mut values = Row::new();
+                Expr::eval_all(&correlation.values, outer_row, context, &mut values)?;
+                correlation.bindings.set(values);
+                self.run = Some(start(context, self.inner.plan.clone())?);
+            }
+            Method::Hash { outer_keys, .. } => {
+                Expr::eval_all(outer_keys, outer_row, context, &mut self.scratch)?;
+                identify(&self.scratch, &mut self.identity);
+                let chain = self.table.as_ref().and_then(|all| all.chains.get(&self.identity[..]));
+                self.candidate = chain.map(|[first, _]| *first);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the next joined row for the outer row that was sought in `row`.
+    pub fn next_match(
+        &mut self,
+        context: &mut Context,
+        outer_row: &[Value],
+        row: &mut Row,
+    ) -> Result<bool> {
+        let holds = |row: &Row, context: &mut Context| {
+            self.condition.as_ref().map_or(Ok(true), |condition| condition.holds(row, context))
+        };
+        while let Some(run) = &mut self.run
+            && run.next(context, &mut self.scratch)?
+        {
+            combine(&self.inner, outer_row, &self.scratch, row);
+            if holds(row, context)? {
+                return Ok(true);
+            }
+        }
+        while let Some((place, table)) = self.candidate.zip(self.table.as_mut()) {
+            context.backend.check()?;
+            let entry = &mut table.entries[place];
+            self.candidate = entry.next;
+            combine(&self.inner, outer_row, &entry.row, row);
+            if holds(row, context)? {
+                entry.matched = true;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn next_unmatched(
+        &mut self,
+        context: &mut Context,
+        nulls: &Row,
+        row: &mut Row,
+    ) -> Result<bool> {
+        if !self.inner.preserved {
+            return Ok(false);
+        }
+        self.build(context)?;
+        while let Some(table) = &mut self.table
+            && let Some(entry) = table.entries.get(table.swept)
+        {
+            context.backend.check()?;
+            table.swept += 1;
+            if !entry.matched {
+                combine(&self.inner, nulls, &entry.row, row);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn build(&mut self, context: &mut Context) -> Result<()> {
+        let (Method::Hash { inner_keys, .. }, None) = (&self.method, &self.table) else {
+            return Ok(());
+        };
+        let plan = std::mem::replace(&mut self.inner.plan, Plan::Values(Vec::new()));
+        let (mut rows, mut budget) = (start(context, plan)?, Budget::new("a join", context));
+        let (mut table, mut row) = (HashTable::default(), Row::new());
+        while rows.next(context, &mut row)? {
+            Expr::eval_all(inner_keys, &row, context, &mut self.scratch)?;
+            let place = table.entries.len();
+            // A null equals nothing, so no search may find it.
+            if !self.scratch.iter().any(Value::is_null) {
+                identify(&self.scratch, &mut self.identity);
+                if let Some([_, last]) = table.chains.get_mut(&self.identity[..]) {
+                    table.entries[std::mem::replace(last, place)].next = Some(place);
+                } else {
+                    budget.used_bytes += ENTRY_BYTES + self.identity.len();
+                    table.chains.insert(self.identity[..].into(), [place; 2]);
+                }
+            }
+            budget.spend(row_bytes(&row))?;
+            table.entries.push(Entry { row: row.clone(), next: None, matched: false });
+        }
+        self.table = Some(table);
+        Ok(())
+    }
+}

@@ -1,0 +1,140 @@
+//! Subqueries in expressions.
+//!
+//! One that reads the current row runs for each row, and only as far as it must. Any other runs
+//! when it is first needed, and its answer is kept.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Value;
+
+use super::group::{ENTRY_BYTES, identify};
+use super::{Budget, Row, row_bytes, start};
+use crate::context::Context;
+use crate::plan::{Answer, Subquery};
+
+pub enum KeptAnswer {
+    Value(Value),
+    Rows(Vec<Row>),
+    /// For a test of equality: the values other than null.
+    Members {
+        identities: HashSet<Box<[u8]>>,
+        has_null: bool,
+    },
+}
+
+pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) -> Result<Value> {
+    let (compared, captured) = operands.split_at(subquery.compared);
+    if !captured.is_empty() {
+        subquery.bindings.set(captured.to_vec());
+        return compute(context, subquery, compared);
+    }
+    let version = subquery.dependencies.version();
+    let kept = subquery.kept.take().filter(|kept| kept.0 == version);
+    let kept = kept.map_or_else(|| keep(context, subquery).map(Rc::new), |kept| Ok(kept.1))?;
+    subquery.kept.replace(Some((version, kept.clone())));
+    match (&*kept, &subquery.answer) {
+        (KeptAnswer::Value(value), _) => Ok(value.clone()),
+        (KeptAnswer::Rows(rows), Answer::Any(test)) => {
+            let mut rows = rows.iter();
+            any(context, test, compared, |context, row| {
+                context.backend.check()?;
+                Ok(rows.next().map(|next| row.clone_from(next)).is_some())
+            })
+        }
+        (KeptAnswer::Members { identities, has_null }, Answer::Any(test)) => {
+            let [sought, _] = equality(test).ok_or_else(mismatch)?;
+            let sought = sought.eval(&[&[Value::Null], compared].concat(), context)?;
+            let is_unknown = *has_null || sought.is_null() && !identities.is_empty();
+            let mut identity = Vec::new();
+            identify(&[sought], &mut identity);
+            let found = identities.contains(&identity[..]);
+            Ok((found || !is_unknown).then_some(found).into())
+        }
+        _ => Err(mismatch()),
+    }
+}
+
+fn mismatch() -> Error {
+    Error::new(SqlState::INTERNAL_ERROR, "a subquery kept the wrong kind of answer")
+}
+
+/// The operand and the member, if `test` is that they are equal.
+fn equality(test: &Expr) -> Option<&[Expr; 2]> {
+    match &test.kind {
+        ExprKind::Compare(Comparison::Equal, pair) => Some(pair),
+        ExprKind::Not(inner) => match &inner.kind {
+            ExprKind::Compare(Comparison::NotEqual, pair) => Some(pair),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {
+    let (mut rows, mut row) = (start(context, subquery.plan.clone())?, Row::new());
+    match &subquery.answer {
+        Answer::Exists => rows.next(context, &mut row).map(Value::from),
+        Answer::Any(test) => any(context, test, compared, |context, row| rows.next(context, row)),
+        Answer::Scalar => {
+            if !rows.next(context, &mut row)? {
+                return Ok(Value::Null);
+            }
+            if rows.next(context, &mut Row::new())? {
+                let message = "more than one row returned by a subquery used as an expression";
+                return Err(Error::new(SqlState::CARDINALITY_VIOLATION, message));
+            }
+            Ok(row.swap_remove(0))
+        }
+    }
+}
+
+fn any(
+    context: &mut Context,
+    test: &Expr,
+    compared: &[Value],
+    mut next: impl FnMut(&mut Context, &mut Row) -> Result<bool>,
+) -> Result<Value> {
+    let (mut row, mut tested, mut outcome) = (Row::new(), Row::new(), Value::Bool(false));
+    while next(context, &mut row)? {
+        tested.clone_from(&row);
+        tested.extend_from_slice(compared);
+        match test.eval(&tested, context)? {
+            Value::Bool(true) => return Ok(true.into()),
+            Value::Null => outcome = Value::Null,
+            _ => {}
+        }
+    }
+    Ok(outcome)
+}
+
+fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
+    let Answer::Any(test) = &subquery.answer else {
+        return compute(context, subquery, &[]).map(KeptAnswer::Value);
+    };
+    let (mut rows, mut row) = (start(context, subquery.plan.clone())?, Row::new());
+    let mut budget = Budget::new("a subquery", context);
+    let Some([_, member]) = equality(test) else {
+        let mut all = Vec::new();
+        while rows.next(context, &mut row)? {
+            budget.spend(row_bytes(&row))?;
+            all.push(row.clone());
+        }
+        return Ok(KeptAnswer::Rows(all));
+    };
+    let (mut identities, mut has_null, mut identity) = (HashSet::new(), false, Vec::new());
+    while rows.next(context, &mut row)? {
+        match member.eval(&row, context)? {
+            Value::Null => has_null = true,
+            value => {
+                identify(&[value], &mut identity);
+                if identities.insert(identity[..].into()) {
+                    budget.spend(ENTRY_BYTES + identity.len())?;
+                }
+            }
+        }
+    }
+    Ok(KeptAnswer::Members { identities, has_null })
+}

@@ -1,0 +1,153 @@
+//! The tables of `WITH`.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use wakeline_types::{Error, Result, SqlState};
+
+use super::group::{ENTRY_BYTES, identify};
+use super::{Budget, Operator, Row, Rows, row_bytes, start, start_change};
+use crate::context::Context;
+use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
+
+/// The rows that a table has given so far. It is run only as far as its readers ask.
+pub struct Spool {
+    /// Until it ends.
+    source: Option<Rows>,
+    rows: Vec<Row>,
+    budget: Budget,
+}
+
+struct Reader {
+    spool: Rc<RefCell<Spool>>,
+    place: usize,
+}
+
+pub fn read(context: &mut Context, table: &CommonTable) -> Result<Rows> {
+    match &table.producer {
+        Producer::Query(plan) if table.readers.get() == 1 => start(context, plan.clone()),
+        _ => Ok(Box::new(Reader { spool: spool(context, table)?, place: 0 })),
+    }
+}
+
+fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>>> {
+    let version = table.dependencies.version();
+    if let Some((_, spool)) = table.kept.borrow().as_ref().filter(|kept| kept.0 == version) {
+        return Ok(spool.clone());
+    }
+    let source = match &table.producer {
+        Producer::Query(plan) => start(context, plan.clone())?,
+        Producer::Change(change) => {
+            let twice = || Error::new(SqlState::INTERNAL_ERROR, "a change was started twice");
+            let Change { table, action, returning, .. } = *change.take().ok_or_else(twice)?;
+            start_change(context, table, action, returning.unzip().1.unwrap_or_default())?
+        }
+    };
+    let budget = Budget::new("a WITH query", context);
+    let spool = Rc::new(RefCell::new(Spool { source: Some(source), rows: Vec::new(), budget }));
+    table.kept.replace(Some((version, spool.clone())));
+    Ok(spool)
+}
+
+impl Operator for Reader {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        // No table reads itself, so nothing that its source runs can borrow it again.
+        let Spool { source, rows, budget } = &mut *self.spool.borrow_mut();
+        if let Some(kept) = rows.get(self.place) {
+            row.clone_from(kept);
+        } else if source.as_mut().map_or(Ok(false), |source| source.next(context, row))? {
+            budget.spend(row_bytes(row))?;
+            rows.push(row.clone());
+        } else {
+            *source = None;
+            return Ok(false);
+        }
+        self.place += 1;
+        Ok(true)
+    }
+}
+
+/// Gives the rows of a statement, and then completes its `WITH` tables that change data.
+pub fn completing(context: &Context, input: Rows, changes: Vec<Rc<CommonTable>>) -> Result<Rows> {
+    if changes.is_empty() {
+        return Ok(input);
+    }
+    context.transaction()?.require_writable("SELECT")?;
+    Ok(Box::new(Completing { input, changes }))
+}
+
+struct Completing {
+    input: Rows,
+    changes: Vec<Rc<CommonTable>>,
+}
+
+impl Operator for Completing {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        if self.input.next(context, row)? {
+            return Ok(true);
+        }
+        // The last comes first, so that none has a reader left when its rows are thrown away.
+        while let Some(table) = self.changes.pop() {
+            let source = spool(context, &table)?.borrow_mut().source.take();
+            if let Some(mut source) = source {
+                while source.next(context, row)? {}
+            }
+        }
+        Ok(false)
+    }
+}
+
+pub struct Recursing {
+    current: Rows,
+    step: Plan,
+    working: Rc<WorkingTable>,
+    /// The rows of this round, and their size.
+    latest: (Vec<Row>, usize),
+    seen: Option<HashSet<Box<[u8]>>>,
+    budget: Budget,
+}
+
+impl Recursing {
+    pub fn open(context: &mut Context, recursion: Recursion) -> Result<Recursing> {
+        let Recursion { first, step, working, all } = recursion;
+        let (current, budget) = (start(context, first)?, Budget::new("a recursive query", context));
+        let seen = (!all).then(HashSet::new);
+        Ok(Recursing { current, step, working, latest: Default::default(), seen, budget })
+    }
+
+    fn is_new(&mut self, row: &Row) -> bool {
+        let Some(seen) = &mut self.seen else { return true };
+        let mut identity = Vec::new();
+        identify(row, &mut identity);
+        let bytes = ENTRY_BYTES + identity.len();
+        let is_new = seen.insert(identity.into());
+        self.budget.used_bytes += if is_new { bytes } else { 0 };
+        is_new
+    }
+}
+
+impl Operator for Recursing {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        loop {
+            while self.current.next(context, row)? {
+                if self.is_new(row) {
+                    let bytes = row_bytes(row);
+                    self.budget.spend(bytes)?;
+                    self.latest.0.push(row.clone());
+                    self.latest.1 += bytes;
+                    return Ok(true);
+                }
+            }
+            let (rows, bytes) = std::mem::take(&mut self.latest);
+            if rows.is_empty() {
+                return Ok(false);
+            }
+            self.budget.used_bytes -= bytes;
+            self.working.rows.replace(rows);
+            self.working.round.set(Vec::new());
+            self.current = start(context, self.step.clone())?;
+        }
+    }
+}

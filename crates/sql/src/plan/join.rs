@@ -1,0 +1,228 @@
+//! Planning joins: where each condition is tested, and how the matches of a row are found.
+//!
+//! Tables are joined in the order written, but the two sides of one join may change places.
+
+use std::ops::Range;
+
+use wakeline_expr::{Comparison, Expr, ExprKind};
+
+use super::{Correlation, Plan};
+use crate::ast::JoinKind;
+
+#[derive(Clone)]
+pub struct Join {
+    /// Read once, as a stream.
+    pub outer: Side,
+    /// Searched for each outer row.
+    pub inner: Side,
+    /// Over the joined row.
+    pub condition: Option<Expr>,
+    pub method: Method,
+}
+
+#[derive(Clone)]
+pub struct Side {
+    pub plan: Plan,
+    /// Where its columns are in the joined row.
+    pub places: Range<usize>,
+    /// Whether its rows appear even if nothing matches them.
+    pub preserved: bool,
+}
+
+#[derive(Clone)]
+pub enum Method {
+    /// Runs the inner side again for each outer row: a nested loop, or a lookup by key.
+    Repeat(Correlation),
+    /// Keeps the inner rows by their keys. Each list reads its own side's row, and may be empty.
+    Hash { outer_keys: Vec<Expr>, inner_keys: Vec<Expr> },
+}
+
+impl Join {
+    /// A join that is correct as it is, and that [`narrow`] makes fast.
+    pub fn new(
+        kind: JoinKind,
+        [left, right]: [Plan; 2],
+        [left_width, right_width]: [usize; 2],
+        condition: Option<Expr>,
+        lateral: Correlation,
+    ) -> Join {
+        let side = |plan, places, own| Side {
+            plan,
+            places,
+            preserved: kind == own || kind == JoinKind::Full,
+        };
+        let left = side(left, 0..left_width, JoinKind::Left);
+        let right = side(right, left_width..left_width + right_width, JoinKind::Right);
+        let (outer, inner) = if kind == JoinKind::Right { (right, left) } else { (left, right) };
+        let method = match lateral.values.is_empty() {
+            true => Method::Hash { outer_keys: Vec::new(), inner_keys: Vec::new() },
+            false => Method::Repeat(lateral),
+        };
+        Join { outer, inner, condition, method }
+    }
+}
+
+/// One side of a join, with the conditions that are tested on its own rows.
+struct Input {
+    side: Side,
+    conditions: Vec<Expr>,
+}
+
+impl Input {
+    /// `expr` as it reads this side's own row, if that is all it needs.
+    fn localized(&self, expr: &Expr) -> Option<Expr> {
+        let places = &self.side.places;
+        let is_foreign = |kind: &_| matches!(kind, ExprKind::Column(at) if !places.contains(at));
+        (!expr.any(&mut { is_foreign }) && !expr.is_volatile()).then(|| {
+            let mut local = expr.clone();
+            move_columns(&mut local, &|place| place - places.start);
+            local
+        })
+    }
+
+    /// Takes over `condition` if it can.
+    fn absorb(&mut self, condition: &Expr) -> bool {
+        self.localized(condition).map(|local| self.conditions.push(local)).is_some()
+    }
+
+    /// Makes this side a lookup of the rows whose `keys` equal the other side's `values`, if it is
+    /// a table whose key serves for that.
+    fn look_up(&mut self, keys: &[Expr], values: &[Expr]) -> Option<Correlation> {
+        let Plan::Scan(scan) = &self.side.plan else { return None };
+        let lookup = Correlation { values: values.to_vec(), ..Correlation::default() };
+        let equality = |(place, key): (usize, &Expr)| {
+            let value = Expr { kind: ExprKind::Outer(lookup.bindings.clone(), place), ty: key.ty };
+            Expr::boolean(ExprKind::Compare(Comparison::Equal, [key.clone(), value].into()))
+        };
+        let mut conditions = self.conditions.clone();
+        conditions.extend(keys.iter().enumerate().map(equality));
+        let mut trial = scan.clone();
+        trial.restrict(all_of(conditions.clone()).as_ref());
+        let mut sought = trial.prefixes.iter().flatten();
+        sought.any(|by| matches!(&by.kind, ExprKind::Outer(to, _) if *to == lookup.bindings)).then(
+            || {
+                self.conditions = conditions;
+                lookup
+            },
+        )
+    }
+
+    fn finish(self, wanted: &[usize]) -> Side {
+        let Side { plan, places, preserved } = self.side;
+        let own = wanted.iter().filter(|place| places.contains(place));
+        let plan = narrow(plan, self.conditions, own.map(|place| place - places.start).collect());
+        Side { plan, places, preserved }
+    }
+}
+
+/// The rows of `source` that meet `conditions`. Only the `wanted` columns need have their values.
+pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Plan {
+    wanted.extend(columns_of(&conditions));
+    match source {
+        Plan::Scan(mut scan) => {
+            let filter = all_of(conditions);
+            scan.restrict(filter.as_ref());
+            scan.wanted.fill(false);
+            wanted.into_iter().for_each(|place| scan.wanted[place] = true);
+            Plan::Scan(scan).filtered(filter)
+        }
+        Plan::Join(join) => {
+            let (join, rest) = improve(*join, conditions, wanted, true);
+            Plan::Join(join.into()).filtered(all_of(rest))
+        }
+        other => other.filtered(all_of(conditions)),
+    }
+}
+
+/// Also returns those of the `filters` that must be tested after the join.
+pub fn improve(
+    join: Join,
+    mut filters: Vec<Expr>,
+    mut wanted: Vec<usize>,
+    may_swap: bool,
+) -> (Join, Vec<Expr>) {
+    let Join { outer, inner, condition, mut method } = join;
+    let [mut outer, mut inner] = [outer, inner].map(|side| Input { side, conditions: Vec::new() });
+    let (keeps_outer, keeps_inner) = (outer.side.preserved, inner.side.preserved);
+    let mut conditions = conjuncts(condition);
+    wanted.extend(columns_of(&conditions));
+    if !keeps_outer {
+        conditions.append(&mut filters);
+    }
+    filters.retain(|filter| keeps_inner || !outer.absorb(filter));
+    conditions.retain(|condition| keeps_outer || !outer.absorb(condition));
+    conditions.retain(|condition| keeps_inner || !inner.absorb(condition));
+
+    if let Method::Repeat(lateral) = &method {
+        wanted.extend(columns_of(&lateral.values));
+    } else {
+        let keys = conditions.iter().filter_map(|condition| equated(condition, &outer, &inner));
+        let (outer_keys, inner_keys): (Vec<_>, Vec<_>) = keys.unzip();
+        let is_table = matches!(inner.side.plan, Plan::Scan(_));
+        method = if keeps_inner {
+            Method::Hash { outer_keys, inner_keys }
+        } else if let Some(lookup) = inner.look_up(&inner_keys, &outer_keys) {
+            Method::Repeat(lookup)
+        } else if may_swap
+            && !keeps_outer
+            && let Some(lookup) = outer.look_up(&outer_keys, &inner_keys)
+        {
+            std::mem::swap(&mut outer, &mut inner);
+            Method::Repeat(lookup)
+        } else if is_table && inner_keys.is_empty() {
+            Method::Repeat(Correlation::default())
+        } else {
+            Method::Hash { outer_keys, inner_keys }
+        };
+    }
+    wanted.sort_unstable();
+    wanted.dedup();
+    let (outer, inner) = (outer.finish(&wanted), inner.finish(&wanted));
+    (Join { outer, inner, condition: all_of(conditions), method }, filters)
+}
+
+/// The outer and the inner expression that `condition` says are equal.
+fn equated(condition: &Expr, outer: &Input, inner: &Input) -> Option<(Expr, Expr)> {
+    let ExprKind::Compare(Comparison::Equal, pair) = &condition.kind else { return None };
+    let split = |a, b| outer.localized(a).zip(inner.localized(b));
+    split(&pair[0], &pair[1]).or_else(|| split(&pair[1], &pair[0]))
+}
+
+/// The conditions that must all hold for `condition` to.
+pub fn conjuncts(condition: Option<Expr>) -> Vec<Expr> {
+    match condition {
+        Some(Expr { kind: ExprKind::And(all), .. }) => {
+            all.into_iter().flat_map(|each| conjuncts(Some(each))).collect()
+        }
+        other => other.into_iter().collect(),
+    }
+}
+
+pub fn all_of(mut conditions: Vec<Expr>) -> Option<Expr> {
+    if conditions.len() > 1 {
+        Some(Expr::boolean(ExprKind::And(conditions)))
+    } else {
+        conditions.pop()
+    }
+}
+
+/// The places that `exprs` read.
+pub fn columns_of<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> Vec<usize> {
+    let mut places = Vec::new();
+    for expr in exprs {
+        expr.any(&mut |kind| {
+            if let ExprKind::Column(place) = kind {
+                places.push(*place);
+            }
+            false
+        });
+    }
+    places
+}
+
+pub fn move_columns(expr: &mut Expr, to: &impl Fn(usize) -> usize) {
+    match &mut expr.kind {
+        ExprKind::Column(place) => *place = to(*place),
+        _ => expr.operands_mut().iter_mut().for_each(|operand| move_columns(operand, to)),
+    }
+}

@@ -1,0 +1,67 @@
+//! Lowering the queries that stand in expressions.
+
+use squawk_syntax::SyntaxKind::*;
+use squawk_syntax::{SyntaxElement, SyntaxNode};
+use wakeline_types::Result;
+
+use super::expr::Tree;
+use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
+use super::parts::{location, only};
+use super::query::{is_query, query};
+use crate::ast::{ExprKind, Location, Subquery};
+
+/// Whether `node` is a query, within any number of brackets.
+pub fn is_subquery(node: &SyntaxNode) -> bool {
+    let inside = |node: &SyntaxNode| node.first_child().filter(|_| node.kind() == PAREN_EXPR);
+    std::iter::successors(Some(node.clone()), inside).any(|node| is_query(node.kind()))
+}
+
+/// Whether `item` is `ANY`, `SOME` or `ALL` of a query.
+pub fn is_quantified(item: &SyntaxElement) -> bool {
+    let form = item.as_node().filter(|node| node.kind() == CALL_EXPR).and_then(|n| n.first_child());
+    let form = form.filter(|form| matches!(form.kind(), ANY_FN | SOME_FN | ALL_FN));
+    form.and_then(|form| form.first_child()).is_some_and(|inner| is_subquery(&inner))
+}
+
+/// The depth of the tree under `node`, where a chain of `AND` or `OR` is no deeper than its parts.
+pub fn height(node: &SyntaxNode) -> usize {
+    let (mut pending, mut deepest) = (vec![(node.clone(), 1)], 0);
+    while let Some((node, depth)) = pending.pop() {
+        deepest = depth.max(deepest);
+        let is_chain =
+            node.children_with_tokens().any(|part| matches!(part.kind(), AND_KW | OR_KW));
+        pending.extend(node.children().map(|child| (child, depth + usize::from(!is_chain))));
+    }
+    deepest
+}
+
+fn nested(node: &SyntaxNode, form: Subquery, at: Location, beside: usize) -> Result<Tree> {
+    let depth = height(node).max(beside);
+    if depth >= EXPRESSION_DEPTH_MAX {
+        return Err(too_complex());
+    }
+    Tree::new(ExprKind::Subquery(form, query(node)?.into()), at, depth)
+}
+
+pub fn scalar(node: &SyntaxNode) -> Result<Tree> {
+    nested(node, Subquery::Scalar, location(node), 0)
+}
+
+pub fn exists(node: &SyntaxNode) -> Result<Tree> {
+    only(node, &[EXISTS_KW], |inner| nested(inner, Subquery::Exists, location(node), 0))
+}
+
+/// `operand IN node`.
+pub fn member(operand: Tree, node: &SyntaxNode, at: Location) -> Result<Tree> {
+    let form = Subquery::Compared { operand: operand.expr.into(), symbol: "=".into(), all: false };
+    nested(node, form, at, operand.depth)
+}
+
+/// `operand symbol node`, where the node [`is_quantified`].
+pub fn quantified(operand: Tree, symbol: String, node: &SyntaxNode, at: Location) -> Result<Tree> {
+    only(node, &[], |quantifier| {
+        let all = quantifier.kind() == ALL_FN;
+        let form = Subquery::Compared { operand: operand.expr.into(), symbol, all };
+        only(quantifier, &[ANY_KW, SOME_KW, ALL_KW], |inner| nested(inner, form, at, operand.depth))
+    })
+}
