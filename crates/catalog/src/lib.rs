@@ -14,6 +14,10 @@ mod table;
 mod versions;
 mod view;
 
-pub use object::{Database, Object, Sequence};
-pub use table::{Column, ColumnDefault, Field, MAX_COLUMNS, PrimaryKey, ReplicaIdentity, Table};
+pub use object::{Database, Object, PUBLIC, Schema, Sequence, Series};
+pub use table::{
+    Check, Column, ColumnDefault, Field, Identity, Index, IndexColumn, MAX_COLUMNS, PrimaryKey,
+    ReplicaIdentity, Table,
+};
+pub use versions::Handle;
 pub use view::{Catalog, Draft, View};

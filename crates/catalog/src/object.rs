@@ -15,12 +15,34 @@ pub struct Database {
     pub name: String,
 }
 
-/// Counts up by one from 1, for a `serial` column.
+/// The schema that every database has. It has no object of its own, and cannot be dropped.
+pub const PUBLIC: &str = "public";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schema {
+    pub id: Oid,
+    pub database: Oid,
+    pub name: String,
+}
+
+/// The values that a sequence gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Series {
+    pub start: i64,
+    /// Never 0.
+    pub increment: i64,
+    pub minimum: i64,
+    pub maximum: i64,
+    pub cycle: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Sequence {
     pub id: Oid,
     pub database: Oid,
+    pub schema: String,
     pub name: String,
+    pub series: Series,
     /// Names the current value, which lives outside transactions. A restart takes a new counter,
     /// and so can be rolled back.
     pub counter: Oid,
@@ -33,6 +55,7 @@ pub enum Object {
     Database(Arc<Database>),
     Table(Arc<Table>),
     Sequence(Arc<Sequence>),
+    Schema(Arc<Schema>),
 }
 
 impl Object {
@@ -41,6 +64,7 @@ impl Object {
             Object::Database(database) => database.id,
             Object::Table(table) => table.id,
             Object::Sequence(sequence) => sequence.id,
+            Object::Schema(schema) => schema.id,
         }
     }
 
@@ -50,6 +74,7 @@ impl Object {
             Object::Database(database) => database.id,
             Object::Table(table) => table.database,
             Object::Sequence(sequence) => sequence.database,
+            Object::Schema(schema) => schema.database,
         }
     }
 
@@ -58,6 +83,16 @@ impl Object {
             Object::Database(database) => &database.name,
             Object::Table(table) => &table.name,
             Object::Sequence(sequence) => &sequence.name,
+            Object::Schema(schema) => &schema.name,
+        }
+    }
+
+    /// The schema that it is in, if it is a relation.
+    pub fn schema(&self) -> Option<&str> {
+        match self {
+            Object::Table(table) => Some(&table.schema),
+            Object::Sequence(sequence) => Some(&sequence.schema),
+            _ => None,
         }
     }
 
@@ -65,7 +100,18 @@ impl Object {
     pub fn highest_id(&self) -> Oid {
         match self {
             Object::Database(database) => database.id,
-            Object::Table(table) => table.id.max(table.space),
+            Object::Table(table) => {
+                let parts = table
+                    .indexes
+                    .iter()
+                    .map(|index| index.id)
+                    .chain(table.checks.iter().map(|check| check.id));
+                parts
+                    .chain(table.primary_key.as_ref().map(|key| key.id))
+                    .chain(table.spaces())
+                    .fold(table.id, Oid::max)
+            }
+            Object::Schema(schema) => schema.id,
             Object::Sequence(sequence) => sequence.id.max(sequence.counter),
         }
     }

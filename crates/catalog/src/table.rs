@@ -11,6 +11,7 @@ pub const MAX_COLUMNS: usize = 1600;
 pub struct Table {
     pub id: Oid,
     pub database: Oid,
+    pub schema: String,
     pub name: String,
     /// Where the rows are. Truncating or rewriting the table gives it a new space.
     pub space: Oid,
@@ -20,6 +21,53 @@ pub struct Table {
     /// Rows are stored in this order. Without one, they get a hidden key.
     pub primary_key: Option<PrimaryKey>,
     pub replica_identity: ReplicaIdentity,
+    pub indexes: Vec<Index>,
+    /// In the order of their names, which is the order of testing them.
+    pub checks: Vec<Check>,
+    /// Storage parameters, as `name=value`. They change nothing here.
+    pub options: Vec<String>,
+}
+
+/// An index other than the primary key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Index {
+    pub id: Oid,
+    pub name: String,
+    pub space: Oid,
+    pub columns: Vec<IndexColumn>,
+    pub unique: bool,
+    /// Whether a `UNIQUE` constraint of the same name made it.
+    pub constraint: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IndexColumn {
+    pub position: usize,
+    /// As declared. Entries are stored ascending, and read in either direction.
+    pub descending: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Check {
+    pub id: Oid,
+    pub name: String,
+    /// SQL text.
+    pub text: String,
+    /// The columns that the text mentions, under the names that they had then.
+    pub columns: Vec<(usize, String)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Identity {
+    Always,
+    ByDefault,
+}
+
+impl Index {
+    pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
+        self.columns.iter().map(|column| column.position)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +80,7 @@ pub struct Column {
     pub default: Option<ColumnDefault>,
     /// The sequence that was made for this column, and is dropped with it.
     pub owned_sequence: Option<Oid>,
+    pub identity: Option<Identity>,
     /// The encoded value of this column in rows stored before it was added.
     pub missing: Option<Vec<u8>>,
     pub dropped: bool,
@@ -48,7 +97,8 @@ pub enum ColumnDefault {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PrimaryKey {
-    /// The constraint's name.
+    pub id: Oid,
+    /// The name of the constraint, and of its index.
     pub name: String,
     /// Positions in [`Table::columns`].
     pub columns: Vec<usize>,
@@ -77,6 +127,7 @@ impl Column {
             not_null: false,
             default: None,
             owned_sequence: None,
+            identity: None,
             missing: None,
             dropped: false,
         }
@@ -84,6 +135,35 @@ impl Column {
 }
 
 impl Table {
+    /// A table with no columns.
+    pub fn new(id: Oid, database: Oid, schema: &str, name: &str, space: Oid) -> Table {
+        Table {
+            id,
+            database,
+            schema: schema.to_owned(),
+            name: name.to_owned(),
+            space,
+            rewritten: false,
+            columns: Vec::new(),
+            primary_key: None,
+            replica_identity: ReplicaIdentity::Default,
+            indexes: Vec::new(),
+            checks: Vec::new(),
+            options: Vec::new(),
+        }
+    }
+
+    /// The names of its indexes, the primary key's too. No relation in the schema can share one.
+    pub fn index_names(&self) -> impl Iterator<Item = &str> {
+        let key = self.primary_key.iter().map(|key| key.name.as_str());
+        key.chain(self.indexes.iter().map(|index| index.name.as_str()))
+    }
+
+    /// Where its rows and its indexes' entries are.
+    pub fn spaces(&self) -> impl Iterator<Item = Oid> + '_ {
+        std::iter::once(self.space).chain(self.indexes.iter().map(|index| index.space))
+    }
+
     /// The columns that users see, with their positions.
     pub fn live_columns(&self) -> impl Iterator<Item = (usize, &Column)> {
         self.columns.iter().enumerate().filter(|(_, column)| !column.dropped)

@@ -6,34 +6,53 @@ use wakeline_types::Oid;
 
 use crate::Object;
 
+/// Something that picks out one object at a time.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Handle {
+pub enum Handle {
     Database(String),
-    Relation { database: Oid, name: String },
+    Schema {
+        database: Oid,
+        name: String,
+    },
+    /// The name of a table, a sequence or an index. An index's leads to its table.
+    Relation {
+        database: Oid,
+        schema: String,
+        name: String,
+    },
     Space(Oid),
 }
 
 impl Handle {
-    pub fn all_of(object: &Object) -> impl Iterator<Item = Handle> + use<> {
-        let name = object.name().to_owned();
-        let relation = Handle::Relation { database: object.database(), name: name.clone() };
+    pub fn all_of(object: &Object) -> Vec<Handle> {
+        let (database, name) = (object.database(), object.name().to_owned());
+        let relation = |schema: &str, name: &str| Handle::Relation {
+            database,
+            schema: schema.to_owned(),
+            name: name.to_owned(),
+        };
         match object {
-            Object::Database(_) => [Some(Handle::Database(name)), None],
-            Object::Table(table) => [Some(relation), Some(Handle::Space(table.space))],
-            Object::Sequence(_) => [Some(relation), None],
+            Object::Database(_) => vec![Handle::Database(name)],
+            Object::Schema(_) => vec![Handle::Schema { database, name }],
+            Object::Sequence(sequence) => vec![relation(&sequence.schema, &name)],
+            Object::Table(table) => {
+                let names = std::iter::once(name.as_str()).chain(table.index_names());
+                names
+                    .map(|name| relation(&table.schema, name))
+                    .chain([Handle::Space(table.space)])
+                    .collect()
+            }
         }
-        .into_iter()
-        .flatten()
     }
 
-    pub fn names(&self, object: &Object) -> bool {
+    pub(crate) fn names(&self, object: &Object) -> bool {
         match (self, object) {
-            (Handle::Database(name), Object::Database(database)) => *name == database.name,
-            (Handle::Space(space), Object::Table(table)) => *space == table.space,
-            (Handle::Relation { database, name }, Object::Table(_) | Object::Sequence(_)) => {
-                *database == object.database() && name == object.name()
+            // Without allocating, since every statement looks its tables up.
+            (Handle::Relation { database, schema, name }, Object::Table(table)) => {
+                (*database, schema) == (table.database, &table.schema)
+                    && (*name == table.name || table.index_names().any(|index| index == name))
             }
-            _ => false,
+            _ => Handle::all_of(object).contains(self),
         }
     }
 }

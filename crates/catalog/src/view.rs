@@ -117,7 +117,7 @@ impl View<'_> {
             .clone()
     }
 
-    fn find(&self, handle: Handle) -> Option<Object> {
+    pub fn find(&self, handle: Handle) -> Option<Object> {
         let shared = self.catalog.versions.read();
         let drafted = self.draft.into_iter().flat_map(|draft| draft.candidates(&handle));
         let mut candidates = drafted.chain(shared.candidates(&handle));
@@ -136,9 +136,14 @@ impl View<'_> {
         self.find(Handle::Database(name.to_owned()))?.into_database()
     }
 
-    /// The table or sequence of that name.
-    pub fn relation(&self, database: Oid, name: &str) -> Option<Object> {
-        self.find(Handle::Relation { database, name: name.to_owned() })
+    /// The table or sequence of that name, or the table that has an index of that name.
+    pub fn relation(&self, database: Oid, schema: &str, name: &str) -> Option<Object> {
+        self.find(Handle::Relation { database, schema: schema.to_owned(), name: name.to_owned() })
+    }
+
+    pub fn has_schema(&self, database: Oid, name: &str) -> bool {
+        name == crate::PUBLIC
+            || self.find(Handle::Schema { database, name: name.to_owned() }).is_some()
     }
 
     pub fn table_in_space(&self, space: Oid) -> Option<Arc<Table>> {
@@ -170,20 +175,11 @@ mod tests {
     const DATABASE: Oid = Oid(5);
 
     fn table(id: u32, name: &str) -> Option<Object> {
-        Some(Object::Table(Arc::new(Table {
-            id: Oid(id),
-            database: DATABASE,
-            name: name.into(),
-            space: Oid(id),
-            rewritten: false,
-            columns: Vec::new(),
-            primary_key: None,
-            replica_identity: Default::default(),
-        })))
+        Some(Object::Table(Arc::new(Table::new(Oid(id), DATABASE, crate::PUBLIC, name, Oid(id)))))
     }
 
     fn id_of(view: View<'_>, name: &str) -> Option<u32> {
-        view.relation(DATABASE, name).map(|object| object.id().0)
+        view.relation(DATABASE, crate::PUBLIC, name).map(|object| object.id().0)
     }
 
     #[test]

@@ -89,7 +89,7 @@ impl Shapes {
                     self.edit(position, object, None);
                     continue;
                 }
-                Change::Rewrite { .. } | Change::Retire { .. } => continue,
+                Change::Rewrite { .. } | Change::Unindex { .. } | Change::Retire { .. } => continue,
             };
             let table = match self.tables.get(&space) {
                 Some(table) => table,

@@ -62,7 +62,7 @@ impl Labels {
 }
 
 fn qualified(table: &Table) -> String {
-    format!("public.{}", quote_identifier(&table.name))
+    format!("{}.{}", quote_identifier(&table.schema), quote_identifier(&table.name))
 }
 
 fn write_literal(ty: Type, bytes: Option<&[u8]>, style: &Style, line: &mut Vec<u8>) -> Result<()> {

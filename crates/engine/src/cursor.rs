@@ -1,14 +1,15 @@
-//! Reading a table, whole or by its primary key.
+//! Reading a table, whole, by its primary key or through an index.
 
 use std::ops::Bound;
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Index, Table};
 use wakeline_conflict::Snapshot;
 use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stamp, View};
-use wakeline_types::{Backend, CommitNo, Result};
+use wakeline_types::{Backend, CommitNo, Error, Result};
 use wakeline_value::{Value, key};
 
+use crate::indexes::encode_entry;
 use crate::{Engine, Transaction};
 
 /// Which rows to read: those whose first key columns equal `equal`, and whose next key column is
@@ -45,10 +46,28 @@ pub(crate) fn encode_key<'a>(table: &Table, values: impl Iterator<Item = &'a Val
     bytes
 }
 
+fn key_range(
+    space: Space,
+    filter: &KeyFilter,
+    encode: impl Fn(&mut dyn Iterator<Item = &Value>) -> Vec<u8>,
+) -> KeyRange {
+    let at = |value| KeyRange::with_prefix(space, &encode(&mut filter.equal.iter().chain(value)));
+    let mut range = at(None);
+    if let Bound::Included(value) | Bound::Excluded(value) = &filter.lower {
+        range = range.from(at(Some(value)), matches!(filter.lower, Bound::Included(_)));
+    }
+    if let Bound::Included(value) | Bound::Excluded(value) = &filter.upper {
+        range = range.to(at(Some(value)), matches!(filter.upper, Bound::Included(_)));
+    }
+    range
+}
+
 enum Access {
     /// Taken when it has been read.
     Point(Option<Key>),
     Range(Scan),
+    /// Each entry leads to a row.
+    Index(Scan),
 }
 
 /// Rows in key order, as they were when its statement began. It may outlive the statement.
@@ -71,19 +90,31 @@ impl Transaction {
         {
             Access::Point(Some(space.key(&prefix)))
         } else {
-            let at = |value| {
-                KeyRange::with_prefix(space, &encode_key(table, filter.equal.iter().chain([value])))
-            };
-            let mut range = KeyRange::with_prefix(space, &prefix);
-            if let Bound::Included(value) | Bound::Excluded(value) = &filter.lower {
-                range = range.from(at(value), matches!(filter.lower, Bound::Included(_)));
-            }
-            if let Bound::Included(value) | Bound::Excluded(value) = &filter.upper {
-                range = range.to(at(value), matches!(filter.upper, Bound::Included(_)));
-            }
-            Access::Range(Scan::new(range, direction))
+            Access::Range(Scan::new(
+                key_range(space, filter, |values| encode_key(table, values)),
+                direction,
+            ))
         };
         self.cursor(table, access, self.read_snapshot(), self.statement_start.get())
+    }
+
+    /// Reads a table in the order of one of its indexes, to whose columns `filter` then refers.
+    /// A range with no upper bound includes the nulls, which come last.
+    pub fn scan_index(
+        &self,
+        table: &Arc<Table>,
+        index: &Index,
+        filter: &KeyFilter,
+        direction: Direction,
+    ) -> Cursor {
+        let space = Space { database: table.database, id: index.space };
+        let range = key_range(space, filter, |values| encode_entry(table, index, values));
+        self.cursor(
+            table,
+            Access::Index(Scan::new(range, direction)),
+            self.read_snapshot(),
+            self.statement_start.get(),
+        )
     }
 
     /// Reads every row that exists now, whatever the isolation level, this statement's too. For
@@ -129,26 +160,37 @@ impl Cursor {
         let wanted = |position| {
             self.wanted.as_ref().is_none_or(|wanted| wanted.get(position) == Some(&true))
         };
-        match &mut self.access {
-            Access::Point(key) => {
-                let Some(key) = key.take() else { return Ok(None) };
-                let Some(version) =
-                    self.engine.store.get(&key, view)?.filter(|found| found.is_row())
-                else {
-                    return Ok(None);
-                };
-                self.table.decode_row(&version.value, wanted, values)?;
-                Ok(Some(RowId { key, commit: version.commit }))
-            }
-            Access::Range(scan) => {
+        let through_index = matches!(self.access, Access::Index(_));
+        let key = match &mut self.access {
+            Access::Point(key) => key.take(),
+            Access::Range(scan) | Access::Index(scan) => {
                 while scan.needs_batch() {
                     self.backend.check()?;
                     scan.read_batch(&self.engine.store, view)?;
                 }
-                let Some(row) = scan.next_row() else { return Ok(None) };
-                self.table.decode_row(row.value, wanted, values)?;
-                Ok(Some(RowId { key: space_of(&self.table).key(row.key), commit: row.commit }))
+                match scan.next_row() {
+                    Some(row) if !through_index => {
+                        self.table.decode_row(row.value, wanted, values)?;
+                        return Ok(Some(RowId {
+                            key: space_of(&self.table).key(row.key),
+                            commit: row.commit,
+                        }));
+                    }
+                    entry => entry.map(|entry| space_of(&self.table).key(entry.value)),
+                }
             }
+        };
+        let Some(key) = key else { return Ok(None) };
+        match self.engine.store.get(&key, view)?.filter(|found| found.is_row()) {
+            Some(version) => {
+                self.table.decode_row(&version.value, wanted, values)?;
+                Ok(Some(RowId { key, commit: version.commit }))
+            }
+            None if through_index => Err(Error::corrupt(format!(
+                "an index of \"{}\" has an entry for no row",
+                self.table.name
+            ))),
+            None => Ok(None),
         }
     }
 }

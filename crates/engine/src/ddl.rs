@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use wakeline_catalog::{Database, MAX_COLUMNS, Object, Sequence, Table};
+use wakeline_catalog::{Database, Handle, MAX_COLUMNS, Object, PUBLIC, Sequence, Table};
 use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
 use wakeline_value::Value;
 use wakeline_wal::Change;
@@ -16,6 +16,20 @@ use crate::{LockMode, Transaction};
 const LEAVING_TIME: Duration = Duration::from_secs(5);
 /// The top of the range has meanings of its own in the store.
 const LAST_ID: u32 = u32::MAX - 16;
+
+pub fn undefined_schema(name: &str) -> Error {
+    Error::new(SqlState::INVALID_SCHEMA_NAME, format!("schema \"{name}\" does not exist"))
+}
+
+fn name_taken(handle: &Handle) -> Error {
+    let (code, noun, name) = match handle {
+        Handle::Database(name) => (SqlState::DUPLICATE_DATABASE, "database", name.as_str()),
+        Handle::Schema { name, .. } => (SqlState::DUPLICATE_SCHEMA, "schema", name.as_str()),
+        Handle::Relation { name, .. } => (SqlState::DUPLICATE_TABLE, "relation", name.as_str()),
+        Handle::Space(_) => (SqlState::INTERNAL_ERROR, "space", ""),
+    };
+    Error::new(code, format!("{noun} \"{name}\" already exists"))
+}
 
 impl Transaction {
     /// An id for a new object, a table's space or a sequence's counter.
@@ -53,7 +67,12 @@ impl Transaction {
                 format!("tables can have at most {MAX_COLUMNS} columns"),
             ));
         }
-        self.claim_name(&object)?;
+        let before = self.catalog(|catalog| catalog.object(object.id()));
+        self.claim_names(&object)?;
+        if let (Some(Object::Table(old)), Object::Table(new)) = (&before, &object) {
+            let mut left = old.spaces().filter(|space| new.spaces().all(|kept| kept != *space));
+            left.try_for_each(|space| self.record(&Change::Retire { space }))?;
+        }
         self.record(&Change::Define {
             database: object.database(),
             object: object.id(),
@@ -62,31 +81,45 @@ impl Transaction {
         })
     }
 
-    fn claim_name(&self, object: &Object) -> Result<()> {
-        let (name, within) =
-            (object.name(), (!matches!(object, Object::Database(_))).then(|| object.database()));
-        let holder = || {
-            self.catalog(|catalog| match within {
-                Some(database) => catalog.relation(database, name).map(|holder| holder.id()),
-                None => catalog.database_named(name).map(|holder| holder.id),
-            })
-        };
-        let mut found = holder();
-        if found.is_none() {
-            self.lock(Target::Name(within, name.to_owned()), LockMode::Exclusive, self.patience())?;
-            found = holder();
+    fn claim_names(&self, object: &Object) -> Result<()> {
+        if let Some(schema) = object.schema().filter(|schema| *schema != PUBLIC) {
+            self.lock_schema(schema, LockMode::AccessShare)?
+                .ok_or_else(|| undefined_schema(schema))?;
         }
-        match (found.filter(|holder| *holder != object.id()), within) {
-            (None, _) => Ok(()),
-            (Some(_), Some(_)) => Err(Error::new(
-                SqlState::DUPLICATE_TABLE,
-                format!("relation \"{name}\" already exists"),
-            )),
-            (Some(_), None) => Err(Error::new(
-                SqlState::DUPLICATE_DATABASE,
-                format!("database \"{name}\" already exists"),
-            )),
+        let handles = Handle::all_of(object);
+        for (place, handle) in
+            handles.iter().enumerate().filter(|(_, handle)| !matches!(handle, Handle::Space(_)))
+        {
+            let holder =
+                || self.catalog(|catalog| catalog.find(handle.clone())).map(|holder| holder.id());
+            let mut found = holder();
+            if found.is_none() {
+                self.lock(Target::Name(handle.clone()), LockMode::Exclusive, self.patience())?;
+                found = holder();
+            }
+            if found.is_some_and(|holder| holder != object.id())
+                || handles[..place].contains(handle)
+            {
+                return Err(name_taken(handle));
+            }
         }
+        Ok(())
+    }
+
+    /// Whoever puts a relation in a schema shares its lock, so a drop misses none.
+    pub fn lock_schema(&self, name: &str, mode: LockMode) -> Result<Option<Oid>> {
+        let handle = Handle::Schema { database: self.database, name: name.to_owned() };
+        let find =
+            || self.catalog(|catalog| catalog.find(handle.clone())).map(|schema| schema.id());
+        let Some(id) = find() else { return Ok(None) };
+        self.lock(Target::Object(id), mode, self.patience())?;
+        Ok(find().filter(|found| *found == id))
+    }
+
+    /// Drops a schema that is locked and empty.
+    pub fn drop_schema(&self, schema: Oid) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        self.record(&Change::Remove { database: self.database, object: schema })
     }
 
     /// Drops a table, with its rows and the sequences that its columns own.
@@ -96,7 +129,7 @@ impl Transaction {
             self.drop_sequence(sequence.id)?;
         }
         self.record(&Change::Remove { database: table.database, object: table.id })?;
-        self.record(&Change::Retire { space: table.space })
+        table.spaces().try_for_each(|space| self.record(&Change::Retire { space }))
     }
 
     pub fn drop_sequence(&self, sequence: Oid) -> Result<()> {
@@ -110,13 +143,15 @@ impl Transaction {
         self.catalog(|catalog| owned.filter_map(|id| catalog.object(id)?.into_sequence()).collect())
     }
 
-    /// Gives `table` an empty space in place of `old_space`.
-    fn move_to_new_space(&self, mut table: Table, old_space: Oid) -> Result<Arc<Table>> {
-        table.space = self.new_id()?;
+    /// Gives `table` and its indexes empty spaces.
+    fn move_to_new_space(&self, mut table: Table) -> Result<Arc<Table>> {
+        for space in
+            table.indexes.iter_mut().map(|index| &mut index.space).chain([&mut table.space])
+        {
+            *space = self.new_id()?;
+        }
         let table = Arc::new(table);
-        self.alter(Object::Table(table.clone()))?;
-        self.record(&Change::Retire { space: old_space })?;
-        Ok(table)
+        self.alter(Object::Table(table.clone())).map(|()| table)
     }
 
     /// Empties distinct tables, in constant time.
@@ -128,7 +163,7 @@ impl Transaction {
     ) -> Result<()> {
         self.prepare_to_change_catalog()?;
         for table in tables {
-            self.move_to_new_space(Table { rewritten: false, ..Table::clone(table) }, table.space)?;
+            self.move_to_new_space(Table { rewritten: false, ..Table::clone(table) })?;
             for sequence in self.owned_sequences(table).into_iter().filter(|_| restart_identity) {
                 self.lock(Target::Object(sequence.id), LockMode::AccessExclusive, self.patience())?;
                 self.alter(Object::Sequence(Arc::new(Sequence {
@@ -153,7 +188,7 @@ impl Transaction {
         mut convert: impl FnMut(&mut Vec<Value>) -> Result<()>,
     ) -> Result<Arc<Table>> {
         let (mut rows, mut values) = (self.scan_latest(old), Vec::new());
-        let new = self.move_to_new_space(Table { rewritten: true, ..new }, old.space)?;
+        let new = self.move_to_new_space(Table { rewritten: true, ..new })?;
         while rows.next_row(&mut values)?.is_some() {
             convert(&mut values)?;
             self.add_row(&new, &values, true)?;

@@ -41,8 +41,8 @@ impl LockMode {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Target {
     Object(Oid),
-    /// A relation's name in a database, or with no database, a database's name.
-    Name(Option<Oid>, String),
+    /// Held by whoever is about to give an object this name.
+    Name(wakeline_catalog::Handle),
 }
 
 /// One transaction.

@@ -15,14 +15,15 @@ const STRIPES: usize = 256;
 
 pub(crate) struct Writer {
     pub owner: Owner,
-    writes: SharedWriteSet,
+    /// What it has written, and what it has only locked.
+    rows: [SharedWriteSet; 2],
     /// Counts the times that it has let go of rows.
     releases: AtomicU64,
 }
 
 impl Writer {
-    pub fn new(owner: Owner, writes: SharedWriteSet) -> Arc<Writer> {
-        Arc::new(Writer { owner, writes, releases: AtomicU64::new(0) })
+    pub fn new(owner: Owner, rows: [SharedWriteSet; 2]) -> Arc<Writer> {
+        Arc::new(Writer { owner, rows, releases: AtomicU64::new(0) })
     }
 
     pub fn note_release(&self) {
@@ -88,7 +89,7 @@ impl RowLocks {
         {
             // Read first, so that a release after the test below is noticed.
             let releases_seen = writer.releases.load(Ordering::Acquire);
-            if writer.writes.read().holds(key)? {
+            if writer.rows[0].read().holds(key)? || writer.rows[1].read().holds(key)? {
                 return Ok(Err(Rival { writer: writer.clone(), releases_seen }));
             }
         }

@@ -15,8 +15,16 @@ use crate::{RowId, Transaction};
 
 pub const MAX_ROW_BYTES: usize = 128 << 20;
 
+/// What `FOR UPDATE` does about a row that another transaction has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowWait {
+    Block,
+    Skip,
+    Fail,
+}
+
 /// What stood in the way of a write.
-enum Obstacle {
+pub(crate) enum Obstacle {
     /// The row has a newer committed version than the one that was read.
     Changed,
     /// This statement has already written the row.
@@ -43,12 +51,14 @@ impl Transaction {
             Change::Insert { space, key, row }
         };
         if table.primary_key.is_none() {
-            return self.record(&change);
+            self.record(&change)?;
+        } else if self.write_locked(space, &change, None)?.is_some() {
+            return Err(duplicate_key(table, None, values, rewriting));
         }
-        match self.write_locked(space, &change, None)? {
-            None => Ok(()),
-            Some(_) => Err(duplicate_key(table, values, rewriting)),
-        }
+        table
+            .indexes
+            .iter()
+            .try_for_each(|index| self.add_entry(table, index, key, values, rewriting))
     }
 
     /// Replaces the row that a cursor read as `values` with what `change` makes of it.
@@ -83,8 +93,11 @@ impl Transaction {
                 row,
             };
             match self.write_locked(table.space, &change, Some(id))? {
-                Some(Obstacle::KeyTaken) => Err(duplicate_key(table, &new, false)),
-                obstacle => Ok(Some(obstacle.map_or(Ok(new), Err))),
+                Some(Obstacle::KeyTaken) => Err(duplicate_key(table, None, &new, false)),
+                Some(obstacle) => Ok(Some(Err(obstacle))),
+                None => self
+                    .move_entries(table, (old_key, old), Some((key, &new)))
+                    .map(|()| Some(Ok(new))),
             }
         })
     }
@@ -108,10 +121,47 @@ impl Transaction {
                 key: id.key.row_key(),
                 identity: &identity(table, old),
             };
-            Ok(Some(
-                self.write_locked(table.space, &change, Some(id))?
-                    .map_or_else(|| Ok(old.to_vec()), Err),
-            ))
+            match self.write_locked(table.space, &change, Some(id))? {
+                Some(obstacle) => Ok(Some(Err(obstacle))),
+                None => self
+                    .move_entries(table, (id.key.row_key(), old), None)
+                    .map(|()| Some(Ok(old.to_vec()))),
+            }
+        })
+    }
+
+    /// `FOR UPDATE`: locks the row that a cursor read as `values`, as [`delete`](Self::delete)
+    /// would, and changes nothing. Returns its newest values, unless it is gone or is skipped.
+    pub fn lock_row(
+        &self,
+        table: &Table,
+        id: RowId,
+        values: Vec<Value>,
+        wait: RowWait,
+        mut still_matches: impl FnMut(&[Value]) -> Result<bool>,
+    ) -> Result<Option<Vec<Value>>> {
+        self.require_writable("SELECT FOR UPDATE")?;
+        self.modify(table, id, values, |id, row, again| {
+            if again && !still_matches(row)? {
+                return Ok(None);
+            }
+            let work = &mut *self.work.borrow_mut();
+            work.held.write_in(&self.engine, table.space, &work.staged);
+            if wait != RowWait::Block
+                && self.engine.row_locks.claim(table.space, &id.key, work.held.owner)?.is_err()
+            {
+                let busy = Error::new(
+                    SqlState::LOCK_NOT_AVAILABLE,
+                    format!("could not obtain lock on row in relation \"{}\"", table.name),
+                );
+                return if wait == RowWait::Skip { Ok(None) } else { Err(busy) };
+            }
+            let lock = Write { key: id.key.clone(), op: Op::Insert, value: &[] };
+            let obstacle =
+                self.claim(work, table.space, lock, Some(id.commit), &work.staged.locked)?;
+            work.next_stamp.0 += 1;
+            self.engine.store.spill_if_large(&work.staged.locked)?;
+            Ok(Some(obstacle.map_or_else(|| Ok(row.to_vec()), Err)))
         })
     }
 
@@ -177,7 +227,7 @@ impl Transaction {
 
     /// Takes the locks that `change` needs, stages it and logs it. `read` is the version that it
     /// replaces. Only `KeyTaken` can come after something was staged, and that is an error.
-    fn write_locked(
+    pub(crate) fn write_locked(
         &self,
         space: Oid,
         change: &Change<'_>,
@@ -187,25 +237,24 @@ impl Transaction {
         work.held.write_in(&self.engine, space, &work.staged);
         for write in writes_of(self.database, change).into_iter().flatten() {
             let replaces = read.filter(|_| write.op != Op::Insert).map(|id| id.commit);
-            if let Some(obstacle) = self.claim(work, space, write, replaces)? {
+            if let Some(obstacle) = self.claim(work, space, write, replaces, &work.staged.writes)? {
                 return Ok(Some(obstacle));
             }
         }
         self.log_staged(work, change).map(|()| None)
     }
 
-    fn claim(
+    /// Waits until no other transaction has `key`, and keeps them from it while the guard lives.
+    pub(crate) fn await_key(
         &self,
         work: &Work,
         space: Oid,
-        write: Write<'_>,
-        replaces: Option<CommitNo>,
-    ) -> Result<Option<Obstacle>> {
-        let (engine, owner, writes) = (&self.engine, work.held.owner, &work.staged.writes);
-        let patience = self.patience();
-        let _stripe = loop {
-            match engine.row_locks.claim(space, &write.key, owner)? {
-                Ok(stripe) => break stripe,
+        key: &Key,
+    ) -> Result<parking_lot::MutexGuard<'_, ()>> {
+        let (engine, owner, patience) = (&self.engine, work.held.owner, self.patience());
+        loop {
+            match engine.row_locks.claim(space, key, owner)? {
+                Ok(stripe) => return Ok(stripe),
                 Err(rival) => engine.locks.wait_for_writer(
                     owner,
                     &self.backend,
@@ -214,7 +263,19 @@ impl Transaction {
                     patience,
                 )?,
             }
-        };
+        }
+    }
+
+    fn claim(
+        &self,
+        work: &Work,
+        space: Oid,
+        write: Write<'_>,
+        replaces: Option<CommitNo>,
+        into: &wakeline_store::SharedWriteSet,
+    ) -> Result<Option<Obstacle>> {
+        let (engine, writes) = (&self.engine, &work.staged.writes);
+        let _stripe = self.await_key(work, space, &write.key)?;
         // Read after the test for rivals: one that has let go has already published.
         let view = View { snapshot: CommitNo::MAX, own: Some((writes, work.next_stamp)) };
         let newest = engine.store.get(&write.key, view)?;
@@ -232,13 +293,13 @@ impl Transaction {
             }
         };
         if obstacle.is_none() {
-            writes.write().put(write.key, work.next_stamp, write.op, write.value);
+            into.write().put(write.key, work.next_stamp, write.op, write.value);
         }
         Ok(obstacle)
     }
 }
 
-fn concurrent_update() -> Error {
+pub(crate) fn concurrent_update() -> Error {
     Error::new(
         SqlState::SERIALIZATION_FAILURE,
         "could not serialize access due to concurrent update",
@@ -246,7 +307,7 @@ fn concurrent_update() -> Error {
     .hint("Run the transaction again.")
 }
 
-fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
+pub(crate) fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
     assert_eq!(values.len(), table.columns.len(), "a row has a value for each column");
     if let Some((_, column)) = table
         .live_columns()
@@ -256,9 +317,9 @@ fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
             "null value in column \"{}\" of relation \"{}\" violates not-null constraint",
             column.name, table.name
         );
-        let shown = describe(table.live_columns().map(|(position, _)| &values[position]));
-        return Err(Error::new(SqlState::NOT_NULL_VIOLATION, message)
-            .detail(format!("Failing row contains ({shown}).")));
+        return Err(
+            Error::new(SqlState::NOT_NULL_VIOLATION, message).detail(describe_row(table, values))
+        );
     }
     let mut bytes = Vec::with_capacity(256);
     row::encode(values.iter(), &mut bytes);
@@ -269,7 +330,7 @@ fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn primary_key(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
+pub(crate) fn primary_key(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
     let key = encode_key(table, table.key_columns().iter().map(|position| &values[*position]));
     if key.len() > MAX_KEY_BYTES {
         let message = format!(
@@ -310,17 +371,33 @@ fn identity(table: &Table, old: &[Value]) -> Vec<u8> {
     bytes
 }
 
-fn duplicate_key(table: &Table, values: &[Value], rewriting: bool) -> Error {
-    let name = table.primary_key.as_ref().map_or("", |key| &key.name);
-    let columns: Vec<_> = table
-        .key_columns()
+/// The detail of an error about a whole row.
+pub fn describe_row(table: &Table, values: &[Value]) -> String {
+    format!(
+        "Failing row contains ({}).",
+        describe(table.live_columns().map(|(position, _)| &values[position]))
+    )
+}
+
+/// With no `index`, of the primary key.
+pub(crate) fn duplicate_key(
+    table: &Table,
+    index: Option<&wakeline_catalog::Index>,
+    values: &[Value],
+    rewriting: bool,
+) -> Error {
+    let (name, positions) = match index {
+        Some(index) => (index.name.as_str(), index.positions().collect()),
+        None => (table.index_names().next().unwrap_or_default(), table.key_columns().to_vec()),
+    };
+    let columns: Vec<_> = positions
         .iter()
         .map(|position| wakeline_value::quote_identifier(&table.columns[*position].name))
         .collect();
     let key = format!(
         "Key ({})=({})",
         columns.join(", "),
-        describe(table.key_columns().iter().map(|position| &values[*position]))
+        describe(positions.iter().map(|position| &values[*position]))
     );
     let (message, detail) = match rewriting {
         true => {
@@ -331,7 +408,11 @@ fn duplicate_key(table: &Table, values: &[Value], rewriting: bool) -> Error {
             format!("{key} already exists."),
         ),
     };
-    Error::new(SqlState::UNIQUE_VIOLATION, message).detail(detail)
+    Error::new(SqlState::UNIQUE_VIOLATION, message).detail(detail).constraint(
+        &table.schema,
+        &table.name,
+        name,
+    )
 }
 
 /// Values for an error's detail, each cut short.

@@ -4,16 +4,16 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use parking_lot::Mutex;
-use wakeline_catalog::Sequence;
+use wakeline_catalog::{Sequence, Series};
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::Type;
+
 use wakeline_wal::Record;
 
 use crate::{Engine, Transaction};
 
 const LOGGED_AHEAD: i64 = 32;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Counter {
     last: i64,
     reserved: i64,
@@ -56,7 +56,7 @@ impl Engine {
             .0
             .lock()
             .iter_mut()
-            .filter(|(_, counter)| counter.last < counter.reserved)
+            .filter(|(_, counter)| counter.last != counter.reserved)
         {
             counter.reserved = counter.last;
             drop(self.log(
@@ -74,32 +74,65 @@ impl Transaction {
         self.require_writable("nextval()")?;
         // With an id this transaction's commit is flushed, and the reservation before it.
         self.xid()?;
-        let maximum = match sequence.ty {
-            Type::Int2 => i16::MAX.into(),
-            Type::Int4 => i32::MAX.into(),
-            _ => i64::MAX,
-        };
+        let Series { start, increment, minimum, maximum, cycle } = sequence.series;
         let mut counters = self.engine.sequences.0.lock();
-        let counter = counters.entry(sequence.counter).or_default();
-        if counter.last >= maximum {
+        let known = counters.get(&sequence.counter).copied();
+        let stepped = known.map_or(Some(start), |known| known.last.checked_add(increment));
+        let (next, wrapped) = match stepped.filter(|next| (minimum..=maximum).contains(next)) {
+            Some(next) => (next, false),
+            None if cycle => (if increment > 0 { minimum } else { maximum }, true),
+            None => {
+                let (which, limit) =
+                    if increment > 0 { ("maximum", maximum) } else { ("minimum", minimum) };
+                let message = format!(
+                    "nextval: reached {which} value of sequence \"{}\" ({limit})",
+                    sequence.name
+                );
+                return Err(Error::new(SqlState::SEQUENCE_GENERATOR_LIMIT_EXCEEDED, message));
+            }
+        };
+        let covers = |reserved: &i64| {
+            !wrapped && if increment > 0 { next <= *reserved } else { next >= *reserved }
+        };
+        let reserved = match known.map(|known| known.reserved).filter(covers) {
+            Some(reserved) => reserved,
+            None => {
+                // Under the lock, so that no commit with one of these values precedes the record.
+                let reserved = next
+                    .saturating_add(increment.saturating_mul(LOGGED_AHEAD))
+                    .clamp(minimum, maximum);
+                self.engine.log(
+                    self.term,
+                    &Record::Sequence { counter: sequence.counter, reserved },
+                    &[],
+                )?;
+                reserved
+            }
+        };
+        counters.insert(sequence.counter, Counter { last: next, reserved });
+        Ok(next)
+    }
+
+    /// `setval`. Unless `is_called`, `value` is the next to be given.
+    pub fn set_value(&self, sequence: &Sequence, value: i64, is_called: bool) -> Result<()> {
+        self.require_writable("setval()")?;
+        self.xid()?;
+        let Series { increment, minimum, maximum, .. } = sequence.series;
+        let last = if is_called { Some(value) } else { value.checked_sub(increment) };
+        let last = last.filter(|_| (minimum..=maximum).contains(&value)).ok_or_else(|| {
             let message = format!(
-                "nextval: reached maximum value of sequence \"{}\" ({maximum})",
+                "setval: value {value} is out of bounds for sequence \"{}\" ({minimum}..{maximum})",
                 sequence.name
             );
-            return Err(Error::new(SqlState::SEQUENCE_GENERATOR_LIMIT_EXCEEDED, message));
-        }
-        let next = counter.last + 1;
-        if next > counter.reserved {
-            // Under the lock, so that no commit with one of these values precedes the record.
-            let reserved = next.saturating_add(LOGGED_AHEAD).min(maximum);
-            self.engine.log(
-                self.term,
-                &Record::Sequence { counter: sequence.counter, reserved },
-                &[],
-            )?;
-            counter.reserved = reserved;
-        }
-        counter.last = next;
-        Ok(counter.last)
+            Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, message)
+        })?;
+        let mut counters = self.engine.sequences.0.lock();
+        self.engine.log(
+            self.term,
+            &Record::Sequence { counter: sequence.counter, reserved: last },
+            &[],
+        )?;
+        counters.insert(sequence.counter, Counter { last, reserved: last });
+        Ok(())
     }
 }

@@ -9,6 +9,8 @@ use wakeline_wal::Change;
 #[derive(Default)]
 pub(crate) struct Staged {
     pub writes: SharedWriteSet,
+    /// Rows that are locked and not written. This is never logged or published.
+    pub locked: SharedWriteSet,
     pub draft: Draft,
 }
 
@@ -35,7 +37,9 @@ pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write
             write(row_key(space, old_key), Op::Delete, key),
             write(row_key(space, key), Op::Insert, row),
         ],
-        Change::Delete { space, key, .. } => [write(row_key(space, key), Op::Delete, &[]), None],
+        Change::Delete { space, key, .. } | Change::Unindex { space, key } => {
+            [write(row_key(space, key), Op::Delete, &[]), None]
+        }
         Change::Define { database, object, replaces, definition } => [
             write(
                 object_key(database, object),
@@ -76,6 +80,7 @@ impl Staged {
 
     pub fn undo(&mut self, from: Stamp, to: Stamp) {
         self.writes.write().undo(from, to);
+        self.locked.write().undo(from, to);
         self.draft.undo(from.0);
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, Object, PrimaryKey, Table};
+use wakeline_catalog::{Column, Object, PUBLIC, PrimaryKey, Table};
 use wakeline_settings::{Config, Settings, SynchronousCommit};
 use wakeline_types::disk::OsDisk;
 use wakeline_types::{BackendKind, Latch, Result};
@@ -129,16 +129,19 @@ impl TestClient {
             let mut columns: Vec<_> =
                 columns.iter().map(|(name, ty)| Column::new(*name, *ty)).collect();
             columns[0].not_null = true;
-            let table = Arc::new(Table {
+            let blank = Table::new(
+                transaction.new_id()?,
+                transaction.database(),
+                PUBLIC,
+                name,
+                transaction.new_id()?,
+            );
+            let key = PrimaryKey {
                 id: transaction.new_id()?,
-                database: transaction.database(),
-                name: name.to_owned(),
-                space: transaction.new_id()?,
-                rewritten: false,
-                columns,
-                primary_key: Some(PrimaryKey { name: format!("{name}_pkey"), columns: vec![0] }),
-                replica_identity: Default::default(),
-            });
+                name: format!("{name}_pkey"),
+                columns: vec![0],
+            };
+            let table = Arc::new(Table { columns, primary_key: Some(key), ..blank });
             transaction.create(Object::Table(table.clone())).map(|()| table)
         })
     }
@@ -146,7 +149,10 @@ impl TestClient {
 
 /// Opens a table that must exist.
 pub fn open_table(transaction: &Transaction, name: &str, mode: LockMode) -> Result<Arc<Table>> {
-    Ok(transaction.open(name, mode)?.and_then(Object::into_table).expect("the table exists"))
+    Ok(transaction
+        .open(PUBLIC, name, mode)?
+        .and_then(Object::into_table)
+        .expect("the table exists"))
 }
 
 /// Every row of a table, in key order.

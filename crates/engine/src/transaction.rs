@@ -83,7 +83,10 @@ impl Held {
 
     pub fn write_in(&mut self, engine: &Engine, space: Oid, staged: &Staged) {
         let (writer, spaces) = self.writer.get_or_insert_with(|| {
-            (Writer::new(self.owner, staged.writes.clone()), HashSet::new())
+            (
+                Writer::new(self.owner, [staged.writes.clone(), staged.locked.clone()]),
+                HashSet::new(),
+            )
         });
         if spaces.insert(space) {
             engine.row_locks.join(space, writer);
@@ -259,20 +262,27 @@ impl Transaction {
         read(self.engine.catalog.view(as_of, Some(&self.work.borrow().staged.draft)))
     }
 
-    /// Finds a table or sequence by name and locks it until the transaction ends.
-    pub fn open(&self, name: &str, mode: LockMode) -> Result<Option<Object>> {
-        self.open_with(name, mode, self.patience())
+    /// Finds a table or sequence by its name, or a table by an index's, and locks it until the
+    /// transaction ends.
+    pub fn open(&self, schema: &str, name: &str, mode: LockMode) -> Result<Option<Object>> {
+        self.open_with(schema, name, mode, self.patience())
     }
 
     /// Like [`open`](Self::open), but fails with 55P03 rather than wait.
-    pub fn open_nowait(&self, name: &str, mode: LockMode) -> Result<Option<Object>> {
-        self.open_with(name, mode, Patience::None).map_err(|error| {
+    pub fn open_nowait(&self, schema: &str, name: &str, mode: LockMode) -> Result<Option<Object>> {
+        self.open_with(schema, name, mode, Patience::None).map_err(|error| {
             Error::new(error.code, format!("{} on relation \"{name}\"", error.message))
         })
     }
 
-    fn open_with(&self, name: &str, mode: LockMode, patience: Patience) -> Result<Option<Object>> {
-        let find = || self.catalog(|catalog| catalog.relation(self.database, name));
+    fn open_with(
+        &self,
+        schema: &str,
+        name: &str,
+        mode: LockMode,
+        patience: Patience,
+    ) -> Result<Option<Object>> {
+        let find = || self.catalog(|catalog| catalog.relation(self.database, schema, name));
         let mut found = find();
         if self.on_standby() {
             return Ok(found);
@@ -316,6 +326,22 @@ impl Transaction {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether this statement's snapshot can read `index`: a kept one may be older than its entries.
+    pub fn can_read(&self, table: Oid, index: &wakeline_catalog::Index) -> bool {
+        let Some(snapshot) = self
+            .snapshot
+            .borrow()
+            .as_ref()
+            .map(|kept| kept.commit())
+            .filter(|_| self.keeps_snapshot())
+        else {
+            return true;
+        };
+        let then =
+            self.engine.catalog.view(snapshot, None).object(table).and_then(Object::into_table);
+        then.is_some_and(|then| then.spaces().any(|space| space == index.space))
     }
 
     pub(crate) fn lock(&self, target: Target, mode: LockMode, patience: Patience) -> Result<()> {

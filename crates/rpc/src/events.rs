@@ -193,7 +193,7 @@ fn shape_of(table: &Table) -> proto::Table {
     });
     proto::Table {
         id: table.id.0,
-        schema: "public".to_owned(),
+        schema: table.schema.clone(),
         name: table.name.clone(),
         columns: columns.collect(),
     }

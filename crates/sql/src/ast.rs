@@ -4,7 +4,7 @@
 
 mod query;
 
-use wakeline_catalog::ReplicaIdentity;
+use wakeline_catalog::{Identity, ReplicaIdentity};
 use wakeline_engine::LockMode;
 use wakeline_settings::Isolation;
 use wakeline_types::{Error, Result};
@@ -68,6 +68,7 @@ pub enum Statement {
     Update(Update),
     Delete(Delete),
     CreateTable(CreateTable),
+    Define(Definition),
     AlterTable {
         table: QualifiedName,
         if_exists: bool,
@@ -217,6 +218,8 @@ pub struct Insert {
     pub into: Destination,
     pub columns: Vec<Name>,
     pub source: Query,
+    /// `OVERRIDING SYSTEM VALUE`.
+    pub overriding: bool,
 }
 
 #[derive(Debug)]
@@ -237,8 +240,9 @@ pub struct CreateTable {
     pub table: QualifiedName,
     pub if_not_exists: bool,
     pub columns: Vec<ColumnDefinition>,
-    /// Wherever they were written. More than one is an error.
-    pub primary_keys: Vec<PrimaryKey>,
+    /// Wherever they were written.
+    pub constraints: Vec<Constraint>,
+    pub options: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -249,6 +253,7 @@ pub struct ColumnDefinition {
     pub serial: bool,
     pub not_null: bool,
     pub default: Option<DefaultExpr>,
+    pub identity: Option<(Identity, SequenceOptions)>,
 }
 
 #[derive(Debug)]
@@ -259,20 +264,80 @@ pub struct DefaultExpr {
 }
 
 #[derive(Debug)]
-pub struct PrimaryKey {
+pub struct Constraint {
     pub name: Option<String>,
-    pub columns: Vec<Name>,
+    pub rule: Rule,
+}
+
+#[derive(Debug)]
+pub enum Rule {
+    PrimaryKey(Vec<Name>),
+    Unique(Vec<Name>),
+    Check(DefaultExpr),
+}
+
+/// What was said of a sequence. The rest has defaults.
+#[derive(Debug, Default)]
+pub struct SequenceOptions {
+    pub ty: Option<Type>,
+    pub start: Option<i64>,
+    pub increment: Option<i64>,
+    pub minimum: Option<i64>,
+    pub maximum: Option<i64>,
+    pub cycle: bool,
+}
+
+/// Making and dropping what is not a plain table.
+#[derive(Debug)]
+pub enum Definition {
+    /// Each column comes with whether it is descending.
+    Index {
+        name: Option<String>,
+        table: QualifiedName,
+        columns: Vec<(Name, bool)>,
+        unique: bool,
+        if_not_exists: bool,
+    },
+    Sequence {
+        name: QualifiedName,
+        options: SequenceOptions,
+        if_not_exists: bool,
+    },
+    Schema {
+        name: String,
+        if_not_exists: bool,
+    },
+    TableAs {
+        table: QualifiedName,
+        columns: Vec<Name>,
+        query: Box<Query>,
+        with_data: bool,
+        if_not_exists: bool,
+    },
+    DropIndexes {
+        names: Vec<QualifiedName>,
+        if_exists: bool,
+    },
+    DropSequences {
+        names: Vec<QualifiedName>,
+        if_exists: bool,
+    },
+    DropSchemas {
+        names: Vec<String>,
+        if_exists: bool,
+        cascade: bool,
+    },
 }
 
 #[derive(Debug)]
 pub enum AlterAction {
-    AddColumn { column: ColumnDefinition, primary_key: Option<PrimaryKey>, if_not_exists: bool },
+    AddColumn { column: ColumnDefinition, constraints: Vec<Constraint>, if_not_exists: bool },
     DropColumn { column: Name, if_exists: bool },
     RenameColumn { column: Name, to: String },
     Rename(String),
     SetDefault { column: Name, default: Option<DefaultExpr> },
     SetNotNull { column: Name, not_null: bool },
-    AddPrimaryKey(PrimaryKey),
+    AddConstraint(Constraint),
     DropConstraint { name: String, if_exists: bool },
     ReplicaIdentity(ReplicaIdentity),
 }

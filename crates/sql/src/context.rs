@@ -29,6 +29,7 @@ pub struct Context {
     pub query_start: Timestamp,
     /// What each sequence last gave this session.
     pub sequence_values: HashMap<Oid, i64>,
+    pub last_sequence: Option<Oid>,
     /// Not yet sent to the client.
     pub notices: Vec<Error>,
 }
@@ -47,6 +48,7 @@ impl Context {
             transaction_start: Timestamp::now(),
             query_start: Timestamp::now(),
             sequence_values: HashMap::new(),
+            last_sequence: None,
             notices: Vec::new(),
         }
     }
@@ -97,9 +99,13 @@ impl Context {
         }
     }
 
-    /// Whether a name without a schema can mean a table.
-    pub fn searches_public(&self) -> bool {
-        self.settings.current().search_schemas().iter().any(|schema| schema == "public")
+    /// The schemas in which a name without one is looked for. They need not exist.
+    pub fn search_path(&self) -> Vec<String> {
+        let settings = self.settings.current();
+        let resolve = |schema: String| {
+            if schema == "$user" { settings.session_authorization.clone() } else { schema }
+        };
+        settings.search_schemas().into_iter().map(resolve).collect()
     }
 
     pub fn database_name(&self, id: Oid) -> Option<String> {

@@ -41,6 +41,8 @@ pub struct Report {
     pub hint: Option<String>,
     /// The character of the query text at which the fault lies, counted from 1.
     pub position: Option<u32>,
+    /// The schema, table and name of the constraint that was violated.
+    pub constraint: Option<[String; 3]>,
 }
 
 /// Boxed, so that a `Result` stays small on paths that run once for each row.
@@ -57,6 +59,7 @@ impl Error {
             detail: None,
             hint: None,
             position: None,
+            constraint: None,
         }))
     }
 
@@ -95,6 +98,11 @@ impl Error {
 
     pub fn position(mut self, character: u32) -> Error {
         self.0.position = Some(character);
+        self
+    }
+
+    pub fn constraint(mut self, schema: &str, table: &str, name: &str) -> Error {
+        self.0.constraint = Some([schema, table, name].map(str::to_owned));
         self
     }
 

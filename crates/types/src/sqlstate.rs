@@ -70,6 +70,10 @@ impl SqlState {
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
     pub const UNDEFINED_PARAMETER: Self = Self(*b"42P02");
     pub const DUPLICATE_DATABASE: Self = Self(*b"42P04");
+    pub const DUPLICATE_SCHEMA: Self = Self(*b"42P06");
+    pub const CHECK_VIOLATION: Self = Self(*b"23514");
+    pub const GENERATED_ALWAYS: Self = Self(*b"428C9");
+    pub const RESERVED_NAME: Self = Self(*b"42939");
     pub const DUPLICATE_TABLE: Self = Self(*b"42P07");
     pub const INVALID_COLUMN_REFERENCE: Self = Self(*b"42P10");
     pub const INVALID_TABLE_DEFINITION: Self = Self(*b"42P16");

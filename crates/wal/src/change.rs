@@ -25,11 +25,16 @@ pub enum Change<'a> {
         key: &'a [u8],
         identity: &'a [u8],
     },
-    /// A row copied into new storage. It is no news to a consumer.
+    /// A row copied into new storage, or an index entry. It is no news to a consumer.
     Rewrite {
         space: Oid,
         key: &'a [u8],
         row: &'a [u8],
+    },
+    /// An index entry goes.
+    Unindex {
+        space: Oid,
+        key: &'a [u8],
     },
     /// For consumers only: the tables got their new storage by `Define` and `Retire`.
     Truncate {
@@ -72,6 +77,7 @@ impl<'a> Change<'a> {
                 put(if replaces { b'A' } else { b'C' }, &[database, object], &[definition]);
             }
             Change::Remove { database, object } => put(b'X', &[database, object], &[]),
+            Change::Unindex { space, key } => put(b'E', &[space], &[key]),
             Change::Retire { space } => put(b'R', &[space], &[]),
             Change::Truncate { ref tables, restart_identity, cascade } => {
                 out.extend([b'T', u8::from(restart_identity) | u8::from(cascade) << 1]);
@@ -104,6 +110,7 @@ impl<'a> Change<'a> {
                 definition: input.bytes()?,
             },
             b'X' => Change::Remove { database: id(input)?, object: id(input)? },
+            b'E' => Change::Unindex { space: id(input)?, key: input.bytes()? },
             b'R' => Change::Retire { space: id(input)? },
             b'T' => {
                 let flags = input.byte()?;

@@ -46,8 +46,9 @@ impl Line {
         self.with_json(name, &[b"[", &items[..], b"]"].concat())
     }
 
-    fn with_table(self, name: Option<&str>) -> Line {
-        self.with("schema", "public").with("table", name)
+    fn with_table(self, table: Option<&Table>) -> Line {
+        self.with("schema", table.map(|table| &table.schema))
+            .with("table", table.map(|table| &table.name))
     }
 
     fn close(mut self) -> Vec<u8> {
@@ -82,8 +83,8 @@ pub(super) fn boundary(op: &str, commit: &Commit, end: Lsn, database: Option<&st
     line.with("time", time.ok().map(|time| format!("{time:.6}"))).with("database", database)
 }
 
-pub(super) fn truncate(names: impl Iterator<Item = Option<String>>, restart: bool) -> Line {
-    let tables = names.map(|name| Line::empty().with_table(name.as_deref()));
+pub(super) fn truncate(tables: impl Iterator<Item = Option<Arc<Table>>>, restart: bool) -> Line {
+    let tables = tables.map(|table| Line::empty().with_table(table.as_deref()));
     Line::new("truncate").with_objects("tables", tables).with("restart_identity", restart)
 }
 
@@ -96,7 +97,7 @@ pub(super) fn change(
     new: Option<&[u8]>,
 ) -> Result<Line> {
     let mut line = match shape {
-        Shape::Exact(table) | Shape::Later(table) => Line::new(op).with_table(Some(&table.name)),
+        Shape::Exact(table) | Shape::Later(table) => Line::new(op).with_table(Some(table)),
         Shape::Unknown => Line::new(op).with_table(None).with("space", space.0),
     };
     for (name, stored, is_old) in [("old", old, true), ("new", new, false)] {
@@ -165,6 +166,7 @@ fn schema_change(op: &str, object: &Object) -> Line {
         Object::Database(_) => "database",
         Object::Table(_) => "table",
         Object::Sequence(_) => "sequence",
+        Object::Schema(_) => "schema",
     };
     Line::new(op).with("kind", kind).with("name", object.name())
 }
@@ -197,7 +199,7 @@ fn column_definition(column: &Column) -> Line {
 
 fn without_storage(object: &Object) -> Object {
     match object {
-        Object::Database(_) => object.clone(),
+        Object::Database(_) | Object::Schema(_) => object.clone(),
         Object::Table(table) => {
             Object::Table(Arc::new(Table { space: Oid(0), ..(**table).clone() }))
         }

@@ -152,11 +152,13 @@ impl Saver<'_> {
                 shapes.edit(id, None);
                 return Ok(Some(line));
             }
-            Change::Rewrite { .. } | Change::Retire { .. } => return Ok(None),
+            Change::Rewrite { .. } | Change::Unindex { .. } | Change::Retire { .. } => {
+                return Ok(None);
+            }
             _ if !self.saving => return Ok(None),
             Change::Truncate { tables, restart_identity, .. } => {
-                let names = tables.iter().map(|id| shapes.name(*id));
-                return Ok(Some(json::truncate(names, restart_identity)));
+                let tables = tables.iter().map(|id| shapes.table(*id));
+                return Ok(Some(json::truncate(tables, restart_identity)));
             }
             Change::Insert { space, key, row } => ("insert", space, key, &[][..], Some(row)),
             Change::Update { space, key, identity, row, .. } => {

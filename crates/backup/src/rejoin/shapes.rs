@@ -50,10 +50,18 @@ impl Shapes {
         self.folded.view(self.as_of, Some(&self.read)).object(id)
     }
 
-    /// An object's name at the time, or else its last.
+    /// An object as it was at the time, or else as it last was.
+    fn known(&self, id: Oid) -> Option<Object> {
+        self.object(id).or_else(|| self.folded.view(CommitNo::MAX, None).object(id))
+    }
+
     pub fn name(&self, id: Oid) -> Option<String> {
-        let object = self.object(id).or_else(|| self.folded.view(CommitNo::MAX, None).object(id));
-        object.map(|object| object.name().to_owned())
+        self.known(id).map(|object| object.name().to_owned())
+    }
+
+    pub fn table(&self, id: Oid) -> Option<Arc<Table>> {
+        let Object::Table(table) = self.known(id)? else { return None };
+        Some(table)
     }
 
     pub fn in_space(&mut self, space: Oid) -> Shape {

@@ -45,7 +45,15 @@ fn a_sequence_skips_values_at_a_crash_and_none_at_a_clean_stop() {
         let sequence = std::sync::Arc::new(Sequence {
             id,
             database,
+            schema: "public".into(),
             name: "s".into(),
+            series: wakeline_catalog::Series {
+                start: 1,
+                increment: 1,
+                minimum: 1,
+                maximum: i64::MAX,
+                cycle: false,
+            },
             counter,
             ty: Type::Int8,
         });

@@ -68,6 +68,7 @@ impl Outbox {
     /// An ErrorResponse or a NoticeResponse, by its severity.
     pub fn report(&mut self, error: &Error) {
         let position = error.position.map(|character| character.to_string());
+        let constraint = |part: usize| error.constraint.as_ref().map(|names| names[part].as_str());
         let fields = [
             (b'S', Some(error.severity.as_str())),
             (b'V', Some(error.severity.as_str())),
@@ -76,6 +77,9 @@ impl Outbox {
             (b'D', error.detail.as_deref()),
             (b'H', error.hint.as_deref()),
             (b'P', position.as_deref()),
+            (b's', constraint(0)),
+            (b't', constraint(1)),
+            (b'n', constraint(2)),
         ];
         self.message(if error.severity < Severity::Error { b'N' } else { b'E' }, |body| {
             for (field, text) in fields {

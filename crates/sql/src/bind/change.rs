@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, ColumnDefault, Table};
+use wakeline_catalog::{Column, ColumnDefault, Identity, Table};
 use wakeline_expr::{Coercion, Expr, can_cast};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Style;
@@ -26,6 +26,7 @@ struct Destination<'a> {
     style: Style,
     nesting: Nesting<'a>,
     written: &'a ast::Destination,
+    overriding: bool,
 }
 
 impl<'a> Destination<'a> {
@@ -33,7 +34,14 @@ impl<'a> Destination<'a> {
         let context = nesting.context;
         let table = write_table(context, &written.table)?;
         let scope = Scope::of_table(&table).renamed(written.alias.as_ref(), &[])?;
-        Ok(Destination { table, scope, style: context.style.clone(), nesting, written })
+        Ok(Destination {
+            table,
+            scope,
+            style: context.style.clone(),
+            nesting,
+            written,
+            overriding: false,
+        })
     }
 
     fn place_of(&self, name: &ast::Name) -> Result<usize> {
@@ -52,6 +60,9 @@ impl<'a> Destination<'a> {
         let column = &self.table.columns[place];
         match value.kind {
             ast::ExprKind::Default => column_default(column, &self.style),
+            _ if column.identity == Some(Identity::Always) && !self.overriding => {
+                Err(generated_always(column))
+            }
             _ => assigned(binder.bind(clause, value)?, column, &self.style).at(value.at),
         }
     }
@@ -109,7 +120,8 @@ pub(super) fn nested_change(nesting: Nesting, statement: &ast::Statement) -> Res
 }
 
 fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
-    let into = Destination::open(nesting, &insert.into)?;
+    let into =
+        Destination { overriding: insert.overriding, ..Destination::open(nesting, &insert.into)? };
     let (table, style) = (&into.table, &into.style);
     let mut places = Vec::new();
     for name in &insert.columns {
@@ -154,7 +166,14 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
         }
         source => {
             let query = query_for(nesting, source, &types)?;
-            check_width(query.columns.len())?;
+            let mut given = places[..check_width(query.columns.len())?]
+                .iter()
+                .map(|place| &table.columns[*place]);
+            if let Some(column) =
+                given.find(|column| column.identity == Some(Identity::Always) && !insert.overriding)
+            {
+                return Err(generated_always(column));
+            }
             types = query.columns.iter().map(|column| column.ty).collect();
             query.plan
         }
@@ -190,6 +209,15 @@ fn deletion(nesting: Nesting, delete: &ast::Delete) -> Result<Change> {
     let from = Destination::open(nesting, &delete.from)?;
     let (scan, filter) = from.rows_where(delete.filter.as_ref())?;
     from.change(Action::Delete { scan, filter })
+}
+
+fn generated_always(column: &Column) -> Error {
+    Error::new(
+        SqlState::GENERATED_ALWAYS,
+        format!("column \"{}\" can only be given its DEFAULT", column.name),
+    )
+    .detail("It is an identity column defined as GENERATED ALWAYS.")
+    .hint("An INSERT can say OVERRIDING SYSTEM VALUE.")
 }
 
 fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {

@@ -3,6 +3,7 @@
 //! A table is locked as it is bound, so what was bound is still true when the plan runs.
 
 mod change;
+mod check;
 mod combine;
 mod expr;
 mod from;
@@ -14,6 +15,9 @@ mod subquery;
 mod with;
 
 pub use self::change::{column_default, default_value, delete, insert, update};
+pub use self::check::{Checks, check_columns};
 pub use self::query::query;
-pub use self::relation::{creation_name, existing_table, open_object, open_table, undefined_table};
+pub use self::relation::{
+    creation_schema, existing_table, open_object, open_table, undefined_table,
+};
 pub use self::scope::{duplicate_column, undefined_column};

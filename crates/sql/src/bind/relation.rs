@@ -1,6 +1,6 @@
 //! Finding relations by name.
 //!
-//! There are two schemas: `pg_catalog` holds the system views, and `public` all else.
+//! `pg_catalog` holds the system views, and is searched before the schemas of `search_path`.
 
 use std::sync::Arc;
 
@@ -33,21 +33,26 @@ fn system_view(name: &QualifiedName) -> Option<&'static SystemView> {
     views::find(&name.name).filter(|_| in_catalog)
 }
 
-fn is_in_public(context: &Context, name: &QualifiedName) -> bool {
-    name.schema.as_deref().map_or_else(|| context.searches_public(), |schema| schema == "public")
+/// The schemas in which `name` may be, in order.
+fn schemas_of(context: &Context, name: &QualifiedName) -> Vec<String> {
+    name.schema.clone().map_or_else(|| context.search_path(), |schema| vec![schema])
 }
 
-/// Finds a table or a sequence, and locks it as `open` does.
+/// Finds a table or a sequence, or a table by an index's name, and locks it as `open` does.
 pub fn open_object(
     context: &Context,
     name: &QualifiedName,
-    open: impl FnOnce(&Transaction, &str) -> Result<Option<Object>>,
+    open: impl Fn(&Transaction, &str, &str) -> Result<Option<Object>>,
 ) -> Result<Option<Object>> {
     if system_view(name).is_some() {
         let message = format!("\"{}\" is a system view, and can only be read", name.name);
         return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
     }
-    if is_in_public(context, name) { open(&*context.transaction()?, &name.name) } else { Ok(None) }
+    let transaction = context.transaction()?;
+    schemas_of(context, name)
+        .iter()
+        .find_map(|schema| open(&transaction, schema, &name.name).transpose())
+        .transpose()
 }
 
 pub fn open_table(
@@ -55,9 +60,11 @@ pub fn open_table(
     name: &QualifiedName,
     mode: LockMode,
 ) -> Result<Option<Arc<Table>>> {
-    match open_object(context, name, |transaction, name| transaction.open(name, mode))? {
+    match open_object(context, name, |transaction, schema, name| {
+        transaction.open(schema, name, mode)
+    })? {
         None => Ok(None),
-        Some(Object::Table(table)) => Ok(Some(table)),
+        Some(Object::Table(table)) if table.name == name.name => Ok(Some(table)),
         Some(_) => Err(Error::new(
             SqlState::WRONG_OBJECT_TYPE,
             format!("\"{}\" is not a table", name.name),
@@ -93,15 +100,24 @@ pub(super) fn write_table(context: &Context, name: &QualifiedName) -> Result<Arc
     existing_table(context, name, LockMode::RowExclusive).at(name.at)
 }
 
-/// The name of a table about to be made, which must be in `public`.
-pub fn creation_name<'a>(context: &Context, name: &'a QualifiedName) -> Result<&'a str> {
-    check_schema(name.schema.as_deref()).at(name.at)?;
-    let (code, message) = match &name.schema {
-        _ if is_in_public(context, name) => return Ok(&name.name),
-        Some(_) => {
-            (SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied to create \"{name}\""))
-        }
-        None => (SqlState::INVALID_SCHEMA_NAME, "no schema has been selected to create in".into()),
+/// The schema of a relation about to be made.
+pub fn creation_schema(context: &Context, name: &QualifiedName) -> Result<String> {
+    let transaction = context.transaction()?;
+    let exists = |schema: &String| {
+        transaction.catalog(|catalog| catalog.has_schema(transaction.database(), schema))
     };
-    Err(name.at.mark(Error::new(code, message)))
+    let found = schemas_of(context, name).into_iter().find(exists);
+    found.ok_or_else(|| {
+        name.at.mark(match name.schema.as_deref() {
+            Some("pg_catalog" | "information_schema") => Error::new(
+                SqlState::INSUFFICIENT_PRIVILEGE,
+                format!("permission denied to create \"{name}\""),
+            ),
+            Some(schema) => wakeline_engine::undefined_schema(schema),
+            None => Error::new(
+                SqlState::INVALID_SCHEMA_NAME,
+                "no schema has been selected to create in",
+            ),
+        })
+    })
 }

@@ -5,14 +5,15 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, Table};
+use wakeline_catalog::Table;
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::row;
 
-use super::define::{append_column, set_default, set_primary_key, skip_or_fail};
+use super::constraints::add_constraint;
+use super::define::{append_column, set_default, skip_or_fail};
 use crate::ast::{self, AlterAction, Name, QualifiedName};
-use crate::bind::{column_default, open_table, undefined_column, undefined_table};
+use crate::bind::{Checks, column_default, open_table, undefined_column, undefined_table};
 use crate::context::Context;
 
 pub fn alter_table(
@@ -54,13 +55,13 @@ fn check_unused(table: &Table, name: &str) -> Result<()> {
 /// Changes the definition, and makes or drops the sequences that go with it.
 fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Result<()> {
     match action {
-        AlterAction::AddColumn { column, primary_key, if_not_exists } => {
+        AlterAction::AddColumn { column, constraints, if_not_exists } => {
             match check_unused(table, &column.name.text) {
                 Err(taken) if *if_not_exists => {
                     context.notice(taken.code, format!("{}, skipping", taken.message));
                 }
                 Err(taken) => return Err(taken),
-                Ok(()) => add_column(context, table, column, primary_key.as_ref())?,
+                Ok(()) => add_column(context, table, column, constraints)?,
             }
         }
         AlterAction::DropColumn { column, if_exists } => match place_of(table, column) {
@@ -79,6 +80,7 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
         AlterAction::Rename(to) => table.name.clone_from(to),
         AlterAction::SetDefault { column, default } => {
             let place = place_of(table, column)?;
+            require_no_identity(table, place)?;
             set_default(context, &mut table.columns[place], default.as_ref())?;
         }
         AlterAction::SetNotNull { column, not_null } => {
@@ -87,11 +89,20 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 let message = format!("column \"{}\" is in a primary key", column.text);
                 return Err(Error::new(SqlState::INVALID_TABLE_DEFINITION, message));
             }
+            if !not_null {
+                require_no_identity(table, place)?;
+            }
             table.columns[place].not_null = *not_null;
         }
-        AlterAction::AddPrimaryKey(key) => set_primary_key(table, key)?,
+        AlterAction::AddConstraint(constraint) => add_constraint(context, table, constraint)?,
         AlterAction::DropConstraint { name, if_exists } => {
-            if table.primary_key.take_if(|key| key.name == *name).is_none() {
+            let dropped = table.primary_key.take_if(|key| key.name == *name).iter().count()
+                + table
+                    .indexes
+                    .extract_if(.., |index| index.constraint && index.name == *name)
+                    .count()
+                + table.checks.extract_if(.., |check| check.name == *name).count();
+            if dropped == 0 {
                 let message =
                     format!("constraint \"{name}\" of relation \"{}\" does not exist", table.name);
                 skip_or_fail(context, *if_exists, Error::new(SqlState::UNDEFINED_OBJECT, message))?;
@@ -102,18 +113,28 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
     Ok(())
 }
 
+fn require_no_identity(table: &Table, place: usize) -> Result<()> {
+    let column = &table.columns[place];
+    let message = || {
+        format!("column \"{}\" of relation \"{}\" is an identity column", column.name, table.name)
+    };
+    column.identity.map_or(Ok(()), |_| Err(Error::new(SqlState::SYNTAX_ERROR, message())))
+}
+
 fn add_column(
     context: &Context,
     table: &mut Table,
     column: &ast::ColumnDefinition,
-    key: Option<&ast::PrimaryKey>,
+    constraints: &[ast::Constraint],
 ) -> Result<()> {
     append_column(context, table, column)?;
-    key.map_or(Ok(()), |key| set_primary_key(table, key))
+    constraints.iter().try_for_each(|constraint| add_constraint(context, table, constraint))
 }
 
 fn drop_column(context: &Context, table: &mut Table, place: usize) -> Result<()> {
     table.primary_key.take_if(|key| key.columns.contains(&place));
+    table.indexes.retain(|index| index.positions().all(|position| position != place));
+    table.checks.retain(|check| check.columns.iter().all(|(position, _)| *position != place));
     let column = &mut table.columns[place];
     (column.dropped, column.not_null, column.default, column.missing) = (true, false, None, None);
     match column.owned_sequence.take() {
@@ -132,7 +153,8 @@ fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()
             values.extend(default.as_ref().map(|default| default.eval(&[], context)).transpose()?);
             Ok(())
         };
-        return transaction.rewrite(old, new, extend).map(drop);
+        let new = transaction.rewrite(old, new, extend)?;
+        return check_rows(context, old, &new);
     }
     if let Some(default) = default {
         let (value, mut bytes) = (default.eval(&[], context)?, Vec::new());
@@ -147,7 +169,29 @@ fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()
             check_no_nulls(context, &new, place)?;
         }
     }
-    transaction.alter(Object::Table(new))
+    check_rows(context, old, &new)?;
+    transaction.alter_and_index(old, new)
+}
+
+/// Tests the rows against the checks that are new.
+fn check_rows(context: &mut Context, old: &Table, new: &Arc<Table>) -> Result<()> {
+    if new.checks.iter().all(|check| old.checks.contains(check)) {
+        return Ok(());
+    }
+    let (checks, mut rows, mut values) =
+        (Checks::of(new, &context.style)?, context.transaction()?.scan_latest(new), Vec::new());
+    while rows.next_row(&mut values)?.is_some() {
+        checks.verify(context, &values).map_err(|error| match &error.constraint {
+            Some([schema, table, name]) => {
+                let message = format!(
+                    "check constraint \"{name}\" of relation \"{table}\" is violated by some row"
+                );
+                Error::new(error.code, message).constraint(schema, table, name)
+            }
+            None => error,
+        })?;
+    }
+    Ok(())
 }
 
 fn check_no_nulls(context: &Context, table: &Arc<Table>, place: usize) -> Result<()> {

@@ -2,53 +2,94 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, ColumnDefault, MAX_COLUMNS, Object, PrimaryKey, Sequence, Table};
+use wakeline_catalog::{Column, ColumnDefault, MAX_COLUMNS, Object, Table};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{NAME_BYTES_MAX, Value};
+use wakeline_value::Value;
 
+use super::constraints::{add_constraint, unused_name};
+use super::objects::create_sequence;
 use crate::ast::{self, QualifiedName};
 use crate::bind::{
-    creation_name, default_value, duplicate_column, existing_table, open_table, undefined_table,
+    creation_schema, default_value, duplicate_column, existing_table, open_table, undefined_table,
 };
 use crate::context::Context;
 
 pub fn create_table(context: &mut Context, create: &ast::CreateTable) -> Result<()> {
-    let (transaction, name) = (context.transaction()?, creation_name(context, &create.table)?);
-    let database = transaction.database();
-    if create.if_not_exists
-        && transaction.catalog(|catalog| catalog.relation(database, name)).is_some()
-    {
-        let message = format!("relation \"{name}\" already exists, skipping");
-        context.notice(SqlState::DUPLICATE_TABLE, message);
+    let Some(mut table) = blank_table(context, &create.table, create.if_not_exists)? else {
         return Ok(());
-    }
-    let mut table = Table {
-        rewritten: false,
-        id: transaction.new_id()?,
-        database,
-        name: name.to_owned(),
-        space: transaction.new_id()?,
-        columns: Vec::new(),
-        primary_key: None,
-        replica_identity: Default::default(),
     };
-    for definition in &create.columns {
-        if table.column_named(&definition.name.text).is_some() {
-            return Err(duplicate_column(&definition.name));
-        }
-        append_column(context, &mut table, definition)?;
+    table.options.clone_from(&create.options);
+    create
+        .columns
+        .iter()
+        .try_for_each(|definition| append_column(context, &mut table, definition))?;
+    // The key first, since a unique constraint that repeats it adds nothing.
+    let (keys, others): (Vec<_>, Vec<_>) =
+        create.constraints.iter().partition(|each| matches!(each.rule, ast::Rule::PrimaryKey(_)));
+    for constraint in
+        keys.into_iter().chain(others.into_iter().filter(|each| !repeats_key(create, each)))
+    {
+        add_constraint(context, &mut table, constraint)?;
     }
-    create.primary_keys.iter().try_for_each(|key| set_primary_key(&mut table, key))?;
-    transaction.create(Object::Table(Arc::new(table)))
+    context.transaction()?.create(Object::Table(Arc::new(table)))
 }
 
-/// Adds a column to a table's definition, and makes its sequence if it is a serial.
+fn repeats_key(create: &ast::CreateTable, constraint: &ast::Constraint) -> bool {
+    let ast::Rule::Unique(unique) = &constraint.rule else { return false };
+    let same = |key: &[ast::Name]| {
+        key.iter().map(|name| &name.text).eq(unique.iter().map(|name| &name.text))
+    };
+    constraint.name.is_none()
+        && create
+            .constraints
+            .iter()
+            .any(|each| matches!(&each.rule, ast::Rule::PrimaryKey(key) if same(key)))
+}
+
+/// A table with no columns, not yet in the catalog; or nothing, if it need not be made.
+pub(super) fn blank_table(
+    context: &mut Context,
+    name: &QualifiedName,
+    if_not_exists: bool,
+) -> Result<Option<Table>> {
+    let (transaction, schema) = (context.transaction()?, creation_schema(context, name)?);
+    if if_not_exists && skips_existing(context, &schema, &name.name)? {
+        return Ok(None);
+    }
+    Ok(Some(Table::new(
+        transaction.new_id()?,
+        transaction.database(),
+        &schema,
+        &name.name,
+        transaction.new_id()?,
+    )))
+}
+
+/// For `IF NOT EXISTS`: whether there is such a relation, which is then only a notice.
+pub(super) fn skips_existing(context: &mut Context, schema: &str, name: &str) -> Result<bool> {
+    let transaction = context.transaction()?;
+    let exists = transaction
+        .catalog(|catalog| catalog.relation(transaction.database(), schema, name))
+        .is_some();
+    if exists {
+        context.notice(
+            SqlState::DUPLICATE_TABLE,
+            format!("relation \"{name}\" already exists, skipping"),
+        );
+    }
+    Ok(exists)
+}
+
+/// Adds a column to a table's definition, and makes its sequence if it has one.
 pub(super) fn append_column(
     context: &Context,
     table: &mut Table,
     definition: &ast::ColumnDefinition,
 ) -> Result<()> {
+    if table.column_named(&definition.name.text).is_some() {
+        return Err(duplicate_column(&definition.name));
+    }
     if table.columns.len() == MAX_COLUMNS {
         let message = format!("tables can have at most {MAX_COLUMNS} columns");
         return Err(Error::new(SqlState::TOO_MANY_COLUMNS, message));
@@ -57,18 +98,12 @@ pub(super) fn append_column(
     column.typmod = definition.typmod;
     column.not_null = definition.not_null;
     set_default(context, &mut column, definition.default.as_ref())?;
-    if definition.serial {
-        let (transaction, database) = (context.transaction()?, table.database);
-        let mut name = derived_name(&[&table.name, &column.name], "seq");
-        for attempt in 1.. {
-            if transaction.catalog(|catalog| catalog.relation(database, &name)).is_none() {
-                break;
-            }
-            name = derived_name(&[&table.name, &column.name], &format!("seq{attempt}"));
-        }
-        let (id, counter) = (transaction.new_id()?, transaction.new_id()?);
-        let sequence = Sequence { id, database, name, counter, ty: column.ty };
-        transaction.create(Object::Sequence(Arc::new(sequence)))?;
+    if definition.serial || definition.identity.is_some() {
+        let (name, by_default) =
+            (unused_name(context, table, &[&column.name], "seq")?, ast::SequenceOptions::default());
+        let options = definition.identity.as_ref().map_or(&by_default, |(_, options)| options);
+        let id = create_sequence(context, &table.schema, &name, column.ty, options)?;
+        column.identity = definition.identity.as_ref().map(|(kind, _)| *kind);
         (column.default, column.owned_sequence) = (Some(ColumnDefault::Sequence(id)), Some(id));
     }
     table.columns.push(column);
@@ -89,42 +124,6 @@ pub(super) fn set_default(
     };
     column.default = default.map(text).transpose()?.map(ColumnDefault::Expression);
     Ok(())
-}
-
-pub(super) fn set_primary_key(table: &mut Table, key: &ast::PrimaryKey) -> Result<()> {
-    if table.primary_key.is_some() {
-        let message = format!("multiple primary keys for table \"{}\" are not allowed", table.name);
-        return Err(Error::new(SqlState::INVALID_TABLE_DEFINITION, message));
-    }
-    let mut columns = Vec::new();
-    for ast::Name { text, at } in &key.columns {
-        let fault = |code, what| at.mark(Error::new(code, format!("column \"{text}\" {what}")));
-        let missing = || fault(SqlState::UNDEFINED_COLUMN, "named in key does not exist");
-        let (place, _) = table.column_named(text).ok_or_else(missing)?;
-        if columns.contains(&place) {
-            return Err(fault(
-                SqlState::DUPLICATE_COLUMN,
-                "appears twice in primary key constraint",
-            ));
-        }
-        if !table.columns[place].ty.is_comparable() {
-            return Err(fault(SqlState::UNDEFINED_OBJECT, "is of a type that has no order"));
-        }
-        table.columns[place].not_null = true;
-        columns.push(place);
-    }
-    let name = key.name.clone().unwrap_or_else(|| derived_name(&[&table.name], "pkey"));
-    table.primary_key = Some(PrimaryKey { name, columns });
-    Ok(())
-}
-
-/// Joins names and a suffix with underscores, shortening the longest name until the whole fits.
-fn derived_name(names: &[&str], suffix: &str) -> String {
-    let mut names: Vec<String> = names.iter().map(|name| (*name).to_owned()).collect();
-    while names.iter().map(|name| name.len() + 1).sum::<usize>() + suffix.len() > NAME_BYTES_MAX {
-        names.iter_mut().max_by_key(|name| name.len()).and_then(String::pop);
-    }
-    format!("{}_{suffix}", names.join("_"))
 }
 
 pub fn drop_tables(context: &mut Context, names: &[QualifiedName], if_exists: bool) -> Result<()> {

@@ -1,7 +1,9 @@
 //! Starting a statement: queries and changes get a plan, and the rest are done here and now.
 
 mod alter;
+mod constraints;
 mod define;
+mod objects;
 mod settings;
 mod upkeep;
 
@@ -56,6 +58,7 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         Statement::CreateTable(create) => {
             definition(context, "CREATE TABLE", |context| define::create_table(context, create))
         }
+        Statement::Define(statement) => objects::run(context, statement),
         Statement::AlterTable { table, if_exists, actions } => {
             definition(context, "ALTER TABLE", |context| {
                 alter::alter_table(context, table, *if_exists, actions)

@@ -26,7 +26,9 @@ pub fn lock(
     }
     tables.iter().try_for_each(|name| {
         if nowait {
-            open_object(context, name, |transaction, name| transaction.open_nowait(name, mode))?;
+            open_object(context, name, |transaction, schema, name| {
+                transaction.open_nowait(schema, name, mode)
+            })?;
         }
         existing_table(context, name, mode).map(drop)
     })

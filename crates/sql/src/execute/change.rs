@@ -13,6 +13,7 @@ use wakeline_value::Value;
 use super::scan::TableScan;
 use super::stream::Project;
 use super::{Operator, Row, Rows, fold_all, start};
+use crate::bind::Checks;
 use crate::context::Context;
 use crate::plan::{Action, Scan};
 
@@ -22,11 +23,19 @@ pub fn start_change(
     action: Action,
     mut returning: Vec<Expr>,
 ) -> Result<Rows> {
+    let checks = Checks::of(&table, &context.style)?;
     let changed: Rows = match action {
-        Action::Insert(source) => Box::new(Insert { table, source: start(context, source)? }),
+        Action::Insert(source) => {
+            Box::new(Insert { table, checks, source: start(context, source)? })
+        }
         Action::Update { scan, filter, mut assignments } => {
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
-            Box::new(Update { table, matches: Matches::open(context, scan, filter)?, assignments })
+            Box::new(Update {
+                table,
+                checks,
+                matches: Matches::open(context, scan, filter)?,
+                assignments,
+            })
         }
         Action::Delete { scan, filter } => {
             Box::new(Delete { table, matches: Matches::open(context, scan, filter)? })
@@ -38,6 +47,7 @@ pub fn start_change(
 
 struct Insert {
     table: Arc<Table>,
+    checks: Checks,
     source: Rows,
 }
 
@@ -46,6 +56,7 @@ impl Operator for Insert {
         if !self.source.next(context, row)? {
             return Ok(false);
         }
+        self.checks.verify(context, row)?;
         context.transaction()?.insert(&self.table, row).map(|()| true)
     }
 }
@@ -78,6 +89,7 @@ impl Matches {
 
 struct Update {
     table: Arc<Table>,
+    checks: Checks,
     matches: Matches,
     assignments: Vec<(usize, Expr)>,
 }
@@ -94,7 +106,7 @@ impl Operator for Update {
                 for (place, value) in &self.assignments {
                     new[*place] = value.eval(old, context)?;
                 }
-                Ok(Some(new))
+                self.checks.verify(context, &new).map(|()| Some(new))
             };
             if let Some(new) = transaction.update(&self.table, id, std::mem::take(row), change)? {
                 *row = new;

@@ -1,4 +1,4 @@
-//! The sequences behind serial columns.
+//! The functions of sequences.
 
 use std::sync::Arc;
 
@@ -19,7 +19,22 @@ pub(super) const SEQUENCES: Section = &[
         let sequence = find(context, &v[0])?;
         let value = context.transaction()?.next_value(&sequence)?;
         context.sequence_values.insert(sequence.id, value);
+        context.last_sequence = Some(sequence.id);
         ok(value)
+    }),
+    ("setval(sequence oid, value int8, is_called bool = true) -> int8, volatile;
+      setval(sequence text, value int8, is_called bool = true) -> int8, volatile", |context, v| {
+        let (sequence, value, is_called) = (find(context, &v[0])?, v[1].as_int()?, v[2].as_bool()?);
+        context.transaction()?.set_value(&sequence, value, is_called)?;
+        context.sequence_values.extend(is_called.then_some((sequence.id, value)));
+        ok(value)
+    }),
+    ("lastval() -> int8, volatile", |context, _| {
+        let last = context.last_sequence.and_then(|id| context.sequence_values.get(&id));
+        ok(*last.ok_or_else(|| Error::new(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "lastval is not yet defined in this session",
+        ))?)
     }),
     ("currval(oid) -> int8, volatile; currval(text) -> int8, volatile", |context, v| {
         let sequence = find(context, &v[0])?;
@@ -51,8 +66,8 @@ fn find(context: &Context, which: &Value) -> Result<Arc<Sequence>> {
         }
         name => {
             let name = syntax::parse_relation_name(name.as_text()?)?;
-            open_object(context, &name, |transaction, name| {
-                transaction.open(name, LockMode::RowExclusive)
+            open_object(context, &name, |transaction, schema, name| {
+                transaction.open(schema, name, LockMode::RowExclusive)
             })?
             .ok_or_else(|| undefined_table("relation", &name))?
         }

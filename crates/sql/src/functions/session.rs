@@ -19,7 +19,7 @@ pub(super) const SESSION: Section = &[
      |context, _| ok(context.connection.database().and_then(|id| context.database_name(id)))),
     ("current_schema() -> name", |context, _| {
         let mut schemas = context.settings.current().search_schemas().into_iter();
-        ok(schemas.find(|schema| matches!(schema.as_str(), "public" | "pg_catalog")))
+        ok(schemas.find(|schema| schema == "pg_catalog" || context.transaction.as_ref().is_some_and(|each| each.catalog(|catalog| catalog.has_schema(each.database(), schema)))))
     }),
     ("current_user() -> name; current_role() -> name; session_user() -> name; user() -> name",
      |context, _| ok(context.settings.current().session_authorization.as_str())),

@@ -1,20 +1,21 @@
 //! Lowering the statements that define tables and databases.
 //!
-//! Nothing can depend on a table or a column yet, so `CASCADE` and `RESTRICT` mean the same.
+//! Only its own indexes and constraints depend on a table or a column, so `CASCADE` and `RESTRICT` mean the same.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
 use wakeline_catalog::ReplicaIdentity;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::Result;
 use wakeline_value::{Type, Typmod};
 
+use super::objects::{identity_clause, storage_options};
 use super::parts::{
     Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
 };
 use super::types::type_name;
 use super::{between, expr, misplaced, syntax_error};
 use crate::ast::{
-    AlterAction, ColumnDefinition, CreateTable, DefaultExpr, Name, PrimaryKey, Statement,
+    AlterAction, ColumnDefinition, Constraint, CreateTable, DefaultExpr, Name, Rule, Statement,
 };
 
 pub fn create_table(node: &SyntaxNode) -> Result<CreateTable> {
@@ -23,16 +24,17 @@ pub fn create_table(node: &SyntaxNode) -> Result<CreateTable> {
             table: qualified_name(&parts.required(TABLE_NAME)?)?,
             if_not_exists: parts.flag(IF_NOT_EXISTS),
             columns: Vec::new(),
-            primary_keys: Vec::new(),
+            constraints: Vec::new(),
+            options: parts.optional(WITH_PARAMS, storage_options)?.unwrap_or_default(),
         };
         list(&parts.required(TABLE_ARG_LIST)?, &[], |element| {
             match element.kind() {
                 COLUMN => {
-                    let (column, key) = open(element, &[], column)?;
+                    let (column, constraints) = open(element, &[], column)?;
                     create.columns.push(column);
-                    create.primary_keys.extend(key);
+                    create.constraints.extend(constraints);
                 }
-                _ => create.primary_keys.push(primary_key(element, None)?),
+                _ => create.constraints.push(constraint(element, None)?),
             }
             Ok(())
         })?;
@@ -40,8 +42,8 @@ pub fn create_table(node: &SyntaxNode) -> Result<CreateTable> {
     })
 }
 
-/// A column's name, type and constraints, and the primary key if it declares itself one.
-fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
+/// A column, and the constraints that are written with it.
+fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
     let (name, type_node) = (name(&parts.required(COLUMN_NAME)?)?, parts.next()?);
     let serial = match words(&type_node).as_str() {
         "smallserial" | "serial2" => Some(Type::Int2),
@@ -53,7 +55,8 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
     if !ty.is_storable() {
         return Err(refuse_as(&type_node, format_args!("a column of type {ty}")));
     }
-    let (mut not_null, mut default, mut key) = (serial.map(|_| true), None, None);
+    let (mut not_null, mut default, mut identity, mut constraints) =
+        (serial.map(|_| true), None, None, Vec::new());
     parts.rest(|constraint| {
         let conflict = |what| {
             let message = format!("{what} for column \"{}\"", name.text);
@@ -66,24 +69,27 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Option<PrimaryKey>)> {
                     return conflict("conflicting NULL/NOT NULL declarations");
                 }
             }
-            DEFAULT_CONSTRAINT if serial.is_some() || default.is_some() => {
+            DEFAULT_CONSTRAINT | GENERATED_CONSTRAINT
+                if serial.is_some() || default.is_some() || identity.is_some() =>
+            {
                 return conflict("multiple default values specified");
             }
             DEFAULT_CONSTRAINT => {
                 default =
                     Some(only(constraint, &[DEFAULT_KW, CONSTRAINT_NAME_CLAUSE], default_expr)?);
             }
-            _ => {
-                if key.replace(primary_key(constraint, Some(&name))?).is_some() {
-                    let message = "multiple primary keys are not allowed";
-                    return Err(Error::new(SqlState::INVALID_TABLE_DEFINITION, message));
+            GENERATED_CONSTRAINT => {
+                identity = Some(only(constraint, &[GENERATED_KW], identity_clause)?);
+                if not_null.replace(true) == Some(false) {
+                    return conflict("conflicting NULL/NOT NULL declarations");
                 }
             }
+            _ => constraints.push(self::constraint(constraint, Some(&name))?),
         }
         Ok(())
     })?;
     let (serial, not_null) = (serial.is_some(), not_null == Some(true));
-    Ok((ColumnDefinition { name, ty, typmod, serial, not_null, default }, key))
+    Ok((ColumnDefinition { name, ty, typmod, serial, not_null, default, identity }, constraints))
 }
 
 fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {
@@ -91,11 +97,20 @@ fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {
 }
 
 /// Any other constraint is refused here.
-fn primary_key(node: &SyntaxNode, on_column: Option<&Name>) -> Result<PrimaryKey> {
-    if node.kind() != PRIMARY_KEY_CONSTRAINT {
+fn constraint(node: &SyntaxNode, on_column: Option<&Name>) -> Result<Constraint> {
+    if !matches!(node.kind(), PRIMARY_KEY_CONSTRAINT | UNIQUE_CONSTRAINT | CHECK_CONSTRAINT) {
         return Err(refuse(&node.clone().into()));
     }
-    open(node, &[PRIMARY_KW, KEY_KW], |parts| {
+    open(node, &[PRIMARY_KW, KEY_KW, UNIQUE_KW, CHECK_KW], |parts| {
+        let named = parts.optional(CONSTRAINT_NAME_CLAUSE, |clause| {
+            only(clause, &[CONSTRAINT_KW], identifier)
+        })?;
+        if node.kind() == CHECK_CONSTRAINT {
+            return Ok(Constraint {
+                name: named,
+                rule: Rule::Check(default_expr(&parts.next()?)?),
+            });
+        }
         let listed = open(&parts.required(INDEX_PARAMETERS)?, &[], |parameters| {
             parameters.optional(CONSTRAINT_COLUMN_REF_LIST, |columns| list(columns, &[], name))
         })?;
@@ -104,10 +119,12 @@ fn primary_key(node: &SyntaxNode, on_column: Option<&Name>) -> Result<PrimaryKey
             (None, Some(columns)) if !columns.is_empty() => columns,
             _ => return Err(misplaced(node)),
         };
-        let name = parts.optional(CONSTRAINT_NAME_CLAUSE, |clause| {
-            only(clause, &[CONSTRAINT_KW], identifier)
-        })?;
-        Ok(PrimaryKey { name, columns })
+        let rule = if node.kind() == UNIQUE_CONSTRAINT {
+            Rule::Unique(columns)
+        } else {
+            Rule::PrimaryKey(columns)
+        };
+        Ok(Constraint { name: named, rule })
     })
 }
 
@@ -136,8 +153,8 @@ fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
         Ok(match node.kind() {
             ADD_COLUMN => {
                 let if_not_exists = parts.flag(IF_NOT_EXISTS);
-                let (column, primary_key) = column(parts)?;
-                AlterAction::AddColumn { column, primary_key, if_not_exists }
+                let (column, constraints) = column(parts)?;
+                AlterAction::AddColumn { column, constraints, if_not_exists }
             }
             DROP_COLUMN => AlterAction::DropColumn { column: name(&parts.next()?)?, if_exists },
             RENAME_COLUMN => AlterAction::RenameColumn {
@@ -146,7 +163,7 @@ fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
             },
             TABLE_RENAME_TO => AlterAction::Rename(unqualified(&parts.next()?)?),
             ALTER_COLUMN => alter_column(name(&parts.next()?)?, &parts.next()?)?,
-            ADD_CONSTRAINT => AlterAction::AddPrimaryKey(primary_key(&parts.next()?, None)?),
+            ADD_CONSTRAINT => AlterAction::AddConstraint(constraint(&parts.next()?, None)?),
             DROP_CONSTRAINT if parts.flag(CONSTRAINT_KW) => {
                 AlterAction::DropConstraint { name: unqualified(&parts.next()?)?, if_exists }
             }

@@ -10,6 +10,7 @@ mod definition;
 mod expr;
 mod from;
 mod limits;
+mod objects;
 mod operators;
 mod parts;
 mod query;
@@ -98,6 +99,8 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         UPDATE => query::update(node).map(Statement::Update),
         DELETE => query::delete(node).map(Statement::Delete),
         CREATE_TABLE => definition::create_table(node).map(Statement::CreateTable),
+        CREATE_INDEX | CREATE_SEQUENCE | CREATE_SCHEMA | CREATE_TABLE_AS | DROP_INDEX
+        | DROP_SEQUENCE | DROP_SCHEMA => objects::definition(node).map(Statement::Define),
         ALTER_TABLE => definition::alter_table(node),
         DROP_TABLE => definition::drop_table(node),
         TRUNCATE => definition::truncate(node),

@@ -200,7 +200,12 @@ pub fn insert(node: &SyntaxNode) -> Result<Insert> {
             None if parts.flag(DEFAULT_VALUES) => plain(QueryBody::Values(vec![Vec::new()])),
             None => return Err(parts.lacking()),
         };
-        Ok(Insert { into, columns: columns.unwrap_or_default(), source })
+        Ok(Insert {
+            into,
+            columns: columns.unwrap_or_default(),
+            source,
+            overriding: parts.flag(OVERRIDING_SYSTEM_VALUE),
+        })
     })
 }
 

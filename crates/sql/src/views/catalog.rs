@@ -44,8 +44,17 @@ pub const TABLES: Entry = (
      hasrules bool, hastriggers bool, rowsecurity bool",
     |context| {
         for_each_table(context, |table| {
-            let has_key = table.primary_key.is_some();
-            row!["public", table.name.as_str(), Null, Null, has_key, false, false, false]
+            let has_key = table.index_names().next().is_some();
+            row![
+                table.schema.as_str(),
+                table.name.as_str(),
+                Null,
+                Null,
+                has_key,
+                false,
+                false,
+                false
+            ]
         })
     },
 );
@@ -57,7 +66,7 @@ pub const TABLE_STATISTICS: Entry = (
         let dead = context.engine.dead_versions(context.transaction()?.database())?;
         for_each_table(context, |table| {
             let dead = dead.get(&table.id).map_or(0, |count| *count as i64);
-            row![oid(table.id), "public", table.name.as_str(), dead]
+            row![oid(table.id), table.schema.as_str(), table.name.as_str(), dead]
         })
     },
 );

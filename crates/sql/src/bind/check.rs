@@ -1,0 +1,74 @@
+//! Check constraints. The catalog keeps their text, which each statement that writes binds anew.
+
+use std::sync::Arc;
+
+use wakeline_catalog::Table;
+use wakeline_engine::describe_row;
+use wakeline_expr::{Expr, ExprKind};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Value};
+
+use super::expr::{Binder, Clause};
+use super::scope::Scope;
+use crate::context::Context;
+use crate::{ast, syntax};
+
+fn bind(table: &Table, condition: &ast::Expr, style: &Style) -> Result<Expr> {
+    Binder::new(&Scope::of_table(table), style)
+        .condition(Clause::plain("check constraints"), condition)
+}
+
+/// The positions and names of the columns that a new check mentions.
+pub fn check_columns(
+    table: &Table,
+    condition: &ast::Expr,
+    style: &Style,
+) -> Result<Vec<(usize, String)>> {
+    let bound = bind(table, condition, style)?;
+    let mentioned = table
+        .live_columns()
+        .filter(|(place, _)| bound.any(&mut |kind| *kind == ExprKind::Column(*place)));
+    Ok(mentioned.map(|(place, column)| (place, column.name.clone())).collect())
+}
+
+/// A table's checks, ready to test rows.
+pub struct Checks {
+    table: Arc<Table>,
+    conditions: Vec<Expr>,
+}
+
+impl Checks {
+    pub fn of(table: &Arc<Table>, style: &Style) -> Result<Checks> {
+        let conditions = table.checks.iter().map(|check| {
+            // Its columns may have been renamed since, and others given their names.
+            let mut as_it_was = Table {
+                columns: table.columns.clone(),
+                ..Table::new(table.id, table.database, &table.schema, &table.name, table.space)
+            };
+            as_it_was.columns.iter_mut().for_each(|column| column.dropped = true);
+            for (place, name) in &check.columns {
+                (as_it_was.columns[*place].name, as_it_was.columns[*place].dropped) =
+                    (name.clone(), false);
+            }
+            bind(&as_it_was, &syntax::parse_expression(&check.text)?, style)
+        });
+        Ok(Checks { table: table.clone(), conditions: conditions.collect::<Result<_>>()? })
+    }
+
+    /// A condition that is null is not violated.
+    pub fn verify(&self, context: &mut Context, row: &[Value]) -> Result<()> {
+        for (check, condition) in self.table.checks.iter().zip(&self.conditions) {
+            if condition.eval(row, context)? == Value::Bool(false) {
+                let Table { schema, name, .. } = &*self.table;
+                let message = format!(
+                    "new row for relation \"{name}\" violates check constraint \"{}\"",
+                    check.name
+                );
+                return Err(Error::new(SqlState::CHECK_VIOLATION, message)
+                    .detail(describe_row(&self.table, row))
+                    .constraint(schema, name, &check.name));
+            }
+        }
+        Ok(())
+    }
+}
