@@ -149,6 +149,7 @@ pub struct Query {
     pub order_by: Vec<SortKey>,
     pub limit: Option<Expr>,
     pub offset: Option<Expr>,
+    pub locking: Option<Locking>,
 }
 
 #[derive(Debug)]
@@ -220,6 +221,7 @@ pub struct Insert {
     pub source: Query,
     /// `OVERRIDING SYSTEM VALUE`.
     pub overriding: bool,
+    pub on_conflict: Option<Box<OnConflict>>,
 }
 
 #[derive(Debug)]

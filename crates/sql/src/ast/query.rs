@@ -84,3 +84,30 @@ pub enum Subquery {
         all: bool,
     },
 }
+
+#[derive(Debug)]
+pub struct OnConflict {
+    pub target: ConflictTarget,
+    /// `None` is `DO NOTHING`.
+    pub update: Option<ConflictUpdate>,
+}
+
+#[derive(Debug)]
+pub enum ConflictTarget {
+    Any,
+    Columns(Vec<Name>),
+    Constraint(String),
+}
+
+#[derive(Debug)]
+pub struct ConflictUpdate {
+    pub assignments: Vec<(Name, Expr)>,
+    pub filter: Option<Expr>,
+}
+
+/// `FOR UPDATE`.
+#[derive(Debug)]
+pub struct Locking {
+    pub tables: Vec<Name>,
+    pub wait: wakeline_engine::RowWait,
+}

@@ -7,6 +7,7 @@ use wakeline_expr::{Coercion, Expr, can_cast};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Style;
 
+use super::conflict::arbiters;
 use super::expr::{Binder, Clause};
 use super::nesting::Nesting;
 use super::query::{Outputs, query_for, row_width};
@@ -16,7 +17,7 @@ use super::with::with;
 use crate::ast::{self, Locate, QueryBody};
 use crate::context::Context;
 use crate::functions::next_value_call;
-use crate::plan::{Action, Change, Plan, Scan};
+use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Upsert};
 use crate::syntax;
 
 /// The table that a statement changes, with the names that its expressions can use.
@@ -67,11 +68,28 @@ impl<'a> Destination<'a> {
         }
     }
 
+    fn assignments(
+        &self,
+        binder: &mut Binder,
+        written: &[(ast::Name, ast::Expr)],
+    ) -> Result<Vec<(usize, Expr)>> {
+        let mut assignments: Vec<(usize, Expr)> = Vec::new();
+        for (name, value) in written {
+            let place = self.place_of(name)?;
+            if assignments.iter().any(|earlier| earlier.0 == place) {
+                let message = format!("multiple assignments to same column \"{}\"", name.text);
+                return Err(Error::new(SqlState::SYNTAX_ERROR, message));
+            }
+            assignments.push((place, self.value(binder, Clause::plain("UPDATE"), place, value)?));
+        }
+        Ok(assignments)
+    }
+
     fn rows_where(&self, filter: Option<&ast::Expr>) -> Result<(Scan, Option<Expr>)> {
         let mut binder = self.nesting.binder(&self.scope);
         let filter =
             filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
-        let mut scan = Scan::whole(self.table.clone());
+        let mut scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?);
         scan.restrict(filter.as_ref());
         Ok((scan, filter))
     }
@@ -154,6 +172,7 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
             order_by,
             limit: None,
             offset: None,
+            locking: None,
         } if order_by.is_empty() => {
             types.truncate(check_width(row_width(rows)?)?);
             let nothing = Scope::default();
@@ -186,22 +205,29 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
         None => column_default(column, style),
     };
     let whole_row = table.columns.iter().enumerate().map(fill).collect::<Result<_>>()?;
-    into.change(Action::Insert(Plan::Project(source.into(), whole_row)))
+    let source = Plan::Project(source.into(), whole_row);
+    let Some(written) = &insert.on_conflict else { return into.change(Action::Insert(source)) };
+    let into = Destination { overriding: false, ..into };
+    let update = written.update.as_ref().map(|update| {
+        let proposed = Scope::of_table(&into.table).renamed(Some(&"excluded".to_owned()), &[])?;
+        let scope = into.scope.clone().beside(proposed)?;
+        let binder = &mut nesting.binder(&scope);
+        let filter =
+            update.filter.as_ref().map(|each| binder.condition(Clause::plain("WHERE"), each));
+        Ok(ConflictUpdate {
+            filter: filter.transpose()?,
+            assignments: into.assignments(binder, &update.assignments)?,
+        })
+    });
+    let (arbiters, update) = (arbiters(&into.table, &written.target)?, update.transpose()?);
+    into.change(Action::Upsert(Upsert { source, arbiters, update }))
 }
 
 fn updating(nesting: Nesting, update: &ast::Update) -> Result<Change> {
     let table = Destination::open(nesting, &update.table)?;
     let (scan, filter) = table.rows_where(update.filter.as_ref())?;
     let binder = &mut nesting.binder(&table.scope);
-    let mut assignments: Vec<(usize, Expr)> = Vec::new();
-    for (name, value) in &update.assignments {
-        let place = table.place_of(name)?;
-        if assignments.iter().any(|earlier| earlier.0 == place) {
-            let message = format!("multiple assignments to same column \"{}\"", name.text);
-            return Err(Error::new(SqlState::SYNTAX_ERROR, message));
-        }
-        assignments.push((place, table.value(binder, Clause::plain("UPDATE"), place, value)?));
-    }
+    let assignments = table.assignments(binder, &update.assignments)?;
     table.change(Action::Update { scan, filter, assignments })
 }
 

@@ -54,7 +54,7 @@ fn relation(nesting: Nesting, name: &ast::QualifiedName) -> Result<(Plan, Scope)
     Ok(match read_relation(nesting.context, name)? {
         Relation::Table(table) => {
             let scope = Scope::of_table(&table);
-            (Plan::Scan(Scan::whole(table)), scope)
+            (Plan::Scan(Scan::indexed(table, &*nesting.context.transaction()?)), scope)
         }
         Relation::View(view) => {
             (Plan::View(view), Scope::new(Some(view.name), view.columns.iter().copied()))

@@ -5,6 +5,7 @@
 mod change;
 mod check;
 mod combine;
+mod conflict;
 mod expr;
 mod from;
 mod nesting;

@@ -26,6 +26,9 @@ pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
 
 /// A literal in the select list takes its type from `expected`, if that reaches so far.
 pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type]) -> Result<Query> {
+    if query.locking.is_some() && !matches!(query.body, QueryBody::Select(_)) {
+        return Err(Error::unsupported("FOR UPDATE of VALUES, UNION, INTERSECT or EXCEPT"));
+    }
     with(nesting, query.with.as_ref(), |nesting| {
         let source = match &query.body {
             QueryBody::Select(written) => {
@@ -104,6 +107,13 @@ fn select(
     if !keys.is_empty() || having.is_some() || !binder.aggregates.is_empty() {
         let aggregates = std::mem::take(&mut binder.aggregates);
         bound.grouping = Some(group(&mut bound, Grouping { keys, aggregates, having }, &scope)?);
+    }
+    if let Some(locking) = &query.locking {
+        locking
+            .tables
+            .iter()
+            .try_for_each(|table| scope.all(Some(&table.text)).map(drop).at(table.at))?;
+        bound.lock_rows(locking.wait)?;
     }
     Ok(Query { plan: plan::select(bound)?, columns })
 }

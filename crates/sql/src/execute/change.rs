@@ -28,6 +28,9 @@ pub fn start_change(
         Action::Insert(source) => {
             Box::new(Insert { table, checks, source: start(context, source)? })
         }
+        Action::Upsert(upsert) => {
+            Box::new(super::upsert::Upserting::open(context, table, checks, upsert)?)
+        }
         Action::Update { scan, filter, mut assignments } => {
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
             Box::new(Update {

@@ -11,10 +11,12 @@ mod change;
 mod combine;
 mod group;
 mod join;
+mod lock;
 mod scan;
 mod sort;
 mod stream;
 mod subquery;
+mod upsert;
 mod with;
 
 use wakeline_expr::Expr;
@@ -40,6 +42,7 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
     Ok(match plan {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
+        Plan::Lock(lock) => Box::new(lock::Locking::open(context, *lock)?),
         Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
         Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
         Plan::Common(table) => with::read(context, &table)?,

@@ -16,6 +16,7 @@ use crate::plan::{KeyBound, Scan};
 
 pub struct TableScan {
     table: Arc<Table>,
+    index: Option<usize>,
     wanted: Vec<bool>,
     direction: Direction,
     /// Those not yet begun, in the order of reading.
@@ -31,6 +32,7 @@ impl TableScan {
         }
         Ok(TableScan {
             table: scan.table,
+            index: scan.index,
             wanted: scan.wanted,
             direction: if scan.backward { Direction::Backward } else { Direction::Forward },
             ranges: ranges.into_iter(),
@@ -47,7 +49,13 @@ impl TableScan {
                 return Ok(Some(id));
             }
             let Some(range) = self.ranges.next() else { return Ok(None) };
-            let cursor = context.transaction()?.scan(&self.table, &range, self.direction);
+            let (transaction, table) = (context.transaction()?, &self.table);
+            let cursor = match self.index {
+                Some(place) => {
+                    transaction.scan_index(table, &table.indexes[place], &range, self.direction)
+                }
+                None => transaction.scan(table, &range, self.direction),
+            };
             self.cursor = Some(cursor.only_columns(self.wanted.clone()));
         }
     }
@@ -61,7 +69,7 @@ impl Operator for TableScan {
 
 /// The ranges that a scan's conditions leave: ascending, and apart from each other.
 fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
-    let mut types = scan.table.key_columns().iter().map(|place| scan.table.columns[*place].ty);
+    let mut types = scan.key_columns().into_iter().map(|place| scan.table.columns[place].ty);
     let mut prefixes = vec![Row::new()];
     for (alternatives, ty) in scan.prefixes.iter().zip(&mut types) {
         let values = alternatives.iter().map(|alternative| alternative.eval(&[], context));

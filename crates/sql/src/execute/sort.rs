@@ -68,7 +68,7 @@ fn first_in_order(
     Ok(rows)
 }
 
-fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Ordering {
+pub(super) fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Ordering {
     let by_key = |key: &SortKey<usize>| {
         let (a, b) = (&a[key.by], &b[key.by]);
         let reversed = if a.is_null() || b.is_null() { key.nulls_first } else { key.descending };

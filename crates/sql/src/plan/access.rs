@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use wakeline_catalog::Table;
+use wakeline_engine::Transaction;
 use wakeline_expr::{Comparison, Expr, ExprKind};
 
 use super::SortKey;
@@ -15,6 +16,10 @@ const COMBINATIONS_MAX: usize = 100_000;
 #[derive(Clone)]
 pub struct Scan {
     pub table: Arc<Table>,
+    /// The places among the table's indexes of those that may be read.
+    usable: Vec<usize>,
+    /// The one whose columns are the key here. Without one, the primary key's are.
+    pub index: Option<usize>,
     /// For each column, whether anything reads it. The others are left null.
     pub wanted: Vec<bool>,
     /// For each of the first key columns, the values that it may have.
@@ -34,7 +39,39 @@ pub struct KeyBound {
 impl Scan {
     pub fn whole(table: Arc<Table>) -> Scan {
         let wanted = vec![true; table.columns.len()];
-        Scan { table, wanted, prefixes: Vec::new(), bounds: Vec::new(), backward: false }
+        Scan {
+            table,
+            usable: Vec::new(),
+            index: None,
+            wanted,
+            prefixes: Vec::new(),
+            bounds: Vec::new(),
+            backward: false,
+        }
+    }
+
+    /// A whole scan that may come to use any index that `transaction` can read.
+    pub fn indexed(table: Arc<Table>, transaction: &Transaction) -> Scan {
+        let readable = |place: &usize| transaction.can_read(table.id, &table.indexes[*place]);
+        Scan { usable: (0..table.indexes.len()).filter(readable).collect(), ..Scan::whole(table) }
+    }
+
+    pub fn key_columns(&self) -> Vec<usize> {
+        match self.index {
+            Some(place) => self.table.indexes[place].positions().collect(),
+            None => self.table.key_columns().to_vec(),
+        }
+    }
+
+    fn by_index(&self, place: usize) -> Scan {
+        Scan { index: Some(place), prefixes: Vec::new(), bounds: Vec::new(), ..self.clone() }
+    }
+
+    /// Greater for a scan that is likely to read fewer rows.
+    fn narrowness(&self) -> (bool, usize, bool) {
+        let unique = self.index.is_none_or(|place| self.table.indexes[place].unique);
+        let fixed = self.prefixes.len();
+        (unique && fixed > 0 && fixed == self.key_columns().len(), fixed, !self.bounds.is_empty())
     }
 
     /// Leaves out the columns that none of `readers` mentions.
@@ -50,12 +87,23 @@ impl Scan {
         }
     }
 
-    /// Leaves out the keys that `filter` rules out.
+    /// Picks the key of which `filter` rules out most, and leaves that out. The primary key wins a tie.
     pub fn restrict(&mut self, filter: Option<&Expr>) {
         let mut conditions = Vec::new();
         filter.into_iter().for_each(|filter| conjuncts(filter, &mut conditions));
+        self.restrict_key(&conditions);
+        for place in self.usable.clone() {
+            let mut other = self.by_index(place);
+            other.restrict_key(&conditions);
+            if other.narrowness() > self.narrowness() {
+                *self = other;
+            }
+        }
+    }
+
+    fn restrict_key(&mut self, conditions: &[&Expr]) {
         let mut combinations: usize = 1;
-        for &column in self.table.key_columns() {
+        for column in self.key_columns() {
             let lists = conditions.iter().filter_map(|condition| alternatives(condition, column));
             let affordable = |list: &Vec<Expr>| {
                 combinations == 1
@@ -72,19 +120,36 @@ impl Scan {
         }
     }
 
-    /// Reads in `order` if the key can give it, and says whether it can.
+    /// Reads in `order` if a key can give it, and says whether one can. A key that narrows the scan is
+    /// not given up for that.
     pub fn try_order(&mut self, order: &[SortKey<Expr>]) -> bool {
+        if self.try_key_order(order) {
+            return true;
+        }
+        if !self.prefixes.is_empty() || !self.bounds.is_empty() {
+            return false;
+        }
+        let mut others = self.usable.iter().map(|place| self.by_index(*place));
+        let ordered = others.find_map(|mut other| other.try_key_order(order).then_some(other));
+        ordered.map(|other| *self = other).is_some()
+    }
+
+    fn try_key_order(&mut self, order: &[SortKey<Expr>]) -> bool {
         let is_fixed =
             |index: &usize| self.prefixes.get(*index).is_some_and(|list| list.len() == 1);
-        let key = self.table.key_columns();
+        let key = self.key_columns();
         let mut varying = (0..key.len()).filter(|index| !is_fixed(index));
         let mut backward = None;
         for wanted in order {
             let index = key.iter().position(|column| wanted.by.kind == ExprKind::Column(*column));
             match index {
                 Some(index) if is_fixed(&index) => {}
-                Some(_) if index == varying.next() => {
-                    if *backward.get_or_insert(wanted.descending) != wanted.descending {
+                Some(index) if Some(index) == varying.next() => {
+                    // Nulls are stored last.
+                    let nulls_fit = self.table.columns[key[index]].not_null
+                        || wanted.nulls_first == wanted.descending;
+                    if !nulls_fit || *backward.get_or_insert(wanted.descending) != wanted.descending
+                    {
                         return false;
                     }
                 }

@@ -25,6 +25,7 @@ use crate::views::SystemView;
 pub enum Plan {
     Values(Vec<Vec<Expr>>),
     Scan(Scan),
+    Lock(Box<Lock>),
     View(&'static SystemView),
     Join(Box<Join>),
     /// A table of `WITH`.
@@ -128,6 +129,7 @@ pub struct Change {
 pub enum Action {
     /// The plan's rows have a value for every column of the table, dropped ones too.
     Insert(Plan),
+    Upsert(Upsert),
     Update {
         scan: Scan,
         filter: Option<Expr>,
@@ -137,4 +139,26 @@ pub enum Action {
         scan: Scan,
         filter: Option<Expr>,
     },
+}
+
+/// An `INSERT` with `ON CONFLICT`.
+pub struct Upsert {
+    pub source: Plan,
+    pub arbiters: Vec<wakeline_types::Oid>,
+    pub update: Option<ConflictUpdate>,
+}
+
+/// Its expressions read the row that is there, followed by the one that was proposed.
+pub struct ConflictUpdate {
+    pub assignments: Vec<(usize, Expr)>,
+    pub filter: Option<Expr>,
+}
+
+/// `FOR UPDATE`: a table's matching rows, in order, each locked only as it is asked for.
+#[derive(Clone)]
+pub struct Lock {
+    pub scan: Scan,
+    pub filter: Option<Expr>,
+    pub order: Vec<SortKey<Expr>>,
+    pub wait: wakeline_engine::RowWait,
 }

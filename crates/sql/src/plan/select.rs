@@ -2,12 +2,13 @@
 
 use std::cmp::Ordering;
 
+use wakeline_engine::RowWait;
 use wakeline_expr::{Aggregate, Expr, ExprKind};
-use wakeline_types::Result;
+use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
 use super::join::{columns_of, conjuncts, narrow};
-use super::{AggregateCall, Plan, Scan, SetCall, SortKey, Window};
+use super::{AggregateCall, Lock, Plan, Scan, SetCall, SortKey, Window};
 
 /// A query's clauses, in the order in which they apply.
 pub struct Select {
@@ -35,6 +36,33 @@ impl Select {
     pub fn results_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let arguments = self.sets.iter_mut().flat_map(|set| &mut set.arguments);
         arguments.chain(&mut self.outputs).chain(self.order.iter_mut().map(|key| &mut key.by))
+    }
+
+    /// Makes this lock the rows that it returns.
+    pub fn lock_rows(&mut self, wait: RowWait) -> Result<()> {
+        let refuse = |what| {
+            Err(Error::new(
+                SqlState::FEATURE_NOT_SUPPORTED,
+                format!("FOR UPDATE is not allowed with {what}"),
+            ))
+        };
+        let mut scan = match &self.source {
+            _ if self.grouping.is_some() => return refuse("grouping or aggregate functions"),
+            _ if self.distinct || self.unique_keys > 0 => return refuse("DISTINCT clause"),
+            _ if !self.sets.is_empty() => {
+                return refuse("set-returning functions in the target list");
+            }
+            Plan::Scan(scan) => scan.clone(),
+            Plan::Values(_) => return Ok(()),
+            _ => return Err(Error::unsupported("FOR UPDATE of anything but one table")),
+        };
+        let (filter, mut order) = (self.filter.take(), std::mem::take(&mut self.order));
+        scan.restrict(filter.as_ref());
+        if scan.try_order(&order) {
+            order.clear();
+        }
+        self.source = Plan::Lock(Box::new(Lock { scan, filter, order, wait }));
+        Ok(())
     }
 
     /// The places of the source's row that the clauses after `WHERE` read.

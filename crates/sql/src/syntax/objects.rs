@@ -9,7 +9,7 @@ use wakeline_value::{Style, Type, Value};
 use super::parts::{
     Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
 };
-use super::{expr, misplaced, query};
+use super::{misplaced, query};
 use crate::ast::{Definition, Locate, Name, SequenceOptions};
 
 pub fn definition(node: &SyntaxNode) -> Result<Definition> {

@@ -2,6 +2,7 @@
 
 use squawk_syntax::SyntaxKind::{self, *};
 use squawk_syntax::SyntaxNode;
+use wakeline_engine::RowWait;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
@@ -11,8 +12,9 @@ use super::parts::{
 };
 use super::{from, misplaced, syntax_error};
 use crate::ast::{
-    Combination, Delete, Destination, Expr, ExprKind, FromItem, Insert, Name, Query, QueryBody,
-    Select, SetOperator, SortKey, Source, Target, Update,
+    Combination, ConflictTarget, ConflictUpdate, Delete, Destination, Expr, ExprKind, FromItem,
+    Insert, Locking, Name, OnConflict, Query, QueryBody, Select, SetOperator, SortKey, Source,
+    Target, Update,
 };
 
 pub fn is_query(kind: SyntaxKind) -> bool {
@@ -72,7 +74,7 @@ fn combination(parts: &mut Parts) -> Result<Query> {
 }
 
 fn plain(body: QueryBody) -> Query {
-    Query { with: None, body, order_by: Vec::new(), limit: None, offset: None }
+    Query { with: None, body, order_by: Vec::new(), limit: None, offset: None, locking: None }
 }
 
 /// Adds `ORDER BY`, `LIMIT` and `OFFSET`, each of which a query can have once.
@@ -106,7 +108,27 @@ fn with_tail(mut query: Query, parts: &mut Parts) -> Result<Query> {
             return Err(syntax_error(format!("multiple {what} clauses not allowed"), at));
         }
     }
+    if let Some(clause) = parts.take(LOCKING_CLAUSE)
+        && query.locking.replace(locking(&clause)?).is_some()
+    {
+        return Err(refuse_as(&clause, "a second locking clause"));
+    }
     Ok(query)
+}
+
+fn locking(node: &SyntaxNode) -> Result<Locking> {
+    open(node, &[FOR_KW], |parts| {
+        if !parts.flag(FOR_UPDATE) && !parts.flag(FOR_NO_KEY_UPDATE) {
+            return Err(refuse_as(node, "a shared lock on rows"));
+        }
+        let tables = parts.optional(LOCKING_OF, |tables| list(tables, &[OF_KW], name))?;
+        let wait = match (parts.flag(SKIP_LOCKED), parts.flag(NOWAIT)) {
+            (true, _) => RowWait::Skip,
+            (_, true) => RowWait::Fail,
+            _ => RowWait::Block,
+        };
+        Ok(Locking { tables: tables.unwrap_or_default(), wait })
+    })
 }
 
 fn sort_key(node: &SyntaxNode) -> Result<SortKey> {
@@ -205,7 +227,43 @@ pub fn insert(node: &SyntaxNode) -> Result<Insert> {
             columns: columns.unwrap_or_default(),
             source,
             overriding: parts.flag(OVERRIDING_SYSTEM_VALUE),
+            on_conflict: parts.optional(ON_CONFLICT_CLAUSE, on_conflict)?.map(Box::new),
         })
+    })
+}
+
+fn on_conflict(node: &SyntaxNode) -> Result<OnConflict> {
+    let column = |item: &SyntaxNode| {
+        only(item, &[], |column| match column.kind() {
+            NAME_REF => name(column),
+            _ => Err(refuse_as(column, "an expression in ON CONFLICT")),
+        })
+    };
+    open(node, &[ON_KW, CONFLICT_KW, CONFLICT_DO_NOTHING], |parts| {
+        let target = match (parts.take(CONFLICT_ON_INDEX), parts.take(CONFLICT_ON_CONSTRAINT)) {
+            (Some(index), _) => {
+                ConflictTarget::Columns(only(&index, &[], |items| list(items, &[], column))?)
+            }
+            (_, Some(named)) => ConflictTarget::Constraint(
+                only(&named, &[ON_KW, CONSTRAINT_KW], qualified_name)?.name,
+            ),
+            _ => ConflictTarget::Any,
+        };
+        let update = parts.optional(CONFLICT_DO_UPDATE_SET, |action| {
+            open(action, &[DO_KW, UPDATE_KW], |action| {
+                let assignments = only(&action.required(SET_CLAUSE)?, &[SET_KW], |all| {
+                    list(all, &[], assignment)
+                })?;
+                Ok(ConflictUpdate { assignments, filter: filter(action)? })
+            })
+        })?;
+        if update.is_some() && matches!(target, ConflictTarget::Any) {
+            return Err(syntax_error(
+                "ON CONFLICT DO UPDATE requires inference specification or constraint name",
+                location(node),
+            ));
+        }
+        Ok(OnConflict { target, update })
     })
 }
 
