@@ -10,11 +10,15 @@
 //! Lock order: the catalog's one lock is a leaf.
 
 mod object;
+mod publication;
+mod role;
 mod table;
 mod versions;
 mod view;
 
 pub use object::{Database, Object, PUBLIC, Schema, Sequence, Series};
+pub use publication::Publication;
+pub use role::{Role, RoleFlag, SUPERUSER, SUPERUSER_ID};
 pub use table::{
     Check, Column, ColumnDefault, Field, Identity, Index, IndexColumn, MAX_COLUMNS, PrimaryKey,
     ReplicaIdentity, Table,

@@ -7,12 +7,13 @@ use serde::{Deserialize, Serialize};
 use wakeline_types::{Error, Oid, Result};
 use wakeline_value::Type;
 
-use crate::Table;
+use crate::{Publication, Role, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Database {
     pub id: Oid,
     pub name: String,
+    pub owner: Oid,
 }
 
 /// The schema that every database has. It has no object of its own, and cannot be dropped.
@@ -56,6 +57,8 @@ pub enum Object {
     Table(Arc<Table>),
     Sequence(Arc<Sequence>),
     Schema(Arc<Schema>),
+    Role(Arc<Role>),
+    Publication(Arc<Publication>),
 }
 
 impl Object {
@@ -65,16 +68,20 @@ impl Object {
             Object::Table(table) => table.id,
             Object::Sequence(sequence) => sequence.id,
             Object::Schema(schema) => schema.id,
+            Object::Role(role) => role.id,
+            Object::Publication(publication) => publication.id,
         }
     }
 
-    /// A database belongs to itself, so that dropping it disturbs no other.
+    /// A database or a role belongs to itself, so that dropping it disturbs no other.
     pub fn database(&self) -> Oid {
         match self {
             Object::Database(database) => database.id,
             Object::Table(table) => table.database,
             Object::Sequence(sequence) => sequence.database,
             Object::Schema(schema) => schema.database,
+            Object::Role(role) => role.id,
+            Object::Publication(publication) => publication.database,
         }
     }
 
@@ -84,6 +91,8 @@ impl Object {
             Object::Table(table) => &table.name,
             Object::Sequence(sequence) => &sequence.name,
             Object::Schema(schema) => &schema.name,
+            Object::Role(role) => &role.name,
+            Object::Publication(publication) => &publication.name,
         }
     }
 
@@ -100,18 +109,8 @@ impl Object {
     pub fn highest_id(&self) -> Oid {
         match self {
             Object::Database(database) => database.id,
-            Object::Table(table) => {
-                let parts = table
-                    .indexes
-                    .iter()
-                    .map(|index| index.id)
-                    .chain(table.checks.iter().map(|check| check.id));
-                parts
-                    .chain(table.primary_key.as_ref().map(|key| key.id))
-                    .chain(table.spaces())
-                    .fold(table.id, Oid::max)
-            }
-            Object::Schema(schema) => schema.id,
+            Object::Table(table) => table.part_ids().chain(table.spaces()).fold(table.id, Oid::max),
+            Object::Schema(_) | Object::Role(_) | Object::Publication(_) => self.id(),
             Object::Sequence(sequence) => sequence.id.max(sequence.counter),
         }
     }
@@ -126,6 +125,14 @@ impl Object {
 
     pub fn into_sequence(self) -> Option<Arc<Sequence>> {
         if let Object::Sequence(sequence) = self { Some(sequence) } else { None }
+    }
+
+    pub fn into_role(self) -> Option<Arc<Role>> {
+        if let Object::Role(role) = self { Some(role) } else { None }
+    }
+
+    pub fn into_publication(self) -> Option<Arc<Publication>> {
+        if let Object::Publication(publication) = self { Some(publication) } else { None }
     }
 
     pub fn encode(&self) -> Vec<u8> {

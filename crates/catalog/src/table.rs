@@ -159,6 +159,13 @@ impl Table {
         key.chain(self.indexes.iter().map(|index| index.name.as_str()))
     }
 
+    /// The ids of its indexes and constraints.
+    pub fn part_ids(&self) -> impl Iterator<Item = Oid> + '_ {
+        let key = self.primary_key.iter().map(|key| key.id);
+        key.chain(self.indexes.iter().map(|index| index.id))
+            .chain(self.checks.iter().map(|check| check.id))
+    }
+
     /// Where its rows and its indexes' entries are.
     pub fn spaces(&self) -> impl Iterator<Item = Oid> + '_ {
         std::iter::once(self.space).chain(self.indexes.iter().map(|index| index.space))

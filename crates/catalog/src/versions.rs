@@ -20,7 +20,14 @@ pub enum Handle {
         schema: String,
         name: String,
     },
+    Role(String),
+    Publication {
+        database: Oid,
+        name: String,
+    },
     Space(Oid),
+    /// The id of an index or a constraint, which leads to its table.
+    Part(Oid),
 }
 
 impl Handle {
@@ -33,6 +40,8 @@ impl Handle {
         };
         match object {
             Object::Database(_) => vec![Handle::Database(name)],
+            Object::Role(_) => vec![Handle::Role(name)],
+            Object::Publication(_) => vec![Handle::Publication { database, name }],
             Object::Schema(_) => vec![Handle::Schema { database, name }],
             Object::Sequence(sequence) => vec![relation(&sequence.schema, &name)],
             Object::Table(table) => {
@@ -40,6 +49,7 @@ impl Handle {
                 names
                     .map(|name| relation(&table.schema, name))
                     .chain([Handle::Space(table.space)])
+                    .chain(table.part_ids().map(Handle::Part))
                     .collect()
             }
         }

@@ -226,7 +226,7 @@ impl Engine {
         };
         let latest = self.catalog.view(CommitNo::MAX, None);
         let finished = |scope: Scope, logged| {
-            latest.database(scope.database).is_none() && settled.get(&scope) == Some(&logged)
+            latest.object(scope.database).is_none() && settled.get(&scope) == Some(&logged)
         };
         self.journal.lock().ledger.forget(finished);
         Ok(true)

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use wakeline_catalog::{Handle, SUPERUSER};
 use wakeline_types::{Backend, Error, Oid, Result, SqlState};
 
 use crate::locks::{Patience, Target};
@@ -19,19 +20,19 @@ fn no_such_database(name: impl std::fmt::Display) -> Error {
     Error::new(SqlState::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"))
 }
 
-/// The one role there is.
-pub const SUPERUSER: &str = "postgres";
-
 impl Engine {
     pub fn require_role(&self, name: &str) -> Result<()> {
-        if name != SUPERUSER {
-            return Err(Error::new(
+        if name == SUPERUSER {
+            return Ok(());
+        }
+        let error = match self.current_catalog().find(Handle::Role(name.to_owned())) {
+            Some(_) => Error::unsupported(format_args!("logging in as \"{name}\"")),
+            None => Error::new(
                 SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
                 format!("role \"{name}\" does not exist"),
-            )
-            .hint("Connect as \"postgres\"."));
-        }
-        Ok(())
+            ),
+        };
+        Err(error.hint("Connect as \"postgres\"."))
     }
 
     pub fn database_named(&self, name: &str) -> Result<Oid> {

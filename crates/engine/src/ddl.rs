@@ -26,7 +26,11 @@ fn name_taken(handle: &Handle) -> Error {
         Handle::Database(name) => (SqlState::DUPLICATE_DATABASE, "database", name.as_str()),
         Handle::Schema { name, .. } => (SqlState::DUPLICATE_SCHEMA, "schema", name.as_str()),
         Handle::Relation { name, .. } => (SqlState::DUPLICATE_TABLE, "relation", name.as_str()),
-        Handle::Space(_) => (SqlState::INTERNAL_ERROR, "space", ""),
+        Handle::Role(name) => (SqlState::DUPLICATE_OBJECT, "role", name.as_str()),
+        Handle::Publication { name, .. } => {
+            (SqlState::DUPLICATE_OBJECT, "publication", name.as_str())
+        }
+        Handle::Space(_) | Handle::Part(_) => (SqlState::INTERNAL_ERROR, "id", ""),
     };
     Error::new(code, format!("{noun} \"{name}\" already exists"))
 }
@@ -87,8 +91,10 @@ impl Transaction {
                 .ok_or_else(|| undefined_schema(schema))?;
         }
         let handles = Handle::all_of(object);
-        for (place, handle) in
-            handles.iter().enumerate().filter(|(_, handle)| !matches!(handle, Handle::Space(_)))
+        for (place, handle) in handles
+            .iter()
+            .enumerate()
+            .filter(|(_, handle)| !matches!(handle, Handle::Space(_) | Handle::Part(_)))
         {
             let holder =
                 || self.catalog(|catalog| catalog.find(handle.clone())).map(|holder| holder.id());
@@ -114,6 +120,26 @@ impl Transaction {
         let Some(id) = find() else { return Ok(None) };
         self.lock(Target::Object(id), mode, self.patience())?;
         Ok(find().filter(|found| *found == id))
+    }
+
+    /// Locks the object that has a name. After a wait, the name may be another's, or nobody's.
+    pub fn lock_named(&self, handle: &Handle, mode: LockMode) -> Result<Option<Object>> {
+        let mut locked = None;
+        loop {
+            match self.catalog(|catalog| catalog.find(handle.clone())) {
+                Some(object) if locked != Some(object.id()) => {
+                    self.lock(Target::Object(object.id()), mode, self.patience())?;
+                    locked = Some(object.id());
+                }
+                found => return Ok(found),
+            }
+        }
+    }
+
+    /// Drops a locked object that has no storage, and on which nothing depends.
+    pub fn remove(&self, object: &Object) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        self.record(&Change::Remove { database: object.database(), object: object.id() })
     }
 
     /// Drops a schema that is locked and empty.
@@ -196,10 +222,11 @@ impl Transaction {
         Ok(new)
     }
 
-    pub fn create_database(&self, name: &str) -> Result<()> {
+    pub fn create_database(&self, name: &str, owner: Oid) -> Result<()> {
         self.create(Object::Database(Arc::new(Database {
             id: self.new_id()?,
             name: name.to_owned(),
+            owner,
         })))
     }
 

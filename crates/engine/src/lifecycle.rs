@@ -73,6 +73,7 @@ impl Engine {
         transaction.create(Object::Database(Arc::new(Database {
             id: FIRST_DATABASE,
             name: "postgres".into(),
+            owner: wakeline_catalog::SUPERUSER_ID,
         })))?;
         transaction.commit(wakeline_settings::SynchronousCommit::On)?;
         engine.stop_writing()?;

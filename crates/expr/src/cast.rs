@@ -32,6 +32,7 @@ pub fn can_cast(from: Type, to: Type, coercion: Coercion) -> bool {
         (Unknown, _) | (_, Any) | (Name | Char, Text) => Coercion::Implicit,
         (Text | Varchar | Bpchar, Text | Varchar | Bpchar | Name) => Coercion::Implicit,
         (Int2 | Int4 | Int8, Oid) => Coercion::Implicit,
+        (Text | Varchar, Regclass) => Coercion::Implicit,
         (Int2 | Int4 | Int8 | Oid, _) if to.is_oid_alias() => Coercion::Implicit,
         (_, Oid) if from.is_oid_alias() => Coercion::Implicit,
         (_, Int4 | Int8) if from == Oid || from.is_oid_alias() => Coercion::Assignment,
@@ -65,7 +66,7 @@ impl Expr {
             (Type::Unknown, Type::Any, _) => return self.cast(Type::Text, coercion, style),
             (_, Type::Any, _) => return Ok(self),
             (from, to, _) if from == to => self.kind,
-            (Type::Unknown, _, Some(literal)) => {
+            (Type::Unknown, _, Some(literal)) if !to.is_looked_up() => {
                 ExprKind::Constant(convert(literal.clone(), Type::Unknown, to, style)?)
             }
             // These change no value, so a column stays a column that the planner can recognise.

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 use wakeline_types::{Backend, Error, Result, SqlState};
-use wakeline_value::{Style, Value};
+use wakeline_value::{Category, Style, Type, Value};
 
 use crate::functions::Call;
 use crate::{Expr, ExprKind, ExternalId, Nested, PureFunction, Signature, cast};
@@ -15,6 +15,11 @@ pub trait Environment {
     fn backend(&self) -> &Backend;
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value>;
+
+    /// The value of a type that [`is_looked_up`](Type::is_looked_up), for a name or a number.
+    fn look_up(&self, ty: Type, text: &str) -> Result<Value> {
+        Value::parse(ty, text, self.style())
+    }
 
     fn subquery(&mut self, _query: &Nested, _operands: &[Value]) -> Result<Value> {
         Err(unplanned())
@@ -104,6 +109,7 @@ impl Evaluator<'_> {
             ExprKind::External(id, signature, operands) => self
                 .arguments(signature, operands)?
                 .map_or(Ok(Value::Null), |arguments| self.environment.call(*id, &arguments)),
+            ExprKind::Cast(operand, to) if to.is_looked_up() => self.look_up(operand, *to),
             ExprKind::Cast(operand, to) => {
                 let value = self.eval(operand)?;
                 self.made(cast::convert(value, operand.ty, *to, self.environment.style())?)
@@ -163,6 +169,15 @@ impl Evaluator<'_> {
         let values: Arguments = values.collect::<Result<_>>()?;
         let answer = self.environment.subquery(query, &values)?;
         self.made(answer)
+    }
+
+    fn look_up(&mut self, operand: &Expr, to: Type) -> Result<Value> {
+        let from = if operand.ty.category() == Category::Number { Type::Oid } else { Type::Text };
+        let (value, style) = (self.eval(operand)?, self.environment.style());
+        match cast::convert(value, operand.ty, from, style)? {
+            Value::Null => Ok(Value::Null),
+            value => self.environment.look_up(to, &value.to_text(style)),
+        }
     }
 
     /// Counts a new value against the limit. Those that can be large can be slow to make, too.

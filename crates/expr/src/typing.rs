@@ -102,10 +102,12 @@ impl Expr {
     pub fn member_of(self, list: Vec<Expr>, style: &Style) -> Result<Expr> {
         let common = common_type([&self].into_iter().chain(&list).map(|each| each.ty));
         let literals = list.iter().all(|member| member.as_constant().is_some());
-        if let Some(ty) = common
-            .ok()
-            .filter(|ty| literals && ty.is_comparable() && ty.category() != Category::Pseudo)
-        {
+        if let Some(ty) = common.ok().filter(|ty| {
+            literals
+                && !ty.is_looked_up()
+                && ty.is_comparable()
+                && ty.category() != Category::Pseudo
+        }) {
             let mut sorted = Vec::with_capacity(list.len());
             for member in &list {
                 sorted.push(match member.as_constant() {

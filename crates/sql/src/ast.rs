@@ -88,8 +88,19 @@ pub enum Statement {
         mode: LockMode,
         nowait: bool,
     },
+    Role(RoleStatement),
+    CreatePublication {
+        name: String,
+        /// `None` for all.
+        tables: Option<Vec<QualifiedName>>,
+    },
+    DropPublication {
+        names: Vec<String>,
+        if_exists: bool,
+    },
     CreateDatabase {
         name: String,
+        owner: Option<String>,
     },
     DropDatabase {
         name: String,
@@ -114,6 +125,19 @@ pub enum Statement {
     Vacuum(Vec<QualifiedName>),
     Analyze(Vec<QualifiedName>),
     Checkpoint,
+}
+
+#[derive(Debug)]
+pub enum RoleStatement {
+    Create { name: String, options: Vec<RoleOption> },
+    Alter { name: String, new_name: Option<String>, options: Vec<RoleOption> },
+    Drop { names: Vec<String>, if_exists: bool },
+}
+
+#[derive(Debug)]
+pub enum RoleOption {
+    Flag(wakeline_catalog::RoleFlag, bool),
+    ConnectionLimit(i32),
 }
 
 #[derive(Debug)]

@@ -8,9 +8,10 @@ use wakeline_engine::{Connection, Engine, Transaction};
 use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
-use wakeline_value::{Style, Value};
+use wakeline_value::{Style, Type, Value};
 
 use crate::Host;
+use crate::dictionary::Dictionary;
 use crate::functions::SESSION_FUNCTIONS;
 
 pub struct Context {
@@ -124,6 +125,10 @@ impl Environment for Context {
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value> {
         (SESSION_FUNCTIONS.all()[function.0].body)(self, arguments)
+    }
+
+    fn look_up(&self, ty: Type, text: &str) -> Result<Value> {
+        Dictionary::of(self)?.look_up(ty, text)
     }
 
     fn subquery(&mut self, query: &Nested, operands: &[Value]) -> Result<Value> {

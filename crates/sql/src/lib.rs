@@ -21,6 +21,7 @@ mod ast;
 mod bind;
 mod command;
 mod context;
+mod dictionary;
 mod execute;
 mod functions;
 mod host;

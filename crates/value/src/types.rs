@@ -163,6 +163,11 @@ impl Type {
         matches!(self, Regclass | Regtype | Regproc | Regnamespace | Regrole)
     }
 
+    /// Whether this is an alias of `oid` whose names only the catalog knows.
+    pub const fn is_looked_up(self) -> bool {
+        matches!(self, Type::Regclass | Type::Regnamespace | Type::Regrole)
+    }
+
     /// The type that a keyword of SQL, such as `integer`, stands for.
     pub fn from_keywords(words: &str) -> Option<Type> {
         Some(match words {

@@ -57,7 +57,8 @@ impl Typmod {
         }
     }
 
-    fn precision_and_scale(self) -> (i32, i32) {
+    /// Of a `numeric`.
+    pub fn precision_and_scale(self) -> (i32, i32) {
         let bits = self.0 - BIAS;
         (bits >> 16, ((bits & 0x7ff) ^ 0x400) - 0x400)
     }
@@ -103,7 +104,8 @@ impl Typmod {
         })
     }
 
-    fn length(self) -> usize {
+    /// Of a `varchar` or a `char`, in characters.
+    pub fn length(self) -> usize {
         usize::try_from(self.0 - BIAS).unwrap_or(0)
     }
 

@@ -167,6 +167,8 @@ fn schema_change(op: &str, object: &Object) -> Line {
         Object::Table(_) => "table",
         Object::Sequence(_) => "sequence",
         Object::Schema(_) => "schema",
+        Object::Role(_) => "role",
+        Object::Publication(_) => "publication",
     };
     Line::new(op).with("kind", kind).with("name", object.name())
 }
@@ -199,7 +201,9 @@ fn column_definition(column: &Column) -> Line {
 
 fn without_storage(object: &Object) -> Object {
     match object {
-        Object::Database(_) | Object::Schema(_) => object.clone(),
+        Object::Database(_) | Object::Schema(_) | Object::Role(_) | Object::Publication(_) => {
+            object.clone()
+        }
         Object::Table(table) => {
             Object::Table(Arc::new(Table { space: Oid(0), ..(**table).clone() }))
         }

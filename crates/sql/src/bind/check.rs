@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Check, Table};
 use wakeline_engine::describe_row;
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
@@ -31,6 +31,26 @@ pub fn check_columns(
     Ok(mentioned.map(|(place, column)| (place, column.name.clone())).collect())
 }
 
+pub fn check_condition(table: &Table, check: &Check, style: &Style) -> Result<Expr> {
+    // Its columns may have been renamed since, and others given their names.
+    let mut as_it_was = Table {
+        columns: table.columns.clone(),
+        ..Table::new(table.id, table.database, &table.schema, &table.name, table.space)
+    };
+    as_it_was.columns.iter_mut().for_each(|column| column.dropped = true);
+    for (place, name) in &check.columns {
+        (as_it_was.columns[*place].name, as_it_was.columns[*place].dropped) = (name.clone(), false);
+    }
+    bind(&as_it_was, &syntax::parse_expression(&check.text)?, style)
+}
+
+/// Binds the text of a default or a check, only to print it.
+pub fn stored_expression(table: Option<&Table>, text: &str, style: &Style) -> Result<Expr> {
+    let scope = table.map(Scope::of_table).unwrap_or_default();
+    let expr = syntax::parse_expression(text)?;
+    Binder::new(&scope, style).bind(Clause::plain("stored expressions"), &expr)
+}
+
 /// A table's checks, ready to test rows.
 pub struct Checks {
     table: Arc<Table>,
@@ -39,19 +59,7 @@ pub struct Checks {
 
 impl Checks {
     pub fn of(table: &Arc<Table>, style: &Style) -> Result<Checks> {
-        let conditions = table.checks.iter().map(|check| {
-            // Its columns may have been renamed since, and others given their names.
-            let mut as_it_was = Table {
-                columns: table.columns.clone(),
-                ..Table::new(table.id, table.database, &table.schema, &table.name, table.space)
-            };
-            as_it_was.columns.iter_mut().for_each(|column| column.dropped = true);
-            for (place, name) in &check.columns {
-                (as_it_was.columns[*place].name, as_it_was.columns[*place].dropped) =
-                    (name.clone(), false);
-            }
-            bind(&as_it_was, &syntax::parse_expression(&check.text)?, style)
-        });
+        let conditions = table.checks.iter().map(|check| check_condition(table, check, style));
         Ok(Checks { table: table.clone(), conditions: conditions.collect::<Result<_>>()? })
     }
 

@@ -16,7 +16,7 @@ mod subquery;
 mod with;
 
 pub use self::change::{column_default, default_value, delete, insert, update};
-pub use self::check::{Checks, check_columns};
+pub use self::check::{Checks, check_columns, check_condition, stored_expression};
 pub use self::query::query;
 pub use self::relation::{
     creation_schema, existing_table, open_object, open_table, undefined_table,

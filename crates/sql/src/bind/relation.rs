@@ -10,6 +10,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::ast::{Locate, QualifiedName};
 use crate::context::Context;
+use crate::dictionary::PG_CATALOG;
 use crate::views::{self, SystemView};
 
 pub enum Relation {
@@ -20,7 +21,7 @@ pub enum Relation {
 pub fn check_schema(schema: Option<&str>) -> Result<()> {
     match schema {
         None | Some("public" | "pg_catalog") => Ok(()),
-        Some("information_schema") => Err(Error::unsupported("information_schema")),
+        Some("information_schema") => Err(Error::unsupported("a function of information_schema")),
         Some(other) => Err(Error::new(
             SqlState::INVALID_SCHEMA_NAME,
             format!("schema \"{other}\" does not exist"),
@@ -29,8 +30,7 @@ pub fn check_schema(schema: Option<&str>) -> Result<()> {
 }
 
 fn system_view(name: &QualifiedName) -> Option<&'static SystemView> {
-    let in_catalog = name.schema.as_deref().is_none_or(|schema| schema == "pg_catalog");
-    views::find(&name.name).filter(|_| in_catalog)
+    views::find(name.schema.as_deref().unwrap_or(PG_CATALOG), &name.name)
 }
 
 /// The schemas in which `name` may be, in order.

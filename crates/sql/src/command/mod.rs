@@ -4,6 +4,8 @@ mod alter;
 mod constraints;
 mod define;
 mod objects;
+mod publications;
+mod roles;
 mod settings;
 mod upkeep;
 
@@ -74,9 +76,24 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
                 define::truncate(context, tables, *restart_identity, *cascade)
             })
         }
-        Statement::CreateDatabase { name } => definition(context, "CREATE DATABASE", |context| {
-            context.transaction()?.create_database(name)
-        }),
+        Statement::Role(role) => {
+            definition(context, roles::tag(role), |context| roles::run(context, role))
+        }
+        Statement::CreatePublication { name, tables } => {
+            definition(context, "CREATE PUBLICATION", |context| {
+                publications::create(context, name, tables.as_deref())
+            })
+        }
+        Statement::DropPublication { names, if_exists } => {
+            definition(context, "DROP PUBLICATION", |context| {
+                publications::drop(context, names, *if_exists)
+            })
+        }
+        Statement::CreateDatabase { name, owner } => {
+            definition(context, "CREATE DATABASE", |context| {
+                roles::create_database(context, name, owner.as_deref())
+            })
+        }
         Statement::DropDatabase { name, if_exists, force } => {
             definition(context, "DROP DATABASE", |context| {
                 define::drop_database(context, name, *if_exists, *force)

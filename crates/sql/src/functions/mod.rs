@@ -2,6 +2,7 @@
 //! section.
 
 mod backends;
+mod catalog;
 mod changes;
 mod log;
 mod sequences;
@@ -30,14 +31,16 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
     FunctionTable::new(&[
         session::SESSION,
         sequences::SEQUENCES,
+        catalog::CATALOG,
         backends::BACKENDS,
         log::LOG,
         slots::SLOTS,
     ])
 });
 
-pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> =
-    LazyLock::new(|| FunctionTable::new(&[series::SERIES, log::LOG_FILES, changes::CHANGES]));
+pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> = LazyLock::new(|| {
+    FunctionTable::new(&[series::SERIES, catalog::PARTITIONS, log::LOG_FILES, changes::CHANGES])
+});
 
 /// The result of one call of a set-returning function, made as it is read.
 pub trait Set {

@@ -212,8 +212,18 @@ pub fn truncate(node: &SyntaxNode) -> Result<Statement> {
 
 pub fn create_database(node: &SyntaxNode) -> Result<Statement> {
     open(node, &[CREATE_KW, DATABASE_KW], |parts| {
-        parts.optional(DATABASE_OPTION_LIST, |all| list(all, &[WITH_KW], database_option))?;
-        Ok(Statement::CreateDatabase { name: identifier(&parts.required(DATABASE)?)? })
+        let mut owner = None;
+        let option = |node: &SyntaxNode| match node.kind() {
+            DATABASE_OPTION_OWNER if owner.is_some() => {
+                Err(syntax_error("conflicting or redundant options", location(node)))
+            }
+            DATABASE_OPTION_OWNER if !words(node).ends_with(" default") => {
+                only(node, &[OWNER_KW, EQ], super::roles::role_name).map(|name| owner = Some(name))
+            }
+            _ => database_option(node),
+        };
+        parts.optional(DATABASE_OPTION_LIST, |all| list(all, &[WITH_KW], option))?;
+        Ok(Statement::CreateDatabase { name: identifier(&parts.required(DATABASE)?)?, owner })
     })
 }
 

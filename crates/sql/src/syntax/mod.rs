@@ -13,7 +13,9 @@ mod limits;
 mod objects;
 mod operators;
 mod parts;
+mod publications;
 mod query;
+mod roles;
 mod subquery;
 mod types;
 
@@ -106,6 +108,11 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         TRUNCATE => definition::truncate(node),
         CREATE_DATABASE => definition::create_database(node),
         DROP_DATABASE => definition::drop_database(node),
+        CREATE_ROLE | CREATE_USER | ALTER_ROLE | ALTER_USER | DROP_ROLE | DROP_USER => {
+            roles::statement(node).map(Statement::Role)
+        }
+        CREATE_PUBLICATION => publications::create(node),
+        DROP_PUBLICATION => publications::drop(node),
         LOCK => command::lock(node),
         SET => command::set(node),
         RESET => command::setting_name(node, RESET_KW).map(Statement::Reset),

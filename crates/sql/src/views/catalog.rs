@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Database, Table};
+use wakeline_catalog::{Database, SUPERUSER, Table};
 use wakeline_settings::{SettingRow, Shape};
 use wakeline_types::Result;
 use wakeline_value::Value::{self, Null};
@@ -12,16 +12,18 @@ use crate::context::Context;
 use crate::execute::Row;
 
 /// PostgreSQL's number for UTF-8.
-const UTF8: i64 = 6;
+pub const UTF8: i64 = 6;
 const NO_LIMIT: i64 = -1;
 
 pub const DATABASES: Entry = (
     "pg_database",
-    "oid oid, datname name, encoding int4, datistemplate bool, datallowconn bool,
-     datconnlimit int4, datcollate text, datctype text",
+    "oid oid, datname name, datdba oid, encoding int4, datlocprovider char, datistemplate bool,
+     datallowconn bool, datconnlimit int4, datcollate text, datctype text, datlocale text,
+     daticurules text, datacl _text",
     |context| {
         let describe = |database: &Arc<Database>| {
-            row![oid(database.id), database.name.as_str(), UTF8, false, true, NO_LIMIT, "C", "C"]
+            let (id, name, owner) = (oid(database.id), database.name.as_str(), oid(database.owner));
+            row![id, name, owner, UTF8, "b", false, true, NO_LIMIT, "C", "C", "C", Null, Null]
         };
         Ok(context
             .transaction()?
@@ -48,7 +50,7 @@ pub const TABLES: Entry = (
             row![
                 table.schema.as_str(),
                 table.name.as_str(),
-                Null,
+                SUPERUSER,
                 Null,
                 has_key,
                 false,

@@ -6,7 +6,13 @@
 mod activity;
 mod archiver;
 mod catalog;
+mod empty;
+mod publications;
+mod relations;
 mod replication;
+mod roles;
+mod standard;
+mod types;
 
 use std::sync::LazyLock;
 
@@ -14,18 +20,22 @@ use wakeline_expr::Signature;
 use wakeline_types::{Oid, Pid, Result};
 use wakeline_value::{Type, Value};
 
+pub use self::catalog::UTF8;
 use crate::context::Context;
+use crate::dictionary::PG_CATALOG;
 use crate::execute::Row;
 
 type MakeRows = fn(&Context) -> Result<Vec<Row>>;
 
 pub struct SystemView {
+    pub id: Oid,
+    pub schema: &'static str,
     pub name: &'static str,
     pub columns: Vec<(&'static str, Type)>,
     pub rows: MakeRows,
 }
 
-/// A view's name, its columns, and its rows.
+/// A view's name, with its schema unless that is `pg_catalog`, its columns, and its rows.
 type Entry = (&'static str, &'static str, MakeRows);
 
 const ENTRIES: &[Entry] = &[
@@ -36,21 +46,57 @@ const ENTRIES: &[Entry] = &[
     catalog::SETTINGS,
     catalog::TABLES,
     catalog::TABLE_STATISTICS,
+    publications::NAMED_TABLES,
+    publications::PUBLICATIONS,
+    publications::TABLES,
+    relations::ACCESS_METHODS,
+    relations::COLUMNS,
+    relations::CONSTRAINTS,
+    relations::DEFAULTS,
+    relations::INDEXES,
+    relations::INDEX_DEFINITIONS,
+    relations::RELATIONS,
+    relations::SCHEMAS,
+    relations::SEQUENCES,
     replication::RECEIVER,
     replication::SENDERS,
     replication::SLOTS,
+    roles::ROLES,
+    standard::COLUMNS,
+    standard::TABLES,
+    types::COLLATIONS,
+    types::TYPES,
 ];
 
-pub fn find(name: &str) -> Option<&'static SystemView> {
+/// The ids that PostgreSQL fixes, and that clients may therefore have written down.
+#[rustfmt::skip]
+const FIXED_IDS: &[(&str, u32)] = &[
+    ("pg_type", 1247), ("pg_attribute", 1249), ("pg_class", 1259), ("pg_database", 1262),
+    ("pg_constraint", 2606), ("pg_index", 2610), ("pg_namespace", 2615),
+];
+
+/// The other views are numbered from here, below any user's object.
+const FIRST_ID: u32 = 12000;
+
+pub fn all() -> &'static [SystemView] {
     static VIEWS: LazyLock<Vec<SystemView>> = LazyLock::new(|| {
-        let view = |&(name, columns, rows): &Entry| {
+        let no_rows: MakeRows = |_| Ok(Vec::new());
+        let empty = empty::CATALOGS.iter().map(|&(name, columns)| (name, columns, no_rows));
+        let view = |((name, columns, rows), number): (Entry, u32)| {
+            let fixed = FIXED_IDS.iter().find(|(each, _)| *each == name);
+            let id = Oid(fixed.map_or(number, |(_, id)| *id));
+            let (schema, name) = name.split_once('.').unwrap_or((PG_CATALOG, name));
             let columns =
                 Signature::parse_fields(columns).expect("a view's columns are well formed");
-            SystemView { name, columns, rows }
+            SystemView { id, schema, name, columns, rows }
         };
-        ENTRIES.iter().map(view).collect()
+        ENTRIES.iter().copied().chain(empty).zip(FIRST_ID..).map(view).collect()
     });
-    VIEWS.iter().find(|view| view.name == name)
+    &VIEWS
+}
+
+pub fn find(schema: &str, name: &str) -> Option<&'static SystemView> {
+    all().iter().find(|view| view.name == name && view.schema == schema)
 }
 
 /// A row, from whatever converts to values.
@@ -58,6 +104,13 @@ macro_rules! row {
     ($($value:expr),* $(,)?) => { vec![$(::wakeline_value::Value::from($value)),*] };
 }
 use row;
+
+fn array<T: Into<Value>>(items: impl IntoIterator<Item = T>) -> Value {
+    Value::Array(items.into_iter().map(Into::into).collect())
+}
+
+/// The id of no object.
+const NONE: i64 = 0;
 
 fn oid(id: Oid) -> i64 {
     id.0.into()

@@ -12,7 +12,7 @@ use wakeline_value::{Style, Type, Value};
 
 pub struct Node {
     pub engine: TestEngine,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
 struct Alone(Arc<Engine>);
@@ -34,7 +34,14 @@ impl Host for Alone {
 impl Node {
     pub fn start() -> Node {
         let directory = tempfile::tempdir().unwrap();
-        Node { engine: TestEngine::primary(directory.path()), _directory: directory }
+        Node { engine: TestEngine::primary(directory.path()), directory }
+    }
+
+    /// Stops as in a crash, and recovers.
+    pub fn restart(self) -> Node {
+        let Node { engine, directory } = self;
+        drop(engine);
+        Node { engine: TestEngine::primary(directory.path()), directory }
     }
 
     pub fn connect(&self) -> Client {

@@ -5,4 +5,5 @@ mod harness;
 mod keys;
 mod limits;
 mod oracle;
+mod roles;
 mod scripts;

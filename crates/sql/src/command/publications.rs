@@ -1,0 +1,34 @@
+//! Creating and dropping publications.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Handle, Object, Publication};
+use wakeline_engine::LockMode;
+use wakeline_types::Result;
+
+use super::define::skip_or_fail;
+use crate::ast::QualifiedName;
+use crate::bind::existing_table;
+use crate::context::Context;
+use crate::dictionary::undefined_object;
+
+pub fn create(context: &Context, name: &str, tables: Option<&[QualifiedName]>) -> Result<()> {
+    let id_of = |name| Ok(existing_table(context, name, LockMode::ShareUpdateExclusive)?.id);
+    let tables = tables.map(|names| names.iter().map(id_of).collect::<Result<_>>()).transpose()?;
+    let transaction = context.transaction()?;
+    let (id, database) = (transaction.new_id()?, transaction.database());
+    let publication = Publication { id, database, name: name.to_owned(), tables };
+    transaction.create(Object::Publication(Arc::new(publication)))
+}
+
+pub fn drop(context: &mut Context, names: &[String], if_exists: bool) -> Result<()> {
+    let transaction = context.transaction()?;
+    for name in names {
+        let handle = Handle::Publication { database: transaction.database(), name: name.clone() };
+        match transaction.lock_named(&handle, LockMode::AccessExclusive)? {
+            Some(publication) => transaction.remove(&publication)?,
+            None => skip_or_fail(context, if_exists, undefined_object("publication", name))?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,171 @@
+//! Printing a bound expression as PostgreSQL prints a stored one, with its conversions spelt out.
+//!
+//! Binding rewrites some forms beyond recognition. An expression with one of those is not printed,
+//! and the caller shows the text that was written.
+
+use wakeline_catalog::Column;
+use wakeline_expr::{Expr, ExprKind, FUNCTIONS};
+use wakeline_value::{Style, Type, Typmod, Value, quote_identifier};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    /// Every operation is in brackets.
+    Plain,
+    /// Only those are that need to be.
+    Pretty,
+}
+
+/// How tightly a printed expression holds together.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Or,
+    And,
+    Not,
+    Operator,
+    Sum,
+    Product,
+    Atom,
+}
+
+/// The functions that are written as bare keywords.
+const KEYWORD_FUNCTIONS: &str = "current_catalog current_date current_role current_timestamp \
+    current_user localtime localtimestamp session_user user";
+
+pub(super) fn quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+pub(super) struct Printer<'a> {
+    pub columns: &'a [Column],
+    pub style: &'a Style,
+    pub layout: Layout,
+}
+
+impl Printer<'_> {
+    pub fn print(&self, expr: &Expr) -> Option<String> {
+        self.operand(expr, Rank::Or)
+    }
+
+    /// Prints `expr` where only something of rank `least` can stand without brackets.
+    fn operand(&self, expr: &Expr, least: Rank) -> Option<String> {
+        let (text, rank) = self.ranked(expr)?;
+        let least = if self.layout == Layout::Plain { Rank::Atom } else { least };
+        Some(if rank < least { format!("({text})") } else { text })
+    }
+
+    fn list(&self, all: &[Expr], separator: &str, least: Rank) -> Option<String> {
+        let printed = all.iter().map(|each| self.operand(each, least));
+        Some(printed.collect::<Option<Vec<_>>>()?.join(separator))
+    }
+
+    fn ranked(&self, expr: &Expr) -> Option<(String, Rank)> {
+        let suffixed = |operand, words| {
+            Some((format!("{} {words}", self.operand(operand, Rank::Atom)?), Rank::Operator))
+        };
+        match &expr.kind {
+            ExprKind::Constant(value) => Some((self.constant(value, expr.ty), Rank::Atom)),
+            ExprKind::Column(place) => {
+                let column = self.columns.get(*place)?;
+                let name = quote_identifier(&column.name).to_string();
+                // Integers of different widths have operators of their own in PostgreSQL.
+                let as_it_is = column.ty == expr.ty || expr.ty.is_integer();
+                Some(if as_it_is {
+                    (name, Rank::Atom)
+                } else {
+                    self.cast(name, expr.ty.sql_name())
+                })
+            }
+            ExprKind::Cast(alias, Type::Oid) if alias.ty.is_oid_alias() => self.ranked(alias),
+            ExprKind::Cast(operand, ty) => self.converted(operand, *ty, Typmod::NONE),
+            ExprKind::Call(function, operands) => match (function.signature.name, &operands[..]) {
+                ("fit", [value, typmod, _]) => {
+                    let typmod = Typmod(typmod.as_constant()?.as_int().ok()? as i32);
+                    self.converted(value, expr.ty, typmod)
+                }
+                (name, _) => FUNCTIONS.overloads(name).next().and(self.call(name, operands)),
+            },
+            ExprKind::External(_, signature, operands) => match (signature.name, &operands[..]) {
+                ("nextval", [name]) if name.ty == Type::Text => {
+                    let (name, _) = self.converted(name, Type::Regclass, Typmod::NONE)?;
+                    Some((format!("nextval({name})"), Rank::Atom))
+                }
+                (name, _) => self.call(name, operands),
+            },
+            // PostgreSQL's `varchar` has no operators, and borrows those of `text`.
+            ExprKind::Compare(comparison, pair) if pair[0].ty == Type::Varchar => {
+                let pair = pair.clone().map(|each| Expr { ty: Type::Text, ..each });
+                self.call(comparison.symbol(), &pair)
+            }
+            ExprKind::Compare(comparison, pair) => self.call(comparison.symbol(), &pair[..]),
+            ExprKind::IsNull(operand) => suffixed(operand, "IS NULL"),
+            ExprKind::Not(operand) => match &operand.kind {
+                ExprKind::IsNull(operand) => suffixed(operand, "IS NOT NULL"),
+                _ => Some((format!("NOT {}", self.operand(operand, Rank::Not)?), Rank::Not)),
+            },
+            ExprKind::And(all) => Some((self.list(all, " AND ", Rank::And)?, Rank::And)),
+            ExprKind::Or(all) => Some((self.list(all, " OR ", Rank::Or)?, Rank::Or)),
+            ExprKind::Coalesce(all) => {
+                Some((format!("COALESCE({})", self.list(all, ", ", Rank::Or)?), Rank::Atom))
+            }
+            _ => None,
+        }
+    }
+
+    /// A constant has a label unless it would be read back as the same type without.
+    fn constant(&self, value: &Value, ty: Type) -> String {
+        let label = Typmod::NONE.format(ty);
+        let text = match value {
+            Value::Null => return format!("NULL::{label}"),
+            Value::Bool(truth) => return truth.to_string(),
+            _ => value.to_text(self.style),
+        };
+        let is_unsigned = text.starts_with(|first: char| first.is_ascii_digit());
+        match ty {
+            Type::Int4 | Type::Int8 if is_unsigned && text.parse::<i32>().is_ok() => text,
+            Type::Numeric if is_unsigned && text.contains('.') => text,
+            _ => format!("{}::{label}", quoted(&text)),
+        }
+    }
+
+    fn converted(&self, operand: &Expr, ty: Type, typmod: Typmod) -> Option<(String, Rank)> {
+        let label = typmod.format(ty);
+        match &operand.kind {
+            ExprKind::Constant(value @ Value::Text(_)) if operand.ty == ty || ty.is_oid_alias() => {
+                Some((format!("{}::{label}", quoted(&value.to_text(self.style))), Rank::Atom))
+            }
+            ExprKind::Cast(inner, _) if operand.ty == ty => self.converted(inner, ty, typmod),
+            _ => Some(self.cast(self.operand(operand, Rank::Atom)?, &label)),
+        }
+    }
+
+    fn cast(&self, operand: String, label: &str) -> (String, Rank) {
+        match self.layout {
+            Layout::Plain => (format!("({operand})::{label}"), Rank::Atom),
+            Layout::Pretty => (format!("{operand}::{label}"), Rank::Atom),
+        }
+    }
+
+    /// A function or an operator.
+    fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Rank)> {
+        if KEYWORD_FUNCTIONS.split(' ').any(|each| each == name) && operands.is_empty() {
+            return Some((name.to_ascii_uppercase(), Rank::Atom));
+        }
+        if name.starts_with(|first: char| first.is_ascii_alphabetic()) {
+            let arguments = self.list(operands, ", ", Rank::Or)?;
+            return Some((format!("{}({arguments})", quote_identifier(name)), Rank::Atom));
+        }
+        let (rank, left, right) = match name {
+            "+" | "-" => (Rank::Sum, Rank::Sum, Rank::Product),
+            "*" | "/" | "%" => (Rank::Product, Rank::Product, Rank::Atom),
+            _ => (Rank::Operator, Rank::Atom, Rank::Atom),
+        };
+        match operands {
+            [only] => Some((format!("{name} {}", self.operand(only, Rank::Atom)?), Rank::Operator)),
+            [a, b] => {
+                let (a, b) = (self.operand(a, left)?, self.operand(b, right)?);
+                Some((format!("{a} {name} {b}"), rank))
+            }
+            _ => None,
+        }
+    }
+}

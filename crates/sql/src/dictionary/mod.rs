@@ -1,0 +1,147 @@
+//! The catalog as PostgreSQL's clients know it: indexes and system views are relations, every
+//! schema and role has an id, and definitions can be printed as SQL.
+//!
+//! The system views, their functions and the `reg*` types all read it through here. Nothing here
+//! takes a lock.
+
+mod definitions;
+mod deparse;
+mod names;
+mod relation;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_catalog::{Handle, Object, PUBLIC, Publication, Role, Table};
+use wakeline_engine::Transaction;
+use wakeline_types::{Error, Oid, Result, SqlState};
+
+pub use self::deparse::Layout;
+pub use self::relation::{Relation, indexes, is_primary};
+use crate::context::Context;
+use crate::views;
+
+pub const PG_CATALOG: &str = "pg_catalog";
+pub const PG_CATALOG_ID: Oid = Oid(11);
+pub const INFORMATION_SCHEMA: &str = "information_schema";
+
+/// The schemas that have no object.
+const FIXED_SCHEMAS: [(Oid, &str); 3] =
+    [(PG_CATALOG_ID, PG_CATALOG), (Oid(2200), PUBLIC), (Oid(13000), INFORMATION_SCHEMA)];
+
+pub fn undefined_object(noun: &str, name: &str) -> Error {
+    Error::new(SqlState::UNDEFINED_OBJECT, format!("{noun} \"{name}\" does not exist"))
+}
+
+/// What one session sees of its database.
+pub struct Dictionary<'a> {
+    context: &'a Context,
+    transaction: Rc<Transaction>,
+}
+
+impl<'a> Dictionary<'a> {
+    pub fn of(context: &'a Context) -> Result<Dictionary<'a>> {
+        Ok(Dictionary { context, transaction: context.transaction()? })
+    }
+
+    /// The objects of this database, and the roles, which are common to all.
+    fn objects(&self) -> impl Iterator<Item = Object> {
+        let objects = self.transaction.catalog(|catalog| catalog.objects());
+        objects.into_iter().filter(|object| self.sees(object))
+    }
+
+    fn object(&self, id: Oid) -> Option<Object> {
+        self.transaction.catalog(|catalog| catalog.object(id)).filter(|object| self.sees(object))
+    }
+
+    fn find(&self, handle: Handle) -> Option<Object> {
+        self.transaction.catalog(|catalog| catalog.find(handle)).filter(|object| self.sees(object))
+    }
+
+    fn sees(&self, object: &Object) -> bool {
+        matches!(object, Object::Role(_)) || object.database() == self.transaction.database()
+    }
+
+    pub fn database_name(&self) -> Option<String> {
+        self.context.database_name(self.transaction.database())
+    }
+
+    pub fn roles(&self) -> Vec<Arc<Role>> {
+        let created = self.objects().filter_map(Object::into_role);
+        std::iter::once(Arc::new(Role::superuser())).chain(created).collect()
+    }
+
+    pub fn role_name(&self, id: Oid) -> Option<String> {
+        let superuser = || Some(Arc::new(Role::superuser())).filter(|role| role.id == id);
+        let role = self.object(id).and_then(Object::into_role).or_else(superuser)?;
+        Some(role.name.clone())
+    }
+
+    pub fn publications(&self) -> Vec<Arc<Publication>> {
+        self.objects().filter_map(Object::into_publication).collect()
+    }
+
+    pub fn schemas(&self) -> Vec<(Oid, String)> {
+        let created = self.objects().filter(|object| matches!(object, Object::Schema(_)));
+        let fixed = FIXED_SCHEMAS.into_iter().map(|(id, name)| (id, name.to_owned()));
+        fixed.chain(created.map(|schema| (schema.id(), schema.name().to_owned()))).collect()
+    }
+
+    pub fn schema_id(&self, name: &str) -> Option<Oid> {
+        let fixed = FIXED_SCHEMAS.into_iter().find(|(_, each)| *each == name);
+        fixed.map(|(id, _)| id).or_else(|| {
+            let database = self.transaction.database();
+            Some(self.find(Handle::Schema { database, name: name.to_owned() })?.id())
+        })
+    }
+
+    /// The schemas of `search_path` that exist, and if asked, the one that is searched unsaid.
+    pub fn search_path(&self, implicit: bool) -> Vec<String> {
+        let mut path = Vec::new();
+        for schema in self.context.search_path() {
+            if !path.contains(&schema) && self.schema_id(&schema).is_some() {
+                path.push(schema);
+            }
+        }
+        if implicit && !path.iter().any(|schema| schema == PG_CATALOG) {
+            path.insert(0, PG_CATALOG.to_owned());
+        }
+        path
+    }
+
+    pub fn tables(&self) -> Vec<Arc<Table>> {
+        self.objects().filter_map(Object::into_table).collect()
+    }
+
+    pub fn relations(&self) -> Vec<Relation> {
+        let views = views::all().iter().map(Relation::View);
+        views.chain(self.objects().flat_map(Relation::all_of)).collect()
+    }
+
+    pub fn relation(&self, id: Oid) -> Option<Relation> {
+        match self.object(id).or_else(|| self.find(Handle::Part(id))) {
+            Some(object) => Relation::all_of(object).into_iter().find(|each| each.id() == id),
+            None => views::all().iter().find(|view| view.id == id).map(Relation::View),
+        }
+    }
+
+    pub fn relation_named(&self, schema: Option<&str>, name: &str) -> Option<Relation> {
+        if let Some(view) = views::find(schema.unwrap_or(PG_CATALOG), name) {
+            return Some(Relation::View(view));
+        }
+        let database = self.transaction.database();
+        let within = |schema: &str| {
+            let object = self.transaction.catalog(|all| all.relation(database, schema, name))?;
+            Relation::all_of(object).into_iter().find(|each| each.name() == name)
+        };
+        match schema {
+            Some(schema) => within(schema),
+            None => self.context.search_path().iter().find_map(|schema| within(schema)),
+        }
+    }
+
+    /// Whether its name alone means it.
+    pub fn is_visible(&self, relation: &Relation) -> bool {
+        self.relation_named(None, relation.name()).is_some_and(|found| found.id() == relation.id())
+    }
+}

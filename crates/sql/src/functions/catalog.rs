@@ -1,0 +1,136 @@
+//! The functions that go with the system catalogs.
+
+use wakeline_catalog::ReplicaIdentity;
+use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_value::{Type, Typmod, Value, quote_identifier};
+
+use super::{Section, SetSection, ok};
+use crate::context::Context;
+use crate::dictionary::{Dictionary, Layout, Relation};
+use crate::views::UTF8;
+
+#[rustfmt::skip]
+pub(super) const CATALOG: Section = &[
+    ("format_type(oid, int4) -> text, takes nulls", |_, v| format_type(&v[0], &v[1])),
+    ("pg_get_userbyid(oid) -> name", |context, v| {
+        let id = id(&v[0])?;
+        let name = Dictionary::of(context)?.role_name(id);
+        ok(name.unwrap_or_else(|| format!("unknown (OID={id})")))
+    }),
+    ("pg_encoding_to_char(int4) -> name", |_, v| match v[0].as_int()? {
+        UTF8 => ok("UTF8"),
+        _ => Err(Error::unsupported("an encoding other than UTF8")),
+    }),
+    ("current_schemas(bool) -> _name", |context, v| {
+        let path = Dictionary::of(context)?.search_path(v[0].as_bool()?);
+        Ok(Value::Array(path.into_iter().map(Value::from).collect()))
+    }),
+    ("pg_table_is_visible(oid) -> bool", |context, v| {
+        let dictionary = Dictionary::of(context)?;
+        ok(dictionary.relation(id(&v[0])?).map(|relation| dictionary.is_visible(&relation)))
+    }),
+    ("pg_type_is_visible(oid) -> bool", |_, v| ok(Type::from_oid(id(&v[0])?).map(|_| true))),
+
+    ("to_regclass(text) -> regclass", |context, v| try_look_up(context, Type::Regclass, &v[0])),
+    ("to_regrole(text) -> regrole", |context, v| try_look_up(context, Type::Regrole, &v[0])),
+    ("to_regtype(text) -> regtype", |context, v| try_look_up(context, Type::Regtype, &v[0])),
+    ("to_regnamespace(text) -> regnamespace",
+     |context, v| try_look_up(context, Type::Regnamespace, &v[0])),
+
+    ("pg_get_expr(text, oid, pretty bool = false) -> text", |context, v| match layout(&v[2])? {
+        Layout::Plain => Ok(v[0].clone()),
+        Layout::Pretty => ok(Dictionary::of(context)?.prettified(v[0].as_text()?, id(&v[1])?)?),
+    }),
+    ("pg_get_constraintdef(oid, pretty bool = false) -> text",
+     |context, v| ok(Dictionary::of(context)?.constraint_definition(id(&v[0])?, layout(&v[1])?)?)),
+    ("pg_get_indexdef(oid, column int4 = 0, pretty bool = false) -> text", index_definition),
+    ("pg_get_serial_sequence(text, text) -> text", serial_sequence),
+
+    ("pg_relation_is_publishable(regclass) -> bool", |context, v| {
+        let relation = Dictionary::of(context)?.relation(id(&v[0])?);
+        ok(relation.map(|relation| relation.as_table().is_some()))
+    }),
+    ("pg_get_replica_identity_index(regclass) -> regclass", |context, v| {
+        let dictionary = Dictionary::of(context)?;
+        let relation = dictionary.relation(id(&v[0])?);
+        let key = relation.as_ref().and_then(Relation::as_table)
+            .filter(|table| table.replica_identity == ReplicaIdentity::Default)
+            .and_then(|table| table.primary_key.as_ref());
+        ok(key.map(|key| dictionary.named(Type::Regclass, key.id)))
+    }),
+
+    // Nothing has a comment, and there are no statistics objects.
+    ("obj_description(oid) -> text; obj_description(oid, name) -> text;
+      shobj_description(oid, name) -> text; col_description(oid, int4) -> text;
+      pg_get_statisticsobjdef_columns(oid) -> text", |_, _| Ok(Value::Null)),
+];
+
+/// No table is partitioned, or is a partition.
+pub(super) const PARTITIONS: SetSection =
+    &[("pg_partition_ancestors(regclass) -> setof regclass", |_, _| {
+        Ok(Box::new(Vec::new().into_iter()))
+    })];
+
+fn id(value: &Value) -> Result<Oid> {
+    match value {
+        Value::Named(id, _) => Ok(*id),
+        number => Ok(Oid(number.as_int()? as u32)),
+    }
+}
+
+fn layout(pretty: &Value) -> Result<Layout> {
+    Ok(if pretty.as_bool()? { Layout::Pretty } else { Layout::Plain })
+}
+
+fn format_type(ty: &Value, typmod: &Value) -> Result<Value> {
+    if ty.is_null() {
+        return Ok(Value::Null);
+    }
+    match (Type::from_oid(id(ty)?), typmod) {
+        (None, _) => ok(if id(ty)? == Oid(0) { "-" } else { "???" }),
+        (Some(ty), Value::Null) => ok(ty.sql_name()),
+        (Some(ty), typmod) => ok(Typmod(typmod.as_int()? as i32).format(ty)),
+    }
+}
+
+fn try_look_up(context: &Context, alias: Type, name: &Value) -> Result<Value> {
+    let absent = [
+        SqlState::UNDEFINED_TABLE,
+        SqlState::UNDEFINED_OBJECT,
+        SqlState::INVALID_SCHEMA_NAME,
+        SqlState::INVALID_NAME,
+    ];
+    match Dictionary::of(context)?.look_up(alias, name.as_text()?) {
+        Err(error) if absent.contains(&error.code) => Ok(Value::Null),
+        found => found,
+    }
+}
+
+/// The whole definition, or the name of one column, counted from 1.
+fn index_definition(context: &mut Context, v: &[Value]) -> Result<Value> {
+    let dictionary = Dictionary::of(context)?;
+    let Some(Relation::Index(table, index)) = dictionary.relation(id(&v[0])?) else {
+        return Ok(Value::Null);
+    };
+    match v[1].as_int()? {
+        0 => ok(dictionary.index_definition(&table, &index, layout(&v[2])?)),
+        number => {
+            let position = usize::try_from(number - 1).ok().and_then(|n| index.positions().nth(n));
+            let name = position.map(|at| quote_identifier(&table.columns[at].name).to_string());
+            ok(name.unwrap_or_default())
+        }
+    }
+}
+
+fn serial_sequence(context: &mut Context, v: &[Value]) -> Result<Value> {
+    let (dictionary, name) = (Dictionary::of(context)?, v[1].as_text()?);
+    let relation = dictionary.existing_relation(v[0].as_text()?)?;
+    let column = relation.columns().into_iter().find(|each| !each.dropped && each.name == name);
+    let column = column.ok_or_else(|| {
+        let message =
+            format!("column \"{name}\" of relation \"{}\" does not exist", relation.name());
+        Error::new(SqlState::UNDEFINED_COLUMN, message)
+    })?;
+    let sequence = column.owned_sequence.and_then(|id| dictionary.relation(id));
+    ok(sequence.map(|sequence| sequence.qualified_name()))
+}

@@ -1,0 +1,26 @@
+//! The catalogs of things that cannot be made here. Clients join them, and truly find nothing.
+
+/// Each one's name and columns.
+#[rustfmt::skip]
+pub const CATALOGS: &[(&str, &str)] = &[
+    ("pg_auth_members",
+     "oid oid, roleid oid, member oid, grantor oid, admin_option bool, inherit_option bool,
+      set_option bool"),
+    ("pg_description", "objoid oid, classoid oid, objsubid int4, description text"),
+    ("pg_enum", "oid oid, enumtypid oid, enumsortorder float4, enumlabel name"),
+    ("pg_extension",
+     "oid oid, extname name, extowner oid, extnamespace oid, extrelocatable bool, extversion text"),
+    ("pg_inherits", "inhrelid oid, inhparent oid, inhseqno int4, inhdetachpending bool"),
+    ("pg_partitioned_table", "partrelid oid, partstrat char, partnatts int2, partdefid oid"),
+    ("pg_policy",
+     "oid oid, polname name, polrelid oid, polcmd char, polpermissive bool, polroles _oid,
+      polqual text, polwithcheck text"),
+    ("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid"),
+    ("pg_range", "rngtypid oid, rngsubtype oid, rngmultitypid oid, rngcollation oid"),
+    ("pg_statistic_ext",
+     "oid oid, stxrelid oid, stxname name, stxnamespace oid, stxowner oid, stxstattarget int2,
+      stxkind _char"),
+    ("pg_subscription",
+     "oid oid, subdbid oid, subname name, subowner oid, subenabled bool, subpublications _text"),
+    ("pg_subscription_rel", "srsubid oid, srrelid oid, srsubstate char, srsublsn pg_lsn"),
+];
