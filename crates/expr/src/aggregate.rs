@@ -42,6 +42,7 @@ pub static AGGREGATES: LazyLock<FunctionTable<Aggregate>> = LazyLock::new(|| Fun
 ]]));
 
 /// One aggregate of one group.
+#[derive(Clone)]
 pub struct Accumulator {
     function: &'static Function<Aggregate>,
     count: i64,
@@ -50,12 +51,13 @@ pub struct Accumulator {
     seen: Option<Box<Seen>>,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Seen {
     keys: HashSet<Box<[u8]>>,
     bytes: usize,
 }
 
+#[derive(Clone)]
 enum State {
     Empty,
     /// No count of rows that can be reached overflows it.

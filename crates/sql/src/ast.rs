@@ -192,6 +192,7 @@ pub struct Select {
     pub filter: Option<Expr>,
     pub group_by: Vec<Expr>,
     pub having: Option<Expr>,
+    pub windows: Vec<(Name, WindowSpec)>,
 }
 
 #[derive(Debug)]
@@ -250,6 +251,7 @@ pub struct Insert {
 
 #[derive(Debug)]
 pub struct Update {
+    pub from: Vec<FromItem>,
     pub table: Destination,
     pub assignments: Vec<(Name, Expr)>,
     pub filter: Option<Expr>,
@@ -257,6 +259,7 @@ pub struct Update {
 
 #[derive(Debug)]
 pub struct Delete {
+    pub using: Vec<FromItem>,
     pub from: Destination,
     pub filter: Option<Expr>,
 }
@@ -444,4 +447,6 @@ pub struct Call {
     pub star: bool,
     pub distinct: bool,
     pub filter: Option<Box<Expr>>,
+    pub order_by: Vec<SortKey>,
+    pub over: Option<Box<WindowSpec>>,
 }

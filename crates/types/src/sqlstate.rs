@@ -28,6 +28,9 @@ impl SqlState {
     pub const INVALID_BINARY_REPRESENTATION: Self = Self(*b"22P03");
     pub const SUBSTRING_ERROR: Self = Self(*b"22011");
     pub const DIVISION_BY_ZERO: Self = Self(*b"22012");
+    pub const INVALID_PRECEDING_OR_FOLLOWING_SIZE: Self = Self(*b"22013");
+    pub const INVALID_ARGUMENT_FOR_NTILE: Self = Self(*b"22014");
+    pub const INVALID_ARGUMENT_FOR_NTH_VALUE: Self = Self(*b"22016");
     pub const INTERVAL_FIELD_OVERFLOW: Self = Self(*b"22015");
     pub const INVALID_ARGUMENT_FOR_POWER_FUNCTION: Self = Self(*b"2201F");
     pub const INVALID_ROW_COUNT_IN_LIMIT_CLAUSE: Self = Self(*b"2201W");

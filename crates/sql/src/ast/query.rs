@@ -1,6 +1,8 @@
-//! The parts of the tree that put queries and tables together.
+//! The parts of the tree that put queries, tables and rows together.
 
-use super::{Expr, FromItem, Name, Query, Source, Statement};
+use wakeline_types::Result;
+
+use super::{Expr, FromItem, Name, Query, SortKey, Source, Statement};
 
 #[derive(Debug)]
 pub struct With {
@@ -110,4 +112,51 @@ pub struct ConflictUpdate {
 pub struct Locking {
     pub tables: Vec<Name>,
     pub wait: wakeline_engine::RowWait,
+}
+
+#[derive(Debug, Default)]
+pub struct WindowSpec {
+    /// The named window that this one extends.
+    pub base: Option<Name>,
+    /// Written `OVER name`, which takes that window's frame too.
+    pub is_bare: bool,
+    pub partition_by: Vec<Expr>,
+    pub order_by: Vec<SortKey>,
+    pub frame: Option<Frame<Expr>>,
+}
+
+/// The rows of its partition that a window function sees from one row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Frame<Offset> {
+    pub unit: FrameUnit,
+    pub edges: [Edge<Offset>; 2],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameUnit {
+    Rows,
+    /// `RANGE` or `GROUPS`: rows that sort alike count as one.
+    Peers,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Edge<Offset> {
+    First,
+    Preceding(Offset),
+    Current,
+    Following(Offset),
+    Last,
+}
+
+impl<Offset> Frame<Offset> {
+    pub fn try_map<T>(&self, mut convert: impl FnMut(&Offset) -> Result<T>) -> Result<Frame<T>> {
+        let [start, end] = self.edges.each_ref().map(|edge| match edge {
+            Edge::First => Ok(Edge::First),
+            Edge::Preceding(offset) => convert(offset).map(Edge::Preceding),
+            Edge::Current => Ok(Edge::Current),
+            Edge::Following(offset) => convert(offset).map(Edge::Following),
+            Edge::Last => Ok(Edge::Last),
+        });
+        Ok(Frame { unit: self.unit, edges: [start?, end?] })
+    }
 }

@@ -9,6 +9,7 @@ use wakeline_value::Style;
 
 use super::conflict::arbiters;
 use super::expr::{Binder, Clause};
+use super::from::from_list;
 use super::nesting::Nesting;
 use super::query::{Outputs, query_for, row_width};
 use super::relation::write_table;
@@ -17,7 +18,7 @@ use super::with::with;
 use crate::ast::{self, Locate, QueryBody};
 use crate::context::Context;
 use crate::functions::next_value_call;
-use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Upsert};
+use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Target, Upsert};
 use crate::syntax;
 
 /// The table that a statement changes, with the names that its expressions can use.
@@ -85,13 +86,23 @@ impl<'a> Destination<'a> {
         Ok(assignments)
     }
 
-    fn rows_where(&self, filter: Option<&ast::Expr>) -> Result<(Scan, Option<Expr>)> {
+    /// Also brings the `others` into scope.
+    fn rows_where(
+        &mut self,
+        others: &[ast::FromItem],
+        filter: Option<&ast::Expr>,
+    ) -> Result<Target> {
+        let mut joined = None;
+        if !others.is_empty() {
+            let (plan, scope) = from_list(self.nesting, others)?;
+            joined = Some((plan, scope.width));
+            self.scope = std::mem::take(&mut self.scope).beside(scope)?;
+        }
         let mut binder = self.nesting.binder(&self.scope);
         let filter =
             filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
-        let mut scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?);
-        scan.restrict(filter.as_ref());
-        Ok((scan, filter))
+        let scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?);
+        Ok(Target::new(scan, filter, joined))
     }
 
     fn change(self, action: Action) -> Result<Change> {
@@ -224,17 +235,17 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
 }
 
 fn updating(nesting: Nesting, update: &ast::Update) -> Result<Change> {
-    let table = Destination::open(nesting, &update.table)?;
-    let (scan, filter) = table.rows_where(update.filter.as_ref())?;
+    let mut table = Destination::open(nesting, &update.table)?;
+    let target = table.rows_where(&update.from, update.filter.as_ref())?;
     let binder = &mut nesting.binder(&table.scope);
     let assignments = table.assignments(binder, &update.assignments)?;
-    table.change(Action::Update { scan, filter, assignments })
+    table.change(Action::Update { target, assignments })
 }
 
 fn deletion(nesting: Nesting, delete: &ast::Delete) -> Result<Change> {
-    let from = Destination::open(nesting, &delete.from)?;
-    let (scan, filter) = from.rows_where(delete.filter.as_ref())?;
-    from.change(Action::Delete { scan, filter })
+    let mut from = Destination::open(nesting, &delete.from)?;
+    let target = from.rows_where(&delete.using, delete.filter.as_ref())?;
+    from.change(Action::Delete(target))
 }
 
 fn generated_always(column: &Column) -> Error {

@@ -12,6 +12,7 @@ use wakeline_value::{Style, Type, Typmod, Value};
 use super::nesting::Nesting;
 use super::relation::check_schema;
 use super::scope::Scope;
+use super::window::{Windows, needs_window};
 use crate::ast::{self, Choice, Locate, Test};
 use crate::functions::{SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction};
 use crate::plan::{AggregateCall, SetCall};
@@ -23,7 +24,8 @@ pub struct Binder<'a> {
     pub(super) style: &'a Style,
     /// Without it, as in a column's default, there can be no subqueries.
     pub(super) nesting: Option<Nesting<'a>>,
-    clause: Clause,
+    pub(super) clause: Clause,
+    pub(super) windows: Windows<'a>,
     pub aggregates: Vec<AggregateCall>,
     pub sets: Vec<SetCall>,
 }
@@ -31,19 +33,21 @@ pub struct Binder<'a> {
 /// Where an expression stands, which decides what it may contain.
 #[derive(Clone, Copy)]
 pub struct Clause {
-    name: &'static str,
+    pub(super) name: &'static str,
+    pub(super) allows_windows: bool,
     allows_aggregates: bool,
     allows_sets: bool,
 }
 
 impl Clause {
     pub const OUTPUT: Clause =
-        Clause { name: "SELECT", allows_aggregates: true, allows_sets: true };
+        Clause { name: "SELECT", allows_aggregates: true, allows_sets: true, allows_windows: true };
+    pub const WINDOW: Clause = Clause { name: "a window or its arguments", ..Clause::HAVING };
     pub const HAVING: Clause = Clause { allows_aggregates: true, ..Clause::plain("HAVING") };
     pub const FROM: Clause = Clause { allows_sets: true, ..Clause::plain("functions in FROM") };
 
     pub const fn plain(name: &'static str) -> Clause {
-        Clause { name, allows_aggregates: false, allows_sets: false }
+        Clause { name, allows_aggregates: false, allows_sets: false, allows_windows: false }
     }
 }
 
@@ -70,6 +74,7 @@ impl<'a> Binder<'a> {
             scope,
             style,
             nesting: None,
+            windows: Windows::default(),
             clause: Clause::OUTPUT,
             aggregates: Vec::new(),
             sets: Vec::new(),
@@ -97,7 +102,7 @@ impl<'a> Binder<'a> {
         }
     }
 
-    fn within<T>(&mut self, clause: Clause, bind: impl FnOnce(&mut Self) -> T) -> T {
+    pub(super) fn within<T>(&mut self, clause: Clause, bind: impl FnOnce(&mut Self) -> T) -> T {
         let outer = std::mem::replace(&mut self.clause, clause);
         let bound = bind(self);
         self.clause = outer;
@@ -280,6 +285,9 @@ impl<'a> Binder<'a> {
     }
 
     fn call(&mut self, call: &ast::Call) -> Result<Expr> {
+        if needs_window(call) {
+            return self.window_call(call);
+        }
         let mut arguments = Vec::with_capacity(call.arguments.len());
         for (name, value) in &call.arguments {
             arguments.push(Argument { name: name.clone(), value: self.expr(value)? });
@@ -287,7 +295,7 @@ impl<'a> Binder<'a> {
         self.apply(call, arguments)
     }
 
-    fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
+    pub(super) fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
         let ast::QualifiedName { schema, name, .. } = &call.function;
         check_schema(schema.as_deref())?;
         let visible = overloads(name).filter(|_| schema.as_deref() != Some("public"));
@@ -296,7 +304,11 @@ impl<'a> Binder<'a> {
             Callee::Aggregate(function) => {
                 (self.aggregate(function, arguments, call)?, &function.signature)
             }
-            _ if call.star || call.distinct || call.filter.is_some() => {
+            _ if call.star
+                || call.distinct
+                || call.filter.is_some()
+                || !call.order_by.is_empty() =>
+            {
                 let message = format!("{name} is not an aggregate function");
                 return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
             }
@@ -341,6 +353,7 @@ impl<'a> Binder<'a> {
         }
         let filter = call.filter.as_ref().map(|each| self.condition(Clause::plain("FILTER"), each));
         let call = AggregateCall {
+            order: self.input_order(call, function.body, &arguments)?,
             function,
             arguments,
             distinct: call.distinct,

@@ -13,6 +13,7 @@ mod query;
 mod relation;
 mod scope;
 mod subquery;
+mod window;
 mod with;
 
 pub use self::change::{column_default, default_value, delete, insert, update};

@@ -9,6 +9,7 @@ use super::expr::{Binder, Clause, has_aggregate, has_set, intern};
 use super::from::from_list;
 use super::nesting::Nesting;
 use super::scope::Scope;
+use super::window::{Windows, has_window, misplaced_window};
 use super::with::with;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
@@ -79,6 +80,7 @@ fn select(
     check_length("GROUP BY", select.group_by.len())?;
 
     let binder = &mut nesting.binder(&scope);
+    binder.windows = Windows::named(&select.windows)?;
     let outputs = Outputs::bind(binder, Clause::OUTPUT, &select.targets, expected)?;
     let filter = select.filter.as_ref().map(|each| binder.condition(Clause::plain("WHERE"), each));
     let having = select.having.as_ref().map(|each| binder.condition(Clause::HAVING, each));
@@ -94,6 +96,7 @@ fn select(
         source,
         filter,
         grouping: None,
+        windows: std::mem::take(&mut binder.windows.calls),
         sets: std::mem::take(&mut binder.sets),
         outputs: outputs.exprs,
         distinct: select.distinct,
@@ -311,6 +314,7 @@ impl Outputs {
                 SqlState::GROUPING_ERROR,
                 "aggregate functions are not allowed in GROUP BY",
             )),
+            Some(output) if has_window(&output) => Err(misplaced_window("GROUP BY")),
             Some(output) if has_set(&output) => Err(Error::unsupported("a set in GROUP BY")),
             Some(output) => Ok(output),
         }

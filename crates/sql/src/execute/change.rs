@@ -10,12 +10,13 @@ use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
+use super::join::Matcher;
 use super::scan::TableScan;
 use super::stream::Project;
 use super::{Operator, Row, Rows, fold_all, start};
 use crate::bind::Checks;
 use crate::context::Context;
-use crate::plan::{Action, Scan};
+use crate::plan::{Action, Target, all_of};
 
 pub fn start_change(
     context: &mut Context,
@@ -31,17 +32,17 @@ pub fn start_change(
         Action::Upsert(upsert) => {
             Box::new(super::upsert::Upserting::open(context, table, checks, upsert)?)
         }
-        Action::Update { scan, filter, mut assignments } => {
+        Action::Update { target, mut assignments } => {
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
             Box::new(Update {
                 table,
                 checks,
-                matches: Matches::open(context, scan, filter)?,
+                matches: Matches::open(context, target)?,
                 assignments,
             })
         }
-        Action::Delete { scan, filter } => {
-            Box::new(Delete { table, matches: Matches::open(context, scan, filter)? })
+        Action::Delete(target) => {
+            Box::new(Delete { table, matches: Matches::open(context, target)? })
         }
     };
     fold_all(context, &mut returning)?;
@@ -68,16 +69,41 @@ impl Operator for Insert {
 struct Matches {
     scan: TableScan,
     filter: Option<Expr>,
+    others: Option<Matcher>,
+    /// The row that was last picked, followed by its match among the other tables.
+    joined: Row,
 }
 
 impl Matches {
-    fn open(context: &mut Context, scan: Scan, mut filter: Option<Expr>) -> Result<Matches> {
+    fn open(context: &mut Context, target: Target) -> Result<Matches> {
+        let Target { mut scan, mut filter, others } = target;
         fold_all(context, filter.as_mut_slice())?;
-        Ok(Matches { scan: TableScan::open(context, scan)?, filter })
+        let mut others = others.map(|search| Matcher::new(context, *search)).transpose()?;
+        if let Some(others) = &mut others {
+            let mut conditions = others.key_conditions(context)?;
+            conditions.extend(filter.clone());
+            scan = scan.unrestricted();
+            scan.restrict(all_of(conditions).as_ref());
+        }
+        Ok(Matches { scan: TableScan::open(context, scan)?, filter, others, joined: Row::new() })
     }
 
-    fn holds(&self, context: &mut Context, row: &[Value]) -> Result<bool> {
-        self.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row, context))
+    fn holds(&mut self, context: &mut Context, row: &[Value]) -> Result<bool> {
+        let holds = self.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row, context))?;
+        let Some(others) = self.others.as_mut().filter(|_| holds) else { return Ok(holds) };
+        others.seek(context, row)?;
+        others.next_match(context, row, &mut self.joined)
+    }
+
+    /// What the statement's expressions read of the row that was last picked.
+    fn input<'a>(&'a self, row: &'a [Value]) -> &'a [Value] {
+        if self.others.is_some() { &self.joined } else { row }
+    }
+
+    /// Puts the columns of the other tables after a row that has been changed.
+    fn with_others(&self, mut row: Row) -> Row {
+        row.extend(self.joined.iter().skip(row.len()).cloned());
+        row
     }
 
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
@@ -107,12 +133,12 @@ impl Operator for Update {
                 }
                 let mut new = old.to_vec();
                 for (place, value) in &self.assignments {
-                    new[*place] = value.eval(old, context)?;
+                    new[*place] = value.eval(self.matches.input(old), context)?;
                 }
                 self.checks.verify(context, &new).map(|()| Some(new))
             };
             if let Some(new) = transaction.update(&self.table, id, std::mem::take(row), change)? {
-                *row = new;
+                *row = self.matches.with_others(new);
                 return Ok(true);
             }
         }
@@ -133,7 +159,7 @@ impl Operator for Delete {
             if let Some(old) =
                 transaction.delete(&self.table, id, std::mem::take(row), still_matches)?
             {
-                *row = old;
+                *row = self.matches.with_others(old);
                 return Ok(true);
             }
         }

@@ -6,6 +6,7 @@ use wakeline_expr::{Accumulator, Expr};
 use wakeline_types::Result;
 use wakeline_value::{Value, key};
 
+use super::sort::{compare, keys_in_place};
 use super::{Budget, Operator, Row, Rows, row_bytes};
 use crate::context::Context;
 use crate::plan::AggregateCall;
@@ -16,6 +17,8 @@ pub const ENTRY_BYTES: usize = 48;
 struct Group {
     keys: Row,
     accumulators: Vec<Accumulator>,
+    /// For the aggregates that take their rows in order: which one, its sort keys, and its arguments.
+    deferred: Vec<(usize, Row, Row)>,
 }
 
 /// Makes `identity` the same for rows that are not distinct.
@@ -33,8 +36,14 @@ pub fn group(
 ) -> Result<Vec<Row>> {
     let new_group = |keys: &Row| {
         let start = |call: &AggregateCall| Accumulator::new(call.function, call.distinct);
-        Group { keys: keys.clone(), accumulators: aggregates.iter().map(start).collect() }
+        Group {
+            keys: keys.clone(),
+            accumulators: aggregates.iter().map(start).collect(),
+            deferred: Vec::new(),
+        }
     };
+    let orders = aggregates.iter().map(|call| keys_in_place(call.order.iter().cloned()));
+    let orders: Vec<_> = orders.collect();
     let mut budget = Budget::new("grouping", context);
     let (mut groups, mut places) = (Vec::new(), HashMap::<Box<[u8]>, usize>::new());
     let (mut row, mut values, mut identity) = (Row::new(), Row::new(), Vec::new());
@@ -54,9 +63,17 @@ pub fn group(
             places.insert(identity[..].into(), place);
             groups.push(new_group(&values));
         }
-        for (call, accumulator) in aggregates.iter().zip(&mut groups[place].accumulators) {
+        let Group { accumulators, deferred, .. } = &mut groups[place];
+        for (index, (call, accumulator)) in aggregates.iter().zip(accumulators).enumerate() {
             if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(&row, context))? {
                 Expr::eval_all(&call.arguments, &row, context, &mut values)?;
+                if !call.order.is_empty() {
+                    let mut keys = Row::new();
+                    Expr::eval_all(&orders[index].0, &row, context, &mut keys)?;
+                    budget.used_bytes += row_bytes(&keys) + row_bytes(&values);
+                    deferred.push((index, keys, values.clone()));
+                    continue;
+                }
                 let before = accumulator.memory_bytes();
                 accumulator.add(&values)?;
                 budget.used_bytes = budget.used_bytes + accumulator.memory_bytes() - before;
@@ -65,7 +82,14 @@ pub fn group(
         budget.check()?;
     }
     drop(places);
-    let finish = |group: Group| {
+    let finish = |mut group: Group| {
+        group
+            .deferred
+            .sort_by(|a, b| a.0.cmp(&b.0).then_with(|| compare(&orders[a.0].1, &a.1, &b.1)));
+        for (index, _, arguments) in group.deferred {
+            context.backend.check()?;
+            group.accumulators[index].add(&arguments)?;
+        }
         let results = group.accumulators.into_iter().map(Accumulator::finish);
         results.chain(group.keys.into_iter().map(Ok)).collect()
     };

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use wakeline_expr::Expr;
+use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Value;
 
 use super::group::{ENTRY_BYTES, identify};
 use super::{Budget, Operator, Row, Rows, fold_all, row_bytes, start};
 use crate::context::Context;
-use crate::plan::{Join, Method, Plan, Side};
+use crate::plan::{Join, Method, Plan, Search, Side};
 
 pub struct Joined {
     /// Until it ends.
@@ -24,13 +24,13 @@ pub struct Joined {
 
 impl Joined {
     pub fn open(context: &mut Context, join: Join) -> Result<Joined> {
-        let Join { outer, inner, condition, method } = join;
+        let Join { outer, search } = join;
         Ok(Joined {
             outer: Some(start(context, outer.plan)?),
             outer_row: Row::new(),
             outer_width: outer.places.len(),
             keeps_outer: outer.preserved,
-            matcher: Matcher::new(context, inner, condition, method)?,
+            matcher: Matcher::new(context, search)?,
             matched: None,
         })
     }
@@ -101,15 +101,28 @@ struct Entry {
 }
 
 impl Matcher {
-    pub fn new(
-        context: &mut Context,
-        inner: Side,
-        mut condition: Option<Expr>,
-        method: Method,
-    ) -> Result<Matcher> {
+    pub fn new(context: &mut Context, search: Search) -> Result<Matcher> {
+        let Search { inner, mut condition, method } = search;
         fold_all(context, condition.as_mut_slice())?;
         let (run, table, candidate, scratch, identity) = Default::default();
         Ok(Matcher { inner, condition, method, run, table, candidate, scratch, identity })
+    }
+
+    /// Conditions that every outer row with a match meets: its keys are among those kept.
+    pub fn key_conditions(&mut self, context: &mut Context) -> Result<Vec<Expr>> {
+        self.build(context)?;
+        let (Method::Hash { outer_keys, inner_keys }, Some(table)) = (&self.method, &self.table)
+        else {
+            return Ok(Vec::new());
+        };
+        let among = |(outer, inner): (&Expr, &Expr)| {
+            let values = table.entries.iter().map(|entry| inner.eval(&entry.row, context));
+            let mut values: Row = values.collect::<Result<_>>()?;
+            values.sort_by(Value::compare);
+            values.dedup_by(|a, b| a.compare(b).is_eq());
+            Ok(Expr::boolean(ExprKind::In(outer.clone().into(), values)))
+        };
+        outer_keys.iter().zip(inner_keys).map(among).collect()
     }
 
     pub fn seek(&mut self, context: &mut Context, outer_row: &[Value]) -> Result<()> {

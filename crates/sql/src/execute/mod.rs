@@ -17,6 +17,7 @@ mod sort;
 mod stream;
 mod subquery;
 mod upsert;
+mod window;
 mod with;
 
 use wakeline_expr::Expr;
@@ -86,6 +87,10 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             Box::new(stream::Blocking::new(|context| {
                 group::group(context, input, keys, aggregates)
             }))
+        }
+        Plan::Windows(input, calls) => {
+            let input = start(context, *input)?;
+            Box::new(stream::Blocking::new(move |context| window::compute(context, input, &calls)))
         }
         Plan::Distinct(input) => Box::new(group::Distinct::new(start(context, *input)?, context)),
         Plan::Arrange { input, keys, window } => {

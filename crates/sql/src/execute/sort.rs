@@ -76,3 +76,13 @@ pub(super) fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Orde
     };
     keys.iter().map(by_key).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
+
+/// The expressions of `keys`, and the keys that sort a row which begins with their values.
+pub fn keys_in_place(
+    keys: impl Iterator<Item = SortKey<Expr>>,
+) -> (Vec<Expr>, Vec<SortKey<usize>>) {
+    let split = |(place, SortKey { by, descending, nulls_first })| {
+        (by, SortKey { by: place, descending, nulls_first })
+    };
+    keys.enumerate().map(split).unzip()
+}

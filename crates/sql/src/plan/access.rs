@@ -63,6 +63,10 @@ impl Scan {
         }
     }
 
+    pub fn unrestricted(self) -> Scan {
+        Scan { usable: self.usable, ..Scan::whole(self.table) }
+    }
+
     fn by_index(&self, place: usize) -> Scan {
         Scan { index: Some(place), prefixes: Vec::new(), bounds: Vec::new(), ..self.clone() }
     }

@@ -6,14 +6,19 @@ use std::ops::Range;
 
 use wakeline_expr::{Comparison, Expr, ExprKind};
 
-use super::{Correlation, Plan};
+use super::{Correlation, Plan, Scan, Target};
 use crate::ast::JoinKind;
 
 #[derive(Clone)]
 pub struct Join {
     /// Read once, as a stream.
     pub outer: Side,
-    /// Searched for each outer row.
+    pub search: Search,
+}
+
+/// How the matches of an outer row are found.
+#[derive(Clone)]
+pub struct Search {
     pub inner: Side,
     /// Over the joined row.
     pub condition: Option<Expr>,
@@ -58,7 +63,24 @@ impl Join {
             true => Method::Hash { outer_keys: Vec::new(), inner_keys: Vec::new() },
             false => Method::Repeat(lateral),
         };
-        Join { outer, inner, condition, method }
+        Join { outer, search: Search { inner, condition, method } }
+    }
+}
+
+impl Target {
+    /// `others` comes with the width of its rows.
+    pub fn new(mut scan: Scan, mut filter: Option<Expr>, others: Option<(Plan, usize)>) -> Target {
+        let others = others.map(|(plan, width)| {
+            let (plans, widths) = ([Plan::Scan(scan.clone()), plan], [scan.wanted.len(), width]);
+            let join = Join::new(JoinKind::Inner, plans, widths, filter.take(), Default::default());
+            let (join, _) = improve(join, Vec::new(), (0..widths[0] + width).collect(), false);
+            if let Plan::Filter(_, own) = join.outer.plan {
+                filter = Some(own);
+            }
+            join.search.into()
+        });
+        scan.restrict(filter.as_ref());
+        Target { scan, filter, others }
     }
 }
 
@@ -135,13 +157,13 @@ pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Pl
 }
 
 /// Also returns those of the `filters` that must be tested after the join.
-pub fn improve(
+fn improve(
     join: Join,
     mut filters: Vec<Expr>,
     mut wanted: Vec<usize>,
     may_swap: bool,
 ) -> (Join, Vec<Expr>) {
-    let Join { outer, inner, condition, mut method } = join;
+    let Join { outer, search: Search { inner, condition, mut method } } = join;
     let [mut outer, mut inner] = [outer, inner].map(|side| Input { side, conditions: Vec::new() });
     let (keeps_outer, keeps_inner) = (outer.side.preserved, inner.side.preserved);
     let mut conditions = conjuncts(condition);
@@ -178,7 +200,7 @@ pub fn improve(
     wanted.sort_unstable();
     wanted.dedup();
     let (outer, inner) = (outer.finish(&wanted), inner.finish(&wanted));
-    (Join { outer, inner, condition: all_of(conditions), method }, filters)
+    (Join { outer, search: Search { inner, condition: all_of(conditions), method } }, filters)
 }
 
 /// The outer and the inner expression that `condition` says are equal.

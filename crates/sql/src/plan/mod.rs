@@ -6,6 +6,7 @@ mod access;
 mod join;
 mod nested;
 mod select;
+mod window;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,9 +15,10 @@ use wakeline_catalog::Table;
 use wakeline_expr::{Aggregate, Expr, Function};
 
 pub use self::access::{KeyBound, Scan};
-pub use self::join::{Join, Method, Side, all_of, columns_of, move_columns};
+pub use self::join::{Join, Method, Search, Side, all_of, columns_of, move_columns};
 pub use self::nested::*;
 pub use self::select::{Grouping, Select, select};
+pub use self::window::{WindowCall, WindowFunction};
 use crate::functions::SetFunction;
 use crate::output::ResultColumn;
 use crate::views::SystemView;
@@ -55,6 +57,8 @@ pub enum Plan {
         keys: Vec<Expr>,
         aggregates: Vec<AggregateCall>,
     },
+    /// Puts the results of the calls in front of each row.
+    Windows(Box<Plan>, Vec<WindowCall>),
     /// Keeps the order of first appearance.
     Distinct(Box<Plan>),
     /// Sorts, if there are keys, and gives the rows in the window.
@@ -98,11 +102,12 @@ pub struct AggregateCall {
     pub function: &'static Function<Aggregate>,
     pub arguments: Vec<Expr>,
     pub distinct: bool,
+    pub order: Vec<SortKey<Expr>>,
     pub filter: Option<Expr>,
 }
 
 /// `By` is an expression until planning makes it a place in the row.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct SortKey<By> {
     pub by: By,
     pub descending: bool,
@@ -131,14 +136,19 @@ pub enum Action {
     Insert(Plan),
     Upsert(Upsert),
     Update {
-        scan: Scan,
-        filter: Option<Expr>,
+        target: Target,
         assignments: Vec<(usize, Expr)>,
     },
-    Delete {
-        scan: Scan,
-        filter: Option<Expr>,
-    },
+    Delete(Target),
+}
+
+/// The rows that an `UPDATE` or a `DELETE` changes.
+pub struct Target {
+    pub scan: Scan,
+    pub filter: Option<Expr>,
+    /// The other tables, as the inner side of a join. Only a row with a match is changed, and the
+    /// statement's expressions read its first match after its own columns.
+    pub others: Option<Box<Search>>,
 }
 
 /// An `INSERT` with `ON CONFLICT`.

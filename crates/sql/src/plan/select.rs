@@ -8,7 +8,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
 use super::join::{columns_of, conjuncts, narrow};
-use super::{AggregateCall, Lock, Plan, Scan, SetCall, SortKey, Window};
+use super::{AggregateCall, Lock, Plan, Scan, SetCall, SortKey, Window, WindowCall};
 
 /// A query's clauses, in the order in which they apply.
 pub struct Select {
@@ -16,6 +16,7 @@ pub struct Select {
     pub filter: Option<Expr>,
     /// If there is one, the later clauses read the grouped row.
     pub grouping: Option<Grouping>,
+    pub windows: Vec<WindowCall>,
     pub sets: Vec<SetCall>,
     pub outputs: Vec<Expr>,
     pub distinct: bool,
@@ -35,7 +36,11 @@ impl Select {
     /// The expressions of the clauses that follow grouping.
     pub fn results_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
         let arguments = self.sets.iter_mut().flat_map(|set| &mut set.arguments);
-        arguments.chain(&mut self.outputs).chain(self.order.iter_mut().map(|key| &mut key.by))
+        let windows = self.windows.iter_mut().flat_map(WindowCall::inputs_mut);
+        arguments
+            .chain(windows)
+            .chain(&mut self.outputs)
+            .chain(self.order.iter_mut().map(|key| &mut key.by))
     }
 
     /// Makes this lock the rows that it returns.
@@ -49,6 +54,7 @@ impl Select {
         let mut scan = match &self.source {
             _ if self.grouping.is_some() => return refuse("grouping or aggregate functions"),
             _ if self.distinct || self.unique_keys > 0 => return refuse("DISTINCT clause"),
+            _ if !self.windows.is_empty() => return refuse("window functions"),
             _ if !self.sets.is_empty() => {
                 return refuse("set-returning functions in the target list");
             }
@@ -78,7 +84,7 @@ impl Select {
 
 impl AggregateCall {
     fn inputs(&self) -> impl Iterator<Item = &Expr> {
-        self.arguments.iter().chain(&self.filter)
+        self.arguments.iter().chain(&self.filter).chain(self.order.iter().map(|key| &key.by))
     }
 }
 
@@ -91,7 +97,16 @@ pub fn select(mut select: Select) -> Result<Plan> {
     if matches!(source, Plan::Join(_)) {
         source = narrow(source, conjuncts(select.filter.take()), select.columns_read());
     }
-    let unique_keys = select.unique_keys;
+    let (unique_keys, windows) = (select.unique_keys, std::mem::take(&mut select.windows));
+    for expr in select.results_mut().filter(|_| !windows.is_empty()) {
+        expr.rewrite(&mut |kind| {
+            Ok(match kind {
+                ExprKind::Window(index) => Some(ExprKind::Column(*index)),
+                ExprKind::Column(place) => Some(ExprKind::Column(windows.len() + place)),
+                _ => None,
+            })
+        })?;
+    }
     let Select { filter, grouping, sets, mut outputs, distinct, mut order, window, .. } = select;
 
     let mut plan = source.filtered(filter);
@@ -101,6 +116,9 @@ pub fn select(mut select: Select) -> Result<Plan> {
     }
     if let Some(Grouping { keys, aggregates, having }) = grouping {
         plan = Plan::Group { input: plan.into(), keys, aggregates }.filtered(having);
+    }
+    if !windows.is_empty() {
+        plan = Plan::Windows(plan.into(), windows);
     }
     if !sets.is_empty() {
         for expr in outputs.iter_mut().chain(order.iter_mut().map(|key| &mut key.by)) {
@@ -130,7 +148,7 @@ pub fn select(mut select: Select) -> Result<Plan> {
 fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     scan.restrict(select.filter.as_ref());
     let Some(Grouping { keys, aggregates, .. }) = &select.grouping else {
-        if select.unique_keys == 0 && scan.try_order(&select.order) {
+        if select.unique_keys == 0 && select.windows.is_empty() && scan.try_order(&select.order) {
             select.order.clear();
         }
         let filter = select.filter.clone();

@@ -11,7 +11,7 @@ use super::parts::{
     Parts, identifier, list, location, only, open, path, qualified_name, refuse, refuse_as, words,
 };
 use super::types::type_name;
-use super::{misplaced, operators, subquery, syntax_error};
+use super::{misplaced, operators, subquery, syntax_error, window};
 use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
 const ARGUMENTS_MAX: usize = 100;
@@ -233,6 +233,8 @@ pub fn builtin(name: &str, arguments: Vec<Tree>, at: Location) -> Result<Tree> {
         star: false,
         distinct: false,
         filter: None,
+        order_by: Vec::new(),
+        over: None,
     };
     Tree::new(ExprKind::Call(call), at, deepest)
 }
@@ -250,13 +252,24 @@ fn call(node: &SyntaxNode) -> Result<Tree> {
 fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
     let (function, deepest) = (qualified_name(callee)?, &mut 0);
     let at = function.at;
+    let mut order_by = Vec::new();
     let (star, distinct, arguments) = open(&parts.required(ARG_LIST)?, &[ALL], |list| {
         let (star, distinct) = (list.flag(STAR), list.flag(DISTINCT));
-        let arguments = list.rest(|each| only(each, &[], |inner| argument(inner, deepest)))?;
+        let arguments = list.rest(|each| {
+            open(each, &[], |parts| {
+                if let Some(clause) = parts.take(ORDER_BY_CLAUSE) {
+                    order_by = super::query::order_by(subquery::measured(&clause, deepest)?)?;
+                }
+                argument(&parts.next()?, deepest)
+            })
+        })?;
         Ok((star, distinct, arguments))
     })?;
     let filter = parts.optional(FILTER_CLAUSE, |clause| {
         only(clause, &[FILTER_KW, WHERE_KW], |filter| operand(filter, deepest).map(Box::new))
+    })?;
+    let over = parts.optional(OVER_CLAUSE, |clause| {
+        window::over(subquery::measured(clause, deepest)?).map(Box::new)
     })?;
     if arguments.windows(2).any(|pair| pair[0].0.is_some() && pair[1].0.is_none()) {
         return Err(syntax_error("positional argument cannot follow named argument", at));
@@ -268,7 +281,11 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
             let plain =
                 !distinct && filter.is_none() && arguments.iter().all(|each| each.0.is_none());
             let wanted = if matches!(choice, Choice::NullIf) { 2..=2 } else { 1..=usize::MAX };
-            if !plain || !wanted.contains(&arguments.len()) {
+            if !plain
+                || over.is_some()
+                || !order_by.is_empty()
+                || !wanted.contains(&arguments.len())
+            {
                 return Err(misplaced(callee));
             }
             ExprKind::Choice(choice, arguments.into_iter().map(|(_, value)| value).collect())
@@ -277,7 +294,9 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
             let message = format!("cannot pass more than {ARGUMENTS_MAX} arguments to a function");
             return Err(at.mark(Error::new(SqlState::TOO_MANY_ARGUMENTS, message)));
         }
-        None => ExprKind::Call(Call { function, arguments, star, distinct, filter }),
+        None => {
+            ExprKind::Call(Call { function, arguments, star, distinct, filter, order_by, over })
+        }
     };
     Tree::new(kind, at, *deepest)
 }

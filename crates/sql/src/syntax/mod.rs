@@ -18,6 +18,7 @@ mod query;
 mod roles;
 mod subquery;
 mod types;
+mod window;
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SourceFile, SyntaxNode};

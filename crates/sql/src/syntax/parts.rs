@@ -114,13 +114,10 @@ pub fn location(node: &SyntaxNode) -> Location {
 pub fn refuse(part: &SyntaxElement) -> Error {
     let name = match part.kind() {
         LOCKING_CLAUSE => "SELECT with FOR UPDATE or FOR SHARE".into(),
-        OVER_CLAUSE | WINDOW_CLAUSE => "a window function".into(),
+        FRAME_EXCLUDE => "EXCLUDE in a window frame".into(),
         SELECT | PAREN_SELECT | VALUES | TABLE => "a subquery here".into(),
         TUPLE_EXPR => "a row constructor".into(),
         ARRAY_EXPR | INDEX_EXPR | SLICE_EXPR | INDEX_ACCESSOR | SLICE_ACCESSOR => "an array".into(),
-        FROM_CLAUSE => "UPDATE with FROM".into(),
-        USING_CLAUSE => "DELETE with USING".into(),
-        ORDER_BY_CLAUSE => "ORDER BY within an aggregate".into(),
         SET_TYPE => "ALTER COLUMN TYPE".into(),
         TEMP => "a temporary table".into(),
         UNLOGGED => "an unlogged table".into(),

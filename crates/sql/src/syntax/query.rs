@@ -10,7 +10,7 @@ use super::expr::{is_dotted_name, lower};
 use super::parts::{
     Parts, identifier, list, location, name, only, open, path, qualified_name, refuse, refuse_as,
 };
-use super::{from, misplaced, syntax_error};
+use super::{from, misplaced, syntax_error, window};
 use crate::ast::{
     Combination, ConflictTarget, ConflictUpdate, Delete, Destination, Expr, ExprKind, FromItem,
     Insert, Locking, Name, OnConflict, Query, QueryBody, Select, SetOperator, SortKey, Source,
@@ -85,7 +85,7 @@ fn with_tail(mut query: Query, parts: &mut Parts) -> Result<Query> {
         let at = location(&clause);
         let (repeated, what) = match clause.kind() {
             ORDER_BY_CLAUSE => {
-                let keys = only(&clause, &[ORDER_KW, BY_KW], |keys| list(keys, &[], sort_key))?;
+                let keys = order_by(&clause)?;
                 (!std::mem::replace(&mut query.order_by, keys).is_empty(), "ORDER BY")
             }
             OFFSET_CLAUSE => {
@@ -131,6 +131,10 @@ fn locking(node: &SyntaxNode) -> Result<Locking> {
     })
 }
 
+pub fn order_by(clause: &SyntaxNode) -> Result<Vec<SortKey>> {
+    only(clause, &[ORDER_KW, BY_KW], |keys| list(keys, &[], sort_key))
+}
+
 fn sort_key(node: &SyntaxNode) -> Result<SortKey> {
     open(node, &[SORT_ASC], |parts| {
         let descending = parts.flag(SORT_DESC);
@@ -164,6 +168,7 @@ fn select(parts: &mut Parts) -> Result<Select> {
         from,
         filter: filter(parts)?,
         group_by: group_by.unwrap_or_default(),
+        windows: parts.optional(WINDOW_CLAUSE, window::definitions)?.unwrap_or_default(),
         having: parts.optional(HAVING_CLAUSE, |clause| only(clause, &[HAVING_KW], lower))?,
     })
 }
@@ -271,7 +276,8 @@ pub fn update(node: &SyntaxNode) -> Result<Update> {
     open(node, &[UPDATE_KW], |parts| {
         let set = parts.required(SET_CLAUSE)?;
         let assignments = only(&set, &[SET_KW], |all| list(all, &[], assignment))?;
-        Ok(Update { table: destination(parts)?, assignments, filter: filter(parts)? })
+        let from = parts.optional(FROM_CLAUSE, from::items)?.unwrap_or_default();
+        Ok(Update { from, table: destination(parts)?, assignments, filter: filter(parts)? })
     })
 }
 
@@ -291,6 +297,7 @@ fn assignment(node: &SyntaxNode) -> Result<(Name, Expr)> {
 
 pub fn delete(node: &SyntaxNode) -> Result<Delete> {
     open(node, &[DELETE_KW, FROM_KW], |parts| {
-        Ok(Delete { from: destination(parts)?, filter: filter(parts)? })
+        let using = parts.optional(USING_CLAUSE, from::items)?.unwrap_or_default();
+        Ok(Delete { using, from: destination(parts)?, filter: filter(parts)? })
     })
 }

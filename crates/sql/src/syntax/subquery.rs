@@ -35,12 +35,15 @@ pub fn height(node: &SyntaxNode) -> usize {
     deepest
 }
 
-fn nested(node: &SyntaxNode, form: Subquery, at: Location, beside: usize) -> Result<Tree> {
-    let depth = height(node).max(beside);
-    if depth >= EXPRESSION_DEPTH_MAX {
-        return Err(too_complex());
-    }
-    Tree::new(ExprKind::Subquery(form, query(node)?.into()), at, depth)
+/// Counts all of `node` towards the depth of the expression that holds it, before it is lowered.
+pub fn measured<'a>(node: &'a SyntaxNode, deepest: &mut usize) -> Result<&'a SyntaxNode> {
+    *deepest = height(node).max(*deepest);
+    if *deepest < EXPRESSION_DEPTH_MAX { Ok(node) } else { Err(too_complex()) }
+}
+
+fn nested(node: &SyntaxNode, form: Subquery, at: Location, mut deepest: usize) -> Result<Tree> {
+    let query = query(measured(node, &mut deepest)?)?;
+    Tree::new(ExprKind::Subquery(form, query.into()), at, deepest)
 }
 
 pub fn scalar(node: &SyntaxNode) -> Result<Tree> {
