@@ -37,7 +37,7 @@ pub struct Answer {
 pub struct ServerError {
     pub severity: String,
     pub code: String,
-    /// The message, the detail and the hint.
+    /// The message, the detail, the hint and the context.
     pub text: String,
 }
 
@@ -123,7 +123,7 @@ impl Connection {
                 b'S' => drop(self.parameters.insert(string(body), string(body))),
                 b'K' => self.key = body.to_vec(),
                 b'Z' => return answer,
-                b'W' | b'H' => return Answer { copying: true, ..answer },
+                b'W' | b'H' | b'G' => return Answer { copying: true, ..answer },
                 _ => {}
             }
         }
@@ -175,7 +175,7 @@ impl ServerError {
             match field {
                 b'S' => error.severity = text,
                 b'C' => error.code = text,
-                b'M' | b'D' | b'H' => error.text += &format!("{text}\n"),
+                b'M' | b'D' | b'H' | b'W' => error.text += &format!("{text}\n"),
                 _ => {}
             }
         }

@@ -69,6 +69,6 @@ pub use rows::{MAX_ROW_BYTES, RowWait, describe_row};
 pub use slot_creation::{NewSlot, SlotView};
 pub use slot_use::{Lease, SlotCommand, SlotUse, Upstream, is_unreachable};
 pub use target::NeededLog;
-pub use transaction::{Savepoint, Transaction, TransactionOptions};
+pub use transaction::{Savepoint, StatementView, Transaction, TransactionOptions};
 pub use wakeline_catalog::SUPERUSER;
 pub use wakeline_store::Direction;

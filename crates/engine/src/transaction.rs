@@ -45,6 +45,12 @@ pub struct Savepoint {
     locks: usize,
 }
 
+/// What one statement sees: a snapshot, and the transaction's writes up to a point.
+pub struct StatementView {
+    snapshot: Arc<Snapshot>,
+    start: Stamp,
+}
+
 /// The locks of a transaction. A commit hands them on, to be released when it is visible.
 pub(crate) struct Held {
     pub owner: Owner,
@@ -241,6 +247,23 @@ impl Transaction {
         if !self.keeps_snapshot() {
             self.snapshot.replace(None);
         }
+    }
+
+    /// Keeps the current statement's view, for a query that is read after the statement has ended.
+    pub fn statement_view(&self) -> StatementView {
+        StatementView { snapshot: self.read_snapshot(), start: self.statement_start.get() }
+    }
+
+    /// Lets `read` scan with `view` in place of the current statement's.
+    pub fn viewing<T>(&self, view: &StatementView, read: impl FnOnce() -> T) -> T {
+        let snapshot = self.snapshot.replace(Some(view.snapshot.clone()));
+        let start = self.statement_start.replace(view.start);
+        let has_read = self.statement_has_read.replace(true);
+        let outcome = read();
+        self.snapshot.replace(snapshot);
+        self.statement_start.set(start);
+        self.statement_has_read.set(has_read);
+        outcome
     }
 
     pub(crate) fn new_snapshot(&self) -> Arc<Snapshot> {

@@ -62,6 +62,12 @@ impl Expr {
             let message = format!("cannot cast type {} to {to}", self.ty);
             return Err(Error::new(SqlState::CANNOT_COERCE, message));
         }
+        if let (ExprKind::Parameter(wanted), Type::Unknown) = (&self.kind, self.ty)
+            && !matches!(to, Type::Any | Type::Unknown)
+        {
+            let ty = *wanted.get_or_init(|| to);
+            return Expr { ty, ..self }.cast(to, coercion, style);
+        }
         let kind = match (self.ty, to, self.as_constant()) {
             (Type::Unknown, Type::Any, _) => return self.cast(Type::Text, coercion, style),
             (_, Type::Any, _) => return Ok(self),

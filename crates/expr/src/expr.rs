@@ -1,6 +1,7 @@
 //! The tree.
 
 use std::cmp::Ordering;
+use std::sync::{Arc, OnceLock};
 
 use wakeline_types::Result;
 use wakeline_value::{Type, Value};
@@ -16,6 +17,8 @@ pub struct Expr {
 #[derive(Clone, Debug, PartialEq)]
 pub enum ExprKind {
     Constant(Value),
+    /// A parameter of a statement that is being prepared. It has no value yet.
+    Parameter(WantedType),
     /// A place in the input row.
     Column(usize),
     /// The result of a query's nth aggregate. Planning makes it a column.
@@ -52,6 +55,9 @@ pub enum ExprKind {
     /// The value that the nearest enclosing `With` computed.
     Subject,
 }
+
+/// Where the first conversion of a parameter of unknown type notes what it was wanted as.
+pub type WantedType = Arc<OnceLock<Type>>;
 
 /// Names a function to the environment that offered it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,6 +123,7 @@ macro_rules! operands {
             Constant(_) | Column(_) | Aggregate(_) | SetElement(_) | Subject => $($borrow)+ [],
             Window(_) | Outer(..) => $($borrow)+ [],
             Subquery(_, all) => $($borrow)+ all[..],
+            Parameter(_) => $($borrow)+ [],
             Cast(one, _) | IsNull(one) | Not(one) | In(one, _) | Field(one, _) => {
                 $one($($borrow)+ **one)
             }

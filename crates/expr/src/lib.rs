@@ -25,7 +25,7 @@ mod typing;
 pub use aggregate::{AGGREGATES, Accumulator, Aggregate};
 pub use cast::{Coercion, can_cast};
 pub use eval::Environment;
-pub use expr::{Comparison, Expr, ExprKind, ExternalId};
+pub use expr::{Comparison, Expr, ExprKind, ExternalId, WantedType};
 pub use functions::{FUNCTIONS, PureFunction};
 pub use nested::{Bindings, Nested};
 pub use resolve::{Argument, resolve, resolve_operator};

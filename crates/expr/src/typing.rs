@@ -91,7 +91,8 @@ impl Expr {
 
     /// Builds an expression that mentions this one many times but evaluates it once.
     pub fn shared(self, build: impl FnOnce(&Expr) -> Result<Expr>) -> Result<Expr> {
-        if matches!(self.kind, ExprKind::Constant(_) | ExprKind::Column(_) | ExprKind::Subject) {
+        use ExprKind::{Column, Constant, Parameter, Subject};
+        if matches!(self.kind, Constant(_) | Parameter(_) | Column(_) | Subject) {
             return build(&self);
         }
         let body = build(&Expr { kind: ExprKind::Subject, ty: self.ty })?;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use wakeline_sql::Session;
 use wakeline_types::{Backend, Error, Result};
 
-use crate::log;
 use crate::replication::{self, Replication};
 use crate::results::Results;
-use crate::wire::{Fields, Kind, Message, Wire};
+use crate::wire::{Fields, Kind, Message, Wire, violation};
+use crate::{extended, log};
 
 /// What the loop does after a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,16 +52,16 @@ impl<'a> Client<'a> {
     fn act_on(&mut self, message: &Message) -> Result<Next> {
         let (outcome, after_error) = match message.kind {
             Kind::Query => (self.query(&message.body), Next::Ready),
-            Kind::Parse | Kind::Bind | Kind::Describe | Kind::Execute | Kind::Close => {
-                let refusal = Error::unsupported("the extended query protocol")
-                    .hint("Use the simple query protocol, with the values in the query's text.");
-                (Err(refusal), Next::SkipToSync)
-            }
+            Kind::Parse => (self.step(extended::parse, &message.body), Next::SkipToSync),
+            Kind::Bind => (self.step(extended::bind, &message.body), Next::SkipToSync),
+            Kind::Describe => (self.step(extended::describe, &message.body), Next::SkipToSync),
+            Kind::Execute => (self.step(extended::execute, &message.body), Next::SkipToSync),
+            Kind::Close => (self.step(extended::close, &message.body), Next::SkipToSync),
             Kind::FunctionCall => {
                 let refusal = Error::unsupported("the function call protocol");
                 (Err(refusal.hint("Call the function with SELECT.")), Next::Ready)
             }
-            Kind::Sync => (Fields::new(&message.body).end().map(|()| Next::Ready), Next::Ready),
+            Kind::Sync => (self.sync(&message.body), Next::Ready),
             Kind::Flush => return self.wire.deliver(&self.backend).map(|()| Next::Read),
             // The rest of a copy or a stream that failed: the client had not heard yet.
             Kind::CopyData | Kind::CopyDone | Kind::CopyFail => return Ok(Next::Read),
@@ -74,7 +74,7 @@ impl<'a> Client<'a> {
         let mut fields = Fields::new(body);
         let text = fields.string()?;
         fields.end()?;
-        let mut results = Results { wire: self.wire, backend: &self.backend };
+        let mut results = Results::new(self.wire, &self.backend);
         if let Some(replication) = &mut self.replication {
             replication.release_backup();
             if replication::is_command(text) {
@@ -87,6 +87,27 @@ impl<'a> Client<'a> {
             }
         }
         self.session.simple_query(text, &mut results).map(|()| Next::Ready)
+    }
+
+    /// Acts on a message of the extended protocol.
+    fn step(
+        &mut self,
+        act: fn(&mut Session, &mut Results, &[u8]) -> Result<()>,
+        body: &[u8],
+    ) -> Result<Next> {
+        if self.replication.is_some() {
+            return Err(violation(
+                "extended query protocol not supported in a replication connection",
+            ));
+        }
+        let mut results = Results::new(self.wire, &self.backend);
+        act(&mut self.session, &mut results, body)?;
+        results.deliver_if_full().map(|()| Next::Read)
+    }
+
+    fn sync(&mut self, body: &[u8]) -> Result<Next> {
+        Fields::new(body).end()?;
+        self.session.sync(&mut Results::new(self.wire, &self.backend)).map(|()| Next::Ready)
     }
 
     /// Tells the client of an error that the connection survives, and passes on any other.

@@ -15,6 +15,8 @@
 //! No locks of its own.
 
 mod client;
+mod copy;
+mod extended;
 mod frontend;
 mod log;
 mod replication;

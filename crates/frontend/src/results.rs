@@ -1,6 +1,6 @@
 //! Sends what statements and commands produce, as fast as the client takes it.
 
-use wakeline_sql::{Output, ResultColumn};
+use wakeline_sql::{CopyLink, Output, ResultColumn};
 use wakeline_types::{Backend, Error, Result};
 use wakeline_value::{Style, Type, Value};
 
@@ -9,9 +9,15 @@ use crate::wire::Wire;
 pub(crate) struct Results<'a> {
     pub wire: &'a mut Wire,
     pub backend: &'a Backend,
+    /// For each column that is sent in binary, its type. Any beyond these are sent as text.
+    pub binary: Vec<Option<Type>>,
 }
 
-impl Results<'_> {
+impl<'a> Results<'a> {
+    pub fn new(wire: &'a mut Wire, backend: &'a Backend) -> Results<'a> {
+        Results { wire, backend, binary: Vec::new() }
+    }
+
     /// The columns and the only row of a replication command's answer.
     pub fn single_row(&mut self, fields: &[(&str, Type, Option<String>)]) -> Result<()> {
         let column =
@@ -28,18 +34,18 @@ impl Results<'_> {
     }
 
     /// The same, for what may follow a commit: a cancel must not make that look like a failure.
-    fn deliver_if_full(&mut self) -> Result<()> {
+    pub fn deliver_if_full(&mut self) -> Result<()> {
         if self.wire.outbox.is_full() { self.wire.deliver(self.backend) } else { Ok(()) }
     }
 }
 
 impl Output for Results<'_> {
     fn describe(&mut self, columns: &[ResultColumn]) -> Result<()> {
-        self.wire.outbox.row_description(columns)
+        self.wire.outbox.result_description(Some(columns), &[])
     }
 
     fn row(&mut self, values: &[Value], style: &Style) -> Result<()> {
-        self.wire.outbox.data_row(values, style)?;
+        self.wire.outbox.data_row(values, &self.binary, style)?;
         self.send_if_full()
     }
 
@@ -56,5 +62,9 @@ impl Output for Results<'_> {
     fn empty_query(&mut self) -> Result<()> {
         self.wire.outbox.empty_query();
         Ok(())
+    }
+
+    fn copy_link(&mut self) -> Result<&mut dyn CopyLink> {
+        Ok(self)
     }
 }

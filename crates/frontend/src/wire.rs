@@ -80,6 +80,20 @@ impl Wire {
         }
     }
 
+    /// Waits for the next message in the middle of a statement, which can be interrupted.
+    pub fn await_message(&mut self, backend: &Backend) -> Result<Message> {
+        loop {
+            backend.check()?;
+            if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
+                return Ok(message);
+            }
+            if !self.receive(RecvFlags::DONTWAIT)? {
+                let event = WaitEvent::new("Client", "ClientRead");
+                backend.showing(event, || self.wait_until(Interest::Read, backend, None))?;
+            }
+        }
+    }
+
     /// The next message of a replication stream, if it has arrived. Those are all short.
     pub fn poll_message(&mut self) -> Result<Option<Message>> {
         loop {

@@ -2,7 +2,9 @@
 //!
 //! It has a place only for what the server does, so the layers above cannot overlook a clause.
 
+mod copy;
 mod query;
+mod session;
 
 use wakeline_catalog::{Identity, ReplicaIdentity};
 use wakeline_engine::LockMode;
@@ -11,6 +13,9 @@ use wakeline_types::{Error, Result};
 use wakeline_value::{Type, Typmod, Value};
 
 pub use self::query::*;
+
+pub use self::copy::{CopyDirection, CopyStatement, OptionValue};
+pub use self::session::{Discard, Motion, SessionStatement};
 
 /// A byte offset in the query text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,6 +113,8 @@ pub enum Statement {
         force: bool,
     },
     Transaction(TransactionStatement),
+    Session(SessionStatement),
+    Copy(CopyStatement),
     /// `SET`, or without values, `SET ... TO DEFAULT`.
     Set {
         name: String,
@@ -383,6 +390,8 @@ pub enum ExprKind {
     Literal(Value),
     /// Its text, with its sign: that decides which integer type it fits.
     Number(String),
+    /// `$1` and so on.
+    Parameter(usize),
     /// The keyword, where a column's value is expected.
     Default,
     Column {

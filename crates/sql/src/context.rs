@@ -11,13 +11,21 @@ use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp}
 use wakeline_value::{Style, Type, Value};
 
 use crate::Host;
+use crate::bind::Parameters;
 use crate::dictionary::Dictionary;
 use crate::functions::SESSION_FUNCTIONS;
+use crate::output::{Format, client_text};
+use crate::portal::Portals;
+use crate::prepared::PreparedStatements;
 
 pub struct Context {
     /// Shared only within a call, so that a write can evaluate expressions as it goes. It comes
     /// first so as to be rolled back before the connection ends.
     pub transaction: Option<Rc<Transaction>>,
+    pub portals: Portals,
+    pub prepared: PreparedStatements,
+    /// Those of the statement that is being bound.
+    pub parameters: Parameters,
     pub connection: Connection,
     pub engine: Arc<Engine>,
     pub backend: Arc<Backend>,
@@ -39,6 +47,9 @@ impl Context {
     pub fn new(connection: Connection, host: Arc<dyn Host>, settings: SessionSettings) -> Context {
         Context {
             transaction: None,
+            portals: Portals::default(),
+            prepared: PreparedStatements::default(),
+            parameters: Parameters::None,
             engine: connection.engine().clone(),
             backend: connection.backend().clone(),
             connection,
@@ -68,6 +79,26 @@ impl Context {
                 .hint("Commit first, or create the slot before the first write."));
         }
         Ok(())
+    }
+
+    pub fn with_parameters<T>(
+        &mut self,
+        parameters: Parameters,
+        bind: impl FnOnce(&mut Context) -> T,
+    ) -> T {
+        let outer = std::mem::replace(&mut self.parameters, parameters);
+        let bound = bind(self);
+        self.parameters = outer;
+        bound
+    }
+
+    /// Reads a value that the client sent. A null has no bytes.
+    pub fn read_value(&mut self, ty: Type, format: Format, bytes: Option<&[u8]>) -> Result<Value> {
+        match (bytes, format) {
+            (None, _) => Ok(Value::Null),
+            (Some(bytes), Format::Text) => Value::parse(ty, client_text(bytes)?, &self.style),
+            (Some(bytes), Format::Binary) => Value::parse_binary(ty, bytes),
+        }
     }
 
     /// Brings what is derived from the settings up to date.

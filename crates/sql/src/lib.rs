@@ -21,19 +21,24 @@ mod ast;
 mod bind;
 mod command;
 mod context;
+mod copy;
 mod dictionary;
 mod execute;
 mod functions;
 mod host;
 mod output;
 mod plan;
+mod portal;
+mod prepared;
 mod session;
 mod syntax;
 mod views;
 
 pub use host::{Host, ReceiverStatus};
-pub use output::{Output, ResultColumn};
-pub use session::{Session, TransactionStatus};
+pub use output::{CopyLink, Format, Output, ResultColumn, client_text};
+pub use portal::Portal;
+pub use prepared::Prepared;
+pub use session::{Argument, Progress, Session, TransactionStatus};
 
 /// The stack that a session's thread needs, in any build.
 pub const STACK_BYTES: usize = 16 << 20;

@@ -1,12 +1,54 @@
 //! Where a session sends what its statements produce.
 
-use wakeline_types::{Error, Result};
+use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ResultColumn {
     pub name: String,
     pub ty: Type,
+}
+
+/// How a value is written on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    Text = 0,
+    Binary = 1,
+}
+
+impl Format {
+    pub fn from_code(code: u16) -> Result<Format> {
+        [Format::Text, Format::Binary].get(usize::from(code)).copied().ok_or_else(|| {
+            Error::new(
+                SqlState::INVALID_PARAMETER_VALUE,
+                format!("unsupported format code: {code}"),
+            )
+        })
+    }
+
+    /// One format for each of `count` values. None given means text, and one given serves all.
+    pub fn spread(given: &[Format], count: usize, noun: &str) -> Result<Vec<Format>> {
+        match given {
+            [] => Ok(vec![Format::Text; count]),
+            [all] => Ok(vec![*all; count]),
+            each if each.len() == count => Ok(each.to_vec()),
+            _ => Err(Error::new(
+                SqlState::PROTOCOL_VIOLATION,
+                format!("bind message has {} {noun} formats for {count} values", given.len()),
+            )),
+        }
+    }
+}
+
+/// Checks that bytes from a client are text, which is UTF-8 and holds no zero.
+pub fn client_text(bytes: &[u8]) -> Result<&str> {
+    let fault = match str::from_utf8(bytes) {
+        Ok(text) if !bytes.contains(&0) => return Ok(text),
+        Ok(_) => 0,
+        Err(fault) => bytes[fault.valid_up_to()],
+    };
+    let message = format!("invalid byte sequence for encoding \"UTF8\": {fault:#04x}");
+    Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message).hint("Send text as UTF-8."))
 }
 
 /// For each statement: its columns and rows if it has any, and then its tag. Notices may come at
@@ -24,4 +66,22 @@ pub trait Output {
 
     /// The query held no statement.
     fn empty_query(&mut self) -> Result<()>;
+
+    fn copy_link(&mut self) -> Result<&mut dyn CopyLink> {
+        Err(Error::unsupported("COPY on this kind of connection"))
+    }
+}
+
+/// The client's end of a `COPY`.
+pub trait CopyLink {
+    fn begin_in(&mut self, format: Format, columns: usize) -> Result<()>;
+
+    /// Waits for the next piece of the data, which may end anywhere. Nothing follows the last.
+    fn receive(&mut self) -> Result<Option<Vec<u8>>>;
+
+    fn begin_out(&mut self, format: Format, columns: usize) -> Result<()>;
+
+    fn send(&mut self, data: &[u8]) -> Result<()>;
+
+    fn end_out(&mut self) -> Result<()>;
 }

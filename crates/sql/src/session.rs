@@ -1,6 +1,7 @@
 //! A client's session: queries in, results out.
 
 mod block;
+mod extended;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,11 +12,12 @@ use wakeline_types::{Backend, BackendState, Error, Oid, Result, Timestamp};
 use wakeline_value::Style;
 
 use self::block::Block;
+pub use self::extended::{Argument, Progress};
 use crate::ast::{Location, Statement};
 use crate::command::{self, Outcome};
 use crate::context::Context;
 use crate::execute::Row;
-use crate::{Host, Output, syntax};
+use crate::{Host, Output, copy, syntax};
 
 /// How much of a query `pg_stat_activity` shows.
 const SHOWN_QUERY_BYTES: usize = 1023;
@@ -57,6 +59,8 @@ impl Session {
     /// or marked as failed, and the caller has only to report the error.
     pub fn simple_query(&mut self, text: &str, output: &mut dyn Output) -> Result<()> {
         self.become_active(text);
+        self.close_prepared("");
+        self.close_portal("");
         let outcome = self.run_all(text, output);
         if outcome.is_err() {
             self.block.fail(&mut self.context);
@@ -124,6 +128,7 @@ impl Session {
     fn run_all(&mut self, text: &str, output: &mut dyn Output) -> Result<()> {
         let statements = syntax::parse(text)?;
         if statements.is_empty() {
+            self.block.end_query(&mut self.context)?;
             return output.empty_query();
         }
         for (index, statement) in statements.iter().enumerate() {
@@ -157,15 +162,21 @@ impl Session {
         if let Statement::Transaction(control) = statement {
             return block.control(context, control).map(str::to_owned);
         }
-
-        let timeout = context.settings.current().statement_timeout;
-        context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
-        let tag =
-            command::start(context, statement).and_then(|outcome| drain(context, outcome, output));
-        context.backend.set_statement_deadline(None);
-        context.transaction.iter().for_each(|transaction| transaction.end_statement());
-        tag
+        timed(context, |context| match statement {
+            Statement::Copy(statement) => copy::run(context, statement, output.copy_link()?),
+            _ => command::start(context, statement).and_then(|begun| drain(context, begun, output)),
+        })
     }
+}
+
+/// Does the work of one statement, within `statement_timeout`, and lets go of its snapshot.
+fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
+    let timeout = context.settings.current().statement_timeout;
+    context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
+    let outcome = work(context);
+    context.backend.set_statement_deadline(None);
+    context.transaction.iter().for_each(|transaction| transaction.end_statement());
+    outcome
 }
 
 /// Pulls every row of a statement, and returns its tag.

@@ -39,6 +39,8 @@ pub struct Report {
     /// Whole sentences, as is the hint.
     pub detail: Option<String>,
     pub hint: Option<String>,
+    /// What was being done, such as the line of a `COPY`.
+    pub context: Option<String>,
     /// The character of the query text at which the fault lies, counted from 1.
     pub position: Option<u32>,
     /// The schema, table and name of the constraint that was violated.
@@ -58,6 +60,7 @@ impl Error {
             message: message.into(),
             detail: None,
             hint: None,
+            context: None,
             position: None,
             constraint: None,
         }))
@@ -103,6 +106,17 @@ impl Error {
 
     pub fn constraint(mut self, schema: &str, table: &str, name: &str) -> Error {
         self.0.constraint = Some([schema, table, name].map(str::to_owned));
+        self
+    }
+
+    /// For a fault in some other text than the query's.
+    pub fn without_position(mut self) -> Error {
+        self.0.position = None;
+        self
+    }
+
+    pub fn context(mut self, context: impl Into<String>) -> Error {
+        self.0.context = Some(context.into());
         self
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use wakeline_backup::{Backup, BackupOptions, ChecksumKind};
 use wakeline_engine::{Connection, Engine};
+use wakeline_sql::Format;
 use wakeline_sql::Output;
 use wakeline_types::{Error, Lsn, Result, Severity, SqlState, TimelineId};
 use wakeline_value::Type;
@@ -42,7 +43,7 @@ pub(super) fn send(
     ])?;
     results.complete("SELECT")?;
 
-    results.wire.outbox.copy_out_response();
+    results.wire.outbox.copy_out_response(Format::Text, 0);
     // The archive's name, and the empty path of its tablespace.
     results.wire.outbox.copy_data(NEW_ARCHIVE, &[b"base.tar\0\0"]);
     let mut sent = 0u64;

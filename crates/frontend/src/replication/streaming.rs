@@ -20,7 +20,7 @@ pub(super) fn stream(
     request: &Start,
     results: &mut Results<'_>,
 ) -> Result<Ending> {
-    let (connection, Results { wire, backend }) = (session.connection(), &mut *results);
+    let (connection, Results { wire, backend, .. }) = (session.connection(), &mut *results);
     let (ending, tag) = match request {
         Start::Physical { slot, start, timeline } => {
             let start = PhysicalStart { slot: slot.as_deref(), start: *start, timeline: *timeline };

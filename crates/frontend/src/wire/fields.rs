@@ -1,10 +1,15 @@
 //! Reads the fields of a client's message.
 
+use wakeline_sql::client_text;
 use wakeline_types::{Error, Result, SqlState};
 
 pub(crate) fn violation(message: impl Into<String>) -> Error {
     Error::new(SqlState::PROTOCOL_VIOLATION, message)
         .hint("The client does not follow version 3.0 of the PostgreSQL protocol.")
+}
+
+fn cut_short() -> Error {
+    violation("insufficient data left in message")
 }
 
 pub(crate) struct Fields<'a>(&'a [u8]);
@@ -36,11 +41,23 @@ impl<'a> Fields<'a> {
             .map_err(|_| violation("invalid string in message"))?;
         let bytes = string.to_bytes();
         self.0 = &self.0[bytes.len() + 1..];
-        str::from_utf8(bytes).map_err(|fault| {
-            let first = bytes[fault.valid_up_to()];
-            let message = format!("invalid byte sequence for encoding \"UTF8\": {first:#04x}");
-            Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message).hint("Send text as UTF-8.")
-        })
+        client_text(bytes)
+    }
+
+    /// Bytes after their length, or nothing for a null.
+    pub fn value(&mut self) -> Result<Option<&'a [u8]>> {
+        let length = self.u32()?;
+        if length == u32::MAX {
+            return Ok(None);
+        }
+        let (value, rest) = self.0.split_at_checked(length as usize).ok_or_else(cut_short)?;
+        self.0 = rest;
+        Ok(Some(value))
+    }
+
+    /// Items after their count.
+    pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        (0..self.u16()?).map(|_| item(self)).collect()
     }
 
     /// Fails if anything is left over.
@@ -49,10 +66,7 @@ impl<'a> Fields<'a> {
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (field, rest) = self
-            .0
-            .split_first_chunk()
-            .ok_or_else(|| violation("insufficient data left in message"))?;
+        let (field, rest) = self.0.split_first_chunk().ok_or_else(cut_short)?;
         self.0 = rest;
         Ok(*field)
     }

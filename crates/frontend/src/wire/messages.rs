@@ -1,16 +1,14 @@
 //! The layout of each message that the server sends.
 
 use bytes::BufMut;
-use wakeline_sql::{ResultColumn, TransactionStatus};
+use wakeline_sql::{Format, ResultColumn, TransactionStatus};
 use wakeline_types::{Error, Pid, Result, Severity, SqlState};
-use wakeline_value::{Style, Value};
+use wakeline_value::{Style, Type, Value};
 
 use super::outbox::Outbox;
 
 /// Well within the signed length that clients read.
 const MAX_ROW_BYTES: usize = 1 << 30;
-
-const TEXT_FORMAT: i16 = 0;
 
 /// Stands for a null value's length, and for a type with no modifier.
 const ABSENT: i32 = -1;
@@ -19,6 +17,12 @@ const ABSENT: i32 = -1;
 fn put_string(body: &mut Vec<u8>, text: &str) {
     text.split('\0').for_each(|part| body.put_slice(part.as_bytes()));
     body.put_u8(0);
+}
+
+fn put_copy_formats(body: &mut Vec<u8>, format: Format, columns: usize) {
+    body.put_u8(format as u8);
+    body.put_u16(columns as u16);
+    (0..columns).for_each(|_| body.put_u16(format as u16));
 }
 
 fn column_count(count: usize) -> Result<i16> {
@@ -76,6 +80,7 @@ impl Outbox {
             (b'M', Some(error.message.as_str())),
             (b'D', error.detail.as_deref()),
             (b'H', error.hint.as_deref()),
+            (b'W', error.context.as_deref()),
             (b'P', position.as_deref()),
             (b's', constraint(0)),
             (b't', constraint(1)),
@@ -92,11 +97,43 @@ impl Outbox {
         });
     }
 
-    pub fn row_description(&mut self, columns: &[ResultColumn]) -> Result<()> {
+    pub fn parse_complete(&mut self) {
+        self.message(b'1', |_| {});
+    }
+
+    pub fn bind_complete(&mut self) {
+        self.message(b'2', |_| {});
+    }
+
+    pub fn close_complete(&mut self) {
+        self.message(b'3', |_| {});
+    }
+
+    pub fn portal_suspended(&mut self) {
+        self.message(b's', |_| {});
+    }
+
+    pub fn parameter_description(&mut self, types: &[Type]) {
+        self.message(b't', |body| {
+            body.put_u16(types.len() as u16);
+            types.iter().for_each(|ty| body.put_u32(ty.oid().0));
+        });
+    }
+
+    /// A RowDescription, or without columns, a NoData. Columns beyond `formats` are text.
+    pub fn result_description(
+        &mut self,
+        columns: Option<&[ResultColumn]>,
+        formats: &[Format],
+    ) -> Result<()> {
+        let Some(columns) = columns else {
+            self.message(b'n', |_| {});
+            return Ok(());
+        };
         let count = column_count(columns.len())?;
         self.message(b'T', |body| {
             body.put_i16(count);
-            for column in columns {
+            for (place, column) in columns.iter().enumerate() {
                 put_string(body, &column.name);
                 // The table and column that it comes from are not given.
                 body.put_u32(0);
@@ -104,23 +141,31 @@ impl Outbox {
                 body.put_u32(column.ty.oid().0);
                 body.put_i16(column.ty.length());
                 body.put_i32(ABSENT);
-                body.put_i16(TEXT_FORMAT);
+                body.put_i16(*formats.get(place).unwrap_or(&Format::Text) as i16);
             }
         });
         Ok(())
     }
 
-    pub fn data_row(&mut self, values: &[Value], style: &Style) -> Result<()> {
+    pub fn data_row(
+        &mut self,
+        values: &[Value],
+        binary: &[Option<Type>],
+        style: &Style,
+    ) -> Result<()> {
         let body = self.begin(b'D');
         let row_start = body.len();
         body.put_i16(column_count(values.len())?);
-        for value in values {
+        for (place, value) in values.iter().enumerate() {
             body.put_i32(ABSENT);
             if value.is_null() {
                 continue;
             }
             let start = body.len();
-            value.write_text(style, body);
+            match binary.get(place) {
+                Some(Some(ty)) => value.write_binary(*ty, body),
+                _ => value.write_text(style, body),
+            }
             if body.len() - row_start > MAX_ROW_BYTES {
                 let message = "a row of the result is longer than 1 GB";
                 return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
@@ -141,9 +186,16 @@ impl Outbox {
         self.message(b'I', |_| {});
     }
 
-    /// Begins a copy to the client that has no columns.
-    pub fn copy_out_response(&mut self) {
-        self.message(b'H', |body| body.put_bytes(0, 3));
+    pub fn copy_in_response(&mut self, format: Format, columns: usize) {
+        self.message(b'G', |body| put_copy_formats(body, format, columns));
+    }
+
+    pub fn copy_out_response(&mut self, format: Format, columns: usize) {
+        self.message(b'H', |body| put_copy_formats(body, format, columns));
+    }
+
+    pub fn copy_rows(&mut self, data: &[u8]) {
+        self.message(b'd', |body| body.put_slice(data));
     }
 
     /// Begins a copy both ways that has no columns.
@@ -172,7 +224,7 @@ mod tests {
     fn a_null_differs_from_empty_text() {
         let mut outbox = Outbox::default();
         let values = [Value::Int(42), Value::Null, Value::Text("".into())];
-        outbox.data_row(&values, &Style::default()).unwrap();
+        outbox.data_row(&values, &[], &Style::default()).unwrap();
         assert_eq!(outbox.unsent(), b"D\0\0\0\x14\0\x03\0\0\0\x0242\xff\xff\xff\xff\0\0\0\0");
     }
 

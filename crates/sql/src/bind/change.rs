@@ -257,6 +257,15 @@ fn generated_always(column: &Column) -> Error {
     .hint("An INSERT can say OVERRIDING SYSTEM VALUE.")
 }
 
+/// A whole row of `table`, from one that has a value for each of `places`.
+pub fn copied_row(context: &Context, table: &Table, places: &[usize]) -> Result<Vec<Expr>> {
+    let fill = |(place, column): (usize, &Column)| match places.iter().position(|p| *p == place) {
+        Some(index) => assigned(Expr::column(index, column.ty), column, &context.style),
+        None => column_default(column, &context.style),
+    };
+    table.columns.iter().enumerate().map(fill).collect()
+}
+
 fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
     if !can_cast(value.ty, column.ty, Coercion::Assignment) {
         let Column { name, ty, .. } = column;

@@ -10,6 +10,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
 use super::nesting::Nesting;
+use super::parameters::Parameters;
 use super::relation::check_schema;
 use super::scope::Scope;
 use super::window::{Windows, needs_window};
@@ -115,6 +116,7 @@ impl<'a> Binder<'a> {
         match &expr.kind {
             Literal(value) => Ok(literal(value)),
             Number(text) => number(text, self.style),
+            Parameter(number) => self.parameter(*number),
             Default => {
                 Err(Error::new(SqlState::SYNTAX_ERROR, "DEFAULT is not allowed in this context"))
             }
@@ -145,6 +147,10 @@ impl<'a> Binder<'a> {
             bound.push(self.expr(expr)?);
         }
         Ok(bound)
+    }
+
+    fn parameter(&self, number: usize) -> Result<Expr> {
+        self.nesting.map_or(&Parameters::None, |nesting| &nesting.context.parameters).get(number)
     }
 
     fn truth(&mut self, construct: &str, expr: &ast::Expr) -> Result<Expr> {

@@ -9,6 +9,7 @@ mod conflict;
 mod expr;
 mod from;
 mod nesting;
+mod parameters;
 mod query;
 mod relation;
 mod scope;
@@ -16,8 +17,9 @@ mod subquery;
 mod window;
 mod with;
 
-pub use self::change::{column_default, default_value, delete, insert, update};
+pub use self::change::{column_default, copied_row, default_value, delete, insert, update};
 pub use self::check::{Checks, check_columns, check_condition, stored_expression};
+pub use self::parameters::{Parameters, argument};
 pub use self::query::query;
 pub use self::relation::{
     creation_schema, existing_table, open_object, open_table, undefined_table,

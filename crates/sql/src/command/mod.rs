@@ -6,6 +6,7 @@ mod define;
 mod objects;
 mod publications;
 mod roles;
+mod session;
 mod settings;
 mod upkeep;
 
@@ -27,6 +28,7 @@ pub struct Outcome {
     pub rows: Option<Rows>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Tag {
     Plain(&'static str),
     /// Followed by the number of rows.
@@ -118,10 +120,37 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
             let shown = settings::show_query(context, name.as_deref())?;
             rows(context, Tag::Plain("SHOW"), shown)
         }
-        Statement::Transaction(_) => {
-            Err(Error::new(SqlState::INTERNAL_ERROR, "transaction control belongs to the session"))
+        Statement::Session(statement) => session::start(context, statement),
+        Statement::Transaction(_) | Statement::Copy(_) => {
+            Err(Error::new(SqlState::INTERNAL_ERROR, "this statement belongs to the session"))
         }
     }
+}
+
+/// The columns that `statement` would give. This binds it, but runs nothing.
+pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<Vec<ResultColumn>>> {
+    let change = match statement {
+        Statement::Query(query) => {
+            return Ok(Some(
+                with_snapshot(context, |context| bind::query(context, query))?.columns,
+            ));
+        }
+        Statement::Insert(insert) => {
+            with_snapshot(context, |context| bind::insert(context, insert))
+        }
+        Statement::Update(update) => {
+            with_snapshot(context, |context| bind::update(context, update))
+        }
+        Statement::Delete(delete) => {
+            with_snapshot(context, |context| bind::delete(context, delete))
+        }
+        Statement::Show(name) => {
+            return Ok(Some(settings::show_query(context, name.as_deref())?.columns));
+        }
+        Statement::Session(statement) => return session::describe(context, statement),
+        _ => return Ok(None),
+    };
+    Ok(change?.returning.map(|(columns, _)| columns))
 }
 
 fn done(tag: &'static str, result: Result<()>) -> Result<Outcome> {
@@ -134,7 +163,7 @@ fn rows(context: &mut Context, tag: Tag, Query { plan, columns }: Query) -> Resu
 
 /// Binds a statement and takes its snapshot. Binding may wait for a lock, and the statement must see
 /// what the holder committed. A standby has no locks, and binds by its snapshot's catalog instead.
-fn with_snapshot<T>(
+pub fn with_snapshot<T>(
     context: &mut Context,
     bind: impl FnOnce(&mut Context) -> Result<T>,
 ) -> Result<T> {

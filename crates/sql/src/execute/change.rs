@@ -24,15 +24,17 @@ pub fn start_change(
     action: Action,
     mut returning: Vec<Expr>,
 ) -> Result<Rows> {
-    let checks = Checks::of(&table, &context.style)?;
     let changed: Rows = match action {
         Action::Insert(source) => {
-            Box::new(Insert { table, checks, source: start(context, source)? })
+            let source = start(context, source)?;
+            start_insert(context, table, source)?
         }
         Action::Upsert(upsert) => {
+            let checks = Checks::of(&table, &context.style)?;
             Box::new(super::upsert::Upserting::open(context, table, checks, upsert)?)
         }
         Action::Update { target, mut assignments } => {
+            let checks = Checks::of(&table, &context.style)?;
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
             Box::new(Update {
                 table,
@@ -47,6 +49,11 @@ pub fn start_change(
     };
     fold_all(context, &mut returning)?;
     Ok(Box::new(Project { input: changed, outputs: returning, source: Row::new() }))
+}
+
+/// Inserts the rows of `source`, which have a value for every column.
+pub fn start_insert(context: &Context, table: Arc<Table>, source: Rows) -> Result<Rows> {
+    Ok(Box::new(Insert { checks: Checks::of(&table, &context.style)?, table, source }))
 }
 
 struct Insert {

@@ -16,6 +16,7 @@ mod scan;
 mod sort;
 mod stream;
 mod subquery;
+mod suspend;
 mod upsert;
 mod window;
 mod with;
@@ -24,8 +25,9 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
-pub use self::change::start_change;
+pub use self::change::{start_change, start_insert};
 pub use self::subquery::{KeptAnswer, answer};
+pub use self::suspend::{kept, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::plan::Plan;

@@ -3,7 +3,7 @@
 //! | State | Entered by | At the query's end | After an error |
 //! |---|---|---|---|
 //! | `Single` | a query's only statement | commit | roll back |
-//! | `Implicit` | one of a query's several statements | commit | roll back |
+//! | `Implicit` | one of several statements in a query or a pipeline | commit | roll back |
 //! | `Explicit` | `BEGIN`, which keeps the work of an implicit block | stay | `Failed` |
 //! | `Failed` | an error, undone back to the last savepoint or wholly | stay | stay |
 
@@ -14,9 +14,10 @@ use wakeline_settings::SettingsMark;
 use wakeline_types::{Error, Result, SqlState};
 
 use super::TransactionStatus;
-use crate::ast::{Statement, TransactionStatement};
+use crate::ast::{Discard, SessionStatement, Statement, TransactionStatement};
 use crate::command::{default_options, set_default_modes, set_modes};
 use crate::context::Context;
+use crate::portal::{PortalMark, Portals};
 
 const SAVEPOINTS_MAX: usize = 1_000_000;
 
@@ -35,6 +36,7 @@ struct NamedSavepoint {
     name: String,
     data: Savepoint,
     settings: SettingsMark,
+    portals: PortalMark,
 }
 
 #[derive(Default)]
@@ -53,42 +55,73 @@ impl Block {
         }
     }
 
-    /// Opens a transaction if none is open, and checks that `statement` may run in it.
+    /// Opens a transaction if none is open. One that has failed admits no work.
+    pub fn admit_work(&mut self, context: &mut Context) -> Result<()> {
+        match self.state {
+            State::Closed => self.open(context, State::Single, default_options(context)),
+            State::Failed(_) => {
+                let message = "current transaction is aborted, \
+                               commands ignored until end of transaction block";
+                Err(Error::new(SqlState::IN_FAILED_SQL_TRANSACTION, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The same, but an empty query and the ways out of a failed transaction are always admitted.
+    pub fn admit(&mut self, context: &mut Context, statement: Option<&Statement>) -> Result<()> {
+        use TransactionStatement::{Commit, Rollback, RollbackTo};
+        match (self.state, statement) {
+            (
+                State::Failed(_),
+                None
+                | Some(Statement::Transaction(Commit { .. } | Rollback { .. } | RollbackTo(_))),
+            ) => Ok(()),
+            _ => self.admit_work(context),
+        }
+    }
+
+    /// Admits `statement`, and checks that it may run in this kind of transaction.
     pub fn begin_statement(
         &mut self,
         context: &mut Context,
         statement: &Statement,
         among_others: bool,
     ) -> Result<()> {
-        use TransactionStatement::{Commit, Rollback, RollbackTo};
-        match (self.state, statement) {
-            (State::Closed, _) => {
-                let state = if among_others { State::Implicit } else { State::Single };
-                self.open(context, state, default_options(context))?;
-            }
-            (_, Statement::Transaction(Commit { .. } | Rollback { .. } | RollbackTo(_))) => {}
-            (State::Failed(_), _) => {
-                let message = "current transaction is aborted, \
-                               commands ignored until end of transaction block";
-                return Err(Error::new(SqlState::IN_FAILED_SQL_TRANSACTION, message));
-            }
-            _ => {}
+        self.admit(context, Some(statement))?;
+        if among_others && self.state == State::Single {
+            self.state = State::Implicit;
         }
         let alone = self.state == State::Single;
-        let inside = |name| {
+        if let Some(name) = must_run_alone(statement).filter(|_| !alone) {
             let message = format!("{name} cannot run inside a transaction block");
-            Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message))
-        };
+            return Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
+        }
         match statement {
-            Statement::CreateDatabase { .. } if !alone => return inside("CREATE DATABASE"),
-            Statement::DropDatabase { .. } if !alone => return inside("DROP DATABASE"),
-            Statement::AlterSystem { .. } if !alone => return inside("ALTER SYSTEM"),
-            Statement::Vacuum(_) if !alone => return inside("VACUUM"),
+            Statement::Session(SessionStatement::Declare { hold: false, .. }) if alone => {
+                return Err(needs_block("DECLARE CURSOR"));
+            }
             Statement::Lock { .. } if alone => return Err(needs_block("LOCK TABLE")),
             Statement::Set { local: true, .. } if alone => warn_needs_block(context, "SET LOCAL"),
             Statement::Transaction(TransactionStatement::SetModes(_)) if alone => {
                 warn_needs_block(context, "SET TRANSACTION");
             }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// After a portal has run. Whatever follows it before the next sync shares its transaction.
+    pub fn end_execute(
+        &mut self,
+        context: &mut Context,
+        statement: Option<&Statement>,
+    ) -> Result<()> {
+        match self.state {
+            State::Single if statement.and_then(must_run_alone).is_some() => {
+                self.commit(context)?
+            }
+            State::Single => self.state = State::Implicit,
             _ => {}
         }
         Ok(())
@@ -200,17 +233,22 @@ impl Block {
     }
 
     fn commit(&mut self, context: &mut Context) -> Result<()> {
+        // A commit that fails ends the block too.
+        self.state = State::Implicit;
+        Portals::prepare_commit(context)?;
         if let Some(shared) = context.transaction.take() {
             let transaction =
                 Rc::into_inner(shared).expect("nothing keeps the transaction past a call");
             transaction.commit(context.settings.current().synchronous_commit)?;
         }
         context.settings.commit();
+        context.portals.commit();
         self.close(context);
         Ok(())
     }
 
     fn roll_back(&mut self, context: &mut Context) {
+        context.portals.roll_back();
         context.transaction = None;
         self.settings_before.iter().for_each(|mark| context.settings.roll_back_to(mark));
         self.close(context);
@@ -231,7 +269,8 @@ impl Block {
                 .hint("Release those that are no longer needed."));
         }
         let (data, settings) = (context.transaction()?.savepoint(), context.settings.mark());
-        self.savepoints.push(NamedSavepoint { name: name.to_owned(), data, settings });
+        let portals = context.portals.mark();
+        self.savepoints.push(NamedSavepoint { name: name.to_owned(), data, settings, portals });
         Ok(())
     }
 
@@ -248,8 +287,21 @@ impl Block {
 
 impl NamedSavepoint {
     fn restore(&self, context: &mut Context) {
+        context.portals.close_since(self.portals);
         context.transaction.iter().for_each(|transaction| transaction.roll_back_to(&self.data));
         context.settings.roll_back_to(&self.settings);
+    }
+}
+
+/// The name of a statement that cannot be undone, and so shares no transaction.
+fn must_run_alone(statement: &Statement) -> Option<&'static str> {
+    match statement {
+        Statement::CreateDatabase { .. } => Some("CREATE DATABASE"),
+        Statement::DropDatabase { .. } => Some("DROP DATABASE"),
+        Statement::AlterSystem { .. } => Some("ALTER SYSTEM"),
+        Statement::Vacuum(_) => Some("VACUUM"),
+        Statement::Session(SessionStatement::Discard(Discard::All)) => Some("DISCARD ALL"),
+        _ => None,
     }
 }
 

@@ -106,8 +106,7 @@ pub fn literal(node: &SyntaxNode) -> Result<ExprKind> {
             ExprKind::Literal(escaped_string(node)?.into())
         }
         POSITIONAL_PARAM => {
-            let message = format!("there is no parameter {}", token.text());
-            return Err(location(node).mark(Error::new(SqlState::UNDEFINED_PARAMETER, message)));
+            ExprKind::Parameter(token.text()[1..].parse().map_err(|_| misplaced(node))?)
         }
         _ => return Err(refuse(&token.into())),
     })

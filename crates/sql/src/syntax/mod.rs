@@ -6,6 +6,7 @@
 
 mod between;
 mod command;
+mod copy;
 mod definition;
 mod expr;
 mod from;
@@ -16,6 +17,7 @@ mod parts;
 mod publications;
 mod query;
 mod roles;
+mod session;
 mod subquery;
 mod types;
 mod window;
@@ -114,6 +116,10 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         }
         CREATE_PUBLICATION => publications::create(node),
         DROP_PUBLICATION => publications::drop(node),
+        PREPARE | EXECUTE | DEALLOCATE | DECLARE | FETCH | MOVE | CLOSE | DISCARD | UNLISTEN => {
+            session::lower(node).map(Statement::Session)
+        }
+        COPY => copy::lower(node).map(Statement::Copy),
         LOCK => command::lock(node),
         SET => command::set(node),
         RESET => command::setting_name(node, RESET_KW).map(Statement::Reset),

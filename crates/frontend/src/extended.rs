@@ -1,0 +1,99 @@
+//! The messages of the extended query protocol. Their answers wait in the queue for a Sync or a
+//! Flush, so a pipeline costs one system call each way.
+
+use wakeline_sql::{Format, Progress, Session};
+use wakeline_types::{Error, Oid, Result};
+use wakeline_value::Type;
+
+use crate::results::Results;
+use crate::wire::{Fields, violation};
+
+/// What a Describe or a Close is about.
+enum Subject<'a> {
+    Statement(&'a str),
+    Portal(&'a str),
+}
+
+pub(crate) fn parse(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
+    let mut fields = Fields::new(body);
+    let (name, text) = (fields.string()?, fields.string()?);
+    let types = fields.list(|fields| parameter_type(Oid(fields.u32()?)))?;
+    fields.end()?;
+    session.prepare(name, text, &types)?;
+    results.wire.outbox.parse_complete();
+    Ok(())
+}
+
+pub(crate) fn bind(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
+    let mut fields = Fields::new(body);
+    let (portal, statement) = (fields.string()?, fields.string()?);
+    let format = |fields: &mut Fields| Format::from_code(fields.u16()?);
+    let (formats, values) = (fields.list(format)?, fields.list(Fields::value)?);
+    let result_formats = fields.list(format)?;
+    fields.end()?;
+    let formats = Format::spread(&formats, values.len(), "parameter")?;
+    let arguments: Vec<_> = formats.into_iter().zip(values).collect();
+    session.bind(portal, statement, &arguments, &result_formats)?;
+    results.wire.outbox.bind_complete();
+    Ok(())
+}
+
+pub(crate) fn describe(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
+    let outbox = &mut results.wire.outbox;
+    match subject(body)? {
+        Subject::Statement(name) => {
+            let prepared = session.prepared(name)?;
+            outbox.parameter_description(&prepared.parameter_types);
+            outbox.result_description(prepared.columns.as_deref(), &[])
+        }
+        Subject::Portal(name) => {
+            let portal = session.portal(name)?;
+            outbox.result_description(portal.columns.as_deref(), &portal.formats)
+        }
+    }
+}
+
+pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
+    let mut fields = Fields::new(body);
+    let (name, limit) = (fields.string()?, fields.u32()? as i32);
+    fields.end()?;
+    let portal = session.portal(name)?;
+    let columns = portal.columns.iter().flatten().zip(&portal.formats);
+    results.binary =
+        columns.map(|(column, format)| (*format == Format::Binary).then_some(column.ty)).collect();
+    let limit = u64::try_from(limit).ok().filter(|limit| *limit > 0);
+    if session.execute(&portal, limit, results)? == Progress::Suspended {
+        results.wire.outbox.portal_suspended();
+    }
+    Ok(())
+}
+
+/// It is no error to close what does not exist.
+pub(crate) fn close(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
+    match subject(body)? {
+        Subject::Statement(name) => session.close_prepared(name),
+        Subject::Portal(name) => session.close_portal(name),
+    }
+    results.wire.outbox.close_complete();
+    Ok(())
+}
+
+fn subject(body: &[u8]) -> Result<Subject<'_>> {
+    let mut fields = Fields::new(body);
+    let (kind, name) = (fields.u8()?, fields.string()?);
+    fields.end()?;
+    match kind {
+        b'S' => Ok(Subject::Statement(name)),
+        b'P' => Ok(Subject::Portal(name)),
+        _ => Err(violation(format!("invalid message subtype {kind}"))),
+    }
+}
+
+fn parameter_type(oid: Oid) -> Result<Type> {
+    match oid {
+        Oid(0) => Ok(Type::Unknown),
+        _ => Type::from_oid(oid).filter(|ty| !matches!(ty, Type::Any | Type::Record)).ok_or_else(
+            || Error::unsupported(format_args!("a parameter of the type with OID {oid}")),
+        ),
+    }
+}

@@ -1,0 +1,75 @@
+//! The bytes of a `COPY FROM`, however the client cuts them into messages.
+
+use wakeline_types::Result;
+
+use crate::output::CopyLink;
+
+pub struct Input<'a> {
+    link: &'a mut dyn CopyLink,
+    piece: Vec<u8>,
+    taken: usize,
+    ended: bool,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(link: &'a mut dyn CopyLink) -> Input<'a> {
+        Input { link, piece: Vec::new(), taken: 0, ended: false }
+    }
+
+    /// What has arrived and is not taken. It is empty only at the end.
+    pub fn waiting(&mut self) -> Result<&[u8]> {
+        while self.taken == self.piece.len() && !self.ended {
+            let piece = self.link.receive()?;
+            (self.ended, self.piece, self.taken) = (piece.is_none(), piece.unwrap_or_default(), 0);
+        }
+        Ok(&self.piece[self.taken..])
+    }
+
+    pub fn advance(&mut self, count: usize) {
+        self.taken += count;
+    }
+
+    pub fn byte(&mut self) -> Result<Option<u8>> {
+        let byte = self.waiting()?.first().copied();
+        self.taken += usize::from(byte.is_some());
+        Ok(byte)
+    }
+
+    /// Takes `prefix` if the rest begins with it.
+    pub fn skip(&mut self, prefix: &[u8]) -> Result<bool> {
+        while self.waiting()?.len() < prefix.len()
+            && prefix.starts_with(&self.piece[self.taken..])
+            && !self.ended
+        {
+            match self.link.receive()? {
+                Some(piece) => self.piece.extend(piece),
+                None => self.ended = true,
+            }
+        }
+        let found = self.piece[self.taken..].starts_with(prefix);
+        self.taken += if found { prefix.len() } else { 0 };
+        Ok(found)
+    }
+
+    /// Appends `count` bytes to `out`. Returns whether there were so many.
+    pub fn read(&mut self, mut count: usize, out: &mut Vec<u8>) -> Result<bool> {
+        while count > 0 {
+            let waiting = self.waiting()?;
+            let length = waiting.len().min(count);
+            if length == 0 {
+                return Ok(false);
+            }
+            out.extend(&waiting[..length]);
+            self.advance(length);
+            count -= length;
+        }
+        Ok(true)
+    }
+
+    pub fn discard_rest(&mut self) -> Result<()> {
+        while let length @ 1.. = self.waiting()?.len() {
+            self.advance(length);
+        }
+        Ok(())
+    }
+}

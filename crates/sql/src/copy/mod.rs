@@ -1,0 +1,160 @@
+//! `COPY` to and from the client, as text, CSV or binary. One row is in memory at a time.
+
+mod input;
+mod options;
+mod read;
+mod write;
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use wakeline_catalog::Table;
+use wakeline_engine::LockMode;
+use wakeline_expr::Expr;
+use wakeline_types::{Error, Result, SqlState};
+
+use self::input::Input;
+use self::options::Options;
+use self::read::Reader;
+use self::write::Writer;
+use crate::ast::{CopyDirection, CopyStatement, Name, OptionValue, QualifiedName};
+use crate::bind;
+use crate::command::{self, Outcome, with_snapshot};
+use crate::context::Context;
+use crate::execute::{self, Operator, Row, Rows};
+use crate::output::{CopyLink, ResultColumn};
+use crate::plan::{Plan, Scan};
+
+/// A row as the client writes it. The largest that can be stored, as hexadecimal, fits.
+const RECORD_BYTES_MAX: usize = 512 << 20;
+
+const BINARY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
+
+/// A line that ends the data in the text format.
+const END_MARKER: &[u8] = b"\\.";
+
+/// The letters that stand for control characters after a backslash.
+const CONTROL_ESCAPES: [(u8, u8); 6] =
+    [(b'b', 8), (b't', b'\t'), (b'n', b'\n'), (b'v', 11), (b'f', 12), (b'r', b'\r')];
+
+type Written = [(Name, OptionValue)];
+
+/// Returns the tag.
+pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink) -> Result<String> {
+    let count = match &copy.direction {
+        CopyDirection::IntoTable(table, names) => load(context, table, names, &copy.options, link)?,
+        CopyDirection::OutOfTable(table, names) => {
+            let table = with_snapshot(context, |context| {
+                bind::existing_table(context, table, LockMode::AccessShare)
+            })?;
+            let (places, columns) = columns_of(&table, names)?;
+            let values = places.iter().map(|place| Expr::column(*place, table.columns[*place].ty));
+            let values = values.collect();
+            let plan = Plan::Project(Plan::Scan(Scan::whole(table)).into(), values);
+            let rows = execute::start(context, plan)?;
+            unload(context, rows, &columns, &copy.options, link)?
+        }
+        CopyDirection::OutOfQuery(query) => match command::start(context, query)? {
+            Outcome { columns: Some(columns), rows: Some(rows), .. } => {
+                unload(context, rows, &columns, &copy.options, link)?
+            }
+            _ => {
+                let message = "COPY query must have a RETURNING clause";
+                return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+            }
+        },
+    };
+    Ok(format!("COPY {count}"))
+}
+
+/// The places and descriptions of the columns that `names` choose.
+fn columns_of(table: &Table, names: &[Name]) -> Result<(Vec<usize>, Vec<ResultColumn>)> {
+    let mut places = Vec::new();
+    for name in names {
+        match table.column_named(&name.text) {
+            None => return Err(bind::undefined_column(table, name)),
+            Some((place, _)) if places.contains(&place) => {
+                return Err(bind::duplicate_column(name));
+            }
+            Some((place, _)) => places.push(place),
+        }
+    }
+    if names.is_empty() {
+        places.extend(table.live_columns().map(|(place, _)| place));
+    }
+    let columns = places.iter().map(|place| &table.columns[*place]);
+    let columns = columns.map(|column| ResultColumn { name: column.name.clone(), ty: column.ty });
+    let columns = columns.collect();
+    Ok((places, columns))
+}
+
+fn unload(
+    context: &mut Context,
+    mut rows: Rows,
+    columns: &[ResultColumn],
+    written: &Written,
+    link: &mut dyn CopyLink,
+) -> Result<u64> {
+    let options = Options::new(written, columns, false)?;
+    let mut writer = Writer::begin(link, &options, columns)?;
+    let (mut row, mut count) = (Row::new(), 0);
+    while rows.next(context, &mut row)? {
+        writer.row(link, &row, &context.style)?;
+        count += 1;
+    }
+    writer.end(link).map(|()| count)
+}
+
+/// Hands rows one at a time to the operator that inserts, so they meet all that an `INSERT`'s do.
+#[derive(Clone, Default)]
+struct Handover(Rc<Cell<Row>>);
+
+impl Operator for Handover {
+    fn next(&mut self, _: &mut Context, row: &mut Row) -> Result<bool> {
+        *row = self.0.take();
+        Ok(true)
+    }
+}
+
+fn load(
+    context: &mut Context,
+    name: &QualifiedName,
+    names: &[Name],
+    written: &Written,
+    link: &mut dyn CopyLink,
+) -> Result<u64> {
+    let table = with_snapshot(context, |context| {
+        bind::existing_table(context, name, LockMode::RowExclusive)
+    })?;
+    context.transaction()?.require_writable("COPY FROM")?;
+    let (places, columns) = columns_of(&table, names)?;
+    let options = Options::new(written, &columns, true)?;
+    let whole_row = bind::copied_row(context, &table, &places)?;
+    let handover = Handover::default();
+    let mut insert = execute::start_insert(context, table.clone(), Box::new(handover.clone()))?;
+
+    link.begin_in(options.format(), columns.len())?;
+    let mut reader = Reader::new(Input::new(link), &options, &columns);
+    let (mut given, mut row, mut count) = (Row::new(), Row::new(), 0);
+    let mut faulty_column = None;
+    let mut load_all = || {
+        reader.begin()?;
+        while reader.next()? {
+            context.backend.check()?;
+            given.clear();
+            for (bytes, column) in reader.fields().zip(&columns) {
+                let value = context.read_value(column.ty, options.format(), bytes);
+                given.push(value.inspect_err(|_| faulty_column = Some(&column.name))?);
+            }
+            Expr::eval_all(&whole_row, &given, context, &mut row)?;
+            handover.0.set(std::mem::take(&mut row));
+            insert.next(context, &mut row)?;
+            count += 1;
+        }
+        Ok(count)
+    };
+    load_all().map_err(|error: Error| {
+        let column = faulty_column.map(|name| format!(", column {name}")).unwrap_or_default();
+        error.context(format!("COPY {}, line {}{column}", table.name, reader.line_number))
+    })
+}

@@ -1,0 +1,224 @@
+//! The options of a `COPY`, checked against each other and against its columns.
+
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Type, Value};
+
+use crate::ast::{Locate, Name, OptionValue};
+use crate::output::{Format, ResultColumn};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layout {
+    Text,
+    Csv,
+    Binary,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Header {
+    None,
+    Present,
+    /// It must name the columns, in their order.
+    Matching,
+}
+
+pub struct Options {
+    pub layout: Layout,
+    pub header: Header,
+    pub delimiter: u8,
+    pub null: String,
+    pub quote: u8,
+    pub escape: u8,
+    /// Each of these has an entry for every column.
+    pub force_quote: Vec<bool>,
+    pub force_not_null: Vec<bool>,
+    pub force_null: Vec<bool>,
+}
+
+impl Options {
+    pub fn new(
+        written: &[(Name, OptionValue)],
+        columns: &[ResultColumn],
+        incoming: bool,
+    ) -> Result<Options> {
+        let find = |wanted: &str| written.iter().find(|(name, _)| name.text == wanted);
+        let layout =
+            find("format").map_or(Ok(Layout::Text), |(name, value)| layout(name, value))?;
+        let is_csv = layout == Layout::Csv;
+        let mut options = Options {
+            layout,
+            header: Header::None,
+            delimiter: if is_csv { b',' } else { b'\t' },
+            null: if is_csv { "" } else { "\\N" }.into(),
+            quote: b'"',
+            escape: b'"',
+            force_quote: vec![false; columns.len()],
+            force_not_null: vec![false; columns.len()],
+            force_null: vec![false; columns.len()],
+        };
+        for (place, (name, value)) in written.iter().enumerate() {
+            if written[..place].iter().any(|(earlier, _)| earlier.text == name.text) {
+                let message = "conflicting or redundant options";
+                return Err(name.at.mark(Error::new(SqlState::SYNTAX_ERROR, message)));
+            }
+            options.check_applies(&name.text, incoming).at(name.at)?;
+            options.set(name, value, columns, incoming).at(name.at)?;
+        }
+        if find("escape").is_none() {
+            options.escape = options.quote;
+        }
+        options.check_markers().map(|()| options)
+    }
+
+    pub fn format(&self) -> Format {
+        if self.layout == Layout::Binary { Format::Binary } else { Format::Text }
+    }
+
+    fn check_applies(&self, name: &str, incoming: bool) -> Result<()> {
+        let fault = |code, why| Err(Error::new(code, format!("COPY option \"{name}\" {why}")));
+        match name {
+            "quote" | "escape" | "force_quote" | "force_not_null" | "force_null"
+                if self.layout != Layout::Csv =>
+            {
+                fault(SqlState::FEATURE_NOT_SUPPORTED, "requires CSV mode")
+            }
+            "delimiter" | "null" if self.layout == Layout::Binary => {
+                fault(SqlState::SYNTAX_ERROR, "cannot be used in BINARY mode")
+            }
+            "force_quote" if incoming => {
+                fault(SqlState::FEATURE_NOT_SUPPORTED, "cannot be used with COPY FROM")
+            }
+            "force_not_null" | "force_null" | "freeze" if !incoming => {
+                fault(SqlState::INVALID_PARAMETER_VALUE, "cannot be used with COPY TO")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn set(
+        &mut self,
+        name: &Name,
+        value: &OptionValue,
+        columns: &[ResultColumn],
+        incoming: bool,
+    ) -> Result<()> {
+        match name.text.as_str() {
+            "format" => {}
+            // Rows here never need freezing.
+            "freeze" => drop(switch(name, value)?),
+            "header" => self.header = self.header(name, value, incoming)?,
+            "delimiter" => self.delimiter = character(name, value)?,
+            "null" => self.null = text(name, value)?.to_owned(),
+            "quote" => self.quote = character(name, value)?,
+            "escape" => self.escape = character(name, value)?,
+            "force_quote" => self.force_quote = chosen(name, value, columns)?,
+            "force_not_null" => self.force_not_null = chosen(name, value, columns)?,
+            "force_null" => self.force_null = chosen(name, value, columns)?,
+            "encoding" => match text(name, value)?.to_ascii_lowercase().as_str() {
+                "utf8" | "utf-8" | "unicode" => {}
+                other => return Err(Error::unsupported(format_args!("the encoding \"{other}\""))),
+            },
+            other @ ("default" | "on_error" | "reject_limit" | "log_verbosity") => {
+                return Err(Error::unsupported(format_args!("the COPY option \"{other}\"")));
+            }
+            other => {
+                let message = format!("option \"{other}\" not recognized");
+                return Err(Error::new(SqlState::SYNTAX_ERROR, message));
+            }
+        }
+        Ok(())
+    }
+
+    fn header(&self, name: &Name, value: &OptionValue, incoming: bool) -> Result<Header> {
+        let header = match value {
+            OptionValue::Text(word) if word.eq_ignore_ascii_case("match") => Header::Matching,
+            _ if switch(name, value)? => Header::Present,
+            _ => return Ok(Header::None),
+        };
+        match (header, self.layout) {
+            (_, Layout::Binary) => Err(Error::unsupported("HEADER in BINARY mode")),
+            (Header::Matching, _) if !incoming => {
+                Err(Error::unsupported("HEADER MATCH in COPY TO"))
+            }
+            _ => Ok(header),
+        }
+    }
+
+    /// Whatever is written with these options must read back the same.
+    fn check_markers(&self) -> Result<()> {
+        let (is_csv, null) = (self.layout == Layout::Csv, self.null.as_bytes());
+        let fault = match self.delimiter {
+            b'\r' | b'\n' => "COPY delimiter cannot be newline or carriage return",
+            b'\\' | b'.' | b'a'..=b'z' | b'0'..=b'9' if !is_csv => {
+                "COPY delimiter cannot be a character that escapes use"
+            }
+            delimiter if is_csv && delimiter == self.quote => {
+                "COPY delimiter and quote must be different"
+            }
+            delimiter if null.contains(&delimiter) => "COPY null must not hold the delimiter",
+            _ if self.null.contains(['\r', '\n']) => "COPY null must not hold the end of a line",
+            _ if is_csv && null.contains(&self.quote) => "COPY null must not hold the quote",
+            _ => return Ok(()),
+        };
+        Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, fault))
+    }
+}
+
+fn requires(name: &Name, what: &str) -> Error {
+    Error::new(SqlState::SYNTAX_ERROR, format!("{} requires {what}", name.text))
+}
+
+fn text<'a>(name: &Name, value: &'a OptionValue) -> Result<&'a str> {
+    match value {
+        OptionValue::Text(text) => Ok(text),
+        _ => Err(requires(name, "a value")),
+    }
+}
+
+fn layout(name: &Name, value: &OptionValue) -> Result<Layout> {
+    match text(name, value)? {
+        "text" => Ok(Layout::Text),
+        "csv" => Ok(Layout::Csv),
+        "binary" => Ok(Layout::Binary),
+        other => Err(name.at.mark(Error::new(
+            SqlState::INVALID_PARAMETER_VALUE,
+            format!("COPY format \"{other}\" not recognized"),
+        ))),
+    }
+}
+
+fn switch(name: &Name, value: &OptionValue) -> Result<bool> {
+    match value {
+        OptionValue::Absent => Ok(true),
+        _ => Value::parse(Type::Bool, text(name, value)?, &Style::default())
+            .map_err(|_| requires(name, "a Boolean value"))?
+            .as_bool(),
+    }
+}
+
+fn character(name: &Name, value: &OptionValue) -> Result<u8> {
+    match text(name, value)?.as_bytes() {
+        [byte] => Ok(*byte),
+        _ => Err(Error::new(
+            SqlState::FEATURE_NOT_SUPPORTED,
+            format!("COPY {} must be a single one-byte character", name.text),
+        )),
+    }
+}
+
+fn chosen(name: &Name, value: &OptionValue, columns: &[ResultColumn]) -> Result<Vec<bool>> {
+    let names = match value {
+        OptionValue::AllColumns => return Ok(vec![true; columns.len()]),
+        OptionValue::Columns(names) => names,
+        _ => return Err(requires(name, "a list of columns")),
+    };
+    let mut chosen = vec![false; columns.len()];
+    for name in names {
+        let place =
+            columns.iter().position(|column| column.name == name.text).ok_or_else(|| {
+                let message = format!("column \"{}\" is not among those of the COPY", name.text);
+                name.at.mark(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message))
+            })?;
+        chosen[place] = true;
+    }
+    Ok(chosen)
+}

@@ -1,0 +1,34 @@
+//! Rows that are read after their statement has ended.
+
+use wakeline_engine::StatementView;
+use wakeline_types::Result;
+
+use super::{Budget, Operator, Row, Rows, row_bytes, stream};
+use crate::context::Context;
+
+/// Makes `rows` go on seeing the data as the current statement does, whatever runs meanwhile.
+pub fn pinned(context: &Context, rows: Rows) -> Result<Rows> {
+    Ok(Box::new(Pinned { view: context.transaction()?.statement_view(), rows }))
+}
+
+struct Pinned {
+    view: StatementView,
+    rows: Rows,
+}
+
+impl Operator for Pinned {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.transaction()?.viewing(&self.view, || self.rows.next(context, row))
+    }
+}
+
+/// Computes all of `rows` now, and keeps them. `purpose` is named if they do not fit.
+pub fn kept(context: &mut Context, mut rows: Rows, purpose: &'static str) -> Result<Rows> {
+    let (mut budget, mut all, mut row) = (Budget::new(purpose, context), Vec::new(), Row::new());
+    while rows.next(context, &mut row)? {
+        budget.used_bytes += row_bytes(&row);
+        budget.check()?;
+        all.push(std::mem::take(&mut row));
+    }
+    Ok(Box::new(stream::Ready(all.into_iter())))
+}

@@ -1,0 +1,108 @@
+//! Lowering the statements about prepared statements and cursors.
+
+use squawk_syntax::SyntaxKind::*;
+use squawk_syntax::SyntaxNode;
+use wakeline_types::Result;
+use wakeline_value::{Style, Type, Value};
+
+use super::parts::{Parts, identifier, list, only, open, refuse, refuse_as};
+use super::types::type_name;
+use super::{expr, misplaced, statement};
+use crate::ast::{Discard, ExprKind, Locate, Motion, SessionStatement};
+
+pub fn lower(node: &SyntaxNode) -> Result<SessionStatement> {
+    match node.kind() {
+        PREPARE => open(node, &[PREPARE_KW, AS_KW], prepare),
+        EXECUTE => open(node, &[EXECUTE_KW], execute),
+        DEALLOCATE => open(node, &[DEALLOCATE_KW, PREPARE_KW, ALL_KW], |parts| {
+            parts.optional(PREPARED_STATEMENT_REF, identifier).map(SessionStatement::Deallocate)
+        }),
+        DECLARE => {
+            let noise =
+                [DECLARE_KW, CURSOR_KW, FOR_KW, ASENSITIVE, INSENSITIVE, NO_SCROLL, WITHOUT_HOLD];
+            open(node, &noise, declare)
+        }
+        FETCH | MOVE => open(node, &[FETCH_KW, MOVE_KW, FROM_KW, IN_KW], |parts| {
+            let cursor = identifier(&parts.required(CURSOR_REF)?)?;
+            let motion = parts.take_if(|_| true).map_or(Ok(Motion::Over(1)), |way| motion(&way))?;
+            Ok(match node.kind() {
+                FETCH => SessionStatement::Fetch { cursor, motion },
+                _ => SessionStatement::Move { cursor, motion },
+            })
+        }),
+        CLOSE => open(node, &[CLOSE_KW, ALL_KW], |parts| {
+            parts.optional(CURSOR_REF, identifier).map(SessionStatement::Close)
+        }),
+        DISCARD => only(node, &[DISCARD_KW], |target| {
+            Ok(SessionStatement::Discard(match target.kind() {
+                DISCARD_ALL => Discard::All,
+                DISCARD_PLANS => Discard::Plans,
+                DISCARD_SEQUENCES => Discard::Sequences,
+                _ => Discard::Temporary,
+            }))
+        }),
+        UNLISTEN => {
+            open(node, &[UNLISTEN_KW, STAR, CHANNEL_REF], |_| Ok(SessionStatement::Unlisten))
+        }
+        _ => Err(refuse(&node.clone().into())),
+    }
+}
+
+fn prepare(parts: &mut Parts) -> Result<SessionStatement> {
+    let name = identifier(&parts.required(PREPARED_STATEMENT)?)?;
+    let parameter = |node: &SyntaxNode| only(node, &[], type_name).map(|(ty, _)| ty);
+    let types = parts.optional(PARAM_LIST, |all| list(all, &[], parameter))?.unwrap_or_default();
+    Ok(SessionStatement::Prepare { name, types, statement: statement(&parts.next()?)?.into() })
+}
+
+fn execute(parts: &mut Parts) -> Result<SessionStatement> {
+    let name = identifier(&parts.required(PREPARED_STATEMENT_REF)?)?;
+    let argument = |node: &SyntaxNode| only(node, &[], expr::lower);
+    let arguments = parts.optional(ARG_LIST, |all| list(all, &[], argument))?.unwrap_or_default();
+    Ok(SessionStatement::Execute { name, arguments })
+}
+
+fn declare(parts: &mut Parts) -> Result<SessionStatement> {
+    let name = parts.required(CURSOR)?;
+    if parts.flag(SCROLL) {
+        return Err(refuse_as(&name, "a SCROLL cursor"));
+    }
+    if parts.flag(BINARY_KW) {
+        return Err(refuse_as(&name, "a BINARY cursor"));
+    }
+    let hold = parts.flag(WITH_HOLD);
+    let query = Box::new(statement(&parts.next()?)?);
+    if !query.only_reads() {
+        return Err(refuse_as(&name, "a cursor over a WITH that changes rows"));
+    }
+    Ok(SessionStatement::Declare { name: identifier(&name)?, hold, query })
+}
+
+fn motion(node: &SyntaxNode) -> Result<Motion> {
+    let amount = || {
+        open(node, &[FORWARD_KW, BACKWARD_KW, ABSOLUTE_KW, RELATIVE_KW], |parts| {
+            match parts.flag(ALL_KW) || parts.flag(ALL) {
+                true => Ok(i64::MAX),
+                false => parts.take_if(|_| true).map_or(Ok(1), |number| count(&number)),
+            }
+        })
+    };
+    Ok(match node.kind() {
+        NEXT => Motion::Over(1),
+        PRIOR => Motion::Over(-1),
+        FIRST => Motion::Absolute(1),
+        LAST => Motion::Absolute(-1),
+        ALL => Motion::Over(i64::MAX),
+        FORWARD => Motion::Over(amount()?),
+        BACKWARD => Motion::Over(amount()?.saturating_neg()),
+        ABSOLUTE => Motion::Absolute(amount()?),
+        RELATIVE => Motion::Relative(amount()?),
+        _ => Motion::Over(count(node)?),
+    })
+}
+
+fn count(node: &SyntaxNode) -> Result<i64> {
+    let number = expr::lower(node)?;
+    let ExprKind::Number(text) = &number.kind else { return Err(misplaced(node)) };
+    Value::parse(Type::Int8, text, &Style::default()).at(number.at)?.as_int()
+}
