@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use wakeline_types::Result;
-use wakeline_value::{Numeric, Type, Value, check_value_size, key};
+use wakeline_value::{Numeric, Style, Type, Value, check_value_size, key};
 
 use crate::cast::fit_integer;
-use crate::functions::checked_float;
-use crate::{Function, FunctionTable};
+use crate::functions::{checked_float, form, json, narrow_float};
+use crate::{Expr, Function, FunctionTable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Aggregate {
@@ -19,26 +19,48 @@ pub enum Aggregate {
     /// Keeps the value that compares so with all others.
     Extreme(Ordering),
     Join,
+    /// These three keep their inputs, nulls too.
+    Array,
+    JsonArray,
+    JsonObject,
+}
+
+impl Aggregate {
+    /// Adds to a call's arguments the work that needs a session: JSON depends on its time zone.
+    pub fn prepare(self, mut arguments: Vec<Expr>) -> Vec<Expr> {
+        if matches!(self, Aggregate::JsonArray | Aggregate::JsonObject) {
+            let value = arguments.pop();
+            arguments.push(form("json_of", value.into_iter().collect(), Type::Json));
+        }
+        arguments
+    }
 }
 
 #[rustfmt::skip]
 pub static AGGREGATES: LazyLock<FunctionTable<Aggregate>> = LazyLock::new(|| FunctionTable::new(&[&[
     ("count() -> int8; count(any) -> int8", Aggregate::Count),
     ("sum(int2) -> int8; sum(int4) -> int8; sum(int8) -> numeric; sum(numeric) -> numeric;
-      sum(float8) -> float8; sum(interval) -> interval", Aggregate::Sum),
+      sum(float4) -> float4; sum(float8) -> float8; sum(interval) -> interval", Aggregate::Sum),
     ("avg(int2) -> numeric; avg(int4) -> numeric; avg(int8) -> numeric; avg(numeric) -> numeric;
       avg(float8) -> float8; avg(interval) -> interval", Aggregate::Average),
     ("min(int2) -> int2; min(int4) -> int4; min(int8) -> int8; min(numeric) -> numeric;
       min(float8) -> float8; min(oid) -> oid; min(xid8) -> xid8; min(text) -> text;
       min(bytea) -> bytea; min(timestamptz) -> timestamptz; min(interval) -> interval;
+      min(float4) -> float4; min(bpchar) -> bpchar; min(date) -> date; min(time) -> time;
+      min(timestamp) -> timestamp; min(anyarray) -> anyarray;
       min(pg_lsn) -> pg_lsn; bool_and(bool) -> bool; every(bool) -> bool",
      Aggregate::Extreme(Ordering::Less)),
     ("max(int2) -> int2; max(int4) -> int4; max(int8) -> int8; max(numeric) -> numeric;
       max(float8) -> float8; max(oid) -> oid; max(xid8) -> xid8; max(text) -> text;
       max(bytea) -> bytea; max(timestamptz) -> timestamptz; max(interval) -> interval;
+      max(float4) -> float4; max(bpchar) -> bpchar; max(date) -> date; max(time) -> time;
+      max(timestamp) -> timestamp; max(anyarray) -> anyarray;
       max(pg_lsn) -> pg_lsn; bool_or(bool) -> bool",
      Aggregate::Extreme(Ordering::Greater)),
     ("string_agg(text, text) -> text", Aggregate::Join),
+    ("array_agg(anyelement) -> anyarray", Aggregate::Array),
+    ("json_agg(any) -> json; jsonb_agg(any) -> jsonb", Aggregate::JsonArray),
+    ("json_object_agg(any, any) -> json; jsonb_object_agg(any, any) -> jsonb", Aggregate::JsonObject),
 ]]));
 
 /// One aggregate of one group.
@@ -63,6 +85,8 @@ enum State {
     /// No count of rows that can be reached overflows it.
     IntegerSum(i128),
     Joined(String),
+    /// The arguments so far, and the memory that they take.
+    Kept(Vec<Value>, usize),
     Value(Value),
 }
 
@@ -71,15 +95,29 @@ impl Accumulator {
         Accumulator { function, count: 0, state: State::Empty, seen: distinct.then(Box::default) }
     }
 
-    /// Takes the arguments for one row. A row whose first is null does not count.
+    /// Takes the arguments for one row. For most aggregates, a row whose first is null does not count.
     pub fn add(&mut self, arguments: &[Value]) -> Result<()> {
         let input = arguments.first().unwrap_or(&Value::Void);
-        if input.is_null() || self.seen.as_mut().is_some_and(|seen| !seen.insert(arguments)) {
+        let keeps = matches!(
+            self.function.body,
+            Aggregate::Array | Aggregate::JsonArray | Aggregate::JsonObject
+        );
+        if input.is_null() && !keeps
+            || self.seen.as_mut().is_some_and(|seen| !seen.insert(arguments))
+        {
             return Ok(());
         }
         self.count += 1;
         match (self.function.body, &mut self.state, input) {
             (Aggregate::Count, ..) => {}
+            (_, State::Kept(kept, bytes), _) => {
+                *bytes += arguments.iter().map(Value::memory_bytes).sum::<usize>();
+                kept.extend_from_slice(arguments);
+            }
+            (_, state, _) if keeps => {
+                *state =
+                    State::Kept(arguments.into(), arguments.iter().map(Value::memory_bytes).sum());
+            }
             (Aggregate::Extreme(wanted), State::Value(best), _) => {
                 if best.compare(input) != wanted {
                     *best = input.clone();
@@ -109,6 +147,7 @@ impl Accumulator {
             State::IntegerSum(sum) if ty == Type::Numeric => Numeric::from(sum).into(),
             State::IntegerSum(sum) => fit_integer(sum, ty)?,
             State::Joined(joined) => joined.into(),
+            State::Kept(kept, _) => gather(self.function.body, kept, ty)?,
             State::Value(value) => value,
         };
         Ok(match total {
@@ -122,6 +161,7 @@ impl Accumulator {
     pub fn memory_bytes(&self) -> usize {
         let state = match &self.state {
             State::Joined(joined) => joined.len(),
+            State::Kept(_, bytes) => *bytes,
             State::Value(value) => value.memory_bytes(),
             _ => 0,
         };
@@ -142,8 +182,23 @@ impl Seen {
     }
 }
 
+fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type) -> Result<Value> {
+    let style = &Style::default();
+    let text = match aggregate {
+        Aggregate::JsonArray => {
+            json::enclose("[", kept.iter().map(|item| json::spell(item, style)), ", ", "]")
+        }
+        Aggregate::JsonObject => json::enclose("{ ", json::pairs(&kept, style), ", ", " }"),
+        _ => return Value::array(kept.into_iter().map(Ok)),
+    };
+    Value::parse(ty, &text?, style)
+}
+
 fn plus(sum: &Value, input: &Value) -> Result<Value> {
     match sum {
+        Value::Float4(sum) if let Value::Float4(input) = input => {
+            narrow_float(f64::from(*sum) + f64::from(*input))
+        }
         Value::Float(sum) => checked_float(sum + input.as_float()?, [*sum, input.as_float()?]),
         Value::Interval(sum) => sum.plus(input.as_interval()?).map(Value::from),
         _ => sum.as_numeric()?.add(input.as_numeric()?).map(Value::from),

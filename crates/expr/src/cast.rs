@@ -2,7 +2,7 @@
 
 use wakeline_types::{Error, Oid, Result, SqlState, Timestamp};
 use wakeline_value::calendar::{self, DAY_MICROS};
-use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte};
+use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte, json};
 
 use crate::functions::{self, narrow_float};
 use crate::{Expr, ExprKind};
@@ -176,7 +176,7 @@ fn from_jsonb(text: &str, to: Type, style: &Style) -> Result<Value> {
             convert(Value::Numeric(text.parse()?), Type::Numeric, to, style)
         }
         _ => {
-            let message = format!("cannot cast jsonb {} to type {to}", functions::json_kind(text));
+            let message = format!("cannot cast jsonb {} to type {to}", json::kind(text));
             Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message))
         }
     }

@@ -5,7 +5,7 @@ use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Category, Style, Type, Value};
 
 use crate::functions::Call;
-use crate::{Expr, ExprKind, ExternalId, Nested, PureFunction, Signature, cast};
+use crate::{Expr, ExprKind, ExternalId, Nested, PureFunction, Quantifier, Signature, cast};
 
 /// What an expression can see besides its input row.
 pub trait Environment {
@@ -128,6 +128,7 @@ impl Evaluator<'_> {
             ExprKind::And(operands) => self.connective(operands, false),
             ExprKind::Or(operands) => self.connective(operands, true),
             ExprKind::In(operand, sorted) => Ok(membership(&self.eval(operand)?, sorted).into()),
+            ExprKind::Quantified(pair, quantifier) => self.quantified(pair, quantifier),
             ExprKind::Case(parts) => self.case(parts),
             ExprKind::Coalesce(operands) => {
                 let mut values = operands.iter().map(|operand| self.eval(operand));
@@ -224,6 +225,21 @@ impl Evaluator<'_> {
             }
         }
         Ok(outcome.into())
+    }
+
+    fn quantified(&mut self, [left, array]: &[Expr; 2], quantifier: &Quantifier) -> Result<Value> {
+        let (left, array) = (self.eval(left)?, self.eval(array)?);
+        let Value::Array(elements) = array else { return Ok(Value::Null) };
+        let mut outcome = Value::Bool(quantifier.all);
+        for element in elements.iter() {
+            self.environment.backend().check()?;
+            match quantifier.test.eval(&[left.clone(), element.clone()], self.environment)? {
+                Value::Bool(truth) if truth == quantifier.all => {}
+                Value::Null => outcome = Value::Null,
+                decisive => return Ok(decisive),
+            }
+        }
+        Ok(outcome)
     }
 
     fn case(&mut self, parts: &[Expr]) -> Result<Value> {

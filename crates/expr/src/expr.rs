@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use wakeline_types::Result;
 use wakeline_value::{Type, Value};
 
-use crate::{Bindings, Nested, PureFunction, Signature, Volatility};
+use crate::{Bindings, Nested, PureFunction, Quantifier, Signature, Volatility};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Expr {
@@ -44,6 +44,8 @@ pub enum ExprKind {
     Or(Vec<Expr>),
     /// `IN` a list of constants, which are sorted and distinct, with any null last.
     In(Box<Expr>, Vec<Value>),
+    /// `ANY` or `ALL`, with its left operand and its array.
+    Quantified(Box<[Expr; 2]>, Box<Quantifier>),
     /// Conditions and their results by turns, and then the result if none holds.
     Case(Vec<Expr>),
     Coalesce(Vec<Expr>),
@@ -127,7 +129,7 @@ macro_rules! operands {
             Cast(one, _) | IsNull(one) | Not(one) | In(one, _) | Field(one, _) => {
                 $one($($borrow)+ **one)
             }
-            Compare(_, pair) | Distinct(pair) | With(pair) => $($borrow)+ pair[..],
+            Compare(_, pair) | Distinct(pair) | With(pair) | Quantified(pair, _) => $($borrow)+ pair[..],
             Call(_, all) | External(_, _, all) | And(all) | Or(all) | Case(all) | Coalesce(all)
             | Extreme(_, all) => $($borrow)+ all[..],
         }

@@ -14,6 +14,7 @@
 
 mod aggregate;
 mod cast;
+mod composite;
 mod eval;
 mod expr;
 mod functions;
@@ -24,6 +25,7 @@ mod typing;
 
 pub use aggregate::{AGGREGATES, Accumulator, Aggregate};
 pub use cast::{Coercion, can_cast};
+pub use composite::Quantifier;
 pub use eval::Environment;
 pub use expr::{Comparison, Expr, ExprKind, ExternalId, WantedType};
 pub use functions::{FUNCTIONS, PureFunction};

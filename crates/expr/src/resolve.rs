@@ -3,6 +3,8 @@
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Category, Style, Type};
 
+use crate::signature::instantiate;
+use crate::typing::common_type;
 use crate::{Coercion, Expr, ExprKind, FUNCTIONS, Signature, can_cast};
 
 /// An argument as it was written. Named ones follow those without a name.
@@ -17,6 +19,8 @@ struct Reading<T> {
     signature: &'static Signature,
     /// For each argument, its parameter's place and type.
     targets: Vec<(usize, Type)>,
+    /// What `anyelement` stands for.
+    element: Type,
 }
 
 /// Picks one of `overloads`. Returns it with its arguments: converted, in order, and with defaults.
@@ -52,6 +56,7 @@ pub fn resolve_operator(symbol: &str, operands: Vec<Expr>, style: &Style) -> Res
     // An operand of unknown type is first taken to be of the other's.
     let alike = match types[..] {
         [Type::Unknown, known] | [known, Type::Unknown] => overloads().find(|(_, signature)| {
+            let known = known.element().map_or(known, |_| Type::AnyArray);
             signature.parameters.iter().map(|parameter| parameter.ty).eq([known, known])
         }),
         _ => None,
@@ -64,7 +69,8 @@ pub fn resolve_operator(symbol: &str, operands: Vec<Expr>, style: &Style) -> Res
         0 => Err(no_such_operator(symbol, &types)),
         1 => {
             let (function, operands) = readings.remove(0).apply(arguments, style)?;
-            Ok(Expr { kind: ExprKind::Call(function, operands), ty: function.signature.result })
+            let ty = function.signature.result_for(&operands);
+            Ok(Expr { kind: ExprKind::Call(function, operands), ty })
         }
         _ => {
             let message = format!("operator is not unique: {}", describe(symbol, &types));
@@ -99,7 +105,10 @@ fn best_readings<T>(
 ) -> Vec<Reading<T>> {
     let mut readings: Vec<_> = overloads
         .filter_map(|(function, signature)| {
-            Some(Reading { function, signature, targets: match_up(signature, arguments)? })
+            let targets = match_up(signature, arguments)?;
+            let element = element_type(arguments, &targets)?;
+            instantiate(signature.result, element)?;
+            Some(Reading { function, signature, targets, element })
         })
         .collect();
     let mut keep_best = |merit: &dyn Fn(Type, Type) -> bool| {
@@ -144,7 +153,13 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
             name => parameters.iter().position(|parameter| parameter.name == name)?,
         };
         let ty = parameters.get(place).map(|parameter| parameter.ty).or(signature.variadic)?;
-        if is_given(&targets, place) || !can_cast(argument.value.ty, ty, Coercion::Implicit) {
+        let fits = match (argument.value.ty, ty) {
+            (Type::Unknown, _) | (_, Type::AnyElement) => true,
+            (given, Type::AnyArray) => given.element().is_some(),
+            (given, Type::AnyNonArray) => given.element().is_none(),
+            (given, _) => can_cast(given, ty, Coercion::Implicit),
+        };
+        if is_given(&targets, place) || !fits {
             return None;
         }
         targets.push((place, ty));
@@ -153,12 +168,23 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
     required.all(|(place, _)| is_given(&targets, place)).then_some(targets)
 }
 
+/// The one type to which the `anyelement` arguments and the elements of the `anyarray` ones convert.
+fn element_type(arguments: &[Argument], targets: &[(usize, Type)]) -> Option<Type> {
+    let given = arguments.iter().zip(targets).filter_map(|(argument, target)| match target.1 {
+        Type::AnyElement => Some(argument.value.ty),
+        Type::AnyArray => argument.value.ty.element(),
+        _ => None,
+    });
+    common_type(given).ok()
+}
+
 impl<T> Reading<T> {
     fn apply(self, arguments: Vec<Argument>, style: &Style) -> Result<(T, Vec<Expr>)> {
         let defaults = self.signature.parameters.iter();
         let mut operands: Vec<_> =
             defaults.map(|each| Expr::constant(each.default.clone(), each.ty)).collect();
         for (argument, (place, ty)) in arguments.into_iter().zip(self.targets) {
+            let ty = instantiate(ty, self.element).unwrap_or(ty);
             let operand = argument.value.cast(ty, Coercion::Implicit, style)?;
             match operands.get_mut(place) {
                 Some(slot) => *slot = operand,

@@ -5,6 +5,8 @@ use std::fmt;
 
 use wakeline_value::{Style, Type, Value};
 
+use crate::Expr;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Volatility {
     /// Gives the same result for the same arguments throughout a statement.
@@ -48,6 +50,18 @@ impl Signature {
         self.takes_nulls || !arguments.iter().any(Value::is_null)
     }
 
+    /// The type of the result for these operands. `anyelement` and `anyarray` take theirs from them.
+    pub fn result_for(&self, operands: &[Expr]) -> Type {
+        let element = self.parameters.iter().zip(operands).find_map(|(parameter, operand)| {
+            match parameter.ty {
+                Type::AnyElement => Some(operand.ty),
+                Type::AnyArray => operand.ty.element(),
+                _ => None,
+            }
+        });
+        element.and_then(|element| instantiate(self.result, element)).unwrap_or(self.result)
+    }
+
     fn parse(declaration: &'static str) -> Option<Signature> {
         let (head, tail) = declaration.split_once(") -> ")?;
         let (name, list) = head.split_once('(')?;
@@ -89,6 +103,16 @@ impl Signature {
             Some(Parameter { name, ty, default: default.transpose().ok()? })
         };
         list.split_terminator(',').map(parse).collect()
+    }
+}
+
+/// What a declared type stands for in a call where `anyelement` is `element`.
+pub(crate) fn instantiate(declared: Type, element: Type) -> Option<Type> {
+    match declared {
+        Type::AnyElement => Some(element),
+        Type::AnyArray => element.array(),
+        Type::AnyNonArray => Some(Type::Any),
+        _ => Some(declared),
     }
 }
 

@@ -3,11 +3,12 @@
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Category, Style, Type, Value};
 
+use crate::composite::align_rows;
 use crate::resolve::no_such_operator;
 use crate::{Coercion, Comparison, Expr, ExprKind, can_cast};
 
 /// The type that all of `types` convert to, or the first two that have none.
-fn common_type(types: impl IntoIterator<Item = Type>) -> Result<Type, [Type; 2]> {
+pub(crate) fn common_type(types: impl IntoIterator<Item = Type>) -> Result<Type, [Type; 2]> {
     let mut common = Type::Unknown;
     for ty in types {
         // Of types that convert both ways, text and oid lose nothing.
@@ -77,11 +78,18 @@ impl Expr {
     }
 
     pub fn compare(self, comparison: Comparison, other: Expr, style: &Style) -> Result<Expr> {
+        if self.is_row() && other.is_row() {
+            return self.compare_rows(comparison, other, style);
+        }
         let pair = comparable(comparison, self, other, style)?;
         Ok(Expr::boolean(ExprKind::Compare(comparison, pair)))
     }
 
-    pub fn distinct_from(self, other: Expr, style: &Style) -> Result<Expr> {
+    pub fn distinct_from(mut self, mut other: Expr, style: &Style) -> Result<Expr> {
+        if self.is_row() && other.is_row() {
+            align_rows(&mut [&mut self, &mut other], style)?;
+            return Ok(Expr::boolean(ExprKind::Distinct([self, other].into())));
+        }
         Ok(Expr::boolean(ExprKind::Distinct(comparable(Comparison::Equal, self, other, style)?)))
     }
 
@@ -101,6 +109,9 @@ impl Expr {
 
     /// `self IN (list)`. A list of literals is searched by bisection.
     pub fn member_of(self, list: Vec<Expr>, style: &Style) -> Result<Expr> {
+        if self.is_row() && list.iter().all(Expr::is_row) {
+            return self.member_of_rows(list, style);
+        }
         let common = common_type([&self].into_iter().chain(&list).map(|each| each.ty));
         let literals = list.iter().all(|member| member.as_constant().is_some());
         if let Some(ty) = common.ok().filter(|ty| {

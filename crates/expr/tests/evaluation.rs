@@ -91,6 +91,14 @@ fn awkward_literals() -> Vec<Expr> {
         (Type::Bytea, "|\\x00ff5c"),
         (Type::Timestamptz, "-infinity|4714-11-24 BC|2024-01-31|294276-12-31 23:59:59"),
         (Type::Interval, "0|-178000000 years|2147483647 days|2562047788 hours"),
+        (Type::Float4, "NaN|-0|3e38|1e-38"),
+        (Type::Date, "infinity|4714-11-24 BC|294276-12-31"),
+        (Type::Time, "00:00|24:00"),
+        (Type::Timestamp, "infinity|4714-11-24 BC|294276-12-31 23:59:59"),
+        (Type::Text, "week|century|%1$-3s%|[]a[:é|(a*)*|FMDayéIW\"|+15"),
+        (Type::TextArray, "{}|{NULL,a,0,-1}"),
+        (Type::Jsonb, r#"null|1.50|[[],"a"]|{"a":{"0":null}}"#),
+        (Type::Json, r#" "a" |{"a":1,"a":[2]}"#),
         (Type::PgLsn, "0/0|FFFFFFFF/FFFFFFFF"),
     ];
     samples.iter().flat_map(|(ty, texts)| texts.split('|').map(|text| literal(*ty, text))).collect()
@@ -119,8 +127,8 @@ fn every_function_and_cast_copes_with_awkward_arguments() {
             let draw = |_| Argument { name: None, value: rng.choice(&literals).unwrap().clone() };
             let only = std::iter::once((function, &function.signature));
             if let Ok((_, operands)) = resolve("f", only, (0..count).map(draw).collect(), &style) {
-                let kind = ExprKind::Call(function, operands);
-                assert_sound(&Expr { kind, ty: function.signature.result });
+                let ty = function.signature.result_for(&operands);
+                assert_sound(&Expr { kind: ExprKind::Call(function, operands), ty });
             }
         }
     }

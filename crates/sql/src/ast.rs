@@ -417,6 +417,7 @@ pub enum ExprKind {
         otherwise: Option<Box<Expr>>,
     },
     Choice(Choice, Vec<Expr>),
+    Composite(Composite, Vec<Expr>),
     /// A field of a function's result.
     Field(Box<Expr>, String),
 }
@@ -426,6 +427,20 @@ pub enum Test {
     Null,
     /// `TRUE`, `FALSE` or `UNKNOWN`.
     Truth(Option<bool>),
+}
+
+/// The forms that make an array or a row, or take an array apart.
+#[derive(Clone, Debug)]
+pub enum Composite {
+    Array,
+    Row,
+    /// The operands are the array, and an index or two bounds.
+    Subscript,
+    /// `ANY` or `ALL`. The operands are the operator's left one and the array.
+    Quantified {
+        symbol: String,
+        all: bool,
+    },
 }
 
 /// The forms that look like calls, but give one of their operands.

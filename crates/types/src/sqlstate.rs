@@ -71,6 +71,7 @@ impl SqlState {
     pub const GROUPING_ERROR: Self = Self(*b"42803");
     pub const DATATYPE_MISMATCH: Self = Self(*b"42804");
     pub const WRONG_OBJECT_TYPE: Self = Self(*b"42809");
+    pub const INDETERMINATE_DATATYPE: Self = Self(*b"42P18");
     pub const CANNOT_COERCE: Self = Self(*b"42846");
     pub const UNDEFINED_FUNCTION: Self = Self(*b"42883");
     pub const UNDEFINED_TABLE: Self = Self(*b"42P01");
@@ -85,7 +86,6 @@ impl SqlState {
     pub const DUPLICATE_TABLE: Self = Self(*b"42P07");
     pub const INVALID_COLUMN_REFERENCE: Self = Self(*b"42P10");
     pub const INVALID_TABLE_DEFINITION: Self = Self(*b"42P16");
-    pub const INDETERMINATE_DATATYPE: Self = Self(*b"42P18");
     pub const INSUFFICIENT_RESOURCES: Self = Self(*b"53000");
     pub const DISK_FULL: Self = Self(*b"53100");
     pub const OUT_OF_MEMORY: Self = Self(*b"53200");

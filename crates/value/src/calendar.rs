@@ -104,8 +104,11 @@ impl LocalTime {
         let total = self.year * 12 + i64::from(self.month - 1) + i64::from(months);
         let (year, month) = (total.div_euclid(12), total.rem_euclid(12) as i8 + 1);
         let first = LocalTime { year, month, day: 1, ..self };
-        let last = first.date_in_cycle().map_or(1, Date::days_in_month);
-        LocalTime { day: self.day.min(last), ..first }
+        LocalTime { day: self.day.min(first.days_in_month()), ..first }
+    }
+
+    pub fn days_in_month(self) -> i8 {
+        self.date_in_cycle().map_or(1, Date::days_in_month)
     }
 }
 

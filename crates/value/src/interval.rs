@@ -33,7 +33,7 @@ impl Interval {
         i128::from(days) * i128::from(DAY_MICROS) + i128::from(self.micros)
     }
 
-    fn fitted(months: i128, days: i128, micros: i128) -> Result<Interval> {
+    pub fn fitted(months: i128, days: i128, micros: i128) -> Result<Interval> {
         match (months.try_into(), days.try_into(), micros.try_into()) {
             (Ok(months), Ok(days), Ok(micros)) => Ok(Interval { months, days, micros }),
             _ => Err(Type::Interval.out_of_range()),

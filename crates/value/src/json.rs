@@ -43,6 +43,38 @@ pub fn validate(text: &str) -> Result<&str> {
     serde_json::from_str::<&RawValue>(text).map(RawValue::get).map_err(invalid)
 }
 
+/// What `json_typeof` calls the value that `text` spells.
+pub fn kind(text: &str) -> &'static str {
+    match text.trim_ascii_start().as_bytes().first() {
+        Some(b'{') => "object",
+        Some(b'[') => "array",
+        Some(b'"') => "string",
+        Some(b't' | b'f') => "boolean",
+        Some(b'n') => "null",
+        _ => "number",
+    }
+}
+
+/// Gives `text` back if it is of the [`kind`] that is `wanted`.
+pub fn require<'a>(wanted: &str, text: &'a str) -> Result<&'a str> {
+    if kind(text) != wanted {
+        let message = format!("expected a JSON {wanted}, but found a JSON {}", kind(text));
+        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
+    }
+    Ok(text)
+}
+
+/// A part of a JSON value as a value of the same type, or as `text`.
+pub fn part(text: &str, ty: Type) -> Result<Value> {
+    Ok(match (ty, kind(text)) {
+        (Type::Json, _) => Value::Json(text.into()),
+        (Type::Jsonb, _) => Value::Jsonb(text.into()),
+        (_, "null") => Value::Null,
+        (_, "string") => unquote(text)?.into(),
+        _ => text.into(),
+    })
+}
+
 /// The text of each element of an array.
 pub fn elements(array: &str) -> Result<Vec<&str>> {
     let elements: Vec<&RawValue> = serde_json::from_str(array).map_err(invalid)?;

@@ -81,7 +81,7 @@ impl Numeric {
     }
 
     /// A float that behaves like this number in arithmetic with an infinity or a NaN.
-    pub(crate) fn stand_in(&self) -> f64 {
+    pub fn stand_in(&self) -> f64 {
         match &self.0 {
             Form::NegativeInfinity => f64::NEG_INFINITY,
             Form::Finite(decimal) if decimal.is_zero() => 0.0,

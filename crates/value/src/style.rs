@@ -34,6 +34,15 @@ impl Style {
         })
     }
 
+    /// Takes what `AT TIME ZONE` takes, where even a bare offset counts westward.
+    pub fn at_zone(name: &str) -> Result<Style> {
+        let fixed = || Offset::from_seconds(-parse_offset(name)?).ok().map(TimeZone::fixed);
+        Style::named(name).or_else(|| fixed().map(Style::in_zone)).ok_or_else(|| {
+            let message = format!("time zone \"{name}\" not recognized");
+            Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+        })
+    }
+
     pub fn in_zone(time_zone: TimeZone) -> Style {
         Style { time_zone }
     }

@@ -1,6 +1,8 @@
 //! Functions of `bytea`, and digests.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
+use sha2::{Sha256, Sha512};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Type, Value, check_value_size, parse_hex, write_hex};
 
@@ -22,12 +24,18 @@ pub(super) const BYTES: Section = &[
     }),
     ("md5(text) -> text", |v, _| hex(&Md5::digest(v[0].as_text()?))),
     ("md5(bytea) -> text", |v, _| hex(&Md5::digest(v[0].as_bytea()?))),
+    ("sha256(bytea) -> bytea", |v, _| ok(Sha256::digest(v[0].as_bytea()?).to_vec())),
+    ("sha512(bytea) -> bytea", |v, _| ok(Sha512::digest(v[0].as_bytea()?).to_vec())),
     ("encode(bytea, text) -> text", |v, _| match format(&v[1])? {
         Format::Hex => hex(v[0].as_bytea()?),
+        Format::Base64 => base64(v[0].as_bytea()?),
         Format::Escape => escape(v[0].as_bytea()?),
     }),
     ("decode(text, text) -> bytea", |v, call| match (format(&v[1])?, v[0].as_text()?) {
         (Format::Hex, digits) => ok(parse_hex(digits)?),
+        (Format::Base64, text) => ok(BASE64_STANDARD
+            .decode(text.split_ascii_whitespace().collect::<String>())
+            .map_err(|error| invalid_parameter(format!("invalid base64: {error}")))?),
         (Format::Escape, text) if text.starts_with("\\x") => Err(Error::new(
             SqlState::INVALID_TEXT_REPRESENTATION,
             "invalid input syntax for type bytea",
@@ -50,6 +58,7 @@ pub(super) const BYTES: Section = &[
 
 enum Format {
     Hex,
+    Base64,
     Escape,
 }
 
@@ -57,7 +66,7 @@ fn format(name: &Value) -> Result<Format> {
     match name.as_text()?.to_ascii_lowercase().as_str() {
         "hex" => Ok(Format::Hex),
         "escape" => Ok(Format::Escape),
-        "base64" => Err(Error::unsupported("the encoding \"base64\"")),
+        "base64" => Ok(Format::Base64),
         other => Err(invalid_parameter(format!("unrecognized encoding: \"{other}\""))),
     }
 }
@@ -74,6 +83,16 @@ fn hex(bytes: &[u8]) -> Result<Value> {
     let mut digits = Vec::new();
     write_hex(bytes, &mut digits);
     ok(String::from_utf8_lossy(&digits).as_ref())
+}
+
+/// Each full line of 76 characters ends with a line feed.
+fn base64(bytes: &[u8]) -> Result<Value> {
+    const LINE_BYTES: usize = 57;
+    check_value_size(bytes.len() / LINE_BYTES * 77)?;
+    let line = |line: &[u8]| {
+        BASE64_STANDARD.encode(line) + if line.len() == LINE_BYTES { "\n" } else { "" }
+    };
+    ok(bytes.chunks(LINE_BYTES).map(line).collect::<String>())
 }
 
 fn escape(bytes: &[u8]) -> Result<Value> {

@@ -2,15 +2,33 @@
 
 use std::sync::LazyLock;
 
-use wakeline_value::{Type, Typmod};
+use wakeline_value::{Type, Typmod, Value};
 
-use super::{Body, Section};
-use crate::{Expr, ExprKind, FunctionTable};
+use super::{Body, Section, json, ok};
+use crate::{Comparison, Expr, ExprKind, FunctionTable};
 
 #[rustfmt::skip]
 const FORMS: Section = &[
     ("fit(anyelement, int4, bool) -> anyelement",
      |v, _| Typmod(v[1].as_int()? as i32).apply(v[0].clone(), v[2].as_bool()?)),
+    ("array(variadic any) -> anyarray, takes nulls", |v, _| Value::array(v.iter().cloned().map(Ok))),
+    ("row(variadic any) -> record, takes nulls", |v, _| Ok(Value::Record(v.into()))),
+    ("element(anyarray, int4) -> anyelement", |v, _| {
+        let (items, place) = (v[0].as_array()?, usize::try_from(v[1].as_int()? - 1));
+        ok(place.ok().and_then(|place| items.get(place)).cloned())
+    }),
+    ("slice(anyarray, int4, int4) -> anyarray", |v, _| {
+        let (first, last) = (v[1].as_int()?.max(1) as usize, v[2].as_int()?.max(0) as usize);
+        Value::array(v[0].as_array()?.iter().take(last).skip(first - 1).cloned().map(Ok))
+    }),
+    ("compare_rows(record, record, text) -> bool", |v, _| {
+        match (&v[0], &v[1], Comparison::from_symbol(v[2].as_text()?)) {
+            (Value::Record(a), Value::Record(b), Some(comparison)) => ok(compare_rows(a, b, comparison)),
+            _ => Ok(Value::Null),
+        }
+    }),
+    ("json_of(any) -> json, takes nulls",
+     |v, call| Ok(Value::Json(json::spell(&v[0], call.style)?.into()))),
 ];
 
 /// A call of one of these functions. The caller has typed its operands and its result.
@@ -18,4 +36,19 @@ pub(crate) fn form(name: &str, operands: Vec<Expr>, ty: Type) -> Expr {
     static TABLE: LazyLock<FunctionTable<Body>> = LazyLock::new(|| FunctionTable::new(&[FORMS]));
     let (_, function) = TABLE.overloads(name).next().expect("the form is in the table");
     Expr { kind: ExprKind::Call(function, operands), ty }
+}
+
+/// The first fields that differ decide. A null before them makes an order unknown, but not an
+/// equality.
+fn compare_rows(a: &[Value], b: &[Value], comparison: Comparison) -> Option<bool> {
+    let tests_equality = matches!(comparison, Comparison::Equal | Comparison::NotEqual);
+    let mut known = true;
+    for (a, b) in a.iter().zip(b) {
+        if a.is_null() || b.is_null() {
+            known = false;
+        } else if a.compare(b).is_ne() {
+            return (known || tests_equality).then(|| comparison.holds(a.compare(b)));
+        }
+    }
+    known.then(|| comparison.holds(std::cmp::Ordering::Equal))
 }

@@ -7,10 +7,14 @@ use super::{Call, Section, ok};
 
 #[rustfmt::skip]
 pub(super) const LIKE: Section = &[
-    ("~~(text, text) -> bool", |v, call| ok(like(v, call, char::eq)?)),
-    ("!~~(text, text) -> bool", |v, call| ok(!like(v, call, char::eq)?)),
-    ("~~*(text, text) -> bool", |v, call| ok(like(v, call, char::eq_ignore_ascii_case)?)),
-    ("!~~*(text, text) -> bool", |v, call| ok(!like(v, call, char::eq_ignore_ascii_case)?)),
+    ("~~(text, text) -> bool; ~~(bpchar, text) -> bool",
+     |v, call| ok(like(v, call, char::eq)?)),
+    ("!~~(text, text) -> bool; !~~(bpchar, text) -> bool",
+     |v, call| ok(!like(v, call, char::eq)?)),
+    ("~~*(text, text) -> bool; ~~*(bpchar, text) -> bool",
+     |v, call| ok(like(v, call, char::eq_ignore_ascii_case)?)),
+    ("!~~*(text, text) -> bool; !~~*(bpchar, text) -> bool",
+     |v, call| ok(!like(v, call, char::eq_ignore_ascii_case)?)),
     ("like_escape(text, text) -> text", |v, _| with_backslashes(v[0].as_text()?, v[1].as_text()?)),
 ];
 

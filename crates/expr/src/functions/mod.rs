@@ -1,10 +1,16 @@
 //! The table of pure functions and operators. Adding one is one entry in a section.
 
+mod array;
 mod bytes;
+mod date;
+mod date_fields;
+mod format;
 mod forms;
+pub(crate) mod json;
 mod like;
 mod number;
 mod position;
+mod regex;
 mod text;
 mod time;
 
@@ -39,21 +45,15 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         like::LIKE,
         bytes::BYTES,
         time::TIME,
+        date::DATES,
+        date_fields::FIELDS,
+        format::FORMATS,
+        regex::REGEX,
+        array::ARRAYS,
+        json::JSON,
         position::POSITIONS,
     ])
 });
-
-/// What `json_typeof` calls the value that `text` spells.
-pub(crate) fn json_kind(text: &str) -> &'static str {
-    match text.trim_ascii_start().as_bytes().first() {
-        Some(b'{') => "object",
-        Some(b'[') => "array",
-        Some(b'"') => "string",
-        Some(b't' | b'f') => "boolean",
-        Some(b'n') => "null",
-        _ => "number",
-    }
-}
 
 /// A body's result, from whatever converts to a value.
 fn ok(value: impl Into<Value>) -> Result<Value> {

@@ -20,6 +20,17 @@ macro_rules! for_integers {
     };
 }
 
+/// The signatures of an operator for the floating-point types. A `real` with any other number is
+/// computed in `double precision`.
+macro_rules! for_floats {
+    ($name:literal) => {
+        concat!(
+            concat!($name, "(float4, float4) -> float4;", $name, "(float8, float8) -> float8;"),
+            concat!($name, "(float4, float8) -> float8;", $name, "(float8, float4) -> float8"),
+        )
+    };
+}
+
 #[rustfmt::skip]
 pub(super) const INTEGERS: Section = &[
     (for_integers!("+", 2), |v, call| integer(v, call, |a, b| Some(a + b))),
@@ -63,22 +74,42 @@ pub(super) const NUMERICS: Section = &[
      |v, _| round(v, Rounding::TowardZero)),
     ("floor(numeric) -> numeric", |v, _| round(v, Rounding::Floor)),
     ("ceil(numeric) -> numeric; ceiling(numeric) -> numeric", |v, _| round(v, Rounding::Ceiling)),
+    ("sign(numeric) -> numeric", |v, _| {
+        ok(Numeric::from_float(v[0].as_numeric()?.stand_in().clamp(-1.0, 1.0))?)
+    }),
+    ("div(numeric, numeric) -> numeric", |v, _| numeric(v, |a, b| {
+        a.subtract(&a.remainder(b)?)?.divide(b)?.round(0, Rounding::TowardZero)
+    })),
     // Without these, such a call would quietly be done in floating point.
-    ("^(numeric, numeric) -> numeric; power(numeric, numeric) -> numeric; sqrt(numeric) -> numeric",
+    ("^(numeric, numeric) -> numeric; power(numeric, numeric) -> numeric; sqrt(numeric) -> numeric;
+      pow(numeric, numeric) -> numeric; exp(numeric) -> numeric; ln(numeric) -> numeric;
+      log(numeric) -> numeric; log10(numeric) -> numeric; log(numeric, numeric) -> numeric",
      |_, call| Err(Error::unsupported(format_args!("{} for type numeric", call.signature.name))
         .hint("Cast the argument to double precision."))),
 ];
 
 #[rustfmt::skip]
 pub(super) const FLOATS: Section = &[
-    ("+(float8, float8) -> float8", |v, _| float(v, |a, b| Ok(a + b))),
-    ("-(float8, float8) -> float8", |v, _| float(v, |a, b| Ok(a - b))),
-    ("*(float8, float8) -> float8", |v, _| float(v, |a, b| no_underflow(a * b, [a, b]))),
-    ("/(float8, float8) -> float8", |v, _| float(v, |a, b| match b == 0.0 && !a.is_nan() {
+    (for_floats!("+"), |v, call| float(v, call, |a, b| Ok(a + b))),
+    (for_floats!("-"), |v, call| float(v, call, |a, b| Ok(a - b))),
+    (for_floats!("*"), |v, call| float(v, call, |a, b| no_underflow(a * b, [a, b]))),
+    (for_floats!("/"), |v, call| float(v, call, |a, b| match b == 0.0 && !a.is_nan() {
         true => Err(division_by_zero()),
         false => no_underflow(a / b, [a, b]),
     })),
-    ("^(float8, float8) -> float8; power(float8, float8) -> float8", |v, _| float(v, power)),
+    ("^(float8, float8) -> float8; power(float8, float8) -> float8; pow(float8, float8) -> float8",
+     |v, call| float(v, call, power)),
+    ("exp(float8) -> float8", |v, _| {
+        let exponent = v[0].as_float()?;
+        checked_float(no_underflow(exponent.exp(), [exponent; 2])?, [exponent; 2])
+    }),
+    ("ln(float8) -> float8", |v, _| logarithm(&v[0], f64::ln)),
+    ("log(float8) -> float8; log10(float8) -> float8", |v, _| logarithm(&v[0], f64::log10)),
+    ("pi() -> float8", |_, _| ok(std::f64::consts::PI)),
+    ("sign(float8) -> float8",
+     |v, _| ok(v[0].as_float()?.partial_cmp(&0.0).map_or(0.0, |order| f64::from(order as i8)))),
+    ("-(float4) -> float4", |v, _| narrow_float(-widened(&v[0])?)),
+    ("abs(float4) -> float4", |v, _| narrow_float(widened(&v[0])?.abs())),
     ("sqrt(float8) -> float8", |v, _| match v[0].as_float()? {
         ..0.0 => Err(no_real_power("cannot take square root of a negative number")),
         square => ok(square.sqrt()),
@@ -122,9 +153,29 @@ fn round(v: &[Value], rounding: Rounding) -> Result<Value> {
     ok(v[0].as_numeric()?.round(v.get(1).map_or(Ok(0), Value::as_int)?, rounding)?)
 }
 
-fn float(v: &[Value], operation: fn(f64, f64) -> Result<f64>) -> Result<Value> {
-    let (a, b) = (v[0].as_float()?, v[1].as_float()?);
-    checked_float(operation(a, b)?, [a, b])
+fn widened(value: &Value) -> Result<f64> {
+    match value {
+        Value::Float4(float) => Ok((*float).into()),
+        _ => value.as_float(),
+    }
+}
+
+fn float(v: &[Value], call: &Call, operation: fn(f64, f64) -> Result<f64>) -> Result<Value> {
+    let (a, b) = (widened(&v[0])?, widened(&v[1])?);
+    match call.signature.result {
+        Type::Float4 => narrow_float(operation(a, b)?),
+        _ => checked_float(operation(a, b)?, [a, b]),
+    }
+}
+
+fn logarithm(value: &Value, operation: fn(f64) -> f64) -> Result<Value> {
+    match value.as_float()? {
+        ..=0.0 => {
+            let message = "only a positive number has a logarithm";
+            Err(Error::new(SqlState::INVALID_ARGUMENT_FOR_LOGARITHM, message))
+        }
+        positive => ok(operation(positive)),
+    }
 }
 
 /// Refuses an infinite result of finite operands.

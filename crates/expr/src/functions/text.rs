@@ -9,10 +9,12 @@ use super::{Section, invalid_parameter, ok};
 
 #[rustfmt::skip]
 pub(super) const TEXT: Section = &[
-    ("||(text, text) -> text; ||(text, any) -> text; ||(any, text) -> text", |v, call| {
-        // The operator casts to text, and `concat` prints. They differ for booleans alone.
+    ("||(text, text) -> text; ||(text, anynonarray) -> text; ||(anynonarray, text) -> text",
+     |v, call| {
+        // The operator casts to text, and `concat` prints. They differ for booleans and `char(n)`.
         let cast = |value: &Value| match value {
             Value::Bool(truth) => truth.to_string().into(),
+            Value::Padded(text) => text.trim_end_matches(' ').into(),
             other => other.clone(),
         };
         join(&[cast(&v[0]), cast(&v[1])], "", call.style)
@@ -24,7 +26,8 @@ pub(super) const TEXT: Section = &[
     }),
     ("length(text) -> int4; char_length(text) -> int4; character_length(text) -> int4",
      |v, _| ok(length(v[0].as_text()?))),
-    ("octet_length(text) -> int4", |v, _| ok(v[0].as_text()?.len() as i64)),
+    ("octet_length(text) -> int4; octet_length(bpchar) -> int4",
+     |v, _| ok(v[0].as_text()?.len() as i64)),
     ("lower(text) -> text", |v, _| ok(v[0].as_text()?.to_ascii_lowercase())),
     ("upper(text) -> text", |v, _| ok(v[0].as_text()?.to_ascii_uppercase())),
     ("reverse(text) -> text", |v, _| ok(v[0].as_text()?.chars().rev().collect::<String>())),
@@ -65,12 +68,33 @@ pub(super) const TEXT: Section = &[
      |v, _| ok(i64::from(v[0].as_text()?.chars().next().map_or(0, u32::from)))),
     ("chr(int4) -> text", |v, _| character(v[0].as_int()?)),
     ("quote_ident(text) -> text", |v, _| sized(&quote_identifier(v[0].as_text()?))),
-    ("quote_literal(text) -> text", |v, _| {
-        let text = v[0].as_text()?;
-        let prefix = if text.contains('\\') { "E" } else { "" };
-        sized(&format!("{prefix}'{}'", text.replace('\\', "\\\\").replace('\'', "''")))
+    ("quote_literal(text) -> text; quote_literal(anynonarray) -> text; quote_literal(anyarray) -> text",
+     |v, call| sized(&quote_literal(&v[0].to_text(call.style)))),
+    ("quote_nullable(any) -> text, takes nulls", |v, call| match &v[0] {
+        Value::Null => ok("NULL"),
+        value => sized(&quote_literal(&value.to_text(call.style))),
+    }),
+    ("initcap(text) -> text", |v, _| {
+        let words = v[0].as_text()?.split_inclusive(|c: char| !c.is_ascii_alphanumeric());
+        ok(words.flat_map(|word| word.char_indices()).map(|(at, c)| match at {
+            0 => c.to_ascii_uppercase(),
+            _ => c.to_ascii_lowercase(),
+        }).collect::<String>())
+    }),
+    ("translate(text, text, text) -> text", |v, _| {
+        let (mut map, mut to) = (std::collections::BTreeMap::new(), v[2].as_text()?.chars());
+        for from in v[1].as_text()?.chars() {
+            map.entry(from).or_insert(to.next());
+        }
+        let mapped = v[0].as_text()?.chars().filter_map(|c| map.get(&c).copied().unwrap_or(Some(c)));
+        sized(&mapped.collect::<String>())
     }),
 ];
+
+pub(super) fn quote_literal(text: &str) -> String {
+    let prefix = if text.contains('\\') { "E" } else { "" };
+    format!("{prefix}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
+}
 
 fn sized(text: &str) -> Result<Value> {
     check_value_size(text.len())?;

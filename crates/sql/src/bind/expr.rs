@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use wakeline_expr::{
     AGGREGATES, Aggregate, Argument, Coercion, Comparison, Expr, ExprKind, ExternalId, FUNCTIONS,
-    Function, PureFunction, Signature, can_cast, resolve, resolve_operator, unify,
+    Function, PureFunction, Signature, can_cast, resolve, unify,
 };
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
@@ -14,7 +14,7 @@ use super::parameters::Parameters;
 use super::relation::check_schema;
 use super::scope::Scope;
 use super::window::{Windows, needs_window};
-use crate::ast::{self, Choice, Locate, Test};
+use crate::ast::{self, Choice, Composite, Locate, Test};
 use crate::functions::{SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction};
 use crate::plan::{AggregateCall, SetCall};
 
@@ -57,6 +57,17 @@ enum Callee {
     Session(ExternalId, &'static Signature),
     Set(&'static SetFunction),
     Aggregate(&'static Function<Aggregate>),
+}
+
+impl Callee {
+    fn signature(&self) -> &'static Signature {
+        match self {
+            Callee::Pure(function) => &function.signature,
+            Callee::Session(_, signature) => signature,
+            Callee::Set(function) => &function.signature,
+            Callee::Aggregate(function) => &function.signature,
+        }
+    }
 }
 
 fn overloads(name: &str) -> impl Iterator<Item = (Callee, &'static Signature)> {
@@ -136,6 +147,7 @@ impl<'a> Binder<'a> {
                 self.case(subject.as_deref(), arms, otherwise.as_deref())
             }
             Choice(choice, operands) => self.choice(*choice, operands),
+            Composite(form, operands) => self.composite(form, operands),
             Field(record, name) => self.field(record, name),
         }
         .at(expr.at)
@@ -158,19 +170,29 @@ impl<'a> Binder<'a> {
     }
 
     fn cast(&mut self, operand: &ast::Expr, ty: Type, typmod: Typmod) -> Result<Expr> {
-        let value = self.expr(operand)?.cast(ty, Coercion::Explicit, self.style).at(operand.at)?;
+        let value = match &operand.kind {
+            ast::ExprKind::Composite(Composite::Array, items) => {
+                Expr::array(self.all(items)?, ty.element(), self.style).at(operand.at)?
+            }
+            _ => self.expr(operand)?,
+        };
+        let value = value.cast(ty, Coercion::Explicit, self.style).at(operand.at)?;
         Ok(value.fitted(typmod, Coercion::Explicit))
     }
 
     fn operator(&mut self, symbol: &str, operands: &[ast::Expr]) -> Result<Expr> {
-        match (Comparison::from_symbol(symbol), operands) {
-            (Some(comparison), [a, b]) => {
-                self.expr(a)?.compare(comparison, self.expr(b)?, self.style)
+        Expr::operator(symbol, self.all(operands)?, self.style)
+    }
+
+    fn composite(&mut self, form: &Composite, operands: &[ast::Expr]) -> Result<Expr> {
+        let (mut operands, style) = (self.all(operands)?, self.style);
+        match form {
+            Composite::Array => Expr::array(operands, None, style),
+            Composite::Row => Ok(Expr::row(operands)),
+            Composite::Subscript => operands.remove(0).subscript(operands, style),
+            Composite::Quantified { symbol, all } => {
+                operands.remove(0).quantified(symbol, *all, operands.remove(0), style)
             }
-            _ if matches!(symbol, "~" | "~*" | "!~" | "!~*") && operands.len() == 2 => {
-                Err(Error::unsupported("a regular expression").hint("LIKE may serve instead."))
-            }
-            _ => resolve_operator(symbol, self.all(operands)?, self.style),
         }
     }
 
@@ -186,7 +208,10 @@ impl<'a> Binder<'a> {
 
     fn test(&mut self, operand: &ast::Expr, test: Test) -> Result<Expr> {
         match test {
-            Test::Null => Ok(Expr::boolean(ExprKind::IsNull(self.expr(operand)?.into()))),
+            Test::Null => match self.expr(operand)? {
+                row if row.is_row() => Err(Error::unsupported("IS NULL on a row constructor")),
+                operand => Ok(Expr::boolean(ExprKind::IsNull(operand.into()))),
+            },
             Test::Truth(truth) => {
                 let pair = [self.truth("IS", operand)?, Expr::constant(truth, Type::Bool)];
                 Ok(Expr::boolean(ExprKind::Distinct(pair.into())).negated_if(true))
@@ -304,11 +329,21 @@ impl<'a> Binder<'a> {
     pub(super) fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
         let ast::QualifiedName { schema, name, .. } = &call.function;
         check_schema(schema.as_deref())?;
+        // Only here is the type of the argument known.
+        if let ("pg_typeof", [only]) = (name.as_str(), &arguments[..]) {
+            let (value, ty) =
+                (only.value.clone(), Value::named(Type::Regtype, only.value.ty.oid()));
+            return Ok(Expr {
+                kind: ExprKind::With([value, Expr::constant(ty, Type::Regtype)].into()),
+                ty: Type::Regtype,
+            });
+        }
         let visible = overloads(name).filter(|_| schema.as_deref() != Some("public"));
         let (callee, arguments) = resolve(name, visible, arguments, self.style)?;
-        let (kind, signature) = match callee {
+        let ty = callee.signature().result_for(&arguments);
+        let kind = match callee {
             Callee::Aggregate(function) => {
-                (self.aggregate(function, arguments, call)?, &function.signature)
+                self.aggregate(function, function.body.prepare(arguments), call)?
             }
             _ if call.star
                 || call.distinct
@@ -318,15 +353,11 @@ impl<'a> Binder<'a> {
                 let message = format!("{name} is not an aggregate function");
                 return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
             }
-            Callee::Pure(function) => (ExprKind::Call(function, arguments), &function.signature),
-            Callee::Session(id, signature) => {
-                (ExprKind::External(id, signature, arguments), signature)
-            }
-            Callee::Set(function) => {
-                (self.set(SetCall { function, arguments })?, &function.signature)
-            }
+            Callee::Pure(function) => ExprKind::Call(function, arguments),
+            Callee::Session(id, signature) => ExprKind::External(id, signature, arguments),
+            Callee::Set(function) => self.set(SetCall { function, arguments })?,
         };
-        Ok(Expr { kind, ty: signature.result })
+        Ok(Expr { kind, ty })
     }
 
     fn aggregate(

@@ -5,10 +5,12 @@ mod backends;
 mod catalog;
 mod changes;
 mod log;
+mod members;
 mod sequences;
 mod series;
 mod session;
 mod slots;
+mod uuids;
 
 use std::sync::LazyLock;
 
@@ -35,11 +37,18 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         backends::BACKENDS,
         log::LOG,
         slots::SLOTS,
+        uuids::UUIDS,
     ])
 });
 
 pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> = LazyLock::new(|| {
-    FunctionTable::new(&[series::SERIES, catalog::PARTITIONS, log::LOG_FILES, changes::CHANGES])
+    FunctionTable::new(&[
+        series::SERIES,
+        members::MEMBERS,
+        catalog::PARTITIONS,
+        log::LOG_FILES,
+        changes::CHANGES,
+    ])
 });
 
 /// The result of one call of a set-returning function, made as it is read.

@@ -12,6 +12,7 @@ pub(super) const SERIES: SetSection = &[(
     "generate_series(int4, int4, step int4 = 1) -> setof int4;
      generate_series(int8, int8, step int8 = 1) -> setof int8;
      generate_series(numeric, numeric, step numeric = 1) -> setof numeric;
+     generate_series(timestamp, timestamp, interval) -> setof timestamp;
      generate_series(timestamptz, timestamptz, interval) -> setof timestamptz",
     |_, v| Series::open(v[0].clone(), v[1].clone(), v[2].clone()),
 )];
@@ -46,6 +47,9 @@ impl Series {
     fn after(&self, value: &Value, style: &Style) -> Result<Option<Value>> {
         Ok(match &self.step {
             Value::Int(step) => value.as_int()?.checked_add(*step).map(Value::Int),
+            Value::Interval(step) if let Value::Timestamp(local) = value => {
+                Some(Value::Timestamp(calendar::add(*local, *step, &Style::default())?))
+            }
             Value::Interval(step) => {
                 Some(calendar::add(value.as_timestamp()?, *step, style)?.into())
             }

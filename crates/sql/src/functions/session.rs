@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use wakeline_types::{Result, SERVER_VERSION, SqlState, Timestamp, WaitEvent};
 use wakeline_value::Value;
+use wakeline_value::calendar::{DAY_MICROS, from_days, to_days, to_local};
 
 use super::{Section, ok};
 use crate::command::{assign, show};
@@ -37,6 +38,9 @@ pub(super) const SESSION: Section = &[
 
     ("now() -> timestamptz; current_timestamp() -> timestamptz;
       transaction_timestamp() -> timestamptz", |context, _| ok(context.transaction_start)),
+    ("current_date() -> date", |context, _| Ok(Value::Date(from_days(to_days(local_now(context)?))?))),
+    ("localtime() -> time", |context, _| Ok(Value::Time(local_now(context)?.0.rem_euclid(DAY_MICROS)))),
+    ("localtimestamp() -> timestamp", |context, _| local_now(context).map(Value::Timestamp)),
     ("statement_timestamp() -> timestamptz", |context, _| ok(context.query_start)),
     ("clock_timestamp() -> timestamptz, volatile", |_, _| ok(Timestamp::now())),
     ("pg_sleep(float8) -> void, volatile", |context, v| sleep(context, v[0].as_float()?)),
@@ -52,6 +56,10 @@ pub(super) const SESSION: Section = &[
         ok(i64::from((now.0 as u32).wrapping_sub(v[0].as_int()? as u32) as i32))
     }),
 ];
+
+fn local_now(context: &Context) -> Result<Timestamp> {
+    to_local(context.transaction_start, &context.style)
+}
 
 fn set_config(context: &mut Context, v: &[Value]) -> Result<Value> {
     let name = super::required(&v[0], "the parameter's name")?.as_text()?;

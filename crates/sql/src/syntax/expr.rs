@@ -11,7 +11,7 @@ use super::parts::{
     Parts, identifier, list, location, only, open, path, qualified_name, refuse, refuse_as, words,
 };
 use super::types::type_name;
-use super::{misplaced, operators, subquery, syntax_error, window};
+use super::{composite, misplaced, operators, subquery, syntax_error, window};
 use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
 const ARGUMENTS_MAX: usize = 100;
@@ -19,10 +19,13 @@ const ARGUMENTS_MAX: usize = 100;
 /// The functions that are written without brackets.
 const KEYWORD_FUNCTIONS: &[&str] = &[
     "current_catalog",
+    "current_date",
     "current_role",
     "current_schema",
     "current_timestamp",
     "current_user",
+    "localtime",
+    "localtimestamp",
     "session_user",
     "user",
 ];
@@ -88,6 +91,10 @@ pub fn tree(node: &SyntaxNode) -> Result<Tree> {
         CAST_EXPR => cast(node),
         CASE_EXPR => case(node),
         CALL_EXPR => call(node),
+        TUPLE_EXPR => composite::row(node),
+        INDEX_EXPR | SLICE_EXPR => composite::subscript(node),
+        COLLATE => composite::collated(node),
+        ARRAY_EXPR => composite::array(node),
         _ => Err(refuse(&node.clone().into())),
     }
 }
@@ -158,8 +165,7 @@ fn name(node: &SyntaxNode) -> Result<Tree> {
     let (name, at) = (identifier(node)?, location(node));
     match words(node).as_str() {
         word if KEYWORD_FUNCTIONS.contains(&word) => builtin(word, Vec::new(), at),
-        word @ ("current_date" | "current_time" | "localtime" | "localtimestamp"
-        | "system_user") => Err(refuse_as(node, word.to_ascii_uppercase())),
+        word @ ("current_time" | "system_user") => Err(refuse_as(node, word.to_ascii_uppercase())),
         _ => Tree::new(ExprKind::Column { table: None, name }, at, 0),
     }
 }

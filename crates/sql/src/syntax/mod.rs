@@ -6,6 +6,7 @@
 
 mod between;
 mod command;
+mod composite;
 mod copy;
 mod definition;
 mod expr;

@@ -15,7 +15,7 @@ use super::expr::{self, Tree};
 use super::limits::{EXPRESSION_DEPTH_MAX, too_complex};
 use super::parts::{list, only, refuse, refuse_as, words};
 use super::types::type_name;
-use super::{misplaced, subquery, syntax_error, syntax_error_near};
+use super::{composite, misplaced, subquery, syntax_error, syntax_error_near};
 use crate::ast::{Expr, ExprKind, Location, Test};
 
 /// From the loosest to the tightest.
@@ -32,6 +32,7 @@ enum Precedence {
     Sum,
     Product,
     Power,
+    Zone,
     Sign,
     Cast,
 }
@@ -93,6 +94,8 @@ fn precedence(operator: &SyntaxElement) -> Result<Precedence> {
         CUSTOM_OP | OPERATOR_CALL => Precedence::Other,
         PLUS | MINUS => Precedence::Sum,
         STAR | SLASH | PERCENT => Precedence::Product,
+        SIMILAR_TO | NOT_SIMILAR_TO => Precedence::Pattern,
+        AT_TIME_ZONE => Precedence::Zone,
         CARET => Precedence::Power,
         COLON_COLON => Precedence::Cast,
         _ => return Err(refuse(operator)),
@@ -199,9 +202,14 @@ impl Run<'_> {
             IN_KW | NOT_IN => self.member(left, at),
             BETWEEN_KW | NOT_KW => self.between(left, at),
             LIKE_KW | NOT_LIKE | ILIKE_KW | NOT_ILIKE => self.like(left, kind, at),
+            SIMILAR_TO | NOT_SIMILAR_TO => self.similar(left, kind == NOT_SIMILAR_TO, at),
+            AT_TIME_ZONE => expr::builtin("timezone", vec![self.above(binds)?, left], at),
             COLON_COLON => {
                 let (ty, typmod) = type_name(&self.node()?)?;
                 Tree::join([left], at, |[operand]| ExprKind::Cast(operand.into(), ty, typmod))
+            }
+            _ if self.items.peek().is_some_and(composite::quantifies_array) => {
+                composite::quantified(left, symbol(operator)?, &self.node()?, at)
             }
             _ => {
                 let (symbol, right) = (symbol(operator)?, self.above(binds)?);
@@ -254,18 +262,31 @@ impl Run<'_> {
         Tree::join([operand, low, high], at, |all| ExprKind::Between(all.into()))
     }
 
-    fn like(&mut self, text: Tree, operator: SyntaxKind, at: Location) -> Result<Tree> {
-        let mut pattern = self.above(Precedence::Pattern)?;
+    fn similar(&mut self, text: Tree, negated: bool, at: Location) -> Result<Tree> {
+        let mut arguments = vec![self.above(Precedence::Pattern)?];
         if self.eat(ESCAPE_KW) {
-            pattern =
-                expr::builtin("like_escape", vec![pattern, self.above(Precedence::Pattern)?], at)?;
+            arguments.push(self.above(Precedence::Pattern)?);
         }
+        let pattern = expr::builtin("similar_to_escape", arguments, at)?;
+        let symbol = if negated { "!~" } else { "~" };
+        Tree::join([text, pattern], at, |pair| ExprKind::Operator(symbol.into(), pair.into()))
+    }
+
+    fn like(&mut self, text: Tree, operator: SyntaxKind, at: Location) -> Result<Tree> {
         let symbol = match operator {
             LIKE_KW => "~~",
             NOT_LIKE => "!~~",
             ILIKE_KW => "~~*",
             _ => "!~~*",
         };
+        if self.items.peek().is_some_and(composite::quantifies_array) {
+            return composite::quantified(text, symbol.into(), &self.node()?, at);
+        }
+        let mut pattern = self.above(Precedence::Pattern)?;
+        if self.eat(ESCAPE_KW) {
+            pattern =
+                expr::builtin("like_escape", vec![pattern, self.above(Precedence::Pattern)?], at)?;
+        }
         Tree::join([text, pattern], at, |pair| ExprKind::Operator(symbol.into(), pair.into()))
     }
 }

@@ -1,0 +1,293 @@
+//! Functions of `json` and `jsonb`. One body serves both where their text is all it needs.
+
+use std::collections::BTreeMap;
+
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::json::{self, Json, Key};
+use wakeline_value::{Style, Type, Value, check_value_size};
+
+use super::{Call, Section, invalid_parameter, ok};
+
+#[rustfmt::skip]
+pub(super) const JSON: Section = &[
+    ("->(json, text) -> json; ->(json, int4) -> json; ->>(json, text) -> text; ->>(json, int4) -> text;
+      ->(jsonb, text) -> jsonb; ->(jsonb, int4) -> jsonb;
+      ->>(jsonb, text) -> text; ->>(jsonb, int4) -> text", |v, call| {
+        let wanted = if matches!(v[1], Value::Int(_)) { "array" } else { "object" };
+        if json::kind(v[0].as_text()?) == wanted { follow(&v[0], &v[1..], call) } else { Ok(Value::Null) }
+    }),
+    ("#>(json, _text) -> json; #>>(json, _text) -> text;
+      #>(jsonb, _text) -> jsonb; #>>(jsonb, _text) -> text",
+     |v, call| follow(&v[0], v[1].as_array()?, call)),
+    ("json_extract_path(json, variadic text) -> json; json_extract_path_text(json, variadic text) -> text;
+      jsonb_extract_path(jsonb, variadic text) -> jsonb;
+      jsonb_extract_path_text(jsonb, variadic text) -> text", |v, call| follow(&v[0], &v[1..], call)),
+    ("json_typeof(json) -> text; jsonb_typeof(jsonb) -> text", |v, _| ok(json::kind(v[0].as_text()?))),
+    ("json_array_length(json) -> int4; jsonb_array_length(jsonb) -> int4",
+     |v, _| ok(json::elements(json::require("array", v[0].as_text()?)?)?.len() as i64)),
+    ("to_json(any) -> json; to_jsonb(any) -> jsonb; array_to_json(anyarray) -> json",
+     |v, call| Value::parse(call.signature.result, &spell(&v[0], call.style)?, call.style)),
+    ("json_build_array(variadic any) -> json, takes nulls;
+      jsonb_build_array(variadic any) -> jsonb, takes nulls", |v, call| {
+        let items = v.iter().map(|item| spell(item, call.style));
+        Value::parse(call.signature.result, &enclose("[", items, ", ", "]")?, call.style)
+    }),
+    ("json_build_object(variadic any) -> json, takes nulls;
+      jsonb_build_object(variadic any) -> jsonb, takes nulls",
+     |v, call| Value::parse(call.signature.result, &enclose("{", pairs(v, call.style), ", ", "}")?, call.style)),
+
+    ("@>(jsonb, jsonb) -> bool", |v, call| ok(contains_whole(&tree(&v[0])?, tree(&v[1])?, call)?)),
+    ("<@(jsonb, jsonb) -> bool", |v, call| ok(contains_whole(&tree(&v[1])?, tree(&v[0])?, call)?)),
+    ("?(jsonb, text) -> bool; jsonb_exists(jsonb, text) -> bool",
+     |v, _| ok(names(&v[0])?.contains_key(&v[1].as_text()?.into()))),
+    ("?|(jsonb, _text) -> bool", |v, _| {
+        let names = names(&v[0])?;
+        ok(keys(v[1].as_array()?).any(|key| names.contains_key(&key)))
+    }),
+    ("?&(jsonb, _text) -> bool", |v, _| {
+        let names = names(&v[0])?;
+        ok(keys(v[1].as_array()?).all(|key| names.contains_key(&key)))
+    }),
+    ("||(jsonb, jsonb) -> jsonb", |v, _| match (tree(&v[0])?, tree(&v[1])?) {
+        (Json::Object(a), Json::Object(b)) => Json::Object(a.into_iter().chain(b).collect()),
+        (a, b) => Json::Array([a, b].into_iter().flat_map(into_items).collect()),
+    }.to_value()),
+    ("-(jsonb, text) -> jsonb", |v, _| without(&v[0], &v[1..])),
+    ("-(jsonb, _text) -> jsonb", |v, _| without(&v[0], v[1].as_array()?)),
+    ("-(jsonb, int4) -> jsonb", |v, _| {
+        json::require("array", v[0].as_text()?)?;
+        edit(&v[0], &[v[1].as_int()?.to_string().into()], None, false)
+    }),
+    ("#-(jsonb, _text) -> jsonb", |v, _| edit(&v[0], v[1].as_array()?, None, false)),
+    ("jsonb_set(jsonb, _text, jsonb, create_if_missing bool = true) -> jsonb",
+     |v, _| edit(&v[0], v[1].as_array()?, Some(tree(&v[2])?), v[3].as_bool()?)),
+    ("jsonb_strip_nulls(jsonb) -> jsonb", |v, _| strip_nulls(tree(&v[0])?).to_value()),
+];
+
+fn tree(jsonb: &Value) -> Result<Json> {
+    Json::parse(jsonb.as_text()?)
+}
+
+/// The place in an array of `length` that an index names. A negative one counts from the end.
+fn place(index: i64, length: usize) -> Option<usize> {
+    let place = usize::try_from(if index < 0 { index + length as i64 } else { index });
+    place.ok().filter(|place| *place < length)
+}
+
+/// What a path of names and indexes leads to.
+fn follow(whole: &Value, path: &[Value], call: &Call) -> Result<Value> {
+    let mut text = whole.as_text()?.trim_ascii();
+    for step in path {
+        call.backend.check()?;
+        let step = Some(step.to_text(call.style)).filter(|_| !step.is_null());
+        let part = match (json::kind(text), step) {
+            ("object", Some(name)) => json::members(text)?
+                .into_iter()
+                .rfind(|member| member.0 == name)
+                .map(|found| found.1),
+            ("array", Some(index)) => {
+                let elements = json::elements(text)?;
+                index
+                    .parse()
+                    .ok()
+                    .and_then(|index| place(index, elements.len()))
+                    .map(|at| elements[at])
+            }
+            _ => None,
+        };
+        let Some(part) = part else { return Ok(Value::Null) };
+        text = part;
+    }
+    json::part(text, call.signature.result)
+}
+
+/// Joins parts between brackets, within the size limit.
+pub(crate) fn enclose(
+    open: &str,
+    parts: impl Iterator<Item = Result<String>>,
+    separator: &str,
+    close: &str,
+) -> Result<String> {
+    let mut text = open.to_owned();
+    for (index, part) in parts.enumerate() {
+        text.extend([if index > 0 { separator } else { "" }, &part?]);
+        check_value_size(text.len())?;
+    }
+    Ok(text + close)
+}
+
+/// Any value as JSON.
+pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
+    Ok(match value {
+        Value::Null => "null".into(),
+        Value::Bool(truth) => truth.to_string(),
+        Value::Json(text) | Value::Jsonb(text) => text.to_string(),
+        Value::Array(items) => enclose("[", items.iter().map(|item| spell(item, style)), ",", "]")?,
+        Value::Record(fields) => {
+            let member = |(place, field)| Ok(format!("\"f{place}\":{}", spell(field, style)?));
+            enclose("{", (1..).zip(fields.iter()).map(member), ",", "}")?
+        }
+        Value::Int(_) | Value::Float4(_) | Value::Float(_) | Value::Numeric(_) => {
+            let text = value.to_text(style);
+            if text.ends_with(|c: char| c.is_ascii_digit()) { text } else { json::quote(&text) }
+        }
+        Value::Timestamp(_) | Value::Timestamptz(_) => {
+            let mut text = value.to_text(style).replacen(' ', "T", 1);
+            // An offset always shows its minutes.
+            let end = text.trim_end_matches(" BC").len();
+            if matches!(text.as_bytes()[end - 3], b'+' | b'-') {
+                text.insert_str(end, ":00");
+            }
+            json::quote(&text)
+        }
+        _ => json::quote(&value.to_text(style)),
+    })
+}
+
+/// The members that names and values, by turns, make.
+pub(crate) fn pairs(values: &[Value], style: &Style) -> impl Iterator<Item = Result<String>> {
+    values.chunks(2).map(|pair| match pair {
+        [Value::Null, _] => Err(Error::new(
+            SqlState::NULL_VALUE_NOT_ALLOWED,
+            "the name of a member must not be null",
+        )),
+        [Value::Array(_) | Value::Record(_) | Value::Json(_) | Value::Jsonb(_), _] => {
+            Err(invalid_parameter("the name of a member must be a scalar"))
+        }
+        [name, value] => {
+            let name = spell(name, style)?;
+            let name = if name.starts_with('"') { name } else { json::quote(&name) };
+            Ok(format!("{name} : {}", spell(value, style)?))
+        }
+        _ => Err(invalid_parameter("argument list must have even number of elements")),
+    })
+}
+
+/// Only at the top does an array contain a bare scalar.
+fn contains_whole(whole: &Json, part: Json, call: &Call) -> Result<bool> {
+    match (whole, &part) {
+        (Json::Array(_), Json::Null | Json::Bool(_) | Json::Number(_) | Json::String(_)) => {
+            contains(whole, &Json::Array(vec![part]), call)
+        }
+        _ => contains(whole, &part, call),
+    }
+}
+
+fn contains(whole: &Json, part: &Json, call: &Call) -> Result<bool> {
+    Ok(match (whole, part) {
+        (Json::Object(members), Json::Object(wanted)) => {
+            for (key, part) in wanted {
+                if !members.get(key).map_or(Ok(false), |member| contains(member, part, call))? {
+                    return Ok(false);
+                }
+            }
+            true
+        }
+        (Json::Array(items), Json::Array(wanted)) => {
+            for part in wanted {
+                call.backend.check()?;
+                let mut outcomes = items.iter().map(|item| contains(item, part, call));
+                if !outcomes.find(|outcome| !matches!(outcome, Ok(false))).unwrap_or(Ok(false))? {
+                    return Ok(false);
+                }
+            }
+            true
+        }
+        (Json::Null, Json::Null) => true,
+        (Json::Bool(a), Json::Bool(b)) => a == b,
+        (Json::String(a), Json::String(b)) => a == b,
+        (Json::Number(a), Json::Number(b)) => a.compare(b).is_eq(),
+        _ => false,
+    })
+}
+
+fn into_items(json: Json) -> Vec<Json> {
+    match json {
+        Json::Array(items) => items,
+        other => vec![other],
+    }
+}
+
+fn keys(names: &[Value]) -> impl Iterator<Item = Key> {
+    names.iter().filter(|name| !name.is_null()).flat_map(Value::as_text).map(Key::from)
+}
+
+/// The members of an object. In anything else, the strings at the top count as names.
+fn names(jsonb: &Value) -> Result<BTreeMap<Key, Json>> {
+    let name = |item| match item {
+        Json::String(name) => Some((name.as_str().into(), Json::Null)),
+        _ => None,
+    };
+    Ok(match tree(jsonb)? {
+        Json::Object(members) => members,
+        other => into_items(other).into_iter().filter_map(name).collect(),
+    })
+}
+
+fn without(jsonb: &Value, names: &[Value]) -> Result<Value> {
+    let (mut json, names) = (tree(jsonb)?, keys(names).collect::<std::collections::BTreeSet<_>>());
+    match &mut json {
+        Json::Object(members) => members.retain(|key, _| !names.contains(key)),
+        Json::Array(items) => items.retain(
+            |item| !matches!(item, Json::String(text) if names.contains(&text.as_str().into())),
+        ),
+        _ => return Err(invalid_parameter("cannot delete from scalar")),
+    }
+    json.to_value()
+}
+
+/// Puts `new` where a path leads, or without it, deletes what is there.
+fn edit(jsonb: &Value, path: &[Value], new: Option<Json>, create: bool) -> Result<Value> {
+    let mut whole = tree(jsonb)?;
+    if !matches!(whole, Json::Array(_) | Json::Object(_)) {
+        return Err(invalid_parameter("cannot follow a path in a scalar"));
+    }
+    if path.iter().any(Value::is_null) {
+        return Err(Error::new(SqlState::NULL_VALUE_NOT_ALLOWED, "a step of the path is null"));
+    }
+    edit_within(&mut whole, path, new, create)?;
+    whole.to_value()
+}
+
+fn edit_within(json: &mut Json, path: &[Value], new: Option<Json>, create: bool) -> Result<()> {
+    let [step, rest @ ..] = path else { return Ok(()) };
+    match json {
+        Json::Object(members) => {
+            let key = Key::from(step.as_text()?);
+            match (members.get_mut(&key), new) {
+                (Some(inner), new) if !rest.is_empty() => edit_within(inner, rest, new, create)?,
+                (Some(inner), Some(new)) => *inner = new,
+                (Some(_), None) => drop(members.remove(&key)),
+                (None, Some(new)) if rest.is_empty() && create => drop(members.insert(key, new)),
+                (None, _) => {}
+            }
+        }
+        Json::Array(items) => {
+            let index = Value::parse(Type::Int4, step.as_text()?, &Style::default())?.as_int()?;
+            match (place(index, items.len()), new) {
+                (Some(at), new) if !rest.is_empty() => {
+                    edit_within(&mut items[at], rest, new, create)?
+                }
+                (Some(at), Some(new)) => items[at] = new,
+                (Some(at), None) => drop(items.remove(at)),
+                (None, Some(new)) if rest.is_empty() && create => {
+                    items.insert(if index < 0 { 0 } else { items.len() }, new);
+                }
+                (None, _) => {}
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn strip_nulls(json: Json) -> Json {
+    match json {
+        Json::Array(items) => Json::Array(items.into_iter().map(strip_nulls).collect()),
+        Json::Object(members) => {
+            let kept = members.into_iter().filter(|(_, value)| !matches!(value, Json::Null));
+            Json::Object(kept.map(|(key, value)| (key, strip_nulls(value))).collect())
+        }
+        scalar => scalar,
+    }
+}

@@ -1,0 +1,42 @@
+//! The members of an array or of JSON, as a set.
+
+use wakeline_types::Result;
+use wakeline_value::{Type, Value, json};
+
+use super::{Set, SetSection, record};
+
+#[rustfmt::skip]
+pub(super) const MEMBERS: SetSection = &[
+    ("unnest(anyarray) -> setof anyelement", |_, v| set(v[0].as_array()?.iter().cloned().map(Ok))),
+    ("generate_subscripts(anyarray, int4) -> setof int4", |_, v| {
+        let length = if v[1].as_int()? == 1 { v[0].as_array()?.len() as i64 } else { 0 };
+        set((1..=length).map(|place| Ok(place.into())))
+    }),
+    ("json_array_elements(json) -> setof json", |_, v| elements(&v[0], Type::Json)),
+    ("jsonb_array_elements(jsonb) -> setof jsonb", |_, v| elements(&v[0], Type::Jsonb)),
+    ("json_array_elements_text(json) -> setof text; jsonb_array_elements_text(jsonb) -> setof text",
+     |_, v| elements(&v[0], Type::Text)),
+    ("json_each(json) -> setof (key text, value json)", |_, v| each(&v[0], Type::Json)),
+    ("jsonb_each(jsonb) -> setof (key text, value jsonb)", |_, v| each(&v[0], Type::Jsonb)),
+    ("json_each_text(json) -> setof (key text, value text);
+      jsonb_each_text(jsonb) -> setof (key text, value text)", |_, v| each(&v[0], Type::Text)),
+    ("json_object_keys(json) -> setof text; jsonb_object_keys(jsonb) -> setof text",
+     |_, v| set(members(&v[0])?.map(|(name, _)| Ok(name.into())))),
+];
+
+fn set(values: impl Iterator<Item = Result<Value>>) -> Result<Box<dyn Set>> {
+    Ok(Box::new(values.collect::<Result<Vec<_>>>()?.into_iter()))
+}
+
+fn elements(array: &Value, ty: Type) -> Result<Box<dyn Set>> {
+    let elements = json::elements(json::require("array", array.as_text()?)?)?;
+    set(elements.into_iter().map(|text| json::part(text, ty)))
+}
+
+fn members(object: &Value) -> Result<impl Iterator<Item = (String, &str)>> {
+    json::members(json::require("object", object.as_text()?)?).map(Vec::into_iter)
+}
+
+fn each(object: &Value, ty: Type) -> Result<Box<dyn Set>> {
+    set(members(object)?.map(|(name, text)| Ok(record([name.into(), json::part(text, ty)?]))))
+}
