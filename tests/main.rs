@@ -20,6 +20,7 @@ mod quickstart;
 mod recovery;
 mod rejoin;
 mod retention;
+mod schema;
 mod settings;
 mod sql_command;
 mod stalled_clients;

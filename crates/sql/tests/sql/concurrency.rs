@@ -100,3 +100,58 @@ fn a_physical_replication_connection_can_only_show() {
     assert_eq!([client.ask("SELECT 1"), client.ask("BEGIN")], ["0A000", "0A000"]);
     assert_eq!(client.session.status(), TransactionStatus::Idle);
 }
+
+#[test]
+fn a_locked_row_is_skipped_refused_or_waited_for() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    let next = "SELECT id, n FROM t ORDER BY n, id LIMIT 1 FOR UPDATE";
+    first.run("BEGIN");
+    assert_eq!(first.ask(next), "1 | 0");
+    assert_eq!(node.connect().ask(&format!("{next} SKIP LOCKED")), "2 | 0");
+    assert_eq!(node.connect().ask(&format!("{next} NOWAIT")), "55P03");
+    assert_eq!(while_waiting(&node, next, |_| first.run("UPDATE t SET n = 7; COMMIT")), "1 | 7");
+}
+
+#[test]
+fn a_unique_value_waits_for_the_fate_of_its_first_writer() {
+    let node = Node::start();
+    let mut first = node.connect();
+    first.run("CREATE TABLE t (id int PRIMARY KEY, code text UNIQUE)");
+    first.run("BEGIN; INSERT INTO t VALUES (1, 'a')");
+    let second = "INSERT INTO t VALUES (2, 'a') RETURNING id";
+    assert_eq!(while_waiting(&node, second, |_| first.run("COMMIT")), "23505");
+    first.run("BEGIN; DELETE FROM t");
+    assert_eq!(while_waiting(&node, second, |_| first.run("COMMIT")), "2");
+}
+
+#[test]
+fn upserts_that_race_lose_no_increment() {
+    let node = Node::start();
+    let mut first = node.connect();
+    first.run("CREATE TABLE t (id serial PRIMARY KEY, word int UNIQUE, n int)");
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                let mut client = node.connect();
+                for round in 0..100 {
+                    client.run(&format!(
+                        "INSERT INTO t (word, n) VALUES ({}, 1)
+                         ON CONFLICT (word) DO UPDATE SET n = t.n + 1",
+                        round / 4
+                    ));
+                }
+            });
+        }
+    });
+    assert_eq!(first.ask("SELECT count(*), sum(n) FROM t"), "25 | 400");
+}
+
+#[test]
+fn a_kept_snapshot_does_not_read_through_a_newer_index() {
+    let node = Node::start();
+    let (mut first, mut reader) = (with_table(&node), node.connect());
+    reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    first.run("UPDATE t SET n = 5; CREATE INDEX ON t (n)");
+    assert_eq!(reader.ask("SELECT count(*) FROM t WHERE n = 0"), "2");
+}
