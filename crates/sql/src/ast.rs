@@ -72,6 +72,7 @@ pub enum Statement {
     Insert(Insert),
     Update(Update),
     Delete(Delete),
+    Explain(Box<Statement>),
     CreateTable(CreateTable),
     Define(Definition),
     AlterTable {
@@ -204,6 +205,8 @@ pub struct Select {
 
 #[derive(Debug)]
 pub enum Target {
+    /// `(call).*`.
+    Fields(Expr),
     /// `*` or `table.*`.
     All {
         table: Option<String>,

@@ -194,6 +194,12 @@ impl Outputs {
                         outputs.exprs.push(value);
                     }
                 }
+                Target::Fields(record) => {
+                    for (name, value) in binder.spread(clause, record).at(record.at)? {
+                        outputs.names.push(name.to_owned());
+                        outputs.exprs.push(value);
+                    }
+                }
                 Target::Expr { expr, alias } => {
                     let bound = binder.bind(clause, expr)?;
                     let bound = match (bound.ty, expected.get(outputs.exprs.len())) {
@@ -384,7 +390,7 @@ fn first_column_name(query: &ast::Query) -> Option<&str> {
     match &query.body {
         QueryBody::Select(select) => match select.targets.first()? {
             Target::Expr { expr, alias } => alias.as_deref().or_else(|| Some(column_name(expr))),
-            Target::All { .. } => None,
+            Target::All { .. } | Target::Fields(_) => None,
         },
         QueryBody::Values(_) => Some("column1"),
         QueryBody::Combination(both) => first_column_name(&both.sides[0]),

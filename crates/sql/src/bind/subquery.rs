@@ -6,7 +6,7 @@ use wakeline_expr::{Comparison, Expr, ExprKind, Nested, resolve_operator};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
-use super::expr::Binder;
+use super::expr::{Binder, Clause};
 use super::query::query_for;
 use crate::ast;
 use crate::output::ResultColumn;
@@ -30,6 +30,25 @@ impl Binder<'_> {
             Err(error) => {
                 self.nesting.zip(table).and_then(|(at, table)| at.outer_table(table)).ok_or(error)
             }
+        }
+    }
+
+    /// The names and values of `(record).*`.
+    pub(super) fn spread(
+        &mut self,
+        clause: Clause,
+        record: &ast::Expr,
+    ) -> Result<Vec<(&'static str, Expr)>> {
+        let record = self.bind(clause, record)?;
+        let field = |(place, &(name, ty))| {
+            (name, Expr { kind: ExprKind::Field(record.clone().into(), place), ty })
+        };
+        match self.fields_of(&record) {
+            [] => {
+                let message = format!("a value of type {} has no named fields", record.ty);
+                Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message))
+            }
+            fields => Ok(fields.iter().enumerate().map(field).collect()),
         }
     }
 

@@ -3,6 +3,7 @@
 mod alter;
 mod constraints;
 mod define;
+mod explain;
 mod objects;
 mod publications;
 mod roles;
@@ -58,6 +59,10 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         }
         Statement::Delete(delete) => {
             change(context, "DELETE", |context| bind::delete(context, delete))
+        }
+        Statement::Explain(inner) => {
+            let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
+            rows(context, Tag::Plain("EXPLAIN"), lines)
         }
         Statement::CreateTable(create) => {
             definition(context, "CREATE TABLE", |context| define::create_table(context, create))
@@ -146,6 +151,10 @@ pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<V
         }
         Statement::Show(name) => {
             return Ok(Some(settings::show_query(context, name.as_deref())?.columns));
+        }
+        Statement::Explain(inner) => {
+            let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
+            return Ok(Some(lines.columns));
         }
         Statement::Session(statement) => return session::describe(context, statement),
         _ => return Ok(None),

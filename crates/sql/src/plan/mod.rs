@@ -3,6 +3,7 @@
 //! A plan borrows nothing, but it is for one execution: its [nested] queries keep their results.
 
 mod access;
+mod explain;
 mod join;
 mod nested;
 mod select;
@@ -15,6 +16,7 @@ use wakeline_catalog::Table;
 use wakeline_expr::{Aggregate, Expr, Function};
 
 pub use self::access::{KeyBound, Scan};
+pub use self::explain::Explanation;
 pub use self::join::{Join, Method, Search, Side, all_of, columns_of, move_columns};
 pub use self::nested::*;
 pub use self::select::{Grouping, Select, select};

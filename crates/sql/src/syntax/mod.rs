@@ -104,6 +104,7 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         INSERT => query::insert(node).map(Statement::Insert),
         UPDATE => query::update(node).map(Statement::Update),
         DELETE => query::delete(node).map(Statement::Delete),
+        EXPLAIN => query::explain(node),
         CREATE_TABLE => definition::create_table(node).map(Statement::CreateTable),
         CREATE_INDEX | CREATE_SEQUENCE | CREATE_SCHEMA | CREATE_TABLE_AS | DROP_INDEX
         | DROP_SEQUENCE | DROP_SCHEMA => objects::definition(node).map(Statement::Define),

@@ -9,12 +9,13 @@ use wakeline_value::Value;
 use super::expr::{is_dotted_name, lower};
 use super::parts::{
     Parts, identifier, list, location, name, only, open, path, qualified_name, refuse, refuse_as,
+    words,
 };
 use super::{from, misplaced, syntax_error, window};
 use crate::ast::{
     Combination, ConflictTarget, ConflictUpdate, Delete, Destination, Expr, ExprKind, FromItem,
     Insert, Locking, Name, OnConflict, Query, QueryBody, Select, SetOperator, SortKey, Source,
-    Target, Update,
+    Statement, Target, Update,
 };
 
 pub fn is_query(kind: SyntaxKind) -> bool {
@@ -196,6 +197,9 @@ fn targets(node: &SyntaxNode) -> Result<Vec<Target>> {
             {
                 return Ok(Target::All { table: Some(table.clone()), at });
             }
+            if ends_in_star && value.kind() == FIELD_EXPR && !is_dotted_name(&value) {
+                return only(&value, &[STAR], lower).map(Target::Fields);
+            }
             Ok(Target::Expr { expr: lower(&value)?, alias })
         })
     })
@@ -256,9 +260,7 @@ fn on_conflict(node: &SyntaxNode) -> Result<OnConflict> {
         };
         let update = parts.optional(CONFLICT_DO_UPDATE_SET, |action| {
             open(action, &[DO_KW, UPDATE_KW], |action| {
-                let assignments = only(&action.required(SET_CLAUSE)?, &[SET_KW], |all| {
-                    list(all, &[], assignment)
-                })?;
+                let assignments = assignments(&action.required(SET_CLAUSE)?)?;
                 Ok(ConflictUpdate { assignments, filter: filter(action)? })
             })
         })?;
@@ -275,23 +277,55 @@ fn on_conflict(node: &SyntaxNode) -> Result<OnConflict> {
 pub fn update(node: &SyntaxNode) -> Result<Update> {
     open(node, &[UPDATE_KW], |parts| {
         let set = parts.required(SET_CLAUSE)?;
-        let assignments = only(&set, &[SET_KW], |all| list(all, &[], assignment))?;
+        let assignments = assignments(&set)?;
         let from = parts.optional(FROM_CLAUSE, from::items)?.unwrap_or_default();
         Ok(Update { from, table: destination(parts)?, assignments, filter: filter(parts)? })
     })
 }
 
-fn assignment(node: &SyntaxNode) -> Result<(Name, Expr)> {
-    if node.kind() != SET_SINGLE_COLUMN {
-        return Err(refuse_as(node, "SET with a list of columns"));
-    }
+fn assignments(clause: &SyntaxNode) -> Result<Vec<(Name, Expr)>> {
+    let groups = only(clause, &[SET_KW], |all| list(all, &[], assignment))?;
+    Ok(groups.into_iter().flatten().collect())
+}
+
+/// `column = value`, or the same with a list on each side.
+fn assignment(node: &SyntaxNode) -> Result<Vec<(Name, Expr)>> {
     open(node, &[EQ], |parts| {
-        let column = column_target(&parts.required(COLUMN_TARGET)?)?;
-        let value = open(&parts.required(SET_EXPR)?, &[], |value| match value.flag(DEFAULT_KW) {
-            true => Ok(Expr { kind: ExprKind::Default, at: column.at }),
-            false => lower(&value.next()?),
+        let (left, right) = (parts.next()?, parts.next()?);
+        let (columns, values) = match right.kind() {
+            SET_EXPR => (vec![column_target(&left)?], vec![assigned_value(&right)?]),
+            SET_EXPR_LIST => {
+                (list(&left, &[], column_target)?, list(&right, &[ROW_KW], assigned_value)?)
+            }
+            _ => return Err(refuse_as(&right, "SET of several columns from a subquery")),
+        };
+        if columns.len() != values.len() {
+            let message = "number of columns does not match number of values";
+            return Err(syntax_error(message, location(&right)));
+        }
+        Ok(columns.into_iter().zip(values).collect())
+    })
+}
+
+fn assigned_value(node: &SyntaxNode) -> Result<Expr> {
+    open(node, &[], |value| match value.flag(DEFAULT_KW) {
+        true => Ok(Expr { kind: ExprKind::Default, at: location(node) }),
+        false => lower(&value.next()?),
+    })
+}
+
+/// The only options are those that ask for what it gives anyway: text, without costs.
+pub fn explain(node: &SyntaxNode) -> Result<Statement> {
+    open(node, &[EXPLAIN_KW], |parts| {
+        parts.optional(EXPLAIN_OPTION_LIST, |options| {
+            list(options, &[], |option| match words(option).split_once(' ') {
+                Some(("format", "text") | ("analyze" | "costs" | "verbose", "off" | "false")) => {
+                    Ok(())
+                }
+                _ => Err(refuse_as(option, "this option of EXPLAIN")),
+            })
         })?;
-        Ok((column, value))
+        Ok(Statement::Explain(super::statement(&parts.next()?)?.into()))
     })
 }
 
