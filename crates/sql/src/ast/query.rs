@@ -79,6 +79,7 @@ pub enum JoinOn {
 pub enum Subquery {
     Scalar,
     Exists,
+    Array,
     /// `ANY` or `ALL`. `IN` is `= ANY`.
     Compared {
         operand: Box<Expr>,

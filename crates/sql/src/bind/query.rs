@@ -380,6 +380,7 @@ fn own_name(expr: &ast::Expr) -> Option<&str> {
         Composite(ast::Composite::Row, _) => Some("row"),
         Composite(ast::Composite::Subscript, operands) => Some(column_name(&operands[0])),
         Cast(inner, ..) | Case { otherwise: Some(inner), .. } => own_name(inner),
+        Subquery(ast::Subquery::Array, _) => Some("array"),
         Subquery(ast::Subquery::Exists, _) => Some("exists"),
         Subquery(ast::Subquery::Scalar, query) => first_column_name(query),
         _ => None,

@@ -59,8 +59,18 @@ impl Binder<'_> {
         let (answer, mut operands, ty) = match form {
             ast::Subquery::Exists => (Answer::Exists, Vec::new(), Type::Bool),
             ast::Subquery::Scalar => (Answer::Scalar, Vec::new(), only_column(&columns)?),
+            ast::Subquery::Array => {
+                let element = only_column(&columns)?;
+                let absent = || Error::unsupported(format_args!("an array of {element}"));
+                (Answer::Array, Vec::new(), element.array().ok_or_else(absent)?)
+            }
             ast::Subquery::Compared { operand, symbol, all } => {
-                let operands = vec![self.expr(operand)?];
+                let operands = match &operand.kind {
+                    ast::ExprKind::Composite(ast::Composite::Row, fields) => &fields[..],
+                    _ => std::slice::from_ref(&**operand),
+                };
+                let operands =
+                    operands.iter().map(|each| self.expr(each)).collect::<Result<_>>()?;
                 let (test, operands) = self.row_test(operands, symbol, &columns)?;
                 (Answer::Any(test.negated_if(*all)), operands, Type::Bool)
             }

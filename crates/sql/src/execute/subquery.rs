@@ -78,6 +78,10 @@ fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Re
     match &subquery.answer {
         Answer::Exists => rows.next(context, &mut row).map(Value::from),
         Answer::Any(test) => any(context, test, compared, |context, row| rows.next(context, row)),
+        Answer::Array => Value::array(std::iter::from_fn(|| {
+            let found = rows.next(context, &mut row);
+            found.map(|found| found.then(|| row.swap_remove(0))).transpose()
+        })),
         Answer::Scalar => {
             if !rows.next(context, &mut row)? {
                 return Ok(Value::Null);

@@ -40,6 +40,7 @@ pub struct Subquery {
 pub enum Answer {
     Scalar,
     Exists,
+    Array,
     /// Whether a test holds for any row. It reads the row, followed by the compared operands.
     Any(Expr),
 }

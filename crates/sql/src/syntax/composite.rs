@@ -19,6 +19,9 @@ fn composite(form: Composite, operands: Vec<Tree>, at: Location) -> Result<Tree>
 }
 
 pub fn array(node: &SyntaxNode) -> Result<Tree> {
+    if node.children_with_tokens().any(|part| part.kind() == L_PAREN) {
+        return super::subquery::array(node);
+    }
     composite(Composite::Array, list(node, &[ARRAY_KW, L_BRACK, R_BRACK], tree)?, location(node))
 }
 

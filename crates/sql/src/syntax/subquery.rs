@@ -54,6 +54,10 @@ pub fn exists(node: &SyntaxNode) -> Result<Tree> {
     only(node, &[EXISTS_KW], |inner| nested(inner, Subquery::Exists, location(node), 0))
 }
 
+pub fn array(node: &SyntaxNode) -> Result<Tree> {
+    only(node, &[ARRAY_KW], |inner| nested(inner, Subquery::Array, location(node), 0))
+}
+
 /// `operand IN node`.
 pub fn member(operand: Tree, node: &SyntaxNode, at: Location) -> Result<Tree> {
     let form = Subquery::Compared { operand: operand.expr.into(), symbol: "=".into(), all: false };
