@@ -115,11 +115,7 @@ impl Transaction {
     /// Whoever puts a relation in a schema shares its lock, so a drop misses none.
     pub fn lock_schema(&self, name: &str, mode: LockMode) -> Result<Option<Oid>> {
         let handle = Handle::Schema { database: self.database, name: name.to_owned() };
-        let find =
-            || self.catalog(|catalog| catalog.find(handle.clone())).map(|schema| schema.id());
-        let Some(id) = find() else { return Ok(None) };
-        self.lock(Target::Object(id), mode, self.patience())?;
-        Ok(find().filter(|found| *found == id))
+        Ok(self.lock_named(&handle, mode)?.map(|schema| schema.id()))
     }
 
     /// Locks the object that has a name. After a wait, the name may be another's, or nobody's.

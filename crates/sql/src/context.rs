@@ -96,6 +96,12 @@ impl Context {
     pub fn read_value(&mut self, ty: Type, format: Format, bytes: Option<&[u8]>) -> Result<Value> {
         match (bytes, format) {
             (None, _) => Ok(Value::Null),
+            (Some(bytes), Format::Text) if ty.is_looked_up() => {
+                self.look_up(ty, client_text(bytes)?)
+            }
+            (Some(bytes), Format::Binary) if ty.is_looked_up() => {
+                self.look_up(ty, &Value::parse_binary(Type::Oid, bytes)?.to_text(&self.style))
+            }
             (Some(bytes), Format::Text) => Value::parse(ty, client_text(bytes)?, &self.style),
             (Some(bytes), Format::Binary) => Value::parse_binary(ty, bytes),
         }

@@ -39,13 +39,15 @@ impl Dictionary<'_> {
         Ok(printed.unwrap_or_else(|| check.text.clone()))
     }
 
-    /// An expression from a system view, which has the plain layout, in the pretty one.
-    pub fn prettified(&self, text: &str, relation: Oid) -> Result<String> {
+    /// An expression from a system view, which has the plain layout, in the pretty one. One that
+    /// is shown as it was written stays so, and may name columns that have since been renamed.
+    pub fn prettified(&self, text: &str, relation: Oid) -> String {
         let relation = self.relation(relation);
         let table = relation.as_ref().and_then(Relation::as_table);
-        let bound = bind::stored_expression(table, text, &self.context.style)?;
+        let bound = bind::stored_expression(table, text, &self.context.style).ok();
         let columns = table.map_or(&[][..], |table| &table.columns);
-        Ok(self.printer(columns, Layout::Pretty).print(&bound).unwrap_or_else(|| text.to_owned()))
+        let printed = bound.and_then(|bound| self.printer(columns, Layout::Pretty).print(&bound));
+        printed.unwrap_or_else(|| text.to_owned())
     }
 
     pub fn index_definition(&self, table: &Table, index: &Index, layout: Layout) -> String {

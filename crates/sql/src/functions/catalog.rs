@@ -39,7 +39,7 @@ pub(super) const CATALOG: Section = &[
 
     ("pg_get_expr(text, oid, pretty bool = false) -> text", |context, v| match layout(&v[2])? {
         Layout::Plain => Ok(v[0].clone()),
-        Layout::Pretty => ok(Dictionary::of(context)?.prettified(v[0].as_text()?, id(&v[1])?)?),
+        Layout::Pretty => ok(Dictionary::of(context)?.prettified(v[0].as_text()?, id(&v[1])?)),
     }),
     ("pg_get_constraintdef(oid, pretty bool = false) -> text",
      |context, v| ok(Dictionary::of(context)?.constraint_definition(id(&v[0])?, layout(&v[1])?)?)),
