@@ -1,6 +1,6 @@
 //! The extended query protocol, message by message.
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use crate::support::*;
 
@@ -47,6 +47,8 @@ fn parameters_take_their_types_from_their_uses() {
     let types = [23u32, 16, 20, 25].map(u32::to_be_bytes).concat();
     assert_eq!(link.receive(), Some((b't', [&[0, 4], &types[..]].concat())));
     assert_eq!(sync(link).columns, ["?column?:25", "id:23"]);
+    run(link, "CREATE TABLE t AS SELECT 1 AS n UNION SELECT $1", &[b"2"]);
+    assert_eq!(sync(link).tags, ["SELECT 2"]);
 }
 
 #[test]
@@ -127,4 +129,18 @@ fn parameters_and_results_can_be_binary() {
     assert_eq!(sync(link).text().as_bytes(), 42i32.to_be_bytes());
     bind(link, "", "next", 1, &[b"abcde"]);
     assert_eq!(sync(link).failure(), "ERROR 22P03");
+}
+
+#[test]
+fn a_column_says_where_it_comes_from() {
+    let primary = Node::primary();
+    let link = &mut primary.connect();
+    link.sql("CREATE TABLE t (id int, v varchar(5))");
+    link.submit("SELECT v, id + 1 AS n, v::char(2) FROM notes JOIN (TABLE t) s USING (id)");
+    let (_, body) = link.receive().unwrap();
+    let origins = body[2..].chunks(20).map(|column| {
+        let (mut source, mut modifier) = (&column[2..], &column[14..]);
+        (source.get_u32() != 0, source.get_u16(), modifier.get_i32())
+    });
+    assert_eq!(origins.collect::<Vec<_>>(), [(true, 2, 9), (false, 0, -1), (false, 0, 6)]);
 }

@@ -21,6 +21,7 @@ mod recovery;
 mod rejoin;
 mod retention;
 mod schema;
+mod sessions;
 mod settings;
 mod sql_command;
 mod stalled_clients;

@@ -17,6 +17,7 @@
 //! row's stripe, the lock table; then the locks of the crates below. No thread waits for another
 //! while it holds any of these but the first three.
 
+mod advisory;
 mod archiving;
 mod backends;
 mod checkpoint;
@@ -51,6 +52,7 @@ pub mod testing;
 mod tests;
 mod transaction;
 
+pub use advisory::{AdvisoryKey, AdvisoryLock, AdvisoryLocks, AdvisoryScope};
 pub use archiving::{ArchiverStatistics, Tally};
 pub use backends::{Backends, Registered};
 pub use checkpoint::BackupStart;

@@ -11,6 +11,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
 
+use crate::AdvisoryKey;
+
 /// PostgreSQL's eight modes, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum LockMode {
@@ -41,11 +43,13 @@ impl LockMode {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Target {
     Object(Oid),
+    /// Within a database.
+    Advisory(Oid, AdvisoryKey),
     /// Held by whoever is about to give an object this name.
     Name(wakeline_catalog::Handle),
 }
 
-/// One transaction.
+/// One transaction, or a session that has advisory locks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Owner(u64);
 
@@ -81,6 +85,8 @@ struct Waiter {
 struct Table {
     locks: HashMap<Target, Lock>,
     waiters: HashMap<Owner, Waiter>,
+    /// A session and its latest transaction, both ways. When one waits, so does the other.
+    partners: HashMap<Owner, Owner>,
 }
 
 impl Lock {
@@ -107,7 +113,10 @@ impl Table {
             Some(Awaited::Lock { target, mode, may_jump }) => {
                 self.locks[target].blockers(owner, *mode, *may_jump || ignore_queues).collect()
             }
-            None => Vec::new(),
+            None => {
+                let partner = self.partners.get(&owner).copied();
+                partner.filter(|partner| self.waiters.contains_key(partner)).into_iter().collect()
+            }
         }
     }
 
@@ -174,6 +183,15 @@ impl Locks {
         Owner(self.last_owner.fetch_add(1, Ordering::Relaxed))
     }
 
+    /// Says which transaction `session` is in.
+    pub fn pair(&self, session: Owner, transaction: Option<Owner>) {
+        let partners = &mut self.table.lock().partners;
+        if let Some(earlier) = partners.remove(&session) {
+            partners.remove(&earlier);
+        }
+        partners.extend(transaction.into_iter().flat_map(|now| [(session, now), (now, session)]));
+    }
+
     pub fn acquire(
         &self,
         owner: Owner,
@@ -195,8 +213,9 @@ impl Locks {
         let awaited = Awaited::Lock { target: target.clone(), mode, may_jump: false };
         let entered = table.enter(owner, Waiter { backend: backend.clone(), awaited });
         drop(table);
+        let kind = if matches!(target, Target::Advisory(..)) { "advisory" } else { "relation" };
         let outcome = entered.map(wake).and_then(|()| {
-            self.wait(backend, WaitEvent::new("Lock", "relation"), patience, |table| {
+            self.wait(backend, WaitEvent::new("Lock", kind), patience, |table| {
                 let free = table.blockers(owner, false).is_empty();
                 if let (true, Some(lock)) = (free, table.locks.get_mut(target)) {
                     lock.held.push((owner, mode));

@@ -254,6 +254,11 @@ impl Transaction {
         StatementView { snapshot: self.read_snapshot(), start: self.statement_start.get() }
     }
 
+    /// Whether later statements will see the data as an earlier one did.
+    pub fn holds_snapshot(&self) -> bool {
+        self.snapshot.borrow().is_some()
+    }
+
     /// Lets `read` scan with `view` in place of the current statement's.
     pub fn viewing<T>(&self, view: &StatementView, read: impl FnOnce() -> T) -> T {
         let snapshot = self.snapshot.replace(Some(view.snapshot.clone()));

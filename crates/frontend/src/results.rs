@@ -20,8 +20,7 @@ impl<'a> Results<'a> {
 
     /// The columns and the only row of a replication command's answer.
     pub fn single_row(&mut self, fields: &[(&str, Type, Option<String>)]) -> Result<()> {
-        let column =
-            |(name, ty, _): &(&str, Type, _)| ResultColumn { name: (*name).into(), ty: *ty };
+        let column = |(name, ty, _): &(&str, Type, _)| ResultColumn::computed(name, *ty);
         let value = |text: Option<&str>| text.map_or(Value::Null, |text| Value::Text(text.into()));
         let values: Vec<_> = fields.iter().map(|(_, _, text)| value(text.as_deref())).collect();
         self.describe(&fields.iter().map(column).collect::<Vec<_>>())?;

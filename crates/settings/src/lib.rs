@@ -33,6 +33,7 @@ pub use conninfo::ConnInfo;
 pub use definition::{Context, Definition, definitions};
 pub use file::assignment_line;
 pub use kind::Shape;
+pub use quantity::parse_timeout;
 pub use session::{SessionSettings, SettingRow, SettingsMark};
 pub use standbys::SynchronousStandbys;
 pub use table::Settings;

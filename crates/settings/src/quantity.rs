@@ -129,6 +129,11 @@ impl<T: Amount> Kind<Option<T>> for Optional {
     }
 }
 
+/// Reads a time as the timeout settings do: in milliseconds unless it says otherwise, and 0 for none.
+pub fn parse_timeout(text: &str) -> Result<Option<Duration>> {
+    Optional(Unit::Milliseconds, 0..=MAX).parse("timeout", text)
+}
+
 fn amount<T: Amount>(unit: Unit, units: i64) -> T {
     let (_, (_, size)) = unit.scale();
     T::from_smallest(units * size)

@@ -15,7 +15,7 @@ use wakeline_value::{Type, Typmod, Value};
 pub use self::query::*;
 
 pub use self::copy::{CopyDirection, CopyStatement, OptionValue};
-pub use self::session::{Discard, Motion, SessionStatement};
+pub use self::session::{Discard, Motion, SessionStatement, WaitForLsn};
 
 /// A byte offset in the query text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

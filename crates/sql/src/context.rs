@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_engine::{Connection, Engine, Transaction};
+use wakeline_engine::{AdvisoryLocks, Connection, Engine, Transaction};
 use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
@@ -22,6 +22,7 @@ pub struct Context {
     /// Shared only within a call, so that a write can evaluate expressions as it goes. It comes
     /// first so as to be rolled back before the connection ends.
     pub transaction: Option<Rc<Transaction>>,
+    pub advisory_locks: AdvisoryLocks,
     pub portals: Portals,
     pub prepared: PreparedStatements,
     /// Those of the statement that is being bound.
@@ -47,6 +48,7 @@ impl Context {
     pub fn new(connection: Connection, host: Arc<dyn Host>, settings: SessionSettings) -> Context {
         Context {
             transaction: None,
+            advisory_locks: AdvisoryLocks::new(connection.engine().clone()),
             portals: Portals::default(),
             prepared: PreparedStatements::default(),
             parameters: Parameters::None,

@@ -35,7 +35,7 @@ mod syntax;
 mod views;
 
 pub use host::{Host, ReceiverStatus};
-pub use output::{CopyLink, Format, Output, ResultColumn, client_text};
+pub use output::{CopyLink, Format, Origin, Output, ResultColumn, client_text};
 pub use portal::Portal;
 pub use prepared::Prepared;
 pub use session::{Argument, Progress, Session, TransactionStatus};

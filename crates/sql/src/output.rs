@@ -1,12 +1,39 @@
 //! Where a session sends what its statements produce.
 
-use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Style, Type, Value};
+use wakeline_catalog::Table;
+use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_value::{Style, Type, Typmod, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ResultColumn {
     pub name: String,
     pub ty: Type,
+    pub origin: Origin,
+}
+
+/// What a result's column inherits from the table's column or the cast that it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The table, and the column's number in it, from 1.
+    pub column: Option<(Oid, u16)>,
+    pub typmod: Typmod,
+}
+
+impl ResultColumn {
+    pub fn computed(name: &str, ty: Type) -> ResultColumn {
+        ResultColumn { name: name.to_owned(), ty, origin: Origin::default() }
+    }
+
+    pub(crate) fn stored(table: &Table, place: usize) -> ResultColumn {
+        let column = &table.columns[place];
+        ResultColumn { name: column.name.clone(), ty: column.ty, origin: Origin::of(table, place) }
+    }
+}
+
+impl Origin {
+    pub(crate) fn of(table: &Table, place: usize) -> Origin {
+        Origin { column: Some((table.id, place as u16 + 1)), typmod: table.columns[place].typmod }
+    }
 }
 
 /// How a value is written on the wire.

@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 use wakeline_sql::{Format, ResultColumn, TransactionStatus};
-use wakeline_types::{Error, Pid, Result, Severity, SqlState};
+use wakeline_types::{Error, Oid, Pid, Result, Severity, SqlState};
 use wakeline_value::{Style, Type, Value};
 
 use super::outbox::Outbox;
@@ -10,7 +10,7 @@ use super::outbox::Outbox;
 /// Well within the signed length that clients read.
 const MAX_ROW_BYTES: usize = 1 << 30;
 
-/// Stands for a null value's length, and for a type with no modifier.
+/// Stands for a null value's length.
 const ABSENT: i32 = -1;
 
 /// A zero byte inside would end the string early, and the rest would be read as other fields.
@@ -135,12 +135,12 @@ impl Outbox {
             body.put_i16(count);
             for (place, column) in columns.iter().enumerate() {
                 put_string(body, &column.name);
-                // The table and column that it comes from are not given.
-                body.put_u32(0);
-                body.put_i16(0);
+                let (table, number) = column.origin.column.unwrap_or((Oid(0), 0));
+                body.put_u32(table.0);
+                body.put_u16(number);
                 body.put_u32(column.ty.oid().0);
                 body.put_i16(column.ty.length());
-                body.put_i32(ABSENT);
+                body.put_i32(column.origin.typmod.0);
                 body.put_i16(*formats.get(place).unwrap_or(&Format::Text) as i16);
             }
         });

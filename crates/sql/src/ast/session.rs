@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use wakeline_value::Type;
 
-use super::{Expr, Statement};
+use super::{Expr, Name, Statement};
 
 /// Where a name is optional, none means all.
 #[derive(Debug)]
@@ -18,6 +18,14 @@ pub enum SessionStatement {
     Close(Option<String>),
     Discard(Discard),
     Unlisten,
+    WaitForLsn(WaitForLsn),
+}
+
+#[derive(Debug)]
+pub struct WaitForLsn {
+    /// The string, and where it stands.
+    pub target: Name,
+    pub options: Vec<(Name, Option<String>)>,
 }
 
 #[derive(Clone, Copy, Debug)]

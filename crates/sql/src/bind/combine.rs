@@ -1,6 +1,6 @@
 //! Binding `UNION`, `INTERSECT` and `EXCEPT`.
 
-use wakeline_expr::{Coercion, Expr, unify};
+use wakeline_expr::{Coercion, Expr, ExprKind, unify};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type};
 
@@ -44,7 +44,7 @@ pub fn common_columns(
     let common = |(a, b): (&ResultColumn, &ResultColumn)| {
         let ty =
             unify(operator.name(), &mut [&mut Expr::null(a.ty), &mut Expr::null(b.ty)], style)?;
-        Ok(ResultColumn { name: a.name.clone(), ty })
+        Ok(ResultColumn::computed(&a.name, ty))
     };
     left.columns.iter().zip(&right.columns).map(common).collect()
 }
@@ -54,6 +54,13 @@ pub fn converted(query: Query, columns: &[ResultColumn], style: &Style) -> Resul
     let pairs = || query.columns.iter().zip(columns);
     if pairs().all(|(from, to)| from.ty == to.ty) {
         return Ok(query.plan);
+    }
+    // A parameter learns its type by being converted itself.
+    if let Plan::Project(_, outputs) = &query.plan {
+        let is_parameter = |output: &Expr| matches!(output.kind, ExprKind::Parameter(_));
+        for (output, to) in outputs.iter().zip(columns).filter(|pair| is_parameter(pair.0)) {
+            output.clone().cast(to.ty, Coercion::Explicit, style)?;
+        }
     }
     let convert = |(place, (from, to)): (_, (&ResultColumn, &ResultColumn))| {
         Expr::column(place, from.ty).settled().cast(to.ty, Coercion::Explicit, style)

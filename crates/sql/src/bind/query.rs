@@ -13,7 +13,7 @@ use super::window::{Windows, has_window, misplaced_window};
 use super::with::with;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
-use crate::output::ResultColumn;
+use crate::output::{Origin, ResultColumn};
 use crate::plan::{self, Grouping, Plan, Query, Select, SortKey, Window};
 
 /// The most that a select list, an `ORDER BY` or a `GROUP BY` may have.
@@ -66,6 +66,7 @@ fn check_combined_order(keys: &[ast::SortKey]) -> Result<()> {
 
 pub(super) fn scope_of(table: Option<&str>, columns: &[ResultColumn]) -> Scope {
     Scope::new(table, columns.iter().map(|column| (&column.name, column.ty)))
+        .with_origins(|place| columns[place].origin)
 }
 
 fn select(
@@ -175,6 +176,7 @@ fn row_count(
 #[derive(Default)]
 pub(super) struct Outputs {
     names: Vec<String>,
+    origins: Vec<Origin>,
     pub exprs: Vec<Expr>,
 }
 
@@ -191,6 +193,7 @@ impl Outputs {
                 Target::All { table, at } => {
                     for (name, value) in binder.star(table.as_deref()).at(*at)? {
                         outputs.names.push(name);
+                        outputs.origins.push(binder.scope.origin_of(&value));
                         outputs.exprs.push(value);
                     }
                 }
@@ -202,6 +205,10 @@ impl Outputs {
                 }
                 Target::Expr { expr, alias } => {
                     let bound = binder.bind(clause, expr)?;
+                    outputs.origins.push(match expr.kind {
+                        ast::ExprKind::Cast(_, _, typmod) => Origin { column: None, typmod },
+                        _ => binder.scope.origin_of(&bound),
+                    });
                     let bound = match (bound.ty, expected.get(outputs.exprs.len())) {
                         (Type::Unknown, Some(Type::Unknown)) => Ok(bound),
                         (Type::Unknown, Some(ty)) => bound.cast(*ty, Coercion::Implicit, style),
@@ -219,8 +226,9 @@ impl Outputs {
     }
 
     pub fn columns(&self) -> Vec<ResultColumn> {
-        let pairs = self.names.iter().zip(&self.exprs);
-        pairs.map(|(name, expr)| ResultColumn { name: name.clone(), ty: expr.ty }).collect()
+        let all = self.names.iter().zip(&self.exprs).zip(&self.origins);
+        all.map(|((name, expr), &origin)| ResultColumn { name: name.clone(), ty: expr.ty, origin })
+            .collect()
     }
 
     /// The output that `key` names by its number or its name, if it does.

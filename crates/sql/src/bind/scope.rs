@@ -8,6 +8,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
 use crate::ast::Name;
+use crate::output::Origin;
 use crate::plan::move_columns;
 
 #[derive(Clone, Default)]
@@ -18,6 +19,8 @@ pub struct Scope {
     tables: Vec<(String, Vec<ScopeColumn>)>,
     /// Of the input row. A table's dropped columns leave gaps in it.
     pub width: usize,
+    /// For each place in the input row.
+    origins: Vec<(Type, Origin)>,
     /// Each primary key's places, and the places of its table.
     keys: Vec<(Vec<usize>, Range<usize>)>,
 }
@@ -39,7 +42,20 @@ impl Scope {
             value: Expr::column(place, ty),
         };
         let columns: Vec<_> = columns.into_iter().enumerate().map(column).collect();
-        Scope { width: columns.len(), columns, ..Scope::default() }.called(table)
+        let origins = columns.iter().map(|column| (column.value.ty, Origin::default())).collect();
+        Scope { width: columns.len(), columns, origins, ..Scope::default() }.called(table)
+    }
+
+    pub fn with_origins(mut self, origin: impl Fn(usize) -> Origin) -> Scope {
+        self.origins.iter_mut().enumerate().for_each(|(place, entry)| entry.1 = origin(place));
+        self
+    }
+
+    /// Only a bare column has one. A cast may have changed its type and left it a column.
+    pub fn origin_of(&self, expr: &Expr) -> Origin {
+        let ExprKind::Column(place) = expr.kind else { return Origin::default() };
+        let found = self.origins.get(place).filter(|(ty, _)| *ty == expr.ty);
+        found.map(|(_, origin)| *origin).unwrap_or_default()
     }
 
     pub fn of_table(table: &Table) -> Scope {
@@ -49,7 +65,7 @@ impl Scope {
         scope
             .keys
             .extend(table.primary_key.iter().map(|key| (key.columns.clone(), 0..scope.width)));
-        scope.called(Some(&table.name))
+        scope.with_origins(|place| Origin::of(table, place)).called(Some(&table.name))
     }
 
     /// Makes `table` the only qualifier.
@@ -90,6 +106,7 @@ impl Scope {
         }));
         self.columns.append(&mut right.columns);
         self.tables.append(&mut right.tables);
+        self.origins.append(&mut right.origins);
         self.width += right.width;
         Ok(self)
     }

@@ -20,6 +20,6 @@ pub fn explain(context: &mut Context, statement: &Statement) -> Result<Query> {
         _ => return Err(Error::unsupported("EXPLAIN of anything but a query or a change of rows")),
     }
     let rows = explanation.lines.into_iter().map(|line| vec![Expr::constant(line, Type::Text)]);
-    let columns = vec![ResultColumn { name: "QUERY PLAN".into(), ty: Type::Text }];
+    let columns = vec![ResultColumn::computed("QUERY PLAN", Type::Text)];
     Ok(Query { plan: Plan::Values(rows.collect()), columns })
 }

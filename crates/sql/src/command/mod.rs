@@ -10,6 +10,7 @@ mod roles;
 mod session;
 mod settings;
 mod upkeep;
+mod wait;
 
 use wakeline_types::{Error, Result, SqlState};
 
@@ -155,6 +156,9 @@ pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<V
         Statement::Explain(inner) => {
             let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
             return Ok(Some(lines.columns));
+        }
+        Statement::Define(crate::ast::Definition::TableAs { query, .. }) => {
+            return with_snapshot(context, |context| bind::query(context, query)).map(|_| None);
         }
         Statement::Session(statement) => return session::describe(context, statement),
         _ => return Ok(None),

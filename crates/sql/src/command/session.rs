@@ -5,7 +5,7 @@ use std::rc::Rc;
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 
-use super::{Outcome, Tag, done, with_snapshot};
+use super::{Outcome, Tag, done, rows, wait, with_snapshot};
 use crate::ast::{self, Discard, Motion, SessionStatement, Statement};
 use crate::bind;
 use crate::context::Context;
@@ -52,6 +52,10 @@ pub fn start(context: &mut Context, statement: &SessionStatement) -> Result<Outc
             done("CLOSE CURSOR ALL", Ok(()))
         }
         SessionStatement::Discard(what) => done(discard(context, *what), Ok(())),
+        SessionStatement::WaitForLsn(statement) => {
+            let status = wait::wait_for_lsn(context, statement)?;
+            rows(context, Tag::Plain("WAIT"), status)
+        }
         // No session listens, but pools say this whenever they take a connection back.
         SessionStatement::Unlisten => done("UNLISTEN", Ok(())),
     }
@@ -69,6 +73,7 @@ pub fn describe(
         SessionStatement::Fetch { cursor, .. } => {
             context.portals.get("cursor", cursor).ok().and_then(|cursor| cursor.columns.clone())
         }
+        SessionStatement::WaitForLsn(_) => Some(wait::columns()),
         _ => None,
     })
 }
@@ -106,6 +111,7 @@ fn discard(context: &mut Context, what: Discard) -> &'static str {
             context.portals.close_all();
             context.prepared.remove_named();
             context.settings.reset_all();
+            context.advisory_locks.unlock_all();
             context.sequence_values.clear();
             "DISCARD ALL"
         }

@@ -135,7 +135,7 @@ pub(super) fn alter_system(
 
 pub(super) fn show_query(context: &Context, name: Option<&str>) -> Result<Query> {
     let text = |text: String| Expr::constant(text, Type::Text);
-    let column = |name: &str| ResultColumn { name: name.to_owned(), ty: Type::Text };
+    let column = |name: &str| ResultColumn::computed(name, Type::Text);
     let Some(name) = name else {
         let rows = context.settings.rows().into_iter();
         let rows =

@@ -82,9 +82,7 @@ fn columns_of(table: &Table, names: &[Name]) -> Result<(Vec<usize>, Vec<ResultCo
     if names.is_empty() {
         places.extend(table.live_columns().map(|(place, _)| place));
     }
-    let columns = places.iter().map(|place| &table.columns[*place]);
-    let columns = columns.map(|column| ResultColumn { name: column.name.clone(), ty: column.ty });
-    let columns = columns.collect();
+    let columns = places.iter().map(|place| ResultColumn::stored(table, *place)).collect();
     Ok((places, columns))
 }
 

@@ -1,6 +1,7 @@
 //! The functions that need a session, and those that return sets. Adding one is one entry in a
 //! section.
 
+mod advisory;
 mod backends;
 mod catalog;
 mod changes;
@@ -38,6 +39,7 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         log::LOG,
         slots::SLOTS,
         uuids::UUIDS,
+        advisory::ADVISORY,
     ])
 });
 

@@ -37,6 +37,7 @@ struct NamedSavepoint {
     data: Savepoint,
     settings: SettingsMark,
     portals: PortalMark,
+    advisory_locks: usize,
 }
 
 #[derive(Default)]
@@ -197,7 +198,9 @@ impl Block {
         state: State,
         options: TransactionOptions,
     ) -> Result<()> {
-        context.transaction = Some(Rc::new(context.connection.begin(options)?));
+        let transaction = context.connection.begin(options)?;
+        context.advisory_locks.follow(&transaction);
+        context.transaction = Some(Rc::new(transaction));
         context.transaction_start = context.query_start;
         context.backend.activity().transaction_start = Some(context.query_start);
         (self.state, self.settings_before) = (state, Some(context.settings.mark()));
@@ -256,6 +259,7 @@ impl Block {
 
     fn close(&mut self, context: &mut Context) {
         *self = Block::default();
+        context.advisory_locks.release_after(0);
         context.backend.activity().transaction_start = None;
     }
 
@@ -268,9 +272,13 @@ impl Block {
             return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
                 .hint("Release those that are no longer needed."));
         }
-        let (data, settings) = (context.transaction()?.savepoint(), context.settings.mark());
-        let portals = context.portals.mark();
-        self.savepoints.push(NamedSavepoint { name: name.to_owned(), data, settings, portals });
+        self.savepoints.push(NamedSavepoint {
+            name: name.to_owned(),
+            data: context.transaction()?.savepoint(),
+            settings: context.settings.mark(),
+            portals: context.portals.mark(),
+            advisory_locks: context.advisory_locks.mark(),
+        });
         Ok(())
     }
 
@@ -290,6 +298,7 @@ impl NamedSavepoint {
         context.portals.close_since(self.portals);
         context.transaction.iter().for_each(|transaction| transaction.roll_back_to(&self.data));
         context.settings.roll_back_to(&self.settings);
+        context.advisory_locks.release_after(self.advisory_locks);
     }
 }
 

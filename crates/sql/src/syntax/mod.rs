@@ -21,6 +21,7 @@ mod roles;
 mod session;
 mod subquery;
 mod types;
+mod wait;
 mod window;
 
 use squawk_syntax::SyntaxKind::*;
@@ -32,8 +33,20 @@ use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
 
 /// Reads all the statements of `text`, so that a fault in any is found before the first runs.
 pub fn parse(text: &str) -> Result<Vec<Statement>> {
-    let file = syntax_tree(text)?;
-    file.children().filter(|node| node.kind() != EMPTY_STMT).map(|node| statement(&node)).collect()
+    let (file, mut waits) = match syntax_tree(text) {
+        Ok(file) => (file, Vec::new()),
+        Err(error) if error.code == SqlState::SYNTAX_ERROR => wait::set_aside(text, error)?,
+        Err(error) => return Err(error),
+    };
+    let mut statements = Vec::new();
+    for node in file.children().filter(|node| node.kind() != EMPTY_STMT) {
+        while let Some((_, wait)) = waits.pop_if(|(at, _)| at.0 < location(&node).0) {
+            statements.push(wait);
+        }
+        statements.push(statement(&node)?);
+    }
+    statements.extend(waits.into_iter().rev().map(|(_, wait)| wait));
+    Ok(statements)
 }
 
 /// Reads an expression that the catalog keeps as text.

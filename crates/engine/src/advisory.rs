@@ -1,0 +1,149 @@
+//! Advisory locks: locks on numbers whose meaning is the application's.
+//!
+//! They are kept in the table of all locks, under an owner that stands for the session, so they
+//! queue, time out and take part in deadlocks as the others do. They are local to a node.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::locks::{Owner, Patience, Target};
+use crate::{Engine, LockMode, Transaction};
+
+const ADVISORY_LOCKS_MAX: usize = 100_000;
+
+/// The two kinds never name the same lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum AdvisoryKey {
+    One(i64),
+    Two(i32, i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AdvisoryLock {
+    pub key: AdvisoryKey,
+    pub shared: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AdvisoryScope {
+    /// Until it has been unlocked as often as it was locked.
+    Session,
+    Transaction,
+}
+
+type Lock = (Target, LockMode);
+
+#[derive(Default)]
+struct Holds {
+    for_session: u64,
+    for_transaction: bool,
+}
+
+/// Those of one session. Dropping it lets go of all.
+pub struct AdvisoryLocks {
+    engine: Arc<Engine>,
+    owner: Owner,
+    held: HashMap<Lock, Holds>,
+    /// Those held for the transaction, oldest first.
+    in_order: Vec<Lock>,
+}
+
+impl AdvisoryLock {
+    fn within(self, transaction: &Transaction) -> Lock {
+        let mode = if self.shared { LockMode::Share } else { LockMode::Exclusive };
+        (Target::Advisory(transaction.database, self.key), mode)
+    }
+}
+
+impl AdvisoryLocks {
+    pub fn new(engine: Arc<Engine>) -> AdvisoryLocks {
+        let owner = engine.locks.new_owner();
+        AdvisoryLocks { engine, owner, held: HashMap::new(), in_order: Vec::new() }
+    }
+
+    /// Call it for each new transaction: whoever waits for these locks waits for that too.
+    pub fn follow(&self, transaction: &Transaction) {
+        if !self.held.is_empty() {
+            self.engine.locks.pair(self.owner, Some(transaction.work.borrow().held.owner));
+        }
+    }
+
+    /// Returns false if the lock is taken and this may not `wait`.
+    pub fn lock(
+        &mut self,
+        transaction: &Transaction,
+        lock: AdvisoryLock,
+        scope: AdvisoryScope,
+        wait: bool,
+    ) -> Result<bool> {
+        let lock = lock.within(transaction);
+        if !self.held.contains_key(&lock) {
+            if self.held.len() == ADVISORY_LOCKS_MAX {
+                let message =
+                    format!("a session can hold at most {ADVISORY_LOCKS_MAX} advisory locks");
+                return Err(Error::new(SqlState::OUT_OF_MEMORY, message));
+            }
+            let locks = &self.engine.locks;
+            locks.pair(self.owner, Some(transaction.work.borrow().held.owner));
+            let patience = if wait { transaction.patience() } else { Patience::None };
+            match locks.acquire(self.owner, &transaction.backend, &lock.0, lock.1, patience) {
+                Err(_) if !wait => return Ok(false),
+                outcome => outcome?,
+            }
+        }
+        let holds = self.held.entry(lock.clone()).or_default();
+        if scope == AdvisoryScope::Session {
+            holds.for_session += 1;
+        } else if !std::mem::replace(&mut holds.for_transaction, true) {
+            self.in_order.push(lock);
+        }
+        Ok(true)
+    }
+
+    /// Returns whether it was held for the session.
+    pub fn unlock(&mut self, transaction: &Transaction, lock: AdvisoryLock) -> bool {
+        let lock = lock.within(transaction);
+        let was_held = self.held.get(&lock).is_some_and(|holds| holds.for_session > 0);
+        if was_held {
+            self.loosen([lock], |holds| holds.for_session -= 1);
+        }
+        was_held
+    }
+
+    /// Lets go of all that is held for the session.
+    pub fn unlock_all(&mut self) {
+        let all: Vec<_> = self.held.keys().cloned().collect();
+        self.loosen(all, |holds| holds.for_session = 0);
+    }
+
+    /// How many are held for the transaction, for [`release_after`](Self::release_after).
+    pub fn mark(&self) -> usize {
+        self.in_order.len()
+    }
+
+    /// Lets go of those held for the transaction, but the first `kept`.
+    pub fn release_after(&mut self, kept: usize) {
+        let later = self.in_order.split_off(kept);
+        self.loosen(later, |holds| holds.for_transaction = false);
+    }
+
+    fn loosen(&mut self, locks: impl IntoIterator<Item = Lock>, change: impl Fn(&mut Holds)) {
+        for lock in locks {
+            let Some(holds) = self.held.get_mut(&lock) else { continue };
+            change(holds);
+            if holds.for_session == 0 && !holds.for_transaction {
+                self.held.remove(&lock);
+                self.engine.locks.release(self.owner, [lock].into_iter());
+            }
+        }
+    }
+}
+
+impl Drop for AdvisoryLocks {
+    fn drop(&mut self) {
+        self.engine.locks.release(self.owner, self.held.drain().map(|(lock, _)| lock));
+        self.engine.locks.pair(self.owner, None);
+    }
+}
