@@ -53,6 +53,7 @@ const ENTRIES: &[Entry] = &[
     relations::COLUMNS,
     relations::CONSTRAINTS,
     relations::DEFAULTS,
+    relations::DEPENDENCIES,
     relations::INDEXES,
     relations::INDEX_DEFINITIONS,
     relations::RELATIONS,
@@ -68,10 +69,12 @@ const ENTRIES: &[Entry] = &[
     types::TYPES,
 ];
 
+const PG_CLASS: u32 = 1259;
+
 /// The ids that PostgreSQL fixes, and that clients may therefore have written down.
 #[rustfmt::skip]
 const FIXED_IDS: &[(&str, u32)] = &[
-    ("pg_type", 1247), ("pg_attribute", 1249), ("pg_class", 1259), ("pg_database", 1262),
+    ("pg_type", 1247), ("pg_attribute", 1249), ("pg_class", PG_CLASS), ("pg_database", 1262),
     ("pg_constraint", 2606), ("pg_index", 2610), ("pg_namespace", 2615),
 ];
 

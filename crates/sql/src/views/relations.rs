@@ -5,7 +5,7 @@ use wakeline_types::Result;
 use wakeline_value::Value::{self, Null};
 
 use super::types::collation;
-use super::{Entry, NONE, array, oid, row};
+use super::{Entry, NONE, PG_CLASS, array, oid, row};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, Layout, Relation, indexes, is_primary};
 use crate::execute::Row;
@@ -205,13 +205,32 @@ pub const CONSTRAINTS: Entry = (
 pub const SEQUENCES: Entry = (
     "pg_sequence",
     "seqrelid oid, seqtypid oid, seqstart int8, seqincrement int8, seqmax int8, seqmin int8,
-     seqcycle bool",
+     seqcache int8, seqcycle bool",
     |context| {
         let describe = |relation| {
             let Relation::Sequence(sequence) = relation else { return None };
             let (id, ty, s) = (oid(sequence.id), oid(sequence.ty.oid()), sequence.series);
-            Some(row![id, ty, s.start, s.increment, s.maximum, s.minimum, s.cycle])
+            Some(row![id, ty, s.start, s.increment, s.maximum, s.minimum, 1_i64, s.cycle])
         };
         Ok(Dictionary::of(context)?.relations().into_iter().filter_map(describe).collect())
+    },
+);
+
+/// The one kind of dependency that the catalog records: a sequence's on the column that owns it.
+pub const DEPENDENCIES: Entry = (
+    "pg_depend",
+    "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4,
+     deptype char",
+    |context| {
+        let (class, mut rows) = (i64::from(PG_CLASS), Vec::new());
+        for table in Dictionary::of(context)?.tables() {
+            for (position, column) in table.live_columns() {
+                let kind = if column.identity.is_some() { "i" } else { "a" };
+                rows.extend(column.owned_sequence.map(|sequence| {
+                    row![class, oid(sequence), 0_i64, class, oid(table.id), number(position), kind]
+                }));
+            }
+        }
+        Ok(rows)
     },
 );
