@@ -376,6 +376,7 @@ pub enum AlterAction {
     Rename(String),
     SetDefault { column: Name, default: Option<DefaultExpr> },
     SetNotNull { column: Name, not_null: bool },
+    SetType { column: Name, ty: Type, typmod: Typmod, using: Option<Expr> },
     AddConstraint(Constraint),
     DropConstraint { name: String, if_exists: bool },
     ReplicaIdentity(ReplicaIdentity),

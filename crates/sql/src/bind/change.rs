@@ -277,6 +277,26 @@ fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
     Ok(value.fitted(column.typmod, Coercion::Assignment))
 }
 
+/// What a row of `table` gives the column at `place` when it becomes `column`.
+pub fn converted(
+    table: &Table,
+    place: usize,
+    column: &Column,
+    using: Option<&ast::Expr>,
+    style: &Style,
+) -> Result<Expr> {
+    let Some(using) = using else {
+        let old = Expr::column(place, table.columns[place].ty);
+        return assigned(old, column, style).map_err(|error| error.hint("Say how with USING."));
+    };
+    let scope = Scope::of_table(table);
+    assigned(
+        Binder::new(&scope, style).bind(Clause::plain("transform expressions"), using)?,
+        column,
+        style,
+    )
+}
+
 /// What a column gets when a statement gives it nothing.
 pub fn column_default(column: &Column, style: &Style) -> Result<Expr> {
     match column.default.as_ref().filter(|_| !column.dropped) {

@@ -1,7 +1,8 @@
 //! `ALTER TABLE`.
 //!
 //! Rows are stored by their key, so adding or dropping one rewrites the table. So does a new column
-//! whose default differs from row to row. Every other change is to the catalog alone.
+//! whose default differs from row to row, and a change of type. Every other change is to the catalog
+//! alone.
 
 use std::sync::Arc;
 
@@ -13,7 +14,9 @@ use wakeline_value::row;
 use super::constraints::add_constraint;
 use super::define::{append_column, set_default, skip_or_fail};
 use crate::ast::{self, AlterAction, Name, QualifiedName};
-use crate::bind::{Checks, column_default, open_table, undefined_column, undefined_table};
+use crate::bind::{
+    Checks, column_default, converted, open_table, undefined_column, undefined_table,
+};
 use crate::context::Context;
 
 pub fn alter_table(
@@ -32,7 +35,9 @@ pub fn alter_table(
         };
         let mut new = Table::clone(&old);
         edit(context, &mut new, action)?;
-        if new != *old {
+        if let AlterAction::SetType { column, using, .. } = action {
+            convert(context, &old, new, place_of(&old, column)?, using.as_ref())?;
+        } else if new != *old {
             install(context, &old, new)?;
         }
     }
@@ -93,6 +98,23 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 require_no_identity(table, place)?;
             }
             table.columns[place].not_null = *not_null;
+        }
+        AlterAction::SetType { column, ty, typmod, .. } => {
+            let place = place_of(table, column)?;
+            let indexed =
+                table.indexes.iter().any(|index| index.positions().any(|each| each == place));
+            if !ty.is_comparable() && (indexed || table.key_columns().contains(&place)) {
+                let message =
+                    format!("column \"{}\" is in a key, and {ty} has no order", column.text);
+                return Err(Error::new(SqlState::UNDEFINED_OBJECT, message));
+            }
+            if table.columns[place].identity.is_some() {
+                return Err(Error::unsupported("changing the type of an identity column"));
+            }
+            let column = &mut table.columns[place];
+            (column.ty, column.typmod, column.missing) = (*ty, *typmod, None);
+
+            column_default(column, &context.style)?;
         }
         AlterAction::AddConstraint(constraint) => add_constraint(context, table, constraint)?,
         AlterAction::DropConstraint { name, if_exists } => {
@@ -171,6 +193,23 @@ fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()
     }
     check_rows(context, old, &new)?;
     transaction.alter_and_index(old, new)
+}
+
+/// Makes `new` the table's definition, in which the column at `place` may have another type.
+fn convert(
+    context: &mut Context,
+    old: &Arc<Table>,
+    new: Table,
+    place: usize,
+    using: Option<&ast::Expr>,
+) -> Result<()> {
+    let value = converted(old, place, &new.columns[place], using, &context.style)?;
+    let checks = Checks::of(&Arc::new(new.clone()), &context.style)?;
+    let rewritten = context.transaction()?.rewrite(old, new, |values| {
+        values[place] = value.eval(values, context)?;
+        checks.verify(context, values)
+    });
+    rewritten.map(drop)
 }
 
 /// Tests the rows against the checks that are new.

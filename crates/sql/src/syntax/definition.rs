@@ -186,6 +186,15 @@ fn alter_column(column: Name, option: &SyntaxNode) -> Result<AlterAction> {
             let default = Some(only(option, &[SET_KW, DEFAULT_KW], default_expr)?);
             AlterAction::SetDefault { column, default }
         }
+        SET_TYPE => open(option, &[SET_KW, DATA_KW, TYPE_KW], |parts| {
+            let (ty, typmod) = type_name(&parts.next()?)?;
+            if !ty.is_storable() {
+                return Err(refuse_as(option, format_args!("a column of type {ty}")));
+            }
+            let using =
+                parts.optional(USING_EXPR, |using| only(using, &[USING_KW], expr::lower))?;
+            Ok(AlterAction::SetType { column, ty, typmod, using })
+        })?,
         DROP_DEFAULT => AlterAction::SetDefault { column, default: None },
         SET_NOT_NULL => AlterAction::SetNotNull { column, not_null: true },
         DROP_NOT_NULL => AlterAction::SetNotNull { column, not_null: false },
