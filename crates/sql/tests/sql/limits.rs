@@ -164,3 +164,25 @@ fn mangled_statements_cause_no_panic_and_no_internal_error() {
         }
     }
 }
+
+#[test]
+fn long_lists_of_joins_and_with_queries_fit_the_stack() {
+    fn joins(count: usize) -> String {
+        let others: String = (0..count).map(|n| format!(", t t{n}")).collect();
+        format!("SELECT t.a FROM t{others}")
+    }
+    fn chain(count: usize) -> String {
+        let link = |n| format!(", w{} AS (SELECT (SELECT max(a) FROM w{n}) AS a)", n + 1);
+        format!("WITH w0 AS (TABLE t){} TABLE w{count}", (0..count).map(link).collect::<String>())
+    }
+    on_session_stack(|| {
+        let node = Node::start();
+        let mut client = node.connect();
+        client.run("CREATE TABLE t (a int); INSERT INTO t VALUES (1)");
+        client.run(&joins(500));
+        client.run(&chain(300));
+        for query in [joins(501), chain(1000)] {
+            assert_eq!(client.transcript(&query).lines, ["ERROR 54001"]);
+        }
+    });
+}
