@@ -35,6 +35,8 @@ pub struct Signature {
     /// The type of the arguments that may follow the parameters, in any number.
     pub(crate) variadic: Option<Type>,
     pub result: Type,
+    /// What its column is called in `FROM`, if not after the function.
+    pub result_name: Option<&'static str>,
     /// The fields of the result, if it is a record.
     pub fields: Vec<(&'static str, Type)>,
     pub returns_set: bool,
@@ -70,6 +72,8 @@ impl Signature {
         let set_of = tail.strip_prefix("setof ");
         let result = set_of.unwrap_or(tail);
         let fields = result.strip_prefix('(').and_then(|fields| fields.strip_suffix(')'));
+        let named = result.split_once(' ').filter(|_| fields.is_none());
+        let (result_name, result) = named.map_or((None, result), |(name, ty)| (Some(name), ty));
 
         let mut parameters = Signature::parse_list(list)?;
         let variadic = parameters.pop_if(|last| last.name == Some("variadic"));
@@ -78,6 +82,7 @@ impl Signature {
             parameters,
             variadic: variadic.map(|parameter| parameter.ty),
             result: if fields.is_some() { Type::Record } else { Type::from_name(result)? },
+            result_name,
             fields: Signature::parse_fields(fields.unwrap_or_default())?,
             returns_set: set_of.is_some(),
             volatility: if volatile { Volatility::Volatile } else { Volatility::Stable },

@@ -52,6 +52,7 @@ fn comparable(comparison: Comparison, a: Expr, b: Expr, style: &Style) -> Result
             {
                 Type::Float8
             }
+            Type::Varchar => Type::Text,
             _ if ty.is_oid_alias() && a.ty != Type::Unknown && b.ty != Type::Unknown => Type::Oid,
             _ => ty,
         })

@@ -20,6 +20,7 @@ pub mod json;
 pub mod key;
 mod number;
 mod numeric;
+mod powers;
 pub mod row;
 mod style;
 mod timestamptz;

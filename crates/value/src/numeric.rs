@@ -13,12 +13,12 @@ use crate::Type;
 use crate::number::{is_digit_groups, split_radix, split_sign};
 
 /// The most digits before the decimal point.
-const WHOLE_DIGITS_MAX: i64 = 131_072;
+pub(crate) const WHOLE_DIGITS_MAX: i64 = 131_072;
 /// The most digits after it.
 const SCALE_MAX: i64 = 16_383;
 /// A quotient has at least this many significant digits, and at most this scale.
-const QUOTIENT_DIGITS_MIN: i64 = 16;
-const QUOTIENT_SCALE_MAX: i64 = 1000;
+pub(crate) const QUOTIENT_DIGITS_MIN: i64 = 16;
+pub(crate) const QUOTIENT_SCALE_MAX: i64 = 1000;
 
 /// A `numeric`. It remembers how many decimals it shows, so 1.0 and 1.00 compare equal but differ
 /// under `==`.
@@ -59,7 +59,7 @@ impl Numeric {
         Numeric::finite(&decimal, decimal.fractional_digit_count().max(0))
     }
 
-    fn finite(decimal: &BigDecimal, scale: i64) -> Result<Numeric> {
+    pub(crate) fn finite(decimal: &BigDecimal, scale: i64) -> Result<Numeric> {
         let (unscaled, own_scale) = decimal.as_bigint_and_scale();
         // Counting digits is slow, and a digit takes more than three bits.
         let maybe_large = unscaled.bits() as i64 / 3 + 1 - own_scale > WHOLE_DIGITS_MAX;
@@ -71,7 +71,7 @@ impl Numeric {
     }
 
     /// The result of arithmetic on [`stand_in`](Self::stand_in)s, one of which was not finite.
-    fn special(outcome: f64) -> Numeric {
+    pub(crate) fn special(outcome: f64) -> Numeric {
         match outcome {
             f64::INFINITY => Numeric(Form::Infinity),
             f64::NEG_INFINITY => Numeric(Form::NegativeInfinity),
@@ -198,7 +198,7 @@ impl Numeric {
     }
 }
 
-fn scale(decimal: &BigDecimal) -> i64 {
+pub(crate) fn scale(decimal: &BigDecimal) -> i64 {
     decimal.fractional_digit_count()
 }
 
@@ -218,7 +218,7 @@ fn quotient_scale(dividend: &BigDecimal, divisor: &BigDecimal) -> i64 {
     wanted.min(QUOTIENT_SCALE_MAX)
 }
 
-fn overflow() -> Error {
+pub(crate) fn overflow() -> Error {
     Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "value overflows numeric format")
 }
 

@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use wakeline_types::{Error, SqlState};
+use wakeline_value::json::DEPTH_MAX;
 use wakeline_value::{Type, Typmod, Value};
 
 use super::{Body, Section, json, ok};
@@ -12,7 +14,10 @@ const FORMS: Section = &[
     ("fit(anyelement, int4, bool) -> anyelement",
      |v, _| Typmod(v[1].as_int()? as i32).apply(v[0].clone(), v[2].as_bool()?)),
     ("array(variadic any) -> anyarray, takes nulls", |v, _| Value::array(v.iter().cloned().map(Ok))),
-    ("row(variadic any) -> record, takes nulls", |v, _| Ok(Value::Record(v.into()))),
+    ("row(variadic any) -> record, takes nulls", |v, _| match depth(v) {
+        ..DEPTH_MAX => Ok(Value::Record(v.into())),
+        _ => Err(Error::new(SqlState::STATEMENT_TOO_COMPLEX, "rows are nested too deeply")),
+    }),
     ("element(anyarray, int4) -> anyelement", |v, _| {
         let (items, place) = (v[0].as_array()?, usize::try_from(v[1].as_int()? - 1));
         ok(place.ok().and_then(|place| items.get(place)).cloned())
@@ -36,6 +41,15 @@ pub(crate) fn form(name: &str, operands: Vec<Expr>, ty: Type) -> Expr {
     static TABLE: LazyLock<FunctionTable<Body>> = LazyLock::new(|| FunctionTable::new(&[FORMS]));
     let (_, function) = TABLE.overloads(name).next().expect("the form is in the table");
     Expr { kind: ExprKind::Call(function, operands), ty }
+}
+
+/// How deeply rows and arrays are nested. A recursive query could add a level with each step.
+fn depth(values: &[Value]) -> usize {
+    let depths = values.iter().map(|value| match value {
+        Value::Array(inner) | Value::Record(inner) => depth(inner) + 1,
+        _ => 0,
+    });
+    depths.max().unwrap_or(0)
 }
 
 /// The first fields that differ decide. A null before them makes an order unknown, but not an

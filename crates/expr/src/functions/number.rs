@@ -80,12 +80,14 @@ pub(super) const NUMERICS: Section = &[
     ("div(numeric, numeric) -> numeric", |v, _| numeric(v, |a, b| {
         a.subtract(&a.remainder(b)?)?.divide(b)?.round(0, Rounding::TowardZero)
     })),
-    // Without these, such a call would quietly be done in floating point.
-    ("^(numeric, numeric) -> numeric; power(numeric, numeric) -> numeric; sqrt(numeric) -> numeric;
-      pow(numeric, numeric) -> numeric; exp(numeric) -> numeric; ln(numeric) -> numeric;
-      log(numeric) -> numeric; log10(numeric) -> numeric; log(numeric, numeric) -> numeric",
-     |_, call| Err(Error::unsupported(format_args!("{} for type numeric", call.signature.name))
-        .hint("Cast the argument to double precision."))),
+    ("^(numeric, numeric) -> numeric; power(numeric, numeric) -> numeric;
+      pow(numeric, numeric) -> numeric", |v, _| numeric(v, Numeric::power)),
+    ("sqrt(numeric) -> numeric", |v, _| ok(v[0].as_numeric()?.sqrt()?)),
+    ("exp(numeric) -> numeric", |v, _| ok(v[0].as_numeric()?.exp()?)),
+    ("ln(numeric) -> numeric", |v, _| ok(v[0].as_numeric()?.ln()?)),
+    ("log(numeric) -> numeric; log10(numeric) -> numeric",
+     |v, _| ok(v[0].as_numeric()?.log(&10.into())?)),
+    ("log(numeric, numeric) -> numeric", |v, _| numeric(v, |base, number| number.log(base))),
 ];
 
 #[rustfmt::skip]

@@ -74,6 +74,12 @@ pub(super) const TEXT: Section = &[
         Value::Null => ok("NULL"),
         value => sized(&quote_literal(&value.to_text(call.style))),
     }),
+    ("overlay(text, text, int4) -> text; overlay(text, text, int4, int4) -> text", |v, _| {
+        let (text, new, kept) = (v[0].as_text()?, v[1].as_text()?, v[2].as_int()? - 1);
+        let replaced = v.get(3).map_or(Ok(length(new)), Value::as_int)?;
+        let before = slice(text, substring_range(&[Value::Int(1), Value::Int(kept)])?);
+        sized(&[before, new, slice(text, count(kept + replaced)..usize::MAX)].concat())
+    }),
     ("initcap(text) -> text", |v, _| {
         let words = v[0].as_text()?.split_inclusive(|c: char| !c.is_ascii_alphanumeric());
         ok(words.flat_map(|word| word.char_indices()).map(|(at, c)| match at {

@@ -329,6 +329,11 @@ impl<'a> Binder<'a> {
     pub(super) fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
         let ast::QualifiedName { schema, name, .. } = &call.function;
         check_schema(schema.as_deref())?;
+        if let (Some(ty), [only]) = (Type::from_name(name), &arguments[..])
+            && ty.is_storable()
+        {
+            return only.value.clone().cast(ty, Coercion::Explicit, self.style);
+        }
         // Only here is the type of the argument known.
         if let ("pg_typeof", [only]) = (name.as_str(), &arguments[..]) {
             let (value, ty) =

@@ -156,13 +156,17 @@ fn table_function(
     let mut binder = nesting.binder(&nothing);
     let result = binder.table_function(call)?;
     let mut columns = binder.fields_of(&result).to_vec();
+    let result_name = match result.kind {
+        ExprKind::SetElement(place) => binder.sets[place].function.signature.result_name,
+        _ => None,
+    };
     let mut plan = match result.kind {
         ExprKind::SetElement(_) => Plan::Expand(Plan::one_row(Vec::new()).into(), binder.sets),
         _ if has_set(&result) => return Err(Error::unsupported("a set as an argument in FROM")),
         _ => Plan::one_row(vec![result.clone()]),
     };
     if columns.is_empty() {
-        columns.push((alias.unwrap_or(name), result.ty));
+        columns.push((result_name.or(alias).unwrap_or(name), result.ty));
     } else {
         let field = |(place, (_, ty)): (usize, &(&str, Type))| Expr {
             kind: ExprKind::Field(Expr::column(0, Type::Record).into(), place),
@@ -174,5 +178,7 @@ fn table_function(
         columns.push(("ordinality", Type::Int8));
         plan = Plan::Number(plan.into());
     }
-    Ok((plan, Scope::new(Some(name), columns)))
+    let mut scope = Scope::new(Some(name), columns);
+    scope.results.extend(result_name.and(Some(0)));
+    Ok((plan, scope))
 }

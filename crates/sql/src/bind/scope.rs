@@ -23,6 +23,8 @@ pub struct Scope {
     origins: Vec<(Type, Origin)>,
     /// Each primary key's places, and the places of its table.
     keys: Vec<(Vec<usize>, Range<usize>)>,
+    /// The places of functions' results, for which the function's alias stands too.
+    pub results: Vec<usize>,
 }
 
 #[derive(Clone)]
@@ -104,6 +106,7 @@ impl Scope {
         self.keys.extend(right.keys.into_iter().map(|(key, all)| {
             (key.iter().map(|place| offset + place).collect(), offset + all.start..offset + all.end)
         }));
+        self.results.extend(right.results.iter().map(|place| offset + place));
         self.columns.append(&mut right.columns);
         self.tables.append(&mut right.tables);
         self.origins.append(&mut right.origins);
@@ -123,9 +126,18 @@ impl Scope {
         self.tables.iter().find(|table| table.0 == name).map(|table| &table.1[..])
     }
 
+    /// The result of the function whose alias is `name`, unless a column has that name.
+    fn result(&self, name: &str) -> Option<&Expr> {
+        let value = &self.table(name).filter(|_| !self.has_column(name))?.first()?.value;
+        self.results.iter().any(|place| value.kind == ExprKind::Column(*place)).then_some(value)
+    }
+
     /// Whether a reference means this scope, rather than one further out.
     pub fn claims(&self, table: Option<&str>, name: &str) -> bool {
-        table.map_or_else(|| self.has_column(name), |table| self.table(table).is_some())
+        table.map_or_else(
+            || self.has_column(name) || self.result(name).is_some(),
+            |table| self.table(table).is_some(),
+        )
     }
 
     /// What `*` or `table.*` stands for.
@@ -138,6 +150,9 @@ impl Scope {
     }
 
     pub fn column(&self, table: Option<&str>, name: &str) -> Result<Expr> {
+        if let (None, Some(result)) = (table, self.result(name)) {
+            return Ok(result.clone());
+        }
         let undefined = |message| Err(Error::new(SqlState::UNDEFINED_COLUMN, message));
         let mut matches = self.all(table)?.iter().filter(|column| column.name == name);
         match (matches.next(), matches.next(), table) {

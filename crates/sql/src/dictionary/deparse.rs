@@ -91,11 +91,6 @@ impl Printer<'_> {
                 }
                 (name, _) => self.call(name, operands),
             },
-            // PostgreSQL's `varchar` has no operators, and borrows those of `text`.
-            ExprKind::Compare(comparison, pair) if pair[0].ty == Type::Varchar => {
-                let pair = pair.clone().map(|each| Expr { ty: Type::Text, ..each });
-                self.call(comparison.symbol(), &pair)
-            }
             ExprKind::Compare(comparison, pair) => self.call(comparison.symbol(), &pair[..]),
             ExprKind::IsNull(operand) => suffixed(operand, "IS NULL"),
             ExprKind::Not(operand) => match &operand.kind {

@@ -12,10 +12,10 @@ pub(super) const MEMBERS: SetSection = &[
         let length = if v[1].as_int()? == 1 { v[0].as_array()?.len() as i64 } else { 0 };
         set((1..=length).map(|place| Ok(place.into())))
     }),
-    ("json_array_elements(json) -> setof json", |_, v| elements(&v[0], Type::Json)),
-    ("jsonb_array_elements(jsonb) -> setof jsonb", |_, v| elements(&v[0], Type::Jsonb)),
-    ("json_array_elements_text(json) -> setof text; jsonb_array_elements_text(jsonb) -> setof text",
-     |_, v| elements(&v[0], Type::Text)),
+    ("json_array_elements(json) -> setof value json", |_, v| elements(&v[0], Type::Json)),
+    ("jsonb_array_elements(jsonb) -> setof value jsonb", |_, v| elements(&v[0], Type::Jsonb)),
+    ("json_array_elements_text(json) -> setof value text;
+      jsonb_array_elements_text(jsonb) -> setof value text", |_, v| elements(&v[0], Type::Text)),
     ("json_each(json) -> setof (key text, value json)", |_, v| each(&v[0], Type::Json)),
     ("jsonb_each(jsonb) -> setof (key text, value jsonb)", |_, v| each(&v[0], Type::Jsonb)),
     ("json_each_text(json) -> setof (key text, value text);

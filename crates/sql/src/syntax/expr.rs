@@ -206,9 +206,26 @@ fn cast(node: &SyntaxNode) -> Result<Tree> {
             }
             declared => declared,
         };
-        Tree::join([tree(&value)?], location(node), |[value]| {
-            ExprKind::Cast(value.into(), ty, typmod)
-        })
+        let mut value = tree(&value)?;
+        // `INTERVAL '3' DAY` is a whole number of one unit.
+        let units = [
+            INTERVAL_YEAR,
+            INTERVAL_MONTH,
+            INTERVAL_DAY,
+            INTERVAL_HOUR,
+            INTERVAL_MINUTE,
+            INTERVAL_SECOND,
+        ];
+        if let ExprKind::Literal(Value::Text(count)) = &mut value.expr.kind
+            && count.parse::<i64>().is_ok()
+            && let Some(unit) = parts.take_if(|kind| units.contains(&kind))
+        {
+            if words(&unit).contains(' ') {
+                return Err(refuse(&unit.into()));
+            }
+            *count = format!("{count} {}", words(&unit)).into();
+        }
+        Tree::join([value], location(node), |[value]| ExprKind::Cast(value.into(), ty, typmod))
     })
 }
 
@@ -281,6 +298,13 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
     }
     let choices = [Choice::Coalesce, Choice::NullIf, Choice::Greatest, Choice::Least];
     let written = words(callee);
+    if let Some(ty) = clock_type(&written)
+        && let [(None, Expr { kind: ExprKind::Number(digits), .. })] = &arguments[..]
+    {
+        let typmod = Typmod::new(ty, &[digits.parse().map_err(|_| misplaced(callee))?])?;
+        let now = builtin(&written, Vec::new(), at)?;
+        return Tree::join([now], at, |[now]| ExprKind::Cast(now.into(), ty, typmod));
+    }
     let kind = match choices.into_iter().find(|choice| choice.name() == written) {
         Some(choice) => {
             let plain =
@@ -304,6 +328,16 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
         }
     };
     Tree::new(kind, at, *deepest)
+}
+
+/// The type of a keyword for the present time, if it can take a precision.
+fn clock_type(keyword: &str) -> Option<Type> {
+    match keyword {
+        "current_timestamp" => Some(Type::Timestamptz),
+        "localtimestamp" => Some(Type::Timestamp),
+        "localtime" => Some(Type::Time),
+        _ => None,
+    }
 }
 
 fn argument(node: &SyntaxNode, deepest: &mut usize) -> Result<(Option<String>, Expr)> {
@@ -339,6 +373,9 @@ fn special_call(node: &SyntaxNode) -> Result<Tree> {
                 arguments.insert(1, start.map_or_else(|| leaf(ExprKind::Number("1".into())), Ok)?);
             }
             builtin("substring", arguments, at)
+        }),
+        OVERLAY_FN => only(node, &[OVERLAY_KW], |form| {
+            builtin("overlay", list(form, &[PLACING_KW, FROM_KW, FOR_KW], tree)?, at)
         }),
         TRIM_FN => open(node, &[TRIM_KW, TRIM_BOTH], |parts| {
             let name = match (parts.flag(TRIM_LEADING), parts.flag(TRIM_TRAILING)) {
