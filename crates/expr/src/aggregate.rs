@@ -8,8 +8,8 @@ use wakeline_types::Result;
 use wakeline_value::{Numeric, Style, Type, Value, check_value_size, key};
 
 use crate::cast::fit_integer;
-use crate::functions::{checked_float, form, json, narrow_float};
-use crate::{Expr, Function, FunctionTable};
+use crate::functions::{checked_float, json, narrow_float};
+use crate::{Function, FunctionTable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Aggregate {
@@ -23,17 +23,6 @@ pub enum Aggregate {
     Array,
     JsonArray,
     JsonObject,
-}
-
-impl Aggregate {
-    /// Adds to a call's arguments the work that needs a session: JSON depends on its time zone.
-    pub fn prepare(self, mut arguments: Vec<Expr>) -> Vec<Expr> {
-        if matches!(self, Aggregate::JsonArray | Aggregate::JsonObject) {
-            let value = arguments.pop();
-            arguments.push(form("json_of", value.into_iter().collect(), Type::Json));
-        }
-        arguments
-    }
 }
 
 #[rustfmt::skip]
@@ -139,7 +128,7 @@ impl Accumulator {
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Value> {
+    pub fn finish(self, style: &Style) -> Result<Value> {
         let ty = self.function.signature.result;
         let total = match self.state {
             _ if self.function.body == Aggregate::Count => return Ok(self.count.into()),
@@ -147,7 +136,7 @@ impl Accumulator {
             State::IntegerSum(sum) if ty == Type::Numeric => Numeric::from(sum).into(),
             State::IntegerSum(sum) => fit_integer(sum, ty)?,
             State::Joined(joined) => joined.into(),
-            State::Kept(kept, _) => gather(self.function.body, kept, ty)?,
+            State::Kept(kept, _) => gather(self.function.body, kept, ty, style)?,
             State::Value(value) => value,
         };
         Ok(match total {
@@ -182,8 +171,7 @@ impl Seen {
     }
 }
 
-fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type) -> Result<Value> {
-    let style = &Style::default();
+fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type, style: &Style) -> Result<Value> {
     let text = match aggregate {
         Aggregate::JsonArray => {
             json::enclose("[", kept.iter().map(|item| json::spell(item, style)), ", ", "]")

@@ -76,7 +76,10 @@ fn a_sum_of_bigints_does_not_overflow_and_distinct_counts_each_once() {
     for value in [i64::MAX.into(), Value::Null, i64::MAX.into(), 1.into()] {
         accumulator.add(&[value]).unwrap();
     }
-    assert_eq!(accumulator.finish().unwrap().to_text(&Style::default()), "9223372036854775808");
+    assert_eq!(
+        accumulator.finish(&Style::default()).unwrap().to_text(&Style::default()),
+        "9223372036854775808"
+    );
 }
 
 fn awkward_literals() -> Vec<Expr> {

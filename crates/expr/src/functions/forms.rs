@@ -6,7 +6,7 @@ use wakeline_types::{Error, SqlState};
 use wakeline_value::json::DEPTH_MAX;
 use wakeline_value::{Type, Typmod, Value};
 
-use super::{Body, Section, json, ok};
+use super::{Body, Section, ok};
 use crate::{Comparison, Expr, ExprKind, FunctionTable};
 
 #[rustfmt::skip]
@@ -32,8 +32,6 @@ const FORMS: Section = &[
             _ => Ok(Value::Null),
         }
     }),
-    ("json_of(any) -> json, takes nulls",
-     |v, call| Ok(Value::Json(json::spell(&v[0], call.style)?.into()))),
 ];
 
 /// A call of one of these functions. The caller has typed its operands and its result.

@@ -347,9 +347,7 @@ impl<'a> Binder<'a> {
         let (callee, arguments) = resolve(name, visible, arguments, self.style)?;
         let ty = callee.signature().result_for(&arguments);
         let kind = match callee {
-            Callee::Aggregate(function) => {
-                self.aggregate(function, function.body.prepare(arguments), call)?
-            }
+            Callee::Aggregate(function) => self.aggregate(function, arguments, call)?,
             _ if call.star
                 || call.distinct
                 || call.filter.is_some()

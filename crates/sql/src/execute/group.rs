@@ -90,7 +90,7 @@ pub fn group(
             context.backend.check()?;
             group.accumulators[index].add(&arguments)?;
         }
-        let results = group.accumulators.into_iter().map(Accumulator::finish);
+        let results = group.accumulators.into_iter().map(|each| each.finish(&context.style));
         results.chain(group.keys.into_iter().map(Ok)).collect()
     };
     groups.into_iter().map(finish).collect()

@@ -192,7 +192,7 @@ impl<'a> Partition<'a> {
             member.arguments.iter().try_for_each(|arguments| accumulator.add(arguments))?;
         }
         self.running = Some((accumulator.clone(), frame));
-        accumulator.finish()
+        accumulator.finish(&context.style)
     }
 }
 
