@@ -200,6 +200,7 @@ impl Outputs {
                 Target::Fields(record) => {
                     for (name, value) in binder.spread(clause, record).at(record.at)? {
                         outputs.names.push(name.to_owned());
+                        outputs.origins.push(Origin::default());
                         outputs.exprs.push(value);
                     }
                 }
