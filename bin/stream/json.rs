@@ -107,7 +107,9 @@ fn value(out: &mut impl Write, column: &Column, value: Option<&Kind>) -> Result<
 }
 
 fn is_decimal(text: &str) -> bool {
-    let mut parts = text.strip_prefix('-').unwrap_or(text).splitn(2, '.');
+    let (digits, exponent) =
+        text.split_once("e+").or_else(|| text.split_once("e-")).unwrap_or((text, "0"));
+    let mut parts = digits.strip_prefix('-').unwrap_or(digits).splitn(2, '.').chain([exponent]);
     parts.all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
@@ -124,6 +126,7 @@ mod tests {
         let column = Column { type_oid: TIMESTAMPTZ_OID, ..Column::default() };
         for (kind, expected) in [
             (Kind::Numeric("-0.10".into()), "-0.10"),
+            (Kind::Numeric("1.5e-07".into()), "1.5e-07"),
             (Kind::Numeric("-Infinity".into()), r#""-Infinity""#),
             (Kind::Text("2024-02-29 11:00:00+00".into()), r#""2024-02-29T11:00:00Z""#),
             (Kind::Text("0044-03-15 00:00:00+00 BC".into()), r#""0044-03-15 00:00:00+00 BC""#),

@@ -55,6 +55,9 @@ pub struct Check {
     pub text: String,
     /// The columns that the text mentions, under the names that they had then.
     pub columns: Vec<(usize, String)>,
+    /// The table's name and the session's time zone then, which the text may also depend on.
+    pub table: String,
+    pub time_zone: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

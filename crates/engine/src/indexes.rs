@@ -12,6 +12,7 @@ use wakeline_value::{Value, key};
 use wakeline_wal::Change;
 
 use crate::cursor::space_of;
+use crate::row_locks::Rivals;
 use crate::rows::{concurrent_update, duplicate_key, encode_row, primary_key};
 use crate::{RowId, Transaction};
 
@@ -166,7 +167,7 @@ impl Transaction {
     /// The newest row under `key`, once whoever is writing it has finished.
     fn settled(&self, space: Oid, key: &Key) -> Result<Option<Version>> {
         let work = self.work.borrow();
-        let _stripe = self.await_key(&work, space, key)?;
+        let _stripe = self.await_key(&work, space, key, Rivals::Writers)?;
         let view =
             View { snapshot: CommitNo::MAX, own: Some((&work.staged.writes, work.next_stamp)) };
         Ok(self.engine.store.get(key, view)?.filter(Version::is_row))

@@ -77,6 +77,7 @@ impl RowLocks {
         space: Oid,
         key: &Key,
         owner: Owner,
+        rivals: Rivals,
     ) -> Result<Result<MutexGuard<'_, ()>, Rival>> {
         let stripe = self.stripes[crc32c::crc32c(key) as usize % STRIPES].lock();
         for writer in self
@@ -89,10 +90,20 @@ impl RowLocks {
         {
             // Read first, so that a release after the test below is noticed.
             let releases_seen = writer.releases.load(Ordering::Acquire);
-            if writer.rows[0].read().holds(key)? || writer.rows[1].read().holds(key)? {
+            if writer.rows[0].read().holds(key)?
+                || rivals == Rivals::All && writer.rows[1].read().holds(key)?
+            {
                 return Ok(Err(Rival { writer: writer.clone(), releases_seen }));
             }
         }
         Ok(Ok(stripe))
     }
+}
+
+/// Who stands in the way of a claim.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rivals {
+    /// Not those who have only locked the row, since they do not change whether it is there.
+    Writers,
+    All,
 }

@@ -9,6 +9,7 @@ use wakeline_value::{Style, Value, row};
 use wakeline_wal::Change;
 
 use crate::cursor::{encode_key, space_of};
+use crate::row_locks::Rivals;
 use crate::staged::{Write, writes_of};
 use crate::transaction::Work;
 use crate::{RowId, Transaction};
@@ -148,7 +149,11 @@ impl Transaction {
             let work = &mut *self.work.borrow_mut();
             work.held.write_in(&self.engine, table.space, &work.staged);
             if wait != RowWait::Block
-                && self.engine.row_locks.claim(table.space, &id.key, work.held.owner)?.is_err()
+                && self
+                    .engine
+                    .row_locks
+                    .claim(table.space, &id.key, work.held.owner, Rivals::All)?
+                    .is_err()
             {
                 let busy = Error::new(
                     SqlState::LOCK_NOT_AVAILABLE,
@@ -250,10 +255,11 @@ impl Transaction {
         work: &Work,
         space: Oid,
         key: &Key,
+        rivals: Rivals,
     ) -> Result<parking_lot::MutexGuard<'_, ()>> {
         let (engine, owner, patience) = (&self.engine, work.held.owner, self.patience());
         loop {
-            match engine.row_locks.claim(space, key, owner)? {
+            match engine.row_locks.claim(space, key, owner, rivals)? {
                 Ok(stripe) => return Ok(stripe),
                 Err(rival) => engine.locks.wait_for_writer(
                     owner,
@@ -266,6 +272,15 @@ impl Transaction {
         }
     }
 
+    /// Whether a kept snapshot has a row under `key`, which another's `deletion` has since removed.
+    fn still_sees(&self, key: &Key, deletion: &Version) -> Result<bool> {
+        if !self.keeps_snapshot() || deletion.commit == CommitNo::MAX {
+            return Ok(false);
+        }
+        let then = self.engine.store.get(key, View::committed(self.read_snapshot().commit()))?;
+        Ok(then.is_some_and(|then| then.is_row()))
+    }
+
     fn claim(
         &self,
         work: &Work,
@@ -275,11 +290,15 @@ impl Transaction {
         into: &wakeline_store::SharedWriteSet,
     ) -> Result<Option<Obstacle>> {
         let (engine, writes) = (&self.engine, &work.staged.writes);
-        let _stripe = self.await_key(work, space, &write.key)?;
+        let _stripe = self.await_key(work, space, &write.key, Rivals::All)?;
         // Read after the test for rivals: one that has let go has already published.
         let view = View { snapshot: CommitNo::MAX, own: Some((writes, work.next_stamp)) };
         let newest = engine.store.get(&write.key, view)?;
         let obstacle = match (replaces, newest) {
+            // Its snapshot would have two rows under one key, and index entries for both.
+            (None, Some(newest)) if !newest.is_row() && self.still_sees(&write.key, &newest)? => {
+                return Err(concurrent_update());
+            }
             (None, newest) => {
                 newest.is_some_and(|newest| newest.is_row()).then_some(Obstacle::KeyTaken)
             }

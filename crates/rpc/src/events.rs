@@ -208,7 +208,7 @@ fn typed(ty: Type, bytes: &[u8], style: &Style) -> Result<Kind> {
     };
     Ok(match ty {
         Type::Bytea => Kind::Bytes(bytes.to_vec()),
-        Type::Numeric => Kind::Numeric(text()?),
+        Type::Numeric | Type::Float4 | Type::Float8 => Kind::Numeric(text()?),
         Type::Bool | Type::Int2 | Type::Int4 | Type::Int8 => match row::decode_field(ty, bytes)? {
             Value::Int(integer) => Kind::Integer(integer),
             other => Kind::Bool(other == Value::Bool(true)),

@@ -31,17 +31,17 @@ pub fn check_columns(
     Ok(mentioned.map(|(place, column)| (place, column.name.clone())).collect())
 }
 
-pub fn check_condition(table: &Table, check: &Check, style: &Style) -> Result<Expr> {
+pub fn check_condition(table: &Table, check: &Check) -> Result<Expr> {
     // Its columns may have been renamed since, and others given their names.
     let mut as_it_was = Table {
         columns: table.columns.clone(),
-        ..Table::new(table.id, table.database, &table.schema, &table.name, table.space)
+        ..Table::new(table.id, table.database, &table.schema, &check.table, table.space)
     };
     as_it_was.columns.iter_mut().for_each(|column| column.dropped = true);
     for (place, name) in &check.columns {
         (as_it_was.columns[*place].name, as_it_was.columns[*place].dropped) = (name.clone(), false);
     }
-    bind(&as_it_was, &syntax::parse_expression(&check.text)?, style)
+    bind(&as_it_was, &syntax::parse_expression(&check.text)?, &Style::new(&check.time_zone)?)
 }
 
 /// Binds the text of a default or a check, only to print it.
@@ -58,8 +58,8 @@ pub struct Checks {
 }
 
 impl Checks {
-    pub fn of(table: &Arc<Table>, style: &Style) -> Result<Checks> {
-        let conditions = table.checks.iter().map(|check| check_condition(table, check, style));
+    pub fn of(table: &Arc<Table>) -> Result<Checks> {
+        let conditions = table.checks.iter().map(|check| check_condition(table, check));
         Ok(Checks { table: table.clone(), conditions: conditions.collect::<Result<_>>()? })
     }
 

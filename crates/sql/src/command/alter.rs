@@ -204,7 +204,7 @@ fn convert(
     using: Option<&ast::Expr>,
 ) -> Result<()> {
     let value = converted(old, place, &new.columns[place], using, &context.style)?;
-    let checks = Checks::of(&Arc::new(new.clone()), &context.style)?;
+    let checks = Checks::of(&Arc::new(new.clone()))?;
     let rewritten = context.transaction()?.rewrite(old, new, |values| {
         values[place] = value.eval(values, context)?;
         checks.verify(context, values)
@@ -218,7 +218,7 @@ fn check_rows(context: &mut Context, old: &Table, new: &Arc<Table>) -> Result<()
         return Ok(());
     }
     let (checks, mut rows, mut values) =
-        (Checks::of(new, &context.style)?, context.transaction()?.scan_latest(new), Vec::new());
+        (Checks::of(new)?, context.transaction()?.scan_latest(new), Vec::new());
     while rows.next_row(&mut values)?.is_some() {
         checks.verify(context, &values).map_err(|error| match &error.constraint {
             Some([schema, table, name]) => {

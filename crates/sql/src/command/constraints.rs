@@ -56,6 +56,8 @@ pub(super) fn add_constraint(
                 id: transaction.new_id()?,
                 name,
                 text: condition.text.clone(),
+                table: table.name.clone(),
+                time_zone: context.settings.current().time_zone.clone(),
                 columns,
             });
             table.checks.sort_by(|a, b| a.name.cmp(&b.name));
@@ -81,6 +83,13 @@ pub(super) fn add_index(
     if columns.len() > INDEX_COLUMNS_MAX {
         let message = format!("cannot use more than {INDEX_COLUMNS_MAX} columns in an index");
         return Err(Error::new(SqlState::TOO_MANY_COLUMNS, message));
+    }
+    let mut types = columns.iter().map(|column| table.columns[column.position].ty);
+    if let Some(ty) = types.find(|ty| !ty.is_comparable()) {
+        return Err(Error::new(
+            SqlState::UNDEFINED_OBJECT,
+            format!("{ty} has no order, so it cannot be indexed"),
+        ));
     }
     let (transaction, constraint) = (context.transaction()?, uniqueness == Uniqueness::Constraint);
     let joined = columns

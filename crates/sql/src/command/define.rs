@@ -119,11 +119,26 @@ pub(super) fn set_default(
         Ok(match default_value(&default.expr, column, &context.style)?.as_constant() {
             // The text is read again by each session, and must not depend on its time zone.
             Some(at @ Value::Timestamptz(_)) => format!("'{}'", at.to_text(&context.style)),
-            _ => default.text.clone(),
+            _ => pinned_sequence(context, &default.expr)?.unwrap_or_else(|| default.text.clone()),
         })
     };
     column.default = default.map(text).transpose()?.map(ColumnDefault::Expression);
     Ok(())
+}
+
+/// `nextval('name')` with the schema that the name has now, so that no writer's path changes it.
+fn pinned_sequence(context: &Context, default: &ast::Expr) -> Result<Option<String>> {
+    use ast::ExprKind::{Call, Cast, Literal};
+    let Call(call) = &default.kind else { return Ok(None) };
+    let ("nextval", [(_, argument)]) = (call.function.name.as_str(), &call.arguments[..]) else {
+        return Ok(None);
+    };
+    let argument = if let Cast(inner, ..) = &argument.kind { inner } else { argument };
+    let Literal(name @ Value::Text(_)) = &argument.kind else { return Ok(None) };
+    let sequence = crate::functions::find_sequence(context, name)?;
+    let [schema, name] = [&sequence.schema, &sequence.name]
+        .map(|part| wakeline_value::quote_identifier(part).replace('\'', "''"));
+    Ok(Some(format!("nextval('{schema}.{name}')")))
 }
 
 pub fn drop_tables(context: &mut Context, names: &[QualifiedName], if_exists: bool) -> Result<()> {

@@ -120,7 +120,9 @@ fn create_table_as(
         if !output.ty.is_storable() {
             return Err(Error::unsupported(format_args!("a column of type {}", output.ty)));
         }
-        table.columns.push(Column::new(name.text, output.ty));
+        table
+            .columns
+            .push(Column { typmod: output.origin.typmod, ..Column::new(name.text, output.ty) });
     }
     let table = Arc::new(table);
     context.transaction()?.create(Object::Table(table.clone()))?;

@@ -129,7 +129,7 @@ fn load(
     let options = Options::new(written, &columns, true)?;
     let whole_row = bind::copied_row(context, &table, &places)?;
     let handover = Handover::default();
-    let mut insert = execute::start_insert(context, table.clone(), Box::new(handover.clone()))?;
+    let mut insert = execute::start_insert(table.clone(), Box::new(handover.clone()))?;
 
     link.begin_in(options.format(), columns.len())?;
     let mut reader = Reader::new(Input::new(link), &options, &columns);

@@ -34,7 +34,7 @@ impl Dictionary<'_> {
     }
 
     pub fn check_condition(&self, table: &Table, check: &Check, layout: Layout) -> Result<String> {
-        let bound = bind::check_condition(table, check, &self.context.style)?;
+        let bound = bind::check_condition(table, check)?;
         let printed = self.printer(&table.columns, layout).print(&bound);
         Ok(printed.unwrap_or_else(|| check.text.clone()))
     }

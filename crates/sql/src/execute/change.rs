@@ -27,14 +27,14 @@ pub fn start_change(
     let changed: Rows = match action {
         Action::Insert(source) => {
             let source = start(context, source)?;
-            start_insert(context, table, source)?
+            start_insert(table, source)?
         }
         Action::Upsert(upsert) => {
-            let checks = Checks::of(&table, &context.style)?;
+            let checks = Checks::of(&table)?;
             Box::new(super::upsert::Upserting::open(context, table, checks, upsert)?)
         }
         Action::Update { target, mut assignments } => {
-            let checks = Checks::of(&table, &context.style)?;
+            let checks = Checks::of(&table)?;
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
             Box::new(Update {
                 table,
@@ -52,8 +52,8 @@ pub fn start_change(
 }
 
 /// Inserts the rows of `source`, which have a value for every column.
-pub fn start_insert(context: &Context, table: Arc<Table>, source: Rows) -> Result<Rows> {
-    Ok(Box::new(Insert { checks: Checks::of(&table, &context.style)?, table, source }))
+pub fn start_insert(table: Arc<Table>, source: Rows) -> Result<Rows> {
+    Ok(Box::new(Insert { checks: Checks::of(&table)?, table, source }))
 }
 
 struct Insert {

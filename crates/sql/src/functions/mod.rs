@@ -19,7 +19,7 @@ use wakeline_expr::{Function, FunctionTable};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
-pub use self::sequences::next_value_call;
+pub use self::sequences::{find_sequence, next_value_call};
 use crate::context::Context;
 
 type Body = fn(&mut Context, &[Value]) -> Result<Value>;

@@ -16,7 +16,7 @@ use crate::syntax;
 #[rustfmt::skip]
 pub(super) const SEQUENCES: Section = &[
     ("nextval(oid) -> int8, volatile; nextval(text) -> int8, volatile", |context, v| {
-        let sequence = find(context, &v[0])?;
+        let sequence = find_sequence(context, &v[0])?;
         let value = context.transaction()?.next_value(&sequence)?;
         context.sequence_values.insert(sequence.id, value);
         context.last_sequence = Some(sequence.id);
@@ -24,7 +24,7 @@ pub(super) const SEQUENCES: Section = &[
     }),
     ("setval(sequence oid, value int8, is_called bool = true) -> int8, volatile;
       setval(sequence text, value int8, is_called bool = true) -> int8, volatile", |context, v| {
-        let (sequence, value, is_called) = (find(context, &v[0])?, v[1].as_int()?, v[2].as_bool()?);
+        let (sequence, value, is_called) = (find_sequence(context, &v[0])?, v[1].as_int()?, v[2].as_bool()?);
         context.transaction()?.set_value(&sequence, value, is_called)?;
         context.sequence_values.extend(is_called.then_some((sequence.id, value)));
         ok(value)
@@ -37,7 +37,7 @@ pub(super) const SEQUENCES: Section = &[
         ))?)
     }),
     ("currval(oid) -> int8, volatile; currval(text) -> int8, volatile", |context, v| {
-        let sequence = find(context, &v[0])?;
+        let sequence = find_sequence(context, &v[0])?;
         ok(*context.sequence_values.get(&sequence.id).ok_or_else(|| Error::new(
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
             format!("currval of sequence \"{}\" is not yet defined in this session", sequence.name),
@@ -55,7 +55,7 @@ pub fn next_value_call(sequence: Oid) -> Expr {
 }
 
 /// The sequence with this id or name.
-fn find(context: &Context, which: &Value) -> Result<Arc<Sequence>> {
+pub fn find_sequence(context: &Context, which: &Value) -> Result<Arc<Sequence>> {
     let object = match which {
         Value::Int(id) => {
             let transaction = context.transaction()?;

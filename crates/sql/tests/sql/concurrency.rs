@@ -155,3 +155,22 @@ fn a_kept_snapshot_does_not_read_through_a_newer_index() {
     first.run("UPDATE t SET n = 5; CREATE INDEX ON t (n)");
     assert_eq!(reader.ask("SELECT count(*) FROM t WHERE n = 0"), "2");
 }
+
+#[test]
+fn a_kept_snapshot_cannot_insert_a_key_that_it_still_sees() {
+    let node = Node::start();
+    let (mut first, mut late) = (with_table(&node), node.connect());
+    late.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    first.run("DELETE FROM t WHERE id = 1");
+    late.run("DELETE FROM t WHERE id = 2; INSERT INTO t VALUES (2, 5)");
+    assert_eq!(late.ask("INSERT INTO t VALUES (1, 5)"), "40001");
+}
+
+#[test]
+fn doing_nothing_about_a_conflict_does_not_wait_for_a_row_that_is_only_locked() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    first.run("BEGIN; SELECT * FROM t FOR UPDATE");
+    let insert = "SET lock_timeout = '5s'; INSERT INTO t VALUES (1, 9), (3, 9) ON CONFLICT DO NOTHING RETURNING id";
+    assert_eq!(node.connect().ask(insert), "3");
+}
