@@ -221,3 +221,85 @@ fn promoting_the_synchronous_standby_warns_of_nothing() {
     let answer = start_at(&standby, Lsn::ZERO);
     assert!(answer.copying && answer.notices.is_empty(), "{answer:?}");
 }
+
+#[test]
+fn a_standby_that_another_could_replace_is_promoted_with_a_warning() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    let standby = primary.standby_named("a");
+    primary.set("synchronous_standby_names", "FIRST 1 (a, b)");
+    [1, 2].into_iter().for_each(|id| primary.insert(id, "x"));
+    let fork = standby.take_over_from(&mut primary);
+    let notices = start_at(&standby, Lsn::ZERO).notices.concat();
+    assert_contains(&notices, &format!("ended timeline 1 at {fork}"));
+}
+
+#[test]
+fn a_position_that_a_standby_never_reached_does_not_outlive_its_promotion() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    let middle = primary.standby();
+    let leaf = middle.standby();
+    leaf.catch_up_with(&primary);
+    // The leaf can still reach the primary through the middle, but gets no log from it.
+    middle.create_slot("logical");
+    leaf.detach();
+    leaf.set("primary_slot_name", "logical");
+    leaf.set("primary_conninfo", &middle.port.conninfo());
+    primary.insert(1, &"lost".repeat(200));
+    primary.sql("SELECT pg_replication_slot_advance('feed', pg_current_wal_lsn())");
+    leaf.sql("SELECT * FROM pg_logical_slot_get_changes('feed', NULL, NULL)");
+    primary.kill();
+
+    let fork = leaf.promote();
+    assert_eq!(leaf.slot("feed", &format!("confirmed_flush_lsn <= '{fork}'")), "t");
+    leaf.insert(2, "new");
+    assert_eq!(leaf.consume("feed").next_transaction(), [inserted(2, "new")]);
+}
+
+#[test]
+fn a_drop_on_a_lagging_standby_spares_a_newer_slot_of_that_name() {
+    let primary = Node::primary();
+    primary.create_slot("feed");
+    let standby = primary.standby();
+    standby.catch_up_with(&primary);
+    standby.sql("SELECT pg_wal_replay_pause()");
+    standby.wait_for("SELECT pg_get_wal_replay_pause_state()", "paused");
+    let mut dropper = standby.connect();
+    dropper.submit("SELECT pg_drop_replication_slot('feed')");
+    primary.wait_for(SLOTS, "");
+    primary.create_slot("feed");
+    standby.sql("SELECT pg_wal_replay_resume()");
+    assert!(dropper.answer().error.is_none());
+    assert_eq!(primary.sql(SLOTS), "feed");
+}
+
+#[test]
+fn a_creation_that_waited_for_the_primary_still_hears_of_a_duplicate() {
+    let mut primary = Node::primary();
+    primary.sql("SELECT pg_create_physical_replication_slot('feed')");
+    let standby = primary.standby();
+    primary.stop();
+    let mut creator = standby.connect();
+    creator.submit(&create("feed", ", failover => true"));
+    standby.wait_for_waiters("SlotUpstream", 1);
+    primary.start();
+    assert_eq!(creator.answer().failure(), "ERROR 42710");
+}
+
+#[test]
+fn a_reader_that_lost_its_lease_gets_nothing_while_a_rival_has_the_slot() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    let (heir, sibling) = (primary.standby(), primary.standby());
+    sibling.catch_up_with(&primary);
+    let _first = sibling.consume("feed");
+    let fork = heir.take_over_from(&mut primary);
+    let mut rival = heir.consume("feed");
+    sibling.attach_as(&heir, "sibling");
+    heir.insert(1, "once");
+    assert_eq!(rival.next_transaction(), [inserted(1, "once")]);
+    rival.acknowledge();
+    wait_until_confirmed(std::slice::from_ref(&sibling), rival.last_commit);
+    assert_eq!(sibling.sql(&format!("SELECT sent_lsn <= '{fork}' FROM pg_stat_replication")), "t");
+}

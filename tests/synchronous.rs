@@ -245,3 +245,31 @@ fn a_consumer_that_reads_nothing_neither_delays_a_shutdown_nor_starves_a_standby
     standby.promote();
     assert_eq!(standby.ids(), "1");
 }
+
+#[test]
+fn a_consumer_in_the_quorum_beside_a_standby_starves_no_other() {
+    let (primary, _standby) = synchronous_pair();
+    primary.create_slot("other");
+    let named = primary.connect_with(&[("replication", "database"), ("application_name", "con")]);
+    let mut member = Consumer::start(named, "feed");
+    member.connection.acknowledge(primary.end_of_log());
+    primary.set(NAMES, "FIRST 2 (a, con)");
+    primary.wait_for_sender("con", "sync_state", "sync");
+    let writer = stuck_insert(&primary, "on", 1);
+    member.next_transaction();
+    member.acknowledge();
+    assert_commits(writer);
+    assert_eq!(primary.consume("other").next_transaction(), [inserted(1, "x")]);
+}
+
+#[test]
+fn a_slot_can_be_advanced_after_a_crash_while_its_standby_is_away() {
+    let (mut primary, standby) = synchronous_pair();
+    primary.insert(1, "x");
+    let advance = "SELECT end_lsn FROM pg_replication_slot_advance('feed', pg_current_wal_lsn())";
+    let reached = primary.sql(advance);
+    standby.detach();
+    primary.kill();
+    primary.start();
+    assert_eq!(primary.sql(advance), reached);
+}

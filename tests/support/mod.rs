@@ -1,7 +1,7 @@
 //! Starts processes, talks to them, and waits for them.
 
-mod load;
 mod cluster;
+mod load;
 mod node;
 mod postgresql;
 mod process;

@@ -87,13 +87,13 @@ impl Decoder {
                 .hint("The position is from another cluster, or from commits that this server does not have."));
         }
         Ok(Decoder {
+            start: start.max(logical.confirmed_flush).max(slot.confirmed_above()),
             slot,
             failover: logical.failover,
             timeline: logical.timeline,
             plugin: logical.plugin,
             reader: engine.wal().reader(),
             next: restart,
-            start: start.max(logical.confirmed_flush),
             confirmed: logical.confirmed_flush,
             last_own_commit: Lsn::ZERO,
             progress: Progress::new(restart, catalog_xmin),
@@ -193,6 +193,7 @@ impl Decoder {
         if let Some(sending) = self.sending.take() {
             return self.send_part(sending, consumer);
         }
+        let limit = limit.min(self.slot.readable_end());
         if self.next >= limit {
             return Ok(0);
         }

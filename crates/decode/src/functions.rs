@@ -117,19 +117,20 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
     }
     let slots = connection.engine().slots();
     let found = slots.get(name)?.state;
-    let target = target.min(readable_end(connection, &found)?);
-    let not_before = |minimum: Lsn| {
+    // The end can lie before the slot, until the standbys report again after a restart.
+    let end = readable_end(connection, &found)?;
+    let reachable = |minimum: Lsn| {
         let message = format!("cannot advance replication slot to {target}, minimum is {minimum}");
         if target < minimum {
             Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
         } else {
-            Ok(())
+            Ok(target.min(end).max(minimum))
         }
     };
     if found.logical.is_some() {
-        let mut decoder = Decoder::open_for(Purpose::Advance, connection, name, target)?;
-        not_before(decoder.confirmed())?;
-        while decoder.step(target, &mut Discard)? > 0 {
+        let mut decoder = Decoder::open_for(Purpose::Advance, connection, name, target.min(end))?;
+        let target = reachable(decoder.confirmed())?;
+        while decoder.step(target.min(end), &mut Discard)? > 0 {
             connection.backend().check()?;
         }
         decoder.skip_to(target)?;
@@ -137,13 +138,14 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
     }
     let slot = slots.acquire(name, connection.backend())?;
     let state = slot.state()?;
-    not_before(state.restart_lsn.filter(|_| state.logical.is_none()).ok_or_else(|| {
-        Error::new(
-            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
-            format!("replication slot \"{name}\" cannot be advanced"),
-        )
-        .detail("This slot has never previously reserved WAL, or it has been invalidated.")
-    })?)?;
+    let target =
+        reachable(state.restart_lsn.filter(|_| state.logical.is_none()).ok_or_else(|| {
+            Error::new(
+                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+                format!("replication slot \"{name}\" cannot be advanced"),
+            )
+            .detail("This slot has never previously reserved WAL, or it has been invalidated.")
+        })?)?;
     slot.move_restart(target)?;
     slot.save().map(|()| target)
 }

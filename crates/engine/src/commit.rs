@@ -34,6 +34,8 @@ struct Waiting {
     level: SynchronousCommit,
     /// It changed nothing, so it neither waits for standbys nor makes earlier commits visible.
     empty: bool,
+    /// Fixed when it is logged: only a wait that began as one for standbys can be interrupted.
+    awaits_standbys: bool,
     /// Until it is visible.
     held: Option<Held>,
     latch: Arc<Latch>,
@@ -41,7 +43,7 @@ struct Waiting {
 
 impl Waiting {
     fn is_met(&self, flushed: Lsn, quorum: Option<Reached>) -> bool {
-        let reached = match (self.level, quorum.filter(|_| !self.empty)) {
+        let reached = match (self.level, quorum.filter(|_| self.awaits_standbys)) {
             (SynchronousCommit::Off, _) => Lsn::MAX,
             (SynchronousCommit::Local, _) | (_, None) => flushed,
             (SynchronousCommit::RemoteWrite, Some(quorum)) => flushed.min(quorum.written),
@@ -127,16 +129,18 @@ impl Engine {
         let header = self.wal.append_with(&record, body);
         let aftermath = self.apply(&mut journal, &header, &record, Some(staged));
         let (end, latch) = (header.end(), backend.latch().clone());
+        let awaits_standbys =
+            journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
         self.waiting.0.lock().commits.push_back(Waiting {
             number,
             end,
             level,
             empty,
+            awaits_standbys,
             held: Some(held),
             latch,
         });
-        let awaits_standbys =
-            journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
+
         drop(journal);
 
         // The flusher may have passed `end` before this commit was in the queue.

@@ -64,7 +64,7 @@ pub use replay::PauseState;
 pub use role_change::{Promotion, Recovered};
 pub use rows::MAX_ROW_BYTES;
 pub use slot_creation::{NewSlot, SlotView};
-pub use slot_use::{Lease, SlotCommand, SlotUse, Upstream, is_unreachable};
+pub use slot_use::{Lease, SlotAction, SlotCommand, SlotUse, Upstream, is_unreachable};
 pub use target::NeededLog;
 pub use transaction::{Savepoint, Transaction, TransactionOptions};
 pub use wakeline_store::Direction;

@@ -3,10 +3,12 @@
 //! The log says from where on consumers must wait, so every node knows that without asking. How
 //! far the awaited standbys have got is worked out by the primary, and travels down with the log.
 
+use std::time::Instant;
+
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use wakeline_feedback::{Confirmed, Quorum, SenderStatus, SyncState};
-use wakeline_types::{Lsn, Notifier, Pid};
+use wakeline_types::{Backend, Lsn, Notifier, Pid, WaitEvent};
 use wakeline_wal::{Payload, Record};
 
 use crate::Engine;
@@ -40,12 +42,18 @@ impl Guards {
 
 pub(crate) struct Release {
     state: Mutex<(Guards, Confirmed)>,
+    /// The consumers that commits wait for, and that so wait for nobody.
+    synchronous_consumers: Mutex<Vec<Pid>>,
     pub moved: Notifier,
 }
 
 impl Release {
     pub fn new(guards: Guards, confirmed: Confirmed) -> Release {
-        Release { state: Mutex::new((guards, confirmed)), moved: Notifier::default() }
+        Release {
+            state: Mutex::new((guards, confirmed)),
+            synchronous_consumers: Mutex::default(),
+            moved: Notifier::default(),
+        }
     }
 
     pub fn set_guards(&self, guards: Guards) {
@@ -135,8 +143,16 @@ impl Engine {
         };
         let by_slots =
             settings.synchronized_slots().iter().map(position).min().flatten().unwrap_or_default();
-        let (by_quorum, reached) =
-            self.with_quorum(|quorum, _| (quorum.released(), quorum.reached())).unwrap_or_default();
+        let (by_quorum, reached, consumers) = self
+            .with_quorum(|quorum, _| {
+                (quorum.released(), quorum.reached(), quorum.logical_members().collect::<Vec<_>>())
+            })
+            .unwrap_or_default();
+        if std::mem::replace(&mut *self.release.synchronous_consumers.lock(), consumers.clone())
+            != consumers
+        {
+            self.release.moved.notify();
+        }
         self.confirm(Confirmed { by_quorum, by_slots });
         if self.waiting.reach(reached) {
             self.reveal();
@@ -149,6 +165,18 @@ impl Engine {
             self.config.current().synchronous_standbys().filter(|_| !self.in_recovery())?;
         let senders = self.senders.list();
         Some(read(&Quorum::new(&wanted, &senders), &senders))
+    }
+
+    /// Gives the synchronous standbys that are connected until `deadline` to flush the log so far.
+    pub(crate) fn offer_to_standbys(&self, backend: &Backend, deadline: Instant) {
+        let (end, _subscription) = (self.applied(), self.release.moved.subscribe(backend.latch()));
+        while self.released(Guard { quorum: true, slots: false }) < end
+            && self.with_quorum(|quorum, _| quorum.has_physical_member()) == Some(true)
+            && Instant::now() < deadline
+        {
+            backend
+                .showing(WaitEvent::new("IPC", "SyncRep"), || backend.latch().wait(Some(deadline)));
+        }
     }
 
     /// Whether commits may come to wait for a consumer of this name. Quicker than the next.

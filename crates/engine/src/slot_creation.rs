@@ -1,5 +1,7 @@
 //! Placing new slots in the log, and showing them.
 
+use std::time::{Duration, Instant};
+
 use wakeline_feedback::{Answer, Holds};
 use wakeline_settings::WalLevel;
 use wakeline_slots::{
@@ -8,6 +10,10 @@ use wakeline_slots::{
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, WaitEvent};
 
 use crate::{Connection, Engine};
+
+/// How long a new failover slot waits to be on the synchronous standbys. It is not a commit, and a
+/// standby that hangs must not keep a consumer from starting.
+const STANDBY_TIME: Duration = Duration::from_secs(1);
 
 /// A row of `pg_replication_slots`.
 #[derive(Clone, Debug)]
@@ -153,6 +159,9 @@ impl Connection {
         }
         slot.finish_creation()?;
         self.engine().invalidate_below_logical()?;
+        if slot.state()?.is_failover() {
+            self.engine().offer_to_standbys(self.backend(), Instant::now() + STANDBY_TIME);
+        }
         slot.state()
     }
 

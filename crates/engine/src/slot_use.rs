@@ -11,10 +11,28 @@ use crate::{Connection, Engine, NewSlot};
 
 const RETRY: Duration = Duration::from_millis(100);
 
+/// The most standbys that may pass a command on. It ends a ring of standbys that follow each other.
+const MAX_HOPS: u32 = 16;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum SlotCommand {
+pub enum SlotAction {
     Create { database: String, plugin: String },
     Drop { wait: bool },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SlotCommand {
+    pub action: SlotAction,
+    /// An earlier try may have worked, so finding the work done is a success.
+    pub repeat: bool,
+    /// How many nodes have sent it on.
+    pub hops: u32,
+}
+
+impl From<SlotAction> for SlotCommand {
+    fn from(action: SlotAction) -> SlotCommand {
+        SlotCommand { action, repeat: false, hops: 0 }
+    }
 }
 
 /// A standby's way up. Its calls block, but end when `backend` is interrupted.
@@ -35,6 +53,10 @@ pub trait Upstream: Send + Sync {
 pub trait Lease: Send {
     /// Sends the slot's positions up, without waiting.
     fn report(&self, state: &SlotState);
+
+    /// While it is being taken again, log that came after it was lost may be another reader's.
+    /// The backend is woken when this moves.
+    fn covers_up_to(&self) -> Lsn;
 }
 
 /// A slot that one backend, in the whole cluster, is reading.
@@ -42,11 +64,22 @@ pub struct SlotUse {
     // Before the slot, so that the next reader here finds it free on the primary too.
     lease: Option<Box<dyn Lease>>,
     slot: AcquiredSlot,
+    confirmed_above: Lsn,
 }
 
 impl SlotUse {
     pub fn slot(&self) -> &AcquiredSlot {
         &self.slot
+    }
+
+    /// What the primary had seen acknowledged, which may be beyond this node's log.
+    pub fn confirmed_above(&self) -> Lsn {
+        self.confirmed_above
+    }
+
+    /// How far this reader is known to be the only one.
+    pub fn readable_end(&self) -> Lsn {
+        self.lease.as_ref().map_or(Lsn::MAX, |lease| lease.covers_up_to())
     }
 
     /// Moves the slot as `change` does, here and on the primary.
@@ -88,60 +121,78 @@ impl Connection {
         let state = slot.state()?;
         let upstream =
             if advance && state.is_failover() { self.engine().upstream()? } else { None };
-        let Some(upstream) = upstream else { return Ok(SlotUse { lease: None, slot }) };
+        let Some(upstream) = upstream else {
+            return Ok(SlotUse { lease: None, slot, confirmed_above: Lsn::ZERO });
+        };
         let (lease, theirs) = upstream.lease(self.backend(), &state).map_err(|error| match is_unreachable(&error) {
             true => Error::new(SqlState::CANNOT_CONNECT_NOW, format!("failover slot \"{name}\" cannot be read while the primary cannot be reached"))
                 .detail(format!("The cause: {}.", error.message))
                 .hint("Try again when the primary is back, or a standby has been promoted."),
             false => error,
         })?;
-        slot.catch_up_with(&theirs)?;
-        Ok(SlotUse { lease: Some(lease), slot })
+        let confirmed_above =
+            theirs.logical.as_ref().map_or(Lsn::ZERO, |logical| logical.confirmed_flush);
+        let mut known = theirs;
+        // A promotion here would give positions beyond this log to other commits.
+        if confirmed_above.max(known.restart_lsn.unwrap_or_default()) > self.engine().applied() {
+            (known.restart_lsn, known.holds) = (state.restart_lsn, state.holds);
+            known.logical.iter_mut().for_each(|logical| logical.confirmed_flush = Lsn::ZERO);
+        }
+        slot.catch_up_with(&known)?;
+        Ok(SlotUse { lease: Some(lease), slot, confirmed_above })
     }
 
-    /// Has the primary do `command`, and waits to replay that. False if this node is the primary,
-    /// or has become it. `done` is the error that means an earlier, unanswered try succeeded.
-    fn command_upstream(
-        &self,
-        name: &str,
-        command: SlotCommand,
-        done: SqlState,
-        has_effect: impl Fn() -> bool,
-    ) -> Result<bool> {
+    /// Has the primary do `command`, and waits to replay that. False if it is left for the caller
+    /// to do, because this node is the primary or has become it.
+    pub fn command_upstream(&self, name: &str, mut command: SlotCommand) -> Result<bool> {
         let (engine, backend) = (self.engine(), self.backend());
-        let mut unanswered = false;
+        let mut waiting = false;
         while let Some(upstream) = engine.upstream()? {
+            if command.hops >= MAX_HOPS {
+                let message = format!("there is no primary within {MAX_HOPS} standbys");
+                return Err(Error::new(SqlState::UNABLE_TO_CONNECT, message));
+            }
             let timeline = engine.wal.segments().timeline();
-            match upstream.command(backend, name, command.clone()) {
-                Ok(position) => backend.wait_for(
-                    WaitEvent::new("IPC", "WaitForWalReplay"),
-                    &[engine.replay_notifier()],
-                    || {
-                        Ok((engine.replayed() >= position
-                            || engine.wal.segments().timeline() != timeline)
-                            .then_some(()))
-                    },
-                )?,
-                Err(error) if is_unreachable(&error) || unanswered && error.code == done => {
-                    backend.sleep(
-                        WaitEvent::new("IPC", "SlotUpstream"),
-                        Some(Instant::now() + RETRY),
+            match upstream.command(
+                backend,
+                name,
+                SlotCommand { hops: command.hops + 1, ..command.clone() },
+            ) {
+                Ok(position) => {
+                    let replayed = backend.wait_for(
+                        WaitEvent::new("IPC", "WaitForWalReplay"),
+                        &[engine.replay_notifier()],
+                        || {
+                            let (reached, forked) = (
+                                engine.replayed() >= position,
+                                engine.wal.segments().timeline() != timeline,
+                            );
+                            Ok((reached || forked).then_some(!forked))
+                        },
                     )?;
-                    if !unanswered {
+                    if replayed {
+                        return Ok(true);
+                    }
+                    // It may have gone with a lost branch, so the new primary must be asked.
+                    command.repeat = true;
+                }
+                Err(error) if is_unreachable(&error) && command.hops == 0 => {
+                    command.repeat |= error.code != SqlState::UNABLE_TO_CONNECT;
+                    if !std::mem::replace(&mut waiting, true) {
                         tracing::info!(
                             "a command on failover slot \"{name}\" waits for a primary: {error}"
                         );
                     }
+                    backend.sleep(
+                        WaitEvent::new("IPC", "SlotUpstream"),
+                        Some(Instant::now() + RETRY),
+                    )?;
                 }
                 Err(error) => return Err(error),
             }
-            // If not, it went with a lost branch, and the new primary must be asked.
-            if has_effect() {
-                return Ok(true);
-            }
-            unanswered = true;
         }
-        Ok(unanswered && has_effect())
+        let exists = engine.slots.get(name).is_ok_and(|slot| slot.state.is_failover());
+        Ok(command.repeat && exists == matches!(command.action, SlotAction::Create { .. }))
     }
 
     pub(crate) fn create_upstream(&self, new: NewSlot<'_>) -> Result<Option<SlotState>> {
@@ -155,27 +206,19 @@ impl Connection {
         if made().is_some() {
             return Ok(None);
         }
-        let command = SlotCommand::Create {
+        let action = SlotAction::Create {
             database: database.unwrap_or_default(),
             plugin: new.plugin.to_owned(),
         };
-        Ok(self
-            .command_upstream(new.name, command, SqlState::DUPLICATE_OBJECT, || made().is_some())?
-            .then(made)
-            .flatten())
+        Ok(self.command_upstream(new.name, action.into())?.then(made).flatten())
     }
 
     /// Drops a slot, valid or not. If it is in use, this fails or waits.
     pub fn drop_slot(&self, name: &str, wait: bool) -> Result<()> {
         let slots = &self.engine().slots;
-        let gone = || slots.get(name).is_err();
+
         if slots.get(name)?.state.is_failover()
-            && self.command_upstream(
-                name,
-                SlotCommand::Drop { wait },
-                SqlState::UNDEFINED_OBJECT,
-                gone,
-            )?
+            && self.command_upstream(name, SlotAction::Drop { wait }.into())?
         {
             return Ok(());
         }

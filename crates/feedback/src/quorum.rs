@@ -76,9 +76,20 @@ impl<'a> Quorum<'a> {
         self.members.iter().any(|member| member.backend.pid == pid)
     }
 
-    /// Whether nothing is confirmed without this member.
+    /// The members that are consumers.
+    pub fn logical_members(&self) -> impl Iterator<Item = Pid> {
+        self.members.iter().filter(|member| member.logical).map(|member| member.backend.pid)
+    }
+
+    pub fn has_physical_member(&self) -> bool {
+        self.members.iter().any(|member| !member.logical)
+    }
+
+    /// Whether nothing is confirmed without this member, even after it has lost its connection.
     pub fn depends_on(&self, pid: Pid) -> bool {
-        self.includes(pid) && self.members.len() == self.wanted.count
+        self.includes(pid)
+            && !self.wanted.allows_substitutes()
+            && self.logical_members().count() == 0
     }
 
     /// `sync_priority` and `sync_state`.
@@ -94,26 +105,30 @@ impl<'a> Quorum<'a> {
         }
     }
 
-    fn enough_have(&self, position: impl Fn(&SenderStatus) -> Option<Lsn>) -> Lsn {
+    fn enough_have(&self, count: usize, position: impl Fn(&SenderStatus) -> Option<Lsn>) -> Lsn {
         // No standby has what it was never sent, whatever it says.
         let mut positions: Vec<_> =
             self.members.iter().map(|member| position(member).min(member.sent)).collect();
         positions.sort_unstable_by(|a, b| b.cmp(a));
-        positions.get(self.wanted.count - 1).copied().flatten().unwrap_or_default()
+        positions.get(count - 1).copied().flatten().unwrap_or_default()
     }
 
     pub fn reached(&self) -> Reached {
+        let count = self.wanted.count;
         Reached {
-            written: self
-                .enough_have(|member| member.positions.written.max(member.positions.flushed)),
-            flushed: self.enough_have(|member| member.positions.flushed),
-            replayed: self.enough_have(|member| member.positions.replayed),
+            written: self.enough_have(count, |member| {
+                member.positions.written.max(member.positions.flushed)
+            }),
+            flushed: self.enough_have(count, |member| member.positions.flushed),
+            replayed: self.enough_have(count, |member| member.positions.replayed),
         }
     }
 
-    /// What may go to consumers. A logical member cannot be promoted, so its word releases nothing.
+    /// What may go to consumers. A logical member cannot be promoted, so its word releases nothing:
+    /// as many physical members must have it as a commit needs, and one at least.
     pub fn released(&self) -> Lsn {
-        self.enough_have(|member| member.positions.flushed.filter(|_| !member.logical))
+        let count = self.wanted.count.saturating_sub(self.logical_members().count()).max(1);
+        self.enough_have(count, |member| member.positions.flushed.filter(|_| !member.logical))
     }
 }
 

@@ -162,6 +162,8 @@ pub(crate) struct Node {
     /// Held through each change of role. It says whether the node is stopping.
     pub role: Mutex<bool>,
     pub receiver: Mutex<Option<Arc<Receiver>>>,
+    /// The newest timeline that a peer, or a receiver since stopped, has told of.
+    pub newest_timeline: std::sync::atomic::AtomicU32,
     pub archiving: Archiving,
     pub shutdown: Arc<Shutdown>,
     pub requests: std::sync::mpsc::Sender<Request>,
@@ -191,6 +193,7 @@ impl Node {
             runtime,
             role: Mutex::new(false),
             receiver: Mutex::default(),
+            newest_timeline: 0.into(),
             shutdown: Arc::default(),
             requests,
         });

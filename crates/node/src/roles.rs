@@ -1,6 +1,7 @@
 //! Changes of role: promotion, giving way to a newer timeline, and following another node.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
@@ -42,7 +43,10 @@ impl Node {
     pub fn stop_receiver(&self) -> Option<Arc<Receiver>> {
         self.archiving.stop_restoring();
         let receiver = self.receiver.lock().take();
-        receiver.inspect(|receiver| receiver.stop())
+        receiver.inspect(|receiver| {
+            receiver.stop();
+            self.newest_timeline.fetch_max(receiver.newest_timeline().0, Ordering::AcqRel);
+        })
     }
 
     /// Ends the connections that a former primary cannot go on serving: those of consumers, who
@@ -90,7 +94,8 @@ impl Roles for Node {
             )));
         }
         let heard_of = |receiver: Option<&Arc<Receiver>>| {
-            receiver.map_or(TimelineId::FIRST, |receiver| receiver.newest_timeline())
+            let earlier = TimelineId(self.newest_timeline.load(Ordering::Acquire));
+            receiver.map_or(earlier, |receiver| receiver.newest_timeline().max(earlier))
         };
         // First, so that an archive that cannot be asked leaves the standby as it was.
         let known = heard_of(self.receiver.lock().as_ref());
@@ -156,6 +161,7 @@ impl Roles for Node {
         if self.engine.in_recovery() || timeline <= self.engine.wal().segments().timeline() {
             return;
         }
+        self.newest_timeline.fetch_max(timeline.0, Ordering::AcqRel);
         tracing::warn!(
             "a peer is on timeline {timeline}, so this server stops taking writes and becomes a standby; set primary_conninfo to rejoin the new primary"
         );

@@ -87,6 +87,19 @@ impl Node {
                 return Err(failed(SqlState::TRANSACTION_RESOLUTION_UNKNOWN, &outcome, &cause)
                     .hint("Both have every commit. If that server is not the primary, promote either one."));
             }
+            // Someone else may have promoted it since it was checked.
+            Err(cause) | Ok(Err(cause))
+                if !is_unreachable(&cause)
+                    && find_upstream(&self.runtime, &heir.target, None)
+                        .is_ok_and(|found| found.primary) =>
+            {
+                self.start_receiver()?;
+                let outcome = format!(
+                    "{} was promoted meanwhile; this server is a standby",
+                    address(&heir.target)
+                );
+                return Err(failed(SqlState::TRANSACTION_RESOLUTION_UNKNOWN, &outcome, &cause).hint("Commits that had not reached it are saved in this server's \"lost\" directory."));
+            }
             Err(cause) | Ok(Err(cause)) => {
                 self.directory
                     .set_role(Role::Primary)

@@ -2,7 +2,7 @@
 
 use tokio::runtime::Handle;
 use tonic::{Request, Response, Status, Streaming};
-use wakeline_engine::{Connection, NewSlot};
+use wakeline_engine::{Connection, NewSlot, SlotAction};
 use wakeline_proto::use_slot_request::Request as Message;
 use wakeline_proto::{SlotCommand, SlotCommandResponse, SlotProgress, UseSlotRequest, to_status};
 use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent};
@@ -33,10 +33,21 @@ impl Services {
         request: Request<SlotCommand>,
     ) -> Result<Response<SlotCommandResponse>, Status> {
         let caller = Caller::new(&request, "CommandSlot");
-        let SlotCommand { client, slot, plugin, database, wait } = request.into_inner();
+        let SlotCommand { client, slot, plugin, database, wait, repeat, hops } =
+            request.into_inner();
+        let action = if plugin.is_empty() {
+            SlotAction::Drop { wait }
+        } else {
+            SlotAction::Create { database: database.clone(), plugin: plugin.clone() }
+        };
         let caller =
             Caller { database: Some(database).filter(|_| !plugin.is_empty()), ..caller.by(client) };
         self.answer(caller, move |connection| {
+            let command = wakeline_engine::SlotCommand { action, repeat, hops };
+            let done = || Ok(SlotCommandResponse { position: connection.engine().applied().0 });
+            if connection.command_upstream(&slot, command)? {
+                return done();
+            }
             if plugin.is_empty() {
                 require_failover_slot(connection, &slot)?;
                 connection.drop_slot(&slot, wait)?;
@@ -46,7 +57,7 @@ impl Services {
                     NewSlot { failover: true, ..NewSlot::local(&slot, &plugin) },
                 )?;
             }
-            Ok(SlotCommandResponse { position: connection.engine().applied().0 })
+            done()
         })
         .await
     }
@@ -65,7 +76,11 @@ impl Services {
             require_failover_slot(connection, &start.slot)?;
             let lent = connection.use_slot(&start.slot, true)?;
             let state = lent.slot().state()?;
-            outbox.send(progress_of(&state))?;
+            let ours = progress_of(&state);
+            outbox.send(SlotProgress {
+                confirmed: ours.confirmed.max(lent.confirmed_above().0),
+                ..ours
+            })?;
             let mut inbox = Inbox::new(&runtime, requests, backend, read_progress, || None);
             loop {
                 match inbox.receive()? {

@@ -36,6 +36,11 @@ impl SynchronousStandbys {
         })
     }
 
+    /// Whether a commit can do without a standby that is named.
+    pub fn allows_substitutes(&self) -> bool {
+        self.names.len() > self.count || self.names.iter().any(|name| name == "*")
+    }
+
     /// A standby's place in the list, from 1. `*` stands for physical standbys only: a consumer
     /// that it matched would stop waiting for the others, and could get a commit that they lack.
     pub fn priority(&self, application_name: &str, logical: bool) -> Option<usize> {

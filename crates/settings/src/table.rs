@@ -86,7 +86,7 @@ settings! {
 
     /// Whether the log may be decoded (`logical`) or only replayed (`replica`).
     wal_level: WalLevel = "logical", Start, Choice;
-    /// How much log may be written before a checkpoint starts.
+    /// A checkpoint starts when half this much log has been written since the last.
     max_wal_size: u64 = "1GB", Reload, Number(Megabytes, 2..=MAX);
     /// The longest time between checkpoints, when there is something to save.
     checkpoint_timeout: Duration = "5min", Reload, Number(Seconds, 1..=86_400);

@@ -138,9 +138,17 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<F
             Err(_) => {}
         }
     }
-    let best =
-        suitable.into_iter().max_by_key(|(rank, found)| (found.lineage.history.timeline(), *rank));
-    best.map(|(_, found)| found).ok_or(failure)
+    suitable.sort_by_key(|(rank, found)| (found.lineage.history.timeline(), *rank));
+    let (_, best) = suitable.pop().ok_or(failure)?;
+    // Each was asked with this node's lineage, which may be as old as its own.
+    let replaced = suitable.into_iter().map(|(_, found)| found).filter(|found| {
+        ours.is_some()
+            && found.primary
+            && found.lineage.history.timeline() < best.lineage.history.timeline()
+    });
+    replaced
+        .for_each(|found| drop(tokio::spawn(identify(found.target, Some(best.lineage.clone())))));
+    Ok(best)
 }
 
 /// Blocks, so call it outside the runtime. If `ours` is given, a server of another cluster is

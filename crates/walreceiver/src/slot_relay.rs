@@ -1,5 +1,6 @@
 //! Failover slots on a standby: commands and leases go up to the primary.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
-use wakeline_engine::{Engine, Lease, SlotCommand, Upstream, is_unreachable};
+use wakeline_engine::{Engine, Lease, SlotAction, SlotCommand, Upstream, is_unreachable};
 use wakeline_proto::replication_client::ReplicationClient;
 use wakeline_proto::use_slot_request::Request;
 use wakeline_proto::{
@@ -134,18 +135,34 @@ impl Call {
     }
 }
 
+/// How much of the log a lease's reader may send.
+struct Cover {
+    end: AtomicU64,
+    reader: Arc<Backend>,
+}
+
+impl Cover {
+    fn set(&self, end: Lsn) {
+        self.end.store(end.0, Ordering::Release);
+        self.reader.latch().set();
+    }
+}
+
 /// Keeps a lease through lost connections, until its reader has finished or this node is promoted.
 async fn keep(
     first: Call,
     engine: &Engine,
     slot: String,
+    cover: &Cover,
     mut progress: watch::Receiver<SlotProgress>,
 ) -> Result<()> {
     let mut call = first;
     while !call.relay(engine, &mut progress).await {
+        cover.set(engine.wal().flushed());
         let mut rival_since = None;
         call = loop {
             if !engine.in_recovery() {
+                cover.set(Lsn::MAX);
                 return Ok(());
             }
             match Call::open(Route::of(engine), slot.clone()).await {
@@ -159,11 +176,13 @@ async fn keep(
             }
             tokio::time::sleep(RETRY).await;
         };
+        cover.set(Lsn::MAX);
     }
     Ok(())
 }
 
 struct RelayedLease {
+    cover: Arc<Cover>,
     progress: Option<watch::Sender<SlotProgress>>,
     /// Disconnects when the task is over.
     finished: std::sync::mpsc::Receiver<()>,
@@ -171,6 +190,10 @@ struct RelayedLease {
 }
 
 impl Lease for RelayedLease {
+    fn covers_up_to(&self) -> Lsn {
+        Lsn(self.cover.end.load(Ordering::Acquire))
+    }
+
     fn report(&self, state: &SlotState) {
         let now = progress_of(state);
         self.progress.iter().for_each(|progress| {
@@ -196,13 +219,18 @@ impl Upstream for SlotRelay {
         let engine = self.engine.upgrade().ok_or_else(lost)?;
         let (route, named) = (
             Route::of(&engine),
-            proto::SlotCommand { slot: slot.to_owned(), ..Default::default() },
+            proto::SlotCommand {
+                slot: slot.to_owned(),
+                repeat: command.repeat,
+                hops: command.hops,
+                ..Default::default()
+            },
         );
-        let request = match command {
-            SlotCommand::Create { database, plugin } => {
+        let request = match command.action {
+            SlotAction::Create { database, plugin } => {
                 proto::SlotCommand { database, plugin, ..named }
             }
-            SlotCommand::Drop { wait } => proto::SlotCommand { wait, ..named },
+            SlotAction::Drop { wait } => proto::SlotCommand { wait, ..named },
         };
         call_upstream(&self.runtime, &engine, backend, WAITING, async move {
             let (mut service, client) = route.connect().await?;
@@ -229,17 +257,18 @@ impl Upstream for SlotRelay {
         )?;
         let ((progress, watched), (running, finished)) =
             (watch::channel(progress_of(slot)), std::sync::mpsc::channel());
-        let reader = backend.clone();
+        let cover = Arc::new(Cover { end: Lsn::MAX.0.into(), reader: backend.clone() });
+        let kept = cover.clone();
         let task = self.runtime.spawn(async move {
             let (_running, still_read) = (running, watched.clone());
             if let (Err(error), Ok(_)) =
-                (keep(call, &engine, name, watched).await, still_read.has_changed())
+                (keep(call, &engine, name, &kept, watched).await, still_read.has_changed())
             {
-                reader.terminate(error);
+                kept.reader.terminate(error);
             }
         });
         Ok((
-            Box::new(RelayedLease { progress: Some(progress), finished, _task: Task(task) }),
+            Box::new(RelayedLease { cover, progress: Some(progress), finished, _task: Task(task) }),
             apply_progress(slot.clone(), theirs),
         ))
     }

@@ -31,11 +31,7 @@ impl Options {
 
     /// False if it is not there, and true if it is there with no value.
     pub fn flag(&mut self, name: &str) -> Result<bool> {
-        self.flag_or(name, false)
-    }
-
-    pub fn flag_or(&mut self, name: &str, default: bool) -> Result<bool> {
-        self.optional_flag(name).map(|flag| flag.unwrap_or(default))
+        self.optional_flag(name).map(Option::unwrap_or_default)
     }
 
     pub fn optional_flag(&mut self, name: &str) -> Result<Option<bool>> {
