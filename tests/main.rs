@@ -15,6 +15,7 @@ mod endurance;
 mod extended;
 mod failover_slots;
 mod feedback;
+mod generated;
 mod protocol;
 mod quickstart;
 mod recovery;

@@ -217,7 +217,7 @@ settings! {
         "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
     /// How long a session may be idle. Only the default, no limit, is supported.
     idle_session_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
-    /// Changes nothing, as there are no floating-point types.
+    /// Changes nothing: a float always prints its shortest exact form.
     extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
     /// Changes nothing, as there are no row security policies.
     row_security: bool = "on", User, Switch;
