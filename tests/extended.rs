@@ -144,3 +144,25 @@ fn a_column_says_where_it_comes_from() {
     });
     assert_eq!(origins.collect::<Vec<_>>(), [(true, 2, 9), (false, 0, -1), (false, 0, 6)]);
 }
+
+#[test]
+fn errors_carry_the_fields_that_drivers_act_on() {
+    let node = Node::primary();
+    let mut link = node.connect();
+    let error_of = |link: &mut Connection| {
+        link.send(b'S', b"");
+        let mut messages = std::iter::from_fn(|| link.receive());
+        let (_, body) = messages.find(|(tag, _)| *tag == b'E').unwrap();
+        link.answer();
+        String::from_utf8(body).unwrap()
+    };
+    run(&mut link, "INSERT INTO notes VALUES (NULL, 'x')", &[]);
+    assert_contains(&error_of(&mut link), "\0spublic\0tnotes\0cid\0");
+
+    parse(&mut link, "all", "SELECT * FROM notes");
+    sync(&mut link);
+    link.sql("ALTER TABLE notes ADD more int");
+    bind(&mut link, "", "all", 0, &[]);
+    execute(&mut link, "", 0);
+    assert_contains(&error_of(&mut link), "\0RRevalidateCachedQuery\0");
+}

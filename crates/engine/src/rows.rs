@@ -336,9 +336,9 @@ pub(crate) fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
             "null value in column \"{}\" of relation \"{}\" violates not-null constraint",
             column.name, table.name
         );
-        return Err(
-            Error::new(SqlState::NOT_NULL_VIOLATION, message).detail(describe_row(table, values))
-        );
+        return Err(Error::new(SqlState::NOT_NULL_VIOLATION, message)
+            .detail(describe_row(table, values))
+            .column(&table.schema, &table.name, &column.name));
     }
     let mut bytes = Vec::with_capacity(256);
     row::encode(values.iter(), &mut bytes);

@@ -242,6 +242,8 @@ settings! {
     server_encoding: String = "UTF8", Internal + REPORTED, Text(text::any);
     /// Timestamps are whole microseconds.
     integer_datetimes: bool = "on", Internal + REPORTED, Switch;
+    /// The most columns in an index.
+    max_index_keys: usize = "32", Internal, Number(Count, 32..=32);
     /// The longest name of a table, column or slot, in bytes.
     max_identifier_length: usize = "63", Internal, Number(Count, 63..=63);
     /// Where this node's files are.

@@ -235,8 +235,19 @@ pub struct FromItem {
 #[derive(Debug)]
 pub enum Source {
     Relation(QualifiedName),
-    Function { call: Call, ordinality: bool },
-    Query { query: Box<Query>, lateral: bool },
+    Function {
+        call: Call,
+        ordinality: bool,
+    },
+    /// `unnest` of several arrays, as a call for each.
+    Unnest {
+        calls: Vec<Call>,
+        ordinality: bool,
+    },
+    Query {
+        query: Box<Query>,
+        lateral: bool,
+    },
     Join(Box<Join>),
 }
 

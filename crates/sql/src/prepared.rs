@@ -57,6 +57,7 @@ pub fn start(
     if !expected.iter().map(|column| column.ty).eq(found.iter().map(|column| column.ty)) {
         let message = "cached plan must not change result type";
         return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+            .routine("RevalidateCachedQuery")
             .hint("A table has changed. Prepare the statement again."));
     }
     Ok(outcome)

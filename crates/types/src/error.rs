@@ -45,6 +45,10 @@ pub struct Report {
     pub position: Option<u32>,
     /// The schema, table and name of the constraint that was violated.
     pub constraint: Option<[String; 3]>,
+    /// The schema, table and name of the column that is at fault.
+    pub column: Option<[String; 3]>,
+    /// PostgreSQL's name for where the error arose, in the cases that drivers match on.
+    pub routine: Option<&'static str>,
 }
 
 /// Boxed, so that a `Result` stays small on paths that run once for each row.
@@ -63,6 +67,8 @@ impl Error {
             context: None,
             position: None,
             constraint: None,
+            column: None,
+            routine: None,
         }))
     }
 
@@ -117,6 +123,16 @@ impl Error {
 
     pub fn context(mut self, context: impl Into<String>) -> Error {
         self.0.context = Some(context.into());
+        self
+    }
+
+    pub fn column(mut self, schema: &str, table: &str, name: &str) -> Error {
+        self.0.column = Some([schema, table, name].map(str::to_owned));
+        self
+    }
+
+    pub fn routine(mut self, routine: &'static str) -> Error {
+        self.0.routine = Some(routine);
         self
     }
 

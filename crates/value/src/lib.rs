@@ -15,6 +15,7 @@ mod binary;
 mod bytea;
 pub mod calendar;
 mod identifier;
+mod input_functions;
 mod interval;
 pub mod json;
 pub mod key;

@@ -78,10 +78,16 @@ impl Value {
         counted.collect::<Result<_>>().map(Value::Array)
     }
 
-    /// An `oid` as a value of the alias type `ty`. Only types have names without the catalog.
+    /// An `oid` as a value of the alias type `ty`. Only types and their input functions have names
+    /// without the catalog.
     pub fn named(ty: Type, oid: Oid) -> Value {
-        let name = match Type::from_oid(oid).filter(|_| ty == Type::Regtype) {
-            Some(named) => named.sql_name().into(),
+        let known = match ty {
+            Type::Regtype => Type::from_oid(oid).map(Type::sql_name),
+            Type::Regproc => crate::input_functions::find(|id, _| id == oid).map(|(_, name)| name),
+            _ => None,
+        };
+        let name = match known {
+            Some(name) => name.into(),
             None if oid.0 == 0 => "-".into(),
             None => oid.0.to_string().into(),
         };
@@ -130,6 +136,18 @@ impl Value {
             }
             _ if ty.is_oid_alias() && text == "-" => Value::named(ty, Oid(0)),
             Type::Regtype => Value::named(ty, parse_type_name(text)?.oid()),
+            Type::Regproc => {
+                let wanted = text.strip_prefix("pg_catalog.").unwrap_or(text);
+                let found = crate::input_functions::find(|_, name| name == wanted);
+                Value::named(
+                    ty,
+                    found
+                        .ok_or_else(|| {
+                            Error::unsupported("a regproc other than a type's input function")
+                        })?
+                        .0,
+                )
+            }
             _ => match ty.element() {
                 Some(element) => array::parse(element, text, style)?,
                 None => return Err(Error::unsupported(format_args!("input of type {ty}"))),

@@ -73,6 +73,7 @@ impl Outbox {
     pub fn report(&mut self, error: &Error) {
         let position = error.position.map(|character| character.to_string());
         let constraint = |part: usize| error.constraint.as_ref().map(|names| names[part].as_str());
+        let column = |part: usize| error.column.as_ref().map(|names| names[part].as_str());
         let fields = [
             (b'S', Some(error.severity.as_str())),
             (b'V', Some(error.severity.as_str())),
@@ -82,9 +83,11 @@ impl Outbox {
             (b'H', error.hint.as_deref()),
             (b'W', error.context.as_deref()),
             (b'P', position.as_deref()),
-            (b's', constraint(0)),
-            (b't', constraint(1)),
+            (b's', constraint(0).or(column(0))),
+            (b't', constraint(1).or(column(1))),
+            (b'c', column(2)),
             (b'n', constraint(2)),
+            (b'R', error.routine),
         ];
         self.message(if error.severity < Severity::Error { b'N' } else { b'E' }, |body| {
             for (field, text) in fields {

@@ -37,6 +37,7 @@ fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan,
         Source::Function { call, ordinality } => {
             table_function(lateral, call, written.alias.as_deref(), *ordinality)?
         }
+        Source::Unnest { calls, ordinality } => side_by_side(lateral, calls, *ordinality)?,
         Source::Query { query, lateral: sees_left } => {
             let seen = if *sees_left { lateral } else { nesting };
             let bound = query_for(Nesting { is_top: false, ..seen }, query, &[])?;
@@ -146,6 +147,28 @@ fn take_column(columns: &mut Vec<ScopeColumn>, name: &str, side: &str) -> Result
 }
 
 /// A function as a table. Records are spread over columns.
+/// A column for each of `calls`, with nulls after those that end early.
+fn side_by_side(nesting: Nesting, calls: &[ast::Call], ordinality: bool) -> Result<(Plan, Scope)> {
+    let nothing = Scope::default();
+    let mut binder = nesting.binder(&nothing);
+    let column = |call| {
+        let result = binder.table_function(call)?;
+        let ExprKind::SetElement(place) = result.kind else {
+            return Err(Error::unsupported("this form of unnest"));
+        };
+        Ok(Expr::column(place, result.ty))
+    };
+    let outputs = calls.iter().map(column).collect::<Result<Vec<_>>>()?;
+    let mut columns: Vec<_> = outputs.iter().map(|output| ("unnest", output.ty)).collect();
+    let mut plan =
+        Plan::Project(Plan::Expand(Plan::one_row(Vec::new()).into(), binder.sets).into(), outputs);
+    if ordinality {
+        columns.push(("ordinality", Type::Int8));
+        plan = Plan::Number(plan.into());
+    }
+    Ok((plan, Scope::new(Some("unnest"), columns)))
+}
+
 fn table_function(
     nesting: Nesting,
     call: &ast::Call,

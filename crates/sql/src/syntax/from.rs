@@ -12,7 +12,7 @@ use super::parts::{refuse, refuse_as};
 use super::query::query;
 use super::subquery::height;
 use super::{misplaced, statement, syntax_error};
-use crate::ast::{CommonTable, ExprKind, FromItem, Join, JoinKind, JoinOn, Source, With};
+use crate::ast::{Call, CommonTable, ExprKind, FromItem, Join, JoinKind, JoinOn, Source, With};
 
 /// The items of a `FROM` or `USING` clause.
 pub fn items(clause: &SyntaxNode) -> Result<Vec<FromItem>> {
@@ -34,6 +34,23 @@ fn item(node: &SyntaxNode) -> Result<FromItem> {
             RELATION_NAME_REF if lateral => return Err(misplaced(&inner)),
             RELATION_NAME_REF => Source::Relation(qualified_name(&inner)?),
             CALL_EXPR => match lower(&inner)?.kind {
+                ExprKind::Call(mut call)
+                    if call.function.name == "unnest" && call.arguments.len() > 1 =>
+                {
+                    let arguments = std::mem::take(&mut call.arguments).into_iter();
+                    let each = arguments.map(|argument| Call {
+                        function: call.function.clone(),
+                        arguments: vec![argument],
+                        filter: call.filter.take(),
+                        order_by: std::mem::take(&mut call.order_by),
+                        over: call.over.take(),
+                        ..call
+                    });
+                    Source::Unnest {
+                        calls: each.collect(),
+                        ordinality: parts.flag(WITH_ORDINALITY),
+                    }
+                }
                 ExprKind::Call(call) => {
                     Source::Function { call, ordinality: parts.flag(WITH_ORDINALITY) }
                 }

@@ -2,7 +2,7 @@
 
 use wakeline_catalog::SUPERUSER_ID;
 use wakeline_value::Value::Null;
-use wakeline_value::{Category, Type};
+use wakeline_value::{Category, Type, Value};
 
 use super::{Entry, NONE, oid, row};
 use crate::dictionary::PG_CATALOG_ID;
@@ -30,7 +30,7 @@ pub const TYPES: Entry = (
     "oid oid, typname name, typnamespace oid, typowner oid, typlen int2, typtype char,
      typcategory char, typisdefined bool, typdelim char, typrelid oid, typelem oid, typarray oid,
      typnotnull bool, typbasetype oid, typtypmod int4, typndims int4, typcollation oid,
-     typdefault text",
+     typdefault text, typinput regproc",
     |_| Ok(Type::ALL.iter().copied().map(describe).collect()),
 );
 
@@ -56,6 +56,6 @@ fn describe(ty: Type) -> Row {
         oid(ty.oid()), ty.name(), oid(PG_CATALOG_ID), oid(SUPERUSER_ID), length, kind,
         category, true, ",", NONE, id(ty.element()), id(ty.array()),
         false, NONE, -1_i64, 0_i64, collation(ty),
-        Null,
+        Null, Value::named(Type::Regproc, ty.input_function().0),
     ]
 }
