@@ -17,6 +17,8 @@ pub struct Origin {
     /// The table, and the column's number in it, from 1.
     pub column: Option<(Oid, u16)>,
     pub typmod: Typmod,
+    /// Their names and types, if it is a function's record.
+    pub fields: &'static [(&'static str, Type)],
 }
 
 impl ResultColumn {
@@ -32,7 +34,11 @@ impl ResultColumn {
 
 impl Origin {
     pub(crate) fn of(table: &Table, place: usize) -> Origin {
-        Origin { column: Some((table.id, place as u16 + 1)), typmod: table.columns[place].typmod }
+        Origin {
+            column: Some((table.id, place as u16 + 1)),
+            typmod: table.columns[place].typmod,
+            fields: &[],
+        }
     }
 }
 

@@ -110,7 +110,7 @@ impl<'a> Binder<'a> {
         match expr.kind {
             ExprKind::External(_, signature, _) => &signature.fields,
             ExprKind::SetElement(index) => &self.sets[index].function.signature.fields,
-            _ => &[],
+            _ => self.scope.origin_of(expr).fields,
         }
     }
 
@@ -328,7 +328,9 @@ impl<'a> Binder<'a> {
 
     pub(super) fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
         let ast::QualifiedName { schema, name, .. } = &call.function;
-        check_schema(schema.as_deref())?;
+        if (schema.as_deref(), name.as_str()) != (Some("information_schema"), "_pg_expandarray") {
+            check_schema(schema.as_deref())?;
+        }
         if let (Some(ty), [only]) = (Type::from_name(name), &arguments[..])
             && ty.is_storable()
         {

@@ -207,8 +207,11 @@ impl Outputs {
                 Target::Expr { expr, alias } => {
                     let bound = binder.bind(clause, expr)?;
                     outputs.origins.push(match expr.kind {
-                        ast::ExprKind::Cast(_, _, typmod) => Origin { column: None, typmod },
-                        _ => binder.scope.origin_of(&bound),
+                        ast::ExprKind::Cast(_, _, typmod) => Origin { typmod, ..Origin::default() },
+                        _ => Origin {
+                            fields: binder.fields_of(&bound),
+                            ..binder.scope.origin_of(&bound)
+                        },
                     });
                     let bound = match (bound.ty, expected.get(outputs.exprs.len())) {
                         (Type::Unknown, Some(Type::Unknown)) => Ok(bound),

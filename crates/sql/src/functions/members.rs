@@ -8,6 +8,13 @@ use super::{Set, SetSection, record};
 #[rustfmt::skip]
 pub(super) const MEMBERS: SetSection = &[
     ("unnest(anyarray) -> setof anyelement", |_, v| set(v[0].as_array()?.iter().cloned().map(Ok))),
+    ("_pg_expandarray(_int2) -> setof (x int2, n int4);
+      _pg_expandarray(_int4) -> setof (x int4, n int4);
+      _pg_expandarray(_oid) -> setof (x oid, n int4);
+      _pg_expandarray(_text) -> setof (x text, n int4)", |_, v| {
+        let numbered = v[0].as_array()?.iter().zip(1_i64..);
+        set(numbered.map(|(x, n)| Ok(record([x.clone(), n.into()]))))
+    }),
     ("generate_subscripts(anyarray, int4) -> setof int4", |_, v| {
         let length = if v[1].as_int()? == 1 { v[0].as_array()?.len() as i64 } else { 0 };
         set((1..=length).map(|place| Ok(place.into())))

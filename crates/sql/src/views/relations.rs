@@ -174,7 +174,7 @@ pub const CONSTRAINTS: Entry = (
     "oid oid, conname name, connamespace oid, contype char, condeferrable bool, condeferred bool,
      conenforced bool, convalidated bool, conrelid oid, contypid oid, conindid oid, conparentid oid,
      confrelid oid, conislocal bool, coninhcount int2, connoinherit bool, conperiod bool,
-     conkey _int2, confkey _int2, conbin text",
+     conkey _int2, confkey _int2, conbin text, confupdtype char, confdeltype char",
     |context| {
         let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
         for table in dictionary.tables() {
@@ -185,7 +185,7 @@ pub const CONSTRAINTS: Entry = (
                     oid(id), name, schema, kind, false, false,
                     true, true, oid(table.id), NONE, if is_key { oid(id) } else { NONE }, NONE,
                     NONE, true, 0_i64, is_key, false,
-                    columns, Null, condition,
+                    columns, Null, condition, " ", " ",
                 ]);
             };
             for index in indexes(&table).filter(|index| index.constraint) {
