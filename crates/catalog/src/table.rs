@@ -12,6 +12,7 @@ pub struct Table {
     pub id: Oid,
     pub database: Oid,
     pub schema: String,
+    pub owner: Oid,
     pub name: String,
     /// Where the rows are. Truncating or rewriting the table gives it a new space.
     pub space: Oid,
@@ -144,6 +145,7 @@ impl Table {
             id,
             database,
             schema: schema.to_owned(),
+            owner: crate::SUPERUSER_ID,
             name: name.to_owned(),
             space,
             rewritten: false,

@@ -391,6 +391,7 @@ pub enum AlterAction {
     AddConstraint(Constraint),
     DropConstraint { name: String, if_exists: bool },
     ReplicaIdentity(ReplicaIdentity),
+    Owner(String),
 }
 
 #[derive(Debug)]

@@ -130,6 +130,7 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 skip_or_fail(context, *if_exists, Error::new(SqlState::UNDEFINED_OBJECT, message))?;
             }
         }
+        AlterAction::Owner(role) => table.owner = super::roles::new_owner(context, role)?,
         AlterAction::ReplicaIdentity(identity) => table.replica_identity = *identity,
     }
     Ok(())

@@ -1,10 +1,10 @@
-//! Creating, altering and dropping roles, and giving them databases.
+//! Creating, altering and dropping roles, and giving them databases and tables.
 
 use std::sync::Arc;
 
 use wakeline_catalog::{Handle, Object, Role, SUPERUSER, SUPERUSER_ID};
 use wakeline_engine::LockMode;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Oid, Result, SqlState};
 
 use super::define::skip_or_fail;
 use crate::ast::{RoleOption, RoleStatement};
@@ -79,24 +79,30 @@ fn drop_role(context: &mut Context, name: &str, if_exists: bool) -> Result<()> {
         return skip_or_fail(context, if_exists, undefined_object("role", name));
     };
     let transaction = context.transaction()?;
-    let databases = transaction.catalog(|catalog| catalog.databases());
-    if let Some(owned) = databases.iter().find(|database| database.owner == role.id) {
+    let objects = transaction.catalog(|catalog| catalog.objects());
+    let owned = objects.iter().find_map(|object| match object {
+        Object::Database(it) if it.owner == role.id => Some(("database", &it.name)),
+        Object::Table(it) if it.owner == role.id => Some(("table", &it.name)),
+        _ => None,
+    });
+    if let Some((kind, owned)) = owned {
         let message =
             format!("role \"{name}\" cannot be dropped because some objects depend on it");
         return Err(Error::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message)
-            .detail(format!("It owns the database \"{}\".", owned.name)));
+            .detail(format!("It owns the {kind} \"{owned}\".")));
     }
     transaction.remove(&Object::Role(role))
 }
 
-/// The owner's lock is shared until the commit, so that a drop of the role sees this database.
+/// The role's lock is shared until the commit, so that a drop of it sees what it has come to own.
+pub(super) fn new_owner(context: &Context, name: &str) -> Result<Oid> {
+    if name == SUPERUSER {
+        return Ok(SUPERUSER_ID);
+    }
+    let role = open(context, name, LockMode::AccessShare)?;
+    Ok(role.ok_or_else(|| undefined_object("role", name))?.id)
+}
+
 pub fn create_database(context: &Context, name: &str, owner: Option<&str>) -> Result<()> {
-    let owner = match owner {
-        None | Some(SUPERUSER) => SUPERUSER_ID,
-        Some(owner) => {
-            let role = open(context, owner, LockMode::AccessShare)?;
-            role.ok_or_else(|| undefined_object("role", owner))?.id
-        }
-    };
-    context.transaction()?.create_database(name, owner)
+    context.transaction()?.create_database(name, new_owner(context, owner.unwrap_or(SUPERUSER))?)
 }

@@ -71,6 +71,13 @@ impl Relation {
         }
     }
 
+    pub fn owner(&self) -> Oid {
+        match self {
+            Relation::Table(table) | Relation::Index(table, _) => table.owner,
+            _ => wakeline_catalog::SUPERUSER_ID,
+        }
+    }
+
     pub fn qualified_name(&self) -> String {
         format!("{}.{}", quote_identifier(self.schema()), quote_identifier(self.name()))
     }

@@ -163,6 +163,9 @@ fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
             },
             TABLE_RENAME_TO => AlterAction::Rename(unqualified(&parts.next()?)?),
             ALTER_COLUMN => alter_column(name(&parts.next()?)?, &parts.next()?)?,
+            OWNER_TO if parts.flag(OWNER_KW) => {
+                AlterAction::Owner(super::roles::role_name(&parts.next()?)?)
+            }
             ADD_CONSTRAINT => AlterAction::AddConstraint(constraint(&parts.next()?, None)?),
             DROP_CONSTRAINT if parts.flag(CONSTRAINT_KW) => {
                 AlterAction::DropConstraint { name: unqualified(&parts.next()?)?, if_exists }

@@ -45,12 +45,14 @@ pub const TABLES: Entry = (
     "schemaname name, tablename name, tableowner name, tablespace name, hasindexes bool,
      hasrules bool, hastriggers bool, rowsecurity bool",
     |context| {
+        let transaction = context.transaction()?;
         for_each_table(context, |table| {
+            let owner = transaction.catalog(|catalog| catalog.object(table.owner));
             let has_key = table.index_names().next().is_some();
             row![
                 table.schema.as_str(),
                 table.name.as_str(),
-                SUPERUSER,
+                owner.as_ref().map_or(SUPERUSER, |owner| owner.name()),
                 Null,
                 has_key,
                 false,

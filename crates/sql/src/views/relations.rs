@@ -62,7 +62,7 @@ fn relation(dictionary: &Dictionary, relation: &Relation) -> Row {
     // This is how PostgreSQL says that a size has never been estimated.
     let (pages, rows) = (0_i64, Value::Float4(-1.0));
     row![
-        oid(relation.id()), relation.name(), schema, NONE, NONE, oid(SUPERUSER_ID), method,
+        oid(relation.id()), relation.name(), schema, NONE, NONE, oid(relation.owner()), method,
         NONE, pages, rows, NONE, has_index,
         "p", kind, relation.columns().len() as i64, checks, false,
         false, false, false, false,

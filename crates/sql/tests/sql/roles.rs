@@ -23,3 +23,17 @@ fn roles_outlive_cleaning_crashes_and_the_database_that_they_were_made_in() {
     assert_eq!(refusal("kept"), SqlState::FEATURE_NOT_SUPPORTED);
     assert_eq!(refusal("gone"), SqlState::INVALID_AUTHORIZATION_SPECIFICATION);
 }
+
+#[test]
+fn a_role_that_owns_a_table_is_shown_and_cannot_be_dropped() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("CREATE ROLE clerk; CREATE TABLE t (id int PRIMARY KEY)");
+    assert_eq!(client.ask("ALTER TABLE t OWNER TO nobody"), "42704");
+    client.run("ALTER TABLE t OWNER TO clerk");
+    assert_eq!(client.ask("SELECT tableowner FROM pg_tables WHERE tablename = 't'"), "clerk");
+    let of_index = "SELECT pg_get_userbyid(relowner) FROM pg_class WHERE relname = 't_pkey'";
+    assert_eq!(client.ask(of_index), "clerk");
+    assert_eq!(client.ask("DROP ROLE clerk"), "2BP01");
+    client.run("ALTER TABLE t OWNER TO postgres; DROP ROLE clerk");
+}
