@@ -12,13 +12,15 @@
 mod object;
 mod publication;
 mod role;
+mod selection;
 mod table;
 mod versions;
 mod view;
 
-pub use object::{Database, Object, PUBLIC, Schema, Sequence, Series};
-pub use publication::Publication;
+pub use object::{Database, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series};
+pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, PublishedTable};
 pub use role::{Role, RoleFlag, SUPERUSER, SUPERUSER_ID};
+pub use selection::{RowFilter, Selection};
 pub use table::{
     Check, Column, ColumnDefault, Field, Identity, Index, IndexColumn, MAX_COLUMNS, PrimaryKey,
     ReplicaIdentity, Table,

@@ -18,6 +18,7 @@ pub struct Database {
 
 /// The schema that every database has. It has no object of its own, and cannot be dropped.
 pub const PUBLIC: &str = "public";
+pub const PUBLIC_ID: Oid = Oid(2200);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Schema {
@@ -110,7 +111,8 @@ impl Object {
         match self {
             Object::Database(database) => database.id,
             Object::Table(table) => table.part_ids().chain(table.spaces()).fold(table.id, Oid::max),
-            Object::Schema(_) | Object::Role(_) | Object::Publication(_) => self.id(),
+            Object::Schema(_) | Object::Role(_) => self.id(),
+            Object::Publication(publication) => publication.highest_id(),
             Object::Sequence(sequence) => sequence.id.max(sequence.counter),
         }
     }

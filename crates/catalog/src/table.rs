@@ -117,6 +117,20 @@ pub enum ReplicaIdentity {
     Default,
     Full,
     Nothing,
+    /// The columns of the unique index with this id, and nothing once that is dropped.
+    Index(Oid),
+}
+
+impl ReplicaIdentity {
+    /// As in `pg_class.relreplident` and in `pgoutput`.
+    pub fn letter(self) -> &'static str {
+        match self {
+            ReplicaIdentity::Default => "d",
+            ReplicaIdentity::Full => "f",
+            ReplicaIdentity::Nothing => "n",
+            ReplicaIdentity::Index(_) => "i",
+        }
+    }
 }
 
 /// A column and its encoded value, or `None` for null.
@@ -195,6 +209,19 @@ impl Table {
             ReplicaIdentity::Default => self.key_columns().contains(&position),
             ReplicaIdentity::Full => true,
             ReplicaIdentity::Nothing => false,
+            ReplicaIdentity::Index(id) => match self.indexes.iter().find(|index| index.id == id) {
+                Some(index) => index.positions().any(|each| each == position),
+                None => self.identity_index().is_some() && self.key_columns().contains(&position),
+            },
+        }
+    }
+
+    /// The index whose columns are the replica identity. It may be the primary key's.
+    pub fn identity_index(&self) -> Option<Oid> {
+        match self.replica_identity {
+            ReplicaIdentity::Default => self.primary_key.as_ref().map(|key| key.id),
+            ReplicaIdentity::Index(id) => self.part_ids().find(|part| *part == id),
+            ReplicaIdentity::Full | ReplicaIdentity::Nothing => None,
         }
     }
 

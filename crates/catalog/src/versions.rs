@@ -1,6 +1,6 @@
 //! Objects by id, each with its versions, and an index of the names and spaces they ever had.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use wakeline_types::Oid;
 
@@ -75,11 +75,15 @@ pub(crate) struct Versions {
     pub objects: HashMap<Oid, History>,
     /// Only candidates: each must be checked against its version at the time.
     handles: HashMap<Handle, Vec<Oid>>,
+    /// Candidates too: the publications that ever had each table or database as a subject.
+    publishers: Publishers,
 }
+
+type Publishers = HashMap<Oid, BTreeSet<Oid>>;
 
 impl Versions {
     pub fn push(&mut self, id: Oid, stamp: u64, object: Option<Object>) {
-        index(&mut self.handles, object.iter());
+        index(&mut self.handles, &mut self.publishers, object.iter());
         self.objects.entry(id).or_default().push((stamp, object));
     }
 
@@ -96,17 +100,28 @@ impl Versions {
         self.handles.get(handle).into_iter().flatten().rev().copied()
     }
 
+    pub fn publishers(&self, subject: Oid) -> impl Iterator<Item = Oid> + use<'_> {
+        self.publishers.get(&subject).into_iter().flatten().copied()
+    }
+
     pub fn reindex(&mut self) {
         self.handles.clear();
+        self.publishers.clear();
         index(
             &mut self.handles,
+            &mut self.publishers,
             self.objects.values().flatten().filter_map(|(_, object)| object.as_ref()),
         );
     }
 }
 
-fn index<'a>(handles: &mut HashMap<Handle, Vec<Oid>>, objects: impl Iterator<Item = &'a Object>) {
+fn index<'a>(handles: &mut HashMap<Handle, Vec<Oid>>, publishers: &mut Publishers, objects: impl Iterator<Item = &'a Object>) {
     for object in objects {
+        if let Object::Publication(publication) = object {
+            for subject in publication.subjects() {
+                publishers.entry(subject).or_default().insert(publication.id);
+            }
+        }
         for handle in Handle::all_of(object) {
             let ids = handles.entry(handle).or_default();
             if ids.last() != Some(&object.id()) {

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use wakeline_types::{CommitNo, Oid};
 
 use crate::versions::{Handle, Versions};
-use crate::{Database, Object, Table};
+use crate::{Database, Object, Publication, Table};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -142,8 +142,32 @@ impl View<'_> {
     }
 
     pub fn has_schema(&self, database: Oid, name: &str) -> bool {
-        name == crate::PUBLIC
-            || self.find(Handle::Schema { database, name: name.to_owned() }).is_some()
+        self.schema_id(database, name).is_some()
+    }
+
+    pub fn schema_id(&self, database: Oid, name: &str) -> Option<Oid> {
+        if name == crate::PUBLIC {
+            return Some(crate::PUBLIC_ID);
+        }
+        Some(self.find(Handle::Schema { database, name: name.to_owned() })?.id())
+    }
+
+    pub fn publication_named(&self, database: Oid, name: &str) -> Option<Arc<Publication>> {
+        self.find(Handle::Publication { database, name: name.to_owned() })?.into_publication()
+    }
+
+    /// The publications that cover `table`. Those that only name other tables cost nothing.
+    pub fn publications_of(&self, table: &Table) -> Vec<Arc<Publication>> {
+        let shared = self.catalog.versions.read();
+        let ids: BTreeSet<Oid> = std::iter::once(&*shared)
+            .chain(self.draft)
+            .flat_map(|all| all.publishers(table.id).chain(all.publishers(table.database)))
+            .collect();
+        let mut found: Vec<_> =
+            ids.into_iter().filter_map(|id| self.resolve(&shared, id)?.into_publication()).collect();
+        drop(shared);
+        found.retain(|publication| publication.coverage(*self, table).is_some());
+        found
     }
 
     pub fn table_in_space(&self, space: Oid) -> Option<Arc<Table>> {

@@ -84,7 +84,13 @@ impl Transaction {
                 old_key.to_vec()
             };
             let moved = key != old_key;
-            let logs_old = moved || table.replica_identity == ReplicaIdentity::Full;
+            let logs_old = match table.replica_identity {
+                ReplicaIdentity::Full => true,
+                ReplicaIdentity::Default | ReplicaIdentity::Nothing => moved,
+                ReplicaIdentity::Index(_) => {
+                    (0..old.len()).any(|place| table.identifies(place) && old[place] != new[place])
+                }
+            };
             let identity = &if logs_old { identity(table, old) } else { Vec::new() };
             let change = Change::Update {
                 space: table.space,

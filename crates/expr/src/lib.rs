@@ -21,6 +21,7 @@ mod functions;
 mod nested;
 mod resolve;
 mod signature;
+mod stored;
 mod typing;
 
 pub use aggregate::{AGGREGATES, Accumulator, Aggregate};
@@ -32,4 +33,5 @@ pub use functions::{FUNCTIONS, PureFunction};
 pub use nested::{Bindings, Nested};
 pub use resolve::{Argument, resolve, resolve_operator};
 pub use signature::{Function, FunctionTable, Signature, Volatility};
+pub use stored::{Detached, StoredExpr};
 pub use typing::unify;

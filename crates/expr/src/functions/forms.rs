@@ -34,10 +34,12 @@ const FORMS: Section = &[
     }),
 ];
 
+pub(crate) static FORM_FUNCTIONS: LazyLock<FunctionTable<Body>> =
+    LazyLock::new(|| FunctionTable::new(&[FORMS]));
+
 /// A call of one of these functions. The caller has typed its operands and its result.
 pub(crate) fn form(name: &str, operands: Vec<Expr>, ty: Type) -> Expr {
-    static TABLE: LazyLock<FunctionTable<Body>> = LazyLock::new(|| FunctionTable::new(&[FORMS]));
-    let (_, function) = TABLE.overloads(name).next().expect("the form is in the table");
+    let (_, function) = FORM_FUNCTIONS.overloads(name).next().expect("the form is in the table");
     Expr { kind: ExprKind::Call(function, operands), ty }
 }
 

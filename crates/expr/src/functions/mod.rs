@@ -19,7 +19,7 @@ use std::sync::LazyLock;
 use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Style, Value};
 
-pub(crate) use self::forms::form;
+pub(crate) use self::forms::{FORM_FUNCTIONS, form};
 pub(crate) use self::number::{checked_float, narrow_float};
 use crate::{Function, FunctionTable, Signature};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, Publication};
+use wakeline_catalog::{Handle, Object, Publication, PublishedTable, SUPERUSER_ID};
 use wakeline_engine::LockMode;
 use wakeline_types::Result;
 
@@ -13,11 +13,15 @@ use crate::context::Context;
 use crate::dictionary::undefined_object;
 
 pub fn create(context: &Context, name: &str, tables: Option<&[QualifiedName]>) -> Result<()> {
-    let id_of = |name| Ok(existing_table(context, name, LockMode::ShareUpdateExclusive)?.id);
-    let tables = tables.map(|names| names.iter().map(id_of).collect::<Result<_>>()).transpose()?;
     let transaction = context.transaction()?;
+    let member = |name| {
+        let table = existing_table(context, name, LockMode::ShareUpdateExclusive)?.id;
+        Ok(Arc::new(PublishedTable { id: transaction.new_id()?, table, columns: None, filter: None }))
+    };
+    let mut tables: Option<Vec<_>> = tables.map(|names| names.iter().map(member).collect::<Result<_>>()).transpose()?;
+    tables.iter_mut().for_each(|tables| tables.sort_by_key(|member| member.table));
     let (id, database) = (transaction.new_id()?, transaction.database());
-    let publication = Publication { id, database, name: name.to_owned(), tables };
+    let publication = Publication { tables, ..Publication::new(id, database, name, SUPERUSER_ID) };
     transaction.create(Object::Publication(Arc::new(publication)))
 }
 

@@ -1,6 +1,5 @@
 //! The functions that go with the system catalogs.
 
-use wakeline_catalog::ReplicaIdentity;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Type, Typmod, Value, quote_identifier};
 
@@ -53,10 +52,8 @@ pub(super) const CATALOG: Section = &[
     ("pg_get_replica_identity_index(regclass) -> regclass", |context, v| {
         let dictionary = Dictionary::of(context)?;
         let relation = dictionary.relation(id(&v[0])?);
-        let key = relation.as_ref().and_then(Relation::as_table)
-            .filter(|table| table.replica_identity == ReplicaIdentity::Default)
-            .and_then(|table| table.primary_key.as_ref());
-        ok(key.map(|key| dictionary.named(Type::Regclass, key.id)))
+        let key = relation.as_ref().and_then(Relation::as_table).and_then(|table| table.identity_index());
+        ok(key.map(|key| dictionary.named(Type::Regclass, key)))
     }),
 
     // Nothing has a comment, and there are no statistics objects.

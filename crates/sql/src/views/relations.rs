@@ -50,11 +50,7 @@ fn relation(dictionary: &Dictionary, relation: &Relation) -> Row {
         Relation::View(_) => ("v", NONE),
     };
     let table = relation.as_table();
-    let replica_identity = match table.map(|table| table.replica_identity) {
-        Some(ReplicaIdentity::Default) => "d",
-        Some(ReplicaIdentity::Full) => "f",
-        Some(ReplicaIdentity::Nothing) | None => "n",
-    };
+    let replica_identity = table.map_or("n", |table| table.replica_identity.letter());
     let schema = dictionary.schema_id(relation.schema()).map(oid);
     let has_index = table.is_some_and(|table| table.index_names().next().is_some());
     let checks = table.map_or(0, |table| table.checks.len() as i64);
@@ -150,7 +146,7 @@ pub const INDEXES: Entry = (
         row![
             oid(index.id), oid(table.id), width, width, index.unique,
             false, is_primary(table, index), false, true,
-            false, true, true, true, false,
+            false, true, true, true, table.replica_identity == ReplicaIdentity::Index(index.id),
             array(index.positions().map(number)), array(options), Null, Null,
         ]
     }),
