@@ -140,7 +140,7 @@ fn a_wrong_command_gets_its_sqlstate_and_spares_the_connection() {
         ("START_REPLICATION SLOT \"logical\" LOGICAL 0/0 (nonsense '1')", "22023"),
         ("READ_REPLICATION_SLOT \"logical\"", "0A000"),
         ("CREATE_REPLICATION_SLOT \"../up\" PHYSICAL", "42602"),
-        ("CREATE_REPLICATION_SLOT s LOGICAL test_decoding (SNAPSHOT 'export')", "0A000"),
+        ("CREATE_REPLICATION_SLOT s LOGICAL test_decoding (SNAPSHOT 'other')", "22023"),
         ("BASE_BACKUP (NONSENSE)", "42601"),
     ] {
         let mut answer = link.query(command);

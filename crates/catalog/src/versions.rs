@@ -115,7 +115,11 @@ impl Versions {
     }
 }
 
-fn index<'a>(handles: &mut HashMap<Handle, Vec<Oid>>, publishers: &mut Publishers, objects: impl Iterator<Item = &'a Object>) {
+fn index<'a>(
+    handles: &mut HashMap<Handle, Vec<Oid>>,
+    publishers: &mut Publishers,
+    objects: impl Iterator<Item = &'a Object>,
+) {
     for object in objects {
         if let Object::Publication(publication) = object {
             for subject in publication.subjects() {

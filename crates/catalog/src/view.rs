@@ -163,8 +163,10 @@ impl View<'_> {
             .chain(self.draft)
             .flat_map(|all| all.publishers(table.id).chain(all.publishers(table.database)))
             .collect();
-        let mut found: Vec<_> =
-            ids.into_iter().filter_map(|id| self.resolve(&shared, id)?.into_publication()).collect();
+        let mut found: Vec<_> = ids
+            .into_iter()
+            .filter_map(|id| self.resolve(&shared, id)?.into_publication())
+            .collect();
         drop(shared);
         found.retain(|publication| publication.coverage(*self, table).is_some());
         found

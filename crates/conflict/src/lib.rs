@@ -11,4 +11,4 @@ mod grace;
 mod readers;
 
 pub use grace::Grace;
-pub use readers::{ConflictCounts, Readers, Snapshot};
+pub use readers::{ConflictCounts, Origin, Readers, Snapshot};

@@ -18,6 +18,15 @@ struct Reader {
     database: Oid,
     snapshot: CommitNo,
     cancelled: bool,
+    /// Set while others may import it.
+    exported: Option<Origin>,
+}
+
+/// The kind of transaction that exported a snapshot.
+#[derive(Clone, Copy, Debug)]
+pub struct Origin {
+    pub serializable: bool,
+    pub read_only: bool,
 }
 
 #[derive(Default)]
@@ -45,6 +54,22 @@ impl Snapshot {
     pub fn commit(&self) -> CommitNo {
         self.commit
     }
+
+    /// Offers it for as long as it lives. Returns the id to [import](Readers::import) it by.
+    pub fn export(&self, origin: Origin) -> u64 {
+        self.offer(Some(origin));
+        self.id
+    }
+
+    pub fn withdraw(&self) {
+        self.offer(None);
+    }
+
+    fn offer(&self, exported: Option<Origin>) {
+        if let Some(reader) = self.readers.registry.lock().readers.get_mut(&self.id) {
+            reader.exported = exported;
+        }
+    }
 }
 
 impl Readers {
@@ -57,11 +82,36 @@ impl Readers {
         visible: impl FnOnce() -> CommitNo,
     ) -> Snapshot {
         let mut registry = self.registry.lock();
-        let (id, snapshot) = (registry.next_id, visible());
+        self.register(&mut registry, backend, database, visible())
+    }
+
+    /// A copy of an exported snapshot, with its database and origin. It is registered under the lock
+    /// that found the original, which so cannot end and free its versions in between.
+    pub fn import(
+        self: &Arc<Self>,
+        backend: &Arc<Backend>,
+        id: u64,
+        commit: CommitNo,
+    ) -> Option<(Snapshot, Oid, Origin)> {
+        let mut registry = self.registry.lock();
+        let original = registry.readers.get(&id)?;
+        let origin =
+            original.exported.filter(|_| original.snapshot == commit && !original.cancelled)?;
+        let database = original.database;
+        Some((self.register(&mut registry, backend, database, commit), database, origin))
+    }
+
+    fn register(
+        self: &Arc<Self>,
+        registry: &mut Registry,
+        backend: &Arc<Backend>,
+        database: Oid,
+        snapshot: CommitNo,
+    ) -> Snapshot {
+        let (id, backend) = (registry.next_id, backend.clone());
         registry.next_id += 1;
-        registry
-            .readers
-            .insert(id, Reader { backend: backend.clone(), database, snapshot, cancelled: false });
+        let reader = Reader { backend, database, snapshot, cancelled: false, exported: None };
+        registry.readers.insert(id, reader);
         Snapshot { readers: self.clone(), id, commit: snapshot }
     }
 

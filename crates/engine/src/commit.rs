@@ -205,6 +205,7 @@ impl Engine {
         locks.into_iter().for_each(|held| held.release(self));
         drop(guard);
         answered.iter().for_each(|latch| latch.set());
+        self.release.revealed.notify();
         if !answered.is_empty() && !self.term().is_primary() {
             self.release.moved.notify();
         }

@@ -45,6 +45,8 @@ pub(crate) struct Release {
     /// The consumers that commits wait for, and that so wait for nobody.
     synchronous_consumers: Mutex<Vec<Pid>>,
     pub moved: Notifier,
+    /// Fires when a primary makes commits visible.
+    pub revealed: Notifier,
 }
 
 impl Release {
@@ -53,6 +55,7 @@ impl Release {
             state: Mutex::new((guards, confirmed)),
             synchronous_consumers: Mutex::default(),
             moved: Notifier::default(),
+            revealed: Notifier::default(),
         }
     }
 

@@ -149,8 +149,8 @@ pub struct Transaction {
     pub(crate) database: Oid,
     pub(crate) term: Term,
     options: Cell<TransactionOptions>,
-    snapshot: RefCell<Option<Arc<Snapshot>>>,
-    has_run_a_statement: Cell<bool>,
+    pub(crate) snapshot: RefCell<Option<Arc<Snapshot>>>,
+    pub(crate) has_run_a_statement: Cell<bool>,
     statement_has_read: Cell<bool>,
     /// The statement sees this transaction's writes before this stamp, and so never its own.
     pub(crate) statement_start: Cell<Stamp>,

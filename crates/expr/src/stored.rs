@@ -128,7 +128,8 @@ fn build(operation: &Operation, ty: Type, operands: Vec<Expr>) -> Result<ExprKin
         Operation::Or => ExprKind::Or(operands),
         Operation::In(members) => {
             let operand = only(operands)?;
-            let members = members.iter().map(|text| read(text, operand.ty)).collect::<Result<_>>()?;
+            let members =
+                members.iter().map(|text| read(text, operand.ty)).collect::<Result<_>>()?;
             ExprKind::In(operand, members)
         }
         Operation::Any | Operation::All => {

@@ -76,7 +76,7 @@ impl<'a> Client<'a> {
         fields.end()?;
         let mut results = Results::new(self.wire, &self.backend);
         if let Some(replication) = &mut self.replication {
-            replication.release_backup();
+            replication.release_holds();
             if replication::is_command(text) {
                 return replication.run(text, &self.session, &mut results).inspect_err(|error| {
                     // Nobody may be watching the other end of a stream. Others log the rest.

@@ -9,7 +9,7 @@ mod slots;
 mod streaming;
 
 use wakeline_backup::Backup;
-use wakeline_engine::Engine;
+use wakeline_engine::{Engine, ExportedSnapshot};
 use wakeline_feedback::SenderState;
 use wakeline_sql::{Output, Session, TransactionStatus};
 use wakeline_timeline::history_file_name;
@@ -30,16 +30,19 @@ pub(crate) struct Replication {
     database: Option<String>,
     /// The last base backup. It holds its log, for which the client may have no slot yet.
     backup: Option<Backup>,
+    /// That of the slot which the last command made.
+    snapshot: Option<ExportedSnapshot>,
 }
 
 impl Replication {
     pub fn new(sender: Sender, database: Option<String>) -> Replication {
-        Replication { sender, database, backup: None }
+        Replication { sender, database, backup: None, snapshot: None }
     }
 
-    /// A client that goes on to something else has the log that its backup needs.
-    pub fn release_backup(&mut self) {
-        self.backup = None;
+    /// A client that goes on to something else has the log that its backup needs, and has imported
+    /// its slot's snapshot.
+    pub fn release_holds(&mut self) {
+        (self.backup, self.snapshot) = (None, None);
     }
 
     pub fn run(
@@ -76,7 +79,9 @@ impl Replication {
         match command {
             Command::IdentifySystem => self.identify_system(engine, results)?,
             Command::TimelineHistory(timeline) => timeline_history(engine, timeline, results)?,
-            Command::CreateSlot(request) => slots::create(session, request, results)?,
+            Command::CreateSlot(request) => {
+                self.snapshot = slots::create(session, request, results)?
+            }
             Command::ReadSlot { name } => slots::read(engine, &name, results)?,
             Command::DropSlot { name, wait } => {
                 connection.drop_slot(&name, wait)?;

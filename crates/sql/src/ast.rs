@@ -163,6 +163,7 @@ pub enum TransactionStatement {
     Release(String),
     RollbackTo(String),
     SetModes(Vec<TransactionMode>),
+    SetSnapshot(String),
     SetDefaultModes(Vec<TransactionMode>),
 }
 

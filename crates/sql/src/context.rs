@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_engine::{AdvisoryLocks, Connection, Engine, Transaction};
+use wakeline_engine::{AdvisoryLocks, Connection, Engine, ExportedSnapshot, Transaction};
 use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
@@ -23,6 +23,9 @@ pub struct Context {
     /// first so as to be rolled back before the connection ends.
     pub transaction: Option<Rc<Transaction>>,
     pub advisory_locks: AdvisoryLocks,
+    pub exported_snapshots: Vec<ExportedSnapshot>,
+    /// As of the start of the statement.
+    pub has_savepoint: bool,
     pub portals: Portals,
     pub prepared: PreparedStatements,
     /// Those of the statement that is being bound.
@@ -49,6 +52,8 @@ impl Context {
         Context {
             transaction: None,
             advisory_locks: AdvisoryLocks::new(connection.engine().clone()),
+            exported_snapshots: Vec::new(),
+            has_savepoint: false,
             portals: Portals::default(),
             prepared: PreparedStatements::default(),
             parameters: Parameters::None,

@@ -2,6 +2,7 @@
 
 mod block;
 mod extended;
+mod snapshots;
 
 use std::sync::Arc;
 use std::time::Instant;

@@ -1,6 +1,7 @@
 //! Creating, altering and reading a slot.
 
-use wakeline_engine::{Connection, Engine, NewSlot};
+use wakeline_engine::{Connection, Engine, ExportedSnapshot, NewSlot};
+use wakeline_slots::SlotState;
 use wakeline_sql::Session;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 use wakeline_value::Type;
@@ -9,40 +10,70 @@ use super::grammar::CreateSlot;
 use super::options::{OptionList, Options};
 use crate::results::Results;
 
+/// What becomes of the snapshot that ends where a new logical slot begins.
+enum SnapshotAction {
+    Export,
+    Use,
+    Nothing,
+}
+
+/// Returns the snapshot that it exported, which must be kept until the client's next command.
 pub(super) fn create(
     session: &Session,
     request: CreateSlot,
     results: &mut Results<'_>,
-) -> Result<()> {
+) -> Result<Option<ExportedSnapshot>> {
     let CreateSlot { name, temporary, plugin, options } = request;
     let (connection, mut options) = (session.connection(), Options::new(options)?);
-    let slot = match &plugin {
+    let (slot, snapshot) = match &plugin {
         Some(plugin) => {
             let by_default = connection.fails_over_by_default(
                 session.settings().current().default_slot_failover,
                 temporary,
             );
             let failover = options.optional_flag("failover")?.unwrap_or(by_default);
-            check_logical_options(options)?;
-            session.check_may_create_logical_slot()?;
-            wakeline_decode::create_slot(
-                connection,
-                NewSlot { name: &name, plugin, temporary, failover },
-            )?
+            refuse_two_phase(&mut options)?;
+            let action = snapshot_action(&mut options)?;
+            options.finish("logical slot")?;
+            create_logical(session, NewSlot { name: &name, plugin, temporary, failover }, action)?
         }
         None => {
             let reserve = options.flag("reserve_wal")?;
             options.finish("physical slot")?;
-            connection.create_physical_slot(&name, temporary, reserve)?
+            (connection.create_physical_slot(&name, temporary, reserve)?, None)
         }
     };
     let consistent_point = slot.logical.map_or(Lsn::ZERO, |logical| logical.confirmed_flush);
     results.single_row(&[
         ("slot_name", Type::Text, Some(name)),
         ("consistent_point", Type::Text, Some(consistent_point.to_string())),
-        ("snapshot_name", Type::Text, None),
+        ("snapshot_name", Type::Text, snapshot.as_ref().map(|each| each.name().to_owned())),
         ("output_plugin", Type::Text, plugin),
-    ])
+    ])?;
+    Ok(snapshot)
+}
+
+fn create_logical(
+    session: &Session,
+    new: NewSlot<'_>,
+    action: SnapshotAction,
+) -> Result<(SlotState, Option<ExportedSnapshot>)> {
+    let connection = session.connection();
+    let create = || wakeline_decode::create_slot(connection, new);
+    match action {
+        SnapshotAction::Export => {
+            session.check_may_export_slot_snapshot()?;
+            let (slot, snapshot) = connection.create_slot_with_snapshot(create)?;
+            Ok((slot, Some(snapshot)))
+        }
+        SnapshotAction::Use => {
+            Ok((session.use_slot_snapshot(|| connection.create_slot_with_snapshot(create))?, None))
+        }
+        SnapshotAction::Nothing => {
+            session.check_may_create_logical_slot()?;
+            Ok((create()?, None))
+        }
+    }
 }
 
 pub(super) fn alter(connection: &Connection, name: &str, options: OptionList) -> Result<()> {
@@ -61,19 +92,17 @@ fn refuse_two_phase(options: &mut Options) -> Result<()> {
     }
 }
 
-fn check_logical_options(mut options: Options) -> Result<()> {
-    refuse_two_phase(&mut options)?;
+fn snapshot_action(options: &mut Options) -> Result<SnapshotAction> {
     match options.text("snapshot")?.as_deref() {
-        None | Some("nothing") => options.finish("logical slot"),
-        Some(action @ ("export" | "use")) => {
-            Err(Error::unsupported(format!("the slot option SNAPSHOT '{action}'"))
-                .hint("Use SNAPSHOT 'nothing'."))
-        }
+        None | Some("export") => Ok(SnapshotAction::Export),
+        Some("use") => Ok(SnapshotAction::Use),
+        Some("nothing") => Ok(SnapshotAction::Nothing),
         Some(other) => {
             let message = format!(
                 "unrecognized value for CREATE_REPLICATION_SLOT option \"snapshot\": \"{other}\""
             );
-            Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message).hint("Use 'nothing'."))
+            Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+                .hint("Use 'export', 'use' or 'nothing'."))
         }
     }
 }

@@ -16,9 +16,15 @@ pub fn create(context: &Context, name: &str, tables: Option<&[QualifiedName]>) -
     let transaction = context.transaction()?;
     let member = |name| {
         let table = existing_table(context, name, LockMode::ShareUpdateExclusive)?.id;
-        Ok(Arc::new(PublishedTable { id: transaction.new_id()?, table, columns: None, filter: None }))
+        Ok(Arc::new(PublishedTable {
+            id: transaction.new_id()?,
+            table,
+            columns: None,
+            filter: None,
+        }))
     };
-    let mut tables: Option<Vec<_>> = tables.map(|names| names.iter().map(member).collect::<Result<_>>()).transpose()?;
+    let mut tables: Option<Vec<_>> =
+        tables.map(|names| names.iter().map(member).collect::<Result<_>>()).transpose()?;
     tables.iter_mut().for_each(|tables| tables.sort_by_key(|member| member.table));
     let (id, database) = (transaction.new_id()?, transaction.database());
     let publication = Publication { tables, ..Publication::new(id, database, name, SUPERUSER_ID) };

@@ -50,6 +50,7 @@ pub(super) const SESSION: Section = &[
      |context, _| ok(context.transaction()?.xid()?.0 as i64)),
     ("pg_current_xact_id_if_assigned() -> xid8; txid_current_if_assigned() -> int8",
      |context, _| ok(context.transaction()?.assigned_xid().map(|xid| xid.0 as i64))),
+    ("pg_export_snapshot() -> text, volatile", |context, _| ok(context.export_snapshot()?)),
     ("age(xid) -> int4", |context, v| {
         let now = context.transaction()?.assigned_xid().unwrap_or(context.engine.next_xid());
         // An `xid` is the low half of the counter, so the difference wraps.

@@ -56,6 +56,10 @@ impl Block {
         }
     }
 
+    pub fn has_savepoint(&self) -> bool {
+        !self.savepoints.is_empty()
+    }
+
     /// Opens a transaction if none is open. One that has failed admits no work.
     pub fn admit_work(&mut self, context: &mut Context) -> Result<()> {
         match self.state {
@@ -93,6 +97,7 @@ impl Block {
         if among_others && self.state == State::Single {
             self.state = State::Implicit;
         }
+        context.has_savepoint = self.has_savepoint();
         let alone = self.state == State::Single;
         if let Some(name) = must_run_alone(statement).filter(|_| !alone) {
             let message = format!("{name} cannot run inside a transaction block");
@@ -104,7 +109,9 @@ impl Block {
             }
             Statement::Lock { .. } if alone => return Err(needs_block("LOCK TABLE")),
             Statement::Set { local: true, .. } if alone => warn_needs_block(context, "SET LOCAL"),
-            Statement::Transaction(TransactionStatement::SetModes(_)) if alone => {
+            Statement::Transaction(
+                TransactionStatement::SetModes(_) | TransactionStatement::SetSnapshot(_),
+            ) if alone => {
                 warn_needs_block(context, "SET TRANSACTION");
             }
             _ => {}
@@ -182,6 +189,9 @@ impl Block {
                 Ok("ROLLBACK")
             }
             TransactionStatement::SetModes(modes) => set_modes(context, modes).map(|()| "SET"),
+            TransactionStatement::SetSnapshot(name) => {
+                context.import_snapshot(name).map(|()| "SET")
+            }
             TransactionStatement::SetDefaultModes(modes) => {
                 set_default_modes(context, modes).map(|()| "SET")
             }
@@ -260,6 +270,7 @@ impl Block {
     fn close(&mut self, context: &mut Context) {
         *self = Block::default();
         context.advisory_locks.release_after(0);
+        context.exported_snapshots.clear();
         context.backend.activity().transaction_start = None;
     }
 

@@ -48,7 +48,7 @@ pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
                 match what.kind() {
                     TRANSACTION_MODES => SetModes(open(&what, &noise, modes)?),
                     SESSION_CHARACTERISTICS => SetDefaultModes(open(&what, &noise, modes)?),
-                    _ => return Err(refuse_as(node, "SET TRANSACTION SNAPSHOT")),
+                    _ => SetSnapshot(only(&what, &[TRANSACTION_KW, SNAPSHOT_KW], expr::string)?),
                 }
             }
         })

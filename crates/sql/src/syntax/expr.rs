@@ -393,3 +393,11 @@ fn special_call(node: &SyntaxNode) -> Result<Tree> {
         _ => Err(refuse(&node.clone().into())),
     }
 }
+
+/// A string constant, where the grammar has a place for nothing else.
+pub fn string(node: &SyntaxNode) -> Result<String> {
+    match lower(node)?.kind {
+        ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),
+        _ => Err(misplaced(node)),
+    }
+}

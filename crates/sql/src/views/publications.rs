@@ -31,7 +31,9 @@ fn for_each_member(
     let dictionary = Dictionary::of(context)?;
     let (tables, mut rows) = (dictionary.tables(), Vec::new());
     for publication in dictionary.publications() {
-        let members = tables.iter().filter(|table| publication.tables.is_none() || publication.member(table.id).is_some());
+        let members = tables
+            .iter()
+            .filter(|table| publication.tables.is_none() || publication.member(table.id).is_some());
         rows.extend(members.filter_map(|table| describe(&publication, table)));
     }
     Ok(rows)
