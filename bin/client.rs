@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
+use wakeline_auth::{Encryption, Login, Stream, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, Severity, SqlState};
 
@@ -25,7 +26,7 @@ const QUIET_WAIT: Duration = Duration::from_secs(1);
 const READ_BYTES: usize = 64 << 10;
 
 pub struct Client {
-    socket: TcpStream,
+    socket: Stream,
     received: BytesMut,
     canceller: Canceller,
 }
@@ -72,7 +73,7 @@ impl Client {
         let default = if attempts.len() > 1 { NEXT_HOST_TIMEOUT } else { CONNECT_TIMEOUT };
         let timeout = info.connect_timeout().unwrap_or(default);
         for (server, wanted) in attempts {
-            match Client::open(&server, wanted, timeout) {
+            match with_encryption(&server, |tls| Client::open(&server, tls, wanted, timeout)) {
                 Err(error) if is_connection_error(&error) => failures.push(error),
                 outcome => return outcome,
             }
@@ -80,12 +81,14 @@ impl Client {
         Err(hosts::none_would_do(failures))
     }
 
-    fn open(info: &ConnInfo, wanted: &str, timeout: Duration) -> Result<Client> {
+    fn open(info: &ConnInfo, tls: Encryption, wanted: &str, timeout: Duration) -> Result<Client> {
         let (socket, address) = open_socket(info, timeout).map_err(|cause| {
             let message = format!("could not connect to {}:{}: {cause}", info.host(), info.port());
             Error::new(SqlState::UNABLE_TO_CONNECT, message)
                 .hint("Check that a server is running on that host and port.")
         })?;
+        let socket = Stream::negotiate(info, socket, tls)?;
+        let login = Login::new(info, &socket);
         let canceller = Canceller { address, process_id: 0, secret_key: 0 };
         let mut client = Client { socket, received: BytesMut::new(), canceller };
         let mut parameters =
@@ -95,15 +98,19 @@ impl Client {
             parameters.extend(info.get(key).map(|value| (key, value)));
         }
         client.send(|buffer| frontend::startup_message(parameters, buffer))?;
-        hosts::require(info, client.await_ready()?, wanted)?;
-        client.socket.set_read_timeout(None).map_err(connection_lost)?;
+        hosts::require(info, client.await_ready(login)?, wanted)?;
+        client.socket.socket().set_read_timeout(None).map_err(connection_lost)?;
         Ok(client)
     }
 
-    fn await_ready(&mut self) -> Result<Standing> {
+    fn await_ready(&mut self, mut login: Login) -> Result<Standing> {
         let mut standing = Standing::default();
         loop {
-            match self.receive()? {
+            let (message, mut reply) = (self.receive()?, BytesMut::new());
+            if login.answer(&message, &mut reply)? {
+                self.write(&reply)?;
+            }
+            match message {
                 Message::ReadyForQuery(_) => return Ok(standing),
                 Message::ParameterStatus(status) => {
                     let on = status.value().map_err(malformed)? == "on";
@@ -118,11 +125,7 @@ impl Client {
                     self.canceller.secret_key = key.secret_key();
                 }
                 Message::ErrorResponse(body) => return Err(report(body.fields())?),
-                Message::AuthenticationOk | Message::NoticeResponse(_) => {}
-                _ => {
-                    return Err(Error::unsupported("the server's authentication method")
-                        .hint("Use psql for a server that asks for a password."));
-                }
+                _ => {}
             }
         }
     }
@@ -190,7 +193,11 @@ impl Client {
     fn send(&mut self, encode: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
         let mut buffer = BytesMut::new();
         encode(&mut buffer).map_err(malformed)?;
-        self.socket.write_all(&buffer).map_err(connection_lost)
+        self.write(&buffer)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.socket.write_all(bytes).and_then(|()| self.socket.flush()).map_err(connection_lost)
     }
 
     fn receive(&mut self) -> Result<Message> {
@@ -219,7 +226,7 @@ impl Drop for Client {
         let mut farewell = BytesMut::new();
         frontend::terminate(&mut farewell);
         // It only spares the server a line in its log.
-        let _ = self.socket.write_all(&farewell);
+        let _ = self.write(&farewell);
     }
 }
 

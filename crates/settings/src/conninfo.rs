@@ -21,6 +21,8 @@ enum Rule {
     Host,
     /// The values that we honour, and the other valid ones.
     OneOf(&'static [&'static str], &'static [&'static str]),
+    /// Methods of authentication, either all wanted or all barred by a `!`.
+    Methods,
     Unsupported,
 }
 
@@ -30,17 +32,19 @@ fn rule(key: &str) -> Option<Rule> {
         "port" => Rule::Port,
         "connect_timeout" => Rule::Seconds,
         "sslmode" => {
-            Rule::OneOf(&["disable", "allow", "prefer"], &["require", "verify-ca", "verify-full"])
+            Rule::OneOf(&["disable", "allow", "prefer", "require", "verify-ca", "verify-full"], &[])
         }
         "sslcertmode" => Rule::OneOf(&["disable", "allow"], &["require"]),
-        "sslnegotiation" => Rule::OneOf(&["postgres"], &["direct"]),
-        "channel_binding" | "gssencmode" => Rule::OneOf(&["disable", "prefer"], &["require"]),
+        "sslnegotiation" => Rule::OneOf(&["postgres", "direct"], &[]),
+        "channel_binding" => Rule::OneOf(&["disable", "prefer", "require"], &[]),
+        "require_auth" => Rule::Methods,
+        "gssencmode" => Rule::OneOf(&["disable", "prefer"], &["require"]),
         "load_balance_hosts" => Rule::OneOf(&["disable", "random"], &[]),
         "target_session_attrs" => Rule::OneOf(
             &["any", "prefer-standby", "read-write", "read-only", "primary", "standby"],
             &[],
         ),
-        "service" | "require_auth" | "requirepeer" => Rule::Unsupported,
+        "service" | "requirepeer" => Rule::Unsupported,
         "user" | "dbname" | "options" | "application_name" | "fallback_application_name" => {
             Rule::Any
         }
@@ -65,6 +69,11 @@ const ENVIRONMENT: &[(&str, &str)] = &[
     ("PGAPPNAME", "application_name"),
     ("PGCONNECT_TIMEOUT", "connect_timeout"),
     ("PGSSLMODE", "sslmode"),
+    ("PGSSLROOTCERT", "sslrootcert"),
+    ("PGSSLCERT", "sslcert"),
+    ("PGSSLKEY", "sslkey"),
+    ("PGSSLNEGOTIATION", "sslnegotiation"),
+    ("PGREQUIREAUTH", "require_auth"),
     ("PGGSSENCMODE", "gssencmode"),
     ("PGCHANNELBINDING", "channel_binding"),
     ("PGTARGETSESSIONATTRS", "target_session_attrs"),
@@ -77,6 +86,21 @@ pub struct ConnInfo(BTreeMap<String, String>);
 
 impl ConnInfo {
     pub fn parse(text: &str) -> Result<ConnInfo> {
+        ConnInfo::parse_plainly(text).map_err(|error| {
+            // A password that was not quoted spills into the parts that an error would repeat.
+            let in_url = strip_scheme(text.trim())
+                .and_then(|url| url.rsplit_once('@'))
+                .is_some_and(|(login, _)| login.contains(':') && login.contains(['/', '?']));
+            if !(in_url || text.contains("password") && error.code == SqlState::SYNTAX_ERROR) {
+                return error;
+            }
+            malformed("invalid connection string")
+                .detail("The faulty part is not shown, as it may belong to the password.")
+                .hint("Check the options' names. Put a password in single quotes, or percent-encode it in a URL.")
+        })
+    }
+
+    fn parse_plainly(text: &str) -> Result<ConnInfo> {
         let pairs = match strip_scheme(text.trim()) {
             Some(url) => parse_url(url)?,
             None => parse_pairs(text)?,
@@ -146,7 +170,17 @@ impl ConnInfo {
                 hosts.len()
             )));
         }
-        hosts.iter().zip(ports.iter().cycle()).map(|(host, port)| self.at(host, port)).collect()
+        // With `hostaddr`, `host` is still the name for certificates and the password file.
+        let mut names = self.get("hostaddr").and(self.get("host")).unwrap_or_default().split(',');
+        let server = |(host, port): (&&str, &&str)| {
+            let mut server = self.at(host, port)?;
+            if let Some(name) = names.next().filter(|name| !name.is_empty()) {
+                server.set("hostaddr", host)?;
+                server.set("host", name)?;
+            }
+            Ok(server)
+        };
+        hosts.iter().zip(ports.iter().cycle()).map(server).collect()
     }
 
     /// The same options, for another server.
@@ -161,6 +195,11 @@ impl ConnInfo {
     /// This and [`port`](Self::port) are for one of [`servers`](Self::servers).
     pub fn host(&self) -> &str {
         self.get("hostaddr").or(self.get("host")).unwrap_or("localhost")
+    }
+
+    /// What the server's certificate and the password file call it.
+    pub fn host_name(&self) -> &str {
+        self.get("host").unwrap_or(self.host())
     }
 
     pub fn port(&self) -> u16 {
@@ -233,7 +272,10 @@ fn check(rule: &Rule, key: &str, value: &str) -> Result<()> {
     };
     let in_host = |next: char| next.is_alphanumeric() || "-_.:%".contains(next);
     match rule {
-        _ if value.contains('\0') => invalid("Remove the zero byte."),
+        _ if value.contains('\0') => {
+            let message = format!("connection option \"{key}\" contains a zero byte");
+            Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message))
+        }
         Rule::Host | Rule::Port if value.contains(',') => value
             .split(',')
             .filter(|part| !part.is_empty())
@@ -249,6 +291,17 @@ fn check(rule: &Rule, key: &str, value: &str) -> Result<()> {
         Rule::OneOf(honoured, others) if !honoured.contains(&value) => {
             let hint = format!("Use one of: {}.", honoured.join(", "));
             if others.contains(&value) { unsupported(&hint) } else { invalid(&hint) }
+        }
+        Rule::Methods => {
+            const METHODS: [&str; 7] =
+                ["scram-sha-256", "md5", "password", "none", "gss", "sspi", "oauth"];
+            let prefix = if value.starts_with('!') { "!" } else { "" };
+            let known =
+                |part: &str| part.strip_prefix(prefix).is_some_and(|m| METHODS.contains(&m));
+            match value.split(',').all(known) {
+                true => Ok(()),
+                false => invalid("List methods such as scram-sha-256, with ! before all or none."),
+            }
         }
         Rule::Unsupported => unsupported("Leave it out."),
         _ => Ok(()),
@@ -360,6 +413,14 @@ mod tests {
     }
 
     #[test]
+    fn an_error_repeats_no_part_of_a_password() {
+        for text in ["password=my secret", "password=a secret=b", "postgres://me:secret/1@h/d"] {
+            let error = ConnInfo::parse(text).unwrap_err();
+            assert!(!error.to_string().contains("secret"), "{error}");
+        }
+    }
+
+    #[test]
     fn several_hosts_are_paired_with_their_ports() {
         for (text, expected) in [
             ("host=a,b port=1", "a 1, b 1"),
@@ -407,7 +468,8 @@ mod tests {
             ("postgres://[::1", "42601"),
             ("port=0", "22023"),
             ("sslmode=on", "22023"),
-            ("sslmode=require", "0A000"),
+            ("gssencmode=require", "0A000"),
+            ("require_auth=md5,!none", "22023"),
             ("host=a,b port=1,2,3", "42601"),
             ("postgres://a:1,b:x", "22023"),
             ("host=/run/postgresql", "0A000"),

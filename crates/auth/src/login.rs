@@ -1,0 +1,181 @@
+//! A client's side of authentication in the PostgreSQL protocol. It does no I/O.
+
+use std::io;
+
+use bytes::BytesMut;
+use fallible_iterator::FallibleIterator;
+use postgres_protocol::authentication::md5_hash;
+use postgres_protocol::authentication::sasl::{
+    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
+};
+use postgres_protocol::message::backend::Message;
+use postgres_protocol::message::frontend;
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::{Password, Stream, password};
+
+pub struct Login {
+    server: ConnInfo,
+    encrypted: bool,
+    binding: Option<Vec<u8>>,
+    /// An exchange in which the server has yet to prove itself.
+    scram: Option<ScramSha256>,
+    method: &'static str,
+    bound: bool,
+    accepted: bool,
+}
+
+impl Login {
+    pub fn new(server: &ConnInfo, stream: &Stream) -> Login {
+        let wanted = server.get("channel_binding") != Some("disable");
+        Login {
+            server: server.clone(),
+            encrypted: stream.is_encrypted(),
+            binding: stream.channel_binding().filter(|_| wanted),
+            scram: None,
+            method: "none",
+            bound: false,
+            accepted: false,
+        }
+    }
+
+    /// Offer it every message up to the first ReadyForQuery. Returns whether this one was part of
+    /// authentication; if so, send what it has put in `reply`, which may be nothing.
+    pub fn answer(&mut self, message: &Message, reply: &mut BytesMut) -> Result<bool> {
+        match message {
+            Message::ErrorResponse(_) | Message::NoticeResponse(_) => return Ok(false),
+            _ if self.accepted => return Ok(false),
+            Message::AuthenticationOk if self.scram.is_none() => {
+                self.agree_to(self.method)?;
+                self.accepted = true;
+            }
+            Message::AuthenticationSasl(offer) => {
+                let offered: Vec<_> = offer.mechanisms().collect().map_err(failed)?;
+                self.begin_scram(&offered, reply)?;
+            }
+            Message::AuthenticationSaslContinue(challenge) => {
+                let scram = self.scram.as_mut().ok_or_else(out_of_turn)?;
+                scram.update(challenge.data()).map_err(failed)?;
+                frontend::sasl_response(scram.message(), reply).map_err(failed)?;
+            }
+            Message::AuthenticationSaslFinal(proof) => {
+                self.scram.take().ok_or_else(out_of_turn)?.finish(proof.data()).map_err(failed)?;
+            }
+            Message::AuthenticationMd5Password(challenge) => {
+                let (password, user) = (self.password_for("md5")?, self.server.user());
+                let hash = md5_hash(user.as_bytes(), password.expose(), challenge.salt());
+                frontend::password_message(hash.as_bytes(), reply).map_err(failed)?;
+            }
+            Message::AuthenticationCleartextPassword if self.encrypted => {
+                let password = self.password_for("password")?;
+                frontend::password_message(password.expose(), reply).map_err(failed)?;
+            }
+            Message::AuthenticationCleartextPassword => {
+                return Err(refusal("the server asked for a password in the clear")
+                    .hint("Use scram-sha-256 in its pg_hba.conf, or connect with TLS."));
+            }
+            Message::AuthenticationGss | Message::AuthenticationSspi => {
+                return Err(Error::unsupported("the server's authentication method"));
+            }
+            _ => return Err(out_of_turn()),
+        }
+        Ok(true)
+    }
+
+    fn begin_scram(&mut self, offered: &[&str], reply: &mut BytesMut) -> Result<()> {
+        let (mechanism, binding) = match self.binding.take() {
+            Some(data) if offered.contains(&SCRAM_SHA_256_PLUS) => {
+                (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(data))
+            }
+            Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
+            None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+        };
+        if !offered.contains(&mechanism) {
+            return Err(Error::unsupported("the server's authentication method"));
+        }
+        self.bound = mechanism == SCRAM_SHA_256_PLUS;
+        let scram = ScramSha256::new(self.password_for("scram-sha-256")?.expose(), binding);
+        frontend::sasl_initial_response(mechanism, scram.message(), reply).map_err(failed)?;
+        self.scram = Some(scram);
+        Ok(())
+    }
+
+    fn password_for(&mut self, method: &'static str) -> Result<Password> {
+        if std::mem::replace(&mut self.method, method) != "none" {
+            return Err(out_of_turn());
+        }
+        self.agree_to(method)?;
+        password(&self.server).ok_or_else(|| {
+            Error::new(
+                SqlState::INVALID_PASSWORD,
+                "the server wants a password, and none was given",
+            )
+            .hint("Give it with password=, PGPASSWORD or a line in ~/.pgpass.")
+        })
+    }
+
+    fn agree_to(&self, method: &str) -> Result<()> {
+        check_method(&self.server, method, self.bound)
+    }
+}
+
+/// Fails unless `require_auth` and `channel_binding` allow authentication by `method`.
+pub fn check_method(server: &ConnInfo, method: &str, bound: bool) -> Result<()> {
+    if let Some(list) = server.get("require_auth")
+        && list.split(',').any(|part| part.trim_start_matches('!') == method)
+            == list.starts_with('!')
+    {
+        let message = format!("authentication by \"{method}\" does not meet require_auth={list}");
+        return Err(refusal(message));
+    }
+    if server.get("channel_binding") == Some("require") && !bound {
+        return Err(refusal("channel binding is required, but the server did not use it")
+            .hint("It needs TLS and scram-sha-256."));
+    }
+    Ok(())
+}
+
+fn refusal(message: impl Into<String>) -> Error {
+    Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
+}
+
+fn out_of_turn() -> Error {
+    Error::new(SqlState::PROTOCOL_VIOLATION, "unexpected message during authentication")
+}
+
+fn failed(cause: io::Error) -> Error {
+    Error::new(SqlState::PROTOCOL_VIOLATION, format!("could not authenticate: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    /// How a client without TLS takes these authentication requests.
+    fn answer(options: &str, requests: &[&[u8]]) -> Result<BytesMut> {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = Stream::Plain(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+        let (mut login, mut reply) = (Login::new(&options.parse()?, &stream), BytesMut::new());
+        for body in requests {
+            let frame = [b"R", &(body.len() as u32 + 4).to_be_bytes()[..], body].concat();
+            login.answer(&Message::parse(&mut frame[..].into()).unwrap().unwrap(), &mut reply)?;
+        }
+        Ok(reply)
+    }
+
+    #[test]
+    fn a_server_gets_no_clear_password_and_cannot_skip_its_proof() {
+        let (ok, clear, scram) = (b"\0\0\0\0", b"\0\0\0\x03", b"\0\0\0\x0aSCRAM-SHA-256\0\0");
+        let code = |options: &str, requests: &[&[u8]]| {
+            answer(options, requests).unwrap_err().code.to_string()
+        };
+        assert!(answer("password=p", &[ok]).unwrap().is_empty());
+        assert_eq!(code("password=p", &[clear]), "28000");
+        assert_eq!(code("password=p", &[scram, ok]), "08P01");
+        assert_eq!(code("require_auth=scram-sha-256", &[ok]), "28000");
+        assert_eq!(code("password=p channel_binding=require", &[scram]), "28000");
+    }
+}

@@ -1,0 +1,115 @@
+//! Where an outgoing connection finds its password.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use wakeline_settings::ConnInfo;
+
+const FILE_BYTES_MAX: u64 = 4 << 20;
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Password(Vec<u8>);
+
+impl Password {
+    pub fn expose(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Password(..)")
+    }
+}
+
+/// The password for one server: its `password`, or `PGPASSWORD`, or the first matching line of its
+/// `passfile`, `PGPASSFILE` or `~/.pgpass`.
+pub fn password(server: &ConnInfo) -> Option<Password> {
+    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
+    let given = server.get("password").map(Into::into).or_else(|| variable("PGPASSWORD"));
+    if let Some(given) = given {
+        return Some(Password(given.into_encoded_bytes()));
+    }
+    let named = server.get("passfile").map(Into::into).or_else(|| variable("PGPASSFILE"));
+    let path = named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".pgpass")))?;
+    find(&read_private(&path)?, server)
+}
+
+fn read_private(path: &Path) -> Option<Vec<u8>> {
+    let metadata = path.metadata().ok()?;
+    if !metadata.is_file() || metadata.permissions().mode() & 0o077 != 0 {
+        tracing::warn!("password file {path:?} is ignored: it must be a plain file of mode 0600");
+        return None;
+    }
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(FILE_BYTES_MAX).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}
+
+/// Lines are `host:port:database:user:password`, where `*` matches anything.
+fn find(file: &[u8], server: &ConnInfo) -> Option<Password> {
+    let physical = matches!(server.get("replication"), Some("true" | "on" | "yes" | "1"));
+    let database = if physical { "replication" } else { server.database() };
+    let port = server.port().to_string();
+    let wanted = [server.host_name(), &port, database, server.user()];
+    let file = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
+    let lines = file.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.starts_with(b"#"));
+    let mut matching = lines.filter_map(|mut line| {
+        for wanted in wanted {
+            let (text, rest) = field(line);
+            (line.starts_with(b"*:") || text == wanted.as_bytes()).then_some(())?;
+            line = rest?;
+        }
+        Some(field(line).0)
+    });
+    matching.next().filter(|found| !found.is_empty()).map(Password)
+}
+
+/// The first field without its escapes, and what follows its colon if it has one.
+fn field(mut line: &[u8]) -> (Vec<u8>, Option<&[u8]>) {
+    let mut text = Vec::new();
+    loop {
+        match line {
+            [] => return (text, None),
+            [b':', rest @ ..] => return (text, Some(rest)),
+            [b'\\', byte, rest @ ..] | [byte, rest @ ..] => {
+                text.push(*byte);
+                line = rest;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_first_matching_line_gives_the_password() {
+        let file = "\u{feff}# *:*:*:*:no\r\nshort:1\r\n\\:\\:1:*:*:ann:a\\:b\\\\:c\r\n\
+            h:*:replication:*:copy\n\\*:*:*:*:star\nh:5432:bob:bob:mine\nh:*:*:*:any";
+        for (server, expected) in [
+            ("host=::1 user=ann", Some(r"a:b\")),
+            ("host=h user=bob replication=true", Some("copy")),
+            ("host=h hostaddr=127.0.0.1 user=bob", Some("mine")),
+            ("host=h user=bob port=1", Some("any")),
+            ("host=short port=1", None),
+        ] {
+            let found = find(file.as_bytes(), &server.parse().unwrap());
+            assert_eq!(found.as_ref().map(Password::expose), expected.map(str::as_bytes));
+        }
+    }
+
+    #[test]
+    fn a_file_that_others_can_read_is_ignored() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        assert!(read_private(file.path()).is_some());
+        fs::set_permissions(file.path(), fs::Permissions::from_mode(0o640)).unwrap();
+        assert!(read_private(file.path()).is_none());
+    }
+}

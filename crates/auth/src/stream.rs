@@ -1,0 +1,110 @@
+//! A blocking socket to a server of the PostgreSQL protocol, with or without TLS.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+
+use bytes::BytesMut;
+use postgres_protocol::message::frontend;
+use rustls::{ClientConnection, StreamOwned};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::{ClientTls, Encryption, POSTGRESQL_ALPN, channel_binding};
+
+/// Timeouts and non-blocking mode work as on the socket. Follow writes with a flush.
+pub enum Stream {
+    Plain(TcpStream),
+    Tls(Box<StreamOwned<ClientConnection, TcpStream>>),
+}
+
+impl Stream {
+    /// Sets up TLS on a new blocking socket, if `encryption` and the server agree on it.
+    pub fn negotiate(
+        server: &ConnInfo,
+        mut socket: TcpStream,
+        encryption: Encryption,
+    ) -> Result<Stream> {
+        let direct =
+            encryption == Encryption::Required && server.get("sslnegotiation") == Some("direct");
+        if encryption == Encryption::Off {
+            return Ok(Stream::Plain(socket));
+        }
+        if !direct && !offers_tls(&mut socket)? {
+            return match encryption {
+                Encryption::Required => Err(ClientTls::failure(server, "the server has it off")),
+                _ => Ok(Stream::Plain(socket)),
+            };
+        }
+        let ClientTls { config, name } = ClientTls::new(server, POSTGRESQL_ALPN)?;
+        let mut tls = ClientConnection::new(config, name)
+            .map_err(|cause| ClientTls::failure(server, cause))?;
+        while tls.is_handshaking() {
+            tls.complete_io(&mut socket).map_err(|cause| ClientTls::failure(server, cause))?;
+        }
+        Ok(Stream::Tls(Box::new(StreamOwned::new(tls, socket))))
+    }
+
+    /// For timeouts, waiting and shutting down. Wait on it only after a read that would block, as
+    /// TLS may hold bytes that the socket no longer shows.
+    pub fn socket(&self) -> &TcpStream {
+        match self {
+            Stream::Plain(socket) => socket,
+            Stream::Tls(stream) => &stream.sock,
+        }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        matches!(self, Stream::Tls(_))
+    }
+
+    pub(crate) fn channel_binding(&self) -> Option<Vec<u8>> {
+        let Stream::Tls(stream) = self else { return None };
+        channel_binding(stream.conn.peer_certificates()?.first()?)
+    }
+}
+
+/// Reads exactly one byte, so that nothing sent in the clear can pass for part of the session.
+fn offers_tls(socket: &mut TcpStream) -> Result<bool> {
+    let (mut request, mut answer) = (BytesMut::new(), [0]);
+    frontend::ssl_request(&mut request);
+    socket.write_all(&request).and_then(|()| socket.read_exact(&mut answer)).map_err(|cause| {
+        let message = match cause.kind() {
+            io::ErrorKind::UnexpectedEof => "the server closed the connection".to_owned(),
+            io::ErrorKind::WouldBlock => "the server did not answer in time".to_owned(),
+            _ => format!("the connection to the server was lost: {cause}"),
+        };
+        Error::new(SqlState::CONNECTION_FAILURE, message)
+    })?;
+    match &answer {
+        b"S" => Ok(true),
+        b"N" => Ok(false),
+        b"E" => Err(Error::new(SqlState::UNABLE_TO_CONNECT, "the server refused the connection")),
+        _ => Err(Error::new(SqlState::PROTOCOL_VIOLATION, "invalid protocol message")
+            .hint("Check that the port is that of a Wakeline or PostgreSQL server.")),
+    }
+}
+
+impl Read for Stream {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Stream::Plain(socket) => socket.read(buffer),
+            Stream::Tls(stream) => stream.read(buffer),
+        }
+    }
+}
+
+impl Write for Stream {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Stream::Plain(socket) => socket.write(bytes),
+            Stream::Tls(stream) => stream.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self {
+            Stream::Plain(socket) => socket.flush(),
+            Stream::Tls(stream) => stream.flush(),
+        }
+    }
+}
