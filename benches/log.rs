@@ -73,7 +73,12 @@ fn group<'a>(criterion: &'a mut Criterion, name: &str) -> BenchmarkGroup<'a, Wal
 /// One thread appends records, then waits until the flusher has synced the last.
 fn append(criterion: &mut Criterion) {
     let mut group = group(criterion, "append");
-    let record = Record::Chunk { database: Oid(5), xid: Xid(7) };
+    let record = Record::Chunk(wakeline_wal::Chunk {
+        database: Oid(5),
+        xid: Xid(7),
+        only_rows_of: None,
+        origin: None,
+    });
     for (name, records) in [("one_record", 1), ("many_records", ROWS)] {
         group.throughput(Throughput::Elements(records)).bench_function(name, |bencher| {
             bencher.iter_custom(|iterations| {

@@ -6,8 +6,8 @@ use wakeline_types::Oid;
 
 use crate::Object;
 
-/// Something that picks out one object at a time.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// Something that picks out one object at a time. A prepared transaction stores those it has locked.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Handle {
     Database(String),
     Schema {

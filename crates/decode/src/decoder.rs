@@ -4,11 +4,12 @@ use wakeline_engine::{Connection, SlotUse};
 use wakeline_slots::AcquiredSlot;
 use wakeline_timeline::Fork;
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
-use wakeline_wal::{Commit, HEADER_BYTES, Header, Kind, Reader, Record};
+use wakeline_wal::HEADER_BYTES;
 
 use crate::progress::Progress;
+use crate::records::{Outcome, Records};
 use crate::shapes::Shapes;
-use crate::{Consumer, Event, Transaction};
+use crate::{Consumer, TwoPhase};
 
 /// Some clients acknowledge, and resume from, a byte past what they were sent. No record is this
 /// short, so the slack can hide none.
@@ -29,23 +30,12 @@ pub struct Decoder {
     /// The slot's timeline when it was opened.
     timeline: TimelineId,
     plugin: String,
-    reader: Reader,
-    /// The start of the next record, or of the commit that is being sent.
+    /// The start of the next record, or of the one that is being sent.
     next: Lsn,
-    start: Lsn,
     confirmed: Lsn,
-    /// The end of the last commit in this database that was read, sent or not.
-    last_own_commit: Lsn,
-    progress: Progress,
-    shapes: Shapes,
-    sending: Option<Sending>,
-}
-
-/// A transaction with chunks, part way through.
-struct Sending {
-    header: Header,
-    commit: Commit,
-    next_chunk: usize,
+    /// Whether it was this consumer that made the slot decode two-phase commits.
+    enabled_two_phase: bool,
+    records: Records,
 }
 
 impl Decoder {
@@ -86,19 +76,19 @@ impl Decoder {
             return Err(refuse(format!("requested starting point {start} is ahead of the end of the log at {end}"))
                 .hint("The position is from another cluster, or from commits that this server does not have."));
         }
+        let start = start.max(logical.confirmed_flush).max(slot.confirmed_above());
+        let shapes = Shapes::new(engine.clone(), database);
+        let mut records = Records::new(shapes, Progress::new(restart, catalog_xmin), start);
+        records.two_phase_at = logical.two_phase_at;
         Ok(Decoder {
-            start: start.max(logical.confirmed_flush).max(slot.confirmed_above()),
             slot,
             failover: logical.failover,
             timeline: logical.timeline,
             plugin: logical.plugin,
-            reader: engine.wal().reader(),
             next: restart,
             confirmed: logical.confirmed_flush,
-            last_own_commit: Lsn::ZERO,
-            progress: Progress::new(restart, catalog_xmin),
-            shapes: Shapes::new(engine.clone(), database),
-            sending: None,
+            enabled_two_phase: false,
+            records,
         })
     }
 
@@ -126,7 +116,7 @@ impl Decoder {
         let mut state = self.slot().state()?;
         if let Some(logical) = state.logical.as_mut().filter(|logical| logical.timeline < timeline)
         {
-            refuse_lost_branch(fork, self.confirmed, self.start)?;
+            refuse_lost_branch(fork, self.confirmed, self.records.start)?;
             logical.timeline = timeline;
             self.slot.advance(|slot| slot.catch_up_with(&state))?;
             self.slot().save()?;
@@ -145,7 +135,7 @@ impl Decoder {
     }
 
     pub fn in_transaction(&self) -> bool {
-        self.sending.is_some()
+        self.records.in_transaction()
     }
 
     /// Moves the slot to `position`, or as near to it as has been read. It is saved shortly.
@@ -164,12 +154,13 @@ impl Decoder {
     /// nothing, may never acknowledge it.
     pub fn release_quiet_log(&mut self) -> Result<()> {
         let unheld = self
+            .records
             .progress
             .newest()
             .restart
             .bytes_since(self.slot().state()?.restart_lsn.unwrap_or_default());
-        let quiet = self.last_own_commit <= self.confirmed && self.sending.is_none();
-        if quiet && unheld >= self.shapes.engine.wal().segments().size().bytes() {
+        let quiet = self.records.last_news <= self.confirmed && !self.in_transaction();
+        if quiet && unheld >= self.records.engine().wal().segments().size().bytes() {
             self.release(true)
         } else {
             Ok(())
@@ -177,9 +168,15 @@ impl Decoder {
     }
 
     fn release(&mut self, all_read: bool) -> Result<()> {
-        let mark =
-            if all_read { self.progress.newest() } else { self.progress.settle(self.confirmed) };
-        self.slot.advance(|slot| slot.confirm(self.confirmed, mark.restart, mark.catalog_xmin))
+        let progress = &mut self.records.progress;
+        let mark = if all_read { progress.newest() } else { progress.settle(self.confirmed) };
+        self.slot.advance(|slot| {
+            // Each time, since on a standby an older state from the log may have replaced it.
+            if self.enabled_two_phase {
+                slot.set_two_phase(self.records.two_phase_at)?;
+            }
+            slot.confirm(self.confirmed, mark.restart, mark.catalog_xmin)
+        })
     }
 
     /// Deals with one record that ends by `limit`, or one chunk. Returns the bytes of log that it
@@ -190,76 +187,27 @@ impl Decoder {
     }
 
     fn try_step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
-        if let Some(sending) = self.sending.take() {
-            return self.send_part(sending, consumer);
+        if self.records.two_phase_at.is_none() && consumer.interests().two_phase == TwoPhase::Enable
+        {
+            (self.records.two_phase_at, self.enabled_two_phase) = (Some(self.records.start), true);
+            self.release(false)?;
+            self.slot().save()?;
         }
-        let limit = limit.min(self.slot.readable_end());
+        let limit =
+            if self.in_transaction() { Lsn::MAX } else { limit.min(self.slot.readable_end()) };
         if self.next >= limit {
             return Ok(0);
         }
-        let header = self.reader.header(self.next)?;
+        let header = self.records.header(self.next)?;
         if header.end() > limit {
             return Ok(0);
         }
-        match Kind::of(&header)? {
-            Kind::Startup => self.progress.all_aborted(),
-            Kind::Chunk | Kind::Abort | Kind::Commit => match self.reader.record(&header)? {
-                (Record::Chunk { database, xid }, _) if database == self.shapes.database => {
-                    self.progress.chunk(xid, header.start)
-                }
-                (Record::Abort { xid }, _) => self.progress.ended(xid, None),
-                (Record::Commit(commit), body) => {
-                    let ours = commit.database == self.shapes.database;
-                    self.last_own_commit = if ours { header.end() } else { self.last_own_commit };
-                    if ours && header.end() > self.start {
-                        let transaction = transaction(&header, &commit);
-                        let first = commit.chunks.first().map_or(header.start, |chunk| chunk.start);
-                        self.shapes.begin(commit.number);
-                        consumer.consume(
-                            &transaction,
-                            first + HEADER_BYTES as u64,
-                            Event::Begin,
-                        )?;
-                        if !commit.chunks.is_empty() {
-                            return self
-                                .send_part(Sending { header, commit, next_chunk: 0 }, consumer);
-                        }
-                        self.shapes.send(&transaction, header.payload_start(), body, consumer)?;
-                        consumer.consume(&transaction, transaction.end, Event::Commit)?;
-                    }
-                    self.progress.ended(commit.xid, Some(commit.number));
-                }
-                _ => {}
-            },
-            _ => {}
+        if let Outcome::Partly(bytes) = self.records.read(&header, consumer)? {
+            return Ok(bytes);
         }
-        Ok(self.pass(&header))
-    }
-
-    fn pass(&mut self, header: &Header) -> u64 {
         self.next = header.end();
-        self.progress.reach(self.next);
-        self.next.bytes_since(header.start)
-    }
-
-    fn send_part(&mut self, mut sending: Sending, consumer: &mut impl Consumer) -> Result<u64> {
-        let transaction = transaction(&sending.header, &sending.commit);
-        let Some(chunk) = sending.commit.chunks.get(sending.next_chunk) else {
-            let (_, body) = self.reader.record(&sending.header)?;
-            self.shapes.send(&transaction, sending.header.payload_start(), body, consumer)?;
-            consumer.consume(&transaction, transaction.end, Event::Commit)?;
-            self.progress.ended(transaction.xid, Some(sending.commit.number));
-            return Ok(self.pass(&sending.header));
-        };
-        let header = self.reader.header(chunk.start)?;
-        let live = self.reader.record(&header)?.1.get(..chunk.live_bytes as usize);
-        let live = live.ok_or_else(|| {
-            Error::corrupt(format!("the chunk at {} is shorter than its commit says", chunk.start))
-        })?;
-        self.shapes.send(&transaction, header.payload_start(), live, consumer)?;
-        sending.next_chunk += 1;
-        self.sending = Some(sending);
-        Ok(header.end().bytes_since(header.start))
+        self.records.progress.reach(self.next);
+        Ok(self.next.bytes_since(header.start))
     }
 }
 
@@ -281,8 +229,4 @@ pub fn lost_branch(fork: &Fork, start: Lsn) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
         .detail("A failover took back the transactions that were received after that position.")
         .hint(format!("Trying again cannot help. Undo those transactions and start at {position}, or copy the data anew."))
-}
-
-fn transaction(header: &Header, commit: &Commit) -> Transaction {
-    Transaction { xid: commit.xid, time: commit.time, end: header.end() }
 }

@@ -7,7 +7,8 @@ use wakeline_value::Style;
 
 use crate::decoder::Purpose;
 use crate::{
-    Consumer, Decoder, Encoding, Event, NATIVE_PLUGIN, PluginOptions, Transaction, open_plugin,
+    Consumer, Context, Decoder, Encoding, Event, NATIVE_PLUGIN, PluginOptions, Transaction,
+    open_plugin,
 };
 
 /// What a consumer shows while there is log for it that is not released.
@@ -74,6 +75,7 @@ pub fn read_changes(
     let purpose = if request.consume { Purpose::Advance } else { Purpose::Peek };
     let mut decoder = Decoder::open_for(purpose, connection, request.slot, Lsn::ZERO)?;
     let mut plugin = open_plugin(decoder.plugin(), request.options, request.style)?;
+    plugin.check(connection.engine().current_catalog(), connection.require_logical_decoding()?)?;
     if plugin.is_binary() && !request.binary {
         let message = format!(
             "logical decoding output plugin \"{}\" produces binary output, but this function expects textual data",
@@ -105,7 +107,7 @@ pub fn read_changes(
 struct Discard;
 
 impl Consumer for Discard {
-    fn consume(&mut self, _: &Transaction, _: Lsn, _: Event<'_>) -> Result<()> {
+    fn consume(&mut self, _: &Context<'_>, _: Event<'_>) -> Result<()> {
         Ok(())
     }
 }

@@ -5,7 +5,8 @@
 //! to its chunks, so nothing is buffered, reordered or spilled.
 //!
 //! Invariants:
-//! - A transaction is sent if its commit ends after the start position.
+//! - A transaction is sent if its commit, or for two-phase decoding its prepare, ends after the
+//!   start position. Streamed or whole, it comes to the same changes.
 //! - Rows are read with the catalog of the previous commit and their transaction's earlier DDL.
 //! - Acknowledging [`Decoder::position`] skips nothing, and no acknowledgement goes past it.
 //!
@@ -16,13 +17,15 @@ mod event;
 mod functions;
 mod plugin;
 mod progress;
+mod records;
 mod shapes;
+mod streams;
 mod test_decoding;
 #[cfg(test)]
 mod tests;
 
 pub use decoder::{Decoder, SLACK_BYTES, lost_branch};
-pub use event::{Consumer, Event, RowChange, Transaction};
+pub use event::{Consumer, Context, Edition, Event, Interests, RowChange, Transaction, TwoPhase};
 pub use functions::{
     AWAITING_STANDBYS, ChangeRequest, advance_slot, copy_logical_slot, create_slot, read_changes,
 };

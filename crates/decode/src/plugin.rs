@@ -1,10 +1,13 @@
 //! Output plugins: formats for the events, chosen by a slot's plugin name.
 
-use wakeline_types::{Error, Lsn, Result, SqlState};
+use std::sync::Arc;
+
+use wakeline_catalog::{Table, View};
+use wakeline_types::{Error, Lsn, Oid, Origin, Result, SqlState};
 use wakeline_value::Style;
 
 use crate::test_decoding::TestDecoding;
-use crate::{Consumer, Event, Transaction};
+use crate::{Consumer, Context, Event, Interests, Transaction};
 
 /// Marks a slot made for the typed gRPC stream. That stream can read any logical slot.
 pub const NATIVE_PLUGIN: &str = "wakeline";
@@ -19,13 +22,33 @@ pub trait Plugin: Send {
     /// Emits any number of messages for one event.
     fn encode(
         &mut self,
-        transaction: &Transaction,
+        context: &Context<'_>,
         event: Event<'_>,
         emit: &mut Emit<'_>,
     ) -> Result<()>;
 
     /// Whether its messages can only be read as `bytea`.
     fn is_binary(&self) -> bool;
+
+    /// Before anything is read: refuses options that name what today's catalog does not have.
+    fn check(&self, _catalog: View<'_>, _database: Oid) -> Result<()> {
+        Ok(())
+    }
+
+    /// See [`Consumer::interests`].
+    fn interests(&self) -> Interests {
+        Interests::default()
+    }
+
+    /// See [`Consumer::wants_table`].
+    fn wants_table(&mut self, _context: &Context<'_>, _table: &Arc<Table>) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// See [`Consumer::wants_origin`].
+    fn wants_origin(&self, _origin: &Origin) -> bool {
+        true
+    }
 }
 
 /// `style` is that of the connection which reads.
@@ -55,14 +78,21 @@ pub struct Encoding<'a, F> {
 }
 
 impl<F: FnMut(&Transaction, Lsn, &[u8]) -> Result<()>> Consumer for Encoding<'_, F> {
-    fn consume(
-        &mut self,
-        transaction: &Transaction,
-        position: Lsn,
-        event: Event<'_>,
-    ) -> Result<()> {
-        self.plugin.encode(transaction, event, &mut |message| {
-            (self.output)(transaction, position, message)
-        })
+    fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
+        let Context { transaction, position, .. } = *context;
+        self.plugin
+            .encode(context, event, &mut |message| (self.output)(transaction, position, message))
+    }
+
+    fn interests(&self) -> Interests {
+        self.plugin.interests()
+    }
+
+    fn wants_table(&mut self, context: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
+        self.plugin.wants_table(context, table)
+    }
+
+    fn wants_origin(&self, origin: &Origin) -> bool {
+        self.plugin.wants_origin(origin)
     }
 }

@@ -16,7 +16,7 @@ pub(crate) struct Mark {
 }
 
 pub(crate) struct Progress {
-    /// The first chunk of each transaction that is open at the newest mark.
+    /// The first record of each transaction that is open at the newest mark.
     open: BTreeMap<Xid, Lsn>,
     last_commit: CommitNo,
     /// Ascending and never empty. The first is at or before the confirmed position.
@@ -29,7 +29,7 @@ impl Progress {
         Progress { open: BTreeMap::new(), last_commit: catalog_xmin, marks: [first].into() }
     }
 
-    pub fn chunk(&mut self, xid: Xid, start: Lsn) {
+    pub fn opened(&mut self, xid: Xid, start: Lsn) {
         self.open.entry(xid).or_insert(start);
     }
 
@@ -38,8 +38,12 @@ impl Progress {
         self.last_commit = self.last_commit.max(commit.unwrap_or_default());
     }
 
-    pub fn all_aborted(&mut self) {
-        self.open.clear();
+    pub fn abort_all(&mut self, survive: impl Fn(Xid) -> bool) {
+        self.open.retain(|xid, _| survive(*xid));
+    }
+
+    pub fn last_commit(&self) -> CommitNo {
+        self.last_commit
     }
 
     /// Notes that all up to `position`, a record's end, has been dealt with.
@@ -70,7 +74,7 @@ mod tests {
     #[test]
     fn restart_never_passes_a_transaction_open_at_the_acknowledged_position() {
         let mut progress = Progress::new(Lsn(10), CommitNo(1));
-        progress.chunk(Xid(2), Lsn(15));
+        progress.opened(Xid(2), Lsn(15));
         for commit in 3..20_000 {
             progress.ended(Xid(0), Some(CommitNo(commit)));
             progress.reach(Lsn(commit * 10));

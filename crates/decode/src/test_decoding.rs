@@ -8,7 +8,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value, quote_identifier, row};
 
 use crate::plugin::Emit;
-use crate::{Event, Plugin, PluginOptions, RowChange, Transaction};
+use crate::{Context, Event, Plugin, PluginOptions, RowChange, Transaction};
 
 const KEPT_LINE_BYTES: usize = 1 << 20;
 
@@ -195,10 +195,14 @@ impl TestDecoding {
 impl Plugin for TestDecoding {
     fn encode(
         &mut self,
-        transaction: &Transaction,
+        context: &Context<'_>,
         event: Event<'_>,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
+        let transaction = context.transaction;
+        if matches!(event, Event::Message { .. }) {
+            return Err(Error::unsupported("a logical message in test_decoding"));
+        }
         if !self.begun {
             if self.skip_empty && matches!(event, Event::Begin | Event::Commit) {
                 return Ok(());
@@ -208,7 +212,6 @@ impl Plugin for TestDecoding {
             self.finish_line(emit)?;
         }
         match event {
-            Event::Begin => return Ok(()),
             Event::Row(table, change) => self.write_change(table, change)?,
             Event::Truncate { tables, restart_identity, cascade } => {
                 let names: Vec<_> = tables.iter().map(|table| qualified(table)).collect();
@@ -229,6 +232,7 @@ impl Plugin for TestDecoding {
                     self.line.push(b')');
                 }
             }
+            _ => return Ok(()),
         }
         self.finish_line(emit)
     }

@@ -55,11 +55,10 @@ struct Commits(Vec<Lsn>);
 impl Consumer for Commits {
     fn consume(
         &mut self,
-        _: &Transaction,
-        position: Lsn,
+        context: &crate::Context<'_>,
         event: Event<'_>,
     ) -> wakeline_types::Result<()> {
-        self.0.extend(matches!(event, Event::Commit).then_some(position));
+        self.0.extend(matches!(event, Event::Commit).then_some(context.position));
         Ok(())
     }
 }

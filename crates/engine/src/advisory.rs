@@ -14,7 +14,7 @@ use crate::{Engine, LockMode, Transaction};
 const ADVISORY_LOCKS_MAX: usize = 100_000;
 
 /// The two kinds never name the same lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum AdvisoryKey {
     One(i64),
     Two(i32, i32),
@@ -116,6 +116,20 @@ impl AdvisoryLocks {
     pub fn unlock_all(&mut self) {
         let all: Vec<_> = self.held.keys().cloned().collect();
         self.loosen(all, |holds| holds.for_session = 0);
+    }
+
+    /// Gives `transaction`, which is about to be prepared, its own hold on those held for it.
+    pub fn hand_over(&self, transaction: &Transaction) -> Result<()> {
+        if self.in_order.iter().any(|lock| self.held[lock].for_session > 0) {
+            let message = "cannot PREPARE while holding both session-level and \
+                           transaction-level locks on the same object";
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        let held = &mut transaction.work.borrow_mut().held;
+        for (target, mode) in &self.in_order {
+            held.adopt(&self.engine, target.clone(), *mode);
+        }
+        Ok(())
     }
 
     /// How many are held for the transaction, for [`release_after`](Self::release_after).

@@ -5,13 +5,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use wakeline_feedback::Reached;
 use wakeline_settings::SynchronousCommit;
 use wakeline_types::{Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, WaitEvent};
 use wakeline_wal::{Commit, Payload, Record};
 
 use crate::Engine;
+use crate::journal::Journal;
 use crate::role_change::Term;
 use crate::staged::Staged;
 use crate::transaction::Held;
@@ -25,10 +26,20 @@ pub(crate) struct Committing<'a> {
     pub held: Held,
     pub term: Term,
     pub level: SynchronousCommit,
+    pub was_prepared: bool,
+}
+
+/// A record that has just been appended and applied.
+struct Awaited {
+    end: Lsn,
+    level: SynchronousCommit,
+    empty: bool,
+    held: Option<Held>,
 }
 
 /// A commit that is in the log and the store, but is not yet as durable as it asked to be.
 struct Waiting {
+    /// For a record that is no commit, the last one before it.
     number: CommitNo,
     end: Lsn,
     level: SynchronousCommit,
@@ -60,8 +71,8 @@ struct Queue {
     commits: VecDeque<Waiting>,
     /// `None` if there are no synchronous standbys.
     quorum: Option<Reached>,
-    /// The last commit that was still waiting when this node stopped being a primary.
-    abandoned: CommitNo,
+    /// The end of the last commit that was still waiting when this node stopped being a primary.
+    abandoned: Lsn,
 }
 
 #[derive(Default)]
@@ -86,12 +97,12 @@ impl WaitingCommits {
     }
 
     /// `None` while the commit waits.
-    fn outcome(&self, number: CommitNo) -> Option<Result<()>> {
+    fn outcome(&self, end: Lsn) -> Option<Result<()>> {
         let queue = self.0.lock();
-        if queue.commits.binary_search_by_key(&number, |commit| commit.number).is_ok() {
+        if queue.commits.binary_search_by_key(&end, |commit| commit.end).is_ok() {
             return None;
         }
-        Some(if number <= queue.abandoned {
+        Some(if end <= queue.abandoned {
             Err(unresolved("this server is no longer the primary"))
         } else {
             Ok(())
@@ -115,8 +126,12 @@ fn unresolved(why: &str) -> Error {
 impl Engine {
     /// Numbers the commit, and returns once it is as durable as it asks, and visible.
     pub(crate) fn commit(&self, committing: Committing<'_>, backend: &Backend) -> Result<()> {
-        let Committing { mut commit, changes, staged, held, term, level } = committing;
-        let (body, empty) = (Payload::new(changes), changes.is_empty() && commit.chunks.is_empty());
+        let Committing { mut commit, changes, staged, held, term, level, was_prepared } =
+            committing;
+        let moves_origin = commit.origin.as_ref().is_some_and(|origin| origin.position.is_some());
+        let empty =
+            changes.is_empty() && commit.chunks.is_empty() && !moves_origin && !was_prepared;
+        let body = Payload::new(changes);
         let mut journal = self.journal.lock();
         if let Err(error) = self.require_term(term) {
             drop(journal);
@@ -128,41 +143,9 @@ impl Engine {
         let record = Record::Commit(commit);
         let header = self.wal.append_with(&record, body);
         let aftermath = self.apply(&mut journal, &header, &record, Some(staged));
-        let (end, latch) = (header.end(), backend.latch().clone());
-        let awaits_standbys =
-            journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
-        self.waiting.0.lock().commits.push_back(Waiting {
-            number,
-            end,
-            level,
-            empty,
-            awaits_standbys,
-            held: Some(held),
-            latch,
-        });
-
-        drop(journal);
-
-        // The flusher may have passed `end` before this commit was in the queue.
-        if level == SynchronousCommit::Off || self.wal.flushed() >= end {
-            self.reveal();
-        }
-        self.request_checkpoint_if_due();
-        let outcome = loop {
-            if let Some(outcome) = self.waiting.outcome(number) {
-                break outcome;
-            }
-            if !awaits_standbys {
-                // Not interruptible: the flush will come, so the client must not be told otherwise.
-                backend.showing(WaitEvent::new("IO", "WalSync"), || backend.latch().wait(None));
-            } else if let Err(interrupt) = backend.sleep(WaitEvent::new("IPC", "SyncRep"), None) {
-                self.wal.wait_for_flush(end)?;
-                break self
-                    .waiting
-                    .outcome(number)
-                    .unwrap_or_else(|| Err(unresolved(&interrupt.message)));
-            }
-        };
+        let end = header.end();
+        let outcome =
+            self.await_durable(journal, Awaited { end, level, empty, held: Some(held) }, backend);
         // What follows a commit cannot be undone, so a crash must not undo the commit.
         if !aftermath.is_empty() {
             self.wal.wait_for_flush(end)?;
@@ -172,6 +155,53 @@ impl Engine {
             tracing::warn!("could not drop the slots of a dropped database: {cause}");
         }
         outcome
+    }
+
+    /// Waits as a commit would, and at least for the flush, for a record that is no commit.
+    pub(crate) fn await_record(
+        &self,
+        journal: MutexGuard<'_, Journal>,
+        end: Lsn,
+        level: SynchronousCommit,
+        backend: &Backend,
+    ) -> Result<()> {
+        let level = level.max(SynchronousCommit::Local);
+        self.await_durable(journal, Awaited { end, level, empty: false, held: None }, backend)
+    }
+
+    /// It joins the queue under the lock that it was appended under, which keeps the queue in order.
+    fn await_durable(
+        &self,
+        journal: MutexGuard<'_, Journal>,
+        awaited: Awaited,
+        backend: &Backend,
+    ) -> Result<()> {
+        let Awaited { end, level, empty, held } = awaited;
+        let (number, latch) = (journal.last_commit, backend.latch().clone());
+        let awaits_standbys =
+            journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
+        let waiting = Waiting { number, end, level, empty, awaits_standbys, held, latch };
+        self.waiting.0.lock().commits.push_back(waiting);
+        drop(journal);
+
+        // The flusher may have passed `end` before this commit was in the queue.
+        if level == SynchronousCommit::Off || self.wal.flushed() >= end {
+            self.reveal();
+        }
+        self.request_checkpoint_if_due();
+        loop {
+            if let Some(outcome) = self.waiting.outcome(end) {
+                return outcome;
+            }
+            if !awaits_standbys {
+                // Not interruptible: the flush will come, so the client must not be told otherwise.
+                backend.showing(WaitEvent::new("IO", "WalSync"), || backend.latch().wait(None));
+            } else if let Err(interrupt) = backend.sleep(WaitEvent::new("IPC", "SyncRep"), None) {
+                self.wal.wait_for_flush(end)?;
+                let outcome = self.waiting.outcome(end);
+                return outcome.unwrap_or_else(|| Err(unresolved(&interrupt.message)));
+            }
+        }
     }
 
     /// Makes visible each commit whose level is met, and all before it, and releases their locks.
@@ -222,7 +252,7 @@ impl Engine {
         let mut queue = self.waiting.0.lock();
         let abandoned = std::mem::take(&mut queue.commits);
         (queue.quorum, queue.abandoned) =
-            (None, abandoned.back().map_or(queue.abandoned, |last| last.number));
+            (None, abandoned.back().map_or(queue.abandoned, |last| last.end));
         drop(queue);
         for commit in abandoned {
             commit.held.into_iter().for_each(|held| held.release(self));

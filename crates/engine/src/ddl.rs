@@ -246,6 +246,11 @@ impl Transaction {
             return Ok(false);
         }
         self.wait_until_unused(id, name, force)?;
+        if self.engine.prepared_transactions().iter().any(|prepared| prepared.database == id) {
+            let message = format!("database \"{name}\" is being used by prepared transactions");
+            return Err(Error::new(SqlState::OBJECT_IN_USE, message)
+                .hint("Commit them or roll them back. pg_prepared_xacts lists them."));
+        }
         self.record(&Change::Remove { database: id, object: id }).map(|()| true)
     }
 

@@ -20,6 +20,7 @@ use crate::commit::WaitingCommits;
 use crate::journal::Journal;
 use crate::lifecycle::Threads;
 use crate::locks::Locks;
+use crate::prepared::Parking;
 use crate::release::Release;
 use crate::replay::ReplayControl;
 use crate::retention::Siblings;
@@ -51,6 +52,7 @@ pub struct Engine {
     /// The commit lock: records are appended and applied under it.
     pub(crate) journal: Mutex<Journal>,
     pub(crate) waiting: WaitingCommits,
+    pub(crate) parked: Mutex<Parking>,
     /// The next transaction id or commit number.
     pub(crate) next_number: AtomicU64,
     pub(crate) next_id: AtomicU32,

@@ -140,7 +140,7 @@ impl Transaction {
                 return Ok(conflict);
             }
             // Another may take the key between the look and the insert.
-            let before = self.savepoint();
+            let before = self.passing_savepoint();
             let error = match self.insert(table, values) {
                 Err(error) if error.code == SqlState::UNIQUE_VIOLATION => error,
                 outcome => return outcome.map(|()| Upsert::Inserted),

@@ -8,14 +8,14 @@ use wakeline_catalog::Object;
 use wakeline_feedback::Ledger;
 use wakeline_slots::{Invalidation, SlotName, SlotState};
 use wakeline_store::{Class, Scope};
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid};
-use wakeline_wal::{Commit, Header, Payload, Record, Tip};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, SqlState, Timestamp, Xid};
+use wakeline_wal::{Chunk, Commit, Header, Payload, Prepare, Record, Tip};
 
-use crate::Engine;
 use crate::engine::{HaltOnPanic, halt};
 use crate::release::Guards;
 use crate::role_change::Term;
 use crate::staged::Staged;
+use crate::{Engine, PreparedTransaction};
 
 /// What the log up to `end` adds up to, apart from rows and catalog. Checkpoints save it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(crate) struct Journal {
     pub end_checksum: u32,
     pub last_commit: CommitNo,
     pub last_commit_time: Option<Timestamp>,
-    /// The first chunk of each open transaction that has one.
+    /// The first chunk of each open transaction that has one, or else its Prepare record.
     pub open: BTreeMap<Xid, Lsn>,
     pub ledger: Ledger,
     /// Whether the primary runs with `wal_level = logical`, and where it last started without.
@@ -37,12 +37,25 @@ pub(crate) struct Journal {
     /// What the last [`Record::Archived`] said.
     #[serde(default)]
     pub archived: Option<Lsn>,
-    /// The end of the last commit or restore point.
+    /// The end of the last commit, prepare, message or restore point.
     #[serde(default)]
     pub last_work: Lsn,
     /// The last recovery target that was reached by applying a record, and that record's end.
     #[serde(default)]
     pub stopped_at: Option<(String, Lsn)>,
+    #[serde(default)]
+    pub prepared: BTreeMap<Xid, PreparedTransaction>,
+    #[serde(default)]
+    pub origins: BTreeMap<Oid, OriginProgress>,
+}
+
+/// How far the transactions of an origin have been applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OriginProgress {
+    /// In the origin's log.
+    pub remote: Lsn,
+    /// The end of the record in this log that says so.
+    pub local: Lsn,
 }
 
 impl Journal {
@@ -52,6 +65,26 @@ impl Journal {
 
     pub fn reach(&mut self, tip: Tip) {
         (self.end, self.end_checksum) = (tip.end, tip.checksum);
+    }
+
+    /// Forgets the open transactions that are not prepared.
+    pub fn abort_open(&mut self) {
+        self.open.retain(|xid, _| self.prepared.contains_key(xid));
+    }
+
+    fn close(&mut self, xid: Xid) {
+        self.open.remove(&xid);
+        self.prepared.remove(&xid);
+    }
+
+    fn follow_origin(&mut self, origin: Option<&Origin>) {
+        match origin {
+            Some(Origin { id, position: Some(Lsn::ZERO), .. }) => drop(self.origins.remove(id)),
+            Some(Origin { id, position: Some(remote), .. }) => {
+                self.origins.insert(*id, OriginProgress { remote: *remote, local: self.end });
+            }
+            _ => {}
+        }
     }
 
     /// Where reading must begin to see all of each transaction that commits after `end`.
@@ -74,6 +107,11 @@ impl Aftermath {
 }
 
 impl Engine {
+    /// It counts commits that are logged but not yet flushed or visible.
+    pub fn origin_progress(&self, origin: Oid) -> Option<OriginProgress> {
+        self.journal.lock().origins.get(&origin).copied()
+    }
+
     /// Takes the commit lock, with the journal at the end of what this node has applied.
     pub(crate) fn lock_journal(&self) -> parking_lot::MutexGuard<'_, Journal> {
         let mut journal = self.journal.lock();
@@ -115,18 +153,42 @@ impl Engine {
         journal.reach(header.tip());
         match *record {
             Record::Startup { logical, .. } => {
-                journal.open.clear();
+                journal.abort_open();
                 journal.logical = logical;
                 if !logical {
                     journal.last_start_below_logical = header.start;
                 }
             }
-            Record::Chunk { xid, .. } => {
+            Record::Chunk(Chunk { xid, .. }) => {
                 self.next_number.fetch_max(xid.0 + 1, Ordering::AcqRel);
                 journal.open.entry(xid).or_insert(header.start);
             }
-            Record::Abort { xid } => drop(journal.open.remove(&xid)),
-            Record::RestorePoint => journal.last_work = header.end(),
+            Record::Prepare(Prepare {
+                database,
+                xid,
+                time,
+                ref gid,
+                owner,
+                ref counters,
+                ref origin,
+                ..
+            }) => {
+                self.next_number.fetch_max(xid.0 + 1, Ordering::AcqRel);
+                let (gid, counters, record) = (gid.clone(), counters.clone(), header.start);
+                journal.open.entry(xid).or_insert(record);
+                let prepared =
+                    PreparedTransaction { xid, gid, database, owner, time, record, counters };
+                journal.prepared.insert(xid, prepared);
+                journal.follow_origin(origin.as_ref());
+                journal.last_work = header.end();
+            }
+            Record::RollbackPrepared { xid, ref origin, .. } => {
+                journal.close(xid);
+                journal.follow_origin(origin.as_ref());
+                journal.last_work = header.end();
+            }
+            Record::Abort { xid } => journal.close(xid),
+            Record::RestorePoint | Record::Message { .. } => journal.last_work = header.end(),
             Record::Archived { before } => journal.archived = before,
             Record::Commit(ref commit) => {
                 journal.last_work = header.end();
@@ -156,7 +218,8 @@ impl Engine {
 
     fn apply_commit(&self, journal: &mut Journal, commit: &Commit, staged: &Staged) -> Aftermath {
         self.next_number.fetch_max(commit.number.0 + 1, Ordering::AcqRel);
-        journal.open.remove(&commit.xid);
+        journal.close(commit.xid);
+        journal.follow_origin(commit.origin.as_ref());
         (journal.last_commit, journal.last_commit_time) = (commit.number, Some(commit.time));
         self.store.publish(commit.number, &staged.writes).unwrap_or_else(|cause| halt(&cause));
         for (space, _) in staged.writes.read().killed() {
@@ -175,6 +238,9 @@ impl Engine {
                     if old.counter == new.counter => {}
                 (Some(Object::Sequence(old)), _) => aftermath.dropped_counters.push(old.counter),
                 _ => {}
+            }
+            if object.is_none() {
+                journal.origins.remove(&id);
             }
             self.catalog.put(commit.number, id, object.cloned());
         }
@@ -205,13 +271,10 @@ impl Engine {
     /// What follows a start-up record, on the primary that wrote it and on every standby.
     pub(crate) fn finish_startup(&self) -> Result<()> {
         let objects = self.catalog.view(CommitNo::MAX, None).objects();
-        self.sequences.keep_only(
-            objects
-                .into_iter()
-                .filter_map(Object::into_sequence)
-                .map(|each| each.counter)
-                .collect(),
-        );
+        let committed =
+            objects.into_iter().filter_map(Object::into_sequence).map(|each| each.counter);
+        let prepared = self.prepared_transactions().into_iter().flat_map(|each| each.counters);
+        self.sequences.keep_only(committed.chain(prepared).collect());
         self.invalidate_below_logical()
     }
 

@@ -13,9 +13,9 @@
 //! - If the log or the store cannot be written, the process stops; recovery mends the rest.
 //!
 //! Lock order: `changing_role`, `checkpointing`, the slots' `saving`, `proposing`, the sequences,
-//! the journal, the release, the waiting commits, a
-//! row's stripe, the lock table; then the locks of the crates below. No thread waits for another
-//! while it holds any of these but the first three.
+//! the journal, the parked transactions, the release, the waiting commits, a row's stripe, the lock
+//! table; then the locks of the crates below. No thread waits for another while it
+//! holds any of these but the first three.
 
 mod advisory;
 mod archiving;
@@ -34,7 +34,9 @@ mod journal;
 mod keeper;
 mod lifecycle;
 mod locks;
+mod logging;
 mod offline;
+mod prepared;
 mod release;
 mod replay;
 mod retention;
@@ -63,8 +65,11 @@ pub use ddl::undefined_schema;
 pub use engine::{Engine, Role};
 pub use horizon::Feedback;
 pub use indexes::Upsert;
+pub use journal::OriginProgress;
 pub use locks::LockMode;
+pub use logging::CHUNK_BYTES;
 pub use offline::Offline;
+pub use prepared::PreparedTransaction;
 pub use release::Guard;
 pub use replay::PauseState;
 pub use role_change::{Promotion, Recovered};

@@ -138,6 +138,7 @@ impl Engine {
                 config.current().max_replication_slots,
             )?,
             wal: Wal::new(segments, tip),
+            parked: Mutex::default(),
             archiving: Default::default(),
             goal: Goal::new(&config.current(), role, journal.end.max(store.high_water()?))?,
             catalog: offline::load_catalog(&store, journal.last_commit)?,

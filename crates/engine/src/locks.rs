@@ -9,12 +9,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
 
 use crate::AdvisoryKey;
 
 /// PostgreSQL's eight modes, weakest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum LockMode {
     AccessShare,
     RowShare,
@@ -40,7 +41,8 @@ impl LockMode {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// A Prepare record stores these as JSON, so renaming a variant is a change of format.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Target {
     Object(Oid),
     /// Within a database.
@@ -190,6 +192,11 @@ impl Locks {
             partners.remove(&earlier);
         }
         partners.extend(transaction.into_iter().flat_map(|now| [(session, now), (now, session)]));
+    }
+
+    /// Gives `owner` a lock without a look at who else has it.
+    pub fn grant(&self, owner: Owner, target: &Target, mode: LockMode) {
+        self.table.lock().locks.entry(target.clone()).or_default().held.push((owner, mode));
     }
 
     pub fn acquire(

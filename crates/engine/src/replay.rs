@@ -10,7 +10,7 @@ use wakeline_store::Stamp;
 use wakeline_types::{
     Backend, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, WaitEvent, Xid,
 };
-use wakeline_wal::{Changes, Header, Kind, Reader, Record};
+use wakeline_wal::{Chunk, Header, Kind, Reader, Record};
 
 use crate::Engine;
 use crate::journal::Journal;
@@ -163,8 +163,10 @@ impl Replayer {
         while replayer.position < checkpoint.end {
             let header = replayer.reader.header(replayer.position)?;
             if matches!(Kind::of(&header)?, Kind::Chunk | Kind::Rollback)
-                && let (record @ (Record::Chunk { xid, .. } | Record::Rollback { xid, .. }), body) =
-                    replayer.reader.record(&header)?
+                && let (
+                    record @ (Record::Chunk(Chunk { xid, .. }) | Record::Rollback { xid, .. }),
+                    body,
+                ) = replayer.reader.record(&header)?
                 && checkpoint.open.contains_key(&xid)
             {
                 stage(engine, &mut replayer.open, &header, &record, body)?;
@@ -304,7 +306,6 @@ impl Replayer {
 }
 
 /// Brings the open transactions up to date with a record. Returns the one that it commits.
-/// A change's stamp is its position.
 fn stage(
     engine: &Engine,
     open: &mut HashMap<Xid, Staged>,
@@ -313,31 +314,39 @@ fn stage(
     body: &[u8],
 ) -> Result<Option<Staged>> {
     let add_changes = |staged: &mut Staged, database: Oid| {
-        for change in Changes::new(header.payload_start(), body) {
-            let (position, change) = change?;
-            staged.stage(database, &change, Stamp(position.0))?;
-        }
-        engine.store.spill_if_large(&staged.writes)
+        staged.replay(engine, database, header.payload_start(), body)
     };
     match *record {
-        Record::Chunk { database, xid } => add_changes(open.entry(xid).or_default(), database)?,
+        Record::Chunk(Chunk { database, xid, .. }) => {
+            add_changes(open.entry(xid).or_default(), database)?
+        }
         Record::Commit(ref commit) => {
-            let staged =
-                open.remove(&commit.xid).or_else(|| commit.chunks.is_empty().then(Staged::default));
-            let mut staged = staged.ok_or_else(|| {
-                Error::corrupt(format!("the commit at {} lacks its earlier changes", header.start))
-            })?;
+            let mut staged = match open.remove(&commit.xid) {
+                Some(staged) => staged,
+                None if commit.chunks.is_empty() => Staged::default(),
+                // It was prepared before a start-up or a change of role.
+                None if engine.journal.lock().prepared.contains_key(&commit.xid) => {
+                    Staged::from_chunks(engine, commit.database, &commit.chunks)?
+                }
+                None => {
+                    let message =
+                        format!("the commit at {} lacks its earlier changes", header.start);
+                    return Err(Error::corrupt(message));
+                }
+            };
             add_changes(&mut staged, commit.database)?;
             return Ok(Some(staged));
         }
-        Record::Rollback { xid, from } => {
+        Record::Rollback { xid, from, .. } => {
             open.entry(xid).or_default().undo(Stamp(from.0), Stamp(header.start.0))
         }
-        Record::Abort { xid } => drop(open.remove(&xid)),
+        Record::Abort { xid } | Record::RollbackPrepared { xid, .. } => drop(open.remove(&xid)),
         Record::Startup { .. } => open.clear(),
         Record::Horizon { .. }
         | Record::Sequence { .. }
         | Record::Padding
+        | Record::Prepare(_)
+        | Record::Message { .. }
         | Record::RestorePoint
         | Record::Archived { .. }
         | Record::Slots

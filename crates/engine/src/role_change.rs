@@ -135,6 +135,7 @@ impl Engine {
         self.wal.wait_for_flush(self.wal.tip().end)?;
         self.slots.keep_failover_slots_in(Some(Arc::downgrade(self) as Weak<dyn SlotLog>));
         self.finish_startup()?;
+        self.park_prepared()?;
 
         let journal = self.journal.lock();
         self.term.fetch_add(1, Ordering::AcqRel);
@@ -160,8 +161,9 @@ impl Engine {
         self.term.fetch_add(1, Ordering::AcqRel);
         let (end, last_commit) = (journal.end, journal.last_commit);
         // They can never commit, and the next primary's start-up record says so in the log.
-        journal.open.clear();
+        journal.abort_open();
         drop(journal);
+        self.release_prepared();
         self.wal.wait_for_flush(end)?;
         self.settle_waiting_commits(Instant::now() + patience);
         self.visible.store(last_commit.0, Ordering::Release);

@@ -36,6 +36,10 @@ impl Sequences {
         self.0.lock().iter().map(|(id, counter)| (*id, counter.reserved)).collect()
     }
 
+    pub fn reserved_of(&self, counter: Oid) -> Option<i64> {
+        self.0.lock().get(&counter).map(|counter| counter.reserved)
+    }
+
     pub fn forget(&self, counters: &[Oid]) {
         for counter in counters {
             self.0.lock().remove(counter);

@@ -30,12 +30,13 @@ pub struct NewSlot<'a> {
     pub plugin: &'a str,
     pub temporary: bool,
     pub failover: bool,
+    pub two_phase: bool,
 }
 
 impl<'a> NewSlot<'a> {
     /// A lasting slot on this node alone.
     pub fn local(name: &'a str, plugin: &'a str) -> NewSlot<'a> {
-        NewSlot { name, plugin, temporary: false, failover: false }
+        NewSlot { name, plugin, temporary: false, failover: false, two_phase: false }
     }
 }
 
@@ -130,6 +131,7 @@ impl Connection {
                 confirmed_flush: Lsn::ZERO,
                 failover,
                 timeline,
+                two_phase_at: None,
             }),
             restart_lsn: Some(Lsn::ZERO),
             holds: Holds::catalog(provisional),
@@ -143,6 +145,7 @@ impl Connection {
         };
         engine.wal.wait_for_flush(start)?;
         slot.confirm(start, restart, last_commit)?;
+        slot.set_two_phase(new.two_phase.then_some(start))?;
         self.finish_logical_slot(&slot)
     }
 
@@ -212,6 +215,7 @@ impl Connection {
         let temporary = temporary.unwrap_or(before.temporary);
         if let Some(logical) = &mut state.logical {
             logical.plugin = plugin.unwrap_or(&logical.plugin).to_owned();
+            logical.two_phase_at = None;
             // The other nodes have the log that it needs only if they keep it for the source.
             logical.failover &= !temporary && !engine.in_recovery();
         }

@@ -16,7 +16,7 @@ const MAX_HOPS: u32 = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum SlotAction {
-    Create { database: String, plugin: String },
+    Create { database: String, plugin: String, two_phase: bool },
     Drop { wait: bool },
 }
 
@@ -139,6 +139,7 @@ impl Connection {
             known.logical.iter_mut().for_each(|logical| logical.confirmed_flush = Lsn::ZERO);
         }
         slot.catch_up_with(&known)?;
+        slot.set_two_phase(known.logical.and_then(|logical| logical.two_phase_at))?;
         Ok(SlotUse { lease: Some(lease), slot, confirmed_above })
     }
 
@@ -209,6 +210,7 @@ impl Connection {
         let action = SlotAction::Create {
             database: database.unwrap_or_default(),
             plugin: new.plugin.to_owned(),
+            two_phase: new.two_phase,
         };
         Ok(self.command_upstream(new.name, action.into())?.then(made).flatten())
     }
@@ -226,28 +228,33 @@ impl Connection {
     }
 
     /// `ALTER_REPLICATION_SLOT`.
-    pub fn alter_slot(&self, name: &str, failover: Option<bool>) -> Result<()> {
+    pub fn alter_slot(
+        &self,
+        name: &str,
+        failover: Option<bool>,
+        two_phase: Option<bool>,
+    ) -> Result<()> {
         let engine = self.engine();
         let slot = engine.slots.acquire(name, self.backend())?;
         let (state, refuse) =
             (slot.state()?, |message| Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)));
-        if state.logical.is_none() {
+        let Some(logical) = &state.logical else {
             return refuse("cannot use ALTER_REPLICATION_SLOT with a physical replication slot");
-        }
-        let Some(failover) = failover.filter(|wanted| *wanted != state.is_failover()) else {
-            return Ok(());
         };
-        if engine.slots.get(name)?.temporary {
+        let failover = failover.filter(|wanted| *wanted != logical.failover);
+        let two_phase = two_phase.filter(|wanted| *wanted != logical.two_phase_at.is_some());
+        if failover.is_some() && engine.slots.get(name)?.temporary {
             return refuse("cannot enable failover for a temporary replication slot");
         }
         let _no_role_change = engine.changing_role.lock();
-        if engine.in_recovery() {
+        if engine.in_recovery() && (failover.is_some() || two_phase.is_some() && logical.failover) {
             return Err(not_ready(format!(
                 "cannot alter replication slot \"{name}\" on a standby"
             ))
             .hint("Alter it on the primary, or make a new slot."));
         }
-        slot.set_failover(failover)?;
+        failover.map_or(Ok(()), |failover| slot.set_failover(failover))?;
+        two_phase.map_or(Ok(()), |on| slot.set_two_phase(on.then_some(logical.confirmed_flush)))?;
         slot.save()
     }
 }

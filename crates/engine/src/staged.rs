@@ -3,8 +3,10 @@
 
 use wakeline_catalog::{Draft, Object};
 use wakeline_store::{Key, Op, SharedWriteSet, Space, Stamp};
-use wakeline_types::{Oid, Result};
-use wakeline_wal::Change;
+use wakeline_types::{Lsn, Oid, Result};
+use wakeline_wal::{Change, Changes, ChunkRef};
+
+use crate::Engine;
 
 #[derive(Default)]
 pub(crate) struct Staged {
@@ -58,11 +60,39 @@ pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write
         Change::Retire { space } => {
             [write(Space { database, id: space }.retirement(), Op::Delete, &[]), None]
         }
-        Change::Truncate { .. } => [None, None],
+        Change::Truncate { .. }
+        | Change::Savepoint { .. }
+        | Change::Message { .. }
+        | Change::Advance { .. } => [None, None],
     }
 }
 
 impl Staged {
+    /// What a prepared transaction staged.
+    pub fn from_chunks(engine: &Engine, database: Oid, chunks: &[ChunkRef]) -> Result<Staged> {
+        let (mut staged, mut reader) = (Staged::default(), engine.wal.reader());
+        for chunk in chunks {
+            let (start, changes) = reader.live_changes(*chunk)?;
+            staged.replay(engine, database, start, changes)?;
+        }
+        Ok(staged)
+    }
+
+    /// Stages changes from the log. A change's stamp is its position.
+    pub fn replay(
+        &mut self,
+        engine: &Engine,
+        database: Oid,
+        start: Lsn,
+        changes: &[u8],
+    ) -> Result<()> {
+        for change in Changes::new(start, changes) {
+            let (position, change) = change?;
+            self.stage(database, &change, Stamp(position.0))?;
+        }
+        engine.store.spill_if_large(&self.writes)
+    }
+
     /// Stages a change that needs no row lock.
     pub fn stage(&mut self, database: Oid, change: &Change<'_>, stamp: Stamp) -> Result<()> {
         match *change {

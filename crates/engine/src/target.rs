@@ -70,7 +70,11 @@ impl Goal {
             (Transaction(wanted), Record::Commit(commit)) if commit.xid.0 as u32 == *wanted => {
                 at_target
             }
-            (Transaction(wanted), Record::Abort { xid }) if xid.0 as u32 == *wanted => at_target,
+            (Transaction(wanted), Record::Abort { xid } | Record::RollbackPrepared { xid, .. })
+                if xid.0 as u32 == *wanted =>
+            {
+                at_target
+            }
             (Name(name), Record::RestorePoint) if name.as_bytes() == body => Verdict::StopAfter,
             _ => Verdict::Apply,
         }

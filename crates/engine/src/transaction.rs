@@ -11,17 +11,15 @@ use wakeline_conflict::Snapshot;
 use wakeline_settings::{Isolation, SynchronousCommit};
 use wakeline_store::Stamp;
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid};
-use wakeline_wal::{Change, ChunkRef, Commit, HEADER_BYTES, Record};
+use wakeline_wal::{Commit, Record};
 
 use crate::commit::Committing;
 use crate::locks::{Owner, Patience, Target};
+use crate::logging::{Label, LogMark, Logged};
 use crate::role_change::Term;
 use crate::row_locks::Writer;
 use crate::staged::Staged;
 use crate::{Engine, LockMode};
-
-/// Changes past this size are appended as a chunk, rather than kept for the commit.
-const CHUNK_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TransactionOptions {
@@ -40,8 +38,7 @@ impl Default for TransactionOptions {
 #[derive(Clone, Copy, Debug)]
 pub struct Savepoint {
     stamp: Stamp,
-    chunks: usize,
-    unlogged_bytes: usize,
+    logged: LogMark,
     locks: usize,
 }
 
@@ -87,6 +84,24 @@ impl Held {
         Ok(())
     }
 
+    /// Takes a lock that is this transaction's by right, whoever else seems to hold it.
+    pub fn adopt(&mut self, engine: &Engine, target: Target, mode: LockMode) {
+        let lock = (target, mode);
+        if self.locks.insert(lock.clone()) {
+            engine.locks.grant(self.owner, &lock.0, mode);
+            self.in_order.push(lock);
+        }
+    }
+
+    pub fn named(&self) -> &[(Target, LockMode)] {
+        &self.in_order
+    }
+
+    /// Where it has written or locked rows.
+    pub fn spaces(&self) -> impl Iterator<Item = Oid> + '_ {
+        self.writer.iter().flat_map(|(_, spaces)| spaces).copied()
+    }
+
     pub fn write_in(&mut self, engine: &Engine, space: Oid, staged: &Staged) {
         let (writer, spaces) = self.writer.get_or_insert_with(|| {
             (
@@ -121,22 +136,20 @@ impl Held {
 pub(crate) struct Work {
     pub staged: Staged,
     pub held: Held,
-    xid: Option<Xid>,
+    pub xid: Option<Xid>,
     pub next_stamp: Stamp,
-    chunks: Vec<ChunkRef>,
-    unlogged: Vec<u8>,
+    pub logged: Logged,
 }
 
 impl Work {
-    fn new(engine: &Engine) -> Work {
+    pub fn new(engine: &Engine) -> Work {
         let held = Held::new(engine);
         Work {
             staged: Staged::default(),
             held,
             xid: None,
             next_stamp: Stamp(1),
-            chunks: Vec::new(),
-            unlogged: Vec::new(),
+            logged: Logged::default(),
         }
     }
 }
@@ -410,36 +423,19 @@ impl Transaction {
         }))
     }
 
-    /// Stages and logs a change that needs no row lock.
-    pub(crate) fn record(&self, change: &Change<'_>) -> Result<()> {
-        let work = &mut *self.work.borrow_mut();
-        work.staged.stage(self.database, change, work.next_stamp)?;
-        self.log_staged(work, change)
-    }
-
-    /// Logs a change that is staged under the next stamp. The transaction must have its id.
-    pub(crate) fn log_staged(&self, work: &mut Work, change: &Change<'_>) -> Result<()> {
-        work.next_stamp.0 += 1;
-        change.encode(&mut work.unlogged);
-        if let (CHUNK_BYTES.., Some(xid)) = (work.unlogged.len(), work.xid) {
-            self.engine.wal.wait_for_room()?;
-            let start = self
-                .engine
-                .log(self.term, &Record::Chunk { database: self.database, xid }, &work.unlogged)?
-                .start;
-            work.chunks.push(ChunkRef { start, live_bytes: work.unlogged.len() as u32 });
-            work.unlogged.clear();
-            work.unlogged.shrink_to(2 * CHUNK_BYTES);
-        }
-        self.engine.store.spill_if_large(&work.staged.writes)
-    }
-
+    /// A stream can take back the changes after this one by themselves.
     pub fn savepoint(&self) -> Savepoint {
+        self.work.borrow_mut().logged.label = Label::Unassigned;
+        self.passing_savepoint()
+    }
+
+    /// For one that is seldom used. It costs no log, but going back to it across a chunk makes a
+    /// stream start the transaction again.
+    pub(crate) fn passing_savepoint(&self) -> Savepoint {
         let work = self.work.borrow();
         Savepoint {
             stamp: work.next_stamp,
-            chunks: work.chunks.len(),
-            unlogged_bytes: work.unlogged.len(),
+            logged: work.logged.mark(),
             locks: work.held.in_order.len(),
         }
     }
@@ -450,38 +446,38 @@ impl Transaction {
         // A change that failed half way has used the next stamp.
         work.next_stamp.0 += 1;
         work.staged.undo(savepoint.stamp, work.next_stamp);
-        if let (Some(chunk), Some(xid)) = (work.chunks.get_mut(savepoint.chunks), work.xid) {
-            chunk.live_bytes = savepoint.unlogged_bytes as u32;
-            let from = chunk.start + (HEADER_BYTES + savepoint.unlogged_bytes) as u64;
+        if let Some(record) = work.logged.cut_back(savepoint.logged, work.xid.unwrap_or_default()) {
             // If the term is over this transaction cannot commit, so the record is not missed.
-            drop(self.engine.log(self.term, &Record::Rollback { xid, from }, &[]));
-            work.chunks.truncate(savepoint.chunks + 1);
-            work.unlogged.clear();
-        } else {
-            work.unlogged.truncate(savepoint.unlogged_bytes);
+            drop(self.engine.log(self.term, &record, &[]));
         }
         work.held.release_after(&self.engine, savepoint.locks);
     }
 
+    pub(crate) fn release_snapshot(&self) {
+        self.snapshot.replace(None);
+    }
+
     /// Returns once the commit is as durable as `level` asks, and visible.
     pub fn commit(self, level: SynchronousCommit) -> Result<()> {
-        self.snapshot.replace(None);
+        self.release_snapshot();
         let Some(xid) = self.assigned_xid() else { return Ok(()) };
         self.engine.wait_for_checkpointer(&self.backend)?;
         self.engine.wal.wait_for_room()?;
-        let Work { staged, held, chunks, unlogged, .. } =
-            self.work.replace(Work::new(&self.engine));
+        self.log_new_counters(&mut self.work.borrow_mut());
+        let Work { staged, held, logged, .. } = self.work.replace(Work::new(&self.engine));
         let commit = Commit {
             database: self.database,
             xid,
             number: CommitNo::default(),
             time: Timestamp::now(),
-            chunks,
+            chunks: logged.chunks,
+            origin: logged.origin,
         };
         self.engine.commit(
             Committing {
                 commit,
-                changes: &unlogged,
+                changes: &logged.pending,
+                was_prepared: false,
                 staged: &staged,
                 held,
                 term: self.term,
@@ -496,7 +492,7 @@ impl Transaction {
 impl Drop for Transaction {
     fn drop(&mut self) {
         let work = self.work.get_mut();
-        if let Some(xid) = work.xid.filter(|_| !work.chunks.is_empty()) {
+        if let Some(xid) = work.xid.filter(|_| !work.logged.chunks.is_empty()) {
             drop(self.engine.log(self.term, &Record::Abort { xid }, &[]));
         }
         std::mem::replace(&mut work.held, Held::new(&self.engine)).release(&self.engine);

@@ -5,7 +5,7 @@ use std::time::Instant;
 use tokio::runtime::Handle;
 
 use tonic::{Request, Response, Status, Streaming};
-use wakeline_decode::{Consumer, Event, NATIVE_PLUGIN, SLACK_BYTES, Transaction, lost_branch};
+use wakeline_decode::{Consumer, Context, Event, NATIVE_PLUGIN, SLACK_BYTES, lost_branch};
 use wakeline_engine::{Connection, NewSlot};
 use wakeline_feedback::Positions;
 use wakeline_proto::changes_server::Changes;
@@ -134,13 +134,8 @@ struct ChangesLink<'a> {
 }
 
 impl Consumer for ChangesLink<'_> {
-    fn consume(
-        &mut self,
-        transaction: &Transaction,
-        position: Lsn,
-        event: Event<'_>,
-    ) -> Result<()> {
-        self.batcher.add(transaction, position, event)?;
+    fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
+        self.batcher.add(context.transaction, context.position, event)?;
         self.batcher.take_if_full().into_iter().for_each(|batch| self.outbox.push(batch));
         Ok(())
     }

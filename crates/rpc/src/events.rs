@@ -113,6 +113,7 @@ impl Batcher {
                     cascade,
                 })
             }
+            _ => return Ok(()),
         };
         self.push(position, message);
         Ok(())

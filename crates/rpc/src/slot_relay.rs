@@ -33,12 +33,12 @@ impl Services {
         request: Request<SlotCommand>,
     ) -> Result<Response<SlotCommandResponse>, Status> {
         let caller = Caller::new(&request, "CommandSlot");
-        let SlotCommand { client, slot, plugin, database, wait, repeat, hops } =
+        let SlotCommand { client, slot, plugin, database, wait, repeat, hops, two_phase } =
             request.into_inner();
         let action = if plugin.is_empty() {
             SlotAction::Drop { wait }
         } else {
-            SlotAction::Create { database: database.clone(), plugin: plugin.clone() }
+            SlotAction::Create { database: database.clone(), plugin: plugin.clone(), two_phase }
         };
         let caller =
             Caller { database: Some(database).filter(|_| !plugin.is_empty()), ..caller.by(client) };
@@ -54,7 +54,7 @@ impl Services {
             } else {
                 wakeline_decode::create_slot(
                     connection,
-                    NewSlot { failover: true, ..NewSlot::local(&slot, &plugin) },
+                    NewSlot { failover: true, two_phase, ..NewSlot::local(&slot, &plugin) },
                 )?;
             }
             done()
@@ -108,6 +108,9 @@ impl Services {
                             }
                         }
                         lent.advance(|slot| {
+                            if known.two_phase_at == 0 {
+                                slot.set_two_phase(Lsn(progress.two_phase_at).nonzero())?;
+                            }
                             slot.catch_up_with(&apply_progress(state.clone(), progress))
                         })?;
                     }

@@ -99,6 +99,8 @@ settings! {
 
     /// The most replication connections at one time.
     max_wal_senders: usize = "1000", Start, Number(Count, 0..=CONNECTIONS_MAX);
+    /// The most transactions that may be prepared at once.
+    max_prepared_transactions: usize = "1000", Start, Number(Count, 0..=CONNECTIONS_MAX);
     /// The most replication slots.
     max_replication_slots: usize = "1000", Start, Number(Count, 0..=CONNECTIONS_MAX);
     /// How long a standby or consumer may be silent before it is disconnected. 0 waits for ever.

@@ -98,6 +98,12 @@ impl AcquiredSlot {
         })
     }
 
+    pub fn set_two_phase(&self, at: Option<Lsn>) -> Result<()> {
+        self.update(|slot, _| {
+            slot.live.logical.iter_mut().for_each(|logical| logical.two_phase_at = at)
+        })
+    }
+
     /// Moves a physical slot, either way: a standby that lost its tail needs it again.
     pub fn move_restart(&self, restart_lsn: Lsn) -> Result<()> {
         self.update(|slot, floor| slot.live.restart_lsn = Some(restart_lsn.max(floor)))

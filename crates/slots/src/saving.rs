@@ -37,8 +37,8 @@ struct Plan {
 fn only_passes_slot_records(saved: &SlotState, live: &SlotState, quiet_since: Lsn) -> bool {
     let (Some(before), Some(after)) = (&saved.logical, &live.logical) else { return false };
     before.confirmed_flush >= quiet_since
-        && (before.failover, before.timeline, saved.invalidation)
-            == (after.failover, after.timeline, live.invalidation)
+        && (before.failover, before.timeline, before.two_phase_at, saved.invalidation)
+            == (after.failover, after.timeline, after.two_phase_at, live.invalidation)
 }
 
 impl Table {

@@ -84,6 +84,9 @@ pub struct LogicalSlot {
     pub failover: bool,
     /// The newest timeline that it may have sent anything from.
     pub timeline: TimelineId,
+    /// A transaction that is prepared here or later is sent then, rather than when it commits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub two_phase_at: Option<Lsn>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

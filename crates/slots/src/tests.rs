@@ -22,6 +22,7 @@ fn backend(pid: i32) -> Arc<Backend> {
 fn logical(name: &str) -> SlotState {
     SlotState {
         logical: Some(LogicalSlot {
+            two_phase_at: None,
             database: DATABASE,
             plugin: "p".into(),
             confirmed_flush: Lsn(100),

@@ -156,12 +156,25 @@ pub enum SettingValue {
 
 #[derive(Debug)]
 pub enum TransactionStatement {
-    Begin { modes: Vec<TransactionMode>, tag: &'static str },
-    Commit { chain: bool },
-    Rollback { chain: bool },
+    Begin {
+        modes: Vec<TransactionMode>,
+        tag: &'static str,
+    },
+    Commit {
+        chain: bool,
+    },
+    Rollback {
+        chain: bool,
+    },
     Savepoint(String),
     Release(String),
     RollbackTo(String),
+    /// `PREPARE TRANSACTION`, with its identifier.
+    Prepare(String),
+    FinishPrepared {
+        gid: String,
+        commit: bool,
+    },
     SetModes(Vec<TransactionMode>),
     SetSnapshot(String),
     SetDefaultModes(Vec<TransactionMode>),

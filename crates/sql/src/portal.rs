@@ -195,6 +195,15 @@ impl Portals {
         new.iter().try_for_each(|(_, portal)| portal.detach(context))
     }
 
+    /// A prepared transaction may yet be rolled back, so its rows cannot be held.
+    pub fn refuse_new_held_cursors(&self) -> Result<()> {
+        if self.open.values().any(|(made, portal)| portal.hold && *made >= self.transaction_start) {
+            let message = "cannot PREPARE a transaction that has created a cursor WITH HOLD";
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        Ok(())
+    }
+
     pub fn commit(&mut self) {
         self.transaction_start = self.next;
     }

@@ -84,7 +84,7 @@ impl Space {
 pub struct Key(SmallVec<[u8; 24]>);
 
 impl Key {
-    pub(crate) fn new(bytes: &[u8]) -> Key {
+    pub fn new(bytes: &[u8]) -> Key {
         Key(SmallVec::from_slice(bytes))
     }
 

@@ -72,6 +72,19 @@ impl WriteSet {
         Ok(self.last_write(key, Stamp::MAX)?.is_some())
     }
 
+    /// Visits, in order, each key that has a write which was not undone.
+    pub fn each_key(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let entries =
+            self.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, u64::MAX)?;
+        for entry in entries {
+            let entry = entry?;
+            if entry.stamp != Entry::UNSEEN {
+                visit(entry.key)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether `key` was written at `stamp` or later.
     pub fn written_since(&self, key: &[u8], stamp: Stamp) -> Result<bool> {
         Ok(self.last_write(key, Stamp::MAX)?.is_some_and(|write| write.stamp >= stamp.0))

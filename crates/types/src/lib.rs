@@ -14,6 +14,7 @@ mod error;
 mod ids;
 mod latch;
 mod lsn;
+mod origin;
 pub mod sealed;
 mod sqlstate;
 mod timestamp;
@@ -23,6 +24,7 @@ pub use error::{Error, IoContext, Result, Severity};
 pub use ids::{CommitNo, Oid, SystemId, TimelineId, Xid, random_u64};
 pub use latch::{Interest, Latch, Notifier, Subscription};
 pub use lsn::Lsn;
+pub use origin::Origin;
 pub use sqlstate::SqlState;
 pub use timestamp::Timestamp;
 

@@ -1,7 +1,9 @@
 //! One step of a transaction, as chunks and commits carry it.
 
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
-use wakeline_types::{Error, Lsn, Oid, Result};
+use wakeline_types::{Error, Lsn, Oid, Result, Xid};
+
+use crate::transaction::text;
 
 /// Rows are named by `space`, the storage of a table, so applying them needs no catalog.
 /// An `identity` holds the old values of the replica identity, or is empty.
@@ -57,6 +59,20 @@ pub enum Change<'a> {
     Retire {
         space: Oid,
     },
+    /// A stream gives this id to the changes that follow, up to the next such mark.
+    Savepoint {
+        xid: Xid,
+    },
+    /// For consumers only.
+    Message {
+        prefix: &'a str,
+        content: &'a [u8],
+    },
+    /// For consumers only: where a sequence that the transaction defines stands.
+    Advance {
+        sequence: Oid,
+        reserved: i64,
+    },
 }
 
 impl<'a> Change<'a> {
@@ -79,6 +95,15 @@ impl<'a> Change<'a> {
             Change::Remove { database, object } => put(b'X', &[database, object], &[]),
             Change::Unindex { space, key } => put(b'E', &[space], &[key]),
             Change::Retire { space } => put(b'R', &[space], &[]),
+            Change::Message { prefix, content } => put(b'M', &[], &[prefix.as_bytes(), content]),
+            Change::Savepoint { xid } => {
+                out.push(b'S');
+                put_varint(out, xid.0);
+            }
+            Change::Advance { sequence, reserved } => {
+                put(b'N', &[sequence], &[]);
+                put_varint(out, reserved as u64);
+            }
             Change::Truncate { ref tables, restart_identity, cascade } => {
                 out.extend([b'T', u8::from(restart_identity) | u8::from(cascade) << 1]);
                 put_varint(out, tables.len() as u64);
@@ -112,6 +137,9 @@ impl<'a> Change<'a> {
             b'X' => Change::Remove { database: id(input)?, object: id(input)? },
             b'E' => Change::Unindex { space: id(input)?, key: input.bytes()? },
             b'R' => Change::Retire { space: id(input)? },
+            b'M' => Change::Message { prefix: text(input)?, content: input.bytes()? },
+            b'S' => Change::Savepoint { xid: Xid(input.varint()?) },
+            b'N' => Change::Advance { sequence: id(input)?, reserved: input.varint()? as i64 },
             b'T' => {
                 let flags = input.byte()?;
                 let tables = (0..input.varint()?).map(|_| id(input)).collect::<Result<_>>()?;

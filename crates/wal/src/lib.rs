@@ -22,6 +22,7 @@ mod recovery;
 mod segments;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod writer;
 
 pub use change::{Change, Changes};
@@ -30,7 +31,8 @@ pub use fork::PARTIAL_SUFFIX;
 pub use frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Payload, Tip};
 pub use incoming::Incoming;
 pub use reader::Reader;
-pub use record::{ChunkRef, Commit, Kind, Record};
+pub use record::{Kind, Record};
 pub use recovery::{Author, anchor, recover};
 pub use segments::{DIRECTORY, STAGING_PREFIX, Segments};
+pub use transaction::{Chunk, ChunkRef, Commit, Prepare};
 pub use writer::Wal;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 use wakeline_timeline::SegmentNo;
+use wakeline_types::codec::Decoder;
 use wakeline_types::{Error, Lsn, Result, TimelineId};
 
-use crate::{HEADER_BYTES, Header, Record, Segments};
+use crate::{Chunk, ChunkRef, HEADER_BYTES, Header, Record, Segments};
 
 /// A buffer that one huge record stretched is given back.
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
@@ -75,6 +76,35 @@ impl Reader {
             return Err(damaged(&segments, header.start));
         }
         Record::decode(header, payload)
+    }
+
+    /// A chunk's trailer, and the length of its body, which is not read if that can be helped.
+    pub fn chunk(&mut self, header: &Header) -> Result<(Chunk, u32)> {
+        if let Some(trailer) = self.unverified_trailer(header)?
+            && let Some(chunk) = Chunk::decode_unverified(trailer)
+        {
+            return Ok((chunk, header.payload_bytes - 4 - trailer.len() as u32));
+        }
+        match self.record(header)? {
+            (Record::Chunk(chunk), body) => Ok((chunk, body.len() as u32)),
+            _ => Err(Error::corrupt(format!("the record at {} is not a chunk", header.start))),
+        }
+    }
+
+    fn unverified_trailer(&mut self, header: &Header) -> Result<Option<&[u8]>> {
+        let Some(room) = header.payload_bytes.checked_sub(4) else { return Ok(None) };
+        let end = header.end().back(4);
+        let length = u32::from_le_bytes(Decoder(self.exactly(end, 4)?).array()?);
+        (length <= room).then(|| self.exactly(end.back(length.into()), length as usize)).transpose()
+    }
+
+    /// The changes of a chunk that were not undone, verified, and their position.
+    pub fn live_changes(&mut self, chunk: ChunkRef) -> Result<(Lsn, &[u8])> {
+        let header = self.header(chunk.start)?;
+        let live = self.record(&header)?.1.get(..chunk.live_bytes as usize).ok_or_else(|| {
+            Error::corrupt(format!("the chunk at {} is shorter than its commit says", chunk.start))
+        })?;
+        Ok((header.payload_start(), live))
     }
 }
 

@@ -3,10 +3,11 @@
 //! A payload is a body, then a trailer, then the trailer's length. Changes are the body, so they
 //! can be checksummed before the commit lock gives the trailer its commit number.
 
-use wakeline_types::codec::{Decoder, put_varint};
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Timestamp, Xid};
+use wakeline_types::codec::Decoder;
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, Timestamp, Xid};
 
-use crate::Header;
+use crate::transaction::{origin, put_numbers, put_origin};
+use crate::{Chunk, Commit, Header, Prepare};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -23,6 +24,9 @@ pub enum Kind {
     Guards = 10,
     RestorePoint = 11,
     Archived = 12,
+    Prepare = 13,
+    RollbackPrepared = 14,
+    Message = 15,
 }
 
 impl Kind {
@@ -41,6 +45,9 @@ impl Kind {
             Guards,
             RestorePoint,
             Archived,
+            Prepare,
+            RollbackPrepared,
+            Message,
         ];
         known.into_iter().find(|kind| *kind as u8 == header.kind).ok_or_else(|| {
             Error::corrupt(format!("unknown kind of record {} at {}", header.kind, header.start))
@@ -49,73 +56,106 @@ impl Kind {
     }
 }
 
-/// The part of a chunk that no savepoint rollback undid: its first `live_bytes`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ChunkRef {
-    pub start: Lsn,
-    pub live_bytes: u32,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Commit {
-    pub database: Oid,
-    pub xid: Xid,
-    pub number: CommitNo,
-    pub time: Timestamp,
-    pub chunks: Vec<ChunkRef>,
-}
-
 /// A record's trailer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
-    /// A primary started, which aborts every open transaction. The random `id` makes the log
-    /// after it differ from any other continuation.
-    Startup { id: u64, logical: bool },
+    /// A primary started, which aborts every open transaction that is not prepared. The random `id`
+    /// makes the log after it differ from any other continuation.
+    Startup {
+        id: u64,
+        logical: bool,
+    },
     /// The body holds the changes made since the last chunk.
     Commit(Commit),
     /// The body holds changes of a transaction that is still open.
-    Chunk { database: Oid, xid: Xid },
+    Chunk(Chunk),
+    /// The body holds the transaction's locks. It ends later in a commit, or in a rollback.
+    Prepare(Prepare),
+    RollbackPrepared {
+        xid: Xid,
+        time: Timestamp,
+        origin: Option<Origin>,
+    },
+    /// The body holds one message, which belongs to no transaction.
+    Message {
+        database: Oid,
+        origin: Option<Origin>,
+    },
     /// A transaction that logged chunks is over.
-    Abort { xid: Xid },
-    /// A savepoint rollback undid the transaction's changes at `from` and after.
-    Rollback { xid: Xid, from: Lsn },
+    Abort {
+        xid: Xid,
+    },
+    /// A savepoint rollback undid the transaction's changes at `from` and after. With `at_label`,
+    /// all of those follow a [`Savepoint`](crate::Change::Savepoint) that is itself undone.
+    Rollback {
+        xid: Xid,
+        from: Lsn,
+        at_label: bool,
+    },
     /// Versions that were superseded by these commits, or earlier, may go.
-    Horizon { database: Oid, rows: CommitNo, catalog: CommitNo },
+    Horizon {
+        database: Oid,
+        rows: CommitNo,
+        catalog: CommitNo,
+    },
     /// Values up to `reserved` may have been handed out.
-    Sequence { counter: Oid, reserved: i64 },
+    Sequence {
+        counter: Oid,
+        reserved: i64,
+    },
     /// The body fills the rest of a segment.
     Padding,
     /// The body holds changes to failover slots.
     Slots,
     /// From here on, whether consumers wait for the synchronous quorum, and for the standbys of
     /// `synchronized_standby_slots`.
-    Guards { quorum: bool, slots: bool },
+    Guards {
+        quorum: bool,
+        slots: bool,
+    },
     /// The body holds a name for this position, at which recovery can be told to stop.
     RestorePoint,
     /// The archive has every file that was finished before this position. `None` ends archiving.
-    Archived { before: Option<Lsn> },
+    Archived {
+        before: Option<Lsn>,
+    },
 }
 
 impl Record {
     pub(crate) fn encode(&self, out: &mut Vec<u8>) -> Kind {
         let begin = out.len();
         let mut put = |kind: Kind, numbers: &[u64]| {
-            numbers.iter().for_each(|number| put_varint(out, *number));
+            put_numbers(out, numbers.iter().copied());
             kind
         };
         let kind = match *self {
             Record::Startup { id, logical } => put(Kind::Startup, &[id, logical.into()]),
-            Record::Commit(Commit { database, xid, number, time, ref chunks }) => {
-                put(Kind::Commit, &[database.0.into(), xid.0, number.0, time.0 as u64]);
-                put(Kind::Commit, &[chunks.len() as u64]);
-                for chunk in chunks {
-                    put(Kind::Commit, &[chunk.start.0, chunk.live_bytes.into()]);
-                }
+            Record::Commit(ref commit) => {
+                commit.encode(out);
                 Kind::Commit
             }
-            Record::Chunk { database, xid } => put(Kind::Chunk, &[database.0.into(), xid.0]),
+            Record::Chunk(ref chunk) => {
+                chunk.encode(out);
+                Kind::Chunk
+            }
+            Record::Prepare(ref prepare) => {
+                prepare.encode(out);
+                Kind::Prepare
+            }
+            Record::RollbackPrepared { xid, time, ref origin } => {
+                put_numbers(out, [xid.0, time.0 as u64]);
+                put_origin(out, origin.as_ref());
+                Kind::RollbackPrepared
+            }
+            Record::Message { database, ref origin } => {
+                put_numbers(out, [database.0.into()]);
+                put_origin(out, origin.as_ref());
+                Kind::Message
+            }
             Record::Abort { xid } => put(Kind::Abort, &[xid.0]),
-            Record::Rollback { xid, from } => put(Kind::Rollback, &[xid.0, from.0]),
+            Record::Rollback { xid, from, at_label } => {
+                put(Kind::Rollback, &[xid.0, from.0, at_label.into()])
+            }
             Record::Horizon { database, rows, catalog } => {
                 put(Kind::Horizon, &[database.0.into(), rows.0, catalog.0])
             }
@@ -144,24 +184,23 @@ impl Record {
         let input = &mut Decoder(trailer);
         let record = match Kind::of(header)? {
             Kind::Startup => Record::Startup { id: input.varint()?, logical: input.varint()? != 0 },
-            Kind::Commit => Record::Commit(Commit {
-                database: Oid(input.number()?),
+            Kind::Commit => Record::Commit(Commit::decode(input)?),
+            Kind::Chunk => Record::Chunk(Chunk::decode(input)?),
+            Kind::Prepare => Record::Prepare(Prepare::decode(input)?),
+            Kind::RollbackPrepared => Record::RollbackPrepared {
                 xid: Xid(input.varint()?),
-                number: CommitNo(input.varint()?),
                 time: Timestamp(input.varint()? as i64),
-                chunks: (0..input.varint()?)
-                    .map(|_| {
-                        Ok(ChunkRef { start: Lsn(input.varint()?), live_bytes: input.number()? })
-                    })
-                    .collect::<Result<_>>()?,
-            }),
-            Kind::Chunk => {
-                Record::Chunk { database: Oid(input.number()?), xid: Xid(input.varint()?) }
+                origin: origin(input)?,
+            },
+            Kind::Message => {
+                Record::Message { database: Oid(input.number()?), origin: origin(input)? }
             }
             Kind::Abort => Record::Abort { xid: Xid(input.varint()?) },
-            Kind::Rollback => {
-                Record::Rollback { xid: Xid(input.varint()?), from: Lsn(input.varint()?) }
-            }
+            Kind::Rollback => Record::Rollback {
+                xid: Xid(input.varint()?),
+                from: Lsn(input.varint()?),
+                at_label: !input.is_empty() && input.varint()? != 0,
+            },
             Kind::Horizon => Record::Horizon {
                 database: Oid(input.number()?),
                 rows: CommitNo(input.varint()?),

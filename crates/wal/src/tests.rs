@@ -16,7 +16,8 @@ use crate::*;
 const MB: usize = 1 << 20;
 const START: Lsn = Lsn(MB as u64);
 const EMPTY: Tip = Tip { end: START, checksum: 0 };
-const CHUNK: Record = Record::Chunk { database: Oid(5), xid: Xid(7) };
+const CHUNK: Record =
+    Record::Chunk(crate::Chunk { database: Oid(5), xid: Xid(7), only_rows_of: None, origin: None });
 
 /// Remembers what each unsynced write replaced.
 #[derive(Default)]

@@ -35,6 +35,12 @@ pub fn progress_of(slot: &SlotState) -> SlotProgress {
         restart: slot.restart_lsn.unwrap_or_default().0,
         catalog_xmin: slot.holds.catalog_xmin.unwrap_or_default().0,
         timeline: slot.logical.as_ref().map_or(0, |logical| logical.timeline.0),
+        two_phase_at: slot
+            .logical
+            .as_ref()
+            .and_then(|logical| logical.two_phase_at)
+            .unwrap_or_default()
+            .0,
     }
 }
 
@@ -43,6 +49,7 @@ pub fn apply_progress(mut slot: SlotState, progress: SlotProgress) -> SlotState 
     if let Some(logical) = &mut slot.logical {
         (logical.confirmed_flush, logical.timeline) =
             (Lsn(progress.confirmed), TimelineId(progress.timeline));
+        logical.two_phase_at = Lsn(progress.two_phase_at).nonzero();
         (slot.restart_lsn, slot.holds.catalog_xmin) =
             (Some(Lsn(progress.restart)), Some(CommitNo(progress.catalog_xmin)));
     }
@@ -227,8 +234,8 @@ impl Upstream for SlotRelay {
             },
         );
         let request = match command.action {
-            SlotAction::Create { database, plugin } => {
-                proto::SlotCommand { database, plugin, ..named }
+            SlotAction::Create { database, plugin, two_phase } => {
+                proto::SlotCommand { database, plugin, two_phase, ..named }
             }
             SlotAction::Drop { wait } => proto::SlotCommand { wait, ..named },
         };

@@ -1,11 +1,13 @@
 //! Sending a logical slot's changes.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use wakeline_decode::{AWAITING_STANDBYS, Consumer, Decoder, Encoding, Event, Plugin, Transaction};
+use wakeline_catalog::Table;
+use wakeline_decode::{AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Plugin};
 use wakeline_engine::{Connection, Guard};
 use wakeline_feedback::{Holds, Positions, Ticket};
-use wakeline_types::{Error, Lsn, Result, Severity, SqlState, TimelineId, WaitEvent};
+use wakeline_types::{Error, Lsn, Origin, Result, Severity, SqlState, TimelineId, WaitEvent};
 
 use crate::stream::Source;
 use crate::{DataLink, Ending, Inbound, Link, Sender};
@@ -182,15 +184,22 @@ pub struct PluginLink<'a, L> {
 }
 
 impl<L: DataLink> Consumer for PluginLink<'_, L> {
-    fn consume(
-        &mut self,
-        transaction: &Transaction,
-        position: Lsn,
-        event: Event<'_>,
-    ) -> Result<()> {
-        let output =
-            |_: &Transaction, position, message: &[u8]| self.link.data(position, position, message);
-        Encoding { plugin: &mut *self.plugin, output }.consume(transaction, position, event)
+    fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
+        let position = context.position;
+        self.plugin
+            .encode(context, event, &mut |message| self.link.data(position, position, message))
+    }
+
+    fn interests(&self) -> Interests {
+        self.plugin.interests()
+    }
+
+    fn wants_table(&mut self, context: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
+        self.plugin.wants_table(context, table)
+    }
+
+    fn wants_origin(&self, origin: &Origin) -> bool {
+        self.plugin.wants_origin(origin)
     }
 }
 

@@ -88,6 +88,11 @@ pub(super) fn truncate(tables: impl Iterator<Item = Option<Arc<Table>>>, restart
     Line::new("truncate").with_objects("tables", tables).with("restart_identity", restart)
 }
 
+pub(super) fn message(prefix: &str, content: &[u8]) -> Line {
+    let hex: String = content.iter().map(|byte| format!("{byte:02x}")).collect();
+    Line::new("message").with("prefix", prefix).with("content", format!("\\x{hex}"))
+}
+
 pub(super) fn change(
     op: &str,
     space: Oid,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use wakeline_catalog::Object;
 use wakeline_engine::Offline;
 use wakeline_types::disk::{Disk, OsDisk};
-use wakeline_types::{Error, IoContext, Lsn, Oid, Result};
+use wakeline_types::{IoContext, Lsn, Oid, Result};
 use wakeline_wal::{Change, Changes, Commit, Header, Kind, Reader, Record};
 
 use super::json::{self, Line};
@@ -112,15 +112,8 @@ impl Saver<'_> {
             }
         }
         for chunk in &commit.chunks[removed..] {
-            let header = chunks.header(chunk.start)?;
-            let live = chunks.record(&header)?.1.get(..chunk.live_bytes as usize);
-            let short = || {
-                Error::corrupt(format!(
-                    "the chunk at {} is shorter than its commit says",
-                    chunk.start
-                ))
-            };
-            self.changes(header.payload_start(), live.ok_or_else(short)?)?;
+            let (start, live) = chunks.live_changes(*chunk)?;
+            self.changes(start, live)?;
         }
         self.changes(header.payload_start(), body)?;
         if removed > 0 {
@@ -152,10 +145,15 @@ impl Saver<'_> {
                 shapes.edit(id, None);
                 return Ok(Some(line));
             }
-            Change::Rewrite { .. } | Change::Unindex { .. } | Change::Retire { .. } => {
+            Change::Rewrite { .. }
+            | Change::Unindex { .. }
+            | Change::Retire { .. }
+            | Change::Savepoint { .. }
+            | Change::Advance { .. } => {
                 return Ok(None);
             }
             _ if !self.saving => return Ok(None),
+            Change::Message { prefix, content } => return Ok(Some(json::message(prefix, content))),
             Change::Truncate { tables, restart_identity, .. } => {
                 let tables = tables.iter().map(|id| shapes.table(*id));
                 return Ok(Some(json::truncate(tables, restart_identity)));

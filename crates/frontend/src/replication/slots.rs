@@ -32,10 +32,14 @@ pub(super) fn create(
                 temporary,
             );
             let failover = options.optional_flag("failover")?.unwrap_or(by_default);
-            refuse_two_phase(&mut options)?;
+            let two_phase = options.flag("two_phase")?;
             let action = snapshot_action(&mut options)?;
             options.finish("logical slot")?;
-            create_logical(session, NewSlot { name: &name, plugin, temporary, failover }, action)?
+            create_logical(
+                session,
+                NewSlot { name: &name, plugin, temporary, failover, two_phase },
+                action,
+            )?
         }
         None => {
             let reserve = options.flag("reserve_wal")?;
@@ -78,18 +82,10 @@ fn create_logical(
 
 pub(super) fn alter(connection: &Connection, name: &str, options: OptionList) -> Result<()> {
     let mut options = Options::new(options)?;
-    refuse_two_phase(&mut options)?;
+    let two_phase = options.optional_flag("two_phase")?;
     let failover = options.optional_flag("failover")?;
     options.finish("logical slot")?;
-    connection.alter_slot(name, failover)
-}
-
-fn refuse_two_phase(options: &mut Options) -> Result<()> {
-    if options.flag("two_phase")? {
-        Err(Error::unsupported("the slot option TWO_PHASE").hint("Leave it out."))
-    } else {
-        Ok(())
-    }
+    connection.alter_slot(name, failover, two_phase)
 }
 
 fn snapshot_action(options: &mut Options) -> Result<SnapshotAction> {

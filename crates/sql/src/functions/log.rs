@@ -21,6 +21,10 @@ pub(super) const LOG: Section = &[
     ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.switch_segment()?)),
     ("pg_create_restore_point(name text) -> pg_lsn, volatile",
      |context, v| ok(context.engine.create_restore_point(v[0].as_text()?)?)),
+    ("pg_logical_emit_message(transactional bool, prefix text, message text,
+        flush bool = false) -> pg_lsn, volatile;
+      pg_logical_emit_message(transactional bool, prefix text, message bytea,
+        flush bool = false) -> pg_lsn, volatile", emit_message),
     ("pg_walfile_name(lsn pg_lsn) -> text", |context, v| ok(locate(context, v[0].as_lsn()?)?.0)),
     ("pg_walfile_name_offset(lsn pg_lsn) -> (file_name text, file_offset int4)", |context, v| {
         let (name, offset) = locate(context, v[0].as_lsn()?)?;
@@ -57,6 +61,19 @@ pub(super) const LOG_FILES: SetSection = &[(
 
 fn primary_log(context: &Context) -> Result<&Wal> {
     context.engine.require_primary().map(|()| context.engine.wal())
+}
+
+fn emit_message(context: &mut Context, v: &[Value]) -> Result<Value> {
+    let content = match &v[2] {
+        Value::Bytea(bytes) => bytes,
+        text => text.as_text()?.as_bytes(),
+    };
+    let transactional = v[0].as_bool()?;
+    let position = context.transaction()?.emit_message(transactional, v[1].as_text()?, content)?;
+    if v[3].as_bool()? && !transactional {
+        context.engine.wal().wait_for_flush(position)?;
+    }
+    ok(position)
 }
 
 /// The file that holds `position`, and the offset in it.

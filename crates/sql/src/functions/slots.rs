@@ -3,7 +3,7 @@
 use wakeline_decode::{advance_slot, copy_logical_slot, create_slot};
 use wakeline_engine::NewSlot;
 use wakeline_slots::SlotState;
-use wakeline_types::{Error, Result};
+use wakeline_types::Result;
 use wakeline_value::Value;
 
 use super::{Section, record};
@@ -57,17 +57,17 @@ pub(super) const SLOTS: Section = &[
 ];
 
 fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {
-    if v[3].as_bool()? {
-        return Err(Error::unsupported("a two-phase slot"));
-    }
     context.check_may_create_logical_slot()?;
     let (name, plugin, temporary) = (v[0].as_text()?, v[1].as_text()?, v[2].as_bool()?);
     let by_default = context
         .connection
         .fails_over_by_default(context.settings.current().default_slot_failover, temporary);
     let failover = v.get(4).map_or(Ok(by_default), Value::as_bool)?;
-    create_slot(&context.connection, NewSlot { name, plugin, temporary, failover })
-        .map(with_confirmed)
+    create_slot(
+        &context.connection,
+        NewSlot { name, plugin, temporary, failover, two_phase: v[3].as_bool()? },
+    )
+    .map(with_confirmed)
 }
 
 fn with_confirmed(slot: SlotState) -> Value {

@@ -9,8 +9,8 @@
 
 use std::rc::Rc;
 
-use wakeline_engine::{Savepoint, TransactionOptions};
-use wakeline_settings::SettingsMark;
+use wakeline_engine::{Savepoint, Transaction, TransactionOptions};
+use wakeline_settings::{SettingsMark, SynchronousCommit};
 use wakeline_types::{Error, Result, SqlState};
 
 use super::TransactionStatus;
@@ -75,12 +75,14 @@ impl Block {
 
     /// The same, but an empty query and the ways out of a failed transaction are always admitted.
     pub fn admit(&mut self, context: &mut Context, statement: Option<&Statement>) -> Result<()> {
-        use TransactionStatement::{Commit, Rollback, RollbackTo};
+        use TransactionStatement::{Commit, Prepare, Rollback, RollbackTo};
         match (self.state, statement) {
             (
                 State::Failed(_),
                 None
-                | Some(Statement::Transaction(Commit { .. } | Rollback { .. } | RollbackTo(_))),
+                | Some(Statement::Transaction(
+                    Commit { .. } | Rollback { .. } | RollbackTo(_) | Prepare(_),
+                )),
             ) => Ok(()),
             _ => self.admit_work(context),
         }
@@ -175,6 +177,15 @@ impl Block {
             }
             TransactionStatement::Commit { chain } => self.end(context, "COMMIT", *chain),
             TransactionStatement::Rollback { chain } => self.end(context, "ROLLBACK", *chain),
+            TransactionStatement::Prepare(gid) => self.prepare(context, gid),
+            TransactionStatement::FinishPrepared { gid, commit } => {
+                let (tag, transaction) = (finishing(*commit), context.transaction()?);
+                if context.engine.in_recovery() {
+                    transaction.require_writable(tag)?;
+                }
+                let level = context.settings.current().synchronous_commit;
+                transaction.finish_prepared(gid, *commit, level).map(|()| tag)
+            }
             TransactionStatement::Savepoint(name) => self.save(context, name).map(|()| "SAVEPOINT"),
             TransactionStatement::Release(name) => {
                 let place = self.find("RELEASE SAVEPOINT", name)?;
@@ -245,14 +256,43 @@ impl Block {
         Ok(done)
     }
 
+    /// `PREPARE TRANSACTION`. Returns its tag, which is `ROLLBACK` if there was nothing to prepare.
+    fn prepare(&mut self, context: &mut Context, gid: &str) -> Result<&'static str> {
+        const TAG: &str = "PREPARE TRANSACTION";
+        match self.state {
+            State::Failed(_) => return self.end(context, "ROLLBACK", false),
+            State::Single => return self.end(context, "COMMIT", false).map(|_| "ROLLBACK"),
+            State::Implicit => context
+                .warn(SqlState::NO_ACTIVE_SQL_TRANSACTION, "there is no transaction in progress"),
+            _ => {}
+        }
+        self.state = State::Implicit;
+        if context.engine.in_recovery() {
+            context.transaction()?.require_writable(TAG)?;
+        }
+        context.portals.refuse_new_held_cursors()?;
+        context.advisory_locks.hand_over(&*context.transaction()?)?;
+        let owner = wakeline_catalog::SUPERUSER_ID;
+        self.finish(context, |transaction, level| transaction.prepare(gid, owner, level))?;
+        Ok(TAG)
+    }
+
     fn commit(&mut self, context: &mut Context) -> Result<()> {
+        self.finish(context, Transaction::commit)
+    }
+
+    fn finish(
+        &mut self,
+        context: &mut Context,
+        how: impl FnOnce(Transaction, SynchronousCommit) -> Result<()>,
+    ) -> Result<()> {
         // A commit that fails ends the block too.
         self.state = State::Implicit;
         Portals::prepare_commit(context)?;
         if let Some(shared) = context.transaction.take() {
             let transaction =
                 Rc::into_inner(shared).expect("nothing keeps the transaction past a call");
-            transaction.commit(context.settings.current().synchronous_commit)?;
+            how(transaction, context.settings.current().synchronous_commit)?;
         }
         context.settings.commit();
         context.portals.commit();
@@ -319,10 +359,17 @@ fn must_run_alone(statement: &Statement) -> Option<&'static str> {
         Statement::CreateDatabase { .. } => Some("CREATE DATABASE"),
         Statement::DropDatabase { .. } => Some("DROP DATABASE"),
         Statement::AlterSystem { .. } => Some("ALTER SYSTEM"),
+        Statement::Transaction(TransactionStatement::FinishPrepared { commit, .. }) => {
+            Some(finishing(*commit))
+        }
         Statement::Vacuum(_) => Some("VACUUM"),
         Statement::Session(SessionStatement::Discard(Discard::All)) => Some("DISCARD ALL"),
         _ => None,
     }
+}
+
+fn finishing(commit: bool) -> &'static str {
+    if commit { "COMMIT PREPARED" } else { "ROLLBACK PREPARED" }
 }
 
 fn needs_block(command: &str) -> Error {

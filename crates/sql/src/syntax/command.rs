@@ -30,6 +30,8 @@ pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
         WORK_KW,
         TRANSACTION_KW,
         AND_NO_CHAIN,
+        PREPARE_KW,
+        PREPARED_KW,
     ];
     open(node, &noise, |parts| {
         Ok(match node.kind() {
@@ -39,6 +41,10 @@ pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
             },
             COMMIT_TRANSACTION => Commit { chain: parts.flag(AND_CHAIN) },
             ROLLBACK_TRANSACTION => Rollback { chain: parts.flag(AND_CHAIN) },
+            PREPARE_TRANSACTION => Prepare(string(&parts.next()?)?),
+            kind @ (COMMIT_PREPARED | ROLLBACK_PREPARED) => {
+                FinishPrepared { gid: string(&parts.next()?)?, commit: kind == COMMIT_PREPARED }
+            }
             SAVEPOINT_CREATE => Savepoint(identifier(&parts.next()?)?),
             RELEASE_SAVEPOINT => Release(identifier(&parts.next()?)?),
             ROLLBACK_TO_SAVEPOINT => RollbackTo(identifier(&parts.next()?)?),
@@ -53,6 +59,13 @@ pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
             }
         })
     })
+}
+
+fn string(node: &SyntaxNode) -> Result<String> {
+    match super::expr::literal(node)? {
+        crate::ast::ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),
+        _ => Err(misplaced(node)),
+    }
 }
 
 fn modes(parts: &mut Parts) -> Result<Vec<TransactionMode>> {

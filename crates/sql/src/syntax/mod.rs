@@ -144,6 +144,9 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         ANALYZE => command::upkeep(node).map(Statement::Analyze),
         CHECKPOINT => open(node, &[CHECKPOINT_KW], |_| Ok(Statement::Checkpoint)),
         BEGIN
+        | PREPARE_TRANSACTION
+        | COMMIT_PREPARED
+        | ROLLBACK_PREPARED
         | COMMIT_TRANSACTION
         | ROLLBACK_TRANSACTION
         | SAVEPOINT_CREATE

@@ -7,6 +7,7 @@ mod activity;
 mod archiver;
 mod catalog;
 mod empty;
+mod prepared;
 mod publications;
 mod relations;
 mod replication;
@@ -46,6 +47,7 @@ const ENTRIES: &[Entry] = &[
     catalog::SETTINGS,
     catalog::TABLES,
     catalog::TABLE_STATISTICS,
+    prepared::TRANSACTIONS,
     publications::NAMED_TABLES,
     publications::PUBLICATIONS,
     publications::TABLES,

@@ -1,0 +1,398 @@
+//! What each record of the log means to a consumer.
+
+use std::collections::HashMap;
+
+use wakeline_engine::Engine;
+use wakeline_types::{CommitNo, Lsn, Oid, Origin, Result, Timestamp, Xid};
+use wakeline_wal::{ChunkRef, Commit, HEADER_BYTES, Header, Kind, Prepare, Reader, Record};
+
+use crate::progress::Progress;
+use crate::shapes::Shapes;
+use crate::streams::{Outlet, Streams};
+use crate::{Consumer, Event, Transaction, TwoPhase};
+
+pub(crate) struct Records {
+    reader: Reader,
+    /// What ends by here is read only for the transactions that it leaves open.
+    pub start: Lsn,
+    /// The slot's, if it decodes two-phase commits.
+    pub two_phase_at: Option<Lsn>,
+    /// The end of the last record that was read, sent or not, which a consumer could be told of.
+    pub last_news: Lsn,
+    pub progress: Progress,
+    shapes: Shapes,
+    streams: Streams,
+    prepared: HashMap<Xid, (Header, Prepare)>,
+    sending: Option<Sending>,
+}
+
+/// What became of the record in hand.
+pub(crate) enum Outcome {
+    Done,
+    /// This many bytes were dealt with, and it must be given again.
+    Partly(u64),
+}
+
+/// A transaction with chunks, part way through being sent whole.
+struct Sending {
+    transaction: Transaction,
+    chunks: std::vec::IntoIter<ChunkRef>,
+    ending: Ending,
+}
+
+enum Ending {
+    Commit(CommitNo),
+    Prepare {
+        gid: String,
+    },
+    /// It was prepared before the slot decoded two-phase commits, and has now committed.
+    PrepareAndCommit {
+        gid: String,
+        commit: Transaction,
+        number: CommitNo,
+    },
+}
+
+fn transaction(header: &Header, xid: Xid, time: Timestamp, origin: Option<Origin>) -> Transaction {
+    let time = origin.as_ref().and_then(|origin| origin.time).unwrap_or(time);
+    Transaction { xid, time, last_record: header.start, end: header.end(), origin }
+}
+
+fn as_prepared((header, prepare): &(Header, Prepare)) -> Transaction {
+    transaction(header, prepare.xid, prepare.time, prepare.origin.clone())
+}
+
+impl Records {
+    pub fn new(shapes: Shapes, progress: Progress, start: Lsn) -> Records {
+        Records {
+            reader: shapes.engine.wal().reader(),
+            start,
+            two_phase_at: None,
+            last_news: Lsn::ZERO,
+            progress,
+            shapes,
+            streams: Streams::default(),
+            prepared: HashMap::new(),
+            sending: None,
+        }
+    }
+
+    pub fn engine(&self) -> &Engine {
+        &self.shapes.engine
+    }
+
+    pub fn header(&mut self, start: Lsn) -> Result<Header> {
+        self.reader.header(start)
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.sending.is_some()
+    }
+
+    fn parts<'a, C>(
+        &'a mut self,
+        header: &Header,
+        consumer: &'a mut C,
+    ) -> (&'a mut Streams, Outlet<'a, C>) {
+        let Records { streams, shapes, reader, .. } = self;
+        (streams, Outlet { shapes, reader, consumer, at: header.start })
+    }
+
+    fn tell(
+        &self,
+        transaction: &Transaction,
+        event: Event<'_>,
+        consumer: &mut impl Consumer,
+    ) -> Result<()> {
+        consumer.consume(&self.shapes.context(transaction, transaction.end), event)
+    }
+
+    fn is_wanted(&self, transaction: &Transaction, consumer: &impl Consumer) -> bool {
+        transaction.end > self.start
+            && transaction.origin.as_ref().is_none_or(|origin| consumer.wants_origin(origin))
+    }
+
+    /// From where this consumer is given transactions when they are prepared.
+    fn two_phase_at(&self, consumer: &impl Consumer) -> Option<Lsn> {
+        self.two_phase_at.filter(|_| consumer.interests().two_phase != TwoPhase::Never)
+    }
+
+    pub fn read(&mut self, header: &Header, consumer: &mut impl Consumer) -> Result<Outcome> {
+        if let Some(sending) = self.sending.take() {
+            return self.send_part(header, sending, consumer);
+        }
+        self.shapes.stand_at(self.progress.last_commit());
+        let record = match Kind::of(header)? {
+            Kind::Chunk => return self.chunk(header, consumer),
+            Kind::Sequence if !consumer.interests().sequences => return Ok(Outcome::Done),
+            Kind::Padding | Kind::Slots | Kind::Horizon => return Ok(Outcome::Done),
+            _ => self.reader.record(header)?,
+        };
+        match record {
+            (Record::Commit(commit), _) if commit.database != self.shapes.database => {
+                self.progress.ended(commit.xid, Some(commit.number));
+            }
+            // The common case, in which the record is read once.
+            (Record::Commit(Commit { xid, number, time, chunks, origin: None, .. }), body)
+                if chunks.is_empty()
+                    && header.end() > self.start
+                    && !self.prepared.contains_key(&xid) =>
+            {
+                let (transaction, first) =
+                    (transaction(header, xid, time, None), header.payload_start());
+                consumer.consume(&self.shapes.context(&transaction, first), Event::Begin)?;
+                self.shapes.send(&transaction, (first, body), None, consumer)?;
+                self.tell(&transaction, Event::Commit, consumer)?;
+                self.committed(&transaction, number);
+            }
+            (Record::Commit(commit), _) => return self.commit(header, commit, consumer),
+            (Record::Prepare(prepare), _) if prepare.database == self.shapes.database => {
+                return self.prepare(header, prepare, consumer);
+            }
+            (Record::RollbackPrepared { xid, time, origin }, _) => {
+                self.roll_back_prepared(header, transaction(header, xid, time, origin), consumer)?
+            }
+            (Record::Rollback { xid, from, at_label }, _) => {
+                let (streams, mut outlet) = self.parts(header, consumer);
+                streams.roll_back(xid, (from, at_label), &mut outlet)?;
+            }
+            (Record::Abort { xid }, _) => {
+                self.progress.ended(xid, None);
+                let (streams, mut outlet) = self.parts(header, consumer);
+                streams.abort(xid, &mut outlet)?;
+            }
+            (Record::Startup { .. }, _) => {
+                let Records { streams, shapes, reader, prepared, progress, .. } = self;
+                let survives = |xid| prepared.contains_key(&xid);
+                progress.abort_all(survives);
+                streams.abort_all(
+                    survives,
+                    &mut Outlet { shapes, reader, consumer, at: header.start },
+                )?;
+            }
+            (Record::Message { database, origin }, _) if database == self.shapes.database => {
+                self.message(header, origin, consumer)?
+            }
+            (Record::Sequence { counter, reserved }, _) => {
+                self.advance(header, counter, reserved, consumer)?
+            }
+            _ => {}
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn chunk(&mut self, header: &Header, consumer: &mut impl Consumer) -> Result<Outcome> {
+        let (chunk, body_bytes) = self.reader.chunk(header)?;
+        if chunk.database != self.shapes.database {
+            return Ok(Outcome::Done);
+        }
+        let xid = chunk.xid;
+        self.progress.opened(xid, header.start);
+        if consumer.interests().streaming {
+            self.streams.add_chunk(header, chunk, body_bytes);
+            if header.end() > self.start {
+                let (streams, mut outlet) = self.parts(header, consumer);
+                if let bytes @ 1.. = streams.send_due(xid, &mut outlet)? {
+                    return Ok(Outcome::Partly(bytes));
+                }
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn commit(
+        &mut self,
+        header: &Header,
+        commit: Commit,
+        consumer: &mut impl Consumer,
+    ) -> Result<Outcome> {
+        let Commit { xid, number, time, chunks, origin, .. } = commit;
+        let committing = transaction(header, xid, time, origin);
+        let wanted = self.is_wanted(&committing, consumer);
+        let two_phase = self.two_phase_at(consumer).zip(self.prepared.get(&xid));
+        match two_phase {
+            _ if !wanted => self.abort_stream(header, xid, consumer)?,
+            Some((at, (record, Prepare { gid, .. }))) if record.start >= at => {
+                self.tell(&committing, Event::CommitPrepared { gid }, consumer)?
+            }
+            Some((_, prepared)) => {
+                let (preparing, gid) = (as_prepared(prepared), prepared.1.gid.clone());
+                self.abort_stream(header, xid, consumer)?;
+                let ending = Ending::PrepareAndCommit { gid, commit: committing, number };
+                return self.send_whole(header, preparing, chunks, ending, consumer);
+            }
+            None => {
+                let (streams, mut outlet) = self.parts(header, consumer);
+                if let bytes @ 1.. = streams.send_rest(xid, &mut outlet)? {
+                    return Ok(Outcome::Partly(bytes));
+                }
+                if !streams.finish(xid, Some(header), &mut outlet)? {
+                    return self.send_whole(
+                        header,
+                        committing,
+                        chunks,
+                        Ending::Commit(number),
+                        consumer,
+                    );
+                }
+                self.tell(&committing, Event::StreamCommit, consumer)?;
+            }
+        }
+        self.shapes.pass_unread(number);
+        self.committed(&committing, number);
+        Ok(Outcome::Done)
+    }
+
+    fn committed(&mut self, transaction: &Transaction, number: CommitNo) {
+        self.shapes.drop_draft();
+        self.progress.ended(transaction.xid, Some(number));
+        if !self.prepared.is_empty() {
+            self.prepared.remove(&transaction.xid);
+        }
+        self.last_news = transaction.end;
+    }
+
+    fn abort_stream(
+        &mut self,
+        header: &Header,
+        xid: Xid,
+        consumer: &mut impl Consumer,
+    ) -> Result<()> {
+        let (streams, mut outlet) = self.parts(header, consumer);
+        streams.abort(xid, &mut outlet)
+    }
+
+    fn prepare(
+        &mut self,
+        header: &Header,
+        prepare: Prepare,
+        consumer: &mut impl Consumer,
+    ) -> Result<Outcome> {
+        let (xid, gid, chunks) = (prepare.xid, prepare.gid.clone(), prepare.chunks.clone());
+        let prepared = (*header, prepare);
+        let preparing = as_prepared(&prepared);
+        self.progress.opened(xid, header.start);
+        self.prepared.insert(xid, prepared);
+        if self.two_phase_at(consumer).is_none_or(|at| header.start < at) {
+            return Ok(Outcome::Done);
+        }
+        self.last_news = header.end();
+        if !self.is_wanted(&preparing, consumer) {
+            return self.abort_stream(header, xid, consumer).map(|()| Outcome::Done);
+        }
+        let (streams, mut outlet) = self.parts(header, consumer);
+        if let bytes @ 1.. = streams.send_rest(xid, &mut outlet)? {
+            return Ok(Outcome::Partly(bytes));
+        }
+        if !streams.finish(xid, None, &mut outlet)? {
+            return self.send_whole(header, preparing, chunks, Ending::Prepare { gid }, consumer);
+        }
+        self.tell(&preparing, Event::StreamPrepare { gid: &gid }, consumer).map(|()| Outcome::Done)
+    }
+
+    fn roll_back_prepared(
+        &mut self,
+        header: &Header,
+        rolling_back: Transaction,
+        consumer: &mut impl Consumer,
+    ) -> Result<()> {
+        self.progress.ended(rolling_back.xid, None);
+        self.abort_stream(header, rolling_back.xid, consumer)?;
+        let Some(prepared) = self.prepared.remove(&rolling_back.xid) else { return Ok(()) };
+        self.last_news = header.end();
+        if self.two_phase_at(consumer).is_none() || !self.is_wanted(&rolling_back, consumer) {
+            return Ok(());
+        }
+        let Transaction { end: prepare_end, time: prepare_time, .. } = as_prepared(&prepared);
+        let event = Event::RollbackPrepared { gid: &prepared.1.gid, prepare_end, prepare_time };
+        self.tell(&rolling_back, event, consumer)
+    }
+
+    fn send_whole(
+        &mut self,
+        header: &Header,
+        transaction: Transaction,
+        chunks: Vec<ChunkRef>,
+        ending: Ending,
+        consumer: &mut impl Consumer,
+    ) -> Result<Outcome> {
+        let first = chunks.first().map_or(transaction.last_record, |chunk| chunk.start);
+        let begin = match &ending {
+            Ending::Commit(_) => Event::Begin,
+            Ending::Prepare { gid } | Ending::PrepareAndCommit { gid, .. } => {
+                Event::BeginPrepare { gid }
+            }
+        };
+        consumer.consume(&self.shapes.context(&transaction, first + HEADER_BYTES as u64), begin)?;
+        self.send_part(
+            header,
+            Sending { transaction, chunks: chunks.into_iter(), ending },
+            consumer,
+        )
+    }
+
+    fn send_part(
+        &mut self,
+        header: &Header,
+        mut sending: Sending,
+        consumer: &mut impl Consumer,
+    ) -> Result<Outcome> {
+        let (transaction, shapes) = (&sending.transaction, &mut self.shapes);
+        if let Some(chunk) = sending.chunks.next() {
+            if shapes.is_wanted(transaction, chunk, &mut self.reader, consumer)? {
+                shapes.send(transaction, self.reader.live_changes(chunk)?, None, consumer)?;
+            }
+            self.sending = Some(sending);
+            return Ok(Outcome::Partly(HEADER_BYTES as u64 + u64::from(chunk.live_bytes)));
+        }
+        match &sending.ending {
+            Ending::Commit(number) => {
+                let changes = (header.payload_start(), self.reader.record(header)?.1);
+                shapes.send(transaction, changes, None, consumer)?;
+                self.tell(transaction, Event::Commit, consumer)?;
+                self.committed(transaction, *number);
+            }
+            Ending::Prepare { gid } => {
+                self.tell(transaction, Event::Prepare { gid }, consumer)?;
+                self.shapes.drop_draft();
+            }
+            Ending::PrepareAndCommit { gid, commit, number } => {
+                self.tell(transaction, Event::Prepare { gid }, consumer)?;
+                self.tell(commit, Event::CommitPrepared { gid }, consumer)?;
+                self.committed(commit, *number);
+            }
+        }
+        Ok(Outcome::Done)
+    }
+
+    fn message(
+        &mut self,
+        header: &Header,
+        origin: Option<Origin>,
+        consumer: &mut impl Consumer,
+    ) -> Result<()> {
+        self.last_news = header.end();
+        let outside = transaction(header, Xid::default(), Timestamp::default(), origin);
+        if !self.is_wanted(&outside, consumer) {
+            return Ok(());
+        }
+        // At the record's end, so that acknowledging the message's own position passes it.
+        self.shapes.send(&outside, (header.end(), self.reader.record(header)?.1), None, consumer)
+    }
+
+    fn advance(
+        &mut self,
+        header: &Header,
+        counter: Oid,
+        reserved: i64,
+        consumer: &mut impl Consumer,
+    ) -> Result<()> {
+        if header.end() <= self.start {
+            return Ok(());
+        }
+        let Some(sequence) = &self.shapes.sequence(counter) else { return Ok(()) };
+        self.last_news = header.end();
+        let outside = transaction(header, Xid::default(), Timestamp::default(), None);
+        self.tell(&outside, Event::Sequence { transactional: false, sequence, reserved }, consumer)
+    }
+}

@@ -1,0 +1,235 @@
+//! Sending large transactions while they run.
+//!
+//! A stream is a guess at what the commit will hold. Whenever the guess may be wrong, the stream is
+//! aborted and the transaction starts again, so a consumer ends up with what it would have got whole.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use wakeline_catalog::{Draft, Publication};
+use wakeline_engine::CHUNK_BYTES;
+use wakeline_types::{Lsn, Origin, Result, Timestamp, Xid};
+use wakeline_wal::{Chunk, ChunkRef, HEADER_BYTES, Header, Reader};
+
+use crate::shapes::{Labels, Shapes};
+use crate::{Consumer, Context, Event, Transaction};
+
+/// The open transactions that have chunks. Only a consumer that asks for streams has any here.
+#[derive(Default)]
+pub(crate) struct Streams(BTreeMap<Xid, Stream>);
+
+#[derive(Default)]
+struct Stream {
+    chunks: Vec<ChunkRef>,
+    origin: Option<Origin>,
+    /// About how much is in the chunks that are not yet `passed`.
+    unsent_bytes: usize,
+    /// How many chunks have been sent, or skipped as unwanted.
+    passed: usize,
+    /// Whether the consumer has heard of it.
+    begun: bool,
+    draft: Draft,
+    labels: Labels,
+    /// Those that its chunks were filtered by.
+    publications: Vec<Arc<Publication>>,
+}
+
+/// What sending takes.
+pub(crate) struct Outlet<'a, C> {
+    pub shapes: &'a mut Shapes,
+    pub reader: &'a mut Reader,
+    pub consumer: &'a mut C,
+    /// The start of the record in hand. All that ends by here has been sent, so a subscriber may
+    /// take it for its progress when it is told of an abort.
+    pub at: Lsn,
+}
+
+impl<C: Consumer> Outlet<'_, C> {
+    pub fn tell(&mut self, transaction: &Transaction, at: Lsn, event: Event<'_>) -> Result<()> {
+        self.consumer.consume(&self.shapes.context(transaction, at), event)
+    }
+
+    fn abort(&mut self, xid: Xid, undone: Xid) -> Result<()> {
+        let (time, at) = (Timestamp::now(), self.at);
+        let transaction = Transaction { xid, time, last_record: at, end: at, origin: None };
+        let context = Context { xid: undone, ..self.shapes.context(&transaction, at) };
+        self.consumer.consume(&context, Event::StreamAbort)
+    }
+}
+
+impl Streams {
+    pub fn add_chunk(&mut self, header: &Header, chunk: Chunk, live_bytes: u32) {
+        let stream = self.0.entry(chunk.xid).or_default();
+        if stream.chunks.last().is_none_or(|last| last.start < header.start) {
+            stream.chunks.push(ChunkRef { start: header.start, live_bytes });
+            stream.unsent_bytes += live_bytes as usize;
+            stream.origin = chunk.origin;
+        }
+    }
+
+    /// After a chunk: sends a block if one is due. Returns the bytes that it dealt with.
+    pub fn send_due(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<u64> {
+        let Some(stream) = self.0.get_mut(&xid) else { return Ok(0) };
+        let wanted = stream.origin.as_ref().is_none_or(|from| outlet.consumer.wants_origin(from));
+        if stream.unsent_bytes < CHUNK_BYTES || !wanted {
+            return Ok(0);
+        }
+        stream.follow_publications(xid, outlet)?;
+        stream.send_chunks(xid, outlet)
+    }
+
+    /// Before a commit or a prepare: sends the next of the chunks that a begun stream still lacks.
+    /// Returns the bytes that it dealt with.
+    pub fn send_rest(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<u64> {
+        let Some(stream) = self.0.get_mut(&xid).filter(|stream| stream.begun) else { return Ok(0) };
+        stream.follow_publications(xid, outlet)?;
+        if stream.begun { stream.send_chunks(xid, outlet) } else { Ok(0) }
+    }
+
+    /// Sends the changes of a commit record, if its transaction has a stream. Returns whether it has.
+    pub fn finish(
+        &mut self,
+        xid: Xid,
+        last: Option<&Header>,
+        outlet: &mut Outlet<'_, impl Consumer>,
+    ) -> Result<bool> {
+        let Some(mut stream) = self.0.remove(&xid).filter(|stream| stream.begun) else {
+            return Ok(false);
+        };
+        if let Some(header) = last {
+            stream.in_block(xid, outlet, |stream, transaction, outlet| {
+                stream.open_block(transaction, header.payload_start(), outlet)?;
+                let changes = (header.payload_start(), outlet.reader.record(header)?.1);
+                let labels = Some(&mut stream.labels);
+                outlet.shapes.send(transaction, changes, labels, outlet.consumer)?;
+                outlet.tell(transaction, outlet.at, Event::StreamStop)
+            })?;
+        }
+        Ok(true)
+    }
+
+    /// The changes at `from` and after are undone.
+    pub fn roll_back(
+        &mut self,
+        xid: Xid,
+        (from, at_label): (Lsn, bool),
+        outlet: &mut Outlet<'_, impl Consumer>,
+    ) -> Result<()> {
+        let Some(stream) = self.0.get_mut(&xid) else { return Ok(()) };
+        let kept = stream.chunks.partition_point(|chunk| chunk.start < from);
+        let reaches_sent = kept <= stream.passed;
+        stream.chunks.truncate(kept);
+        if let Some(last) = stream.chunks.last_mut() {
+            last.live_bytes = from.bytes_since(last.start + HEADER_BYTES as u64) as u32;
+        }
+        if !reaches_sent {
+            return Ok(());
+        }
+        if !at_label {
+            return stream.start_again(xid, outlet);
+        }
+        (stream.passed, stream.unsent_bytes) = (kept, 0);
+        stream.draft.undo(from.0);
+        while let Some((_, label)) = stream.labels.pop_if(|(at, _)| *at >= from) {
+            outlet.abort(xid, label)?;
+        }
+        Ok(())
+    }
+
+    pub fn abort(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<()> {
+        match self.0.remove(&xid) {
+            Some(Stream { begun: true, .. }) => outlet.abort(xid, xid),
+            _ => Ok(()),
+        }
+    }
+
+    /// Aborts all but those that `survive`.
+    pub fn abort_all(
+        &mut self,
+        survive: impl Fn(Xid) -> bool,
+        outlet: &mut Outlet<'_, impl Consumer>,
+    ) -> Result<()> {
+        let doomed: Vec<_> = self.0.keys().copied().filter(|xid| !survive(*xid)).collect();
+        doomed.into_iter().try_for_each(|xid| self.abort(xid, outlet))
+    }
+}
+
+impl Stream {
+    fn start_again(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<()> {
+        let Stream { chunks, origin, begun, .. } = std::mem::take(self);
+        let unsent_bytes = chunks.iter().map(|chunk| chunk.live_bytes as usize).sum();
+        *self = Stream { chunks, origin, unsent_bytes, ..Stream::default() };
+        if begun { outlet.abort(xid, xid) } else { Ok(()) }
+    }
+
+    /// Publications count as of the commit. Without this, a table that is added in between would
+    /// have its earlier rows neither in the stream nor in the subscriber's copy of it.
+    fn follow_publications(
+        &mut self,
+        xid: Xid,
+        outlet: &mut Outlet<'_, impl Consumer>,
+    ) -> Result<()> {
+        let publications = outlet.shapes.publications();
+        if self.passed > 0 && publications != self.publications {
+            self.start_again(xid, outlet)?;
+        }
+        self.publications = publications;
+        Ok(())
+    }
+
+    /// Runs `send` with this transaction's schema changes in place.
+    fn in_block<C: Consumer, T>(
+        &mut self,
+        xid: Xid,
+        outlet: &mut Outlet<'_, C>,
+        send: impl FnOnce(&mut Stream, &Transaction, &mut Outlet<'_, C>) -> Result<T>,
+    ) -> Result<T> {
+        let transaction =
+            Transaction { xid, origin: self.origin.clone(), ..Transaction::default() };
+        outlet.shapes.swap_draft(std::mem::take(&mut self.draft));
+        let outcome = send(self, &transaction, outlet);
+        self.draft = outlet.shapes.swap_draft(Draft::default());
+        outcome
+    }
+
+    fn open_block(
+        &mut self,
+        transaction: &Transaction,
+        at: Lsn,
+        outlet: &mut Outlet<'_, impl Consumer>,
+    ) -> Result<()> {
+        let first = !std::mem::replace(&mut self.begun, true);
+        outlet.tell(transaction, at, Event::StreamStart { first })
+    }
+
+    /// Deals with a chunk's worth of those not yet passed. The wanted ones make one block.
+    fn send_chunks(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<u64> {
+        self.in_block(xid, outlet, |stream, transaction, outlet| {
+            let (mut bytes, mut open) = (0, false);
+            while bytes < CHUNK_BYTES
+                && let Some(&chunk) = stream.chunks.get(stream.passed)
+            {
+                if outlet.shapes.is_wanted(transaction, chunk, outlet.reader, outlet.consumer)? {
+                    if !std::mem::replace(&mut open, true) {
+                        stream.open_block(
+                            transaction,
+                            chunk.start + HEADER_BYTES as u64,
+                            outlet,
+                        )?;
+                    }
+                    let changes = outlet.reader.live_changes(chunk)?;
+                    let labels = Some(&mut stream.labels);
+                    outlet.shapes.send(transaction, changes, labels, outlet.consumer)?;
+                }
+                stream.passed += 1;
+                bytes += HEADER_BYTES + chunk.live_bytes as usize;
+            }
+            let done = stream.passed == stream.chunks.len();
+            stream.unsent_bytes = if done { 0 } else { stream.unsent_bytes.saturating_sub(bytes) };
+            if open {
+                outlet.tell(transaction, outlet.at, Event::StreamStop)?;
+            }
+            Ok(bytes as u64)
+        })
+    }
+}

@@ -1,0 +1,20 @@
+//! The transactions that are prepared for two-phase commit.
+
+use super::{Entry, row, xid};
+
+pub const TRANSACTIONS: Entry = (
+    "pg_prepared_xacts",
+    "transaction xid, gid text, prepared timestamptz, owner name, database name",
+    |context| {
+        let catalog = context.engine.current_catalog();
+        let rows = context.engine.prepared_transactions().into_iter().map(|prepared| {
+            let owner = match prepared.owner {
+                wakeline_catalog::SUPERUSER_ID => Some(wakeline_catalog::SUPERUSER.to_owned()),
+                id => catalog.object(id).map(|role| role.name().to_owned()),
+            };
+            let database = context.database_name(prepared.database);
+            row![xid(Some(prepared.xid.0)), prepared.gid, prepared.time, owner, database]
+        });
+        Ok(rows.collect())
+    },
+);
