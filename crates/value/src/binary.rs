@@ -7,7 +7,7 @@ use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 use crate::calendar::{self, DAY_MICROS};
 use crate::{Interval, Numeric, Rounding, Style, Type, Value};
 
-const JSONB_VERSION: u8 = 1;
+pub(crate) const JSONB_VERSION: u8 = 1;
 
 /// The signs of a `numeric`.
 const POSITIVE: u16 = 0;
@@ -29,7 +29,7 @@ impl Value {
             Value::Named(oid, _) => out.extend(oid.0.to_be_bytes()),
             Value::Float4(float) => out.extend(float.to_be_bytes()),
             Value::Float(float) => out.extend(float.to_be_bytes()),
-            Value::Numeric(numeric) => write_numeric(numeric, out),
+            Value::Numeric(numeric) => write_numeric(&numeric.to_string(), out),
             Value::Text(text) if ty == Type::Char => out.push(crate::value::char_byte(text)),
             Value::Text(text) if ty == Type::Inet => match text.parse() {
                 Ok(IpAddr::V4(address)) => {
@@ -57,11 +57,7 @@ impl Value {
             Value::Lsn(lsn) => out.extend(lsn.0.to_be_bytes()),
             Value::Array(items) => {
                 let element = ty.element().unwrap_or(Type::Text);
-                let (dimensions, has_null) = (!items.is_empty(), items.iter().any(Value::is_null));
-                let header =
-                    [dimensions.into(), has_null.into(), element.oid().0, items.len() as u32, 1];
-                let header = &header[..if dimensions { 5 } else { 3 }];
-                out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
+                write_array_header(element, items.len(), items.iter().any(Value::is_null), out);
                 items.iter().for_each(|item| write_member(item, element, out));
             }
             // A record does not know the types of its fields, so each goes as text.
@@ -94,26 +90,36 @@ fn write_member(value: &Value, ty: Type, out: &mut Vec<u8>) {
     }
 }
 
-/// Groups of four digits, after their count, the place of the first, the sign and the scale.
-fn write_numeric(numeric: &Numeric, out: &mut Vec<u8>) {
-    let text = numeric.to_string();
-    let (sign, digits) = match text.as_str() {
+/// What precedes the members of an array's binary form.
+pub(crate) fn write_array_header(element: Type, count: usize, has_null: bool, out: &mut Vec<u8>) {
+    let header = [(count > 0).into(), has_null.into(), element.oid().0, count as u32, 1];
+    let header = &header[..if count > 0 { 5 } else { 3 }];
+    out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
+}
+
+/// From a number's text: groups of four digits, after their count, the place of the first, the
+/// sign and the scale.
+pub(crate) fn write_numeric(text: &str, out: &mut Vec<u8>) {
+    let (sign, digits) = match text {
         "NaN" => (NAN, ""),
         "Infinity" => (INFINITY, ""),
         "-Infinity" => (NEGATIVE_INFINITY, ""),
         text => text.strip_prefix('-').map_or((POSITIVE, text), |rest| (NEGATIVE, rest)),
     };
     let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
-    let padding = |part: &str| &"000"[..part.len().next_multiple_of(4) - part.len()];
-    let padded = [padding(whole), whole, fraction, padding(fraction)].concat();
-    let group =
-        |digits: &[u8]| digits.iter().fold(0, |sum, each| sum * 10 + u16::from(each - b'0'));
-    let groups: Vec<u16> = padded.as_bytes().chunks(4).map(group).collect();
-    let start = groups.iter().position(|group| *group != 0).unwrap_or(0);
-    let end = groups.iter().rposition(|group| *group != 0).map_or(0, |last| last + 1);
-    let weight = if end == 0 { 0 } else { whole.len().div_ceil(4) as i32 - 1 - start as i32 };
-    let header = [(end - start) as u16, weight as u16, sign, fraction.len() as u16];
-    out.extend(header.iter().chain(&groups[start..end]).flat_map(|word| word.to_be_bytes()));
+    let number =
+        |digits: &[u8]| digits.iter().fold(0, |sum, each| sum * 10 + u16::from(each & 0xf));
+    let padded = |digits: &[u8]| number(digits) * 10u16.pow(4 - digits.len() as u32);
+    let groups = (whole.as_bytes().rchunks(4).rev().map(number))
+        .chain(fraction.as_bytes().chunks(4).map(padded));
+    let leading = groups.clone().take_while(|group| *group == 0).count();
+    let significant = groups.clone().rev().skip_while(|group| *group == 0).count();
+    let count = significant.saturating_sub(leading);
+    let weight = if count == 0 { 0 } else { whole.len().div_ceil(4) as i32 - 1 - leading as i32 };
+    let header = [count as u16, weight as u16, sign, fraction.len() as u16];
+    out.extend(
+        header.into_iter().chain(groups.skip(leading).take(count)).flat_map(u16::to_be_bytes),
+    );
 }
 
 fn malformed(ty: Type) -> Error {

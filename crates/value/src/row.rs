@@ -21,7 +21,8 @@
 use wakeline_types::codec::{Decoder, put_varint};
 use wakeline_types::{Error, Lsn, Result, Timestamp};
 
-use crate::{Interval, Style, Type, Value, bytea, calendar};
+use crate::value::quote_element;
+use crate::{Interval, Style, Type, Value, binary, bytea, calendar, char_byte, number};
 
 /// Appends a whole row.
 pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Vec<u8>) {
@@ -125,7 +126,7 @@ pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
     if decoder.is_empty() { Ok(value) } else { Err(damaged(ty)) }
 }
 
-/// Appends a field's text form. Except for an array, it allocates nothing but room in `out`.
+/// Appends a field's text form. It makes no [`Value`] that would allocate.
 #[inline]
 pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>) -> Result<()> {
     match ty {
@@ -133,12 +134,85 @@ pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>
         | Type::Varchar
         | Type::Bpchar
         | Type::Name
+        | Type::Char
         | Type::Numeric
         | Type::Json
         | Type::Jsonb => out.extend_from_slice(bytes),
         Type::Bytea => bytea::write(bytes, out),
-        _ => decode_field(ty, bytes)?.write_text(style, out),
+        Type::Int2 | Type::Int4 | Type::Int8 => {
+            number::write_integer(signed(&mut Decoder(bytes))?, out);
+        }
+        _ => match ty.element() {
+            Some(element) => write_array_text(element, bytes, style, out)?,
+            None => decode_field(ty, bytes)?.write_text(style, out),
+        },
     }
+    Ok(())
+}
+
+fn write_array_text(element: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>) -> Result<()> {
+    out.push(b'{');
+    for (index, item) in Fields::new(bytes)?.enumerate() {
+        out.extend((index > 0).then_some(b','));
+        let start = out.len();
+        match item? {
+            Some(item) => {
+                write_field_text(element, item, style, out)?;
+                quote_element(start, out);
+            }
+            None => out.extend_from_slice(b"NULL"),
+        }
+    }
+    out.push(b'}');
+    Ok(())
+}
+
+/// Appends a field's binary form. It makes no [`Value`] that would allocate.
+#[inline]
+pub fn write_field_binary(ty: Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    let text = || str::from_utf8(bytes).map_err(|_| damaged(ty));
+    match ty {
+        Type::Text | Type::Varchar | Type::Bpchar | Type::Name | Type::Json | Type::Bytea => {
+            out.extend_from_slice(bytes);
+        }
+        Type::Jsonb => {
+            out.push(binary::JSONB_VERSION);
+            out.extend_from_slice(bytes);
+        }
+        Type::Char => out.push(char_byte(text()?)),
+        Type::Numeric => binary::write_numeric(text()?, out),
+        _ => match ty.element() {
+            Some(element) => write_array_binary(element, bytes, out)?,
+            None => decode_field(ty, bytes)?.write_binary(ty, out),
+        },
+    }
+    Ok(())
+}
+
+fn write_array_binary(element: Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
+    let items = Fields::new(bytes)?;
+    let has_null = items.clone().any(|item| matches!(item, Ok(None)));
+    binary::write_array_header(element, items.len(), has_null, out);
+    for item in items {
+        match item? {
+            Some(item) => write_counted(out, |out| write_field_binary(element, item, out))?,
+            None => out.extend((-1i32).to_be_bytes()),
+        }
+    }
+    Ok(())
+}
+
+/// Appends what `write` appends, after its length in the four bytes of the wire protocol.
+#[inline]
+pub fn write_counted(
+    out: &mut Vec<u8>,
+    write: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+) -> Result<()> {
+    out.extend_from_slice(&[0; 4]);
+    let start = out.len();
+    write(out)?;
+    let length = (out.len() - start) as u32;
+    out[start - 4..start].copy_from_slice(&length.to_be_bytes());
     Ok(())
 }
 

@@ -334,10 +334,12 @@ fn write_array(elements: &[Value], style: &Style, out: &mut Vec<u8>) {
         if index > 0 {
             out.push(b',');
         }
-        match element.to_text(style) {
-            _ if element.is_null() => out.extend_from_slice(b"NULL"),
-            text if text.eq_ignore_ascii_case("null") => append(out, format_args!("\"{text}\"")),
-            text => write_item(&text, b"{}", |_| b'\\', out),
+        if element.is_null() {
+            out.extend_from_slice(b"NULL");
+        } else {
+            let start = out.len();
+            element.write_text(style, out);
+            quote_element(start, out);
         }
     }
     out.push(b'}');
@@ -350,24 +352,38 @@ fn write_record(fields: &[Value], style: &Style, out: &mut Vec<u8>) {
             out.push(b',');
         }
         if !field.is_null() {
-            write_item(&field.to_text(style), b"()", |byte| byte, out);
+            let start = out.len();
+            field.write_text(style, out);
+            if needs_quotes(&out[start..], b"()") {
+                quote(start, |byte| byte, out);
+            }
         }
     }
     out.push(b')');
 }
 
-/// Writes a member of an array or a record, in quotes if it could be misread without them.
-fn write_item(text: &str, brackets: &[u8], escape: fn(u8) -> u8, out: &mut Vec<u8>) {
-    let special = |byte| b"\"\\, \t\n\r\x0b\x0c".contains(&byte) || brackets.contains(&byte);
-    if !text.is_empty() && !text.bytes().any(special) {
-        return out.extend_from_slice(text.as_bytes());
+/// Quotes the array element that `out` has from `start` on, if it could be misread otherwise.
+pub(crate) fn quote_element(start: usize, out: &mut Vec<u8>) {
+    if out[start..].eq_ignore_ascii_case(b"null") || needs_quotes(&out[start..], b"{}") {
+        quote(start, |_| b'\\', out);
     }
+}
+
+fn needs_quotes(item: &[u8], brackets: &[u8]) -> bool {
+    let special = |byte| b"\"\\, \t\n\r\x0b\x0c".contains(byte) || brackets.contains(byte);
+    item.is_empty() || item.iter().any(special)
+}
+
+fn quote(start: usize, escape: fn(u8) -> u8, out: &mut Vec<u8>) {
+    let end = out.len();
     out.push(b'"');
-    for byte in text.bytes() {
+    for at in start..end {
+        let byte = out[at];
         if matches!(byte, b'"' | b'\\') {
             out.push(escape(byte));
         }
         out.push(byte);
     }
     out.push(b'"');
+    out.drain(start..end);
 }

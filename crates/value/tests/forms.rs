@@ -146,6 +146,9 @@ fn every_storable_type_survives_each_form_and_keys_keep_its_order() {
                 let mut text = Vec::new();
                 row::write_field_text(ty, bytes, &style, &mut text).unwrap();
                 assert_eq!(text, value.to_text(&style).as_bytes());
+                let mut binary = Vec::new();
+                row::write_field_binary(ty, bytes, &mut binary).unwrap();
+                assert_eq!(&Value::parse_binary(ty, &binary).unwrap(), value);
             }
 
             let (mut key_a, mut key_b) = (Vec::new(), Vec::new());
@@ -170,6 +173,7 @@ fn noise_is_refused_without_a_panic() {
             reprint(*ty, &text, &Style::default());
             let _ = Value::parse_binary(*ty, &bytes);
             let _ = row::write_field_text(*ty, &bytes, &Style::default(), &mut Vec::new());
+            let _ = row::write_field_binary(*ty, &bytes, &mut Vec::new());
         }
     }
 }
