@@ -37,3 +37,4 @@ pub use quantity::parse_timeout;
 pub use session::{SessionSettings, SettingRow, SettingsMark};
 pub use standbys::SynchronousStandbys;
 pub use table::Settings;
+pub use text::split_identifiers;

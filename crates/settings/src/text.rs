@@ -97,7 +97,7 @@ pub(crate) fn identifier_list(name: &str, text: &str) -> Result<String> {
 }
 
 /// Reads `a, "B c"`. Names without quotes are folded to lower case.
-pub(crate) fn split_identifiers(text: &str) -> Option<Vec<String>> {
+pub fn split_identifiers(text: &str) -> Option<Vec<String>> {
     let mut names = Vec::new();
     let mut rest = text.trim();
     while !rest.is_empty() {
