@@ -138,6 +138,8 @@ pub struct Interests {
     pub schema: bool,
     /// [`Event::Sequence`].
     pub sequences: bool,
+    /// The rows that a table's rewrite copies, as inserts.
+    pub rewrites: bool,
 }
 
 pub trait Consumer {

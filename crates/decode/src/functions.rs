@@ -6,16 +6,14 @@ use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, Xid};
 use wakeline_value::Style;
 
 use crate::decoder::Purpose;
-use crate::{
-    Consumer, Context, Decoder, Encoding, Event, NATIVE_PLUGIN, PluginOptions, Transaction,
-    open_plugin,
-};
+use crate::plugin::find_plugin;
+use crate::{Consumer, Context, Decoder, Encoding, Event, PluginOptions, Transaction, open_plugin};
 
 /// What a consumer shows while there is log for it that is not released.
 pub const AWAITING_STANDBYS: WaitEvent = WaitEvent::new("Client", "WaitForStandbyConfirmation");
 
 fn require_plugin(name: &str) -> Result<()> {
-    if name == NATIVE_PLUGIN { Ok(()) } else { open_plugin(name, &[], Style::default()).map(drop) }
+    find_plugin(name).map(drop)
 }
 
 pub fn create_slot(connection: &Connection, new: NewSlot<'_>) -> Result<SlotState> {
@@ -66,16 +64,17 @@ fn readable_end(connection: &Connection, slot: &SlotState) -> Result<Lsn> {
     Ok(engine.released(Guard { quorum: slot.logical.is_some(), slots: failover }))
 }
 
-/// Gives `row` each message. If anything fails, `row` included, the slot stays where it was.
+/// Gives `row` each message, and returns the plugin's warnings. If anything fails, `row` included,
+/// the slot stays where it was.
 pub fn read_changes(
     connection: &Connection,
     request: ChangeRequest<'_>,
     mut row: impl FnMut(Lsn, Xid, &[u8]) -> Result<()>,
-) -> Result<()> {
+) -> Result<Vec<Error>> {
     let purpose = if request.consume { Purpose::Advance } else { Purpose::Peek };
     let mut decoder = Decoder::open_for(purpose, connection, request.slot, Lsn::ZERO)?;
     let mut plugin = open_plugin(decoder.plugin(), request.options, request.style)?;
-    plugin.check(connection.engine().current_catalog(), connection.require_logical_decoding()?)?;
+    plugin.attach(connection)?;
     if plugin.is_binary() && !request.binary {
         let message = format!(
             "logical decoding output plugin \"{}\" produces binary output, but this function expects textual data",
@@ -101,7 +100,7 @@ pub fn read_changes(
         decoder.acknowledge(decoder.position())?;
         decoder.slot().save()?;
     }
-    Ok(())
+    Ok(plugin.take_warnings())
 }
 
 struct Discard;

@@ -12,9 +12,13 @@
 //!
 //! No locks of its own.
 
+mod buffer;
 mod decoder;
 mod event;
 mod functions;
+mod options;
+mod per_table;
+mod pgoutput;
 mod plugin;
 mod progress;
 mod records;
@@ -23,10 +27,12 @@ mod streams;
 mod test_decoding;
 #[cfg(test)]
 mod tests;
+mod wal2json;
 
 pub use decoder::{Decoder, SLACK_BYTES, lost_branch};
 pub use event::{Consumer, Context, Edition, Event, Interests, RowChange, Transaction, TwoPhase};
 pub use functions::{
     AWAITING_STANDBYS, ChangeRequest, advance_slot, copy_logical_slot, create_slot, read_changes,
 };
-pub use plugin::{Encoding, NATIVE_PLUGIN, Plugin, PluginOptions, open_plugin};
+pub use options::PluginOptions;
+pub use plugin::{Encoding, NATIVE_PLUGIN, Output, Plugin, open_plugin};

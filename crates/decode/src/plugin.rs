@@ -2,23 +2,35 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Table, View};
-use wakeline_types::{Error, Lsn, Oid, Origin, Result, SqlState};
+use wakeline_catalog::Table;
+use wakeline_engine::Connection;
+use wakeline_types::{Error, Lsn, Origin, Result, Severity, SqlState};
 use wakeline_value::Style;
 
+use crate::pgoutput::PgOutput;
 use crate::test_decoding::TestDecoding;
-use crate::{Consumer, Context, Event, Interests, Transaction};
+use crate::{Consumer, Context, Event, Interests, PluginOptions, Transaction, wal2json};
 
 /// Marks a slot made for the typed gRPC stream. That stream can read any logical slot.
 pub const NATIVE_PLUGIN: &str = "wakeline";
 
-/// Names, each with its value if one was given.
-pub type PluginOptions = [(String, Option<String>)];
+/// One finished message.
+#[derive(Clone, Copy, Debug)]
+pub enum Output<'a> {
+    Message(&'a [u8]),
+    /// It only prepares for the next message. A stream gives it no position, so that a client which
+    /// resumes by position cannot take it for that one.
+    Preamble(&'a [u8]),
+}
 
-/// Takes one finished message.
-pub type Emit<'a> = dyn FnMut(&[u8]) -> Result<()> + 'a;
+pub type Emit<'a> = dyn FnMut(Output<'_>) -> Result<()> + 'a;
 
-pub trait Plugin: Send {
+pub trait Plugin {
+    /// Comes before anything is read. Refuses options that name what today's catalog does not have.
+    fn attach(&mut self, _connection: &Connection) -> Result<()> {
+        Ok(())
+    }
+
     /// Emits any number of messages for one event.
     fn encode(
         &mut self,
@@ -30,9 +42,9 @@ pub trait Plugin: Send {
     /// Whether its messages can only be read as `bytea`.
     fn is_binary(&self) -> bool;
 
-    /// Before anything is read: refuses options that name what today's catalog does not have.
-    fn check(&self, _catalog: View<'_>, _database: Oid) -> Result<()> {
-        Ok(())
+    /// What the reader should know of changes that were left out since the last call.
+    fn take_warnings(&mut self) -> Vec<Error> {
+        Vec::new()
     }
 
     /// See [`Consumer::interests`].
@@ -51,23 +63,48 @@ pub trait Plugin: Send {
     }
 }
 
+type Opener = fn(&PluginOptions, Style) -> Result<Box<dyn Plugin>>;
+
+pub(crate) fn find_plugin(name: &str) -> Result<Opener> {
+    const HINT: &str = "The plugins are \"pgoutput\", \"wal2json\" and \"test_decoding\".";
+    Ok(match name {
+        "pgoutput" => |options, style| Ok(Box::new(PgOutput::new(options, style)?)),
+        "test_decoding" => |options, style| Ok(Box::new(TestDecoding::new(options, style)?)),
+        "wal2json" => wal2json::open,
+        NATIVE_PLUGIN => |_, _| {
+            Err(Error::unsupported(
+                "reading a slot of the \"wakeline\" plugin other than over gRPC",
+            )
+            .hint(format!("Use \"wakeline stream\", or a slot of another plugin. {HINT}")))
+        },
+        _ => {
+            let message = format!("output plugin \"{name}\" does not exist");
+            return Err(Error::new(SqlState::UNDEFINED_FILE, message).hint(HINT));
+        }
+    })
+}
+
 /// `style` is that of the connection which reads.
 pub fn open_plugin(name: &str, options: &PluginOptions, style: Style) -> Result<Box<dyn Plugin>> {
-    match name {
-        "test_decoding" => Ok(Box::new(TestDecoding::new(options, style)?)),
-        NATIVE_PLUGIN => Err(Error::unsupported(
-            "reading a slot of the \"wakeline\" plugin other than over gRPC",
-        )
-        .hint("Use \"wakeline stream\", or make a slot with the plugin \"test_decoding\".")),
-        "pgoutput" | "wal2json" => {
-            Err(Error::unsupported(format!("output plugin \"{name}\""))
-                .hint("Use \"test_decoding\"."))
+    find_plugin(name)?(options, style)
+}
+
+/// A plugin's warnings, until they are taken.
+#[derive(Default)]
+pub(crate) struct Warnings(Vec<Error>);
+
+impl Warnings {
+    /// The SQL functions take them only at the end. Any more are dropped.
+    const MAX: usize = 100;
+
+    pub fn push(&mut self, warning: Error) {
+        if self.0.len() < Warnings::MAX {
+            self.0.push(warning.severity(Severity::Warning));
         }
-        _ => Err(Error::new(
-            SqlState::UNDEFINED_FILE,
-            format!("output plugin \"{name}\" does not exist"),
-        )
-        .hint("Use \"test_decoding\".")),
+    }
+
+    pub fn take(&mut self) -> Vec<Error> {
+        std::mem::take(&mut self.0)
     }
 }
 
@@ -80,8 +117,13 @@ pub struct Encoding<'a, F> {
 impl<F: FnMut(&Transaction, Lsn, &[u8]) -> Result<()>> Consumer for Encoding<'_, F> {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
         let Context { transaction, position, .. } = *context;
-        self.plugin
-            .encode(context, event, &mut |message| (self.output)(transaction, position, message))
+        self.plugin.encode(
+            context,
+            event,
+            &mut |(Output::Message(message) | Output::Preamble(message))| {
+                (self.output)(transaction, position, message)
+            },
+        )
     }
 
     fn interests(&self) -> Interests {

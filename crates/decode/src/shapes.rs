@@ -144,6 +144,13 @@ impl Shapes {
                 Change::Delete { space, identity, .. } => {
                     (space, RowChange::Delete { old: present(identity) })
                 }
+                // The other such changes are an index's entries.
+                Change::Rewrite { space, row, .. }
+                    if consumer.interests().rewrites
+                        && self.catalog().table_in_space(space).is_some() =>
+                {
+                    (space, RowChange::Insert { new: row })
+                }
                 Change::Rewrite { .. } | Change::Unindex { .. } | Change::Retire { .. } => continue,
                 Change::Savepoint { xid: label } => {
                     if let Some(labels) = &mut labels {

@@ -1,194 +1,138 @@
 //! The `test_decoding` format: a line of text for each event.
 
-use std::io::Write;
+mod rows;
+
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use wakeline_catalog::Table;
-use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Style, Type, Value, quote_identifier, row};
+use wakeline_types::{Origin, Result, Xid};
+use wakeline_value::{Style, Value};
 
+use self::rows::{Labels, qualified};
+use crate::buffer::Buffer;
+use crate::options::{flag, unknown};
+use crate::per_table::PerTable;
 use crate::plugin::Emit;
-use crate::{Context, Event, Plugin, PluginOptions, RowChange, Transaction};
+use crate::{Context, Event, Interests, Plugin, PluginOptions, Transaction, TwoPhase};
 
-const KEPT_LINE_BYTES: usize = 1 << 20;
-
+#[derive(Default)]
 pub(crate) struct TestDecoding {
     include_xids: bool,
     include_timestamp: bool,
     skip_empty: bool,
     binary: bool,
+    only_local: bool,
+    streaming: bool,
+    rewrites: bool,
     style: Style,
-    begun: bool,
-    labels: Option<Labels>,
+    in_block: bool,
+    /// Whether the first line of the transaction or block in hand has been printed.
+    is_open: bool,
+    /// The unfinished streams of which a block has been printed.
+    streams: HashSet<Xid>,
+    labels: PerTable<Labels>,
     line: Vec<u8>,
-}
-
-/// The quoted names of the table last printed, since runs of rows share one.
-struct Labels {
-    table: Arc<Table>,
-    heading: String,
-    columns: Vec<String>,
-}
-
-impl Labels {
-    fn new(table: &Arc<Table>) -> Labels {
-        let columns = table.columns.iter().map(|column| {
-            format!(" {}[{}]:", quote_identifier(&column.name), column.ty.sql_name())
-        });
-        Labels {
-            table: table.clone(),
-            heading: format!("table {}: ", qualified(table)),
-            columns: columns.collect(),
-        }
-    }
-
-    /// An old row leaves out its nulls, which stand for columns outside the replica identity.
-    fn write_row(
-        &self,
-        stored: &[u8],
-        with_nulls: bool,
-        style: &Style,
-        line: &mut Vec<u8>,
-    ) -> Result<()> {
-        for (label, field) in self.columns.iter().zip(self.table.fields(stored)?) {
-            let (column, bytes) = field?;
-            if !column.dropped && (with_nulls || bytes.is_some()) {
-                line.extend_from_slice(label.as_bytes());
-                write_literal(column.ty, bytes, style, line)?;
-            }
-        }
-        Ok(())
-    }
-}
-
-fn qualified(table: &Table) -> String {
-    format!("{}.{}", quote_identifier(&table.schema), quote_identifier(&table.name))
-}
-
-fn write_literal(ty: Type, bytes: Option<&[u8]>, style: &Style, line: &mut Vec<u8>) -> Result<()> {
-    match (ty, bytes) {
-        (_, None) => line.extend_from_slice(b"null"),
-        (Type::Bool, Some(bytes)) => {
-            line.extend_from_slice(if row::decode_field(ty, bytes)? == Value::Bool(true) {
-                b"true"
-            } else {
-                b"false"
-            });
-        }
-        (
-            Type::Int2
-            | Type::Int4
-            | Type::Int8
-            | Type::Oid
-            | Type::Float4
-            | Type::Float8
-            | Type::Numeric,
-            Some(bytes),
-        ) => {
-            row::write_field_text(ty, bytes, style, line)?;
-        }
-        (_, Some(bytes)) => {
-            line.push(b'\'');
-            let start = line.len();
-            row::write_field_text(ty, bytes, style, line)?;
-            if line[start..].contains(&b'\'') {
-                for byte in line.split_off(start) {
-                    line.extend(std::iter::repeat_n(byte, 1 + usize::from(byte == b'\'')));
-                }
-            }
-            line.push(b'\'');
-        }
-    }
-    Ok(())
 }
 
 impl TestDecoding {
     pub fn new(options: &PluginOptions, style: Style) -> Result<TestDecoding> {
-        let mut plugin = TestDecoding {
-            include_xids: true,
-            include_timestamp: false,
-            skip_empty: false,
-            binary: false,
-            style,
-            begun: false,
-            labels: None,
-            line: Vec::new(),
-        };
+        let mut plugin = TestDecoding { include_xids: true, style, ..TestDecoding::default() };
         for (name, value) in options {
-            let invalid = |message| Error::new(SqlState::INVALID_PARAMETER_VALUE, message);
-            let flag = || match value {
-                None => Ok(true),
-                Some(text) => Value::parse(Type::Bool, text, &Style::default())
-                    .map(|parsed| parsed == Value::Bool(true))
-                    .map_err(|_| {
-                        invalid(format!(
-                            "could not parse value \"{text}\" for parameter \"{name}\""
-                        ))
-                    }),
+            let value = value.as_deref();
+            let switch = match name.as_str() {
+                // As in PostgreSQL, these three do nothing without a value.
+                "force-binary" | "include-rewrites" | "stream-changes" if value.is_none() => {
+                    continue;
+                }
+                "force-binary" => &mut plugin.binary,
+                "include-rewrites" => &mut plugin.rewrites,
+                "stream-changes" => &mut plugin.streaming,
+                "include-xids" => &mut plugin.include_xids,
+                "include-timestamp" => &mut plugin.include_timestamp,
+                "skip-empty-xacts" => &mut plugin.skip_empty,
+                "only-local" => &mut plugin.only_local,
+                _ => return Err(unknown(name, value)),
             };
-            match name.as_str() {
-                "include-xids" => plugin.include_xids = flag()?,
-                "include-timestamp" => plugin.include_timestamp = flag()?,
-                "skip-empty-xacts" => plugin.skip_empty = flag()?,
-                "force-binary" => plugin.binary = value.is_some() && flag()?,
-                // Every change here has a local origin.
-                "only-local" => drop(flag()?),
-                "include-rewrites" | "stream-changes" if flag()? => {
-                    return Err(Error::unsupported(format!("option \"{name}\"")));
-                }
-                "include-rewrites" | "stream-changes" => {}
-                _ => {
-                    return Err(invalid(format!(
-                        "option \"{name}\" = \"{}\" is unknown",
-                        value.as_deref().unwrap_or("(null)")
-                    )));
-                }
-            }
+            *switch = flag(name, value)?;
         }
         Ok(plugin)
     }
 
-    fn write_boundary(&mut self, word: &str, transaction: &Transaction) {
-        self.line.extend_from_slice(word.as_bytes());
+    /// Appends `before` and the id, if ids are shown. PostgreSQL's are 32 bits wide.
+    fn xid(&mut self, before: &str, xid: Xid) -> &mut Self {
         if self.include_xids {
-            // PostgreSQL's transaction ids are 32 bits wide here.
-            write!(self.line, " {}", transaction.xid.0 as u32).expect("a vector takes any write");
+            self.line.put(before).print(xid.0 as u32);
+        }
+        self
+    }
+
+    fn words(&mut self, words: &str) -> &mut Self {
+        self.line.put(words);
+        self
+    }
+
+    /// Appends a prepared transaction's name as `quote_literal` gives it, and its id.
+    fn gid(&mut self, gid: &str, transaction: &Transaction) -> &mut Self {
+        let escape = if gid.contains('\\') { "E" } else { "" };
+        let quoted = gid.replace('\\', "\\\\").replace('\'', "''");
+        self.line.print(format_args!(" {escape}'{quoted}'"));
+        self.xid(", txid ", transaction.xid)
+    }
+
+    fn send(&mut self, emit: &mut Emit<'_>) -> Result<()> {
+        self.line.send(emit)
+    }
+
+    fn send_with_time(&mut self, transaction: &Transaction, emit: &mut Emit<'_>) -> Result<()> {
+        if self.include_timestamp {
+            Value::Timestamptz(transaction.time).write_text(&self.style, self.line.put(" (at "));
+            self.line.push(b')');
+        }
+        self.send(emit)
+    }
+
+    #[inline]
+    fn open(&mut self, xid: Xid, emit: &mut Emit<'_>) -> Result<()> {
+        if std::mem::replace(&mut self.is_open, true) {
+            Ok(())
+        } else if self.in_block {
+            self.streams.insert(xid);
+            self.words("opening a streamed block for transaction").xid(" TXN ", xid).send(emit)
+        } else {
+            self.words("BEGIN").xid(" ", xid).send(emit)
         }
     }
 
-    fn write_change(&mut self, table: &Arc<Table>, change: RowChange<'_>) -> Result<()> {
-        let labels = match self.labels.take().filter(|labels| Arc::ptr_eq(&labels.table, table)) {
-            Some(labels) => self.labels.insert(labels),
-            None => self.labels.insert(Labels::new(table)),
-        };
-        let parts: [(&str, Option<&[u8]>, bool); 2] = match change {
-            RowChange::Insert { new } => [("INSERT:", Some(new), true), ("", None, false)],
-            RowChange::Update { old: None, new } => {
-                [("UPDATE:", Some(new), true), ("", None, false)]
-            }
-            RowChange::Update { old, new } => {
-                [("UPDATE: old-key:", old, false), (" new-tuple:", Some(new), true)]
-            }
-            RowChange::Delete { old: None } => {
-                [("DELETE: (no-tuple-data)", None, false), ("", None, false)]
-            }
-            RowChange::Delete { old } => [("DELETE:", old, false), ("", None, false)],
-        };
-        self.line.extend_from_slice(labels.heading.as_bytes());
-        for (words, row, with_nulls) in parts {
-            self.line.extend_from_slice(words.as_bytes());
-            row.map_or(Ok(()), |row| {
-                labels.write_row(row, with_nulls, &self.style, &mut self.line)
-            })?;
+    /// A block tells only that there was a change, since it may yet be taken back.
+    fn send_streamed(&mut self, what: &str, xid: Xid, emit: &mut Emit<'_>) -> Result<()> {
+        self.line.print(format_args!("streaming {what} for "));
+        match self.include_xids {
+            true => self.xid("TXN ", xid).send(emit),
+            false => self.words("transaction").send(emit),
         }
-        Ok(())
     }
 
-    fn finish_line(&mut self, emit: &mut Emit<'_>) -> Result<()> {
-        let emitted = emit(&self.line);
-        self.line.clear();
-        self.line.shrink_to(KEPT_LINE_BYTES);
-        emitted
+    fn send_truncate(
+        &mut self,
+        tables: &[Arc<Table>],
+        flags: (bool, bool),
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let names: Vec<_> = tables.iter().map(|table| qualified(table)).collect();
+        let flags = match flags {
+            (false, false) => "(no-flags)",
+            (true, false) => "restart_seqs",
+            (false, true) => "cascade",
+            (true, true) => "restart_seqs cascade",
+        };
+        self.line.print(format_args!("table {}: TRUNCATE: {flags}", names.join(", "))).send(emit)
+    }
+
+    /// Whether to print the end of a stream, or of a part of it.
+    fn settle_stream(&mut self, xid: Xid, whole: bool) -> bool {
+        let known = if whole { self.streams.remove(&xid) } else { self.streams.contains(&xid) };
+        known || !self.skip_empty
     }
 }
 
@@ -199,45 +143,94 @@ impl Plugin for TestDecoding {
         event: Event<'_>,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        let transaction = context.transaction;
-        if matches!(event, Event::Message { .. }) {
-            return Err(Error::unsupported("a logical message in test_decoding"));
-        }
-        if !self.begun {
-            if self.skip_empty && matches!(event, Event::Begin | Event::Commit) {
-                return Ok(());
-            }
-            self.begun = true;
-            self.write_boundary("BEGIN", transaction);
-            self.finish_line(emit)?;
+        let (transaction, xid) = (context.transaction, context.transaction.xid);
+        if let Event::Row(..)
+        | Event::Truncate { .. }
+        | Event::Message { transactional: true, .. } = event
+        {
+            self.open(xid, emit)?;
         }
         match event {
-            Event::Row(table, change) => self.write_change(table, change)?,
-            Event::Truncate { tables, restart_identity, cascade } => {
-                let names: Vec<_> = tables.iter().map(|table| qualified(table)).collect();
-                let flags = match (restart_identity, cascade) {
-                    (false, false) => "(no-flags)",
-                    (true, false) => "restart_seqs",
-                    (false, true) => "cascade",
-                    (true, true) => "restart_seqs cascade",
-                };
-                self.line.extend(format!("table {}: TRUNCATE: {flags}", names.join(", ")).bytes());
+            Event::Begin | Event::BeginPrepare { .. } | Event::StreamStart { .. } => {
+                self.in_block = matches!(event, Event::StreamStart { .. });
+                if self.skip_empty { Ok(()) } else { self.open(xid, emit) }
             }
-            Event::Commit => {
-                self.begun = false;
-                self.write_boundary("COMMIT", transaction);
-                if self.include_timestamp {
-                    self.line.extend_from_slice(b" (at ");
-                    Value::Timestamptz(transaction.time).write_text(&self.style, &mut self.line);
-                    self.line.push(b')');
+            Event::Row(..) if self.in_block => self.send_streamed("change", xid, emit),
+            Event::Row(table, change) => {
+                let labels = self.labels.get(context, table, |_| Ok(Labels::new(table)))?;
+                labels.write_change(table, change, &self.style, &mut self.line)?;
+                self.send(emit)
+            }
+            Event::Truncate { .. } if self.in_block => self.send_streamed("truncate", xid, emit),
+            Event::Truncate { tables, restart_identity, cascade } => {
+                self.send_truncate(tables, (restart_identity, cascade), emit)
+            }
+            Event::Message { transactional, prefix, content } => {
+                let (flag, size) = (u8::from(transactional), content.len());
+                let heading =
+                    format_args!("message: transactional: {flag} prefix: {prefix}, sz: {size}");
+                match transactional && self.in_block {
+                    true => self.line.put("streaming ").print(heading).send(emit),
+                    false => self.line.print(heading).put(" content:").put(content).send(emit),
                 }
             }
-            _ => return Ok(()),
+
+            Event::Commit | Event::Prepare { .. } | Event::StreamStop
+                if !std::mem::take(&mut self.is_open) =>
+            {
+                Ok(())
+            }
+            Event::Commit => self.words("COMMIT").xid(" ", xid).send_with_time(transaction, emit),
+            Event::StreamStop => {
+                self.words("closing a streamed block for transaction").xid(" TXN ", xid).send(emit)
+            }
+            Event::Prepare { gid }
+            | Event::CommitPrepared { gid }
+            | Event::RollbackPrepared { gid, .. } => {
+                let words = match event {
+                    Event::Prepare { .. } => "PREPARE TRANSACTION",
+                    Event::CommitPrepared { .. } => "COMMIT PREPARED",
+                    _ => "ROLLBACK PREPARED",
+                };
+                self.words(words).gid(gid, transaction).send_with_time(transaction, emit)
+            }
+
+            Event::StreamAbort | Event::StreamCommit | Event::StreamPrepare { .. }
+                if !self.settle_stream(xid, context.xid == xid) =>
+            {
+                Ok(())
+            }
+            Event::StreamAbort => self
+                .words("aborting streamed (sub)transaction")
+                .xid(" TXN ", context.xid)
+                .send(emit),
+            Event::StreamCommit => {
+                self.words("committing streamed transaction").xid(" TXN ", xid);
+                self.send_with_time(transaction, emit)
+            }
+            Event::StreamPrepare { gid } => {
+                let marker = if self.include_xids { " TXN" } else { "" };
+                self.words("preparing streamed transaction").words(marker).gid(gid, transaction);
+                self.send_with_time(transaction, emit)
+            }
+            Event::Schema { .. } | Event::Sequence { .. } => Ok(()),
         }
-        self.finish_line(emit)
     }
 
     fn is_binary(&self) -> bool {
         self.binary
+    }
+
+    fn interests(&self) -> Interests {
+        Interests {
+            streaming: self.streaming,
+            two_phase: TwoPhase::BySlot,
+            rewrites: self.rewrites,
+            ..Interests::default()
+        }
+    }
+
+    fn wants_origin(&self, _: &Origin) -> bool {
+        !self.only_local
     }
 }

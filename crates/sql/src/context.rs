@@ -135,7 +135,7 @@ impl Context {
         self.tell(MessageLevel::Warning, Error::new(code, message).severity(Severity::Warning));
     }
 
-    fn tell(&mut self, level: MessageLevel, notice: Error) {
+    pub fn tell(&mut self, level: MessageLevel, notice: Error) {
         /// Between two rows of output. A statement with no output may raise one for every row.
         const PENDING_MAX: usize = 1000;
         if level >= self.settings.current().client_min_messages && self.notices.len() < PENDING_MAX

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use wakeline_feedback::{Answer, Confirmed, Holds, Positions, Ticket};
 use wakeline_timeline::History;
-use wakeline_types::{Lsn, Result};
+use wakeline_types::{Error, Lsn, Result};
 
 /// What a client can say during a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +58,9 @@ pub trait DataLink: Link {
     fn timeline(&mut self, _history: &History) -> Result<bool> {
         Ok(false)
     }
+
+    /// Queues a warning, if this protocol has them.
+    fn warn(&mut self, _warning: &Error) {}
 
     /// Queues news that only a standby of ours has use for.
     fn briefing(&mut self, _briefing: Briefing) -> Result<()> {

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wakeline_catalog::Table;
-use wakeline_decode::{AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Plugin};
+use wakeline_decode::{
+    AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Output, Plugin,
+};
 use wakeline_engine::{Connection, Guard};
 use wakeline_feedback::{Holds, Positions, Ticket};
 use wakeline_types::{Error, Lsn, Origin, Result, Severity, SqlState, TimelineId, WaitEvent};
@@ -185,9 +187,10 @@ pub struct PluginLink<'a, L> {
 
 impl<L: DataLink> Consumer for PluginLink<'_, L> {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
-        let position = context.position;
-        self.plugin
-            .encode(context, event, &mut |message| self.link.data(position, position, message))
+        self.plugin.encode(context, event, &mut |output| match output {
+            Output::Message(bytes) => self.link.data(context.position, context.position, bytes),
+            Output::Preamble(bytes) => self.link.data(Lsn::ZERO, Lsn::ZERO, bytes),
+        })
     }
 
     fn interests(&self) -> Interests {
@@ -203,7 +206,7 @@ impl<L: DataLink> Consumer for PluginLink<'_, L> {
     }
 }
 
-impl<L: Link> Link for PluginLink<'_, L> {
+impl<L: DataLink> Link for PluginLink<'_, L> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
         self.link.receive()
     }
@@ -213,6 +216,7 @@ impl<L: Link> Link for PluginLink<'_, L> {
     }
 
     fn flush(&mut self) -> Result<bool> {
+        self.plugin.take_warnings().iter().for_each(|warning| self.link.warn(warning));
         self.link.flush()
     }
 

@@ -82,6 +82,10 @@ impl DataLink for CopyLink<'_> {
         self.wire.outbox.copy_data(LOG_DATA, &parts);
         Ok(())
     }
+
+    fn warn(&mut self, warning: &Error) {
+        self.wire.outbox.report(warning);
+    }
 }
 
 fn now() -> [u8; 8] {

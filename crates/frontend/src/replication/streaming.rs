@@ -32,11 +32,8 @@ pub(super) fn stream(
         }
         Start::Logical { slot, start, options } => {
             let stream = LogicalStream::open(connection, sender, slot, *start)?;
-            let plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
-            plugin.check(
-                connection.engine().current_catalog(),
-                connection.require_logical_decoding()?,
-            )?;
+            let mut plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
+            plugin.attach(connection)?;
             stream.warning().iter().for_each(|warning| wire.outbox.report(warning));
             let link = &mut CopyLink::begin(wire, backend);
             (stream.run(&mut PluginLink { plugin, link })?, "COPY 0")

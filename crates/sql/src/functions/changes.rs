@@ -8,6 +8,7 @@ use std::io::{self, BufReader, Cursor, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use wakeline_decode::{ChangeRequest, read_changes};
+use wakeline_settings::MessageLevel;
 use wakeline_types::{Error, IoContext, Lsn, Result, SqlState};
 use wakeline_value::Value;
 
@@ -51,7 +52,7 @@ enum Form {
     Binary,
 }
 
-fn read(context: &Context, v: &[Value], verb: Verb, form: Form) -> Result<Box<dyn Set>> {
+fn read(context: &mut Context, v: &[Value], verb: Verb, form: Form) -> Result<Box<dyn Set>> {
     let request = ChangeRequest {
         slot: required(&v[0], "slot name")?.as_text()?,
         // Null and zero both mean no limit.
@@ -62,11 +63,12 @@ fn read(context: &Context, v: &[Value], verb: Verb, form: Form) -> Result<Box<dy
         binary: form == Form::Binary,
         consume: verb == Verb::Get,
     };
-    let directory = context.engine.directory();
+    let directory = &context.engine.directory().to_owned();
     let mut spool = Spool::default();
-    read_changes(&context.connection, request, |position, xid, message| {
+    let warnings = read_changes(&context.connection, request, |position, xid, message| {
         spool.push([position.0, xid.0], message, directory).on(WRITE, directory)
     })?;
+    warnings.into_iter().for_each(|warning| context.tell(MessageLevel::Warning, warning));
     let (left, source) = (spool.messages, spool.into_reader().on(READ, directory)?);
     Ok(Box::new(Changes { source, left, form, directory: directory.to_owned() }))
 }

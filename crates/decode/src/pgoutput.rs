@@ -1,0 +1,285 @@
+//! The `pgoutput` format: PostgreSQL's logical replication protocol, versions 1 to 4.
+
+mod messages;
+mod options;
+mod relations;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use wakeline_catalog::{Actions, Table};
+use wakeline_engine::Connection;
+use wakeline_types::{Backend, BackendKind, Error, Lsn, Origin, Pid, Result, Xid};
+use wakeline_value::Style;
+
+use self::messages::{Outcome, Rows, compose, write_rollback_prepared};
+use self::options::{Options, Streaming};
+use self::relations::{Audience, Relation, Relations};
+use crate::buffer::Buffer;
+use crate::plugin::Emit;
+use crate::{Context, Event, Interests, Plugin, PluginOptions, RowChange, Transaction, TwoPhase};
+
+pub(crate) struct PgOutput {
+    options: Options,
+    style: Style,
+    /// Whose interrupts a row filter heeds: nobody's, until it is attached.
+    backend: Arc<Backend>,
+    relations: Relations,
+    framing: Framing,
+}
+
+/// Puts the messages around changes. A transaction or a block is opened only once there is
+/// something to send in it, so one that has nothing is never heard of.
+#[derive(Default)]
+struct Framing {
+    message: Vec<u8>,
+    /// Whether the transaction or block in hand has been opened.
+    is_open: bool,
+    audience: Audience,
+    /// The unfinished streams of which a block has been sent.
+    streams: HashSet<Xid>,
+}
+
+impl PgOutput {
+    pub fn new(options: &PluginOptions, style: Style) -> Result<PgOutput> {
+        let mut options = Options::parse(options)?;
+        Ok(PgOutput {
+            relations: Relations::new(std::mem::take(&mut options.publications)),
+            options,
+            style,
+            backend: Backend::new(Pid(0), BackendKind::Client),
+            framing: Framing::default(),
+        })
+    }
+
+    fn row(
+        &mut self,
+        context: &Context<'_>,
+        table: &Arc<Table>,
+        change: RowChange<'_>,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let Some(relation) = self.relations.get(context, table)? else { return Ok(()) };
+        let Some(change) = relation.select(change, &self.backend)? else { return Ok(()) };
+        self.framing.introduce(context, relation, emit)?;
+        let style = (!self.options.binary).then_some(&self.style);
+        let rows = Rows { table, columns: &relation.selection.columns, style };
+        rows.write(self.framing.streamed_xid(context), change, &mut self.framing.message)?;
+        self.framing.message.send(emit)
+    }
+
+    fn truncate(
+        &mut self,
+        context: &Context<'_>,
+        tables: &[Arc<Table>],
+        flags: u8,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let (mut ids, mut count) = (Vec::new(), 0u32);
+        for table in tables {
+            let relation = self.relations.get(context, table)?;
+            if let Some(relation) = relation.filter(|each| each.selection.actions.truncate) {
+                self.framing.introduce(context, relation, emit)?;
+                compose!(&mut ids; table.id);
+                count += 1;
+            }
+        }
+        if count == 0 {
+            return Ok(());
+        }
+        let xid = self.framing.streamed_xid(context);
+        compose!(&mut self.framing.message; b'T', xid, count, flags, &ids[..]).send(emit)
+    }
+}
+
+impl Framing {
+    /// What a change carries in a block of a stream, and nowhere else.
+    fn streamed_xid(&self, context: &Context<'_>) -> Option<Xid> {
+        self.audience.stream.map(|_| context.xid)
+    }
+
+    /// Sends whatever must still come before a change to `relation`.
+    #[inline]
+    fn introduce(
+        &mut self,
+        context: &Context<'_>,
+        relation: &mut Relation,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        self.open(context.transaction, emit)?;
+        if relation.described_to.replace(self.audience) == Some(self.audience) {
+            return Ok(());
+        }
+        let xid = self.streamed_xid(context);
+        compose!(&mut self.message; b'R', xid, &relation.description[..]).send_preamble(emit)
+    }
+
+    #[inline]
+    fn open(&mut self, transaction: &Transaction, emit: &mut Emit<'_>) -> Result<()> {
+        if std::mem::replace(&mut self.is_open, true) {
+            return Ok(());
+        }
+        let Transaction { xid, time, last_record, .. } = *transaction;
+        if self.audience.stream.is_none() {
+            compose!(&mut self.message; b'B', last_record, time, xid);
+            return self.send_opening(transaction.origin.as_ref(), emit);
+        }
+        let first = self.streams.insert(xid);
+        compose!(&mut self.message; b'S', xid, first);
+        self.send_opening(transaction.origin.as_ref().filter(|_| first), emit)
+    }
+
+    /// Unlike others, a prepared transaction is sent even if empty: its commit will name it.
+    fn open_prepared(
+        &mut self,
+        transaction: &Transaction,
+        gid: &str,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let Transaction { xid, time, last_record, end, .. } = *transaction;
+        self.is_open = true;
+        compose!(&mut self.message; b'b', last_record, end, time, xid, gid);
+        self.send_opening(transaction.origin.as_ref(), emit)
+    }
+
+    fn send_opening(&mut self, origin: Option<&Origin>, emit: &mut Emit<'_>) -> Result<()> {
+        if let Some(origin) = origin {
+            self.message.send_preamble(emit)?;
+            // A stream has yet to commit at its origin.
+            let position = origin.position.filter(|_| self.audience.stream.is_none());
+            compose!(&mut self.message; b'O', position.unwrap_or(Lsn::ZERO), &*origin.name);
+        }
+        self.message.send(emit)
+    }
+
+    /// Returns whether the consumer has heard of the transaction or block that now ends.
+    fn close(&mut self) -> bool {
+        self.audience.stream = None;
+        std::mem::take(&mut self.is_open)
+    }
+
+    /// Returns whether the consumer has heard of the stream, all or part of which now ends.
+    fn settle_stream(&mut self, xid: Xid, whole: bool) -> bool {
+        let known = if whole { self.streams.remove(&xid) } else { self.streams.contains(&xid) };
+        self.audience.generation += u64::from(known);
+        known
+    }
+
+    fn send_prepared(
+        &mut self,
+        tag: u8,
+        transaction: &Transaction,
+        gid: &str,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        self.close();
+        compose!(&mut self.message; tag, Outcome(transaction), transaction.xid, gid).send(emit)
+    }
+}
+
+impl Plugin for PgOutput {
+    fn attach(&mut self, connection: &Connection) -> Result<()> {
+        self.backend = connection.backend().clone();
+        self.relations.require_publications(connection)
+    }
+
+    fn encode(
+        &mut self,
+        context: &Context<'_>,
+        event: Event<'_>,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let (framing, transaction) = (&mut self.framing, context.transaction);
+        let xid = transaction.xid;
+        match event {
+            Event::Row(table, change) => self.row(context, table, change, emit)?,
+            Event::Truncate { tables, restart_identity, cascade } => {
+                let flags = u8::from(cascade) | u8::from(restart_identity) << 1;
+                self.truncate(context, tables, flags, emit)?;
+            }
+            Event::Message { transactional, prefix, content } if self.options.messages => {
+                if transactional {
+                    framing.open(transaction, emit)?;
+                }
+                let (xid, length) = (framing.streamed_xid(context), content.len() as u32);
+                compose!(&mut framing.message; b'M', xid, transactional, context.position);
+                compose!(&mut framing.message; prefix, length, content).send(emit)?;
+            }
+            Event::Commit => {
+                if framing.close() {
+                    compose!(&mut framing.message; b'C', Outcome(transaction)).send(emit)?;
+                }
+            }
+
+            Event::BeginPrepare { gid } => framing.open_prepared(transaction, gid, emit)?,
+            Event::Prepare { gid } => framing.send_prepared(b'P', transaction, gid, emit)?,
+            Event::CommitPrepared { gid } => framing.send_prepared(b'K', transaction, gid, emit)?,
+            Event::RollbackPrepared { gid, prepare_end, prepare_time } => {
+                let prepare = (prepare_end, prepare_time);
+                write_rollback_prepared(transaction, gid, prepare, &mut framing.message);
+                framing.message.send(emit)?;
+            }
+
+            Event::StreamStart { .. } => framing.audience.stream = Some(xid),
+            Event::StreamStop => {
+                if framing.close() {
+                    compose!(&mut framing.message; b'E').send(emit)?;
+                }
+            }
+            Event::StreamAbort => {
+                if framing.settle_stream(xid, context.xid == xid) {
+                    compose!(&mut framing.message; b'A', xid, context.xid);
+                    if self.options.streaming == Streaming::Parallel {
+                        compose!(&mut framing.message; context.position, transaction.time);
+                    }
+                    framing.message.send(emit)?;
+                }
+            }
+            Event::StreamCommit => {
+                if framing.settle_stream(xid, true) {
+                    compose!(&mut framing.message; b'c', xid, Outcome(transaction)).send(emit)?;
+                }
+            }
+            Event::StreamPrepare { gid } => {
+                if framing.settle_stream(xid, true) {
+                    framing.send_prepared(b'p', transaction, gid, emit)?;
+                } else {
+                    framing.open_prepared(transaction, gid, emit)?;
+                    framing.send_prepared(b'P', transaction, gid, emit)?;
+                }
+            }
+            Event::Begin
+            | Event::Message { .. }
+            | Event::Schema { .. }
+            | Event::Sequence { .. } => {}
+        }
+        Ok(())
+    }
+
+    fn take_warnings(&mut self) -> Vec<Error> {
+        self.relations.take_warnings()
+    }
+
+    fn is_binary(&self) -> bool {
+        true
+    }
+
+    fn interests(&self) -> Interests {
+        Interests {
+            streaming: self.options.streaming != Streaming::Off,
+            two_phase: if self.options.two_phase { TwoPhase::Enable } else { TwoPhase::BySlot },
+            ..Interests::default()
+        }
+    }
+
+    fn wants_table(&mut self, context: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
+        Ok(self.relations.get(context, table)?.is_some_and(|relation| {
+            let Actions { insert, update, delete, .. } = relation.selection.actions;
+            insert || update || delete
+        }))
+    }
+
+    fn wants_origin(&self, _: &Origin) -> bool {
+        !self.options.only_local
+    }
+}

@@ -1,0 +1,151 @@
+//! The bytes of `pgoutput`'s messages. Numbers are big-endian, and strings end with a zero.
+
+use wakeline_catalog::{ReplicaIdentity, Table};
+use wakeline_types::{Lsn, Oid, Result, Timestamp, Xid};
+use wakeline_value::{Style, row};
+
+use crate::buffer::Buffer;
+use crate::{RowChange, Transaction};
+
+/// No flag is defined for the end of a transaction.
+const NO_FLAGS: u8 = 0;
+
+/// Something with a form on the wire.
+pub(super) trait Part {
+    fn write(self, out: &mut Vec<u8>);
+}
+
+macro_rules! parts {
+    ($($ty:ty, $this:ident => $bytes:expr;)*) => {$(
+        impl Part for $ty {
+            #[inline]
+            fn write(self, out: &mut Vec<u8>) {
+                let $this = self;
+                out.put($bytes);
+            }
+        }
+    )*};
+}
+
+parts! {
+    u8, byte => [byte];
+    bool, flag => [u8::from(flag)];
+    u16, count => count.to_be_bytes();
+    u32, count => count.to_be_bytes();
+    i32, number => number.to_be_bytes();
+    Oid, id => id.0.to_be_bytes();
+    // The protocol has room for the low half only.
+    Xid, xid => (xid.0 as u32).to_be_bytes();
+    Lsn, position => position.0.to_be_bytes();
+    Timestamp, time => time.0.to_be_bytes();
+}
+
+impl Part for &str {
+    fn write(self, out: &mut Vec<u8>) {
+        out.put(self).push(0);
+    }
+}
+
+impl Part for &[u8] {
+    fn write(self, out: &mut Vec<u8>) {
+        out.put(self);
+    }
+}
+
+impl<T: Part> Part for Option<T> {
+    #[inline]
+    fn write(self, out: &mut Vec<u8>) {
+        self.into_iter().for_each(|part| part.write(out));
+    }
+}
+
+/// Appends each [`Part`] to a buffer, and gives the buffer back.
+macro_rules! compose {
+    ($out:expr; $($part:expr),+ $(,)?) => {{
+        let out: &mut Vec<u8> = $out;
+        $($crate::pgoutput::messages::Part::write($part, out);)+
+        out
+    }};
+}
+pub(super) use compose;
+
+/// What every message that commits or prepares a transaction says.
+pub(super) struct Outcome<'a>(pub &'a Transaction);
+
+impl Part for Outcome<'_> {
+    fn write(self, out: &mut Vec<u8>) {
+        compose!(out; NO_FLAGS, self.0.last_record, self.0.end, self.0.time);
+    }
+}
+
+pub(super) fn write_rollback_prepared(
+    transaction: &Transaction,
+    gid: &str,
+    (prepare_end, prepare_time): (Lsn, Timestamp),
+    out: &mut Vec<u8>,
+) {
+    let Transaction { xid, end, time, .. } = *transaction;
+    compose!(out; b'r', NO_FLAGS, prepare_end, end, prepare_time, time, xid, gid);
+}
+
+/// A Relation message, from after its tag and transaction id.
+pub(super) fn describe(table: &Table, columns: &[usize]) -> Vec<u8> {
+    let mut out = Vec::new();
+    let identity = table.replica_identity.letter().as_bytes();
+    compose!(&mut out; table.id, &*table.schema, &*table.name, identity, columns.len() as u16);
+    for &position in columns {
+        let column = &table.columns[position];
+        let is_key = table.identifies(position);
+        compose!(&mut out; is_key, &*column.name, column.ty.oid(), column.typmod.0);
+    }
+    out
+}
+
+/// Writes the published columns of a table's rows.
+pub(super) struct Rows<'a> {
+    pub table: &'a Table,
+    /// Ascending positions.
+    pub columns: &'a [usize],
+    /// `None` for the binary forms.
+    pub style: Option<&'a Style>,
+}
+
+impl Rows<'_> {
+    /// `xid` is for a change in a block of a stream.
+    pub fn write(&self, xid: Option<Xid>, change: RowChange<'_>, out: &mut Vec<u8>) -> Result<()> {
+        let (tag, old, new) = match change {
+            RowChange::Insert { new } => (b'I', None, Some(new)),
+            RowChange::Update { old, new } => (b'U', old, Some(new)),
+            RowChange::Delete { old } => (b'D', old, None),
+        };
+        compose!(out; tag, xid, self.table.id);
+        if let Some(old) = old {
+            let is_whole = self.table.replica_identity == ReplicaIdentity::Full;
+            self.write_tuple(if is_whole { b'O' } else { b'K' }, old, out)?;
+        }
+        new.map_or(Ok(()), |new| self.write_tuple(b'N', new, out))
+    }
+
+    fn write_tuple(&self, tag: u8, stored: &[u8], out: &mut Vec<u8>) -> Result<()> {
+        compose!(out; tag, self.columns.len() as u16);
+        let mut wanted = self.columns;
+        for (position, field) in self.table.fields(stored)?.enumerate() {
+            let (column, bytes) = field?;
+            match wanted {
+                [] => break,
+                [next, rest @ ..] if *next == position => wanted = rest,
+                _ => continue,
+            }
+            match (bytes, self.style) {
+                (None, _) => out.push(b'n'),
+                (Some(bytes), Some(style)) => row::write_counted(out.put(b"t"), |out| {
+                    row::write_field_text(column.ty, bytes, style, out)
+                })?,
+                (Some(bytes), None) => row::write_counted(out.put(b"b"), |out| {
+                    row::write_field_binary(column.ty, bytes, out)
+                })?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,156 @@
+//! What the consumer's publications take of each table, and what it has been told of them.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Publication, Selection, Table};
+use wakeline_engine::Connection;
+use wakeline_types::{Backend, Error, Result, SqlState, Xid};
+
+use super::messages::describe;
+use crate::per_table::PerTable;
+use crate::plugin::Warnings;
+use crate::{Context, Edition, RowChange};
+
+/// A description holds only for the audience that it was sent to. A consumer may put a stream's
+/// messages aside until it ends, and then apply them over whatever it has learnt since.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Audience {
+    /// The transaction whose block this is.
+    pub stream: Option<Xid>,
+    /// How many times a stream has ended or lost a savepoint.
+    pub generation: u64,
+}
+
+/// A published table.
+pub(super) struct Relation {
+    table: Arc<Table>,
+    pub selection: Selection,
+    pub description: Vec<u8>,
+    pub described_to: Option<Audience>,
+}
+
+impl Relation {
+    /// The change as the consumer is to see it, if at all.
+    #[inline]
+    pub fn select<'a>(
+        &mut self,
+        change: RowChange<'a>,
+        backend: &Backend,
+    ) -> Result<Option<RowChange<'a>>> {
+        let Selection { actions, insert_filter, update_filter, delete_filter, .. } =
+            &mut self.selection;
+        let (published, filter, old, new) = match change {
+            RowChange::Insert { new } => (actions.insert, insert_filter, None, Some(new)),
+            RowChange::Update { old, new } => (actions.update, update_filter, old, Some(new)),
+            RowChange::Delete { old } => {
+                (actions.delete && old.is_some(), delete_filter, old, None)
+            }
+        };
+        let (true, Some(filter)) = (published, filter) else {
+            return Ok(published.then_some(change));
+        };
+        let mut test = |row: Option<&'a [u8]>| {
+            row.map(|row| Ok((row, filter.passes(&self.table, row, backend)?))).transpose()
+        };
+        let verdicts: (Result<_>, Result<_>) = (test(old), test(new));
+        Ok(match (verdicts.0?, verdicts.1?) {
+            (Some((_, true)), Some((_, false))) => Some(RowChange::Delete { old }),
+            (Some((_, false)), Some((new, true))) => Some(RowChange::Insert { new }),
+            (Some((_, passes)), _) | (_, Some((_, passes))) => passes.then_some(change),
+            (None, None) => None,
+        })
+    }
+}
+
+pub(super) struct Relations {
+    publications: Publications,
+    tables: PerTable<Option<Relation>>,
+}
+
+impl Relations {
+    pub fn new(names: Vec<String>) -> Relations {
+        let names = names.into_iter().map(|name| Wanted { name, is_missing: false }).collect();
+        Relations {
+            publications: Publications { names, ..Publications::default() },
+            tables: PerTable::default(),
+        }
+    }
+
+    /// Each name must be a publication's now. Otherwise the slot would move on past the changes
+    /// that the consumer meant to ask for.
+    pub fn require_publications(&self, connection: &Connection) -> Result<()> {
+        let (catalog, database) =
+            (connection.engine().current_catalog(), connection.require_logical_decoding()?);
+        for Wanted { name, .. } in &self.publications.names {
+            if catalog.publication_named(database, name).is_none() {
+                let message = format!("publication \"{name}\" does not exist");
+                return Err(Error::new(SqlState::UNDEFINED_OBJECT, message)
+                    .hint("Check the name against pg_publication. The slot has not moved."));
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the table is not published at that point.
+    #[inline]
+    pub fn get(
+        &mut self,
+        context: &Context<'_>,
+        table: &Arc<Table>,
+    ) -> Result<Option<&mut Relation>> {
+        let make = |earlier: Option<&Option<Relation>>| {
+            let publications = self.publications.at(context);
+            Ok(Selection::of(context.catalog, publications, table)?.map(|selection| {
+                let description = describe(table, &selection.columns);
+                // Any change to the table counts: Debezium takes a description as its cue to look
+                // up what the message leaves out, such as which columns may be null.
+                let same = earlier.and_then(Option::as_ref).filter(|earlier| {
+                    earlier.table == *table && earlier.description == description
+                });
+                let described_to = same.and_then(|same| same.described_to);
+                Relation { table: table.clone(), selection, description, described_to }
+            }))
+        };
+        self.tables.get(context, table, make).map(Option::as_mut)
+    }
+
+    pub fn take_warnings(&mut self) -> Vec<Error> {
+        self.publications.warnings.take()
+    }
+}
+
+/// The consumer's publications, as they were at the change in hand.
+#[derive(Default)]
+struct Publications {
+    names: Vec<Wanted>,
+    edition: Option<Edition>,
+    found: Vec<Arc<Publication>>,
+    warnings: Warnings,
+}
+
+struct Wanted {
+    name: String,
+    is_missing: bool,
+}
+
+impl Publications {
+    fn at(&mut self, context: &Context<'_>) -> &[Arc<Publication>] {
+        if self.edition.replace(context.edition) != Some(context.edition) {
+            self.found.clear();
+            for Wanted { name, is_missing } in &mut self.names {
+                let found = context.catalog.publication_named(context.database, name);
+                if !std::mem::replace(is_missing, found.is_none()) && found.is_none() {
+                    self.warnings.push(skipped(name));
+                }
+                self.found.extend(found);
+            }
+        }
+        &self.found
+    }
+}
+
+fn skipped(name: &str) -> Error {
+    let message = format!("skipped loading publication \"{name}\"");
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail("It did not exist when these changes were made, so it publishes none of them.")
+}

@@ -1,0 +1,114 @@
+//! Rows as `test_decoding` prints them.
+
+use wakeline_catalog::Table;
+use wakeline_types::Result;
+use wakeline_value::{Style, Type, Value, quote_identifier, row};
+
+use crate::RowChange;
+use crate::buffer::Buffer;
+
+/// The quoted names of a table and its columns.
+pub(super) struct Labels {
+    heading: String,
+    columns: Vec<String>,
+}
+
+impl Labels {
+    pub fn new(table: &Table) -> Labels {
+        let columns = table.columns.iter().map(|column| {
+            format!(" {}[{}]:", quote_identifier(&column.name), column.ty.sql_name())
+        });
+        Labels { heading: format!("table {}: ", qualified(table)), columns: columns.collect() }
+    }
+
+    pub fn write_change(
+        &self,
+        table: &Table,
+        change: RowChange<'_>,
+        style: &Style,
+        line: &mut Vec<u8>,
+    ) -> Result<()> {
+        let parts: [(&str, Option<&[u8]>, bool); 2] = match change {
+            RowChange::Insert { new } => [("INSERT:", Some(new), true), ("", None, false)],
+            RowChange::Update { old: None, new } => {
+                [("UPDATE:", Some(new), true), ("", None, false)]
+            }
+            RowChange::Update { old, new } => {
+                [("UPDATE: old-key:", old, false), (" new-tuple:", Some(new), true)]
+            }
+            RowChange::Delete { old: None } => {
+                [("DELETE: (no-tuple-data)", None, false), ("", None, false)]
+            }
+            RowChange::Delete { old } => [("DELETE:", old, false), ("", None, false)],
+        };
+        line.put(&self.heading);
+        for (words, row, with_nulls) in parts {
+            line.put(words);
+            row.map_or(Ok(()), |row| self.write_row(table, row, with_nulls, style, line))?;
+        }
+        Ok(())
+    }
+
+    /// An old row leaves out its nulls, which stand for columns outside the replica identity.
+    fn write_row(
+        &self,
+        table: &Table,
+        stored: &[u8],
+        with_nulls: bool,
+        style: &Style,
+        line: &mut Vec<u8>,
+    ) -> Result<()> {
+        for (label, field) in self.columns.iter().zip(table.fields(stored)?) {
+            let (column, bytes) = field?;
+            if !column.dropped && (with_nulls || bytes.is_some()) {
+                line.extend_from_slice(label.as_bytes());
+                write_literal(column.ty, bytes, style, line)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn qualified(table: &Table) -> String {
+    format!("{}.{}", quote_identifier(&table.schema), quote_identifier(&table.name))
+}
+
+fn write_literal(ty: Type, bytes: Option<&[u8]>, style: &Style, line: &mut Vec<u8>) -> Result<()> {
+    match (ty, bytes) {
+        (_, None) => line.extend_from_slice(b"null"),
+        (Type::Bool, Some(bytes)) => {
+            line.extend_from_slice(if row::decode_field(ty, bytes)? == Value::Bool(true) {
+                b"true"
+            } else {
+                b"false"
+            });
+        }
+        (
+            Type::Int2
+            | Type::Int4
+            | Type::Int8
+            | Type::Oid
+            | Type::Float4
+            | Type::Float8
+            | Type::Numeric,
+            Some(bytes),
+        ) => {
+            row::write_field_text(ty, bytes, style, line)?;
+        }
+        (_, Some(bytes)) => {
+            line.push(b'\'');
+            let start = line.len();
+            row::write_field_text(ty, bytes, style, line)?;
+            if line[start..].contains(&b'\'') {
+                let raw = start..line.len();
+                for at in raw.clone() {
+                    let byte = line[at];
+                    line.extend(std::iter::repeat_n(byte, 1 + usize::from(byte == b'\'')));
+                }
+                line.drain(raw);
+            }
+            line.push(b'\'');
+        }
+    }
+    Ok(())
+}

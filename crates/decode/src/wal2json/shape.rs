@@ -1,0 +1,96 @@
+//! A table's names, types and defaults, spelt once as JSON.
+
+use wakeline_catalog::{Column, ColumnDefault, PUBLIC, Table, View};
+use wakeline_value::{Category, Type, quote_identifier};
+
+use super::json::write_string;
+use super::options::{Format, Options};
+
+/// Something that is said of a column, besides its value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fact {
+    Name,
+    Type,
+    TypeOid,
+    Position,
+    Optional,
+    Default,
+}
+
+impl Fact {
+    pub fn is_included(self, options: &Options) -> bool {
+        let include = &options.include;
+        match self {
+            Fact::Name => true,
+            Fact::Type => include.types,
+            Fact::TypeOid => include.type_oids,
+            Fact::Position => include.positions,
+            Fact::Optional => include.not_null,
+            Fact::Default => include.default,
+        }
+    }
+}
+
+/// Each of a column's [`Fact`]s.
+pub(super) struct Facts([Vec<u8>; 6]);
+
+impl Facts {
+    /// For every column, dropped ones too.
+    pub fn of(catalog: View<'_>, table: &Table, options: &Options) -> Vec<Facts> {
+        let facts = |(position, column): (usize, &Column)| {
+            Facts([
+                string(&column.name),
+                string(type_name(column, options)),
+                column.ty.oid().to_string().into(),
+                (position + 1).to_string().into(),
+                (!column.not_null).to_string().into(),
+                default(catalog, column).map_or("null".into(), string),
+            ])
+        };
+        table.columns.iter().enumerate().map(facts).collect()
+    }
+
+    pub fn get(&self, fact: Fact) -> &[u8] {
+        &self.0[fact as usize]
+    }
+}
+
+fn string(text: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut out = Vec::new();
+    write_string(text, &mut out);
+    out
+}
+
+fn type_name(column: &Column, options: &Options) -> String {
+    // Format 2 has the modifier whatever `include-typmod` says.
+    let bare = options.format == Format::Transactions && !options.include.typmod;
+    match bare || column.ty == Type::Char {
+        true => column.ty.name().into(),
+        false => column.typmod.format(column.ty),
+    }
+}
+
+fn default(catalog: View<'_>, column: &Column) -> Option<String> {
+    match column.default.as_ref().filter(|_| column.identity.is_none())? {
+        ColumnDefault::Expression(text) if is_string_literal(text) => {
+            // A literal is shown with its type, unless it reads as a number or a truth anyway.
+            let plain = matches!(column.ty.category(), Category::Number | Category::Boolean);
+            let ty = wakeline_value::Typmod::NONE.format(column.ty);
+            Some(if plain { text.clone() } else { format!("{text}::{ty}") })
+        }
+        ColumnDefault::Expression(text) => Some(text.clone()),
+        ColumnDefault::Sequence(id) => {
+            let sequence = catalog.object(*id)?.into_sequence()?;
+            let name = match quote_identifier(&sequence.name) {
+                name if sequence.schema == PUBLIC => name.into_owned(),
+                name => format!("{}.{name}", quote_identifier(&sequence.schema)),
+            };
+            Some(format!("nextval('{}'::regclass)", name.replace('\'', "''")))
+        }
+    }
+}
+
+fn is_string_literal(text: &str) -> bool {
+    let inside = text.strip_prefix('\'').and_then(|rest| rest.strip_suffix('\''));
+    inside.is_some_and(|inside| !inside.replace("''", "").contains('\''))
+}

@@ -1,0 +1,273 @@
+//! Format 1: an object for each transaction, with a list of its changes.
+
+use wakeline_catalog::{ReplicaIdentity, Table};
+use wakeline_types::{Error, Result, SqlState};
+
+use super::json::{write_string, write_time, write_value};
+use super::options::Options;
+use super::shape::{Fact, Facts};
+use super::{Change, Layout, Message, origin_number};
+use crate::Context;
+use crate::buffer::Buffer;
+use crate::plugin::Emit;
+
+/// Unless it is written in chunks, a transaction is one message, and so is held in memory.
+const MESSAGE_BYTES_MAX: usize = (1 << 30) - (1 << 10);
+
+const COLUMN_LISTS: [(Fact, &str); 6] = [
+    (Fact::Name, "columnnames"),
+    (Fact::Type, "columntypes"),
+    (Fact::TypeOid, "columntypeoids"),
+    (Fact::Position, "columnpositions"),
+    (Fact::Optional, "columnoptionals"),
+    (Fact::Default, "columndefaults"),
+];
+const KEY_LISTS: [(Fact, &str); 3] =
+    [(Fact::Name, "keynames"), (Fact::Type, "keytypes"), (Fact::TypeOid, "keytypeoids")];
+
+/// How deep a change's braces are indented.
+const CHANGE: usize = 2;
+
+/// Writes the punctuation of JSON, with white space if it is to be pretty.
+#[derive(Clone, Copy)]
+struct Pen {
+    pretty: bool,
+}
+
+impl Pen {
+    fn of(options: &Options) -> Pen {
+        Pen { pretty: options.pretty }
+    }
+
+    fn indent(self, depth: usize, out: &mut Vec<u8>) -> &mut Vec<u8> {
+        out.put(&"\t\t\t\t"[..if self.pretty { depth } else { 0 }])
+    }
+
+    fn line(self, depth: usize, out: &mut Vec<u8>) -> &mut Vec<u8> {
+        self.indent(depth, out.put(if self.pretty { "\n" } else { "" }))
+    }
+
+    /// Begins a member of the object whose braces are at `depth`.
+    fn member<'a>(self, depth: usize, name: &str, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
+        out.put(if out.last() == Some(&b'{') { "" } else { "," });
+        self.line(depth + 1, out).put("\"").put(name).put(if self.pretty { "\": " } else { "\":" })
+    }
+
+    /// Begins an item of a list.
+    fn item(self, out: &mut Vec<u8>) -> &mut Vec<u8> {
+        match (out.last(), self.pretty) {
+            (Some(b'['), _) => out,
+            (_, true) => out.put(", "),
+            (_, false) => out.put(","),
+        }
+    }
+
+    fn list<'a>(
+        self,
+        (depth, name): (usize, &str),
+        items: impl Iterator<Item = &'a [u8]>,
+        out: &mut Vec<u8>,
+    ) {
+        self.member(depth, name, out).push(b'[');
+        items.for_each(|item| _ = self.item(out).put(item));
+        out.push(b']');
+    }
+}
+
+/// The members that are the same for every row of a table.
+pub(super) struct Shape {
+    facts: Vec<Facts>,
+    /// By position: whether the column is in the replica identity.
+    identifies: Vec<bool>,
+    name: Vec<u8>,
+    columns: Vec<u8>,
+    primary_key: Vec<u8>,
+}
+
+impl Shape {
+    fn new(context: &Context<'_>, table: &Table, options: &Options) -> Shape {
+        let (pen, facts) = (Pen::of(options), Facts::of(context.catalog, table, options));
+        let [mut name, mut columns, mut primary_key] = <[Vec<u8>; 3]>::default();
+        if options.include.schemas {
+            write_string(&table.schema, pen.member(CHANGE, "schema", &mut name));
+        }
+        write_string(&table.name, pen.member(CHANGE, "table", &mut name));
+        for (fact, list) in COLUMN_LISTS.into_iter().filter(|(fact, _)| fact.is_included(options)) {
+            let items = table.live_columns().map(|(position, _)| facts[position].get(fact));
+            pen.list((CHANGE, list), items, &mut columns);
+        }
+        let identifies: Vec<_> = (0..facts.len()).map(|each| table.identifies(each)).collect();
+        if options.include.primary_key
+            && table.primary_key.is_some()
+            && table.replica_identity == ReplicaIdentity::Default
+        {
+            pen.member(CHANGE, "pk", &mut primary_key).push(b'{');
+            for (fact, list) in [(Fact::Name, "pknames"), (Fact::Type, "pktypes")] {
+                let key = facts.iter().zip(&identifies).filter(|(_, is_key)| **is_key);
+                let items = key.map(|(facts, _)| facts.get(fact));
+                let items = items.filter(|_| fact.is_included(options));
+                pen.list((CHANGE + 1, list), items, &mut primary_key);
+            }
+            pen.line(CHANGE + 1, &mut primary_key).push(b'}');
+        }
+        Shape { facts, identifies, name, columns, primary_key }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Transactions {
+    has_changes: bool,
+    out: Vec<u8>,
+}
+
+impl Transactions {
+    fn open_change(&mut self, kind: &str, options: &Options) {
+        let (pen, out) = (Pen::of(options), &mut self.out);
+        if options.in_chunks {
+            pen.indent(CHANGE, out);
+        } else {
+            pen.line(CHANGE, out);
+        }
+        out.put(if std::mem::replace(&mut self.has_changes, true) { ",{" } else { "{" });
+        write_string(kind, pen.member(CHANGE, "kind", out));
+    }
+
+    fn close_change(&mut self, options: &Options, emit: &mut Emit<'_>) -> Result<()> {
+        Pen::of(options).line(CHANGE, &mut self.out).push(b'}');
+        if options.in_chunks {
+            return self.out.send(emit);
+        }
+        if self.out.len() > MESSAGE_BYTES_MAX {
+            let message =
+                "a transaction is too large for one message of wal2json, which holds 1 GB";
+            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+                .hint("Use the option \"write-in-chunks\", or \"format-version\" 2."));
+        }
+        Ok(())
+    }
+
+    /// The old values that are not null.
+    fn write_old_keys(
+        &mut self,
+        (table, shape): (&Table, &Shape),
+        stored: &[u8],
+        options: &Options,
+    ) -> Result<()> {
+        let (pen, out) = (Pen::of(options), &mut self.out);
+        pen.member(CHANGE, "oldkeys", out).push(b'{');
+        let lists = KEY_LISTS.into_iter().filter(|(fact, _)| fact.is_included(options));
+        for (fact, list) in
+            lists.map(|(fact, list)| (Some(fact), list)).chain([(None, "keyvalues")])
+        {
+            pen.member(CHANGE + 1, list, out).push(b'[');
+            for (position, field) in table.fields(stored)?.enumerate() {
+                let (column, bytes) = field?;
+                if column.dropped || bytes.is_none() || !shape.identifies[position] {
+                    continue;
+                }
+                match fact {
+                    Some(fact) => _ = pen.item(out).put(shape.facts[position].get(fact)),
+                    None => write_value(column.ty, bytes, options, pen.item(out))?,
+                }
+            }
+            out.push(b']');
+        }
+        pen.line(CHANGE + 1, out).push(b'}');
+        Ok(())
+    }
+
+    fn write_message(&mut self, message: Message<'_>, options: &Options) {
+        let (pen, out) = (Pen::of(options), &mut self.out);
+        pen.member(CHANGE, "transactional", out).print(message.transactional);
+        write_string(message.prefix, pen.member(CHANGE, "prefix", out));
+        write_string(message.content, pen.member(CHANGE, "content", out));
+    }
+}
+
+impl Layout for Transactions {
+    type Shape = Shape;
+
+    fn shape(context: &Context<'_>, table: &Table, options: &Options) -> Shape {
+        Shape::new(context, table, options)
+    }
+
+    fn begin(
+        &mut self,
+        context: &Context<'_>,
+        options: &Options,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let (pen, out, transaction) = (Pen::of(options), self.out.put("{"), context.transaction);
+        if options.include.xids {
+            pen.member(0, "xid", out).print(transaction.xid.0 as u32);
+        }
+        if options.include.lsn {
+            pen.member(0, "nextlsn", out).print(format_args!("\"{}\"", transaction.end));
+        }
+        if options.include.timestamp {
+            write_time(transaction.time, options, pen.member(0, "timestamp", out));
+        }
+        if options.include.origin {
+            pen.member(0, "origin", out).print(origin_number(transaction));
+        }
+        pen.member(0, "change", out).push(b'[');
+        self.has_changes = false;
+        if options.in_chunks { out.send(emit) } else { Ok(()) }
+    }
+
+    fn commit(&mut self, _: &Context<'_>, options: &Options, emit: &mut Emit<'_>) -> Result<()> {
+        let (pen, out) = (Pen::of(options), &mut self.out);
+        if options.in_chunks { pen.indent(1, out) } else { pen.line(1, out) }.push(b']');
+        pen.line(0, out).put("}").send(emit)
+    }
+
+    fn change(
+        &mut self,
+        _: &Context<'_>,
+        Change { action, table, shape, new, identity }: Change<'_, Shape>,
+        options: &Options,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        // This format has no word for a truncation.
+        if new.is_none() && identity.is_none() {
+            return Ok(());
+        }
+        self.open_change(action.name(), options);
+        let (pen, out) = (Pen::of(options), self.out.put(&shape.name));
+        if let Some(new) = new {
+            pen.member(CHANGE, "columnvalues", out.put(&shape.columns)).push(b'[');
+            for field in table.fields(new)? {
+                let (column, bytes) = field?;
+                if !column.dropped {
+                    write_value(column.ty, bytes, options, pen.item(out))?;
+                }
+            }
+            out.push(b']');
+        }
+        out.put(&shape.primary_key);
+        identity.map_or(Ok(()), |old| self.write_old_keys((table, shape), old, options))?;
+        self.close_change(options, emit)
+    }
+
+    fn message(
+        &mut self,
+        _: &Context<'_>,
+        message: Message<'_>,
+        options: &Options,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        if message.transactional {
+            self.open_change("message", options);
+            self.write_message(message, options);
+            return self.close_change(options, emit);
+        }
+        let pen = Pen::of(options);
+        pen.member(0, "change", self.out.put("{")).push(b'[');
+        pen.line(CHANGE, &mut self.out).push(b'{');
+        write_string("message", pen.member(CHANGE, "kind", &mut self.out));
+        self.write_message(message, options);
+        pen.line(CHANGE, &mut self.out).push(b'}');
+        pen.line(1, &mut self.out).push(b']');
+        pen.line(0, &mut self.out).put("}").send(emit)
+    }
+}
