@@ -38,3 +38,31 @@ pub fn quote_identifier(name: &str) -> Cow<'_, str> {
         && !RESERVED.contains(name);
     if plain { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")).into() }
 }
+
+/// The parts of a dotted name. Unlike in a statement, keywords and odd characters need no quotes.
+pub fn split_name(mut text: &str) -> Option<Vec<String>> {
+    let mut path = Vec::new();
+    loop {
+        text = text.trim_ascii_start();
+        let mut part = String::new();
+        if text.starts_with('"') {
+            while let Some(inside) = text.strip_prefix('"') {
+                let (piece, rest) = inside.split_once('"')?;
+                part.extend([piece, if rest.starts_with('"') { "\"" } else { "" }]);
+                text = rest;
+            }
+        } else {
+            let end = text.find(|c: char| c == '.' || c.is_ascii_whitespace());
+            let (word, rest) = text.split_at(end.unwrap_or(text.len()));
+            (part, text) = (word.to_ascii_lowercase(), rest);
+        }
+        if part.is_empty() {
+            return None;
+        }
+        path.push(truncate_name(&part).to_owned());
+        match text.trim_ascii_start() {
+            "" => return Some(path),
+            rest => text = rest.strip_prefix('.')?,
+        }
+    }
+}

@@ -31,7 +31,7 @@ mod uuid;
 mod value;
 
 pub use bytea::{parse_hex, write_hex};
-pub use identifier::{NAME_BYTES_MAX, quote_identifier, truncate_name};
+pub use identifier::{NAME_BYTES_MAX, quote_identifier, split_name, truncate_name};
 pub use interval::Interval;
 pub use numeric::{Numeric, Rounding};
 pub use style::Style;

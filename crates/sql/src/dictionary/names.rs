@@ -1,7 +1,7 @@
 //! Between ids and names, for `regclass`, `regnamespace`, `regrole` and `regtype`.
 
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::{Type, Value, quote_identifier, truncate_name};
+use wakeline_value::{Type, Value, quote_identifier, split_name};
 
 use super::{Dictionary, Relation, undefined_object};
 
@@ -71,32 +71,4 @@ fn invalid_name() -> Error {
 fn single_name(text: &str) -> Result<String> {
     let path = split_name(text).filter(|path| path.len() == 1);
     path.and_then(|mut path| path.pop()).ok_or_else(invalid_name)
-}
-
-/// The parts of a dotted name. Unlike in a statement, keywords and odd characters need no quotes.
-fn split_name(mut text: &str) -> Option<Vec<String>> {
-    let mut path = Vec::new();
-    loop {
-        text = text.trim_ascii_start();
-        let mut part = String::new();
-        if text.starts_with('"') {
-            while let Some(inside) = text.strip_prefix('"') {
-                let (piece, rest) = inside.split_once('"')?;
-                part.extend([piece, if rest.starts_with('"') { "\"" } else { "" }]);
-                text = rest;
-            }
-        } else {
-            let end = text.find(|c: char| c == '.' || c.is_ascii_whitespace());
-            let (word, rest) = text.split_at(end.unwrap_or(text.len()));
-            (part, text) = (word.to_ascii_lowercase(), rest);
-        }
-        if part.is_empty() {
-            return None;
-        }
-        path.push(truncate_name(&part).to_owned());
-        match text.trim_ascii_start() {
-            "" => return Some(path),
-            rest => text = rest.strip_prefix('.')?,
-        }
-    }
 }
