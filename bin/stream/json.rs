@@ -7,25 +7,50 @@ use std::io::{Result, Write};
 
 use jiff::Timestamp;
 use wakeline_proto::value::Kind;
-use wakeline_proto::{Begin, Column, Row, RowChange, Table};
+use wakeline_proto::{
+    Begin, Column, LogicalMessage, Row, RowChange, SchemaChange, SequenceAdvance, Table,
+    schema_change,
+};
 use wakeline_types::Lsn;
 
+use super::file::Source;
 use super::token::Token;
 
 const TIMESTAMPTZ_OID: u32 = 1184;
 
+pub fn source(out: &mut impl Write, source: &Source) -> Result<()> {
+    write!(out, r#"{{"op":"source","cluster":"{}","database":"#, source.cluster)?;
+    string(out, &source.database)?;
+    writeln!(out, r#","snapshot":{}}}"#, source.snapshot)
+}
+
 pub fn begin(out: &mut impl Write, transaction: &Begin) -> Result<()> {
     boundary(out, "begin", transaction)?;
-    out.write_all(b"}\n")
+    if let Some(origin) = &transaction.origin {
+        out.write_all(br#","origin":"#)?;
+        string(out, &origin.name)?;
+        write!(out, r#","origin_lsn":"{}""#, Lsn(origin.position))?;
+    }
+    end(out, None)
 }
 
-pub fn commit(out: &mut impl Write, transaction: &Begin, token: Token) -> Result<()> {
+pub fn commit(out: &mut impl Write, transaction: &Begin, token: &Token) -> Result<()> {
     boundary(out, "commit", transaction)?;
-    writeln!(out, r#","resume":"{token}"}}"#)
+    end(out, Some(token))
 }
 
-pub fn heartbeat(out: &mut impl Write, token: Token) -> Result<()> {
-    writeln!(out, r#"{{"op":"heartbeat","lsn":"{}","resume":"{token}"}}"#, token.position())
+/// A line that has nothing but its place.
+pub fn mark(out: &mut impl Write, op: &str, token: &Token) -> Result<()> {
+    write!(out, r#"{{"op":"{op}","lsn":"{}""#, token.position())?;
+    end(out, Some(token))
+}
+
+/// The token comes last, which is where `--output` looks for it.
+fn end(out: &mut impl Write, token: Option<&Token>) -> Result<()> {
+    match token {
+        Some(token) => writeln!(out, r#","resume":"{token}"}}"#),
+        None => out.write_all(b"}\n"),
+    }
 }
 
 fn boundary(out: &mut impl Write, op: &str, transaction: &Begin) -> Result<()> {
@@ -62,6 +87,75 @@ pub fn truncate(out: &mut impl Write, tables: &[&Table], restart_identity: bool)
     writeln!(out, r#"],"restart_identity":{restart_identity}}}"#)
 }
 
+pub fn message(out: &mut impl Write, sent: &LogicalMessage, token: Option<&Token>) -> Result<()> {
+    out.write_all(br#"{"op":"message","prefix":"#)?;
+    string(out, &sent.prefix)?;
+    match str::from_utf8(&sent.content) {
+        Ok(text) => out.write_all(br#","content":"#).and_then(|()| string(out, text))?,
+        Err(_) => out.write_all(br#","bytes":"#).and_then(|()| hex(out, &sent.content))?,
+    }
+    end(out, token)
+}
+
+pub fn sequence(out: &mut impl Write, sent: &SequenceAdvance, token: Option<&Token>) -> Result<()> {
+    out.write_all(br#"{"op":"sequence","schema":"#)?;
+    string(out, &sent.schema)?;
+    out.write_all(br#","sequence":"#)?;
+    string(out, &sent.name)?;
+    write!(out, r#","value":{}"#, sent.value)?;
+    end(out, token)
+}
+
+/// `table` is the new one, or in a drop the old.
+pub fn schema_change(out: &mut impl Write, change: &SchemaChange, table: &Table) -> Result<()> {
+    let op = match change.kind() {
+        schema_change::Kind::Create => "create",
+        schema_change::Kind::Rename => "rename",
+        schema_change::Kind::Drop => "drop",
+        schema_change::Kind::Alter | schema_change::Kind::Unspecified => "alter",
+    };
+    write!(out, r#"{{"op":"{op}","#)?;
+    table_name(out, table)?;
+    if let Some(old) = change.old.as_ref().filter(|_| op == "rename") {
+        out.write_all(br#","from":{"#)?;
+        table_name(out, old)?;
+        out.write_all(b"}")?;
+    }
+    if change.new.is_some() {
+        out.write_all(br#","columns":["#)?;
+        for (index, column) in table.columns.iter().enumerate() {
+            out.write_all(if index == 0 { b"" } else { b"," })?;
+            column_definition(out, column)?;
+        }
+        out.write_all(br#"],"primary_key":"#)?;
+        serde_json::to_writer(&mut *out, &table.primary_key)?;
+    }
+    if change.rewritten {
+        out.write_all(br#","rewritten":true"#)?;
+    }
+    end(out, None)
+}
+
+fn column_definition(out: &mut impl Write, column: &Column) -> Result<()> {
+    write!(out, r#"{{"number":{},"name":"#, column.number)?;
+    string(out, &column.name)?;
+    out.write_all(br#","type":"#)?;
+    string(out, &column.declared_type)?;
+    write!(out, r#","not_null":{},"identity":{}"#, column.not_null, column.identity)?;
+    if column.serial {
+        out.write_all(br#","serial":true"#)?;
+    }
+    if !column.default_expression.is_empty() {
+        out.write_all(br#","default":"#)?;
+        string(out, &column.default_expression)?;
+    }
+    if let Some(backfill) = &column.backfill {
+        out.write_all(br#","backfill":"#)?;
+        value(out, column, backfill.kind.as_ref())?;
+    }
+    out.write_all(b"}")
+}
+
 fn table_name(out: &mut impl Write, table: &Table) -> Result<()> {
     out.write_all(br#""schema":"#)?;
     string(out, &table.schema)?;
@@ -95,15 +189,15 @@ fn value(out: &mut impl Write, column: &Column, value: Option<&Kind>) -> Result<
             }
         }
         Some(Kind::Text(text) | Kind::Numeric(text)) => string(out, text),
-        Some(Kind::Bytes(bytes)) => {
-            let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
-            out.write_all(br#""\\x"#)?;
-            bytes
-                .iter()
-                .try_for_each(|byte| out.write_all(&[digit(byte >> 4), digit(byte & 15)]))?;
-            out.write_all(b"\"")
-        }
+        Some(Kind::Bytes(bytes)) => hex(out, bytes),
     }
+}
+
+fn hex(out: &mut impl Write, bytes: &[u8]) -> Result<()> {
+    let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
+    out.write_all(br#""\\x"#)?;
+    bytes.iter().try_for_each(|byte| out.write_all(&[digit(byte >> 4), digit(byte & 15)]))?;
+    out.write_all(b"\"")
 }
 
 fn is_decimal(text: &str) -> bool {

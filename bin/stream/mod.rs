@@ -2,27 +2,31 @@
 //!
 //! The main thread receives and writes, and may block on a slow reader. A worker thread keeps the
 //! connection alive meanwhile. A position reaches the server only through `written`, which is set
-//! only after a flush: that is the whole of "acknowledged means written".
+//! only after a flush, and a file is synced before each request: that is the whole of "acknowledged
+//! means written".
 
+mod call;
+mod file;
 mod json;
 mod printer;
 mod token;
 
-use std::io::{self, BufWriter, StdoutLock};
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use clap::Args;
-use tokio::sync::{mpsc, watch};
-use tokio::time::{sleep, timeout};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::Streaming;
+use clap::{Args, ValueEnum};
+use tokio::sync::watch;
+use tokio::time::sleep;
 use wakeline_proto::changes_client::ChangesClient;
-use wakeline_proto::changes_request::Request;
-use wakeline_proto::{self as proto, ChangesRequest, ChangesResponse, from_status};
+use wakeline_proto::{ChangesResponse, CreateSlotRequest, StartChanges};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use self::printer::Printer;
+use self::call::{Call, sync_or_exit};
+use self::file::{OutputFile, Source};
+use self::printer::{Beginning, Lines, Printer};
 use self::token::Token;
 use crate::backoff::Backoff;
 use crate::failure::{Failure, Outcome, is_connection_error, note};
@@ -33,10 +37,6 @@ use crate::target::Target;
 
 const APPLICATION_NAME: &str = "wakeline stream";
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// The position is repeated this often, so that a slow reader is not taken for a dead one.
-const REPORT_INTERVAL: Duration = Duration::from_secs(10);
-/// How long the server has to confirm the last acknowledgement.
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long after a signal the process ends regardless, as it must if nobody reads its output.
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
@@ -47,7 +47,8 @@ const OUTPUT_BUFFER_BYTES: usize = 64 << 10;
     after_help = "\
 Examples:
   wakeline stream -p 5434 --slot demo --create-slot
-  wakeline stream -d 'host=localhost port=5434 dbname=shop' --slot audit >> changes.jsonl
+  wakeline stream -d 'host=localhost port=5434 dbname=shop' --slot audit --output changes.jsonl
+  wakeline stream -d shop --slot copy --create-slot --snapshot -t orders -t 'sales.*'
   wakeline stream -d 'host=db1,db2 port=5433' --slot audit --resume 0/10004F8:1:0
   wakeline stream -p 5434 --slot demo --create-slot --endpos 0/0     (only makes the slot)
 
@@ -68,11 +69,33 @@ pub struct Arguments {
     /// Stop after the last transaction that commits at or before this position
     #[arg(short = 'E', long, value_name = "LSN")]
     endpos: Option<Lsn>,
+    /// Append to this file, and go on from its end: each line once, whatever crashes
+    #[arg(short = 'o', long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Begin with the rows that the tables have now, unless there is a place to go on from
+    #[arg(long)]
+    snapshot: bool,
+    /// Only this table: TABLE, SCHEMA.TABLE or SCHEMA.*. May be repeated
+    #[arg(short = 't', long = "table", value_name = "NAME")]
+    tables: Vec<String>,
+    /// Print these too, separated by commas
+    #[arg(long, value_name = "KINDS", value_delimiter = ',')]
+    include: Vec<Extra>,
+    /// Leave out what was replicated here from another server
+    #[arg(long)]
+    only_local: bool,
     /// Print help
     #[arg(long, action = clap::ArgAction::Help)]
     help: Option<bool>,
     #[command(flatten)]
     target: Target,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Extra {
+    Schema,
+    Sequences,
+    Messages,
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
@@ -83,16 +106,42 @@ pub fn run(arguments: Arguments) -> Outcome {
         std::thread::sleep(STOP_TIMEOUT);
         std::process::exit(Failure::Interrupted.status().into());
     })?;
-    let output = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, io::stdout().lock());
-    let mut consumer = Consumer {
-        hosts,
-        last_server: None,
-        system_id: None,
-        slot: arguments.slot,
-        must_create_slot: arguments.create_slot && arguments.resume.is_none(),
-        printer: Printer::new(output, arguments.resume, arguments.endpos),
+    let Some(path) = &arguments.output else {
+        let consumer = Consumer::new(arguments, hosts, io::stdout().lock(), None);
+        return peer::block_on(consumer.run(Stop(stopping)));
     };
-    peer::block_on(consumer.run(Stop(stopping)))
+    let file = Arc::new(OutputFile::open(path)?);
+    let (token, source) = (file.settle()?, file.source()?);
+    if let Some(source) = &source {
+        require_same_source(&file, source, hosts.database(), arguments.snapshot)?;
+    }
+    let is_new_file = token.is_none();
+    let arguments = Arguments { resume: token.or(arguments.resume), ..arguments };
+    let consumer = Consumer {
+        system_id: source.map(|source| source.cluster),
+        is_new_file,
+        ..Consumer::new(arguments, hosts, &*file, Some(file.clone()))
+    };
+    let outcome = peer::block_on(consumer.run(Stop(stopping)));
+    // Whoever reads the file next should not find half a transaction.
+    outcome.and(file.settle().map(drop).map_err(Failure::from))
+}
+
+fn require_same_source(
+    file: &OutputFile,
+    source: &Source,
+    database: &str,
+    snapshot: bool,
+) -> Result<()> {
+    let difference = if source.database != database {
+        format!("holds the changes of database \"{}\"", source.database)
+    } else if snapshot && !source.snapshot {
+        "was begun without a snapshot".to_owned()
+    } else {
+        return Ok(());
+    };
+    let message = format!("\"{}\" {difference}", file.path().display());
+    Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint("Name a new file."))
 }
 
 struct Stop(watch::Receiver<bool>);
@@ -112,20 +161,53 @@ impl Stop {
     }
 }
 
-struct Consumer {
+struct Consumer<W: Write> {
     hosts: ConnInfo,
     /// The one that it streamed from last.
     last_server: Option<ConnInfo>,
     /// The cluster of the first stream. A token means nothing in another.
     system_id: Option<u64>,
-    slot: String,
+    /// What every call starts with, apart from who calls and from where.
+    start: StartChanges,
     /// Only until the slot is known to exist. Making it again later would hide a gap.
     must_create_slot: bool,
-    printer: Printer<BufWriter<StdoutLock<'static>>>,
+    file: Option<Arc<OutputFile>>,
+    /// Until its first line is written.
+    is_new_file: bool,
+    printer: Printer<BufWriter<W>>,
 }
 
-impl Consumer {
-    async fn run(&mut self, mut stop: Stop) -> Outcome {
+impl<W: Write> Consumer<W> {
+    fn new(arguments: Arguments, hosts: ConnInfo, out: W, file: Option<Arc<OutputFile>>) -> Self {
+        let Arguments { slot, tables, snapshot, only_local, include, resume, .. } = arguments;
+        let out = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, out);
+        Consumer {
+            start: StartChanges {
+                database: hosts.database().to_owned(),
+                slot,
+                tables,
+                snapshot,
+                only_local,
+                schema_changes: include.contains(&Extra::Schema),
+                sequences: include.contains(&Extra::Sequences),
+                messages: include.contains(&Extra::Messages),
+                ..StartChanges::default()
+            },
+            hosts,
+            last_server: None,
+            system_id: None,
+            must_create_slot: arguments.create_slot && resume.is_none(),
+            file,
+            is_new_file: false,
+            printer: Printer::new(
+                Lines { out, file: arguments.output },
+                Beginning { token: resume, snapshot },
+                arguments.endpos,
+            ),
+        }
+    }
+
+    async fn run(mut self, mut stop: Stop) -> Outcome {
         let mut backoff = Backoff::up_to(LONGEST_PAUSE);
         let mut announced = None;
         loop {
@@ -177,30 +259,30 @@ impl Consumer {
         let system_id = peer.identity.lineage.as_ref().map(|lineage| lineage.system_id);
         if self.system_id.is_some() && self.system_id != system_id {
             let message = format!("{} belongs to another cluster", address(&server));
-            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                .hint("Name only a primary and its standbys."));
+            let hint = match self.last_server {
+                Some(_) => "Name only a primary and its standbys.",
+                None => "Name a server of the cluster that the file came from, or a new file.",
+            };
+            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint));
         }
-        let mut service = ChangesClient::new(peer.channel.clone())
-            .max_decoding_message_size(proto::MAX_RESPONSE_BYTES);
-        let (client, database, slot) =
-            (peer.client(), server.database().to_owned(), self.slot.clone());
+        let client = peer.client();
         if self.must_create_slot {
-            let (client, database, slot) = (client.clone(), database.clone(), slot.clone());
-            let created = service.create_slot(proto::CreateSlotRequest { client, database, slot });
+            let (database, slot) = (self.start.database.clone(), self.start.slot.clone());
+            let mut service = ChangesClient::new(peer.channel.clone());
+            let created =
+                service.create_slot(CreateSlotRequest { client: client.clone(), database, slot });
             match peer.call(created).await {
                 Err(error) if error.code != SqlState::DUPLICATE_OBJECT => return Err(error),
                 _ => self.must_create_slot = false,
             }
         }
         let resume = self.printer.resume().map(|token| token.0);
-        let start = proto::StartChanges { client, database, slot, start: 0, resume };
-        let (written, positions) = watch::channel(Lsn::ZERO);
-        let (requests, outgoing) = mpsc::channel(1);
-        tokio::spawn(send_requests(start, positions, requests));
-        let responses = peer.call(service.stream_changes(ReceiverStream::new(outgoing))).await?;
-        let mut call = Call { peer, written, responses };
+        let start = StartChanges { client, resume, ..self.start.clone() };
+        let mut call = Call::open(peer, start, self.file.clone()).await?;
         let first = call.next().await?;
-        note(format_args!("Streaming slot \"{}\" from {}.", self.slot, address(&server)));
+        note(format_args!("Streaming slot \"{}\" from {}.", self.start.slot, address(&server)));
+        // The names have proved to be spelled right, and one may be dropped later.
+        self.start.allow_missing_tables = true;
         (self.last_server, self.system_id) = (Some(server), system_id);
         Ok((call, first))
     }
@@ -208,11 +290,16 @@ impl Consumer {
     /// Prints until the end position or a signal.
     async fn follow(&mut self, opened: (Call, ChangesResponse), stop: &mut Stop) -> Outcome {
         let (mut call, mut response) = opened;
+        if std::mem::take(&mut self.is_new_file) {
+            self.printer.introduce(&Source {
+                cluster: self.system_id.unwrap_or_default(),
+                database: self.start.database.clone(),
+                snapshot: self.start.snapshot,
+            })?;
+        }
         loop {
             let progress = self.printer.print(response.events)?;
-            if progress.reply_requested || progress.written > *call.written.borrow() {
-                call.written.send_replace(progress.written);
-            }
+            call.report(&progress);
             if progress.finished {
                 break;
             }
@@ -221,53 +308,9 @@ impl Consumer {
                 None => break,
             }
         }
+        // Here, so that a slow disk is not taken for a server that does not confirm.
+        self.file.iter().for_each(|file| sync_or_exit(file));
         Ok(call.finish().await?)
-    }
-}
-
-/// One connection's stream.
-struct Call {
-    peer: Peer,
-    written: watch::Sender<Lsn>,
-    responses: Streaming<ChangesResponse>,
-}
-
-impl Call {
-    async fn next(&mut self) -> Result<ChangesResponse> {
-        let ended = || Error::new(SqlState::CONNECTION_FAILURE, "the server ended the stream");
-        self.peer.while_alive(self.responses.message()).await?.ok_or_else(ended)
-    }
-
-    /// Closes our side, and waits until the server has applied the last acknowledgement.
-    async fn finish(self) -> Result<()> {
-        let Call { written, mut responses, peer: _peer } = self;
-        drop(written);
-        let drained = async {
-            while responses.message().await.map_err(from_status)?.is_some() {}
-            Ok(())
-        };
-        timeout(FAREWELL_TIMEOUT, drained).await.unwrap_or_else(|_| {
-            let message = "the server did not confirm the last acknowledgement";
-            Err(Error::new(SqlState::CONNECTION_FAILURE, message)
-                .detail("The next run may repeat the last transactions."))
-        })
-    }
-}
-
-/// Sends the start, and then the newest written position whenever it is set, until either side
-/// closes. Positions that come faster than the network takes them are merged.
-async fn send_requests(
-    start: proto::StartChanges,
-    mut written: watch::Receiver<Lsn>,
-    requests: mpsc::Sender<ChangesRequest>,
-) {
-    let mut request = Request::Start(start);
-    while requests.send(ChangesRequest { request: Some(request) }).await.is_ok() {
-        // A position that has not been seen is still delivered after its sender has gone.
-        if let Ok(Err(_closed)) = timeout(REPORT_INTERVAL, written.changed()).await {
-            return;
-        }
-        request = Request::Acknowledge(written.borrow_and_update().0);
     }
 }
 

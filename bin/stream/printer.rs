@@ -4,12 +4,14 @@
 //! token in the output, the server would take a later `--resume` from it for a gap.
 
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{self, Write};
+use std::path::PathBuf;
 
 use wakeline_proto::event::Event as Kind;
-use wakeline_proto::{Begin, Event, ResumeToken, Row, RowChange, Table};
+use wakeline_proto::{Begin, Event, Heartbeat, ResumeToken, Row, RowChange, Table};
 use wakeline_types::{Error, Lsn, SqlState};
 
+use super::file::Source;
 use super::json;
 use super::token::Token;
 use crate::failure::{Failure, Outcome};
@@ -17,12 +19,38 @@ use crate::failure::{Failure, Outcome};
 /// How much log with nothing to print the slot may hold, before a heartbeat is printed to free it.
 const HEARTBEAT_BYTES: u64 = 1 << 20;
 
+pub struct Lines<W> {
+    pub out: W,
+    /// `None` for standard output.
+    pub file: Option<PathBuf>,
+}
+
+impl<W> Lines<W> {
+    fn put(&mut self, write: impl FnOnce(&mut W) -> io::Result<()>) -> Outcome {
+        write(&mut self.out).map_err(|cause| match &self.file {
+            Some(path) => Error::io("write to file", path, &cause).into(),
+            None => Failure::output(cause),
+        })
+    }
+}
+
+/// Where the output begins: after a token, or else with a snapshot, or else where the slot is.
+#[derive(Default)]
+pub struct Beginning {
+    pub token: Option<Token>,
+    pub snapshot: bool,
+}
+
 pub struct Printer<W> {
-    output: W,
+    lines: Lines<W>,
     end: Option<Lsn>,
     /// Where a new connection starts. Every transaction up to it has been printed.
     token: Option<Token>,
-    /// The position of the last token that was printed.
+    /// A snapshot has been asked for or begun, and has not ended.
+    in_snapshot: bool,
+    /// A new file has no token yet, and so could not tell if its slot were moved.
+    owes_token: bool,
+    /// The position of the last token that was printed, outside a snapshot.
     written: Lsn,
     open: Option<OpenTransaction>,
     tables: HashMap<u32, Table>,
@@ -46,8 +74,24 @@ pub struct Progress {
 }
 
 impl<W: Write> Printer<W> {
-    pub fn new(output: W, token: Option<Token>, end: Option<Lsn>) -> Self {
-        Printer { output, end, token, written: Lsn::ZERO, open: None, tables: HashMap::new() }
+    pub fn new(lines: Lines<W>, beginning: Beginning, end: Option<Lsn>) -> Self {
+        let Beginning { token, snapshot } = beginning;
+        Printer {
+            lines,
+            end,
+            in_snapshot: token.as_ref().map_or(snapshot, Token::is_in_snapshot),
+            token,
+            owes_token: false,
+            written: Lsn::ZERO,
+            open: None,
+            tables: HashMap::new(),
+        }
+    }
+
+    /// Prints the first line of a new file.
+    pub fn introduce(&mut self, source: &Source) -> Outcome {
+        self.owes_token = true;
+        self.lines.put(|out| json::source(out, source))
     }
 
     /// Prepares for a new connection, and returns where its stream must start.
@@ -56,57 +100,104 @@ impl<W: Write> Printer<W> {
         if let Some(open) = &mut self.open {
             open.changes_received = 0;
         }
-        self.token
+        self.token.clone()
     }
 
     /// Prints and flushes one response.
     pub fn print(&mut self, events: Vec<Event>) -> Outcome<Progress> {
         let (mut reply_requested, mut finished) = (false, false);
         for Event { position, event } in events {
-            let position = Lsn(position);
-            match event {
-                Some(Kind::Begin(begin)) if self.is_past_end(&begin) => finished = true,
-                Some(Kind::Begin(begin)) => self.begin(begin)?,
-                Some(Kind::Commit(commit)) => {
-                    let open = self.open.take().ok_or_else(|| violation("a stray commit"))?;
-                    let token = token_of(commit.resume)?;
-                    json::commit(&mut self.output, &open.begin, token).map_err(Failure::output)?;
-                    (self.token, self.written) = (Some(token), position);
-                    finished = self.reaches_end(position);
-                }
-                Some(Kind::Warning(warning)) => {
-                    crate::failure::note(format_args!("WARNING: {warning}"))
-                }
-                Some(Kind::Heartbeat(heartbeat)) => {
-                    reply_requested |= heartbeat.reply_requested;
-                    self.check_not_skipped(position)?;
-                    self.heartbeat(token_of(heartbeat.resume)?, heartbeat.reply_requested)?;
-                    finished = self.reaches_end(position);
-                }
-                Some(Kind::Table(table)) => drop(self.tables.insert(table.id, table)),
-                Some(Kind::Insert(change)) => self.change("insert", &change)?,
-                Some(Kind::Update(change)) => self.change("update", &change)?,
-                Some(Kind::Delete(change)) => self.change("delete", &change)?,
-                Some(Kind::Truncate(truncate)) if self.count_change()? => {
-                    let tables = truncate.table_ids.iter().map(|id| find(&self.tables, *id));
-                    let tables = tables.collect::<Outcome<Vec<_>>>()?;
-                    json::truncate(&mut self.output, &tables, truncate.restart_identity)
-                        .map_err(Failure::output)?;
-                }
-                Some(Kind::Truncate(_)) => {}
-                // Passing over it, and acknowledging, would lose a change without a word.
-                None => return Err(violation("an event of an unknown kind")),
-            }
+            // Passing over it, and acknowledging, would lose a change without a word.
+            let event = event.ok_or_else(|| violation("an event of an unknown kind"))?;
+            reply_requested |= matches!(&event, Kind::Heartbeat(beat) if beat.reply_requested);
+            finished = self.event(Lsn(position), event)?;
             if finished {
                 break;
             }
         }
-        self.output.flush().map_err(Failure::output)?;
+        self.lines.put(W::flush)?;
         Ok(Progress { written: self.written, reply_requested, finished })
     }
 
-    fn is_past_end(&self, begin: &Begin) -> bool {
-        self.end.is_some_and(|end| Lsn(begin.commit_position) > end)
+    /// Returns whether the end position has been reached.
+    fn event(&mut self, position: Lsn, event: Kind) -> Outcome<bool> {
+        match event {
+            Kind::Begin(begin) if self.is_past_end(Lsn(begin.commit_position)) => return Ok(true),
+            Kind::Begin(begin) => self.begin(begin)?,
+            Kind::Commit(commit) => {
+                let open = self.open.take().ok_or_else(|| violation("a stray commit"))?;
+                let line = |out: &mut W, token: &Token| json::commit(out, &open.begin, token);
+                return self.advance(token_of(commit.resume)?, line);
+            }
+            Kind::Warning(warning) => crate::failure::note(format_args!("WARNING: {warning}")),
+            Kind::Heartbeat(heartbeat) => return self.heartbeat(position, heartbeat),
+            Kind::Table(table) => drop(self.tables.insert(table.id, table)),
+            Kind::Insert(change) => self.change("insert", &change)?,
+            Kind::Update(change) => self.change("update", &change)?,
+            Kind::Delete(change) => self.change("delete", &change)?,
+            Kind::Read(row) => self.change("read", &row)?,
+            Kind::Truncate(truncate) if self.count_change()? => {
+                let tables = truncate.table_ids.iter().map(|id| find(&self.tables, *id));
+                let tables = tables.collect::<Outcome<Vec<_>>>()?;
+                self.lines.put(|out| json::truncate(out, &tables, truncate.restart_identity))?;
+            }
+            Kind::SchemaChange(change) if self.count_change()? => {
+                let table = change.new.as_ref().or(change.old.as_ref());
+                let table = table.ok_or_else(|| violation("a schema change without a table"))?;
+                self.lines.put(|out| json::schema_change(out, &change, table))?;
+            }
+            Kind::Truncate(_) | Kind::SchemaChange(_) => {}
+            Kind::Message(mut sent) => {
+                return self.aside(sent.resume.take(), |out, at| json::message(out, &sent, at));
+            }
+            Kind::Sequence(mut sent) => {
+                return self.aside(sent.resume.take(), |out, at| json::sequence(out, &sent, at));
+            }
+            Kind::SnapshotBegin(sent) => return self.mark("snapshot_begin", sent.resume),
+            Kind::SnapshotProgress(sent) => return self.mark("snapshot_progress", sent.resume),
+            Kind::SnapshotEnd(sent) => return self.mark("snapshot_end", sent.resume),
+        }
+        Ok(false)
+    }
+
+    /// Prints a line that has a token. Returns whether the end position has been reached.
+    fn advance(
+        &mut self,
+        token: Token,
+        line: impl FnOnce(&mut W, &Token) -> io::Result<()>,
+    ) -> Outcome<bool> {
+        self.lines.put(|out| line(out, &token))?;
+        (self.in_snapshot, self.owes_token) = (token.is_in_snapshot(), false);
+        if !self.in_snapshot {
+            self.written = token.position();
+        }
+        self.token = Some(token);
+        Ok(!self.in_snapshot && self.reaches_end(self.written))
+    }
+
+    fn mark(&mut self, op: &str, resume: Option<ResumeToken>) -> Outcome<bool> {
+        self.advance(token_of(resume)?, |out, token| json::mark(out, op, token))
+    }
+
+    /// Prints an event that has a token of its own if it is outside any transaction or snapshot.
+    fn aside(
+        &mut self,
+        resume: Option<ResumeToken>,
+        line: impl FnOnce(&mut W, Option<&Token>) -> io::Result<()>,
+    ) -> Outcome<bool> {
+        match resume.map(Token) {
+            Some(token) if self.is_past_end(token.position()) => Ok(true),
+            Some(token) => {
+                self.check_not_skipped(Lsn::MAX)?;
+                self.advance(token, |out, token| line(out, Some(token)))
+            }
+            None if self.count_change()? => self.lines.put(|out| line(out, None)).map(|()| false),
+            None => Ok(false),
+        }
+    }
+
+    fn is_past_end(&self, position: Lsn) -> bool {
+        self.end.is_some_and(|end| position > end)
     }
 
     fn reaches_end(&self, position: Lsn) -> bool {
@@ -114,17 +205,22 @@ impl<W: Write> Printer<W> {
     }
 
     /// A server that asks for a reply may be waiting for it to shut down.
-    fn heartbeat(&mut self, token: Token, reply_requested: bool) -> Outcome {
-        let last = self.token.get_or_insert(token).position();
-        let is_due = match reply_requested {
-            true => token.position() > self.written && token.position() >= last,
-            false => token.position() >= last + HEARTBEAT_BYTES,
+    fn heartbeat(&mut self, position: Lsn, heartbeat: Heartbeat) -> Outcome<bool> {
+        match (self.in_snapshot, &heartbeat.resume) {
+            (true, None) => return Ok(false),
+            (true, Some(_)) => return Err(violation("changes in place of a snapshot")),
+            (false, _) => self.check_not_skipped(position)?,
+        }
+        let token = token_of(heartbeat.resume)?;
+        let last = self.token.get_or_insert_with(|| token.clone()).position();
+        let is_due = match heartbeat.reply_requested || self.owes_token {
+            true => position > self.written && position >= last,
+            false => position >= last + HEARTBEAT_BYTES,
         };
         if is_due && self.open.is_none() {
-            json::heartbeat(&mut self.output, token).map_err(Failure::output)?;
-            (self.token, self.written) = (Some(token), token.position());
+            self.mark("heartbeat", Some(token.0))?;
         }
-        Ok(())
+        Ok(self.reaches_end(position))
     }
 
     fn begin(&mut self, begin: Begin) -> Outcome {
@@ -132,7 +228,7 @@ impl<W: Write> Printer<W> {
             return Ok(());
         }
         self.check_not_skipped(Lsn::MAX)?;
-        json::begin(&mut self.output, &begin).map_err(Failure::output)?;
+        self.lines.put(|out| json::begin(out, &begin))?;
         self.open = Some(OpenTransaction { begin, changes_printed: 0, changes_received: 0 });
         Ok(())
     }
@@ -153,6 +249,10 @@ impl<W: Write> Printer<W> {
 
     /// Returns false for a change that an earlier connection delivered.
     fn count_change(&mut self) -> Outcome<bool> {
+        // There every response ends with a token, so nothing comes twice.
+        if self.in_snapshot {
+            return Ok(true);
+        }
         let open = self.open.as_mut().ok_or_else(|| violation("a stray change"))?;
         open.changes_received += 1;
         let is_new = open.changes_received > open.changes_printed;
@@ -169,7 +269,7 @@ impl<W: Write> Printer<W> {
         if !change.old.iter().chain(&change.new).all(fits) {
             return Err(violation("a row that does not fit its table"));
         }
-        json::change(&mut self.output, op, table, change).map_err(Failure::output)
+        self.lines.put(|out| json::change(out, op, table, change))
     }
 }
 
@@ -188,80 +288,4 @@ fn violation(what: &str) -> Failure {
 }
 
 #[cfg(test)]
-mod tests {
-    use wakeline_proto::{Commit, Heartbeat};
-
-    use super::*;
-
-    fn at(position: u64, kind: Kind) -> Event {
-        Event { position, event: Some(kind) }
-    }
-
-    fn token(position: u64) -> Option<ResumeToken> {
-        Some(ResumeToken { position, timeline: 1, branch: 0 })
-    }
-
-    /// A begin, a table, two inserts and a commit.
-    fn transaction(commit_position: u64) -> Vec<Event> {
-        let insert = || at(0, Kind::Insert(RowChange::default()));
-        vec![
-            at(0, Kind::Begin(Begin { commit_position, ..Begin::default() })),
-            at(0, Kind::Table(Table::default())),
-            insert(),
-            insert(),
-            at(
-                commit_position,
-                Kind::Commit(Commit { resume: token(commit_position), ..Commit::default() }),
-            ),
-        ]
-    }
-
-    fn heartbeat(position: u64) -> Vec<Event> {
-        vec![at(
-            position,
-            Kind::Heartbeat(Heartbeat { resume: token(position), reply_requested: false }),
-        )]
-    }
-
-    #[test]
-    fn a_break_at_any_event_changes_nothing_in_the_output() {
-        let mut unbroken = Printer::new(Vec::new(), None, None);
-        unbroken.print(transaction(20)).unwrap();
-        for received in 0..5 {
-            let mut printer = Printer::new(Vec::new(), None, None);
-            printer.print(heartbeat(10)).unwrap();
-            let progress = printer.print(transaction(20)[..received].to_vec()).unwrap();
-            assert_eq!((progress.written, printer.resume()), (Lsn::ZERO, token(10).map(Token)));
-            assert_eq!(printer.print(transaction(20)).unwrap().written, Lsn(20));
-            assert_eq!(printer.output, unbroken.output);
-        }
-    }
-
-    #[test]
-    fn a_transaction_that_is_not_sent_again_is_an_error() {
-        for instead in [transaction(30), heartbeat(20)] {
-            let mut printer = Printer::new(Vec::new(), None, None);
-            printer.print(transaction(20)[..3].to_vec()).unwrap();
-            printer.resume();
-            assert!(printer.print(instead).is_err());
-        }
-    }
-
-    #[test]
-    fn a_heartbeat_is_acknowledged_only_once_it_has_been_printed() {
-        let mut printer = Printer::new(Vec::new(), None, None);
-        printer.print(transaction(20)).unwrap();
-        assert_eq!(printer.print(heartbeat(30)).unwrap().written, Lsn(20));
-        assert_eq!(printer.print(heartbeat(0x200000)).unwrap().written, Lsn(0x200000));
-        assert!(printer.output.ends_with(b"\"resume\":\"0/200000:1:0\"}\n"));
-    }
-
-    #[test]
-    fn nothing_past_the_end_is_printed_or_acknowledged() {
-        let mut printer = Printer::new(Vec::new(), None, Some(Lsn(25)));
-        let progress = printer.print([transaction(20), transaction(30), heartbeat(40)].concat());
-        let expected = Progress { written: Lsn(20), reply_requested: false, finished: true };
-        assert_eq!(progress.unwrap(), expected);
-        assert_eq!(printer.output.iter().filter(|byte| **byte == b'\n').count(), 4);
-    }
-}
+mod tests;

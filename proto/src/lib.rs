@@ -15,6 +15,9 @@ use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId};
 
 tonic::include_proto!("wakeline.v1");
 
+/// `wakeline.proto` as an encoded `FileDescriptorSet`, for server reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
 /// The largest response: an update of the largest row, in text. Clients must raise their limit to it.
 pub const MAX_RESPONSE_BYTES: usize = 1 << 30;
 
@@ -81,15 +84,18 @@ fn shorten(text: &str) -> &str {
 
 pub fn to_status(error: &Error) -> CallStatus {
     let code = match (error.code, &error.code.as_str()[..2]) {
-        (SqlState::UNDEFINED_OBJECT | SqlState::INVALID_CATALOG_NAME, _) => Code::NotFound,
+        (SqlState::UNDEFINED_OBJECT | SqlState::UNDEFINED_TABLE, _) | (_, "3D" | "3F") => {
+            Code::NotFound
+        }
         (SqlState::DUPLICATE_OBJECT, _) => Code::AlreadyExists,
         (SqlState::QUERY_CANCELED, _) => Code::Cancelled,
         (SqlState::PROTOCOL_VIOLATION, _) | (_, "22" | "42") => Code::InvalidArgument,
         (SqlState::DATA_CORRUPTED, _) => Code::DataLoss,
+        (_, "40") => Code::Aborted,
         (_, "0A") => Code::Unimplemented,
         (_, "28") => Code::Unauthenticated,
         (_, "53" | "54") => Code::ResourceExhausted,
-        (SqlState::DATABASE_DROPPED, _) | (_, "55" | "58") => Code::FailedPrecondition,
+        (SqlState::DATABASE_DROPPED, _) | (_, "55" | "58" | "72") => Code::FailedPrecondition,
         (_, "08" | "57") => Code::Unavailable,
         _ => Code::Internal,
     };

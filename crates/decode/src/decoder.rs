@@ -101,6 +101,15 @@ impl Decoder {
         self.slot.slot()
     }
 
+    pub fn slot_use(&self) -> &SlotUse {
+        &self.slot
+    }
+
+    /// Leaves out what ends by `position` too. Call it before the first step.
+    pub fn start_after(&mut self, position: Lsn) {
+        self.records.start = self.records.start.max(position);
+    }
+
     pub fn is_failover(&self) -> bool {
         self.failover
     }
@@ -145,7 +154,7 @@ impl Decoder {
     }
 
     /// Like [`acknowledge`](Self::acknowledge), for a position that may lie within the next record.
-    pub(crate) fn skip_to(&mut self, position: Lsn) -> Result<()> {
+    pub fn skip_to(&mut self, position: Lsn) -> Result<()> {
         self.confirmed = self.confirmed.max(position);
         self.release(false)
     }

@@ -170,7 +170,9 @@ impl Engine {
         // A slot may have been advanced by hand.
         self.review_standbys();
         self.defend_disk(&settings, backend)?;
-        Ok(self.expire_idle_slots(&settings)?.map(|left| Instant::now() + left))
+        let snapshots = self.slots.expire_snapshots(settings.idle_snapshot_timeout);
+        let next = self.expire_idle_slots(&settings)?.into_iter().chain(snapshots).min();
+        Ok(next.map(|left| Instant::now() + left))
     }
 
     /// Once for each slot, until it has caught up.

@@ -1,25 +1,28 @@
 //! The `Changes` service.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::runtime::Handle;
-
 use tonic::{Request, Response, Status, Streaming};
-use wakeline_decode::{Consumer, Context, Event, NATIVE_PLUGIN, SLACK_BYTES, lost_branch};
-use wakeline_engine::{Connection, NewSlot};
+use wakeline_catalog::Table;
+use wakeline_decode::{Consumer, Context, Event, Interests, NATIVE_PLUGIN, SLACK_BYTES};
+use wakeline_engine::{Connection, NewSlot, SlotSnapshot};
 use wakeline_feedback::Positions;
 use wakeline_proto::changes_server::Changes;
 use wakeline_proto::{
-    ChangesRequest, ChangesResponse, CreateSlotRequest, CreateSlotResponse, ResumeToken,
+    ChangesRequest, ChangesResponse, CreateSlotRequest, CreateSlotResponse, StartChanges,
     changes_request, to_status,
 };
-use wakeline_timeline::History;
-use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
-use wakeline_walsender::{Inbound, Link, LogicalStream, Sender};
+use wakeline_types::{Error, Lsn, Origin, Result, SqlState};
+use wakeline_walsender::{Copier, Inbound, Link, LogicalStream, Sender, SnapshotRequest};
 
 use crate::Services;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
-use crate::events::Batcher;
+use crate::events::{Batcher, Wishes};
+use crate::filter::TableFilter;
+use crate::snapshot::SnapshotCopy;
+use crate::tokens::{Bookmark, check_token, gap, token_at};
 
 #[tonic::async_trait]
 impl Changes for Services {
@@ -48,74 +51,104 @@ impl Changes for Services {
         request: Request<Streaming<ChangesRequest>>,
     ) -> Result<Response<Self::StreamChangesStream>, Status> {
         let caller = Caller::new(&request, "StreamChanges");
-        let (mut requests, runtime) = (request.into_inner(), Handle::current());
+        let mut requests = request.into_inner();
         let Some(changes_request::Request::Start(start)) =
             self.first_request(&mut requests).await?.request
         else {
             return Err(to_status(&violation("the first request must be a start")));
         };
-        let (caller, shutdown) = (
-            Caller { database: Some(start.database), ..caller.by(start.client) },
-            self.shutdown.clone(),
-        );
+        self.send_changes(caller, start, Some(requests))
+    }
+
+    type PeekChangesStream = Responses<ChangesResponse>;
+
+    async fn peek_changes(
+        &self,
+        request: Request<StartChanges>,
+    ) -> Result<Response<Self::PeekChangesStream>, Status> {
+        self.send_changes(Caller::new(&request, "PeekChanges"), request.into_inner(), None)
+    }
+}
+
+impl Services {
+    fn send_changes(
+        &self,
+        caller: Caller,
+        mut start: StartChanges,
+        acknowledgements: Option<Streaming<ChangesRequest>>,
+    ) -> Result<Response<Responses<ChangesResponse>>, Status> {
+        let caller =
+            Caller { database: Some(start.database.clone()), ..caller.by(start.client.take()) };
+        let (shutdown, runtime) = (self.shutdown.clone(), Handle::current());
         let responses = self.start(caller, move |connection, outbox| {
-            let (sender, segments) =
-                (Sender::new(connection, shutdown), connection.engine().wal().segments());
-            let resume =
-                start.resume.map(|token| check_token(&segments.history(), token)).transpose()?;
-            let stream = LogicalStream::open(
-                connection,
-                &sender,
-                &start.slot,
-                resume.unwrap_or(Lsn(start.start)),
-            )?;
-            if let Some(resume) = resume.filter(|resume| *resume + SLACK_BYTES < stream.confirmed())
-            {
-                return Err(gap(&start.slot, resume, stream.confirmed()));
+            let mut sender = Sender::new(connection, shutdown);
+            if acknowledgements.is_none() {
+                // It cannot answer. The connection's own pings tell whether it is there.
+                sender.set_timeout(Some(None));
             }
-            let mut batcher = Batcher::new(segments.clone());
-            stream.warning().into_iter().for_each(|warning| batcher.warn(&warning));
-            let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request, || {
-                Inbound::Done
+            let inbox = acknowledgements.map(|requests| {
+                Inbox::new(&runtime, requests, connection.backend(), read_request, || Inbound::Done)
             });
-            stream.run(&mut ChangesLink { inbox, outbox, batcher }).and_then(conclude)
+            serve(connection, &sender, start, inbox, outbox)
         });
         responses.map(Response::new)
     }
 }
 
-/// The position of `token`, if it lies on this server's history.
-fn check_token(history: &History, token: ResumeToken) -> Result<Lsn> {
-    let (position, timeline) = (Lsn(token.position), TimelineId(token.timeline));
-    if timeline > history.timeline() {
-        let message = format!(
-            "the resume token is of timeline {timeline}, which this server has not reached"
-        );
-        return Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message)
-            .hint("Try again, or try another server."));
+fn serve(
+    connection: &Connection,
+    sender: &Sender,
+    start: StartChanges,
+    inbox: Option<Inbox>,
+    outbox: &mut Outbox<ChangesResponse>,
+) -> Result<()> {
+    let (segments, acknowledges) = (connection.engine().wal().segments(), inbox.is_some());
+    let StartChanges { schema_changes, sequences, messages, only_local, .. } = start;
+    let tables = TableFilter::parse(&start.tables)?;
+    let token = start.resume.as_ref();
+    let bookmark = token.map(Bookmark::of).transpose()?.flatten();
+    let resume = token.map(|token| check_token(&segments.history(), token)).transpose()?;
+    let in_snapshot = bookmark.is_some() || start.snapshot && resume.is_none();
+    if in_snapshot && resume.is_none() && start.start != 0 {
+        let message = "a new snapshot cannot be taken at a start position";
+        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+            .hint("Leave the position out, or give a resume token."));
     }
-    if history.ancestor(timeline).is_none_or(|ancestor| ancestor.branch_id() != token.branch) {
-        let forks: Vec<_> = history.forks().iter().map(|fork| fork.position.to_string()).collect();
-        let message = format!(
-            "requested starting point {position} is on a lost branch: another timeline {timeline}"
-        );
-        return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-            .detail(format!("This server's history forks at: {}.", forks.join(", ")))
-            .hint("Trying again cannot help. Copy the data anew."));
+    let position = resume.unwrap_or(Lsn(start.start));
+    let stream = LogicalStream::open(connection, sender, &start.slot, position)?;
+    if resume.is_some_and(|resume| resume + SLACK_BYTES < stream.confirmed_anywhere()) {
+        return Err(gap(&start.slot, position, stream.confirmed_anywhere()));
     }
-    history
-        .end_of(timeline)
-        .filter(|fork| position > fork.position)
-        .map_or(Ok(position), |fork| Err(lost_branch(fork, position)))
+    if !start.allow_missing_tables {
+        require_tables(connection, &start.slot, &tables)?;
+    }
+
+    let wishes = Wishes { tables, schema_changes, sequences, messages, only_local };
+    let floor = start.resume.or_else(|| token_at(&segments.history(), stream.confirmed_anywhere()));
+    let batcher = Batcher::new(segments.clone(), wishes, floor.filter(|_| !in_snapshot));
+    let resumed = bookmark.as_ref().map(|bookmark| bookmark.commit);
+    let mut link = ChangesLink { inbox, outbox, batcher, bookmark, copy: None };
+    if in_snapshot {
+        let request = SnapshotRequest { resumed, held: acknowledges };
+        return stream.run_after_snapshot(position, request, &mut link).and_then(conclude);
+    }
+    if resume.is_some() && acknowledges {
+        stream.finish_snapshot()?;
+    } else if stream.has_unfinished_snapshot()? {
+        let message = format!("a snapshot on slot \"{}\" was not finished", start.slot);
+        let hint = "To get the rest of its rows, resume from its last token.";
+        link.batcher.warn(&Error::new(SqlState::WARNING, message).hint(hint));
+    }
+    stream.warning().into_iter().for_each(|warning| link.batcher.warn(&warning));
+    stream.run(&mut link).and_then(conclude)
 }
 
-fn gap(slot: &str, resume: Lsn, confirmed: Lsn) -> Error {
-    let message = format!(
-        "replication slot \"{slot}\" is at {confirmed}, beyond the resume token's {resume}"
-    );
-    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-        .detail("It was advanced, made again or read by another consumer, so what lies between cannot be sent.")
-        .hint("Trying again cannot help. Copy the data anew, or start without the token to accept the gap.")
+/// A table that has gone since the slot's position still has changes to be read.
+fn require_tables(connection: &Connection, slot: &str, tables: &TableFilter) -> Result<()> {
+    let engine = connection.engine();
+    let oldest = engine.slots().get(slot)?.state.holds.catalog_xmin.unwrap_or(engine.visible());
+    let catalogs = [engine.current_catalog(), engine.catalog().view(oldest, None)];
+    tables.require_existing(connection.require_logical_decoding()?, &catalogs)
 }
 
 fn read_request(request: ChangesRequest) -> Result<Inbound> {
@@ -128,22 +161,60 @@ fn read_request(request: ChangesRequest) -> Result<Inbound> {
 }
 
 struct ChangesLink<'a> {
-    inbox: Inbox,
+    /// A peek has none.
+    inbox: Option<Inbox>,
     outbox: &'a mut Outbox<ChangesResponse>,
     batcher: Batcher,
+    /// Where a snapshot is resumed, until its copy is opened.
+    bookmark: Option<Bookmark>,
+    copy: Option<SnapshotCopy>,
+}
+
+impl ChangesLink<'_> {
+    fn end_batch(&mut self) {
+        self.batcher.take().into_iter().for_each(|batch| self.outbox.push(batch));
+    }
 }
 
 impl Consumer for ChangesLink<'_> {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
-        self.batcher.add(context.transaction, context.position, event)?;
-        self.batcher.take_if_full().into_iter().for_each(|batch| self.outbox.push(batch));
+        self.batcher.add(context, event)?;
+        if self.batcher.is_full() {
+            self.end_batch();
+        }
         Ok(())
+    }
+
+    fn interests(&self) -> Interests {
+        let Wishes { schema_changes, sequences, .. } = self.batcher.wishes;
+        Interests { schema: schema_changes, sequences, ..Interests::default() }
+    }
+
+    fn wants_table(&mut self, _: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
+        Ok(self.batcher.wishes.tables.admits_table(table))
+    }
+
+    fn wants_origin(&self, _: &Origin) -> bool {
+        !self.batcher.wishes.only_local
+    }
+}
+
+impl Copier for ChangesLink<'_> {
+    fn copy(&mut self, snapshot: &SlotSnapshot) -> Result<bool> {
+        let mut copy = match self.copy.take() {
+            Some(copy) => copy,
+            None => SnapshotCopy::open(snapshot, self.bookmark.take(), &mut self.batcher)?,
+        };
+        let ended = copy.add_some(snapshot, &mut self.batcher)?;
+        self.copy = (!ended).then_some(copy);
+        self.end_batch();
+        Ok(ended)
     }
 }
 
 impl Link for ChangesLink<'_> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
-        self.inbox.receive()
+        self.inbox.as_mut().map_or(Ok(None), Inbox::receive)
     }
 
     fn keepalive(&mut self, position: Lsn, reply_requested: bool) -> Result<()> {
@@ -152,7 +223,7 @@ impl Link for ChangesLink<'_> {
     }
 
     fn flush(&mut self) -> Result<bool> {
-        self.batcher.take().into_iter().for_each(|batch| self.outbox.push(batch));
+        self.end_batch();
         self.outbox.flush()
     }
 

@@ -1,16 +1,21 @@
 //! Decoded events as typed messages, gathered into batches.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
-use wakeline_decode::{Event, RowChange, Transaction};
+use wakeline_catalog::{Object, Sequence, Table};
+use wakeline_decode::{Context, Edition, Event, RowChange};
+use wakeline_engine::SlotSnapshot;
 use wakeline_proto::event::Event as Message;
-use wakeline_proto::value::Kind;
-use wakeline_proto::{self as proto, ChangesResponse};
-use wakeline_types::{Lsn, Oid, Result};
-use wakeline_value::{Style, Type, Value, row};
+use wakeline_proto::{self as proto, ChangesResponse, ResumeToken};
+use wakeline_types::{Error, Lsn, Oid, Result};
+use wakeline_value::Style;
 use wakeline_wal::Segments;
+
+use crate::filter::TableFilter;
+use crate::schema::Redefinition;
+use crate::tokens::token_at;
+use crate::values::{row_of, shape_of};
 
 /// Well under the 4 MB that gRPC clients accept by default.
 const BATCH_BYTES: usize = 64 << 10;
@@ -19,83 +24,81 @@ const OVERHEAD_BYTES: usize = 16;
 /// Past this many, the tables described are forgotten, and so are described again.
 const MAX_DESCRIBED: usize = 16 << 10;
 
+/// What a consumer has asked for.
+pub(crate) struct Wishes {
+    pub tables: TableFilter,
+    pub schema_changes: bool,
+    pub sequences: bool,
+    pub messages: bool,
+    pub only_local: bool,
+}
+
 pub(crate) struct Batcher {
+    pub wishes: Wishes,
     segments: Arc<Segments>,
+    /// Where the consumer was when the call began. The decoder starts further back, but no
+    /// heartbeat may.
+    floor: Option<ResumeToken>,
     events: Vec<proto::Event>,
     bytes: usize,
     /// A begin is held back until its transaction proves not to be empty.
-    unsent_begin: Option<Lsn>,
+    unsent_begin: Option<(Lsn, proto::Begin)>,
+    unsent_redefinition: Option<Redefinition>,
     described: HashMap<Oid, Arc<Table>>,
+    owned_sequences: Option<(Edition, HashSet<Oid>)>,
     style: Style,
 }
 
 impl Batcher {
-    pub fn new(segments: Arc<Segments>) -> Batcher {
+    pub fn new(segments: Arc<Segments>, wishes: Wishes, floor: Option<ResumeToken>) -> Batcher {
         Batcher {
+            wishes,
             segments,
+            floor,
             events: Vec::new(),
             bytes: 0,
             unsent_begin: None,
+            unsent_redefinition: None,
             described: HashMap::new(),
+            owned_sequences: None,
             style: Style::default(),
         }
     }
 
-    /// Names the timeline of the last byte before `end`, which every node that has that byte knows.
-    fn token(&self, end: Lsn) -> Option<proto::ResumeToken> {
-        let history = self.segments.history();
-        let timeline = history.timeline_at(end.back(1));
-        let branch = if timeline == history.timeline() {
-            history.branch_id()
-        } else {
-            history.ancestor(timeline)?.branch_id()
-        };
-        Some(proto::ResumeToken { position: end.0, timeline: timeline.0, branch })
+    pub fn token(&self, end: Lsn) -> Option<ResumeToken> {
+        token_at(&self.segments.history(), end)
     }
 
-    pub fn warn(&mut self, warning: &wakeline_types::Error) {
-        self.push(
-            Lsn::ZERO,
-            Message::Warning(format!(
-                "{}. {}",
-                warning.message,
-                warning.hint.as_deref().unwrap_or_default()
-            )),
-        );
+    pub fn warn(&mut self, warning: &Error) {
+        let hint = warning.hint.as_deref().unwrap_or_default();
+        self.push(Lsn::ZERO, Message::Warning(format!("{}. {hint}", warning.message)));
     }
 
-    pub fn add(
-        &mut self,
-        transaction: &Transaction,
-        position: Lsn,
-        event: Event<'_>,
-    ) -> Result<()> {
+    pub fn add(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
+        let Context { transaction, position, .. } = *context;
         let (xid, commit_time_unix_micros) = (transaction.xid.0, transaction.time.unix_micros());
-        match (event, self.unsent_begin.take()) {
-            (Event::Commit, Some(_)) => return Ok(()),
-            (_, Some(begin)) => self.push(
-                begin,
-                Message::Begin(proto::Begin {
-                    xid,
-                    commit_position: transaction.end.0,
-                    commit_time_unix_micros,
-                }),
-            ),
-            (_, None) => {}
-        }
-        let message = match event {
+        match event {
             Event::Begin => {
-                self.unsent_begin = Some(position);
-                return Ok(());
+                let origin = transaction.origin.as_ref().map(|origin| proto::Origin {
+                    name: origin.name.to_string(),
+                    position: origin.position.unwrap_or_default().0,
+                });
+                let commit_position = transaction.end.0;
+                let begin = proto::Begin { xid, commit_position, commit_time_unix_micros, origin };
+                self.unsent_begin = Some((position, begin));
             }
-            Event::Commit => Message::Commit(proto::Commit {
-                xid,
-                commit_time_unix_micros,
-                resume: self.token(position),
-            }),
-            Event::Row(table, change) => {
-                self.describe(position, table);
-                match change {
+            Event::Commit => {
+                self.send_redefinition()?;
+                if self.unsent_begin.take().is_none() {
+                    let resume = self.token(position);
+                    let commit = proto::Commit { xid, commit_time_unix_micros, resume };
+                    self.push(position, Message::Commit(commit));
+                }
+            }
+            Event::Row(table, change) if self.wishes.tables.admits_table(table) => {
+                self.send_unsent()?;
+                self.describe(position, table)?;
+                let message = match change {
                     RowChange::Insert { new } => {
                         Message::Insert(self.change(table, None, Some(new))?)
                     }
@@ -103,60 +106,179 @@ impl Batcher {
                         Message::Update(self.change(table, old, Some(new))?)
                     }
                     RowChange::Delete { old } => Message::Delete(self.change(table, old, None)?),
-                }
+                };
+                self.push(position, message);
             }
             Event::Truncate { tables, restart_identity, cascade } => {
-                tables.iter().for_each(|table| self.describe(position, table));
-                Message::Truncate(proto::Truncate {
-                    table_ids: tables.iter().map(|table| table.id.0).collect(),
-                    restart_identity,
-                    cascade,
-                })
+                let mut table_ids = Vec::new();
+                for table in tables {
+                    if self.wishes.tables.admits_table(table) {
+                        self.send_unsent()?;
+                        self.describe(position, table)?;
+                        table_ids.push(table.id.0);
+                    }
+                }
+                if !table_ids.is_empty() {
+                    let truncate = proto::Truncate { table_ids, restart_identity, cascade };
+                    self.push(position, Message::Truncate(truncate));
+                }
             }
-            _ => return Ok(()),
-        };
-        self.push(position, message);
+            Event::Message { transactional, prefix, content } if self.wishes.messages => {
+                let resume = self.place(transactional, position)?;
+                let (prefix, content) = (prefix.to_owned(), content.to_vec());
+                let message = proto::LogicalMessage { prefix, content, resume };
+                self.push(position, Message::Message(message));
+            }
+            Event::Sequence { transactional, sequence, reserved }
+                if self.admits_sequence(context, sequence) =>
+            {
+                let resume = self.place(transactional, position)?;
+                self.add_sequence(position, sequence, reserved, resume);
+            }
+            Event::Schema { old, new } => {
+                let [old, new] = [old, new].map(|object| object.cloned()?.into_table());
+                self.redefine(position, old, new)?;
+            }
+            _ => {}
+        }
         Ok(())
     }
 
+    /// Makes way for an event that may be outside any transaction, and so have a token of its own.
+    fn place(&mut self, transactional: bool, position: Lsn) -> Result<Option<ResumeToken>> {
+        if transactional { self.send_unsent().map(|()| None) } else { Ok(self.token(position)) }
+    }
+
+    fn admits_sequence(&mut self, context: &Context<'_>, sequence: &Sequence) -> bool {
+        let tables = &self.wishes.tables;
+        self.owned_sequences.take_if(|(edition, _)| *edition != context.edition);
+        let (_, owned) = self.owned_sequences.get_or_insert_with(|| {
+            (context.edition, tables.owned_sequences(context.database, context.catalog))
+        });
+        owned.contains(&sequence.id) || tables.admits(&sequence.schema, &sequence.name)
+    }
+
+    fn redefine(
+        &mut self,
+        position: Lsn,
+        old: Option<Arc<Table>>,
+        new: Option<Arc<Table>>,
+    ) -> Result<()> {
+        let admitted = old.iter().chain(&new).find(|table| self.wishes.tables.admits_table(table));
+        let Some(id) = admitted.map(|table| table.id) else { return Ok(()) };
+        if self.unsent_redefinition.as_ref().is_some_and(|unsent| unsent.table != id) {
+            self.send_redefinition()?;
+        }
+        self.unsent_redefinition.get_or_insert(Redefinition::of(position, id, old)).define(new);
+        Ok(())
+    }
+
+    fn send_redefinition(&mut self) -> Result<()> {
+        if let Some(unsent) = self.unsent_redefinition.take()
+            && let Some(change) = unsent.message(&self.style)?
+        {
+            self.send_begin();
+            self.push(unsent.position, Message::SchemaChange(change));
+        }
+        Ok(())
+    }
+
+    fn send_begin(&mut self) {
+        if let Some((position, begin)) = self.unsent_begin.take() {
+            self.push(position, Message::Begin(begin));
+        }
+    }
+
+    fn send_unsent(&mut self) -> Result<()> {
+        self.send_begin();
+        self.send_redefinition()
+    }
+
+    /// The tables and sequences that were asked for, in the order of their ids.
+    pub fn contents_of(&self, snapshot: &SlotSnapshot) -> Vec<Object> {
+        let Wishes { tables, sequences, .. } = &self.wishes;
+        let owned = tables.owned_sequences(snapshot.database(), snapshot.catalog());
+        let mut objects = snapshot.catalog().objects();
+        objects.retain(|object| match object {
+            _ if object.database() != snapshot.database() => false,
+            Object::Table(table) => tables.admits_table(table),
+            Object::Sequence(each) => {
+                *sequences && (owned.contains(&each.id) || tables.admits(&each.schema, &each.name))
+            }
+            _ => false,
+        });
+        objects
+    }
+
+    /// Opens a table of a snapshot, which may have no rows.
+    pub fn introduce(&mut self, table: &Arc<Table>) -> Result<()> {
+        if self.wishes.schema_changes {
+            self.redefine(Lsn::ZERO, None, Some(table.clone()))?;
+            self.send_redefinition()?;
+        }
+        self.describe(Lsn::ZERO, table)
+    }
+
+    pub fn add_read(&mut self, table: &Arc<Table>, row: &[u8]) -> Result<()> {
+        self.describe(Lsn::ZERO, table)?;
+        let change = self.change(table, None, Some(row))?;
+        self.push(Lsn::ZERO, Message::Read(change));
+        Ok(())
+    }
+
+    pub fn add_sequence(
+        &mut self,
+        position: Lsn,
+        sequence: &Sequence,
+        value: i64,
+        resume: Option<ResumeToken>,
+    ) {
+        let (schema, name) = (sequence.schema.clone(), sequence.name.clone());
+        let advance = proto::SequenceAdvance { schema, name, value, resume };
+        self.push(position, Message::Sequence(advance));
+    }
+
     pub fn heartbeat(&mut self, position: Lsn, reply_requested: bool) {
-        self.push(
-            position,
-            Message::Heartbeat(proto::Heartbeat { reply_requested, resume: self.token(position) }),
-        );
+        let resume = match &self.floor {
+            Some(floor) if floor.position >= position.0 => Some(floor.clone()),
+            _ => position.nonzero().and_then(|position| self.token(position)),
+        };
+        let position = resume.as_ref().map_or(position, |token| Lsn(token.position));
+        self.push(position, Message::Heartbeat(proto::Heartbeat { reply_requested, resume }));
     }
 
     pub fn take(&mut self) -> Option<ChangesResponse> {
         self.bytes = 0;
-        (!self.events.is_empty())
-            .then(|| ChangesResponse { events: std::mem::take(&mut self.events) })
+        (!self.is_empty()).then(|| ChangesResponse { events: std::mem::take(&mut self.events) })
     }
 
-    pub fn take_if_full(&mut self) -> Option<ChangesResponse> {
-        if self.bytes >= BATCH_BYTES { self.take() } else { None }
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
     }
 
-    fn push(&mut self, position: Lsn, message: Message) {
-        self.bytes += OVERHEAD_BYTES;
+    pub fn is_full(&self) -> bool {
+        self.bytes >= BATCH_BYTES
+    }
+
+    pub fn push(&mut self, position: Lsn, message: Message) {
+        self.bytes += OVERHEAD_BYTES + message.encoded_len();
         self.events.push(proto::Event { position: position.0, event: Some(message) });
     }
 
-    fn describe(&mut self, position: Lsn, table: &Arc<Table>) {
+    fn describe(&mut self, position: Lsn, table: &Arc<Table>) -> Result<()> {
         if self.described.get(&table.id).is_some_and(|known| Arc::ptr_eq(known, table)) {
-            return;
+            return Ok(());
         }
         if self.described.len() >= MAX_DESCRIBED {
             self.described.clear();
         }
-        let shape = shape_of(table);
-        if self
-            .described
-            .insert(table.id, table.clone())
-            .is_none_or(|known| shape_of(&known) != shape)
-        {
-            self.bytes += shape.columns.len() * 4 * OVERHEAD_BYTES;
+        let known = self.described.insert(table.id, table.clone());
+        let known = known.map(|known| shape_of(&known, &self.style)).transpose()?;
+        let shape = shape_of(table, &self.style)?;
+        if known.as_ref() != Some(&shape) {
             self.push(position, Message::Table(shape));
         }
+        Ok(())
     }
 
     fn change(
@@ -165,55 +287,11 @@ impl Batcher {
         old: Option<&[u8]>,
         new: Option<&[u8]>,
     ) -> Result<proto::RowChange> {
-        let mut row =
-            |stored: Option<&[u8]>| stored.map(|stored| self.row(table, stored)).transpose();
-        Ok(proto::RowChange { table_id: table.id.0, old: row(old)?, new: row(new)? })
+        let mut row = |stored| {
+            self.bytes += table.columns.len() * OVERHEAD_BYTES;
+            row_of(table, stored, &self.style)
+        };
+        let (old, new) = (old.map(&mut row).transpose()?, new.map(&mut row).transpose()?);
+        Ok(proto::RowChange { table_id: table.id.0, old, new })
     }
-
-    fn row(&mut self, table: &Table, stored: &[u8]) -> Result<proto::Row> {
-        let mut values = Vec::with_capacity(table.columns.len());
-        for field in table.fields(stored)? {
-            let (column, bytes) = field?;
-            if !column.dropped {
-                self.bytes += OVERHEAD_BYTES + bytes.map_or(0, <[u8]>::len);
-                values.push(proto::Value {
-                    kind: bytes.map(|bytes| typed(column.ty, bytes, &self.style)).transpose()?,
-                });
-            }
-        }
-        Ok(proto::Row { values })
-    }
-}
-
-fn shape_of(table: &Table) -> proto::Table {
-    let columns = table.live_columns().map(|(position, column)| proto::Column {
-        name: column.name.clone(),
-        type_oid: column.ty.oid().0,
-        type_name: column.ty.sql_name().to_owned(),
-        identity: table.identifies(position),
-    });
-    proto::Table {
-        id: table.id.0,
-        schema: table.schema.clone(),
-        name: table.name.clone(),
-        columns: columns.collect(),
-    }
-}
-
-fn typed(ty: Type, bytes: &[u8], style: &Style) -> Result<Kind> {
-    let text = || {
-        let mut text = Vec::with_capacity(bytes.len());
-        row::write_field_text(ty, bytes, style, &mut text)?;
-        String::from_utf8(text)
-            .map_err(|_| wakeline_types::Error::corrupt("a stored text is not UTF-8"))
-    };
-    Ok(match ty {
-        Type::Bytea => Kind::Bytes(bytes.to_vec()),
-        Type::Numeric | Type::Float4 | Type::Float8 => Kind::Numeric(text()?),
-        Type::Bool | Type::Int2 | Type::Int4 | Type::Int8 => match row::decode_field(ty, bytes)? {
-            Value::Int(integer) => Kind::Integer(integer),
-            other => Kind::Bool(other == Value::Bool(true)),
-        },
-        _ => Kind::Text(text()?),
-    })
 }

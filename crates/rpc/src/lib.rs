@@ -9,8 +9,13 @@ mod call;
 mod changes;
 mod cluster;
 mod events;
+mod filter;
 mod replication;
+mod schema;
 mod slot_relay;
+mod snapshot;
+mod tokens;
+mod values;
 
 use std::sync::Arc;
 
@@ -44,10 +49,16 @@ impl Services {
         connections: impl Stream<Item = TcpStream>,
         stop: impl Future<Output = ()>,
     ) {
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(wakeline_proto::DESCRIPTORS)
+        };
         let served = tonic::transport::Server::builder()
             .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .http2_keepalive_timeout(Some(PING_INTERVAL))
+            .add_service(reflection().build_v1().expect("the descriptors are valid"))
+            .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
             .add_service(
                 ClusterServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
             )

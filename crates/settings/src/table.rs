@@ -111,6 +111,8 @@ settings! {
     max_slot_wal_keep_size: Option<u64> = "-1", Reload, Optional(Megabytes, -1..=MAX);
     /// How long a slot may go unused before it is invalidated. 0 sets no limit.
     idle_replication_slot_timeout: Option<Duration> = "0", Reload, Optional(Seconds, 0..=MAX);
+    /// How long an unused slot keeps the rows of an unfinished snapshot. 0 sets no limit.
+    idle_snapshot_timeout: Option<Duration> = "1h", Reload, Optional(Seconds, 0..=MAX);
     /// When the log's file system has less free space than this, or than a tenth of its size if
     /// that is less, the slot furthest behind is invalidated. 0 lets slots fill the disk.
     slot_disk_reserve: Option<u64> = "1GB", Reload, Optional(Megabytes, 0..=MAX);

@@ -74,6 +74,8 @@ impl AcquiredSlot {
     ) -> Result<()> {
         self.update(|Slot { live, .. }, _| {
             if let Some(logical) = &mut live.logical {
+                // A reader that moves on has finished its snapshot, or given it up.
+                live.holds.xmin.take_if(|_| confirmed_flush > logical.confirmed_flush);
                 logical.confirmed_flush = logical.confirmed_flush.max(confirmed_flush);
                 live.restart_lsn = live.restart_lsn.max(Some(restart_lsn));
                 live.holds.catalog_xmin = live.holds.catalog_xmin.max(Some(catalog_xmin));

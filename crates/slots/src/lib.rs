@@ -16,6 +16,7 @@ mod copies;
 mod errors;
 mod retention;
 mod saving;
+mod snapshots;
 mod state;
 mod table;
 #[cfg(test)]

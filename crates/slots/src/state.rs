@@ -116,13 +116,15 @@ impl SlotState {
         self.logical.as_ref().is_some_and(|logical| logical.failover)
     }
 
-    /// Takes each of a logical slot's positions from `other` where that is further on.
+    /// Takes each of a logical slot's positions from `other` where that is further on, and the
+    /// rows that it holds for a snapshot, which come and go.
     pub fn catch_up_with(&mut self, other: &SlotState) {
         if let (Some(ours), Some(theirs)) = (&mut self.logical, &other.logical) {
             ours.confirmed_flush = ours.confirmed_flush.max(theirs.confirmed_flush);
             ours.timeline = ours.timeline.max(theirs.timeline);
             self.restart_lsn = self.restart_lsn.max(other.restart_lsn);
             self.holds.catalog_xmin = self.holds.catalog_xmin.max(other.holds.catalog_xmin);
+            self.holds.xmin = other.holds.xmin;
         }
     }
 

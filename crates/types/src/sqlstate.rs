@@ -106,6 +106,7 @@ impl SqlState {
     pub const DATABASE_DROPPED: Self = Self(*b"57P04");
     pub const IO_ERROR: Self = Self(*b"58030");
     pub const UNDEFINED_FILE: Self = Self(*b"58P01");
+    pub const SNAPSHOT_TOO_OLD: Self = Self(*b"72000");
     pub const CONFIG_FILE_ERROR: Self = Self(*b"F0000");
     pub const LOCK_FILE_EXISTS: Self = Self(*b"F0001");
     pub const INTERNAL_ERROR: Self = Self(*b"XX000");

@@ -41,6 +41,7 @@ pub fn progress_of(slot: &SlotState) -> SlotProgress {
             .and_then(|logical| logical.two_phase_at)
             .unwrap_or_default()
             .0,
+        xmin: slot.holds.xmin.unwrap_or_default().0,
     }
 }
 
@@ -52,6 +53,7 @@ pub fn apply_progress(mut slot: SlotState, progress: SlotProgress) -> SlotState 
         logical.two_phase_at = Lsn(progress.two_phase_at).nonzero();
         (slot.restart_lsn, slot.holds.catalog_xmin) =
             (Some(Lsn(progress.restart)), Some(CommitNo(progress.catalog_xmin)));
+        slot.holds.xmin = (progress.xmin != 0).then_some(CommitNo(progress.xmin));
     }
     slot
 }

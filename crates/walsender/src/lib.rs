@@ -15,6 +15,7 @@ mod heartbeat;
 mod link;
 mod logical;
 mod physical;
+mod snapshot;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -22,4 +23,5 @@ mod tests;
 pub use link::{Briefing, DataLink, Inbound, Link};
 pub use logical::{LogicalStream, PluginLink};
 pub use physical::{PhysicalStart, PhysicalStream};
+pub use snapshot::{Copier, SnapshotRequest};
 pub use stream::{Ending, Sender, Shutdown};

@@ -21,9 +21,9 @@ const ROUND_BYTES: u64 = 128 << 10;
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct LogicalStream<'a> {
-    connection: &'a Connection,
-    sender: &'a Sender,
-    decoder: Decoder,
+    pub(crate) connection: &'a Connection,
+    pub(crate) sender: &'a Sender,
+    pub(crate) decoder: Decoder,
     name: String,
     from_the_slot: bool,
     /// Positions up to the end of this timeline may be sent.
@@ -97,7 +97,7 @@ impl<'a> LogicalStream<'a> {
     }
 
     /// How far it may read. It stays at a fork until no failover can forget that it went past.
-    fn limit(&mut self) -> Result<Lsn> {
+    pub(crate) fn limit(&mut self) -> Result<Lsn> {
         let engine = self.connection.engine();
         let released = engine.released(self.guard());
         if engine.wal().segments().timeline() <= self.timeline {

@@ -107,6 +107,10 @@ impl Sender {
         .fatal()
     }
 
+    pub(crate) fn logical_streams_must_finish(&self) -> bool {
+        self.shutdown.logical.load(Ordering::Acquire)
+    }
+
     /// Notes that the client is a standby of ours, which serves on `port`.
     pub fn set_standby_port(&self, port: u16) {
         self.entry.update(|status| status.standby_port = Some(port));

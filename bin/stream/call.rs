@@ -1,0 +1,106 @@
+//! One call of `StreamChanges`: responses in, and acknowledgements out once they are durable.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{mpsc, watch};
+use tokio::task::spawn_blocking;
+use tokio::time::timeout;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Streaming;
+use wakeline_proto::changes_client::ChangesClient;
+use wakeline_proto::changes_request::Request;
+use wakeline_proto::{
+    ChangesRequest, ChangesResponse, MAX_RESPONSE_BYTES, StartChanges, from_status,
+};
+use wakeline_types::{Error, Lsn, Result, SqlState};
+
+use super::file::OutputFile;
+use super::printer::Progress;
+use crate::failure::{Failure, describe, note};
+use crate::peer::Peer;
+
+/// The position is repeated this often, so that a slow reader is not taken for a dead one.
+const REPORT_INTERVAL: Duration = Duration::from_secs(10);
+/// How long the server has to confirm the last acknowledgement.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(4);
+
+pub struct Call {
+    peer: Peer,
+    written: watch::Sender<Lsn>,
+    responses: Streaming<ChangesResponse>,
+}
+
+impl Call {
+    pub async fn open(
+        peer: Peer,
+        start: StartChanges,
+        file: Option<Arc<OutputFile>>,
+    ) -> Result<Call> {
+        let mut service =
+            ChangesClient::new(peer.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES);
+        let (written, positions) = watch::channel(Lsn::ZERO);
+        let (requests, outgoing) = mpsc::channel(1);
+        tokio::spawn(send_requests(start, positions, file, requests));
+        let responses = peer.call(service.stream_changes(ReceiverStream::new(outgoing))).await?;
+        Ok(Call { peer, written, responses })
+    }
+
+    pub fn report(&self, progress: &Progress) {
+        if progress.reply_requested || progress.written > *self.written.borrow() {
+            self.written.send_replace(progress.written);
+        }
+    }
+
+    pub async fn next(&mut self) -> Result<ChangesResponse> {
+        let ended = || Error::new(SqlState::CONNECTION_FAILURE, "the server ended the stream");
+        self.peer.while_alive(self.responses.message()).await?.ok_or_else(ended)
+    }
+
+    /// Closes our side, and waits until the server has applied the last acknowledgement.
+    pub async fn finish(self) -> Result<()> {
+        let Call { written, mut responses, peer: _peer } = self;
+        drop(written);
+        let drained = async {
+            while responses.message().await.map_err(from_status)?.is_some() {}
+            Ok(())
+        };
+        timeout(FAREWELL_TIMEOUT, drained).await.unwrap_or_else(|_| {
+            let message = "the server did not confirm the last acknowledgement";
+            Err(Error::new(SqlState::CONNECTION_FAILURE, message)
+                .detail("The next run may repeat the last transactions."))
+        })
+    }
+}
+
+/// Sends the start, and then the newest written position whenever it is set, until either side
+/// closes. Positions that come faster than the disk and the network take them are merged.
+async fn send_requests(
+    start: StartChanges,
+    mut written: watch::Receiver<Lsn>,
+    file: Option<Arc<OutputFile>>,
+    requests: mpsc::Sender<ChangesRequest>,
+) {
+    let mut request = Request::Start(start);
+    loop {
+        if let Some(file) = file.clone() {
+            let Ok(()) = spawn_blocking(move || sync_or_exit(&file)).await else { return };
+        }
+        if requests.send(ChangesRequest { request: Some(request) }).await.is_err() {
+            return;
+        }
+        // A position that has not been seen is still delivered after its sender has gone.
+        if let Ok(Err(_closed)) = timeout(REPORT_INTERVAL, written.changed()).await {
+            return;
+        }
+        request = Request::Acknowledge(written.borrow_and_update().0);
+    }
+}
+
+/// A failed sync is never tried again: the next could succeed without the lost pages.
+pub fn sync_or_exit(file: &OutputFile) {
+    if let Err(error) = file.sync() {
+        note(describe(&error, None));
+        std::process::exit(Failure::Reported.status().into());
+    }
+}

@@ -1,0 +1,41 @@
+//! Giving up the rows that logical slots hold for snapshots which nobody has come back for.
+
+use std::time::Duration;
+
+use wakeline_types::Timestamp;
+
+use crate::Slots;
+
+impl Slots {
+    /// Lets go of the rows of each slot that has been unused for `timeout`. The slot itself stays
+    /// valid. Returns how long until the next one's time is up.
+    pub fn expire_snapshots(&self, timeout: Option<Duration>) -> Option<Duration> {
+        let (timeout, now) = (timeout?, Timestamp::now());
+        let (mut expired, mut next) = (Vec::new(), None);
+        let mut table = self.table.lock();
+        // Only the primary knows whether a failover slot is in use.
+        let has_copies = table.log.is_none();
+        for slot in table.slots.values_mut() {
+            let holds_rows = slot.live.logical.is_some() && slot.live.holds.xmin.is_some();
+            if !holds_rows || slot.user.is_some() || has_copies && slot.live.is_failover() {
+                continue;
+            }
+            let left = timeout.saturating_sub(now.since(slot.inactive_since));
+            if left.is_zero() {
+                slot.live.holds.xmin = None;
+                expired.push(slot.live.name.clone());
+            } else {
+                next = Some(left.min(next.unwrap_or(left)));
+            }
+        }
+        table.unsaved |= !expired.is_empty();
+        drop(table);
+        for name in expired {
+            tracing::warn!(
+                "replication slot \"{name}\" gives up its unfinished snapshot; see idle_snapshot_timeout"
+            );
+            self.changed.notify();
+        }
+        next
+    }
+}

@@ -1,0 +1,151 @@
+//! A logical stream that begins with a snapshot's rows, and goes on from the snapshot's position.
+//!
+//! Until the rows have all been sent, keepalives name no position and acknowledgements move nothing.
+//! So an acknowledgement of the snapshot's position can only mean that the consumer has them all.
+
+use std::time::Instant;
+
+use wakeline_decode::Consumer;
+use wakeline_engine::SlotSnapshot;
+use wakeline_feedback::{Holds, Positions, Ticket};
+use wakeline_types::{CommitNo, Lsn, Result, WaitEvent};
+
+use crate::stream::Source;
+use crate::{Ending, Link, LogicalStream};
+
+#[derive(Clone, Copy, Debug)]
+pub struct SnapshotRequest {
+    /// The commit of a snapshot to go on with, at the stream's start. `None` asks for a new one.
+    pub resumed: Option<CommitNo>,
+    /// Whether the slot keeps the rows until the snapshot's end is acknowledged.
+    pub held: bool,
+}
+
+/// A link that can carry a snapshot.
+pub trait Copier {
+    /// Queues a bounded part of it. Returns whether that was the last.
+    fn copy(&mut self, snapshot: &SlotSnapshot) -> Result<bool>;
+}
+
+enum Phase {
+    /// This node has yet to release the log up to the stream's start.
+    Behind,
+    /// A failover could still take back some of what the snapshot sees.
+    Unreleased(SlotSnapshot),
+    Copying(SlotSnapshot),
+    /// The consumer may yet come back for the rest of the snapshot at this position.
+    Unacknowledged(Lsn),
+    Done,
+}
+
+struct SnapshotFirst<'a> {
+    changes: LogicalStream<'a>,
+    request: SnapshotRequest,
+    start: Lsn,
+    phase: Phase,
+}
+
+impl LogicalStream<'_> {
+    /// How far the slot has been acknowledged on any node, which a lagging standby may not have.
+    pub fn confirmed_anywhere(&self) -> Lsn {
+        self.confirmed().max(self.decoder.slot_use().confirmed_above())
+    }
+
+    /// Whether a snapshot was begun on this slot, and its end has not been acknowledged.
+    pub fn has_unfinished_snapshot(&self) -> Result<bool> {
+        Ok(self.decoder.slot().state()?.holds.xmin.is_some())
+    }
+
+    /// Lets go of a snapshot's rows, for a consumer that has shown that it is past them.
+    pub fn finish_snapshot(&self) -> Result<()> {
+        self.decoder.slot_use().hold_rows(None)
+    }
+
+    /// Like [`run`](Self::run). `start` is the position that the stream was opened with.
+    pub fn run_after_snapshot(
+        self,
+        start: Lsn,
+        request: SnapshotRequest,
+        link: &mut (impl Link + Consumer + Copier),
+    ) -> Result<Ending> {
+        let (connection, sender) = (self.connection, self.sender);
+        let start = if request.resumed.is_some() { start } else { self.confirmed_anywhere() };
+        let mut source = SnapshotFirst { changes: self, request, start, phase: Phase::Behind };
+        sender.run(connection, &mut source, link, &[connection.engine().release_notifier()])
+    }
+}
+
+impl SnapshotFirst<'_> {
+    /// Does one phase's work. Returns the phase that follows, and whether it can go on at once.
+    fn step(&mut self, phase: Phase, link: &mut impl Copier) -> Result<(Phase, bool)> {
+        let changes = &mut self.changes;
+        Ok(match phase {
+            Phase::Behind if changes.limit()? >= self.start => {
+                let snapshot = match self.request.resumed {
+                    Some(commit) => changes.connection.retake_slot_snapshot(commit, self.start)?,
+                    None => changes.connection.take_slot_snapshot()?,
+                };
+                (Phase::Unreleased(snapshot), true)
+            }
+            Phase::Unreleased(snapshot) if changes.limit()? >= snapshot.position() => {
+                // Only now: until the slot has entered the position's timeline, it looks lost.
+                changes.decoder.start_after(snapshot.position());
+                if self.request.held {
+                    changes.decoder.slot_use().hold_rows(Some(snapshot.commit()))?;
+                }
+                (Phase::Copying(snapshot), true)
+            }
+            Phase::Copying(snapshot) if !changes.sender.logical_streams_must_finish() => {
+                match link.copy(&snapshot)? {
+                    true => (Phase::Unacknowledged(snapshot.position()), true),
+                    false => (Phase::Copying(snapshot), true),
+                }
+            }
+            waiting => (waiting, false),
+        })
+    }
+}
+
+impl<L: Link + Consumer + Copier> Source<L> for SnapshotFirst<'_> {
+    const LOGICAL: bool = true;
+
+    fn produce(&mut self, link: &mut L) -> Result<bool> {
+        if matches!(self.phase, Phase::Unacknowledged(_) | Phase::Done) {
+            return self.changes.produce(link);
+        }
+        let phase = std::mem::replace(&mut self.phase, Phase::Behind);
+        let (phase, more) = self.step(phase, link)?;
+        self.phase = phase;
+        Ok(more)
+    }
+
+    fn sent(&self) -> Lsn {
+        match self.phase {
+            Phase::Behind | Phase::Unreleased(_) | Phase::Copying(_) => Lsn::ZERO,
+            Phase::Unacknowledged(position) => position.max(Source::<L>::sent(&self.changes)),
+            Phase::Done => Source::<L>::sent(&self.changes),
+        }
+    }
+
+    fn held_back(&mut self, now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
+        Source::<L>::held_back(&mut self.changes, now)
+    }
+
+    fn acknowledge(&mut self, positions: Positions) -> Result<()> {
+        match self.phase {
+            Phase::Unacknowledged(position) if positions.flushed >= Some(position) => {
+                // The decoder may not have read that far, and the slot must not send it again.
+                self.changes.decoder.skip_to(position)?;
+                self.changes.finish_snapshot()?;
+                self.phase = Phase::Done;
+            }
+            Phase::Done => {}
+            _ => return Ok(()),
+        }
+        Source::<L>::acknowledge(&mut self.changes, positions)
+    }
+
+    fn feedback(&mut self, _: Holds, _: Option<Ticket>) -> Result<()> {
+        Ok(())
+    }
+}
