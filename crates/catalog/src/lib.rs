@@ -9,6 +9,7 @@
 //!
 //! Lock order: the catalog's one lock is a leaf.
 
+mod identity;
 mod object;
 mod publication;
 mod role;
@@ -17,6 +18,7 @@ mod table;
 mod versions;
 mod view;
 
+pub use identity::Modification;
 pub use object::{Database, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series};
 pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, PublishedTable};
 pub use role::{Role, RoleFlag, SUPERUSER, SUPERUSER_ID};

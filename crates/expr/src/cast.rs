@@ -2,7 +2,9 @@
 
 use wakeline_types::{Error, Oid, Result, SqlState, Timestamp};
 use wakeline_value::calendar::{self, DAY_MICROS};
-use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte, json};
+use wakeline_value::{
+    Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte, json, vector_items,
+};
 
 use crate::functions::{self, narrow_float};
 use crate::{Expr, ExprKind};
@@ -19,7 +21,7 @@ pub enum Coercion {
 
 pub fn can_cast(from: Type, to: Type, coercion: Coercion) -> bool {
     use Type::*;
-    if let Some((from, to)) = from.element().zip(to.element()) {
+    if let Some((from, to)) = from.as_array().element().zip(to.element()) {
         return can_cast(from, to, coercion);
     }
     let widening = |types: &[Type]| {
@@ -103,6 +105,10 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
         (value, _) if from == to => Ok(value),
         (Value::Text(text), Type::Int4) if from == Type::Char => {
             integer((char_byte(&text) as i8).into())
+        }
+        (Value::Text(text), _) if from == Type::Int2Vector && to.element().is_some() => {
+            let items = vector_items(&text)?.into_iter().map(|item| Ok(item.into()));
+            convert(Value::array(items)?, Type::Int2Array, to, style)
         }
         (Value::Text(text) | Value::Json(text), _) => Value::parse(to, &text, style),
         (Value::Padded(text), _) => Value::parse(to, text.trim_end_matches(' '), style),

@@ -58,6 +58,13 @@ impl Expr {
 
     /// `self[index]` with one of `bounds`, or `self[first:last]` with two.
     pub fn subscript(self, bounds: Vec<Expr>, style: &Style) -> Result<Expr> {
+        if self.ty == Type::Int2Vector {
+            let from_one = |bound| {
+                resolve_operator("+", vec![bound, Expr::constant(1_i64, Type::Int4)], style)
+            };
+            let bounds = bounds.into_iter().map(from_one).collect::<Result<_>>()?;
+            return self.cast(Type::Int2Array, Coercion::Implicit, style)?.subscript(bounds, style);
+        }
         let (name, ty) = match (self.ty.element(), bounds.len()) {
             (Some(element), 1) => ("element", element),
             (Some(_), _) => ("slice", self.ty),
@@ -78,7 +85,7 @@ impl Expr {
         let element = match array.ty {
             Type::Unknown if self.ty == Type::Unknown => Type::Text,
             Type::Unknown => self.ty,
-            ty => ty.element().ok_or_else(|| {
+            ty => ty.as_array().element().ok_or_else(|| {
                 Error::new(SqlState::WRONG_OBJECT_TYPE, "ANY and ALL need an array on their right")
             })?,
         };

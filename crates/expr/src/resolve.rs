@@ -155,7 +155,7 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
         let ty = parameters.get(place).map(|parameter| parameter.ty).or(signature.variadic)?;
         let fits = match (argument.value.ty, ty) {
             (Type::Unknown, _) | (_, Type::AnyElement) => true,
-            (given, Type::AnyArray) => given.element().is_some(),
+            (given, Type::AnyArray) => given.as_array().element().is_some(),
             (given, Type::AnyNonArray) => given.element().is_none(),
             (given, _) => can_cast(given, ty, Coercion::Implicit),
         };
@@ -172,7 +172,7 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
 fn element_type(arguments: &[Argument], targets: &[(usize, Type)]) -> Option<Type> {
     let given = arguments.iter().zip(targets).filter_map(|(argument, target)| match target.1 {
         Type::AnyElement => Some(argument.value.ty),
-        Type::AnyArray => argument.value.ty.element(),
+        Type::AnyArray => argument.value.ty.as_array().element(),
         _ => None,
     });
     common_type(given).ok()

@@ -3,6 +3,7 @@
 //! It has a place only for what the server does, so the layers above cannot overlook a clause.
 
 mod copy;
+mod publications;
 mod query;
 mod session;
 
@@ -12,6 +13,7 @@ use wakeline_settings::Isolation;
 use wakeline_types::{Error, Result};
 use wakeline_value::{Type, Typmod, Value};
 
+pub use self::publications::*;
 pub use self::query::*;
 
 pub use self::copy::{CopyDirection, CopyStatement, OptionValue};
@@ -95,15 +97,7 @@ pub enum Statement {
         nowait: bool,
     },
     Role(RoleStatement),
-    CreatePublication {
-        name: String,
-        /// `None` for all.
-        tables: Option<Vec<QualifiedName>>,
-    },
-    DropPublication {
-        names: Vec<String>,
-        if_exists: bool,
-    },
+    Publication(PublicationStatement),
     CreateDatabase {
         name: String,
         owner: Option<String>,
@@ -396,7 +390,7 @@ pub enum Definition {
 #[derive(Debug)]
 pub enum AlterAction {
     AddColumn { column: ColumnDefinition, constraints: Vec<Constraint>, if_not_exists: bool },
-    DropColumn { column: Name, if_exists: bool },
+    DropColumn { column: Name, if_exists: bool, cascade: bool },
     RenameColumn { column: Name, to: String },
     Rename(String),
     SetDefault { column: Name, default: Option<DefaultExpr> },
@@ -405,6 +399,7 @@ pub enum AlterAction {
     AddConstraint(Constraint),
     DropConstraint { name: String, if_exists: bool },
     ReplicaIdentity(ReplicaIdentity),
+    ReplicaIdentityIndex(String),
     Owner(String),
 }
 
@@ -503,4 +498,9 @@ pub struct Call {
     pub filter: Option<Box<Expr>>,
     pub order_by: Vec<SortKey>,
     pub over: Option<Box<WindowSpec>>,
+}
+
+impl Call {
+    /// The name of an argument that is marked so, and of a parameter that can take it.
+    pub const VARIADIC: &str = "VARIADIC";
 }

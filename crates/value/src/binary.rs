@@ -31,6 +31,7 @@ impl Value {
             Value::Float(float) => out.extend(float.to_be_bytes()),
             Value::Numeric(numeric) => write_numeric(&numeric.to_string(), out),
             Value::Text(text) if ty == Type::Char => out.push(crate::value::char_byte(text)),
+            Value::Text(text) if ty == Type::Int2Vector => crate::vector::write_binary(text, out),
             Value::Text(text) if ty == Type::Inet => match text.parse() {
                 Ok(IpAddr::V4(address)) => {
                     out.extend([2, 32, 0, 4].iter().chain(&address.octets()))

@@ -10,6 +10,7 @@ impl Type {
         let (id, name) = match self {
             Type::Bool => (1242, "boolin"),
             Type::Int2 => (38, "int2in"),
+            Type::Int2Vector => (40, "int2vectorin"),
             Type::Int4 => (42, "int4in"),
             Type::Int8 => (460, "int8in"),
             Type::Numeric => (1701, "numeric_in"),

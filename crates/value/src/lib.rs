@@ -29,6 +29,7 @@ mod types;
 mod typmod;
 mod uuid;
 mod value;
+mod vector;
 
 pub use bytea::{parse_hex, write_hex};
 pub use identifier::{NAME_BYTES_MAX, quote_identifier, split_name, truncate_name};
@@ -38,3 +39,4 @@ pub use style::Style;
 pub use types::{Category, Type};
 pub use typmod::Typmod;
 pub use value::{VALUE_BYTES_MAX, Value, char_byte, check_value_size};
+pub use vector::vector_items;

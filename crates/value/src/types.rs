@@ -109,6 +109,7 @@ types! {
     Xid          28   "xid"          "xid"                         4   Other    false, XidArray 1011;
     Xid8         5069 "xid8"         "xid8"                        8   Other    false, Xid8Array 271;
     Inet         869  "inet"         "inet"                        -1  Other    false, InetArray 1041;
+    Int2Vector   22   "int2vector"   "int2vector"                  -1  Other    false, Int2VectorArray 1006;
     Record       2249 "record"       "record"                      -1  Pseudo   false, RecordArray 2287;
     Void         2278 "void"         "void"                        4   Pseudo   false;
     Any          2276 "any"          "\"any\""                     4   Pseudo   false;

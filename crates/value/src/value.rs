@@ -130,6 +130,7 @@ impl Value {
             Type::Inet => {
                 text.parse::<IpAddr>().map_err(|_| ty.invalid_input(text))?.to_string().into()
             }
+            Type::Int2Vector => Value::vector(crate::vector_items(text)?),
             Type::Void => Value::Void,
             _ if ty.is_oid_alias() && text.starts_with(|c: char| c.is_ascii_digit()) => {
                 Value::named(ty, Oid(number::parse_integer(Type::Oid, text)? as u32))

@@ -1,7 +1,7 @@
 //! Functions of arrays.
 
 use wakeline_types::Result;
-use wakeline_value::{Value, check_value_size};
+use wakeline_value::{Value, check_value_size, vector_items};
 
 use super::{Call, Section, ok};
 
@@ -25,6 +25,11 @@ pub(super) const ARRAYS: Section = &[
     ("array_length(anyarray, int4) -> int4; array_upper(anyarray, int4) -> int4", |v, _| ok(extent(v))),
     ("array_lower(anyarray, int4) -> int4; array_ndims(anyarray) -> int4",
      |v, _| ok(extent(v).and(Some(1)))),
+    ("array_lower(int2vector, int4) -> int4", |v, _| ok((v[1].as_int()? == 1).then_some(0_i64))),
+    ("array_upper(int2vector, int4) -> int4", |v, _| {
+        let last = vector_items(v[0].as_text()?)?.len() as i64 - 1;
+        ok((v[1].as_int()? == 1).then_some(last))
+    }),
     ("array_dims(anyarray) -> text", |v, _| ok(extent(v).map(|last| format!("[1:{last}]")))),
     ("array_position(anyarray, anyelement) -> int4, takes nulls", |v, _| ok(positions(v).next())),
     ("array_positions(anyarray, anyelement) -> _int4, takes nulls",

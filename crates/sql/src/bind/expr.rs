@@ -346,7 +346,13 @@ impl<'a> Binder<'a> {
             });
         }
         let visible = overloads(name).filter(|_| schema.as_deref() != Some("public"));
-        let (callee, arguments) = resolve(name, visible, arguments, self.style)?;
+        let spreads = arguments.iter().any(|it| it.name.as_deref() == Some(ast::Call::VARIADIC));
+        let (callee, arguments) = match resolve(name, visible, arguments, self.style) {
+            Err(_) if spreads => {
+                Err(Error::unsupported(format_args!("VARIADIC in this call of {name}")))
+            }
+            resolved => resolved,
+        }?;
         let ty = callee.signature().result_for(&arguments);
         let kind = match callee {
             Callee::Aggregate(function) => self.aggregate(function, arguments, call)?,

@@ -12,6 +12,7 @@ mod nesting;
 mod parameters;
 mod query;
 mod relation;
+mod row_filter;
 mod scope;
 mod subquery;
 mod window;
@@ -26,4 +27,5 @@ pub use self::query::query;
 pub use self::relation::{
     creation_schema, existing_table, open_object, open_table, undefined_table,
 };
+pub use self::row_filter::row_filter;
 pub use self::scope::{duplicate_column, undefined_column};

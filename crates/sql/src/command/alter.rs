@@ -13,6 +13,7 @@ use wakeline_value::row;
 
 use super::constraints::add_constraint;
 use super::define::{append_column, set_default, skip_or_fail};
+use super::{publications, replica_identity};
 use crate::ast::{self, AlterAction, Name, QualifiedName};
 use crate::bind::{
     Checks, column_default, converted, open_table, undefined_column, undefined_table,
@@ -69,8 +70,11 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 Ok(()) => add_column(context, table, column, constraints)?,
             }
         }
-        AlterAction::DropColumn { column, if_exists } => match place_of(table, column) {
-            Ok(place) => drop_column(context, table, place)?,
+        AlterAction::DropColumn { column, if_exists, cascade } => match place_of(table, column) {
+            Ok(place) => {
+                publications::release_column(context, table, place, *cascade)?;
+                drop_column(context, table, place)?;
+            }
             Err(missing) => skip_or_fail(context, *if_exists, missing)?,
         },
         AlterAction::RenameColumn { column, to } => {
@@ -95,12 +99,14 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 return Err(Error::new(SqlState::INVALID_TABLE_DEFINITION, message));
             }
             if !not_null {
+                replica_identity::check_may_be_null(table, place)?;
                 require_no_identity(table, place)?;
             }
             table.columns[place].not_null = *not_null;
         }
         AlterAction::SetType { column, ty, typmod, .. } => {
             let place = place_of(table, column)?;
+            publications::check_type_may_change(context, table, place)?;
             let indexed =
                 table.indexes.iter().any(|index| index.positions().any(|each| each == place));
             if !ty.is_comparable() && (indexed || table.key_columns().contains(&place)) {
@@ -132,6 +138,9 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
         }
         AlterAction::Owner(role) => table.owner = super::roles::new_owner(context, role)?,
         AlterAction::ReplicaIdentity(identity) => table.replica_identity = *identity,
+        AlterAction::ReplicaIdentityIndex(index) => {
+            table.replica_identity = replica_identity::using_index(context, table, index)?;
+        }
     }
     Ok(())
 }

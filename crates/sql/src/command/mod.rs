@@ -6,6 +6,7 @@ mod define;
 mod explain;
 mod objects;
 mod publications;
+mod replica_identity;
 mod roles;
 mod session;
 mod settings;
@@ -87,14 +88,9 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         Statement::Role(role) => {
             definition(context, roles::tag(role), |context| roles::run(context, role))
         }
-        Statement::CreatePublication { name, tables } => {
-            definition(context, "CREATE PUBLICATION", |context| {
-                publications::create(context, name, tables.as_deref())
-            })
-        }
-        Statement::DropPublication { names, if_exists } => {
-            definition(context, "DROP PUBLICATION", |context| {
-                publications::drop(context, names, *if_exists)
+        Statement::Publication(statement) => {
+            definition(context, publications::tag(statement), |context| {
+                publications::run(context, statement)
             })
         }
         Statement::CreateDatabase { name, owner } => {

@@ -1,44 +1,147 @@
-//! Creating and dropping publications.
+//! Creating, altering and dropping publications, and what other statements owe them.
+
+mod members;
+mod options;
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, Publication, PublishedTable, SUPERUSER_ID};
+use wakeline_catalog::{Handle, Object, Publication, PublishedTable, SUPERUSER_ID, Table};
 use wakeline_engine::LockMode;
-use wakeline_types::Result;
+use wakeline_settings::WalLevel;
+use wakeline_types::{Error, Result, SqlState};
 
 use super::define::skip_or_fail;
-use crate::ast::QualifiedName;
-use crate::bind::existing_table;
+use super::roles::new_owner;
+use crate::ast::{PublicationAction, PublicationStatement};
 use crate::context::Context;
-use crate::dictionary::undefined_object;
+use crate::dictionary::{Dictionary, Relation, undefined_object};
 
-pub fn create(context: &Context, name: &str, tables: Option<&[QualifiedName]>) -> Result<()> {
-    let transaction = context.transaction()?;
-    let member = |name| {
-        let table = existing_table(context, name, LockMode::ShareUpdateExclusive)?.id;
-        Ok(Arc::new(PublishedTable {
-            id: transaction.new_id()?,
-            table,
-            columns: None,
-            filter: None,
-        }))
-    };
-    let mut tables: Option<Vec<_>> =
-        tables.map(|names| names.iter().map(member).collect::<Result<_>>()).transpose()?;
-    tables.iter_mut().for_each(|tables| tables.sort_by_key(|member| member.table));
-    let (id, database) = (transaction.new_id()?, transaction.database());
-    let publication = Publication { tables, ..Publication::new(id, database, name, SUPERUSER_ID) };
-    transaction.create(Object::Publication(Arc::new(publication)))
+pub fn tag(statement: &PublicationStatement) -> &'static str {
+    match statement {
+        PublicationStatement::Create { .. } => "CREATE PUBLICATION",
+        PublicationStatement::Alter { .. } => "ALTER PUBLICATION",
+        PublicationStatement::Drop { .. } => "DROP PUBLICATION",
+    }
 }
 
-pub fn drop(context: &mut Context, names: &[String], if_exists: bool) -> Result<()> {
+pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()> {
     let transaction = context.transaction()?;
-    for name in names {
-        let handle = Handle::Publication { database: transaction.database(), name: name.clone() };
-        match transaction.lock_named(&handle, LockMode::AccessExclusive)? {
-            Some(publication) => transaction.remove(&publication)?,
-            None => skip_or_fail(context, if_exists, undefined_object("publication", name))?,
+    match statement {
+        PublicationStatement::Create { name, objects, options } => {
+            let (id, database) = (transaction.new_id()?, transaction.database());
+            let mut publication = Publication::new(id, database, name, SUPERUSER_ID);
+            require_unused(context, name)?;
+            options::apply(&mut publication, options)?;
+            match objects {
+                Some(objects) => members::add(context, &mut publication, objects)?,
+                None => publication.tables = None,
+            }
+            transaction.create(Object::Publication(Arc::new(publication)))?;
+            if context.settings.current().wal_level < WalLevel::Logical {
+                let message = "\"wal_level\" is insufficient to publish logical changes";
+                context.warn(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
+            }
+            Ok(())
+        }
+        PublicationStatement::Alter { name, action } => {
+            let old = open(context, name)?.ok_or_else(|| undefined_object("publication", name))?;
+            let mut new = Publication::clone(&old);
+            members::forget_dropped(context, &mut new)?;
+            edit(context, &mut new, action)?;
+            if new == *old { Ok(()) } else { transaction.alter(Object::Publication(new.into())) }
+        }
+        PublicationStatement::Drop { names, if_exists } => {
+            names.iter().try_for_each(|name| match open(context, name)? {
+                Some(publication) => transaction.remove(&Object::Publication(publication)),
+                None => skip_or_fail(context, *if_exists, undefined_object("publication", name)),
+            })
+        }
+    }
+}
+
+fn edit(context: &Context, publication: &mut Publication, how: &PublicationAction) -> Result<()> {
+    match how {
+        PublicationAction::Add(objects) => members::add(context, publication, objects),
+        PublicationAction::Set(objects) => members::set(context, publication, objects),
+        PublicationAction::Drop(objects) => members::remove(context, publication, objects),
+        PublicationAction::Options(options) => options::apply(publication, options),
+        PublicationAction::Rename(to) => {
+            require_unused(context, to).map(|()| publication.name.clone_from(to))
+        }
+        PublicationAction::Owner(role) => new_owner(context, role).map(|id| publication.owner = id),
+    }
+}
+
+fn open(context: &Context, name: &str) -> Result<Option<Arc<Publication>>> {
+    let transaction = context.transaction()?;
+    let handle = Handle::Publication { database: transaction.database(), name: name.to_owned() };
+    let found = transaction.lock_named(&handle, LockMode::AccessExclusive)?;
+    Ok(found.and_then(Object::into_publication))
+}
+
+fn require_unused(context: &Context, name: &str) -> Result<()> {
+    if Dictionary::of(context)?.publication_named(name).is_none() {
+        return Ok(());
+    }
+    Err(Error::new(SqlState::DUPLICATE_OBJECT, format!("publication \"{name}\" already exists")))
+}
+
+/// The publications whose column list or row filter mentions a column.
+fn depending_on(context: &Context, table: &Table, place: usize) -> Result<Vec<Arc<Publication>>> {
+    let mentions = |member: &PublishedTable| {
+        let filtered = member.filter.iter().flat_map(|filter| &filter.columns);
+        member.columns.iter().flatten().chain(filtered).any(|each| *each == place)
+    };
+    let mut all = context.transaction()?.catalog(|catalog| catalog.publications_of(table));
+    all.retain(|publication| publication.member(table.id).is_some_and(mentions));
+    Ok(all)
+}
+
+/// A row filter is bound to its columns' types.
+pub fn check_type_may_change(context: &Context, table: &Table, place: usize) -> Result<()> {
+    match depending_on(context, table, place)?.first() {
+        None => Ok(()),
+        Some(publication) => Err(Error::new(
+            SqlState::FEATURE_NOT_SUPPORTED,
+            "cannot alter type of a column used by a publication WHERE clause",
+        )
+        .detail(format!(
+            "{} depends on column \"{}\"",
+            membership(context, table, publication)?,
+            table.columns[place].name
+        ))),
+    }
+}
+
+/// Before a column is dropped. `cascade` takes its table out of the publications that mention it.
+pub fn release_column(
+    context: &mut Context,
+    table: &Table,
+    place: usize,
+    cascade: bool,
+) -> Result<()> {
+    // After a wait for its lock, a publication may have another name or other tables.
+    while let Some(found) = depending_on(context, table, place)?.first() {
+        let dependent = membership(context, table, found)?;
+        if !cascade {
+            let column = format!("column {} of table {}", table.columns[place].name, table.name);
+            let message = format!("cannot drop {column} because other objects depend on it");
+            return Err(Error::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message)
+                .detail(format!("{dependent} depends on {column}"))
+                .hint("Use DROP ... CASCADE to drop the dependent objects too."));
+        }
+        if let Some(locked) = open(context, &found.name)?.filter(|locked| locked.id == found.id) {
+            let mut new = Publication::clone(&locked);
+            new.tables.iter_mut().for_each(|all| all.retain(|member| member.table != table.id));
+            context.transaction()?.alter(Object::Publication(Arc::new(new)))?;
+            context
+                .notice(SqlState::SUCCESSFUL_COMPLETION, format!("drop cascades to {dependent}"));
         }
     }
     Ok(())
+}
+
+fn membership(context: &Context, table: &Table, publication: &Publication) -> Result<String> {
+    let table = Dictionary::of(context)?.display_name(&Relation::Table(table.clone().into()));
+    Ok(format!("publication of table {table} in publication {}", publication.name))
 }

@@ -10,8 +10,8 @@ use super::{Dictionary, Relation, indexes, is_primary};
 use crate::bind;
 
 impl Dictionary<'_> {
-    fn printer<'a>(&'a self, columns: &'a [Column], layout: Layout) -> Printer<'a> {
-        Printer { columns, style: &self.context.style, layout }
+    pub(super) fn printer<'a>(&'a self, columns: &'a [Column], layout: Layout) -> Printer<'a> {
+        Printer { columns, style: &self.context.style, layout, subject: None }
     }
 
     /// An identity column has none, though it draws on a sequence too.

@@ -1,10 +1,12 @@
 //! Printing a bound expression as PostgreSQL prints a stored one, with its conversions spelt out.
 //!
-//! Binding rewrites some forms beyond recognition. An expression with one of those is not printed,
-//! and the caller shows the text that was written.
+//! Binding rewrites some forms, which are printed as others that mean the same. An expression with
+//! a form that has no spelling is not printed, and the caller shows the text that was written.
+
+use std::cmp::Ordering;
 
 use wakeline_catalog::Column;
-use wakeline_expr::{Expr, ExprKind, FUNCTIONS};
+use wakeline_expr::{Expr, ExprKind, FUNCTIONS, Signature};
 use wakeline_value::{Style, Type, Typmod, Value, quote_identifier};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,7 +19,7 @@ pub enum Layout {
 
 /// How tightly a printed expression holds together.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Rank {
+pub(super) enum Rank {
     Or,
     And,
     Not,
@@ -31,6 +33,9 @@ enum Rank {
 const KEYWORD_FUNCTIONS: &str = "current_catalog current_date current_role current_timestamp \
     current_user localtime localtimestamp session_user user";
 
+/// A subject is printed at each use, so nesting multiplies its text.
+const SUBJECT_BYTES_MAX: usize = 4096;
+
 pub(super) fn quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', "''"))
 }
@@ -39,6 +44,8 @@ pub(super) struct Printer<'a> {
     pub columns: &'a [Column],
     pub style: &'a Style,
     pub layout: Layout,
+    /// That of the nearest enclosing `With`, printed.
+    pub subject: Option<(String, Rank)>,
 }
 
 impl Printer<'_> {
@@ -82,6 +89,26 @@ impl Printer<'_> {
                     let typmod = Typmod(typmod.as_constant()?.as_int().ok()? as i32);
                     self.converted(value, expr.ty, typmod)
                 }
+                ("array", _) => self.enclosed("ARRAY[", operands, "]"),
+                ("row", _) => self.enclosed("ROW(", operands, ")"),
+                ("compare_rows", [_, _, symbol]) => {
+                    self.call(symbol.as_constant()?.as_text().ok()?, &operands[..2])
+                }
+                (
+                    "extract",
+                    [Expr { kind: ExprKind::Constant(Value::Text(field)), .. }, source],
+                ) if field.bytes().all(|byte| byte.is_ascii_lowercase()) => {
+                    Some((format!("EXTRACT({field} FROM {})", self.print(source)?), Rank::Atom))
+                }
+                (name @ ("+" | "-" | "*"), [a, b])
+                    if self.is_widened(&function.signature, [a, b]) =>
+                {
+                    let ty = function.signature.result;
+                    self.call(
+                        name,
+                        &[Expr { kind: ExprKind::Cast(a.clone().into(), ty), ty }, b.clone()],
+                    )
+                }
                 (name, _) => FUNCTIONS.overloads(name).next().and(self.call(name, operands)),
             },
             ExprKind::External(_, signature, operands) => match (signature.name, &operands[..]) {
@@ -95,15 +122,76 @@ impl Printer<'_> {
             ExprKind::IsNull(operand) => suffixed(operand, "IS NULL"),
             ExprKind::Not(operand) => match &operand.kind {
                 ExprKind::IsNull(operand) => suffixed(operand, "IS NOT NULL"),
+                ExprKind::In(operand, members) => self.membership(operand, "<> ALL", members),
+                ExprKind::Distinct(pair)
+                    if let Some(Value::Bool(truth)) = pair[1].as_constant() =>
+                {
+                    suffixed(&pair[0], if *truth { "IS TRUE" } else { "IS FALSE" })
+                }
                 _ => Some((format!("NOT {}", self.operand(operand, Rank::Not)?), Rank::Not)),
             },
             ExprKind::And(all) => Some((self.list(all, " AND ", Rank::And)?, Rank::And)),
             ExprKind::Or(all) => Some((self.list(all, " OR ", Rank::Or)?, Rank::Or)),
-            ExprKind::Coalesce(all) => {
-                Some((format!("COALESCE({})", self.list(all, ", ", Rank::Or)?), Rank::Atom))
+            ExprKind::Distinct(pair) => {
+                Some((self.list(&pair[..], " IS DISTINCT FROM ", Rank::Atom)?, Rank::Operator))
             }
+            ExprKind::In(operand, members) => self.membership(operand, "= ANY", members),
+            ExprKind::Quantified(pair, quantifier) => {
+                let symbol = match &quantifier.test.kind {
+                    ExprKind::Compare(comparison, _) => comparison.symbol(),
+                    ExprKind::Call(function, _) => function.signature.name,
+                    _ => return None,
+                };
+                let (left, array) = (self.operand(&pair[0], Rank::Atom)?, self.print(&pair[1])?);
+                let word = if quantifier.all { "ALL" } else { "ANY" };
+                Some((format!("{left} {symbol} {word} ({array})"), Rank::Operator))
+            }
+            ExprKind::Case(parts) => self.case(parts),
+            ExprKind::Coalesce(all) => self.enclosed("COALESCE(", all, ")"),
+            ExprKind::Extreme(Ordering::Greater, all) => self.enclosed("GREATEST(", all, ")"),
+            ExprKind::Extreme(_, all) => self.enclosed("LEAST(", all, ")"),
+            ExprKind::With(pair) => {
+                let subject = self.ranked(&pair[0]).filter(|it| it.0.len() <= SUBJECT_BYTES_MAX)?;
+                Printer { subject: Some(subject), ..*self }.ranked(&pair[1])
+            }
+            ExprKind::Subject => self.subject.clone(),
             _ => None,
         }
+    }
+
+    fn enclosed(&self, open: &str, all: &[Expr], close: &str) -> Option<(String, Rank)> {
+        Some((format!("{open}{}{close}", self.list(all, ", ", Rank::Or)?), Rank::Atom))
+    }
+
+    fn membership(&self, operand: &Expr, test: &str, members: &[Value]) -> Option<(String, Rank)> {
+        let members: Vec<_> = members.iter().map(|each| self.constant(each, operand.ty)).collect();
+        let operand = self.operand(operand, Rank::Atom)?;
+        Some((format!("{operand} {test} (ARRAY[{}])", members.join(", ")), Rank::Operator))
+    }
+
+    fn case(&self, parts: &[Expr]) -> Option<(String, Rank)> {
+        let (arms, otherwise) = parts.as_chunks();
+        let mut text = "CASE".to_owned();
+        for [condition, result] in arms {
+            text += &format!(" WHEN {} THEN {}", self.print(condition)?, self.print(result)?);
+        }
+        Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Rank::Atom))
+    }
+
+    /// Widening an integer leaves no trace in the tree. If no operand would be read back as wide as
+    /// the result, the text could overflow where the expression does not.
+    fn is_widened(&self, signature: &Signature, operands: [&Expr; 2]) -> bool {
+        let printed_type = |operand: &Expr| match &operand.kind {
+            ExprKind::Column(place) => self.columns.get(*place).map_or(operand.ty, |it| it.ty),
+            ExprKind::Call(function, _) => function.signature.result,
+            ExprKind::Cast(_, ty) => *ty,
+            ExprKind::Constant(Value::Int(0..=0x7fff_ffff)) if operand.ty == Type::Int8 => {
+                Type::Int4
+            }
+            _ => operand.ty,
+        };
+        let is_narrower = |ty: Type| ty.is_integer() && ty.length() < signature.result.length();
+        signature.result.is_integer() && operands.map(printed_type).into_iter().all(is_narrower)
     }
 
     /// A constant has a label unless it would be read back as the same type without.

@@ -7,16 +7,18 @@
 mod definitions;
 mod deparse;
 mod names;
+mod publications;
 mod relation;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, PUBLIC, Publication, Role, Table};
+use wakeline_catalog::{Handle, Object, PUBLIC, PUBLIC_ID, Role, Table};
 use wakeline_engine::Transaction;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 pub use self::deparse::Layout;
+pub use self::publications::{Published, column_numbers};
 pub use self::relation::{Relation, indexes, is_primary};
 use crate::context::Context;
 use crate::views;
@@ -27,7 +29,7 @@ pub const INFORMATION_SCHEMA: &str = "information_schema";
 
 /// The schemas that have no object.
 const FIXED_SCHEMAS: [(Oid, &str); 3] =
-    [(PG_CATALOG_ID, PG_CATALOG), (Oid(2200), PUBLIC), (Oid(13000), INFORMATION_SCHEMA)];
+    [(PG_CATALOG_ID, PG_CATALOG), (PUBLIC_ID, PUBLIC), (Oid(13000), INFORMATION_SCHEMA)];
 
 pub fn undefined_object(noun: &str, name: &str) -> Error {
     Error::new(SqlState::UNDEFINED_OBJECT, format!("{noun} \"{name}\" does not exist"))
@@ -75,10 +77,6 @@ impl<'a> Dictionary<'a> {
         let superuser = || Some(Arc::new(Role::superuser())).filter(|role| role.id == id);
         let role = self.object(id).and_then(Object::into_role).or_else(superuser)?;
         Some(role.name.clone())
-    }
-
-    pub fn publications(&self) -> Vec<Arc<Publication>> {
-        self.objects().filter_map(Object::into_publication).collect()
     }
 
     pub fn schemas(&self) -> Vec<(Oid, String)> {

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Modification, Table};
 use wakeline_engine::RowId;
 use wakeline_expr::Expr;
 use wakeline_types::Result;
@@ -24,6 +24,15 @@ pub fn start_change(
     action: Action,
     mut returning: Vec<Expr>,
 ) -> Result<Rows> {
+    let modification = match &action {
+        Action::Insert(_) => None,
+        Action::Upsert(upsert) => upsert.update.as_ref().map(|_| Modification::Update),
+        Action::Update { .. } => Some(Modification::Update),
+        Action::Delete(_) => Some(Modification::Delete),
+    };
+    if let Some(change) = modification {
+        context.transaction()?.catalog(|catalog| catalog.check_identity(&table, change))?;
+    }
     let changed: Rows = match action {
         Action::Insert(source) => {
             let source = start(context, source)?;

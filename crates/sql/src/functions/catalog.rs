@@ -3,7 +3,7 @@
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Type, Typmod, Value, quote_identifier};
 
-use super::{Section, SetSection, ok};
+use super::{Section, ok};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, Layout, Relation};
 use crate::views::UTF8;
@@ -61,12 +61,6 @@ pub(super) const CATALOG: Section = &[
       shobj_description(oid, name) -> text; col_description(oid, int4) -> text;
       pg_get_statisticsobjdef_columns(oid) -> text", |_, _| Ok(Value::Null)),
 ];
-
-/// No table is partitioned, or is a partition.
-pub(super) const PARTITIONS: SetSection =
-    &[("pg_partition_ancestors(regclass) -> setof regclass", |_, _| {
-        Ok(Box::new(Vec::new().into_iter()))
-    })];
 
 fn id(value: &Value) -> Result<Oid> {
     match value {

@@ -1,7 +1,7 @@
 //! The members of an array or of JSON, as a set.
 
 use wakeline_types::Result;
-use wakeline_value::{Type, Value, json};
+use wakeline_value::{Type, Value, json, vector_items};
 
 use super::{Set, SetSection, record};
 
@@ -18,6 +18,10 @@ pub(super) const MEMBERS: SetSection = &[
     ("generate_subscripts(anyarray, int4) -> setof int4", |_, v| {
         let length = if v[1].as_int()? == 1 { v[0].as_array()?.len() as i64 } else { 0 };
         set((1..=length).map(|place| Ok(place.into())))
+    }),
+    ("generate_subscripts(int2vector, int4) -> setof int4", |_, v| {
+        let length = if v[1].as_int()? == 1 { vector_items(v[0].as_text()?)?.len() } else { 0 };
+        set((0..length as i64).map(|place| Ok(place.into())))
     }),
     ("json_array_elements(json) -> setof value json", |_, v| elements(&v[0], Type::Json)),
     ("jsonb_array_elements(jsonb) -> setof value jsonb", |_, v| elements(&v[0], Type::Jsonb)),

@@ -7,6 +7,7 @@ mod catalog;
 mod changes;
 mod log;
 mod members;
+mod publications;
 mod sequences;
 mod series;
 mod session;
@@ -47,7 +48,7 @@ pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> = LazyLock::new(|| {
     FunctionTable::new(&[
         series::SERIES,
         members::MEMBERS,
-        catalog::PARTITIONS,
+        publications::PUBLICATIONS,
         log::LOG_FILES,
         changes::CHANGES,
     ])

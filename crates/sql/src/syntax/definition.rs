@@ -143,20 +143,22 @@ pub fn alter_table(node: &SyntaxNode) -> Result<Statement> {
 }
 
 fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
-    let noise = [ADD_KW, ALTER_KW, DROP_KW, RENAME_KW, TO_KW, COLUMN_KW, CASCADE, RESTRICT];
+    let noise = [ADD_KW, ALTER_KW, DROP_KW, RENAME_KW, TO_KW, COLUMN_KW, RESTRICT];
     let unqualified = |node: &SyntaxNode| match qualified_name(node)? {
         name if name.schema.is_none() => Ok(name.name),
         _ => Err(misplaced(node)),
     };
     open(node, &noise, |parts| {
-        let if_exists = parts.flag(IF_EXISTS);
+        let (if_exists, cascade) = (parts.flag(IF_EXISTS), parts.flag(CASCADE));
         Ok(match node.kind() {
             ADD_COLUMN => {
                 let if_not_exists = parts.flag(IF_NOT_EXISTS);
                 let (column, constraints) = column(parts)?;
                 AlterAction::AddColumn { column, constraints, if_not_exists }
             }
-            DROP_COLUMN => AlterAction::DropColumn { column: name(&parts.next()?)?, if_exists },
+            DROP_COLUMN => {
+                AlterAction::DropColumn { column: name(&parts.next()?)?, if_exists, cascade }
+            }
             RENAME_COLUMN => AlterAction::RenameColumn {
                 column: name(&parts.next()?)?,
                 to: identifier(&parts.next()?)?,
@@ -171,11 +173,12 @@ fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
                 AlterAction::DropConstraint { name: unqualified(&parts.next()?)?, if_exists }
             }
             REPLICA_IDENTITY if parts.flag(REPLICA_KW) && parts.flag(IDENTITY_KW) => {
-                AlterAction::ReplicaIdentity(match parts.next()?.kind() {
+                let identity = parts.next()?;
+                AlterAction::ReplicaIdentity(match identity.kind() {
                     REPLICA_IDENTITY_DEFAULT => ReplicaIdentity::Default,
                     REPLICA_IDENTITY_FULL => ReplicaIdentity::Full,
                     REPLICA_IDENTITY_NOTHING => ReplicaIdentity::Nothing,
-                    _ => return Err(refuse_as(node, "REPLICA IDENTITY USING INDEX")),
+                    _ => return unqualified(&identity).map(AlterAction::ReplicaIdentityIndex),
                 })
             }
             _ => return Err(refuse(&node.clone().into())),

@@ -282,7 +282,9 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
                 if let Some(clause) = parts.take(ORDER_BY_CLAUSE) {
                     order_by = super::query::order_by(subquery::measured(&clause, deepest)?)?;
                 }
-                argument(&parts.next()?, deepest)
+                let spreads = parts.flag(VARIADIC_KW);
+                let (name, value) = argument(&parts.next()?, deepest)?;
+                Ok((if spreads { Some(Call::VARIADIC.to_owned()) } else { name }, value))
             })
         })?;
         Ok((star, distinct, arguments))

@@ -129,8 +129,9 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         CREATE_ROLE | CREATE_USER | ALTER_ROLE | ALTER_USER | DROP_ROLE | DROP_USER => {
             roles::statement(node).map(Statement::Role)
         }
-        CREATE_PUBLICATION => publications::create(node),
-        DROP_PUBLICATION => publications::drop(node),
+        CREATE_PUBLICATION | ALTER_PUBLICATION | DROP_PUBLICATION => {
+            publications::lower(node).map(Statement::Publication)
+        }
         PREPARE | EXECUTE | DEALLOCATE | DECLARE | FETCH | MOVE | CLOSE | DISCARD | UNLISTEN => {
             session::lower(node).map(Statement::Session)
         }

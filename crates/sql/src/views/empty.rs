@@ -15,7 +15,6 @@ pub const CATALOGS: &[(&str, &str)] = &[
     ("pg_policy",
      "oid oid, polname name, polrelid oid, polcmd char, polpermissive bool, polroles _oid,
       polqual text, polwithcheck text"),
-    ("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid"),
     ("pg_range", "rngtypid oid, rngsubtype oid, rngmultitypid oid, rngcollation oid"),
     ("pg_statistic_ext",
      "oid oid, stxrelid oid, stxname name, stxnamespace oid, stxowner oid, stxstattarget int2,

@@ -50,6 +50,7 @@ const ENTRIES: &[Entry] = &[
     prepared::TRANSACTIONS,
     publications::NAMED_TABLES,
     publications::PUBLICATIONS,
+    publications::SCHEMAS,
     publications::TABLES,
     relations::ACCESS_METHODS,
     relations::COLUMNS,

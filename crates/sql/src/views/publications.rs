@@ -1,60 +1,79 @@
 //! Publications, and the tables in them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use wakeline_catalog::{Publication, SUPERUSER_ID, Table};
-use wakeline_types::Result;
-use wakeline_value::Value::Null;
+use wakeline_catalog::{Actions, Publication};
+use wakeline_types::Oid;
 
 use super::{Entry, array, oid, row};
-use crate::context::Context;
-use crate::dictionary::Dictionary;
-use crate::execute::Row;
+use crate::dictionary::{Dictionary, Published, column_numbers};
 
+#[rustfmt::skip]
 pub const PUBLICATIONS: Entry = (
     "pg_publication",
     "oid oid, pubname name, pubowner oid, puballtables bool, pubinsert bool, pubupdate bool,
      pubdelete bool, pubtruncate bool, pubviaroot bool, pubgencols char",
     |context| {
         let describe = |each: Arc<Publication>| {
-            let (name, owner, all) = (each.name.as_str(), oid(SUPERUSER_ID), each.tables.is_none());
-            row![oid(each.id), name, owner, all, true, true, true, true, false, "n"]
+            let Actions { insert, update, delete, truncate } = each.actions;
+            let generated = if each.generated_columns { "s" } else { "n" };
+            row![
+                oid(each.id), each.name.as_str(), oid(each.owner), each.tables.is_none(), insert, update,
+                delete, truncate, each.via_partition_root, generated,
+            ]
         };
         Ok(Dictionary::of(context)?.publications().into_iter().map(describe).collect())
     },
 );
 
-fn for_each_member(
-    context: &Context,
-    describe: impl Fn(&Publication, &Table) -> Option<Row>,
-) -> Result<Vec<Row>> {
-    let dictionary = Dictionary::of(context)?;
-    let (tables, mut rows) = (dictionary.tables(), Vec::new());
-    for publication in dictionary.publications() {
-        let members = tables
-            .iter()
-            .filter(|table| publication.tables.is_none() || publication.member(table.id).is_some());
-        rows.extend(members.filter_map(|table| describe(&publication, table)));
-    }
-    Ok(rows)
-}
+pub const NAMED_TABLES: Entry = (
+    "pg_publication_rel",
+    "oid oid, prpubid oid, prrelid oid, prqual text, prattrs int2vector",
+    |context| {
+        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        for publication in dictionary.publications() {
+            for member in publication.members() {
+                let Some(table) = dictionary.table(member.table) else { continue };
+                let filter = dictionary.optional_row_filter(&table, member.filter.as_ref())?;
+                let columns = member.columns.as_deref().map(column_numbers);
+                rows.push(row![
+                    oid(member.id),
+                    oid(publication.id),
+                    oid(table.id),
+                    filter,
+                    columns
+                ]);
+            }
+        }
+        Ok(rows)
+    },
+);
 
-pub const NAMED_TABLES: Entry =
-    ("pg_publication_rel", "prpubid oid, prrelid oid, prqual text, prattrs _int2", |context| {
-        for_each_member(context, |publication, table| {
-            let is_named = publication.tables.is_some();
-            is_named.then(|| row![oid(publication.id), oid(table.id), Null, Null])
-        })
+pub const SCHEMAS: Entry =
+    ("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid", |context| {
+        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        let existing: HashSet<Oid> = dictionary.schemas().into_iter().map(|(id, _)| id).collect();
+        for publication in dictionary.publications() {
+            let schemas = publication.schemas.iter().filter(|each| existing.contains(&each.schema));
+            rows.extend(schemas.map(|it| row![oid(it.id), oid(publication.id), oid(it.schema)]));
+        }
+        Ok(rows)
     });
 
 pub const TABLES: Entry = (
     "pg_publication_tables",
     "pubname name, schemaname name, tablename name, attnames _name, rowfilter text",
     |context| {
-        for_each_member(context, |publication, table| {
-            let columns = array(table.live_columns().map(|(_, column)| column.name.as_str()));
-            let (schema, name) = (table.schema.as_str(), table.name.as_str());
-            Some(row![publication.name.as_str(), schema, name, columns, Null])
-        })
+        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        for publication in dictionary.publications() {
+            for Published { table, columns, filter } in dictionary.published(&publication)? {
+                let names = columns.iter().map(|position| table.columns[*position].name.as_str());
+                let names = (!columns.is_empty()).then(|| array(names));
+                let (schema, name) = (table.schema.as_str(), table.name.as_str());
+                rows.push(row![publication.name.as_str(), schema, name, names, filter]);
+            }
+        }
+        Ok(rows)
     },
 );

@@ -139,7 +139,7 @@ pub const INDEXES: Entry = (
     "indexrelid oid, indrelid oid, indnatts int2, indnkeyatts int2, indisunique bool,
      indnullsnotdistinct bool, indisprimary bool, indisexclusion bool, indimmediate bool,
      indisclustered bool, indisvalid bool, indisready bool, indislive bool, indisreplident bool,
-     indkey _int2, indoption _int2, indexprs text, indpred text",
+     indkey int2vector, indoption int2vector, indexprs text, indpred text",
     |context| for_each_index(context, |_, table, index| {
         let width = index.columns.len() as i64;
         let options = index.columns.iter().map(|each| if each.descending { DESCENDING } else { 0 });
@@ -147,7 +147,7 @@ pub const INDEXES: Entry = (
             oid(index.id), oid(table.id), width, width, index.unique,
             false, is_primary(table, index), false, true,
             false, true, true, true, table.replica_identity == ReplicaIdentity::Index(index.id),
-            array(index.positions().map(number)), array(options), Null, Null,
+            Value::vector(index.positions().map(number)), Value::vector(options), Null, Null,
         ]
     }),
 );

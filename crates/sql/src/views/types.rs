@@ -40,6 +40,7 @@ fn describe(ty: Type) -> Row {
     let category = match (ty, ty.category()) {
         (Type::Unknown, _) => "X",
         (Type::Char, _) => "Z",
+        (Type::Int2Vector, _) => "A",
         (Type::Inet, _) => "I",
         (Type::RecordArray, _) | (_, Category::Pseudo) => "P",
         (_, Category::Boolean) => "B",
@@ -54,7 +55,7 @@ fn describe(ty: Type) -> Row {
     let (length, kind) = (i64::from(ty.length()), if is_pseudo { "p" } else { "b" });
     row![
         oid(ty.oid()), ty.name(), oid(PG_CATALOG_ID), oid(SUPERUSER_ID), length, kind,
-        category, true, ",", NONE, id(ty.element()), id(ty.array()),
+        category, true, ",", NONE, id(ty.as_array().element()), id(ty.array()),
         false, NONE, -1_i64, 0_i64, collation(ty),
         Null, Value::named(Type::Regproc, ty.input_function().0),
     ]

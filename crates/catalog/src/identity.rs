@@ -1,0 +1,64 @@
+//! Refusing the updates and deletes that a consumer could not apply.
+
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::{PublishedTable, ReplicaIdentity, Table, View};
+
+/// A change whose row a consumer must find by its replica identity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Modification {
+    Update,
+    Delete,
+}
+
+impl View<'_> {
+    /// Fails if a publication would send `change` without what identifies its row, or would have
+    /// to filter it by old values that are not logged. Call it once for a statement.
+    pub fn check_identity(&self, table: &Table, change: Modification) -> Result<()> {
+        let mut publications = self.publications_of(table);
+        publications.retain(|publication| match change {
+            Modification::Update => publication.actions.update,
+            Modification::Delete => publication.actions.delete,
+        });
+        if publications.is_empty() {
+            return Ok(());
+        }
+        let (verb, noun, doing) = match change {
+            Modification::Update => ("update", "updates", "updating"),
+            Modification::Delete => ("delete from", "deletes", "deleting from"),
+        };
+        let cannot = || format!("cannot {verb} table \"{}\"", table.name);
+        let members = || publications.iter().filter_map(|each| each.member(table.id));
+        let uncovered =
+            |detail| Err(Error::new(SqlState::INVALID_COLUMN_REFERENCE, cannot()).detail(detail));
+        let mut filtered = members().flat_map(|it| &it.filter).flat_map(|filter| &filter.columns);
+        if filtered.any(|position| !table.identifies(*position)) {
+            return uncovered(
+                "Column used in the publication WHERE expression is not part of the replica \
+                 identity.",
+            );
+        }
+        if members().any(|member| omits_identity(member, table)) {
+            return uncovered(
+                "Column list used by the publication does not cover the replica identity.",
+            );
+        }
+        if table.replica_identity == ReplicaIdentity::Full || table.identity_index().is_some() {
+            return Ok(());
+        }
+        let message = format!(
+            "{} because it does not have a replica identity and publishes {noun}",
+            cannot()
+        );
+        Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .hint(format!("To enable {doing} the table, set REPLICA IDENTITY using ALTER TABLE.")))
+    }
+}
+
+/// No list covers `FULL`, which takes in columns that are yet to be added.
+fn omits_identity(member: &PublishedTable, table: &Table) -> bool {
+    member.columns.as_ref().is_some_and(|listed| {
+        let omitted = |position| table.identifies(position) && !listed.contains(&position);
+        table.replica_identity == ReplicaIdentity::Full || (0..table.columns.len()).any(omitted)
+    })
+}

@@ -1,0 +1,89 @@
+//! A publication's row filters. One is tested long after its row was written, by a connection with
+//! other settings, and a consumer sends its text back to copy the table: all must get one answer.
+
+use wakeline_catalog::{Filter, Table};
+use wakeline_expr::{Expr, ExprKind, StoredExpr};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Category, Type};
+
+use super::expr::{Binder, Clause};
+use super::scope::Scope;
+use super::stored_expression;
+use crate::ast::{self, Locate};
+use crate::context::Context;
+use crate::dictionary::Dictionary;
+use crate::plan::columns_of;
+
+/// The functions that write values as text, and so follow the settings.
+const WRITING_FUNCTIONS: &str = "array_to_json array_to_string concat concat_ws convert_from \
+    convert_to format json_build_array json_build_object jsonb_build_array jsonb_build_object \
+    make_timestamptz row_to_json to_char to_date to_json to_jsonb";
+
+const MUTABLE: &str = "User-defined or built-in mutable functions are not allowed.";
+const NOT_SIMPLE: &str = "Only columns, constants, built-in operators, built-in data types, \
+    built-in collations, and immutable built-in functions are allowed.";
+
+pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Result<Filter> {
+    let invalid = |detail| {
+        let message = "invalid publication WHERE expression";
+        condition.at.mark(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message).detail(detail))
+    };
+    let bound = Binder::new(&Scope::of_table(table), &context.style)
+        .bind(Clause::plain("WHERE"), condition)?
+        .argument_of("PUBLICATION WHERE", Type::Bool, &context.style)
+        .at(condition.at)?;
+    if let Some(detail) = objection(&bound) {
+        return Err(invalid(detail));
+    }
+    let mut columns = columns_of([&bound]);
+    columns.sort_unstable();
+    columns.dedup();
+    let filter = Filter { condition: StoredExpr::new(&bound)?, columns };
+    let text = Dictionary::of(context)?.row_filter(table, &filter);
+    match text.and_then(|text| stored_expression(Some(table), &text, &context.style)) {
+        Ok(_) => Ok(filter),
+        Err(_) => Err(invalid("It is too complex to be printed for subscribers and read back.")),
+    }
+}
+
+fn objection(expr: &Expr) -> Option<&'static str> {
+    let own = match &expr.kind {
+        ExprKind::External(..) => Some(MUTABLE),
+        ExprKind::Call(function, _) if matches!(function.signature.name, "element" | "slice") => {
+            Some(NOT_SIMPLE)
+        }
+        ExprKind::Call(function, operands) => {
+            follows_settings(function.signature.name, operands).then_some(MUTABLE)
+        }
+        ExprKind::Cast(operand, to) => objection_to_cast(operand.ty, *to),
+        ExprKind::Quantified(_, quantifier) => objection(&quantifier.test),
+        ExprKind::Field(..) => Some(NOT_SIMPLE),
+        _ => None,
+    };
+    let is_plain = expr.ty.is_storable() || matches!(expr.ty, Type::Unknown | Type::Record);
+    own.or((!is_plain).then_some(NOT_SIMPLE)).or_else(|| expr.operands().iter().find_map(objection))
+}
+
+fn follows_settings(function: &str, operands: &[Expr]) -> bool {
+    let types: Vec<_> = operands.iter().map(|operand| operand.ty).collect();
+    let is_string = |ty: &Type| ty.category() == Category::String;
+    match (function, &types[..]) {
+        ("||", [a, b]) if a.element().or(b.element()).is_none() => is_string(a) != is_string(b),
+        ("quote_literal" | "quote_nullable", [only]) => !is_string(only),
+        ("-", [Type::Timestamptz, Type::Timestamptz]) | ("date_trunc", [_, _, _]) => false,
+        ("+" | "-" | "age" | "date_part" | "date_trunc" | "extract", _) => {
+            types.contains(&Type::Timestamptz)
+        }
+        ("to_timestamp", _) => types.len() > 1,
+        _ => WRITING_FUNCTIONS.split(' ').any(|each| each == function),
+    }
+}
+
+fn objection_to_cast(from: Type, to: Type) -> Option<&'static str> {
+    let is_string = |ty: Type| ty.category() == Category::String || ty == Type::Char;
+    match from.element().zip(to.element()) {
+        Some((from, to)) => objection_to_cast(from, to),
+        None if is_string(from) != is_string(to) && from != Type::Bool => Some(NOT_SIMPLE),
+        None => [from, to].contains(&Type::Timestamptz).then_some(MUTABLE),
+    }
+}

@@ -1,0 +1,72 @@
+//! What publications take of each table, as consumers ask for it.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Filter, Object, Publication, Table};
+use wakeline_types::{Error, Oid, Result};
+use wakeline_value::Value;
+
+use super::{Dictionary, Layout};
+
+/// One table of one publication.
+pub struct Published {
+    pub table: Arc<Table>,
+    /// Positions, ascending.
+    pub columns: Vec<usize>,
+    pub filter: Option<String>,
+}
+
+/// An `int2vector` of `attnum`s.
+pub fn column_numbers(positions: &[usize]) -> Value {
+    Value::vector(positions.iter().map(|position| *position as i64 + 1))
+}
+
+impl Dictionary<'_> {
+    pub fn table(&self, id: Oid) -> Option<Arc<Table>> {
+        self.object(id).and_then(Object::into_table)
+    }
+
+    pub fn publications(&self) -> Vec<Arc<Publication>> {
+        self.objects().filter_map(Object::into_publication).collect()
+    }
+
+    pub fn publication_named(&self, name: &str) -> Option<Arc<Publication>> {
+        let database = self.transaction.database();
+        self.transaction.catalog(|catalog| catalog.publication_named(database, name))
+    }
+
+    pub fn published(&self, publication: &Publication) -> Result<Vec<Published>> {
+        let candidates = match &publication.tables {
+            Some(members) if publication.schemas.is_empty() => {
+                members.iter().filter_map(|member| self.table(member.table)).collect()
+            }
+            _ => self.tables(),
+        };
+        let mut all = Vec::new();
+        for table in candidates {
+            let coverage = self.transaction.catalog(|all| publication.coverage(all, &table));
+            let Some(coverage) = coverage else { continue };
+            let columns = match coverage.columns {
+                Some(columns) => columns.to_vec(),
+                None => table.live_columns().map(|(position, _)| position).collect(),
+            };
+            let filter = self.optional_row_filter(&table, coverage.filter)?;
+            all.push(Published { table, columns, filter });
+        }
+        Ok(all)
+    }
+
+    /// Its columns have the names that they have now.
+    pub fn row_filter(&self, table: &Table, filter: &Filter) -> Result<String> {
+        let printed = self.printer(&table.columns, Layout::Plain).print(&filter.condition.load()?);
+        printed.ok_or_else(|| Error::unsupported("printing this row filter"))
+    }
+
+    pub fn optional_row_filter(
+        &self,
+        table: &Table,
+        filter: Option<&Filter>,
+    ) -> Result<Option<String>> {
+        filter.map(|filter| self.row_filter(table, filter)).transpose()
+    }
+}

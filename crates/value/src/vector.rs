@@ -1,0 +1,35 @@
+//! `int2vector`, the catalogs' lists of column numbers. A value is kept as its text, such as `1 3`.
+//! It converts to an array wherever one is wanted, but its subscripts start at 0.
+
+use wakeline_types::Result;
+
+use crate::{Type, Value, number};
+
+impl Type {
+    /// The array type that stands in for this one, which nearly always is itself.
+    pub fn as_array(self) -> Type {
+        if self == Type::Int2Vector { Type::Int2Array } else { self }
+    }
+}
+
+impl Value {
+    pub fn vector(numbers: impl IntoIterator<Item = i64>) -> Value {
+        numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(" ").into()
+    }
+}
+
+/// The numbers in a vector's text.
+pub fn vector_items(text: &str) -> Result<Vec<i64>> {
+    text.split_whitespace().map(|number| number::parse_integer(Type::Int2, number)).collect()
+}
+
+/// An array of one dimension, even if it is empty, whose lower bound is 0.
+pub(crate) fn write_binary(text: &str, out: &mut Vec<u8>) {
+    let items = vector_items(text).unwrap_or_default();
+    let header = [1, 0, Type::Int2.oid().0, items.len() as u32, 0];
+    out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
+    for item in items {
+        out.extend(2_u32.to_be_bytes());
+        out.extend((item as i16).to_be_bytes());
+    }
+}
