@@ -56,12 +56,17 @@ impl Load {
         wait_until("more commits to be acknowledged", || count() >= goal);
     }
 
+    /// Stops writing, and returns the ids whose commits were acknowledged.
+    pub fn stop(&mut self) -> Vec<u64> {
+        self.shared.stopping.store(true, Ordering::SeqCst);
+        self.writers.drain(..).for_each(|writer| writer.join().unwrap());
+        self.shared.acknowledged.lock().unwrap().clone()
+    }
+
     /// Stops writing, and checks that the stream has just what `primary` has, once and in order,
     /// and that this includes every acknowledged commit.
     pub fn audit(mut self, primary: &Node, stream: &mut Process) {
-        self.shared.stopping.store(true, Ordering::SeqCst);
-        self.writers.drain(..).for_each(|writer| writer.join().unwrap());
-        let any = self.shared.acknowledged.lock().unwrap()[0];
+        let any = self.stop()[0];
         primary.sql(&format!("UPDATE notes SET body = 'last' WHERE id = {any}"));
         stream.wait_for_stdout(r#""body":"last""#);
 

@@ -62,6 +62,20 @@ impl PostgreSql {
         });
         PostgreSql { process, port, _scratch: scratch }
     }
+
+    #[track_caller]
+    pub fn sql(&self, query: &str) -> String {
+        Connection::open(&self.port, &[]).unwrap().sql(query)
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, query: &str, expected: &str) {
+        let mut connection = Connection::open(&self.port, &[]).unwrap();
+        eventually(&format!("{query} to give {expected}"), || match connection.sql(query) {
+            answer if answer == expected => Ok(()),
+            other => Err(other),
+        });
+    }
 }
 
 impl Drop for PostgreSql {

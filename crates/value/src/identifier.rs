@@ -4,27 +4,10 @@ use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
+use crate::{Keyword, Reservation};
+
 /// A longer name is cut to this length.
 pub const NAME_BYTES_MAX: usize = 63;
-
-/// The keywords that cannot stand as a name everywhere.
-const KEYWORDS: &str = "\
-    all analyse analyze and any array as asc asymmetric authorization between bigint binary bit \
-    boolean both case cast char character check coalesce collate collation column concurrently \
-    constraint create cross current_catalog current_date current_role current_schema current_time \
-    current_timestamp current_user dec decimal default deferrable desc distinct do else end \
-    except exists extract false fetch float for foreign freeze from full grant greatest group \
-    grouping having ilike in initially inner inout int integer intersect interval into is isnull \
-    join json json_array json_arrayagg json_exists json_object json_objectagg json_query \
-    json_scalar json_serialize json_table json_value lateral leading least left like limit \
-    localtime localtimestamp merge_action national natural nchar none normalize not notnull null \
-    nullif numeric offset on only or order out outer overlaps overlay placing position precision \
-    primary real references returning right row select session_user setof similar smallint some \
-    substring symmetric system_user table tablesample then time timestamp to trailing treat trim \
-    true union unique user using values varchar variadic verbose when where window with \
-    xmlattributes xmlconcat xmlelement xmlexists xmlforest xmlnamespaces xmlparse xmlpi xmlroot \
-    xmlserialize xmltable\
-";
 
 pub fn truncate_name(name: &str) -> &str {
     &name[..name.floor_char_boundary(NAME_BYTES_MAX)]
@@ -32,7 +15,10 @@ pub fn truncate_name(name: &str) -> &str {
 
 /// Puts `name` in double quotes unless it would read back the same without them.
 pub fn quote_identifier(name: &str) -> Cow<'_, str> {
-    static RESERVED: LazyLock<HashSet<&str>> = LazyLock::new(|| KEYWORDS.split(' ').collect());
+    static RESERVED: LazyLock<HashSet<&str>> = LazyLock::new(|| {
+        let restricted = Keyword::all().filter(|each| each.reservation != Reservation::Unreserved);
+        restricted.map(|keyword| keyword.word).collect()
+    });
     let plain = name.starts_with(|first| matches!(first, 'a'..='z' | '_'))
         && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_'))
         && !RESERVED.contains(name);

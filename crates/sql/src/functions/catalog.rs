@@ -1,9 +1,11 @@
 //! The functions that go with the system catalogs.
 
+use wakeline_catalog::Object;
+use wakeline_engine::{Direction, KeyFilter, LockMode};
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::{Type, Typmod, Value, quote_identifier};
+use wakeline_value::{Keyword, Reservation, Type, Typmod, Value, quote_identifier, row};
 
-use super::{Section, ok};
+use super::{Section, Set, SetSection, ok, record};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, Layout, Relation};
 use crate::views::UTF8;
@@ -44,6 +46,7 @@ pub(super) const CATALOG: Section = &[
      |context, v| ok(Dictionary::of(context)?.constraint_definition(id(&v[0])?, layout(&v[1])?)?)),
     ("pg_get_indexdef(oid, column int4 = 0, pretty bool = false) -> text", index_definition),
     ("pg_get_serial_sequence(text, text) -> text", serial_sequence),
+    ("pg_table_size(regclass) -> int8, volatile", table_size),
 
     ("pg_relation_is_publishable(regclass) -> bool", |context, v| {
         let relation = Dictionary::of(context)?.relation(id(&v[0])?);
@@ -61,6 +64,46 @@ pub(super) const CATALOG: Section = &[
       shobj_description(oid, name) -> text; col_description(oid, int4) -> text;
       pg_get_statisticsobjdef_columns(oid) -> text", |_, _| Ok(Value::Null)),
 ];
+
+pub(super) const KEYWORDS: SetSection = &[(
+    "pg_get_keywords() -> setof (word text, catcode char, barelabel bool, catdesc text, baredesc text)",
+    keywords,
+)];
+
+fn keywords(_: &mut Context, _: &[Value]) -> Result<Box<dyn Set>> {
+    let mut keywords: Vec<_> = Keyword::all().collect();
+    keywords.sort_by_key(|keyword| keyword.word);
+    let describe = |keyword: Keyword| {
+        let (code, category) = match keyword.reservation {
+            Reservation::Unreserved => ("U", "unreserved"),
+            Reservation::ColumnName => ("C", "unreserved (cannot be function or type name)"),
+            Reservation::FunctionName => ("T", "reserved (can be function or type name)"),
+            Reservation::Reserved => ("R", "reserved"),
+        };
+        let is_bare = keyword.is_bare_label();
+        let label = if is_bare { "can be bare label" } else { "requires AS" };
+        record([keyword.word.into(), code.into(), is_bare.into(), category.into(), label.into()])
+    };
+    Ok(Box::new(keywords.into_iter().map(describe).collect::<Vec<_>>().into_iter()))
+}
+
+/// The bytes of a table's visible rows. All tables share one file, so they have to be read.
+fn table_size(context: &mut Context, v: &[Value]) -> Result<Value> {
+    let (transaction, id) = (context.transaction()?, id(&v[0])?);
+    let Some(table) = Dictionary::of(context)?.table(id) else { return Ok(Value::Null) };
+    let locked = transaction.open(&table.schema, &table.name, LockMode::AccessShare)?;
+    let Some(table) = locked.and_then(Object::into_table).filter(|table| table.id == id) else {
+        return Ok(Value::Null);
+    };
+    let mut rows = transaction.scan(&table, &KeyFilter::ALL, Direction::Forward);
+    let (mut values, mut encoded, mut bytes) = (Vec::new(), Vec::new(), 0);
+    while rows.next_row(&mut values)?.is_some() {
+        encoded.clear();
+        row::encode(values.iter(), &mut encoded);
+        bytes += encoded.len() as i64;
+    }
+    ok(bytes)
+}
 
 fn id(value: &Value) -> Result<Oid> {
     match value {

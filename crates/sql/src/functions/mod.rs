@@ -48,6 +48,7 @@ pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> = LazyLock::new(|| {
     FunctionTable::new(&[
         series::SERIES,
         members::MEMBERS,
+        catalog::KEYWORDS,
         publications::PUBLICATIONS,
         log::LOG_FILES,
         changes::CHANGES,

@@ -1,6 +1,7 @@
 //! A publication's `WITH` options.
 
 use wakeline_catalog::{Actions, Publication};
+use wakeline_settings::split_identifiers;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::ast::{Name, PublicationOption};
@@ -33,16 +34,13 @@ fn required<'a>(name: &Name, value: Option<&'a str>) -> Result<&'a str> {
 
 fn actions(list: &str) -> Result<Actions> {
     let mut actions = Actions::default();
-    for word in list.split(',').map(str::trim).filter(|_| !list.trim().is_empty()) {
-        let quoted = word.strip_prefix('"').and_then(|word| word.strip_suffix('"'));
-        match quoted.map_or_else(|| word.to_ascii_lowercase(), str::to_owned).as_str() {
+    let words = split_identifiers(list);
+    for word in words.ok_or_else(|| invalid("invalid list syntax in parameter \"publish\""))? {
+        match word.as_str() {
             "insert" => actions.insert = true,
             "update" => actions.update = true,
             "delete" => actions.delete = true,
             "truncate" => actions.truncate = true,
-            other if other.is_empty() || other.contains(char::is_whitespace) => {
-                return Err(invalid("invalid list syntax in parameter \"publish\""));
-            }
             other => {
                 let message =
                     format!("unrecognized value for publication option \"publish\": \"{other}\"");
