@@ -37,3 +37,4 @@ mod support;
 mod switchover;
 mod synchronous;
 mod timelines;
+mod two_phase;

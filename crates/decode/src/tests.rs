@@ -1,5 +1,7 @@
 //! Decoding a real engine's log.
 
+mod streams;
+
 use std::sync::Arc;
 
 use tempfile::TempDir;

@@ -174,7 +174,7 @@ fn a_failed_sync_is_never_retried() {
 fn recycled_segments_never_read_as_log_and_mapped_ones_stay_readable() {
     let bench = Bench::new();
     let wal = bench.recover().unwrap();
-    let exactly_a_segment = vec![1; MB - HEADER_BYTES - 6];
+    let exactly_a_segment = vec![1; MB - HEADER_BYTES - 12];
     let headers: Vec<_> = (0..3).map(|_| write(&wal, &exactly_a_segment)).collect();
     assert_eq!(wal.flushed(), START + 3 * MB as u64);
     let mut slow = wal.reader();

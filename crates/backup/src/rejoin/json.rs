@@ -88,6 +88,11 @@ pub(super) fn truncate(tables: impl Iterator<Item = Option<Arc<Table>>>, restart
     Line::new("truncate").with_objects("tables", tables).with("restart_identity", restart)
 }
 
+pub(super) fn prepare(prepare: &wakeline_wal::Prepare, end: Lsn) -> Line {
+    let line = Line::new("prepare").with("xid", prepare.xid.0).with("lsn", end.to_string());
+    line.with("gid", &prepare.gid)
+}
+
 pub(super) fn message(prefix: &str, content: &[u8]) -> Line {
     let hex: String = content.iter().map(|byte| format!("{byte:02x}")).collect();
     Line::new("message").with("prefix", prefix).with("content", format!("\\x{hex}"))

@@ -76,15 +76,31 @@ impl Saver<'_> {
         }
         while next < end {
             let header = records.header(next)?;
-            if Kind::of(&header)? == Kind::Commit
-                && let (Record::Commit(commit), body) = records.record(&header)?
-            {
-                self.saving = header.end() > position;
-                self.transaction(&header, &commit, body, &mut chunks)?;
+            self.saving = header.end() > position;
+            if matches!(Kind::of(&header)?, Kind::Commit | Kind::Prepare | Kind::Message) {
+                match records.record(&header)? {
+                    (Record::Commit(commit), body) => {
+                        self.transaction(&header, &commit, body, &mut chunks)?
+                    }
+                    (Record::Prepare(prepare), _) if self.saving => {
+                        self.count(prepare.database);
+                        (self.out)(json::prepare(&prepare, header.end()))?;
+                    }
+                    (Record::Message { database, .. }, body) if self.saving => {
+                        self.count(database);
+                        self.changes(header.payload_start(), body)?;
+                    }
+                    _ => {}
+                }
             }
             next = header.end();
         }
         Ok(self.lost)
+    }
+
+    fn count(&mut self, database: Oid) {
+        self.lost.transactions += 1;
+        self.lost.databases.insert(database);
     }
 
     fn report_gap(&mut self, message: &str) -> Result<()> {
@@ -104,8 +120,7 @@ impl Saver<'_> {
         let boundary = |op| json::boundary(op, commit, header.end(), database.as_deref());
         let removed = commit.chunks.partition_point(|chunk| chunk.start < self.oldest);
         if self.saving {
-            self.lost.transactions += 1;
-            self.lost.databases.insert(commit.database);
+            self.count(commit.database);
             (self.out)(boundary("begin"))?;
             if removed > 0 {
                 self.report_gap("The log of this transaction's first changes had been removed.")?;
