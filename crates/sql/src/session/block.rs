@@ -271,6 +271,10 @@ impl Block {
             context.transaction()?.require_writable(TAG)?;
         }
         context.portals.refuse_new_held_cursors()?;
+        if !context.exported_snapshots.is_empty() {
+            let message = "cannot PREPARE a transaction that has exported snapshots";
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
         context.advisory_locks.hand_over(&*context.transaction()?)?;
         let owner = wakeline_catalog::SUPERUSER_ID;
         self.finish(context, |transaction, level| transaction.prepare(gid, owner, level))?;
