@@ -14,6 +14,7 @@ mod object;
 mod publication;
 mod role;
 mod selection;
+mod subscription;
 mod table;
 mod versions;
 mod view;
@@ -23,6 +24,10 @@ pub use object::{Database, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series};
 pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, PublishedTable};
 pub use role::{Role, RoleFlag, SUPERUSER, SUPERUSER_ID};
 pub use selection::{RowFilter, Selection};
+pub use subscription::{
+    ReplicationOrigin, Streaming, SubscribedTable, Subscription, SubscriptionOptions, SyncState,
+    TwoPhaseState,
+};
 pub use table::{
     Check, Column, ColumnDefault, Field, Identity, Index, IndexColumn, MAX_COLUMNS, PrimaryKey,
     ReplicaIdentity, Table,

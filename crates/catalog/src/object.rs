@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use wakeline_types::{Error, Oid, Result};
 use wakeline_value::Type;
 
-use crate::{Publication, Role, Table};
+use crate::{Publication, ReplicationOrigin, Role, SubscribedTable, Subscription, Table};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Database {
@@ -60,6 +60,9 @@ pub enum Object {
     Schema(Arc<Schema>),
     Role(Arc<Role>),
     Publication(Arc<Publication>),
+    Subscription(Arc<Subscription>),
+    SubscribedTable(Arc<SubscribedTable>),
+    Origin(Arc<ReplicationOrigin>),
 }
 
 impl Object {
@@ -71,10 +74,13 @@ impl Object {
             Object::Schema(schema) => schema.id,
             Object::Role(role) => role.id,
             Object::Publication(publication) => publication.id,
+            Object::Subscription(subscription) => subscription.id,
+            Object::SubscribedTable(member) => member.id,
+            Object::Origin(origin) => origin.id,
         }
     }
 
-    /// A database or a role belongs to itself, so that dropping it disturbs no other.
+    /// A database, a role or an origin belongs to itself, so that dropping it disturbs no other.
     pub fn database(&self) -> Oid {
         match self {
             Object::Database(database) => database.id,
@@ -83,6 +89,9 @@ impl Object {
             Object::Schema(schema) => schema.database,
             Object::Role(role) => role.id,
             Object::Publication(publication) => publication.database,
+            Object::Subscription(subscription) => subscription.database,
+            Object::SubscribedTable(member) => member.database,
+            Object::Origin(origin) => origin.id,
         }
     }
 
@@ -94,6 +103,9 @@ impl Object {
             Object::Schema(schema) => &schema.name,
             Object::Role(role) => &role.name,
             Object::Publication(publication) => &publication.name,
+            Object::Subscription(subscription) => &subscription.name,
+            Object::SubscribedTable(_) => "",
+            Object::Origin(origin) => &origin.name,
         }
     }
 
@@ -113,6 +125,7 @@ impl Object {
             Object::Table(table) => table.part_ids().chain(table.spaces()).fold(table.id, Oid::max),
             Object::Schema(_) | Object::Role(_) => self.id(),
             Object::Publication(publication) => publication.highest_id(),
+            Object::Subscription(_) | Object::SubscribedTable(_) | Object::Origin(_) => self.id(),
             Object::Sequence(sequence) => sequence.id.max(sequence.counter),
         }
     }
@@ -135,6 +148,18 @@ impl Object {
 
     pub fn into_publication(self) -> Option<Arc<Publication>> {
         if let Object::Publication(publication) = self { Some(publication) } else { None }
+    }
+
+    pub fn into_subscription(self) -> Option<Arc<Subscription>> {
+        if let Object::Subscription(subscription) = self { Some(subscription) } else { None }
+    }
+
+    pub fn into_subscribed_table(self) -> Option<Arc<SubscribedTable>> {
+        if let Object::SubscribedTable(member) = self { Some(member) } else { None }
+    }
+
+    pub fn into_origin(self) -> Option<Arc<ReplicationOrigin>> {
+        if let Object::Origin(origin) = self { Some(origin) } else { None }
     }
 
     pub fn encode(&self) -> Vec<u8> {

@@ -25,6 +25,15 @@ pub enum Handle {
         database: Oid,
         name: String,
     },
+    Subscription {
+        database: Oid,
+        name: String,
+    },
+    SubscribedTable {
+        subscription: Oid,
+        table: Oid,
+    },
+    Origin(String),
     Space(Oid),
     /// The id of an index or a constraint, which leads to its table.
     Part(Oid),
@@ -42,6 +51,11 @@ impl Handle {
             Object::Database(_) => vec![Handle::Database(name)],
             Object::Role(_) => vec![Handle::Role(name)],
             Object::Publication(_) => vec![Handle::Publication { database, name }],
+            Object::Subscription(_) => vec![Handle::Subscription { database, name }],
+            Object::SubscribedTable(it) => {
+                vec![Handle::SubscribedTable { subscription: it.subscription, table: it.table }]
+            }
+            Object::Origin(_) => vec![Handle::Origin(name)],
             Object::Schema(_) => vec![Handle::Schema { database, name }],
             Object::Sequence(sequence) => vec![relation(&sequence.schema, &name)],
             Object::Table(table) => {

@@ -102,12 +102,13 @@ impl Backends {
         self.registry.lock().all.values().cloned().collect()
     }
 
-    /// A client or a sender. The server's own workers take no signals from users.
+    /// A client, a sender or a worker that connects out. The server's others take no signals from users.
     pub fn connection(&self, pid: Pid) -> Option<Arc<Backend>> {
         let backend = self.registry.lock().all.get(&pid).cloned();
-        backend.filter(
-            |backend| !matches!(backend.kind, BackendKind::Worker(name) if name != "walreceiver"),
-        )
+        let connects =
+            |name: &str| name == "walreceiver" || name.starts_with("logical replication");
+        backend
+            .filter(|backend| !matches!(backend.kind, BackendKind::Worker(name) if !connects(name)))
     }
 
     pub(crate) fn in_database(&self, database: Oid) -> Vec<Arc<Backend>> {

@@ -81,6 +81,21 @@ impl Connection {
         self.database
     }
 
+    /// An object as it is once any transaction that is creating, changing or dropping it has ended.
+    pub fn await_object(&self, id: Oid) -> Result<Option<wakeline_catalog::Object>> {
+        let (engine, mut held) = (&self.engine, Held::new(&self.engine));
+        let locked = held.lock(
+            engine,
+            &self.backend,
+            Target::Object(id),
+            LockMode::AccessShare,
+            Patience::Forever,
+        );
+        let object = engine.current_catalog().object(id);
+        held.release(engine);
+        locked.map(|()| object)
+    }
+
     pub fn begin(&self, options: TransactionOptions) -> Result<Transaction> {
         let database = self
             .database

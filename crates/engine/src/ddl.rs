@@ -30,7 +30,13 @@ fn name_taken(handle: &Handle) -> Error {
         Handle::Publication { name, .. } => {
             (SqlState::DUPLICATE_OBJECT, "publication", name.as_str())
         }
-        Handle::Space(_) | Handle::Part(_) => (SqlState::INTERNAL_ERROR, "id", ""),
+        Handle::Subscription { name, .. } => {
+            (SqlState::DUPLICATE_OBJECT, "subscription", name.as_str())
+        }
+        Handle::Origin(name) => (SqlState::UNIQUE_VIOLATION, "replication origin", name.as_str()),
+        Handle::Space(_) | Handle::Part(_) | Handle::SubscribedTable { .. } => {
+            (SqlState::INTERNAL_ERROR, "id", "")
+        }
     };
     Error::new(code, format!("{noun} \"{name}\" already exists"))
 }
@@ -130,6 +136,16 @@ impl Transaction {
                 found => return Ok(found),
             }
         }
+    }
+
+    /// Locks an id, whether or not any object has it.
+    pub fn lock_id(&self, id: Oid, mode: LockMode) -> Result<()> {
+        self.lock(Target::Object(id), mode, self.patience())
+    }
+
+    /// Locks an object, and returns it as it then is.
+    pub fn lock_object(&self, id: Oid, mode: LockMode) -> Result<Option<Object>> {
+        self.lock_id(id, mode).map(|()| self.catalog(|catalog| catalog.object(id)))
     }
 
     /// Drops a locked object that has no storage, and on which nothing depends.
@@ -257,6 +273,12 @@ impl Transaction {
     fn wait_until_unused(&self, id: Oid, name: &str, force: bool) -> Result<()> {
         let (backends, slots) = (&self.engine.backends, self.engine.slots.list());
         let in_use = |message: String| Err(Error::new(SqlState::OBJECT_IN_USE, message));
+        let objects = self.catalog(|catalog| catalog.objects()).into_iter();
+        if objects.filter_map(Object::into_subscription).any(|each| each.database == id) {
+            return in_use(format!(
+                "database \"{name}\" is being used by logical replication subscription"
+            ));
+        }
         if slots.iter().any(|slot| slot.state.database() == Some(id) && slot.active_pid.is_some()) {
             return in_use(format!(
                 "database \"{name}\" is used by an active logical replication slot"

@@ -59,6 +59,7 @@ pub struct SenderStatus {
 pub struct Senders {
     list: Mutex<BTreeMap<Pid, SenderStatus>>,
     holds_changed: Notifier,
+    flushes_changed: Notifier,
 }
 
 /// One sender's place in the list, until it is dropped.
@@ -93,6 +94,11 @@ impl Senders {
         self.list.lock().values().map(|sender| sender.holds).fold(Holds::default(), Holds::and)
     }
 
+    /// Fires when a standby reports a flush, or a sender goes.
+    pub fn flushes_changed(&self) -> &Notifier {
+        &self.flushes_changed
+    }
+
     pub fn holds_changed(&self) -> &Notifier {
         &self.holds_changed
     }
@@ -100,11 +106,16 @@ impl Senders {
 
 impl SenderEntry {
     pub fn update(&self, change: impl FnOnce(&mut SenderStatus)) {
+        let mut has_flushed = false;
         let holds_changed = self.senders.list.lock().get_mut(&self.pid).is_some_and(|status| {
-            let before = status.holds;
+            let (before, flushed) = (status.holds, status.positions.flushed);
             change(status);
+            has_flushed = !status.logical && status.positions.flushed != flushed;
             status.holds != before
         });
+        if has_flushed {
+            self.senders.flushes_changed.notify();
+        }
         if holds_changed {
             self.senders.holds_changed.notify();
         }
@@ -114,6 +125,7 @@ impl SenderEntry {
 impl Drop for SenderEntry {
     fn drop(&mut self) {
         self.senders.list.lock().remove(&self.pid);
+        self.senders.flushes_changed.notify();
         self.senders.holds_changed.notify();
     }
 }

@@ -11,7 +11,8 @@ use wakeline_engine::{Engine, Role};
 use wakeline_frontend::Frontend;
 use wakeline_rpc::Roles;
 use wakeline_settings::{Config, ConnInfo};
-use wakeline_sql::{Host, ReceiverStatus};
+use wakeline_sql::{Host, ReceiverStatus, WorkerSessions};
+use wakeline_subscriber::Subscriber;
 use wakeline_types::disk::OsDisk;
 use wakeline_types::{Error, Result, SERVER_VERSION, SqlState};
 use wakeline_walreceiver::{Receiver, SlotRelay};
@@ -165,6 +166,7 @@ pub(crate) struct Node {
     /// The newest timeline that a peer, or a receiver since stopped, has told of.
     pub newest_timeline: std::sync::atomic::AtomicU32,
     pub archiving: Archiving,
+    pub subscriber: Arc<Subscriber>,
     pub shutdown: Arc<Shutdown>,
     pub requests: std::sync::mpsc::Sender<Request>,
 }
@@ -188,6 +190,7 @@ impl Node {
         let (directory, runtime) = (Arc::new(directory), runtime.clone());
         let node = Arc::new(Node {
             archiving: Archiving::start(&engine)?,
+            subscriber: Subscriber::new(engine.clone()),
             directory,
             engine,
             runtime,
@@ -198,6 +201,8 @@ impl Node {
             requests,
         });
         node.start_archive_cleanup()?;
+        let sessions = WorkerSessions { engine: node.engine.clone(), host: node.clone() };
+        node.subscriber.start(Arc::new(sessions))?;
         if role == Role::Standby {
             node.start_recovery()?;
         }
@@ -234,6 +239,10 @@ impl Host for Node {
                 format!("could not start a thread: {cause}"),
             )
         })
+    }
+
+    fn subscriber(&self) -> &Arc<Subscriber> {
+        &self.subscriber
     }
 
     fn receiver_status(&self) -> Option<ReceiverStatus> {

@@ -19,7 +19,7 @@ pub(crate) fn is_streaming(sender: &SenderStatus) -> bool {
 }
 
 impl Node {
-    /// Clients, the last checkpoint, logical senders, physical senders.
+    /// Clients, subscriptions, the last checkpoint, logical senders, physical senders.
     pub fn stop(&self) -> Result<()> {
         tracing::info!("shutting down");
         let engine = &self.engine;
@@ -27,6 +27,7 @@ impl Node {
         self.archiving.end_recovery();
         *self.role.lock() = true;
         self.terminate(self.connections_but(is_streaming), SHUTDOWN_WAIT);
+        self.subscriber.stop();
         self.stop_receiver();
         self.archiving.finish();
         // A checkpoint would fold the log that is about to be cut, and force a base backup.

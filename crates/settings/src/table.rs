@@ -147,6 +147,11 @@ settings! {
     /// The longest pause between a standby's attempts to connect. The first pauses are shorter.
     wal_retrieve_retry_interval: Duration = "5s", Reload, Number(Milliseconds, 1..=MAX);
 
+    // Subscriptions
+
+    /// The most tables that one subscription copies at one time.
+    max_sync_workers_per_subscription: usize = "4", Reload, Number(Count, 0..=1024);
+
     // The archive and point-in-time recovery
 
     /// Whether finished log files are archived: by a primary (`on`), or by a standby too (`always`).

@@ -6,6 +6,7 @@ mod copy;
 mod publications;
 mod query;
 mod session;
+mod subscription;
 
 use wakeline_catalog::{Identity, ReplicaIdentity};
 use wakeline_engine::LockMode;
@@ -18,6 +19,7 @@ pub use self::query::*;
 
 pub use self::copy::{CopyDirection, CopyStatement, OptionValue};
 pub use self::session::{Discard, Motion, SessionStatement, WaitForLsn};
+pub use self::subscription::{SubscriptionAction, SubscriptionOptions, SubscriptionStatement};
 
 /// A byte offset in the query text.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -107,6 +109,7 @@ pub enum Statement {
         if_exists: bool,
         force: bool,
     },
+    Subscription(SubscriptionStatement),
     Transaction(TransactionStatement),
     Session(SessionStatement),
     Copy(CopyStatement),

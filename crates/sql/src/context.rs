@@ -43,6 +43,9 @@ pub struct Context {
     /// What each sequence last gave this session.
     pub sequence_values: HashMap<Oid, i64>,
     pub last_sequence: Option<Oid>,
+    /// Whether the statement has its transaction to itself.
+    pub runs_alone: bool,
+    pub origin: Option<crate::functions::SessionOrigin>,
     /// Not yet sent to the client.
     pub notices: Vec<Error>,
 }
@@ -68,6 +71,8 @@ impl Context {
             query_start: Timestamp::now(),
             sequence_values: HashMap::new(),
             last_sequence: None,
+            runs_alone: false,
+            origin: None,
             notices: Vec::new(),
         }
     }

@@ -11,6 +11,8 @@ pub trait Host: Send + Sync {
 
     /// Nothing, unless this is a standby whose receiver is running.
     fn receiver_status(&self) -> Option<ReceiverStatus>;
+
+    fn subscriber(&self) -> &std::sync::Arc<wakeline_subscriber::Subscriber>;
 }
 
 /// The row of `pg_stat_wal_receiver`.

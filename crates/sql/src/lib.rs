@@ -26,6 +26,7 @@ mod dictionary;
 mod execute;
 mod functions;
 mod host;
+mod interpreter;
 mod output;
 mod plan;
 mod portal;
@@ -35,6 +36,7 @@ mod syntax;
 mod views;
 
 pub use host::{Host, ReceiverStatus};
+pub use interpreter::WorkerSessions;
 pub use output::{CopyLink, Format, Origin, Output, ResultColumn, client_text};
 pub use portal::Portal;
 pub use prepared::Prepared;

@@ -179,6 +179,9 @@ fn schema_change(op: &str, object: &Object) -> Line {
         Object::Schema(_) => "schema",
         Object::Role(_) => "role",
         Object::Publication(_) => "publication",
+        Object::Subscription(_) => "subscription",
+        Object::SubscribedTable(_) => "subscribed_table",
+        Object::Origin(_) => "origin",
     };
     Line::new(op).with("kind", kind).with("name", object.name())
 }
@@ -211,9 +214,13 @@ fn column_definition(column: &Column) -> Line {
 
 fn without_storage(object: &Object) -> Object {
     match object {
-        Object::Database(_) | Object::Schema(_) | Object::Role(_) | Object::Publication(_) => {
-            object.clone()
-        }
+        Object::Database(_)
+        | Object::Schema(_)
+        | Object::Role(_)
+        | Object::Publication(_)
+        | Object::Subscription(_)
+        | Object::SubscribedTable(_)
+        | Object::Origin(_) => object.clone(),
         Object::Table(table) => {
             Object::Table(Arc::new(Table { space: Oid(0), ..(**table).clone() }))
         }

@@ -10,6 +10,7 @@ mod replica_identity;
 mod roles;
 mod session;
 mod settings;
+mod subscriptions;
 mod upkeep;
 mod wait;
 
@@ -102,6 +103,9 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
             definition(context, "DROP DATABASE", |context| {
                 define::drop_database(context, name, *if_exists, *force)
             })
+        }
+        Statement::Subscription(it) => {
+            definition(context, subscriptions::tag(it), |context| subscriptions::run(context, it))
         }
         Statement::Lock { tables, mode, nowait } => {
             done("LOCK TABLE", upkeep::lock(context, tables, *mode, *nowait))

@@ -7,6 +7,7 @@ mod catalog;
 mod changes;
 mod log;
 mod members;
+mod origins;
 mod publications;
 mod sequences;
 mod series;
@@ -20,6 +21,7 @@ use wakeline_expr::{Function, FunctionTable};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
+pub use self::origins::SessionOrigin;
 pub use self::sequences::{find_sequence, next_value_call};
 use crate::context::Context;
 
@@ -38,6 +40,7 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         catalog::CATALOG,
         backends::BACKENDS,
         log::LOG,
+        origins::ORIGINS,
         slots::SLOTS,
         uuids::UUIDS,
         advisory::ADVISORY,

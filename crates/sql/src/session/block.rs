@@ -101,6 +101,7 @@ impl Block {
         }
         context.has_savepoint = self.has_savepoint();
         let alone = self.state == State::Single;
+        context.runs_alone = alone;
         if let Some(name) = must_run_alone(statement).filter(|_| !alone) {
             let message = format!("{name} cannot run inside a transaction block");
             return Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message));
@@ -184,6 +185,7 @@ impl Block {
                     transaction.require_writable(tag)?;
                 }
                 let level = context.settings.current().synchronous_commit;
+                context.mark_origin(true)?;
                 transaction.finish_prepared(gid, *commit, level).map(|()| tag)
             }
             TransactionStatement::Savepoint(name) => self.save(context, name).map(|()| "SAVEPOINT"),
@@ -225,7 +227,7 @@ impl Block {
         context.transaction_start = context.query_start;
         context.backend.activity().transaction_start = Some(context.query_start);
         (self.state, self.settings_before) = (state, Some(context.settings.mark()));
-        Ok(())
+        context.mark_origin(false)
     }
 
     /// `COMMIT` or `ROLLBACK`. Returns which it came to.
@@ -293,6 +295,9 @@ impl Block {
         // A commit that fails ends the block too.
         self.state = State::Implicit;
         Portals::prepare_commit(context)?;
+        context.mark_origin(
+            context.transaction.as_ref().is_some_and(|it| it.assigned_xid().is_some()),
+        )?;
         if let Some(shared) = context.transaction.take() {
             let transaction =
                 Rc::into_inner(shared).expect("nothing keeps the transaction past a call");

@@ -20,6 +20,7 @@ mod query;
 mod roles;
 mod session;
 mod subquery;
+mod subscriptions;
 mod types;
 mod wait;
 mod window;
@@ -134,6 +135,9 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         }
         PREPARE | EXECUTE | DEALLOCATE | DECLARE | FETCH | MOVE | CLOSE | DISCARD | UNLISTEN => {
             session::lower(node).map(Statement::Session)
+        }
+        CREATE_SUBSCRIPTION | ALTER_SUBSCRIPTION | DROP_SUBSCRIPTION => {
+            subscriptions::statement(node).map(Statement::Subscription)
         }
         COPY => copy::lower(node).map(Statement::Copy),
         LOCK => command::lock(node),

@@ -19,7 +19,4 @@ pub const CATALOGS: &[(&str, &str)] = &[
     ("pg_statistic_ext",
      "oid oid, stxrelid oid, stxname name, stxnamespace oid, stxowner oid, stxstattarget int2,
       stxkind _char"),
-    ("pg_subscription",
-     "oid oid, subdbid oid, subname name, subowner oid, subenabled bool, subpublications _text"),
-    ("pg_subscription_rel", "srsubid oid, srrelid oid, srsubstate char, srsublsn pg_lsn"),
 ];

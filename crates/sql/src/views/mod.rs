@@ -13,6 +13,7 @@ mod relations;
 mod replication;
 mod roles;
 mod standard;
+mod subscriptions;
 mod types;
 
 use std::sync::LazyLock;
@@ -68,6 +69,13 @@ const ENTRIES: &[Entry] = &[
     roles::ROLES,
     standard::COLUMNS,
     standard::TABLES,
+    subscriptions::COPIES,
+    subscriptions::ORIGINS,
+    subscriptions::ORIGIN_PROGRESS,
+    subscriptions::STATISTICS,
+    subscriptions::SUBSCRIPTIONS,
+    subscriptions::TABLES,
+    subscriptions::WORKERS,
     types::COLLATIONS,
     types::TYPES,
 ];

@@ -2,7 +2,9 @@
 
 use wakeline_catalog::{Column, Identity, Index, ReplicaIdentity, SUPERUSER_ID, Table};
 use wakeline_types::Result;
+use wakeline_value::Style;
 use wakeline_value::Value::{self, Null};
+use wakeline_value::row::decode_field;
 
 use super::types::collation;
 use super::{Entry, NONE, PG_CLASS, array, oid, row};
@@ -77,7 +79,8 @@ pub const COLUMNS: Entry = (
     "attrelid oid, attname name, atttypid oid, attlen int2, attnum int2, atttypmod int4,
      attndims int2, attstorage char, attcompression char, attnotnull bool, atthasdef bool,
      attidentity char, attgenerated char, attisdropped bool, attislocal bool, attinhcount int2,
-     attcollation oid, attstattarget int2, attacl _text, attoptions _text",
+     attcollation oid, attstattarget int2, attacl _text, attoptions _text,
+     atthasmissing bool, attmissingval _text",
     |context| {
         let mut rows = Vec::new();
         for relation in Dictionary::of(context)?.relations() {
@@ -102,12 +105,14 @@ fn column(relation: &Relation, number: i64, mut column: Column) -> Row {
     };
     let has_default = column.default.is_some() && column.identity.is_none();
     let (length, typmod) = (i64::from(column.ty.length()), i64::from(column.typmod.0));
+    let missing = column.missing.as_ref().and_then(|bytes| decode_field(column.ty, bytes).ok());
     let dimensions = i64::from(column.ty.element().is_some());
     row![
         oid(relation.id()), column.name, ty, length, number, typmod,
         dimensions, "p", "", column.not_null, has_default,
         identity, "", column.dropped, true, 0_i64,
         collation(column.ty), Null, Null, Null,
+        missing.is_some(), missing.map(|value| array([value.to_text(&Style::default())])),
     ]
 }
 

@@ -15,7 +15,7 @@ pub struct Node {
     directory: TempDir,
 }
 
-struct Alone(Arc<Engine>);
+struct Alone(Arc<Engine>, Arc<wakeline_subscriber::Subscriber>);
 
 impl Host for Alone {
     fn request_promotion(self: std::sync::Arc<Self>) -> wakeline_types::Result<()> {
@@ -24,6 +24,10 @@ impl Host for Alone {
 
     fn reload_configuration(&self) {
         self.0.config().reload();
+    }
+
+    fn subscriber(&self) -> &Arc<wakeline_subscriber::Subscriber> {
+        &self.1
     }
 
     fn receiver_status(&self) -> Option<ReceiverStatus> {
@@ -52,7 +56,8 @@ impl Node {
         let engine = Arc::clone(&self.engine);
         let backend = engine.backends().register(BackendKind::Client).unwrap();
         let settings = SessionSettings::new(engine.config().clone(), "postgres", &[]).unwrap();
-        let host = Arc::new(Alone(engine.clone()));
+        let host =
+            Arc::new(Alone(engine.clone(), wakeline_subscriber::Subscriber::new(engine.clone())));
         let session = Session::new(engine, host, Arc::clone(&backend), database, settings).unwrap();
         Client { session, backend }
     }

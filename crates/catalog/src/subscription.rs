@@ -1,0 +1,115 @@
+//! Subscriptions, the tables in them, and replication origins.
+
+use serde::{Deserialize, Serialize};
+use wakeline_types::{Lsn, Oid};
+
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subscription {
+    pub id: Oid,
+    pub database: Oid,
+    pub name: String,
+    pub owner: Oid,
+    /// The [`ReplicationOrigin`] that records how far it has got.
+    pub origin: Oid,
+    /// As it was written, with any password.
+    pub conninfo: String,
+    pub publications: Vec<String>,
+    pub enabled: bool,
+    /// Where a transaction that is to be passed over finishes on the publisher.
+    pub skip: Option<Lsn>,
+    pub options: SubscriptionOptions,
+}
+
+impl std::fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Subscription").field("name", &self.name).finish_non_exhaustive()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SubscriptionOptions {
+    pub slot_name: Option<String>,
+    pub binary: bool,
+    pub streaming: Streaming,
+    pub two_phase: TwoPhaseState,
+    /// `origin = none`: only what was first written on the publisher.
+    pub local_only: bool,
+    /// `None` leaves it to the publisher's default.
+    pub failover: Option<bool>,
+    pub disable_on_error: bool,
+    pub password_optional: bool,
+    pub run_as_owner: bool,
+    /// A value of the setting of that name. `None` is `off`.
+    pub synchronous_commit: Option<String>,
+    pub create_tables: bool,
+    pub ddl: bool,
+    pub sequences: bool,
+}
+
+/// Whether large transactions are received before they commit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Streaming {
+    Off,
+    On,
+    #[default]
+    Parallel,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TwoPhaseState {
+    #[default]
+    Disabled,
+    /// It was asked for, and begins when every table is ready.
+    Pending,
+    Enabled,
+}
+
+/// A table's place in a subscription. It outlasts a dropped table, harmlessly, until a refresh.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SubscribedTable {
+    pub id: Oid,
+    pub database: Oid,
+    pub subscription: Oid,
+    pub table: Oid,
+    pub state: SyncState,
+    /// Its copy holds every transaction that finished before this, on the publisher.
+    pub position: Option<Lsn>,
+    /// Whether the subscription made the table, and so may change its columns.
+    pub created: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SyncState {
+    Initial,
+    Copying,
+    /// It is copied, and ahead of the other tables.
+    Synchronized,
+    Ready,
+}
+
+impl SyncState {
+    /// As `pg_subscription_rel` shows it.
+    pub fn letter(self) -> &'static str {
+        match self {
+            SyncState::Initial => "i",
+            SyncState::Copying => "d",
+            SyncState::Synchronized => "s",
+            SyncState::Ready => "r",
+        }
+    }
+
+    pub fn is_copied(self) -> bool {
+        self >= SyncState::Synchronized
+    }
+}
+
+/// A name for another server's log. The engine keeps its progress. It is common to all databases.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplicationOrigin {
+    pub id: Oid,
+    pub name: String,
+}

@@ -1,0 +1,306 @@
+//! Turns the changes of the publisher's transactions into writes.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_catalog::{SubscribedTable, SyncState, Table, TwoPhaseState};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
+
+use crate::client::wire::malformed;
+use crate::members::{member, table_named};
+use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};
+use crate::origins::origin_name;
+use crate::target::Target;
+use crate::worker::Job;
+use crate::{Conflict, Interpreter, create_tables};
+
+/// Which tables a transaction is applied to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// Those whose copy is from before this position, at which it finishes.
+    CopiedBefore(Lsn),
+    /// All, on trial, since it has not finished yet. Anything out of the ordinary is an error.
+    Trial,
+    /// The one that a sync worker has copied.
+    Table(Oid),
+    Nothing,
+}
+
+struct Relation {
+    remote: Arc<RemoteRelation>,
+    /// The table of that name and its entry, which hold until the catalog changes after `as_of`.
+    local: Option<(Arc<Table>, Option<Arc<SubscribedTable>>)>,
+    as_of: Option<CommitNo>,
+    target: Option<Target>,
+    /// The last transaction that touched it, and whether that one is applied to it.
+    admitted: (u64, bool),
+}
+
+impl Relation {
+    fn new(remote: Arc<RemoteRelation>) -> Relation {
+        Relation { remote, local: None, as_of: None, target: None, admitted: (0, false) }
+    }
+}
+
+/// The publisher's tables as it has described them, by its ids.
+pub(crate) struct Descriptions(Vec<(Oid, Arc<RemoteRelation>)>);
+
+pub(crate) struct Applier<'a> {
+    job: &'a Job,
+    pub sql: Box<dyn Interpreter>,
+    relations: HashMap<Oid, Relation>,
+    /// Counts transactions, from 1.
+    turn: u64,
+    pub scope: Scope,
+    xid: RemoteXid,
+    finish: Option<Lsn>,
+    /// How many changes it has applied.
+    pub applied: u64,
+}
+
+impl<'a> Applier<'a> {
+    pub fn new(job: &'a Job) -> Result<Applier<'a>> {
+        Ok(Applier {
+            job,
+            sql: job.interpreter()?,
+            relations: HashMap::new(),
+            turn: 0,
+            scope: Scope::Nothing,
+            xid: RemoteXid::default(),
+            finish: None,
+            applied: 0,
+        })
+    }
+
+    pub fn begin(&mut self, scope: Scope, xid: RemoteXid, finish: Option<Lsn>) {
+        (self.turn, self.scope, self.xid, self.finish) = (self.turn + 1, scope, xid, finish);
+    }
+
+    pub fn descriptions(&self) -> Descriptions {
+        Descriptions(self.relations.iter().map(|(id, each)| (*id, each.remote.clone())).collect())
+    }
+
+    /// Goes back to earlier descriptions, and forgets all that was worked out.
+    pub fn restore(&mut self, Descriptions(all): Descriptions) {
+        self.relations = all.into_iter().map(|(id, remote)| (id, Relation::new(remote))).collect();
+    }
+
+    #[inline]
+    pub fn apply(&mut self, transaction: &Rc<Transaction>, content: Content<'_>) -> Result<()> {
+        let change = content.parse()?;
+        let relation = if let Change::Row(id, _) = change { Some(id) } else { None };
+        self.change(transaction, change).map_err(|error| self.explain(error, content, relation))
+    }
+
+    fn change(&mut self, transaction: &Rc<Transaction>, change: Change<'_>) -> Result<()> {
+        match change {
+            Change::Relation(id, remote) => {
+                if self.relations.get(&id).is_none_or(|known| *known.remote != remote) {
+                    self.relations.insert(id, Relation::new(Arc::new(remote)));
+                }
+                Ok(())
+            }
+            _ if self.scope == Scope::Nothing => Ok(()),
+            Change::Row(id, change) => loop {
+                match self.write(transaction, id, change) {
+                    Err(error) if self.relax(transaction, id, &error)? => {}
+                    outcome => return outcome,
+                }
+            },
+            Change::Truncate { relations, restart_identity } => {
+                self.truncate(transaction, &relations, restart_identity)
+            }
+            Change::Other => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn explain(&self, error: Error, content: Content<'_>, relation: Option<Oid>) -> Error {
+        let remote = relation.and_then(|id| self.relations.get(&id)).map(|known| &known.remote);
+        let relation = remote.map(|it| format!(" for replication target relation \"{it}\""));
+        let column = error.column.as_ref().map(|[.., name]| format!(" column \"{name}\""));
+        let finish = self.finish.map(|finish| format!(", finished at {finish}"));
+        let [relation, column, finish] = [relation, column, finish].map(Option::unwrap_or_default);
+        error.context(format!(
+            "processing remote data for replication origin \"{}\" during message type \"{}\"{relation}{column} in transaction {}{finish}",
+            origin_name(self.job.subscription.id),
+            content.kind(),
+            self.xid
+        ))
+    }
+
+    fn write(
+        &mut self,
+        transaction: &Rc<Transaction>,
+        id: Oid,
+        change: RowChange<'_>,
+    ) -> Result<()> {
+        let (job, on_trial) = (self.job, self.scope == Scope::Trial);
+        let Some(target) = self.target(transaction, id)? else { return Ok(()) };
+        let (outcome, missing, exists) = match change {
+            RowChange::Insert { new } => {
+                target.read_new(new)?;
+                if target.has_unique_index {
+                    transaction.begin_statement();
+                }
+                (target.insert(transaction).map(|()| true), None, Conflict::InsertExists)
+            }
+            RowChange::Update { old, new } => {
+                target.read_new(new)?;
+                target.read_old(old)?;
+                (target.update(transaction), Some(Conflict::UpdateMissing), Conflict::UpdateExists)
+            }
+            RowChange::Delete { old } => {
+                target.read_old(Some(old))?;
+                (target.delete(transaction), Some(Conflict::DeleteMissing), Conflict::UpdateExists)
+            }
+        };
+        match (outcome, missing) {
+            (Ok(false), Some(conflict)) if on_trial => return Err(conflict.missing(target)),
+            (Ok(false), Some(conflict)) => {
+                job.board().count(conflict);
+                tracing::warn!("{}", conflict.missing(target));
+            }
+            (Ok(_), _) => self.applied += 1,
+            (Err(cause), _) if cause.code == SqlState::UNIQUE_VIOLATION && !on_trial => {
+                let (conflict, error) = exists.existing(transaction, target, &cause)?;
+                job.board().count(conflict);
+                return Err(error);
+            }
+            (Err(error), _) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// A null for a table that the subscription made shows that the publisher has dropped the
+    /// column, or its `NOT NULL`. Returns whether the change can now be tried again.
+    #[cold]
+    fn relax(&mut self, transaction: &Rc<Transaction>, id: Oid, error: &Error) -> Result<bool> {
+        let Some(relation) = self.relations.get_mut(&id) else { return Ok(false) };
+        match (&relation.local, &error.column) {
+            (Some((table, Some(member))), Some([.., column]))
+                if member.created && error.code == SqlState::NOT_NULL_VIOLATION =>
+            {
+                create_tables::allow_nulls(&mut *self.sql, transaction, table, column)?;
+                *relation = Relation::new(relation.remote.clone());
+                Ok(true)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    fn truncate(
+        &mut self,
+        transaction: &Rc<Transaction>,
+        ids: &[Oid],
+        restart: bool,
+    ) -> Result<()> {
+        let mut tables = Vec::new();
+        for id in ids {
+            let Some(target) = self.target(transaction, *id)? else { continue };
+            let locked = transaction.lock_object(target.table.id, LockMode::AccessExclusive)?;
+            tables.extend(locked.and_then(|object| object.into_table()));
+            self.relations.entry(*id).and_modify(|it| *it = Relation::new(it.remote.clone()));
+        }
+        tables.sort_by_key(|table| table.id);
+        tables.dedup_by_key(|table| table.id);
+        self.applied += tables.len() as u64;
+        if tables.is_empty() { Ok(()) } else { transaction.truncate(&tables, restart, false) }
+    }
+
+    /// Where a change goes, if anywhere. Only a transaction's first change to a table does any work.
+    #[inline]
+    fn target(&mut self, transaction: &Rc<Transaction>, id: Oid) -> Result<Option<&mut Target>> {
+        let Some(relation) = self.relations.get_mut(&id) else {
+            return Err(malformed(format_args!("a change to relation {id} before describing it")));
+        };
+        if relation.admitted.0 != self.turn {
+            let wanted = relation.admit(self.job, self.scope, transaction)?;
+            if wanted {
+                relation.bind(self.job, &mut *self.sql, transaction)?;
+            }
+            relation.admitted = (self.turn, wanted);
+        }
+        Ok(relation.target.as_mut().filter(|_| relation.admitted.1))
+    }
+}
+
+impl Relation {
+    /// Brings `local` up to date, and returns its table's id.
+    fn look_up(&mut self, job: &Job, transaction: &Transaction) -> Option<Oid> {
+        let engine = job.engine();
+        if self.as_of.is_none_or(|as_of| as_of < engine.catalog().last_change()) {
+            let (subscription, remote) = (&job.subscription, &self.remote);
+            self.as_of = Some(engine.visible());
+            self.local = transaction.catalog(|catalog| {
+                let table =
+                    table_named(catalog, subscription.database, &remote.schema, &remote.name)?;
+                let member = member(catalog, subscription.id, table.id);
+                Some((table, member))
+            });
+        }
+        self.local.as_ref().map(|(table, _)| table.id)
+    }
+
+    /// Whether the transaction is applied to this table, which is then locked.
+    fn admit(&mut self, job: &Job, scope: Scope, transaction: &Transaction) -> Result<bool> {
+        let mut locked = None;
+        loop {
+            let found = self.look_up(job, transaction);
+            match found.filter(|_| found != locked) {
+                _ if !self.is_within(job, scope)? => return Ok(false),
+                // The name may have passed to another table while this waited.
+                Some(id) => transaction.lock_id(id, LockMode::RowExclusive)?,
+                None => return Ok(true),
+            }
+            locked = found;
+        }
+    }
+
+    fn is_within(&self, job: &Job, scope: Scope) -> Result<bool> {
+        let options = &job.subscription.options;
+        let refuse = |what: &str| {
+            let message = format!("logical replication target relation \"{}\" {what}", self.remote);
+            Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
+        };
+        match (scope, &self.local) {
+            (Scope::Nothing, _) => Ok(false),
+            (Scope::Table(id), local) => {
+                Ok(local.as_ref().is_some_and(|(table, _)| table.id == id))
+            }
+            (Scope::Trial, Some((_, Some(member)))) if member.state == SyncState::Ready => Ok(true),
+            (Scope::Trial, _) => refuse("is not ready"),
+            (Scope::CopiedBefore(finish), Some((_, member))) => Ok(member
+                .as_ref()
+                .is_some_and(|member| member.state.is_copied() && member.position <= Some(finish))),
+            // Its copy will hold this change.
+            (_, None) if options.create_tables && options.two_phase != TwoPhaseState::Enabled => {
+                job.board().raise(&job.board().lacks_table);
+                Ok(false)
+            }
+            (_, None) => refuse("does not exist").map_err(|error| {
+                error.hint("Create it, and run ALTER SUBSCRIPTION ... REFRESH PUBLICATION.")
+            }),
+        }
+    }
+
+    fn bind(
+        &mut self,
+        job: &Job,
+        sql: &mut dyn Interpreter,
+        transaction: &Rc<Transaction>,
+    ) -> Result<()> {
+        let Some((table, member)) = &mut self.local else { return Ok(()) };
+        if self.target.as_ref().is_some_and(|target| Arc::ptr_eq(&target.table, table)) {
+            return Ok(());
+        }
+        if job.subscription.options.create_tables {
+            let created = member.as_ref().is_some_and(|member| member.created);
+            *table = create_tables::follow(job, sql, transaction, table, &self.remote, created)?;
+        }
+        self.target = Some(Target::new(table.clone(), &self.remote, sql)?);
+        Ok(())
+    }
+}

@@ -1,0 +1,427 @@
+//! The apply worker: reads the subscription's slot, and commits what the publisher committed.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use wakeline_catalog::{Object, Streaming};
+use wakeline_engine::Transaction;
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
+
+use crate::acknowledge::{Acknowledgements, safe_log};
+use crate::applier::{Applier, Descriptions, Scope};
+use crate::client::wire::malformed;
+use crate::members::{change_subscription, is_same_work};
+use crate::message::{Content, Finish, Message, RemoteXid};
+use crate::publisher::{Publisher, Reader};
+use crate::spool::Spool;
+use crate::stream::{ChangeStream, Received, Status};
+use crate::target::NEEDS_TEXT;
+use crate::worker::{Job, sole};
+
+/// Progress over nothing that is published is logged in steps of this much, so that two nodes that
+/// subscribe to each other fall quiet.
+const QUIET_BYTES: u64 = 1 << 20;
+/// How often an idle publisher is asked for its position, while a table waits for one.
+const ASK_EVERY: Duration = Duration::from_millis(20);
+/// Each has a file. A publisher cannot have more open than it has connections.
+const STREAMS_MAX: usize = 10_000;
+
+/// A streamed transaction that is applied as it arrives, for as long as nothing else does. It is
+/// spooled too, so it can be given up at any time.
+struct Trial {
+    xid: RemoteXid,
+    transaction: Rc<Transaction>,
+    before: Descriptions,
+}
+
+enum Inside {
+    Nothing,
+    Transaction(Rc<Transaction>),
+    /// A block of a stream.
+    Stream(RemoteXid, Spool),
+}
+
+struct Apply<'a> {
+    job: &'a Job,
+    applier: Applier<'a>,
+    inside: Inside,
+    spools: HashMap<RemoteXid, Spool>,
+    trial: Option<Trial>,
+    /// The transaction that `SKIP` names, as of the commit beside it.
+    skip: (Option<Lsn>, CommitNo),
+    /// Every transaction that finishes before `applied` is committed here, and the log says so
+    /// for `logged`.
+    applied: Lsn,
+    logged: Lsn,
+    acknowledgements: Acknowledgements,
+    /// The publisher's commits may be waiting for each acknowledgement.
+    is_awaited: bool,
+}
+
+/// Returns without an error only if it should be started afresh.
+pub(crate) fn run(job: &Job) -> Result<()> {
+    let (subscription, board) = (&job.subscription, job.board());
+    let _origin = job.team.subscriber.use_origin(subscription.origin, job.backend())?;
+    let no_slot =
+        || Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, "the subscription has no slot");
+    let slot = subscription.options.slot_name.as_deref().ok_or_else(no_slot)?;
+    let mut publisher = Publisher::connect(subscription, &subscription.name, job.backend())?;
+    let (timeline, is_awaited) = (publisher.timeline()?, publisher.has_synchronous_standbys()?);
+    let logged = job.engine().origin_progress(subscription.origin).map(|progress| progress.remote);
+    let start = starting_point(job, slot, logged, publisher.confirmed(slot)?)?;
+
+    let binary = subscription.options.binary && !board.needs_text.load(Ordering::Acquire);
+    let (server, settings) = (publisher.client.server().clone(), job.engine().config().current());
+    let mut stream =
+        publisher.stream(subscription, Reader::Apply { binary }, (slot, start), &settings)?;
+    let (name, host, port) = (subscription.name.escape_debug(), server.host(), server.port());
+    tracing::info!("subscription \"{name}\" is streaming from {host}:{port} at {start}");
+    board.start_at(start);
+    board.connected(None, timeline);
+
+    let mut apply = Apply {
+        job,
+        applier: Applier::new(job)?,
+        inside: Inside::Nothing,
+        spools: HashMap::new(),
+        trial: None,
+        skip: (None, CommitNo::default()),
+        applied: start,
+        logged: logged.unwrap_or_default(),
+        acknowledgements: Acknowledgements::default(),
+        is_awaited,
+    };
+    match apply.follow(&mut stream) {
+        Err(error) if binary && error.routine == Some(NEEDS_TEXT) => {
+            tracing::info!(
+                "subscription \"{name}\" goes on in text, since a column's type differs"
+            );
+            board.needs_text.store(true, Ordering::Release);
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+/// Refuses a slot that has let go of what was never applied here.
+fn starting_point(
+    job: &Job,
+    slot: &str,
+    logged: Option<Lsn>,
+    confirmed: Option<Lsn>,
+) -> Result<Lsn> {
+    match (logged, confirmed) {
+        (Some(logged), Some(confirmed)) if confirmed > logged => {
+            let message = format!(
+                "replication slot \"{slot}\" is ahead of this subscription: there is a gap from {logged} to {confirmed}"
+            );
+            let origin = job.origin(None, None).name;
+            Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                .detail("The slot was advanced, read by another or made anew, or this server has lost commits.")
+                .hint(format!(
+                    "Copy the tables again. To go on without those changes, disable the subscription and call pg_replication_origin_advance('{origin}', '{confirmed}')."
+                )))
+        }
+        _ => Ok(logged.or(confirmed).unwrap_or_default()),
+    }
+}
+
+impl Apply<'_> {
+    /// Returns when the subscription has changed.
+    fn follow(&mut self, stream: &mut ChangeStream) -> Result<()> {
+        let (engine, board, latch) =
+            (self.job.engine(), self.job.board(), self.job.backend().latch());
+        let (mut next_question, mut has_heard) = (Instant::now(), false);
+        loop {
+            let mut must_reply = false;
+            while stream.has_message() {
+                has_heard = true;
+                match stream.take()? {
+                    Received::Data(bytes) if !self.handle(Message::parse(bytes)?)? => return Ok(()),
+                    Received::Keepalive { position, wants_reply } => {
+                        self.pass_to(position, wants_reply)?;
+                        must_reply |= wants_reply;
+                    }
+                    _ => {}
+                }
+            }
+            if std::mem::take(&mut has_heard) {
+                board.heard(None, self.applied, stream.last_sent);
+            }
+            engine.origin_progress(self.job.subscription.origin).into_iter().for_each(|progress| {
+                self.acknowledgements.logged(progress);
+            });
+            let has_more = stream.fill()?;
+            // Before looking, so that no flush is missed. They fire too often to listen always.
+            let _subscriptions = (!has_more && self.acknowledgements.is_waiting()).then(|| {
+                [engine.release_notifier(), engine.senders().flushes_changed()]
+                    .map(|it| it.subscribe(latch))
+            });
+            let flushed = self.acknowledgements.safe(|| safe_log(engine));
+            stream.report(Status { applied: self.applied, flushed }, must_reply)?;
+            if has_more {
+                continue;
+            }
+            let is_awaited = board.is_awaited();
+            if is_awaited && next_question <= Instant::now() {
+                stream.ask_for_position()?;
+                next_question = Instant::now() + ASK_EVERY;
+            }
+            stream.wait(is_awaited.then_some(next_question))?;
+        }
+    }
+
+    /// A publisher that wants a reply may be shutting down, which waits for the acknowledgement.
+    fn pass_to(&mut self, position: Lsn, wants_reply: bool) -> Result<()> {
+        if !matches!(self.inside, Inside::Nothing) {
+            return Ok(());
+        }
+        self.applied = self.applied.max(position);
+        self.job.board().advance(self.applied);
+        let step = if wants_reply || self.is_awaited { 1 } else { QUIET_BYTES };
+        if self.applied.bytes_since(self.logged) >= step {
+            let transaction = self.job.begin()?;
+            transaction.set_origin(Some(self.job.origin(Some(self.applied), None)))?;
+            transaction.commit(wakeline_settings::SynchronousCommit::Off)?;
+            self.logged = self.applied;
+        }
+        Ok(())
+    }
+
+    /// Returns whether to go on.
+    #[inline]
+    fn handle(&mut self, message: Message<'_>) -> Result<bool> {
+        match (&mut self.inside, &message) {
+            (Inside::Transaction(open), Message::Content(content)) => {
+                self.applier.apply(open, *content)?
+            }
+            (Inside::Stream(xid, spool), Message::Content(content)) => {
+                let xid = *xid;
+                spool.push(*content)?;
+                self.try_early(xid, *content)?;
+            }
+            _ => return self.steer(message),
+        }
+        Ok(true)
+    }
+
+    fn steer(&mut self, message: Message<'_>) -> Result<bool> {
+        let local_only = self.job.subscription.options.local_only;
+        self.inside = match (std::mem::replace(&mut self.inside, Inside::Nothing), message) {
+            (Inside::Nothing, Message::Begin { xid, finish, prepared }) => {
+                self.give_up_trial();
+                let Some(scope) = self.begin(xid, finish, prepared)? else { return Ok(false) };
+                self.applier.begin(scope, xid, Some(finish));
+                Inside::Transaction(Rc::new(self.job.begin()?))
+            }
+            // PostgreSQL 15 cannot leave these out itself.
+            (inside @ Inside::Transaction(_), Message::Origin) => {
+                self.applier.scope = if local_only { Scope::Nothing } else { self.applier.scope };
+                inside
+            }
+            (Inside::Stream(xid, mut spool), Message::Origin) => {
+                spool.has_origin = true;
+                Inside::Stream(xid, spool)
+            }
+            (Inside::Transaction(open), Message::Commit(finish)) => self.end(open, finish, None)?,
+            (Inside::Transaction(open), Message::Prepare(xid, finish)) => {
+                self.end(open, finish, Some(xid))?
+            }
+            (Inside::Nothing, Message::FinishPrepared { xid, finish, commit }) => {
+                self.give_up_trial();
+                self.finish_prepared(xid, finish, commit)?
+            }
+            (Inside::Nothing, Message::StreamStart { xid, first }) => {
+                self.start_block(xid, first)?
+            }
+            (Inside::Stream(xid, spool), Message::StreamStop) => {
+                self.spools.insert(xid, spool);
+                Inside::Nothing
+            }
+            (Inside::Nothing, Message::StreamAbort { xid, part }) => {
+                if self.trial.as_ref().is_some_and(|trial| trial.xid == xid) {
+                    self.give_up_trial();
+                }
+                match part == xid {
+                    true => drop(self.spools.remove(&xid)),
+                    false => drop(self.spools.entry(xid).and_modify(|spool| spool.undo(part))),
+                }
+                Inside::Nothing
+            }
+            (Inside::Nothing, Message::StreamFinish { xid, finish, prepared }) => {
+                let Some(scope) = self.begin(xid, finish.start, prepared)? else {
+                    return Ok(false);
+                };
+                let transaction = self.apply_stream(xid, finish.start, scope)?;
+                self.end(transaction, finish, prepared.then_some(xid))?
+            }
+            _ => return Err(malformed("a message of the stream out of its turn")),
+        };
+        Ok(true)
+    }
+
+    /// Which tables a transaction is for, or nothing if this worker must end instead.
+    fn begin(&mut self, xid: RemoteXid, finish: Lsn, prepared: bool) -> Result<Option<Scope>> {
+        let (job, engine) = (self.job, self.job.engine());
+        job.board().begin(finish, job.backend())?;
+        if self.skip.1 < engine.catalog().last_change() {
+            let as_of = engine.visible();
+            let now = engine.current_catalog().object(job.subscription.id);
+            match now.and_then(Object::into_subscription) {
+                Some(now) if is_same_work(&now, &job.subscription) => self.skip = (now.skip, as_of),
+                _ => {
+                    job.board().raise(&job.board().stale);
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(Some(match prepared {
+            _ if self.skip.0 == Some(finish) => Scope::Nothing,
+            // One that was prepared before `two_phase` began comes again, until it is committed.
+            true if self.is_prepared(xid) => Scope::Nothing,
+            // Every table is ready, and no copy holds it, however long ago it was prepared.
+            true => Scope::CopiedBefore(Lsn::MAX),
+            false => Scope::CopiedBefore(finish),
+        }))
+    }
+
+    fn gid(&self, xid: RemoteXid) -> String {
+        format!("{}{xid}", gid_prefix(self.job.subscription.id))
+    }
+
+    fn is_prepared(&self, xid: RemoteXid) -> bool {
+        let gid = self.gid(xid);
+        self.job.engine().prepared_transactions().iter().any(|each| *each.gid == *gid)
+    }
+
+    /// Commits the transaction, or prepares it as the publisher's `prepared`.
+    fn end(
+        &mut self,
+        open: Rc<Transaction>,
+        finish: Finish,
+        prepared: Option<RemoteXid>,
+    ) -> Result<Inside> {
+        let (job, transaction) = (self.job, sole(open));
+        let (skip, position) = (self.skip.0, self.applied.max(finish.end));
+        let clear_skip = |transaction: &Transaction| {
+            change_subscription(transaction, job.subscription.id, |now| {
+                _ = now.skip.take_if(|it| Some(*it) == skip)
+            })
+        };
+        transaction.set_origin(Some(job.origin(Some(position), Some(finish.time))))?;
+        match prepared.filter(|xid| !self.is_prepared(*xid)) {
+            Some(xid) => {
+                transaction.prepare(&self.gid(xid), job.subscription.owner, job.level)?;
+                skip.map_or(Ok(()), |_| job.record(clear_skip))?;
+            }
+            None => {
+                skip.map_or(Ok(()), |_| clear_skip(&transaction))?;
+                transaction.commit(job.level)?;
+            }
+        }
+        let name = job.subscription.name.escape_debug();
+        match skip {
+            Some(skip) if skip == finish.start => {
+                tracing::info!(
+                    "subscription \"{name}\" has skipped the transaction that finished at {skip}"
+                );
+            }
+            Some(skip) => tracing::warn!(
+                "subscription \"{name}\" no longer skips {skip}: its next transaction finished at {}",
+                finish.start
+            ),
+            None => {}
+        }
+        self.skip.0 = None;
+        Ok(self.reached(position))
+    }
+
+    fn finish_prepared(&mut self, xid: RemoteXid, finish: Finish, commit: bool) -> Result<Inside> {
+        let (job, position) = (self.job, self.applied.max(finish.end));
+        let transaction = job.begin()?;
+        transaction.set_origin(Some(job.origin(Some(position), Some(finish.time))))?;
+        // A rollback may come for what was prepared before `two_phase` began.
+        match commit || self.is_prepared(xid) {
+            true => transaction.finish_prepared(&self.gid(xid), commit, job.level)?,
+            false => transaction.commit(job.level)?,
+        }
+        Ok(self.reached(position))
+    }
+
+    fn reached(&mut self, position: Lsn) -> Inside {
+        (self.applied, self.logged) = (position, position);
+        self.job.board().advance(position);
+        Inside::Nothing
+    }
+
+    fn start_block(&mut self, xid: RemoteXid, first: bool) -> Result<Inside> {
+        let known = self.spools.remove(&xid);
+        if !first {
+            let spool = known.ok_or_else(|| malformed("a stream without its beginning"))?;
+            return Ok(Inside::Stream(xid, spool));
+        }
+        if self.spools.len() >= STREAMS_MAX {
+            let message = format!("more than {STREAMS_MAX} transactions are being streamed");
+            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
+                .hint("Set the subscription's streaming to off."));
+        }
+        if known.is_some() {
+            self.give_up_trial();
+        }
+        if self.trial.is_none() && self.job.subscription.options.streaming == Streaming::Parallel {
+            let (transaction, before) = (Rc::new(self.job.begin()?), self.applier.descriptions());
+            self.applier.begin(Scope::Trial, xid, None);
+            self.trial = Some(Trial { xid, transaction, before });
+        }
+        Ok(Inside::Stream(xid, Spool::new(self.job.engine().directory())?))
+    }
+
+    fn try_early(&mut self, xid: RemoteXid, mut content: Content<'_>) -> Result<()> {
+        if let Some(trial) = self.trial.as_ref().filter(|trial| trial.xid == xid) {
+            let _subtransaction = content.fields.u32()?;
+            // If it matters, it will happen again once the transaction has committed.
+            if self.applier.apply(&trial.transaction, content).is_err() {
+                self.give_up_trial();
+            }
+        }
+        Ok(())
+    }
+
+    /// Before any other transaction, which might wait for its locks for ever.
+    fn give_up_trial(&mut self) {
+        if let Some(trial) = self.trial.take() {
+            self.applier.restore(trial.before);
+        }
+    }
+
+    fn apply_stream(
+        &mut self,
+        xid: RemoteXid,
+        finish: Lsn,
+        scope: Scope,
+    ) -> Result<Rc<Transaction>> {
+        let spool =
+            self.spools.remove(&xid).ok_or_else(|| malformed("the end of an unknown stream"))?;
+        let is_foreign = spool.has_origin && self.job.subscription.options.local_only;
+        let scope = if is_foreign { Scope::Nothing } else { scope };
+        if let Some(trial) = self.trial.take_if(|trial| trial.xid == xid && scope != Scope::Nothing)
+        {
+            return Ok(trial.transaction);
+        }
+        self.give_up_trial();
+        let transaction = Rc::new(self.job.begin()?);
+        self.applier.begin(scope, xid, Some(finish));
+        spool.replay(|content| {
+            self.job.backend().check()?;
+            self.applier.apply(&transaction, content)
+        })?;
+        Ok(transaction)
+    }
+}
+
+/// How the names of a subscription's prepared transactions begin.
+pub(crate) fn gid_prefix(subscription: wakeline_types::Oid) -> String {
+    format!("pg_gid_{subscription}_")
+}

@@ -1,0 +1,192 @@
+//! Choosing among a connection string's servers, and logging in.
+
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use postgres_protocol::message::backend::Message;
+use postgres_protocol::message::frontend;
+use rustix::net::sockopt;
+use wakeline_auth::{Encryption, Login, Stream, with_encryption};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Backend, Error, Result, SqlState, WaitEvent};
+
+use super::wire::{Fields, Wire, connection_lost, malformed};
+use super::{Client, pass_over, unsendable};
+
+/// For each server, without `connect_timeout`.
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A query may rightly be silent for long, so it is TCP that finds out if the server has gone.
+const PROBE_AFTER: Duration = Duration::from_secs(10);
+
+/// The forms in which values are read here, and no limits that would cut a copy short.
+const SESSION: [(&str, &str); 10] = [
+    ("client_encoding", "UTF8"),
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("standard_conforming_strings", "on"),
+    ("search_path", "pg_catalog"),
+    ("statement_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+];
+
+pub(super) struct Canceller {
+    address: SocketAddr,
+    /// The server's process and its secret.
+    key: (i32, i32),
+}
+
+impl Canceller {
+    /// Asks the server to end the running query, and waits for nothing.
+    pub fn cancel(&self) {
+        let (address, mut request) = (self.address, BytesMut::new());
+        frontend::cancel_request(self.key.0, self.key.1, &mut request);
+        let send =
+            move || TcpStream::connect_timeout(&address, DEFAULT_TIMEOUT)?.write_all(&request);
+        drop(std::thread::Builder::new().name("cancel".into()).spawn(send));
+    }
+}
+
+impl Client {
+    /// Connects to the first of the servers that answers and suits `target_session_attrs`.
+    /// Cancelling or terminating `backend` ends this, and every later wait.
+    pub fn connect(info: &ConnInfo, backend: &Arc<Backend>) -> Result<Client> {
+        let rounds = match info.get("target_session_attrs").unwrap_or("any") {
+            "prefer-standby" => vec!["standby", "any"],
+            wanted => vec![wanted],
+        };
+        let (servers, mut failures) = (info.servers()?, Vec::new());
+        for wanted in rounds {
+            for server in &servers {
+                match with_encryption(server, |tls| Client::open(server, tls, wanted, backend)) {
+                    Err(error) if is_absence(&error) => {
+                        backend.check()?;
+                        let (host, port) = (server.host(), server.port());
+                        failures.push(format!("{host}:{port}: {}", error.message));
+                    }
+                    outcome => return outcome,
+                }
+            }
+        }
+        Err(Error::new(SqlState::UNABLE_TO_CONNECT, failures.join("; "))
+            .hint("Check that a server is running on that host and port."))
+    }
+
+    fn open(
+        server: &ConnInfo,
+        encryption: Encryption,
+        wanted: &str,
+        backend: &Arc<Backend>,
+    ) -> Result<Client> {
+        let timeout = server.connect_timeout().unwrap_or(DEFAULT_TIMEOUT);
+        let stream = open_stream(server, encryption, timeout, backend)?;
+        let address = stream.socket().peer_addr().map_err(connection_lost)?;
+        let login = Login::new(server, &stream);
+        let mut client = Client {
+            wire: Wire::new(stream, backend)?,
+            server: server.without_secrets(),
+            server_version: String::new(),
+            canceller: Canceller { address, key: (0, 0) },
+            busy: false,
+        };
+        let mut parameters = vec![("user", server.user()), ("database", server.database())];
+        parameters.extend(server.application_name().map(|name| ("application_name", name)));
+        for key in ["options", "replication"] {
+            parameters.extend(server.get(key).map(|value| (key, value)));
+        }
+        let mut startup = BytesMut::new();
+        frontend::startup_message(parameters.into_iter().chain(SESSION), &mut startup)
+            .map_err(unsendable)?;
+        client.wire.send(&startup)?;
+        let (standby, read_only) = client.log_in(login, Instant::now() + timeout)?;
+        let what = match wanted {
+            "primary" | "read-write" if standby => "is a standby",
+            "read-write" if read_only => "is read-only",
+            "standby" if !standby => "is a primary",
+            "read-only" if !standby && !read_only => "takes writes",
+            _ => return Ok(client),
+        };
+        Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("the server {what}")))
+    }
+
+    /// Returns whether the server is a standby, and whether its sessions are read-only.
+    fn log_in(&mut self, mut login: Login, deadline: Instant) -> Result<(bool, bool)> {
+        let (mut standby, mut read_only) = (false, false);
+        loop {
+            self.wire.await_message(Some(deadline))?;
+            let (frame, mut reply) = (self.wire.take_frame().to_vec(), BytesMut::new());
+            let message = Message::parse(&mut frame[..].into()).ok().flatten();
+            let message = message.ok_or_else(|| malformed("an invalid message"))?;
+            if login.answer(&message, &mut reply)? {
+                self.wire.send(&reply)?;
+                continue;
+            }
+            let mut fields = Fields(&frame[5..]);
+            match frame[0] {
+                b'Z' => return Ok((standby, read_only)),
+                b'K' => self.canceller.key = (fields.u32()? as i32, fields.u32()? as i32),
+                b'S' => match (fields.string()?, fields.string()?) {
+                    ("in_hot_standby", value) => standby = value == "on",
+                    ("default_transaction_read_only", value) => read_only = value == "on",
+                    ("server_version", value) => value.clone_into(&mut self.server_version),
+                    _ => {}
+                },
+                tag => pass_over(tag, fields.0)?,
+            }
+        }
+    }
+}
+
+/// Whether another server, or this one later, might answer.
+fn is_absence(error: &Error) -> bool {
+    matches!(
+        error.code,
+        SqlState::UNABLE_TO_CONNECT
+            | SqlState::CONNECTION_FAILURE
+            | SqlState::CANNOT_CONNECT_NOW
+            | SqlState::ADMIN_SHUTDOWN
+    )
+}
+
+/// Looking up a name cannot be interrupted, so another thread does all that blocks.
+fn open_stream(
+    server: &ConnInfo,
+    encryption: Encryption,
+    timeout: Duration,
+    backend: &Backend,
+) -> Result<Stream> {
+    let (sender, outcome) = mpsc::channel();
+    let (server, latch) = (server.clone(), backend.latch().clone());
+    let open = move || {
+        let socket = open_socket(&server, timeout)
+            .map_err(|cause| Error::new(SqlState::UNABLE_TO_CONNECT, cause.to_string()));
+        drop(sender.send(socket.and_then(|socket| Stream::negotiate(&server, socket, encryption))));
+        latch.set();
+    };
+    crate::worker::spawn(std::thread::Builder::new().name("connect".into()), open)?;
+    let event = WaitEvent::new("Client", "LibpqwalreceiverConnect");
+    backend.wait_for(event, &[], || outcome.try_recv().ok().transpose())
+}
+
+fn open_socket(server: &ConnInfo, timeout: Duration) -> io::Result<TcpStream> {
+    let mut outcome = Err(io::Error::other("the name has no address"));
+    for address in (server.host(), server.port()).to_socket_addrs()? {
+        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+    }
+    let socket = outcome?;
+    socket.set_nodelay(true)?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.set_write_timeout(Some(timeout))?;
+    let number = |key| server.get(key).and_then(|text| text.parse().ok()).filter(|n| *n > 0);
+    let seconds = |key| number(key).map_or(PROBE_AFTER, |n: u32| Duration::from_secs(n.into()));
+    sockopt::set_socket_keepalive(&socket, server.get("keepalives") != Some("0"))?;
+    sockopt::set_tcp_keepidle(&socket, seconds("keepalives_idle"))?;
+    sockopt::set_tcp_keepintvl(&socket, seconds("keepalives_interval"))?;
+    sockopt::set_tcp_keepcnt(&socket, number("keepalives_count").unwrap_or(5))?;
+    Ok(socket)
+}

@@ -1,0 +1,224 @@
+//! `CREATE`, `ALTER` and `DROP SUBSCRIPTION`.
+//!
+//! Each locks the subscription, and has its supervisor wait for that lock. So the workers learn of
+//! a change when it commits, and of none that is rolled back.
+
+mod alter;
+mod options;
+mod tables;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_catalog::{Handle, Object, Subscription, SubscriptionOptions};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_settings::ConnInfo;
+use wakeline_slots::SlotName;
+use wakeline_types::{Backend, Error, Oid, Origin, Result, Severity, SqlState};
+
+pub use self::alter::Alteration;
+pub use self::options::Written;
+pub(crate) use self::options::commit_level;
+use self::options::{Options, syntax_error};
+pub(crate) use self::tables::add_missing_tables;
+use crate::members::members_of;
+use crate::origins::{self, origin_name};
+use crate::publisher::{Publisher, explain};
+use crate::{Statements, Subscriber};
+
+/// The session that gives a command. It has checked the user's right to.
+pub struct Caller<'a> {
+    pub subscriber: Arc<Subscriber>,
+    pub backend: Arc<Backend>,
+    pub transaction: Rc<Transaction>,
+    /// Whether other statements share the transaction, which may then be rolled back.
+    pub in_block: bool,
+    pub sql: &'a mut dyn Statements,
+}
+
+pub struct NewSubscription<'a> {
+    pub name: &'a str,
+    pub owner: Oid,
+    pub conninfo: &'a str,
+    pub publications: &'a [String],
+    pub options: &'a Written,
+}
+
+impl Caller<'_> {
+    pub fn create(&mut self, new: &NewSubscription<'_>) -> Result<()> {
+        let mut options =
+            SubscriptionOptions { slot_name: Some(new.name.to_owned()), ..Default::default() };
+        let [connect, enabled, create_slot, copy_data] = Options::read(new.options, |written| {
+            written.change(&mut options)?;
+            let [a, b, c, d] =
+                ["connect", "enabled", "create_slot", "copy_data"].map(|it| written.flag(it));
+            Ok([a?, b?, c?, d?])
+        })?;
+        let connect = connect.unwrap_or(true);
+        let decide = |name: &str, given: Option<bool>, needs_slot: bool| {
+            let exclusive = |other| {
+                syntax_error(format!("{other} and {name} = true are mutually exclusive options"))
+            };
+            match given {
+                Some(true) if !connect => Err(exclusive("connect = false")),
+                Some(true) if needs_slot && options.slot_name.is_none() => {
+                    Err(exclusive("slot_name = NONE"))
+                }
+                None if connect && needs_slot && options.slot_name.is_none() => Err(syntax_error(
+                    format!("subscription with slot_name = NONE must also set {name} = false"),
+                )),
+                _ => Ok(given.unwrap_or(connect)),
+            }
+        };
+        let enabled = decide("enabled", enabled, true)?;
+        let create_slot = decide("create_slot", create_slot, true)?;
+        let copy_data = decide("copy_data", copy_data, false)?;
+        if create_slot {
+            self.require_no_block("CREATE SUBSCRIPTION ... WITH (create_slot = true)")?;
+            options.slot_name.iter().try_for_each(|name| SlotName::new(name).map(drop))?;
+        }
+        check_conninfo(new.conninfo)?;
+        check_distinct(new.publications)?;
+
+        let (transaction, id) = (self.transaction.clone(), self.transaction.new_id()?);
+        let subscription = Arc::new(Subscription {
+            id,
+            database: transaction.database(),
+            name: new.name.to_owned(),
+            owner: new.owner,
+            origin: origins::add(&transaction, origin_name(id))?,
+            conninfo: new.conninfo.to_owned(),
+            publications: new.publications.to_vec(),
+            enabled,
+            skip: None,
+            options,
+        });
+        transaction.create(Object::Subscription(subscription.clone()))?;
+        if connect {
+            self.set_up(&subscription, create_slot, copy_data)?;
+        } else {
+            let unconnected =
+                Error::new(SqlState::WARNING, "subscription was created, but is not connected");
+            self.warn(unconnected.hint("Create its slot, enable it, and refresh it."));
+        }
+        self.subscriber.watch(id);
+        Ok(())
+    }
+
+    fn set_up(
+        &mut self,
+        subscription: &Subscription,
+        create_slot: bool,
+        copy_data: bool,
+    ) -> Result<()> {
+        let mut publisher = self.connect(subscription)?;
+        let Some(slot) = subscription.options.slot_name.as_deref().filter(|_| create_slot) else {
+            return self.refresh(&mut publisher, subscription, copy_data);
+        };
+        // The slot first, so that the tables' definitions are no older than its stream.
+        let position = publisher.create_slot(slot, subscription.options.failover)?;
+        if let Err(error) = self.refresh(&mut publisher, subscription, copy_data) {
+            // On a new connection, since this one may have been interrupted, as may the backend.
+            let backend = Backend::new(self.backend.pid, self.backend.kind);
+            backend.set_statement_deadline(Some(std::time::Instant::now() + UNDOING_TIME));
+            let dropped = Publisher::connect(subscription, &subscription.name, &backend)
+                .and_then(|mut publisher| publisher.drop_slot(slot));
+            if let Err(cause) = dropped {
+                let what = format!("replication slot \"{slot}\" is left on the publisher");
+                self.warn(explain(SqlState::WARNING, &what, &cause));
+            }
+            return Err(error);
+        }
+        let (id, name) = (subscription.origin, origin_name(subscription.id).into());
+        self.transaction.set_origin(Some(Origin {
+            id,
+            name,
+            position: Some(position),
+            time: None,
+        }))?;
+        self.notice(format!("created replication slot \"{slot}\" on publisher"));
+        Ok(())
+    }
+
+    /// Returns whether there was one.
+    pub fn drop(&mut self, name: &str) -> Result<bool> {
+        let Some(subscription) = self.lock(name)? else { return Ok(false) };
+        if subscription.options.slot_name.is_some() {
+            self.require_no_block("DROP SUBSCRIPTION")?;
+        }
+        let outcome = self.subscriber.halt(subscription.id, &self.backend);
+        let outcome = outcome.and_then(|()| self.remove(&subscription));
+        self.subscriber.watch(subscription.id);
+        outcome.map(|()| true)
+    }
+
+    fn remove(&mut self, subscription: &Arc<Subscription>) -> Result<()> {
+        let transaction = self.transaction.clone();
+        for member in transaction.catalog(|catalog| members_of(catalog, subscription.id)) {
+            transaction.remove(&Object::SubscribedTable(member))?;
+        }
+        transaction.remove(&Object::Subscription(subscription.clone()))?;
+        self.subscriber.drop_origin(&transaction, &origin_name(subscription.id))?;
+        let Some(slot) = &subscription.options.slot_name else { return Ok(()) };
+        let mut publisher = self.connect(subscription).map_err(|error| {
+            error.hint("To leave the slot there, use ALTER SUBSCRIPTION ... DISABLE, and then SET (slot_name = NONE).")
+        })?;
+        self.notice(match publisher.drop_slot(slot)? {
+            true => format!("dropped replication slot \"{slot}\" on publisher"),
+            false => format!("replication slot \"{slot}\" was already gone from the publisher"),
+        });
+        Ok(())
+    }
+
+    fn lock(&self, name: &str) -> Result<Option<Arc<Subscription>>> {
+        let handle =
+            Handle::Subscription { database: self.transaction.database(), name: name.to_owned() };
+        let found = self.transaction.lock_named(&handle, LockMode::AccessExclusive)?;
+        Ok(found.and_then(Object::into_subscription))
+    }
+
+    fn connect(&self, subscription: &Subscription) -> Result<Publisher> {
+        Publisher::connect(subscription, &subscription.name, &self.backend)
+    }
+
+    /// For what is done on the publisher, and so cannot be rolled back.
+    fn require_no_block(&self, command: &str) -> Result<()> {
+        let message = format!("{command} cannot run inside a transaction block");
+        if self.in_block {
+            Err(Error::new(SqlState::ACTIVE_SQL_TRANSACTION, message))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn notice(&mut self, message: String) {
+        self.sql
+            .tell(Error::new(SqlState::SUCCESSFUL_COMPLETION, message).severity(Severity::Notice));
+    }
+
+    fn warn(&mut self, warning: Error) {
+        self.sql.tell(warning.severity(Severity::Warning));
+    }
+}
+
+/// How long a failed `CREATE SUBSCRIPTION` tries to drop the slot that it made.
+const UNDOING_TIME: std::time::Duration = std::time::Duration::from_secs(10);
+
+fn check_conninfo(text: &str) -> Result<()> {
+    match ConnInfo::parse(text) {
+        // What cannot be read could be part of a password.
+        Err(error) if error.code == SqlState::SYNTAX_ERROR => {
+            Err(syntax_error("invalid connection string syntax")
+                .hint("Write it as in 'host=localhost port=5432 user=postgres dbname=postgres'."))
+        }
+        outcome => outcome.map(drop),
+    }
+}
+
+fn check_distinct(publications: &[String]) -> Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    publications.iter().find(|name| !seen.insert(*name)).map_or(Ok(()), |name| {
+        let message = format!("publication name \"{name}\" used more than once");
+        Err(Error::new(SqlState::DUPLICATE_OBJECT, message))
+    })
+}

@@ -1,0 +1,135 @@
+//! Bringing a subscription's list of tables into line with its publications.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_catalog::{Object, SubscribedTable, Subscription, SyncState, Table};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_types::{Backend, Error, Oid, Result, SqlState};
+
+use super::Caller;
+use crate::members::{member, members_of, table_named};
+use crate::publisher::{Publisher, list};
+use crate::{Statements, create_tables};
+
+impl Caller<'_> {
+    pub(super) fn refresh(
+        &mut self,
+        publisher: &mut Publisher,
+        subscription: &Subscription,
+        copy_data: bool,
+    ) -> Result<()> {
+        for name in publisher.missing_publications()? {
+            let message = format!("publication \"{name}\" does not exist on the publisher");
+            self.warn(Error::new(SqlState::UNDEFINED_OBJECT, message));
+        }
+        let transaction = &self.transaction.clone();
+        let (mut published, mut added) = (HashSet::new(), HashSet::new());
+        let state = if copy_data { SyncState::Initial } else { SyncState::Ready };
+        for (schema, name) in publisher.tables()? {
+            let (table, created) = match open(transaction, &schema, &name)? {
+                Some(table) => (table, false),
+                None => {
+                    (create(self.sql, transaction, publisher, subscription, &schema, &name)?, true)
+                }
+            };
+            published.insert(table.id);
+            if transaction.catalog(|catalog| member(catalog, subscription.id, table.id)).is_none() {
+                add(transaction, subscription.id, table.id, state, created)?;
+                added.insert((schema, name));
+            }
+        }
+        for old in transaction.catalog(|catalog| members_of(catalog, subscription.id)) {
+            if !published.contains(&old.table)
+                && let Some(locked) = transaction.lock_object(old.id, LockMode::AccessExclusive)?
+            {
+                transaction.remove(&locked)?;
+            }
+        }
+        if copy_data && subscription.options.local_only {
+            let relayed =
+                publisher.subscribed_tables()?.into_iter().filter(|it| added.contains(it));
+            let names: Vec<_> = relayed.map(|(schema, name)| format!("{schema}.{name}")).collect();
+            if !names.is_empty() {
+                self.warn(copies_other_origins(subscription, &names));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn copies_other_origins(subscription: &Subscription, tables: &[String]) -> Error {
+    let message = format!(
+        "subscription \"{}\" requested copy_data with origin = NONE but might copy data that had a different origin",
+        subscription.name
+    );
+    let tables = list(tables, |name| format!("\"{name}\""));
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail(format!("The publisher has subscriptions that write to {tables}."))
+}
+
+/// Makes, and subscribes to, the published tables that are not here.
+pub(crate) fn add_missing_tables(
+    backend: &Arc<Backend>,
+    transaction: &Rc<Transaction>,
+    sql: &mut dyn Statements,
+    subscription: &Subscription,
+) -> Result<()> {
+    let mut publisher = Publisher::connect(subscription, &subscription.name, backend)?;
+    for (schema, name) in publisher.tables()? {
+        if transaction
+            .catalog(|catalog| table_named(catalog, subscription.database, &schema, &name))
+            .is_none()
+        {
+            let table = create(sql, transaction, &mut publisher, subscription, &schema, &name)?;
+            add(transaction, subscription.id, table.id, SyncState::Initial, true)?;
+        }
+    }
+    Ok(())
+}
+
+fn open(transaction: &Transaction, schema: &str, name: &str) -> Result<Option<Arc<Table>>> {
+    match transaction.open(schema, name, LockMode::AccessShare)? {
+        Some(Object::Table(table)) if table.name == name => Ok(Some(table)),
+        Some(_) => {
+            let message =
+                format!("cannot use relation \"{schema}.{name}\" as logical replication target");
+            Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message).detail("It is not a table."))
+        }
+        None => Ok(None),
+    }
+}
+
+fn create(
+    sql: &mut dyn Statements,
+    transaction: &Rc<Transaction>,
+    publisher: &mut Publisher,
+    subscription: &Subscription,
+    schema: &str,
+    name: &str,
+) -> Result<Arc<Table>> {
+    if subscription.options.create_tables {
+        create_tables::create(sql, transaction, &publisher.table(schema, name)?)?;
+    }
+    open(transaction, schema, name)?.ok_or_else(|| {
+        Error::new(
+            SqlState::UNDEFINED_TABLE,
+            format!("relation \"{schema}.{name}\" does not exist"),
+        )
+        .hint("Create it here, or give the subscription create_tables = true.")
+    })
+}
+
+pub(crate) fn add(
+    transaction: &Transaction,
+    subscription: Oid,
+    table: Oid,
+    state: SyncState,
+    created: bool,
+) -> Result<()> {
+    let (id, database) = (transaction.new_id()?, transaction.database());
+    let member =
+        SubscribedTable { id, database, subscription, table, state, position: None, created };
+    transaction.create(Object::SubscribedTable(Arc::new(member)))
+}

@@ -1,0 +1,109 @@
+//! Changes that do not fit the rows here, under PostgreSQL's names.
+
+use wakeline_catalog::Table;
+use wakeline_engine::{Direction, KeyFilter, Transaction};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Value};
+
+use crate::target::Target;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Conflict {
+    InsertExists,
+    UpdateExists,
+    MultipleUniqueConflicts,
+    UpdateMissing,
+    DeleteMissing,
+}
+
+impl Conflict {
+    fn name(self) -> &'static str {
+        match self {
+            Conflict::InsertExists => "insert_exists",
+            Conflict::UpdateExists => "update_exists",
+            Conflict::MultipleUniqueConflicts => "multiple_unique_conflicts",
+            Conflict::UpdateMissing => "update_missing",
+            Conflict::DeleteMissing => "delete_missing",
+        }
+    }
+
+    fn report(self, code: SqlState, Table { schema, name, .. }: &Table) -> Error {
+        let conflict = self.name();
+        Error::new(
+            code,
+            format!("conflict detected on relation \"{schema}.{name}\": conflict={conflict}"),
+        )
+    }
+
+    /// What is logged for an update or a delete that found no row.
+    pub(crate) fn missing(self, target: &Target) -> Error {
+        let verb = if self == Conflict::UpdateMissing { "updated" } else { "deleted" };
+        let identity = key(&target.table, &target.identity, &target.old);
+        self.report(SqlState::WARNING, &target.table)
+            .detail(format!("Could not find the row to be {verb}. Replica identity {identity}."))
+    }
+
+    /// Finds the keys that the target's new row shares with others. `self` is the conflict if
+    /// there is just one. With a unique index, a statement must have begun just before the write.
+    pub(crate) fn existing(
+        self,
+        transaction: &Transaction,
+        target: &Target,
+        cause: &Error,
+    ) -> Result<(Conflict, Error)> {
+        let updated = (self == Conflict::UpdateExists).then_some(&target.old);
+        // A write that failed at an index has left its row, which a new statement would see.
+        if !target.has_unique_index {
+            transaction.begin_statement();
+        }
+        let (table, new) = (&target.table, &target.new);
+        let primary = table.primary_key.iter().map(|key| (&key.name, key.columns.clone(), None));
+        let unique = table.indexes.iter().filter(|index| index.unique);
+        let unique = unique.map(|index| (&index.name, index.positions().collect(), Some(index)));
+        let mut details = Vec::new();
+        for (name, positions, index) in primary.chain(unique) {
+            let equal: Vec<_> = positions.iter().map(|at| new[*at].clone()).collect();
+            if equal.iter().any(Value::is_null) {
+                continue;
+            }
+            let (filter, mut row) = (KeyFilter { equal, ..KeyFilter::ALL }, Vec::new());
+            let mut rows = match index {
+                Some(index) => transaction.scan_index(table, index, &filter, Direction::Forward),
+                None => transaction.scan(table, &filter, Direction::Forward),
+            };
+            if rows.next_row(&mut row)?.is_some() && updated != Some(&row) {
+                let whole = |row: &[Value]| values(table.live_columns().map(|(at, _)| &row[at]));
+                details.push(format!(
+                    "Key already exists in unique index \"{name}\". Key {}; existing local row ({}); remote row ({}).",
+                    key(table, &positions, new),
+                    whole(&row),
+                    whole(new)
+                ));
+            }
+        }
+        if details.is_empty() {
+            details.extend(cause.detail.clone());
+        }
+        let conflict = if details.len() > 1 { Conflict::MultipleUniqueConflicts } else { self };
+        let error = conflict.report(SqlState::UNIQUE_VIOLATION, table).detail(details.join(" "));
+        Ok((conflict, error.hint("Change the local row, or use ALTER SUBSCRIPTION ... SKIP.")))
+    }
+}
+
+fn key(table: &Table, positions: &[usize], row: &[Value]) -> String {
+    let names: Vec<_> = positions.iter().map(|at| table.columns[*at].name.as_str()).collect();
+    format!("({})=({})", names.join(", "), values(positions.iter().map(|at| &row[*at])))
+}
+
+/// Each is cut short.
+fn values<'a>(values: impl Iterator<Item = &'a Value>) -> String {
+    const SHOWN_BYTES: usize = 64;
+    let shown = values.map(|value| match value.to_text(&Style::default()) {
+        _ if value.is_null() => "null".to_owned(),
+        text if text.len() > SHOWN_BYTES => {
+            format!("{}...", &text[..text.floor_char_boundary(SHOWN_BYTES)])
+        }
+        text => text,
+    });
+    shown.collect::<Vec<_>>().join(", ")
+}

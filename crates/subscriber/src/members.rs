@@ -1,0 +1,80 @@
+//! Finding subscriptions and their tables in the catalog.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Handle, Object, SubscribedTable, Subscription, Table, View};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_types::{Oid, Result};
+
+/// Those of every database.
+pub fn subscriptions(catalog: View<'_>) -> Vec<Arc<Subscription>> {
+    catalog.objects().into_iter().filter_map(Object::into_subscription).collect()
+}
+
+/// Every subscription's tables, less those that have been dropped.
+pub fn members(catalog: View<'_>) -> Vec<(Arc<SubscribedTable>, Arc<Table>)> {
+    let members = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
+    let with_table = |member: Arc<SubscribedTable>| {
+        let table = catalog.object(member.table)?.into_table()?;
+        Some((member, table))
+    };
+    members.filter_map(with_table).collect()
+}
+
+/// One subscription's, with those that have been dropped.
+pub(crate) fn members_of(catalog: View<'_>, subscription: Oid) -> Vec<Arc<SubscribedTable>> {
+    let members = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
+    members.filter(|member| member.subscription == subscription).collect()
+}
+
+pub(crate) fn member(
+    catalog: View<'_>,
+    subscription: Oid,
+    table: Oid,
+) -> Option<Arc<SubscribedTable>> {
+    catalog.find(Handle::SubscribedTable { subscription, table })?.into_subscribed_table()
+}
+
+/// The table of that name, and not the one that has an index of that name.
+pub(crate) fn table_named(
+    catalog: View<'_>,
+    database: Oid,
+    schema: &str,
+    name: &str,
+) -> Option<Arc<Table>> {
+    catalog.relation(database, schema, name)?.into_table().filter(|table| table.name == name)
+}
+
+/// Locks and changes a table's entry. Returns whether it was still there.
+pub(crate) fn change_member(
+    transaction: &Transaction,
+    id: Oid,
+    change: impl FnOnce(&mut SubscribedTable),
+) -> Result<bool> {
+    let found = transaction.lock_object(id, LockMode::AccessExclusive)?;
+    let Some(old) = found.and_then(Object::into_subscribed_table) else { return Ok(false) };
+    let mut new = SubscribedTable::clone(&old);
+    change(&mut new);
+    if new != *old {
+        transaction.alter(Object::SubscribedTable(Arc::new(new)))?;
+    }
+    Ok(true)
+}
+
+/// Locks and changes a subscription, unless it is gone.
+pub(crate) fn change_subscription(
+    transaction: &Transaction,
+    id: Oid,
+    change: impl FnOnce(&mut Subscription),
+) -> Result<()> {
+    let found = transaction.lock_object(id, LockMode::AccessExclusive)?;
+    let Some(old) = found.and_then(Object::into_subscription) else { return Ok(()) };
+    let mut new = Subscription::clone(&old);
+    change(&mut new);
+    if new == *old { Ok(()) } else { transaction.alter(Object::Subscription(Arc::new(new))) }
+}
+
+/// Whether workers that started under one can go on under the other.
+pub(crate) fn is_same_work(one: &Subscription, other: &Subscription) -> bool {
+    *one == Subscription { skip: one.skip, ..other.clone() }
+}

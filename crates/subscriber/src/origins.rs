@@ -1,0 +1,95 @@
+//! Replication origins: their names, and who is using each. The engine keeps their progress.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Handle, Object, ReplicationOrigin, View};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_types::{Backend, Error, Oid, Result, SqlState};
+
+use crate::{Subscriber, subscriptions};
+
+pub const NAME_BYTES_MAX: usize = 512;
+
+/// The right to record an origin's progress, until it is dropped.
+pub struct OriginUse {
+    subscriber: Arc<Subscriber>,
+    id: Oid,
+}
+
+impl Drop for OriginUse {
+    fn drop(&mut self) {
+        self.subscriber.origin_users.lock().remove(&self.id);
+    }
+}
+
+impl Subscriber {
+    pub fn use_origin(self: &Arc<Self>, id: Oid, backend: &Backend) -> Result<OriginUse> {
+        let mut users = self.origin_users.lock();
+        if let Some(pid) = users.get(&id) {
+            let message =
+                format!("replication origin with ID {id} is already active for PID {pid}");
+            return Err(Error::new(SqlState::OBJECT_IN_USE, message)
+                .hint("If it is a subscription's, disable that first."));
+        }
+        users.insert(id, backend.pid);
+        Ok(OriginUse { subscriber: self.clone(), id })
+    }
+
+    pub fn drop_origin(&self, transaction: &Transaction, name: &str) -> Result<()> {
+        let found =
+            transaction.lock_named(&Handle::Origin(name.to_owned()), LockMode::AccessExclusive)?;
+        let origin = found.ok_or_else(|| undefined(name))?;
+        let (id, all) = (origin.id(), transaction.catalog(subscriptions));
+        let user = match all.iter().find(|subscription| subscription.origin == id) {
+            Some(subscription) => Some(format!("subscription \"{}\"", subscription.name)),
+            None => self.origin_users.lock().get(&id).map(|pid| format!("PID {pid}")),
+        };
+        match user {
+            Some(user) => {
+                let message =
+                    format!("could not drop replication origin with ID {id}, in use by {user}");
+                Err(Error::new(SqlState::OBJECT_IN_USE, message))
+            }
+            None => transaction.remove(&origin),
+        }
+    }
+}
+
+pub(crate) fn origin_name(subscription: Oid) -> String {
+    format!("pg_{subscription}")
+}
+
+pub fn all(catalog: View<'_>) -> Vec<Arc<ReplicationOrigin>> {
+    catalog.objects().into_iter().filter_map(Object::into_origin).collect()
+}
+
+pub fn find(transaction: &Transaction, name: &str) -> Option<Oid> {
+    transaction.catalog(|catalog| catalog.find(Handle::Origin(name.to_owned()))).map(|it| it.id())
+}
+
+pub fn undefined(name: &str) -> Error {
+    Error::new(SqlState::UNDEFINED_OBJECT, format!("replication origin \"{name}\" does not exist"))
+}
+
+/// An origin of the user's own.
+pub fn create(transaction: &Transaction, name: &str) -> Result<Oid> {
+    if name.starts_with("pg_") || ["any", "none"].iter().any(|it| name.eq_ignore_ascii_case(it)) {
+        let message = format!("replication origin name \"{name}\" is reserved");
+        return Err(Error::new(SqlState::RESERVED_NAME, message).detail(
+            "Origin names \"any\", \"none\", and names starting with \"pg_\" are reserved.",
+        ));
+    }
+    if name.len() > NAME_BYTES_MAX {
+        return Err(Error::new(
+            SqlState::PROGRAM_LIMIT_EXCEEDED,
+            "replication origin name is too long",
+        )
+        .detail(format!("It can have at most {NAME_BYTES_MAX} bytes.")));
+    }
+    add(transaction, name.to_owned())
+}
+
+pub(crate) fn add(transaction: &Transaction, name: String) -> Result<Oid> {
+    let id = transaction.new_id()?;
+    transaction.create(Object::Origin(Arc::new(ReplicationOrigin { id, name }))).map(|()| id)
+}

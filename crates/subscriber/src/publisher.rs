@@ -1,0 +1,362 @@
+//! What a subscription asks of its publisher: PostgreSQL 15 or later, or Wakeline.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
+use wakeline_settings::{ConnInfo, Settings};
+use wakeline_types::{Backend, Error, Lsn, Oid, Result, SqlState, TimelineId};
+use wakeline_value::{Style, Type, Typmod, Value};
+
+use crate::client::{Client, Row, quote_literal, quote_name};
+use crate::message::{RemoteColumn, RemoteRelation};
+use crate::stream::ChangeStream;
+
+const OLDEST_VERSION: u32 = 15;
+const FIRST_WITH_ORIGIN: u32 = 16;
+const FIRST_WITH_FAILOVER: u32 = 17;
+/// It can also change a slot's `two_phase`.
+const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
+
+pub(crate) struct Publisher {
+    pub client: Client,
+    publications: Vec<String>,
+}
+
+/// A published table, with what it takes to copy it or to make one like it.
+pub(crate) struct RemoteTable {
+    pub relation: RemoteRelation,
+    pub not_null: Vec<String>,
+    /// Empty if there is none, or if a part of it is not published.
+    pub primary_key: Vec<String>,
+    /// The unique index that is its replica identity, if one is.
+    pub identity_index: Vec<String>,
+    pub identity_is_full: bool,
+    pub expected_rows: Option<u64>,
+    /// Gives its published rows and columns.
+    pub copy_statement: String,
+}
+
+pub(crate) enum FirstValue {
+    /// As text.
+    Known(Option<String>),
+    /// It may differ from row to row.
+    Unknown,
+}
+
+/// Which of the stream's optional parts are wanted.
+#[derive(Clone, Copy)]
+pub(crate) enum Reader {
+    Apply { binary: bool },
+    Sync,
+}
+
+impl Publisher {
+    /// A replication connection, shown on the publisher as `name` unless the string has a name.
+    pub fn connect(
+        subscription: &Subscription,
+        name: &str,
+        backend: &Arc<Backend>,
+    ) -> Result<Publisher> {
+        let mut info = ConnInfo::parse(&subscription.conninfo)?;
+        info.set("replication", "database")?;
+        info.set("fallback_application_name", name)?;
+        let client = Client::connect(&info, backend).map_err(|error| match error.code {
+            SqlState::QUERY_CANCELED => error,
+            _ if error.is_fatal() => error,
+            _ => {
+                let name = &subscription.name;
+                let what = format!("subscription \"{name}\" could not connect to the publisher");
+                explain(SqlState::CONNECTION_FAILURE, &what, &error)
+            }
+        })?;
+        let publisher = Publisher { client, publications: subscription.publications.clone() };
+        publisher.require(OLDEST_VERSION, "a subscription")?;
+        let options = &subscription.options;
+        let ours = [("ddl", options.ddl), ("sequences", options.sequences)];
+        match ours.into_iter().find(|(_, wanted)| *wanted && !publisher.client.is_wakeline()) {
+            Some((option, _)) => Err(Error::unsupported(format_args!(
+                "{option} = true with PostgreSQL as publisher"
+            ))
+            .hint("Leave it out. create_tables = true works with either publisher.")),
+            None => Ok(publisher),
+        }
+    }
+
+    fn require(&self, version: u32, feature: &str) -> Result<()> {
+        match self.client.major_version() {
+            found if found < version => {
+                Err(Error::unsupported(format_args!("{feature} with PostgreSQL {found}"))
+                    .hint(format!("It needs a publisher of version {version} or later.")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn publication_list(&self) -> String {
+        list(&self.publications, quote_literal)
+    }
+
+    pub fn timeline(&mut self) -> Result<TimelineId> {
+        self.client.query_row("IDENTIFY_SYSTEM")?.parse(1).map(TimelineId)
+    }
+
+    /// Whether its commits may wait for subscribers.
+    pub fn has_synchronous_standbys(&mut self) -> Result<bool> {
+        let names = self.client.query_row("SHOW synchronous_standby_names")?;
+        Ok(names.get(0).is_some_and(|names| !names.is_empty()))
+    }
+
+    pub fn missing_publications(&mut self) -> Result<Vec<String>> {
+        let names = self.publication_list();
+        let query = format!("SELECT pubname FROM pg_publication WHERE pubname IN ({names})");
+        let found = self.client.query(&query)?;
+        let is_missing = |name: &&String| found.iter().all(|row| row.get(0) != Some(name));
+        Ok(self.publications.iter().filter(is_missing).cloned().collect())
+    }
+
+    /// Each one's schema and name.
+    pub fn tables(&mut self) -> Result<Vec<(String, String)>> {
+        let rows = self.client.query(&format!(
+            "SELECT DISTINCT schemaname, tablename FROM pg_publication_tables \
+             WHERE pubname IN ({}) ORDER BY 1, 2",
+            self.publication_list()
+        ))?;
+        rows.iter().map(name_in).collect()
+    }
+
+    /// The tables that it fills from subscriptions of its own.
+    pub fn subscribed_tables(&mut self) -> Result<Vec<(String, String)>> {
+        let rows = self.client.query(
+            "SELECT n.nspname, c.relname FROM pg_subscription_rel r \
+             JOIN pg_class c ON c.oid = r.srrelid JOIN pg_namespace n ON n.oid = c.relnamespace",
+        )?;
+        rows.iter().map(name_in).collect()
+    }
+
+    pub fn table(&mut self, schema: &str, name: &str) -> Result<RemoteTable> {
+        let (in_schema, named) = (quote_literal(schema), quote_literal(name));
+        let published = self.client.query(&format!(
+            "SELECT attnames, rowfilter FROM pg_publication_tables \
+             WHERE pubname IN ({}) AND schemaname = {in_schema} AND tablename = {named}",
+            self.publication_list()
+        ))?;
+        let Some(first) = published.first() else {
+            let message = format!("table \"{schema}.{name}\" is not published");
+            return Err(Error::new(SqlState::UNDEFINED_OBJECT, message)
+                .hint("Run ALTER SUBSCRIPTION ... REFRESH PUBLICATION."));
+        };
+        if published.iter().any(|row| row.get(0) != first.get(0)) {
+            let message = format!(
+                "cannot use different column lists for table \"{schema}.{name}\" in different publications"
+            );
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        let listed = elements(first.get(0).unwrap_or("{}"))?;
+        let class = self.client.query_row(&format!(
+            "SELECT c.oid, c.relkind, c.relreplident, c.reltuples FROM pg_class c \
+             JOIN pg_namespace n ON n.oid = c.relnamespace \
+             WHERE n.nspname = {in_schema} AND c.relname = {named}"
+        ))?;
+        let id: u32 = class.parse(0)?;
+        let mut attributes = self.client.query(&format!(
+            "SELECT attname, atttypid, atttypmod, attnotnull, attgenerated <> '', attnum \
+             FROM pg_attribute WHERE attrelid = {id} AND attnum > 0 AND NOT attisdropped \
+             ORDER BY attnum"
+        ))?;
+        let sends_generated = self.client.major_version() >= FIRST_WITH_GENERATED_COLUMNS;
+        attributes.retain(|row| {
+            listed.iter().any(|name| name.as_deref() == row.get(0))
+                && (sends_generated || !row.is_true(4))
+        });
+        let indexes = self.client.query(&format!(
+            "SELECT indkey, indnkeyatts, indisprimary, indisreplident FROM pg_index \
+             WHERE indrelid = {id} AND indimmediate AND (indisprimary OR indisreplident)"
+        ))?;
+        let index_columns = |flag| {
+            let index = indexes.iter().find(|index| index.is_true(flag))?;
+            let numbers =
+                index.get(0)?.trim_matches(['{', '}']).split([' ', ',']).take(index.parse(1).ok()?);
+            let named = |number| attributes.iter().find(|row| row.get(5) == Some(number));
+            numbers.map(|number| named(number)?.parse(0).ok()).collect::<Option<Vec<String>>>()
+        };
+
+        let column = |row: &Row| {
+            let (ty, typmod) = (Oid(row.parse(1)?), Typmod(row.parse(2)?));
+            Ok(RemoteColumn { name: row.parse(0)?, ty, typmod, identifies: false })
+        };
+        let columns = attributes.iter().map(column).collect::<Result<Vec<_>>>()?;
+        let names = list(columns.iter().map(|column| &column.name), quote_name);
+        let table = format!("{}.{}", quote_name(schema), quote_name(name));
+        // A publication without a filter publishes every row.
+        let filters: Option<Vec<_>> = published.iter().map(|row| row.get(1)).collect();
+        let is_partitioned = class.get(1) == Some("p");
+        let is_plain = !is_partitioned && !attributes.iter().any(|row| row.is_true(4));
+        let copy_statement = if is_plain && filters.is_none() && !columns.is_empty() {
+            format!("COPY {table} ({names}) TO STDOUT")
+        } else {
+            let only = if is_partitioned { "" } else { "ONLY" };
+            let filter = filters.map_or("true".into(), |each| each.join(") OR ("));
+            format!("COPY (SELECT {names} FROM {only} {table} WHERE ({filter})) TO STDOUT")
+        };
+        let not_null = attributes.iter().filter(|row| row.is_true(3));
+        Ok(RemoteTable {
+            not_null: not_null.map(|row| row.parse(0)).collect::<Result<_>>()?,
+            primary_key: index_columns(2).unwrap_or_default(),
+            identity_index: index_columns(3).unwrap_or_default(),
+            identity_is_full: class.get(2) == Some("f"),
+            relation: RemoteRelation { schema: schema.into(), name: name.into(), columns },
+            expected_rows: class
+                .parse(3)
+                .ok()
+                .filter(|rows| *rows > 0.0)
+                .map(|rows: f64| rows as u64),
+            copy_statement,
+        })
+    }
+
+    /// What a column holds in the rows from before it was added, if the publisher still knows.
+    pub fn first_value(&mut self, table: &RemoteRelation, column: &str) -> Result<FirstValue> {
+        let [schema, name, column] = [&*table.schema, &table.name, column].map(quote_literal);
+        let rows = self.client.query(&format!(
+            "SELECT a.attmissingval, a.atthasdef OR a.attidentity <> '' FROM pg_attribute a \
+             JOIN pg_class c ON c.oid = a.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
+             WHERE n.nspname = {schema} AND c.relname = {name} AND a.attname = {column}"
+        ))?;
+        let Some(row) = rows.first() else { return Ok(FirstValue::Known(None)) };
+        Ok(match row.get(0) {
+            Some(array) => FirstValue::Known(elements(array)?.pop().flatten()),
+            None if row.is_true(1) => FirstValue::Unknown,
+            None => FirstValue::Known(None),
+        })
+    }
+
+    /// Returns the position from which it streams.
+    pub fn create_slot(&mut self, name: &str, failover: Option<bool>) -> Result<Lsn> {
+        let failover = match failover {
+            Some(false) if self.client.major_version() < FIRST_WITH_FAILOVER => String::new(),
+            Some(wanted) => {
+                self.require(FIRST_WITH_FAILOVER, "failover = true")?;
+                format!("FAILOVER {wanted}, ")
+            }
+            None => String::new(),
+        };
+        let slot = quote_name(name);
+        let command = format!(
+            "CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput ({failover}SNAPSHOT 'nothing')"
+        );
+        self.slot_command("create", name, &command)?
+            .first()
+            .map_or(Ok(Lsn::ZERO), |row| row.parse(1))
+    }
+
+    /// Opens a transaction that sees what is before the position returned, and a slot that streams
+    /// the rest. The slot ends with the connection.
+    pub fn begin_with_snapshot(&mut self, slot: &str) -> Result<Lsn> {
+        self.client.query("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
+        let slot = quote_name(slot);
+        let command =
+            format!("CREATE_REPLICATION_SLOT {slot} TEMPORARY LOGICAL pgoutput (SNAPSHOT 'use')");
+        self.client.query_row(&command)?.parse(1)
+    }
+
+    pub fn set_failover(&mut self, slot: &str, failover: bool) -> Result<()> {
+        self.require(FIRST_WITH_FAILOVER, "changing failover")?;
+        self.alter_slot(slot, &format!("FAILOVER {failover}"))
+    }
+
+    pub fn end_two_phase(&mut self, slot: &str) -> Result<()> {
+        self.require(FIRST_WITH_GENERATED_COLUMNS, "turning two_phase off")?;
+        self.alter_slot(slot, "TWO_PHASE false")
+    }
+
+    fn alter_slot(&mut self, slot: &str, option: &str) -> Result<()> {
+        let command = format!("ALTER_REPLICATION_SLOT {} ({option})", quote_name(slot));
+        self.slot_command("alter", slot, &command).map(drop)
+    }
+
+    /// Returns whether there was one.
+    pub fn drop_slot(&mut self, name: &str) -> Result<bool> {
+        match self.client.query(&format!("DROP_REPLICATION_SLOT {} WAIT", quote_name(name))) {
+            Err(error) if error.code == SqlState::UNDEFINED_OBJECT => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    fn slot_command(&mut self, verb: &str, slot: &str, command: &str) -> Result<Vec<Row>> {
+        self.client.query(command).map_err(|error| match error.code {
+            SqlState::QUERY_CANCELED => error,
+            _ if error.is_fatal() => error,
+            _ => {
+                let what = format!("could not {verb} replication slot \"{slot}\"");
+                explain(SqlState::PROTOCOL_VIOLATION, &what, &error)
+            }
+        })
+    }
+
+    /// What the slot has been told is safe here, if there is such a slot.
+    pub fn confirmed(&mut self, slot: &str) -> Result<Option<Lsn>> {
+        let rows = self.client.query(&format!(
+            "SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {}",
+            quote_literal(slot)
+        ))?;
+        Ok(rows.first().and_then(|row| row.parse(0).ok()))
+    }
+
+    /// Streams the transactions that finish at `start` or later.
+    pub fn stream(
+        self,
+        subscription: &Subscription,
+        reader: Reader,
+        (slot, start): (&str, Lsn),
+        settings: &Settings,
+    ) -> Result<ChangeStream> {
+        // The replication grammar's strings have no escapes.
+        let names = list(&self.publications, quote_name).replace('\'', "''");
+        let mut command = format!(
+            "START_REPLICATION SLOT {} LOGICAL {start} (proto_version '3', publication_names '{names}'",
+            quote_name(slot)
+        );
+        let options = &subscription.options;
+        let applies = matches!(reader, Reader::Apply { .. });
+        let optional = [
+            (
+                "origin 'none'",
+                options.local_only && self.client.major_version() >= FIRST_WITH_ORIGIN,
+            ),
+            ("binary 'true'", matches!(reader, Reader::Apply { binary: true })),
+            ("streaming 'on'", applies && options.streaming != Streaming::Off),
+            ("two_phase 'on'", applies && options.two_phase == TwoPhaseState::Enabled),
+        ];
+        for (option, _) in optional.into_iter().filter(|(_, wanted)| *wanted) {
+            command.extend([", ", option]);
+        }
+        ChangeStream::start(self.client, &(command + ")"), settings)
+    }
+}
+
+/// `cause`, as the reason why `what` happened.
+pub(crate) fn explain(code: SqlState, what: &str, cause: &Error) -> Error {
+    let error = Error::new(code, format!("{what}: {}", cause.message));
+    let error = cause.detail.iter().fold(error, Error::detail);
+    cause.hint.iter().fold(error, Error::hint)
+}
+
+/// Each of `items` in quotes, with commas between.
+pub(crate) fn list<'a>(
+    items: impl IntoIterator<Item = &'a String>,
+    quote: fn(&str) -> String,
+) -> String {
+    items.into_iter().map(|item| quote(item)).collect::<Vec<_>>().join(", ")
+}
+
+fn name_in(row: &Row) -> Result<(String, String)> {
+    Ok((row.parse(0)?, row.parse(1)?))
+}
+
+/// The elements of an array, from its text.
+fn elements(array: &str) -> Result<Vec<Option<String>>> {
+    let Value::Array(items) = Value::parse(Type::TextArray, array, &Style::default())? else {
+        return Ok(Vec::new());
+    };
+    Ok(items.iter().map(|item| item.as_text().ok().map(str::to_owned)).collect())
+}

@@ -1,0 +1,165 @@
+//! A slot's stream: its messages in, and status reports out.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use wakeline_settings::Settings;
+use wakeline_types::{Error, Lsn, Result, SqlState, Timestamp, WaitEvent};
+
+use crate::client::wire::{Fields, Link, malformed};
+use crate::client::{Client, pass_over};
+
+/// What the publisher is told. Always `flushed <= applied`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Status {
+    pub applied: Lsn,
+    /// The slot may let go of what is before this.
+    pub flushed: Lsn,
+}
+
+pub(crate) enum Received<'a> {
+    /// A message of the output plugin.
+    Data(&'a [u8]),
+    /// Between transactions, it says that all before `position` have been sent.
+    Keepalive {
+        position: Lsn,
+        wants_reply: bool,
+    },
+    Nothing,
+}
+
+pub(crate) struct ChangeStream {
+    client: Client,
+    status: Arc<Mutex<Status>>,
+    /// Dropping it ends the heartbeat.
+    _alive: mpsc::Sender<()>,
+    timeout: Option<Duration>,
+    /// Since when this side has been waiting in vain, and whether it has asked for a reply since.
+    silence: Option<(Instant, bool)>,
+    /// When the publisher sent the last message, by its clock.
+    pub last_sent: Timestamp,
+}
+
+impl ChangeStream {
+    /// `command` is a `START_REPLICATION`.
+    pub fn start(mut client: Client, command: &str, settings: &Settings) -> Result<ChangeStream> {
+        let query = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
+        let patience = Duration::from_millis(client.query_row(query)?.parse(0)?);
+        let periods = [Some(patience / 4), settings.wal_receiver_status_interval];
+        let period = periods.into_iter().flatten().filter(|period| !period.is_zero()).min();
+        client.begin_copy(command, b'W')?;
+
+        // On a thread of its own, since the worker may wait for a lock or a disk for any time.
+        let (status, (alive, ended)) = (Arc::<Mutex<Status>>::default(), mpsc::channel());
+        if let Some(period) = period {
+            let (link, status) = (client.wire.link.clone(), status.clone());
+            let beat = move || {
+                while ended.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
+                    && send(&link, *status.lock(), false).is_ok()
+                {}
+            };
+            crate::worker::spawn(std::thread::Builder::new().name("heartbeat".into()), beat)?;
+        }
+        Ok(ChangeStream {
+            client,
+            status,
+            _alive: alive,
+            timeout: settings.wal_receiver_timeout,
+            silence: None,
+            last_sent: Timestamp::default(),
+        })
+    }
+
+    #[inline]
+    pub fn has_message(&self) -> bool {
+        self.client.wire.has_message()
+    }
+
+    /// The next message, which must have [arrived](Self::has_message).
+    #[inline]
+    pub fn take(&mut self) -> Result<Received<'_>> {
+        let (tag, body) = self.client.wire.take();
+        let mut fields = Fields(body);
+        match tag {
+            b'd' => {}
+            b'c' | b'C' => {
+                let message = "the publisher ended the stream";
+                return Err(Error::new(SqlState::CONNECTION_FAILURE, message));
+            }
+            _ => return pass_over(tag, body).map(|()| Received::Nothing),
+        }
+        match fields.u8()? {
+            b'w' => {
+                fields.bytes(16)?;
+                self.last_sent = Timestamp(fields.u64()? as i64);
+                Ok(Received::Data(fields.0))
+            }
+            b'k' => {
+                let position = Lsn(fields.u64()?);
+                self.last_sent = Timestamp(fields.u64()? as i64);
+                Ok(Received::Keepalive { position, wants_reply: fields.u8()? != 0 })
+            }
+            _ => Err(malformed("an unknown kind of replication message")),
+        }
+    }
+
+    /// Reads what has arrived. Returns whether there was anything.
+    pub fn fill(&mut self) -> Result<bool> {
+        self.client.wire.backend.check()?;
+        let heard = self.client.wire.fill()?;
+        self.silence = self.silence.filter(|_| !heard);
+        Ok(heard)
+    }
+
+    /// After [`fill`](Self::fill) found nothing: sleeps until it may find more, or until woken.
+    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {
+        let now = Instant::now();
+        let (since, asked) = *self.silence.get_or_insert((now, false));
+        let due = self.timeout.map(|timeout| since + if asked { timeout } else { timeout / 2 });
+        match due.is_some_and(|due| due <= now) {
+            true if asked => {
+                let message = "terminating logical replication worker due to timeout";
+                Err(Error::new(SqlState::CONNECTION_FAILURE, message)
+                    .detail("The publisher was silent for wal_receiver_timeout."))
+            }
+            true => {
+                self.silence = Some((since, true));
+                self.ask_for_position()
+            }
+            false => {
+                let event = WaitEvent::new("Activity", "LogicalApplyMain");
+                self.client.wire.wait(event, deadline.into_iter().chain(due).min())
+            }
+        }
+    }
+
+    /// Unless `always`, it is sent only if it is news.
+    pub fn report(&self, status: Status, always: bool) -> Result<()> {
+        let mut last = self.status.lock();
+        if std::mem::replace(&mut *last, status) == status && !always {
+            return Ok(());
+        }
+        send(&self.client.wire.link, status, false)
+    }
+
+    /// Asks for a keepalive.
+    pub fn ask_for_position(&self) -> Result<()> {
+        send(&self.client.wire.link, *self.status.lock(), true)
+    }
+}
+
+fn send(link: &Mutex<Link>, status: Status, wants_reply: bool) -> Result<()> {
+    let mut link = link.lock();
+    // A publisher that is not reading is sent no more, so that nothing piles up here.
+    if link.flush()? {
+        link.queue(b"d\0\0\0\x26r");
+        for position in [status.applied, status.flushed, status.applied] {
+            link.queue(&position.0.to_be_bytes());
+        }
+        link.queue(&Timestamp::now().0.to_be_bytes());
+        link.queue(&[wants_reply.into()]);
+    }
+    link.flush().map(drop)
+}

@@ -1,0 +1,255 @@
+//! A local table as the target of a publisher's: which column takes which value, and how a row
+//! is found.
+
+use std::ops::Bound;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_catalog::Table;
+use wakeline_engine::{Direction, KeyFilter, RowId, Transaction};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Type, Typmod, Value};
+
+use crate::client::wire::{malformed, text};
+use crate::language::{Interpreter, Rules};
+use crate::message::{Datum, RemoteRelation, Tuple};
+
+/// Marks the error for a binary value that only the publisher can turn into text.
+pub(crate) const NEEDS_TEXT: &str = "needs_text";
+
+/// Where one of the publisher's columns goes.
+struct Mapping {
+    position: usize,
+    ty: Type,
+    /// What a value must be fitted to, unless the publisher has seen to that.
+    typmod: Typmod,
+    /// The publisher's type, if it is one that we have.
+    sent_as: Option<Type>,
+}
+
+/// The key or index by whose first `columns` a row is looked up.
+#[derive(Default)]
+struct Lookup {
+    /// A place among the table's indexes, or `None` for the primary key.
+    index: Option<usize>,
+    columns: Vec<usize>,
+    /// They are the whole primary key, so nothing else is compared.
+    is_exact: bool,
+}
+
+pub(crate) struct Target {
+    pub table: Arc<Table>,
+    mappings: Vec<Mapping>,
+    /// The positions of the publisher's replica identity.
+    pub identity: Vec<usize>,
+    lookup: Lookup,
+    pub has_unique_index: bool,
+    /// Only if there is a check to make or a default to give.
+    rules: Option<Box<dyn Rules>>,
+    style: Style,
+    /// The values of the change in hand, by position; `sent` says which the new row has.
+    pub new: Vec<Value>,
+    pub old: Vec<Value>,
+    sent: Vec<bool>,
+    filter: KeyFilter,
+}
+
+impl Target {
+    pub fn new(
+        table: Arc<Table>,
+        remote: &RemoteRelation,
+        sql: &dyn Interpreter,
+    ) -> Result<Target> {
+        let (mut mappings, mut identity, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        for sent in &remote.columns {
+            let Some((position, column)) = table.column_named(&sent.name) else {
+                missing.push(format!("\"{}\"", sent.name));
+                continue;
+            };
+            let sent_as = Type::from_oid(sent.ty);
+            let fits = sent_as == Some(column.ty) && sent.typmod == column.typmod;
+            let typmod = if fits { Typmod::NONE } else { column.typmod };
+            mappings.push(Mapping { position, ty: column.ty, typmod, sent_as });
+            identity.extend(sent.identifies.then_some(position));
+        }
+        if !missing.is_empty() {
+            let message = format!(
+                "logical replication target relation \"{remote}\" is missing replicated column{}: {}",
+                if missing.len() == 1 { "" } else { "s" },
+                missing.join(", ")
+            );
+            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                .hint("Add what is missing, or set the subscription's create_tables to true."));
+        }
+        let is_unsent = |position| mappings.iter().all(|mapping| mapping.position != position);
+        let defaults = table.live_columns().filter(|(_, column)| column.default.is_some());
+        let unsent: Vec<_> = defaults.map(|(at, _)| at).filter(|at| is_unsent(*at)).collect();
+        let has_rules = !unsent.is_empty() || !table.checks.is_empty();
+        let width = table.columns.len();
+        Ok(Target {
+            rules: has_rules.then(|| sql.rules(&table, &unsent)).transpose()?,
+            lookup: Lookup::best(&table, &identity),
+            has_unique_index: table.indexes.iter().any(|index| index.unique),
+            table,
+            mappings,
+            identity,
+            style: Style::default(),
+            new: vec![Value::Null; width],
+            old: vec![Value::Null; width],
+            sent: vec![false; width],
+            filter: KeyFilter {
+                equal: Vec::new(),
+                lower: Bound::Unbounded,
+                upper: Bound::Unbounded,
+            },
+        })
+    }
+
+    /// How many values the publisher sends for a row.
+    pub fn width(&self) -> usize {
+        self.mappings.len()
+    }
+
+    /// Takes the new row's value for the publisher's `column`th column.
+    #[inline]
+    pub fn set(&mut self, column: usize, datum: Datum<'_>) -> Result<()> {
+        let mapping = &self.mappings[column];
+        self.sent[mapping.position] = datum != Datum::Unchanged;
+        self.new[mapping.position] = mapping.read(datum, &self.style).map_err(|error| {
+            error.column(
+                &self.table.schema,
+                &self.table.name,
+                &self.table.columns[mapping.position].name,
+            )
+        })?;
+        Ok(())
+    }
+
+    pub fn read_new(&mut self, tuple: Tuple<'_>) -> Result<()> {
+        self.check_width(tuple.left)?;
+        tuple.enumerate().try_for_each(|(column, datum)| self.set(column, datum?))
+    }
+
+    /// Without a tuple, the row is identified by its new values.
+    pub fn read_old(&mut self, tuple: Option<Tuple<'_>>) -> Result<()> {
+        let Some(tuple) = tuple else {
+            self.identity.iter().for_each(|at| self.old[*at] = self.new[*at].clone());
+            return Ok(());
+        };
+        self.check_width(tuple.left)?;
+        for (mapping, datum) in self.mappings.iter().zip(tuple) {
+            self.old[mapping.position] = mapping.read(datum?, &self.style)?;
+        }
+        Ok(())
+    }
+
+    pub fn check_width(&self, values: usize) -> Result<()> {
+        match self.width() {
+            columns if columns == values => Ok(()),
+            columns => Err(malformed(format_args!("{values} values for {columns} columns"))),
+        }
+    }
+
+    #[inline]
+    pub fn insert(&mut self, transaction: &Rc<Transaction>) -> Result<()> {
+        if let Some(rules) = &self.rules {
+            rules.fill_defaults(transaction, &mut self.new)?;
+            rules.check(transaction, &self.new)?;
+        }
+        transaction.insert(&self.table, &self.new)
+    }
+
+    /// Returns whether the row was there. `new` is then the whole row, even after an error, and so
+    /// is `old` if there is a unique index.
+    pub fn update(&mut self, transaction: &Rc<Transaction>) -> Result<bool> {
+        let Some((id, found)) = self.find(transaction)? else { return Ok(false) };
+        let Target { table, rules, new, old, sent, has_unique_index, .. } = self;
+        let merge = |current: &[Value], _| {
+            for (position, value) in current.iter().enumerate().filter(|(at, _)| !sent[*at]) {
+                new[position].clone_from(value);
+            }
+            if *has_unique_index {
+                old.clone_from_slice(current);
+            }
+            rules.iter().try_for_each(|rules| rules.check(transaction, new))?;
+            Ok(Some(new.clone()))
+        };
+        transaction.update(table, id, found, merge).map(|written| written.is_some())
+    }
+
+    /// Returns whether the row was there.
+    pub fn delete(&mut self, transaction: &Transaction) -> Result<bool> {
+        let Some((id, found)) = self.find(transaction)? else { return Ok(false) };
+        transaction.delete(&self.table, id, found, |_| Ok(true)).map(|deleted| deleted.is_some())
+    }
+
+    /// One row that has the replica identity of `old`.
+    fn find(&mut self, transaction: &Transaction) -> Result<Option<(RowId, Vec<Value>)>> {
+        if self.identity.is_empty() && !self.mappings.is_empty() {
+            let Table { schema, name, .. } = &*self.table;
+            let message = format!(
+                "publisher did not send replica identity column expected by the logical replication target relation \"{schema}.{name}\""
+            );
+            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+        }
+        let Lookup { index, columns, is_exact } = &self.lookup;
+        let known = columns.iter().map(|at| &self.old[*at]).take_while(|value| !value.is_null());
+        self.filter.equal.clear();
+        self.filter.equal.extend(known.cloned());
+        if *is_exact && self.filter.equal.len() < columns.len() {
+            return Ok(None);
+        }
+        transaction.begin_statement();
+        let (table, filter) = (&self.table, &self.filter);
+        let mut rows = match index {
+            Some(at) => {
+                transaction.scan_index(table, &table.indexes[*at], filter, Direction::Forward)
+            }
+            None => transaction.scan(table, filter, Direction::Forward),
+        };
+        let mut values = Vec::with_capacity(self.old.len());
+        while let Some(id) = rows.next_row(&mut values)? {
+            if *is_exact
+                || self.identity.iter().all(|at| values[*at].compare(&self.old[*at]).is_eq())
+            {
+                return Ok(Some((id, values)));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Mapping {
+    #[inline]
+    fn read(&self, datum: Datum<'_>, style: &Style) -> Result<Value> {
+        let value = match (datum, self.sent_as) {
+            (Datum::Null | Datum::Unchanged, _) => return Ok(Value::Null),
+            (Datum::Text(bytes), _) => Value::parse(self.ty, text(bytes)?, style)?,
+            (Datum::Binary(bytes), Some(ty)) if ty == self.ty => Value::parse_binary(ty, bytes)?,
+            (Datum::Binary(_), _) => {
+                return Err(Error::unsupported("a binary value of another type than its column's")
+                    .routine(NEEDS_TEXT));
+            }
+        };
+        self.typmod.apply(value, false)
+    }
+}
+
+impl Lookup {
+    /// The whole primary key, or else a whole unique index, or else the longest beginning of any.
+    fn best(table: &Table, identity: &[usize]) -> Lookup {
+        let key = (None, table.key_columns().to_vec(), true);
+        let indexes = table.indexes.iter().enumerate();
+        let indexes =
+            indexes.map(|(at, index)| (Some(at), index.positions().collect(), index.unique));
+        let candidates = indexes.chain([key]).map(|(index, all, unique): (_, Vec<usize>, _)| {
+            let columns: Vec<_> =
+                all.iter().copied().take_while(|at| identity.contains(at)).collect();
+            let is_unique = unique && !all.is_empty() && columns.len() == all.len();
+            (is_unique, Lookup { index, columns, is_exact: is_unique && index.is_none() })
+        });
+        let best =
+            candidates.max_by_key(|(unique, each)| (each.is_exact, *unique, each.columns.len()));
+        best.map(|(_, lookup)| lookup).unwrap_or_default()
+    }
+}
