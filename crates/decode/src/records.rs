@@ -62,6 +62,11 @@ fn as_prepared((header, prepare): &(Header, Prepare)) -> Transaction {
     transaction(header, prepare.xid, prepare.time, prepare.origin.clone())
 }
 
+/// As in PostgreSQL, nothing is said of a prepared transaction that changed nothing.
+fn has_news(prepare: &Prepare) -> bool {
+    !prepare.chunks.is_empty()
+}
+
 impl Records {
     pub fn new(shapes: Shapes, progress: Progress, start: Lsn) -> Records {
         Records {
@@ -208,7 +213,8 @@ impl Records {
     ) -> Result<Outcome> {
         let Commit { xid, number, time, chunks, origin, .. } = commit;
         let committing = transaction(header, xid, time, origin);
-        let wanted = self.is_wanted(&committing, consumer);
+        let told = self.prepared.get(&xid).is_none_or(|(_, prepare)| has_news(prepare));
+        let wanted = told && self.is_wanted(&committing, consumer);
         let two_phase = self.two_phase_at(consumer).zip(self.prepared.get(&xid));
         match two_phase {
             _ if !wanted => self.abort_stream(header, xid, consumer)?,
@@ -272,8 +278,9 @@ impl Records {
         let prepared = (*header, prepare);
         let preparing = as_prepared(&prepared);
         self.progress.opened(xid, header.start);
+        let told = has_news(&prepared.1);
         self.prepared.insert(xid, prepared);
-        if self.two_phase_at(consumer).is_none_or(|at| header.start < at) {
+        if !told || self.two_phase_at(consumer).is_none_or(|at| header.start < at) {
             return Ok(Outcome::Done);
         }
         self.last_news = header.end();
@@ -300,7 +307,8 @@ impl Records {
         self.abort_stream(header, rolling_back.xid, consumer)?;
         let Some(prepared) = self.prepared.remove(&rolling_back.xid) else { return Ok(()) };
         self.last_news = header.end();
-        if self.two_phase_at(consumer).is_none() || !self.is_wanted(&rolling_back, consumer) {
+        let told = has_news(&prepared.1) && self.two_phase_at(consumer).is_some();
+        if !told || !self.is_wanted(&rolling_back, consumer) {
             return Ok(());
         }
         let Transaction { end: prepare_end, time: prepare_time, .. } = as_prepared(&prepared);
