@@ -12,6 +12,7 @@ use wakeline_proto::{
     schema_change,
 };
 use wakeline_types::Lsn;
+use wakeline_value::json_lines::{bytes, instant, number, string};
 
 use super::file::Source;
 use super::token::Token;
@@ -92,7 +93,7 @@ pub fn message(out: &mut impl Write, sent: &LogicalMessage, token: Option<&Token
     string(out, &sent.prefix)?;
     match str::from_utf8(&sent.content) {
         Ok(text) => out.write_all(br#","content":"#).and_then(|()| string(out, text))?,
-        Err(_) => out.write_all(br#","bytes":"#).and_then(|()| hex(out, &sent.content))?,
+        Err(_) => out.write_all(br#","bytes":"#).and_then(|()| bytes(out, &sent.content))?,
     }
     end(out, token)
 }
@@ -180,35 +181,11 @@ fn value(out: &mut impl Write, column: &Column, value: Option<&Kind>) -> Result<
         None => out.write_all(b"null"),
         Some(Kind::Bool(flag)) => write!(out, "{flag}"),
         Some(Kind::Integer(integer)) => write!(out, "{integer}"),
-        Some(Kind::Numeric(digits)) if is_decimal(digits) => out.write_all(digits.as_bytes()),
-        Some(Kind::Text(text)) if column.type_oid == TIMESTAMPTZ_OID => {
-            match text.parse::<Timestamp>() {
-                Ok(time) => write!(out, "\"{time}\""),
-                // RFC 3339 has no infinity, no BC and no year after 9999.
-                Err(_) => string(out, text),
-            }
-        }
-        Some(Kind::Text(text) | Kind::Numeric(text)) => string(out, text),
-        Some(Kind::Bytes(bytes)) => hex(out, bytes),
+        Some(Kind::Numeric(text)) => number(out, text),
+        Some(Kind::Text(text)) if column.type_oid == TIMESTAMPTZ_OID => instant(out, text),
+        Some(Kind::Text(text)) => string(out, text),
+        Some(Kind::Bytes(content)) => bytes(out, content),
     }
-}
-
-fn hex(out: &mut impl Write, bytes: &[u8]) -> Result<()> {
-    let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
-    out.write_all(br#""\\x"#)?;
-    bytes.iter().try_for_each(|byte| out.write_all(&[digit(byte >> 4), digit(byte & 15)]))?;
-    out.write_all(b"\"")
-}
-
-fn is_decimal(text: &str) -> bool {
-    let (digits, exponent) =
-        text.split_once("e+").or_else(|| text.split_once("e-")).unwrap_or((text, "0"));
-    let mut parts = digits.strip_prefix('-').unwrap_or(digits).splitn(2, '.').chain([exponent]);
-    parts.all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
-}
-
-fn string(out: &mut impl Write, text: &str) -> Result<()> {
-    Ok(serde_json::to_writer(out, text)?)
 }
 
 #[cfg(test)]

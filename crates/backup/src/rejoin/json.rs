@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use wakeline_catalog::{Column, ColumnDefault, Object, Sequence, Table};
 use wakeline_types::{Lsn, Oid, Result, TimelineId};
-use wakeline_value::{Style, Type, Value, row};
+use wakeline_value::{Style, Type, Value, json_lines, row};
 use wakeline_wal::Commit;
 
 use super::shapes::Shape;
@@ -155,20 +155,17 @@ fn columns(shape: &Shape, stored: &[u8], is_old: bool) -> Result<Line> {
 fn field(ty: Type, bytes: Option<&[u8]>) -> Result<Vec<u8>> {
     let value = bytes.map_or(Ok(Value::Null), |bytes| row::decode_field(ty, bytes))?;
     let text = || value.to_text(&Style::default());
-    Ok(match value {
-        Value::Null => encode(()),
-        Value::Bool(flag) => encode(flag),
-        Value::Int(integer) => encode(integer),
-        Value::Float(_) | Value::Numeric(_) => match text() {
-            digits if digits.ends_with(|last: char| last.is_ascii_digit()) => digits.into_bytes(),
-            infinite_or_nan => encode(infinite_or_nan),
-        },
-        // RFC 3339 has no infinity, no BC and no year after 9999.
-        Value::Timestamptz(_) => {
-            encode(text().parse().map_or_else(|_| text(), |time: jiff::Timestamp| time.to_string()))
-        }
-        _ => encode(text()),
-    })
+    let mut json = Vec::new();
+    let written = match value {
+        Value::Null => return Ok(encode(())),
+        Value::Bool(flag) => return Ok(encode(flag)),
+        Value::Int(integer) => return Ok(encode(integer)),
+        Value::Float(_) | Value::Numeric(_) => json_lines::number(&mut json, &text()),
+        Value::Timestamptz(_) => json_lines::instant(&mut json, &text()),
+        _ => json_lines::string(&mut json, &text()),
+    };
+    written.expect("memory takes every write");
+    Ok(json)
 }
 
 fn schema_change(op: &str, object: &Object) -> Line {
