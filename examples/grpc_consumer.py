@@ -42,12 +42,14 @@ def apply(db: sqlite3.Connection, table: pb.Table, change: pb.RowChange) -> None
 
 
 def mirror(service: ChangesStub, db: sqlite3.Connection, names: list[str]) -> None:
-    start = pb.StartChanges(client=CLIENT, database=DATABASE, slot=SLOT, tables=names, snapshot=True)
+    start = pb.StartChanges(client=CLIENT, database=DATABASE, slot=SLOT, tables=names)
     if saved := db.execute("SELECT token FROM progress").fetchone():
         start.resume.ParseFromString(saved[0])
     else:
+        start.snapshot = True
+        request = pb.CreateSlotRequest(client=CLIENT, database=DATABASE, slot=SLOT, tables=names)
         try:
-            service.CreateSlot(pb.CreateSlotRequest(client=CLIENT, database=DATABASE, slot=SLOT))
+            service.CreateSlot(request)
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.ALREADY_EXISTS:
                 raise

@@ -106,6 +106,9 @@ fn a_filter_takes_tables_by_their_names_at_the_time() {
     {
         assert_contains(&run(&primary, &["-t", "notes", "-t", name]).fails_with(1), code);
     }
+    let mut creating = primary.client("stream", &["-S", "new", "--create-slot", "-t", "nots"]);
+    assert_contains(&Process::spawn(&mut creating).fails_with(1), "42P01");
+    assert_eq!(primary.slot("new", "count(*)"), "0");
     let lines = drain(&primary, &["-t", "\"Mixed\"", "-t", "sales.*"]);
     assert_eq!(outline(&lines), "begin insert:late insert:Mixed truncate commit");
     assert_eq!(lines[3]["tables"], json!([{"schema": "public", "table": "Mixed"}]));

@@ -80,3 +80,21 @@ fn a_file_of_anything_else_is_refused_and_left_alone() {
     assert_eq!(fs::read(&path).unwrap(), b"my notes\n");
     assert_contains(&drain(&primary, primary.scratch.path()).fails_with(1), "not a regular file");
 }
+
+#[test]
+fn the_same_command_outlives_a_table_but_none_can_join_its_snapshot() {
+    let primary = Node::primary();
+    let path = primary.scratch.path().join("out");
+    let run = |flags: &[&str]| {
+        let end = primary.end_of_log().to_string();
+        start(&primary, &path, &[flags, &["--snapshot", "-t", "brief", "--endpos", &end]].concat())
+    };
+    primary.sql("CREATE TABLE brief (id int)");
+    run(&[]).succeeds();
+    assert_contains(&run(&["-t", "notes"]).fails_with(1), "a snapshot of brief only");
+    primary.sql("INSERT INTO brief VALUES (1); DROP TABLE brief");
+    for _ in 0..2 {
+        run(&[]).succeeds();
+    }
+    assert_eq!(fs::read_to_string(&path).unwrap().matches("insert").count(), 1);
+}

@@ -147,6 +147,33 @@ fn it_resumes_in_mid_table_after_clean_up_a_crash_and_a_failover() {
 }
 
 #[test]
+fn one_run_carries_it_across_a_switchover_and_a_restart() {
+    let mut primary = Node::primary();
+    // Far more than pipes and sockets hold, so each server stops before it has sent them all.
+    primary.sql("INSERT INTO notes SELECT g, repeat('x', 8000) FROM generate_series(1, 4000) g");
+    let mut standby = primary.standby();
+    let hosts = all_hosts(&[&primary, &standby]);
+    let flags = ["stream", "-d", &hosts, "-S", "feed", "--create-slot", "--snapshot"];
+    let (running, pipe) = Process::spawn_piped(&mut wakeline(&flags));
+    let mut lines = BufReader::new(pipe).lines().map(Result::unwrap);
+    let mut output: Vec<_> = lines.by_ref().take(100).collect();
+
+    Process::spawn(&mut wakeline(&["switchover", "-d", &hosts])).succeeds();
+    primary.kill();
+    standby.sql("DELETE FROM notes WHERE id % 2 = 0");
+    standby.sql("VACUUM");
+    while running.stderr().matches("Streaming").count() < 2 {
+        output.extend(lines.next());
+    }
+    standby.kill();
+    standby.start();
+    standby.insert(0, "last");
+    output.extend(lines.by_ref().take_while(|line| !line.contains("\"last\"")));
+    standby.sql("DELETE FROM notes WHERE id = 0");
+    assert_rebuilds(&output.join("\n"), &standby);
+}
+
+#[test]
 fn one_begun_after_a_failover_resumes_on_a_slot_from_before_it() {
     let mut primary = Node::primary();
     let standby = primary.standby();

@@ -17,7 +17,6 @@ use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use super::file::OutputFile;
 use super::printer::Progress;
-use crate::failure::{Failure, describe, note};
 use crate::peer::Peer;
 
 /// The position is repeated this often, so that a slow reader is not taken for a dead one.
@@ -84,7 +83,7 @@ async fn send_requests(
     let mut request = Request::Start(start);
     loop {
         if let Some(file) = file.clone() {
-            let Ok(()) = spawn_blocking(move || sync_or_exit(&file)).await else { return };
+            let Ok(()) = spawn_blocking(move || file.sync()).await else { return };
         }
         if requests.send(ChangesRequest { request: Some(request) }).await.is_err() {
             return;
@@ -94,13 +93,5 @@ async fn send_requests(
             return;
         }
         request = Request::Acknowledge(written.borrow_and_update().0);
-    }
-}
-
-/// A failed sync is never tried again: the next could succeed without the lost pages.
-pub fn sync_or_exit(file: &OutputFile) {
-    if let Err(error) = file.sync() {
-        note(describe(&error, None));
-        std::process::exit(Failure::Reported.status().into());
     }
 }

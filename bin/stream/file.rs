@@ -8,22 +8,32 @@ use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 use wakeline_types::{Error, Result, SqlState};
 
 use super::token::Token;
+use crate::failure::{Failure, describe, note};
 
 const LINE_START: &[u8] = br#"{"op":""#;
 const TOKEN_START: &str = r#","resume":""#;
 /// More than the longest token takes, with its field's name.
 const TOKEN_BYTES: u64 = 8 << 10;
+/// The first line lists tables, of which a request holds at most 1 MB.
+const SOURCE_BYTES: u64 = 4 << 20;
 const BLOCK_BYTES: u64 = 256 << 10;
+/// The most that is ever written and not synced, and so how far back a power cut can leave a hole.
+const UNSYNCED_BYTES: u64 = 16 << 20;
 
 /// Locked for as long as it is open.
 pub struct OutputFile {
     file: File,
     path: PathBuf,
+    /// Held through a sync: of two at once, only one might hear of a failure.
+    syncing: Mutex<()>,
+    unsynced_bytes: AtomicU64,
 }
 
 /// What a file's first line says of all the rest.
@@ -31,7 +41,28 @@ pub struct OutputFile {
 pub struct Source {
     pub cluster: u64,
     pub database: String,
+    /// As they were spelled. None means all.
+    pub tables: Vec<String>,
     pub snapshot: bool,
+}
+
+impl Source {
+    pub fn names_all_of(&self, tables: &[String]) -> bool {
+        !tables.is_empty() && tables.iter().all(|table| self.tables.contains(table))
+    }
+
+    /// How a file of this source differs from what is now asked for, if that would leave a gap.
+    pub fn objection(&self, database: &str, tables: &[String], snapshot: bool) -> Option<String> {
+        if self.database != database {
+            Some(format!("holds the changes of database \"{}\"", self.database))
+        } else if snapshot && !self.snapshot {
+            Some("was begun without a snapshot".to_owned())
+        } else if snapshot && !self.tables.is_empty() && !self.names_all_of(tables) {
+            Some(format!("has a snapshot of {} only", self.tables.join(", ")))
+        } else {
+            None
+        }
+    }
 }
 
 impl OutputFile {
@@ -56,44 +87,70 @@ impl OutputFile {
             File::open(real.parent().unwrap_or(&real))?.sync_all()
         };
         sync_directory().map_err(|cause| failed("sync the directory of", cause))?;
-        Ok(OutputFile { file, path: path.to_owned() })
+        Ok(OutputFile {
+            file,
+            path: path.to_owned(),
+            syncing: Mutex::new(()),
+            unsynced_bytes: 0.into(),
+        })
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    pub fn sync(&self) -> Result<()> {
-        self.file.sync_data().map_err(|cause| Error::io("sync file", &self.path, &cause))
+    /// A failure ends the process: another try could succeed without the pages that were lost.
+    pub fn sync(&self) {
+        let _alone = self.syncing.lock();
+        if let Err(cause) = self.file.sync_data() {
+            note(describe(&Error::io("sync file", &self.path, &cause), None));
+            std::process::exit(Failure::Reported.status().into());
+        }
     }
 
     /// Cuts off what follows the last line with a token, and returns that token.
     pub fn settle(&self) -> Result<Option<Token>> {
         let (end, token) = self.last_token()?.map_or((0, None), |(end, token)| (end, Some(token)));
         self.file.set_len(end).map_err(|cause| Error::io("truncate file", &self.path, &cause))?;
-        self.sync().map(|()| token)
+        self.sync();
+        Ok(token)
     }
 
     /// `None` for a file that was begun by redirecting standard output.
     pub fn source(&self) -> Result<Option<Source>> {
         let (mut file, mut line) = (&self.file, Vec::new());
         file.rewind()
-            .and_then(|()| BufReader::new(file.take(TOKEN_BYTES)).read_until(b'\n', &mut line))
+            .and_then(|()| BufReader::new(file.take(SOURCE_BYTES)).read_until(b'\n', &mut line))
             .map_err(|cause| self.unreadable(&cause))?;
         let parse = || {
             let line: Value = serde_json::from_slice(&line).ok()?;
             (line["op"] == "source").then_some(Source {
                 cluster: line["cluster"].as_str()?.parse().ok()?,
                 database: line["database"].as_str()?.to_owned(),
+                tables: serde_json::from_value(line["tables"].clone()).ok()?,
                 snapshot: line["snapshot"].as_bool()?,
             })
         };
         Ok(parse())
     }
 
+    /// The length up to the first zeros among what may not have been synced. Pages reach the disk
+    /// in any order, so a later token does not vouch for them.
+    fn intact_length(&self) -> Result<u64> {
+        let length = self.file.metadata().map_err(|cause| self.unreadable(&cause))?.len();
+        if self.source()?.is_none() {
+            return Ok(length);
+        }
+        let mut bytes = Vec::new();
+        for start in (length.saturating_sub(UNSYNCED_BYTES)..length).step_by(BLOCK_BYTES as usize) {
+            bytes.resize(BLOCK_BYTES.min(length - start) as usize, 0);
+            self.file.read_exact_at(&mut bytes, start).map_err(|cause| self.unreadable(&cause))?;
+            if bytes.contains(&0) {
+                return Ok(start + bytes.iter().take_while(|byte| **byte != 0).count() as u64);
+            }
+        }
+        Ok(length)
+    }
+
     /// Reads backwards a block at a time, since a line may be longer than memory should hold.
     fn last_token(&self) -> Result<Option<(u64, Token)>> {
-        let length = self.file.metadata().map_err(|cause| self.unreadable(&cause))?.len();
+        let length = self.intact_length()?;
         let (mut end, mut bytes) = (length, Vec::new());
         while end > 0 {
             let start = end.saturating_sub(BLOCK_BYTES);
@@ -114,10 +171,10 @@ impl OutputFile {
         self.require_ours(&bytes, 0).map(|()| None)
     }
 
-    /// Nothing is cut off that this command did not write. A power cut may have left zeros.
+    /// Nothing is cut off that this command did not write.
     fn require_ours(&self, line: &[u8], offset: u64) -> Result<()> {
-        let mut written = line.iter().take_while(|byte| **byte != 0).zip(LINE_START);
-        if written.all(|(found, ours)| found == ours) { Ok(()) } else { Err(self.foreign(offset)) }
+        let is_ours = line.iter().zip(LINE_START).all(|(found, ours)| found == ours);
+        if is_ours { Ok(()) } else { Err(self.foreign(offset)) }
     }
 
     fn foreign(&self, offset: u64) -> Error {
@@ -142,6 +199,12 @@ fn token_ending(bytes: &[u8]) -> Option<Result<Token, &'static str>> {
 
 impl Write for &OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let bytes = &bytes[..bytes.len().min(BLOCK_BYTES as usize)];
+        let count = bytes.len() as u64;
+        if self.unsynced_bytes.fetch_add(count, Ordering::Relaxed) + count > UNSYNCED_BYTES {
+            self.sync();
+            self.unsynced_bytes.store(count, Ordering::Relaxed);
+        }
         (&self.file).write(bytes)
     }
 
@@ -177,7 +240,7 @@ mod tests {
             let torn = &rest[..length];
             let settled = settle(format!("{VOUCHED}{torn}").as_bytes());
             assert_eq!(settled, (VOUCHED.into(), Ok(Some("0/10:1:0".into()))));
-            assert_eq!(settle(format!("{torn}\0\0").as_bytes()), (Vec::new(), Ok(None)));
+            assert_eq!(settle(torn.as_bytes()), (Vec::new(), Ok(None)));
         }
     }
 
@@ -190,9 +253,20 @@ mod tests {
     }
 
     #[test]
+    fn a_token_after_a_hole_vouches_for_nothing() {
+        let source = r#"{"op":"source","cluster":"1","database":"d","tables":[],"snapshot":false}"#;
+        let kept = format!("{source}\n{VOUCHED}");
+        let later = VOUCHED.replace("0/10", "0/20");
+        let settled = settle(format!("{kept}{{\"o\0\0\0}}\n{later}").as_bytes());
+        assert_eq!(settled, (kept.into(), Ok(Some("0/10:1:0".into()))));
+    }
+
+    #[test]
     fn what_another_program_wrote_is_left_alone() {
         let damaged = VOUCHED.replace(":1:0", "");
-        for content in ["notes", "{\"id\":1}\n", &format!("{VOUCHED}notes\n"), &damaged] {
+        for content in
+            ["notes", "\0\0binary", "{\"id\":1}\n", &format!("{VOUCHED}notes\n"), &damaged]
+        {
             let (left, outcome) = settle(content.as_bytes());
             assert!(outcome.is_err() && left == content.as_bytes(), "{content}");
         }

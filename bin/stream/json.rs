@@ -22,6 +22,8 @@ const TIMESTAMPTZ_OID: u32 = 1184;
 pub fn source(out: &mut impl Write, source: &Source) -> Result<()> {
     write!(out, r#"{{"op":"source","cluster":"{}","database":"#, source.cluster)?;
     string(out, &source.database)?;
+    out.write_all(br#","tables":"#)?;
+    serde_json::to_writer(&mut *out, &source.tables)?;
     writeln!(out, r#","snapshot":{}}}"#, source.snapshot)
 }
 
@@ -130,6 +132,9 @@ pub fn schema_change(out: &mut impl Write, change: &SchemaChange, table: &Table)
         }
         out.write_all(br#"],"primary_key":"#)?;
         serde_json::to_writer(&mut *out, &table.primary_key)?;
+        out.write_all(br#","replica_identity":"#)?;
+        let identity = table.columns.iter().filter(|column| column.identity);
+        serde_json::to_writer(&mut *out, &identity.map(|each| &each.name).collect::<Vec<_>>())?;
     }
     if change.rewritten {
         out.write_all(br#","rewritten":true"#)?;
@@ -142,7 +147,7 @@ fn column_definition(out: &mut impl Write, column: &Column) -> Result<()> {
     string(out, &column.name)?;
     out.write_all(br#","type":"#)?;
     string(out, &column.declared_type)?;
-    write!(out, r#","not_null":{},"identity":{}"#, column.not_null, column.identity)?;
+    write!(out, r#","not_null":{}"#, column.not_null)?;
     if column.serial {
         out.write_all(br#","serial":true"#)?;
     }

@@ -24,7 +24,7 @@ use wakeline_proto::{ChangesResponse, CreateSlotRequest, StartChanges};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use self::call::{Call, sync_or_exit};
+use self::call::Call;
 use self::file::{OutputFile, Source};
 use self::printer::{Beginning, Lines, Printer};
 use self::token::Token;
@@ -111,37 +111,26 @@ pub fn run(arguments: Arguments) -> Outcome {
         return peer::block_on(consumer.run(Stop(stopping)));
     };
     let file = Arc::new(OutputFile::open(path)?);
+    // In this order, as a file with no token is emptied.
     let (token, source) = (file.settle()?, file.source()?);
-    if let Some(source) = &source {
-        require_same_source(&file, source, hosts.database(), arguments.snapshot)?;
+    let objection =
+        |source: &Source| source.objection(hosts.database(), &arguments.tables, arguments.snapshot);
+    if let Some(objection) = source.as_ref().and_then(objection) {
+        let message = format!("\"{}\" {objection}", path.display());
+        let error = Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
+        return Err(error.hint("Name a new file.").into());
     }
     let is_new_file = token.is_none();
     let arguments = Arguments { resume: token.or(arguments.resume), ..arguments };
-    let consumer = Consumer {
-        system_id: source.map(|source| source.cluster),
-        is_new_file,
-        ..Consumer::new(arguments, hosts, &*file, Some(file.clone()))
-    };
+    let mut consumer =
+        Consumer { is_new_file, ..Consumer::new(arguments, hosts, &*file, Some(file.clone())) };
+    if let Some(source) = source {
+        consumer.system_id = Some(source.cluster);
+        consumer.start.allow_missing_tables = source.names_all_of(&consumer.start.tables);
+    }
     let outcome = peer::block_on(consumer.run(Stop(stopping)));
     // Whoever reads the file next should not find half a transaction.
     outcome.and(file.settle().map(drop).map_err(Failure::from))
-}
-
-fn require_same_source(
-    file: &OutputFile,
-    source: &Source,
-    database: &str,
-    snapshot: bool,
-) -> Result<()> {
-    let difference = if source.database != database {
-        format!("holds the changes of database \"{}\"", source.database)
-    } else if snapshot && !source.snapshot {
-        "was begun without a snapshot".to_owned()
-    } else {
-        return Ok(());
-    };
-    let message = format!("\"{}\" {difference}", file.path().display());
-    Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint("Name a new file."))
 }
 
 struct Stop(watch::Receiver<bool>);
@@ -267,10 +256,14 @@ impl<W: Write> Consumer<W> {
         }
         let client = peer.client();
         if self.must_create_slot {
-            let (database, slot) = (self.start.database.clone(), self.start.slot.clone());
+            let StartChanges { database, slot, tables, .. } = self.start.clone();
             let mut service = ChangesClient::new(peer.channel.clone());
-            let created =
-                service.create_slot(CreateSlotRequest { client: client.clone(), database, slot });
+            let created = service.create_slot(CreateSlotRequest {
+                client: client.clone(),
+                database,
+                slot,
+                tables,
+            });
             match peer.call(created).await {
                 Err(error) if error.code != SqlState::DUPLICATE_OBJECT => return Err(error),
                 _ => self.must_create_slot = false,
@@ -294,8 +287,11 @@ impl<W: Write> Consumer<W> {
             self.printer.introduce(&Source {
                 cluster: self.system_id.unwrap_or_default(),
                 database: self.start.database.clone(),
+                tables: self.start.tables.clone(),
                 snapshot: self.start.snapshot,
             })?;
+            // It is by this line that a file with a hole in it is known for ours.
+            self.file.iter().for_each(|file| file.sync());
         }
         loop {
             let progress = self.printer.print(response.events)?;
@@ -309,7 +305,7 @@ impl<W: Write> Consumer<W> {
             }
         }
         // Here, so that a slow disk is not taken for a server that does not confirm.
-        self.file.iter().for_each(|file| sync_or_exit(file));
+        self.file.iter().for_each(|file| file.sync());
         Ok(call.finish().await?)
     }
 }

@@ -91,7 +91,7 @@ impl<W: Write> Printer<W> {
     /// Prints the first line of a new file.
     pub fn introduce(&mut self, source: &Source) -> Outcome {
         self.owes_token = true;
-        self.lines.put(|out| json::source(out, source))
+        self.lines.put(|out| json::source(out, source).and_then(|()| out.flush()))
     }
 
     /// Prepares for a new connection, and returns where its stream must start.

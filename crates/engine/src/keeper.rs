@@ -103,5 +103,6 @@ impl Engine {
 fn passes(scope: Scope, horizon: CommitNo, slot: &SlotState) -> bool {
     scope.class == Class::Catalog
         && slot.database() == Some(scope.database)
-        && slot.holds.allow(Class::Catalog, horizon) < horizon
+        // Losing the rows of a snapshot ends that snapshot, and not its slot.
+        && slot.holds.catalog_xmin.is_some_and(|held| held < horizon)
 }

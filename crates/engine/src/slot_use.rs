@@ -135,7 +135,8 @@ impl Connection {
         let mut known = theirs;
         // A promotion here would give positions beyond this log to other commits.
         if confirmed_above.max(known.restart_lsn.unwrap_or_default()) > self.engine().applied() {
-            (known.restart_lsn, known.holds) = (state.restart_lsn, state.holds);
+            (known.restart_lsn, known.holds.catalog_xmin) =
+                (state.restart_lsn, state.holds.catalog_xmin);
             known.logical.iter_mut().for_each(|logical| logical.confirmed_flush = Lsn::ZERO);
         }
         slot.catch_up_with(&known)?;

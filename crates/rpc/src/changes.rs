@@ -31,8 +31,14 @@ impl Changes for Services {
         request: Request<CreateSlotRequest>,
     ) -> Result<Response<CreateSlotResponse>, Status> {
         let caller = Caller::new(&request, "CreateSlot");
-        let CreateSlotRequest { client, database, slot } = request.into_inner();
+        let CreateSlotRequest { client, database, slot, tables } = request.into_inner();
         let create = move |connection: &Connection| {
+            let engine = connection.engine();
+            if engine.slots().get(&slot).is_err() {
+                let database = connection.require_logical_decoding()?;
+                TableFilter::parse(&tables)?
+                    .require_existing(database, &[engine.current_catalog()])?;
+            }
             let state = wakeline_decode::create_slot(
                 connection,
                 NewSlot { failover: true, ..NewSlot::local(&slot, NATIVE_PLUGIN) },

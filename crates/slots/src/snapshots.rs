@@ -13,16 +13,19 @@ impl Slots {
         let (timeout, now) = (timeout?, Timestamp::now());
         let (mut expired, mut next) = (Vec::new(), None);
         let mut table = self.table.lock();
-        // Only the primary knows whether a failover slot is in use.
         let has_copies = table.log.is_none();
         for slot in table.slots.values_mut() {
+            // Only the primary knows whether a failover slot is in use. A copy gives up just what
+            // a reader here left in it, and the primary never heard of.
+            let logged = slot.saved.as_ref().filter(|saved| has_copies && saved.is_failover());
+            let kept = logged.and_then(|logged| logged.holds.xmin);
             let holds_rows = slot.live.logical.is_some() && slot.live.holds.xmin.is_some();
-            if !holds_rows || slot.user.is_some() || has_copies && slot.live.is_failover() {
+            if !holds_rows || slot.user.is_some() || slot.live.holds.xmin == kept {
                 continue;
             }
             let left = timeout.saturating_sub(now.since(slot.inactive_since));
             if left.is_zero() {
-                slot.live.holds.xmin = None;
+                slot.live.holds.xmin = kept;
                 expired.push(slot.live.name.clone());
             } else {
                 next = Some(left.min(next.unwrap_or(left)));

@@ -264,8 +264,10 @@ impl Upstream for SlotRelay {
             WAITING,
             Call::open(Route::of(&engine), name.clone()),
         )?;
+        // This node's copy may lag, and its word on the rows would undo the primary's.
+        let first = SlotProgress { xmin: theirs.xmin, ..progress_of(slot) };
         let ((progress, watched), (running, finished)) =
-            (watch::channel(progress_of(slot)), std::sync::mpsc::channel());
+            (watch::channel(first), std::sync::mpsc::channel());
         let cover = Arc::new(Cover { end: Lsn::MAX.0.into(), reader: backend.clone() });
         let kept = cover.clone();
         let task = self.runtime.spawn(async move {
