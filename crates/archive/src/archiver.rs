@@ -2,13 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use wakeline_engine::Engine;
 use wakeline_settings::{ArchiveMode, Settings};
 use wakeline_timeline::SegmentNo;
-use wakeline_types::{Backend, BackendKind, Lsn, Result, SqlState, TimelineId, WaitEvent};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Backend, BackendKind, Lsn, Result, SqlState, TimelineId, WaitEvent, world};
 
 use crate::Worker;
 use crate::command::ShellCommand;
@@ -77,9 +77,9 @@ impl Rounds<'_> {
             [engine.segments_notifier(), engine.replay_notifier(), engine.config().changed()];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(self.backend.latch()));
         let mut seen: Option<(Situation, Arc<Settings>)> = None;
-        let (mut pause, mut retry_at, mut switched_at) = (FIRST_RETRY, None, Instant::now());
+        let (mut pause, mut retry_at, mut switched_at) = (FIRST_RETRY, None, world::now());
         loop {
-            let (settings, now) = (engine.config().current(), Instant::now());
+            let (settings, now) = (engine.config().current(), world::now());
             if finishing.load(Ordering::Acquire) {
                 if !settings.archive_command.is_empty() {
                     self.report(engine.switch_segment_if_used())?;
@@ -116,7 +116,7 @@ impl Rounds<'_> {
                     tracing::info!("archiving works again");
                 }
             } else {
-                (pause, retry_at) = ((pause * 2).min(LONGEST_RETRY), Some(Instant::now() + pause));
+                (pause, retry_at) = ((pause * 2).min(LONGEST_RETRY), Some(world::now() + pause));
             }
         }
     }

@@ -1,14 +1,13 @@
 //! A thread that is stopped by terminating its backend.
 
 use std::sync::Arc;
-use std::thread::JoinHandle;
 
-use parking_lot::Mutex;
-use wakeline_types::{Backend, BackendKind, Error, Pid, Result, SqlState};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Backend, BackendKind, Pid, Result, Thread};
 
 pub struct Worker {
     backend: Arc<Backend>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<Thread>>,
 }
 
 /// A backend that `pg_stat_activity` does not show.
@@ -23,11 +22,7 @@ impl Worker {
         work: impl FnOnce(&Backend) + Send + 'static,
     ) -> Result<Worker> {
         let its_own = backend.clone();
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || work(&its_own));
-        let thread = thread.map_err(|cause| {
-            let message = format!("could not start the {name} thread: {cause}");
-            Error::new(SqlState::INSUFFICIENT_RESOURCES, message)
-        })?;
+        let thread = Thread::spawn(name, move || work(&its_own))?;
         Ok(Worker { backend, thread: Mutex::new(Some(thread)) })
     }
 
@@ -39,6 +34,6 @@ impl Worker {
     pub fn stop(&self) {
         self.backend.terminate(Backend::administrator_command());
         let thread = self.thread.lock().take();
-        drop(thread.map(JoinHandle::join));
+        thread.into_iter().for_each(Thread::join);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use wakeline_types::{Backend, Result, WaitEvent};
+use wakeline_types::{Backend, Result, WaitEvent, world};
 
 use crate::PIECE_BYTES;
 
@@ -18,7 +18,7 @@ impl Throttle {
     pub fn new(kilobytes_a_second: Option<u32>) -> Throttle {
         let bytes_a_second =
             kilobytes_a_second.filter(|rate| *rate > 0).map(|rate| u64::from(rate) << 10);
-        Throttle { bytes_a_second, last_pause_ended: Instant::now() }
+        Throttle { bytes_a_second, last_pause_ended: world::now() }
     }
 
     pub fn piece_bytes(&self) -> usize {
@@ -30,8 +30,8 @@ impl Throttle {
     pub fn pause_after(&mut self, bytes: usize, backend: &Backend) -> Result<()> {
         if let Some(rate) = self.bytes_a_second {
             let due = self.last_pause_ended + Duration::from_secs_f64(bytes as f64 / rate as f64);
-            self.last_pause_ended = due.max(Instant::now());
-            while Instant::now() < due {
+            self.last_pause_ended = due.max(world::now());
+            while world::now() < due {
                 backend.sleep(WaitEvent::new("Timeout", "BaseBackupThrottle"), Some(due))?;
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, CommitNo, Error, Notifier, Oid, Pid, SqlState};
 
 /// A database's row of `pg_stat_database_conflicts`, since the server started.

@@ -4,9 +4,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
 use wakeline_settings::{ArchiveMode, RESTORE_POINT_BYTES_MAX};
-use wakeline_types::{Backend, Error, Lsn, Notifier, Result, SqlState, Timestamp, WaitEvent};
+use wakeline_types::sync::{Mutex, MutexGuard};
+use wakeline_types::{
+    Backend, Error, Lsn, Notifier, Result, SqlState, Timestamp, WaitEvent, world,
+};
 use wakeline_wal::{Payload, Record};
 
 use crate::Engine;
@@ -126,7 +128,7 @@ impl Engine {
     /// Whether the log up to `end` was archived before `deadline`.
     pub fn wait_for_archive(&self, backend: &Backend, end: Lsn, deadline: Instant) -> Result<bool> {
         let _subscription = self.archiving.released.subscribe(backend.latch());
-        while self.kept_for_archive() < end && Instant::now() < deadline {
+        while self.kept_for_archive() < end && world::now() < deadline {
             backend.sleep(WaitEvent::new("IPC", "BackupWaitWalArchive"), Some(deadline))?;
         }
         Ok(self.kept_for_archive() >= end)

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use wakeline_settings::Settings;
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, BackendKind, Error, Notifier, Oid, Pid, Result, SqlState};
 
 /// Above any Linux process id, so that passing one of ours to `kill` by habit hits nothing.

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use wakeline_feedback::Confirmed;
 use wakeline_slots::LogHold;
 use wakeline_store::{Backlog, BaseCopy, Class, DATA_FILE, Horizons, Scope, Store};
 use wakeline_types::sealed::Format;
-use wakeline_types::{Backend, CommitNo, Error, Lsn, Notifier, Oid, Result, WaitEvent};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Backend, CommitNo, Error, Lsn, Notifier, Oid, Result, WaitEvent, world};
 
 use crate::Engine;
 use crate::engine::{HaltOnPanic, halt};
@@ -219,7 +219,7 @@ impl Engine {
             if !self.store.clean_some(&horizons, logged_by).unwrap_or_else(|cause| halt(&cause)) {
                 break horizons;
             }
-            parking_lot::MutexGuard::unlock_fair(folded);
+            wakeline_types::sync::MutexGuard::unlock_fair(folded);
             if give_way() {
                 return Ok(true);
             }
@@ -269,12 +269,12 @@ impl Engine {
     pub(crate) fn run_checkpointer(&self, backend: &Backend) -> Result<()> {
         let notifiers = [&self.checkpoints.wake, &self.horizon_moved, self.config.changed()];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
-        let (mut last_timed, mut last_nap) = (Instant::now(), Instant::now());
+        let (mut last_timed, mut last_nap) = (world::now(), world::now());
         let mut cleaned_to = Horizons::new();
         // Since when a checkpoint has been waiting for a standby.
         let mut put_off: Option<Instant> = None;
         loop {
-            let (settings, now) = (self.config.current(), Instant::now());
+            let (settings, now) = (self.config.current(), world::now());
             let timed = now >= last_timed + settings.checkpoint_timeout;
             let napped = now >= last_nap + settings.autovacuum_naptime;
             // Requests pile up during a fold, for a backlog that it has since cleared.
@@ -318,7 +318,7 @@ impl Engine {
             }
             last_nap = if napped { now } else { last_nap };
             let checkpoint = match put_off {
-                Some(_) => Instant::now() + holdback::RETRY_AFTER,
+                Some(_) => world::now() + holdback::RETRY_AFTER,
                 None => last_timed + settings.checkpoint_timeout,
             };
             let next = checkpoint.min(last_nap + settings.autovacuum_naptime);

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use parking_lot::{Mutex, MutexGuard};
 use wakeline_feedback::Reached;
 use wakeline_settings::SynchronousCommit;
-use wakeline_types::{Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, WaitEvent};
+use wakeline_types::sync::{Mutex, MutexGuard};
+use wakeline_types::{Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_wal::{Commit, Payload, Record};
 
 use crate::Engine;
@@ -246,7 +246,7 @@ impl Engine {
         let latch = Arc::<Latch>::default();
         let _subscription = self.release.moved.subscribe(&latch);
         self.reveal();
-        while !self.waiting.0.lock().commits.is_empty() && std::time::Instant::now() < deadline {
+        while !self.waiting.0.lock().commits.is_empty() && world::now() < deadline {
             latch.wait(Some(deadline));
         }
         let mut queue = self.waiting.0.lock();

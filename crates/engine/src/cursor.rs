@@ -33,6 +33,13 @@ pub struct RowId {
     pub(crate) commit: CommitNo,
 }
 
+impl RowId {
+    /// The commit that wrote this version.
+    pub fn commit(&self) -> CommitNo {
+        self.commit
+    }
+}
+
 pub(crate) fn space_of(table: &Table) -> Space {
     Space { database: table.database, id: table.space }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wakeline_catalog::{Database, Handle, MAX_COLUMNS, Object, PUBLIC, Sequence, Table};
-use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
+use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent, world};
 use wakeline_value::Value;
 use wakeline_wal::Change;
 
@@ -291,9 +291,9 @@ impl Transaction {
                 .for_each(|backend| backend.terminate(Backend::administrator_command()));
         }
         let _subscription = backends.left().subscribe(self.backend.latch());
-        let deadline = Instant::now() + LEAVING_TIME;
+        let deadline = world::now() + LEAVING_TIME;
         while !backends.in_database(id).is_empty() {
-            if Instant::now() >= deadline {
+            if world::now() >= deadline {
                 return in_use(format!("database \"{name}\" is being accessed by other users"))
                     .map_err(|error: Error| {
                         error.hint("End their connections, or add WITH (FORCE).")

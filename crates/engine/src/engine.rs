@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use wakeline_catalog::{Catalog, View};
 use wakeline_conflict::Readers;
 use wakeline_feedback::{Reservations, Senders};
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
 use wakeline_store::Store;
-use wakeline_types::{CommitNo, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, Xid};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{
+    CommitNo, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, Xid, world,
+};
 use wakeline_wal::Wal;
 
 use crate::archiving::Archiving;
@@ -173,7 +175,7 @@ impl Engine {
 /// Stops the process: memory and disk may no longer agree, and only recovery can tell.
 pub(crate) fn halt(cause: &Error) -> ! {
     tracing::error!("stopping at once: {cause}");
-    std::process::exit(1)
+    world::halt(cause)
 }
 
 /// Turns a panic into a halt, where it would leave shared state half changed.
@@ -181,7 +183,8 @@ pub(crate) struct HaltOnPanic;
 
 impl Drop for HaltOnPanic {
     fn drop(&mut self) {
-        if std::thread::panicking() {
+        // The simulator ends a process by unwinding its threads, and hears of any panic itself.
+        if std::thread::panicking() && world::simulated().is_none() {
             halt(&Error::new(
                 SqlState::INTERNAL_ERROR,
                 "a thread panicked while changing shared state",

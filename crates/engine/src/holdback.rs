@@ -1,9 +1,9 @@
 //! Keeping out of the store what no standby has yet. If a standby is then promoted, this node can
 //! rejoin it by cutting its log, and needs no base backup.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use wakeline_types::{Backend, Lsn, WaitEvent};
+use wakeline_types::{Backend, Lsn, WaitEvent, world};
 
 use crate::Engine;
 
@@ -23,7 +23,7 @@ impl Engine {
         backend: &Backend,
         give_way: impl Fn() -> bool,
     ) -> bool {
-        let deadline = Instant::now() + LONGEST_WAIT;
+        let deadline = world::now() + LONGEST_WAIT;
         loop {
             let senders = self.senders.list().into_iter().filter(|sender| !sender.logical);
             let connected = senders.filter_map(|sender| sender.positions.flushed).max();
@@ -32,13 +32,13 @@ impl Engine {
             if self.in_recovery() || furthest.is_none_or(|flushed| flushed >= end) {
                 return true;
             }
-            let hopeless = connected.is_none() || Instant::now() >= deadline;
+            let hopeless = connected.is_none() || world::now() >= deadline;
             if hopeless || give_way() || backend.check().is_err() {
                 return false;
             }
             // Not on the latch, whose wake-ups are meant for the checkpointer's own loop.
             backend.showing(WaitEvent::new("IPC", "WaitForStandbyConfirmation"), || {
-                std::thread::sleep(LOOK_EVERY);
+                world::sleep(LOOK_EVERY);
             });
         }
     }

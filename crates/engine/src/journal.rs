@@ -113,7 +113,7 @@ impl Engine {
     }
 
     /// Takes the commit lock, with the journal at the end of what this node has applied.
-    pub(crate) fn lock_journal(&self) -> parking_lot::MutexGuard<'_, Journal> {
+    pub(crate) fn lock_journal(&self) -> wakeline_types::sync::MutexGuard<'_, Journal> {
         let mut journal = self.journal.lock();
         if !self.in_recovery() {
             // Padding is the one record that is appended without this lock.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use wakeline_conflict::Grace;
 use wakeline_slots::{Invalidation, SlotState};
 use wakeline_store::{Class, Horizons, Scope};
-use wakeline_types::{Backend, CommitNo, Result, WaitEvent};
+use wakeline_types::{Backend, CommitNo, Result, WaitEvent, world};
 
 use crate::Engine;
 use crate::retention::Watch;
@@ -31,13 +31,13 @@ impl Engine {
         ];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
         let (mut conflicts, mut watch) = (Conflicts::default(), Watch::default());
-        let (mut next_round, mut failing) = (Instant::now(), false);
+        let (mut next_round, mut failing) = (world::now(), false);
         loop {
             // Feedback can change a slot thousands of times a second, so rounds are spaced.
-            while Instant::now() < next_round {
+            while world::now() < next_round {
                 backend.sleep(WaitEvent::new("Activity", "SlotKeeperMain"), Some(next_round))?;
             }
-            let now = Instant::now();
+            let now = world::now();
             let saving = self.slots.has_unsaved();
             next_round = now + if saving { SAVE_INTERVAL } else { SAVE_INTERVAL / 20 };
             let saved = self.slots.save();

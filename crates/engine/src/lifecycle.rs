@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use wakeline_catalog::{Database, Object};
 use wakeline_settings::{Config, Settings};
 use wakeline_slots::{Invalidation, SlotChange, Slots};
 use wakeline_store::{Horizons, Store};
 use wakeline_types::disk::{self, SharedDisk};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{
-    Backend, BackendKind, Error, Notifier, Oid, Result, SqlState, SystemId, random_u64,
+    Backend, BackendKind, Notifier, Oid, Result, SqlState, SystemId, Thread, random_u64,
 };
 use wakeline_wal::{Author, Segments, Wal};
 
@@ -37,8 +36,8 @@ const WATCH_EVERY_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Threads {
-    workers: Mutex<Vec<(Arc<Backend>, JoinHandle<()>)>>,
-    flusher: Mutex<Option<JoinHandle<()>>>,
+    workers: Mutex<Vec<(Arc<Backend>, Thread)>>,
+    flusher: Mutex<Option<Thread>>,
     pub log_grew: Notifier,
 }
 
@@ -245,7 +244,7 @@ impl Engine {
             .lock()
             .extract_if(.., |(backend, _)| backend.kind == BackendKind::Worker(name))
             .collect();
-        named.into_iter().for_each(|(_, thread)| drop(thread.join()));
+        named.into_iter().for_each(|(_, thread)| thread.join());
     }
 
     /// Newest first, because the replayer may be waiting for the checkpointer.
@@ -253,7 +252,7 @@ impl Engine {
         let workers = std::mem::take(&mut *self.threads.workers.lock());
         for (backend, thread) in workers.into_iter().rev() {
             backend.terminate(Backend::administrator_command());
-            drop(thread.join());
+            thread.join();
         }
     }
 
@@ -262,7 +261,7 @@ impl Engine {
         self.stop_workers();
         self.wal.close();
         let flusher = self.threads.flusher.lock().take();
-        drop(flusher.map(JoinHandle::join));
+        flusher.into_iter().for_each(Thread::join);
     }
 
     /// The last checkpoint. Call it once the clients and the receiver have gone; senders can go on.
@@ -285,15 +284,10 @@ impl Engine {
     }
 }
 
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Thread> {
     let guarded = move || {
         let _vital = HaltOnPanic;
         work();
     };
-    std::thread::Builder::new().name(name.into()).spawn(guarded).map_err(|cause| {
-        Error::new(
-            SqlState::INSUFFICIENT_RESOURCES,
-            format!("could not start the {name} thread: {cause}"),
-        )
-    })
+    Thread::spawn(name, guarded)
 }

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent, world};
 
 use crate::AdvisoryKey;
 
@@ -252,7 +252,7 @@ impl Locks {
     ) -> Result<()> {
         let deadline = if let Patience::Until(deadline) = patience { Some(deadline) } else { None };
         while !done(&mut self.table.lock()) {
-            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            if deadline.is_some_and(|deadline| deadline <= world::now()) {
                 return Err(Error::new(
                     SqlState::LOCK_NOT_AVAILABLE,
                     "canceling statement due to lock timeout",

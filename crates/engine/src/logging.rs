@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use wakeline_catalog::Object;
-use wakeline_types::{Error, Lsn, Origin, Result, SqlState, Xid};
+use wakeline_types::{Error, Lsn, Origin, Result, SqlState, Xid, world};
 use wakeline_wal::{Change, Chunk, ChunkRef, HEADER_BYTES, Record};
 
 use crate::transaction::Work;
@@ -83,7 +83,7 @@ impl Transaction {
     pub(crate) fn log_staged(&self, work: &mut Work, change: &Change<'_>) -> Result<()> {
         work.next_stamp.0 += 1;
         self.push(&mut work.logged, change);
-        if work.logged.pending.len() >= CHUNK_BYTES {
+        if work.logged.pending.len() >= world::threshold(CHUNK_BYTES) {
             self.log_chunk(work)?;
         }
         self.engine.store.spill_if_large(&work.staged.writes)

@@ -4,7 +4,7 @@
 //! node keeps that log, and it ends in an ordinary commit record or a rollback. Only a primary holds
 //! its writes and locks, and builds them again from the log whenever it begins to take writes.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
@@ -48,7 +48,7 @@ pub(crate) struct Parked {
     busy: bool,
 }
 
-pub(crate) type Parking = HashMap<Xid, Parked>;
+pub(crate) type Parking = BTreeMap<Xid, Parked>;
 
 impl Journal {
     fn prepared_as(&self, gid: &str) -> Option<&PreparedTransaction> {

@@ -5,10 +5,11 @@
 
 use std::time::Instant;
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use wakeline_feedback::{Confirmed, Quorum, SenderStatus, SyncState};
-use wakeline_types::{Backend, Lsn, Notifier, Pid, WaitEvent};
+use wakeline_types::sync::Mutex;
+use wakeline_types::world::Safeguard;
+use wakeline_types::{Backend, Lsn, Notifier, Pid, WaitEvent, world};
 use wakeline_wal::{Payload, Record};
 
 use crate::Engine;
@@ -75,6 +76,9 @@ impl Engine {
     pub fn released(&self, guard: Guard) -> Lsn {
         // In this order: a guard is in place before any log after its record is applied.
         let applied = self.applied();
+        if !Safeguard::ReleaseCheck.stands() {
+            return applied;
+        }
         let (guards, confirmed) = *self.release.state.lock();
         let limit = |wanted: bool, since: Option<Lsn>, reached: Lsn| {
             since.filter(|_| wanted).map_or(Lsn::MAX, |since| since.max(reached))
@@ -175,7 +179,7 @@ impl Engine {
         let (end, _subscription) = (self.applied(), self.release.moved.subscribe(backend.latch()));
         while self.released(Guard { quorum: true, slots: false }) < end
             && self.with_quorum(|quorum, _| quorum.has_physical_member()) == Some(true)
-            && Instant::now() < deadline
+            && world::now() < deadline
         {
             backend
                 .showing(WaitEvent::new("IPC", "SyncRep"), || backend.latch().wait(Some(deadline)));

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use parking_lot::Mutex;
 use wakeline_store::Stamp;
+use wakeline_types::sync::Mutex;
 use wakeline_types::{
-    Backend, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, WaitEvent, Xid,
+    Backend, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, WaitEvent, Xid, world,
 };
 use wakeline_wal::{Chunk, Header, Kind, Reader, Record};
 
@@ -203,10 +203,9 @@ impl Replayer {
                 match self.advance(engine, backend, engine.wal.flushed(), delay)? {
                     Halted::AtEnd => (WaitEvent::new("Activity", "RecoveryWalStream"), None),
                     Halted::Paused => (WaitEvent::new("IPC", "RecoveryPause"), None),
-                    Halted::Delayed(left) => (
-                        WaitEvent::new("Timeout", "RecoveryApplyDelay"),
-                        Some(Instant::now() + left),
-                    ),
+                    Halted::Delayed(left) => {
+                        (WaitEvent::new("Timeout", "RecoveryApplyDelay"), Some(world::now() + left))
+                    }
                 };
             // Waiting for the checkpointer uses the same latch, and may have taken a wake-up.
             let idle = deadline.is_some()

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use wakeline_settings::Settings;
 use wakeline_slots::{Invalidation, LogExtent, SlotName, SlotStatus};
-use wakeline_types::{Backend, Lsn, Notifier, Result, Timestamp};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Backend, Lsn, Notifier, Result, Timestamp, world};
 
 use crate::Engine;
 
@@ -44,17 +44,17 @@ impl Siblings {
         let mut state = self.state.lock();
         (state.need, state.until) = (
             Some(state.need.map_or(fork, |need| need.min(fork))),
-            Some(Instant::now() + RECONNECTION_TIME),
+            Some(world::now() + RECONNECTION_TIME),
         );
     }
 
     pub fn may_be_reconnecting(&self) -> bool {
-        self.state.lock().until.is_some_and(|until| Instant::now() < until)
+        self.state.lock().until.is_some_and(|until| world::now() < until)
     }
 
     fn need(&self) -> Option<Lsn> {
         let state = self.state.lock();
-        state.need.filter(|_| state.until.is_none_or(|until| Instant::now() < until))
+        state.need.filter(|_| state.until.is_none_or(|until| world::now() < until))
     }
 }
 
@@ -172,7 +172,7 @@ impl Engine {
         self.defend_disk(&settings, backend)?;
         let snapshots = self.slots.expire_snapshots(settings.idle_snapshot_timeout);
         let next = self.expire_idle_slots(&settings)?.into_iter().chain(snapshots).min();
-        Ok(next.map(|left| Instant::now() + left))
+        Ok(next.map(|left| world::now() + left))
     }
 
     /// Once for each slot, until it has caught up.

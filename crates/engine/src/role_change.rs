@@ -2,12 +2,12 @@
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wakeline_settings::WalLevel;
 use wakeline_slots::SlotLog;
 use wakeline_timeline::{Fork, History};
-use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, Timestamp, random_u64};
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, Timestamp, random_u64, world};
 use wakeline_wal::{Payload, Record};
 
 use crate::Engine;
@@ -165,7 +165,7 @@ impl Engine {
         drop(journal);
         self.release_prepared();
         self.wal.wait_for_flush(end)?;
-        self.settle_waiting_commits(Instant::now() + patience);
+        self.settle_waiting_commits(world::now() + patience);
         self.visible.store(last_commit.0, Ordering::Release);
         let replayer = Replayer::at_end(self, end);
         self.in_recovery.store(true, Ordering::Release);

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::RwLock;
 use wakeline_store::{Key, SharedWriteSet};
+use wakeline_types::sync::{Mutex, MutexGuard};
 use wakeline_types::{Oid, Result};
 
 use crate::locks::Owner;

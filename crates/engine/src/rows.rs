@@ -262,7 +262,7 @@ impl Transaction {
         space: Oid,
         key: &Key,
         rivals: Rivals,
-    ) -> Result<parking_lot::MutexGuard<'_, ()>> {
+    ) -> Result<wakeline_types::sync::MutexGuard<'_, ()>> {
         let (engine, owner, patience) = (&self.engine, work.held.owner, self.patience());
         loop {
             match engine.row_locks.claim(space, key, owner, rivals)? {

@@ -1,10 +1,10 @@
 //! Sequence counters. They are outside transactions, and are logged some values ahead, so a crash
 //! may skip values but never repeats one that a commit holds.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
-use parking_lot::Mutex;
 use wakeline_catalog::{Sequence, Series};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use wakeline_wal::Record;
@@ -19,7 +19,7 @@ struct Counter {
     reserved: i64,
 }
 
-pub(crate) struct Sequences(Mutex<HashMap<Oid, Counter>>);
+pub(crate) struct Sequences(Mutex<BTreeMap<Oid, Counter>>);
 
 impl Sequences {
     pub fn new(reserved: &BTreeMap<Oid, i64>) -> Sequences {

@@ -1,13 +1,14 @@
 //! Placing new slots in the log, and showing them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wakeline_feedback::{Answer, Holds};
 use wakeline_settings::WalLevel;
 use wakeline_slots::{
     AcquiredSlot, Invalidation, LogicalSlot, SlotName, SlotState, SlotStatus, WalStatus,
 };
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, WaitEvent};
+use wakeline_types::world::Safeguard;
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, WaitEvent, world};
 
 use crate::{Connection, Engine};
 
@@ -138,7 +139,10 @@ impl Connection {
             ..SlotState::physical(name)
         };
         let slot = engine.slots.create(state, temporary, self.backend())?;
-        while engine.in_recovery() && !self.reserve_upstream(provisional)? {}
+        while engine.in_recovery()
+            && Safeguard::Reservation.stands()
+            && !self.reserve_upstream(provisional)?
+        {}
         let (start, restart, last_commit) = {
             let journal = engine.lock_journal();
             (journal.end, journal.restart(), journal.last_commit)
@@ -163,7 +167,7 @@ impl Connection {
         slot.finish_creation()?;
         self.engine().invalidate_below_logical()?;
         if slot.state()?.is_failover() {
-            self.engine().offer_to_standbys(self.backend(), Instant::now() + STANDBY_TIME);
+            self.engine().offer_to_standbys(self.backend(), world::now() + STANDBY_TIME);
         }
         slot.state()
     }

@@ -1,10 +1,10 @@
 //! Using, altering and dropping a slot of any kind on any node. A failover slot belongs to the
 //! primary, so a standby does these through its upstream.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wakeline_slots::{AcquiredSlot, SlotState};
-use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent};
+use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent, world};
 
 use crate::slot_creation::not_ready;
 use crate::{Connection, Engine, NewSlot};
@@ -185,10 +185,8 @@ impl Connection {
                             "a command on failover slot \"{name}\" waits for a primary: {error}"
                         );
                     }
-                    backend.sleep(
-                        WaitEvent::new("IPC", "SlotUpstream"),
-                        Some(Instant::now() + RETRY),
-                    )?;
+                    backend
+                        .sleep(WaitEvent::new("IPC", "SlotUpstream"), Some(world::now() + RETRY))?;
                 }
                 Err(error) => return Err(error),
             }

@@ -1,16 +1,16 @@
 //! A transaction's life: snapshots, table locks, savepoints, chunks, and its end.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wakeline_catalog::{Object, View};
 use wakeline_conflict::Snapshot;
 use wakeline_settings::{Isolation, SynchronousCommit};
 use wakeline_store::Stamp;
-use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid};
+use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid, world};
 use wakeline_wal::{Commit, Record};
 
 use crate::commit::Committing;
@@ -54,7 +54,7 @@ pub(crate) struct Held {
     in_order: Vec<(Target, LockMode)>,
     locks: HashSet<(Target, LockMode)>,
     /// Its rows' locks, and the spaces where others can find them.
-    writer: Option<(Arc<Writer>, HashSet<Oid>)>,
+    writer: Option<(Arc<Writer>, BTreeSet<Oid>)>,
 }
 
 impl Held {
@@ -106,7 +106,7 @@ impl Held {
         let (writer, spaces) = self.writer.get_or_insert_with(|| {
             (
                 Writer::new(self.owner, [staged.writes.clone(), staged.locked.clone()]),
-                HashSet::new(),
+                BTreeSet::new(),
             )
         });
         if spaces.insert(space) {
@@ -242,7 +242,7 @@ impl Transaction {
     pub(crate) fn patience(&self) -> Patience {
         self.lock_timeout
             .get()
-            .map_or(Patience::Forever, |timeout| Patience::Until(Instant::now() + timeout))
+            .map_or(Patience::Forever, |timeout| Patience::Until(world::now() + timeout))
     }
 
     /// Takes the statement's snapshot. `SET`, `SHOW` and `LOCK` take none, and do not call this.

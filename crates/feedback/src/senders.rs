@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Lsn, Notifier, Pid, Timestamp};
 
 use crate::{Holds, Lag};

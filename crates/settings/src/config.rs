@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use wakeline_types::disk::{Disk, OsDisk};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Notifier, Result, SqlState};
 
 use crate::definition::Parameter;

@@ -1,13 +1,13 @@
 //! The table of slots: making, saving, dropping and invalidating them, and what they retain.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
 use wakeline_feedback::Holds;
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sealed::Format;
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Error, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
 
 use crate::{AcquiredSlot, Invalidation, LogHold, SlotLog, SlotName, SlotState, errors};
@@ -101,7 +101,7 @@ pub enum Audience {
 pub(crate) struct Table {
     pub slots: BTreeMap<SlotName, Slot>,
     /// Each with the backend that is ended if the hold must be given up.
-    pub log_holds: HashMap<u64, (Lsn, Option<Arc<Backend>>)>,
+    pub log_holds: BTreeMap<u64, (Lsn, Option<Arc<Backend>>)>,
     pub floor: Lsn,
     pub next_id: u64,
     /// Some slot's live state is ahead of its saved one.
@@ -368,8 +368,9 @@ impl Slots {
     /// Gives up the expendable holds on log before `position`. Returns whether there were any.
     pub fn end_holds_before(&self, position: Lsn) -> bool {
         let mut table = self.table.lock();
-        let behind =
-            table.log_holds.extract_if(|_, (held, holder)| *held < position && holder.is_some());
+        let behind = table
+            .log_holds
+            .extract_if(.., |_, (held, holder)| *held < position && holder.is_some());
         let holders: Vec<_> = behind.filter_map(|(_, (_, holder))| holder).collect();
         drop(table);
         holders.iter().for_each(|holder| holder.terminate(errors::backup_too_slow()));

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use heed::types::Bytes;
 use heed::{CommitOrAbort, Database, Env, EnvOpenOptions, RoTxn, RwTxn, WithoutTls};
 use smallvec::SmallVec;
+use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
 
 use crate::key::PREFIX_BYTES;
@@ -167,6 +168,7 @@ impl Base {
 
     /// Every write begins here, so nothing reaches the base ahead of the mark that covers it.
     pub fn write(&self, high_water: Lsn) -> Result<RwTxn<'_>> {
+        OsDisk.admit_transaction(&self.path)?;
         let mut txn = self.env.write_txn().in_base()?;
         if self.high_water(&txn)? < high_water {
             put(self.state, &mut txn, HIGH_WATER, &[&high_water.0.to_be_bytes()])?;

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{Excluded, Included};
 
 use heed::RwTxn;
-use wakeline_types::{CommitNo, Lsn, Oid, Result};
+use wakeline_types::{CommitNo, Lsn, Oid, Result, world};
 
 use crate::base::{self, Base, InBase, version_key};
 use crate::key::PREFIX_BYTES;
@@ -49,7 +49,7 @@ impl Base {
         horizons: &Horizons,
     ) -> Result<bool> {
         let mut bytes = 0;
-        for _ in 0..BATCH_KEYS {
+        for _ in 0..world::threshold(BATCH_KEYS) {
             let Some(versions) = merge.next_key()? else { return Ok(false) };
             versions.sort_unstable_by_key(|version| Reverse(version.stamp));
             let versions =
@@ -114,7 +114,7 @@ impl Base {
         }
         notes.sort_unstable();
         let mut txn = self.write(high_water)?;
-        let mut budget = BATCH_KEYS;
+        let mut budget = world::threshold(BATCH_KEYS);
         for (key, commit) in notes {
             match Space::retired_by(&key) {
                 Some(prefix) if !self.remove_prefix(&mut txn, &prefix, &mut budget)? => continue,
@@ -140,7 +140,7 @@ impl Base {
         let owned = |pair: heed::Result<_>| {
             parse_note(pair.in_base()?).map(|(commit, key)| (Key::new(key), commit))
         };
-        notes.take(BATCH_KEYS / 4).map(owned).collect()
+        notes.take(world::threshold(BATCH_KEYS / 4)).map(owned).collect()
     }
 
     /// Removes up to `budget` versions under `prefix`. Returns whether that was all of them.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::{RwLock, RwLockReadGuard};
-use wakeline_types::{CommitNo, Lsn, Oid, Result, disk};
+use wakeline_types::{CommitNo, Lsn, Oid, Result, disk, world};
 
 use crate::base::{Base, InBase};
 use crate::key::PREFIX_BYTES;
@@ -125,8 +125,8 @@ impl Store {
     /// [`seal`](Self::seal), and never writes to `set` again.
     pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
         let writes = set.read();
-        let small =
-            writes.memory_versions() <= COPIED_VERSIONS && writes.memory_bytes() <= COPIED_BYTES;
+        let small = writes.memory_versions() <= world::threshold(COPIED_VERSIONS)
+            && writes.memory_bytes() <= COPIED_BYTES;
         if !small || writes.spilled_bytes() > 0 {
             self.push_front(Some(Layer::Transaction(commit, set.clone())));
             return Ok(());

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 use smallvec::SmallVec;
 use wakeline_types::Result;
+use wakeline_types::world;
 
 use crate::layer::Sorted;
 use crate::merge::{Merge, Source, directed};
@@ -154,7 +155,7 @@ impl WriteSet {
     /// Files are written under the read lock, so those who test row locks never wait for them.
     pub(crate) fn spill_if_large(shared: &SharedWriteSet, directory: &Path) -> Result<()> {
         let set = shared.read();
-        if set.memory.bytes() < SPILL_BYTES {
+        if set.memory.bytes() < world::threshold(SPILL_BYTES) {
             return Ok(());
         }
         let live = set.memory.all_in(&KeyRange::everything()).filter(|entry| set.is_live(entry));

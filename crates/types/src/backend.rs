@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::{Error, Latch, Notifier, Oid, Result, SqlState, Timestamp, Xid, random_u64};
+use crate::{Error, Latch, Notifier, Oid, Result, SqlState, Timestamp, Xid, random_u64, world};
 
 /// A backend's number in views, cancel requests and `pg_terminate_backend`. Not an OS process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -207,7 +207,7 @@ impl Backend {
                 Err(error.clone())
             } else if std::mem::take(&mut interrupts.cancel) {
                 canceled("user request")
-            } else if interrupts.statement_deadline.take_if(|at| *at <= Instant::now()).is_some() {
+            } else if interrupts.statement_deadline.take_if(|at| *at <= world::now()).is_some() {
                 canceled("statement timeout")
             } else {
                 Ok(())

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use crate::{IoContext, Result};
+use crate::{IoContext, Result, world};
 
 /// Every call that changes a file or makes it durable. Reads need no interception.
 pub trait Disk: Send + Sync {
@@ -42,6 +42,16 @@ pub trait Disk: Send + Sync {
         File::open(path).and_then(|directory| directory.sync_all()).on("sync directory", path)
     }
 
+    /// Makes a directory and its parents, private to their owner.
+    fn create_directory(&self, path: &Path) -> Result<()> {
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).on("create directory", path)
+    }
+
+    /// Comes before each transaction of LMDB, which does its own writing and syncing.
+    fn admit_transaction(&self, _path: &Path) -> Result<()> {
+        Ok(())
+    }
+
     /// The room on the file system that holds `path`.
     fn space(&self, path: &Path) -> Result<Space> {
         let stats = rustix::fs::statvfs(path).map_err(Into::into).on("measure", path)?;
@@ -64,10 +74,57 @@ pub trait Disk: Send + Sync {
 
 pub type SharedDisk = Arc<dyn Disk>;
 
-/// The real thing.
+/// The machine's own disk, which in a simulated [`world`] is that world's.
 pub struct OsDisk;
 
-impl Disk for OsDisk {}
+struct RealDisk;
+
+impl Disk for RealDisk {}
+
+fn machine() -> &'static dyn Disk {
+    match world::simulated() {
+        Some(world) => world,
+        None => &RealDisk,
+    }
+}
+
+impl Disk for OsDisk {
+    fn create(&self, path: &Path) -> Result<OpenFile> {
+        machine().create(path)
+    }
+
+    fn write(&self, file: &OpenFile, offset: u64, bytes: &[u8]) -> Result<()> {
+        machine().write(file, offset, bytes)
+    }
+
+    fn sync(&self, file: &OpenFile) -> Result<()> {
+        machine().sync(file)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        machine().rename(from, to)
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        machine().remove(path)
+    }
+
+    fn sync_directory(&self, path: &Path) -> Result<()> {
+        machine().sync_directory(path)
+    }
+
+    fn create_directory(&self, path: &Path) -> Result<()> {
+        machine().create_directory(path)
+    }
+
+    fn admit_transaction(&self, path: &Path) -> Result<()> {
+        machine().admit_transaction(path)
+    }
+
+    fn space(&self, path: &Path) -> Result<Space> {
+        machine().space(path)
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Space {
@@ -89,7 +146,7 @@ impl OpenFile {
 
 /// Makes a directory and its parents, private to their owner.
 pub fn create_directory(path: &Path) -> Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(path).on("create directory", path)
+    OsDisk.create_directory(path)
 }
 
 /// The names in a directory, sorted. Any that is not UTF-8 is not ours, and is left out.

@@ -55,5 +55,8 @@ impl TimelineId {
 
 /// A number from the operating system's generator, fit for secrets.
 pub fn random_u64() -> u64 {
-    getrandom::u64().expect("the operating system provides random numbers")
+    match crate::world::simulated() {
+        Some(world) => world.random(),
+        None => getrandom::u64().expect("the operating system provides random numbers"),
+    }
 }

@@ -7,10 +7,13 @@ use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
+use std::task::Waker;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::world::{self, World};
 
 /// Wakes the one thread that owns it.
 #[derive(Default)]
@@ -25,6 +28,8 @@ pub struct Latch {
 struct LatchState {
     set: bool,
     on_socket: bool,
+    /// Its owner, if that is a simulated thread and is waiting.
+    sleeper: Option<Waker>,
 }
 
 /// What a wait on a socket waits for.
@@ -41,6 +46,9 @@ impl Latch {
         if std::mem::replace(&mut state.set, true) {
             return;
         }
+        if let Some(sleeper) = state.sleeper.take() {
+            return sleeper.wake();
+        }
         let on_socket = state.on_socket;
         drop(state);
         match self.doorbell.get().filter(|_| on_socket) {
@@ -52,6 +60,9 @@ impl Latch {
 
     /// Sleeps until the latch is set or `deadline` passes, and clears it.
     pub fn wait(&self, deadline: Option<Instant>) {
+        if let Some(world) = world::simulated() {
+            return self.wait_in(world, deadline);
+        }
         let mut state = self.state.lock();
         if !state.set {
             match deadline {
@@ -60,6 +71,16 @@ impl Latch {
             }
         }
         state.set = false;
+    }
+
+    #[cold]
+    fn wait_in(&self, world: &dyn World, deadline: Option<Instant>) {
+        while !self.state.lock().set && deadline.is_none_or(|deadline| world.now() < deadline) {
+            self.state.lock().sleeper = Some(world.waker());
+            deadline.into_iter().for_each(|deadline| world.wake_by(deadline));
+            world.park();
+        }
+        *self.state.lock() = LatchState::default();
     }
 
     /// Like [`wait`](Self::wait), but also returns when `socket` is ready or closed.

@@ -3,6 +3,8 @@
 //! Invariants:
 //! - Every failure that a client can see is an [`Error`] with a SQLSTATE.
 //! - A thread waits on its own [`Latch`] and is woken; nothing polls.
+//! - Time, chance, threads and writes to the disk come through the [`world`], so that the simulator
+//!   can decide them.
 //!
 //! Lock order: a [`Notifier`]'s list, or a [`Backend`]'s state, and then a latch. All are leaves
 //! for other crates.
@@ -17,7 +19,10 @@ mod lsn;
 mod origin;
 pub mod sealed;
 mod sqlstate;
+pub mod sync;
+mod thread;
 mod timestamp;
+pub mod world;
 
 pub use backend::{Activity, Backend, BackendKind, BackendState, Pid, WaitEvent};
 pub use error::{Error, IoContext, Result, Severity};
@@ -26,6 +31,7 @@ pub use latch::{Interest, Latch, Notifier, Subscription};
 pub use lsn::Lsn;
 pub use origin::Origin;
 pub use sqlstate::SqlState;
+pub use thread::Thread;
 pub use timestamp::Timestamp;
 
 /// What the server reports as `server_version`. Clients choose their behaviour by its first part.

@@ -15,6 +15,9 @@ impl Timestamp {
     pub const UNIX_OFFSET_MICROS: i64 = 946_684_800_000_000;
 
     pub fn now() -> Timestamp {
+        if let Some(world) = crate::world::simulated() {
+            return world.timestamp();
+        }
         let unix = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Timestamp(unix.as_micros() as i64 - Self::UNIX_OFFSET_MICROS)
     }

@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
 
 use memmap2::Mmap;
-use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 use wakeline_timeline::{History, SegmentName, SegmentNo, SegmentSize, history_file_name};
 use wakeline_types::disk::{self, OpenFile, SharedDisk, Space};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, SystemId, TimelineId};
 
 /// The log's directory inside a data directory. `pg_basebackup` fixes the name.

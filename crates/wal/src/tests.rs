@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::Mutex;
 use tempfile::TempDir;
 use wakeline_timeline::{History, SegmentSize};
 use wakeline_types::disk::{Disk, OpenFile, OsDisk};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId, Xid};
 
 use crate::*;

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::{Condvar, Mutex};
 use wakeline_timeline::{History, SegmentNo};
 use wakeline_types::disk::OpenFile;
-use wakeline_types::{Error, Lsn, Notifier, Result};
+use wakeline_types::sync::{Condvar, Mutex};
+use wakeline_types::world::Safeguard;
+use wakeline_types::{Error, Lsn, Notifier, Result, Thread};
 
 use crate::segments::Fill;
 use crate::{HEADER_BYTES, Header, Payload, Reader, Record, Segments, Tip};
@@ -43,7 +44,7 @@ struct Output {
     open: Option<(SegmentNo, OpenFile)>,
     syncs_of_open: u32,
     batch: Vec<u8>,
-    preparing: Option<std::thread::JoinHandle<()>>,
+    preparing: Option<Thread>,
 }
 
 impl Wal {
@@ -52,8 +53,8 @@ impl Wal {
         Wal {
             segments,
             tail: Mutex::new(Tail { tip, unwritten: Vec::new(), closed: false, failure: None }),
-            appended: Condvar::new(),
-            drained: Condvar::new(),
+            appended: Condvar::default(),
+            drained: Condvar::default(),
             flushed: AtomicU64::new(tip.end.0),
             flush_notifier: Notifier::default(),
             output: Mutex::default(),
@@ -163,7 +164,7 @@ impl Wal {
         let mut output = self.output.lock();
         output.open = None;
         // It may be naming a segment of the old timeline.
-        drop(output.preparing.take().map(std::thread::JoinHandle::join));
+        output.preparing.take().into_iter().for_each(Thread::join);
         // Lowered first, so that nobody reads the new timeline's file up to the old one's end.
         self.flushed.store(tip.end.0, Ordering::Release);
         self.tail.lock().tip = tip;
@@ -226,7 +227,9 @@ impl Wal {
             };
             let (part, later) = rest.split_at(rest.len().min(size.room_after(start) as usize));
             disk.write(file, size.offset_of(start), part)?;
-            disk.sync(file)?;
+            if Safeguard::LogSync.stands() {
+                disk.sync(file)?;
+            }
             rest = later;
             output.syncs_of_open = output.syncs_of_open.saturating_add(1);
             let half_full = size.offset_of(start) > size.bytes() / 2;
@@ -239,11 +242,11 @@ impl Wal {
     }
 
     /// Only an optimisation: if it fails, the flusher makes the segment, or reports why it cannot.
-    fn prepare_ahead(&self, running: &mut Option<std::thread::JoinHandle<()>>, segment: SegmentNo) {
+    fn prepare_ahead(&self, running: &mut Option<Thread>, segment: SegmentNo) {
         if running.as_ref().is_none_or(|thread| thread.is_finished()) {
             let segments = self.segments.clone();
-            let thread = std::thread::Builder::new().name("wal-prepare".into());
-            *running = thread.spawn(move || drop(segments.prepare(segment, Fill::Zeros))).ok();
+            let prepare = move || drop(segments.prepare(segment, Fill::Zeros));
+            *running = Thread::spawn("wal-prepare", prepare).ok();
         }
     }
 
@@ -257,7 +260,7 @@ impl Wal {
 impl Drop for Wal {
     fn drop(&mut self) {
         if let Some(thread) = self.output.get_mut().preparing.take() {
-            drop(thread.join());
+            thread.join();
         }
     }
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use wakeline_engine::Connection;
 use wakeline_feedback::{Holds, LagTracker, Positions, SenderEntry, SenderState, Ticket};
-use wakeline_types::{Error, Lsn, Notifier, Result, SqlState, TimelineId, Timestamp, WaitEvent};
+use wakeline_types::{
+    Error, Lsn, Notifier, Result, SqlState, TimelineId, Timestamp, WaitEvent, world,
+};
 
 use crate::heartbeat::{Beat, Heartbeat};
 use crate::{Inbound, Link};
@@ -168,14 +170,14 @@ impl Sender {
             connection.backend(),
             if S::LOGICAL { &self.shutdown.logical } else { &self.shutdown.physical },
         );
-        let mut heartbeat = Heartbeat::new(Instant::now());
+        let mut heartbeat = Heartbeat::new(world::now());
         let mut state = SenderState::Catchup;
         // At shutdown: whether the client has been asked to confirm all, and whether it has answered.
         let (mut asked, mut answered, mut client_has) = (false, false, Lsn::ZERO);
         let mut more = true;
         loop {
             backend.check()?;
-            let now = Instant::now();
+            let now = world::now();
             for _ in 0..MAX_MESSAGES_A_ROUND {
                 match link.receive()? {
                     None => break,
