@@ -121,7 +121,7 @@ fn best_readings<T>(
     };
     keep_best(&|given, wanted| given == wanted);
     keep_best(&|given, wanted| {
-        given == wanted || is_preferred(wanted) && wanted.category() == given.category()
+        given.as_array() == wanted || is_preferred(wanted) && wanted.category() == given.category()
     });
     keep_best(&|given, wanted| given == Type::Unknown && wanted.category() == Category::String);
 
