@@ -91,6 +91,27 @@ fn sequences_and_messages_come_only_if_asked_for_and_only_once() {
 }
 
 #[test]
+fn a_replicated_transaction_names_its_origin_or_is_left_out() {
+    let primary = primary_with_slot();
+    primary.create_slot("local");
+    let mut replicator = primary.connect();
+    replicator.sql("SELECT pg_replication_origin_create('east')");
+    replicator.sql("SELECT pg_replication_origin_session_setup('east')");
+    replicator.sql(
+        "BEGIN; SELECT pg_replication_origin_xact_setup('0/ABC', now());
+         INSERT INTO notes VALUES (1, 'copied'); COMMIT",
+    );
+    primary.insert(2, "own");
+    let lines = drain(&primary, &[]);
+    assert_eq!((&lines[0]["origin"], &lines[0]["origin_lsn"]), (&json!("east"), &json!("0/ABC")));
+    assert_eq!(lines[3]["origin"], Value::Null);
+
+    let flags = ["-S", "local", "--only-local", "--endpos", &primary.end_of_log().to_string()];
+    let local = Process::spawn(&mut primary.client("stream", &flags)).succeeds();
+    assert!(local.contains("own") && !local.contains("copied"), "{local}");
+}
+
+#[test]
 fn a_filter_takes_tables_by_their_names_at_the_time() {
     let primary = Node::primary();
     primary.sql(r#"CREATE SCHEMA sales; CREATE TABLE "Mixed" (n int); CREATE TABLE other (n int)"#);

@@ -43,11 +43,13 @@ fn a_file_that_has_lost_what_was_acknowledged_is_a_gap() {
     let primary = Node::primary();
     let path = primary.scratch.path().join("out");
     drain(&primary, &path).succeeds();
-    let older = fs::read(&path).unwrap();
     primary.insert(1, "a");
     drain(&primary, &path).succeeds();
-    fs::write(&path, older).unwrap();
+    let whole = fs::read(&path).unwrap();
+    let damaged = &whole[..whole.len() - 5];
+    fs::write(&path, damaged).unwrap();
     assert_contains(&drain(&primary, &path).fails_with(1), "beyond the resume token");
+    assert_eq!(fs::read(&path).unwrap(), damaged, "what cannot be fetched again stays");
 }
 
 #[test]

@@ -18,6 +18,7 @@ use super::token::Token;
 use crate::failure::{Failure, describe, note};
 
 const LINE_START: &[u8] = br#"{"op":""#;
+const SOURCE_START: &[u8] = br#"{"op":"source","cluster":""#;
 const TOKEN_START: &str = r#","resume":""#;
 /// More than the longest token takes, with its field's name.
 const TOKEN_BYTES: u64 = 8 << 10;
@@ -104,12 +105,23 @@ impl OutputFile {
         }
     }
 
-    /// Cuts off what follows the last line with a token, and returns that token.
-    pub fn settle(&self) -> Result<Option<Token>> {
-        let (end, token) = self.last_token()?.map_or((0, None), |(end, token)| (end, Some(token)));
-        self.file.set_len(end).map_err(|cause| Error::io("truncate file", &self.path, &cause))?;
+    /// Cuts off what follows the last line with a token.
+    pub fn settle(&self) -> Result<()> {
+        let end = self.last_token()?.map_or(0, |(end, _)| end);
+        let mend = || {
+            // One that lacks only its line break ends a byte beyond the file.
+            if end > self.file.metadata()?.len() {
+                (&self.file).write_all(b"\n")?;
+            }
+            self.file.set_len(end)
+        };
+        mend().map_err(|cause| Error::io("truncate file", &self.path, &cause))?;
         self.sync();
-        Ok(token)
+        Ok(())
+    }
+
+    pub fn token(&self) -> Result<Option<Token>> {
+        Ok(self.last_token()?.map(|(_, token)| token))
     }
 
     /// `None` for a file that was begun by redirecting standard output.
@@ -148,7 +160,7 @@ impl OutputFile {
         Ok(length)
     }
 
-    /// Reads backwards a block at a time, since a line may be longer than memory should hold.
+    /// With the end of its line. Reads backwards a block at a time, since a line may be huge.
     fn last_token(&self) -> Result<Option<(u64, Token)>> {
         let length = self.intact_length()?;
         let (mut end, mut bytes) = (length, Vec::new());
@@ -158,6 +170,11 @@ impl OutputFile {
             let from = start.saturating_sub(TOKEN_BYTES);
             bytes.resize((length.min(end + LINE_START.len() as u64) - from) as usize, 0);
             self.file.read_exact_at(&mut bytes, from).map_err(|cause| self.unreadable(&cause))?;
+            if end == length
+                && let Some(token) = unterminated_token(&bytes)
+            {
+                return Ok(Some((length + 1, token)));
+            }
             let block = (start - from) as usize..(end - from) as usize;
             for at in block.rev().filter(|at| bytes[*at] == b'\n') {
                 let next_line = from + at as u64 + 1;
@@ -168,7 +185,9 @@ impl OutputFile {
             }
             end = start;
         }
-        self.require_ours(&bytes, 0).map(|()| None)
+        // A token follows our first line, so only the torn beginning of a file can be without.
+        let begins_as_ours = bytes.iter().zip(SOURCE_START).all(|(found, ours)| found == ours);
+        if begins_as_ours && !bytes.contains(&b'\r') { Ok(None) } else { Err(self.foreign(0)) }
     }
 
     /// Nothing is cut off that this command did not write.
@@ -197,6 +216,13 @@ fn token_ending(bytes: &[u8]) -> Option<Result<Token, &'static str>> {
     before.ends_with(TOKEN_START.as_bytes()).then(|| String::from_utf8_lossy(token).parse())
 }
 
+/// The token of a last line that lacks only its break, as an editor may leave it.
+fn unterminated_token(bytes: &[u8]) -> Option<Token> {
+    let line = bytes.rsplit(|byte| *byte == b'\n').next()?;
+    // A row that is torn after a column named "resume" ends alike, but is not JSON.
+    serde_json::from_slice::<Value>(line).ok().and(token_ending(line)?.ok())
+}
+
 impl Write for &OutputFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(BLOCK_BYTES as usize)];
@@ -217,13 +243,16 @@ impl Write for &OutputFile {
 mod tests {
     use super::*;
 
+    const SOURCE: &str =
+        r#"{"op":"source","cluster":"1","database":"d","tables":[],"snapshot":false}"#;
     const VOUCHED: &str = "{\"op\":\"begin\"}\n{\"op\":\"commit\",\"resume\":\"0/10:1:0\"}\n";
 
     /// What is left of a file of this content, and its token.
     fn settle(content: &[u8]) -> (Vec<u8>, Result<Option<String>>) {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, content).unwrap();
-        let token = OutputFile::open(file.path()).unwrap().settle();
+        let output = OutputFile::open(file.path()).unwrap();
+        let token = output.settle().and_then(|()| output.token());
         (std::fs::read(&file).unwrap(), token.map(|token| token.map(|token| token.to_string())))
     }
 
@@ -236,11 +265,15 @@ mod tests {
             "\n",
             r#"{"op":"commit","resume":"0/20:1:0"}"#,
         );
-        for length in 0..=rest.len() {
+        for length in 0..rest.len() {
             let torn = &rest[..length];
             let settled = settle(format!("{VOUCHED}{torn}").as_bytes());
             assert_eq!(settled, (VOUCHED.into(), Ok(Some("0/10:1:0".into()))));
-            assert_eq!(settle(torn.as_bytes()), (Vec::new(), Ok(None)));
+        }
+        let whole = format!("{rest}\n").into();
+        assert_eq!(settle(rest.as_bytes()), (whole, Ok(Some("0/20:1:0".into()))));
+        for length in 0..=SOURCE.len() {
+            assert_eq!(settle(&SOURCE.as_bytes()[..length]), (Vec::new(), Ok(None)));
         }
     }
 
@@ -254,8 +287,7 @@ mod tests {
 
     #[test]
     fn a_token_after_a_hole_vouches_for_nothing() {
-        let source = r#"{"op":"source","cluster":"1","database":"d","tables":[],"snapshot":false}"#;
-        let kept = format!("{source}\n{VOUCHED}");
+        let kept = format!("{SOURCE}\n{VOUCHED}");
         let later = VOUCHED.replace("0/10", "0/20");
         let settled = settle(format!("{kept}{{\"o\0\0\0}}\n{later}").as_bytes());
         assert_eq!(settled, (kept.into(), Ok(Some("0/10:1:0".into()))));
@@ -264,9 +296,17 @@ mod tests {
     #[test]
     fn what_another_program_wrote_is_left_alone() {
         let damaged = VOUCHED.replace(":1:0", "");
-        for content in
-            ["notes", "\0\0binary", "{\"id\":1}\n", &format!("{VOUCHED}notes\n"), &damaged]
-        {
+        let one_line = format!("{SOURCE}\n{VOUCHED}").replace('\n', "\r");
+        let patch = "{\"op\":\"add\",\"path\":\"/a\"}\n";
+        for content in [
+            "notes",
+            "\0\0binary",
+            "{\"id\":1}\n",
+            &format!("{VOUCHED}notes\n"),
+            &damaged,
+            &one_line,
+            patch,
+        ] {
             let (left, outcome) = settle(content.as_bytes());
             assert!(outcome.is_err() && left == content.as_bytes(), "{content}");
         }

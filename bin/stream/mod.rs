@@ -107,12 +107,12 @@ pub fn run(arguments: Arguments) -> Outcome {
         std::process::exit(Failure::Interrupted.status().into());
     })?;
     let Some(path) = &arguments.output else {
-        let consumer = Consumer::new(arguments, hosts, io::stdout().lock(), None);
+        let mut consumer = Consumer::new(arguments, hosts, io::stdout().lock(), None);
         return peer::block_on(consumer.run(Stop(stopping)));
     };
     let file = Arc::new(OutputFile::open(path)?);
-    // In this order, as a file with no token is emptied.
-    let (token, source) = (file.settle()?, file.source()?);
+    let token = file.token()?;
+    let source = file.source()?.filter(|_| token.is_some());
     let objection =
         |source: &Source| source.objection(hosts.database(), &arguments.tables, arguments.snapshot);
     if let Some(objection) = source.as_ref().and_then(objection) {
@@ -129,8 +129,12 @@ pub fn run(arguments: Arguments) -> Outcome {
         consumer.start.allow_missing_tables = source.names_all_of(&consumer.start.tables);
     }
     let outcome = peer::block_on(consumer.run(Stop(stopping)));
+    if consumer.last_server.is_none() {
+        return outcome;
+    }
+    drop(consumer);
     // Whoever reads the file next should not find half a transaction.
-    outcome.and(file.settle().map(drop).map_err(Failure::from))
+    outcome.and(file.settle().map_err(Failure::from))
 }
 
 struct Stop(watch::Receiver<bool>);
@@ -196,7 +200,7 @@ impl<W: Write> Consumer<W> {
         }
     }
 
-    async fn run(mut self, mut stop: Stop) -> Outcome {
+    async fn run(&mut self, mut stop: Stop) -> Outcome {
         let mut backoff = Backoff::up_to(LONGEST_PAUSE);
         let mut announced = None;
         loop {
@@ -273,6 +277,10 @@ impl<W: Write> Consumer<W> {
         let start = StartChanges { client, resume, ..self.start.clone() };
         let mut call = Call::open(peer, start, self.file.clone()).await?;
         let first = call.next().await?;
+        // Not sooner: if the server refuses the token, what follows it cannot be fetched again.
+        if let (Some(file), None) = (&self.file, &self.last_server) {
+            file.settle()?;
+        }
         note(format_args!("Streaming slot \"{}\" from {}.", self.start.slot, address(&server)));
         // The names have proved to be spelled right, and one may be dropped later.
         self.start.allow_missing_tables = true;
