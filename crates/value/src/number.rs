@@ -84,10 +84,16 @@ where
     } else if float == 0.0 || (smallest..10u64.pow(digits) as f64).contains(&float.abs()) {
         append(out, number);
     } else {
-        let scientific = format!("{number:e}");
-        let (mantissa, exponent) = scientific.split_once('e').expect("the format has an exponent");
-        let (negative, exponent) = split_sign(exponent);
-        append(out, format_args!("{mantissa}e{}{exponent:0>2}", if negative { '-' } else { '+' }));
+        append(out, format_args!("{number:e}"));
+        // The exponent has a sign, and two digits at least.
+        let digits = out.iter().rev().take_while(|byte| byte.is_ascii_digit()).count();
+        let start = out.len() - digits;
+        if digits == 1 {
+            out.insert(start, b'0');
+        }
+        if out[start - 1] != b'-' {
+            out.insert(start, b'+');
+        }
     }
 }
 
