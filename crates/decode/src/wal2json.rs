@@ -170,10 +170,6 @@ impl<L: Layout> Plugin for Wal2json<L> {
         event: Event<'_>,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        // Origin 0 stands for local changes, about which `wants_origin` is not asked.
-        if self.options.filtered_origins.contains(&origin_number(context.transaction)) {
-            return Ok(());
-        }
         match event {
             Event::Begin => self.layout.begin(context, &self.options, emit),
             Event::Commit => self.layout.commit(context, &self.options, emit),
