@@ -16,6 +16,7 @@ mod extended;
 mod failover_slots;
 mod feedback;
 mod generated;
+mod plugins;
 mod postgresql_subscriber;
 mod protocol;
 mod quickstart;

@@ -54,7 +54,13 @@ impl PostgreSql {
         let port_flag = format!("--port={port}");
         let mut process = program(
             "postgres",
-            &[&port_flag, "--unix_socket_directories=", "--wal_level=logical", "--timezone=UTC"],
+            &[
+                &port_flag,
+                "--unix_socket_directories=",
+                "--wal_level=logical",
+                "--max_prepared_transactions=10",
+                "--timezone=UTC",
+            ],
         );
         eventually("PostgreSQL to accept connections", || {
             assert!(process.is_running(), "PostgreSQL ended");

@@ -1,0 +1,76 @@
+//! The output plugins: what each sends, and that it is what PostgreSQL's own would send.
+
+mod pgoutput;
+mod postgresql;
+mod reader;
+mod test_decoding;
+mod wal2json;
+
+use crate::support::*;
+
+/// Makes a slot that is named after its plugin.
+fn create_slot(connection: &mut Connection, plugin: &str, two_phase: bool) {
+    connection.sql(&format!(
+        "SELECT pg_create_logical_replication_slot('{plugin}', '{plugin}', false, {two_phase})"
+    ));
+}
+
+/// The query for a slot's pending messages. `options` is words: each name, and then its value.
+fn peek_query(slot: &str, options: &str) -> String {
+    let options: String = options.split_whitespace().map(|word| format!(", '{word}'")).collect();
+    format!("SELECT data FROM pg_logical_slot_peek_binary_changes('{slot}', NULL, NULL{options})")
+}
+
+#[track_caller]
+fn peek(connection: &mut Connection, slot: &str, options: &str) -> Vec<Vec<u8>> {
+    let rows = connection.sql(&peek_query(slot, options));
+    rows.lines().map(|row| wakeline_value::parse_hex(&row[2..]).unwrap()).collect()
+}
+
+#[track_caller]
+fn peek_text(connection: &mut Connection, slot: &str, options: &str) -> Vec<String> {
+    let messages = peek(connection, slot, options);
+    messages.iter().map(|message| String::from_utf8_lossy(message).into_owned()).collect()
+}
+
+/// Runs a script whose statements each end a line with a semicolon.
+#[track_caller]
+fn run_script(connection: &mut Connection, script: &str) {
+    script.split_terminator(";\n").for_each(|statement| drop(connection.sql(statement)));
+}
+
+/// An INSERT of enough for a few chunks.
+fn bulk(table: &str, first: u32) -> String {
+    format!(
+        "INSERT INTO {table} SELECT {first} + g, repeat('x', 50000) FROM generate_series(0, 49) g"
+    )
+}
+
+#[test]
+fn each_plugin_names_or_leaves_out_what_was_replicated_from_elsewhere() {
+    let primary = Node::primary();
+    let (mut reader, mut applier) = (primary.connect(), primary.connect());
+    reader.sql("CREATE PUBLICATION p FOR TABLE notes");
+    let origin = reader.sql("SELECT pg_replication_origin_create('upstream')");
+    for plugin in ["pgoutput", "test_decoding", "wal2json"] {
+        create_slot(&mut reader, plugin, false);
+    }
+    applier.sql("SELECT pg_replication_origin_session_setup('upstream')");
+    applier.sql("INSERT INTO notes VALUES (1, 'foreign')");
+    primary.insert(2, "local");
+
+    let mut published = |origin| {
+        let options = format!("proto_version 1 publication_names p origin {origin}");
+        reader::Reader::default().lines(&peek(&mut reader, "pgoutput", &options))
+    };
+    assert_eq!(published("any")[..2], ["begin", "origin upstream"]);
+    assert_eq!(published("none")[2..], ["I notes N(2,local)", "commit"]);
+    assert_eq!(
+        peek_text(&mut reader, "test_decoding", "only-local 1 include-xids 0"),
+        ["BEGIN", &inserted(2, "local"), "COMMIT"]
+    );
+    let all = peek_text(&mut reader, "wal2json", "include-origin 1");
+    assert_contains(&all[0], &format!("\"origin\":{origin},"));
+    let options = format!("include-origin 1 filter-origins {origin}");
+    assert_eq!(peek_text(&mut reader, "wal2json", &options), all[1..]);
+}
