@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 
 use wakeline_catalog::Column;
-use wakeline_expr::{Expr, ExprKind, FUNCTIONS, Signature};
+use wakeline_expr::{Expr, ExprKind, FUNCTIONS};
 use wakeline_value::{Style, Type, Typmod, Value, quote_identifier};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,14 +100,13 @@ impl Printer<'_> {
                 ) if field.bytes().all(|byte| byte.is_ascii_lowercase()) => {
                     Some((format!("EXTRACT({field} FROM {})", self.print(source)?), Rank::Atom))
                 }
-                (name @ ("+" | "-" | "*"), [a, b])
-                    if self.is_widened(&function.signature, [a, b]) =>
-                {
-                    let ty = function.signature.result;
-                    self.call(
-                        name,
-                        &[Expr { kind: ExprKind::Cast(a.clone().into(), ty), ty }, b.clone()],
-                    )
+                (name, [first, rest @ ..]) if self.reads_narrower(name, first, rest) => {
+                    let (inner, ty) = (first.clone().into(), first.ty);
+                    let widened = Expr { kind: ExprKind::Cast(inner, ty), ty };
+                    FUNCTIONS
+                        .overloads(name)
+                        .next()
+                        .and(self.call(name, &[&[widened], rest].concat()))
                 }
                 (name, _) => FUNCTIONS.overloads(name).next().and(self.call(name, operands)),
             },
@@ -178,20 +177,22 @@ impl Printer<'_> {
         Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Rank::Atom))
     }
 
-    /// Widening an integer leaves no trace in the tree. If no operand would be read back as wide as
-    /// the result, the text could overflow where the expression does not.
-    fn is_widened(&self, signature: &Signature, operands: [&Expr; 2]) -> bool {
-        let printed_type = |operand: &Expr| match &operand.kind {
+    /// Widening an integer leaves no trace in the tree. Read back without it, a call could be of a
+    /// narrower function, which overflows where this one does not.
+    fn reads_narrower(&self, function: &str, first: &Expr, rest: &[Expr]) -> bool {
+        let read_as = |operand: &Expr| match &operand.kind {
             ExprKind::Column(place) => self.columns.get(*place).map_or(operand.ty, |it| it.ty),
-            ExprKind::Call(function, _) => function.signature.result,
+            ExprKind::Call(function, operands) => function.signature.result_for(operands),
+            ExprKind::External(_, signature, _) => signature.result,
             ExprKind::Cast(_, ty) => *ty,
-            ExprKind::Constant(Value::Int(0..=0x7fff_ffff)) if operand.ty == Type::Int8 => {
-                Type::Int4
-            }
+            ExprKind::Constant(Value::Int(..0 | 0x8000_0000..)) => operand.ty,
+            _ if operand.ty == Type::Int8 => Type::Int4,
             _ => operand.ty,
         };
-        let is_narrower = |ty: Type| ty.is_integer() && ty.length() < signature.result.length();
-        signature.result.is_integer() && operands.map(printed_type).into_iter().all(is_narrower)
+        // The width of a shift is its left operand's alone.
+        let others = rest.iter().filter(|_| !matches!(function, "<<" | ">>"));
+        first.ty.is_integer()
+            && others.chain([first]).all(|each| each.ty != first.ty || read_as(each) != first.ty)
     }
 
     /// A constant has a label unless it would be read back as the same type without.
