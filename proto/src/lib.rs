@@ -15,6 +15,9 @@ use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId};
 
 tonic::include_proto!("wakeline.v1");
 
+pub mod tasks;
+pub mod wire;
+
 /// `wakeline.proto` as an encoded `FileDescriptorSet`, for server reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

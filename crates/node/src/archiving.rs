@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use wakeline_archive::{Archiver, Pace, Restorer, Worker, unlisted_backend};
 use wakeline_engine::{Engine, PauseState, Role};
 use wakeline_rpc::Roles;
 use wakeline_settings::{Settings, TargetAction};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Error, Result, SqlState, TimelineId, WaitEvent};
 
 use crate::directory::{DataDirectory, RECOVERY_SIGNAL, STANDBY_SIGNAL, unusable};
@@ -108,7 +108,7 @@ impl Node {
             };
             if let Some(cause) = ended.err().filter(|cause| !overtaken(cause)) {
                 *node.archiving.failure.lock() = Some(cause);
-                let _ = node.requests.send(Request::Stop);
+                node.requests.send(Request::Stop);
             }
         })
     }
@@ -162,7 +162,7 @@ impl Node {
                     wait_until(&|| Ok(engine.pause_state()? == PauseState::Running))?;
                 }
                 TargetAction::Shutdown => {
-                    let _ = self.requests.send(Request::Stop);
+                    self.requests.send(Request::Stop);
                     return Ok(());
                 }
             }

@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use wakeline_engine::{Offline, is_unreachable};
 use wakeline_settings::ConnInfo;
 use wakeline_types::disk::OsDisk;
-use wakeline_types::{Result, TimelineId};
+use wakeline_types::{Result, TimelineId, world};
 use wakeline_walreceiver::{Found, find_upstream};
 
 use crate::directory::unusable;
@@ -55,6 +55,6 @@ pub(crate) fn require_successor(
             tracing::warn!("waiting to compare histories with the upstream: {reason}. {STAY}");
             last_reason = reason;
         }
-        std::thread::sleep(PAUSE);
+        world::sleep(PAUSE);
     }
 }

@@ -19,4 +19,5 @@ mod shutdown;
 mod signals;
 mod switchover;
 
-pub use node::{Exit, StartOptions, init, run};
+pub use node::{Exit, StartOptions, init, run, run_hosted};
+pub use signals::{Request, Signals};

@@ -3,18 +3,19 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use wakeline_engine::{Engine, Role};
 use wakeline_frontend::Frontend;
+use wakeline_proto::tasks::{block_on, within};
 use wakeline_rpc::Roles;
-use wakeline_settings::{Config, ConnInfo};
+use wakeline_settings::{Config, ConnInfo, Settings};
 use wakeline_sql::{Host, ReceiverStatus, WorkerSessions};
 use wakeline_subscriber::Subscriber;
 use wakeline_types::disk::OsDisk;
-use wakeline_types::{Error, Result, SERVER_VERSION, SqlState};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Error, Result, SERVER_VERSION, SqlState, Thread};
 use wakeline_walreceiver::{Receiver, SlotRelay};
 use wakeline_walsender::Shutdown;
 
@@ -61,18 +62,50 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     raise_file_limit();
     let runtime = new_runtime()?;
     let within_runtime = runtime.enter();
-    let signals = Signals::listen()?;
+    let process = Process { runtime: runtime.handle(), signals: &Signals::listen()?, host: None };
+    let exit = live(options, progress, process, &logged_config)?;
+    drop(within_runtime);
+    runtime.shutdown_background();
+    tracing::info!("stopped");
+    Ok(exit)
+}
+
+/// Runs a server that opens no port, for the simulator: once it is up, `host` is given its services.
+pub fn run_hosted(
+    options: StartOptions,
+    runtime: &Handle,
+    signals: &Signals,
+    host: &dyn Fn(wakeline_rpc::Services),
+) -> Result<Exit> {
+    live(options, &mut |_, _| {}, Process { runtime, signals, host: Some(host) }, &OnceLock::new())
+}
+
+/// What a node is given by the process that it runs in.
+struct Process<'a> {
+    runtime: &'a Handle,
+    signals: &'a Signals,
+    host: Option<&'a dyn Fn(wakeline_rpc::Services)>,
+}
+
+fn live(
+    options: StartOptions,
+    progress: &mut dyn FnMut(u64, u64),
+    Process { runtime, signals, host }: Process<'_>,
+    logged_config: &OnceLock<Arc<Config>>,
+) -> Result<Exit> {
+    let bind =
+        |settings: &Settings| host.map_or_else(|| listener::bind(settings), |_| Ok(Vec::new()));
 
     // What can be refused is refused before anything is written.
     let load = |directory: &Path| Config::load(directory, &options.overrides);
     load(&options.directory)?;
     let mut directory = DataDirectory::lock(&options.directory)?;
     let (vacant, early) = (directory.is_vacant()?, load(&directory.path)?);
-    drop(listener::bind(&early.current())?);
+    drop(bind(&early.current())?);
     directory.finish_promotion()?;
     match (&options.follow, vacant) {
         (None, true) => directory.initialise(DEFAULT_SEGMENT_MEGABYTES)?,
-        (Some(upstream), true) => directory.clone_from(runtime.handle(), upstream, progress)?,
+        (Some(upstream), true) => directory.clone_from(runtime, upstream, progress)?,
         (_, false) => {}
     }
     directory.announce()?;
@@ -80,12 +113,12 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     let config = Arc::new(load(&directory.path)?);
     drop(logged_config.set(config.clone()));
     let router = Router::new(config.clone());
-    for listener in listener::bind(&config.current())? {
+    for listener in bind(&config.current())? {
         runtime.spawn(router.clone().accept_from(listener));
     }
     if let Some(upstream) = options.follow.as_ref().filter(|_| !vacant) {
         if directory.role() == Role::Primary {
-            follow::require_successor(&directory.path, upstream, runtime.handle())?;
+            follow::require_successor(&directory.path, upstream, runtime)?;
         }
         directory.follow(&config, upstream)?;
         config.reload().iter().for_each(|problem| tracing::warn!("{problem}"));
@@ -95,9 +128,9 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     match role {
         Role::Primary => directory.mark(WAS_PRIMARY)?,
         Role::Standby if directory.recovers_from_archive() => {}
-        Role::Standby => rejoin::mend(&directory, &config, runtime.handle(), &signals, progress)?,
+        Role::Standby => rejoin::mend(&directory, &config, runtime, signals, progress)?,
     }
-    let node = Node::start(directory, config, role, runtime.handle(), signals.sender.clone())?;
+    let node = Node::start(directory, config, role, runtime, signals.clone())?;
 
     let (stop_grpc, stopped) = oneshot::channel::<()>();
     let (grpc, connections) = mpsc::channel(16);
@@ -107,8 +140,9 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
         shutdown: shutdown.clone(),
         roles: node.clone(),
     };
-    let grpc_server = runtime
-        .spawn(services.serve(ReceiverStream::new(connections), async { drop(stopped.await) }));
+    host.inspect(|host| host(services.clone()));
+    let serve = services.serve(ReceiverStream::new(connections), async { drop(stopped.await) });
+    let grpc_server = host.is_none().then(|| runtime.spawn(serve));
     signals.begin_serving();
     drop(router.services.set(Services {
         frontend: Arc::new(Frontend { engine, host: node.clone(), shutdown }),
@@ -125,11 +159,9 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     };
     let outcome = node.stop().and(node.archiving.outcome());
     drop(stop_grpc);
-    drop(runtime.block_on(tokio::time::timeout(COURTESY_WAIT, grpc_server)));
-    drop(within_runtime);
-    runtime.shutdown_background();
+    drop(grpc_server.map(|server| block_on(runtime, within(COURTESY_WAIT, server))));
     node.directory.withdraw();
-    outcome.inspect(|()| tracing::info!("stopped")).map(|()| exit)
+    outcome.map(|()| exit)
 }
 
 /// Two threads are plenty, since the runtime only accepts connections and moves messages.
@@ -168,7 +200,7 @@ pub(crate) struct Node {
     pub archiving: Archiving,
     pub subscriber: Arc<Subscriber>,
     pub shutdown: Arc<Shutdown>,
-    pub requests: std::sync::mpsc::Sender<Request>,
+    pub requests: Signals,
 }
 
 impl Node {
@@ -177,7 +209,7 @@ impl Node {
         config: Arc<Config>,
         role: Role,
         runtime: &Handle,
-        requests: std::sync::mpsc::Sender<Request>,
+        requests: Signals,
     ) -> Result<Arc<Node>> {
         let engine = Engine::open(Arc::new(OsDisk), &directory.path, config.clone(), role)?;
         config.set_internal("data_directory", &directory.path.to_string_lossy());
@@ -232,13 +264,7 @@ impl Host for Node {
         let promote = move || {
             self.promote(None).unwrap_or_else(|cause| tracing::error!("could not promote: {cause}"))
         };
-        let spawned = std::thread::Builder::new().name("promotion".into()).spawn(promote);
-        spawned.map(drop).map_err(|cause| {
-            Error::new(
-                SqlState::INSUFFICIENT_RESOURCES,
-                format!("could not start a thread: {cause}"),
-            )
-        })
+        Thread::spawn("promotion", promote).map(drop)
     }
 
     fn subscriber(&self) -> &Arc<Subscriber> {

@@ -1,12 +1,12 @@
 //! Mending a standby whose log may go past its upstream's fork, before its engine opens.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use wakeline_backup::rejoin::{Lost, Rejoin};
 use wakeline_settings::{Config, ConnInfo};
 use wakeline_timeline::{History, Kinship};
-use wakeline_types::{Error, Lsn, Result, SqlState};
+use wakeline_types::{Error, Lsn, Result, SqlState, world};
 use wakeline_wal::Author;
 use wakeline_walreceiver::{BackupDownload, Found, Lineage, find_upstream};
 
@@ -159,16 +159,16 @@ impl Waiting<'_> {
             tracing::warn!("{what}: {cause}");
             self.last_reason.clone_from(&cause.message);
         }
-        let deadline = Instant::now() + self.pause;
+        let deadline = world::now() + self.pause;
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-        while Instant::now() < deadline {
+        while world::now() < deadline {
             if self.signals.try_reload() {
                 tracing::info!("reloading the configuration");
                 self.config.reload().iter().for_each(|problem| tracing::warn!("{problem}"));
                 self.pause = FIRST_PAUSE;
                 return;
             }
-            std::thread::sleep(FIRST_PAUSE);
+            world::sleep(FIRST_PAUSE);
         }
     }
 }

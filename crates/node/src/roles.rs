@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use parking_lot::MutexGuard;
 use wakeline_engine::{Promotion, Role};
 use wakeline_proto::SwitchoverResponse;
 use wakeline_rpc::Roles;
 use wakeline_settings::ConnInfo;
 use wakeline_sql::Host;
+use wakeline_types::sync::MutexGuard;
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, random_u64};
 use wakeline_walreceiver::{Milestone, Receiver};
 
@@ -30,7 +30,7 @@ impl Node {
             let noted = match milestone {
                 Milestone::Streaming => directory.clear(WAS_PRIMARY),
                 Milestone::Parted => {
-                    directory.mark(PARTED).map(|()| _ = requests.send(Request::Restart))
+                    directory.mark(PARTED).map(|()| requests.send(Request::Restart))
                 }
             };
             noted.unwrap_or_else(|cause| tracing::warn!("{cause}"));

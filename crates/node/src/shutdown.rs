@@ -2,10 +2,10 @@
 //! and 3 s more if there is an archiver. A change of role that is under way is finished first.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use wakeline_feedback::{SenderState, SenderStatus};
-use wakeline_types::{Backend, BackendKind, Latch, Result};
+use wakeline_types::{Backend, BackendKind, Latch, Result, world};
 
 use crate::node::Node;
 
@@ -74,10 +74,10 @@ impl Node {
 
     fn wait_for(&self, leaving: &[Arc<Backend>], limit: Duration) {
         let (backends, latch, deadline) =
-            (self.engine.backends(), Arc::<Latch>::default(), Instant::now() + limit);
+            (self.engine.backends(), Arc::<Latch>::default(), world::now() + limit);
         let _subscription = backends.left().subscribe(&latch);
         for backend in leaving {
-            while backends.connection(backend.pid).is_some() && Instant::now() < deadline {
+            while backends.connection(backend.pid).is_some() && world::now() < deadline {
                 latch.wait(Some(deadline));
             }
         }

@@ -1,30 +1,36 @@
 //! SIGINT and SIGTERM stop the server, and SIGHUP reloads its configuration.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
 
 use tokio::signal::unix::{SignalKind, signal};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::sync::Mutex;
+use wakeline_types::{Error, Latch, Result, SqlState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Request {
+pub enum Request {
     Reload,
     Stop,
     /// Not a signal: the node must stop, and be started again to mend itself.
     Restart,
 }
 
-pub(crate) struct Signals {
-    requests: mpsc::Receiver<Request>,
-    pub sender: mpsc::Sender<Request>,
-    serving: Arc<AtomicBool>,
+/// What has been asked of a node's main thread. Clones share it.
+#[derive(Clone, Default)]
+pub struct Signals(Arc<Queue>);
+
+#[derive(Default)]
+struct Queue {
+    requests: Mutex<VecDeque<Request>>,
+    arrived: Latch,
+    serving: AtomicBool,
 }
 
 impl Signals {
     /// Must be called within the runtime.
-    pub fn listen() -> Result<Signals> {
-        let ((sender, requests), serving) = (mpsc::channel(), Arc::<AtomicBool>::default());
+    pub(crate) fn listen() -> Result<Signals> {
+        let signals = Signals::default();
         for (kind, request) in [
             (SignalKind::interrupt(), Request::Stop),
             (SignalKind::terminate(), Request::Stop),
@@ -33,33 +39,43 @@ impl Signals {
             let failed = |cause| {
                 Error::new(SqlState::IO_ERROR, format!("could not listen for signals: {cause}"))
             };
-            let (mut arrivals, sender, serving) =
-                (signal(kind).map_err(failed)?, sender.clone(), serving.clone());
+            let (mut arrivals, signals) = (signal(kind).map_err(failed)?, signals.clone());
             tokio::spawn(async move {
                 while arrivals.recv().await.is_some() {
-                    if request == Request::Stop && !serving.load(Ordering::Acquire) {
+                    if request == Request::Stop && !signals.0.serving.load(Ordering::Acquire) {
                         // A backup or a recovery can take long, and either can be begun again.
                         tracing::info!("stopped while starting");
                         std::process::exit(0);
                     }
-                    let _ = sender.send(request);
+                    signals.send(request);
                 }
             });
         }
-        Ok(Signals { requests, sender, serving })
+        Ok(signals)
+    }
+
+    pub fn send(&self, request: Request) {
+        self.0.requests.lock().push_back(request);
+        self.0.arrived.set();
     }
 
     /// From now on a stop is an orderly one.
-    pub fn begin_serving(&self) {
-        self.serving.store(true, Ordering::Release);
+    pub(crate) fn begin_serving(&self) {
+        self.0.serving.store(true, Ordering::Release);
     }
 
     /// Whether a reload has been asked for, during start-up.
-    pub fn try_reload(&self) -> bool {
-        self.requests.try_iter().filter(|request| *request == Request::Reload).count() > 0
+    pub(crate) fn try_reload(&self) -> bool {
+        std::mem::take(&mut *self.0.requests.lock()).contains(&Request::Reload)
     }
 
-    pub fn next(&self) -> Request {
-        self.requests.recv().unwrap_or(Request::Stop)
+    pub(crate) fn next(&self) -> Request {
+        loop {
+            let next = self.0.requests.lock().pop_front();
+            match next {
+                Some(request) => return request,
+                None => self.0.arrived.wait(None),
+            }
+        }
     }
 }

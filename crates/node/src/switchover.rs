@@ -4,18 +4,19 @@
 //! only if the other certainly has not. So there are never two primaries, whatever fails.
 
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tonic::transport::Channel;
 use wakeline_engine::{Role, is_unreachable};
 use wakeline_proto::cluster_client::ClusterClient;
+use wakeline_proto::tasks::{block_on, within};
+use wakeline_proto::wire::Wire;
 use wakeline_proto::{
     AwaitReplayRequest, Client, FollowRequest, Identity, PromoteRequest, SwitchoverResponse,
     from_status,
 };
 use wakeline_settings::ConnInfo;
 use wakeline_sql::Host;
-use wakeline_types::{BackendKind, Error, Lsn, Result, SqlState};
+use wakeline_types::{BackendKind, Error, Lsn, Result, SqlState, world};
 use wakeline_walreceiver::{Found, Lineage, find_upstream};
 
 use crate::directory::{new_slot_name, unusable};
@@ -44,10 +45,10 @@ impl Node {
         &self,
         call: impl Future<Output = Result<tonic::Response<T>, tonic::Status>>,
     ) -> Result<T> {
-        let outcome = self.runtime.block_on(async { tokio::time::timeout(CALL_TIME, call).await });
+        let outcome = block_on(&self.runtime, within(CALL_TIME, call));
         let silent =
-            |_| Error::new(SqlState::CONNECTION_FAILURE, "the standby did not answer in time");
-        outcome.map_err(silent)?.map(tonic::Response::into_inner).map_err(from_status)
+            || Error::new(SqlState::CONNECTION_FAILURE, "the standby did not answer in time");
+        outcome.ok_or_else(silent)?.map(tonic::Response::into_inner).map_err(from_status)
     }
 
     /// The caller holds the role's lock.
@@ -62,7 +63,7 @@ impl Node {
         }
         let heir = self.prepare(to).map_err(|cause| failed(cause.code, &still_here, &cause))?;
 
-        let paused = Instant::now();
+        let paused = world::now();
         self.engine.demote(SETTLING_TIME)?;
         let fork = self.engine.wal().flushed();
         let ready =
@@ -110,7 +111,7 @@ impl Node {
         let mut response = SwitchoverResponse {
             timeline: promoted.lineage.unwrap_or_default().timeline,
             fork: fork.0,
-            pause_micros: paused.elapsed().as_micros() as u64,
+            pause_micros: (world::now() - paused).as_micros() as u64,
             ..Default::default()
         };
         tracing::info!("switched over: {} is the primary, from {fork}", address(&heir.target));
@@ -176,18 +177,18 @@ impl Node {
 
     /// An unanswered request may have worked, so it is repeated until there is an answer.
     fn promote_heir(&self, heir: &Found, fork: Lsn) -> Result<Identity> {
-        let (deadline, mut unanswered) = (Instant::now() + CALL_TIME, None);
+        let (deadline, mut unanswered) = (world::now() + CALL_TIME, None);
         loop {
             let request = PromoteRequest { client: client(&heir.target), planned_at: fork.0 };
             match self.call(service(&heir.channel).promote(request)) {
-                Err(cause) if is_unreachable(&cause) && Instant::now() < deadline => {
+                Err(cause) if is_unreachable(&cause) && world::now() < deadline => {
                     unanswered = Some(cause)
                 }
                 // A refusal says nothing of an earlier request, which may still be under way.
                 Err(cause) => return Err(unanswered.unwrap_or(cause)),
                 promoted => return promoted,
             }
-            std::thread::sleep(RETRY);
+            world::sleep(RETRY);
         }
     }
 
@@ -225,7 +226,7 @@ impl Node {
     }
 }
 
-fn service(channel: &Channel) -> ClusterClient<Channel> {
+fn service(channel: &Wire) -> ClusterClient<Wire> {
     ClusterClient::new(channel.clone())
 }
 

@@ -8,12 +8,13 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{self, error::TryRecvError, error::TrySendError};
-use tokio::task::JoinHandle;
+
 use tokio_stream::Stream;
 use tonic::{Request, Status, Streaming};
 use wakeline_engine::Connection;
+use wakeline_proto::tasks::{Task, within};
 use wakeline_proto::{Client, to_status};
-use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, WaitEvent};
+use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, Thread, WaitEvent, world};
 use wakeline_walsender::{Ending, Inbound};
 
 use crate::Services;
@@ -120,10 +121,10 @@ impl<T> Outbox<T> {
 
     /// Like [`send`](Self::send), but gives up, with false, if `patience` brings no room.
     pub fn send_within(&mut self, response: T, patience: Option<Duration>) -> Result<bool> {
-        let deadline = patience.map(|patience| Instant::now() + patience);
+        let deadline = patience.map(|patience| world::now() + patience);
         self.push(response);
         while !self.flush()? {
-            if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if deadline.is_some_and(|deadline| world::now() >= deadline) {
                 return Ok(false);
             }
             self.backend.sleep(WaitEvent::new("Client", "WalSenderWriteData"), deadline)?;
@@ -139,7 +140,7 @@ impl<T> Outbox<T> {
 /// The thread's end of the requests that follow a call's first.
 pub(crate) struct Inbox<T = Inbound> {
     queue: mpsc::Receiver<Result<T>>,
-    relay: JoinHandle<()>,
+    _relay: Task,
 }
 
 impl<T: Send + 'static> Inbox<T> {
@@ -152,7 +153,7 @@ impl<T: Send + 'static> Inbox<T> {
         done: fn() -> T,
     ) -> Inbox<T> {
         let ((sender, queue), latch) = (mpsc::channel(INBOUND_MESSAGES), backend.latch().clone());
-        let relay = runtime.spawn(async move {
+        let relay = Task::spawn(runtime, async move {
             loop {
                 let request = requests.message().await.map_err(|_| client_left());
                 let last = !matches!(request, Ok(Some(_)));
@@ -164,7 +165,7 @@ impl<T: Send + 'static> Inbox<T> {
                 }
             }
         });
-        Inbox { queue, relay }
+        Inbox { queue, _relay: relay }
     }
 
     pub fn receive(&mut self) -> Result<Option<T>> {
@@ -176,17 +177,11 @@ impl<T: Send + 'static> Inbox<T> {
     }
 }
 
-impl<T> Drop for Inbox<T> {
-    fn drop(&mut self) {
-        self.relay.abort();
-    }
-}
-
 impl Services {
     /// The first request of a streaming call, which must come promptly.
     pub(crate) async fn first_request<R>(&self, requests: &mut Streaming<R>) -> Result<R, Status> {
         let limit = self.engine.config().current().authentication_timeout;
-        let first = tokio::time::timeout(limit, requests.message()).await.unwrap_or(Ok(None))?;
+        let first = within(limit, requests.message()).await.unwrap_or(Ok(None))?;
         first.ok_or_else(|| to_status(&violation("the call did not begin with a start request")))
     }
 
@@ -260,13 +255,7 @@ impl Services {
                 verdict.send(Err(to_status(&error)));
             }
         };
-        let spawned = std::thread::Builder::new().name("grpc call".into()).spawn(run);
-        spawned.map_err(|cause| {
-            to_status(&Error::new(
-                SqlState::INSUFFICIENT_RESOURCES,
-                format!("could not start a thread: {cause}"),
-            ))
-        })?;
+        Thread::spawn("grpc call", run).map_err(|error| to_status(&error))?;
         Ok(Responses { queue, backend, congested })
     }
 }

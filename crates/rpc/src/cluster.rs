@@ -1,17 +1,18 @@
 //! The `Cluster` service.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tonic::{Request, Response, Status};
 use wakeline_engine::Engine;
 use wakeline_proto::cluster_server::Cluster;
+use wakeline_proto::tasks::run_aside;
 use wakeline_proto::{
     AwaitReplayRequest, FollowRequest, IdentifyRequest, Identity, PromoteRequest,
     SwitchoverRequest, SwitchoverResponse, to_status,
 };
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, WaitEvent};
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, WaitEvent, world};
 use wakeline_walreceiver::{Lineage, application_name};
 
 use crate::Services;
@@ -68,10 +69,7 @@ impl Cluster for Services {
                 && !self.engine.in_recovery()
             {
                 let roles = self.roles.clone();
-                drop(
-                    tokio::task::spawn_blocking(move || roles.give_way(theirs.history.timeline()))
-                        .await,
-                );
+                run_aside(move || roles.give_way(theirs.history.timeline())).await;
             }
         }
         Ok(Response::new(identity(&self.engine)))
@@ -106,11 +104,11 @@ impl Cluster for Services {
         let AwaitReplayRequest { client, position } = request.into_inner();
         self.answer(caller.by(client), move |connection| {
             let (engine, backend, deadline) =
-                (connection.engine(), connection.backend(), Instant::now() + REPLAY_TIME);
+                (connection.engine(), connection.backend(), world::now() + REPLAY_TIME);
             let _subscription = engine.replay_notifier().subscribe(backend.latch());
             engine.require_standby()?;
             while engine.replayed() < Lsn(position) {
-                if Instant::now() >= deadline {
+                if world::now() >= deadline {
                     let message = format!(
                         "the standby has replayed only to {}, and not to {}",
                         engine.replayed(),

@@ -43,6 +43,14 @@ pub struct Services {
 }
 
 impl Services {
+    /// The services that nodes and consumers call, with no transport in front of them.
+    pub fn routes(self) -> tonic::service::Routes {
+        tonic::service::Routes::new(ClusterServer::new(self.clone()))
+            .add_service(ChangesServer::new(self.clone()))
+            .add_service(ReplicationServer::new(self))
+            .prepare()
+    }
+
     /// Serves `connections` until `stop`, and then until the calls in progress have ended.
     pub async fn serve(
         self,

@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::thread::{Builder, JoinHandle};
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use wakeline_engine::Engine;
-use wakeline_types::{Backend, BackendKind, Latch, Notifier, Oid, Pid, Result, Timestamp};
+use wakeline_types::{Backend, BackendKind, Latch, Notifier, Oid, Pid, Result, Thread, Timestamp};
 
 use crate::board::{Board, CopyProgress, Statistics, WorkerStatus, dismiss};
 use crate::worker::{Team, spawn};
@@ -30,13 +30,22 @@ pub struct Subscriber {
 struct Registry {
     /// From the node's start to its stop.
     language: Option<Arc<dyn Language>>,
-    launcher: Option<(Arc<Backend>, JoinHandle<()>)>,
+    launcher: Option<(Arc<Backend>, Thread)>,
     supervisors: HashMap<Oid, Arc<Backend>>,
     boards: HashMap<Oid, Arc<Board>>,
 }
 
 fn unlisted_backend() -> Arc<Backend> {
     Backend::new(Pid(0), BackendKind::Worker("logical replication launcher"))
+}
+
+/// The language holds the node, which holds the subscriber. The launcher's end breaks that ring.
+struct Launching<'a>(&'a Subscriber);
+
+impl Drop for Launching<'_> {
+    fn drop(&mut self) {
+        self.0.registry.lock().language = None;
+    }
 }
 
 impl Subscriber {
@@ -52,7 +61,7 @@ impl Subscriber {
         registry.language = Some(language);
         let (this, backend) = (self.clone(), unlisted_backend());
         let its_own = backend.clone();
-        let thread = spawn(Builder::new().name("launcher".into()), move || this.launch(&its_own))?;
+        let thread = Thread::spawn("launcher", move || this.launch(&its_own))?;
         registry.launcher = Some((backend, thread));
         Ok(())
     }
@@ -65,7 +74,7 @@ impl Subscriber {
         drop(registry);
         if let Some((backend, thread)) = launcher {
             dismiss(&backend);
-            drop(thread.join());
+            thread.join();
         }
         let (latch, deadline) = (Arc::<Latch>::default(), Instant::now() + STOPPING_TIME);
         let _subscription = self.retired.subscribe(&latch);
@@ -75,6 +84,7 @@ impl Subscriber {
     }
 
     fn launch(self: &Arc<Self>, backend: &Backend) {
+        let _launching = Launching(self);
         // It fires at each change of role, too.
         let _subscription = self.engine.config().changed().subscribe(backend.latch());
         while backend.check().is_ok() {

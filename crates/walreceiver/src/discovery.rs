@@ -1,12 +1,14 @@
 //! Finding the node to follow among those that a connection string names.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use tokio::task::JoinSet;
-use tonic::transport::Channel;
+use tokio::sync::mpsc;
 use wakeline_engine::Engine;
 use wakeline_proto::cluster_client::ClusterClient;
+use wakeline_proto::tasks::{Task, block_on, within};
+use wakeline_proto::wire::Wire;
 use wakeline_proto::{self as proto, Client, IdentifyRequest, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_timeline::History;
@@ -49,7 +51,7 @@ impl Lineage {
 pub struct Found {
     /// With one host.
     pub target: ConnInfo,
-    pub channel: Channel,
+    pub channel: Wire,
     pub lineage: Lineage,
     pub primary: bool,
     /// Where its log begins and ends.
@@ -63,7 +65,7 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
     let silent =
         format!("the server at \"{}\", port {} did not answer", target.host(), target.port());
     let ask = async {
-        let channel = proto::connect(&target).await?;
+        let channel = Wire::open(&target).await?;
         let request = IdentifyRequest {
             client: Some(Client::new(&target, "")),
             peer: peer.as_ref().map(Lineage::to_message),
@@ -89,9 +91,9 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
             slot,
         })
     };
-    tokio::time::timeout(ANSWER_TIME, ask)
+    within(ANSWER_TIME, ask)
         .await
-        .unwrap_or_else(|_| Err(Error::new(SqlState::UNABLE_TO_CONNECT, silent)))
+        .unwrap_or_else(|| Err(Error::new(SqlState::UNABLE_TO_CONNECT, silent)))
 }
 
 /// Asks every host at once, and picks the suitable one on the newest timeline. Of several hosts
@@ -103,23 +105,23 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<F
         Some("standby" | "read-only") => Some(false),
         _ => (servers.len() > 1).then_some(true),
     };
-    let mut asking: JoinSet<_> = servers
+    let (runtime, (answers, mut answered)) = (Handle::current(), mpsc::unbounded_channel());
+    let _asking: Vec<_> = servers
         .into_iter()
         .enumerate()
         .map(|(rank, server)| {
-            let answer = identify(server, ours.clone());
-            async move { (std::cmp::Reverse(rank), answer.await) }
+            let (answer, answers) = (identify(server, ours.clone()), answers.clone());
+            Task::spawn(&runtime, async move { drop(answers.send((Reverse(rank), answer.await))) })
         })
         .collect();
+    drop(answers);
     let role = if wanted == Some(false) { "standby" } else { "primary" };
     let mut failure =
         Error::new(SqlState::CANNOT_CONNECT_NOW, format!("none of the servers is a {role}"));
     let (mut suitable, mut any_answered) = (Vec::new(), false);
-    while let Ok(Some(Ok((rank, answer)))) = tokio::time::timeout(
-        if suitable.is_empty() { Duration::MAX } else { STRAGGLER_TIME },
-        asking.join_next(),
-    )
-    .await
+    while let Some(Some((rank, answer))) =
+        within(if suitable.is_empty() { Duration::MAX } else { STRAGGLER_TIME }, answered.recv())
+            .await
     {
         match answer {
             Ok(found) if wanted.is_none_or(|primary| primary == found.primary) => {
@@ -146,13 +148,15 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<F
             && found.primary
             && found.lineage.history.timeline() < best.lineage.history.timeline()
     });
-    replaced
-        .for_each(|found| drop(tokio::spawn(identify(found.target, Some(best.lineage.clone())))));
+    for found in replaced {
+        let told = identify(found.target, Some(best.lineage.clone()));
+        Task::spawn(&runtime, async { drop(told.await) }).detach();
+    }
     Ok(best)
 }
 
 /// Blocks, so call it outside the runtime. If `ours` is given, a server of another cluster is
 /// refused, and a primary on an older timeline stops taking writes.
 pub fn find_upstream(runtime: &Handle, hosts: &ConnInfo, ours: Option<&Lineage>) -> Result<Found> {
-    runtime.block_on(discover(hosts.clone(), ours.cloned()))
+    block_on(runtime, discover(hosts.clone(), ours.cloned()))
 }

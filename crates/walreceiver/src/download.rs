@@ -7,6 +7,7 @@ use bytes::Bytes;
 use tokio::runtime::Handle;
 use tonic::Streaming;
 use wakeline_proto::replication_client::ReplicationClient;
+use wakeline_proto::tasks::{block_on, within};
 use wakeline_proto::{BaseBackupRequest, BaseBackupResponse, Client, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
@@ -28,11 +29,11 @@ fn patiently<T>(
     runtime: &Handle,
     step: impl Future<Output = Result<T, tonic::Status>>,
 ) -> Result<T> {
-    let outcome = runtime.block_on(async { tokio::time::timeout(SILENCE_LIMIT, step).await });
-    let silent = |_| {
+    let outcome = block_on(runtime, within(SILENCE_LIMIT, step));
+    let silent = || {
         Error::new(SqlState::CONNECTION_FAILURE, "the upstream server sent nothing for ten minutes")
     };
-    outcome.map_err(silent)?.map_err(from_status)
+    outcome.ok_or_else(silent)?.map_err(from_status)
 }
 
 impl<'a> BackupDownload<'a> {

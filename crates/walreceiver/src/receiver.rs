@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use std::time::Duration;
+
 use tokio::runtime::Handle;
 use wakeline_engine::Engine;
 use wakeline_settings::{ConnInfo, Settings};
+use wakeline_types::sync::Mutex;
 use wakeline_types::{
-    Backend, BackendKind, Error, Latch, Lsn, Pid, Result, SqlState, TimelineId, Timestamp,
+    Backend, BackendKind, Latch, Lsn, Pid, Result, SqlState, Thread, TimelineId, Timestamp, world,
 };
 
 use crate::fallback::Fallback;
@@ -92,7 +92,7 @@ pub(crate) struct Shared {
 
 pub struct Receiver {
     shared: Arc<Shared>,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Mutex<Option<Thread>>,
 }
 
 impl Receiver {
@@ -113,15 +113,7 @@ impl Receiver {
             latch: Arc::default(),
         });
         let running = shared.clone();
-        let thread = std::thread::Builder::new()
-            .name("walreceiver".into())
-            .spawn(move || running.run())
-            .map_err(|cause| {
-                Error::new(
-                    SqlState::INSUFFICIENT_RESOURCES,
-                    format!("could not start the receiver's thread: {cause}"),
-                )
-            })?;
+        let thread = Thread::spawn("walreceiver", move || running.run())?;
         Ok(Receiver { shared, thread: Mutex::new(Some(thread)) })
     }
 
@@ -150,7 +142,7 @@ impl Receiver {
         backend.inspect(|backend| backend.terminate(Backend::administrator_command()));
         self.shared.latch.set();
         let thread = self.thread.lock().take();
-        drop(thread.map(JoinHandle::join));
+        thread.into_iter().for_each(Thread::join);
     }
 }
 
@@ -172,7 +164,7 @@ impl Shared {
                 self.latch.wait(None);
                 continue;
             }
-            let began = Instant::now();
+            let began = world::now();
             let outcome = self.connect(&mut |upstream, start| {
                 logged = None;
                 (self.report)(Milestone::Streaming);
@@ -184,7 +176,7 @@ impl Shared {
             });
             *self.status.lock() = None;
             // A connection that fails as soon as it is made must not reset the back-off.
-            if began.elapsed() > retry + Duration::from_secs(1) {
+            if world::now() - began > retry + Duration::from_secs(1) {
                 retry = FIRST_RETRY;
             }
             match outcome {
@@ -204,7 +196,7 @@ impl Shared {
             if has_archive && self.restore(&mut fallback) {
                 retry = FIRST_RETRY;
             }
-            self.latch.wait(Some(Instant::now() + retry));
+            self.latch.wait(Some(world::now() + retry));
             retry = retry.mul_f32(1.5).min(settings.wal_retrieve_retry_interval);
         }
     }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
 
 use wakeline_engine::Feedback;
 use wakeline_feedback::{Answer, Confirmed, Grant, Ticket};
@@ -11,7 +10,9 @@ use wakeline_proto::log_response::Response;
 use wakeline_proto::{self as proto, Client, StartLog};
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_timeline::Kinship;
-use wakeline_types::{Backend, CommitNo, Error, Lsn, Result, SqlState, Timestamp, WaitEvent};
+use wakeline_types::{
+    Backend, CommitNo, Error, Lsn, Result, SqlState, Timestamp, WaitEvent, world,
+};
 use wakeline_wal::Incoming;
 
 use crate::discovery::discover;
@@ -79,7 +80,7 @@ pub(crate) fn stream(
     ];
     let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
     let mut snapshots_ending = None;
-    let mut reporter = Reporter::new(Instant::now());
+    let mut reporter = Reporter::new(world::now());
     loop {
         backend.check()?;
         let current = engine.config().current();
@@ -94,7 +95,7 @@ pub(crate) fn stream(
         {
             received += 1;
             reporter.heard(
-                Instant::now(),
+                world::now(),
                 matches!(&response, Response::Keepalive(keepalive) if keepalive.reply_requested),
             );
             let upstream_end = accept(shared, &mut incoming, response)?;
@@ -119,7 +120,7 @@ pub(crate) fn stream(
             timeout: current.wal_receiver_timeout,
             awaited: engine.guards().quorum,
         };
-        let due = reporter.poll(Instant::now(), standing, timing);
+        let due = reporter.poll(world::now(), standing, timing);
         if due.timed_out {
             return Err(Error::new(
                 SqlState::CONNECTION_FAILURE,

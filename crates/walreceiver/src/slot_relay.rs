@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
@@ -10,16 +10,20 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 use wakeline_engine::{Engine, Lease, SlotAction, SlotCommand, Upstream, is_unreachable};
 use wakeline_proto::replication_client::ReplicationClient;
+use wakeline_proto::tasks::{Task, sleep};
 use wakeline_proto::use_slot_request::Request;
+use wakeline_proto::wire::Wire;
 use wakeline_proto::{
     self as proto, Client, SlotProgress, StartSlotUse, UseSlotRequest, from_status,
 };
 use wakeline_settings::ConnInfo;
 use wakeline_slots::SlotState;
-use wakeline_types::{Backend, CommitNo, Error, Lsn, Result, SqlState, TimelineId, WaitEvent};
+use wakeline_types::{
+    Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, TimelineId, WaitEvent, world,
+};
 
 use crate::discovery::discover;
-use crate::task::{Task, call_upstream};
+use crate::task::call_upstream;
 use crate::{Found, Lineage, application_name};
 
 const WAITING: WaitEvent = WaitEvent::new("IPC", "SlotUpstream");
@@ -80,9 +84,7 @@ impl Route {
         }
     }
 
-    async fn connect(
-        &self,
-    ) -> Result<(ReplicationClient<tonic::transport::Channel>, Option<Client>)> {
+    async fn connect(&self) -> Result<(ReplicationClient<Wire>, Option<Client>)> {
         if self.conninfo.is_empty() {
             return Err(Error::new(
                 SqlState::UNABLE_TO_CONNECT,
@@ -134,6 +136,7 @@ impl Call {
                 return false;
             }
             tokio::select! {
+                biased;
                 changed = progress.changed() => if changed.is_err() { break },
                 _ = self.responses.message() => return false,
             }
@@ -178,12 +181,13 @@ async fn keep(
                 Ok((call, _)) => break call,
                 Err(error)
                     if error.code == SqlState::OBJECT_IN_USE
-                        && rival_since.get_or_insert_with(Instant::now).elapsed() < RIVAL_TIME => {}
+                        && world::now() - *rival_since.get_or_insert_with(world::now)
+                            < RIVAL_TIME => {}
                 Err(error) if !is_unreachable(&error) && engine.in_recovery() => return Err(error),
                 Err(_) if progress.has_changed().is_err() => return Ok(()),
                 Err(_) => {}
             }
-            tokio::time::sleep(RETRY).await;
+            sleep(RETRY).await;
         };
         cover.set(Lsn::MAX);
     }
@@ -193,8 +197,8 @@ async fn keep(
 struct RelayedLease {
     cover: Arc<Cover>,
     progress: Option<watch::Sender<SlotProgress>>,
-    /// Disconnects when the task is over.
-    finished: std::sync::mpsc::Receiver<()>,
+    /// Set when the task is over.
+    finished: Arc<Latch>,
     _task: Task,
 }
 
@@ -214,7 +218,7 @@ impl Lease for RelayedLease {
 impl Drop for RelayedLease {
     fn drop(&mut self) {
         self.progress = None;
-        let _ = self.finished.recv_timeout(RELEASE_TIME);
+        self.finished.wait(Some(world::now() + RELEASE_TIME));
     }
 }
 
@@ -266,20 +270,20 @@ impl Upstream for SlotRelay {
         )?;
         // This node's copy may lag, and its word on the rows would undo the primary's.
         let first = SlotProgress { xmin: theirs.xmin, ..progress_of(slot) };
-        let ((progress, watched), (running, finished)) =
-            (watch::channel(first), std::sync::mpsc::channel());
+        let ((progress, watched), finished) = (watch::channel(first), Arc::<Latch>::default());
         let cover = Arc::new(Cover { end: Lsn::MAX.0.into(), reader: backend.clone() });
-        let kept = cover.clone();
-        let task = self.runtime.spawn(async move {
-            let (_running, still_read) = (running, watched.clone());
+        let (kept, over) = (cover.clone(), finished.clone());
+        let task = Task::spawn(&self.runtime, async move {
+            let still_read = watched.clone();
             if let (Err(error), Ok(_)) =
                 (keep(call, &engine, name, &kept, watched).await, still_read.has_changed())
             {
                 kept.reader.terminate(error);
             }
+            over.set();
         });
         Ok((
-            Box::new(RelayedLease { cover, progress: Some(progress), finished, _task: Task(task) }),
+            Box::new(RelayedLease { cover, progress: Some(progress), finished, _task: task }),
             apply_progress(slot.clone(), theirs),
         ))
     }

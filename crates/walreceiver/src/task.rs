@@ -2,18 +2,10 @@
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot::{self, error::TryRecvError};
-use tokio::task::JoinHandle;
+
 use wakeline_engine::Engine;
+use wakeline_proto::tasks::Task;
 use wakeline_types::{Backend, Error, Result, SqlState, WaitEvent};
-
-/// Ends its task when dropped.
-pub(crate) struct Task(pub JoinHandle<()>);
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
-}
 
 /// Runs a call to the upstream. It is given up, as a lost connection, if this node stops being a
 /// standby or is pointed elsewhere: the old upstream may never answer.
@@ -25,10 +17,10 @@ pub(crate) fn call_upstream<T: Send + 'static>(
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let ((sender, mut outcome), latch) = (oneshot::channel(), backend.latch().clone());
-    let _task = Task(runtime.spawn(async move {
+    let _task = Task::spawn(runtime, async move {
         drop(sender.send(call.await));
         latch.set();
-    }));
+    });
     let before = engine.config().current();
     backend.wait_for(event, &[engine.config().changed()], || match outcome.try_recv() {
         Ok(outcome) => outcome.map(Some),

@@ -6,12 +6,12 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc::{self, error::TryRecvError};
 
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Channel;
+
 use wakeline_proto::replication_client::ReplicationClient;
+use wakeline_proto::tasks::Task;
+use wakeline_proto::wire::Wire;
 use wakeline_proto::{LogRequest, StartLog, from_status, log_request, log_response};
 use wakeline_types::{Error, Latch, Result, SqlState};
-
-use crate::task::Task;
 
 const INBOUND_MESSAGES: usize = 16;
 /// Reports are tiny, so this many unsent means that the upstream has stopped reading.
@@ -30,17 +30,12 @@ fn closed() -> Error {
 
 impl Upstream {
     /// Returns at once. `latch` is set whenever there is something to receive, a failure included.
-    pub fn call(
-        runtime: &Handle,
-        channel: Channel,
-        start: StartLog,
-        latch: Arc<Latch>,
-    ) -> Upstream {
+    pub fn call(runtime: &Handle, channel: Wire, start: StartLog, latch: Arc<Latch>) -> Upstream {
         let (requests, outbound) = mpsc::channel(OUTBOUND_MESSAGES);
         let (inbound, responses) = mpsc::channel(INBOUND_MESSAGES);
         let first = LogRequest { request: Some(log_request::Request::Start(start)) };
         requests.try_send(first).expect("a new queue has room");
-        let task = runtime.spawn(async move {
+        let task = Task::spawn(runtime, async move {
             let relay = async {
                 let mut client = ReplicationClient::new(channel);
                 let mut stream = client
@@ -61,7 +56,7 @@ impl Upstream {
             drop(inbound.send(Err(cause)).await);
             latch.set();
         });
-        Upstream { requests, responses, _task: Task(task) }
+        Upstream { requests, responses, _task: task }
     }
 
     pub fn receive(&mut self) -> Result<Option<log_response::Response>> {
