@@ -34,6 +34,7 @@ mod stream_command;
 mod stream_events;
 mod stream_file;
 mod stream_snapshot;
+mod subscriptions;
 mod support;
 mod switchover;
 mod synchronous;

@@ -82,6 +82,12 @@ impl PostgreSql {
             other => Err(other),
         });
     }
+
+    /// A fast shutdown, which waits for consumers to acknowledge all that they were sent.
+    pub fn stop(mut self) {
+        self.process.signal(Signal::INT);
+        self.process.succeeds();
+    }
 }
 
 impl Drop for PostgreSql {

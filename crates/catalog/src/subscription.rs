@@ -47,6 +47,12 @@ pub struct SubscriptionOptions {
     pub sequences: bool,
 }
 
+impl SubscriptionOptions {
+    pub fn makes_tables(&self) -> bool {
+        self.create_tables || self.ddl
+    }
+}
+
 /// Whether large transactions are received before they commit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -18,6 +18,9 @@ pub struct Table {
     pub space: Oid,
     /// Whether the rows were copied there from an earlier space, which older snapshots see instead.
     pub rewritten: bool,
+    /// Whether the last rewrite gave them values that do not follow from the definitions.
+    #[serde(default)]
+    pub recomputed: bool,
     pub columns: Vec<Column>,
     /// Rows are stored in this order. Without one, they get a hidden key.
     pub primary_key: Option<PrimaryKey>,
@@ -163,6 +166,7 @@ impl Table {
             name: name.to_owned(),
             space,
             rewritten: false,
+            recomputed: false,
             columns: Vec::new(),
             primary_key: None,
             replica_identity: ReplicaIdentity::Default,

@@ -140,6 +140,8 @@ pub struct Interests {
     pub sequences: bool,
     /// The rows that a table's rewrite copies, as inserts.
     pub rewrites: bool,
+    /// The same, but only those of a table that is [recomputed](Table::recomputed).
+    pub recomputed: bool,
 }
 
 pub trait Consumer {

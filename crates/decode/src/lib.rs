@@ -14,6 +14,7 @@
 
 mod buffer;
 mod decoder;
+pub mod definitions;
 mod event;
 mod functions;
 mod options;

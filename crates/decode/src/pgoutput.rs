@@ -1,6 +1,7 @@
 //! The `pgoutput` format: PostgreSQL's logical replication protocol, versions 1 to 4.
 
 mod messages;
+mod notices;
 mod options;
 mod relations;
 
@@ -25,6 +26,7 @@ pub(crate) struct PgOutput {
     /// Whose interrupts a row filter heeds: nobody's, until it is attached.
     backend: Arc<Backend>,
     relations: Relations,
+    sequences: notices::PublishedSequences,
     framing: Framing,
 }
 
@@ -48,6 +50,7 @@ impl PgOutput {
             options,
             style,
             backend: Backend::new(Pid(0), BackendKind::Client),
+            sequences: None,
             framing: Framing::default(),
         })
     }
@@ -248,10 +251,8 @@ impl Plugin for PgOutput {
                     framing.send_prepared(b'P', transaction, gid, emit)?;
                 }
             }
-            Event::Begin
-            | Event::Message { .. }
-            | Event::Schema { .. }
-            | Event::Sequence { .. } => {}
+            Event::Schema { .. } | Event::Sequence { .. } => self.notify(context, event, emit)?,
+            Event::Begin | Event::Message { .. } => {}
         }
         Ok(())
     }
@@ -268,6 +269,9 @@ impl Plugin for PgOutput {
         Interests {
             streaming: self.options.streaming != Streaming::Off,
             two_phase: if self.options.two_phase { TwoPhase::Enable } else { TwoPhase::BySlot },
+            schema: self.options.ddl,
+            sequences: self.options.sequences,
+            recomputed: self.options.ddl,
             ..Interests::default()
         }
     }

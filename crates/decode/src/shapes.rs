@@ -8,7 +8,7 @@ use wakeline_engine::Engine;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Xid};
 use wakeline_wal::{Change, Changes, ChunkRef, Reader};
 
-use crate::{Consumer, Context, Edition, Event, RowChange, Transaction};
+use crate::{Consumer, Context, Edition, Event, Interests, RowChange, Transaction};
 
 /// The savepoints whose changes a stream has sent, each with the position of its mark.
 pub(crate) type Labels = Vec<(Lsn, Xid)>;
@@ -146,8 +146,12 @@ impl Shapes {
                 }
                 // The other such changes are an index's entries.
                 Change::Rewrite { space, row, .. }
-                    if consumer.interests().rewrites
-                        && self.catalog().table_in_space(space).is_some() =>
+                    if let Interests { rewrites, recomputed, .. } = consumer.interests()
+                        && (rewrites || recomputed)
+                        && self
+                            .catalog()
+                            .table_in_space(space)
+                            .is_some_and(|it| rewrites || it.recomputed) =>
                 {
                     (space, RowChange::Insert { new: row })
                 }

@@ -117,6 +117,24 @@ impl Transaction {
         Ok(next)
     }
 
+    /// No value beyond this has been handed out, if any has.
+    pub fn reserved_value(&self, sequence: &Sequence) -> Option<i64> {
+        self.engine.sequences.reserved_of(sequence.counter)
+    }
+
+    /// Makes later values come after `value`, unless they do already.
+    pub fn pass_value(&self, sequence: &Sequence, value: i64) -> Result<()> {
+        let Series { start, increment, minimum, maximum, .. } = sequence.series;
+        let (mut counters, last) = (self.engine.sequences.0.lock(), value.clamp(minimum, maximum));
+        let known = counters.get(&sequence.counter).map(|counter| counter.last);
+        if last.cmp(&known.unwrap_or(start.saturating_sub(increment))) == increment.cmp(&0) {
+            let record = Record::Sequence { counter: sequence.counter, reserved: last };
+            self.engine.log(self.term, &record, &[])?;
+            counters.insert(sequence.counter, Counter { last, reserved: last });
+        }
+        Ok(())
+    }
+
     /// `setval`. Unless `is_called`, `value` is the next to be given.
     pub fn set_value(&self, sequence: &Sequence, value: i64, is_called: bool) -> Result<()> {
         self.require_writable("setval()")?;

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{SubscribedTable, SyncState, Table, TwoPhaseState};
+use wakeline_decode::definitions::Notice;
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
 
@@ -14,7 +15,7 @@ use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};
 use crate::origins::origin_name;
 use crate::target::Target;
 use crate::worker::Job;
-use crate::{Conflict, Interpreter, create_tables};
+use crate::{Conflict, Interpreter, create_tables, ddl};
 
 /// Which tables a transaction is applied to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,8 +113,33 @@ impl<'a> Applier<'a> {
             Change::Truncate { relations, restart_identity } => {
                 self.truncate(transaction, &relations, restart_identity)
             }
+            Change::Notice(notice) => self.take_notice(transaction, &notice),
             Change::Other => Ok(()),
         }
+    }
+
+    fn take_notice(&mut self, transaction: &Rc<Transaction>, notice: &Notice) -> Result<()> {
+        let start_again = || Err(Error::new(SqlState::QUERY_CANCELED, "a definition has changed"));
+        match (self.scope, notice) {
+            (Scope::Trial, _) => return start_again(),
+            // That is for the apply worker to do, before the table is copied again.
+            (Scope::Table(id), Notice::Table { old: Some(old), .. }) => {
+                let database = transaction.database();
+                let named =
+                    transaction.catalog(|all| table_named(all, database, &old.schema, &old.name));
+                return if named.is_some_and(|table| table.id == id) {
+                    start_again()
+                } else {
+                    Ok(())
+                };
+            }
+            (Scope::Table(_), _) => return Ok(()),
+            _ => ddl::follow(self.job, &mut *self.sql, transaction, notice)?,
+        }
+        if matches!(notice, Notice::Table { .. }) {
+            self.restore(self.descriptions());
+        }
+        Ok(())
     }
 
     #[cold]
@@ -276,7 +302,7 @@ impl Relation {
                 .as_ref()
                 .is_some_and(|member| member.state.is_copied() && member.position <= Some(finish))),
             // Its copy will hold this change.
-            (_, None) if options.create_tables && options.two_phase != TwoPhaseState::Enabled => {
+            (_, None) if options.makes_tables() && options.two_phase != TwoPhaseState::Enabled => {
                 job.board().raise(&job.board().lacks_table);
                 Ok(false)
             }
@@ -296,7 +322,7 @@ impl Relation {
         if self.target.as_ref().is_some_and(|target| Arc::ptr_eq(&target.table, table)) {
             return Ok(());
         }
-        if job.subscription.options.create_tables {
+        if job.subscription.options.makes_tables() {
             let created = member.as_ref().is_some_and(|member| member.created);
             *table = create_tables::follow(job, sql, transaction, table, &self.remote, created)?;
         }

@@ -15,6 +15,7 @@ use crate::client::wire::malformed;
 use crate::members::{change_subscription, is_same_work};
 use crate::message::{Content, Finish, Message, RemoteXid};
 use crate::publisher::{Publisher, Reader};
+use crate::sequences;
 use crate::spool::Spool;
 use crate::stream::{ChangeStream, Received, Status};
 use crate::target::NEEDS_TEXT;
@@ -72,6 +73,17 @@ pub(crate) fn run(job: &Job) -> Result<()> {
     let logged = job.engine().origin_progress(subscription.origin).map(|progress| progress.remote);
     let start = starting_point(job, slot, logged, publisher.confirmed(slot)?)?;
 
+    let (mut applier, transaction) = (Applier::new(job)?, Rc::new(job.begin()?));
+    if subscription.options.sequences {
+        sequences::catch_up(
+            &mut *applier.sql,
+            &transaction,
+            &subscription.options,
+            &mut publisher,
+        )?;
+    }
+    sole(transaction).commit(job.level)?;
+
     let binary = subscription.options.binary && !board.needs_text.load(Ordering::Acquire);
     let (server, settings) = (publisher.client.server().clone(), job.engine().config().current());
     let mut stream =
@@ -83,7 +95,7 @@ pub(crate) fn run(job: &Job) -> Result<()> {
 
     let mut apply = Apply {
         job,
-        applier: Applier::new(job)?,
+        applier,
         inside: Inside::Nothing,
         spools: HashMap::new(),
         trial: None,
@@ -232,6 +244,13 @@ impl Apply<'_> {
             (Inside::Nothing, Message::FinishPrepared { xid, finish, commit }) => {
                 self.give_up_trial();
                 self.finish_prepared(xid, finish, commit)?
+            }
+            (Inside::Nothing, Message::Content(content)) if content.is_notice() => {
+                self.give_up_trial();
+                let transaction = Rc::new(self.job.begin()?);
+                self.applier.begin(Scope::CopiedBefore(Lsn::MAX), RemoteXid::default(), None);
+                self.applier.apply(&transaction, content)?;
+                sole(transaction).commit(self.job.level).map(|()| Inside::Nothing)?
             }
             (Inside::Nothing, Message::StreamStart { xid, first }) => {
                 self.start_block(xid, first)?

@@ -165,6 +165,10 @@ impl Board {
         self.changed.notify();
     }
 
+    pub fn dismiss_sync(&self, table: Oid) {
+        self.lock().workers.get(&Some(table)).iter().for_each(|sync| dismiss(&sync.backend));
+    }
+
     pub fn disconnected(&self) {
         self.lock().timeline = None;
     }
@@ -225,10 +229,15 @@ impl Board {
         false
     }
 
-    pub fn await_applied(&self, position: Lsn, backend: &Backend, deadline: Instant) -> Result<()> {
+    pub fn await_applied(
+        &self,
+        position: Lsn,
+        backend: &Backend,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
         let _subscription = self.changed.subscribe(backend.latch());
-        while !self.has_applied(position) && Instant::now() < deadline {
-            backend.sleep(STATE_CHANGE, Some(deadline))?;
+        while !self.has_applied(position) && deadline.is_none_or(|at| Instant::now() < at) {
+            backend.sleep(STATE_CHANGE, deadline)?;
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, SubscribedTable, Subscription, Table, View};
+use wakeline_catalog::{Handle, Object, SubscribedTable, Subscription, SyncState, Table, View};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Oid, Result};
 
@@ -77,4 +77,17 @@ pub(crate) fn change_subscription(
 /// Whether workers that started under one can go on under the other.
 pub(crate) fn is_same_work(one: &Subscription, other: &Subscription) -> bool {
     *one == Subscription { skip: one.skip, ..other.clone() }
+}
+
+pub(crate) fn add_member(
+    transaction: &Transaction,
+    subscription: Oid,
+    table: Oid,
+    state: SyncState,
+    created: bool,
+) -> Result<()> {
+    let (id, database) = (transaction.new_id()?, transaction.database());
+    let member =
+        SubscribedTable { id, database, subscription, table, state, position: None, created };
+    transaction.create(Object::SubscribedTable(Arc::new(member)))
 }

@@ -1,5 +1,6 @@
 //! Reading the messages of `pgoutput`, in version 3 of its protocol.
 
+use wakeline_decode::definitions::{NOTICE_TAG, Notice, from_json};
 use wakeline_types::{Lsn, Oid, Result, Timestamp};
 use wakeline_value::Typmod;
 
@@ -73,6 +74,7 @@ pub(crate) enum Change<'a> {
         relations: Vec<Oid>,
         restart_identity: bool,
     },
+    Notice(Notice),
     /// A type's name, or what `pg_logical_emit_message` wrote.
     Other,
 }
@@ -208,6 +210,10 @@ impl<'a> Content<'a> {
         self.tag == b'R'
     }
 
+    pub fn is_notice(&self) -> bool {
+        self.tag == NOTICE_TAG
+    }
+
     /// As PostgreSQL's messages name it.
     pub fn kind(&self) -> &'static str {
         match self.tag {
@@ -216,6 +222,7 @@ impl<'a> Content<'a> {
             b'D' => "DELETE",
             b'T' => "TRUNCATE",
             b'R' => "RELATION",
+            NOTICE_TAG => "DEFINITION",
             _ => "MESSAGE",
         }
     }
@@ -231,6 +238,7 @@ impl<'a> Content<'a> {
                 let relations = (0..count).map(|_| fields.u32().map(Oid)).collect::<Result<_>>()?;
                 Change::Truncate { relations, restart_identity: flags & 2 != 0 }
             }
+            NOTICE_TAG => Change::Notice(from_json(fields.0)?),
             b'Y' | b'M' => Change::Other,
             _ => return Err(malformed(format_args!("a change of type {:?}", char::from(tag)))),
         })

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
+use wakeline_decode::definitions::{SequenceDefinition, TableDefinition, from_json};
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_types::{Backend, Error, Lsn, Oid, Result, SqlState, TimelineId};
 use wakeline_value::{Style, Type, Typmod, Value};
@@ -214,6 +215,21 @@ impl Publisher {
         })
     }
 
+    /// Only Wakeline gives this, and the next.
+    pub fn definition(&mut self, schema: &str, name: &str) -> Result<TableDefinition> {
+        let (publications, schema, name) =
+            (self.publication_list(), quote_literal(schema), quote_literal(name));
+        let query =
+            format!("SELECT wakeline_published_table(ARRAY[{publications}], {schema}, {name})");
+        from_json(self.client.query_row(&query)?.parse::<String>(0)?.as_bytes())
+    }
+
+    pub fn sequences(&mut self) -> Result<Vec<SequenceDefinition>> {
+        let query =
+            format!("SELECT wakeline_published_sequences(ARRAY[{}])", self.publication_list());
+        from_json(self.client.query_row(&query)?.parse::<String>(0)?.as_bytes())
+    }
+
     /// What a column holds in the rows from before it was added, if the publisher still knows.
     pub fn first_value(&mut self, table: &RemoteRelation, column: &str) -> Result<FirstValue> {
         let [schema, name, column] = [&*table.schema, &table.name, column].map(quote_literal);
@@ -324,6 +340,8 @@ impl Publisher {
                 options.local_only && self.client.major_version() >= FIRST_WITH_ORIGIN,
             ),
             ("binary 'true'", matches!(reader, Reader::Apply { binary: true })),
+            ("wakeline_ddl 'on'", options.ddl),
+            ("wakeline_sequences 'on'", applies && options.sequences),
             ("streaming 'on'", applies && options.streaming != Streaming::Off),
             ("two_phase 'on'", applies && options.two_phase == TwoPhaseState::Enabled),
         ];

@@ -28,40 +28,43 @@ const PROGRESS_BYTES: u64 = 64 << 10;
 pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     let (subscription, board) = (&job.subscription, job.board());
     let copying = |member: &mut SubscribedTable| member.state = SyncState::Copying;
-    let found = job.engine().current_catalog().object(member.table).and_then(Object::into_table);
-    let (Some(named), true) = (found, job.record(|open| change_member(open, member.id, copying))?)
-    else {
+    if !job.record(|transaction| change_member(transaction, member.id, copying))? {
         return Ok(());
-    };
+    }
     let mut progress = CopyProgress { started: Timestamp::now(), ..Default::default() };
-    board.lock().copies.insert(named.id, progress);
+    board.lock().copies.insert(member.table, progress);
 
     // Another attempt's slot may last a moment longer than its connection.
-    let slot = format!("pg_{}_sync_{}_{}", subscription.id, named.id, random_u64() as u32);
+    let slot = format!("pg_{}_sync_{}_{}", subscription.id, member.table, random_u64() as u32);
     let mut publisher = Publisher::connect(subscription, &slot, job.backend())?;
-    board.connected(Some(named.id), publisher.timeline()?);
+    board.connected(Some(member.table), publisher.timeline()?);
     let snapshot = publisher.begin_with_snapshot(&slot)?;
+    if subscription.options.ddl {
+        // So that the table here has the shape that the snapshot sees.
+        board.await_applied(snapshot, job.backend(), None)?;
+    }
+    let named = job.record(|transaction| open(transaction, member.table))?;
     let remote = publisher.table(&named.schema, &named.name)?;
     progress.expected_rows = remote.expected_rows;
 
     let mut applier = Applier::new(job)?;
-    if subscription.options.create_tables {
+    if subscription.options.makes_tables() {
         // On its own, so that readers are not locked out for the whole copy.
         let transaction = Rc::new(job.begin()?);
-        let (sql, table) = (&mut *applier.sql, &open(&transaction, named.id)?);
+        let (sql, table) = (&mut *applier.sql, &open(&transaction, member.table)?);
         create_tables::follow(job, sql, &transaction, table, &remote.relation, member.created)?;
         sole(transaction).commit(job.level)?;
     }
     let transaction = Rc::new(job.begin()?);
-    let target = Target::new(open(&transaction, named.id)?, &remote.relation, &*applier.sql)?;
+    let target = Target::new(open(&transaction, member.table)?, &remote.relation, &*applier.sql)?;
     copy_rows(job, &mut publisher, &remote, target, &transaction, &mut progress)?;
     publisher.client.query("COMMIT")?;
-    board.await_applied(snapshot, job.backend(), Instant::now() + PATIENCE)?;
+    board.await_applied(snapshot, job.backend(), Some(Instant::now() + PATIENCE))?;
 
     let mut catch_up = CatchUp {
         job,
         applier,
-        table: named.id,
+        table: member.table,
         slot,
         publisher: Some(publisher),
         stream: None,
@@ -82,7 +85,7 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     }
     job.backend().check()?;
     (progress.caught_up, progress.finished) = (catch_up.applier.applied, Some(Timestamp::now()));
-    board.lock().copies.insert(named.id, progress);
+    board.lock().copies.insert(member.table, progress);
     sole(transaction).commit(job.level)?;
     drop(hold);
     tracing::info!(

@@ -30,6 +30,9 @@ pub(super) struct Options {
     pub two_phase: bool,
     /// Whether to leave out what was replicated here from elsewhere.
     pub only_local: bool,
+    /// These two ask for [notices](crate::definitions::Notice).
+    pub ddl: bool,
+    pub sequences: bool,
 }
 
 impl Options {
@@ -51,6 +54,8 @@ impl Options {
                 "messages" => options.messages = flag()?,
                 "streaming" => options.streaming = parse_streaming(value)?,
                 "two_phase" => options.two_phase = flag()?,
+                "wakeline_ddl" => options.ddl = flag()?,
+                "wakeline_sequences" => options.sequences = flag()?,
                 "origin" => options.only_local = parse_origin(text()?)?,
                 _ => return Err(invalid(format!("unrecognized pgoutput option: {name}"))),
             }

@@ -114,6 +114,10 @@ impl Relations {
         self.tables.get(context, table, make).map(Option::as_mut)
     }
 
+    pub fn publications(&mut self, context: &Context<'_>) -> &[Arc<Publication>] {
+        self.publications.at(context)
+    }
+
     pub fn take_warnings(&mut self) -> Vec<Error> {
         self.publications.warnings.take()
     }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use wakeline_catalog::Table;
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::row;
+use wakeline_value::{Type, row};
 
 use super::constraints::add_constraint;
 use super::define::{append_column, set_default, skip_or_fail};
@@ -181,6 +181,7 @@ fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()
     let added = new.columns.get(old.columns.len());
     let default = added.map(|column| column_default(column, &context.style)).transpose()?;
     if new.key_columns() != old.key_columns() || default.as_ref().is_some_and(|d| d.is_volatile()) {
+        new.recomputed = default.as_ref().is_some_and(|d| d.is_volatile());
         let extend = |values: &mut Vec<_>| {
             values.extend(default.as_ref().map(|default| default.eval(&[], context)).transpose()?);
             Ok(())
@@ -213,6 +214,11 @@ fn convert(
     place: usize,
     using: Option<&ast::Expr>,
 ) -> Result<()> {
+    // Some casts depend on the session's time zone.
+    let is_zoned = |table: &Table| {
+        matches!(table.columns[place].ty, Type::Timestamptz | Type::TimestamptzArray)
+    };
+    let new = Table { recomputed: using.is_some() || is_zoned(old) != is_zoned(&new), ..new };
     let value = converted(old, place, &new.columns[place], using, &context.style)?;
     let checks = Checks::of(&Arc::new(new.clone()))?;
     let rewritten = context.transaction()?.rewrite(old, new, |values| {

@@ -9,6 +9,7 @@ mod log;
 mod members;
 mod origins;
 mod publications;
+mod published;
 mod sequences;
 mod series;
 mod session;
@@ -41,6 +42,7 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         backends::BACKENDS,
         log::LOG,
         origins::ORIGINS,
+        published::DEFINITIONS,
         slots::SLOTS,
         uuids::UUIDS,
         advisory::ADVISORY,

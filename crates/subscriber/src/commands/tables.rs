@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, SubscribedTable, Subscription, SyncState, Table};
+use wakeline_catalog::{Object, Subscription, SyncState, Table};
 use wakeline_engine::{LockMode, Transaction};
-use wakeline_types::{Backend, Error, Oid, Result, SqlState};
+use wakeline_types::{Backend, Error, Result, SqlState};
 
 use super::Caller;
-use crate::members::{member, members_of, table_named};
+use crate::members::{add_member, member, members_of, table_named};
 use crate::publisher::{Publisher, list};
-use crate::{Statements, create_tables};
+use crate::reshape::Reshaper;
+use crate::{Statements, create_tables, sequences};
 
 impl Caller<'_> {
     pub(super) fn refresh(
@@ -36,7 +37,7 @@ impl Caller<'_> {
             };
             published.insert(table.id);
             if transaction.catalog(|catalog| member(catalog, subscription.id, table.id)).is_none() {
-                add(transaction, subscription.id, table.id, state, created)?;
+                add_member(transaction, subscription.id, table.id, state, created)?;
                 added.insert((schema, name));
             }
         }
@@ -47,6 +48,7 @@ impl Caller<'_> {
                 transaction.remove(&locked)?;
             }
         }
+        sequences::catch_up(self.sql, transaction, &subscription.options, publisher)?;
         if copy_data && subscription.options.local_only {
             let relayed =
                 publisher.subscribed_tables()?.into_iter().filter(|it| added.contains(it));
@@ -83,10 +85,10 @@ pub(crate) fn add_missing_tables(
             .is_none()
         {
             let table = create(sql, transaction, &mut publisher, subscription, &schema, &name)?;
-            add(transaction, subscription.id, table.id, SyncState::Initial, true)?;
+            add_member(transaction, subscription.id, table.id, SyncState::Initial, true)?;
         }
     }
-    Ok(())
+    sequences::catch_up(sql, transaction, &subscription.options, &mut publisher)
 }
 
 fn open(transaction: &Transaction, schema: &str, name: &str) -> Result<Option<Arc<Table>>> {
@@ -109,7 +111,10 @@ fn create(
     schema: &str,
     name: &str,
 ) -> Result<Arc<Table>> {
-    if subscription.options.create_tables {
+    let options = &subscription.options;
+    if options.ddl || options.create_tables && options.sequences {
+        Reshaper { sql, transaction }.create(&publisher.definition(schema, name)?)?;
+    } else if options.create_tables {
         create_tables::create(sql, transaction, &publisher.table(schema, name)?)?;
     }
     open(transaction, schema, name)?.ok_or_else(|| {
@@ -119,17 +124,4 @@ fn create(
         )
         .hint("Create it here, or give the subscription create_tables = true.")
     })
-}
-
-pub(crate) fn add(
-    transaction: &Transaction,
-    subscription: Oid,
-    table: Oid,
-    state: SyncState,
-    created: bool,
-) -> Result<()> {
-    let (id, database) = (transaction.new_id()?, transaction.database());
-    let member =
-        SubscribedTable { id, database, subscription, table, state, position: None, created };
-    transaction.create(Object::SubscribedTable(Arc::new(member)))
 }

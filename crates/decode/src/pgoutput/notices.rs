@@ -1,0 +1,94 @@
+//! The notices that the options `wakeline_ddl` and `wakeline_sequences` add to the stream.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use wakeline_catalog::{Object, Publication, Selection, Table, View};
+use wakeline_types::{Oid, Result};
+
+use super::PgOutput;
+use super::messages::compose;
+use crate::buffer::Buffer;
+use crate::definitions::{
+    NOTICE_TAG, Notice, SequenceDefinition, TableDefinition, is_covered, published_sequences,
+};
+use crate::plugin::Emit;
+use crate::{Context, Edition, Event};
+
+/// The ids of the published sequences, and the catalog that they were found in.
+pub(super) type PublishedSequences = Option<(Edition, HashSet<Oid>)>;
+
+impl PgOutput {
+    /// For [`Event::Schema`] and [`Event::Sequence`].
+    pub(super) fn notify(
+        &mut self,
+        context: &Context<'_>,
+        event: Event<'_>,
+        emit: &mut Emit<'_>,
+    ) -> Result<()> {
+        let publications = self.relations.publications(context);
+        let (notice, transactional) = match event {
+            Event::Schema { old, new } => (schema_notice(context, publications, old, new)?, true),
+            Event::Sequence { transactional, sequence, reserved } => {
+                self.sequences.take_if(|(edition, _)| *edition != context.edition);
+                let (_, published) = self.sequences.get_or_insert_with(|| {
+                    let all = published_sequences(context.catalog, context.database, publications);
+                    (context.edition, all.iter().map(|sequence| sequence.id).collect())
+                });
+                let moved = || Notice::Sequence(SequenceDefinition::of(sequence, Some(reserved)));
+                (published.contains(&sequence.id).then(moved), transactional)
+            }
+            _ => return Ok(()),
+        };
+        let Some(notice) = notice else { return Ok(()) };
+        if transactional {
+            self.framing.open(context.transaction, emit)?;
+        }
+        let json = crate::definitions::to_json(&notice);
+        let xid = self.framing.streamed_xid(context);
+        compose!(&mut self.framing.message; NOTICE_TAG, xid, json.as_bytes()).send(emit)
+    }
+}
+
+fn schema_notice(
+    context: &Context<'_>,
+    publications: &[Arc<Publication>],
+    old: Option<&Object>,
+    new: Option<&Object>,
+) -> Result<Option<Notice>> {
+    let covered = |sequence| {
+        is_covered(context.catalog, publications, sequence)
+            .then(|| SequenceDefinition::of(sequence, None))
+    };
+    Ok(match (old, new) {
+        (None, Some(Object::Sequence(created))) => covered(created).map(Notice::Sequence),
+        (Some(Object::Sequence(dropped)), None) => covered(dropped).map(Notice::SequenceDropped),
+        (_, Some(Object::Publication(changed))) => {
+            publications.iter().any(|each| each.id == changed.id).then_some(Notice::Publication)
+        }
+        _ => {
+            let [old, new] = [old, new].map(|object| object.cloned().and_then(Object::into_table));
+            table_notice(context.catalog, publications, old.as_deref(), new.as_deref())?
+        }
+    })
+}
+
+fn table_notice(
+    catalog: View<'_>,
+    publications: &[Arc<Publication>],
+    old: Option<&Table>,
+    new: Option<&Table>,
+) -> Result<Option<Notice>> {
+    let is_moved = old.zip(new).is_some_and(|(old, new)| old.space != new.space);
+    let mut recomputed = is_moved && new.is_some_and(|new| new.rewritten && new.recomputed);
+    let mut define = |table: Option<&Table>| {
+        let Some(table) = table else { return Ok(None) };
+        let selection = Selection::of(catalog, publications, table)?;
+        recomputed &= selection.as_ref().is_some_and(|selection| selection.actions.insert);
+        selection
+            .map(|it| TableDefinition::of(catalog, table, &it.columns).map(Box::new))
+            .transpose()
+    };
+    let (old, new) = (define(old)?, define(new)?);
+    Ok((old != new || recomputed).then_some(Notice::Table { old, new, recomputed }))
+}

@@ -1,0 +1,257 @@
+//! Making a table undergo what a Wakeline publisher's did, from its definitions before and after.
+//!
+//! Only what differs between the two is touched, so what was added here stays. A step that is
+//! already done is passed over, since a table may have been made from a later definition.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use wakeline_catalog::{Check, ColumnDefault, Object, Table};
+use wakeline_decode::definitions::{ColumnDefinition, IndexDefinition, IndexKind, TableDefinition};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_types::{Error, Oid, Result, SqlState};
+
+use crate::client::wire::malformed;
+use crate::client::{quote_literal, quote_name};
+use crate::create_tables::{create_schema, qualified};
+use crate::members::table_named;
+use crate::{Statements, sequences};
+
+pub(crate) struct Reshaper<'a> {
+    pub sql: &'a mut dyn Statements,
+    pub transaction: &'a Rc<Transaction>,
+}
+
+impl Reshaper<'_> {
+    /// Makes the table, or gives the one that is there what it lacks. Returns its id.
+    pub fn create(&mut self, new: &TableDefinition) -> Result<Oid> {
+        let (schema, name, database) = (&new.schema, &new.name, self.transaction.database());
+        create_schema(self.sql, self.transaction, schema)?;
+        let find = |transaction: &Transaction| {
+            transaction.catalog(|all| table_named(all, database, schema, name))
+        };
+        if find(self.transaction).is_none() {
+            let mut parts: Vec<_> = new.columns.iter().map(declaration).collect();
+            for key in new.indexes.iter().filter(|index| index.kind == IndexKind::PrimaryKey) {
+                parts.push(format!(
+                    "CONSTRAINT {} PRIMARY KEY ({})",
+                    quote_name(&key.name),
+                    columns(new, key)?
+                ));
+            }
+            self.run(format!("CREATE TABLE {} ({})", qualified(schema, name), parts.join(", ")))?;
+        }
+        let id = find(self.transaction).ok_or_else(gone)?.id;
+        let (columns, indexes, checks) = Default::default();
+        let blank = TableDefinition {
+            columns,
+            indexes,
+            checks,
+            replica_identity: "d".into(),
+            ..new.clone()
+        };
+        self.alter(id, &blank, new).map(|()| id)
+    }
+
+    pub fn alter(&mut self, id: Oid, old: &TableDefinition, new: &TableDefinition) -> Result<()> {
+        let table = self.table(id)?;
+        if table.name != new.name {
+            self.alter_table(id, format!("RENAME TO {}", quote_name(&new.name)))?;
+        }
+        for index in
+            old.indexes.iter().filter(|index| !new.indexes.iter().any(|it| is_same(it, index)))
+        {
+            self.drop_index(id, index)?;
+        }
+        for check in old.checks.iter().filter(|check| !new.checks.contains(check)) {
+            self.alter_table(id, format!("DROP CONSTRAINT IF EXISTS {}", quote_name(&check.name)))?;
+        }
+        for column in old.columns.iter().filter(|column| new.column(column.number).is_none()) {
+            self.alter_table(id, format!("DROP COLUMN IF EXISTS {}", quote_name(&column.name)))?;
+        }
+        for column in new.columns.iter().filter(|column| old.column(column.number) != Some(column))
+        {
+            self.alter_column(id, old.column(column.number), column)?;
+        }
+        for index in
+            new.indexes.iter().filter(|index| !old.indexes.iter().any(|it| is_same(it, index)))
+        {
+            self.add_index(id, new, index)?;
+        }
+        self.copy_expressions(id, old, new)?;
+        match identity(new) {
+            wanted if wanted == identity(old) => Ok(()),
+            wanted => self.alter_table(id, format!("REPLICA IDENTITY {wanted}")),
+        }
+    }
+
+    pub fn drop(&mut self, id: Oid) -> Result<()> {
+        let table = self.table(id)?;
+        self.run(format!("DROP TABLE {}", qualified(&table.schema, &table.name)))
+    }
+
+    fn alter_column(
+        &mut self,
+        id: Oid,
+        old: Option<&ColumnDefinition>,
+        new: &ColumnDefinition,
+    ) -> Result<()> {
+        let (table, name) = (self.table(id)?, quote_name(&new.name));
+        let earlier = old
+            .map(|old| &old.name)
+            .filter(|it| **it != new.name && table.column_named(it).is_some());
+        match (table.column_named(&new.name), earlier) {
+            (None, Some(earlier)) => {
+                self.alter_table(id, format!("RENAME {} TO {name}", quote_name(earlier)))?
+            }
+            (None, None) => {
+                let first = new.first_value.as_deref().map_or("NULL".to_owned(), quote_literal);
+                self.alter_table(id, format!("ADD COLUMN {} DEFAULT {first}", declaration(new)))?;
+                self.alter_table(id, format!("ALTER {name} DROP DEFAULT"))?;
+            }
+            (Some(_), _) => {}
+        }
+        let Some(old) = old else { return Ok(()) };
+        if (old.ty, old.typmod) != (new.ty, new.typmod) {
+            // The publisher's own conversion needed no `USING`, or the table has been emptied.
+            let (ty, by_text) = (new.typmod.format(new.ty), self.is_empty(id)?);
+            let using = if by_text { format!(" USING NULL::{ty}") } else { String::new() };
+            self.alter_table(id, format!("ALTER {name} TYPE {ty}{using}"))?;
+        }
+        if old.not_null != new.not_null {
+            let verb = if new.not_null { "SET" } else { "DROP" };
+            self.alter_table(id, format!("ALTER {name} {verb} NOT NULL"))?;
+        }
+        Ok(())
+    }
+
+    fn add_index(&mut self, id: Oid, of: &TableDefinition, index: &IndexDefinition) -> Result<()> {
+        let (table, name, columns) =
+            (self.table(id)?, quote_name(&index.name), columns(of, index)?);
+        let on = qualified(&table.schema, &table.name);
+        match index.kind {
+            _ if table.index_names().any(|each| each == index.name) => Ok(()),
+            IndexKind::PrimaryKey if table.primary_key.is_some() => Ok(()),
+            IndexKind::PrimaryKey => {
+                self.alter_table(id, format!("ADD CONSTRAINT {name} PRIMARY KEY ({columns})"))
+            }
+            IndexKind::UniqueConstraint => {
+                self.alter_table(id, format!("ADD CONSTRAINT {name} UNIQUE ({columns})"))
+            }
+            IndexKind::Unique => {
+                self.run(format!("CREATE UNIQUE INDEX {name} ON {on} ({columns})"))
+            }
+            IndexKind::Plain => self.run(format!("CREATE INDEX {name} ON {on} ({columns})")),
+        }
+    }
+
+    fn drop_index(&mut self, id: Oid, index: &IndexDefinition) -> Result<()> {
+        let table = self.table(id)?;
+        match index.kind {
+            _ if table.index_names().all(|each| each != index.name) => Ok(()),
+            IndexKind::Unique | IndexKind::Plain => {
+                self.run(format!("DROP INDEX {}", qualified(&table.schema, &index.name)))
+            }
+            _ => self.alter_table(id, format!("DROP CONSTRAINT {}", quote_name(&index.name))),
+        }
+    }
+
+    /// Defaults and checks go straight into the catalog, so that their text is never part of a
+    /// statement. The publisher has tested its rows against them.
+    fn copy_expressions(
+        &mut self,
+        id: Oid,
+        old: &TableDefinition,
+        new: &TableDefinition,
+    ) -> Result<()> {
+        let before = self.table(id)?;
+        let mut table = Table::clone(&before);
+        let place = |number| {
+            let found = new.column(number).and_then(|column| before.column_named(&column.name));
+            found.map(|(position, _)| position).ok_or_else(unknown_column)
+        };
+        for column in &new.columns {
+            let default = |it: &ColumnDefinition| (it.default.clone(), it.sequence.clone());
+            if old.column(column.number).map(default).unwrap_or_default() == default(column) {
+                continue;
+            }
+            let local = &mut table.columns[place(column.number)?];
+            local.default = column.default.clone().map(ColumnDefault::Expression);
+            if let Some(like) = &column.sequence
+                && let Some(sequence) = sequences::provide(self.sql, self.transaction, like)?
+            {
+                local.default = Some(ColumnDefault::Sequence(sequence.id));
+                (local.owned_sequence, local.identity) = (Some(sequence.id), column.identity);
+            }
+        }
+        for check in new.checks.iter().filter(|check| !old.checks.contains(check)) {
+            let Err(at) = table.checks.binary_search_by(|each| each.name.cmp(&check.name)) else {
+                continue;
+            };
+            let columns =
+                check.columns.iter().map(|(number, name)| Ok((place(*number)?, name.clone())));
+            let (id, columns) = (self.transaction.new_id()?, columns.collect::<Result<_>>()?);
+            let [name, text, of, time_zone] =
+                [&check.name, &check.text, &check.table, &check.time_zone].map(String::clone);
+            table.checks.insert(at, Check { id, name, text, columns, table: of, time_zone });
+        }
+        if table == *before {
+            Ok(())
+        } else {
+            self.transaction.alter(Object::Table(Arc::new(table)))
+        }
+    }
+
+    fn table(&self, id: Oid) -> Result<Arc<Table>> {
+        let found = self.transaction.lock_object(id, LockMode::AccessExclusive)?;
+        found.and_then(Object::into_table).ok_or_else(gone)
+    }
+
+    fn is_empty(&self, id: Oid) -> Result<bool> {
+        Ok(self.transaction.scan_latest(&self.table(id)?).next_row(&mut Vec::new())?.is_none())
+    }
+
+    fn alter_table(&mut self, id: Oid, action: String) -> Result<()> {
+        let table = self.table(id)?;
+        self.run(format!("ALTER TABLE {} {action}", qualified(&table.schema, &table.name)))
+    }
+
+    fn run(&mut self, statement: String) -> Result<()> {
+        self.sql.execute(self.transaction, &statement)
+    }
+}
+
+fn declaration(column: &ColumnDefinition) -> String {
+    let not_null = if column.not_null { " NOT NULL" } else { "" };
+    format!("{} {}{not_null}", quote_name(&column.name), column.typmod.format(column.ty))
+}
+
+fn columns(table: &TableDefinition, index: &IndexDefinition) -> Result<String> {
+    let column = |(number, descending): &(usize, bool)| {
+        let name = quote_name(&table.column(*number).ok_or_else(unknown_column)?.name);
+        Ok(name + if *descending { " DESC" } else { "" })
+    };
+    Ok(index.columns.iter().map(column).collect::<Result<Vec<_>>>()?.join(", "))
+}
+
+fn is_same(one: &IndexDefinition, other: &IndexDefinition) -> bool {
+    (&one.name, one.kind, &one.columns) == (&other.name, other.kind, &other.columns)
+}
+
+/// What follows `REPLICA IDENTITY`.
+fn identity(table: &TableDefinition) -> String {
+    match (table.indexes.iter().find(|index| index.is_replica_identity), &*table.replica_identity) {
+        (Some(index), _) => format!("USING INDEX {}", quote_name(&index.name)),
+        (_, "f") => "FULL".into(),
+        (_, "d") => "DEFAULT".into(),
+        _ => "NOTHING".into(),
+    }
+}
+
+fn gone() -> Error {
+    Error::new(SqlState::UNDEFINED_TABLE, "the table has been dropped")
+}
+
+fn unknown_column() -> Error {
+    malformed("a definition that names a column which it lacks")
+}

@@ -1,0 +1,114 @@
+//! Creating, altering and dropping subscriptions that connect. The SQL scripts have the rest.
+
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, TcpListener};
+
+use super::*;
+
+with_either_publisher!(
+    publications_come_and_go_with_their_tables,
+    a_drop_in_mid_copy_leaves_nothing_on_either_side,
+    failover_is_the_publishers_default_unless_it_is_given,
+);
+
+fn publications_come_and_go_with_their_tables(publisher: &Publisher) {
+    let subscriber = publisher.subscriber("");
+    publisher.sql(&format!("{CREATE_LEDGER}; CREATE PUBLICATION books FOR TABLE ledger"));
+    assert_eq!(subscriber.sqlstate("ALTER SUBSCRIPTION s ADD PUBLICATION books"), "42P01");
+    subscriber.sql(CREATE_LEDGER);
+    publisher.sql("INSERT INTO ledger VALUES (1)");
+    subscriber.sql("ALTER SUBSCRIPTION s ADD PUBLICATION books");
+    subscriber.sql("ALTER SUBSCRIPTION s DROP PUBLICATION everything");
+    publisher.sql("INSERT INTO ledger VALUES (2); INSERT INTO notes VALUES (1, 'unwanted')");
+    subscriber.wait_for(LEDGER_DIGEST, "2|3");
+    assert_eq!(
+        subscriber
+            .sql("SELECT srrelid::regclass, (SELECT count(*) FROM notes) FROM pg_subscription_rel"),
+        "ledger|0"
+    );
+
+    subscriber.sql("BEGIN; ALTER SUBSCRIPTION s DISABLE; ROLLBACK");
+    subscriber.sql("SELECT pg_terminate_backend(pid) FROM pg_stat_subscription");
+    publisher.sql("INSERT INTO ledger VALUES (3)");
+    subscriber.wait_for(LEDGER_DIGEST, "3|6");
+}
+
+fn a_drop_in_mid_copy_leaves_nothing_on_either_side(publisher: &Publisher) {
+    let subscriber = Node::primary();
+    let _obstacle = stuck_in_mid_copy(publisher.port(), &subscriber, &publisher.port().conninfo());
+    subscriber.sql("DROP SUBSCRIPTION s");
+    publisher.wait_for(SLOTS, "");
+    for view in ["notes", "pg_subscription_rel", "pg_replication_origin", "pg_stat_subscription"] {
+        assert_eq!(subscriber.sql(&format!("SELECT count(*) FROM {view}")), "0");
+    }
+}
+
+fn failover_is_the_publishers_default_unless_it_is_given(publisher: &Publisher) {
+    let (subscriber, failover) = (
+        publisher.subscriber(""),
+        "SELECT failover FROM pg_replication_slots WHERE slot_name = 's'",
+    );
+    let by_default = matches!(publisher, Publisher::Wakeline(_));
+    assert_eq!(publisher.sql(failover) == "t", by_default);
+    subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
+    subscriber.sql(&format!("ALTER SUBSCRIPTION s SET (failover = {})", !by_default));
+    assert_eq!(publisher.sql(failover) == "t", !by_default);
+}
+
+#[test]
+fn a_creation_that_fails_leaves_no_slot() {
+    let (publisher, subscriber) = (Publisher::wakeline(), Node::primary());
+    publisher.sql(CREATE_LEDGER);
+    let conninfo = publisher.port().conninfo();
+    assert_eq!(
+        subscriber.sqlstate(&format!(
+            "CREATE SUBSCRIPTION s CONNECTION '{conninfo}' PUBLICATION everything"
+        )),
+        "42P01"
+    );
+    assert_eq!(publisher.sql(SLOTS), "");
+}
+
+#[test]
+fn a_server_that_is_silent_or_speaks_nonsense_gives_an_error() {
+    let (subscriber, port) = (Node::primary(), Port::claim());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port.number)).unwrap();
+    let conninfo = format!("host=127.0.0.1 port={port} sslmode=disable password=hunter2");
+    let create = format!("CREATE SUBSCRIPTION s CONNECTION '{conninfo}' PUBLICATION p");
+    let replies: [&[u8]; 4] = [
+        b"HTTP/1.1 400 Bad Request\r\n\r\n",
+        b"R\0\0\0\0",
+        b"R\0\0\0\x08\0\0\0\0K\0\0\0\x05\0",
+        b"E\0\0\0\x06Mx",
+    ];
+    let mut session = subscriber.connect();
+    for reply in replies {
+        session.submit(&create);
+        let (mut socket, _) = listener.accept().unwrap();
+        assert!(socket.read(&mut [0; 1024]).unwrap() > 0);
+        socket.write_all(reply).unwrap();
+        let error = session.answer().error.unwrap();
+        assert_eq!((&*error.code, error.text.contains("hunter2")), ("08006", false), "{error:?}");
+    }
+    session.sql("SET statement_timeout = 100");
+    assert_eq!(session.sqlstate(&create), "57014");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
+fn it_logs_in_with_scram_and_never_shows_the_password() {
+    let (publisher, mut subscriber) = (Publisher::postgresql(), Node::primary());
+    publisher.sql(
+        "CREATE ROLE feed LOGIN REPLICATION PASSWORD 'hunter2'; GRANT SELECT ON notes TO feed",
+    );
+    let rules = "host all feed all scram-sha-256\nhost all postgres all trust\n";
+    std::fs::write(publisher.sql("SHOW hba_file"), rules).unwrap();
+    publisher.sql(&format!("SELECT pg_reload_conf(); {}", fill_notes(1, 1)));
+    let as_feed =
+        |password: &str| format!("{} user=feed password={password}", publisher.port().conninfo());
+    subscribe(&subscriber, &as_feed("hunter2"), "");
+    subscriber.wait_for("SELECT id FROM notes", "1");
+    subscriber.sql(&format!("ALTER SUBSCRIPTION s CONNECTION '{}'", as_feed("hunter3")));
+    subscriber.process().wait_for_stderr("password authentication failed");
+    assert!(!subscriber.process().stderr().contains("hunter"));
+}
