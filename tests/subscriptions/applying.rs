@@ -11,6 +11,7 @@ with_either_publisher!(
     prepared_transactions_are_mirrored_across_a_crash,
     a_blocked_worker_goes_on_reporting,
     a_slot_that_has_moved_on_is_refused,
+    a_synchronous_subscriber_acknowledges_what_it_is_not_sent,
 );
 
 fn columns_match_by_name_and_the_rest_keep_their_values(publisher: &Publisher) {
@@ -47,7 +48,7 @@ fn rows_are_found_under_each_replica_identity(publisher: &Publisher) {
          UPDATE coded SET n = 7 WHERE code = 'b'; DELETE FROM coded WHERE n = 3",
     );
     subscriber.wait_for("SELECT * FROM coded ORDER BY 1", "b|7\nz|1");
-    assert_eq!(subscriber.sql("SELECT * FROM whole ORDER BY 1"), "11|twin\n11|twin\n12|");
+    assert_eq!(subscriber.sql("SELECT * FROM whole ORDER BY 1"), "11|twin\n11|twin\n12|null");
     publisher.sql("TRUNCATE whole, coded; INSERT INTO whole VALUES (5, 'after')");
     subscriber.wait_for("SELECT a, (SELECT count(*) FROM coded) FROM whole", "5|0");
 }
@@ -167,6 +168,19 @@ fn a_slot_that_has_moved_on_is_refused(publisher: &Publisher) {
     ));
     subscriber.sql("ALTER SUBSCRIPTION s ENABLE");
     subscriber.wait_for("SELECT id FROM notes", "2");
+}
+
+fn a_synchronous_subscriber_acknowledges_what_it_is_not_sent(publisher: &Publisher) {
+    let subscriber = publisher.subscriber("");
+    publisher.sql("ALTER SYSTEM SET synchronous_standby_names = 's'");
+    publisher.sql("SELECT pg_reload_conf()");
+    publisher.wait_for(
+        "SELECT sync_state FROM pg_stat_replication WHERE application_name = 's'",
+        "sync",
+    );
+    publisher.sql(CREATE_LEDGER);
+    publisher.sql(&fill_notes(1, 1));
+    assert_eq!(subscriber.ids(), "1");
 }
 
 #[test]

@@ -46,10 +46,13 @@ fn what_only_postgresql_has_is_carried_as_text_or_as_plain_tables() {
          CREATE TABLE odd (m mood PRIMARY KEY, a age, p point, ms mood[], i inet, g int GENERATED ALWAYS AS (a + 1) STORED);
          INSERT INTO odd VALUES ('sad', 3, '(1,2)', '{sad,fine}', '10.0.0.0/8');
          CREATE TABLE parted (n int) PARTITION BY RANGE (n); CREATE TABLE part PARTITION OF parted DEFAULT;
+         CREATE TABLE grids (copied int[], streamed int[]); INSERT INTO grids VALUES ('{{1},{2}}', '{3}');
          INSERT INTO parted VALUES (1); ALTER PUBLICATION everything SET (publish_via_partition_root)",
     );
     let subscriber = publisher.subscriber("create_tables, binary");
     publisher.sql("UPDATE odd SET m = 'fine', a = 4; INSERT INTO parted VALUES (2)");
+    publisher.sql("INSERT INTO grids VALUES (NULL, '[0:1]={4,5}')");
+    agree(publisher.port(), &subscriber, "SELECT * FROM grids ORDER BY 1");
     subscriber.wait_for("SELECT * FROM odd", "fine|4|(1,2)|{sad,fine}|10.0.0.0/8");
     assert_eq!(subscriber.sql("SELECT sum(n) FROM parted"), "3");
     assert_eq!(subscriber.sql("SELECT apply_error_count FROM pg_stat_subscription_stats"), "0");
@@ -98,20 +101,21 @@ fn schema_changes_arrive_in_order_with_the_rows() {
 }
 
 #[test]
-fn a_schema_change_in_mid_copy_starts_the_copy_again() {
+fn a_copy_starts_again_after_a_schema_change_that_its_snapshot_lacks() {
     let (publisher, subscriber) = (Publisher::wakeline(), Node::primary());
-    publisher.sql(&fill_notes(1, 1000));
-    let mut obstacle = subscriber.connect();
-    obstacle.sql("BEGIN; INSERT INTO notes VALUES (500, 'in the way')");
+    publisher.sql(&format!("{CREATE_LEDGER}; {}", fill_notes(1, 1000)));
+    subscriber.set("max_sync_workers_per_subscription", "0");
     subscribe(&subscriber, &publisher.port().conninfo(), "ddl");
-    let waiting = "SELECT backend_type FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
-    subscriber.wait_for(waiting, "logical replication tablesync worker");
-    publisher
-        .sql("ALTER TABLE notes RENAME body TO words; UPDATE notes SET words = 'new' WHERE id = 7");
-    subscriber.wait_for(waiting, "logical replication apply worker");
+    let mut obstacle = subscriber.connect();
+    obstacle.sql("BEGIN; LOCK ledger");
+    publisher.sql("ALTER TABLE ledger ADD n int; ALTER TABLE notes RENAME body TO words");
+    subscriber.set("max_sync_workers_per_subscription", "2");
+    subscriber.wait_for_waiters("LogicalSyncStateChange", 2);
+    publisher.sql("ALTER TABLE notes RENAME TO memos; UPDATE memos SET words = 'new' WHERE id = 7");
     drop(obstacle);
     wait_until_ready(&subscriber);
-    agree(publisher.port(), &subscriber, "SELECT * FROM notes ORDER BY id");
+    agree(publisher.port(), &subscriber, DEFINITIONS);
+    agree(publisher.port(), &subscriber, "SELECT * FROM memos ORDER BY id");
 }
 
 #[test]

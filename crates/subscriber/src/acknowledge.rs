@@ -1,13 +1,19 @@
 //! Which of the publisher's positions can no longer be lost here.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use wakeline_engine::{Engine, Guard, OriginProgress};
 use wakeline_feedback::SenderState;
-use wakeline_types::Lsn;
+use wakeline_types::{Lsn, Result};
+
+use crate::publisher::Publisher;
+use crate::worker::Job;
 
 /// Past this many, the newest entry is replaced, which only delays an acknowledgement.
 const PENDING_MAX: usize = 1024;
+/// The least time between two looks at the publisher's `synchronous_standby_names`.
+const LOOK_EVERY: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Acknowledgements {
@@ -46,6 +52,34 @@ pub(crate) fn safe_log(engine: &Engine) -> Lsn {
     });
     let flushed = standbys.filter_map(|standby| standby.positions.flushed);
     flushed.fold(engine.released(Guard { quorum: true, slots: true }), Lsn::min)
+}
+
+/// Whether the publisher's commits wait for acknowledgements, even those that send nothing here.
+/// The stream does not tell, so while a position goes unacknowledged the setting is looked at again.
+pub(crate) struct Synchrony {
+    pub is_awaited: bool,
+    /// When it was last looked at, and how far the stream had got.
+    looked: (Instant, Lsn),
+}
+
+impl Synchrony {
+    pub fn of(publisher: &mut Publisher) -> Result<Synchrony> {
+        let is_awaited = publisher.has_synchronous_standbys()?;
+        Ok(Synchrony { is_awaited, looked: (Instant::now(), Lsn::ZERO) })
+    }
+
+    pub fn next_look(&self, unlogged: Option<Lsn>) -> Option<Instant> {
+        let (then, position) = self.looked;
+        (!self.is_awaited && unlogged > Some(position)).then_some(then + LOOK_EVERY)
+    }
+
+    /// If the publisher cannot be asked, it is taken to be waiting, which only costs some log.
+    pub fn look(&mut self, job: &Job, position: Lsn) {
+        let publisher = Publisher::connect(&job.subscription, "wakeline", job.backend());
+        self.is_awaited =
+            publisher.and_then(|mut it| it.has_synchronous_standbys()).unwrap_or(true);
+        self.looked = (Instant::now(), position);
+    }
 }
 
 #[cfg(test)]

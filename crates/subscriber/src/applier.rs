@@ -200,21 +200,15 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    /// A null for a table that the subscription made shows that the publisher has dropped the
-    /// column, or its `NOT NULL`. Returns whether the change can now be tried again.
+    /// Returns whether the change that gave `error` can now be tried again.
     #[cold]
     fn relax(&mut self, transaction: &Rc<Transaction>, id: Oid, error: &Error) -> Result<bool> {
         let Some(relation) = self.relations.get_mut(&id) else { return Ok(false) };
-        match (&relation.local, &error.column) {
-            (Some((table, Some(member))), Some([.., column]))
-                if member.created && error.code == SqlState::NOT_NULL_VIOLATION =>
-            {
-                create_tables::allow_nulls(&mut *self.sql, transaction, table, column)?;
-                *relation = Relation::new(relation.remote.clone());
-                Ok(true)
-            }
-            _ => Ok(false),
-        }
+        let Some((table, Some(member))) = &relation.local else { return Ok(false) };
+        let relaxed =
+            member.created && create_tables::relax(&mut *self.sql, transaction, table, error)?;
+        *relation = Relation::new(relation.remote.clone());
+        Ok(relaxed)
     }
 
     fn truncate(

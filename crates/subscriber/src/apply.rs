@@ -9,7 +9,7 @@ use wakeline_catalog::{Object, Streaming};
 use wakeline_engine::Transaction;
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
 
-use crate::acknowledge::{Acknowledgements, safe_log};
+use crate::acknowledge::{Acknowledgements, Synchrony, safe_log};
 use crate::applier::{Applier, Descriptions, Scope};
 use crate::client::wire::malformed;
 use crate::members::{change_subscription, is_same_work};
@@ -57,8 +57,7 @@ struct Apply<'a> {
     applied: Lsn,
     logged: Lsn,
     acknowledgements: Acknowledgements,
-    /// The publisher's commits may be waiting for each acknowledgement.
-    is_awaited: bool,
+    synchrony: Synchrony,
 }
 
 /// Returns without an error only if it should be started afresh.
@@ -69,7 +68,7 @@ pub(crate) fn run(job: &Job) -> Result<()> {
         || Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, "the subscription has no slot");
     let slot = subscription.options.slot_name.as_deref().ok_or_else(no_slot)?;
     let mut publisher = Publisher::connect(subscription, &subscription.name, job.backend())?;
-    let (timeline, is_awaited) = (publisher.timeline()?, publisher.has_synchronous_standbys()?);
+    let (timeline, synchrony) = (publisher.timeline()?, Synchrony::of(&mut publisher)?);
     let logged = job.engine().origin_progress(subscription.origin).map(|progress| progress.remote);
     let start = starting_point(job, slot, logged, publisher.confirmed(slot)?)?;
 
@@ -103,7 +102,7 @@ pub(crate) fn run(job: &Job) -> Result<()> {
         applied: start,
         logged: logged.unwrap_or_default(),
         acknowledgements: Acknowledgements::default(),
-        is_awaited,
+        synchrony,
     };
     match apply.follow(&mut stream) {
         Err(error) if binary && error.routine == Some(NEEDS_TEXT) => {
@@ -181,7 +180,16 @@ impl Apply<'_> {
                 stream.ask_for_position()?;
                 next_question = Instant::now() + ASK_EVERY;
             }
-            stream.wait(is_awaited.then_some(next_question))?;
+            let unlogged = (self.applied > self.logged).then_some(self.applied);
+            match self.synchrony.next_look(unlogged) {
+                Some(due) if due <= Instant::now() => {
+                    self.synchrony.look(self.job, self.applied);
+                    self.pass_to(self.applied, false)?;
+                }
+                due => {
+                    stream.wait(due.into_iter().chain(is_awaited.then_some(next_question)).min())?
+                }
+            }
         }
     }
 
@@ -192,7 +200,7 @@ impl Apply<'_> {
         }
         self.applied = self.applied.max(position);
         self.job.board().advance(self.applied);
-        let step = if wants_reply || self.is_awaited { 1 } else { QUIET_BYTES };
+        let step = if wants_reply || self.synchrony.is_awaited { 1 } else { QUIET_BYTES };
         if self.applied.bytes_since(self.logged) >= step {
             let transaction = self.job.begin()?;
             transaction.set_origin(Some(self.job.origin(Some(self.applied), None)))?;

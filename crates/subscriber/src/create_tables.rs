@@ -12,6 +12,7 @@ use crate::Statements;
 use crate::client::{quote_literal, quote_name};
 use crate::message::{RemoteColumn, RemoteRelation};
 use crate::publisher::{FirstValue, Publisher, RemoteTable, list};
+use crate::target::UNREADABLE;
 use crate::worker::Job;
 
 pub(crate) fn qualified(schema: &str, name: &str) -> String {
@@ -146,12 +147,23 @@ fn is_wider(remote: &RemoteColumn, local: &Column) -> bool {
     }
 }
 
-pub(crate) fn allow_nulls(
+/// Changes a table that the subscription made, so that it takes the row which gave `error`. A null
+/// shows that the publisher has dropped the column, or its `NOT NULL`. Returns whether it did.
+pub(crate) fn relax(
     sql: &mut dyn Statements,
     transaction: &Rc<Transaction>,
     table: &Table,
-    column: &str,
-) -> Result<()> {
+    error: &Error,
+) -> Result<bool> {
+    let Some([.., column]) = &error.column else { return Ok(false) };
     let (table, column) = (qualified(&table.schema, &table.name), quote_name(column));
-    sql.execute(transaction, &format!("ALTER TABLE {table} ALTER {column} DROP NOT NULL"))
+    let change = match error.code {
+        SqlState::NOT_NULL_VIOLATION => "DROP NOT NULL",
+        _ if error.routine == Some(UNREADABLE) => "TYPE text",
+        _ => return Ok(false),
+    };
+    sql.execute(transaction, &format!("ALTER TABLE {table} ALTER {column} {change}"))?;
+    let message = format!("column {column} of {table} was given {change}: {}", error.message);
+    sql.tell(Error::new(SqlState::WARNING, message).severity(Severity::Warning));
+    Ok(true)
 }

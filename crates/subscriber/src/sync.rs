@@ -25,6 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Progress is shown each time that this much has been copied.
 const PROGRESS_BYTES: u64 = 64 << 10;
 
+/// If it returns without having copied the table, it is started again.
 pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     let (subscription, board) = (&job.subscription, job.board());
     let copying = |member: &mut SubscribedTable| member.state = SyncState::Copying;
@@ -57,7 +58,14 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     }
     let transaction = Rc::new(job.begin()?);
     let target = Target::new(open(&transaction, member.table)?, &remote.relation, &*applier.sql)?;
-    copy_rows(job, &mut publisher, &remote, target, &transaction, &mut progress)?;
+    if let Err(error) = copy_rows(job, &mut publisher, &remote, target, &transaction, &mut progress)
+    {
+        drop((transaction, publisher));
+        let transaction = Rc::new(job.begin()?);
+        let relaxed = member.created
+            && create_tables::relax(&mut *applier.sql, &transaction, &named, &error)?;
+        return if relaxed { sole(transaction).commit(job.level) } else { Err(error) };
+    }
     publisher.client.query("COMMIT")?;
     board.await_applied(snapshot, job.backend(), Some(Instant::now() + PATIENCE))?;
 

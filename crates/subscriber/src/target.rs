@@ -16,6 +16,8 @@ use crate::message::{Datum, RemoteRelation, Tuple};
 
 /// Marks the error for a binary value that only the publisher can turn into text.
 pub(crate) const NEEDS_TEXT: &str = "needs_text";
+/// Marks the error for a value that the publisher's type can hold, and the same type here cannot.
+pub(crate) const UNREADABLE: &str = "unreadable";
 
 /// Where one of the publisher's columns goes.
 struct Mapping {
@@ -115,13 +117,7 @@ impl Target {
     pub fn set(&mut self, column: usize, datum: Datum<'_>) -> Result<()> {
         let mapping = &self.mappings[column];
         self.sent[mapping.position] = datum != Datum::Unchanged;
-        self.new[mapping.position] = mapping.read(datum, &self.style).map_err(|error| {
-            error.column(
-                &self.table.schema,
-                &self.table.name,
-                &self.table.columns[mapping.position].name,
-            )
-        })?;
+        self.new[mapping.position] = mapping.read(&self.table, datum, &self.style)?;
         Ok(())
     }
 
@@ -138,7 +134,7 @@ impl Target {
         };
         self.check_width(tuple.left)?;
         for (mapping, datum) in self.mappings.iter().zip(tuple) {
-            self.old[mapping.position] = mapping.read(datum?, &self.style)?;
+            self.old[mapping.position] = mapping.read(&self.table, datum?, &self.style)?;
         }
         Ok(())
     }
@@ -221,17 +217,21 @@ impl Target {
 
 impl Mapping {
     #[inline]
-    fn read(&self, datum: Datum<'_>, style: &Style) -> Result<Value> {
-        let value = match (datum, self.sent_as) {
-            (Datum::Null | Datum::Unchanged, _) => return Ok(Value::Null),
-            (Datum::Text(bytes), _) => Value::parse(self.ty, text(bytes)?, style)?,
-            (Datum::Binary(bytes), Some(ty)) if ty == self.ty => Value::parse_binary(ty, bytes)?,
-            (Datum::Binary(_), _) => {
-                return Err(Error::unsupported("a binary value of another type than its column's")
-                    .routine(NEEDS_TEXT));
+    fn read(&self, table: &Table, datum: Datum<'_>, style: &Style) -> Result<Value> {
+        let is_same = self.sent_as == Some(self.ty);
+        let value = match datum {
+            Datum::Null | Datum::Unchanged => return Ok(Value::Null),
+            Datum::Text(bytes) => Value::parse(self.ty, text(bytes)?, style)
+                .map_err(|error| if is_same { error.routine(UNREADABLE) } else { error }),
+            Datum::Binary(bytes) => {
+                let value = is_same.then(|| Value::parse_binary(self.ty, bytes).ok()).flatten();
+                value.ok_or_else(|| Error::unsupported("this binary value").routine(NEEDS_TEXT))
             }
         };
-        self.typmod.apply(value, false)
+        let in_column = |error: Error| {
+            error.column(&table.schema, &table.name, &table.columns[self.position].name)
+        };
+        value.and_then(|value| self.typmod.apply(value, false)).map_err(in_column)
     }
 }
 

@@ -86,7 +86,7 @@ fn options(node: &SyntaxNode) -> Result<SubscriptionOptions> {
         Some(STRING | ESC_STRING | UNICODE_ESC_STRING | DOLLAR_QUOTED_STRING) => {
             string(&node.first_child().ok_or_else(|| misplaced(node))?)
         }
-        Some(IDENT) => identifier(node),
+        Some(IDENT) => identifier(&node.descendants().last().unwrap_or_else(|| node.clone())),
         _ => Ok(words(node)),
     };
     let option = |node: &SyntaxNode| {

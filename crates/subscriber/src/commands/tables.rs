@@ -29,7 +29,7 @@ impl Caller<'_> {
         let (mut published, mut added) = (HashSet::new(), HashSet::new());
         let state = if copy_data { SyncState::Initial } else { SyncState::Ready };
         for (schema, name) in publisher.tables()? {
-            let (table, created) = match open(transaction, &schema, &name)? {
+            let (table, created) = match find(transaction, &schema, &name)? {
                 Some(table) => (table, false),
                 None => {
                     (create(self.sql, transaction, publisher, subscription, &schema, &name)?, true)
@@ -91,8 +91,9 @@ pub(crate) fn add_missing_tables(
     sequences::catch_up(sql, transaction, &subscription.options, &mut publisher)
 }
 
-fn open(transaction: &Transaction, schema: &str, name: &str) -> Result<Option<Arc<Table>>> {
-    match transaction.open(schema, name, LockMode::AccessShare)? {
+/// It takes no lock, since an entry for a table that has been dropped does no harm.
+fn find(transaction: &Transaction, schema: &str, name: &str) -> Result<Option<Arc<Table>>> {
+    match transaction.catalog(|catalog| catalog.relation(transaction.database(), schema, name)) {
         Some(Object::Table(table)) if table.name == name => Ok(Some(table)),
         Some(_) => {
             let message =
@@ -117,7 +118,7 @@ fn create(
     } else if options.create_tables {
         create_tables::create(sql, transaction, &publisher.table(schema, name)?)?;
     }
-    open(transaction, schema, name)?.ok_or_else(|| {
+    find(transaction, schema, name)?.ok_or_else(|| {
         Error::new(
             SqlState::UNDEFINED_TABLE,
             format!("relation \"{schema}.{name}\" does not exist"),
