@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use std::net::IpAddr;
+
 use clap::{ArgAction, Args};
+use wakeline_auth::Encryption;
 use wakeline_proto::{Identity, PromoteRequest, SwitchoverRequest, SwitchoverResponse};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
@@ -100,12 +103,18 @@ pub fn switch_over(arguments: SwitchoverArguments) -> Outcome {
                 let other = servers.iter().find(|server| **server != primary.server);
                 // The address alone: this command's other options must not become a standby's.
                 let other = other.ok_or_else(unnamed)?;
-                ConnInfo::default().at(other.host(), &other.port().to_string())?
+                let mut heir = ConnInfo::default().at(other.host(), &other.port().to_string())?;
+                // But the servers must not talk to each other with less care than this does.
+                for key in ["sslmode", "sslrootcert"] {
+                    heir.set(key, other.get(key).unwrap_or_default())?;
+                }
+                heir
             }
         };
         if heir.get("user").is_none() {
             heir.set("user", hosts.user())?;
         }
+        require_private_way(&primary.server, &heir)?;
         let request = SwitchoverRequest { client: primary.client(), to: heir.to_string() };
         match primary.call(primary.cluster().switchover(request)).await {
             Ok(response) => report(&primary.server, &heir, &response),
@@ -116,6 +125,19 @@ pub fn switch_over(arguments: SwitchoverArguments) -> Outcome {
             Err(cause) => Err(Failure::Refused(cause)),
         }
     })
+}
+
+/// The primary is sent the whole of `heir`, and so any password in it.
+fn require_private_way(primary: &ConnInfo, heir: &ConnInfo) -> Result<()> {
+    let host = primary.host();
+    let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
+    let is_encrypted = Encryption::attempts(primary).0 == Encryption::Required;
+    if is_local || is_encrypted || *heir == heir.without_secrets() {
+        return Ok(());
+    }
+    let message = "the password in --to could cross the network in the clear";
+    Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+        .hint("Add sslmode=require to -d, or put the password in the primary's ~/.pgpass."))
 }
 
 fn only_server(hosts: &ConnInfo) -> Result<ConnInfo> {

@@ -14,7 +14,7 @@ fn wrong_usage_is_named_and_touches_nothing() {
         (&["start", "-D", "d", "-p", "70000"], "70000"),
         (&["start", "-D", "d", "-c", "port"], "wal_keep_size=1GB"),
         (&["start", "-D", "d", "--follow", "localhost:5433"], "host=localhost"),
-        (&["start", "-D", "d", "--follow", "sslmode=require"], "sslmode=require"),
+        (&["start", "-D", "d", "--follow", "gssencmode=require"], "gssencmode=require"),
         (&["init", "-D", "d", "--wal-segsize", "3"], "power of two"),
         (&["stream"], "--slot"),
         (&["stream", "--slot", "s", "--endpos", "12"], "0/16B3748"),
@@ -33,7 +33,7 @@ fn a_wrong_setting_stops_the_start_and_says_how_to_mend_it() {
         ("max_conections=5", "Did you mean \"max_connections\"?"),
         ("wal_keep_size=5 parsecs", "kB, MB, GB"),
         ("wal_level=minimal", "replica, logical"),
-        ("listen_addresses=*", "loopback"),
+        ("listen_addresses=10.0.0.0/8", "names or addresses"),
     ] {
         let error = Process::spawn(&mut node.start_command(&["-c", setting])).fails_with(1);
         assert_contains(&error, wanted);

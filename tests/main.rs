@@ -6,6 +6,7 @@
 //! lists them as ignored and `tests/run` runs them.
 
 mod archive;
+mod authentication;
 mod backup;
 mod bad_input;
 mod conflicts;
@@ -18,6 +19,7 @@ mod feedback;
 mod generated;
 mod plugins;
 mod postgresql_subscriber;
+mod privileges;
 mod protocol;
 mod quickstart;
 mod recovery;

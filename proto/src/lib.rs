@@ -4,14 +4,15 @@
 //!
 //! No locks.
 
-use std::time::Duration;
+mod connect;
 
 use tonic::metadata::MetadataValue;
-use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status as CallStatus};
 use wakeline_settings::ConnInfo;
 use wakeline_timeline::History;
 use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId};
+
+pub use crate::connect::{Transport, connect};
 
 tonic::include_proto!("wakeline.v1");
 
@@ -23,31 +24,6 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// The largest response: an update of the largest row, in text. Clients must raise their limit to it.
 pub const MAX_RESPONSE_BYTES: usize = 1 << 30;
-
-const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Lets a sender run this far ahead of a receiver, so that a round trip does not pace the stream.
-const WINDOW_BYTES: u32 = 4 << 20;
-
-/// Opens a connection. Failure is 08001.
-pub async fn connect(target: &ConnInfo) -> Result<Channel> {
-    let (host, port) = (target.host(), target.port());
-    let failed = |cause: tonic::transport::Error| {
-        let message = format!(
-            "could not connect to server at \"{host}\", port {port}: {}",
-            root_cause(&cause)
-        );
-        Error::new(SqlState::UNABLE_TO_CONNECT, message).hint("Is the server running there?")
-    };
-    let authority = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
-    Endpoint::from_shared(format!("http://{authority}:{port}"))
-        .map_err(failed)?
-        .connect_timeout(target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT))
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
-        .connect()
-        .await
-        .map_err(failed)
-}
 
 impl Client {
     /// `application` is used if `target` names none.
@@ -90,6 +66,7 @@ pub fn to_status(error: &Error) -> CallStatus {
         (SqlState::UNDEFINED_OBJECT | SqlState::UNDEFINED_TABLE, _) | (_, "3D" | "3F") => {
             Code::NotFound
         }
+        (SqlState::INSUFFICIENT_PRIVILEGE, _) => Code::PermissionDenied,
         (SqlState::DUPLICATE_OBJECT, _) => Code::AlreadyExists,
         (SqlState::QUERY_CANCELED, _) => Code::Cancelled,
         (SqlState::PROTOCOL_VIOLATION, _) | (_, "22" | "42") => Code::InvalidArgument,

@@ -1,5 +1,6 @@
 //! Starts processes, talks to them, and waits for them.
 
+mod access;
 mod cluster;
 mod load;
 mod node;
@@ -12,6 +13,7 @@ use std::fmt::Debug;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use access::{ALLOWED, write_private};
 pub use load::{Load, all_hosts, stream_from};
 pub use node::{Node, Port};
 pub use postgresql::{PostgreSql, stock};

@@ -17,6 +17,7 @@ use wakeline_types::{Error, Result, SqlState};
 use crate::certificate::{public_key, read_certificates, read_key, sole_name};
 
 pub const POSTGRESQL_ALPN: &[u8] = b"postgresql";
+pub const HTTP2_ALPN: &[u8] = b"h2";
 
 /// Where systems keep the authorities that `sslrootcert=system` means.
 const SYSTEM_ROOTS: [&str; 3] =
@@ -59,6 +60,12 @@ impl Encryption {
         error.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION
             || error.routine == Some(HANDSHAKE)
     }
+
+    /// Which of two attempts' errors says more.
+    pub fn telling(first: Error, second: Error) -> Error {
+        let says_nothing_new = Encryption::may_explain(&second) && first.routine != Some(HANDSHAKE);
+        if says_nothing_new { first } else { second }
+    }
 }
 
 /// Marks the errors of setting up TLS.
@@ -71,8 +78,9 @@ pub fn with_encryption<T>(
 ) -> Result<T> {
     let (first, second) = Encryption::attempts(server);
     connect(first).or_else(|error| match second {
-        Some(second) if Encryption::may_explain(&error) => connect(second)
-            .map_err(|later| if Encryption::may_explain(&later) { error } else { later }),
+        Some(second) if Encryption::may_explain(&error) => {
+            connect(second).map_err(|later| Encryption::telling(error, later))
+        }
         _ => Err(error),
     })
 }

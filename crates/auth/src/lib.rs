@@ -1,5 +1,7 @@
 //! Proving who is at each end of a connection: passwords, SCRAM and TLS, with libpq's options.
 //!
+//! A server asks its [`Gate`] how each [`Attempt`] must prove itself, and runs an [`Exchange`].
+//!
 //! A blocking client of the PostgreSQL protocol calls [`with_encryption`]. Within it, it opens a
 //! socket, passes it to [`Stream::negotiate`], sends its start-up packet, and offers each message
 //! to [`Login::answer`]. An asynchronous one gives [`ClientTls`] to `tokio-rustls`.
@@ -8,16 +10,22 @@
 //! - A password is sent only inside TLS, and is part of no error and no `Debug` output.
 //! - An option that asks for protection is honoured or refused, never ignored.
 //!
-//! No locks.
+//! Lock order: the gate's two locks are leaves.
 
 mod certificate;
 mod client_tls;
+mod gate;
 mod login;
 mod password;
+mod rules;
+mod scram;
 mod stream;
 
 pub use certificate::channel_binding;
-pub use client_tls::{ClientTls, Encryption, POSTGRESQL_ALPN, with_encryption};
+pub use client_tls::{ClientTls, Encryption, HTTP2_ALPN, POSTGRESQL_ALPN, with_encryption};
+pub use gate::{Gate, ServerTls, describe_tls};
 pub use login::{Login, check_method};
 pub use password::{Password, password};
+pub use rules::{Attempt, Method, RULES_FILE, Rule, RulesFile, SAMPLE_RULES, Target};
+pub use scram::{Exchange, Verifier, wrong_password};
 pub use stream::Stream;

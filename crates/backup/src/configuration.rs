@@ -19,7 +19,7 @@ pub(crate) struct Configuration {
 }
 
 impl Configuration {
-    /// Every `*.conf` file under `root`, outside the directories named in `own`.
+    /// Every `*.conf` file, certificate and key under `root`, outside the directories named in `own`.
     pub fn read(root: &Path, own: &[&str]) -> Result<Configuration> {
         let mut names = disk::list_directory(root)?;
         names.retain(|name| !own.contains(&name.as_str()) && name != rejoin::LOST_DIRECTORY);
@@ -33,7 +33,13 @@ impl Configuration {
             let relative = format!("{prefix}{name}");
             let path = root.join(&relative);
             if name.ends_with(".conf") && path.is_file() {
-                self.files.push((relative, fs::read(&path).on("read file", &path)?));
+                let text = fs::read(&path).on("read file", &path)?;
+                self.files.push((relative, wakeline_settings::without_passwords(text)));
+            } else if [".crt", ".key", ".pem"].iter().any(|end| name.ends_with(end))
+                && path.is_file()
+            {
+                // One that the server cannot read is not one that it uses.
+                self.files.extend(fs::read(&path).ok().map(|bytes| (relative, bytes)));
             } else if relative.len() <= MAX_PATH_BYTES
                 && let Some(names) = names_in_subdirectory(&path)
             {

@@ -9,8 +9,11 @@
 //!
 //! Lock order: the catalog's one lock is a leaf.
 
+mod authority;
 mod identity;
 mod object;
+mod privileges;
+mod protected;
 mod publication;
 mod role;
 mod selection;
@@ -19,10 +22,12 @@ mod table;
 mod versions;
 mod view;
 
+pub use authority::{Authority, denied};
 pub use identity::Modification;
 pub use object::{Database, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series};
+pub use privileges::{Acl, DefaultGrants, EVERYONE, Grant, Privileges, Protection, Securable};
 pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, PublishedTable};
-pub use role::{Role, RoleFlag, SUPERUSER, SUPERUSER_ID};
+pub use role::{Membership, Role, RoleFlag, SUPERUSER, SUPERUSER_ID, predefined};
 pub use selection::{RowFilter, Selection};
 pub use subscription::{
     ReplicationOrigin, Streaming, SubscribedTable, Subscription, SubscriptionOptions, SyncState,

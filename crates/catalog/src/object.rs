@@ -7,13 +7,28 @@ use serde::{Deserialize, Serialize};
 use wakeline_types::{Error, Oid, Result};
 use wakeline_value::Type;
 
-use crate::{Publication, ReplicationOrigin, Role, SubscribedTable, Subscription, Table};
+use crate::{
+    Acl, DefaultGrants, Protection, Publication, ReplicationOrigin, Role, SubscribedTable,
+    Subscription, Table,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Database {
     pub id: Oid,
     pub name: String,
     pub owner: Oid,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acl: Acl,
+    /// That of the schema `public`, once it has been changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_schema: Option<Protection>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub default_grants: Vec<DefaultGrants>,
+}
+
+/// The owner of what was stored without one.
+fn first_owner() -> Oid {
+    crate::SUPERUSER_ID
 }
 
 /// The schema that every database has. It has no object of its own, and cannot be dropped.
@@ -25,6 +40,10 @@ pub struct Schema {
     pub id: Oid,
     pub database: Oid,
     pub name: String,
+    #[serde(default = "first_owner")]
+    pub owner: Oid,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acl: Acl,
 }
 
 /// The values that a sequence gives.
@@ -49,6 +68,10 @@ pub struct Sequence {
     /// and so can be rolled back.
     pub counter: Oid,
     pub ty: Type,
+    #[serde(default = "first_owner")]
+    pub owner: Oid,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acl: Acl,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,7 +144,9 @@ impl Object {
     /// The greatest id that this object uses.
     pub fn highest_id(&self) -> Oid {
         match self {
-            Object::Database(database) => database.id,
+            Object::Database(it) => {
+                it.default_grants.iter().map(|each| each.id).fold(it.id, Oid::max)
+            }
             Object::Table(table) => table.part_ids().chain(table.spaces()).fold(table.id, Oid::max),
             Object::Schema(_) | Object::Role(_) => self.id(),
             Object::Publication(publication) => publication.highest_id(),

@@ -1,11 +1,13 @@
-//! Roles. They are only recorded: no privilege is checked, and only the superuser can log in.
+//! Roles, and their memberships in one another.
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::Oid;
 
-/// The role that every cluster has. It has no object of its own, and cannot be changed.
+/// The role that every cluster has. It has no object of its own until it is first altered, and
+/// keeps its name and its `SUPERUSER` for ever.
 pub const SUPERUSER: &str = "postgres";
 pub const SUPERUSER_ID: Oid = Oid(10);
 
@@ -16,6 +18,70 @@ pub struct Role {
     pub flags: BTreeSet<RoleFlag>,
     /// -1 for none.
     pub connection_limit: i32,
+    /// A SCRAM verifier. The password itself is kept nowhere.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verifier: Option<String>,
+    /// When the password stops working, in microseconds since 2000.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub valid_until: Option<i64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub member_of: Vec<Membership>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub role: Oid,
+    pub grantor: Oid,
+    /// Whether the member may grant the role to others.
+    pub admin: bool,
+    /// Whether it has the role's privileges without `SET ROLE`.
+    pub inherit: bool,
+    /// Whether it may `SET ROLE` to it.
+    pub set: bool,
+}
+
+/// The roles that exist only to be granted, under PostgreSQL's ids.
+pub mod predefined {
+    use wakeline_types::Oid;
+
+    pub const MONITOR: Oid = Oid(3373);
+    pub const READ_ALL_SETTINGS: Oid = Oid(3374);
+    pub const READ_ALL_STATS: Oid = Oid(3375);
+    pub const SIGNAL_BACKEND: Oid = Oid(4200);
+    pub const CHECKPOINT: Oid = Oid(4544);
+    pub const DATABASE_OWNER: Oid = Oid(6171);
+    pub const READ_ALL_DATA: Oid = Oid(6181);
+    pub const WRITE_ALL_DATA: Oid = Oid(6182);
+    pub const MAINTAIN: Oid = Oid(6337);
+}
+
+/// The roles that need no object.
+pub(crate) fn built_in() -> &'static [Arc<Role>] {
+    use predefined::*;
+    static ROLES: LazyLock<Vec<Arc<Role>>> = LazyLock::new(|| {
+        let within = |role| Membership {
+            role,
+            grantor: SUPERUSER_ID,
+            admin: false,
+            inherit: true,
+            set: true,
+        };
+        let member_of = vec![within(READ_ALL_SETTINGS), within(READ_ALL_STATS)];
+        let roles = [
+            Role::superuser(),
+            Role { member_of, ..Role::new(MONITOR, "pg_monitor") },
+            Role::new(READ_ALL_SETTINGS, "pg_read_all_settings"),
+            Role::new(READ_ALL_STATS, "pg_read_all_stats"),
+            Role::new(SIGNAL_BACKEND, "pg_signal_backend"),
+            Role::new(CHECKPOINT, "pg_checkpoint"),
+            Role::new(DATABASE_OWNER, "pg_database_owner"),
+            Role::new(READ_ALL_DATA, "pg_read_all_data"),
+            Role::new(WRITE_ALL_DATA, "pg_write_all_data"),
+            Role::new(MAINTAIN, "pg_maintain"),
+        ];
+        roles.map(Arc::new).into()
+    });
+    &ROLES
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -46,7 +112,28 @@ impl RoleFlag {
 impl Role {
     /// A role for which no option was given.
     pub fn new(id: Oid, name: &str) -> Role {
-        Role { id, name: name.to_owned(), flags: [RoleFlag::Inherit].into(), connection_limit: -1 }
+        Role {
+            id,
+            name: name.to_owned(),
+            flags: [RoleFlag::Inherit].into(),
+            connection_limit: -1,
+            verifier: None,
+            valid_until: None,
+            member_of: Vec::new(),
+        }
+    }
+
+    pub fn has(&self, flag: RoleFlag) -> bool {
+        self.flags.contains(&flag)
+    }
+
+    /// Whether it has `flag`, or is a superuser and so needs none.
+    pub fn is_allowed(&self, flag: RoleFlag) -> bool {
+        self.has(flag) || self.has(RoleFlag::Superuser)
+    }
+
+    pub fn is_predefined(&self) -> bool {
+        self.name.starts_with("pg_")
     }
 
     pub fn superuser() -> Role {

@@ -13,6 +13,8 @@ pub struct Table {
     pub database: Oid,
     pub schema: String,
     pub owner: Oid,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub acl: crate::Acl,
     pub name: String,
     /// Where the rows are. Truncating or rewriting the table gives it a new space.
     pub space: Oid,
@@ -163,6 +165,7 @@ impl Table {
             database,
             schema: schema.to_owned(),
             owner: crate::SUPERUSER_ID,
+            acl: None,
             name: name.to_owned(),
             space,
             rewritten: false,

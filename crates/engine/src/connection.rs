@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, SUPERUSER};
 use wakeline_types::{Backend, Error, Oid, Result, SqlState};
 
 use crate::locks::{Patience, Target};
@@ -21,20 +20,6 @@ fn no_such_database(name: impl std::fmt::Display) -> Error {
 }
 
 impl Engine {
-    pub fn require_role(&self, name: &str) -> Result<()> {
-        if name == SUPERUSER {
-            return Ok(());
-        }
-        let error = match self.current_catalog().find(Handle::Role(name.to_owned())) {
-            Some(_) => Error::unsupported(format_args!("logging in as \"{name}\"")),
-            None => Error::new(
-                SqlState::INVALID_AUTHORIZATION_SPECIFICATION,
-                format!("role \"{name}\" does not exist"),
-            ),
-        };
-        Err(error.hint("Connect as \"postgres\"."))
-    }
-
     pub fn database_named(&self, name: &str) -> Result<Oid> {
         let found = self.current_catalog().database_named(name);
         found.map(|database| database.id).ok_or_else(|| no_such_database(name))

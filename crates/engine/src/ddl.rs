@@ -235,11 +235,7 @@ impl Transaction {
     }
 
     pub fn create_database(&self, name: &str, owner: Oid) -> Result<()> {
-        self.create(Object::Database(Arc::new(Database {
-            id: self.new_id()?,
-            name: name.to_owned(),
-            owner,
-        })))
+        self.create(Object::Database(Arc::new(Database::new(self.new_id()?, name, owner))))
     }
 
     /// Returns whether there was one. `force` ends its connections rather than fail.

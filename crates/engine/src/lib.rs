@@ -17,6 +17,7 @@
 //! table; then the locks of the crates below. No thread waits for another while it
 //! holds any of these but the first three.
 
+mod admission;
 mod advisory;
 mod archiving;
 mod backends;
@@ -56,6 +57,7 @@ pub mod testing;
 mod tests;
 mod transaction;
 
+pub use admission::Account;
 pub use advisory::{AdvisoryKey, AdvisoryLock, AdvisoryLocks, AdvisoryScope};
 pub use archiving::{ArchiverStatistics, Tally};
 pub use backends::{Backends, Registered};

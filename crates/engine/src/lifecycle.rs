@@ -69,11 +69,8 @@ impl Engine {
         let backend = engine.backends.register(BackendKind::Worker("bootstrap"))?;
         let transaction =
             Transaction::begin(&engine, &backend, FIRST_DATABASE, TransactionOptions::default());
-        transaction.create(Object::Database(Arc::new(Database {
-            id: FIRST_DATABASE,
-            name: "postgres".into(),
-            owner: wakeline_catalog::SUPERUSER_ID,
-        })))?;
+        let first = Database::new(FIRST_DATABASE, "postgres", wakeline_catalog::SUPERUSER_ID);
+        transaction.create(Object::Database(Arc::new(first)))?;
         transaction.commit(wakeline_settings::SynchronousCommit::On)?;
         engine.stop_writing()?;
         engine.close()?;

@@ -5,12 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use rustls::ServerConnection;
+use wakeline_auth::Gate;
 use wakeline_engine::Engine;
 use wakeline_settings::SessionSettings;
 use wakeline_sql::{Host, Session};
 use wakeline_types::{Backend, BackendKind, Error, Result, SqlState};
 use wakeline_walsender::{Sender, Shutdown};
 
+use crate::authenticate::authenticate;
 use crate::client::Client;
 use crate::log;
 use crate::replication::Replication;
@@ -22,16 +25,33 @@ const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Frontend {
     pub engine: Arc<Engine>,
+    pub gate: Arc<Gate>,
     pub host: Arc<dyn Host>,
     pub shutdown: Arc<Shutdown>,
 }
 
+/// A blocking socket from which nothing has been read, but perhaps a TLS handshake.
+pub struct Arrival {
+    pub socket: TcpStream,
+    /// With the channel binding of the certificate that it was shown.
+    pub tls: Option<(ServerConnection, Option<Arc<[u8]>>)>,
+}
+
+impl Arrival {
+    fn into_wire(self) -> Wire {
+        let mut wire = Wire::new(self.socket);
+        self.tls
+            .into_iter()
+            .for_each(|(connection, binding)| wire.continue_tls(connection, binding));
+        wire
+    }
+}
+
 impl Frontend {
-    /// Serves a blocking socket, from which nothing has been read, until the connection ends.
-    /// The thread needs [`wakeline_sql::STACK_BYTES`] of stack.
-    pub fn serve(&self, socket: TcpStream) {
+    /// Serves a connection until it ends. The thread needs [`wakeline_sql::STACK_BYTES`] of stack.
+    pub fn serve(&self, arrival: Arrival) {
         let deadline = Instant::now() + self.engine.config().current().authentication_timeout;
-        let mut wire = Wire::new(socket);
+        let mut wire = arrival.into_wire();
         if let Err(error) = self.answer(&mut wire, deadline) {
             end_with(&mut wire, None, error);
         }
@@ -39,7 +59,7 @@ impl Frontend {
     }
 
     fn answer(&self, wire: &mut Wire, deadline: Instant) -> Result<()> {
-        let startup = match startup::read_request(wire, deadline)? {
+        let startup = match startup::read_request(wire, self.gate.tls(), deadline)? {
             Request::Start(startup) => startup,
             Request::Cancel { pid, secret } => {
                 let backend = self.engine.backends().connection(pid);
@@ -49,6 +69,8 @@ impl Frontend {
                 return Ok(());
             }
         };
+        // First, so that strangers take no places among the connections.
+        authenticate(&self.engine, &self.gate, wire, &startup, deadline)?;
         let backend = self.engine.backends().register(match startup.mode {
             Mode::Sql => BackendKind::Client,
             Mode::Physical | Mode::Logical => BackendKind::Walsender,
@@ -67,7 +89,7 @@ impl Frontend {
         startup: Startup,
         deadline: Instant,
     ) -> Result<()> {
-        backend.activity().user.clone_from(&startup.user);
+        backend.activity().tls = wire.tls();
         backend.activity().client = wire.peer();
         backend.on_hang_up(wire.read_ender());
 
@@ -96,6 +118,7 @@ impl Frontend {
         let engine = &self.engine;
         engine.require_role(&startup.user)?;
         let database = startup.database().map(|name| engine.database_named(name)).transpose()?;
+        engine.admit(backend, &startup.user, database)?;
         let settings =
             SessionSettings::new(engine.config().clone(), &startup.user, &startup.parameters)?;
         Session::new(engine.clone(), self.host.clone(), backend.clone(), database, settings)
@@ -103,9 +126,9 @@ impl Frontend {
 }
 
 /// Answers a client's start-up with `error`, as FATAL. It takes two seconds at most.
-pub fn refuse(socket: TcpStream, error: &Error) {
-    let mut wire = Wire::new(socket);
-    match startup::read_request(&mut wire, Instant::now() + REFUSAL_PATIENCE) {
+pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
+    let mut wire = arrival.into_wire();
+    match startup::read_request(&mut wire, gate.tls(), Instant::now() + REFUSAL_PATIENCE) {
         Ok(Request::Start(_)) => end_with(&mut wire, None, error.clone()),
         Ok(Request::Cancel { .. }) => {}
         Err(fault) => end_with(&mut wire, None, fault),

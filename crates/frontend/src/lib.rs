@@ -14,6 +14,7 @@
 //!
 //! No locks of its own.
 
+mod authenticate;
 mod client;
 mod copy;
 mod extended;
@@ -24,4 +25,4 @@ mod results;
 mod startup;
 mod wire;
 
-pub use frontend::{Frontend, refuse};
+pub use frontend::{Arrival, Frontend, refuse};

@@ -2,8 +2,9 @@
 
 use std::time::Instant;
 
+use wakeline_auth::ServerTls;
 use wakeline_types::{Error, Pid, Result, SqlState};
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{Style, Type, Value, truncate_name};
 
 use crate::wire::{Fields, Wire};
 
@@ -42,18 +43,27 @@ pub(crate) struct Startup {
     extensions: Vec<String>,
 }
 
-/// Reads on until the client says what it wants, declining encryption and newer protocols.
-pub(crate) fn read_request(wire: &mut Wire, deadline: Instant) -> Result<Request> {
-    let mut declined = Vec::new();
+/// Reads on until the client says what it wants, declining newer protocols, and encryption other
+/// than `tls`.
+pub(crate) fn read_request(
+    wire: &mut Wire,
+    tls: Option<ServerTls>,
+    deadline: Instant,
+) -> Result<Request> {
+    let mut answered = Vec::new();
     loop {
         let packet = wire.read_first_packet(deadline)?;
         let mut fields = Fields::new(&packet);
         match (fields.u16()?, fields.u16()?) {
-            request @ (SSL_REQUEST | GSS_REQUEST) if !declined.contains(&request) => {
+            request @ (SSL_REQUEST | GSS_REQUEST)
+                if !answered.contains(&request) && wire.tls().is_none() =>
+            {
                 fields.end()?;
-                declined.push(request);
-                wire.outbox.decline_encryption();
-                wire.send_now()?;
+                answered.push(request);
+                match tls.clone().filter(|_| request == SSL_REQUEST) {
+                    Some(tls) => wire.start_tls(tls)?,
+                    None => wire.outbox.answer_encryption(false),
+                }
             }
             CANCEL_REQUEST => {
                 let (pid, secret) = (Pid(fields.u32()?.cast_signed()), fields.u32()?);
@@ -89,10 +99,12 @@ impl Startup {
                 parameters.push((name, value));
             }
         }
-        let user = value_of(&parameters, "user").map(str::to_owned).ok_or_else(|| {
-            let message = "no user name specified in startup packet";
-            Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
-        })?;
+        let user = value_of(&parameters, "user")
+            .map(|name| truncate_name(name).to_owned())
+            .ok_or_else(|| {
+                let message = "no user name specified in startup packet";
+                Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
+            })?;
         let mode = value_of(&parameters, "replication").map_or(Ok(Mode::Sql), Mode::parse)?;
         Ok(Startup { user, mode, parameters, extensions })
     }
@@ -143,7 +155,7 @@ mod tests {
                 .write_all(&[&(packet.len() as u32 + 4).to_be_bytes(), *packet].concat())
                 .unwrap();
         }
-        let request = read_request(&mut wire, Instant::now() + Duration::from_millis(300));
+        let request = read_request(&mut wire, None, Instant::now() + Duration::from_millis(300));
         wire.send_now().unwrap();
         wire.close();
         let mut answer = Vec::new();

@@ -7,24 +7,29 @@ mod fields;
 mod inbox;
 mod messages;
 mod outbox;
+mod socket;
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+use rustix::net::{RecvFlags, recv, sockopt};
+use rustls::ServerConnection;
+use wakeline_auth::{ServerTls, describe_tls};
 use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
 
 pub(crate) use self::fields::{Fields, violation};
 use self::inbox::{Inbox, MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES};
 pub(crate) use self::inbox::{Kind, Message};
 use self::outbox::Outbox;
+use self::socket::Socket;
 
 pub(crate) struct Wire {
-    socket: Arc<TcpStream>,
+    socket: Socket,
+    /// What ties a SCRAM exchange to the certificate that this connection was shown.
+    pub binding: Option<Arc<[u8]>>,
     peer: Option<SocketAddr>,
     inbox: Inbox,
     pub outbox: Outbox,
@@ -37,7 +42,8 @@ impl Wire {
         let _ = sockopt::set_socket_keepalive(&socket, true);
         Wire {
             peer: socket.peer_addr().ok(),
-            socket: Arc::new(socket),
+            socket: Socket { tcp: Arc::new(socket), tls: None },
+            binding: None,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
         }
@@ -47,16 +53,53 @@ impl Wire {
         self.peer
     }
 
+    /// The version and cipher suite, if the connection has TLS.
+    pub fn tls(&self) -> Option<(&'static str, &'static str)> {
+        self.socket.tls.as_deref().map(describe_tls)
+    }
+
+    /// Agrees to a request for TLS. The handshake is part of the next read.
+    pub fn start_tls(&mut self, tls: ServerTls) -> Result<()> {
+        // Anyone on the way could have added these, and they would pass for the client's.
+        if !self.inbox.is_empty() {
+            return Err(violation("received unencrypted data after SSL request"));
+        }
+        let connection = ServerConnection::new(tls.config).map_err(handshake_failed)?;
+        self.outbox.answer_encryption(true);
+        self.send_now()?;
+        self.continue_tls(connection, tls.binding);
+        Ok(())
+    }
+
+    pub fn continue_tls(&mut self, connection: ServerConnection, binding: Option<Arc<[u8]>>) {
+        (self.socket.tls, self.binding) = (Some(Box::new(connection)), binding);
+    }
+
     /// Lets another thread end [`read_message`](Self::read_message). Writing still works.
     pub fn read_ender(&self) -> impl Fn() + Send + Sync + use<> {
-        let socket = Arc::downgrade(&self.socket);
+        let socket = Arc::downgrade(&self.socket.tcp);
         move || drop(socket.upgrade().map(|socket| socket.shutdown(Shutdown::Read)))
     }
 
     /// Reads a packet of the start-up, which has a length but no kind.
     pub fn read_first_packet(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        self.read_by(deadline, Inbox::take_first_packet)
+    }
+
+    /// Sends a step of authentication, and reads the client's answer.
+    pub fn ask(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        self.read_by(deadline, Inbox::take_password)
+    }
+
+    fn read_by(
+        &mut self,
+        deadline: Instant,
+        take: fn(&mut Inbox) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Vec<u8>> {
         loop {
-            if let Some(packet) = self.inbox.take_first_packet()? {
+            // All that is said before a session begins fits in the socket's buffer.
+            self.send_now()?;
+            if let Some(packet) = take(&mut self.inbox)? {
                 return self.limit_reads(None).map(|()| packet);
             }
             let left = deadline.saturating_duration_since(Instant::now());
@@ -106,14 +149,18 @@ impl Wire {
 
     /// Sends what the socket takes at once. Returns whether that was all.
     pub fn send_now(&mut self) -> Result<bool> {
-        while !self.outbox.unsent().is_empty() {
-            match retry_on_intr(|| send(&*self.socket, self.outbox.unsent(), SendFlags::DONTWAIT)) {
-                Ok(count) => self.outbox.mark_sent(count),
-                Err(Errno::AGAIN) => return Ok(false),
-                Err(_) => return Err(client_left()),
+        let mut send = || {
+            while !self.outbox.unsent().is_empty() {
+                let count = self.socket.write(self.outbox.unsent())?;
+                self.outbox.mark_sent(count);
             }
+            self.socket.flush()
+        };
+        match send() {
+            Ok(()) => Ok(true),
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(false),
+            Err(_) => Err(client_left()),
         }
-        Ok(true)
     }
 
     /// Sends everything, unless the statement is interrupted while the client is not reading.
@@ -152,10 +199,10 @@ impl Wire {
 
     /// Sleeps until the latch is set, the client speaks, more can be sent, or `deadline` passes.
     pub fn wait(&self, backend: &Backend, deadline: Option<Instant>) -> Result<()> {
-        if self.inbox.has_message() {
+        if self.inbox.has_message() || self.socket.holds_input() {
             return Ok(());
         }
-        let sending = !self.outbox.unsent().is_empty();
+        let sending = !self.outbox.unsent().is_empty() || self.socket.holds_output();
         self.wait_until(
             if sending { Interest::ReadOrWrite } else { Interest::Read },
             backend,
@@ -164,9 +211,11 @@ impl Wire {
     }
 
     /// Closing with input unread resets the connection, which may cost the client our last words.
-    pub fn close(self) {
-        let _ = self.socket.shutdown(Shutdown::Write);
-        let _ = recv(&*self.socket, &mut [0; 16 << 10], RecvFlags::DONTWAIT);
+    pub fn close(mut self) {
+        self.socket.tls.iter_mut().for_each(|tls| tls.send_close_notify());
+        let _ = self.socket.flush();
+        let _ = self.socket.tcp.shutdown(Shutdown::Write);
+        let _ = recv(&*self.socket.tcp, &mut [0; 16 << 10], RecvFlags::DONTWAIT);
     }
 
     fn wait_until(
@@ -175,24 +224,35 @@ impl Wire {
         backend: &Backend,
         deadline: Option<Instant>,
     ) -> Result<()> {
-        backend.latch().wait_on_socket(self.socket.as_fd(), ready, deadline).map_err(cannot_wait)
+        backend
+            .latch()
+            .wait_on_socket(self.socket.tcp.as_fd(), ready, deadline)
+            .map_err(cannot_wait)
     }
 
     fn limit_reads(&self, timeout: Option<Duration>) -> Result<()> {
-        self.socket.set_read_timeout(timeout).map_err(cannot_wait)
+        self.socket.tcp.set_read_timeout(timeout).map_err(cannot_wait)
     }
 
     /// Returns whether anything arrived.
     fn receive(&mut self, flags: RecvFlags) -> Result<bool> {
-        match recv(&*self.socket, self.inbox.room(), flags) {
-            Ok((count @ 1.., _)) => {
+        match self.socket.read(self.inbox.room(), flags) {
+            Ok(0) => Err(client_left()),
+            Ok(count) => {
                 self.inbox.mark_received(count);
                 Ok(true)
             }
-            Err(Errno::AGAIN | Errno::INTR) => Ok(false),
-            Ok(_) | Err(_) => Err(client_left()),
+            Err(cause) => match cause.kind() {
+                ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(false),
+                ErrorKind::InvalidData => Err(handshake_failed(cause)),
+                _ => Err(client_left()),
+            },
         }
     }
+}
+
+fn handshake_failed(cause: impl std::fmt::Display) -> Error {
+    violation(format!("TLS failed: {cause}")).fatal()
 }
 
 /// Unwinds the work of a client that has gone. It is neither sent nor logged.

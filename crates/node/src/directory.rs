@@ -1,10 +1,12 @@
 //! Holding a data directory, and filling an empty one.
 
 use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
+use wakeline_auth::{RULES_FILE, SAMPLE_RULES};
 use wakeline_engine::{Engine, Role, control};
 use wakeline_settings::{CONFIG_FILE, Config, ConnInfo, sample_configuration};
 use wakeline_types::disk::{self, Disk, OsDisk};
@@ -107,6 +109,18 @@ impl DataDirectory {
         self.unmark()
     }
 
+    /// Closes it to other users. A group may keep reading it, as backup tools do.
+    fn make_private(&self) {
+        const FORBIDDEN: u32 = 0o027;
+        let Ok(mode) = self.path.metadata().map(|it| it.permissions().mode()) else { return };
+        let private = fs::Permissions::from_mode(mode & !0o077);
+        if mode & FORBIDDEN != 0
+            && let Err(cause) = fs::set_permissions(&self.path, private)
+        {
+            tracing::warn!("other users can enter the data directory {:?}: {cause}", self.path);
+        }
+    }
+
     fn unmark(&self) -> Result<()> {
         OsDisk.remove(&self.path.join(UNFINISHED))?;
         OsDisk.sync_directory(&self.path)
@@ -114,6 +128,7 @@ impl DataDirectory {
 
     /// `fill` must write the control file last.
     fn fill(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.make_private();
         OsDisk.create(&self.path.join(UNFINISHED))?;
         OsDisk.sync_directory(&self.path)?;
         fill().inspect_err(|_| drop(self.discard_unfinished()))?;
@@ -124,6 +139,7 @@ impl DataDirectory {
     pub fn initialise(&self, segment_megabytes: u32) -> Result<()> {
         self.fill(|| {
             OsDisk.replace(&self.path.join(CONFIG_FILE), sample_configuration().as_bytes())?;
+            OsDisk.replace(&self.path.join(RULES_FILE), SAMPLE_RULES.as_bytes())?;
             Engine::init(Arc::new(OsDisk), &self.path, segment_megabytes)
         })
     }
@@ -224,6 +240,8 @@ impl DataDirectory {
 
     /// Writes the process id where scripts look for it, until this is dropped.
     pub fn announce(&mut self) -> Result<()> {
+        // Only now is it known to be a cluster's, and not one that was named by mistake.
+        self.make_private();
         self.announced = true;
         let file = OsDisk.create(&self.path.join(PID_FILE))?;
         OsDisk.write(&file, 0, format!("{}\n", std::process::id()).as_bytes())

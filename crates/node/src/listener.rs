@@ -1,21 +1,30 @@
-//! The one port. A connection's first byte tells gRPC from the PostgreSQL protocol.
+//! The one port. A connection's first byte tells gRPC from the PostgreSQL protocol; or if it
+//! begins with TLS, the protocol that the handshake names does.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
-use wakeline_frontend::Frontend;
+use tokio::time::{Instant, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use wakeline_auth::{Gate, HTTP2_ALPN, POSTGRESQL_ALPN, describe_tls};
+use wakeline_frontend::{Arrival, Frontend};
+use wakeline_proto::Transport;
+use wakeline_rpc::{Link, Peer};
 use wakeline_settings::{Config, Settings};
 use wakeline_types::{Error, Result, SqlState};
 
 /// HTTP/2 begins "PRI". A PostgreSQL packet begins with the high byte of a small length.
 const HTTP2_FIRST_BYTE: u8 = b'P';
+const TLS_FIRST_BYTE: u8 = 0x16;
 const BACKLOG: u32 = 1024;
 /// Threads beyond the connection limits, for cancel requests and for telling clients "too many".
 const SPARE_THREADS: usize = 128;
+/// gRPC connections beyond two for each sender, for tools and for clients that have yet to log in.
+const SPARE_LINKS: usize = 1024;
 /// Accepting fails when file descriptors run out, and only time mends that.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -23,11 +32,21 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 pub(crate) fn bind(settings: &Settings) -> Result<Vec<TcpListener>> {
     let mut addresses: Vec<(IpAddr, bool)> = Vec::new();
     for host in settings.listen_hosts() {
-        // Anything but an address is "localhost", and a machine need not have IPv6.
-        let named = host.parse().map_or(
-            vec![(Ipv4Addr::LOCALHOST.into(), true), (Ipv6Addr::LOCALHOST.into(), false)],
-            |ip| vec![(ip, true)],
-        );
+        // A machine need not have IPv6.
+        let both = |v4: Ipv4Addr, v6: Ipv6Addr| vec![(v4.into(), true), (v6.into(), false)];
+        let named = match host {
+            "*" => both(Ipv4Addr::UNSPECIFIED, Ipv6Addr::UNSPECIFIED),
+            _ if host.eq_ignore_ascii_case("localhost") => {
+                both(Ipv4Addr::LOCALHOST, Ipv6Addr::LOCALHOST)
+            }
+            _ => {
+                let found = (host, 0).to_socket_addrs().map_err(|cause| {
+                    let message = format!("could not find \"{host}\" of listen_addresses: {cause}");
+                    Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+                })?;
+                found.enumerate().map(|(rank, address)| (address.ip(), rank == 0)).collect()
+            }
+        };
         for (ip, required) in named {
             if addresses.iter().all(|(known, _)| *known != ip) {
                 addresses.push((ip, required));
@@ -59,6 +78,10 @@ pub(crate) fn bind(settings: &Settings) -> Result<Vec<TcpListener>> {
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+    if address.is_ipv6() {
+        // Or its wildcard would claim the IPv4 one too.
+        rustix::net::sockopt::set_ipv6_v6only(&socket, true)?;
+    }
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
@@ -67,22 +90,25 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 /// Where connections go once the node is up.
 pub(crate) struct Services {
     pub frontend: Arc<Frontend>,
-    pub grpc: mpsc::Sender<TcpStream>,
+    pub grpc: mpsc::Sender<Link>,
 }
 
 pub(crate) struct Router {
     config: Arc<Config>,
+    gate: Arc<Gate>,
     threads: Arc<Semaphore>,
+    links: Arc<Semaphore>,
     pub services: OnceLock<Services>,
 }
 
 impl Router {
-    pub fn new(config: Arc<Config>) -> Arc<Router> {
+    pub fn new(config: Arc<Config>, gate: Arc<Gate>) -> Arc<Router> {
         let settings = config.current();
         let threads = Arc::new(Semaphore::new(
             settings.max_connections + settings.max_wal_senders + SPARE_THREADS,
         ));
-        Arc::new(Router { config, threads, services: OnceLock::new() })
+        let links = Arc::new(Semaphore::new(2 * settings.max_wal_senders + SPARE_LINKS));
+        Arc::new(Router { config, gate, threads, links, services: OnceLock::new() })
     }
 
     pub async fn accept_from(self: Arc<Self>, listener: TcpListener) {
@@ -91,7 +117,8 @@ impl Router {
             match listener.accept().await {
                 Ok((socket, _)) => {
                     failing = false;
-                    tokio::spawn(self.clone().route(socket));
+                    let deadline = Instant::now() + self.config.current().authentication_timeout;
+                    tokio::spawn(timeout_at(deadline, self.clone().route(socket, deadline)));
                 }
                 Err(cause) => {
                     if !std::mem::replace(&mut failing, true) {
@@ -104,30 +131,57 @@ impl Router {
     }
 
     /// A connection that cannot be served is closed.
-    async fn route(self: Arc<Self>, socket: TcpStream) -> Option<()> {
-        let (mut first, patience) = ([0], self.config.current().authentication_timeout);
-        tokio::time::timeout(patience, socket.peek(&mut first))
-            .await
-            .ok()?
-            .ok()
-            .filter(|count| *count > 0)?;
+    async fn route(self: Arc<Self>, socket: TcpStream, deadline: Instant) -> Option<()> {
+        let (mut first, address) = ([0], socket.peer_addr().ok()?);
+        socket.peek(&mut first).await.ok().filter(|count| *count > 0)?;
         socket.set_nodelay(true).ok()?;
-        if first[0] == HTTP2_FIRST_BYTE {
-            return self.services.get()?.grpc.send(socket).await.ok();
+        match first[0] {
+            HTTP2_FIRST_BYTE => {
+                self.serve_grpc(socket, Peer::new(address, None, None), deadline).await
+            }
+            TLS_FIRST_BYTE => {
+                let tls = self.gate.tls()?;
+                let stream = TlsAcceptor::from(tls.config).accept(socket).await.ok()?;
+                match stream.get_ref().1.alpn_protocol()? {
+                    HTTP2_ALPN => {
+                        let agreed = Some(describe_tls(stream.get_ref().1));
+                        self.serve_grpc(stream, Peer::new(address, agreed, tls.binding), deadline)
+                            .await
+                    }
+                    POSTGRESQL_ALPN => {
+                        let (socket, connection) = stream.into_inner();
+                        let tls = Some((connection, tls.binding));
+                        self.serve_sql(Arrival { socket: socket.into_std().ok()?, tls }).await
+                    }
+                    _ => None,
+                }
+            }
+            _ => self.serve_sql(Arrival { socket: socket.into_std().ok()?, tls: None }).await,
         }
-        let permit = tokio::time::timeout(patience, self.threads.clone().acquire_owned())
-            .await
-            .ok()?
-            .ok()?;
-        let socket = socket.into_std().ok()?;
-        socket.set_nonblocking(false).ok()?;
+    }
+
+    async fn serve_grpc(
+        &self,
+        socket: impl Transport,
+        peer: Peer,
+        deadline: Instant,
+    ) -> Option<()> {
+        let place = self.links.clone().try_acquire_owned().ok()?;
+        self.services.get()?.grpc.send(Link::new(socket, peer, deadline, place)).await.ok()
+    }
+
+    async fn serve_sql(&self, arrival: Arrival) -> Option<()> {
+        let permit = self.threads.clone().acquire_owned().await.ok()?;
+        arrival.socket.set_nonblocking(false).ok()?;
         let frontend = self.services.get().map(|services| services.frontend.clone());
+        let gate = self.gate.clone();
         let serve = move || {
             let _permit = permit;
             match frontend {
-                Some(frontend) => frontend.serve(socket),
+                Some(frontend) => frontend.serve(arrival),
                 None => wakeline_frontend::refuse(
-                    socket,
+                    arrival,
+                    &gate,
                     &Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is starting up")
                         .fatal(),
                 ),

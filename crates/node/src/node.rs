@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
+use wakeline_auth::Gate;
 use wakeline_engine::{Engine, Role};
 use wakeline_frontend::Frontend;
 use wakeline_proto::tasks::{block_on, within};
@@ -112,7 +113,15 @@ fn live(
 
     let config = Arc::new(load(&directory.path)?);
     drop(logged_config.set(config.clone()));
-    let router = Router::new(config.clone());
+    config.set_internal("data_directory", &directory.path.to_string_lossy());
+    let passed_over = Vec::from_iter(config.passed_over()).join(", ");
+    if !passed_over.is_empty() {
+        tracing::warn!(
+            "these settings of PostgreSQL mean nothing here, and are ignored: {passed_over}"
+        );
+    }
+    let gate = Arc::new(Gate::load(&config.current())?);
+    let router = Router::new(config.clone(), gate.clone());
     for listener in bind(&config.current())? {
         runtime.spawn(router.clone().accept_from(listener));
     }
@@ -130,13 +139,14 @@ fn live(
         Role::Standby if directory.recovers_from_archive() => {}
         Role::Standby => rejoin::mend(&directory, &config, runtime, signals, progress)?,
     }
-    let node = Node::start(directory, config, role, runtime, signals.clone())?;
+    let node = Node::start(directory, config, gate.clone(), role, runtime, signals.clone())?;
 
     let (stop_grpc, stopped) = oneshot::channel::<()>();
     let (grpc, connections) = mpsc::channel(16);
     let (engine, shutdown) = (node.engine.clone(), node.shutdown.clone());
     let services = wakeline_rpc::Services {
         engine: engine.clone(),
+        gate: gate.clone(),
         shutdown: shutdown.clone(),
         roles: node.clone(),
     };
@@ -145,7 +155,7 @@ fn live(
     let grpc_server = host.is_none().then(|| runtime.spawn(serve));
     signals.begin_serving();
     drop(router.services.set(Services {
-        frontend: Arc::new(Frontend { engine, host: node.clone(), shutdown }),
+        frontend: Arc::new(Frontend { engine, gate, host: node.clone(), shutdown }),
         grpc,
     }));
     node.announce(role);
@@ -191,6 +201,7 @@ fn raise_file_limit() {
 pub(crate) struct Node {
     pub directory: Arc<DataDirectory>,
     pub engine: Arc<Engine>,
+    gate: Arc<Gate>,
     pub runtime: Handle,
     /// Held through each change of role. It says whether the node is stopping.
     pub role: Mutex<bool>,
@@ -207,12 +218,12 @@ impl Node {
     fn start(
         directory: DataDirectory,
         config: Arc<Config>,
+        gate: Arc<Gate>,
         role: Role,
         runtime: &Handle,
         requests: Signals,
     ) -> Result<Arc<Node>> {
         let engine = Engine::open(Arc::new(OsDisk), &directory.path, config.clone(), role)?;
-        config.set_internal("data_directory", &directory.path.to_string_lossy());
         config
             .set_internal("wal_segment_size", &engine.wal().segments().size().bytes().to_string());
         engine.set_upstream(Box::new(SlotRelay {
@@ -225,6 +236,7 @@ impl Node {
             subscriber: Subscriber::new(engine.clone()),
             directory,
             engine,
+            gate,
             runtime,
             role: Mutex::new(false),
             receiver: Mutex::default(),
@@ -257,6 +269,8 @@ impl Host for Node {
     fn reload_configuration(&self) {
         tracing::info!("reloading the configuration");
         self.engine.config().reload().iter().for_each(|problem| tracing::warn!("{problem}"));
+        let problems = self.gate.reload(&self.engine.config().current());
+        problems.iter().for_each(|problem| tracing::warn!("{problem}"));
         self.engine.apply_settings();
     }
 

@@ -11,6 +11,7 @@ use tokio::sync::mpsc::{self, error::TryRecvError, error::TrySendError};
 
 use tokio_stream::Stream;
 use tonic::{Request, Status, Streaming};
+use wakeline_auth::Target;
 use wakeline_engine::Connection;
 use wakeline_proto::tasks::{Task, within};
 use wakeline_proto::{Client, to_status};
@@ -18,6 +19,7 @@ use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, Thread, Wait
 use wakeline_walsender::{Ending, Inbound};
 
 use crate::Services;
+use crate::access::Credentials;
 
 const OUTBOUND_MESSAGES: usize = 8;
 const INBOUND_MESSAGES: usize = 256;
@@ -44,7 +46,7 @@ pub(crate) fn conclude(ending: Ending) -> Result<()> {
 /// Who calls, and for what.
 pub(crate) struct Caller {
     pub client: Client,
-    pub address: Option<std::net::SocketAddr>,
+    pub credentials: Credentials,
     pub database: Option<String>,
     /// Shown as the query in `pg_stat_activity`.
     pub method: &'static str,
@@ -56,7 +58,22 @@ impl Caller {
     }
 
     pub fn new<T>(request: &Request<T>, method: &'static str) -> Caller {
-        Caller { client: Client::default(), address: request.remote_addr(), database: None, method }
+        Caller {
+            client: Client::default(),
+            credentials: Credentials::of(request),
+            database: None,
+            method,
+        }
+    }
+
+    /// Which lines of `pg_hba.conf` decide. With `None`, a way in to anything will do.
+    pub fn target(&self) -> Option<Target<'_>> {
+        match (self.method, &self.database) {
+            ("Identify" | "Promote" | "Switchover" | "AwaitReplay" | "Follow", _) => None,
+            // A standby asks on behalf of a consumer that it has let in itself.
+            ("CommandSlot", _) | (_, None) => Some(Target::Replication),
+            (_, Some(database)) => Some(Target::Database(database)),
+        }
     }
 }
 
@@ -206,8 +223,8 @@ impl Services {
         work: impl FnOnce(&Connection, &mut Outbox<T>) -> Result<()> + Send + 'static,
     ) -> Result<Responses<T>, Status> {
         let engine = self.engine.clone();
-        let admitted = engine
-            .require_role(&caller.client.user)
+        let admitted = self
+            .authorize(&caller)
             .and_then(|()| engine.backends().register(BackendKind::Walsender));
         let registered = admitted.map_err(|error| to_status(&error))?;
         let backend = Arc::clone(&registered);
@@ -218,9 +235,10 @@ impl Services {
                 .application_name
                 .chars()
                 .map(|each| if each.is_ascii_graphic() || each == ' ' { each } else { '?' });
-            (activity.user, activity.application_name) =
-                (caller.client.user, printable.take(63).collect());
-            (activity.client, activity.query) = (caller.address, caller.method.to_owned());
+            let peer = &caller.credentials.peer;
+            activity.application_name = printable.take(63).collect();
+            (activity.client, activity.tls) = (Some(peer.address), peer.tls);
+            activity.query = caller.method.to_owned();
         }
         let ((sender, queue), congested) =
             (mpsc::channel(OUTBOUND_MESSAGES + 1), Arc::<AtomicBool>::default());
@@ -238,7 +256,9 @@ impl Services {
         let run = move || {
             let attempt = std::panic::AssertUnwindSafe(|| {
                 let database =
-                    caller.database.map(|name| engine.database_named(&name)).transpose()?;
+                    caller.database.as_ref().map(|name| engine.database_named(name)).transpose()?;
+                let entered = database.filter(|_| caller.target() != Some(Target::Replication));
+                engine.admit(&registered, &caller.client.user, entered)?;
                 let connection =
                     Connection::new(engine.clone(), Arc::clone(&registered), database)?;
                 work(&connection, &mut outbox)

@@ -133,7 +133,7 @@ fn serve(
     let floor = start.resume.or_else(|| token_at(&segments.history(), stream.confirmed_anywhere()));
     let batcher = Batcher::new(segments.clone(), wishes, floor.filter(|_| !in_snapshot));
     let resumed = bookmark.as_ref().map(|bookmark| bookmark.commit);
-    let mut link = ChangesLink { inbox, outbox, batcher, bookmark, copy: None };
+    let mut link = ChangesLink { connection, inbox, outbox, batcher, bookmark, copy: None };
     if in_snapshot {
         let request = SnapshotRequest { resumed, held: acknowledges };
         return stream.run_after_snapshot(position, request, &mut link).and_then(conclude);
@@ -167,6 +167,7 @@ fn read_request(request: ChangesRequest) -> Result<Inbound> {
 }
 
 struct ChangesLink<'a> {
+    connection: &'a Connection,
     /// A peek has none.
     inbox: Option<Inbox>,
     outbox: &'a mut Outbox<ChangesResponse>,
@@ -209,7 +210,12 @@ impl Copier for ChangesLink<'_> {
     fn copy(&mut self, snapshot: &SlotSnapshot) -> Result<bool> {
         let mut copy = match self.copy.take() {
             Some(copy) => copy,
-            None => SnapshotCopy::open(snapshot, self.bookmark.take(), &mut self.batcher)?,
+            None => SnapshotCopy::open(
+                self.connection,
+                snapshot,
+                self.bookmark.take(),
+                &mut self.batcher,
+            )?,
         };
         let ended = copy.add_some(snapshot, &mut self.batcher)?;
         self.copy = (!ended).then_some(copy);

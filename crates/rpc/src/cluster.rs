@@ -55,10 +55,11 @@ impl Cluster for Services {
         &self,
         request: Request<IdentifyRequest>,
     ) -> Result<Response<Identity>, Status> {
+        // Only a standby brings a lineage, which can make a primary step down.
+        let method = if request.get_ref().peer.is_some() { "IdentifyPeer" } else { "Identify" };
+        let caller = Caller::new(&request, method);
         let IdentifyRequest { client, peer } = request.into_inner();
-        self.engine
-            .require_role(&client.unwrap_or_default().user)
-            .map_err(|error| to_status(&error))?;
+        self.authorize(&caller.by(client)).map_err(|error| to_status(&error))?;
         if peer.is_some() {
             let (theirs, segments) = (
                 read_lineage(peer.as_ref()).map_err(|error| to_status(&error))?,

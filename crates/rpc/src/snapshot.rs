@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use wakeline_catalog::Object;
-use wakeline_engine::{SlotSnapshot, StoredRows};
+use wakeline_engine::{Connection, SlotSnapshot, StoredRows};
 use wakeline_proto::event::Event as Message;
 use wakeline_proto::{ResumeToken, SnapshotBegin, SnapshotEnd, SnapshotProgress};
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState};
@@ -24,11 +24,13 @@ pub(crate) struct SnapshotCopy {
 
 impl SnapshotCopy {
     pub fn open(
+        connection: &Connection,
         snapshot: &SlotSnapshot,
         resumed: Option<Bookmark>,
         batcher: &mut Batcher,
     ) -> Result<SnapshotCopy> {
         let mut objects = batcher.contents_of(snapshot);
+        objects.iter().try_for_each(|object| connection.require_readable(object))?;
         let add = |sum, object: &Object| crc32c::crc32c_append(sum, &object.id().0.to_le_bytes());
         let (commit, contents) = (snapshot.commit(), objects.iter().fold(0, add));
         let is_new = resumed.is_none();

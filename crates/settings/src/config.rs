@@ -1,7 +1,7 @@
 //! The node-wide values: read from the files at start, read again on reload, edited by
 //! `ALTER SYSTEM`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use wakeline_types::{Error, Notifier, Result, SqlState};
 
 use crate::definition::Parameter;
 use crate::file::{self, Assignment, Reader, assignment_line};
+use crate::foreign::means_nothing;
 use crate::{Context, Settings, definitions};
 
 /// The file that people edit.
@@ -35,14 +36,18 @@ struct Sources {
 }
 
 impl Sources {
-    /// The assignment that wins for each name, in the order written.
-    fn read(&self) -> Result<Vec<(Parameter, Assignment)>> {
+    fn lines(&self) -> Result<impl DoubleEndedIterator<Item = Assignment>> {
         let mut reader = Reader::default();
         reader.read(&self.directory.join(CONFIG_FILE))?;
         reader.read(&self.directory.join(AUTO_CONFIG_FILE))?;
+        Ok(reader.assignments.into_iter().chain(self.overrides.iter().cloned()))
+    }
+
+    /// The assignment that wins for each name, in the order written.
+    fn read(&self) -> Result<Vec<(Parameter, Assignment)>> {
         let mut seen = HashSet::new();
         let mut winners = Vec::new();
-        for line in reader.assignments.into_iter().chain(self.overrides.iter().cloned()).rev() {
+        for line in self.lines()?.rev().filter(|line| !means_nothing(&line.name, &line.value)) {
             let parameter = Parameter::find(&line.name).map_err(|error| line.blame(error))?;
             parameter.check_changeable(Context::Start).map_err(|error| line.blame(error))?;
             if seen.insert(parameter.name().to_owned()) {
@@ -68,6 +73,13 @@ impl Config {
             parameter.assign(&mut settings, &line.value).map_err(|error| line.blame(error))?;
         }
         Ok(Config { sources: Some(sources), ..Config::fixed(settings) })
+    }
+
+    /// The names in the files that only PostgreSQL has a use for, in order.
+    pub fn passed_over(&self) -> BTreeSet<String> {
+        let lines = self.sources.iter().filter_map(|sources| sources.lines().ok()).flatten();
+        let idle = lines.filter(|line| means_nothing(&line.name, &line.value));
+        idle.map(|line| line.name.to_ascii_lowercase()).collect()
     }
 
     /// Values with no files behind them.

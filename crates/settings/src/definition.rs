@@ -150,17 +150,19 @@ fn is_identifier(word: &str) -> bool {
         && word.chars().all(|next| letter(next) || next.is_ascii_digit() || next == '$')
 }
 
-pub(crate) fn unrecognized(name: &str) -> Error {
+/// The setting that `name` is, or is a slip of the hand for.
+pub(crate) fn nearest(name: &str) -> Option<&'static str> {
     const TYPOS_MAX: usize = 2;
+    let alike = TABLE.iter().filter(|known| known.name.len().abs_diff(name.len()) <= TYPOS_MAX);
+    let (typos, known) = alike.map(|known| (edit_distance(known.name, name), known.name)).min()?;
+    (typos <= TYPOS_MAX).then_some(known)
+}
+
+pub(crate) fn unrecognized(name: &str) -> Error {
     let message = format!("unrecognized configuration parameter \"{name}\"");
-    let nearest = TABLE
-        .iter()
-        .filter(|known| known.name.len().abs_diff(name.len()) <= TYPOS_MAX)
-        .map(|known| (edit_distance(known.name, name), known.name))
-        .min();
-    Error::new(SqlState::UNDEFINED_OBJECT, message).hint(match nearest {
-        Some((..=TYPOS_MAX, known)) => format!("Did you mean \"{known}\"?"),
-        _ => "SHOW ALL lists the settings that this server has.".to_owned(),
+    Error::new(SqlState::UNDEFINED_OBJECT, message).hint(match nearest(name) {
+        Some(known) => format!("Did you mean \"{known}\"?"),
+        None => "SHOW ALL lists the settings that this server has.".to_owned(),
     })
 }
 

@@ -98,6 +98,11 @@ pub(crate) fn read_if_present(path: &Path) -> Result<Vec<Assignment>> {
 }
 
 fn read_file(path: &Path) -> Result<Vec<Assignment>> {
+    parse(&read_text(path)?, path)
+}
+
+/// A configuration file's text, however an editor saved it. Every line ends in a line feed.
+pub fn read_text(path: &Path) -> Result<String> {
     let unusable = |why: &str| {
         let message = format!("configuration file \"{}\" {why}", path.display());
         Error::new(SqlState::CONFIG_FILE_ERROR, message)
@@ -116,7 +121,28 @@ fn read_file(path: &Path) -> Result<Vec<Assignment>> {
     if text.contains('\0') {
         return Err(unusable("contains zero bytes").hint("Save it as UTF-8."));
     }
-    parse(&text, path)
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n").replace(BYTE_ORDER_MARK, ""))
+}
+
+/// A configuration file that is fit to send to another machine: the same bytes, unless a
+/// connection string in it has a password.
+pub fn without_passwords(bytes: Vec<u8>) -> Vec<u8> {
+    const NAME: &str = "primary_conninfo";
+    let cleaned = |line: &str| {
+        // One that is commented out may still be good.
+        let bare = line.trim_start_matches(['#', ' ', '\t']);
+        let setting = parse(bare, Path::new("")).ok()?.pop()?;
+        let server = crate::ConnInfo::parse(&setting.value).ok()?;
+        let (public, comment) = (server.without_secrets(), &line[..line.len() - bare.len()]);
+        (setting.name.eq_ignore_ascii_case(NAME) && public != server)
+            .then(|| format!("{comment}{}", assignment_line(NAME, &public.to_string())))
+    };
+    let text = decode(&bytes);
+    let lines = || text.split_inclusive(['\n', '\r']);
+    if lines().all(|line| cleaned(line).is_none()) {
+        return bytes;
+    }
+    lines().map(|line| cleaned(line).unwrap_or_else(|| line.to_owned())).collect::<String>().into()
 }
 
 /// Bytes that are not text become U+FFFD, which is an error everywhere but in a comment.

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::definition::{Parameter, unrecognized};
-use crate::{Config, Context, Definition, Settings, definitions};
+use crate::{Config, Context, Definition, Identity, Settings, definitions};
 
 const CUSTOM_NAMES_MAX: usize = 1000;
 
 pub struct SessionSettings {
     config: Arc<Config>,
-    user: String,
+    login: Identity,
     /// The node's values that `current` was built from.
     node: Arc<Settings>,
     startup: BTreeMap<String, String>,
@@ -32,6 +32,8 @@ struct Changes {
     session: BTreeMap<String, String>,
     /// `None` hides the session's value until the transaction ends.
     local: BTreeMap<String, Option<String>>,
+    identity: Option<Identity>,
+    local_identity: Option<Identity>,
 }
 
 /// What had been set when a transaction or a savepoint began.
@@ -64,7 +66,7 @@ impl SessionSettings {
         let node = config.current();
         let mut session = SessionSettings {
             config,
-            user: user.to_owned(),
+            login: Identity::unverified(user),
             current: Settings::clone(&node),
             node,
             startup: BTreeMap::new(),
@@ -103,7 +105,7 @@ impl SessionSettings {
 
     /// Whether the client chose the value of this setting, so that no reload can change it.
     pub fn overrides(&self, name: &str) -> bool {
-        let Changes { session, local } = &*self.changes;
+        let Changes { session, local, .. } = &*self.changes;
         self.startup.contains_key(name)
             || local.get(name).map_or(session.contains_key(name), Option::is_some)
     }
@@ -137,8 +139,39 @@ impl SessionSettings {
         Ok(())
     }
 
+    /// Who logged in, whatever has been set since.
+    pub fn login(&self) -> &Identity {
+        &self.login
+    }
+
+    pub fn log_in(&mut self, identity: Identity) {
+        self.login = identity;
+        self.rebuild();
+    }
+
+    pub fn identity(&self) -> &Identity {
+        self.identity_under(&self.changes)
+    }
+
+    fn identity_under<'a>(&'a self, changes: &'a Changes) -> &'a Identity {
+        changes.local_identity.as_ref().or(changes.identity.as_ref()).unwrap_or(&self.login)
+    }
+
+    /// It commits and rolls back like any setting. The caller has checked that it is allowed.
+    pub fn set_identity(&mut self, identity: Identity, local: bool) {
+        let changes = Arc::make_mut(&mut self.changes);
+        match local {
+            true => changes.local_identity = Some(identity),
+            false => (changes.identity, changes.local_identity) = (Some(identity), None),
+        }
+        self.rebuild();
+    }
+
+    /// The identity stays, or a reset would give back what `SET ROLE` gave up.
     pub fn reset_all(&mut self) {
-        self.changes = Arc::default();
+        let changes = Arc::make_mut(&mut self.changes);
+        changes.session.clear();
+        changes.local.clear();
         self.rebuild();
     }
 
@@ -156,8 +189,9 @@ impl SessionSettings {
 
     /// Ends the transaction, and with it every `SET LOCAL`.
     pub fn commit(&mut self) {
-        if !self.changes.local.is_empty() {
-            Arc::make_mut(&mut self.changes).local.clear();
+        if !self.changes.local.is_empty() || self.changes.local_identity.is_some() {
+            let changes = Arc::make_mut(&mut self.changes);
+            (changes.local, changes.local_identity) = Default::default();
             self.rebuild();
         }
     }
@@ -223,7 +257,7 @@ impl SessionSettings {
 
     fn build(&self, changes: &Changes) -> Settings {
         let mut settings = Settings::clone(&self.node);
-        settings.session_authorization.clone_from(&self.user);
+        self.identity_under(changes).show_in(&mut settings);
         let session = changes.session.iter().filter(|(name, _)| !changes.local.contains_key(*name));
         let local = changes.local.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         for (name, value) in self.startup.iter().chain(session).chain(local) {

@@ -70,11 +70,23 @@ settings! {
 
     /// The TCP port, for both the PostgreSQL protocol and gRPC.
     port: u16 = "5432", Start, Number(Count, 1..=65_535);
-    /// The loopback addresses to listen on, separated by commas.
-    listen_addresses: String = "localhost", Start, Text(text::loopback_addresses);
+    /// The names and addresses to listen on, separated by commas, or `*` for all.
+    listen_addresses: String = "localhost", Start, Text(text::listen_addresses);
     /// The most SQL sessions at one time.
     max_connections: usize = "1000", Start, Number(Count, 1..=CONNECTIONS_MAX);
-    /// How long a new connection may take to introduce itself.
+    /// How many of those are kept for superusers.
+    superuser_reserved_connections: usize = "3", Start, Number(Count, 0..=CONNECTIONS_MAX);
+    /// The file that says who may connect, and how. Paths are relative to the data directory.
+    hba_file: String = "pg_hba.conf", Start, Text(text::any);
+    /// Whether connections may use TLS.
+    ssl: bool = "off", Reload, Switch;
+    /// The server's certificate, followed by any intermediate ones, in PEM form.
+    ssl_cert_file: String = "server.crt", Reload, Text(text::any);
+    /// Its private key, in PEM form and without a passphrase.
+    ssl_key_file: String = "server.key", Reload, Text(text::any);
+    /// The oldest version of TLS that is accepted: `TLSv1.2` or `TLSv1.3`.
+    ssl_min_protocol_version: String = "TLSv1.2", Reload, Text(text::tls_version);
+    /// How long a new connection may take to authenticate.
     authentication_timeout: Duration = "1min", Reload, Number(Seconds, 1..=600);
     /// This node's name. A standby gives it to its upstream if `primary_conninfo` has no
     /// `application_name`.
@@ -210,6 +222,10 @@ settings! {
 
     /// The client's character set: `UTF8`, or `SQL_ASCII` for no conversion.
     client_encoding: String = "UTF8", User + REPORTED, Text(text::client_encoding);
+    /// How passwords are stored. Only the default is supported.
+    password_encryption: String = "scram-sha-256", User, Only(Text(text::any), "scram-sha-256");
+    /// How often a new password is hashed. Only the default is supported.
+    scram_iterations: i32 = "4096", User + REPORTED, Only(Number(Count, 1..=MAX), "4096");
     /// The format of dates. Only the default is supported.
     date_style as "DateStyle": String = "ISO, MDY", User + REPORTED, Text(text::date_style);
     /// The format of intervals. Only the default is supported.
@@ -265,6 +281,8 @@ settings! {
     in_hot_standby: bool = "off", Internal + REPORTED, Switch;
     /// Whether the session's user is a superuser.
     is_superuser: bool = "on", Internal + REPORTED, Switch;
+    /// The role that `SET ROLE` chose.
+    role: String = "none", Internal, Text(text::any);
     /// The session's user.
     session_authorization: String = "", Internal + REPORTED, Text(text::any);
 }

@@ -27,16 +27,23 @@ pub(crate) fn label(_name: &str, text: &str) -> Result<String> {
     Ok(label)
 }
 
-pub(crate) fn loopback_addresses(name: &str, text: &str) -> Result<String> {
+pub(crate) fn listen_addresses(name: &str, text: &str) -> Result<String> {
+    let in_name = |next: char| next.is_ascii_alphanumeric() || "-_.".contains(next);
     for host in text.split(',').map(str::trim) {
-        let loopback = host.parse().is_ok_and(|address: IpAddr| address.is_loopback());
-        if !loopback && !host.eq_ignore_ascii_case("localhost") {
-            return Err(Error::unsupported(format_args!("{name} = '{text}'"))
-                .detail("The server has no passwords, so it listens on loopback addresses only.")
-                .hint("Use localhost, 127.0.0.1 or ::1, and a tunnel from other machines."));
+        let is_name = !host.is_empty() && host.chars().all(in_name);
+        if !(is_name || host == "*" || host.parse::<IpAddr>().is_ok()) {
+            return Err(invalid_value(name, text)
+                .hint("List names or addresses with commas between, or write '*' for all."));
         }
     }
     Ok(text.to_owned())
+}
+
+pub(crate) fn tls_version(name: &str, text: &str) -> Result<String> {
+    let known = ["TLSv1.2", "TLSv1.3"].into_iter().find(|known| known.eq_ignore_ascii_case(text));
+    known
+        .map(str::to_owned)
+        .ok_or_else(|| invalid_value(name, text).hint("Use TLSv1.2 or TLSv1.3."))
 }
 
 pub(crate) fn connection_string(name: &str, text: &str) -> Result<String> {
@@ -193,11 +200,11 @@ mod tests {
     }
 
     #[test]
-    fn only_loopback_may_be_listened_on() {
-        assert!(loopback_addresses("l", "localhost, 127.0.0.2,::1").is_ok());
-        for text in ["*", "0.0.0.0", "::", "", "localhost,192.0.2.1", "example.com"] {
-            let error = loopback_addresses("l", text).unwrap_err();
-            assert_eq!(error.code, SqlState::FEATURE_NOT_SUPPORTED, "{text}");
+    fn names_and_addresses_may_be_listened_on() {
+        assert!(listen_addresses("l", "localhost, 127.0.0.2,::1,*,db-1.example.com").is_ok());
+        for text in ["", "a,,b", "10.0.0.0/8", "localhost:5432"] {
+            let error = listen_addresses("l", text).unwrap_err();
+            assert_eq!(error.code, SqlState::INVALID_PARAMETER_VALUE, "{text}");
         }
     }
 }

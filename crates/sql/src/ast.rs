@@ -2,6 +2,7 @@
 //!
 //! It has a place only for what the server does, so the layers above cannot overlook a clause.
 
+mod access;
 mod copy;
 mod publications;
 mod query;
@@ -14,6 +15,7 @@ use wakeline_settings::Isolation;
 use wakeline_types::{Error, Result};
 use wakeline_value::{Type, Typmod, Value};
 
+pub use self::access::*;
 pub use self::publications::*;
 pub use self::query::*;
 
@@ -102,7 +104,7 @@ pub enum Statement {
     Publication(PublicationStatement),
     CreateDatabase {
         name: String,
-        owner: Option<String>,
+        owner: Option<RoleName>,
     },
     DropDatabase {
         name: String,
@@ -130,19 +132,6 @@ pub enum Statement {
     Vacuum(Vec<QualifiedName>),
     Analyze(Vec<QualifiedName>),
     Checkpoint,
-}
-
-#[derive(Debug)]
-pub enum RoleStatement {
-    Create { name: String, options: Vec<RoleOption> },
-    Alter { name: String, new_name: Option<String>, options: Vec<RoleOption> },
-    Drop { names: Vec<String>, if_exists: bool },
-}
-
-#[derive(Debug)]
-pub enum RoleOption {
-    Flag(wakeline_catalog::RoleFlag, bool),
-    ConnectionLimit(i32),
 }
 
 #[derive(Debug)]
@@ -364,8 +353,10 @@ pub enum Definition {
         options: SequenceOptions,
         if_not_exists: bool,
     },
+    /// Without a name, it is called after its owner.
     Schema {
-        name: String,
+        name: Option<String>,
+        owner: RoleName,
         if_not_exists: bool,
     },
     TableAs {
@@ -403,7 +394,7 @@ pub enum AlterAction {
     DropConstraint { name: String, if_exists: bool },
     ReplicaIdentity(ReplicaIdentity),
     ReplicaIdentityIndex(String),
-    Owner(String),
+    Owner(RoleName),
 }
 
 #[derive(Debug)]

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use wakeline_catalog::Privileges;
 use wakeline_engine::{AdvisoryLocks, Connection, Engine, ExportedSnapshot, Transaction};
 use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
@@ -13,7 +14,7 @@ use wakeline_value::{Style, Type, Value};
 use crate::Host;
 use crate::bind::Parameters;
 use crate::dictionary::Dictionary;
-use crate::functions::SESSION_FUNCTIONS;
+use crate::functions::{Guard, SESSION_FUNCTIONS};
 use crate::output::{Format, client_text};
 use crate::portal::Portals;
 use crate::prepared::PreparedStatements;
@@ -35,6 +36,8 @@ pub struct Context {
     pub backend: Arc<Backend>,
     pub host: Arc<dyn Host>,
     pub settings: SessionSettings,
+    /// The role whose stored expression a subscription's worker is evaluating.
+    pub standing_in_for: Option<Oid>,
     pub style: Style,
     /// The `TimeZone` that `style` was made from.
     styled_zone: String,
@@ -65,6 +68,7 @@ impl Context {
             connection,
             host,
             settings,
+            standing_in_for: None,
             style: Style::default(),
             styled_zone: "UTC".into(),
             transaction_start: Timestamp::now(),
@@ -149,13 +153,15 @@ impl Context {
         }
     }
 
-    /// The schemas in which a name without one is looked for. They need not exist.
+    /// The schemas in which a name without one is looked for: those that the user may look in.
+    /// They need not exist.
     pub fn search_path(&self) -> Vec<String> {
-        let settings = self.settings.current();
-        let resolve = |schema: String| {
-            if schema == "$user" { settings.session_authorization.clone() } else { schema }
-        };
-        settings.search_schemas().into_iter().map(resolve).collect()
+        let user = self.settings.identity().current();
+        let resolve = |schema: String| if schema == "$user" { user.name.clone() } else { schema };
+        let schemas = self.settings.current().search_schemas().into_iter().map(resolve);
+        schemas
+            .filter(|it| self.require_on_schema(user.id, it, Privileges::USAGE).is_ok())
+            .collect()
     }
 
     pub fn database_name(&self, id: Oid) -> Option<String> {
@@ -173,7 +179,9 @@ impl Environment for Context {
     }
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value> {
-        (SESSION_FUNCTIONS.all()[function.0].body)(self, arguments)
+        let called = &SESSION_FUNCTIONS.all()[function.0];
+        Guard::at(function.0).map_or(Ok(()), |guard| guard.check(self, called.signature.name))?;
+        (called.body)(self, arguments)
     }
 
     fn look_up(&self, ty: Type, text: &str) -> Result<Value> {

@@ -9,7 +9,7 @@ use wakeline_engine::{Connection, Engine, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_subscriber::{Interpreter, Language, Rules, Statements};
-use wakeline_types::{Backend, Error, Result, Severity, Timestamp};
+use wakeline_types::{Backend, Error, Oid, Result, Severity, Timestamp};
 use wakeline_value::Value;
 
 use crate::bind::{Checks, column_default};
@@ -34,6 +34,7 @@ impl Language for WorkerSessions {
         let connection =
             Connection::new(engine.clone(), backend.clone(), Some(subscription.database))?;
         let mut context = Context::new(connection, self.host.clone(), settings);
+        context.log_in()?;
         context.follow_settings();
         Ok(Box::new(WorkerSession(Rc::new(RefCell::new(context)))))
     }
@@ -93,19 +94,41 @@ impl Interpreter for WorkerSession {
         let style = &self.0.borrow().style;
         let default = |at: &usize| Ok((*at, column_default(&table.columns[*at], style)?));
         let defaults = unsent.iter().map(default).collect::<Result<_>>()?;
-        Ok(Box::new(TableRules { session: self.clone(), defaults, checks: Checks::of(table)? }))
+        Ok(Box::new(TableRules {
+            session: self.clone(),
+            owner: table.owner,
+            defaults,
+            checks: Checks::of(table)?,
+        }))
     }
 }
 
 struct TableRules {
     session: WorkerSession,
+    owner: Oid,
     defaults: Vec<(usize, Expr)>,
     checks: Checks,
 }
 
+impl TableRules {
+    /// Whoever owns the table wrote these expressions, and must not borrow the worker's powers.
+    fn as_owner<T>(
+        &self,
+        transaction: &Rc<Transaction>,
+        work: impl FnOnce(&mut Context) -> T,
+    ) -> T {
+        self.session.within(transaction, |context| {
+            context.standing_in_for = Some(self.owner);
+            let outcome = work(context);
+            context.standing_in_for = None;
+            outcome
+        })
+    }
+}
+
 impl Rules for TableRules {
     fn fill_defaults(&self, transaction: &Rc<Transaction>, row: &mut [Value]) -> Result<()> {
-        self.session.within(transaction, |context| {
+        self.as_owner(transaction, |context| {
             self.defaults.iter().try_for_each(|(at, default)| {
                 default.eval(&[], context).map(|value| row[*at] = value)
             })
@@ -113,6 +136,6 @@ impl Rules for TableRules {
     }
 
     fn check(&self, transaction: &Rc<Transaction>, row: &[Value]) -> Result<()> {
-        self.session.within(transaction, |context| self.checks.verify(context, row))
+        self.as_owner(transaction, |context| self.checks.verify(context, row))
     }
 }

@@ -17,6 +17,7 @@
 //!
 //! A session belongs to one thread, and this crate has no locks of its own.
 
+mod access;
 mod ast;
 mod bind;
 mod command;

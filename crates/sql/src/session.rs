@@ -52,6 +52,7 @@ impl Session {
         let connection = Connection::new(engine, backend, database)?;
         let mut session =
             Session { context: Context::new(connection, host, settings), block: Block::default() };
+        session.context.log_in()?;
         session.become_idle();
         Ok(session)
     }
@@ -112,7 +113,9 @@ impl Session {
         activity.state = BackendState::Active;
         activity.query_start = Some(context.query_start);
         activity.state_change = activity.query_start;
-        text[..text.floor_char_boundary(SHOWN_QUERY_BYTES)].clone_into(&mut activity.query);
+        activity.query.clear();
+        let shown = &text[..text.floor_char_boundary(SHOWN_QUERY_BYTES)];
+        syntax::without_secrets(shown, &mut activity.query);
     }
 
     fn become_idle(&mut self) {
@@ -174,7 +177,7 @@ impl Session {
 fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
     let timeout = context.settings.current().statement_timeout;
     context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
-    let outcome = work(context);
+    let outcome = work(context).map_err(|error| context.discreet(error));
     context.backend.set_statement_deadline(None);
     context.transaction.iter().for_each(|transaction| transaction.end_statement());
     outcome

@@ -55,6 +55,10 @@ impl WaitEvent {
 pub struct Activity {
     pub database: Option<Oid>,
     pub user: String,
+    /// The id of the role that logged in.
+    pub role: Option<Oid>,
+    /// The version and cipher suite, if the connection has TLS.
+    pub tls: Option<(&'static str, &'static str)>,
     pub application_name: String,
     pub client: Option<SocketAddr>,
     pub state: BackendState,

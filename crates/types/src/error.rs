@@ -121,6 +121,11 @@ impl Error {
         self
     }
 
+    pub fn without_detail(mut self) -> Error {
+        self.0.detail = None;
+        self
+    }
+
     pub fn context(mut self, context: impl Into<String>) -> Error {
         self.0.context = Some(context.into());
         self

@@ -9,11 +9,14 @@ pub struct SqlState([u8; 5]);
 impl SqlState {
     pub const SUCCESSFUL_COMPLETION: Self = Self(*b"00000");
     pub const WARNING: Self = Self(*b"01000");
+    pub const PRIVILEGE_NOT_REVOKED: Self = Self(*b"01006");
+    pub const PRIVILEGE_NOT_GRANTED: Self = Self(*b"01007");
     pub const CONNECTION_FAILURE: Self = Self(*b"08006");
     pub const UNABLE_TO_CONNECT: Self = Self(*b"08001");
     pub const TRANSACTION_RESOLUTION_UNKNOWN: Self = Self(*b"08007");
     pub const PROTOCOL_VIOLATION: Self = Self(*b"08P01");
     pub const FEATURE_NOT_SUPPORTED: Self = Self(*b"0A000");
+    pub const INVALID_GRANT_OPERATION: Self = Self(*b"0LP01");
     pub const CARDINALITY_VIOLATION: Self = Self(*b"21000");
     pub const STRING_DATA_RIGHT_TRUNCATION: Self = Self(*b"22001");
     pub const NUMERIC_VALUE_OUT_OF_RANGE: Self = Self(*b"22003");

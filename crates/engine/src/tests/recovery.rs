@@ -47,6 +47,8 @@ fn a_sequence_skips_values_at_a_crash_and_none_at_a_clean_stop() {
             database,
             schema: "public".into(),
             name: "s".into(),
+            owner: wakeline_catalog::SUPERUSER_ID,
+            acl: None,
             series: wakeline_catalog::Series {
                 start: 1,
                 increment: 1,

@@ -94,6 +94,22 @@ impl Inbox {
         self.take_body(0, MAX_CONTROL_BYTES)
     }
 
+    /// The answer to a step of authentication.
+    pub fn take_password(&mut self) -> Result<Option<Vec<u8>>> {
+        match self.waiting().first() {
+            None | Some(b'p') => self.take_body(1, MAX_CONTROL_BYTES),
+            // The client had no password, and goes to ask its user for one.
+            Some(b'X') => Err(super::client_left()),
+            Some(other) => {
+                Err(violation(format!("expected SASL response, got message type {other}")))
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.waiting().is_empty()
+    }
+
     /// `data_limit` is for the kinds that carry data.
     pub fn take_message(&mut self, data_limit: usize) -> Result<Option<Message>> {
         let Some(&first) = self.waiting().first() else { return Ok(None) };

@@ -42,6 +42,13 @@ impl Outbox {
         });
     }
 
+    pub fn authentication(&mut self, step: u32, data: &[u8]) {
+        self.message(b'R', |body| {
+            body.put_u32(step);
+            body.put_slice(data);
+        });
+    }
+
     pub fn authentication_ok(&mut self) {
         self.message(b'R', |body| body.put_u32(0));
     }

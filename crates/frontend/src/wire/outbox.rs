@@ -33,8 +33,8 @@ impl Outbox {
     }
 
     /// The one answer that is not a message.
-    pub fn decline_encryption(&mut self) {
-        self.buffer.push(b'N');
+    pub fn answer_encryption(&mut self, agreed: bool) {
+        self.buffer.push(if agreed { b'S' } else { b'N' });
         self.whole = self.buffer.len();
     }
 

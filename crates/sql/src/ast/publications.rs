@@ -27,7 +27,7 @@ pub enum PublicationAction {
     Drop(PublicationObjects),
     Options(Vec<PublicationOption>),
     Rename(String),
-    Owner(String),
+    Owner(super::RoleName),
 }
 
 /// A name, and its value if one was given.

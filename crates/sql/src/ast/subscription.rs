@@ -24,5 +24,5 @@ pub enum SubscriptionAction {
     Refresh,
     Skip,
     Rename(String),
-    Owner(String),
+    Owner(super::RoleName),
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, ColumnDefault, Identity, Table};
+use wakeline_catalog::{Column, ColumnDefault, Identity, Object, Privileges, Table};
+use wakeline_engine::LockMode;
 use wakeline_expr::{Coercion, Expr, can_cast};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Style;
@@ -12,13 +13,14 @@ use super::expr::{Binder, Clause};
 use super::from::from_list;
 use super::nesting::Nesting;
 use super::query::{Outputs, query_for, row_width};
-use super::relation::write_table;
+use super::relation::usable_table;
 use super::scope::{Scope, duplicate_column, undefined_column};
 use super::with::with;
+use crate::access::Need;
 use crate::ast::{self, Locate, QueryBody};
 use crate::context::Context;
 use crate::functions::next_value_call;
-use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Target, Upsert};
+use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Target, Upsert, columns_of};
 use crate::syntax;
 
 /// The table that a statement changes, with the names that its expressions can use.
@@ -32,9 +34,14 @@ struct Destination<'a> {
 }
 
 impl<'a> Destination<'a> {
-    fn open(nesting: Nesting<'a>, written: &'a ast::Destination) -> Result<Destination<'a>> {
+    fn open(
+        nesting: Nesting<'a>,
+        written: &'a ast::Destination,
+        privilege: Privileges,
+    ) -> Result<Destination<'a>> {
         let context = nesting.context;
-        let table = write_table(context, &written.table)?;
+        let table = usable_table(context, &written.table, LockMode::RowExclusive, privilege)
+            .at(written.table.at)?;
         let scope = Scope::of_table(&table).renamed(written.alias.as_ref(), &[])?;
         Ok(Destination {
             table,
@@ -44,6 +51,16 @@ impl<'a> Destination<'a> {
             written,
             overriding: false,
         })
+    }
+
+    fn require(&self, privilege: Privileges) -> Result<()> {
+        self.nesting.context.require(&Object::Table(self.table.clone()), Need::Any(privilege))
+    }
+
+    /// A change that looks at the table's values needs what a `SELECT` of them would.
+    fn check_reads<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<()> {
+        let reads = columns_of(exprs).iter().any(|place| *place < self.table.columns.len());
+        if reads { self.require(Privileges::SELECT) } else { Ok(()) }
     }
 
     fn place_of(&self, name: &ast::Name) -> Result<usize> {
@@ -83,6 +100,7 @@ impl<'a> Destination<'a> {
             }
             assignments.push((place, self.value(binder, Clause::plain("UPDATE"), place, value)?));
         }
+        self.check_reads(assignments.iter().map(|(_, value)| value))?;
         Ok(assignments)
     }
 
@@ -101,6 +119,7 @@ impl<'a> Destination<'a> {
         let mut binder = self.nesting.binder(&self.scope);
         let filter =
             filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
+        self.check_reads(&filter)?;
         let scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?);
         Ok(Target::new(scan, filter, joined))
     }
@@ -110,6 +129,7 @@ impl<'a> Destination<'a> {
             let (binder, clause) =
                 (&mut self.nesting.binder(&self.scope), Clause::plain("RETURNING"));
             let outputs = Outputs::bind(binder, clause, targets, &[])?;
+            self.check_reads(&outputs.exprs)?;
             Ok((outputs.columns(), outputs.exprs))
         });
         Ok(Change {
@@ -149,8 +169,10 @@ pub(super) fn nested_change(nesting: Nesting, statement: &ast::Statement) -> Res
 }
 
 fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
-    let into =
-        Destination { overriding: insert.overriding, ..Destination::open(nesting, &insert.into)? };
+    let into = Destination {
+        overriding: insert.overriding,
+        ..Destination::open(nesting, &insert.into, Privileges::INSERT)?
+    };
     let (table, style) = (&into.table, &into.style);
     let mut places = Vec::new();
     for name in &insert.columns {
@@ -219,7 +241,11 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
     let source = Plan::Project(source.into(), whole_row);
     let Some(written) = &insert.on_conflict else { return into.change(Action::Insert(source)) };
     let into = Destination { overriding: false, ..into };
+    if written.update.is_some() || !matches!(written.target, ast::ConflictTarget::Any) {
+        into.require(Privileges::SELECT)?;
+    }
     let update = written.update.as_ref().map(|update| {
+        into.require(Privileges::UPDATE)?;
         let proposed = Scope::of_table(&into.table).renamed(Some(&"excluded".to_owned()), &[])?;
         let scope = into.scope.clone().beside(proposed)?;
         let binder = &mut nesting.binder(&scope);
@@ -235,7 +261,7 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
 }
 
 fn updating(nesting: Nesting, update: &ast::Update) -> Result<Change> {
-    let mut table = Destination::open(nesting, &update.table)?;
+    let mut table = Destination::open(nesting, &update.table, Privileges::UPDATE)?;
     let target = table.rows_where(&update.from, update.filter.as_ref())?;
     let binder = &mut nesting.binder(&table.scope);
     let assignments = table.assignments(binder, &update.assignments)?;
@@ -243,7 +269,7 @@ fn updating(nesting: Nesting, update: &ast::Update) -> Result<Change> {
 }
 
 fn deletion(nesting: Nesting, delete: &ast::Delete) -> Result<Change> {
-    let mut from = Destination::open(nesting, &delete.from)?;
+    let mut from = Destination::open(nesting, &delete.from, Privileges::DELETE)?;
     let target = from.rows_where(&delete.using, delete.filter.as_ref())?;
     from.change(Action::Delete(target))
 }
@@ -301,7 +327,9 @@ pub fn converted(
 pub fn column_default(column: &Column, style: &Style) -> Result<Expr> {
     match column.default.as_ref().filter(|_| !column.dropped) {
         None => Ok(Expr::null(column.ty)),
-        Some(ColumnDefault::Sequence(id)) => assigned(next_value_call(*id), column, style),
+        Some(ColumnDefault::Sequence(id)) => {
+            assigned(next_value_call(*id, column.identity.is_some()), column, style)
+        }
         Some(ColumnDefault::Expression(text)) => {
             default_value(&syntax::parse_expression(text)?, column, style)
         }

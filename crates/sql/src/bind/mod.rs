@@ -25,7 +25,8 @@ pub use self::check::{Checks, check_columns, check_condition, stored_expression}
 pub use self::parameters::{Parameters, argument};
 pub use self::query::query;
 pub use self::relation::{
-    creation_schema, existing_table, open_object, open_table, undefined_table,
+    creation_schema, existing_table, open_object_for, open_table, open_table_for, undefined_table,
+    usable_table,
 };
 pub use self::row_filter::row_filter;
 pub use self::scope::{duplicate_column, undefined_column};

@@ -1,5 +1,6 @@
 //! Binding `SELECT` and `VALUES`.
 
+use wakeline_catalog::{Object, Privileges};
 use wakeline_expr::{Coercion, Expr, ExprKind, unify};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
@@ -11,6 +12,7 @@ use super::nesting::Nesting;
 use super::scope::Scope;
 use super::window::{Windows, has_window, misplaced_window};
 use super::with::with;
+use crate::access::Need;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
 use crate::output::{Origin, ResultColumn};
@@ -117,6 +119,10 @@ fn select(
             .tables
             .iter()
             .try_for_each(|table| scope.all(Some(&table.text)).map(drop).at(table.at))?;
+        if let Plan::Scan(scan) = &bound.source {
+            let table = Object::Table(scan.table.clone());
+            nesting.context.require(&table, Need::Any(Privileges::UPDATE))?;
+        }
         bound.lock_rows(locking.wait)?;
     }
     Ok(Query { plan: plan::select(bound)?, columns })

@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, Table};
+use wakeline_catalog::{Object, Privileges, Table};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Error, Result, SqlState};
 
+use crate::access::Need;
 use crate::ast::{Locate, QualifiedName};
 use crate::context::Context;
 use crate::dictionary::PG_CATALOG;
@@ -38,10 +39,12 @@ fn schemas_of(context: &Context, name: &QualifiedName) -> Vec<String> {
     name.schema.clone().map_or_else(|| context.search_path(), |schema| vec![schema])
 }
 
-/// Finds a table or a sequence, or a table by an index's name, and locks it as `open` does.
-pub fn open_object(
+/// Finds a table or a sequence, or a table by an index's name, and locks it as `open` does, if the
+/// user has what the statement needs of it.
+pub fn open_object_for(
     context: &Context,
     name: &QualifiedName,
+    need: Need,
     open: impl Fn(&Transaction, &str, &str) -> Result<Option<Object>>,
 ) -> Result<Option<Object>> {
     if system_view(name).is_some() {
@@ -49,18 +52,38 @@ pub fn open_object(
         return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
     }
     let transaction = context.transaction()?;
-    schemas_of(context, name)
-        .iter()
-        .find_map(|schema| open(&transaction, schema, &name.name).transpose())
-        .transpose()
+    let checked = !context.authority().superuser;
+    for schema in schemas_of(context, name) {
+        // Before the lock, so that nobody waits behind a role that will be refused.
+        if checked {
+            context.require_on_schema(context.current_user(), &schema, Privileges::USAGE)?;
+            let seen =
+                context.catalog(|it| it.relation(transaction.database(), &schema, &name.name));
+            seen.map_or(Ok(()), |object| context.require(&object, need))?;
+        }
+        if let Some(object) = open(&transaction, &schema, &name.name)? {
+            return context.require(&object, need).map(|()| Some(object));
+        }
+    }
+    Ok(None)
 }
 
+/// A table that the user owns.
 pub fn open_table(
     context: &Context,
     name: &QualifiedName,
     mode: LockMode,
 ) -> Result<Option<Arc<Table>>> {
-    match open_object(context, name, |transaction, schema, name| {
+    open_table_for(context, name, mode, Need::Ownership)
+}
+
+pub fn open_table_for(
+    context: &Context,
+    name: &QualifiedName,
+    mode: LockMode,
+    need: Need,
+) -> Result<Option<Arc<Table>>> {
+    match open_object_for(context, name, need, |transaction, schema, name| {
         transaction.open(schema, name, mode)
     })? {
         None => Ok(None),
@@ -72,6 +95,18 @@ pub fn open_table(
     }
 }
 
+/// A table on which the user has at least one of the privileges in `any`.
+pub fn usable_table(
+    context: &Context,
+    name: &QualifiedName,
+    mode: LockMode,
+    any: Privileges,
+) -> Result<Arc<Table>> {
+    let found = open_table_for(context, name, mode, Need::Any(any))?;
+    found.ok_or_else(|| undefined_table("relation", name))
+}
+
+/// A table that the user owns.
 pub fn existing_table(
     context: &Context,
     name: &QualifiedName,
@@ -89,15 +124,11 @@ pub fn undefined_table(noun: &str, name: &QualifiedName) -> Error {
 
 pub(super) fn read_relation(context: &Context, name: &QualifiedName) -> Result<Relation> {
     match system_view(name) {
-        Some(view) => Ok(Relation::View(view)),
-        None => {
-            existing_table(context, name, LockMode::AccessShare).map(Relation::Table).at(name.at)
-        }
+        Some(view) => views::require_readable(context, view.name).map(|()| Relation::View(view)),
+        None => usable_table(context, name, LockMode::AccessShare, Privileges::SELECT)
+            .map(Relation::Table)
+            .at(name.at),
     }
-}
-
-pub(super) fn write_table(context: &Context, name: &QualifiedName) -> Result<Arc<Table>> {
-    existing_table(context, name, LockMode::RowExclusive).at(name.at)
 }
 
 /// The schema of a relation about to be made.
@@ -107,6 +138,9 @@ pub fn creation_schema(context: &Context, name: &QualifiedName) -> Result<String
         transaction.catalog(|catalog| catalog.has_schema(transaction.database(), schema))
     };
     let found = schemas_of(context, name).into_iter().find(exists);
+    if let Some(schema) = &found {
+        context.require_on_schema(context.current_user(), schema, Privileges::CREATE).at(name.at)?;
+    }
     found.ok_or_else(|| {
         name.at.mark(match name.schema.as_deref() {
             Some("pg_catalog" | "information_schema") => Error::new(

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Privileges, Table};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Type, row};
@@ -86,7 +86,10 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
             let message = format!("relation \"{to}\" already exists");
             return Err(Error::new(SqlState::DUPLICATE_TABLE, message));
         }
-        AlterAction::Rename(to) => table.name.clone_from(to),
+        AlterAction::Rename(to) => {
+            context.require_on_schema(context.current_user(), &table.schema, Privileges::CREATE)?;
+            table.name.clone_from(to);
+        }
         AlterAction::SetDefault { column, default } => {
             let place = place_of(table, column)?;
             require_no_identity(table, place)?;
@@ -136,7 +139,7 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 skip_or_fail(context, *if_exists, Error::new(SqlState::UNDEFINED_OBJECT, message))?;
             }
         }
-        AlterAction::Owner(role) => table.owner = super::roles::new_owner(context, role)?,
+        AlterAction::Owner(role) => super::ownership::give_table(context, table, role)?,
         AlterAction::ReplicaIdentity(identity) => table.replica_identity = *identity,
         AlterAction::ReplicaIdentityIndex(index) => {
             table.replica_identity = replica_identity::using_index(context, table, index)?;

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, ColumnDefault, MAX_COLUMNS, Object, Table};
+use wakeline_catalog::{Column, ColumnDefault, MAX_COLUMNS, Object, Privileges, Securable, Table};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
 use super::constraints::{add_constraint, unused_name};
 use super::objects::create_sequence;
+use crate::access::Need;
 use crate::ast::{self, QualifiedName};
 use crate::bind::{
-    creation_schema, default_value, duplicate_column, existing_table, open_table, undefined_table,
+    creation_schema, default_value, duplicate_column, open_table_for, undefined_table, usable_table,
 };
 use crate::context::Context;
 
@@ -57,13 +58,14 @@ pub(super) fn blank_table(
     if if_not_exists && skips_existing(context, &schema, &name.name)? {
         return Ok(None);
     }
-    Ok(Some(Table::new(
-        transaction.new_id()?,
-        transaction.database(),
-        &schema,
-        &name.name,
-        transaction.new_id()?,
-    )))
+    let (id, space) = (transaction.new_id()?, transaction.new_id()?);
+    let owner = super::roles::hold(context, &ast::RoleName::CurrentUser)?;
+    let acl = context.initial_acl(Securable::Table, owner, Some(&schema));
+    Ok(Some(Table {
+        owner,
+        acl,
+        ..Table::new(id, transaction.database(), &schema, &name.name, space)
+    }))
 }
 
 /// For `IF NOT EXISTS`: whether there is such a relation, which is then only a notice.
@@ -102,7 +104,7 @@ pub(super) fn append_column(
         let (name, by_default) =
             (unused_name(context, table, &[&column.name], "seq")?, ast::SequenceOptions::default());
         let options = definition.identity.as_ref().map_or(&by_default, |(_, options)| options);
-        let id = create_sequence(context, &table.schema, &name, column.ty, options)?;
+        let id = create_sequence(context, table.owner, &table.schema, &name, column.ty, options)?;
         column.identity = definition.identity.as_ref().map(|(kind, _)| *kind);
         (column.default, column.owned_sequence) = (Some(ColumnDefault::Sequence(id)), Some(id));
     }
@@ -144,7 +146,7 @@ fn pinned_sequence(context: &Context, default: &ast::Expr) -> Result<Option<Stri
 pub fn drop_tables(context: &mut Context, names: &[QualifiedName], if_exists: bool) -> Result<()> {
     let mut tables = Vec::new();
     for name in names {
-        match open_table(context, name, LockMode::AccessExclusive)? {
+        match open_table_for(context, name, LockMode::AccessExclusive, Need::Removal)? {
             Some(table) => tables.push(table),
             None => skip_or_fail(context, if_exists, undefined_table("table", name))?,
         }
@@ -159,8 +161,15 @@ pub fn truncate(
     restart_identity: bool,
     cascade: bool,
 ) -> Result<()> {
-    let tables = names.iter().map(|name| existing_table(context, name, LockMode::AccessExclusive));
+    let tables = names
+        .iter()
+        .map(|name| usable_table(context, name, LockMode::AccessExclusive, Privileges::TRUNCATE));
     let tables = distinct(tables.collect::<Result<_>>()?);
+    for table in tables.iter().filter(|_| restart_identity) {
+        if table.columns.iter().any(|column| column.owned_sequence.is_some()) {
+            context.require(&Object::Table(table.clone()), Need::Ownership)?;
+        }
+    }
     context.transaction()?.truncate(&tables, restart_identity, cascade)
 }
 
@@ -176,8 +185,16 @@ pub fn drop_database(
     if_exists: bool,
     force: bool,
 ) -> Result<()> {
-    if context.transaction()?.drop_database(name, force)? {
-        return Ok(());
+    if let Some(database) = context.catalog(|catalog| catalog.database_named(name)) {
+        context.authority().require_owner(database.owner, Securable::Database, name)?;
+        for backend in context.engine.backends().list().iter().filter(|_| force) {
+            if backend.activity().database == Some(database.id) {
+                context.require_may_signal(backend, "to terminate process")?;
+            }
+        }
+        if context.transaction()?.drop_database(name, force)? {
+            return Ok(());
+        }
     }
     let message = format!("database \"{name}\" does not exist");
     skip_or_fail(context, if_exists, Error::new(SqlState::INVALID_CATALOG_NAME, message))

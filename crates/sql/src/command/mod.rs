@@ -4,19 +4,25 @@ mod alter;
 mod constraints;
 mod define;
 mod explain;
+mod grants;
 mod objects;
+mod ownership;
 mod publications;
 mod replica_identity;
 mod roles;
+mod secured;
 mod session;
 mod settings;
 mod subscriptions;
 mod upkeep;
 mod wait;
 
+use wakeline_catalog::predefined;
 use wakeline_types::{Error, Result, SqlState};
 
-pub use self::settings::{assign, default_options, set_default_modes, set_modes, show};
+pub use self::settings::{
+    assign, default_options, may_examine, set_default_modes, set_modes, show,
+};
 use crate::ast::Statement;
 use crate::bind;
 use crate::context::Context;
@@ -96,7 +102,7 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         }
         Statement::CreateDatabase { name, owner } => {
             definition(context, "CREATE DATABASE", |context| {
-                roles::create_database(context, name, owner.as_deref())
+                roles::create_database(context, name, owner.as_ref())
             })
         }
         Statement::DropDatabase { name, if_exists, force } => {
@@ -114,7 +120,10 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         Statement::Analyze(tables) => {
             done("ANALYZE", upkeep::check_tables(context, "ANALYZE", tables))
         }
-        Statement::Checkpoint => done("CHECKPOINT", context.engine.checkpoint(&context.backend)),
+        Statement::Checkpoint => {
+            context.require_role(predefined::CHECKPOINT, "to execute CHECKPOINT command")?;
+            done("CHECKPOINT", context.engine.checkpoint(&context.backend))
+        }
         Statement::Set { name, values, local } => {
             done("SET", settings::set(context, name, values, *local))
         }

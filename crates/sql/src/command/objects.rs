@@ -2,17 +2,24 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, IndexColumn, Object, PUBLIC, Schema, Sequence, Series, Table};
+use wakeline_catalog::{
+    Column, IndexColumn, Object, PUBLIC, Privileges, Schema, Securable, Sequence, Series, Table,
+};
 use wakeline_engine::{LockMode, undefined_schema};
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::Type;
 
 use super::constraints::{Uniqueness, add_index};
 use super::define::{blank_table, skip_or_fail, skips_existing};
+use super::grants::forget_defaults;
+use super::ownership::new_owner;
+use super::roles::hold;
+use super::secured::Secured;
 use super::{Outcome, Tag, definition, with_snapshot};
-use crate::ast::{self, Definition, Name, QualifiedName, SequenceOptions};
+use crate::access::Need;
+use crate::ast::{self, Definition, Name, QualifiedName, RoleName, SequenceOptions};
 use crate::bind::{
-    self, creation_schema, duplicate_column, existing_table, open_object, undefined_column,
+    self, creation_schema, duplicate_column, existing_table, open_object_for, undefined_column,
     undefined_table,
 };
 use crate::context::Context;
@@ -24,6 +31,11 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
             definition(context, "CREATE INDEX", |context| {
                 // Readers can go on. Writers cannot, or the index would miss their rows.
                 let old = existing_table(context, table, LockMode::ShareRowExclusive)?;
+                context.require_on_schema(
+                    context.current_user(),
+                    &old.schema,
+                    Privileges::CREATE,
+                )?;
                 if let (Some(name), true) = (name, if_not_exists)
                     && skips_existing(context, &old.schema, name)?
                 {
@@ -56,6 +68,7 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
                 }
                 create_sequence(
                     context,
+                    hold(context, &RoleName::CurrentUser)?,
                     &schema,
                     &name.name,
                     options.ty.unwrap_or(Type::Int8),
@@ -64,9 +77,12 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
                 .map(drop)
             })
         }
-        Definition::Schema { name, if_not_exists } => {
+        Definition::Schema { name, owner, if_not_exists } => {
             definition(context, "CREATE SCHEMA", |context| {
-                create_schema(context, name, *if_not_exists)
+                context.require_on_database(context.current_user(), Privileges::CREATE)?;
+                let owner = new_owner(context, owner)?;
+                let name = name.clone().unwrap_or_else(|| context.role_name(owner));
+                create_schema(context, &name, owner, *if_not_exists)
             })
         }
         Definition::TableAs { table, columns, query, with_data, if_not_exists } => {
@@ -140,6 +156,7 @@ fn create_table_as(
 
 pub(super) fn create_sequence(
     context: &Context,
+    owner: Oid,
     schema: &str,
     name: &str,
     ty: Type,
@@ -178,12 +195,14 @@ pub(super) fn create_sequence(
         series,
         counter,
         ty,
+        owner,
+        acl: context.initial_acl(Securable::Sequence, owner, Some(schema)),
     };
     transaction.create(Object::Sequence(Arc::new(sequence))).map(|()| id)
 }
 
 fn open_to_drop(context: &Context, name: &QualifiedName) -> Result<Option<Object>> {
-    open_object(context, name, |transaction, schema, name| {
+    open_object_for(context, name, Need::Removal, |transaction, schema, name| {
         transaction.open(schema, name, LockMode::AccessExclusive)
     })
 }
@@ -242,7 +261,7 @@ fn drop_sequence(context: &mut Context, name: &QualifiedName, if_exists: bool) -
     transaction.drop_sequence(id)
 }
 
-fn create_schema(context: &mut Context, name: &str, if_not_exists: bool) -> Result<()> {
+fn create_schema(context: &mut Context, name: &str, owner: Oid, if_not_exists: bool) -> Result<()> {
     if name.starts_with("pg_") {
         let message = format!("unacceptable schema name \"{name}\"");
         return Err(Error::new(SqlState::RESERVED_NAME, message)
@@ -257,6 +276,8 @@ fn create_schema(context: &mut Context, name: &str, if_not_exists: bool) -> Resu
             id: transaction.new_id()?,
             database,
             name: name.to_owned(),
+            owner,
+            acl: context.initial_acl(Securable::Schema, owner, None),
         })));
     }
     let message = format!("schema \"{name}\" already exists");
@@ -267,9 +288,18 @@ fn create_schema(context: &mut Context, name: &str, if_not_exists: bool) -> Resu
     Ok(())
 }
 
-fn drop_schema(context: &mut Context, name: &str, if_exists: bool, cascade: bool) -> Result<()> {
+pub(super) fn drop_schema(
+    context: &mut Context,
+    name: &str,
+    if_exists: bool,
+    cascade: bool,
+) -> Result<()> {
     let transaction = context.transaction()?;
+    let check_owner =
+        || Secured::schema(context, name).map_or(Ok(()), |it| it.require_owner(context));
+    check_owner()?;
     let id = transaction.lock_schema(name, LockMode::AccessExclusive)?;
+    check_owner()?;
     let mut contents = transaction.catalog(|catalog| catalog.objects());
     contents.retain(|object| {
         object.database() == transaction.database() && object.schema() == Some(name)
@@ -296,5 +326,6 @@ fn drop_schema(context: &mut Context, name: &str, if_exists: bool, cascade: bool
             None => {}
         }
     }
+    forget_defaults(context, |defaults| defaults.schema.as_deref() == Some(name))?;
     transaction.drop_schema(id)
 }

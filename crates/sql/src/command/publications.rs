@@ -5,14 +5,15 @@ mod options;
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, Publication, PublishedTable, SUPERUSER_ID, Table};
+use wakeline_catalog::{Handle, Object, Privileges, Publication, PublishedTable, Table, denied};
 use wakeline_engine::LockMode;
 use wakeline_settings::WalLevel;
 use wakeline_types::{Error, Result, SqlState};
 
 use super::define::skip_or_fail;
-use super::roles::new_owner;
-use crate::ast::{PublicationAction, PublicationStatement};
+use super::ownership::new_owner;
+use super::roles::hold;
+use crate::ast::{PublicationAction, PublicationStatement, RoleName};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, Relation, undefined_object};
 
@@ -28,8 +29,13 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
     let transaction = context.transaction()?;
     match statement {
         PublicationStatement::Create { name, objects, options } => {
+            context.require_on_database(context.current_user(), Privileges::CREATE)?;
+            if objects.is_none() {
+                context.require_superuser("to create a FOR ALL TABLES publication")?;
+            }
+            let owner = hold(context, &RoleName::CurrentUser)?;
             let (id, database) = (transaction.new_id()?, transaction.database());
-            let mut publication = Publication::new(id, database, name, SUPERUSER_ID);
+            let mut publication = Publication::new(id, database, name, owner);
             require_unused(context, name)?;
             options::apply(&mut publication, options)?;
             match objects {
@@ -44,14 +50,15 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
             Ok(())
         }
         PublicationStatement::Alter { name, action } => {
-            let old = open(context, name)?.ok_or_else(|| undefined_object("publication", name))?;
+            let old =
+                open_own(context, name)?.ok_or_else(|| undefined_object("publication", name))?;
             let mut new = Publication::clone(&old);
             members::forget_dropped(context, &mut new)?;
             edit(context, &mut new, action)?;
             if new == *old { Ok(()) } else { transaction.alter(Object::Publication(new.into())) }
         }
         PublicationStatement::Drop { names, if_exists } => {
-            names.iter().try_for_each(|name| match open(context, name)? {
+            names.iter().try_for_each(|name| match open_own(context, name)? {
                 Some(publication) => transaction.remove(&Object::Publication(publication)),
                 None => skip_or_fail(context, *if_exists, undefined_object("publication", name)),
             })
@@ -68,8 +75,30 @@ fn edit(context: &Context, publication: &mut Publication, how: &PublicationActio
         PublicationAction::Rename(to) => {
             require_unused(context, to).map(|()| publication.name.clone_from(to))
         }
-        PublicationAction::Owner(role) => new_owner(context, role).map(|id| publication.owner = id),
+        PublicationAction::Owner(role) => {
+            let owner = new_owner(context, role)?;
+            if owner != publication.owner && !context.authority().superuser {
+                context.require_on_database(owner, Privileges::CREATE)?;
+                let is_broad = publication.tables.is_none() || !publication.schemas.is_empty();
+                if is_broad && !context.authority_of(owner).superuser {
+                    return Err(denied(
+                        "to give a publication of all tables or of a schema to that role",
+                    ));
+                }
+            }
+            publication.owner = owner;
+            Ok(())
+        }
     }
+}
+
+/// Checked before the lock, so that a stranger cannot hold that, and again after it.
+fn open_own(context: &Context, name: &str) -> Result<Option<Arc<Publication>>> {
+    let check =
+        |it: &Arc<Publication>| context.authority().require_owner(it.owner, "publication", name);
+    Dictionary::of(context)?.publication_named(name).iter().try_for_each(check)?;
+    let locked = open(context, name)?;
+    locked.iter().try_for_each(check).map(|()| locked)
 }
 
 fn open(context: &Context, name: &str) -> Result<Option<Arc<Publication>>> {

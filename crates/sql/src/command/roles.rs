@@ -1,108 +1,331 @@
-//! Creating, altering and dropping roles, and giving them databases and tables.
+//! Creating, altering and dropping roles, and making them members of one another.
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, Role, SUPERUSER, SUPERUSER_ID};
+use wakeline_auth::Verifier;
+use wakeline_catalog::{Membership, Object, Role, RoleFlag, SUPERUSER_ID, denied, predefined};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_value::{Type, Value};
 
 use super::define::skip_or_fail;
-use crate::ast::{RoleOption, RoleStatement};
+use super::{grants, ownership};
+use crate::ast::{MembershipChange, Objects, RoleName, RoleOption, RoleStatement};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
+
+/// One change at a time, without waiting for the transactions that only use what is changed.
+pub(super) const CHANGING: LockMode = LockMode::ShareUpdateExclusive;
 
 pub fn tag(statement: &RoleStatement) -> &'static str {
     match statement {
         RoleStatement::Create { .. } => "CREATE ROLE",
         RoleStatement::Alter { .. } => "ALTER ROLE",
         RoleStatement::Drop { .. } => "DROP ROLE",
+        RoleStatement::Membership(change) if change.revoke => "REVOKE ROLE",
+        RoleStatement::Membership(_) => "GRANT ROLE",
+        RoleStatement::Privileges { change, .. } if change.revoke => "REVOKE",
+        RoleStatement::Privileges { .. } => "GRANT",
+        RoleStatement::DefaultPrivileges { .. } => "ALTER DEFAULT PRIVILEGES",
+        RoleStatement::Owner { object: Objects::Schemas(_), .. } => "ALTER SCHEMA",
+        RoleStatement::Owner { object: Objects::Databases(_), .. } => "ALTER DATABASE",
+        RoleStatement::Owner { .. } => "ALTER SEQUENCE",
+        RoleStatement::ReassignOwned { .. } => "REASSIGN OWNED",
+        RoleStatement::DropOwned { .. } => "DROP OWNED",
     }
 }
 
 pub fn run(context: &mut Context, statement: &RoleStatement) -> Result<()> {
-    let transaction = context.transaction()?;
     match statement {
-        RoleStatement::Create { name, options } => {
-            let role = Role::new(transaction.new_id()?, available(name)?);
-            transaction.create(with_options(role, options))
-        }
-        RoleStatement::Alter { name, .. } if name == SUPERUSER => {
-            Err(Error::unsupported(format_args!("altering the role \"{SUPERUSER}\"")))
-        }
+        RoleStatement::Create { name, options } => create(context, name, options),
         RoleStatement::Alter { name, new_name, options } => {
-            let role = open(context, name, LockMode::AccessExclusive)?;
-            let mut role = Role::clone(&*role.ok_or_else(|| undefined_object("role", name))?);
-            if let Some(new_name) = new_name {
-                role.name = available(new_name)?.to_owned();
-            }
-            transaction.alter(with_options(role, options))
+            alter(context, name, new_name.as_deref(), options)
         }
         RoleStatement::Drop { names, if_exists } => {
+            context.require_attribute(RoleFlag::CreateRole, "to drop role")?;
             names.iter().try_for_each(|name| drop_role(context, name, *if_exists))
         }
+        RoleStatement::Membership(change) => change_memberships(context, change),
+        RoleStatement::Privileges { objects, change } => grants::change(context, objects, change),
+        RoleStatement::DefaultPrivileges { owners, schemas, kind, change } => {
+            grants::change_defaults(context, owners, schemas, *kind, change)
+        }
+        RoleStatement::Owner { object, owner } => ownership::transfer(context, object, owner),
+        RoleStatement::ReassignOwned { owners, heir } => ownership::reassign(context, owners, heir),
+        RoleStatement::DropOwned { owners, cascade } => {
+            ownership::drop_owned(context, owners, *cascade)
+        }
     }
 }
 
-fn open(context: &Context, name: &str, mode: LockMode) -> Result<Option<Arc<Role>>> {
-    let found = context.transaction()?.lock_named(&Handle::Role(name.to_owned()), mode)?;
-    Ok(found.and_then(Object::into_role))
+fn lock(context: &Context, role: &Role, mode: LockMode) -> Result<Arc<Role>> {
+    context.transaction()?.lock_object(role.id, mode)?;
+    let latest = context.catalog(|catalog| catalog.role(role.id));
+    latest.ok_or_else(|| undefined_object("role", &role.name))
 }
 
-/// Refuses the names that no object holds, but that no new role may take.
-fn available(name: &str) -> Result<&str> {
-    let (code, message) = match name {
-        SUPERUSER => (SqlState::DUPLICATE_OBJECT, format!("role \"{name}\" already exists")),
-        _ if name.starts_with("pg_") || matches!(name, "public" | "none") => {
-            (SqlState::RESERVED_NAME, format!("role name \"{name}\" is reserved"))
+/// The role's lock is shared until the commit, so that a drop of it sees what it has been given.
+pub(super) fn hold(context: &Context, name: &RoleName) -> Result<Oid> {
+    let role = context.role(name)?;
+    match role.id {
+        SUPERUSER_ID => Ok(role.id),
+        _ => lock(context, &role, LockMode::AccessShare).map(|role| role.id),
+    }
+}
+
+fn save(context: &Context, role: Role) -> Result<()> {
+    let (transaction, id) = (context.transaction()?, role.id);
+    match transaction.catalog(|catalog| catalog.object(id)) {
+        Some(_) => transaction.alter(Object::Role(Arc::new(role))),
+        None => transaction.create(Object::Role(Arc::new(role))),
+    }
+}
+
+fn reserved(name: &str) -> Error {
+    Error::new(SqlState::RESERVED_NAME, format!("role name \"{name}\" is reserved"))
+}
+
+/// Refuses the names that no object may hold, but that no new role may take.
+fn available<'a>(context: &Context, name: &'a str) -> Result<&'a str> {
+    if name.starts_with("pg_") || matches!(name, "public" | "none") {
+        return Err(reserved(name));
+    }
+    if context.catalog(|catalog| catalog.role_named(name)).is_some() {
+        let message = format!("role \"{name}\" already exists");
+        return Err(Error::new(SqlState::DUPLICATE_OBJECT, message));
+    }
+    Ok(name)
+}
+
+/// The role in whose name the current user administers `role`. Only superusers do for superusers.
+fn administrator(context: &Context, role: &Role, action: &str) -> Result<Oid> {
+    if role.has(RoleFlag::Superuser) || context.authority().superuser {
+        return context.require_superuser(action).map(|()| SUPERUSER_ID);
+    }
+    let holder = context.catalog(|catalog| {
+        let administers = |it: &Membership| it.role == role.id && it.admin;
+        let mut own = catalog.roles_of(context.current_user(), None, |it| it.inherit).into_iter();
+        own.find(|id| catalog.role(*id).is_some_and(|it| it.member_of.iter().any(administers)))
+    });
+    holder.ok_or_else(|| {
+        let name = &role.name;
+        denied(action).detail(format!("It needs the ADMIN option on role \"{name}\"."))
+    })
+}
+
+fn create(context: &mut Context, name: &str, options: &[RoleOption]) -> Result<()> {
+    const ACTION: &str = "to create role";
+    context.require_attribute(RoleFlag::CreateRole, ACTION)?;
+    let role = Role::new(context.transaction()?.new_id()?, name);
+    let role = with_options(context, role, options, ACTION)?;
+    let id = role.id;
+    available(context, name)?;
+    save(context, role)?;
+    if !context.authority().superuser {
+        let creator = context.role(&RoleName::CurrentUser)?;
+        let mut creator = Role::clone(&*lock(context, &creator, CHANGING)?);
+        let (grantor, admin, inherit, set) = (SUPERUSER_ID, true, false, false);
+        creator.member_of.push(Membership { role: id, grantor, admin, inherit, set });
+        save(context, creator)?;
+    }
+    let new = || vec![RoleName::Named(name.to_owned())];
+    options.iter().try_for_each(|option| {
+        let (roles, members, admin) = match option {
+            RoleOption::InRoles(roles) => (roles.clone(), new(), None),
+            RoleOption::Members(members) => (new(), members.clone(), None),
+            RoleOption::Admins(members) => (new(), members.clone(), Some(true)),
+            _ => return Ok(()),
+        };
+        change_memberships(context, &MembershipChange { roles, members, admin, ..<_>::default() })
+    })
+}
+
+fn alter(
+    context: &mut Context,
+    name: &RoleName,
+    new_name: Option<&str>,
+    options: &[RoleOption],
+) -> Result<()> {
+    const ACTION: &str = "to alter role";
+    let check = |role: &Role| {
+        let own_password = role.id == context.current_user()
+            && new_name.is_none()
+            && options.iter().all(|option| matches!(option, RoleOption::Password(_)));
+        match role.is_predefined() {
+            true => Err(reserved(&role.name)),
+            false if own_password => Ok(()),
+            false => (context.require_attribute(RoleFlag::CreateRole, ACTION))
+                .and_then(|()| administrator(context, role, ACTION).map(drop)),
         }
-        _ => return Ok(name),
     };
-    Err(Error::new(code, message))
+    let role = context.role(name)?;
+    // Before, so that a stranger cannot hold the lock; after, as the role may have changed.
+    check(&role)?;
+    let mut role = Role::clone(&*lock(context, &role, CHANGING)?);
+    check(&role)?;
+    if let Some(new_name) = new_name {
+        let in_use = [SUPERUSER_ID, context.current_user(), context.settings.identity().session.id];
+        if in_use.contains(&role.id) {
+            return Err(Error::unsupported("renaming the first superuser or the session's user"));
+        }
+        role.name = available(context, new_name)?.to_owned();
+    }
+    let role = with_options(context, role, options, ACTION)?;
+    if role.id == SUPERUSER_ID && !role.has(RoleFlag::Superuser) {
+        return Err(Error::unsupported("taking SUPERUSER from the first superuser"));
+    }
+    save(context, role)
 }
 
-fn with_options(mut role: Role, options: &[RoleOption]) -> Object {
+fn with_options(
+    context: &mut Context,
+    mut role: Role,
+    options: &[RoleOption],
+    action: &str,
+) -> Result<Role> {
+    use RoleFlag::{BypassRls, CreateDb, Replication, Superuser};
     for option in options {
-        match *option {
-            RoleOption::Flag(flag, true) => _ = role.flags.insert(flag),
-            RoleOption::Flag(flag, false) => _ = role.flags.remove(&flag),
-            RoleOption::ConnectionLimit(limit) => role.connection_limit = limit,
+        match option {
+            RoleOption::Flag(flag, on) => {
+                // Nobody gives or takes a power that they lack.
+                if matches!(flag, Superuser | Replication | CreateDb | BypassRls)
+                    && role.has(*flag) != *on
+                {
+                    context.require_attribute(*flag, action)?;
+                }
+                _ = if *on { role.flags.insert(*flag) } else { role.flags.remove(flag) };
+            }
+            RoleOption::ConnectionLimit(limit) => role.connection_limit = *limit,
+            RoleOption::Password(None) => role.verifier = None,
+            RoleOption::Password(Some(empty)) if empty.is_empty() => {
+                let message = "empty string is not a valid password, clearing password";
+                context.notice(SqlState::SUCCESSFUL_COMPLETION, message);
+                role.verifier = None;
+            }
+            RoleOption::Password(Some(given)) => role.verifier = Some(Verifier::to_store(given)?),
+            RoleOption::ValidUntil(text) => {
+                if let Value::Timestamptz(end) =
+                    Value::parse(Type::Timestamptz, text, &context.style)?
+                {
+                    role.valid_until = Some(end.0);
+                }
+            }
+            RoleOption::InRoles(_) | RoleOption::Members(_) | RoleOption::Admins(_) => {}
         }
     }
-    Object::Role(Arc::new(role))
+    Ok(role)
 }
 
-fn drop_role(context: &mut Context, name: &str, if_exists: bool) -> Result<()> {
-    if name == SUPERUSER {
+fn drop_role(context: &mut Context, name: &RoleName, if_exists: bool) -> Result<()> {
+    if !matches!(name, RoleName::Named(name) if name != "public") {
+        let message = "cannot use special role specifier in DROP ROLE";
+        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
+    }
+    let role = match context.role(name) {
+        Ok(role) => role,
+        Err(missing) => return skip_or_fail(context, if_exists, missing),
+    };
+    let settings = &context.settings;
+    let own = [context.current_user(), settings.identity().session.id, settings.login().session.id];
+    if own.contains(&role.id) {
         return Err(Error::new(SqlState::OBJECT_IN_USE, "current user cannot be dropped"));
     }
-    let Some(role) = open(context, name, LockMode::AccessExclusive)? else {
-        return skip_or_fail(context, if_exists, undefined_object("role", name));
-    };
-    let transaction = context.transaction()?;
-    let objects = transaction.catalog(|catalog| catalog.objects());
-    let owned = objects.iter().find_map(|object| match object {
-        Object::Database(it) if it.owner == role.id => Some(("database", &it.name)),
-        Object::Table(it) if it.owner == role.id => Some(("table", &it.name)),
-        _ => None,
-    });
-    if let Some((kind, owned)) = owned {
+    administrator(context, &role, "to drop role")?;
+    let needed = |detail: String| {
         let message =
-            format!("role \"{name}\" cannot be dropped because some objects depend on it");
-        return Err(Error::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message)
-            .detail(format!("It owns the {kind} \"{owned}\".")));
+            format!("role \"{}\" cannot be dropped because some objects depend on it", role.name);
+        Error::new(SqlState::DEPENDENT_OBJECTS_STILL_EXIST, message).detail(detail)
+    };
+    if role.id == SUPERUSER_ID || role.is_predefined() {
+        return Err(needed("The database system requires it.".into()));
     }
-    transaction.remove(&Object::Role(role))
+    let locked = match lock(context, &role, LockMode::AccessExclusive) {
+        Err(gone) if gone.code == SqlState::UNDEFINED_OBJECT => {
+            return skip_or_fail(context, if_exists, gone);
+        }
+        locked => locked?,
+    };
+    if let Some(dependent) = ownership::dependent_of(context, role.id) {
+        return Err(needed(dependent).hint("Use REASSIGN OWNED and DROP OWNED in each database."));
+    }
+    context.transaction()?.remove(&Object::Role(locked))
 }
 
-/// The role's lock is shared until the commit, so that a drop of it sees what it has come to own.
-pub(super) fn new_owner(context: &Context, name: &str) -> Result<Oid> {
-    if name == SUPERUSER {
-        return Ok(SUPERUSER_ID);
+fn change_memberships(context: &mut Context, change: &MembershipChange) -> Result<()> {
+    for role in &change.roles {
+        let role = context.role(role)?;
+        let action =
+            format!("to {} role \"{}\"", if change.revoke { "revoke" } else { "grant" }, role.name);
+        if role.id == predefined::DATABASE_OWNER {
+            return Err(Error::unsupported("an explicit member of pg_database_owner"));
+        }
+        let grantor = administrator(context, &role, &action)?;
+        // Locked as well, so that two grants in opposite directions cannot close a circle.
+        lock(context, &role, CHANGING)?;
+        for member in &change.members {
+            let member = Role::clone(&*lock(context, &*context.role(member)?, CHANGING)?);
+            if member.is_predefined() {
+                return Err(reserved(&member.name));
+            }
+            change_membership(context, change, &role, grantor, member)?;
+        }
     }
-    let role = open(context, name, LockMode::AccessShare)?;
-    Ok(role.ok_or_else(|| undefined_object("role", name))?.id)
+    Ok(())
 }
 
-pub fn create_database(context: &Context, name: &str, owner: Option<&str>) -> Result<()> {
-    context.transaction()?.create_database(name, new_owner(context, owner.unwrap_or(SUPERUSER))?)
+fn change_membership(
+    context: &mut Context,
+    change: &MembershipChange,
+    role: &Role,
+    grantor: Oid,
+    mut member: Role,
+) -> Result<()> {
+    let (before, name) = (member.member_of.clone(), member.name.clone());
+    // A superuser can undo anyone's grant, whose grantor may be gone.
+    let anyones = change.revoke && grantor == SUPERUSER_ID && context.authority().superuser;
+    let concerned = |it: &Membership| it.role == role.id && (anyones || it.grantor == grantor);
+    let exists = before.iter().any(concerned);
+    if change.revoke && !exists {
+        let message =
+            format!("role \"{name}\" has not been granted membership in role \"{}\"", role.name);
+        context.warn(SqlState::WARNING, message);
+        return Ok(());
+    }
+    if !exists {
+        if context.catalog(|it| it.roles_of(role.id, None, |_| true)).contains(&member.id) {
+            let message = format!("role \"{}\" is a member of role \"{name}\"", role.name);
+            return Err(Error::new(SqlState::INVALID_GRANT_OPERATION, message));
+        }
+        let inherit = member.has(RoleFlag::Inherit);
+        member.member_of.push(Membership {
+            role: role.id,
+            grantor,
+            admin: false,
+            inherit,
+            set: true,
+        });
+    }
+    if change.revoke && change.admin.or(change.inherit).or(change.set).is_none() {
+        member.member_of.retain(|it| !concerned(it));
+    }
+    for it in member.member_of.iter_mut().filter(|it| concerned(it)) {
+        it.admin = change.admin.unwrap_or(it.admin);
+        it.inherit = change.inherit.unwrap_or(it.inherit);
+        it.set = change.set.unwrap_or(it.set);
+    }
+    if member.member_of == before && !change.revoke {
+        let message = format!(
+            "role \"{name}\" has already been granted membership in role \"{}\"",
+            role.name
+        );
+        context.notice(SqlState::SUCCESSFUL_COMPLETION, message);
+        return Ok(());
+    }
+    save(context, member)
+}
+
+pub fn create_database(context: &Context, name: &str, owner: Option<&RoleName>) -> Result<()> {
+    context.require_attribute(RoleFlag::CreateDb, "to create database")?;
+    let owner = ownership::new_owner(context, owner.unwrap_or(&RoleName::CurrentUser))?;
+    context.transaction()?.create_database(name, owner)
 }

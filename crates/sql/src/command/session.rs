@@ -111,6 +111,7 @@ fn discard(context: &mut Context, what: Discard) -> &'static str {
             context.portals.close_all();
             context.prepared.remove_named();
             context.settings.reset_all();
+            context.settings.set_identity(context.settings.login().clone(), false);
             context.advisory_locks.unlock_all();
             context.sequence_values.clear();
             "DISCARD ALL"

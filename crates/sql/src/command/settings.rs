@@ -2,6 +2,7 @@
 //!
 //! Two settings are the open transaction's options under other names, and are kept there.
 
+use wakeline_catalog::{denied, predefined};
 use wakeline_engine::TransactionOptions;
 use wakeline_expr::Expr;
 use wakeline_settings::Isolation;
@@ -55,12 +56,26 @@ fn switch(on: bool) -> &'static str {
     if on { "on" } else { "off" }
 }
 
+/// Paths are for those who may read all settings. What may hold a password is for superusers.
+pub fn may_examine(context: &Context, name: &str) -> bool {
+    match name {
+        _ if name == "primary_conninfo" || name.ends_with("_command") => {
+            context.authority().superuser
+        }
+        "data_directory" | "hba_file" | "unix_socket_directories" => {
+            context.authority().acts_as(predefined::READ_ALL_SETTINGS)
+        }
+        _ => true,
+    }
+}
+
 /// A setting's canonical name, and its value.
 pub fn show(context: &Context, name: &str) -> Result<(String, String)> {
     let options = current_options(context);
     match name.to_ascii_lowercase().as_str() {
         ISOLATION => Ok((ISOLATION.into(), options.isolation.as_str().into())),
         READ_ONLY => Ok((READ_ONLY.into(), switch(options.read_only).into())),
+        name if !may_examine(context, name) => Err(denied(format_args!("to examine \"{name}\""))),
         _ => context.settings.show(name),
     }
 }
@@ -68,6 +83,9 @@ pub fn show(context: &Context, name: &str) -> Result<(String, String)> {
 /// Sets a value, or without one, resets it.
 pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: bool) -> Result<()> {
     use Isolation::*;
+    if context.standing_in_for.is_some() {
+        return Err(denied("to change a setting of a subscription's worker"));
+    }
     let invalid = |value| {
         let message = format!("invalid value for parameter \"{name}\": \"{value}\"");
         Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
@@ -86,6 +104,8 @@ pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: boo
             let on = Value::parse(Type::Bool, value, &context.style).map_err(|_| invalid(value))?;
             set_modes(context, &[TransactionMode::ReadOnly(on.as_bool()?)])
         }
+        ("role", _) => context.set_role(value, local),
+        ("session_authorization", _) => context.set_session_user(value, local),
         _ => context.settings.set(name, value, local).map(|()| context.follow_settings()),
     }
 }
@@ -126,6 +146,7 @@ pub(super) fn alter_system(
     name: Option<&str>,
     values: &[SettingValue],
 ) -> Result<()> {
+    context.require_superuser("to run ALTER SYSTEM")?;
     let config = context.engine.config();
     match name {
         Some(name) => config.alter_system(name, joined(name, values)?.as_deref()),
@@ -137,7 +158,7 @@ pub(super) fn show_query(context: &Context, name: Option<&str>) -> Result<Query>
     let text = |text: String| Expr::constant(text, Type::Text);
     let column = |name: &str| ResultColumn::computed(name, Type::Text);
     let Some(name) = name else {
-        let rows = context.settings.rows().into_iter();
+        let rows = context.settings.rows().into_iter().filter(|row| may_examine(context, row.name));
         let rows =
             rows.map(|row| [row.name.to_owned(), row.value, row.description].map(text).into());
         let columns = ["name", "setting", "description"].map(column).into();

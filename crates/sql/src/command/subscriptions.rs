@@ -4,7 +4,7 @@ use wakeline_subscriber::commands::{Alteration, Caller, NewSubscription};
 use wakeline_types::Result;
 
 use super::define::skip_or_fail;
-use crate::ast::{SubscriptionAction as Action, SubscriptionStatement};
+use crate::ast::{RoleName, SubscriptionAction as Action, SubscriptionStatement};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
 
@@ -18,10 +18,12 @@ pub fn tag(statement: &SubscriptionStatement) -> &'static str {
 
 pub fn run(context: &mut Context, statement: &SubscriptionStatement) -> Result<()> {
     let SubscriptionStatement { name, action, publications, options } = statement;
+    // A worker writes to any table, and connects with the server's own files and environment.
+    context.require_superuser(format_args!("to run {}", tag(statement)))?;
     let missing = || undefined_object("subscription", name);
     let alteration = match action {
         Action::Create { conninfo } => {
-            let owner = wakeline_catalog::SUPERUSER_ID;
+            let owner = super::roles::hold(context, &RoleName::CurrentUser)?;
             return caller(context)?.create(&NewSubscription {
                 name,
                 owner,
@@ -43,7 +45,7 @@ pub fn run(context: &mut Context, statement: &SubscriptionStatement) -> Result<(
         Action::Refresh => Alteration::Refresh(options),
         Action::Skip => Alteration::Skip(options),
         Action::Rename(to) => Alteration::Rename(to),
-        Action::Owner(role) => Alteration::Owner(super::roles::new_owner(context, role)?),
+        Action::Owner(role) => Alteration::Owner(super::ownership::new_owner(context, role)?),
     };
     caller(context)?.alter(name, &alteration)?.then_some(()).ok_or_else(missing)
 }

@@ -1,10 +1,12 @@
 //! `LOCK`, `VACUUM` and `ANALYZE`.
 
+use wakeline_catalog::{Object, Privileges, predefined};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
 
+use crate::access::Need;
 use crate::ast::QualifiedName;
-use crate::bind::{existing_table, open_object};
+use crate::bind::{open_object_for, open_table_for, undefined_table, usable_table};
 use crate::context::Context;
 
 fn refuse_on_standby(context: &Context, command: &str) -> Result<()> {
@@ -24,26 +26,62 @@ pub fn lock(
     if mode > LockMode::RowExclusive {
         refuse_on_standby(context, "LOCK TABLE")?;
     }
+    let strong =
+        Privileges::UPDATE | Privileges::DELETE | Privileges::TRUNCATE | Privileges::MAINTAIN;
+    let any = match mode {
+        LockMode::AccessShare => strong | Privileges::INSERT | Privileges::SELECT,
+        LockMode::RowShare | LockMode::RowExclusive => strong | Privileges::INSERT,
+        _ => strong,
+    };
     tables.iter().try_for_each(|name| {
         if nowait {
-            open_object(context, name, |transaction, schema, name| {
+            open_object_for(context, name, Need::Any(any), |transaction, schema, name| {
                 transaction.open_nowait(schema, name, mode)
             })?;
         }
-        existing_table(context, name, mode).map(drop)
+        usable_table(context, name, mode, any).map(drop)
     })
 }
 
 /// Dead versions are removed for the whole database at once, whichever tables are named.
-pub fn vacuum(context: &Context, tables: &[QualifiedName]) -> Result<()> {
-    check_tables(context, "VACUUM", tables)?;
-    context.engine.vacuum(context.transaction()?.database(), &context.backend)
+pub fn vacuum(context: &mut Context, tables: &[QualifiedName]) -> Result<()> {
+    match maintains_any(context, "VACUUM", tables)? {
+        true => context.engine.vacuum(context.transaction()?.database(), &context.backend),
+        false => Ok(()),
+    }
 }
 
 /// This is all that `ANALYZE` has to do, since the planner uses no statistics.
-pub fn check_tables(context: &Context, command: &str, tables: &[QualifiedName]) -> Result<()> {
+pub fn check_tables(context: &mut Context, command: &str, tables: &[QualifiedName]) -> Result<()> {
+    maintains_any(context, command, tables).map(drop)
+}
+
+/// Whether the user may maintain any of the tables, or of all. The others get a warning.
+fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) -> Result<bool> {
     refuse_on_standby(context, command)?;
-    tables
-        .iter()
-        .try_for_each(|name| existing_table(context, name, LockMode::AccessShare).map(drop))
+    let open = |name| {
+        let found = open_table_for(context, name, LockMode::AccessShare, Need::Sight)?;
+        found.ok_or_else(|| undefined_table("relation", name))
+    };
+    let mut tables = names.iter().map(open).collect::<Result<Vec<_>>>()?;
+    if context.authority().acts_as(predefined::DATABASE_OWNER) {
+        return Ok(true);
+    }
+    if names.is_empty() {
+        let database = context.transaction()?.database();
+        tables = context.catalog(|catalog| catalog.tables(database));
+    }
+    let mut any = false;
+    for table in tables.into_iter().map(Object::Table) {
+        if context.require(&table, Need::Any(Privileges::MAINTAIN)).is_ok() {
+            any = true;
+        } else {
+            let (verb, name) = (command.to_lowercase(), table.name());
+            context.warn(
+                SqlState::WARNING,
+                format!("permission denied to {verb} \"{name}\", skipping it"),
+            );
+        }
+    }
+    Ok(any)
 }

@@ -8,7 +8,7 @@ mod write;
 use std::cell::Cell;
 use std::rc::Rc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Privileges, Table};
 use wakeline_engine::LockMode;
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
@@ -45,7 +45,7 @@ pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink)
         CopyDirection::IntoTable(table, names) => load(context, table, names, &copy.options, link)?,
         CopyDirection::OutOfTable(table, names) => {
             let table = with_snapshot(context, |context| {
-                bind::existing_table(context, table, LockMode::AccessShare)
+                bind::usable_table(context, table, LockMode::AccessShare, Privileges::SELECT)
             })?;
             let (places, columns) = columns_of(&table, names)?;
             let values = places.iter().map(|place| Expr::column(*place, table.columns[*place].ty));
@@ -122,7 +122,7 @@ fn load(
     link: &mut dyn CopyLink,
 ) -> Result<u64> {
     let table = with_snapshot(context, |context| {
-        bind::existing_table(context, name, LockMode::RowExclusive)
+        bind::usable_table(context, name, LockMode::RowExclusive, Privileges::INSERT)
     })?;
     context.transaction()?.require_writable("COPY FROM")?;
     let (places, columns) = columns_of(&table, names)?;

@@ -13,7 +13,9 @@ mod relation;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, PUBLIC, PUBLIC_ID, Role, Table};
+use wakeline_catalog::{
+    Handle, Object, PUBLIC, PUBLIC_ID, Privileges, Protection, Role, Securable, Table,
+};
 use wakeline_engine::Transaction;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
@@ -69,14 +71,17 @@ impl<'a> Dictionary<'a> {
     }
 
     pub fn roles(&self) -> Vec<Arc<Role>> {
-        let created = self.objects().filter_map(Object::into_role);
-        std::iter::once(Arc::new(Role::superuser())).chain(created).collect()
+        self.transaction.catalog(|catalog| catalog.roles())
     }
 
     pub fn role_name(&self, id: Oid) -> Option<String> {
-        let superuser = || Some(Arc::new(Role::superuser())).filter(|role| role.id == id);
-        let role = self.object(id).and_then(Object::into_role).or_else(superuser)?;
-        Some(role.name.clone())
+        Some(self.transaction.catalog(|catalog| catalog.role(id))?.name.clone())
+    }
+
+    pub fn schema_protection(&self, name: &str) -> Protection {
+        let database = self.transaction.database();
+        let stored = self.transaction.catalog(|catalog| catalog.schema_protection(database, name));
+        stored.unwrap_or_else(|| Protection::of_system(Securable::Schema, Privileges::USAGE))
     }
 
     pub fn schemas(&self) -> Vec<(Oid, String)> {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Column, Index, IndexColumn, Object, Sequence, Table};
+use wakeline_catalog::{
+    Column, Index, IndexColumn, Object, Privileges, Protection, Securable, Sequence, Table,
+};
 use wakeline_types::Oid;
 use wakeline_value::quote_identifier;
 
@@ -72,9 +74,18 @@ impl Relation {
     }
 
     pub fn owner(&self) -> Oid {
+        self.protection().owner
+    }
+
+    pub fn protection(&self) -> Protection {
         match self {
-            Relation::Table(table) | Relation::Index(table, _) => table.owner,
-            _ => wakeline_catalog::SUPERUSER_ID,
+            Relation::Table(table) => table.protection(),
+            Relation::Index(table, _) => Protection { acl: None, ..table.protection() },
+            Relation::Sequence(sequence) => sequence.protection(),
+            Relation::View(view) if crate::views::PRIVATE.contains(&view.name) => {
+                Protection::of_system(Securable::Table, Privileges::NONE)
+            }
+            Relation::View(_) => Protection::of_system(Securable::Table, Privileges::SELECT),
         }
     }
 

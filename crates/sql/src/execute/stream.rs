@@ -8,7 +8,7 @@ use wakeline_value::Value;
 
 use super::{Operator, Row, Rows};
 use crate::context::Context;
-use crate::functions::Set;
+use crate::functions::{Guard, Set};
 use crate::plan::SetCall;
 
 pub struct Values(pub vec::IntoIter<Vec<Expr>>);
@@ -120,6 +120,8 @@ impl Expand {
         let mut arguments = Row::new();
         for SetCall { function, arguments: exprs } in &self.calls {
             Expr::eval_all(exprs, &self.source, context, &mut arguments)?;
+            let name = function.signature.name;
+            Guard::of(name).map_or(Ok(()), |guard| guard.check(context, name))?;
             let is_called = function.signature.accepts(&arguments);
             self.sets.push(is_called.then(|| (function.body)(context, &arguments)).transpose()?);
         }

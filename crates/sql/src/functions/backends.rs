@@ -13,19 +13,20 @@ use crate::context::Context;
 pub(super) const BACKENDS: Section = &[
     ("pg_backend_pid() -> int4", |context, _| ok(i64::from(context.backend.pid.0))),
     ("pg_cancel_backend(int4) -> bool, volatile", |context, v| {
-        let found = find(context, &v[0])?.map(|backend| backend.cancel());
+        let found = find(context, &v[0], "to cancel query")?.map(|backend| backend.cancel());
         context.backend.check()?;
         ok(found.is_some())
     }),
     ("pg_terminate_backend(pid int4, timeout int8 = 0) -> bool, volatile", terminate),
 ];
 
-fn find(context: &mut Context, pid: &Value) -> Result<Option<Arc<Backend>>> {
+fn find(context: &mut Context, pid: &Value, action: &str) -> Result<Option<Arc<Backend>>> {
     let pid = Pid(pid.as_int()? as i32);
     let backend = context.engine.backends().connection(pid);
     if backend.is_none() {
         context.warn(SqlState::WARNING, format!("PID {pid} is not a backend process"));
     }
+    backend.iter().try_for_each(|backend| context.require_may_signal(backend, action))?;
     Ok(backend)
 }
 
@@ -34,7 +35,7 @@ fn terminate(context: &mut Context, v: &[Value]) -> Result<Value> {
     let milliseconds = u64::try_from(v[1].as_int()?).map_err(|_| {
         Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative")
     })?;
-    let Some(target) = find(context, &v[0])? else { return ok(false) };
+    let Some(target) = find(context, &v[0], "to terminate process")? else { return ok(false) };
     target.terminate(Backend::administrator_command());
     context.backend.check()?;
 

@@ -5,9 +5,11 @@ mod advisory;
 mod backends;
 mod catalog;
 mod changes;
+mod guards;
 mod log;
 mod members;
 mod origins;
+mod privileges;
 mod publications;
 mod published;
 mod sequences;
@@ -22,6 +24,7 @@ use wakeline_expr::{Function, FunctionTable};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
+pub use self::guards::Guard;
 pub use self::origins::SessionOrigin;
 pub use self::sequences::{find_sequence, next_value_call};
 use crate::context::Context;
@@ -39,6 +42,7 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         session::SESSION,
         sequences::SEQUENCES,
         catalog::CATALOG,
+        privileges::PRIVILEGES,
         backends::BACKENDS,
         log::LOG,
         origins::ORIGINS,

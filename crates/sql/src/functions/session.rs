@@ -7,8 +7,10 @@ use wakeline_value::Value;
 use wakeline_value::calendar::{DAY_MICROS, from_days, to_days, to_local};
 
 use super::{Section, ok};
+use crate::ast::RoleName;
 use crate::command::{assign, show};
 use crate::context::Context;
+use crate::dictionary::Dictionary;
 
 #[rustfmt::skip]
 pub(super) const SESSION: Section = &[
@@ -18,12 +20,11 @@ pub(super) const SESSION: Section = &[
     }),
     ("current_database() -> name; current_catalog() -> name",
      |context, _| ok(context.connection.database().and_then(|id| context.database_name(id)))),
-    ("current_schema() -> name", |context, _| {
-        let mut schemas = context.settings.current().search_schemas().into_iter();
-        ok(schemas.find(|schema| schema == "pg_catalog" || context.transaction.as_ref().is_some_and(|each| each.catalog(|catalog| catalog.has_schema(each.database(), schema)))))
-    }),
-    ("current_user() -> name; current_role() -> name; session_user() -> name; user() -> name",
-     |context, _| ok(context.settings.current().session_authorization.as_str())),
+    ("current_schema() -> name",
+     |context, _| ok(Dictionary::of(context)?.search_path(false).into_iter().next())),
+    ("current_user() -> name; current_role() -> name; user() -> name",
+     |context, _| ok(context.role(&RoleName::CurrentUser)?.name.as_str())),
+    ("session_user() -> name", |context, _| ok(context.role(&RoleName::SessionUser)?.name.as_str())),
 
     ("current_setting(text, missing_ok bool = false) -> text",
      |context, v| match show(context, v[0].as_text()?) {

@@ -184,6 +184,7 @@ impl Block {
                 if context.engine.in_recovery() {
                     transaction.require_writable(tag)?;
                 }
+                context.require_may_finish(gid)?;
                 let level = context.settings.current().synchronous_commit;
                 context.mark_origin(true)?;
                 transaction.finish_prepared(gid, *commit, level).map(|()| tag)
@@ -278,7 +279,7 @@ impl Block {
             return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
         context.advisory_locks.hand_over(&*context.transaction()?)?;
-        let owner = wakeline_catalog::SUPERUSER_ID;
+        let owner = context.current_user();
         self.finish(context, |transaction, level| transaction.prepare(gid, owner, level))?;
         Ok(TAG)
     }

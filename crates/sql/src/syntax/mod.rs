@@ -15,9 +15,11 @@ mod limits;
 mod objects;
 mod operators;
 mod parts;
+mod privileges;
 mod publications;
 mod query;
 mod roles;
+mod secrets;
 mod session;
 mod subquery;
 mod subscriptions;
@@ -30,6 +32,7 @@ use squawk_syntax::{SourceFile, SyntaxNode};
 use wakeline_types::{Error, Result, SqlState};
 
 use self::parts::{location, open, refuse};
+pub use self::secrets::without_secrets;
 use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
 
 /// Reads all the statements of `text`, so that a fault in any is found before the first runs.
@@ -90,7 +93,12 @@ fn parse_checked(text: &str) -> Result<SyntaxNode> {
     let error = match tokens
         .find(|token| !token.kind().is_trivia() && token.text_range().end() > first.range().start())
     {
-        Some(token) => syntax_error_near(token.text(), Location(token.text_range().start().into())),
+        Some(token) => {
+            let (at, shown) = (Location(token.text_range().start().into()), token.text());
+            let secret = shown.contains(['\'', '$'])
+                && secrets::first_secret(&text[..token.text_range().end().into()]).is_some();
+            syntax_error_near(if secret { secrets::MASK } else { shown }, at)
+        }
         None => syntax_error("syntax error at end of input", Location(text.len() as u32)),
     };
     Err(error.detail(format!("The parser reports: {}.", first.message().trim_end_matches('.'))))
@@ -140,6 +148,15 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
             subscriptions::statement(node).map(Statement::Subscription)
         }
         COPY => copy::lower(node).map(Statement::Copy),
+        GRANT
+        | REVOKE
+        | ALTER_DEFAULT_PRIVILEGES
+        | REASSIGN
+        | DROP_OWNED
+        | ALTER_SCHEMA
+        | ALTER_DATABASE
+        | ALTER_SEQUENCE => privileges::statement(node).map(Statement::Role),
+        SET_ROLE | RESET_ROLE | SET_SESSION_AUTH | RESET_SESSION_AUTH => roles::identity(node),
         LOCK => command::lock(node),
         SET => command::set(node),
         RESET => command::setting_name(node, RESET_KW).map(Statement::Reset),

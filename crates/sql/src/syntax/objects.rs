@@ -10,7 +10,7 @@ use super::parts::{
     Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
 };
 use super::{misplaced, query};
-use crate::ast::{Definition, Locate, Name, SequenceOptions};
+use crate::ast::{Definition, Locate, Name, RoleName, SequenceOptions};
 
 pub fn definition(node: &SyntaxNode) -> Result<Definition> {
     let noise =
@@ -23,10 +23,12 @@ pub fn definition(node: &SyntaxNode) -> Result<Definition> {
                 let name = qualified_name(&parts.required(SEQUENCE)?)?;
                 Definition::Sequence { name, options: sequence_options(parts)?, if_not_exists }
             }
-            CREATE_SCHEMA => Definition::Schema {
-                name: only(&parts.required(NAMED_SCHEMA)?, &[], identifier)?,
-                if_not_exists,
-            },
+            CREATE_SCHEMA => open(&parts.next()?, &[AUTHORIZATION_KW], |parts| {
+                let name = parts.optional(SCHEMA, identifier)?;
+                let owner = parts.rest(super::roles::role_name)?.pop();
+                let owner = owner.unwrap_or(RoleName::CurrentUser);
+                Ok(Definition::Schema { name, owner, if_not_exists })
+            })?,
             CREATE_TABLE_AS => {
                 let column = |node: &SyntaxNode| only(node, &[], name);
                 Definition::TableAs {

@@ -23,7 +23,7 @@ pub const ACTIVITY: Entry = (
 pub fn client_columns(backend: &Backend) -> Row {
     let activity = backend.activity();
     row![
-        Null,
+        activity.role.map(oid),
         nonempty(&activity.user),
         activity.application_name.as_str(),
         activity.client.map(|client| client.ip().to_string()),
@@ -62,6 +62,11 @@ fn activity(context: &Context, backend: &Backend) -> Row {
         activity.query,
         kind,
     ]);
+    if !context.may_watch(backend) {
+        const CLIENT_AND_STATE: std::ops::Range<usize> = 7..17;
+        row[CLIENT_AND_STATE].fill(Null);
+        row.splice(row.len() - 2.., row!["<insufficient privilege>", Null]);
+    }
     row
 }
 

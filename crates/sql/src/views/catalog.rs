@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Database, SUPERUSER, Table};
+use wakeline_catalog::{Database, Table};
 use wakeline_settings::{SettingRow, Shape};
 use wakeline_types::Result;
 use wakeline_value::Value::{self, Null};
 
 use super::{Entry, oid, row};
+use crate::command::may_examine;
 use crate::context::Context;
 use crate::execute::Row;
 
@@ -23,7 +24,8 @@ pub const DATABASES: Entry = (
     |context| {
         let describe = |database: &Arc<Database>| {
             let (id, name, owner) = (oid(database.id), database.name.as_str(), oid(database.owner));
-            row![id, name, owner, UTF8, "b", false, true, NO_LIMIT, "C", "C", "C", Null, Null]
+            let acl = super::roles::acl(context, &database.acl);
+            row![id, name, owner, UTF8, "b", false, true, NO_LIMIT, "C", "C", "C", Null, acl]
         };
         Ok(context
             .transaction()?
@@ -45,14 +47,12 @@ pub const TABLES: Entry = (
     "schemaname name, tablename name, tableowner name, tablespace name, hasindexes bool,
      hasrules bool, hastriggers bool, rowsecurity bool",
     |context| {
-        let transaction = context.transaction()?;
         for_each_table(context, |table| {
-            let owner = transaction.catalog(|catalog| catalog.object(table.owner));
             let has_key = table.index_names().next().is_some();
             row![
                 table.schema.as_str(),
                 table.name.as_str(),
-                owner.as_ref().map_or(SUPERUSER, |owner| owner.name()),
+                context.role_name(table.owner),
                 Null,
                 has_key,
                 false,
@@ -79,7 +79,10 @@ pub const SETTINGS: Entry = (
     "pg_settings",
     "name text, setting text, unit text, short_desc text, context text, vartype text, min_val text,
      max_val text, enumvals _text, boot_val text, reset_val text",
-    |context| Ok(context.settings.rows().into_iter().map(setting).collect()),
+    |context| {
+        let rows = context.settings.rows().into_iter();
+        Ok(rows.filter(|row| may_examine(context, row.name)).map(setting).collect())
+    },
 );
 
 fn setting(setting: SettingRow) -> Row {

@@ -3,9 +3,6 @@
 /// Each one's name and columns.
 #[rustfmt::skip]
 pub const CATALOGS: &[(&str, &str)] = &[
-    ("pg_auth_members",
-     "oid oid, roleid oid, member oid, grantor oid, admin_option bool, inherit_option bool,
-      set_option bool"),
     ("pg_description", "objoid oid, classoid oid, objsubid int4, description text"),
     ("pg_enum", "oid oid, enumtypid oid, enumsortorder float4, enumlabel name"),
     ("pg_extension",

@@ -23,6 +23,7 @@ use wakeline_types::{Oid, Pid, Result};
 use wakeline_value::{Type, Value};
 
 pub use self::catalog::UTF8;
+pub use self::roles::{PRIVATE, require_readable};
 use crate::context::Context;
 use crate::dictionary::PG_CATALOG;
 use crate::execute::Row;
@@ -66,7 +67,16 @@ const ENTRIES: &[Entry] = &[
     replication::RECEIVER,
     replication::SENDERS,
     replication::SLOTS,
+    roles::DEFAULT_GRANTS,
+    roles::ENCRYPTION,
+    roles::HOST_RULES,
+    roles::IDENTITIES,
+    roles::MEMBERS,
     roles::ROLES,
+    roles::ROLE_TABLE_GRANTS,
+    roles::SHADOW,
+    roles::TABLE_PRIVILEGES,
+    roles::USERS,
     standard::COLUMNS,
     standard::TABLES,
     subscriptions::COPIES,

@@ -8,10 +8,7 @@ pub const TRANSACTIONS: Entry = (
     |context| {
         let catalog = context.engine.current_catalog();
         let rows = context.engine.prepared_transactions().into_iter().map(|prepared| {
-            let owner = match prepared.owner {
-                wakeline_catalog::SUPERUSER_ID => Some(wakeline_catalog::SUPERUSER.to_owned()),
-                id => catalog.object(id).map(|role| role.name().to_owned()),
-            };
+            let owner = catalog.role(prepared.owner).map(|role| role.name.clone());
             let database = context.database_name(prepared.database);
             row![xid(Some(prepared.xid.0)), prepared.gid, prepared.time, owner, database]
         });

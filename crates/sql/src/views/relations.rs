@@ -1,11 +1,12 @@
 //! Schemas, relations, and their columns, indexes and constraints.
 
-use wakeline_catalog::{Column, Identity, Index, ReplicaIdentity, SUPERUSER_ID, Table};
+use wakeline_catalog::{Column, Identity, Index, ReplicaIdentity, Table};
 use wakeline_types::Result;
 use wakeline_value::Style;
 use wakeline_value::Value::{self, Null};
 use wakeline_value::row::decode_field;
 
+use super::roles::acl;
 use super::types::collation;
 use super::{Entry, NONE, PG_CLASS, array, oid, row};
 use crate::context::Context;
@@ -25,8 +26,12 @@ pub const ACCESS_METHODS: Entry = ("pg_am", "oid oid, amname name, amtype char",
 
 pub const SCHEMAS: Entry =
     ("pg_namespace", "oid oid, nspname name, nspowner oid, nspacl _text", |context| {
-        let schemas = Dictionary::of(context)?.schemas().into_iter();
-        Ok(schemas.map(|(id, name)| row![oid(id), name, oid(SUPERUSER_ID), Null]).collect())
+        let dictionary = Dictionary::of(context)?;
+        let describe = |(id, name): (_, String)| {
+            let protection = dictionary.schema_protection(&name);
+            row![oid(id), name, oid(protection.owner), acl(context, &protection.acl)]
+        };
+        Ok(dictionary.schemas().into_iter().map(describe).collect())
     });
 
 pub const RELATIONS: Entry = (
@@ -39,12 +44,12 @@ pub const RELATIONS: Entry = (
      relpartbound text",
     |context| {
         let dictionary = Dictionary::of(context)?;
-        Ok(dictionary.relations().iter().map(|each| relation(&dictionary, each)).collect())
+        Ok(dictionary.relations().iter().map(|each| relation(context, &dictionary, each)).collect())
     },
 );
 
 #[rustfmt::skip]
-fn relation(dictionary: &Dictionary, relation: &Relation) -> Row {
+fn relation(context: &Context, dictionary: &Dictionary, relation: &Relation) -> Row {
     let (kind, method) = match relation {
         Relation::Table(_) => ("r", HEAP),
         Relation::Index(..) => ("i", BTREE),
@@ -64,7 +69,8 @@ fn relation(dictionary: &Dictionary, relation: &Relation) -> Row {
         NONE, pages, rows, NONE, has_index,
         "p", kind, relation.columns().len() as i64, checks, false,
         false, false, false, false,
-        true, replica_identity, false, Null, options.cloned().map(array),
+        true, replica_identity, false, acl(context, &relation.protection().acl),
+        options.cloned().map(array),
         Null,
     ]
 }

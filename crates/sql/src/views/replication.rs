@@ -1,5 +1,6 @@
 //! Slots, senders and the receiver.
 
+use wakeline_catalog::predefined::READ_ALL_STATS;
 use wakeline_engine::SlotView;
 use wakeline_feedback::{SenderStatus, SyncState};
 use wakeline_value::Value::Null;
@@ -56,8 +57,21 @@ pub const SENDERS: Entry = (
      state text, sent_lsn pg_lsn, write_lsn pg_lsn, flush_lsn pg_lsn, replay_lsn pg_lsn,
      write_lag interval, flush_lag interval, replay_lag interval, sync_priority int4,
      sync_state text, reply_time timestamptz",
-    |context| Ok(context.engine.sender_views().iter().map(sender).collect()),
+    |context| {
+        const NAMES: usize = 4;
+        let may_read = context.authority().acts_as(READ_ALL_STATS);
+        let rows = context.engine.sender_views();
+        Ok(rows.iter().map(|each| cut_unless(may_read, NAMES, sender(each))).collect())
+    },
 );
+
+/// Leaves only the first columns to a role that may not read all statistics.
+fn cut_unless(may_read: bool, kept: usize, mut row: Row) -> Row {
+    if !may_read {
+        row[kept..].fill(Null);
+    }
+    row
+}
 
 fn sender((status, (priority, sync_state)): &(SenderStatus, (usize, SyncState))) -> Row {
     let [write_lag, flush_lag, replay_lag] = status.lag.map(|lag| lag.map_or(Null, interval));
@@ -96,7 +110,11 @@ pub const RECEIVER: Entry = (
      flushed_lsn pg_lsn, received_tli int4, last_msg_send_time timestamptz,
      last_msg_receipt_time timestamptz, latest_end_lsn pg_lsn, latest_end_time timestamptz,
      slot_name text, sender_host text, sender_port int4, conninfo text",
-    |context| Ok(context.host.receiver_status().into_iter().map(receiver).collect()),
+    |context| {
+        let may_read = context.authority().acts_as(READ_ALL_STATS);
+        let status = context.host.receiver_status().into_iter();
+        Ok(status.map(|status| cut_unless(may_read, 1, receiver(status))).collect())
+    },
 );
 
 fn receiver(status: ReceiverStatus) -> Row {

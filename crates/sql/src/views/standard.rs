@@ -4,14 +4,20 @@ use wakeline_catalog::{Column, Identity};
 use wakeline_value::{Type, Typmod};
 
 use super::{Entry, row};
+use crate::context::Context;
 use crate::dictionary::{Dictionary, PG_CATALOG, Relation};
 
-fn tables_and_views(dictionary: &Dictionary) -> impl Iterator<Item = Relation> {
-    let relations = dictionary.relations().into_iter();
-    relations.filter(|each| matches!(each, Relation::Table(_) | Relation::View(_)))
+/// Those that the user owns or has some privilege on.
+fn tables_and_views(context: &Context, dictionary: &Dictionary) -> impl Iterator<Item = Relation> {
+    let (relations, authority) = (dictionary.relations().into_iter(), context.authority());
+    relations.filter(move |each| {
+        matches!(each, Relation::Table(_) | Relation::View(_))
+            && (authority.acts_as(each.owner())
+                || !authority.privileges(&each.protection()).is_empty())
+    })
 }
 
-fn yes_or_no(truth: bool) -> &'static str {
+pub fn yes_or_no(truth: bool) -> &'static str {
     if truth { "YES" } else { "NO" }
 }
 
@@ -27,7 +33,7 @@ pub const TABLES: Entry = (
             let kind = if is_table { "BASE TABLE" } else { "VIEW" };
             row![database.as_deref(), each.schema(), each.name(), kind, yes_or_no(is_table), "NO"]
         };
-        Ok(tables_and_views(&dictionary).map(describe).collect())
+        Ok(tables_and_views(context, &dictionary).map(describe).collect())
     },
 );
 
@@ -42,7 +48,7 @@ pub const COLUMNS: Entry = (
     |context| {
         let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
         let database = dictionary.database_name();
-        for relation in tables_and_views(&dictionary) {
+        for relation in tables_and_views(context, &dictionary) {
             let columns = (1_i64..).zip(relation.columns());
             for (number, column) in columns.filter(|(_, column)| !column.dropped) {
                 let Column { ty, typmod, .. } = column;

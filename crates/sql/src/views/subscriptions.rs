@@ -49,7 +49,7 @@ pub const SUBSCRIPTIONS: Entry = (
             oid(each.owner), each.enabled,
             options.binary, streaming, two_phase, options.disable_on_error,
             !options.password_optional, options.run_as_owner, options.failover == Some(true),
-            each.conninfo.as_str(),
+            context.authority().superuser.then_some(each.conninfo.as_str()),
             options.slot_name.as_deref(), level, publications,
             if options.local_only { "none" } else { "any" },
             options.create_tables, options.ddl, options.sequences,

@@ -19,9 +19,11 @@ fn roles_outlive_cleaning_crashes_and_the_database_that_they_were_made_in() {
         let roles = node.connect().ask("SELECT rolname FROM pg_roles WHERE rolcanlogin");
         assert_eq!(roles, "postgres; kept");
     }
-    let refusal = |name| node.engine.require_role(name).unwrap_err().code;
-    assert_eq!(refusal("kept"), SqlState::FEATURE_NOT_SUPPORTED);
-    assert_eq!(refusal("gone"), SqlState::INVALID_AUTHORIZATION_SPECIFICATION);
+    assert_eq!(node.engine.require_role("kept"), Ok(()));
+    assert_eq!(
+        node.engine.require_role("gone").unwrap_err().code,
+        SqlState::INVALID_AUTHORIZATION_SPECIFICATION
+    );
 }
 
 #[test]

@@ -25,6 +25,9 @@ pub fn forget_dropped(context: &Context, publication: &mut Publication) -> Resul
 pub fn add(context: &Context, into: &mut Publication, objects: &PublicationObjects) -> Result<()> {
     require_not_all(into, objects)?;
     let (transaction, schemas) = (context.transaction()?, schemas(context, objects)?);
+    if !schemas.is_empty() {
+        context.require_superuser("to publish all tables in a schema")?;
+    }
     if !schemas.is_empty() && into.members().iter().any(|member| member.columns.is_some()) {
         return Err(invalid(format!("cannot add schema to publication \"{}\"", into.name)).detail(
             "Schemas cannot be added if any tables that specify a column list are already part \

@@ -1,0 +1,135 @@
+//! The rules and the certificate that a server has in force, for every protocol on its port.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{CipherSuite, ProtocolVersion, ServerConfig, ServerConnection, version};
+use wakeline_settings::Settings;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::certificate::{public_key, read_certificates, read_key};
+use crate::client_tls::provider;
+use crate::{
+    Attempt, HTTP2_ALPN, Method, POSTGRESQL_ALPN, Rule, RulesFile, Target, channel_binding,
+};
+
+pub struct Gate {
+    /// With whether they came from a file.
+    rules: RwLock<(Arc<[Rule]>, bool)>,
+    tls: RwLock<Option<ServerTls>>,
+}
+
+#[derive(Clone)]
+pub struct ServerTls {
+    pub config: Arc<ServerConfig>,
+    /// What ties a SCRAM exchange to this certificate.
+    pub binding: Option<Arc<[u8]>>,
+}
+
+fn faulty(message: String) -> Error {
+    Error::new(SqlState::CONFIG_FILE_ERROR, message)
+}
+
+impl Gate {
+    pub fn load(settings: &Settings) -> Result<Gate> {
+        Ok(Gate { rules: read_rules(settings)?.into(), tls: read_tls(settings)?.into() })
+    }
+
+    /// Reads the files again, and returns the problems to log. What has one stays as it was.
+    pub fn reload(&self, settings: &Settings) -> Vec<Error> {
+        let rules = read_rules(settings).and_then(|(rules, from_file)| {
+            let mut current = self.rules.write();
+            // Losing the file must not open the server to all of loopback.
+            if current.1 && !from_file {
+                return Err(faulty(format!("file \"{}\" is missing", settings.hba_file)));
+            }
+            *current = (rules, from_file);
+            Ok(())
+        });
+        let tls = read_tls(settings).map(|tls| *self.tls.write() = tls);
+        let rules = rules.err().map(|error| error.detail("The old rules stay in force."));
+        rules.into_iter().chain(tls.err().map(|it| it.detail("TLS stays as it was."))).collect()
+    }
+
+    pub fn tls(&self) -> Option<ServerTls> {
+        self.tls.read().clone()
+    }
+
+    /// How the connection must prove who it is. It is 28000 if it may not even try.
+    pub fn method(&self, attempt: &Attempt) -> Result<Method> {
+        let rules = self.rules.read().0.clone();
+        let rule = rules.iter().find(|rule| rule.applies_to(attempt));
+        rule.and_then(Rule::method).ok_or_else(|| {
+            let Attempt { address, user, .. } = attempt;
+            let (what, to) = match attempt.target {
+                Target::Database(name) => ("", format!(", database \"{name}\"")),
+                Target::Replication => ("replication ", String::new()),
+            };
+            let verdict = match (rule, what) {
+                (Some(_), _) => format!("pg_hba.conf rejects {what}connection for"),
+                (None, "") => "no pg_hba.conf entry for".to_owned(),
+                (None, _) => "no pg_hba.conf entry for replication connection from".to_owned(),
+            };
+            let how = if attempt.encrypted { "SSL" } else { "no" };
+            let message =
+                format!("{verdict} host \"{address}\", user \"{user}\"{to}, {how} encryption");
+            Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
+        })
+    }
+}
+
+fn read_rules(settings: &Settings) -> Result<(Arc<[Rule]>, bool)> {
+    let RulesFile { path, lines } = RulesFile::read(settings)?;
+    let name = path.as_deref().unwrap_or(Path::new("")).display();
+    if lines.is_empty() {
+        return Err(faulty(format!("file \"{name}\" has no rules, so nobody could connect")));
+    }
+    let located = |(number, rule): (u32, Result<Rule, String>)| {
+        rule.map_err(|fault| {
+            faulty(format!("{fault}, in file \"{name}\" line {number}"))
+                .hint("A line reads: host DATABASE USER ADDRESS/LENGTH METHOD.")
+        })
+    };
+    Ok((lines.into_iter().map(located).collect::<Result<_>>()?, path.is_some()))
+}
+
+fn read_tls(settings: &Settings) -> Result<Option<ServerTls>> {
+    if !settings.ssl {
+        return Ok(None);
+    }
+    let [chain_path, key_path] = [&settings.ssl_cert_file, &settings.ssl_key_file]
+        .map(|name| Path::new(&settings.data_directory).join(name));
+    let (chain, provider) = (read_certificates(&chain_path)?, provider());
+    let unusable = |why: &dyn std::fmt::Display| {
+        faulty(format!("could not use private key file \"{}\": {why}", key_path.display()))
+    };
+    let key = provider.key_provider.load_private_key(read_key(&key_path)?);
+    let key = key.map_err(|cause| unusable(&cause))?;
+    // Not left to `rustls`, which cannot read a version 1 certificate.
+    if key.public_key().is_some_and(|ours| Some(&*ours) != public_key(&chain[0])) {
+        return Err(unusable(&format_args!("it is not that of \"{}\"", chain_path.display())));
+    }
+    let binding = channel_binding(&chain[0]).map(Into::into);
+    let versions: &[_] = match settings.ssl_min_protocol_version.as_str() {
+        "TLSv1.3" => &[&version::TLS13],
+        _ => &[&version::TLS13, &version::TLS12],
+    };
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(versions)
+        .map_err(|cause| unusable(&cause))?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))));
+    config.alpn_protocols = vec![POSTGRESQL_ALPN.to_vec(), HTTP2_ALPN.to_vec()];
+    config.send_tls13_tickets = 0;
+    Ok(Some(ServerTls { config: Arc::new(config), binding }))
+}
+
+/// The version and the cipher suite that a connection has agreed on.
+pub fn describe_tls(connection: &ServerConnection) -> (&'static str, &'static str) {
+    let is_newest = connection.protocol_version() == Some(ProtocolVersion::TLSv1_3);
+    let suite = connection.negotiated_cipher_suite().map(|suite| suite.suite());
+    let name = suite.as_ref().and_then(CipherSuite::as_str).unwrap_or_default();
+    (if is_newest { "TLSv1.3" } else { "TLSv1.2" }, name)
+}

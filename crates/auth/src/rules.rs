@@ -1,0 +1,348 @@
+//! `pg_hba.conf`: its syntax, and which connections a line applies to.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::path::{Path, PathBuf};
+
+use wakeline_settings::{Settings, read_text};
+use wakeline_types::{Result, SqlState};
+
+pub const RULES_FILE: &str = "pg_hba.conf";
+
+/// The file of a new cluster, and the rules of one that has no file.
+pub const SAMPLE_RULES: &str = "\
+# Who may connect, over the PostgreSQL protocol or gRPC. The first line that matches decides, and
+# with none the connection is refused. SELECT pg_reload_conf() or SIGHUP applies a change.
+#
+# TYPE      host, hostssl (only with TLS) or hostnossl
+# DATABASE  names, all, sameuser or samerole; or replication, for standbys and base backups
+# USER      names or all; +name for the members of a role
+# ADDRESS   a range such as 10.0.0.0/8, samehost or all
+# METHOD    scram-sha-256, trust (no password) or reject
+
+# TYPE  DATABASE     USER  ADDRESS      METHOD
+host    all          all   127.0.0.0/8  trust
+host    all          all   ::1/128      trust
+host    replication  all   127.0.0.0/8  trust
+host    replication  all   ::1/128      trust
+";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Trust,
+    Scram,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target<'a> {
+    Database(&'a str),
+    /// The whole log, or a base backup. Logical replication is to a database.
+    Replication,
+}
+
+/// A connection that wants in.
+#[derive(Clone, Copy)]
+pub struct Attempt<'a> {
+    pub address: IpAddr,
+    pub encrypted: bool,
+    pub user: &'a str,
+    /// The roles that the user is or is a member of.
+    pub groups: &'a [String],
+    pub target: Target<'a>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Word {
+    pub text: String,
+    /// Quotes make a name of a keyword.
+    quoted: bool,
+}
+
+impl Word {
+    fn keyword(&self) -> &str {
+        if self.quoted { "" } else { &self.text }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Address {
+    Range {
+        base: IpAddr,
+        mask: IpAddr,
+    },
+    /// `all`, `samehost` or `localhost`; or empty, on a line for Unix-domain sockets.
+    Keyword(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub kind: String,
+    pub databases: Vec<Word>,
+    pub users: Vec<Word>,
+    address: Address,
+    pub method_name: String,
+}
+
+/// What is wrong with a line.
+type Fault = String;
+
+pub struct RulesFile {
+    /// Nothing, if the default file is absent and [`SAMPLE_RULES`] stand in.
+    pub path: Option<PathBuf>,
+    /// Each under the number of its first line.
+    pub lines: Vec<(u32, Result<Rule, Fault>)>,
+}
+
+impl RulesFile {
+    pub fn read(settings: &Settings) -> Result<RulesFile> {
+        let path = Path::new(&settings.data_directory).join(&settings.hba_file);
+        let optional = settings.hba_file == RULES_FILE && !path.is_symlink();
+        match read_text(&path) {
+            Err(absent) if absent.code == SqlState::UNDEFINED_FILE && optional => {
+                Ok(RulesFile { path: None, lines: parse(SAMPLE_RULES) })
+            }
+            text => Ok(RulesFile { lines: parse(&text?), path: Some(path) }),
+        }
+    }
+}
+
+fn parse(text: &str) -> Vec<(u32, Result<Rule, Fault>)> {
+    let (mut lines, mut rules) = ((1..).zip(text.lines()), Vec::new());
+    while let Some((number, first)) = lines.next() {
+        let mut line = first.to_owned();
+        while line.ends_with('\\') {
+            line.pop();
+            line.extend(lines.next().map(|(_, next)| next));
+        }
+        match fields(&line) {
+            Ok(fields) if fields.is_empty() => {}
+            fields => rules.push((number, fields.and_then(Rule::parse))),
+        }
+    }
+    rules
+}
+
+/// Spaces part the fields, and commas the words of one.
+fn fields(line: &str) -> Result<Vec<Vec<Word>>, Fault> {
+    let (mut fields, mut continues) = (Vec::<Vec<Word>>::new(), false);
+    let mut rest = line.chars().peekable();
+    loop {
+        while rest.next_if(|next| next.is_whitespace()).is_some() {}
+        if matches!(rest.peek(), None | Some('#')) {
+            return Ok(fields);
+        }
+        let (mut word, mut inside) = (Word::default(), false);
+        let is_part = |next: &char| !next.is_whitespace() && !",#".contains(*next);
+        while let Some(next) = rest.next_if(|next| inside || is_part(next)) {
+            match next {
+                '"' if inside && rest.next_if_eq(&'"').is_some() => word.text.push('"'),
+                '"' => (inside, word.quoted) = (!inside, word.quoted || word.text.is_empty()),
+                '“' | '”' if !inside => return Err("a quote is curly: use a plain \"".into()),
+                char::REPLACEMENT_CHARACTER => return Err("the line is not UTF-8".into()),
+                _ => word.text.push(next),
+            }
+        }
+        if inside {
+            return Err("a closing quote is missing".into());
+        }
+        if word.text.is_empty() {
+            return Err("a name is missing before a comma, or between quotes".into());
+        }
+        match fields.last_mut().filter(|_| continues) {
+            Some(field) => field.push(word),
+            None => fields.push(vec![word]),
+        }
+        continues = rest.next_if_eq(&',').is_some();
+    }
+}
+
+fn bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+fn single(field: Option<Vec<Word>>, what: &str) -> Result<String, Fault> {
+    match field.as_deref() {
+        None => Err(format!("the line ends before its {what}")),
+        Some([word]) => Ok(word.text.clone()),
+        Some(_) => Err(format!("the line has more than one {what}")),
+    }
+}
+
+fn names(field: Option<Vec<Word>>, what: &str) -> Result<Vec<Word>, Fault> {
+    let words = field.ok_or_else(|| format!("the line ends before its {what}"))?;
+    let special = |word: &&Word| word.text.starts_with('/') || word.keyword().starts_with('@');
+    match words.iter().find(special) {
+        Some(word) => {
+            Err(format!("a pattern or a file, as in \"{}\", is not supported", word.text))
+        }
+        None => Ok(words),
+    }
+}
+
+impl Address {
+    fn parse(fields: &mut impl Iterator<Item = Vec<Word>>) -> Result<Address, Fault> {
+        let text = single(fields.next(), "address")?;
+        if ["all", "samehost", "localhost"].contains(&text.as_str()) {
+            return Ok(Address::Keyword(text));
+        }
+        let (base, length) = text.split_once('/').map_or((&*text, None), |(a, b)| (a, Some(b)));
+        let base: IpAddr = base.parse().map_err(|_| {
+            format!("address \"{text}\" is not a range such as 10.0.0.0/8, all or samehost")
+        })?;
+        let ones = |width: u32| {
+            let length: u32 = length?.parse().ok().filter(|length| *length <= width)?;
+            Some(u128::MAX.checked_shl(width - length).unwrap_or(0))
+        };
+        let mask = match (length, base) {
+            (None, _) => single(fields.next(), "mask")?.parse().ok(),
+            (_, IpAddr::V4(_)) => ones(32).map(|bits| Ipv4Addr::from_bits(bits as u32).into()),
+            (_, IpAddr::V6(_)) => ones(128).map(|bits| Ipv6Addr::from_bits(bits).into()),
+        };
+        let mask = mask.filter(|mask: &IpAddr| mask.is_ipv4() == base.is_ipv4());
+        mask.map(|mask| Address::Range { base, mask }).ok_or_else(|| {
+            format!("address \"{text}\" has no valid mask, such as /32 for one IPv4 host")
+        })
+    }
+
+    fn includes(&self, address: IpAddr) -> bool {
+        match self {
+            Address::Range { base, mask } => {
+                base.is_ipv4() == address.is_ipv4()
+                    && (bits(*base) ^ bits(address)) & bits(*mask) == 0
+            }
+            Address::Keyword(word) => match word.as_str() {
+                "all" => true,
+                // Only a machine's own addresses can be bound.
+                "samehost" => address.is_loopback() || UdpSocket::bind((address, 0)).is_ok(),
+                _ => address.is_loopback(),
+            },
+        }
+    }
+}
+
+impl Rule {
+    fn parse(fields: Vec<Vec<Word>>) -> Result<Rule, Fault> {
+        let mut fields = fields.into_iter();
+        let kind = single(fields.next(), "connection type")?;
+        // No connection is of these kinds, so their lines may say what they like.
+        let inert = match kind.as_str() {
+            "local" | "hostgssenc" => true,
+            "host" | "hostssl" | "hostnossl" | "hostnogssenc" => false,
+            _ if kind.starts_with("include") => return Err(format!("{kind} is not supported")),
+            _ => return Err(format!("invalid connection type \"{kind}\"")),
+        };
+        let (databases, users) = (names(fields.next(), "database")?, names(fields.next(), "user")?);
+        let address = match kind.as_str() {
+            "local" => Address::Keyword(String::new()),
+            _ => Address::parse(&mut fields)?,
+        };
+        let method_name = single(fields.next(), "authentication method")?;
+        if !inert
+            && !["trust", "reject", "scram-sha-256", "md5", "password"].contains(&&*method_name)
+        {
+            return Err(format!(
+                "authentication method \"{method_name}\" is none of scram-sha-256, trust and reject"
+            ));
+        }
+        if !inert && fields.next().is_some() {
+            return Err("options after the authentication method are not supported".into());
+        }
+        Ok(Rule { kind, databases, users, address, method_name })
+    }
+
+    /// Nothing, for `reject`. Any method that wants a password gets it by SCRAM.
+    pub(crate) fn method(&self) -> Option<Method> {
+        match self.method_name.as_str() {
+            "trust" => Some(Method::Trust),
+            "reject" => None,
+            _ => Some(Method::Scram),
+        }
+    }
+
+    pub(crate) fn applies_to(&self, attempt: &Attempt) -> bool {
+        let is_member = |role: &str| attempt.groups.iter().any(|group| group == role);
+        let kind_fits = match self.kind.as_str() {
+            "host" | "hostnogssenc" => true,
+            "hostssl" => attempt.encrypted,
+            "hostnossl" => !attempt.encrypted,
+            _ => false,
+        };
+        let is_target = |word: &Word| match (attempt.target, word.keyword()) {
+            (Target::Replication, keyword) => keyword == "replication",
+            (_, "replication") => false,
+            (_, "all") => true,
+            (Target::Database(name), "sameuser") => name == attempt.user,
+            (Target::Database(name), "samerole" | "samegroup") => is_member(name),
+            (Target::Database(name), _) => name == word.text,
+        };
+        let is_user = |word: &Word| match word.keyword().strip_prefix('+') {
+            Some(role) => is_member(role),
+            None => word.keyword() == "all" || word.text == attempt.user,
+        };
+        kind_fits
+            && self.databases.iter().any(is_target)
+            && self.users.iter().any(is_user)
+            && self.address.includes(attempt.address.to_canonical())
+    }
+
+    pub fn address_and_mask(&self) -> (Option<String>, Option<String>) {
+        match &self.address {
+            Address::Range { base, mask } => (Some(base.to_string()), Some(mask.to_string())),
+            Address::Keyword(word) => ((!word.is_empty()).then(|| word.clone()), None),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_applies_by_its_type_database_user_and_address() {
+        let attempt = Attempt {
+            address: "::ffff:10.1.2.3".parse().unwrap(),
+            encrypted: false,
+            user: "ann",
+            groups: &["ann".into(), "staff".into()],
+            target: Target::Database("shop"),
+        };
+        for (line, applies) in [
+            ("host all all 0.0.0.0/0 trust", true),
+            ("hostnossl a, shop \\\n +staff 10.1.0.0 255.255.0.0 md5 # why", true),
+            ("host \"shop\" bob,\"ann\" all reject", true),
+            ("host all all 10.1.2.4/32 trust", false),
+            ("host all all ::/0 trust", false),
+            ("host all all localhost trust", false),
+            ("hostssl all all all trust", false),
+            ("host replication,sameuser,samerole all all trust", false),
+            ("host \"all\" all all trust", false),
+            ("host all \"+staff\" all trust", false),
+            ("local all all peer map=x", false),
+        ] {
+            assert_eq!(parse(line)[0].1.as_ref().unwrap().applies_to(&attempt), applies, "{line}");
+        }
+        let standby = Attempt { target: Target::Replication, ..attempt };
+        assert!(!parse("host all all all trust")[0].1.as_ref().unwrap().applies_to(&standby));
+    }
+
+    #[test]
+    fn a_faulty_line_is_numbered_and_explained() {
+        for (line, cause) in [
+            ("host all all 127.0.0.1 trust", "mask"),
+            ("host all all 127.0.0.1/33 trust", "mask"),
+            ("host all all db.example.com trust", "range"),
+            ("host all all ::1/128", "method"),
+            ("host all all all ldap", "ldap"),
+            ("hostssl all all all trust clientcert=verify-full", "options"),
+            ("host all “ann” all reject", "curly"),
+            ("host all /^a all reject", "pattern"),
+            ("host \"all all all trust", "quote"),
+            ("HOST all all all trust", "type"),
+        ] {
+            let (number, rule) = parse(&format!("# one\n\n{line}")).remove(0);
+            assert!(number == 3 && rule.unwrap_err().contains(cause), "{line}");
+        }
+    }
+}

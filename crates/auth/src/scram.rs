@@ -1,0 +1,204 @@
+//! The server's side of SCRAM-SHA-256 (RFC 5802 and RFC 7677). It does no I/O.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use hmac::{Hmac, KeyInit, Mac};
+use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
+use sha2::{Digest, Sha256};
+use wakeline_types::{Error, Result, SqlState};
+
+const PREFIX: &str = "SCRAM-SHA-256$";
+const ITERATIONS: u32 = 4096;
+/// Checking a password that came in a header costs the server this many hashes.
+const ITERATIONS_MAX: u32 = 100_000;
+const SALT_BYTES: usize = 16;
+const NONCE_BYTES: usize = 18;
+const PASSWORD_BYTES_MAX: usize = 1024;
+const VERIFIER_BYTES_MAX: usize = 512;
+
+type Key = [u8; 32];
+
+fn sign(key: &[u8], message: &[u8]) -> Key {
+    let keyed = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
+    keyed.chain_update(message).finalize().into_bytes().into()
+}
+
+fn malformed(detail: &str) -> Error {
+    Error::new(SqlState::PROTOCOL_VIOLATION, "malformed SCRAM message").detail(detail)
+}
+
+/// Says the same of a wrong password, a role without one, and a name that no role has.
+pub fn wrong_password(user: &str) -> Error {
+    let message = format!("password authentication failed for user \"{user}\"");
+    Error::new(SqlState::INVALID_PASSWORD, message)
+}
+
+/// What is kept of a password. It can check a proof, but not make one.
+#[derive(Clone)]
+pub struct Verifier {
+    iterations: u32,
+    salt: Vec<u8>,
+    stored_key: Key,
+    server_key: Key,
+}
+
+impl Verifier {
+    /// What `PASSWORD 'given'` stores. A client may have made the verifier itself, so that the
+    /// password never leaves it.
+    pub fn to_store(given: &str) -> Result<String> {
+        let too_much = |message: String| Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        let digits = given.strip_prefix("md5").filter(|digits| digits.len() == 32);
+        match Verifier::parse(given) {
+            Some(made) if made.iterations > ITERATIONS_MAX || given.len() > VERIFIER_BYTES_MAX => {
+                too_much(format!(
+                    "a verifier has at most {ITERATIONS_MAX} iterations and {VERIFIER_BYTES_MAX} bytes"
+                ))
+            }
+            Some(_) => Ok(given.to_owned()),
+            None if given.len() > PASSWORD_BYTES_MAX => {
+                too_much(format!("a password has at most {PASSWORD_BYTES_MAX} bytes"))
+            }
+            None if digits.is_some_and(|it| it.bytes().all(|byte| byte.is_ascii_hexdigit())) => {
+                Err(Error::unsupported("an MD5 password")
+                    .hint("Set it anew with psql's \\password."))
+            }
+            None => Ok(postgres_protocol::password::scram_sha_256(given.as_bytes())),
+        }
+    }
+
+    fn parse(text: &str) -> Option<Verifier> {
+        let (derivation, keys) = text.strip_prefix(PREFIX)?.split_once('$')?;
+        let ((iterations, salt), keys) = (derivation.split_once(':')?, keys.split_once(':')?);
+        let key = |text| BASE64.decode(text).ok()?.try_into().ok();
+        Some(Verifier {
+            iterations: iterations.parse().ok().filter(|count| *count > 0)?,
+            salt: BASE64.decode(salt).ok()?,
+            stored_key: key(keys.0)?,
+            server_key: key(keys.1)?,
+        })
+    }
+
+    /// A user with no `stored` verifier gets one that no proof fits. Its salt is as steady as a
+    /// real one, by way of the cluster's `secret`, so that names cannot be probed.
+    pub fn of(user: &str, stored: Option<&str>, secret: u64) -> Verifier {
+        stored.and_then(Verifier::parse).unwrap_or_else(|| Verifier {
+            iterations: ITERATIONS,
+            salt: sign(&secret.to_be_bytes(), user.as_bytes())[..SALT_BYTES].to_vec(),
+            // No input is known to hash to this.
+            stored_key: Key::default(),
+            server_key: Key::default(),
+        })
+    }
+
+    /// Checks a password itself, by playing the client's part too. It takes milliseconds.
+    pub fn accepts(self, password: &[u8]) -> bool {
+        let mut client = ScramSha256::new(password, ChannelBinding::unsupported());
+        let Ok(exchange) = Exchange::begin(self, client.message(), false, None) else {
+            return false;
+        };
+        client.update(exchange.challenge()).is_ok()
+            && matches!(exchange.finish(client.message()), Ok(Some(_)))
+    }
+}
+
+/// One attempt, between the server's challenge and the client's proof.
+pub struct Exchange {
+    verifier: Verifier,
+    client_first: String,
+    challenge: String,
+    /// How the client's last message must begin: with the channel's binding, and the nonce.
+    expected: String,
+}
+
+impl Exchange {
+    /// `bound` is whether the client chose `SCRAM-SHA-256-PLUS`, which a connection that has a
+    /// `binding` offers.
+    pub fn begin(
+        verifier: Verifier,
+        message: &[u8],
+        bound: bool,
+        binding: Option<&[u8]>,
+    ) -> Result<Exchange> {
+        let text = str::from_utf8(message).map_err(|_| malformed("It is not UTF-8."))?;
+        let [flag, "", client_first] = text.splitn(3, ',').collect::<Vec<_>>()[..] else {
+            return Err(malformed("It has no header, or names another identity."));
+        };
+        let data = match (flag, bound, binding) {
+            ("p=tls-server-end-point", true, Some(data)) => data,
+            ("n", false, _) | ("y", false, None) => &[],
+            // With "y", someone on the way has removed the server's offer.
+            _ => return Err(malformed("Its channel binding is not what the server offered.")),
+        };
+        let mut attributes = client_first.split(',');
+        let nonce = (attributes.next().filter(|name| name.starts_with("n=")))
+            .and_then(|_| attributes.next()?.strip_prefix("r="))
+            .filter(|nonce| nonce.bytes().all(|byte| byte.is_ascii_graphic()))
+            .ok_or_else(|| malformed("It needs a name and then a nonce."))?;
+        let mut ours = [0; NONCE_BYTES];
+        getrandom::fill(&mut ours).map_err(|cause| {
+            Error::new(SqlState::INTERNAL_ERROR, format!("could not make a nonce: {cause}"))
+        })?;
+        let (nonce, salt) =
+            (nonce.to_owned() + &BASE64.encode(ours), BASE64.encode(&verifier.salt));
+        let channel = BASE64.encode([flag.as_bytes(), b",,", data].concat());
+        Ok(Exchange {
+            client_first: client_first.to_owned(),
+            challenge: format!("r={nonce},s={salt},i={}", verifier.iterations),
+            expected: format!("c={channel},r={nonce},"),
+            verifier,
+        })
+    }
+
+    pub fn challenge(&self) -> &[u8] {
+        self.challenge.as_bytes()
+    }
+
+    /// The server's own proof, or nothing if the client's is wrong.
+    pub fn finish(self, message: &[u8]) -> Result<Option<String>> {
+        let text = str::from_utf8(message).ok().filter(|text| text.starts_with(&self.expected));
+        let text = text.ok_or_else(|| malformed("Its channel binding or its nonce is wrong."))?;
+        let (signed, proof) = text.rsplit_once(",p=").unwrap_or_default();
+        let proof: Key = (BASE64.decode(proof).ok().and_then(|bytes| bytes.try_into().ok()))
+            .ok_or_else(|| malformed("It has no proof."))?;
+        let transcript = format!("{},{},{signed}", self.client_first, self.challenge);
+        let Verifier { stored_key, server_key, .. } = self.verifier;
+        let signature = sign(&stored_key, transcript.as_bytes());
+        let client_key: Key = std::array::from_fn(|at| proof[at] ^ signature[at]);
+        // Every byte is compared, so that the time taken says nothing.
+        let hashed = Sha256::digest(client_key).into_iter();
+        let difference = hashed.zip(stored_key).fold(0, |all, (one, other)| all | (one ^ other));
+        let ours = || format!("v={}", BASE64.encode(sign(&server_key, transcript.as_bytes())));
+        Ok((difference == 0).then(ours))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn verifier(password: &str) -> Verifier {
+        Verifier::of("ann", Some(&Verifier::to_store(password).unwrap()), 0)
+    }
+
+    #[test]
+    fn only_the_password_fits_and_nothing_fits_a_stranger() {
+        assert!(verifier("pässword").accepts("pa\u{308}ssword".as_bytes()));
+        assert!(!verifier("password").accepts(b"Password"));
+        assert!(!Verifier::of("nobody", None, 7).accepts(b""));
+        assert_eq!(Verifier::of("nobody", None, 7).salt, Verifier::of("nobody", None, 7).salt);
+    }
+
+    #[test]
+    fn a_proof_for_another_channel_or_a_hidden_offer_is_refused() {
+        let attempt = |seen: ChannelBinding, bound| {
+            let mut client = ScramSha256::new(b"p", seen);
+            let exchange = Exchange::begin(verifier("p"), client.message(), bound, Some(b"ours"))?;
+            client.update(exchange.challenge()).unwrap();
+            let proof = exchange.finish(client.message())?.unwrap();
+            Ok::<_, Error>(client.finish(proof.as_bytes()).is_ok())
+        };
+        assert_eq!(attempt(ChannelBinding::tls_server_end_point(b"ours".into()), true), Ok(true));
+        assert!(attempt(ChannelBinding::tls_server_end_point(b"theirs".into()), true).is_err());
+        assert!(attempt(ChannelBinding::unrequested(), false).is_err());
+    }
+}

@@ -1,0 +1,103 @@
+//! Where each kind of object keeps its owner and its grants.
+
+use std::sync::Arc;
+
+use wakeline_types::Oid;
+
+use crate::predefined::DATABASE_OWNER;
+use crate::{
+    Acl, Database, EVERYONE, Grant, Object, Privileges, Protection, Schema, Securable, Sequence,
+    Table,
+};
+
+impl Protection {
+    /// That of something built in, on which everyone has `open`.
+    pub fn of_system(kind: Securable, open: Privileges) -> Protection {
+        let owner = crate::SUPERUSER_ID;
+        let mut grants = vec![Grant::new(owner, owner, kind.all())];
+        Grant::new(EVERYONE, owner, open).add_to(&mut grants);
+        Protection { kind, owner, acl: Some(grants.into()) }
+    }
+}
+
+impl Table {
+    pub fn protection(&self) -> Protection {
+        Protection { kind: Securable::Table, owner: self.owner, acl: self.acl.clone() }
+    }
+}
+
+impl Sequence {
+    pub fn protection(&self) -> Protection {
+        Protection { kind: Securable::Sequence, owner: self.owner, acl: self.acl.clone() }
+    }
+}
+
+impl Database {
+    pub fn new(id: Oid, name: &str, owner: Oid) -> Database {
+        let (acl, public_schema, default_grants) = Default::default();
+        Database { id, name: name.to_owned(), owner, acl, public_schema, default_grants }
+    }
+
+    pub fn protection(&self) -> Protection {
+        Protection { kind: Securable::Database, owner: self.owner, acl: self.acl.clone() }
+    }
+
+    /// At first everyone may look in `public`, and only the database's owner may add to it.
+    pub fn public_protection(&self) -> Protection {
+        self.public_schema.clone().unwrap_or_else(|| {
+            let (kind, owner) = (Securable::Schema, DATABASE_OWNER);
+            let grants = [
+                Grant::new(owner, owner, kind.all()),
+                Grant::new(EVERYONE, owner, Privileges::USAGE),
+            ];
+            Protection { kind, owner, acl: Some(grants.into()) }
+        })
+    }
+
+    /// The grants that a new object starts with.
+    pub fn initial_acl(&self, kind: Securable, owner: Oid, schema: Option<&str>) -> Acl {
+        let said = |schema: Option<&str>| {
+            let mut all = self.default_grants.iter();
+            all.find(|it| (it.role, it.kind, it.schema.as_deref()) == (owner, kind, schema))
+        };
+        let (everywhere, here) = (said(None), schema.and_then(|_| said(schema)));
+        everywhere.or(here)?;
+        let mut list =
+            everywhere.map_or(vec![Grant::new(owner, owner, kind.all())], |it| it.grants.clone());
+        here.iter().flat_map(|it| &it.grants).for_each(|grant| grant.add_to(&mut list));
+        list.sort_by_key(|grant| grant.grantee);
+        Some(list.into())
+    }
+}
+
+impl Object {
+    /// Nothing, for the kinds on which no privileges are granted.
+    pub fn protection(&self) -> Option<Protection> {
+        match self {
+            Object::Database(database) => Some(database.protection()),
+            Object::Table(table) => Some(table.protection()),
+            Object::Sequence(sequence) => Some(sequence.protection()),
+            Object::Schema(it) => {
+                Some(Protection { kind: Securable::Schema, owner: it.owner, acl: it.acl.clone() })
+            }
+            _ => None,
+        }
+    }
+
+    /// A database that is given a schema's protection takes it for `public`.
+    pub fn protected_by(&self, protection: Protection) -> Object {
+        let Protection { kind, owner, acl } = protection.clone();
+        match self {
+            Object::Database(it) => Object::Database(Arc::new(match kind {
+                Securable::Schema => Database { public_schema: Some(protection), ..(**it).clone() },
+                _ => Database { owner, acl, ..(**it).clone() },
+            })),
+            Object::Table(it) => Object::Table(Arc::new(Table { owner, acl, ..(**it).clone() })),
+            Object::Sequence(it) => {
+                Object::Sequence(Arc::new(Sequence { owner, acl, ..(**it).clone() }))
+            }
+            Object::Schema(it) => Object::Schema(Arc::new(Schema { owner, acl, ..(**it).clone() })),
+            other => other.clone(),
+        }
+    }
+}

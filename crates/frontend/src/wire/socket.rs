@@ -1,0 +1,82 @@
+//! The bytes of a connection, through TLS if it has that.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+use rustix::io::retry_on_intr;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustls::ServerConnection;
+
+pub(super) struct Socket {
+    pub tcp: Arc<TcpStream>,
+    pub tls: Option<Box<ServerConnection>>,
+}
+
+/// Reads with these flags. It never waits to write.
+struct Raw<'a>(&'a TcpStream, RecvFlags);
+
+impl Read for Raw<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(recv(self.0, buffer, self.1)?.0)
+    }
+}
+
+impl Write for Raw<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(retry_on_intr(|| send(self.0, bytes, SendFlags::DONTWAIT))?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Socket {
+    /// Reads the socket at most once, so that a deadline holds however slowly bytes come. Without a
+    /// whole record yet, that is `Interrupted`.
+    pub fn read(&mut self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
+        let mut raw = Raw(&self.tcp, flags);
+        let Some(tls) = &mut self.tls else { return raw.read(buffer) };
+        if tls.wants_read() {
+            tls.read_tls(&mut raw)?;
+            let outcome = tls.process_new_packets();
+            // The next step of a handshake, or the alert that says why it failed.
+            while tls.wants_write() && tls.write_tls(&mut raw).is_ok() {}
+            outcome.map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause))?;
+        }
+        tls.reader().read(buffer).map_err(|cause| match cause.kind() {
+            ErrorKind::WouldBlock => ErrorKind::Interrupted.into(),
+            _ => cause,
+        })
+    }
+
+    /// Takes some of `bytes` without waiting. It may hold them until the next [`flush`](Self::flush).
+    pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.flush()?;
+        match &mut self.tls {
+            None => Raw(&self.tcp, RecvFlags::empty()).write(bytes),
+            // Its buffer is full only of what a client that left mid-handshake will never get.
+            Some(tls) => match tls.writer().write(bytes)? {
+                0 => Err(ErrorKind::WriteZero.into()),
+                count => Ok(count),
+            },
+        }
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        while let Some(tls) = self.tls.as_mut().filter(|tls| tls.wants_write()) {
+            tls.write_tls(&mut Raw(&self.tcp, RecvFlags::empty()))?;
+        }
+        Ok(())
+    }
+
+    /// Whether TLS holds input, which waiting on the socket would not show.
+    pub fn holds_input(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| !tls.wants_read())
+    }
+
+    pub fn holds_output(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.wants_write())
+    }
+}

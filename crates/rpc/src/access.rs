@@ -1,0 +1,194 @@
+//! Letting calls in, by the rules that hold for the PostgreSQL protocol, and the `Access` service.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use tonic::codegen::http;
+use tonic::{Request, Response, Status};
+use wakeline_auth::{Attempt, Exchange, Method, Target, Verifier, wrong_password};
+use wakeline_catalog::RoleFlag;
+use wakeline_engine::Account;
+use wakeline_proto::access_server::Access;
+use wakeline_proto::{LoginRequest, LoginResponse, to_status};
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::call::{Caller, violation};
+use crate::{Peer, Services};
+
+/// As in a start-up packet.
+const LOGIN_BYTES_MAX: usize = 10_000;
+
+/// The methods that change a node's role. All others need `REPLICATION`.
+const ADMINISTRATIVE: [&str; 3] = ["Promote", "Switchover", "Follow"];
+
+fn refusal(message: &str) -> Error {
+    Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
+}
+
+/// Marks a request that a browser sent to a name other than this machine's own.
+#[derive(Clone, Copy)]
+struct ForeignHost;
+
+/// A web page can make its own name lead to loopback, and so borrow the trust that loopback has.
+/// Only a browser sends `Origin`; other clients may call the server what they like.
+pub(crate) fn check_host<B>(mut request: http::Request<B>) -> http::Request<B> {
+    let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    let is_own = host == "localhost" || host.parse::<IpAddr>().is_ok();
+    if !is_own && request.headers().contains_key(http::header::ORIGIN) {
+        request.extensions_mut().insert(ForeignHost);
+    }
+    request
+}
+
+/// What a request brings besides its message.
+pub(crate) struct Credentials {
+    pub peer: Arc<Peer>,
+    authorization: Option<Vec<u8>>,
+    foreign_host: bool,
+}
+
+impl Credentials {
+    pub fn of<T>(request: &Request<T>) -> Credentials {
+        let extensions = request.extensions();
+        // Every socket has a peer. Only a call through `Services::routes` has none.
+        let own_process = || Arc::new(Peer::new((Ipv4Addr::LOCALHOST, 0).into(), None, None));
+        Credentials {
+            peer: extensions.get().cloned().unwrap_or_else(own_process),
+            authorization: request.metadata().get("authorization").map(|it| it.as_bytes().into()),
+            foreign_host: extensions.get::<ForeignHost>().is_some(),
+        }
+    }
+
+    /// The password of an `authorization: Basic` header for `user`.
+    fn password(&self, user: &str) -> Result<Option<Vec<u8>>> {
+        let Some(header) = &self.authorization else { return Ok(None) };
+        if self.peer.tls.is_none() {
+            return Err(refusal("a password in a header is accepted only with TLS")
+                .hint("Connect with TLS, or prove the password with Access.Login."));
+        }
+        let encoded = header.split_at_checked(6).filter(|it| it.0.eq_ignore_ascii_case(b"basic "));
+        let pair = encoded.and_then(|(_, encoded)| BASE64.decode(encoded).ok()).unwrap_or_default();
+        Ok(pair.strip_prefix(format!("{user}:").as_bytes()).map(<[u8]>::to_vec))
+    }
+}
+
+impl Services {
+    /// The methods by which `user` could get to `target`, or with none, to anything at all.
+    fn methods(
+        &self,
+        peer: &Peer,
+        (user, account): (&str, &Account),
+        target: Option<Target>,
+    ) -> Result<Vec<Method>> {
+        let (address, encrypted, groups) = (peer.address.ip(), peer.tls.is_some(), &account.groups);
+        let method =
+            |target| self.gate.method(&Attempt { address, encrypted, user, groups, target });
+        if let Some(target) = target {
+            return method(target).map(|method| vec![method]);
+        }
+        let databases = self.engine.current_catalog().databases();
+        let mut methods: Vec<_> =
+            databases.iter().filter_map(|it| method(Target::Database(&it.name)).ok()).collect();
+        match method(Target::Replication) {
+            Err(refused) if methods.is_empty() => return Err(refused),
+            replication => methods.extend(replication.ok()),
+        }
+        Ok(methods)
+    }
+
+    fn verifier(&self, user: &str, account: &Account) -> Verifier {
+        Verifier::of(user, account.verifier.as_deref(), self.engine.wal().segments().system().0)
+    }
+
+    /// Fails unless the caller is who it says, and that role may call this method.
+    pub(crate) fn authorize(&self, caller: &Caller) -> Result<()> {
+        let (credentials, user) = (&caller.credentials, caller.client.user.as_str());
+        let (peer, account) = (&credentials.peer, self.engine.account(user));
+        let methods = self.methods(peer, (user, &account), caller.target())?;
+        let trusted = methods.contains(&Method::Trust);
+        if trusted && credentials.foreign_host {
+            return Err(refusal("the request's host is not this server's")
+                .hint("From a browser, call it localhost or use its address."));
+        }
+        if !trusted && (account.role.is_none() || *peer.proven.lock() != account.role) {
+            let hash = |it: Vec<u8>| self.verifier(user, &account).accepts(&it);
+            if !credentials
+                .password(user)?
+                .is_some_and(|it| tokio::task::block_in_place(|| hash(it)))
+            {
+                tracing::warn!("{} from {}", wrong_password(user), peer.address);
+                return Err(wrong_password(user)
+                    .hint("Give the password with password=, PGPASSWORD or ~/.pgpass."));
+            }
+            *peer.proven.lock() = account.role;
+        }
+        let attribute = match ADMINISTRATIVE.contains(&caller.method) {
+            true => RoleFlag::Superuser,
+            false => RoleFlag::Replication,
+        };
+        self.engine.require_login(user, attribute)?;
+        peer.admitted.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn log_in(&self, peer: &Peer, request: LoginRequest) -> Result<LoginResponse> {
+        let LoginRequest { user, message, bound } = request;
+        if user.len() + message.len() > LOGIN_BYTES_MAX {
+            return Err(violation("the login request is too long"));
+        }
+        if user.is_empty() {
+            let begun = peer.exchange.lock().take();
+            let (user, role, exchange) = begun.ok_or_else(|| violation("no login has begun"))?;
+            let proof = exchange.finish(&message)?.ok_or_else(|| {
+                tracing::warn!("{} from {}", wrong_password(&user), peer.address);
+                wrong_password(&user)
+            })?;
+            *peer.proven.lock() = role;
+            return Ok(LoginResponse { message: proof.into() });
+        }
+        let account = self.engine.account(&user);
+        // Where no rule asks for a password, nobody gets to guess one.
+        let wanted = self.methods(peer, (&user, &account), None)?.contains(&Method::Scram);
+        if !wanted || message.is_empty() {
+            return Ok(LoginResponse::default());
+        }
+        let verifier = self.verifier(&user, &account);
+        let exchange = Exchange::begin(verifier, &message, bound, peer.binding.as_deref())?;
+        let response = LoginResponse { message: exchange.challenge().to_vec() };
+        *peer.exchange.lock() = Some((user, account.role, exchange));
+        Ok(response)
+    }
+}
+
+#[tonic::async_trait]
+impl Access for Services {
+    async fn login(
+        &self,
+        request: Request<LoginRequest>,
+    ) -> Result<Response<LoginResponse>, Status> {
+        let response = self.log_in(&Credentials::of(&request).peer, request.into_inner());
+        response.map(Response::new).map_err(|error| to_status(&error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_browser_must_call_the_server_by_its_own_name() {
+        for (host, header, foreign) in [
+            ("page.example", "origin", true),
+            ("page.example", "user-agent", false),
+            ("localhost:5432", "origin", false),
+            ("[::1]:5432", "origin", false),
+        ] {
+            let request = http::Request::post(format!("https://{host}/")).header(header, "x");
+            let checked = check_host(request.body(()).unwrap());
+            assert_eq!(checked.extensions().get::<ForeignHost>().is_some(), foreign, "{host}");
+        }
+    }
+}

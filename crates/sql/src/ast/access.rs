@@ -1,0 +1,96 @@
+//! The statements about roles, ownership and privileges.
+
+use wakeline_catalog::{Privileges, RoleFlag, Securable};
+
+use super::QualifiedName;
+
+#[derive(Clone, Debug)]
+pub enum RoleName {
+    /// Where privileges are granted, `public` stands for everyone.
+    Named(String),
+    CurrentUser,
+    SessionUser,
+}
+
+#[derive(Debug)]
+pub enum RoleStatement {
+    Create {
+        name: String,
+        options: Vec<RoleOption>,
+    },
+    Alter {
+        name: RoleName,
+        new_name: Option<String>,
+        options: Vec<RoleOption>,
+    },
+    Drop {
+        names: Vec<RoleName>,
+        if_exists: bool,
+    },
+    Membership(MembershipChange),
+    Privileges {
+        objects: Objects,
+        change: PrivilegeChange,
+    },
+    /// With no `owners`, for the current user. With no `schemas`, for all.
+    DefaultPrivileges {
+        owners: Vec<RoleName>,
+        schemas: Vec<String>,
+        kind: Securable,
+        change: PrivilegeChange,
+    },
+    Owner {
+        object: Objects,
+        owner: RoleName,
+    },
+    ReassignOwned {
+        owners: Vec<RoleName>,
+        heir: RoleName,
+    },
+    DropOwned {
+        owners: Vec<RoleName>,
+        cascade: bool,
+    },
+}
+
+#[derive(Debug)]
+pub enum RoleOption {
+    Flag(RoleFlag, bool),
+    ConnectionLimit(i32),
+    Password(Option<String>),
+    ValidUntil(String),
+    InRoles(Vec<RoleName>),
+    Members(Vec<RoleName>),
+    Admins(Vec<RoleName>),
+}
+
+#[derive(Debug, Default)]
+pub struct MembershipChange {
+    pub revoke: bool,
+    pub roles: Vec<RoleName>,
+    pub members: Vec<RoleName>,
+    /// A `REVOKE` that names an option turns it off, and leaves the membership.
+    pub admin: Option<bool>,
+    pub inherit: Option<bool>,
+    pub set: Option<bool>,
+}
+
+#[derive(Debug)]
+pub struct PrivilegeChange {
+    pub revoke: bool,
+    /// `None` for `ALL`.
+    pub privileges: Option<Privileges>,
+    pub grantees: Vec<RoleName>,
+    /// `WITH GRANT OPTION`, or `GRANT OPTION FOR`.
+    pub grant_option: bool,
+    pub cascade: bool,
+}
+
+#[derive(Debug)]
+pub enum Objects {
+    /// The word `TABLE` also covers sequences.
+    Relations(Securable, Vec<QualifiedName>),
+    AllInSchemas(Securable, Vec<String>),
+    Schemas(Vec<String>),
+    Databases(Vec<String>),
+}

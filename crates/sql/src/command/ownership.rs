@@ -1,0 +1,210 @@
+//! Giving objects to other roles, and finding or removing all that a role has.
+
+use std::sync::Arc;
+
+use wakeline_catalog::{
+    DefaultGrants, Object, Privileges, RoleFlag, SUPERUSER_ID, Securable, Table, denied,
+};
+use wakeline_engine::LockMode;
+use wakeline_types::{Error, Oid, Result, SqlState};
+
+use super::grants::{edit_defaults, forget_defaults};
+use super::objects::drop_schema;
+use super::roles::{CHANGING, hold};
+use super::secured::Secured;
+use crate::ast::{Objects, RoleName};
+use crate::context::Context;
+
+/// A role that the current user may make the owner of something.
+pub(super) fn new_owner(context: &Context, name: &RoleName) -> Result<Oid> {
+    let owner = hold(context, name)?;
+    if !context.may_become(context.current_user(), owner) {
+        let message = format!("must be able to SET ROLE \"{}\"", context.role_name(owner));
+        return Err(Error::new(SqlState::INSUFFICIENT_PRIVILEGE, message));
+    }
+    Ok(owner)
+}
+
+/// Only a superuser can give a role something in a schema where it could not have made it.
+fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()> {
+    match context.authority().superuser {
+        true => Ok(()),
+        false => context.require_on_schema(owner, schema, Privileges::CREATE),
+    }
+}
+
+/// Edits a locked table's definition, and gives the sequences of its columns along with it.
+pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) -> Result<()> {
+    let owner = new_owner(context, to)?;
+    require_may_own_in(context, owner, &table.schema)?;
+    (table.owner, table.acl) = (owner, table.protection().given_to(owner).acl);
+    let transaction = context.transaction()?;
+    for id in table.columns.iter().filter_map(|column| column.owned_sequence) {
+        for sequence in transaction.lock_object(id, CHANGING)?.into_iter().flat_map(Secured::all_of)
+        {
+            sequence.save(context, sequence.protection.given_to(owner))?;
+        }
+    }
+    Ok(())
+}
+
+/// `ALTER SCHEMA`, `ALTER DATABASE` or `ALTER SEQUENCE`, with `OWNER TO`.
+pub fn transfer(context: &Context, object: &Objects, to: &RoleName) -> Result<()> {
+    for seen in Secured::find(context, object)? {
+        seen.require_owner(context)?;
+        let Some(secured) = seen.locked(context, CHANGING)? else { continue };
+        secured.require_owner(context)?;
+        let owner = new_owner(context, to)?;
+        if owner == secured.protection.owner {
+            continue;
+        }
+        match (secured.protection.kind, secured.object.schema()) {
+            (_, Some(schema)) => require_may_own_in(context, owner, schema)?,
+            (Securable::Schema, _) => {
+                context.require_on_database(context.current_user(), Privileges::CREATE)?
+            }
+            _ => context.require_attribute(RoleFlag::CreateDb, "to change owner of database")?,
+        }
+        let (id, database) = (secured.object.id(), secured.object.database());
+        let tables = context.catalog(|catalog| catalog.tables(database));
+        if tables.iter().flat_map(|it| &it.columns).any(|it| it.owned_sequence == Some(id)) {
+            return Err(Error::unsupported("changing the owner of a column's sequence")
+                .hint("Change the owner of its table."));
+        }
+        secured.save(context, secured.protection.given_to(owner))?;
+    }
+    Ok(())
+}
+
+fn mentions(defaults: &DefaultGrants, role: Oid) -> bool {
+    defaults.role == role || defaults.grants.iter().any(|grant| grant.involves(role))
+}
+
+/// Says what, in any database, keeps `role` from being dropped.
+pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
+    let mut objects = context.catalog(|catalog| catalog.objects());
+    objects.retain(|it| context.catalog(|catalog| catalog.database(it.database())).is_some());
+    let dependent = |it: Secured| {
+        let (kind, name) = (it.protection.kind, it.name());
+        match &it.object {
+            _ if it.protection.owner == role => Some(format!("It owns the {kind} \"{name}\".")),
+            _ if it.protection.grants().any(|grant| grant.involves(role)) => {
+                Some(format!("It has privileges on the {kind} \"{name}\"."))
+            }
+            Object::Database(all) if all.default_grants.iter().any(|it| mentions(it, role)) => {
+                Some(format!("It is in the default privileges of database \"{}\".", all.name))
+            }
+            _ => None,
+        }
+    };
+    let owned = objects.iter().find_map(|it| {
+        let (noun, _) = replication_owner(it).filter(|(_, owner)| *owner == role)?;
+        Some(format!("It owns the {noun} \"{}\".", it.name()))
+    });
+    owned.or_else(|| objects.into_iter().flat_map(Secured::all_of).find_map(dependent))
+}
+
+/// For the kinds of object that have an owner but no grants.
+fn replication_owner(object: &Object) -> Option<(&'static str, Oid)> {
+    match object {
+        Object::Publication(publication) => Some(("publication", publication.owner)),
+        Object::Subscription(subscription) => Some(("subscription", subscription.owner)),
+        _ => None,
+    }
+}
+
+/// This database's publications and subscriptions that belong to `owners`, locked.
+fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>> {
+    let transaction = context.transaction()?;
+    let is_owned = |it: &Object| {
+        it.database() == transaction.database()
+            && replication_owner(it).is_some_and(|(_, owner)| owners.contains(&owner))
+    };
+    let seen = context.catalog(|catalog| catalog.objects()).into_iter().filter(is_owned);
+    let locked = seen.map(|it| transaction.lock_object(it.id(), LockMode::AccessExclusive));
+    Ok(locked.collect::<Result<Vec<_>>>()?.into_iter().flatten().filter(is_owned).collect())
+}
+
+/// The roles that are named, if the current user may dispose of what they have.
+fn disposable(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<Oid>> {
+    let check = |name| match context.role(name)? {
+        role if !context.authority().acts_as(role.id) => Err(denied(format!("to {verb} objects"))),
+        role if role.id == SUPERUSER_ID || role.is_predefined() => Err(Error::new(
+            SqlState::DEPENDENT_OBJECTS_STILL_EXIST,
+            format!("cannot {verb} objects owned by role {}: the system requires them", role.name),
+        )),
+        role => Ok(role.id),
+    };
+    names.iter().map(check).collect()
+}
+
+/// Locks and visits the databases, and this one's objects, for which `concerned`.
+fn for_each(
+    context: &mut Context,
+    mode: LockMode,
+    concerned: impl Fn(&Secured) -> bool,
+    mut visit: impl FnMut(&mut Context, Secured) -> Result<()>,
+) -> Result<()> {
+    let database = context.transaction()?.database();
+    let in_sight = |it: &Secured| {
+        it.object.database() == database || it.protection.kind == Securable::Database
+    };
+    let all = context.catalog(|catalog| catalog.objects()).into_iter().flat_map(Secured::all_of);
+    for seen in all.filter(|it| in_sight(it) && concerned(it)) {
+        if let Some(secured) = seen.locked(context, mode)?.filter(&concerned) {
+            visit(context, secured)?;
+        }
+    }
+    Ok(())
+}
+
+pub fn reassign(context: &mut Context, owners: &[RoleName], heir: &RoleName) -> Result<()> {
+    let (owners, heir) = (disposable(context, owners, "reassign")?, hold(context, heir)?);
+    if !context.authority().acts_as(heir) {
+        return Err(denied("to reassign objects"));
+    }
+    for mut object in replication_objects(context, &owners)? {
+        match &mut object {
+            Object::Publication(it) => Arc::make_mut(it).owner = heir,
+            Object::Subscription(it) => Arc::make_mut(it).owner = heir,
+            _ => {}
+        }
+        context.transaction()?.alter(object)?;
+    }
+    let owned = |it: &Secured| owners.contains(&it.protection.owner);
+    for_each(context, CHANGING, owned, |context, it| it.save(context, it.protection.given_to(heir)))
+}
+
+pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> Result<()> {
+    let (owners, transaction) = (disposable(context, owners, "drop")?, context.transaction()?);
+    for object in replication_objects(context, &owners)? {
+        if matches!(object, Object::Subscription(_)) {
+            return Err(Error::unsupported("DROP OWNED of a subscription")
+                .hint("Use DROP SUBSCRIPTION, which drops its slot on the publisher too."));
+        }
+        transaction.remove(&object)?;
+    }
+    // Tables first, which take their own sequences with them.
+    for kind in [Securable::Table, Securable::Sequence, Securable::Schema] {
+        let owned =
+            |it: &Secured| it.protection.kind == kind && owners.contains(&it.protection.owner);
+        for_each(context, LockMode::AccessExclusive, owned, |context, it| match &it.object {
+            Object::Table(table) => transaction.drop_table(table),
+            Object::Sequence(sequence) => transaction.drop_sequence(sequence.id),
+            _ => drop_schema(context, it.name(), true, cascade),
+        })?;
+    }
+    let taken = |it: &Secured, grantee| grantee != it.protection.owner && owners.contains(&grantee);
+    let granted = |it: &Secured| it.protection.grants().any(|grant| taken(it, grant.grantee));
+    for_each(context, CHANGING, granted, |context, it| {
+        let kept = it.protection.grants().filter(|grant| !taken(&it, grant.grantee)).collect();
+        it.save(context, it.protection.with_grants(kept).without_orphans())
+    })?;
+    edit_defaults(context, |all| {
+        all.iter_mut().for_each(|it| it.grants.retain(|grant| !owners.contains(&grant.grantee)));
+        Ok(())
+    })?;
+    forget_defaults(context, |it| {
+        owners.contains(&it.role) || it.schema.is_some() && it.grants.is_empty()
+    })
+}

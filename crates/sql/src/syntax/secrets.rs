@@ -1,0 +1,51 @@
+//! Keeping passwords out of the query text that others are shown.
+
+use squawk_lexer::{TokenKind, tokenize};
+
+/// A literal that follows one of these may hold a password.
+const MARKERS: [&[u8]; 3] = [b"password", b"conninfo", b"subscription"];
+pub const MASK: &str = "'***'";
+
+/// Where in `text` a secret may begin. It goes by words alone, so it covers faulty SQL too.
+pub fn first_secret(text: &str) -> Option<usize> {
+    let bytes = text.as_bytes();
+    let marks = |at: &usize| {
+        let begins = |word: &&[u8]| {
+            bytes.get(*at..at + word.len()).is_some_and(|here| here.eq_ignore_ascii_case(word))
+        };
+        matches!(bytes[*at] | 0x20, b'p' | b'c' | b's') && MARKERS.iter().any(begins)
+    };
+    (0..bytes.len()).find(marks)
+}
+
+/// Appends `text` to `shown`, with a mask for each literal or quoted name from there on.
+pub fn without_secrets(text: &str, shown: &mut String) {
+    let Some(first) = first_secret(text) else { return shown.push_str(text) };
+    let mut end = 0;
+    for token in tokenize(text) {
+        let start = end;
+        end += token.len as usize;
+        let quoted =
+            matches!(token.kind, TokenKind::Literal { .. } | TokenKind::QuotedIdent { .. });
+        shown.push_str(if quoted && end > first { MASK } else { &text[start..end] });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn literals_are_masked_from_the_first_word_that_announces_a_secret() {
+        for (text, expected) in [
+            ("SELECT 'é', 1", "SELECT 'é', 1"),
+            ("SELECT 'a'; ALTER ROLE b PassWord $$x$$", "SELECT 'a'; ALTER ROLE b PassWord '***'"),
+            ("SELECT f('host=h password=x')", "SELECT f('***')"),
+            ("SET primary_conninfo = 'postgres://a:cut sh", "SET primary_conninfo = '***'"),
+        ] {
+            let mut shown = String::new();
+            without_secrets(text, &mut shown);
+            assert_eq!(shown, expected);
+        }
+    }
+}
