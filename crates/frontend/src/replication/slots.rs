@@ -62,6 +62,7 @@ fn create_logical(
     new: NewSlot<'_>,
     action: SnapshotAction,
 ) -> Result<(SlotState, Option<ExportedSnapshot>)> {
+    session.check_may_create_logical_slot()?;
     let connection = session.connection();
     let create = || wakeline_decode::create_slot(connection, new);
     match action {
@@ -73,10 +74,7 @@ fn create_logical(
         SnapshotAction::Use => {
             Ok((session.use_slot_snapshot(|| connection.create_slot_with_snapshot(create))?, None))
         }
-        SnapshotAction::Nothing => {
-            session.check_may_create_logical_slot()?;
-            Ok((create()?, None))
-        }
+        SnapshotAction::Nothing => Ok((create()?, None)),
     }
 }
 
