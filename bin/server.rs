@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
-use wakeline_node::{Exit, StartOptions};
+use wakeline_node::{Exit, Relay, StartOptions};
 use wakeline_settings::{Config, ConnInfo};
 
 use crate::client::Client;
@@ -34,6 +34,7 @@ Examples:
   wakeline start -D primary -p 5433
   wakeline start -D primary -p 5433 -c max_slot_wal_keep_size=10GB
   wakeline start -D standby -p 5434 --follow 'host=localhost port=5433 user=postgres'
+  wakeline start -D relay -p 5435 --relay 'host=db user=cdc dbname=shop' --publication orders
 
 A directory with a standby.signal file starts as a standby. SIGINT (Ctrl-C) and SIGTERM stop
 the server cleanly. SIGHUP makes it read its settings again.")]
@@ -50,6 +51,12 @@ pub struct StartArguments {
     /// Be a standby of this server (or of the primary among several), and take a base backup from it if DIR is empty
     #[arg(long, value_name = "CONNINFO")]
     follow: Option<String>,
+    /// Copy and follow the published tables of this PostgreSQL or Wakeline, through one slot there
+    #[arg(long, value_name = "CONNINFO", requires = "publication", conflicts_with = "follow")]
+    relay: Option<String>,
+    /// A publication to relay; may be repeated, or be several with commas between
+    #[arg(long, value_name = "NAME", requires = "relay", value_delimiter = ',')]
+    publication: Vec<String>,
 }
 
 pub fn init(arguments: InitArguments) -> Outcome {
@@ -60,7 +67,7 @@ pub fn init(arguments: InitArguments) -> Outcome {
 }
 
 pub fn start(arguments: StartArguments) -> Outcome {
-    let StartArguments { directory, port, mut overrides, follow } = arguments;
+    let StartArguments { directory, port, mut overrides, follow, relay, publication } = arguments;
     overrides.extend(port.map(|port| ("port".to_owned(), port.to_string())));
     let follow = follow.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
     if let Some(upstream) = follow.as_ref().filter(|_| is_vacant(&directory)) {
@@ -68,9 +75,12 @@ pub fn start(arguments: StartArguments) -> Outcome {
         Config::load(&directory, &overrides)?;
         await_upstream(upstream)?;
     }
+    relay.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
+    let publications = publication.iter().map(|name| name.trim().to_owned()).collect();
+    let relay = relay.map(|conninfo| Relay { conninfo, publications });
     let mut bar = BackupProgress::default();
     let options =
-        StartOptions { directory: directory.clone(), overrides: overrides.clone(), follow };
+        StartOptions { directory: directory.clone(), overrides: overrides.clone(), follow, relay };
     match wakeline_node::run(options, &mut |done, total| bar.show(done, total))? {
         Exit::Asked => Ok(()),
         Exit::ToRejoin => Err(start_again(&directory, &overrides).into()),

@@ -24,6 +24,7 @@ mod protocol;
 mod quickstart;
 mod recovery;
 mod rejoin;
+mod relay;
 mod retention;
 mod schema;
 mod sessions;

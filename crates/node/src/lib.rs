@@ -21,3 +21,4 @@ mod switchover;
 
 pub use node::{Exit, StartOptions, init, run, run_hosted};
 pub use signals::{Request, Signals};
+pub use wakeline_subscriber::Relay;

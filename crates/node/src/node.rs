@@ -13,7 +13,7 @@ use wakeline_proto::tasks::{block_on, within};
 use wakeline_rpc::Roles;
 use wakeline_settings::{Config, ConnInfo, Settings};
 use wakeline_sql::{Host, ReceiverStatus, WorkerSessions};
-use wakeline_subscriber::Subscriber;
+use wakeline_subscriber::{Relay, Subscriber};
 use wakeline_types::disk::OsDisk;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Result, SERVER_VERSION, SqlState, Thread};
@@ -42,6 +42,7 @@ pub struct StartOptions {
     /// Settings that outrank the files.
     pub overrides: Vec<(String, String)>,
     pub follow: Option<ConnInfo>,
+    pub relay: Option<Relay>,
 }
 
 /// Makes a new cluster in a directory that is empty or missing.
@@ -100,6 +101,9 @@ fn live(
     // What can be refused is refused before anything is written.
     let load = |directory: &Path| Config::load(directory, &options.overrides);
     load(&options.directory)?;
+    if let Some(relay) = options.relay.as_ref().filter(|_| !options.directory.exists()) {
+        relay.check()?;
+    }
     let mut directory = DataDirectory::lock(&options.directory)?;
     let (vacant, early) = (directory.is_vacant()?, load(&directory.path)?);
     drop(bind(&early.current())?);
@@ -140,6 +144,10 @@ fn live(
         Role::Standby => rejoin::mend(&directory, &config, runtime, signals, progress)?,
     }
     let node = Node::start(directory, config, gate.clone(), role, runtime, signals.clone())?;
+
+    if let Some(relay) = &options.relay {
+        node.establish(relay).inspect_err(|_| drop(node.stop()))?;
+    }
 
     let (stop_grpc, stopped) = oneshot::channel::<()>();
     let (grpc, connections) = mpsc::channel(16);
@@ -251,6 +259,11 @@ impl Node {
             node.start_recovery()?;
         }
         Ok(node)
+    }
+
+    fn establish(self: &Arc<Self>, relay: &Relay) -> Result<()> {
+        let sessions = WorkerSessions { engine: self.engine.clone(), host: self.clone() };
+        relay.establish(&self.subscriber, &sessions)
     }
 
     fn announce(&self, role: Role) {

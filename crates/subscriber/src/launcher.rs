@@ -150,6 +150,11 @@ impl Subscriber {
         waiting.check()
     }
 
+    /// The one that its workers use, or will.
+    pub(crate) fn board_of(&self, subscription: Oid) -> Arc<Board> {
+        self.registry.lock().boards.entry(subscription).or_default().clone()
+    }
+
     fn board(&self, subscription: Oid) -> Arc<Board> {
         self.registry.lock().boards.get(&subscription).cloned().unwrap_or_default()
     }
@@ -164,8 +169,7 @@ impl Subscriber {
     }
 
     pub fn reset_statistics(&self, subscription: Oid) {
-        let board = self.registry.lock().boards.entry(subscription).or_default().clone();
-        board.lock().statistics =
+        self.board_of(subscription).lock().statistics =
             Statistics { reset: Some(Timestamp::now()), ..Default::default() };
     }
 

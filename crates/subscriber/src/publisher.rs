@@ -12,9 +12,9 @@ use crate::client::{Client, Row, quote_literal, quote_name};
 use crate::message::{RemoteColumn, RemoteRelation};
 use crate::stream::ChangeStream;
 
-const OLDEST_VERSION: u32 = 15;
+pub(crate) const OLDEST_VERSION: u32 = 15;
 const FIRST_WITH_ORIGIN: u32 = 16;
-const FIRST_WITH_FAILOVER: u32 = 17;
+pub(crate) const FIRST_WITH_FAILOVER: u32 = 17;
 /// It can also change a slot's `two_phase`.
 const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
 
