@@ -1,0 +1,83 @@
+//! What SQL clients see.
+
+use std::time::{Duration, Instant};
+
+use crate::Figure;
+use crate::rig::{ROWS_TABLE, Rig, Server, run};
+
+const PGBENCH_TIME: Duration = Duration::from_secs(10);
+
+/// Runs 16 prepared clients, and returns how many transactions they made.
+fn transactions(rig: &Rig, server: &Server, script: &[&str]) -> u64 {
+    let seconds = PGBENCH_TIME.as_secs().to_string();
+    let mut command = rig.stock("pgbench");
+    command.args(["-n", "-Mprepared", "-c16", "-j2", "-T", &seconds]).args(script);
+    let report = run(command.arg(server.conninfo()));
+    let count = report.split("actually processed: ").nth(1).and_then(|rest| rest.lines().next());
+    count.and_then(|count| count.parse().ok()).expect(&report)
+}
+
+pub fn commit_single_rows(name: &'static str, rig: &Rig, server: &Server) -> Figure {
+    server.sql(&format!("CREATE TABLE t {ROWS_TABLE}"));
+    let script = format!(
+        "\\set id :id + 1\nINSERT INTO t VALUES (:id::bigint * 16 + :client_id, 0, '{}')\n",
+        "x".repeat(100)
+    );
+    std::fs::write(rig.path("insert.sql"), script).unwrap();
+    let count = transactions(rig, server, &["-Did=0", "-finsert.sql"]);
+    assert_eq!(server.sql("SELECT count(*) FROM t"), count.to_string());
+    Figure::rate(name, "/s", count, PGBENCH_TIME)
+}
+
+pub fn inserts(rig: &Rig) -> Vec<Figure> {
+    vec![commit_single_rows("Single-row insert commits", rig, &rig.primary())]
+}
+
+pub fn pgbench(rig: &Rig) -> Vec<Figure> {
+    let server = rig.primary();
+    run(rig.stock("pgbench").args(["-i", "-q", "-s20"]).arg(server.conninfo()));
+    server.sql("CHECKPOINT");
+    let before = server.cpu_time();
+    let count = transactions(rig, &server, &[]);
+    let microseconds = (server.cpu_time() - before).as_secs_f64() * 1e6 / count as f64;
+    assert_eq!(server.sql("SELECT count(*) FROM pgbench_history"), count.to_string());
+    let moved = server.sql("SELECT sum(delta) FROM pgbench_history");
+    assert_eq!(server.sql("SELECT sum(abalance) FROM pgbench_accounts"), moved);
+    vec![
+        Figure::rate("pgbench TPC-B, scale 20", "/s", count, PGBENCH_TIME),
+        Figure::cost("Server CPU for one such transaction", "µs", microseconds),
+        Figure::rate(
+            "pgbench select-only",
+            "/s",
+            transactions(rig, &server, &["-S"]),
+            PGBENCH_TIME,
+        ),
+    ]
+}
+
+pub fn copy(rig: &Rig) -> Vec<Figure> {
+    const ROWS: u64 = 2_000_000;
+    let (server, body) = (rig.primary(), "x".repeat(100));
+    let text: String = (0..ROWS).map(|id| format!("{id}\t{}\t{body}\n", id % 1000)).collect();
+    let mut client = server.connect();
+    client.query(&format!("CREATE TABLE t {ROWS_TABLE}"));
+    let begun = Instant::now();
+    client.query("COPY t FROM STDIN");
+    text.as_bytes().chunks(64 << 10).for_each(|piece| client.send(b'd', piece));
+    client.send(b'c', &[]);
+    client.answer().unwrap();
+    let rate = Figure::rate("`COPY` of 2M rows", "rows/s", ROWS, begun.elapsed());
+    assert_eq!(client.query("SELECT count(*) FROM t"), ROWS.to_string());
+    vec![rate]
+}
+
+pub fn start(rig: &Rig) -> Vec<Figure> {
+    let begun = Instant::now();
+    let server = rig.primary();
+    assert_eq!(server.sql("SELECT 1"), "1");
+    vec![Figure::cost(
+        "`init` and `start` to the first query",
+        "ms",
+        begun.elapsed().as_secs_f64() * 1e3,
+    )]
+}

@@ -1,0 +1,96 @@
+//! Wakeline and PostgreSQL 18 side by side, on the same work and with the same durability.
+//!
+//! `PG_BINDIR=DIR cargo bench --bench versus [-- WORK...]`. Each run of a work has new servers, the
+//! two take turns, and every run checks its results. `RUNS` sets how many each has; 3 by default.
+//! It reads `/proc`, and so needs Linux.
+
+mod clients;
+mod decoding;
+mod rig;
+mod standby;
+mod subscriber;
+mod wire;
+
+use rig::{Kind, Rig};
+
+/// One figure from one run.
+pub struct Figure {
+    name: &'static str,
+    unit: &'static str,
+    value: f64,
+    more_is_better: bool,
+}
+
+impl Figure {
+    fn rate(
+        name: &'static str,
+        unit: &'static str,
+        count: u64,
+        time: std::time::Duration,
+    ) -> Figure {
+        Figure { name, unit, value: count as f64 / time.as_secs_f64(), more_is_better: true }
+    }
+
+    fn cost(name: &'static str, unit: &'static str, value: f64) -> Figure {
+        Figure { name, unit, value, more_is_better: false }
+    }
+}
+
+type Work = (&'static str, fn(&Rig) -> Vec<Figure>);
+
+const WORKS: &[Work] = &[
+    ("backlog", decoding::backlog),
+    ("unpublished", decoding::after_unpublished),
+    ("latency", decoding::latency),
+    ("catch-up", standby::catch_up),
+    ("inserts", clients::inserts),
+    ("synchronous", standby::synchronous_inserts),
+    ("pgbench", clients::pgbench),
+    ("copy", clients::copy),
+    ("start", clients::start),
+    ("subscriber", subscriber::copy_and_apply),
+];
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    // `cargo test --all-targets` also starts this program, but without the flag.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return;
+    }
+    let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
+    let names: Vec<_> = WORKS.iter().map(|(name, _)| *name).collect();
+    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the works are {names:?}");
+    let runs = std::env::var("RUNS").map_or(3, |runs| runs.parse().expect("RUNS is a number"));
+    println!(
+        "| Work | Wakeline: median (range) | PostgreSQL: median (range) | Ratio |\n|---|---|---|---|"
+    );
+    for (name, work) in WORKS {
+        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
+            let both = |_| [Kind::Wakeline, Kind::PostgreSql].map(|kind| work(&Rig::new(kind)));
+            report(&(0..runs).map(both).collect::<Vec<_>>());
+        }
+    }
+}
+
+fn report(runs: &[[Vec<Figure>; 2]]) {
+    for (index, Figure { name, unit, more_is_better, .. }) in runs[0][0].iter().enumerate() {
+        let [(ours, our_cell), (theirs, their_cell)] = [0, 1].map(|side| {
+            let mut values: Vec<_> = runs.iter().map(|run| run[side][index].value).collect();
+            values.sort_by(f64::total_cmp);
+            let [low, median, high] = [0, values.len() / 2, values.len() - 1].map(|at| values[at]);
+            (median, format!("{} {unit} ({}–{})", short(median), short(low), short(high)))
+        });
+        let ratio = if *more_is_better { ours / theirs } else { theirs / ours };
+        println!("| {name} | {our_cell} | {their_cell} | {ratio:.1}x |");
+    }
+}
+
+fn short(value: f64) -> String {
+    match value {
+        1e6.. => format!("{:.2}M", value / 1e6),
+        1e5.. => format!("{:.0}k", value / 1e3),
+        1e3.. => format!("{:.1}k", value / 1e3),
+        10.0.. => format!("{value:.0}"),
+        _ => format!("{value:.2}"),
+    }
+}

@@ -1,0 +1,197 @@
+//! Servers of one kind or the other, in a temporary directory.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tempfile::TempDir;
+
+use crate::wire::Client;
+
+/// The user and the group that PostgreSQL runs as under root, which it refuses to be.
+const NOBODY: u32 = 65534;
+
+const POSTGRESQL_SETTINGS: &[&str] = &[
+    "--wal_level=logical",
+    "--shared_buffers=1GB",
+    "--max_wal_size=8GB",
+    "--max_replication_slots=32",
+    "--max_wal_senders=32",
+    "--max_worker_processes=16",
+    "--max_logical_replication_workers=8",
+    // As many as Wakeline has, and no pause before one starts.
+    "--max_sync_workers_per_subscription=4",
+    "--wal_retrieve_retry_interval=10ms",
+    "--listen_addresses=127.0.0.1",
+    "--unix_socket_directories=",
+];
+
+pub const ROWS_TABLE: &str = "(id bigint PRIMARY KEY, n int, body text)";
+
+/// Inserts rows of 100 bytes of text, with these ids.
+pub fn insert_rows(table: &str, first: u64, count: u64) -> String {
+    let last = first + count - 1;
+    format!(
+        "INSERT INTO {table} SELECT g, g % 1000, repeat('x', 100) FROM generate_series({first}, {last}) g"
+    )
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Wakeline,
+    PostgreSql,
+}
+
+pub struct Rig {
+    kind: Kind,
+    directory: TempDir,
+}
+
+impl Rig {
+    pub fn new(kind: Kind) -> Rig {
+        let directory = TempDir::new().unwrap();
+        if geteuid().is_root() {
+            std::os::unix::fs::chown(directory.path(), Some(NOBODY), Some(NOBODY)).unwrap();
+        }
+        Rig { kind, directory }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    /// One of PostgreSQL's programs.
+    pub fn stock(&self, program: &str) -> Command {
+        let programs =
+            std::env::var_os("PG_BINDIR").expect("PG_BINDIR names PostgreSQL 18's programs");
+        let mut command = Command::new(Path::new(&programs).join(program));
+        command.current_dir(self.directory.path());
+        if geteuid().is_root() {
+            command.uid(NOBODY).gid(NOBODY);
+        }
+        command
+    }
+
+    pub fn primary(&self) -> Server {
+        if self.kind == Kind::PostgreSql {
+            run(self.stock("initdb").args([
+                "-Dprimary",
+                "-Upostgres",
+                "-Atrust",
+                "-EUTF8",
+                "--no-locale",
+            ]));
+        }
+        self.start("primary", &[])
+    }
+
+    /// It has a slot, and the name `standby`.
+    pub fn standby(&self, primary: &Server) -> Server {
+        let upstream = format!("{} application_name=standby", primary.conninfo());
+        if self.kind == Kind::Wakeline {
+            return self.start("standby", &["--follow", &upstream]);
+        }
+        run(self.stock("pg_basebackup").args([
+            "-Dstandby",
+            "-d",
+            &upstream,
+            "-RC",
+            "-Sstandby",
+            "-cfast",
+        ]));
+        self.start("standby", &[])
+    }
+
+    /// Returns once it accepts a connection.
+    pub fn start(&self, name: &str, arguments: &[&str]) -> Server {
+        let (mut command, first) = match self.kind {
+            Kind::Wakeline => (Command::new(env!("CARGO_BIN_EXE_wakeline")), &["start"][..]),
+            Kind::PostgreSql => (self.stock("postgres"), POSTGRESQL_SETTINGS),
+        };
+        let port =
+            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
+        let log = self.path(name).with_extension("log");
+        command
+            .args(first)
+            .args(arguments)
+            .arg("-D")
+            .arg(self.path(name))
+            .args(["-p", &port.to_string()]);
+        let process = command.stderr(File::create(&log).unwrap()).spawn().expect("a server");
+        let mut server = Server { process, port };
+        wait_until("a server to start", || {
+            let exit = server.process.try_wait().unwrap();
+            assert!(exit.is_none(), "the server ended:\n{}", fs::read_to_string(&log).unwrap());
+            Client::open(port, &[]).is_ok()
+        });
+        server
+    }
+}
+
+/// Returns its output.
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().expect("a program");
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+pub struct Server {
+    process: Child,
+    pub port: u16,
+}
+
+impl Server {
+    pub fn conninfo(&self) -> String {
+        format!("host=127.0.0.1 port={} user=postgres dbname=postgres", self.port)
+    }
+
+    pub fn connect(&self) -> Client {
+        Client::open(self.port, &[]).expect("a connection")
+    }
+
+    pub fn sql(&self, query: &str) -> String {
+        self.connect().query(query)
+    }
+
+    pub fn wait_for(&self, query: &str) {
+        let mut client = self.connect();
+        wait_until(query, || client.query(query) == "t");
+    }
+
+    /// What it and its children, living or not, have used.
+    pub fn cpu_time(&self) -> Duration {
+        let ticks = |pid: &str, fields: usize| -> u64 {
+            let stat = fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+            let times = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11);
+            times.take(fields).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+        };
+        let pid = self.process.id().to_string();
+        let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+        let all =
+            ticks(&pid, 4) + children.split_whitespace().map(|child| ticks(child, 2)).sum::<u64>();
+        // Linux reports hundredths of a second, whatever its own tick.
+        Duration::from_millis(all * 10)
+    }
+}
+
+impl Drop for Server {
+    /// SIGINT is a prompt, clean shutdown to both servers.
+    fn drop(&mut self) {
+        if kill_process(Pid::from_child(&self.process), Signal::INT).is_ok() {
+            drop(self.process.wait());
+        }
+    }
+}
+
+fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let begun = Instant::now();
+    while !condition() {
+        assert!(begun.elapsed() < Duration::from_secs(600), "waited ten minutes for {what}");
+        // Looks cost the server little, and add a hundredth at most to what is being timed.
+        std::thread::sleep(Duration::from_micros(500).max(begun.elapsed() / 100));
+    }
+}
