@@ -74,6 +74,8 @@ fn a_bad_load_names_its_line_and_leaves_nothing() {
         ("", b"1\tlong\n", "22001", "line 1"),
         ("CSV", b"1,\"a\nb\"\n1,c\n", "23505", "line 3"),
         ("CSV", b"1,a\n2,\"b\n3,c\n", "22P04", "line 2"),
+        ("CSV", b"1,a\r\n\r\n", "22P04", "line 2"),
+        ("CSV", b"\xff\xfe1\0,\0a\0", "22021", "line 1"),
         ("BINARY", b"1,a\n", "22P04", "line 1"),
         ("BINARY", &binary(b"\0\x02\x7f\xff\xff\xff"), "54000", "line 1"),
         ("BINARY", &binary(b"\0\x02\0\0\0\x04ab"), "22P04", "line 1"),
@@ -81,6 +83,9 @@ fn a_bad_load_names_its_line_and_leaves_nothing() {
         let error = load(link, &format!("COPY t FROM STDIN {options}"), data).error.unwrap();
         assert_eq!(error.code, code, "{}", data.escape_ascii());
         assert_contains(&error.text, &format!("COPY t, {place}"));
+    }
+    for (data, cause) in [(&b"1;a\n"[..], "DELIMITER ';'"), (b"1,a\n \n", "blank")] {
+        assert_contains(&load(link, "COPY t FROM STDIN CSV", data).error.unwrap().text, cause);
     }
     assert!(link.query("COPY t FROM STDIN").copying);
     link.send(b'd', b"1\ta\n");

@@ -17,6 +17,7 @@ mod extended;
 mod failover_slots;
 mod feedback;
 mod generated;
+mod limits;
 mod plugins;
 mod postgresql_subscriber;
 mod privileges;

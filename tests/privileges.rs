@@ -286,3 +286,18 @@ fn a_subscription_evaluates_a_tables_defaults_as_its_owner() {
     publisher.insert(2, "streamed");
     subscriber.wait_for("SELECT author FROM notes", "keeper\nkeeper");
 }
+
+#[test]
+fn objects_that_were_stored_before_privileges_have_the_default_ones() {
+    let decode = |json: &str| wakeline_catalog::Object::decode(json.as_bytes()).unwrap();
+    for json in [
+        r#"{"database":{"id":5,"name":"postgres","owner":10}}"#,
+        r#"{"schema":{"id":16384,"database":5,"name":"shop"}}"#,
+    ] {
+        let protection = decode(json).protection().unwrap();
+        assert_eq!((protection.owner, protection.acl), (wakeline_catalog::SUPERUSER_ID, None));
+    }
+    let role =
+        decode(r#"{"role":{"id":16385,"name":"r","flags":["login"],"connection_limit":-1}}"#);
+    assert_eq!(role.into_role().unwrap().verifier, None);
+}

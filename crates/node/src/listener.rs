@@ -15,7 +15,8 @@ use wakeline_frontend::{Arrival, Frontend};
 use wakeline_proto::Transport;
 use wakeline_rpc::{Link, Peer};
 use wakeline_settings::{Config, Settings};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_sql::STACK_BYTES;
+use wakeline_types::{Error, Result, SqlState, memory};
 
 /// HTTP/2 begins "PRI". A PostgreSQL packet begins with the high byte of a small length.
 const HTTP2_FIRST_BYTE: u8 = b'P';
@@ -25,6 +26,7 @@ const BACKLOG: u32 = 1024;
 const SPARE_THREADS: usize = 128;
 /// gRPC connections beyond two for each sender, for tools and for clients that have yet to log in.
 const SPARE_LINKS: usize = 1024;
+const REFUSAL_STACK_BYTES: usize = 256 << 10;
 /// Accepting fails when file descriptors run out, and only time mends that.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
@@ -173,24 +175,22 @@ impl Router {
     async fn serve_sql(&self, arrival: Arrival) -> Option<()> {
         let permit = self.threads.clone().acquire_owned().await.ok()?;
         arrival.socket.set_nonblocking(false).ok()?;
-        let frontend = self.services.get().map(|services| services.frontend.clone());
-        let gate = self.gate.clone();
+        let starting =
+            || Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is starting up");
+        let frontend = self.services.get().map(|it| it.frontend.clone()).ok_or_else(starting);
+        // A cap on memory counts the whole of a stack, however little of it is used.
+        let frontend = frontend.and_then(|it| memory::require_room(STACK_BYTES).map(|()| it));
+        let (gate, stack) =
+            (self.gate.clone(), frontend.as_ref().map_or(REFUSAL_STACK_BYTES, |_| STACK_BYTES));
         let serve = move || {
             let _permit = permit;
             match frontend {
-                Some(frontend) => frontend.serve(arrival),
-                None => wakeline_frontend::refuse(
-                    arrival,
-                    &gate,
-                    &Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is starting up")
-                        .fatal(),
-                ),
+                Ok(frontend) => frontend.serve(arrival),
+                Err(refusal) => wakeline_frontend::refuse(arrival, &gate, &refusal),
             }
         };
-        let spawned = std::thread::Builder::new()
-            .name("connection".into())
-            .stack_size(wakeline_sql::STACK_BYTES)
-            .spawn(serve);
+        let spawned =
+            std::thread::Builder::new().name("connection".into()).stack_size(stack).spawn(serve);
         spawned
             .map(drop)
             .inspect_err(|cause| {

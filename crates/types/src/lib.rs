@@ -16,6 +16,7 @@ mod error;
 mod ids;
 mod latch;
 mod lsn;
+pub mod memory;
 mod origin;
 pub mod sealed;
 mod sqlstate;

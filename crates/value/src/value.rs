@@ -18,8 +18,10 @@ pub const VALUE_BYTES_MAX: usize = 256 << 20;
 
 /// Refuses a value of `bytes` bytes, before anyone allocates it.
 pub fn check_value_size(bytes: usize) -> Result<()> {
+    /// It is built, shared, and then stored or sent.
+    const COPIES: usize = 4;
     if bytes <= VALUE_BYTES_MAX {
-        return Ok(());
+        return wakeline_types::memory::require_room(COPIES * bytes);
     }
     Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, "requested length too large")
         .detail(format!("A value can hold at most {} MB.", VALUE_BYTES_MAX >> 20)))

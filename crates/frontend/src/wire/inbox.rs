@@ -1,6 +1,6 @@
 //! Cuts the bytes from a client into messages. A header is judged as soon as it is whole.
 
-use wakeline_types::{Error, Result};
+use wakeline_types::{Error, Result, memory};
 
 use super::violation;
 
@@ -9,6 +9,9 @@ pub(super) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 
 /// The longest start-up packet, or message that carries no data.
 pub(super) const MAX_CONTROL_BYTES: usize = 10_000;
+
+/// How many times over a message is in memory, between its arrival and its answer.
+const COPIES: usize = 8;
 
 /// The buffer's size, but while a longer message arrives.
 const USUAL_BYTES: usize = 8 << 10;
@@ -71,6 +74,8 @@ pub(super) struct Inbox {
     /// The part of the buffer that has arrived and is not yet taken.
     start: usize,
     end: usize,
+    /// Whether the message that is arriving has been found to fit in memory.
+    fits: bool,
 }
 
 impl Inbox {
@@ -136,14 +141,17 @@ impl Inbox {
         if !(LENGTH_BYTES..=limit).contains(&length) {
             return Err(invalid_length(length, limit));
         }
+        if !std::mem::replace(&mut self.fits, true) {
+            memory::require_room(COPIES * length).map_err(Error::fatal)?;
+        }
         let Some(body) = self.waiting().get(offset + LENGTH_BYTES..offset + length) else {
             return Ok(None);
         };
         let body = body.to_vec();
-        self.start += offset + length;
+        (self.start, self.fits) = (self.start + offset + length, false);
         if body.len() > 8 * USUAL_BYTES {
             let buffer = self.waiting().to_vec();
-            *self = Inbox { start: 0, end: buffer.len(), buffer };
+            *self = Inbox { start: 0, end: buffer.len(), buffer, fits: false };
         }
         Ok(Some(body))
     }
@@ -152,6 +160,7 @@ impl Inbox {
 fn invalid_length(length: usize, limit: usize) -> Error {
     violation("invalid message length")
         .detail(format!("It claims {length} bytes, and may have from {LENGTH_BYTES} to {limit}."))
+        .hint("Send less in one message, and follow version 3.0 of the PostgreSQL protocol.")
         .fatal()
 }
 

@@ -58,6 +58,10 @@ impl<'a> Reader<'a> {
         if self.options.layout == Layout::Binary {
             return self.binary_header();
         }
+        if self.input.skip(b"\xff\xfe")? || self.input.skip(b"\xfe\xff")? {
+            return Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, "the data is in UTF-16")
+                .hint("Save the file as UTF-8."));
+        }
         self.input.skip(BYTE_ORDER_MARK)?;
         match self.options.header {
             Header::None => Ok(()),
@@ -85,7 +89,10 @@ impl<'a> Reader<'a> {
         }
         let mut rest = (!self.line.is_empty() || !self.columns.is_empty()).then_some(0);
         for column in self.columns {
-            let missing = || malformed(format!("missing data for column \"{}\"", column.name));
+            let missing = || {
+                let error = malformed(format!("missing data for column \"{}\"", column.name));
+                self.why_short().into_iter().fold(error, Error::hint)
+            };
             let start = rest.ok_or_else(missing)?;
             let end = match self.options.layout {
                 Layout::Csv => self.csv_field(start),
@@ -94,6 +101,18 @@ impl<'a> Reader<'a> {
             rest = (end < self.line.len()).then_some(end + 1);
         }
         rest.map_or(Ok(true), |_| Err(malformed("extra data after last expected column")))
+    }
+
+    /// How editors and spreadsheets come to save a line with too few fields.
+    fn why_short(&self) -> Option<String> {
+        if self.line.trim_ascii().is_empty() {
+            return Some("The line is blank. Remove it.".to_owned());
+        }
+        let others = [(b';', "';'"), (b'\t', r"E'\t'"), (b',', "','"), (b'|', "'|'")].into_iter();
+        let mut found =
+            others.filter(|(byte, _)| self.fields.len() == 1 && self.line.contains(byte));
+        let (_, written) = found.find(|(byte, _)| *byte != self.options.delimiter)?;
+        Some(format!("If the file has another separator, name it, as in DELIMITER {written}."))
     }
 
     pub fn fields(&self) -> impl Iterator<Item = Option<&[u8]>> {

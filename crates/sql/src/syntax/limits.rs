@@ -9,8 +9,10 @@ use wakeline_types::{Error, Result, SqlState};
 use super::syntax_error_near;
 use crate::ast::Location;
 
-/// The syntax tree takes a few hundred bytes for each.
 const TOKENS_MAX: usize = 2_000_000;
+
+/// About what the syntax trees take for each.
+const TOKEN_BYTES: usize = 400;
 
 /// In the units of one operator.
 const WEIGHT_MAX: usize = 10_000;
@@ -124,7 +126,7 @@ pub fn check_tokens(text: &str) -> Result<()> {
                 .hint("Send it as several smaller queries."));
         }
     }
-    Ok(())
+    wakeline_types::memory::require_room(count * TOKEN_BYTES)
 }
 
 /// Whether `next` lengthens a chain such as `a.b.c` or `f()()`. The parser's checks take time that
