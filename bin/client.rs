@@ -9,13 +9,13 @@ use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
+use wakeline_auth::hosts::{self, Standing};
 use wakeline_auth::{Encryption, Login, Stream, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, Severity, SqlState};
 
 use crate::backoff::Backoff;
 use crate::failure::{is_connection_error, note};
-use crate::hosts::{self, Standing};
 
 /// Applies when the connection string has no `connect_timeout`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);

@@ -9,7 +9,6 @@ mod backoff;
 mod client;
 mod demo;
 mod failure;
-mod hosts;
 mod peer;
 mod roles;
 mod server;

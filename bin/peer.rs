@@ -5,13 +5,13 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
+use wakeline_auth::hosts::address;
 use wakeline_proto::cluster_client::ClusterClient;
 use wakeline_proto::{self as proto, IdentifyRequest, Identity, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::failure::{Failure, Outcome};
-use crate::hosts::address;
 
 /// Applies when the connection string has no `connect_timeout`.
 const ANSWER_TIME: Duration = Duration::from_secs(5);

@@ -6,12 +6,12 @@ use std::net::IpAddr;
 
 use clap::{ArgAction, Args};
 use wakeline_auth::Encryption;
+use wakeline_auth::hosts::{address, none_would_do};
 use wakeline_proto::{Identity, PromoteRequest, SwitchoverRequest, SwitchoverResponse};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use crate::failure::{Failure, Outcome, is_connection_error, say};
-use crate::hosts::{address, none_would_do};
 use crate::peer::{Peer, block_on};
 use crate::target::Target;
 

@@ -56,6 +56,36 @@ fn failover_is_the_publishers_default_unless_it_is_given(publisher: &Publisher) 
 }
 
 #[test]
+fn workers_act_for_the_subscriptions_owner_and_lend_nothing_to_a_tables() {
+    let (publisher, subscriber) = (Publisher::wakeline(), Node::primary());
+    subscriber.sql(
+        "CREATE ROLE boss SUPERUSER; CREATE ROLE clerk;
+         ALTER TABLE notes ADD writer text DEFAULT current_user, OWNER TO clerk",
+    );
+    subscribe(&subscriber, &publisher.port().conninfo(), "");
+    assert_eq!(subscriber.sqlstate("ALTER SUBSCRIPTION s OWNER TO clerk"), "42501");
+    publisher.sql(&fill_notes(1, 1));
+    let writers = "SELECT writer FROM notes ORDER BY id";
+    subscriber.wait_for(writers, "clerk");
+    wait_until_ready(&subscriber);
+    subscriber.sql("ALTER SUBSCRIPTION s OWNER TO boss; ALTER SUBSCRIPTION s SET (run_as_owner)");
+    publisher.sql(&fill_notes(2, 2));
+    subscriber.wait_for(writers, "clerk\nboss");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
+fn a_position_beyond_the_publishers_log_is_refused() {
+    let publisher = Publisher::postgresql();
+    let mut subscriber = Node::primary();
+    subscribe(&subscriber, &publisher.port().conninfo(), "enabled = false");
+    subscriber
+        .sql("SELECT pg_replication_origin_advance(roname, 'A/0') FROM pg_replication_origin");
+    subscriber.sql("ALTER SUBSCRIPTION s ENABLE");
+    subscriber.process().wait_for_stderr("this subscription is at A/0");
+}
+
+#[test]
 fn a_creation_that_fails_leaves_no_slot() {
     let (publisher, subscriber) = (Publisher::wakeline(), Node::primary());
     publisher.sql(CREATE_LEDGER);

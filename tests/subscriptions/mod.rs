@@ -176,7 +176,7 @@ impl Drop for Trading {
     }
 }
 
-const ROWS: u32 = 20_000;
+const ROWS: u32 = 10_000;
 
 /// A new subscriber whose copy of `notes` is stuck half way, until the connection is dropped.
 #[track_caller]

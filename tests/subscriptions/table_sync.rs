@@ -23,7 +23,7 @@ fn a_table_catches_up_with_what_was_written_during_its_copy(publisher: &Publishe
         format!("SELECT {columns} FROM pg_stat_progress_table_sync WHERE relid = 'notes'::regclass")
     };
     assert_eq!(
-        subscriber.sql(&progress("rows_copied BETWEEN 9000 AND 10000, finished IS NULL")),
+        subscriber.sql(&progress("rows_copied BETWEEN 4000 AND 5000, finished IS NULL")),
         "t|t"
     );
 

@@ -15,6 +15,7 @@
 mod certificate;
 mod client_tls;
 mod gate;
+pub mod hosts;
 mod login;
 mod password;
 mod rules;

@@ -4,15 +4,16 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::{Subscription, Table};
-use wakeline_engine::{Connection, Engine, Transaction};
+use wakeline_catalog::{RoleFlag, Subscription, Table};
+use wakeline_engine::{Connection, Engine, LockMode, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_subscriber::{Interpreter, Language, Rules, Statements};
-use wakeline_types::{Backend, Error, Oid, Result, Severity, Timestamp};
+use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
 use wakeline_value::Value;
 
-use crate::bind::{Checks, column_default};
+use crate::ast::{AlterAction, Statement};
+use crate::bind::{Checks, column_default, existing_table};
 use crate::context::Context;
 use crate::{Host, STACK_BYTES, command, syntax};
 
@@ -29,14 +30,18 @@ impl Language for WorkerSessions {
         subscription: &Subscription,
     ) -> Result<Box<dyn Interpreter>> {
         let engine = &self.engine;
-        let settings =
-            SessionSettings::new(engine.config().clone(), wakeline_catalog::SUPERUSER, &[])?;
+        let owner = engine.current_catalog().role(subscription.owner);
+        let owner = owner.filter(|role| role.has(RoleFlag::Superuser)).ok_or_else(unfit_owner)?;
+        backend.activity().user.clone_from(&owner.name);
+        let settings = SessionSettings::new(engine.config().clone(), &owner.name, &[])?;
         let connection =
             Connection::new(engine.clone(), backend.clone(), Some(subscription.database))?;
         let mut context = Context::new(connection, self.host.clone(), settings);
         context.log_in()?;
         context.follow_settings();
-        Ok(Box::new(WorkerSession(Rc::new(RefCell::new(context)))))
+        let (context, run_as_owner) =
+            (Rc::new(RefCell::new(context)), subscription.options.run_as_owner);
+        Ok(Box::new(WorkerSession { context, run_as_owner }))
     }
 
     fn stack_bytes(&self) -> usize {
@@ -44,13 +49,31 @@ impl Language for WorkerSessions {
     }
 }
 
+/// A worker writes to any table, and connects with the server's own files and environment.
+pub(crate) fn unfit_owner() -> Error {
+    Error::new(SqlState::INSUFFICIENT_PRIVILEGE, "the owner of a subscription must be a superuser")
+        .hint("Use ALTER SUBSCRIPTION ... OWNER TO with a superuser.")
+}
+
+/// Changing a column's type evaluates the table's checks, which are for its owner to run.
+fn run(context: &mut Context, statement: &Statement) -> Result<()> {
+    let outer = context.standing_in_for;
+    if let Statement::AlterTable { table, actions, .. } = statement
+        && actions.iter().any(|action| matches!(action, AlterAction::SetType { .. }))
+    {
+        context.standing_in_for =
+            Some(existing_table(context, table, LockMode::AccessExclusive)?.owner);
+    }
+    let outcome = command::start(context, statement);
+    context.standing_in_for = outer;
+    outcome.map(drop)
+}
+
 /// The transaction is the context's own.
 impl Statements for Context {
     fn execute(&mut self, _: &Rc<Transaction>, text: &str) -> Result<()> {
-        let run = |context: &mut Context| {
-            syntax::parse(text)?.iter().try_for_each(|each| command::start(context, each).map(drop))
-        };
-        run(self).map_err(Error::without_position)
+        let statements = syntax::parse(text).map_err(Error::without_position)?;
+        statements.iter().try_for_each(|each| run(self, each)).map_err(Error::without_position)
     }
 
     fn tell(&mut self, notice: Error) {
@@ -64,11 +87,14 @@ impl Statements for Context {
 }
 
 #[derive(Clone)]
-struct WorkerSession(Rc<RefCell<Context>>);
+struct WorkerSession {
+    context: Rc<RefCell<Context>>,
+    run_as_owner: bool,
+}
 
 impl WorkerSession {
     fn within<T>(&self, transaction: &Rc<Transaction>, work: impl FnOnce(&mut Context) -> T) -> T {
-        let context = &mut *self.0.borrow_mut();
+        let context = &mut *self.context.borrow_mut();
         context.transaction = Some(transaction.clone());
         context.query_start = Timestamp::now();
         context.transaction_start = context.query_start;
@@ -91,12 +117,12 @@ impl Statements for WorkerSession {
 
 impl Interpreter for WorkerSession {
     fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<Box<dyn Rules>> {
-        let style = &self.0.borrow().style;
+        let style = &self.context.borrow().style;
         let default = |at: &usize| Ok((*at, column_default(&table.columns[*at], style)?));
         let defaults = unsent.iter().map(default).collect::<Result<_>>()?;
         Ok(Box::new(TableRules {
             session: self.clone(),
-            owner: table.owner,
+            owner: (!self.run_as_owner).then_some(table.owner),
             defaults,
             checks: Checks::of(table)?,
         }))
@@ -105,7 +131,8 @@ impl Interpreter for WorkerSession {
 
 struct TableRules {
     session: WorkerSession,
-    owner: Oid,
+    /// `None` for the subscription's own.
+    owner: Option<Oid>,
     defaults: Vec<(usize, Expr)>,
     checks: Checks,
 }
@@ -118,7 +145,7 @@ impl TableRules {
         work: impl FnOnce(&mut Context) -> T,
     ) -> T {
         self.session.within(transaction, |context| {
-            context.standing_in_for = Some(self.owner);
+            context.standing_in_for = self.owner;
             let outcome = work(context);
             context.standing_in_for = None;
             outcome

@@ -97,8 +97,14 @@ impl Publisher {
         list(&self.publications, quote_literal)
     }
 
-    pub fn timeline(&mut self) -> Result<TimelineId> {
-        self.client.query_row("IDENTIFY_SYSTEM")?.parse(1).map(TimelineId)
+    /// Its timeline, and the end of its log.
+    pub fn identify(&mut self) -> Result<(TimelineId, Lsn)> {
+        let system = self.client.query_row("IDENTIFY_SYSTEM")?;
+        Ok((TimelineId(system.parse(1)?), system.parse(2)?))
+    }
+
+    pub fn is_standby(&mut self) -> Result<bool> {
+        Ok(self.client.query_row("SELECT pg_is_in_recovery()")?.is_true(0))
     }
 
     /// Whether its commits may wait for subscribers.

@@ -38,7 +38,7 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     // Another attempt's slot may last a moment longer than its connection.
     let slot = format!("pg_{}_sync_{}_{}", subscription.id, member.table, random_u64() as u32);
     let mut publisher = Publisher::connect(subscription, &slot, job.backend())?;
-    board.connected(Some(member.table), publisher.timeline()?);
+    board.connected(Some(member.table), publisher.identify()?.0);
     let snapshot = publisher.begin_with_snapshot(&slot)?;
     if subscription.options.ddl {
         // So that the table here has the shape that the snapshot sees.

@@ -1,5 +1,6 @@
 //! The commands of subscriptions, which `wakeline-subscriber` carries out.
 
+use wakeline_catalog::RoleFlag;
 use wakeline_subscriber::commands::{Alteration, Caller, NewSubscription};
 use wakeline_types::Result;
 
@@ -7,6 +8,7 @@ use super::define::skip_or_fail;
 use crate::ast::{RoleName, SubscriptionAction as Action, SubscriptionStatement};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
+use crate::interpreter::unfit_owner;
 
 pub fn tag(statement: &SubscriptionStatement) -> &'static str {
     match statement.action {
@@ -45,6 +47,9 @@ pub fn run(context: &mut Context, statement: &SubscriptionStatement) -> Result<(
         Action::Refresh => Alteration::Refresh(options),
         Action::Skip => Alteration::Skip(options),
         Action::Rename(to) => Alteration::Rename(to),
+        Action::Owner(role) if !context.role(role)?.has(RoleFlag::Superuser) => {
+            return Err(unfit_owner());
+        }
         Action::Owner(role) => Alteration::Owner(super::ownership::new_owner(context, role)?),
     };
     caller(context)?.alter(name, &alteration)?.then_some(()).ok_or_else(missing)

@@ -34,7 +34,9 @@ impl Guard {
             }
             _ if function.starts_with("pg_ls_") => Some(Guard::Role(predefined::MONITOR)),
             "pg_get_replication_slots" => None,
-            _ if function.contains("_slot") => Some(Guard::Attribute(RoleFlag::Replication)),
+            _ if function.contains("_slot") || function.starts_with("wakeline_published_") => {
+                Some(Guard::Attribute(RoleFlag::Replication))
+            }
             _ => None,
         }
     }

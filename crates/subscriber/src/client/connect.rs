@@ -9,6 +9,7 @@ use bytes::BytesMut;
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use rustix::net::sockopt;
+use wakeline_auth::hosts::{self, Standing};
 use wakeline_auth::{Encryption, Login, Stream, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Backend, Error, Result, SqlState, WaitEvent};
@@ -56,25 +57,16 @@ impl Client {
     /// Connects to the first of the servers that answers and suits `target_session_attrs`.
     /// Cancelling or terminating `backend` ends this, and every later wait.
     pub fn connect(info: &ConnInfo, backend: &Arc<Backend>) -> Result<Client> {
-        let rounds = match info.get("target_session_attrs").unwrap_or("any") {
-            "prefer-standby" => vec!["standby", "any"],
-            wanted => vec![wanted],
-        };
-        let (servers, mut failures) = (info.servers()?, Vec::new());
-        for wanted in rounds {
-            for server in &servers {
-                match with_encryption(server, |tls| Client::open(server, tls, wanted, backend)) {
-                    Err(error) if is_absence(&error) => {
-                        backend.check()?;
-                        let (host, port) = (server.host(), server.port());
-                        failures.push(format!("{host}:{port}: {}", error.message));
-                    }
-                    outcome => return outcome,
+        let mut failures = Vec::new();
+        for (server, wanted) in hosts::attempts(info)? {
+            match with_encryption(&server, |tls| Client::open(&server, tls, wanted, backend)) {
+                Err(error) if is_absence(&error) => {
+                    backend.check().map(|()| failures.push(error))?
                 }
+                outcome => return outcome,
             }
         }
-        Err(Error::new(SqlState::UNABLE_TO_CONNECT, failures.join("; "))
-            .hint("Check that a server is running on that host and port."))
+        Err(hosts::none_would_do(failures))
     }
 
     fn open(
@@ -103,20 +95,12 @@ impl Client {
         frontend::startup_message(parameters.into_iter().chain(SESSION), &mut startup)
             .map_err(unsendable)?;
         client.wire.send(&startup)?;
-        let (standby, read_only) = client.log_in(login, Instant::now() + timeout)?;
-        let what = match wanted {
-            "primary" | "read-write" if standby => "is a standby",
-            "read-write" if read_only => "is read-only",
-            "standby" if !standby => "is a primary",
-            "read-only" if !standby && !read_only => "takes writes",
-            _ => return Ok(client),
-        };
-        Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("the server {what}")))
+        let standing = client.log_in(login, Instant::now() + timeout)?;
+        hosts::require(server, standing, wanted).map(|()| client)
     }
 
-    /// Returns whether the server is a standby, and whether its sessions are read-only.
-    fn log_in(&mut self, mut login: Login, deadline: Instant) -> Result<(bool, bool)> {
-        let (mut standby, mut read_only) = (false, false);
+    fn log_in(&mut self, mut login: Login, deadline: Instant) -> Result<Standing> {
+        let mut standing = Standing::default();
         loop {
             self.wire.await_message(Some(deadline))?;
             let (frame, mut reply) = (self.wire.take_frame().to_vec(), BytesMut::new());
@@ -128,11 +112,11 @@ impl Client {
             }
             let mut fields = Fields(&frame[5..]);
             match frame[0] {
-                b'Z' => return Ok((standby, read_only)),
+                b'Z' => return Ok(standing),
                 b'K' => self.canceller.key = (fields.u32()? as i32, fields.u32()? as i32),
                 b'S' => match (fields.string()?, fields.string()?) {
-                    ("in_hot_standby", value) => standby = value == "on",
-                    ("default_transaction_read_only", value) => read_only = value == "on",
+                    ("in_hot_standby", value) => standing.standby = value == "on",
+                    ("default_transaction_read_only", value) => standing.read_only = value == "on",
                     ("server_version", value) => value.clone_into(&mut self.server_version),
                     _ => {}
                 },
@@ -163,8 +147,10 @@ fn open_stream(
     let (sender, outcome) = mpsc::channel();
     let (server, latch) = (server.clone(), backend.latch().clone());
     let open = move || {
-        let socket = open_socket(&server, timeout)
-            .map_err(|cause| Error::new(SqlState::UNABLE_TO_CONNECT, cause.to_string()));
+        let socket = open_socket(&server, timeout).map_err(|cause| {
+            Error::new(SqlState::UNABLE_TO_CONNECT, format!("{}: {cause}", hosts::address(&server)))
+                .hint("Check that a server is running on that host and port.")
+        });
         drop(sender.send(socket.and_then(|socket| Stream::negotiate(&server, socket, encryption))));
         latch.set();
     };

@@ -1,19 +1,22 @@
 //! The apply worker: reads the subscription's slot, and commits what the publisher committed.
 
+mod streams;
+
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use wakeline_catalog::{Object, Streaming};
+use wakeline_catalog::Object;
 use wakeline_engine::Transaction;
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
 
+use self::streams::Trial;
 use crate::acknowledge::{Acknowledgements, Synchrony, safe_log};
-use crate::applier::{Applier, Descriptions, Scope};
+use crate::applier::{Applier, Scope};
 use crate::client::wire::malformed;
 use crate::members::{change_subscription, is_same_work};
-use crate::message::{Content, Finish, Message, RemoteXid};
+use crate::message::{Finish, Message, RemoteXid};
 use crate::publisher::{Publisher, Reader};
 use crate::sequences;
 use crate::spool::Spool;
@@ -26,16 +29,6 @@ use crate::worker::{Job, sole};
 const QUIET_BYTES: u64 = 1 << 20;
 /// How often an idle publisher is asked for its position, while a table waits for one.
 const ASK_EVERY: Duration = Duration::from_millis(20);
-/// Each has a file. A publisher cannot have more open than it has connections.
-const STREAMS_MAX: usize = 10_000;
-
-/// A streamed transaction that is applied as it arrives, for as long as nothing else does. It is
-/// spooled too, so it can be given up at any time.
-struct Trial {
-    xid: RemoteXid,
-    transaction: Rc<Transaction>,
-    before: Descriptions,
-}
 
 enum Inside {
     Nothing,
@@ -68,9 +61,12 @@ pub(crate) fn run(job: &Job) -> Result<()> {
         || Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, "the subscription has no slot");
     let slot = subscription.options.slot_name.as_deref().ok_or_else(no_slot)?;
     let mut publisher = Publisher::connect(subscription, &subscription.name, job.backend())?;
-    let (timeline, synchrony) = (publisher.timeline()?, Synchrony::of(&mut publisher)?);
+    let ((timeline, end), synchrony) = (publisher.identify()?, Synchrony::of(&mut publisher)?);
     let logged = job.engine().origin_progress(subscription.origin).map(|progress| progress.remote);
     let start = starting_point(job, slot, logged, publisher.confirmed(slot)?)?;
+    if start > end && !publisher.client.is_wakeline() && !publisher.is_standby()? {
+        return Err(ahead_of_publisher(start, end));
+    }
 
     let (mut applier, transaction) = (Applier::new(job)?, Rc::new(job.begin()?));
     if subscription.options.sequences {
@@ -137,6 +133,16 @@ fn starting_point(
         }
         _ => Ok(logged.or(confirmed).unwrap_or_default()),
     }
+}
+
+/// PostgreSQL would pass over its transactions up to `start` without a word.
+fn ahead_of_publisher(start: Lsn, end: Lsn) -> Error {
+    let message = format!("this subscription is at {start}, but the publisher's log ends at {end}");
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail(
+            "It is another cluster, or a failover has taken back commits that were applied here.",
+        )
+        .hint("Copy the tables again, or set the position with pg_replication_origin_advance.")
 }
 
 impl Apply<'_> {
@@ -381,70 +387,6 @@ impl Apply<'_> {
         (self.applied, self.logged) = (position, position);
         self.job.board().advance(position);
         Inside::Nothing
-    }
-
-    fn start_block(&mut self, xid: RemoteXid, first: bool) -> Result<Inside> {
-        let known = self.spools.remove(&xid);
-        if !first {
-            let spool = known.ok_or_else(|| malformed("a stream without its beginning"))?;
-            return Ok(Inside::Stream(xid, spool));
-        }
-        if self.spools.len() >= STREAMS_MAX {
-            let message = format!("more than {STREAMS_MAX} transactions are being streamed");
-            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
-                .hint("Set the subscription's streaming to off."));
-        }
-        if known.is_some() {
-            self.give_up_trial();
-        }
-        if self.trial.is_none() && self.job.subscription.options.streaming == Streaming::Parallel {
-            let (transaction, before) = (Rc::new(self.job.begin()?), self.applier.descriptions());
-            self.applier.begin(Scope::Trial, xid, None);
-            self.trial = Some(Trial { xid, transaction, before });
-        }
-        Ok(Inside::Stream(xid, Spool::new(self.job.engine().directory())?))
-    }
-
-    fn try_early(&mut self, xid: RemoteXid, mut content: Content<'_>) -> Result<()> {
-        if let Some(trial) = self.trial.as_ref().filter(|trial| trial.xid == xid) {
-            let _subtransaction = content.fields.u32()?;
-            // If it matters, it will happen again once the transaction has committed.
-            if self.applier.apply(&trial.transaction, content).is_err() {
-                self.give_up_trial();
-            }
-        }
-        Ok(())
-    }
-
-    /// Before any other transaction, which might wait for its locks for ever.
-    fn give_up_trial(&mut self) {
-        if let Some(trial) = self.trial.take() {
-            self.applier.restore(trial.before);
-        }
-    }
-
-    fn apply_stream(
-        &mut self,
-        xid: RemoteXid,
-        finish: Lsn,
-        scope: Scope,
-    ) -> Result<Rc<Transaction>> {
-        let spool =
-            self.spools.remove(&xid).ok_or_else(|| malformed("the end of an unknown stream"))?;
-        let is_foreign = spool.has_origin && self.job.subscription.options.local_only;
-        let scope = if is_foreign { Scope::Nothing } else { scope };
-        if let Some(trial) = self.trial.take_if(|trial| trial.xid == xid && scope != Scope::Nothing)
-        {
-            return Ok(trial.transaction);
-        }
-        self.give_up_trial();
-        let transaction = Rc::new(self.job.begin()?);
-        self.applier.begin(scope, xid, Some(finish));
-        spool.replay(|content| {
-            self.job.backend().check()?;
-            self.applier.apply(&transaction, content)
-        })?;
-        Ok(transaction)
     }
 }
 
