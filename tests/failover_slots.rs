@@ -62,7 +62,7 @@ fn a_transaction_that_has_written_cannot_create_a_logical_slot() {
     for creation in [
         &create("s", ""),
         "SELECT pg_copy_logical_replication_slot('first', 's')",
-        "CREATE_REPLICATION_SLOT s LOGICAL test_decoding",
+        "CREATE_REPLICATION_SLOT s LOGICAL test_decoding (SNAPSHOT 'nothing')",
     ] {
         session.sql("BEGIN; INSERT INTO notes VALUES (1, 'x')");
         assert_eq!(session.sqlstate(creation), "25001");
