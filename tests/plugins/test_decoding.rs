@@ -76,6 +76,35 @@ fn the_rows_of_a_rewrite_are_printed_only_on_request() {
 }
 
 #[test]
+fn a_rewrite_of_many_chunks_is_printed_whole() {
+    let (_primary, mut connection) = decoding(false);
+    connection.sql(&bulk("notes", 1));
+    connection.sql("ALTER TABLE notes ALTER id TYPE bigint");
+    let query = peek_query("test_decoding", "include-rewrites 1").replace("_binary", "");
+    let count = format!("SELECT count(*) FROM ({query}) AS q WHERE data LIKE '%id[bigint]%'");
+    assert_eq!(connection.sql(&count), "50");
+}
+
+#[test]
+fn decoding_stops_within_a_record_for_a_consumer_that_does_not_read() {
+    let (primary, mut connection) = decoding(false);
+    // A row of 1 kB is a line of 80 kB.
+    let columns: String = (0..1000).map(|number| format!(", c{number:060} int")).collect();
+    connection.sql(&format!("CREATE TABLE wide (id int{columns})"));
+    connection.sql("INSERT INTO wide (id) SELECT generate_series(1, 400)");
+    let mut consumer = primary.consume("test_decoding");
+    primary.wait_for_waiters("WalSenderWriteData", 1);
+    let sent: Lsn = connection.sql("SELECT sent_lsn FROM pg_stat_replication").parse().unwrap();
+
+    let rows = consumer.next_transaction();
+    assert!(sent < consumer.last_commit);
+    assert_eq!(rows.len(), 400);
+    for (row, id) in rows.iter().zip(1..) {
+        assert!(row.starts_with(&format!("table public.wide: INSERT: id[integer]:{id} ")));
+    }
+}
+
+#[test]
 fn bad_options_and_forced_binary_output_read_as_text_are_refused() {
     let (_primary, mut connection) = decoding(false);
     for (options, code) in

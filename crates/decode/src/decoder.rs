@@ -188,8 +188,8 @@ impl Decoder {
         })
     }
 
-    /// Deals with one record that ends by `limit`, or one chunk. Returns the bytes of log that it
-    /// read, which are 0 only if there is no such record.
+    /// Deals with one record that ends by `limit`, or one chunk, or as much of either as fills the
+    /// consumer. Returns the bytes of log that it read, which are 0 only if there is no such record.
     pub fn step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
         // An invalid slot holds nothing, so whatever then went missing is only a symptom.
         self.try_step(limit, consumer).map_err(|error| self.slot().state().err().unwrap_or(error))

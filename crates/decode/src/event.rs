@@ -158,6 +158,12 @@ pub trait Consumer {
         Ok(true)
     }
 
+    /// Whether a step should end before the next change. A short row can make a long message, so the
+    /// size of a record is no bound on what comes of it.
+    fn is_full(&self) -> bool {
+        false
+    }
+
     /// Nothing comes of a transaction or message from an unwanted origin.
     fn wants_origin(&self, _origin: &Origin) -> bool {
         true

@@ -1,13 +1,13 @@
 //! What each record of the log means to a consumer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
 use wakeline_engine::Engine;
 use wakeline_types::{CommitNo, Lsn, Oid, Origin, Result, Timestamp, Xid};
 use wakeline_wal::{ChunkRef, Commit, HEADER_BYTES, Header, Kind, Prepare, Reader, Record};
 
 use crate::progress::Progress;
-use crate::shapes::Shapes;
+use crate::shapes::{Shapes, unsent_changes};
 use crate::streams::{Outlet, Streams};
 use crate::{Consumer, Event, Transaction, TwoPhase};
 
@@ -33,10 +33,13 @@ pub(crate) enum Outcome {
     Partly(u64),
 }
 
-/// A transaction with chunks, part way through being sent whole.
+/// A transaction that is part way through being sent whole.
 struct Sending {
     transaction: Transaction,
-    chunks: std::vec::IntoIter<ChunkRef>,
+    /// Those that are left. A commit's own changes count as its last.
+    chunks: VecDeque<ChunkRef>,
+    /// Where a full consumer stopped within the first.
+    stopped_at: Option<Lsn>,
     ending: Ending,
 }
 
@@ -56,6 +59,10 @@ enum Ending {
 fn transaction(header: &Header, xid: Xid, time: Timestamp, origin: Option<Origin>) -> Transaction {
     let time = origin.as_ref().and_then(|origin| origin.time).unwrap_or(time);
     Transaction { xid, time, last_record: header.start, end: header.end(), origin }
+}
+
+fn own_changes(commit: &Header, body: &[u8]) -> ChunkRef {
+    ChunkRef { start: commit.start, live_bytes: body.len() as u32 }
 }
 
 fn as_prepared((header, prepare): &(Header, Prepare)) -> Transaction {
@@ -124,7 +131,7 @@ impl Records {
 
     pub fn read(&mut self, header: &Header, consumer: &mut impl Consumer) -> Result<Outcome> {
         if let Some(sending) = self.sending.take() {
-            return self.send_part(header, sending, consumer);
+            return self.send_part(sending, consumer);
         }
         self.shapes.stand_at(self.progress.last_commit());
         let record = match Kind::of(header)? {
@@ -146,11 +153,20 @@ impl Records {
                 let (transaction, first) =
                     (transaction(header, xid, time, None), header.payload_start());
                 consumer.consume(&self.shapes.context(&transaction, first), Event::Begin)?;
-                self.shapes.send(&transaction, (first, body), None, consumer)?;
+                let stopped_at = self.shapes.send(&transaction, (first, body), None, consumer)?;
+                if stopped_at.is_some() {
+                    let (chunks, ending) =
+                        ([own_changes(header, body)].into(), Ending::Commit(number));
+                    self.sending = Some(Sending { transaction, chunks, stopped_at, ending });
+                    return Ok(Outcome::Partly(body.len() as u64));
+                }
                 self.tell(&transaction, Event::Commit, consumer)?;
                 self.committed(&transaction, number);
             }
-            (Record::Commit(commit), _) => return self.commit(header, commit, consumer),
+            (Record::Commit(commit), body) => {
+                let last = own_changes(header, body);
+                return self.commit(header, commit, last, consumer);
+            }
             (Record::Prepare(prepare), _) if prepare.database == self.shapes.database => {
                 return self.prepare(header, prepare, consumer);
             }
@@ -209,9 +225,10 @@ impl Records {
         &mut self,
         header: &Header,
         commit: Commit,
+        last: ChunkRef,
         consumer: &mut impl Consumer,
     ) -> Result<Outcome> {
-        let Commit { xid, number, time, chunks, origin, .. } = commit;
+        let Commit { xid, number, time, mut chunks, origin, .. } = commit;
         let committing = transaction(header, xid, time, origin);
         let told = self.prepared.get(&xid).is_none_or(|(_, prepare)| has_news(prepare));
         let wanted = told && self.is_wanted(&committing, consumer);
@@ -225,21 +242,16 @@ impl Records {
                 let (preparing, gid) = (as_prepared(prepared), prepared.1.gid.clone());
                 self.abort_stream(header, xid, consumer)?;
                 let ending = Ending::PrepareAndCommit { gid, commit: committing, number };
-                return self.send_whole(header, preparing, chunks, ending, consumer);
+                return self.send_whole(preparing, chunks, ending, consumer);
             }
             None => {
                 let (streams, mut outlet) = self.parts(header, consumer);
-                if let bytes @ 1.. = streams.send_rest(xid, &mut outlet)? {
+                if let bytes @ 1.. = streams.send_rest(xid, Some(last), &mut outlet)? {
                     return Ok(Outcome::Partly(bytes));
                 }
-                if !streams.finish(xid, Some(header), &mut outlet)? {
-                    return self.send_whole(
-                        header,
-                        committing,
-                        chunks,
-                        Ending::Commit(number),
-                        consumer,
-                    );
+                if !streams.finish(xid) {
+                    chunks.push(last);
+                    return self.send_whole(committing, chunks, Ending::Commit(number), consumer);
                 }
                 self.tell(&committing, Event::StreamCommit, consumer)?;
             }
@@ -288,11 +300,11 @@ impl Records {
             return self.abort_stream(header, xid, consumer).map(|()| Outcome::Done);
         }
         let (streams, mut outlet) = self.parts(header, consumer);
-        if let bytes @ 1.. = streams.send_rest(xid, &mut outlet)? {
+        if let bytes @ 1.. = streams.send_rest(xid, None, &mut outlet)? {
             return Ok(Outcome::Partly(bytes));
         }
-        if !streams.finish(xid, None, &mut outlet)? {
-            return self.send_whole(header, preparing, chunks, Ending::Prepare { gid }, consumer);
+        if !streams.finish(xid) {
+            return self.send_whole(preparing, chunks, Ending::Prepare { gid }, consumer);
         }
         self.tell(&preparing, Event::StreamPrepare { gid: &gid }, consumer).map(|()| Outcome::Done)
     }
@@ -318,7 +330,6 @@ impl Records {
 
     fn send_whole(
         &mut self,
-        header: &Header,
         transaction: Transaction,
         chunks: Vec<ChunkRef>,
         ending: Ending,
@@ -333,30 +344,29 @@ impl Records {
         };
         consumer.consume(&self.shapes.context(&transaction, first + HEADER_BYTES as u64), begin)?;
         self.send_part(
-            header,
-            Sending { transaction, chunks: chunks.into_iter(), ending },
+            Sending { transaction, chunks: chunks.into(), stopped_at: None, ending },
             consumer,
         )
     }
 
-    fn send_part(
-        &mut self,
-        header: &Header,
-        mut sending: Sending,
-        consumer: &mut impl Consumer,
-    ) -> Result<Outcome> {
+    fn send_part(&mut self, mut sending: Sending, consumer: &mut impl Consumer) -> Result<Outcome> {
         let (transaction, shapes) = (&sending.transaction, &mut self.shapes);
-        if let Some(chunk) = sending.chunks.next() {
-            if shapes.is_wanted(transaction, chunk, &mut self.reader, consumer)? {
-                shapes.send(transaction, self.reader.live_changes(chunk)?, None, consumer)?;
+        if let Some(&chunk) = sending.chunks.front() {
+            let from = sending.stopped_at;
+            if from.is_some() || shapes.is_wanted(transaction, chunk, &mut self.reader, consumer)? {
+                let changes = unsent_changes(&mut self.reader, chunk, from)?;
+                sending.stopped_at = shapes.send(transaction, changes, None, consumer)?;
             }
-            self.sending = Some(sending);
-            return Ok(Outcome::Partly(HEADER_BYTES as u64 + u64::from(chunk.live_bytes)));
+            if sending.stopped_at.is_none() {
+                sending.chunks.pop_front();
+            }
+            if !sending.chunks.is_empty() {
+                self.sending = Some(sending);
+                return Ok(Outcome::Partly(HEADER_BYTES as u64 + u64::from(chunk.live_bytes)));
+            }
         }
         match &sending.ending {
             Ending::Commit(number) => {
-                let changes = (header.payload_start(), self.reader.record(header)?.1);
-                shapes.send(transaction, changes, None, consumer)?;
                 self.tell(transaction, Event::Commit, consumer)?;
                 self.committed(transaction, *number);
             }
@@ -385,7 +395,8 @@ impl Records {
             return Ok(());
         }
         // At the record's end, so that acknowledging the message's own position passes it.
-        self.shapes.send(&outside, (header.end(), self.reader.record(header)?.1), None, consumer)
+        let message = (header.end(), self.reader.record(header)?.1);
+        self.shapes.send(&outside, message, None, consumer).map(drop)
     }
 
     fn advance(

@@ -6,12 +6,23 @@ use std::sync::Arc;
 use wakeline_catalog::{Draft, Object, Publication, Sequence, Table, View};
 use wakeline_engine::Engine;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Xid};
-use wakeline_wal::{Change, Changes, ChunkRef, Reader};
+use wakeline_wal::{Change, Changes, ChunkRef, Kind, Reader};
 
 use crate::{Consumer, Context, Edition, Event, Interests, RowChange, Transaction};
 
 /// The savepoints whose changes a stream has sent, each with the position of its mark.
 pub(crate) type Labels = Vec<(Lsn, Xid)>;
+
+/// A chunk's changes, or those from where a [`send`](Shapes::send) of it stopped.
+pub(crate) fn unsent_changes(
+    reader: &mut Reader,
+    chunk: ChunkRef,
+    stopped_at: Option<Lsn>,
+) -> Result<(Lsn, &[u8])> {
+    let (start, changes) = reader.live_changes(chunk)?;
+    let from = stopped_at.unwrap_or(start);
+    Ok((from, &changes[from.bytes_since(start) as usize..]))
+}
 
 /// The catalog as it was at the change in hand.
 pub(crate) struct Shapes {
@@ -113,6 +124,10 @@ impl Shapes {
         consumer: &mut impl Consumer,
     ) -> Result<bool> {
         let header = reader.header(chunk.start)?;
+        // A chunk's trailer does not list the tables that it rewrites.
+        if Kind::of(&header)? != Kind::Chunk || consumer.interests().rewrites {
+            return Ok(true);
+        }
         let Some(spaces) = reader.chunk(&header)?.0.only_rows_of else { return Ok(true) };
         let context = self.context(transaction, chunk.start);
         for space in spaces {
@@ -125,17 +140,22 @@ impl Shapes {
     }
 
     /// Sends the changes in one record. A stream gives its `labels`, and its changes then carry them.
+    /// Returns the position of the first that a full consumer was not sent.
     pub fn send(
         &mut self,
         transaction: &Transaction,
         (start, changes): (Lsn, &[u8]),
         mut labels: Option<&mut Labels>,
         consumer: &mut impl Consumer,
-    ) -> Result<()> {
+    ) -> Result<Option<Lsn>> {
         let present = |old| Some(old).filter(|old: &&[u8]| !old.is_empty());
-        let mut xid = transaction.xid;
+        let last_label = labels.as_ref().and_then(|labels| labels.last());
+        let mut xid = last_label.map_or(transaction.xid, |(_, label)| *label);
         for change in Changes::new(start, changes) {
             let (position, change) = change?;
+            if position > start && consumer.is_full() {
+                return Ok(Some(position));
+            }
             let (space, row) = match change {
                 Change::Insert { space, row, .. } => (space, RowChange::Insert { new: row }),
                 Change::Update { space, identity, row, .. } => {
@@ -181,7 +201,7 @@ impl Shapes {
             let context = Context { xid, ..self.context(transaction, position) };
             consumer.consume(&context, Event::Row(table, row))?;
         }
-        Ok(())
+        Ok(None)
     }
 
     /// Any change but a row's.

@@ -11,7 +11,7 @@ use wakeline_engine::CHUNK_BYTES;
 use wakeline_types::{Lsn, Origin, Result, Timestamp, Xid};
 use wakeline_wal::{Chunk, ChunkRef, HEADER_BYTES, Header, Reader};
 
-use crate::shapes::{Labels, Shapes};
+use crate::shapes::{Labels, Shapes, unsent_changes};
 use crate::{Consumer, Context, Event, Transaction};
 
 /// The open transactions that have chunks. Only a consumer that asks for streams has any here.
@@ -26,6 +26,8 @@ struct Stream {
     unsent_bytes: usize,
     /// How many chunks have been sent, or skipped as unwanted.
     passed: usize,
+    /// Where a full consumer stopped within the next. The rest goes before another record is read.
+    stopped_at: Option<Lsn>,
     /// Whether the consumer has heard of it.
     begun: bool,
     draft: Draft,
@@ -71,41 +73,30 @@ impl Streams {
     pub fn send_due(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<u64> {
         let Some(stream) = self.0.get_mut(&xid) else { return Ok(0) };
         let wanted = stream.origin.as_ref().is_none_or(|from| outlet.consumer.wants_origin(from));
-        if stream.unsent_bytes < CHUNK_BYTES || !wanted {
+        if stream.stopped_at.is_none() && (stream.unsent_bytes < CHUNK_BYTES || !wanted) {
             return Ok(0);
         }
         stream.follow_publications(xid, outlet)?;
         stream.send_chunks(xid, outlet)
     }
 
-    /// Before a commit or a prepare: sends the next of the chunks that a begun stream still lacks.
-    /// Returns the bytes that it dealt with.
-    pub fn send_rest(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<u64> {
+    /// Before a commit or a prepare: sends the next of the chunks that a begun stream still lacks,
+    /// of which a commit's own changes are the `last`. Returns the bytes that it dealt with.
+    pub fn send_rest(
+        &mut self,
+        xid: Xid,
+        last: Option<ChunkRef>,
+        outlet: &mut Outlet<'_, impl Consumer>,
+    ) -> Result<u64> {
         let Some(stream) = self.0.get_mut(&xid).filter(|stream| stream.begun) else { return Ok(0) };
+        stream.chunks.extend(last.filter(|last| stream.chunks.last() != Some(last)));
         stream.follow_publications(xid, outlet)?;
         if stream.begun { stream.send_chunks(xid, outlet) } else { Ok(0) }
     }
 
-    /// Sends the changes of a commit record, if its transaction has a stream. Returns whether it has.
-    pub fn finish(
-        &mut self,
-        xid: Xid,
-        last: Option<&Header>,
-        outlet: &mut Outlet<'_, impl Consumer>,
-    ) -> Result<bool> {
-        let Some(mut stream) = self.0.remove(&xid).filter(|stream| stream.begun) else {
-            return Ok(false);
-        };
-        if let Some(header) = last {
-            stream.in_block(xid, outlet, |stream, transaction, outlet| {
-                stream.open_block(transaction, header.payload_start(), outlet)?;
-                let changes = (header.payload_start(), outlet.reader.record(header)?.1);
-                let labels = Some(&mut stream.labels);
-                outlet.shapes.send(transaction, changes, labels, outlet.consumer)?;
-                outlet.tell(transaction, outlet.at, Event::StreamStop)
-            })?;
-        }
-        Ok(true)
+    /// Forgets a transaction's stream. Returns whether the consumer has heard of it.
+    pub fn finish(&mut self, xid: Xid) -> bool {
+        self.0.remove(&xid).is_some_and(|stream| stream.begun)
     }
 
     /// The changes at `from` and after are undone.
@@ -209,7 +200,14 @@ impl Stream {
             while bytes < CHUNK_BYTES
                 && let Some(&chunk) = stream.chunks.get(stream.passed)
             {
-                if outlet.shapes.is_wanted(transaction, chunk, outlet.reader, outlet.consumer)? {
+                if stream.stopped_at.is_some()
+                    || outlet.shapes.is_wanted(
+                        transaction,
+                        chunk,
+                        outlet.reader,
+                        outlet.consumer,
+                    )?
+                {
                     if !std::mem::replace(&mut open, true) {
                         stream.open_block(
                             transaction,
@@ -217,15 +215,24 @@ impl Stream {
                             outlet,
                         )?;
                     }
-                    let changes = outlet.reader.live_changes(chunk)?;
+                    let changes = unsent_changes(outlet.reader, chunk, stream.stopped_at)?;
                     let labels = Some(&mut stream.labels);
-                    outlet.shapes.send(transaction, changes, labels, outlet.consumer)?;
+                    stream.stopped_at =
+                        outlet.shapes.send(transaction, changes, labels, outlet.consumer)?;
+                }
+                bytes += HEADER_BYTES + chunk.live_bytes as usize;
+                if stream.stopped_at.is_some() {
+                    break;
                 }
                 stream.passed += 1;
-                bytes += HEADER_BYTES + chunk.live_bytes as usize;
+                stream.unsent_bytes = stream.unsent_bytes.saturating_sub(chunk.live_bytes as usize);
+                if outlet.consumer.is_full() {
+                    break;
+                }
             }
-            let done = stream.passed == stream.chunks.len();
-            stream.unsent_bytes = if done { 0 } else { stream.unsent_bytes.saturating_sub(bytes) };
+            if stream.passed == stream.chunks.len() {
+                stream.unsent_bytes = 0;
+            }
             if open {
                 outlet.tell(transaction, outlet.at, Event::StreamStop)?;
             }

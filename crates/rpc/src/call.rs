@@ -115,6 +115,11 @@ impl<T> Outbox<T> {
         self.unsent.push_back(response);
     }
 
+    /// How many responses have yet to be handed to the runtime.
+    pub fn backlog(&self) -> usize {
+        self.unsent.len()
+    }
+
     /// Returns whether everything has been handed to the runtime.
     pub fn flush(&mut self) -> Result<bool> {
         while !self.unsent.is_empty() {

@@ -15,11 +15,13 @@ use wakeline_proto::{
     changes_request, to_status,
 };
 use wakeline_types::{Error, Lsn, Origin, Result, SqlState};
-use wakeline_walsender::{Copier, Inbound, Link, LogicalStream, Sender, SnapshotRequest};
+use wakeline_walsender::{
+    BACKLOG_BYTES, Copier, Inbound, Link, LogicalStream, Sender, SnapshotRequest,
+};
 
 use crate::Services;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
-use crate::events::{Batcher, Wishes};
+use crate::events::{BATCH_BYTES, Batcher, Wishes};
 use crate::filter::TableFilter;
 use crate::snapshot::SnapshotCopy;
 use crate::tokens::{Bookmark, check_token, gap, token_at};
@@ -199,6 +201,10 @@ impl Consumer for ChangesLink<'_> {
 
     fn wants_table(&mut self, _: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
         Ok(self.batcher.wishes.tables.admits_table(table))
+    }
+
+    fn is_full(&self) -> bool {
+        self.outbox.backlog() >= BACKLOG_BYTES / BATCH_BYTES
     }
 
     fn wants_origin(&self, _: &Origin) -> bool {

@@ -18,7 +18,7 @@ use crate::tokens::token_at;
 use crate::values::{row_of, shape_of};
 
 /// Well under the 4 MB that gRPC clients accept by default.
-const BATCH_BYTES: usize = 64 << 10;
+pub(crate) const BATCH_BYTES: usize = 64 << 10;
 /// About what an event or a value costs beyond its content.
 const OVERHEAD_BYTES: usize = 16;
 /// Past this many, the tables described are forgotten, and so are described again.

@@ -21,7 +21,7 @@ mod stream;
 mod tests;
 
 pub use link::{Briefing, DataLink, Inbound, Link};
-pub use logical::{LogicalStream, PluginLink};
+pub use logical::{BACKLOG_BYTES, LogicalStream, PluginLink};
 pub use physical::{PhysicalStart, PhysicalStream};
 pub use snapshot::{Copier, SnapshotRequest};
 pub use stream::{Ending, Sender, Shutdown};

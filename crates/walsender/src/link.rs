@@ -53,6 +53,11 @@ pub trait DataLink: Link {
     /// Queues one message. `end` is the end of the sender's log.
     fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()>;
 
+    /// How many bytes are queued, if this link carries a plugin's messages.
+    fn backlog(&self) -> usize {
+        0
+    }
+
     /// Queues word that the log goes on under `history`. Returns false if this protocol has no such
     /// message, and the stream must end instead.
     fn timeline(&mut self, _history: &History) -> Result<bool> {

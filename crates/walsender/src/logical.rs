@@ -17,6 +17,9 @@ use crate::{DataLink, Ending, Inbound, Link, Sender};
 /// How much log is decoded between two looks at the client.
 const ROUND_BYTES: u64 = 128 << 10;
 
+/// Decoding stops, even within a record, when this much waits for the client.
+pub const BACKLOG_BYTES: usize = 4 << 20;
+
 /// A wait for standbys is told of once it has lasted this long. Every synchronous commit has one.
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
@@ -131,14 +134,14 @@ impl<L: Link + Consumer> Source<L> for LogicalStream<'_> {
 
     fn produce(&mut self, link: &mut L) -> Result<bool> {
         let (released, mut read) = (self.limit()?, 0);
-        while read < ROUND_BYTES {
+        while read < ROUND_BYTES && !link.is_full() {
             match self.decoder.step(released, link)? {
                 0 => break,
                 bytes => read += bytes,
             }
         }
         self.decoder.release_quiet_log()?;
-        Ok(read >= ROUND_BYTES)
+        Ok(read >= ROUND_BYTES || link.is_full())
     }
 
     fn held_back(&mut self, now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
@@ -199,6 +202,10 @@ impl<L: DataLink> Consumer for PluginLink<'_, L> {
 
     fn wants_table(&mut self, context: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
         self.plugin.wants_table(context, table)
+    }
+
+    fn is_full(&self) -> bool {
+        self.link.backlog() >= BACKLOG_BYTES
     }
 
     fn wants_origin(&self, origin: &Origin) -> bool {

@@ -22,6 +22,8 @@ type Item = (String, i64, usize);
 struct Subscriber {
     interests: Interests,
     ignored: Option<&'static str>,
+    /// It is full at random.
+    halting: bool,
     current: Vec<(Xid, Item)>,
     streams: HashMap<Xid, Vec<(Xid, Item)>>,
     prepared: HashMap<String, Vec<(Xid, Item)>>,
@@ -115,6 +117,10 @@ impl Consumer for Subscriber {
 
     fn wants_table(&mut self, _: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
         Ok(Some(&*table.name) != self.ignored)
+    }
+
+    fn is_full(&self) -> bool {
+        self.halting && fastrand::bool()
     }
 
     fn wants_origin(&self, _: &Origin) -> bool {
@@ -232,7 +238,7 @@ fn every_way_of_delivery_gives_what_was_committed_across_reconnections_and_crash
             let two_phase = if two_phase { TwoPhase::Enable } else { TwoPhase::Never };
             let interests = Interests { streaming, two_phase, ..Interests::default() };
             let ignored = (slot == "filtered").then_some("ignored");
-            Subscriber { interests, ignored, ..Subscriber::default() }
+            Subscriber { interests, ignored, halting: seed % 2 == 1, ..Subscriber::default() }
         });
         let mut history = History::default();
         for life in 0..3 {

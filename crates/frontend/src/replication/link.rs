@@ -16,18 +16,21 @@ const STANDBY_FEEDBACK: u8 = b'h';
 pub(super) struct CopyLink<'a> {
     wire: &'a mut Wire,
     backend: &'a Backend,
+    /// The time that the messages since the last flush carry.
+    clock: Option<[u8; 8]>,
 }
 
 impl<'a> CopyLink<'a> {
-    /// Tells the client that the stream has begun.
     /// After the server's CopyDone: passes over the client's last reports, up to its own.
     pub fn finish(
         wire: &'a mut Wire,
         backend: &'a Backend,
         timeout: Option<std::time::Duration>,
     ) -> Result<()> {
-        let (mut link, deadline) =
-            (CopyLink { wire, backend }, timeout.map(|timeout| Instant::now() + timeout));
+        let (mut link, deadline) = (
+            CopyLink { wire, backend, clock: None },
+            timeout.map(|timeout| Instant::now() + timeout),
+        );
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             backend.check()?;
             link.flush()?;
@@ -44,9 +47,14 @@ impl<'a> CopyLink<'a> {
         .fatal())
     }
 
+    /// Tells the client that the stream has begun.
     pub fn begin(wire: &'a mut Wire, backend: &'a Backend) -> CopyLink<'a> {
         wire.outbox.copy_both_response();
-        CopyLink { wire, backend }
+        CopyLink { wire, backend, clock: None }
+    }
+
+    fn now(&mut self) -> [u8; 8] {
+        *self.clock.get_or_insert_with(|| Timestamp::now().0.to_be_bytes())
     }
 }
 
@@ -62,12 +70,13 @@ impl Link for CopyLink<'_> {
     }
 
     fn keepalive(&mut self, position: Lsn, reply_requested: bool) -> Result<()> {
-        let parts: [&[u8]; 3] = [&position.0.to_be_bytes(), &now(), &[reply_requested.into()]];
+        let parts: [&[u8]; 3] = [&position.0.to_be_bytes(), &self.now(), &[reply_requested.into()]];
         self.wire.outbox.copy_data(KEEPALIVE, &parts);
         Ok(())
     }
 
     fn flush(&mut self) -> Result<bool> {
+        self.clock = None;
         self.wire.send_now()
     }
 
@@ -78,18 +87,18 @@ impl Link for CopyLink<'_> {
 
 impl DataLink for CopyLink<'_> {
     fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()> {
-        let parts = [&start.0.to_be_bytes(), &end.0.to_be_bytes(), &now(), bytes];
+        let parts = [&start.0.to_be_bytes(), &end.0.to_be_bytes(), &self.now(), bytes];
         self.wire.outbox.copy_data(LOG_DATA, &parts);
         Ok(())
+    }
+
+    fn backlog(&self) -> usize {
+        self.wire.outbox.backlog()
     }
 
     fn warn(&mut self, warning: &Error) {
         self.wire.outbox.report(warning);
     }
-}
-
-fn now() -> [u8; 8] {
-    Timestamp::now().0.to_be_bytes()
 }
 
 /// The client's clock is passed over: some clients send nonsense there.

@@ -19,6 +19,10 @@ impl Outbox {
         self.whole >= FULL_BYTES
     }
 
+    pub fn backlog(&self) -> usize {
+        self.whole - self.sent
+    }
+
     pub(super) fn unsent(&self) -> &[u8] {
         &self.buffer[self.sent..self.whole]
     }
