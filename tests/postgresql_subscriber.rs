@@ -95,6 +95,31 @@ fn its_copy_and_its_stream_agree_on_rows_and_columns_even_from_a_standby() {
 
 #[test]
 #[ignore = "needs PostgreSQL 18: use tests/run"]
+fn a_table_that_is_copied_while_its_rows_are_being_streamed_gets_them() {
+    let (primary, subscriber) = (Node::primary(), PostgreSql::start());
+    primary.sql("CREATE TABLE first (id int); CREATE PUBLICATION p FOR TABLE first");
+    subscriber.sql("CREATE TABLE first (id int)");
+    subscribe(&subscriber, &primary.port.conninfo(), "p", "streaming = parallel");
+    subscriber.sql(CREATE_NOTES);
+    primary.sql("ALTER PUBLICATION p ADD TABLE notes");
+
+    // The subscriber passes over the rows of notes. It has done so once it has locked the other table.
+    let mut writer = primary.connect();
+    writer
+        .sql("BEGIN; INSERT INTO notes SELECT n, repeat('x', 50000) FROM generate_series(1, 50) n");
+    writer.sql("INSERT INTO first SELECT generate_series(1, 10)");
+    writer.sql("SELECT pg_logical_emit_message(true, 'padding', repeat('x', 1100000))");
+    subscriber.wait_for("SELECT count(*) FROM pg_locks WHERE relation = 'first'::regclass", "1");
+    subscriber.sql("ALTER SUBSCRIPTION feed REFRESH PUBLICATION");
+    wait_until_copied(&subscriber);
+    writer.sql("COMMIT");
+
+    subscriber.wait_for("SELECT count(*) FROM first", "10");
+    assert_eq!(subscriber.sql(NOTES), primary.sql(NOTES));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
 fn psql_describes_publications_as_it_does_postgresqls() {
     let (primary, oracle) = (Node::primary(), PostgreSql::start());
     oracle.sql(CREATE_NOTES);

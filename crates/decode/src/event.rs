@@ -133,6 +133,8 @@ pub enum TwoPhase {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Interests {
     pub streaming: bool,
+    /// It applies a stream's blocks as they come, rather than at the commit.
+    pub applies_early: bool,
     pub two_phase: TwoPhase,
     /// [`Event::Schema`].
     pub schema: bool,

@@ -268,6 +268,7 @@ impl Plugin for PgOutput {
     fn interests(&self) -> Interests {
         Interests {
             streaming: self.options.streaming != Streaming::Off,
+            applies_early: self.options.streaming == Streaming::Parallel,
             two_phase: if self.options.two_phase { TwoPhase::Enable } else { TwoPhase::BySlot },
             schema: self.options.ddl,
             sequences: self.options.sequences,

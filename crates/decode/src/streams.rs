@@ -30,6 +30,8 @@ struct Stream {
     stopped_at: Option<Lsn>,
     /// Whether the consumer has heard of it.
     begun: bool,
+    /// The node's count at its first block.
+    copies_begun: u64,
     draft: Draft,
     labels: Labels,
     /// Those that its chunks were filtered by.
@@ -91,6 +93,7 @@ impl Streams {
         let Some(stream) = self.0.get_mut(&xid).filter(|stream| stream.begun) else { return Ok(0) };
         stream.chunks.extend(last.filter(|last| stream.chunks.last() != Some(last)));
         stream.follow_publications(xid, outlet)?;
+        stream.follow_copies(xid, outlet)?;
         if stream.begun { stream.send_chunks(xid, outlet) } else { Ok(0) }
     }
 
@@ -168,6 +171,16 @@ impl Stream {
         Ok(())
     }
 
+    /// A subscriber that applies blocks early drops the rows of tables that it does not have yet,
+    /// trusting a later copy to wait for this transaction. Here a new slot waits for none.
+    fn follow_copies(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<()> {
+        let overtaken = self.copies_begun != outlet.shapes.engine.copies_begun();
+        if overtaken && outlet.consumer.interests().applies_early {
+            self.start_again(xid, outlet)?;
+        }
+        Ok(())
+    }
+
     /// Runs `send` with this transaction's schema changes in place.
     fn in_block<C: Consumer, T>(
         &mut self,
@@ -190,6 +203,9 @@ impl Stream {
         outlet: &mut Outlet<'_, impl Consumer>,
     ) -> Result<()> {
         let first = !std::mem::replace(&mut self.begun, true);
+        if first {
+            self.copies_begun = outlet.shapes.engine.copies_begun();
+        }
         outlet.tell(transaction, at, Event::StreamStart { first })
     }
 

@@ -58,6 +58,8 @@ pub struct Engine {
     /// The next transaction id or commit number.
     pub(crate) next_number: AtomicU64,
     pub(crate) next_id: AtomicU32,
+    /// See [`copies_begun`](Self::copies_begun).
+    pub(crate) copies_begun: AtomicU64,
     pub(crate) visible: AtomicU64,
     /// True on a standby, and on a primary until it has recovered.
     pub(crate) in_recovery: AtomicBool,

@@ -150,6 +150,7 @@ impl Engine {
             waiting: Default::default(),
             next_number: checkpoint.next_number.into(),
             next_id: checkpoint.next_id.0.into(),
+            copies_begun: 0.into(),
             visible: journal.last_commit.0.into(),
             in_recovery: true.into(),
             replay: Default::default(),

@@ -3,13 +3,14 @@
 //! A snapshot is one commit number on every node, so a standby does all of this as a primary does.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use wakeline_conflict::{Origin, Snapshot};
 use wakeline_settings::Isolation;
 use wakeline_slots::SlotState;
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState, WaitEvent};
 
-use crate::{Connection, Guard, Transaction};
+use crate::{Connection, Engine, Guard, Transaction};
 
 /// Others can import it by its name until it is dropped. So long, it holds back clean-up.
 pub struct ExportedSnapshot {
@@ -104,6 +105,18 @@ impl Transaction {
     fn adopt(&self, snapshot: Snapshot) {
         self.snapshot.replace(Some(Arc::new(snapshot)));
         self.has_run_a_statement.set(true);
+    }
+}
+
+impl Engine {
+    /// Comes before a subscriber's slot for copying a table is made.
+    pub fn begin_copy(&self) {
+        self.copies_begun.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// If this has not moved by the time that a commit is decoded, every later copy has its rows.
+    pub fn copies_begun(&self) -> u64 {
+        self.copies_begun.load(Ordering::SeqCst)
     }
 }
 
