@@ -6,6 +6,8 @@ mod reader;
 mod test_decoding;
 mod wal2json;
 
+use wakeline_value::{Style, Type, Value};
+
 use crate::support::*;
 
 /// Makes a slot that is named after its plugin.
@@ -24,7 +26,11 @@ fn peek_query(slot: &str, options: &str) -> String {
 #[track_caller]
 fn peek(connection: &mut Connection, slot: &str, options: &str) -> Vec<Vec<u8>> {
     let rows = connection.sql(&peek_query(slot, options));
-    rows.lines().map(|row| wakeline_value::parse_hex(&row[2..]).unwrap()).collect()
+    let parse = |row| match Value::parse(Type::Bytea, row, &Style::default()) {
+        Ok(Value::Bytea(bytes)) => bytes.to_vec(),
+        other => panic!("{other:?}"),
+    };
+    rows.lines().map(parse).collect()
 }
 
 #[track_caller]

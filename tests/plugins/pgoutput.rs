@@ -150,6 +150,16 @@ fn values_come_in_the_readers_time_zone_or_in_binary() {
 }
 
 #[test]
+fn values_come_in_the_forms_that_the_reader_has_set() {
+    let (_primary, mut connection) = publisher();
+    connection.sql("ALTER TABLE notes ADD i interval, ADD b bytea, ADD f float8");
+    connection.sql("INSERT INTO notes VALUES (1, 'a', '1 day 02:00', 'xy', 1.0 / 3)");
+    connection.sql("SET IntervalStyle = iso_8601; SET bytea_output = escape");
+    connection.sql("SET extra_float_digits = -12");
+    assert_eq!(lines(&mut connection, PLAIN)[2], "I notes N(1,a,P1DT2H,xy,0.333)");
+}
+
+#[test]
 fn messages_come_only_when_asked_for() {
     let (_primary, mut connection) = publisher();
     connection.sql(

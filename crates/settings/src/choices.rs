@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use wakeline_value::{ByteaForm, IntervalForm};
 
 use crate::kind::Words;
 
@@ -19,6 +20,19 @@ impl Words for WalLevel {
     const WORDS: &[(&str, Self)] = &[("replica", Self::Replica), ("logical", Self::Logical)];
     const SYNONYMS: &[(&str, Self)] = &[("archive", Self::Replica), ("hot_standby", Self::Replica)];
     const UNSUPPORTED: &[&str] = &["minimal"];
+}
+
+impl Words for ByteaForm {
+    const WORDS: &[(&str, Self)] = &[("escape", Self::Escape), ("hex", Self::Hex)];
+}
+
+impl Words for IntervalForm {
+    const WORDS: &[(&str, Self)] = &[
+        ("postgres", Self::Postgres),
+        ("postgres_verbose", Self::Verbose),
+        ("iso_8601", Self::Iso8601),
+    ];
+    const UNSUPPORTED: &[&str] = &["sql_standard"];
 }
 
 /// What a commit waits for, from the least to the most.

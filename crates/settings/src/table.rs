@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use jiff::tz::TimeZone;
 use wakeline_types::SERVER_VERSION;
+use wakeline_value::{ByteaForm, Forms, IntervalForm};
 
 use crate::archive::{self, ArchiveMode, TargetAction};
 use crate::kind::{Choice, Kind, Only, Switch, Text};
@@ -207,6 +208,12 @@ settings! {
     statement_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
     /// How long a statement may wait for one lock. 0 sets no limit.
     lock_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
+    /// The format of intervals.
+    interval_style as "IntervalStyle": IntervalForm = "postgres", User + REPORTED, Choice;
+    /// The format of `bytea` values.
+    bytea_output: ByteaForm = "hex", User, Choice;
+    /// Above 0, a float prints its shortest exact form. Otherwise it is rounded to 15 digits (6 for `real`) plus this.
+    extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
     /// The memory that one sort may use.
     work_mem: u64 = "64MB", User, Number(Kilobytes, 64..=MAX);
     /// What a commit waits for. With `off`, a crash can lose the last commits.
@@ -228,13 +235,8 @@ settings! {
     scram_iterations: i32 = "4096", User + REPORTED, Only(Number(Count, 1..=MAX), "4096");
     /// The format of dates. Only the default is supported.
     date_style as "DateStyle": String = "ISO, MDY", User + REPORTED, Text(text::date_style);
-    /// The format of intervals. Only the default is supported.
-    interval_style as "IntervalStyle": String =
-        "postgres", User + REPORTED, Only(Text(text::any), "postgres");
     /// Backslashes in string literals are ordinary characters. Only the default is supported.
     standard_conforming_strings: bool = "on", User + REPORTED, Only(Switch, "on");
-    /// The format of `bytea` values. Only the default is supported.
-    bytea_output: String = "hex", User, Only(Text(text::any), "hex");
     /// How long a transaction may last. Only the default, no limit, is supported.
     transaction_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
     /// How long a transaction may be idle. Only the default, no limit, is supported.
@@ -242,8 +244,6 @@ settings! {
         "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
     /// How long a session may be idle. Only the default, no limit, is supported.
     idle_session_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
-    /// Changes nothing: a float always prints its shortest exact form.
-    extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
     /// Changes nothing, as there are no row security policies.
     row_security: bool = "on", User, Switch;
     /// Changes nothing, as every scan begins at the table's beginning.
@@ -291,6 +291,11 @@ impl Settings {
     /// The zone that `time_zone` names, which may be a POSIX rule rather than a place.
     pub fn zone(&self) -> TimeZone {
         text::find_time_zone(&self.time_zone).unwrap_or(TimeZone::UTC)
+    }
+
+    pub fn forms(&self) -> Forms {
+        let float_digits_dropped = u32::try_from(-self.extra_float_digits).ok();
+        Forms { bytea: self.bytea_output, interval: self.interval_style, float_digits_dropped }
     }
 
     /// The names in `search_path`, without their quotes.

@@ -130,6 +130,7 @@ impl Context {
             self.style = Style::in_zone(settings.zone());
             self.styled_zone.clone_from(&settings.time_zone);
         }
+        self.style.forms = settings.forms();
         self.backend.activity().application_name.clone_from(&settings.application_name);
         if let Some(transaction) = &self.transaction {
             transaction.set_lock_timeout(settings.lock_timeout);

@@ -1,10 +1,21 @@
-//! The text forms of `bytea`: hexadecimal both ways, and the older escape form on input.
+//! The text forms of `bytea`: hexadecimal, and the older escape form.
 
 use wakeline_types::{Error, Result, SqlState};
 
-pub(crate) fn write(bytes: &[u8], out: &mut Vec<u8>) {
-    out.extend_from_slice(b"\\x");
-    write_hex(bytes, out);
+use crate::ByteaForm;
+
+pub(crate) fn write(bytes: &[u8], form: ByteaForm, out: &mut Vec<u8>) {
+    if form == ByteaForm::Hex {
+        out.extend_from_slice(b"\\x");
+        return write_hex(bytes, out);
+    }
+    for &byte in bytes {
+        match byte {
+            b'\\' => out.extend_from_slice(b"\\\\"),
+            b' '..=b'~' => out.push(byte),
+            _ => out.extend([b'\\', b'0' + (byte >> 6), b'0' + (byte >> 3 & 7), b'0' + (byte & 7)]),
+        }
+    }
 }
 
 /// Appends two lower-case digits for each byte.

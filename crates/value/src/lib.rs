@@ -2,8 +2,8 @@
 //! stored [`row`], and part of a [`key`].
 //!
 //! Invariants:
-//! - Text forms are PostgreSQL's, under `DateStyle = ISO`, `IntervalStyle = postgres` and
-//!   `bytea_output = hex`. Only the time zone varies, and a [`Style`] carries it.
+//! - Text forms are PostgreSQL's, under `DateStyle = ISO`. A [`Style`] carries what varies, and
+//!   the default one loses nothing.
 //! - A value does not know its exact [`Type`]: all integer types share [`Value::Int`]. Whoever
 //!   makes a value keeps it within its type's range.
 //! - [`Value::compare`] and the bytes of [`key::encode`] give the same order.
@@ -14,6 +14,7 @@ mod array;
 mod binary;
 mod bytea;
 pub mod calendar;
+mod forms;
 mod identifier;
 mod input_functions;
 mod interval;
@@ -34,6 +35,7 @@ mod value;
 mod vector;
 
 pub use bytea::{parse_hex, write_hex};
+pub use forms::{ByteaForm, Forms, IntervalForm};
 pub use identifier::{NAME_BYTES_MAX, quote_identifier, split_name, truncate_name};
 pub use interval::Interval;
 pub use keywords::{Keyword, Reservation};

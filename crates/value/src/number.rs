@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::Type;
 use crate::value::append;
+use crate::{Style, Type};
 
 pub(crate) fn write_integer(integer: i64, out: &mut Vec<u8>) {
     let mut digits = [0; 20];
@@ -68,9 +68,36 @@ pub(crate) fn parse_integer(ty: Type, text: &str) -> Result<i64> {
         })
 }
 
+/// Writes a float of a type that always keeps `digits`, rounded if `style` says so.
+pub(crate) fn write_float<F>(number: F, digits: u32, style: &Style, out: &mut Vec<u8>)
+where
+    F: Copy + Display + LowerExp + Into<f64>,
+{
+    let float: f64 = number.into();
+    let Some(dropped) = style.forms.float_digits_dropped.filter(|_| float.is_finite()) else {
+        return write_shortest(number, digits, out);
+    };
+    let (kept, start) = (digits.saturating_sub(dropped).max(1) as i32, out.len());
+    append(out, format_args!("{float:.*e}", kept as usize - 1));
+    let mark = out.iter().rposition(|byte| *byte == b'e').expect("it has an exponent");
+    let exponent: i32 = String::from_utf8_lossy(&out[mark + 1..]).parse().expect("it is a number");
+    let is_plain = (-4..kept).contains(&exponent);
+    out.truncate(if is_plain { start } else { mark });
+    if is_plain {
+        append(out, format_args!("{float:.*}", (kept - 1 - exponent) as usize));
+    }
+    if out[start..].contains(&b'.') {
+        while out.pop_if(|byte| *byte == b'0').is_some() {}
+        out.pop_if(|byte| *byte == b'.');
+    }
+    if !is_plain {
+        append(out, format_args!("e{exponent:+03}"));
+    }
+}
+
 /// Writes the fewest digits that read back as the same number. An exponent is shown if the whole
 /// part has more than `digits`.
-pub(crate) fn write_float<F>(number: F, digits: u32, out: &mut Vec<u8>)
+fn write_shortest<F>(number: F, digits: u32, out: &mut Vec<u8>)
 where
     F: Copy + Display + LowerExp + Into<f64>,
 {

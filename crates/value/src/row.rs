@@ -138,7 +138,7 @@ pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>
         | Type::Numeric
         | Type::Json
         | Type::Jsonb => out.extend_from_slice(bytes),
-        Type::Bytea => bytea::write(bytes, out),
+        Type::Bytea => bytea::write(bytes, style.forms.bytea, out),
         Type::Int2 | Type::Int4 | Type::Int8 => {
             number::write_integer(signed(&mut Decoder(bytes))?, out);
         }

@@ -3,17 +3,19 @@
 use jiff::tz::{Offset, TimeZone};
 use wakeline_types::{Error, Result, SqlState, Timestamp};
 
+use crate::Forms;
 use crate::calendar::{DAY_MICROS, DAYS_IN_400_YEARS, LocalTime, SECOND_MICROS};
 use crate::number::split_sign;
 
 #[derive(Clone, Debug)]
 pub struct Style {
     time_zone: TimeZone,
+    pub forms: Forms,
 }
 
 impl Default for Style {
     fn default() -> Style {
-        Style { time_zone: TimeZone::UTC }
+        Style::in_zone(TimeZone::UTC)
     }
 }
 
@@ -27,7 +29,7 @@ impl Style {
             .map(|hours| fixed((hours * 3600.0) as i32))
             .unwrap_or_else(|| Style::named(time_zone).map(|style| style.time_zone))
             .or_else(|| fixed(-parse_offset(time_zone)?));
-        zone.map(|time_zone| Style { time_zone }).ok_or_else(|| {
+        zone.map(Style::in_zone).ok_or_else(|| {
             let message = format!("invalid value for parameter \"TimeZone\": \"{time_zone}\"");
             Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
                 .hint("Use a name such as UTC or Europe/Paris.")
@@ -44,12 +46,12 @@ impl Style {
     }
 
     pub fn in_zone(time_zone: TimeZone) -> Style {
-        Style { time_zone }
+        Style { time_zone, forms: Forms::default() }
     }
 
     pub(crate) fn named(name: &str) -> Option<Style> {
         let zone = TimeZone::get(name).or_else(|_| TimeZone::posix(name)).ok();
-        zone.filter(|zone| !zone.is_unknown()).map(|time_zone| Style { time_zone })
+        zone.filter(|zone| !zone.is_unknown()).map(Style::in_zone)
     }
 
     /// The seconds by which local clocks are ahead of UTC at a finite time.

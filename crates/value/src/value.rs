@@ -164,8 +164,8 @@ impl Value {
             Value::Null | Value::Void => {}
             Value::Bool(truth) => out.push(if *truth { b't' } else { b'f' }),
             Value::Int(integer) => number::write_integer(*integer, out),
-            Value::Float4(float) => number::write_float(*float, f32::DIGITS, out),
-            Value::Float(float) => number::write_float(*float, f64::DIGITS, out),
+            Value::Float4(float) => number::write_float(*float, f32::DIGITS, style, out),
+            Value::Float(float) => number::write_float(*float, f64::DIGITS, style, out),
             Value::Numeric(numeric) => append(out, numeric),
             Value::Text(text)
             | Value::Padded(text)
@@ -176,9 +176,9 @@ impl Value {
             Value::Date(at) => timestamptz::write(Type::Date, *at, style, out),
             Value::Time(micros) => append(out, timestamptz::Clock(*micros as u64)),
             Value::Timestamp(at) => timestamptz::write(Type::Timestamp, *at, style, out),
-            Value::Bytea(bytes) => bytea::write(bytes, out),
+            Value::Bytea(bytes) => bytea::write(bytes, style.forms.bytea, out),
             Value::Timestamptz(at) => timestamptz::write(Type::Timestamptz, *at, style, out),
-            Value::Interval(interval) => append(out, interval),
+            Value::Interval(interval) => style.forms.interval.write(*interval, out),
             Value::Lsn(lsn) => append(out, lsn),
             Value::Array(elements) => write_array(elements, style, out),
             Value::Record(fields) => write_record(fields, style, out),

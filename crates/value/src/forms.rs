@@ -1,0 +1,93 @@
+//! The text forms that a connection can choose in place of the usual ones. Each reads back as input.
+
+use crate::Interval;
+use crate::value::append;
+
+/// What `bytea_output`, `IntervalStyle` and `extra_float_digits` ask for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Forms {
+    pub bytea: ByteaForm,
+    pub interval: IntervalForm,
+    /// Rounds a float to this many digits fewer than its type always keeps. `None` loses nothing.
+    pub float_digits_dropped: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ByteaForm {
+    #[default]
+    Hex,
+    Escape,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IntervalForm {
+    #[default]
+    Postgres,
+    Verbose,
+    Iso8601,
+}
+
+impl IntervalForm {
+    pub(crate) fn write(self, interval: Interval, out: &mut Vec<u8>) {
+        match self {
+            IntervalForm::Postgres => append(out, interval),
+            IntervalForm::Verbose => write_verbose(Parts::of(interval), out),
+            IntervalForm::Iso8601 => write_iso_8601(Parts::of(interval), out),
+        }
+    }
+}
+
+/// Years, months, days, hours, minutes and seconds, each in millionths.
+struct Parts([i64; 6]);
+
+const ONE: i64 = 1_000_000;
+
+impl Parts {
+    fn of(Interval { months, days, micros }: Interval) -> Parts {
+        let (months, minutes) = (i64::from(months), micros / (60 * ONE));
+        let [years, months, days, hours, minutes] =
+            [months / 12, months % 12, days.into(), minutes / 60, minutes % 60].map(|n| n * ONE);
+        Parts([years, months, days, hours, minutes, micros % (60 * ONE)])
+    }
+}
+
+/// With only the decimals that it needs.
+fn write_millionths(number: i64, out: &mut Vec<u8>) {
+    let (sign, size) = (if number < 0 { "-" } else { "" }, number.abs());
+    append(out, format_args!("{sign}{}", size / ONE));
+    if size % ONE != 0 {
+        append(out, format_args!(".{:06}", size % ONE));
+        while out.pop_if(|digit| *digit == b'0').is_some() {}
+    }
+}
+
+/// The first part is always positive: if it is not, all are negated and `ago` is added.
+fn write_verbose(Parts(parts): Parts, out: &mut Vec<u8>) {
+    let Some(sign) = parts.iter().find(|part| **part != 0).map(|first| first.signum()) else {
+        return append(out, "@ 0");
+    };
+    out.push(b'@');
+    for (part, unit) in parts.into_iter().zip(["year", "mon", "day", "hour", "min", "sec"]) {
+        if part != 0 {
+            out.push(b' ');
+            write_millionths(part * sign, out);
+            let is_one = part * sign == ONE || unit == "sec" && part.abs() == ONE;
+            append(out, format_args!(" {unit}{}", if is_one { "" } else { "s" }));
+        }
+    }
+    append(out, if sign < 0 { " ago" } else { "" });
+}
+
+fn write_iso_8601(Parts(parts): Parts, out: &mut Vec<u8>) {
+    if parts == [0; 6] {
+        return append(out, "PT0S");
+    }
+    out.push(b'P');
+    for (index, (part, unit)) in parts.into_iter().zip(*b"YMDHMS").enumerate() {
+        out.extend((index == 3 && parts[3..] != [0; 3]).then_some(b'T'));
+        if part != 0 {
+            write_millionths(part, out);
+            out.push(unit);
+        }
+    }
+}
