@@ -7,12 +7,16 @@ use std::process::Command;
 
 use crate::support::*;
 
+fn start_capped(node: &Node) -> Process {
+    let (start, mut capped) = (node.start_command(&[]), Command::new("sh"));
+    capped.args(["-c", "ulimit -d 400000 && exec \"$@\"", "sh"]).arg(start.get_program());
+    Process::spawn(capped.args(start.get_args()))
+}
+
 #[test]
 fn what_is_too_large_for_a_limit_or_for_the_memory_is_refused() {
     let node = Node::initialised();
-    let (start, mut capped) = (node.start_command(&[]), Command::new("sh"));
-    capped.args(["-c", "ulimit -d 400000 && exec \"$@\"", "sh"]).arg(start.get_program());
-    let _server = Process::spawn(capped.args(start.get_args()));
+    let _server = start_capped(&node);
     let mut bystander = eventually("the server", || Connection::open(&node.port, &[]));
     bystander.sql("CREATE TABLE t (k text PRIMARY KEY)");
     bystander.sql("BEGIN; INSERT INTO t VALUES ('kept')");
@@ -41,6 +45,42 @@ fn what_is_too_large_for_a_limit_or_for_the_memory_is_refused() {
     };
     assert_eq!(refusal.code, "53200");
     assert_eq!(bystander.sql("COMMIT; SELECT * FROM t"), "kept");
+}
+
+#[test]
+fn large_queries_do_not_count_on_the_same_memory() {
+    let node = Node::initialised();
+    let _server = start_capped(&node);
+    let mut first = eventually("the server", || Connection::open(&node.port, &[]));
+    let large = "SELECT octet_length(repeat('x', 45000000))";
+    let mut second = node.connect();
+    second.sql("SELECT pg_advisory_lock(1)");
+    first.submit(&format!("{large}; SELECT pg_advisory_lock(1)"));
+    node.wait_for("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    assert_eq!(second.sqlstate(large), "53200");
+    second.sql("SELECT pg_advisory_unlock(1)");
+    assert!(first.answer().error.is_none());
+    assert_eq!(second.sql(large), "45000000");
+
+    second.sql("SET work_mem = '10GB'");
+    let sort = "SELECT repeat('x', 100000) || n FROM generate_series(1, 10000) n ORDER BY 1";
+    assert_eq!(second.sqlstate(sort), "53200");
+}
+
+#[test]
+fn a_crowd_that_never_logs_in_gets_others_a_refusal_and_not_a_wait() {
+    let mut primary = Node::initialised();
+    primary.start_with(&["-c", "max_connections=4", "-c", "max_wal_senders=1"]);
+    let stranger = |_| {
+        let mut connection = Connection::raw(&primary.port).unwrap();
+        connection.send_bytes(b"\0");
+        connection
+    };
+    let crowd: Vec<_> = (0..150).map(stranger).collect();
+    let refusal = eventually("a refusal", || Connection::open(&primary.port, &[]).err().ok_or(()));
+    assert_eq!(refusal.code, "53300");
+    drop(crowd);
+    eventually("room", || Connection::open(&primary.port, &[]));
 }
 
 #[test]

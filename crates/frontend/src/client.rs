@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use wakeline_sql::Session;
+use wakeline_types::memory::Reservation;
 use wakeline_types::{Backend, Error, Result};
 
 use crate::replication::{self, Replication};
@@ -36,9 +37,14 @@ impl<'a> Client<'a> {
     /// Returns when the connection should end; an error is the reason to give.
     pub fn run(&mut self) -> Result<()> {
         let mut next = Next::Ready;
+        // A stream has no end at which to give room back.
+        let reservation = self.replication.is_none().then(Reservation::for_this_thread);
         loop {
             match next {
-                Next::Ready => self.say_ready()?,
+                Next::Ready => {
+                    reservation.iter().for_each(Reservation::clear);
+                    self.say_ready()?;
+                }
                 Next::Read | Next::SkipToSync => {}
                 Next::Close => return Ok(()),
             }

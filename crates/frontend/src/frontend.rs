@@ -136,6 +136,13 @@ pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
     wire.close();
 }
 
+/// Like [`refuse`], when there is no thread to read the start-up with. It never waits.
+pub fn refuse_unheard(arrival: Arrival, error: &Error) {
+    let mut wire = arrival.into_wire();
+    end_with(&mut wire, None, error.clone());
+    wire.close();
+}
+
 /// Says why the connection ends, if the client is there and that needs no waiting.
 fn end_with(wire: &mut Wire, backend: Option<&Backend>, error: Error) {
     if error != client_left() {

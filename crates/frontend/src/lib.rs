@@ -25,4 +25,4 @@ mod results;
 mod startup;
 mod wire;
 
-pub use frontend::{Arrival, Frontend, refuse};
+pub use frontend::{Arrival, Frontend, refuse, refuse_unheard};

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
 use wakeline_auth::{Gate, HTTP2_ALPN, POSTGRESQL_ALPN, describe_tls};
 use wakeline_frontend::{Arrival, Frontend};
@@ -26,6 +26,8 @@ const BACKLOG: u32 = 1024;
 const SPARE_THREADS: usize = 128;
 /// gRPC connections beyond two for each sender, for tools and for clients that have yet to log in.
 const SPARE_LINKS: usize = 1024;
+/// Long enough for a burst of connections to pass, and not for clients that never log in.
+const THREAD_PATIENCE: Duration = Duration::from_secs(2);
 const REFUSAL_STACK_BYTES: usize = 256 << 10;
 /// Accepting fails when file descriptors run out, and only time mends that.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -173,7 +175,14 @@ impl Router {
     }
 
     async fn serve_sql(&self, arrival: Arrival) -> Option<()> {
-        let permit = self.threads.clone().acquire_owned().await.ok()?;
+        let Ok(Ok(permit)) = timeout(THREAD_PATIENCE, self.threads.clone().acquire_owned()).await
+        else {
+            let full =
+                Error::new(SqlState::TOO_MANY_CONNECTIONS, "sorry, too many clients already")
+                    .detail("Too many connections are waiting to authenticate.");
+            wakeline_frontend::refuse_unheard(arrival, &full);
+            return None;
+        };
         arrival.socket.set_nonblocking(false).ok()?;
         let starting =
             || Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is starting up");

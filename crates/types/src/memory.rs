@@ -1,31 +1,79 @@
 //! Staying within `ulimit -d`. An allocation that fails ends the process, so large work asks first.
 
+use std::cell::Cell;
+use std::marker::PhantomData;
+
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Result, SqlState};
 
 /// Work that needs less than this is not asked about, and lives off the headroom.
-const SMALL_BYTES: usize = 4 << 20;
+pub const SMALL_BYTES: usize = 4 << 20;
 const HEADROOM_BYTES: usize = 64 << 20;
 
+/// The sum of all reservations. Nothing is locked while it is held.
+static RESERVED_BYTES: Mutex<usize> = Mutex::new(0);
+
+thread_local! {
+    /// The size of this thread's reservation, if it has one.
+    static OWN_BYTES: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Keeps the most room that its thread has been granted from other threads, which would otherwise
+/// count on it too for as long as it is not yet allocated.
+pub struct Reservation(PhantomData<*const ()>);
+
+impl Reservation {
+    pub fn for_this_thread() -> Reservation {
+        OWN_BYTES.set(OWN_BYTES.get().or(Some(0)));
+        Reservation(PhantomData)
+    }
+
+    /// Starts again from nothing, when the work that asked is over.
+    pub fn clear(&self) {
+        if let Some(bytes @ 1..) = OWN_BYTES.replace(Some(0)) {
+            *RESERVED_BYTES.lock() -= bytes;
+        }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.clear();
+        OWN_BYTES.set(None);
+    }
+}
+
 /// Fails with 53200 if the process has a cap on its memory, and `bytes` more would come near it.
-/// It reserves nothing, so work that starts at the same moment may count on the same room.
 #[inline]
 pub fn require_room(bytes: usize) -> Result<()> {
-    if bytes < SMALL_BYTES { Ok(()) } else { probe(bytes) }
+    if bytes < SMALL_BYTES { Ok(()) } else { reserve(bytes) }
 }
 
 #[cold]
-fn probe(bytes: usize) -> Result<()> {
+fn reserve(bytes: usize) -> Result<()> {
     let Some(cap) = getrlimit(Resource::Data).current else { return Ok(()) };
-    // No page of it is touched.
-    let mut trial = Vec::<u8>::new();
-    let outcome = trial.try_reserve_exact(bytes.saturating_add(HEADROOM_BYTES));
-    std::hint::black_box(&trial);
-    outcome.map_err(|_| {
+    let (mut reserved, own) = (RESERVED_BYTES.lock(), OWN_BYTES.get());
+    let others = *reserved - own.unwrap_or(0);
+    let needed = bytes.saturating_add(used_bytes().unwrap_or(0) + others + HEADROOM_BYTES);
+    if needed as u64 > cap {
         let (wanted, cap) = (bytes >> 20, cap >> 20);
-        Error::new(SqlState::OUT_OF_MEMORY, "out of memory")
+        return Err(Error::new(SqlState::OUT_OF_MEMORY, "out of memory")
             .detail(format!("It may take {wanted} MB more, and the server is capped at {cap} MB."))
-            .hint("Raise the server's ulimit -d, or ask for less at a time.")
-    })
+            .hint("Raise the server's ulimit -d, or ask for less at a time."));
+    }
+    if let Some(own) = own {
+        *reserved = others + own.max(bytes);
+        OWN_BYTES.set(Some(own.max(bytes)));
+    }
+    Ok(())
+}
+
+/// What Linux counts against the cap. A trial allocation could tell too, but while it lasted it
+/// would starve the other threads.
+fn used_bytes() -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmData:"))?;
+    Some(line.trim_end_matches("kB").trim().parse::<usize>().ok()? << 10)
 }

@@ -22,7 +22,7 @@ mod window;
 mod with;
 
 use wakeline_expr::Expr;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Result, SqlState, memory};
 use wakeline_value::Value;
 
 pub use self::change::{start_change, start_insert};
@@ -119,12 +119,14 @@ struct Budget {
     operation: &'static str,
     used_bytes: usize,
     limit_bytes: usize,
+    /// How far it may grow before it asks again whether the process has room.
+    granted_bytes: usize,
 }
 
 impl Budget {
     fn new(operation: &'static str, context: &Context) -> Budget {
         let limit_bytes = context.settings.current().work_mem.try_into().unwrap_or(usize::MAX);
-        Budget { operation, used_bytes: 0, limit_bytes }
+        Budget { operation, used_bytes: 0, limit_bytes, granted_bytes: memory::SMALL_BYTES / 2 }
     }
 
     fn is_exceeded(&self) -> bool {
@@ -136,8 +138,13 @@ impl Budget {
         self.check()
     }
 
-    fn check(&self) -> Result<()> {
+    fn check(&mut self) -> Result<()> {
         if !self.is_exceeded() {
+            if self.used_bytes > self.granted_bytes {
+                // Room to double, and as much again for the spare capacity of its collections.
+                memory::require_room(2 * self.used_bytes)?;
+                self.granted_bytes = 2 * self.used_bytes;
+            }
             return Ok(());
         }
         let (operation, kilobytes) = (self.operation, self.limit_bytes >> 10);
