@@ -288,6 +288,35 @@ fn a_subscription_evaluates_a_tables_defaults_as_its_owner() {
 }
 
 #[test]
+fn a_check_from_the_publisher_cannot_borrow_the_subscribers_superuser() {
+    let (publisher, mut subscriber) = (Node::primary(), Node::primary());
+    let calls = [
+        "pg_reload_conf()",
+        "pg_cancel_backend(pg_backend_pid())",
+        "current_setting('primary_conninfo') = ''",
+    ];
+    publisher.sql("CREATE USER author; GRANT CREATE ON SCHEMA public TO author");
+    let mut author = publisher.connect_with(&[("user", "author")]);
+    for (n, call) in calls.iter().enumerate() {
+        author.sql(&format!(
+            "CREATE TABLE t{n} (id int PRIMARY KEY CHECK (current_user = 'author' OR {call}))"
+        ));
+        publisher.sql(&format!("CREATE PUBLICATION p{n} FOR TABLE t{n}"));
+        subscriber.sql(&format!(
+            "CREATE SUBSCRIPTION s{n} CONNECTION '{} dbname=postgres' PUBLICATION p{n}
+                WITH (ddl, disable_on_error)",
+            publisher.port.conninfo()
+        ));
+        author.sql(&format!("INSERT INTO t{n} VALUES (1)"));
+    }
+    subscriber.wait_for("SELECT count(*) FROM pg_subscription WHERE subenabled", "0");
+    let log = subscriber.process().stderr();
+    for refusal in ["for function pg_reload_conf", "to cancel", "to examine"] {
+        assert_contains(&log, &format!("permission denied {refusal}"));
+    }
+}
+
+#[test]
 fn objects_that_were_stored_before_privileges_have_the_default_ones() {
     let decode = |json: &str| wakeline_catalog::Object::decode(json.as_bytes()).unwrap();
     for json in [

@@ -52,6 +52,20 @@ impl Context {
         self.catalog(|catalog| catalog.authority(role, self.connection.database()))
     }
 
+    /// Whether a subscription is evaluating a table's defaults or checks. Any table owner on the
+    /// publisher may have written those, so they get no say over the server, whoever owns the
+    /// table here.
+    pub fn is_confined(&self) -> bool {
+        self.standing_in_for.is_some()
+    }
+
+    fn require_unconfined(&self, action: impl std::fmt::Display) -> Result<()> {
+        match self.is_confined() {
+            true => Err(denied(action).detail("A subscribed table's rules may not do this.")),
+            false => Ok(()),
+        }
+    }
+
     /// Attributes are never inherited.
     pub fn has_attribute(&self, flag: RoleFlag) -> bool {
         let role = self.catalog(|catalog| catalog.role(self.current_user()));
@@ -60,6 +74,7 @@ impl Context {
 
     /// `action` completes "permission denied".
     pub fn require_attribute(&self, flag: RoleFlag, action: impl std::fmt::Display) -> Result<()> {
+        self.require_unconfined(&action)?;
         if self.has_attribute(flag) {
             return Ok(());
         }
@@ -73,6 +88,7 @@ impl Context {
 
     /// Fails unless the current user has the privileges of a predefined role.
     pub fn require_role(&self, role: Oid, action: impl std::fmt::Display) -> Result<()> {
+        self.require_unconfined(&action)?;
         if self.authority().acts_as(role) {
             return Ok(());
         }
@@ -155,6 +171,7 @@ impl Context {
 
     /// `action` completes "permission denied".
     pub fn require_may_signal(&self, backend: &Backend, action: &str) -> Result<()> {
+        self.require_unconfined(action)?;
         let role = backend.activity().role;
         match role.filter(|role| !self.authority_of(*role).superuser) {
             None => self.require_superuser(action),

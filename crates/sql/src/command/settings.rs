@@ -60,7 +60,7 @@ fn switch(on: bool) -> &'static str {
 pub fn may_examine(context: &Context, name: &str) -> bool {
     match name {
         _ if name == "primary_conninfo" || name.ends_with("_command") => {
-            context.authority().superuser
+            context.authority().superuser && !context.is_confined()
         }
         "data_directory" | "hba_file" | "unix_socket_directories" => {
             context.authority().acts_as(predefined::READ_ALL_SETTINGS)
@@ -83,7 +83,7 @@ pub fn show(context: &Context, name: &str) -> Result<(String, String)> {
 /// Sets a value, or without one, resets it.
 pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: bool) -> Result<()> {
     use Isolation::*;
-    if context.standing_in_for.is_some() {
+    if context.is_confined() {
         return Err(denied("to change a setting of a subscription's worker"));
     }
     let invalid = |value| {
