@@ -66,6 +66,12 @@ impl Verifier {
         }
     }
 
+    /// Whether `given` is the empty password, or a verifier that a client made of it.
+    pub fn is_of_nothing(given: &str) -> bool {
+        let made = Verifier::parse(given).filter(|made| made.iterations <= ITERATIONS_MAX);
+        given.is_empty() || made.is_some_and(|made| made.accepts(b""))
+    }
+
     fn parse(text: &str) -> Option<Verifier> {
         let (derivation, keys) = text.strip_prefix(PREFIX)?.split_once('$')?;
         let ((iterations, salt), keys) = (derivation.split_once(':')?, keys.split_once(':')?);

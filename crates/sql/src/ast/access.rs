@@ -73,6 +73,7 @@ pub struct MembershipChange {
     pub admin: Option<bool>,
     pub inherit: Option<bool>,
     pub set: Option<bool>,
+    pub cascade: bool,
 }
 
 #[derive(Debug)]

@@ -3,6 +3,7 @@
 mod alter;
 mod constraints;
 mod define;
+mod delegation;
 mod explain;
 mod grants;
 mod objects;

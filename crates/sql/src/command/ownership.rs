@@ -8,6 +8,7 @@ use wakeline_catalog::{
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
+use super::delegation;
 use super::grants::{edit_defaults, forget_defaults};
 use super::objects::drop_schema;
 use super::roles::{CHANGING, hold};
@@ -184,6 +185,7 @@ pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> 
         }
         transaction.remove(&object)?;
     }
+    delegation::revoke_granted_by(context, &owners)?;
     // Tables first, which take their own sequences with them.
     for kind in [Securable::Table, Securable::Sequence, Securable::Schema] {
         let owned =

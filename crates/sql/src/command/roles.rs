@@ -9,7 +9,7 @@ use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Type, Value};
 
 use super::define::skip_or_fail;
-use super::{grants, ownership};
+use super::{delegation, grants, ownership};
 use crate::ast::{MembershipChange, Objects, RoleName, RoleOption, RoleStatement};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
@@ -58,7 +58,7 @@ pub fn run(context: &mut Context, statement: &RoleStatement) -> Result<()> {
     }
 }
 
-fn lock(context: &Context, role: &Role, mode: LockMode) -> Result<Arc<Role>> {
+pub(super) fn lock(context: &Context, role: &Role, mode: LockMode) -> Result<Arc<Role>> {
     context.transaction()?.lock_object(role.id, mode)?;
     let latest = context.catalog(|catalog| catalog.role(role.id));
     latest.ok_or_else(|| undefined_object("role", &role.name))
@@ -66,14 +66,19 @@ fn lock(context: &Context, role: &Role, mode: LockMode) -> Result<Arc<Role>> {
 
 /// The role's lock is shared until the commit, so that a drop of it sees what it has been given.
 pub(super) fn hold(context: &Context, name: &RoleName) -> Result<Oid> {
-    let role = context.role(name)?;
-    match role.id {
-        SUPERUSER_ID => Ok(role.id),
-        _ => lock(context, &role, LockMode::AccessShare).map(|role| role.id),
-    }
+    hold_id(context, context.role(name)?.id)
 }
 
-fn save(context: &Context, role: Role) -> Result<()> {
+fn hold_id(context: &Context, id: Oid) -> Result<Oid> {
+    if id == SUPERUSER_ID {
+        return Ok(id);
+    }
+    let name = context.role_name(id);
+    context.transaction()?.lock_object(id, LockMode::AccessShare)?;
+    context.catalog(|it| it.role(id)).map(|_| id).ok_or_else(|| undefined_object("role", &name))
+}
+
+pub(super) fn save(context: &Context, role: Role) -> Result<()> {
     let (transaction, id) = (context.transaction()?, role.id);
     match transaction.catalog(|catalog| catalog.object(id)) {
         Some(_) => transaction.alter(Object::Role(Arc::new(role))),
@@ -197,7 +202,7 @@ fn with_options(
             }
             RoleOption::ConnectionLimit(limit) => role.connection_limit = *limit,
             RoleOption::Password(None) => role.verifier = None,
-            RoleOption::Password(Some(empty)) if empty.is_empty() => {
+            RoleOption::Password(Some(given)) if Verifier::is_of_nothing(given) => {
                 let message = "empty string is not a valid password, clearing password";
                 context.notice(SqlState::SUCCESSFUL_COMPLETION, message);
                 role.verifier = None;
@@ -245,7 +250,8 @@ fn drop_role(context: &mut Context, name: &RoleName, if_exists: bool) -> Result<
         }
         locked => locked?,
     };
-    if let Some(dependent) = ownership::dependent_of(context, role.id) {
+    let granted = || delegation::granted_by(context, role.id);
+    if let Some(dependent) = ownership::dependent_of(context, role.id).or_else(granted) {
         return Err(needed(dependent).hint("Use REASSIGN OWNED and DROP OWNED in each database."));
     }
     context.transaction()?.remove(&Object::Role(locked))
@@ -259,9 +265,13 @@ fn change_memberships(context: &mut Context, change: &MembershipChange) -> Resul
         if role.id == predefined::DATABASE_OWNER {
             return Err(Error::unsupported("an explicit member of pg_database_owner"));
         }
-        let grantor = administrator(context, &role, &action)?;
+        administrator(context, &role, &action)?;
         // Locked as well, so that two grants in opposite directions cannot close a circle.
         lock(context, &role, CHANGING)?;
+        // Asked again, since the lock's last holder may have taken the ADMIN option away.
+        let grantor = administrator(context, &role, &action)?;
+        hold_id(context, grantor)?;
+        let former_administrators = delegation::administrators(context, role.id);
         for member in &change.members {
             let member = Role::clone(&*lock(context, &*context.role(member)?, CHANGING)?);
             if member.is_predefined() {
@@ -269,6 +279,7 @@ fn change_memberships(context: &mut Context, change: &MembershipChange) -> Resul
             }
             change_membership(context, change, &role, grantor, member)?;
         }
+        delegation::revoke_orphans(context, role.id, &former_administrators, change.cascade)?;
     }
     Ok(())
 }

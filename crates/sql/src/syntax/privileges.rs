@@ -100,6 +100,7 @@ fn membership(parts: &mut Parts, revoke: bool) -> Result<MembershipChange> {
         set: taken(SET_OPTION_FOR),
         roles: role_names(&parts.required(REVOKE_COMMAND_LIST)?)?,
         members: role_names(&parts.required(ROLE_REF_LIST)?)?,
+        cascade: parts.flag(CASCADE),
     };
     let Some(with) = parts.take(GRANT_WITH_CLAUSE) else { return Ok(change) };
     for option in words(&with).trim_start_matches("with ").split(" , ") {
