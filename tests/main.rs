@@ -18,6 +18,7 @@ mod failover_slots;
 mod feedback;
 mod generated;
 mod limits;
+mod panics;
 mod plugins;
 mod postgresql_subscriber;
 mod privileges;
