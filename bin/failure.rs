@@ -17,6 +17,8 @@ pub enum Failure {
     Usage(Error),
     /// An error that has been printed already.
     Reported,
+    /// A check has found damage, and has said where.
+    Damaged,
     Interrupted,
     /// Whoever read our output has stopped, as `head` does. That needs no message.
     OutputClosed,
@@ -41,6 +43,7 @@ impl Failure {
             Failure::Error(error) if is_connection_error(error) => 3,
             Failure::Error(_) | Failure::Refused(_) | Failure::Reported => 1,
             Failure::Usage(_) => 2,
+            Failure::Damaged => 4,
             // What a shell reports for SIGINT and SIGPIPE.
             Failure::Interrupted => 130,
             Failure::OutputClosed => 141,

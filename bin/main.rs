@@ -6,6 +6,7 @@
 //!   written with `println!`, which panics when the reader has gone.
 
 mod backoff;
+mod check;
 mod client;
 mod demo;
 mod failure;
@@ -30,8 +31,8 @@ A primary, a standby and a change stream, each in its own terminal:
   wakeline stream -d 'host=localhost port=5434 user=postgres' --slot demo --create-slot
   wakeline sql -p 5433 -c \"CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)\"
 
-Exit status: 0 success, 1 error, 2 wrong usage, 3 no connection, 130 interrupted,
-141 output closed.";
+Exit status: 0 success, 1 error, 2 wrong usage, 3 no connection, 4 damage found,
+130 interrupted, 141 output closed.";
 
 /// A small PostgreSQL-compatible server built around its change stream.
 #[derive(Parser)]
@@ -55,6 +56,8 @@ enum Command {
     Promote(roles::PromoteArguments),
     /// Swap a running primary with one of its standbys
     Switchover(roles::SwitchoverArguments),
+    /// Look for damage in a stopped server's data directory, or in a base backup
+    Check(check::Arguments),
     /// Show a change stream surviving a failover, in a temporary directory
     Demo(demo::Arguments),
 }
@@ -67,6 +70,7 @@ fn main() -> ExitCode {
         Command::Stream(arguments) => stream::run(arguments),
         Command::Promote(arguments) => roles::promote(arguments),
         Command::Switchover(arguments) => roles::switch_over(arguments),
+        Command::Check(arguments) => check::run(arguments),
         Command::Demo(arguments) => demo::run(arguments),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)

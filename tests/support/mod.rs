@@ -6,6 +6,7 @@ mod load;
 mod node;
 mod postgresql;
 mod process;
+mod quota;
 mod replication;
 mod wire;
 
@@ -18,6 +19,7 @@ pub use load::{Load, all_hosts, stream_from};
 pub use node::{Node, Port};
 pub use postgresql::{PostgreSql, stock};
 pub use process::{Process, wakeline};
+pub use quota::Quota;
 pub use replication::{Consumer, Frame};
 pub use rustix::process::Signal;
 pub use wakeline_types::Lsn;

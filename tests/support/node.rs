@@ -84,6 +84,12 @@ impl Node {
         command
     }
 
+    pub fn check_command(&self) -> Command {
+        let mut command = wakeline(&["check", "-D"]);
+        command.arg(&self.directory);
+        command
+    }
+
     /// Starts the server without waiting for it.
     pub fn launch(&mut self, flags: &[&str]) {
         self.process = Some(Process::spawn(&mut self.start_command(flags)));
@@ -96,7 +102,12 @@ impl Node {
 
     #[track_caller]
     pub fn start_with(&mut self, flags: &[&str]) {
-        self.launch(flags);
+        self.start_as(&mut self.start_command(flags));
+    }
+
+    #[track_caller]
+    pub fn start_as(&mut self, command: &mut Command) {
+        self.process = Some(Process::spawn(command));
         eventually("the server to accept connections", || {
             assert!(self.process().is_running(), "the server ended");
             Connection::open(&self.port, &[])

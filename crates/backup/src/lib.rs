@@ -22,8 +22,10 @@ pub mod rejoin;
 mod tests;
 mod throttle;
 mod unpack;
+mod verify;
 
 pub use archive::PIECE_BYTES;
 pub use backup::{Backup, BackupOptions, LABEL_FILE};
 pub use manifest::ChecksumKind;
 pub use unpack::{STAGED_CONTROL_FILE, finish, unpack};
+pub use verify::{MANIFEST_FILE, check_manifest};

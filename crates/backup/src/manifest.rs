@@ -51,7 +51,7 @@ impl Checksum {
         }
     }
 
-    fn into_hex(self) -> Option<String> {
+    pub fn into_hex(self) -> Option<String> {
         match self {
             Checksum::None => None,
             Checksum::Crc32c(crc) => Some(hex(&crc.to_le_bytes())),
@@ -60,7 +60,7 @@ impl Checksum {
     }
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -77,7 +77,7 @@ impl Offline {
     }
 }
 
-fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error {
+pub(crate) fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error {
     Error::corrupt(format!(
         "{what}, at {position} in log file \"{}\"",
         segments.file_name(position)

@@ -8,7 +8,9 @@
 //! Lock order: the node's `role`, which is held through a change of role, then its receiver.
 
 mod archiving;
+mod check;
 mod directory;
+mod faults;
 mod follow;
 mod listener;
 mod logging;
@@ -19,6 +21,7 @@ mod shutdown;
 mod signals;
 mod switchover;
 
+pub use check::check;
 pub use node::{Exit, StartOptions, init, run, run_hosted};
 pub use signals::{Request, Signals};
 pub use wakeline_subscriber::Relay;

@@ -62,8 +62,10 @@ pub fn run(options: StartOptions, progress: &mut dyn FnMut(u64, u64)) -> Result<
     let logged_config = Arc::<OnceLock<_>>::default();
     logging::start(logged_config.clone());
     raise_file_limit();
+    crate::faults::dismiss_default_handler();
     let runtime = new_runtime()?;
     let within_runtime = runtime.enter();
+    crate::faults::listen()?;
     let process = Process { runtime: runtime.handle(), signals: &Signals::listen()?, host: None };
     let exit = live(options, progress, process, &logged_config)?;
     drop(within_runtime);

@@ -24,6 +24,6 @@ mod tests;
 
 pub use acquired::{AcquiredSlot, LogHold};
 pub use retention::{LogExtent, WalStatus};
-pub use saving::{SlotChange, SlotLog};
+pub use saving::{SlotChange, SlotLog, saved_slots};
 pub use state::{Invalidation, LogicalSlot, SlotName, SlotState};
 pub use table::{Audience, DIRECTORY, SlotStatus, Slots};

@@ -1,9 +1,11 @@
 //! Making slots durable: local ones in their file, and failover ones in the log.
 
-use serde::{Deserialize, Serialize};
-use wakeline_types::{Lsn, Result};
+use std::path::Path;
 
-use crate::table::{FORMAT, Phase, Table};
+use serde::{Deserialize, Serialize};
+use wakeline_types::{Error, Lsn, Result};
+
+use crate::table::{DIRECTORY, FILE, FORMAT, Phase, Table};
 use crate::{SlotName, SlotState, Slots};
 
 /// What the log says of a failover slot.
@@ -21,6 +23,16 @@ pub trait SlotLog: Send + Sync {
 
     /// From here to its end, the log holds nothing but slot changes.
     fn quiet_since(&self) -> Lsn;
+}
+
+/// The slots in the file of `data_directory`, which has none until one is first saved.
+pub fn saved_slots(data_directory: &Path) -> Result<Vec<SlotState>> {
+    let path = data_directory.join(DIRECTORY).join(FILE);
+    match std::fs::read(&path) {
+        Ok(bytes) => FORMAT.open(&bytes, &path),
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+        Err(cause) => Err(Error::io("read file", &path, &cause)),
+    }
 }
 
 /// What one save must write.

@@ -8,7 +8,7 @@ use wakeline_feedback::Holds;
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sealed::Format;
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backend, Error, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
+use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
 
 use crate::{AcquiredSlot, Invalidation, LogHold, SlotLog, SlotName, SlotState, errors};
 
@@ -139,11 +139,7 @@ impl Slots {
         let directory = data_directory.join(DIRECTORY);
         disk::create_directory(&directory)?;
         let path = directory.join(FILE);
-        let states: Vec<SlotState> = match std::fs::read(&path) {
-            Ok(bytes) => FORMAT.open(&bytes, &path)?,
-            Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-            Err(cause) => return Err(Error::io("read file", &path, &cause)),
-        };
+        let states = crate::saved_slots(data_directory)?;
         let mut table = Table { floor, ..Table::default() };
         for live in states {
             let slot = Slot::saved(table.new_id(), live);

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
 
+use crate::check::{self, Doubts};
 use crate::key::PREFIX_BYTES;
 use crate::merge::Source;
 use crate::version::Entry;
@@ -16,11 +17,11 @@ use crate::{Direction, KeyRange, Op};
 
 /// Address space, not memory, and the most that the base can hold. It is mapped once, because
 /// growing a map needs every reader to stop.
-const MAP_BYTES: usize = 1 << 40;
-const MAX_READERS: u32 = 8192;
+pub(crate) const MAP_BYTES: usize = 1 << 40;
+pub(crate) const MAX_READERS: u32 = 8192;
 
-const HIGH_WATER: &[u8] = b"high-water";
-const CHECKPOINT: &[u8] = b"checkpoint";
+pub(crate) const HIGH_WATER: &[u8] = b"high-water";
+pub(crate) const CHECKPOINT: &[u8] = b"checkpoint";
 
 pub(crate) type Table = Database<'static, Bytes, Bytes>;
 pub(crate) type VersionKey = SmallVec<[u8; 64]>;
@@ -33,6 +34,7 @@ pub(crate) struct Base {
     /// Scope, commit and key of each version that killed an older one still here.
     pub garbage: Table,
     state: Table,
+    doubts: Doubts,
 }
 
 /// Turns LMDB's errors into ours.
@@ -98,6 +100,9 @@ pub(crate) fn put(table: Table, txn: &mut RwTxn<'_>, key: &[u8], parts: &[&[u8]]
 impl Base {
     #[allow(unsafe_code)]
     pub fn open(directory: &Path) -> Result<Base> {
+        let path = directory.join("data.mdb");
+        let doubts = check::before_opening(&path)?;
+        crate::room::reserve_readers(directory)?;
         let mut options = EnvOpenOptions::new().read_txn_without_tls();
         options.map_size(MAP_BYTES).max_readers(MAX_READERS).max_dbs(3);
         // SAFETY: LMDB maps the file. The data directory's lock keeps other writers out.
@@ -111,7 +116,7 @@ impl Base {
             )))
         });
         let (versions, garbage, state) = created.in_base()?.unwrap_commit();
-        Ok(Base { env, path: directory.join("data.mdb"), versions, garbage, state })
+        Ok(Base { env, path, versions, garbage, state, doubts })
     }
 
     pub fn read(&self) -> Result<RoTxn<'_, WithoutTls>> {
@@ -124,13 +129,15 @@ impl Base {
         key: &[u8],
         up_to: CommitNo,
     ) -> Result<Option<Entry<'a>>> {
-        let found = self
-            .versions
-            .get_greater_than_or_equal_to(txn, &version_key(key, up_to.0))
-            .in_base()?;
+        let start = version_key(key, up_to.0);
+        let found = self.versions.get_greater_than_or_equal_to(txn, &start).in_base()?;
         let same_key =
             |(stored, _): &(&[u8], &[u8])| stored.len() == key.len() + 8 && stored.starts_with(key);
-        found.filter(same_key).map(parse_version).transpose()
+        let found = found.filter(same_key);
+        if !self.doubts.is_empty() {
+            self.doubts.refuse(&start, found.map_or(&version_key(key, 0), |(stored, _)| stored))?;
+        }
+        found.map(parse_version).transpose()
     }
 
     pub fn all_in<'a>(
@@ -139,6 +146,7 @@ impl Base {
         range: &KeyRange,
         direction: Direction,
     ) -> Result<Source<'a>> {
+        self.doubts.refuse(&range.start, &range.end)?;
         let bounds = (Included(&range.start[..]), Excluded(&range.end[..]));
         let parse = |pair: heed::Result<_>| parse_version(pair.in_base()?);
         Ok(match direction {

@@ -14,11 +14,13 @@
 //! across a read of the base, which may wait for the disk while a commit waits for that layer.
 
 mod base;
+mod check;
 mod copy;
 mod fold;
 mod key;
 mod layer;
 mod merge;
+mod room;
 mod run;
 mod scan;
 mod store;
@@ -27,6 +29,7 @@ mod tests;
 mod version;
 mod write_set;
 
+pub use check::{StoredState, check};
 pub use copy::BaseCopy;
 pub use fold::Horizons;
 pub use key::{Class, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};

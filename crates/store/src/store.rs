@@ -14,7 +14,7 @@ use crate::merge::{Merge, directed};
 use crate::version::Entry;
 use crate::{
     BaseCopy, Direction, Horizons, Key, KeyRange, MAX_KEY_BYTES, SharedWriteSet, Space, Stamp,
-    Version, WriteSet,
+    Version, WriteSet, room,
 };
 
 /// The store's directory and its one lasting file, inside a data directory.
@@ -251,13 +251,14 @@ impl Store {
             }
         });
         let mut merge = Merge::new(sources.collect::<Result<_>>()?, Direction::Forward)?;
+        let explain = |error| room::explain(&self.base.path, error);
         let mut txn = self.base.write(high_water)?;
-        while self.base.fold_batch(&mut txn, &mut merge, horizons)? {
-            txn.commit().in_base()?;
+        while self.base.fold_batch(&mut txn, &mut merge, horizons).map_err(explain)? {
+            txn.commit().in_base().map_err(explain)?;
             txn = self.base.write(high_water)?;
         }
         self.base.set_checkpoint(&mut txn, checkpoint)?;
-        txn.commit().in_base()?;
+        txn.commit().in_base().map_err(explain)?;
         let mut layers = self.layers.write();
         *layers = layers[..layers.len() - sealed.0.len()].into();
         Ok(())
@@ -267,7 +268,8 @@ impl Store {
     /// No horizon may be past the last finished fold.
     pub fn clean_some(&self, horizons: &Horizons, high_water: Lsn) -> Result<bool> {
         for (scope, horizon) in horizons {
-            if self.base.clean_batch(*scope, *horizon, high_water)? {
+            let cleaned = self.base.clean_batch(*scope, *horizon, high_water);
+            if cleaned.map_err(|error| room::explain(&self.base.path, error))? {
                 return Ok(true);
             }
         }

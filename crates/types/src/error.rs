@@ -84,11 +84,14 @@ impl Error {
 
     /// A file operation failed; `action` completes "could not ...".
     pub fn io(action: &str, path: &Path, cause: &io::Error) -> Error {
-        use io::ErrorKind::{NotFound, PermissionDenied, QuotaExceeded, StorageFull};
+        use io::ErrorKind::{FileTooLarge, NotFound, PermissionDenied, QuotaExceeded, StorageFull};
         let error =
             |code| Error::new(code, format!("could not {action} \"{}\": {cause}", path.display()));
         match cause.kind() {
             StorageFull | QuotaExceeded => error(SqlState::DISK_FULL).hint("Free some disk space."),
+            FileTooLarge => {
+                error(SqlState::DISK_FULL).hint("Raise the limit on the size of files.")
+            }
             NotFound => error(SqlState::UNDEFINED_FILE),
             PermissionDenied => error(SqlState::INSUFFICIENT_PRIVILEGE),
             _ => error(SqlState::IO_ERROR),

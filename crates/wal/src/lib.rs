@@ -12,6 +12,7 @@
 //! The tail of [`Wal`] and the registry of [`Segments`] are never held together.
 
 mod change;
+mod check;
 mod cut;
 mod fork;
 mod frame;
@@ -26,6 +27,7 @@ mod transaction;
 mod writer;
 
 pub use change::{Change, Changes};
+pub use check::{LogCheck, Stop};
 pub use cut::cut;
 pub use fork::PARTIAL_SUFFIX;
 pub use frame::{HEADER_BYTES, Header, MAX_PAYLOAD_BYTES, Payload, Tip};

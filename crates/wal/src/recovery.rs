@@ -63,7 +63,7 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
     Ok(Tip { end, checksum: checksum.unwrap_or(known.checksum) })
 }
 
-fn whole_record(reader: &mut Reader, start: Lsn) -> Result<Option<Header>> {
+pub(crate) fn whole_record(reader: &mut Reader, start: Lsn) -> Result<Option<Header>> {
     let Some(header) = unless_missing(reader.try_header(start))? else { return Ok(None) };
     Ok(unless_missing(reader.payload_is_whole(&header))?.then_some(header))
 }
@@ -80,19 +80,33 @@ fn unless_missing<T: Default>(outcome: Result<T>) -> Result<T> {
 fn find_witness(segments: &Segments, reader: &mut Reader, end: Lsn) -> Result<Option<Lsn>> {
     let size = segments.size();
     for segment in segments.present()?.into_iter().filter(|each| *each >= size.segment_of(end)) {
-        let (base, map) = (size.start_of(segment), segments.map(segment)?);
-        // A header begins with the low byte of its position, so blocks of 256 share one pattern.
-        let blocks = map.as_chunks::<256>().0.iter().enumerate();
-        for (index, block) in blocks.skip(end.bytes_since(base) as usize / 256) {
-            if *block == [0; 256] {
-                continue;
-            }
-            let tagged = (0..256).filter(|&at| block[at] == at as u8);
-            for start in tagged.map(|at| base + (index * 256 + at) as u64) {
-                let header = unless_missing(reader.try_header(start))?;
-                if header.is_some_and(|header| header.flushed > end) {
-                    return Ok(Some(start));
-                }
+        let from = end.max(size.start_of(segment));
+        if let Some(header) = find_header(segments, reader, from, |header| header.flushed > end)? {
+            return Ok(Some(header.start));
+        }
+    }
+    Ok(None)
+}
+
+/// The first `wanted` header from `from` to the end of its segment.
+pub(crate) fn find_header(
+    segments: &Segments,
+    reader: &mut Reader,
+    from: Lsn,
+    wanted: impl Fn(&Header) -> bool,
+) -> Result<Option<Header>> {
+    let size = segments.size();
+    let (base, map) = (size.round_down(from), segments.map(size.segment_of(from))?);
+    // A header begins with the low byte of its position, so blocks of 256 share one pattern.
+    let blocks = map.as_chunks::<256>().0.iter().enumerate();
+    for (index, block) in blocks.skip(from.bytes_since(base) as usize / 256) {
+        if *block == [0; 256] {
+            continue;
+        }
+        let tagged = (0..256).filter(|&at| block[at] == at as u8);
+        for start in tagged.map(|at| base + (index * 256 + at) as u64).filter(|at| *at >= from) {
+            if let Some(header) = unless_missing(reader.try_header(start))?.filter(&wanted) {
+                return Ok(Some(header));
             }
         }
     }

@@ -25,7 +25,7 @@ use wakeline_wal::Author;
 
 pub use lost::Lost;
 use plan::Plan;
-pub use plan::resume;
+pub use plan::{is_unfinished, resume};
 
 /// Inside a data directory: what rejoins have given up. Only people read it or empty it.
 pub const LOST_DIRECTORY: &str = "lost";

@@ -35,6 +35,11 @@ impl Plan {
     }
 }
 
+/// Whether a rejoin has begun to change a data directory, and has not finished.
+pub fn is_unfinished(directory: &Path) -> bool {
+    directory.join(FILE).exists()
+}
+
 /// Carries out the plan that a data directory holds, if any. Nothing else may open it before this.
 pub fn resume(directory: &Path) -> Result<()> {
     let path = directory.join(FILE);

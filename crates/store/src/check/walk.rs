@@ -1,0 +1,172 @@
+//! Visits every entry of LMDB's trees, and checks all that a search or a write would rely on.
+
+use wakeline_types::Error;
+
+use super::pages::{self, FIRST_DATA_PAGE, Fault, LARGE_VALUE, PageNo, Pages, TABLE_VALUE, Tree};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Table {
+    FreeList,
+    /// The list of the three below.
+    Tables,
+    Garbage,
+    State,
+    Versions,
+}
+
+impl Table {
+    pub const NAMED: [Table; 3] = [Table::State, Table::Garbage, Table::Versions];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Table::FreeList => "free pages",
+            Table::Tables => "tables",
+            Table::Garbage => "garbage",
+            Table::State => "state",
+            Table::Versions => "versions",
+        }
+    }
+}
+
+/// One entry of a table, and the page on which its value begins.
+pub(super) struct Found<'a> {
+    pub page: PageNo,
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+}
+
+/// What a walk tells its caller.
+pub(super) enum Event<'a> {
+    Entry(Found<'a>),
+    /// Nothing below that page is visited.
+    BadPage(Error),
+    /// This many bytes of the file are accounted for.
+    Progress(u64),
+}
+
+/// The keys that a page may hold: from the first, and up to but without the second.
+type Bounds<'a> = (Option<&'a [u8]>, Option<&'a [u8]>);
+
+pub(super) struct Walk<'a> {
+    pages: &'a Pages,
+    /// One bit for each page that is in a tree or is free. None is both, or in two places, which
+    /// also keeps a walk from going in circles.
+    claimed: Vec<u64>,
+    claimed_pages: u64,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(pages: &'a Pages) -> Walk<'a> {
+        let claimed = vec![0; (pages.meta.last_page / 64 + 1) as usize];
+        Walk { pages, claimed, claimed_pages: FIRST_DATA_PAGE }
+    }
+
+    pub fn is_claimed(&self, page: PageNo) -> bool {
+        self.claimed[(page / 64) as usize] & 1 << (page % 64) != 0
+    }
+
+    pub fn claim(&mut self, page: PageNo) -> Result<(), Fault> {
+        if !(FIRST_DATA_PAGE..=self.pages.meta.last_page).contains(&page) {
+            return Err("is referred to, but is not a page of the store".into());
+        }
+        if self.is_claimed(page) {
+            return Err("is used twice".into());
+        }
+        self.claimed[(page / 64) as usize] |= 1 << (page % 64);
+        self.claimed_pages += 1;
+        Ok(())
+    }
+
+    /// Visits the entries in order. Returns whether every page was sound.
+    pub fn tree(&mut self, table: Table, tree: Tree, tell: &mut dyn FnMut(Event<'_>)) -> bool {
+        let visit = |root| self.subtree(table, root, tree.depth, (None, None), tell);
+        let Some(found) = tree.root.map_or(Some(0), visit) else { return false };
+        if found != tree.entries {
+            let (name, wanted) = (table.name(), tree.entries);
+            let why = format!("table \"{name}\" has {found} entries instead of {wanted}");
+            tell(Event::BadPage(pages::damaged(why)));
+        }
+        found == tree.entries
+    }
+
+    /// Counts the entries, unless a page is damaged.
+    fn subtree(
+        &mut self,
+        table: Table,
+        number: PageNo,
+        height: u16,
+        bounds: Bounds<'_>,
+        tell: &mut dyn FnMut(Event<'_>),
+    ) -> Option<u64> {
+        let visited = self.page(table, number, height, bounds, tell);
+        tell(Event::Progress(self.pages.offset_of(self.claimed_pages)));
+        visited.unwrap_or_else(|fault| {
+            tell(Event::BadPage(self.pages.damage_at(number, table.name(), &fault)));
+            None
+        })
+    }
+
+    fn page(
+        &mut self,
+        table: Table,
+        number: PageNo,
+        height: u16,
+        (low, high): Bounds<'_>,
+        tell: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Option<u64>, Fault> {
+        self.claim(number)?;
+        let is_leaf = height == 1;
+        let page = self.pages.read_tree_page(number, is_leaf)?;
+        let nodes = page.nodes()?;
+        // A branch's first key is not used.
+        let keys = nodes.iter().skip(usize::from(!is_leaf)).map(|node| node.key);
+        let before = |a: &[u8], b: &[u8]| match (table, <[u8; 8]>::try_from(a), b.try_into()) {
+            (Table::FreeList, Ok(a), Ok(b)) => u64::from_ne_bytes(a) < u64::from_ne_bytes(b),
+            (Table::FreeList, ..) => false,
+            _ => a < b,
+        };
+        let too_low = low.zip(keys.clone().next()).is_some_and(|(low, first)| before(first, low));
+        if too_low || !keys.chain(high).is_sorted_by(|a, b| before(a, b)) {
+            return Err("has keys out of order".into());
+        }
+        let mut total = Some(0);
+        for (index, node) in nodes.iter().enumerate() {
+            let count = if is_leaf {
+                self.entry(table, number, node, tell)?
+            } else {
+                let low = if index == 0 { low } else { Some(node.key) };
+                let high = nodes.get(index + 1).map(|next| next.key).or(high);
+                self.subtree(table, node.child(), height - 1, (low, high), tell)
+            };
+            total = total.zip(count).map(|(total, count)| total + count);
+        }
+        Ok(total)
+    }
+
+    fn entry(
+        &mut self,
+        table: Table,
+        page: PageNo,
+        node: &pages::Node<'_>,
+        tell: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Option<u64>, Fault> {
+        let (key, plain) = (node.key, if table == Table::Tables { TABLE_VALUE } else { 0 });
+        if node.flags == plain {
+            tell(Event::Entry(Found { page, key, value: node.data }));
+            return Ok(Some(1));
+        }
+        if node.flags != LARGE_VALUE {
+            return Err("has an entry of an unknown kind".into());
+        }
+        let page = node.overflow_page();
+        let read = self.pages.read_large_value(page, node.size as usize);
+        let claimed = read.and_then(|(value, pages)| {
+            (page..page + pages).try_for_each(|each| self.claim(each)).map(|()| value)
+        });
+        match &claimed {
+            Ok(value) => tell(Event::Entry(Found { page, key, value })),
+            Err(fault) => tell(Event::BadPage(self.pages.damage_at(page, table.name(), fault))),
+        }
+        Ok(claimed.ok().map(|_| 1))
+    }
+}
