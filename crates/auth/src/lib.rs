@@ -14,6 +14,8 @@
 
 mod certificate;
 mod client_tls;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gate;
 pub mod hosts;
 mod login;

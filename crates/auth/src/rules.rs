@@ -105,7 +105,7 @@ impl RulesFile {
     }
 }
 
-fn parse(text: &str) -> Vec<(u32, Result<Rule, Fault>)> {
+pub(crate) fn parse(text: &str) -> Vec<(u32, Result<Rule, Fault>)> {
     let (mut lines, mut rules) = ((1..).zip(text.lines()), Vec::new());
     while let Some((number, first)) = lines.next() {
         let mut line = first.to_owned();

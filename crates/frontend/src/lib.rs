@@ -19,6 +19,8 @@ mod client;
 mod copy;
 mod extended;
 mod frontend;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod log;
 mod replication;
 mod results;

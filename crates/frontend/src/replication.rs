@@ -1,6 +1,8 @@
 //! The commands of a replication connection.
 
 mod base_backup;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzzing;
 mod grammar;
 mod lexer;
 mod link;

@@ -85,7 +85,7 @@ pub(crate) fn read_request(
 }
 
 impl Startup {
-    fn parse(mut fields: Fields<'_>) -> Result<Startup> {
+    pub fn parse(mut fields: Fields<'_>) -> Result<Startup> {
         let (mut parameters, mut extensions) = (Vec::new(), Vec::new());
         loop {
             let name = fields.string()?.to_owned();

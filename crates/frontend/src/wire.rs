@@ -21,8 +21,9 @@ use wakeline_auth::{ServerTls, describe_tls};
 use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
 
 pub(crate) use self::fields::{Fields, violation};
-use self::inbox::{Inbox, MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES};
+pub(crate) use self::inbox::Inbox;
 pub(crate) use self::inbox::{Kind, Message};
+use self::inbox::{MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES};
 use self::outbox::Outbox;
 use self::socket::Socket;
 

@@ -146,7 +146,7 @@ pub fn without_passwords(bytes: Vec<u8>) -> Vec<u8> {
 }
 
 /// Bytes that are not text become U+FFFD, which is an error everywhere but in a comment.
-fn decode(bytes: &[u8]) -> String {
+pub(crate) fn decode(bytes: &[u8]) -> String {
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
         String::from_utf16_lossy(&units)
@@ -158,7 +158,7 @@ fn decode(bytes: &[u8]) -> String {
     }
 }
 
-fn parse(text: &str, path: &Path) -> Result<Vec<Assignment>> {
+pub(crate) fn parse(text: &str, path: &Path) -> Result<Vec<Assignment>> {
     let mut assignments = Vec::new();
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
         // A mark can begin any line, once files have been joined.

@@ -18,6 +18,8 @@ mod conninfo;
 mod definition;
 mod file;
 mod foreign;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod identity;
 mod kind;
 mod quantity;

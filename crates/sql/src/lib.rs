@@ -36,6 +36,8 @@ mod session;
 mod syntax;
 mod views;
 
+#[cfg(any(test, fuzzing))]
+pub use copy::fuzzing;
 pub use host::{Host, ReceiverStatus};
 pub use interpreter::WorkerSessions;
 pub use output::{CopyLink, Format, Origin, Output, ResultColumn, client_text};

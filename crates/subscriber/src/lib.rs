@@ -27,6 +27,8 @@ mod conflict;
 mod copy;
 mod create_tables;
 mod ddl;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod language;
 mod launcher;
 mod members;

@@ -16,6 +16,8 @@ mod check;
 mod cut;
 mod fork;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod incoming;
 mod reader;
 mod record;

@@ -102,7 +102,7 @@ impl DataLink for CopyLink<'_> {
 }
 
 /// The client's clock is passed over: some clients send nonsense there.
-fn parse_inbound(body: &[u8]) -> Result<Inbound> {
+pub(super) fn parse_inbound(body: &[u8]) -> Result<Inbound> {
     let mut fields = Fields::new(body);
     match fields.u8()? {
         STANDBY_STATUS => {

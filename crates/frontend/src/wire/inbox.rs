@@ -69,7 +69,7 @@ pub(crate) struct Message {
 
 /// Its errors are fatal: after a bad header, nothing says where the next message begins.
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     buffer: Vec<u8>,
     /// The part of the buffer that has arrived and is not yet taken.
     start: usize,

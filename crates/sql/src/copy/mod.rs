@@ -1,5 +1,7 @@
 //! `COPY` to and from the client, as text, CSV or binary. One row is in memory at a time.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod input;
 mod options;
 mod read;

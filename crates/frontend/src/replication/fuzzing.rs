@@ -1,0 +1,13 @@
+//! What `fuzz/` needs of replication.
+
+use wakeline_types::Result;
+
+use super::{grammar, link};
+
+pub fn replication_command(text: &str) {
+    assert!(grammar::parse(text).is_err() || grammar::is_command(text));
+}
+
+pub(crate) fn stream_message(body: &[u8]) -> Result<()> {
+    link::parse_inbound(body).map(drop)
+}

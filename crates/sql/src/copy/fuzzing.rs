@@ -1,0 +1,78 @@
+//! The entry for `fuzz/`.
+
+use wakeline_types::Result;
+use wakeline_value::{Style, Type, Value};
+
+use super::{Input, Options, Reader, Writer};
+use crate::ast::Statement;
+use crate::output::{CopyLink, Format, ResultColumn, client_text};
+
+/// A client that sends back what it is sent, `piece_bytes` at a time.
+struct Echo {
+    data: Vec<u8>,
+    piece_bytes: usize,
+}
+
+impl CopyLink for Echo {
+    fn begin_in(&mut self, _format: Format, _columns: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+        let length = self.piece_bytes.min(self.data.len());
+        Ok((length > 0).then(|| self.data.drain(..length).collect()))
+    }
+
+    fn begin_out(&mut self, _format: Format, _columns: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn send(&mut self, data: &[u8]) -> Result<()> {
+        self.data.extend(data);
+        Ok(())
+    }
+
+    fn end_out(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// `input` is a line of options, and then the data for two text columns. How the data is cut into
+/// pieces must make no difference, and rows that are written out must read back the same.
+pub fn copy(input: &[u8]) {
+    let Some(end) = input.iter().position(|byte| *byte == b'\n') else { return };
+    let Ok(written) = client_text(&input[..end]) else { return };
+    let Ok(statements) = crate::syntax::parse(&format!("COPY t FROM STDIN {written}")) else {
+        return;
+    };
+    let [Statement::Copy(statement)] = &statements[..] else { return };
+    let columns = ["a", "b"].map(|name| ResultColumn::computed(name, Type::Text));
+    let Ok(options) = Options::new(&statement.options, &columns, true) else { return };
+    let data = &input[end + 1..];
+    let read = |data: &[u8], piece_bytes| {
+        rows(&mut Echo { data: data.to_vec(), piece_bytes }, &options, &columns)
+    };
+    let whole = read(data, usize::MAX);
+    assert_eq!(read(data, 2), whole);
+
+    // These make values that look like the null marker ambiguous, as they are in PostgreSQL.
+    let lossy = |name: &str| name == "null" || name.starts_with("force_");
+    let Ok(rows) = whole else { return };
+    if !statement.options.iter().any(|(name, _)| lossy(&name.text)) {
+        let mut echo = Echo { data: Vec::new(), piece_bytes: 0 };
+        let mut writer = Writer::begin(&mut echo, &options, &columns).expect("a header");
+        rows.iter().for_each(|row| writer.row(&mut echo, row, &Style::default()).expect("a row"));
+        writer.end(&mut echo).expect("a trailer");
+        assert_eq!(read(&echo.data, usize::MAX), Ok(rows));
+    }
+}
+
+fn rows(link: &mut Echo, options: &Options, columns: &[ResultColumn]) -> Result<Vec<Vec<Value>>> {
+    let (mut reader, mut rows) = (Reader::new(Input::new(link), options, columns), Vec::new());
+    reader.begin()?;
+    while reader.next()? {
+        let value = |field: Option<&[u8]>| field.map(client_text).transpose().map(Value::from);
+        rows.push(reader.fields().map(value).collect::<Result<_>>()?);
+    }
+    Ok(rows)
+}
