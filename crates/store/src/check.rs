@@ -107,7 +107,10 @@ fn survey(pages: &Pages, tables: &[Table], tell: &mut dyn FnMut(Finding)) -> Sur
             let Some(found) = entry(event, tell) else { return };
             if !survey.take(table, &found) && last_named.replace(found.page) != Some(found.page) {
                 let fault = format!("has a wrong checksum{}", owner(table, found.key));
-                tell(Finding::Checksum(pages.damage_at(found.page, table.name(), &fault)));
+                let damage = pages.damage_at(found.page, table.name(), &fault);
+                // With its key damaged, an entry of `state` would pass for one never written.
+                let vital = table == Table::State;
+                tell(if vital { Finding::Structure(damage) } else { Finding::Checksum(damage) });
             }
         });
     }

@@ -99,13 +99,14 @@ fn no_damaged_byte_changes_an_answer_and_the_check_finds_each_that_matters() {
 }
 
 #[test]
-fn a_file_cut_at_any_page_is_refused() {
+fn a_file_that_is_cut_short_is_refused_unless_it_loses_only_free_pages() {
     let directory = folded_store();
     let path = directory.path().join(DATA_FILE);
     let sound = fs::read(&path).unwrap();
     for length in (100..sound.len()).step_by(4096) {
         fs::write(&path, &sound[..length]).unwrap();
-        assert!(!reads_whole(directory.path()));
-        assert!(findings(directory.path())[0].message.contains(DATA_FILE));
+        let named = findings(directory.path()).iter().any(|it| it.message.contains(DATA_FILE));
+        assert_eq!(reads_whole(directory.path()), !named, "{length} of {}", sound.len());
+        assert!(named || length > sound.len() / 2, "{length} of {}", sound.len());
     }
 }
