@@ -155,9 +155,12 @@ impl FromStr for Interval {
         loop {
             let quantity = take(&mut rest, |c| matches!(c, '0'..='9' | '.' | ':' | '+' | '-'));
             let (negative, quantity) = split_sign(quantity);
+            // It is applied before any range is checked, since each field's least value has no opposite.
+            let sign = if negative { -1 } else { 1 };
             let (per, part) = if let Some((hours, minutes, micros)) = Clock::split(quantity) {
                 let minutes_total = i128::from(hours * 60 + minutes);
                 let total = minutes_total * i128::from(MINUTE_MICROS) + i128::from(micros);
+                let total = total * i128::from(sign);
                 let in_range = minutes < 60 && micros < 61 * SECOND_MICROS;
                 let part = Interval::fitted(0, 0, if in_range { total } else { i128::MAX });
                 (Interval::from_micros(SECOND_MICROS), part)
@@ -166,13 +169,12 @@ impl FromStr for Interval {
                 // A bare number is days before a clock, and otherwise seconds.
                 let word = if word.is_empty() && rest.contains(':') { "day" } else { word };
                 let per = unit(word).ok_or_else(invalid)?;
-                (per, multiple(per, quantity).ok_or_else(invalid)?)
+                (per, multiple(per, sign, quantity).ok_or_else(invalid)?)
             };
             if units_seen.contains(&per) {
                 return Err(invalid());
             }
             units_seen.push(per);
-            let part = part.and_then(|part| part.times(if negative { -1 } else { 1 }));
             total = part.and_then(|part| total.plus(part)).map_err(overflow)?;
             if rest.is_empty() {
                 return if ago.is_some() { total.negate() } else { Ok(total) };
@@ -181,8 +183,8 @@ impl FromStr for Interval {
     }
 }
 
-/// `quantity` times `unit`, or nothing if it is not an unsigned decimal number.
-fn multiple(unit: Interval, quantity: &str) -> Option<Result<Interval>> {
+/// `quantity` times `unit` and `sign`, or nothing if it is not an unsigned decimal number.
+fn multiple(unit: Interval, sign: i64, quantity: &str) -> Option<Result<Interval>> {
     quantity.parse::<f64>().ok().filter(|_| !quantity.contains(['+', '-']))?;
     let (whole, fraction) = quantity.split_once('.').unwrap_or((quantity, ""));
     let fraction: f64 = format!("0.{fraction}").parse().ok()?;
@@ -192,5 +194,5 @@ fn multiple(unit: Interval, quantity: &str) -> Option<Result<Interval>> {
         _ => unit.scaled(|field| field * fraction),
     };
     let whole = format!("0{whole}").parse().map_err(|_| Type::Interval.out_of_range());
-    Some(whole.and_then(|whole| unit.times(whole)?.plus(part?)))
+    Some(whole.and_then(|whole| unit.times(sign)?.times(whole)?.plus(part?.times(sign)?)))
 }

@@ -177,3 +177,16 @@ fn noise_is_refused_without_a_panic() {
         }
     }
 }
+
+/// The first was found by fuzzing.
+#[test]
+fn an_interval_with_the_least_of_a_field_is_read_back() {
+    let texts = [
+        "-2147483648 days +2562047787:58:39.782272",
+        "-178956970 years -8 mons",
+        "-2562047788:00:54.775808",
+    ];
+    for text in texts {
+        assert_eq!(reprint(Type::Interval, text, &Style::default()), text);
+    }
+}
