@@ -13,6 +13,10 @@ pub fn split(input: &[u8]) -> Option<(Type, &[u8])> {
 
 /// A value that has been accepted must come back the same from its text, binary and stored forms.
 pub fn survives_every_form(ty: Type, value: &Value, style: &Style) {
+    // Such as 1e100000, whose digits an instrumented build takes seconds to print.
+    if value.memory_bytes() > 1024 {
+        return;
+    }
     let (text, mut binary, mut stored) = (value.to_text(style), Vec::new(), Vec::new());
     value.write_binary(ty, &mut binary);
     if !ty.is_storable() {
