@@ -99,9 +99,12 @@ fn the_upstream_slot_moves_while_nothing_published_is_written_and_nobody_reads()
     relay.start_with(&flags(&source.port.conninfo(), "p"));
     relay.create_slot("never_read");
     source.sql("CREATE TABLE busy AS SELECT repeat('x', 1000) FROM generate_series(1, 3000)");
-    let written = source.sql("SELECT pg_current_wal_lsn() - 1048576");
-    let moved = format!("SELECT confirmed_flush_lsn >= '{written}' FROM pg_replication_slots");
-    source.wait_for(&moved, "t");
+    for _ in 0..2 {
+        source.sql("INSERT INTO busy VALUES ('far less than a step')");
+        let written = source.sql("SELECT pg_current_wal_lsn()");
+        let moved = format!("SELECT confirmed_flush_lsn >= '{written}' FROM pg_replication_slots");
+        source.wait_for(&moved, "t");
+    }
 }
 
 #[test]
@@ -109,6 +112,7 @@ fn the_upstream_slot_moves_while_nothing_published_is_written_and_nobody_reads()
 fn all_that_the_source_lacks_is_said_at_once_and_nothing_is_made() {
     let (source, relay) = (PostgreSql::start(), Node::vacant());
     source.sql("CREATE ROLE reader LOGIN; CREATE TABLE t (); CREATE PUBLICATION p FOR TABLE t");
+    source.sql("ALTER TABLE t ENABLE ROW LEVEL SECURITY");
     source.sql("SELECT pg_create_physical_replication_slot('s' || n) FROM generate_series(1, 9) n");
     let conninfo = format!("{} user=reader", source.port.conninfo());
     let mut command = relay.start_command(&flags(&conninfo, "p,typo"));
@@ -116,6 +120,7 @@ fn all_that_the_source_lacks_is_said_at_once_and_nothing_is_made() {
     for remedy in [
         "ALTER SYSTEM SET max_replication_slots = 19",
         "ALTER ROLE \"reader\" REPLICATION",
+        "ALTER ROLE \"reader\" BYPASSRLS",
         "has no publication \"typo\", only \"p\"",
         "cannot read \"public\".\"t\"",
     ] {

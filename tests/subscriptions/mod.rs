@@ -24,6 +24,7 @@ macro_rules! with_either_publisher {
 mod applying;
 mod commands;
 mod failover;
+mod following;
 mod schemas;
 mod table_sync;
 

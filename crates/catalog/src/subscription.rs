@@ -1,5 +1,7 @@
 //! Subscriptions, the tables in them, and replication origins.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Lsn, Oid};
 
@@ -85,6 +87,9 @@ pub struct SubscribedTable {
     pub position: Option<Lsn>,
     /// Whether the subscription made the table, and so may change its columns.
     pub created: bool,
+    /// If so, each column's `attnum` on the publisher, by which it is known under a new name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub column_numbers: BTreeMap<String, u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
 
 use crate::client::wire::malformed;
+use crate::follow::follow;
 use crate::members::{member, table_named};
 use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};
 use crate::origins::origin_name;
@@ -312,13 +313,12 @@ impl Relation {
         sql: &mut dyn Interpreter,
         transaction: &Rc<Transaction>,
     ) -> Result<()> {
-        let Some((table, member)) = &mut self.local else { return Ok(()) };
+        let Some((table, _)) = &mut self.local else { return Ok(()) };
         if self.target.as_ref().is_some_and(|target| Arc::ptr_eq(&target.table, table)) {
             return Ok(());
         }
         if job.subscription.options.makes_tables() {
-            let created = member.as_ref().is_some_and(|member| member.created);
-            *table = create_tables::follow(job, sql, transaction, table, &self.remote, created)?;
+            *table = follow(job, sql, transaction, table, &self.remote)?;
         }
         self.target = Some(Target::new(table.clone(), &self.remote, sql)?);
         Ok(())

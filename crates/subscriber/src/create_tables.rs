@@ -1,33 +1,31 @@
-//! `create_tables`: making a table like the publisher's, and following its columns.
+//! `create_tables`: making a table like the publisher's, and loosening it to take a row.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
-use wakeline_catalog::{Column, Object, Table};
+use wakeline_catalog::{Object, Table};
 use wakeline_engine::Transaction;
 use wakeline_types::{Error, Result, Severity, SqlState};
 use wakeline_value::{Type, Typmod};
 
 use crate::Statements;
-use crate::client::{quote_literal, quote_name};
-use crate::message::{RemoteColumn, RemoteRelation};
-use crate::publisher::{FirstValue, Publisher, RemoteTable, list};
+use crate::client::quote_name;
+use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
+use crate::publisher::{RemoteTable, list};
 use crate::target::UNREADABLE;
-use crate::worker::Job;
 
 pub(crate) fn qualified(schema: &str, name: &str) -> String {
     format!("{}.{}", quote_name(schema), quote_name(name))
 }
 
 /// A type that we lack is kept as text.
-fn local_type(column: &RemoteColumn) -> (Type, Typmod) {
+pub(crate) fn local_type(column: &RemoteColumn) -> (Type, Typmod) {
     match Type::from_oid(column.ty).filter(|ty| ty.is_storable()) {
         Some(ty) => (ty, column.typmod),
         None => (Type::Text, Typmod::NONE),
     }
 }
 
-fn definition(column: &RemoteColumn) -> String {
+pub(crate) fn definition(column: &RemoteColumn) -> String {
     let (ty, typmod) = local_type(column);
     format!("{} {}", quote_name(&column.name), typmod.format(ty))
 }
@@ -49,7 +47,7 @@ pub(crate) fn create(
     transaction: &Rc<Transaction>,
     remote: &RemoteTable,
 ) -> Result<()> {
-    let RemoteRelation { schema, name, columns } = &remote.relation;
+    let RemoteRelation { schema, name, columns, identity } = &remote.relation;
     create_schema(sql, transaction, schema)?;
     let column = |column: &RemoteColumn| {
         definition(column) + if remote.not_null.contains(&column.name) { " NOT NULL" } else { "" }
@@ -71,80 +69,10 @@ pub(crate) fn create(
     let identity =
         match made.and_then(Object::into_table).as_ref().and_then(|made| made.indexes.first()) {
             Some(index) => format!("USING INDEX {}", quote_name(&index.name)),
-            None if remote.identity_is_full => "FULL".to_owned(),
+            None if *identity == IdentityKind::Full => "FULL".to_owned(),
             None => return Ok(()),
         };
     sql.execute(transaction, &format!("ALTER TABLE {table} REPLICA IDENTITY {identity}"))
-}
-
-/// Adds the columns that `table` lacks. If the subscription `created` it, those that have become
-/// too narrow are widened too. Returns the table as it then is.
-pub(crate) fn follow(
-    job: &Job,
-    sql: &mut dyn Statements,
-    transaction: &Rc<Transaction>,
-    table: &Arc<Table>,
-    remote: &RemoteRelation,
-    created: bool,
-) -> Result<Arc<Table>> {
-    let alter = format!("ALTER TABLE {}", qualified(&table.schema, &table.name));
-    for column in &remote.columns {
-        let name = quote_name(&column.name);
-        match table.column_named(&column.name) {
-            Some((_, local)) if created && is_wider(column, local) => {
-                let (ty, typmod) = local_type(column);
-                sql.execute(
-                    transaction,
-                    &format!("{alter} ALTER {name} TYPE {}", typmod.format(ty)),
-                )?;
-            }
-            Some(_) => {}
-            None => {
-                // The stream has nothing for the rows that are there already.
-                let subscription = &job.subscription;
-                let mut publisher =
-                    Publisher::connect(subscription, &subscription.name, job.backend())?;
-                let first = match publisher.first_value(remote, &column.name)? {
-                    FirstValue::Known(value) => value,
-                    FirstValue::Unknown => {
-                        sql.tell(unknown_first_value(remote, column));
-                        None
-                    }
-                };
-                let default = first.map_or("NULL".to_owned(), |text| quote_literal(&text));
-                let add = format!("{alter} ADD COLUMN {} DEFAULT {default}", definition(column));
-                sql.execute(transaction, &format!("{add}; {alter} ALTER {name} DROP DEFAULT"))?;
-            }
-        }
-    }
-    let now = transaction.catalog(|catalog| catalog.object(table.id)).and_then(Object::into_table);
-    Ok(now.unwrap_or_else(|| table.clone()))
-}
-
-fn unknown_first_value(table: &RemoteRelation, column: &RemoteColumn) -> Error {
-    let message = format!(
-        "new column \"{}\" of \"{table}\" is null in the rows that were there",
-        column.name
-    );
-    Error::new(SqlState::WARNING, message)
-        .detail("The publisher may have filled it with a default that differs from row to row.")
-        .hint("Update those rows on the publisher, to have them sent.")
-        .severity(Severity::Warning)
-}
-
-fn is_wider(remote: &RemoteColumn, local: &Column) -> bool {
-    use Type::{Float4, Float8, Int2, Int4, Int8, Numeric, Text, Varchar};
-    let (ty, typmod) = local_type(remote);
-    match (local.ty, ty) {
-        (old, new) if old == new => {
-            !local.typmod.is_none() && (typmod.is_none() || typmod.0 > local.typmod.0)
-        }
-        (Int2, Int4) | (Int2 | Int4, Int8) | (Int2 | Int4 | Int8, Numeric) | (Float4, Float8) => {
-            true
-        }
-        (Varchar, Text) => true,
-        _ => false,
-    }
 }
 
 /// Changes a table that the subscription made, so that it takes the row which gave `error`. A null

@@ -27,6 +27,7 @@ mod conflict;
 mod copy;
 mod create_tables;
 mod ddl;
+mod follow;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod language;

@@ -87,7 +87,15 @@ pub(crate) fn add_member(
     created: bool,
 ) -> Result<()> {
     let (id, database) = (transaction.new_id()?, transaction.database());
-    let member =
-        SubscribedTable { id, database, subscription, table, state, position: None, created };
+    let member = SubscribedTable {
+        id,
+        database,
+        subscription,
+        table,
+        state,
+        position: None,
+        created,
+        column_numbers: Default::default(),
+    };
     transaction.create(Object::SubscribedTable(Arc::new(member)))
 }

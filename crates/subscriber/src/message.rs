@@ -92,6 +92,29 @@ pub(crate) struct RemoteRelation {
     pub name: String,
     /// Those that are published, in the order of a tuple's values.
     pub columns: Vec<RemoteColumn>,
+    pub identity: IdentityKind,
+}
+
+/// What a table's replica identity is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IdentityKind {
+    /// If it has one.
+    PrimaryKey,
+    Index,
+    Full,
+    Nothing,
+}
+
+impl IdentityKind {
+    /// As in `pg_class.relreplident`.
+    pub fn from_letter(letter: char) -> IdentityKind {
+        match letter {
+            'd' => IdentityKind::PrimaryKey,
+            'i' => IdentityKind::Index,
+            'f' => IdentityKind::Full,
+            _ => IdentityKind::Nothing,
+        }
+    }
 }
 
 impl std::fmt::Display for RemoteRelation {
@@ -262,13 +285,13 @@ fn row_change(tag: u8, mut fields: Fields<'_>) -> Result<RowChange<'_>> {
 
 fn relation(mut fields: Fields<'_>) -> Result<RemoteRelation> {
     let (schema, name) = (fields.string()?.to_owned(), fields.string()?.to_owned());
-    let _identity = fields.u8()?;
+    let identity = IdentityKind::from_letter(fields.u8()?.into());
     let columns = (0..fields.u16()?).map(|_| {
         let (identifies, name) = (fields.u8()? & 1 != 0, fields.string()?.to_owned());
         let (ty, typmod) = (Oid(fields.u32()?), Typmod(fields.u32()? as i32));
         Ok(RemoteColumn { name, ty, typmod, identifies })
     });
-    Ok(RemoteRelation { schema, name, columns: columns.collect::<Result<_>>()? })
+    Ok(RemoteRelation { schema, name, identity, columns: columns.collect::<Result<_>>()? })
 }
 
 #[cfg(test)]

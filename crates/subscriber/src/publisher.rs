@@ -1,5 +1,6 @@
 //! What a subscription asks of its publisher: PostgreSQL 15 or later, or Wakeline.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
@@ -9,7 +10,7 @@ use wakeline_types::{Backend, Error, Lsn, Oid, Result, SqlState, TimelineId};
 use wakeline_value::{Style, Type, Typmod, Value};
 
 use crate::client::{Client, Row, quote_literal, quote_name};
-use crate::message::{RemoteColumn, RemoteRelation};
+use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
 use crate::stream::ChangeStream;
 
 pub(crate) const OLDEST_VERSION: u32 = 15;
@@ -31,7 +32,8 @@ pub(crate) struct RemoteTable {
     pub primary_key: Vec<String>,
     /// The unique index that is its replica identity, if one is.
     pub identity_index: Vec<String>,
-    pub identity_is_full: bool,
+    /// Each column's `attnum`.
+    pub column_numbers: BTreeMap<String, u16>,
     pub expected_rows: Option<u64>,
     /// Gives its published rows and columns.
     pub copy_statement: String,
@@ -187,10 +189,20 @@ impl Publisher {
             numbers.map(|number| named(number)?.parse(0).ok()).collect::<Option<Vec<String>>>()
         };
 
+        let [primary_key, identity_index] =
+            [2, 3].map(|flag| index_columns(flag).unwrap_or_default());
+        let identity = IdentityKind::from_letter(class.parse(2)?);
         let column = |row: &Row| {
-            let (ty, typmod) = (Oid(row.parse(1)?), Typmod(row.parse(2)?));
-            Ok(RemoteColumn { name: row.parse(0)?, ty, typmod, identifies: false })
+            let (name, ty, typmod) = (row.parse(0)?, Oid(row.parse(1)?), Typmod(row.parse(2)?));
+            let identifies = match identity {
+                IdentityKind::PrimaryKey => primary_key.contains(&name),
+                IdentityKind::Index => identity_index.contains(&name),
+                IdentityKind::Full => true,
+                IdentityKind::Nothing => false,
+            };
+            Ok(RemoteColumn { name, ty, typmod, identifies })
         };
+        let numbered = |row: &Row| Ok((row.parse(0)?, row.parse(5)?));
         let columns = attributes.iter().map(column).collect::<Result<Vec<_>>>()?;
         let names = list(columns.iter().map(|column| &column.name), quote_name);
         let table = format!("{}.{}", quote_name(schema), quote_name(name));
@@ -208,10 +220,15 @@ impl Publisher {
         let not_null = attributes.iter().filter(|row| row.is_true(3));
         Ok(RemoteTable {
             not_null: not_null.map(|row| row.parse(0)).collect::<Result<_>>()?,
-            primary_key: index_columns(2).unwrap_or_default(),
-            identity_index: index_columns(3).unwrap_or_default(),
-            identity_is_full: class.get(2) == Some("f"),
-            relation: RemoteRelation { schema: schema.into(), name: name.into(), columns },
+            primary_key,
+            identity_index,
+            column_numbers: attributes.iter().map(numbered).collect::<Result<_>>()?,
+            relation: RemoteRelation {
+                schema: schema.into(),
+                name: name.into(),
+                columns,
+                identity,
+            },
             expected_rows: class
                 .parse(3)
                 .ok()
@@ -236,20 +253,27 @@ impl Publisher {
         from_json(self.client.query_row(&query)?.parse::<String>(0)?.as_bytes())
     }
 
-    /// What a column holds in the rows from before it was added, if the publisher still knows.
-    pub fn first_value(&mut self, table: &RemoteRelation, column: &str) -> Result<FirstValue> {
+    /// A column's `attnum`, and what it holds in the rows from before it was added, as far as the
+    /// publisher still knows.
+    pub fn new_column(
+        &mut self,
+        table: &RemoteRelation,
+        column: &str,
+    ) -> Result<(Option<u16>, FirstValue)> {
         let [schema, name, column] = [&*table.schema, &table.name, column].map(quote_literal);
         let rows = self.client.query(&format!(
-            "SELECT a.attmissingval, a.atthasdef OR a.attidentity <> '' FROM pg_attribute a \
-             JOIN pg_class c ON c.oid = a.attrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
+            "SELECT a.attmissingval, a.atthasdef OR a.attidentity <> '', a.attnum \
+             FROM pg_attribute a JOIN pg_class c ON c.oid = a.attrelid \
+             JOIN pg_namespace n ON n.oid = c.relnamespace \
              WHERE n.nspname = {schema} AND c.relname = {name} AND a.attname = {column}"
         ))?;
-        let Some(row) = rows.first() else { return Ok(FirstValue::Known(None)) };
-        Ok(match row.get(0) {
+        let Some(row) = rows.first() else { return Ok((None, FirstValue::Unknown)) };
+        let first = match row.get(0) {
             Some(array) => FirstValue::Known(elements(array)?.pop().flatten()),
             None if row.is_true(1) => FirstValue::Unknown,
             None => FirstValue::Known(None),
-        })
+        };
+        Ok((Some(row.parse(2)?), first))
     }
 
     /// Returns the position from which it streams.

@@ -253,7 +253,9 @@ impl Supervisor {
         };
         for member in self.ahead.extract_if(.., is_reached).collect::<Vec<_>>() {
             let ready = |now: &mut SubscribedTable| {
-                now.state = if now == &*member { SyncState::Ready } else { now.state };
+                if (now.state, now.position) == (member.state, member.position) {
+                    now.state = SyncState::Ready;
+                }
             };
             job.record(|transaction| change_member(transaction, member.id, ready))?;
         }

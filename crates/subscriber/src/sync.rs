@@ -11,6 +11,7 @@ use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp, random_u64};
 use crate::applier::{Applier, Scope};
 use crate::board::CopyProgress;
 use crate::client::wire::malformed;
+use crate::follow::follow;
 use crate::members::change_member;
 use crate::message::Message;
 use crate::publisher::{Publisher, Reader, RemoteTable};
@@ -53,7 +54,11 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
         // On its own, so that readers are not locked out for the whole copy.
         let transaction = Rc::new(job.begin()?);
         let (sql, table) = (&mut *applier.sql, &open(&transaction, member.table)?);
-        create_tables::follow(job, sql, &transaction, table, &remote.relation, member.created)?;
+        follow(job, sql, &transaction, table, &remote.relation)?;
+        if member.created {
+            let numbers = remote.column_numbers.clone();
+            change_member(&transaction, member.id, |now| now.column_numbers = numbers)?;
+        }
         sole(transaction).commit(job.level)?;
     }
     let transaction = Rc::new(job.begin()?);

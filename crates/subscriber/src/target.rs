@@ -16,7 +16,8 @@ use crate::message::{Datum, RemoteRelation, Tuple};
 
 /// Marks the error for a binary value that only the publisher can turn into text.
 pub(crate) const NEEDS_TEXT: &str = "needs_text";
-/// Marks the error for a value that the publisher's type can hold, and the same type here cannot.
+/// Marks the error for a value that cannot be stored here, though its type is the same, or is one
+/// that we lack.
 pub(crate) const UNREADABLE: &str = "unreadable";
 
 /// Where one of the publisher's columns goes.
@@ -221,8 +222,9 @@ impl Mapping {
         let is_same = self.sent_as == Some(self.ty);
         let value = match datum {
             Datum::Null | Datum::Unchanged => return Ok(Value::Null),
-            Datum::Text(bytes) => Value::parse(self.ty, text(bytes)?, style)
-                .map_err(|error| if is_same { error.routine(UNREADABLE) } else { error }),
+            Datum::Text(bytes) => Value::parse(self.ty, text(bytes)?, style).map_err(|error| {
+                if is_same || self.sent_as.is_none() { error.routine(UNREADABLE) } else { error }
+            }),
             Datum::Binary(bytes) => {
                 let value = is_same.then(|| Value::parse_binary(self.ty, bytes).ok()).flatten();
                 value.ok_or_else(|| Error::unsupported("this binary value").routine(NEEDS_TEXT))

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use wakeline_catalog::Object;
+use wakeline_catalog::{Object, TwoPhaseState};
 use wakeline_engine::Transaction;
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
 
@@ -15,7 +15,7 @@ use self::streams::Trial;
 use crate::acknowledge::{Acknowledgements, Synchrony, safe_log};
 use crate::applier::{Applier, Scope};
 use crate::client::wire::malformed;
-use crate::members::{change_subscription, is_same_work};
+use crate::members::{change_subscription, is_same_work, table_named};
 use crate::message::{Finish, Message, RemoteXid};
 use crate::publisher::{Publisher, Reader};
 use crate::sequences;
@@ -24,9 +24,12 @@ use crate::stream::{ChangeStream, Received, Status};
 use crate::target::NEEDS_TEXT;
 use crate::worker::{Job, sole};
 
-/// Progress over nothing that is published is logged in steps of this much, so that two nodes that
-/// subscribe to each other fall quiet.
+/// Progress over nothing that is published is logged in steps of this much, or after this long.
 const QUIET_BYTES: u64 = 1 << 20;
+const QUIET_TIME: Duration = Duration::from_secs(1);
+/// Less than this from Wakeline may be only its own logging of such progress. It is left to add up,
+/// so that two nodes that subscribe to each other fall quiet.
+const ECHO_BYTES: u64 = 1 << 10;
 /// How often an idle publisher is asked for its position, while a table waits for one.
 const ASK_EVERY: Duration = Duration::from_millis(20);
 
@@ -51,6 +54,8 @@ struct Apply<'a> {
     logged: Lsn,
     acknowledgements: Acknowledgements,
     synchrony: Synchrony,
+    /// The least progress that is logged after [`QUIET_TIME`].
+    least_step: u64,
 }
 
 /// Returns without an error only if it should be started afresh.
@@ -79,6 +84,9 @@ pub(crate) fn run(job: &Job) -> Result<()> {
     }
     sole(transaction).commit(job.level)?;
 
+    look_for_missing_tables(job, &mut publisher)?;
+
+    let least_step = if publisher.client.is_wakeline() { ECHO_BYTES } else { 1 };
     let binary = subscription.options.binary && !board.needs_text.load(Ordering::Acquire);
     let (server, settings) = (publisher.client.server().clone(), job.engine().config().current());
     let mut stream =
@@ -99,6 +107,7 @@ pub(crate) fn run(job: &Job) -> Result<()> {
         logged: logged.unwrap_or_default(),
         acknowledgements: Acknowledgements::default(),
         synchrony,
+        least_step,
     };
     match apply.follow(&mut stream) {
         Err(error) if binary && error.routine == Some(NEEDS_TEXT) => {
@@ -110,6 +119,22 @@ pub(crate) fn run(job: &Job) -> Result<()> {
         }
         outcome => outcome,
     }
+}
+
+/// The changes that showed a table may have been passed over and acknowledged just before a crash,
+/// and no more need ever come.
+fn look_for_missing_tables(job: &Job, publisher: &mut Publisher) -> Result<()> {
+    let (options, database) = (&job.subscription.options, job.subscription.database);
+    if options.create_tables && !options.ddl && options.two_phase != TwoPhaseState::Enabled {
+        let (tables, catalog) = (publisher.tables()?, job.engine().current_catalog());
+        if tables
+            .iter()
+            .any(|(schema, name)| table_named(catalog, database, schema, name).is_none())
+        {
+            job.board().raise(&job.board().lacks_table);
+        }
+    }
+    Ok(())
 }
 
 /// Refuses a slot that has let go of what was never applied here.
@@ -150,7 +175,7 @@ impl Apply<'_> {
     fn follow(&mut self, stream: &mut ChangeStream) -> Result<()> {
         let (engine, board, latch) =
             (self.job.engine(), self.job.board(), self.job.backend().latch());
-        let (mut next_question, mut has_heard) = (Instant::now(), false);
+        let (mut next_question, mut has_heard, mut next_step) = (Instant::now(), false, None);
         loop {
             let mut must_reply = false;
             while stream.has_message() {
@@ -181,6 +206,13 @@ impl Apply<'_> {
             if has_more {
                 continue;
             }
+            let is_behind = matches!(self.inside, Inside::Nothing)
+                && self.applied.bytes_since(self.logged) >= self.least_step;
+            next_step = is_behind.then(|| next_step.unwrap_or_else(|| Instant::now() + QUIET_TIME));
+            if next_step.take_if(|due| *due <= Instant::now()).is_some() {
+                self.pass_to(self.applied, true)?;
+                continue;
+            }
             let is_awaited = board.is_awaited();
             if is_awaited && next_question <= Instant::now() {
                 stream.ask_for_position()?;
@@ -193,20 +225,21 @@ impl Apply<'_> {
                     self.pass_to(self.applied, false)?;
                 }
                 due => {
-                    stream.wait(due.into_iter().chain(is_awaited.then_some(next_question)).min())?
+                    let times = [due, next_step, is_awaited.then_some(next_question)];
+                    stream.wait(times.into_iter().flatten().min())?
                 }
             }
         }
     }
 
-    /// A publisher that wants a reply may be shutting down, which waits for the acknowledgement.
-    fn pass_to(&mut self, position: Lsn, wants_reply: bool) -> Result<()> {
+    /// It `is_due` also when the publisher wants a reply: its shutdown waits for the acknowledgement.
+    fn pass_to(&mut self, position: Lsn, is_due: bool) -> Result<()> {
         if !matches!(self.inside, Inside::Nothing) {
             return Ok(());
         }
         self.applied = self.applied.max(position);
         self.job.board().advance(self.applied);
-        let step = if wants_reply || self.synchrony.is_awaited { 1 } else { QUIET_BYTES };
+        let step = if is_due || self.synchrony.is_awaited { 1 } else { QUIET_BYTES };
         if self.applied.bytes_since(self.logged) >= step {
             let transaction = self.job.begin()?;
             transaction.set_origin(Some(self.job.origin(Some(self.applied), None)))?;

@@ -159,11 +159,13 @@ fn check_publications(
              Run CREATE PUBLICATION {name} FOR ALL TABLES."
         ));
     }
+    let is_filtered = if client.is_wakeline() { "false" } else { "row_security_active(c.oid)" };
     let rows = client.query(&format!(
         "SELECT DISTINCT t.schemaname, t.tablename, \
            has_schema_privilege(n.oid, 'USAGE') AND has_any_column_privilege(c.oid, 'SELECT'), \
            c.relreplident = 'n' OR c.relreplident = 'd' AND NOT EXISTS \
-             (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary) \
+             (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary), \
+           {is_filtered} \
          FROM pg_publication_tables t JOIN pg_namespace n ON n.nspname = t.schemaname \
            JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename \
          WHERE t.pubname IN ({}) ORDER BY 1, 2",
@@ -179,6 +181,9 @@ fn check_publications(
     let user = quote_name(client.server().user());
     missing.extend(those(2, false).map(|tables| {
         format!("Role {user} cannot read {tables}. Grant it SELECT there, and USAGE on the schema.")
+    }));
+    missing.extend(those(4, true).map(|tables| {
+        format!("Row security would hide rows of {tables} from the copy. Run ALTER ROLE {user} BYPASSRLS.")
     }));
     let mut warnings = Vec::from_iter(those(3, true).map(|tables| {
         format!(
