@@ -7,6 +7,8 @@ use wakeline_types::{Lsn, Result, SqlState};
 use crate::reader::damaged;
 use crate::{Header, Reader, Segments, Tip};
 
+const REWRITTEN_AT_ONCE: u64 = 1 << 20;
+
 /// Who appended the end of this log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Author {
@@ -55,12 +57,25 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
     }
     // What was read may be in the page cache alone, and is about to be served as durable.
     let size = segments.size();
+    write_again(segments, &mut reader, known.end.max(size.round_down(end.back(1))), end)?;
     let read = size.segment_of(start)..=size.segment_of(end);
     for segment in segments.present()?.into_iter().filter(|segment| read.contains(segment)) {
         segments.disk.sync(&segments.disk.open(&segments.path(segment))?)?;
     }
     segments.disk.sync_directory(segments.directory())?;
     Ok(Tip { end, checksum: checksum.unwrap_or(known.checksum) })
+}
+
+/// A sync that failed leaves its pages in the cache marked clean, and no later sync writes them. The
+/// flusher stops at its first failure, so only the last segment can have any.
+fn write_again(segments: &Segments, reader: &mut Reader, start: Lsn, end: Lsn) -> Result<()> {
+    let size = segments.size();
+    for from in (start.0..end.0).step_by(REWRITTEN_AT_ONCE as usize).map(Lsn) {
+        let bytes = reader.bytes(from, end.min(from + REWRITTEN_AT_ONCE))?.to_vec();
+        let file = segments.disk.open(&segments.path(size.segment_of(from)))?;
+        segments.disk.write(&file, size.offset_of(from), &bytes)?;
+    }
+    Ok(())
 }
 
 pub(crate) fn whole_record(reader: &mut Reader, start: Lsn) -> Result<Option<Header>> {

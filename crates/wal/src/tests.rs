@@ -24,6 +24,8 @@ const CHUNK: Record =
 struct FragileDisk {
     unsynced: Mutex<Vec<(PathBuf, u64, Vec<u8>)>>,
     syncs_fail: AtomicBool,
+    /// What a failed sync covered: no sync writes it, unless it is written again.
+    stranded: Mutex<Vec<(PathBuf, u64, Vec<u8>)>>,
 }
 
 impl Disk for FragileDisk {
@@ -32,11 +34,14 @@ impl Disk for FragileDisk {
         if open.file.read_exact_at(&mut before, offset).is_ok() {
             self.unsynced.lock().push((open.path.clone(), offset, before));
         }
+        let written = offset..offset + bytes.len() as u64;
+        self.stranded.lock().retain(|(path, at, _)| *path != open.path || !written.contains(at));
         OsDisk.write(open, offset, bytes)
     }
 
     fn sync(&self, open: &OpenFile) -> Result<()> {
         if self.syncs_fail.load(Ordering::SeqCst) {
+            self.stranded.lock().extend(self.unsynced.lock().iter().cloned());
             return Err(Error::new(SqlState::IO_ERROR, "injected failure"));
         }
         self.unsynced.lock().retain(|(path, ..)| *path != open.path);
@@ -101,6 +106,24 @@ fn bodies(wal: &Wal) -> Vec<Vec<u8>> {
         position = header.end();
     }
     bodies
+}
+
+#[test]
+fn log_that_a_failed_sync_left_in_the_cache_is_written_again() {
+    let bench = Bench::new();
+    let wal = bench.recover().unwrap();
+    write(&wal, b"synced");
+    bench.disk.syncs_fail.store(true, Ordering::SeqCst);
+    wal.append_with(&CHUNK, Payload::new(b"cached"));
+    wal.flush(drop).unwrap_err();
+    drop(wal);
+
+    bench.disk.syncs_fail.store(false, Ordering::SeqCst);
+    write(&bench.recover().unwrap(), b"acknowledged");
+    for (path, offset, before) in bench.disk.stranded.lock().drain(..) {
+        OsDisk.write(&OsDisk.open(&path).unwrap(), offset, &before).unwrap();
+    }
+    assert_eq!(bodies(&bench.recover().unwrap()), [&b"synced"[..], b"cached", b"acknowledged"]);
 }
 
 #[test]
