@@ -55,6 +55,21 @@ fn there_and_back_with_synchronous_commit_loses_nothing() {
 }
 
 #[test]
+fn both_nodes_of_a_switchover_can_later_follow_a_third() {
+    let first = Node::primary();
+    let (mut second, third) = (first.standby(), first.standby());
+    switchover(&first.port.conninfo(), &["--to", &second.port.conninfo()]).succeeds();
+    first.catch_up_with(&second);
+    third.take_over_from(&mut second);
+
+    first.set("primary_conninfo", &third.port.conninfo());
+    second.start_with(&["--follow", &third.port.conninfo()]);
+    wait_until_following(&first, &third);
+    wait_until_following(&second, &third);
+    assert_ne!(first.upstream_slot(), second.upstream_slot());
+}
+
+#[test]
 fn two_hosts_swap_with_no_more_said_and_one_host_is_not_enough() {
     let first = Node::primary();
     let second = first.standby();

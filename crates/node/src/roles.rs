@@ -13,7 +13,7 @@ use wakeline_types::sync::MutexGuard;
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, random_u64};
 use wakeline_walreceiver::{Milestone, Receiver};
 
-use crate::directory::{PARTED, WAS_PRIMARY, unusable};
+use crate::directory::{PARTED, WAS_PRIMARY, new_slot_name, unusable};
 use crate::node::Node;
 use crate::signals::Request;
 
@@ -101,6 +101,10 @@ impl Roles for Node {
         let known = heard_of(self.receiver.lock().as_ref());
         let (taken, id) = (self.newest_taken_timeline(known)?, random_u64());
         self.directory.begin_promotion(id)?;
+        if planned_at.is_some() {
+            // The old primary takes over this node's slot name, and the two may be siblings one day.
+            self.engine.config().alter_system("primary_slot_name", Some(&new_slot_name()))?;
+        }
         let receiver = self.stop_receiver();
         let streamed = wal.segments().timeline();
         if planned_at.is_none() {

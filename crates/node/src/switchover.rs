@@ -115,6 +115,7 @@ impl Node {
             ..Default::default()
         };
         tracing::info!("switched over: {} is the primary, from {fork}", address(&heir.target));
+        self.take_slot_of(&heir);
         let tidied = self.start_receiver().and_then(|()| {
             self.repoint_standbys(&heir, &mut response);
             self.engine.slots().drop_physical()
@@ -137,7 +138,7 @@ impl Node {
         let (wal, config) = (self.engine.wal(), self.engine.config());
         self.await_replay(&heir, wal.flushed())?;
 
-        // This node takes the heir's place, name and slot, so that settings which name it still hold.
+        // This node takes the heir's place and name, so that settings which name it still hold.
         let own = ConnInfo::parse(&config.current().primary_conninfo)?;
         let mut upstream = if own.servers()?.len() > 1
             && own.servers()?.iter().any(|known| address(known) == address(to))
@@ -151,10 +152,7 @@ impl Node {
             if config.current().cluster_name.is_empty() { &heir.application_name } else { "" },
         )?;
         config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
-        config.alter_system(
-            "primary_slot_name",
-            Some(&if heir.slot.is_empty() { new_slot_name() } else { heir.slot.clone() }),
-        )?;
+
         self.reload_configuration();
         if config.current().primary_conninfo != upstream.to_string() {
             return Err(unusable("primary_conninfo could not be changed".into()).hint(
@@ -168,6 +166,16 @@ impl Node {
         // Twice, since more is written during the first wait.
         (0..2).try_for_each(|_| self.await_replay(&heir, wal.flushed()))?;
         Ok(heir)
+    }
+
+    /// Only once the heir is promoted, and so has given the name up: two standbys of one upstream
+    /// cannot share a slot.
+    fn take_slot_of(&self, heir: &Found) {
+        let name = if heir.slot.is_empty() { new_slot_name() } else { heir.slot.clone() };
+        match self.engine.config().alter_system("primary_slot_name", Some(&name)) {
+            Ok(()) => self.reload_configuration(),
+            Err(cause) => tracing::warn!("could not set primary_slot_name to \"{name}\": {cause}"),
+        }
     }
 
     fn await_replay(&self, heir: &Found, position: Lsn) -> Result<()> {
