@@ -71,6 +71,7 @@ impl DataDirectory {
     /// and an interrupted rejoin is finished.
     pub fn is_vacant(&self) -> Result<bool> {
         if self.has(control::FILE) {
+            self.sync_names()?;
             wakeline_backup::rejoin::resume(&self.path)?;
         }
         let mut names = disk::list_directory(&self.path)?;
@@ -95,6 +96,17 @@ impl DataDirectory {
                 .hint("Name an empty directory, or one that Wakeline made."))
             }
         }
+    }
+
+    /// A server that was killed may have renamed a file and not synced that. Whatever this start
+    /// decides by the new name must not outlast it in a power cut.
+    fn sync_names(&self) -> Result<()> {
+        let directories = ["", wakeline_wal::DIRECTORY, wakeline_slots::DIRECTORY]
+            .map(|name| self.path.join(name));
+        directories
+            .iter()
+            .filter(|path| path.exists())
+            .try_for_each(|path| OsDisk.sync_directory(path))
     }
 
     fn discard_unfinished(&self) -> Result<()> {
