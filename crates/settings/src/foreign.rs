@@ -58,6 +58,9 @@ pub(crate) fn means_nothing(name: &str, value: &str) -> bool {
     if name == "unix_socket_directories" {
         return !value.is_empty();
     }
+    if crate::definitions().iter().any(|ours| ours.name.eq_ignore_ascii_case(&name)) {
+        return false;
+    }
     let mut known = NAMES.split_whitespace();
     let is_default = |(known, default): &(&str, &str)| name == *known && value == *default;
     let is_listed = known.clone().any(|known| name == known) || DEFAULTS.iter().any(is_default);
