@@ -13,6 +13,8 @@
 //!
 //! No locks of its own.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod archive;
 mod backup;
 mod configuration;

@@ -7,6 +7,8 @@
 //!
 //! Lock order: the registry, then a backend's own state.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod grace;
 mod readers;
 

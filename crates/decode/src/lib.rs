@@ -12,6 +12,8 @@
 //!
 //! No locks of its own.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod buffer;
 mod decoder;
 pub mod definitions;

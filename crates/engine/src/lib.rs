@@ -17,6 +17,8 @@
 //! table; then the locks of the crates below. No thread waits for another while it
 //! holds any of these but the first three.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod admission;
 mod advisory;
 mod archiving;
@@ -53,6 +55,7 @@ mod slot_use;
 mod snapshots;
 mod staged;
 mod target;
+#[allow(clippy::disallowed_methods)]
 pub mod testing;
 #[cfg(test)]
 mod tests;

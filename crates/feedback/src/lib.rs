@@ -9,6 +9,8 @@
 //!
 //! Lock order: the list in [`Senders`] is a leaf. The rest are plain state machines.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod holds;
 mod lag;
 mod ledger;

@@ -11,6 +11,8 @@
 //! Lock order: `saving`, then the table, then a backend's own state. Files and the log are written and
 //! backends are woken outside the table's lock.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod acquired;
 mod copies;
 mod errors;

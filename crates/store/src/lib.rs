@@ -13,6 +13,8 @@
 //! Lock order: the list of layers, then one layer's contents. The newest layer is never held
 //! across a read of the base, which may wait for the disk while a commit waits for that layer.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod base;
 mod check;
 mod copy;

@@ -40,9 +40,9 @@ fn unlisted_backend() -> Arc<Backend> {
 }
 
 /// The language holds the node, which holds the subscriber. The launcher's end breaks that ring.
-struct Launching<'a>(&'a Subscriber);
+struct Launching(Arc<Subscriber>);
 
-impl Drop for Launching<'_> {
+impl Drop for Launching {
     fn drop(&mut self) {
         self.0.registry.lock().language = None;
     }
@@ -57,12 +57,11 @@ impl Subscriber {
 
     /// From now on subscriptions run whenever the node is a primary.
     pub fn start(self: &Arc<Self>, language: Arc<dyn Language>) -> Result<()> {
-        let mut registry = self.registry.lock();
-        registry.language = Some(language);
-        let (this, backend) = (self.clone(), unlisted_backend());
+        self.registry.lock().language = Some(language);
+        let (this, backend) = (Launching(self.clone()), unlisted_backend());
         let its_own = backend.clone();
-        let thread = Thread::spawn("launcher", move || this.launch(&its_own))?;
-        registry.launcher = Some((backend, thread));
+        let thread = Thread::spawn("launcher", move || this.0.launch(&its_own))?;
+        self.registry.lock().launcher = Some((backend, thread));
         Ok(())
     }
 
@@ -84,7 +83,6 @@ impl Subscriber {
     }
 
     fn launch(self: &Arc<Self>, backend: &Backend) {
-        let _launching = Launching(self);
         // It fires at each change of role, too.
         let _subscription = self.engine.config().changed().subscribe(backend.latch());
         while backend.check().is_ok() {

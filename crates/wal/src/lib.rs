@@ -11,6 +11,8 @@
 //! Lock order: the flusher's output, or the lock on removing segments, comes first.
 //! The tail of [`Wal`] and the registry of [`Segments`] are never held together.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod change;
 mod check;
 mod cut;

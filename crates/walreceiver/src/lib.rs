@@ -8,6 +8,8 @@
 //!
 //! Lock order: the status is a leaf.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod discovery;
 mod download;
 mod fallback;

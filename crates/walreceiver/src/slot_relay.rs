@@ -194,6 +194,14 @@ async fn keep(
     Ok(())
 }
 
+struct SetWhenDropped(Arc<Latch>);
+
+impl Drop for SetWhenDropped {
+    fn drop(&mut self) {
+        self.0.set();
+    }
+}
+
 struct RelayedLease {
     cover: Arc<Cover>,
     progress: Option<watch::Sender<SlotProgress>>,
@@ -272,15 +280,14 @@ impl Upstream for SlotRelay {
         let first = SlotProgress { xmin: theirs.xmin, ..progress_of(slot) };
         let ((progress, watched), finished) = (watch::channel(first), Arc::<Latch>::default());
         let cover = Arc::new(Cover { end: Lsn::MAX.0.into(), reader: backend.clone() });
-        let (kept, over) = (cover.clone(), finished.clone());
+        let (kept, over) = (cover.clone(), SetWhenDropped(finished.clone()));
         let task = Task::spawn(&self.runtime, async move {
-            let still_read = watched.clone();
+            let (_over, still_read) = (over, watched.clone());
             if let (Err(error), Ok(_)) =
                 (keep(call, &engine, name, &kept, watched).await, still_read.has_changed())
             {
                 kept.reader.terminate(error);
             }
-            over.set();
         });
         Ok((
             Box::new(RelayedLease { cover, progress: Some(progress), finished, _task: task }),

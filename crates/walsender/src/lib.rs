@@ -11,6 +11,8 @@
 //!
 //! No locks of its own.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 mod heartbeat;
 mod link;
 mod logical;

@@ -1,0 +1,178 @@
+//! The clients of each node. They use the engine as the SQL layer does, and end with its process.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use wakeline_engine::{Connection, TransactionOptions};
+use wakeline_settings::SynchronousCommit::{self, Local, Off, On, RemoteApply, RemoteWrite};
+use wakeline_types::{Result, SqlState, world};
+
+use crate::cluster::{Cluster, Running, cluster};
+use crate::history::{Request, Tx};
+use crate::machine::is_injected;
+use crate::scheduler::{tally, trace, violate};
+use crate::tables::{self, Plan};
+use crate::{chance, slots};
+
+const WRITERS: usize = 3;
+
+/// The last commit that this process has acknowledged, or shown to a reader.
+type Latest = Rc<Cell<Option<Tx>>>;
+
+type Chore = Box<dyn Fn(&Running) -> Result<()>>;
+
+pub fn start(cluster: &Cluster, node: usize) {
+    let latest = Latest::default();
+    let repeat = |name, pause: usize, work: Chore| {
+        cluster.spawn_on(node, name, move |running| {
+            loop {
+                chance::pause(0..if self::cluster().busy.get() { pause } else { pause.max(400) });
+                tolerate(work(running));
+            }
+        });
+    };
+    for latest in std::iter::repeat_n(latest.clone(), WRITERS) {
+        repeat("writer", 160, Box::new(move |running| write(running, &latest)));
+    }
+    repeat("reader", 500, Box::new(move |running| read(running, &latest)));
+    repeat("coordinator", 250, Box::new(finish_prepared));
+    repeat("inspector", 300, Box::new(slots::inspect));
+}
+
+/// Lets pass what a client must expect of a cluster in trouble.
+pub fn tolerate<T>(outcome: Result<T>) -> Option<T> {
+    let error = match outcome {
+        Ok(value) => return Some(value),
+        Err(error) => error,
+    };
+    let expected = matches!(&error.code.as_str()[..2], "08" | "25" | "40" | "55" | "57");
+    if !expected && !is_injected(&error) {
+        violate(format_args!("a client got: {error}"));
+    }
+    trace(format_args!("{} ({})", error.message, error.code));
+    None
+}
+
+/// Counts a client as writing until it is dropped.
+struct Writing;
+
+impl Writing {
+    fn begin() -> Writing {
+        cluster().history.borrow_mut().writing += 1;
+        Writing
+    }
+}
+
+impl Drop for Writing {
+    fn drop(&mut self) {
+        cluster().history.borrow_mut().writing -= 1;
+    }
+}
+
+fn request(connection: &Connection, level: SynchronousCommit) -> Request {
+    Request { level, timeline: connection.engine().wal().segments().timeline() }
+}
+
+/// Commits one transaction, and returns it if that was acknowledged.
+pub fn commit(connection: &Connection, plan: Plan, level: SynchronousCommit) -> Result<Tx> {
+    let (cluster, _writing) = (cluster(), Writing::begin());
+    let tx = cluster.history.borrow_mut().begin(plan.clone(), true);
+    let transaction = tables::write(connection, tx, &plan)?;
+    let request = request(connection, level);
+    cluster.history.borrow_mut().committing(tx, request);
+    trace(format_args!("commits {tx:?} at {level:?}"));
+    transaction.commit(level)?;
+    cluster.history.borrow_mut().acknowledged(tx, request);
+    trace(format_args!("{tx:?} is acknowledged"));
+    tally("commits");
+    Ok(tx)
+}
+
+/// Writes one transaction, and leaves it to the coordinator, who commits it if it `is_wanted`.
+pub fn prepare(
+    connection: &Connection,
+    plan: Plan,
+    level: SynchronousCommit,
+    is_wanted: bool,
+) -> Result<()> {
+    let (cluster, _writing) = (cluster(), Writing::begin());
+    let tx = cluster.history.borrow_mut().begin(plan.clone(), is_wanted);
+    let transaction = tables::write(connection, tx, &plan)?;
+    let request = request(connection, level.max(Local));
+    transaction.prepare(&tx.0.to_string(), wakeline_catalog::SUPERUSER_ID, level)?;
+    if is_wanted {
+        cluster.history.borrow_mut().acknowledged(tx, request);
+    }
+    trace(format_args!("{tx:?} is prepared"));
+    tally("prepares");
+    Ok(())
+}
+
+fn write(running: &Running, latest: &Latest) -> Result<()> {
+    if !cluster().busy.get() || running.engine().in_recovery() {
+        return Ok(());
+    }
+    let _writing = Writing::begin();
+    running.connect(|connection| {
+        // This cancels some waits for a standby, which must then not count as successes.
+        let patience = chance::millis(0..if chance::one_in(5) { 20 } else { 2000 });
+        connection.backend().set_statement_deadline(Some(world::now() + patience));
+        let (plan, level) =
+            (Plan::random(), chance::pick(&[Off, Local, RemoteWrite, On, On, On, RemoteApply]));
+        match chance::below(12) {
+            0 => {
+                let tx = cluster().history.borrow_mut().begin(plan.clone(), false);
+                tables::write(connection, tx, &plan).map(drop)
+            }
+            1 | 2 => prepare(connection, plan, level, !chance::one_in(3)),
+            _ => commit(connection, plan, level).map(|tx| latest.set(Some(tx))),
+        }
+    })
+}
+
+fn finish_prepared(running: &Running) -> Result<()> {
+    if running.engine().in_recovery() {
+        return Ok(());
+    }
+    for prepared in running.engine().prepared_transactions() {
+        let (cluster, tx) = (cluster(), Tx(prepared.gid.parse().expect("a number")));
+        let (_writing, is_wanted) = (Writing::begin(), cluster.history.borrow().is_wanted(tx));
+        running.connect(|connection| {
+            connection
+                .backend()
+                .set_statement_deadline(Some(world::now() + chance::millis(1..2000)));
+            let transaction = connection.begin(TransactionOptions::default())?;
+            if is_wanted {
+                cluster.history.borrow_mut().committing(tx, request(connection, On));
+            }
+            trace(format_args!("finishes {tx:?}, committing it: {is_wanted}"));
+            match transaction.finish_prepared(&prepared.gid, is_wanted, On) {
+                Err(error) if error.code == SqlState::UNDEFINED_OBJECT => return Ok(()),
+                outcome => outcome?,
+            }
+            if is_wanted {
+                cluster.history.borrow_mut().acknowledged(tx, request(connection, On));
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+fn read(running: &Running, latest: &Latest) -> Result<()> {
+    if !cluster().busy.get() {
+        return Ok(());
+    }
+    let hold = if chance::one_in(4) { chance::millis(0..400) } else { Duration::ZERO };
+    let known = latest.get();
+    let seen = running.connect(|connection| tables::read(connection, hold))?;
+    if let Some(known) = known.filter(|known| !seen.contains(known)) {
+        violate(format_args!("a read lacks {known:?}, which this node had already shown"));
+    }
+    trace(format_args!("reads {} commits, up to {:?}", seen.len(), seen.last()));
+    tally("reads");
+    latest.set(seen.last().copied());
+    cluster().history.borrow_mut().read(seen);
+    Ok(())
+}

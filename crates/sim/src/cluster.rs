@@ -1,0 +1,276 @@
+//! The nodes of a run: starting them again when they end, and reaching into them while they are up.
+
+use std::cell::{Cell, RefCell};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use wakeline_engine::{Connection, Engine, is_unreachable};
+use wakeline_node::{Exit, Signals, StartOptions};
+use wakeline_proto::tasks::block_on;
+use wakeline_rpc::Services;
+use wakeline_settings::ConnInfo;
+use wakeline_types::{BackendKind, Result, TimelineId};
+
+use crate::disk::{SimulatedDisk, Unsynced};
+use crate::history::History;
+use crate::machine::is_injected;
+use crate::network::Network;
+use crate::scheduler::{self, ProcessId, elapsed, tally, trace, violate, wait_until};
+use crate::slots::SlotBook;
+use crate::{Scenario, chance, clients};
+
+pub const FIRST_PORT: u16 = 1000;
+/// Longer than any fault lasts, and than any wait of the server's own.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// What stays the same throughout a run.
+#[derive(Debug)]
+pub struct Shape {
+    pub nodes: usize,
+    /// Whether commits and consumers wait for a standby.
+    pub synchronous: bool,
+    /// Thresholds are divided by two this many times.
+    pub threshold_shift: u32,
+    pub settings: Vec<(&'static str, &'static str)>,
+}
+
+/// A node that is serving.
+pub struct Running {
+    pub services: Services,
+    pub routes: tonic::service::Routes,
+    pub signals: Signals,
+}
+
+#[derive(Default)]
+pub struct Node {
+    pub directory: PathBuf,
+    pub disk: RefCell<SimulatedDisk>,
+    process: Cell<Option<ProcessId>>,
+    running: RefCell<Option<Rc<Running>>>,
+    /// The `--follow` of its starts, until one of them succeeds.
+    pub follow: RefCell<Option<ConnInfo>>,
+    /// It is not started while this is set.
+    pub held_down: Cell<bool>,
+    down_until: Cell<Duration>,
+    power_loss: Cell<Option<Unsynced>>,
+}
+
+pub struct Cluster {
+    pub scenario: Scenario,
+    pub shape: Shape,
+    pub root: PathBuf,
+    pub nodes: Vec<Node>,
+    pub network: RefCell<Network>,
+    pub history: RefCell<History>,
+    pub slots: RefCell<SlotBook>,
+    /// As far as the operator knows.
+    pub primary: Cell<usize>,
+    pub timeline: Cell<TimelineId>,
+    /// Whether clients and consumers may begin new work.
+    pub busy: Cell<bool>,
+}
+
+thread_local! {
+    static CLUSTER: RefCell<Option<Rc<Cluster>>> = const { RefCell::new(None) };
+}
+
+pub fn cluster() -> Rc<Cluster> {
+    CLUSTER.with_borrow(|cluster| cluster.clone().expect("a run has begun"))
+}
+
+pub fn address(nodes: impl IntoIterator<Item = usize>) -> ConnInfo {
+    let ports: Vec<_> = nodes.into_iter().map(|it| (FIRST_PORT + it as u16).to_string()).collect();
+    let hosts = vec!["127.0.0.1"; ports.len()].join(",");
+    ConnInfo::parse(&format!("host={hosts} port={}", ports.join(","))).expect("a valid address")
+}
+
+impl Running {
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.services.engine
+    }
+
+    /// Runs `work` as a client of the one database.
+    pub fn connect<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        let backend = self.engine().backends().register(BackendKind::Client)?;
+        let database = self.engine().database_named("postgres")?;
+        work(&Connection::new(self.engine().clone(), Arc::clone(&backend), Some(database))?)
+    }
+}
+
+/// Takes a node out of service as its main thread ends, which frees it within its own process.
+struct InService<'a>(&'a Node);
+
+impl Drop for InService<'_> {
+    fn drop(&mut self) {
+        drop(self.0.running.take());
+    }
+}
+
+impl Cluster {
+    pub fn install(scenario: Scenario, shape: Shape, root: PathBuf) {
+        let node = |index| Node {
+            directory: root.join(format!("n{index}")),
+            disk: RefCell::new(SimulatedDisk::new(root.join(format!("attic{index}")))),
+            ..Node::default()
+        };
+        let nodes: Vec<_> = (0..shape.nodes).map(node).collect();
+        nodes.iter().for_each(|node| std::fs::create_dir(&node.directory).expect("a directory"));
+        let (network, history, slots, primary, busy) = Default::default();
+        let timeline = Cell::new(TimelineId::FIRST);
+        let cluster = Cluster {
+            scenario,
+            shape,
+            root,
+            nodes,
+            network,
+            history,
+            slots,
+            primary,
+            timeline,
+            busy,
+        };
+        CLUSTER.set(Some(Rc::new(cluster)));
+    }
+
+    pub fn uninstall() {
+        CLUSTER.take();
+    }
+
+    pub fn all(&self) -> std::ops::Range<usize> {
+        0..self.nodes.len()
+    }
+
+    pub fn others(&self, node: usize) -> Vec<usize> {
+        self.all().filter(|other| *other != node).collect()
+    }
+
+    pub fn is_up(&self, node: usize) -> bool {
+        self.nodes[node].running.borrow().is_some()
+    }
+
+    pub fn await_up(&self, node: usize) {
+        if !wait_until(PATIENCE, || self.is_up(node)) {
+            violate(format_args!("n{node} does not come up"));
+        }
+    }
+
+    /// Reads a node that is up. `read` must take no lock that other threads could run at.
+    pub fn peek<T>(&self, node: usize, read: impl FnOnce(&Engine) -> T) -> Option<T> {
+        self.nodes[node].running.borrow().as_ref().map(|running| read(running.engine()))
+    }
+
+    pub fn is_primary(&self, node: usize) -> bool {
+        self.peek(node, |engine| !engine.in_recovery()) == Some(true)
+    }
+
+    /// Starts a thread in a node's process, if the node is up.
+    pub fn spawn_on(&self, node: usize, name: &str, work: impl FnOnce(&Running) + 'static) {
+        let (process, running) =
+            (self.nodes[node].process.get(), self.nodes[node].running.borrow().clone());
+        if let Some((process, running)) = process.zip(running) {
+            scheduler::spawn(process, name, move || work(&running));
+        }
+    }
+
+    /// Runs `work` in a node's process. `None` if the node is down, or ends first.
+    pub fn on<T: 'static>(
+        &self,
+        node: usize,
+        work: impl FnOnce(&Running) -> T + 'static,
+    ) -> Option<T> {
+        let (sender, outcome) = oneshot::channel();
+        self.spawn_on(node, "command", |running| drop(sender.send(work(running))));
+        block_on(&Handle::current(), outcome).ok()
+    }
+
+    /// Ends a node's process, or with `power_loss` its machine, which then goes silent for a while.
+    pub fn crash(&self, index: usize, power_loss: Option<Unsynced>) {
+        let (node, downtime) = (&self.nodes[index], chance::millis(1..400));
+        tally(if power_loss.is_some() { "power losses" } else { "kills" });
+        node.down_until.set(elapsed() + downtime);
+        if power_loss.is_some() {
+            node.power_loss.set(node.power_loss.get().or(power_loss));
+            self.network.borrow_mut().isolate(index, downtime);
+        }
+        node.process.get().into_iter().for_each(scheduler::kill);
+    }
+
+    /// Empties a node's directory, and has it take a base backup.
+    pub fn rebuild(&self, index: usize) {
+        let node = &self.nodes[index];
+        node.held_down.set(true);
+        self.crash(index, None);
+        node.disk.borrow_mut().lose_power(Unsynced::Kept);
+        std::fs::remove_dir_all(&node.directory)
+            .and_then(|()| std::fs::create_dir(&node.directory))
+            .expect("a directory");
+        node.follow.replace(Some(address([self.primary.get()])));
+        node.held_down.set(false);
+    }
+
+    /// Keeps a node running, as a service manager would.
+    pub fn supervise(self: Rc<Self>, index: usize) {
+        let node = &self.nodes[index];
+        loop {
+            wait_until(Duration::MAX, || {
+                !node.held_down.get() && elapsed() >= node.down_until.get()
+            });
+            match node.power_loss.take() {
+                Some(unsynced) => node.disk.borrow_mut().lose_power(unsynced),
+                None if chance::one_in(2) => node.disk.borrow_mut().evict(),
+                None => {}
+            }
+            let (process, (alive, ended)) =
+                (scheduler::new_process(index), oneshot::channel::<()>());
+            node.process.set(Some(process));
+            scheduler::spawn(process, "main", move || {
+                let _alive = alive;
+                cluster().live(index);
+                scheduler::exit();
+            });
+            drop(block_on(&Handle::current(), ended));
+            debug_assert!(!scheduler::is_alive(process));
+            chance::pause(1..100);
+        }
+    }
+
+    fn live(&self, index: usize) {
+        let (node, signals) = (&self.nodes[index], Signals::default());
+        let _in_service = InService(node);
+        let mut overrides: Vec<_> = self
+            .shape
+            .settings
+            .iter()
+            .map(|(name, value)| (name.to_string(), value.to_string()))
+            .collect();
+        overrides.push(("port".into(), address([index]).port().to_string()));
+        overrides.push(("cluster_name".into(), format!("n{index}")));
+        let (directory, follow) = (node.directory.clone(), node.follow.borrow().clone());
+        let is_new = !directory.join(wakeline_engine::control::FILE).exists();
+        if is_new && follow.is_none() {
+            wakeline_node::init(&directory, 1).unwrap_or_else(|cause| violate(cause));
+        }
+        trace(format_args!(
+            "starts{}",
+            follow.as_ref().map_or(String::new(), |it| format!(", to follow {it}"))
+        ));
+        tally("starts");
+        let serve = |services: Services| {
+            let (routes, signals) = (services.clone().routes(), signals.clone());
+            node.running.replace(Some(Rc::new(Running { services, routes, signals })));
+            node.follow.take();
+            clients::start(self, index);
+        };
+        let options = StartOptions { directory, overrides, follow, relay: None };
+        match wakeline_node::run_hosted(options, &Handle::current(), &signals, &serve) {
+            Ok(Exit::Asked) => tally("clean shutdowns"),
+            Ok(Exit::ToRejoin) => tally("restarts to rejoin"),
+            Err(cause) if is_injected(&cause) || is_new && is_unreachable(&cause) => trace(&cause),
+            Err(cause) => violate(format_args!("n{index} could not run: {cause}")),
+        }
+    }
+}

@@ -1,0 +1,319 @@
+//! Consumers. Each makes a slot, reads it over gRPC from wherever it can, and resumes by its token.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use wakeline_engine::NewSlot;
+use wakeline_proto::changes_client::ChangesClient;
+use wakeline_proto::event::Event;
+use wakeline_proto::tasks::{block_on, within};
+use wakeline_proto::wire::Wire;
+use wakeline_proto::{
+    ChangesRequest, Client, CreateSlotRequest, ResumeToken, RowChange, StartChanges,
+    changes_request, from_status, value,
+};
+use wakeline_types::{Error, Result, SqlState, TimelineId};
+
+use crate::clients::tolerate;
+use crate::cluster::{address, cluster};
+use crate::history::{Delivery, Tx};
+use crate::scheduler::{elapsed, tally, trace, violate};
+use crate::tables::{ENTRIES, RECENT, TOTALS};
+use crate::{chance, slots};
+
+/// A consumer that hears nothing for this long tries another node.
+const SILENCE: Duration = Duration::from_millis(1500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Failover,
+    /// On this node alone.
+    Local(usize),
+}
+
+/// The rows of one transaction, or of a snapshot.
+#[derive(Default)]
+struct Rows {
+    entries: Vec<(i64, Vec<u8>)>,
+    columns: usize,
+    /// How many rows of the other two tables, and whether one was truncated.
+    others: usize,
+    truncated: bool,
+}
+
+pub struct Consumer {
+    kind: Kind,
+    slot: String,
+    /// Its place among the history's deliveries.
+    delivery: usize,
+    token: Option<ResumeToken>,
+    /// Its snapshot so far, until that has ended.
+    copy: Option<Rows>,
+    has_received: bool,
+    /// The timeline of the node that was asked for the slot.
+    born_on: TimelineId,
+    /// When it stops reading, unless it stays to the end.
+    leaves_at: Option<Duration>,
+}
+
+fn client() -> Option<Client> {
+    Some(Client::new(&address([0]), "consumer"))
+}
+
+fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent = || Err(Error::new(SqlState::CONNECTION_FAILURE, "the server is silent"));
+    block_on(&Handle::current(), within(SILENCE, work)).unwrap_or_else(silent)
+}
+
+fn connect(node: usize) -> Result<ChangesClient<Wire>> {
+    let wire = wait(Wire::open(&address([node])))?;
+    Ok(ChangesClient::new(wire).max_decoding_message_size(wakeline_proto::MAX_RESPONSE_BYTES))
+}
+
+/// Reads one slot after another, each for a while or else to the end, while the cluster is busy.
+pub fn consume(stays: bool) {
+    while cluster().busy.get() {
+        chance::pause(0..150);
+        let node = chance::below(cluster().nodes.len());
+        // Those that stay are mostly of failover slots, and the others mostly of local ones.
+        let kind = if chance::one_in(4) == stays { Kind::Local(node) } else { Kind::Failover };
+        if stays {
+            Consumer::create(kind, node).into_iter().for_each(Consumer::read)
+        } else {
+            visit(kind, node)
+        }
+    }
+}
+
+/// Makes a slot, reads it for a while, and drops it.
+pub fn visit(kind: Kind, node: usize) {
+    if let Some(mut consumer) = Consumer::create(kind, node) {
+        consumer.leaves_at = Some(elapsed() + chance::millis(100..900));
+        consumer.read();
+    }
+}
+
+impl Consumer {
+    /// Asks `node` for a slot. `None` if that fails, or comes too late to be owed the last commit.
+    pub fn create(kind: Kind, node: usize) -> Option<Consumer> {
+        let cluster = cluster();
+        let slot = cluster.slots.borrow_mut().new_name();
+        let born_on = cluster.peek(node, |engine| engine.wal().segments().timeline())?;
+        trace(format_args!("asks n{node} for {slot}, {kind:?}"));
+        let name = slot.clone();
+        let created = match kind {
+            Kind::Local(_) => cluster.on(node, move |running| {
+                running.connect(|it| {
+                    it.create_logical_slot(NewSlot::local(&name, "wakeline")).map(drop)
+                })
+            })?,
+            Kind::Failover => connect(node).and_then(|mut service| {
+                let request = CreateSlotRequest {
+                    client: client(),
+                    database: "postgres".into(),
+                    slot: name,
+                    ..Default::default()
+                };
+                wait(async { service.create_slot(request).await.map(drop).map_err(from_status) })
+            }),
+        };
+        let history = &mut *cluster.history.borrow_mut();
+        tolerate(created).filter(|()| cluster.busy.get() || cluster.scenario.sweep.is_some())?;
+        trace(format_args!("has {slot}"));
+        tally("slots");
+        let owed_from = Some(history.next());
+        history.deliveries.push(Delivery { slot: slot.clone(), owed_from, ..Delivery::default() });
+        Some(Consumer {
+            kind,
+            slot,
+            delivery: history.deliveries.len() - 1,
+            token: None,
+            copy: chance::one_in(5).then(Rows::default),
+            has_received: false,
+            born_on,
+            leaves_at: None,
+        })
+    }
+
+    /// Returns once it has the run's last commit, or has left, or has lost its slot with cause.
+    pub fn read(mut self) {
+        let cluster = cluster();
+        while !self.is_done() {
+            chance::pause(0..120);
+            let node = match self.kind {
+                Kind::Failover => chance::below(cluster.nodes.len()),
+                Kind::Local(node) => node,
+            };
+            let upheavals = cluster.slots.borrow().upheavals;
+            let Err(error) = self.stream(node) else { continue };
+            trace(format_args!("{} on n{node}: {} ({})", self.slot, error.message, error.code));
+            // A standby may only be behind, and an old primary out of date.
+            let is_steady =
+                upheavals.is_multiple_of(2) && upheavals == cluster.slots.borrow().upheavals;
+            let knows = self.kind != Kind::Failover || is_steady && node == cluster.primary.get();
+            if self.is_final(&error, node, knows) {
+                break;
+            }
+        }
+        let (slot, node) = (
+            self.slot,
+            if let Kind::Local(node) = self.kind {
+                node
+            } else {
+                chance::below(cluster.nodes.len())
+            },
+        );
+        cluster.spawn_on(node, "command", move |running| {
+            drop(running.connect(|connection| connection.drop_slot(&slot, true)));
+        });
+    }
+
+    fn is_done(&self) -> bool {
+        let cluster = cluster();
+        let history = cluster.history.borrow();
+        let Delivery { commits, copied, .. } = &history.deliveries[self.delivery];
+        let has = |last| {
+            commits.last().is_some_and(|(tx, _)| *tx == last)
+                || copied.as_ref().is_some_and(|all| all.contains(&last))
+        };
+        history.last.is_some_and(has) || self.leaves_at.is_some_and(|time| elapsed() >= time)
+    }
+
+    /// Whether `error` ends the slot. If it should not have come at all, it ends the run.
+    fn is_final(&self, error: &Error, node: usize, node_knows: bool) -> bool {
+        let cluster = cluster();
+        let failed_over = cluster.history.borrow().last_failover > self.born_on;
+        // Until a commit has come through it, a slot may itself be ahead of the standbys.
+        let may_be_lost = failed_over && !(cluster.shape.synchronous && self.has_received);
+        let says = |text| error.message.contains(text);
+        let (had_cause, is_final) = match error.code {
+            SqlState::UNDEFINED_OBJECT if !node_knows => (true, false),
+            SqlState::UNDEFINED_OBJECT if self.kind == Kind::Failover => (may_be_lost, true),
+            SqlState::UNDEFINED_OBJECT => (cluster.history.borrow().rebuilt.contains(&node), true),
+            SqlState::SNAPSHOT_TOO_OLD => (self.copy.is_some(), true),
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("can no longer access") => {
+                cluster.on(node, slots::inspect);
+                (true, node_knows)
+            }
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("lost branch") => {
+                tally("consumers told of a lost branch");
+                (may_be_lost, true)
+            }
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
+                (failed_over && says("has parted"), false)
+            }
+            _ => (tolerate::<()>(Err(error.clone())).is_none(), false),
+        };
+        if !had_cause {
+            violate(format_args!("the consumer of {} was refused by n{node}: {error}", self.slot));
+        }
+        is_final
+    }
+
+    fn stream(&mut self, node: usize) -> Result<()> {
+        let (mut service, (requests, outbound)) = (connect(node)?, mpsc::unbounded_channel());
+        let send = |request| drop(requests.send(ChangesRequest { request: Some(request) }));
+        send(changes_request::Request::Start(StartChanges {
+            client: client(),
+            database: "postgres".into(),
+            slot: self.slot.clone(),
+            resume: self.token.clone(),
+            snapshot: self.copy.is_some(),
+            ..StartChanges::default()
+        }));
+        let call = service.stream_changes(UnboundedReceiverStream::new(outbound));
+        let mut responses = wait(async { call.await.map_err(from_status) })?.into_inner();
+        let (mut tables, mut rows) = (BTreeMap::new(), Rows::default());
+        while !self.is_done() && !chance::one_in(60) {
+            let Some(response) = wait(async { responses.message().await.map_err(from_status) })?
+            else {
+                break;
+            };
+            for event in response.events.into_iter().filter_map(|event| event.event) {
+                self.take(event, &mut tables, &mut rows, node);
+            }
+            let settled = self.token.as_ref().filter(|_| self.copy.is_none() && !chance::one_in(4));
+            send(changes_request::Request::Acknowledge(settled.map_or(0, |token| token.position)));
+        }
+        Ok(())
+    }
+
+    fn take(
+        &mut self,
+        event: Event,
+        tables: &mut BTreeMap<u32, String>,
+        rows: &mut Rows,
+        node: usize,
+    ) {
+        let cluster = cluster();
+        let token = match event {
+            Event::Table(table) => return drop(tables.insert(table.id, table.name)),
+            Event::Begin(_) => return *rows = Rows::default(),
+            Event::Insert(row) | Event::Update(row) => return rows.add(tables, row),
+            Event::Truncate(_) => return rows.truncated = true,
+            Event::Read(row) => return self.copy.get_or_insert_default().add(tables, row),
+            Event::Commit(commit) => {
+                let history = &mut *cluster.history.borrow_mut();
+                let tx = history.identify(&rows.entries());
+                if (rows.others, rows.truncated) != (2, history.plan(tx).truncates) {
+                    violate(format_args!("the consumer of {} got a part of {tx:?}", self.slot));
+                }
+                trace(format_args!("{} gets {tx:?} from n{node}", self.slot));
+                tally("commits delivered");
+                history.deliveries[self.delivery].commits.push((tx, rows.columns));
+                self.has_received = true;
+                commit.resume
+            }
+            Event::SnapshotBegin(begin) => {
+                self.copy = Some(Rows::default());
+                begin.resume
+            }
+            Event::SnapshotProgress(progress) => progress.resume,
+            Event::SnapshotEnd(end) => {
+                let (history, copy) =
+                    (&mut *cluster.history.borrow_mut(), self.copy.take().unwrap_or_default());
+                let entries = copy.entries();
+                let by_tx = entries.chunk_by(|one, next| Tx::of_key(one.0) == Tx::of_key(next.0));
+                let copied: BTreeSet<_> = by_tx.map(|entries| history.identify(entries)).collect();
+                trace(format_args!(
+                    "{} gets a snapshot of {} from n{node}",
+                    self.slot,
+                    copied.len()
+                ));
+                tally("snapshots delivered");
+                history.deliveries[self.delivery].copied = Some(copied);
+                self.has_received = true;
+                end.resume
+            }
+            Event::Heartbeat(heartbeat) => heartbeat.resume,
+            Event::Warning(_) => None,
+            other => violate(format_args!("the consumer of {} got {other:?}", self.slot)),
+        };
+        self.token = token.or(self.token.take());
+    }
+}
+
+impl Rows {
+    fn add(&mut self, tables: &BTreeMap<u32, String>, row: RowChange) {
+        let values: Vec<_> =
+            row.new.unwrap_or_default().values.into_iter().map(|it| it.kind).collect();
+        match (tables.get(&row.table_id).map(String::as_str), &values[..]) {
+            (
+                Some(ENTRIES),
+                [Some(value::Kind::Integer(key)), Some(value::Kind::Bytes(bytes)), ..],
+            ) => {
+                self.entries.push((*key, bytes.to_vec()));
+                self.columns = values.len();
+            }
+            (Some(RECENT | TOTALS), _) => self.others += 1,
+            (table, _) => violate(format_args!("a consumer got {values:?} in {table:?}")),
+        }
+    }
+
+    fn entries(&self) -> Vec<(i64, &[u8])> {
+        self.entries.iter().map(|(key, bytes)| (*key, &bytes[..])).collect()
+    }
+}

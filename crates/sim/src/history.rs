@@ -1,0 +1,225 @@
+//! What clients and consumers were told, and whether one history explains it all.
+//!
+//! It takes nothing from the log. The history is what the tables hold once the faults are over.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use wakeline_settings::SynchronousCommit;
+use wakeline_types::TimelineId;
+
+use crate::scheduler::violate;
+use crate::tables::{FIRST_COLUMNS, KEYS_EACH, Plan};
+
+/// A transaction of the workload, numbered from 1 as it begins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tx(pub u32);
+
+impl std::fmt::Debug for Tx {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "t{}", self.0)
+    }
+}
+
+impl Tx {
+    pub fn first_key(self) -> i64 {
+        i64::from(self.0) * KEYS_EACH
+    }
+
+    pub fn of_key(key: i64) -> Tx {
+        Tx((key / KEYS_EACH) as u32)
+    }
+}
+
+/// Where a request was made, and how durable it asked to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub level: SynchronousCommit,
+    pub timeline: TimelineId,
+}
+
+struct Attempt {
+    plan: Plan,
+    /// Whether it is to be committed, if it is found prepared.
+    is_wanted: bool,
+    /// A prepared transaction can be committed on one branch, and again on another.
+    commits: Vec<Request>,
+    /// The commits, and the prepare of one that is wanted, which were answered with success.
+    acknowledged: Vec<Request>,
+}
+
+/// What one consumer got from one slot.
+#[derive(Clone, Debug, Default)]
+pub struct Delivery {
+    pub slot: String,
+    /// The transactions of its snapshot, if it has had all of one.
+    pub copied: Option<BTreeSet<Tx>>,
+    /// Each with the number of columns that its entries had.
+    pub commits: Vec<(Tx, usize)>,
+    /// The transactions from this one on began after the slot was made.
+    pub owed_from: Option<Tx>,
+}
+
+#[derive(Default)]
+pub struct History {
+    attempts: Vec<Attempt>,
+    reads: Vec<Vec<Tx>>,
+    /// What came just before each transaction, whenever it was read.
+    predecessors: BTreeMap<Tx, Option<Tx>>,
+    pub deliveries: Vec<Delivery>,
+    /// The newest timeline that an unplanned promotion began, or may be about to.
+    pub last_failover: TimelineId,
+    /// The nodes that were emptied, and made again from a backup.
+    pub rebuilt: Vec<usize>,
+    /// The transaction that ends the run.
+    pub last: Option<Tx>,
+    /// How many clients are between a transaction's start and its end.
+    pub writing: usize,
+}
+
+impl History {
+    pub fn next(&self) -> Tx {
+        Tx(self.attempts.len() as u32 + 1)
+    }
+
+    pub fn begin(&mut self, plan: Plan, is_wanted: bool) -> Tx {
+        let tx = self.next();
+        let (commits, acknowledged) = Default::default();
+        self.attempts.push(Attempt { plan, is_wanted, commits, acknowledged });
+        tx
+    }
+
+    fn attempt(&self, tx: Tx) -> &Attempt {
+        let attempt = (tx.0 as usize).checked_sub(1).and_then(|index| self.attempts.get(index));
+        attempt.unwrap_or_else(|| violate(format_args!("phantom: {tx:?} was never begun")))
+    }
+
+    pub fn plan(&self, tx: Tx) -> &Plan {
+        &self.attempt(tx).plan
+    }
+
+    pub fn is_wanted(&self, tx: Tx) -> bool {
+        self.attempt(tx).is_wanted
+    }
+
+    pub fn committing(&mut self, tx: Tx, request: Request) {
+        self.attempts[tx.0 as usize - 1].commits.push(request);
+    }
+
+    pub fn acknowledged(&mut self, tx: Tx, request: Request) {
+        self.attempts[tx.0 as usize - 1].acknowledged.push(request);
+    }
+
+    /// The transaction that made `entries`, which came in one commit.
+    pub fn identify(&self, entries: &[(i64, &[u8])]) -> Tx {
+        let tx = Tx::of_key(entries.first().map_or(0, |(key, _)| *key));
+        if self.attempt(tx).commits.is_empty() {
+            violate(format_args!("phantom: {tx:?} is seen, and was never committed"));
+        }
+        if !self.plan(tx).made(tx, entries.iter().copied()) {
+            let keys: Vec<_> = entries.iter().map(|(key, _)| key).collect();
+            violate(format_args!("{tx:?} is seen with other rows than its own: {keys:?}"));
+        }
+        tx
+    }
+
+    pub fn read(&mut self, seen: Vec<Tx>) {
+        for (place, tx) in seen.iter().enumerate() {
+            let before = place.checked_sub(1).map(|place| seen[place]);
+            let known = *self.predecessors.entry(*tx).or_insert(before);
+            if known != before && !self.may_move(*tx) {
+                violate(format_args!("reads differ: {tx:?} follows {known:?}, and {before:?}"));
+            }
+        }
+        self.reads.push(seen);
+    }
+
+    fn may_move(&self, tx: Tx) -> bool {
+        self.attempt(tx).commits.len() > 1
+    }
+
+    fn failover_may_take(&self, tx: Tx) -> bool {
+        self.attempt(tx).commits.iter().any(|commit| commit.timeline < self.last_failover)
+    }
+
+    /// Checks everything against `survivors`, the commits that the cluster ends with.
+    pub fn judge(&self, survivors: &[Tx], synchronous: bool) {
+        let places: BTreeMap<Tx, usize> = survivors.iter().copied().zip(0..).collect();
+        for (tx, attempt) in (1..).map(Tx).zip(&self.attempts) {
+            let binds = |answer: &&Request| {
+                synchronous && answer.level >= SynchronousCommit::On
+                    || answer.level >= SynchronousCommit::Local
+                        && answer.timeline >= self.last_failover
+            };
+            let promise = attempt.acknowledged.iter().find(binds);
+            if let Some(promise) = promise.filter(|_| !places.contains_key(&tx)) {
+                violate(format_args!("acknowledged commit lost: {tx:?}, of {promise:?}"));
+            }
+        }
+        let is_lost = |tx: Tx| !places.contains_key(&tx) || self.may_move(tx);
+        for read in &self.reads {
+            let rest = &read[shared(read, survivors)..];
+            // A commit that waits for no flush shows itself, and all before it, ahead of the disk.
+            let unflushed = |tx: &Tx| {
+                self.attempt(*tx).commits.iter().any(|it| it.level == SynchronousCommit::Off)
+            };
+            let excused = |tx: &Tx| self.failover_may_take(*tx) || rest.iter().any(unflushed);
+            if !rest.iter().all(|tx| is_lost(*tx) && excused(tx)) {
+                violate(format_args!("a read is no prefix of the history: it ends {rest:?}"));
+            }
+        }
+        for delivery in &self.deliveries {
+            let taken_back = |tx: Tx| !synchronous && is_lost(tx) && self.failover_may_take(tx);
+            self.judge_delivery(delivery, survivors, taken_back);
+        }
+    }
+
+    fn judge_delivery(
+        &self,
+        delivery: &Delivery,
+        survivors: &[Tx],
+        taken_back: impl Fn(Tx) -> bool,
+    ) {
+        let (slot, got): (_, Vec<_>) =
+            (&delivery.slot, delivery.commits.iter().map(|(tx, _)| *tx).collect());
+        let start = match &delivery.copied {
+            Some(copied) => {
+                let count = survivors.iter().take_while(|tx| copied.contains(tx)).count();
+                if let Some(stray) =
+                    copied.iter().find(|tx| !survivors[..count].contains(tx) && !taken_back(**tx))
+                {
+                    violate(format_args!("the snapshot of {slot} is no prefix: it has {stray:?}"));
+                }
+                Some(count)
+            }
+            None => got.first().and_then(|first| survivors.iter().position(|tx| tx == first)),
+        };
+        let kept = start.map_or(0, |start| shared(&got, &survivors[start..]));
+        if let Some(stray) = got[kept..].iter().find(|tx| !taken_back(**tx)) {
+            let what =
+                if survivors.contains(stray) { "out of its place" } else { "which was lost" };
+            violate(format_args!(
+                "the consumer of {slot} got {stray:?}, {what}: {got:?} of {survivors:?}"
+            ));
+        }
+        let Some(start) = start.filter(|_| kept > 0 && !taken_back(got[0])) else { return };
+        let owed = |tx: &&Tx| {
+            delivery.copied.is_none() && delivery.owed_from.is_some_and(|from| **tx >= from)
+        };
+        if let Some(missed) = survivors[..start].iter().find(owed) {
+            violate(format_args!("the consumer of {slot} has a gap: it began after {missed:?}"));
+        }
+        let added = |tx: &Tx| usize::from(self.plan(*tx).adds_column);
+        let mut wanted = FIRST_COLUMNS + survivors[..start].iter().map(added).sum::<usize>();
+        for (tx, columns) in delivery.commits[..kept].iter().take_while(|(tx, _)| !taken_back(*tx))
+        {
+            wanted += added(tx);
+            if *columns != wanted {
+                violate(format_args!("the consumer of {slot} got {tx:?} with {columns} columns"));
+            }
+        }
+    }
+}
+
+fn shared(one: &[Tx], other: &[Tx]) -> usize {
+    one.iter().zip(other).take_while(|(one, other)| one == other).count()
+}

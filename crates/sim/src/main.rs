@@ -1,0 +1,167 @@
+//! The simulator's command line. `tests/simulate` builds it optimised, and runs it.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, ValueEnum};
+use wakeline_sim::{Mishap, Operation, Outcome, Scenario, Strike, run, run_all, sweep};
+use wakeline_types::world::Safeguard;
+
+/// Runs Wakeline clusters under simulated faults.
+#[derive(Parser)]
+enum Command {
+    /// Runs many seeds, and lists those that fail.
+    Seeds {
+        count: u64,
+        #[arg(long, default_value_t = 0)]
+        from: u64,
+    },
+    /// Runs one seed, and prints all that happens.
+    Replay {
+        seed: u64,
+        #[arg(long)]
+        without: Option<Omission>,
+        #[command(flatten)]
+        detail: Detail,
+    },
+    /// Strikes each call to the disk of each operation, with each mishap.
+    Sweep { only: Option<Operation> },
+    /// Runs one strike of a sweep, and prints all that happens.
+    Strike {
+        operation: Operation,
+        call: usize,
+        /// From 0: a power loss that drops, one that tears, a failure, a kill, a power loss that
+        /// keeps, or a kill and then a power loss.
+        #[arg(value_parser = clap::value_parser!(u8).range(..Mishap::ALL.len() as i64))]
+        mishap: u8,
+        #[command(flatten)]
+        detail: Detail,
+    },
+    /// Takes away each safeguard in turn, and fails unless some seed notices.
+    Sabotage {
+        #[arg(default_value_t = 500)]
+        count: u64,
+    },
+}
+
+#[derive(Args)]
+struct Detail {
+    /// Prints each call to a disk too.
+    #[arg(long)]
+    disk: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Omission {
+    Sync,
+    Release,
+    Reservation,
+}
+
+impl From<Omission> for Safeguard {
+    fn from(omission: Omission) -> Safeguard {
+        match omission {
+            Omission::Sync => Safeguard::LogSync,
+            Omission::Release => Safeguard::ReleaseCheck,
+            Omission::Reservation => Safeguard::Reservation,
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let passed = match Command::parse() {
+        Command::Seeds { count, from } => seeds(from..from.saturating_add(count)),
+        Command::Replay { seed, without, detail } => {
+            replay(Scenario { omitted: without.map(Into::into), ..Scenario::of(seed) }, detail)
+        }
+        Command::Sweep { only } => {
+            let chosen = Operation::value_variants()
+                .iter()
+                .filter(|it| only.is_none_or(|only| only == **it));
+            chosen.filter(|operation| !sweep_whole(**operation)).count() == 0
+        }
+        Command::Strike { operation, call, mishap, detail } => {
+            let strike = Strike { operation, call, mishap: Mishap::ALL[usize::from(mishap)] };
+            replay(Scenario { sweep: Some(strike), ..Scenario::default() }, detail)
+        }
+        Command::Sabotage { count } => {
+            Omission::value_variants().iter().filter(|it| !is_caught(**it, count)).count() == 0
+        }
+    };
+    if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn name_of(value: impl ValueEnum) -> String {
+    value.to_possible_value().expect("none is hidden").get_name().to_owned()
+}
+
+/// Prints a failure under the arguments that repeat it. Returns whether there was one.
+fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
+    let Some(violation) = violation else { return false };
+    match scenario.sweep {
+        None => println!("replay {}: {violation}", scenario.seed),
+        Some(Strike { operation, call, mishap }) => {
+            let mishap = Mishap::ALL.iter().take_while(|each| **each != mishap).count();
+            println!("strike {} {call} {mishap}: {violation}", name_of(operation));
+        }
+    }
+    true
+}
+
+fn seeds(range: std::ops::Range<u64>) -> bool {
+    let (mut failed, mut totals) = (0, BTreeMap::<_, u64>::new());
+    run_all(range.clone().map(Scenario::of), |outcome| {
+        failed += u64::from(report(&outcome));
+        outcome
+            .tallies
+            .into_iter()
+            .for_each(|(what, count)| *totals.entry(what).or_default() += count);
+        true
+    });
+    totals.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+    println!("{failed} of {} seeds failed", range.end - range.start);
+    failed == 0
+}
+
+fn sweep_whole(operation: Operation) -> bool {
+    let outcomes = sweep(operation, |_| Mishap::ALL.into());
+    let failed = outcomes.iter().filter(|outcome| report(outcome)).count();
+    let calls = outcomes.len() / Mishap::ALL.len();
+    println!("{}: {calls} calls, {failed} of {} runs failed", name_of(operation), outcomes.len());
+    failed == 0
+}
+
+fn is_caught(omission: Omission, count: u64) -> bool {
+    let (omitted, mut caught) = (Some(omission.into()), BTreeMap::new());
+    run_all((0..count).map(|seed| Scenario { omitted, ..Scenario::of(seed) }), |outcome| {
+        caught.extend(outcome.violation.map(|violation| (outcome.scenario.seed, violation)));
+        true
+    });
+    let name = name_of(omission);
+    println!("without the {name}, {} of {count} seeds fail", caught.len());
+    for (seed, violation) in caught.iter().take(3) {
+        println!("  replay {seed} --without {name}: {violation:.150}");
+    }
+    !caught.is_empty()
+}
+
+/// Puts the nodes' own log lines into the trace.
+struct Trace;
+
+impl std::io::Write for Trace {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        wakeline_sim::trace(String::from_utf8_lossy(line).trim());
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn replay(scenario: Scenario, detail: Detail) -> bool {
+    tracing_subscriber::fmt().without_time().with_target(false).with_writer(|| Trace).init();
+    let outcome = run(Scenario { traces: true, traces_disk: detail.disk, ..scenario });
+    println!("digest {:016x}", outcome.digest);
+    !report(&outcome)
+}

@@ -1,0 +1,278 @@
+//! The operator, who does one thing at a time, and as the runbooks of `docs/failover.md` say.
+
+use std::time::Duration;
+
+use wakeline_engine::{Connection, Engine};
+use wakeline_node::Request;
+use wakeline_settings::ConnInfo;
+use wakeline_settings::SynchronousCommit::Local;
+use wakeline_types::{Backend, Result, TimelineId};
+
+use crate::chance;
+use crate::clients::{self, tolerate};
+use crate::cluster::{PATIENCE, address, cluster};
+use crate::consumer::{self, Kind};
+use crate::disk::Unsynced;
+use crate::run::start;
+use crate::scheduler::{elapsed, tally, trace, violate, wait_until};
+use crate::slots::upheaval;
+use crate::tables::Plan;
+
+/// How long the operator waits for a cluster to be fit for a change of role.
+const FITNESS_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+enum Action {
+    Checkpoint,
+    Vacuum,
+    SwitchSegment,
+    Reload,
+    FailOver,
+    SwitchOver,
+    Repoint,
+    /// A standby sends no feedback for a while, falls behind meanwhile, and is then asked for a slot.
+    Lapse,
+}
+
+pub fn operate_until(end: Duration) {
+    use Action::*;
+    let mut actions = vec![Checkpoint, Vacuum, Reload];
+    let rest = [SwitchSegment, SwitchSegment, FailOver, FailOver, SwitchOver, Repoint, Lapse];
+    actions.extend(rest.into_iter().filter(|_| chance::one_in(2)));
+    while elapsed() < end {
+        chance::pause(0..300);
+        let (cluster, action) = (cluster(), chance::pick(&actions));
+        let (primary, any) = (cluster.primary.get(), chance::below(cluster.nodes.len()));
+        let standby = chance::pick(&cluster.others(primary));
+        trace(format_args!("{action:?}"));
+        match action {
+            Checkpoint => command(any, |engine, backend| engine.checkpoint(backend)),
+            Vacuum => vacuum(primary),
+            SwitchSegment => command(primary, |engine, _| engine.switch_segment().map(drop)),
+            Reload => reload(any),
+            FailOver => upheaval(fail_over),
+            SwitchOver => upheaval(|| switch_over(standby)),
+            Repoint => upheaval(|| repoint(standby)),
+            Lapse => lapse(standby),
+        }
+    }
+}
+
+pub fn command(node: usize, work: fn(&Engine, &Backend) -> Result<()>) {
+    cluster()
+        .on(node, move |running| tolerate(running.connect(|it| work(it.engine(), it.backend()))));
+}
+
+fn vacuum(node: usize) {
+    command(node, |engine, backend| engine.vacuum(engine.database_named("postgres")?, backend));
+}
+
+/// Returns whether the setting is durable and in force.
+fn try_to_set(node: usize, name: &'static str, value: String) -> bool {
+    trace(format_args!("sets {name} = '{value}' on n{node}"));
+    let set = cluster().on(node, move |running| {
+        let config = running.engine().config();
+        tolerate(config.alter_system(name, Some(&value)))?;
+        if let Some(problem) = config.reload().first() {
+            violate(problem);
+        }
+        running.signals.send(Request::Reload);
+        Some(())
+    });
+    tally("reloads");
+    set.flatten().is_some()
+}
+
+fn reload(node: usize) {
+    let (name, values): (_, &[&str]) = match chance::below(12) {
+        0 => ("max_slot_wal_keep_size", &["0", "1MB"]),
+        1 | 2 => ("wal_keep_size", &["0", "2MB"]),
+        3 | 4 => ("recovery_min_apply_delay", &["0", "50ms", "400ms"]),
+        5..8 => ("wal_sender_timeout", &["500ms", "2s", "1min"]),
+        _ => ("wal_receiver_timeout", &["500ms", "2s", "1min"]),
+    };
+    cluster().slots.borrow_mut().log_was_short |= name == "max_slot_wal_keep_size";
+    try_to_set(node, name, chance::pick(values).into());
+}
+
+fn lapse(standby: usize) {
+    if !cluster().is_up(standby) {
+        return;
+    }
+    upheaval(|| {
+        try_to_set(standby, "hot_standby_feedback", "off".into());
+        command(standby, |engine, _| engine.pause_replay(true));
+        let ddl = |it: &Connection| {
+            clients::commit(it, Plan { adds_column: true, ..Plan::small() }, Local)
+        };
+        cluster().on(cluster().primary.get(), move |running| tolerate(running.connect(ddl)));
+        chance::pause(100..500);
+        vacuum(cluster().primary.get());
+        if !wait_until(PATIENCE, || {
+            cluster().is_up(standby) && try_to_set(standby, "hot_standby_feedback", "on".into())
+        }) {
+            violate(format_args!("n{standby} does not come up"));
+        }
+    });
+    start("consumer", move || consumer::visit(Kind::Local(standby), standby));
+    chance::pause(0..200);
+    command(standby, |engine, _| engine.pause_replay(false));
+}
+
+fn has_file(node: usize, name: &str) -> bool {
+    cluster().nodes[node].directory.join(name).exists()
+}
+
+/// Makes `node` a standby of `upstream`: by a reload if it is one already, or else by `--follow`.
+pub fn point(node: usize, upstream: ConnInfo) {
+    let cluster = cluster();
+    let is_standby = cluster.is_up(node) && has_file(node, "standby.signal");
+    if !(is_standby && try_to_set(node, "primary_conninfo", upstream.to_string())) {
+        cluster.nodes[node].follow.replace(Some(upstream));
+        cluster.crash(node, None);
+    }
+    cluster.nodes[node].held_down.set(false);
+}
+
+/// The primary alone, or every node.
+pub fn way_to_primary() -> ConnInfo {
+    let cluster = cluster();
+    if chance::one_in(3) { address(cluster.all()) } else { address([cluster.primary.get()]) }
+}
+
+fn repoint(standby: usize) {
+    let cluster = cluster();
+    let (primary, direct) = (cluster.primary.get(), address([cluster.primary.get()]).to_string());
+    let follows_primary = |node: &usize| {
+        cluster.peek(*node, |it| it.config().current().primary_conninfo == direct) == Some(true)
+    };
+    let middle =
+        cluster.others(standby).into_iter().filter(|node| *node != primary).find(follows_primary);
+    if cluster.is_up(standby) {
+        point(standby, middle.map_or_else(way_to_primary, |middle| address([middle])));
+    }
+}
+
+/// Whether `node` is a standby on the newest timeline, which could start without its upstream.
+fn is_fit(node: usize) -> bool {
+    let cluster = cluster();
+    let current =
+        |it: &Engine| it.in_recovery() && it.wal().segments().timeline() == cluster.timeline.get();
+    cluster.peek(node, current) == Some(true) && !has_file(node, "wakeline.was_primary")
+}
+
+fn standbys_are_fit(patience: Duration) -> bool {
+    let standbys = cluster().others(cluster().primary.get());
+    wait_until(patience, || standbys.iter().all(|node| is_fit(*node)))
+}
+
+fn standby_with_most_log() -> usize {
+    let cluster = cluster();
+    let standbys = cluster.others(cluster.primary.get()).into_iter();
+    standbys.max_by_key(|node| cluster.peek(*node, |it| it.wal().flushed())).expect("a standby")
+}
+
+fn fail_over() {
+    let cluster = cluster();
+    let (old, standbys) = (cluster.primary.get(), cluster.others(cluster.primary.get()));
+    // Otherwise the old primary could go on committing with the standby that is not promoted.
+    let must_fence = cluster.shape.synchronous && standbys.len() > 1;
+    if chance::one_in(2) {
+        cluster.nodes[old].held_down.set(true);
+        cluster.crash(old, Some(Unsynced::Torn));
+    }
+    if must_fence || chance::one_in(2) {
+        cluster.network.borrow_mut().fenced = Some(old);
+        chance::pause(0..300);
+    }
+    let any = chance::pick(&standbys);
+    if cluster.shape.synchronous && standbys_are_fit(FITNESS_TIME) {
+        replace_primary(standby_with_most_log());
+    } else if !cluster.shape.synchronous && wait_until(FITNESS_TIME, || is_fit(any)) {
+        replace_primary(any);
+    }
+    cluster.network.borrow_mut().fenced = None;
+    cluster.nodes[old].held_down.set(false);
+}
+
+/// Asks again after each crash, until `heir` is a primary.
+pub fn promote(heir: usize) {
+    let cluster = cluster();
+    trace(format_args!("promotes n{heir}"));
+    tally("failovers");
+    cluster.history.borrow_mut().last_failover = TimelineId(cluster.timeline.get().0 + 1);
+    let promoted = || {
+        cluster.on(heir, |running| tolerate(running.services.roles.clone().promote(None)));
+        cluster.is_primary(heir)
+    };
+    if !wait_until(PATIENCE, promoted) {
+        violate(format_args!("n{heir} cannot be promoted"));
+    }
+    crown(heir);
+}
+
+/// `node` must be up.
+fn crown(node: usize) {
+    let cluster = cluster();
+    cluster.primary.set(node);
+    cluster
+        .timeline
+        .set(cluster.peek(node, |it| it.wal().segments().timeline()).expect("it is up"));
+}
+
+fn replace_primary(heir: usize) {
+    let old = cluster().primary.get();
+    promote(heir);
+    gather_around_primary(old);
+}
+
+fn gather_around_primary(old: usize) {
+    let cluster = cluster();
+    for node in cluster.others(cluster.primary.get()).into_iter().filter(|node| *node != old) {
+        point(node, address([cluster.primary.get()]));
+        // Until it has changed its upstream, it could still acknowledge the old primary's commits.
+        chance::pause(50..100);
+    }
+    cluster.network.borrow_mut().fenced = None;
+    chance::pause(0..300);
+    point(old, way_to_primary());
+}
+
+pub fn switch_over(heir: usize) {
+    let cluster = cluster();
+    let old = cluster.primary.get();
+    if !standbys_are_fit(FITNESS_TIME) {
+        return;
+    }
+    let answer = cluster.on(old, move |running| {
+        tolerate(running.services.roles.clone().switch_over(&address([heir])))
+    });
+    if answer.flatten().is_some() {
+        tally("switchovers");
+        cluster.await_up(heir);
+        if !cluster.is_primary(heir) {
+            violate(format_args!("n{heir} is no primary after the switchover"));
+        }
+        return crown(heir);
+    }
+    if wait_until(FITNESS_TIME, || cluster.is_primary(old)) {
+        return;
+    }
+    // Nobody knows how far it got. Once neither node can act on it any more, the heir can be asked.
+    cluster.nodes[old].held_down.set(true);
+    cluster.crash(old, None);
+    cluster.network.borrow_mut().reset(old);
+    cluster.crash(heir, None);
+    let standbys = cluster.others(old);
+    if !wait_until(PATIENCE, || {
+        cluster.is_primary(heir) || standbys.iter().all(|node| is_fit(*node))
+    }) {
+        violate("the standbys do not come up after a failed switchover");
+    }
+    if cluster.is_primary(heir) {
+        crown(heir);
+        gather_around_primary(old);
+    } else {
+        replace_primary(standby_with_most_log());
+    }
+}

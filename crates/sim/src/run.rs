@@ -1,0 +1,145 @@
+//! One run from its seed to its verdict, and many runs at once.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use wakeline_proto::wire::Wire;
+use wakeline_types::Thread;
+use wakeline_types::world::{self, Safeguard};
+
+use crate::cluster::{Cluster, Shape, address, cluster};
+use crate::machine::Machine;
+use crate::scheduler::{self, ProcessId, Record, elapsed, trace, violate};
+use crate::settle::{converge, is_caught_up, settle};
+use crate::{Strike, chance, consumer, faults, network, operator, tables};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scenario {
+    pub seed: u64,
+    /// One operation and one mishap, in place of the seed's workload and faults.
+    pub sweep: Option<Strike>,
+    pub omitted: Option<Safeguard>,
+    /// Whether each event is printed, and each call to a disk too.
+    pub traces: bool,
+    pub traces_disk: bool,
+}
+
+impl Scenario {
+    pub fn of(seed: u64) -> Scenario {
+        Scenario { seed, ..Scenario::default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outcome {
+    pub scenario: Scenario,
+    /// Of the order and time of every turn, the name in every call to a disk, and every byte of log.
+    pub digest: u64,
+    /// The check that failed.
+    pub violation: Option<String>,
+    /// How often each kind of thing happened.
+    pub tallies: BTreeMap<&'static str, u64>,
+}
+
+fn random_shape() -> Shape {
+    let synchronous = chance::one_in(2);
+    let quorum =
+        if synchronous { chance::pick(&["ANY 1 (*)", "FIRST 1 (n0, n1, n2)"]) } else { "" };
+    Shape {
+        nodes: 2 + chance::below(2),
+        synchronous,
+        threshold_shift: chance::pick(&[0, 9, 13]),
+        settings: vec![
+            ("synchronous_standby_names", quorum),
+            ("max_wal_size", chance::pick(&["2MB", "1GB"])),
+            ("checkpoint_timeout", chance::pick(&["1s", "2s", "5min"])),
+            ("autovacuum_naptime", chance::pick(&["1s", "1min"])),
+            ("max_standby_streaming_delay", chance::pick(&["0", "0", "100ms", "30s"])),
+            ("wal_retrieve_retry_interval", "300ms"),
+        ],
+    }
+}
+
+pub fn run(scenario: Scenario) -> Outcome {
+    // In memory if that can be had, since LMDB's syncs are real ones.
+    let builder = || tempfile::Builder::new().prefix("wakeline-sim").clone();
+    let root = builder().tempdir_in("/dev/shm").or_else(|_| builder().tempdir());
+    let root = root.expect("a temporary directory");
+    // It is never driven: it is only what the nodes' code asks for a handle to.
+    let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
+    let _within_runtime = runtime.enter();
+    chance::reseed(scenario.seed);
+    let shape = scenario.sweep.map_or_else(random_shape, Strike::shape);
+    Cluster::install(scenario, shape, root.path().canonicalize().expect("it exists"));
+    world::enter(Some(&Machine));
+    Wire::simulate(Some(network::dial));
+    let Record { digest, violation, tallies } = scheduler::run(scenario.traces, move || {
+        set_up();
+        settle(scenario.sweep.map_or_else(stir, Strike::play));
+    });
+    Wire::simulate(None);
+    world::enter(None);
+    Cluster::uninstall();
+    Outcome { scenario, digest, violation, tallies }
+}
+
+/// Runs them on every core, and gives `each` the outcomes as they come until it answers false.
+pub fn run_all(
+    scenarios: impl Iterator<Item = Scenario> + Send,
+    each: impl FnMut(Outcome) -> bool + Send,
+) {
+    let shared = Mutex::new((Some(scenarios), each));
+    let lock = || shared.lock().expect("no outcome has caused a panic");
+    let next = || lock().0.as_mut()?.next();
+    std::thread::scope(|scope| {
+        for _ in 0..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while let Some(outcome) = next().map(run) {
+                    let (scenarios, each) = &mut *lock();
+                    if !each(outcome) {
+                        *scenarios = None;
+                    }
+                }
+            });
+        }
+    });
+}
+
+fn set_up() {
+    let cluster = cluster();
+    trace(format_args!("{:?}", cluster.shape));
+    for node in cluster.all() {
+        let upstream = match node {
+            0 => None,
+            2 if chance::one_in(3) => Some(address([1])),
+            _ => Some(operator::way_to_primary()),
+        };
+        cluster.nodes[node].follow.replace(upstream);
+        let supervisor = cluster.clone();
+        scheduler::spawn(ProcessId::OUTSIDE, "supervisor", move || supervisor.supervise(node));
+        cluster.await_up(node);
+        if node == 0 && cluster.on(0, |running| running.connect(tables::create)) != Some(Ok(())) {
+            violate("the tables could not be made");
+        }
+    }
+    converge("the standbys do not start", is_caught_up);
+}
+
+pub fn start(name: &str, work: impl FnOnce() + Send + 'static) -> Thread {
+    Thread::spawn(name, work).expect("a simulated thread")
+}
+
+/// The seed's workload and faults. Returns the consumers.
+fn stir() -> Vec<Thread> {
+    cluster().busy.set(true);
+    let end = elapsed() + chance::millis(700..2500);
+    let consumers =
+        [true, true, false].map(|stays| start("consumer", move || consumer::consume(stays)));
+    let faults = start("faults", move || faults::strike_until(end));
+    start("operator", move || operator::operate_until(end)).join();
+    faults.join();
+    if chance::one_in(3) {
+        faults::blackout();
+    }
+    consumers.into()
+}

@@ -1,0 +1,151 @@
+//! The end of a run: the faults stop, all must converge, and the history is judged.
+
+use std::time::Duration;
+
+use wakeline_settings::SynchronousCommit;
+use wakeline_types::{Lsn, Result, Thread};
+
+use crate::clients::{self, tolerate};
+use crate::cluster::{PATIENCE, Running, cluster};
+use crate::scheduler::{elapsed, tally, trace, violate, wait_until};
+use crate::tables::{self, Plan};
+
+/// A standby that is behind for this long is looked at, in case its upstream has freed its log.
+const STRAGGLING_TIME: Duration = Duration::from_secs(2);
+
+pub fn settle(consumers: Vec<Thread>) {
+    let cluster = cluster();
+    trace("the faults stop");
+    cluster.busy.set(false);
+    cluster.nodes.iter().for_each(|node| node.disk.borrow_mut().trap = None);
+    let primary = cluster.primary.get();
+    converge("the clients do not finish", || {
+        let none_prepared =
+            || cluster.on(primary, |it| it.engine().prepared_transactions().is_empty());
+        let idle = || cluster.history.borrow().writing == 0;
+        is_caught_up() && idle() && none_prepared() == Some(true) && idle()
+    });
+    converge("the primary takes no commit", || {
+        let commit = |running: &Running| {
+            let last = Some(self::cluster().history.borrow().next());
+            self::cluster().history.borrow_mut().last = last;
+            tolerate(
+                running.connect(|it| clients::commit(it, Plan::small(), SynchronousCommit::Local)),
+            )
+        };
+        cluster.on(primary, commit).flatten().is_some()
+    });
+    converge("a consumer does not get the last commit", || {
+        consumers.iter().all(Thread::is_finished)
+    });
+    let mut states = Vec::new();
+    converge("the standbys do not catch up", || {
+        let end = cluster.peek(primary, |it| it.wal().flushed()).filter(|_| is_caught_up());
+        let state = |node| {
+            cluster
+                .on(node, move |running| tolerate(final_state(running, end.unwrap_or_default())))?
+        };
+        states = cluster.all().filter(|_| end.is_some()).map_while(state).collect();
+        states.len() == cluster.nodes.len()
+    });
+
+    let ours = &states[primary];
+    for (node, theirs) in states.iter().enumerate() {
+        let common = ours.log.len().min(theirs.log.len());
+        if ours.log[ours.log.len() - common..] != theirs.log[theirs.log.len() - common..] {
+            violate(format_args!("the log of n{node} differs from the primary's"));
+        }
+        if (&ours.timelines, &ours.commits) != (&theirs.timelines, &theirs.commits) {
+            violate(format_args!(
+                "n{node} ends with {:?}, and the primary with {:?}",
+                theirs.commits, ours.commits
+            ));
+        }
+    }
+    cluster.history.borrow().judge(&ours.commits, cluster.shape.synchronous);
+}
+
+struct FinalState {
+    /// All that the node has kept.
+    log: Vec<u8>,
+    timelines: wakeline_timeline::History,
+    commits: Vec<crate::history::Tx>,
+}
+
+fn final_state(running: &Running, end: Lsn) -> Result<FinalState> {
+    let engine = running.engine();
+    crate::slots::inspect(running)?;
+    let (hold, mut reader, mut log) =
+        (engine.slots().hold_log(), engine.wal().reader(), Vec::new());
+    let start = hold.raise(engine.wal().segments().oldest());
+    while start + (log.len() as u64) < end {
+        log.extend_from_slice(reader.bytes(start + log.len() as u64, end)?);
+    }
+    let timelines = engine.wal().segments().history().as_ref().clone();
+    let commits = running.connect(|connection| tables::read(connection, Duration::ZERO))?;
+    Ok(FinalState { log, timelines, commits })
+}
+
+fn position(node: usize) -> Option<(wakeline_types::TimelineId, Lsn)> {
+    cluster().peek(node, |engine| (engine.wal().segments().timeline(), engine.applied()))
+}
+
+/// Whether there is one primary, and every other node has replayed all its log.
+pub fn is_caught_up() -> bool {
+    let cluster = cluster();
+    let primary = cluster.primary.get();
+    cluster.all().all(|node| {
+        cluster.is_primary(node) == (node == primary) && position(node) == position(primary)
+    })
+}
+
+pub fn converge(failure: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = elapsed() + PATIENCE;
+    while !wait_until(STRAGGLING_TIME, &mut condition) {
+        if elapsed() > deadline {
+            let positions: Vec<_> = cluster().all().map(position).collect();
+            violate(format_args!("no convergence: {failure}; the nodes are at {positions:?}"));
+        }
+        rebuild_stranded_standbys();
+    }
+}
+
+/// A standby needs a new backup if its slot was given up, or if it went to an upstream that had kept
+/// no log for it. With neither cause, it is left to fail the run.
+fn rebuild_stranded_standbys() {
+    let cluster = cluster();
+    let (upheavals, log_was_short) = {
+        let book = cluster.slots.borrow();
+        (book.upheavals, book.log_was_short)
+    };
+    for standby in
+        cluster.others(cluster.primary.get()).into_iter().filter(|_| upheavals > 0 || log_was_short)
+    {
+        let Some((end, slot)) = cluster.peek(standby, |it| {
+            (it.wal().flushed(), it.config().current().primary_slot_name.clone())
+        }) else {
+            continue;
+        };
+        let is_behind = position(standby) != position(cluster.primary.get());
+        let has_dropped_it = |node: &usize| {
+            let slot = slot.clone();
+            let ask = move |running: &Running| {
+                let engine = running.engine();
+                engine.wal().segments().oldest() > end
+                    || engine.slots().get(&slot).is_ok_and(|it| it.state.invalidation.is_some())
+            };
+            cluster.on(*node, ask) == Some(true)
+        };
+        if is_behind && cluster.others(standby).iter().any(has_dropped_it) {
+            trace(format_args!("makes n{standby} again from a backup"));
+            tally(if log_was_short {
+                "standbys rebuilt after a shortage"
+            } else {
+                "standbys rebuilt after a move"
+            });
+            cluster.history.borrow_mut().rebuilt.push(standby);
+            cluster.slots.borrow_mut().upheavals += 2;
+            cluster.rebuild(standby);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Whether each slot has what it needs, and whether one that was lost had cause to be.
+
+use std::collections::BTreeMap;
+
+use wakeline_catalog::PUBLIC;
+use wakeline_slots::{Invalidation, SlotState};
+use wakeline_types::Result;
+
+use crate::cluster::{Running, cluster};
+use crate::scheduler::violate;
+use crate::tables::{ENTRIES, RECENT};
+
+/// The things that the documentation says can cost a slot.
+#[derive(Default)]
+pub struct SlotBook {
+    /// Odd while standbys are changing their upstream, or sending no feedback. Only ascends.
+    pub upheavals: u64,
+    /// Whether a disk has been full, or `max_slot_wal_keep_size` set.
+    pub log_was_short: bool,
+    /// For each slot, `upheavals` when its creation began.
+    births: BTreeMap<String, u64>,
+}
+
+impl SlotBook {
+    pub fn new_name(&mut self) -> String {
+        let name = format!("s{}", self.births.len());
+        self.births.insert(name.clone(), self.upheavals);
+        name
+    }
+
+    /// Whether feedback may have lapsed since the slot was asked for.
+    pub fn was_exposed(&self, slot: &str) -> bool {
+        let born = self.births.get(slot);
+        self.log_was_short || born.is_some_and(|born| born % 2 == 1 || *born != self.upheavals)
+    }
+}
+
+/// Runs `change`, during which feedback may not reach the primary.
+pub fn upheaval(change: impl FnOnce()) {
+    cluster().slots.borrow_mut().upheavals += 1;
+    change();
+    cluster().slots.borrow_mut().upheavals += 1;
+}
+
+pub fn judge_loss(slot: &SlotState, reason: Invalidation) {
+    let cluster = cluster();
+    let (book, name) = (cluster.slots.borrow(), slot.name.as_str());
+    let had_cause = match reason {
+        Invalidation::WalRemoved => book.log_was_short,
+        Invalidation::RowsRemoved => !slot.is_failover() && book.was_exposed(name),
+        Invalidation::TimelineDiverged => {
+            !slot.is_failover() && (book.upheavals > 0 || book.log_was_short)
+        }
+        Invalidation::WalLevelInsufficient | Invalidation::IdleTimeout => false,
+    };
+    if !had_cause {
+        violate(format_args!("the protected slot {name} was lost to {}", reason.as_str()));
+    }
+}
+
+/// Checks every slot of one node.
+pub fn inspect(running: &Running) -> Result<()> {
+    let engine = running.engine();
+    // A slot that needs something now needed it before, so what is gone is looked at first.
+    let oldest = engine.wal().segments().oldest();
+    for slot in engine.slots().list().into_iter().filter(|slot| !slot.creating) {
+        let slot = slot.state;
+        if let Some(reason) = slot.invalidation {
+            judge_loss(&slot, reason);
+            continue;
+        }
+        let Some(restart) = slot.restart_lsn else { continue };
+        let (segments, flushed) = (engine.wal().segments(), engine.wal().flushed());
+        let readable = restart >= flushed || engine.wal().reader().bytes(restart, flushed).is_ok();
+        let has_catalog = slot.database().zip(slot.holds.catalog_xmin).is_none_or(|(id, xmin)| {
+            let catalog = engine.catalog().view(xmin, None);
+            [ENTRIES, RECENT].iter().all(|name| catalog.relation(id, PUBLIC, name).is_some())
+        });
+        let unmoved = || engine.slots().get(slot.name.as_str()).is_ok_and(|now| now.state == slot);
+        if restart < oldest || !readable && unmoved() {
+            let file = segments.file_name(restart);
+            violate(format_args!("the valid slot {} lacks its log, in {file}", slot.name));
+        }
+        if !has_catalog && unmoved() {
+            violate(format_args!("the valid slot {} lacks its catalog", slot.name));
+        }
+    }
+    Ok(())
+}

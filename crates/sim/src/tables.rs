@@ -1,0 +1,233 @@
+//! The workload's tables. Which transactions a snapshot sees decides all that is in them, so one read
+//! shows both a history and whether each transaction in it is whole.
+//!
+//! | Table     | A transaction                                                                 |
+//! |-----------|-------------------------------------------------------------------------------|
+//! | `entries` | inserts its rows, some under a savepoint that it rolls back; may add a column |
+//! | `totals`  | adds its number to one row, which leaves a dead version                       |
+//! | `recent`  | inserts its number, and may truncate the table first                          |
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use wakeline_catalog::{Column, Object, PUBLIC, PrimaryKey, Table};
+use wakeline_engine::testing::all_rows;
+use wakeline_engine::{Connection, LockMode, Transaction, TransactionOptions};
+use wakeline_settings::{Isolation, SynchronousCommit};
+use wakeline_types::Result;
+use wakeline_value::{Type, Value};
+
+use crate::chance;
+use crate::cluster::cluster;
+use crate::history::{History, Tx};
+use crate::scheduler::violate;
+
+pub const ENTRIES: &str = "entries";
+pub const TOTALS: &str = "totals";
+pub const RECENT: &str = "recent";
+/// The columns that `entries` begins with.
+pub const FIRST_COLUMNS: usize = 2;
+/// An entry's key is its transaction's number times this, plus its place.
+pub const KEYS_EACH: i64 = 8;
+const LANES: i64 = 4;
+const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// What one transaction writes.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The size of each entry that it keeps.
+    pub sizes: Vec<usize>,
+    pub adds_column: bool,
+    pub truncates: bool,
+    /// Whether it appends chunks before its commit, however small it is.
+    pub chunked: bool,
+    pub rolls_back_savepoint: bool,
+    /// Whether it stays open for a while.
+    pub dawdles: bool,
+}
+
+impl Plan {
+    pub fn small() -> Plan {
+        Plan { sizes: vec![16], ..Plan::default() }
+    }
+
+    pub fn random() -> Plan {
+        let size = |_| match chance::below(400) {
+            0 => 600_000,
+            1..40 => chance::below(3000),
+            _ => chance::below(100),
+        };
+        Plan {
+            sizes: (0..1 + chance::below(3)).map(size).collect(),
+            adds_column: chance::one_in(8),
+            truncates: chance::one_in(12),
+            chunked: chance::one_in(4),
+            rolls_back_savepoint: chance::one_in(4),
+            dawdles: chance::one_in(6),
+        }
+    }
+
+    /// Whether `entries` are this transaction's, all of them and no more.
+    pub fn made<'a>(&self, tx: Tx, entries: impl IntoIterator<Item = (i64, &'a [u8])>) -> bool {
+        let mut entries = entries.into_iter();
+        let wanted = (tx.first_key()..).zip(&self.sizes);
+        let same = |(key, size): (i64, &usize)| {
+            entries
+                .next()
+                .is_some_and(|(found, bytes)| found == key && *bytes == *payload(key, *size))
+        };
+        { wanted }.all(same) && entries.next().is_none()
+    }
+}
+
+fn payload(key: i64, size: usize) -> Vec<u8> {
+    let mut bytes = vec![key as u8; size.min(4096)];
+    bytes.extend(vec![0; size - bytes.len()]);
+    bytes
+}
+
+fn open(transaction: &Transaction, name: &str, mode: LockMode) -> Result<Arc<Table>> {
+    let table = transaction.open(PUBLIC, name, mode)?.and_then(Object::into_table);
+    Ok(table.unwrap_or_else(|| violate(format_args!("the table {name} has gone"))))
+}
+
+fn integer(value: &Value) -> i64 {
+    let Value::Int(number) = value else { violate(format_args!("{value:?} is no integer")) };
+    *number
+}
+
+pub fn create(connection: &Connection) -> Result<()> {
+    let transaction = connection.begin(TransactionOptions::default())?;
+    transaction.begin_statement();
+    for (name, second) in [(ENTRIES, Type::Bytea), (TOTALS, Type::Int8), (RECENT, Type::Int8)] {
+        let id = || transaction.new_id();
+        let key = Column { not_null: true, ..Column::new("key", Type::Int8) };
+        let table = Arc::new(Table {
+            columns: vec![key, Column::new("value", second)],
+            primary_key: Some(PrimaryKey {
+                id: id()?,
+                name: format!("{name}_pkey"),
+                columns: vec![0],
+            }),
+            ..Table::new(id()?, transaction.database(), PUBLIC, name, id()?)
+        });
+        transaction.create(Object::Table(table.clone()))?;
+        for lane in (0..LANES).filter(|_| name == TOTALS) {
+            transaction.insert(&table, &[Value::Int(lane), Value::Int(0)])?;
+        }
+    }
+    transaction.commit(SynchronousCommit::Local)
+}
+
+/// Does all but end the transaction.
+pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction> {
+    let transaction = connection.begin(TransactionOptions::default())?;
+    transaction.set_lock_timeout(Some(LOCK_TIMEOUT));
+    transaction.begin_statement();
+    let mode = |alters| if alters { LockMode::AccessExclusive } else { LockMode::RowExclusive };
+    let mut entries = open(&transaction, ENTRIES, mode(plan.adds_column))?;
+    if plan.adds_column {
+        Arc::make_mut(&mut entries).columns.push(Column::new(format!("c{}", tx.0), Type::Int8));
+        transaction.alter(Object::Table(entries.clone()))?;
+    }
+    let insert = |key, size| {
+        let mut row = vec![Value::Int(key), Value::Bytea(payload(key, size).into())];
+        row.resize(entries.columns.len(), Value::Null);
+        transaction.insert(&entries, &row)?;
+        // A message is logged at once, with all that is pending.
+        if plan.chunked && chance::one_in(2) {
+            transaction.emit_message(true, "chunk", &[])?;
+        }
+        if plan.dawdles {
+            chance::pause(0..80);
+        }
+        Result::Ok(())
+    };
+    for (key, size) in (tx.first_key()..).zip(&plan.sizes) {
+        if plan.rolls_back_savepoint {
+            let savepoint = transaction.savepoint();
+            insert(key, 200).and_then(|()| insert(tx.first_key() + KEYS_EACH - 1, 7))?;
+            transaction.roll_back_to(&savepoint);
+        }
+        insert(key, *size)?;
+    }
+
+    let mut recent = open(&transaction, RECENT, mode(plan.truncates))?;
+    if plan.truncates {
+        transaction.truncate(&[recent], false, false)?;
+        recent = open(&transaction, RECENT, LockMode::RowExclusive)?;
+    }
+    transaction.insert(&recent, &[Value::Int(tx.0.into()), Value::Null])?;
+
+    let totals = open(&transaction, TOTALS, LockMode::RowExclusive)?;
+    transaction.begin_statement();
+    let (id, row) = all_rows(&transaction, &totals)?.swap_remove(lane(tx));
+    let add = |row: &[Value], _| {
+        Ok(Some(vec![row[0].clone(), Value::Int(integer(&row[1]) + i64::from(tx.0))]))
+    };
+    if transaction.update(&totals, id, row, add)?.is_none() {
+        violate("a row of totals has gone");
+    }
+    transaction.end_statement();
+    Ok(transaction)
+}
+
+fn lane(tx: Tx) -> usize {
+    tx.0 as usize % LANES as usize
+}
+
+/// Reads all the tables in one snapshot, which it holds for `hold` first. Returns the transactions
+/// that it sees, in the order of their commits, having checked that it sees all of each.
+pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
+    let options = TransactionOptions { isolation: Isolation::RepeatableRead, read_only: true };
+    let transaction = connection.begin(options)?;
+    transaction.set_lock_timeout(Some(LOCK_TIMEOUT));
+    let open_all = || -> Result<Vec<_>> {
+        [ENTRIES, RECENT, TOTALS]
+            .iter()
+            .map(|name| open(&transaction, name, LockMode::AccessShare))
+            .collect()
+    };
+    // A primary must lock the tables before its snapshot, and a standby must look them up after.
+    open_all()?;
+    transaction.begin_statement();
+    wakeline_types::world::sleep(hold);
+    let tables = open_all()?;
+    let rows = |index: usize| all_rows(&transaction, &tables[index]);
+    let (entries, recent, totals) = (rows(0)?, rows(1)?, rows(2)?);
+
+    let (cluster, mut by_commit) = (cluster(), BTreeMap::<_, Vec<_>>::new());
+    for (id, row) in &entries {
+        let Value::Bytea(bytes) = &row[1] else { violate(format_args!("a read got {row:?}")) };
+        by_commit.entry(id.commit()).or_default().push((integer(&row[0]), &**bytes));
+    }
+    let history = cluster.history.borrow();
+    let seen: Vec<_> = by_commit.into_values().map(|entries| history.identify(&entries)).collect();
+    let column = |rows: &[(_, Vec<Value>)], place: usize| -> Vec<i64> {
+        rows.iter().map(|(_, row)| integer(&row[place])).collect()
+    };
+    let found = (tables[0].columns.len(), column(&recent, 0), column(&totals, 1));
+    let wanted = state_after(&history, &seen);
+    if found != wanted {
+        violate(format_args!("a read of {seen:?} found {found:?} in place of {wanted:?}"));
+    }
+    Ok(seen)
+}
+
+/// The columns of `entries`, the keys of `recent`, and the totals.
+fn state_after(history: &History, commits: &[Tx]) -> (usize, Vec<i64>, Vec<i64>) {
+    let (mut columns, mut recent, mut totals) =
+        (FIRST_COLUMNS, Vec::new(), vec![0; LANES as usize]);
+    for tx in commits {
+        let plan = history.plan(*tx);
+        columns += usize::from(plan.adds_column);
+        if plan.truncates {
+            recent.clear();
+        }
+        recent.push(tx.0.into());
+        totals[lane(*tx)] += i64::from(tx.0);
+    }
+    recent.sort_unstable();
+    (columns, recent, totals)
+}

@@ -1,0 +1,104 @@
+//! What CI runs of the simulator. `tests/simulate` runs more, and replays what fails here.
+
+use std::collections::BTreeMap;
+
+use clap::ValueEnum;
+use wakeline_types::world::Safeguard;
+
+use crate::{Mishap, Operation, Scenario, run, run_all, sweep};
+
+const SEEDS: u64 = 200;
+
+#[test]
+fn seeds_keep_every_promise_and_meet_every_fault() {
+    let (mut failures, mut totals) = (Vec::new(), BTreeMap::<_, u64>::new());
+    run_all((0..SEEDS).map(Scenario::of), |outcome| {
+        failures.extend(outcome.violation.map(|it| (outcome.scenario.seed, it)));
+        outcome
+            .tallies
+            .into_iter()
+            .for_each(|(what, count)| *totals.entry(what).or_default() += count);
+        true
+    });
+    assert_eq!(failures, [], "see each with: tests/simulate replay SEED");
+    for what in [
+        "commits",
+        "prepares",
+        "reads",
+        "commits delivered",
+        "snapshots delivered",
+        "consumers told of a lost branch",
+        "power losses",
+        "kills",
+        "clean shutdowns",
+        "failed writes and syncs",
+        "writes refused by a full disk",
+        "network faults",
+        "reloads",
+        "failovers",
+        "switchovers",
+        "restarts to rejoin",
+    ] {
+        assert!(totals.contains_key(what), "no seed had any {what}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let first: Vec<_> = (0..12).map(|seed| run(Scenario::of(seed))).collect();
+    // On other threads, where hash tables have other orders.
+    run_all((0..12).map(Scenario::of), |again| {
+        assert_eq!(again, first[again.scenario.seed as usize]);
+        true
+    });
+    assert!(first.windows(2).all(|pair| pair[0].digest != pair[1].digest));
+}
+
+/// Finds a seed that fails with `symptom` once the safeguard is taken away.
+fn is_missed(safeguard: Safeguard, symptom: &str) {
+    let mut caught = None;
+    run_all(
+        (0..2000).map(|seed| Scenario { omitted: Some(safeguard), ..Scenario::of(seed) }),
+        |outcome| {
+            if outcome.violation.is_some_and(|violation| violation.contains(symptom)) {
+                caught = Some(outcome.scenario.seed);
+            }
+            caught.is_none()
+        },
+    );
+    let seed = caught.expect("some seed notices");
+    assert_eq!(run(Scenario::of(seed)).violation, None);
+}
+
+#[test]
+fn without_the_log_sync_a_commit_is_lost() {
+    is_missed(Safeguard::LogSync, "acknowledged commit lost");
+}
+
+#[test]
+fn without_the_release_check_a_consumer_gets_what_a_failover_takes_back() {
+    is_missed(Safeguard::ReleaseCheck, "lost branch");
+}
+
+#[test]
+fn without_the_reservation_a_new_slot_is_lost() {
+    is_missed(Safeguard::Reservation, "was lost to rows_removed");
+}
+
+/// Each call meets one of the mishaps here, and all of them in `tests/simulate sweep`.
+#[test]
+fn every_operation_survives_a_crash_at_every_call_to_the_disk() {
+    for operation in Operation::value_variants() {
+        let outcomes = sweep(*operation, |call| vec![Mishap::ALL[call % 2]]);
+        let failures: Vec<_> = outcomes.iter().filter(|it| it.violation.is_some()).collect();
+        assert!(failures.is_empty(), "{failures:#?}");
+        assert!(outcomes.len() >= 8, "{operation:?} has only {} calls", outcomes.len());
+    }
+}
+
+#[test]
+fn a_start_does_not_rely_on_what_a_killed_promotion_left_unsynced() {
+    let outcomes = sweep(Operation::Promotion, |_| vec![Mishap::KillThenPowerLoss]);
+    assert!(!outcomes.is_empty());
+    assert_eq!(outcomes.iter().find(|outcome| outcome.violation.is_some()), None);
+}
