@@ -161,10 +161,9 @@ impl Connection {
     /// Invalidation passes over slots being created, so a lowered `wal_level` is looked for here.
     fn finish_logical_slot(&self, slot: &AcquiredSlot) -> Result<SlotState> {
         self.require_logical_decoding()?;
-        if slot.state()?.is_failover() {
-            self.engine().require_primary()?;
-        }
+        let still_primary = self.engine().stay_primary_for(&slot.state()?)?;
         slot.finish_creation()?;
+        drop(still_primary);
         self.engine().invalidate_below_logical()?;
         if slot.state()?.is_failover() {
             self.engine().offer_to_standbys(self.backend(), world::now() + STANDBY_TIME);

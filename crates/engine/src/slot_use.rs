@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use wakeline_slots::{AcquiredSlot, SlotState};
+use wakeline_types::sync::MutexGuard;
 use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent, world};
 
 use crate::slot_creation::not_ready;
@@ -100,6 +101,20 @@ pub fn is_unreachable(error: &Error) -> bool {
 impl Engine {
     pub fn set_upstream(&self, upstream: Box<dyn Upstream>) {
         drop(self.upstream.set(upstream));
+    }
+
+    /// Holds off a demotion while a failover slot is made or dropped. During one the node still looks
+    /// like a primary, but the change would not be logged, and no other node would hear of it.
+    pub(crate) fn stay_primary_for(&self, slot: &SlotState) -> Result<Option<MutexGuard<'_, ()>>> {
+        let guard = slot.is_failover().then(|| self.changing_role.lock());
+        if guard.is_some() && self.in_recovery() {
+            return Err(Error::new(
+                SqlState::CANNOT_CONNECT_NOW,
+                "this server is no longer the primary",
+            )
+            .hint("Try again."));
+        }
+        Ok(guard)
     }
 
     /// `None` on a primary.
@@ -223,7 +238,9 @@ impl Connection {
         {
             return Ok(());
         }
-        slots.drop_slot(name, self.backend(), wait)
+        slots.drop_slot_under(name, self.backend(), wait, |slot| {
+            self.engine().stay_primary_for(slot)
+        })
     }
 
     /// `ALTER_REPLICATION_SLOT`.

@@ -224,6 +224,17 @@ impl Slots {
         backend: &Arc<Backend>,
         wait: bool,
     ) -> Result<()> {
+        self.drop_slot_under(name, backend, wait, |_| Ok(()))
+    }
+
+    /// The same. Once the slot is free, `permit` may refuse, or give a guard to hold meanwhile.
+    pub fn drop_slot_under<G>(
+        self: &Arc<Self>,
+        name: &str,
+        backend: &Arc<Backend>,
+        wait: bool,
+        permit: impl FnOnce(&SlotState) -> Result<G>,
+    ) -> Result<()> {
         let event = WaitEvent::new("IPC", "ReplicationSlotDrop");
         let slot =
             backend.wait_for(event, &[&self.changed], || match self.take(name, backend) {
@@ -232,6 +243,7 @@ impl Slots {
                 }
                 taken => taken.map(Some),
             })?;
+        let _permit = permit(&self.get(name)?.state)?;
         self.drop_where(|each| each.id == slot.id)
     }
 

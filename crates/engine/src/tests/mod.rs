@@ -1,6 +1,7 @@
 //! The engine on real files. Most tests use a table `t` of two integers, keyed by the first.
 
 mod concurrency;
+mod demotion;
 mod horizons;
 mod recovery;
 
