@@ -144,3 +144,17 @@ fn a_snapshot_is_withheld_while_a_failover_could_take_it_back() {
     reader.sql(&import(snapshot_name(&owner.answer().text())));
     assert_eq!(reader.sql(IDS), "1");
 }
+
+#[test]
+fn publishing_a_table_with_no_key_waits_for_those_who_are_deleting_from_it() {
+    let primary = Node::primary();
+    primary.sql("CREATE TABLE keyless (n int); INSERT INTO keyless VALUES (1), (2)");
+    let (mut writer, mut publisher) = (primary.connect(), primary.connect());
+    writer.sql("BEGIN; DELETE FROM keyless WHERE n = 1; INSERT INTO notes VALUES (1, 'keyed')");
+    publisher.sql("CREATE PUBLICATION keyed FOR TABLE notes");
+    publisher.submit("CREATE PUBLICATION everything FOR ALL TABLES");
+    primary.wait_for_waiters("relation", 1);
+    writer.sql("COMMIT");
+    assert_eq!(publisher.answer().text(), "");
+    assert_eq!(writer.sqlstate("DELETE FROM keyless"), "55000");
+}

@@ -5,8 +5,10 @@ mod options;
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, Privileges, Publication, PublishedTable, Table, denied};
-use wakeline_engine::LockMode;
+use wakeline_catalog::{
+    Handle, Modification, Object, Privileges, Publication, PublishedTable, Table, denied,
+};
+use wakeline_engine::{LockMode, Transaction};
 use wakeline_settings::WalLevel;
 use wakeline_types::{Error, Result, SqlState};
 
@@ -42,7 +44,7 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
                 Some(objects) => members::add(context, &mut publication, objects)?,
                 None => publication.tables = None,
             }
-            transaction.create(Object::Publication(Arc::new(publication)))?;
+            store(context, publication, Transaction::create)?;
             if context.settings.current().wal_level < WalLevel::Logical {
                 let message = "\"wal_level\" is insufficient to publish logical changes";
                 context.warn(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
@@ -55,7 +57,7 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
             let mut new = Publication::clone(&old);
             members::forget_dropped(context, &mut new)?;
             edit(context, &mut new, action)?;
-            if new == *old { Ok(()) } else { transaction.alter(Object::Publication(new.into())) }
+            if new == *old { Ok(()) } else { store(context, new, Transaction::alter) }
         }
         PublicationStatement::Drop { names, if_exists } => {
             names.iter().try_for_each(|name| match open_own(context, name)? {
@@ -64,6 +66,35 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
             })
         }
     }
+}
+
+/// Then waits for the writers of each table that can no longer be updated or deleted from. Their
+/// statements passed that check, but their commits would be published with no keys.
+fn store(
+    context: &Context,
+    publication: Publication,
+    write: fn(&Transaction, Object) -> Result<()>,
+) -> Result<()> {
+    let transaction = context.transaction()?;
+    let tables = transaction.catalog(|catalog| match &publication.tables {
+        Some(members) if publication.schemas.is_empty() => {
+            members.iter().filter_map(|member| catalog.object(member.table)?.into_table()).collect()
+        }
+        _ => catalog.tables(publication.database),
+    });
+    let allowed = |table: &Table| {
+        let allows =
+            |change| transaction.catalog(|catalog| catalog.check_identity(table, change).is_ok());
+        [Modification::Update, Modification::Delete].map(allows)
+    };
+    let before: Vec<_> = tables.iter().map(|table| allowed(table)).collect();
+    write(&transaction, Object::Publication(Arc::new(publication)))?;
+    for (table, before) in tables.iter().zip(before) {
+        if before.into_iter().zip(allowed(table)).any(|(was, is)| was && !is) {
+            transaction.lock_object(table.id, LockMode::Share)?;
+        }
+    }
+    Ok(())
 }
 
 fn edit(context: &Context, publication: &mut Publication, how: &PublicationAction) -> Result<()> {
