@@ -132,6 +132,7 @@ fn prepared_transactions_are_mirrored_across_a_crash(publisher: &Publisher) {
     subscriber.wait_for(prepared, "0|9998");
     assert_eq!(subscriber.sqlstate("ALTER SUBSCRIPTION s REFRESH PUBLICATION"), "55000");
     subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
+    publisher.wait_for("SELECT active FROM pg_replication_slots WHERE slot_name = 's'", "f");
     subscriber.sql("ALTER SUBSCRIPTION s SET (two_phase = false)");
     assert_eq!(publisher.sql("SELECT two_phase FROM pg_replication_slots"), "f");
 }

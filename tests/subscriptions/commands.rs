@@ -51,6 +51,7 @@ fn failover_is_the_publishers_default_unless_it_is_given(publisher: &Publisher) 
     let by_default = matches!(publisher, Publisher::Wakeline(_));
     assert_eq!(publisher.sql(failover) == "t", by_default);
     subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
+    publisher.wait_for("SELECT active FROM pg_replication_slots WHERE slot_name = 's'", "f");
     subscriber.sql(&format!("ALTER SUBSCRIPTION s SET (failover = {})", !by_default));
     assert_eq!(publisher.sql(failover) == "t", !by_default);
 }
