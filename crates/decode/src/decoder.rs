@@ -77,13 +77,16 @@ impl Decoder {
                 .hint("The position is from another cluster, or from commits that this server does not have."));
         }
         let start = start.max(logical.confirmed_flush).max(slot.confirmed_above());
+        // If an earlier reader could not save its entry into a timeline, this one enters it again.
+        let saved = slot.slot().saved_state()?.and_then(|saved| saved.logical);
+        let timeline = saved.map_or(logical.timeline, |saved| saved.timeline.min(logical.timeline));
         let shapes = Shapes::new(engine.clone(), database);
         let mut records = Records::new(shapes, Progress::new(restart, catalog_xmin), start);
         records.two_phase_at = logical.two_phase_at;
         Ok(Decoder {
             slot,
             failover: logical.failover,
-            timeline: logical.timeline,
+            timeline,
             plugin: logical.plugin,
             next: restart,
             confirmed: logical.confirmed_flush,
@@ -128,8 +131,8 @@ impl Decoder {
             refuse_lost_branch(fork, self.confirmed, self.records.start)?;
             logical.timeline = timeline;
             self.slot.advance(|slot| slot.catch_up_with(&state))?;
-            self.slot().save()?;
         }
+        self.slot().save()?;
         let saved = self.slot().saved_state()?.and_then(|saved| saved.logical);
         Ok(!self.failover || saved.is_some_and(|saved| saved.timeline >= timeline))
     }

@@ -140,3 +140,27 @@ fn log_with_nothing_for_the_database_is_let_go_without_an_acknowledgement() {
     drop(decoder);
     assert_eq!(peek(&client), ["t: INSERT: k[integer]:1"]);
 }
+
+#[test]
+fn an_entry_into_a_timeline_that_could_not_be_saved_is_made_again() {
+    let directory = TempDir::new().unwrap();
+    let (engine, _) = engine_with_slot(&directory);
+    engine.demote(std::time::Duration::ZERO).unwrap();
+    let promotion =
+        wakeline_engine::Promotion { id: 1, lossless: true, newest_known: Default::default() };
+    let history = engine.promote(promotion, || Ok(())).unwrap();
+    let (client, fork, timeline) = (engine.client(), &history.forks()[0], history.timeline());
+    let open = || Decoder::open(&client, "s", Lsn::ZERO).unwrap();
+
+    let obstacle = directory.path().join("pg_replslot/slots.tmp");
+    std::fs::create_dir(&obstacle).unwrap();
+    open().enter_timeline(fork, timeline).unwrap_err();
+    let mut again = open();
+    assert_eq!(again.first_timeline(), fork.parent);
+    again.enter_timeline(fork, timeline).unwrap_err();
+
+    std::fs::remove_dir(&obstacle).unwrap();
+    assert!(again.enter_timeline(fork, timeline).unwrap());
+    let saved = again.slot().saved_state().unwrap().unwrap();
+    assert_eq!(saved.logical.unwrap().timeline, timeline);
+}
