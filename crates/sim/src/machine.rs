@@ -175,7 +175,7 @@ impl World for Machine {
 
     fn timestamp(&self) -> Timestamp {
         const YEAR_2025: i64 = 789_004_800_000_000;
-        Timestamp(YEAR_2025 + scheduler::elapsed().as_micros() as i64)
+        Timestamp(YEAR_2025 + scheduler::read_clock().as_micros() as i64)
     }
 
     fn random(&self) -> u64 {

@@ -313,6 +313,14 @@ pub fn elapsed() -> Duration {
     with(|all| all.elapsed)
 }
 
+/// Time passes, or a loop that waits for the very next microsecond would never end.
+pub fn read_clock() -> Duration {
+    with(|all| {
+        all.elapsed += TICK;
+        all.elapsed
+    })
+}
+
 pub fn now() -> Instant {
     with(|all| all.start.expect("a run has begun") + all.elapsed)
 }
