@@ -39,7 +39,7 @@ enum Command {
     },
     /// Takes away each safeguard in turn, and fails unless some seed notices.
     Sabotage {
-        #[arg(default_value_t = 500)]
+        #[arg(default_value_t = 1000)]
         count: u64,
     },
 }
