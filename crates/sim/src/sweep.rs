@@ -181,16 +181,19 @@ impl Strike {
         cluster.crash(0, Some(Unsynced::Dropped));
         cluster.network.borrow_mut().reset(0);
         cluster.network.borrow_mut().fenced = None;
-        step(Operation::Promotion, 1, &|| operator::promote(1));
-        commit(1, Plan::small(), Local);
         let join = |node| {
             operator::point(node, address([1]));
             let timeline = || cluster.peek(node, |engine| engine.wal().segments().timeline());
             converge("a node does not follow", || timeline() == Some(cluster.timeline.get()));
         };
-        if self.operation == Operation::Follow {
-            self.during(2, || join(2));
-        }
+        // The third node may find the new primary by itself, so its trap is set first.
+        step(Operation::Follow, 2, &|| {
+            step(Operation::Promotion, 1, &|| operator::promote(1));
+            commit(1, Plan::small(), Local);
+            cluster.all().skip(2).for_each(join);
+            // Its timeline changes before the fork's last steps.
+            stall(Duration::from_millis(20));
+        });
         let rejoin = if by_backup { Operation::RejoinByBackup } else { Operation::RejoinByCut };
         step(rejoin, 0, &|| join(0));
 
