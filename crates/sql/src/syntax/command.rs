@@ -41,10 +41,11 @@ pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
             },
             COMMIT_TRANSACTION => Commit { chain: parts.flag(AND_CHAIN) },
             ROLLBACK_TRANSACTION => Rollback { chain: parts.flag(AND_CHAIN) },
-            PREPARE_TRANSACTION => Prepare(string(&parts.next()?)?),
-            kind @ (COMMIT_PREPARED | ROLLBACK_PREPARED) => {
-                FinishPrepared { gid: string(&parts.next()?)?, commit: kind == COMMIT_PREPARED }
-            }
+            PREPARE_TRANSACTION => Prepare(expr::string(&parts.next()?)?),
+            kind @ (COMMIT_PREPARED | ROLLBACK_PREPARED) => FinishPrepared {
+                gid: expr::string(&parts.next()?)?,
+                commit: kind == COMMIT_PREPARED,
+            },
             SAVEPOINT_CREATE => Savepoint(identifier(&parts.next()?)?),
             RELEASE_SAVEPOINT => Release(identifier(&parts.next()?)?),
             ROLLBACK_TO_SAVEPOINT => RollbackTo(identifier(&parts.next()?)?),
@@ -59,13 +60,6 @@ pub fn transaction(node: &SyntaxNode) -> Result<TransactionStatement> {
             }
         })
     })
-}
-
-fn string(node: &SyntaxNode) -> Result<String> {
-    match super::expr::literal(node)? {
-        crate::ast::ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),
-        _ => Err(misplaced(node)),
-    }
 }
 
 fn modes(parts: &mut Parts) -> Result<Vec<TransactionMode>> {

@@ -398,7 +398,7 @@ fn special_call(node: &SyntaxNode) -> Result<Tree> {
 
 /// A string constant, where the grammar has a place for nothing else.
 pub fn string(node: &SyntaxNode) -> Result<String> {
-    match lower(node)?.kind {
+    match literal(node)? {
         ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),
         _ => Err(misplaced(node)),
     }

@@ -3,15 +3,12 @@
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
 use wakeline_types::Result;
-use wakeline_value::Value;
 
-use super::expr::literal;
+use super::expr::string;
 use super::misplaced;
 use super::parts::{Parts, identifier, list, only, open, refuse, words};
 use super::roles::role_name;
-use crate::ast::{
-    ExprKind, SubscriptionAction as Action, SubscriptionOptions, SubscriptionStatement,
-};
+use crate::ast::{SubscriptionAction as Action, SubscriptionOptions, SubscriptionStatement};
 
 pub fn statement(node: &SyntaxNode) -> Result<SubscriptionStatement> {
     let noise = [CREATE_KW, ALTER_KW, DROP_KW, SUBSCRIPTION_KW, PUBLICATION_KW, CASCADE, RESTRICT];
@@ -72,13 +69,6 @@ fn with_lists(name: String, action: Action, parts: &mut Parts) -> Result<Subscri
 
 fn conninfo(node: &SyntaxNode) -> Result<String> {
     only(node, &[CONNECTION_KW], string)
-}
-
-fn string(node: &SyntaxNode) -> Result<String> {
-    match literal(node)? {
-        ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),
-        _ => Err(misplaced(node)),
-    }
 }
 
 fn options(node: &SyntaxNode) -> Result<SubscriptionOptions> {
