@@ -1,4 +1,4 @@
-//! Names of tables, columns and the like.
+//! Names of tables, columns and the like, and quoting them and strings for SQL.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -51,4 +51,10 @@ pub fn split_name(mut text: &str) -> Option<Vec<String>> {
             rest => text = rest.strip_prefix('.')?,
         }
     }
+}
+
+/// A string constant, whatever the reader's `standard_conforming_strings`.
+pub fn quote_literal(text: &str) -> String {
+    let prefix = if text.contains('\\') { "E" } else { "" };
+    format!("{prefix}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
 }

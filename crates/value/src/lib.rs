@@ -36,7 +36,7 @@ mod vector;
 
 pub use bytea::{parse_hex, write_hex};
 pub use forms::{ByteaForm, Forms, IntervalForm};
-pub use identifier::{NAME_BYTES_MAX, quote_identifier, split_name, truncate_name};
+pub use identifier::{NAME_BYTES_MAX, quote_identifier, quote_literal, split_name, truncate_name};
 pub use interval::Interval;
 pub use keywords::{Keyword, Reservation};
 pub use numeric::{Numeric, Rounding};

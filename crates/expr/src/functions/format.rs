@@ -2,10 +2,9 @@
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::calendar::{self, HOUR_MICROS, LocalTime, MINUTE_MICROS, SECOND_MICROS};
-use wakeline_value::{Value, check_value_size, quote_identifier};
+use wakeline_value::{Value, check_value_size, quote_identifier, quote_literal};
 
 use super::date_fields::calendar_field;
-use super::text::quote_literal;
 use super::{Call, Section, invalid_parameter, ok};
 
 #[rustfmt::skip]

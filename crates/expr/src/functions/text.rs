@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Style, Value, check_value_size, quote_identifier};
+use wakeline_value::{Style, Value, check_value_size, quote_identifier, quote_literal};
 
 use super::{Section, invalid_parameter, ok};
 
@@ -96,11 +96,6 @@ pub(super) const TEXT: Section = &[
         sized(&mapped.collect::<String>())
     }),
 ];
-
-pub(super) fn quote_literal(text: &str) -> String {
-    let prefix = if text.contains('\\') { "E" } else { "" };
-    format!("{prefix}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
-}
 
 fn sized(text: &str) -> Result<Value> {
     check_value_size(text.len())?;

@@ -10,6 +10,7 @@ use bytes::BytesMut;
 use postgres_protocol::message::frontend;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
+pub use wakeline_value::quote_literal;
 
 use self::connect::Canceller;
 use self::wire::{Fields, Wire, malformed, text};
@@ -192,12 +193,6 @@ fn report(body: &[u8]) -> Result<Error> {
 
 fn unsendable(cause: std::io::Error) -> Error {
     Error::new(SqlState::INVALID_PARAMETER_VALUE, format!("could not encode a message: {cause}"))
-}
-
-/// A string constant, whatever the server's `standard_conforming_strings`.
-pub fn quote_literal(text: &str) -> String {
-    let prefix = if text.contains('\\') { "E" } else { "" };
-    format!("{prefix}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))
 }
 
 /// Always in quotes, since servers differ in their keywords.
