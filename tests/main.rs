@@ -9,6 +9,7 @@ mod archive;
 mod authentication;
 mod backup;
 mod bad_input;
+mod compatibility;
 mod conflicts;
 mod controls;
 mod copy;
