@@ -21,6 +21,7 @@ mod feedback;
 mod full_disk;
 mod generated;
 mod kills;
+mod layers;
 mod limits;
 mod panics;
 mod plugins;
