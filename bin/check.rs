@@ -1,18 +1,12 @@
 //! `wakeline check`.
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use clap::Args;
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use wakeline_types::{Error, Inspection};
 
-use crate::failure::{Failure, Outcome, note, say};
-
-/// Progress is looked at once in this many bytes.
-const STEP_BYTES: u64 = 1 << 20;
-/// How often it is told in words, where no bar can be drawn.
-const LINE_INTERVAL: Duration = Duration::from_secs(10);
+use crate::failure::{Failure, Outcome, say};
+use crate::progress::Progress;
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -34,13 +28,10 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { directory, quiet }: Arguments) -> Outcome {
-    const TEMPLATE: &str = "checking the {msg} {wide_bar} {bytes}/{total_bytes} {eta}";
-    let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
-    let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::new(0).with_style(style) };
-    let mut report =
-        Report { quiet, bar, shown: ("", 0), told: Instant::now(), findings: 0, output: Ok(()) };
+    let progress = Progress::new("checking the", quiet);
+    let mut report = Report { quiet, progress, findings: 0, output: Ok(()) };
     let checked = wakeline_node::check(&directory, &mut report);
-    report.bar.finish_and_clear();
+    report.progress.clear();
     checked?;
     let directory = directory.display();
     report.remark(match report.findings {
@@ -52,10 +43,7 @@ pub fn run(Arguments { directory, quiet }: Arguments) -> Outcome {
 
 struct Report {
     quiet: bool,
-    bar: ProgressBar,
-    /// The part and the step that progress last showed, and when it was last told in words.
-    shown: (&'static str, u64),
-    told: Instant,
+    progress: Progress,
     findings: u64,
     output: Outcome,
 }
@@ -63,7 +51,8 @@ struct Report {
 impl Report {
     fn print(&mut self, line: String) {
         if self.output.is_ok() {
-            self.output = self.bar.suspend(|| say(line));
+            self.progress.clear();
+            self.output = say(line);
         }
     }
 }
@@ -82,20 +71,6 @@ impl Inspection for Report {
     }
 
     fn progress(&mut self, part: &'static str, done_bytes: u64, total_bytes: u64) {
-        let step = (part, done_bytes / STEP_BYTES);
-        if self.quiet || std::mem::replace(&mut self.shown, step) == step {
-            return;
-        }
-        if self.bar.is_hidden() && self.told.elapsed() >= LINE_INTERVAL {
-            self.told = Instant::now();
-            let (done, total) = (HumanBytes(done_bytes), HumanBytes(total_bytes));
-            note(format_args!("checking the {part}: {done} of {total}"));
-        }
-        if done_bytes < self.bar.position() {
-            self.bar.reset();
-        }
-        self.bar.set_message(part);
-        self.bar.set_length(total_bytes);
-        self.bar.set_position(done_bytes);
+        self.progress.show(part, done_bytes, total_bytes);
     }
 }

@@ -6,25 +6,37 @@
 //!   written with `println!`, which panics when the reader has gone.
 
 mod backoff;
+mod basebackup;
 mod check;
+mod children;
 mod client;
+mod cluster;
+mod completions;
 mod demo;
 mod failure;
 mod peer;
+mod progress;
 mod roles;
 mod server;
 mod signals;
+mod slot;
 mod sql;
 mod stream;
 mod target;
+mod text;
+mod waldump;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::failure::Failure;
 
 const EXAMPLES: &str = "\
+A failover to watch, or a local cluster to try things on:
+  wakeline demo
+  wakeline cluster up --sync
+
 A primary, a standby and a change stream, each in its own terminal:
   wakeline start -D primary -p 5433
   wakeline start -D standby -p 5434 --follow 'host=localhost port=5433 user=postgres'
@@ -48,18 +60,28 @@ enum Command {
     Init(server::InitArguments),
     /// Run a primary or a standby, in the foreground
     Start(server::StartArguments),
-    /// Run SQL statements
+    /// Run SQL statements, from arguments, a file or a prompt
     Sql(sql::Arguments),
     /// Print committed changes as lines of JSON
     Stream(stream::Arguments),
+    /// List, create, drop and advance replication slots
+    Slot(slot::Arguments),
     /// Make a standby the primary, when the primary is lost
     Promote(roles::PromoteArguments),
     /// Swap a running primary with one of its standbys
     Switchover(roles::SwitchoverArguments),
+    /// Copy a running server's data directory
+    Basebackup(basebackup::Arguments),
+    /// Show the records of the log
+    Waldump(waldump::Arguments),
     /// Look for damage in a stopped server's data directory, or in a base backup
     Check(check::Arguments),
     /// Show a change stream surviving a failover, in a temporary directory
     Demo(demo::Arguments),
+    /// Run a cluster on this machine, and make it fail, to test a consumer
+    Cluster(cluster::Arguments),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -68,10 +90,15 @@ fn main() -> ExitCode {
         Command::Start(arguments) => server::start(arguments),
         Command::Sql(arguments) => sql::run(arguments),
         Command::Stream(arguments) => stream::run(arguments),
+        Command::Slot(arguments) => slot::run(arguments),
         Command::Promote(arguments) => roles::promote(arguments),
         Command::Switchover(arguments) => roles::switch_over(arguments),
+        Command::Basebackup(arguments) => basebackup::run(arguments),
+        Command::Waldump(arguments) => waldump::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Demo(arguments) => demo::run(arguments),
+        Command::Cluster(arguments) => cluster::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments, Arguments::command()),
     };
     outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tokio::runtime::{Builder, Runtime};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -86,10 +87,14 @@ async fn promptly<T>(server: &ConnInfo, work: impl Future<Output = Result<T>>) -
     })
 }
 
+pub fn runtime() -> Outcome<Runtime> {
+    let built = Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    built.map_err(|cause| Failure::system("start a thread", cause))
+}
+
 /// Runs `work` on this thread, while another keeps its connections alive.
 pub fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
-    let built = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = built.map_err(|cause| Failure::system("start a thread", cause))?;
+    let runtime = runtime()?;
     let outcome = runtime.block_on(work);
     // A name look-up that is still under way must not delay the exit.
     runtime.shutdown_background();

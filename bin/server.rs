@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
 use wakeline_node::{Exit, Relay, StartOptions};
 use wakeline_settings::{Config, ConnInfo};
 
 use crate::client::Client;
 use crate::failure::{Failure, Outcome, is_connection_error, note};
+use crate::progress::Progress;
 
 /// How long a new standby waits for its upstream, which a script may have started just before.
 const UPSTREAM_PATIENCE: Duration = Duration::from_secs(30);
@@ -78,10 +78,11 @@ pub fn start(arguments: StartArguments) -> Outcome {
     relay.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
     let publications = publication.iter().map(|name| name.trim().to_owned()).collect();
     let relay = relay.map(|conninfo| Relay { conninfo, publications });
-    let mut bar = BackupProgress::default();
+    let mut progress = Progress::new("copying the", false);
     let options =
         StartOptions { directory: directory.clone(), overrides: overrides.clone(), follow, relay };
-    match wakeline_node::run(options, &mut |done, total| bar.show(done, total))? {
+    match wakeline_node::run(options, &mut |done, total| progress.show("base backup", done, total))?
+    {
         Exit::Asked => Ok(()),
         Exit::ToRejoin => Err(start_again(&directory, &overrides).into()),
     }
@@ -124,35 +125,12 @@ fn await_upstream(upstream: &ConnInfo) -> Outcome {
     }
 }
 
-/// Drawn only during a base backup, and only on a terminal.
-#[derive(Default)]
-struct BackupProgress(Option<ProgressBar>);
-
-impl BackupProgress {
-    fn show(&mut self, done_bytes: u64, total_bytes: u64) {
-        const TEMPLATE: &str = "base backup {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
-        let bar = self.0.get_or_insert_with(|| {
-            let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
-            ProgressBar::new(total_bytes).with_style(style)
-        });
-        if bar.is_finished() {
-            return;
-        }
-        bar.set_length(total_bytes);
-        bar.set_position(done_bytes);
-        if done_bytes >= total_bytes {
-            // The server's log follows, and must begin on a clean line.
-            bar.finish_and_clear();
-        }
-    }
-}
-
 fn parse_segment_mb(text: &str) -> Result<u32, &'static str> {
     let valid = |megabytes: &u32| megabytes.is_power_of_two() && *megabytes <= 1024;
     text.parse().ok().filter(valid).ok_or("give a power of two from 1 to 1024, without a unit")
 }
 
-fn parse_override(text: &str) -> Result<(String, String), &'static str> {
+pub fn parse_override(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as in wal_keep_size=1GB")?;
     Ok((name.trim().to_owned(), value.trim().to_owned()))
 }

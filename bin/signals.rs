@@ -1,9 +1,12 @@
 //! Requests to stop, for the commands that have something to finish first.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::client::Canceller;
 use crate::failure::{Failure, Outcome};
 
 /// Calls `handle` on a thread of its own at each SIGINT or SIGTERM, and at each of `others`.
@@ -26,4 +29,35 @@ pub fn on_stop(others: &[SignalKind], mut handle: impl FnMut() + Send + 'static)
         }
     };
     thread::Builder::new().name("signals".into()).spawn(listen).map(drop).map_err(failed)
+}
+
+/// Turns a signal into the cancelling of a statement. Merely exiting would leave the statement
+/// running, and it might yet commit. With none to cancel, a signal ends the process.
+#[derive(Clone, Default)]
+pub struct Interrupt {
+    /// A statement is running, and has not been cancelled.
+    busy: Arc<AtomicBool>,
+    arrived: Arc<AtomicBool>,
+}
+
+impl Interrupt {
+    pub fn cancelling(canceller: Canceller) -> Outcome<Interrupt> {
+        let interrupt = Interrupt::default();
+        let Interrupt { busy, arrived } = interrupt.clone();
+        on_stop(&[], move || {
+            arrived.store(true, Ordering::SeqCst);
+            if !busy.swap(false, Ordering::SeqCst) || canceller.cancel().is_err() {
+                std::process::exit(Failure::Interrupted.status().into());
+            }
+        })?;
+        Ok(interrupt)
+    }
+
+    /// Also says whether a signal came meanwhile.
+    pub fn during<T>(&self, statement: impl FnOnce() -> T) -> (T, bool) {
+        self.busy.store(true, Ordering::SeqCst);
+        let outcome = statement();
+        self.busy.store(false, Ordering::SeqCst);
+        (outcome, self.arrived.swap(false, Ordering::SeqCst))
+    }
 }

@@ -8,16 +8,16 @@ use wakeline_types::Result;
 #[command(next_help_heading = "Connection")]
 pub struct Target {
     /// A database's name, a connection string ('host=localhost port=5433') or a postgresql:// URL
-    #[arg(short, long, value_name = "CONNINFO")]
+    #[arg(short, long, global = true, value_name = "CONNINFO")]
     dbname: Option<String>,
     /// The server's host, or several with commas between [default: $PGHOST, or localhost]
-    #[arg(short, long)]
+    #[arg(short, long, global = true)]
     host: Option<String>,
     /// The server's port [default: $PGPORT, or 5432]
-    #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(short, long, global = true, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
     /// The user to connect as [default: $PGUSER, or postgres]
-    #[arg(short = 'U', long)]
+    #[arg(short = 'U', long, global = true)]
     username: Option<String>,
 }
 

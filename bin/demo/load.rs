@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use super::GLANCE;
+use crate::children::GLANCE;
 use crate::client::Client;
 use crate::failure::is_connection_error;
 

@@ -2,31 +2,20 @@
 
 mod load;
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
-use std::net::{Ipv4Addr, TcpListener};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use clap::Args;
-use tokio::signal::unix::SignalKind;
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, IoContext, SqlState};
+use wakeline_types::IoContext;
 
 use self::load::Load;
+use crate::children::{Launcher, Process, conninfo, free_ports, program};
 use crate::client::Client;
 use crate::failure::{Failure, Outcome, say};
-use crate::signals;
-
-const PATIENCE: Duration = Duration::from_secs(60);
-/// The children cannot wake us when they are ready, so we look this often.
-const GLANCE: Duration = Duration::from_millis(10);
 
 const SCHEMA: &str = "CREATE TABLE orders (id serial PRIMARY KEY, item text, quantity int)";
 const FIRST_WRITES: &[&str] = &[
@@ -45,16 +34,14 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    let flag = interrupted.clone();
-    signals::on_stop(&[SignalKind::hangup()], move || flag.store(true, Ordering::SeqCst))?;
     // Declared first, so that it is removed after the children that use it have been ended.
     let directory = tempfile::Builder::new().prefix("wakeline-demo-").tempdir();
     let mut directory = directory.on("create a directory in", &std::env::temp_dir())?;
-    let demo = Demo { directory: directory.path(), keep: arguments.keep, interrupted };
+    let launcher = Launcher::new(directory.path(), arguments.keep)?;
+    let demo = Demo { directory: directory.path(), keep: arguments.keep, launcher };
     let servers = match demo.play() {
         // Ctrl-C reaches the children too, and what then fails is no news.
-        Err(_) if demo.is_interrupted() => return Err(Failure::Interrupted),
+        Err(_) if demo.launcher.is_interrupted() => return Err(Failure::Interrupted),
         outcome => outcome?,
     };
     if arguments.keep {
@@ -69,21 +56,21 @@ pub fn run(arguments: Arguments) -> Outcome {
 struct Demo<'a> {
     directory: &'a Path,
     keep: bool,
-    interrupted: Arc<AtomicBool>,
+    launcher: Launcher,
 }
 
 impl Demo<'_> {
     /// Returns the two servers, still running.
     fn play(&self) -> Outcome<[Process; 2]> {
-        let [first_port, second_port] = free_ports()?;
-        let both =
-            format!("host=localhost,localhost port={first_port},{second_port} user=postgres");
+        let first_port = free_ports(2)?;
+        let second_port = first_port + 1;
+        let both = conninfo(&[first_port, second_port]);
         say(format_args!("Starting a primary on port {first_port}."))?;
         // As a flag it stays out of the backup, so the standby waits for nobody once promoted.
         let synchronous = ["-c", "synchronous_standby_names=second"];
         let (first, mut writer) = self.start_server("first", first_port, &synchronous)?;
         say(format_args!("Starting a standby on port {second_port}. Commits will wait for it."))?;
-        let follow = ["--follow", &conninfo(first_port), "-c", "cluster_name=second"];
+        let follow = ["--follow", &conninfo(&[first_port]), "-c", "cluster_name=second"];
         let (second, mut survivor) = self.start_server("second", second_port, &follow)?;
         writer.query(load::SCHEMA)?;
 
@@ -100,10 +87,10 @@ impl Demo<'_> {
         self.print_transaction(&mut stream)?;
 
         say("\nStarting the old primary with --follow. It rejoins as a standby.")?;
-        let follow = ["--follow", &conninfo(second_port)];
+        let follow = ["--follow", &conninfo(&[second_port])];
         let (mut first, mut reader) = self.start_server("first", first_port, &follow)?;
         let last_row = "SELECT 1 FROM orders WHERE item = 'compass'";
-        self.wait_for(&mut first, || Ok(reader.query(last_row)?.pop()))?;
+        self.launcher.wait_for(&mut first, || Ok(reader.query(last_row)?.pop()))?;
 
         if self.keep {
             let (program, directory) = (program()?, self.directory.display());
@@ -141,8 +128,8 @@ impl Demo<'_> {
 
         say(format_args!("\n$ wakeline promote -p {standby_port}"))?;
         let mut command = Command::new(program()?);
-        command.args(["promote", "-d", &conninfo(standby_port)]);
-        let mut promotion = self.spawn("promotion", &mut command)?;
+        command.args(["promote", "-d", &conninfo(&[standby_port])]);
+        let mut promotion = self.launcher.spawn("promotion", &mut command)?;
         if !promotion.child.wait().is_ok_and(|status| status.success()) {
             return Err(promotion.failure("failed"));
         }
@@ -157,16 +144,8 @@ impl Demo<'_> {
     }
 
     fn start_server(&self, name: &str, port: u16, flags: &[&str]) -> Outcome<(Process, Client)> {
-        let mut command = Command::new(program()?);
-        command.args(["start", "-p", &port.to_string(), "-D"]).arg(self.directory.join(name));
-        command.args(flags).stdout(Stdio::null());
-        if self.keep {
-            // Out of reach of the Ctrl-C that ends the next command in this terminal.
-            command.process_group(0);
-        }
-        let mut server = self.spawn(name, &mut command)?;
-        let info = ConnInfo::parse(&conninfo(port))?;
-        let client = self.wait_for(&mut server, || Ok(Client::connect(&info).ok()))?;
+        let mut server = self.launcher.spawn_server(name, port, flags)?;
+        let client = self.launcher.connect(&mut server, port)?;
         Ok((server, client))
     }
 
@@ -176,13 +155,13 @@ impl Demo<'_> {
             WHERE slot_name = 'demo' AND confirmed_flush_lsn IS NOT NULL";
         let mut command = Command::new(program()?);
         command.args(["stream", "-d", hosts, "--slot", "demo", "--create-slot"]);
-        let mut process = self.spawn("stream", command.stdout(Stdio::piped()))?;
+        let mut process = self.launcher.spawn("stream", command.stdout(Stdio::piped()))?;
         let output = BufReader::new(process.child.stdout.take().expect("it was piped"));
         let (sender, lines) = mpsc::channel();
         thread::spawn(move || {
             output.lines().map_while(Result::ok).try_for_each(|l| sender.send(l))
         });
-        self.wait_for(&mut process, || Ok(primary.query(SLOT_IS_READY)?.pop()))?;
+        self.launcher.wait_for(&mut process, || Ok(primary.query(SLOT_IS_READY)?.pop()))?;
         Ok(Stream { process, lines })
     }
 
@@ -190,7 +169,9 @@ impl Demo<'_> {
     fn next_transaction(&self, stream: &mut Stream) -> Outcome<Vec<String>> {
         let mut lines: Vec<String> = Vec::new();
         while !lines.last().is_some_and(|line| line.starts_with(r#"{"op":"commit""#)) {
-            lines.push(self.wait_for(&mut stream.process, || Ok(stream.lines.try_recv().ok()))?);
+            lines.push(
+                self.launcher.wait_for(&mut stream.process, || Ok(stream.lines.try_recv().ok()))?,
+            );
         }
         Ok(lines)
     }
@@ -212,79 +193,11 @@ impl Demo<'_> {
         }
         Ok(())
     }
-
-    fn spawn(&self, name: &str, command: &mut Command) -> Outcome<Process> {
-        let log_path = self.directory.join(format!("{name}.log"));
-        let log = File::options().create(true).append(true).open(&log_path);
-        command.stdin(Stdio::null()).stderr(log.on("create file", &log_path)?);
-        // The user's own connection defaults must not redirect the demo to another server.
-        for (variable, _) in std::env::vars_os() {
-            if variable.as_encoded_bytes().starts_with(b"PG") {
-                command.env_remove(variable);
-            }
-        }
-        let child = command.spawn().map_err(|cause| Failure::system("start a process", cause))?;
-        Ok(Process { name: name.to_owned(), child, log_path, kill_on_drop: true })
-    }
-
-    /// Waits for `attempt` to give something, for as long as `process` lives.
-    fn wait_for<T>(
-        &self,
-        process: &mut Process,
-        mut attempt: impl FnMut() -> Outcome<Option<T>>,
-    ) -> Outcome<T> {
-        let deadline = Instant::now() + PATIENCE;
-        while !self.is_interrupted() {
-            if let Some(result) = attempt()? {
-                return Ok(result);
-            } else if let Ok(Some(status)) = process.child.try_wait() {
-                return Err(process.failure(&format!("ended unexpectedly ({status})")));
-            } else if Instant::now() > deadline {
-                return Err(process.failure(&format!("did not answer in {PATIENCE:?}")));
-            }
-            thread::sleep(GLANCE);
-        }
-        Err(Failure::Interrupted)
-    }
-
-    fn is_interrupted(&self) -> bool {
-        self.interrupted.load(Ordering::SeqCst)
-    }
 }
 
 struct Stream {
     process: Process,
     lines: Receiver<String>,
-}
-
-/// A child that is killed when dropped, on whatever path the demo ends.
-struct Process {
-    name: String,
-    child: Child,
-    log_path: PathBuf,
-    kill_on_drop: bool,
-}
-
-impl Process {
-    fn leave_running(mut self) {
-        self.kill_on_drop = false;
-    }
-
-    /// Quotes the log, which is about to be removed.
-    fn failure(&self, what: &str) -> Failure {
-        let log = fs::read_to_string(&self.log_path).unwrap_or_default();
-        let error = Error::new(SqlState::INTERNAL_ERROR, format!("the {} {what}", self.name));
-        error.detail(format!("Its log:\n{}", log.trim_end())).into()
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        if self.kill_on_drop {
-            // These fail only if it has gone already.
-            let _ = self.child.kill().and_then(|()| self.child.wait());
-        }
-    }
 }
 
 fn write(primary: &mut Client, statement: &str) -> Outcome {
@@ -295,22 +208,4 @@ fn write(primary: &mut Client, statement: &str) -> Outcome {
 fn stored_ids(server: &mut Client) -> Outcome<Vec<u64>> {
     let rows = server.query("SELECT id FROM ticks ORDER BY id")?;
     Ok(rows.into_iter().flatten().filter_map(|id| id?.parse().ok()).collect())
-}
-
-fn conninfo(port: u16) -> String {
-    format!("host=localhost port={port} user=postgres")
-}
-
-fn program() -> Outcome<PathBuf> {
-    std::env::current_exe().map_err(|cause| Failure::system("find this program's file", cause))
-}
-
-/// Both are held until both are chosen, so that they differ.
-fn free_ports() -> Outcome<[u16; 2]> {
-    let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-    let choose = || {
-        let (first, second) = (bind()?, bind()?);
-        Ok([first.local_addr()?.port(), second.local_addr()?.port()])
-    };
-    choose().map_err(|cause: io::Error| Failure::system("find a free port", cause))
 }

@@ -1,23 +1,22 @@
 //! `wakeline sql`: enough of a SQL client to use the server without installing psql.
 
 mod script;
+mod shell;
 mod table;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, IsTerminal, StdoutLock, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
 use wakeline_types::{Error, IoContext};
 
 use self::script::{Script, Statement};
-use self::table::{Layout, Table};
+pub use self::table::{Layout, Table};
 use crate::client::{Client, Reply};
 use crate::failure::{Failure, Outcome, describe, note};
-use crate::signals;
+use crate::signals::Interrupt;
 use crate::target::Target;
 
 #[derive(Args)]
@@ -25,12 +24,13 @@ use crate::target::Target;
     disable_help_flag = true,
     after_help = "\
 Examples:
+  wakeline sql -p 5433
   wakeline sql -p 5433 -c 'CREATE TABLE t (id int PRIMARY KEY)' -c 'INSERT INTO t VALUES (1)'
   wakeline sql -p 5433 -At -c 'SELECT count(*) FROM t'
   wakeline sql -d 'host=localhost port=5433 dbname=shop' -f schema.sql
 
-With neither -c nor -f it reads standard input. It stops at the first error, except on a
-terminal. Ctrl-C cancels the running statement."
+With neither -c nor -f it reads standard input, and stops at the first error. On a terminal it
+is a shell, with line editing and a history. Ctrl-C cancels the running statement."
 )]
 pub struct Arguments {
     /// Run this SQL; may be repeated. The statements of one -c are one transaction
@@ -62,21 +62,20 @@ pub fn run(arguments: Arguments) -> Outcome {
     let info = arguments.target.resolve("wakeline sql").map_err(Failure::Usage)?;
     let path = arguments.file.as_deref().filter(|path| *path != Path::new("-"));
     let file = path.map(|path| File::open(path).on("open file", path)).transpose()?;
+    let client = Client::connect_patiently(&info, Duration::from_secs(arguments.wait.into()))?;
     let mut session = Session {
-        client: Client::connect_patiently(&info, Duration::from_secs(arguments.wait.into()))?,
+        interrupt: Interrupt::cancelling(client.canceller())?,
+        client,
         output: BufWriter::new(io::stdout().lock()),
         layout: Layout { aligned: !arguments.no_align, headings: !arguments.tuples_only },
         quiet: arguments.quiet,
-        busy: Arc::default(),
-        interrupted: Arc::default(),
     };
-    session.cancel_on_interrupt()?;
     match Option::zip(path, file) {
         Some((path, file)) => session.run_script(BufReader::new(file), path),
         None if !arguments.commands.is_empty() => {
             arguments.commands.iter().try_for_each(|text| session.run(text, None))
         }
-        None if io::stdin().is_terminal() => session.converse(info.database()),
+        None if io::stdin().is_terminal() => shell::converse(&mut session, info.database()),
         None => session.run_script(io::stdin().lock(), Path::new("standard input")),
     }
 }
@@ -86,54 +85,29 @@ struct Session {
     output: BufWriter<StdoutLock<'static>>,
     layout: Layout,
     quiet: bool,
-    /// A statement is running, and has not been cancelled.
-    busy: Arc<AtomicBool>,
-    interrupted: Arc<AtomicBool>,
+    interrupt: Interrupt,
 }
 
 impl Session {
-    /// Merely exiting would leave the statement running, and it might yet commit.
-    fn cancel_on_interrupt(&self) -> Outcome {
-        let (busy, interrupted) = (self.busy.clone(), self.interrupted.clone());
-        let canceller = self.client.canceller();
-        signals::on_stop(&[], move || {
-            interrupted.store(true, Ordering::SeqCst);
-            if !busy.swap(false, Ordering::SeqCst) || canceller.cancel().is_err() {
-                std::process::exit(Failure::Interrupted.status().into());
-            }
-        })
-    }
-
-    fn run_script(&mut self, input: impl BufRead, source: &Path) -> Outcome {
-        let mut script = Script::new(input, source);
-        while let Some(Statement { text, first_line }) = script.next_statement(|_| {})? {
+    fn run_script(&mut self, mut input: impl BufRead, source: &Path) -> Outcome {
+        let mut script = Script::new(source);
+        while let Some(Statement { text, first_line }) = script.read_statement(&mut input)? {
             self.run(&text, Some((source, first_line)))?;
         }
         Ok(())
     }
 
-    fn converse(&mut self, database: &str) -> Outcome {
-        note("End each statement with a semicolon. Ctrl-D or \\q quits.");
-        let mut script = Script::new(io::stdin().lock(), Path::new("standard input"));
-        let prompt = |continued| {
-            let _ = write!(io::stderr(), "{database}{}> ", if continued { '-' } else { '=' });
-        };
-        loop {
-            match script.next_statement(prompt) {
-                Ok(None) => return Ok(()),
-                Ok(Some(statement)) => match self.run(&statement.text, None) {
-                    Ok(()) | Err(Failure::Reported | Failure::Interrupted) => {}
-                    Err(failure) => return Err(failure),
-                },
-                Err(error) if script.can_go_on() => note(describe(&error, None)),
-                Err(error) => return Err(error.into()),
-            }
+    /// `origin` is the file and the line at which `text` begins.
+    fn run(&mut self, text: &str, origin: Option<(&Path, usize)>) -> Outcome {
+        let (outcome, interrupted) = self.interrupt.clone().during(|| self.exchange(text, origin));
+        self.output.flush().map_err(Failure::output)?;
+        match outcome {
+            Ok(()) | Err(Failure::Reported) if interrupted => Err(Failure::Interrupted),
+            outcome => outcome,
         }
     }
 
-    /// `origin` is the file and the line at which `text` begins.
-    fn run(&mut self, text: &str, origin: Option<(&Path, usize)>) -> Outcome {
-        self.busy.store(true, Ordering::SeqCst);
+    fn exchange(&mut self, text: &str, origin: Option<(&Path, usize)>) -> Outcome {
         self.client.send_query(text)?;
         let (mut table, mut outcome) = (None, Ok(()));
         while let Some(reply) = self.client.next_reply()? {
@@ -142,12 +116,7 @@ impl Session {
             }
             self.print(reply, &mut table, text, origin).map_err(Failure::output)?;
         }
-        self.busy.store(false, Ordering::SeqCst);
-        self.output.flush().map_err(Failure::output)?;
-        match self.interrupted.swap(false, Ordering::SeqCst) {
-            true => Err(Failure::Interrupted),
-            false => outcome,
-        }
+        outcome
     }
 
     fn print(

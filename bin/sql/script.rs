@@ -15,8 +15,7 @@ pub struct Statement {
     pub first_line: usize,
 }
 
-pub struct Script<'a, R> {
-    input: R,
+pub struct Script<'a> {
     source: &'a Path,
     lines_read: usize,
     ended: bool,
@@ -29,10 +28,9 @@ pub struct Script<'a, R> {
     lexed_bytes: usize,
 }
 
-impl<'a, R: BufRead> Script<'a, R> {
-    pub fn new(input: R, source: &'a Path) -> Self {
+impl<'a> Script<'a> {
+    pub fn new(source: &'a Path) -> Self {
         Script {
-            input,
             source,
             lines_read: 0,
             ended: false,
@@ -43,41 +41,46 @@ impl<'a, R: BufRead> Script<'a, R> {
         }
     }
 
-    /// Calls `prompt` before reading each line, with whether a statement is under way.
-    pub fn next_statement(&mut self, prompt: impl Fn(bool)) -> Result<Option<Statement>> {
+    /// Reads no more lines than it needs.
+    pub fn read_statement(&mut self, input: &mut impl BufRead) -> Result<Option<Statement>> {
         while self.ready.is_empty() && !self.ended {
-            prompt(!self.pending.is_empty());
-            match self.read_line()? {
-                Some(line) => self.add_line(&line)?,
-                None => self.end(),
+            let mut line = Vec::new();
+            let mut limited = input.take(self.room() as u64 + 1);
+            match limited.read_until(b'\n', &mut line).on("read", self.source)? {
+                0 => self.end(),
+                _ => self.add_line(&line)?,
             }
         }
-        Ok(self.ready.pop_front())
+        Ok(self.take_statement())
     }
 
-    /// Whether the last error spoiled only its own line.
-    pub fn can_go_on(&self) -> bool {
-        !self.ended
+    pub fn take_statement(&mut self) -> Option<Statement> {
+        self.ready.pop_front()
     }
 
-    fn read_line(&mut self) -> Result<Option<String>> {
-        let mut line = Vec::new();
-        let room = STATEMENT_BYTES_MAX.saturating_sub(self.pending.len());
-        let read = self.input.by_ref().take(room as u64 + 1).read_until(b'\n', &mut line);
-        self.ended = read.is_err() || line.len() > room;
+    pub fn is_within_statement(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    fn room(&self) -> usize {
+        STATEMENT_BYTES_MAX.saturating_sub(self.pending.len())
+    }
+
+    /// An error spoils only this line.
+    pub fn add_line(&mut self, line: &[u8]) -> Result<()> {
         self.lines_read += 1;
-        if read.on("read", self.source)? > room {
+        if line.len() > self.room() {
             return Err(self.fault(SqlState::PROGRAM_LIMIT_EXCEEDED, "a statement exceeds 1 GB"));
         }
-        let line = String::from_utf8(line).ok().filter(|line| !line.contains('\0'));
-        let line = line.ok_or_else(|| {
+        let line = str::from_utf8(line).ok().filter(|line| !line.contains('\0'));
+        let mut line = line.ok_or_else(|| {
             self.fault(SqlState::CHARACTER_NOT_IN_REPERTOIRE, "the text is not UTF-8")
                 .hint("Save the file as UTF-8.")
         })?;
-        Ok(Some(line).filter(|line| !line.is_empty()))
-    }
-
-    fn add_line(&mut self, mut line: &str) -> Result<()> {
         if self.pending.is_empty() {
             line = line.trim_start_matches('\u{feff}');
             self.pending_line = self.lines_read;
@@ -127,7 +130,7 @@ impl<'a, R: BufRead> Script<'a, R> {
     }
 
     /// The last statement needs no semicolon.
-    fn end(&mut self) {
+    pub fn end(&mut self) {
         self.ended = true;
         let text = std::mem::take(&mut self.pending);
         let first_line = self.pending_line;
@@ -143,9 +146,9 @@ impl<'a, R: BufRead> Script<'a, R> {
 mod tests {
     use super::*;
 
-    fn statements(text: &[u8]) -> Result<Vec<String>> {
-        let mut script = Script::new(text, Path::new("f"));
-        std::iter::from_fn(|| script.next_statement(|_| {}).transpose())
+    fn statements(mut text: &[u8]) -> Result<Vec<String>> {
+        let mut script = Script::new(Path::new("f"));
+        std::iter::from_fn(|| script.read_statement(&mut text).transpose())
             .map(|found| found.map(|found| format!("{} {}", found.first_line, found.text)))
             .collect()
     }

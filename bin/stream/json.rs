@@ -1,4 +1,4 @@
-//! The lines that `wakeline stream` prints, as `docs/cli.md` describes them.
+//! The lines that `wakeline stream` prints, as `docs/stream-command.md` describes them.
 //!
 //! They are written piece by piece, which keeps columns in their order and numbers exact, and
 //! builds nothing for each row.

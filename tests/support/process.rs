@@ -16,7 +16,7 @@ pub fn wakeline(arguments: &[&str]) -> Command {
 }
 
 /// A command that the developer's own `PG*` variables cannot point at another server.
-pub(super) fn isolated(program: impl AsRef<std::ffi::OsStr>) -> Command {
+pub fn isolated(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     for (variable, _) in std::env::vars_os() {
         if variable.as_encoded_bytes().starts_with(b"PG") {

@@ -132,6 +132,21 @@ impl Object {
         }
     }
 
+    /// As it is stored.
+    pub fn kind_name(&self) -> &'static str {
+        match self {
+            Object::Database(_) => "database",
+            Object::Table(_) => "table",
+            Object::Sequence(_) => "sequence",
+            Object::Schema(_) => "schema",
+            Object::Role(_) => "role",
+            Object::Publication(_) => "publication",
+            Object::Subscription(_) => "subscription",
+            Object::SubscribedTable(_) => "subscribed_table",
+            Object::Origin(_) => "origin",
+        }
+    }
+
     /// The schema that it is in, if it is a relation.
     pub fn schema(&self) -> Option<&str> {
         match self {

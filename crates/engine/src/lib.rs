@@ -34,6 +34,7 @@ mod engine;
 mod holdback;
 mod horizon;
 mod indexes;
+pub mod inspect;
 mod journal;
 mod keeper;
 mod lifecycle;

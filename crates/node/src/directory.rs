@@ -1,5 +1,7 @@
 //! Holding a data directory, and filling an empty one.
 
+pub(crate) mod backup;
+
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -11,7 +13,6 @@ use wakeline_engine::{Engine, Role, control};
 use wakeline_settings::{CONFIG_FILE, Config, ConnInfo, sample_configuration};
 use wakeline_types::disk::{self, Disk, OsDisk};
 use wakeline_types::{Error, IoContext, Result, SqlState, random_u64};
-use wakeline_walreceiver::BackupDownload;
 
 const PID_FILE: &str = "postmaster.pid";
 pub(crate) const STANDBY_SIGNAL: &str = "standby.signal";
@@ -163,16 +164,8 @@ impl DataDirectory {
         upstream: &ConnInfo,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<()> {
-        let slot = new_slot_name();
-        self.fill(|| {
-            let mut download = BackupDownload::start(runtime, upstream, &slot, progress)?;
-            let unpacked = wakeline_backup::unpack(&mut download, &self.path);
-            download.finish(unpacked)?;
-            let config = Config::load(&self.path, &[])?;
-            config.alter_system("primary_slot_name", Some(&slot))?;
-            self.follow(&config, upstream)?;
-            wakeline_backup::finish(&self.path)
-        })
+        let standby = backup::BackupUse::standby(upstream.clone(), None)?;
+        self.fill_from(runtime, upstream, &standby, progress)
     }
 
     /// Makes this a standby of `upstream` for good: started later as a primary by mistake, it

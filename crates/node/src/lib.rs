@@ -19,9 +19,11 @@ mod rejoin;
 mod roles;
 mod shutdown;
 mod signals;
+mod supervisor;
 mod switchover;
 
 pub use check::check;
+pub use directory::backup::{BackupUse, base_backup};
 pub use node::{Exit, StartOptions, init, run, run_hosted};
 pub use signals::{Request, Signals};
 pub use wakeline_subscriber::Relay;

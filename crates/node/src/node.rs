@@ -25,7 +25,7 @@ use crate::directory::{DataDirectory, WAS_PRIMARY};
 use crate::listener::{self, Router, Services};
 use crate::shutdown::COURTESY_WAIT;
 use crate::signals::{Request, Signals};
-use crate::{follow, logging, rejoin};
+use crate::{follow, logging, rejoin, supervisor};
 
 const DEFAULT_SEGMENT_MEGABYTES: u32 = 16;
 
@@ -169,6 +169,8 @@ fn live(
         grpc,
     }));
     node.announce(role);
+    let tell_supervisor = |state| host.is_none().then(|| supervisor::tell(state));
+    tell_supervisor(supervisor::READY);
 
     let exit = loop {
         match signals.next() {
@@ -177,6 +179,9 @@ fn live(
             Request::Restart => break Exit::ToRejoin,
         }
     };
+    if exit == Exit::Asked {
+        tell_supervisor(supervisor::STOPPING);
+    }
     let outcome = node.stop().and(node.archiving.outcome());
     drop(stop_grpc);
     drop(grpc_server.map(|server| block_on(runtime, within(COURTESY_WAIT, server))));

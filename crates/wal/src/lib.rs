@@ -24,6 +24,7 @@ mod incoming;
 mod reader;
 mod record;
 mod recovery;
+mod scan;
 mod segments;
 #[cfg(test)]
 mod tests;
@@ -39,6 +40,7 @@ pub use incoming::Incoming;
 pub use reader::Reader;
 pub use record::{Kind, Record};
 pub use recovery::{Author, anchor, recover};
+pub use scan::Scanner;
 pub use segments::{DIRECTORY, STAGING_PREFIX, Segments};
 pub use transaction::{Chunk, ChunkRef, Commit, Prepare};
 pub use writer::Wal;

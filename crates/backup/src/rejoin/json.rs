@@ -169,18 +169,7 @@ fn field(ty: Type, bytes: Option<&[u8]>) -> Result<Vec<u8>> {
 }
 
 fn schema_change(op: &str, object: &Object) -> Line {
-    let kind = match object {
-        Object::Database(_) => "database",
-        Object::Table(_) => "table",
-        Object::Sequence(_) => "sequence",
-        Object::Schema(_) => "schema",
-        Object::Role(_) => "role",
-        Object::Publication(_) => "publication",
-        Object::Subscription(_) => "subscription",
-        Object::SubscribedTable(_) => "subscribed_table",
-        Object::Origin(_) => "origin",
-    };
-    Line::new(op).with("kind", kind).with("name", object.name())
+    Line::new(op).with("kind", object.kind_name()).with("name", object.name())
 }
 
 /// `None` if only the storage changes, as in a truncation, which has a line of its own.

@@ -16,6 +16,7 @@ mod sequences;
 mod series;
 mod session;
 mod slots;
+mod storage;
 mod uuids;
 
 use std::sync::LazyLock;
@@ -48,6 +49,7 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         origins::ORIGINS,
         published::DEFINITIONS,
         slots::SLOTS,
+        storage::STORAGE,
         uuids::UUIDS,
         advisory::ADVISORY,
     ])

@@ -1,5 +1,7 @@
 //! A blocking client for PostgreSQL's simple query protocol.
 
+mod log_stream;
+
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::thread;
@@ -13,7 +15,9 @@ use wakeline_auth::hosts::{self, Standing};
 use wakeline_auth::{Encryption, Login, Stream, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, Severity, SqlState};
+use wakeline_value::Type;
 
+pub use self::log_stream::LogMessage;
 use crate::backoff::Backoff;
 use crate::failure::{is_connection_error, note};
 
@@ -29,6 +33,16 @@ pub struct Client {
     socket: Stream,
     received: BytesMut,
     canceller: Canceller,
+    server: ConnInfo,
+    block: Block,
+}
+
+/// Whether the session is between `BEGIN` and its end.
+#[derive(Clone, Copy)]
+pub enum Block {
+    None,
+    Open,
+    Failed,
 }
 
 /// One step of the answer to a query, which may hold several statements.
@@ -44,6 +58,16 @@ pub enum Reply {
 pub struct Column {
     pub name: String,
     pub type_oid: u32,
+}
+
+impl Column {
+    pub fn text(name: &str) -> Column {
+        Column { name: name.to_owned(), type_oid: Type::Text.oid().0 }
+    }
+
+    pub fn number(name: &str) -> Column {
+        Column { name: name.to_owned(), type_oid: Type::Numeric.oid().0 }
+    }
 }
 
 pub type Row = Vec<Option<String>>;
@@ -90,7 +114,8 @@ impl Client {
         let socket = Stream::negotiate(info, socket, tls)?;
         let login = Login::new(info, &socket);
         let canceller = Canceller { address, process_id: 0, secret_key: 0 };
-        let mut client = Client { socket, received: BytesMut::new(), canceller };
+        let (received, server) = (BytesMut::new(), info.clone());
+        let mut client = Client { socket, received, canceller, server, block: Block::None };
         let mut parameters =
             vec![("user", info.user()), ("database", info.database()), ("client_encoding", "UTF8")];
         parameters.extend(info.application_name().map(|name| ("application_name", name)));
@@ -134,6 +159,15 @@ impl Client {
         self.canceller
     }
 
+    /// The one that answered, of those that were named.
+    pub fn server(&self) -> &ConnInfo {
+        &self.server
+    }
+
+    pub fn block(&self) -> Block {
+        self.block
+    }
+
     /// Follow it with [`next_reply`](Self::next_reply) until that gives `None`.
     pub fn send_query(&mut self, query: &str) -> Result<()> {
         if query.contains('\0') {
@@ -148,7 +182,14 @@ impl Client {
     pub fn next_reply(&mut self) -> Result<Option<Reply>> {
         let reply = loop {
             match self.receive()? {
-                Message::ReadyForQuery(_) => return Ok(None),
+                Message::ReadyForQuery(ready) => {
+                    self.block = match ready.status() {
+                        b'T' => Block::Open,
+                        b'E' => Block::Failed,
+                        _ => Block::None,
+                    };
+                    return Ok(None);
+                }
                 Message::RowDescription(body) => {
                     let columns = body.fields().map(|field| {
                         Ok(Column { name: field.name().to_owned(), type_oid: field.type_oid() })
@@ -190,6 +231,11 @@ impl Client {
         outcome
     }
 
+    /// The first value of a query's result. It is empty if there is none, or it is null.
+    pub fn value(&mut self, query: &str) -> Result<String> {
+        self.query(query).map(first_value)
+    }
+
     fn send(&mut self, encode: impl FnOnce(&mut BytesMut) -> io::Result<()>) -> Result<()> {
         let mut buffer = BytesMut::new();
         encode(&mut buffer).map_err(malformed)?;
@@ -202,23 +248,36 @@ impl Client {
 
     fn receive(&mut self) -> Result<Message> {
         loop {
-            // Every tag is a letter or a digit. Checking it first keeps another protocol's bytes
-            // from being believed as a length.
-            if self.received.first().is_some_and(|tag| !tag.is_ascii_alphanumeric()) {
-                return Err(malformed(io::ErrorKind::InvalidData.into()));
-            }
-            if let Some(message) = Message::parse(&mut self.received).map_err(malformed)? {
-                return Ok(message);
-            }
-            let mut chunk = [0; READ_BYTES];
-            match self.socket.read(&mut chunk) {
-                Ok(0) => return Err(connection_lost(io::ErrorKind::UnexpectedEof.into())),
-                Ok(length) => self.received.extend_from_slice(&chunk[..length]),
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-                Err(cause) => return Err(connection_lost(cause)),
+            match self.parse()? {
+                Some(message) => return Ok(message),
+                None => self.read_more().map_err(connection_lost)?,
             }
         }
     }
+
+    fn parse(&mut self) -> Result<Option<Message>> {
+        // Every tag is a letter or a digit. Checking it first keeps another protocol's bytes from
+        // being believed as a length.
+        if self.received.first().is_some_and(|tag| !tag.is_ascii_alphanumeric()) {
+            return Err(malformed(io::ErrorKind::InvalidData.into()));
+        }
+        Message::parse(&mut self.received).map_err(malformed)
+    }
+
+    fn read_more(&mut self) -> io::Result<()> {
+        let mut chunk = [0; READ_BYTES];
+        match self.socket.read(&mut chunk) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(length) => self.received.extend_from_slice(&chunk[..length]),
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) => return Err(cause),
+        }
+        Ok(())
+    }
+}
+
+pub fn first_value(rows: Vec<Row>) -> String {
+    rows.into_iter().flatten().next().flatten().unwrap_or_default()
 }
 
 impl Drop for Client {

@@ -1,0 +1,179 @@
+//! Runs servers and clients as child processes of this same program, for `demo` and `cluster`.
+
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tokio::signal::unix::SignalKind;
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, IoContext, SqlState, random_u64};
+
+use crate::client::Client;
+use crate::failure::{Failure, Outcome};
+use crate::signals;
+
+pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The children cannot wake us when they are ready, so we look this often.
+pub const GLANCE: Duration = Duration::from_millis(10);
+/// Below the ports of outgoing connections, one of which could take a stopped server's.
+const PORTS: Range<u16> = 10_000..20_000;
+const LOG_LINES_QUOTED: usize = 20;
+
+/// Starts children, whose data and logs are in one directory, and waits for them.
+pub struct Launcher {
+    directory: PathBuf,
+    /// Whether the servers are to outlive this process.
+    detached: bool,
+    interrupted: Arc<AtomicBool>,
+}
+
+impl Launcher {
+    /// From now on a signal only ends the waits, so that the caller can clean up.
+    pub fn new(directory: &Path, detached: bool) -> Outcome<Launcher> {
+        let interrupted = Arc::new(AtomicBool::new(false));
+        let flag = interrupted.clone();
+        signals::on_stop(&[SignalKind::hangup()], move || flag.store(true, Ordering::SeqCst))?;
+        Ok(Launcher { directory: directory.to_owned(), detached, interrupted })
+    }
+
+    pub fn log_path(&self, name: &str) -> PathBuf {
+        self.directory.join(format!("{name}.log"))
+    }
+
+    /// Does not wait for it. Its data directory has its name.
+    pub fn spawn_server(&self, name: &str, port: u16, flags: &[&str]) -> Outcome<Process> {
+        let mut command = Command::new(program()?);
+        command.args(["start", "-p", &port.to_string(), "-D"]).arg(self.directory.join(name));
+        command.args(flags).stdout(Stdio::null());
+        if self.detached {
+            // Out of reach of the Ctrl-C that ends the next command in this terminal.
+            command.process_group(0);
+        }
+        self.spawn(name, &mut command)
+    }
+
+    /// Waits until `server` answers. Another server that has its port does not count.
+    pub fn connect(&self, server: &mut Process, port: u16) -> Outcome<Client> {
+        let directory = self.directory.join(&server.name);
+        self.wait_for(server, || Ok(connect_to(&directory, port).ok()))
+    }
+
+    pub fn spawn(&self, name: &str, command: &mut Command) -> Outcome<Process> {
+        let log_path = self.log_path(name);
+        let log = File::options().create(true).append(true).open(&log_path);
+        command.stdin(Stdio::null()).stderr(log.on("create file", &log_path)?);
+        // The user's own connection defaults must not redirect a child to another server.
+        for (variable, _) in std::env::vars_os() {
+            if variable.as_encoded_bytes().starts_with(b"PG") || variable == "NOTIFY_SOCKET" {
+                command.env_remove(variable);
+            }
+        }
+        let child = command.spawn().map_err(|cause| Failure::system("start a process", cause))?;
+        Ok(Process { name: name.to_owned(), child, log_path, kill_on_drop: true })
+    }
+
+    /// Waits for `attempt` to give something, for as long as `process` lives.
+    pub fn wait_for<T>(
+        &self,
+        process: &mut Process,
+        mut attempt: impl FnMut() -> Outcome<Option<T>>,
+    ) -> Outcome<T> {
+        let found = self.poll(|| match (attempt()?, process.child.try_wait()) {
+            (None, Ok(Some(status))) => {
+                Err(process.failure(&format!("ended unexpectedly ({status})")))
+            }
+            (found, _) => Ok(found),
+        });
+        found?.ok_or_else(|| process.failure(&format!("did not answer in {PATIENCE:?}")))
+    }
+
+    /// Repeats `attempt` until it gives something. `None` means that patience ran out.
+    pub fn poll<T>(&self, mut attempt: impl FnMut() -> Outcome<Option<T>>) -> Outcome<Option<T>> {
+        let deadline = Instant::now() + PATIENCE;
+        while !self.is_interrupted() {
+            match attempt()? {
+                None if Instant::now() < deadline => thread::sleep(GLANCE),
+                found => return Ok(found),
+            }
+        }
+        Err(Failure::Interrupted)
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Ordering::SeqCst)
+    }
+}
+
+/// A child that is killed when dropped, on whatever path its parent ends.
+pub struct Process {
+    name: String,
+    pub child: Child,
+    log_path: PathBuf,
+    kill_on_drop: bool,
+}
+
+impl Process {
+    pub fn leave_running(mut self) {
+        self.kill_on_drop = false;
+    }
+
+    /// Quotes the end of the log, which may be about to be removed.
+    pub fn failure(&self, what: &str) -> Failure {
+        let log = fs::read_to_string(&self.log_path).unwrap_or_default();
+        let lines = Vec::from_iter(log.lines());
+        let last = lines[lines.len().saturating_sub(LOG_LINES_QUOTED)..].join("\n");
+        let message = format!("the process \"{}\" {what}", self.name);
+        Error::new(SqlState::INTERNAL_ERROR, message).detail(format!("Its log:\n{last}")).into()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.kill_on_drop {
+            // These fail only if it has gone already.
+            let _ = self.child.kill().and_then(|()| self.child.wait());
+        }
+    }
+}
+
+/// Connects to the server on `port`, provided that it is the one of `directory`.
+pub fn connect_to(directory: &Path, port: u16) -> wakeline_types::Result<Client> {
+    let info = ConnInfo::parse(&format!("{} connect_timeout=2", conninfo(&[port])))?;
+    let mut client = Client::connect(&info)?;
+    let theirs = client.value("SHOW data_directory")?;
+    if directory.canonicalize().is_ok_and(|ours| ours.to_string_lossy() == theirs) {
+        return Ok(client);
+    }
+    Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("another server has port {port}")))
+}
+
+/// Names the servers on these ports of this machine.
+pub fn conninfo(ports: &[u16]) -> String {
+    let hosts = vec!["localhost"; ports.len()].join(",");
+    let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(",");
+    format!("host={hosts} port={ports} user=postgres")
+}
+
+pub fn program() -> Outcome<PathBuf> {
+    std::env::current_exe().map_err(|cause| Failure::system("find this program's file", cause))
+}
+
+pub fn is_free(port: u16) -> bool {
+    TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+}
+
+/// The first of `count` consecutive ports that are free.
+pub fn free_ports(count: u16) -> Outcome<u16> {
+    const TRIES: usize = 100;
+    let room = u64::from(PORTS.end - PORTS.start - count);
+    let mut firsts = (0..TRIES).map(|_| PORTS.start + (random_u64() % room) as u16);
+    let found = firsts.find(|&first| (first..first + count).all(is_free));
+    found.ok_or_else(|| Failure::system("find free ports", "all that were tried are taken"))
+}

@@ -1,0 +1,79 @@
+//! `wakeline cluster failover`: the runbook for a lost primary, done as a cluster manager would.
+
+use std::cmp::Reverse;
+
+use wakeline_types::Lsn;
+
+use super::node::Node;
+use super::rig::{Rig, streams, wrong_state};
+use crate::children::PATIENCE;
+use crate::failure::{Outcome, say};
+
+const RECEIVED: &str = "SELECT coalesce(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())";
+
+pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
+    let old = rig.primary()?;
+    let (standbys, absent): (Vec<&Node>, Vec<&Node>) =
+        rig.nodes.iter().filter(|node| node.is_standby()).partition(|node| node.is_running());
+    if standbys.is_empty() {
+        let hint = "Start one with \"wakeline cluster start\", or make a cluster with --standbys.";
+        return Err(wrong_state("no standby is running".into(), hint));
+    }
+    if let Some(absent) = absent.first().filter(|_| rig.plan.sync) {
+        await_commits_of(rig, absent, old, standbys[0])?;
+    }
+    match old.kill()? {
+        true => say(format_args!("Killed {old}, the primary."))?,
+        false => say(format_args!("{old}, the primary, is down already."))?,
+    }
+
+    let mut ranked = Vec::new();
+    for standby in &standbys {
+        // Until its receiver has ended, more log can arrive.
+        wait(rig, standby, "notice the loss", || Ok(!streams(standby, old)))?;
+        ranked.push((Reverse((standby.timeline(), position(standby, RECEIVED)?)), *standby));
+    }
+    ranked.sort_by_key(|(progress, _)| *progress);
+    let (Reverse((_, fork)), heir) = ranked.remove(0);
+    let mut session = heir.connect()?;
+    session.query("SELECT pg_promote(false)")?;
+    wait(rig, heir, "become the primary", || {
+        Ok(session.value("SELECT pg_is_in_recovery()")? == "f")
+    })?;
+    say(format_args!("{heir} is now the primary: timeline {} begins at {fork}.", heir.timeline()))?;
+
+    for (_, standby) in ranked {
+        wait(rig, standby, "follow the new primary", || Ok(streams(standby, heir)))?;
+        say(format_args!("{standby} follows it."))?;
+    }
+    if !leave_down {
+        rig.start(&[old])?;
+        say(format_args!("{old} has rejoined as a standby."))?;
+    }
+    rig.warn_of_waiting_commits()
+}
+
+/// A commit needs only one standby, which may have been the `absent` one. All that it has is in the
+/// primary's log as that is now.
+fn await_commits_of(rig: &Rig, absent: &Node, primary: &Node, standby: &Node) -> Outcome {
+    if !primary.is_running() {
+        let message = format!("{absent} is down, and may have commits that the others lack");
+        return Err(wrong_state(
+            message,
+            format!("Run \"wakeline cluster start {absent}\" first."),
+        ));
+    }
+    let end = position(primary, "SELECT pg_current_wal_flush_lsn()")?;
+    wait(rig, standby, "catch up", || Ok(position(standby, RECEIVED)? >= end))
+}
+
+fn position(node: &Node, query: &str) -> Outcome<Lsn> {
+    Ok(node.connect()?.value(query)?.parse()?)
+}
+
+fn wait(rig: &Rig, node: &Node, goal: &str, mut is_met: impl FnMut() -> Outcome<bool>) -> Outcome {
+    rig.launcher.poll(|| Ok(is_met()?.then_some(())))?.ok_or_else(|| {
+        let hint = format!("Its log is {:?}.", rig.launcher.log_path(&node.name));
+        wrong_state(format!("{node} did not {goal} in {PATIENCE:?}"), hint)
+    })
+}

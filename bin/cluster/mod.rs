@@ -1,0 +1,178 @@
+//! `wakeline cluster`: a cluster on this machine, for people who test a consumer against failures.
+//!
+//! Only the ports and the settings are recorded. Roles and timelines are read from the nodes'
+//! directories each time, so `promote`, `switchover` and `kill -9` can be used on them too.
+
+mod failover;
+mod node;
+mod rig;
+
+use std::io;
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use wakeline_types::{Error, SqlState};
+
+use self::node::Node;
+use self::rig::{Plan, Rig};
+use crate::children;
+use crate::client::Column;
+use crate::failure::{Failure, Outcome, say};
+use crate::server::parse_override;
+use crate::sql::{Layout, Table};
+
+/// Each is a process with a dozen threads.
+const STANDBYS_MAX: i64 = 16;
+
+#[derive(Args)]
+#[command(after_help = "\
+Example:
+  wakeline cluster up --standbys 2 --sync
+  my-consumer \"$(wakeline cluster url)\" &
+  wakeline cluster failover
+  wakeline cluster kill node3
+  wakeline cluster start node3
+  wakeline cluster down
+
+The nodes are node1, node2 and so on, and \"primary\" means whichever is that. Their data and their
+logs are in the cluster's directory. They listen on loopback, and trust whoever connects there.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    /// The cluster's directory
+    #[arg(short = 'D', long, value_name = "DIR", global = true)]
+    #[arg(env = "WAKELINE_CLUSTER", default_value = "wakeline-cluster")]
+    directory: PathBuf,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Make a cluster, start it in the background, and print its connection strings
+    #[command(after_help = "Example:\n  wakeline cluster up --standbys 2 --sync --port 5433")]
+    Up(UpArguments),
+    /// Show each node's role and address
+    List,
+    /// Print the URL of whichever node is the primary, now or later; or that of one node
+    #[command(after_help = "Example:\n  psql \"$(wakeline cluster url)\"")]
+    Url {
+        /// node1, node2, ... or primary
+        node: Option<String>,
+    },
+    /// Kill the primary, promote the standby with the most log, and bring the old primary back
+    #[command(after_help = "Example:\n  wakeline cluster failover --leave-down")]
+    Failover {
+        /// Do not start the old primary again
+        #[arg(long)]
+        leave_down: bool,
+    },
+    /// End a node with SIGKILL, as a crash would
+    #[command(after_help = "Example:\n  wakeline cluster kill primary")]
+    Kill {
+        /// node1, node2, ... or primary
+        node: String,
+    },
+    /// Start a node again, or all that are down. A replaced primary comes back as a standby
+    #[command(after_help = "Example:\n  wakeline cluster start node1")]
+    Start {
+        /// node1, node2, ... or primary
+        node: Option<String>,
+    },
+    /// End every node, and delete the cluster with its data
+    Down,
+}
+
+#[derive(Args)]
+struct UpArguments {
+    /// How many standbys, up to 16
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u16).range(..=STANDBYS_MAX))]
+    standbys: u16,
+    /// Make each commit wait for one standby, so that a failover takes none back
+    #[arg(long)]
+    sync: bool,
+    /// The port of node1. The others get the next ones [default: any that are free]
+    #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..=65535 - STANDBYS_MAX))]
+    port: Option<u16>,
+    /// Override a setting on every node; may be repeated
+    #[arg(short = 'c', long = "set", value_name = "NAME=VALUE", value_parser = parse_override)]
+    settings: Vec<(String, String)>,
+}
+
+pub fn run(Arguments { action, directory }: Arguments) -> Outcome {
+    let open = || Rig::open(&directory);
+    match action {
+        Action::Up(arguments) => print_nodes(&Rig::create(&directory, plan(arguments)?)?),
+        Action::List => print_nodes(&open()?),
+        Action::Url { node: None } => say(open()?.url()),
+        Action::Url { node: Some(name) } => say(open()?.node(&name)?.url()),
+        Action::Failover { leave_down } => failover::run(&open()?, leave_down),
+        Action::Kill { node } => kill(&open()?, &node),
+        Action::Start { node } => start(&open()?, node.as_deref()),
+        Action::Down => {
+            open()?.destroy()?;
+            say(format_args!("Ended the cluster, and deleted its files in {directory:?}."))
+        }
+    }
+}
+
+fn plan(UpArguments { standbys, sync, port, settings }: UpArguments) -> Outcome<Plan> {
+    let refuse = |message: String, hint| {
+        Err(Failure::Usage(Error::new(SqlState::INVALID_PARAMETER_VALUE, message).hint(hint)))
+    };
+    if sync && standbys == 0 {
+        return refuse("--sync needs a standby".into(), "Give --standbys 1 or more.");
+    }
+    let reserved = ["port", "cluster_name", "primary_conninfo", "primary_slot_name"];
+    if let Some((name, _)) = settings.iter().find(|it| reserved.contains(&&*it.0.to_lowercase())) {
+        return refuse(format!("each node has its own {name}"), "Leave that -c out.");
+    }
+    let first_port = port.map_or_else(|| children::free_ports(standbys + 1), Ok)?;
+    Ok(Plan { ports: (first_port..=first_port + standbys).collect(), sync, settings })
+}
+
+fn kill(rig: &Rig, name: &str) -> Outcome {
+    let node = rig.node(name)?;
+    match node.kill()? {
+        true => say(format_args!("Killed {node}."))?,
+        false => say(format_args!("{node} is down already."))?,
+    }
+    rig.warn_of_waiting_commits()
+}
+
+fn start(rig: &Rig, name: Option<&str>) -> Outcome {
+    let mut nodes = match name {
+        Some(name) => vec![rig.node(name)?],
+        None => rig.nodes.iter().collect(),
+    };
+    nodes.retain(|node| !node.is_running());
+    if nodes.is_empty() {
+        return say(name.map_or("All are running.".into(), |name| format!("{name} is running.")));
+    }
+    rig.start(&nodes)?;
+    nodes.iter().try_for_each(|node| say(format_args!("Started {node}, as {}.", role(rig, node))))
+}
+
+fn role(rig: &Rig, node: &Node) -> &'static str {
+    match (node.is_running(), rig.is_primary(node)) {
+        (false, _) => "down",
+        (true, true) => "primary",
+        (true, false) if node.is_standby() => "standby",
+        (true, false) => "replaced primary",
+    }
+}
+
+fn print_nodes(rig: &Rig) -> Outcome {
+    let print = |out: &mut io::StdoutLock<'_>| {
+        let columns = ["node", "role", "url"].map(Column::text).into();
+        let mut table = Table::begin(columns, Layout { aligned: true, headings: false }, out)?;
+        for node in &rig.nodes {
+            table.add(
+                [node.to_string(), role(rig, node).into(), node.url()].map(Some).into(),
+                out,
+            )?;
+        }
+        table.end(out)
+    };
+    print(&mut io::stdout().lock()).map_err(Failure::output)?;
+    say(format_args!("Whichever is the primary:\n {}", rig.url()))
+}

@@ -1,0 +1,120 @@
+//! One node of a local cluster: what its directory says, and its process.
+
+use std::fmt;
+use std::fs::{self, File, TryLockError};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use wakeline_timeline::History;
+use wakeline_types::{IoContext, Result, TimelineId, disk};
+
+use crate::children::{self, GLANCE, PATIENCE};
+use crate::client::Client;
+use crate::failure::{Failure, Outcome};
+
+pub struct Node {
+    pub name: String,
+    pub port: u16,
+    pub directory: PathBuf,
+}
+
+impl Node {
+    pub fn url(&self) -> String {
+        format!("postgresql://postgres@localhost:{}/postgres", self.port)
+    }
+
+    pub fn connect(&self) -> Result<Client> {
+        children::connect_to(&self.directory, self.port)
+    }
+
+    /// One that has yet to get its base backup is too.
+    pub fn is_standby(&self) -> bool {
+        let has = |file| self.directory.join(file).exists();
+        has("standby.signal") || !has(wakeline_engine::control::FILE)
+    }
+
+    pub fn timeline(&self) -> TimelineId {
+        let names = disk::list_directory(&self.directory.join(wakeline_wal::DIRECTORY));
+        let timelines = names.iter().flatten().filter_map(|name| History::timeline_of_file(name));
+        timelines.max().unwrap_or(TimelineId::FIRST)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.pid().is_some_and(|pid| self.is_held_by(pid))
+    }
+
+    /// Returns once it has gone, and says whether it was running.
+    pub fn kill(&self) -> Outcome<bool> {
+        let failed = |cause| Failure::system(&format!("kill {self}"), cause);
+        let Some(process) = self.process().map_err(failed)? else { return Ok(false) };
+        match pidfd_send_signal(&process, Signal::KILL) {
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(cause) => return Err(failed(cause)),
+        }
+        let limit = Timespec { tv_sec: PATIENCE.as_secs() as _, tv_nsec: 0 };
+        match retry_on_intr(|| poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit))) {
+            Ok(0) => Err(failed(Errno::TIMEDOUT)),
+            outcome => outcome.map(|_| true).map_err(failed),
+        }
+    }
+
+    /// Kills it, and returns a lock that keeps any server out of its directory. One that is starting,
+    /// as it does to rejoin, holds the directory before it has a pid file, so this may take a while.
+    pub fn evict(&self) -> Outcome<File> {
+        let lock = File::open(&self.directory).on("open directory", &self.directory)?;
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            self.kill()?;
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(GLANCE),
+                Err(cause) => return Err(Failure::system(&format!("take over {self}"), cause)),
+            }
+        }
+    }
+
+    /// A killed server leaves its pid file, and the number may since have gone to any process. So the
+    /// handle, which means one process for good, is taken first, and then that process is examined.
+    fn process(&self) -> rustix::io::Result<Option<OwnedFd>> {
+        let Some(pid) = self.pid() else { return Ok(None) };
+        match pidfd_open(pid, PidfdFlags::empty()) {
+            Ok(process) => Ok(self.is_held_by(pid).then_some(process)),
+            // The last two, if the number is now a thread's.
+            Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
+            Err(cause) => Err(cause),
+        }
+    }
+
+    fn pid(&self) -> Option<Pid> {
+        let text = fs::read_to_string(self.directory.join("postmaster.pid")).ok()?;
+        Pid::from_raw(text.lines().next()?.parse().ok().filter(|number| *number > 0)?)
+    }
+
+    /// Whether that process has the exclusive lock on the directory, as its server does.
+    fn is_held_by(&self, pid: Pid) -> bool {
+        let identity = |path: &PathBuf| path.metadata().map(|it| (it.dev(), it.ino())).ok();
+        let process = PathBuf::from(format!("/proc/{}", pid.as_raw_nonzero()));
+        let (Some(ours), Ok(files)) = (identity(&self.directory), process.join("fd").read_dir())
+        else {
+            return false;
+        };
+        let mut open = files.flatten().filter(|file| identity(&file.path()) == Some(ours));
+        open.any(|file| {
+            let state = fs::read_to_string(process.join("fdinfo").join(file.file_name()));
+            let is_lock = |line: &str| line.starts_with("lock:") && line.contains(" WRITE ");
+            state.is_ok_and(|state| state.lines().any(is_lock))
+        })
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}

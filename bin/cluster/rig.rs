@@ -1,0 +1,229 @@
+//! A local cluster's directory: making it, starting its nodes, and deleting it.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use wakeline_settings::Config;
+use wakeline_types::disk::{self, Disk, OsDisk};
+use wakeline_types::sealed::Format;
+use wakeline_types::{Error, IoContext, SqlState};
+
+use super::node::Node;
+use crate::children::{self, Launcher, Process};
+use crate::failure::{Failure, Outcome, note};
+
+const PLAN_FILE: &str = "wakeline.cluster";
+const FORMAT: Format = Format { kind: "cluster", version: 1 };
+/// Each node's first file is written whole, so a small one makes a quick start.
+const SEGMENT_MEGABYTES: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub ports: Vec<u16>,
+    pub sync: bool,
+    pub settings: Vec<(String, String)>,
+}
+
+pub struct Rig {
+    directory: PathBuf,
+    pub plan: Plan,
+    pub nodes: Vec<Node>,
+    pub launcher: Launcher,
+    /// One command at a time.
+    _lock: File,
+}
+
+pub fn wrong_state(message: String, hint: impl Into<String>) -> Failure {
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(hint).into()
+}
+
+impl Rig {
+    /// Makes and starts a cluster, or leaves nothing behind.
+    pub fn create(directory: &Path, plan: Plan) -> Outcome<Rig> {
+        Config::load(&directory.join("node1"), &plan.settings).map_err(Failure::Usage)?;
+        let is_new = !directory.exists();
+        disk::create_directory(directory)?;
+        let lock = lock(directory)?;
+        if directory.join(PLAN_FILE).exists() {
+            let hint =
+                "\"wakeline cluster start\" starts it, and \"wakeline cluster down\" deletes it.";
+            return Err(wrong_state(format!("there is a cluster in {directory:?} already"), hint));
+        }
+        if directory.read_dir().on("read directory", directory)?.next().is_some() {
+            return Err(wrong_state(
+                format!("{directory:?} is not empty"),
+                "Name another with -D.",
+            ));
+        }
+        let rig = Rig::new(directory, plan, lock)?;
+        match rig.populate() {
+            Ok(()) => Ok(rig),
+            Err(failure) if is_new => rig.destroy().and(Err(failure)),
+            Err(failure) => rig.empty().and(Err(failure)),
+        }
+    }
+
+    pub fn open(directory: &Path) -> Outcome<Rig> {
+        let path = directory.join(PLAN_FILE);
+        let absent = || {
+            let hint = "Make one with \"wakeline cluster up\", or name its directory with -D.";
+            wrong_state(format!("there is no cluster in {directory:?}"), hint)
+        };
+        let lock = directory.is_dir().then(|| lock(directory)).ok_or_else(absent)??;
+        match fs::read(&path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Err(absent()),
+            read => Rig::new(directory, FORMAT.open(&read.on("read file", &path)?, &path)?, lock),
+        }
+    }
+
+    fn new(directory: &Path, plan: Plan, lock: File) -> Outcome<Rig> {
+        let directory = directory.canonicalize().on("open directory", directory)?;
+        let node = |(index, &port): (usize, &u16)| {
+            let name = format!("node{}", index + 1);
+            Node { directory: directory.join(&name), name, port }
+        };
+        let nodes = plan.ports.iter().enumerate().map(node).collect();
+        Ok(Rig { launcher: Launcher::new(&directory, true)?, directory, plan, nodes, _lock: lock })
+    }
+
+    fn populate(&self) -> Outcome {
+        OsDisk.replace(&self.directory.join(PLAN_FILE), &FORMAT.seal(&self.plan))?;
+        let first = &self.nodes[0].directory;
+        wakeline_node::init(first, SEGMENT_MEGABYTES)?;
+        // For when it is a standby. The others get a slot with their base backups.
+        Config::load(first, &[])?.alter_system("primary_slot_name", Some("standby_node1"))?;
+        self.start(&Vec::from_iter(&self.nodes))
+    }
+
+    /// It names every node, and so stays right through any failover.
+    pub fn url(&self) -> String {
+        let hosts = Vec::from_iter(self.nodes.iter().map(|it| format!("localhost:{}", it.port)));
+        format!("postgresql://postgres@{}/postgres?target_session_attrs=primary", hosts.join(","))
+    }
+
+    pub fn node(&self, name: &str) -> Outcome<&Node> {
+        if name == "primary" {
+            return self.primary();
+        }
+        self.nodes.iter().find(|node| node.name == name).ok_or_else(|| {
+            let error =
+                Error::new(SqlState::UNDEFINED_OBJECT, format!("there is no node {name:?}"));
+            Failure::Usage(error.hint(format!("Name {} or primary.", self.names().join(", "))))
+        })
+    }
+
+    /// Running or not. Of two that claim the role, the one on the older timeline has been replaced.
+    pub fn primary(&self) -> Outcome<&Node> {
+        let claimants = self.nodes.iter().filter(|node| !node.is_standby());
+        claimants.max_by_key(|node| node.timeline()).ok_or_else(|| {
+            wrong_state("every node is a standby".into(), "Choose one for \"wakeline promote\".")
+        })
+    }
+
+    pub fn is_primary(&self, node: &Node) -> bool {
+        self.primary().is_ok_and(|primary| primary.name == node.name)
+    }
+
+    fn names(&self) -> Vec<&str> {
+        self.nodes.iter().map(|node| node.name.as_str()).collect()
+    }
+
+    /// Returns once they answer, and the standbys among them stream from the primary, if it is up.
+    pub fn start(&self, nodes: &[&Node]) -> Outcome {
+        if let Some(Node { name, port, .. }) = nodes.iter().find(|it| !children::is_free(it.port)) {
+            let message = format!("port {port}, which is for {name}, is not free");
+            return Err(wrong_state(message, "Stop what listens there, or use another --port."));
+        }
+        let primary = self.primary()?;
+        let (first, standbys): (Vec<&Node>, Vec<&Node>) =
+            nodes.iter().partition(|node| node.name == primary.name);
+        for node in first {
+            let mut process = self.spawn(node, false)?;
+            self.launcher.connect(&mut process, node.port)?;
+            process.leave_running();
+        }
+        let is_served = primary.is_running();
+        if let Some(node) = standbys.iter().find(|node| !node.is_standby() && !is_served) {
+            let message = format!("{node} must rejoin the primary, {primary}, which is down");
+            return Err(wrong_state(message, format!("Start {primary} first.")));
+        }
+        let processes = standbys.iter().map(|node| self.spawn(node, true));
+        for (node, mut process) in standbys.iter().zip(processes.collect::<Outcome<Vec<_>>>()?) {
+            self.launcher.connect(&mut process, node.port)?;
+            if is_served {
+                self.launcher
+                    .wait_for(&mut process, || Ok(streams(node, primary).then_some(())))?;
+            }
+            process.leave_running();
+        }
+        Ok(())
+    }
+
+    /// A standby names every node, so it finds each new primary by itself.
+    fn spawn(&self, node: &Node, follows: bool) -> Outcome<Process> {
+        let mut settings = vec![format!("cluster_name={node}")];
+        // Its own name too, since a switchover hands one node's name to another.
+        let quorum = format!("synchronous_standby_names=ANY 1 ({})", self.names().join(", "));
+        settings.extend(self.plan.sync.then_some(quorum));
+        settings.extend(self.plan.settings.iter().map(|(name, value)| format!("{name}={value}")));
+        let mut flags = Vec::from_iter(settings.iter().flat_map(|setting| ["-c", setting]));
+        let others = self.plan.ports.iter().copied().filter(|port| *port != node.port);
+        let upstream = children::conninfo(&Vec::from_iter(others));
+        if follows {
+            flags.extend(["--follow", &upstream]);
+        }
+        self.launcher.spawn_server(&node.name, node.port, &flags)
+    }
+
+    pub fn warn_of_waiting_commits(&self) -> Outcome {
+        let has_standby = self.nodes.iter().any(|node| node.is_standby() && node.is_running());
+        if self.plan.sync && !has_standby && self.primary()?.is_running() {
+            note("No standby is running, so commits wait until \"wakeline cluster start\".");
+        }
+        Ok(())
+    }
+
+    /// The directory stays if it has anything that is not the cluster's.
+    pub fn destroy(self) -> Outcome {
+        self.empty()?;
+        match fs::remove_dir(&self.directory) {
+            Err(cause) if cause.kind() == ErrorKind::DirectoryNotEmpty => Ok(()),
+            removed => Ok(removed.on("remove", &self.directory)?),
+        }
+    }
+
+    fn empty(&self) -> Outcome {
+        for node in self.nodes.iter().filter(|node| node.directory.exists()) {
+            let _lock = node.evict()?;
+            fs::remove_dir_all(&node.directory).on("remove", &node.directory)?;
+        }
+        let logs = self.nodes.iter().map(|node| self.launcher.log_path(&node.name));
+        for file in logs.chain([self.directory.join(PLAN_FILE)]).filter(|file| file.exists()) {
+            fs::remove_file(&file).on("remove", &file)?;
+        }
+        Ok(())
+    }
+}
+
+/// Whether `standby` gets the log of `primary`'s timeline from there.
+pub fn streams(standby: &Node, primary: &Node) -> bool {
+    let (port, timeline) = (primary.port, primary.timeline());
+    let query = format!(
+        "SELECT count(*) FROM pg_stat_wal_receiver \
+         WHERE sender_port = {port} AND received_tli = {timeline}"
+    );
+    standby.connect().and_then(|mut client| client.value(&query)).is_ok_and(|count| count == "1")
+}
+
+fn lock(directory: &Path) -> Outcome<File> {
+    let lock = File::open(directory).on("open directory", directory)?;
+    // A server's own directory is locked for as long as it runs.
+    if directory.join(wakeline_engine::control::FILE).exists() {
+        let message = format!("{directory:?} is one server's data directory");
+        return Err(wrong_state(message, "A cluster's directory is the one above its nodes'."));
+    }
+    lock.lock().on("lock directory", directory)?;
+    Ok(lock)
+}

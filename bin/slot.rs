@@ -1,0 +1,202 @@
+//! `wakeline slot`: replication slots, without the SQL.
+
+use std::io;
+
+use clap::{ArgAction, Args, Subcommand};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Lsn, Result, SqlState};
+use wakeline_value::quote_literal;
+
+use crate::client::{Client, Column, Row, first_value};
+use crate::failure::{Failure, Outcome, note, say};
+use crate::signals;
+use crate::sql::{Layout, Table};
+use crate::target::Target;
+
+/// On a standby, the log ends at what it has received.
+const SLOTS: &str = "\
+    SELECT slot_name,
+        CASE WHEN failover THEN 'failover' WHEN temporary THEN 'temporary'
+            WHEN slot_type = 'logical' THEN 'local' ELSE 'physical' END,
+        database, plugin, CASE WHEN active THEN 'yes' ELSE 'no' END,
+        restart_lsn, confirmed_flush_lsn,
+        pg_size_pretty(pg_wal_lsn_diff(CASE WHEN pg_is_in_recovery()
+            THEN pg_last_wal_receive_lsn() ELSE pg_current_wal_lsn() END, restart_lsn)),
+        coalesce('invalid: ' || invalidation_reason, wal_status)
+    FROM pg_replication_slots ORDER BY 1";
+const HEADINGS: [&str; 9] =
+    ["name", "kind", "database", "plugin", "active", "restart", "confirmed", "retains", "status"];
+
+#[derive(Args)]
+#[command(
+    disable_help_flag = true,
+    after_help = "\
+Examples:
+  wakeline slot list -p 5433
+  wakeline slot create audit -d 'host=localhost port=5433 dbname=shop' --plugin wal2json
+  wakeline slot advance audit -p 5433 --to 0/10004F8
+  wakeline slot drop audit -p 5433
+
+A slot keeps the log until its reader has read it, so drop one that has no reader any more."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    action: Action,
+    /// Print help
+    #[arg(long, action = ArgAction::Help, global = true)]
+    help: Option<bool>,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Show the slots, and how much log each retains
+    #[command(after_help = "Example:\n  wakeline slot list -p 5433")]
+    List {
+        /// Print only the rows, with | between the columns
+        #[arg(long)]
+        plain: bool,
+    },
+    /// Make a slot, by default a logical one that survives a failover
+    #[command(after_help = "\
+Examples:
+  wakeline slot create audit -p 5433 -d shop
+  wakeline slot create archiver -p 5433 --physical")]
+    Create(Creation),
+    /// Drop a slot, and free the log that it retains
+    #[command(after_help = "Example:\n  wakeline slot drop audit -p 5433 --wait")]
+    Drop {
+        /// The slot's name
+        name: String,
+        /// If it is in use, wait until it is not
+        #[arg(long)]
+        wait: bool,
+        /// Succeed if there is no such slot
+        #[arg(long)]
+        if_exists: bool,
+    },
+    /// Move a slot forward. Its reader never gets what is skipped
+    #[command(after_help = "Example:\n  wakeline slot advance audit -p 5433 --to end")]
+    Advance {
+        /// The slot's name
+        name: String,
+        /// A position such as 0/10004F8, or "end" for the end of the log
+        #[arg(long, value_name = "LSN", value_parser = parse_goal)]
+        to: Lsn,
+    },
+}
+
+#[derive(Args)]
+struct Creation {
+    /// Up to 63 lower-case letters, digits and underscores
+    name: String,
+    /// pgoutput, wal2json or test_decoding. `wakeline stream` reads a slot of any plugin
+    #[arg(short = 'P', long, default_value = "pgoutput")]
+    plugin: String,
+    /// Keep it on this node alone, where a failover does not move it
+    #[arg(long)]
+    local: bool,
+    /// Send prepared transactions when they are prepared
+    #[arg(long)]
+    two_phase: bool,
+    /// Make a slot for a standby or pg_receivewal. It keeps the log from now on
+    #[arg(long, conflicts_with_all = ["plugin", "local", "two_phase"])]
+    physical: bool,
+    /// Succeed if a slot of this name exists
+    #[arg(long)]
+    if_not_exists: bool,
+}
+
+pub fn run(Arguments { action, target, .. }: Arguments) -> Outcome {
+    let hosts = target.resolve("wakeline slot").map_err(Failure::Usage)?;
+    match action {
+        Action::List { plain } => list(&hosts, plain),
+        Action::Create(creation) => create(&hosts, creation),
+        Action::Drop { name, wait, if_exists } => drop_slot(hosts, &name, wait, if_exists),
+        Action::Advance { name, to } => advance(&hosts, &name, to),
+    }
+}
+
+fn list(hosts: &ConnInfo, plain: bool) -> Outcome {
+    let slots = Client::connect(hosts)?.query(SLOTS)?;
+    let layout = Layout { aligned: !plain, headings: !plain };
+    let print = |out: &mut io::StdoutLock<'_>| {
+        let mut table = Table::begin(HEADINGS.map(Column::text).into(), layout, out)?;
+        slots.into_iter().try_for_each(|slot| table.add(slot, out))?;
+        table.end(out)
+    };
+    print(&mut io::stdout().lock()).map_err(Failure::output)
+}
+
+fn create(hosts: &ConnInfo, creation: Creation) -> Outcome {
+    let Creation { name, plugin, local, two_phase, physical, if_not_exists } = creation;
+    let (literal, plugin, failover) = (checked(&name)?, quote_literal(&plugin), !local);
+    let call = match physical {
+        true => format!("pg_create_physical_replication_slot({literal}, true)"),
+        false => format!(
+            "pg_create_logical_replication_slot({literal}, {plugin}, false, {two_phase}, {failover})"
+        ),
+    };
+    match interruptibly(Client::connect(hosts)?, &format!("SELECT lsn FROM {call}"))? {
+        Err(error) if if_not_exists && error.code == SqlState::DUPLICATE_OBJECT => {
+            say(format_args!("The slot {name} exists already."))
+        }
+        rows => say(format_args!("Created the slot {name} at {}.", first_value(rows?))),
+    }
+}
+
+fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Outcome {
+    let mut command = format!("SELECT pg_drop_replication_slot({})", checked(name)?);
+    if wait {
+        // Only the replication protocol can wait.
+        hosts.set("replication", "database")?;
+        command = format!("DROP_REPLICATION_SLOT \"{name}\" WAIT");
+    }
+    match interruptibly(Client::connect(&hosts)?, &command)? {
+        Ok(_) => say(format_args!("Dropped the slot {name}.")),
+        Err(error) if if_exists && error.code == SqlState::UNDEFINED_OBJECT => {
+            say(format_args!("There is no slot {name}."))
+        }
+        Err(error) if error.code == SqlState::OBJECT_IN_USE => {
+            Err(error.hint("Stop its reader, or add --wait.").into())
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn advance(hosts: &ConnInfo, name: &str, goal: Lsn) -> Outcome {
+    let (literal, mut client) = (checked(name)?, Client::connect(hosts)?);
+    // A logical slot moves only from its own database, which the user need not know.
+    let query = format!("SELECT database FROM pg_replication_slots WHERE slot_name = {literal}");
+    let database = client.value(&query)?;
+    if !database.is_empty() && database != hosts.database() {
+        let mut server = client.server().clone();
+        server.set("dbname", &database)?;
+        client = Client::connect(&server)?;
+    }
+    let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{goal}')");
+    say(format_args!("The slot {name} is at {}.", first_value(interruptibly(client, &call)??)))
+}
+
+/// The name as a string constant. SQL would cut a long one short, and so mean another slot.
+fn checked(name: &str) -> Outcome<String> {
+    wakeline_slots::SlotName::new(name).map_err(Failure::Usage)?;
+    Ok(quote_literal(name))
+}
+
+/// Ctrl-C cancels the statement. Merely exiting would leave it waiting, to take effect later.
+fn interruptibly(mut client: Client, statement: &str) -> Outcome<Result<Vec<Row>>> {
+    let interrupt = signals::Interrupt::cancelling(client.canceller())?;
+    match interrupt.during(|| client.query(statement)) {
+        (Err(error), true) => {
+            note(format_args!("Interrupted: {}.", error.message));
+            Err(Failure::Interrupted)
+        }
+        (outcome, _) => Ok(outcome),
+    }
+}
+
+fn parse_goal(text: &str) -> std::result::Result<Lsn, Error> {
+    if text == "end" { Ok(Lsn::MAX) } else { text.parse() }
+}

@@ -1,0 +1,115 @@
+//! Reads the log of a data directory on which no server runs, and changes nothing there.
+
+use std::fs::{self, File, TryLockError};
+use std::path::Path;
+
+use wakeline_catalog::Object;
+use wakeline_engine::{control, inspect};
+use wakeline_types::{Error, Inspection, IoContext, Lsn, Result, SqlState};
+use wakeline_wal::{Reader, Stop};
+
+use super::Dump;
+use crate::failure::{Failure, Outcome, describe, note};
+
+pub fn read(directory: &Path, dump: &mut Dump) -> Outcome {
+    let _lock = lock(directory)?;
+    let mut findings = Findings::default();
+    let mut log = inspect::open_log(directory, &mut findings)?.ok_or(Failure::Damaged)?;
+    match definitions(directory) {
+        Ok(objects) => objects.iter().for_each(|object| dump.names.learn(object)),
+        Err(error) => note(format_args!("Some names will be missing: {}.", error.message)),
+    }
+    let (oldest, size) = (log.segments.oldest(), log.segments.size());
+    let mut files_end = oldest;
+    while log.has_file_for(files_end) {
+        files_end = files_end + size.bytes();
+    }
+    let start = dump.start_within(oldest, Lsn::MAX, oldest)?;
+    // The oldest file usually begins within a record, and a user's position may.
+    let Some(mut position) = log.first_record_from(start) else {
+        note(format_args!("No record begins at or after {start}."));
+        return findings.outcome();
+    };
+    let again = directory.join("standby.signal").exists();
+    let (mut reader, mut previous) = (Reader::new(log.segments.clone()), None);
+    while let Ok(header) = reader.header(position)
+        && previous.is_none_or(|checksum| header.follows(checksum))
+        && let Ok((record, body)) = reader.record(&header)
+    {
+        if dump.take(&header, &record, body)?.is_break() {
+            return findings.outcome();
+        }
+        (position, previous) = (header.end(), Some(header.tip().checksum));
+        let total_bytes = files_end.min(dump.end).bytes_since(start);
+        dump.progress.show("log", position.bytes_since(start), total_bytes);
+    }
+    dump.flush()?;
+    dump.progress.clear();
+    if position < dump.end {
+        // This tells the end of the log from damage that has more log after it.
+        log.walk(position, Stop::End { known: position, again }, &mut findings, &mut |_, _, _| {
+            Ok(())
+        });
+    }
+    findings.outcome()
+}
+
+/// Keeps a server from starting, which would recycle the files that are being read.
+fn lock(directory: &Path) -> Result<File> {
+    let (lock, shown) = (File::open(directory).on("open", directory)?, directory.display());
+    let refuse = |code, message, hint| Err(Error::new(code, message).hint(hint));
+    match lock.try_lock_shared() {
+        Ok(()) if directory.join(control::FILE).exists() => Ok(lock),
+        Ok(()) => refuse(
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
+            format!("\"{shown}\" is not a Wakeline data directory"),
+            "Name the directory that holds pg_wal, or an unpacked base backup.",
+        ),
+        Err(TryLockError::WouldBlock) => refuse(
+            SqlState::LOCK_FILE_EXISTS,
+            format!("data directory \"{shown}\" is in use"),
+            "Ask its server instead: give -p or -d in place of -D.",
+        ),
+        Err(TryLockError::Error(cause)) => Err(Error::io("lock directory", directory, &cause)),
+    }
+}
+
+/// Opening a store makes a lock file beside it, by which `check` tells that a backup has been used.
+/// So it is opened through a link.
+fn definitions(directory: &Path) -> Result<Vec<Object>> {
+    let store = directory.join(wakeline_store::DATA_FILE);
+    let store = store.canonicalize().on("open file", &store)?;
+    if store.metadata().on("open file", &store)?.len() == 0 {
+        return Err(Error::corrupt("the store is empty"));
+    }
+    let scratch = tempfile::tempdir().on("create a directory in", &std::env::temp_dir())?;
+    let link = scratch.path().join(wakeline_store::DATA_FILE);
+    fs::create_dir(scratch.path().join(wakeline_store::DIRECTORY))
+        .and_then(|()| std::os::unix::fs::symlink(store, &link))
+        .on("create link", &link)?;
+    inspect::stored_definitions(scratch.path())
+}
+
+#[derive(Default)]
+struct Findings {
+    damaged: bool,
+}
+
+impl Findings {
+    fn outcome(&self) -> Outcome {
+        if self.damaged { Err(Failure::Damaged) } else { Ok(()) }
+    }
+}
+
+impl Inspection for Findings {
+    fn damage(&mut self, damage: Error) {
+        self.damaged = true;
+        note(describe(&damage, None));
+    }
+
+    fn remark(&mut self, remark: String) {
+        note(remark);
+    }
+
+    fn progress(&mut self, _part: &'static str, _done_bytes: u64, _total_bytes: u64) {}
+}

@@ -1,0 +1,151 @@
+//! Reads a server's log as `pg_receivewal` would, with no slot. It reports no position, so no commit
+//! ever waits for it.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId};
+use wakeline_wal::Scanner;
+
+use super::Dump;
+use super::names::Names;
+use crate::client::{Client, LogMessage};
+use crate::failure::{Failure, Outcome, is_connection_error, note};
+use crate::peer::{self, Peer};
+use crate::signals;
+
+/// How long `--follow` looks for a server, once it has lost its own.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// How soon a signal is noticed while the log is quiet.
+const GLANCE: Duration = Duration::from_millis(100);
+/// How long after a signal the process ends regardless, as it must if nobody reads its output.
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A primary key's index has no storage of its own.
+const RELATIONS: &str = "\
+    SELECT c.oid, pg_relation_filenode(c.oid), n.nspname, c.relname,
+        CASE WHEN c.relkind = 'r' THEN c.relname ELSE t.relname END
+    FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+        LEFT JOIN pg_index i ON i.indexrelid = c.oid LEFT JOIN pg_class t ON t.oid = i.indrelid
+    WHERE c.relkind <> 'v' AND i.indisprimary IS NOT TRUE";
+
+pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
+    physical.set("replication", "true")?;
+    let mut client = Client::connect(&physical)?;
+    let mut server = client.server().clone();
+    server.set("replication", "")?;
+    let identity = peer::runtime()?.block_on(Peer::connect(server.clone()))?.identity;
+    let (oldest, flushed) = (Lsn(identity.oldest), Lsn(identity.flushed));
+    let start = dump.start_within(oldest, flushed, if follow { flushed } else { oldest })?;
+    // After the end has been fixed: a table that is made later is then defined in what follows.
+    if let Err(error) = load_names(server, &mut dump.names) {
+        note(format_args!("Some names will be missing: {}.", error.message));
+    }
+    if follow {
+        note(format_args!("Following the log from {start}."));
+        if let Some(table) = dump.unknown_table() {
+            note(format_args!("There is no table {table} yet."));
+        }
+    }
+
+    let stopping = Arc::new(AtomicBool::new(false));
+    let flag = stopping.clone();
+    signals::on_stop(&[], move || {
+        flag.store(true, Ordering::SeqCst);
+        std::thread::sleep(STOP_TIMEOUT);
+        std::process::exit(Failure::Interrupted.status().into());
+    })?;
+    let system = SystemId(identity.lineage.unwrap_or_default().system_id);
+    let end = if follow { Lsn::MAX } else { flushed };
+    let mut reading = Reading { scanner: Scanner::new(system, start), start, end, stopping };
+    loop {
+        let before = reading.scanner.position();
+        match reading.stream(&mut client, dump) {
+            Ok(ControlFlow::Break(())) => return Ok(()),
+            // A promotion ends the stream, and the next one goes on with the new timeline.
+            Ok(ControlFlow::Continue(())) => {}
+            // So does a pager that keeps this from answering the server.
+            Err(Failure::Error(error))
+                if is_connection_error(&error)
+                    && (follow || reading.scanner.position() > before) => {}
+            Err(failure) => return Err(failure),
+        }
+        client = Client::connect_patiently(&physical, if follow { PATIENCE } else { GLANCE })?;
+        require_cluster(&mut client, system)?;
+    }
+}
+
+struct Reading {
+    scanner: Scanner,
+    start: Lsn,
+    /// The end of the log when the command began, unless it follows.
+    end: Lsn,
+    stopping: Arc<AtomicBool>,
+}
+
+impl Reading {
+    /// Breaks when the work is done, and continues when the server has ended the stream.
+    fn stream(&mut self, client: &mut Client, dump: &mut Dump) -> Outcome<ControlFlow<()>> {
+        self.scanner.rewind();
+        let mut stream = client.stream_log(self.scanner.position(), GLANCE)?;
+        while self.scanner.received() < self.end && self.scanner.position() < dump.end {
+            if self.stopping.load(Ordering::SeqCst) {
+                let follows = self.end == Lsn::MAX;
+                return if follows {
+                    Ok(ControlFlow::Break(()))
+                } else {
+                    Err(Failure::Interrupted)
+                };
+            }
+            match stream.next()? {
+                LogMessage::Bytes(bytes) => self.scanner.push(&bytes),
+                LogMessage::Nothing => continue,
+                LogMessage::End => return Ok(ControlFlow::Continue(())),
+            }
+            while let Some((header, record, body)) = self.scanner.next_record()? {
+                if header.start >= self.end || dump.take(&header, &record, body)?.is_break() {
+                    return Ok(ControlFlow::Break(()));
+                }
+            }
+            dump.flush()?;
+            let done_bytes = self.scanner.position().bytes_since(self.start);
+            dump.progress.show("log", done_bytes, self.end.min(dump.end).bytes_since(self.start));
+        }
+        Ok(ControlFlow::Break(()))
+    }
+}
+
+fn require_cluster(client: &mut Client, system: SystemId) -> Result<()> {
+    if client.value("IDENTIFY_SYSTEM")? == system.to_string() {
+        return Ok(());
+    }
+    let message =
+        format!("{} is of another cluster", wakeline_auth::hosts::address(client.server()));
+    Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
+}
+
+/// The log is the whole cluster's, and each database has a catalog of its own. One that refuses this
+/// user costs only its own names.
+fn load_names(mut server: ConnInfo, names: &mut Names) -> Result<()> {
+    let id = |text: &str| text.parse().map(Oid).unwrap_or_default();
+    if server.get("dbname").is_none() {
+        server.set("dbname", "postgres")?;
+    }
+    let mut outcome = Ok(());
+    for database in Client::connect(&server)?.query("SELECT oid, datname FROM pg_database")? {
+        let [Some(oid), Some(name)] = &database[..] else { continue };
+        names.add(id(oid), name);
+        server.set("dbname", name)?;
+        let relations = Client::connect(&server).and_then(|mut client| client.query(RELATIONS));
+        for relation in relations.iter().flatten() {
+            if let [Some(oid), Some(space), Some(schema), Some(name), table] = &relation[..] {
+                names.add_relation([id(oid), id(space)], schema, name, table.as_deref());
+            }
+        }
+        outcome = outcome.and(relations.map(drop));
+    }
+    outcome
+}

@@ -1,0 +1,67 @@
+//! Filling an empty directory with a base backup.
+
+use std::path::Path;
+
+use tokio::runtime::Handle;
+use wakeline_engine::control;
+use wakeline_settings::{Config, ConnInfo};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_walreceiver::BackupDownload;
+
+use super::{DataDirectory, new_slot_name};
+
+pub enum BackupUse {
+    /// Started, it is a primary.
+    Copy,
+    /// It follows `upstream`, through a physical slot that the backup's source makes.
+    Standby { upstream: ConnInfo, slot: String },
+}
+
+impl BackupUse {
+    /// With no `slot`, it gets a name of its own.
+    pub fn standby(upstream: ConnInfo, slot: Option<String>) -> Result<BackupUse> {
+        let slot = slot.unwrap_or_else(new_slot_name);
+        wakeline_slots::SlotName::new(&slot)?;
+        Ok(BackupUse::Standby { upstream, slot })
+    }
+}
+
+/// Copies `source` into a directory that is empty or missing. It blocks, so call it outside the
+/// runtime. `progress` hears of the bytes, done and in all.
+pub fn base_backup(
+    directory: &Path,
+    runtime: &Handle,
+    source: &ConnInfo,
+    purpose: &BackupUse,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<()> {
+    let directory = DataDirectory::lock(directory)?;
+    if directory.has(control::FILE) || !directory.is_vacant()? {
+        let message = format!("directory \"{}\" already holds a cluster", directory.path.display());
+        return Err(Error::new(SqlState::DUPLICATE_OBJECT, message).hint("Name an empty one."));
+    }
+    directory.fill_from(runtime, source, purpose, progress)
+}
+
+impl DataDirectory {
+    pub(super) fn fill_from(
+        &self,
+        runtime: &Handle,
+        source: &ConnInfo,
+        purpose: &BackupUse,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<()> {
+        let slot = if let BackupUse::Standby { slot, .. } = purpose { slot.as_str() } else { "" };
+        self.fill(|| {
+            let mut download = BackupDownload::start(runtime, source, slot, progress)?;
+            let unpacked = wakeline_backup::unpack(&mut download, &self.path);
+            download.finish(unpacked)?;
+            if let BackupUse::Standby { upstream, .. } = purpose {
+                let config = Config::load(&self.path, &[])?;
+                config.alter_system("primary_slot_name", Some(slot))?;
+                self.follow(&config, upstream)?;
+            }
+            wakeline_backup::finish(&self.path)
+        })
+    }
+}
