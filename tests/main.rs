@@ -31,6 +31,7 @@ mod postgresql_subscriber;
 mod privileges;
 mod protocol;
 mod quickstart;
+mod readme;
 mod recovery;
 mod rejoin;
 mod relay;
