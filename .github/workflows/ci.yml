@@ -25,6 +25,6 @@ jobs:
           version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
           rustup toolchain install "$version" --profile minimal --component clippy,rustfmt
           rustup default "$version"
-      # tests/run installs PostgreSQL 18 with it.
+      # .ci/lint installs the linters with it, and tests/run installs PostgreSQL 18.
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
