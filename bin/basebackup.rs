@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{ArgAction, Args};
 use indicatif::HumanBytes;
 use wakeline_node::BackupUse;
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, SqlState};
 
 use crate::client::Client;
 use crate::failure::{Failure, Outcome, note};
@@ -55,7 +57,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         std::process::exit(Failure::Interrupted.status().into());
     })?;
     hosts.set("replication", "true")?;
-    let source = Client::connect(&hosts)?.server().clone();
+    let source = choose_source(&hosts, &purpose)?;
 
     let (mut progress, mut copied_bytes) = (Progress::new("copying the", quiet), 0);
     let mut report = |done_bytes, total_bytes| {
@@ -68,8 +70,25 @@ pub fn run(arguments: Arguments) -> Outcome {
         let (size, directory) = (HumanBytes(copied_bytes), directory.display());
         note(format_args!("Copied {size} to \"{directory}\"."));
         if let BackupUse::Standby { slot, .. } = purpose {
-            note(format_args!("The slot {slot} keeps the server's log for it, until dropped."));
+            note(format_args!("It has the slot {slot} there. Drop that when you retire it."));
         }
     }
     Ok(())
+}
+
+/// The server would take a logical slot's name for that of a slot which exists already.
+fn choose_source(hosts: &ConnInfo, purpose: &BackupUse) -> Outcome<ConnInfo> {
+    let mut client = Client::connect(hosts)?;
+    if let BackupUse::Standby { slot, .. } = purpose {
+        client.query(&format!("READ_REPLICATION_SLOT \"{slot}\"")).map_err(
+            |error| match error.code {
+                SqlState::FEATURE_NOT_SUPPORTED => {
+                    Error::new(SqlState::DUPLICATE_OBJECT, format!("\"{slot}\" is a logical slot"))
+                        .hint("A standby needs a physical one. Give --slot another name.")
+                }
+                _ => error,
+            },
+        )?;
+    }
+    Ok(client.server().clone())
 }

@@ -11,7 +11,7 @@ use crate::client::{Client, Column, Row, first_value};
 use crate::failure::{Failure, Outcome, note, say};
 use crate::signals;
 use crate::sql::{Layout, Table};
-use crate::target::Target;
+use crate::target::{Target, in_any_database};
 
 /// On a standby, the log ends at what it has received.
 const SLOTS: &str = "\
@@ -110,6 +110,10 @@ struct Creation {
 
 pub fn run(Arguments { action, target, .. }: Arguments) -> Outcome {
     let hosts = target.resolve("wakeline slot").map_err(Failure::Usage)?;
+    let hosts = match &action {
+        Action::Create(creation) if !creation.physical => hosts,
+        _ => in_any_database(hosts)?,
+    };
     match action {
         Action::List { plain } => list(&hosts, plain),
         Action::Create(creation) => create(&hosts, creation),

@@ -42,3 +42,11 @@ impl Target {
         Ok(info)
     }
 }
+
+/// For work that any database will do for. A replication role seldom has one of its own name.
+pub fn in_any_database(mut hosts: ConnInfo) -> Result<ConnInfo> {
+    if hosts.get("dbname").is_none() {
+        hosts.set("dbname", "postgres")?;
+    }
+    Ok(hosts)
+}

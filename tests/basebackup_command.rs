@@ -39,6 +39,8 @@ fn nothing_is_overwritten_and_a_failure_leaves_nothing() {
     assert_contains(&back_up(&primary, &other, &[]).fails_with(1), "already holds a cluster");
     back_up(&vacant, &vacant, &[]).fails_with(3);
     back_up(&primary, &vacant, &["-R", "--slot", "Not A Name"]).fails_with(2);
+    primary.create_slot("taken");
+    assert_contains(&back_up(&primary, &vacant, &["-RS", "taken"]).fails_with(1), "a logical slot");
     assert!(!vacant.directory.exists());
     fs::create_dir(&vacant.directory).unwrap();
     fs::write(vacant.directory.join("letter"), "mine").unwrap();

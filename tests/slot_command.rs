@@ -16,7 +16,8 @@ fn slots_of_each_kind_are_made_listed_and_dropped() {
     slot(&primary, &["create", "b", "--local", "--two-phase", "-P", "test_decoding"]).succeeds();
     slot(&primary, &["create", "c", "--physical"]).succeeds();
     assert_eq!(primary.slot("b", "two_phase"), "t");
-    let listed = slot(&primary, &["list", "--plain"]).succeeds();
+    primary.sql("CREATE ROLE feed LOGIN REPLICATION");
+    let listed = slot(&primary, &["list", "--plain", "-U", "feed"]).succeeds();
     for start in
         ["a|failover|postgres|pgoutput|no|0/", "b|local|postgres|test_", "c|physical|||no|0/"]
     {

@@ -34,13 +34,14 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
         ranked.push((Reverse((standby.timeline(), position(standby, RECEIVED)?)), *standby));
     }
     ranked.sort_by_key(|(progress, _)| *progress);
-    let (Reverse((_, fork)), heir) = ranked.remove(0);
+    let (_, heir) = ranked.remove(0);
     let mut session = heir.connect()?;
     session.query("SELECT pg_promote(false)")?;
     wait(rig, heir, "become the primary", || {
         Ok(session.value("SELECT pg_is_in_recovery()")? == "f")
     })?;
-    say(format_args!("{heir} is now the primary: timeline {} begins at {fork}.", heir.timeline()))?;
+    let (timeline, fork) = (heir.timeline(), heir.fork()?);
+    say(format_args!("{heir} is now the primary: timeline {timeline} begins at {fork}."))?;
 
     for (_, standby) in ranked {
         wait(rig, standby, "follow the new primary", || Ok(streams(standby, heir)))?;

@@ -11,8 +11,8 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use wakeline_timeline::History;
-use wakeline_types::{IoContext, Result, TimelineId, disk};
+use wakeline_timeline::{History, history_file_name};
+use wakeline_types::{IoContext, Lsn, Result, TimelineId, disk};
 
 use crate::children::{self, GLANCE, PATIENCE};
 use crate::client::Client;
@@ -43,6 +43,14 @@ impl Node {
         let names = disk::list_directory(&self.directory.join(wakeline_wal::DIRECTORY));
         let timelines = names.iter().flatten().filter_map(|name| History::timeline_of_file(name));
         timelines.max().unwrap_or(TimelineId::FIRST)
+    }
+
+    /// Where its timeline begins.
+    pub fn fork(&self) -> Result<Lsn> {
+        let timeline = self.timeline();
+        let path = self.directory.join(wakeline_wal::DIRECTORY).join(history_file_name(timeline));
+        let history = History::parse(timeline, &fs::read_to_string(&path).on("read file", &path)?)?;
+        Ok(history.forks().last().map_or(Lsn::ZERO, |fork| fork.position))
     }
 
     pub fn is_running(&self) -> bool {

@@ -16,6 +16,7 @@ use crate::client::{Client, LogMessage};
 use crate::failure::{Failure, Outcome, is_connection_error, note};
 use crate::peer::{self, Peer};
 use crate::signals;
+use crate::target::in_any_database;
 
 /// How long `--follow` looks for a server, once it has lost its own.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -129,11 +130,9 @@ fn require_cluster(client: &mut Client, system: SystemId) -> Result<()> {
 
 /// The log is the whole cluster's, and each database has a catalog of its own. One that refuses this
 /// user costs only its own names.
-fn load_names(mut server: ConnInfo, names: &mut Names) -> Result<()> {
+fn load_names(server: ConnInfo, names: &mut Names) -> Result<()> {
     let id = |text: &str| text.parse().map(Oid).unwrap_or_default();
-    if server.get("dbname").is_none() {
-        server.set("dbname", "postgres")?;
-    }
+    let mut server = in_any_database(server)?;
     let mut outcome = Ok(());
     for database in Client::connect(&server)?.query("SELECT oid, datname FROM pg_database")? {
         let [Some(oid), Some(name)] = &database[..] else { continue };
