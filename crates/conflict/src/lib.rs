@@ -13,4 +13,4 @@ mod grace;
 mod readers;
 
 pub use grace::Grace;
-pub use readers::{ConflictCounts, Origin, Readers, Snapshot};
+pub use readers::{Cancellation, ConflictCounts, Origin, Readers, Snapshot};

@@ -1,16 +1,26 @@
 //! The registry of live snapshots.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backend, CommitNo, Error, Notifier, Oid, Pid, SqlState};
+use wakeline_types::{Backend, CommitNo, Error, Notifier, Oid, Pid, SqlState, Timestamp};
+
+const CANCELLATIONS_KEPT: usize = 32;
 
 /// A database's row of `pg_stat_database_conflicts`, since the server started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ConflictCounts {
     pub snapshot: u64,
     pub active_logical_slot: u64,
+}
+
+/// A reader that a replayed horizon passed.
+#[derive(Clone, Copy, Debug)]
+pub struct Cancellation {
+    pub time: Timestamp,
+    pub pid: Pid,
+    pub database: Oid,
 }
 
 struct Reader {
@@ -34,6 +44,7 @@ struct Registry {
     next_id: u64,
     readers: HashMap<u64, Reader>,
     counts: HashMap<Oid, ConflictCounts>,
+    cancellations: VecDeque<Cancellation>,
 }
 
 #[derive(Default)]
@@ -125,6 +136,12 @@ impl Readers {
         self.oldest_where(|reader| reader.backend.pid == pid)
     }
 
+    /// Every live snapshot, with the backend that has it.
+    pub fn list(&self) -> Vec<(CommitNo, Arc<Backend>)> {
+        let registry = self.registry.lock();
+        registry.readers.values().map(|reader| (reader.snapshot, reader.backend.clone())).collect()
+    }
+
     fn oldest_where(&self, counts: impl Fn(&Reader) -> bool) -> Option<CommitNo> {
         let registry = self.registry.lock();
         registry
@@ -153,8 +170,26 @@ impl Readers {
             }
         }
         registry.counts.entry(database).or_default().snapshot += victims.len() as u64;
+        for &pid in victims.keys() {
+            registry.cancellations.push_front(Cancellation {
+                time: Timestamp::now(),
+                pid,
+                database,
+            });
+            registry.cancellations.truncate(CANCELLATIONS_KEPT);
+        }
         drop(registry);
         victims.values().for_each(|backend| backend.wake());
+    }
+
+    /// How many have been cancelled, in all databases.
+    pub fn cancelled(&self) -> u64 {
+        self.registry.lock().counts.values().map(|counts| counts.snapshot).sum()
+    }
+
+    /// The last few, newest first.
+    pub fn cancellations(&self) -> Vec<Cancellation> {
+        self.registry.lock().cancellations.iter().copied().collect()
     }
 
     pub fn count_slot_conflict(&self, database: Oid) {

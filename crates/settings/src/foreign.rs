@@ -16,7 +16,7 @@ const NAMES: &str = "
     geqo_ gin_ gss_accept_delegation hash_mem_multiplier huge_page_size huge_pages
     icu_validation_level ident_file io_ jit jit_ join_collapse_limit krb_ lc_messages lc_monetary
     lc_numeric lc_time lo_compat_privileges local_preload_libraries log_autovacuum_min_duration
-    log_checkpoints log_connections log_destination log_directory log_disconnections log_duration
+    log_checkpoints log_connections log_directory log_disconnections log_duration
     log_error_verbosity log_executor_stats log_file_mode log_filename log_hostname log_line_prefix
     log_lock_ log_min_duration_ log_min_error_statement log_parameter_ log_parser_stats
     log_planner_stats log_recovery_conflict_waits log_replication_commands log_rotation_
@@ -52,11 +52,19 @@ const DEFAULTS: [(&str, &str); 9] = [
     ("transform_null_equals", "off"),
 ];
 
+/// PostgreSQL can log to several of these at once.
+const LOG_PLACES: [&str; 5] = ["stderr", "csvlog", "jsonlog", "syslog", "eventlog"];
+
 /// Whether a line of a file can be passed over.
 pub(crate) fn means_nothing(name: &str, value: &str) -> bool {
     let name = name.to_ascii_lowercase();
     if name == "unix_socket_directories" {
         return !value.is_empty();
+    }
+    if name == "log_destination" {
+        let is_place = |word: &str| LOG_PLACES.contains(&&*word.trim().to_ascii_lowercase());
+        let is_ours = crate::text::log_destination(&name, value).is_ok();
+        return !is_ours && (value.is_empty() || value.split(',').all(is_place));
     }
     if crate::definitions().iter().any(|ours| ours.name.eq_ignore_ascii_case(&name)) {
         return false;

@@ -38,7 +38,7 @@ pub use definition::{Context, Definition, definitions};
 pub use file::{assignment_line, read_text, without_passwords};
 pub use identity::{Identity, RoleRef};
 pub use kind::Shape;
-pub use quantity::parse_timeout;
+pub use quantity::{parse_size, parse_timeout};
 pub use session::{SessionSettings, SettingRow, SettingsMark};
 pub use standbys::SynchronousStandbys;
 pub use table::Settings;

@@ -134,6 +134,11 @@ pub fn parse_timeout(text: &str) -> Result<Option<Duration>> {
     Optional(Unit::Milliseconds, 0..=MAX).parse("timeout", text)
 }
 
+/// Reads a size as settings do: in bytes unless it says otherwise.
+pub fn parse_size(name: &str, text: &str) -> Result<u64> {
+    Number(Unit::Bytes, 0..=1 << 50).parse(name, text)
+}
+
 fn amount<T: Amount>(unit: Unit, units: i64) -> T {
     let (_, (_, size)) = unit.scale();
     T::from_smallest(units * size)
@@ -175,7 +180,7 @@ fn parse_units(unit: Unit, range: &RangeInclusive<i64>, name: &str, text: &str) 
         suffix => scale.iter().find(|(known, _)| *known == suffix).ok_or_else(malformed)?.1,
     };
     let units = (number * size as f64 / own_size as f64).round_ties_even();
-    if units.abs() > MAX as f64 {
+    if units.abs() > MAX.max(*range.end()) as f64 {
         return Err(invalid_value(name, text).hint("Value exceeds integer range."));
     }
     let units = units as i64;

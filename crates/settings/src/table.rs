@@ -69,7 +69,7 @@ macro_rules! settings {
 settings! {
     // Connections
 
-    /// The TCP port, for both the PostgreSQL protocol and gRPC.
+    /// The TCP port, for the PostgreSQL protocol, gRPC and HTTP.
     port: u16 = "5432", Start, Number(Count, 1..=65_535);
     /// The names and addresses to listen on, separated by commas, or `*` for all.
     listen_addresses: String = "localhost", Start, Text(text::listen_addresses);
@@ -89,11 +89,16 @@ settings! {
     ssl_min_protocol_version: String = "TLSv1.2", Reload, Text(text::tls_version);
     /// How long a new connection may take to authenticate.
     authentication_timeout: Duration = "1min", Reload, Number(Seconds, 1..=600);
+    /// The names by which HTTP clients that give no password may call this server, besides
+    /// `localhost` and its addresses, separated by commas.
+    http_host_names: String = "", Reload, Text(text::host_names);
     /// This node's name. A standby gives it to its upstream if `primary_conninfo` has no
     /// `application_name`.
     cluster_name: String = "", Start, Text(text::label);
     /// The least important messages that the server logs.
     log_min_messages: MessageLevel = "warning", Reload, Choice;
+    /// The form of the server's log on standard error: text (`stderr`) or JSON lines (`jsonlog`).
+    log_destination: String = "stderr", Reload, Text(text::log_destination);
 
     // The log, checkpoints and clean-up
 
@@ -311,6 +316,15 @@ impl Settings {
     /// The names in `synchronized_standby_slots`.
     pub fn synchronized_slots(&self) -> Vec<String> {
         text::split_identifiers(&self.synchronized_standby_slots).unwrap_or_default()
+    }
+
+    pub fn logs_json(&self) -> bool {
+        self.log_destination == "jsonlog"
+    }
+
+    pub fn is_http_host_name(&self, name: &str) -> bool {
+        !name.is_empty()
+            && self.http_host_names.split(',').any(|known| known.trim().eq_ignore_ascii_case(name))
     }
 
     /// The names and addresses in `listen_addresses`.

@@ -27,11 +27,26 @@ pub(crate) fn label(_name: &str, text: &str) -> Result<String> {
     Ok(label)
 }
 
-pub(crate) fn listen_addresses(name: &str, text: &str) -> Result<String> {
+fn is_host_name(host: &str) -> bool {
     let in_name = |next: char| next.is_ascii_alphanumeric() || "-_.".contains(next);
+    !host.is_empty() && host.chars().all(in_name)
+}
+
+pub(crate) fn host_names(name: &str, text: &str) -> Result<String> {
+    if text.is_empty() || text.split(',').map(str::trim).all(is_host_name) {
+        return Ok(text.to_owned());
+    }
+    Err(invalid_value(name, text).hint("List names, without ports, and with commas between."))
+}
+
+pub(crate) fn log_destination(name: &str, text: &str) -> Result<String> {
+    let known = ["stderr", "jsonlog"].into_iter().find(|known| known.eq_ignore_ascii_case(text));
+    known.map(str::to_owned).ok_or_else(|| invalid_value(name, text).hint("Use stderr or jsonlog."))
+}
+
+pub(crate) fn listen_addresses(name: &str, text: &str) -> Result<String> {
     for host in text.split(',').map(str::trim) {
-        let is_name = !host.is_empty() && host.chars().all(in_name);
-        if !(is_name || host == "*" || host.parse::<IpAddr>().is_ok()) {
+        if !(is_host_name(host) || host == "*" || host.parse::<IpAddr>().is_ok()) {
             return Err(invalid_value(name, text)
                 .hint("List names or addresses with commas between, or write '*' for all."));
         }

@@ -40,6 +40,9 @@ impl Slots {
                 // Only this node's copy is lost. It mends if the slot moves on to log that is here.
                 slot.live.invalidate(Invalidation::WalRemoved);
             }
+            if let (None, Some(reason)) = (before.invalidation, slot.live.invalidation) {
+                table.losses.note(&before.name, reason);
+            }
             slot.saved = Some(state).filter(|state| *state == slot.live);
             match (&slot.user, slot.live.invalidation) {
                 // Its reader here is ahead of what has come back through the log.

@@ -16,6 +16,7 @@
 mod acquired;
 mod copies;
 mod errors;
+mod losses;
 mod retention;
 mod saving;
 mod snapshots;
@@ -25,6 +26,7 @@ mod table;
 mod tests;
 
 pub use acquired::{AcquiredSlot, LogHold};
+pub use losses::{Loss, Losses};
 pub use retention::{LogExtent, WalStatus};
 pub use saving::{SlotChange, SlotLog, saved_slots};
 pub use state::{Invalidation, LogicalSlot, SlotName, SlotState};

@@ -58,6 +58,14 @@ pub enum Invalidation {
 }
 
 impl Invalidation {
+    pub const ALL: [Invalidation; 5] = [
+        Invalidation::WalRemoved,
+        Invalidation::RowsRemoved,
+        Invalidation::WalLevelInsufficient,
+        Invalidation::IdleTimeout,
+        Invalidation::TimelineDiverged,
+    ];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Invalidation::WalRemoved => "wal_removed",

@@ -10,7 +10,7 @@ use wakeline_types::sealed::Format;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
 
-use crate::{AcquiredSlot, Invalidation, LogHold, SlotLog, SlotName, SlotState, errors};
+use crate::{AcquiredSlot, Invalidation, LogHold, Losses, SlotLog, SlotName, SlotState, errors};
 
 /// Inside a data directory. All slots share one file, so a save costs two syncs however many moved.
 pub const DIRECTORY: &str = "pg_replslot";
@@ -108,6 +108,7 @@ pub(crate) struct Table {
     pub unsaved: bool,
     /// The file holds a slot that is no longer here.
     pub file_is_stale: bool,
+    pub losses: Losses,
     /// Where failover slots are saved. A standby has none, and its failover slots are copies.
     pub log: Option<Weak<dyn SlotLog>>,
 }
@@ -330,6 +331,7 @@ impl Slots {
             }
         }
         table.unsaved |= !victims.is_empty();
+        victims.iter().for_each(|victim| table.losses.note(&victim.state.name, reason));
         drop(table);
         if victims.is_empty() {
             return Ok(victims);
@@ -344,6 +346,10 @@ impl Slots {
             );
         }
         saved.map(|()| victims)
+    }
+
+    pub fn losses(&self) -> Losses {
+        self.table.lock().losses.clone()
     }
 
     pub fn holds(&self, audience: Audience) -> Holds {
