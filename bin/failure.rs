@@ -19,6 +19,8 @@ pub enum Failure {
     Reported,
     /// A check has found damage, and has said where.
     Damaged,
+    /// The cluster's status has warnings, which have been printed.
+    Warned,
     Interrupted,
     /// Whoever read our output has stopped, as `head` does. That needs no message.
     OutputClosed,
@@ -44,6 +46,7 @@ impl Failure {
             Failure::Error(_) | Failure::Refused(_) | Failure::Reported => 1,
             Failure::Usage(_) => 2,
             Failure::Damaged => 4,
+            Failure::Warned => 5,
             // What a shell reports for SIGINT and SIGPIPE.
             Failure::Interrupted => 130,
             Failure::OutputClosed => 141,

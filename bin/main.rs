@@ -21,6 +21,7 @@ mod server;
 mod signals;
 mod slot;
 mod sql;
+mod status;
 mod stream;
 mod target;
 mod text;
@@ -44,7 +45,7 @@ A primary, a standby and a change stream, each in its own terminal:
   wakeline sql -p 5433 -c \"CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)\"
 
 Exit status: 0 success, 1 error, 2 wrong usage, 3 no connection, 4 damage found,
-130 interrupted, 141 output closed.";
+5 status has warnings, 130 interrupted, 141 output closed.";
 
 /// A small PostgreSQL-compatible server built around its change stream.
 #[derive(Parser)]
@@ -60,6 +61,8 @@ enum Command {
     Init(server::InitArguments),
     /// Run a primary or a standby, in the foreground
     Start(server::StartArguments),
+    /// Show the cluster: its nodes, their lag and slots, and what needs attention
+    Status(status::Arguments),
     /// Run SQL statements, from arguments, a file or a prompt
     Sql(sql::Arguments),
     /// Print committed changes as lines of JSON
@@ -88,6 +91,7 @@ fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Init(arguments) => server::init(arguments),
         Command::Start(arguments) => server::start(arguments),
+        Command::Status(arguments) => status::run(arguments),
         Command::Sql(arguments) => sql::run(arguments),
         Command::Stream(arguments) => stream::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),

@@ -78,7 +78,7 @@ async fn identify(server: &ConnInfo, channel: &Channel) -> Result<Identity> {
     promptly(server, ask).await.map(Response::into_inner)
 }
 
-async fn promptly<T>(server: &ConnInfo, work: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn promptly<T>(server: &ConnInfo, work: impl Future<Output = Result<T>>) -> Result<T> {
     let limit = server.connect_timeout().unwrap_or(ANSWER_TIME);
     timeout(limit, work).await.unwrap_or_else(|_| {
         let message = format!("{} did not answer in {limit:?}", address(server));

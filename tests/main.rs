@@ -2,7 +2,7 @@
 //! temporary directories.
 //!
 //! Each test tells one story, and waits for conditions, never for a guessed time. A test that fails
-//! prints the logs of its processes. Those in `stock_tools` need PostgreSQL 18, so `cargo test`
+//! prints the logs of its processes. Some need PostgreSQL 18 or a browser, so `cargo test`
 //! lists them as ignored and `tests/run` runs them.
 
 mod archive;
@@ -22,9 +22,11 @@ mod failover_slots;
 mod feedback;
 mod full_disk;
 mod generated;
+mod http;
 mod kills;
 mod layers;
 mod limits;
+mod metrics;
 mod panics;
 mod plugins;
 mod postgresql_subscriber;
@@ -44,6 +46,8 @@ mod snapshots;
 mod sql_command;
 mod sql_shell;
 mod stalled_clients;
+mod status_command;
+mod status_page;
 mod stock_tools;
 mod stream_command;
 mod stream_events;

@@ -3,6 +3,7 @@
 use tokio_stream::once;
 use wakeline_proto::changes_client::ChangesClient;
 use wakeline_proto::cluster_client::ClusterClient;
+use wakeline_proto::monitor_client::MonitorClient;
 use wakeline_proto::replication_client::ReplicationClient;
 use wakeline_proto::*;
 
@@ -156,6 +157,7 @@ fn replication_is_for_the_same_roles_over_either_protocol() {
     check!("PS", ClusterClient.identify(|client| IdentifyRequest { client, peer: None }));
     check!("PS", ClusterClient.identify(|client| IdentifyRequest { client, peer: lineage() }));
     check!("PS", ClusterClient.await_replay(|client| AwaitReplayRequest { client, position: 1 }));
+    check!("PmS", MonitorClient.describe(|client| DescribeRequest { client }));
     check!("S", ClusterClient.promote(|client| PromoteRequest { client, planned_at: 0 }));
     check!("S", ClusterClient.follow(|client| FollowRequest { client, ..<_>::default() }));
     check!(
@@ -207,6 +209,36 @@ fn replication_is_for_the_same_roles_over_either_protocol() {
             }))
         }))
     );
+}
+
+#[test]
+fn each_http_path_is_for_the_same_roles_whether_trusted_or_with_a_password() {
+    let primary = staffed();
+    primary.serve_tls();
+    primary.set_rules("hostnossl all all localhost trust\nhostssl all all localhost scram-sha-256");
+    ROLES
+        .iter()
+        .for_each(|(_, name, _)| drop(primary.sql(&format!("ALTER ROLE {name} PASSWORD 'p'"))));
+    let outcome = |status: u16, body: String| match status {
+        403 if body.contains(DENIED) => DENIED.to_owned(),
+        200 | 503 => ALLOWED.to_owned(),
+        _ => panic!("{status} {body}"),
+    };
+    for (paths, expected) in [
+        (["/", "/page/main.js", "/status.json", "/metrics"], "PmS"),
+        (["/health", "/primary", "/replica?lag=1MB", "/read-only"], "-rwoPDRmS"),
+    ] {
+        for (path, tls) in paths.into_iter().flat_map(|path| [(path, false), (path, true)]) {
+            let get = |role: &str| {
+                let reply = match tls {
+                    true => primary.get_with_tls(path, Some((role, "p"))),
+                    false => primary.get_as(path, role, ""),
+                };
+                outcome(reply.status, reply.body)
+            };
+            assert_eq!(allowed(get), expected, "{path}");
+        }
+    }
 }
 
 #[test]

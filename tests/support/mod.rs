@@ -1,7 +1,9 @@
 //! Starts processes, talks to them, and waits for them.
 
 mod access;
+mod browser;
 mod cluster;
+mod http;
 mod load;
 mod node;
 mod postgresql;
@@ -16,6 +18,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 pub use access::{ALLOWED, write_private};
+pub use browser::Browser;
+pub use http::basic;
 pub use load::{Load, all_hosts, stream_from};
 pub use node::{Node, Port};
 pub use postgresql::{PostgreSql, stock};

@@ -18,6 +18,7 @@ use crate::certificate::{public_key, read_certificates, read_key, sole_name};
 
 pub const POSTGRESQL_ALPN: &[u8] = b"postgresql";
 pub const HTTP2_ALPN: &[u8] = b"h2";
+pub const HTTP1_ALPN: &[u8] = b"http/1.1";
 
 /// Where systems keep the authorities that `sslrootcert=system` means.
 const SYSTEM_ROOTS: [&str; 3] =

@@ -1,5 +1,6 @@
 //! The rules and the certificate that a server has in force, for every protocol on its port.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use wakeline_types::{Error, Result, SqlState};
 use crate::certificate::{public_key, read_certificates, read_key};
 use crate::client_tls::provider;
 use crate::{
-    Attempt, HTTP2_ALPN, Method, POSTGRESQL_ALPN, Rule, RulesFile, Target, channel_binding,
+    Attempt, HTTP1_ALPN, HTTP2_ALPN, Method, POSTGRESQL_ALPN, Rule, RulesFile, Target,
+    channel_binding,
 };
 
 pub struct Gate {
@@ -55,6 +57,17 @@ impl Gate {
 
     pub fn tls(&self) -> Option<ServerTls> {
         self.tls.read().clone()
+    }
+
+    /// Fails unless some line could let somebody in from `address`, with or without TLS.
+    pub fn require_known(&self, address: IpAddr) -> Result<()> {
+        let rules = self.rules.read().0.clone();
+        let mut covering = rules.iter().filter(|rule| rule.covers(address));
+        let deciding = covering.find(|rule| rule.method().is_some() || rule.is_for_everyone());
+        deciding.and_then(Rule::method).map(drop).ok_or_else(|| {
+            let message = format!("pg_hba.conf lets nobody in from host \"{address}\"");
+            Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
+        })
     }
 
     /// How the connection must prove who it is. It is 28000 if it may not even try.
@@ -121,7 +134,7 @@ fn read_tls(settings: &Settings) -> Result<Option<ServerTls>> {
         .map_err(|cause| unusable(&cause))?
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))));
-    config.alpn_protocols = vec![POSTGRESQL_ALPN.to_vec(), HTTP2_ALPN.to_vec()];
+    config.alpn_protocols = [POSTGRESQL_ALPN, HTTP2_ALPN, HTTP1_ALPN].map(<[u8]>::to_vec).into();
     config.send_tls13_tickets = 0;
     Ok(Some(ServerTls { config: Arc::new(config), binding }))
 }

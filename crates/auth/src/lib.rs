@@ -25,7 +25,9 @@ mod scram;
 mod stream;
 
 pub use certificate::channel_binding;
-pub use client_tls::{ClientTls, Encryption, HTTP2_ALPN, POSTGRESQL_ALPN, with_encryption};
+pub use client_tls::{
+    ClientTls, Encryption, HTTP1_ALPN, HTTP2_ALPN, POSTGRESQL_ALPN, with_encryption,
+};
 pub use gate::{Gate, ServerTls, describe_tls};
 pub use login::{Login, check_method};
 pub use password::{Password, password};

@@ -287,6 +287,18 @@ impl Rule {
             && self.address.includes(attempt.address.to_canonical())
     }
 
+    /// Whether it can apply to any connection from `address`.
+    pub(crate) fn covers(&self, address: IpAddr) -> bool {
+        !["local", "hostgssenc"].contains(&&*self.kind)
+            && self.address.includes(address.to_canonical())
+    }
+
+    /// Whether it reads `host all all`.
+    pub(crate) fn is_for_everyone(&self) -> bool {
+        let has_all = |words: &[Word]| words.iter().any(|word| word.keyword() == "all");
+        self.kind == "host" && has_all(&self.databases) && has_all(&self.users)
+    }
+
     pub fn address_and_mask(&self) -> (Option<String>, Option<String>) {
         match &self.address {
             Address::Range { base, mask } => (Some(base.to_string()), Some(mask.to_string())),

@@ -1,5 +1,5 @@
-//! The one port. A connection's first byte tells gRPC from the PostgreSQL protocol; or if it
-//! begins with TLS, the protocol that the handshake names does.
+//! The one port. A connection's first bytes tell the PostgreSQL protocol, HTTP/2 (which carries
+//! gRPC) and HTTP/1 apart; or if it begins with TLS, the protocol that the handshake names does.
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
@@ -10,22 +10,23 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::TlsAcceptor;
-use wakeline_auth::{Gate, HTTP2_ALPN, POSTGRESQL_ALPN, describe_tls};
+use wakeline_auth::{Gate, HTTP1_ALPN, HTTP2_ALPN, POSTGRESQL_ALPN, describe_tls};
 use wakeline_frontend::{Arrival, Frontend};
 use wakeline_proto::Transport;
-use wakeline_rpc::{Link, Peer};
+use wakeline_rpc::{Link, Peer, refuse_http};
 use wakeline_settings::{Config, Settings};
 use wakeline_sql::STACK_BYTES;
 use wakeline_types::{Error, Result, SqlState, memory};
 
-/// HTTP/2 begins "PRI". A PostgreSQL packet begins with the high byte of a small length.
-const HTTP2_FIRST_BYTE: u8 = b'P';
+/// HTTP/1 begins with a method in capitals, and a PostgreSQL packet with a small length.
+const HTTP2_START: &[u8; 3] = b"PRI";
 const TLS_FIRST_BYTE: u8 = 0x16;
 const BACKLOG: u32 = 1024;
 /// Threads beyond the connection limits, for cancel requests and for telling clients "too many".
 const SPARE_THREADS: usize = 128;
 /// gRPC connections beyond two for each sender, for tools and for clients that have yet to log in.
 const SPARE_LINKS: usize = 1024;
+const HTTP1_CONNECTIONS_MAX: usize = 256;
 /// Long enough for a burst of connections to pass, and not for clients that never log in.
 const THREAD_PATIENCE: Duration = Duration::from_secs(2);
 const REFUSAL_STACK_BYTES: usize = 256 << 10;
@@ -91,10 +92,15 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
+fn starting() -> Error {
+    Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is starting up")
+}
+
 /// Where connections go once the node is up.
 pub(crate) struct Services {
     pub frontend: Arc<Frontend>,
     pub grpc: mpsc::Sender<Link>,
+    pub http: wakeline_rpc::Services,
 }
 
 pub(crate) struct Router {
@@ -102,6 +108,7 @@ pub(crate) struct Router {
     gate: Arc<Gate>,
     threads: Arc<Semaphore>,
     links: Arc<Semaphore>,
+    requests: Semaphore,
     pub services: OnceLock<Services>,
 }
 
@@ -112,7 +119,8 @@ impl Router {
             settings.max_connections + settings.max_wal_senders + SPARE_THREADS,
         ));
         let links = Arc::new(Semaphore::new(2 * settings.max_wal_senders + SPARE_LINKS));
-        Arc::new(Router { config, gate, threads, links, services: OnceLock::new() })
+        let requests = Semaphore::new(HTTP1_CONNECTIONS_MAX);
+        Arc::new(Router { config, gate, threads, links, requests, services: OnceLock::new() })
     }
 
     pub async fn accept_from(self: Arc<Self>, listener: TcpListener) {
@@ -136,19 +144,22 @@ impl Router {
 
     /// A connection that cannot be served is closed.
     async fn route(self: Arc<Self>, socket: TcpStream, deadline: Instant) -> Option<()> {
-        let (mut first, address) = ([0], socket.peer_addr().ok()?);
-        socket.peek(&mut first).await.ok().filter(|count| *count > 0)?;
+        let (mut first, address) = ([0; HTTP2_START.len()], socket.peer_addr().ok()?);
+        let count = socket.peek(&mut first).await.ok().filter(|count| *count > 0)?;
         socket.set_nodelay(true).ok()?;
         match first[0] {
-            HTTP2_FIRST_BYTE => {
+            _ if HTTP2_START.starts_with(&first[..count]) => {
                 self.serve_grpc(socket, Peer::new(address, None, None), deadline).await
             }
+            b'A'..=b'Z' => self.serve_http(socket, address, None).await,
             TLS_FIRST_BYTE => {
                 let tls = self.gate.tls()?;
                 let stream = TlsAcceptor::from(tls.config).accept(socket).await.ok()?;
-                match stream.get_ref().1.alpn_protocol()? {
+                let agreed = Some(describe_tls(stream.get_ref().1));
+                // Only HTTP/1 is older than ALPN.
+                match stream.get_ref().1.alpn_protocol().unwrap_or(HTTP1_ALPN) {
+                    HTTP1_ALPN => self.serve_http(stream, address, agreed).await,
                     HTTP2_ALPN => {
-                        let agreed = Some(describe_tls(stream.get_ref().1));
                         self.serve_grpc(stream, Peer::new(address, agreed, tls.binding), deadline)
                             .await
                     }
@@ -174,6 +185,29 @@ impl Router {
         self.services.get()?.grpc.send(Link::new(socket, peer, deadline, place)).await.ok()
     }
 
+    async fn serve_http(
+        &self,
+        socket: impl Transport,
+        address: SocketAddr,
+        tls: Option<(&'static str, &'static str)>,
+    ) -> Option<()> {
+        let full = |_| Error::new(SqlState::TOO_MANY_CONNECTIONS, "too many HTTP connections");
+        // Strangers take no place, so they cannot make a balancer's checks fail.
+        let admitted = self.gate.require_known(address.ip()).and_then(|()| {
+            Ok((
+                self.services.get().ok_or_else(starting)?,
+                self.requests.try_acquire().map_err(full)?,
+            ))
+        });
+        match admitted {
+            Ok((services, _place)) => {
+                services.http.serve_http(socket, Peer::new(address, tls, None)).await
+            }
+            Err(refusal) => refuse_http(socket, &refusal).await,
+        }
+        Some(())
+    }
+
     async fn serve_sql(&self, arrival: Arrival) -> Option<()> {
         let Ok(Ok(permit)) = timeout(THREAD_PATIENCE, self.threads.clone().acquire_owned()).await
         else {
@@ -184,8 +218,6 @@ impl Router {
             return None;
         };
         arrival.socket.set_nonblocking(false).ok()?;
-        let starting =
-            || Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is starting up");
         let frontend = self.services.get().map(|it| it.frontend.clone()).ok_or_else(starting);
         // A cap on memory counts the whole of a stack, however little of it is used.
         let frontend = frontend.and_then(|it| memory::require_room(STACK_BYTES).map(|()| it));

@@ -4,13 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use tokio::runtime::{Handle, Runtime};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use wakeline_auth::Gate;
 use wakeline_engine::{Engine, Role};
 use wakeline_frontend::Frontend;
+use wakeline_monitor::Watched;
 use wakeline_proto::tasks::{block_on, within};
-use wakeline_rpc::Roles;
+use wakeline_rpc::{Monitor, Roles};
 use wakeline_settings::{Config, ConnInfo, Settings};
 use wakeline_sql::{Host, ReceiverStatus, WorkerSessions};
 use wakeline_subscriber::{Relay, Subscriber};
@@ -159,14 +160,17 @@ fn live(
         gate: gate.clone(),
         shutdown: shutdown.clone(),
         roles: node.clone(),
+        monitor: Monitor::new(node.clone(), node.standing.subscribe()),
     };
     host.inspect(|host| host(services.clone()));
+    let http = services.clone();
     let serve = services.serve(ReceiverStream::new(connections), async { drop(stopped.await) });
     let grpc_server = host.is_none().then(|| runtime.spawn(serve));
     signals.begin_serving();
     drop(router.services.set(Services {
         frontend: Arc::new(Frontend { engine, gate, host: node.clone(), shutdown }),
         grpc,
+        http,
     }));
     node.announce(role);
     let tell_supervisor = |state| host.is_none().then(|| supervisor::tell(state));
@@ -220,6 +224,8 @@ pub(crate) struct Node {
     pub runtime: Handle,
     /// Held through each change of role. It says whether the node is stopping.
     pub role: Mutex<bool>,
+    /// The same for health checks, which must not wait. Each change of role marks it as changed.
+    pub standing: watch::Sender<bool>,
     pub receiver: Mutex<Option<Arc<Receiver>>>,
     /// The newest timeline that a peer, or a receiver since stopped, has told of.
     pub newest_timeline: std::sync::atomic::AtomicU32,
@@ -254,6 +260,7 @@ impl Node {
             gate,
             runtime,
             role: Mutex::new(false),
+            standing: watch::Sender::new(false),
             receiver: Mutex::default(),
             newest_timeline: 0.into(),
             shutdown: Arc::default(),
@@ -282,6 +289,20 @@ impl Node {
             "{SERVER_VERSION} is ready as a {role} on port {port}, with its log at {}",
             self.engine.wal().flushed()
         );
+    }
+}
+
+impl Watched for Node {
+    fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    fn receiver(&self) -> Option<Arc<Receiver>> {
+        self.receiver.lock().clone()
+    }
+
+    fn subscriptions(&self) -> &Subscriber {
+        &self.subscriber
     }
 }
 

@@ -17,11 +17,25 @@ use crate::directory::{PARTED, WAS_PRIMARY, new_slot_name, unusable};
 use crate::node::Node;
 use crate::signals::Request;
 
+/// The role's lock. However the change ends, those who watch the node's health then look again.
+pub(crate) struct RoleChange<'a> {
+    _lock: MutexGuard<'a, bool>,
+    node: &'a Node,
+}
+
+impl Drop for RoleChange<'_> {
+    fn drop(&mut self) {
+        self.node.standing.send_modify(|_| {});
+    }
+}
+
 impl Node {
-    pub fn lock_role(&self) -> Result<MutexGuard<'_, bool>> {
+    pub fn lock_role(&self) -> Result<RoleChange<'_>> {
         let shutting_down =
             || Error::new(SqlState::CANNOT_CONNECT_NOW, "the database system is shutting down");
-        Some(self.role.lock()).filter(|stopping| !**stopping).ok_or_else(shutting_down)
+        let lock =
+            Some(self.role.lock()).filter(|stopping| !**stopping).ok_or_else(shutting_down)?;
+        Ok(RoleChange { _lock: lock, node: self })
     }
 
     pub fn start_receiver(&self) -> Result<()> {

@@ -22,6 +22,7 @@ impl Node {
     /// Clients, subscriptions, the last checkpoint, logical senders, physical senders.
     pub fn stop(&self) -> Result<()> {
         tracing::info!("shutting down");
+        self.standing.send_replace(true);
         let engine = &self.engine;
         engine.backends().close();
         self.archiving.end_recovery();

@@ -1,19 +1,20 @@
-//! Letting calls in, by the rules that hold for the PostgreSQL protocol, and the `Access` service.
+//! Letting calls and HTTP requests in, by the rules that hold for the PostgreSQL protocol; and the
+//! `Access` service.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use tonic::codegen::http;
 use tonic::{Request, Response, Status};
 use wakeline_auth::{Attempt, Exchange, Method, Target, Verifier, wrong_password};
-use wakeline_catalog::RoleFlag;
+use wakeline_catalog::predefined::READ_ALL_STATS;
+use wakeline_catalog::{RoleFlag, SUPERUSER, denied};
 use wakeline_engine::Account;
 use wakeline_proto::access_server::Access;
 use wakeline_proto::{LoginRequest, LoginResponse, to_status};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Oid, Result, SqlState};
 
 use crate::call::{Caller, violation};
 use crate::{Peer, Services};
@@ -21,7 +22,7 @@ use crate::{Peer, Services};
 /// As in a start-up packet.
 const LOGIN_BYTES_MAX: usize = 10_000;
 
-/// The methods that change a node's role. All others need `REPLICATION`.
+/// The methods that change a node's role. All others but `Describe` need `REPLICATION`.
 const ADMINISTRATIVE: [&str; 3] = ["Promote", "Switchover", "Follow"];
 
 fn refusal(message: &str) -> Error {
@@ -32,11 +33,22 @@ fn refusal(message: &str) -> Error {
 #[derive(Clone, Copy)]
 struct ForeignHost;
 
+/// Whether nobody else's name server can make `host` lead here.
+fn is_own_name(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
+}
+
+/// The `user:password` of an `authorization: Basic` header.
+fn read_basic(header: &[u8]) -> Option<Vec<u8>> {
+    let encoded = header.split_at_checked(6).filter(|it| it.0.eq_ignore_ascii_case(b"basic "))?;
+    BASE64.decode(encoded.1).ok()
+}
+
 /// A web page can make its own name lead to loopback, and so borrow the trust that loopback has.
 /// Only a browser sends `Origin`; other clients may call the server what they like.
 pub(crate) fn check_host<B>(mut request: http::Request<B>) -> http::Request<B> {
-    let host = request.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-    let is_own = host == "localhost" || host.parse::<IpAddr>().is_ok();
+    let is_own = is_own_name(request.uri().host().unwrap_or_default());
     if !is_own && request.headers().contains_key(http::header::ORIGIN) {
         request.extensions_mut().insert(ForeignHost);
     }
@@ -69,8 +81,7 @@ impl Credentials {
             return Err(refusal("a password in a header is accepted only with TLS")
                 .hint("Connect with TLS, or prove the password with Access.Login."));
         }
-        let encoded = header.split_at_checked(6).filter(|it| it.0.eq_ignore_ascii_case(b"basic "));
-        let pair = encoded.and_then(|(_, encoded)| BASE64.decode(encoded).ok()).unwrap_or_default();
+        let pair = read_basic(header).unwrap_or_default();
         Ok(pair.strip_prefix(format!("{user}:").as_bytes()).map(<[u8]>::to_vec))
     }
 }
@@ -125,13 +136,84 @@ impl Services {
             }
             *peer.proven.lock() = account.role;
         }
-        let attribute = match ADMINISTRATIVE.contains(&caller.method) {
-            true => RoleFlag::Superuser,
-            false => RoleFlag::Replication,
-        };
-        self.engine.require_login(user, attribute)?;
-        peer.admitted.store(true, Ordering::Relaxed);
+        match caller.method {
+            "Describe" => self.require_watcher(user),
+            it if ADMINISTRATIVE.contains(&it) => {
+                self.engine.require_login(user, RoleFlag::Superuser)
+            }
+            _ => self.engine.require_login(user, RoleFlag::Replication),
+        }?;
+        peer.admit();
         Ok(())
+    }
+
+    /// A report names sessions and their addresses, which not every role may see.
+    fn require_watcher(&self, user: &str) -> Result<Oid> {
+        let role = self.engine.require_login(user, RoleFlag::Login)?;
+        let may_watch = self.engine.current_catalog().authority(role, None).acts_as(READ_ALL_STATS)
+            || self.engine.require_login(user, RoleFlag::Replication).is_ok();
+        may_watch.then_some(role).ok_or_else(|| {
+            denied("to watch the server")
+                .detail("Only members of pg_monitor and roles with REPLICATION may see its status.")
+        })
+    }
+
+    /// Fails unless an HTTP request is from a role that may watch. One that names none is from the
+    /// first superuser. Blocks. It is 28P01, which makes a browser ask for a password, only under TLS.
+    pub(crate) fn authorize_request(
+        &self,
+        request: &http::request::Parts,
+        peer: &Peer,
+    ) -> Result<()> {
+        let header = request.headers.get(http::header::AUTHORIZATION);
+        let given = header.map(|header| {
+            let mut user = read_basic(header.as_bytes())?;
+            let password = user.split_off(user.iter().position(|byte| *byte == b':')?);
+            Some((String::from_utf8(user).ok()?, password[1..].to_vec()))
+        });
+        let malformed =
+            || violation("the Authorization header is not \"Basic base64(user:password)\"");
+        let (user, password) =
+            given.unwrap_or(Some((SUPERUSER.into(), Vec::new()))).ok_or_else(malformed)?;
+        let needs_tls = || {
+            refusal("over HTTP, a password is accepted only with TLS")
+                .hint("Turn ssl on and use https://, or run wakeline status, which needs no TLS.")
+        };
+        if peer.tls.is_none() && !password.is_empty() {
+            return Err(needs_tls());
+        }
+        let account = self.engine.account(&user);
+        let methods = self.methods(peer, (&user, &account), None);
+        let trusted = methods.as_ref().is_ok_and(|methods| methods.contains(&Method::Trust));
+        let may_watch = || self.require_watcher(&user).map(drop);
+        if header.is_none() && peer.tls.is_some() && !(trusted && may_watch().is_ok()) {
+            return Err(Error::new(SqlState::INVALID_PASSWORD, "give a user and a password"));
+        }
+        methods?;
+        if trusted {
+            self.require_own_host(request)?;
+        } else if peer.tls.is_none() {
+            return Err(needs_tls());
+        } else if !self.verifier(&user, &account).accepts(&password) {
+            tracing::warn!("{} from {}", wrong_password(&user), peer.address);
+            return Err(wrong_password(&user));
+        }
+        may_watch()
+    }
+
+    /// As [`check_host`], but for every client: a page's own GET has no `Origin`.
+    fn require_own_host(&self, request: &http::request::Parts) -> Result<()> {
+        let (settings, headers) =
+            (self.engine.config().current(), request.headers.get_all(http::header::HOST));
+        let of_headers =
+            headers.iter().map(|it| http::uri::Authority::try_from(it.as_bytes()).ok());
+        let mut named = of_headers.chain(request.uri.authority().cloned().map(Some));
+        let is_own = |host: &str| is_own_name(host) || settings.is_http_host_name(host);
+        match named.all(|authority| authority.is_some_and(|it| is_own(it.host()))) {
+            true => Ok(()),
+            false => Err(refusal("the request's host is not this server's")
+                .hint("Call it localhost, use its address, or add the name to http_host_names.")),
+        }
     }
 
     fn log_in(&self, peer: &Peer, request: LoginRequest) -> Result<LoginResponse> {

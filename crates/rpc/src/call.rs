@@ -69,7 +69,9 @@ impl Caller {
     /// Which lines of `pg_hba.conf` decide. With `None`, a way in to anything will do.
     pub fn target(&self) -> Option<Target<'_>> {
         match (self.method, &self.database) {
-            ("Identify" | "Promote" | "Switchover" | "AwaitReplay" | "Follow", _) => None,
+            ("Identify" | "Promote" | "Switchover" | "AwaitReplay" | "Follow" | "Describe", _) => {
+                None
+            }
             // A standby asks on behalf of a consumer that it has let in itself.
             ("CommandSlot", _) | (_, None) => Some(Target::Replication),
             (_, Some(database)) => Some(Target::Database(database)),

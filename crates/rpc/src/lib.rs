@@ -1,4 +1,5 @@
-//! The gRPC services: thin adapters from `proto/` to the walsender, decoding and backups.
+//! The gRPC services, which are thin adapters from `proto/` to the walsender, decoding and
+//! backups; and HTTP, which only watches.
 //!
 //! Invariant: the runtime only moves messages. Each call does its work on a thread of its own,
 //! joined to the runtime by bounded queues, so a slow client costs bounded memory and slows nobody.
@@ -12,26 +13,37 @@ mod cluster;
 mod events;
 mod filter;
 mod link;
+mod monitor;
+mod probes;
 mod replication;
 mod schema;
 mod slot_relay;
 mod snapshot;
 mod tokens;
 mod values;
+mod web;
 
 use std::sync::Arc;
 
 use tokio_stream::{Stream, StreamExt};
+use tonic::body::Body;
+use tonic::codegen::http::{Method, Request};
+use tonic::service::Routes;
+use tonic_health::pb::health_server::HealthServer;
+use tower::ServiceExt;
 use wakeline_auth::Gate;
 use wakeline_engine::Engine;
 use wakeline_proto::access_server::AccessServer;
 use wakeline_proto::changes_server::ChangesServer;
 use wakeline_proto::cluster_server::ClusterServer;
+use wakeline_proto::monitor_server::MonitorServer;
 use wakeline_proto::replication_server::ReplicationServer;
 use wakeline_walsender::Shutdown;
 
 pub use cluster::Roles;
 pub use link::{Link, Peer};
+pub use monitor::Monitor;
+pub use web::refuse_http;
 
 /// Requests hold names, positions and a history, which has room here for 10,000 forks.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
@@ -45,12 +57,13 @@ pub struct Services {
     pub gate: Arc<Gate>,
     pub shutdown: Arc<Shutdown>,
     pub roles: Arc<dyn Roles>,
+    pub monitor: Monitor,
 }
 
 impl Services {
     /// The services that nodes and consumers call, with no transport in front of them.
-    pub fn routes(self) -> tonic::service::Routes {
-        tonic::service::Routes::new(ClusterServer::new(self.clone()))
+    pub fn routes(self) -> Routes {
+        Routes::new(ClusterServer::new(self.clone()))
             .add_service(ChangesServer::new(self.clone()))
             .add_service(ReplicationServer::new(self))
             .prepare()
@@ -65,12 +78,34 @@ impl Services {
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(wakeline_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
+        // Under TLS a browser speaks HTTP/2 as well, and every gRPC call is a POST.
+        let services = self.clone();
+        let with_pages = tower::layer::layer_fn(move |calls: Routes| {
+            let shared = Arc::new(services.clone());
+            tower::service_fn(move |request: Request<Body>| {
+                let (calls, services) = (calls.clone(), shared.clone());
+                async move {
+                    match *request.method() {
+                        Method::POST => calls.oneshot(access::check_host(request)).await,
+                        _ => Ok(services.respond_on_link(request.into_parts().0).await),
+                    }
+                }
+            })
+        });
         let served = tonic::transport::Server::builder()
             .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .http2_keepalive_timeout(Some(PING_INTERVAL))
-            .layer(tower::util::MapRequestLayer::new(access::check_host))
+            .http2_max_header_list_size(web::HEADER_BYTES_MAX)
+            .layer(with_pages)
+            .add_service(
+                HealthServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
+            .add_service(
+                MonitorServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
             .add_service(reflection().build_v1().expect("the descriptors are valid"))
             .add_service(reflection().build_v1alpha().expect("the descriptors are valid"))
             .add_service(

@@ -25,7 +25,7 @@ pub struct Peer {
     /// The role whose password the client has proved to know.
     pub(crate) proven: Mutex<Option<Oid>>,
     /// Whether any call has been let in.
-    pub(crate) admitted: AtomicBool,
+    admitted: AtomicBool,
 }
 
 impl Peer {
@@ -36,6 +36,10 @@ impl Peer {
     ) -> Peer {
         let (exchange, proven, admitted) = Default::default();
         Peer { address, tls, binding, exchange, proven, admitted }
+    }
+
+    pub(crate) fn admit(&self) {
+        self.admitted.store(true, Ordering::Relaxed);
     }
 }
 

@@ -1,0 +1,277 @@
+//! Putting the nodes' reports together as one tree, with one verdict. This is what `--json` prints.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use wakeline_monitor::Report;
+use wakeline_monitor::report::{Address, Concern, Failover, Level, Loss, Role, Sender, SenderKind};
+
+use super::crawl::{Visit, from_here};
+
+#[derive(Serialize)]
+pub struct Cluster {
+    /// Each comes after its upstream.
+    pub nodes: Vec<Node>,
+    pub failover: Failover,
+    /// Warnings first.
+    pub concerns: Vec<Located>,
+}
+
+#[derive(Serialize)]
+pub struct Node {
+    pub address: Address,
+    /// How many upstreams are above it.
+    pub depth: usize,
+    pub upstream: Option<Address>,
+    /// What its upstream says of it.
+    pub sender: Option<Sender>,
+    /// It has one of these two.
+    pub report: Option<Report>,
+    pub error: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Located {
+    pub node: Address,
+    #[serde(flatten)]
+    pub concern: Concern,
+}
+
+impl Node {
+    fn is_primary(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.role == Role::Primary)
+    }
+
+    /// Whether it reports being the standby that `sender` goes to, at whatever address.
+    fn is_fed_by(&self, sender: &Sender) -> bool {
+        self.report.as_ref().is_some_and(|report| {
+            sender.address.as_ref().is_some_and(|address| address.port == report.port)
+                && report.upstream.as_ref().is_some_and(|upstream| {
+                    upstream.streaming && upstream.slot.is_some() && upstream.slot == sender.slot
+                })
+        })
+    }
+}
+
+/// The nodes, and which of them each address leads to.
+#[derive(Default)]
+struct Map {
+    nodes: Vec<Node>,
+    places: BTreeMap<Address, usize>,
+}
+
+impl Map {
+    fn add(&mut self, Visit { address, outcome }: Visit) {
+        let id = outcome.as_ref().ok().map(|report| &report.id);
+        let is_same = |node: &Node| id.is_some() && node.report.as_ref().map(|it| &it.id) == id;
+        let place = self.nodes.iter().position(is_same).unwrap_or(self.nodes.len());
+        self.places.insert(address.clone(), place);
+        if place == self.nodes.len() {
+            let (error, report) =
+                (outcome.as_ref().err().map(|it| it.message.clone()), outcome.ok());
+            self.nodes.push(Node {
+                address,
+                depth: 0,
+                upstream: None,
+                sender: None,
+                report,
+                error,
+            });
+        }
+    }
+
+    fn place(&self, of: &Node, named: &Address) -> Option<usize> {
+        self.places.get(&from_here(&of.address, named)).copied()
+    }
+
+    /// Each standby that an upstream has a stream to: its place, the upstream's, and the stream.
+    fn streams(&self) -> Vec<(usize, usize, Sender)> {
+        let mut streams = Vec::new();
+        for (above, node) in self.nodes.iter().enumerate() {
+            let senders = node.report.iter().flat_map(|report| &report.senders);
+            for sender in senders.filter(|sender| sender.kind == SenderKind::Standby) {
+                let at_address = sender.address.as_ref().and_then(|it| self.place(node, it));
+                let answered = at_address.filter(|place| self.nodes[*place].report.is_some());
+                let by_slot = || self.nodes.iter().position(|other| other.is_fed_by(sender));
+                let below = answered.or_else(by_slot).or(at_address);
+                streams.extend(below.map(|below| (below, above, sender.clone())));
+            }
+        }
+        streams
+    }
+
+    /// Where a standby that no upstream told of wants to stream from.
+    fn wanted_upstream(&self, place: usize) -> Option<usize> {
+        let node = &self.nodes[place];
+        let servers = node.report.as_ref()?.upstream.as_ref()?.servers.iter();
+        let others = servers.filter_map(|it| self.place(node, it)).filter(|it| *it != place);
+        others.min_by_key(|it| (!self.nodes[*it].is_primary(), self.nodes[*it].report.is_some()))
+    }
+
+    fn into_tree(mut self) -> Vec<Node> {
+        let count = self.nodes.len();
+        let mut parents: Vec<_> = (0..count).map(|place| self.wanted_upstream(place)).collect();
+        let mut aliases = Vec::new();
+        for (below, above, sender) in self.streams() {
+            let at_address =
+                sender.address.as_ref().and_then(|it| self.place(&self.nodes[above], it));
+            aliases.extend(at_address.filter(|place| *place != below));
+            if !self.nodes[below].is_primary() {
+                (parents[below], self.nodes[below].sender) = (Some(above), Some(sender));
+            }
+        }
+        // An address that did not answer is no node of its own, if that answered at another.
+        aliases.retain(|place| !parents.contains(&Some(*place)));
+        let mut order: Vec<_> = (0..count).filter(|place| !aliases.contains(place)).collect();
+        // Standbys that follow each other in a ring have no root, and come last.
+        order.sort_by_key(|place| {
+            let node = &self.nodes[*place];
+            (parents[*place].is_some(), !node.is_primary(), node.address.clone())
+        });
+        let addresses: Vec<_> = self.nodes.iter().map(|node| node.address.clone()).collect();
+        let (mut left, mut tree): (Vec<_>, _) =
+            (self.nodes.into_iter().map(Some).collect(), vec![]);
+        let mut pending: Vec<_> = order.iter().rev().map(|place| (*place, 0)).collect();
+        while let Some((place, depth)) = pending.pop() {
+            let Some(node) = left[place].take() else { continue };
+            let upstream = parents[place].map(|above| addresses[above].clone());
+            tree.push(Node { depth, upstream, ..node });
+            let children = order.iter().rev().filter(|child| parents[**child] == Some(place));
+            pending.extend(children.map(|child| (*child, depth + 1)));
+        }
+        tree
+    }
+}
+
+impl Cluster {
+    pub fn of(visits: Vec<Visit>) -> Cluster {
+        let mut map = Map::default();
+        visits.into_iter().for_each(|visit| map.add(visit));
+        let nodes = map.into_tree();
+        Cluster { failover: failover(&nodes), concerns: concerns(&nodes), nodes }
+    }
+}
+
+fn reports(nodes: &[Node]) -> impl Iterator<Item = (&Node, &Report)> {
+    nodes.iter().filter_map(|node| Some((node, node.report.as_ref()?)))
+}
+
+/// The newest primary's verdict, or with none, that of the standby with the most log.
+fn failover(nodes: &[Node]) -> Failover {
+    let best = reports(nodes).max_by_key(|(node, report)| {
+        let is_awaited = report.failover.loss == Loss::Nothing;
+        (
+            node.is_primary(),
+            report.timeline,
+            report.log.flushed,
+            is_awaited,
+            std::cmp::Reverse(node.depth),
+        )
+    });
+    let Some((node, report)) = best else { return Failover::default() };
+    let Failover { loss, candidate, summary } = report.failover.clone();
+    if !node.is_primary() {
+        let summary = format!(
+            "No primary answers. Of the standbys that do, {} has the most log. {summary}",
+            node.address
+        );
+        return Failover { loss, candidate: Some(node.address.clone()), summary };
+    }
+    let Some(known_as) = candidate else { return report.failover.clone() };
+    // The primary knows its standby by one address, and the tree may show another.
+    let is_it = |it: &&Node| {
+        it.upstream.as_ref() == Some(&node.address)
+            && it.sender.as_ref().is_some_and(|sender| sender.address.as_ref() == Some(&known_as))
+    };
+    let shown = nodes.iter().find(is_it).map_or(&known_as, |it| &it.address);
+    let summary = summary.replace(&known_as.to_string(), &shown.to_string());
+    Failover { loss, candidate: Some(shown.clone()), summary }
+}
+
+fn concerns(nodes: &[Node]) -> Vec<Located> {
+    let mut all = Vec::<Located>::new();
+    let newest = reports(nodes).map(|(_, report)| report.timeline).max();
+    let primaries = nodes.iter().filter(|node| node.is_primary()).count();
+    for node in nodes {
+        let warning = |problem: String, advice: &str| {
+            let (level, advice) = (Level::Warning, advice.to_owned());
+            Concern { level, holds: Vec::new(), slot: None, problem, advice }
+        };
+        let mut found = node.report.iter().flat_map(|it| it.concerns.clone()).collect::<Vec<_>>();
+        // Each node has a copy of a failover slot, and would say the same of it.
+        found.retain(|new| {
+            new.slot.is_none() || all.iter().all(|old| old.concern.problem != new.problem)
+        });
+        if let Some(error) = &node.error {
+            let advice = "If it is running, name it in -d by an address that reaches it from here.";
+            found.push(warning(format!("It gave no status: {error}."), advice));
+        }
+        let timeline = node.report.as_ref().map(|report| report.timeline);
+        if node.is_primary() && timeline < newest {
+            let problem = "It takes writes, but another node is on a newer timeline.".to_owned();
+            found
+                .push(warning(problem, "Stop it, and start it with --follow and the new primary."));
+        } else if node.is_primary() && primaries > 1 {
+            let problem = format!("It is one of {primaries} primaries.");
+            found.push(warning(problem, "Keep one, and make the others its standbys."));
+        }
+        all.extend(
+            found.into_iter().map(|concern| Located { node: node.address.clone(), concern }),
+        );
+    }
+    all.sort_by_key(|each| each.concern.level);
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_monitor::report::Upstream;
+    use wakeline_types::{Error, SqlState};
+
+    use super::*;
+
+    fn at(host: &str) -> Address {
+        Address { host: host.into(), port: 1 }
+    }
+
+    fn standby(host: &str, upstream: &str) -> Visit {
+        let (servers, slot) = (vec![at(upstream)], Some(host.to_owned()));
+        let upstream = Some(Upstream { servers, streaming: true, slot, ..Upstream::default() });
+        let report =
+            Report { id: host.into(), port: 1, role: Role::Standby, upstream, ..Report::default() };
+        Visit { address: at(host), outcome: Ok(report) }
+    }
+
+    fn shape(visits: Vec<Visit>) -> Vec<String> {
+        let nodes = Cluster::of(visits).nodes;
+        nodes
+            .iter()
+            .map(|node| format!("{}{}", "-".repeat(node.depth), node.address.host))
+            .collect()
+    }
+
+    #[test]
+    fn standbys_in_a_ring_are_each_shown_once() {
+        assert_eq!(
+            shape(vec![standby("a", "b"), standby("b", "a"), standby("c", "c")]),
+            ["c", "a", "-b"]
+        );
+    }
+
+    #[test]
+    fn a_standby_behind_a_gateway_is_known_by_its_slot() {
+        let sender = serde_json::json!({
+            "pid": 1, "kind": "standby", "name": "", "address": at("gateway"),
+            "state": "streaming", "sync_state": "async", "slot": "b",
+        });
+        let senders = vec![serde_json::from_value(sender).unwrap()];
+        let primary = Report { id: "a".into(), senders, ..Report::default() };
+        let silent = Err(Error::new(SqlState::UNABLE_TO_CONNECT, "no answer"));
+        let visits = vec![
+            standby("b", "a"),
+            Visit { address: at("a"), outcome: Ok(primary) },
+            Visit { address: at("gateway"), outcome: silent },
+        ];
+        assert_eq!(shape(visits), ["a", "-b"]);
+    }
+}

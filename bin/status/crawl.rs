@@ -1,0 +1,98 @@
+//! Asking the named nodes for their reports, then their upstreams and standbys, and so on.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use tokio::task::JoinSet;
+use wakeline_auth::hosts::none_would_do;
+use wakeline_monitor::Report;
+use wakeline_monitor::report::{Address, SenderKind};
+use wakeline_proto::monitor_client::MonitorClient;
+use wakeline_proto::{Client, DescribeRequest, from_status};
+use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::failure::is_connection_error;
+use crate::peer::promptly;
+
+const ADDRESSES_MAX: usize = 2048;
+/// Room for tens of thousands of slots.
+const REPORT_BYTES_MAX: usize = 64 << 20;
+
+/// What came of asking one address. Several addresses may lead to one node.
+pub struct Visit {
+    pub address: Address,
+    pub outcome: Result<Report>,
+}
+
+/// The named servers come first. Fails if none of those gave a report.
+pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
+    let (mut visits, mut asked) = (Vec::<Visit>::new(), BTreeSet::new());
+    let (mut round, mut cluster) = (hosts.servers()?, None);
+    while !round.is_empty() {
+        let mut asking = JoinSet::new();
+        for (rank, server) in round.drain(..).enumerate() {
+            let address = Address { host: server.host().to_owned(), port: server.port() };
+            if asked.len() < ADDRESSES_MAX && asked.insert(address.clone()) {
+                asking.spawn(async move { (rank, Visit { address, outcome: ask(&server).await }) });
+            }
+        }
+        let mut answers = asking.join_all().await;
+        answers.sort_by_key(|(rank, _)| *rank);
+        for (_, Visit { address, outcome }) in answers {
+            let outcome = outcome.and_then(|report| require_member(&mut cluster, report));
+            for next in outcome.iter().flat_map(|report| neighbours(&address, report)) {
+                // One that is no valid address is shown as its neighbour tells of it.
+                round.extend(hosts.at(&next.host, &next.port.to_string()).ok());
+            }
+            visits.push(Visit { address, outcome });
+        }
+    }
+    if cluster.is_some() {
+        return Ok(visits);
+    }
+    let failures: Vec<_> = visits.into_iter().filter_map(|visit| visit.outcome.err()).collect();
+    let refusal = failures.iter().find(|error| !is_connection_error(error)).cloned();
+    Err(refusal.unwrap_or_else(|| none_would_do(failures)))
+}
+
+async fn ask(server: &ConnInfo) -> Result<Report> {
+    let describe = async {
+        let service = MonitorClient::new(wakeline_proto::connect(server).await?);
+        let request = DescribeRequest { client: Some(Client::new(server, "")) };
+        match service.max_decoding_message_size(REPORT_BYTES_MAX).describe(request).await {
+            Err(status) if status.code() == tonic::Code::Unimplemented => {
+                Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, "the server gives no status")
+                    .hint("It runs an older release."))
+            }
+            answer => answer.map_err(from_status),
+        }
+    };
+    let description = promptly(server, describe).await?.into_inner();
+    serde_json::from_str(&description.json).map_err(|cause| {
+        Error::new(SqlState::PROTOCOL_VIOLATION, format!("could not read the report: {cause}"))
+    })
+}
+
+/// The first report decides which cluster this is about.
+fn require_member(cluster: &mut Option<String>, report: Report) -> Result<Report> {
+    if *cluster.get_or_insert_with(|| report.system_id.clone()) == report.system_id {
+        return Ok(report);
+    }
+    let message = format!("it belongs to another cluster, {}", report.system_id);
+    Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
+}
+
+fn neighbours(at: &Address, report: &Report) -> Vec<Address> {
+    let above = report.upstream.iter().flat_map(|upstream| &upstream.servers);
+    let standbys = report.senders.iter().filter(|sender| sender.kind == SenderKind::Standby);
+    let below = standbys.filter_map(|sender| sender.address.as_ref());
+    above.chain(below).map(|named| from_here(at, named)).collect()
+}
+
+/// What the node `at` calls loopback is its own machine, and need not be this one.
+pub fn from_here(at: &Address, named: &Address) -> Address {
+    let is_loopback = named.host.eq_ignore_ascii_case("localhost")
+        || named.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    Address { host: if is_loopback { at } else { named }.host.clone(), port: named.port }
+}

@@ -1,0 +1,151 @@
+// The parts of the page that are text.
+
+import { faint, html, pill, show } from "./dom.js";
+import { addressText, behindText, duration, lagText, size } from "./words.js";
+
+/** The page stays quick with a thousand consumers, by showing those that are furthest behind. */
+const ROWS_MAX = 50;
+const VERDICT_TONES = { nothing: "good", nothing_yet: "info", commits: "warn", no_standby: "plain", unknown: "plain" };
+const HELD = { log: "holds old log", clean_up: "holds clean-up", release: "holds release" };
+
+/** @type {(a: {lag: Lag | null}, b: {lag: Lag | null}) => number} */
+export const furthestFirst = (a, b) => (b.lag?.bytes ?? Number.MAX_VALUE) - (a.lag?.bytes ?? Number.MAX_VALUE);
+
+/**
+ * @template {{lag: Lag | null}} T
+ * @param {T[]} all
+ * @returns {[T[], string]} those to show, in their own order, and a word about the rest
+ */
+function few(all) {
+  const kept = new Set(all.toSorted(furthestFirst).slice(0, ROWS_MAX));
+  const rest = all.length - kept.size;
+  return [all.filter((each) => kept.has(each)), rest > 0 ? `${rest} more are in status.json.` : ""];
+}
+
+/**
+ * A link to another node's page. What this node calls loopback is the machine that this page is from.
+ * @param {Address} address
+ * @returns {Element}
+ */
+function link(address) {
+  const url = new URL("/", location.origin);
+  if (!/^(localhost|::1|127\.[\d.]+)$/.test(address.host)) {
+    url.hostname = address.host.includes(":") ? `[${address.host}]` : address.host;
+  }
+  url.port = String(address.port);
+  return html("a", { href: url.href }, addressText(address));
+}
+
+/**
+ * @param {Sender} sender
+ * @returns {Element}
+ */
+function downstream({ kind, name, address, state, sync_state, slot, lag }) {
+  const isStandby = kind === "standby";
+  return html(
+    "div",
+    { class: "node" },
+    pill(isStandby ? "info" : "plain", kind.replace("_", " ")),
+    html("b", { title: name }, name),
+    address && (isStandby ? link(address) : faint(address.host)),
+    slot !== null && faint(`slot ${slot}`),
+    sync_state !== "async" && pill(sync_state === "potential" ? "plain" : "good", sync_state),
+    state !== "streaming" && kind !== "backup" && pill("warn", state),
+    html("span", {}, lag && behindText(lag)),
+  );
+}
+
+/**
+ * @param {NodeReport} report
+ * @returns {Element[]} what feeds this node, and the line from it
+ */
+function upstream({ upstream, subscriptions }) {
+  const lines = subscriptions.map(({ name, enabled, streaming }) => {
+    const state = streaming ? "streaming" : enabled ? "not streaming" : "disabled";
+    return html("p", {}, pill("plain", "subscription"), html("b", { title: name }, name), faint(state));
+  });
+  const sources = upstream?.servers.map((server) => html("p", {}, pill("plain", "upstream"), link(server))) ?? lines;
+  if (sources.length === 0) return [];
+  const isBroken = upstream?.streaming === false;
+  return [
+    html("div", { class: "node" }, ...sources, isBroken && html("p", {}, pill("bad", "not streaming"))),
+    html("div", { class: isBroken ? "link broken" : "link" }),
+  ];
+}
+
+/**
+ * @param {NodeReport} report
+ * @returns {void}
+ */
+function showTopology(report) {
+  const [senders, rest] = few(report.senders);
+  const standbysFirst = senders.toSorted((a, b) => Number(b.kind === "standby") - Number(a.kind === "standby"));
+  const below = standbysFirst.map((sender) => html("li", {}, downstream(sender)));
+  const remark = senders.length === 0 ? "Nothing streams from this node." : rest;
+  const self = html(
+    "div",
+    { class: "node self" },
+    html("p", {}, pill("info", report.role), html("b", {}, report.name || location.host)),
+    html("p", {}, faint(`timeline ${report.timeline}, at ${report.log.applied}`)),
+    report.upstream?.paused === true && html("p", {}, pill("warn", "replay paused")),
+  );
+  const list = html("ul", {}, ...below, remark !== "" && html("li", {}, faint(remark)));
+  show("#topology", ...upstream(report), self, html("div", { class: "link" }), list);
+}
+
+/**
+ * @param {Slot} slot
+ * @returns {Element}
+ */
+function slotRow({ name, kind, database, reader, idle_seconds, lag, retained_bytes, invalidation_reason }) {
+  const idle = faint(`unused here for ${duration(idle_seconds ?? 0)}`);
+  const use = reader === null ? idle : html("span", { class: "dot good" }, reader || "in use");
+  const state = invalidation_reason === null ? use : pill("bad", `invalid: ${invalidation_reason}`);
+  const cells = [name, kind, database, lag && lagText(lag), size(retained_bytes), state];
+  return html("tr", { title: name }, ...cells.map((cell) => html("td", {}, cell)));
+}
+
+/**
+ * @param {NodeReport} report
+ * @returns {void}
+ */
+function showSlots(report) {
+  const [slots, rest] = few(report.slots);
+  const headings = ["Slot", "Kind", "Database", "Lag", "Retains", "Reader"].map((text) => html("th", {}, text));
+  const table = html("table", {}, html("tr", {}, ...headings), ...slots.map(slotRow));
+  show("#slots", slots.length > 0 ? table : faint("This node has no slots."), faint(rest));
+}
+
+/** @type {(tone: string, label: string, ...body: Element[]) => Element} */
+const notice = (tone, label, ...body) =>
+  html("div", { class: `notice ${tone}` }, html("b", {}, label), html("div", {}, ...body));
+
+/**
+ * @param {NodeReport} report
+ * @returns {void}
+ */
+export function showPanels(report) {
+  const { name, role, failover } = report;
+  const mark = report.concerns.some(({ level }) => level === "warning") ? "(!) " : "";
+  document.title = `${mark}${name || location.host}, ${role} · Wakeline`;
+  const sessions = `${report.connections} session${report.connections === 1 ? "" : "s"}`;
+  const facts = faint(`up ${duration(report.time - report.started)} · ${sessions}`);
+  show("#identity", html("span", {}, name || location.host), pill("info", role), facts);
+  show("#version", report.version);
+  show("#failover", notice(VERDICT_TONES[failover.loss], "Failover", html("p", {}, failover.summary)));
+
+  const concerns = report.concerns.slice(0, ROWS_MAX).map(({ level, holds, problem, advice }) => {
+    const [tone, label] = level === "warning" ? ["warn", "Warning"] : ["plain", "Note"];
+    const what = html("p", {}, problem, ...holds.map((held) => pill(tone, HELD[held])));
+    return notice(tone, label, what, html("p", { class: "faint" }, advice));
+  });
+  show("#concerns", ...concerns);
+  showTopology(report);
+  showSlots(report);
+
+  const events = report.events.map(({ time, kind, text }) => {
+    const when = faint(` ${new Date(time * 1000).toLocaleString()}`);
+    return html("li", {}, html("p", {}, pill(kind === "conflict" ? "warn" : "bad", kind), when), text);
+  });
+  show("#events", events.length > 0 ? html("ul", {}, ...events) : faint("None since the server started."));
+}

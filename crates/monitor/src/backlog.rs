@@ -1,0 +1,64 @@
+//! Lag in seconds, read from the log itself: the age of the first commit after a position. Unlike
+//! a round trip's time, that goes on growing for a reader that has frozen or gone.
+
+use std::collections::HashMap;
+
+use wakeline_types::{Lsn, Result, Timestamp};
+use wakeline_wal::{Kind, Reader, Record};
+
+use crate::report::Lag;
+
+/// About 4 GB of one transaction's chunks.
+const RECORDS_SEARCHED_MAX: usize = 4096;
+/// A commit from a clock that is ahead must not pass for no commit at all.
+const SECONDS_MIN: f64 = 1e-6;
+
+pub(crate) struct Backlog {
+    reader: Reader,
+    /// Flushed.
+    end: Lsn,
+    now: Timestamp,
+    /// Many slots are often at one position.
+    known: HashMap<Lsn, Option<f64>>,
+}
+
+impl Backlog {
+    pub fn new(reader: Reader, end: Lsn, now: Timestamp) -> Backlog {
+        Backlog { reader, end, now, known: HashMap::new() }
+    }
+
+    pub fn after(&mut self, position: Lsn) -> Lag {
+        self.after_or_from(position, None)
+    }
+
+    /// A consumer may acknowledge a position within a record. Then the search begins at `earlier`.
+    pub fn after_or_from(&mut self, position: Lsn, earlier: Option<Lsn>) -> Lag {
+        let seconds = self.known.get(&position).copied().flatten().or_else(|| {
+            let mut starts = std::iter::once(position).chain(earlier);
+            starts.find_map(|start| self.search(start, position).ok()).flatten()
+        });
+        self.known.insert(position, seconds);
+        Lag { bytes: self.end.bytes_since(position), seconds }
+    }
+
+    /// Fails if no record starts at `next`, or if that log has been freed.
+    fn search(&mut self, mut next: Lsn, position: Lsn) -> Result<Option<f64>> {
+        for _ in 0..RECORDS_SEARCHED_MAX {
+            if next >= self.end {
+                return Ok(Some(0.0));
+            }
+            let header = self.reader.header(next)?;
+            next = header.end();
+            if next <= position || !matches!(Kind::of(&header)?, Kind::Commit | Kind::Prepare) {
+                continue;
+            }
+            let time = match self.reader.record(&header)?.0 {
+                Record::Commit(commit) => commit.time,
+                Record::Prepare(prepare) => prepare.time,
+                _ => continue,
+            };
+            return Ok(Some(self.now.since(time).as_secs_f64().max(SECONDS_MIN)));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,97 @@
+//! Whether a failover now would lose anything.
+
+use wakeline_engine::Guard;
+use wakeline_settings::SynchronousCommit;
+
+use crate::report::{Failover, Loss, Position, Report, Sender, SenderKind};
+use crate::survey::Survey;
+use crate::words::{duration, size};
+
+pub(crate) fn judge(survey: &Survey, report: &Report) -> Failover {
+    match &report.upstream {
+        None => of_primary(survey, report),
+        Some(upstream) => {
+            let awaited = survey.receiver.as_ref().is_some_and(|receiver| receiver.was_awaited());
+            of_standby(survey.engine.guards(), awaited, upstream.streaming)
+        }
+    }
+}
+
+fn of_primary(survey: &Survey, report: &Report) -> Failover {
+    let standbys = report.senders.iter().filter(|sender| sender.kind == SenderKind::Standby);
+    let is_safe =
+        |it: &Sender| it.is_synchronous() && it.flushed >= Some(Position(survey.acknowledged));
+    let best = standbys.max_by_key(|it| (is_safe(it), it.flushed, it.replayed));
+    let Some((best, address)) = best.and_then(|best| Some((best, best.address.clone()?))) else {
+        let summary = "There is nothing to fail over to: no standby is connected.".to_owned();
+        return Failover { loss: Loss::NoStandby, candidate: None, summary };
+    };
+    let lacks = best.flush_lag.unwrap_or_default();
+    // A commit that only a consumer has confirmed is acknowledged, and on no standby.
+    let consumers_confirm =
+        report.senders.iter().any(|it| it.kind == SenderKind::Consumer && it.is_synchronous());
+    let commits_wait = survey.engine.guards().quorum
+        && survey.settings.synchronous_commit >= SynchronousCommit::RemoteWrite
+        && !consumers_confirm;
+    let (loss, summary) = if commits_wait && is_safe(best) {
+        let why = "is synchronous, and has every commit that waited for a standby";
+        (Loss::Nothing, format!("A failover now would lose nothing: {address} {why}."))
+    } else if lacks.has_no_commit() {
+        let summary = format!(
+            "A failover now would lose nothing: {address} has every commit. But commits do not \
+             wait for it, so one under load could lose the last few."
+        );
+        (Loss::NothingYet, summary)
+    } else if let Some(seconds) = lacks.seconds {
+        let (time, bytes) = (duration(seconds), size(lacks.bytes));
+        let summary = format!(
+            "A failover now would lose commits: the best standby, {address}, lacks those of the \
+             last {time} ({bytes} of log)."
+        );
+        (Loss::Commits, summary)
+    } else {
+        let summary = match best.flushed {
+            Some(_) => format!("lacks {} of log", size(lacks.bytes)),
+            None => "has yet to say how much log it has".to_owned(),
+        };
+        let summary =
+            format!("A failover now might lose commits: the best standby, {address}, {summary}.");
+        (Loss::Unknown, summary)
+    };
+    Failover { loss, candidate: Some(address), summary }
+}
+
+/// A standby knows only what its upstream last told it.
+fn of_standby(guards: Guard, awaited: bool, streaming: bool) -> Failover {
+    let wait = match streaming {
+        true => "wait for it",
+        false => "waited for it when it last heard from the primary",
+    };
+    let (loss, summary) = match (awaited, guards) {
+        (true, Guard { quorum: true, slots: false }) => (
+            Loss::Nothing,
+            format!(
+                "Promoting this standby would lose nothing: commits {wait}."
+            ),
+        ),
+        (true, _) => (
+            Loss::Unknown,
+            format!(
+                "Promoting this standby might lose the last commits, but none that a failover slot has \
+                 sent: consumers {wait}."
+            ),
+        ),
+        (false, Guard { quorum: true, .. }) => (
+            Loss::Unknown,
+            "Promoting this standby loses nothing only if it has the most log of all the standbys in the \
+             primary's synchronous_standby_names."
+                .to_owned(),
+        ),
+        (false, _) => (
+            Loss::Unknown,
+            "Promoting this standby might lose the last commits: they do not wait for any standby."
+                .to_owned(),
+        ),
+    };
+    Failover { loss, candidate: None, summary }
+}

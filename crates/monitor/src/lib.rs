@@ -1,0 +1,23 @@
+//! What a node says of itself. One [`Report`] feeds `wakeline status`, the status page and the
+//! metrics, so the three always agree.
+//!
+//! Invariants:
+//! - A report is made when it is asked for. Nothing is sampled, so an idle node stays idle.
+//! - A report holds no password, connection string, query or row.
+//! - Making one changes nothing, and takes no place among the connections or senders.
+//!
+//! Lock order: it takes the locks of the crates below one at a time.
+
+mod backlog;
+mod concerns;
+mod failover;
+mod metrics;
+mod page;
+pub mod report;
+mod survey;
+pub mod words;
+
+pub use metrics::{METRICS_TYPE, metrics};
+pub use page::{CONTENT_SECURITY_POLICY, asset};
+pub use report::Report;
+pub use survey::{Watched, replay_lag_bytes, survey};

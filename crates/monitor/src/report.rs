@@ -1,0 +1,311 @@
+//! The report, which is also the format of `/status.json`. Later releases only add to it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use wakeline_types::Lsn;
+
+/// Written as text, `0/1A2B3C`, since JSON's numbers are not exact to 64 bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Position(pub Lsn);
+
+impl From<Position> for String {
+    fn from(position: Position) -> String {
+        position.0.to_string()
+    }
+}
+
+impl TryFrom<String> for Position {
+    type Error = wakeline_types::Error;
+
+    fn try_from(text: String) -> Result<Position, Self::Error> {
+        text.parse().map(Position)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    /// Tells this running server from any other, by whatever address it is reached.
+    pub id: String,
+    /// The same on every node of a cluster.
+    pub system_id: String,
+    /// Its `cluster_name`.
+    pub name: String,
+    pub version: String,
+    pub port: u16,
+    /// Unix times, in seconds, as all times here are.
+    pub time: f64,
+    pub started: f64,
+    pub role: Role,
+    pub timeline: u32,
+    pub forks: Vec<Fork>,
+    pub log: Log,
+    /// SQL sessions.
+    pub connections: usize,
+    pub max_connections: usize,
+    /// Only on a standby.
+    pub upstream: Option<Upstream>,
+    pub senders: Vec<Sender>,
+    pub slots: Vec<Slot>,
+    pub subscriptions: Vec<Subscription>,
+    pub counters: Counters,
+    /// Recent conflicts and invalidations, newest first.
+    pub events: Vec<Event>,
+    /// Warnings first.
+    pub concerns: Vec<Concern>,
+    pub failover: Failover,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    #[default]
+    Primary,
+    Standby,
+}
+
+impl Role {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Role::Primary => "primary",
+            Role::Standby => "standby",
+        }
+    }
+}
+
+/// The timeline `parent` ended at `position`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fork {
+    pub parent: u32,
+    pub position: Position,
+    /// Whether it is known that no consumer was sent anything beyond it.
+    pub lossless: bool,
+}
+
+/// Always `released <= applied <= flushed`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Log {
+    pub oldest: Position,
+    pub released: Position,
+    pub applied: Position,
+    pub flushed: Position,
+    /// What consumers may not read yet.
+    pub unreleased: Lag,
+    pub disk_free_bytes: Option<u64>,
+}
+
+/// How far a position is behind.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lag {
+    pub bytes: u64,
+    /// The age of the first commit after it: 0 if there is none, and absent if the log cannot tell.
+    pub seconds: Option<f64>,
+}
+
+impl Lag {
+    pub fn has_no_commit(self) -> bool {
+        self.seconds == Some(0.0)
+    }
+
+    pub fn exceeds(self, seconds: f64) -> bool {
+        self.seconds.is_some_and(|own| own > seconds)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Upstream {
+    /// The one that it streams from, or else all that `primary_conninfo` names.
+    pub servers: Vec<Address>,
+    pub streaming: bool,
+    /// What it is known by there.
+    pub application_name: String,
+    pub slot: Option<String>,
+    /// Of replay, behind all the log that this node has or has heard of.
+    pub lag: Lag,
+    pub paused: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SenderKind {
+    /// A node, which could be promoted.
+    Standby,
+    /// Another reader of the raw log, such as `pg_receivewal`.
+    LogReader,
+    Consumer,
+    Backup,
+}
+
+/// A stream that leaves this node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sender {
+    pub pid: i32,
+    pub kind: SenderKind,
+    pub name: String,
+    /// Where a standby serves, or where another client connects from.
+    pub address: Option<Address>,
+    /// These two are as in `pg_stat_replication`.
+    pub state: String,
+    pub sync_state: String,
+    pub slot: Option<String>,
+    pub flushed: Option<Position>,
+    pub replayed: Option<Position>,
+    /// Of a standby's replay, or of what another client has acknowledged.
+    pub lag: Option<Lag>,
+    /// Of what a standby has on its disk.
+    pub flush_lag: Option<Lag>,
+}
+
+impl Sender {
+    /// Whether commits wait for it.
+    pub fn is_synchronous(&self) -> bool {
+        matches!(&*self.sync_state, "sync" | "quorum")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SlotKind {
+    Physical,
+    /// Logical, and on this node alone.
+    Local,
+    /// Logical, and on every node.
+    Failover,
+}
+
+impl SlotKind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            SlotKind::Physical => "physical",
+            SlotKind::Local => "local",
+            SlotKind::Failover => "failover",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Slot {
+    pub name: String,
+    pub kind: SlotKind,
+    pub database: Option<String>,
+    pub plugin: Option<String>,
+    /// The application name of whoever uses it here, which may be empty.
+    pub reader: Option<String>,
+    pub idle_seconds: Option<f64>,
+    /// How far its reader has got, and the timeline that wrote that.
+    pub position: Option<Position>,
+    pub timeline: Option<u32>,
+    pub lag: Option<Lag>,
+    pub retained_bytes: u64,
+    /// How many transactions old its `xmin` and its `catalog_xmin` are.
+    pub rows_age: Option<u64>,
+    pub catalog_age: Option<u64>,
+    /// These three are as in `pg_replication_slots`.
+    pub wal_status: Option<String>,
+    pub safe_wal_size: Option<i64>,
+    pub invalidation_reason: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Subscription {
+    pub name: String,
+    pub database: String,
+    pub enabled: bool,
+    pub streaming: bool,
+    pub errors: u64,
+}
+
+/// Since the server started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub cancelled_readers: u64,
+    /// By reason.
+    pub invalidated_slots: BTreeMap<String, u64>,
+    pub archived_files: u64,
+    pub archive_failures: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub time: f64,
+    pub kind: EventKind,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Conflict,
+    Invalidation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// Somebody should act.
+    Warning,
+    /// Harmless unless it lasts.
+    Note,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Held {
+    /// Old log cannot be freed.
+    Log,
+    /// Dead versions cannot be removed.
+    CleanUp,
+    /// Consumers cannot be sent what has been committed.
+    Release,
+}
+
+/// Something that is wrong, or that holds something back.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Concern {
+    pub level: Level,
+    pub holds: Vec<Held>,
+    /// The slot that it is about, if any.
+    pub slot: Option<String>,
+    pub problem: String,
+    pub advice: String,
+}
+
+/// What promoting the best standby now would lose, from the least to the most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Loss {
+    /// No acknowledged commit, now or later: commits wait for the standby.
+    Nothing,
+    /// The standby has every commit, but the next will not wait for it.
+    NothingYet,
+    Commits,
+    /// No standby is connected.
+    NoStandby,
+    #[default]
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Failover {
+    pub loss: Loss,
+    /// The standby to promote. On a standby it is absent, and the verdict is about that node.
+    pub candidate: Option<Address>,
+    pub summary: String,
+}

@@ -1,0 +1,135 @@
+//! Health checks for load balancers, over HTTP and as `grpc.health.v1`. They need no role, since
+//! a balancer cannot keep a password, and so they tell nothing but the node's role.
+
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::codegen::http::StatusCode;
+use tonic::{Request, Response, Status};
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_server::Health;
+use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+use wakeline_monitor::replay_lag_bytes;
+use wakeline_proto::to_status;
+use wakeline_settings::parse_size;
+use wakeline_types::Result;
+
+use crate::Services;
+use crate::access::Credentials;
+use crate::web::{JSON, Reply};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Probe {
+    Running,
+    Primary,
+    Replica,
+}
+
+impl Probe {
+    /// The paths are Patroni's.
+    pub fn at(path: &str) -> Option<Probe> {
+        match path {
+            "/health" | "/read-only" => Some(Probe::Running),
+            "/primary" | "/read-write" | "/leader" => Some(Probe::Primary),
+            "/replica" => Some(Probe::Replica),
+            _ => None,
+        }
+    }
+
+    fn of_service(name: &str) -> Option<Probe> {
+        const SERVICES: [&str; 5] = ["Access", "Changes", "Cluster", "Monitor", "Replication"];
+        let is_ours = name.strip_prefix("wakeline.v1.").is_some_and(|it| SERVICES.contains(&it));
+        match name {
+            "primary" => Some(Probe::Primary),
+            "replica" => Some(Probe::Replica),
+            _ => (name.is_empty() || is_ours).then_some(Probe::Running),
+        }
+    }
+
+    fn passes(self, Standing { stopping, standby }: Standing) -> bool {
+        !stopping && self != if standby { Probe::Primary } else { Probe::Replica }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Standing {
+    stopping: bool,
+    standby: bool,
+}
+
+impl Services {
+    fn standing(&self) -> Standing {
+        Standing { stopping: *self.monitor.stopping.borrow(), standby: self.engine.in_recovery() }
+    }
+
+    pub(crate) fn answer_probe(&self, probe: Probe, query: &str) -> Result<Reply> {
+        let standing = self.standing();
+        let mut passes = probe.passes(standing);
+        let limit = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "lag");
+        if let Some((_, limit)) = limit {
+            let (limit, lag) = (parse_size("lag", &limit)?, replay_lag_bytes(&*self.monitor.node));
+            passes &= !standing.standby || lag.is_some_and(|lag| lag <= limit);
+        }
+        let body = serde_json::json!({
+            "state": if standing.stopping { "stopping" } else { "running" },
+            "role": if standing.standby { "replica" } else { "primary" },
+        });
+        let status = if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        Ok(Reply { status, media_type: JSON, body: format!("{body}\n") })
+    }
+
+    fn probe_of(&self, request: &Request<HealthCheckRequest>) -> Result<Option<Probe>, Status> {
+        let known = self.gate.require_known(Credentials::of(request).peer.address.ip());
+        known.map_err(|error| to_status(&error))?;
+        Ok(Probe::of_service(&request.get_ref().service))
+    }
+
+    fn health(&self, probe: Option<Probe>) -> HealthCheckResponse {
+        let status = match probe.map(|probe| probe.passes(self.standing())) {
+            Some(true) => ServingStatus::Serving,
+            Some(false) => ServingStatus::NotServing,
+            None => ServingStatus::ServiceUnknown,
+        };
+        HealthCheckResponse { status: status.into() }
+    }
+}
+
+#[tonic::async_trait]
+impl Health for Services {
+    type WatchStream = ReceiverStream<Result<HealthCheckResponse, Status>>;
+
+    async fn check(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<HealthCheckResponse>, Status> {
+        let unknown = || Status::not_found("ask about \"\", \"primary\", \"replica\" or a service");
+        let probe = self.probe_of(&request)?.ok_or_else(unknown)?;
+        Ok(Response::new(self.health(Some(probe))))
+    }
+
+    async fn watch(
+        &self,
+        request: Request<HealthCheckRequest>,
+    ) -> Result<Response<Self::WatchStream>, Status> {
+        let (probe, services) = (self.probe_of(&request)?, self.clone());
+        let ((sender, responses), mut told) = (mpsc::channel(1), None);
+        let mut stopping = self.monitor.stopping.clone();
+        tokio::spawn(async move {
+            loop {
+                // Read first, so that the last word is "not serving".
+                let is_last = *stopping.borrow_and_update();
+                let health = services.health(probe);
+                if told.replace(health) != Some(health) {
+                    drop(sender.send(Ok(health)).await);
+                }
+                if is_last {
+                    break;
+                }
+                tokio::select! {
+                    Ok(()) = stopping.changed() => {}
+                    () = sender.closed() => break,
+                }
+            }
+        });
+        Ok(Response::new(ReceiverStream::new(responses)))
+    }
+}

@@ -1,0 +1,154 @@
+//! HTTP: the status page, the report, the metrics and the probes. Nothing here changes anything.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tonic::body::Body;
+use tonic::codegen::http::request::Parts;
+use tonic::codegen::http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use wakeline_monitor::{CONTENT_SECURITY_POLICY, METRICS_TYPE, asset, metrics};
+use wakeline_proto::Transport;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::probes::Probe;
+use crate::{Peer, Services};
+
+/// The request line and the headers together.
+pub(crate) const HEADER_BYTES_MAX: u32 = 16 << 10;
+const REQUEST_TIME: Duration = Duration::from_secs(10);
+/// For a connection that is going to be refused whatever it asks.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
+const METHODS: &str = "GET, HEAD, OPTIONS";
+const TEXT: &str = "text/plain; charset=utf-8";
+pub(crate) const JSON: &str = "application/json";
+
+pub(crate) struct Reply {
+    pub status: StatusCode,
+    pub media_type: &'static str,
+    pub body: String,
+}
+
+impl Reply {
+    fn ok(media_type: &'static str, body: String) -> Reply {
+        Reply { status: StatusCode::OK, media_type, body }
+    }
+
+    fn text(status: StatusCode, text: &str) -> Reply {
+        Reply { status, media_type: TEXT, body: format!("{text}\n") }
+    }
+
+    fn failure(error: &Error) -> Reply {
+        let status = match (error.code, &error.code.as_str()[..2]) {
+            (SqlState::INVALID_PASSWORD, _) => StatusCode::UNAUTHORIZED,
+            (SqlState::INSUFFICIENT_PRIVILEGE, _) | (_, "28") => StatusCode::FORBIDDEN,
+            (_, "22" | "08") => StatusCode::BAD_REQUEST,
+            (_, "53" | "57") => StatusCode::SERVICE_UNAVAILABLE,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Reply::text(status, &error.to_string())
+    }
+
+    fn into_response(self, method: &Method) -> Response<Body> {
+        let length = if method == Method::OPTIONS { 0 } else { self.body.len() };
+        let has_body = method != Method::OPTIONS && method != Method::HEAD;
+        let mut response =
+            Response::new(if has_body { Body::new(self.body) } else { Body::empty() });
+        *response.status_mut() = self.status;
+        let headers = response.headers_mut();
+        headers.insert(header::CONTENT_LENGTH, length.into());
+        let challenge = "Basic realm=\"Wakeline\", charset=\"UTF-8\"";
+        let challenge = (self.status == StatusCode::UNAUTHORIZED).then_some(challenge);
+        let always = [
+            ("content-type", self.media_type),
+            ("content-security-policy", CONTENT_SECURITY_POLICY),
+            ("cross-origin-resource-policy", "same-origin"),
+            ("x-content-type-options", "nosniff"),
+            ("referrer-policy", "no-referrer"),
+            ("cache-control", "no-store"),
+            ("allow", METHODS),
+        ];
+        for (name, value) in always.into_iter().chain(challenge.map(|it| ("www-authenticate", it)))
+        {
+            headers.insert(name, HeaderValue::from_static(value));
+        }
+        response
+    }
+}
+
+/// Answers one HTTP/1 request and closes, so that no idle connection keeps its place.
+async fn serve_one<F: Future<Output = Response<Body>>>(
+    transport: impl Transport,
+    patience: Duration,
+    answer: impl Fn(Parts) -> F,
+) {
+    let service = hyper::service::service_fn(|request: Request<_>| {
+        let response = answer(request.into_parts().0);
+        async { Ok::<_, Infallible>(response.await) }
+    });
+    let served = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(patience)
+        .max_buf_size(HEADER_BYTES_MAX as usize)
+        .keep_alive(false)
+        .half_close(true)
+        .serve_connection(TokioIo::new(transport), service);
+    // A malformed request has had its answer, and probes hang up as they please.
+    drop(served.await);
+}
+
+/// Answers an HTTP/1 request with `error`, whatever it asks for.
+pub async fn refuse_http(transport: impl Transport, error: &Error) {
+    let answer =
+        |request: Parts| async move { Reply::failure(error).into_response(&request.method) };
+    serve_one(transport, REFUSAL_TIME, answer).await;
+}
+
+impl Services {
+    pub async fn serve_http(&self, transport: impl Transport, peer: Peer) {
+        let peer = Arc::new(peer);
+        serve_one(transport, REQUEST_TIME, |request| self.respond(request, peer.clone())).await;
+    }
+
+    /// Answers an HTTP/2 request that is no gRPC call.
+    pub(crate) async fn respond_on_link(&self, request: Parts) -> Response<Body> {
+        let peer = request.extensions.get::<Arc<Peer>>().expect("every link has a peer").clone();
+        self.respond(request, peer).await
+    }
+
+    async fn respond(&self, request: Parts, peer: Arc<Peer>) -> Response<Body> {
+        let method = request.method.clone();
+        let reply = self.reply(request, peer).await;
+        reply.unwrap_or_else(|error| Reply::failure(&error)).into_response(&method)
+    }
+
+    async fn reply(&self, request: Parts, peer: Arc<Peer>) -> Result<Reply> {
+        self.gate.require_known(peer.address.ip())?;
+        if ![Method::GET, Method::HEAD, Method::OPTIONS].contains(&request.method) {
+            let text = format!("Nothing can be changed over HTTP. The methods are {METHODS}.");
+            return Ok(Reply::text(StatusCode::METHOD_NOT_ALLOWED, &text));
+        }
+        let path = request.uri.path();
+        if let Some(probe) = Probe::at(path) {
+            return self.answer_probe(probe, request.uri.query().unwrap_or_default());
+        }
+        let make: Box<dyn FnOnce(&Services) -> Reply + Send> = match (path, asset(path)) {
+            (_, Some((media_type, text))) => Box::new(move |_| Reply::ok(media_type, text.into())),
+            ("/status.json", _) => Box::new(|it| Reply::ok(JSON, it.report_as_json())),
+            ("/metrics", _) => Box::new(|it| Reply::ok(METRICS_TYPE, metrics(&it.report()))),
+            _ => {
+                let text = "There are /, /status.json, /metrics, /health, /primary and /replica.";
+                return Ok(Reply::text(StatusCode::NOT_FOUND, text));
+            }
+        };
+        self.in_turn(move |services| {
+            // Each time, since a proxy carries several users' requests on one connection.
+            services.authorize_request(&request, &peer)?;
+            peer.admit();
+            Ok(make(services))
+        })
+        .await
+    }
+}

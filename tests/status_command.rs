@@ -1,0 +1,191 @@
+//! `wakeline status`.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const WARNED: i32 = 5;
+
+/// Waits until the status from `node` holds all of `wanted` and has this exit status.
+#[track_caller]
+fn status(node: &Node, code: i32, wanted: &[&str]) -> String {
+    eventually(&format!("{wanted:?}"), || {
+        let mut process = Process::spawn(&mut node.client("status", &[]));
+        let (ended, text) = (process.wait(), process.stdout());
+        match ended == Some(code) && wanted.iter().all(|part| text.contains(part)) {
+            true => Ok(text),
+            false => Err((ended, text, process.stderr())),
+        }
+    })
+}
+
+fn document(conninfo: &str) -> Value {
+    let mut process = Process::spawn(&mut wakeline(&["status", "--json", "-d", conninfo]));
+    process.wait();
+    serde_json::from_str(&process.stdout()).unwrap()
+}
+
+fn at(node: &Node) -> String {
+    format!("localhost:{}", node.port)
+}
+
+#[test]
+fn any_node_of_a_cascade_shows_the_same_tree() {
+    let primary = Node::primary();
+    let middle = primary.standby_named("middle");
+    let leaf = middle.standby_named("leaf");
+    primary.create_slot("feed");
+    leaf.catch_up_with(&primary);
+    let _consumer = leaf.consume("feed");
+    for node in [&primary, &middle, &leaf] {
+        let text = status(node, 0, &["would lose nothing", "Nobody is holding back"]);
+        let tree = [at(&primary), format!("└─ {}", at(&middle)), format!("   └─ {}", at(&leaf))];
+        assert!(text.lines().skip(1).zip(tree).all(|(line, it)| line.starts_with(&it)), "{text}");
+        let feed: Vec<_> = text.lines().filter(|line| line.starts_with("feed")).collect();
+        assert!(feed.len() == 1 && feed[0].contains(&at(&leaf)), "{text}");
+    }
+    // One node, by two of its addresses.
+    let cluster =
+        document(&format!("postgresql://postgres@127.0.0.1:{0},localhost:{0}", leaf.port));
+    let nodes = cluster["nodes"].as_array().unwrap().iter();
+    let nodes: Vec<_> =
+        nodes.map(|it| json!([it["report"]["role"], it["sender"]["name"]])).collect();
+    assert_eq!(
+        json!(nodes),
+        json!([["primary", null], ["standby", "middle"], ["standby", "leaf"]])
+    );
+    assert_eq!(cluster["failover"]["candidate"]["port"], middle.port.number);
+
+    let mut by_environment = wakeline(&["status"]);
+    by_environment.env("PGHOST", "localhost").env("PGPORT", middle.port.to_string());
+    assert_contains(&Process::spawn(&mut by_environment).succeeds(), &at(&leaf));
+}
+
+#[test]
+fn the_verdict_on_a_failover_follows_what_the_standby_has() {
+    let primary = Node::primary();
+    let wait_for_loss =
+        |loss: &str| wait_until(loss, || primary.report()["failover"]["loss"] == loss);
+    status(&primary, 0, &["nothing to fail over to"]);
+    let mut standby = primary.standby_named("b");
+    wait_for_loss("nothing_yet");
+
+    standby.process().signal(Signal::STOP);
+    primary.insert(1, "at risk");
+    let cluster = document(&format!("{} connect_timeout=2", primary.port.conninfo()));
+    assert_eq!(cluster["failover"]["loss"], "commits");
+    let frozen = &cluster["nodes"][1];
+    assert!(frozen["error"].is_string() && frozen["sender"]["lag"]["bytes"] != 0, "{frozen}");
+
+    // Being named does not give it what it lacks.
+    primary.set("synchronous_standby_names", "b");
+    assert_eq!(primary.report()["failover"]["loss"], "commits");
+    status(&primary, WARNED, &["NO STATUS"]);
+    standby.process().signal(Signal::CONT);
+    wait_for_loss("nothing");
+    primary.set("synchronous_commit", "local");
+    wait_for_loss("nothing_yet");
+}
+
+#[test]
+fn with_the_primary_lost_it_names_the_standby_with_the_most_log() {
+    let mut primary = Node::primary();
+    let (ahead, mut behind) = (primary.standby_named("ahead"), primary.standby_named("behind"));
+    primary.set("synchronous_standby_names", "ahead");
+    behind.stop();
+    primary.insert(1, "safe");
+    wait_until("it to be told", || ahead.report()["failover"]["loss"] == "nothing");
+    primary.kill();
+    behind.start();
+
+    let tree = format!("└─ {}", at(&behind));
+    status(&behind, WARNED, &[&tree, "NO STATUS", "NOT STREAMING", "only if it has the most log"]);
+    let ports = format!("{},{},{}", primary.port, behind.port, ahead.port);
+    let cluster = document(&format!("host=localhost,localhost,localhost port={ports}"));
+    assert_eq!(cluster["failover"]["candidate"]["port"], ahead.port.number);
+    assert_eq!(cluster["failover"]["loss"], "nothing");
+    assert_contains(&Process::spawn(&mut primary.client("status", &[])).fails_with(3), "connect");
+}
+
+#[test]
+fn it_names_who_holds_back_clean_up_and_its_advice_works() {
+    let primary = Node::primary();
+    let mut standby = primary.standby();
+    let mut report = standby.connect_with(&[("application_name", "nightly")]);
+    let pid = report.sql("SELECT pg_backend_pid()");
+    report.sql("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT * FROM notes");
+    primary.insert(1, "new");
+    let (culprit, cure) = (
+        format!("NOTE on {}, holding back clean-up", at(&standby)),
+        format!("SELECT pg_terminate_backend({pid})"),
+    );
+    status(&primary, 0, &[&culprit, "(\"nightly\")", &cure, "Feedback through slot"]);
+    standby.sql(&cure);
+    status(&primary, 0, &["Nobody is holding back"]);
+
+    standby.sql("SELECT pg_wal_replay_pause()");
+    status(&primary, WARNED, &["PAUSED", "pg_wal_replay_resume()"]);
+
+    let cure = format!("SELECT pg_drop_replication_slot('{}')", standby.upstream_slot());
+    standby.stop();
+    primary.insert(2, "newer");
+    status(&primary, WARNED, &["holding back old log and clean-up", &cure]);
+    primary.sql(&cure);
+    status(&primary, 0, &["Nobody is holding back"]);
+}
+
+#[test]
+fn it_names_who_holds_back_release() {
+    let primary = Node::primary();
+    primary.set("synchronized_standby_slots", "absent");
+    status(&primary, WARNED, &["holding back release", "\"absent\" of synchronized_standby_slots"]);
+    primary.set("synchronized_standby_slots", "");
+
+    let mut standby = primary.standby_named("b");
+    primary.set("synchronous_standby_names", "ANY 2 (b, c)");
+    status(&primary, WARNED, &["holding back release", "needs 2 standbys, and has 1"]);
+    primary.set("synchronous_standby_names", "b");
+    status(&primary, 0, &["streaming, sync"]);
+
+    standby.process().signal(Signal::STOP);
+    primary.sql("SET synchronous_commit = local; INSERT INTO notes VALUES (1, 'held')");
+    wait_until("a warning", || primary.metric("wakeline_held_back{what=\"release\"}") == 1.0);
+    assert_contains(primary.report()["concerns"][0]["problem"].as_str().unwrap(), "for \"b\" at");
+}
+
+#[test]
+fn two_primaries_are_a_warning_and_another_cluster_is_left_out() {
+    let (old, stranger) = (Node::primary(), Node::primary());
+    let new = old.standby();
+    new.promote();
+    let ports = format!("{},{},{}", old.port, new.port, stranger.port);
+    let cluster = document(&format!("host=localhost,localhost,localhost port={ports}"));
+    let concerns = cluster["concerns"].as_array().unwrap();
+    for (node, problem) in [(&old, "newer timeline"), (&stranger, "another cluster")] {
+        let mut own = concerns.iter().filter(|it| it["node"]["port"] == node.port.number);
+        assert!(own.any(|it| it["problem"].as_str().unwrap().contains(problem)), "{concerns:?}");
+    }
+}
+
+#[test]
+fn a_name_cannot_drive_the_terminal_or_break_out_of_the_advice() {
+    let primary = Node::primary();
+    primary.sql("BEGIN; PREPARE TRANSACTION 'it''s\x1b[2J\nWARNING'");
+    let text = status(&primary, 0, &[r"ROLLBACK PREPARED 'it''s\u{1b}[2J\nWARNING'"]);
+    assert!(!text.contains('\x1b') && !text.contains("\nWARNING"), "{text}");
+}
+
+#[test]
+fn a_role_that_may_not_watch_is_refused_and_a_password_needs_no_tls() {
+    let primary = Node::primary();
+    primary
+        .sql("CREATE USER app PASSWORD 'p'; CREATE USER watcher PASSWORD 'p' IN ROLE pg_monitor");
+    primary.set_rules("host all all localhost scram-sha-256");
+    let run = |user: &str, password: &str| {
+        let mut command = wakeline(&["status", "-U", user, "-p", &primary.port.to_string()]);
+        Process::spawn(command.env("PGPASSWORD", password))
+    };
+    assert_contains(&run("watcher", "p").succeeds(), "primary");
+    assert_contains(&run("watcher", "wrong").fails_with(1), "28P01");
+    assert_contains(&run("app", "p").fails_with(1), "pg_monitor");
+}
