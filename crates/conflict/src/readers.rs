@@ -1,8 +1,9 @@
 //! The registry of live snapshots.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, CommitNo, Error, Notifier, Oid, Pid, SqlState, Timestamp};
 
@@ -159,7 +160,7 @@ impl Readers {
 
     /// Cancels the readers of `database` that `horizon` has passed.
     pub fn cancel_before(&self, database: Oid, horizon: CommitNo) {
-        let mut victims = HashMap::new();
+        let mut victims = HashMap::default();
         let mut registry = self.registry.lock();
         for reader in registry.readers.values_mut() {
             if reader.database == database && reader.snapshot < horizon && !reader.cancelled {

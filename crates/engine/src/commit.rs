@@ -9,13 +9,15 @@ use wakeline_feedback::Reached;
 use wakeline_settings::SynchronousCommit;
 use wakeline_types::sync::{Mutex, MutexGuard};
 use wakeline_types::{Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, WaitEvent, world};
-use wakeline_wal::{Commit, Payload, Record};
+use wakeline_wal::{Commit, Payload, Record, Turn};
 
 use crate::Engine;
+use crate::held::Held;
 use crate::journal::Journal;
 use crate::role_change::Term;
 use crate::staged::Staged;
-use crate::transaction::Held;
+
+const FLUSHING: WaitEvent = WaitEvent::new("IO", "WalSync");
 
 /// What a transaction hands over to be committed.
 pub(crate) struct Committing<'a> {
@@ -30,11 +32,12 @@ pub(crate) struct Committing<'a> {
 }
 
 /// A record that has just been appended and applied.
-struct Awaited {
+struct Awaited<'a> {
     end: Lsn,
     level: SynchronousCommit,
     empty: bool,
     held: Option<Held>,
+    turn: Option<Turn<'a>>,
 }
 
 /// A commit that is in the log and the store, but is not yet as durable as it asked to be.
@@ -73,6 +76,8 @@ struct Queue {
     quorum: Option<Reached>,
     /// The end of the last commit that was still waiting when this node stopped being a primary.
     abandoned: Lsn,
+    /// Whether any commit has been made with `remote_apply`.
+    has_awaited_replay: bool,
 }
 
 #[derive(Default)]
@@ -141,11 +146,15 @@ impl Engine {
         let number = CommitNo(self.next_number.fetch_add(1, Ordering::AcqRel));
         commit.number = number;
         let record = Record::Commit(commit);
+        let turn = (level > SynchronousCommit::Off).then(|| self.wal.take_turn()).flatten();
         let header = self.wal.append_with(&record, body);
         let aftermath = self.apply(&mut journal, &header, &record, Some(staged));
         let end = header.end();
-        let outcome =
-            self.await_durable(journal, Awaited { end, level, empty, held: Some(held) }, backend);
+        let outcome = self.await_durable(
+            journal,
+            Awaited { end, level, empty, held: Some(held), turn },
+            backend,
+        );
         // What follows a commit cannot be undone, so a crash must not undo the commit.
         if !aftermath.is_empty() {
             self.wal.wait_for_flush(end)?;
@@ -157,6 +166,10 @@ impl Engine {
         outcome
     }
 
+    pub fn may_await_replay(&self) -> bool {
+        self.waiting.0.lock().has_awaited_replay
+    }
+
     /// Waits as a commit would, and at least for the flush, for a record that is no commit.
     pub(crate) fn await_record(
         &self,
@@ -166,26 +179,41 @@ impl Engine {
         backend: &Backend,
     ) -> Result<()> {
         let level = level.max(SynchronousCommit::Local);
-        self.await_durable(journal, Awaited { end, level, empty: false, held: None }, backend)
+        self.await_durable(
+            journal,
+            Awaited { end, level, empty: false, held: None, turn: None },
+            backend,
+        )
     }
 
     /// It joins the queue under the lock that it was appended under, which keeps the queue in order.
     fn await_durable(
         &self,
         journal: MutexGuard<'_, Journal>,
-        awaited: Awaited,
+        awaited: Awaited<'_>,
         backend: &Backend,
     ) -> Result<()> {
-        let Awaited { end, level, empty, held } = awaited;
+        let Awaited { end, level, empty, held, turn } = awaited;
         let (number, latch) = (journal.last_commit, backend.latch().clone());
         let awaits_standbys =
             journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
         let waiting = Waiting { number, end, level, empty, awaits_standbys, held, latch };
-        self.waiting.0.lock().commits.push_back(waiting);
+        let is_first_to_await_replay = {
+            let queue = &mut *self.waiting.0.lock();
+            queue.commits.push_back(waiting);
+            level == SynchronousCommit::RemoteApply
+                && !std::mem::replace(&mut queue.has_awaited_replay, true)
+        };
         drop(journal);
+        if is_first_to_await_replay {
+            // The senders pass that on.
+            self.release.moved.notify();
+        }
 
-        // The flusher may have passed `end` before this commit was in the queue.
-        if level == SynchronousCommit::Off || self.wal.flushed() >= end {
+        if let Some(turn) = turn {
+            backend.showing(FLUSHING, || self.flush_in_turn(turn));
+        } else if level == SynchronousCommit::Off || self.wal.flushed() >= end {
+            // The flusher may have passed `end` before this commit was in the queue.
             self.reveal();
         }
         self.request_checkpoint_if_due();
@@ -195,7 +223,7 @@ impl Engine {
             }
             if !awaits_standbys {
                 // Not interruptible: the flush will come, so the client must not be told otherwise.
-                backend.showing(WaitEvent::new("IO", "WalSync"), || backend.latch().wait(None));
+                backend.showing(FLUSHING, || backend.latch().wait(None));
             } else if let Err(interrupt) = backend.sleep(WaitEvent::new("IPC", "SyncRep"), None) {
                 self.wal.wait_for_flush(end)?;
                 let outcome = self.waiting.outcome(end);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use wakeline_types::{Backend, Error, Oid, Result, SqlState};
 
+use crate::held::Held;
 use crate::locks::{Patience, Target};
-use crate::transaction::Held;
 use crate::{Engine, LockMode, Transaction, TransactionOptions};
 
 /// Dropping it drops the temporary slots that it made.

@@ -45,12 +45,14 @@ pub(crate) fn space_of(table: &Table) -> Space {
 }
 
 /// Encodes the first columns of a primary key.
-pub(crate) fn encode_key<'a>(table: &Table, values: impl Iterator<Item = &'a Value>) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(16);
+pub(crate) fn encode_key<'a>(
+    table: &Table,
+    values: impl Iterator<Item = &'a Value>,
+    out: &mut Vec<u8>,
+) {
     for (position, value) in table.key_columns().iter().zip(values) {
-        key::encode(table.columns[*position].ty, value, &mut bytes);
+        key::encode(table.columns[*position].ty, value, out);
     }
-    bytes
 }
 
 fn key_range(
@@ -92,15 +94,16 @@ impl Transaction {
     /// Reads a table that [`open`](Self::open) gave, with the statement's snapshot.
     pub fn scan(&self, table: &Arc<Table>, filter: &KeyFilter, direction: Direction) -> Cursor {
         let space = space_of(table);
-        let prefix = encode_key(table, filter.equal.iter());
+        let encode = |values: &mut dyn Iterator<Item = &Value>| {
+            let mut key = Vec::with_capacity(16);
+            encode_key(table, values, &mut key);
+            key
+        };
         let access = if !filter.equal.is_empty() && filter.equal.len() == table.key_columns().len()
         {
-            Access::Point(Some(space.key(&prefix)))
+            Access::Point(Some(space.key(&encode(&mut filter.equal.iter()))))
         } else {
-            Access::Range(Scan::new(
-                key_range(space, filter, |values| encode_key(table, values)),
-                direction,
-            ))
+            Access::Range(Scan::new(key_range(space, filter, encode), direction))
         };
         self.cursor(table, access, self.read_snapshot(), self.statement_start.get())
     }

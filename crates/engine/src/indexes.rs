@@ -101,7 +101,7 @@ impl Transaction {
             if index.unique {
                 // So that one who wants this value finds the entry's deletion, and waits for its fate.
                 let work = &mut *self.work.borrow_mut();
-                work.held.write_in(&self.engine, index.space, &work.staged);
+                work.held.write_unclaimed_in(&self.engine, index.space, &work.staged);
             }
             self.record(&Change::Unindex { space: index.space, key })?;
             new.map_or(Ok(()), |(row_key, values)| {
@@ -134,7 +134,7 @@ impl Transaction {
         arbiters: &[Oid],
     ) -> Result<Upsert> {
         self.require_writable("INSERT")?;
-        encode_row(table, values)?;
+        encode_row(table, values, &mut Vec::new())?;
         loop {
             if let Some(conflict) = self.find_conflict(table, values, arbiters)? {
                 return Ok(conflict);

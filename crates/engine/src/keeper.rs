@@ -29,7 +29,6 @@ impl Engine {
             &self.threads.log_grew,
             self.config.changed(),
         ];
-        let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
         let (mut conflicts, mut watch) = (Conflicts::default(), Watch::default());
         let (mut next_round, mut failing) = (world::now(), false);
         loop {
@@ -37,6 +36,7 @@ impl Engine {
             while world::now() < next_round {
                 backend.sleep(WaitEvent::new("Activity", "SlotKeeperMain"), Some(next_round))?;
             }
+            let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
             let now = world::now();
             let saving = self.slots.has_unsaved();
             next_round = now + if saving { SAVE_INTERVAL } else { SAVE_INTERVAL / 20 };

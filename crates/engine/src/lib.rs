@@ -31,6 +31,7 @@ pub mod control;
 mod cursor;
 mod ddl;
 mod engine;
+mod held;
 mod holdback;
 mod horizon;
 mod indexes;

@@ -1,6 +1,7 @@
 //! Making a data directory, recovering one, and the threads that run on it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,9 +13,9 @@ use wakeline_store::{Horizons, Store};
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{
-    Backend, BackendKind, Notifier, Oid, Result, SqlState, SystemId, Thread, random_u64,
+    Backend, BackendKind, Lsn, Notifier, Oid, Result, SqlState, SystemId, Thread, random_u64,
 };
-use wakeline_wal::{Author, Segments, Wal};
+use wakeline_wal::{Author, Segments, Turn, Wal};
 
 use crate::checkpoint::Checkpoint;
 use crate::control::Control;
@@ -199,23 +200,33 @@ impl Engine {
     }
 
     fn run_flusher(&self) {
-        let mut watched = self.wal.flushed();
-        let segment = || self.wal.segments().size().segment_of(self.wal.flushed());
         while self.wal.wait_for_appends() {
-            let before = segment();
-            self.wal.flush(|_| self.reveal()).unwrap_or_else(|cause| halt(&cause));
-            if segment() != before {
-                self.archiving.files_changed.notify();
-            }
+            self.flush();
+        }
+    }
+
+    /// Flushes the log on the caller's thread.
+    pub fn flush_in_turn(&self, _turn: Turn<'_>) {
+        let _all_or_halt = HaltOnPanic;
+        self.flush();
+    }
+
+    fn flush(&self) {
+        let tell = |Range { start, end }: Range<Lsn>| {
+            self.reveal();
             if !self.in_recovery() {
                 self.release.moved.notify();
             }
-            if self.wal.flushed().bytes_since(watched) >= WATCH_EVERY_BYTES {
-                watched = self.wal.flushed();
+            let size = self.wal.segments().size();
+            if size.segment_of(start) != size.segment_of(end) {
+                self.archiving.files_changed.notify();
+            }
+            if start.0 / WATCH_EVERY_BYTES != end.0 / WATCH_EVERY_BYTES {
                 self.threads.log_grew.notify();
                 self.request_checkpoint_if_due();
             }
-        }
+        };
+        self.wal.flush(tell).unwrap_or_else(|cause| halt(&cause));
     }
 
     pub(crate) fn spawn_worker(

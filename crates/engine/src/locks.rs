@@ -3,11 +3,11 @@
 //! Waiters queue, so that readers cannot starve DDL. A wait that would close a cycle fails at
 //! once, unless only the queue's order makes the cycle: then those in it may jump the queue.
 
-use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
+use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent, world};
@@ -124,7 +124,7 @@ impl Table {
 
     /// Everyone that `owner` waits for, however indirectly.
     fn awaited_by(&self, owner: Owner, ignore_queues: bool) -> HashSet<Owner> {
-        let (mut found, mut frontier) = (HashSet::new(), vec![owner]);
+        let (mut found, mut frontier) = (HashSet::default(), vec![owner]);
         while let Some(next) = frontier.pop() {
             frontier.extend(
                 self.blockers(next, ignore_queues)

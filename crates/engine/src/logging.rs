@@ -11,6 +11,8 @@ use crate::{MAX_ROW_BYTES, Transaction};
 
 /// Changes past this size are appended as a chunk, rather than kept for the commit.
 pub const CHUNK_BYTES: usize = 1 << 20;
+/// Small rows take many times more room in a write set than in a chunk.
+const CHANGES_BETWEEN_WEIGHINGS: u64 = 256;
 
 /// Whose id the next change carries in a stream.
 #[derive(Clone, Copy, Debug, Default)]
@@ -85,6 +87,8 @@ impl Transaction {
         self.push(&mut work.logged, change);
         if work.logged.pending.len() >= world::threshold(CHUNK_BYTES) {
             self.log_chunk(work)?;
+        } else if !work.next_stamp.0.is_multiple_of(CHANGES_BETWEEN_WEIGHINGS) {
+            return Ok(());
         }
         self.engine.store.spill_if_large(&work.staged.writes)
     }

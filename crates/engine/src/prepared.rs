@@ -16,10 +16,11 @@ use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid
 use wakeline_wal::{ChunkRef, Commit, Payload, Prepare, Record};
 
 use crate::commit::Committing;
+use crate::held::Held;
 use crate::journal::Journal;
 use crate::locks::Target;
 use crate::staged::Staged;
-use crate::transaction::{Held, Work};
+use crate::transaction::Work;
 use crate::{Engine, LockMode, Transaction};
 
 const MAX_GID_BYTES: usize = 199;
@@ -211,7 +212,7 @@ impl Engine {
         let Locks { named, spaces } = serde_json::from_slice(input.bytes()?)
             .map_err(|cause| Error::corrupt(format!("invalid locks in a prepare: {cause}")))?;
         named.into_iter().for_each(|(target, mode)| held.adopt(self, target, mode));
-        spaces.into_iter().for_each(|space| held.write_in(self, space, staged));
+        spaces.into_iter().for_each(|space| held.write_unclaimed_in(self, space, staged));
         while !input.is_empty() {
             staged.locked.write().put(Key::new(input.bytes()?), Stamp(1), Op::Insert, &[]);
             self.store.spill_if_large(&staged.locked)?;

@@ -1,10 +1,10 @@
 //! Applying the log from disk: crash recovery, and a standby's endless version of it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use wakeline_store::Stamp;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{
@@ -157,7 +157,7 @@ impl Replayer {
         let mut replayer = Replayer {
             reader: engine.wal.reader(),
             position: checkpoint.restart(),
-            open: HashMap::new(),
+            open: HashMap::default(),
             live: false,
         };
         while replayer.position < checkpoint.end {
@@ -180,7 +180,12 @@ impl Replayer {
     /// For a node that has applied its whole log itself.
     pub fn at_end(engine: &Engine, end: Lsn) -> Replayer {
         engine.replay.replayed.store(end.0, Ordering::Release);
-        Replayer { reader: engine.wal.reader(), position: end, open: HashMap::new(), live: false }
+        Replayer {
+            reader: engine.wal.reader(),
+            position: end,
+            open: HashMap::default(),
+            live: false,
+        }
     }
 
     /// Replays to `end`, with no delay.

@@ -1,10 +1,10 @@
 //! Row locks. A written row's lock is its entry in the writer's write set, so this only lists who
 //! writes to each space.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use foldhash::HashMap;
 use parking_lot::RwLock;
 use wakeline_store::{Key, SharedWriteSet};
 use wakeline_types::sync::{Mutex, MutexGuard};
@@ -20,11 +20,19 @@ pub(crate) struct Writer {
     rows: [SharedWriteSet; 2],
     /// Counts the times that it has let go of rows.
     releases: AtomicU64,
+    /// A bit for each stripe in which it may have a row, so that most claims need not search it.
+    /// The stripe's lock orders the setting and the testing of its bit.
+    stripes: [AtomicU64; STRIPES / 64],
 }
 
 impl Writer {
     pub fn new(owner: Owner, rows: [SharedWriteSet; 2]) -> Arc<Writer> {
-        Arc::new(Writer { owner, rows, releases: AtomicU64::new(0) })
+        Arc::new(Writer { owner, rows, releases: AtomicU64::new(0), stripes: Default::default() })
+    }
+
+    /// Comes before it takes a row without a [claim](RowLocks::claim).
+    pub fn enter_all_stripes(&self) {
+        self.stripes.iter().for_each(|bits| bits.store(u64::MAX, Ordering::SeqCst));
     }
 
     pub fn note_release(&self) {
@@ -80,15 +88,18 @@ impl RowLocks {
         owner: Owner,
         rivals: Rivals,
     ) -> Result<Result<MutexGuard<'_, ()>, Rival>> {
-        let stripe = self.stripes[crc32c::crc32c(key) as usize % STRIPES].lock();
-        for writer in self
-            .writers
-            .read()
-            .get(&space)
-            .into_iter()
-            .flatten()
-            .filter(|writer| writer.owner != owner)
-        {
+        let number = crc32c::crc32c(key) as usize % STRIPES;
+        let (stripe, bit) = (self.stripes[number].lock(), 1 << (number % 64));
+        for writer in self.writers.read().get(&space).into_iter().flatten() {
+            let stripes = &writer.stripes[number / 64];
+            match (stripes.load(Ordering::SeqCst) & bit != 0, writer.owner == owner) {
+                (true, false) => {}
+                (false, true) => {
+                    stripes.fetch_or(bit, Ordering::SeqCst);
+                    continue;
+                }
+                _ => continue,
+            }
             // Read first, so that a release after the test below is noticed.
             let releases_seen = writer.releases.load(Ordering::Acquire);
             if writer.rows[0].read().holds(key)?

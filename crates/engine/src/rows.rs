@@ -41,11 +41,13 @@ impl Transaction {
     /// `rewriting` marks a copy of a row that consumers already have.
     pub(crate) fn add_row(&self, table: &Table, values: &[Value], rewriting: bool) -> Result<()> {
         self.require_writable("INSERT")?;
-        let (xid, space, row) = (self.xid()?, table.space, &encode_row(table, values)?);
-        let key = &match table.primary_key {
-            Some(_) => primary_key(table, values)?,
-            None => hidden_key([xid.0, self.work.borrow().next_stamp.0]),
-        };
+        let (xid, space) = (self.xid()?, table.space);
+        let [key, row] = &mut *self.encoded.borrow_mut();
+        encode_row(table, values, row)?;
+        match table.primary_key {
+            Some(_) => encode_primary_key(table, values, key)?,
+            None => hidden_key([xid.0, self.work.borrow().next_stamp.0], key),
+        }
         let change = if rewriting {
             Change::Rewrite { space, key, row }
         } else {
@@ -77,11 +79,11 @@ impl Transaction {
         self.require_writable("UPDATE")?;
         self.modify(table, id, values, |id, old, again| {
             let Some(new) = change(old, again)? else { return Ok(None) };
-            let (row, old_key) = (&encode_row(table, &new)?, id.key.row_key());
-            let key = &if table.primary_key.is_some() {
-                primary_key(table, &new)?
-            } else {
-                old_key.to_vec()
+            let ([key, row], old_key) = (&mut *self.encoded.borrow_mut(), id.key.row_key());
+            encode_row(table, &new, row)?;
+            let key = match table.primary_key {
+                Some(_) => encode_primary_key(table, &new, key).map(|()| &key[..])?,
+                None => old_key,
             };
             let moved = key != old_key;
             let logs_old = match table.replica_identity {
@@ -279,8 +281,8 @@ impl Transaction {
     }
 
     /// Whether a kept snapshot has a row under `key`, which another's `deletion` has since removed.
-    fn still_sees(&self, key: &Key, deletion: &Version) -> Result<bool> {
-        if !self.keeps_snapshot() || deletion.commit == CommitNo::MAX {
+    fn still_sees(&self, key: &Key, deletion: CommitNo) -> Result<bool> {
+        if !self.keeps_snapshot() || deletion == CommitNo::MAX {
             return Ok(false);
         }
         let then = self.engine.store.get(key, View::committed(self.read_snapshot().commit()))?;
@@ -298,23 +300,20 @@ impl Transaction {
         let (engine, writes) = (&self.engine, &work.staged.writes);
         let _stripe = self.await_key(work, space, &write.key, Rivals::All)?;
         // Read after the test for rivals: one that has let go has already published.
-        let view = View { snapshot: CommitNo::MAX, own: Some((writes, work.next_stamp)) };
-        let newest = engine.store.get(&write.key, view)?;
-        let obstacle = match (replaces, newest) {
+        let (own, gaps) = ((writes, work.next_stamp), &mut work.gaps.borrow_mut());
+        let obstacle = match (replaces, engine.store.last_write(&write.key, own, gaps)?) {
             // Its snapshot would have two rows under one key, and index entries for both.
-            (None, Some(newest)) if !newest.is_row() && self.still_sees(&write.key, &newest)? => {
+            (None, Some((deletion, Op::Delete))) if self.still_sees(&write.key, deletion)? => {
                 return Err(concurrent_update());
             }
-            (None, newest) => {
-                newest.is_some_and(|newest| newest.is_row()).then_some(Obstacle::KeyTaken)
-            }
-            (Some(seen), Some(Version { commit: CommitNo::MAX, .. })) => {
+            (None, last) => last.filter(|(_, op)| *op != Op::Delete).map(|_| Obstacle::KeyTaken),
+            (Some(seen), Some((CommitNo::MAX, _))) => {
                 let ours_since = seen != CommitNo::MAX
                     || writes.read().written_since(&write.key, self.statement_start.get())?;
                 ours_since.then_some(Obstacle::Written)
             }
-            (Some(seen), newest) => {
-                newest.is_none_or(|newest| newest.commit != seen).then_some(Obstacle::Changed)
+            (Some(seen), last) => {
+                last.is_none_or(|(commit, _)| commit != seen).then_some(Obstacle::Changed)
             }
         };
         if obstacle.is_none() {
@@ -332,7 +331,7 @@ pub(crate) fn concurrent_update() -> Error {
     .hint("Run the transaction again.")
 }
 
-pub(crate) fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
+pub(crate) fn encode_row(table: &Table, values: &[Value], bytes: &mut Vec<u8>) -> Result<()> {
     assert_eq!(values.len(), table.columns.len(), "a row has a value for each column");
     if let Some((_, column)) = table
         .live_columns()
@@ -346,17 +345,25 @@ pub(crate) fn encode_row(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
             .detail(describe_row(table, values))
             .column(&table.schema, &table.name, &column.name));
     }
-    let mut bytes = Vec::with_capacity(256);
-    row::encode(values.iter(), &mut bytes);
+    bytes.clear();
+    bytes.shrink_to(crate::CHUNK_BYTES);
+    bytes.reserve(256);
+    row::encode(values.iter(), bytes);
     if bytes.len() > MAX_ROW_BYTES {
         let message = format!("row is too big: size {}, maximum size {MAX_ROW_BYTES}", bytes.len());
         return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
     }
-    Ok(bytes)
+    Ok(())
 }
 
 pub(crate) fn primary_key(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
-    let key = encode_key(table, table.key_columns().iter().map(|position| &values[*position]));
+    let mut key = Vec::new();
+    encode_primary_key(table, values, &mut key).map(|()| key)
+}
+
+fn encode_primary_key(table: &Table, values: &[Value], key: &mut Vec<u8>) -> Result<()> {
+    key.clear();
+    encode_key(table, table.key_columns().iter().map(|position| &values[*position]), key);
     if key.len() > MAX_KEY_BYTES {
         let message = format!(
             "primary key size {} exceeds maximum {MAX_KEY_BYTES} for table \"{}\"",
@@ -366,19 +373,19 @@ pub(crate) fn primary_key(table: &Table, values: &[Value]) -> Result<Vec<u8>> {
         return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
             .hint("Use a hash of the value as the key."));
     }
-    Ok(key)
+    Ok(())
 }
 
 /// The transaction and the stamp make a unique key with no counter to keep. Each number is its
 /// length and its significant bytes, so that keys sort in order of insertion.
-fn hidden_key(numbers: [u64; 2]) -> Vec<u8> {
-    let mut key = Vec::with_capacity(18);
+fn hidden_key(numbers: [u64; 2], key: &mut Vec<u8>) {
+    key.clear();
+    key.reserve(18);
     for number in numbers {
         let zeros = number.leading_zeros() as usize / 8;
         key.push(8 - zeros as u8);
         key.extend_from_slice(&number.to_be_bytes()[zeros..]);
     }
-    key
 }
 
 /// The old row with all but its replica identity null, or nothing if it has none.

@@ -1,7 +1,6 @@
 //! A transaction's life: snapshots, table locks, savepoints, chunks, and its end.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -9,15 +8,15 @@ use std::time::Duration;
 use wakeline_catalog::{Object, View};
 use wakeline_conflict::Snapshot;
 use wakeline_settings::{Isolation, SynchronousCommit};
-use wakeline_store::Stamp;
+use wakeline_store::{Gaps, Stamp};
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid, world};
 use wakeline_wal::{Commit, Record};
 
 use crate::commit::Committing;
-use crate::locks::{Owner, Patience, Target};
+use crate::held::Held;
+use crate::locks::{Patience, Target};
 use crate::logging::{Label, LogMark, Logged};
 use crate::role_change::Term;
-use crate::row_locks::Writer;
 use crate::staged::Staged;
 use crate::{Engine, LockMode};
 
@@ -48,90 +47,6 @@ pub struct StatementView {
     start: Stamp,
 }
 
-/// The locks of a transaction. A commit hands them on, to be released when it is visible.
-pub(crate) struct Held {
-    pub owner: Owner,
-    in_order: Vec<(Target, LockMode)>,
-    locks: HashSet<(Target, LockMode)>,
-    /// Its rows' locks, and the spaces where others can find them.
-    writer: Option<(Arc<Writer>, BTreeSet<Oid>)>,
-}
-
-impl Held {
-    pub fn new(engine: &Engine) -> Held {
-        Held {
-            owner: engine.locks.new_owner(),
-            in_order: Vec::new(),
-            locks: HashSet::new(),
-            writer: None,
-        }
-    }
-
-    pub fn lock(
-        &mut self,
-        engine: &Engine,
-        backend: &Arc<Backend>,
-        target: Target,
-        mode: LockMode,
-        patience: Patience,
-    ) -> Result<()> {
-        let lock = (target, mode);
-        if !self.locks.contains(&lock) {
-            engine.locks.acquire(self.owner, backend, &lock.0, mode, patience)?;
-            self.in_order.push(lock.clone());
-            self.locks.insert(lock);
-        }
-        Ok(())
-    }
-
-    /// Takes a lock that is this transaction's by right, whoever else seems to hold it.
-    pub fn adopt(&mut self, engine: &Engine, target: Target, mode: LockMode) {
-        let lock = (target, mode);
-        if self.locks.insert(lock.clone()) {
-            engine.locks.grant(self.owner, &lock.0, mode);
-            self.in_order.push(lock);
-        }
-    }
-
-    pub fn named(&self) -> &[(Target, LockMode)] {
-        &self.in_order
-    }
-
-    /// Where it has written or locked rows.
-    pub fn spaces(&self) -> impl Iterator<Item = Oid> + '_ {
-        self.writer.iter().flat_map(|(_, spaces)| spaces).copied()
-    }
-
-    pub fn write_in(&mut self, engine: &Engine, space: Oid, staged: &Staged) {
-        let (writer, spaces) = self.writer.get_or_insert_with(|| {
-            (
-                Writer::new(self.owner, [staged.writes.clone(), staged.locked.clone()]),
-                BTreeSet::new(),
-            )
-        });
-        if spaces.insert(space) {
-            engine.row_locks.join(space, writer);
-        }
-    }
-
-    fn release_after(&mut self, engine: &Engine, kept: usize) {
-        self.writer.iter().for_each(|(writer, _)| writer.note_release());
-        for lock in &self.in_order[kept..] {
-            self.locks.remove(lock);
-        }
-        engine.locks.release(self.owner, self.in_order.drain(kept..));
-    }
-
-    pub fn release(mut self, engine: &Engine) {
-        if let Some((writer, spaces)) = &self.writer {
-            engine.row_locks.leave(spaces.iter().copied(), writer);
-        }
-        if self.writer.is_some() || !self.in_order.is_empty() {
-            self.release_after(engine, 0);
-        }
-    }
-}
-
 /// What a transaction has done so far.
 pub(crate) struct Work {
     pub staged: Staged,
@@ -139,6 +54,7 @@ pub(crate) struct Work {
     pub xid: Option<Xid>,
     pub next_stamp: Stamp,
     pub logged: Logged,
+    pub gaps: RefCell<Gaps>,
 }
 
 impl Work {
@@ -150,6 +66,7 @@ impl Work {
             xid: None,
             next_stamp: Stamp(1),
             logged: Logged::default(),
+            gaps: RefCell::default(),
         }
     }
 }
@@ -169,6 +86,8 @@ pub struct Transaction {
     pub(crate) statement_start: Cell<Stamp>,
     lock_timeout: Cell<Option<Duration>>,
     pub(crate) work: RefCell<Work>,
+    /// The key and the row that are being written, which so need no allocation each.
+    pub(crate) encoded: RefCell<[Vec<u8>; 2]>,
 }
 
 impl Transaction {
@@ -190,6 +109,7 @@ impl Transaction {
             statement_start: Cell::new(Stamp(1)),
             lock_timeout: Cell::new(None),
             work: RefCell::new(Work::new(engine)),
+            encoded: RefCell::default(),
         }
     }
 
@@ -301,6 +221,23 @@ impl Transaction {
         let as_of: CommitNo =
             snapshot.filter(|_| self.on_standby()).unwrap_or_else(|| self.engine.visible());
         read(self.engine.catalog.view(as_of, Some(&self.work.borrow().staged.draft)))
+    }
+
+    /// The catalog's last change, if this transaction sees that and has made none of its own.
+    pub fn settled_catalog(&self) -> Option<CommitNo> {
+        let last = self.engine.catalog.last_change();
+        let snapshot = self.snapshot.borrow().as_ref().map(|snapshot| snapshot.commit());
+        let sees_it = snapshot.unwrap_or_else(|| self.engine.visible()) >= last;
+        (sees_it && self.work.borrow().staged.draft.is_empty()).then_some(last)
+    }
+
+    /// Takes the lock that [`open`](Self::open) took for an earlier statement.
+    pub fn lock_again(&self, table: Oid, mode: LockMode) -> Result<()> {
+        if self.on_standby() {
+            Ok(())
+        } else {
+            self.lock(Target::Object(table), mode, self.patience())
+        }
     }
 
     /// Finds a table or sequence by its name, or a table by an index's, and locks it until the
@@ -436,7 +373,7 @@ impl Transaction {
         Savepoint {
             stamp: work.next_stamp,
             logged: work.logged.mark(),
-            locks: work.held.in_order.len(),
+            locks: work.held.named().len(),
         }
     }
 

@@ -100,7 +100,7 @@ impl Evaluator<'_> {
         match &expr.kind {
             ExprKind::Constant(value) => Ok(value.clone()),
             ExprKind::Column(place) => self.row.get(*place).cloned().ok_or_else(unplanned),
-            ExprKind::Parameter(_) => Err(unplanned()),
+            ExprKind::Parameter(_) | ExprKind::Argument(_) => Err(unplanned()),
             ExprKind::Subject => Ok(self.subject.clone()),
             ExprKind::Aggregate(_) | ExprKind::SetElement(_) => Err(unplanned()),
             ExprKind::Window(_) => Err(unplanned()),

@@ -19,6 +19,8 @@ pub enum ExprKind {
     Constant(Value),
     /// A parameter of a statement that is being prepared. It has no value yet.
     Parameter(WantedType),
+    /// The nth parameter in a plan that is kept. Each run puts its value there.
+    Argument(usize),
     /// A place in the input row.
     Column(usize),
     /// The result of a query's nth aggregate. Planning makes it a column.
@@ -125,7 +127,7 @@ macro_rules! operands {
             Constant(_) | Column(_) | Aggregate(_) | SetElement(_) | Subject => $($borrow)+ [],
             Window(_) | Outer(..) => $($borrow)+ [],
             Subquery(_, all) => $($borrow)+ all[..],
-            Parameter(_) => $($borrow)+ [],
+            Parameter(_) | Argument(_) => $($borrow)+ [],
             Cast(one, _) | IsNull(one) | Not(one) | In(one, _) | Field(one, _) => {
                 $one($($borrow)+ **one)
             }

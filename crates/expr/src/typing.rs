@@ -100,8 +100,8 @@ impl Expr {
 
     /// Builds an expression that mentions this one many times but evaluates it once.
     pub fn shared(self, build: impl FnOnce(&Expr) -> Result<Expr>) -> Result<Expr> {
-        use ExprKind::{Column, Constant, Parameter, Subject};
-        if matches!(self.kind, Constant(_) | Parameter(_) | Column(_) | Subject) {
+        use ExprKind::{Argument, Column, Constant, Parameter, Subject};
+        if matches!(self.kind, Constant(_) | Parameter(_) | Argument(_) | Column(_) | Subject) {
             return build(&self);
         }
         let body = build(&Expr { kind: ExprKind::Subject, ty: self.ty })?;

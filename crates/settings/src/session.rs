@@ -21,6 +21,7 @@ pub struct SessionSettings {
     /// Once mentioned, a custom name exists for the rest of the session, if only with no text.
     custom_names: BTreeSet<String>,
     current: Settings,
+    revision: u64,
     /// What the client was last told, and whether anything may have changed since.
     reported: BTreeMap<&'static str, String>,
     reports_are_due: bool,
@@ -68,6 +69,7 @@ impl SessionSettings {
             config,
             login: Identity::unverified(user),
             current: Settings::clone(&node),
+            revision: 0,
             node,
             startup: BTreeMap::new(),
             changes: Arc::default(),
@@ -101,6 +103,11 @@ impl SessionSettings {
 
     pub fn current(&self) -> &Settings {
         &self.current
+    }
+
+    /// Changes whenever a value or the identity may have.
+    pub fn revision(&self) -> u64 {
+        self.revision
     }
 
     /// Whether the client chose the value of this setting, so that no reload can change it.
@@ -252,6 +259,7 @@ impl SessionSettings {
 
     fn rebuild(&mut self) {
         self.current = self.build(&self.changes);
+        self.revision += 1;
         self.reports_are_due = true;
     }
 

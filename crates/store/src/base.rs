@@ -1,10 +1,13 @@
 //! The layout of the base in LMDB. `docs/formats.md` describes its three tables.
 
+use std::io::Write;
 use std::ops::Bound::{Excluded, Included};
 use std::path::{Path, PathBuf};
 
 use heed::types::Bytes;
-use heed::{CommitOrAbort, Database, Env, EnvOpenOptions, RoTxn, RwTxn, WithoutTls};
+use heed::{
+    CommitOrAbort, Database, Env, EnvOpenOptions, PutFlags, RoTxn, RwIter, RwTxn, WithoutTls,
+};
 use smallvec::SmallVec;
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
@@ -35,6 +38,15 @@ pub(crate) struct Base {
     pub garbage: Table,
     state: Table,
     doubts: Doubts,
+}
+
+/// What a search for a key's version came to.
+pub(crate) enum Sought<'a> {
+    Found(Entry<'a>),
+    /// There is none, and this is the next key that the base has, if any.
+    NothingBefore(Option<&'a [u8]>),
+    /// There is none, but damage may hide the keys that follow.
+    Absent,
 }
 
 /// Turns LMDB's errors into ours.
@@ -85,16 +97,28 @@ pub(crate) fn parse_version<'a>((key, value): (&'a [u8], &'a [u8])) -> Result<En
     Ok(Entry { key, stamp: !u64::from_be_bytes(*stamp), op: Op::from_byte(*op)?, value })
 }
 
-/// Writes `parts` as one checksummed value.
-pub(crate) fn put(table: Table, txn: &mut RwTxn<'_>, key: &[u8], parts: &[&[u8]]) -> Result<()> {
-    let sum = parts.iter().fold(crc32c::crc32c(key), |sum, part| crc32c::crc32c_append(sum, part));
-    let length = 4 + parts.iter().map(|part| part.len()).sum::<usize>();
-    let fill = |room: &mut heed::ReservedSpace<'_>| {
-        use std::io::Write;
-        room.write_all(&sum.to_le_bytes())?;
-        parts.iter().try_for_each(|part| room.write_all(part))
-    };
-    table.put_reserved(txn, key, length, fill).in_base()
+/// Writes through one cursor, which finds a key near the last without a search from the root.
+pub(crate) struct Writer<'a>(RwIter<'a, Bytes, Bytes>);
+
+impl<'a> Writer<'a> {
+    pub fn new(table: Table, txn: &'a mut RwTxn<'_>) -> Result<Writer<'a>> {
+        table.iter_mut(txn).in_base().map(Writer)
+    }
+
+    /// Writes `parts` as one checksummed value.
+    #[allow(unsafe_code)]
+    pub fn put(&mut self, key: &[u8], parts: &[&[u8]]) -> Result<()> {
+        let sum = parts.iter().fold(crc32c::crc32c(key), |sum, it| crc32c::crc32c_append(sum, it));
+        let length = 4 + parts.iter().map(|part| part.len()).sum::<usize>();
+        let fill = |room: &mut heed::ReservedSpace<'_>| {
+            room.write_all(&sum.to_le_bytes())?;
+            parts.iter().try_for_each(|part| room.write_all(part))
+        };
+        // SAFETY: a write moves the mapped pages that this cursor has read, and it reads none.
+        let put =
+            unsafe { self.0.put_current_reserved_with_flags(PutFlags::empty(), key, length, fill) };
+        put.in_base().map(drop)
+    }
 }
 
 impl Base {
@@ -129,15 +153,25 @@ impl Base {
         key: &[u8],
         up_to: CommitNo,
     ) -> Result<Option<Entry<'a>>> {
+        Ok(match self.seek(txn, key, up_to)? {
+            Sought::Found(entry) => Some(entry),
+            Sought::NothingBefore(_) | Sought::Absent => None,
+        })
+    }
+
+    pub fn seek<'a>(&self, txn: &'a RoTxn<'_>, key: &[u8], up_to: CommitNo) -> Result<Sought<'a>> {
         let start = version_key(key, up_to.0);
-        let found = self.versions.get_greater_than_or_equal_to(txn, &start).in_base()?;
-        let same_key =
-            |(stored, _): &(&[u8], &[u8])| stored.len() == key.len() + 8 && stored.starts_with(key);
-        let found = found.filter(same_key);
+        let next = self.versions.get_greater_than_or_equal_to(txn, &start).in_base()?;
+        let key_of = |(stored, _): (&'a [u8], _)| &stored[..stored.len().saturating_sub(8)];
+        let found = next.filter(|next| key_of(*next) == key);
         if !self.doubts.is_empty() {
             self.doubts.refuse(&start, found.map_or(&version_key(key, 0), |(stored, _)| stored))?;
         }
-        found.map(parse_version).transpose()
+        Ok(match found {
+            Some(found) => Sought::Found(parse_version(found)?),
+            None if self.doubts.is_empty() => Sought::NothingBefore(next.map(key_of)),
+            None => Sought::Absent,
+        })
     }
 
     pub fn all_in<'a>(
@@ -166,7 +200,7 @@ impl Base {
     }
 
     pub fn set_checkpoint(&self, txn: &mut RwTxn<'_>, checkpoint: &[u8]) -> Result<()> {
-        put(self.state, txn, CHECKPOINT, &[checkpoint])
+        Writer::new(self.state, txn)?.put(CHECKPOINT, &[checkpoint])
     }
 
     pub fn high_water(&self, txn: &RoTxn<'_>) -> Result<Lsn> {
@@ -179,7 +213,7 @@ impl Base {
         OsDisk.admit_transaction(&self.path)?;
         let mut txn = self.env.write_txn().in_base()?;
         if self.high_water(&txn)? < high_water {
-            put(self.state, &mut txn, HIGH_WATER, &[&high_water.0.to_be_bytes()])?;
+            Writer::new(self.state, &mut txn)?.put(HIGH_WATER, &[&high_water.0.to_be_bytes()])?;
         }
         Ok(txn)
     }

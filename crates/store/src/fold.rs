@@ -10,7 +10,7 @@ use std::ops::Bound::{Excluded, Included};
 use heed::RwTxn;
 use wakeline_types::{CommitNo, Lsn, Oid, Result, world};
 
-use crate::base::{self, Base, InBase, version_key};
+use crate::base::{self, Base, InBase, Writer, version_key};
 use crate::key::PREFIX_BYTES;
 use crate::merge::Merge;
 use crate::version::Entry;
@@ -40,6 +40,40 @@ fn parse_note<'a>((note, value): (&'a [u8], &[u8])) -> Result<(u64, &'a [u8])> {
     Ok((u64::from_be_bytes(note[5..].as_chunks().0[0]), &note[NOTE_PREFIX_BYTES..]))
 }
 
+/// What one write transaction does. Each table is then written in its own order.
+#[derive(Default)]
+struct Batch<'a> {
+    /// These and all older versions of their keys are removed first.
+    superseding: Vec<Entry<'a>>,
+    versions: Vec<Entry<'a>>,
+    /// These leave a note.
+    killers: Vec<Entry<'a>>,
+    bytes: usize,
+}
+
+impl<'a> Batch<'a> {
+    /// `versions` are one key's, newest first.
+    fn add(&mut self, versions: &[Entry<'a>], horizons: &Horizons) {
+        let Some(&newest) = versions.first() else { return };
+        if Space::retired_by(newest.key).is_some() {
+            // Never at once: some of the space's rows may be in a later batch.
+            return self.killers.push(newest);
+        }
+        let horizon = horizons.get(&Space::of(newest.key).scope()).map_or(0, |horizon| horizon.0);
+        let (recent, settled) =
+            versions.split_at(versions.partition_point(|version| version.stamp > horizon));
+        if settled.iter().any(|version| version.op != Op::Insert) {
+            self.superseding.push(settled[0]);
+        }
+        for version in recent.iter().chain(settled.first().filter(|newest| newest.op != Op::Delete))
+        {
+            self.versions.push(*version);
+            self.bytes += version.key.len() + version.value.len();
+        }
+        self.killers.extend(recent.iter().filter(|version| version.op != Op::Insert));
+    }
+}
+
 impl Base {
     /// Writes one batch of `merge`. Returns whether any is left.
     pub fn fold_batch(
@@ -48,54 +82,31 @@ impl Base {
         merge: &mut Merge<'_>,
         horizons: &Horizons,
     ) -> Result<bool> {
-        let mut bytes = 0;
-        for _ in 0..world::threshold(BATCH_KEYS) {
-            let Some(versions) = merge.next_key()? else { return Ok(false) };
-            versions.sort_unstable_by_key(|version| Reverse(version.stamp));
-            let versions =
-                &versions[..versions.partition_point(|version| version.stamp != Entry::UNSEEN)];
-            bytes += self.fold_key(txn, versions, horizons)?;
-            if bytes >= BATCH_BYTES {
-                break;
-            }
-        }
-        Ok(true)
-    }
-
-    /// `versions` are one key's, newest first. Returns the bytes written.
-    fn fold_key(
-        &self,
-        txn: &mut RwTxn<'_>,
-        versions: &[Entry<'_>],
-        horizons: &Horizons,
-    ) -> Result<usize> {
-        let Some(&Entry { key, stamp, .. }) = versions.first() else { return Ok(0) };
-        let scope = Space::of(key).scope();
-        if Space::retired_by(key).is_some() {
-            // Never at once: some of the space's rows may be in a later batch.
-            return base::put(self.garbage, txn, &note_key(scope, stamp, key), &[]).map(|()| 0);
-        }
-        let horizon = horizons.get(&scope).map_or(0, |horizon| horizon.0);
-        let (recent, settled) =
-            versions.split_at(versions.partition_point(|version| version.stamp > horizon));
-        if settled.iter().any(|version| version.op != Op::Insert) {
-            self.remove_up_to(txn, key, settled[0].stamp)?;
-        }
-        let mut bytes = 0;
-        for version in recent.iter().chain(settled.first().filter(|newest| newest.op != Op::Delete))
+        let (mut batch, mut keys_left) = (Batch::default(), world::threshold(BATCH_KEYS));
+        while keys_left > 0
+            && batch.bytes < BATCH_BYTES
+            && let Some(versions) = merge.next_key()?
         {
-            base::put(
-                self.versions,
-                txn,
-                &version_key(key, version.stamp),
-                &[&[version.op as u8], version.value],
-            )?;
-            bytes += key.len() + version.value.len();
+            versions.sort_unstable_by_key(|version| Reverse(version.stamp));
+            let seen = versions.partition_point(|version| version.stamp != Entry::UNSEEN);
+            batch.add(&versions[..seen], horizons);
+            keys_left -= 1;
         }
-        for killer in recent.iter().filter(|version| version.op != Op::Insert) {
-            base::put(self.garbage, txn, &note_key(scope, killer.stamp, key), &[])?;
+        for settled in &batch.superseding {
+            self.remove_up_to(txn, settled.key, settled.stamp)?;
         }
-        Ok(bytes)
+        let mut versions = Writer::new(self.versions, txn)?;
+        for Entry { key, stamp, op, value } in &batch.versions {
+            versions.put(&version_key(key, *stamp), &[&[*op as u8], value])?;
+        }
+        drop(versions);
+        // Stable, so that the notes of one commit stay in the order of their keys.
+        batch.killers.sort_by_key(|killer| killer.stamp);
+        let mut notes = Writer::new(self.garbage, txn)?;
+        for Entry { key, stamp, .. } in &batch.killers {
+            notes.put(&note_key(Space::of(key).scope(), *stamp, key), &[])?;
+        }
+        Ok(keys_left == 0 || batch.bytes >= BATCH_BYTES)
     }
 
     fn remove_up_to(&self, txn: &mut RwTxn<'_>, key: &[u8], stamp: u64) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Keys: a database, a space within it, and the row's own key.
 
-use std::borrow::Borrow;
+use std::cmp::Ordering;
 use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
@@ -47,11 +47,12 @@ impl Space {
         Space { database, id: Space::RETIRED }
     }
 
+    #[inline]
     pub fn key(self, row_key: &[u8]) -> Key {
-        let mut bytes = SmallVec::with_capacity(PREFIX_BYTES + row_key.len());
-        for part in [&self.database.0.to_be_bytes(), &self.id.0.to_be_bytes(), row_key] {
-            bytes.extend_from_slice(part);
-        }
+        let mut bytes = SmallVec::from_elem(0, PREFIX_BYTES + row_key.len());
+        let prefix = u64::from(self.database.0) << 32 | u64::from(self.id.0);
+        bytes[..PREFIX_BYTES].copy_from_slice(&prefix.to_be_bytes());
+        bytes[PREFIX_BYTES..].copy_from_slice(row_key);
         Key(bytes)
     }
 
@@ -67,10 +68,10 @@ impl Space {
 
     /// The key prefix that `key` retires, if it is a retirement.
     pub(crate) fn retired_by(key: &[u8]) -> Option<Vec<u8>> {
-        let (database, space) = (&key[..4], &key[PREFIX_BYTES..]);
-        let whole = space == Space::RETIRED.0.to_be_bytes();
-        (Space::of(key).id == Space::RETIRED)
-            .then(|| [database, if whole { &[] } else { space }].concat())
+        (Space::of(key).id == Space::RETIRED).then(|| {
+            let (database, space) = (&key[..4], &key[PREFIX_BYTES..]);
+            [database, if space == Space::RETIRED.0.to_be_bytes() { &[] } else { space }].concat()
+        })
     }
 
     pub fn scope(self) -> Scope {
@@ -80,8 +81,23 @@ impl Space {
 }
 
 /// A row's full key. Short ones, the usual kind, need no allocation.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Key(SmallVec<[u8; 24]>);
+
+// A derived order would compare a byte at a time.
+impl Ord for Key {
+    #[inline]
+    fn cmp(&self, other: &Key) -> Ordering {
+        self.0[..].cmp(&other.0[..])
+    }
+}
+
+impl PartialOrd for Key {
+    #[inline]
+    fn partial_cmp(&self, other: &Key) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl Key {
     pub fn new(bytes: &[u8]) -> Key {
@@ -109,12 +125,6 @@ impl Deref for Key {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl Borrow<[u8]> for Key {
-    fn borrow(&self) -> &[u8] {
         &self.0
     }
 }

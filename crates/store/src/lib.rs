@@ -10,15 +10,19 @@
 //!   the base second, so they miss nothing.
 //! - Folding and cleaning are idempotent: a crash at any batch is mended by doing them again.
 //!
-//! Lock order: the list of layers, then one layer's contents. The newest layer is never held
+//! Lock order: the list of layers, one layer's contents, the runs of deleted keys.
+//! The newest layer is never held
 //! across a read of the base, which may wait for the disk while a commit waits for that layer.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod base;
+mod chains;
 mod check;
 mod copy;
+mod dead_runs;
 mod fold;
+mod gap;
 mod key;
 mod layer;
 mod merge;
@@ -34,6 +38,7 @@ mod write_set;
 pub use check::{StoredState, check};
 pub use copy::BaseCopy;
 pub use fold::Horizons;
+pub use gap::Gaps;
 pub use key::{Class, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};
 pub use scan::{Direction, Row, Scan};
 pub use store::{Backlog, DATA_FILE, DIRECTORY, Sealed, Store, View};

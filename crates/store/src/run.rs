@@ -10,7 +10,7 @@ use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{IoContext, Result, disk};
 
 use crate::version::Entry;
-use crate::{KeyRange, Op};
+use crate::{Key, KeyRange, Op};
 
 /// Bounds the index and filter that are held in memory while a piece is written.
 const PIECE_BYTES: usize = 32 << 20;
@@ -41,6 +41,7 @@ struct Piece {
     map: Mmap,
     count: usize,
     offsets_at: usize,
+    last_key: Key,
 }
 
 impl Piece {
@@ -57,10 +58,6 @@ impl Piece {
         let mut input = self.input(index);
         let (key, stamp) = (input.bytes()?, input.varint()?);
         Ok(Entry { key, stamp, op: Op::from_byte(input.byte()?)?, value: input.bytes()? })
-    }
-
-    fn last_key(&self) -> &[u8] {
-        self.key(self.count - 1)
     }
 
     fn may_hold(&self, fingerprint: Fingerprint) -> bool {
@@ -106,14 +103,14 @@ impl Run {
                 writer.push(entry).on("write a temporary file in", directory)?;
                 last_key = entry.key;
             }
-            pieces.push(writer.finish(directory)?);
+            pieces.push(writer.finish(directory, last_key)?);
         }
         Ok((!pieces.is_empty()).then_some(Run { pieces, level }))
     }
 
     /// Takes `later` if all its keys follow ours, as in a sorted load, which then never merges.
     pub fn extend(&mut self, later: Run) -> Option<Run> {
-        if self.pieces.last().is_some_and(|last| last.last_key() >= later.pieces[0].key(0)) {
+        if !self.ends_before(later.pieces[0].key(0)) {
             return Some(later);
         }
         self.pieces.extend(later.pieces);
@@ -124,11 +121,13 @@ impl Run {
         self.pieces.iter().map(|piece| piece.map.len()).sum()
     }
 
+    #[inline]
+    pub fn ends_before(&self, key: &[u8]) -> bool {
+        self.pieces.last().is_none_or(|last| *last.last_key < *key)
+    }
+
     fn pieces_from(&self, key: &[u8]) -> &[Piece] {
-        match self.pieces.last() {
-            Some(last) if last.last_key() < key => &[],
-            _ => &self.pieces[self.pieces.partition_point(|piece| piece.last_key() < key)..],
-        }
+        &self.pieces[self.pieces.partition_point(|piece| *piece.last_key < *key)..]
     }
 
     pub fn all_of<'a>(
@@ -194,7 +193,7 @@ impl PieceWriter {
         self.file.write_all(entry.value)
     }
 
-    fn finish(mut self, directory: &Path) -> Result<Piece> {
+    fn finish(mut self, directory: &Path, last_key: &[u8]) -> Result<Piece> {
         let count = self.offsets.len();
         let mut filter = vec![0u64; count.div_ceil(KEYS_PER_FILTER_WORD)];
         for fingerprint in &self.fingerprints {
@@ -210,6 +209,7 @@ impl PieceWriter {
             map: disk::map_file(self.file.get_ref(), directory)?,
             count,
             offsets_at: self.written,
+            last_key: Key::new(last_key),
         })
     }
 }

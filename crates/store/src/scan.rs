@@ -2,6 +2,7 @@
 
 use wakeline_types::{CommitNo, Result};
 
+use crate::dead_runs::LONG_RUN_KEYS;
 use crate::key::PREFIX_BYTES;
 use crate::merge::{Merge, Source, directed};
 use crate::store::Layer;
@@ -80,12 +81,15 @@ pub struct Scan {
     rows: Batch,
     next_row: usize,
     recent: Batch,
+    /// Until a forward scan finds a row: its whole range, and how many keys it has passed.
+    opening: Option<(KeyRange, usize)>,
 }
 
 impl Scan {
     pub fn new(range: KeyRange, direction: Direction) -> Scan {
         let (rows, recent) = Default::default();
         Scan {
+            opening: (direction == Direction::Forward).then(|| (range.clone(), 0)),
             remaining: range,
             direction,
             batch_keys: FIRST_BATCH_KEYS,
@@ -114,6 +118,35 @@ impl Scan {
 
     /// Does a bounded amount of work, which may find no row.
     pub fn read_batch(&mut self, store: &Store, view: View<'_>) -> Result<()> {
+        let Some((whole, passed)) = self.opening.take() else {
+            return self.merge_batch(store, view).map(drop);
+        };
+        let is_as_committed = |range: &KeyRange| {
+            view.own.map_or(Ok(true), |(set, _)| set.read().touches(range).map(|touches| !touches))
+        };
+        if let Some(dead) = store.dead_runs.from(&self.remaining.start, view.snapshot)
+            && is_as_committed(&dead)?
+        {
+            self.remaining.start = dead.end.min(self.remaining.end.clone());
+        }
+        let passed = passed + self.merge_batch(store, view)?;
+        let first_row = match self.rows.entries.is_empty() {
+            true if self.needs_batch() => {
+                self.opening = Some((whole, passed));
+                return Ok(());
+            }
+            true => whole.end.clone(),
+            false => Key::new(self.rows.get(0).key),
+        };
+        let dead = KeyRange { start: whole.start.clone(), end: first_row };
+        if passed >= LONG_RUN_KEYS && is_as_committed(&dead)? {
+            store.dead_runs.note(whole, dead.end, view.snapshot);
+        }
+        Ok(())
+    }
+
+    /// Returns how many keys came before the first row.
+    fn merge_batch(&mut self, store: &Store, view: View<'_>) -> Result<usize> {
         let (direction, snapshot) = (self.direction, view.snapshot.0);
         let layers = store.layers();
         let (range, rest) = self.copy_recent(&layers[0], snapshot);
@@ -136,7 +169,7 @@ impl Scan {
         let mut merge = Merge::new(sources, direction)?;
         self.rows.clear();
         self.next_row = 0;
-        let mut keys_left = self.batch_keys;
+        let (mut keys_left, mut passed) = (self.batch_keys, 0);
         self.batch_keys = MAX_BATCH_KEYS.min(self.batch_keys * 4);
         while let Some(versions) = merge.next_key()? {
             let visible = |entry: &&Entry<'_>| {
@@ -146,14 +179,15 @@ impl Scan {
             if let Some(row) = newest.filter(|entry| entry.op != Op::Delete) {
                 self.rows.push(*row);
             }
+            passed += usize::from(self.rows.entries.is_empty());
             keys_left -= 1;
             if keys_left == 0 || self.rows.bytes.len() >= MAX_BATCH_BYTES {
                 self.remaining = direction.split(&self.remaining, versions[0].key).1;
-                return Ok(());
+                return Ok(passed);
             }
         }
         self.remaining = rest;
-        Ok(())
+        Ok(passed)
     }
 
     /// Copies a batch out of the layer that commits write to. Returns the range that the copy
@@ -190,10 +224,9 @@ impl crate::store::LayerGuard<'_> {
     ) -> Result<Option<Source<'_>>> {
         Ok(match self {
             Self::Commits(commits) => {
-                let unseen = |key| Entry { key, stamp: Entry::UNSEEN, op: Op::Delete, value: &[] };
                 let keys = commits.versions.newest_in(range, snapshot.0);
                 Some(directed(
-                    keys.map(move |(key, version)| Ok(version.unwrap_or(unseen(key)))),
+                    keys.map(move |(key, version)| Ok(version.unwrap_or(Entry::unseen(key)))),
                     direction,
                 ))
             }

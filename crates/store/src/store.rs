@@ -3,18 +3,20 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use wakeline_types::{CommitNo, Lsn, Oid, Result, disk, world};
 
-use crate::base::{Base, InBase};
+use crate::base::{Base, InBase, Sought};
+use crate::dead_runs::DeadRuns;
 use crate::key::PREFIX_BYTES;
 use crate::layer::Sorted;
-use crate::merge::{Merge, directed};
+use crate::merge::{Merge, Source};
 use crate::version::Entry;
 use crate::{
-    BaseCopy, Direction, Horizons, Key, KeyRange, MAX_KEY_BYTES, SharedWriteSet, Space, Stamp,
-    Version, WriteSet, room,
+    BaseCopy, Direction, Gaps, Horizons, Key, KeyRange, MAX_KEY_BYTES, Op, SharedWriteSet, Space,
+    Stamp, Version, WriteSet, room,
 };
 
 /// The store's directory and its one lasting file, inside a data directory.
@@ -88,6 +90,14 @@ pub struct Store {
     directory: PathBuf,
     /// Newest first. The first takes small commits, and no other changes.
     layers: RwLock<Arc<[Arc<Layer>]>>,
+    /// Counted once the base holds a fold, and before its layers leave the list.
+    folds: AtomicU64,
+    pub(crate) dead_runs: DeadRuns,
+}
+
+/// LMDB refuses to look for a key that it could not hold.
+fn can_be_stored(key: &Key) -> bool {
+    key.len() <= PREFIX_BYTES + MAX_KEY_BYTES
 }
 
 impl Store {
@@ -99,6 +109,8 @@ impl Store {
             base: Base::open(&directory)?,
             directory,
             layers: RwLock::new([Layer::empty()].into()),
+            folds: AtomicU64::new(0),
+            dead_runs: DeadRuns::default(),
         })
     }
 
@@ -126,8 +138,10 @@ impl Store {
     pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
         let writes = set.read();
         let small = writes.memory_versions() <= world::threshold(COPIED_VERSIONS)
-            && writes.memory_bytes() <= COPIED_BYTES;
-        if !small || writes.spilled_bytes() > 0 {
+            && writes.memory_bytes() <= COPIED_BYTES
+            && writes.spilled_bytes() == 0;
+        self.dead_runs.publish(commit, &writes, small)?;
+        if !small {
             self.push_front(Some(Layer::Transaction(commit, set.clone())));
             return Ok(());
         }
@@ -140,7 +154,7 @@ impl Store {
             writes.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, commit.0)?
         {
             if let write @ Entry { stamp: 1.., .. } = write? {
-                recent.versions.push(Key::new(write.key), write.stamp, write.op, write.value);
+                recent.versions.push(write);
             }
         }
         writes
@@ -160,30 +174,66 @@ impl Store {
 
     /// The newest version of `key` in `view`, which may be a deletion.
     pub fn get(&self, key: &Key, view: View<'_>) -> Result<Option<Version>> {
+        match self.unfolded(key, view, |entry| entry.to_version())? {
+            None if can_be_stored(key) => {
+                let txn = self.base.read()?;
+                Ok(self.base.newest(&txn, key, view.snapshot)?.map(Entry::to_version))
+            }
+            found => Ok(found),
+        }
+    }
+
+    /// Who last wrote `key`, and how: a commit, visible or not, or else `own` before a stamp.
+    pub fn last_write(
+        &self,
+        key: &Key,
+        own: (&SharedWriteSet, Stamp),
+        gaps: &mut Gaps,
+    ) -> Result<Option<(CommitNo, Op)>> {
+        let outline = |entry: Entry<'_>| (CommitNo(entry.stamp), entry.op);
+        let found =
+            self.unfolded(key, View { snapshot: CommitNo::MAX, own: Some(own) }, outline)?;
+        // After the layers: one that was missing from them is counted by now.
+        let folds = self.folds.load(Ordering::Acquire);
+        if found.is_some() || gaps.cover(key, folds) || !can_be_stored(key) {
+            return Ok(found);
+        }
+        let txn = self.base.read()?;
+        match self.base.seek(&txn, key, CommitNo::MAX)? {
+            Sought::Found(entry) => return Ok(Some(outline(entry))),
+            Sought::NothingBefore(next) => gaps.note(key, next, folds),
+            Sought::Absent => {}
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn unfolded<T>(
+        &self,
+        key: &Key,
+        view: View<'_>,
+        take: impl Fn(Entry<'_>) -> T,
+    ) -> Result<Option<T>> {
         if let Some((set, before)) = view.own
             && let Some(write) = set.read().last_write(key, before)?
         {
-            return Ok(Some(Entry { stamp: CommitNo::MAX.0, ..write }.to_version()));
+            return Ok(Some(take(Entry { stamp: CommitNo::MAX.0, ..write })));
         }
         for layer in self.layers().iter() {
             let found = match layer.read() {
                 LayerGuard::Commits(commits) => {
-                    commits.versions.newest(key, view.snapshot.0).map(Entry::to_version)
+                    commits.versions.newest(key, view.snapshot.0).map(&take)
                 }
                 LayerGuard::Transaction(commit, _) if commit > view.snapshot => None,
                 LayerGuard::Transaction(commit, set) => {
-                    set.net_write(key)?.map(|write| Entry { stamp: commit.0, ..write }.to_version())
+                    set.net_write(key)?.map(|write| take(Entry { stamp: commit.0, ..write }))
                 }
             };
             if found.is_some() {
                 return Ok(found);
             }
         }
-        if key.len() > PREFIX_BYTES + MAX_KEY_BYTES {
-            return Ok(None);
-        }
-        let txn = self.base.read()?;
-        Ok(self.base.newest(&txn, key, view.snapshot)?.map(Entry::to_version))
+        Ok(None)
     }
 
     /// The databases that have anything in the base.
@@ -244,7 +294,8 @@ impl Store {
         let everything = KeyRange::everything();
         let sources = guards.iter().map(|guard| match guard {
             LayerGuard::Commits(commits) => {
-                Ok(directed(commits.versions.all_in(&everything).map(Ok), Direction::Forward))
+                let keys = commits.versions.all_in(&everything);
+                Ok(Box::new(keys.flat_map(|(_, all)| all.map(Ok))) as Source<'_>)
             }
             LayerGuard::Transaction(commit, set) => {
                 set.net_in(&everything, Direction::Forward, Stamp::MAX, commit.0)
@@ -259,6 +310,7 @@ impl Store {
         }
         self.base.set_checkpoint(&mut txn, checkpoint)?;
         txn.commit().in_base().map_err(explain)?;
+        self.folds.fetch_add(1, Ordering::AcqRel);
         let mut layers = self.layers.write();
         *layers = layers[..layers.len() - sealed.0.len()].into();
         Ok(())

@@ -201,3 +201,83 @@ fn the_longest_key_can_be_folded_and_cleaned() {
     let too_long = KeyRange::with_prefix(SPACE, &[7; 5000]);
     assert!(scan(&store, too_long, Direction::Forward, View::committed(CommitNo(2))).is_empty());
 }
+
+#[test]
+fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_snapshot() {
+    for seed in 0..8 {
+        let (directory, mut dice) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
+        let store = Store::open(directory.path()).unwrap();
+        let (mut history, mut next) = (vec![Model::new()], 0u16);
+        for number in 1..600 {
+            let (mut model, set) = (history[number - 1].clone(), SharedWriteSet::default());
+            for stamp in
+                (1..=[1, 1, 2, 12][dice.usize(..3 + usize::from(number % 50 == 0))]).map(Stamp)
+            {
+                let (key, op) = match (dice.u8(..40), model.keys().next()) {
+                    (0, _) => (dice.u16(..=next).to_be_bytes().to_vec(), Op::Update),
+                    (1..22, Some(first)) => (first.clone(), Op::Delete),
+                    _ => (
+                        {
+                            next += 1;
+                            next
+                        }
+                        .to_be_bytes()
+                        .to_vec(),
+                        Op::Insert,
+                    ),
+                };
+                set.write().put(SPACE.key(&key), stamp, op, &[]);
+                _ = if op == Op::Delete {
+                    model.remove(&key)
+                } else {
+                    model.insert(key, Vec::new())
+                };
+            }
+            let own = View { snapshot: CommitNo(number as u64 - 1), own: Some((&set, Stamp::MAX)) };
+            assert_eq!(contents(&store, own), model, "seed {seed}");
+            store.publish(CommitNo(number as u64), &set).unwrap();
+            history.push(model);
+            let snapshot = number.saturating_sub([0, 0, 1, 20][dice.usize(..4)]);
+            let found = contents(&store, View::committed(CommitNo(snapshot as u64)));
+            assert_eq!(found, history[snapshot], "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::open(directory.path()).unwrap();
+    commit(&store, 1, Op::Insert, rows(5000));
+    commit(&store, 2, Op::Delete, rows(4999));
+    let batches = || {
+        let (mut scan, mut count) =
+            (Scan::new(KeyRange::with_prefix(SPACE, &[]), Direction::Forward), 0);
+        while scan.needs_batch() {
+            scan.read_batch(&store, View::committed(CommitNo(2))).unwrap();
+            count += 1;
+        }
+        assert_eq!(scan.next_row().unwrap().key, 4999u16.to_be_bytes());
+        count
+    };
+    assert_eq!([batches() > 4, batches() > 4, batches() > 1], [true, true, false]);
+}
+
+#[test]
+fn a_key_that_is_folded_into_a_known_gap_is_still_found_taken() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::open(directory.path()).unwrap();
+    let (own, mut gaps) = (SharedWriteSet::default(), Gaps::default());
+    let mut last_write = |key: u16| {
+        store.last_write(&SPACE.key(&key.to_be_bytes()), (&own, Stamp(1)), &mut gaps).unwrap()
+    };
+    commit(&store, 1, Op::Insert, rows(10).skip(9));
+    checkpoint(&store, 0);
+    assert_eq!(
+        [1, 2, 9, 1].map(&mut last_write),
+        [None, None, Some((CommitNo(1), Op::Insert)), None]
+    );
+    commit(&store, 2, Op::Insert, rows(6).skip(5));
+    checkpoint(&store, 0);
+    assert_eq!(last_write(5), Some((CommitNo(2), Op::Insert)));
+}

@@ -55,11 +55,16 @@ impl<'a> Entry<'a> {
     /// The stamp of a placeholder for a key that has no version to show. No commit has it.
     pub const UNSEEN: u64 = 0;
 
+    pub fn unseen(key: &'a [u8]) -> Entry<'a> {
+        Entry { key, stamp: Entry::UNSEEN, op: Op::Delete, value: &[] }
+    }
+
     pub fn to_version(self) -> Version {
         Version { commit: CommitNo(self.stamp), op: self.op, value: self.value.to_vec() }
     }
 
     /// The net effect of one transaction's writes to a key, given in any order.
+    #[inline]
     pub fn net(writes: impl Iterator<Item = Entry<'a>>) -> Option<Entry<'a>> {
         let (mut last, mut first_delete, mut updated) = (None::<Entry>, None::<Entry>, false);
         for write in writes {

@@ -47,7 +47,7 @@ impl WriteSet {
         if op != Op::Insert {
             *self.killed.entry(Space::of(&key)).or_default() += 1;
         }
-        self.memory.push(key, stamp.0, op, value);
+        self.memory.push(Entry { key: &key, stamp: stamp.0, op, value });
     }
 
     /// Undoes the writes from `from` up to `to`, which is past the last one.
@@ -86,6 +86,18 @@ impl WriteSet {
         Ok(())
     }
 
+    /// Whether it has ever written a key in `range`, undone or not.
+    pub(crate) fn touches(&self, range: &KeyRange) -> Result<bool> {
+        Ok(self.net_in(range, Direction::Forward, Stamp::MAX, u64::MAX)?.next().is_some())
+    }
+
+    /// The first key in `range` that it leaves a row under.
+    pub(crate) fn first_row_in(&self, range: &KeyRange) -> Result<Option<Key>> {
+        let mut writes = self.net_in(range, Direction::Forward, Stamp::MAX, u64::MAX)?;
+        let row = writes.find(|write| !write.as_ref().is_ok_and(|write| write.op == Op::Delete));
+        Ok(row.transpose()?.map(|row| Key::new(row.key)))
+    }
+
     /// Whether `key` was written at `stamp` or later.
     pub fn written_since(&self, key: &[u8], stamp: Stamp) -> Result<bool> {
         Ok(self.last_write(key, Stamp::MAX)?.is_some_and(|write| write.stamp >= stamp.0))
@@ -94,8 +106,9 @@ impl WriteSet {
     /// The last write to `key` before a stamp. Its `op` is that write's own, not the net effect.
     pub(crate) fn last_write(&self, key: &[u8], before: Stamp) -> Result<Option<Entry<'_>>> {
         let counts = |entry: &Entry<'_>| entry.stamp < before.0 && self.is_live(entry);
-        match self.memory.all_of(key).rfind(counts) {
+        match self.memory.all_of(key).find(counts) {
             Some(entry) => Ok(Some(entry)),
+            None if self.spilled_before(key) => Ok(None),
             None => {
                 Ok(self.spilled(key)?.into_iter().filter(counts).max_by_key(|entry| entry.stamp))
             }
@@ -108,8 +121,14 @@ impl WriteSet {
         Ok(Entry::net(writes.filter(|entry| self.is_live(entry))))
     }
 
+    /// True all through a sorted load.
+    #[inline]
+    fn spilled_before(&self, key: &[u8]) -> bool {
+        self.runs.iter().all(|run| run.ends_before(key))
+    }
+
     fn spilled(&self, key: &[u8]) -> Result<SmallVec<[Entry<'_>; 2]>> {
-        if self.runs.is_empty() {
+        if self.spilled_before(key) {
             return Ok(SmallVec::new());
         }
         let fingerprint = Fingerprint::of(key);
@@ -124,24 +143,37 @@ impl WriteSet {
         before: Stamp,
         as_of: u64,
     ) -> Result<Source<'a>> {
-        let mut sources = vec![directed(self.memory.all_in(range).map(Ok), direction)];
+        let counts = move |entry: &Entry<'_>| entry.stamp < before.0 && self.is_live(entry);
+        // A key with nothing to show is still reported, so that a scan counts it as work.
+        let shown = move |key, net: Option<Entry<'a>>| {
+            net.map_or(Entry::unseen(key), |net| Entry { stamp: as_of, ..net })
+        };
+        let in_memory = self.memory.all_in(range);
+        if self.runs.is_empty() {
+            let net =
+                in_memory.map(move |(key, all)| Ok(shown(key, Entry::net(all.filter(counts)))));
+            return Ok(directed(net, direction));
+        }
+        let mut sources: Vec<Source<'a>> = vec![match direction {
+            Direction::Forward => Box::new(in_memory.flat_map(|(_, all)| all.map(Ok))),
+            Direction::Backward => Box::new(in_memory.rev().flat_map(|(_, all)| all.map(Ok))),
+        }];
         sources.extend(self.runs.iter().map(|run| directed(run.all_in(range), direction)));
         let mut merge = Merge::new(sources, direction)?;
         let mut next = move || {
             let Some(writes) = merge.next_key()? else { return Ok(None) };
-            let counted =
-                writes.iter().filter(|entry| entry.stamp < before.0 && self.is_live(entry));
-            // A key with nothing to show is still reported, so that a scan counts it as work.
-            let unseen = Entry { stamp: Entry::UNSEEN, ..writes[0] };
-            Ok(Some(
-                Entry::net(counted.copied()).map_or(unseen, |net| Entry { stamp: as_of, ..net }),
-            ))
+            Ok(Some(shown(writes[0].key, Entry::net(writes.iter().copied().filter(counts)))))
         };
         Ok(Box::new(std::iter::from_fn(move || next().transpose())))
     }
 
     pub(crate) fn memory_bytes(&self) -> usize {
-        self.memory.bytes()
+        // One that has spilled keeps the room that it had filled.
+        self.memory.bytes().max(if self.runs.is_empty() {
+            0
+        } else {
+            world::threshold(SPILL_BYTES)
+        })
     }
 
     pub(crate) fn spilled_bytes(&self) -> usize {
@@ -158,17 +190,17 @@ impl WriteSet {
         if set.memory.bytes() < world::threshold(SPILL_BYTES) {
             return Ok(());
         }
-        let live = set.memory.all_in(&KeyRange::everything()).filter(|entry| set.is_live(entry));
+        let writes = set.memory.all_in(&KeyRange::everything()).flat_map(|(_, all)| all);
+        let live = writes.filter(|entry| set.is_live(entry));
         let run = Run::write(directory, 0, live.map(Ok))?;
         drop(set);
         let mut set = shared.write();
-        let spilled = std::mem::take(&mut set.memory);
+        set.memory.clear();
         let apart = run.and_then(|run| {
             set.runs.iter_mut().rev().try_fold(run, |run, older| older.extend(run))
         });
         set.runs.extend(apart);
         drop(set);
-        drop(spilled);
         while WriteSet::merge_newest_runs(shared, directory)? {}
         Ok(())
     }

@@ -43,4 +43,4 @@ pub use recovery::{Author, anchor, recover};
 pub use scan::Scanner;
 pub use segments::{DIRECTORY, STAGING_PREFIX, Segments};
 pub use transaction::{Chunk, ChunkRef, Commit, Prepare};
-pub use writer::Wal;
+pub use writer::{Turn, Wal};

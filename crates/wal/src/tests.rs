@@ -273,3 +273,26 @@ fn changes_round_trip_with_their_own_positions() {
     assert_eq!(Changes::new(START, &bytes).collect::<Result<Vec<_>>>().unwrap(), wanted);
     assert!(Changes::new(START, &bytes[..bytes.len() - 1]).last().unwrap().is_err());
 }
+
+#[test]
+fn a_turn_that_is_not_used_leaves_the_flush_to_the_flusher() {
+    let bench = Bench::new();
+    let wal = bench.recover().unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while wal.wait_for_appends() {
+                wal.flush(drop).unwrap();
+            }
+        });
+        let turn = wal.take_turn().unwrap();
+        let end = wal.append(&CHUNK).end();
+        assert!(wal.take_turn().is_none());
+        drop(turn);
+        wal.wait_for_flush(end).unwrap();
+
+        // Nor can one who holds it wait for itself.
+        let _turn = wal.take_turn().unwrap();
+        wal.wait_for_flush(wal.append(&CHUNK).end()).unwrap();
+        wal.close();
+    });
+}

@@ -1,11 +1,12 @@
 //! Appending, and the group flush: one sync covers all that was appended while the last one ran.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use wakeline_timeline::{History, SegmentNo};
 use wakeline_types::disk::OpenFile;
-use wakeline_types::sync::{Condvar, Mutex};
+use wakeline_types::sync::{Condvar, Mutex, MutexGuard};
 use wakeline_types::world::Safeguard;
 use wakeline_types::{Error, Lsn, Notifier, Result, Thread};
 
@@ -34,6 +35,8 @@ struct Tail {
     tip: Tip,
     /// The bytes just before `tip.end` that the flusher has not taken.
     unwritten: Vec<u8>,
+    /// Whether an appender has a [`Turn`], so that the flusher can sleep on.
+    turn_taken: bool,
     closed: bool,
     failure: Option<Error>,
 }
@@ -47,12 +50,29 @@ struct Output {
     preparing: Option<Thread>,
 }
 
+/// A promise to [flush](Wal::flush) at once what is about to be appended. On an idle log that saves
+/// waking the flusher, and being woken by it. Dropping it leaves the work to the flusher after all.
+#[must_use]
+pub struct Turn<'a>(&'a Wal);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.end_turn(&mut self.0.tail.lock());
+    }
+}
+
 impl Wal {
     /// Continues a log that is flushed up to `tip`.
     pub fn new(segments: Arc<Segments>, tip: Tip) -> Wal {
         Wal {
             segments,
-            tail: Mutex::new(Tail { tip, unwritten: Vec::new(), closed: false, failure: None }),
+            tail: Mutex::new(Tail {
+                tip,
+                unwritten: Vec::new(),
+                turn_taken: false,
+                closed: false,
+                failure: None,
+            }),
             appended: Condvar::default(),
             drained: Condvar::default(),
             flushed: AtomicU64::new(tip.end.0),
@@ -96,9 +116,31 @@ impl Wal {
         let mut tail = self.tail.lock();
         while !ready(&tail) {
             tail.failure.clone().map_or(Ok(()), Err)?;
+            // The turn may be this thread's own.
+            self.end_turn(&mut tail);
             self.drained.wait(&mut tail);
         }
         Ok(())
+    }
+
+    /// `None` unless all is flushed. A busy log is better left to the flusher's groups.
+    pub fn take_turn(&self) -> Option<Turn<'_>> {
+        let mut tail = self.tail.lock();
+        let is_idle = self.flushed() == tail.tip.end && !tail.closed;
+        (is_idle && !std::mem::replace(&mut tail.turn_taken, true)).then(|| Turn(self))
+    }
+
+    fn end_turn(&self, tail: &mut Tail) {
+        if std::mem::take(&mut tail.turn_taken) && !tail.unwritten.is_empty() {
+            self.appended.notify_one();
+        }
+    }
+
+    fn announce(&self, tail: MutexGuard<'_, Tail>) {
+        if !tail.turn_taken {
+            drop(tail);
+            self.appended.notify_one();
+        }
     }
 
     /// Appends a record with no body. It never waits.
@@ -124,8 +166,7 @@ impl Wal {
             tail.unwritten.extend_from_slice(part);
         }
         tail.tip = header.tip();
-        drop(tail);
-        self.appended.notify_one();
+        self.announce(tail);
         header
     }
 
@@ -135,8 +176,7 @@ impl Wal {
         assert_eq!(tail.tip, from, "a standby's log has one writer");
         tail.unwritten.extend_from_slice(records);
         tail.tip = to;
-        drop(tail);
-        self.appended.notify_one();
+        self.announce(tail);
     }
 
     /// Pads the log until it has left the segment that it ends in. Returns where it ended before.
@@ -177,15 +217,17 @@ impl Wal {
     /// Blocks until there is something to flush. False once the log is closed and all is flushed.
     pub fn wait_for_appends(&self) -> bool {
         let mut tail = self.tail.lock();
-        while tail.unwritten.is_empty() && !tail.closed {
+        while (tail.unwritten.is_empty() || tail.turn_taken) && !tail.closed {
             self.appended.wait(&mut tail);
         }
         !tail.unwritten.is_empty()
     }
 
-    /// Writes and syncs all that was appended, then tells `durable` before any other waiter.
-    pub fn flush(&self, durable: impl FnOnce(Lsn)) -> Result<()> {
-        let output = &mut *self.output.lock();
+    /// Writes and syncs all that was appended. Then it tells `durable` what that was, before any
+    /// other waiter.
+    pub fn flush(&self, durable: impl FnOnce(Range<Lsn>)) -> Result<()> {
+        let mut output = self.output.lock();
+        let start = self.flushed();
         let end = {
             let mut tail = self.tail.lock();
             tail.failure.clone().map_or(Ok(()), Err)?;
@@ -193,7 +235,7 @@ impl Wal {
             tail.tip.end
         };
         self.drained.notify_all();
-        let outcome = self.write_batch(output, end);
+        let outcome = self.write_batch(&mut output, end);
         output.batch.clear();
         output.batch.shrink_to(2 * BUFFER_BYTES);
         {
@@ -203,9 +245,12 @@ impl Wal {
                 Ok(()) => self.flushed.store(end.0, Ordering::Release),
                 Err(error) => tail.failure = Some(error.clone()),
             }
+            // The next group is synced while this one is being told.
+            drop(output);
+            self.end_turn(&mut tail);
         }
         if outcome.is_ok() {
-            durable(end);
+            durable(start..end);
             self.flush_notifier.notify();
         }
         self.drained.notify_all();
