@@ -12,7 +12,7 @@ use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp}
 use wakeline_value::{Style, Type, Value};
 
 use crate::Host;
-use crate::bind::Parameters;
+use crate::bind::{KnownChecks, Parameters};
 use crate::dictionary::Dictionary;
 use crate::functions::{Guard, SESSION_FUNCTIONS};
 use crate::output::{Format, client_text};
@@ -29,6 +29,7 @@ pub struct Context {
     pub has_savepoint: bool,
     pub portals: Portals,
     pub prepared: PreparedStatements,
+    pub checks: KnownChecks,
     /// Those of the statement that is being bound.
     pub parameters: Parameters,
     pub connection: Connection,
@@ -62,6 +63,7 @@ impl Context {
             has_savepoint: false,
             portals: Portals::default(),
             prepared: PreparedStatements::default(),
+            checks: KnownChecks::default(),
             parameters: Parameters::None,
             engine: connection.engine().clone(),
             backend: connection.backend().clone(),

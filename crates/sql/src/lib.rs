@@ -34,6 +34,7 @@ mod portal;
 mod prepared;
 mod session;
 mod syntax;
+mod template;
 mod views;
 
 #[cfg(any(test, fuzzing))]

@@ -76,7 +76,7 @@ impl Format {
 /// Checks that bytes from a client are text, which is UTF-8 and holds no zero.
 pub fn client_text(bytes: &[u8]) -> Result<&str> {
     let fault = match str::from_utf8(bytes) {
-        Ok(text) if !bytes.contains(&0) => return Ok(text),
+        Ok(text) if memchr::memchr(0, bytes).is_none() => return Ok(text),
         Ok(_) => 0,
         Err(fault) => bytes[fault.valid_up_to()],
     };

@@ -5,9 +5,9 @@
 //! cursor `WITH HOLD` outlives a commit.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 

@@ -1,8 +1,9 @@
 //! Prepared statements. Those of the protocol and those of `PREPARE` share their names.
 
-use std::collections::HashMap;
+use std::cell::Cell;
 use std::rc::Rc;
 
+use foldhash::HashMap;
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
@@ -12,16 +13,21 @@ use crate::bind::Parameters;
 use crate::command::{self, Outcome};
 use crate::context::Context;
 use crate::output::ResultColumn;
+use crate::syntax;
+use crate::template::Template;
 
 const PREPARED_MAX: usize = 100_000;
 
 pub struct Prepared {
     /// Empty for a statement of `PREPARE`, whose errors point at no text.
     pub(crate) text: Box<str>,
+    /// As `pg_stat_activity` shows it.
+    pub(crate) shown: Box<str>,
     /// Nothing, for an empty query.
     pub(crate) statement: Option<Rc<Statement>>,
     pub parameter_types: Vec<Type>,
     pub columns: Option<Vec<ResultColumn>>,
+    template: Cell<Template>,
 }
 
 impl Prepared {
@@ -39,20 +45,27 @@ impl Prepared {
             None => None,
         };
         let parameter_types = parameters.inferred()?;
-        Ok(Prepared { text: text.into(), statement, parameter_types, columns })
+        let (text, shown, template) = (text.into(), syntax::shown(text).into(), Cell::default());
+        Ok(Prepared { text, shown, statement, parameter_types, columns, template })
     }
 }
 
-/// Starts a statement whose client was told to expect `columns`.
+/// Starts the `statement` of `prepared`, whose client was told to expect `columns`.
 pub fn start(
     context: &mut Context,
-    statement: &Statement,
+    (prepared, statement): (&Prepared, &Statement),
     arguments: Rc<[Expr]>,
     columns: Option<&[ResultColumn]>,
 ) -> Result<Outcome> {
-    let outcome = context.with_parameters(Parameters::Given(arguments), |context| {
-        command::start(context, statement)
-    })?;
+    let mut template = prepared.template.take();
+    let filled = template.fill(context, statement, &arguments);
+    prepared.template.set(template);
+    let outcome = match filled? {
+        Some(bound) => bound.start(context)?,
+        None => context.with_parameters(Parameters::Given(arguments), |context| {
+            command::start(context, statement)
+        })?,
+    };
     let (expected, found) = (columns.unwrap_or(&[]), outcome.columns.as_deref().unwrap_or(&[]));
     if !expected.iter().map(|column| column.ty).eq(found.iter().map(|column| column.ty)) {
         let message = "cached plan must not change result type";

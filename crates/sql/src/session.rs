@@ -20,9 +20,6 @@ use crate::context::Context;
 use crate::execute::Row;
 use crate::{Host, Output, copy, syntax};
 
-/// How much of a query `pg_stat_activity` shows.
-const SHOWN_QUERY_BYTES: usize = 1023;
-
 /// What a ReadyForQuery message reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TransactionStatus {
@@ -60,7 +57,7 @@ impl Session {
     /// Runs the statements of `text` until one fails. By then the transaction has been rolled back
     /// or marked as failed, and the caller has only to report the error.
     pub fn simple_query(&mut self, text: &str, output: &mut dyn Output) -> Result<()> {
-        self.become_active(text);
+        self.become_active(&syntax::shown(text));
         self.close_prepared("");
         self.close_portal("");
         let outcome = self.run_all(text, output);
@@ -105,7 +102,7 @@ impl Session {
         &self.context.connection
     }
 
-    fn become_active(&mut self, text: &str) {
+    fn become_active(&mut self, shown: &str) {
         let context = &mut self.context;
         context.settings.refresh();
         context.query_start = Timestamp::now();
@@ -114,8 +111,7 @@ impl Session {
         activity.query_start = Some(context.query_start);
         activity.state_change = activity.query_start;
         activity.query.clear();
-        let shown = &text[..text.floor_char_boundary(SHOWN_QUERY_BYTES)];
-        syntax::without_secrets(shown, &mut activity.query);
+        activity.query.push_str(shown);
     }
 
     fn become_idle(&mut self) {

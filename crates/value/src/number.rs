@@ -8,21 +8,9 @@ use wakeline_types::{Error, Result, SqlState};
 use crate::value::append;
 use crate::{Style, Type};
 
+#[inline]
 pub(crate) fn write_integer(integer: i64, out: &mut Vec<u8>) {
-    let mut digits = [0; 20];
-    let (mut start, mut rest) = (digits.len(), integer.unsigned_abs());
-    loop {
-        start -= 1;
-        digits[start] = b'0' + (rest % 10) as u8;
-        rest /= 10;
-        if rest == 0 {
-            break;
-        }
-    }
-    if integer < 0 {
-        out.push(b'-');
-    }
-    out.extend_from_slice(&digits[start..]);
+    out.extend_from_slice(itoa::Buffer::new().format(integer).as_bytes());
 }
 
 /// Whether there is a minus sign, and what follows the sign.
@@ -49,7 +37,13 @@ pub(crate) fn is_digit_groups(text: &str, radix: u32) -> bool {
     text.split('_').all(|group| !group.is_empty() && group.chars().all(|c| c.is_digit(radix)))
 }
 
+#[inline]
 pub(crate) fn parse_integer(ty: Type, text: &str) -> Result<i64> {
+    let plain = text.parse().ok().filter(|integer| ty.integer_range().contains(integer));
+    plain.map_or_else(|| parse_any_integer(ty, text), Ok)
+}
+
+fn parse_any_integer(ty: Type, text: &str) -> Result<i64> {
     let (negative, unsigned) = split_sign(text.trim_ascii());
     let (radix, digits) = split_radix(unsigned);
     if !is_digit_groups(digits, radix) {

@@ -1,11 +1,13 @@
-//! Check constraints. The catalog keeps their text, which each statement that writes binds anew.
+//! Check constraints. The catalog keeps their text, which a session binds when it first needs it.
 
+use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{Check, Table};
 use wakeline_engine::describe_row;
 use wakeline_expr::{Expr, ExprKind};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Value};
 
 use super::expr::{Binder, Clause};
@@ -52,9 +54,28 @@ pub fn stored_expression(table: Option<&Table>, text: &str, style: &Style) -> Re
 }
 
 /// A table's checks, ready to test rows.
+#[derive(Clone)]
 pub struct Checks {
     table: Arc<Table>,
-    conditions: Vec<Expr>,
+    conditions: Rc<[Expr]>,
+}
+
+/// The checks of the tables that a session has written to.
+#[derive(Default)]
+pub struct KnownChecks(BTreeMap<Oid, Checks>);
+
+impl KnownChecks {
+    const TABLES_MAX: usize = 256;
+
+    pub fn of(&mut self, table: &Arc<Table>) -> Result<Checks> {
+        if let Some(known) = self.0.get(&table.id).filter(|it| Arc::ptr_eq(&it.table, table)) {
+            return Ok(known.clone());
+        }
+        if self.0.len() == KnownChecks::TABLES_MAX {
+            self.0.clear();
+        }
+        Checks::of(table).inspect(|checks| _ = self.0.insert(table.id, checks.clone()))
+    }
 }
 
 impl Checks {
@@ -65,7 +86,7 @@ impl Checks {
 
     /// A condition that is null is not violated.
     pub fn verify(&self, context: &mut Context, row: &[Value]) -> Result<()> {
-        for (check, condition) in self.table.checks.iter().zip(&self.conditions) {
+        for (check, condition) in self.table.checks.iter().zip(&*self.conditions) {
             if condition.eval(row, context)? == Value::Bool(false) {
                 let Table { schema, name, .. } = &*self.table;
                 let message = format!(

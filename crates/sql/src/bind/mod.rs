@@ -21,7 +21,7 @@ mod with;
 pub use self::change::{
     column_default, converted, copied_row, default_value, delete, insert, update,
 };
-pub use self::check::{Checks, check_columns, check_condition, stored_expression};
+pub use self::check::{Checks, KnownChecks, check_columns, check_condition, stored_expression};
 pub use self::parameters::{Parameters, argument};
 pub use self::query::query;
 pub use self::relation::{

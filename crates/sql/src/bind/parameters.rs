@@ -1,7 +1,7 @@
 //! What `$1`, `$2` and so on stand for.
 //!
-//! A statement is bound once when it is prepared, only to learn its types, and again for each run
-//! with its parameters as constants. So the planner always sees the values, and no plan goes stale.
+//! A statement is bound once when it is prepared, only to learn its types. Then it is bound for
+//! each run with its parameters as constants, unless it makes a [template](crate::template).
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -23,7 +23,7 @@ const PARAMETERS_MAX: usize = u16::MAX as usize;
 pub enum Parameters {
     #[default]
     None,
-    /// Each constant has its parameter's type.
+    /// Each constant or placeholder has its parameter's type.
     Given(Rc<[Expr]>),
     /// Nothing, for one that was neither declared nor mentioned so far.
     Inferring(Rc<RefCell<Vec<Option<WantedType>>>>),
@@ -35,6 +35,12 @@ impl Parameters {
         let known =
             |ty: &Type| (*ty != Type::Unknown).then(|| WantedType::new(OnceLock::from(*ty)));
         Parameters::Inferring(Rc::new(RefCell::new(declared.iter().map(known).collect())))
+    }
+
+    pub fn placeholders(types: &[Type]) -> Parameters {
+        let placeholder =
+            |(place, ty): (usize, &Type)| Expr { kind: ExprKind::Argument(place), ty: *ty };
+        Parameters::Given(types.iter().enumerate().map(placeholder).collect())
     }
 
     pub fn get(&self, number: usize) -> Result<Expr> {

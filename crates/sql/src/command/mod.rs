@@ -1,6 +1,7 @@
 //! Starting a statement: queries and changes get a plan, and the rest are done here and now.
 
 mod alter;
+mod bound;
 mod constraints;
 mod define;
 mod delegation;
@@ -21,6 +22,7 @@ mod wait;
 use wakeline_catalog::predefined;
 use wakeline_types::{Error, Result, SqlState};
 
+pub use self::bound::Bound;
 pub use self::settings::{
     assign, default_options, may_examine, set_default_modes, set_modes, show,
 };
@@ -29,7 +31,7 @@ use crate::bind;
 use crate::context::Context;
 use crate::execute::{self, Rows};
 use crate::output::ResultColumn;
-use crate::plan::{Change, Query};
+use crate::plan::Query;
 
 /// A statement that has started. It is over when its rows, if it has any, have all been pulled.
 pub struct Outcome {
@@ -50,26 +52,16 @@ impl Tag {
     pub fn with_count(&self, rows: u64) -> String {
         match self {
             Tag::Plain(tag) => (*tag).to_owned(),
-            Tag::Counted(tag) => format!("{tag} {rows}"),
+            Tag::Counted(tag) => [tag, " ", itoa::Buffer::new().format(rows)].concat(),
         }
     }
 }
 
 pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
+    if let Some(bound) = Bound::of(context, statement)? {
+        return bound.start(context);
+    }
     match statement {
-        Statement::Query(query) => {
-            let bound = with_snapshot(context, |context| bind::query(context, query))?;
-            rows(context, Tag::Counted("SELECT"), bound)
-        }
-        Statement::Insert(insert) => {
-            change(context, "INSERT", |context| bind::insert(context, insert))
-        }
-        Statement::Update(update) => {
-            change(context, "UPDATE", |context| bind::update(context, update))
-        }
-        Statement::Delete(delete) => {
-            change(context, "DELETE", |context| bind::delete(context, delete))
-        }
         Statement::Explain(inner) => {
             let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
             rows(context, Tag::Plain("EXPLAIN"), lines)
@@ -137,43 +129,30 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
             rows(context, Tag::Plain("SHOW"), shown)
         }
         Statement::Session(statement) => session::start(context, statement),
-        Statement::Transaction(_) | Statement::Copy(_) => {
-            Err(Error::new(SqlState::INTERNAL_ERROR, "this statement belongs to the session"))
+        Statement::Query(_)
+        | Statement::Insert(_)
+        | Statement::Update(_)
+        | Statement::Delete(_)
+        | Statement::Transaction(_)
+        | Statement::Copy(_) => {
+            Err(Error::new(SqlState::INTERNAL_ERROR, "this statement is started elsewhere"))
         }
     }
 }
 
 /// The columns that `statement` would give. This binds it, but runs nothing.
 pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<Vec<ResultColumn>>> {
-    let change = match statement {
-        Statement::Query(query) => {
-            return Ok(Some(
-                with_snapshot(context, |context| bind::query(context, query))?.columns,
-            ));
-        }
-        Statement::Insert(insert) => {
-            with_snapshot(context, |context| bind::insert(context, insert))
-        }
-        Statement::Update(update) => {
-            with_snapshot(context, |context| bind::update(context, update))
-        }
-        Statement::Delete(delete) => {
-            with_snapshot(context, |context| bind::delete(context, delete))
-        }
-        Statement::Show(name) => {
-            return Ok(Some(settings::show_query(context, name.as_deref())?.columns));
-        }
+    Ok(match statement {
+        Statement::Show(name) => Some(settings::show_query(context, name.as_deref())?.columns),
         Statement::Explain(inner) => {
-            let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
-            return Ok(Some(lines.columns));
+            Some(with_snapshot(context, |context| explain::explain(context, inner))?.columns)
         }
         Statement::Define(crate::ast::Definition::TableAs { query, .. }) => {
-            return with_snapshot(context, |context| bind::query(context, query)).map(|_| None);
+            with_snapshot(context, |context| bind::query(context, query)).map(|_| None)?
         }
-        Statement::Session(statement) => return session::describe(context, statement),
-        _ => return Ok(None),
-    };
-    Ok(change?.returning.map(|(columns, _)| columns))
+        Statement::Session(statement) => session::describe(context, statement)?,
+        _ => Bound::of(context, statement)?.and_then(Bound::into_columns),
+    })
 }
 
 fn done(tag: &'static str, result: Result<()>) -> Result<Outcome> {
@@ -196,21 +175,6 @@ pub fn with_snapshot<T>(
         return bind(context);
     }
     bind(context).inspect(|_| transaction.begin_statement())
-}
-
-fn change(
-    context: &mut Context,
-    verb: &'static str,
-    bind: impl FnOnce(&mut Context) -> Result<Change>,
-) -> Result<Outcome> {
-    let Change { table, action, returning, nested } = with_snapshot(context, bind)?;
-    context.transaction()?.require_writable(verb)?;
-    let (columns, outputs) = returning.unzip();
-    let rows = execute::start_change(context, table, action, outputs.unwrap_or_default())?;
-    let rows = execute::completing(context, rows, nested)?;
-    // The zero was once the inserted row's object id.
-    let tag = Tag::Counted(if verb == "INSERT" { "INSERT 0" } else { verb });
-    Ok(Outcome { tag, columns, rows: Some(rows) })
 }
 
 fn definition(

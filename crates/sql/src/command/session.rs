@@ -100,7 +100,7 @@ fn execute(context: &mut Context, name: &str, arguments: &[ast::Expr]) -> Result
         let bound = with_snapshot(context, |context| bind::argument(context, argument, *ty))?;
         values.push(Expr::constant(bound.eval(&[], context)?, *ty));
     }
-    prepared::start(context, statement, values.into(), prepared.columns.as_deref())
+    prepared::start(context, (&prepared, statement), values.into(), prepared.columns.as_deref())
         .map_err(Error::without_position)
 }
 

@@ -7,12 +7,9 @@ mod options;
 mod read;
 mod write;
 
-use std::cell::Cell;
-use std::rc::Rc;
-
 use wakeline_catalog::{Privileges, Table};
 use wakeline_engine::LockMode;
-use wakeline_expr::Expr;
+use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 
 use self::input::Input;
@@ -23,7 +20,7 @@ use crate::ast::{CopyDirection, CopyStatement, Name, OptionValue, QualifiedName}
 use crate::bind;
 use crate::command::{self, Outcome, with_snapshot};
 use crate::context::Context;
-use crate::execute::{self, Operator, Row, Rows};
+use crate::execute::{self, Row, Rows};
 use crate::output::{CopyLink, ResultColumn};
 use crate::plan::{Plan, Scan};
 
@@ -105,17 +102,6 @@ fn unload(
     writer.end(link).map(|()| count)
 }
 
-/// Hands rows one at a time to the operator that inserts, so they meet all that an `INSERT`'s do.
-#[derive(Clone, Default)]
-struct Handover(Rc<Cell<Row>>);
-
-impl Operator for Handover {
-    fn next(&mut self, _: &mut Context, row: &mut Row) -> Result<bool> {
-        *row = self.0.take();
-        Ok(true)
-    }
-}
-
 fn load(
     context: &mut Context,
     name: &QualifiedName,
@@ -130,8 +116,9 @@ fn load(
     let (places, columns) = columns_of(&table, names)?;
     let options = Options::new(written, &columns, true)?;
     let whole_row = bind::copied_row(context, &table, &places)?;
-    let handover = Handover::default();
-    let mut insert = execute::start_insert(table.clone(), Box::new(handover.clone()))?;
+    let is_as_given = |(place, expr): (usize, &Expr)| expr.kind == ExprKind::Column(place);
+    let is_as_given = whole_row.iter().enumerate().all(is_as_given);
+    let (checks, transaction) = (context.checks.of(&table)?, context.transaction()?);
 
     link.begin_in(options.format(), columns.len())?;
     let mut reader = Reader::new(Input::new(link), &options, &columns);
@@ -146,9 +133,12 @@ fn load(
                 let value = context.read_value(column.ty, options.format(), bytes);
                 given.push(value.inspect_err(|_| faulty_column = Some(&column.name))?);
             }
-            Expr::eval_all(&whole_row, &given, context, &mut row)?;
-            handover.0.set(std::mem::take(&mut row));
-            insert.next(context, &mut row)?;
+            match is_as_given {
+                true => std::mem::swap(&mut given, &mut row),
+                false => Expr::eval_all(&whole_row, &given, context, &mut row)?,
+            }
+            checks.verify(context, &row)?;
+            transaction.insert(&table, &row)?;
             count += 1;
         }
         Ok(count)

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use memchr::{memchr2, memchr3};
 use wakeline_types::{Error, Result, SqlState};
 
 use super::input::Input;
@@ -125,7 +126,18 @@ impl<'a> Reader<'a> {
         let (mut quoted, mut escaped) = (false, false);
         self.line.clear();
         self.line_number = self.lines_ended + 1;
-        while let Some(byte) = self.input.byte()? {
+        loop {
+            let waiting = self.input.waiting()?;
+            let special = match layout {
+                _ if escaped => Some(0),
+                Layout::Text => memchr3(b'\n', b'\r', b'\\', waiting),
+                _ => memchr3(b'\n', quote, if quoted { escape } else { b'\r' }, waiting),
+            };
+            let plain = special.unwrap_or(waiting.len());
+            check_length(self.line.len() + plain)?;
+            self.line.extend_from_slice(&waiting[..plain]);
+            self.input.advance(plain);
+            let Some(byte) = self.input.byte()? else { break };
             self.lines_ended += u64::from(byte == b'\n');
             match byte {
                 _ if std::mem::take(&mut escaped) => {}
@@ -136,7 +148,6 @@ impl<'a> Reader<'a> {
                 _ => escaped = quoted && byte == escape,
             }
             self.line.push(byte);
-            check_length(self.line.len())?;
         }
         if quoted {
             Err(malformed("unterminated CSV quoted field"))
@@ -156,17 +167,25 @@ impl<'a> Reader<'a> {
             .hint("Within a value, quote it in CSV, or write it as an escape in text."))
     }
 
+    /// Takes the line from `start` up to either of two bytes, and returns where it stopped.
+    fn take_until(&mut self, start: usize, [one, other]: [u8; 2]) -> usize {
+        let rest = &self.line[start..];
+        let length = memchr2(one, other, rest).unwrap_or(rest.len());
+        self.values.extend_from_slice(&rest[..length]);
+        start + length
+    }
+
     /// Takes the field that begins at `start` in the line, and returns where it ends.
     fn text_field(&mut self, start: usize) -> usize {
-        let (first, mut place) = (self.values.len(), start);
-        while let Some(&byte) = self.line.get(place).filter(|b| **b != self.options.delimiter) {
+        let (first, delimiter) = (self.values.len(), self.options.delimiter);
+        let mut place = self.take_until(start, [delimiter, b'\\']);
+        while self.line.get(place) == Some(&b'\\') {
             place += 1;
-            if byte != b'\\' {
-                self.values.push(byte);
-            } else if let Some((byte, length)) = unescape(&self.line[place..]) {
+            if let Some((byte, length)) = unescape(&self.line[place..]) {
                 self.values.push(byte);
                 place += length;
             }
+            place = self.take_until(place, [delimiter, b'\\']);
         }
         let is_null = &self.line[start..place] == self.options.null.as_bytes();
         self.fields.push((!is_null).then_some(first..self.values.len()));
@@ -177,7 +196,11 @@ impl<'a> Reader<'a> {
         let Options { delimiter, quote, escape, ref null, .. } = *self.options;
         let (first, mut place, mut quoted, mut was_quoted) =
             (self.values.len(), start, false, false);
-        while let Some(&byte) = self.line.get(place).filter(|b| quoted || **b != delimiter) {
+        loop {
+            place = self.take_until(place, [quote, if quoted { escape } else { delimiter }]);
+            let Some(&byte) = self.line.get(place).filter(|b| quoted || **b != delimiter) else {
+                break;
+            };
             place += 1;
             match self.line.get(place) {
                 Some(&next) if quoted && byte == escape && (next == quote || next == escape) => {

@@ -36,14 +36,14 @@ pub fn start_change(
     let changed: Rows = match action {
         Action::Insert(source) => {
             let source = start(context, source)?;
-            start_insert(table, source)?
+            Box::new(Insert { checks: context.checks.of(&table)?, table, source })
         }
         Action::Upsert(upsert) => {
-            let checks = Checks::of(&table)?;
+            let checks = context.checks.of(&table)?;
             Box::new(super::upsert::Upserting::open(context, table, checks, upsert)?)
         }
         Action::Update { target, mut assignments } => {
-            let checks = Checks::of(&table)?;
+            let checks = context.checks.of(&table)?;
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
             Box::new(Update {
                 table,
@@ -58,11 +58,6 @@ pub fn start_change(
     };
     fold_all(context, &mut returning)?;
     Ok(Box::new(Project { input: changed, outputs: returning, source: Row::new() }))
-}
-
-/// Inserts the rows of `source`, which have a value for every column.
-pub fn start_insert(table: Arc<Table>, source: Rows) -> Result<Rows> {
-    Ok(Box::new(Insert { checks: Checks::of(&table)?, table, source }))
 }
 
 struct Insert {

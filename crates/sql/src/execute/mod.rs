@@ -25,7 +25,7 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState, memory};
 use wakeline_value::Value;
 
-pub use self::change::{start_change, start_insert};
+pub use self::change::start_change;
 pub use self::subquery::{KeptAnswer, answer};
 pub use self::suspend::{kept, pinned};
 pub use self::with::{Spool, completing};

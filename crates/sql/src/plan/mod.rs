@@ -88,6 +88,7 @@ impl Plan {
     }
 }
 
+#[derive(Clone)]
 pub struct Query {
     pub plan: Plan,
     pub columns: Vec<ResultColumn>,
@@ -124,6 +125,7 @@ pub struct Window {
 }
 
 /// An `INSERT`, `UPDATE` or `DELETE`.
+#[derive(Clone)]
 pub struct Change {
     pub table: Arc<Table>,
     pub action: Action,
@@ -133,6 +135,7 @@ pub struct Change {
     pub nested: Vec<Rc<CommonTable>>,
 }
 
+#[derive(Clone)]
 pub enum Action {
     /// The plan's rows have a value for every column of the table, dropped ones too.
     Insert(Plan),
@@ -145,6 +148,7 @@ pub enum Action {
 }
 
 /// The rows that an `UPDATE` or a `DELETE` changes.
+#[derive(Clone)]
 pub struct Target {
     pub scan: Scan,
     pub filter: Option<Expr>,
@@ -154,6 +158,7 @@ pub struct Target {
 }
 
 /// An `INSERT` with `ON CONFLICT`.
+#[derive(Clone)]
 pub struct Upsert {
     pub source: Plan,
     pub arbiters: Vec<wakeline_types::Oid>,
@@ -161,6 +166,7 @@ pub struct Upsert {
 }
 
 /// Its expressions read the row that is there, followed by the one that was proposed.
+#[derive(Clone)]
 pub struct ConflictUpdate {
     pub assignments: Vec<(usize, Expr)>,
     pub filter: Option<Expr>,

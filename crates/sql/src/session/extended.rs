@@ -33,7 +33,7 @@ pub enum Progress {
 impl Session {
     /// The types that `declared` lacks, or gives as unknown, are inferred.
     pub fn prepare(&mut self, name: &str, text: &str, declared: &[Type]) -> Result<()> {
-        self.become_active(text);
+        self.become_active(&syntax::shown(text));
         if name.is_empty() {
             self.context.prepared.remove(name);
         }
@@ -67,7 +67,7 @@ impl Session {
         formats: &[Format],
     ) -> Result<()> {
         let source = self.prepared(statement_name)?;
-        self.become_active(&source.text);
+        self.become_active(&source.shown);
         let (given, wanted) = (arguments.len(), source.parameter_types.len());
         if given != wanted {
             let message = format!(
@@ -94,7 +94,7 @@ impl Session {
         output: &mut dyn Output,
     ) -> Result<Progress> {
         if let Some(source) = &portal.source {
-            self.become_active(&source.text);
+            self.become_active(&source.shown);
             if source.statement.is_none() {
                 return output.empty_query().map(|()| Progress::Complete);
             }
@@ -138,12 +138,12 @@ impl Session {
         let Session { context, block } = self;
         let statement = portal.source.as_ref().and_then(|source| source.statement.as_deref());
         context.backend.check()?;
-        let tag = match statement.zip(portal.take_arguments()) {
+        let tag = match portal.source.as_ref().zip(statement).zip(portal.take_arguments()) {
             None => {
                 block.admit_work(context)?;
                 timed(context, |context| send_rows(context, portal, limit, output))?
             }
-            Some((statement, arguments)) => {
+            Some(((source, statement), arguments)) => {
                 block.begin_statement(context, statement, false)?;
                 context.follow_settings();
                 if let Statement::Transaction(control) = statement {
@@ -154,7 +154,8 @@ impl Session {
                         return copy::run(context, statement, output.copy_link()?).map(Some);
                     }
                     let columns = portal.columns.as_deref();
-                    let outcome = prepared::start(context, statement, arguments, columns)?;
+                    let outcome =
+                        prepared::start(context, (source, statement), arguments, columns)?;
                     finish(context, portal, outcome, limit, output)
                 })?
             }
@@ -203,7 +204,8 @@ fn make_portal(
     if let Some(query) = source.statement.as_deref().filter(|statement| statement.only_reads())
         && let Some(arguments) = portal.take_arguments()
     {
-        let outcome = prepared::start(context, query, arguments, portal.columns.as_deref())?;
+        let outcome =
+            prepared::start(context, (source, query), arguments, portal.columns.as_deref())?;
         portal.open_query(context, outcome)?;
     }
     Ok(())

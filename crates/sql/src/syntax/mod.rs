@@ -32,7 +32,7 @@ use squawk_syntax::{SourceFile, SyntaxNode};
 use wakeline_types::{Error, Result, SqlState};
 
 use self::parts::{location, open, refuse};
-pub use self::secrets::without_secrets;
+pub use self::secrets::shown;
 use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
 
 /// Reads all the statements of `text`, so that a fault in any is found before the first runs.

@@ -1,6 +1,11 @@
 //! Keeping passwords out of the query text that others are shown.
 
+use std::borrow::Cow;
+
 use squawk_lexer::{TokenKind, tokenize};
+
+/// How much of a query `pg_stat_activity` shows.
+const SHOWN_BYTES: usize = 1023;
 
 /// A literal that follows one of these may hold a password.
 const MARKERS: [&[u8]; 3] = [b"password", b"conninfo", b"subscription"];
@@ -18,9 +23,11 @@ pub fn first_secret(text: &str) -> Option<usize> {
     (0..bytes.len()).find(marks)
 }
 
-/// Appends `text` to `shown`, with a mask for each literal or quoted name from there on.
-pub fn without_secrets(text: &str, shown: &mut String) {
-    let Some(first) = first_secret(text) else { return shown.push_str(text) };
+/// The beginning of `text`, with a mask for each literal or quoted name from there on.
+pub fn shown(text: &str) -> Cow<'_, str> {
+    let text = &text[..text.floor_char_boundary(SHOWN_BYTES)];
+    let Some(first) = first_secret(text) else { return text.into() };
+    let mut shown = String::new();
     let mut end = 0;
     for token in tokenize(text) {
         let start = end;
@@ -29,6 +36,7 @@ pub fn without_secrets(text: &str, shown: &mut String) {
             matches!(token.kind, TokenKind::Literal { .. } | TokenKind::QuotedIdent { .. });
         shown.push_str(if quoted && end > first { MASK } else { &text[start..end] });
     }
+    shown.into()
 }
 
 #[cfg(test)]
@@ -43,9 +51,7 @@ mod tests {
             ("SELECT f('host=h password=x')", "SELECT f('***')"),
             ("SET primary_conninfo = 'postgres://a:cut sh", "SET primary_conninfo = '***'"),
         ] {
-            let mut shown = String::new();
-            without_secrets(text, &mut shown);
-            assert_eq!(shown, expected);
+            assert_eq!(shown(text), expected);
         }
     }
 }

@@ -7,7 +7,7 @@ use wakeline_sql::TransactionStatus;
 use crate::harness::{Client, Node};
 
 /// Starts `query` in a new session, lets it get as far as a wait, and then runs `meanwhile`.
-fn while_waiting(node: &Node, query: &str, meanwhile: impl FnOnce(&str)) -> String {
+pub fn while_waiting(node: &Node, query: &str, meanwhile: impl FnOnce(&str)) -> String {
     thread::scope(|scope| {
         let waiter = scope.spawn(|| node.connect().ask(query));
         let mut watcher = node.connect();

@@ -7,3 +7,4 @@ mod limits;
 mod oracle;
 mod roles;
 mod scripts;
+mod templates;

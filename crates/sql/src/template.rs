@@ -1,0 +1,180 @@
+//! A prepared statement's plan, kept from one run to the next.
+//!
+//! Only a plan that reads one table or none is kept: others hold state of their run, or are
+//! chosen by the values. Each run gets a copy, with its values in place of the parameters.
+
+use wakeline_engine::LockMode;
+use wakeline_expr::{Expr, ExprKind};
+use wakeline_types::{CommitNo, Oid, Result};
+use wakeline_value::Type;
+
+use crate::ast::Statement;
+use crate::bind::Parameters;
+use crate::command::{Bound, with_snapshot};
+use crate::context::Context;
+use crate::plan::{Action, Change, Plan, Scan, Target, Upsert};
+
+/// All that binding depends on: the catalog, and the session's settings and role.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Edition {
+    catalog: CommitNo,
+    settings: u64,
+}
+
+impl Edition {
+    /// `None` while the transaction sees another catalog than the latest.
+    fn of(context: &Context) -> Option<Edition> {
+        let catalog = context.transaction.as_ref()?.settled_catalog()?;
+        Some(Edition { catalog, settings: context.settings.revision() })
+    }
+}
+
+struct Kept {
+    edition: Edition,
+    bound: Bound,
+    locks: Vec<(Oid, LockMode)>,
+}
+
+#[derive(Default)]
+pub struct Template {
+    /// Many statements are run once, and those are not worth a copy.
+    has_run: bool,
+    is_unfit: bool,
+    kept: Option<Kept>,
+}
+
+impl Template {
+    /// Locks the tables and takes the snapshot, as binding would. `None` if it must be bound instead.
+    pub fn fill(
+        &mut self,
+        context: &mut Context,
+        statement: &Statement,
+        arguments: &[Expr],
+    ) -> Result<Option<Bound>> {
+        let is_worthwhile = std::mem::replace(&mut self.has_run, true) && !self.is_unfit;
+        let Some(edition) = Edition::of(context).filter(|_| is_worthwhile) else { return Ok(None) };
+        if self.kept.as_ref().is_none_or(|kept| kept.edition != edition) {
+            self.kept = Kept::bind(context, statement, arguments, edition)?;
+            self.is_unfit = self.kept.is_none();
+        }
+        let Some(kept) = &self.kept else { return Ok(None) };
+        let transaction = context.transaction()?;
+        with_snapshot(context, |_| {
+            kept.locks.iter().try_for_each(|(table, mode)| transaction.lock_again(*table, *mode))
+        })?;
+        // Whoever held one of those locks may have changed the table.
+        if Edition::of(context) != Some(edition) {
+            return Ok(None);
+        }
+        let mut bound = kept.bound.clone();
+        Walk { lock: |_, _| {}, expr: |expr: &mut Expr| substitute(expr, arguments) }
+            .bound(&mut bound);
+        Ok(Some(bound))
+    }
+}
+
+impl Kept {
+    fn bind(
+        context: &mut Context,
+        statement: &Statement,
+        arguments: &[Expr],
+        edition: Edition,
+    ) -> Result<Option<Kept>> {
+        let types: Vec<Type> = arguments.iter().map(|argument| argument.ty).collect();
+        let bind = |context: &mut Context| Bound::of(context, statement);
+        let Some(mut bound) = context.with_parameters(Parameters::placeholders(&types), bind)?
+        else {
+            return Ok(None);
+        };
+        let mut locks = Vec::new();
+        let mut walk = Walk { lock: |table, mode| locks.push((table, mode)), expr: is_reusable };
+        Ok(walk.bound(&mut bound).then_some(Kept { edition, bound, locks }))
+    }
+}
+
+/// A list of values is searched by bisection, and finds keys, only if binding sees the values.
+fn is_reusable(expr: &mut Expr) -> bool {
+    let has_argument = |expr: &Expr| expr.any(&mut |kind| matches!(kind, ExprKind::Argument(_)));
+    !expr.any(&mut |kind| match kind {
+        ExprKind::Subquery(..) | ExprKind::Outer(..) => true,
+        ExprKind::Or(alternatives) => alternatives.iter().any(has_argument),
+        ExprKind::Quantified(pair, _) => has_argument(&pair[1]),
+        _ => false,
+    })
+}
+
+fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
+    if let ExprKind::Argument(place) = expr.kind {
+        expr.kind = arguments[place].kind.clone();
+    }
+    expr.operands_mut().iter_mut().all(|operand| substitute(operand, arguments))
+}
+
+/// Visits a plan's tables and expressions. It gives false at anything that cannot be run twice.
+struct Walk<L, E> {
+    lock: L,
+    expr: E,
+}
+
+impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
+    fn exprs<'a>(&mut self, exprs: impl IntoIterator<Item = &'a mut Expr>) -> bool {
+        exprs.into_iter().all(&mut self.expr)
+    }
+
+    fn assignments(&mut self, assignments: &mut [(usize, Expr)]) -> bool {
+        self.exprs(assignments.iter_mut().map(|(_, value)| value))
+    }
+
+    fn bound(&mut self, bound: &mut Bound) -> bool {
+        let Change { table, action, returning, nested } = match bound {
+            Bound::Query(query) => return self.plan(&mut query.plan),
+            Bound::Change(change) => change,
+        };
+        (self.lock)(table.id, LockMode::RowExclusive);
+        let acts = match action {
+            Action::Insert(source) => self.plan(source),
+            Action::Upsert(Upsert { source, update, .. }) => {
+                self.plan(source)
+                    && update.as_mut().is_none_or(|update| {
+                        self.assignments(&mut update.assignments) && self.exprs(&mut update.filter)
+                    })
+            }
+            Action::Update { target, assignments } => {
+                self.target(target) && self.assignments(assignments)
+            }
+            Action::Delete(target) => self.target(target),
+        };
+        acts && nested.is_empty() && self.exprs(returning.iter_mut().flat_map(|(_, all)| all))
+    }
+
+    fn target(&mut self, Target { scan, filter, others }: &mut Target) -> bool {
+        others.is_none() && self.keys(scan) && self.exprs(filter)
+    }
+
+    fn keys(&mut self, scan: &mut Scan) -> bool {
+        let bounds = scan.bounds.iter_mut().map(|bound| &mut bound.value);
+        self.exprs(scan.prefixes.iter_mut().flatten().chain(bounds))
+    }
+
+    fn scan(&mut self, scan: &mut Scan) -> bool {
+        (self.lock)(scan.table.id, LockMode::AccessShare);
+        self.keys(scan)
+    }
+
+    fn plan(&mut self, plan: &mut Plan) -> bool {
+        match plan {
+            Plan::Values(rows) => self.exprs(rows.iter_mut().flatten()),
+            Plan::Scan(scan) => self.scan(scan),
+            Plan::Lock(lock) => {
+                let order = lock.order.iter_mut().map(|key| &mut key.by);
+                self.exprs(order.chain(&mut lock.filter)) && self.scan(&mut lock.scan)
+            }
+            Plan::Filter(input, condition) => self.exprs([condition]) && self.plan(input),
+            Plan::Project(input, outputs) => self.exprs(outputs) && self.plan(input),
+            Plan::Arrange { input, window, .. } => {
+                self.exprs(window.offset.iter_mut().chain(&mut window.limit)) && self.plan(input)
+            }
+            _ => false,
+        }
+    }
+}

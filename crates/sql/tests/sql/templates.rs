@@ -1,0 +1,90 @@
+//! A prepared statement keeps its plan from its second run on, and that must never show.
+
+use crate::concurrency::while_waiting;
+use crate::harness::{Client, Node};
+
+const READ: &str = "PREPARE read (int) AS SELECT v FROM t WHERE id = $1";
+
+/// A table `t`, and a session that has run `read` often enough to have kept its plan.
+fn reader(node: &Node) -> Client {
+    let mut client = node.connect();
+    client.run(
+        "CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a'), (2, 'b')",
+    );
+    client.run(READ);
+    assert_eq!(
+        [1, 2, 1, 3].map(|id| client.ask(&format!("EXECUTE read({id})"))),
+        ["a", "b", "a", ""]
+    );
+    client
+}
+
+#[test]
+fn every_kind_of_statement_takes_the_values_of_each_run() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("CREATE TABLE t (id bigint PRIMARY KEY, n int DEFAULT 7 CHECK (n < 100))");
+    for (statement, answers) in [
+        ("INSERT INTO t VALUES ($1) RETURNING id + $1, n", ["2 | 7", "4 | 7", "6 | 7"]),
+        ("UPDATE t SET n = $1 * 40 WHERE id = $1 RETURNING n", ["40", "80", "23514"]),
+        ("SELECT id FROM t WHERE id > $1 - 1 ORDER BY id DESC LIMIT $1", ["3", "3; 2", "3"]),
+        ("SELECT n FROM t WHERE id BETWEEN $1 AND $1 FOR UPDATE", ["40", "80", "7"]),
+        ("SELECT id FROM t WHERE id IN ($1, $1 + 2)", ["1; 3", "2", "3"]),
+        ("SELECT (SELECT n FROM t WHERE id = $1)", ["40", "80", "7"]),
+        (
+            "INSERT INTO t VALUES ($1) ON CONFLICT (id) DO UPDATE SET n = $1 WHERE $1 <> 2 RETURNING n",
+            ["1", "", "3"],
+        ),
+        ("DELETE FROM t WHERE id = $1 RETURNING n", ["1", "80", "3"]),
+    ] {
+        client.run(&format!("DEALLOCATE ALL; PREPARE it (int) AS {statement}"));
+        assert_eq!(
+            [1, 2, 3].map(|n| client.ask(&format!("EXECUTE it({n})"))),
+            answers,
+            "{statement}"
+        );
+    }
+}
+
+#[test]
+fn a_kept_plan_follows_the_catalog_whoever_changes_it() {
+    let node = Node::start();
+    let mut client = reader(&node);
+    node.connect().run("TRUNCATE t; INSERT INTO t VALUES (1, 'new')");
+    assert_eq!(client.ask("EXECUTE read(1)"), "new");
+    client.run("BEGIN; TRUNCATE t; INSERT INTO t VALUES (1, 'own')");
+    assert_eq!(client.ask("EXECUTE read(1)"), "own");
+    client.run("ROLLBACK");
+    assert_eq!(client.ask("EXECUTE read(1)"), "new");
+}
+
+#[test]
+fn a_kept_plan_follows_the_search_path_and_the_role() {
+    let node = Node::start();
+    let mut client = reader(&node);
+    client.run("CREATE ROLE guest; CREATE SCHEMA other; CREATE TABLE other.t (id int, v text)");
+    assert_eq!(client.ask("EXECUTE read(1)"), "a");
+    assert_eq!(client.ask("SET search_path = other; EXECUTE read(1)"), "");
+    assert_eq!(client.ask("RESET search_path; EXECUTE read(1)"), "a");
+    assert_eq!(client.ask("SET ROLE guest; EXECUTE read(1)"), "42501");
+}
+
+#[test]
+fn a_kept_plan_waits_for_its_lock_and_then_reads_the_table_as_it_has_become() {
+    let node = Node::start();
+    let mut first = reader(&node);
+    let warm_then_wait = format!(
+        "{READ}; EXECUTE read(0); EXECUTE read(0); COMMIT; SELECT pg_advisory_lock(1); EXECUTE read(1)"
+    );
+    first.run("SELECT pg_advisory_lock(1)");
+    let answer = while_waiting(&node, &warm_then_wait, |pid| {
+        first.run(
+            "BEGIN; TRUNCATE t; INSERT INTO t VALUES (1, 'new'); SELECT pg_advisory_unlock(1)",
+        );
+        let event = format!("SELECT wait_event FROM pg_stat_activity WHERE pid = {pid}");
+        let mut watcher = node.connect();
+        while watcher.ask(&event) != "relation" {}
+        first.run("COMMIT");
+    });
+    assert!(answer.ends_with("; new"), "{answer}");
+}
