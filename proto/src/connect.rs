@@ -22,6 +22,8 @@ use crate::{LoginRequest, from_status, root_cause};
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Lets a sender run this far ahead of a receiver, so that a round trip does not pace the stream.
 const WINDOW_BYTES: u32 = 4 << 20;
+/// With the default of 16 kB, a standby that catches up spends more on frames than on its log.
+const FRAME_BYTES: u32 = 512 << 10;
 
 /// A socket, with or without TLS.
 pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -99,6 +101,7 @@ async fn open(target: &ConnInfo, encryption: Encryption, has_choice: bool) -> Re
         .connect_timeout(target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT))
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
         .connect_with_connector(connector)
         .await
         .map_err(failed)?;

@@ -193,10 +193,12 @@ fn live(
     outcome.map(|()| exit)
 }
 
-/// Two threads are plenty, since the runtime only accepts connections and moves messages.
+/// It only accepts connections and moves messages. A thread that it does not need is woken all the
+/// same, which a synchronous commit pays for.
 fn new_runtime() -> Result<Runtime> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let built = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(2)
+        .worker_threads((cores / 2).clamp(1, 4))
         .thread_name("network")
         .enable_all()
         .build();

@@ -261,6 +261,7 @@ impl DataLink for LogLink<'_> {
             confirmed_by_slots: briefing.confirmed.by_slots.0,
             keep_from: briefing.keep_from.unwrap_or_default().0,
             awaited: briefing.awaited,
+            replay_unawaited: briefing.replay_unawaited,
         }))
     }
 

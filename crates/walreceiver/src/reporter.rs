@@ -61,6 +61,11 @@ impl Reporter {
         self.reply_owed |= reply_requested;
     }
 
+    /// Until when a report of replay that nobody awaits would be held back anyway.
+    pub fn busy_until(&self, now: Instant) -> Option<Instant> {
+        Some(self.last_status.min(self.last_feedback) + SPACING).filter(|until| now < *until)
+    }
+
     /// The caller sends what this says is due.
     pub fn poll(&mut self, now: Instant, standing: Standing, timing: Timing) -> Due {
         let first = self.told.is_none();

@@ -24,6 +24,8 @@ use crate::{Found, Lineage, Milestone, ReceiverStatus, application_name};
 
 /// Reports go out between this many messages, however fast the log comes.
 const MAX_MESSAGES_A_ROUND: usize = 16;
+/// The receiver flushes messages up to this size itself.
+const PROMPT_BYTES: usize = 64 << 10;
 
 /// Returns `Ok` when the settings name another upstream. `connected` is called on the first reply.
 pub(crate) fn stream(
@@ -72,14 +74,14 @@ pub(crate) fn stream(
     let mut upstream = Upstream::call(&shared.runtime, channel, start, backend.latch().clone());
     let notifiers = [
         wal.flush_notifier(),
-        engine.replay_notifier(),
         engine.config().changed(),
         engine.slots().changed(),
         engine.senders().holds_changed(),
         engine.reservations_changed(),
     ];
     let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
-    let mut snapshots_ending = None;
+    let (mut snapshots_ending, mut replaying) = (None, None);
+    let mut replay_awaited = true;
     let mut reporter = Reporter::new(world::now());
     loop {
         backend.check()?;
@@ -89,7 +91,7 @@ pub(crate) fn stream(
         {
             return Ok(());
         }
-        let mut received = 0;
+        let (mut received, mut turn) = (0, None);
         while received < MAX_MESSAGES_A_ROUND
             && let Some(response) = upstream.receive()?
         {
@@ -98,6 +100,13 @@ pub(crate) fn stream(
                 world::now(),
                 matches!(&response, Response::Keepalive(keepalive) if keepalive.reply_requested),
             );
+            // A commit upstream may be waiting. A backlog is synced while more of it arrives.
+            match &response {
+                Response::Briefing(briefing) => replay_awaited = !briefing.replay_unawaited,
+                Response::Log(log) if log.data.len() > PROMPT_BYTES => turn = None,
+                Response::Log(_) if turn.is_none() => turn = wal.take_turn(),
+                _ => {}
+            }
             let upstream_end = accept(shared, &mut incoming, response)?;
             let mut status = shared.status.lock();
             let status = status.get_or_insert_with(|| {
@@ -109,7 +118,15 @@ pub(crate) fn stream(
                 (status.upstream_end, status.last_sent) = ((end, status.last_heard), Some(sent_at));
             }
         }
+        turn.into_iter().for_each(|turn| engine.flush_in_turn(turn));
 
+        // Before reading the positions. While log flows, each report of a flush tells of replay too.
+        let awaited = replay_awaited && engine.guards().quorum;
+        let look_again = reporter.busy_until(world::now()).filter(|_| !awaited);
+        if look_again.is_some() == replaying.is_some() {
+            replaying =
+                look_again.is_none().then(|| engine.replay_notifier().subscribe(backend.latch()));
+        }
         let standing = Standing {
             flushed: wal.flushed(),
             replayed: engine.replayed(),
@@ -118,7 +135,7 @@ pub(crate) fn stream(
         let timing = Timing {
             status_interval: current.wal_receiver_status_interval,
             timeout: current.wal_receiver_timeout,
-            awaited: engine.guards().quorum,
+            awaited,
         };
         let due = reporter.poll(world::now(), standing, timing);
         if due.timed_out {
@@ -148,7 +165,8 @@ pub(crate) fn stream(
             snapshots_ending =
                 held_back.then(|| engine.readers().released().subscribe(backend.latch()));
         } else if received < MAX_MESSAGES_A_ROUND {
-            backend.sleep(WaitEvent::new("Activity", "WalReceiverMain"), due.next)?;
+            let next = due.next.into_iter().chain(look_again).min();
+            backend.sleep(WaitEvent::new("Activity", "WalReceiverMain"), next)?;
         }
     }
 }

@@ -30,6 +30,8 @@ pub struct Briefing {
     pub keep_from: Option<Lsn>,
     /// Whether no consumer gets anything before this standby has it.
     pub awaited: bool,
+    /// Whether the standby may take its time over reporting what it has replayed.
+    pub replay_unawaited: bool,
 }
 
 /// Only [`wait`](Self::wait) blocks. A client that has gone is an error from any method.

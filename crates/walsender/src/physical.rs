@@ -157,6 +157,7 @@ impl<'a> PhysicalStream<'a> {
             confirmed: engine.confirmed().up_to(self.sent),
             keep_from: engine.standbys_need().0,
             awaited: engine.release_depends_on(self.connection.backend().pid, slot),
+            replay_unawaited: !engine.may_await_replay(),
         };
         if self.briefed.replace(briefing) == Some(briefing) {
             Ok(())
@@ -202,12 +203,16 @@ impl<L: DataLink> Source<L> for PhysicalStream<'_> {
         } else {
             flushed.min(self.cross_forks(link)?)
         };
-        if self.sent < end {
+        let has_log = self.sent < end;
+        if has_log {
             let bytes = self.reader.bytes(self.sent, end.min(self.sent + MESSAGE_BYTES))?;
             link.data(self.sent, flushed, bytes)?;
             self.sent = self.sent + bytes.len() as u64;
         }
-        self.brief(link)?;
+        // News that can travel with the flush under way saves the standby a wake-up.
+        if has_log || self.briefed.is_none() || self.engine().wal().tip().end <= flushed {
+            self.brief(link)?;
+        }
         Ok(self.sent < flushed || self.timeline != self.engine().wal().segments().timeline())
     }
 
