@@ -1,9 +1,9 @@
 //! Turns the changes of the publisher's transactions into writes.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use wakeline_catalog::{SubscribedTable, SyncState, Table, TwoPhaseState};
 use wakeline_decode::definitions::Notice;
 use wakeline_engine::{LockMode, Transaction};
@@ -67,7 +67,7 @@ impl<'a> Applier<'a> {
         Ok(Applier {
             job,
             sql: job.interpreter()?,
-            relations: HashMap::new(),
+            relations: HashMap::default(),
             turn: 0,
             scope: Scope::Nothing,
             xid: RemoteXid::default(),

@@ -1,5 +1,6 @@
 //! Reading the rows of a `COPY` in its text format.
 
+use memchr::{memchr, memchr_iter};
 use wakeline_types::Result;
 
 use crate::client::wire::malformed;
@@ -17,8 +18,9 @@ pub(crate) fn read_line(
     if width == 0 && line.is_empty() {
         return Ok(0);
     }
-    let (has_escapes, mut count) = (line.contains(&b'\\'), 0);
-    for field in line.split(|byte| *byte == b'\t') {
+    let (has_escapes, mut start, mut count) = (memchr(b'\\', line).is_some(), 0, 0);
+    for end in memchr_iter(b'\t', line).chain([line.len()]) {
+        let field = &line[std::mem::replace(&mut start, end + 1)..end];
         let datum = match field {
             b"\\N" => Datum::Null,
             _ if has_escapes && field.contains(&b'\\') => Datum::Text(unescape(field, scratch)),

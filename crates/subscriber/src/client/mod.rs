@@ -1,6 +1,7 @@
 //! A blocking client of the PostgreSQL protocol, which its backend can interrupt.
 
 mod connect;
+mod pace;
 pub(crate) mod wire;
 
 use std::str::FromStr;

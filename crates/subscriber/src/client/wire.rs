@@ -10,6 +10,8 @@ use parking_lot::Mutex;
 use wakeline_auth::Stream;
 use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
 
+use super::pace::Pace;
+
 /// A tag and a length.
 const HEADER_BYTES: usize = 5;
 const READ_BYTES: usize = 256 << 10;
@@ -51,6 +53,7 @@ pub(crate) struct Wire {
     buffer: Vec<u8>,
     start: usize,
     end: usize,
+    pace: Pace,
 }
 
 impl Wire {
@@ -58,8 +61,8 @@ impl Wire {
         let socket = stream.socket().try_clone().map_err(connection_lost)?;
         socket.set_nonblocking(true).map_err(connection_lost)?;
         let link = Arc::new(Mutex::new(Link { stream, unsent: Vec::new() }));
-        let buffer = vec![0; READ_BYTES];
-        Ok(Wire { backend: backend.clone(), link, socket, buffer, start: 0, end: 0 })
+        let (buffer, pace) = (vec![0; READ_BYTES], Pace::new(Instant::now()));
+        Ok(Wire { backend: backend.clone(), link, socket, buffer, start: 0, end: 0, pace })
     }
 
     /// What the socket does not take now goes out during later waits.
@@ -122,15 +125,19 @@ impl Wire {
             Some(0) => Err(connection_lost(ErrorKind::UnexpectedEof.into())),
             count => {
                 self.end += count.unwrap_or(0);
+                self.pace.received(count.unwrap_or(0));
                 Ok(count.is_some())
             }
         }
     }
 
     /// Sleeps until there may be more to read, the backend is woken, or `deadline` passes.
-    pub fn wait(&self, event: WaitEvent, deadline: Option<Instant>) -> Result<()> {
+    pub fn wait(&mut self, event: WaitEvent, deadline: Option<Instant>) -> Result<()> {
         self.backend.check()?;
         let all_sent = self.link.lock().flush()?;
+        if let Some(nap) = self.pace.nap(Instant::now()).filter(|_| all_sent) {
+            return self.backend.sleep(event, Some(deadline.map_or(nap, |it| it.min(nap))));
+        }
         let interest = if all_sent { Interest::Read } else { Interest::ReadOrWrite };
         let (latch, deadline) = (self.backend.latch(), self.backend.wake_by(deadline));
         let wait = || latch.wait_on_socket(self.socket.as_fd(), interest, deadline);
@@ -231,7 +238,7 @@ fn cut_short() -> Error {
 
 #[inline]
 pub(crate) fn text(bytes: &[u8]) -> Result<&str> {
-    str::from_utf8(bytes).ok().filter(|_| !bytes.contains(&0)).ok_or_else(|| {
+    str::from_utf8(bytes).ok().filter(|_| memchr::memchr(0, bytes).is_none()).ok_or_else(|| {
         let message = "invalid byte sequence for encoding \"UTF8\"";
         Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message)
     })
