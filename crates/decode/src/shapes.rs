@@ -1,8 +1,8 @@
 //! Turns a transaction's changes into events, with each table as it was at the time.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use wakeline_catalog::{Draft, Object, Publication, Sequence, Table, View};
 use wakeline_engine::Engine;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Xid};
@@ -45,7 +45,7 @@ impl Shapes {
             as_of: CommitNo::default(),
             draft: Draft::default(),
             edition: Edition(1),
-            tables: HashMap::new(),
+            tables: HashMap::default(),
             sequences: None,
         }
     }

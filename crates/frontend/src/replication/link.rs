@@ -86,9 +86,10 @@ impl Link for CopyLink<'_> {
 }
 
 impl DataLink for CopyLink<'_> {
+    #[inline]
     fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()> {
-        let parts = [&start.0.to_be_bytes(), &end.0.to_be_bytes(), &self.now(), bytes];
-        self.wire.outbox.copy_data(LOG_DATA, &parts);
+        let fields = [start.0.to_be_bytes(), end.0.to_be_bytes(), self.now()];
+        self.wire.outbox.stream_data(LOG_DATA, fields, bytes);
         Ok(())
     }
 

@@ -42,6 +42,21 @@ impl Outbox {
         self.whole = self.buffer.len();
     }
 
+    /// A CopyData that carries log or a plugin's message. It is queued for each row, so its header
+    /// is put together first and appended in one step.
+    #[inline]
+    pub fn stream_data(&mut self, kind: u8, fields: [[u8; 8]; 3], bytes: &[u8]) {
+        let mut header = [b'd'; 30];
+        let length = (header.len() - 1 + bytes.len()) as u32;
+        header[1..5].copy_from_slice(&length.to_be_bytes());
+        header[5] = kind;
+        header[6..].copy_from_slice(fields.as_flattened());
+        self.buffer.truncate(self.whole);
+        self.buffer.extend_from_slice(&header);
+        self.buffer.extend_from_slice(bytes);
+        self.whole = self.buffer.len();
+    }
+
     pub(super) fn message(&mut self, kind: u8, write_body: impl FnOnce(&mut Vec<u8>)) {
         write_body(self.begin(kind));
         self.end();
