@@ -1,27 +1,28 @@
-//! Measures real server processes: the wait for a logical slot on a standby, peak memory, and the
-//! pause of a switchover.
+//! What real server processes cost, and how that grows.
 //!
-//! `cargo bench --bench footprint [-- slots | memory | switchover]`. It reads `/proc`, and so needs
-//! Linux.
+//! `cargo bench --bench footprint [-- NAME...]`. It reads `/proc`, and so needs Linux.
 
-mod client;
-mod cluster;
+mod large;
 mod memory;
+mod rest;
+#[path = "../rig/mod.rs"]
+mod rig;
 mod slots;
+mod steady;
 mod switchover;
+mod tenfold;
+
+const MEASUREMENTS: &[(&str, fn())] = &[
+    ("slots", slots::run),
+    ("memory", memory::run),
+    ("switchover", switchover::run),
+    ("tenfold", tenfold::run),
+    ("large", large::run),
+    ("steady", steady::run),
+    ("recovery", rest::recovery),
+    ("idle", rest::idle),
+];
 
 fn main() {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    // `cargo test --all-targets` also starts this program, but without the flag.
-    if !arguments.iter().any(|argument| argument == "--bench") {
-        return;
-    }
-    let filters: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    for (name, run) in
-        [("slots", slots::run as fn()), ("memory", memory::run), ("switchover", switchover::run)]
-    {
-        if filters.is_empty() || filters.iter().any(|filter| name.contains(*filter)) {
-            run();
-        }
-    }
+    rig::chosen(MEASUREMENTS).into_iter().for_each(|run| run());
 }

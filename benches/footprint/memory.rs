@@ -1,10 +1,9 @@
 //! Peak anonymous memory of a primary and its standby, under work far larger than it.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
-use crate::cluster::{Cluster, Server};
+use crate::rig::{Cluster, Kind};
 
 const SAMPLE_EVERY: Duration = Duration::from_millis(10);
 const NARROW_ROWS: u64 = 10_000_000;
@@ -14,11 +13,11 @@ const WIDE_BYTES: u64 = 1000;
 pub fn run() {
     println!("Peak RssAnon, sampled every {SAMPLE_EVERY:?}");
     println!("  {:<44}{:>10}{:>10}{:>10}", "", "primary", "standby", "time");
-    let cluster = &Cluster::wakeline();
+    let cluster = &Cluster::new(Kind::Wakeline);
     let mut primary = cluster.primary.connect();
     let mut write = |sql: &str| {
         primary.query(sql);
-        cluster.catch_up();
+        cluster.standby.catch_up_with(&cluster.primary);
         cluster.primary.connect().query("CHECKPOINT");
         cluster.standby.connect().query("CHECKPOINT");
     };
@@ -53,8 +52,7 @@ pub fn run() {
         write("UPDATE wide SET n = n + 1 WHERE id % 4 = 0");
         check_wide(WIDE_ROWS / 4);
     });
-    let store = std::fs::metadata(cluster.primary.data.join(wakeline_store::DATA_FILE)).unwrap();
-    println!("  The primary's store takes {} MB on disk.", (store.blocks() * 512) >> 20);
+    println!("  The primary's store takes {} MB on disk.", cluster.primary.megabytes_in("base"));
 }
 
 /// Does `work`, and prints its line of the table.
@@ -67,7 +65,7 @@ fn phase(cluster: &Cluster, name: &str, work: impl FnOnce()) {
             let mut peaks = [0; 2];
             loop {
                 for (peak, server) in peaks.iter_mut().zip([&cluster.primary, &cluster.standby]) {
-                    *peak = anonymous_megabytes(server).max(*peak);
+                    *peak = server.megabytes("RssAnon").max(*peak);
                 }
                 if finished.recv_timeout(SAMPLE_EVERY) != Err(RecvTimeoutError::Timeout) {
                     return peaks;
@@ -80,11 +78,4 @@ fn phase(cluster: &Cluster, name: &str, work: impl FnOnce()) {
     });
     let seconds = start.elapsed().as_secs_f64();
     println!("  {name:<44}{primary:>7} MB{standby:>7} MB{seconds:>8.1} s");
-}
-
-fn anonymous_megabytes(server: &Server) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-    let value = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
-    let kilobytes = value.expect("a running server").trim_end_matches("kB").trim();
-    kilobytes.parse::<u64>().unwrap().div_ceil(1024)
 }

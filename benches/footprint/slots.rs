@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use crate::client::Client;
-use crate::cluster::Cluster;
+use crate::rig::client::Client;
+use crate::rig::{Cluster, Kind};
 
 /// PostgreSQL waits for as long as the transaction stays open, so each try is cut off.
 const CAP_SECONDS: u64 = 20;
@@ -11,12 +11,9 @@ const QUERY_CANCELED: &str = "57014";
 
 pub fn run() {
     println!("Creating a logical slot on a standby (each try is cut off at {CAP_SECONDS} s)");
-    measure(&Cluster::wakeline(), 21);
+    measure(&Cluster::new(Kind::Wakeline), 21);
     match std::env::var_os("PG_BINDIR") {
-        Some(programs) => {
-            let programs = std::fs::canonicalize(programs).expect("PG_BINDIR is a directory");
-            measure(&Cluster::postgresql(&programs), 1);
-        }
+        Some(_) => measure(&Cluster::new(Kind::PostgreSql), 1),
         None => println!("  Set PG_BINDIR to measure PostgreSQL too."),
     }
 }
@@ -33,7 +30,7 @@ fn measure(cluster: &Cluster, tries: usize) {
         ),
     ] {
         primary.query(preparation);
-        cluster.catch_up();
+        cluster.standby.catch_up_with(&cluster.primary);
         let times: Option<Vec<_>> = (0..tries).map(|_| create_slot(&mut standby)).collect();
         let Some(mut times) = times else {
             println!("    {case:<18}not ready after {CAP_SECONDS} s");
@@ -54,7 +51,7 @@ fn create_slot(standby: &mut Client) -> Option<Duration> {
             standby.query("SELECT pg_drop_replication_slot('s')");
             Some(elapsed)
         }
-        Err(error) if error.to_string().starts_with(QUERY_CANCELED) => None,
+        Err(error) if error.to_string().contains(QUERY_CANCELED) => None,
         Err(error) => panic!("could not create a slot: {error}"),
     }
 }

@@ -4,8 +4,8 @@ use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::client::Client;
-use crate::cluster::Cluster;
+use crate::rig::client::Client;
+use crate::rig::{Cluster, Kind};
 
 const SWITCHOVERS: usize = 10;
 /// A thousand commits a second.
@@ -16,9 +16,9 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub fn run() {
     println!("The longest gap between acknowledged writes in a switchover (target: under 100 ms)");
-    let cluster = Cluster::wakeline();
+    let cluster = Cluster::new(Kind::Wakeline);
     cluster.primary.connect().query("CREATE TABLE t (id bigint PRIMARY KEY)");
-    cluster.catch_up();
+    cluster.standby.catch_up_with(&cluster.primary);
     let ports = [cluster.primary.port, cluster.standby.port];
     let mut writer = Writer { ports, client: None, id: 0 };
     let (began, mut commits, mut gaps) = (Instant::now(), 0, Vec::new());
@@ -77,6 +77,6 @@ impl Writer {
 }
 
 fn connect_if_primary(port: u16) -> Option<Client> {
-    let mut client = Client::connect(port).ok()?;
+    let mut client = Client::open(port, &[]).ok()?;
     (client.try_query("SELECT pg_is_in_recovery()").ok()? == "f").then_some(client)
 }

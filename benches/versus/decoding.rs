@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use crate::Figure;
+use crate::rig::client::Client;
 use crate::rig::{ROWS_TABLE, Rig, Server, insert_rows};
-use crate::wire::Client;
 
 const BACKLOG_ROWS: u64 = 1_000_000;
 const INSERT: u8 = b'I';

@@ -2,14 +2,14 @@
 //!
 //! `PG_BINDIR=DIR cargo bench --bench versus [-- WORK...]`. Each run of a work has new servers, the
 //! two take turns, and every run checks its results. `RUNS` sets how many each has; 3 by default.
-//! It reads `/proc`, and so needs Linux.
+//! `ALONE=1` leaves PostgreSQL's turns out, for a profile. It reads `/proc`, and so needs Linux.
 
 mod clients;
 mod decoding;
+#[path = "../rig/mod.rs"]
 mod rig;
 mod standby;
 mod subscriber;
-mod wire;
 
 use rig::{Kind, Rig};
 
@@ -52,36 +52,35 @@ const WORKS: &[Work] = &[
 ];
 
 fn main() {
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
-    // `cargo test --all-targets` also starts this program, but without the flag.
-    if !arguments.iter().any(|argument| argument == "--bench") {
-        return;
-    }
-    let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let names: Vec<_> = WORKS.iter().map(|(name, _)| *name).collect();
-    assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the works are {names:?}");
     let runs = std::env::var("RUNS").map_or(3, |runs| runs.parse().expect("RUNS is a number"));
+    let kinds =
+        &[Kind::Wakeline, Kind::PostgreSql][..2 - usize::from(std::env::var_os("ALONE").is_some())];
     println!(
         "| Work | Wakeline: median (range) | PostgreSQL: median (range) | Ratio |\n|---|---|---|---|"
     );
-    for (name, work) in WORKS {
-        if chosen.is_empty() || chosen.iter().any(|chosen| chosen == name) {
-            let both = |_| [Kind::Wakeline, Kind::PostgreSql].map(|kind| work(&Rig::new(kind)));
-            report(&(0..runs).map(both).collect::<Vec<_>>());
-        }
+    for work in rig::chosen(WORKS) {
+        let each = |_| kinds.iter().map(|kind| work(&Rig::new(*kind))).collect();
+        report(&(0..runs).map(each).collect::<Vec<_>>());
     }
 }
 
-fn report(runs: &[[Vec<Figure>; 2]]) {
+/// Each run has the figures of each server.
+fn report(runs: &[Vec<Vec<Figure>>]) {
     for (index, Figure { name, unit, more_is_better, .. }) in runs[0][0].iter().enumerate() {
-        let [(ours, our_cell), (theirs, their_cell)] = [0, 1].map(|side| {
+        let summary = |side: usize| {
             let mut values: Vec<_> = runs.iter().map(|run| run[side][index].value).collect();
             values.sort_by(f64::total_cmp);
             let [low, median, high] = [0, values.len() / 2, values.len() - 1].map(|at| values[at]);
             (median, format!("{} {unit} ({}–{})", short(median), short(low), short(high)))
-        });
-        let ratio = if *more_is_better { ours / theirs } else { theirs / ours };
-        println!("| {name} | {our_cell} | {their_cell} | {ratio:.1}x |");
+        };
+        let (ours, our_cell) = summary(0);
+        match (runs[0].len() > 1).then(|| summary(1)) {
+            Some((theirs, their_cell)) => {
+                let ratio = if *more_is_better { ours / theirs } else { theirs / ours };
+                println!("| {name} | {our_cell} | {their_cell} | {ratio:.1}x |");
+            }
+            None => println!("| {name} | {our_cell} | | |"),
+        }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use crate::Figure;
+use crate::rig::client::Client;
 use crate::rig::{Kind, ROWS_TABLE, Rig, insert_rows};
 use crate::standby::{CHECKSUM, INSERTS, UPDATED, UPDATES, insert_and_update};
-use crate::wire::Client;
 
 const COPIED: [&str; 4] = ["a", "b", "c", "d"];
 const ROWS_IN_EACH: u64 = 500_000;

@@ -38,26 +38,35 @@ impl Client {
     }
 
     pub fn send(&mut self, tag: u8, body: &[u8]) {
-        let length = (body.len() as u32 + 4).to_be_bytes();
-        self.socket.write_all(&[&[tag][..], &length, body].concat()).unwrap();
+        self.try_send(tag, body).unwrap();
     }
 
-    /// The first value of the last row. It also returns when a copy begins.
+    fn try_send(&mut self, tag: u8, body: &[u8]) -> io::Result<()> {
+        let length = (body.len() as u32 + 4).to_be_bytes();
+        self.socket.write_all(&[&[tag][..], &length, body].concat())
+    }
+
+    /// The last row, with `|` between its values. It also returns when a copy begins.
+    pub fn try_query(&mut self, text: &str) -> io::Result<String> {
+        self.try_send(b'Q', &[text.as_bytes(), &[0]].concat())?;
+        self.answer()
+    }
+
     pub fn query(&mut self, text: &str) -> String {
-        self.send(b'Q', &[text.as_bytes(), &[0]].concat());
-        self.answer().unwrap_or_else(|error| panic!("{text}: {error}"))
+        self.try_query(text).unwrap_or_else(|error| panic!("{text}: {error}"))
     }
 
     pub fn answer(&mut self) -> io::Result<String> {
-        let mut value = String::new();
+        let mut outcome = Ok(String::new());
         loop {
-            match self.receive()? {
-                (b'D', row) => {
-                    let length = i32::from_be_bytes(row[2..6].try_into().unwrap()).max(0);
-                    value = String::from_utf8_lossy(&row[6..][..length as usize]).into_owned();
+            match self.receive() {
+                Ok((b'D', row)) => outcome = Ok(values(row).collect::<Vec<_>>().join("|")),
+                Ok((b'E', report)) => {
+                    outcome = Err(io::Error::other(String::from_utf8_lossy(report)))
                 }
-                (b'Z' | b'W' | b'G', _) => return Ok(value),
-                _ => {}
+                Ok((b'Z' | b'W' | b'G', _)) => return outcome,
+                Ok(_) => {}
+                Err(closed) => return outcome.and(Err(closed)),
             }
         }
     }
@@ -65,7 +74,8 @@ impl Client {
     /// Reads a stream up to its `count`th message of this `kind` from now.
     pub fn await_messages(&mut self, kind: u8, mut count: u64) {
         while count > 0 {
-            let (_, body) = self.receive().unwrap();
+            let (tag, body) = self.receive().unwrap();
+            assert_eq!(tag, b'd', "{}", String::from_utf8_lossy(body));
             match body[0] {
                 b'w' => count -= u64::from(body[DATA_HEADER_BYTES] == kind),
                 b'k' if body[17] == 1 => self.send(b'd', &[&b"r"[..], &[0; 33]].concat()),
@@ -81,10 +91,7 @@ impl Client {
                 if length <= rest.len() {
                     self.unread.start += 5 + length;
                     let body = &self.buffer[self.unread.start - length..self.unread.start];
-                    return match tag {
-                        b'E' => Err(io::Error::other(String::from_utf8_lossy(body))),
-                        _ => Ok((tag, body)),
-                    };
+                    return Ok((tag, body));
                 }
             }
             self.buffer.copy_within(self.unread.clone(), 0);
@@ -95,4 +102,13 @@ impl Client {
             }
         }
     }
+}
+
+/// Those of a DataRow. A null is empty.
+fn values(row: &[u8]) -> impl Iterator<Item = String> {
+    let mut rest = &row[2..];
+    std::iter::from_fn(move || {
+        let length = i32::from_be_bytes(rest.split_off(..4)?.try_into().ok()?).max(0);
+        Some(String::from_utf8_lossy(rest.split_off(..length as usize)?).into_owned())
+    })
 }

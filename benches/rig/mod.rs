@@ -1,22 +1,28 @@
 //! Servers of one kind or the other, in a temporary directory.
 
+#![allow(dead_code, reason = "each benchmark uses a part")]
+
+pub mod client;
+
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, geteuid, kill_process};
 use tempfile::TempDir;
 
-use crate::wire::Client;
+use self::client::Client;
 
 /// The user and the group that PostgreSQL runs as under root, which it refuses to be.
 const NOBODY: u32 = 65534;
 
 const POSTGRESQL_SETTINGS: &[&str] = &[
     "--wal_level=logical",
+    "--hot_standby_feedback=on",
     "--shared_buffers=1GB",
     "--max_wal_size=8GB",
     "--max_replication_slots=32",
@@ -38,6 +44,26 @@ pub fn insert_rows(table: &str, first: u64, count: u64) -> String {
     format!(
         "INSERT INTO {table} SELECT g, g % 1000, repeat('x', 100) FROM generate_series({first}, {last}) g"
     )
+}
+
+/// Those that the command line names, or all.
+pub fn chosen<T: Copy>(all: &[(&str, T)]) -> Vec<T> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    // `cargo test --all-targets` also starts a benchmark, but without the flag.
+    if !arguments.iter().any(|argument| argument == "--bench") {
+        return Vec::new();
+    }
+    let named: Vec<_> =
+        arguments.iter().filter(|it| !it.starts_with('-')).map(|it| &**it).collect();
+    let names: Vec<_> = all.iter().map(|(name, _)| *name).collect();
+    assert!(named.iter().all(|name| names.contains(name)), "the names are {names:?}");
+    all.iter().filter(|(name, _)| named.is_empty() || named.contains(name)).map(|it| it.1).collect()
+}
+
+pub fn timed(work: impl FnOnce()) -> Duration {
+    let begun = Instant::now();
+    work();
+    begun.elapsed()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,9 +92,9 @@ impl Rig {
 
     /// One of PostgreSQL's programs.
     pub fn stock(&self, program: &str) -> Command {
-        let programs =
-            std::env::var_os("PG_BINDIR").expect("PG_BINDIR names PostgreSQL 18's programs");
-        let mut command = Command::new(Path::new(&programs).join(program));
+        let programs = std::env::var_os("PG_BINDIR").and_then(|it| fs::canonicalize(it).ok());
+        let programs = programs.expect("PG_BINDIR names the directory of PostgreSQL 18's programs");
+        let mut command = Command::new(programs.join(program));
         command.current_dir(self.directory.path());
         if geteuid().is_root() {
             command.uid(NOBODY).gid(NOBODY);
@@ -122,13 +148,28 @@ impl Rig {
             .arg(self.path(name))
             .args(["-p", &port.to_string()]);
         let process = command.stderr(File::create(&log).unwrap()).spawn().expect("a server");
-        let mut server = Server { process, port };
+        let mut server = Server { process, port, data: self.path(name) };
         wait_until("a server to start", || {
             let exit = server.process.try_wait().unwrap();
             assert!(exit.is_none(), "the server ended:\n{}", fs::read_to_string(&log).unwrap());
             Client::open(port, &[]).is_ok()
         });
         server
+    }
+}
+
+/// A primary and its standby. The fields are in the order in which they must end.
+pub struct Cluster {
+    pub standby: Server,
+    pub primary: Server,
+    _rig: Rig,
+}
+
+impl Cluster {
+    pub fn new(kind: Kind) -> Cluster {
+        let rig = Rig::new(kind);
+        let primary = rig.primary();
+        Cluster { standby: rig.standby(&primary), primary, _rig: rig }
     }
 }
 
@@ -142,6 +183,7 @@ pub fn run(command: &mut Command) -> String {
 pub struct Server {
     process: Child,
     pub port: u16,
+    pub data: PathBuf,
 }
 
 impl Server {
@@ -160,6 +202,32 @@ impl Server {
     pub fn wait_for(&self, query: &str) {
         let mut client = self.connect();
         wait_until(query, || client.query(query) == "t");
+    }
+
+    /// Waits until it has replayed all that `primary` has flushed.
+    pub fn catch_up_with(&self, primary: &Server) {
+        let end = primary.sql("SELECT pg_current_wal_flush_lsn()");
+        self.wait_for(&format!("SELECT pg_last_wal_replay_lsn() >= '{end}'"));
+    }
+
+    /// As `kill -9` does.
+    pub fn kill(mut self) {
+        self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+
+    /// A line of `/proc/PID/status`, such as `RssAnon`.
+    pub fn megabytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        let kilobytes = value.expect("a running server").trim_end_matches("kB").trim();
+        kilobytes.parse::<u64>().unwrap().div_ceil(1024)
+    }
+
+    /// What the files in one of its directories take on disk.
+    pub fn megabytes_in(&self, directory: &str) -> u64 {
+        let files = fs::read_dir(self.data.join(directory)).unwrap();
+        let blocks = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.blocks()));
+        (blocks.sum::<u64>() * 512) >> 20
     }
 
     /// What it and its children, living or not, have used.
@@ -181,7 +249,9 @@ impl Server {
 impl Drop for Server {
     /// SIGINT is a prompt, clean shutdown to both servers.
     fn drop(&mut self) {
-        if kill_process(Pid::from_child(&self.process), Signal::INT).is_ok() {
+        if matches!(self.process.try_wait(), Ok(None))
+            && kill_process(Pid::from_child(&self.process), Signal::INT).is_ok()
+        {
             drop(self.process.wait());
         }
     }
