@@ -4,7 +4,7 @@ use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, Timestamp};
 use wakeline_value::{Style, Type, Value};
 
 use crate::Settings;
-use crate::kind::{Words, invalid_value};
+use crate::kind::{Words, booleans, invalid_value};
 
 /// The longest name of a restore point.
 pub const RESTORE_POINT_BYTES_MAX: usize = 63;
@@ -20,14 +20,7 @@ pub enum ArchiveMode {
 impl Words for ArchiveMode {
     const WORDS: &[(&str, Self)] =
         &[("always", Self::Always), ("on", Self::On), ("off", Self::Off)];
-    const SYNONYMS: &[(&str, Self)] = &[
-        ("true", Self::On),
-        ("yes", Self::On),
-        ("1", Self::On),
-        ("false", Self::Off),
-        ("no", Self::Off),
-        ("0", Self::Off),
-    ];
+    const SYNONYMS: &[(&str, Self)] = &booleans(Self::On, Self::Off);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,11 +1,13 @@
 //! The values of the settings that choose among words.
 
 use std::fmt;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+use wakeline_types::{Error, Result};
 use wakeline_value::{ByteaForm, IntervalForm};
 
-use crate::kind::Words;
+use crate::kind::{Choice, Kind, Words, booleans};
 
 /// What the log may be used for. Each level allows all that the one before it does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -54,14 +56,15 @@ impl Words for SynchronousCommit {
         ("on", Self::On),
         ("off", Self::Off),
     ];
-    const SYNONYMS: &[(&str, Self)] = &[
-        ("true", Self::On),
-        ("yes", Self::On),
-        ("1", Self::On),
-        ("false", Self::Off),
-        ("no", Self::Off),
-        ("0", Self::Off),
-    ];
+    const SYNONYMS: &[(&str, Self)] = &booleans(Self::On, Self::Off);
+}
+
+impl FromStr for SynchronousCommit {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<SynchronousCommit> {
+        Choice.parse("synchronous_commit", text)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,5 +1,8 @@
 //! Connection strings, in libpq's two forms: `host=h port=5433` and `postgresql://h:5433/db`.
 
+mod rules;
+mod syntax;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
@@ -7,57 +10,10 @@ use std::time::Duration;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::quantity::split_while;
+use self::rules::{check, rule};
+use self::syntax::{malformed, parse_pairs, parse_url, strip_scheme};
 
 const DEFAULT_PORT: u16 = 5432;
-
-/// What we can do with a key's values.
-enum Rule {
-    /// Any value is honoured, or matters only to a feature that a refused value would ask for.
-    Any,
-    Port,
-    Seconds,
-    /// One name or address, reached by TCP.
-    Host,
-    /// The values that we honour, and the other valid ones.
-    OneOf(&'static [&'static str], &'static [&'static str]),
-    /// Methods of authentication, either all wanted or all barred by a `!`.
-    Methods,
-    Unsupported,
-}
-
-fn rule(key: &str) -> Option<Rule> {
-    Some(match key {
-        "host" | "hostaddr" => Rule::Host,
-        "port" => Rule::Port,
-        "connect_timeout" => Rule::Seconds,
-        "sslmode" => {
-            Rule::OneOf(&["disable", "allow", "prefer", "require", "verify-ca", "verify-full"], &[])
-        }
-        "sslcertmode" => Rule::OneOf(&["disable", "allow"], &["require"]),
-        "sslnegotiation" => Rule::OneOf(&["postgres", "direct"], &[]),
-        "channel_binding" => Rule::OneOf(&["disable", "prefer", "require"], &[]),
-        "require_auth" => Rule::Methods,
-        "gssencmode" => Rule::OneOf(&["disable", "prefer"], &["require"]),
-        "load_balance_hosts" => Rule::OneOf(&["disable", "random"], &[]),
-        "target_session_attrs" => Rule::OneOf(
-            &["any", "prefer-standby", "read-write", "read-only", "primary", "standby"],
-            &[],
-        ),
-        "service" | "requirepeer" => Rule::Unsupported,
-        "user" | "dbname" | "options" | "application_name" | "fallback_application_name" => {
-            Rule::Any
-        }
-        "client_encoding" | "replication" | "password" | "passfile" => Rule::Any,
-        "keepalives" | "keepalives_idle" | "keepalives_interval" | "keepalives_count" => Rule::Any,
-        "tcp_user_timeout" | "min_protocol_version" | "max_protocol_version" => Rule::Any,
-        "sslcompression" | "sslcert" | "sslkey" | "sslpassword" | "sslrootcert" => Rule::Any,
-        "sslcrl" | "sslcrldir" | "sslsni" | "sslkeylogfile" => Rule::Any,
-        "ssl_min_protocol_version" | "ssl_max_protocol_version" => Rule::Any,
-        "krbsrvname" | "gsslib" | "gssdelegation" => Rule::Any,
-        _ => return None,
-    })
-}
 
 const ENVIRONMENT: &[(&str, &str)] = &[
     ("PGHOST", "host"),
@@ -260,142 +216,6 @@ impl fmt::Debug for ConnInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ConnInfo({})", self.without_secrets())
     }
-}
-
-fn check(rule: &Rule, key: &str, value: &str) -> Result<()> {
-    let invalid = |hint: &str| {
-        let message = format!("invalid value \"{value}\" for connection option \"{key}\"");
-        Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message).hint(hint))
-    };
-    let unsupported = |hint: &str| {
-        Err(Error::unsupported(format_args!("connection option {key}={value}")).hint(hint))
-    };
-    let in_host = |next: char| next.is_alphanumeric() || "-_.:%".contains(next);
-    match rule {
-        _ if value.contains('\0') => {
-            let message = format!("connection option \"{key}\" contains a zero byte");
-            Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message))
-        }
-        Rule::Host | Rule::Port if value.contains(',') => value
-            .split(',')
-            .filter(|part| !part.is_empty())
-            .try_for_each(|part| check(rule, key, part)),
-        Rule::Host if value.starts_with(['/', '@']) => {
-            unsupported("There are no Unix-domain sockets. Use host=localhost.")
-        }
-        Rule::Host if !value.chars().all(in_host) => invalid("Give a host's name or address."),
-        Rule::Port if !matches!(value.parse::<u16>(), Ok(1..)) => {
-            invalid("A port is a number from 1 to 65535.")
-        }
-        Rule::Seconds if value.parse::<i32>().is_err() => invalid("Give a number of seconds."),
-        Rule::OneOf(honoured, others) if !honoured.contains(&value) => {
-            let hint = format!("Use one of: {}.", honoured.join(", "));
-            if others.contains(&value) { unsupported(&hint) } else { invalid(&hint) }
-        }
-        Rule::Methods => {
-            const METHODS: [&str; 7] =
-                ["scram-sha-256", "md5", "password", "none", "gss", "sspi", "oauth"];
-            let prefix = if value.starts_with('!') { "!" } else { "" };
-            let known =
-                |part: &str| part.strip_prefix(prefix).is_some_and(|m| METHODS.contains(&m));
-            match value.split(',').all(known) {
-                true => Ok(()),
-                false => invalid("List methods such as scram-sha-256, with ! before all or none."),
-            }
-        }
-        Rule::Unsupported => unsupported("Leave it out."),
-        _ => Ok(()),
-    }
-}
-
-fn malformed(message: impl Into<String>) -> Error {
-    Error::new(SqlState::SYNTAX_ERROR, message)
-}
-
-fn parse_pairs(text: &str) -> Result<Vec<(String, String)>> {
-    let mut pairs = Vec::new();
-    let mut rest = text.trim_start();
-    while !rest.is_empty() {
-        let (key, after) = split_while(rest, |next| next != '=' && !next.is_whitespace());
-        let after = after.trim_start().strip_prefix('=').ok_or_else(|| {
-            malformed(format!("missing \"=\" after \"{key}\" in connection string"))
-                .hint("Write it as in 'host=localhost port=5432 user=postgres'.")
-        })?;
-        let mut characters = after.trim_start().chars();
-        let quoted = characters.as_str().starts_with('\'') && characters.next().is_some();
-        let mut value = String::new();
-        loop {
-            match characters.next() {
-                None if quoted => {
-                    return Err(malformed(format!("the value of \"{key}\" has no closing quote")));
-                }
-                None => break,
-                Some('\'') if quoted => break,
-                Some(space) if space.is_whitespace() && !quoted => break,
-                Some('\\') => value.extend(characters.next()),
-                Some(ordinary) => value.push(ordinary),
-            }
-        }
-        pairs.push((key.to_owned(), value));
-        rest = characters.as_str().trim_start();
-    }
-    Ok(pairs)
-}
-
-fn strip_scheme(text: &str) -> Option<&str> {
-    text.strip_prefix("postgresql://").or_else(|| text.strip_prefix("postgres://"))
-}
-
-/// Reads `[user[:password]@][host][:port][,...][/database][?key=value&...]`. Any part may be
-/// missing, which general URL parsers do not allow.
-fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
-    let (url, query) = url.split_once('?').unwrap_or((url, ""));
-    let (authority, database) = url.split_once('/').unwrap_or((url, ""));
-    let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
-    let (user, password) = login.split_once(':').unwrap_or((login, ""));
-    let addresses = address.split(',').map(split_address).collect::<Result<Vec<_>>>()?;
-    let (hosts, ports): (Vec<_>, Vec<_>) = addresses.into_iter().unzip();
-    // With no port at all, one may yet come from a flag or the environment.
-    let any_port = ports.iter().any(|port| !port.is_empty());
-    let (host, port) = (hosts.join(","), if any_port { ports.join(",") } else { String::new() });
-    let mut pairs = vec![
-        ("user", user),
-        ("password", password),
-        ("host", &host),
-        ("port", &port),
-        ("dbname", database),
-    ];
-    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        let missing = || malformed(format!("missing \"=\" after \"{parameter}\" in URL"));
-        pairs.push(parameter.split_once('=').ok_or_else(missing)?);
-    }
-    let decoded = |(key, value)| {
-        Option::zip(percent_decode(key), percent_decode(value)).ok_or_else(|| {
-            malformed(format!("invalid percent-encoding in the URL's \"{key}\""))
-                .hint("Write a percent sign as %25.")
-        })
-    };
-    pairs.into_iter().map(decoded).collect()
-}
-
-fn split_address(address: &str) -> Result<(&str, &str)> {
-    match address.strip_prefix('[') {
-        Some(bracketed) => (bracketed.split_once("]:"))
-            .or_else(|| Some((bracketed.strip_suffix(']')?, "")))
-            .ok_or_else(|| malformed(format!("invalid IPv6 address \"{address}\" in URL"))),
-        None => Ok(address.split_once(':').unwrap_or((address, ""))),
-    }
-}
-
-fn percent_decode(text: &str) -> Option<String> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next()?.as_bytes().to_vec();
-    for part in parts {
-        let (digits, rest) = part.split_at_checked(2)?;
-        bytes.push(u8::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?);
-        bytes.extend(rest.bytes());
-    }
-    String::from_utf8(bytes).ok()
 }
 
 #[cfg(test)]

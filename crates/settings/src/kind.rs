@@ -86,6 +86,11 @@ pub(crate) trait Words: Copy + PartialEq + 'static {
     }
 }
 
+/// The other ways to write `on` and `off`.
+pub(crate) const fn booleans<T: Copy>(on: T, off: T) -> [(&'static str, T); 6] {
+    [("true", on), ("yes", on), ("1", on), ("false", off), ("no", off), ("0", off)]
+}
+
 pub(crate) struct Choice;
 
 impl<T: Words> Kind<T> for Choice {

@@ -4,18 +4,20 @@
 
 mod access;
 mod copy;
+mod definition;
+mod expr;
 mod publications;
 mod query;
 mod session;
 mod subscription;
 
-use wakeline_catalog::{Identity, ReplicaIdentity};
 use wakeline_engine::LockMode;
 use wakeline_settings::Isolation;
 use wakeline_types::{Error, Result};
-use wakeline_value::{Type, Typmod, Value};
 
 pub use self::access::*;
+pub use self::definition::*;
+pub use self::expr::*;
 pub use self::publications::*;
 pub use self::query::*;
 
@@ -283,218 +285,4 @@ pub struct Delete {
     pub using: Vec<FromItem>,
     pub from: Destination,
     pub filter: Option<Expr>,
-}
-
-#[derive(Debug)]
-pub struct CreateTable {
-    pub table: QualifiedName,
-    pub if_not_exists: bool,
-    pub columns: Vec<ColumnDefinition>,
-    /// Wherever they were written.
-    pub constraints: Vec<Constraint>,
-    pub options: Vec<String>,
-}
-
-#[derive(Debug)]
-pub struct ColumnDefinition {
-    pub name: Name,
-    pub ty: Type,
-    pub typmod: Typmod,
-    pub serial: bool,
-    pub not_null: bool,
-    pub default: Option<DefaultExpr>,
-    pub identity: Option<(Identity, SequenceOptions)>,
-}
-
-#[derive(Debug)]
-pub struct DefaultExpr {
-    pub expr: Expr,
-    /// As it was written, which is how the catalog keeps it.
-    pub text: String,
-}
-
-#[derive(Debug)]
-pub struct Constraint {
-    pub name: Option<String>,
-    pub rule: Rule,
-}
-
-#[derive(Debug)]
-pub enum Rule {
-    PrimaryKey(Vec<Name>),
-    Unique(Vec<Name>),
-    Check(DefaultExpr),
-}
-
-/// What was said of a sequence. The rest has defaults.
-#[derive(Debug, Default)]
-pub struct SequenceOptions {
-    pub ty: Option<Type>,
-    pub start: Option<i64>,
-    pub increment: Option<i64>,
-    pub minimum: Option<i64>,
-    pub maximum: Option<i64>,
-    pub cycle: bool,
-}
-
-/// Making and dropping what is not a plain table.
-#[derive(Debug)]
-pub enum Definition {
-    /// Each column comes with whether it is descending.
-    Index {
-        name: Option<String>,
-        table: QualifiedName,
-        columns: Vec<(Name, bool)>,
-        unique: bool,
-        if_not_exists: bool,
-    },
-    Sequence {
-        name: QualifiedName,
-        options: SequenceOptions,
-        if_not_exists: bool,
-    },
-    /// Without a name, it is called after its owner.
-    Schema {
-        name: Option<String>,
-        owner: RoleName,
-        if_not_exists: bool,
-    },
-    TableAs {
-        table: QualifiedName,
-        columns: Vec<Name>,
-        query: Box<Query>,
-        with_data: bool,
-        if_not_exists: bool,
-    },
-    DropIndexes {
-        names: Vec<QualifiedName>,
-        if_exists: bool,
-    },
-    DropSequences {
-        names: Vec<QualifiedName>,
-        if_exists: bool,
-    },
-    DropSchemas {
-        names: Vec<String>,
-        if_exists: bool,
-        cascade: bool,
-    },
-}
-
-#[derive(Debug)]
-pub enum AlterAction {
-    AddColumn { column: ColumnDefinition, constraints: Vec<Constraint>, if_not_exists: bool },
-    DropColumn { column: Name, if_exists: bool, cascade: bool },
-    RenameColumn { column: Name, to: String },
-    Rename(String),
-    SetDefault { column: Name, default: Option<DefaultExpr> },
-    SetNotNull { column: Name, not_null: bool },
-    SetType { column: Name, ty: Type, typmod: Typmod, using: Option<Expr> },
-    AddConstraint(Constraint),
-    DropConstraint { name: String, if_exists: bool },
-    ReplicaIdentity(ReplicaIdentity),
-    ReplicaIdentityIndex(String),
-    Owner(RoleName),
-}
-
-#[derive(Debug)]
-pub struct Expr {
-    pub kind: ExprKind,
-    pub at: Location,
-}
-
-#[derive(Debug)]
-pub enum ExprKind {
-    /// A boolean, or a string or null whose type is still unknown.
-    Literal(Value),
-    /// Its text, with its sign: that decides which integer type it fits.
-    Number(String),
-    /// `$1` and so on.
-    Parameter(usize),
-    /// The keyword, where a column's value is expected.
-    Default,
-    Column {
-        table: Option<String>,
-        name: String,
-    },
-    Call(Call),
-    Subquery(Subquery, Box<Query>),
-    /// A prefix or infix operator, with its one or two operands.
-    Operator(String, Vec<Expr>),
-    Cast(Box<Expr>, Type, Typmod),
-    Not(Box<Expr>),
-    And(Vec<Expr>),
-    Or(Vec<Expr>),
-    Is(Box<Expr>, Test),
-    Distinct(Box<[Expr; 2]>),
-    /// The operand and its two bounds.
-    Between(Box<[Expr; 3]>),
-    In(Box<Expr>, Vec<Expr>),
-    Case {
-        subject: Option<Box<Expr>>,
-        arms: Vec<[Expr; 2]>,
-        otherwise: Option<Box<Expr>>,
-    },
-    Choice(Choice, Vec<Expr>),
-    Composite(Composite, Vec<Expr>),
-    /// A field of a function's result.
-    Field(Box<Expr>, String),
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Test {
-    Null,
-    /// `TRUE`, `FALSE` or `UNKNOWN`.
-    Truth(Option<bool>),
-}
-
-/// The forms that make an array or a row, or take an array apart.
-#[derive(Clone, Debug)]
-pub enum Composite {
-    Array,
-    Row,
-    /// The operands are the array, and an index or two bounds.
-    Subscript,
-    /// `ANY` or `ALL`. The operands are the operator's left one and the array.
-    Quantified {
-        symbol: String,
-        all: bool,
-    },
-}
-
-/// The forms that look like calls, but give one of their operands.
-#[derive(Clone, Copy, Debug)]
-pub enum Choice {
-    Coalesce,
-    NullIf,
-    Greatest,
-    Least,
-}
-
-impl Choice {
-    pub fn name(self) -> &'static str {
-        match self {
-            Choice::Coalesce => "coalesce",
-            Choice::NullIf => "nullif",
-            Choice::Greatest => "greatest",
-            Choice::Least => "least",
-        }
-    }
-}
-
-#[derive(Debug)]
-pub struct Call {
-    pub function: QualifiedName,
-    pub arguments: Vec<(Option<String>, Expr)>,
-    /// Written `name(*)`.
-    pub star: bool,
-    pub distinct: bool,
-    pub filter: Option<Box<Expr>>,
-    pub order_by: Vec<SortKey>,
-    pub over: Option<Box<WindowSpec>>,
-}
-
-impl Call {
-    /// The name of an argument that is marked so, and of a parameter that can take it.
-    pub const VARIADIC: &str = "VARIADIC";
 }

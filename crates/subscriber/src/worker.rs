@@ -36,7 +36,7 @@ impl Job {
         let level = subscription.options.synchronous_commit.as_deref();
         Ok(Job {
             connection: Connection::new(engine, backend.clone(), database)?,
-            level: level.map_or(Ok(SynchronousCommit::Off), crate::commands::commit_level)?,
+            level: level.map_or(Ok(SynchronousCommit::Off), str::parse)?,
             origin_name: origin_name(subscription.id).into(),
             team,
             subscription,

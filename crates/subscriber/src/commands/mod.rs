@@ -18,7 +18,6 @@ use wakeline_types::{Backend, Error, Oid, Origin, Result, Severity, SqlState};
 
 pub use self::alter::Alteration;
 pub use self::options::Written;
-pub(crate) use self::options::commit_level;
 use self::options::{Options, syntax_error};
 pub(crate) use self::tables::add_missing_tables;
 use crate::members::members_of;

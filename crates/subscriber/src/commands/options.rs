@@ -23,21 +23,6 @@ fn truth(text: &str) -> Option<bool> {
     }
 }
 
-pub(crate) fn commit_level(text: &str) -> Result<SynchronousCommit> {
-    Ok(match (truth(text), text.to_ascii_lowercase().as_str()) {
-        (Some(true), _) | (_, "yes") => SynchronousCommit::On,
-        (Some(false), _) | (_, "no") => SynchronousCommit::Off,
-        (_, "local") => SynchronousCommit::Local,
-        (_, "remote_write") => SynchronousCommit::RemoteWrite,
-        (_, "remote_apply") => SynchronousCommit::RemoteApply,
-        _ => {
-            let message = format!("invalid value for parameter \"synchronous_commit\": \"{text}\"");
-            return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
-                .hint("Available values: local, remote_write, remote_apply, on, off."));
-        }
-    })
-}
-
 impl<'a> Options<'a> {
     /// Lets `read` take options, and refuses the first that it leaves.
     pub fn read<T>(written: &'a Written, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
@@ -110,7 +95,8 @@ impl<'a> Options<'a> {
             None => {}
         }
         if let Some(level) = self.text("synchronous_commit")? {
-            kept.synchronous_commit = Some(commit_level(level).map(|_| level.to_owned())?);
+            kept.synchronous_commit =
+                Some(level.parse::<SynchronousCommit>().map(|_| level.to_owned())?);
         }
         if let Some(value) = self.take("streaming") {
             kept.streaming = match value.map_or(Some(true), truth) {

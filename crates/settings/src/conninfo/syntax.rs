@@ -1,0 +1,95 @@
+//! From either form of a connection string to its keys and values.
+
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::quantity::split_while;
+
+pub(super) fn malformed(message: impl Into<String>) -> Error {
+    Error::new(SqlState::SYNTAX_ERROR, message)
+}
+
+pub(super) fn parse_pairs(text: &str) -> Result<Vec<(String, String)>> {
+    let mut pairs = Vec::new();
+    let mut rest = text.trim_start();
+    while !rest.is_empty() {
+        let (key, after) = split_while(rest, |next| next != '=' && !next.is_whitespace());
+        let after = after.trim_start().strip_prefix('=').ok_or_else(|| {
+            malformed(format!("missing \"=\" after \"{key}\" in connection string"))
+                .hint("Write it as in 'host=localhost port=5432 user=postgres'.")
+        })?;
+        let mut characters = after.trim_start().chars();
+        let quoted = characters.as_str().starts_with('\'') && characters.next().is_some();
+        let mut value = String::new();
+        loop {
+            match characters.next() {
+                None if quoted => {
+                    return Err(malformed(format!("the value of \"{key}\" has no closing quote")));
+                }
+                None => break,
+                Some('\'') if quoted => break,
+                Some(space) if space.is_whitespace() && !quoted => break,
+                Some('\\') => value.extend(characters.next()),
+                Some(ordinary) => value.push(ordinary),
+            }
+        }
+        pairs.push((key.to_owned(), value));
+        rest = characters.as_str().trim_start();
+    }
+    Ok(pairs)
+}
+
+pub(super) fn strip_scheme(text: &str) -> Option<&str> {
+    text.strip_prefix("postgresql://").or_else(|| text.strip_prefix("postgres://"))
+}
+
+/// Reads `[user[:password]@][host][:port][,...][/database][?key=value&...]`. Any part may be
+/// missing, which general URL parsers do not allow.
+pub(super) fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
+    let (url, query) = url.split_once('?').unwrap_or((url, ""));
+    let (authority, database) = url.split_once('/').unwrap_or((url, ""));
+    let (login, address) = authority.rsplit_once('@').unwrap_or(("", authority));
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let addresses = address.split(',').map(split_address).collect::<Result<Vec<_>>>()?;
+    let (hosts, ports): (Vec<_>, Vec<_>) = addresses.into_iter().unzip();
+    // With no port at all, one may yet come from a flag or the environment.
+    let any_port = ports.iter().any(|port| !port.is_empty());
+    let (host, port) = (hosts.join(","), if any_port { ports.join(",") } else { String::new() });
+    let mut pairs = vec![
+        ("user", user),
+        ("password", password),
+        ("host", &host),
+        ("port", &port),
+        ("dbname", database),
+    ];
+    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
+        let missing = || malformed(format!("missing \"=\" after \"{parameter}\" in URL"));
+        pairs.push(parameter.split_once('=').ok_or_else(missing)?);
+    }
+    let decoded = |(key, value)| {
+        Option::zip(percent_decode(key), percent_decode(value)).ok_or_else(|| {
+            malformed(format!("invalid percent-encoding in the URL's \"{key}\""))
+                .hint("Write a percent sign as %25.")
+        })
+    };
+    pairs.into_iter().map(decoded).collect()
+}
+
+fn split_address(address: &str) -> Result<(&str, &str)> {
+    match address.strip_prefix('[') {
+        Some(bracketed) => (bracketed.split_once("]:"))
+            .or_else(|| Some((bracketed.strip_suffix(']')?, "")))
+            .ok_or_else(|| malformed(format!("invalid IPv6 address \"{address}\" in URL"))),
+        None => Ok(address.split_once(':').unwrap_or((address, ""))),
+    }
+}
+
+fn percent_decode(text: &str) -> Option<String> {
+    let mut parts = text.split('%');
+    let mut bytes = parts.next()?.as_bytes().to_vec();
+    for part in parts {
+        let (digits, rest) = part.split_at_checked(2)?;
+        bytes.push(u8::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+'))?);
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8(bytes).ok()
+}
