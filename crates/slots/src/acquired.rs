@@ -57,7 +57,16 @@ impl AcquiredSlot {
     /// Makes a new slot last. When this returns, it survives a crash.
     pub fn finish_creation(&self) -> Result<()> {
         self.update(|slot, _| slot.phase = Phase::Ready)?;
-        self.save().inspect_err(|_| drop(self.update(|slot, _| slot.phase = Phase::Creating)))
+        let Err(cause) = self.save() else { return Ok(()) };
+        // The save may have failed over another slot. To forget one that is already in the log
+        // would leave it on every standby, and unprotected here.
+        self.update(|slot, _| match slot.saved {
+            Some(_) => Ok(()),
+            None => {
+                slot.phase = Phase::Creating;
+                Err(cause)
+            }
+        })?
     }
 
     /// Makes the slot's state durable now, rather than in a moment.

@@ -118,7 +118,9 @@ impl Slots {
         let to_log = |changes: &[SlotChange]| {
             log.as_ref().filter(|_| !changes.is_empty()).map_or(Ok(()), |log| log.write(changes))
         };
-        let written = to_log(&plan.puts)
+        let logged = to_log(&plan.puts);
+        let is_logged = logged.is_ok();
+        let written = logged
             .and_then(|()| {
                 plan.file
                     .as_ref()
@@ -128,12 +130,14 @@ impl Slots {
         let mut table = self.table.lock();
         table.unsaved |= written.is_err();
         table.file_is_stale |= written.is_err();
-        written?;
-        for (id, state) in plan.saved {
+        // What is in the log is on its way to the standbys, whatever became of the file.
+        let is_saved = |state: &SlotState| written.is_ok() || is_logged && state.is_failover();
+        for (id, state) in plan.saved.into_iter().filter(|(_, state)| is_saved(state)) {
             if let Some(slot) = table.slots.get_mut(&state.name).filter(|slot| slot.id == id) {
                 slot.saved = Some(state);
             }
         }
+        written?;
         table.slots.retain(|_, slot| !plan.dropped.contains(&slot.id));
         drop(table);
         self.changed.notify();

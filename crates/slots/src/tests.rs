@@ -5,6 +5,7 @@ use wakeline_feedback::Holds;
 use wakeline_settings::Settings;
 use wakeline_timeline::SegmentSize;
 use wakeline_types::disk::OsDisk;
+use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, BackendKind, CommitNo, Lsn, Oid, Pid, SqlState};
 
 use crate::*;
@@ -78,6 +79,38 @@ fn unfinished_and_temporary_slots_leave_no_trace() {
     slots.drop_owned_by(Pid(1));
     slots.drop_slot("lasting", &backend(2), false).unwrap();
     assert!(slots.list().is_empty() && open(&directory).list().is_empty());
+}
+
+#[derive(Default)]
+struct Recorder(Mutex<Vec<SlotChange>>);
+
+impl SlotLog for Recorder {
+    fn write(&self, changes: &[SlotChange]) -> wakeline_types::Result<()> {
+        self.0.lock().extend_from_slice(changes);
+        Ok(())
+    }
+
+    fn quiet_since(&self) -> Lsn {
+        Lsn::MAX
+    }
+}
+
+#[test]
+fn a_slot_that_has_reached_the_log_is_made_though_the_file_cannot_be_written() {
+    let directory = TempDir::new().unwrap();
+    let (slots, log) = (open(&directory), Arc::new(Recorder::default()));
+    slots.keep_failover_slots_in(Some(Arc::downgrade(&log) as _));
+    std::fs::remove_dir(directory.path().join(DIRECTORY)).unwrap();
+    let local = slots.create(logical("local"), false, &backend(1)).unwrap();
+    assert!(local.finish_creation().is_err());
+    drop(local);
+
+    let slot = slots.create(logical("logged"), false, &backend(1)).unwrap();
+    slot.set_failover(true).unwrap();
+    slot.finish_creation().unwrap();
+    drop(slot);
+    let kept: Vec<_> = slots.list().into_iter().map(|it| SlotChange::Put(it.state)).collect();
+    assert!(kept.len() == 1 && kept == *log.0.lock(), "{kept:?}");
 }
 
 #[test]
