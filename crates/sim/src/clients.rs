@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use wakeline_engine::{Connection, TransactionOptions};
+use wakeline_engine::{Connection, Engine, TransactionOptions};
 use wakeline_settings::SynchronousCommit::{self, Local, Off, On, RemoteApply, RemoteWrite};
 use wakeline_types::{Result, SqlState, world};
 
@@ -82,7 +82,17 @@ pub fn commit(connection: &Connection, plan: Plan, level: SynchronousCommit) -> 
     let request = request(connection, level);
     cluster.history.borrow_mut().committing(tx, request);
     trace(format_args!("commits {tx:?} at {level:?}"));
+    let (before, processes) = (connection.engine().wal().tip().end, cluster.processes());
     transaction.commit(level)?;
+    // A standby that has crashed since may have replayed it, and forgotten that.
+    let is_steady = processes.is_some() && processes == cluster.processes();
+    if level == RemoteApply && cluster.shape.synchronous && is_steady {
+        let has_it =
+            |it: &Engine| !std::ptr::eq(it, &**connection.engine()) && it.applied() > before;
+        if !cluster.all().any(|node| cluster.peek(node, has_it) == Some(true)) {
+            violate(format_args!("{tx:?} is acknowledged, and no standby has replayed it"));
+        }
+    }
     cluster.history.borrow_mut().acknowledged(tx, request);
     trace(format_args!("{tx:?} is acknowledged"));
     tally("commits");

@@ -152,6 +152,11 @@ impl Cluster {
         self.nodes[node].running.borrow().is_some()
     }
 
+    /// Each node's process, if all are up.
+    pub fn processes(&self) -> Option<Vec<ProcessId>> {
+        self.all().map(|node| self.nodes[node].process.get().filter(|_| self.is_up(node))).collect()
+    }
+
     pub fn await_up(&self, node: usize) {
         if !wait_until(PATIENCE, || self.is_up(node)) {
             violate(format_args!("n{node} does not come up"));

@@ -21,7 +21,7 @@ use crate::clients::tolerate;
 use crate::cluster::{address, cluster};
 use crate::history::{Delivery, Tx};
 use crate::scheduler::{elapsed, tally, trace, violate};
-use crate::tables::{ENTRIES, RECENT, TOTALS};
+use crate::tables::{ENTRIES, Effects, RECENT, TOTALS};
 use crate::{chance, slots};
 
 /// A consumer that hears nothing for this long tries another node.
@@ -38,10 +38,7 @@ pub enum Kind {
 #[derive(Default)]
 struct Rows {
     entries: Vec<(i64, Vec<u8>)>,
-    columns: usize,
-    /// How many rows of the other two tables, and whether one was truncated.
-    others: usize,
-    truncated: bool,
+    effects: Effects,
 }
 
 pub struct Consumer {
@@ -193,7 +190,10 @@ impl Consumer {
             SqlState::UNDEFINED_OBJECT if !node_knows => (true, false),
             SqlState::UNDEFINED_OBJECT if self.kind == Kind::Failover => (may_be_lost, true),
             SqlState::UNDEFINED_OBJECT => (cluster.history.borrow().rebuilt.contains(&node), true),
-            SqlState::SNAPSHOT_TOO_OLD => (self.copy.is_some(), true),
+            SqlState::SNAPSHOT_TOO_OLD => {
+                tally("snapshots lost");
+                (self.copy.is_some() && cluster.slots.borrow().was_exposed(&self.slot), true)
+            }
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("can no longer access") => {
                 cluster.on(node, slots::inspect);
                 (true, node_knows)
@@ -252,18 +252,22 @@ impl Consumer {
         let token = match event {
             Event::Table(table) => return drop(tables.insert(table.id, table.name)),
             Event::Begin(_) => return *rows = Rows::default(),
-            Event::Insert(row) | Event::Update(row) => return rows.add(tables, row),
-            Event::Truncate(_) => return rows.truncated = true,
+            Event::Insert(row) | Event::Update(row) | Event::Delete(row) => {
+                return rows.add(tables, row);
+            }
+            Event::Truncate(_) => return rows.effects.truncated = true,
             Event::Read(row) => return self.copy.get_or_insert_default().add(tables, row),
             Event::Commit(commit) => {
                 let history = &mut *cluster.history.borrow_mut();
                 let tx = history.identify(&rows.entries());
-                if (rows.others, rows.truncated) != (2, history.plan(tx).truncates) {
+                let Effects { written, truncated, .. } = &rows.effects;
+                let found = (written.recent.len(), written.totals.len(), *truncated);
+                if found != (1, 1, history.plan(tx).truncates) {
                     violate(format_args!("the consumer of {} got a part of {tx:?}", self.slot));
                 }
                 trace(format_args!("{} gets {tx:?} from n{node}", self.slot));
                 tally("commits delivered");
-                history.deliveries[self.delivery].commits.push((tx, rows.columns));
+                history.deliveries[self.delivery].commits.push((tx, rows.effects.clone()));
                 self.has_received = true;
                 commit.resume
             }
@@ -284,7 +288,8 @@ impl Consumer {
                     copied.len()
                 ));
                 tally("snapshots delivered");
-                history.deliveries[self.delivery].copied = Some(copied);
+                let delivery = &mut history.deliveries[self.delivery];
+                (delivery.copied, delivery.copied_others) = (Some(copied), copy.effects.written);
                 self.has_received = true;
                 end.resume
             }
@@ -298,17 +303,18 @@ impl Consumer {
 
 impl Rows {
     fn add(&mut self, tables: &BTreeMap<u32, String>, row: RowChange) {
-        let values: Vec<_> =
-            row.new.unwrap_or_default().values.into_iter().map(|it| it.kind).collect();
+        use value::Kind::{Bytes, Integer};
+        let (is_delete, effects) = (row.new.is_none(), &mut self.effects);
+        let values = row.new.or(row.old).unwrap_or_default().values;
+        let values: Vec<_> = values.into_iter().map(|it| it.kind).collect();
         match (tables.get(&row.table_id).map(String::as_str), &values[..]) {
-            (
-                Some(ENTRIES),
-                [Some(value::Kind::Integer(key)), Some(value::Kind::Bytes(bytes)), ..],
-            ) => {
+            (Some(ENTRIES), [Some(Integer(key)), Some(Bytes(bytes)), ..]) => {
                 self.entries.push((*key, bytes.to_vec()));
-                self.columns = values.len();
+                effects.columns = values.len();
             }
-            (Some(RECENT | TOTALS), _) => self.others += 1,
+            (Some(RECENT), [Some(Integer(key)), _]) if is_delete => effects.deleted.push(*key),
+            (Some(RECENT), [Some(Integer(key)), _]) => effects.written.recent.push(*key),
+            (Some(TOTALS), [_, Some(Integer(total))]) => effects.written.totals.push(*total),
             (table, _) => violate(format_args!("a consumer got {values:?} in {table:?}")),
         }
     }

@@ -8,7 +8,7 @@ use wakeline_settings::SynchronousCommit;
 use wakeline_types::TimelineId;
 
 use crate::scheduler::violate;
-use crate::tables::{FIRST_COLUMNS, KEYS_EACH, Plan};
+use crate::tables::{Effects, KEYS_EACH, Others, Plan, State};
 
 /// A transaction of the workload, numbered from 1 as it begins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,8 +53,9 @@ pub struct Delivery {
     pub slot: String,
     /// The transactions of its snapshot, if it has had all of one.
     pub copied: Option<BTreeSet<Tx>>,
-    /// Each with the number of columns that its entries had.
-    pub commits: Vec<(Tx, usize)>,
+    /// The rest of that snapshot.
+    pub copied_others: Others,
+    pub commits: Vec<(Tx, Effects)>,
     /// The transactions from this one on began after the slot was made.
     pub owed_from: Option<Tx>,
 }
@@ -189,7 +190,14 @@ impl History {
                 {
                     violate(format_args!("the snapshot of {slot} is no prefix: it has {stray:?}"));
                 }
-                Some(count)
+                let is_prefix = count == copied.len();
+                let (found, state) =
+                    (&delivery.copied_others, State::after(self, &survivors[..count]));
+                if is_prefix && *found != state.others && !copied.iter().any(|tx| taken_back(*tx)) {
+                    violate(format_args!("the snapshot of {slot} has {found:?} for {copied:?}"));
+                }
+                // After a snapshot of a lost branch, it must get nothing of the one that survives.
+                is_prefix.then_some(count)
             }
             None => got.first().and_then(|first| survivors.iter().position(|tx| tx == first)),
         };
@@ -208,13 +216,14 @@ impl History {
         if let Some(missed) = survivors[..start].iter().find(owed) {
             violate(format_args!("the consumer of {slot} has a gap: it began after {missed:?}"));
         }
-        let added = |tx: &Tx| usize::from(self.plan(*tx).adds_column);
-        let mut wanted = FIRST_COLUMNS + survivors[..start].iter().map(added).sum::<usize>();
-        for (tx, columns) in delivery.commits[..kept].iter().take_while(|(tx, _)| !taken_back(*tx))
+        let mut state = State::after(self, &survivors[..start]);
+        for (tx, effects) in delivery.commits[..kept].iter().take_while(|(tx, _)| !taken_back(*tx))
         {
-            wanted += added(tx);
-            if *columns != wanted {
-                violate(format_args!("the consumer of {slot} got {tx:?} with {columns} columns"));
+            let wanted = state.apply(*tx, self.plan(*tx));
+            if *effects != wanted {
+                violate(format_args!(
+                    "the consumer of {slot} got {tx:?} as {effects:?}, in place of {wanted:?}"
+                ));
             }
         }
     }

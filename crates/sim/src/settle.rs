@@ -29,9 +29,9 @@ pub fn settle(consumers: Vec<Thread>) {
         let commit = |running: &Running| {
             let last = Some(self::cluster().history.borrow().next());
             self::cluster().history.borrow_mut().last = last;
-            tolerate(
-                running.connect(|it| clients::commit(it, Plan::small(), SynchronousCommit::Local)),
-            )
+            // With no deadline, so a report of replay that never comes fails the run.
+            let level = SynchronousCommit::RemoteApply;
+            tolerate(running.connect(|it| clients::commit(it, Plan::small(), level)))
         };
         cluster.on(primary, commit).flatten().is_some()
     });

@@ -5,7 +5,7 @@
 //! |-----------|-------------------------------------------------------------------------------|
 //! | `entries` | inserts its rows, some under a savepoint that it rolls back; may add a column |
 //! | `totals`  | adds its number to one row, which leaves a dead version                       |
-//! | `recent`  | inserts its number, and may truncate the table first                          |
+//! | `recent`  | inserts its number; may truncate, or delete the others that share its total   |
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub const ENTRIES: &str = "entries";
 pub const TOTALS: &str = "totals";
 pub const RECENT: &str = "recent";
 /// The columns that `entries` begins with.
-pub const FIRST_COLUMNS: usize = 2;
+const FIRST_COLUMNS: usize = 2;
 /// An entry's key is its transaction's number times this, plus its place.
 pub const KEYS_EACH: i64 = 8;
 const LANES: i64 = 4;
@@ -40,6 +40,7 @@ pub struct Plan {
     pub sizes: Vec<usize>,
     pub adds_column: bool,
     pub truncates: bool,
+    pub deletes: bool,
     /// Whether it appends chunks before its commit, however small it is.
     pub chunked: bool,
     pub rolls_back_savepoint: bool,
@@ -62,6 +63,7 @@ impl Plan {
             sizes: (0..1 + chance::below(3)).map(size).collect(),
             adds_column: chance::one_in(8),
             truncates: chance::one_in(12),
+            deletes: chance::one_in(2),
             chunked: chance::one_in(4),
             rolls_back_savepoint: chance::one_in(4),
             dawdles: chance::one_in(6),
@@ -169,6 +171,16 @@ pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction
     if transaction.update(&totals, id, row, add)?.is_none() {
         violate("a row of totals has gone");
     }
+    if plan.deletes {
+        // It now holds its total's lock, so it sees all that came before it in that lane.
+        transaction.begin_statement();
+        for (id, row) in all_rows(&transaction, &recent)? {
+            let other = Tx(integer(&row[0]) as u32);
+            if other != tx && lane(other) == lane(tx) {
+                transaction.delete(&recent, id, row, |_| Ok(true))?;
+            }
+        }
+    }
     transaction.end_statement();
     Ok(transaction)
 }
@@ -207,27 +219,59 @@ pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
     let column = |rows: &[(_, Vec<Value>)], place: usize| -> Vec<i64> {
         rows.iter().map(|(_, row)| integer(&row[place])).collect()
     };
-    let found = (tables[0].columns.len(), column(&recent, 0), column(&totals, 1));
-    let wanted = state_after(&history, &seen);
+    let (recent, totals) = (column(&recent, 0), column(&totals, 1));
+    let found = (tables[0].columns.len(), Others { recent, totals });
+    let wanted = State::after(&history, &seen);
+    let wanted = (wanted.columns, wanted.others);
     if found != wanted {
         violate(format_args!("a read of {seen:?} found {found:?} in place of {wanted:?}"));
     }
     Ok(seen)
 }
 
-/// The columns of `entries`, the keys of `recent`, and the totals.
-fn state_after(history: &History, commits: &[Tx]) -> (usize, Vec<i64>, Vec<i64>) {
-    let (mut columns, mut recent, mut totals) =
-        (FIRST_COLUMNS, Vec::new(), vec![0; LANES as usize]);
-    for tx in commits {
-        let plan = history.plan(*tx);
-        columns += usize::from(plan.adds_column);
+/// The keys of `recent` and the values of `totals`, in the order of their keys.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Others {
+    pub recent: Vec<i64>,
+    pub totals: Vec<i64>,
+}
+
+/// What a transaction does, besides inserting its entries.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Effects {
+    /// How many its entries have.
+    pub columns: usize,
+    pub truncated: bool,
+    pub written: Others,
+    /// From `recent`.
+    pub deleted: Vec<i64>,
+}
+
+/// What the tables must hold, but for the entries.
+pub struct State {
+    columns: usize,
+    pub others: Others,
+}
+
+impl State {
+    pub fn after(history: &History, commits: &[Tx]) -> State {
+        let others = Others { recent: Vec::new(), totals: vec![0; LANES as usize] };
+        let mut state = State { columns: FIRST_COLUMNS, others };
+        commits.iter().for_each(|tx| drop(state.apply(*tx, history.plan(*tx))));
+        state
+    }
+
+    pub fn apply(&mut self, tx: Tx, plan: &Plan) -> Effects {
+        let (Others { recent, totals }, key) = (&mut self.others, i64::from(tx.0));
+        self.columns += usize::from(plan.adds_column);
         if plan.truncates {
             recent.clear();
         }
-        recent.push(tx.0.into());
-        totals[lane(*tx)] += i64::from(tx.0);
+        let is_deleted = |key: &mut i64| plan.deletes && lane(Tx(*key as u32)) == lane(tx);
+        let deleted = recent.extract_if(.., is_deleted).collect();
+        recent.insert(recent.partition_point(|other| *other < key), key);
+        totals[lane(tx)] += key;
+        let written = Others { recent: vec![key], totals: vec![totals[lane(tx)]] };
+        Effects { columns: self.columns, truncated: plan.truncates, written, deleted }
     }
-    recent.sort_unstable();
-    (columns, recent, totals)
 }

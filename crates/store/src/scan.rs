@@ -1,6 +1,6 @@
 //! Range reads. Each batch takes its locks anew and seeks again, so a slow reader holds nothing.
 
-use wakeline_types::{CommitNo, Result};
+use wakeline_types::{CommitNo, Result, world};
 
 use crate::dead_runs::LONG_RUN_KEYS;
 use crate::key::PREFIX_BYTES;
@@ -139,7 +139,7 @@ impl Scan {
             false => Key::new(self.rows.get(0).key),
         };
         let dead = KeyRange { start: whole.start.clone(), end: first_row };
-        if passed >= LONG_RUN_KEYS && is_as_committed(&dead)? {
+        if passed >= world::threshold(LONG_RUN_KEYS) && is_as_committed(&dead)? {
             store.dead_runs.note(whole, dead.end, view.snapshot);
         }
         Ok(())
