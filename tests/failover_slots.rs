@@ -235,6 +235,25 @@ fn a_standby_that_another_could_replace_is_promoted_with_a_warning() {
 }
 
 #[test]
+fn a_standby_that_saw_its_primary_stop_cannot_know_that_it_stayed_down() {
+    let mut primary = Node::primary();
+    primary.create_slot("feed");
+    let mut standby = primary.standby();
+    standby.catch_up_with(&primary);
+    primary.stop();
+    standby.wait_for("SELECT count(*) FROM pg_stat_wal_receiver WHERE status = 'streaming'", "0");
+    standby.process().signal(Signal::STOP);
+    primary.start();
+    primary.insert(1, "lost");
+    primary.consume("feed").next_transaction();
+    primary.kill();
+    standby.process().signal(Signal::CONT);
+    let fork = standby.promote();
+    let notices = start_at(&standby, Lsn::ZERO).notices.concat();
+    assert_contains(&notices, &format!("ended timeline 1 at {fork}"));
+}
+
+#[test]
 fn a_position_that_a_standby_never_reached_does_not_outlive_its_promotion() {
     let mut primary = Node::primary();
     primary.create_slot("feed");

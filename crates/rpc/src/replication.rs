@@ -18,7 +18,7 @@ use wakeline_timeline::{History, Kinship};
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId, Timestamp};
 use wakeline_walreceiver::Lineage;
 use wakeline_walsender::{
-    Briefing, DataLink, Ending, Inbound, Link, PhysicalStart, PhysicalStream, Sender,
+    Briefing, DataLink, Inbound, Link, PhysicalStart, PhysicalStream, Sender,
 };
 
 use crate::Services;
@@ -63,19 +63,8 @@ impl Replication for Services {
             let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request, || {
                 Inbound::Done
             });
-            let mut link = LogLink {
-                inbox,
-                outbox,
-                system: engine.wal().segments().system(),
-                briefed: Briefing::default(),
-            };
-            let ending = stream.run(&mut link)?;
-            if ending == Ending::Shutdown && !engine.in_recovery() {
-                // It has the whole log of a primary that has stopped, so promoting it loses nothing.
-                link.briefing(Briefing { awaited: true, ..link.briefed })
-                    .and_then(|()| link.flush())?;
-            }
-            conclude(ending)
+            let mut link = LogLink { inbox, outbox, system: engine.wal().segments().system() };
+            conclude(stream.run(&mut link)?)
         });
         responses.map(Response::new)
     }
@@ -206,7 +195,6 @@ struct LogLink<'a> {
     inbox: Inbox,
     outbox: &'a mut Outbox<LogResponse>,
     system: SystemId,
-    briefed: Briefing,
 }
 
 impl LogLink<'_> {
@@ -255,7 +243,6 @@ impl DataLink for LogLink<'_> {
     }
 
     fn briefing(&mut self, briefing: Briefing) -> Result<()> {
-        self.briefed = briefing;
         self.push(Message::Briefing(proto::Briefing {
             confirmed_by_quorum: briefing.confirmed.by_quorum.0,
             confirmed_by_slots: briefing.confirmed.by_slots.0,
