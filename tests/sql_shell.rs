@@ -86,6 +86,17 @@ fn ctrl_c_discards_what_is_typed_or_cancels_what_runs_and_the_session_goes_on() 
 }
 
 #[test]
+fn a_copy_is_refused_and_the_session_goes_on() {
+    let primary = Node::primary();
+    primary.insert(1, "x");
+    let mut terminal = Terminal::open(&primary);
+    terminal.answer("postgres=> ", "COPY notes FROM STDIN;\r");
+    terminal.answer("postgres=> ", "COPY notes TO STDOUT;\r");
+    terminal.answer("postgres=> ", "INSERT INTO notes VALUES (2, 'y');\r");
+    primary.wait_for("SELECT count(*) FROM notes", "2");
+}
+
+#[test]
 fn bash_completes_commands_and_flags() {
     let script = Process::spawn(&mut wakeline(&["completions", "bash"])).succeeds();
     let complete = |words: &str| {

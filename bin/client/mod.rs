@@ -208,13 +208,21 @@ impl Client {
                 Message::EmptyQueryResponse
                 | Message::ParameterStatus(_)
                 | Message::NotificationResponse(_) => {}
-                _ => {
-                    return Err(Error::unsupported("COPY or streaming in this client")
-                        .hint("Use psql for COPY, and wakeline stream for changes."));
+                Message::CopyInResponse(_) => {
+                    self.send(|buffer| frontend::copy_fail("the client sends no data", buffer))?;
+                    break self.pass_over_copy()?;
                 }
+                Message::CopyOutResponse(_) => break self.pass_over_copy()?,
+                _ => return Err(no_copying()),
             }
         };
         Ok(Some(reply))
+    }
+
+    /// Reads to the end of a `COPY`, so that the session can go on.
+    fn pass_over_copy(&mut self) -> Result<Reply> {
+        while !matches!(self.receive()?, Message::CommandComplete(_) | Message::ErrorResponse(_)) {}
+        Ok(Reply::Failed(no_copying()))
     }
 
     /// Runs a query and gathers its rows.
@@ -274,6 +282,11 @@ impl Client {
         }
         Ok(())
     }
+}
+
+fn no_copying() -> Error {
+    Error::unsupported("COPY or streaming in this client")
+        .hint("Use psql for COPY, and wakeline stream for changes.")
 }
 
 pub fn first_value(rows: Vec<Row>) -> String {
