@@ -16,6 +16,9 @@ const UPSTREAM_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 #[command(after_help = "\
+Example:
+  wakeline init -D data --wal-segsize 64
+
 The new cluster has a superuser and a database, both named postgres. It trusts every
 connection, and listens on loopback only. `wakeline start` does all this by itself when its
 directory is empty, so you need `init` only to choose a segment size or edit settings first.")]

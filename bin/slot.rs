@@ -103,7 +103,7 @@ struct Creation {
     /// Make a slot for a standby or pg_receivewal. It keeps the log from now on
     #[arg(long, conflicts_with_all = ["plugin", "local", "two_phase"])]
     physical: bool,
-    /// Succeed if a slot of this name exists
+    /// Succeed if a slot of this name and type exists
     #[arg(long)]
     if_not_exists: bool,
 }
@@ -144,6 +144,12 @@ fn create(hosts: &ConnInfo, creation: Creation) -> Outcome {
     };
     match interruptibly(Client::connect(hosts)?, &format!("SELECT lsn FROM {call}"))? {
         Err(error) if if_not_exists && error.code == SqlState::DUPLICATE_OBJECT => {
+            let query =
+                format!("SELECT slot_type FROM pg_replication_slots WHERE slot_name = {literal}");
+            let other = if physical { "logical" } else { "physical" };
+            if Client::connect(hosts)?.value(&query)? == other {
+                return Err(error.detail(format!("It is a {other} slot.")).into());
+            }
             say(format_args!("The slot {name} exists already."))
         }
         rows => say(format_args!("Created the slot {name} at {}.", first_value(rows?))),

@@ -13,9 +13,9 @@ pub struct Target {
     /// The server's host, or several with commas between [default: $PGHOST, or localhost]
     #[arg(short, long, global = true)]
     host: Option<String>,
-    /// The server's port [default: $PGPORT, or 5432]
-    #[arg(short, long, global = true, value_parser = clap::value_parser!(u16).range(1..))]
-    port: Option<u16>,
+    /// The server's port, or one for each host [default: $PGPORT, or 5432]
+    #[arg(short, long, global = true)]
+    port: Option<String>,
     /// The user to connect as [default: $PGUSER, or postgres]
     #[arg(short = 'U', long, global = true)]
     username: Option<String>,
@@ -25,10 +25,9 @@ impl Target {
     /// A connection string wins over the flags, as in psql, and they win over the environment.
     pub fn resolve(&self, application_name: &str) -> Result<ConnInfo> {
         let mut info = ConnInfo::parse_or_database(self.dbname.as_deref().unwrap_or_default())?;
-        let port = self.port.map(|port| port.to_string());
         for (key, value) in [
             ("host", self.host.as_deref()),
-            ("port", port.as_deref()),
+            ("port", self.port.as_deref()),
             ("user", self.username.as_deref()),
             ("fallback_application_name", Some(application_name)),
         ] {

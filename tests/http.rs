@@ -30,6 +30,8 @@ fn probes_follow_a_failover_with_patronis_codes() {
         let replies = ["/primary", "/replica"].map(|it| primary.http(&request.replace('@', it)));
         assert_eq!(replies.map(|it| (it.status, it.body.len())), [(200, 0), (503, 0)]);
     }
+    let bare = [&primary, &standby].map(|node| node.http("OPTIONS / HTTP/1.0\r\n\r\n").status);
+    assert_eq!(bare, [200, 503]);
     standby.take_over_from(&mut primary);
     assert_eq!(probes(&standby), [200, 200, 503, 200]);
 }

@@ -27,6 +27,8 @@ fn slots_of_each_kind_are_made_listed_and_dropped() {
 
     assert_contains(&slot(&primary, &["create", "a"]).fails_with(1), "42710");
     slot(&primary, &["create", "a", "--if-not-exists"]).succeeds();
+    let other_type = slot(&primary, &["create", "c", "--if-not-exists"]).fails_with(1);
+    assert_contains(&other_type, "It is a physical slot");
     slot(&primary, &["drop", "a"]).succeeds();
     assert_contains(&slot(&primary, &["drop", "a"]).fails_with(1), "42704");
     slot(&primary, &["drop", "a", "--if-exists"]).succeeds();

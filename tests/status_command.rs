@@ -101,10 +101,70 @@ fn with_the_primary_lost_it_names_the_standby_with_the_most_log() {
     let tree = format!("└─ {}", at(&behind));
     status(&behind, WARNED, &[&tree, "NO STATUS", "NOT STREAMING", "only if it has the most log"]);
     let ports = format!("{},{},{}", primary.port, behind.port, ahead.port);
+    let mut by_flags = wakeline(&["status", "-h", "localhost,localhost,localhost", "-p", &ports]);
+    Process::spawn(&mut by_flags).fails_with(WARNED);
     let cluster = document(&format!("host=localhost,localhost,localhost port={ports}"));
     assert_eq!(cluster["failover"]["candidate"]["port"], ahead.port.number);
     assert_eq!(cluster["failover"]["loss"], "nothing");
     assert_contains(&Process::spawn(&mut primary.client("status", &[])).fails_with(3), "connect");
+}
+
+#[test]
+fn a_standby_that_has_frozen_is_not_offered_for_promotion() {
+    let primary = Node::primary();
+    let mut standbys = ["a", "b"].map(|name| primary.standby_named(name));
+    primary.set("synchronous_standby_names", "ANY 1 (a, b)");
+    let verdict_once_frozen = |standby: &mut Node| {
+        standby.process().signal(Signal::STOP);
+        document(&format!("{} connect_timeout=2", primary.port.conninfo()))["failover"].take()
+    };
+    standbys.iter().for_each(|standby| standby.catch_up_with(&primary));
+    let favourite = eventually("both to be level", || {
+        let report = primary.report();
+        let is_level = |at: usize| report["senders"][at]["replayed"] == report["log"]["flushed"];
+        match is_level(0) && is_level(1) && report["failover"]["loss"] == "nothing" {
+            true => Ok(report["failover"]["candidate"]["port"].clone()),
+            false => Err(report),
+        }
+    });
+    standbys.sort_by_key(|standby| favourite != standby.port.number);
+    let verdict = verdict_once_frozen(&mut standbys[0]);
+    assert_eq!(verdict["loss"], "nothing");
+    assert_eq!(verdict["candidate"]["port"], standbys[1].port.number);
+    assert_eq!(verdict_once_frozen(&mut standbys[1])["loss"], "unknown");
+    standbys.iter_mut().for_each(|standby| standby.process().signal(Signal::CONT));
+}
+
+#[test]
+fn a_primary_that_refuses_its_status_is_not_taken_for_dead() {
+    let primary = Node::primary();
+    let standby = primary.standby();
+    standby.catch_up_with(&primary);
+    let (mut open, rules) = (primary.connect(), primary.directory.join("pg_hba.conf"));
+    std::fs::write(rules, "host all,replication all localhost scram-sha-256").unwrap();
+    open.sql("SELECT pg_reload_conf()");
+    let text = status(&standby, WARNED, &["still streams from", "It is running"]);
+    assert!(!text.contains("Promoting"), "{text}");
+}
+
+#[test]
+fn the_verdict_names_the_slots_that_a_failover_would_lose() {
+    let primary = Node::primary();
+    let standby = primary.standby();
+    standby.set("max_slot_wal_keep_size", "1MB");
+    primary.create_slot("audit");
+    primary
+        .sql("SELECT pg_create_logical_replication_slot('own', 'pgoutput', false, false, false)");
+    for id in 0..5 {
+        primary.insert(id, "x");
+        primary.sql("SELECT pg_switch_wal()");
+    }
+    standby.catch_up_with(&primary);
+    standby.sql("CHECKPOINT");
+    let wanted =
+        ["not survive it, though: \"audit\", \"own\"", "copy of slot \"audit\" is invalid"];
+    let text = status(&primary, WARNED, &wanted);
+    assert!(!text.contains("needs a new slot"), "{text}");
 }
 
 #[test]
@@ -143,7 +203,11 @@ fn it_names_who_holds_back_release() {
 
     let mut standby = primary.standby_named("b");
     primary.set("synchronous_standby_names", "ANY 2 (b, c)");
-    status(&primary, WARNED, &["holding back release", "needs 2 standbys, and has 1"]);
+    status(
+        &primary,
+        WARNED,
+        &["holding back release", "needs 2 standbys, and has 1", "COMMITS WAIT"],
+    );
     primary.set("synchronous_standby_names", "b");
     status(&primary, 0, &["streaming, sync"]);
 

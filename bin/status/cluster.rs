@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use wakeline_monitor::Report;
-use wakeline_monitor::report::{Address, Concern, Failover, Level, Loss, Role, Sender, SenderKind};
+use wakeline_monitor::report::{Address, Concern, Failover, Level, Role, Sender, SenderKind};
 
 use super::crawl::{Visit, from_here};
+use super::verdict;
+use crate::failure::is_connection_error;
 
 #[derive(Serialize)]
 pub struct Cluster {
@@ -28,6 +30,9 @@ pub struct Node {
     /// It has one of these two.
     pub report: Option<Report>,
     pub error: Option<String>,
+    /// It answered, with that error. So it is running.
+    #[serde(skip)]
+    pub refused: bool,
 }
 
 #[derive(Serialize)]
@@ -38,7 +43,7 @@ pub struct Located {
 }
 
 impl Node {
-    fn is_primary(&self) -> bool {
+    pub fn is_primary(&self) -> bool {
         self.report.as_ref().is_some_and(|report| report.role == Role::Primary)
     }
 
@@ -67,6 +72,7 @@ impl Map {
         let place = self.nodes.iter().position(is_same).unwrap_or(self.nodes.len());
         self.places.insert(address.clone(), place);
         if place == self.nodes.len() {
+            let refused = outcome.as_ref().is_err_and(|error| !is_connection_error(error));
             let (error, report) =
                 (outcome.as_ref().err().map(|it| it.message.clone()), outcome.ok());
             self.nodes.push(Node {
@@ -76,6 +82,7 @@ impl Map {
                 sender: None,
                 report,
                 error,
+                refused,
             });
         }
     }
@@ -148,44 +155,12 @@ impl Cluster {
         let mut map = Map::default();
         visits.into_iter().for_each(|visit| map.add(visit));
         let nodes = map.into_tree();
-        Cluster { failover: failover(&nodes), concerns: concerns(&nodes), nodes }
+        Cluster { failover: verdict::failover(&nodes), concerns: concerns(&nodes), nodes }
     }
 }
 
-fn reports(nodes: &[Node]) -> impl Iterator<Item = (&Node, &Report)> {
+pub fn reports(nodes: &[Node]) -> impl Iterator<Item = (&Node, &Report)> {
     nodes.iter().filter_map(|node| Some((node, node.report.as_ref()?)))
-}
-
-/// The newest primary's verdict, or with none, that of the standby with the most log.
-fn failover(nodes: &[Node]) -> Failover {
-    let best = reports(nodes).max_by_key(|(node, report)| {
-        let is_awaited = report.failover.loss == Loss::Nothing;
-        (
-            node.is_primary(),
-            report.timeline,
-            report.log.flushed,
-            is_awaited,
-            std::cmp::Reverse(node.depth),
-        )
-    });
-    let Some((node, report)) = best else { return Failover::default() };
-    let Failover { loss, candidate, summary } = report.failover.clone();
-    if !node.is_primary() {
-        let summary = format!(
-            "No primary answers. Of the standbys that do, {} has the most log. {summary}",
-            node.address
-        );
-        return Failover { loss, candidate: Some(node.address.clone()), summary };
-    }
-    let Some(known_as) = candidate else { return report.failover.clone() };
-    // The primary knows its standby by one address, and the tree may show another.
-    let is_it = |it: &&Node| {
-        it.upstream.as_ref() == Some(&node.address)
-            && it.sender.as_ref().is_some_and(|sender| sender.address.as_ref() == Some(&known_as))
-    };
-    let shown = nodes.iter().find(is_it).map_or(&known_as, |it| &it.address);
-    let summary = summary.replace(&known_as.to_string(), &shown.to_string());
-    Failover { loss, candidate: Some(shown.clone()), summary }
 }
 
 fn concerns(nodes: &[Node]) -> Vec<Located> {
@@ -198,12 +173,11 @@ fn concerns(nodes: &[Node]) -> Vec<Located> {
             Concern { level, holds: Vec::new(), slot: None, problem, advice }
         };
         let mut found = node.report.iter().flat_map(|it| it.concerns.clone()).collect::<Vec<_>>();
-        // Each node has a copy of a failover slot, and would say the same of it.
-        found.retain(|new| {
-            new.slot.is_none() || all.iter().all(|old| old.concern.problem != new.problem)
-        });
         if let Some(error) = &node.error {
-            let advice = "If it is running, name it in -d by an address that reaches it from here.";
+            let advice = match node.refused {
+                true => "It is running. Ask it alone, with -d, for the whole error.",
+                false => "If it is running, name it in -d by an address that reaches it from here.",
+            };
             found.push(warning(format!("It gave no status: {error}."), advice));
         }
         let timeline = node.report.as_ref().map(|report| report.timeline);

@@ -3,6 +3,7 @@
 mod cluster;
 mod crawl;
 mod text;
+mod verdict;
 
 use clap::{ArgAction, Args};
 use wakeline_monitor::report::Level;

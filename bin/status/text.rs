@@ -84,7 +84,12 @@ fn state(node: &Node) -> String {
     let upstream = node.report.as_ref().and_then(|report| report.upstream.as_ref());
     let mut words = Vec::new();
     words.extend(node.report.is_none().then_some("NO STATUS"));
-    words.extend(node.report.as_ref().filter(|_| upstream.is_none()).map(|_| "taking writes"));
+    words.extend(node.report.as_ref().filter(|_| upstream.is_none()).map(|report| {
+        match report.commits_blocked {
+            true => "COMMITS WAIT",
+            false => "taking writes",
+        }
+    }));
     match (&node.sender, upstream) {
         (_, Some(upstream)) if !upstream.streaming => words.push("NOT STREAMING"),
         (Some(sender), _) => words.extend([&*sender.state, &*sender.sync_state]),

@@ -180,7 +180,15 @@ fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
     let (name, kept) = (&slot.name, size(slot.retained_bytes));
     let removal = format!("SELECT pg_drop_replication_slot('{name}')");
     let is_physical = slot.kind == SlotKind::Physical;
+    let is_copy = slot.kind == SlotKind::Failover && report.role == Role::Standby;
     if let Some(reason) = &slot.invalidation_reason {
+        if is_copy {
+            // Only this copy may lack its log, and a drop here would drop the slot everywhere.
+            let problem = format!("This node's copy of slot \"{name}\" is invalid ({reason}).");
+            let advice = "If the slot is valid on the primary, the copy mends when its consumer \
+                          moves on. Promoting this node before then loses the slot.";
+            return Some(concern(Level::Warning, &[], problem, advice));
+        }
         let next = match is_physical {
             true => "If its standby's log is gone, make that from a new base backup",
             false => "Its consumer needs a new slot, and a new copy of the data",
@@ -189,7 +197,7 @@ fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
         return Some(concern(Level::Warning, &[], problem, format!("Run {removal}. {next}.")));
     }
     // Only the primary knows whether a failover slot is in use.
-    if slot.kind == SlotKind::Failover && report.role == Role::Standby {
+    if is_copy {
         return None;
     }
     let lag = slot.lag?;

@@ -63,15 +63,19 @@ fn of_primary(survey: &Survey, report: &Report) -> Failover {
 
 /// A standby knows only what its upstream last told it.
 fn of_standby(guards: Guard, awaited: bool, streaming: bool) -> Failover {
-    let wait = match streaming {
-        true => "wait for it",
-        false => "waited for it when it last heard from the primary",
+    let (wait, since) = match streaming {
+        true => ("wait for it", ""),
+        false => (
+            "waited for it when it last heard from the primary",
+            ", and that its settings have not changed since",
+        ),
     };
     let (loss, summary) = match (awaited, guards) {
         (true, Guard { quorum: true, slots: false }) => (
             Loss::Nothing,
             format!(
-                "Promoting this standby would lose nothing: commits {wait}."
+                "Promoting this standby would lose nothing: commits {wait}. That assumes that the \
+                 primary's synchronous_commit is not local or off{since}."
             ),
         ),
         (true, _) => (

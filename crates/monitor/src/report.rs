@@ -60,6 +60,9 @@ pub struct Report {
     /// SQL sessions.
     pub connections: usize,
     pub max_connections: usize,
+    /// On a primary: fewer synchronous standbys are connected than its commits wait for.
+    #[serde(default)]
+    pub commits_blocked: bool,
     /// Only on a standby.
     pub upstream: Option<Upstream>,
     pub senders: Vec<Sender>,

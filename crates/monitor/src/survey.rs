@@ -94,6 +94,9 @@ pub fn survey(node: &dyn Watched) -> Report {
         events: survey.events(),
         ..Report::default()
     };
+    let synchronous = report.senders.iter().filter(|sender| sender.is_synchronous()).count();
+    let wanted = survey.settings.synchronous_standbys().map_or(0, |wanted| wanted.count);
+    report.commits_blocked = !is_standby && synchronous < wanted;
     report.concerns = concerns::find(&survey, &report);
     report.failover = failover::judge(&survey, &report);
     report

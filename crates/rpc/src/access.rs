@@ -130,7 +130,7 @@ impl Services {
                 .password(user)?
                 .is_some_and(|it| tokio::task::block_in_place(|| hash(it)))
             {
-                tracing::warn!("{} from {}", wrong_password(user), peer.address);
+                tracing::warn!(client = %peer.address, "{}", wrong_password(user));
                 return Err(wrong_password(user)
                     .hint("Give the password with password=, PGPASSWORD or ~/.pgpass."));
             }
@@ -195,7 +195,7 @@ impl Services {
         } else if peer.tls.is_none() {
             return Err(needs_tls());
         } else if !self.verifier(&user, &account).accepts(&password) {
-            tracing::warn!("{} from {}", wrong_password(&user), peer.address);
+            tracing::warn!(client = %peer.address, "{}", wrong_password(&user));
             return Err(wrong_password(&user));
         }
         may_watch()
@@ -225,7 +225,7 @@ impl Services {
             let begun = peer.exchange.lock().take();
             let (user, role, exchange) = begun.ok_or_else(|| violation("no login has begun"))?;
             let proof = exchange.finish(&message)?.ok_or_else(|| {
-                tracing::warn!("{} from {}", wrong_password(&user), peer.address);
+                tracing::warn!(client = %peer.address, "{}", wrong_password(&user));
                 wrong_password(&user)
             })?;
             *peer.proven.lock() = role;

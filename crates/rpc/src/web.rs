@@ -131,7 +131,9 @@ impl Services {
             return Ok(Reply::text(StatusCode::METHOD_NOT_ALLOWED, &text));
         }
         let path = request.uri.path();
-        if let Some(probe) = Probe::at(path) {
+        // A bare `option httpchk` asks for this, and means Patroni's test for the primary.
+        let is_bare_check = request.method == Method::OPTIONS && path == "/";
+        if let Some(probe) = Probe::at(path).or(is_bare_check.then_some(Probe::Primary)) {
             return self.answer_probe(probe, request.uri.query().unwrap_or_default());
         }
         let make: Box<dyn FnOnce(&Services) -> Reply + Send> = match (path, asset(path)) {

@@ -203,7 +203,7 @@ settings! {
 
     // Sessions
 
-    /// The client's name, as views and logs show it.
+    /// The client's name, as views and `wakeline status` show it.
     application_name: String = "", User + REPORTED, Text(text::label);
     /// The time zone in which timestamps are read and shown.
     time_zone as "TimeZone": String = "UTC", User + REPORTED, Text(text::time_zone);
