@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use wakeline_catalog::{Database, Object};
 use wakeline_settings::{Config, Settings};
-use wakeline_slots::{Invalidation, SlotChange, Slots};
+use wakeline_slots::{Invalidation, Slots};
 use wakeline_store::{Horizons, Store};
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sync::Mutex;
@@ -174,8 +174,6 @@ impl Engine {
 
     pub(crate) fn recover(&self, replayer: &mut Replayer, role: Role) -> Result<()> {
         let backend = self.backends.register(BackendKind::Worker(REPLAYER))?;
-        // Until the failover slots are known, the checkpointer must free no log.
-        let _hold = self.slots.hold_log();
         // A delayed standby applies only what it must to be consistent.
         let delayed = role == Role::Standby
             && self.config.current().recovery_min_apply_delay > Duration::ZERO;
@@ -184,7 +182,7 @@ impl Engine {
         replayer.recover_to(self, &backend, end)?;
 
         let logged = self.journal.lock().failover_slots.clone();
-        self.slots.replay(logged.into_values().map(SlotChange::Put));
+        self.slots.recover(logged.into_values());
         self.invalidate_below_logical()?;
         let oldest = self.wal.segments().oldest();
         self.slots.invalidate(Invalidation::WalRemoved, |slot| {

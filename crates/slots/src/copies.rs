@@ -5,9 +5,15 @@ use std::sync::Weak;
 use wakeline_types::Timestamp;
 
 use crate::table::Slot;
-use crate::{Invalidation, SlotChange, SlotLog, Slots, errors};
+use crate::{Invalidation, SlotChange, SlotLog, SlotState, Slots, errors};
 
 impl Slots {
+    /// Takes the failover slots that recovery has found. No log is freed before this.
+    pub fn recover(&self, logged: impl IntoIterator<Item = SlotState>) {
+        self.replay(logged.into_iter().map(SlotChange::Put));
+        self.table.lock().knows_failover_slots = true;
+    }
+
     /// Applies changes that were replayed from the log.
     pub fn replay(&self, changes: impl IntoIterator<Item = SlotChange>) {
         let mut evicted = Vec::new();

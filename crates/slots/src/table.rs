@@ -103,6 +103,8 @@ pub(crate) struct Table {
     /// Each with the backend that is ended if the hold must be given up.
     pub log_holds: BTreeMap<u64, (Lsn, Option<Arc<Backend>>)>,
     pub floor: Lsn,
+    /// Until recovery has read them from the log, the failover slots may need any of it.
+    pub knows_failover_slots: bool,
     pub next_id: u64,
     /// Some slot's live state is ahead of its saved one.
     pub unsaved: bool,
@@ -395,6 +397,9 @@ impl Slots {
     /// both under one lock keeps a new slot from being placed in log that is about to go.
     pub fn raise_floor(&self, wanted: Lsn, round_down: impl Fn(Lsn) -> Lsn) -> Lsn {
         let mut table = self.table.lock();
+        if !table.knows_failover_slots {
+            return table.floor;
+        }
         let slots =
             table.slots.values().flat_map(Slot::states).filter_map(|state| state.restart_lsn);
         let allowed =

@@ -13,7 +13,9 @@ use crate::*;
 const DATABASE: Oid = Oid(5);
 
 fn open(directory: &TempDir) -> Arc<Slots> {
-    Slots::open(Arc::new(OsDisk), directory.path(), Lsn(1), 2).unwrap()
+    let slots = Slots::open(Arc::new(OsDisk), directory.path(), Lsn(1), 2).unwrap();
+    slots.recover([]);
+    slots
 }
 
 fn backend(pid: i32) -> Arc<Backend> {
@@ -60,6 +62,17 @@ fn retention_follows_the_saved_position() {
     assert_eq!(retained(), (Lsn(400), Some(CommitNo(20))));
     assert_eq!(slots.holds(Audience::Cluster(Oid(6))), Holds::default());
     assert_eq!(open(&directory).get("s").unwrap().state, slot.state().unwrap());
+}
+
+#[test]
+fn no_log_is_freed_before_recovery_has_found_the_failover_slots() {
+    let directory = TempDir::new().unwrap();
+    let slots = Slots::open(Arc::new(OsDisk), directory.path(), Lsn(1), 2).unwrap();
+    assert_eq!(slots.raise_floor(Lsn(999), |floor| floor), Lsn(1));
+    let mut logged = logical("s");
+    logged.logical.as_mut().unwrap().failover = true;
+    slots.recover([logged]);
+    assert_eq!(slots.raise_floor(Lsn(999), |floor| floor), Lsn(100));
 }
 
 #[test]
