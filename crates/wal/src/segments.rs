@@ -263,16 +263,19 @@ impl Segments {
             let current = self.size.segment_of(end).0;
             (1..=spares).map(move |ahead| SegmentNo(current + ahead))
         });
-        'files: for name in self.all_files()?.into_iter().filter(|name| name.segment < keep) {
-            let path = self.path_of(name);
-            if !mapped.contains(&name) {
-                for segment in &mut future {
-                    if self.adopt(&path, segment)? {
-                        continue 'files;
-                    }
-                }
+        for name in self.all_files()?.into_iter().filter(|name| name.segment < keep) {
+            let (path, mut recycled) = (self.path_of(name), false);
+            while !recycled
+                && !mapped.contains(&name)
+                && let Some(segment) = future.next()
+            {
+                recycled = self.adopt(&path, segment)?;
             }
-            self.disk.remove(&path)?;
+            if !recycled {
+                self.disk.remove(&path)?;
+            }
+            // Or a power loss could bring this file back and not the next, and leave a hole in the log.
+            self.disk.sync_directory(&self.directory)?;
         }
         for (name, file) in self.partial_files()? {
             if name.segment < keep {

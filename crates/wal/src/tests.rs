@@ -1,7 +1,7 @@
 //! The log on real files, with a disk that can lose, tear and fail writes.
 
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -26,6 +26,8 @@ struct FragileDisk {
     syncs_fail: AtomicBool,
     /// What a failed sync covered: no sync writes it, unless it is written again.
     stranded: Mutex<Vec<(PathBuf, u64, Vec<u8>)>>,
+    /// The files that were removed since a directory was last synced.
+    removed: Mutex<Vec<PathBuf>>,
 }
 
 impl Disk for FragileDisk {
@@ -45,6 +47,19 @@ impl Disk for FragileDisk {
             return Err(Error::new(SqlState::IO_ERROR, "injected failure"));
         }
         self.unsynced.lock().retain(|(path, ..)| *path != open.path);
+        Ok(())
+    }
+
+    fn remove(&self, path: &Path) -> Result<()> {
+        self.removed.lock().push(path.to_owned());
+        OsDisk.remove(path)
+    }
+
+    fn sync_directory(&self, _: &Path) -> Result<()> {
+        if self.syncs_fail.load(Ordering::SeqCst) {
+            return Err(Error::new(SqlState::IO_ERROR, "injected failure"));
+        }
+        self.removed.lock().clear();
         Ok(())
     }
 }
@@ -191,6 +206,17 @@ fn a_failed_sync_is_never_retried() {
     bench.disk.syncs_fail.store(false, Ordering::SeqCst);
     assert!(wal.flush(drop).is_err() && wal.wait_for_flush(lost.end()).is_err());
     assert_eq!(wal.flushed(), flushed);
+}
+
+#[test]
+fn only_the_oldest_segment_is_in_doubt_while_old_log_is_freed() {
+    let bench = Bench::new();
+    let wal = bench.recover().unwrap();
+    write(&wal, &vec![1; 3 * MB]);
+    bench.disk.syncs_fail.store(true, Ordering::SeqCst);
+    assert!(wal.segments().remove_before(wal.flushed(), None).is_err());
+    let oldest = wal.segments().directory().join(wal.segments().file_name(START));
+    assert_eq!(*bench.disk.removed.lock(), [oldest]);
 }
 
 #[test]
