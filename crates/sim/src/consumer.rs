@@ -202,6 +202,10 @@ impl Consumer {
                 tally("consumers told of a lost branch");
                 (may_be_lost, true)
             }
+            // The old primary made it and gave a token, and then the new one made it again.
+            SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("beyond the resume token") => {
+                (failed_over && self.kind == Kind::Failover && !self.has_received, true)
+            }
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
                 (failed_over && says("has parted"), false)
             }

@@ -69,6 +69,8 @@ pub struct History {
     pub deliveries: Vec<Delivery>,
     /// The newest timeline that an unplanned promotion began, or may be about to.
     pub last_failover: TimelineId,
+    /// The primaries that an unplanned promotion replaced.
+    pub deposed: Vec<usize>,
     /// The nodes that were emptied, and made again from a backup.
     pub rebuilt: Vec<usize>,
     /// The transaction that ends the run.

@@ -33,7 +33,7 @@ pub fn is_injected(error: &Error) -> bool {
         .any(|it| it.contains(INJECTED))
 }
 
-fn node() -> usize {
+pub fn node() -> usize {
     scheduler::machine().expect("only nodes have disks")
 }
 
@@ -184,6 +184,10 @@ impl World for Machine {
 
     fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>) {
         scheduler::spawn(scheduler::process(), name, work);
+        // A new thread may get far before the one that started it takes another step.
+        if chance::one_in(4) {
+            scheduler::stall(chance::millis(0..5));
+        }
     }
 
     fn waker(&self) -> Waker {

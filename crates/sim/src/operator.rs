@@ -201,6 +201,7 @@ pub fn promote(heir: usize) {
     trace(format_args!("promotes n{heir}"));
     tally("failovers");
     cluster.history.borrow_mut().last_failover = TimelineId(cluster.timeline.get().0 + 1);
+    cluster.history.borrow_mut().deposed.push(cluster.primary.get());
     let promoted = || {
         cluster.on(heir, |running| tolerate(running.services.roles.clone().promote(None)));
         cluster.is_primary(heir)

@@ -7,6 +7,7 @@ use wakeline_slots::{Invalidation, SlotState};
 use wakeline_types::Result;
 
 use crate::cluster::{Running, cluster};
+use crate::machine;
 use crate::scheduler::violate;
 use crate::tables::{ENTRIES, RECENT};
 
@@ -42,11 +43,15 @@ pub fn upheaval(change: impl FnOnce()) {
     cluster().slots.borrow_mut().upheavals += 1;
 }
 
-pub fn judge_loss(slot: &SlotState, reason: Invalidation) {
+fn judge_loss(slot: &SlotState, reason: Invalidation, on_standby: bool) {
     let cluster = cluster();
     let (book, name) = (cluster.slots.borrow(), slot.name.as_str());
     let had_cause = match reason {
-        Invalidation::WalRemoved => book.log_was_short,
+        // On a lost branch the slot may have moved on, and a node that was there freed its log.
+        Invalidation::WalRemoved => {
+            let was_deposed = cluster.history.borrow().deposed.contains(&machine::node());
+            book.log_was_short || slot.is_failover() && on_standby && was_deposed
+        }
         Invalidation::RowsRemoved => !slot.is_failover() && book.was_exposed(name),
         Invalidation::TimelineDiverged => {
             !slot.is_failover() && (book.upheavals > 0 || book.log_was_short)
@@ -66,7 +71,7 @@ pub fn inspect(running: &Running) -> Result<()> {
     for slot in engine.slots().list().into_iter().filter(|slot| !slot.creating) {
         let slot = slot.state;
         if let Some(reason) = slot.invalidation {
-            judge_loss(&slot, reason);
+            judge_loss(&slot, reason, engine.in_recovery());
             continue;
         }
         let Some(restart) = slot.restart_lsn else { continue };
