@@ -1,10 +1,12 @@
 //! Changes on their way to a `pgoutput` consumer.
 
-use std::time::Instant;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 use crate::Figure;
 use crate::rig::client::Client;
-use crate::rig::{ROWS_TABLE, Rig, Server, insert_rows};
+use crate::rig::{ROWS_TABLE, Rig, Server, insert_rows, timed};
 
 const BACKLOG_ROWS: u64 = 1_000_000;
 const INSERT: u8 = b'I';
@@ -45,7 +47,10 @@ pub fn backlog(rig: &Rig) -> Vec<Figure> {
         });
         Figure::rate(name, "rows/s", BACKLOG_ROWS * slots.count() as u64, begun.elapsed())
     };
-    vec![drain("Decode a backlog", 0..1), drain("The same, 16 slots at once", 1..17)]
+    vec![
+        drain("Decode a backlog", 0..1).with_target(10.0),
+        drain("The same, 16 slots at once", 1..17).with_target(12.0),
+    ]
 }
 
 pub fn after_unpublished(rig: &Rig) -> Vec<Figure> {
@@ -59,7 +64,10 @@ pub fn after_unpublished(rig: &Rig) -> Vec<Figure> {
     consumer.await_messages(INSERT, 1);
     consumer.await_messages(COMMIT, 1);
     let milliseconds = begun.elapsed().as_secs_f64() * 1e3;
-    vec![Figure::cost("A commit to its consumer, after 2M unpublished rows", "ms", milliseconds)]
+    vec![
+        Figure::cost("A commit to its consumer, after 2M unpublished rows", "ms", milliseconds)
+            .with_target(20.0),
+    ]
 }
 
 pub fn latency(rig: &Rig) -> Vec<Figure> {
@@ -76,8 +84,26 @@ pub fn latency(rig: &Rig) -> Vec<Figure> {
         let taken = begun.elapsed();
         writer.answer().map(|_| taken).unwrap()
     };
-    let mut times: Vec<_> = (0..INSERTS).map(time).collect();
+    let [median, p99] = median_and_p99((0..INSERTS).map(time));
+
+    // What no server can do without: one small write to a file that has its blocks, and a sync.
+    let file = File::create(rig.path("synced")).unwrap();
+    let page = [1; 4096];
+    (0..INSERTS * 200).step_by(page.len()).for_each(|at| file.write_all_at(&page, at).unwrap());
+    file.sync_all().unwrap();
+    let write =
+        |id| file.write_all_at(&[2; 200], id * 200).and_then(|()| file.sync_data()).unwrap();
+    let [_, floor] = median_and_p99((0..INSERTS).map(|id| timed(|| write(id))));
+    vec![
+        Figure::cost("Insert to consumer, p99", "ms", p99).with_target(1.5),
+        Figure::cost("The same, median", "ms", median),
+        Figure::cost("A bare write and sync just afterwards, p99", "ms", floor),
+    ]
+}
+
+/// In milliseconds.
+fn median_and_p99(times: impl Iterator<Item = Duration>) -> [f64; 2] {
+    let mut times: Vec<_> = times.collect();
     times.sort();
-    let p99 = times[times.len() * 99 / 100].as_secs_f64() * 1e3;
-    vec![Figure::cost("Insert to consumer, p99", "ms", p99)]
+    [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e3)
 }

@@ -2,8 +2,10 @@
 //!
 //! `PG_BINDIR=DIR cargo bench --bench versus [-- WORK...]`. Each run of a work has new servers, the
 //! two take turns, and every run checks its results. `RUNS` sets how many each has; 3 by default.
-//! `ALONE=1` leaves PostgreSQL's turns out, for a profile. It reads `/proc`, and so needs Linux.
+//! `ALONE=1` leaves PostgreSQL's turns out, for a profile, and `CHART=FILE` draws the ratios there.
+//! It reads `/proc`, and so needs Linux.
 
+mod chart;
 mod clients;
 mod decoding;
 #[path = "../rig/mod.rs"]
@@ -11,6 +13,7 @@ mod rig;
 mod standby;
 mod subscriber;
 
+use chart::Bar;
 use rig::{Kind, Rig};
 
 /// One figure from one run.
@@ -19,6 +22,8 @@ pub struct Figure {
     unit: &'static str,
     value: f64,
     more_is_better: bool,
+    /// The ratio to reach. A figure with none only explains the others.
+    target: Option<f64>,
 }
 
 impl Figure {
@@ -28,11 +33,21 @@ impl Figure {
         count: u64,
         time: std::time::Duration,
     ) -> Figure {
-        Figure { name, unit, value: count as f64 / time.as_secs_f64(), more_is_better: true }
+        Figure {
+            name,
+            unit,
+            value: count as f64 / time.as_secs_f64(),
+            more_is_better: true,
+            target: None,
+        }
     }
 
     fn cost(name: &'static str, unit: &'static str, value: f64) -> Figure {
-        Figure { name, unit, value, more_is_better: false }
+        Figure { name, unit, value, more_is_better: false, target: None }
+    }
+
+    fn with_target(self, ratio: f64) -> Figure {
+        Figure { target: Some(ratio), ..self }
     }
 }
 
@@ -56,17 +71,22 @@ fn main() {
     let kinds =
         &[Kind::Wakeline, Kind::PostgreSql][..2 - usize::from(std::env::var_os("ALONE").is_some())];
     println!(
-        "| Work | Wakeline: median (range) | PostgreSQL: median (range) | Ratio |\n|---|---|---|---|"
+        "| Work | Wakeline: median (range) | PostgreSQL: median (range) | Ratio | Target |\n|---|---|---|---|---|"
     );
+    let mut bars = Vec::new();
     for work in rig::chosen(WORKS) {
         let each = |_| kinds.iter().map(|kind| work(&Rig::new(*kind))).collect();
-        report(&(0..runs).map(each).collect::<Vec<_>>());
+        report(&(0..runs).map(each).collect::<Vec<_>>(), &mut bars);
+    }
+    if let Some(file) = std::env::var_os("CHART") {
+        std::fs::write(file, chart::draw(&bars).unwrap()).expect("CHART names a file to write");
     }
 }
 
 /// Each run has the figures of each server.
-fn report(runs: &[Vec<Vec<Figure>>]) {
-    for (index, Figure { name, unit, more_is_better, .. }) in runs[0][0].iter().enumerate() {
+fn report(runs: &[Vec<Vec<Figure>>], bars: &mut Vec<Bar>) {
+    for (index, Figure { name, unit, more_is_better, target, .. }) in runs[0][0].iter().enumerate()
+    {
         let summary = |side: usize| {
             let mut values: Vec<_> = runs.iter().map(|run| run[side][index].value).collect();
             values.sort_by(f64::total_cmp);
@@ -77,9 +97,11 @@ fn report(runs: &[Vec<Vec<Figure>>]) {
         match (runs[0].len() > 1).then(|| summary(1)) {
             Some((theirs, their_cell)) => {
                 let ratio = if *more_is_better { ours / theirs } else { theirs / ours };
-                println!("| {name} | {our_cell} | {their_cell} | {ratio:.1}x |");
+                let wanted = target.map(|target| format!("{target}x")).unwrap_or_default();
+                println!("| {name} | {our_cell} | {their_cell} | {ratio:.2}x | {wanted} |");
+                bars.extend(target.map(|target| Bar { name, ratio, target }));
             }
-            None => println!("| {name} | {our_cell} | | |"),
+            None => println!("| {name} | {our_cell} | | | |"),
         }
     }
 }

@@ -38,8 +38,9 @@ pub fn catch_up(rig: &Rig) -> Vec<Figure> {
     let rate = Figure::rate("A standby catching up", "rows/s", INSERTS + UPDATES, begun.elapsed());
     assert_eq!(standby.sql(CHECKSUM), primary.sql(CHECKSUM));
     vec![
-        rate,
-        Figure::cost("Log written for that", "bytes a row", logged / (INSERTS + UPDATES) as f64),
+        rate.with_target(3.0),
+        Figure::cost("Log written for that", "bytes a row", logged / (INSERTS + UPDATES) as f64)
+            .with_target(1.8),
     ]
 }
 
@@ -49,5 +50,5 @@ pub fn synchronous_inserts(rig: &Rig) -> Vec<Figure> {
     primary.sql("ALTER SYSTEM SET synchronous_standby_names = 'standby'");
     primary.sql("SELECT pg_reload_conf()");
     primary.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE sync_state = 'sync'");
-    vec![commit_single_rows("The same, with a synchronous standby", rig, &primary)]
+    vec![commit_single_rows("The same, with a synchronous standby", rig, &primary).with_target(2.0)]
 }

@@ -59,5 +59,9 @@ pub fn copy_and_apply(rig: &Rig) -> Vec<Figure> {
     let begun = Instant::now();
     Client::consumer(publisher.port, "drained").await_messages(b'U', UPDATES);
     let name = "Its publisher sending that to a reader that only drains";
-    vec![copy, apply, Figure::rate(name, "rows/s", INSERTS + UPDATES, begun.elapsed())]
+    vec![
+        copy.with_target(1.5),
+        apply.with_target(1.5),
+        Figure::rate(name, "rows/s", INSERTS + UPDATES, begun.elapsed()),
+    ]
 }
