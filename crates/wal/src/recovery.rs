@@ -55,6 +55,7 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
             format!("The record at {witness} was written after that one had been flushed.");
         return Err(damaged(segments, end).detail(detail));
     }
+    segments.begin_no_later_than(end)?;
     // What was read may be in the page cache alone, and is about to be served as durable.
     let size = segments.size();
     write_again(segments, &mut reader, known.end.max(size.round_down(end.back(1))), end)?;

@@ -119,6 +119,15 @@ impl Segments {
         self.size.start_of(self.registry.lock().oldest)
     }
 
+    /// A log that ends on a boundary may have no file at all, or only spares that lie beyond it.
+    pub(crate) fn begin_no_later_than(&self, end: Lsn) -> Result<()> {
+        let last = self.size.segment_of(end);
+        if self.all_files()?.first().is_none_or(|first| first.segment > last) {
+            self.registry.lock().oldest = last;
+        }
+        Ok(())
+    }
+
     pub fn space(&self) -> Result<Space> {
         self.disk.space(&self.directory)
     }

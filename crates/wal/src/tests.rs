@@ -220,6 +220,25 @@ fn only_the_oldest_segment_is_in_doubt_while_old_log_is_freed() {
 }
 
 #[test]
+fn a_log_that_was_freed_up_to_its_end_goes_on_after_a_restart() {
+    for recycles in [false, true] {
+        let bench = Bench::new();
+        let wal = bench.recover().unwrap();
+        write(&wal, &vec![1; MB - HEADER_BYTES - 12]);
+        let tip = wal.tip();
+        wal.segments().remove_before(tip.end, recycles.then_some(tip.end)).unwrap();
+        drop(wal);
+
+        let segments = bench.segments();
+        assert_eq!(recover(&segments, tip.end, tip, Author::ThisNode), Ok(tip));
+        assert_eq!(segments.oldest(), tip.end);
+        let wal = Wal::new(segments, tip);
+        let header = write(&wal, b"next");
+        assert_eq!(wal.reader().record(&header).unwrap().1, b"next");
+    }
+}
+
+#[test]
 fn recycled_segments_never_read_as_log_and_mapped_ones_stay_readable() {
     let bench = Bench::new();
     let wal = bench.recover().unwrap();
