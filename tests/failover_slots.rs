@@ -254,6 +254,28 @@ fn a_standby_that_saw_its_primary_stop_cannot_know_that_it_stayed_down() {
 }
 
 #[test]
+fn a_second_reader_also_waits_at_a_fork_until_no_failover_can_forget_its_passing() {
+    let mut first = Node::primary();
+    first.create_slot("feed");
+    let second = first.standby();
+    let fork = second.take_over_from(&mut first);
+    let third = second.standby_named("c");
+    second.set("synchronous_standby_names", "c");
+    second.insert(1, "released");
+    third.detach();
+    for _ in 0..2 {
+        let reader = second.consume("feed");
+        second.wait_for_waiters("WaitForStandbyConfirmation", 1);
+        let sent = format!("SELECT bool_and(sent_lsn <= '{fork}') FROM pg_stat_replication");
+        assert_eq!(second.sql(&sent), "t");
+        drop(reader);
+        second.wait_for_slot("feed", "active", "f");
+    }
+    third.attach_as(&second, "c");
+    assert_contains(&second.consume("feed").next_transaction().concat(), "released");
+}
+
+#[test]
 fn a_position_that_a_standby_never_reached_does_not_outlive_its_promotion() {
     let mut primary = Node::primary();
     primary.create_slot("feed");

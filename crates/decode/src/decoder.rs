@@ -2,7 +2,7 @@
 
 use wakeline_engine::{Connection, SlotUse};
 use wakeline_slots::AcquiredSlot;
-use wakeline_timeline::Fork;
+use wakeline_timeline::{Fork, History};
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
 use wakeline_wal::HEADER_BYTES;
 
@@ -122,11 +122,12 @@ impl Decoder {
         self.timeline
     }
 
-    /// Notes that positions on `timeline`, which comes after `fork`, are about to be sent.
+    /// Notes that positions on the newest timeline of `history` are about to be sent.
     /// Returns whether a crash or a failover would now keep that note.
-    pub fn enter_timeline(&mut self, fork: &Fork, timeline: TimelineId) -> Result<bool> {
-        let mut state = self.slot().state()?;
-        if let Some(logical) = state.logical.as_mut().filter(|logical| logical.timeline < timeline)
+    pub fn enter_timeline(&mut self, history: &History) -> Result<bool> {
+        let (mut state, timeline) = (self.slot().state()?, history.timeline());
+        if let Some(logical) = &mut state.logical
+            && let Some(fork) = history.end_of(logical.timeline)
         {
             refuse_lost_branch(fork, self.confirmed, self.records.start)?;
             logical.timeline = timeline;

@@ -154,13 +154,13 @@ fn an_entry_into_a_timeline_that_could_not_be_saved_is_made_again() {
 
     let obstacle = directory.path().join("pg_replslot/slots.tmp");
     std::fs::create_dir(&obstacle).unwrap();
-    open().enter_timeline(fork, timeline).unwrap_err();
+    open().enter_timeline(&history).unwrap_err();
     let mut again = open();
     assert_eq!(again.first_timeline(), fork.parent);
-    again.enter_timeline(fork, timeline).unwrap_err();
+    again.enter_timeline(&history).unwrap_err();
 
     std::fs::remove_dir(&obstacle).unwrap();
-    assert!(again.enter_timeline(fork, timeline).unwrap());
+    assert!(again.enter_timeline(&history).unwrap());
     let saved = again.slot().saved_state().unwrap().unwrap();
     assert_eq!(saved.logical.unwrap().timeline, timeline);
 }

@@ -55,7 +55,12 @@ impl<'a> LogicalStream<'a> {
             Decoder::open(connection, slot, start)?,
             connection.backend().activity().application_name.clone(),
         );
-        let (timeline, from_the_slot) = (decoder.first_timeline(), start == Lsn::ZERO);
+        // An earlier reader may have noted a timeline, and left before the standbys had that note.
+        // Only an acknowledgement from beyond the fork shows that they have.
+        let history = connection.engine().wal().segments().history();
+        let acknowledged = history.timeline_at(decoder.confirmed().back(1));
+        let (timeline, from_the_slot) =
+            (decoder.first_timeline().min(acknowledged), start == Lsn::ZERO);
         Ok(LogicalStream {
             connection,
             sender,
@@ -76,10 +81,9 @@ impl<'a> LogicalStream<'a> {
     /// have taken back what it got.
     pub fn warning(&self) -> Option<Error> {
         let history = self.connection.engine().wal().segments().history();
-        let mut unseen = history
-            .forks()
-            .iter()
-            .filter(|fork| fork.parent >= self.timeline && fork.position >= self.confirmed());
+        let mut unseen = history.forks().iter().filter(|fork| {
+            fork.parent >= self.decoder.first_timeline() && fork.position >= self.confirmed()
+        });
         let fork = unseen
             .find(|fork| !fork.is_lossless())
             .filter(|_| self.from_the_slot && self.decoder.is_failover())?;
@@ -108,7 +112,7 @@ impl<'a> LogicalStream<'a> {
         }
         let history = engine.wal().segments().history();
         let Some(fork) = history.end_of(self.timeline) else { return Ok(released) };
-        if self.decoder.enter_timeline(fork, history.timeline())? {
+        if self.decoder.enter_timeline(&history)? {
             let entered_by = *self.entered_by.get_or_insert(engine.applied());
             if released >= entered_by || !self.decoder.is_failover() {
                 (self.timeline, self.entered_by) = (history.timeline(), None);
