@@ -52,7 +52,7 @@ fn quorum(survey: &Survey, report: &Report) -> Option<Concern> {
     let wanted = survey.settings.synchronous_standbys()?;
     let members: Vec<_> = report.senders.iter().filter(|it| it.is_synchronous()).collect();
     let setting = quote_literal(&survey.settings.synchronous_standby_names);
-    let problem = if members.len() < wanted.count {
+    let problem = if report.commits_blocked {
         format!(
             "Commits and consumers wait: synchronous_standby_names = {setting} needs {}, and has {}.",
             count(wanted.count as u64, "standby"),
