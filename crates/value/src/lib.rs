@@ -6,11 +6,12 @@
 //!   the default one loses nothing.
 //! - A value does not know its exact [`Type`]: all integer types share [`Value::Int`]. Whoever
 //!   makes a value keeps it within its type's range.
-//! - [`Value::compare`] and the bytes of [`key::encode`] give the same order.
+//! - [`Value::compare`] and the bytes of [`key::encode`] agree on what is equal, and on the order
+//!   too where [`key::keeps_order`] says so.
 //!
 //! This crate takes no locks.
 
-mod array;
+pub mod array;
 mod binary;
 mod bytea;
 pub mod calendar;
