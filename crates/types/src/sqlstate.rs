@@ -24,6 +24,7 @@ impl SqlState {
     pub const NULL_VALUE_NOT_ALLOWED: Self = Self(*b"22004");
     pub const INVALID_DATETIME_FORMAT: Self = Self(*b"22007");
     pub const DATETIME_FIELD_OVERFLOW: Self = Self(*b"22008");
+    pub const INVALID_USE_OF_ESCAPE_CHARACTER: Self = Self(*b"2200C");
     pub const SEQUENCE_GENERATOR_LIMIT_EXCEEDED: Self = Self(*b"2200H");
     pub const INVALID_TIME_ZONE_DISPLACEMENT_VALUE: Self = Self(*b"22009");
     pub const INVALID_REGULAR_EXPRESSION: Self = Self(*b"2201B");
