@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use wakeline_catalog::Table;
 use wakeline_decode::{
-    AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Output, Plugin,
+    AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Output, Plugin, PluginOptions,
 };
 use wakeline_engine::{Connection, Guard};
 use wakeline_feedback::{Holds, Positions, Ticket};
@@ -13,6 +13,8 @@ use wakeline_types::{Error, Lsn, Origin, Result, Severity, SqlState, TimelineId,
 
 use crate::stream::Source;
 use crate::{DataLink, Ending, Inbound, Link, Sender};
+
+const TIMELINE_OPTION: &str = "wakeline_timeline";
 
 /// How much log is decoded between two looks at the client.
 const ROUND_BYTES: u64 = 128 << 10;
@@ -34,6 +36,8 @@ pub struct LogicalStream<'a> {
     /// By here the log says that the slot has entered the next.
     entered_by: Option<Lsn>,
     wait: Option<Wait>,
+    /// The stream ends if the node is on any other timeline than this.
+    required_timeline: Option<TimelineId>,
 }
 
 /// A time during which the released position has stood still, short of the log's end.
@@ -70,7 +74,27 @@ impl<'a> LogicalStream<'a> {
             timeline,
             entered_by: None,
             wait: None,
+            required_timeline: None,
         })
+    }
+
+    /// Acts on the option `wakeline_timeline`, and returns the others, which are for the plugin.
+    ///
+    /// A consumer gives that option to learn of each fork: its stream ends with an error before
+    /// it is sent any position of another timeline than the one that it names.
+    pub fn take_options(
+        &mut self,
+        options: &PluginOptions,
+    ) -> Result<Vec<(String, Option<String>)>> {
+        let mut others = options.to_vec();
+        for (name, value) in others.extract_if(.., |(name, _)| name == TIMELINE_OPTION) {
+            let number = value.and_then(|text| text.parse().ok()).ok_or_else(|| {
+                let message = format!("option \"{name}\" requires the number of a timeline");
+                Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+            })?;
+            self.required_timeline = Some(TimelineId(number));
+        }
+        Ok(others)
     }
 
     pub fn confirmed(&self) -> Lsn {
@@ -107,7 +131,14 @@ impl<'a> LogicalStream<'a> {
     pub(crate) fn limit(&mut self) -> Result<Lsn> {
         let engine = self.connection.engine();
         let released = engine.released(self.guard());
-        if engine.wal().segments().timeline() <= self.timeline {
+        // The timeline is read second, so that `released` cannot be a position of a later one.
+        let current = engine.wal().segments().timeline();
+        if let Some(required) = self.required_timeline.filter(|required| *required != current) {
+            let message = format!("the server has moved from timeline {required} to {current}");
+            return Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message)
+                .hint("Connect again, and compare your position with the timeline's history."));
+        }
+        if current <= self.timeline {
             return Ok(released);
         }
         let history = engine.wal().segments().history();

@@ -31,7 +31,8 @@ pub(super) fn stream(
             (stream.run(&mut CopyLink::begin(wire, backend))?, "START_STREAMING")
         }
         Start::Logical { slot, start, options } => {
-            let stream = LogicalStream::open(connection, sender, slot, *start)?;
+            let mut stream = LogicalStream::open(connection, sender, slot, *start)?;
+            let options = &stream.take_options(options)?;
             let mut plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
             plugin.attach(connection)?;
             stream.warning().iter().for_each(|warning| wire.outbox.report(warning));
