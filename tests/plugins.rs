@@ -80,3 +80,68 @@ fn each_plugin_names_or_leaves_out_what_was_replicated_from_elsewhere() {
     let options = format!("include-origin 1 filter-origins {origin}");
     assert_eq!(peek_text(&mut reader, "wal2json", &options), all[1..]);
 }
+
+/// A type, and two spellings of one of its values.
+const SPELLINGS: [(&str, &str, &str); 9] = [
+    ("numeric", "1.0", "1.00"),
+    ("float8", "0", "-0"),
+    ("real", "-0", "0"),
+    ("interval", "1 day", "24:00:00"),
+    ("jsonb", "[1.0]", "[1.00]"),
+    ("numeric[]", "{1.0}", "{1.00}"),
+    ("interval[]", "{24:00:00}", "{\"1 day\"}"),
+    ("bpchar", "a", "a  "),
+    ("bpchar[]", "{a}", "{\"a \"}"),
+];
+
+/// Spells the key of a table anew, and then sets it to the same spelling. Returns what each plugin
+/// sends of those two updates, for each type and each way to name the identity.
+fn respell_keys(connection: &mut Connection) -> Vec<String> {
+    connection.sql("CREATE PUBLICATION p FOR ALL TABLES WITH (publish = 'update')");
+    create_slot(connection, "pgoutput", false);
+    create_slot(connection, "test_decoding", false);
+    for (ty, old, new) in SPELLINGS {
+        for (constraint, identity) in [
+            ("PRIMARY KEY (k)", "DEFAULT"),
+            ("PRIMARY KEY (k)", "USING INDEX by_k"),
+            ("UNIQUE (k)", "USING INDEX by_k"),
+        ] {
+            connection.sql(&format!(
+                "CREATE TABLE t (k {ty} NOT NULL, CONSTRAINT by_k {constraint});
+                 ALTER TABLE t REPLICA IDENTITY {identity}; INSERT INTO t VALUES ('{old}');
+                 UPDATE t SET k = '{new}'; UPDATE t SET k = '{new}'; DROP TABLE t"
+            ));
+        }
+    }
+    let published = peek(connection, "pgoutput", "proto_version 1 publication_names p");
+    let mut lines = reader::Reader::default().lines(&published);
+    lines.extend(peek_text(connection, "test_decoding", ""));
+    lines.retain(|line| line.starts_with("U ") || line.contains("UPDATE"));
+    lines
+}
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
+fn a_key_that_is_only_spelt_anew_comes_with_its_old_spelling_as_in_postgresql() {
+    let (postgresql, primary) = (PostgreSql::start(), Node::primary());
+    let expected = respell_keys(&mut Connection::open(&postgresql.port, &[]).unwrap());
+    assert_eq!(respell_keys(&mut primary.connect()), expected);
+    let with_old_key = expected.iter().filter(|line| line.contains("old-key"));
+    assert_eq!(with_old_key.count(), 3 * SPELLINGS.len());
+}
+
+#[test]
+fn wal2json_and_our_own_stream_give_the_old_spelling_of_a_key() {
+    let primary = Node::primary();
+    let mut connection = primary.connect();
+    connection.sql("CREATE TABLE t (id numeric PRIMARY KEY); INSERT INTO t VALUES (1.0)");
+    create_slot(&mut connection, "wal2json", false);
+    connection.sql("UPDATE t SET id = 1.00");
+    assert_contains(&peek_text(&mut connection, "wal2json", "")[0], r#""keyvalues":[1.0]"#);
+    let end = primary.end_of_log().to_string();
+    let mut stream = primary.client("stream", &["--slot", "wal2json", "--endpos", &end]);
+    assert_contains(
+        &Process::spawn(&mut stream).succeeds(),
+        r#""old":{"id":1.0},"new":{"id":1.00}"#,
+    );
+}

@@ -86,13 +86,11 @@ impl Transaction {
                 None => old_key,
             };
             let moved = key != old_key;
-            let logs_old = match table.replica_identity {
-                ReplicaIdentity::Full => true,
-                ReplicaIdentity::Default | ReplicaIdentity::Nothing => moved,
-                ReplicaIdentity::Index(_) => {
-                    (0..old.len()).any(|place| table.identifies(place) && old[place] != new[place])
-                }
+            let is_changed = |place: usize| {
+                table.identifies(place) && !is_stored_alike(&old[place], &new[place])
             };
+            let logs_old =
+                table.replica_identity == ReplicaIdentity::Full || (0..old.len()).any(is_changed);
             let identity = &if logs_old { identity(table, old) } else { Vec::new() };
             let change = Change::Update {
                 space: table.space,
@@ -385,6 +383,21 @@ fn hidden_key(numbers: [u64; 2], key: &mut Vec<u8>) {
         let zeros = number.leading_zeros() as usize / 8;
         key.push(8 - zeros as u8);
         key.extend_from_slice(&number.to_be_bytes()[zeros..]);
+    }
+}
+
+/// Equal values can be spelt differently, as `1.0` and `1.00` are. A consumer may know a row by the
+/// spelling of its key, so a new spelling counts as a new key.
+fn is_stored_alike(old: &Value, new: &Value) -> bool {
+    let stored = |value| {
+        let mut bytes = Vec::new();
+        row::encode(std::iter::once(value), &mut bytes);
+        bytes
+    };
+    match (old, new) {
+        // The commonest keys have one spelling, and are compared without a copy.
+        (Value::Int(_) | Value::Text(_) | Value::Uuid(_), _) => old == new,
+        _ => stored(old) == stored(new),
     }
 }
 
