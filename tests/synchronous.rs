@@ -273,3 +273,112 @@ fn a_slot_can_be_advanced_after_a_crash_while_its_standby_is_away() {
     primary.start();
     assert_eq!(primary.sql(advance), reached);
 }
+
+/// Starts the only statement that waits.
+#[track_caller]
+fn stuck(primary: &Node, query: &str) -> Connection {
+    let mut connection = primary.connect();
+    connection.submit(query);
+    primary.wait_for_waiters("SyncRep", 1);
+    connection
+}
+
+/// Cancels the one wait, and returns how its statement failed.
+#[track_caller]
+fn cancel(primary: &Node, mut waiter: Connection) -> String {
+    primary.sql("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+    let failure = waiter.answer().failure();
+    primary.wait_for_waiters("SyncRep", 0);
+    failure
+}
+
+#[test]
+fn what_is_logged_outside_a_commit_waits_for_the_standby_too() {
+    let (primary, standby) = synchronous_pair();
+    primary.sql("CREATE SEQUENCE q");
+    standby.detach();
+    // This reserves a range, and no commit waits for it.
+    primary.sql("BEGIN; SELECT nextval('q'); ROLLBACK");
+    for query in [
+        "SELECT nextval('q')",
+        "BEGIN; SAVEPOINT s; SELECT nextval('q'); ROLLBACK TO s; COMMIT",
+        "SELECT setval('q', 500)",
+        "SELECT setval('q', 600, false)",
+        "SELECT pg_logical_emit_message(false, 'p', 'm', true)",
+        "SELECT pg_create_restore_point('before')",
+    ] {
+        assert_eq!(cancel(&primary, stuck(&primary, query)), "FATAL 08007", "{query}");
+    }
+    assert_eq!(primary.sql("SET synchronous_commit = local; SELECT nextval('q')"), "600");
+    let mut waiter = stuck(&primary, "SELECT nextval('q')");
+    standby.attach_as(&primary, "a");
+    assert_eq!(waiter.answer().text(), "601");
+}
+
+#[test]
+fn a_failover_repeats_no_number_and_keeps_what_setval_set() {
+    let (mut primary, mut standby) = synchronous_pair();
+    primary.sql("CREATE SEQUENCE q; CREATE SEQUENCE low MINVALUE -9223372036854775808");
+    let last = primary.sql("SELECT max(nextval('q')) FROM generate_series(1, 100)");
+    primary.sql("SELECT setval('low', -9223372036854775808, false)");
+    standby.catch_up_with(&primary);
+    primary.kill();
+    standby.restart();
+    standby.promote();
+    assert_eq!(standby.sql(&format!("SELECT nextval('q') > {last}")), "t");
+    assert_eq!(standby.sql("SELECT nextval('low')"), "-9223372036854775808");
+}
+
+#[test]
+fn a_wait_without_changes_shows_no_earlier_commit() {
+    let primary = Node::primary();
+    primary.sql("CREATE SEQUENCE q");
+    primary.set(NAMES, "absent");
+    let _writer = stuck_insert(&primary, "on", 1);
+    let mut other = primary.connect();
+    other.sql("SET synchronous_commit = local");
+    other.sql("SELECT nextval('q')");
+    other.sql("BEGIN; INSERT INTO notes VALUES (2, 'x'); PREPARE TRANSACTION 'p'");
+    assert_eq!(primary.ids(), "");
+}
+
+#[test]
+fn a_snapshot_is_exported_after_an_empty_commit_has_passed_a_waiting_one() {
+    let (primary, standby) = synchronous_pair();
+    standby.detach();
+    let writer = stuck_insert(&primary, "on", 1);
+    primary.sql("SELECT pg_current_xact_id()");
+    standby.attach_as(&primary, "a");
+    assert_commits(writer);
+    let mut exporter = primary.connect_with(&[("replication", "database")]);
+    let slot = exporter.sql("CREATE_REPLICATION_SLOT s TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT");
+    let snapshot = slot.split('|').nth(2).unwrap();
+    let mut reader = primary.connect();
+    reader.sql("BEGIN ISOLATION LEVEL REPEATABLE READ");
+    reader.sql(&format!("SET TRANSACTION SNAPSHOT '{snapshot}'"));
+    assert_eq!(reader.sql("SELECT id FROM notes"), "1");
+}
+
+#[test]
+fn once_cancelled_commits_fill_their_memory_new_ones_wait_unlogged() {
+    const ROWS: usize = 100;
+    let primary = Node::primary();
+    primary.set(NAMES, "absent");
+    let load = |turn: usize| {
+        format!(
+            "INSERT INTO notes SELECT {turn} * {ROWS} + g, repeat('x', 60000) \
+             FROM generate_series(1, {ROWS}) g"
+        )
+    };
+    let failures: Vec<_> =
+        (0..14).map(|turn| cancel(&primary, stuck(&primary, &load(turn)))).collect();
+    let logged = failures.iter().take_while(|failure| *failure == "FATAL 08007").count();
+    assert!((8..=12).contains(&logged), "{failures:?}");
+    assert!(failures[logged..].iter().all(|failure| failure == "ERROR 57014"), "{failures:?}");
+    assert_eq!(primary.ids(), "");
+
+    let writer = stuck_insert(&primary, "on", 0);
+    primary.set(NAMES, "");
+    assert_commits(writer);
+    assert_eq!(primary.sql("SELECT count(*) FROM notes"), (logged * ROWS + 1).to_string());
+}

@@ -17,6 +17,7 @@ use crate::engine::{HaltOnPanic, halt};
 use crate::holdback;
 use crate::journal::Journal;
 use crate::retention::Keep;
+use crate::sequences::Reservation;
 
 const FORMAT: Format = Format { kind: "checkpoint", version: 1 };
 
@@ -41,7 +42,7 @@ pub(crate) struct Checkpoint {
     pub confirmed: Confirmed,
     pub next_number: u64,
     pub next_id: Oid,
-    pub sequences: BTreeMap<Oid, i64>,
+    pub sequences: BTreeMap<Oid, Reservation>,
 }
 
 impl Checkpoint {
@@ -170,7 +171,7 @@ impl Engine {
         let checkpoint = Checkpoint {
             next_number: self.next_number.load(Ordering::Acquire),
             next_id: Oid(self.next_id.load(Ordering::Acquire)),
-            sequences: self.sequences.reserved(),
+            sequences: self.sequences.reservations(),
             confirmed: self.confirmed().up_to(end),
             anchor: wakeline_wal::anchor(self.wal.segments(), end)
                 .unwrap_or_else(|cause| halt(&cause)),

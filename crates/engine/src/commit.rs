@@ -1,13 +1,11 @@
 //! Committing on a primary: append, publish, wait for the flush and the standbys, become visible,
 //! let go.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use wakeline_feedback::Reached;
 use wakeline_settings::SynchronousCommit;
-use wakeline_types::sync::{Mutex, MutexGuard};
+use wakeline_types::sync::MutexGuard;
 use wakeline_types::{Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_wal::{Commit, Payload, Record, Turn};
 
@@ -16,8 +14,21 @@ use crate::held::Held;
 use crate::journal::Journal;
 use crate::role_change::Term;
 use crate::staged::Staged;
+use crate::waiting::{Ended, Outcome, Waiting};
 
 const FLUSHING: WaitEvent = WaitEvent::new("IO", "WalSync");
+const AWAITING_STANDBYS: WaitEvent = WaitEvent::new("IPC", "SyncRep");
+
+/// What a failover could take back from a transaction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Effect {
+    /// It has only an id, so it waits for no standby.
+    Nothing,
+    /// Its answers rest on log that is no part of it, such as a sequence's reservation.
+    EarlierLog,
+    /// It has changes that become visible.
+    Changes,
+}
 
 /// What a transaction hands over to be committed.
 pub(crate) struct Committing<'a> {
@@ -28,90 +39,23 @@ pub(crate) struct Committing<'a> {
     pub held: Held,
     pub term: Term,
     pub level: SynchronousCommit,
-    pub was_prepared: bool,
+    pub effect: Effect,
 }
 
-/// A record that has just been appended and applied.
+/// A record that has been appended and applied.
 struct Awaited<'a> {
     end: Lsn,
     level: SynchronousCommit,
-    empty: bool,
-    held: Option<Held>,
+    effect: Effect,
+    /// The locks of a commit, and the rows that stand for some of them.
+    locks: Option<(Held, &'a Staged)>,
     turn: Option<Turn<'a>>,
 }
 
-/// A commit that is in the log and the store, but is not yet as durable as it asked to be.
-struct Waiting {
-    /// For a record that is no commit, the last one before it.
-    number: CommitNo,
-    end: Lsn,
-    level: SynchronousCommit,
-    /// It changed nothing, so it neither waits for standbys nor makes earlier commits visible.
-    empty: bool,
-    /// Fixed when it is logged: only a wait that began as one for standbys can be interrupted.
-    awaits_standbys: bool,
-    /// Until it is visible.
-    held: Option<Held>,
-    latch: Arc<Latch>,
-}
-
-impl Waiting {
-    fn is_met(&self, flushed: Lsn, quorum: Option<Reached>) -> bool {
-        let reached = match (self.level, quorum.filter(|_| self.awaits_standbys)) {
-            (SynchronousCommit::Off, _) => Lsn::MAX,
-            (SynchronousCommit::Local, _) | (_, None) => flushed,
-            (SynchronousCommit::RemoteWrite, Some(quorum)) => flushed.min(quorum.written),
-            (SynchronousCommit::On, Some(quorum)) => flushed.min(quorum.flushed),
-            (SynchronousCommit::RemoteApply, Some(quorum)) => flushed.min(quorum.replayed),
-        };
-        self.end <= reached
-    }
-}
-
-#[derive(Default)]
-struct Queue {
-    /// In commit order.
-    commits: VecDeque<Waiting>,
-    /// `None` if there are no synchronous standbys.
-    quorum: Option<Reached>,
-    /// The end of the last commit that was still waiting when this node stopped being a primary.
-    abandoned: Lsn,
-    /// Whether any commit has been made with `remote_apply`.
-    has_awaited_replay: bool,
-}
-
-#[derive(Default)]
-pub(crate) struct WaitingCommits(Mutex<Queue>);
-
-impl WaitingCommits {
-    pub fn await_quorum(&self, awaited: bool) {
-        let quorum = &mut self.0.lock().quorum;
-        *quorum = awaited.then(|| quorum.unwrap_or_default());
-    }
-
-    /// Returns whether the quorum has moved.
-    pub fn reach(&self, now: Reached) -> bool {
-        let Some(quorum) = &mut self.0.lock().quorum else { return false };
-        let before = *quorum;
-        *quorum = Reached {
-            written: before.written.max(now.written),
-            flushed: before.flushed.max(now.flushed),
-            replayed: before.replayed.max(now.replayed),
-        };
-        *quorum != before
-    }
-
-    /// `None` while the commit waits.
-    fn outcome(&self, end: Lsn) -> Option<Result<()>> {
-        let queue = self.0.lock();
-        if queue.commits.binary_search_by_key(&end, |commit| commit.end).is_ok() {
-            return None;
-        }
-        Some(if end <= queue.abandoned {
-            Err(unresolved("this server is no longer the primary"))
-        } else {
-            Ok(())
-        })
+fn answer(outcome: Outcome) -> Result<()> {
+    match outcome {
+        Outcome::Met => Ok(()),
+        Outcome::Abandoned => Err(unresolved("this server is no longer the primary")),
     }
 }
 
@@ -131,11 +75,7 @@ fn unresolved(why: &str) -> Error {
 impl Engine {
     /// Numbers the commit, and returns once it is as durable as it asks, and visible.
     pub(crate) fn commit(&self, committing: Committing<'_>, backend: &Backend) -> Result<()> {
-        let Committing { mut commit, changes, staged, held, term, level, was_prepared } =
-            committing;
-        let moves_origin = commit.origin.as_ref().is_some_and(|origin| origin.position.is_some());
-        let empty =
-            changes.is_empty() && commit.chunks.is_empty() && !moves_origin && !was_prepared;
+        let Committing { mut commit, changes, staged, held, term, level, effect } = committing;
         let body = Payload::new(changes);
         let mut journal = self.journal.lock();
         if let Err(error) = self.require_term(term) {
@@ -152,7 +92,7 @@ impl Engine {
         let end = header.end();
         let outcome = self.await_durable(
             journal,
-            Awaited { end, level, empty, held: Some(held), turn },
+            Awaited { end, level, effect, locks: Some((held, staged)), turn },
             backend,
         );
         // What follows a commit cannot be undone, so a crash must not undo the commit.
@@ -166,11 +106,27 @@ impl Engine {
         outcome
     }
 
-    pub fn may_await_replay(&self) -> bool {
-        self.waiting.0.lock().has_awaited_replay
+    /// Back-pressure, for one who is about to commit changes at `level`. Nothing has been logged
+    /// yet, so a wait that is cancelled here is an ordinary rollback.
+    pub(crate) fn wait_for_room_to_commit(
+        &self,
+        level: SynchronousCommit,
+        backend: &Backend,
+    ) -> Result<()> {
+        let has_room = || self.waiting.lock().has_room(level);
+        if level > SynchronousCommit::Local && !has_room() {
+            let notifiers = [&self.release.revealed];
+            backend.wait_for(AWAITING_STANDBYS, &notifiers, || Ok(has_room().then_some(())))?;
+        }
+        Ok(())
     }
 
-    /// Waits as a commit would, and at least for the flush, for a record that is no commit.
+    pub fn may_await_replay(&self) -> bool {
+        self.waiting.lock().has_awaited_replay
+    }
+
+    /// Waits as a commit would, and at least for the flush, for the log up to `end`. That is the
+    /// end of the journal, and the last record there need not be a commit.
     pub(crate) fn await_record(
         &self,
         journal: MutexGuard<'_, Journal>,
@@ -179,11 +135,8 @@ impl Engine {
         backend: &Backend,
     ) -> Result<()> {
         let level = level.max(SynchronousCommit::Local);
-        self.await_durable(
-            journal,
-            Awaited { end, level, empty: false, held: None, turn: None },
-            backend,
-        )
+        let awaited = Awaited { end, level, effect: Effect::EarlierLog, locks: None, turn: None };
+        self.await_durable(journal, awaited, backend)
     }
 
     /// It joins the queue under the lock that it was appended under, which keeps the queue in order.
@@ -193,17 +146,24 @@ impl Engine {
         awaited: Awaited<'_>,
         backend: &Backend,
     ) -> Result<()> {
-        let Awaited { end, level, empty, held, turn } = awaited;
-        let (number, latch) = (journal.last_commit, backend.latch().clone());
-        let awaits_standbys =
-            journal.guards.quorum_since.is_some() && level > SynchronousCommit::Local && !empty;
-        let waiting = Waiting { number, end, level, empty, awaits_standbys, held, latch };
-        let is_first_to_await_replay = {
-            let queue = &mut *self.waiting.0.lock();
-            queue.commits.push_back(waiting);
-            level == SynchronousCommit::RemoteApply
-                && !std::mem::replace(&mut queue.has_awaited_replay, true)
-        };
+        let Awaited { end, level, effect, locks, turn } = awaited;
+        let (held, staged) = locks.unzip();
+        let awaits_standbys = journal.guards.quorum_since.is_some()
+            && level > SynchronousCommit::Local
+            && effect != Effect::Nothing;
+        let mut queue = self.waiting.lock();
+        let ticket = queue.join(Waiting {
+            number: journal.last_commit,
+            end,
+            level,
+            has_changes: effect == Effect::Changes,
+            awaits_standbys,
+            held,
+            latch: backend.latch().clone(),
+        });
+        let is_first_to_await_replay = level == SynchronousCommit::RemoteApply
+            && !std::mem::replace(&mut queue.has_awaited_replay, true);
+        drop(queue);
         drop(journal);
         if is_first_to_await_replay {
             // The senders pass that on.
@@ -218,53 +178,36 @@ impl Engine {
         }
         self.request_checkpoint_if_due();
         loop {
-            if let Some(outcome) = self.waiting.outcome(end) {
-                return outcome;
+            if let Some(outcome) = self.waiting.lock().outcome(ticket) {
+                return answer(outcome);
             }
             if !awaits_standbys {
                 // Not interruptible: the flush will come, so the client must not be told otherwise.
                 backend.showing(FLUSHING, || backend.latch().wait(None));
-            } else if let Err(interrupt) = backend.sleep(WaitEvent::new("IPC", "SyncRep"), None) {
+            } else if let Err(interrupt) = backend.sleep(AWAITING_STANDBYS, None) {
                 self.wal.wait_for_flush(end)?;
-                let outcome = self.waiting.outcome(end);
-                return outcome.unwrap_or_else(|| Err(unresolved(&interrupt.message)));
+                let memory_bytes = staged.map_or(0, Staged::memory_bytes);
+                let outcome = self.waiting.lock().cancel(ticket, memory_bytes);
+                // A cancelled wait leaves the queue at once, unless it has changes to hide.
+                self.reveal();
+                return outcome.map_or_else(|| Err(unresolved(&interrupt.message)), answer);
             }
         }
     }
 
     /// Makes visible each commit whose level is met, and all before it, and releases their locks.
-    /// A client is answered only when its own level is met.
     pub(crate) fn reveal(&self) {
-        let mut guard = self.waiting.0.lock();
-        let (flushed, quorum, commits) = (self.wal.flushed(), guard.quorum, &mut guard.commits);
-        let met = |commit: &Waiting| commit.is_met(flushed, quorum);
-        let mut count = commits
-            .iter()
-            .rposition(|commit| !commit.empty && met(commit))
-            .map_or(0, |index| index + 1);
-        count += commits
-            .range(count..)
-            .take_while(|commit| met(commit) || commit.held.is_none())
-            .count();
-        if let Some(last) = count.checked_sub(1) {
-            self.visible.fetch_max(commits[last].number.0, Ordering::AcqRel);
+        let mut queue = self.waiting.lock();
+        let Ended { visible, locks, clients } = queue.advance(self.wal.flushed());
+        if let Some(visible) = visible {
+            self.visible.fetch_max(visible.0, Ordering::AcqRel);
         }
-        let (mut locks, mut answered, mut index) = (Vec::new(), Vec::new(), 0);
-        commits.retain_mut(|commit| {
-            locks.extend(commit.held.take_if(|_| index < count));
-            index += 1;
-            if met(commit) {
-                locks.extend(commit.held.take());
-                answered.push(commit.latch.clone());
-            }
-            !met(commit)
-        });
         // Before any client can be answered, or its next statement could meet its own locks.
         locks.into_iter().for_each(|held| held.release(self));
-        drop(guard);
-        answered.iter().for_each(|latch| latch.set());
+        drop(queue);
+        clients.iter().for_each(|latch| latch.set());
         self.release.revealed.notify();
-        if !answered.is_empty() && !self.term().is_primary() {
+        if !clients.is_empty() && !self.term().is_primary() {
             self.release.moved.notify();
         }
     }
@@ -274,17 +217,13 @@ impl Engine {
         let latch = Arc::<Latch>::default();
         let _subscription = self.release.moved.subscribe(&latch);
         self.reveal();
-        while !self.waiting.0.lock().commits.is_empty() && world::now() < deadline {
+        while !self.waiting.lock().is_empty() && world::now() < deadline {
             latch.wait(Some(deadline));
         }
-        let mut queue = self.waiting.0.lock();
-        let abandoned = std::mem::take(&mut queue.commits);
-        (queue.quorum, queue.abandoned) =
-            (None, abandoned.back().map_or(queue.abandoned, |last| last.end));
-        drop(queue);
-        for commit in abandoned {
-            commit.held.into_iter().for_each(|held| held.release(self));
-            commit.latch.set();
-        }
+        let Ended { locks, clients, .. } = self.waiting.lock().abandon();
+        locks.into_iter().for_each(|held| held.release(self));
+        clients.iter().for_each(|latch| latch.set());
+        // This wakes those who were waiting for room to commit.
+        self.release.revealed.notify();
     }
 }

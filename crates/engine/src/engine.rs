@@ -18,7 +18,6 @@ use wakeline_wal::Wal;
 
 use crate::archiving::Archiving;
 use crate::checkpoint::Checkpoints;
-use crate::commit::WaitingCommits;
 use crate::journal::Journal;
 use crate::lifecycle::Threads;
 use crate::locks::Locks;
@@ -29,6 +28,7 @@ use crate::retention::Siblings;
 use crate::row_locks::RowLocks;
 use crate::sequences::Sequences;
 use crate::target::Goal;
+use crate::waiting::WaitingCommits;
 use crate::{Backends, Upstream};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -62,6 +62,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod transaction;
+mod waiting;
 
 pub use admission::Account;
 pub use advisory::{AdvisoryKey, AdvisoryLock, AdvisoryLocks, AdvisoryScope};
@@ -77,13 +78,14 @@ pub use horizon::Feedback;
 pub use indexes::Upsert;
 pub use journal::OriginProgress;
 pub use locks::LockMode;
-pub use logging::CHUNK_BYTES;
+pub use logging::{CHUNK_BYTES, OpenTransaction};
 pub use offline::Offline;
 pub use prepared::PreparedTransaction;
 pub use release::Guard;
 pub use replay::PauseState;
 pub use role_change::{Promotion, Recovered};
 pub use rows::{MAX_ROW_BYTES, RowWait, describe_row};
+pub use sequences::SequenceState;
 pub use slot_creation::{NewSlot, SlotView};
 pub use slot_snapshot::{SlotSnapshot, StoredRows};
 pub use slot_use::{Lease, SlotAction, SlotCommand, SlotUse, Upstream, is_unreachable};

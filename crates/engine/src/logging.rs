@@ -6,8 +6,9 @@ use wakeline_catalog::Object;
 use wakeline_types::{Error, Lsn, Origin, Result, SqlState, Xid, world};
 use wakeline_wal::{Change, Chunk, ChunkRef, HEADER_BYTES, Record};
 
+use crate::commit::Effect;
 use crate::transaction::Work;
-use crate::{MAX_ROW_BYTES, Transaction};
+use crate::{Engine, MAX_ROW_BYTES, Transaction};
 
 /// Changes past this size are appended as a chunk, rather than kept for the commit.
 pub const CHUNK_BYTES: usize = 1 << 20;
@@ -32,6 +33,27 @@ pub(crate) struct Logged {
     pub pending: Vec<u8>,
     pub label: Label,
     pub origin: Option<Origin>,
+    /// See [`Transaction::rely_on_log`]. No rollback to a savepoint takes this back.
+    relies_on_log: bool,
+}
+
+/// A transaction that has log of its own and has not ended. No checkpoint can free that log.
+#[derive(Clone, Copy, Debug)]
+pub struct OpenTransaction {
+    pub xid: Xid,
+    /// Where its first record begins.
+    pub start: Lsn,
+}
+
+impl Engine {
+    /// The oldest comes first, and prepared ones are included. A standby lists its primary's.
+    pub fn open_transactions(&self) -> Vec<OpenTransaction> {
+        let open = self.journal.lock().open.clone();
+        let mut all: Vec<_> =
+            open.into_iter().map(|(xid, start)| OpenTransaction { xid, start }).collect();
+        all.sort_by_key(|transaction| transaction.start);
+        all
+    }
 }
 
 /// How much had been logged at some moment.
@@ -43,6 +65,17 @@ pub(crate) struct LogMark {
 }
 
 impl Logged {
+    pub fn effect(&self) -> Effect {
+        let moves_origin = self.origin.as_ref().is_some_and(|origin| origin.position.is_some());
+        if moves_origin || !self.pending.is_empty() || !self.chunks.is_empty() {
+            Effect::Changes
+        } else if self.relies_on_log {
+            Effect::EarlierLog
+        } else {
+            Effect::Nothing
+        }
+    }
+
     pub fn mark(&self) -> LogMark {
         LogMark { chunks: self.chunks.len(), pending_bytes: self.pending.len(), label: self.label }
     }
@@ -63,6 +96,12 @@ impl Logged {
 }
 
 impl Transaction {
+    /// Says that the client has been told something which rests on a record outside this transaction.
+    /// The commit then waits for the synchronous standbys, even if it changes nothing.
+    pub fn rely_on_log(&self) {
+        self.work.borrow_mut().logged.relies_on_log = true;
+    }
+
     /// Marks this transaction as replicated. Call it before the first write, so that a stream can
     /// tell, and again once the position is known. With a position, its commit is logged even if it
     /// changes nothing.

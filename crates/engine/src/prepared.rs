@@ -15,7 +15,7 @@ use wakeline_types::codec::{Decoder, put_bytes};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid};
 use wakeline_wal::{ChunkRef, Commit, Payload, Prepare, Record};
 
-use crate::commit::Committing;
+use crate::commit::{Committing, Effect};
 use crate::held::Held;
 use crate::journal::Journal;
 use crate::locks::Target;
@@ -104,6 +104,9 @@ impl Transaction {
     /// `COMMIT PREPARED` or `ROLLBACK PREPARED`, under this transaction's origin. That is then spent.
     pub fn finish_prepared(&self, gid: &str, commit: bool, level: SynchronousCommit) -> Result<()> {
         let engine = &self.engine;
+        if commit {
+            engine.wait_for_room_to_commit(level, &self.backend)?;
+        }
         engine.wait_for_checkpointer(&self.backend)?;
         engine.wal.wait_for_room()?;
         let mut journal = engine.journal.lock();
@@ -121,7 +124,7 @@ impl Transaction {
                 held,
                 term: self.term,
                 level: level.max(SynchronousCommit::Local),
-                was_prepared: true,
+                effect: Effect::Changes,
             };
             return engine.commit(committing, &self.backend);
         }

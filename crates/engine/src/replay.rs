@@ -278,7 +278,7 @@ impl Replayer {
         let staged = stage(engine, &mut self.open, &header, &record, body)?;
         // Before the journal moves, or a checkpoint in between would save the old value.
         if let Record::Sequence { counter, reserved } = record {
-            engine.sequences.restore(counter, reserved);
+            engine.sequences.replay(counter, reserved, body)?;
         }
         let slot_changes =
             if record == Record::Slots { decode_slot_changes(body)? } else { Vec::new() };

@@ -108,6 +108,10 @@ impl Staged {
         Ok(())
     }
 
+    pub fn memory_bytes(&self) -> usize {
+        self.writes.read().memory_bytes() + self.locked.read().memory_bytes()
+    }
+
     pub fn undo(&mut self, from: Stamp, to: Stamp) {
         self.writes.write().undo(from, to);
         self.locked.write().undo(from, to);

@@ -12,7 +12,7 @@ use wakeline_store::{Gaps, Stamp};
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid, world};
 use wakeline_wal::{Commit, Record};
 
-use crate::commit::Committing;
+use crate::commit::{Committing, Effect};
 use crate::held::Held;
 use crate::locks::{Patience, Target};
 use crate::logging::{Label, LogMark, Logged};
@@ -397,7 +397,13 @@ impl Transaction {
     /// Returns once the commit is as durable as `level` asks, and visible.
     pub fn commit(self, level: SynchronousCommit) -> Result<()> {
         self.release_snapshot();
-        let Some(xid) = self.assigned_xid() else { return Ok(()) };
+        let effect = self.work.borrow().logged.effect();
+        let Some(xid) = self.assigned_xid() else {
+            return if effect == Effect::Nothing { Ok(()) } else { self.await_log(level) };
+        };
+        if effect == Effect::Changes {
+            self.engine.wait_for_room_to_commit(level, &self.backend)?;
+        }
         self.engine.wait_for_checkpointer(&self.backend)?;
         self.engine.wal.wait_for_room()?;
         self.log_new_counters(&mut self.work.borrow_mut());
@@ -414,7 +420,7 @@ impl Transaction {
             Committing {
                 commit,
                 changes: &logged.pending,
-                was_prepared: false,
+                effect,
                 staged: &staged,
                 held,
                 term: self.term,
@@ -422,6 +428,14 @@ impl Transaction {
             },
             &self.backend,
         )
+    }
+
+    /// Waits as a commit would for all the log so far, and adds nothing to it.
+    fn await_log(&self, level: SynchronousCommit) -> Result<()> {
+        let journal = self.engine.lock_journal();
+        self.engine.require_term(self.term)?;
+        let end = journal.end;
+        self.engine.await_record(journal, end, level, &self.backend)
     }
 }
 

@@ -167,7 +167,7 @@ impl WriteSet {
         Ok(Box::new(std::iter::from_fn(move || next().transpose())))
     }
 
-    pub(crate) fn memory_bytes(&self) -> usize {
+    pub fn memory_bytes(&self) -> usize {
         // One that has spilled keeps the room that it had filled.
         self.memory.bytes().max(if self.runs.is_empty() {
             0

@@ -19,8 +19,11 @@ pub(super) const LOG: Section = &[
     ("pg_current_wal_insert_lsn() -> pg_lsn, volatile; pg_log_standby_snapshot() -> pg_lsn, volatile",
      |context, _| ok(primary_log(context)?.tip().end)),
     ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.switch_segment()?)),
-    ("pg_create_restore_point(name text) -> pg_lsn, volatile",
-     |context, v| ok(context.engine.create_restore_point(v[0].as_text()?)?)),
+    ("pg_create_restore_point(name text) -> pg_lsn, volatile", |context, v| {
+        let end = context.engine.create_restore_point(v[0].as_text()?)?;
+        context.transaction()?.rely_on_log();
+        ok(end)
+    }),
     ("pg_logical_emit_message(transactional bool, prefix text, message text,
         flush bool = false) -> pg_lsn, volatile;
       pg_logical_emit_message(transactional bool, prefix text, message bytea,
@@ -72,6 +75,7 @@ fn emit_message(context: &mut Context, v: &[Value]) -> Result<Value> {
     let position = context.transaction()?.emit_message(transactional, v[1].as_text()?, content)?;
     if v[3].as_bool()? && !transactional {
         context.engine.wal().wait_for_flush(position)?;
+        context.transaction()?.rely_on_log();
     }
     ok(position)
 }
