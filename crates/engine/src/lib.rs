@@ -48,6 +48,7 @@ mod replay;
 mod retention;
 mod role_change;
 mod row_locks;
+mod row_origin;
 mod rows;
 mod sequences;
 mod slot_creation;

@@ -44,6 +44,7 @@ impl Transaction {
         let (xid, space) = (self.xid()?, table.space);
         let [key, row] = &mut *self.encoded.borrow_mut();
         encode_row(table, values, row)?;
+        self.append_origin(row);
         match table.primary_key {
             Some(_) => encode_primary_key(table, values, key)?,
             None => hidden_key([xid.0, self.work.borrow().next_stamp.0], key),
@@ -81,6 +82,7 @@ impl Transaction {
             let Some(new) = change(old, again)? else { return Ok(None) };
             let ([key, row], old_key) = (&mut *self.encoded.borrow_mut(), id.key.row_key());
             encode_row(table, &new, row)?;
+            self.append_origin(row);
             let key = match table.primary_key {
                 Some(_) => encode_primary_key(table, &new, key).map(|()| &key[..])?,
                 None => old_key,
