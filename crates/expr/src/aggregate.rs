@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use wakeline_types::Result;
+use wakeline_value::array::Array;
 use wakeline_value::{Numeric, Style, Type, Value, check_value_size, key};
 
 use crate::cast::fit_integer;
@@ -19,8 +20,10 @@ pub enum Aggregate {
     /// Keeps the value that compares so with all others.
     Extreme(Ordering),
     Join,
-    /// These three keep their inputs, nulls too.
+    /// This and those below keep their inputs, nulls too.
     Array,
+    /// Makes each input array a row of an array that has one dimension more.
+    NestedArray,
     JsonArray,
     JsonObject,
 }
@@ -47,7 +50,8 @@ pub static AGGREGATES: LazyLock<FunctionTable<Aggregate>> = LazyLock::new(|| Fun
       max(pg_lsn) -> pg_lsn; bool_or(bool) -> bool",
      Aggregate::Extreme(Ordering::Greater)),
     ("string_agg(text, text) -> text", Aggregate::Join),
-    ("array_agg(anyelement) -> anyarray", Aggregate::Array),
+    ("array_agg(anyelement) -> anyarray; array_agg(int2vector) -> _int2vector", Aggregate::Array),
+    ("array_agg(anyarray) -> anyarray", Aggregate::NestedArray),
     ("json_agg(any) -> json; jsonb_agg(any) -> jsonb", Aggregate::JsonArray),
     ("json_object_agg(any, any) -> json; jsonb_object_agg(any, any) -> jsonb", Aggregate::JsonObject),
 ]]));
@@ -89,7 +93,10 @@ impl Accumulator {
         let input = arguments.first().unwrap_or(&Value::Void);
         let keeps = matches!(
             self.function.body,
-            Aggregate::Array | Aggregate::JsonArray | Aggregate::JsonObject
+            Aggregate::Array
+                | Aggregate::NestedArray
+                | Aggregate::JsonArray
+                | Aggregate::JsonObject
         );
         if input.is_null() && !keeps
             || self.seen.as_mut().is_some_and(|seen| !seen.insert(arguments))
@@ -177,6 +184,7 @@ fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type, style: &Style) -> Re
             json::enclose("[", kept.iter().map(|item| json::spell(item, style)), ", ", "]")
         }
         Aggregate::JsonObject => json::enclose("{ ", json::pairs(&kept, style), ", ", " }"),
+        Aggregate::NestedArray => return Array::accumulate(&kept).map(Value::Array),
         _ => return Value::array(kept.into_iter().map(Ok)),
     };
     Value::parse(ty, &text?, style)

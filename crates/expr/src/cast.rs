@@ -1,10 +1,9 @@
 //! Which types convert to which, and how.
 
 use wakeline_types::{Error, Oid, Result, SqlState, Timestamp};
+use wakeline_value::array::Array;
 use wakeline_value::calendar::{self, DAY_MICROS};
-use wakeline_value::{
-    Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte, json, vector_items,
-};
+use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte, json};
 
 use crate::functions::{self, narrow_float};
 use crate::{Expr, ExprKind};
@@ -80,7 +79,7 @@ impl Expr {
             // These change no value, so a column stays a column that the planner can recognise.
             (Type::Int2, Type::Int4 | Type::Int8, _)
             | (Type::Int4, Type::Int8, _)
-            | (Type::Name | Type::Varchar | Type::Char, Type::Text, _)
+            | (Type::Name | Type::Varchar, Type::Text, _)
             | (Type::Text, Type::Varchar, _) => self.kind,
             _ => ExprKind::Cast(Box::new(self), to),
         };
@@ -103,14 +102,15 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
     match (value, to) {
         (Value::Null, _) => Ok(Value::Null),
         (value, _) if from == to => Ok(value),
-        (Value::Text(text), Type::Int4) if from == Type::Char => {
+        (Value::Char(text) | Value::Text(text), Type::Int4) if from == Type::Char => {
             integer((char_byte(&text) as i8).into())
         }
         (Value::Text(text), _) if from == Type::Int2Vector && to.element().is_some() => {
-            let items = vector_items(&text)?.into_iter().map(|item| Ok(item.into()));
-            convert(Value::array(items)?, Type::Int2Array, to, style)
+            convert(Array::from_vector(&text)?.into(), Type::Int2Array, to, style)
         }
-        (Value::Text(text) | Value::Json(text), _) => Value::parse(to, &text, style),
+        (Value::Text(text) | Value::Char(text) | Value::Json(text), _) => {
+            Value::parse(to, &text, style)
+        }
         (Value::Padded(text), _) => Value::parse(to, text.trim_end_matches(' '), style),
         (Value::Bool(truth), Type::Int4) => integer(truth.into()),
         (Value::Bool(truth), _) => Value::parse(to, &truth.to_string(), style),
@@ -118,8 +118,8 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
         (value, _) if to.category() == Category::String => {
             Value::parse(to, &value.to_text(style), style)
         }
-        (Value::Array(items), _) if let Some((from, to)) = from.element().zip(to.element()) => {
-            Value::array(items.iter().map(|item| convert(item.clone(), from, to, style)))
+        (Value::Array(array), _) if let Some((from, to)) = from.element().zip(to.element()) => {
+            array.map(|element| convert(element.clone(), from, to, style)).map(Value::Array)
         }
         (Value::Jsonb(text), _) => from_jsonb(&text, to, style),
         (Value::Timestamptz(at), _) => from_local(calendar::to_local(at, style)?, to, style),

@@ -1,9 +1,12 @@
-//! Constructors for the forms of expression that make arrays and rows, or take them apart.
+//! Constructors for the forms of expression that make arrays and rows, or compare them.
 
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::array::Array;
 use wakeline_value::{Style, Type, Value};
 
+use crate::cast::convert;
 use crate::functions::form;
+use crate::typing::{comparison_type, unify_for_comparison};
 use crate::{Coercion, Comparison, Expr, ExprKind, resolve_operator, unify};
 
 /// How `ANY` or `ALL` tests each element of an array.
@@ -15,10 +18,17 @@ pub struct Quantifier {
 }
 
 fn array_of(element: Type) -> Result<Type> {
-    element.array().ok_or_else(|| match element.element() {
-        Some(_) => Error::unsupported("an array of more than one dimension"),
-        None => Error::new(SqlState::UNDEFINED_OBJECT, format!("type {element} has no arrays")),
+    element.array().ok_or_else(|| {
+        let message = format!("could not find array type for data type {element}");
+        Error::new(SqlState::UNDEFINED_OBJECT, message)
     })
+}
+
+/// The value of `ARRAY[rows]`, where the rows are arrays. A null counts as an empty one.
+pub(crate) fn nested_array(rows: &[Value]) -> Result<Value> {
+    let empty = Array::empty();
+    let rows = rows.iter().map(|row| if row.is_null() { Ok(&empty) } else { row.as_array() });
+    Array::stack(&rows.collect::<Result<Vec<_>>>()?).map(Value::Array)
 }
 
 impl Expr {
@@ -31,14 +41,13 @@ impl Expr {
         }
     }
 
-    /// `ARRAY[items]`. A cast directly around it says the type of its `element`.
+    /// `ARRAY[items]`. A cast directly around it says the type of its `element`. If the items are
+    /// arrays themselves, the result has one dimension more than they have.
     pub fn array(mut items: Vec<Expr>, element: Option<Type>, style: &Style) -> Result<Expr> {
-        items
-            .iter()
-            .filter_map(|item| item.ty.element().and(Some(item.ty)))
-            .try_for_each(|ty| array_of(ty).map(drop))?;
-        let element = match element {
-            Some(ty) => {
+        let is_nested = items.iter().any(|item| item.ty.element().is_some());
+        let item_type = match element {
+            Some(element) => {
+                let ty = if is_nested { array_of(element)? } else { element };
                 let cast = |item: Expr| item.cast(ty, Coercion::Explicit, style);
                 items = items.into_iter().map(cast).collect::<Result<_>>()?;
                 ty
@@ -50,34 +59,14 @@ impl Expr {
             }
             None => unify("ARRAY", &mut items.iter_mut().collect::<Vec<_>>(), style)?,
         };
-        let ty = array_of(element)?;
         let constants: Option<Vec<_>> =
             items.iter().map(|item| item.as_constant().cloned()).collect();
-        Ok(constants.map_or_else(|| form("array", items, ty), |all| Expr::constant(all, ty)))
-    }
-
-    /// `self[index]` with one of `bounds`, or `self[first:last]` with two.
-    pub fn subscript(self, bounds: Vec<Expr>, style: &Style) -> Result<Expr> {
-        if self.ty == Type::Int2Vector {
-            let from_one = |bound| {
-                resolve_operator("+", vec![bound, Expr::constant(1_i64, Type::Int4)], style)
-            };
-            let bounds = bounds.into_iter().map(from_one).collect::<Result<_>>()?;
-            return self.cast(Type::Int2Array, Coercion::Implicit, style)?.subscript(bounds, style);
-        }
-        let (name, ty) = match (self.ty.element(), bounds.len()) {
-            (Some(element), 1) => ("element", element),
-            (Some(_), _) => ("slice", self.ty),
-            (None, 1) if self.ty == Type::Jsonb => {
-                return resolve_operator("->", [self].into_iter().chain(bounds).collect(), style);
-            }
-            (None, _) => {
-                let message = format!("cannot subscript type {}", self.ty);
-                return Err(Error::new(SqlState::DATATYPE_MISMATCH, message));
-            }
-        };
-        let bounds = bounds.into_iter().map(|each| each.argument_of("[]", Type::Int4, style));
-        Ok(form(name, [Ok(self)].into_iter().chain(bounds).collect::<Result<_>>()?, ty))
+        Ok(match constants {
+            Some(rows) if is_nested => Expr::constant(nested_array(&rows)?, item_type),
+            None if is_nested => form("nested_array", items, item_type),
+            Some(elements) => Expr::constant(elements, array_of(item_type)?),
+            None => form("array", items, array_of(item_type)?),
+        })
     }
 
     /// `self symbol ANY (array)`, or the same with `ALL`.
@@ -98,9 +87,11 @@ impl Expr {
         if let (("=", false) | ("<>", true), Some(Value::Array(items))) =
             ((symbol, all), array.as_constant())
             && !items.is_empty()
+            && let Some(ty) = comparison_type(left.ty, element).filter(|ty| !ty.is_looked_up())
         {
-            let list = items.iter().map(|item| Expr::constant(item.clone(), element)).collect();
-            return Ok(left.member_of(list, style)?.negated_if(all));
+            let members = items.iter().map(|item| convert(item.clone(), element, ty, style));
+            let left = left.cast(ty, Coercion::Implicit, style)?;
+            return Ok(left.one_of(members.collect::<Result<_>>()?).negated_if(all));
         }
         let operands = vec![Expr::column(0, left.ty), Expr::column(1, element)];
         let test = Expr::operator(symbol, operands, style)?;
@@ -161,12 +152,7 @@ pub(crate) fn align_rows(rows: &mut [&mut Expr], style: &Style) -> Result<()> {
     for place in 0..width {
         let mut fields: Vec<_> =
             rows.iter_mut().map(|row| &mut row.operands_mut()[place]).collect();
-        let ty = unify("row", &mut fields, style).map_err(|error| match error.code {
-            SqlState::DATATYPE_MISMATCH => {
-                Error::new(SqlState::UNDEFINED_FUNCTION, error.message.clone())
-            }
-            _ => error,
-        })?;
+        let ty = unify_for_comparison(&mut fields, style)?;
         if ty == Type::Record || !ty.is_comparable() {
             return Err(Error::unsupported(format_args!("comparing rows with a {ty} in them")));
         }

@@ -22,6 +22,7 @@ mod nested;
 mod resolve;
 mod signature;
 mod stored;
+mod subscript;
 mod typing;
 
 pub use aggregate::{AGGREGATES, Accumulator, Aggregate};
@@ -34,4 +35,5 @@ pub use nested::{Bindings, Nested};
 pub use resolve::{Argument, resolve, resolve_operator};
 pub use signature::{Function, FunctionTable, Signature, Volatility};
 pub use stored::{Detached, StoredExpr};
+pub use subscript::{Part, Subscript};
 pub use typing::unify;

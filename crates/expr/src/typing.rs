@@ -3,38 +3,88 @@
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Category, Style, Type, Value};
 
+use crate::cast::convert;
 use crate::composite::align_rows;
 use crate::resolve::no_such_operator;
 use crate::{Coercion, Comparison, Expr, ExprKind, can_cast};
 
-/// The type that all of `types` convert to, or the first two that have none.
+/// Whether two types are of one family, outside of which they have no common type.
+fn are_related(a: Type, b: Type) -> bool {
+    let stands_alone = |ty| matches!(ty, Type::Char | Type::Inet);
+    let category = |ty: Type| ty.as_array().category();
+    a == b || category(a) == category(b) && !stands_alone(a) && !stands_alone(b)
+}
+
+/// The type that all of `types` convert to, or the first two that have none. Of two types that
+/// convert to each other, as `varchar` and `char` do, the one that comes first wins.
 pub(crate) fn common_type(types: impl IntoIterator<Item = Type>) -> Result<Type, [Type; 2]> {
-    let mut common = Type::Unknown;
-    for ty in types {
-        // Of types that convert both ways, text and oid lose nothing.
-        let stays =
-            matches!((common, ty), (Type::Text | Type::Oid, _) | (Type::Bpchar, Type::Varchar));
-        let widens = can_cast(common, ty, Coercion::Implicit) && !stays;
-        if widens && ty != Type::Unknown {
-            common = ty;
-        } else if !can_cast(ty, common, Coercion::Implicit) {
+    let converts = |from, to| can_cast(from, to, Coercion::Implicit);
+    let mut known = types.into_iter().filter(|ty| *ty != Type::Unknown);
+    let Some(mut common) = known.next() else { return Ok(Type::Text) };
+    for ty in known {
+        if !are_related(common, ty) || !converts(ty, common) && !converts(common, ty) {
             return Err([common, ty]);
         }
+        if !converts(ty, common) {
+            common = ty;
+        }
     }
-    Ok(if common == Type::Unknown { Type::Text } else { common })
+    Ok(common)
 }
 
 /// Converts the alternatives of `construct`, such as `CASE`, to one type, and returns it.
 pub fn unify(construct: &str, alternatives: &mut [&mut Expr], style: &Style) -> Result<Type> {
     let ty = common_type(alternatives.iter().map(|each| each.ty)).map_err(|[a, b]| {
+        if are_related(a, b) {
+            let message = format!("{construct} could not convert type {b} to {a}");
+            return Error::new(SqlState::CANNOT_COERCE, message);
+        }
         let message = format!("{construct} types {a} and {b} cannot be matched");
         Error::new(SqlState::DATATYPE_MISMATCH, message)
     })?;
-    for alternative in alternatives {
-        let original = std::mem::replace(*alternative, Expr::null(ty));
-        **alternative = original.cast(ty, Coercion::Implicit, style)?;
+    convert_all(alternatives, ty, style)
+}
+
+/// Converts operands that are compared with each other to one type, and returns it.
+pub(crate) fn unify_for_comparison(operands: &mut [&mut Expr], style: &Style) -> Result<Type> {
+    let mut known = operands.iter().map(|each| each.ty).filter(|ty| *ty != Type::Unknown);
+    let first = known.next().unwrap_or(Type::Text);
+    let ty = known.try_fold(first, |a, b| {
+        operand_type(a, b).ok_or_else(|| no_such_operator(Comparison::Equal.symbol(), &[a, b]))
+    })?;
+    convert_all(operands, ty, style)
+}
+
+fn convert_all(exprs: &mut [&mut Expr], ty: Type, style: &Style) -> Result<Type> {
+    for expr in exprs {
+        let original = std::mem::replace(*expr, Expr::null(ty));
+        **expr = original.cast(ty, Coercion::Implicit, style)?;
     }
     Ok(ty)
+}
+
+/// The type to which a comparison converts its operands. Unlike their common type, it does not
+/// depend on which operand comes first.
+fn operand_type(a: Type, b: Type) -> Option<Type> {
+    use Type::{Bpchar, Char, Float4, Float8, Oid, Text, Unknown, Varchar};
+    let is_string = |ty: Type| ty.category() == Category::String || ty == Char;
+    Some(match (a, b) {
+        (Varchar | Unknown, Varchar | Unknown) => Text,
+        (known, Unknown) | (Unknown, known) => known,
+        (Varchar, Bpchar) | (Bpchar, Varchar) => Bpchar,
+        _ if a != b && is_string(a) && is_string(b) => Text,
+        _ => match common_type([a, b]).ok()? {
+            // A `real` would round the other operand.
+            Float4 if a != b => Float8,
+            ty if ty.is_oid_alias() => Oid,
+            ty => ty,
+        },
+    })
+}
+
+/// The type in which values of `a` and `b` are compared, if they can be.
+pub(crate) fn comparison_type(a: Type, b: Type) -> Option<Type> {
+    operand_type(a, b).filter(|ty| ty.is_comparable() && ty.category() != Category::Pseudo)
 }
 
 /// Converts two operands to the type in which `comparison` compares them.
@@ -43,23 +93,32 @@ fn comparable(comparison: Comparison, a: Expr, b: Expr, style: &Style) -> Result
     if tests_equality && a.ty == Type::Xid && matches!(b.ty, Type::Int2 | Type::Int4) {
         return Ok(Box::new([a, b]));
     }
-    let ty = common_type([a.ty, b.ty])
-        .ok()
-        .map(|ty| match ty {
-            // A `real` would round the other operand.
-            Type::Float4
-                if [a.ty, b.ty].iter().any(|t| !matches!(t, Type::Float4 | Type::Unknown)) =>
-            {
-                Type::Float8
-            }
-            Type::Varchar => Type::Text,
-            _ if ty.is_oid_alias() && a.ty != Type::Unknown && b.ty != Type::Unknown => Type::Oid,
-            _ => ty,
-        })
-        .filter(|ty| ty.is_comparable())
-        .filter(|ty| ty.category() != Category::Pseudo && (tests_equality || *ty != Type::Xid))
+    let ty = comparison_type(a.ty, b.ty)
+        .filter(|ty| tests_equality || *ty != Type::Xid)
         .ok_or_else(|| no_such_operator(comparison.symbol(), &[a.ty, b.ty]))?;
     Ok(Box::new([a.cast(ty, Coercion::Implicit, style)?, b.cast(ty, Coercion::Implicit, style)?]))
+}
+
+/// Gives the members of an `IN` list that do not read the row their common type with the operand,
+/// if there are several of them and such a type exists.
+fn unify_members(operand: Type, list: &mut [Expr], style: &Style) -> Result<()> {
+    use ExprKind::{Aggregate, Column, Window};
+    let reads_row = |member: &Expr| {
+        member.any(&mut |kind| matches!(kind, Column(_) | Aggregate(_) | Window(_)))
+    };
+    let mut fixed: Vec<_> = list.iter_mut().filter(|member| !reads_row(member)).collect();
+    let types = std::iter::once(operand).chain(fixed.iter().map(|member| member.ty));
+    let Some(ty) = common_type(types).ok().filter(|_| fixed.len() > 1) else { return Ok(()) };
+    for member in &mut fixed {
+        **member = match member.as_constant() {
+            // A constant stays a constant, so that the list can be searched by bisection.
+            Some(value) if !ty.is_looked_up() => {
+                Expr::constant(convert(value.clone(), member.ty, ty, style)?, ty)
+            }
+            _ => (**member).clone().cast(ty, Coercion::Implicit, style)?,
+        };
+    }
+    Ok(())
 }
 
 impl Expr {
@@ -109,34 +168,48 @@ impl Expr {
     }
 
     /// `self IN (list)`. A list of literals is searched by bisection.
-    pub fn member_of(self, list: Vec<Expr>, style: &Style) -> Result<Expr> {
+    pub fn member_of(self, mut list: Vec<Expr>, style: &Style) -> Result<Expr> {
         if self.is_row() && list.iter().all(Expr::is_row) {
             return self.member_of_rows(list, style);
         }
-        let common = common_type([&self].into_iter().chain(&list).map(|each| each.ty));
-        let literals = list.iter().all(|member| member.as_constant().is_some());
-        if let Some(ty) = common.ok().filter(|ty| {
-            literals
-                && !ty.is_looked_up()
-                && ty.is_comparable()
-                && ty.category() != Category::Pseudo
-        }) {
-            let mut sorted = Vec::with_capacity(list.len());
-            for member in &list {
-                sorted.push(match member.as_constant() {
-                    Some(value) if member.ty == ty => value.clone(),
-                    Some(value) => crate::cast::convert(value.clone(), member.ty, ty, style)?,
-                    None => Value::Null,
-                });
-            }
-            sorted.sort_by(Value::compare);
-            sorted.dedup_by(|a, b| a.compare(b).is_eq());
-            let operand = Box::new(self.cast(ty, Coercion::Implicit, style)?);
-            return Ok(Expr::boolean(ExprKind::In(operand, sorted)));
+        unify_members(self.ty, &mut list, style)?;
+        let compared_as = |member: &Expr| comparison_type(self.ty, member.ty);
+        if let Some(ty) = list.first().and_then(compared_as).filter(|ty| !ty.is_looked_up())
+            && list.iter().all(|it| it.as_constant().is_some() && compared_as(it) == Some(ty))
+        {
+            let members = list.iter().filter_map(|member| {
+                member.as_constant().map(|value| convert(value.clone(), member.ty, ty, style))
+            });
+            let members = members.collect::<Result<_>>()?;
+            return Ok(self.cast(ty, Coercion::Implicit, style)?.one_of(members));
         }
         self.shared(|subject| {
             let equal = |member| subject.clone().compare(Comparison::Equal, member, style);
             Ok(Expr::boolean(ExprKind::Or(list.into_iter().map(equal).collect::<Result<_>>()?)))
+        })
+    }
+
+    /// Whether this equals any of `members`, which are of its type.
+    pub(crate) fn one_of(self, mut members: Vec<Value>) -> Expr {
+        members.sort_by(Value::compare);
+        members.dedup_by(|a, b| a.compare(b).is_eq());
+        Expr::boolean(ExprKind::In(Box::new(self), members))
+    }
+
+    /// `NULLIF(self, excluded)`. Its result is the value as it was converted for the comparison.
+    pub fn null_if(self, excluded: Expr, style: &Style) -> Result<Expr> {
+        let (own, other) = (self.ty, excluded.ty);
+        // These types have operators that take them beside another type, unconverted.
+        let is_compared_as_it_is = own.is_integer() && other.is_integer()
+            || matches!(own, Type::Name | Type::Float4)
+            || own.category() == Category::DateTime;
+        let value = match comparison_type(own, other).filter(|_| !is_compared_as_it_is) {
+            Some(ty) => self.cast(ty, Coercion::Implicit, style)?,
+            None => self,
+        };
+        value.shared(|subject| {
+            let equal = subject.clone().compare(Comparison::Equal, excluded, style)?;
+            Expr::case(vec![[equal, Expr::null(subject.ty)]], subject.clone(), style)
         })
     }
 

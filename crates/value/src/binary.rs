@@ -4,10 +4,14 @@ use std::net::IpAddr;
 
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 
+use crate::array::{Array, Dimension, Shape, check_dimension_count};
 use crate::calendar::{self, DAY_MICROS};
 use crate::{Interval, Numeric, Rounding, Style, Type, Value};
 
 pub(crate) const JSONB_VERSION: u8 = 1;
+
+/// What stands in place of the length of a member that is null.
+pub(crate) const NULL_LENGTH: i32 = -1;
 
 /// The signs of a `numeric`.
 const POSITIVE: u16 = 0;
@@ -30,7 +34,9 @@ impl Value {
             Value::Float4(float) => out.extend(float.to_be_bytes()),
             Value::Float(float) => out.extend(float.to_be_bytes()),
             Value::Numeric(numeric) => write_numeric(&numeric.to_string(), out),
-            Value::Text(text) if ty == Type::Char => out.push(crate::value::char_byte(text)),
+            Value::Char(text) | Value::Text(text) if ty == Type::Char => {
+                out.push(crate::value::char_byte(text));
+            }
             Value::Text(text) if ty == Type::Int2Vector => crate::vector::write_binary(text, out),
             Value::Text(text) if ty == Type::Inet => match text.parse() {
                 Ok(IpAddr::V4(address)) => {
@@ -41,7 +47,7 @@ impl Value {
                 }
                 Err(_) => {}
             },
-            Value::Text(text) | Value::Padded(text) | Value::Json(text) => {
+            Value::Text(text) | Value::Padded(text) | Value::Char(text) | Value::Json(text) => {
                 out.extend(text.as_bytes());
             }
             Value::Jsonb(text) => out.extend([JSONB_VERSION].iter().chain(text.as_bytes())),
@@ -58,7 +64,7 @@ impl Value {
             Value::Lsn(lsn) => out.extend(lsn.0.to_be_bytes()),
             Value::Array(items) => {
                 let element = ty.element().unwrap_or(Type::Text);
-                write_array_header(element, items.len(), items.iter().any(Value::is_null), out);
+                write_array_header(element, items.shape(), items.iter().any(Value::is_null), out);
                 items.iter().for_each(|item| write_member(item, element, out));
             }
             // A record does not know the types of its fields, so each goes as text.
@@ -83,7 +89,7 @@ impl Value {
 
 fn write_member(value: &Value, ty: Type, out: &mut Vec<u8>) {
     let start = out.len() + 4;
-    out.extend((-1i32).to_be_bytes());
+    out.extend(NULL_LENGTH.to_be_bytes());
     if !value.is_null() {
         value.write_binary(ty, out);
         let length = (out.len() - start) as u32;
@@ -92,10 +98,13 @@ fn write_member(value: &Value, ty: Type, out: &mut Vec<u8>) {
 }
 
 /// What precedes the members of an array's binary form.
-pub(crate) fn write_array_header(element: Type, count: usize, has_null: bool, out: &mut Vec<u8>) {
-    let header = [(count > 0).into(), has_null.into(), element.oid().0, count as u32, 1];
-    let header = &header[..if count > 0 { 5 } else { 3 }];
+pub(crate) fn write_array_header(element: Type, shape: &Shape, has_null: bool, out: &mut Vec<u8>) {
+    let header = [shape.dimensions().len() as u32, has_null.into(), element.oid().0];
     out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
+    for dimension in shape.dimensions() {
+        out.extend((dimension.length() as i32).to_be_bytes());
+        out.extend((dimension.lower() as i32).to_be_bytes());
+    }
 }
 
 /// From a number's text: groups of four digits, after their count, the place of the first, the
@@ -201,7 +210,7 @@ impl<'a> Input<'a> {
             PgLsn => Lsn(self.int8()? as u64).into(),
             Void => Value::Void,
             _ => match ty.element() {
-                Some(element) => self.array(element)?,
+                Some(element) => self.array(ty, element)?.into(),
                 None => return Err(Error::unsupported(format_args!("binary input of type {ty}"))),
             },
         })
@@ -227,24 +236,31 @@ impl<'a> Input<'a> {
         format!("{text}e{exponent}").parse::<Numeric>()?.round(scale.into(), Rounding::TowardZero)
     }
 
-    fn array(&mut self, element: Type) -> Result<Value> {
-        let [dimensions, _has_null, oid] = [self.int4()?, self.int4()?, self.int4()?];
-        if Oid(oid as u32) != element.oid() {
+    fn array(&mut self, ty: Type, element: Type) -> Result<Array> {
+        let dimension_count = usize::try_from(self.int4()?).map_err(|_| malformed(ty))?;
+        check_dimension_count(dimension_count)?;
+        // This flag says whether any element is null, which the elements show for themselves.
+        if !matches!(self.int4()?, 0 | 1) {
+            return Err(malformed(ty));
+        }
+        let oid = self.int4()? as u32;
+        if Oid(oid) != element.oid() {
             let message = format!("binary array has elements of type {oid}, not of {element}");
             return Err(Error::new(SqlState::DATATYPE_MISMATCH, message));
         }
-        let (count, first) = match dimensions {
-            0 => (0, 1),
-            1 => (self.int4()?, self.int4()?),
-            2.. => return Err(Error::unsupported("an array of more than one dimension")),
-            _ => return Err(malformed(element)),
-        };
-        if first != 1 && count > 0 {
-            return Err(Error::unsupported("an array with explicit bounds"));
+        let mut dimensions = Vec::with_capacity(dimension_count);
+        for _ in 0..dimension_count {
+            let length = self.int4()?;
+            dimensions.push(Dimension::new(self.int4()?.into(), length)?);
         }
-        Value::array((0..count).map(|_| match usize::try_from(self.int4()?) {
-            Ok(length) => Value::parse_binary(element, self.take(length)?),
-            Err(_) => Ok(Value::Null),
-        }))
+        let shape = Shape::new(&dimensions)?;
+        let elements = (0..shape.element_count()).map(|_| match self.int4()? {
+            NULL_LENGTH => Ok(Value::Null),
+            length => {
+                let bytes = usize::try_from(length).ok().and_then(|end| self.0.split_off(..end));
+                Value::parse_binary(element, bytes.ok_or_else(|| malformed(ty))?)
+            }
+        });
+        Array::new(shape, elements)
     }
 }

@@ -1,7 +1,8 @@
 //! Values as parts of keys.
 //!
-//! For values of one type, the bytes sort as the values do, equal values have equal bytes, and no
-//! encoding begins with another. So a key of several columns is just its parts in a row.
+//! For values of one type, equal values have equal bytes, and no encoding begins with another. So a
+//! key of several columns is just its parts in a row. For nearly all types the bytes also sort as
+//! the values do: see [`keeps_order`].
 //!
 //! "Biased" below means big-endian with the sign bit flipped.
 //!
@@ -20,7 +21,22 @@
 //! digits in ASCII without trailing zeros; and `00`. A negative one has those of its magnitude,
 //! with every bit flipped. `docs/formats.md` has the forms of the other types, which build on these.
 
+use crate::array::Shape;
 use crate::{Numeric, Type, Value, calendar, json};
+
+/// What follows the last element of an array that is a list, or the last field of a record.
+const END_OF_LIST: u8 = 0;
+/// What follows the last element of any other array, and precedes its shape.
+const SHAPE_FOLLOWS: u8 = 3;
+
+/// Whether the keys of `ty` sort as its values do. If not, they serve only tests of equality.
+///
+/// The key of a `"char"` is that of its text form, in which a high byte begins with a backslash.
+/// An array with a shape belongs next to the list of the same elements, and the keys of lists leave
+/// no room there.
+pub fn keeps_order(ty: Type) -> bool {
+    ty != Type::Char && ty.element().is_none()
+}
 
 /// Appends the key form of `value`, which is not null and is within the range of `ty`.
 pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
@@ -31,7 +47,9 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
             Type::Oid => out.extend_from_slice(&(*integer as u32).to_be_bytes()),
             _ => out.extend_from_slice(&(integer ^ i64::MIN).to_be_bytes()),
         },
-        Value::Text(text) | Value::Json(text) => encode_bytes(text.as_bytes(), out),
+        Value::Text(text) | Value::Char(text) | Value::Json(text) => {
+            encode_bytes(text.as_bytes(), out)
+        }
         Value::Padded(text) => encode_bytes(text.trim_end_matches(' ').as_bytes(), out),
         Value::Jsonb(text) => out.extend(json::key_of(text)),
         Value::Uuid(bytes) => out.extend_from_slice(bytes),
@@ -52,18 +70,33 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
             out.extend_from_slice(&(interval.span_micros() ^ i128::MIN).to_be_bytes());
         }
         Value::Lsn(lsn) => out.extend_from_slice(&lsn.0.to_be_bytes()),
-        Value::Array(items) | Value::Record(items) => {
-            items.iter().for_each(|item| encode_nullable(item, out));
-            out.push(0);
+        Value::Array(array) => {
+            array.iter().for_each(|element| encode_nullable(element, out));
+            encode_shape(array.shape(), out);
+        }
+        Value::Record(fields) => {
+            fields.iter().for_each(|field| encode_nullable(field, out));
+            out.push(END_OF_LIST);
         }
         Value::Null | Value::Void => {}
     }
 }
 
-/// A key for sorting and grouping, and for the elements of an array: it needs no type, and null sorts last.
+/// A key for grouping, and for the elements of an array: it needs no type, and null sorts last.
 pub fn encode_nullable(value: &Value, out: &mut Vec<u8>) {
     out.push(1 + u8::from(value.is_null()));
     encode(Type::Any, value, out);
+}
+
+fn encode_shape(shape: &Shape, out: &mut Vec<u8>) {
+    if shape.is_list() {
+        return out.push(END_OF_LIST);
+    }
+    out.extend([SHAPE_FOLLOWS, shape.dimensions().len() as u8]);
+    for dimension in shape.dimensions() {
+        encode(Type::Int4, &dimension.lower().into(), out);
+        encode(Type::Int4, &dimension.upper().into(), out);
+    }
 }
 
 pub(crate) fn encode_bytes(bytes: &[u8], out: &mut Vec<u8>) {

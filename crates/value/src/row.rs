@@ -21,8 +21,12 @@
 use wakeline_types::codec::{Decoder, put_varint};
 use wakeline_types::{Error, Lsn, Result, Timestamp};
 
-use crate::value::quote_element;
+use crate::array::{self, Array, DIMENSIONS_MAX, Dimension, Shape};
 use crate::{Interval, Style, Type, Value, binary, bytea, calendar, char_byte, number};
+
+/// An array that is not a list begins with this varint, and then with its shape. No row has so many
+/// fields, so a release that knows only lists refuses the array rather than misreads it.
+const SHAPE_FOLLOWS: u64 = u32::MAX as u64;
 
 /// Appends a whole row.
 pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Vec<u8>) {
@@ -69,12 +73,14 @@ pub fn encode_field(value: &Value, out: &mut Vec<u8>) {
         Value::Date(at) => put_signed(calendar::to_days(*at).into(), out),
         Value::Float4(float) => out.extend_from_slice(&float.to_le_bytes()),
         Value::Uuid(bytes) => out.extend_from_slice(bytes),
-        Value::Array(items) => encode(items.iter(), out),
+        Value::Array(array) => encode_array(array, out),
         Value::Float(float) => out.extend_from_slice(&float.to_le_bytes()),
         Value::Numeric(numeric) => crate::value::append(out, numeric),
-        Value::Text(text) | Value::Padded(text) | Value::Json(text) | Value::Jsonb(text) => {
-            out.extend_from_slice(text.as_bytes())
-        }
+        Value::Text(text)
+        | Value::Padded(text)
+        | Value::Char(text)
+        | Value::Json(text)
+        | Value::Jsonb(text) => out.extend_from_slice(text.as_bytes()),
         Value::Bytea(bytes) => out.extend_from_slice(bytes),
         Value::Timestamp(at) | Value::Timestamptz(at) => out.extend_from_slice(&at.0.to_le_bytes()),
         Value::Interval(interval) => {
@@ -87,12 +93,44 @@ pub fn encode_field(value: &Value, out: &mut Vec<u8>) {
     }
 }
 
+fn encode_array(array: &Array, out: &mut Vec<u8>) {
+    if !array.shape().is_list() {
+        put_varint(out, SHAPE_FOLLOWS);
+        put_varint(out, array.shape().dimensions().len() as u64);
+        for dimension in array.shape().dimensions() {
+            put_signed(dimension.lower(), out);
+            put_varint(out, dimension.length() as u64);
+        }
+    }
+    encode(array.iter(), out);
+}
+
+/// The shape and the elements of a stored array.
+fn open_array(bytes: &[u8]) -> Result<(Shape, Fields<'_>)> {
+    let mut decoder = Decoder(bytes);
+    if decoder.varint()? != SHAPE_FOLLOWS {
+        let elements = Fields::new(bytes)?;
+        return Ok((Shape::list(elements.len()), elements));
+    }
+    let invalid = || Error::corrupt("a stored array has invalid dimensions");
+    let mut room = [Dimension::default(); DIMENSIONS_MAX];
+    let dimensions = room.get_mut(..decoder.number::<usize>()?).ok_or_else(invalid)?;
+    for dimension in dimensions.iter_mut() {
+        let lower = signed(&mut decoder)?;
+        *dimension = Dimension::new(lower, decoder.varint()?).map_err(|_| invalid())?;
+    }
+    let elements = Fields::new(decoder.0)?;
+    let shape = Shape::new(dimensions).ok().filter(|shape| shape.element_count() == elements.len());
+    Ok((shape.ok_or_else(invalid)?, elements))
+}
+
 #[inline]
 pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
     let mut decoder = Decoder(bytes);
     let text = || str::from_utf8(bytes).map_err(|_| damaged(ty));
     let value = match ty {
-        Type::Text | Type::Varchar | Type::Name | Type::Char => return Ok(text()?.into()),
+        Type::Text | Type::Varchar | Type::Name => return Ok(text()?.into()),
+        Type::Char => return Ok(Value::Char(text()?.into())),
         Type::Bpchar => return Ok(Value::Padded(text()?.into())),
         Type::Json => return Ok(Value::Json(text()?.into())),
         Type::Jsonb => return Ok(Value::Jsonb(text()?.into())),
@@ -120,7 +158,8 @@ pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
             let element = ty.element().ok_or_else(|| damaged(ty))?;
             let item =
                 |field: Option<_>| field.map_or(Ok(Value::Null), |f| decode_field(element, f));
-            return Value::array(Fields::new(bytes)?.map(|field| item(field?)));
+            let (shape, fields) = open_array(bytes)?;
+            return Array::new(shape, fields.map(|field| item(field?))).map(Value::Array);
         }
     };
     if decoder.is_empty() { Ok(value) } else { Err(damaged(ty)) }
@@ -151,20 +190,10 @@ pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>
 }
 
 fn write_array_text(element: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>) -> Result<()> {
-    out.push(b'{');
-    for (index, item) in Fields::new(bytes)?.enumerate() {
-        out.extend((index > 0).then_some(b','));
-        let start = out.len();
-        match item? {
-            Some(item) => {
-                write_field_text(element, item, style, out)?;
-                quote_element(start, out);
-            }
-            None => out.extend_from_slice(b"NULL"),
-        }
-    }
-    out.push(b'}');
-    Ok(())
+    let (shape, fields) = open_array(bytes)?;
+    array::text::write(&shape, fields, out, |field, out| {
+        write_field_text(element, field, style, out)
+    })
 }
 
 /// Appends a field's binary form. It makes no [`Value`] that would allocate.
@@ -190,13 +219,13 @@ pub fn write_field_binary(ty: Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<(
 }
 
 fn write_array_binary(element: Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
-    let items = Fields::new(bytes)?;
+    let (shape, items) = open_array(bytes)?;
     let has_null = items.clone().any(|item| matches!(item, Ok(None)));
-    binary::write_array_header(element, items.len(), has_null, out);
+    binary::write_array_header(element, &shape, has_null, out);
     for item in items {
         match item? {
             Some(item) => write_counted(out, |out| write_field_binary(element, item, out))?,
-            None => out.extend((-1i32).to_be_bytes()),
+            None => out.extend(binary::NULL_LENGTH.to_be_bytes()),
         }
     }
     Ok(())

@@ -97,8 +97,8 @@ impl Typmod {
             Value::Time(micros) => Value::Time(self.round_micros(micros)),
             Value::Timestamp(at) => Value::Timestamp(self.round_timestamp(at)?),
             Value::Timestamptz(at) => Value::Timestamptz(self.round_timestamp(at)?),
-            Value::Array(items) => {
-                Value::array(items.iter().map(|item| self.apply(item.clone(), explicit)))?
+            Value::Array(array) => {
+                array.map(|element| self.apply(element.clone(), explicit))?.into()
             }
             _ => value,
         })

@@ -1,6 +1,7 @@
 //! A value in memory, its order, and its text form.
 
 use std::cmp::Ordering;
+use std::convert::Infallible;
 use std::fmt;
 use std::io::Write;
 use std::net::IpAddr;
@@ -8,10 +9,9 @@ use std::sync::Arc;
 
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 
+use crate::array::{self, Array};
 use crate::json::{self, Json};
-use crate::{
-    Interval, Numeric, Style, Type, array, bytea, number, timestamptz, truncate_name, uuid,
-};
+use crate::{Interval, Numeric, Style, Type, bytea, number, timestamptz, truncate_name, uuid};
 
 /// The most that one text or bytea value may hold.
 pub const VALUE_BYTES_MAX: usize = 256 << 20;
@@ -41,11 +41,14 @@ pub enum Value {
     Float4(f32),
     Float(f64),
     Numeric(Numeric),
-    /// Also a `varchar`, a `name`, a `"char"`, an `inet`, and a literal whose type is still unknown.
+    /// Also a `varchar`, a `name`, an `inet`, and a literal whose type is still unknown.
     Text(Arc<str>),
     Bytea(Arc<[u8]>),
     /// A `char(n)`, whose trailing spaces count for nothing.
     Padded(Arc<str>),
+    /// A `"char"`, which is held as its text form but sorts as its byte. The system views give
+    /// theirs, which are all ASCII, as [`Text`](Value::Text).
+    Char(Arc<str>),
     Json(Arc<str>),
     Jsonb(Arc<str>),
     Uuid([u8; 16]),
@@ -58,7 +61,7 @@ pub enum Value {
     Timestamptz(Timestamp),
     Interval(Interval),
     Lsn(Lsn),
-    Array(Arc<[Value]>),
+    Array(Array),
     Record(Arc<[Value]>),
     /// What a function returns when it has nothing to say. It is not null.
     Void,
@@ -70,14 +73,9 @@ impl Value {
         matches!(self, Value::Null)
     }
 
-    /// An array, which is held to the size limit as it grows.
+    /// An array of one dimension that is counted from 1. It is held to the size limit as it grows.
     pub fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Value> {
-        let mut bytes = 0;
-        let counted = items.into_iter().map(|item| {
-            bytes += item.as_ref().map_or(0, Value::memory_bytes);
-            check_value_size(bytes).and(item)
-        });
-        counted.collect::<Result<_>>().map(Value::Array)
+        Array::list(items).map(Value::Array)
     }
 
     /// An `oid` as a value of the alias type `ty`. Only types and their input functions have names
@@ -98,11 +96,12 @@ impl Value {
 
     /// A `"char"`. Bytes beyond ASCII print in octal.
     pub fn from_char_byte(byte: u8) -> Value {
-        match byte {
-            0 => "".into(),
-            1..0x80 => char::from(byte).to_string().into(),
-            _ => format!("\\{byte:03o}").into(),
-        }
+        let text = match byte {
+            0 => String::new(),
+            1..0x80 => char::from(byte).to_string(),
+            _ => format!("\\{byte:03o}"),
+        };
+        Value::Char(text.into())
     }
 
     /// Reads the text form of a value of type `ty`.
@@ -152,7 +151,7 @@ impl Value {
                 )
             }
             _ => match ty.element() {
-                Some(element) => array::parse(element, text, style)?,
+                Some(element) => array::text::parse(element, text, style)?.into(),
                 None => return Err(Error::unsupported(format_args!("input of type {ty}"))),
             },
         })
@@ -169,6 +168,7 @@ impl Value {
             Value::Numeric(numeric) => append(out, numeric),
             Value::Text(text)
             | Value::Padded(text)
+            | Value::Char(text)
             | Value::Json(text)
             | Value::Jsonb(text)
             | Value::Named(_, text) => out.extend_from_slice(text.as_bytes()),
@@ -180,7 +180,7 @@ impl Value {
             Value::Timestamptz(at) => timestamptz::write(Type::Timestamptz, *at, style, out),
             Value::Interval(interval) => style.forms.interval.write(*interval, out),
             Value::Lsn(lsn) => append(out, lsn),
-            Value::Array(elements) => write_array(elements, style, out),
+            Value::Array(array) => write_array(array, style, out),
             Value::Record(fields) => write_record(fields, style, out),
         }
     }
@@ -216,10 +216,10 @@ impl Value {
             | (Value::Timestamptz(a), Value::Timestamptz(b)) => a.cmp(b),
             (Value::Interval(a), Value::Interval(b)) => a.span_micros().cmp(&b.span_micros()),
             (Value::Lsn(a), Value::Lsn(b)) => a.cmp(b),
-            (Value::Array(a), Value::Array(b)) | (Value::Record(a), Value::Record(b)) => {
-                let mut orders = a.iter().zip(b.iter()).map(|(a, b)| a.compare(b));
-                orders.find(|order| order.is_ne()).unwrap_or(a.len().cmp(&b.len()))
-            }
+            (Value::Char(a), Value::Char(b)) => char_byte(a).cmp(&char_byte(b)),
+            (Value::Char(a), Value::Text(b)) | (Value::Text(a), Value::Char(b)) => a.cmp(b),
+            (Value::Array(a), Value::Array(b)) => a.compare(b),
+            (Value::Record(a), Value::Record(b)) => compare_lists(a, b),
             _ => self.is_null().cmp(&other.is_null()),
         }
     }
@@ -233,9 +233,9 @@ impl Value {
             }
             Value::Bytea(bytes) => bytes.len(),
             Value::Numeric(numeric) => numeric.memory_bytes(),
-            Value::Array(items) | Value::Record(items) => {
-                items.iter().map(Value::memory_bytes).sum()
-            }
+            Value::Char(text) => text.len(),
+            Value::Array(array) => array.memory_bytes(),
+            Value::Record(fields) => fields.iter().map(Value::memory_bytes).sum(),
             _ => return size_of::<Value>(),
         };
         size_of::<Value>() + ALLOCATION_BYTES + shared
@@ -269,11 +269,11 @@ conversions! {
     Int | Time (i64) as_int -> i64, integer => *integer;
     Float(f64) as_float -> f64, float => *float;
     Numeric(Numeric) as_numeric -> &Numeric, numeric => numeric;
-    Text | Padded | Json | Jsonb (String) as_text -> &str, text => text;
+    Text | Padded | Char | Json | Jsonb (String) as_text -> &str, text => text;
     Bytea(Vec<u8>) as_bytea -> &[u8], bytes => bytes;
     Timestamptz | Timestamp | Date (Timestamp) as_timestamp -> Timestamp, at => *at;
     Interval(Interval) as_interval -> Interval, interval => *interval;
-    Array(Vec<Value>) as_array -> &[Value], items => items;
+    Array(Array) as_array -> &Array, array => array;
     Lsn(Lsn) as_lsn -> Lsn, lsn => *lsn;
 }
 
@@ -288,10 +288,22 @@ impl From<&str> for Value {
     }
 }
 
+impl From<Vec<Value>> for Value {
+    fn from(elements: Vec<Value>) -> Value {
+        Value::Array(elements.into())
+    }
+}
+
 impl<T: Into<Value>> From<Option<T>> for Value {
     fn from(value: Option<T>) -> Value {
         value.map_or(Value::Null, Into::into)
     }
+}
+
+/// The first pair of values that differ decides. If there is none, the shorter list comes first.
+pub fn compare_lists(a: &[Value], b: &[Value]) -> Ordering {
+    let mut orders = a.iter().zip(b).map(|(a, b)| a.compare(b));
+    orders.find(|order| order.is_ne()).unwrap_or(a.len().cmp(&b.len()))
 }
 
 pub(crate) fn append(out: &mut Vec<u8>, item: impl fmt::Display) {
@@ -331,21 +343,12 @@ fn parse_bool(text: &str) -> Option<bool> {
     }
 }
 
-fn write_array(elements: &[Value], style: &Style, out: &mut Vec<u8>) {
-    out.push(b'{');
-    for (index, element) in elements.iter().enumerate() {
-        if index > 0 {
-            out.push(b',');
-        }
-        if element.is_null() {
-            out.extend_from_slice(b"NULL");
-        } else {
-            let start = out.len();
-            element.write_text(style, out);
-            quote_element(start, out);
-        }
-    }
-    out.push(b'}');
+fn write_array(array: &Array, style: &Style, out: &mut Vec<u8>) {
+    let elements = array.iter().map(|element| Ok((!element.is_null()).then_some(element)));
+    let Ok(()) = array::text::write(array.shape(), elements, out, |element, out| {
+        element.write_text(style, out);
+        Ok::<(), Infallible>(())
+    });
 }
 
 fn write_record(fields: &[Value], style: &Style, out: &mut Vec<u8>) {

@@ -1,8 +1,9 @@
 //! `int2vector`, the catalogs' lists of column numbers. A value is kept as its text, such as `1 3`.
-//! It converts to an array wherever one is wanted, but its subscripts start at 0.
+//! It converts to an array wherever one is wanted, and that array is counted from 0.
 
 use wakeline_types::Result;
 
+use crate::array::{Array, Dimension, Shape};
 use crate::{Type, Value, number};
 
 impl Type {
@@ -15,6 +16,15 @@ impl Type {
 impl Value {
     pub fn vector(numbers: impl IntoIterator<Item = i64>) -> Value {
         numbers.into_iter().map(|number| number.to_string()).collect::<Vec<_>>().join(" ").into()
+    }
+}
+
+impl Array {
+    /// The `smallint[]` that a vector's text stands for.
+    pub fn from_vector(text: &str) -> Result<Array> {
+        let numbers = vector_items(text)?;
+        let shape = Shape::new(&[Dimension::new(0, numbers.len())?])?;
+        Array::new(shape, numbers.into_iter().map(|number| Ok(number.into())))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use wakeline_types::{Lsn, Timestamp};
+use wakeline_value::array::{Array, Dimension, Shape};
 use wakeline_value::calendar::DAY_MICROS;
 use wakeline_value::{Interval, Numeric, Style, Type, Value, key, quote_identifier, row};
 
@@ -84,6 +85,16 @@ fn names_are_quoted_only_when_they_must_be() {
     assert_eq!(quoted.join(" "), r#"id _a1 "user" "xmltable" "Id" "1a" "a""b" """#);
 }
 
+/// Most are lists, and all are small.
+fn arbitrary_shape(rng: &mut Rng) -> Shape {
+    let count = [1, 1, 1, 2, 3, 6][rng.usize(..6)];
+    let dimension = |_| {
+        let lower = [1, 1, 1, 0, -3, 2][rng.usize(..6)];
+        Dimension::new(lower, if count == 1 { rng.usize(0..4) } else { rng.usize(1..3) }).unwrap()
+    };
+    Shape::new(&(0..count).map(dimension).collect::<Vec<_>>()).unwrap()
+}
+
 /// Values cluster near zero, so that equal and neighbouring ones turn up.
 fn arbitrary(ty: Type, rng: &mut Rng) -> Value {
     let integer = rng.i64(..) >> rng.u32(0..64);
@@ -118,8 +129,9 @@ fn arbitrary(ty: Type, rng: &mut Rng) -> Value {
         }
         _ => {
             let element = ty.element().expect("each storable type has a generator");
+            let shape = arbitrary_shape(rng);
             let item = |_| (rng.u8(..5) > 0).then(|| arbitrary(element, rng)).into();
-            Value::Array((0..bytes.len()).map(item).collect())
+            Array::new(shape, (0..shape.element_count()).map(item).map(Ok)).unwrap().into()
         }
     }
 }
@@ -154,17 +166,57 @@ fn every_storable_type_survives_each_form_and_keys_keep_its_order() {
             let (mut key_a, mut key_b) = (Vec::new(), Vec::new());
             key::encode(ty, a, &mut key_a);
             key::encode(ty, b, &mut key_b);
-            assert_eq!(key_a.cmp(&key_b), a.compare(b), "{a:?} and {b:?}");
+            assert_eq!(key_a == key_b, a.compare(b).is_eq(), "{a:?} and {b:?}");
+            if key::keeps_order(ty) {
+                assert_eq!(key_a.cmp(&key_b), a.compare(b), "{a:?} and {b:?}");
+            }
             assert!(key_a == key_b || !key_a.starts_with(&key_b), "{a:?} and {b:?}");
         }
     }
 }
 
 #[test]
+fn arrays_are_stored_in_the_documented_forms() {
+    let forms = |text| {
+        let array = Value::parse(Type::BoolArray, text, &Style::default()).unwrap();
+        let (mut field, mut key) = (Vec::new(), Vec::new());
+        row::encode_field(&array, &mut field);
+        key::encode(Type::BoolArray, &array, &mut key);
+        (field, key)
+    };
+    assert_eq!(forms("{}"), (vec![0], vec![0]));
+    assert_eq!(forms("{t,NULL}"), (vec![2, 2, 1, 0], vec![1, 1, 2, 0]));
+    let (field, key) = forms("[0:1]={t,NULL}");
+    assert_eq!(field, [0xff, 0xff, 0xff, 0xff, 0x0f, 1, 0, 2, 2, 2, 1, 0]);
+    assert_eq!(key, [1, 1, 2, 3, 1, 0x80, 0, 0, 0, 0x80, 0, 0, 1]);
+}
+
+#[test]
+fn a_binary_array_with_impossible_dimensions_is_refused() {
+    let read = |words: &[i32]| {
+        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_be_bytes()).collect();
+        let array = Value::parse_binary(Type::Int4Array, &bytes);
+        array.map_or_else(|error| error.code.to_string(), |it| it.to_text(&Style::default()))
+    };
+    assert_eq!(read(&[2, 1, 23, 1, 0, 2, 5, 4, 7, -1]), "[0:0][5:6]={{7,NULL}}");
+    assert_eq!(read(&[2, 0, 23, 3, 1, 0, 1]), "{}");
+    assert_eq!(read(&[-1, 0, 23]), "22P03");
+    assert_eq!(read(&[7, 0, 23]), "54000");
+    assert_eq!(read(&[1, 2, 23, 1, 1, 4, 7]), "22P03");
+    assert_eq!(read(&[1, 0, 23, -1, 1]), "54000");
+    assert_eq!(read(&[2, 0, 23, 1 << 20, 1, 1 << 20, 1]), "54000");
+    assert_eq!(read(&[1, 0, 23, 1, i32::MAX, 4, 7]), "54000");
+    assert_eq!(read(&[1, 0, 23, 1, 1, -2]), "22P03");
+    assert_eq!(read(&[1, 0, 23, 1, 1, 8, 7]), "22P03");
+}
+
+#[test]
 fn noise_is_refused_without_a_panic() {
     let mut rng = Rng::with_seed(2);
     let pieces: Vec<_> =
-        "0|1|12|2024|99999999999|-|+|.|:|e|_| |day|y|é|\\|x|T|bc|2024-01-01".split('|').collect();
+        "0|1|12|2024|99999999999|-|+|.|:|e|_| |day|y|é|\\|x|T|bc|2024-01-01|{|}|,|[|]="
+            .split('|')
+            .collect();
     for _ in 0..5000 {
         let text: String = (0..rng.usize(..8)).map(|_| pieces[rng.usize(..pieces.len())]).collect();
         let bytes: Vec<u8> = (0..rng.usize(..12)).map(|_| rng.u8(..) >> rng.u8(..8)).collect();

@@ -1,5 +1,7 @@
 //! The functions behind forms of the grammar. SQL cannot call them by name.
 
+mod subscripts;
+
 use std::sync::LazyLock;
 
 use wakeline_types::{Error, SqlState};
@@ -7,6 +9,7 @@ use wakeline_value::json::DEPTH_MAX;
 use wakeline_value::{Type, Typmod, Value};
 
 use super::{Body, Section, ok};
+use crate::composite::nested_array;
 use crate::{Comparison, Expr, ExprKind, FunctionTable};
 
 #[rustfmt::skip]
@@ -14,17 +17,10 @@ const FORMS: Section = &[
     ("fit(anyelement, int4, bool) -> anyelement",
      |v, _| Typmod(v[1].as_int()? as i32).apply(v[0].clone(), v[2].as_bool()?)),
     ("array(variadic any) -> anyarray, takes nulls", |v, _| Value::array(v.iter().cloned().map(Ok))),
+    ("nested_array(variadic any) -> anyarray, takes nulls", |v, _| nested_array(v)),
     ("row(variadic any) -> record, takes nulls", |v, _| match depth(v) {
         ..DEPTH_MAX => Ok(Value::Record(v.into())),
         _ => Err(Error::new(SqlState::STATEMENT_TOO_COMPLEX, "rows are nested too deeply")),
-    }),
-    ("element(anyarray, int4) -> anyelement", |v, _| {
-        let (items, place) = (v[0].as_array()?, usize::try_from(v[1].as_int()? - 1));
-        ok(place.ok().and_then(|place| items.get(place)).cloned())
-    }),
-    ("slice(anyarray, int4, int4) -> anyarray", |v, _| {
-        let (first, last) = (v[1].as_int()?.max(1) as usize, v[2].as_int()?.max(0) as usize);
-        Value::array(v[0].as_array()?.iter().take(last).skip(first - 1).cloned().map(Ok))
     }),
     ("compare_rows(record, record, text) -> bool", |v, _| {
         match (&v[0], &v[1], Comparison::from_symbol(v[2].as_text()?)) {
@@ -35,7 +31,7 @@ const FORMS: Section = &[
 ];
 
 pub(crate) static FORM_FUNCTIONS: LazyLock<FunctionTable<Body>> =
-    LazyLock::new(|| FunctionTable::new(&[FORMS]));
+    LazyLock::new(|| FunctionTable::new(&[FORMS, subscripts::SUBSCRIPTS]));
 
 /// A call of one of these functions. The caller has typed its operands and its result.
 pub(crate) fn form(name: &str, operands: Vec<Expr>, ty: Type) -> Expr {
@@ -46,7 +42,8 @@ pub(crate) fn form(name: &str, operands: Vec<Expr>, ty: Type) -> Expr {
 /// How deeply rows and arrays are nested. A recursive query could add a level with each step.
 fn depth(values: &[Value]) -> usize {
     let depths = values.iter().map(|value| match value {
-        Value::Array(inner) | Value::Record(inner) => depth(inner) + 1,
+        Value::Array(elements) => depth(elements) + 1,
+        Value::Record(fields) => depth(fields) + 1,
         _ => 0,
     });
     depths.max().unwrap_or(0)

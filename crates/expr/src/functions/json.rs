@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::array::{Array, Dimension};
 use wakeline_value::json::{self, Json, Key};
 use wakeline_value::{Style, Type, Value, check_value_size};
 
+use super::array::flat;
 use super::{Call, Section, invalid_parameter, ok};
 
 #[rustfmt::skip]
@@ -13,8 +15,14 @@ pub(super) const JSON: Section = &[
     ("->(json, text) -> json; ->(json, int4) -> json; ->>(json, text) -> text; ->>(json, int4) -> text;
       ->(jsonb, text) -> jsonb; ->(jsonb, int4) -> jsonb;
       ->>(jsonb, text) -> text; ->>(jsonb, int4) -> text", |v, call| {
-        let wanted = if matches!(v[1], Value::Int(_)) { "array" } else { "object" };
-        if json::kind(v[0].as_text()?) == wanted { follow(&v[0], &v[1..], call) } else { Ok(Value::Null) }
+        let text = v[0].as_text()?;
+        match (&v[0], json::kind(text), &v[1]) {
+            (_, "array", Value::Int(_)) | (_, "object", Value::Text(_)) => follow(&v[0], &v[1..], call),
+            (_, "array" | "object", _) => Ok(Value::Null),
+            // To these operators, a scalar `jsonb` is an array that holds only itself.
+            (Value::Jsonb(_), _, Value::Int(0 | -1)) => json::part(text, call.signature.result),
+            _ => Ok(Value::Null),
+        }
     }),
     ("#>(json, _text) -> json; #>>(json, _text) -> text;
       #>(jsonb, _text) -> jsonb; #>>(jsonb, _text) -> text",
@@ -27,6 +35,10 @@ pub(super) const JSON: Section = &[
      |v, _| ok(json::elements(json::require("array", v[0].as_text()?)?)?.len() as i64)),
     ("to_json(any) -> json; to_jsonb(any) -> jsonb; array_to_json(anyarray) -> json",
      |v, call| Value::parse(call.signature.result, &spell(&v[0], call.style)?, call.style)),
+    ("array_to_json(anyarray, bool) -> json", |v, call| {
+        let separator = if v[1].as_bool()? { ",\n " } else { "," };
+        Ok(Value::Json(spell_array(v[0].as_array()?, separator, call.style)?.into()))
+    }),
     ("json_build_array(variadic any) -> json, takes nulls;
       jsonb_build_array(variadic any) -> jsonb, takes nulls", |v, call| {
         let items = v.iter().map(|item| spell(item, call.style));
@@ -53,14 +65,14 @@ pub(super) const JSON: Section = &[
         (a, b) => Json::Array([a, b].into_iter().flat_map(into_items).collect()),
     }.to_value()),
     ("-(jsonb, text) -> jsonb", |v, _| without(&v[0], &v[1..])),
-    ("-(jsonb, _text) -> jsonb", |v, _| without(&v[0], v[1].as_array()?)),
+    ("-(jsonb, _text) -> jsonb", |v, _| without(&v[0], flat(&v[1])?)),
     ("-(jsonb, int4) -> jsonb", |v, _| {
         json::require("array", v[0].as_text()?)?;
         edit(&v[0], &[v[1].as_int()?.to_string().into()], None, false)
     }),
-    ("#-(jsonb, _text) -> jsonb", |v, _| edit(&v[0], v[1].as_array()?, None, false)),
+    ("#-(jsonb, _text) -> jsonb", |v, _| edit(&v[0], flat(&v[1])?, None, false)),
     ("jsonb_set(jsonb, _text, jsonb, create_if_missing bool = true) -> jsonb",
-     |v, _| edit(&v[0], v[1].as_array()?, Some(tree(&v[2])?), v[3].as_bool()?)),
+     |v, _| edit(&v[0], flat(&v[1])?, Some(tree(&v[2])?), v[3].as_bool()?)),
     ("jsonb_strip_nulls(jsonb) -> jsonb", |v, _| strip_nulls(tree(&v[0])?).to_value()),
 ];
 
@@ -69,13 +81,18 @@ fn tree(jsonb: &Value) -> Result<Json> {
 }
 
 /// The place in an array of `length` that an index names. A negative one counts from the end.
-fn place(index: i64, length: usize) -> Option<usize> {
+pub(super) fn place(index: i64, length: usize) -> Option<usize> {
     let place = usize::try_from(if index < 0 { index + length as i64 } else { index });
     place.ok().filter(|place| *place < length)
 }
 
+/// The index that a step of a path spells, if it spells one. White space may precede it.
+pub(super) fn parse_index(step: &str) -> Option<i64> {
+    step.trim_ascii_start().parse::<i32>().ok().map(i64::from)
+}
+
 /// What a path of names and indexes leads to.
-fn follow(whole: &Value, path: &[Value], call: &Call) -> Result<Value> {
+pub(super) fn follow(whole: &Value, path: &[Value], call: &Call) -> Result<Value> {
     let mut text = whole.as_text()?.trim_ascii();
     for step in path {
         call.backend.check()?;
@@ -87,9 +104,7 @@ fn follow(whole: &Value, path: &[Value], call: &Call) -> Result<Value> {
                 .map(|found| found.1),
             ("array", Some(index)) => {
                 let elements = json::elements(text)?;
-                index
-                    .parse()
-                    .ok()
+                parse_index(&index)
                     .and_then(|index| place(index, elements.len()))
                     .map(|at| elements[at])
             }
@@ -122,7 +137,7 @@ pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
         Value::Null => "null".into(),
         Value::Bool(truth) => truth.to_string(),
         Value::Json(text) | Value::Jsonb(text) => text.to_string(),
-        Value::Array(items) => enclose("[", items.iter().map(|item| spell(item, style)), ",", "]")?,
+        Value::Array(array) => spell_array(array, ",", style)?,
         Value::Record(fields) => {
             let member = |(place, field)| Ok(format!("\"f{place}\":{}", spell(field, style)?));
             enclose("{", (1..).zip(fields.iter()).map(member), ",", "}")?
@@ -142,6 +157,19 @@ pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
         }
         _ => json::quote(&value.to_text(style)),
     })
+}
+
+/// An array as JSON, with `separator` between the rows of its first dimension. Its bounds are lost.
+fn spell_array(array: &Array, separator: &str, style: &Style) -> Result<String> {
+    let rows = array.rows().map(|row| spell_row(row, array.shape().row_dimensions(), style));
+    enclose("[", rows, separator, "]")
+}
+
+/// A row without `dimensions` is a single element.
+fn spell_row(row: &[Value], dimensions: &[Dimension], style: &Style) -> Result<String> {
+    let Some((first, inner)) = dimensions.split_first() else { return spell(&row[0], style) };
+    let rows = row.chunks(row.len() / first.length());
+    enclose("[", rows.map(|row| spell_row(row, inner, style)), ",", "]")
 }
 
 /// The members that names and values, by turns, make.

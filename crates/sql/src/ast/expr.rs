@@ -1,5 +1,6 @@
 //! Expressions, as they were written.
 
+use wakeline_expr::Subscript;
 use wakeline_value::{Type, Typmod, Value};
 
 use super::{Location, QualifiedName, Query, SortKey, Subquery, WindowSpec};
@@ -44,6 +45,10 @@ pub enum ExprKind {
     },
     Choice(Choice, Vec<Expr>),
     Composite(Composite, Vec<Expr>),
+    /// A value and the run of subscripts that follows it.
+    Subscripted(Box<Expr>, Vec<Subscript<Expr>>),
+    /// In `SET column[subscripts] = value`, the subscripts and the value.
+    NewPart(Vec<Subscript<Expr>>, Box<Expr>),
     /// A field of a function's result.
     Field(Box<Expr>, String),
 }
@@ -60,8 +65,6 @@ pub enum Test {
 pub enum Composite {
     Array,
     Row,
-    /// The operands are the array, and an index or two bounds.
-    Subscript,
     /// `ANY` or `ALL`. The operands are the operator's left one and the array.
     Quantified {
         symbol: String,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Column, ColumnDefault, Identity, Object, Privileges, Table};
 use wakeline_engine::LockMode;
-use wakeline_expr::{Coercion, Expr, can_cast};
+use wakeline_expr::{Coercion, Expr, Subscript, can_cast};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Style;
 
@@ -22,6 +22,9 @@ use crate::context::Context;
 use crate::functions::next_value_call;
 use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Target, Upsert, columns_of};
 use crate::syntax;
+
+/// What one assignment to a part of a column adds to the depth of a statement.
+const PART_DEPTH: usize = 5;
 
 /// The table that a statement changes, with the names that its expressions can use.
 struct Destination<'a> {
@@ -92,13 +95,32 @@ impl<'a> Destination<'a> {
         written: &[(ast::Name, ast::Expr)],
     ) -> Result<Vec<(usize, Expr)>> {
         let mut assignments: Vec<(usize, Expr)> = Vec::new();
+        let mut assigned_in_parts = Vec::new();
         for (name, value) in written {
             let place = self.place_of(name)?;
-            if assignments.iter().any(|earlier| earlier.0 == place) {
+            let earlier = assignments.iter().position(|earlier| earlier.0 == place);
+            let is_part = matches!(value.kind, ast::ExprKind::NewPart(..));
+            if earlier.is_some() && !(is_part && assigned_in_parts.contains(&place)) {
                 let message = format!("multiple assignments to same column \"{}\"", name.text);
                 return Err(Error::new(SqlState::SYNTAX_ERROR, message));
             }
-            assignments.push((place, self.value(binder, Clause::plain("UPDATE"), place, value)?));
+            let ast::ExprKind::NewPart(subscripts, new) = &value.kind else {
+                assignments
+                    .push((place, self.value(binder, Clause::plain("UPDATE"), place, value)?));
+                continue;
+            };
+            // Each assignment to a part works on the result of the one before it.
+            self.nesting.deepen(PART_DEPTH)?;
+            let column = &self.table.columns[place];
+            let whole = match earlier {
+                Some(earlier) => assignments.remove(earlier).1,
+                None => Expr::column(place, column.ty),
+            };
+            let replaced = binder.within(Clause::plain("UPDATE"), |binder| {
+                with_new_part(binder, column, whole, subscripts, new)
+            });
+            assignments.push((place, replaced.at(value.at)?));
+            assigned_in_parts.push(place);
         }
         self.check_reads(assignments.iter().map(|(_, value)| value))?;
         Ok(assignments)
@@ -301,6 +323,20 @@ fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
     }
     let value = value.cast(column.ty, Coercion::Assignment, style)?;
     Ok(value.fitted(column.typmod, Coercion::Assignment))
+}
+
+/// `whole`, which is a value of `column`, with `new` in the place that `subscripts` name.
+fn with_new_part(
+    binder: &mut Binder,
+    column: &Column,
+    whole: Expr,
+    subscripts: &[Subscript<ast::Expr>],
+    new: &ast::Expr,
+) -> Result<Expr> {
+    let part = binder.part(whole, subscripts)?;
+    let target = Column { typmod: column.typmod, ..Column::new(&column.name, part.ty) };
+    let new = assigned(binder.expr(new)?, &target, binder.style)?;
+    Ok(part.replaced_by(new))
 }
 
 /// What a row of `table` gives the column at `place` when it becomes `column`.

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use wakeline_expr::{
     AGGREGATES, Aggregate, Argument, Coercion, Comparison, Expr, ExprKind, ExternalId, FUNCTIONS,
-    Function, PureFunction, Signature, can_cast, resolve, unify,
+    Function, Part, PureFunction, Signature, Subscript, WantedType, resolve, unify,
 };
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
@@ -13,6 +13,7 @@ use super::nesting::Nesting;
 use super::parameters::Parameters;
 use super::relation::check_schema;
 use super::scope::Scope;
+use super::subquery::reads_enclosing_row;
 use super::window::{Windows, needs_window};
 use crate::ast::{self, Choice, Composite, Locate, Test};
 use crate::functions::{SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction};
@@ -27,6 +28,9 @@ pub struct Binder<'a> {
     pub(super) nesting: Option<Nesting<'a>>,
     pub(super) clause: Clause,
     pub(super) windows: Windows<'a>,
+    /// If present, each string literal is bound as a parameter, and noted here with the type that
+    /// it is given.
+    pub(super) literal_types: Option<Vec<(ast::Location, WantedType)>>,
     pub aggregates: Vec<AggregateCall>,
     pub sets: Vec<SetCall>,
 }
@@ -88,6 +92,7 @@ impl<'a> Binder<'a> {
             nesting: None,
             windows: Windows::default(),
             clause: Clause::OUTPUT,
+            literal_types: None,
             aggregates: Vec::new(),
             sets: Vec::new(),
         }
@@ -125,12 +130,11 @@ impl<'a> Binder<'a> {
     pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::ExprKind::*;
         match &expr.kind {
-            Literal(value) => Ok(literal(value)),
+            Literal(value) => Ok(self.literal(value, expr.at)),
             Number(text) => number(text, self.style),
             Parameter(number) => self.parameter(*number),
-            Default => {
-                Err(Error::new(SqlState::SYNTAX_ERROR, "DEFAULT is not allowed in this context"))
-            }
+            Default => Err(not_allowed_here("DEFAULT")),
+            NewPart(..) => Err(not_allowed_here("an assignment")),
             Column { table, name } => self.column(table.as_deref(), name),
             Subquery(form, query) => self.subquery(form, query),
             Call(call) => self.call(call),
@@ -148,6 +152,7 @@ impl<'a> Binder<'a> {
             }
             Choice(choice, operands) => self.choice(*choice, operands),
             Composite(form, operands) => self.composite(form, operands),
+            Subscripted(whole, subscripts) => self.subscripted(whole, subscripts),
             Field(record, name) => self.field(record, name),
         }
         .at(expr.at)
@@ -161,6 +166,18 @@ impl<'a> Binder<'a> {
         Ok(bound)
     }
 
+    fn literal(&mut self, value: &Value, at: ast::Location) -> Expr {
+        match (value, &mut self.literal_types) {
+            (Value::Text(_), Some(types)) => {
+                let wanted = WantedType::default();
+                types.push((at, wanted.clone()));
+                Expr { kind: ExprKind::Parameter(wanted), ty: Type::Unknown }
+            }
+            (Value::Bool(_), _) => Expr::constant(value.clone(), Type::Bool),
+            _ => Expr::constant(value.clone(), Type::Unknown),
+        }
+    }
+
     fn parameter(&self, number: usize) -> Result<Expr> {
         self.nesting.map_or(&Parameters::None, |nesting| &nesting.context.parameters).get(number)
     }
@@ -170,14 +187,36 @@ impl<'a> Binder<'a> {
     }
 
     fn cast(&mut self, operand: &ast::Expr, ty: Type, typmod: Typmod) -> Result<Expr> {
-        let value = match &operand.kind {
-            ast::ExprKind::Composite(Composite::Array, items) => {
-                Expr::array(self.all(items)?, ty.element(), self.style).at(operand.at)?
-            }
-            _ => self.expr(operand)?,
-        };
+        let value = self.cast_operand(operand, ty.element())?;
         let value = value.cast(ty, Coercion::Explicit, self.style).at(operand.at)?;
         Ok(value.fitted(typmod, Coercion::Explicit))
+    }
+
+    /// A cast to an array of `element` gives that type to a constructor, and to those within it.
+    fn cast_operand(&mut self, operand: &ast::Expr, element: Option<Type>) -> Result<Expr> {
+        let ast::ExprKind::Composite(Composite::Array, items) = &operand.kind else {
+            return self.expr(operand);
+        };
+        let items = items.iter().map(|item| self.cast_operand(item, element));
+        Expr::array(items.collect::<Result<_>>()?, element, self.style).at(operand.at)
+    }
+
+    fn subscripted(
+        &mut self,
+        whole: &ast::Expr,
+        subscripts: &[Subscript<ast::Expr>],
+    ) -> Result<Expr> {
+        let whole = self.expr(whole)?;
+        self.part(whole, subscripts).map(Part::read)
+    }
+
+    pub(super) fn part(
+        &mut self,
+        whole: Expr,
+        subscripts: &[Subscript<ast::Expr>],
+    ) -> Result<Part> {
+        let bound = subscripts.iter().map(|subscript| subscript.try_map(|each| self.expr(each)));
+        Part::of(whole, bound.collect::<Result<_>>()?, self.style)
     }
 
     fn operator(&mut self, symbol: &str, operands: &[ast::Expr]) -> Result<Expr> {
@@ -189,7 +228,6 @@ impl<'a> Binder<'a> {
         match form {
             Composite::Array => Expr::array(operands, None, style),
             Composite::Row => Ok(Expr::row(operands)),
-            Composite::Subscript => operands.remove(0).subscript(operands, style),
             Composite::Quantified { symbol, all } => {
                 operands.remove(0).quantified(symbol, *all, operands.remove(0), style)
             }
@@ -290,7 +328,7 @@ impl<'a> Binder<'a> {
             Choice::Coalesce => ExprKind::Coalesce,
             Choice::Greatest => |all| ExprKind::Extreme(Ordering::Greater, all),
             Choice::Least => |all| ExprKind::Extreme(Ordering::Less, all),
-            Choice::NullIf => return null_if(operands.remove(0), operands.remove(0), style),
+            Choice::NullIf => return operands.remove(0).null_if(operands.remove(0), style),
         };
         let name = choice.name().to_ascii_uppercase();
         let ty = unify(&name, &mut operands.iter_mut().collect::<Vec<_>>(), style)?;
@@ -378,21 +416,11 @@ impl<'a> Binder<'a> {
         call: &ast::Call,
     ) -> Result<ExprKind> {
         let misplaced = |message: String| Err(Error::new(SqlState::GROUPING_ERROR, message));
-        if !self.clause.allows_aggregates {
-            return misplaced(format!(
-                "aggregate functions are not allowed in {}",
-                self.clause.name
-            ));
-        }
         if arguments.iter().any(has_aggregate) {
             return misplaced("aggregate function calls cannot be nested".into());
         }
         if arguments.iter().any(has_set) {
             return Err(Error::unsupported("a set-returning function within an aggregate"));
-        }
-        let is_outer = |each: &Expr| each.any(&mut |kind| matches!(kind, ExprKind::Outer(..)));
-        if arguments.iter().any(is_outer) && crate::plan::columns_of(&arguments).is_empty() {
-            return Err(Error::unsupported("an aggregate of an enclosing query's columns alone"));
         }
         if arguments.is_empty() && !call.star {
             let message =
@@ -400,14 +428,28 @@ impl<'a> Binder<'a> {
             return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
         }
         let filter = call.filter.as_ref().map(|each| self.condition(Clause::plain("FILTER"), each));
-        let call = AggregateCall {
+        let bound = AggregateCall {
             order: self.input_order(call, function.body, &arguments)?,
             function,
             arguments,
             distinct: call.distinct,
             filter: filter.transpose()?,
         };
-        Ok(ExprKind::Aggregate(intern(&mut self.aggregates, call)))
+        // SQL gives such an aggregate to the enclosing query, which would then be grouped.
+        if call.over.is_none()
+            && bound.inputs().any(reads_enclosing_row)
+            && crate::plan::columns_of(bound.inputs()).is_empty()
+        {
+            return Err(Error::unsupported("an aggregate of an enclosing query's columns alone")
+                .hint("Compute it in the query that has those columns."));
+        }
+        if !self.clause.allows_aggregates {
+            return misplaced(format!(
+                "aggregate functions are not allowed in {}",
+                self.clause.name
+            ));
+        }
+        Ok(ExprKind::Aggregate(intern(&mut self.aggregates, bound)))
     }
 
     fn set(&mut self, call: SetCall) -> Result<ExprKind> {
@@ -439,29 +481,12 @@ pub fn has_set(expr: &Expr) -> bool {
     expr.any(&mut |kind| matches!(kind, ExprKind::SetElement(_)))
 }
 
-fn literal(value: &Value) -> Expr {
-    let ty = if matches!(value, Value::Bool(_)) { Type::Bool } else { Type::Unknown };
-    Expr::constant(value.clone(), ty)
+fn not_allowed_here(what: &str) -> Error {
+    Error::new(SqlState::SYNTAX_ERROR, format!("{what} is not allowed in this context"))
 }
 
 /// A number takes the narrowest of `integer`, `bigint` and `numeric` that holds it.
 fn number(text: &str, style: &Style) -> Result<Expr> {
     let typed = |ty| Value::parse(ty, text, style).map(|value| Expr::constant(value, ty));
     typed(Type::Int4).or_else(|_| typed(Type::Int8)).or_else(|_| typed(Type::Numeric))
-}
-
-fn null_if(value: Expr, excluded: Expr, style: &Style) -> Result<Expr> {
-    // The result is the value as it was converted for the comparison. Integers need no converting.
-    let converts = value.ty != Type::Text
-        && !(value.ty.is_integer() && excluded.ty.is_integer())
-        && can_cast(value.ty, excluded.ty, Coercion::Implicit);
-    let value = if converts {
-        value.cast(excluded.ty, Coercion::Implicit, style)?.settled()
-    } else {
-        value
-    };
-    value.shared(|subject| {
-        let equal = subject.clone().compare(Comparison::Equal, excluded, style)?;
-        Expr::case(vec![[equal, Expr::null(subject.ty)]], subject.clone(), style)
-    })
 }

@@ -12,8 +12,8 @@ use super::with::Defined;
 use crate::context::Context;
 use crate::plan::{CommonTable, Correlation, Dependencies};
 
-/// Joins and `WITH` tables are written as lists but run as trees. Together they may add this much
-/// to the depth of a statement.
+/// Joins, `WITH` tables and assignments to the parts of a column are written as lists but run as
+/// trees. Together they may add this much to the depth of a statement.
 const DEPTH_MAX: usize = 5000;
 
 #[derive(Clone, Copy)]
@@ -124,7 +124,7 @@ impl<'a> Nesting<'a> {
     pub fn deepen(self, depth: usize) -> Result<()> {
         self.statement.depth.update(|total| total + depth);
         if self.statement.depth.get() > DEPTH_MAX {
-            let message = "statement has too many joins or WITH queries";
+            let message = "statement has too many joins, WITH queries or subscripted assignments";
             return Err(Error::new(SqlState::STATEMENT_TOO_COMPLEX, message));
         }
         self.context.backend.check()

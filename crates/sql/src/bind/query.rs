@@ -384,6 +384,7 @@ fn column_name(expr: &ast::Expr) -> &str {
     own_name(expr).unwrap_or(match &expr.kind {
         ast::ExprKind::Cast(_, ty, _) => ty.element().unwrap_or(*ty).name(),
         ast::ExprKind::Case { .. } => "case",
+        ast::ExprKind::Subscripted(whole, _) => column_name(whole),
         _ => "?column?",
     })
 }
@@ -396,7 +397,7 @@ fn own_name(expr: &ast::Expr) -> Option<&str> {
         Choice(choice, _) => Some(choice.name()),
         Composite(ast::Composite::Array, _) => Some("array"),
         Composite(ast::Composite::Row, _) => Some("row"),
-        Composite(ast::Composite::Subscript, operands) => Some(column_name(&operands[0])),
+        Subscripted(whole, _) => own_name(whole),
         Cast(inner, ..) | Case { otherwise: Some(inner), .. } => own_name(inner),
         Subquery(ast::Subquery::Array, _) => Some("array"),
         Subquery(ast::Subquery::Exists, _) => Some("exists"),

@@ -49,7 +49,9 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
 fn objection(expr: &Expr) -> Option<&'static str> {
     let own = match &expr.kind {
         ExprKind::External(..) => Some(MUTABLE),
-        ExprKind::Call(function, _) if matches!(function.signature.name, "element" | "slice") => {
+        ExprKind::Call(function, _)
+            if matches!(function.signature.name, "element" | "slice" | "json_member") =>
+        {
             Some(NOT_SIMPLE)
         }
         ExprKind::Call(function, operands) => {

@@ -60,9 +60,12 @@ impl Binder<'_> {
             ast::Subquery::Exists => (Answer::Exists, Vec::new(), Type::Bool),
             ast::Subquery::Scalar => (Answer::Scalar, Vec::new(), only_column(&columns)?),
             ast::Subquery::Array => {
-                let element = only_column(&columns)?;
-                let absent = || Error::unsupported(format_args!("an array of {element}"));
-                (Answer::Array, Vec::new(), element.array().ok_or_else(absent)?)
+                let item = only_column(&columns)?;
+                match (item.element(), item.array()) {
+                    (Some(_), _) => (Answer::NestedArray, Vec::new(), item),
+                    (None, Some(array)) => (Answer::Array, Vec::new(), array),
+                    _ => return Err(Error::unsupported(format_args!("an array of {item}"))),
+                }
             }
             ast::Subquery::Compared { operand, symbol, all } => {
                 let operands = match &operand.kind {
@@ -119,6 +122,17 @@ impl Binder<'_> {
         };
         Ok((test, passed))
     }
+}
+
+/// Whether `expr` depends on the row of an enclosing query, be it only through a subquery.
+pub(super) fn reads_enclosing_row(expr: &Expr) -> bool {
+    expr.any(&mut |kind| match kind {
+        ExprKind::Outer(..) => true,
+        ExprKind::Subquery(Nested(query), _) => {
+            query.downcast_ref::<Subquery>().is_some_and(|query| !query.dependencies.0.is_empty())
+        }
+        _ => false,
+    })
 }
 
 fn only_column(columns: &[ResultColumn]) -> Result<Type> {

@@ -89,7 +89,7 @@ impl Printer<'_> {
                     let typmod = Typmod(typmod.as_constant()?.as_int().ok()? as i32);
                     self.converted(value, expr.ty, typmod)
                 }
-                ("array", _) => self.enclosed("ARRAY[", operands, "]"),
+                ("array" | "nested_array", _) => self.enclosed("ARRAY[", operands, "]"),
                 ("row", _) => self.enclosed("ROW(", operands, ")"),
                 ("compare_rows", [_, _, symbol]) => {
                     self.call(symbol.as_constant()?.as_text().ok()?, &operands[..2])

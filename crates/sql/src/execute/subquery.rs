@@ -9,6 +9,7 @@ use std::rc::Rc;
 use wakeline_expr::{Comparison, Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
+use wakeline_value::array::Array;
 
 use super::group::{ENTRY_BYTES, identify};
 use super::{Budget, Row, row_bytes, start};
@@ -78,10 +79,14 @@ fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Re
     match &subquery.answer {
         Answer::Exists => rows.next(context, &mut row).map(Value::from),
         Answer::Any(test) => any(context, test, compared, |context, row| rows.next(context, row)),
-        Answer::Array => Value::array(std::iter::from_fn(|| {
-            let found = rows.next(context, &mut row);
-            found.map(|found| found.then(|| row.swap_remove(0))).transpose()
-        })),
+        Answer::Array | Answer::NestedArray => {
+            let list = Array::list(std::iter::from_fn(|| {
+                let found = rows.next(context, &mut row);
+                found.map(|found| found.then(|| row.swap_remove(0))).transpose()
+            }))?;
+            let is_nested = matches!(subquery.answer, Answer::NestedArray);
+            Ok(if is_nested { Array::accumulate(&list)? } else { list }.into())
+        }
         Answer::Scalar => {
             if !rows.next(context, &mut row)? {
                 return Ok(Value::Null);

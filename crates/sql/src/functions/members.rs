@@ -1,7 +1,8 @@
 //! The members of an array or of JSON, as a set.
 
 use wakeline_types::Result;
-use wakeline_value::{Type, Value, json, vector_items};
+use wakeline_value::array::Dimension;
+use wakeline_value::{Type, Value, json};
 
 use super::{Set, SetSection, record};
 
@@ -16,12 +17,11 @@ pub(super) const MEMBERS: SetSection = &[
         set(numbered.map(|(x, n)| Ok(record([x.clone(), n.into()]))))
     }),
     ("generate_subscripts(anyarray, int4) -> setof int4", |_, v| {
-        let length = if v[1].as_int()? == 1 { v[0].as_array()?.len() as i64 } else { 0 };
-        set((1..=length).map(|place| Ok(place.into())))
+        set(subscripts(v)?.map(|subscript| Ok(subscript.into())))
     }),
-    ("generate_subscripts(int2vector, int4) -> setof int4", |_, v| {
-        let length = if v[1].as_int()? == 1 { vector_items(v[0].as_text()?)?.len() } else { 0 };
-        set((0..length as i64).map(|place| Ok(place.into())))
+    ("generate_subscripts(anyarray, int4, bool) -> setof int4", |_, v| {
+        let subscripts = subscripts(v)?.map(|subscript| Ok(subscript.into()));
+        if v[2].as_bool()? { set(subscripts.rev()) } else { set(subscripts) }
     }),
     ("json_array_elements(json) -> setof value json", |_, v| elements(&v[0], Type::Json)),
     ("jsonb_array_elements(jsonb) -> setof value jsonb", |_, v| elements(&v[0], Type::Jsonb)),
@@ -37,6 +37,12 @@ pub(super) const MEMBERS: SetSection = &[
 
 fn set(values: impl Iterator<Item = Result<Value>>) -> Result<Box<dyn Set>> {
     Ok(Box::new(values.collect::<Result<Vec<_>>>()?.into_iter()))
+}
+
+/// The subscripts of the first argument, along the dimension that the second names.
+fn subscripts(v: &[Value]) -> Result<impl DoubleEndedIterator<Item = i64>> {
+    let dimension = v[0].as_array()?.shape().dimension(v[1].as_int()?);
+    Ok(dimension.into_iter().flat_map(Dimension::subscripts))
 }
 
 fn elements(array: &Value, ty: Type) -> Result<Box<dyn Set>> {

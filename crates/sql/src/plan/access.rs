@@ -7,6 +7,7 @@ use std::sync::Arc;
 use wakeline_catalog::Table;
 use wakeline_engine::Transaction;
 use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_value::key;
 
 use super::SortKey;
 
@@ -67,6 +68,11 @@ impl Scan {
         Scan { usable: self.usable, ..Scan::whole(self.table) }
     }
 
+    /// Whether a key can give ranges and the order of the column at `place`.
+    fn keeps_order(&self, place: usize) -> bool {
+        key::keeps_order(self.table.columns[place].ty)
+    }
+
     fn by_index(&self, place: usize) -> Scan {
         Scan { index: Some(place), prefixes: Vec::new(), bounds: Vec::new(), ..self.clone() }
     }
@@ -115,8 +121,10 @@ impl Scan {
                     || combinations * list.len() <= COMBINATIONS_MAX
             };
             let Some(list) = lists.min_by_key(Vec::len).filter(affordable) else {
-                let bounds = conditions.iter().filter_map(|condition| bound(condition, column));
-                self.bounds = bounds.collect();
+                if self.keeps_order(column) {
+                    let bounds = conditions.iter().filter_map(|condition| bound(condition, column));
+                    self.bounds = bounds.collect();
+                }
                 return;
             };
             combinations *= list.len();
@@ -148,7 +156,7 @@ impl Scan {
             let index = key.iter().position(|column| wanted.by.kind == ExprKind::Column(*column));
             match index {
                 Some(index) if is_fixed(&index) => {}
-                Some(index) if Some(index) == varying.next() => {
+                Some(index) if Some(index) == varying.next() && self.keeps_order(key[index]) => {
                     // Nulls are stored last.
                     let nulls_fit = self.table.columns[key[index]].not_null
                         || wanted.nulls_first == wanted.descending;

@@ -41,6 +41,8 @@ pub enum Answer {
     Scalar,
     Exists,
     Array,
+    /// An array whose rows are the arrays that the query gives.
+    NestedArray,
     /// Whether a test holds for any row. It reads the row, followed by the compared operands.
     Any(Expr),
 }

@@ -83,7 +83,7 @@ impl Select {
 }
 
 impl AggregateCall {
-    fn inputs(&self) -> impl Iterator<Item = &Expr> {
+    pub fn inputs(&self) -> impl Iterator<Item = &Expr> {
         self.arguments.iter().chain(&self.filter).chain(self.order.iter().map(|key| &key.by))
     }
 }

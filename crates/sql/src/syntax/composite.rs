@@ -2,13 +2,15 @@
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SyntaxElement, SyntaxNode};
+use wakeline_expr::Subscript;
 use wakeline_types::Result;
 
+use super::between::continues_previous;
 use super::expr::{Tree, tree};
 use super::misplaced;
 use super::parts::{list, location, only, open, qualified_name, refuse_as};
 use super::subquery::is_subquery;
-use crate::ast::{Composite, ExprKind, Location};
+use crate::ast::{Composite, Expr, ExprKind, Location};
 
 /// The collations that sort by bytes, as all text does here.
 const COLLATIONS: [&str; 4] = ["default", "C", "POSIX", "ucs_basic"];
@@ -22,6 +24,14 @@ pub fn array(node: &SyntaxNode) -> Result<Tree> {
     if node.children_with_tokens().any(|part| part.kind() == L_PAREN) {
         return super::subquery::array(node);
     }
+    // A list in bare brackets can stand only within an array, among others of its kind.
+    let is_bare = |node: &SyntaxNode| node.first_token().is_some_and(|it| it.kind() == L_BRACK);
+    let is_in_array = node.parent().is_some_and(|parent| parent.kind() == ARRAY_EXPR);
+    let is_mixed =
+        node.children().any(|it| is_bare(&it)) && !node.children().all(|it| is_bare(&it));
+    if is_bare(node) && !is_in_array || is_mixed {
+        return Err(misplaced(node));
+    }
     composite(Composite::Array, list(node, &[ARRAY_KW, L_BRACK, R_BRACK], tree)?, location(node))
 }
 
@@ -33,24 +43,38 @@ pub fn row(node: &SyntaxNode) -> Result<Tree> {
     composite(Composite::Row, fields, location(node))
 }
 
-/// `array[index]` or `array[first:last]`, where either bound may be left out.
+/// A value with the whole run of subscripts that follows it, as in `a[1][2:3]`.
 pub fn subscript(node: &SyntaxNode) -> Result<Tree> {
-    let at = location(node);
-    let mut operands = list(node, &[L_BRACK, R_BRACK, COLON], tree)?;
-    let colon = node.children_with_tokens().find(|child| child.kind() == COLON);
-    if let Some(colon) = colon.map(|colon| colon.text_range().start()) {
-        let bound = |number: i32| Tree::new(ExprKind::Number(number.to_string()), at, 0);
-        if node.children().filter(|child| child.text_range().start() < colon).count() == 1 {
-            operands.insert(1, bound(1)?);
-        }
-        if operands.len() == 2 {
-            operands.push(bound(i32::MAX)?);
+    let mut subscripts = Vec::new();
+    let mut deepest = 0;
+    let mut whole = node.clone();
+    while matches!(whole.kind(), INDEX_EXPR | SLICE_EXPR) {
+        subscripts.push(bracketed(&whole, &mut deepest)?);
+        whole = whole.first_child().ok_or_else(|| misplaced(node))?;
+    }
+    subscripts.reverse();
+    let whole = tree(&whole)?;
+    let kind = ExprKind::Subscripted(whole.expr.into(), subscripts);
+    Tree::new(kind, location(node), deepest.max(whole.depth))
+}
+
+/// The subscript in the square brackets with which `node` ends. It keeps `deepest` up to date.
+pub fn bracketed(node: &SyntaxNode, deepest: &mut usize) -> Result<Subscript<Expr>> {
+    let mut bounds = [None, None];
+    let mut is_slice = false;
+    for part in node.children_with_tokens().skip_while(|part| part.kind() != L_BRACK) {
+        is_slice |= part.kind() == COLON;
+        if let Some(bound) = part.as_node().filter(|bound| !continues_previous(bound)) {
+            let bound = tree(bound)?;
+            *deepest = bound.depth.max(*deepest);
+            bounds[usize::from(is_slice)] = Some(bound.expr);
         }
     }
-    if operands.len() != 2 + usize::from(node.kind() == SLICE_EXPR) {
-        return Err(misplaced(node));
+    match bounds {
+        [lower, upper] if is_slice => Ok(Subscript::Slice(lower, upper)),
+        [Some(index), _] => Ok(Subscript::Index(index)),
+        _ => Err(misplaced(node)),
     }
-    composite(Composite::Subscript, operands, at)
 }
 
 pub fn collated(node: &SyntaxNode) -> Result<Tree> {

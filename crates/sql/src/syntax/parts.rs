@@ -117,7 +117,7 @@ pub fn refuse(part: &SyntaxElement) -> Error {
         FRAME_EXCLUDE => "EXCLUDE in a window frame".into(),
         SELECT | PAREN_SELECT | VALUES | TABLE => "a subquery here".into(),
         TUPLE_EXPR => "a row constructor here".into(),
-        INDEX_ACCESSOR | SLICE_ACCESSOR => "assignment to part of an array".into(),
+        INDEX_ACCESSOR | SLICE_ACCESSOR => "a subscript in the column list of an INSERT".into(),
         SET_TYPE => "ALTER COLUMN TYPE".into(),
         TEMP => "a temporary table".into(),
         UNLOGGED => "an unlogged table".into(),

@@ -3,6 +3,7 @@
 use squawk_syntax::SyntaxKind::{self, *};
 use squawk_syntax::SyntaxNode;
 use wakeline_engine::RowWait;
+use wakeline_expr::Subscript;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
@@ -293,9 +294,9 @@ fn assignment(node: &SyntaxNode) -> Result<Vec<(Name, Expr)>> {
     open(node, &[EQ], |parts| {
         let (left, right) = (parts.next()?, parts.next()?);
         let (columns, values) = match right.kind() {
-            SET_EXPR => (vec![column_target(&left)?], vec![assigned_value(&right)?]),
+            SET_EXPR => (vec![assigned_part(&left)?], vec![assigned_value(&right)?]),
             SET_EXPR_LIST => {
-                (list(&left, &[], column_target)?, list(&right, &[ROW_KW], assigned_value)?)
+                (list(&left, &[], assigned_part)?, list(&right, &[ROW_KW], assigned_value)?)
             }
             _ => return Err(refuse_as(&right, "SET of several columns from a subquery")),
         };
@@ -303,7 +304,27 @@ fn assignment(node: &SyntaxNode) -> Result<Vec<(Name, Expr)>> {
             let message = "number of columns does not match number of values";
             return Err(syntax_error(message, location(&right)));
         }
-        Ok(columns.into_iter().zip(values).collect())
+        let assign = |((column, subscripts), value): ((Name, Vec<_>), Expr)| {
+            if subscripts.is_empty() {
+                return (column, value);
+            }
+            let at = value.at;
+            (column, Expr { kind: ExprKind::NewPart(subscripts, value.into()), at })
+        };
+        Ok(columns.into_iter().zip(values).map(assign).collect())
+    })
+}
+
+/// The column on the left of an assignment, and any subscripts that follow it.
+fn assigned_part(node: &SyntaxNode) -> Result<(Name, Vec<Subscript<Expr>>)> {
+    open(node, &[], |parts| {
+        let column = name(&parts.next()?)?;
+        let mut subscripts = Vec::new();
+        while let Some(brackets) = parts.take_if(|it| matches!(it, INDEX_ACCESSOR | SLICE_ACCESSOR))
+        {
+            subscripts.push(super::composite::bracketed(&brackets, &mut 0)?);
+        }
+        Ok((column, subscripts))
     })
 }
 
