@@ -1,6 +1,6 @@
 use super::*;
 
-/// What wal2json 2.5 printed for [`transcript`].
+/// What wal2json 2.6 printed for [`transcript`].
 const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/plugins/wal2json.out");
 
 const DETAILS: &str = "include-pk 1 include-type-oids 1 include-column-positions 1 \

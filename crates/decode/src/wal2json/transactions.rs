@@ -1,6 +1,6 @@
 //! Format 1: an object for each transaction, with a list of its changes.
 
-use wakeline_catalog::{ReplicaIdentity, Table};
+use wakeline_catalog::Table;
 use wakeline_types::{Error, Result, SqlState};
 
 use super::json::{write_string, write_time, write_value};
@@ -97,14 +97,11 @@ impl Shape {
             pen.list((CHANGE, list), items, &mut columns);
         }
         let identifies: Vec<_> = (0..facts.len()).map(|each| table.identifies(each)).collect();
-        if options.include.primary_key
-            && table.primary_key.is_some()
-            && table.replica_identity == ReplicaIdentity::Default
-        {
+        if options.include.primary_key && table.primary_key.is_some() {
             pen.member(CHANGE, "pk", &mut primary_key).push(b'{');
             for (fact, list) in [(Fact::Name, "pknames"), (Fact::Type, "pktypes")] {
-                let key = facts.iter().zip(&identifies).filter(|(_, is_key)| **is_key);
-                let items = key.map(|(facts, _)| facts.get(fact));
+                let key = (0..facts.len()).filter(|each| table.key_columns().contains(each));
+                let items = key.map(|position| facts[position].get(fact));
                 let items = items.filter(|_| fact.is_included(options));
                 pen.list((CHANGE + 1, list), items, &mut primary_key);
             }
