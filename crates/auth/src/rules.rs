@@ -1,6 +1,6 @@
 //! `pg_hba.conf`: its syntax, and which connections a line applies to.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use wakeline_settings::{Settings, read_text};
@@ -19,11 +19,11 @@ pub const SAMPLE_RULES: &str = "\
 # ADDRESS   a range such as 10.0.0.0/8, samehost or all
 # METHOD    scram-sha-256, trust (no password) or reject
 
-# TYPE  DATABASE     USER  ADDRESS      METHOD
-host    all          all   127.0.0.0/8  trust
-host    all          all   ::1/128      trust
-host    replication  all   127.0.0.0/8  trust
-host    replication  all   ::1/128      trust
+# TYPE  DATABASE     USER  ADDRESS       METHOD
+host    all          all   127.0.0.1/32  trust
+host    all          all   ::1/128       trust
+host    replication  all   127.0.0.1/32  trust
+host    replication  all   ::1/128       trust
 ";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -214,12 +214,21 @@ impl Address {
             }
             Address::Keyword(word) => match word.as_str() {
                 "all" => true,
-                // Only a machine's own addresses can be bound.
-                "samehost" => address.is_loopback() || UdpSocket::bind((address, 0)).is_ok(),
-                _ => address.is_loopback(),
+                "samehost" => is_localhost(address) || is_of_an_interface(address),
+                _ => is_localhost(address),
             },
         }
     }
+}
+
+/// The rest of 127.0.0.0/8 does not count, because a service mesh hands on the network's
+/// connections from there.
+fn is_localhost(address: IpAddr) -> bool {
+    address == Ipv4Addr::LOCALHOST || address == Ipv6Addr::LOCALHOST
+}
+
+fn is_of_an_interface(address: IpAddr) -> bool {
+    if_addrs::get_if_addrs().is_ok_and(|all| all.iter().any(|interface| interface.ip() == address))
 }
 
 impl Rule {
@@ -337,6 +346,19 @@ mod tests {
         }
         let standby = Attempt { target: Target::Replication, ..attempt };
         assert!(!parse("host all all all trust")[0].1.as_ref().unwrap().applies_to(&standby));
+    }
+
+    #[test]
+    fn of_the_loopback_range_only_the_usual_address_is_this_machine() {
+        for text in [SAMPLE_RULES, "host all all localhost trust", "host all all samehost trust"] {
+            let covers = |address: &str| {
+                let mut rules = parse(text).into_iter().map(|(_, rule)| rule.unwrap());
+                rules.any(|rule| rule.covers(address.parse().unwrap()))
+            };
+            assert!(covers("127.0.0.1") && covers("::1") && covers("::ffff:127.0.0.1"), "{text}");
+            assert!(!covers("127.0.0.6") && !covers("::ffff:127.0.0.6"), "{text}");
+            assert!(!covers("0.0.0.0") && !covers("192.0.2.77"), "{text}");
+        }
     }
 
     #[test]
