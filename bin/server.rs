@@ -117,7 +117,7 @@ fn is_vacant(directory: &Path) -> bool {
 
 /// Any answer will do. A refusal of this SQL session need not be a refusal of the backup.
 fn await_upstream(upstream: &ConnInfo) -> Outcome {
-    let mut upstream = upstream.clone();
+    let mut upstream = upstream.clone().with_environment().map_err(Failure::Usage)?;
     if upstream.servers()?.len() > 1 && upstream.get("target_session_attrs").is_none() {
         // Of several servers, a standby follows the primary.
         upstream.set("target_session_attrs", "primary")?;

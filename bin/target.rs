@@ -4,6 +4,8 @@ use clap::Args;
 use wakeline_settings::ConnInfo;
 use wakeline_types::Result;
 
+use crate::failure::note;
+
 #[derive(Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Target {
@@ -22,7 +24,8 @@ pub struct Target {
 }
 
 impl Target {
-    /// A connection string wins over the flags, as in psql, and they win over the environment.
+    /// A connection string wins over the flags, as in psql, and they win over the service and the
+    /// environment.
     pub fn resolve(&self, application_name: &str) -> Result<ConnInfo> {
         let mut info = ConnInfo::parse_or_database(self.dbname.as_deref().unwrap_or_default())?;
         for (key, value) in [
@@ -36,8 +39,9 @@ impl Target {
             }
         }
         let info = info.with_environment()?;
-        // Only now is it known whether there is a port for each host.
-        info.servers()?;
+        if let Some(warning) = wakeline_auth::password_file_warning(&info) {
+            note(format_args!("WARNING: {warning}"));
+        }
         Ok(info)
     }
 }

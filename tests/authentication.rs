@@ -1,5 +1,8 @@
 //! `pg_hba.conf`, passwords and TLS, coming in and going out.
 
+mod certificates;
+mod options;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};

@@ -3,7 +3,7 @@
 mod log_stream;
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use fallible_iterator::FallibleIterator;
 use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
 use postgres_protocol::message::frontend;
 use wakeline_auth::hosts::{self, Standing};
-use wakeline_auth::{Encryption, Login, Stream, with_encryption};
+use wakeline_auth::{Encryption, Login, Stream, socket, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, Severity, SqlState};
 use wakeline_value::Type;
@@ -106,25 +106,27 @@ impl Client {
     }
 
     fn open(info: &ConnInfo, tls: Encryption, wanted: &str, timeout: Duration) -> Result<Client> {
-        let (socket, address) = open_socket(info, timeout).map_err(|cause| {
+        let socket = socket::open(info, timeout).map_err(|cause| {
             let message = format!("could not connect to {}:{}: {cause}", info.host(), info.port());
             Error::new(SqlState::UNABLE_TO_CONNECT, message)
                 .hint("Check that a server is running on that host and port.")
         })?;
+        let address = socket.peer_addr().map_err(connection_lost)?;
         let socket = Stream::negotiate(info, socket, tls)?;
         let login = Login::new(info, &socket);
         let canceller = Canceller { address, process_id: 0, secret_key: 0 };
         let (received, server) = (BytesMut::new(), info.clone());
         let mut client = Client { socket, received, canceller, server, block: Block::None };
-        let mut parameters =
-            vec![("user", info.user()), ("database", info.database()), ("client_encoding", "UTF8")];
-        parameters.extend(info.application_name().map(|name| ("application_name", name)));
-        for key in ["options", "replication"] {
-            parameters.extend(info.get(key).map(|value| (key, value)));
+        let mut parameters = info.startup_parameters();
+        parameters.push(("client_encoding", "UTF8"));
+        // The log and a base backup are the same in any time zone.
+        if info.get("replication") != Some("true") {
+            parameters.extend(info.session_settings());
         }
         client.send(|buffer| frontend::startup_message(parameters, buffer))?;
         hosts::require(info, client.await_ready(login)?, wanted)?;
         client.socket.socket().set_read_timeout(None).map_err(connection_lost)?;
+        client.socket.socket().set_write_timeout(None).map_err(connection_lost)?;
         Ok(client)
     }
 
@@ -316,23 +318,6 @@ impl Canceller {
         frontend::cancel_request(self.process_id, self.secret_key, &mut request);
         TcpStream::connect_timeout(&self.address, QUIET_WAIT)?.write_all(&request)
     }
-}
-
-fn open_socket(info: &ConnInfo, timeout: Duration) -> io::Result<(TcpStream, SocketAddr)> {
-    let mut failure = io::Error::other("the name has no address");
-    for address in (info.host(), info.port()).to_socket_addrs()? {
-        match TcpStream::connect_timeout(&address, timeout) {
-            Ok(socket) => {
-                socket.set_nodelay(true)?;
-                socket.set_read_timeout(Some(timeout))?;
-                return Ok((socket, address));
-            }
-            // A refusal says more than an address family that this machine lacks.
-            Err(_) if failure.kind() == io::ErrorKind::ConnectionRefused => {}
-            Err(cause) => failure = cause,
-        }
-    }
-    Err(failure)
 }
 
 fn row(body: &DataRowBody) -> io::Result<Row> {

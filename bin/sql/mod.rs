@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
+use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, IoContext};
 
 use self::script::{Script, Statement};
@@ -58,8 +59,20 @@ pub struct Arguments {
     target: Target,
 }
 
+/// Scripts are read and results are printed as UTF-8, so another encoding would be garbled.
+fn require_utf8(info: &ConnInfo) -> Result<(), Error> {
+    let Some(encoding) = info.get("client_encoding") else { return Ok(()) };
+    match encoding.replace(['-', '_'], "").to_ascii_lowercase().as_str() {
+        // The last two ask for no conversion.
+        "utf8" | "unicode" | "auto" | "sqlascii" => Ok(()),
+        _ => Err(Error::unsupported(format_args!("client_encoding={encoding} in this client"))
+            .hint("Unset PGCLIENTENCODING or leave the option out, and use UTF-8. Or use psql.")),
+    }
+}
+
 pub fn run(arguments: Arguments) -> Outcome {
     let info = arguments.target.resolve("wakeline sql").map_err(Failure::Usage)?;
+    require_utf8(&info).map_err(Failure::Usage)?;
     let path = arguments.file.as_deref().filter(|path| *path != Path::new("-"));
     let file = path.map(|path| File::open(path).on("open file", path)).transpose()?;
     let client = Client::connect_patiently(&info, Duration::from_secs(arguments.wait.into()))?;

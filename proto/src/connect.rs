@@ -6,15 +6,17 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
-use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
-use wakeline_auth::{ClientTls, Encryption, HTTP2_ALPN, Password, channel_binding, check_method};
+use wakeline_auth::{
+    Binding, Claim, ClientTls, Encryption, HTTP2_ALPN, Password, channel_binding, check_method,
+    hosts, offers_tls, socket,
+};
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Result, SqlState, world};
 
 use crate::access_client::AccessClient;
 use crate::{LoginRequest, from_status, root_cause};
@@ -36,20 +38,54 @@ fn unreachable(target: &ConnInfo, cause: impl std::fmt::Display) -> Error {
     Error::new(SqlState::UNABLE_TO_CONNECT, message).hint("Is the server running there?")
 }
 
-/// Opens a connection. Failure to reach the server is 08001.
+/// The servers of a connection string, completed from its service and the environment, in the order
+/// in which to prefer them. There is at least one.
+pub async fn servers(hosts: ConnInfo) -> Result<Vec<ConnInfo>> {
+    let complete = move || {
+        let hosts = hosts.with_environment()?;
+        let mut servers = hosts.servers()?;
+        hosts::balance(&hosts, &mut servers);
+        Ok(servers)
+    };
+    // A simulated node reads no files for this, and has no threads to read them on.
+    if world::simulated().is_some() { complete() } else { aside(complete).await? }
+}
+
+/// Opens a connection to one of [`servers`]. Failure to reach the server is 08001.
 pub async fn connect(target: &ConnInfo) -> Result<Channel> {
+    connect_as(target, Caller::User).await
+}
+
+/// The same for a caller that proves itself in another way, so the options about passwords and
+/// methods of authentication play no part.
+pub async fn connect_without_login(target: &ConnInfo) -> Result<Channel> {
+    connect_as(target, Caller::Anonymous).await
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Caller {
+    User,
+    Anonymous,
+}
+
+async fn connect_as(target: &ConnInfo, caller: Caller) -> Result<Channel> {
     let (first, second) = Encryption::attempts(target);
     let attempts = async {
-        match (open(target, first, second.is_some()).await, second) {
+        match (open(target, caller, first, second.is_some()).await, second) {
             (Err(error), Some(second)) if Encryption::may_explain(&error) => {
-                open(target, second, false).await.map_err(|later| Encryption::telling(error, later))
+                open(target, caller, second, false)
+                    .await
+                    .map_err(|later| Encryption::telling(error, later))
             }
             (outcome, _) => outcome,
         }
     };
-    let limit = target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT);
-    let outcome = tokio::time::timeout(limit, attempts).await;
+    let outcome = tokio::time::timeout(time_limit(target), attempts).await;
     outcome.unwrap_or_else(|_| Err(unreachable(target, "it did not answer in time")))
+}
+
+fn time_limit(target: &ConnInfo) -> Duration {
+    target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT)
 }
 
 /// Reads files or hashes, away from the runtime's threads.
@@ -58,25 +94,55 @@ async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> 
     outcome.map_err(|cause| Error::new(SqlState::UNABLE_TO_CONNECT, cause.to_string()))
 }
 
+async fn open_socket(target: &ConnInfo) -> io::Result<TcpStream> {
+    let server = target.clone();
+    let addresses = tokio::task::spawn_blocking(move || socket::addresses(&server)).await??;
+    // Each address has its share of the time, so that a silent one does not hide the others.
+    let share = time_limit(target).div_f32(addresses.len().max(1) as f32);
+    let mut failures = Vec::new();
+    for address in addresses {
+        match tokio::time::timeout(share, TcpStream::connect(address)).await {
+            Ok(Ok(socket)) => return socket::configure(target, &socket).map(|()| socket),
+            Ok(Err(cause)) => failures.push(cause),
+            Err(elapsed) => failures.push(elapsed.into()),
+        }
+    }
+    Err(socket::telling_failure(failures))
+}
+
+/// As in libpq, a faulty file of certificates matters only if the server has TLS.
+fn prepare_tls(target: &ConnInfo) -> Result<ClientTls> {
+    ClientTls::new(target, HTTP2_ALPN).map_err(|fault| {
+        let socket = socket::open(target, time_limit(target)).ok();
+        match socket.and_then(|mut socket| offers_tls(&mut socket).ok()) {
+            Some(false) => ClientTls::not_offered(target),
+            _ => fault,
+        }
+    })
+}
+
 /// A socket, and if it has TLS, what ties a login to the server's certificate.
 async fn dial(target: ConnInfo, encrypted: bool) -> Result<(Box<dyn Transport>, Option<Vec<u8>>)> {
-    let socket = TcpStream::connect((target.host(), target.port())).await;
-    let socket = socket.and_then(|socket| socket.set_nodelay(true).map(|()| socket));
-    let socket = socket.map_err(|cause| unreachable(&target, cause))?;
+    let socket = open_socket(&target).await.map_err(|cause| unreachable(&target, cause))?;
     if !encrypted {
         return Ok((Box::new(socket), None));
     }
     let server = target.clone();
-    let ClientTls { config, name } = aside(move || ClientTls::new(&server, HTTP2_ALPN)).await??;
+    let ClientTls { config, name } = aside(move || prepare_tls(&server)).await??;
     let stream = TlsConnector::from(config).connect(name, socket).await;
-    let stream = stream.map_err(|cause| ClientTls::failure(&target, cause))?;
+    let stream = stream.map_err(|cause| ClientTls::direct_handshake_failure(&target, &cause))?;
     let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
     let binding = certificate.and_then(|certificate| channel_binding(certificate));
     Ok((Box::new(stream), binding))
 }
 
 /// With `has_choice`, it finds out now whether the server's rules refuse this kind of connection.
-async fn open(target: &ConnInfo, encryption: Encryption, has_choice: bool) -> Result<Channel> {
+async fn open(
+    target: &ConnInfo,
+    caller: Caller,
+    encryption: Encryption,
+    has_choice: bool,
+) -> Result<Channel> {
     let encrypted = encryption != Encryption::Off;
     let (transport, binding) = dial(target.clone(), encrypted).await?;
     let logged_in = Arc::new(AtomicBool::new(false));
@@ -98,13 +164,16 @@ async fn open(target: &ConnInfo, encryption: Encryption, has_choice: bool) -> Re
     let failed = |cause: tonic::transport::Error| unreachable(target, root_cause(&cause));
     let channel = Endpoint::from_shared(format!("http://{authority}:{port}"))
         .map_err(failed)?
-        .connect_timeout(target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT))
+        .connect_timeout(time_limit(target))
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES)
         .connect_with_connector(connector)
         .await
         .map_err(failed)?;
+    if caller == Caller::Anonymous {
+        return Ok(channel);
+    }
 
     let server = target.clone();
     let password = aside(move || find_password(server)).await?;
@@ -132,25 +201,20 @@ async fn log_in(
     binding: Option<Vec<u8>>,
 ) -> Result<bool> {
     let (mut service, bound) = (AccessClient::new(channel.clone()), binding.is_some());
-    let binding =
-        binding.map_or(ChannelBinding::unsupported(), ChannelBinding::tls_server_end_point);
-    let scram = password.map(|password| ScramSha256::new(password.expose(), binding));
-    let message = scram.as_ref().map(|scram| scram.message().to_vec()).unwrap_or_default();
+    let binding = binding.map_or(Binding::Without, Binding::To);
+    let claim = password.map(|password| Claim::new(password, binding)).transpose()?;
+    let message = claim.as_ref().map(Claim::first_message).unwrap_or_default();
     let challenge = match service.login(LoginRequest { user: user.into(), message, bound }).await {
         // A server from before there were passwords.
         Err(status) if status.code() == Code::Unimplemented => return Ok(false),
         answer => answer.map_err(from_status)?.into_inner().message,
     };
-    let Some(mut scram) = scram.filter(|_| !challenge.is_empty()) else { return Ok(false) };
-    let failed = |cause: io::Error| {
-        Error::new(SqlState::PROTOCOL_VIOLATION, format!("could not authenticate: {cause}"))
-    };
-    let mut scram =
-        aside(move || scram.update(&challenge).map(|()| scram)).await?.map_err(failed)?;
-    let request = LoginRequest { message: scram.message().to_vec(), ..Default::default() };
+    let Some(claim) = claim.filter(|_| !challenge.is_empty()) else { return Ok(false) };
+    let (message, expected) = aside(move || claim.prove(&challenge)).await??;
+    let request = LoginRequest { message, ..Default::default() };
     match service.login(request).await.map_err(from_status) {
         // The rule for the call that follows may trust this user. If not, that call says so.
         Err(error) if error.code == SqlState::INVALID_PASSWORD => Ok(false),
-        proof => scram.finish(&proof?.into_inner().message).map(|()| true).map_err(failed),
+        proof => expected.check(&proof?.into_inner().message).map(|()| true),
     }
 }

@@ -12,7 +12,7 @@ use wakeline_settings::ConnInfo;
 use wakeline_timeline::History;
 use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId};
 
-pub use crate::connect::{Transport, connect};
+pub use crate::connect::{Transport, connect, connect_without_login, servers};
 
 tonic::include_proto!("wakeline.v1");
 

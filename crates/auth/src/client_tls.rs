@@ -1,35 +1,24 @@
 //! What `sslmode` and its companions ask of an outgoing connection.
 
-use std::path::{Path, PathBuf};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
-use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{self, WebPkiSupportedAlgorithms, ring};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use rustls::server::ParsedCertificate;
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme, version,
-};
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::{AlertDescription, ClientConfig, InvalidMessage, version};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::certificate::{public_key, read_certificates, read_key, sole_name};
+use crate::login::CLIENTS_REFUSAL;
+use crate::pem::read_identity;
+use crate::signatures::provider;
+use crate::trust::{Trust, file_for};
+use crate::verifier::Verifier;
 
 pub const POSTGRESQL_ALPN: &[u8] = b"postgresql";
 pub const HTTP2_ALPN: &[u8] = b"h2";
 pub const HTTP1_ALPN: &[u8] = b"http/1.1";
-
-/// Where systems keep the authorities that `sslrootcert=system` means.
-const SYSTEM_ROOTS: [&str; 3] =
-    ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/cert.pem"];
-
-/// `ring` lacks post-quantum key exchange, which is what `rustls` warns of. It needs only a C
-/// compiler to build.
-#[allow(deprecated)]
-pub(crate) fn provider() -> Arc<crypto::CryptoProvider> {
-    Arc::new(ring::default_provider())
-}
 
 /// How one attempt to connect uses TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,15 +29,10 @@ pub enum Encryption {
     Required,
 }
 
-fn mode(server: &ConnInfo) -> &str {
-    let system = server.get("sslrootcert") == Some("system");
-    server.get("sslmode").unwrap_or(if system { "verify-full" } else { "prefer" })
-}
-
 impl Encryption {
     /// The first attempt that `sslmode` asks for, and the one to make if that is turned away.
     pub fn attempts(server: &ConnInfo) -> (Encryption, Option<Encryption>) {
-        match mode(server) {
+        match server.sslmode() {
             "disable" => (Encryption::Off, None),
             "allow" => (Encryption::Off, Some(Encryption::Required)),
             "prefer" => (Encryption::Preferred, Some(Encryption::Off)),
@@ -56,21 +40,22 @@ impl Encryption {
         }
     }
 
-    /// Whether the other kind of connection might fare better.
+    /// Whether the other kind of connection might fare better: the server's rules refused this
+    /// kind, or it has no TLS. A handshake that fails is never a reason to go on in the clear.
     pub fn may_explain(error: &Error) -> bool {
-        error.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION
-            || error.routine == Some(HANDSHAKE)
+        let is_refusal = error.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
+        is_refusal && error.routine != Some(CLIENTS_REFUSAL) || error.routine == Some(NO_TLS)
     }
 
     /// Which of two attempts' errors says more.
     pub fn telling(first: Error, second: Error) -> Error {
-        let says_nothing_new = Encryption::may_explain(&second) && first.routine != Some(HANDSHAKE);
+        let says_nothing_new = Encryption::may_explain(&second) && first.routine != Some(NO_TLS);
         if says_nothing_new { first } else { second }
     }
 }
 
-/// Marks the errors of setting up TLS.
-const HANDSHAKE: &str = "tls_handshake";
+/// Marks the error of a server that does not speak TLS.
+const NO_TLS: &str = "no_tls";
 
 /// Runs `connect`, and once more with the other choice if `sslmode` allows one and it might help.
 pub fn with_encryption<T>(
@@ -95,11 +80,9 @@ pub struct ClientTls {
 impl ClientTls {
     /// Reads the files that `server` names. `protocol` is offered by ALPN.
     pub fn new(server: &ConnInfo, protocol: &[u8]) -> Result<ClientTls> {
-        let provider = provider();
         let verifier = Verifier {
-            trusted: trusted(server)?,
-            check_name: mode(server) == "verify-full",
-            algorithms: provider.signature_verification_algorithms,
+            trust: Trust::read(server)?,
+            host: (server.sslmode() == "verify-full").then(|| server.host_name().to_owned()),
         };
         let bound = |key| server.get(key).map(str::to_ascii_lowercase);
         let versions = [(&version::TLS13, "tlsv1.3"), (&version::TLS12, "tlsv1.2")];
@@ -107,132 +90,75 @@ impl ClientTls {
             bound("ssl_min_protocol_version").is_none_or(|least| *least <= **name)
                 && bound("ssl_max_protocol_version").is_none_or(|most| **name <= *most)
         });
-        let builder = ClientConfig::builder_with_provider(provider)
+        let builder = ClientConfig::builder_with_provider(provider())
             .with_protocol_versions(&allowed.map(|(version, _)| version).collect::<Vec<_>>())
             .map_err(|cause| ClientTls::failure(server, cause))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let mut config = match (server.get("sslcert"), server.get("sslkey")) {
-            (Some(chain), Some(key)) if server.get("sslcertmode") != Some("disable") => builder
-                .with_client_auth_cert(read_certificates(chain.as_ref())?, read_key(key.as_ref())?)
-                .map_err(|cause| ClientTls::failure(server, cause))?,
-            _ => builder.with_no_client_auth(),
+        // As in libpq, a certificate file that is absent is no error. The server may not want one.
+        let chain = file_for(server, "sslcert", "postgresql.crt")
+            .filter(|path| server.get("sslcertmode") != Some("disable") && path.exists());
+        let mut config = match chain {
+            Some(chain) => {
+                let key = file_for(server, "sslkey", "postgresql.key").unwrap_or_default();
+                let identity = SingleCertAndKey::from(read_identity(&chain, &key)?);
+                builder.with_client_cert_resolver(Arc::new(identity))
+            }
+            None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = vec![protocol.to_vec()];
-        config.enable_sni = server.get("sslsni") != Some("0");
+        config.enable_sni = server.get("sslsni").is_none_or(|value| value.starts_with('1'));
+        // The name serves only for SNI. An address is not sent, so one stands in for a host whose
+        // name cannot be.
         let name = ServerName::try_from(server.host_name().to_owned())
-            .map_err(|cause| ClientTls::failure(server, cause))?;
+            .unwrap_or(IpAddr::from(Ipv4Addr::UNSPECIFIED).into());
         Ok(ClientTls { config: Arc::new(config), name })
     }
 
-    /// The error for a handshake that failed.
+    /// The error for TLS that could not be set up.
     pub fn failure(server: &ConnInfo, cause: impl std::fmt::Display) -> Error {
         let (host, port) = (server.host_name(), server.port());
         let message = format!("could not set up TLS with \"{host}\", port {port}: {cause}");
         Error::new(SqlState::UNABLE_TO_CONNECT, message)
-            .hint("Check the server's ssl setting and certificate, and sslmode and sslrootcert.")
-            .routine(HANDSHAKE)
+            .hint("Check the server's certificate, and sslmode, sslrootcert and sslcrl. Their files are in ~/.postgresql by default.")
     }
-}
 
-/// The authorities to verify by. As in libpq, a root file that exists is used in every mode.
-fn trusted(server: &ConnInfo) -> Result<Option<Trusted>> {
-    let path = match server.get("sslrootcert") {
-        Some("system") if mode(server) != "verify-full" => {
-            let message = format!("sslmode={} is too weak for sslrootcert=system", mode(server));
-            return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
-                .hint("Use sslmode=verify-full."));
+    /// The error for a server that does not speak TLS.
+    pub fn not_offered(server: &ConnInfo) -> Error {
+        ClientTls::failure(server, "the server has it off")
+            .hint("Set ssl = on there, or lower sslmode or PGSSLMODE here.")
+            .routine(NO_TLS)
+    }
+
+    /// The error for a handshake with a server that had agreed to TLS.
+    pub fn handshake_failure(server: &ConnInfo, cause: &io::Error) -> Error {
+        match tls_fault(cause) {
+            // The verifier's own words need no prefix.
+            Some(rustls::Error::InvalidCertificate(rustls::CertificateError::Other(fault))) => {
+                ClientTls::failure(server, fault)
+            }
+            Some(rustls::Error::AlertReceived(
+                AlertDescription::HandshakeFailure | AlertDescription::ProtocolVersion,
+            )) => ClientTls::failure(server, cause).hint(
+                "The server needs TLS 1.2 or 1.3, and a key of RSA, ECDSA or Ed25519. To do without TLS, use sslmode=disable.",
+            ),
+            _ => ClientTls::failure(server, cause),
         }
-        Some("system") => (std::env::var_os("SSL_CERT_FILE").map(PathBuf::from))
-            .or_else(|| SYSTEM_ROOTS.iter().map(PathBuf::from).find(|path| path.exists())),
-        Some(path) => Some(path.into()),
-        None => std::env::home_dir().map(|home| home.join(".postgresql/root.crt")),
-    };
-    let Some(path) = path.as_deref().filter(|path| Path::exists(path)) else {
-        if !mode(server).starts_with("verify") {
-            return Ok(None);
+    }
+
+    /// The error for a handshake that was begun without asking. A server that has no TLS hangs up
+    /// on it, or answers in another protocol.
+    pub fn direct_handshake_failure(server: &ConnInfo, cause: &io::Error) -> Error {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        let hung_up = matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe);
+        let not_tls = rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType);
+        match hung_up || tls_fault(cause) == Some(&not_tls) {
+            true => ClientTls::not_offered(server),
+            false => ClientTls::handshake_failure(server, cause),
         }
-        let path = path.unwrap_or_default();
-        let message = format!("root certificate file \"{}\" does not exist", path.display());
-        return Err(Error::new(SqlState::UNDEFINED_FILE, message)
-            .hint("Name the authority's certificate with sslrootcert."));
-    };
-    if let Some(key) = ["sslcrl", "sslcrldir"].into_iter().find(|key| server.get(key).is_some()) {
-        return Err(Error::unsupported(format_args!("connection option {key}")));
     }
-    let (certificates, mut roots) = (read_certificates(path)?, RootCertStore::empty());
-    roots.add_parsable_certificates(certificates.iter().cloned());
-    Ok(Some(Trusted { certificates, roots }))
 }
 
-#[derive(Debug)]
-struct Trusted {
-    certificates: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
-}
-
-#[derive(Debug)]
-struct Verifier {
-    trusted: Option<Trusted>,
-    check_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-/// Whether a certificate's only fault so far is that it is an authority's. Its dates are checked
-/// before that.
-fn is_authority(fault: &rustls::Error) -> bool {
-    let rustls::Error::InvalidCertificate(CertificateError::Other(other)) = fault else {
-        return false;
-    };
-    matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
-}
-
-impl ServerCertVerifier for Verifier {
-    fn verify_server_cert(
-        &self,
-        certificate: &CertificateDer<'_>,
-        intermediates: &[CertificateDer<'_>],
-        name: &ServerName<'_>,
-        _ocsp: &[u8],
-        now: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let Some(Trusted { certificates, roots }) = &self.trusted else {
-            return Ok(ServerCertVerified::assertion());
-        };
-        let (parsed, all) = (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
-        match verify_server_cert_signed_by_trust_anchor(&parsed, roots, intermediates, now, all) {
-            // What `openssl req -x509` makes is its own authority.
-            Err(fault) if is_authority(&fault) && certificates.contains(certificate) => {}
-            outcome => outcome?,
-        }
-        let named = sole_name(certificate).is_some_and(|s| s.eq_ignore_ascii_case(&name.to_str()));
-        if self.check_name && !named {
-            verify_server_name(&parsed, name)?;
-        }
-        Ok(ServerCertVerified::assertion())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    /// By the bare key, so that a version 1 certificate serves where none is verified.
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = public_key(certificate).ok_or(CertificateError::BadEncoding)?.into();
-        crypto::verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
+fn tls_fault(cause: &io::Error) -> Option<&rustls::Error> {
+    cause.get_ref()?.downcast_ref()
 }

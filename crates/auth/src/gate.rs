@@ -5,13 +5,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::sign::SingleCertAndKey;
 use rustls::{CipherSuite, ProtocolVersion, ServerConfig, ServerConnection, version};
 use wakeline_settings::Settings;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::certificate::{public_key, read_certificates, read_key};
-use crate::client_tls::provider;
+use crate::pem::read_identity;
+use crate::signatures::provider;
 use crate::{
     Attempt, HTTP1_ALPN, HTTP2_ALPN, Method, POSTGRESQL_ALPN, Rule, RulesFile, Target,
     channel_binding,
@@ -114,26 +114,17 @@ fn read_tls(settings: &Settings) -> Result<Option<ServerTls>> {
     }
     let [chain_path, key_path] = [&settings.ssl_cert_file, &settings.ssl_key_file]
         .map(|name| Path::new(&settings.data_directory).join(name));
-    let (chain, provider) = (read_certificates(&chain_path)?, provider());
-    let unusable = |why: &dyn std::fmt::Display| {
-        faulty(format!("could not use private key file \"{}\": {why}", key_path.display()))
-    };
-    let key = provider.key_provider.load_private_key(read_key(&key_path)?);
-    let key = key.map_err(|cause| unusable(&cause))?;
-    // Not left to `rustls`, which cannot read a version 1 certificate.
-    if key.public_key().is_some_and(|ours| Some(&*ours) != public_key(&chain[0])) {
-        return Err(unusable(&format_args!("it is not that of \"{}\"", chain_path.display())));
-    }
-    let binding = channel_binding(&chain[0]).map(Into::into);
+    let identity = read_identity(&chain_path, &key_path)?;
+    let binding = channel_binding(&identity.cert[0]).map(Into::into);
     let versions: &[_] = match settings.ssl_min_protocol_version.as_str() {
         "TLSv1.3" => &[&version::TLS13],
         _ => &[&version::TLS13, &version::TLS12],
     };
-    let mut config = ServerConfig::builder_with_provider(provider)
+    let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(versions)
-        .map_err(|cause| unusable(&cause))?
+        .map_err(|cause| faulty(format!("could not set up TLS: {cause}")))?
         .with_no_client_auth()
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))));
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
     config.alpn_protocols = [POSTGRESQL_ALPN, HTTP2_ALPN, HTTP1_ALPN].map(<[u8]>::to_vec).into();
     config.send_tls13_tickets = 0;
     Ok(Some(ServerTls { config: Arc::new(config), binding }))

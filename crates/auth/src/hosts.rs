@@ -1,7 +1,8 @@
-//! Choosing among the servers of a connection string, by `target_session_attrs`.
+//! Choosing among the servers of a connection string, by `target_session_attrs` and
+//! `load_balance_hosts`.
 
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Result, SqlState, world};
 
 /// What a server has said of itself.
 #[derive(Clone, Copy, Default)]
@@ -11,13 +12,22 @@ pub struct Standing {
     pub read_only: bool,
 }
 
+/// Shuffles servers, or the addresses of one, if `load_balance_hosts` asks for that.
+pub fn balance<T>(options: &ConnInfo, choices: &mut [T]) {
+    if options.get("load_balance_hosts") == Some("random") {
+        let seed = world::simulated().map_or_else(|| fastrand::u64(..), |world| world.random());
+        fastrand::Rng::with_seed(seed).shuffle(choices);
+    }
+}
+
 /// Each server with the role that it must have, in the order in which to try them.
 pub fn attempts(hosts: &ConnInfo) -> Result<Vec<(ConnInfo, &str)>> {
     let rounds = match hosts.get("target_session_attrs").unwrap_or("any") {
         "prefer-standby" => vec!["standby", "any"],
         wanted => vec![wanted],
     };
-    let servers = hosts.servers()?;
+    let mut servers = hosts.servers()?;
+    balance(hosts, &mut servers);
     let round = |wanted| servers.iter().map(move |server| (server.clone(), wanted));
     Ok(rounds.into_iter().flat_map(round).collect())
 }

@@ -5,22 +5,25 @@ use std::io;
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
-use postgres_protocol::authentication::sasl::{
-    ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256,
-};
+use postgres_protocol::authentication::sasl::{SCRAM_SHA_256, SCRAM_SHA_256_PLUS};
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::{Password, Stream, password};
+use crate::{Binding, Claim, ExpectedProof, Password, Stream, password};
+
+/// Marks an error in which it is the client that refuses the server.
+pub(crate) const CLIENTS_REFUSAL: &str = "check_method";
 
 pub struct Login {
     server: ConnInfo,
     encrypted: bool,
     binding: Option<Vec<u8>>,
+    /// An exchange that waits for the server's challenge.
+    claim: Option<Claim>,
     /// An exchange in which the server has yet to prove itself.
-    scram: Option<ScramSha256>,
+    expected: Option<ExpectedProof>,
     method: &'static str,
     bound: bool,
     accepted: bool,
@@ -33,7 +36,8 @@ impl Login {
             server: server.clone(),
             encrypted: stream.is_encrypted(),
             binding: stream.channel_binding().filter(|_| wanted),
-            scram: None,
+            claim: None,
+            expected: None,
             method: "none",
             bound: false,
             accepted: false,
@@ -46,7 +50,7 @@ impl Login {
         match message {
             Message::ErrorResponse(_) | Message::NoticeResponse(_) => return Ok(false),
             _ if self.accepted => return Ok(false),
-            Message::AuthenticationOk if self.scram.is_none() => {
+            Message::AuthenticationOk if self.claim.is_none() && self.expected.is_none() => {
                 self.agree_to(self.method)?;
                 self.accepted = true;
             }
@@ -55,12 +59,13 @@ impl Login {
                 self.begin_scram(&offered, reply)?;
             }
             Message::AuthenticationSaslContinue(challenge) => {
-                let scram = self.scram.as_mut().ok_or_else(out_of_turn)?;
-                scram.update(challenge.data()).map_err(failed)?;
-                frontend::sasl_response(scram.message(), reply).map_err(failed)?;
+                let claim = self.claim.take().ok_or_else(out_of_turn)?;
+                let (proof, expected) = claim.prove(challenge.data())?;
+                frontend::sasl_response(&proof, reply).map_err(failed)?;
+                self.expected = Some(expected);
             }
             Message::AuthenticationSaslFinal(proof) => {
-                self.scram.take().ok_or_else(out_of_turn)?.finish(proof.data()).map_err(failed)?;
+                self.expected.take().ok_or_else(out_of_turn)?.check(proof.data())?;
             }
             Message::AuthenticationMd5Password(challenge) => {
                 let (password, user) = (self.password_for("md5")?, self.server.user());
@@ -86,18 +91,19 @@ impl Login {
     fn begin_scram(&mut self, offered: &[&str], reply: &mut BytesMut) -> Result<()> {
         let (mechanism, binding) = match self.binding.take() {
             Some(data) if offered.contains(&SCRAM_SHA_256_PLUS) => {
-                (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(data))
+                (SCRAM_SHA_256_PLUS, Binding::To(data))
             }
-            Some(_) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
-            None => (SCRAM_SHA_256, ChannelBinding::unsupported()),
+            Some(_) => (SCRAM_SHA_256, Binding::NotOffered),
+            None => (SCRAM_SHA_256, Binding::Without),
         };
         if !offered.contains(&mechanism) {
             return Err(Error::unsupported("the server's authentication method"));
         }
         self.bound = mechanism == SCRAM_SHA_256_PLUS;
-        let scram = ScramSha256::new(self.password_for("scram-sha-256")?.expose(), binding);
-        frontend::sasl_initial_response(mechanism, scram.message(), reply).map_err(failed)?;
-        self.scram = Some(scram);
+        let claim = Claim::new(self.password_for("scram-sha-256")?, binding)?;
+        frontend::sasl_initial_response(mechanism, &claim.first_message(), reply)
+            .map_err(failed)?;
+        self.claim = Some(claim);
         Ok(())
     }
 
@@ -127,11 +133,12 @@ pub fn check_method(server: &ConnInfo, method: &str, bound: bool) -> Result<()> 
             == list.starts_with('!')
     {
         let message = format!("authentication by \"{method}\" does not meet require_auth={list}");
-        return Err(refusal(message));
+        return Err(refusal(message).routine(CLIENTS_REFUSAL));
     }
     if server.get("channel_binding") == Some("require") && !bound {
         return Err(refusal("channel binding is required, but the server did not use it")
-            .hint("It needs TLS and scram-sha-256."));
+            .hint("It needs TLS and scram-sha-256.")
+            .routine(CLIENTS_REFUSAL));
     }
     Ok(())
 }

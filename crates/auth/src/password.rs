@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fmt};
 
 use wakeline_settings::ConnInfo;
@@ -14,6 +14,10 @@ const FILE_BYTES_MAX: u64 = 4 << 20;
 pub struct Password(Vec<u8>);
 
 impl Password {
+    pub(crate) fn new(bytes: &[u8]) -> Password {
+        Password(bytes.to_vec())
+    }
+
     pub fn expose(&self) -> &[u8] {
         &self.0
     }
@@ -25,28 +29,36 @@ impl fmt::Debug for Password {
     }
 }
 
-/// The password for one server: its `password`, or `PGPASSWORD`, or the first matching line of its
-/// `passfile`, `PGPASSFILE` or `~/.pgpass`.
+/// The password for one server: the one that it was given, or else that of the first matching line
+/// of its password file.
 pub fn password(server: &ConnInfo) -> Option<Password> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
-    let given = server.get("password").map(Into::into).or_else(|| variable("PGPASSWORD"));
-    if let Some(given) = given {
-        return Some(Password(given.into_encoded_bytes()));
+    if let Some(given) = server.password() {
+        return Some(Password::new(given));
     }
-    let named = server.get("passfile").map(Into::into).or_else(|| variable("PGPASSFILE"));
-    let path = named.map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".pgpass")))?;
-    find(&read_private(&path)?, server)
-}
-
-fn read_private(path: &Path) -> Option<Vec<u8>> {
-    let metadata = path.metadata().ok()?;
-    if !metadata.is_file() || metadata.permissions().mode() & 0o077 != 0 {
-        tracing::warn!("password file {path:?} is ignored: it must be a plain file of mode 0600");
+    if let Some(warning) = password_file_warning(server) {
+        tracing::warn!("{warning}");
         return None;
     }
     let mut bytes = Vec::new();
-    File::open(path).ok()?.take(FILE_BYTES_MAX).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
+    File::open(password_file(server)?).ok()?.take(FILE_BYTES_MAX).read_to_end(&mut bytes).ok()?;
+    find(&bytes, server)
+}
+
+fn password_file(server: &ConnInfo) -> Option<PathBuf> {
+    server.get("passfile").map(PathBuf::from).or_else(|| Some(env::home_dir()?.join(".pgpass")))
+}
+
+/// Says why the password file is ignored, if there is one that would otherwise be consulted.
+pub fn password_file_warning(server: &ConnInfo) -> Option<String> {
+    let path = password_file(server).filter(|_| server.password().is_none())?;
+    let metadata = path.metadata().ok()?;
+    let is_private = metadata.is_file() && metadata.permissions().mode() & 0o077 == 0;
+    (!is_private).then(|| {
+        format!(
+            "password file \"{}\" is ignored: it must be a plain file of mode 0600",
+            path.display()
+        )
+    })
 }
 
 /// Lines are `host:port:database:user:password`, where `*` matches anything.
@@ -108,8 +120,10 @@ mod tests {
     #[test]
     fn a_file_that_others_can_read_is_ignored() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        assert!(read_private(file.path()).is_some());
+        fs::write(file.path(), "*:*:*:*:secret").unwrap();
+        let server = format!("passfile={}", file.path().display()).parse().unwrap();
+        assert!(password(&server).is_some());
         fs::set_permissions(file.path(), fs::Permissions::from_mode(0o640)).unwrap();
-        assert!(read_private(file.path()).is_none());
+        assert!(password(&server).is_none() && password_file_warning(&server).is_some());
     }
 }

@@ -31,7 +31,7 @@ impl Stream {
         }
         if !direct && !offers_tls(&mut socket)? {
             return match encryption {
-                Encryption::Required => Err(ClientTls::failure(server, "the server has it off")),
+                Encryption::Required => Err(ClientTls::not_offered(server)),
                 _ => Ok(Stream::Plain(socket)),
             };
         }
@@ -39,7 +39,15 @@ impl Stream {
         let mut tls = ClientConnection::new(config, name)
             .map_err(|cause| ClientTls::failure(server, cause))?;
         while tls.is_handshaking() {
-            tls.complete_io(&mut socket).map_err(|cause| ClientTls::failure(server, cause))?;
+            tls.complete_io(&mut socket).map_err(|cause| match direct {
+                true => ClientTls::direct_handshake_failure(server, &cause),
+                false => ClientTls::handshake_failure(server, &cause),
+            })?;
+        }
+        // Without the request that comes first otherwise, only ALPN shows what the server speaks.
+        if direct && tls.alpn_protocol() != Some(POSTGRESQL_ALPN) {
+            return Err(ClientTls::failure(server, "the server did not agree to the protocol")
+                .hint("Use sslnegotiation=postgres with a server older than PostgreSQL 17."));
         }
         Ok(Stream::Tls(Box::new(StreamOwned::new(tls, socket))))
     }
@@ -63,8 +71,8 @@ impl Stream {
     }
 }
 
-/// Reads exactly one byte, so that nothing sent in the clear can pass for part of the session.
-fn offers_tls(socket: &mut TcpStream) -> Result<bool> {
+/// Asks the server. It reads exactly one byte, so that nothing sent in the clear can pass for part of the session.
+pub fn offers_tls(socket: &mut TcpStream) -> Result<bool> {
     let (mut request, mut answer) = (BytesMut::new(), [0]);
     frontend::ssl_request(&mut request);
     socket.write_all(&request).and_then(|()| socket.read_exact(&mut answer)).map_err(|cause| {

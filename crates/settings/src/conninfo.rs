@@ -1,6 +1,8 @@
 //! Connection strings, in libpq's two forms: `host=h port=5433` and `postgresql://h:5433/db`.
 
+mod environment;
 mod rules;
+mod service;
 mod syntax;
 
 use std::collections::BTreeMap;
@@ -10,43 +12,30 @@ use std::time::Duration;
 
 use wakeline_types::{Error, Result, SqlState};
 
+use self::environment::Inherited;
 use self::rules::{check, rule};
 use self::syntax::{malformed, parse_pairs, parse_url, strip_scheme};
 
+const DEFAULT_HOST: &str = "localhost";
 const DEFAULT_PORT: u16 = 5432;
 
-const ENVIRONMENT: &[(&str, &str)] = &[
-    ("PGHOST", "host"),
-    ("PGHOSTADDR", "hostaddr"),
-    ("PGPORT", "port"),
-    ("PGUSER", "user"),
-    ("PGDATABASE", "dbname"),
-    ("PGOPTIONS", "options"),
-    ("PGAPPNAME", "application_name"),
-    ("PGCONNECT_TIMEOUT", "connect_timeout"),
-    ("PGSSLMODE", "sslmode"),
-    ("PGSSLROOTCERT", "sslrootcert"),
-    ("PGSSLCERT", "sslcert"),
-    ("PGSSLKEY", "sslkey"),
-    ("PGSSLNEGOTIATION", "sslnegotiation"),
-    ("PGREQUIREAUTH", "require_auth"),
-    ("PGGSSENCMODE", "gssencmode"),
-    ("PGCHANNELBINDING", "channel_binding"),
-    ("PGTARGETSESSIONATTRS", "target_session_attrs"),
-    ("PGSERVICE", "service"),
-];
-
 /// Where and as whom to connect. Every value in it has been checked.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct ConnInfo(BTreeMap<String, String>);
+#[derive(Clone, Default)]
+pub struct ConnInfo {
+    /// An empty value asks for the default, whatever the service and the environment say.
+    options: BTreeMap<String, String>,
+    /// It is there once the environment has been consulted.
+    inherited: Option<Inherited>,
+}
 
 impl ConnInfo {
+    /// Reads the text alone. [`with_environment`](Self::with_environment) adds what it leaves out.
     pub fn parse(text: &str) -> Result<ConnInfo> {
         ConnInfo::parse_plainly(text).map_err(|error| {
             // A password that was not quoted spills into the parts that an error would repeat.
             let in_url = strip_scheme(text.trim())
                 .and_then(|url| url.rsplit_once('@'))
-                .is_some_and(|(login, _)| login.contains(':') && login.contains(['/', '?']));
+                .is_some_and(|(login, _)| login.contains(':') && login.contains(['/', '?', '@']));
             if !(in_url || text.contains("password") && error.code == SqlState::SYNTAX_ERROR) {
                 return error;
             }
@@ -63,10 +52,10 @@ impl ConnInfo {
         };
         let mut info = ConnInfo::default();
         // A later value replaces an earlier one before either is judged.
-        for (key, value) in BTreeMap::from_iter(pairs) {
-            info.set(&key, &value)?;
+        for (key, value) in BTreeMap::from_iter(pairs.into_iter().map(modern_spelling)) {
+            info.give(&key, &value)?;
         }
-        // A host may yet come from the environment.
+        // A host may yet come from the service or the environment.
         if info.get("host").is_some() {
             info.servers()?;
         }
@@ -83,60 +72,76 @@ impl ConnInfo {
         Ok(info)
     }
 
-    /// Fills the keys that have no value from `PGHOST`, `PGPORT` and their like.
-    pub fn with_environment(mut self) -> Result<ConnInfo> {
-        for (variable, key) in ENVIRONMENT {
-            if let (None, Ok(value)) = (self.get(key), std::env::var(variable)) {
-                self.set(key, &value).map_err(|error| {
-                    error.detail(format!("It comes from the environment variable {variable}."))
-                })?;
-            }
-        }
-        Ok(self)
-    }
-
     /// An empty value removes the key.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        self.give(key, value)?;
+        if value.is_empty() {
+            self.options.remove(key);
+        }
+        Ok(())
+    }
+
+    /// Records a value as the user gave it, even an empty one.
+    fn give(&mut self, key: &str, value: &str) -> Result<()> {
         let rule = rule(key).ok_or_else(|| {
             malformed(format!("invalid connection option \"{key}\""))
                 .hint("The usual options are host, port, user and dbname.")
         })?;
-        if value.is_empty() {
-            self.0.remove(key);
-            return Ok(());
+        if !value.is_empty() {
+            check(rule, key, value)?;
         }
-        check(&rule, key, value)?;
-        self.0.insert(key.to_owned(), value.to_owned());
+        self.options.insert(key.to_owned(), value.to_owned());
         Ok(())
+    }
+
+    fn is_given(&self, key: &str) -> bool {
+        self.options.contains_key(key)
     }
 
     /// The value that was given, with no default.
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.0.get(key).map(String::as_str)
+        self.options.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// The same, for an option whose value is a number.
+    pub fn number(&self, key: &str) -> Option<i32> {
+        self.get(key)?.trim().parse().ok()
     }
 
     /// One for each server that it names, in order. One port serves for all hosts.
     pub fn servers(&self) -> Result<Vec<ConnInfo>> {
-        let hosts: Vec<_> = self.host().split(',').collect();
-        let ports: Vec<_> = self.get("port").unwrap_or_default().split(',').collect();
-        if ports.len() != 1 && ports.len() != hosts.len() {
+        let list = |key| self.get(key).map_or(Vec::new(), |list| list.split(',').collect());
+        let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+        let count = names.len().max(addresses.len()).max(1);
+        if !names.is_empty() && !addresses.is_empty() && names.len() != addresses.len() {
             return Err(malformed(format!(
-                "could not match {} port numbers to {} hosts",
-                ports.len(),
-                hosts.len()
+                "could not match {} host names to {} hostaddr values",
+                names.len(),
+                addresses.len()
             )));
         }
-        // With `hostaddr`, `host` is still the name for certificates and the password file.
-        let mut names = self.get("hostaddr").and(self.get("host")).unwrap_or_default().split(',');
-        let server = |(host, port): (&&str, &&str)| {
-            let mut server = self.at(host, port)?;
-            if let Some(name) = names.next().filter(|name| !name.is_empty()) {
-                server.set("hostaddr", host)?;
-                server.set("host", name)?;
+        if ports.len() > 1 && ports.len() != count {
+            let message = format!("could not match {} port numbers to {count} hosts", ports.len());
+            return Err(malformed(message));
+        }
+        // The lists are left out of each copy, so that many hosts take no quadratic time.
+        let shared = self.at("", "")?;
+        let server = |index: usize| {
+            let name = names.get(index).copied().unwrap_or_default();
+            let address = addresses.get(index).copied().unwrap_or_default();
+            let port = ports.get(index).or(ports.first()).copied().unwrap_or_default();
+            match (name, address) {
+                ("", "") => shared.at(DEFAULT_HOST, port),
+                ("", host) | (host, "") => shared.at(host, port),
+                // The name is still the one for certificates and the password file.
+                _ => {
+                    let mut server = shared.at(name, port)?;
+                    server.set("hostaddr", address)?;
+                    Ok(server)
+                }
             }
-            Ok(server)
         };
-        hosts.iter().zip(ports.iter().cycle()).map(server).collect()
+        (0..count).map(server).collect()
     }
 
     /// The same options, for another server.
@@ -150,7 +155,7 @@ impl ConnInfo {
 
     /// This and [`port`](Self::port) are for one of [`servers`](Self::servers).
     pub fn host(&self) -> &str {
-        self.get("hostaddr").or(self.get("host")).unwrap_or("localhost")
+        self.get("hostaddr").or(self.get("host")).unwrap_or(DEFAULT_HOST)
     }
 
     /// What the server's certificate and the password file call it.
@@ -159,7 +164,7 @@ impl ConnInfo {
     }
 
     pub fn port(&self) -> u16 {
-        self.get("port").and_then(|port| port.parse().ok()).unwrap_or(DEFAULT_PORT)
+        self.get("port").and_then(|port| port.trim().parse().ok()).unwrap_or(DEFAULT_PORT)
     }
 
     pub fn user(&self) -> &str {
@@ -175,19 +180,67 @@ impl ConnInfo {
         self.get("application_name").or(self.get("fallback_application_name"))
     }
 
-    /// `None` waits for ever.
+    /// `None` leaves the time to the client.
     pub fn connect_timeout(&self) -> Option<Duration> {
-        let seconds = self.get("connect_timeout")?.parse().ok()?;
+        let seconds = u64::try_from(self.number("connect_timeout")?).ok()?;
         (seconds > 0).then(|| Duration::from_secs(seconds))
+    }
+
+    pub fn sslmode(&self) -> &str {
+        let system = self.get("sslrootcert") == Some("system");
+        self.get("sslmode").unwrap_or(if system { "verify-full" } else { "prefer" })
+    }
+
+    /// The option, or else `PGPASSWORD`. With neither, the password file may have one.
+    pub fn password(&self) -> Option<&[u8]> {
+        let inherited = || self.inherited.as_ref()?.password.as_deref();
+        self.get("password").map(str::as_bytes).or_else(inherited)
+    }
+
+    /// What the options put into the start-up message of the PostgreSQL protocol.
+    pub fn startup_parameters(&self) -> Vec<(&str, &str)> {
+        let mut parameters = vec![("user", self.user()), ("database", self.database())];
+        parameters.extend(self.application_name().map(|name| ("application_name", name)));
+        for key in ["options", "replication"] {
+            parameters.extend(self.get(key).map(|value| (key, value)));
+        }
+        parameters
+    }
+
+    /// The settings that `PGTZ` and its like ask for, for a session whose results a user reads.
+    pub fn session_settings(&self) -> impl Iterator<Item = (&str, &str)> {
+        let settings = self.inherited.iter().flat_map(|inherited| &inherited.settings);
+        settings.map(|(name, value)| (*name, value.as_str()))
     }
 
     /// A copy that is fit for a log or a view.
     pub fn without_secrets(&self) -> ConnInfo {
         let mut public = self.clone();
-        public.0.retain(|key, _| !key.ends_with("password"));
+        public.options.retain(|key, _| !key.ends_with("password"));
+        if let Some(inherited) = &mut public.inherited {
+            inherited.password = None;
+        }
         public
     }
 }
+
+/// `requiressl` is an old way to write two values of `sslmode`.
+fn modern_spelling((key, value): (String, String)) -> (String, String) {
+    match key.as_str() {
+        "requiressl" if value.starts_with('1') => ("sslmode".into(), "require".into()),
+        "requiressl" => ("sslmode".into(), "prefer".into()),
+        _ => (key, value),
+    }
+}
+
+/// Two are equal if they print the same.
+impl PartialEq for ConnInfo {
+    fn eq(&self, other: &ConnInfo) -> bool {
+        self.options == other.options
+    }
+}
+
+impl Eq for ConnInfo {}
 
 impl FromStr for ConnInfo {
     type Err = Error;
@@ -197,13 +250,14 @@ impl FromStr for ConnInfo {
     }
 }
 
-/// The keyword form, which parses back. It includes any password.
+/// The keyword form, which parses back. It includes the option `password`, but not `PGPASSWORD`.
 impl fmt::Display for ConnInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut separator = "";
-        for (key, value) in &self.0 {
+        for (key, value) in &self.options {
             write!(f, "{}{key}=", std::mem::replace(&mut separator, " "))?;
-            match value.contains(|next: char| next.is_whitespace() || "'\\".contains(next)) {
+            let is_special = |next: char| next.is_whitespace() || "'\\".contains(next);
+            match value.is_empty() || value.contains(is_special) {
                 true => write!(f, "'{}'", value.replace('\\', r"\\").replace('\'', r"\'"))?,
                 false => f.write_str(value)?,
             }
@@ -224,7 +278,7 @@ mod tests {
 
     #[test]
     fn both_forms_mean_the_same_and_print_back() {
-        let pairs = r"host = ::1 port=1 port=5433 user='o\'b c' password=p\\w dbname=d sslmode=''";
+        let pairs = r"host = ::1 port=1 port=5433 user='o\'b c' password=p\\w dbname=d";
         let info = ConnInfo::parse(pairs).unwrap();
         assert_eq!((info.host(), info.port(), info.user()), ("::1", 5433, "o'b c"));
         assert_eq!(ConnInfo::parse("postgresql://o'b%20c:p%5Cw@[::1]/d?port=5433").unwrap(), info);
@@ -232,9 +286,40 @@ mod tests {
         assert!(!format!("{info:?}").contains("password"));
     }
 
+    /// The expected values are those of libpq 18's `PQconninfoParse`.
+    #[test]
+    fn a_string_is_split_where_libpq_splits_it() {
+        for (text, expected) in [
+            ("postgres://u:a?b@h/d", "dbname=d host=h password=a?b user=u"),
+            ("postgres://u:a#b:c&d=e@h?port=1", "host=h password=a#b:c&d=e port=1 user=u"),
+            (
+                "postgres://u:p@h?application_name=a@b",
+                "application_name=a@b host=h password=p user=u",
+            ),
+            ("postgres://h/?user=a@b", "host=h user=a@b"),
+            ("postgres://h/d/e#f", "dbname=d/e#f host=h"),
+            ("postgres://h/d?ssl=true", "dbname=d host=h sslmode=require"),
+            ("postgres://h? user = a &port=1&", "host=h port=1 user=a"),
+            ("postgres://u@h?user=", "host=h user=''"),
+            ("postgres://?options=-c%20a%3Db+c", "options='-c a=b+c'"),
+            ("postgres://:p@[::1]:/", "host=::1 password=p"),
+            ("sslmode=disable requiressl=1", "sslmode=require"),
+            ("user='a'port=1", "port=1 user=a"),
+            ("password=a\u{a0}b", "password='a\u{a0}b'"),
+        ] {
+            assert_eq!(ConnInfo::parse(text).unwrap().to_string(), expected, "{text}");
+        }
+    }
+
     #[test]
     fn an_error_repeats_no_part_of_a_password() {
-        for text in ["password=my secret", "password=a secret=b", "postgres://me:secret/1@h/d"] {
+        for text in [
+            "password=my secret",
+            "password=a secret=b",
+            "postgres://me:secret/1@h/d",
+            "postgres://me:a@secret!?b@h",
+            "scram_client_key=secret",
+        ] {
             let error = ConnInfo::parse(text).unwrap_err();
             assert!(!error.to_string().contains("secret"), "{error}");
         }
@@ -247,6 +332,7 @@ mod tests {
             ("host=a,b port=1,2", "a 1, b 2"),
             ("postgres://me@a:1,[::1]:2,c/d", "a 1, ::1 2, c 5432"),
             ("postgres://a,b?port=7", "a 7, b 7"),
+            ("host=a,b, hostaddr=,::1, port='1, 2,'", "a 1, ::1 2, localhost 5432"),
         ] {
             let servers = ConnInfo::parse(text).unwrap().servers().unwrap();
             let found: Vec<_> = servers
@@ -293,6 +379,13 @@ mod tests {
             ("host=a,b port=1,2,3", "42601"),
             ("postgres://a:1,b:x", "22023"),
             ("host=/run/postgresql", "0A000"),
+            ("postgres://[]/d", "42601"),
+            ("postgres://h?ssl=false", "42601"),
+            ("keepalives_idle=10s", "22023"),
+            ("ssl_min_protocol_version=1.3", "22023"),
+            ("ssl_max_protocol_version=TLSv1.1", "0A000"),
+            ("min_protocol_version=3.2", "0A000"),
+            ("oauth_client_id=me", "0A000"),
         ] {
             assert_eq!(ConnInfo::parse(text).unwrap_err().code.as_str(), code, "{text}");
         }

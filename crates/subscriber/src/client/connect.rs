@@ -1,16 +1,15 @@
 //! Choosing among a connection string's servers, and logging in.
 
-use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use postgres_protocol::message::backend::Message;
 use postgres_protocol::message::frontend;
-use rustix::net::sockopt;
 use wakeline_auth::hosts::{self, Standing};
-use wakeline_auth::{Encryption, Login, Stream, with_encryption};
+use wakeline_auth::{Encryption, Login, Stream, socket, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Backend, Error, Result, SqlState, WaitEvent};
 
@@ -19,8 +18,6 @@ use super::{Client, pass_over, unsendable};
 
 /// For each server, without `connect_timeout`.
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A query may rightly be silent for long, so it is TCP that finds out if the server has gone.
-const PROBE_AFTER: Duration = Duration::from_secs(10);
 
 /// The forms in which values are read here, and no limits that would cut a copy short.
 const SESSION: [(&str, &str); 10] = [
@@ -55,11 +52,24 @@ impl Canceller {
 
 impl Client {
     /// Connects to the first of the servers that answers and suits `target_session_attrs`.
+    /// The service and the environment are this server's, which only a superuser can put to use.
     /// Cancelling or terminating `backend` ends this, and every later wait.
     pub fn connect(info: &ConnInfo, backend: &Arc<Backend>) -> Result<Client> {
-        let mut failures = Vec::new();
-        for (server, wanted) in hosts::attempts(info)? {
-            match with_encryption(&server, |tls| Client::open(&server, tls, wanted, backend)) {
+        Client::connect_where(info, backend, |_| Ok(()))
+    }
+
+    /// The same, but `accept` looks at each such server first. An error of the kind that an absent
+    /// server gives has the next one tried.
+    pub(crate) fn connect_where(
+        info: &ConnInfo,
+        backend: &Arc<Backend>,
+        mut accept: impl FnMut(&mut Client) -> Result<()>,
+    ) -> Result<Client> {
+        let (info, mut failures) = (info.clone().with_environment()?, Vec::new());
+        for (server, wanted) in hosts::attempts(&info)? {
+            let opened =
+                with_encryption(&server, |tls| Client::open(&server, tls, wanted, backend));
+            match opened.and_then(|mut client| accept(&mut client).map(|()| client)) {
                 Err(error) if is_absence(&error) => {
                     backend.check().map(|()| failures.push(error))?
                 }
@@ -86,11 +96,7 @@ impl Client {
             canceller: Canceller { address, key: (0, 0) },
             busy: false,
         };
-        let mut parameters = vec![("user", server.user()), ("database", server.database())];
-        parameters.extend(server.application_name().map(|name| ("application_name", name)));
-        for key in ["options", "replication"] {
-            parameters.extend(server.get(key).map(|value| (key, value)));
-        }
+        let parameters = server.startup_parameters();
         let mut startup = BytesMut::new();
         frontend::startup_message(parameters.into_iter().chain(SESSION), &mut startup)
             .map_err(unsendable)?;
@@ -147,7 +153,7 @@ fn open_stream(
     let (sender, outcome) = mpsc::channel();
     let (server, latch) = (server.clone(), backend.latch().clone());
     let open = move || {
-        let socket = open_socket(&server, timeout).map_err(|cause| {
+        let socket = socket::open(&server, timeout).map_err(|cause| {
             Error::new(SqlState::UNABLE_TO_CONNECT, format!("{}: {cause}", hosts::address(&server)))
                 .hint("Check that a server is running on that host and port.")
         });
@@ -157,22 +163,4 @@ fn open_stream(
     crate::worker::spawn(std::thread::Builder::new().name("connect".into()), open)?;
     let event = WaitEvent::new("Client", "LibpqwalreceiverConnect");
     backend.wait_for(event, &[], || outcome.try_recv().ok().transpose())
-}
-
-fn open_socket(server: &ConnInfo, timeout: Duration) -> io::Result<TcpStream> {
-    let mut outcome = Err(io::Error::other("the name has no address"));
-    for address in (server.host(), server.port()).to_socket_addrs()? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, timeout));
-    }
-    let socket = outcome?;
-    socket.set_nodelay(true)?;
-    socket.set_read_timeout(Some(timeout))?;
-    socket.set_write_timeout(Some(timeout))?;
-    let number = |key| server.get(key).and_then(|text| text.parse().ok()).filter(|n| *n > 0);
-    let seconds = |key| number(key).map_or(PROBE_AFTER, |n: u32| Duration::from_secs(n.into()));
-    sockopt::set_socket_keepalive(&socket, server.get("keepalives") != Some("0"))?;
-    sockopt::set_tcp_keepidle(&socket, seconds("keepalives_idle"))?;
-    sockopt::set_tcp_keepintvl(&socket, seconds("keepalives_interval"))?;
-    sockopt::set_tcp_keepcnt(&socket, number("keepalives_count").unwrap_or(5))?;
-    Ok(socket)
 }

@@ -1,31 +1,19 @@
-//! The server's side of SCRAM-SHA-256 (RFC 5802 and RFC 7677). It does no I/O.
+//! The server's side, and the verifiers that it keeps.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use hmac::{Hmac, KeyInit, Mac};
-use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
 use sha2::{Digest, Sha256};
 use wakeline_types::{Error, Result, SqlState};
+
+use super::{Key, Keys, are_equal, decode_key, exclusive_or, malformed, new_nonce, sign};
 
 const PREFIX: &str = "SCRAM-SHA-256$";
 const ITERATIONS: u32 = 4096;
 /// Checking a password that came in a header costs the server this many hashes.
-const ITERATIONS_MAX: u32 = 100_000;
+const ITERATIONS_MAX: u32 = 1_000_000;
 const SALT_BYTES: usize = 16;
-const NONCE_BYTES: usize = 18;
 const PASSWORD_BYTES_MAX: usize = 1024;
 const VERIFIER_BYTES_MAX: usize = 512;
-
-type Key = [u8; 32];
-
-fn sign(key: &[u8], message: &[u8]) -> Key {
-    let keyed = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
-    keyed.chain_update(message).finalize().into_bytes().into()
-}
-
-fn malformed(detail: &str) -> Error {
-    Error::new(SqlState::PROTOCOL_VIOLATION, "malformed SCRAM message").detail(detail)
-}
 
 /// Says the same of a wrong password, a role without one, and a name that no role has.
 pub fn wrong_password(user: &str) -> Error {
@@ -75,12 +63,11 @@ impl Verifier {
     fn parse(text: &str) -> Option<Verifier> {
         let (derivation, keys) = text.strip_prefix(PREFIX)?.split_once('$')?;
         let ((iterations, salt), keys) = (derivation.split_once(':')?, keys.split_once(':')?);
-        let key = |text| BASE64.decode(text).ok()?.try_into().ok();
         Some(Verifier {
             iterations: iterations.parse().ok().filter(|count| *count > 0)?,
             salt: BASE64.decode(salt).ok()?,
-            stored_key: key(keys.0)?,
-            server_key: key(keys.1)?,
+            stored_key: decode_key(keys.0)?,
+            server_key: decode_key(keys.1)?,
         })
     }
 
@@ -96,14 +83,13 @@ impl Verifier {
         })
     }
 
-    /// Checks a password itself, by playing the client's part too. It takes milliseconds.
+    /// Checks a password itself. That takes milliseconds, at the usual number of iterations.
     pub fn accepts(self, password: &[u8]) -> bool {
-        let mut client = ScramSha256::new(password, ChannelBinding::unsupported());
-        let Ok(exchange) = Exchange::begin(self, client.message(), false, None) else {
-            return false;
-        };
-        client.update(exchange.challenge()).is_ok()
-            && matches!(exchange.finish(client.message()), Ok(Some(_)))
+        self.is_opened_by(Keys::derive(password, &self.salt, self.iterations).client)
+    }
+
+    fn is_opened_by(&self, client_key: Key) -> bool {
+        are_equal(Sha256::digest(client_key).into(), self.stored_key)
     }
 }
 
@@ -140,12 +126,8 @@ impl Exchange {
             .and_then(|_| attributes.next()?.strip_prefix("r="))
             .filter(|nonce| nonce.bytes().all(|byte| byte.is_ascii_graphic()))
             .ok_or_else(|| malformed("It needs a name and then a nonce."))?;
-        let mut ours = [0; NONCE_BYTES];
-        getrandom::fill(&mut ours).map_err(|cause| {
-            Error::new(SqlState::INTERNAL_ERROR, format!("could not make a nonce: {cause}"))
-        })?;
-        let (nonce, salt) =
-            (nonce.to_owned() + &BASE64.encode(ours), BASE64.encode(&verifier.salt));
+        let nonce = nonce.to_owned() + &new_nonce()?;
+        let salt = BASE64.encode(&verifier.salt);
         let channel = BASE64.encode([flag.as_bytes(), b",,", data].concat());
         Ok(Exchange {
             client_first: client_first.to_owned(),
@@ -164,22 +146,19 @@ impl Exchange {
         let text = str::from_utf8(message).ok().filter(|text| text.starts_with(&self.expected));
         let text = text.ok_or_else(|| malformed("Its channel binding or its nonce is wrong."))?;
         let (signed, proof) = text.rsplit_once(",p=").unwrap_or_default();
-        let proof: Key = (BASE64.decode(proof).ok().and_then(|bytes| bytes.try_into().ok()))
-            .ok_or_else(|| malformed("It has no proof."))?;
+        let proof = decode_key(proof).ok_or_else(|| malformed("It has no proof."))?;
         let transcript = format!("{},{},{signed}", self.client_first, self.challenge);
         let Verifier { stored_key, server_key, .. } = self.verifier;
         let signature = sign(&stored_key, transcript.as_bytes());
-        let client_key: Key = std::array::from_fn(|at| proof[at] ^ signature[at]);
-        // Every byte is compared, so that the time taken says nothing.
-        let hashed = Sha256::digest(client_key).into_iter();
-        let difference = hashed.zip(stored_key).fold(0, |all, (one, other)| all | (one ^ other));
         let ours = || format!("v={}", BASE64.encode(sign(&server_key, transcript.as_bytes())));
-        Ok((difference == 0).then(ours))
+        Ok(self.verifier.is_opened_by(exclusive_or(proof, signature)).then(ours))
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use postgres_protocol::authentication::sasl::{ChannelBinding, ScramSha256};
+
     use super::*;
 
     fn verifier(password: &str) -> Verifier {
