@@ -1,168 +1,159 @@
-//! Regular expressions. A pattern is rewritten for `regex_lite`, which never backtracks, and whose
-//! classes and cases are ASCII, like those of the C locale.
+//! Regular expressions, with PostgreSQL's rules for which match is taken and what its groups
+//! capture. Classes and cases are ASCII, like those of the C locale.
+//!
+//! A pattern is parsed by [`syntax`] into a [`tree`], from which an [`automaton`] is built. A
+//! [`search`] runs that to find a match, and runs parts of it again to find the [`groups`].
+
+mod automaton;
+mod brackets;
+mod escapes;
+mod groups;
+mod search;
+mod similar;
+mod syntax;
+mod tree;
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
-use regex_lite::{Captures, Regex, RegexBuilder};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Value, check_value_size};
 
+use self::automaton::Automaton;
+use self::search::Search;
+use self::syntax::Options;
 use super::{Call, Section, invalid_parameter, ok};
 
-const COMPILED_BYTES_MAX: usize = 256 << 10;
+const PATTERN_BYTES_MAX: usize = 256 << 10;
 /// How many compiled patterns a session keeps.
 const CACHED_MAX: usize = 8;
 
 #[rustfmt::skip]
 pub(super) const REGEX: Section = &[
     ("~(text, text) -> bool; ~(bpchar, text) -> bool; regexp_like(text, text, flags text = c) -> bool",
-     |v, _| ok(is_match(v, flags(v, 2)?)?)),
-    ("!~(text, text) -> bool; !~(bpchar, text) -> bool", |v, _| ok(!is_match(v, "")?)),
-    ("~*(text, text) -> bool; ~*(bpchar, text) -> bool", |v, _| ok(is_match(v, "i")?)),
-    ("!~*(text, text) -> bool; !~*(bpchar, text) -> bool", |v, _| ok(!is_match(v, "i")?)),
+     |v, call| ok(is_match(v, flags(v, 2)?, call)?)),
+    ("!~(text, text) -> bool; !~(bpchar, text) -> bool", |v, call| ok(!is_match(v, "", call)?)),
+    ("~*(text, text) -> bool; ~*(bpchar, text) -> bool", |v, call| ok(is_match(v, "i", call)?)),
+    ("!~*(text, text) -> bool; !~*(bpchar, text) -> bool", |v, call| ok(!is_match(v, "i", call)?)),
     ("regexp_replace(text, text, text, flags text = c) -> text", replace),
-    ("regexp_match(text, text, flags text = c) -> _text", |v, _| {
-        let Some(found) = compile(&v[1], flags(v, 2)?)?.captures(v[0].as_text()?) else {
-            return Ok(Value::Null);
-        };
-        Value::array(groups(&found).map(ok))
+    ("regexp_match(text, text, flags text = c) -> _text", |v, call| match captured(v, call)? {
+        Some(groups) => Value::array(groups.into_iter().map(ok)),
+        None => Ok(Value::Null),
     }),
-    ("substring(text, text) -> text", |v, _| {
-        let found = compile(&v[1], "")?.captures(v[0].as_text()?);
-        ok(found.and_then(|found| groups(&found).next()?))
-    }),
+    ("substring(text, text) -> text", |v, call| ok(captured(v, call)?.and_then(|groups| groups[0]))),
     ("regexp_split_to_array(text, text, flags text = c) -> _text", split),
     ("similar_to_escape(text) -> text; similar_to_escape(text, text) -> text",
-     |v, _| from_similar(v[0].as_text()?, v.get(1).map_or(Ok("\\"), Value::as_text)?)),
+     |v, _| ok(similar::to_regex(v[0].as_text()?, v.get(1).map_or(Ok("\\"), Value::as_text)?)?)),
 ];
 
 fn flags(v: &[Value], place: usize) -> Result<&str> {
     v.get(place).map_or(Ok(""), Value::as_text)
 }
 
-fn is_match(v: &[Value], flags: &str) -> Result<bool> {
-    Ok(compile(&v[1], flags)?.is_match(v[0].as_text()?))
+fn invalid(reason: &str) -> Error {
+    let message = format!("invalid regular expression: {reason}");
+    Error::new(SqlState::INVALID_REGULAR_EXPRESSION, message)
 }
 
-/// What the groups matched, or if there are none, the whole pattern.
-fn groups<'a>(found: &Captures<'a>) -> impl Iterator<Item = Option<&'a str>> {
-    found.iter().skip(usize::from(found.len() > 1)).map(|group| Some(group?.as_str()))
+fn too_complex() -> Error {
+    invalid("regular expression is too complex")
 }
 
-fn invalid(reason: impl std::fmt::Display) -> Error {
-    Error::new(
-        SqlState::INVALID_REGULAR_EXPRESSION,
-        format!("invalid regular expression: {reason}"),
-    )
-}
-
-fn compile(pattern: &Value, flags: &str) -> Result<Rc<Regex>> {
+fn compile(pattern: &Value, flags: &str) -> Result<Rc<Automaton>> {
+    struct Cached {
+        pattern: Value,
+        options: Options,
+        automaton: Rc<Automaton>,
+    }
     thread_local! {
-        static CACHE: RefCell<Vec<(Value, String, Rc<Regex>)>> = const { RefCell::new(Vec::new()) };
+        static CACHE: RefCell<Vec<Cached>> = const { RefCell::new(Vec::new()) };
+    }
+    let mut options = Options::default();
+    for flag in flags.chars() {
+        if !options.apply(flag)? {
+            return Err(invalid_parameter(format!(
+                "invalid regular expression option: \"{flag}\""
+            )));
+        }
     }
     CACHE.with_borrow_mut(|cache| {
-        if let Some((.., regex)) = cache.iter().find(|each| each.0 == *pattern && each.1 == flags) {
-            return Ok(regex.clone());
+        if let Some(cached) =
+            cache.iter().find(|it| it.pattern == *pattern && it.options == options)
+        {
+            return Ok(cached.automaton.clone());
         }
-        let mut builder = RegexBuilder::new(&translate(pattern.as_text()?)?);
-        builder.size_limit(COMPILED_BYTES_MAX).dot_matches_new_line(true);
-        for flag in flags.chars() {
-            match flag {
-                'c' | 'i' => builder.case_insensitive(flag == 'i'),
-                'm' | 'n' | 'p' | 's' | 'w' => builder
-                    .multi_line(matches!(flag, 'm' | 'n' | 'w'))
-                    .dot_matches_new_line(matches!(flag, 's' | 'w')),
-                't' | 'x' => builder.ignore_whitespace(flag == 'x'),
-                'b' | 'e' | 'q' => return Err(Error::unsupported(format_args!("the flag {flag}"))),
-                _ => {
-                    return Err(invalid_parameter(format!(
-                        "invalid regular expression option: \"{flag}\""
-                    )));
-                }
-            };
+        if pattern.as_text()?.len() > PATTERN_BYTES_MAX {
+            return Err(too_complex());
         }
-        let regex = Rc::new(builder.build().map_err(invalid)?);
-        cache.insert(0, (pattern.clone(), flags.to_owned(), regex.clone()));
+        let automaton = Rc::new(Automaton::new(syntax::parse(pattern.as_text()?, options)?)?);
+        cache.insert(0, Cached { pattern: pattern.clone(), options, automaton: automaton.clone() });
         cache.truncate(CACHED_MAX);
-        Ok(regex)
+        Ok(automaton)
     })
 }
 
-/// Respells what the two dialects write differently.
-fn translate(pattern: &str) -> Result<String> {
-    if pattern.len() > COMPILED_BYTES_MAX {
-        return Err(invalid("it is too long"));
-    }
-    let (mut out, mut rest, mut in_brackets) = (String::new(), pattern, false);
-    loop {
-        let mut characters = rest.chars();
-        let Some(character) = characters.next() else { return Ok(out) };
-        let after = characters.as_str();
-        match (character, in_brackets) {
-            ('\\', _) => match characters.next().ok_or_else(|| invalid("it ends with \\"))? {
-                '1'..='9' => {
-                    return Err(Error::unsupported("a back reference in a regular expression"));
-                }
-                'm' => out += r"\b{start}",
-                'M' => out += r"\b{end}",
-                'y' => out += r"\b",
-                'Y' => out += r"\B",
-                'Z' => out += r"\z",
-                'b' => out += r"\x08",
-                'B' => out += r"\\",
-                letter if letter.is_ascii_alphanumeric() => out.extend(['\\', letter]),
-                other => out += &format!("\\x{{{:x}}}", u32::from(other)),
-            },
-            ('(', false)
-                if ["?=", "?!", "?<=", "?<!"].iter().any(|form| after.starts_with(form)) =>
-            {
-                return Err(Error::unsupported("lookahead or lookbehind in a regular expression"));
-            }
-            ('{', false) if !after.starts_with(|c: char| c.is_ascii_digit()) => out += r"\{",
-            ('[', false) => {
-                // A closing bracket that comes first is a member.
-                let start = ["^]", "]"].into_iter().find(|start| after.starts_with(start));
-                let start = start.unwrap_or_default();
-                out.extend(["[", start]);
-                (characters, in_brackets) = (after[start.len()..].chars(), true);
-            }
-            ('[', true) if after.starts_with(':') => {
-                let (class, after) = after.split_once(']').ok_or_else(|| invalid("unclosed ["))?;
-                out.extend(["[", class, "]"]);
-                characters = after.chars();
-            }
-            ('[' | '&' | '~', true) => out.extend(['\\', character]),
-            _ => {
-                in_brackets &= character != ']';
-                out.push(character);
-            }
-        }
-        rest = characters.as_str();
+fn is_match(v: &[Value], flags: &str, call: &Call) -> Result<bool> {
+    let automaton = compile(&v[1], flags)?;
+    Search::new(&automaton, v[0].as_text()?, call.backend)?.is_match()
+}
+
+/// What the groups of the first match captured, or if there are no groups, the whole match.
+fn captured<'a>(v: &'a [Value], call: &Call) -> Result<Option<Vec<Option<&'a str>>>> {
+    let text = v[0].as_text()?;
+    let automaton = compile(&v[1], flags(v, 2)?)?;
+    let mut search = Search::new(&automaton, text, call.backend)?;
+    let Some(whole) = search.find(0)? else { return Ok(None) };
+    let groups = search.groups(whole)?.into_iter().skip(usize::from(automaton.group_count > 0));
+    Ok(Some(groups.map(|group| Some(&text[group?])).collect()))
+}
+
+/// The match after `previous`, or the first. After an empty match, a character is passed over.
+fn next_match(
+    search: &mut Search,
+    text: &str,
+    previous: Option<&Range<usize>>,
+) -> Result<Option<Range<usize>>> {
+    match previous {
+        None => search.find(0),
+        Some(previous) if !previous.is_empty() => search.find(previous.end),
+        Some(previous) => match text[previous.end..].chars().next() {
+            Some(character) => search.find(previous.end + character.len_utf8()),
+            None => Ok(None),
+        },
     }
 }
 
 fn replace(v: &[Value], call: &Call) -> Result<Value> {
     let (text, template, flags) = (v[0].as_text()?, v[2].as_text()?, v[3].as_text()?);
-    let regex = compile(&v[1], &flags.replace('g', ""))?;
-    let (mut out, mut copied) = (String::new(), 0);
-    for found in regex.captures_iter(text).take(if flags.contains('g') { usize::MAX } else { 1 }) {
+    let automaton = compile(&v[1], &flags.replace('g', ""))?;
+    let mut search = Search::new(&automaton, text, call.backend)?;
+    let mut out = String::new();
+    let mut copied = 0;
+    let mut previous = None;
+    while let Some(whole) = next_match(&mut search, text, previous.as_ref())? {
         call.backend.check()?;
-        let Some(whole) = found.get(0) else { continue };
-        out += &text[std::mem::replace(&mut copied, whole.end())..whole.start()];
+        out += &text[copied..whole.start];
+        copied = whole.end;
+        let groups =
+            if template.contains('\\') { search.groups(whole.clone())? } else { Vec::new() };
         let mut characters = template.chars().peekable();
         while let Some(character) = characters.next() {
-            match characters
-                .next_if(|next| character == '\\' && matches!(next, '1'..='9' | '&' | '\\'))
-            {
+            let is_escape =
+                |next: &char| character == '\\' && matches!(next, '1'..='9' | '&' | '\\');
+            match characters.next_if(is_escape) {
                 None | Some('\\') => out.push(character),
                 Some(group) => {
-                    let group = found.get(group.to_digit(10).unwrap_or(0) as usize);
-                    out += group.map_or("", |group| group.as_str());
+                    let group = groups.get(group.to_digit(10).unwrap_or(0) as usize);
+                    out += group.cloned().flatten().map_or("", |group| &text[group]);
                 }
             }
             check_value_size(out.len())?;
         }
+        if !flags.contains('g') {
+            break;
+        }
+        previous = Some(whole);
     }
     check_value_size(out.len() + text.len() - copied)?;
     ok(out + &text[copied..])
@@ -170,37 +161,22 @@ fn replace(v: &[Value], call: &Call) -> Result<Value> {
 
 /// An empty match does not split at either end, or just after another match.
 fn split(v: &[Value], call: &Call) -> Result<Value> {
-    let (text, regex) = (v[0].as_text()?, compile(&v[1], flags(v, 2)?)?);
-    let is_inside = |at| (1..text.len()).contains(&at);
-    let cuts = regex.find_iter(text).filter(|cut| !cut.is_empty() || is_inside(cut.start()));
-    let mut start = 0;
-    Value::array(cuts.map(|cut| cut.range()).chain(std::iter::once(text.len()..0)).map(|cut| {
-        call.backend.check()?;
-        ok(&text[std::mem::replace(&mut start, cut.end)..cut.start])
-    }))
-}
-
-/// The regular expression for a pattern of `SIMILAR TO`.
-fn from_similar(pattern: &str, escape: &str) -> Result<Value> {
-    if escape.chars().nth(1).is_some() {
-        return Err(Error::new(SqlState::INVALID_ESCAPE_SEQUENCE, "invalid escape string"));
-    }
-    check_value_size(pattern.len() * 3)?;
-    let (mut out, mut characters, mut in_brackets) = (String::new(), pattern.chars(), false);
-    while let Some(character) = characters.next() {
-        match (character, in_brackets) {
-            _ if escape.starts_with(character) => {
-                out.extend(characters.next().iter().flat_map(|next| ['\\', *next]))
-            }
-            ('%', false) => out += ".*",
-            ('_', false) => out += ".",
-            ('(', false) => out += "(?:",
-            ('\\', _) | ('.' | '^' | '$', false) => out.extend(['\\', character]),
-            _ => {
-                in_brackets = character == '[' || in_brackets && character != ']';
-                out.push(character);
+    let text = v[0].as_text()?;
+    let automaton = compile(&v[1], flags(v, 2)?)?;
+    let mut search = Search::new(&automaton, text, call.backend)?;
+    let mut previous = None;
+    // Where the next piece starts, until the last has been given.
+    let mut next_start = Some(0);
+    let mut next_piece = || -> Result<Option<Value>> {
+        let Some(start) = next_start.take() else { return Ok(None) };
+        while let Some(cut) = next_match(&mut search, text, previous.as_ref())? {
+            previous = Some(cut.clone());
+            if cut.start < text.len() && cut.end > start {
+                next_start = Some(cut.end);
+                return Ok(Some(text[start..cut.start].into()));
             }
         }
-    }
-    ok(format!("^(?:{out})$"))
+        Ok(Some(text[start..].into()))
+    };
+    Value::array(std::iter::from_fn(|| next_piece().transpose()))
 }

@@ -1,0 +1,273 @@
+//! Running an automaton over a text. All its paths are followed at once, so a run takes time in
+//! proportion to the size of the pattern times that of the text, and never backtracks.
+
+use std::ops::{ControlFlow, Range};
+
+use wakeline_types::{Backend, Result};
+
+use super::automaton::{Automaton, Edge, Label, Span, State};
+use super::tree::Preference;
+
+/// A set of places in a text, from a given one on.
+pub(super) struct Places {
+    first: usize,
+    bits: Vec<u64>,
+}
+
+impl Places {
+    fn within(range: &Range<usize>) -> Places {
+        Places { first: range.start, bits: vec![0; range.len() / 64 + 1] }
+    }
+
+    fn insert(&mut self, at: usize) {
+        let bit = at - self.first;
+        self.bits[bit / 64] |= 1 << (bit % 64);
+    }
+
+    pub fn contains(&self, at: usize) -> bool {
+        let bit = at - self.first;
+        self.bits[bit / 64] & (1 << (bit % 64)) != 0
+    }
+}
+
+/// The direction in which a span is run.
+#[derive(Clone, Copy)]
+struct Course<'a> {
+    edges: &'a [Vec<Edge>],
+    origin: State,
+    goal: State,
+    is_backward: bool,
+}
+
+/// A path that waits for the next character.
+#[derive(Clone, Copy)]
+struct Path {
+    set: usize,
+    then: State,
+    /// Where in the text it set out.
+    start: usize,
+}
+
+/// The search of one text for one pattern.
+pub(super) struct Search<'a> {
+    pub automaton: &'a Automaton,
+    text: &'a str,
+    backend: &'a Backend,
+    /// For each lookahead and lookbehind, where its body matches.
+    looks: Vec<Places>,
+    /// In the order in which they set out. Of paths that meet, only the earliest goes on.
+    paths: Vec<Path>,
+    spare_paths: Vec<Path>,
+    /// The start of the earliest path that has reached the goal at the current place.
+    arrival: Option<usize>,
+    /// Counts the places that have been visited, in all runs.
+    step: u64,
+    /// For each state, the step at which it was last reached.
+    reached_at: Vec<u64>,
+    pending: Vec<State>,
+}
+
+impl<'a> Search<'a> {
+    pub fn new(
+        automaton: &'a Automaton,
+        text: &'a str,
+        backend: &'a Backend,
+    ) -> Result<Search<'a>> {
+        let mut search = Search {
+            automaton,
+            text,
+            backend,
+            looks: Vec::new(),
+            paths: Vec::new(),
+            spare_paths: Vec::new(),
+            arrival: None,
+            step: 0,
+            reached_at: vec![0; automaton.forward.len()],
+            pending: Vec::new(),
+        };
+        wakeline_types::memory::require_room(automaton.looks.len() * text.len() / 8)?;
+        for look in &automaton.looks {
+            let course =
+                if look.behind { search.forward(look.span) } else { search.backward(look.span) };
+            let places = search.arrivals(course, 0..text.len(), true)?;
+            search.looks.push(places);
+        }
+        Ok(search)
+    }
+
+    pub fn is_match(&mut self) -> Result<bool> {
+        Ok(self.leftmost(0, None)?.is_some())
+    }
+
+    /// The match that starts first at or after `from`, with the length that the pattern prefers.
+    pub fn find(&mut self, from: usize) -> Result<Option<Range<usize>>> {
+        self.leftmost(from, Some(self.automaton.root.preference))
+    }
+
+    /// Without a preference, any match will do.
+    fn leftmost(
+        &mut self,
+        from: usize,
+        preference: Option<Preference>,
+    ) -> Result<Option<Range<usize>>> {
+        let course = self.forward(self.automaton.root.span);
+        let mut best: Option<Range<usize>> = None;
+        let mut at = from;
+        self.reset();
+        loop {
+            if best.is_none() {
+                if self.paths.is_empty() && self.arrival.is_none() {
+                    let Some(start) = self.next_possible_start(at) else { return Ok(None) };
+                    at = start;
+                    self.reset();
+                }
+                self.follow(course, course.origin, at, at);
+            }
+            if let Some(start) = self.arrival {
+                best = Some(start..at);
+                match preference {
+                    None => return Ok(best),
+                    Some(Preference::Longest) => self.paths.retain(|path| path.start <= start),
+                    Some(Preference::Shortest) => self.paths.retain(|path| path.start < start),
+                }
+            }
+            if at == self.text.len() || (best.is_some() && self.paths.is_empty()) {
+                return Ok(best);
+            }
+            at = self.advance(course, at)?;
+        }
+    }
+
+    fn next_possible_start(&self, from: usize) -> Option<usize> {
+        match &self.automaton.first_characters {
+            Some(first) => Some(from + self.text[from..].find(|it| first.contains(it))?),
+            None => Some(from),
+        }
+    }
+
+    /// Where a match of `span` that begins `range` ends: the last or the first such place in the
+    /// range that `is_allowed`.
+    pub fn end(
+        &mut self,
+        span: Span,
+        range: Range<usize>,
+        preference: Preference,
+        is_allowed: impl Fn(usize) -> bool,
+    ) -> Result<Option<usize>> {
+        let mut best = None;
+        self.run(self.forward(span), range, false, |at| {
+            if is_allowed(at) {
+                best = Some(at);
+            }
+            match (best, preference) {
+                (Some(_), Preference::Shortest) => ControlFlow::Break(()),
+                _ => ControlFlow::Continue(()),
+            }
+        })?;
+        Ok(best)
+    }
+
+    /// The places in `range` from which `span` matches the rest of it.
+    pub fn starts(&mut self, span: Span, range: Range<usize>) -> Result<Places> {
+        self.arrivals(self.backward(span), range, false)
+    }
+
+    fn forward(&self, span: Span) -> Course<'a> {
+        let edges = &self.automaton.forward;
+        Course { edges, origin: span.entry, goal: span.exit, is_backward: false }
+    }
+
+    fn backward(&self, span: Span) -> Course<'a> {
+        let edges = &self.automaton.backward;
+        Course { edges, origin: span.exit, goal: span.entry, is_backward: true }
+    }
+
+    fn arrivals(
+        &mut self,
+        course: Course,
+        range: Range<usize>,
+        from_anywhere: bool,
+    ) -> Result<Places> {
+        let mut places = Places::within(&range);
+        self.run(course, range, from_anywhere, |at| {
+            places.insert(at);
+            ControlFlow::Continue(())
+        })?;
+        Ok(places)
+    }
+
+    /// Runs a course from one end of `range`, or from every place in it, and calls `arrive` at each
+    /// place where the goal is reached.
+    fn run(
+        &mut self,
+        course: Course,
+        range: Range<usize>,
+        from_anywhere: bool,
+        mut arrive: impl FnMut(usize) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let (first, last) =
+            if course.is_backward { (range.end, range.start) } else { (range.start, range.end) };
+        let mut at = first;
+        self.reset();
+        loop {
+            if from_anywhere || at == first {
+                self.follow(course, course.origin, at, at);
+            }
+            let is_stopped = self.arrival.is_some() && arrive(at).is_break();
+            if is_stopped || at == last || (self.paths.is_empty() && !from_anywhere) {
+                return Ok(());
+            }
+            at = self.advance(course, at)?;
+        }
+    }
+
+    fn reset(&mut self) {
+        self.paths.clear();
+        self.arrival = None;
+        self.step += 1;
+    }
+
+    /// Moves every path over the character next to `at`, and gives the place beyond it.
+    fn advance(&mut self, course: Course, at: usize) -> Result<usize> {
+        self.backend.check()?;
+        let character = match course.is_backward {
+            true => self.text[..at].chars().next_back(),
+            false => self.text[at..].chars().next(),
+        };
+        let character = character.expect("a run stops at the end of its range");
+        let width = character.len_utf8();
+        let beyond = if course.is_backward { at - width } else { at + width };
+        let waiting = std::mem::replace(&mut self.paths, std::mem::take(&mut self.spare_paths));
+        self.reset();
+        for path in &waiting {
+            if self.automaton.sets[path.set].contains(character) {
+                self.follow(course, path.then, beyond, path.start);
+            }
+        }
+        self.spare_paths = waiting;
+        Ok(beyond)
+    }
+
+    /// Follows all the edges from `state` that consume nothing, for a path that set out at `start`.
+    fn follow(&mut self, course: Course, state: State, at: usize, start: usize) {
+        self.pending.push(state);
+        while let Some(state) = self.pending.pop() {
+            if std::mem::replace(&mut self.reached_at[state], self.step) == self.step {
+                continue;
+            }
+            if state == course.goal {
+                self.arrival = Some(start);
+                continue;
+            }
+            for Edge { label, to } in &course.edges[state] {
+                match *label {
+                    Label::Set(set) => self.paths.push(Path { set, then: *to, start }),
+                    Label::Anchor(anchor) if !anchor.holds(self.text, at) => {}
+                    Label::Look(look)
+                        if self.looks[look].contains(at) == self.automaton.looks[look].negated => {}
+                    _ => self.pending.push(*to),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A regular expression as it was parsed, and the lengths that its parts prefer.
+
+/// A set of characters, as sorted ranges that do not touch.
+#[derive(Clone, Debug, Default)]
+pub(super) struct CharSet {
+    /// The ASCII members again, as bits, since most text is ASCII.
+    ascii: u128,
+    ranges: Vec<(u32, u32)>,
+}
+
+impl CharSet {
+    pub fn new(mut given: Vec<(u32, u32)>) -> CharSet {
+        given.sort_unstable();
+        let mut set = CharSet::default();
+        for (low, high) in given {
+            match set.ranges.last_mut() {
+                Some((_, end)) if low <= end.saturating_add(1) => *end = high.max(*end),
+                _ => set.ranges.push((low, high)),
+            }
+            for code in low..=high.min(127) {
+                set.ascii |= 1 << code;
+            }
+        }
+        set
+    }
+
+    pub fn ranges(&self) -> &[(u32, u32)] {
+        &self.ranges
+    }
+
+    pub fn complement(&self) -> CharSet {
+        let mut gaps = Vec::new();
+        let mut next = 0;
+        for (low, high) in &self.ranges {
+            gaps.extend((next < *low).then(|| (next, low - 1)));
+            next = high.saturating_add(1);
+        }
+        gaps.push((next, u32::MAX));
+        CharSet::new(gaps)
+    }
+
+    /// Adds the other case of each letter. As in the C locale, only ASCII has cases.
+    pub fn in_both_cases(&self) -> CharSet {
+        let letters = ('A'..='Z').chain('a'..='z').filter(|letter| self.contains(*letter));
+        let others = letters.map(|letter| u32::from(letter) ^ 0x20).map(|code| (code, code));
+        CharSet::new(others.chain(self.ranges.iter().copied()).collect())
+    }
+
+    #[inline]
+    pub fn contains(&self, character: char) -> bool {
+        let code = u32::from(character);
+        if code < 128 {
+            return self.ascii & (1 << code) != 0;
+        }
+        let place = self.ranges.partition_point(|(_, high)| *high < code);
+        self.ranges.get(place).is_some_and(|(low, _)| *low <= code)
+    }
+}
+
+/// A condition on a place between two characters.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Anchor {
+    TextStart,
+    TextEnd,
+    LineStart,
+    LineEnd,
+    WordStart,
+    WordEnd,
+    WordBoundary,
+    NotWordBoundary,
+}
+
+impl Anchor {
+    pub fn holds(self, text: &str, at: usize) -> bool {
+        let before = at.checked_sub(1).map(|place| text.as_bytes()[place]);
+        let after = text.as_bytes().get(at).copied();
+        let is_word =
+            |byte: Option<u8>| byte.is_some_and(|b| b.is_ascii_alphanumeric() || b == b'_');
+        match self {
+            Anchor::TextStart => before.is_none(),
+            Anchor::TextEnd => after.is_none(),
+            Anchor::LineStart => matches!(before, None | Some(b'\n')),
+            Anchor::LineEnd => matches!(after, None | Some(b'\n')),
+            Anchor::WordStart => !is_word(before) && is_word(after),
+            Anchor::WordEnd => is_word(before) && !is_word(after),
+            Anchor::WordBoundary => is_word(before) != is_word(after),
+            Anchor::NotWordBoundary => is_word(before) == is_word(after),
+        }
+    }
+}
+
+/// Which of its possible matches a part of a pattern takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Preference {
+    Longest,
+    Shortest,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Quantifier {
+    pub min: usize,
+    pub max: Option<usize>,
+    /// An exact count such as `{3}` has none of its own.
+    pub preference: Option<Preference>,
+}
+
+#[derive(Debug)]
+pub(super) enum Node {
+    /// One character of the set that has this number.
+    Set(usize),
+    Anchor(Anchor),
+    /// The lookahead or lookbehind that has this number.
+    Look(usize),
+    /// Brackets that capture. The first group is number 1.
+    Group(usize, Box<Node>),
+    Sequence(Vec<Node>),
+    Alternatives(Vec<Node>),
+    Repeat(Box<Node>, Quantifier),
+}
+
+/// A lookahead or a lookbehind.
+#[derive(Debug)]
+pub(super) struct Look {
+    pub behind: bool,
+    pub negated: bool,
+    pub body: Node,
+}
+
+/// A whole pattern. A [`Look`] comes after any that it contains.
+#[derive(Debug)]
+pub(super) struct Tree {
+    pub root: Node,
+    pub sets: Vec<CharSet>,
+    pub looks: Vec<Look>,
+    pub group_count: usize,
+}
+
+/// What decides whether a part of a pattern must be matched separately from its neighbours.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Traits {
+    /// The first preference that the part states.
+    pub preference: Option<Preference>,
+    /// Whether it states both preferences.
+    pub is_mixed: bool,
+    pub captures: bool,
+}
+
+impl Traits {
+    pub fn preferring(preference: Option<Preference>) -> Traits {
+        Traits { preference, ..Traits::default() }
+    }
+
+    /// The traits of this part followed by `next`.
+    pub fn then(self, next: Traits) -> Traits {
+        let conflict = self.preference.zip(next.preference).is_some_and(|(a, b)| a != b);
+        Traits {
+            preference: self.preference.or(next.preference),
+            is_mixed: self.is_mixed || next.is_mixed || conflict,
+            captures: self.captures || next.captures,
+        }
+    }
+}
+
+impl Node {
+    pub fn traits(&self) -> Traits {
+        let join = |first: Traits, nodes: &[Node]| {
+            nodes.iter().map(Node::traits).fold(first, Traits::then)
+        };
+        match self {
+            Node::Set(_) | Node::Anchor(_) | Node::Look(_) => Traits::default(),
+            Node::Repeat(_, Quantifier { max: Some(0), .. }) => Traits::default(),
+            Node::Group(_, body) => Traits { captures: true, ..body.traits() },
+            Node::Sequence(nodes) => join(Traits::default(), nodes),
+            Node::Alternatives(nodes) => join(Traits::preferring(Some(Preference::Longest)), nodes),
+            Node::Repeat(body, quantifier) => {
+                Traits::preferring(quantifier.preference).then(body.traits())
+            }
+        }
+    }
+}
