@@ -86,7 +86,8 @@ impl TestDecoding {
 
     fn send_with_time(&mut self, transaction: &Transaction, emit: &mut Emit<'_>) -> Result<()> {
         if self.include_timestamp {
-            Value::Timestamptz(transaction.time).write_text(&self.style, self.line.put(" (at "));
+            let style = self.style.with_iso_dates();
+            Value::Timestamptz(transaction.time).write_text(&style, self.line.put(" (at "));
             self.line.push(b')');
         }
         self.send(emit)

@@ -1,7 +1,7 @@
 //! The settings of the archive and of recovery targets.
 
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, Timestamp};
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{DateOrder, Style, Type, Value};
 
 use crate::Settings;
 use crate::kind::{Words, booleans, invalid_value};
@@ -106,12 +106,15 @@ fn xid(text: &str) -> Option<u32> {
     number(text).map(|xid| xid as u32)
 }
 
-/// Words such as `infinity` name no moment in the log.
+/// Words such as `infinity` name no moment in the log. Nor does `3/5/2024`, which is March to some
+/// readers and May to others.
 fn time(text: &str, style: &Style) -> Option<Timestamp> {
-    match Value::parse(Type::Timestamptz, text, style) {
-        Ok(Value::Timestamptz(time)) if text.contains(|c: char| c.is_ascii_digit()) => Some(time),
-        _ => None,
-    }
+    let mut day_first = style.clone();
+    day_first.dates.order = DateOrder::Dmy;
+    let time = Value::parse(Type::Timestamptz, text, style).ok()?;
+    let is_clear = text.contains(|c: char| c.is_ascii_digit())
+        && Value::parse(Type::Timestamptz, text, &day_first).as_ref() == Ok(&time);
+    time.as_timestamp().ok().filter(|_| is_clear)
 }
 
 fn timeline(text: &str) -> Option<TargetTimeline> {

@@ -32,9 +32,9 @@ impl Words for IntervalForm {
     const WORDS: &[(&str, Self)] = &[
         ("postgres", Self::Postgres),
         ("postgres_verbose", Self::Verbose),
+        ("sql_standard", Self::SqlStandard),
         ("iso_8601", Self::Iso8601),
     ];
-    const UNSUPPORTED: &[&str] = &["sql_standard"];
 }
 
 /// What a commit waits for, from the least to the most.

@@ -1,6 +1,7 @@
 //! How a setting's text becomes a typed value, and the simplest such kinds.
 
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::DateStyle;
 
 /// Reads and shows values of type `T`. `name` is the setting's, for error messages.
 pub(crate) trait Kind<T> {
@@ -117,6 +118,33 @@ impl<T: Words> Kind<T> for Choice {
 
 fn words<T: Words>() -> Vec<&'static str> {
     T::WORDS.iter().map(|(word, _)| *word).collect()
+}
+
+/// `DateStyle`, whose text may name only the form or only the order.
+pub(crate) struct Dates;
+
+impl Dates {
+    /// The style that `text` makes of `current`. The word `default` stands for `reset`.
+    pub(crate) fn change(current: DateStyle, text: &str, reset: DateStyle) -> Result<DateStyle> {
+        current.changed(text, reset).ok_or_else(|| {
+            invalid_value("DateStyle", text)
+                .hint("Name one of ISO, SQL, Postgres and German, or one of MDY, DMY and YMD, or one of each.")
+        })
+    }
+}
+
+impl Kind<DateStyle> for Dates {
+    fn parse(&self, _: &str, text: &str) -> Result<DateStyle> {
+        Dates::change(DateStyle::default(), text, DateStyle::default())
+    }
+
+    fn show(&self, value: &DateStyle) -> String {
+        value.to_string()
+    }
+
+    fn shape(&self) -> Shape {
+        Shape::String
+    }
 }
 
 /// A string, which the function checks and puts in its usual form.

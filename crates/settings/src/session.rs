@@ -6,6 +6,7 @@ use std::sync::Arc;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::definition::{Parameter, unrecognized};
+use crate::kind::Dates;
 use crate::{Config, Context, Definition, Identity, Settings, definitions};
 
 const CUSTOM_NAMES_MAX: usize = 1000;
@@ -86,6 +87,7 @@ impl SessionSettings {
         wanted.extend(startup.iter().filter(|(name, _)| is_setting(name)).cloned());
         for (name, value) in wanted {
             let name = session.check(&name, Some(&value))?;
+            let value = session.completed(&name, &value)?;
             session.startup.insert(name, value);
         }
         session.rebuild();
@@ -133,7 +135,7 @@ impl SessionSettings {
     /// back to what the session would have had without `SET`.
     pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
         let name = self.check(name, value)?;
-        let value = value.map(str::to_owned);
+        let value = value.map(|value| self.completed(&name, value)).transpose()?;
         let changes = Arc::make_mut(&mut self.changes);
         if local {
             changes.local.insert(name, value);
@@ -255,6 +257,16 @@ impl SessionSettings {
             self.custom_names.insert(name.clone());
         }
         Ok(parameter.name().to_owned())
+    }
+
+    /// The text to keep for a value. A `DateStyle` keeps the half that its text does not name.
+    fn completed(&self, name: &str, value: &str) -> Result<String> {
+        if name != "DateStyle" {
+            return Ok(value.to_owned());
+        }
+        let current = self.build(&self.changes).date_style;
+        let reset = self.build(&Changes::default()).date_style;
+        Ok(Dates::change(current, value, reset)?.to_string())
     }
 
     fn rebuild(&mut self) {

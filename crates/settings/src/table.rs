@@ -8,12 +8,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use jiff::tz::TimeZone;
 use wakeline_types::SERVER_VERSION;
-use wakeline_value::{ByteaForm, Forms, IntervalForm};
+use wakeline_value::{ByteaForm, DateStyle, Forms, IntervalForm, Zone};
 
 use crate::archive::{self, ArchiveMode, TargetAction};
-use crate::kind::{Choice, Kind, Only, Switch, Text};
+use crate::kind::{Choice, Dates, Kind, Only, Switch, Text};
 use crate::quantity::Unit::{Bytes, Count, Kilobytes, Megabytes, Milliseconds, Seconds};
 use crate::quantity::{MAX, Number, Optional};
 use crate::{Context, Definition, Isolation, MessageLevel, SynchronousCommit, WalLevel, text};
@@ -238,8 +237,8 @@ settings! {
     password_encryption: String = "scram-sha-256", User, Only(Text(text::any), "scram-sha-256");
     /// How often a new password is hashed. Only the default is supported.
     scram_iterations: i32 = "4096", User + REPORTED, Only(Number(Count, 1..=MAX), "4096");
-    /// The format of dates. Only the default is supported.
-    date_style as "DateStyle": String = "ISO, MDY", User + REPORTED, Text(text::date_style);
+    /// How dates are written (ISO, SQL, Postgres or German), and the order in which their numbers are read (MDY, DMY or YMD).
+    date_style as "DateStyle": DateStyle = "ISO, MDY", User + REPORTED, Dates;
     /// Backslashes in string literals are ordinary characters. Only the default is supported.
     standard_conforming_strings: bool = "on", User + REPORTED, Only(Switch, "on");
     /// How long a transaction may last. Only the default, no limit, is supported.
@@ -294,8 +293,8 @@ settings! {
 
 impl Settings {
     /// The zone that `time_zone` names, which may be a POSIX rule rather than a place.
-    pub fn zone(&self) -> TimeZone {
-        text::find_time_zone(&self.time_zone).unwrap_or(TimeZone::UTC)
+    pub fn zone(&self) -> Zone {
+        Zone::named(&self.time_zone).unwrap_or_else(Zone::utc)
     }
 
     pub fn forms(&self) -> Forms {

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use jiff::tz::TimeZone;
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::Zone;
 
 use crate::ConnInfo;
 use crate::kind::{invalid_value, unsupported_value};
@@ -97,20 +98,6 @@ pub(crate) fn client_encoding(name: &str, text: &str) -> Result<String> {
     }
 }
 
-pub(crate) fn date_style(name: &str, text: &str) -> Result<String> {
-    const SUPPORTED: &str = "ISO, MDY";
-    for word in text.split(',') {
-        match word.trim().trim_matches('"').to_ascii_lowercase().as_str() {
-            "iso" | "mdy" | "us" | "noneuro" | "noneuropean" | "default" => {}
-            "sql" | "postgres" | "german" | "dmy" | "ymd" | "euro" | "european" => {
-                return Err(unsupported_value(name, text, SUPPORTED));
-            }
-            _ => return Err(invalid_value(name, text).hint(format!("Write '{SUPPORTED}'."))),
-        }
-    }
-    Ok(SUPPORTED.to_owned())
-}
-
 pub(crate) fn identifier_list(name: &str, text: &str) -> Result<String> {
     match split_identifiers(text) {
         Some(_) => Ok(text.to_owned()),
@@ -163,23 +150,10 @@ pub(crate) fn time_zone(name: &str, text: &str) -> Result<String> {
             .and_then(|zone| zone.iana_name().map(str::to_owned))
             .unwrap_or_else(|| text.to_ascii_uppercase()),
     };
-    match find_time_zone(&canonical) {
+    match Zone::named(&canonical) {
         Some(_) => Ok(canonical),
         None => Err(invalid_value(name, text).hint("Name a time zone, such as Europe/Paris.")),
     }
-}
-
-/// Finds a zone by its name, or by a POSIX rule such as `UTC+3`, `<-03>+03` or `+02:00`.
-pub(crate) fn find_time_zone(name: &str) -> Option<TimeZone> {
-    if name == "UTC" {
-        return Some(TimeZone::UTC);
-    }
-    let named = TimeZone::get(name).ok().filter(|zone| !zone.is_unknown());
-    named.or_else(|| TimeZone::posix(name).ok()).or_else(|| {
-        // POSIX allows neither a missing abbreviation nor a colon in one.
-        let offset = name.rsplit_once('>').map_or(name, |(_, offset)| offset);
-        offset.starts_with(['+', '-']).then(|| TimeZone::posix(&format!("UTC{offset}")).ok())?
-    })
 }
 
 #[cfg(test)]
@@ -197,8 +171,8 @@ mod tests {
             ("GMT-05:30", "GMT-05:30", 330),
         ] {
             assert_eq!(time_zone("TimeZone", text).as_deref(), Ok(shown));
-            let offset = find_time_zone(shown).unwrap().to_offset(jiff::Timestamp::UNIX_EPOCH);
-            assert_eq!(offset.seconds(), minutes_east * 60, "{text}");
+            let offset = Zone::named(shown).unwrap().offset_at(wakeline_types::Timestamp(0));
+            assert_eq!(offset, minutes_east * 60, "{text}");
         }
         for text in ["", "Mars/Olympus", "../../etc/passwd", "NaN", "1e9", "Etc/Unknown"] {
             assert!(time_zone("TimeZone", text).is_err(), "{text}");

@@ -132,6 +132,7 @@ impl Context {
             self.style = Style::in_zone(settings.zone());
             self.styled_zone.clone_from(&settings.time_zone);
         }
+        self.style.dates = settings.date_style;
         self.style.forms = settings.forms();
         self.backend.activity().application_name.clone_from(&settings.application_name);
         if let Some(transaction) = &self.transaction {

@@ -12,6 +12,17 @@ pub const MINUTE_MICROS: i64 = 60 * SECOND_MICROS;
 pub const HOUR_MICROS: i64 = 60 * MINUTE_MICROS;
 pub const DAY_MICROS: i64 = 24 * HOUR_MICROS;
 
+#[rustfmt::skip]
+pub const MONTHS: [&str; 12] = [
+    "January", "February", "March", "April", "May", "June",
+    "July", "August", "September", "October", "November", "December",
+];
+pub const WEEKDAYS: [&str; 7] =
+    ["Sunday", "Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday"];
+
+/// The Julian day of 1 January 2000.
+pub const JULIAN_DAY_OF_2000: i64 = 2_451_545;
+
 /// The calendar repeats after this long. Dates are moved into the cycle that begins in 2000, since
 /// `jiff` spans only four-digit years.
 pub(crate) const DAYS_IN_400_YEARS: i64 = 146_097;
@@ -21,7 +32,8 @@ pub const INFINITY: Timestamp = Timestamp(i64::MAX);
 pub const NEGATIVE_INFINITY: Timestamp = Timestamp(i64::MIN);
 
 /// From 24 November 4714 BC to the start of 294277.
-const FINITE_MICROS: std::ops::Range<i64> = -2_451_545 * DAY_MICROS..106_751_983 * DAY_MICROS;
+const FINITE_MICROS: std::ops::Range<i64> =
+    -JULIAN_DAY_OF_2000 * DAY_MICROS..106_751_983 * DAY_MICROS;
 
 pub fn is_finite(at: Timestamp) -> bool {
     FINITE_MICROS.contains(&at.0)
@@ -50,14 +62,14 @@ pub fn from_days(days: i32) -> Result<Timestamp> {
     }
 }
 
-/// What clocks in a zone show at an instant, as a `timestamp`.
-pub fn to_local(at: Timestamp, zone: &Style) -> Result<Timestamp> {
-    if is_finite(at) { zone.local_time(at).at_offset(0) } else { Ok(at) }
+/// What clocks in the session's zone show at an instant, as a `timestamp`.
+pub fn to_local(at: Timestamp, style: &Style) -> Result<Timestamp> {
+    if is_finite(at) { style.zone.local_time(at).at_offset(0) } else { Ok(at) }
 }
 
-/// The instant at which clocks in a zone show a `timestamp`.
-pub fn from_local(local: Timestamp, zone: &Style) -> Result<Timestamp> {
-    if is_finite(local) { zone.instant(LocalTime::from_micros(local.0)) } else { Ok(local) }
+/// The instant at which clocks in the session's zone show a `timestamp`.
+pub fn from_local(local: Timestamp, style: &Style) -> Result<Timestamp> {
+    if is_finite(local) { style.zone.instant(LocalTime::from_micros(local.0)) } else { Ok(local) }
 }
 
 /// What a calendar and a clock show. The year before 1 is 0.
@@ -118,12 +130,12 @@ pub fn add(mut at: Timestamp, interval: Interval, style: &Style) -> Result<Times
         return Ok(at);
     }
     if interval.months != 0 {
-        at = style.instant(style.local_time(at).add_months(interval.months))?;
+        at = style.zone.instant(style.zone.local_time(at).add_months(interval.months))?;
     }
     if interval.days != 0 {
-        let wall = i128::from(style.local_time(at).at_offset(0)?.0);
+        let wall = i128::from(style.zone.local_time(at).at_offset(0)?.0);
         let moved = timestamp(wall + i128::from(interval.days) * i128::from(DAY_MICROS))?;
-        at = style.instant(LocalTime::from_micros(moved.0))?;
+        at = style.zone.instant(LocalTime::from_micros(moved.0))?;
     }
     timestamp(i128::from(at.0) + i128::from(interval.micros))
 }

@@ -1,6 +1,7 @@
 //! The text forms that a connection can choose in place of the usual ones. Each reads back as input.
 
 use crate::Interval;
+use crate::datetime::Clock;
 use crate::value::append;
 
 /// What `bytea_output`, `IntervalStyle` and `extra_float_digits` ask for.
@@ -25,6 +26,7 @@ pub enum IntervalForm {
     Postgres,
     Verbose,
     Iso8601,
+    SqlStandard,
 }
 
 impl IntervalForm {
@@ -33,7 +35,31 @@ impl IntervalForm {
             IntervalForm::Postgres => append(out, interval),
             IntervalForm::Verbose => write_verbose(Parts::of(interval), out),
             IntervalForm::Iso8601 => write_iso_8601(Parts::of(interval), out),
+            IntervalForm::SqlStandard => write_sql_standard(interval, out),
         }
+    }
+}
+
+/// The standard has years and months, or days and a time, under one sign. Any other interval is
+/// written with all three parts, each with its sign.
+fn write_sql_standard(Interval { months, days, micros }: Interval, out: &mut Vec<u8>) {
+    let fields = [months.into(), days.into(), micros];
+    let [month_sign, day_sign, time_sign] = fields.map(|field| if field < 0 { '-' } else { '+' });
+    let is_negative = fields.iter().any(|field| *field < 0);
+    let is_positive = fields.iter().any(|field| *field > 0);
+    let years = format!("{}-{}", months.unsigned_abs() / 12, months.unsigned_abs() % 12);
+    let days = days.unsigned_abs();
+    let clock = Clock(micros.unsigned_abs()).to_string();
+    let clock = clock.strip_prefix('0').unwrap_or(&clock);
+    let sign = if is_negative { "-" } else { "" };
+    match fields {
+        [0, 0, 0] => out.push(b'0'),
+        [_, 0, 0] => append(out, format_args!("{sign}{years}")),
+        [0, 0, _] => append(out, format_args!("{sign}{clock}")),
+        [0, _, _] if is_negative != is_positive => {
+            append(out, format_args!("{sign}{days} {clock}"))
+        }
+        _ => append(out, format_args!("{month_sign}{years} {day_sign}{days} {time_sign}{clock}")),
     }
 }
 

@@ -2,8 +2,8 @@
 //! stored [`row`], and part of a [`key`].
 //!
 //! Invariants:
-//! - Text forms are PostgreSQL's, under `DateStyle = ISO`. A [`Style`] carries what varies, and
-//!   the default one loses nothing.
+//! - Text forms are PostgreSQL's. A [`Style`] carries what varies. The default one loses nothing,
+//!   and what it writes is read back the same under every other.
 //! - A value does not know its exact [`Type`]: all integer types share [`Value::Int`]. Whoever
 //!   makes a value keeps it within its type's range.
 //! - [`Value::compare`] and the bytes of [`key::encode`] agree on what is equal, and on the order
@@ -15,6 +15,8 @@ pub mod array;
 mod binary;
 mod bytea;
 pub mod calendar;
+mod datetime;
+mod float;
 mod forms;
 mod identifier;
 mod input_functions;
@@ -28,14 +30,15 @@ mod numeric;
 mod powers;
 pub mod row;
 mod style;
-mod timestamptz;
 mod types;
 mod typmod;
 mod uuid;
 mod value;
 mod vector;
+mod zone;
 
 pub use bytea::{parse_hex, write_hex};
+pub use datetime::{DateForm, DateOrder, DateStyle};
 pub use forms::{ByteaForm, Forms, IntervalForm};
 pub use identifier::{NAME_BYTES_MAX, quote_identifier, quote_literal, split_name, truncate_name};
 pub use interval::Interval;
@@ -46,3 +49,4 @@ pub use types::{Category, Type};
 pub use typmod::Typmod;
 pub use value::{VALUE_BYTES_MAX, Value, char_byte, check_value_size};
 pub use vector::vector_items;
+pub use zone::{Abbreviation, Zone, ZoneName};

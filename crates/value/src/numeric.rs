@@ -113,7 +113,7 @@ impl Numeric {
     }
 
     pub fn to_float(&self) -> Result<f64> {
-        crate::number::parse_float(Type::Float8, &self.to_string())
+        crate::float::parse_float(Type::Float8, &self.to_string())
     }
 
     /// NaN equals itself and is above all else.

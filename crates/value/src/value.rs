@@ -11,7 +11,7 @@ use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 
 use crate::array::{self, Array};
 use crate::json::{self, Json};
-use crate::{Interval, Numeric, Style, Type, bytea, number, timestamptz, truncate_name, uuid};
+use crate::{Interval, Numeric, Style, Type, bytea, datetime, float, number, truncate_name, uuid};
 
 /// The most that one text or bytea value may hold.
 pub const VALUE_BYTES_MAX: usize = 256 << 20;
@@ -112,21 +112,21 @@ impl Value {
                 Value::Int(number::parse_integer(ty, text)?)
             }
             Type::Numeric => Value::Numeric(text.parse()?),
-            Type::Float4 => Value::Float4(number::parse_float(ty, text)?),
-            Type::Float8 => Value::Float(number::parse_float(ty, text)?),
+            Type::Float4 => Value::Float4(float::parse_float(ty, text)?),
+            Type::Float8 => Value::Float(float::parse_float(ty, text)?),
             Type::Text | Type::Varchar | Type::Unknown => text.into(),
             Type::Bpchar => Value::Padded(text.into()),
             Type::Char => Value::from_char_byte(char_byte(text)),
             Type::Json => json::validate(text).map(|_| Value::Json(text.into()))?,
             Type::Jsonb => Json::parse(text)?.to_value()?,
             Type::Uuid => Value::Uuid(uuid::parse(text).ok_or_else(|| ty.invalid_input(text))?),
-            Type::Date => Value::Date(timestamptz::parse(ty, text, style)?),
-            Type::Time => Value::Time(timestamptz::parse_time(text)?),
-            Type::Timestamp => Value::Timestamp(timestamptz::parse(ty, text, style)?),
+            Type::Date => Value::Date(datetime::parse(ty, text, style)?),
+            Type::Time => Value::Time(datetime::parse_time(text, style)?),
+            Type::Timestamp => Value::Timestamp(datetime::parse(ty, text, style)?),
             Type::Name => truncate_name(text).into(),
             Type::Bytea => bytea::parse(text)?.into(),
-            Type::Timestamptz => Value::Timestamptz(timestamptz::parse(ty, text, style)?),
-            Type::Interval => Value::Interval(text.parse()?),
+            Type::Timestamptz => Value::Timestamptz(datetime::parse(ty, text, style)?),
+            Type::Interval => Value::Interval(Interval::parse(text, style.forms.interval)?),
             Type::PgLsn => Value::Lsn(text.parse()?),
             Type::Inet => {
                 text.parse::<IpAddr>().map_err(|_| ty.invalid_input(text))?.to_string().into()
@@ -163,8 +163,8 @@ impl Value {
             Value::Null | Value::Void => {}
             Value::Bool(truth) => out.push(if *truth { b't' } else { b'f' }),
             Value::Int(integer) => number::write_integer(*integer, out),
-            Value::Float4(float) => number::write_float(*float, f32::DIGITS, style, out),
-            Value::Float(float) => number::write_float(*float, f64::DIGITS, style, out),
+            Value::Float4(float) => float::write_float(*float, f32::DIGITS, style, out),
+            Value::Float(float) => float::write_float(*float, f64::DIGITS, style, out),
             Value::Numeric(numeric) => append(out, numeric),
             Value::Text(text)
             | Value::Padded(text)
@@ -173,11 +173,11 @@ impl Value {
             | Value::Jsonb(text)
             | Value::Named(_, text) => out.extend_from_slice(text.as_bytes()),
             Value::Uuid(bytes) => uuid::write(bytes, out),
-            Value::Date(at) => timestamptz::write(Type::Date, *at, style, out),
-            Value::Time(micros) => append(out, timestamptz::Clock(*micros as u64)),
-            Value::Timestamp(at) => timestamptz::write(Type::Timestamp, *at, style, out),
+            Value::Date(at) => datetime::write(Type::Date, *at, style, out),
+            Value::Time(micros) => append(out, datetime::Clock(*micros as u64)),
+            Value::Timestamp(at) => datetime::write(Type::Timestamp, *at, style, out),
             Value::Bytea(bytes) => bytea::write(bytes, style.forms.bytea, out),
-            Value::Timestamptz(at) => timestamptz::write(Type::Timestamptz, *at, style, out),
+            Value::Timestamptz(at) => datetime::write(Type::Timestamptz, *at, style, out),
             Value::Interval(interval) => style.forms.interval.write(*interval, out),
             Value::Lsn(lsn) => append(out, lsn),
             Value::Array(array) => write_array(array, style, out),

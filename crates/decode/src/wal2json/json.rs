@@ -39,7 +39,7 @@ fn end_string(start: usize, out: &mut Vec<u8>) {
 
 pub(super) fn write_time(time: Timestamp, options: &Options, out: &mut Vec<u8>) {
     out.push(b'"');
-    Value::Timestamptz(time).write_text(&options.style, out);
+    Value::Timestamptz(time).write_text(&options.style.with_iso_dates(), out);
     out.push(b'"');
 }
 

@@ -1,8 +1,10 @@
 //! Functions of dates, times of day, and timestamps without a zone.
 
 use wakeline_types::{Error, Result, SqlState, Timestamp};
-use wakeline_value::calendar::{self, DAY_MICROS, HOUR_MICROS, LocalTime, MINUTE_MICROS};
-use wakeline_value::{Interval, Style, Type, Value};
+use wakeline_value::calendar::{
+    self, DAY_MICROS, HOUR_MICROS, LocalTime, MINUTE_MICROS, SECOND_MICROS,
+};
+use wakeline_value::{Interval, Style, Type, Value, Zone};
 
 use super::{Call, Section, ok};
 
@@ -29,13 +31,10 @@ pub(super) const DATES: Section = &[
     ("+(interval, time) -> time", |v, _| turn(&v[1], v[0].as_interval()?.micros % DAY_MICROS)),
     ("-(time, interval) -> time", |v, _| turn(&v[0], -(v[1].as_interval()?.micros % DAY_MICROS))),
     ("-(time, time) -> interval", |v, _| ok(Interval::from_micros(v[0].as_int()? - v[1].as_int()?))),
-    ("timezone(text, timestamptz) -> timestamp", |v, _| {
-        calendar::to_local(v[1].as_timestamp()?, &Style::at_zone(v[0].as_text()?)?).map(Value::Timestamp)
-    }),
-    ("timezone(text, timestamp) -> timestamptz",
-     |v, _| ok(calendar::from_local(v[1].as_timestamp()?, &Style::at_zone(v[0].as_text()?)?)?)),
-    ("age(timestamp, timestamp) -> interval", |v, _| age(v, &Style::default())),
-    ("age(timestamptz, timestamptz) -> interval", |v, call| age(v, call.style)),
+    ("timezone(text, timestamptz) -> timestamp", to_local),
+    ("timezone(text, timestamp) -> timestamptz", from_local),
+    ("age(timestamp, timestamp) -> interval", |v, _| age(v, &Zone::utc())),
+    ("age(timestamptz, timestamptz) -> interval", |v, call| age(v, &call.style.zone)),
     ("make_date(year int4, month int4, day int4) -> date", |v, _| date(v).map(Value::Date)),
     ("make_time(hour int4, min int4, sec float8) -> time", |v, _| time(v).map(Value::Time)),
     ("make_timestamp(int4, int4, int4, int4, int4, float8) -> timestamp;
@@ -49,6 +48,25 @@ pub(super) const DATES: Section = &[
         ok(Interval::fitted(whole(0)? * 12 + whole(1)?, whole(2)? * 7 + whole(3)?, clock)?)
     }),
 ];
+
+/// What the clocks that `AT TIME ZONE` names show at an instant.
+fn to_local(v: &[Value], call: &Call) -> Result<Value> {
+    let at = v[1].as_timestamp()?;
+    if !calendar::is_finite(at) {
+        return Ok(Value::Timestamp(at));
+    }
+    let offset = call.style.zone.resolve(v[0].as_text()?)?.offset_at(at);
+    calendar::timestamp((at.0 + i64::from(offset) * SECOND_MICROS).into()).map(Value::Timestamp)
+}
+
+/// The instant at which the clocks that `AT TIME ZONE` names show a `timestamp`.
+fn from_local(v: &[Value], call: &Call) -> Result<Value> {
+    let local = v[1].as_timestamp()?;
+    if !calendar::is_finite(local) {
+        return ok(local);
+    }
+    ok(call.style.zone.resolve(v[0].as_text()?)?.instant(LocalTime::from_micros(local.0))?)
+}
 
 fn add(local: &Value, interval: Interval) -> Result<Value> {
     calendar::add(local.as_timestamp()?, interval, &Style::default()).map(Value::Timestamp)
@@ -99,7 +117,7 @@ fn timestamp(v: &[Value], call: &Call) -> Result<Value> {
 }
 
 /// Subtracts field by field. A borrowed month is as long as that of the earlier time.
-fn age(v: &[Value], zone: &Style) -> Result<Value> {
+fn age(v: &[Value], zone: &Zone) -> Result<Value> {
     let (a, b) = (v[0].as_timestamp()?, v[1].as_timestamp()?);
     if !calendar::is_finite(a) || !calendar::is_finite(b) {
         return Err(Error::unsupported("an infinite interval"));

@@ -4,7 +4,7 @@ use wakeline_types::{Error, Result, Timestamp};
 use wakeline_value::calendar::{
     self, DAY_MICROS, HOUR_MICROS, LocalTime, MINUTE_MICROS, SECOND_MICROS,
 };
-use wakeline_value::{Numeric, Style, Type, Value};
+use wakeline_value::{Numeric, Type, Value, Zone};
 
 use super::{Call, Section, invalid_parameter, ok};
 
@@ -16,11 +16,11 @@ pub(super) const FIELDS: Section = &[
     ("date_part(text, time) -> float8; date_part(text, timestamp) -> float8;
       date_part(text, timestamptz) -> float8; date_part(text, interval) -> float8",
      |v, call| ok(extract(v, call)?.map(|part| part.to_float()).transpose()?)),
-    ("date_trunc(text, timestamptz) -> timestamptz", |v, call| ok(truncate(v, call.style)?)),
+    ("date_trunc(text, timestamptz) -> timestamptz", |v, call| ok(truncate(v, &call.style.zone)?)),
     ("date_trunc(text, timestamptz, text) -> timestamptz",
-     |v, _| ok(truncate(v, &Style::at_zone(v[2].as_text()?)?)?)),
+     |v, call| ok(truncate(v, &call.style.zone.resolve(v[2].as_text()?)?.into_zone())?)),
     ("date_trunc(text, timestamp) -> timestamp",
-     |v, _| truncate(v, &Style::default()).map(Value::Timestamp)),
+     |v, _| truncate(v, &Zone::utc()).map(Value::Timestamp)),
 ];
 
 /// A unit's name in lower case and the singular.
@@ -63,7 +63,8 @@ fn extract(v: &[Value], call: &Call) -> Result<Option<Numeric>> {
                 let grows = ["epoch", "year", "isoyear", "decade", "century", "millennium"];
                 return Ok(grows.contains(&unit).then_some(infinity));
             }
-            let offset = if ty == Type::Timestamptz { call.style.offset_at(at).into() } else { 0 };
+            let offset =
+                if ty == Type::Timestamptz { call.style.zone.offset_at(at).into() } else { 0 };
             let local = LocalTime::from_micros(at.0 + offset * SECOND_MICROS);
             let epoch = i128::from(at.0) + i128::from(Timestamp::UNIX_OFFSET_MICROS);
             let whole = match (ty, unit) {
@@ -117,7 +118,7 @@ pub(super) fn calendar_field(unit: &str, local: LocalTime) -> Result<Option<i64>
     })
 }
 
-fn truncate(v: &[Value], zone: &Style) -> Result<Timestamp> {
+fn truncate(v: &[Value], zone: &Zone) -> Result<Timestamp> {
     let (unit, at) = (unit(&v[0])?, v[1].as_timestamp()?);
     if !calendar::is_finite(at) {
         return Ok(at);

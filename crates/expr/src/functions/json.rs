@@ -146,8 +146,9 @@ pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
             let text = value.to_text(style);
             if text.ends_with(|c: char| c.is_ascii_digit()) { text } else { json::quote(&text) }
         }
+        Value::Date(_) => json::quote(&value.to_text(&style.with_iso_dates())),
         Value::Timestamp(_) | Value::Timestamptz(_) => {
-            let mut text = value.to_text(style).replacen(' ', "T", 1);
+            let mut text = value.to_text(&style.with_iso_dates()).replacen(' ', "T", 1);
             // An offset always shows its minutes.
             let end = text.trim_end_matches(" BC").len();
             if matches!(text.as_bytes()[end - 3], b'+' | b'-') {

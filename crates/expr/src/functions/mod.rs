@@ -4,6 +4,7 @@ mod array;
 mod bytes;
 mod date;
 mod date_fields;
+mod date_templates;
 mod format;
 mod forms;
 pub(crate) mod json;
@@ -47,6 +48,7 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         time::TIME,
         date::DATES,
         date_fields::FIELDS,
+        date_templates::TEMPLATES,
         format::FORMATS,
         regex::REGEX,
         array::ARRAYS,

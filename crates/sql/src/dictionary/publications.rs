@@ -6,6 +6,7 @@ use wakeline_catalog::{Filter, Object, Publication, Table};
 use wakeline_types::{Error, Oid, Result};
 use wakeline_value::Value;
 
+use super::deparse::Printer;
 use super::{Dictionary, Layout};
 
 /// One table of one publication.
@@ -57,8 +58,11 @@ impl Dictionary<'_> {
     }
 
     /// Its columns have the names that they have now.
+    /// Consumers send this text back, so its dates are in the form that every session reads alike.
     pub fn row_filter(&self, table: &Table, filter: &Filter) -> Result<String> {
-        let printed = self.printer(&table.columns, Layout::Plain).print(&filter.condition.load()?);
+        let style = self.context.style.with_iso_dates();
+        let printer = Printer { style: &style, ..self.printer(&table.columns, Layout::Plain) };
+        let printed = printer.print(&filter.condition.load()?);
         printed.ok_or_else(|| Error::unsupported("printing this row filter"))
     }
 
