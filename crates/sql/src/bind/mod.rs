@@ -8,6 +8,7 @@ mod combine;
 mod conflict;
 mod expr;
 mod from;
+mod literals;
 mod nesting;
 mod parameters;
 mod query;
@@ -22,6 +23,7 @@ pub use self::change::{
     column_default, converted, copied_row, default_value, delete, insert, update,
 };
 pub use self::check::{Checks, KnownChecks, check_columns, check_condition, stored_expression};
+pub use self::literals::with_literals_fixed;
 pub use self::parameters::{Parameters, argument};
 pub use self::query::query;
 pub use self::relation::{

@@ -2,10 +2,10 @@
 
 use wakeline_catalog::{Check, Index, IndexColumn, PrimaryKey, Table};
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::NAME_BYTES_MAX;
+use wakeline_value::{NAME_BYTES_MAX, Type};
 
 use crate::ast::{Constraint, Name, Rule};
-use crate::bind::check_columns;
+use crate::bind::{check_columns, with_literals_fixed};
 use crate::context::Context;
 
 const INDEX_COLUMNS_MAX: usize = 32;
@@ -55,7 +55,12 @@ pub(super) fn add_constraint(
             table.checks.push(Check {
                 id: transaction.new_id()?,
                 name,
-                text: condition.text.clone(),
+                text: with_literals_fixed(
+                    &condition.text,
+                    Some(table),
+                    Type::Bool,
+                    &context.style,
+                )?,
                 table: table.name.clone(),
                 time_zone: context.settings.current().time_zone.clone(),
                 columns,

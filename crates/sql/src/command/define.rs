@@ -5,14 +5,15 @@ use std::sync::Arc;
 use wakeline_catalog::{Column, ColumnDefault, MAX_COLUMNS, Object, Privileges, Securable, Table};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::Value;
+use wakeline_value::{Style, Value, quote_literal};
 
 use super::constraints::{add_constraint, unused_name};
 use super::objects::create_sequence;
 use crate::access::Need;
 use crate::ast::{self, QualifiedName};
 use crate::bind::{
-    creation_schema, default_value, duplicate_column, open_table_for, undefined_table, usable_table,
+    creation_schema, default_value, duplicate_column, open_table_for, undefined_table,
+    usable_table, with_literals_fixed,
 };
 use crate::context::Context;
 
@@ -118,11 +119,15 @@ pub(super) fn set_default(
     default: Option<&ast::DefaultExpr>,
 ) -> Result<()> {
     let text = |default: &ast::DefaultExpr| {
-        Ok(match default_value(&default.expr, column, &context.style)?.as_constant() {
-            // The text is read again by each session, and must not depend on its time zone.
-            Some(at @ Value::Timestamptz(_)) => format!("'{}'", at.to_text(&context.style)),
-            _ => pinned_sequence(context, &default.expr)?.unwrap_or_else(|| default.text.clone()),
-        })
+        // An instant is kept as a bare literal, which output plugins show as PostgreSQL does.
+        let bound = default_value(&default.expr, column, &context.style)?;
+        if let Some(at @ Value::Timestamptz(_)) = bound.as_constant() {
+            return Ok(quote_literal(&at.to_text(&Style::default())));
+        }
+        match pinned_sequence(context, &default.expr)? {
+            Some(call) => Ok(call),
+            None => with_literals_fixed(&default.text, None, column.ty, &context.style),
+        }
     };
     column.default = default.map(text).transpose()?.map(ColumnDefault::Expression);
     Ok(())

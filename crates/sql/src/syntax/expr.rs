@@ -2,7 +2,6 @@
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
-use squawk_syntax::ast::{AstNode, Literal};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Type, Typmod, Value};
 
@@ -11,7 +10,7 @@ use super::parts::{
     Parts, identifier, list, location, only, open, path, qualified_name, refuse, refuse_as, words,
 };
 use super::types::type_name;
-use super::{composite, misplaced, operators, subquery, syntax_error, window};
+use super::{composite, misplaced, operators, strings, subquery, syntax_error, window};
 use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
 const ARGUMENTS_MAX: usize = 100;
@@ -110,55 +109,13 @@ pub fn literal(node: &SyntaxNode) -> Result<ExprKind> {
             ExprKind::Literal(token.text()[1..token.text().len() - 1].replace("''", "'").into())
         }
         STRING | ESC_STRING | UNICODE_ESC_STRING | DOLLAR_QUOTED_STRING => {
-            ExprKind::Literal(escaped_string(node)?.into())
+            ExprKind::Literal(strings::decode(node)?.into())
         }
         POSITIONAL_PARAM => {
             ExprKind::Parameter(token.text()[1..].parse().map_err(|_| misplaced(node))?)
         }
         _ => return Err(refuse(&token.into())),
     })
-}
-
-fn escaped_string(node: &SyntaxNode) -> Result<String> {
-    let text = Literal::cast(node.clone()).and_then(|literal| literal.string_value());
-    let is_escaped = node.first_token().is_some_and(|token| token.kind() == ESC_STRING);
-    let sound = !is_escaped || escapes_are_text(&node.to_string());
-    text.filter(|text| sound && !text.contains('\0')).ok_or_else(|| {
-        let message = "invalid byte sequence for encoding \"UTF8\"";
-        location(node).mark(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message))
-    })
-}
-
-/// Whether the numeric escapes of an `E'...'` string spell characters. The parser's decoder drops
-/// or replaces those that do not.
-fn escapes_are_text(written: &str) -> bool {
-    let (mut bytes, mut rest) = (Vec::new(), written.as_bytes());
-    while let [first, after @ ..] = rest {
-        let (radix, skip, width) = match (first, after) {
-            (b'\\', [b'0'..=b'7', ..]) => (8, 0, 3),
-            (b'\\', [b'x', digit, ..]) if digit.is_ascii_hexdigit() => (16, 1, 2),
-            (b'\\', [b'u', ..]) => (16, 1, 4),
-            (b'\\', [b'U', ..]) => (16, 1, 8),
-            (b'\\', [escaped, after @ ..]) => {
-                bytes.push(*escaped);
-                rest = after;
-                continue;
-            }
-            _ => {
-                bytes.push(*first);
-                rest = after;
-                continue;
-            }
-        };
-        let digits = after[skip..].iter().take(width).map_while(|b| char::from(*b).to_digit(radix));
-        let (count, code) = digits.fold((0, 0), |(n, code), digit| (n + 1, code * radix + digit));
-        bytes.push(match width {
-            ..4 => code as u8,
-            _ => u8::from(count == width && (1..=u32::from(char::MAX)).contains(&code)),
-        });
-        rest = &after[skip + count..];
-    }
-    !bytes.contains(&0) && str::from_utf8(&bytes).is_ok()
 }
 
 fn name(node: &SyntaxNode) -> Result<Tree> {

@@ -21,6 +21,7 @@ mod query;
 mod roles;
 mod secrets;
 mod session;
+mod strings;
 mod subquery;
 mod subscriptions;
 mod types;
@@ -30,10 +31,14 @@ mod window;
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SourceFile, SyntaxNode};
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Value, quote_literal};
 
 use self::parts::{location, open, refuse};
 pub use self::secrets::shown;
 use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
+
+/// The parser reads only whole statements, so an expression is put in one.
+const BEFORE_EXPRESSION: &str = "SELECT (";
 
 /// Reads all the statements of `text`, so that a fault in any is found before the first runs.
 pub fn parse(text: &str) -> Result<Vec<Statement>> {
@@ -55,11 +60,36 @@ pub fn parse(text: &str) -> Result<Vec<Statement>> {
 
 /// Reads an expression that the catalog keeps as text.
 pub fn parse_expression(text: &str) -> Result<Expr> {
-    let file = syntax_tree(&format!("SELECT ({text})"))?;
+    let file = expression_tree(text)?;
     let target = file.descendants().find(|node| node.kind() == TARGET);
     let target =
         target.ok_or_else(|| Error::corrupt("the catalog holds a malformed expression"))?;
     open(&target, &[], |parts| expr::lower(&parts.next()?))
+}
+
+/// The text of an expression with other text in some of its strings. `respell` is given each
+/// string, and the location that it has in the result of [`parse_expression`].
+pub fn respell_strings(
+    text: &str,
+    respell: impl Fn(Location, &str) -> Result<Option<String>>,
+) -> Result<String> {
+    let mut out = String::new();
+    let mut copied = 0;
+    for node in expression_tree(text)?.descendants().filter(|node| node.kind() == LITERAL) {
+        if let ExprKind::Literal(Value::Text(written)) = expr::literal(&node)?
+            && let Some(respelt) = respell(location(&node), &written)?
+        {
+            let range = std::ops::Range::<usize>::from(node.text_range());
+            out += &text[copied..range.start - BEFORE_EXPRESSION.len()];
+            out += &quote_literal(&respelt);
+            copied = range.end - BEFORE_EXPRESSION.len();
+        }
+    }
+    Ok(out + &text[copied..])
+}
+
+fn expression_tree(text: &str) -> Result<SyntaxNode> {
+    syntax_tree(&format!("{BEFORE_EXPRESSION}{text})"))
 }
 
 /// Reads the name of a relation that was given as a string.
