@@ -41,3 +41,18 @@ fn a_consumer_gets_an_upserts_rows_and_no_index_entries() {
         ]
     );
 }
+
+#[test]
+fn a_standby_reads_a_sequence_as_far_as_the_primary_has_reserved_it() {
+    let primary = Node::primary();
+    let standby = primary.standby();
+    let state_after = |statement| {
+        primary.sql(statement);
+        standby.catch_up_with(&primary);
+        standby.sql("SELECT q.last_value, is_called, s.last_value IS NULL FROM q, pg_sequences s")
+    };
+    assert_eq!(state_after("CREATE SEQUENCE q"), "1|f|t");
+    assert_eq!(state_after("SELECT nextval('q')"), "33|t|f");
+    assert_eq!(state_after("SELECT setval('q', 100, false)"), "100|f|t");
+    assert_eq!(state_after("SELECT setval('q', 99)"), "99|t|f");
+}

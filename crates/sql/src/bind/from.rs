@@ -12,6 +12,7 @@ use super::scope::{Scope, ScopeColumn};
 use super::with::read_defined;
 use crate::ast::{self, FromItem, JoinKind, JoinOn, Source};
 use crate::plan::{Join, Plan, Scan, all_of};
+use crate::views::SEQUENCE_COLUMNS;
 
 /// What one join adds to the depth of a statement.
 const JOIN_DEPTH: usize = 10;
@@ -56,6 +57,10 @@ fn relation(nesting: Nesting, name: &ast::QualifiedName) -> Result<(Plan, Scope)
         Relation::Table(table) => {
             let scope = Scope::of_table(&table);
             (Plan::Scan(Scan::indexed(table, &*nesting.context.transaction()?)), scope)
+        }
+        Relation::Sequence(sequence) => {
+            let scope = Scope::new(Some(&sequence.name), SEQUENCE_COLUMNS);
+            (Plan::Sequence(sequence), scope)
         }
         Relation::View(view) => {
             (Plan::View(view), Scope::new(Some(view.name), view.columns.iter().copied()))

@@ -123,6 +123,10 @@ fn select(
             let table = Object::Table(scan.table.clone());
             nesting.context.require(&table, Need::Any(Privileges::UPDATE))?;
         }
+        if let Plan::Sequence(sequence) = &bound.source {
+            let message = format!("cannot lock rows in sequence \"{}\"", sequence.name);
+            return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
+        }
         bound.lock_rows(locking.wait)?;
     }
     Ok(Query { plan: plan::select(bound)?, columns })

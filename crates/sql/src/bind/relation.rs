@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, Privileges, Table};
+use wakeline_catalog::{Object, Privileges, Sequence, Table};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Error, Result, SqlState};
 
@@ -16,6 +16,7 @@ use crate::views::{self, SystemView};
 
 pub enum Relation {
     Table(Arc<Table>),
+    Sequence(Arc<Sequence>),
     View(&'static SystemView),
 }
 
@@ -83,12 +84,26 @@ pub fn open_table_for(
     mode: LockMode,
     need: Need,
 ) -> Result<Option<Arc<Table>>> {
-    match open_object_for(context, name, need, |transaction, schema, name| {
+    let found = open_in_mode(context, name, mode, need)?;
+    found.map(|object| require_table(object, name)).transpose()
+}
+
+fn open_in_mode(
+    context: &Context,
+    name: &QualifiedName,
+    mode: LockMode,
+    need: Need,
+) -> Result<Option<Object>> {
+    open_object_for(context, name, need, |transaction, schema, name| {
         transaction.open(schema, name, mode)
-    })? {
-        None => Ok(None),
-        Some(Object::Table(table)) if table.name == name.name => Ok(Some(table)),
-        Some(_) => Err(Error::new(
+    })
+}
+
+/// The table that `name` was found as. An index is found as its table too, but is refused.
+fn require_table(object: Object, name: &QualifiedName) -> Result<Arc<Table>> {
+    match object {
+        Object::Table(table) if table.name == name.name => Ok(table),
+        _ => Err(Error::new(
             SqlState::WRONG_OBJECT_TYPE,
             format!("\"{}\" is not a table", name.name),
         )),
@@ -123,11 +138,14 @@ pub fn undefined_table(noun: &str, name: &QualifiedName) -> Error {
 }
 
 pub(super) fn read_relation(context: &Context, name: &QualifiedName) -> Result<Relation> {
-    match system_view(name) {
-        Some(view) => views::require_readable(context, view.name).map(|()| Relation::View(view)),
-        None => usable_table(context, name, LockMode::AccessShare, Privileges::SELECT)
-            .map(Relation::Table)
-            .at(name.at),
+    if let Some(view) = system_view(name) {
+        return views::require_readable(context, view.name).map(|()| Relation::View(view));
+    }
+    let found = open_in_mode(context, name, LockMode::AccessShare, Need::Any(Privileges::SELECT));
+    match found.at(name.at)? {
+        Some(Object::Sequence(sequence)) => Ok(Relation::Sequence(sequence)),
+        Some(object) => require_table(object, name).map(Relation::Table).at(name.at),
+        None => Err(undefined_table("relation", name)).at(name.at),
     }
 }
 

@@ -97,7 +97,7 @@ impl Relation {
         if let Relation::Table(table) = self { Some(table) } else { None }
     }
 
-    /// Dropped ones too. A sequence has none, since it cannot be read as a table.
+    /// Dropped ones too.
     pub fn columns(&self) -> Vec<Column> {
         match self {
             Relation::Table(table) => table.columns.clone(),
@@ -108,7 +108,10 @@ impl Relation {
                 };
                 index.positions().map(|position| bare(&table.columns[position])).collect()
             }
-            Relation::Sequence(_) => Vec::new(),
+            Relation::Sequence(_) => {
+                let column = |(name, ty)| Column { not_null: true, ..Column::new(name, ty) };
+                crate::views::SEQUENCE_COLUMNS.map(column).into()
+            }
             Relation::View(view) => {
                 view.columns.iter().map(|(name, ty)| Column::new(*name, *ty)).collect()
             }

@@ -31,6 +31,7 @@ pub use self::suspend::{kept, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::plan::Plan;
+use crate::views::sequence_row;
 
 pub type Row = Vec<Value>;
 
@@ -47,6 +48,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
         Plan::Lock(lock) => Box::new(lock::Locking::open(context, *lock)?),
         Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
+        Plan::Sequence(sequence) => {
+            Box::new(stream::Ready(vec![sequence_row(context, &sequence)?].into_iter()))
+        }
         Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
         Plan::Common(table) => with::read(context, &table)?,
         Plan::Recursion(recursion) => Box::new(with::Recursing::open(context, *recursion)?),

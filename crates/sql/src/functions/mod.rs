@@ -12,6 +12,7 @@ mod origins;
 mod privileges;
 mod publications;
 mod published;
+mod sequence_state;
 mod sequences;
 mod series;
 mod session;
@@ -27,6 +28,7 @@ use wakeline_value::Value;
 
 pub use self::guards::Guard;
 pub use self::origins::SessionOrigin;
+pub use self::sequence_state::last_value;
 pub use self::sequences::{find_sequence, next_value_call};
 use crate::context::Context;
 
@@ -42,6 +44,7 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
     FunctionTable::new(&[
         session::SESSION,
         sequences::SEQUENCES,
+        sequence_state::SEQUENCE_STATE,
         catalog::CATALOG,
         privileges::PRIVILEGES,
         backends::BACKENDS,

@@ -26,6 +26,7 @@ impl Explanation {
                 self.node("LockRows", |it| it.scan(&lock.scan, lock.filter.as_ref()))
             }
             Plan::View(view) => self.over(&format!("View Scan on {}", view.name), []),
+            Plan::Sequence(sequence) => self.over(&format!("Seq Scan on {}", sequence.name), []),
             Plan::Join(join) => {
                 self.join(join.outer.preserved, &join.search, |it| it.plan(&join.outer.plan))
             }

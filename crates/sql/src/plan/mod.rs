@@ -12,7 +12,7 @@ mod window;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Sequence, Table};
 use wakeline_expr::{Aggregate, Expr, Function};
 
 pub use self::access::{KeyBound, Scan};
@@ -31,6 +31,8 @@ pub enum Plan {
     Scan(Scan),
     Lock(Box<Lock>),
     View(&'static SystemView),
+    /// The one row that says where a sequence stands.
+    Sequence(Arc<Sequence>),
     Join(Box<Join>),
     /// A table of `WITH`.
     Common(Rc<CommonTable>),

@@ -12,6 +12,7 @@ mod publications;
 mod relations;
 mod replication;
 mod roles;
+mod sequences;
 mod standard;
 mod subscriptions;
 mod types;
@@ -24,6 +25,7 @@ use wakeline_value::{Type, Value};
 
 pub use self::catalog::UTF8;
 pub use self::roles::{PRIVATE, require_readable};
+pub use self::sequences::{SEQUENCE_COLUMNS, sequence_row};
 use crate::context::Context;
 use crate::dictionary::PG_CATALOG;
 use crate::execute::Row;
@@ -77,6 +79,7 @@ const ENTRIES: &[Entry] = &[
     roles::SHADOW,
     roles::TABLE_PRIVILEGES,
     roles::USERS,
+    sequences::SEQUENCES,
     standard::COLUMNS,
     standard::TABLES,
     subscriptions::COPIES,
