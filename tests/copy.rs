@@ -109,3 +109,27 @@ fn a_bad_load_names_its_line_and_leaves_nothing() {
         assert_eq!(link.sqlstate(statement), code, "{statement}");
     }
 }
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
+fn arrays_of_any_shape_are_copied_in_and_out_as_by_postgresql() {
+    let (postgresql, primary) = (PostgreSql::start(), Node::primary());
+    let theirs = &mut Connection::open(&postgresql.port, &[]).unwrap();
+    let ours = &mut primary.connect();
+    let create = "CREATE TABLE grids (numbers int[], words text[])";
+    ours.sql(create);
+    theirs.sql(create);
+    theirs.sql(
+        r#"INSERT INTO grids VALUES ('{{1,2},{3,NULL}}', '[0:0][-1:0]={{"a,b","\\"}}'),
+           ('[5:6]={1,2}', '{{{{{{x}}}}}}'), ('{}', NULL)"#,
+    );
+    for format in ["text", "csv", "binary"] {
+        let out = format!("COPY grids TO STDOUT (FORMAT {format})");
+        let data = unload(theirs, &out);
+        ours.sql("TRUNCATE grids");
+        let loaded = load(ours, &format!("COPY grids FROM STDIN (FORMAT {format})"), &data);
+        assert_eq!(loaded.tags, ["COPY 3"]);
+        assert_eq!(unload(ours, &out), data, "{format}");
+        assert_eq!(ours.sql("TABLE grids"), theirs.sql("TABLE grids"), "{format}");
+    }
+}

@@ -69,3 +69,28 @@ fn publications_select_what_they_select_in_postgresql() {
         names.iter().flat_map(|names| published(connection, &options(names))).collect()
     });
 }
+
+const SHAPED_ARRAYS: &str = r#"CREATE TABLE grids (id int[] PRIMARY KEY, words text[], amounts numeric[]);
+INSERT INTO grids VALUES ('{1,2}', '{{a,"b c"},{NULL,"}"}}', '[-1:0]={1.50,NULL}');
+INSERT INTO grids VALUES ('{{1,2}}', '[0:0][2:3]={{x,y}}', '{{{{{{1}}}}}}');
+INSERT INTO grids VALUES ('[0:1]={1,2}', '{}', NULL);
+UPDATE grids SET id[2] = 3, amounts[5] = 5 WHERE id = '[0:1]={1,2}';
+DELETE FROM grids WHERE id = '{{1,2}}';
+"#;
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
+fn arrays_of_any_shape_are_decoded_as_by_postgresql() {
+    assert_same_on_both(|connection| {
+        connection.sql("CREATE PUBLICATION p FOR ALL TABLES");
+        create_slot(connection, "pgoutput", false);
+        create_slot(connection, "test_decoding", false);
+        run_script(connection, SHAPED_ARRAYS);
+        [
+            published(connection, "proto_version 1 publication_names p"),
+            published(connection, "proto_version 1 publication_names p binary on"),
+            peek_text(connection, "test_decoding", "include-xids 0 skip-empty-xacts 1"),
+        ]
+        .concat()
+    });
+}

@@ -183,8 +183,13 @@ impl<T> Reading<T> {
         let defaults = self.signature.parameters.iter();
         let mut operands: Vec<_> =
             defaults.map(|each| Expr::constant(each.default.clone(), each.ty)).collect();
+        let makes_json = matches!(self.signature.result, Type::Json | Type::Jsonb);
         for (argument, (place, ty)) in arguments.into_iter().zip(self.targets) {
-            let ty = instantiate(ty, self.element).unwrap_or(ty);
+            let ty = match (argument.value.ty, ty) {
+                // A vector is held as text, but JSON shows it as an array.
+                (Type::Int2Vector, Type::Any) if makes_json => Type::Int2Array,
+                _ => instantiate(ty, self.element).unwrap_or(ty),
+            };
             let operand = argument.value.cast(ty, Coercion::Implicit, style)?;
             match operands.get_mut(place) {
                 Some(slot) => *slot = operand,
