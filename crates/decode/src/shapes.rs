@@ -124,8 +124,11 @@ impl Shapes {
         consumer: &mut impl Consumer,
     ) -> Result<bool> {
         let header = reader.header(chunk.start)?;
-        // A chunk's trailer does not list the tables that it rewrites.
-        if Kind::of(&header)? != Kind::Chunk || consumer.interests().rewrites {
+        // A chunk's trailer does not list the tables that it rewrites. Only a transaction that has
+        // changed a definition can be rewriting one.
+        let Interests { rewrites, recomputed, .. } = consumer.interests();
+        let wants_rewrites = rewrites || recomputed && !self.draft.is_empty();
+        if Kind::of(&header)? != Kind::Chunk || wants_rewrites {
             return Ok(true);
         }
         let Some(spaces) = reader.chunk(&header)?.0.only_rows_of else { return Ok(true) };
