@@ -30,8 +30,8 @@ pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, P
 pub use role::{Membership, Role, RoleFlag, SUPERUSER, SUPERUSER_ID, predefined};
 pub use selection::{RowFilter, Selection};
 pub use subscription::{
-    ReplicationOrigin, Streaming, SubscribedTable, Subscription, SubscriptionOptions, SyncState,
-    TwoPhaseState,
+    OriginLog, ReplicationOrigin, Streaming, SubscribedTable, Subscription, SubscriptionOptions,
+    SyncState, TwoPhaseState,
 };
 pub use table::{
     Check, Column, ColumnDefault, Field, Identity, Index, IndexColumn, MAX_COLUMNS, PrimaryKey,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use wakeline_types::{Lsn, Oid};
+use wakeline_types::{CommitNo, Lsn, Oid, SystemId, TimelineId};
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
@@ -123,4 +123,21 @@ impl SyncState {
 pub struct ReplicationOrigin {
     pub id: Oid,
     pub name: String,
+    /// The log that its progress is a position in, once a subscription has connected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub log: Option<OriginLog>,
+    /// The rows that it has written in later commits than this bear its id.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub marks_rows_after: Option<CommitNo>,
+}
+
+/// One branch of one cluster's log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OriginLog {
+    pub system: SystemId,
+    pub timeline: TimelineId,
+    /// The text of the timeline's history file, which tells it from another of the same number.
+    pub history: String,
+    /// The progress has since been set by hand, so it may be a position in any other log.
+    pub is_overridden: bool,
 }

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use wakeline_catalog::{Index, Table};
 use wakeline_conflict::Snapshot;
 use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stamp, View};
-use wakeline_types::{Backend, CommitNo, Error, Result};
+use wakeline_types::{Backend, CommitNo, Error, Oid, Result};
 use wakeline_value::{Value, key};
 
 use crate::indexes::encode_entry;
+use crate::row_origin::origin_of;
 use crate::{Engine, Transaction};
 
 /// Which rows to read: those whose first key columns equal `equal`, and whose next key column is
@@ -165,6 +166,24 @@ impl Cursor {
 
     /// Fills `values` with the next row: one value for each of the table's columns, dropped too.
     pub fn next_row(&mut self, values: &mut Vec<Value>) -> Result<Option<RowId>> {
+        Ok(self.advance(values, |_| Ok(()))?.map(|(id, ())| id))
+    }
+
+    /// The same, with the replication origin that wrote this version of the row, if one did.
+    pub fn next_row_and_origin(
+        &mut self,
+        values: &mut Vec<Value>,
+    ) -> Result<Option<(RowId, Option<Oid>)>> {
+        self.advance(values, origin_of)
+    }
+
+    /// `inspect` is given the row as it is stored.
+    #[inline]
+    fn advance<T>(
+        &mut self,
+        values: &mut Vec<Value>,
+        inspect: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<Option<(RowId, T)>> {
         let own = self.own.as_ref().map(|(writes, before)| (writes, *before));
         let view = View { snapshot: self.snapshot.commit(), own };
         let wanted = |position| {
@@ -181,10 +200,8 @@ impl Cursor {
                 match scan.next_row() {
                     Some(row) if !through_index => {
                         self.table.decode_row(row.value, wanted, values)?;
-                        return Ok(Some(RowId {
-                            key: space_of(&self.table).key(row.key),
-                            commit: row.commit,
-                        }));
+                        let key = space_of(&self.table).key(row.key);
+                        return Ok(Some((RowId { key, commit: row.commit }, inspect(row.value)?)));
                     }
                     entry => entry.map(|entry| space_of(&self.table).key(entry.value)),
                 }
@@ -194,7 +211,7 @@ impl Cursor {
         match self.engine.store.get(&key, view)?.filter(|found| found.is_row()) {
             Some(version) => {
                 self.table.decode_row(&version.value, wanted, values)?;
-                Ok(Some(RowId { key, commit: version.commit }))
+                Ok(Some((RowId { key, commit: version.commit }, inspect(&version.value)?)))
             }
             None if through_index => Err(Error::corrupt(format!(
                 "an index of \"{}\" has an entry for no row",

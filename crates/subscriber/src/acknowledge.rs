@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 
 use wakeline_engine::{Engine, Guard, OriginProgress};
 use wakeline_feedback::SenderState;
-use wakeline_types::{Lsn, Result};
+use wakeline_types::{Lsn, world};
 
-use crate::publisher::Publisher;
-use crate::worker::Job;
+use crate::Feed;
 
 /// Past this many, the newest entry is replaced, which only delays an acknowledgement.
 const PENDING_MAX: usize = 1024;
@@ -63,9 +62,8 @@ pub(crate) struct Synchrony {
 }
 
 impl Synchrony {
-    pub fn of(publisher: &mut Publisher) -> Result<Synchrony> {
-        let is_awaited = publisher.has_synchronous_standbys()?;
-        Ok(Synchrony { is_awaited, looked: (Instant::now(), Lsn::ZERO) })
+    pub fn new() -> Synchrony {
+        Synchrony { is_awaited: false, looked: (world::now(), Lsn::ZERO) }
     }
 
     pub fn next_look(&self, unlogged: Option<Lsn>) -> Option<Instant> {
@@ -74,11 +72,9 @@ impl Synchrony {
     }
 
     /// If the publisher cannot be asked, it is taken to be waiting, which only costs some log.
-    pub fn look(&mut self, job: &Job, position: Lsn) {
-        let publisher = Publisher::connect(&job.subscription, "wakeline", job.backend());
-        self.is_awaited =
-            publisher.and_then(|mut it| it.has_synchronous_standbys()).unwrap_or(true);
-        self.looked = (Instant::now(), position);
+    pub fn look(&mut self, feed: &mut impl Feed, position: Lsn) {
+        self.is_awaited = feed.has_synchronous_standbys().unwrap_or(true);
+        self.looked = (world::now(), position);
     }
 }
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use wakeline_catalog::{SubscribedTable, SyncState, Table, TwoPhaseState};
+use wakeline_catalog::{Object, SubscribedTable, SyncState, Table, TwoPhaseState};
 use wakeline_decode::definitions::Notice;
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
@@ -14,7 +14,8 @@ use crate::follow::follow;
 use crate::members::{member, table_named};
 use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};
 use crate::origins::origin_name;
-use crate::target::Target;
+use crate::publisher::Manners;
+use crate::target::{Target, Writer};
 use crate::worker::Job;
 use crate::{Conflict, Interpreter, create_tables, ddl};
 
@@ -52,6 +53,9 @@ pub(crate) struct Descriptions(Vec<(Oid, Arc<RemoteRelation>)>);
 pub(crate) struct Applier<'a> {
     job: &'a Job,
     pub sql: Box<dyn Interpreter>,
+    manners: Manners,
+    /// The subscription's rows of later commits than this bear its origin.
+    marks_rows_after: CommitNo,
     relations: HashMap<Oid, Relation>,
     /// Counts transactions, from 1.
     turn: u64,
@@ -63,10 +67,15 @@ pub(crate) struct Applier<'a> {
 }
 
 impl<'a> Applier<'a> {
-    pub fn new(job: &'a Job) -> Result<Applier<'a>> {
+    pub fn new(job: &'a Job, manners: Manners) -> Result<Applier<'a>> {
+        let (engine, origin) = (job.engine(), job.subscription.origin);
+        let origin = engine.current_catalog().object(origin).and_then(Object::into_origin);
+        let marks_rows_after = origin.and_then(|origin| origin.marks_rows_after);
         Ok(Applier {
             job,
             sql: job.interpreter()?,
+            manners,
+            marks_rows_after: marks_rows_after.unwrap_or_else(|| engine.visible()),
             relations: HashMap::default(),
             turn: 0,
             scope: Scope::Nothing,
@@ -165,39 +174,67 @@ impl<'a> Applier<'a> {
         change: RowChange<'_>,
     ) -> Result<()> {
         let (job, on_trial) = (self.job, self.scope == Scope::Trial);
+        let marks_rows_after = self.marks_rows_after;
         let Some(target) = self.target(transaction, id)? else { return Ok(()) };
-        let (outcome, missing, exists) = match change {
+        let explain_clash = |cause: Error, exists: Conflict, target: &Target| {
+            if cause.code != SqlState::UNIQUE_VIOLATION || on_trial {
+                return cause;
+            }
+            match exists.existing(transaction, target, &cause) {
+                Ok((conflict, error)) => {
+                    job.board().count(conflict);
+                    error
+                }
+                Err(error) => error,
+            }
+        };
+        let (writer, missing, differs) = match change {
             RowChange::Insert { new } => {
                 target.read_new(new)?;
                 if target.has_unique_index {
                     transaction.begin_statement();
                 }
-                (target.insert(transaction).map(|()| true), None, Conflict::InsertExists)
+                let inserted = target.insert(transaction);
+                inserted.map_err(|cause| explain_clash(cause, Conflict::InsertExists, target))?;
+                self.applied += 1;
+                return Ok(());
             }
             RowChange::Update { old, new } => {
                 target.read_new(new)?;
                 target.read_old(old)?;
-                (target.update(transaction), Some(Conflict::UpdateMissing), Conflict::UpdateExists)
+                let updated = target.update(transaction);
+                let writer = updated
+                    .map_err(|cause| explain_clash(cause, Conflict::UpdateExists, target))?;
+                (writer, Conflict::UpdateMissing, Conflict::UpdateOriginDiffers)
             }
             RowChange::Delete { old } => {
                 target.read_old(Some(old))?;
-                (target.delete(transaction), Some(Conflict::DeleteMissing), Conflict::UpdateExists)
+                let writer = target.delete(transaction)?;
+                (writer, Conflict::DeleteMissing, Conflict::DeleteOriginDiffers)
             }
         };
-        match (outcome, missing) {
-            (Ok(false), Some(conflict)) if on_trial => return Err(conflict.missing(target)),
-            (Ok(false), Some(conflict)) => {
-                job.board().count(conflict);
-                tracing::warn!("{}", conflict.missing(target));
+        // A row without an origin may be this subscription's own, from before it marked them.
+        let is_anothers = |writer: &Writer| match writer.origin {
+            Some(origin) => origin != job.subscription.origin,
+            None => writer.commit > marks_rows_after,
+        };
+        let conflict = match writer {
+            None => Some((missing, missing.missing(target))),
+            Some(writer) if is_anothers(&writer) => {
+                Some((differs, differs.overwritten(transaction, target, writer.origin)))
             }
-            (Ok(_), _) => self.applied += 1,
-            (Err(cause), _) if cause.code == SqlState::UNIQUE_VIOLATION && !on_trial => {
-                let (conflict, error) = exists.existing(transaction, target, &cause)?;
+            Some(_) => None,
+        };
+        match conflict {
+            // A trial may be given up and repeated, so it must not count anything.
+            Some((_, report)) if on_trial => return Err(report),
+            Some((conflict, report)) => {
                 job.board().count(conflict);
-                return Err(error);
+                tracing::warn!("{report}");
             }
-            (Err(error), _) => return Err(error),
+            None => {}
         }
+        self.applied += u64::from(writer.is_some());
         Ok(())
     }
 
@@ -240,7 +277,7 @@ impl<'a> Applier<'a> {
         if relation.admitted.0 != self.turn {
             let wanted = relation.admit(self.job, self.scope, transaction)?;
             if wanted {
-                relation.bind(self.job, &mut *self.sql, transaction)?;
+                relation.bind(self.job, self.manners, &mut *self.sql, transaction)?;
             }
             relation.admitted = (self.turn, wanted);
         }
@@ -310,6 +347,7 @@ impl Relation {
     fn bind(
         &mut self,
         job: &Job,
+        manners: Manners,
         sql: &mut dyn Interpreter,
         transaction: &Rc<Transaction>,
     ) -> Result<()> {
@@ -320,7 +358,7 @@ impl Relation {
         if job.subscription.options.makes_tables() {
             *table = follow(job, sql, transaction, table, &self.remote)?;
         }
-        self.target = Some(Target::new(table.clone(), &self.remote, sql)?);
+        self.target = Some(Target::new(table.clone(), &self.remote, manners, sql)?);
         Ok(())
     }
 }

@@ -6,13 +6,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
-use wakeline_types::{
-    Backend, Error, Lsn, Notifier, Oid, Pid, Result, TimelineId, Timestamp, WaitEvent,
-};
+use wakeline_types::sync::{Mutex, MutexGuard};
+use wakeline_types::{Backend, Error, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
 
 use crate::Conflict;
 
@@ -36,8 +34,6 @@ pub struct Statistics {
     pub sync_errors: u64,
     pub conflicts: HashMap<Conflict, u64>,
     pub reset: Option<Timestamp>,
-    /// The last error of any worker, lost connections included, and its time.
-    pub last_error: Option<(Timestamp, Error)>,
 }
 
 /// The last attempt to copy a table, since the server started.
@@ -54,11 +50,26 @@ pub struct CopyProgress {
     pub finished: Option<Timestamp>,
 }
 
+/// A part of a subscription's work that fails, and is tried again, on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Task {
+    Apply,
+    AddTables,
+    /// Copying this table.
+    Sync(Oid),
+}
+
+pub(crate) struct Failure {
+    pub error: Error,
+    /// It says only that a server was away or busy.
+    is_passing: bool,
+    /// How far the apply worker had begun. Its own failure is over once it has applied as far.
+    position: Lsn,
+}
+
 struct Present {
     backend: Arc<Backend>,
     status: WorkerStatus,
-    /// The publisher's, once connected.
-    timeline: Option<TimelineId>,
 }
 
 #[derive(Default)]
@@ -71,11 +82,12 @@ pub(crate) struct State {
     /// The least position that someone waits for `applied` to reach.
     awaited: Option<Lsn>,
     holds: usize,
-    /// The timeline of the publisher that the apply worker last streamed from, unless it is lost.
-    timeline: Option<TimelineId>,
+    /// Whether the apply worker has streamed, and has not lost the publisher since.
+    is_connected: bool,
     /// By table, with the apply worker first.
     workers: BTreeMap<Option<Oid>, Present>,
     pub statistics: Statistics,
+    pub failures: BTreeMap<Task, Failure>,
     pub copies: BTreeMap<Oid, CopyProgress>,
 }
 
@@ -84,12 +96,16 @@ pub(crate) struct Board {
     state: Mutex<State>,
     /// For the supervisor, and for those who wait for a position or for a hold to end.
     pub changed: Notifier,
+    /// How often `changed` has fired.
+    announcements: AtomicU64,
     /// The catalog may have something new for the supervisor.
     pub stale: AtomicBool,
     /// The stream has shown a table that `create_tables` should make.
     pub lacks_table: AtomicBool,
     /// The stream has had a binary value that cannot be read here.
     pub needs_text: AtomicBool,
+    /// The publisher has streamed changes that it might not take back if they are rolled back.
+    pub needs_whole_transactions: AtomicBool,
 }
 
 pub(crate) struct Hold<'a> {
@@ -101,7 +117,7 @@ pub(crate) struct Hold<'a> {
 impl Drop for Hold<'_> {
     fn drop(&mut self) {
         self.board.lock().holds -= 1;
-        self.board.changed.notify();
+        self.board.announce();
     }
 }
 
@@ -110,17 +126,33 @@ impl Board {
         self.state.lock()
     }
 
+    pub fn announce(&self) {
+        self.announcements.fetch_add(1, Ordering::AcqRel);
+        self.changed.notify();
+    }
+
+    /// A thread's latch also ends its waits for locks and commits, and those use the signal up. So
+    /// a thread that has waited for one since it last looked compares this count before it sleeps.
+    pub fn announcements(&self) -> u64 {
+        self.announcements.load(Ordering::Acquire)
+    }
+
     /// Sets one of this board's flags for the supervisor.
     pub fn raise(&self, flag: &AtomicBool) {
         if !flag.swap(true, Ordering::AcqRel) {
-            self.changed.notify();
+            self.announce();
         }
     }
 
     /// With no worker running: the next may have another publisher.
     pub fn forget_publisher(&self) {
         let mut state = self.lock();
-        (state.begun, state.applied, state.awaited, state.timeline) = Default::default();
+        state.begun = Lsn::ZERO;
+        state.applied = Lsn::ZERO;
+        state.awaited = None;
+        state.is_connected = false;
+        state.failures.clear();
+        self.needs_whole_transactions.store(false, Ordering::Release);
         self.needs_text.store(false, Ordering::Release);
     }
 
@@ -132,7 +164,7 @@ impl Board {
             last_message_sent: None,
             last_message_received: None,
         };
-        let present = Present { backend: backend.clone(), status, timeline: None };
+        let present = Present { backend: backend.clone(), status };
         self.lock().workers.insert(table, present);
     }
 
@@ -152,17 +184,32 @@ impl Board {
         }
     }
 
-    /// Notes the timeline of a worker's publisher. A copy from an earlier timeline than the apply
-    /// worker's may hold what a failover took back, so it is ended.
-    pub fn connected(&self, table: Option<Oid>, timeline: TimelineId) {
+    /// For the apply worker, whose positions are from now on in another log. A copy in progress
+    /// may hold what a failover took back, so it is ended.
+    pub fn change_log(&self) {
         let mut state = self.lock();
-        state.workers.entry(table).and_modify(|present| present.timeline = Some(timeline));
-        state.timeline = if table.is_none() { Some(timeline) } else { state.timeline };
-        let is_behind =
-            |present: &&Present| present.timeline.is_some_and(|its| Some(its) < state.timeline);
-        state.workers.values().filter(is_behind).for_each(|present| dismiss(&present.backend));
-        drop(state);
-        self.changed.notify();
+        state.begun = Lsn::ZERO;
+        state.applied = Lsn::ZERO;
+        state.failures.remove(&Task::Apply);
+        let syncing = state.workers.values().filter(|present| present.status.table.is_some());
+        syncing.for_each(|present| dismiss(&present.backend));
+    }
+
+    /// Notes why a task has failed, for as long as it has not got past that.
+    pub fn fail(&self, task: Task, error: Error, is_passing: bool) {
+        let mut state = self.lock();
+        let position = state.begun;
+        state.failures.insert(task, Failure { error, is_passing, position });
+    }
+
+    pub fn succeed(&self, task: Task) {
+        self.lock().failures.remove(&task);
+    }
+
+    pub fn sync_connected(&self, table: Oid) {
+        let is_over =
+            |task: &Task, failure: &Failure| *task == Task::Sync(table) && failure.is_passing;
+        self.lock().failures.retain(|task, failure| !is_over(task, failure));
     }
 
     pub fn dismiss_sync(&self, table: Oid) {
@@ -170,12 +217,12 @@ impl Board {
     }
 
     pub fn disconnected(&self) {
-        self.lock().timeline = None;
+        self.lock().is_connected = false;
     }
 
     /// Whether a sync worker is likely to find the publisher.
     pub fn is_connected(&self) -> bool {
-        self.lock().timeline.is_some()
+        self.lock().is_connected
     }
 
     /// For the apply worker: waits out any hold, and begins the transaction that ends at `finish`.
@@ -194,16 +241,22 @@ impl Board {
     pub fn start_at(&self, position: Lsn) {
         let mut state = self.lock();
         state.begun = state.begun.max(position);
+        state.is_connected = true;
         drop(state);
         self.advance(position);
+        self.announce();
     }
 
     pub fn advance(&self, applied: Lsn) {
         let mut state = self.lock();
         state.applied = state.applied.max(applied);
+        let is_over = |failure: &Failure| failure.is_passing || failure.position <= state.applied;
+        if state.failures.get(&Task::Apply).is_some_and(is_over) {
+            state.failures.remove(&Task::Apply);
+        }
         if state.awaited.take_if(|awaited| *awaited <= applied).is_some() {
             drop(state);
-            self.changed.notify();
+            self.announce();
         }
     }
 

@@ -1,8 +1,8 @@
 //! Changes that do not fit the rows here, under PostgreSQL's names.
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Object, Table};
 use wakeline_engine::{Direction, KeyFilter, Transaction};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Value};
 
 use crate::target::Target;
@@ -14,6 +14,8 @@ pub enum Conflict {
     MultipleUniqueConflicts,
     UpdateMissing,
     DeleteMissing,
+    UpdateOriginDiffers,
+    DeleteOriginDiffers,
 }
 
 impl Conflict {
@@ -24,6 +26,8 @@ impl Conflict {
             Conflict::MultipleUniqueConflicts => "multiple_unique_conflicts",
             Conflict::UpdateMissing => "update_missing",
             Conflict::DeleteMissing => "delete_missing",
+            Conflict::UpdateOriginDiffers => "update_origin_differs",
+            Conflict::DeleteOriginDiffers => "delete_origin_differs",
         }
     }
 
@@ -38,9 +42,37 @@ impl Conflict {
     /// What is logged for an update or a delete that found no row.
     pub(crate) fn missing(self, target: &Target) -> Error {
         let verb = if self == Conflict::UpdateMissing { "updated" } else { "deleted" };
-        let identity = key(&target.table, &target.identity, &target.old);
+        let identity = key(&target.table, target.compared(), &target.old);
         self.report(SqlState::WARNING, &target.table)
             .detail(format!("Could not find the row to be {verb}. Replica identity {identity}."))
+    }
+
+    /// What is logged for an update or a delete of a row that was last written locally, or by
+    /// another `origin`.
+    pub(crate) fn overwritten(
+        self,
+        transaction: &Transaction,
+        target: &Target,
+        origin: Option<Oid>,
+    ) -> Error {
+        let table = &target.table;
+        let named = |id| transaction.catalog(|all| all.object(id)).and_then(Object::into_origin);
+        let by = match origin.map(named) {
+            None => "locally".to_owned(),
+            Some(None) => "by a non-existent origin".to_owned(),
+            Some(Some(origin)) => format!("by a different origin \"{}\"", origin.name),
+        };
+        let (verb, remote) = match self {
+            Conflict::UpdateOriginDiffers => {
+                ("Updating", format!("; remote row ({})", whole(table, &target.new)))
+            }
+            _ => ("Deleting", String::new()),
+        };
+        self.report(SqlState::WARNING, table).detail(format!(
+            "{verb} the row that was modified {by}. Existing local row ({}){remote}; replica identity {}.",
+            whole(table, &target.existing),
+            key(table, target.compared(), &target.old)
+        ))
     }
 
     /// Finds the keys that the target's new row shares with others. `self` is the conflict if
@@ -51,7 +83,7 @@ impl Conflict {
         target: &Target,
         cause: &Error,
     ) -> Result<(Conflict, Error)> {
-        let updated = (self == Conflict::UpdateExists).then_some(&target.old);
+        let updated = (self == Conflict::UpdateExists).then_some(&target.existing);
         // A write that failed at an index has left its row, which a new statement would see.
         if !target.has_unique_index {
             transaction.begin_statement();
@@ -72,12 +104,11 @@ impl Conflict {
                 None => transaction.scan(table, &filter, Direction::Forward),
             };
             if rows.next_row(&mut row)?.is_some() && updated != Some(&row) {
-                let whole = |row: &[Value]| values(table.live_columns().map(|(at, _)| &row[at]));
                 details.push(format!(
                     "Key already exists in unique index \"{name}\". Key {}; existing local row ({}); remote row ({}).",
                     key(table, &positions, new),
-                    whole(&row),
-                    whole(new)
+                    whole(table, &row),
+                    whole(table, new)
                 ));
             }
         }
@@ -88,6 +119,22 @@ impl Conflict {
         let error = conflict.report(SqlState::UNIQUE_VIOLATION, table).detail(details.join(" "));
         Ok((conflict, error.hint("Change the local row, or use ALTER SUBSCRIPTION ... SKIP.")))
     }
+}
+
+/// The error for a change whose key, as far as the publisher sends it, fits several rows.
+pub(crate) fn ambiguous(target: &Target) -> Error {
+    let Table { schema, name, .. } = &*target.table;
+    let identity = key(&target.table, target.compared(), &target.old);
+    let message = format!(
+        "more than one row of logical replication target relation \"{schema}.{name}\" has the replica identity {identity}"
+    );
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail("PostgreSQL before 18 does not send the generated columns of a key.")
+        .hint("Give the publisher's table REPLICA IDENTITY FULL, and copy it again. If the rows here are duplicates, delete all but one.")
+}
+
+fn whole(table: &Table, row: &[Value]) -> String {
+    values(table.live_columns().map(|(at, _)| &row[at]))
 }
 
 fn key(table: &Table, positions: &[usize], row: &[Value]) -> String {

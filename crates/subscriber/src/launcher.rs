@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use wakeline_engine::Engine;
-use wakeline_types::{Backend, BackendKind, Latch, Notifier, Oid, Pid, Result, Thread, Timestamp};
+use wakeline_types::{
+    Backend, BackendKind, Error, Latch, Notifier, Oid, Pid, Result, Thread, Timestamp,
+};
 
 use crate::board::{Board, CopyProgress, Statistics, WorkerStatus, dismiss};
 use crate::worker::{Team, spawn};
@@ -164,6 +166,13 @@ impl Subscriber {
 
     pub fn statistics(&self, subscription: Oid) -> Statistics {
         self.board(subscription).lock().statistics.clone()
+    }
+
+    /// Why the subscription cannot apply or cannot copy a table, until it has got past that.
+    pub fn failure(&self, subscription: Oid) -> Option<Error> {
+        let board = self.board(subscription);
+        let state = board.lock();
+        state.failures.values().next().map(|failure| failure.error.clone())
     }
 
     pub fn reset_statistics(&self, subscription: Oid) {

@@ -8,6 +8,7 @@
 //!
 //! Invariants:
 //! - A transaction's rows and the origin's position are one commit, so each is applied once.
+//! - Every position that is kept is on the timeline that the origin records.
 //! - A position is acknowledged only when no crash or failover of this node can lose it.
 //! - A table's copy, its catching up and its state are one commit. Whatever interrupts them leaves
 //!   nothing behind, here or on the publisher.
@@ -28,16 +29,21 @@ mod copy;
 mod create_tables;
 mod ddl;
 mod follow;
+mod fork_watch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod hosted;
 mod language;
 mod launcher;
+mod lineage;
+mod lookup;
 mod members;
 mod message;
 pub mod origins;
 mod publisher;
 mod relay;
 mod reshape;
+mod resume;
 mod sequences;
 mod spool;
 mod stream;
@@ -48,7 +54,10 @@ mod worker;
 
 pub use board::{CopyProgress, Statistics, WorkerStatus};
 pub use conflict::Conflict;
+pub use hosted::Transport;
 pub use language::{Interpreter, Language, Rules, Statements};
 pub use launcher::Subscriber;
+pub use lineage::Lineage;
 pub use members::{members, subscriptions};
 pub use relay::Relay;
+pub use stream::{Feed, Received, Status};

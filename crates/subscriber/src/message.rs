@@ -233,6 +233,11 @@ impl<'a> Content<'a> {
         self.tag == b'R'
     }
 
+    /// In a stream: the savepoint that it was made under, or else the transaction itself.
+    pub fn subtransaction(mut self) -> Result<RemoteXid> {
+        self.fields.u32().map(RemoteXid)
+    }
+
     pub fn is_notice(&self) -> bool {
         self.tag == NOTICE_TAG
     }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, ReplicationOrigin, View};
-use wakeline_engine::{LockMode, Transaction};
-use wakeline_types::{Backend, Error, Oid, Result, SqlState};
+use wakeline_catalog::{Handle, Object, OriginLog, ReplicationOrigin, View};
+use wakeline_engine::{Engine, LockMode, Transaction};
+use wakeline_types::{Backend, CommitNo, Error, Lsn, Oid, Origin, Result, SqlState};
 
 use crate::{Subscriber, subscriptions};
 
@@ -91,5 +91,37 @@ pub fn create(transaction: &Transaction, name: &str) -> Result<Oid> {
 
 pub(crate) fn add(transaction: &Transaction, name: String) -> Result<Oid> {
     let id = transaction.new_id()?;
-    transaction.create(Object::Origin(Arc::new(ReplicationOrigin { id, name }))).map(|()| id)
+    let marks_rows_after = Some(CommitNo::default());
+    let origin = ReplicationOrigin { id, name, log: None, marks_rows_after };
+    transaction.create(Object::Origin(Arc::new(origin))).map(|()| id)
+}
+
+/// Locks and changes an origin's entry, unless it is gone.
+pub(crate) fn change_origin(
+    transaction: &Transaction,
+    id: Oid,
+    change: impl FnOnce(&mut ReplicationOrigin),
+) -> Result<()> {
+    let found = transaction.lock_object(id, LockMode::AccessExclusive)?;
+    let Some(old) = found.and_then(Object::into_origin) else { return Ok(()) };
+    let mut new = ReplicationOrigin::clone(&old);
+    change(&mut new);
+    transaction.alter(Object::Origin(Arc::new(new)))
+}
+
+/// Sets an origin's progress by hand. The position is taken to be in the log of the server that
+/// its subscription streams from next.
+pub fn advance(
+    engine: &Engine,
+    transaction: &Transaction,
+    origin: Origin,
+    position: Lsn,
+) -> Result<()> {
+    // An origin that is not committed has no log, and whoever is creating it has it locked.
+    let committed = engine.current_catalog().object(origin.id).and_then(Object::into_origin);
+    if let Some(log) = committed.and_then(|committed| committed.log.clone()) {
+        let log = OriginLog { is_overridden: true, ..log };
+        change_origin(transaction, origin.id, |now| now.log = Some(log))?;
+    }
+    transaction.set_origin(Some(Origin { position: Some(position), ..origin }))
 }

@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
+use wakeline_catalog::{Subscription, TwoPhaseState};
 use wakeline_decode::definitions::{SequenceDefinition, TableDefinition, from_json};
 use wakeline_settings::{ConnInfo, Settings};
-use wakeline_types::{Backend, Error, Lsn, Oid, Result, SqlState, TimelineId};
+use wakeline_types::{Backend, Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId, WaitEvent};
 use wakeline_value::{Style, Type, Typmod, Value};
 
 use crate::client::{Client, Row, quote_literal, quote_name};
+use crate::fork_watch::ForkWatch;
+use crate::lineage::Lineage;
 use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
 use crate::stream::ChangeStream;
 
@@ -19,13 +22,38 @@ pub(crate) const FIRST_WITH_FAILOVER: u32 = 17;
 /// It can also change a slot's `two_phase`.
 const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
 
+/// How long a slot is given to be released by a reader that has just disconnected.
+const RELEASE_TIME: Duration = Duration::from_secs(10);
+const RELEASE_POLL: Duration = Duration::from_millis(20);
+
 pub(crate) struct Publisher {
     pub client: Client,
-    publications: Vec<String>,
+    pub subscription: Subscription,
+}
+
+/// The ways in which publishers' streams differ.
+#[derive(Clone, Copy)]
+pub(crate) struct Manners {
+    /// It logs each acknowledgement, which moves its log on by a little.
+    pub logs_acknowledgements: bool,
+    /// It tells of every savepoint that is rolled back in a transaction that it is streaming.
+    /// PostgreSQL does not, if it had spilled the savepoint's changes to its disk.
+    pub reports_every_rollback: bool,
+    /// It sends every column of a key. PostgreSQL before 18 leaves out those that are generated.
+    pub sends_whole_keys: bool,
+}
+
+impl Manners {
+    pub const WAKELINE: Manners = Manners {
+        logs_acknowledgements: true,
+        reports_every_rollback: true,
+        sends_whole_keys: true,
+    };
 }
 
 /// A published table, with what it takes to copy it or to make one like it.
 pub(crate) struct RemoteTable {
+    pub id: Oid,
     pub relation: RemoteRelation,
     pub not_null: Vec<String>,
     /// Empty if there is none, or if a part of it is not published.
@@ -49,7 +77,7 @@ pub(crate) enum FirstValue {
 /// Which of the stream's optional parts are wanted.
 #[derive(Clone, Copy)]
 pub(crate) enum Reader {
-    Apply { binary: bool },
+    Apply { binary: bool, streaming: bool },
     Sync,
 }
 
@@ -60,19 +88,42 @@ impl Publisher {
         name: &str,
         backend: &Arc<Backend>,
     ) -> Result<Publisher> {
+        let connected = Publisher::connect_where(subscription, name, backend, |_| Ok(()));
+        connected.map(|(publisher, ())| publisher)
+    }
+
+    /// The same, to the first server that `examine` accepts. If none will do and it has refused
+    /// any, the error is its first refusal.
+    pub fn connect_where<T>(
+        subscription: &Subscription,
+        name: &str,
+        backend: &Arc<Backend>,
+        mut examine: impl FnMut(&mut Client) -> Result<T>,
+    ) -> Result<(Publisher, T)> {
         let mut info = ConnInfo::parse(&subscription.conninfo)?;
         info.set("replication", "database")?;
         info.set("fallback_application_name", name)?;
-        let client = Client::connect(&info, backend).map_err(|error| match error.code {
-            SqlState::QUERY_CANCELED => error,
+        let (mut finding, mut refusal) = (None, None);
+        let connected = Client::connect_where(&info, backend, |client| {
+            client.prepare_session()?;
+            let examined = examine(client).map(|found| finding = Some(found));
+            examined.map_err(|error| {
+                let passed_over = Error::new(SqlState::UNABLE_TO_CONNECT, error.message.clone());
+                refusal.get_or_insert(error);
+                passed_over
+            })
+        });
+        let client = connected.map_err(|error| match (error.code, refusal) {
+            (SqlState::QUERY_CANCELED, _) => error,
             _ if error.is_fatal() => error,
-            _ => {
+            (_, Some(refusal)) => refusal,
+            (_, None) => {
                 let name = &subscription.name;
                 let what = format!("subscription \"{name}\" could not connect to the publisher");
                 explain(SqlState::CONNECTION_FAILURE, &what, &error)
             }
         })?;
-        let publisher = Publisher { client, publications: subscription.publications.clone() };
+        let publisher = Publisher { client, subscription: subscription.clone() };
         publisher.require(OLDEST_VERSION, "a subscription")?;
         let options = &subscription.options;
         let ours = [("ddl", options.ddl), ("sequences", options.sequences)];
@@ -81,7 +132,18 @@ impl Publisher {
                 "{option} = true with PostgreSQL as publisher"
             ))
             .hint("Leave it out. create_tables = true works with either publisher.")),
-            None => Ok(publisher),
+            None => Ok((publisher, finding.expect("the server was examined"))),
+        }
+    }
+
+    pub fn manners(&self) -> Manners {
+        if self.client.is_wakeline() {
+            return Manners::WAKELINE;
+        }
+        Manners {
+            logs_acknowledgements: false,
+            reports_every_rollback: false,
+            sends_whole_keys: self.client.major_version() >= FIRST_WITH_GENERATED_COLUMNS,
         }
     }
 
@@ -96,13 +158,7 @@ impl Publisher {
     }
 
     fn publication_list(&self) -> String {
-        list(&self.publications, quote_literal)
-    }
-
-    /// Its timeline, and the end of its log.
-    pub fn identify(&mut self) -> Result<(TimelineId, Lsn)> {
-        let system = self.client.query_row("IDENTIFY_SYSTEM")?;
-        Ok((TimelineId(system.parse(1)?), system.parse(2)?))
+        list(&self.subscription.publications, quote_literal)
     }
 
     pub fn is_standby(&mut self) -> Result<bool> {
@@ -120,7 +176,7 @@ impl Publisher {
         let query = format!("SELECT pubname FROM pg_publication WHERE pubname IN ({names})");
         let found = self.client.query(&query)?;
         let is_missing = |name: &&String| found.iter().all(|row| row.get(0) != Some(name));
-        Ok(self.publications.iter().filter(is_missing).cloned().collect())
+        Ok(self.subscription.publications.iter().filter(is_missing).cloned().collect())
     }
 
     /// Each one's schema and name.
@@ -128,6 +184,26 @@ impl Publisher {
         let rows = self.client.query(&format!(
             "SELECT DISTINCT schemaname, tablename FROM pg_publication_tables \
              WHERE pubname IN ({}) ORDER BY 1, 2",
+            self.publication_list()
+        ))?;
+        rows.iter().map(name_in).collect()
+    }
+
+    /// The published tables whose replica identity is a key with a column that is not sent.
+    pub fn tables_with_partial_keys(&mut self) -> Result<Vec<(String, String)>> {
+        if self.manners().sends_whole_keys {
+            return Ok(Vec::new());
+        }
+        let rows = self.client.query(&format!(
+            "SELECT DISTINCT t.schemaname, t.tablename FROM pg_publication_tables t \
+             JOIN pg_namespace n ON n.nspname = t.schemaname \
+             JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = t.tablename \
+             JOIN pg_index i ON i.indrelid = c.oid \
+               AND (c.relreplident = 'd' AND i.indisprimary \
+                 OR c.relreplident = 'i' AND i.indisreplident) \
+             JOIN pg_attribute a ON a.attrelid = c.oid \
+               AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) \
+             WHERE t.pubname IN ({}) AND a.attgenerated <> '' ORDER BY 1, 2",
             self.publication_list()
         ))?;
         rows.iter().map(name_in).collect()
@@ -219,6 +295,7 @@ impl Publisher {
         };
         let not_null = attributes.iter().filter(|row| row.is_true(3));
         Ok(RemoteTable {
+            id: Oid(id),
             not_null: not_null.map(|row| row.parse(0)).collect::<Result<_>>()?,
             primary_key,
             identity_index,
@@ -236,6 +313,25 @@ impl Publisher {
                 .map(|rows: f64| rows as u64),
             copy_statement,
         })
+    }
+
+    /// Fails if the table has been rewritten since the open transaction's snapshot was taken.
+    /// PostgreSQL then shows that snapshot no rows at all, and streams none in their place.
+    pub fn require_unrewritten(&mut self, RemoteTable { id, .. }: &RemoteTable) -> Result<()> {
+        if self.client.is_wakeline() {
+            return Ok(());
+        }
+        // The column is read as of the snapshot, and the function answers for the present.
+        let rewritten = self.client.query(&format!(
+            "SELECT oid FROM pg_class WHERE relkind = 'r' \
+             AND (oid = {id} OR oid IN (SELECT relid FROM pg_partition_tree({id}))) \
+             AND relfilenode <> pg_relation_filenode(oid)"
+        ))?;
+        if rewritten.is_empty() {
+            return Ok(());
+        }
+        let message = "the publisher rewrote the table as its copy began";
+        Err(Error::new(SqlState::OBJECT_IN_USE, message))
     }
 
     /// Only Wakeline gives this, and the next.
@@ -316,8 +412,24 @@ impl Publisher {
     }
 
     fn alter_slot(&mut self, slot: &str, option: &str) -> Result<()> {
+        self.await_release(slot)?;
         let command = format!("ALTER_REPLICATION_SLOT {} ({option})", quote_name(slot));
         self.slot_command("alter", slot, &command).map(drop)
+    }
+
+    /// A publisher takes a moment to notice that the apply worker has gone. If the slot stays in
+    /// use, the command that follows says by whom.
+    fn await_release(&mut self, slot: &str) -> Result<()> {
+        let in_use = format!(
+            "SELECT active_pid FROM pg_replication_slots WHERE slot_name = {} AND active",
+            quote_literal(slot)
+        );
+        let deadline = Instant::now() + RELEASE_TIME;
+        while !self.client.query(&in_use)?.is_empty() && Instant::now() < deadline {
+            let event = WaitEvent::new("IPC", "ReplicationSlotDrop");
+            self.client.wire.backend.sleep(event, Some(Instant::now() + RELEASE_POLL))?;
+        }
+        Ok(())
     }
 
     /// Returns whether there was one.
@@ -348,38 +460,80 @@ impl Publisher {
         Ok(rows.first().and_then(|row| row.parse(0).ok()))
     }
 
-    /// Streams the transactions that finish at `start` or later.
+    /// Streams the transactions that finish at `start` or later, until the publisher leaves
+    /// `timeline`.
     pub fn stream(
-        self,
-        subscription: &Subscription,
+        mut self,
         reader: Reader,
-        (slot, start): (&str, Lsn),
+        slot: &str,
+        (timeline, start): (TimelineId, Lsn),
         settings: &Settings,
     ) -> Result<ChangeStream> {
         // The replication grammar's strings have no escapes.
-        let names = list(&self.publications, quote_name).replace('\'', "''");
+        let names = list(&self.subscription.publications, quote_name).replace('\'', "''");
         let mut command = format!(
             "START_REPLICATION SLOT {} LOGICAL {start} (proto_version '3', publication_names '{names}'",
             quote_name(slot)
         );
-        let options = &subscription.options;
+        let options = &self.subscription.options;
         let applies = matches!(reader, Reader::Apply { .. });
         let optional = [
             (
                 "origin 'none'",
                 options.local_only && self.client.major_version() >= FIRST_WITH_ORIGIN,
             ),
-            ("binary 'true'", matches!(reader, Reader::Apply { binary: true })),
+            ("binary 'true'", matches!(reader, Reader::Apply { binary: true, .. })),
             ("wakeline_ddl 'on'", options.ddl),
             ("wakeline_sequences 'on'", applies && options.sequences),
-            ("streaming 'on'", applies && options.streaming != Streaming::Off),
+            ("streaming 'on'", matches!(reader, Reader::Apply { streaming: true, .. })),
             ("two_phase 'on'", applies && options.two_phase == TwoPhaseState::Enabled),
         ];
         for (option, _) in optional.into_iter().filter(|(_, wanted)| *wanted) {
             command.extend([", ", option]);
         }
-        ChangeStream::start(self.client, &(command + ")"), settings)
+        let query = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
+        let patience = Duration::from_millis(self.client.query_row(query)?.parse(0)?);
+        let watch = self.begin_on_timeline(&command, timeline)?;
+        ChangeStream::new(self, watch, patience, settings)
     }
+
+    /// `command` lacks its last parenthesis. Returns a watch, unless the publisher cannot leave the
+    /// timeline during the stream.
+    fn begin_on_timeline(
+        &mut self,
+        command: &str,
+        timeline: TimelineId,
+    ) -> Result<Option<ForkWatch>> {
+        let may_fork = if self.client.is_wakeline() {
+            let pinned = format!("{command}, wakeline_timeline '{timeline}')");
+            match self.client.begin_copy(&pinned, b'W') {
+                // Not every release has the option, and even a primary may become a standby.
+                Err(error) if error.message.contains("wakeline_timeline") => true,
+                outcome => return outcome.map(|()| None),
+            }
+        } else {
+            // It may have been promoted since it told its timeline.
+            self.is_standby()? || identify(&mut self.client)?.0.timeline() != timeline
+        };
+        let watch = may_fork.then(|| ForkWatch::open(self, timeline)).transpose()?;
+        self.client.begin_copy(&format!("{command})"), b'W').map(|()| watch)
+    }
+}
+
+/// The log that a server has, and where that ends.
+pub(crate) fn identify(client: &mut Client) -> Result<(Lineage, Lsn)> {
+    let row = client.query_row("IDENTIFY_SYSTEM")?;
+    let (system, timeline) = (SystemId(row.parse(0)?), TimelineId(row.parse(1)?));
+    let file = if timeline == TimelineId::FIRST {
+        String::new()
+    } else {
+        match client.query_row(&format!("TIMELINE_HISTORY {timeline}")) {
+            // PostgreSQL has no file if its log was reset.
+            Err(error) if error.code == SqlState::UNDEFINED_FILE => String::new(),
+            answer => answer?.parse(1)?,
+        }
+    };
+    Ok((Lineage::from_file(system, timeline, &file)?, row.parse(2)?))
 }
 
 /// `cause`, as the reason why `what` happened.

@@ -5,21 +5,24 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use wakeline_catalog::Subscription;
 use wakeline_settings::Settings;
 use wakeline_types::{Error, Lsn, Result, SqlState, Timestamp, WaitEvent};
 
 use crate::client::wire::{Fields, Link, malformed};
 use crate::client::{Client, pass_over};
+use crate::fork_watch::ForkWatch;
+use crate::publisher::Publisher;
 
 /// What the publisher is told. Always `flushed <= applied`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Status {
+pub struct Status {
     pub applied: Lsn,
     /// The slot may let go of what is before this.
     pub flushed: Lsn,
 }
 
-pub(crate) enum Received<'a> {
+pub enum Received<'a> {
     /// A message of the output plugin.
     Data(&'a [u8]),
     /// Between transactions, it says that all before `position` have been sent.
@@ -30,26 +33,56 @@ pub(crate) enum Received<'a> {
     Nothing,
 }
 
+/// A slot's stream, all of whose positions are on one timeline.
+pub trait Feed {
+    fn has_message(&self) -> bool;
+
+    /// The next message, which must have [arrived](Self::has_message).
+    fn take(&mut self) -> Result<Received<'_>>;
+
+    /// Reads what has arrived. Returns whether there was anything.
+    fn fill(&mut self) -> Result<bool>;
+
+    /// After [`fill`](Self::fill) found nothing: sleeps until it may find more, or until woken.
+    fn wait(&mut self, deadline: Option<Instant>) -> Result<()>;
+
+    /// Unless `always`, the status is sent only if it is news.
+    fn report(&mut self, status: Status, always: bool) -> Result<()>;
+
+    /// Asks for a keepalive.
+    fn ask_for_position(&mut self) -> Result<()>;
+
+    /// When the publisher sent the last message, by its clock.
+    fn last_sent(&self) -> Timestamp;
+
+    /// Whether the publisher's commits may now wait for subscribers.
+    fn has_synchronous_standbys(&mut self) -> Result<bool>;
+}
+
+/// A [`Feed`] over PostgreSQL's protocol.
 pub(crate) struct ChangeStream {
     client: Client,
+    subscription: Subscription,
+    watch: Option<ForkWatch>,
     status: Arc<Mutex<Status>>,
     /// Dropping it ends the heartbeat.
     _alive: mpsc::Sender<()>,
     timeout: Option<Duration>,
     /// Since when this side has been waiting in vain, and whether it has asked for a reply since.
     silence: Option<(Instant, bool)>,
-    /// When the publisher sent the last message, by its clock.
-    pub last_sent: Timestamp,
+    last_sent: Timestamp,
 }
 
 impl ChangeStream {
-    /// `command` is a `START_REPLICATION`.
-    pub fn start(mut client: Client, command: &str, settings: &Settings) -> Result<ChangeStream> {
-        let query = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
-        let patience = Duration::from_millis(client.query_row(query)?.parse(0)?);
+    /// The publisher has begun to stream. `patience` is its `wal_sender_timeout`.
+    pub fn new(
+        Publisher { client, subscription }: Publisher,
+        watch: Option<ForkWatch>,
+        patience: Duration,
+        settings: &Settings,
+    ) -> Result<ChangeStream> {
         let periods = [Some(patience / 4), settings.wal_receiver_status_interval];
         let period = periods.into_iter().flatten().filter(|period| !period.is_zero()).min();
-        client.begin_copy(command, b'W')?;
 
         // On a thread of its own, since the worker may wait for a lock or a disk for any time.
         let (status, (alive, ended)) = (Arc::<Mutex<Status>>::default(), mpsc::channel());
@@ -64,6 +97,8 @@ impl ChangeStream {
         }
         Ok(ChangeStream {
             client,
+            subscription,
+            watch,
             status,
             _alive: alive,
             timeout: settings.wal_receiver_timeout,
@@ -72,14 +107,25 @@ impl ChangeStream {
         })
     }
 
+    /// Fails unless a position that was read from within a message is on the stream's timeline.
+    pub fn vouch_for(&mut self, position: Lsn) -> Result<()> {
+        vouch_for(&mut self.watch, position)
+    }
+}
+
+#[inline]
+fn vouch_for(watch: &mut Option<ForkWatch>, position: Lsn) -> Result<()> {
+    watch.as_mut().map_or(Ok(()), |watch| watch.vouch_for(position))
+}
+
+impl Feed for ChangeStream {
     #[inline]
-    pub fn has_message(&self) -> bool {
+    fn has_message(&self) -> bool {
         self.client.wire.has_message()
     }
 
-    /// The next message, which must have [arrived](Self::has_message).
     #[inline]
-    pub fn take(&mut self) -> Result<Received<'_>> {
+    fn take(&mut self) -> Result<Received<'_>> {
         let (tag, body) = self.client.wire.take();
         let mut fields = Fields(body);
         match tag {
@@ -92,12 +138,15 @@ impl ChangeStream {
         }
         match fields.u8()? {
             b'w' => {
-                fields.bytes(16)?;
+                // A message that ends a transaction has the position of that end.
+                vouch_for(&mut self.watch, Lsn(fields.u64()?))?;
+                let _end_of_log = fields.u64()?;
                 self.last_sent = Timestamp(fields.u64()? as i64);
                 Ok(Received::Data(fields.0))
             }
             b'k' => {
                 let position = Lsn(fields.u64()?);
+                vouch_for(&mut self.watch, position)?;
                 self.last_sent = Timestamp(fields.u64()? as i64);
                 Ok(Received::Keepalive { position, wants_reply: fields.u8()? != 0 })
             }
@@ -105,16 +154,17 @@ impl ChangeStream {
         }
     }
 
-    /// Reads what has arrived. Returns whether there was anything.
-    pub fn fill(&mut self) -> Result<bool> {
+    fn fill(&mut self) -> Result<bool> {
         self.client.wire.backend.check()?;
         let heard = self.client.wire.fill()?;
-        self.silence = self.silence.filter(|_| !heard);
+        if heard {
+            self.silence = None;
+            self.watch.iter_mut().for_each(ForkWatch::heard);
+        }
         Ok(heard)
     }
 
-    /// After [`fill`](Self::fill) found nothing: sleeps until it may find more, or until woken.
-    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {
+    fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {
         let now = Instant::now();
         let (since, asked) = *self.silence.get_or_insert((now, false));
         let due = self.timeout.map(|timeout| since + if asked { timeout } else { timeout / 2 });
@@ -135,8 +185,7 @@ impl ChangeStream {
         }
     }
 
-    /// Unless `always`, it is sent only if it is news.
-    pub fn report(&self, status: Status, always: bool) -> Result<()> {
+    fn report(&mut self, status: Status, always: bool) -> Result<()> {
         let mut last = self.status.lock();
         if std::mem::replace(&mut *last, status) == status && !always {
             return Ok(());
@@ -144,9 +193,17 @@ impl ChangeStream {
         send(&self.client.wire.link, status, false)
     }
 
-    /// Asks for a keepalive.
-    pub fn ask_for_position(&self) -> Result<()> {
+    fn ask_for_position(&mut self) -> Result<()> {
         send(&self.client.wire.link, *self.status.lock(), true)
+    }
+
+    fn last_sent(&self) -> Timestamp {
+        self.last_sent
+    }
+
+    fn has_synchronous_standbys(&mut self) -> Result<bool> {
+        Publisher::connect(&self.subscription, "wakeline", &self.client.wire.backend)?
+            .has_synchronous_standbys()
     }
 }
 

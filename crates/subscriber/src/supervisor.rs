@@ -10,10 +10,12 @@ use std::time::{Duration, Instant};
 use wakeline_catalog::{Object, SubscribedTable, Subscription, SyncState, TwoPhaseState};
 use wakeline_engine::{Connection, LockMode, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
-use wakeline_types::{Backend, Error, Oid, Result, SqlState, Timestamp, WaitEvent};
+use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
 
+use crate::board::Task;
 use crate::commands::add_missing_tables;
 use crate::members::{change_member, change_subscription, is_same_work, members_of};
+use crate::publisher::explain;
 use crate::worker::{Job, Team, Worker};
 use crate::{apply, sync};
 
@@ -80,6 +82,7 @@ pub(crate) fn run(team: Team, id: Oid, backend: &Arc<Backend>) {
 fn supervise(team: &Team, id: Oid, backend: &Arc<Backend>) -> Result<()> {
     let (engine, mut current) = (&team.subscriber.engine, None::<Supervisor>);
     loop {
+        let (announcements, settings) = (team.board.announcements(), engine.config().current());
         let stale = team.board.stale.swap(false, Ordering::AcqRel);
         if engine.in_recovery() {
             return Ok(());
@@ -94,7 +97,10 @@ fn supervise(team: &Team, id: Oid, backend: &Arc<Backend>) -> Result<()> {
             current.iter_mut().for_each(Supervisor::read_tables);
         }
         let Some(supervisor) = &mut current else { return Ok(()) };
-        backend.sleep(IDLE, supervisor.step()?)?;
+        let due = supervisor.step()?;
+        let has_news = team.board.announcements() != announcements
+            || !Arc::ptr_eq(&settings, &engine.config().current());
+        if has_news { backend.check()? } else { backend.sleep(IDLE, due)? }
     }
 }
 
@@ -123,6 +129,12 @@ impl Supervisor {
         let mut members = members_of(catalog, self.job.subscription.id);
         members.retain(|member| catalog.object(member.table).is_some());
         self.syncing.retain(|id, _| members.binary_search_by_key(id, |member| member.id).is_ok());
+        let is_unfinished =
+            |table| members.iter().any(|it| it.table == table && !it.state.is_copied());
+        self.job.board().lock().failures.retain(|task, _| match task {
+            Task::Sync(table) => is_unfinished(*table),
+            Task::Apply | Task::AddTables => true,
+        });
         let retries: BTreeMap<_, _> =
             self.queued.drain(..).map(|(it, retry)| (it.id, retry)).collect();
         self.ahead.clear();
@@ -181,7 +193,7 @@ impl Supervisor {
                 if is_passing(&error) {
                     self.job.board().disconnected();
                 }
-                self.report(None, error)?;
+                self.report(Task::Apply, error)?;
             }
         }
         let ended =
@@ -189,11 +201,15 @@ impl Supervisor {
         for (id, outcome) in ended.collect::<Vec<_>>() {
             let Some((_, member, retry)) = self.syncing.remove(&id) else { continue };
             if let Err(error) = outcome {
-                self.report(Some(member.table), error)?;
+                self.report(Task::Sync(member.table), error)?;
             }
             let catalog = self.job.engine().current_catalog();
             let now = catalog.object(id).and_then(Object::into_subscribed_table);
-            match now.filter(|now| catalog.object(now.table).is_some()) {
+            let now = now.filter(|now| catalog.object(now.table).is_some());
+            if now.as_ref().is_none_or(|now| now.state.is_copied()) {
+                self.job.board().succeed(Task::Sync(member.table));
+            }
+            match now {
                 Some(now) if now.state == SyncState::Synchronized => self.ahead.push(now),
                 Some(now) if !now.state.is_copied() => {
                     self.queued.push_back((now, retry.later(self.longest_pause())));
@@ -204,8 +220,9 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Logs and counts the failure of the apply worker, or of the sync worker of `table`.
-    fn report(&self, table: Option<Oid>, error: Error) -> Result<()> {
+    /// Logs and counts a failure, and keeps it for the node's status.
+    fn report(&self, task: Task, error: Error) -> Result<()> {
+        let table = if let Task::Sync(table) = task { Some(table) } else { None };
         let (subscription, board) = (&self.job.subscription, self.job.board());
         let (name, catalog) =
             (subscription.name.escape_debug(), self.job.engine().current_catalog());
@@ -219,31 +236,39 @@ impl Supervisor {
             context.unwrap_or_default()
         );
         let passing = is_passing(&error);
-        let mut state = board.lock();
-        state.statistics.last_error = Some((Timestamp::now(), error));
+        // A worker that was told to end has not failed.
+        if !matches!(error.code, SqlState::ADMIN_SHUTDOWN | SqlState::QUERY_CANCELED) {
+            board.fail(task, explain(error.code, &format!("{worker} failed"), &error), passing);
+        }
         if passing {
-            drop(state);
             tracing::warn!("{line}");
             return Ok(());
         }
+        let mut state = board.lock();
         match table {
             Some(_) => state.statistics.sync_errors += 1,
             None => state.statistics.apply_errors += 1,
         }
         drop(state);
         tracing::error!("{line}");
-        if subscription.options.disable_on_error {
-            self.change(|subscription| subscription.enabled = false)?;
+        if subscription.options.disable_on_error && self.disable()? {
             tracing::warn!("subscription \"{name}\" has been disabled because of an error");
         }
         Ok(())
     }
 
-    fn change(&self, change: impl FnOnce(&mut Subscription)) -> Result<()> {
-        let id = self.job.subscription.id;
-        self.job.record(|transaction| change_subscription(transaction, id, change))?;
+    /// Returns whether it did. A subscription that has been altered since the failure is left on,
+    /// because that may have mended it.
+    fn disable(&self) -> Result<bool> {
+        let (failed, mut is_unchanged) = (&self.job.subscription, false);
+        self.job.record(|transaction| {
+            change_subscription(transaction, failed.id, |now| {
+                is_unchanged = is_same_work(now, failed);
+                now.enabled &= !is_unchanged;
+            })
+        })?;
         self.job.board().raise(&self.job.board().stale);
-        Ok(())
+        Ok(is_unchanged)
     }
 
     fn mark_ready(&mut self) -> Result<()> {
@@ -298,11 +323,14 @@ impl Supervisor {
         };
         self.refresh = self.refresh.later(self.longest_pause());
         match add() {
-            Ok(()) => board.raise(&board.stale),
+            Ok(()) => {
+                board.succeed(Task::AddTables);
+                board.raise(&board.stale);
+            }
             Err(error) => {
                 job.backend().check()?;
                 board.raise(&board.lacks_table);
-                self.report(None, error)?;
+                self.report(Task::AddTables, error)?;
             }
         }
         Ok(())

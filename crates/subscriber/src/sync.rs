@@ -6,19 +6,20 @@ use std::time::{Duration, Instant};
 
 use wakeline_catalog::{Object, SubscribedTable, SyncState, Table};
 use wakeline_engine::{LockMode, Transaction};
-use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp, random_u64};
+use wakeline_types::{Error, Lsn, Oid, Result, SqlState, TimelineId, Timestamp, random_u64};
 
 use crate::applier::{Applier, Scope};
 use crate::board::CopyProgress;
+use crate::client::Client;
 use crate::client::wire::malformed;
 use crate::follow::follow;
 use crate::members::change_member;
 use crate::message::Message;
-use crate::publisher::{Publisher, Reader, RemoteTable};
-use crate::stream::{ChangeStream, Received, Status};
+use crate::publisher::{Publisher, Reader, RemoteTable, identify};
+use crate::stream::{ChangeStream, Feed, Received, Status};
 use crate::target::Target;
 use crate::worker::{Job, sole};
-use crate::{copy, create_tables};
+use crate::{copy, create_tables, resume};
 
 /// How long a copy waits for the apply worker to get as far, before it is committed ahead. It
 /// cannot wait for ever, as the apply worker may be waiting for someone who waits for the table.
@@ -38,8 +39,13 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
 
     // Another attempt's slot may last a moment longer than its connection.
     let slot = format!("pg_{}_sync_{}_{}", subscription.id, member.table, random_u64() as u32);
-    let mut publisher = Publisher::connect(subscription, &slot, job.backend())?;
-    board.connected(Some(member.table), publisher.identify()?.0);
+    let same_log = |client: &mut Client| {
+        let (lineage, _) = identify(client)?;
+        resume::require_same_log(job, &lineage).map(|()| lineage)
+    };
+    let (mut publisher, lineage) =
+        Publisher::connect_where(subscription, &slot, job.backend(), same_log)?;
+    board.sync_connected(member.table);
     let snapshot = publisher.begin_with_snapshot(&slot)?;
     if subscription.options.ddl {
         // So that the table here has the shape that the snapshot sees.
@@ -49,7 +55,7 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     let remote = publisher.table(&named.schema, &named.name)?;
     progress.expected_rows = remote.expected_rows;
 
-    let mut applier = Applier::new(job)?;
+    let mut applier = Applier::new(job, publisher.manners())?;
     if subscription.options.makes_tables() {
         // On its own, so that readers are not locked out for the whole copy.
         let transaction = Rc::new(job.begin()?);
@@ -62,7 +68,8 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
         sole(transaction).commit(job.level)?;
     }
     let transaction = Rc::new(job.begin()?);
-    let target = Target::new(open(&transaction, member.table)?, &remote.relation, &*applier.sql)?;
+    let table = open(&transaction, member.table)?;
+    let target = Target::new(table, &remote.relation, publisher.manners(), &*applier.sql)?;
     if let Err(error) = copy_rows(job, &mut publisher, &remote, target, &transaction, &mut progress)
     {
         drop((transaction, publisher));
@@ -71,7 +78,10 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
             && create_tables::relax(&mut *applier.sql, &transaction, &named, &error)?;
         return if relaxed { sole(transaction).commit(job.level) } else { Err(error) };
     }
+    publisher.require_unrewritten(&remote)?;
     publisher.client.query("COMMIT")?;
+    // A standby may have changed its timeline before the snapshot was taken.
+    same_log(&mut publisher.client)?;
     board.await_applied(snapshot, job.backend(), Some(Instant::now() + PATIENCE))?;
 
     let mut catch_up = CatchUp {
@@ -79,6 +89,7 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
         applier,
         table: member.table,
         slot,
+        timeline: lineage.timeline(),
         publisher: Some(publisher),
         stream: None,
         is_inside: false,
@@ -88,6 +99,9 @@ pub(crate) fn run(job: &Job, member: &SubscribedTable) -> Result<()> {
     catch_up.reach(board.begun(), &transaction)?;
     let hold = board.hold();
     catch_up.reach(hold.position, &transaction)?;
+    // The lock keeps the apply worker from changing to another timeline until this has committed.
+    transaction.lock_id(subscription.origin, LockMode::AccessShare)?;
+    resume::require_same_log(job, &lineage)?;
     let position = snapshot.max(hold.position);
     let state =
         if board.has_applied(position) { SyncState::Ready } else { SyncState::Synchronized };
@@ -140,7 +154,12 @@ fn copy_rows(
         Ok(())
     });
     job.board().lock().copies.insert(table, *progress);
-    copied.map_err(|error| {
+    copied.map_err(|mut error| {
+        if error.code == SqlState::INSUFFICIENT_PRIVILEGE && error.hint.is_none() {
+            error = error.hint(
+                "The publisher's role needs SELECT on the table, and BYPASSRLS if the table has row security.",
+            );
+        }
         let column = error.column.as_ref().map(|[.., name]| format!(", column {name}"));
         let (name, line) = (&remote.relation.name, progress.rows + 1);
         error.context(format!("COPY {name}, line {line}{}", column.unwrap_or_default()))
@@ -152,6 +171,7 @@ struct CatchUp<'a> {
     applier: Applier<'a>,
     table: Oid,
     slot: String,
+    timeline: TimelineId,
     /// It becomes the stream, if the apply worker has passed over anything since the snapshot.
     publisher: Option<Publisher>,
     stream: Option<ChangeStream>,
@@ -167,14 +187,14 @@ impl CatchUp<'_> {
     fn reach(&mut self, goal: Lsn, transaction: &Rc<Transaction>) -> Result<()> {
         let job = self.job;
         if let Some(publisher) = self.publisher.take_if(|_| self.position < goal) {
-            let (from, settings) = ((&*self.slot, self.position), job.engine().config().current());
-            self.stream =
-                Some(publisher.stream(&job.subscription, Reader::Sync, from, &settings)?);
+            let (from, settings) =
+                ((self.timeline, self.position), job.engine().config().current());
+            self.stream = Some(publisher.stream(Reader::Sync, &self.slot, from, &settings)?);
         }
         let Some(mut stream) = self.stream.take() else { return Ok(()) };
         while self.position < goal {
             if !stream.has_message() {
-                job.board().heard(Some(self.table), self.position, stream.last_sent);
+                job.board().heard(Some(self.table), self.position, stream.last_sent());
                 stream.report(Status { applied: self.position, flushed: Lsn::ZERO }, false)?;
                 if !stream.fill()? {
                     stream.wait(None)?;
@@ -189,6 +209,7 @@ impl CatchUp<'_> {
                 _ => {}
             }
         }
+        stream.vouch_for(self.position)?;
         self.stream = Some(stream);
         Ok(())
     }

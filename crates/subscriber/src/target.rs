@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use wakeline_catalog::Table;
 use wakeline_engine::{Direction, KeyFilter, RowId, Transaction};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
 use crate::client::wire::{malformed, text};
 use crate::language::{Interpreter, Rules};
-use crate::message::{Datum, RemoteRelation, Tuple};
+use crate::lookup::{Fit, Lookup};
+use crate::message::{Datum, IdentityKind, RemoteRelation, Tuple};
+use crate::publisher::Manners;
 
 /// Marks the error for a binary value that only the publisher can turn into text.
 pub(crate) const NEEDS_TEXT: &str = "needs_text";
@@ -30,14 +32,17 @@ struct Mapping {
     sent_as: Option<Type>,
 }
 
-/// The key or index by whose first `columns` a row is looked up.
-#[derive(Default)]
-struct Lookup {
-    /// A place among the table's indexes, or `None` for the primary key.
-    index: Option<usize>,
-    columns: Vec<usize>,
-    /// They are the whole primary key, so nothing else is compared.
-    is_exact: bool,
+/// Who wrote the version of a row that was updated or deleted.
+#[derive(Clone, Copy)]
+pub(crate) struct Writer {
+    pub origin: Option<Oid>,
+    pub commit: CommitNo,
+}
+
+struct Found {
+    id: RowId,
+    values: Vec<Value>,
+    writer: Writer,
 }
 
 pub(crate) struct Target {
@@ -46,6 +51,10 @@ pub(crate) struct Target {
     /// The positions of the publisher's replica identity.
     pub identity: Vec<usize>,
     lookup: Lookup,
+    /// The publisher may leave out a column of its key, and no key here says that the rest is unique.
+    may_be_ambiguous: bool,
+    /// The positions of the columns that the publisher does not send.
+    local_columns: Vec<usize>,
     pub has_unique_index: bool,
     /// Only if there is a check to make or a default to give.
     rules: Option<Box<dyn Rules>>,
@@ -53,6 +62,8 @@ pub(crate) struct Target {
     /// The values of the change in hand, by position; `sent` says which the new row has.
     pub new: Vec<Value>,
     pub old: Vec<Value>,
+    /// The row that the last update or delete found, as it was.
+    pub existing: Vec<Value>,
     sent: Vec<bool>,
     filter: KeyFilter,
 }
@@ -61,6 +72,7 @@ impl Target {
     pub fn new(
         table: Arc<Table>,
         remote: &RemoteRelation,
+        manners: Manners,
         sql: &dyn Interpreter,
     ) -> Result<Target> {
         let (mut mappings, mut identity, mut missing) = (Vec::new(), Vec::new(), Vec::new());
@@ -89,9 +101,13 @@ impl Target {
         let unsent: Vec<_> = defaults.map(|(at, _)| at).filter(|at| is_unsent(*at)).collect();
         let has_rules = !unsent.is_empty() || !table.checks.is_empty();
         let width = table.columns.len();
+        let lookup = Lookup::best(&table, &identity);
+        let is_keyed = remote.identity != IdentityKind::Full;
         Ok(Target {
             rules: has_rules.then(|| sql.rules(&table, &unsent)).transpose()?,
-            lookup: Lookup::best(&table, &identity),
+            may_be_ambiguous: is_keyed && !manners.sends_whole_keys && lookup.fit == Fit::Partial,
+            lookup,
+            local_columns: (0..width).filter(|at| is_unsent(*at)).collect(),
             has_unique_index: table.indexes.iter().any(|index| index.unique),
             table,
             mappings,
@@ -99,6 +115,7 @@ impl Target {
             style: Style::default(),
             new: vec![Value::Null; width],
             old: vec![Value::Null; width],
+            existing: Vec::new(),
             sent: vec![false; width],
             filter: KeyFilter {
                 equal: Vec::new(),
@@ -149,6 +166,8 @@ impl Target {
 
     #[inline]
     pub fn insert(&mut self, transaction: &Rc<Transaction>) -> Result<()> {
+        // An update leaves its own row's values in these columns.
+        self.local_columns.iter().for_each(|at| self.new[*at] = Value::Null);
         if let Some(rules) = &self.rules {
             rules.fill_defaults(transaction, &mut self.new)?;
             rules.check(transaction, &self.new)?;
@@ -156,32 +175,65 @@ impl Target {
         transaction.insert(&self.table, &self.new)
     }
 
-    /// Returns whether the row was there. `new` is then the whole row, even after an error, and so
-    /// is `old` if there is a unique index.
-    pub fn update(&mut self, transaction: &Rc<Transaction>) -> Result<bool> {
-        let Some((id, found)) = self.find(transaction)? else { return Ok(false) };
-        let Target { table, rules, new, old, sent, has_unique_index, .. } = self;
-        let merge = |current: &[Value], _| {
-            for (position, value) in current.iter().enumerate().filter(|(at, _)| !sent[*at]) {
-                new[position].clone_from(value);
-            }
-            if *has_unique_index {
-                old.clone_from_slice(current);
-            }
-            rules.iter().try_for_each(|rules| rules.check(transaction, new))?;
-            Ok(Some(new.clone()))
-        };
-        transaction.update(table, id, found, merge).map(|written| written.is_some())
+    /// Returns who had written the row, if it was there. `new` is then the whole row, even after
+    /// an error.
+    pub fn update(&mut self, transaction: &Rc<Transaction>) -> Result<Option<Writer>> {
+        self.change_row(transaction, |target, Found { id, values, .. }, was_overtaken| {
+            let Target { table, rules, new, sent, .. } = target;
+            let merge = |current: &[Value], is_newer| {
+                *was_overtaken = is_newer;
+                if is_newer {
+                    return Ok(None);
+                }
+                for (position, value) in current.iter().enumerate().filter(|(at, _)| !sent[*at]) {
+                    new[position].clone_from(value);
+                }
+                rules.iter().try_for_each(|rules| rules.check(transaction, new))?;
+                Ok(Some(new.clone()))
+            };
+            transaction.update(table, id, values, merge).map(|written| written.is_some())
+        })
     }
 
-    /// Returns whether the row was there.
-    pub fn delete(&mut self, transaction: &Transaction) -> Result<bool> {
-        let Some((id, found)) = self.find(transaction)? else { return Ok(false) };
-        transaction.delete(&self.table, id, found, |_| Ok(true)).map(|deleted| deleted.is_some())
+    /// Returns who had written the row, if it was there.
+    pub fn delete(&mut self, transaction: &Transaction) -> Result<Option<Writer>> {
+        self.change_row(transaction, |target, Found { id, values, .. }, was_overtaken| {
+            let refuse_newer = |_: &[Value]| {
+                *was_overtaken = true;
+                Ok(false)
+            };
+            let deleted = transaction.delete(&target.table, id, values, refuse_newer)?;
+            Ok(deleted.is_some())
+        })
+    }
+
+    /// Finds the row and has `write` change it, which returns whether it did. If `write` says that a
+    /// local transaction changed the row first, it is looked for again: it may no longer be the one.
+    fn change_row(
+        &mut self,
+        transaction: &Transaction,
+        mut write: impl FnMut(&mut Target, Found, &mut bool) -> Result<bool>,
+    ) -> Result<Option<Writer>> {
+        while let Some(found) = self.find(transaction)? {
+            let (writer, mut was_overtaken) = (found.writer, false);
+            self.existing.clone_from(&found.values);
+            if write(self, found, &mut was_overtaken)? {
+                return Ok(Some(writer));
+            }
+            if !was_overtaken {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// The positions of the columns that a row must share with `old` to be the one that is meant.
+    pub fn compared(&self) -> &[usize] {
+        if self.lookup.identifies() { &self.lookup.columns } else { &self.identity }
     }
 
     /// One row that has the replica identity of `old`.
-    fn find(&mut self, transaction: &Transaction) -> Result<Option<(RowId, Vec<Value>)>> {
+    fn find(&mut self, transaction: &Transaction) -> Result<Option<Found>> {
         if self.identity.is_empty() && !self.mappings.is_empty() {
             let Table { schema, name, .. } = &*self.table;
             let message = format!(
@@ -189,11 +241,11 @@ impl Target {
             );
             return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
         }
-        let Lookup { index, columns, is_exact } = &self.lookup;
+        let Lookup { index, columns, .. } = &self.lookup;
         let known = columns.iter().map(|at| &self.old[*at]).take_while(|value| !value.is_null());
         self.filter.equal.clear();
         self.filter.equal.extend(known.cloned());
-        if *is_exact && self.filter.equal.len() < columns.len() {
+        if self.lookup.identifies() && self.filter.equal.len() < columns.len() {
             return Ok(None);
         }
         transaction.begin_statement();
@@ -204,15 +256,21 @@ impl Target {
             }
             None => transaction.scan(table, filter, Direction::Forward),
         };
-        let mut values = Vec::with_capacity(self.old.len());
-        while let Some(id) = rows.next_row(&mut values)? {
-            if *is_exact
-                || self.identity.iter().all(|at| values[*at].compare(&self.old[*at]).is_eq())
-            {
-                return Ok(Some((id, values)));
+        let mut next_match = || -> Result<Option<Found>> {
+            let mut values = Vec::with_capacity(self.old.len());
+            while let Some((id, origin)) = rows.next_row_and_origin(&mut values)? {
+                if self.compared().iter().all(|at| values[*at].compare(&self.old[*at]).is_eq()) {
+                    let writer = Writer { origin, commit: id.commit() };
+                    return Ok(Some(Found { id, values, writer }));
+                }
             }
+            Ok(None)
+        };
+        let found = next_match()?;
+        if self.may_be_ambiguous && found.is_some() && next_match()?.is_some() {
+            return Err(crate::conflict::ambiguous(self));
         }
-        Ok(None)
+        Ok(found)
     }
 }
 
@@ -234,24 +292,5 @@ impl Mapping {
             error.column(&table.schema, &table.name, &table.columns[self.position].name)
         };
         value.and_then(|value| self.typmod.apply(value, false)).map_err(in_column)
-    }
-}
-
-impl Lookup {
-    /// The whole primary key, or else a whole unique index, or else the longest beginning of any.
-    fn best(table: &Table, identity: &[usize]) -> Lookup {
-        let key = (None, table.key_columns().to_vec(), true);
-        let indexes = table.indexes.iter().enumerate();
-        let indexes =
-            indexes.map(|(at, index)| (Some(at), index.positions().collect(), index.unique));
-        let candidates = indexes.chain([key]).map(|(index, all, unique): (_, Vec<usize>, _)| {
-            let columns: Vec<_> =
-                all.iter().copied().take_while(|at| identity.contains(at)).collect();
-            let is_unique = unique && !all.is_empty() && columns.len() == all.len();
-            (is_unique, Lookup { index, columns, is_exact: is_unique && index.is_none() })
-        });
-        let best =
-            candidates.max_by_key(|(unique, each)| (each.is_exact, *unique, each.columns.len()));
-        best.map(|(_, lookup)| lookup).unwrap_or_default()
     }
 }

@@ -112,7 +112,7 @@ impl Worker {
             let outcome = outcome.map_err(|error| registered.check().err().unwrap_or(error));
             drop(registered);
             drop(sender.send(outcome));
-            board.changed.notify();
+            board.announce();
         };
         Ok(Worker { backend, thread: Some(spawn(builder, run)?), outcome })
     }

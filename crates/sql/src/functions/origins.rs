@@ -120,7 +120,7 @@ fn advance(context: &Context, name: &str, position: Lsn) -> Result<()> {
     require_primary(context)?;
     let (origin, _use) = take(context, name)?;
     let transaction = context.connection.begin(TransactionOptions::default())?;
-    transaction.set_origin(Some(Origin { position: Some(position), ..origin }))?;
+    origins::advance(&context.engine, &transaction, origin, position)?;
     transaction.commit(context.settings.current().synchronous_commit)
 }
 

@@ -89,7 +89,6 @@ pub const WORKERS: Entry = (
     }),
 );
 
-/// No row keeps its origin, so none is found to differ, as without `track_commit_timestamp`.
 #[rustfmt::skip]
 pub const STATISTICS: Entry = (
     "pg_stat_subscription_stats",
@@ -102,8 +101,9 @@ pub const STATISTICS: Entry = (
         let count = |conflict| all.conflicts.get(&conflict).map_or(0, |count| *count as i64);
         vec![row![
             oid(each.id), each.name.as_str(), all.apply_errors as i64, all.sync_errors as i64,
-            count(Conflict::InsertExists), 0_i64, count(Conflict::UpdateExists),
-            count(Conflict::UpdateMissing), 0_i64, count(Conflict::DeleteMissing),
+            count(Conflict::InsertExists), count(Conflict::UpdateOriginDiffers),
+            count(Conflict::UpdateExists), count(Conflict::UpdateMissing),
+            count(Conflict::DeleteOriginDiffers), count(Conflict::DeleteMissing),
             count(Conflict::MultipleUniqueConflicts), all.reset,
         ]]
     }),

@@ -1,28 +1,28 @@
 //! The apply worker: reads the subscription's slot, and commits what the publisher committed.
 
+mod start;
 mod streams;
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use wakeline_catalog::{Object, TwoPhaseState};
+use wakeline_catalog::Object;
 use wakeline_engine::Transaction;
-use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
+use wakeline_types::{CommitNo, Lsn, Result, world};
 
+pub(crate) use self::start::{run, slot_name};
 use self::streams::Trial;
 use crate::acknowledge::{Acknowledgements, Synchrony, safe_log};
 use crate::applier::{Applier, Scope};
 use crate::client::wire::malformed;
-use crate::members::{change_subscription, is_same_work, table_named};
+use crate::members::{change_subscription, is_same_work};
 use crate::message::{Finish, Message, RemoteXid};
-use crate::publisher::{Publisher, Reader};
-use crate::sequences;
+use crate::publisher::Manners;
 use crate::spool::Spool;
-use crate::stream::{ChangeStream, Received, Status};
-use crate::target::NEEDS_TEXT;
+use crate::stream::{Feed, Received, Status};
 use crate::worker::{Job, sole};
+use crate::{Lineage, resume};
 
 /// Progress over nothing that is published is logged in steps of this much, or after this long.
 const QUIET_BYTES: u64 = 1 << 20;
@@ -40,7 +40,7 @@ enum Inside {
     Stream(RemoteXid, Spool),
 }
 
-struct Apply<'a> {
+pub(crate) struct Apply<'a> {
     job: &'a Job,
     applier: Applier<'a>,
     inside: Inside,
@@ -54,128 +54,35 @@ struct Apply<'a> {
     logged: Lsn,
     acknowledgements: Acknowledgements,
     synchrony: Synchrony,
-    /// The least progress that is logged after [`QUIET_TIME`].
-    least_step: u64,
+    manners: Manners,
 }
 
-/// Returns without an error only if it should be started afresh.
-pub(crate) fn run(job: &Job) -> Result<()> {
-    let (subscription, board) = (&job.subscription, job.board());
-    let _origin = job.team.subscriber.use_origin(subscription.origin, job.backend())?;
-    let no_slot =
-        || Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, "the subscription has no slot");
-    let slot = subscription.options.slot_name.as_deref().ok_or_else(no_slot)?;
-    let mut publisher = Publisher::connect(subscription, &subscription.name, job.backend())?;
-    let ((timeline, end), synchrony) = (publisher.identify()?, Synchrony::of(&mut publisher)?);
-    let logged = job.engine().origin_progress(subscription.origin).map(|progress| progress.remote);
-    let start = starting_point(job, slot, logged, publisher.confirmed(slot)?)?;
-    if start > end && !publisher.client.is_wakeline() && !publisher.is_standby()? {
-        return Err(ahead_of_publisher(start, end));
+impl<'a> Apply<'a> {
+    pub fn new(job: &'a Job, manners: Manners, start: Lsn) -> Result<Apply<'a>> {
+        Ok(Apply {
+            job,
+            applier: Applier::new(job, manners)?,
+            inside: Inside::Nothing,
+            spools: HashMap::new(),
+            trial: None,
+            skip: (None, CommitNo::default()),
+            applied: start,
+            logged: resume::logged_position(job).unwrap_or_default(),
+            acknowledgements: Acknowledgements::default(),
+            synchrony: Synchrony::new(),
+            manners,
+        })
     }
 
-    let (mut applier, transaction) = (Applier::new(job)?, Rc::new(job.begin()?));
-    if subscription.options.sequences {
-        sequences::catch_up(
-            &mut *applier.sql,
-            &transaction,
-            &subscription.options,
-            &mut publisher,
-        )?;
-    }
-    sole(transaction).commit(job.level)?;
-
-    look_for_missing_tables(job, &mut publisher)?;
-
-    let least_step = if publisher.client.is_wakeline() { ECHO_BYTES } else { 1 };
-    let binary = subscription.options.binary && !board.needs_text.load(Ordering::Acquire);
-    let (server, settings) = (publisher.client.server().clone(), job.engine().config().current());
-    let mut stream =
-        publisher.stream(subscription, Reader::Apply { binary }, (slot, start), &settings)?;
-    let (name, host, port) = (subscription.name.escape_debug(), server.host(), server.port());
-    tracing::info!("subscription \"{name}\" is streaming from {host}:{port} at {start}");
-    board.start_at(start);
-    board.connected(None, timeline);
-
-    let mut apply = Apply {
-        job,
-        applier,
-        inside: Inside::Nothing,
-        spools: HashMap::new(),
-        trial: None,
-        skip: (None, CommitNo::default()),
-        applied: start,
-        logged: logged.unwrap_or_default(),
-        acknowledgements: Acknowledgements::default(),
-        synchrony,
-        least_step,
-    };
-    match apply.follow(&mut stream) {
-        Err(error) if binary && error.routine == Some(NEEDS_TEXT) => {
-            tracing::info!(
-                "subscription \"{name}\" goes on in text, since a column's type differs"
-            );
-            board.needs_text.store(true, Ordering::Release);
-            Ok(())
-        }
-        outcome => outcome,
-    }
-}
-
-/// The changes that showed a table may have been passed over and acknowledged just before a crash,
-/// and no more need ever come.
-fn look_for_missing_tables(job: &Job, publisher: &mut Publisher) -> Result<()> {
-    let (options, database) = (&job.subscription.options, job.subscription.database);
-    if options.create_tables && !options.ddl && options.two_phase != TwoPhaseState::Enabled {
-        let (tables, catalog) = (publisher.tables()?, job.engine().current_catalog());
-        if tables
-            .iter()
-            .any(|(schema, name)| table_named(catalog, database, schema, name).is_none())
-        {
-            job.board().raise(&job.board().lacks_table);
-        }
-    }
-    Ok(())
-}
-
-/// Refuses a slot that has let go of what was never applied here.
-fn starting_point(
-    job: &Job,
-    slot: &str,
-    logged: Option<Lsn>,
-    confirmed: Option<Lsn>,
-) -> Result<Lsn> {
-    match (logged, confirmed) {
-        (Some(logged), Some(confirmed)) if confirmed > logged => {
-            let message = format!(
-                "replication slot \"{slot}\" is ahead of this subscription: there is a gap from {logged} to {confirmed}"
-            );
-            let origin = job.origin(None, None).name;
-            Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-                .detail("The slot was advanced, read by another or made anew, or this server has lost commits.")
-                .hint(format!(
-                    "Copy the tables again. To go on without those changes, disable the subscription and call pg_replication_origin_advance('{origin}', '{confirmed}')."
-                )))
-        }
-        _ => Ok(logged.or(confirmed).unwrap_or_default()),
-    }
-}
-
-/// PostgreSQL would pass over its transactions up to `start` without a word.
-fn ahead_of_publisher(start: Lsn, end: Lsn) -> Error {
-    let message = format!("this subscription is at {start}, but the publisher's log ends at {end}");
-    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-        .detail(
-            "It is another cluster, or a failover has taken back commits that were applied here.",
-        )
-        .hint("Copy the tables again, or set the position with pg_replication_origin_advance.")
-}
-
-impl Apply<'_> {
-    /// Returns when the subscription has changed.
-    fn follow(&mut self, stream: &mut ChangeStream) -> Result<()> {
+    /// Applies a stream of the log `lineage`. It returns without an error only if the worker should
+    /// be started afresh.
+    pub fn follow(&mut self, lineage: &Lineage, stream: &mut impl Feed) -> Result<()> {
+        resume::adopt(self.job, lineage, self.applied)?;
+        self.job.board().start_at(self.applied);
+        let least_step = if self.manners.logs_acknowledgements { ECHO_BYTES } else { 1 };
         let (engine, board, latch) =
             (self.job.engine(), self.job.board(), self.job.backend().latch());
-        let (mut next_question, mut has_heard, mut next_step) = (Instant::now(), false, None);
+        let (mut next_question, mut has_heard, mut next_step) = (world::now(), false, None);
         loop {
             let mut must_reply = false;
             while stream.has_message() {
@@ -190,7 +97,7 @@ impl Apply<'_> {
                 }
             }
             if std::mem::take(&mut has_heard) {
-                board.heard(None, self.applied, stream.last_sent);
+                board.heard(None, self.applied, stream.last_sent());
             }
             engine.origin_progress(self.job.subscription.origin).into_iter().for_each(|progress| {
                 self.acknowledgements.logged(progress);
@@ -207,21 +114,21 @@ impl Apply<'_> {
                 continue;
             }
             let is_behind = matches!(self.inside, Inside::Nothing)
-                && self.applied.bytes_since(self.logged) >= self.least_step;
-            next_step = is_behind.then(|| next_step.unwrap_or_else(|| Instant::now() + QUIET_TIME));
-            if next_step.take_if(|due| *due <= Instant::now()).is_some() {
+                && self.applied.bytes_since(self.logged) >= least_step;
+            next_step = is_behind.then(|| next_step.unwrap_or_else(|| world::now() + QUIET_TIME));
+            if next_step.take_if(|due| *due <= world::now()).is_some() {
                 self.pass_to(self.applied, true)?;
                 continue;
             }
             let is_awaited = board.is_awaited();
-            if is_awaited && next_question <= Instant::now() {
+            if is_awaited && next_question <= world::now() {
                 stream.ask_for_position()?;
-                next_question = Instant::now() + ASK_EVERY;
+                next_question = world::now() + ASK_EVERY;
             }
             let unlogged = (self.applied > self.logged).then_some(self.applied);
             match self.synchrony.next_look(unlogged) {
-                Some(due) if due <= Instant::now() => {
-                    self.synchrony.look(self.job, self.applied);
+                Some(due) if due <= world::now() => {
+                    self.synchrony.look(stream, self.applied);
                     self.pass_to(self.applied, false)?;
                 }
                 due => {
@@ -258,6 +165,10 @@ impl Apply<'_> {
             }
             (Inside::Stream(xid, spool), Message::Content(content)) => {
                 let xid = *xid;
+                if !self.manners.reports_every_rollback && content.subtransaction()? != xid {
+                    self.stop_streaming();
+                    return Ok(false);
+                }
                 spool.push(*content)?;
                 self.try_early(xid, *content)?;
             }

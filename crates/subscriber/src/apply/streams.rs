@@ -1,6 +1,7 @@
 //! Transactions that are streamed before they commit.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use wakeline_catalog::Streaming;
 use wakeline_engine::Transaction;
@@ -55,6 +56,16 @@ impl Apply<'_> {
             }
         }
         Ok(())
+    }
+
+    /// For a publisher that may never say that a savepoint was rolled back. What it sends of a
+    /// transaction after the commit is right, so the worker starts again and asks only for that.
+    pub(super) fn stop_streaming(&self) {
+        tracing::info!(
+            "subscription \"{}\" goes on with streaming off, since a large transaction uses savepoints",
+            self.job.subscription.name.escape_debug()
+        );
+        self.job.board().needs_whole_transactions.store(true, Ordering::Release);
     }
 
     /// Before any other transaction, which might wait for its locks for ever.

@@ -2,6 +2,7 @@
 
 mod connect;
 mod pace;
+mod session;
 pub(crate) mod wire;
 
 use std::str::FromStr;
@@ -100,6 +101,12 @@ impl Client {
             self.wire.await_message(None)?;
             match self.wire.take() {
                 (tag, _) if tag == response => break,
+                (b'E', body) => {
+                    let refusal = report(body)?;
+                    // Once the rest of the answer is read, the connection can be used again.
+                    drop(self.finish_by(Some(parting_time())));
+                    return Err(refusal);
+                }
                 (tag, body) => pass_over(tag, body)?,
             }
         }
@@ -116,10 +123,15 @@ impl Client {
     }
 
     fn finish(&mut self) -> Result<Vec<Row>> {
+        self.finish_by(None)
+    }
+
+    fn finish_by(&mut self, deadline: Option<Instant>) -> Result<Vec<Row>> {
         let (mut rows, mut bytes, mut failure) = (Vec::new(), 0, None);
         loop {
             // A server that ends the connection says why first.
-            if let Err(lost) = self.wire.await_message(failure.as_ref().map(|_| parting_time())) {
+            let deadline = failure.as_ref().map(|_| parting_time()).or(deadline);
+            if let Err(lost) = self.wire.await_message(deadline) {
                 return Err(failure.unwrap_or(lost));
             }
             match self.wire.take() {

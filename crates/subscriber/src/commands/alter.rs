@@ -49,7 +49,15 @@ impl Caller<'_> {
             Alteration::Enable(true) if old.options.slot_name.is_none() => {
                 return Err(unready("cannot enable subscription that does not have a slot name"));
             }
-            Alteration::Enable(enabled) => new.enabled = enabled,
+            Alteration::Enable(true) => new.enabled = true,
+            Alteration::Enable(false) => {
+                new.enabled = false;
+                // The next command may count on the workers having ended. In a block they go on
+                // until the commit, since it may never come.
+                if !self.in_block {
+                    self.subscriber.halt(old.id, &self.backend)?;
+                }
+            }
             Alteration::Connection(text) => {
                 new.conninfo = check_conninfo(text).map(|()| text.to_owned())?
             }
@@ -140,7 +148,7 @@ impl Caller<'_> {
         else {
             return Ok(());
         };
-        // It may have been disabled only a moment ago.
+        // A block may have disabled it only a moment ago.
         self.subscriber.halt(old.id, &self.backend)?;
         let (prefix, prepared) =
             (gid_prefix(old.id), self.subscriber.engine.prepared_transactions());

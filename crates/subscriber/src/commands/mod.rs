@@ -21,8 +21,8 @@ pub use self::options::Written;
 use self::options::{Options, syntax_error};
 pub(crate) use self::tables::add_missing_tables;
 use crate::members::members_of;
-use crate::origins::{self, origin_name};
-use crate::publisher::{Publisher, explain};
+use crate::origins::{self, change_origin, origin_name};
+use crate::publisher::{Publisher, explain, identify};
 use crate::{Statements, Subscriber};
 
 /// The session that gives a command. It has checked the user's right to.
@@ -116,7 +116,9 @@ impl Caller<'_> {
         };
         // The slot first, so that the tables' definitions are no older than its stream.
         let position = publisher.create_slot(slot, subscription.options.failover)?;
-        if let Err(error) = self.refresh(&mut publisher, subscription, copy_data) {
+        let outcome = self.record_log(&mut publisher, subscription);
+        let outcome = outcome.and_then(|()| self.refresh(&mut publisher, subscription, copy_data));
+        if let Err(error) = outcome {
             // On a new connection, since this one may have been interrupted, as may the backend.
             let backend = Backend::new(self.backend.pid, self.backend.kind);
             backend.set_statement_deadline(Some(std::time::Instant::now() + UNDOING_TIME));
@@ -137,6 +139,12 @@ impl Caller<'_> {
         }))?;
         self.notice(format!("created replication slot \"{slot}\" on publisher"));
         Ok(())
+    }
+
+    /// Notes which log the position of a slot that has just been made is in.
+    fn record_log(&self, publisher: &mut Publisher, subscription: &Subscription) -> Result<()> {
+        let log = identify(&mut publisher.client)?.0.to_stored();
+        change_origin(&self.transaction, subscription.origin, |origin| origin.log = Some(log))
     }
 
     /// Returns whether there was one.

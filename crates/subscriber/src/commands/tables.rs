@@ -49,6 +49,9 @@ impl Caller<'_> {
             }
         }
         sequences::catch_up(self.sql, transaction, &subscription.options, publisher)?;
+        for (schema, name) in publisher.tables_with_partial_keys()? {
+            self.warn(partial_key(&schema, &name));
+        }
         if copy_data && subscription.options.local_only {
             let relayed =
                 publisher.subscribed_tables()?.into_iter().filter(|it| added.contains(it));
@@ -59,6 +62,15 @@ impl Caller<'_> {
         }
         Ok(())
     }
+}
+
+fn partial_key(schema: &str, name: &str) -> Error {
+    let message = format!(
+        "the publisher does not send a generated column in the key of table \"{schema}.{name}\""
+    );
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail("The subscription will stop at an update or a delete that could mean several rows.")
+        .hint("Give the table REPLICA IDENTITY FULL on the publisher.")
 }
 
 fn copies_other_origins(subscription: &Subscription, tables: &[String]) -> Error {

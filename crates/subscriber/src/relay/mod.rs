@@ -48,7 +48,7 @@ impl Relay {
         }
         let backend = engine.backends().register(KIND)?;
         let setup = Setup { relay: self, subscriber, language, backend: &backend };
-        let database = ConnInfo::parse(&self.conninfo)?.database().to_owned();
+        let database = ConnInfo::parse(&self.conninfo)?.with_environment()?.database().to_owned();
         match existing(engine) {
             Some(subscription) => setup.amend(&subscription, &database)?,
             None => setup.create(&database)?,

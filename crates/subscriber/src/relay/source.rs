@@ -85,7 +85,7 @@ fn connect(relay: &Relay, replication: bool, backend: &Arc<Backend>) -> Result<C
     let mut info = ConnInfo::parse(&relay.conninfo)?;
     info.set("replication", if replication { "database" } else { "false" })?;
     info.set("fallback_application_name", super::SUBSCRIPTION)?;
-    Client::connect(&info, backend).map_err(|cause| {
+    Client::connect_where(&info, backend, Client::prepare_session).map_err(|cause| {
         let what = match replication {
             true => "It refuses a replication connection",
             false => "could not connect to the source",

@@ -1,0 +1,169 @@
+//! Where a subscription stands in its publisher's log, and whether a server can take it from there.
+//!
+//! The origin's progress gives the position, and the origin's entry in the catalog gives the log.
+//! That entry is committed before anything from a new timeline is, and no worker takes a position
+//! from any other timeline. Whoever relies on the entry, or changes it, has the origin locked.
+
+use wakeline_catalog::{Object, OriginLog, View};
+use wakeline_engine::{LockMode, Transaction};
+use wakeline_types::{Error, Lsn, Result, SqlState};
+
+use crate::lineage::{Divergence, Lineage};
+use crate::members::{change_member, members_of};
+use crate::origins::{change_origin, origin_name};
+use crate::worker::Job;
+
+/// The position that the origin has reached, if it has one.
+pub(crate) fn logged_position(job: &Job) -> Option<Lsn> {
+    job.engine().origin_progress(job.subscription.origin).map(|progress| progress.remote)
+}
+
+fn recorded_log(job: &Job, catalog: View<'_>) -> Option<OriginLog> {
+    catalog.object(job.subscription.origin).and_then(Object::into_origin)?.log.clone()
+}
+
+/// Refuses a publisher whose log does not continue what has been applied or copied here.
+///
+/// A subscription that has not recorded a log has nothing to compare, and accepts any.
+pub(crate) fn require_continuation(job: &Job, publisher: &Lineage) -> Result<()> {
+    let catalog = job.engine().current_catalog();
+    let Some(log) = recorded_log(job, catalog).filter(|log| !log.is_overridden) else {
+        return Ok(());
+    };
+    // A table's copy may be ahead of the origin.
+    let members = members_of(catalog, job.subscription.id);
+    let copied = members.iter().filter_map(|member| member.position).max();
+    let Some(position) = logged_position(job).max(copied) else { return Ok(()) };
+    let ours = Lineage::from_stored(&log)?;
+    match ours.divergence(position, publisher) {
+        Some(divergence) => Err(refusal(job, divergence, (&ours, position), publisher)),
+        None => Ok(()),
+    }
+}
+
+fn refusal(
+    job: &Job,
+    divergence: Divergence,
+    (ours, position): (&Lineage, Lsn),
+    publisher: &Lineage,
+) -> Error {
+    let (timeline, found) = (ours.timeline(), publisher.timeline());
+    let (message, detail, shared) = match divergence {
+        Divergence::OtherCluster => (
+            format!(
+                "the publisher is another cluster: its system identifier is {}, and this subscription has followed {}",
+                publisher.system, ours.system
+            ),
+            "Positions in the log of one cluster mean nothing in another's.",
+            Lsn::ZERO,
+        ),
+        Divergence::OlderTimeline { fork } => (
+            format!(
+                "the publisher is on timeline {found}, but this subscription has followed timeline {timeline}"
+            ),
+            "It is a primary that has been replaced, or a standby that has not yet followed the failover.",
+            fork,
+        ),
+        Divergence::LostBranch { fork } => (
+            format!(
+                "this subscription is on a lost branch: it has reached {position} on timeline {timeline}, which the publisher's timeline {found} left at {fork}"
+            ),
+            "A failover or a restore has taken back commits that may have been applied here.",
+            fork,
+        ),
+    };
+    let restart = shared.min(logged_position(job).unwrap_or_default());
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).detail(detail).hint(format!(
+        "Connect to the right server, or copy the tables again. To go on from this server with the rows as they are, {}",
+        how_to_move(job, restart)
+    ))
+}
+
+fn how_to_move(job: &Job, position: Lsn) -> String {
+    let origin = origin_name(job.subscription.id);
+    format!(
+        "disable the subscription, call pg_replication_origin_advance('{origin}', '{position}'), and enable it."
+    )
+}
+
+/// Where to stream from, given what the slot has `confirmed`. It refuses a slot that has let go of
+/// what was never applied here.
+pub(crate) fn starting_point(job: &Job, slot: &str, confirmed: Option<Lsn>) -> Result<Lsn> {
+    match (logged_position(job), confirmed) {
+        (Some(logged), Some(confirmed)) if confirmed > logged => {
+            let message = format!(
+                "replication slot \"{slot}\" is ahead of this subscription: there is a gap from {logged} to {confirmed}"
+            );
+            Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                .detail("The slot was advanced, read by another or made anew, or this server has lost commits.")
+                .hint(format!(
+                    "Copy the tables again. To go on without those changes, {}",
+                    how_to_move(job, confirmed)
+                )))
+        }
+        (logged, _) => Ok(logged.or(confirmed).unwrap_or_default()),
+    }
+}
+
+/// PostgreSQL would pass over its transactions up to `start` without a word.
+pub(crate) fn ahead_of_publisher(start: Lsn, end: Lsn) -> Error {
+    let message = format!("this subscription is at {start}, but the publisher's log ends at {end}");
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .detail("It has lost commits that were applied here, or it is another cluster.")
+        .hint("Copy the tables again, or set the position with pg_replication_origin_advance.")
+}
+
+/// Records that the positions from `start` on are in the log of `publisher`.
+pub(crate) fn adopt(job: &Job, publisher: &Lineage, start: Lsn) -> Result<()> {
+    let (id, log) = (job.subscription.origin, publisher.to_stored());
+    let before = recorded_log(job, job.engine().current_catalog());
+    if before.as_ref() == Some(&log) {
+        return Ok(());
+    }
+    let other = before.as_ref().map(Lineage::from_stored).transpose()?;
+    let other = other.filter(|other| other != publisher);
+    job.record(|transaction| {
+        transaction.lock_id(id, LockMode::AccessExclusive)?;
+        // A copy may have been committed since the publisher was chosen.
+        require_continuation(job, publisher)?;
+        if let Some(other) = &other {
+            forget_lost_positions(job, transaction, (other, publisher), start)?;
+        }
+        change_origin(transaction, id, |origin| {
+            origin.log = Some(log);
+            origin.marks_rows_after.get_or_insert(job.engine().visible());
+        })
+    })?;
+    if other.is_some() {
+        let (name, timeline) = (job.subscription.name.escape_debug(), publisher.timeline());
+        tracing::info!("subscription \"{name}\" now follows timeline {timeline}, from {start}");
+        job.board().change_log();
+    }
+    Ok(())
+}
+
+/// After a position was set by hand, a table's copy may have one that the new log lacks. The table
+/// would then miss every transaction until the new log had reached that number.
+fn forget_lost_positions(
+    job: &Job,
+    transaction: &Transaction,
+    (old, new): (&Lineage, &Lineage),
+    start: Lsn,
+) -> Result<()> {
+    let members = transaction.catalog(|all| members_of(all, job.subscription.id));
+    for member in members {
+        if member.position.is_some_and(|position| old.divergence(position, new).is_some()) {
+            change_member(transaction, member.id, |now| now.position = Some(start))?;
+        }
+    }
+    Ok(())
+}
+
+/// For a sync worker, whose positions are compared with those of the apply worker.
+pub(crate) fn require_same_log(job: &Job, publisher: &Lineage) -> Result<()> {
+    if recorded_log(job, job.engine().current_catalog()) == Some(publisher.to_stored()) {
+        return Ok(());
+    }
+    let message = "the publisher is not on the timeline that the apply worker follows";
+    Err(Error::new(SqlState::CONNECTION_FAILURE, message))
+}
