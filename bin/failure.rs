@@ -30,7 +30,7 @@ impl Failure {
     /// The failure of a write to standard output.
     pub fn output(cause: io::Error) -> Failure {
         match cause.kind() {
-            io::ErrorKind::BrokenPipe => Failure::OutputClosed,
+            io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Failure::OutputClosed,
             _ => Failure::system("write to standard output", cause),
         }
     }

@@ -1,6 +1,10 @@
 //! `wakeline stream`.
 
-use std::io::{BufRead, BufReader};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Stdio};
 
 use serde_json::Value;
 
@@ -229,4 +233,117 @@ fn it_stops_when_a_failover_takes_back_what_it_printed() {
     standby.start();
     Process::spawn(&mut standby.client("promote", &[])).succeeds();
     assert_contains(&stream.fails_with(1), "55000");
+}
+
+/// A stream whose standard output is read by the test, and which is killed when dropped.
+struct Piped(Child);
+
+impl Drop for Piped {
+    fn drop(&mut self) {
+        drop(self.0.kill());
+        drop(self.0.wait());
+    }
+}
+
+impl Piped {
+    fn start(node: &Node, flags: &[&str], writer: OwnedFd) -> Piped {
+        let mut command = node.client("stream", SLOT);
+        Piped(command.args(flags).stdout(writer).stderr(Stdio::null()).spawn().unwrap())
+    }
+
+    fn status(&mut self) -> Option<i32> {
+        eventually("the stream to end", || self.0.try_wait().unwrap().ok_or(())).code()
+    }
+}
+
+/// The reading and the writing end of a pipe, and of a socket.
+fn channels() -> [(File, OwnedFd); 2] {
+    let (pipe, socket) = (std::io::pipe().unwrap(), UnixStream::pair().unwrap());
+    let ends: [(OwnedFd, OwnedFd); 2] =
+        [(pipe.0.into(), pipe.1.into()), (socket.0.into(), socket.1.into())];
+    ends.map(|(reader, writer)| (reader.into(), writer))
+}
+
+/// Takes the three lines of one transaction, and not a byte more.
+fn take_transaction(reader: &mut File) -> String {
+    let mut lines = BufReader::with_capacity(1, reader).lines().map(Result::unwrap);
+    outline(&lines.by_ref().take(3).collect::<Vec<_>>().join("\n"))
+}
+
+fn wait_for_unread_lines(reader: &File) {
+    wait_until("lines to read", || rustix::io::ioctl_fionread(reader).unwrap() > 0);
+}
+
+fn wait_for_acknowledgement(primary: &Node, end: Lsn) {
+    primary.wait_for_slot("feed", &format!("confirmed_flush_lsn >= '{end}'"), "t");
+}
+
+/// Inserts a row, and returns where its commit ends.
+fn commit(primary: &Node, id: u32) -> Lsn {
+    let query = "SELECT max(lsn) FROM pg_logical_slot_peek_changes('witness', NULL, NULL)";
+    primary.insert(id, "a");
+    primary.sql(query).parse().unwrap()
+}
+
+#[test]
+fn lines_that_a_dead_reader_had_not_taken_come_again() {
+    for (mut reader, writer) in channels() {
+        let mut primary = Node::primary();
+        primary.create_slot("witness");
+        drain(&primary);
+        let mut stream = Piped::start(&primary, &[], writer);
+        let first = commit(&primary, 1);
+        assert_eq!(take_transaction(&mut reader), "begin 1 commit");
+        wait_for_acknowledgement(&primary, first);
+        // This saves the slot's position before the crash below.
+        primary.sql("CHECKPOINT");
+        primary.insert(2, "unread");
+        wait_for_unread_lines(&reader);
+        // Going on from a line after a lost connection does not acknowledge it either.
+        primary.kill();
+        primary.start();
+        primary.wait_for_slot("feed", "active", "t");
+        drop(reader);
+        assert_eq!(stream.status(), Some(141));
+        assert_eq!(outline(&drain(&primary)), "begin 2 commit");
+    }
+}
+
+#[test]
+fn at_its_end_position_it_waits_for_the_reader_to_take_the_last_lines() {
+    let primary = Node::primary();
+    drain(&primary);
+    for ((dying, first_writer), (mut reader, second_writer)) in
+        channels().into_iter().zip(channels())
+    {
+        primary.sql("DELETE FROM notes");
+        drain(&primary);
+        primary.insert(1, "a");
+        let end = primary.end_of_log().to_string();
+        let mut stream = Piped::start(&primary, &["--endpos", &end], first_writer);
+        wait_for_unread_lines(&dying);
+        drop(dying);
+        assert_eq!(stream.status(), Some(141));
+
+        let mut stream = Piped::start(&primary, &["--endpos", &end], second_writer);
+        wait_for_unread_lines(&reader);
+        let mut output = String::new();
+        reader.read_to_string(&mut output).unwrap();
+        assert_eq!((outline(&output), stream.status()), ("begin 1 commit".into(), Some(0)));
+        assert_eq!(drain(&primary), "");
+    }
+}
+
+#[test]
+fn a_signal_does_not_acknowledge_what_is_still_in_the_pipe() {
+    let primary = Node::primary();
+    let (mut stream, pipe) = Process::spawn_piped(&mut primary.client("stream", SLOT));
+    stream.wait_for_stderr("Streaming");
+    primary.insert(1, "a");
+    let pipe = File::from(OwnedFd::from(pipe));
+    wait_for_unread_lines(&pipe);
+    stream.signal(Signal::TERM);
+    stream.succeeds();
+    assert_contains(&stream.stderr(), "the next run prints them again");
+    assert_eq!(outline(&drain(&primary)), "begin 1 commit");
 }

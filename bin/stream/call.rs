@@ -1,6 +1,5 @@
-//! One call of `StreamChanges`: responses in, and acknowledgements out once they are durable.
+//! One call of `StreamChanges`: responses in, and acknowledgements out once they are safe.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{mpsc, watch};
@@ -15,8 +14,9 @@ use wakeline_proto::{
 };
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use super::file::OutputFile;
+use super::output::{LONGEST_LOOK, Output};
 use super::printer::Progress;
+use crate::backoff::Backoff;
 use crate::peer::Peer;
 
 /// The position is repeated this often, so that a slow reader is not taken for a dead one.
@@ -31,16 +31,12 @@ pub struct Call {
 }
 
 impl Call {
-    pub async fn open(
-        peer: Peer,
-        start: StartChanges,
-        file: Option<Arc<OutputFile>>,
-    ) -> Result<Call> {
+    pub async fn open(peer: Peer, start: StartChanges, output: Output) -> Result<Call> {
         let mut service =
             ChangesClient::new(peer.channel.clone()).max_decoding_message_size(MAX_RESPONSE_BYTES);
         let (written, positions) = watch::channel(Lsn::ZERO);
         let (requests, outgoing) = mpsc::channel(1);
-        tokio::spawn(send_requests(start, positions, file, requests));
+        tokio::spawn(send_requests(start, positions, output, requests));
         let responses = peer.call(service.stream_changes(ReceiverStream::new(outgoing))).await?;
         Ok(Call { peer, written, responses })
     }
@@ -72,26 +68,41 @@ impl Call {
     }
 }
 
-/// Sends the start, and then the newest written position whenever it is set, until either side
-/// closes. Positions that come faster than the disk and the network take them are merged.
+/// Sends the start, and then the newest safe position whenever that may have moved, until either
+/// side closes. Positions that come faster than the output and the network take them are merged.
 async fn send_requests(
     start: StartChanges,
     mut written: watch::Receiver<Lsn>,
-    file: Option<Arc<OutputFile>>,
+    output: Output,
     requests: mpsc::Sender<ChangesRequest>,
-) {
-    let mut request = Request::Start(start);
+) -> Option<()> {
+    let send = async |request| requests.send(ChangesRequest { request: Some(request) }).await.ok();
+    let secure = |flushed| {
+        let output = output.clone();
+        spawn_blocking(move || output.secure(flushed))
+    };
+    // The token in the start may be from a line that is not yet on disk.
+    secure(Lsn::ZERO).await.ok()?;
+    send(Request::Start(start)).await?;
+    let mut acknowledged = Lsn::ZERO;
+    let mut backoff = Backoff::up_to(LONGEST_LOOK);
     loop {
-        if let Some(file) = file.clone() {
-            let Ok(()) = spawn_blocking(move || file.sync()).await else { return };
-        }
-        if requests.send(ChangesRequest { request: Some(request) }).await.is_err() {
-            return;
-        }
+        let is_owed = acknowledged < *written.borrow();
+        let pause = if is_owed { backoff.next_pause() } else { REPORT_INTERVAL };
         // A position that has not been seen is still delivered after its sender has gone.
-        if let Ok(Err(_closed)) = timeout(REPORT_INTERVAL, written.changed()).await {
-            return;
+        let is_last = matches!(timeout(pause, written.changed()).await, Ok(Err(_)));
+        if is_last && !is_owed {
+            return None;
         }
-        request = Request::Acknowledge(written.borrow_and_update().0);
+        let flushed = *written.borrow_and_update();
+        let safe = secure(flushed).await.ok()?;
+        if safe > acknowledged {
+            backoff.reset();
+        }
+        acknowledged = safe;
+        send(Request::Acknowledge(safe.0)).await?;
+        if is_last {
+            return None;
+        }
     }
 }

@@ -1,17 +1,18 @@
 //! `wakeline stream`: reads a slot over gRPC, prints it, and stays connected across failovers.
 //!
 //! The main thread receives and writes, and may block on a slow reader. A worker thread keeps the
-//! connection alive meanwhile. A position reaches the server only through `written`, which is set
-//! only after a flush, and a file is synced before each request: that is the whole of "acknowledged
-//! means written".
+//! connection alive meanwhile. A position is acknowledged only after its line has been flushed,
+//! and then only once [`Output::secure`] allows it: a file is synced, and a pipe has been read.
 
 mod call;
 mod file;
 mod json;
+mod output;
 mod printer;
+mod stdout;
 mod token;
 
-use std::io::{self, BufWriter, Write};
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,7 +28,9 @@ use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use self::call::Call;
 use self::file::{OutputFile, Source};
+use self::output::Output;
 use self::printer::{Beginning, Lines, Printer};
+use self::stdout::StandardOutput;
 use self::token::Token;
 use crate::backoff::Backoff;
 use crate::failure::{Failure, Outcome, is_connection_error, note};
@@ -52,9 +55,10 @@ Examples:
   wakeline stream -d 'host=db1,db2 port=5433' --slot audit --resume 0/10004F8:1:0
   wakeline stream -p 5434 --slot demo --create-slot --endpos 0/0     (only makes the slot)
 
-A transaction is acknowledged once it has been written out, and the next run goes on from
-there. A lost connection is made again, to any of the hosts, so it carries on across a
-failover. Ctrl-C stops it after a last acknowledgement."
+A transaction is acknowledged once it is on disk or has been read from the pipe, and the next
+run goes on from there. What a reader has taken and not dealt with is lost if it dies, so use
+--output where no line may be lost. A lost connection is made again, to any of the hosts, so
+it carries on across a failover. Ctrl-C stops it after a last acknowledgement."
 )]
 pub struct Arguments {
     /// The slot, which is the server's record of how far you have read
@@ -107,8 +111,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         std::process::exit(Failure::Interrupted.status().into());
     })?;
     let Some(path) = &arguments.output else {
-        let mut consumer = Consumer::new(arguments, hosts, io::stdout().lock(), None);
-        return peer::block_on(consumer.run(Stop(stopping)));
+        return print(arguments, hosts, Stop(stopping));
     };
     let file = Arc::new(OutputFile::open(path)?);
     let token = file.token()?;
@@ -122,8 +125,10 @@ pub fn run(arguments: Arguments) -> Outcome {
     }
     let is_new_file = token.is_none();
     let arguments = Arguments { resume: token.or(arguments.resume), ..arguments };
-    let mut consumer =
-        Consumer { is_new_file, ..Consumer::new(arguments, hosts, &*file, Some(file.clone())) };
+    let mut consumer = Consumer {
+        is_new_file,
+        ..Consumer::new(arguments, hosts, &*file, Output::File(file.clone()))
+    };
     if let Some(source) = source {
         consumer.system_id = Some(source.cluster);
         consumer.start.allow_missing_tables = source.names_all_of(&consumer.start.tables);
@@ -135,6 +140,23 @@ pub fn run(arguments: Arguments) -> Outcome {
     drop(consumer);
     // Whoever reads the file next should not find half a transaction.
     outcome.and(file.settle().map_err(Failure::from))
+}
+
+/// Streams to standard output. It ends as soon as the reader has gone, so that the slot is free for
+/// the next run even if there is nothing more to write.
+fn print(arguments: Arguments, hosts: ConnInfo, stop: Stop) -> Outcome {
+    let stdout = Arc::new(StandardOutput::open().map_err(Failure::output)?);
+    let output = Output::Standard(stdout.clone());
+    let mut consumer = Consumer::new(arguments, hosts, &*stdout, output);
+    if stdout.has_reader() {
+        let (hang_up, hung_up) = watch::channel(false);
+        let watched = stdout.clone();
+        let watch = move || hang_up.send_replace(watched.wait_for_hang_up().is_ok());
+        let spawned = std::thread::Builder::new().spawn(watch);
+        spawned.map_err(|cause| Failure::system("start a thread", cause))?;
+        consumer.hung_up = hung_up;
+    }
+    peer::block_on(consumer.run(stop))
 }
 
 struct Stop(watch::Receiver<bool>);
@@ -164,14 +186,16 @@ struct Consumer<W: Write> {
     start: StartChanges,
     /// Only until the slot is known to exist. Making it again later would hide a gap.
     must_create_slot: bool,
-    file: Option<Arc<OutputFile>>,
+    output: Output,
+    /// This becomes true when the reader of standard output has closed its end.
+    hung_up: watch::Receiver<bool>,
     /// Until its first line is written.
     is_new_file: bool,
     printer: Printer<BufWriter<W>>,
 }
 
 impl<W: Write> Consumer<W> {
-    fn new(arguments: Arguments, hosts: ConnInfo, out: W, file: Option<Arc<OutputFile>>) -> Self {
+    fn new(arguments: Arguments, hosts: ConnInfo, out: W, output: Output) -> Self {
         let Arguments { slot, tables, snapshot, only_local, include, resume, .. } = arguments;
         let out = BufWriter::with_capacity(OUTPUT_BUFFER_BYTES, out);
         Consumer {
@@ -190,7 +214,8 @@ impl<W: Write> Consumer<W> {
             last_server: None,
             system_id: None,
             must_create_slot: arguments.create_slot && resume.is_none(),
-            file,
+            output,
+            hung_up: watch::channel(false).1,
             is_new_file: false,
             printer: Printer::new(
                 Lines { out, file: arguments.output },
@@ -275,10 +300,10 @@ impl<W: Write> Consumer<W> {
         }
         let resume = self.printer.resume().map(|token| token.0);
         let start = StartChanges { client, resume, ..self.start.clone() };
-        let mut call = Call::open(peer, start, self.file.clone()).await?;
+        let mut call = Call::open(peer, start, self.output.clone()).await?;
         let first = call.next().await?;
         // Not sooner: if the server refuses the token, what follows it cannot be fetched again.
-        if let (Some(file), None) = (&self.file, &self.last_server) {
+        if let (Some(file), None) = (self.output.file(), &self.last_server) {
             file.settle()?;
         }
         note(format_args!("Streaming slot \"{}\" from {}.", self.start.slot, address(&server)));
@@ -299,21 +324,29 @@ impl<W: Write> Consumer<W> {
                 snapshot: self.start.snapshot,
             })?;
             // It is by this line that a file with a hole in it is known for ours.
-            self.file.iter().for_each(|file| file.sync());
+            self.output.secure(Lsn::ZERO);
         }
         loop {
             let progress = self.printer.print(response.events)?;
+            self.output.note_flushed(progress.written);
             call.report(&progress);
             if progress.finished {
                 break;
             }
-            match stop.unless_requested(call.next()).await {
-                Some(next) => response = next?,
-                None => break,
-            }
+            response = tokio::select! {
+                biased;
+                next = stop.unless_requested(call.next()) => match next {
+                    Some(next) => next?,
+                    None => break,
+                },
+                Ok(_) = self.hung_up.wait_for(|hung_up| *hung_up) => {
+                    return Err(Failure::OutputClosed);
+                }
+            };
         }
+        self.output.drain(stop).await?;
         // Here, so that a slow disk is not taken for a server that does not confirm.
-        self.file.iter().for_each(|file| file.sync());
+        self.output.secure(Lsn::ZERO);
         Ok(call.finish().await?)
     }
 }

@@ -66,7 +66,7 @@ struct OpenTransaction {
 
 #[derive(Debug, PartialEq)]
 pub struct Progress {
-    /// May be acknowledged: all before it has been flushed.
+    /// All the lines up to this position have been flushed.
     pub written: Lsn,
     pub reply_requested: bool,
     /// The end position has been reached.
