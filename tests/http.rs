@@ -30,14 +30,33 @@ fn probes_follow_a_failover_with_patronis_codes() {
         let replies = ["/primary", "/replica"].map(|it| primary.http(&request.replace('@', it)));
         assert_eq!(replies.map(|it| (it.status, it.body.len())), [(200, 0), (503, 0)]);
     }
-    let bare = [&primary, &standby].map(|node| node.http("OPTIONS / HTTP/1.0\r\n\r\n").status);
-    assert_eq!(bare, [200, 503]);
+    for request in [
+        "OPTIONS / HTTP/1.0\r\n\r\n",
+        "GET / HTTP/1.0\r\n\r\n",
+        "HEAD / HTTP/1.1\r\nHost: db.example\r\n\r\n",
+        "GET / HTTP/1.1\r\nHost: db.example\r\nAccept: */*\r\n\r\n",
+    ] {
+        assert_eq!([&primary, &standby].map(|node| node.http(request).status), [200, 503]);
+    }
+    let browser = "GET / HTTP/1.1\r\nHost: localhost\r\nAccept: text/html,*/*;q=0.8\r\n\r\n";
+    let page = standby.http(browser);
+    assert!(page.status == 200 && page.body.contains("<html"), "{page:?}");
+    for (path, expected) in [
+        ("/master", [200, 503]),
+        ("/leader/", [200, 503]),
+        ("/standby-leader", [503, 503]),
+        ("/liveness", [200, 200]),
+        ("/replica?tag_zone=a", [503, 503]),
+        ("/primary?tag_zone=a", [200, 503]),
+    ] {
+        assert_eq!([&primary, &standby].map(|node| node.get(path).status), expected, "{path}");
+    }
     standby.take_over_from(&mut primary);
     assert_eq!(probes(&standby), [200, 200, 503, 200]);
 }
 
 #[test]
-fn a_node_that_is_still_starting_fails_every_probe() {
+fn a_node_that_is_still_starting_fails_every_probe_but_that_of_liveness() {
     let (mut node, absent) = (Node::primary(), Port::claim());
     node.stop();
     // A former primary serves nobody until it has compared histories with its upstream.
@@ -47,7 +66,26 @@ fn a_node_that_is_still_starting_fails_every_probe() {
         Connection::open(&node.port, &[]).is_err_and(|error| error.code == "57P03")
     });
     assert_eq!(probes(&node), [503; 4]);
+    assert_eq!(["/readiness", "/liveness"].map(|path| node.get(path).status), [503, 200]);
     assert_contains(&node.get("/metrics").body, "starting up");
+}
+
+#[test]
+fn a_standby_is_ready_while_it_streams_and_keeps_up() {
+    let primary = Node::primary();
+    let standby = primary.standby();
+    let expect = |path: &str, status| wait_until(path, || standby.get(path).status == status);
+    assert_eq!(primary.get("/readiness").status, 200);
+    expect("/readiness", 200);
+    standby.sql("SELECT pg_wal_replay_pause()");
+    standby.wait_for("SELECT pg_get_wal_replay_pause_state()", "paused");
+    primary.write_log(2 * MB);
+    expect("/readiness", 503);
+    expect("/readiness?lag=1GB", 200);
+    expect("/readiness?mode=write", 200);
+    standby.sql("SELECT pg_wal_replay_resume()");
+    standby.detach();
+    expect("/readiness?lag=1GB", 503);
 }
 
 #[test]
@@ -108,9 +146,9 @@ fn a_password_is_asked_for_and_taken_only_under_tls() {
         assert!(reply.status == 403 && !reply.headers.contains("www-authenticate"), "{reply:?}");
         assert_contains(&reply.body, "only with TLS");
     }
-    assert_eq!([primary.get("/").status, primary.get("/primary").status], [403, 200]);
+    assert_eq!([primary.get("/page/main.js").status, primary.get("/").status], [403, 200]);
 
-    let challenge = primary.get_with_tls("/", None);
+    let challenge = primary.get_with_tls("/status.json", None);
     assert!(challenge.status == 401 && challenge.headers.contains("www-authenticate: basic"));
     let logins = [("watcher", "a:secret"), ("watcher", "wrong"), ("postgres", "")];
     assert_eq!(logins.map(|it| primary.get_with_tls("/metrics", Some(it)).status), [200, 401, 403]);
@@ -191,7 +229,9 @@ fn no_secret_is_in_what_a_node_shows() {
 #[test]
 fn a_bad_request_gets_an_answer_that_says_why() {
     let primary = Node::primary();
-    let header = |name: &str, value: &str| format!("GET / HTTP/1.1\r\n{name}: {value}\r\n\r\n");
+    let header = |name: &str, value: &str| {
+        format!("GET / HTTP/1.1\r\nAccept: text/html\r\n{name}: {value}\r\n\r\n")
+    };
     for (request, status) in [
         ("POST /primary HTTP/1.1\r\nContent-Length: 0\r\n\r\n".to_owned(), 405),
         ("PUT / HTTP/1.1\r\n\r\n".to_owned(), 405),

@@ -225,8 +225,8 @@ fn each_http_path_is_for_the_same_roles_whether_trusted_or_with_a_password() {
         _ => panic!("{status} {body}"),
     };
     for (paths, expected) in [
-        (["/", "/page/main.js", "/status.json", "/metrics"], "PmS"),
-        (["/health", "/primary", "/replica?lag=1MB", "/read-only"], "-rwoPDRmS"),
+        (["/page/style.css", "/page/main.js", "/status.json", "/metrics"], "PmS"),
+        (["/health", "/", "/replica?lag=1MB", "/read-only"], "-rwoPDRmS"),
     ] {
         for (path, tls) in paths.into_iter().flat_map(|path| [(path, false), (path, true)]) {
             let get = |role: &str| {

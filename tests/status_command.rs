@@ -253,3 +253,26 @@ fn a_role_that_may_not_watch_is_refused_and_a_password_needs_no_tls() {
     assert_contains(&run("watcher", "wrong").fails_with(1), "28P01");
     assert_contains(&run("app", "p").fails_with(1), "pg_monitor");
 }
+
+#[test]
+fn an_idle_or_prepared_transaction_that_keeps_the_log_is_named() {
+    let primary = Node::primary();
+    let standby = primary.standby();
+    [&primary, &standby].into_iter().for_each(|node| node.set("max_wal_size", "4MB"));
+    let mut idle = primary.connect();
+    let pid = idle.sql("SELECT pg_backend_pid()");
+    idle.sql(
+        "BEGIN; INSERT INTO notes SELECT g, repeat('x', 1000) FROM generate_series(1, 1200) g",
+    );
+    primary.write_log(5 * MB);
+    let warning = format!("WARNING on {}, holding back old log:", at(&primary));
+    let session = format!("{warning}\n  Session {pid} of \"postgres\" has been in a transaction");
+    let advice = format!("pg_terminate_backend({pid})");
+    status(&primary, WARNED, &[&session, "now idle", "MB of log", &advice, "open on the primary"]);
+
+    idle.sql("PREPARE TRANSACTION 'forgotten'");
+    let text = status(&primary, WARNED, &[&format!("{warning}\n  Transaction 'forgotten'")]);
+    assert!(!text.contains("Session"), "{text}");
+    idle.sql("ROLLBACK PREPARED 'forgotten'");
+    status(&primary, 0, &["Nobody is holding back"]);
+}

@@ -1,31 +1,28 @@
 //! Who holds back the log, clean-up or release, what else is wrong, and what to do about each.
 
-use std::collections::BTreeSet;
-
-use wakeline_types::{BackendKind, BackendState};
 use wakeline_value::quote_literal;
 
 use crate::report::{Concern, Held, Level, Report, Role, Sender, Slot, SlotKind};
 use crate::survey::Survey;
+use crate::transactions;
 use crate::words::{count, duration, size};
 
 /// A wait for a standby that is shorter than this is only a round trip.
 const ROUND_TRIP_SECONDS: f64 = 1.0;
-/// A running query that is younger than this is not worth a note.
-const BRIEF_SECONDS: f64 = 5.0;
 const LAGGING_SECONDS: f64 = 60.0;
-/// After this long, a note about a transaction becomes a warning.
-const LONG_SECONDS: f64 = 600.0;
 /// Under load, a standby's feedback always trails by some transactions.
 const FEEDBACK_AGE_MAX: u64 = 100_000;
-/// Of sessions, and of prepared transactions, only the oldest few are named.
-const NAMED_MAX: usize = 5;
 
-fn concern(level: Level, holds: &[Held], problem: String, advice: impl Into<String>) -> Concern {
+pub(crate) fn concern(
+    level: Level,
+    holds: &[Held],
+    problem: String,
+    advice: impl Into<String>,
+) -> Concern {
     Concern { level, holds: holds.into(), slot: None, problem, advice: advice.into() }
 }
 
-fn warning_if(is_serious: bool) -> Level {
+pub(crate) fn warning_if(is_serious: bool) -> Level {
     if is_serious { Level::Warning } else { Level::Note }
 }
 
@@ -34,7 +31,6 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
     if report.role == Role::Primary {
         all.extend(quorum(survey, report));
         all.extend(synchronized_slots(survey, report));
-        all.extend(prepared(survey));
         all.extend(subscriptions(report));
     }
     all.extend(replay(survey, report));
@@ -43,7 +39,8 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
     all.extend(report.slots.iter().filter_map(|each| {
         Some(Concern { slot: Some(each.name.clone()), ..slot(survey, report, each)? })
     }));
-    all.extend(snapshots(survey));
+    all.extend(transactions::keeping_log(survey, report));
+    all.extend(transactions::keeping_rows(survey));
     all.sort_by_key(|concern| concern.level);
     all
 }
@@ -91,25 +88,6 @@ fn synchronized_slots(survey: &Survey, report: &Report) -> Vec<Concern> {
         Some(concern(Level::Warning, &[Held::Release], problem, advice))
     };
     survey.settings.synchronized_slots().into_iter().filter_map(judge).collect()
-}
-
-fn prepared(survey: &Survey) -> Vec<Concern> {
-    let mut all = survey.engine.prepared_transactions();
-    all.sort_by_key(|each| each.time);
-    let oldest = all.iter().take(NAMED_MAX).map(|each| (each, survey.seconds_since(each.time)));
-    let describe = |(each, seconds): (&wakeline_engine::PreparedTransaction, f64)| {
-        let (gid, database) = (quote_literal(&each.gid), survey.database_name(each.database));
-        let problem = format!(
-            "Transaction {gid} has been prepared for {}, and keeps its locks and all log since.",
-            duration(seconds)
-        );
-        let advice = format!(
-            "If its coordinator is gone, run COMMIT PREPARED {gid} or ROLLBACK PREPARED {gid} in \
-             database \"{database}\"."
-        );
-        concern(warning_if(seconds > LONG_SECONDS), &[Held::Log], problem, advice)
-    };
-    oldest.filter(|(_, seconds)| *seconds > BRIEF_SECONDS).map(describe).collect()
 }
 
 fn subscriptions(report: &Report) -> impl Iterator<Item = Concern> {
@@ -233,36 +211,4 @@ fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
         format!("{who} slot \"{name}\" keeps the dead rows of {}.", count(age, "transaction"));
     (is_quiet || age > FEEDBACK_AGE_MAX)
         .then(|| concern(Level::Note, &[Held::CleanUp], problem, advice))
-}
-
-fn snapshots(survey: &Survey) -> Vec<Concern> {
-    let (mut readers, mut seen) = (survey.engine.readers().list(), BTreeSet::new());
-    readers.sort_by_key(|(snapshot, backend)| (*snapshot, backend.pid));
-    readers.retain(|(_, backend)| {
-        !matches!(backend.kind, BackendKind::Worker(_)) && seen.insert(backend.pid)
-    });
-    let describe = readers.iter().filter_map(|(snapshot, backend)| {
-        let (activity, pid, age) = (backend.activity().clone(), backend.pid, survey.age(*snapshot));
-        let began = activity.transaction_start.or(activity.query_start).unwrap_or(backend.started);
-        let seconds = survey.seconds_since(began);
-        let is_idle = activity.state != BackendState::Active;
-        if age == 0 || seconds < if is_idle { ROUND_TRIP_SECONDS } else { BRIEF_SECONDS } {
-            return None;
-        }
-        let application = match &*activity.application_name {
-            "" => String::new(),
-            name => format!(" (\"{name}\")"),
-        };
-        let problem = format!(
-            "Session {pid} of \"{}\"{application} has been in a transaction for {}{}, and keeps \
-             the dead rows of {}.",
-            activity.user,
-            duration(seconds),
-            if is_idle { ", now idle" } else { "" },
-            count(age, "transaction")
-        );
-        let advice = format!("Let it end, or run SELECT pg_terminate_backend({pid}).");
-        Some(concern(warning_if(seconds > LONG_SECONDS), &[Held::CleanUp], problem, advice))
-    });
-    describe.take(NAMED_MAX).collect()
 }

@@ -15,9 +15,10 @@ mod metrics;
 mod page;
 pub mod report;
 mod survey;
+mod transactions;
 pub mod words;
 
 pub use metrics::{METRICS_TYPE, metrics};
 pub use page::{CONTENT_SECURITY_POLICY, asset};
 pub use report::Report;
-pub use survey::{Watched, replay_lag_bytes, survey};
+pub use survey::{Watched, receipt_lag_bytes, replay_lag_bytes, survey};

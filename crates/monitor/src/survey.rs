@@ -108,6 +108,12 @@ pub fn replay_lag_bytes(node: &dyn Watched) -> Option<u64> {
     Some(status.upstream_end.0.max(engine.wal().flushed()).bytes_since(engine.replayed()))
 }
 
+/// How much of its upstream's log a standby has yet to flush. Only one that is streaming can tell.
+pub fn receipt_lag_bytes(node: &dyn Watched) -> Option<u64> {
+    let status = node.receiver()?.status()?;
+    Some(status.upstream_end.0.bytes_since(node.engine().wal().flushed()))
+}
+
 fn unix(time: Timestamp) -> f64 {
     time.unix_micros() as f64 / 1e6
 }

@@ -8,7 +8,7 @@ use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::Health;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
-use wakeline_monitor::replay_lag_bytes;
+use wakeline_monitor::{receipt_lag_bytes, replay_lag_bytes};
 use wakeline_proto::to_status;
 use wakeline_settings::parse_size;
 use wakeline_types::Result;
@@ -17,22 +17,37 @@ use crate::Services;
 use crate::access::Credentials;
 use crate::web::{JSON, Reply};
 
+/// The replay lag that `/readiness` allows by default, which is Patroni's.
+const READY_LAG_BYTES: u64 = 1 << 20;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Probe {
+    /// The process answers, even if it is starting or stopping.
+    Alive,
     Running,
+    /// A primary, or a standby that streams and keeps up.
+    Ready,
     Primary,
     Replica,
+    /// A primary, or whatever passes as a replica.
+    Readable,
+    /// The leader of a cluster of standbys. No node is one.
+    StandbyLeader,
 }
 
 impl Probe {
     /// The paths are Patroni's.
     pub fn at(path: &str) -> Option<Probe> {
-        match path {
-            "/health" | "/read-only" => Some(Probe::Running),
-            "/primary" | "/read-write" | "/leader" => Some(Probe::Primary),
-            "/replica" => Some(Probe::Replica),
-            _ => None,
-        }
+        Some(match path.trim_end_matches('/') {
+            "/liveness" => Probe::Alive,
+            "/health" => Probe::Running,
+            "/readiness" => Probe::Ready,
+            "" | "/primary" | "/master" | "/read-write" | "/leader" => Probe::Primary,
+            "/replica" => Probe::Replica,
+            "/read-only" => Probe::Readable,
+            "/standby-leader" | "/standby_leader" => Probe::StandbyLeader,
+            _ => return None,
+        })
     }
 
     fn of_service(name: &str) -> Option<Probe> {
@@ -46,7 +61,42 @@ impl Probe {
     }
 
     fn passes(self, Standing { stopping, standby }: Standing) -> bool {
-        !stopping && self != if standby { Probe::Primary } else { Probe::Replica }
+        match self {
+            Probe::Alive => true,
+            _ if stopping => false,
+            Probe::Running | Probe::Ready | Probe::Readable => true,
+            Probe::Primary => !standby,
+            Probe::Replica => standby,
+            Probe::StandbyLeader => false,
+        }
+    }
+}
+
+/// What a probe's query string asks for besides the role.
+struct Conditions {
+    lag_bytes: Option<u64>,
+    /// Whether the lag is that of the log received, rather than that of replay.
+    counts_receipt: bool,
+    /// A Patroni node can be given tags, and a node here has none.
+    wants_tag: bool,
+}
+
+impl Conditions {
+    fn of(probe: Probe, query: &str) -> Result<Conditions> {
+        let pairs = form_urlencoded::parse(query.as_bytes());
+        let value = |name| pairs.clone().find(|(key, _)| key == name).map(|(_, value)| value);
+        let lag_bytes = value("lag").map(|lag| parse_size("lag", &lag)).transpose()?;
+        let wants_tag = pairs.clone().any(|(key, _)| key.starts_with("tag_"));
+        let none = Conditions { lag_bytes: None, counts_receipt: false, wants_tag: false };
+        Ok(match probe {
+            Probe::Alive | Probe::Primary | Probe::StandbyLeader => none,
+            Probe::Ready => Conditions {
+                lag_bytes: lag_bytes.or(Some(READY_LAG_BYTES)),
+                counts_receipt: value("mode").is_some_and(|mode| mode == "write"),
+                ..none
+            },
+            _ => Conditions { lag_bytes, wants_tag, ..none },
+        })
     }
 }
 
@@ -63,11 +113,12 @@ impl Services {
 
     pub(crate) fn answer_probe(&self, probe: Probe, query: &str) -> Result<Reply> {
         let standing = self.standing();
-        let mut passes = probe.passes(standing);
-        let limit = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "lag");
-        if let Some((_, limit)) = limit {
-            let (limit, lag) = (parse_size("lag", &limit)?, replay_lag_bytes(&*self.monitor.node));
-            passes &= !standing.standby || lag.is_some_and(|lag| lag <= limit);
+        let Conditions { lag_bytes, counts_receipt, wants_tag } = Conditions::of(probe, query)?;
+        let mut passes = probe.passes(standing) && !wants_tag;
+        if let Some(limit) = lag_bytes.filter(|_| standing.standby) {
+            let node = &*self.monitor.node;
+            let lag = if counts_receipt { receipt_lag_bytes(node) } else { replay_lag_bytes(node) };
+            passes &= lag.is_some_and(|lag| lag <= limit);
         }
         let body = serde_json::json!({
             "state": if standing.stopping { "stopping" } else { "running" },

@@ -99,10 +99,28 @@ async fn serve_one<F: Future<Output = Response<Body>>>(
     drop(served.await);
 }
 
-/// Answers an HTTP/1 request with `error`, whatever it asks for.
+/// The root is both the page and Patroni's test for the primary. A browser names HTML among the types
+/// that it accepts, whereas a probe accepts anything or says nothing.
+fn wants_page(request: &Parts) -> bool {
+    let accepted = request.headers.get_all(header::ACCEPT).into_iter();
+    let mut types =
+        accepted.filter_map(|value| value.to_str().ok()).flat_map(|it| it.split([',', ';']));
+    request.uri.path() == "/"
+        && request.method != Method::OPTIONS
+        && types.any(|media_type| media_type.trim().eq_ignore_ascii_case("text/html"))
+}
+
+/// Answers an HTTP/1 request with `error`. Only a test of liveness passes: were it to fail, an
+/// orchestrator would kill a node in the middle of a long recovery.
 pub async fn refuse_http(transport: impl Transport, error: &Error) {
-    let answer =
-        |request: Parts| async move { Reply::failure(error).into_response(&request.method) };
+    let answer = |request: Parts| async move {
+        let mut reply = Reply::failure(error);
+        let is_busy = reply.status == StatusCode::SERVICE_UNAVAILABLE;
+        if is_busy && Probe::at(request.uri.path()) == Some(Probe::Alive) {
+            reply.status = StatusCode::OK;
+        }
+        reply.into_response(&request.method)
+    };
     serve_one(transport, REFUSAL_TIME, answer).await;
 }
 
@@ -131,9 +149,7 @@ impl Services {
             return Ok(Reply::text(StatusCode::METHOD_NOT_ALLOWED, &text));
         }
         let path = request.uri.path();
-        // A bare `option httpchk` asks for this, and means Patroni's test for the primary.
-        let is_bare_check = request.method == Method::OPTIONS && path == "/";
-        if let Some(probe) = Probe::at(path).or(is_bare_check.then_some(Probe::Primary)) {
+        if let Some(probe) = Probe::at(path).filter(|_| !wants_page(&request)) {
             return self.answer_probe(probe, request.uri.query().unwrap_or_default());
         }
         let make: Box<dyn FnOnce(&Services) -> Reply + Send> = match (path, asset(path)) {
