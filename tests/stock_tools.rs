@@ -65,6 +65,32 @@ fn a_standby_made_by_pg_basebackup_feeds_pg_recvlogical() {
 
 #[test]
 #[ignore = "needs PostgreSQL 18: use tests/run"]
+fn a_backup_that_the_server_compressed_is_whole_in_either_format() {
+    let primary = used_primary();
+    // Digests do not compress away, so that the archive fills many blocks of each format.
+    primary.sql("CREATE TABLE noise AS SELECT md5(g::text) FROM generate_series(1, 30000) g");
+    for (method, archive) in [
+        ("gzip:1", "base.tar.gz"),
+        ("lz4", "base.tar.lz4"),
+        ("lz4:level=5", "base.tar.lz4"),
+        ("zstd", "base.tar.zst"),
+        ("zstd:level=-1,workers=2,long", "base.tar.zst"),
+    ] {
+        let compress = format!("--compress=server-{method}");
+        let (mut copy, packed) = (Node::vacant(), Node::vacant());
+        base_backup(&primary, &copy.directory, &["-N", &compress]);
+        copy.start();
+        assert_eq!(copy.sql("SELECT count(*) FROM noise"), "30000");
+
+        base_backup(&primary, &packed.directory, &["-N", "-Ft", "-X", "none", &compress]);
+        let size = |path: &Path| fs::metadata(path).unwrap().len();
+        let store = size(&copy.directory.join("base/data.mdb"));
+        assert!(size(&packed.directory.join(archive)) < store / 2, "{method}");
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
 fn a_backup_with_fetched_log_starts_alone_as_a_primary() {
     let mut copy = Node::vacant();
     base_backup(&used_primary(), &copy.directory, &["-X", "fetch", "--manifest-checksums=sha256"]);

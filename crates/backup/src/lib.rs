@@ -17,6 +17,8 @@
 
 mod archive;
 mod backup;
+mod compression;
+mod compressor;
 mod configuration;
 mod manifest;
 pub mod rejoin;
@@ -28,6 +30,8 @@ mod verify;
 
 pub use archive::PIECE_BYTES;
 pub use backup::{Backup, BackupOptions, LABEL_FILE};
+pub use compression::Compression;
+pub use compressor::Compressor;
 pub use manifest::ChecksumKind;
 pub use unpack::{STAGED_CONTROL_FILE, finish, unpack};
 pub use verify::{MANIFEST_FILE, check_manifest};

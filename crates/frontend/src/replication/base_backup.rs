@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use wakeline_backup::{Backup, BackupOptions, ChecksumKind};
+use wakeline_backup::{Backup, BackupOptions, ChecksumKind, Compression, Compressor};
 use wakeline_engine::{Connection, Engine};
 use wakeline_sql::Format;
 use wakeline_sql::Output;
@@ -31,7 +31,10 @@ pub(super) fn send(
     options: OptionList,
     results: &mut Results<'_>,
 ) -> Result<Backup> {
-    let Request { options, wants_size, wait } = Request::read(options)?;
+    let Request { mut options, compression, wants_size, wait } = Request::read(options)?;
+    // The rate is that of the bytes on the wire, so the compressor keeps to it.
+    let mut compressor =
+        Compressor::new(compression, options.max_rate_kb.take(), connection.backend())?;
     let mut backup = Backup::start(connection.engine(), connection.backend(), options)?;
     send_position(backup.start_position(), backup.timeline_at(backup.start_position()), results)?;
     let kilobytes = wants_size.then(|| backup.estimated_bytes().div_ceil(1024).to_string());
@@ -45,15 +48,20 @@ pub(super) fn send(
 
     results.wire.outbox.copy_out_response(Format::Text, 0);
     // The archive's name, and the empty path of its tablespace.
-    results.wire.outbox.copy_data(NEW_ARCHIVE, &[b"base.tar\0\0"]);
-    let mut sent = 0u64;
-    let end = backup.write_archive(&mut |piece| {
-        sent += piece.len() as u64;
+    results.wire.outbox.copy_data(NEW_ARCHIVE, &[compression.archive_name().as_bytes(), b"\0\0"]);
+    // Progress counts the bytes before compression, as the estimate of the size does.
+    let mut archived_bytes = 0u64;
+    let mut send_piece = |piece: &[u8], archived_bytes: u64| {
         results.wire.outbox.copy_data(CONTENT, &[piece]);
-        results.wire.outbox.copy_data(PROGRESS, &[&sent.to_be_bytes()]);
+        results.wire.outbox.copy_data(PROGRESS, &[&archived_bytes.to_be_bytes()]);
         let taken = results.wire.send_within(results.backend, sender.timeout(connection))?;
         taken.then_some(()).ok_or_else(Sender::backup_timed_out)
+    };
+    let end = backup.write_archive(&mut |bytes| {
+        archived_bytes += bytes.len() as u64;
+        compressor.write(bytes, &mut |piece| send_piece(piece, archived_bytes))
     })?;
+    compressor.finish(&mut |piece| send_piece(piece, archived_bytes))?;
     if wait {
         wait_for_archive(connection.engine(), end, results)?;
     }
@@ -96,6 +104,7 @@ fn send_position(position: Lsn, timeline: TimelineId, results: &mut Results<'_>)
 #[derive(Debug)]
 struct Request {
     options: BackupOptions,
+    compression: Compression,
     wants_size: bool,
     wait: bool,
 }
@@ -121,14 +130,15 @@ impl Request {
             manifest: manifest(&mut given)?,
             max_rate_kb: given.text("max_rate")?.as_deref().map(rate).transpose()?,
         };
+        let compression = compression(&mut given)?;
         let wants_size = given.flag("progress")?;
         let wait = given.optional_flag("wait")?.unwrap_or(true);
         given.finish("base backup")?;
-        Ok(Request { options, wants_size, wait })
+        Ok(Request { options, compression, wants_size, wait })
     }
 }
 
-/// The one form is a full, uncompressed archive that goes to the client.
+/// The one form is a full archive that goes to the client.
 fn refuse_other_forms(given: &mut Options) -> Result<()> {
     if given.flag("incremental")? {
         return Err(Error::unsupported("an incremental backup").hint("Take a full backup."));
@@ -137,11 +147,17 @@ fn refuse_other_forms(given: &mut Options) -> Result<()> {
         return Err(Error::unsupported(format!("backup target \"{target}\""))
             .hint("Let the client receive the backup."));
     }
-    if let Some(method) = given.text("compression")?.filter(|method| method != "none") {
-        return Err(Error::unsupported(format!("server-side compression with \"{method}\""))
-            .hint("Compress on the client, as with --compress=client-gzip."));
-    }
     Ok(())
+}
+
+fn compression(given: &mut Options) -> Result<Compression> {
+    match (given.text("compression")?, given.text("compression_detail")?) {
+        (Some(name), detail) => Compression::parse(&name, detail.as_deref()),
+        (None, None) => Ok(Compression::default()),
+        (None, Some(_)) => Err(syntax_error(
+            "compression detail cannot be specified unless compression is enabled",
+        )),
+    }
 }
 
 fn manifest(given: &mut Options) -> Result<Option<ChecksumKind>> {
@@ -204,7 +220,7 @@ mod tests {
         for (options, code) in [
             ("INCREMENTAL", "0A000"),
             ("TARGET 'server', TARGET_DETAIL '/x'", "0A000"),
-            ("COMPRESSION 'gzip', COMPRESSION_DETAIL '1'", "0A000"),
+            ("COMPRESSION_DETAIL '1'", "42601"),
             ("WAL, WAL", "42601"),
             ("WAL 'perhaps'", "42601"),
             ("LABEL", "42601"),
