@@ -145,3 +145,27 @@ fn wal2json_and_our_own_stream_give_the_old_spelling_of_a_key() {
         r#""old":{"id":1.0},"new":{"id":1.00}"#,
     );
 }
+
+#[test]
+fn wal2json_names_the_primary_key_whatever_the_replica_identity() {
+    let primary = Node::primary();
+    let mut connection = primary.connect();
+    connection.sql("CREATE TABLE t (a int, code int NOT NULL UNIQUE, b text, PRIMARY KEY (b, a))");
+    create_slot(&mut connection, "wal2json", false);
+    for identity in ["DEFAULT", "FULL", "USING INDEX t_code_key", "NOTHING"] {
+        connection.sql(&format!(
+            "ALTER TABLE t REPLICA IDENTITY {identity};
+             INSERT INTO t VALUES (1, 2, 'x'); UPDATE t SET code = 3; DELETE FROM t"
+        ));
+    }
+    // Without an identity, an update and a delete are left out.
+    let changes = 3 * 3 + 1;
+    for (version, key) in [
+        (1, r#""pk":{"pknames":["a","b"],"pktypes":["integer","text"]}"#),
+        (2, r#""pk":[{"name":"a","type":"integer"},{"name":"b","type":"text"}]"#),
+    ] {
+        let options = format!("format-version {version} include-pk 1");
+        let output = peek_text(&mut connection, "wal2json", &options).concat();
+        assert_eq!(output.matches(key).count(), changes, "{output}");
+    }
+}
