@@ -138,7 +138,10 @@ impl Survey<'_> {
         let servers = match (&status, &self.settings.primary_conninfo) {
             (Some(status), _) => vec![status.upstream.clone()],
             (None, unset) if unset.is_empty() => Vec::new(),
-            (None, text) => ConnInfo::parse(text).and_then(|it| it.servers()).unwrap_or_default(),
+            (None, text) => ConnInfo::parse(text)
+                .and_then(ConnInfo::with_environment)
+                .and_then(|it| it.servers())
+                .unwrap_or_default(),
         };
         let address = |it: &ConnInfo| Address { host: it.host().to_owned(), port: it.port() };
         let mut lag = self.backlog.after(replayed);
