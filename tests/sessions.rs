@@ -1,5 +1,7 @@
 //! Sessions that wait: for each other's advisory locks, and for a standby's replay.
 
+mod timeouts;
+
 use crate::support::*;
 
 fn wait_for_event(node: &Node, event: &str) {

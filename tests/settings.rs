@@ -47,6 +47,110 @@ fn set_follows_its_transaction() {
     assert_eq!(session.sql("SELECT '2024-01-01 12:00Z'::timestamptz"), "2024-01-01 09:00:00-03");
 }
 
+#[test]
+fn tuning_is_checked_and_shown_and_refused_where_it_could_change_a_result() {
+    let primary = Node::primary();
+    let mut session = primary.connect_with(&[("options", "-c jit=false -c log_disconnections=on")]);
+    session
+        .sql("SET random_page_cost = 1.1; SET effective_cache_size = 100; SET enable_seqscan = f");
+    let shown = "SHOW random_page_cost; SHOW effective_cache_size; SHOW jit; SHOW temp_buffers";
+    assert_eq!(session.sql(shown), "1.1\n800kB\noff\n8MB");
+    let listed = "SELECT setting, unit, reset_val FROM pg_settings WHERE name LIKE 'effective%'";
+    assert_eq!(session.sql(listed), "100|8kB|524288");
+    assert_eq!(session.sql("RESET enable_seqscan; SELECT current_setting('enable_seqscan')"), "on");
+    assert_eq!(session.sql("SELECT set_config('vacuum_cost_delay', '1.5', true)"), "1500us");
+    primary.set("shared_buffers", "1GB");
+
+    session.sql(
+        "SET array_nulls = true; SET log_statement = 'all'; CREATE ROLE ann LOGIN; SET ROLE ann",
+    );
+    for (statement, code) in [
+        ("SET random_page_cost = -1", "22023"),
+        ("SET plan_cache_mode = sometimes", "22023"),
+        ("SET enable_everything = on", "42704"),
+        ("SET shared_buffers = '1GB'", "55P02"),
+        ("SET log_checkpoints = on", "55P02"),
+        ("SET log_disconnections = on", "55P02"),
+        ("SET log_statement = 'all'", "42501"),
+        ("SHOW shared_preload_libraries", "42501"),
+        ("SET array_nulls = off", "0A000"),
+        ("SET timezone_abbreviations = 'India'", "0A000"),
+        ("SET lc_numeric = 'de_DE.UTF-8'", "0A000"),
+    ] {
+        assert_eq!(session.sqlstate(statement), code, "{statement}");
+    }
+    let as_ann = Connection::open(&primary.port, &[("user", "ann"), ("log_statement", "none")]);
+    assert_eq!(as_ann.unwrap_err().code, "42501");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL 18: use tests/run"]
+fn tuning_takes_and_shows_the_values_that_postgresql_does() {
+    let (primary, oracle) = (Node::primary(), PostgreSql::start());
+    let (mut ours, mut theirs) = (primary.connect(), Connection::open(&oracle.port, &[]).unwrap());
+    let mut compared = 0;
+    // Strings name things of the machine. The names left out would disturb the oracle.
+    let tuning = "SELECT name, boot_val, min_val, max_val, enumvals[1] FROM pg_settings \
+        WHERE vartype <> 'string' AND context <> 'internal' AND name NOT IN ('max_stack_depth', 'ssl_max_protocol_version')";
+    for row in theirs.query(tuning).rows {
+        let name = row[0].as_deref().unwrap();
+        let is_ours = definitions().iter().any(|ours| ours.name == name);
+        if is_ours
+            || name.starts_with("transaction_")
+            || ours.query(&format!("SHOW {name}")).error.is_some()
+        {
+            continue;
+        }
+        for value in row[1..].iter().flatten().map(String::as_str).chain(["-7", "nonsense"]) {
+            let trial = format!("SELECT set_config('{name}', '{value}', true)");
+            let outcome = |answer: Answer| {
+                answer.error.as_ref().map_or(answer.text(), |error| error.code.clone())
+            };
+            let here = outcome(ours.query(&trial));
+            assert!(
+                here == "0A000" || here == outcome(theirs.query(&trial)),
+                "{trial} gave {here}"
+            );
+        }
+        compared += 1;
+    }
+    assert!(compared > 200, "{compared}");
+}
+
+/// The seconds until the kernel next probes the connection that the server on `port` has with
+/// `client`. The kernel lists them in hundredths, after a 2 for the keepalive timer.
+fn seconds_to_probe(port: &Port, client: u16) -> Option<u64> {
+    let ends = format!(":{:04X} 0100007F:{client:04X} ", port.number);
+    let sockets = fs::read_to_string("/proc/net/tcp").unwrap();
+    let timer = sockets.lines().find(|line| line.contains(&ends))?.split_whitespace().nth(5)?;
+    Some(u64::from_str_radix(timer.strip_prefix("02:")?, 16).unwrap() / 100)
+}
+
+#[test]
+fn keepalives_follow_the_file_on_every_connection_and_then_the_session() {
+    let primary = Node::primary();
+    let probed_within = |client: u16, range: std::ops::RangeInclusive<u64>| {
+        eventually("the keepalive timer", || match seconds_to_probe(&primary.port, client) {
+            Some(seconds) if range.contains(&seconds) => Ok(()),
+            other => Err(other),
+        });
+    };
+    primary.set("tcp_keepalives_idle", "500");
+    // It has not yet said which protocol it speaks.
+    let silent = std::net::TcpStream::connect(("127.0.0.1", primary.port.number)).unwrap();
+    probed_within(silent.local_addr().unwrap().port(), 400..=500);
+
+    let mut session = primary.connect();
+    let own_port = "SELECT client_port FROM pg_stat_activity WHERE pid = pg_backend_pid()";
+    let client = session.sql(own_port).parse().unwrap();
+    assert_eq!(session.sql("SET tcp_keepalives_idle = '20min'; SHOW tcp_keepalives_idle"), "1200");
+    probed_within(client, 1100..=1200);
+    session.sql("RESET tcp_keepalives_idle");
+    probed_within(client, 400..=500);
+    let system_count = fs::read_to_string("/proc/sys/net/ipv4/tcp_keepalive_probes").unwrap();
+    assert_eq!(session.sql("SHOW tcp_keepalives_count"), system_count.trim());
+}
+
 fn reference_row(definition: &Definition) -> String {
     let code = |text: &str| if text.is_empty() { String::new() } else { format!("`{text}`") };
     let values = match definition.shape() {
@@ -55,6 +159,7 @@ fn reference_row(definition: &Definition) -> String {
         Shape::Bool => "on, off".to_owned(),
         Shape::Enum(words) => words.join(", "),
         Shape::String => "text".to_owned(),
+        Shape::Real { min, max, .. } => format!("{min} to {max}"),
         Shape::Integer { unit, min, max } => {
             let unit = unit.map(|unit| format!(" {unit}")).unwrap_or_default();
             match max == i64::from(i32::MAX) {
@@ -67,6 +172,8 @@ fn reference_row(definition: &Definition) -> String {
         Context::Internal => "nothing",
         Context::Start => "restart",
         Context::Reload => "reload",
+        Context::Connect => "a superuser's start-up",
+        Context::Superuser => "a superuser's `SET`",
         Context::User => "`SET`",
     };
     let default = definition.default.replace(env!("CARGO_PKG_VERSION"), "VERSION");

@@ -1,11 +1,13 @@
 //! The command loop: read a message, act on it, say when ready for the next.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use wakeline_sql::Session;
+use wakeline_sql::{Session, TransactionStatus};
 use wakeline_types::memory::Reservation;
 use wakeline_types::{Backend, Error, Result};
 
+use crate::idle::IdleLimit;
 use crate::replication::{self, Replication};
 use crate::results::Results;
 use crate::wire::{Fields, Kind, Message, Wire, violation};
@@ -40,17 +42,39 @@ impl<'a> Client<'a> {
         // A stream has no end at which to give room back.
         let reservation = self.replication.is_none().then(Reservation::for_this_thread);
         loop {
-            match next {
+            self.wire.follow_settings(self.session.settings().current());
+            let idle_limit = match next {
                 Next::Ready => {
                     reservation.iter().for_each(Reservation::clear);
                     self.say_ready()?;
+                    self.idle_limit()
                 }
-                Next::Read | Next::SkipToSync => {}
+                // As in PostgreSQL, a client that has not yet sent its Sync is not idle.
+                Next::Read | Next::SkipToSync => None,
                 Next::Close => return Ok(()),
-            }
-            let message = self.backend.idle(|| self.wire.read_message())??;
+            };
+            let message = self.next_message(idle_limit)?;
             if next != Next::SkipToSync || matches!(message.kind, Kind::Sync | Kind::Terminate) {
                 next = self.act_on(&message)?;
+            }
+        }
+    }
+
+    fn idle_limit(&self) -> Option<IdleLimit> {
+        let in_transaction = self.session.status() != TransactionStatus::Idle
+            || self.replication.as_ref().is_some_and(Replication::holds_snapshot);
+        IdleLimit::begin(self.session.settings().current(), in_transaction)
+    }
+
+    fn next_message(&mut self, limit: Option<IdleLimit>) -> Result<Message> {
+        loop {
+            let deadline = self.backend.wake_by(limit.map(|limit| limit.deadline));
+            // If it is the transaction's time that is up, `idle` fails.
+            if let Some(message) = self.backend.idle(|| self.wire.read_message(deadline))?? {
+                return Ok(message);
+            }
+            if let Some(limit) = limit.filter(|limit| limit.deadline <= Instant::now()) {
+                return Err(limit.exceeded());
             }
         }
     }
@@ -82,7 +106,7 @@ impl<'a> Client<'a> {
         fields.end()?;
         let mut results = Results::new(self.wire, &self.backend);
         if let Some(replication) = &mut self.replication {
-            replication.release_holds();
+            replication.release_holds(&self.backend);
             if replication::is_command(text) {
                 return replication.run(text, &self.session, &mut results).inspect_err(|error| {
                     // Nobody may be watching the other end of a stream. Others log the rest.

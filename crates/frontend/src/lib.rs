@@ -21,6 +21,7 @@ mod extended;
 mod frontend;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod idle;
 mod log;
 mod replication;
 mod results;

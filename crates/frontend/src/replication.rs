@@ -13,7 +13,7 @@ mod streaming;
 use wakeline_backup::Backup;
 use wakeline_engine::{Engine, ExportedSnapshot};
 use wakeline_feedback::SenderState;
-use wakeline_sql::{Output, Session, TransactionStatus};
+use wakeline_sql::{Output, Session, TransactionStatus, TransactionTimer};
 use wakeline_timeline::history_file_name;
 use wakeline_types::{Backend, BackendState, Error, Result, SqlState, TimelineId, Timestamp};
 use wakeline_value::Type;
@@ -34,17 +34,31 @@ pub(crate) struct Replication {
     backup: Option<Backup>,
     /// That of the slot which the last command made.
     snapshot: Option<ExportedSnapshot>,
+    /// PostgreSQL keeps a transaction open for that snapshot, so it has a transaction's limits.
+    snapshot_timer: TransactionTimer,
 }
 
 impl Replication {
     pub fn new(sender: Sender, database: Option<String>) -> Replication {
-        Replication { sender, database, backup: None, snapshot: None }
+        Replication {
+            sender,
+            database,
+            backup: None,
+            snapshot: None,
+            snapshot_timer: TransactionTimer::default(),
+        }
     }
 
     /// A client that goes on to something else has the log that its backup needs, and has imported
     /// its slot's snapshot.
-    pub fn release_holds(&mut self) {
-        (self.backup, self.snapshot) = (None, None);
+    pub fn release_holds(&mut self, backend: &Backend) {
+        self.backup = None;
+        self.snapshot = None;
+        self.snapshot_timer.stop(backend);
+    }
+
+    pub fn holds_snapshot(&self) -> bool {
+        self.snapshot.is_some()
     }
 
     pub fn run(
@@ -82,7 +96,11 @@ impl Replication {
             Command::IdentifySystem => self.identify_system(engine, results)?,
             Command::TimelineHistory(timeline) => timeline_history(engine, timeline, results)?,
             Command::CreateSlot(request) => {
-                self.snapshot = slots::create(session, request, results)?
+                self.snapshot = slots::create(session, request, results)?;
+                if self.snapshot.is_some() {
+                    let timeout = settings.current().transaction_timeout;
+                    self.snapshot_timer.start(results.backend, timeout);
+                }
             }
             Command::ReadSlot { name } => slots::read(engine, &name, results)?,
             Command::DropSlot { name, wait } => {

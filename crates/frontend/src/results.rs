@@ -1,5 +1,6 @@
 //! Sends what statements and commands produce, as fast as the client takes it.
 
+use wakeline_settings::Settings;
 use wakeline_sql::{CopyLink, Output, ResultColumn};
 use wakeline_types::{Backend, Error, Result};
 use wakeline_value::{Style, Type, Value};
@@ -39,6 +40,10 @@ impl<'a> Results<'a> {
 }
 
 impl Output for Results<'_> {
+    fn follow_settings(&mut self, settings: &Settings) {
+        self.wire.follow_settings(settings);
+    }
+
     fn describe(&mut self, columns: &[ResultColumn]) -> Result<()> {
         self.wire.outbox.result_description(Some(columns), &[])
     }

@@ -15,9 +15,10 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::net::{RecvFlags, recv, sockopt};
+use rustix::net::{RecvFlags, recv};
 use rustls::ServerConnection;
 use wakeline_auth::{ServerTls, describe_tls};
+use wakeline_settings::{Settings, TcpOptions};
 use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
 
 pub(crate) use self::fields::{Fields, violation};
@@ -32,19 +33,21 @@ pub(crate) struct Wire {
     /// What ties a SCRAM exchange to the certificate that this connection was shown.
     pub binding: Option<Arc<[u8]>>,
     peer: Option<SocketAddr>,
+    /// Those that the session has given the socket. Until then it has the node's.
+    tcp_options: Option<TcpOptions>,
     inbox: Inbox,
     pub outbox: Outbox,
 }
 
 impl Wire {
     pub fn new(socket: TcpStream) -> Wire {
-        // These fail only on a socket that is already broken, which its first read will tell.
+        // This fails only on a socket that is already broken, which its first read will tell.
         let _ = socket.set_nodelay(true);
-        let _ = sockopt::set_socket_keepalive(&socket, true);
         Wire {
             peer: socket.peer_addr().ok(),
             socket: Socket { tcp: Arc::new(socket), tls: None },
             binding: None,
+            tcp_options: None,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
         }
@@ -52,6 +55,14 @@ impl Wire {
 
     pub fn peer(&self) -> Option<SocketAddr> {
         self.peer
+    }
+
+    /// Takes up the session's values of the settings that concern the connection itself.
+    pub fn follow_settings(&mut self, settings: &Settings) {
+        let options = settings.tcp_options();
+        if self.tcp_options.replace(options) != Some(options) {
+            options.apply(self.socket.tcp.as_fd());
+        }
     }
 
     /// The version and cipher suite, if the connection has TLS.
@@ -114,11 +125,16 @@ impl Wire {
         }
     }
 
-    /// Blocks until the next message is whole.
-    pub fn read_message(&mut self) -> Result<Message> {
+    /// Blocks until the next message is whole, or gives up at `deadline`.
+    pub fn read_message(&mut self, deadline: Option<Instant>) -> Result<Option<Message>> {
         loop {
             if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
-                return Ok(message);
+                return Ok(Some(message));
+            }
+            if let Some(deadline) = deadline
+                && !self.socket.await_input(deadline).map_err(cannot_wait)?
+            {
+                return Ok(None);
             }
             self.receive(RecvFlags::empty())?;
         }
@@ -133,7 +149,8 @@ impl Wire {
             }
             if !self.receive(RecvFlags::DONTWAIT)? {
                 let event = WaitEvent::new("Client", "ClientRead");
-                backend.showing(event, || self.wait_until(Interest::Read, backend, None))?;
+                let deadline = backend.wake_by(None);
+                backend.showing(event, || self.wait_until(Interest::Read, backend, deadline))?;
             }
         }
     }

@@ -3,6 +3,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -129,7 +130,9 @@ impl Router {
             match listener.accept().await {
                 Ok((socket, _)) => {
                     failing = false;
-                    let deadline = Instant::now() + self.config.current().authentication_timeout;
+                    let settings = self.config.current();
+                    settings.tcp_options().apply(socket.as_fd());
+                    let deadline = Instant::now() + settings.authentication_timeout;
                     tokio::spawn(timeout_at(deadline, self.clone().route(socket, deadline)));
                 }
                 Err(cause) => {

@@ -12,7 +12,7 @@ use wakeline_types::{Error, Notifier, Result, SqlState};
 
 use crate::definition::Parameter;
 use crate::file::{self, Assignment, Reader, assignment_line};
-use crate::foreign::means_nothing;
+use crate::foreign::{is_skipped, means_nothing};
 use crate::{Context, Settings, definitions};
 
 /// The file that people edit.
@@ -47,7 +47,7 @@ impl Sources {
     fn read(&self) -> Result<Vec<(Parameter, Assignment)>> {
         let mut seen = HashSet::new();
         let mut winners = Vec::new();
-        for line in self.lines()?.rev().filter(|line| !means_nothing(&line.name, &line.value)) {
+        for line in self.lines()?.rev().filter(|line| !is_skipped(&line.name, &line.value)) {
             let parameter = Parameter::find(&line.name).map_err(|error| line.blame(error))?;
             parameter.check_changeable(Context::Start).map_err(|error| line.blame(error))?;
             if seen.insert(parameter.name().to_owned()) {
@@ -191,7 +191,8 @@ fn reloaded(
         }
     }
     for definition in definitions() {
-        let Err(refusal) = definition.check_changeable(Context::Reload) else { continue };
+        let allowed = definition.context.check_changeable(definition.name, Context::Reload);
+        let Err(refusal) = allowed else { continue };
         if definition.context == Context::Start && (definition.show)(old) != (definition.show)(&new)
         {
             problems.push(refusal);
@@ -255,6 +256,18 @@ mod tests {
             let error = Config::load(directory.path(), &[]).err().unwrap();
             assert!(error.message.contains(line.split(' ').next().unwrap()), "{error}");
             assert!(error.message.ends_with("postgresql.conf\" line 2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_file_may_hold_the_tuning_of_any_release_but_none_that_changes_results() {
+        let tuning = "shared_buffers = 1GB\nlc_time = 'de_DE.UTF-8'\nvacuum_defer_cleanup_age = 0";
+        let config = Config::load(directory_with(tuning).path(), &[]).unwrap();
+        assert_eq!(config.passed_over().len(), 3);
+        assert_eq!(Vec::from_iter(config.current().tuning.values()), ["1GB"]);
+        for line in ["array_nulls = off", "timezone_abbreviations = India"] {
+            let error = Config::load(directory_with(line).path(), &[]).err().unwrap();
+            assert_eq!(error.code, SqlState::FEATURE_NOT_SUPPORTED);
         }
     }
 

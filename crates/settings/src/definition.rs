@@ -3,6 +3,7 @@
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::table::TABLE;
+use crate::tuning::Tuning;
 use crate::{Settings, Shape};
 
 /// The longest value that any setting takes.
@@ -17,7 +18,11 @@ pub enum Context {
     Start,
     /// Also when the files are reloaded.
     Reload,
-    /// Also in a session, with `SET`.
+    /// Also in a superuser's start-up message.
+    Connect,
+    /// Also in a superuser's session, with `SET`.
+    Superuser,
+    /// Also in anyone's session.
     User,
 }
 
@@ -28,9 +33,36 @@ impl Context {
             Context::Internal => "internal",
             Context::Start => "postmaster",
             Context::Reload => "sighup",
+            Context::Connect => "superuser-backend",
+            Context::Superuser => "superuser",
             Context::User => "user",
         }
     }
+
+    /// Fails unless the setting `name`, which has this context, may change on `occasion`.
+    pub(crate) fn check_changeable(self, name: &str, occasion: Context) -> Result<()> {
+        let (refusal, hint) = match self {
+            context if context >= occasion => return Ok(()),
+            Context::Internal => ("changed", "It can only be shown."),
+            Context::Start => {
+                ("changed without restarting the server", "It is read at start-up only.")
+            }
+            Context::Reload => {
+                ("changed now", "Use ALTER SYSTEM, and then SELECT pg_reload_conf().")
+            }
+            Context::Connect => {
+                ("set after connection start", "Put it among the options of the connection.")
+            }
+            Context::Superuser | Context::User => return Err(for_superusers(name)),
+        };
+        let message = format!("parameter \"{name}\" cannot be {refusal}");
+        Err(Error::new(SqlState::CANT_CHANGE_RUNTIME_PARAM, message).hint(hint))
+    }
+}
+
+pub(crate) fn for_superusers(name: &str) -> Error {
+    let message = format!("permission denied to set parameter \"{name}\"");
+    Error::new(SqlState::INSUFFICIENT_PRIVILEGE, message).hint("Only a superuser may set it.")
 }
 
 #[derive(Debug)]
@@ -64,20 +96,6 @@ impl Definition {
         check_length(self.name, text)?;
         (self.parse_into)(settings, self.name, text)
     }
-
-    /// Fails unless the setting may change on `occasion`.
-    pub(crate) fn check_changeable(&self, occasion: Context) -> Result<()> {
-        let (when, hint) = match self.context {
-            context if context >= occasion => return Ok(()),
-            Context::Internal => ("", "It can only be shown."),
-            Context::Start => (" without restarting the server", "It is read at start-up only."),
-            Context::Reload | Context::User => {
-                (" now", "Use ALTER SYSTEM, and then SELECT pg_reload_conf().")
-            }
-        };
-        let message = format!("parameter \"{}\" cannot be changed{when}", self.name);
-        Err(Error::new(SqlState::CANT_CHANGE_RUNTIME_PARAM, message).hint(hint))
-    }
 }
 
 /// Every setting, grouped by subject.
@@ -88,6 +106,7 @@ pub fn definitions() -> &'static [Definition] {
 /// What a name refers to.
 pub(crate) enum Parameter {
     Known(&'static Definition),
+    Tuning(&'static Tuning),
     /// A dotted name, in lower case, under which an application keeps a string of its own.
     Custom(String),
 }
@@ -98,7 +117,7 @@ impl Parameter {
             return Ok(Parameter::Known(definition));
         }
         if !name.contains('.') {
-            return Err(unrecognized(name));
+            return Tuning::find(name).map(Parameter::Tuning).ok_or_else(|| unrecognized(name));
         }
         check_length("name", name)?;
         if !name.split('.').all(is_identifier) {
@@ -112,20 +131,32 @@ impl Parameter {
     pub(crate) fn name(&self) -> &str {
         match self {
             Parameter::Known(definition) => definition.name,
+            Parameter::Tuning(tuning) => tuning.name,
             Parameter::Custom(name) => name,
         }
     }
 
-    pub(crate) fn check_changeable(&self, occasion: Context) -> Result<()> {
+    pub(crate) fn context(&self) -> Context {
         match self {
-            Parameter::Known(definition) => definition.check_changeable(occasion),
-            Parameter::Custom(_) => Ok(()),
+            Parameter::Known(definition) => definition.context,
+            Parameter::Tuning(tuning) => tuning.context,
+            Parameter::Custom(_) => Context::User,
         }
+    }
+
+    pub(crate) fn check_changeable(&self, occasion: Context) -> Result<()> {
+        self.context().check_changeable(self.name(), occasion)
     }
 
     pub(crate) fn assign(&self, settings: &mut Settings, text: &str) -> Result<()> {
         match self {
             Parameter::Known(definition) => definition.assign(settings, text),
+            Parameter::Tuning(tuning) => {
+                check_length(tuning.name, text)?;
+                tuning.read(text)?;
+                settings.tuning.insert(tuning.name, text.to_owned());
+                Ok(())
+            }
             Parameter::Custom(name) => {
                 check_length(name, text)?;
                 settings.custom.insert(name.clone(), text.to_owned());

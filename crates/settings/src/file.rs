@@ -145,17 +145,11 @@ pub fn without_passwords(bytes: Vec<u8>) -> Vec<u8> {
     lines().map(|line| cleaned(line).unwrap_or_else(|| line.to_owned())).collect::<String>().into()
 }
 
-/// Bytes that are not text become U+FFFD, which is an error everywhere but in a comment.
+/// The text is UTF-8 unless a byte order mark says otherwise. Bytes that are not text become
+/// U+FFFD, which is an error everywhere but in a comment.
 pub(crate) fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    }
+    let (text, _encoding, _had_errors) = encoding_rs::UTF_8.decode(bytes);
+    text.into_owned()
 }
 
 pub(crate) fn parse(text: &str, path: &Path) -> Result<Vec<Assignment>> {

@@ -22,17 +22,36 @@ pub(crate) trait Kind<T> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Shape {
     Bool,
-    Integer { unit: Option<&'static str>, min: i64, max: i64 },
+    Integer {
+        unit: Option<&'static str>,
+        min: i64,
+        max: i64,
+    },
+    /// Its limits are as `pg_settings` shows them.
+    Real {
+        unit: Option<&'static str>,
+        min: String,
+        max: String,
+    },
     Enum(Vec<&'static str>),
     String,
 }
 
 impl Shape {
+    /// The `unit` column of `pg_settings`.
+    pub fn unit(&self) -> Option<&'static str> {
+        match self {
+            Shape::Integer { unit, .. } | Shape::Real { unit, .. } => *unit,
+            Shape::Bool | Shape::Enum(_) | Shape::String => None,
+        }
+    }
+
     /// The `vartype` column of `pg_settings`.
     pub fn type_name(&self) -> &'static str {
         match self {
             Shape::Bool => "bool",
             Shape::Integer { .. } => "integer",
+            Shape::Real { .. } => "real",
             Shape::Enum(_) => "enum",
             Shape::String => "string",
         }

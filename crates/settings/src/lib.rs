@@ -6,7 +6,8 @@
 //!
 //! Invariants:
 //! - Every value in a [`Settings`] that this crate made has passed its setting's checks.
-//! - A value that we could not honour is refused (0A000), never accepted and ignored.
+//! - A value that we could not honour is refused (0A000), never accepted and ignored. Only
+//!   PostgreSQL's tuning, which cannot change a result, is accepted and has no effect.
 //! - A published [`Settings`] never changes; a reload publishes a new one.
 //!
 //! Lock order: [`Config`]'s writer lock, then its current values. Waiters are woken under neither.
@@ -26,7 +27,9 @@ mod quantity;
 mod session;
 mod standbys;
 mod table;
+mod tcp;
 mod text;
+mod tuning;
 
 pub use archive::{
     ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline,
@@ -42,4 +45,6 @@ pub use quantity::{parse_size, parse_timeout};
 pub use session::{SessionSettings, SettingRow, SettingsMark};
 pub use standbys::SynchronousStandbys;
 pub use table::Settings;
+pub use tcp::TcpOptions;
 pub use text::split_identifiers;
+pub use tuning::is_private_tuning;

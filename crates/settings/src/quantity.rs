@@ -30,21 +30,32 @@ pub(crate) enum Unit {
     Count,
     Bytes,
     Kilobytes,
+    /// PostgreSQL's pages, of 8 kB.
+    Pages,
     Megabytes,
     Milliseconds,
     Seconds,
+    Minutes,
 }
 
 impl Unit {
+    /// The `unit` column of `pg_settings`.
+    fn name(self) -> Option<&'static str> {
+        let (_, (suffix, _)) = self.scale();
+        Some(suffix).filter(|suffix| !suffix.is_empty())
+    }
+
     /// The suffixes allowed, and this unit's own suffix and size among them.
     fn scale(self) -> (Scale, (&'static str, i64)) {
         match self {
             Unit::Count => (&[], ("", 1)),
             Unit::Bytes => (SIZES, SIZES[0]),
             Unit::Kilobytes => (SIZES, SIZES[1]),
+            Unit::Pages => (SIZES, ("8kB", 8 << 10)),
             Unit::Megabytes => (SIZES, SIZES[2]),
             Unit::Milliseconds => (TIMES, TIMES[1]),
             Unit::Seconds => (TIMES, TIMES[2]),
+            Unit::Minutes => (TIMES, TIMES[3]),
         }
     }
 }
@@ -69,7 +80,7 @@ macro_rules! integer_amounts {
     )*};
 }
 
-integer_amounts!(u16, i32, u64, usize);
+integer_amounts!(u16, i32, u32, i64, u64, usize);
 
 impl Amount for Duration {
     fn from_smallest(amount: i64) -> Self {
@@ -129,6 +140,56 @@ impl<T: Amount> Kind<Option<T>> for Optional {
     }
 }
 
+/// A number that may have a fraction. It is kept as a number of its unit.
+pub(crate) struct Real(pub Unit, pub RangeInclusive<f64>);
+
+impl Kind<f64> for Real {
+    fn parse(&self, name: &str, text: &str) -> Result<f64> {
+        let Real(unit, range) = self;
+        let units = read_units(*unit, name, text)?;
+        if !range.contains(&units) {
+            let shown = [units, *range.start(), *range.end()].map(six_digits);
+            return Err(out_of_range(*unit, name, shown));
+        }
+        Ok(units)
+    }
+
+    fn show(&self, value: &f64) -> String {
+        let (scale, (_, own_size)) = self.0.scale();
+        let amount = value * own_size as f64;
+        let whole = scale.iter().rev().find(|(_, size)| (amount / *size as f64).fract() == 0.0);
+        match whole.or(scale.first()).filter(|_| amount > 0.0) {
+            Some((suffix, size)) => format!("{}{suffix}", six_digits(amount / *size as f64)),
+            None => six_digits(*value),
+        }
+    }
+
+    fn show_bare(&self, value: &f64) -> String {
+        six_digits(*value)
+    }
+
+    fn shape(&self) -> Shape {
+        let Real(unit, range) = self;
+        Shape::Real {
+            unit: unit.name(),
+            min: six_digits(*range.start()),
+            max: six_digits(*range.end()),
+        }
+    }
+}
+
+/// Writes a number as C's `%g` does.
+fn six_digits(number: f64) -> String {
+    let scientific = format!("{number:.5e}");
+    let Some((digits, exponent)) = scientific.split_once('e') else { return scientific };
+    match exponent.parse().unwrap_or(0) {
+        -4..=5 => scientific.parse().unwrap_or(number).to_string(),
+        exponent => {
+            format!("{}e{exponent:+03}", digits.trim_end_matches('0').trim_end_matches('.'))
+        }
+    }
+}
+
 /// Reads a time as the timeout settings do: in milliseconds unless it says otherwise, and 0 for none.
 pub fn parse_timeout(text: &str) -> Result<Option<Duration>> {
     Optional(Unit::Milliseconds, 0..=MAX).parse("timeout", text)
@@ -150,9 +211,7 @@ fn units(unit: Unit, value: &impl Amount) -> i64 {
 }
 
 fn shape(unit: Unit, range: &RangeInclusive<i64>) -> Shape {
-    let (_, (suffix, _)) = unit.scale();
-    let unit = Some(suffix).filter(|suffix| !suffix.is_empty());
-    Shape::Integer { unit, min: *range.start(), max: *range.end() }
+    Shape::Integer { unit: unit.name(), min: *range.start(), max: *range.end() }
 }
 
 /// Uses the largest suffix that needs no fraction.
@@ -165,12 +224,13 @@ fn show_units(unit: Unit, units: i64) -> String {
     }
 }
 
-fn parse_units(unit: Unit, range: &RangeInclusive<i64>, name: &str, text: &str) -> Result<i64> {
-    let (scale, (own_suffix, own_size)) = unit.scale();
+/// Reads a number with any suffix, as a number of `unit`.
+fn read_units(unit: Unit, name: &str, text: &str) -> Result<f64> {
+    let (scale, (_, own_size)) = unit.scale();
     let malformed = || {
         let suffixes: Vec<_> = scale.iter().map(|(suffix, _)| *suffix).collect();
         invalid_value(name, text).hint(match suffixes.is_empty() {
-            true => "Write a whole number.".to_owned(),
+            true => "Write a number.".to_owned(),
             false => format!("Write a number and one of the units {}.", suffixes.join(", ")),
         })
     };
@@ -179,19 +239,29 @@ fn parse_units(unit: Unit, range: &RangeInclusive<i64>, name: &str, text: &str) 
         "" => own_size,
         suffix => scale.iter().find(|(known, _)| *known == suffix).ok_or_else(malformed)?.1,
     };
-    let units = (number * size as f64 / own_size as f64).round_ties_even();
+    Ok(number * size as f64 / own_size as f64)
+}
+
+fn parse_units(unit: Unit, range: &RangeInclusive<i64>, name: &str, text: &str) -> Result<i64> {
+    let units = read_units(unit, name, text)?.round_ties_even();
     if units.abs() > MAX.max(*range.end()) as f64 {
         return Err(invalid_value(name, text).hint("Value exceeds integer range."));
     }
     let units = units as i64;
     if !range.contains(&units) {
-        let [value, min, max] = [units, *range.start(), *range.end()]
-            .map(|units| format!("{units} {own_suffix}").trim_end().to_owned());
-        let message =
-            format!("{value} is outside the valid range for parameter \"{name}\" ({min} .. {max})");
-        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
+        let shown = [units, *range.start(), *range.end()].map(|units| units.to_string());
+        return Err(out_of_range(unit, name, shown));
     }
     Ok(units)
+}
+
+/// `numbers` are the value, the least allowed and the most.
+fn out_of_range(unit: Unit, name: &str, numbers: [String; 3]) -> Error {
+    let suffix = unit.name().map(|name| format!(" {name}")).unwrap_or_default();
+    let [value, min, max] = numbers.map(|number| number + &suffix);
+    let message =
+        format!("{value} is outside the valid range for parameter \"{name}\" ({min} .. {max})");
+    Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
 }
 
 /// Splits off a leading number: decimal, or a whole one in hexadecimal (`0x10`) or octal (`010`).

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::definition::{Parameter, unrecognized};
+use crate::definition::{Parameter, for_superusers, unrecognized};
 use crate::kind::Dates;
-use crate::{Config, Context, Definition, Identity, Settings, definitions};
+use crate::tuning::Tuning;
+use crate::{Config, Context, Definition, Identity, Settings, Shape, definitions};
 
 const CUSTOM_NAMES_MAX: usize = 1000;
 
@@ -48,17 +49,15 @@ pub struct SettingRow {
     pub name: &'static str,
     /// As `SHOW` gives it, such as `1GB`.
     pub value: String,
-    /// As `pg_settings` gives it: a bare number of `unit`, such as `1024`.
+    /// As `pg_settings` gives it: a bare number of its unit, such as `1024`.
     pub setting: String,
-    pub unit: Option<&'static str>,
     pub description: String,
     pub context: &'static str,
-    pub vartype: &'static str,
+    pub shape: Shape,
     /// The default, in the form of `setting`.
     pub boot_value: String,
     /// What `RESET` would give, in the form of `setting`.
     pub reset_value: String,
-    pub definition: &'static Definition,
 }
 
 impl SessionSettings {
@@ -86,12 +85,22 @@ impl SessionSettings {
             |name: &str| !["user", "database", "replication", "options"].contains(&name);
         wanted.extend(startup.iter().filter(|(name, _)| is_setting(name)).cloned());
         for (name, value) in wanted {
-            let name = session.check(&name, Some(&value))?;
+            let name = session.check(&name, Some(&value), Context::Connect)?;
             let value = session.completed(&name, &value)?;
             session.startup.insert(name, value);
         }
         session.rebuild();
         Ok(session)
+    }
+
+    /// Once the user is known: fails if the start-up message set what is not for that user to set.
+    pub fn check_startup_privileges(&self) -> Result<()> {
+        for name in self.startup.keys() {
+            if !self.login.superuser && Parameter::find(name)?.context() != Context::User {
+                return Err(for_superusers(name));
+            }
+        }
+        Ok(())
     }
 
     /// Picks up a reload. Call it between statements, so that each sees one set of values.
@@ -122,7 +131,10 @@ impl SessionSettings {
     /// The setting's canonical name, and its value.
     pub fn show(&self, name: &str) -> Result<(String, String)> {
         match Parameter::find(name).map_err(|_| unrecognized(name))? {
-            Parameter::Known(known) => Ok((known.name.to_owned(), (known.show)(&self.current))),
+            Parameter::Known(known) => {
+                Ok((known.name.to_owned(), self.shown(known.name, known.show)))
+            }
+            Parameter::Tuning(tuning) => Ok((tuning.name.to_owned(), tuning.show(&self.current))),
             Parameter::Custom(name) => match self.current.custom.get(&name) {
                 Some(value) => Ok((name, value.clone())),
                 None if self.custom_names.contains(&name) => Ok((name, String::new())),
@@ -132,9 +144,10 @@ impl SessionSettings {
     }
 
     /// Sets a value for the session or, if `local`, until [`commit`](Self::commit). `None` goes
-    /// back to what the session would have had without `SET`.
+    /// back to what the session would have had without `SET`. For a user who is no superuser, call
+    /// [`check_anyone_may_set`](Self::check_anyone_may_set) first.
     pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
-        let name = self.check(name, value)?;
+        let name = self.check(name, value, Context::Superuser)?;
         let value = value.map(|value| self.completed(&name, value)).transpose()?;
         let changes = Arc::make_mut(&mut self.changes);
         if local {
@@ -146,6 +159,10 @@ impl SessionSettings {
         }
         self.rebuild();
         Ok(())
+    }
+
+    pub fn check_anyone_may_set(name: &str) -> Result<()> {
+        Parameter::find(name)?.check_changeable(Context::User)
     }
 
     /// Who logged in, whatever has been set since.
@@ -205,27 +222,29 @@ impl SessionSettings {
         }
     }
 
-    /// Every setting but the custom ones, ordered by name.
+    /// Every setting of ours, and the tuning that has been given a value, ordered by name.
     pub fn rows(&self) -> Vec<SettingRow> {
         let (defaults, reset) = (Settings::default(), self.build(&Changes::default()));
-        let row = |definition: &'static Definition| {
-            let shape = definition.shape();
-            SettingRow {
-                name: definition.name,
-                value: (definition.show)(&self.current),
-                setting: (definition.show_bare)(&self.current),
-                unit: if let crate::Shape::Integer { unit, .. } = shape { unit } else { None },
-                description: definition.description(),
-                context: definition.context.as_str(),
-                vartype: shape.type_name(),
-                boot_value: (definition.show_bare)(&defaults),
-                reset_value: (definition.show_bare)(&reset),
-                definition,
-            }
+        let row = |definition: &Definition| SettingRow {
+            name: definition.name,
+            value: self.shown(definition.name, definition.show),
+            setting: self.shown(definition.name, definition.show_bare),
+            description: definition.description(),
+            context: definition.context.as_str(),
+            shape: definition.shape(),
+            boot_value: (definition.show_bare)(&defaults),
+            reset_value: (definition.show_bare)(&reset),
         };
         let mut rows: Vec<_> = definitions().iter().map(row).collect();
+        let tuning = self.current.tuning.keys().filter_map(|name| Tuning::find(name));
+        rows.extend(tuning.map(|tuning| tuning.row(&self.current, &reset)));
         rows.sort_by_cached_key(|row| row.name.to_ascii_lowercase());
         rows
+    }
+
+    /// The value in effect, which `show` gives unless the system has a say in it.
+    fn shown(&self, name: &str, show: fn(&Settings) -> String) -> String {
+        self.current.tcp_options().show(name).unwrap_or_else(|| show(&self.current))
     }
 
     /// The ParameterStatus values that the client has not been told; all of them at first.
@@ -243,9 +262,9 @@ impl SessionSettings {
     }
 
     /// Checks that a session may make this change, and returns the canonical name.
-    fn check(&mut self, name: &str, value: Option<&str>) -> Result<String> {
+    fn check(&mut self, name: &str, value: Option<&str>, occasion: Context) -> Result<String> {
         let parameter = Parameter::find(name)?;
-        parameter.check_changeable(Context::User)?;
+        parameter.check_changeable(occasion)?;
         if let Some(value) = value {
             parameter.assign(&mut self.current.clone(), value)?;
         }

@@ -39,6 +39,8 @@ macro_rules! settings {
             $($(#[doc = $line])+ pub $field: $type,)*
             /// The values of dotted names, which belong to applications.
             pub custom: BTreeMap<String, String>,
+            /// The values given to PostgreSQL's tuning, which are only kept to be shown.
+            pub tuning: BTreeMap<&'static str, String>,
         }
 
         impl Default for Settings {
@@ -46,6 +48,7 @@ macro_rules! settings {
                 Settings {
                     $($field: $kind.parse(stringify!($field), $default).expect("a valid default"),)*
                     custom: BTreeMap::new(),
+                    tuning: BTreeMap::new(),
                 }
             }
         }
@@ -88,6 +91,15 @@ settings! {
     ssl_min_protocol_version: String = "TLSv1.2", Reload, Text(text::tls_version);
     /// How long a new connection may take to authenticate.
     authentication_timeout: Duration = "1min", Reload, Number(Seconds, 1..=600);
+    /// How long a connection may be silent before TCP probes it. 0 is the system's default.
+    tcp_keepalives_idle: Option<Duration> = "0", User, Optional(Seconds, 0..=MAX);
+    /// The time between those probes. 0 is the system's default.
+    tcp_keepalives_interval: Option<Duration> = "0", User, Optional(Seconds, 0..=MAX);
+    /// How many probes may go unanswered before the connection is ended. 0 is the system's default.
+    tcp_keepalives_count: Option<u32> = "0", User, Optional(Count, 0..=MAX);
+    /// How long sent data may go unacknowledged before the connection is ended. 0 is the system's
+    /// default.
+    tcp_user_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
     /// The names by which HTTP clients that give no password may call this server, besides
     /// `localhost` and its addresses, separated by commas.
     http_host_names: String = "", Reload, Text(text::host_names);
@@ -212,6 +224,15 @@ settings! {
     statement_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
     /// How long a statement may wait for one lock. 0 sets no limit.
     lock_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
+    /// How long a transaction may last before its connection is ended. 0 sets no limit.
+    transaction_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
+    /// How long a client may be idle in a transaction before its connection is ended. 0 sets no
+    /// limit.
+    idle_in_transaction_session_timeout: Option<Duration> =
+        "0", User, Optional(Milliseconds, 0..=MAX);
+    /// How long a client may be idle outside a transaction before its connection is ended. 0 sets
+    /// no limit.
+    idle_session_timeout: Option<Duration> = "0", User, Optional(Milliseconds, 0..=MAX);
     /// The format of intervals.
     interval_style as "IntervalStyle": IntervalForm = "postgres", User + REPORTED, Choice;
     /// The format of `bytea` values.
@@ -241,13 +262,6 @@ settings! {
     date_style as "DateStyle": DateStyle = "ISO, MDY", User + REPORTED, Dates;
     /// Backslashes in string literals are ordinary characters. Only the default is supported.
     standard_conforming_strings: bool = "on", User + REPORTED, Only(Switch, "on");
-    /// How long a transaction may last. Only the default, no limit, is supported.
-    transaction_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
-    /// How long a transaction may be idle. Only the default, no limit, is supported.
-    idle_in_transaction_session_timeout: Option<Duration> =
-        "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
-    /// How long a session may be idle. Only the default, no limit, is supported.
-    idle_session_timeout: Option<Duration> = "0", User, Only(Optional(Milliseconds, 0..=MAX), "0");
     /// Changes nothing, as there are no row security policies.
     row_security: bool = "on", User, Switch;
     /// Changes nothing, as every scan begins at the table's beginning.

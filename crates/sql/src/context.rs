@@ -18,6 +18,7 @@ use crate::functions::{Guard, SESSION_FUNCTIONS};
 use crate::output::{Format, client_text};
 use crate::portal::Portals;
 use crate::prepared::PreparedStatements;
+use crate::session::TransactionTimer;
 
 pub struct Context {
     /// Shared only within a call, so that a write can evaluate expressions as it goes. It comes
@@ -43,6 +44,7 @@ pub struct Context {
     /// The `TimeZone` that `style` was made from.
     styled_zone: String,
     pub transaction_start: Timestamp,
+    pub transaction_timer: TransactionTimer,
     pub query_start: Timestamp,
     /// What each sequence last gave this session.
     pub sequence_values: HashMap<Oid, i64>,
@@ -74,6 +76,7 @@ impl Context {
             style: Style::default(),
             styled_zone: "UTC".into(),
             transaction_start: Timestamp::now(),
+            transaction_timer: TransactionTimer::default(),
             query_start: Timestamp::now(),
             sequence_values: HashMap::new(),
             last_sequence: None,
@@ -138,6 +141,7 @@ impl Context {
         if let Some(transaction) = &self.transaction {
             transaction.set_lock_timeout(settings.lock_timeout);
         }
+        self.transaction_timer.follow(&self.backend, settings.transaction_timeout);
     }
 
     pub fn notice(&mut self, code: SqlState, message: impl Into<String>) {

@@ -44,7 +44,7 @@ pub use interpreter::WorkerSessions;
 pub use output::{CopyLink, Format, Origin, Output, ResultColumn, client_text};
 pub use portal::Portal;
 pub use prepared::Prepared;
-pub use session::{Argument, Progress, Session, TransactionStatus};
+pub use session::{Argument, Progress, Session, TransactionStatus, TransactionTimer};
 
 /// The stack that a session's thread needs, in any build.
 pub const STACK_BYTES: usize = 16 << 20;

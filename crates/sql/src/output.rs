@@ -1,6 +1,7 @@
 //! Where a session sends what its statements produce.
 
 use wakeline_catalog::Table;
+use wakeline_settings::Settings;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
@@ -87,6 +88,9 @@ pub fn client_text(bytes: &[u8]) -> Result<&str> {
 /// For each statement: its columns and rows if it has any, and then its tag. Notices may come at
 /// any point. An error from any method ends the query.
 pub trait Output {
+    /// Comes before each statement of a query, since the one before it may have changed a setting.
+    fn follow_settings(&mut self, _settings: &Settings) {}
+
     fn describe(&mut self, columns: &[ResultColumn]) -> Result<()>;
 
     /// `style` is what [`Value::write_text`] needs.

@@ -3,6 +3,7 @@
 mod block;
 mod extended;
 mod snapshots;
+mod timer;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,6 +15,7 @@ use wakeline_value::Style;
 
 use self::block::Block;
 pub use self::extended::{Argument, Progress};
+pub use self::timer::TransactionTimer;
 use crate::ast::{Location, Statement};
 use crate::command::{self, Outcome};
 use crate::context::Context;
@@ -50,6 +52,7 @@ impl Session {
         let mut session =
             Session { context: Context::new(connection, host, settings), block: Block::default() };
         session.context.log_in()?;
+        session.context.settings.check_startup_privileges()?;
         session.become_idle();
         Ok(session)
     }
@@ -159,6 +162,7 @@ impl Session {
                 .hint("Connect with replication=database, or without replication."));
         }
         context.follow_settings();
+        output.follow_settings(context.settings.current());
         if let Statement::Transaction(control) = statement {
             return block.control(context, control).map(str::to_owned);
         }

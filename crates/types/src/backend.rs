@@ -78,6 +78,8 @@ struct Interrupts {
     terminate: Option<Error>,
     /// When the running statement's time is up.
     statement_deadline: Option<Instant>,
+    /// When the open transaction's time is up, which ends the connection.
+    transaction_deadline: Option<Instant>,
     idle: bool,
 }
 
@@ -87,6 +89,17 @@ impl Interrupts {
             || self.conflict.is_some()
             || self.terminate.is_some()
             || self.statement_deadline.is_some()
+            || self.transaction_deadline.is_some()
+    }
+
+    /// Ends the connection if its transaction has lasted too long.
+    fn watch_transaction(&mut self) {
+        if self.transaction_deadline.take_if(|at| *at <= world::now()).is_some() {
+            let message = "terminating connection due to transaction timeout";
+            let error = Error::new(SqlState::TRANSACTION_TIMEOUT, message)
+                .hint("The transaction lasted longer than transaction_timeout.");
+            self.terminate.get_or_insert(error.fatal());
+        }
     }
 }
 
@@ -168,9 +181,17 @@ impl Backend {
         self.update(|interrupts| interrupts.statement_deadline = deadline);
     }
 
-    /// The earlier of `deadline` and the running statement's, for a wait that must honour both.
+    /// Makes [`check`](Self::check), every wait and [`idle`](Self::idle) end the connection with
+    /// 25P04 from `deadline` on.
+    pub fn set_transaction_deadline(&self, deadline: Option<Instant>) {
+        self.update(|interrupts| interrupts.transaction_deadline = deadline);
+    }
+
+    /// The earliest of `deadline`, the statement's and the transaction's, for a wait that must
+    /// honour them all.
     pub fn wake_by(&self, deadline: Option<Instant>) -> Option<Instant> {
-        deadline.into_iter().chain(self.interrupts.lock().statement_deadline).min()
+        let Interrupts { statement_deadline, transaction_deadline, .. } = *self.interrupts.lock();
+        [deadline, statement_deadline, transaction_deadline].into_iter().flatten().min()
     }
 
     /// Makes the backend look at its interrupts, whether it waits or reads from its client.
@@ -207,6 +228,7 @@ impl Backend {
             Err(Error::new(SqlState::QUERY_CANCELED, format!("canceling statement due to {why}")))
         };
         self.update(|interrupts| {
+            interrupts.watch_transaction();
             if let Some(error) = interrupts.terminate.as_ref().or(interrupts.conflict.as_ref()) {
                 Err(error.clone())
             } else if std::mem::take(&mut interrupts.cancel) {
@@ -226,6 +248,7 @@ impl Backend {
             self.update(|interrupts| {
                 interrupts.idle = idle;
                 interrupts.cancel = false;
+                interrupts.watch_transaction();
                 idle_error(interrupts).map_or(Ok(()), Err)
             })
         };

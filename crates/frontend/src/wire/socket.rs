@@ -3,7 +3,9 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use rustls::ServerConnection;
@@ -49,6 +51,18 @@ impl Socket {
             ErrorKind::WouldBlock => ErrorKind::Interrupted.into(),
             _ => cause,
         })
+    }
+
+    /// Waits until a read would not block. Returns false if `deadline` came first.
+    pub fn await_input(&self, deadline: Instant) -> io::Result<bool> {
+        if self.holds_input() {
+            return Ok(true);
+        }
+        let ready = retry_on_intr(|| {
+            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+            poll(&mut [PollFd::new(&*self.tcp, PollFlags::IN)], left.as_ref())
+        })?;
+        Ok(ready > 0)
     }
 
     /// Takes some of `bytes` without waiting. It may hold them until the next [`flush`](Self::flush).

@@ -5,7 +5,7 @@
 use wakeline_catalog::{denied, predefined};
 use wakeline_engine::TransactionOptions;
 use wakeline_expr::Expr;
-use wakeline_settings::Isolation;
+use wakeline_settings::{Isolation, SessionSettings, is_private_tuning};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Type, Value, quote_identifier};
 
@@ -58,11 +58,12 @@ fn switch(on: bool) -> &'static str {
 
 /// Paths are for those who may read all settings. What may hold a password is for superusers.
 pub fn may_examine(context: &Context, name: &str) -> bool {
+    const PATHS: [&str; 3] = ["data_directory", "hba_file", "unix_socket_directories"];
     match name {
         _ if name == "primary_conninfo" || name.ends_with("_command") => {
             context.authority().superuser && !context.is_confined()
         }
-        "data_directory" | "hba_file" | "unix_socket_directories" => {
+        _ if PATHS.contains(&name) || is_private_tuning(name) => {
             context.authority().acts_as(predefined::READ_ALL_SETTINGS)
         }
         _ => true,
@@ -106,14 +107,24 @@ pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: boo
         }
         ("role", _) => context.set_role(value, local),
         ("session_authorization", _) => context.set_session_user(value, local),
-        _ => context.settings.set(name, value, local).map(|()| context.follow_settings()),
+        _ => {
+            if !context.authority().superuser {
+                SessionSettings::check_anyone_may_set(name)?;
+            }
+            context.settings.set(name, value, local).map(|()| context.follow_settings())
+        }
     }
 }
 
 /// The one text that a list of values stands for. No values mean the default.
 fn joined(name: &str, values: &[SettingValue]) -> Result<Option<String>> {
-    let holds_names = name.eq_ignore_ascii_case("search_path");
-    if values.len() > 1 && !holds_names && !name.eq_ignore_ascii_case("datestyle") {
+    let lower_case = name.to_ascii_lowercase();
+    let holds_names = lower_case == "search_path";
+    let is_list = holds_names
+        || lower_case.ends_with("_libraries")
+        || ["datestyle", "listen_addresses", "log_connections", "temp_tablespaces"]
+            .contains(&&*lower_case);
+    if values.len() > 1 && !is_list {
         let message = format!("SET {name} takes only one argument");
         return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
     }

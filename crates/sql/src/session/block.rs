@@ -227,6 +227,8 @@ impl Block {
         context.transaction = Some(Rc::new(transaction));
         context.transaction_start = context.query_start;
         context.backend.activity().transaction_start = Some(context.query_start);
+        let timeout = context.settings.current().transaction_timeout;
+        context.transaction_timer.start(&context.backend, timeout);
         (self.state, self.settings_before) = (state, Some(context.settings.mark()));
         context.mark_origin(false)
     }
@@ -296,6 +298,8 @@ impl Block {
         // A commit that fails ends the block too.
         self.state = State::Implicit;
         Portals::prepare_commit(context)?;
+        // As in PostgreSQL, the timeout does not end a commit's wait for its standbys.
+        context.transaction_timer.stop(&context.backend);
         context.mark_origin(
             context.transaction.as_ref().is_some_and(|it| it.assigned_xid().is_some()),
         )?;
@@ -319,6 +323,7 @@ impl Block {
 
     fn close(&mut self, context: &mut Context) {
         *self = Block::default();
+        context.transaction_timer.stop(&context.backend);
         context.advisory_locks.release_after(0);
         context.exported_snapshots.clear();
         context.backend.activity().transaction_start = None;

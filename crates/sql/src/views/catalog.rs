@@ -86,8 +86,9 @@ pub const SETTINGS: Entry = (
 );
 
 fn setting(setting: SettingRow) -> Row {
-    let (range, choices) = match setting.definition.shape() {
+    let (range, choices) = match setting.shape.clone() {
         Shape::Integer { min, max, .. } => (Some((min.to_string(), max.to_string())), Null),
+        Shape::Real { min, max, .. } => (Some((min, max)), Null),
         Shape::Enum(words) => (None, Value::Array(words.into_iter().map(Value::from).collect())),
         Shape::Bool | Shape::String => (None, Null),
     };
@@ -95,10 +96,10 @@ fn setting(setting: SettingRow) -> Row {
     row![
         setting.name,
         setting.setting,
-        setting.unit,
+        setting.shape.unit(),
         setting.description,
         setting.context,
-        setting.vartype,
+        setting.shape.type_name(),
         min,
         max,
         choices,
