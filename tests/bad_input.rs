@@ -124,7 +124,7 @@ fn a_connection_that_asks_for_the_impossible_is_told_why() {
         (("database", "absent"), "3D000"),
         (("user", "absent"), "28000"),
         (("replication", "perhaps"), "22023"),
-        (("client_encoding", "LATIN1"), "0A000"),
+        (("client_encoding", "SJIS"), "0A000"),
         (("options", "-c port=1"), "55P02"),
     ] {
         let error = Connection::open(&primary.port, &[parameter]).unwrap_err();

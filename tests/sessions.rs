@@ -1,5 +1,7 @@
 //! Sessions that wait: for each other's advisory locks, and for a standby's replay.
+//! Their encodings and timeouts are in the modules below.
 
+mod encodings;
 mod timeouts;
 
 use crate::support::*;

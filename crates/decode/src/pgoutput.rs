@@ -11,9 +11,9 @@ use std::sync::Arc;
 use wakeline_catalog::{Actions, Table};
 use wakeline_engine::Connection;
 use wakeline_types::{Backend, BackendKind, Error, Lsn, Origin, Pid, Result, Xid};
-use wakeline_value::Style;
+use wakeline_value::{Style, TextEncoding};
 
-use self::messages::{Outcome, Rows, compose, write_rollback_prepared};
+use self::messages::{Name, Outcome, Rows, compose, write_rollback_prepared};
 use self::options::{Options, Streaming};
 use self::relations::{Audience, Relation, Relations};
 use crate::buffer::Buffer;
@@ -35,6 +35,8 @@ pub(crate) struct PgOutput {
 #[derive(Default)]
 struct Framing {
     message: Vec<u8>,
+    /// That of the names in a message.
+    encoding: TextEncoding,
     /// Whether the transaction or block in hand has been opened.
     is_open: bool,
     audience: Audience,
@@ -46,12 +48,12 @@ impl PgOutput {
     pub fn new(options: &PluginOptions, style: Style) -> Result<PgOutput> {
         let mut options = Options::parse(options)?;
         Ok(PgOutput {
-            relations: Relations::new(std::mem::take(&mut options.publications)),
+            relations: Relations::new(std::mem::take(&mut options.publications), style.encoding),
+            framing: Framing { encoding: style.encoding, ..Framing::default() },
             options,
             style,
             backend: Backend::new(Pid(0), BackendKind::Client),
             sequences: None,
-            framing: Framing::default(),
         })
     }
 
@@ -65,8 +67,8 @@ impl PgOutput {
         let Some(relation) = self.relations.get(context, table)? else { return Ok(()) };
         let Some(change) = relation.select(change, &self.backend)? else { return Ok(()) };
         self.framing.introduce(context, relation, emit)?;
-        let style = (!self.options.binary).then_some(&self.style);
-        let rows = Rows { table, columns: &relation.selection.columns, style };
+        let columns = &relation.selection.columns;
+        let rows = Rows { table, columns, style: &self.style, binary: self.options.binary };
         rows.write(self.framing.streamed_xid(context), change, &mut self.framing.message)?;
         self.framing.message.send(emit)
     }
@@ -140,6 +142,7 @@ impl Framing {
         emit: &mut Emit<'_>,
     ) -> Result<()> {
         let Transaction { xid, time, last_record, end, .. } = *transaction;
+        let gid = Name::new(gid, self.encoding)?;
         self.is_open = true;
         compose!(&mut self.message; b'b', last_record, end, time, xid, gid);
         self.send_opening(transaction.origin.as_ref(), emit)
@@ -150,7 +153,8 @@ impl Framing {
             self.message.send_preamble(emit)?;
             // A stream has yet to commit at its origin.
             let position = origin.position.filter(|_| self.audience.stream.is_none());
-            compose!(&mut self.message; b'O', position.unwrap_or(Lsn::ZERO), &*origin.name);
+            let name = Name::new(&origin.name, self.encoding)?;
+            compose!(&mut self.message; b'O', position.unwrap_or(Lsn::ZERO), name);
         }
         self.message.send(emit)
     }
@@ -175,6 +179,7 @@ impl Framing {
         gid: &str,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
+        let gid = Name::new(gid, self.encoding)?;
         self.close();
         compose!(&mut self.message; tag, Outcome(transaction), transaction.xid, gid).send(emit)
     }
@@ -201,6 +206,7 @@ impl Plugin for PgOutput {
                 self.truncate(context, tables, flags, emit)?;
             }
             Event::Message { transactional, prefix, content } if self.options.messages => {
+                let prefix = Name::new(prefix, framing.encoding)?;
                 if transactional {
                     framing.open(transaction, emit)?;
                 }
@@ -218,6 +224,7 @@ impl Plugin for PgOutput {
             Event::Prepare { gid } => framing.send_prepared(b'P', transaction, gid, emit)?,
             Event::CommitPrepared { gid } => framing.send_prepared(b'K', transaction, gid, emit)?,
             Event::RollbackPrepared { gid, prepare_end, prepare_time } => {
+                let gid = Name::new(gid, framing.encoding)?;
                 let prepare = (prepare_end, prepare_time);
                 write_rollback_prepared(transaction, gid, prepare, &mut framing.message);
                 framing.message.send(emit)?;

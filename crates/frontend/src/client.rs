@@ -102,7 +102,7 @@ impl<'a> Client<'a> {
 
     fn query(&mut self, body: &[u8]) -> Result<Next> {
         let mut fields = Fields::new(body);
-        let text = fields.string()?;
+        let text = &*fields.text(self.wire.encoding())?;
         fields.end()?;
         let mut results = Results::new(self.wire, &self.backend);
         if let Some(replication) = &mut self.replication {

@@ -19,7 +19,7 @@ impl CopyLink for Results<'_> {
                 Kind::CopyData => return Ok(Some(message.body)),
                 Kind::CopyDone => return Ok(None),
                 Kind::CopyFail => {
-                    let reason = Fields::new(&message.body).string()?;
+                    let reason = Fields::new(&message.body).text(self.wire.encoding())?;
                     let message = format!("COPY from stdin failed: {reason}");
                     return Err(Error::new(SqlState::QUERY_CANCELED, message));
                 }

@@ -1,53 +1,58 @@
 //! The messages of the extended query protocol. Their answers wait in the queue for a Sync or a
 //! Flush, so a pipeline costs one system call each way.
 
+use std::borrow::Cow;
+
 use wakeline_sql::{Format, Progress, Session};
 use wakeline_types::{Error, Oid, Result};
-use wakeline_value::Type;
+use wakeline_value::{TextEncoding, Type};
 
 use crate::results::Results;
 use crate::wire::{Fields, violation};
 
 /// What a Describe or a Close is about.
 enum Subject<'a> {
-    Statement(&'a str),
-    Portal(&'a str),
+    Statement(Cow<'a, str>),
+    Portal(Cow<'a, str>),
 }
 
 pub(crate) fn parse(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let (name, text) = (fields.string()?, fields.string()?);
+    let encoding = results.wire.encoding();
+    let (name, text) = (fields.text(encoding)?, fields.text(encoding)?);
     let types = fields.list(|fields| parameter_type(Oid(fields.u32()?)))?;
     fields.end()?;
-    session.prepare(name, text, &types)?;
+    session.prepare(&name, &text, &types)?;
     results.wire.outbox.parse_complete();
     Ok(())
 }
 
 pub(crate) fn bind(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let (portal, statement) = (fields.string()?, fields.string()?);
+    let encoding = results.wire.encoding();
+    let (portal, statement) = (fields.text(encoding)?, fields.text(encoding)?);
     let format = |fields: &mut Fields| Format::from_code(fields.u16()?);
     let (formats, values) = (fields.list(format)?, fields.list(Fields::value)?);
     let result_formats = fields.list(format)?;
     fields.end()?;
     let formats = Format::spread(&formats, values.len(), "parameter")?;
     let arguments: Vec<_> = formats.into_iter().zip(values).collect();
-    session.bind(portal, statement, &arguments, &result_formats)?;
+    session.bind(&portal, &statement, &arguments, &result_formats)?;
     results.wire.outbox.bind_complete();
     Ok(())
 }
 
 pub(crate) fn describe(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
+    let subject = subject(body, results.wire.encoding())?;
     let outbox = &mut results.wire.outbox;
-    match subject(body)? {
+    match subject {
         Subject::Statement(name) => {
-            let prepared = session.prepared(name)?;
+            let prepared = session.prepared(&name)?;
             outbox.parameter_description(&prepared.parameter_types);
             outbox.result_description(prepared.columns.as_deref(), &[])
         }
         Subject::Portal(name) => {
-            let portal = session.portal(name)?;
+            let portal = session.portal(&name)?;
             outbox.result_description(portal.columns.as_deref(), &portal.formats)
         }
     }
@@ -55,9 +60,9 @@ pub(crate) fn describe(session: &mut Session, results: &mut Results, body: &[u8]
 
 pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let (name, limit) = (fields.string()?, fields.u32()? as i32);
+    let (name, limit) = (fields.text(results.wire.encoding())?, fields.u32()? as i32);
     fields.end()?;
-    let portal = session.portal(name)?;
+    let portal = session.portal(&name)?;
     let columns = portal.columns.iter().flatten().zip(&portal.formats);
     results.binary =
         columns.map(|(column, format)| (*format == Format::Binary).then_some(column.ty)).collect();
@@ -70,17 +75,17 @@ pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8])
 
 /// It is no error to close what does not exist.
 pub(crate) fn close(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
-    match subject(body)? {
-        Subject::Statement(name) => session.close_prepared(name),
-        Subject::Portal(name) => session.close_portal(name),
+    match subject(body, results.wire.encoding())? {
+        Subject::Statement(name) => session.close_prepared(&name),
+        Subject::Portal(name) => session.close_portal(&name),
     }
     results.wire.outbox.close_complete();
     Ok(())
 }
 
-fn subject(body: &[u8]) -> Result<Subject<'_>> {
+fn subject(body: &[u8], encoding: TextEncoding) -> Result<Subject<'_>> {
     let mut fields = Fields::new(body);
-    let (kind, name) = (fields.u8()?, fields.string()?);
+    let (kind, name) = (fields.u8()?, fields.text(encoding)?);
     fields.end()?;
     match kind {
         b'S' => Ok(Subject::Statement(name)),

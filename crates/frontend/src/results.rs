@@ -25,7 +25,9 @@ impl<'a> Results<'a> {
         let value = |text: Option<&str>| text.map_or(Value::Null, |text| Value::Text(text.into()));
         let values: Vec<_> = fields.iter().map(|(_, _, text)| value(text.as_deref())).collect();
         self.describe(&fields.iter().map(column).collect::<Vec<_>>())?;
-        self.row(&values, &Style::default())
+        let mut style = Style::default();
+        style.encoding = self.wire.encoding();
+        self.row(&values, &style)
     }
 
     /// Keeps the queue short, without a system call for each message.

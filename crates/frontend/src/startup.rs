@@ -92,7 +92,10 @@ impl Startup {
             if name.is_empty() {
                 break fields.end()?;
             }
-            let value = fields.string()?.to_owned();
+            let value = match name.as_str() {
+                "application_name" => application_name(fields.string_bytes()?),
+                _ => fields.string()?.to_owned(),
+            };
             if name.starts_with(EXTENSION_PREFIX) {
                 extensions.push(name);
             } else {
@@ -114,6 +117,12 @@ impl Startup {
         let name = value_of(&self.parameters, "database").unwrap_or(&self.user);
         (self.mode != Mode::Physical).then_some(name)
     }
+}
+
+/// A subscriber sends its subscription's name in its own encoding. All but ASCII is shown escaped
+/// anyway, so bytes that are not UTF-8 need not be refused.
+fn application_name(bytes: &[u8]) -> String {
+    str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), str::to_owned)
 }
 
 /// The last value counts, and an empty one is as good as none.

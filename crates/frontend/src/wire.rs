@@ -20,6 +20,7 @@ use rustls::ServerConnection;
 use wakeline_auth::{ServerTls, describe_tls};
 use wakeline_settings::{Settings, TcpOptions};
 use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
+use wakeline_value::TextEncoding;
 
 pub(crate) use self::fields::{Fields, violation};
 pub(crate) use self::inbox::Inbox;
@@ -59,10 +60,16 @@ impl Wire {
 
     /// Takes up the session's values of the settings that concern the connection itself.
     pub fn follow_settings(&mut self, settings: &Settings) {
+        self.outbox.encoding = settings.client_encoding;
         let options = settings.tcp_options();
         if self.tcp_options.replace(options) != Some(options) {
             options.apply(self.socket.tcp.as_fd());
         }
+    }
+
+    /// The encoding of the client's text, in both directions.
+    pub fn encoding(&self) -> TextEncoding {
+        self.outbox.encoding
     }
 
     /// The version and cipher suite, if the connection has TLS.

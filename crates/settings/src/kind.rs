@@ -1,7 +1,7 @@
 //! How a setting's text becomes a typed value, and the simplest such kinds.
 
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::DateStyle;
+use wakeline_value::{DateStyle, TextEncoding};
 
 /// Reads and shows values of type `T`. `name` is the setting's, for error messages.
 pub(crate) trait Kind<T> {
@@ -176,6 +176,24 @@ impl Kind<String> for Text {
 
     fn show(&self, value: &String) -> String {
         value.clone()
+    }
+
+    fn shape(&self) -> Shape {
+        Shape::String
+    }
+}
+
+pub(crate) struct EncodingName;
+
+impl Kind<TextEncoding> for EncodingName {
+    fn parse(&self, name: &str, text: &str) -> Result<TextEncoding> {
+        TextEncoding::named(text)?.ok_or_else(|| {
+            invalid_value(name, text).hint("Name an encoding, such as UTF8, LATIN1 or WIN1252.")
+        })
+    }
+
+    fn show(&self, value: &TextEncoding) -> String {
+        value.name().to_owned()
     }
 
     fn shape(&self) -> Shape {

@@ -77,7 +77,9 @@ impl SessionSettings {
             reported: BTreeMap::new(),
             reports_are_due: true,
         };
-        let mut wanted = Vec::new();
+        // A reload must not change the meaning of what a client is already sending.
+        let encoding = session.node.client_encoding.name();
+        let mut wanted = vec![("client_encoding".to_owned(), encoding.to_owned())];
         for (_, options) in startup.iter().filter(|(name, _)| name == "options") {
             wanted.extend(parse_options(options)?);
         }
@@ -378,7 +380,7 @@ mod tests {
             ("wal_keep_size", "1", "55P02"),
             ("is_superuser", "off", "55P02"),
             ("work_mem", "1", "22023"),
-            ("client_encoding", "LATIN1", "0A000"),
+            ("client_encoding", "SJIS", "0A000"),
         ] {
             assert_eq!(session.set(name, Some(value), false).unwrap_err().code.as_str(), code);
         }

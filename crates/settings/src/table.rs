@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use wakeline_types::SERVER_VERSION;
-use wakeline_value::{ByteaForm, DateStyle, Forms, IntervalForm, Zone};
+use wakeline_value::{ByteaForm, DateStyle, Forms, IntervalForm, TextEncoding, Zone};
 
 use crate::archive::{self, ArchiveMode, TargetAction};
-use crate::kind::{Choice, Dates, Kind, Only, Switch, Text};
+use crate::kind::{Choice, Dates, EncodingName, Kind, Only, Switch, Text};
 use crate::quantity::Unit::{Bytes, Count, Kilobytes, Megabytes, Milliseconds, Seconds};
 use crate::quantity::{MAX, Number, Optional};
 use crate::{Context, Definition, Isolation, MessageLevel, SynchronousCommit, WalLevel, text};
@@ -216,6 +216,9 @@ settings! {
 
     /// The client's name, as views and `wakeline status` show it.
     application_name: String = "", User + REPORTED, Text(text::label);
+    /// The encoding of the client's text: `UTF8`, a single-byte one, or `SQL_ASCII` for no
+    /// conversion.
+    client_encoding: TextEncoding = "UTF8", User + REPORTED, EncodingName;
     /// The time zone in which timestamps are read and shown.
     time_zone as "TimeZone": String = "UTC", User + REPORTED, Text(text::time_zone);
     /// The schemas in which a name without a schema is looked for.
@@ -252,8 +255,6 @@ settings! {
 
     // Settings that clients and tools send, of which we support one value or which change nothing
 
-    /// The client's character set: `UTF8`, or `SQL_ASCII` for no conversion.
-    client_encoding: String = "UTF8", User + REPORTED, Text(text::client_encoding);
     /// How passwords are stored. Only the default is supported.
     password_encryption: String = "scram-sha-256", User, Only(Text(text::any), "scram-sha-256");
     /// How often a new password is hashed. Only the default is supported.

@@ -7,7 +7,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Zone;
 
 use crate::ConnInfo;
-use crate::kind::{invalid_value, unsupported_value};
+use crate::kind::invalid_value;
 use crate::quantity::split_while;
 
 const NAME_BYTES_MAX: usize = 63;
@@ -86,16 +86,6 @@ pub(crate) fn slot_name(name: &str, text: &str) -> Result<String> {
             .hint("A slot's name is made of lower case letters, digits and underscores."));
     }
     Ok(text.to_owned())
-}
-
-/// SQL_ASCII asks for no conversion, which is what UTF8 gets too.
-pub(crate) fn client_encoding(name: &str, text: &str) -> Result<String> {
-    let letters: String = text.chars().filter(char::is_ascii_alphanumeric).collect();
-    match letters.to_ascii_lowercase().as_str() {
-        "utf8" | "unicode" => Ok("UTF8".to_owned()),
-        "sqlascii" => Ok("SQL_ASCII".to_owned()),
-        _ => Err(unsupported_value(name, text, "UTF8")),
-    }
 }
 
 pub(crate) fn identifier_list(name: &str, text: &str) -> Result<String> {

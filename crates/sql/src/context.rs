@@ -9,13 +9,13 @@ use wakeline_engine::{AdvisoryLocks, Connection, Engine, ExportedSnapshot, Trans
 use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{Style, TextEncoding, Type, Value};
 
 use crate::Host;
 use crate::bind::{KnownChecks, Parameters};
 use crate::dictionary::Dictionary;
 use crate::functions::{Guard, SESSION_FUNCTIONS};
-use crate::output::{Format, client_text};
+use crate::output::Format;
 use crate::portal::Portals;
 use crate::prepared::PreparedStatements;
 use crate::session::TransactionTimer;
@@ -113,18 +113,26 @@ impl Context {
         bound
     }
 
-    /// Reads a value that the client sent. A null has no bytes.
-    pub fn read_value(&mut self, ty: Type, format: Format, bytes: Option<&[u8]>) -> Result<Value> {
+    /// Reads a value that the client sent, with any text in `encoding`. A null has no bytes.
+    pub fn read_value(
+        &mut self,
+        ty: Type,
+        format: Format,
+        encoding: TextEncoding,
+        bytes: Option<&[u8]>,
+    ) -> Result<Value> {
         match (bytes, format) {
             (None, _) => Ok(Value::Null),
             (Some(bytes), Format::Text) if ty.is_looked_up() => {
-                self.look_up(ty, client_text(bytes)?)
+                self.look_up(ty, &encoding.decode(bytes)?)
             }
             (Some(bytes), Format::Binary) if ty.is_looked_up() => {
                 self.look_up(ty, &Value::parse_binary(Type::Oid, bytes)?.to_text(&self.style))
             }
-            (Some(bytes), Format::Text) => Value::parse(ty, client_text(bytes)?, &self.style),
-            (Some(bytes), Format::Binary) => Value::parse_binary(ty, bytes),
+            (Some(bytes), Format::Text) => Value::parse(ty, &encoding.decode(bytes)?, &self.style),
+            (Some(bytes), Format::Binary) => {
+                Value::parse_binary(ty, &encoding.decode_binary(ty, bytes)?)
+            }
         }
     }
 
@@ -137,6 +145,7 @@ impl Context {
         }
         self.style.dates = settings.date_style;
         self.style.forms = settings.forms();
+        self.style.encoding = settings.client_encoding;
         self.backend.activity().application_name.clone_from(&settings.application_name);
         if let Some(transaction) = &self.transaction {
             transaction.set_lock_timeout(settings.lock_timeout);

@@ -41,7 +41,7 @@ mod views;
 pub use copy::fuzzing;
 pub use host::{Host, ReceiverStatus};
 pub use interpreter::WorkerSessions;
-pub use output::{CopyLink, Format, Origin, Output, ResultColumn, client_text};
+pub use output::{CopyLink, Format, Origin, Output, ResultColumn};
 pub use portal::Portal;
 pub use prepared::Prepared;
 pub use session::{Argument, Progress, Session, TransactionStatus, TransactionTimer};

@@ -74,17 +74,6 @@ impl Format {
     }
 }
 
-/// Checks that bytes from a client are text, which is UTF-8 and holds no zero.
-pub fn client_text(bytes: &[u8]) -> Result<&str> {
-    let fault = match str::from_utf8(bytes) {
-        Ok(text) if memchr::memchr(0, bytes).is_none() => return Ok(text),
-        Ok(_) => 0,
-        Err(fault) => bytes[fault.valid_up_to()],
-    };
-    let message = format!("invalid byte sequence for encoding \"UTF8\": {fault:#04x}");
-    Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message).hint("Send text as UTF-8."))
-}
-
 /// For each statement: its columns and rows if it has any, and then its tag. Notices may come at
 /// any point. An error from any method ends the query.
 pub trait Output {

@@ -16,6 +16,7 @@ mod binary;
 mod bytea;
 pub mod calendar;
 mod datetime;
+mod encoding;
 mod float;
 mod forms;
 mod identifier;
@@ -39,6 +40,7 @@ mod zone;
 
 pub use bytea::{parse_hex, write_hex};
 pub use datetime::{DateForm, DateOrder, DateStyle};
+pub use encoding::{TextEncoding, utf8_text};
 pub use forms::{ByteaForm, Forms, IntervalForm};
 pub use identifier::{NAME_BYTES_MAX, quote_identifier, quote_literal, split_name, truncate_name};
 pub use interval::Interval;

@@ -2,13 +2,15 @@
 
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::{DateForm, DateStyle, Forms, Zone};
+use crate::{DateForm, DateStyle, Forms, TextEncoding, Zone};
 
 #[derive(Clone, Debug)]
 pub struct Style {
     pub zone: Zone,
     pub dates: DateStyle,
     pub forms: Forms,
+    /// That of the client. Values are written as UTF-8, and converted where they are sent.
+    pub encoding: TextEncoding,
 }
 
 impl Default for Style {
@@ -33,7 +35,12 @@ impl Style {
     }
 
     pub fn in_zone(zone: impl Into<Zone>) -> Style {
-        Style { zone: zone.into(), dates: DateStyle::default(), forms: Forms::default() }
+        Style {
+            zone: zone.into(),
+            dates: DateStyle::default(),
+            forms: Forms::default(),
+            encoding: TextEncoding::UTF8,
+        }
     }
 
     /// This style for text whose dates do not follow `DateStyle`, such as JSON.

@@ -1,8 +1,10 @@
 //! The bytes of `pgoutput`'s messages. Numbers are big-endian, and strings end with a zero.
 
+use std::borrow::Cow;
+
 use wakeline_catalog::{ReplicaIdentity, Table};
 use wakeline_types::{Lsn, Oid, Result, Timestamp, Xid};
-use wakeline_value::{Style, row};
+use wakeline_value::{Style, TextEncoding, row};
 
 use crate::buffer::Buffer;
 use crate::{RowChange, Transaction};
@@ -40,9 +42,18 @@ parts! {
     Timestamp, time => time.0.to_be_bytes();
 }
 
-impl Part for &str {
+/// A string in the consumer's encoding.
+pub(super) struct Name<'a>(Cow<'a, [u8]>);
+
+impl Name<'_> {
+    pub fn new(text: &str, encoding: TextEncoding) -> Result<Name<'_>> {
+        encoding.encode(text).map(Name)
+    }
+}
+
+impl Part for Name<'_> {
     fn write(self, out: &mut Vec<u8>) {
-        out.put(self).push(0);
+        out.put(self.0).push(0);
     }
 }
 
@@ -80,7 +91,7 @@ impl Part for Outcome<'_> {
 
 pub(super) fn write_rollback_prepared(
     transaction: &Transaction,
-    gid: &str,
+    gid: Name<'_>,
     (prepare_end, prepare_time): (Lsn, Timestamp),
     out: &mut Vec<u8>,
 ) {
@@ -89,16 +100,21 @@ pub(super) fn write_rollback_prepared(
 }
 
 /// A Relation message, from after its tag and transaction id.
-pub(super) fn describe(table: &Table, columns: &[usize]) -> Vec<u8> {
+pub(super) fn describe(
+    table: &Table,
+    columns: &[usize],
+    encoding: TextEncoding,
+) -> Result<Vec<u8>> {
+    let name = |text| Name::new(text, encoding);
     let mut out = Vec::new();
     let identity = table.replica_identity.letter().as_bytes();
-    compose!(&mut out; table.id, &*table.schema, &*table.name, identity, columns.len() as u16);
+    compose!(&mut out; table.id, name(&table.schema)?, name(&table.name)?, identity, columns.len() as u16);
     for &position in columns {
         let column = &table.columns[position];
         let is_key = table.identifies(position);
-        compose!(&mut out; is_key, &*column.name, column.ty.oid(), column.typmod.0);
+        compose!(&mut out; is_key, name(&column.name)?, column.ty.oid(), column.typmod.0);
     }
-    out
+    Ok(out)
 }
 
 /// Writes the published columns of a table's rows.
@@ -106,8 +122,9 @@ pub(super) struct Rows<'a> {
     pub table: &'a Table,
     /// Ascending positions.
     pub columns: &'a [usize],
-    /// `None` for the binary forms.
-    pub style: Option<&'a Style>,
+    pub style: &'a Style,
+    /// Whether values take their binary forms.
+    pub binary: bool,
 }
 
 impl Rows<'_> {
@@ -136,13 +153,18 @@ impl Rows<'_> {
                 [next, rest @ ..] if *next == position => wanted = rest,
                 _ => continue,
             }
-            match (bytes, self.style) {
-                (None, _) => out.push(b'n'),
-                (Some(bytes), Some(style)) => row::write_counted(out.put(b"t"), |out| {
-                    row::write_field_text(column.ty, bytes, style, out)
+            let encoding = self.style.encoding;
+            match bytes {
+                None => out.push(b'n'),
+                Some(bytes) if self.binary => row::write_counted(out.put(b"b"), |out| {
+                    let start = out.len();
+                    row::write_field_binary(column.ty, bytes, out)?;
+                    encoding.encode_written_binary(column.ty, out, start)
                 })?,
-                (Some(bytes), None) => row::write_counted(out.put(b"b"), |out| {
-                    row::write_field_binary(column.ty, bytes, out)
+                Some(bytes) => row::write_counted(out.put(b"t"), |out| {
+                    let start = out.len();
+                    row::write_field_text(column.ty, bytes, self.style, out)?;
+                    encoding.encode_written(out, start)
                 })?,
             }
         }

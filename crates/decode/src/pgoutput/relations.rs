@@ -5,6 +5,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Publication, Selection, Table};
 use wakeline_engine::Connection;
 use wakeline_types::{Backend, Error, Result, SqlState, Xid};
+use wakeline_value::TextEncoding;
 
 use super::messages::describe;
 use crate::per_table::PerTable;
@@ -65,14 +66,17 @@ impl Relation {
 pub(super) struct Relations {
     publications: Publications,
     tables: PerTable<Option<Relation>>,
+    /// That of the names in a description.
+    encoding: TextEncoding,
 }
 
 impl Relations {
-    pub fn new(names: Vec<String>) -> Relations {
+    pub fn new(names: Vec<String>, encoding: TextEncoding) -> Relations {
         let names = names.into_iter().map(|name| Wanted { name, is_missing: false }).collect();
         Relations {
             publications: Publications { names, ..Publications::default() },
             tables: PerTable::default(),
+            encoding,
         }
     }
 
@@ -100,16 +104,17 @@ impl Relations {
     ) -> Result<Option<&mut Relation>> {
         let make = |earlier: Option<&Option<Relation>>| {
             let publications = self.publications.at(context);
-            Ok(Selection::of(context.catalog, publications, table)?.map(|selection| {
-                let description = describe(table, &selection.columns);
-                // Any change to the table counts: Debezium takes a description as its cue to look
-                // up what the message leaves out, such as which columns may be null.
-                let same = earlier.and_then(Option::as_ref).filter(|earlier| {
-                    earlier.table == *table && earlier.description == description
-                });
-                let described_to = same.and_then(|same| same.described_to);
-                Relation { table: table.clone(), selection, description, described_to }
-            }))
+            let Some(selection) = Selection::of(context.catalog, publications, table)? else {
+                return Ok(None);
+            };
+            let description = describe(table, &selection.columns, self.encoding)?;
+            // Any change to the table counts: Debezium takes a description as its cue to look
+            // up what the message leaves out, such as which columns may be null.
+            let same = earlier
+                .and_then(Option::as_ref)
+                .filter(|earlier| earlier.table == *table && earlier.description == description);
+            let described_to = same.and_then(|same| same.described_to);
+            Ok(Some(Relation { table: table.clone(), selection, description, described_to }))
         };
         self.tables.get(context, table, make).map(Option::as_mut)
     }

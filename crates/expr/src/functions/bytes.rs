@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use md5::{Digest, Md5};
 use sha2::{Sha256, Sha512};
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Type, Value, check_value_size, parse_hex, write_hex};
+use wakeline_value::{TextEncoding, Type, Value, check_value_size, parse_hex, write_hex};
 
 use super::text::substring_range;
 use super::{Section, invalid_parameter, ok};
@@ -43,16 +43,12 @@ pub(super) const BYTES: Section = &[
         (Format::Escape, text) => Value::parse(Type::Bytea, text, call.style),
     }),
     ("convert_to(text, name) -> bytea", |v, _| {
-        require_utf8(&v[1])?;
-        ok(v[0].as_text()?.as_bytes().to_vec())
+        ok(encoding(&v[1], "destination")?.encode(v[0].as_text()?)?.into_owned())
     }),
     ("convert_from(bytea, name) -> text", |v, _| {
-        require_utf8(&v[1])?;
-        let text = str::from_utf8(v[0].as_bytea()?).ok().filter(|text| !text.contains('\0'));
-        text.map(Value::from).ok_or_else(|| Error::new(
-            SqlState::CHARACTER_NOT_IN_REPERTOIRE,
-            "invalid byte sequence for encoding \"UTF8\"",
-        ))
+        let text = encoding(&v[1], "source")?.decode(v[0].as_bytea()?)?;
+        check_value_size(text.len())?;
+        ok(text.as_ref())
     }),
 ];
 
@@ -71,11 +67,11 @@ fn format(name: &Value) -> Result<Format> {
     }
 }
 
-fn require_utf8(encoding: &Value) -> Result<()> {
-    match encoding.as_text()?.to_ascii_uppercase().as_str() {
-        "UTF8" | "UTF-8" => Ok(()),
-        other => Err(Error::unsupported(format_args!("the encoding \"{other}\""))),
-    }
+/// `role` is the encoding's in the conversion, for the error message.
+fn encoding(name: &Value, role: &str) -> Result<TextEncoding> {
+    let name = name.as_text()?;
+    TextEncoding::named(name)?
+        .ok_or_else(|| invalid_parameter(format!("invalid {role} encoding name \"{name}\"")))
 }
 
 fn hex(bytes: &[u8]) -> Result<Value> {

@@ -1,7 +1,9 @@
 //! Reads the fields of a client's message.
 
-use wakeline_sql::client_text;
+use std::borrow::Cow;
+
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{TextEncoding, utf8_text};
 
 pub(crate) fn violation(message: impl Into<String>) -> Error {
     Error::new(SqlState::PROTOCOL_VIOLATION, message)
@@ -35,13 +37,23 @@ impl<'a> Fields<'a> {
         self.array().map(u64::from_be_bytes)
     }
 
-    /// Text up to a zero byte.
+    /// A string in the client's encoding.
+    pub fn text(&mut self, encoding: TextEncoding) -> Result<Cow<'a, str>> {
+        encoding.decode(self.string_bytes()?)
+    }
+
+    /// A string of the start-up, which comes before the client's encoding is known.
     pub fn string(&mut self) -> Result<&'a str> {
+        utf8_text(self.string_bytes()?)
+    }
+
+    /// The bytes up to a zero byte.
+    pub fn string_bytes(&mut self) -> Result<&'a [u8]> {
         let string = std::ffi::CStr::from_bytes_until_nul(self.0)
             .map_err(|_| violation("invalid string in message"))?;
         let bytes = string.to_bytes();
         self.0 = &self.0[bytes.len() + 1..];
-        client_text(bytes)
+        Ok(bytes)
     }
 
     /// Bytes after their length, or nothing for a null.

@@ -14,8 +14,8 @@ const MAX_ROW_BYTES: usize = 1 << 30;
 const ABSENT: i32 = -1;
 
 /// A zero byte inside would end the string early, and the rest would be read as other fields.
-fn put_string(body: &mut Vec<u8>, text: &str) {
-    text.split('\0').for_each(|part| body.put_slice(part.as_bytes()));
+fn put_string(body: &mut Vec<u8>, text: impl AsRef<[u8]>) {
+    text.as_ref().split(|byte| *byte == 0).for_each(|part| body.put_slice(part));
     body.put_u8(0);
 }
 
@@ -61,6 +61,7 @@ impl Outbox {
     }
 
     pub fn parameter_status(&mut self, name: &str, value: &str) {
+        let value = self.encoding.encode_lossy(value);
         self.message(b'S', |body| {
             put_string(body, name);
             put_string(body, value);
@@ -77,6 +78,9 @@ impl Outbox {
     }
 
     /// An ErrorResponse or a NoticeResponse, by its severity.
+    ///
+    /// As in PostgreSQL, an error that the client's encoding cannot express gives way to 22P05. A
+    /// notice or a connection's last words may follow a commit, so those are always sent.
     pub fn report(&mut self, error: &Error) {
         let position = error.position.map(|character| character.to_string());
         let constraint = |part: usize| error.constraint.as_ref().map(|names| names[part].as_str());
@@ -96,11 +100,18 @@ impl Outbox {
             (b'n', constraint(2)),
             (b'R', error.routine),
         ];
+        let encoding = self.encoding;
+        let mut texts = fields.iter().filter_map(|(_, text)| *text);
+        if error.severity == Severity::Error
+            && let Some(untranslatable) = texts.find_map(|text| encoding.encode(text).err())
+        {
+            return self.report(&untranslatable);
+        }
         self.message(if error.severity < Severity::Error { b'N' } else { b'E' }, |body| {
             for (field, text) in fields {
                 if let Some(text) = text {
                     body.put_u8(field);
-                    put_string(body, text);
+                    put_string(body, encoding.encode_lossy(text));
                 }
             }
             body.put_u8(0);
@@ -141,19 +152,20 @@ impl Outbox {
             return Ok(());
         };
         let count = column_count(columns.len())?;
-        self.message(b'T', |body| {
-            body.put_i16(count);
-            for (place, column) in columns.iter().enumerate() {
-                put_string(body, &column.name);
-                let (table, number) = column.origin.column.unwrap_or((Oid(0), 0));
-                body.put_u32(table.0);
-                body.put_u16(number);
-                body.put_u32(column.ty.oid().0);
-                body.put_i16(column.ty.length());
-                body.put_i32(column.origin.typmod.0);
-                body.put_i16(*formats.get(place).unwrap_or(&Format::Text) as i16);
-            }
-        });
+        let encoding = self.encoding;
+        let body = self.begin(b'T');
+        body.put_i16(count);
+        for (place, column) in columns.iter().enumerate() {
+            put_string(body, encoding.encode(&column.name)?);
+            let (table, number) = column.origin.column.unwrap_or((Oid(0), 0));
+            body.put_u32(table.0);
+            body.put_u16(number);
+            body.put_u32(column.ty.oid().0);
+            body.put_i16(column.ty.length());
+            body.put_i32(column.origin.typmod.0);
+            body.put_i16(*formats.get(place).unwrap_or(&Format::Text) as i16);
+        }
+        self.end();
         Ok(())
     }
 
@@ -173,8 +185,14 @@ impl Outbox {
             }
             let start = body.len();
             match binary.get(place) {
-                Some(Some(ty)) => value.write_binary(*ty, body),
-                _ => value.write_text(style, body),
+                Some(Some(ty)) => {
+                    value.write_binary(*ty, body);
+                    style.encoding.encode_written_binary(*ty, body, start)?;
+                }
+                _ => {
+                    value.write_text(style, body);
+                    style.encoding.encode_written(body, start)?;
+                }
             }
             if body.len() - row_start > MAX_ROW_BYTES {
                 let message = "a row of the result is longer than 1 GB";

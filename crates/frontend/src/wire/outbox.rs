@@ -1,5 +1,7 @@
 //! The queue of messages for a client.
 
+use wakeline_value::TextEncoding;
+
 /// From here on, sending is worth a system call.
 const FULL_BYTES: usize = 64 << 10;
 
@@ -12,6 +14,8 @@ pub(crate) struct Outbox {
     sent: usize,
     /// The end of the last whole message. One that an error or a panic cut short lies beyond it.
     whole: usize,
+    /// The encoding in which the messages' text is written.
+    pub(super) encoding: TextEncoding,
 }
 
 impl Outbox {

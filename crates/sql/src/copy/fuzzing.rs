@@ -1,11 +1,11 @@
 //! The entry for `fuzz/`.
 
 use wakeline_types::Result;
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{Style, TextEncoding, Type, Value, utf8_text};
 
 use super::{Input, Options, Reader, Writer};
 use crate::ast::Statement;
-use crate::output::{CopyLink, Format, ResultColumn, client_text};
+use crate::output::{CopyLink, Format, ResultColumn};
 
 /// A client that sends back what it is sent, `piece_bytes` at a time.
 struct Echo {
@@ -41,13 +41,15 @@ impl CopyLink for Echo {
 /// pieces must make no difference, and rows that are written out must read back the same.
 pub fn copy(input: &[u8]) {
     let Some(end) = input.iter().position(|byte| *byte == b'\n') else { return };
-    let Ok(written) = client_text(&input[..end]) else { return };
+    let Ok(written) = utf8_text(&input[..end]) else { return };
     let Ok(statements) = crate::syntax::parse(&format!("COPY t FROM STDIN {written}")) else {
         return;
     };
     let [Statement::Copy(statement)] = &statements[..] else { return };
     let columns = ["a", "b"].map(|name| ResultColumn::computed(name, Type::Text));
-    let Ok(options) = Options::new(&statement.options, &columns, true) else { return };
+    let Ok(options) = Options::new(&statement.options, &columns, true, TextEncoding::UTF8) else {
+        return;
+    };
     let data = &input[end + 1..];
     let read = |data: &[u8], piece_bytes| {
         rows(&mut Echo { data: data.to_vec(), piece_bytes }, &options, &columns)
@@ -55,8 +57,9 @@ pub fn copy(input: &[u8]) {
     let whole = read(data, usize::MAX);
     assert_eq!(read(data, 2), whole);
 
-    // These make values that look like the null marker ambiguous, as they are in PostgreSQL.
-    let lossy = |name: &str| name == "null" || name.starts_with("force_");
+    // These make values that look like the null marker ambiguous, as they are in PostgreSQL. An
+    // escape can stand for a character that the encoding lacks.
+    let lossy = |name: &str| name == "null" || name == "encoding" || name.starts_with("force_");
     let Ok(rows) = whole else { return };
     if !statement.options.iter().any(|(name, _)| lossy(&name.text)) {
         let mut echo = Echo { data: Vec::new(), piece_bytes: 0 };
@@ -71,7 +74,7 @@ fn rows(link: &mut Echo, options: &Options, columns: &[ResultColumn]) -> Result<
     let (mut reader, mut rows) = (Reader::new(Input::new(link), options, columns), Vec::new());
     reader.begin()?;
     while reader.next()? {
-        let value = |field: Option<&[u8]>| field.map(client_text).transpose().map(Value::from);
+        let value = |field: Option<&[u8]>| field.map(utf8_text).transpose().map(Value::from);
         rows.push(reader.fields().map(value).collect::<Result<_>>()?);
     }
     Ok(rows)

@@ -92,7 +92,7 @@ fn unload(
     written: &Written,
     link: &mut dyn CopyLink,
 ) -> Result<u64> {
-    let options = Options::new(written, columns, false)?;
+    let options = Options::new(written, columns, false, context.style.encoding)?;
     let mut writer = Writer::begin(link, &options, columns)?;
     let (mut row, mut count) = (Row::new(), 0);
     while rows.next(context, &mut row)? {
@@ -114,7 +114,7 @@ fn load(
     })?;
     context.transaction()?.require_writable("COPY FROM")?;
     let (places, columns) = columns_of(&table, names)?;
-    let options = Options::new(written, &columns, true)?;
+    let options = Options::new(written, &columns, true, context.style.encoding)?;
     let whole_row = bind::copied_row(context, &table, &places)?;
     let is_as_given = |(place, expr): (usize, &Expr)| expr.kind == ExprKind::Column(place);
     let is_as_given = whole_row.iter().enumerate().all(is_as_given);
@@ -123,6 +123,7 @@ fn load(
     link.begin_in(options.format(), columns.len())?;
     let mut reader = Reader::new(Input::new(link), &options, &columns);
     let (mut given, mut row, mut count) = (Row::new(), Row::new(), 0);
+    let field_encoding = reader.field_encoding();
     let mut faulty_column = None;
     let mut load_all = || {
         reader.begin()?;
@@ -130,7 +131,7 @@ fn load(
             context.backend.check()?;
             given.clear();
             for (bytes, column) in reader.fields().zip(&columns) {
-                let value = context.read_value(column.ty, options.format(), bytes);
+                let value = context.read_value(column.ty, options.format(), field_encoding, bytes);
                 given.push(value.inspect_err(|_| faulty_column = Some(&column.name))?);
             }
             match is_as_given {

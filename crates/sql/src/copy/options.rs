@@ -1,7 +1,7 @@
 //! The options of a `COPY`, checked against each other and against its columns.
 
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{Style, TextEncoding, Type, Value};
 
 use crate::ast::{Locate, Name, OptionValue};
 use crate::output::{Format, ResultColumn};
@@ -24,6 +24,8 @@ pub enum Header {
 pub struct Options {
     pub layout: Layout,
     pub header: Header,
+    /// That of the lines, or in the binary format, of the text within values.
+    pub encoding: TextEncoding,
     pub delimiter: u8,
     pub null: String,
     pub quote: u8,
@@ -39,6 +41,7 @@ impl Options {
         written: &[(Name, OptionValue)],
         columns: &[ResultColumn],
         incoming: bool,
+        client_encoding: TextEncoding,
     ) -> Result<Options> {
         let find = |wanted: &str| written.iter().find(|(name, _)| name.text == wanted);
         let layout =
@@ -47,6 +50,7 @@ impl Options {
         let mut options = Options {
             layout,
             header: Header::None,
+            encoding: client_encoding,
             delimiter: if is_csv { b',' } else { b'\t' },
             null: if is_csv { "" } else { "\\N" }.into(),
             quote: b'"',
@@ -65,6 +69,10 @@ impl Options {
         }
         if find("escape").is_none() {
             options.escape = options.quote;
+        }
+        // As in PostgreSQL, where the option has no say in the binary form of a value.
+        if layout == Layout::Binary {
+            options.encoding = client_encoding;
         }
         options.check_markers().map(|()| options)
     }
@@ -113,10 +121,7 @@ impl Options {
             "force_quote" => self.force_quote = chosen(name, value, columns)?,
             "force_not_null" => self.force_not_null = chosen(name, value, columns)?,
             "force_null" => self.force_null = chosen(name, value, columns)?,
-            "encoding" => match text(name, value)?.to_ascii_lowercase().as_str() {
-                "utf8" | "utf-8" | "unicode" => {}
-                other => return Err(Error::unsupported(format_args!("the encoding \"{other}\""))),
-            },
+            "encoding" => self.encoding = encoding(name, value)?,
             other @ ("default" | "on_error" | "reject_limit" | "log_verbosity") => {
                 return Err(Error::unsupported(format_args!("the COPY option \"{other}\"")));
             }
@@ -184,6 +189,14 @@ fn layout(name: &Name, value: &OptionValue) -> Result<Layout> {
             format!("COPY format \"{other}\" not recognized"),
         ))),
     }
+}
+
+fn encoding(name: &Name, value: &OptionValue) -> Result<TextEncoding> {
+    TextEncoding::named(text(name, value)?)?.ok_or_else(|| {
+        let message = "argument to option \"encoding\" must be a valid encoding name";
+        Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
+            .hint("Name an encoding, such as UTF8, LATIN1 or WIN1252.")
+    })
 }
 
 fn switch(name: &Name, value: &OptionValue) -> Result<bool> {

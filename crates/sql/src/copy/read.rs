@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use memchr::{memchr2, memchr3};
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::TextEncoding;
 
 use super::input::Input;
 use super::options::{Header, Layout, Options};
@@ -63,7 +64,13 @@ impl<'a> Reader<'a> {
             return Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, "the data is in UTF-16")
                 .hint("Save the file as UTF-8."));
         }
-        self.input.skip(BYTE_ORDER_MARK)?;
+        let encoding = self.options.encoding;
+        if self.input.skip(BYTE_ORDER_MARK)? && !encoding.is_utf8() {
+            let message = format!("the data is in UTF-8, not in {encoding}");
+            return Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message)
+                .detail("It begins with the byte order mark of UTF-8.")
+                .hint("Add the option ENCODING 'UTF8'."));
+        }
         match self.options.header {
             Header::None => Ok(()),
             Header::Present => self.read_line().map(drop),
@@ -120,8 +127,25 @@ impl<'a> Reader<'a> {
         self.fields.iter().map(|field| field.clone().map(|range| &self.values[range]))
     }
 
-    /// Reads up to the end of a line that is neither quoted nor escaped.
+    /// The encoding of the text in [`fields`](Self::fields).
+    pub fn field_encoding(&self) -> TextEncoding {
+        match self.options.layout {
+            Layout::Binary => self.options.encoding,
+            Layout::Text | Layout::Csv => TextEncoding::UTF8,
+        }
+    }
+
+    /// A line is converted before its escapes are read, since those stand for bytes of UTF-8.
     fn read_line(&mut self) -> Result<bool> {
+        let found = self.take_line()?;
+        if !self.options.encoding.is_utf8() {
+            self.line = self.options.encoding.decode(&self.line)?.into_owned().into_bytes();
+        }
+        Ok(found)
+    }
+
+    /// Takes the bytes up to the end of a line that is neither quoted nor escaped.
+    fn take_line(&mut self) -> Result<bool> {
         let Options { layout, quote, escape, .. } = *self.options;
         let (mut quoted, mut escaped) = (false, false);
         self.line.clear();

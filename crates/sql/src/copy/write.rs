@@ -70,6 +70,7 @@ impl<'a> Writer<'a> {
             if !value.is_null() {
                 let start = self.message.len();
                 value.write_binary(column.ty, &mut self.message);
+                self.options.encoding.encode_written_binary(column.ty, &mut self.message, start)?;
                 self.check_length()?;
                 let length = (self.message.len() - start) as u32;
                 self.message[start - 4..start].copy_from_slice(&length.to_be_bytes());
@@ -96,7 +97,7 @@ impl<'a> Writer<'a> {
             self.check_length()?;
         }
         self.message.push(b'\n');
-        Ok(())
+        self.options.encoding.encode_written(&mut self.message, 0)
     }
 
     fn escape(&mut self) {

@@ -3,7 +3,9 @@
 use wakeline_catalog::Object;
 use wakeline_engine::{Direction, KeyFilter, LockMode};
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::{Keyword, Reservation, Type, Typmod, Value, quote_identifier, row};
+use wakeline_value::{
+    Keyword, Reservation, TextEncoding, Type, Typmod, Value, quote_identifier, row,
+};
 
 use super::{Section, Set, SetSection, ok, record};
 use crate::context::Context;
@@ -18,10 +20,12 @@ pub(super) const CATALOG: Section = &[
         let name = Dictionary::of(context)?.role_name(id);
         ok(name.unwrap_or_else(|| format!("unknown (OID={id})")))
     }),
-    ("pg_encoding_to_char(int4) -> name", |_, v| match v[0].as_int()? {
-        UTF8 => ok("UTF8"),
-        _ => Err(Error::unsupported("an encoding other than UTF8")),
-    }),
+    ("pg_encoding_to_char(int4) -> name",
+     |_, v| ok(TextEncoding::name_of(v[0].as_int()?).unwrap_or_default())),
+    ("pg_char_to_encoding(name) -> int4",
+     |_, v| ok(TextEncoding::number_of(v[0].as_text()?).map_or(-1, i64::from))),
+    ("pg_client_encoding() -> name", |context, _| ok(context.style.encoding.name())),
+    ("getdatabaseencoding() -> name", |_, _| ok(TextEncoding::name_of(UTF8))),
     ("current_schemas(bool) -> _name", |context, v| {
         let path = Dictionary::of(context)?.search_path(v[0].as_bool()?);
         Ok(Value::Array(path.into_iter().map(Value::from).collect()))

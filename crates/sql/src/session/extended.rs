@@ -184,7 +184,7 @@ fn make_portal(
     for (place, (&(format, bytes), &ty)) in
         arguments.iter().zip(&source.parameter_types).enumerate()
     {
-        let value = context.read_value(ty, format, bytes);
+        let value = context.read_value(ty, format, context.style.encoding, bytes);
         let value = value.map_err(|error| error.context(format!("parameter ${}", place + 1)))?;
         values.push(Expr::constant(value, ty));
     }

@@ -1,4 +1,4 @@
-//! `WAIT FOR LSN`. It is newer than the parser's grammar, so it is read from the tokens.
+//! `WAIT FOR LSN` and `SET NAMES`. The parser's grammar lacks them, so they are read from the tokens.
 
 use std::iter::Peekable;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use squawk_syntax::SyntaxNode;
 use wakeline_types::{Error, Result};
 
 use super::{syntax_error, syntax_error_near, syntax_tree};
-use crate::ast::{Location, Name, SessionStatement, Statement, WaitForLsn};
+use crate::ast::{Location, Name, SessionStatement, SettingValue, Statement, WaitForLsn};
 
 struct Token<'a> {
     kind: TokenKind,
@@ -22,39 +22,39 @@ struct Tokens<'a> {
     end: Location,
 }
 
-/// Parses `text` with blanks for its `WAIT` statements, and returns those too, the last first.
+/// Parses `text` with blanks for these statements, and returns them too, the last first.
 /// If it has none, the parser's `error` stands.
 pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location, Statement)>)> {
-    let (mut rest, mut waits) = (text.to_owned(), Vec::new());
-    for (range, wait) in find(text)?.into_iter().rev() {
-        waits.push((Location(range.start as u32), wait));
+    let (mut rest, mut aside) = (text.to_owned(), Vec::new());
+    for (range, statement) in find(text)?.into_iter().rev() {
+        aside.push((Location(range.start as u32), statement));
         rest.replace_range(range.clone(), &" ".repeat(range.len()));
     }
-    if waits.is_empty() { Err(error) } else { Ok((syntax_tree(&rest)?, waits)) }
+    if aside.is_empty() { Err(error) } else { Ok((syntax_tree(&rest)?, aside)) }
 }
 
-/// Each `WAIT` statement of `text`, with the bytes that it covers.
+/// Each such statement of `text`, with the bytes that it covers.
 fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
     let (mut found, mut statement) = (Vec::new(), Vec::<Token>::new());
     let (mut offset, mut is_first) = (0, true);
     let mut finish = |tokens: Vec<Token>, end: usize| {
         let Some(start) = tokens.first().map(|first| first.at.0 as usize) else { return Ok(()) };
-        let wait =
-            Tokens { left: tokens.into_iter().peekable(), end: Location(end as u32) }.wait()?;
-        found.push((start..end, Statement::Session(SessionStatement::WaitForLsn(wait))));
+        let tokens = Tokens { left: tokens.into_iter().peekable(), end: Location(end as u32) };
+        found.extend(tokens.statement()?.map(|statement| (start..end, statement)));
         Ok::<(), Error>(())
     };
     for token in tokenize(text) {
         let (start, kind) = (offset, token.kind);
         offset += token.len as usize;
         let token = Token { kind, text: &text[start..offset], at: Location(start as u32) };
+        let may_begin = ["wait", "set"].iter().any(|word| token.text.eq_ignore_ascii_case(word));
         match kind {
             TokenKind::Whitespace
             | TokenKind::LineComment
             | TokenKind::BlockComment { terminated: true }
             | TokenKind::Eof => continue,
             TokenKind::Semi => finish(std::mem::take(&mut statement), start)?,
-            _ if !statement.is_empty() || is_first && token.text.eq_ignore_ascii_case("wait") => {
+            _ if !statement.is_empty() || is_first && may_begin => {
                 statement.push(token);
             }
             _ => {}
@@ -65,8 +65,27 @@ fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
 }
 
 impl Tokens<'_> {
+    /// Returns `None` for a statement that is the parser's to read.
+    fn statement(mut self) -> Result<Option<Statement>> {
+        if self.take("wait") {
+            return Ok(Some(Statement::Session(SessionStatement::WaitForLsn(self.wait()?))));
+        }
+        Ok(self.set_names())
+    }
+
+    fn set_names(mut self) -> Option<Statement> {
+        self.expect("set").ok()?;
+        let local = !self.take("session") && self.take("local");
+        self.expect("names").ok()?;
+        let encoding = if self.take("default") { None } else { self.string() };
+        let values = Vec::from_iter(encoding.map(|name| SettingValue::Text(name.text)));
+        let name = "client_encoding".to_owned();
+        self.left.peek().is_none().then_some(Statement::Set { name, values, local })
+    }
+
+    /// Reads what follows `WAIT`.
     fn wait(mut self) -> Result<WaitForLsn> {
-        ["wait", "for", "lsn"].into_iter().try_for_each(|word| self.expect(word))?;
+        ["for", "lsn"].into_iter().try_for_each(|word| self.expect(word))?;
         let target = self.string().ok_or_else(|| self.unexpected())?;
         let mut options = Vec::new();
         if self.take("with") {
