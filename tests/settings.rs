@@ -48,6 +48,39 @@ fn set_follows_its_transaction() {
 }
 
 #[test]
+fn a_role_begins_its_sessions_with_its_own_settings() {
+    let mut primary = Node::primary();
+    primary.sql("CREATE ROLE ann LOGIN; ALTER ROLE ann SET log_statement = 'all'");
+    let mut ann = primary.connect_with(&[("user", "ann")]);
+    ann.sql("ALTER ROLE ann SET work_mem = '1MB'; ALTER USER ann SET Work_Mem TO '2MB'");
+    ann.sql("ALTER ROLE CURRENT_USER SET client_encoding = 'latin1'");
+    ann.sql("BEGIN; ALTER ROLE ann RESET work_mem; ROLLBACK");
+    for (statement, code) in [
+        ("ALTER ROLE postgres SET work_mem = '1MB'", "42501"),
+        ("ALTER ROLE ann RESET log_statement", "42501"),
+        ("ALTER ROLE ann SET work_mem = 'plenty'", "22023"),
+        ("ALTER ROLE ann SET shared_buffers = '1GB'", "55P02"),
+        ("ALTER ROLE ann IN DATABASE postgres SET jit = off", "0A000"),
+        ("ALTER ROLE ALL SET jit = off", "0A000"),
+    ] {
+        assert_eq!(ann.sqlstate(statement), code, "{statement}");
+    }
+    primary.kill();
+    primary.start();
+    let listed = "SELECT rolconfig, useconfig = rolconfig FROM pg_roles JOIN pg_user ON usename = rolname WHERE rolname = 'ann'";
+    assert_eq!(primary.sql(listed), "{log_statement=all,work_mem=2MB,client_encoding=latin1}|t");
+    let mut ann = primary.connect_with(&[("user", "ann")]);
+    assert_eq!(ann.parameters["client_encoding"], "LATIN1");
+    assert_eq!(ann.sql("SET work_mem = '3MB'; RESET work_mem; SHOW work_mem"), "2MB");
+    let mut choosy = primary.connect_with(&[("user", "ann"), ("work_mem", "4MB")]);
+    assert_eq!(choosy.sql("SHOW work_mem"), "4MB");
+
+    ann.sql("ALTER ROLE ann RESET ALL; ALTER ROLE ann SET idle_session_timeout = 50");
+    assert_eq!(primary.sql(listed), "{log_statement=all,idle_session_timeout=50}|t");
+    assert_eq!(primary.connect_with(&[("user", "ann")]).answer().failure(), "FATAL 57P05");
+}
+
+#[test]
 fn tuning_is_checked_and_shown_and_refused_where_it_could_change_a_result() {
     let primary = Node::primary();
     let mut session = primary.connect_with(&[("options", "-c jit=false -c log_disconnections=on")]);

@@ -26,6 +26,9 @@ pub struct Role {
     pub valid_until: Option<i64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub member_of: Vec<Membership>,
+    /// The names and values of the settings with which its sessions begin.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settings: Vec<(String, String)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -120,6 +123,7 @@ impl Role {
             verifier: None,
             valid_until: None,
             member_of: Vec::new(),
+            settings: Vec::new(),
         }
     }
 

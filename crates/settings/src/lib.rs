@@ -2,7 +2,8 @@
 //! Connection strings are here too, since a setting holds one.
 //!
 //! A value comes from the last of these that has one: the default, `postgresql.conf`,
-//! `postgresql.auto.conf`, the command line, the client's start-up message, `SET`, `SET LOCAL`.
+//! `postgresql.auto.conf`, the command line, the user's role, the client's start-up message, `SET`,
+//! `SET LOCAL`.
 //!
 //! Invariants:
 //! - Every value in a [`Settings`] that this crate made has passed its setting's checks.

@@ -1,4 +1,5 @@
-//! One session's values: the node's, under what its client asked for at start-up and with `SET`.
+//! One session's values: the node's, under its role's, under what its client asked for at start-up
+//! and with `SET`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,6 +18,8 @@ pub struct SessionSettings {
     login: Identity,
     /// The node's values that `current` was built from.
     node: Arc<Settings>,
+    /// What the session has in place of the node's values unless its client says otherwise.
+    defaults: BTreeMap<String, String>,
     startup: BTreeMap<String, String>,
     /// Shared with marks, and copied on the first change after one.
     changes: Arc<Changes>,
@@ -71,6 +74,7 @@ impl SessionSettings {
             current: Settings::clone(&node),
             revision: 0,
             node,
+            defaults: BTreeMap::new(),
             startup: BTreeMap::new(),
             changes: Arc::default(),
             custom_names: BTreeSet::new(),
@@ -79,7 +83,8 @@ impl SessionSettings {
         };
         // A reload must not change the meaning of what a client is already sending.
         let encoding = session.node.client_encoding.name();
-        let mut wanted = vec![("client_encoding".to_owned(), encoding.to_owned())];
+        session.defaults.insert("client_encoding".to_owned(), encoding.to_owned());
+        let mut wanted = Vec::new();
         for (_, options) in startup.iter().filter(|(name, _)| name == "options") {
             wanted.extend(parse_options(options)?);
         }
@@ -105,6 +110,24 @@ impl SessionSettings {
         Ok(())
     }
 
+    /// Checks a value for `ALTER ROLE ... SET`, and returns the setting's canonical name.
+    pub fn check_role_setting(name: &str, value: Option<&str>) -> Result<String> {
+        let parameter = Parameter::find(name)?;
+        parameter.check_changeable(Context::Superuser)?;
+        if let Some(value) = value {
+            parameter.assign(&mut Settings::default(), value)?;
+        }
+        Ok(parameter.name().to_owned())
+    }
+
+    /// Takes on the settings of the user's role, which yield to those of the start-up message.
+    pub fn adopt_role_settings(&mut self, settings: &[(String, String)]) {
+        if !settings.is_empty() {
+            self.defaults.extend(settings.iter().cloned());
+            self.rebuild();
+        }
+    }
+
     /// Picks up a reload. Call it between statements, so that each sees one set of values.
     pub fn refresh(&mut self) {
         let node = self.config.current();
@@ -123,10 +146,11 @@ impl SessionSettings {
         self.revision
     }
 
-    /// Whether the client chose the value of this setting, so that no reload can change it.
+    /// Whether the client or its role chose the value of this setting, so that no reload can change it.
     pub fn overrides(&self, name: &str) -> bool {
         let Changes { session, local, .. } = &*self.changes;
-        self.startup.contains_key(name)
+        self.defaults.contains_key(name)
+            || self.startup.contains_key(name)
             || local.get(name).map_or(session.contains_key(name), Option::is_some)
     }
 
@@ -301,7 +325,7 @@ impl SessionSettings {
         self.identity_under(changes).show_in(&mut settings);
         let session = changes.session.iter().filter(|(name, _)| !changes.local.contains_key(*name));
         let local = changes.local.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
-        for (name, value) in self.startup.iter().chain(session).chain(local) {
+        for (name, value) in self.defaults.iter().chain(&self.startup).chain(session).chain(local) {
             // It passed when it was set. Only a time zone can stop being valid, by being removed
             // from the system, and then the value beneath it is the best there is.
             let _ = Parameter::find(name).and_then(|known| known.assign(&mut settings, value));

@@ -16,7 +16,7 @@ use wakeline_value::Style;
 use self::block::Block;
 pub use self::extended::{Argument, Progress};
 pub use self::timer::TransactionTimer;
-use crate::ast::{Location, Statement};
+use crate::ast::{Location, RoleName, Statement};
 use crate::command::{self, Outcome};
 use crate::context::Context;
 use crate::execute::Row;
@@ -53,6 +53,11 @@ impl Session {
             Session { context: Context::new(connection, host, settings), block: Block::default() };
         session.context.log_in()?;
         session.context.settings.check_startup_privileges()?;
+        // As in PostgreSQL, a physical replication connection does without its role's settings.
+        if database.is_some() {
+            let role = session.context.role(&RoleName::SessionUser)?;
+            session.context.settings.adopt_role_settings(&role.settings);
+        }
         session.become_idle();
         Ok(session)
     }

@@ -2,7 +2,7 @@
 
 use wakeline_catalog::{Privileges, RoleFlag, Securable};
 
-use super::QualifiedName;
+use super::{QualifiedName, SettingValue};
 
 #[derive(Clone, Debug)]
 pub enum RoleName {
@@ -22,6 +22,12 @@ pub enum RoleStatement {
         name: RoleName,
         new_name: Option<String>,
         options: Vec<RoleOption>,
+    },
+    /// `ALTER ROLE ... SET`, or with no `values`, `RESET`. No `setting` stands for `ALL`.
+    Configure {
+        name: RoleName,
+        setting: Option<String>,
+        values: Vec<SettingValue>,
     },
     Drop {
         names: Vec<RoleName>,

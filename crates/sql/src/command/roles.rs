@@ -5,22 +5,25 @@ use std::sync::Arc;
 use wakeline_auth::Verifier;
 use wakeline_catalog::{Membership, Object, Role, RoleFlag, SUPERUSER_ID, denied, predefined};
 use wakeline_engine::LockMode;
+use wakeline_settings::SessionSettings;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Type, Value};
 
 use super::define::skip_or_fail;
-use super::{delegation, grants, ownership};
-use crate::ast::{MembershipChange, Objects, RoleName, RoleOption, RoleStatement};
+use super::{delegation, grants, ownership, settings};
+use crate::ast::{MembershipChange, Objects, RoleName, RoleOption, RoleStatement, SettingValue};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
 
 /// One change at a time, without waiting for the transactions that only use what is changed.
 pub(super) const CHANGING: LockMode = LockMode::ShareUpdateExclusive;
 
+const TO_ALTER: &str = "to alter role";
+
 pub fn tag(statement: &RoleStatement) -> &'static str {
     match statement {
         RoleStatement::Create { .. } => "CREATE ROLE",
-        RoleStatement::Alter { .. } => "ALTER ROLE",
+        RoleStatement::Alter { .. } | RoleStatement::Configure { .. } => "ALTER ROLE",
         RoleStatement::Drop { .. } => "DROP ROLE",
         RoleStatement::Membership(change) if change.revoke => "REVOKE ROLE",
         RoleStatement::Membership(_) => "GRANT ROLE",
@@ -40,6 +43,9 @@ pub fn run(context: &mut Context, statement: &RoleStatement) -> Result<()> {
         RoleStatement::Create { name, options } => create(context, name, options),
         RoleStatement::Alter { name, new_name, options } => {
             alter(context, name, new_name.as_deref(), options)
+        }
+        RoleStatement::Configure { name, setting, values } => {
+            configure(context, name, setting.as_deref(), values)
         }
         RoleStatement::Drop { names, if_exists } => {
             context.require_attribute(RoleFlag::CreateRole, "to drop role")?;
@@ -145,29 +151,65 @@ fn create(context: &mut Context, name: &str, options: &[RoleOption]) -> Result<(
     })
 }
 
+/// Returns the role to change. With `self_service`, a role needs no privilege to change itself.
+fn lock_to_alter(context: &Context, name: &RoleName, self_service: bool) -> Result<Role> {
+    let check = |role: &Role| match role.is_predefined() {
+        true => Err(reserved(&role.name)),
+        false if self_service && role.id == context.current_user() => Ok(()),
+        false => (context.require_attribute(RoleFlag::CreateRole, TO_ALTER))
+            .and_then(|()| administrator(context, role, TO_ALTER).map(drop)),
+    };
+    let role = context.role(name)?;
+    // Before, so that a stranger cannot hold the lock; after, as the role may have changed.
+    check(&role)?;
+    let role = Role::clone(&*lock(context, &role, CHANGING)?);
+    check(&role).map(|()| role)
+}
+
+/// Sets or resets one of the settings with which a role's sessions begin, or resets them all.
+fn configure(
+    context: &Context,
+    name: &RoleName,
+    setting: Option<&str>,
+    values: &[SettingValue],
+) -> Result<()> {
+    const SETTINGS_MAX: usize = 1000;
+    let mut role = lock_to_alter(context, name, true)?;
+    let check_privilege = |setting: &str| match context.authority().superuser {
+        true => Ok(()),
+        false => SessionSettings::check_anyone_may_set(setting),
+    };
+    let Some(setting) = setting else {
+        // What only a superuser may set, only a superuser may take away.
+        role.settings.retain(|(setting, _)| check_privilege(setting).is_err());
+        return save(context, role);
+    };
+    check_privilege(setting)?;
+    let value = settings::joined(setting, values)?;
+    let setting = SessionSettings::check_role_setting(setting, value.as_deref())?;
+    let place = role.settings.iter().position(|(known, _)| *known == setting);
+    match (place, value) {
+        (Some(place), Some(value)) => role.settings[place].1 = value,
+        (Some(place), None) => drop(role.settings.remove(place)),
+        (None, Some(_)) if role.settings.len() == SETTINGS_MAX => {
+            let message = format!("a role can have at most {SETTINGS_MAX} settings");
+            return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        }
+        (None, Some(value)) => role.settings.push((setting, value)),
+        (None, None) => {}
+    }
+    save(context, role)
+}
+
 fn alter(
     context: &mut Context,
     name: &RoleName,
     new_name: Option<&str>,
     options: &[RoleOption],
 ) -> Result<()> {
-    const ACTION: &str = "to alter role";
-    let check = |role: &Role| {
-        let own_password = role.id == context.current_user()
-            && new_name.is_none()
-            && options.iter().all(|option| matches!(option, RoleOption::Password(_)));
-        match role.is_predefined() {
-            true => Err(reserved(&role.name)),
-            false if own_password => Ok(()),
-            false => (context.require_attribute(RoleFlag::CreateRole, ACTION))
-                .and_then(|()| administrator(context, role, ACTION).map(drop)),
-        }
-    };
-    let role = context.role(name)?;
-    // Before, so that a stranger cannot hold the lock; after, as the role may have changed.
-    check(&role)?;
-    let mut role = Role::clone(&*lock(context, &role, CHANGING)?);
-    check(&role)?;
+    let is_password = |option: &RoleOption| matches!(option, RoleOption::Password(_));
+    let only_password = new_name.is_none() && options.iter().all(is_password);
+    let mut role = lock_to_alter(context, name, only_password)?;
     if let Some(new_name) = new_name {
         let in_use = [SUPERUSER_ID, context.current_user(), context.settings.identity().session.id];
         if in_use.contains(&role.id) {
@@ -175,7 +217,7 @@ fn alter(
         }
         role.name = available(context, new_name)?.to_owned();
     }
-    let role = with_options(context, role, options, ACTION)?;
+    let role = with_options(context, role, options, TO_ALTER)?;
     if role.id == SUPERUSER_ID && !role.has(RoleFlag::Superuser) {
         return Err(Error::unsupported("taking SUPERUSER from the first superuser"));
     }

@@ -117,7 +117,7 @@ pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: boo
 }
 
 /// The one text that a list of values stands for. No values mean the default.
-fn joined(name: &str, values: &[SettingValue]) -> Result<Option<String>> {
+pub(super) fn joined(name: &str, values: &[SettingValue]) -> Result<Option<String>> {
     let lower_case = name.to_ascii_lowercase();
     let holds_names = lower_case == "search_path";
     let is_list = holds_names

@@ -159,16 +159,15 @@ pub fn setting_name(node: &SyntaxNode, verb: SyntaxKind) -> Result<Option<String
 }
 
 pub fn alter_system(node: &SyntaxNode) -> Result<Statement> {
-    only(node, &[ALTER_KW, SYSTEM_KW], |action| {
-        open(action, &[SET_KW, RESET_KW, ALL_KW, ALL], |parts| {
-            let (name, values) = match action.kind() {
-                SET_CONFIG_PARAM => assignment(parts).map(|(name, values)| (Some(name), values))?,
-                _ => {
-                    (parts.optional(CONFIG_PARAMETER_REF, path)?.map(|path| path.join(".")), vec![])
-                }
-            };
-            Ok(Statement::AlterSystem { name, values })
-        })
+    let (name, values) = only(node, &[ALTER_KW, SYSTEM_KW], set_or_reset)?;
+    Ok(Statement::AlterSystem { name, values })
+}
+
+/// The `SET` or `RESET` that ends an `ALTER`. `RESET` has no values, and `RESET ALL` no name either.
+pub fn set_or_reset(action: &SyntaxNode) -> Result<(Option<String>, Vec<SettingValue>)> {
+    open(action, &[SET_KW, RESET_KW, ALL_KW, ALL], |parts| match action.kind() {
+        SET_CONFIG_PARAM => assignment(parts).map(|(name, values)| (Some(name), values)),
+        _ => Ok((parts.optional(CONFIG_PARAMETER_REF, path)?.map(|path| path.join(".")), vec![])),
     })
 }
 

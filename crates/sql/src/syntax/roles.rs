@@ -9,7 +9,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
 use super::parts::{Parts, identifier, list, location, only, open, refuse_as, words};
-use super::{expr, misplaced, syntax_error};
+use super::{command, expr, misplaced, syntax_error};
 use crate::ast::{ExprKind, RoleName, RoleOption, RoleStatement, SettingValue, Statement};
 
 pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
@@ -22,7 +22,17 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
                 RoleStatement::Create { name: new_name(&parts.required(ROLE)?)?, options }
             }
             ALTER_ROLE | ALTER_USER => {
+                if parts.flag(ALL_KW) || parts.flag(IN_DATABASE) {
+                    let refusal = refuse_as(node, "ALTER ROLE with ALL or IN DATABASE");
+                    return Err(refusal.hint("Set it for one role, or use ALTER SYSTEM."));
+                }
                 let name = role_name(&parts.required(ROLE_REF)?)?;
+                let action =
+                    parts.take(SET_CONFIG_PARAM).or_else(|| parts.take(RESET_CONFIG_PARAM));
+                if let Some(action) = action {
+                    let (setting, values) = command::set_or_reset(&action)?;
+                    return Ok(RoleStatement::Configure { name, setting, values });
+                }
                 let rename = |to: &_| only(to, &[RENAME_KW, TO_KW], new_name);
                 let new_name = parts.optional(ROLE_RENAME_TO, rename)?;
                 RoleStatement::Alter { name, new_name, options: options(parts, false)? }

@@ -49,6 +49,12 @@ fn valid_until(role: &Role) -> Value {
     role.valid_until.map(Timestamp).into()
 }
 
+/// Each as `name=value`.
+fn settings(role: &Role) -> Value {
+    let each = role.settings.iter().map(|(name, value)| format!("{name}={value}"));
+    if role.settings.is_empty() { Null } else { array(each) }
+}
+
 /// The columns from `rolname` to `rolreplication`.
 fn attributes(role: &Role) -> Row {
     use RoleFlag::*;
@@ -64,7 +70,7 @@ pub const ROLES: Entry = (
      rolvaliduntil timestamptz, rolbypassrls bool, rolconfig _text, oid oid",
     |context| Ok(roles(context).map(|role| [attributes(&role), row![
         i64::from(role.connection_limit), HIDDEN_PASSWORD, valid_until(&role),
-        role.has(RoleFlag::BypassRls), Null, oid(role.id),
+        role.has(RoleFlag::BypassRls), settings(&role), oid(role.id),
     ]].concat()).collect()),
 );
 
@@ -91,7 +97,8 @@ fn users(context: &Context, password: fn(&Role) -> Option<&str>) -> Result<Vec<R
     use RoleFlag::*;
     Ok(roles(context).filter(|role| role.has(Login)).map(|role| row![
         role.name.as_str(), oid(role.id), role.has(CreateDb), role.has(Superuser),
-        role.has(Replication), role.has(BypassRls), password(&role), valid_until(&role), Null,
+        role.has(Replication), role.has(BypassRls), password(&role), valid_until(&role),
+        settings(&role),
     ]).collect())
 }
 
