@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use fallible_iterator::FallibleIterator;
-use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message};
+use postgres_protocol::message::backend::{DataRowBody, ErrorFields, Message, ParameterStatusBody};
 use postgres_protocol::message::frontend;
 use wakeline_auth::hosts::{self, Standing};
 use wakeline_auth::{Encryption, Login, Stream, socket, with_encryption};
@@ -207,9 +207,8 @@ impl Client {
                     error if error.is_fatal() => return Err(error),
                     error => break Reply::Failed(error),
                 },
-                Message::EmptyQueryResponse
-                | Message::ParameterStatus(_)
-                | Message::NotificationResponse(_) => {}
+                Message::ParameterStatus(status) => require_utf8(&status)?,
+                Message::EmptyQueryResponse | Message::NotificationResponse(_) => {}
                 Message::CopyInResponse(_) => {
                     self.send(|buffer| frontend::copy_fail("the client sends no data", buffer))?;
                     break self.pass_over_copy()?;
@@ -283,6 +282,18 @@ impl Client {
             Err(cause) => return Err(cause),
         }
         Ok(())
+    }
+}
+
+/// This client speaks only UTF-8, so it cannot go on once a script has set another encoding.
+fn require_utf8(status: &ParameterStatusBody) -> Result<()> {
+    match (status.name().map_err(malformed)?, status.value().map_err(malformed)?) {
+        ("client_encoding", encoding) if !matches!(encoding, "UTF8" | "SQL_ASCII") => {
+            Err(Error::unsupported(format_args!("client_encoding={encoding} in this client"))
+                .hint("Save the script as UTF-8 and remove its SET client_encoding. Or use psql.")
+                .fatal())
+        }
+        _ => Ok(()),
     }
 }
 

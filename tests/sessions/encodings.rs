@@ -112,6 +112,16 @@ fn copy_takes_the_encoding_of_its_option_or_else_of_its_client() {
 }
 
 #[test]
+fn the_sql_command_stops_before_another_encoding_could_garble_its_script() {
+    let primary = Node::primary();
+    let script = "SET client_encoding = 'LATIN1';\nINSERT INTO notes VALUES (1, 'é');";
+    let mut client = Process::spawn_with_input(&mut primary.client("sql", &[]), script.as_bytes());
+    assert_ne!(client.wait(), Some(0));
+    assert_contains(&client.stderr(), "client_encoding=LATIN1 in this client");
+    assert_eq!(primary.sql("SELECT count(*) FROM notes"), "0");
+}
+
+#[test]
 fn pgoutput_stops_at_a_change_that_it_cannot_convert_and_other_plugins_keep_utf8() {
     let primary = Node::primary();
     primary.create_slot("lines");
