@@ -1,6 +1,8 @@
 //! Every client completes its connection string in the same way, and heeds what it says.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use super::{BY_PASSWORD, PASSWORD, with_feed};
@@ -35,6 +37,19 @@ fn a_command_takes_its_service_and_its_session_from_the_environment() {
     ] {
         assert_contains(&run(&[(variable, value)], "SELECT").fails_with(2), complaint);
     }
+}
+
+#[test]
+fn a_password_file_that_does_not_serve_is_named() {
+    let primary = with_feed(BY_PASSWORD);
+    let path = primary.scratch.path().join("pgpass");
+    let options = format!("user=feed passfile={}", path.display());
+    write_private(&path, &format!("*:*:*:feed:{PASSWORD} \n"));
+    let error = primary.sql_as(&options, "SELECT").unwrap_err();
+    assert_contains(&error, &format!("came from the file \"{}\"", path.display()));
+    assert_contains(&error, "Spaces at the end");
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
+    assert_contains(&primary.sql_as(&options, "SELECT").unwrap_err(), "mode 0600");
 }
 
 #[test]
@@ -75,7 +90,7 @@ fn random_balancing_reaches_every_host_and_otherwise_the_first_is_taken() {
 fn a_password_of_many_iterations_with_a_question_mark_opens_postgresql() {
     let server = PostgreSql::start();
     server.sql("SET scram_iterations = 100001; CREATE USER feed PASSWORD 'a?ﬁ'");
-    std::fs::write(
+    fs::write(
         server.sql("SHOW hba_file"),
         "host all feed all scram-sha-256\nhost all all all trust",
     )

@@ -11,6 +11,7 @@ use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::login::CLIENTS_REFUSAL;
+use crate::password::blame_password_file;
 use crate::pem::read_identity;
 use crate::signatures::provider;
 use crate::trust::{Trust, file_for};
@@ -63,12 +64,13 @@ pub fn with_encryption<T>(
     mut connect: impl FnMut(Encryption) -> Result<T>,
 ) -> Result<T> {
     let (first, second) = Encryption::attempts(server);
-    connect(first).or_else(|error| match second {
+    let outcome = connect(first).or_else(|error| match second {
         Some(second) if Encryption::may_explain(&error) => {
             connect(second).map_err(|later| Encryption::telling(error, later))
         }
         _ => Err(error),
-    })
+    });
+    outcome.map_err(|error| blame_password_file(server, error))
 }
 
 /// The two arguments of a `rustls` client, blocking or not.
@@ -119,8 +121,10 @@ impl ClientTls {
     pub fn failure(server: &ConnInfo, cause: impl std::fmt::Display) -> Error {
         let (host, port) = (server.host_name(), server.port());
         let message = format!("could not set up TLS with \"{host}\", port {port}: {cause}");
-        Error::new(SqlState::UNABLE_TO_CONNECT, message)
-            .hint("Check the server's certificate, and sslmode, sslrootcert and sslcrl. Their files are in ~/.postgresql by default.")
+        Error::new(SqlState::UNABLE_TO_CONNECT, message).hint(
+            "Check the server's certificate, and sslmode, sslrootcert and sslcrl. \
+             Their files are in ~/.postgresql by default.",
+        )
     }
 
     /// The error for a server that does not speak TLS.
@@ -140,7 +144,8 @@ impl ClientTls {
             Some(rustls::Error::AlertReceived(
                 AlertDescription::HandshakeFailure | AlertDescription::ProtocolVersion,
             )) => ClientTls::failure(server, cause).hint(
-                "The server needs TLS 1.2 or 1.3, and a key of RSA, ECDSA or Ed25519. To do without TLS, use sslmode=disable.",
+                "The server needs TLS 1.2 or 1.3, and a key of RSA, ECDSA or Ed25519. \
+                 To do without TLS, use sslmode=disable.",
             ),
             _ => ClientTls::failure(server, cause),
         }

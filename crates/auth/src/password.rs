@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::{env, fmt};
 
 use wakeline_settings::ConnInfo;
+use wakeline_types::{Error, SqlState};
 
 const FILE_BYTES_MAX: u64 = 4 << 20;
 
@@ -42,6 +43,19 @@ pub fn password(server: &ConnInfo) -> Option<Password> {
     let mut bytes = Vec::new();
     File::open(password_file(server)?).ok()?.take(FILE_BYTES_MAX).read_to_end(&mut bytes).ok()?;
     find(&bytes, server)
+}
+
+/// If `error` refuses a password that came from the file, says so, as nothing else would show it.
+pub(crate) fn blame_password_file(server: &ConnInfo, error: Error) -> Error {
+    if error.code != SqlState::INVALID_PASSWORD || server.password().is_some() {
+        return error;
+    }
+    let Some((found, path)) = password(server).zip(password_file(server)) else { return error };
+    let error = error.detail(format!("The password came from the file \"{}\".", path.display()));
+    match found.expose().last() {
+        Some(b' ' | b'\t') => error.hint("Spaces at the end of its line are part of the password."),
+        _ => error,
+    }
 }
 
 fn password_file(server: &ConnInfo) -> Option<PathBuf> {
