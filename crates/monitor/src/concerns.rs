@@ -91,13 +91,24 @@ fn synchronized_slots(survey: &Survey, report: &Report) -> Vec<Concern> {
 }
 
 fn subscriptions(report: &Report) -> impl Iterator<Item = Concern> {
-    report.subscriptions.iter().filter(|it| !it.streaming).map(|each| {
-        let (state, advice) = match each.enabled {
-            true => ("not streaming", "The server's log says why."),
-            false => ("disabled", "Enable it or drop it: its slot keeps log on the publisher."),
+    let troubled = report.subscriptions.iter().filter(|it| !it.streaming || it.failure.is_some());
+    troubled.map(|each| {
+        let (state, advice) = match (each.enabled, each.streaming) {
+            (true, true) => ("failing", "The server's log says more."),
+            (true, false) => ("not streaming", "The server's log says why."),
+            (false, _) => {
+                ("disabled", "Enable it or drop it: its slot keeps log on the publisher.")
+            }
         };
-        let problem =
-            format!("Subscription \"{}\" in database \"{}\" is {state}.", each.name, each.database);
+        let failure = each.failure.as_ref();
+        let cause = failure.map(|it| format!(": {} ({})", it.message, it.sqlstate));
+        let advice = failure.and_then(|it| it.hint.as_deref()).unwrap_or(advice);
+        let problem = format!(
+            "Subscription \"{}\" in database \"{}\" is {state}{}.",
+            each.name,
+            each.database,
+            cause.unwrap_or_default()
+        );
         concern(warning_if(each.enabled || each.errors > 0), &[], problem, advice)
     })
 }

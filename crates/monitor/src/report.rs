@@ -233,6 +233,16 @@ pub struct Subscription {
     pub enabled: bool,
     pub streaming: bool,
     pub errors: u64,
+    /// Why it cannot apply or cannot copy a table, until it has got past that.
+    #[serde(default)]
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub sqlstate: String,
+    pub message: String,
+    pub hint: Option<String>,
 }
 
 /// Since the server started.

@@ -244,6 +244,11 @@ impl Survey<'_> {
                 enabled: each.enabled,
                 streaming: workers.iter().any(|it| it.table.is_none() && it.received.is_some()),
                 errors: counts.apply_errors + counts.sync_errors,
+                failure: subscriber.failure(each.id).map(|error| Failure {
+                    sqlstate: error.code.to_string(),
+                    message: error.message.clone(),
+                    hint: error.hint.clone(),
+                }),
             }
         })
         .collect()
