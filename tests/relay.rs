@@ -3,6 +3,7 @@
 use crate::support::*;
 
 const ONE_SLOT: &str = "SELECT count(*), bool_and(failover) FROM pg_replication_slots";
+const HAS_FAILOVER_SLOTS: &str = "SELECT current_setting('server_version_num')::int >= 170000";
 const COPIED: &str = "follows its source";
 
 fn flags<'a>(source: &'a str, publication: &'a str) -> [&'a str; 4] {
@@ -88,7 +89,11 @@ fn pgbench_reaches_twenty_consumers_through_a_relay_that_is_killed_twice() {
         auditor.read(&relay, totals.split('|').next().unwrap().parse().unwrap());
         assert_eq!(format!("{}|{}", auditor.transactions, auditor.balance), totals);
     }
-    assert_eq!(source.sql(ONE_SLOT), "1|t");
+    if source.sql(HAS_FAILOVER_SLOTS) == "t" {
+        assert_eq!(source.sql(ONE_SLOT), "1|t");
+    } else {
+        assert_eq!(source.sql("SELECT count(*) FROM pg_replication_slots"), "1");
+    }
 }
 
 #[test]

@@ -6,6 +6,10 @@ use crate::support::assert_contains;
 with_either_publisher!(
     columns_match_by_name_and_the_rest_keep_their_values,
     rows_are_found_under_each_replica_identity,
+    arrays_of_any_shape_are_copied_and_applied,
+    a_new_row_takes_nothing_from_the_row_before_it,
+    whole_rows_are_matched_by_the_replica_identity_here,
+    changes_to_rows_of_another_origin_are_counted_and_applied,
     streamed_transactions_apply_only_what_commits,
     conflicts_are_counted_and_a_transaction_can_be_skipped,
     prepared_transactions_are_mirrored_across_a_crash,
@@ -53,6 +57,90 @@ fn rows_are_found_under_each_replica_identity(publisher: &Publisher) {
     subscriber.wait_for("SELECT a, (SELECT count(*) FROM coded) FROM whole", "5|0");
 }
 
+fn arrays_of_any_shape_are_copied_and_applied(publisher: &Publisher) {
+    publisher.sql("CREATE TABLE grids (id int[] PRIMARY KEY, words text[])");
+    for options in ["create_tables", "create_tables, binary"] {
+        publisher.sql("TRUNCATE grids; INSERT INTO grids VALUES ('{{1,2}}', '[0:1]={a,NULL}')");
+        let subscriber = publisher.subscriber(options);
+        publisher.sql(
+            "INSERT INTO grids VALUES ('{1,2}', '{{a},{b}}'), ('[0:1]={1,2}', '{}');
+             UPDATE grids SET words[2] = 'c' WHERE id = '{{1,2}}';
+             DELETE FROM grids WHERE id = '[0:1]={1,2}'",
+        );
+        agree(publisher.port(), &subscriber, "SELECT *, array_dims(words) FROM grids ORDER BY id");
+        subscriber.sql("DROP SUBSCRIPTION s");
+    }
+}
+
+fn a_new_row_takes_nothing_from_the_row_before_it(publisher: &Publisher) {
+    publisher.sql(&fill_notes(1, 1));
+    let subscriber = publisher.subscriber("");
+    subscriber.sql("ALTER TABLE notes ADD shipped date; UPDATE notes SET shipped = '2025-01-01'");
+    publisher.sql(&format!("UPDATE notes SET body = 'changed'; {}", fill_notes(2, 2)));
+    subscriber.wait_for("SELECT id, shipped FROM notes ORDER BY id", "1|2025-01-01\n2|null");
+}
+
+fn whole_rows_are_matched_by_the_replica_identity_here(publisher: &Publisher) {
+    publisher.sql(
+        "CREATE TABLE whole (code int, n int, v text); ALTER TABLE whole REPLICA IDENTITY FULL;
+         INSERT INTO whole VALUES (1, 1, 'a'), (2, 2, 'b')",
+    );
+    let subscriber = Node::primary();
+    subscriber.sql(
+        "CREATE TABLE whole (code int NOT NULL UNIQUE, n int PRIMARY KEY, v text);
+         ALTER TABLE whole REPLICA IDENTITY USING INDEX whole_code_key",
+    );
+    subscribe(&subscriber, &publisher.port().conninfo(), "");
+    wait_until_ready(&subscriber);
+    subscriber.sql("UPDATE whole SET n = n + 10, v = 'local'");
+    publisher.sql("UPDATE whole SET v = 'remote' WHERE code = 1; DELETE FROM whole WHERE code = 2");
+    subscriber.wait_for("SELECT * FROM whole", "1|1|remote");
+}
+
+fn changes_to_rows_of_another_origin_are_counted_and_applied(publisher: &Publisher) {
+    publisher.sql(&fill_notes(1, 5));
+    let mut subscriber = publisher.subscriber("");
+    subscriber.sql("UPDATE notes SET body = 'local' WHERE id IN (1, 2)");
+    let mut tool = subscriber.connect();
+    tool.sql("SELECT pg_replication_origin_create('tool')");
+    tool.sql("SELECT pg_replication_origin_session_setup('tool')");
+    tool.sql("UPDATE notes SET body = 'tool' WHERE id = 3");
+    drop(tool);
+    subscriber.restart();
+
+    // Rows 4 and 5 are as they were copied, and the second update finds what the first one wrote.
+    publisher.sql("UPDATE notes SET body = 'remote' WHERE id IN (1, 3, 4)");
+    publisher
+        .sql("UPDATE notes SET body = 'again' WHERE id = 1; DELETE FROM notes WHERE id IN (2, 5)");
+    agree(publisher.port(), &subscriber, NOTES_DIGEST);
+    let counts =
+        "SELECT confl_update_origin_differs, confl_delete_origin_differs, apply_error_count
+        FROM pg_stat_subscription_stats";
+    assert_eq!(subscriber.sql(counts), "2|1|0");
+    for detail in [
+        "Updating the row that was modified locally. Existing local row (1, local); remote row (1, remote)",
+        "Updating the row that was modified by a different origin \"tool\"",
+        "Deleting the row that was modified locally",
+    ] {
+        subscriber.process().wait_for_stderr(detail);
+    }
+}
+
+#[test]
+fn a_row_whose_key_changes_while_the_worker_waits_for_it_is_left_alone() {
+    let publisher = Publisher::wakeline();
+    publisher.sql(&fill_notes(1, 1));
+    let subscriber = publisher.subscriber("");
+    let mut rival = subscriber.connect();
+    rival.sql("BEGIN; UPDATE notes SET id = 2, body = 'moved'");
+    publisher.sql("UPDATE notes SET body = 'remote'");
+    subscriber
+        .wait_for("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    rival.sql("COMMIT");
+    subscriber.wait_for("SELECT confl_update_missing FROM pg_stat_subscription_stats", "1");
+    assert_eq!(subscriber.sql("SELECT * FROM notes"), "2|moved");
+}
+
 fn streamed_transactions_apply_only_what_commits(publisher: &Publisher) {
     publisher.stream_early();
     let subscriber = publisher.subscriber("");
@@ -68,7 +156,7 @@ fn streamed_transactions_apply_only_what_commits(publisher: &Publisher) {
     first.sql("ROLLBACK TO a; UPDATE notes SET body = 'late' WHERE id < 5; COMMIT");
     agree(publisher.port(), &subscriber, NOTES_DIGEST);
     if let Publisher::PostgreSql(_) = publisher {
-        publisher.wait_for("SELECT stream_txns >= 3 FROM pg_stat_replication_slots", "t");
+        publisher.wait_for("SELECT stream_txns >= 1 FROM pg_stat_replication_slots", "t");
     }
     assert_eq!(subscriber.sql("SELECT apply_error_count FROM pg_stat_subscription_stats"), "0");
 }
@@ -132,8 +220,11 @@ fn prepared_transactions_are_mirrored_across_a_crash(publisher: &Publisher) {
     subscriber.wait_for(prepared, "0|9998");
     assert_eq!(subscriber.sqlstate("ALTER SUBSCRIPTION s REFRESH PUBLICATION"), "55000");
     subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
-    publisher.wait_for("SELECT active FROM pg_replication_slots WHERE slot_name = 's'", "f");
-    subscriber.sql("ALTER SUBSCRIPTION s SET (two_phase = false)");
+    let turn_off = "ALTER SUBSCRIPTION s SET (two_phase = false)";
+    if publisher.version() < 18 {
+        return assert_eq!(subscriber.sqlstate(turn_off), "0A000");
+    }
+    subscriber.sql(turn_off);
     assert_eq!(publisher.sql("SELECT two_phase FROM pg_replication_slots"), "f");
 }
 

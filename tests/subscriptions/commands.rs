@@ -48,12 +48,63 @@ fn failover_is_the_publishers_default_unless_it_is_given(publisher: &Publisher) 
         publisher.subscriber(""),
         "SELECT failover FROM pg_replication_slots WHERE slot_name = 's'",
     );
+    if publisher.version() < 17 {
+        subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
+        return assert_eq!(subscriber.sqlstate("ALTER SUBSCRIPTION s SET (failover)"), "0A000");
+    }
     let by_default = matches!(publisher, Publisher::Wakeline(_));
     assert_eq!(publisher.sql(failover) == "t", by_default);
-    subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
-    publisher.wait_for("SELECT active FROM pg_replication_slots WHERE slot_name = 's'", "f");
-    subscriber.sql(&format!("ALTER SUBSCRIPTION s SET (failover = {})", !by_default));
-    assert_eq!(publisher.sql(failover) == "t", !by_default);
+    let mut session = subscriber.connect();
+    for wanted in [!by_default, by_default].repeat(3) {
+        publisher.wait_for("SELECT active FROM pg_replication_slots WHERE slot_name = 's'", "t");
+        session.sql("ALTER SUBSCRIPTION s DISABLE");
+        session.sql(&format!("ALTER SUBSCRIPTION s SET (failover = {wanted})"));
+        assert_eq!(publisher.sql(failover) == "t", wanted);
+        session.sql("ALTER SUBSCRIPTION s ENABLE");
+    }
+}
+
+#[test]
+fn a_slot_is_altered_once_its_last_reader_has_let_go() {
+    let (publisher, subscriber) = (publishing_node(), Node::primary());
+    subscribe(&subscriber, &publisher.port.conninfo(), "enabled = false");
+    let mut reader = publisher.replication();
+    reader.query(
+        "START_REPLICATION SLOT s LOGICAL 0/0 (proto_version '1', publication_names 'everything')",
+    );
+    let mut session = subscriber.connect();
+    session.submit("ALTER SUBSCRIPTION s SET (failover = false)");
+    subscriber.wait_for_waiters("ReplicationSlotDrop", 1);
+    drop(reader);
+    assert!(session.answer().error.is_none());
+    assert_eq!(publisher.slot("s", "failover"), "f");
+}
+
+#[test]
+fn the_workers_have_ended_when_disable_returns() {
+    let (publisher, subscriber) = (Publisher::wakeline(), Node::primary());
+    let _obstacle = stuck_in_mid_copy(publisher.port(), &subscriber, &publisher.port().conninfo());
+    let mut session = subscriber.connect();
+    session.sql("ALTER SUBSCRIPTION s DISABLE");
+    assert_eq!(session.sql("SELECT count(pid) FROM pg_stat_subscription"), "0");
+}
+
+#[test]
+fn a_table_that_a_refresh_and_the_stream_find_at_once_is_copied() {
+    let publisher = Publisher::wakeline();
+    let subscriber = publisher.subscriber("create_tables");
+    publisher.sql("CREATE TABLE late (n int)");
+    // The refresh waits for this name, and the supervisor then waits for the refresh.
+    let (mut obstacle, mut session) = (subscriber.connect(), subscriber.connect());
+    obstacle.sql("BEGIN; CREATE TABLE late ()");
+    session.submit("ALTER SUBSCRIPTION s REFRESH PUBLICATION");
+    subscriber
+        .wait_for("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    publisher.sql(&format!("INSERT INTO late VALUES (1); {}", fill_notes(1, 1)));
+    subscriber.wait_for("SELECT id FROM notes", "1");
+    drop(obstacle);
+    assert!(session.answer().error.is_none());
+    subscriber.wait_for("SELECT n FROM late", "1");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Changes of primary, on either side of a subscription.
 
 use super::*;
-use crate::support::{Process, Signal};
+use crate::support::Signal;
 
 /// For the primary among `nodes`.
 fn primary_of(nodes: [&Node; 2]) -> String {

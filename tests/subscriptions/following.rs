@@ -80,7 +80,7 @@ fn a_part_of_a_key_is_no_key_and_a_default_that_cannot_be_stored_is_text() {
     let subscriber = publisher.subscriber("create_tables");
     publisher.sql("INSERT INTO t VALUES (1, 1, 1), (1, 2, 2); INSERT INTO notes VALUES (1, 'old')");
     publisher.sql(
-        "ALTER TABLE notes ADD grid int[] DEFAULT '{{1},{2}}'; INSERT INTO notes VALUES (2, 'new')",
+        "ALTER TABLE notes ADD far date DEFAULT '300000-01-01'; INSERT INTO notes VALUES (2, 'new')",
     );
     subscriber.wait_for("SELECT count(*) FROM notes", "2");
     agree(publisher.port(), &subscriber, "SELECT * FROM notes ORDER BY 1");

@@ -25,14 +25,18 @@ mod applying;
 mod commands;
 mod failover;
 mod following;
+mod postgresql;
 mod schemas;
 mod table_sync;
+mod timelines;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread::{self, JoinHandle};
 
-use crate::support::{CREATE_NOTES, Connection, Node, Port, PostgreSql, eventually, wait_until};
+use crate::support::{
+    CREATE_NOTES, Connection, Node, Port, PostgreSql, Process, eventually, wait_until,
+};
 
 /// It has the table `notes`, and the publication `everything`.
 enum Publisher {
@@ -56,6 +60,16 @@ impl Publisher {
             Publisher::Wakeline(node) => &node.port,
             Publisher::PostgreSql(server) => &server.port,
         }
+    }
+
+    fn server(&self) -> &PostgreSql {
+        let Publisher::PostgreSql(server) = self else { panic!("the publisher is Wakeline") };
+        server
+    }
+
+    /// The release of PostgreSQL that it is, or follows. `tests/publishers` tries the older ones.
+    fn version(&self) -> u32 {
+        self.sql("SHOW server_version_num").parse::<u32>().unwrap() / 10_000
     }
 
     fn connect(&self) -> Connection {
@@ -110,6 +124,29 @@ fn subscribe(subscriber: &Node, conninfo: &str, options: &str) {
 #[track_caller]
 fn wait_until_ready(subscriber: &Node) {
     subscriber.wait_for("SELECT count(*) FROM pg_subscription_rel WHERE srsubstate <> 'r'", "0");
+}
+
+/// The exit status of `wakeline status`, and its text with single spaces between the words.
+fn status(subscriber: &Node) -> (Option<i32>, String) {
+    let mut command = Process::spawn(&mut subscriber.client("status", &[]));
+    (command.wait(), command.stdout().split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+/// Waits until `wakeline status` warns of `problem`, and returns all that it says.
+#[track_caller]
+fn wait_for_warning(subscriber: &Node, problem: &str) -> String {
+    eventually(problem, || match status(subscriber) {
+        (Some(5), text) if text.contains(problem) => Ok(text),
+        other => Err(other),
+    })
+}
+
+#[track_caller]
+fn wait_for_health(subscriber: &Node) {
+    eventually("no warning", || match status(subscriber) {
+        (Some(0), _) => Ok(()),
+        other => Err(other),
+    });
 }
 
 /// Waits until `query` gives on the subscriber what it gives on the publisher now.

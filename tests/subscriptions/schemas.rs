@@ -46,13 +46,13 @@ fn what_only_postgresql_has_is_carried_as_text_or_as_plain_tables() {
          CREATE TABLE odd (m mood PRIMARY KEY, a age, p point, ms mood[], i inet, g int GENERATED ALWAYS AS (a + 1) STORED);
          INSERT INTO odd VALUES ('sad', 3, '(1,2)', '{sad,fine}', '10.0.0.0/8');
          CREATE TABLE parted (n int) PARTITION BY RANGE (n); CREATE TABLE part PARTITION OF parted DEFAULT;
-         CREATE TABLE grids (copied int[], streamed int[]); INSERT INTO grids VALUES ('{{1},{2}}', '{3}');
+         CREATE TABLE far (copied date, streamed date); INSERT INTO far VALUES ('300000-01-01', '2024-01-01');
          INSERT INTO parted VALUES (1); ALTER PUBLICATION everything SET (publish_via_partition_root)",
     );
     let subscriber = publisher.subscriber("create_tables, binary");
     publisher.sql("UPDATE odd SET m = 'fine', a = 4; INSERT INTO parted VALUES (2)");
-    publisher.sql("INSERT INTO grids VALUES (NULL, '[0:1]={4,5}')");
-    agree(publisher.port(), &subscriber, "SELECT * FROM grids ORDER BY 1");
+    publisher.sql("INSERT INTO far VALUES (NULL, '400000-01-01')");
+    agree(publisher.port(), &subscriber, "SELECT * FROM far ORDER BY 1");
     subscriber.wait_for("SELECT * FROM odd", "fine|4|(1,2)|{sad,fine}|10.0.0.0/8");
     assert_eq!(subscriber.sql("SELECT sum(n) FROM parted"), "3");
     assert_eq!(subscriber.sql("SELECT apply_error_count FROM pg_stat_subscription_stats"), "0");
@@ -145,4 +145,16 @@ fn published_sequences_stay_ahead_and_never_go_back() {
         subscriber.sql("SELECT nextval('orders_id_seq'), nextval('private_id_seq')"),
         "5001|1"
     );
+}
+
+#[test]
+fn a_rewritten_table_keeps_every_row_however_many_chunks_it_takes() {
+    let publisher = Publisher::wakeline();
+    publisher.sql(&fill_notes(1, 30_000));
+    let subscriber = publisher.subscriber("ddl");
+    for (streaming, function) in [("parallel", "upper"), ("off", "lower")] {
+        subscriber.sql(&format!("ALTER SUBSCRIPTION s SET (streaming = {streaming})"));
+        publisher.sql(&format!("ALTER TABLE notes ALTER body TYPE text USING {function}(body)"));
+        agree(publisher.port(), &subscriber, NOTES_DIGEST);
+    }
 }

@@ -5,6 +5,7 @@ use super::*;
 with_either_publisher!(
     a_table_catches_up_with_what_was_written_during_its_copy,
     kills_in_mid_copy_and_in_mid_stream_repeat_and_lose_nothing,
+    a_table_that_is_rewritten_as_its_copy_begins_is_copied_whole,
     many_tables_become_ready_on_an_idle_publisher,
     a_failing_copy_is_retried_and_leaves_nothing_behind,
     a_copy_takes_the_rows_and_columns_of_every_publication,
@@ -51,6 +52,21 @@ fn kills_in_mid_copy_and_in_mid_stream_repeat_and_lose_nothing(publisher: &Publi
     }
     trading.audit(publisher.port(), &subscriber);
     publisher.wait_for(SLOTS, "s");
+}
+
+fn a_table_that_is_rewritten_as_its_copy_begins_is_copied_whole(publisher: &Publisher) {
+    publisher.sql(&fill_notes(1, 10));
+    let subscriber = Node::primary();
+    // The sync worker takes its snapshot, and then waits for this lock.
+    let mut obstacle = subscriber.connect();
+    obstacle.sql("BEGIN; LOCK notes");
+    subscribe(&subscriber, &publisher.port().conninfo(), "");
+    subscriber
+        .wait_for("SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'", "1");
+    publisher.sql("ALTER TABLE notes ALTER id TYPE bigint");
+    drop(obstacle);
+    wait_until_ready(&subscriber);
+    assert_eq!(subscriber.sql(NOTES_DIGEST), publisher.sql(NOTES_DIGEST));
 }
 
 fn many_tables_become_ready_on_an_idle_publisher(publisher: &Publisher) {

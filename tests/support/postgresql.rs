@@ -35,6 +35,17 @@ pub struct PostgreSql {
 
 impl PostgreSql {
     pub fn start() -> PostgreSql {
+        let arguments = ["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N"];
+        PostgreSql::start_from("initdb", &arguments)
+    }
+
+    pub fn standby(&self) -> PostgreSql {
+        let source = self.port.conninfo();
+        PostgreSql::start_from("pg_basebackup", &["-d", &source, "-R", "-N", "-c", "fast"])
+    }
+
+    /// The program `maker` fills the data directory.
+    fn start_from(maker: &str, arguments: &[&str]) -> PostgreSql {
         let (scratch, port) = (tempfile::tempdir().unwrap(), Port::claim());
         // It refuses to run as root.
         let as_nobody = rustix::process::geteuid().is_root();
@@ -49,8 +60,7 @@ impl PostgreSql {
             }
             Process::spawn(&mut command)
         };
-        program("initdb", &["-U", "postgres", "-A", "trust", "-E", "UTF8", "--locale=C", "-N"])
-            .succeeds();
+        program(maker, arguments).succeeds();
         let port_flag = format!("--port={port}");
         let mut process = program(
             "postgres",
