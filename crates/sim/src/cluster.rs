@@ -67,6 +67,7 @@ pub struct Cluster {
     pub network: RefCell<Network>,
     pub history: RefCell<History>,
     pub slots: RefCell<SlotBook>,
+    pub subscription: crate::subscription::Subscription,
     /// As far as the operator knows.
     pub primary: Cell<usize>,
     pub timeline: Cell<TimelineId>,
@@ -129,6 +130,7 @@ impl Cluster {
             network,
             history,
             slots,
+            subscription: Default::default(),
             primary,
             timeline,
             busy,

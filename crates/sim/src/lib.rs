@@ -23,6 +23,7 @@ mod run;
 mod scheduler;
 mod settle;
 mod slots;
+mod subscription;
 mod sweep;
 mod tables;
 #[cfg(test)]

@@ -38,7 +38,10 @@ pub fn node() -> usize {
 }
 
 fn disk<T>(act: impl FnOnce(&mut SimulatedDisk) -> T) -> T {
-    act(&mut cluster().nodes[node()].disk.borrow_mut())
+    match node() {
+        crate::subscription::MACHINE => act(&mut cluster().subscription.disk.borrow_mut()),
+        node => act(&mut cluster().nodes[node].disk.borrow_mut()),
+    }
 }
 
 fn is_full() -> bool {

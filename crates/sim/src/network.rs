@@ -85,9 +85,11 @@ fn network<T>(act: impl FnOnce(&mut Network) -> T) -> T {
     act(&mut cluster().network.borrow_mut())
 }
 
-enum Parcel {
+pub enum Parcel {
     Head(http::response::Parts),
     Frame(Frame<Bytes>),
+    /// A message of a connection that is no gRPC call.
+    Value(Box<dyn std::any::Any + Send>),
     End,
     Broken,
 }
@@ -119,11 +121,11 @@ fn has_arrived(from: Place, to: Place, due: Duration) -> bool {
     false
 }
 
-struct Writer(Arc<Mutex<Pipe>>);
+pub struct Writer(Arc<Mutex<Pipe>>);
 
-struct Reader(Arc<Mutex<Pipe>>);
+pub struct Reader(Arc<Mutex<Pipe>>);
 
-fn pipe(from: Place, to: Place) -> (Writer, Reader) {
+pub fn pipe(from: Place, to: Place) -> (Writer, Reader) {
     let (parcels, broken, abandoned, reader, writer) = Default::default();
     let pipe = Arc::new(Mutex::new(Pipe { from, to, parcels, broken, abandoned, reader, writer }));
     network(|network| {
@@ -134,7 +136,7 @@ fn pipe(from: Place, to: Place) -> (Writer, Reader) {
 }
 
 impl Writer {
-    fn send(&self, parcel: Parcel) {
+    pub fn send(&self, parcel: Parcel) {
         let pipe = &mut *lock(&self.0);
         if !pipe.broken {
             pipe.parcels.push_back((elapsed() + network(|network| network.latency()), parcel));
@@ -179,7 +181,7 @@ impl Drop for Writer {
 }
 
 impl Reader {
-    fn poll(&self, context: &Context<'_>) -> Poll<Parcel> {
+    pub fn poll(&self, context: &Context<'_>) -> Poll<Parcel> {
         let pipe = &mut *lock(&self.0);
         pipe.reader = Some(context.waker().clone());
         let arrived = |(due, _): &mut (Duration, Parcel)| has_arrived(pipe.from, pipe.to, *due);
@@ -223,7 +225,7 @@ impl http_body::Body for Incoming {
             match parcel {
                 Parcel::Frame(frame) => Some(Ok(frame)),
                 Parcel::End => None,
-                Parcel::Head(_) | Parcel::Broken => Some(Err(broken())),
+                Parcel::Head(_) | Parcel::Value(_) | Parcel::Broken => Some(Err(broken())),
             }
         })
     }

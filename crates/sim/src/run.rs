@@ -131,6 +131,7 @@ pub fn start(name: &str, work: impl FnOnce() + Send + 'static) -> Thread {
 
 /// The seed's workload and faults. Returns the consumers.
 fn stir() -> Vec<Thread> {
+    let subscriber = chance::one_in(2).then(crate::subscription::start);
     cluster().busy.set(true);
     let end = elapsed() + chance::millis(700..2500);
     let consumers =
@@ -141,5 +142,5 @@ fn stir() -> Vec<Thread> {
     if chance::one_in(3) {
         faults::blackout();
     }
-    consumers.into()
+    consumers.into_iter().chain(subscriber).collect()
 }

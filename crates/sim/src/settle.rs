@@ -63,6 +63,7 @@ pub fn settle(consumers: Vec<Thread>) {
         }
     }
     cluster.history.borrow().judge(&ours.commits, cluster.shape.synchronous);
+    crate::subscription::judge(&ours.commits);
 }
 
 struct FinalState {

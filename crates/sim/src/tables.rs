@@ -222,7 +222,8 @@ pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
     let (recent, totals) = (column(&recent, 0), column(&totals, 1));
     let found = (tables[0].columns.len(), Others { recent, totals });
     let wanted = State::after(&history, &seen);
-    let wanted = (wanted.columns, wanted.others);
+    let is_subscriber = crate::machine::node() == crate::subscription::MACHINE;
+    let wanted = (if is_subscriber { FIRST_COLUMNS } else { wanted.columns }, wanted.others);
     if found != wanted {
         violate(format_args!("a read of {seen:?} found {found:?} in place of {wanted:?}"));
     }

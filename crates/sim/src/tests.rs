@@ -28,6 +28,8 @@ fn seeds_keep_every_promise_and_meet_every_fault() {
         "commits delivered",
         "snapshots delivered",
         "consumers told of a lost branch",
+        "subscribers that followed a failover",
+        "subscribers told of a fork",
         "power losses",
         "kills",
         "clean shutdowns",
