@@ -13,7 +13,7 @@ use crate::history::{Request, Tx};
 use crate::machine::is_injected;
 use crate::scheduler::{tally, trace, violate};
 use crate::tables::{self, Plan};
-use crate::{chance, slots};
+use crate::{chance, numbers, slots};
 
 const WRITERS: usize = 3;
 
@@ -70,7 +70,7 @@ impl Drop for Writing {
     }
 }
 
-fn request(connection: &Connection, level: SynchronousCommit) -> Request {
+pub fn request(connection: &Connection, level: SynchronousCommit) -> Request {
     Request { level, timeline: connection.engine().wal().segments().timeline() }
 }
 
@@ -130,12 +130,13 @@ fn write(running: &Running, latest: &Latest) -> Result<()> {
         connection.backend().set_statement_deadline(Some(world::now() + patience));
         let (plan, level) =
             (Plan::random(), chance::pick(&[Off, Local, RemoteWrite, On, On, On, RemoteApply]));
-        match chance::below(12) {
+        match chance::below(15) {
             0 => {
                 let tx = cluster().history.borrow_mut().begin(plan.clone(), false);
                 tables::write(connection, tx, &plan).map(drop)
             }
             1 | 2 => prepare(connection, plan, level, !chance::one_in(3)),
+            3..6 => numbers::draw(connection, level),
             _ => commit(connection, plan, level).map(|tx| latest.set(Some(tx))),
         }
     })

@@ -67,6 +67,7 @@ pub struct History {
     /// What came just before each transaction, whenever it was read.
     predecessors: BTreeMap<Tx, Option<Tx>>,
     pub deliveries: Vec<Delivery>,
+    pub numbers: crate::numbers::Numbers,
     /// The newest timeline that an unplanned promotion began, or may be about to.
     pub last_failover: TimelineId,
     /// The primaries that an unplanned promotion replaced.
@@ -147,13 +148,13 @@ impl History {
     /// Checks everything against `survivors`, the commits that the cluster ends with.
     pub fn judge(&self, survivors: &[Tx], synchronous: bool) {
         let places: BTreeMap<Tx, usize> = survivors.iter().copied().zip(0..).collect();
+        let binds = |answer: &Request| {
+            synchronous && answer.level >= SynchronousCommit::On
+                || answer.level >= SynchronousCommit::Local && answer.timeline >= self.last_failover
+        };
+        self.numbers.judge(binds);
         for (tx, attempt) in (1..).map(Tx).zip(&self.attempts) {
-            let binds = |answer: &&Request| {
-                synchronous && answer.level >= SynchronousCommit::On
-                    || answer.level >= SynchronousCommit::Local
-                        && answer.timeline >= self.last_failover
-            };
-            let promise = attempt.acknowledged.iter().find(binds);
+            let promise = attempt.acknowledged.iter().find(|answer| binds(answer));
             if let Some(promise) = promise.filter(|_| !places.contains_key(&tx)) {
                 violate(format_args!("acknowledged commit lost: {tx:?}, of {promise:?}"));
             }

@@ -18,6 +18,7 @@ mod faults;
 mod history;
 mod machine;
 mod network;
+mod numbers;
 mod operator;
 mod run;
 mod scheduler;

@@ -119,6 +119,7 @@ pub fn create(connection: &Connection) -> Result<()> {
             transaction.insert(&table, &[Value::Int(lane), Value::Int(0)])?;
         }
     }
+    crate::numbers::create(&transaction)?;
     transaction.commit(SynchronousCommit::Local)
 }
 

@@ -24,6 +24,7 @@ fn seeds_keep_every_promise_and_meet_every_fault() {
     for what in [
         "commits",
         "prepares",
+        "draws of numbers",
         "reads",
         "commits delivered",
         "snapshots delivered",
