@@ -71,6 +71,27 @@ fn a_node_that_is_still_starting_fails_every_probe_but_that_of_liveness() {
 }
 
 #[test]
+fn probes_tell_which_standbys_commits_wait_for() {
+    let primary = Node::primary();
+    let [a, b] = ["a", "b"].map(|name| primary.standby_named(name));
+    let expect = |node: &Node, passing: &[&str]| {
+        let all = ["/sync", "/quorum", "/async", "/read-only-sync", "/read-only-quorum"];
+        let passed = || all.into_iter().filter(|path| node.get(path).status == 200);
+        wait_until(&format!("{passing:?}"), || passed().eq(passing.iter().copied()));
+    };
+    expect(&primary, &["/read-only-sync", "/read-only-quorum"]);
+    expect(&a, &["/async"]);
+    primary.set("synchronous_standby_names", "ANY 1 (a, b)");
+    expect(&b, &["/quorum", "/read-only-quorum"]);
+    primary.set("synchronous_standby_names", "a, b");
+    expect(&a, &["/sync", "/read-only-sync"]);
+    expect(&b, &["/async"]);
+    a.detach();
+    expect(&a, &["/async"]);
+    expect(&b, &["/sync", "/read-only-sync"]);
+}
+
+#[test]
 fn a_standby_is_ready_while_it_streams_and_keeps_up() {
     let primary = Node::primary();
     let standby = primary.standby();

@@ -43,8 +43,9 @@ impl Guards {
 
 pub(crate) struct Release {
     state: Mutex<(Guards, Confirmed)>,
-    /// The consumers that commits wait for, and that so wait for nobody.
-    synchronous_consumers: Mutex<Vec<Pid>>,
+    /// The senders that commits wait for. All are woken when these change: a consumer among them
+    /// waits for nobody, and a standby is told its state.
+    members: Mutex<Vec<Pid>>,
     pub moved: Notifier,
     /// Fires when a primary makes commits visible.
     pub revealed: Notifier,
@@ -54,7 +55,7 @@ impl Release {
     pub fn new(guards: Guards, confirmed: Confirmed) -> Release {
         Release {
             state: Mutex::new((guards, confirmed)),
-            synchronous_consumers: Mutex::default(),
+            members: Mutex::default(),
             moved: Notifier::default(),
             revealed: Notifier::default(),
         }
@@ -150,14 +151,14 @@ impl Engine {
         };
         let by_slots =
             settings.synchronized_slots().iter().map(position).min().flatten().unwrap_or_default();
-        let (by_quorum, reached, consumers) = self
-            .with_quorum(|quorum, _| {
-                (quorum.released(), quorum.reached(), quorum.logical_members().collect::<Vec<_>>())
+        let (by_quorum, reached, members) = self
+            .with_quorum(|quorum, senders| {
+                let pids = senders.iter().map(|sender| sender.backend.pid);
+                let members: Vec<_> = pids.filter(|pid| quorum.includes(*pid)).collect();
+                (quorum.released(), quorum.reached(), members)
             })
             .unwrap_or_default();
-        if std::mem::replace(&mut *self.release.synchronous_consumers.lock(), consumers.clone())
-            != consumers
-        {
+        if std::mem::replace(&mut *self.release.members.lock(), members.clone()) != members {
             self.release.moved.notify();
         }
         self.confirm(Confirmed { by_quorum, by_slots });
@@ -197,6 +198,14 @@ impl Engine {
     /// Whether commits wait for this sender's client.
     pub fn is_synchronous(&self, pid: Pid) -> bool {
         self.with_quorum(|quorum, _| quorum.includes(pid)) == Some(true)
+    }
+
+    /// This sender's `sync_state`, if commits wait for any standby.
+    pub fn sync_state(&self, pid: Pid) -> Option<SyncState> {
+        self.with_quorum(|quorum, senders| {
+            let sender = senders.iter().find(|sender| sender.backend.pid == pid)?;
+            Some(quorum.standing(sender).1)
+        })?
     }
 
     /// Whether no consumer of a failover slot gets anything that this standby lacks.

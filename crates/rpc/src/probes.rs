@@ -8,6 +8,7 @@ use tonic::{Request, Response, Status};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_server::Health;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
+use wakeline_feedback::SyncState;
 use wakeline_monitor::{receipt_lag_bytes, replay_lag_bytes};
 use wakeline_proto::to_status;
 use wakeline_settings::parse_size;
@@ -31,6 +32,13 @@ pub(crate) enum Probe {
     Replica,
     /// A primary, or whatever passes as a replica.
     Readable,
+    /// A replica with this `sync_state`, or a primary if `or_primary` is set.
+    Awaited {
+        sync_state: SyncState,
+        or_primary: bool,
+    },
+    /// A replica that no commit waits for.
+    Asynchronous,
     /// The leader of a cluster of standbys. No node is one.
     StandbyLeader,
 }
@@ -38,6 +46,7 @@ pub(crate) enum Probe {
 impl Probe {
     /// The paths are Patroni's.
     pub fn at(path: &str) -> Option<Probe> {
+        let awaited = |sync_state, or_primary| Probe::Awaited { sync_state, or_primary };
         Some(match path.trim_end_matches('/') {
             "/liveness" => Probe::Alive,
             "/health" => Probe::Running,
@@ -45,6 +54,11 @@ impl Probe {
             "" | "/primary" | "/master" | "/read-write" | "/leader" => Probe::Primary,
             "/replica" => Probe::Replica,
             "/read-only" => Probe::Readable,
+            "/sync" | "/synchronous" => awaited(SyncState::Sync, false),
+            "/read-only-sync" | "/read-only-synchronous" => awaited(SyncState::Sync, true),
+            "/quorum" => awaited(SyncState::Quorum, false),
+            "/read-only-quorum" => awaited(SyncState::Quorum, true),
+            "/async" | "/asynchronous" => Probe::Asynchronous,
             "/standby-leader" | "/standby_leader" => Probe::StandbyLeader,
             _ => return None,
         })
@@ -60,13 +74,16 @@ impl Probe {
         }
     }
 
-    fn passes(self, Standing { stopping, standby }: Standing) -> bool {
+    fn passes(self, Standing { stopping, standby, sync_state }: Standing) -> bool {
         match self {
             Probe::Alive => true,
             _ if stopping => false,
             Probe::Running | Probe::Ready | Probe::Readable => true,
             Probe::Primary => !standby,
             Probe::Replica => standby,
+            Probe::Awaited { sync_state: wanted, .. } if standby => sync_state == wanted,
+            Probe::Awaited { or_primary, .. } => or_primary,
+            Probe::Asynchronous => standby && sync_state == SyncState::Async,
             Probe::StandbyLeader => false,
         }
     }
@@ -104,11 +121,21 @@ impl Conditions {
 struct Standing {
     stopping: bool,
     standby: bool,
+    /// A standby that is only next in line, or is not streaming, counts as asynchronous.
+    sync_state: SyncState,
 }
 
 impl Services {
     fn standing(&self) -> Standing {
-        Standing { stopping: *self.monitor.stopping.borrow(), standby: self.engine.in_recovery() }
+        let status = self.monitor.node.receiver().and_then(|receiver| receiver.status());
+        let told = status.map(|status| status.sync_state).unwrap_or_default();
+        let awaited =
+            [SyncState::Sync, SyncState::Quorum].into_iter().find(|it| it.as_str() == told);
+        Standing {
+            stopping: *self.monitor.stopping.borrow(),
+            standby: self.engine.in_recovery(),
+            sync_state: awaited.unwrap_or(SyncState::Async),
+        }
     }
 
     pub(crate) fn answer_probe(&self, probe: Probe, query: &str) -> Result<Reply> {

@@ -249,6 +249,7 @@ impl DataLink for LogLink<'_> {
             keep_from: briefing.keep_from.unwrap_or_default().0,
             awaited: briefing.awaited,
             replay_unawaited: briefing.replay_unawaited,
+            sync_state: briefing.sync_state.map_or("", |state| state.as_str()).to_owned(),
         }))
     }
 

@@ -31,6 +31,8 @@ pub struct ReceiverStatus {
     pub last_sent: Option<Timestamp>,
     /// The end of the upstream's log when it last said, and the time of that.
     pub upstream_end: (Lsn, Timestamp),
+    /// What the upstream last said of this standby, or else nothing.
+    pub sync_state: String,
 }
 
 impl ReceiverStatus {
@@ -44,6 +46,7 @@ impl ReceiverStatus {
             last_heard: now,
             last_sent: None,
             upstream_end: (start, now),
+            sync_state: String::new(),
         }
     }
 }

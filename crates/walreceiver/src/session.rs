@@ -196,6 +196,9 @@ fn accept(
             shared.engine.confirm(confirmed.up_to(incoming.tip().end));
             shared.engine.keep_for_siblings(Lsn(briefing.keep_from).nonzero());
             shared.awaited.store(briefing.awaited, Ordering::Release);
+            if let Some(status) = &mut *shared.status.lock() {
+                status.sync_state = briefing.sync_state;
+            }
             None
         }
         Response::Reservation(reply) => {

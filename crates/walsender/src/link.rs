@@ -32,6 +32,8 @@ pub struct Briefing {
     pub awaited: bool,
     /// Whether the standby may take its time over reporting what it has replayed.
     pub replay_unawaited: bool,
+    /// The standby needs this to answer a load balancer's probes.
+    pub sync_state: Option<wakeline_feedback::SyncState>,
 }
 
 /// Only [`wait`](Self::wait) blocks. A client that has gone is an error from any method.

@@ -158,6 +158,7 @@ impl<'a> PhysicalStream<'a> {
             keep_from: engine.standbys_need().0,
             awaited: engine.release_depends_on(self.connection.backend().pid, slot),
             replay_unawaited: !engine.may_await_replay(),
+            sync_state: engine.sync_state(self.connection.backend().pid),
         };
         if self.briefed.replace(briefing) == Some(briefing) {
             Ok(())
