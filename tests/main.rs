@@ -16,6 +16,7 @@ mod conflicts;
 mod controls;
 mod copy;
 mod damage;
+mod date_style;
 mod endurance;
 mod extended;
 mod failover_slots;

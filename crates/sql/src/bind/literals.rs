@@ -7,8 +7,8 @@
 use std::collections::BTreeMap;
 
 use wakeline_catalog::Table;
-use wakeline_expr::Coercion;
-use wakeline_types::Result;
+use wakeline_expr::{Coercion, Expr};
+use wakeline_types::{Error, Result};
 use wakeline_value::{Category, IntervalForm, Style, Type, Value};
 
 use super::expr::{Binder, Clause};
@@ -24,18 +24,46 @@ pub fn with_literals_fixed(
     style: &Style,
 ) -> Result<String> {
     let scope = table.map(Scope::of_table).unwrap_or_default();
+    let bind = |binder: &mut Binder, text: &str| {
+        let expr = syntax::parse_expression(text)?;
+        binder.bind(Clause::plain("stored expressions"), &expr)?.cast(
+            ty,
+            Coercion::Assignment,
+            style,
+        )
+    };
+    let original = bind(&mut Binder::new(&scope, style), text)?;
+    if !involves_time(&original) {
+        return Ok(text.to_owned());
+    }
+
+    // Bound as parameters, the literals tell which types they are given.
     let mut binder = Binder::new(&scope, style);
     binder.literal_types = Some(Vec::new());
-    let bound =
-        binder.bind(Clause::plain("stored expressions"), &syntax::parse_expression(text)?)?;
-    bound.cast(ty, Coercion::Assignment, style)?;
+    bind(&mut binder, text).map_err(|_| two_types())?;
     let literals = binder.literal_types.iter().flatten();
     let types: BTreeMap<_, _> =
         literals.filter_map(|(at, wanted)| Some((at.0, *wanted.get()?))).collect();
-    syntax::respell_strings(text, |at, written| match types.get(&at.0) {
+    let fixed = syntax::respell_strings(text, |at, written| match types.get(&at.0) {
         Some(ty) => fixed_spelling(*ty, written, style),
         None => Ok(None),
-    })
+    })?;
+
+    // The trees are compared as text, since a NaN in one is not equal to itself.
+    let rebound = bind(&mut Binder::new(&scope, style), &fixed)?;
+    if format!("{rebound:?}") == format!("{original:?}") { Ok(fixed) } else { Err(two_types()) }
+}
+
+fn involves_time(expr: &Expr) -> bool {
+    let category = expr.ty.element().unwrap_or(expr.ty).category();
+    matches!(category, Category::DateTime | Category::Timespan)
+        || expr.operands().iter().any(involves_time)
+}
+
+/// The left operand of `BETWEEN` or `IN` is read once for each comparison, and has only one spelling.
+fn two_types() -> Error {
+    Error::unsupported("a literal that is read as two types in a stored expression")
+        .hint("Cast the literal before BETWEEN or IN to one type.")
 }
 
 /// Gives nothing for a literal that can stay as it was written.
