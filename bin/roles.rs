@@ -11,7 +11,7 @@ use wakeline_proto::{Identity, PromoteRequest, SwitchoverRequest, SwitchoverResp
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use crate::failure::{Failure, Outcome, is_connection_error, say};
+use crate::failure::{Failure, Outcome, is_connection_error, note, say};
 use crate::peer::{Peer, block_on};
 use crate::target::Target;
 
@@ -22,10 +22,20 @@ use crate::target::Target;
 Example:
   wakeline promote -p 5434
 
-Use it when the primary is lost, and make sure first that it is down. While the primary is
-running, use `wakeline switchover`, which loses nothing."
+Use it when the primary is lost. While the primary is running, use `wakeline switchover`, which
+loses nothing.
+
+The standby first asks the other standbys to stop confirming the old primary's commits, and fetches
+what it lacks from them. It refuses if too few of those in synchronous_standby_names answer. An old
+primary that can be reached, now or later, becomes a standby."
 )]
 pub struct PromoteArguments {
+    /// Go on without the other standbys. This can lose acknowledged commits
+    #[arg(long)]
+    force: bool,
+    /// Make a cluster of its own from this standby, and leave the primary as it is
+    #[arg(long, conflicts_with = "force")]
+    detach: bool,
     /// Print help
     #[arg(long, action = ArgAction::Help)]
     help: Option<bool>,
@@ -60,14 +70,18 @@ pub fn promote(arguments: PromoteArguments) -> Outcome {
     let server = only_server(&hosts).map_err(Failure::Usage)?;
     block_on(async {
         let (standby, name) = (Peer::connect(server.clone()).await?, address(&server));
-        if standby.identity.primary {
+        let PromoteArguments { force, detach, .. } = arguments;
+        if standby.identity.primary && !force {
             let message = format!("{name} is already a primary");
             return Err(wrong_role(message).hint("Name the standby to promote.").into());
         }
-        let request = PromoteRequest { client: standby.client(), planned_at: 0 };
+        let request =
+            PromoteRequest { client: standby.client(), force, detach, ..Default::default() };
         let promoted = match standby.call(standby.cluster().promote(request)).await {
             Err(cause) if is_connection_error(&cause) => match Peer::connect(server).await {
-                Ok(peer) if peer.identity.primary => peer.identity,
+                Ok(peer) if peer.identity.primary && peer.timeline() > standby.timeline() => {
+                    peer.identity
+                }
                 answer => {
                     let message = format!("the promotion was cut off: {}", cause.message);
                     return Err(Error::new(cause.code, message)
@@ -78,14 +92,16 @@ pub fn promote(arguments: PromoteArguments) -> Outcome {
             },
             outcome => outcome?,
         };
-        say(format_args!("{name} is now the primary: {}.", newest_timeline(&promoted)?))
+        promoted.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        let role = if detach { "the primary of a cluster of its own" } else { "the primary" };
+        say(format_args!("{name} is now {role}: {}.", newest_timeline(&promoted)?))
     })
 }
 
 pub fn switch_over(arguments: SwitchoverArguments) -> Outcome {
     let hosts = arguments.target.resolve("wakeline switchover").map_err(Failure::Usage)?;
     let servers = hosts.servers().map_err(Failure::Usage)?;
-    let named = arguments.to.map(|text| only_server(&ConnInfo::parse(&text)?));
+    let named = arguments.to.map(|text| only_server(&ConnInfo::parse(&text)?.with_service()?));
     let named = named.transpose().map_err(Failure::Usage)?;
     let unnamed = || {
         let error = Error::new(SqlState::INVALID_PARAMETER_VALUE, "which standby is to take over?");

@@ -7,6 +7,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     tonic_prost_build::configure()
         .bytes(".wakeline.v1.LogBytes.data")
+        .bytes(".wakeline.v1.PeerMessage.log")
         .bytes(".wakeline.v1.BaseBackupResponse.archive")
         .compile_fds(descriptors)?;
     Ok(())

@@ -223,15 +223,18 @@ fn promoting_the_synchronous_standby_warns_of_nothing() {
 }
 
 #[test]
-fn a_standby_that_another_could_replace_is_promoted_with_a_warning() {
+fn a_standby_that_another_could_replace_is_promoted_only_by_force_and_with_a_warning() {
     let mut primary = Node::primary();
     primary.create_slot("feed");
     let standby = primary.standby_named("a");
     primary.set("synchronous_standby_names", "FIRST 1 (a, b)");
     [1, 2].into_iter().for_each(|id| primary.insert(id, "x"));
-    let fork = standby.take_over_from(&mut primary);
+    standby.catch_up_with(&primary);
+    primary.kill();
+    assert_eq!(standby.sqlstate("SELECT pg_promote()"), "55000");
+    Process::spawn(&mut standby.client("promote", &["--force"])).succeeds();
     let notices = start_at(&standby, Lsn::ZERO).notices.concat();
-    assert_contains(&notices, &format!("ended timeline 1 at {fork}"));
+    assert_contains(&notices, "a failover ended timeline 1 at");
 }
 
 #[test]
@@ -343,4 +346,70 @@ fn a_reader_that_lost_its_lease_gets_nothing_while_a_rival_has_the_slot() {
     rival.acknowledge();
     wait_until_confirmed(std::slice::from_ref(&sibling), rival.last_commit);
     assert_eq!(sibling.sql(&format!("SELECT sent_lsn <= '{fork}' FROM pg_stat_replication")), "t");
+}
+
+/// A promoted standby, and a position of the old primary that lies beyond the fork. Both branches
+/// have more log than that.
+fn after_lossy_failover() -> (Node, Lsn, Lsn) {
+    let mut primary = Node::primary();
+    let standby = primary.standby();
+    primary.create_slot("feed");
+    standby.catch_up_with(&primary);
+    standby.detach();
+    primary.insert(1, "taken back");
+    let lost = primary.end_of_log();
+    primary.kill();
+    let fork = standby.promote();
+    standby.insert(2, "on the new timeline");
+    (standby, fork, lost)
+}
+
+fn advance(position: Lsn) -> String {
+    format!("SELECT pg_replication_slot_advance('feed', '{position}')")
+}
+
+#[test]
+fn the_get_functions_warn_of_a_fork_until_they_have_passed_it() {
+    let (node, fork, _) = after_lossy_failover();
+    let warnings = |function: &str| {
+        let answer = node.connect().query(&format!("SELECT * FROM {function}('feed', NULL, NULL)"));
+        answer.notices.into_iter().collect::<String>()
+    };
+    assert_contains(&warnings("pg_logical_slot_peek_changes"), &fork.to_string());
+    assert_contains(&warnings("pg_logical_slot_get_changes"), &fork.to_string());
+    assert_eq!(warnings("pg_logical_slot_get_changes"), "");
+}
+
+#[test]
+fn an_advance_past_a_fork_is_refused_until_the_slot_has_been_advanced_to_it() {
+    let (node, fork, lost) = after_lossy_failover();
+    assert_eq!(node.pending_changes("feed"), [inserted(2, "on the new timeline")]);
+    assert_eq!(node.sqlstate(&advance(lost)), "55000", "a peek does not excuse a lost position");
+    node.sql(&advance(fork));
+    node.sql(&advance(node.end_of_log()));
+    assert_eq!(node.pending_changes("feed"), [""; 0]);
+}
+
+#[test]
+fn an_advance_to_a_commit_that_a_peek_has_shown_passes_the_fork() {
+    let (node, ..) = after_lossy_failover();
+    let peeked = node.sql("SELECT max(lsn) FROM pg_logical_slot_peek_changes('feed', NULL, NULL)");
+    node.sql(&advance(peeked.parse().unwrap()));
+    assert_eq!(node.pending_changes("feed"), [""; 0]);
+}
+
+#[test]
+fn a_slot_that_passed_one_fork_by_a_get_function_is_still_guarded_at_the_next() {
+    let (mut second, ..) = after_lossy_failover();
+    second.sql("SELECT count(*) FROM pg_logical_slot_get_changes('feed', NULL, NULL)");
+    let third = second.standby();
+    third.catch_up_with(&second);
+    third.detach();
+    second.insert(3, "taken back by the second failover");
+    let lost = second.end_of_log();
+    second.kill();
+    third.promote();
+    third.write_log(MB);
+    let start = format!("START_REPLICATION SLOT feed LOGICAL {lost}");
+    assert_contains(&third.replication().query(&start).error.unwrap().text, "timeline 2 ended");
 }

@@ -19,7 +19,10 @@ impl Host for FaultyHost {
         panic!("a bug")
     }
 
-    fn request_promotion(self: Arc<Self>) -> wakeline_types::Result<()> {
+    fn request_promotion(
+        self: Arc<Self>,
+        _: wakeline_sql::PromotionDone,
+    ) -> wakeline_types::Result<()> {
         unreachable!("it is a primary")
     }
 

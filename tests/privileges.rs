@@ -158,7 +158,7 @@ fn replication_is_for_the_same_roles_over_either_protocol() {
     check!("PS", ClusterClient.identify(|client| IdentifyRequest { client, peer: lineage() }));
     check!("PS", ClusterClient.await_replay(|client| AwaitReplayRequest { client, position: 1 }));
     check!("PmS", MonitorClient.describe(|client| DescribeRequest { client }));
-    check!("S", ClusterClient.promote(|client| PromoteRequest { client, planned_at: 0 }));
+    check!("S", ClusterClient.promote(|client| PromoteRequest { client, ..Default::default() }));
     check!("S", ClusterClient.follow(|client| FollowRequest { client, ..<_>::default() }));
     check!(
         "S",

@@ -235,19 +235,24 @@ fn a_running_sibling_that_was_ahead_of_the_promoted_node_goes_back_when_repointe
 #[test]
 fn of_two_nodes_that_chose_timeline_2_one_gives_its_own_up() {
     let mut old = Node::primary();
-    let (winner, mut loser) = (old.standby(), old.standby());
+    let (mut winner, mut loser) = (old.standby(), old.standby());
     old.insert(1, "shared");
-    winner.catch_up_with(&old);
     loser.catch_up_with(&old);
-    old.kill();
-    promote(&winner);
-    promote(&loser);
+    // Each is promoted while the other is down, and the winner with more log.
+    loser.stop();
+    old.sql("CREATE TABLE later (id int)");
+    winner.take_over_from(&mut old);
     winner.insert(2, "kept");
+    winner.stop();
+    loser.start();
+    promote(&loser);
     loser.insert(666, "lost");
     loser.write_log(2 * MB);
     loser.kill();
 
-    follow(&mut loser, &winner);
+    winner.start();
+    loser.start();
+    loser.catch_up_with(&winner);
     assert_contains(&loser.process().stderr(), CUT);
     assert_eq!(loser.ids(), "1 2");
     assert_eq!(lost_ids(&loser), [666]);

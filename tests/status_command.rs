@@ -99,7 +99,7 @@ fn with_the_primary_lost_it_names_the_standby_with_the_most_log() {
     behind.start();
 
     let tree = format!("└─ {}", at(&behind));
-    status(&behind, WARNED, &[&tree, "NO STATUS", "NOT STREAMING", "only if it has the most log"]);
+    status(&behind, WARNED, &[&tree, "NO STATUS", "NOT STREAMING", "is refused otherwise"]);
     let ports = format!("{},{},{}", primary.port, behind.port, ahead.port);
     let mut by_flags = wakeline(&["status", "-h", "localhost,localhost,localhost", "-p", &ports]);
     Process::spawn(&mut by_flags).fails_with(WARNED);

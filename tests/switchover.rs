@@ -153,3 +153,44 @@ fn a_new_standby_that_names_several_hosts_follows_the_primary() {
     newcomer.start_with(&["--follow", &all_hosts(&[&absent, &standby, &primary])]);
     wait_until_following(&newcomer, &primary);
 }
+
+#[test]
+fn the_heir_is_handed_the_synchronous_settings_with_the_old_primary_in_its_own_place() {
+    let mut old = Node::primary();
+    let new = old.standby_named("b");
+    old.sql("ALTER SYSTEM SET cluster_name = 'a'");
+    old.restart();
+    old.set("synchronous_standby_names", "b");
+    old.set("synchronized_standby_slots", &new.upstream_slot());
+    switchover(&old.port.conninfo(), &["--to", &new.port.conninfo()]).succeeds();
+
+    assert_eq!(new.sql("SHOW synchronous_standby_names"), "FIRST 1 (a)");
+    assert_eq!(new.sql("SHOW synchronized_standby_slots"), old.upstream_slot());
+    new.wait_for_sender("a", "sync_state", "sync");
+    new.insert(1, "confirmed by the old primary");
+}
+
+#[test]
+fn a_switchover_is_refused_unless_the_heir_would_let_the_old_primary_stream() {
+    let mut old = Node::primary();
+    old.sql("CREATE ROLE feed LOGIN REPLICATION PASSWORD 'secret'");
+    let rules =
+        "host all postgres localhost trust\nhost replication feed localhost scram-sha-256\n";
+    std::fs::write(old.directory.join("pg_hba.conf"), rules).unwrap();
+    old.sql("SELECT pg_reload_conf()");
+    let mut new = Node::vacant();
+    new.start_with(&["--follow", &format!("{} user=feed password=secret", old.port.conninfo())]);
+    let hosts = all_hosts(&[&old, &new]);
+    let refusal = switchover(&hosts, &[]).fails_with(1);
+    assert_contains(&refusal, "would not let this server in as a standby");
+    old.insert(1, "still the primary");
+
+    // With the password at hand, the old primary streams as the role that its heir used.
+    let passwords = old.scratch.path().join("pgpass");
+    write_private(&passwords, "*:*:*:feed:secret\n");
+    old.stop();
+    let mut start = old.start_command(&[]);
+    old.start_as(start.env("PGPASSFILE", &passwords));
+    switchover(&hosts, &[]).succeeds();
+    new.wait_for("SELECT usename FROM pg_stat_replication", "feed");
+}

@@ -173,14 +173,18 @@ fn a_lagging_sibling_with_two_hosts_finds_the_new_primary() {
 
 #[test]
 fn two_promotions_that_chose_the_same_timeline_are_told_apart() {
-    let (mut primary, left) = pair();
-    let (right, follower) = (primary.standby(), left.standby());
+    let (mut primary, mut left) = pair();
+    let (mut right, follower) = (primary.standby(), left.standby());
+    // Each is promoted while the other is down.
+    right.stop();
     left.take_over_from(&mut primary);
-    right.promote();
-    assert_eq!((left.timeline(), right.timeline()), (2, 2));
     left.insert(2, "left");
-    right.insert(3, "right");
     follower.catch_up_with(&left);
+    left.stop();
+    right.start();
+    right.promote();
+    assert_eq!((follower.timeline(), right.timeline()), (2, 2));
+    right.insert(3, "right");
 
     follower.sql(&format!("ALTER SYSTEM SET primary_conninfo = '{}'", right.port.conninfo()));
     follower.sql("SELECT pg_reload_conf()");
@@ -194,20 +198,18 @@ fn two_promotions_that_chose_the_same_timeline_are_told_apart() {
 #[test]
 fn a_primary_that_hears_of_a_newer_timeline_stops_taking_writes() {
     let (mut old, new) = pair();
-    let messenger = new.standby();
     let mut open = old.connect();
     open.sql("BEGIN; INSERT INTO notes VALUES (2, 'doomed')");
+    new.catch_up_with(&old);
     new.promote();
-    messenger.catch_up_with(&new);
 
-    messenger.set("primary_conninfo", &both_ports(&old, &new));
     old.wait_for("SELECT pg_is_in_recovery()", "t");
     assert_eq!(open.sqlstate("COMMIT"), "25006");
+    new.insert(3, "new");
+    old.catch_up_with(&new);
+    assert_eq!(old.ids(), "1 3");
     old.stop();
     assert!(old.directory.join("standby.signal").exists());
-    new.insert(3, "new");
-    messenger.catch_up_with(&new);
-    assert_eq!(messenger.ids(), "1 3");
 }
 
 #[test]
@@ -269,7 +271,7 @@ fn pg_basebackup_copies_a_promoted_node() {
         let flags = ["-D", copy.directory.to_str().unwrap(), "-c", "fast", "-X", method];
         Process::spawn(&mut stock("pg_basebackup", &heir.port, &flags)).succeeds();
         copy.start();
-        assert_eq!((copy.timeline(), copy.ids()), (2, "1 2".into()));
+        assert_eq!((copy.timeline(), copy.ids()), (3, "1 2".into()));
         assert_eq!(copy.pending_changes("feed"), [inserted(1, "old"), inserted(2, "new")]);
     }
 }

@@ -2,12 +2,15 @@
 
 use std::cmp::Reverse;
 
+use wakeline_proto::PromoteRequest;
+use wakeline_settings::ConnInfo;
 use wakeline_types::Lsn;
 
 use super::node::Node;
 use super::rig::{Rig, streams, wrong_state};
 use crate::children::PATIENCE;
 use crate::failure::{Outcome, say};
+use crate::peer::{Peer, block_on};
 
 const RECEIVED: &str = "SELECT coalesce(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())";
 
@@ -19,7 +22,8 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
         let hint = "Start one with \"wakeline cluster start\", or make a cluster with --standbys.";
         return Err(wrong_state("no standby is running".into(), hint));
     }
-    if let Some(absent) = absent.first().filter(|_| rig.plan.sync) {
+    let absent = absent.first().filter(|_| rig.plan.sync);
+    if let Some(absent) = absent {
         await_commits_of(rig, absent, old, standbys[0])?;
     }
     match old.kill()? {
@@ -35,11 +39,8 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
     }
     ranked.sort_by_key(|(progress, _)| *progress);
     let (_, heir) = ranked.remove(0);
-    let mut session = heir.connect()?;
-    session.query("SELECT pg_promote(false)")?;
-    wait(rig, heir, "become the primary", || {
-        Ok(session.value("SELECT pg_is_in_recovery()")? == "f")
-    })?;
+    // A standby that is down cannot promise, but its commits are known to be on the others.
+    promote(heir, absent.is_some())?;
     let (timeline, fork) = (heir.timeline(), heir.fork()?);
     say(format_args!("{heir} is now the primary: timeline {timeline} begins at {fork}."))?;
 
@@ -52,6 +53,16 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
         say(format_args!("{old} has rejoined as a standby."))?;
     }
     rig.warn_of_waiting_commits()
+}
+
+fn promote(heir: &Node, force: bool) -> Outcome {
+    let server = ConnInfo::parse(&heir.url())?;
+    block_on(async {
+        let peer = Peer::connect(server).await?;
+        let request = PromoteRequest { client: peer.client(), force, ..PromoteRequest::default() };
+        peer.call(peer.cluster().promote(request)).await?;
+        Ok(())
+    })
 }
 
 /// A commit needs only one standby, which may have been the `absent` one. All that it has is in the

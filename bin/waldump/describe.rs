@@ -1,6 +1,7 @@
 //! A record or a change in one line. `docs/formats.md` says what the fields mean.
 
 use wakeline_catalog::Object;
+use wakeline_engine::RosterRecord;
 use wakeline_types::{Origin, Result, Timestamp, Xid};
 use wakeline_wal::{Change, Chunk, Commit, Prepare, Record};
 
@@ -56,6 +57,11 @@ pub fn record(record: &Record, body: &[u8], names: &Names) -> String {
         }
         Record::Padding => String::new(),
         Record::Slots => printable(&text()),
+        // The body also holds the cluster key, which is a secret.
+        Record::Roster => match RosterRecord::decode(body) {
+            Ok(logged) => printable(&serde_json::json!(logged.roster).to_string()),
+            Err(cause) => printable(&cause.message),
+        },
         Record::Guards { quorum, slots } => format!("quorum={quorum} slots={slots}"),
         Record::RestorePoint => format!("name={:?}", text()),
         Record::Archived { before } => before.map_or("off".into(), |at| format!("before={at}")),

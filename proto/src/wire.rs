@@ -35,6 +35,14 @@ impl Wire {
         }
     }
 
+    /// Like [`open`](Self::open), for a service that needs no role.
+    pub async fn open_without_login(target: &ConnInfo) -> Result<Wire> {
+        match DIALLER.get() {
+            Some(dial) => dial(target).await,
+            None => Box::pin(crate::connect_without_login(target)).await.map(Wire::Real),
+        }
+    }
+
     /// Has `dialler` open the calling thread's wires, or with `None` the real network.
     pub fn simulate(dialler: Option<Dialler>) {
         DIALLER.set(dialler);

@@ -103,3 +103,14 @@ fn a_password_of_many_iterations_with_a_question_mark_opens_postgresql() {
         Some(client.succeeds()).filter(|user| user == "scram-sha-256:feed\n").ok_or("trust")
     });
 }
+
+#[test]
+fn a_standby_follows_a_service_with_the_environments_password_and_stores_neither() {
+    let (primary, mut standby) = (with_feed(BY_PASSWORD), Node::vacant());
+    let mut command = standby.start_command(&["--follow", "service=source"]);
+    command.env("PGSERVICEFILE", service_file(&primary, ""));
+    command.envs([("PGPASSWORD", PASSWORD), ("PGAPPNAME", "named")]);
+    standby.start_as(&mut command);
+    primary.wait_for("SELECT usename, application_name FROM pg_stat_replication", "feed|named");
+    assert_eq!(standby.sql("SHOW primary_conninfo"), "service=source");
+}

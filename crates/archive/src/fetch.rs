@@ -14,6 +14,9 @@ use crate::command::ShellCommand;
 /// Above this, a shell's status means that the command could not be run, or was killed.
 const HIGHEST_ORDINARY_STATUS: i32 = 125;
 
+/// A forced promotion skips the numbers that were promised to candidates which are gone.
+const SKIPPED_TIMELINES_MAX: u32 = 3;
+
 /// The archive, as `restore_command` shows it. Without that setting it is empty.
 pub(crate) struct Source<'a> {
     pub directory: &'a Path,
@@ -103,11 +106,15 @@ impl<'a> Source<'a> {
         self.fetch(&history_file_name(timeline))?.map(read).transpose()
     }
 
-    /// Promotions leave no gaps in the archive's numbers, so the first that is missing is the end.
+    /// The archive cannot be listed, so it is probed until several numbers in a row are missing.
     fn later_histories(&self, timeline: TimelineId) -> Result<Vec<(TimelineId, String)>> {
-        let mut found = Vec::new();
+        let mut found: Vec<(TimelineId, String)> = Vec::new();
         for next in (timeline.0..u32::MAX).map(|before| TimelineId(before + 1)) {
-            let Some(text) = self.history_text(next)? else { break };
+            let last_found = found.last().map_or(timeline, |(last, _)| *last);
+            if next.0 - last_found.0 > SKIPPED_TIMELINES_MAX + 1 {
+                break;
+            }
+            let Some(text) = self.history_text(next)? else { continue };
             // Or a command that gives the same file for any name would be asked for ever.
             if found.last().is_some_and(|(_, last)| *last == text) {
                 let message = format!("restore_command gave the wrong history for timeline {next}");
@@ -121,9 +128,18 @@ impl<'a> Source<'a> {
     }
 
     /// The history that recovery is to follow, which continues `ours`.
-    pub fn target_history(&self, ours: &History, wanted: TargetTimeline) -> Result<History> {
+    pub fn target_history(
+        &self,
+        ours: &History,
+        wanted: TargetTimeline,
+        follows_copies: bool,
+    ) -> Result<History> {
+        let is_of_copy = |(timeline, text): &(TimelineId, String)| {
+            History::parse(*timeline, text).is_ok_and(|history| history.is_copy_of(ours))
+        };
         let found = match wanted {
-            TargetTimeline::Latest => self.later_histories(ours.timeline())?.pop(),
+            TargetTimeline::Latest => (self.later_histories(ours.timeline())?.into_iter())
+                .rfind(|later| follows_copies || !is_of_copy(later)),
             TargetTimeline::Numbered(timeline) if timeline != ours.timeline() => {
                 let missing = || match timeline < ours.timeline() {
                     true => off_course(timeline, ours.timeline()),

@@ -31,7 +31,7 @@ pub fn fetch_needed_log(directory: &Path, settings: &Settings) -> Result<()> {
     let (command, oldest_needed) = (&settings.restore_command, name_of(first));
     let source = Source { directory, command, oldest_needed, backend: &backend };
     let ours = segments.history();
-    let target = source.target_history(&ours, settings.target_timeline())?;
+    let target = source.target_history(&ours, settings.target_timeline(), true)?;
     if target.end_of(ours.timeline()).is_some_and(|fork| fork.position < needed.to) {
         return Err(off_course(target.timeline(), ours.timeline()));
     }

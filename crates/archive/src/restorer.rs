@@ -24,6 +24,8 @@ pub struct Restorer<'a> {
     pub engine: &'a Engine,
     pub backend: &'a Backend,
     pub pace: Pace,
+    /// Whether the latest timeline may be that of a copy. A standby stays with its own cluster.
+    pub follows_copies: bool,
 }
 
 /// Whether what came from the archive is kept from going back to it.
@@ -41,7 +43,8 @@ impl Restorer<'_> {
         let (wal, segments) = (engine.wal(), engine.wal().segments());
         let size = segments.size();
         let source = || Source::of(engine, &settings, self.backend);
-        let target = source().target_history(&segments.history(), engine.target_timeline())?;
+        let wanted = engine.target_timeline();
+        let target = source().target_history(&segments.history(), wanted, self.follows_copies)?;
         let mut incoming = Incoming::new(wal);
         // Beyond the log's end by any half record.
         let mut position = wal.tip().end;

@@ -6,6 +6,7 @@ use wakeline_timeline::{Fork, History};
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
 use wakeline_wal::HEADER_BYTES;
 
+use crate::forks::{Reached, may_have_lost, require_before};
 use crate::progress::Progress;
 use crate::records::{Outcome, Records};
 use crate::shapes::Shapes;
@@ -67,9 +68,10 @@ impl Decoder {
             )));
         }
         let history = engine.wal().segments().history();
-        if let Some(fork) = history.end_of(logical.timeline).filter(|_| purpose == Purpose::Stream)
-        {
-            refuse_lost_branch(fork, logical.confirmed_flush, start)?;
+        if purpose == Purpose::Stream {
+            let reached =
+                Reached { timeline: logical.timeline, confirmed: logical.confirmed_flush };
+            require_before(reached.next_fork(&history), start)?;
         }
         let end = engine.wal().tip().end;
         if !engine.in_recovery() && start > end + SLACK_BYTES {
@@ -122,20 +124,42 @@ impl Decoder {
         self.timeline
     }
 
+    /// The first fork that the slot had yet to pass when it was opened, and at which commits that
+    /// its consumer got may have been taken back.
+    pub(crate) fn lossy_fork_ahead(&self) -> Option<Fork> {
+        let history = self.records.engine().wal().segments().history();
+        let reached = Reached { timeline: self.timeline, confirmed: self.confirmed };
+        reached.next_lossy_fork(&history).cloned()
+    }
+
+    /// For a consumer that gave no position, after a failover that may have taken back what it got.
+    /// A local slot has sent only what is in this node's own log.
+    pub fn fork_warning(&self) -> Option<Error> {
+        self.lossy_fork_ahead().filter(|_| self.failover).as_ref().map(may_have_lost)
+    }
+
     /// Notes that positions on the newest timeline of `history` are about to be sent.
     /// Returns whether a crash or a failover would now keep that note.
     pub fn enter_timeline(&mut self, history: &History) -> Result<bool> {
-        let (mut state, timeline) = (self.slot().state()?, history.timeline());
-        if let Some(logical) = &mut state.logical
-            && let Some(fork) = history.end_of(logical.timeline)
-        {
-            refuse_lost_branch(fork, self.confirmed, self.records.start)?;
-            logical.timeline = timeline;
-            self.slot.advance(|slot| slot.catch_up_with(&state))?;
+        let state = self.slot().state()?;
+        let timeline = history.timeline();
+        if let Some(logical) = state.logical.filter(|logical| logical.timeline < timeline) {
+            let reached = Reached { timeline: logical.timeline, confirmed: self.confirmed };
+            require_before(reached.next_fork(history), self.records.start)?;
+            self.skip_past_forks(history)?;
         }
         self.slot().save()?;
         let saved = self.slot().saved_state()?.and_then(|saved| saved.logical);
         Ok(!self.failover || saved.is_some_and(|saved| saved.timeline >= timeline))
+    }
+
+    /// From now on, the slot takes its reader's positions to be on the newest timeline of `history`.
+    pub(crate) fn skip_past_forks(&mut self, history: &History) -> Result<()> {
+        let mut state = self.slot().state()?;
+        if let Some(logical) = &mut state.logical {
+            logical.timeline = history.timeline();
+        }
+        self.slot.advance(|slot| slot.catch_up_with(&state))
     }
 
     /// Every transaction that ends at or before this has been sent whole, or was not asked for.
@@ -222,24 +246,4 @@ impl Decoder {
         self.records.progress.reach(self.next);
         Ok(self.next.bytes_since(header.start))
     }
-}
-
-/// A slot that has sent nothing from beyond `fork` cannot have given its consumer a position there.
-fn refuse_lost_branch(fork: &Fork, confirmed: Lsn, start: Lsn) -> Result<()> {
-    if confirmed <= fork.position && start > fork.position + SLACK_BYTES {
-        Err(lost_branch(fork, start))
-    } else {
-        Ok(())
-    }
-}
-
-/// The error for a consumer that has commits which a failover took back.
-pub fn lost_branch(fork: &Fork, start: Lsn) -> Error {
-    let Fork { parent, position, .. } = fork;
-    let message = format!(
-        "requested starting point {start} is on a lost branch: timeline {parent} ended at {position}"
-    );
-    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
-        .detail("A failover took back the transactions that were received after that position.")
-        .hint(format!("Trying again cannot help. Undo those transactions and start at {position}, or copy the data anew."))
 }

@@ -6,6 +6,7 @@ use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, Xid};
 use wakeline_value::Style;
 
 use crate::decoder::Purpose;
+use crate::forks::require_before;
 use crate::plugin::find_plugin;
 use crate::{Consumer, Context, Decoder, Encoding, Event, PluginOptions, Transaction, open_plugin};
 
@@ -64,8 +65,8 @@ fn readable_end(connection: &Connection, slot: &SlotState) -> Result<Lsn> {
     Ok(engine.released(Guard { quorum: slot.logical.is_some(), slots: failover }))
 }
 
-/// Gives `row` each message, and returns the plugin's warnings. If anything fails, `row` included,
-/// the slot stays where it was.
+/// Gives `row` each message, and returns the warnings for the caller. If anything fails, `row`
+/// included, the slot stays where it was.
 pub fn read_changes(
     connection: &Connection,
     request: ChangeRequest<'_>,
@@ -85,6 +86,7 @@ pub fn read_changes(
     }
     let limit =
         readable_end(connection, &decoder.slot().state()?)?.min(request.up_to.unwrap_or(Lsn::MAX));
+    let fork_warning = decoder.fork_warning();
     let mut rows = 0;
     while decoder.in_transaction() || request.max_rows.is_none_or(|most| rows < most) {
         connection.backend().check()?;
@@ -99,8 +101,11 @@ pub fn read_changes(
     if request.consume {
         decoder.acknowledge(decoder.position())?;
         decoder.slot().save()?;
+    } else {
+        let timeline = connection.engine().wal().segments().timeline();
+        decoder.slot().note_peek(timeline, decoder.position())?;
     }
-    Ok(plugin.take_warnings())
+    Ok(fork_warning.into_iter().chain(plugin.take_warnings()).collect())
 }
 
 struct Discard;
@@ -130,9 +135,23 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
     };
     if found.logical.is_some() {
         let mut decoder = Decoder::open_for(Purpose::Advance, connection, name, target.min(end))?;
+        let fork = decoder.lossy_fork_ahead();
+        let asked = target;
         let target = reachable(decoder.confirmed())?;
         while decoder.step(target.min(end), &mut Discard)? > 0 {
             connection.backend().check()?;
+        }
+        // A peek is the one way in which the slot can have shown a position beyond a fork that it
+        // has not passed. Such a position is the end of a record.
+        let history = connection.engine().wal().segments().history();
+        let was_peeked =
+            decoder.slot().peeked_on(history.timeline())? >= asked && decoder.position() == asked;
+        if !was_peeked {
+            require_before(fork.as_ref(), asked)?;
+        }
+        // A reader that advances to the fork itself has nothing from the lost branch.
+        if fork.is_some_and(|fork| asked >= fork.position) {
+            decoder.skip_past_forks(&history)?;
         }
         decoder.skip_to(target)?;
         return slots.save_exactly().map(|()| target);

@@ -18,6 +18,7 @@ mod buffer;
 mod decoder;
 pub mod definitions;
 mod event;
+mod forks;
 mod functions;
 mod options;
 mod per_table;
@@ -32,8 +33,9 @@ mod test_decoding;
 mod tests;
 mod wal2json;
 
-pub use decoder::{Decoder, SLACK_BYTES, lost_branch};
+pub use decoder::{Decoder, SLACK_BYTES};
 pub use event::{Consumer, Context, Edition, Event, Interests, RowChange, Transaction, TwoPhase};
+pub use forks::lost_branch;
 pub use functions::{
     AWAITING_STANDBYS, ChangeRequest, advance_slot, copy_logical_slot, create_slot, read_changes,
 };

@@ -137,7 +137,7 @@ impl Records {
         let record = match Kind::of(header)? {
             Kind::Chunk => return self.chunk(header, consumer),
             Kind::Sequence if !consumer.interests().sequences => return Ok(Outcome::Done),
-            Kind::Padding | Kind::Slots | Kind::Horizon => return Ok(Outcome::Done),
+            Kind::Padding | Kind::Slots | Kind::Roster | Kind::Horizon => return Ok(Outcome::Done),
             _ => self.reader.record(header)?,
         };
         match record {

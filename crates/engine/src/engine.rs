@@ -25,6 +25,7 @@ use crate::prepared::Parking;
 use crate::release::Release;
 use crate::replay::ReplayControl;
 use crate::retention::Siblings;
+use crate::roster::RosterKeeping;
 use crate::row_locks::RowLocks;
 use crate::sequences::Sequences;
 use crate::target::Goal;
@@ -68,6 +69,7 @@ pub struct Engine {
     pub(crate) term: AtomicU64,
     pub(crate) changing_role: Mutex<()>,
     pub(crate) release: Release,
+    pub(crate) roster_keeping: RosterKeeping,
     pub(crate) upstream: OnceLock<Box<dyn Upstream>>,
     pub(crate) siblings: Siblings,
     pub(crate) archiving: Archiving,

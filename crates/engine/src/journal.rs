@@ -1,6 +1,7 @@
 //! The one apply path: what a record does to shared state, whoever wrote it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ use crate::engine::{HaltOnPanic, halt};
 use crate::release::Guards;
 use crate::role_change::Term;
 use crate::staged::Staged;
-use crate::{Engine, PreparedTransaction};
+use crate::{Engine, PreparedTransaction, RosterRecord};
 
 /// What the log up to `end` adds up to, apart from rows and catalog. Checkpoints save it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,6 +48,11 @@ pub(crate) struct Journal {
     pub prepared: BTreeMap<Xid, PreparedTransaction>,
     #[serde(default)]
     pub origins: BTreeMap<Oid, OriginProgress>,
+    /// The last [`Record::Roster`], and where it ends.
+    #[serde(default)]
+    pub roster: Option<Arc<RosterRecord>>,
+    #[serde(default)]
+    pub roster_end: Lsn,
 }
 
 /// How far the transactions of an origin have been applied.
@@ -206,6 +212,7 @@ impl Engine {
                 journal.guards.set(quorum, slots, header.end());
                 self.release.set_guards(journal.guards);
             }
+            Record::Roster => journal.roster_end = header.end(),
             Record::Slots => {
                 let (first, last) = journal.slot_records;
                 journal.slot_records =

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use wakeline_catalog::{Database, Object};
+use wakeline_peers::NodeId;
 use wakeline_settings::{Config, Settings};
 use wakeline_slots::{Invalidation, Slots};
 use wakeline_store::{Horizons, Store};
@@ -26,7 +27,7 @@ use crate::release::Release;
 use crate::replay::{REPLAYER, Replayer};
 use crate::sequences::Sequences;
 use crate::target::Goal;
-use crate::{Backends, Engine, Role, Transaction, TransactionOptions};
+use crate::{Backends, Engine, Promotion, Role, Transaction, TransactionOptions};
 
 /// As in PostgreSQL, where clients take lower numbers to mean "built in".
 const FIRST_USER_ID: Oid = Oid(16384);
@@ -40,6 +41,82 @@ pub(crate) struct Threads {
     workers: Mutex<Vec<(Arc<Backend>, Thread)>>,
     flusher: Mutex<Option<Thread>>,
     pub log_grew: Notifier,
+}
+
+/// An engine that has recovered its data directory, and has yet to take up its role. A primary has
+/// written nothing so far, so it can still find out that it has been replaced.
+///
+/// Its threads are running, so end it with [`start`](Self::start) or [`abandon`](Self::abandon).
+pub struct Opening {
+    engine: Arc<Engine>,
+    role: Role,
+    replayer: Replayer,
+}
+
+impl Opening {
+    pub fn new(
+        disk: SharedDisk,
+        directory: &Path,
+        config: Arc<Config>,
+        role: Role,
+    ) -> Result<Opening> {
+        Opening::recover(disk, directory, Control::read(directory)?, config, role)
+    }
+
+    fn recover(
+        disk: SharedDisk,
+        directory: &Path,
+        control: Control,
+        config: Arc<Config>,
+        role: Role,
+    ) -> Result<Opening> {
+        let (engine, mut replayer) = Engine::load(disk, directory, control, config, role)?;
+        let recovered =
+            engine.spawn_worker("checkpointer", Engine::run_checkpointer).and_then(|()| {
+                engine.recover(&mut replayer, role)?;
+                let flusher = engine.clone();
+                *engine.threads.flusher.lock() =
+                    Some(spawn("flusher", move || flusher.run_flusher())?);
+                Ok(())
+            });
+        recovered.inspect_err(|_| engine.stop_threads())?;
+        Ok(Opening { engine, role, replayer })
+    }
+
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    /// Makes the engine that of a node. Whenever it is a primary, it then logs a roster.
+    pub fn identify_as(&self, node: NodeId) {
+        self.engine.roster_keeping.node.get_or_init(|| node);
+        self.engine.refresh_node_name();
+    }
+
+    /// Moves a primary onto a new timeline before it writes anything.
+    pub fn fork(&self, promotion: Promotion) -> Result<()> {
+        self.engine.fork(promotion)
+    }
+
+    /// A primary takes writes from now on, and a standby replays whatever is appended.
+    pub fn start(self) -> Result<Arc<Engine>> {
+        let Opening { engine, role, replayer } = self;
+        let in_role = match role {
+            Role::Primary => engine.begin_writing(),
+            Role::Standby => engine.start_replay(replayer),
+        };
+        let started = in_role.and_then(|()| {
+            engine.announce_role();
+            engine.spawn_worker("slot keeper", Engine::run_keeper)
+        });
+        started.inspect_err(|_| engine.stop_threads())?;
+        Ok(engine)
+    }
+
+    /// Ends the engine's threads, with no checkpoint.
+    pub fn abandon(self) {
+        self.engine.stop_threads();
+    }
 }
 
 impl Engine {
@@ -66,7 +143,8 @@ impl Engine {
         disk.sync_directory(&directory.join(wakeline_store::DIRECTORY))?;
 
         let config = Arc::new(Config::fixed(Settings::default()));
-        let engine = Engine::start(disk.clone(), directory, control, config, Role::Primary)?;
+        let engine =
+            Opening::recover(disk.clone(), directory, control, config, Role::Primary)?.start()?;
         let backend = engine.backends.register(BackendKind::Worker("bootstrap"))?;
         let transaction =
             Transaction::begin(&engine, &backend, FIRST_DATABASE, TransactionOptions::default());
@@ -86,32 +164,7 @@ impl Engine {
         config: Arc<Config>,
         role: Role,
     ) -> Result<Arc<Engine>> {
-        Engine::start(disk, directory, Control::read(directory)?, config, role)
-    }
-
-    fn start(
-        disk: SharedDisk,
-        directory: &Path,
-        control: Control,
-        config: Arc<Config>,
-        role: Role,
-    ) -> Result<Arc<Engine>> {
-        let (engine, mut replayer) = Engine::load(disk, directory, control, config, role)?;
-        let started =
-            engine.spawn_worker("checkpointer", Engine::run_checkpointer).and_then(|()| {
-                engine.recover(&mut replayer, role)?;
-                let flusher = engine.clone();
-                *engine.threads.flusher.lock() =
-                    Some(spawn("flusher", move || flusher.run_flusher())?);
-                match role {
-                    Role::Primary => engine.begin_writing()?,
-                    Role::Standby => engine.start_replay(replayer)?,
-                }
-                engine.announce_role();
-                engine.spawn_worker("slot keeper", Engine::run_keeper)
-            });
-        started.inspect_err(|_| engine.stop_threads())?;
-        Ok(engine)
+        Opening::new(disk, directory, config, role)?.start()
     }
 
     /// Builds the engine as of its last checkpoint, with no thread running.
@@ -158,6 +211,7 @@ impl Engine {
             term: 0.into(),
             changing_role: Mutex::new(()),
             release: Release::new(journal.guards, checkpoint.confirmed),
+            roster_keeping: Default::default(),
             upstream: Default::default(),
             siblings: Default::default(),
             proposing: Mutex::new(()),

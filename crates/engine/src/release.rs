@@ -119,8 +119,10 @@ impl Engine {
 
     /// Puts the settings that name standbys into force. Call it after each reload.
     pub fn apply_settings(&self) {
+        self.refresh_node_name();
         let mut journal = self.journal.lock();
         if self.term().is_primary() {
+            self.log_roster(&mut journal);
             self.log_guards(&mut journal);
         }
         drop(journal);
@@ -145,6 +147,7 @@ impl Engine {
         if self.in_recovery() || !(guards.quorum || guards.slots) {
             return;
         }
+        self.review_admissions();
         let settings = self.config.current();
         let position = |name: &String| {
             self.slots.get(name).ok().filter(|slot| slot.state.logical.is_none())?.state.restart_lsn
@@ -192,7 +195,7 @@ impl Engine {
         self.config
             .current()
             .synchronous_standbys()
-            .is_some_and(|wanted| wanted.priority(application_name, true).is_some())
+            .is_some_and(|wanted| wanted.lists(application_name))
     }
 
     /// Whether commits wait for this sender's client.

@@ -12,11 +12,11 @@ use wakeline_types::{
 };
 use wakeline_wal::{Chunk, Header, Kind, Reader, Record};
 
-use crate::Engine;
 use crate::journal::Journal;
 use crate::slot_log::decode_slot_changes;
 use crate::staged::Staged;
 use crate::target::Verdict;
+use crate::{Engine, RosterRecord};
 
 pub(crate) const REPLAYER: &str = "startup";
 
@@ -282,9 +282,13 @@ impl Replayer {
         }
         let slot_changes =
             if record == Record::Slots { decode_slot_changes(body)? } else { Vec::new() };
+        let roster = (record == Record::Roster).then(|| RosterRecord::decode(body)).transpose()?;
         let mut journal = engine.journal.lock();
         let aftermath = engine.apply(&mut journal, &header, &record, staged.as_ref());
         journal.change_slots(&slot_changes);
+        if let Some(roster) = roster {
+            journal.roster = Some(Arc::new(roster));
+        }
         if verdict == Verdict::StopAfter {
             engine.goal.note_stop(&mut journal);
         }
@@ -354,6 +358,7 @@ fn stage(
         | Record::RestorePoint
         | Record::Archived { .. }
         | Record::Slots
+        | Record::Roster
         | Record::Guards { .. } => {}
     }
     Ok(None)

@@ -167,7 +167,8 @@ impl Engine {
         let settings = self.config.current();
         self.warn_of_laggards(watch, &settings);
         self.note_what_standbys_need();
-        // A slot may have been advanced by hand.
+        // A standby's slot may have been dropped or advanced by hand.
+        self.review_roster();
         self.review_standbys();
         self.defend_disk(&settings, backend)?;
         let snapshots = self.slots.expire_snapshots(settings.idle_snapshot_timeout);

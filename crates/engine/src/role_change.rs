@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use wakeline_settings::WalLevel;
 use wakeline_slots::SlotLog;
-use wakeline_timeline::{Fork, History};
+use wakeline_timeline::{ForkKind, History};
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, Timestamp, random_u64, world};
 use wakeline_wal::{Payload, Record};
 
@@ -29,8 +29,7 @@ impl Term {
 pub struct Promotion {
     /// Makes this promotion's line of history unlike any other's.
     pub id: u64,
-    /// Whether no consumer can have been sent a commit that this node lacks.
-    pub lossless: bool,
+    pub kind: ForkKind,
     /// The newest timeline known to be taken, here or elsewhere.
     pub newest_known: TimelineId,
 }
@@ -78,25 +77,26 @@ impl Engine {
         self.require_standby()?;
         self.wal.wait_for_flush(self.wal.tip().end)?;
         self.finish_replay();
-        let (segments, tip) = (self.wal.segments(), self.journal.lock().tip());
-        let timeline = TimelineId(segments.timeline().max(promotion.newest_known).0 + 1);
-        // A recovery target can lie before a fork that the log has already followed.
-        let ours = segments.history();
-        let history = ours.ancestor(ours.timeline_at(tip.end)).as_ref().unwrap_or(&ours).forked(
-            timeline,
-            tip.end,
-            Fork::promotion_reason(promotion.lossless, promotion.id),
-        );
         *self.replay.at_promotion.lock() = self.recovered();
-        self.release.cut_back(tip.end);
-        self.siblings.wait_for_reconnections(tip.end);
-        let forked = self
-            .wal
-            .fork(history, tip)
-            .and_then(|()| committed())
-            .and_then(|()| self.begin_writing());
+        let end = self.journal.lock().end;
+        self.siblings.wait_for_reconnections(end);
+        let forked =
+            self.fork(promotion).and_then(|()| committed()).and_then(|()| self.begin_writing());
         forked.unwrap_or_else(|cause| halt(&cause));
-        Ok(segments.history())
+        Ok(self.wal.segments().history())
+    }
+
+    /// Begins a new timeline at the end of the log that has been applied.
+    pub(crate) fn fork(&self, promotion: Promotion) -> Result<()> {
+        let tip = self.journal.lock().tip();
+        let ours = self.wal.segments().history();
+        let timeline = TimelineId(ours.timeline().max(promotion.newest_known).0 + 1);
+        // A recovery target can lie before a fork that the log has already followed.
+        let parent = ours.ancestor(ours.timeline_at(tip.end));
+        let reason = promotion.kind.reason(promotion.id);
+        let history = parent.as_ref().unwrap_or(&ours).forked(timeline, tip.end, reason);
+        self.release.cut_back(tip.end);
+        self.wal.fork(history, tip)
     }
 
     /// Follows the upstream onto the next timeline, whose fork must be the end of this log.
@@ -128,6 +128,7 @@ impl Engine {
             &Record::Startup { id: random_u64(), logical },
             Payload::new(&[]),
         );
+        self.log_roster(&mut journal);
         self.log_guards(&mut journal);
         self.log_end_of_archiving(&mut journal);
         self.goal.end();

@@ -134,7 +134,7 @@ impl<'a> Quorum<'a> {
 
 /// One that reports no flushed position, such as a backup, cannot be waited for.
 fn priority(wanted: &SynchronousStandbys, sender: &SenderStatus) -> Option<usize> {
-    sender.positions.flushed.and(wanted.priority(&sender.application_name, sender.logical))
+    sender.positions.flushed.and(wanted.priority(&sender.application_name, sender.admitted))
 }
 
 #[cfg(test)]
@@ -153,6 +153,7 @@ mod tests {
             let entry = list.register(&Backend::new(Pid(flushed as i32), BackendKind::Walsender));
             entry.update(|status| {
                 (status.application_name, status.logical) = (name.to_owned(), name == "d");
+                status.admitted = !status.logical;
                 (status.state, status.sent, status.positions.flushed) =
                     (SenderState::Streaming, Some(Lsn(99)), Some(Lsn(flushed)));
             });

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use wakeline_peers::{NodeId, StandbyIdentity};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Lsn, Notifier, Pid, Timestamp};
 
@@ -51,6 +52,10 @@ pub struct SenderStatus {
     pub reply_time: Option<Timestamp>,
     /// The port that a standby of ours serves on.
     pub standby_port: Option<u16>,
+    /// Who that standby is, once its stream has been accepted.
+    pub identity: Option<Arc<StandbyIdentity>>,
+    /// Whether the primary's roster lets the `*` of `synchronous_standby_names` stand for it.
+    pub admitted: bool,
     /// Feedback that no slot keeps, and that so ends with the connection.
     pub holds: Holds,
 }
@@ -60,6 +65,7 @@ pub struct Senders {
     list: Mutex<BTreeMap<Pid, SenderStatus>>,
     holds_changed: Notifier,
     flushes_changed: Notifier,
+    standby_left: Notifier,
 }
 
 /// One sender's place in the list, until it is dropped.
@@ -80,6 +86,8 @@ impl Senders {
             lag: Lag::default(),
             reply_time: None,
             standby_port: None,
+            identity: None,
+            admitted: false,
             holds: Holds::default(),
         };
         self.list.lock().insert(backend.pid, status);
@@ -88,6 +96,18 @@ impl Senders {
 
     pub fn list(&self) -> Vec<SenderStatus> {
         self.list.lock().values().cloned().collect()
+    }
+
+    /// Marks the standbys that the roster has admitted, and no others.
+    pub fn set_admitted(&self, is_admitted: impl Fn(NodeId) -> bool) {
+        for sender in self.list.lock().values_mut() {
+            sender.admitted = sender.identity.as_ref().is_some_and(|it| is_admitted(it.id));
+        }
+    }
+
+    /// Fires when the stream of a standby ends.
+    pub fn standby_left(&self) -> &Notifier {
+        &self.standby_left
     }
 
     pub fn holds(&self) -> Holds {
@@ -124,7 +144,10 @@ impl SenderEntry {
 
 impl Drop for SenderEntry {
     fn drop(&mut self) {
-        self.senders.list.lock().remove(&self.pid);
+        let status = self.senders.list.lock().remove(&self.pid);
+        if status.is_some_and(|status| status.identity.is_some()) {
+            self.senders.standby_left.notify();
+        }
         self.senders.flushes_changed.notify();
         self.senders.holds_changed.notify();
     }

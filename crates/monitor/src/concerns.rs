@@ -30,6 +30,7 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
     let mut all = Vec::new();
     if report.role == Role::Primary {
         all.extend(quorum(survey, report));
+        all.extend(crate::peers::absent_standbys(survey));
         all.extend(synchronized_slots(survey, report));
         all.extend(subscriptions(report));
     }

@@ -87,8 +87,8 @@ fn of_standby(guards: Guard, awaited: bool, streaming: bool) -> Failover {
         ),
         (false, Guard { quorum: true, .. }) => (
             Loss::Unknown,
-            "Promoting this standby loses nothing only if it has the most log of all the standbys in the \
-             primary's synchronous_standby_names."
+            "Promoting this standby loses nothing if enough of the standbys in the primary's \
+             synchronous_standby_names answer it, and is refused otherwise."
                 .to_owned(),
         ),
         (false, _) => (

@@ -13,6 +13,7 @@ mod concerns;
 mod failover;
 mod metrics;
 mod page;
+mod peers;
 pub mod report;
 mod survey;
 mod transactions;

@@ -8,10 +8,11 @@ use wakeline_feedback::{SenderState, SenderStatus, SyncState};
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_slots::Invalidation;
 use wakeline_subscriber::Subscriber;
+use wakeline_timeline::ForkKind;
 use wakeline_types::{
     BackendKind, CommitNo, Lsn, Oid, SERVER_VERSION, TimelineId, Timestamp, random_u64,
 };
-use wakeline_walreceiver::{Receiver, application_name};
+use wakeline_walreceiver::Receiver;
 
 use crate::backlog::Backlog;
 use crate::report::*;
@@ -59,7 +60,11 @@ pub fn survey(node: &dyn Watched) -> Report {
         (segments.history(), engine.slot_views(), engine.in_recovery());
     let fork = |fork: &_| {
         let wakeline_timeline::Fork { parent, position, .. } = fork;
-        Fork { parent: parent.0, position: Position(*position), lossless: fork.is_lossless() }
+        Fork {
+            parent: parent.0,
+            position: Position(*position),
+            lossless: fork.kind() == ForkKind::Lossless,
+        }
     };
     let mut report = Report {
         id: format!("{:016x}", *PROCESS_ID),
@@ -153,7 +158,7 @@ impl Survey<'_> {
         Upstream {
             servers: servers.iter().map(address).collect(),
             streaming: status.is_some(),
-            application_name: application_name(&self.settings),
+            application_name: self.engine.node_name(),
             slot: Some(self.settings.primary_slot_name.clone()).filter(|name| !name.is_empty()),
             lag,
             paused: self.engine.pause_state().is_ok_and(|state| state != PauseState::Running),

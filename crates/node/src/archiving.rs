@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use wakeline_archive::{Archiver, Pace, Restorer, Worker, unlisted_backend};
 use wakeline_engine::{Engine, PauseState, Role};
-use wakeline_rpc::Roles;
+use wakeline_rpc::PromotionKind;
 use wakeline_settings::{Settings, TargetAction};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Error, Result, SqlState, TimelineId, WaitEvent};
@@ -135,7 +135,7 @@ impl Node {
         let (engine, backend) = (&*self.engine, &*self.archiving.restorer);
         let _only_writer = self.archiving.restoring.lock();
         backend.check()?;
-        Restorer { engine, backend, pace: Pace::WithReplay }.run()?;
+        Restorer { engine, backend, pace: Pace::WithReplay, follows_copies: true }.run()?;
         let Some(target) = engine.recovery_target().filter(|_| !engine.at_recovery_target()) else {
             return Ok(());
         };
@@ -167,7 +167,7 @@ impl Node {
                 }
             }
         }
-        self.clone().promote(None)
+        self.promote_as(PromotionKind::Detached).map(drop)
     }
 
     /// The newest timeline that a promotion must not choose, given one that is `known`.
@@ -178,7 +178,9 @@ impl Node {
     /// Takes what the archive has beyond this log. A fault there must not prevent a failover.
     pub fn restore_before_promotion(&self) -> Result<()> {
         let (engine, backend) = (&*self.engine, &*self.archiving.promoter);
-        if let Err(cause) = (Restorer { engine, backend, pace: Pace::AtOnce }).run() {
+        let follows_copies = self.peers.is_restoring();
+        let restorer = Restorer { engine, backend, pace: Pace::AtOnce, follows_copies };
+        if let Err(cause) = restorer.run() {
             backend.check()?;
             tracing::warn!("promoting without the rest of the archive: {cause}");
         }

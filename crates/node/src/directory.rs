@@ -39,6 +39,15 @@ pub(crate) fn new_slot_name() -> String {
     format!("standby_{:08x}", random_u64() as u32)
 }
 
+/// Names a slot for a standby that has none, so that its upstream keeps the log while it is away.
+/// It applies at the next reload.
+pub(crate) fn give_slot_name(config: &Config) -> Result<()> {
+    if config.current().primary_slot_name.is_empty() {
+        config.alter_system("primary_slot_name", Some(&new_slot_name()))?;
+    }
+    Ok(())
+}
+
 pub(crate) fn unusable(message: String) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
@@ -172,7 +181,18 @@ impl DataDirectory {
     /// would part from its upstream's history.
     pub fn follow(&self, config: &Config, upstream: &ConnInfo) -> Result<()> {
         config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
+        give_slot_name(config)?;
         self.set_role(Role::Standby)
+    }
+
+    /// Marks a cluster that `init` has made, and that has never been started, as a primary. Any
+    /// other directory that starts as a primary without that mark is a copy.
+    pub fn mark_if_new(&self) -> Result<()> {
+        let has_past = [WAS_PRIMARY, wakeline_backup::LABEL_FILE, crate::identity::FILE];
+        if self.role() == Role::Primary && !has_past.iter().any(|name| self.has(name)) {
+            self.mark(WAS_PRIMARY)?;
+        }
+        Ok(())
     }
 
     pub fn has(&self, marker: &str) -> bool {

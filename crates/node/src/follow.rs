@@ -1,24 +1,65 @@
-//! Checking an upstream before `--follow` turns a primary into its standby.
-//!
-//! A promoted node that is started again with its old command line must stay a primary.
+//! Turning a primary into a standby: of the upstream in `--follow`, or of its own successor.
 
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use wakeline_engine::{Offline, is_unreachable};
-use wakeline_settings::ConnInfo;
+use wakeline_engine::{Offline, Role, is_unreachable};
+use wakeline_peers::{Address, Successor};
+use wakeline_settings::{Config, ConnInfo};
 use wakeline_types::disk::OsDisk;
 use wakeline_types::{Result, TimelineId, world};
 use wakeline_walreceiver::{Found, find_upstream};
 
-use crate::directory::unusable;
+use crate::directory::{DataDirectory, unusable};
+use crate::identity::Identity;
+use crate::peers::login_options;
 
 const PAUSE: Duration = Duration::from_millis(100);
 const STAY: &str = "If this server is still the primary, start it without --follow.";
 
-/// Changes nothing, here or there. It waits until the upstream can be judged.
+/// Makes a former primary's directory that of a standby of `successor`. It logs in as it did when
+/// it last was a standby, or else as the successor did.
+pub(crate) fn follow_successor(
+    directory: &DataDirectory,
+    config: &Config,
+    identity: &Identity,
+    successor: &Successor,
+) -> Result<()> {
+    let Successor { timeline, address, .. } = successor;
+    tracing::warn!(
+        "{address} is on timeline {timeline}, so this server takes no more writes, and becomes its standby"
+    );
+    directory.set_role(Role::Standby)?;
+    identity.note_timeline(*timeline, address)?;
+    let options = match config.current().primary_conninfo.as_str() {
+        "" => login_options(&ConnInfo::parse(&successor.login_options).unwrap_or_default()),
+        own => ConnInfo::parse(own)?.with_service()?,
+    };
+    directory.follow(config, &pointed_at(&options, address)?)
+}
+
+/// `upstream`, leading to `primary`. A list of hosts is kept, with `primary` added if it is new,
+/// because a standby finds the primary among its hosts by itself.
+pub(crate) fn pointed_at(upstream: &ConnInfo, primary: &Address) -> Result<ConnInfo> {
+    let mut addresses: Vec<_> = upstream.servers()?.iter().map(Address::of).collect();
+    if addresses.contains(primary) && upstream.get("host").is_some() {
+        return Ok(upstream.clone());
+    }
+    if addresses.len() == 1 {
+        addresses.clear();
+    }
+    addresses.push(primary.clone());
+    let hosts: Vec<_> = addresses.iter().map(|address| address.host.as_str()).collect();
+    let ports: Vec<_> = addresses.iter().map(|address| address.port.to_string()).collect();
+    upstream.at(&hosts.join(","), &ports.join(","))
+}
+
+/// Checks an upstream before `--follow` turns a primary into its standby. A promoted node that is
+/// started again with its old command line must stay a primary.
+///
+/// It changes nothing, here or there, and waits until the upstream can be judged.
 pub(crate) fn require_successor(
     directory: &Path,
     upstream: &ConnInfo,
@@ -27,7 +68,6 @@ pub(crate) fn require_successor(
     let (system, ours) = Offline::identify(Arc::new(OsDisk), directory)?;
     let mut last_reason = String::new();
     loop {
-        // With our lineage given, a primary on an older timeline would step down.
         let reason = match find_upstream(runtime, upstream, None) {
             Err(cause) if is_unreachable(&cause) => cause.message.clone(),
             Err(cause) => return Err(cause),

@@ -11,19 +11,21 @@ use wakeline_engine::{Engine, Role};
 use wakeline_frontend::Frontend;
 use wakeline_monitor::Watched;
 use wakeline_proto::tasks::{block_on, within};
-use wakeline_rpc::{Monitor, Roles};
+use wakeline_rpc::{Monitor, PromotionKind};
 use wakeline_settings::{Config, ConnInfo, Settings};
-use wakeline_sql::{Host, ReceiverStatus, WorkerSessions};
+use wakeline_sql::{Host, PromotionDone, ReceiverStatus, WorkerSessions};
 use wakeline_subscriber::{Relay, Subscriber};
-use wakeline_types::disk::OsDisk;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Result, SERVER_VERSION, SqlState, Thread};
 use wakeline_walreceiver::{Receiver, SlotRelay};
 use wakeline_walsender::Shutdown;
 
 use crate::archiving::Archiving;
-use crate::directory::{DataDirectory, WAS_PRIMARY};
+use crate::directory::DataDirectory;
+use crate::identity::Identity;
 use crate::listener::{self, Router, Services};
+use crate::opening::open_engine;
+use crate::peers::{Greeter, Peers};
 use crate::shutdown::COURTESY_WAIT;
 use crate::signals::{Request, Signals};
 use crate::{follow, logging, rejoin, supervisor};
@@ -141,12 +143,15 @@ fn live(
     }
     let role = directory.role();
     directory.prepare_recovery(&config.current(), role)?;
-    match role {
-        Role::Primary => directory.mark(WAS_PRIMARY)?,
-        Role::Standby if directory.recovers_from_archive() => {}
-        Role::Standby => rejoin::mend(&directory, &config, runtime, signals, progress)?,
+    directory.mark_if_new()?;
+    let identity = Identity::open(&directory.path)?;
+    if role == Role::Standby && !directory.recovers_from_archive() {
+        rejoin::mend(&directory, &config, &identity, runtime, signals, progress)?;
     }
-    let node = Node::start(directory, config, gate.clone(), role, runtime, signals.clone())?;
+    let Some((engine, peers)) = open_engine(&directory, &config, identity, runtime)? else {
+        return Ok(Exit::ToRejoin);
+    };
+    let node = Node::start(directory, engine, peers, gate.clone(), runtime, signals.clone())?;
 
     if let Some(relay) = &options.relay {
         node.establish(relay).inspect_err(|_| drop(node.stop()))?;
@@ -222,6 +227,8 @@ fn raise_file_limit() {
 pub(crate) struct Node {
     pub directory: Arc<DataDirectory>,
     pub engine: Arc<Engine>,
+    pub peers: Peers,
+    pub greeter: Arc<Greeter>,
     gate: Arc<Gate>,
     pub runtime: Handle,
     /// Held through each change of role. It says whether the node is stopping.
@@ -229,7 +236,7 @@ pub(crate) struct Node {
     /// The same for health checks, which must not wait. Each change of role marks it as changed.
     pub standing: watch::Sender<bool>,
     pub receiver: Mutex<Option<Arc<Receiver>>>,
-    /// The newest timeline that a peer, or a receiver since stopped, has told of.
+    /// The newest timeline that a receiver, since stopped, has heard of.
     pub newest_timeline: std::sync::atomic::AtomicU32,
     pub archiving: Archiving,
     pub subscriber: Arc<Subscriber>,
@@ -240,15 +247,14 @@ pub(crate) struct Node {
 impl Node {
     fn start(
         directory: DataDirectory,
-        config: Arc<Config>,
+        engine: Arc<Engine>,
+        peers: Peers,
         gate: Arc<Gate>,
-        role: Role,
         runtime: &Handle,
         requests: Signals,
     ) -> Result<Arc<Node>> {
-        let engine = Engine::open(Arc::new(OsDisk), &directory.path, config.clone(), role)?;
-        config
-            .set_internal("wal_segment_size", &engine.wal().segments().size().bytes().to_string());
+        let segment_bytes = engine.wal().segments().size().bytes();
+        engine.config().set_internal("wal_segment_size", &segment_bytes.to_string());
         engine.set_upstream(Box::new(SlotRelay {
             engine: Arc::downgrade(&engine),
             runtime: runtime.clone(),
@@ -259,6 +265,8 @@ impl Node {
             subscriber: Subscriber::new(engine.clone()),
             directory,
             engine,
+            peers,
+            greeter: Arc::default(),
             gate,
             runtime,
             role: Mutex::new(false),
@@ -271,9 +279,10 @@ impl Node {
         node.start_archive_cleanup()?;
         let sessions = WorkerSessions { engine: node.engine.clone(), host: node.clone() };
         node.subscriber.start(Arc::new(sessions))?;
-        if role == Role::Standby {
+        if node.engine.in_recovery() {
             node.start_recovery()?;
         }
+        node.greeter.start(node.clone())?;
         Ok(node)
     }
 
@@ -317,9 +326,13 @@ impl Host for Node {
         self.engine.apply_settings();
     }
 
-    fn request_promotion(self: Arc<Self>) -> Result<()> {
+    fn request_promotion(self: Arc<Self>, done: PromotionDone) -> Result<()> {
         let promote = move || {
-            self.promote(None).unwrap_or_else(|cause| tracing::error!("could not promote: {cause}"))
+            let outcome = self.promote_as(PromotionKind::Failover);
+            if let Err(cause) = &outcome {
+                tracing::error!("the promotion has failed: {cause}");
+            }
+            done(outcome);
         };
         Thread::spawn("promotion", promote).map(drop)
     }

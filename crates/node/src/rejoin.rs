@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use wakeline_backup::rejoin::{Lost, Rejoin};
+use wakeline_peers::Address;
 use wakeline_settings::{Config, ConnInfo};
 use wakeline_timeline::{History, Kinship};
 use wakeline_types::{Error, Lsn, Result, SqlState, world};
 use wakeline_wal::Author;
 use wakeline_walreceiver::{BackupDownload, Found, Lineage, find_upstream};
 
-use crate::directory::{DataDirectory, PARTED, WAS_PRIMARY, unusable};
+use crate::directory::{DataDirectory, PARTED, WAS_PRIMARY, give_slot_name, unusable};
+use crate::identity::Identity;
 use crate::signals::Signals;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -22,6 +24,7 @@ const PAUSE_AFTER_BACKUP: Duration = Duration::from_secs(5);
 pub(crate) fn mend(
     directory: &DataDirectory,
     config: &Config,
+    identity: &Identity,
     runtime: &Handle,
     signals: &Signals,
     progress: &mut dyn FnMut(u64, u64),
@@ -29,6 +32,10 @@ pub(crate) fn mend(
     let (was_primary, parted) = (directory.has(WAS_PRIMARY), directory.has(PARTED));
     if !(was_primary || parted) || config.current().primary_conninfo.is_empty() {
         return Ok(());
+    }
+    if was_primary {
+        give_slot_name(config)?;
+        config.reload().iter().for_each(|problem| tracing::warn!("{problem}"));
     }
     let author = if parted { Author::Upstream } else { Author::ThisNode };
     let node = Rejoin::open(&directory.path, author)?;
@@ -54,6 +61,10 @@ pub(crate) fn mend(
             report(&node.save_lost(position)?, position);
         }
         let timeline = upstream.lineage.history.timeline();
+        if parting.is_some() {
+            // The cut can take the log back to a timeline whose primary must not be followed again.
+            identity.note_timeline(timeline, &Address::of(&upstream.target))?;
+        }
         let Some(obstacle) = obstacle(&node, position, &upstream)? else {
             if parting.is_some() {
                 node.cut(position, &upstream.lineage.history)?;
@@ -107,7 +118,10 @@ fn compare(node: &Rejoin, conninfo: &str, runtime: &Handle) -> Result<(Found, Op
             behind(format!("it has not been promoted, and lacks this server's log up to {end}"))
         }
         Kinship::Follows => Ok((upstream, None)),
-        Kinship::Parted(position) => Ok((upstream, Some(position))),
+        Kinship::Parted(position) => {
+            ours.require_no_copy(&upstream.lineage, position)?;
+            Ok((upstream, Some(position)))
+        }
     }
 }
 

@@ -1,23 +1,25 @@
-//! Changes of role: promotion, giving way to a newer timeline, and following another node.
+//! Changes of role: the lock that orders them, stepping down, and following another node.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use wakeline_engine::{Promotion, Role};
+use bytes::Bytes;
+use wakeline_peers::{Address, PeerRequest, PeerState, Successor};
 use wakeline_proto::SwitchoverResponse;
-use wakeline_rpc::Roles;
+use wakeline_rpc::{PromotionKind, Roles};
 use wakeline_settings::ConnInfo;
 use wakeline_sql::Host;
 use wakeline_types::sync::MutexGuard;
-use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, random_u64};
-use wakeline_walreceiver::{Milestone, Receiver};
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_walreceiver::{Follower, Lineage, Milestone, Receiver, find_upstream};
 
-use crate::directory::{PARTED, WAS_PRIMARY, new_slot_name, unusable};
+use crate::directory::{PARTED, WAS_PRIMARY};
+use crate::follow::{follow_successor, pointed_at};
 use crate::node::Node;
 use crate::signals::Request;
 
-/// The role's lock. However the change ends, those who watch the node's health then look again.
+/// The role's lock. However the change ends, those who watch the node's role then look again.
 pub(crate) struct RoleChange<'a> {
     _lock: MutexGuard<'a, bool>,
     node: &'a Node,
@@ -26,6 +28,7 @@ pub(crate) struct RoleChange<'a> {
 impl Drop for RoleChange<'_> {
     fn drop(&mut self) {
         self.node.standing.send_modify(|_| {});
+        self.node.greeter.wake();
     }
 }
 
@@ -39,18 +42,26 @@ impl Node {
     }
 
     pub fn start_receiver(&self) -> Result<()> {
-        let (directory, requests) = (self.directory.clone(), self.requests.clone());
+        let directory = self.directory.clone();
+        let requests = self.requests.clone();
+        let greeter = self.greeter.clone();
         let report = move |milestone| {
             let noted = match milestone {
                 Milestone::Streaming => directory.clear(WAS_PRIMARY),
                 Milestone::Parted => {
                     directory.mark(PARTED).map(|()| requests.send(Request::Restart))
                 }
+                Milestone::OutdatedPrimary(address) => {
+                    return greeter.tell_outdated_upstream(address);
+                }
             };
             noted.unwrap_or_else(|cause| tracing::warn!("{cause}"));
         };
-        *self.receiver.lock() =
-            Some(Arc::new(Receiver::start(self.engine.clone(), self.runtime.clone(), report)?));
+        let identity = &self.peers.identity;
+        let follower = Follower { id: identity.id, promise: identity.promise() };
+        let receiver =
+            Receiver::start(self.engine.clone(), self.runtime.clone(), follower, report)?;
+        *self.receiver.lock() = Some(Arc::new(receiver));
         Ok(())
     }
 
@@ -63,6 +74,18 @@ impl Node {
         })
     }
 
+    /// Runs `change` while the log is flushed and stands still. The receiver then starts afresh,
+    /// under whatever promise and settings there are by then. The caller holds the role's lock.
+    pub fn without_receiver(&self, change: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !self.engine.in_recovery() {
+            return change();
+        }
+        self.stop_receiver();
+        let wal = self.engine.wal();
+        let changed = wal.wait_for_flush(wal.tip().end).and_then(|()| change());
+        changed.and(self.start_receiver())
+    }
+
     /// Ends the connections that a former primary cannot go on serving: those of consumers, who
     /// have no lease on their slots, and of the standbys that lease one here.
     pub fn dismiss_slot_readers(&self, reason: &Error) {
@@ -71,17 +94,42 @@ impl Node {
         readers.for_each(|reader| reader.terminate(reason.clone()));
     }
 
-    fn step_down(&self) -> Result<()> {
+    /// Makes this primary a standby of its successor. The caller holds the role's lock.
+    pub fn step_down(&self, successor: &Successor) -> Result<()> {
         // Writes stop first, and even if the disk cannot record why.
         self.engine.demote(Duration::ZERO)?;
         self.dismiss_slot_readers(&no_longer_primary());
         // Standbys that name several hosts then look for the primary again.
-        self.senders(|sender| sender.standby_port.is_some())
-            .iter()
-            .for_each(|sender| sender.terminate(no_longer_primary()));
-        self.directory.set_role(Role::Standby)?;
-        self.engine.slots().drop_physical()?;
+        for sender in self.senders(|sender| sender.identity.is_some()) {
+            sender.terminate(no_longer_primary());
+        }
+        let config = self.engine.config();
+        let recorded = follow_successor(&self.directory, config, &self.peers.identity, successor)
+            .and_then(|()| self.engine.slots().drop_physical());
+        if let Err(cause) = &recorded {
+            // The node must not go on as half a standby. Its next start asks its peers again.
+            tracing::error!("could not finish stepping down, so the server restarts: {cause}");
+            self.requests.send(Request::Restart);
+            return recorded;
+        }
+        self.reload_configuration();
         self.start_receiver()
+    }
+
+    /// Points this standby at `primary` for good, if it is let in there.
+    pub fn follow_server(&self, primary: &Address) -> Result<()> {
+        let _role = self.lock_role()?;
+        self.engine.require_standby()?;
+        let config = self.engine.config();
+        let current = ConnInfo::parse(&config.current().primary_conninfo)?.with_service()?;
+        let server = current.at(&primary.host, &primary.port.to_string())?;
+        find_upstream(&self.runtime, &server, Some(&Lineage::of(&self.engine)))?;
+        let upstream = pointed_at(&current, primary)?;
+        self.without_receiver(|| {
+            config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
+            self.reload_configuration();
+            Ok(())
+        })
     }
 }
 
@@ -94,96 +142,21 @@ pub(crate) fn no_longer_primary() -> Error {
 }
 
 impl Roles for Node {
-    fn promote(self: Arc<Self>, planned_at: Option<Lsn>) -> Result<()> {
-        let (_role, wal) = (self.lock_role()?, self.engine.wal());
-        let forked_at = wal.segments().history().forks().last().map(|fork| fork.position);
-        if planned_at.is_some() && planned_at == forked_at && !self.engine.in_recovery() {
-            return Ok(());
-        }
-        self.engine.require_standby()?;
-        if let Some(planned) = planned_at.filter(|planned| *planned != wal.tip().end) {
-            return Err(unusable(format!(
-                "the log here ends at {}, and not at {planned}",
-                wal.tip().end
-            )));
-        }
-        let heard_of = |receiver: Option<&Arc<Receiver>>| {
-            let earlier = TimelineId(self.newest_timeline.load(Ordering::Acquire));
-            receiver.map_or(earlier, |receiver| receiver.newest_timeline().max(earlier))
-        };
-        // First, so that an archive that cannot be asked leaves the standby as it was.
-        let known = heard_of(self.receiver.lock().as_ref());
-        let (taken, id) = (self.newest_taken_timeline(known)?, random_u64());
-        self.directory.begin_promotion(id)?;
-        if planned_at.is_some() {
-            // The old primary takes over this node's slot name, and the two may be siblings one day.
-            self.engine.config().alter_system("primary_slot_name", Some(&new_slot_name()))?;
-        }
-        let receiver = self.stop_receiver();
-        let streamed = wal.segments().timeline();
-        if planned_at.is_none() {
-            self.restore_before_promotion()?;
-        }
-        // What the upstream promised holds for all of its own log, and for nothing else.
-        let keeps_all =
-            self.engine.recovery_target().is_none() && wal.segments().timeline() == streamed;
-        let promotion = Promotion {
-            id,
-            lossless: planned_at.is_some()
-                || keeps_all && receiver.as_ref().is_some_and(|receiver| receiver.was_awaited()),
-            newest_known: heard_of(receiver.as_ref()).max(taken),
-        };
-        let history = self.engine.promote(promotion, || self.directory.finish_promotion())?;
-        let fork = history.forks().last().map_or(Lsn::ZERO, |fork| fork.position);
-        tracing::info!("promoted to primary: timeline {} begins at {fork}", history.timeline());
-        self.run_recovery_end_command();
-        Ok(())
+    fn promote(&self, kind: PromotionKind) -> Result<Vec<String>> {
+        self.promote_as(kind)
     }
 
-    fn switch_over(self: Arc<Self>, to: &ConnInfo) -> Result<SwitchoverResponse> {
+    fn switch_over(&self, to: &ConnInfo) -> Result<SwitchoverResponse> {
         let _role = self.lock_role()?;
         self.hand_over(to)
     }
 
-    fn follow(&self, host: &str, port: u32) -> Result<()> {
-        let (_role, config) = (self.lock_role()?, self.engine.config());
-        self.engine.require_standby()?;
-        let (current, port) =
-            (ConnInfo::parse(&config.current().primary_conninfo)?, port.to_string());
-        let (servers, wanted) = (current.servers()?, current.at(host, &port)?);
-        if servers.len() > 1 {
-            // It finds the primary among its hosts by itself, once it looks again.
-            let listed = |part: fn(&ConnInfo) -> String| {
-                servers
-                    .iter()
-                    .chain(Some(&wanted).filter(|wanted| !servers.contains(wanted)))
-                    .map(part)
-                    .collect::<Vec<_>>()
-                    .join(",")
-            };
-            let all = current.at(
-                &listed(|server| server.host().to_owned()),
-                &listed(|server| server.port().to_string()),
-            )?;
-            config.alter_system("primary_conninfo", Some(&all.to_string()))?;
-        } else {
-            config.alter_system("primary_conninfo", Some(&wanted.to_string()))?;
-        }
-        self.stop_receiver();
-        self.reload_configuration();
-        self.start_receiver()
+    fn follow(&self, primary: &Address) -> Result<()> {
+        self.follow_server(primary)
     }
 
-    fn give_way(self: Arc<Self>, timeline: TimelineId) {
-        let Ok(_role) = self.lock_role() else { return };
-        if self.engine.in_recovery() || timeline <= self.engine.wal().segments().timeline() {
-            return;
-        }
-        self.newest_timeline.fetch_max(timeline.0, Ordering::AcqRel);
-        tracing::warn!(
-            "a peer is on timeline {timeline}, so this server stops taking writes and becomes a standby; set primary_conninfo to rejoin the new primary"
-        );
-        self.step_down()
-            .unwrap_or_else(|cause| tracing::error!("could not finish stepping down: {cause}"));
+    fn answer_peer(&self, request: PeerRequest, address: &Address) -> Result<(PeerState, Bytes)> {
+        let log = self.answer(request, address)?;
+        Ok((self.peers.state(), log))
     }
 }

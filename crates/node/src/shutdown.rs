@@ -27,6 +27,8 @@ impl Node {
         engine.backends().close();
         self.archiving.end_recovery();
         *self.role.lock() = true;
+        self.peers.stop();
+        self.greeter.join();
         self.terminate(self.connections_but(is_streaming), SHUTDOWN_WAIT);
         self.subscriber.stop();
         self.stop_receiver();

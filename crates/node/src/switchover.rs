@@ -3,24 +3,28 @@
 //! This node is a standby, on disk, before the other is asked to promote; and it takes writes again
 //! only if the other certainly has not. So there are never two primaries, whatever fails.
 
-use std::net::SocketAddr;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use wakeline_engine::{Role, is_unreachable};
+use wakeline_peers::{Address, Answer, PeerRole, Question};
 use wakeline_proto::cluster_client::ClusterClient;
 use wakeline_proto::tasks::{block_on, within};
 use wakeline_proto::wire::Wire;
 use wakeline_proto::{
-    AwaitReplayRequest, Client, FollowRequest, Identity, PromoteRequest, SwitchoverResponse,
+    AwaitReplayRequest, Client, HandedSettings, Identity, PromoteRequest, SwitchoverResponse,
     from_status,
 };
-use wakeline_settings::ConnInfo;
+use wakeline_settings::{ConnInfo, SynchronousStandbys};
 use wakeline_sql::Host;
 use wakeline_types::{BackendKind, Error, Lsn, Result, SqlState, world};
 use wakeline_walreceiver::{Found, Lineage, find_upstream};
 
+use crate::canvass::Canvass;
 use crate::directory::{new_slot_name, unusable};
+use crate::follow::pointed_at;
 use crate::node::Node;
+use crate::peers::REQUEST_TIME;
 use crate::roles::no_longer_primary;
 
 const CALL_TIME: Duration = Duration::from_secs(10);
@@ -61,7 +65,10 @@ impl Node {
             return Err(unusable("this server is a standby".into())
                 .hint("Ask the primary for a switchover."));
         }
-        let heir = self.prepare(to).map_err(|cause| failed(cause.code, &still_here, &cause))?;
+        let _candidacy = self.peers.stand();
+        let (heir, settings) =
+            self.prepare(to).map_err(|cause| failed(cause.code, &still_here, &cause))?;
+        let standbys = self.standby_addresses();
 
         let paused = world::now();
         self.engine.demote(SETTLING_TIME)?;
@@ -77,7 +84,7 @@ impl Node {
             .filter(|backend| backend.kind == BackendKind::Client);
         clients.for_each(|client| client.terminate(no_longer_primary()));
         self.dismiss_slot_readers(&no_longer_primary());
-        let promoted = match ready.map(|()| self.promote_heir(&heir, fork)) {
+        let promoted = match ready.map(|()| self.promote_heir(&heir, fork, &settings)) {
             Ok(Ok(promoted)) => promoted,
             Ok(Err(cause)) if is_unreachable(&cause) => {
                 self.start_receiver()?;
@@ -117,7 +124,7 @@ impl Node {
         tracing::info!("switched over: {} is the primary, from {fork}", address(&heir.target));
         self.take_slot_of(&heir);
         let tidied = self.start_receiver().and_then(|()| {
-            self.repoint_standbys(&heir, &mut response);
+            self.repoint_standbys(&heir, standbys, &mut response);
             self.engine.slots().drop_physical()
         });
         tidied.map(|()| response).map_err(|cause| {
@@ -125,8 +132,8 @@ impl Node {
         })
     }
 
-    /// All that can be checked and done while writes go on.
-    fn prepare(&self, to: &ConnInfo) -> Result<Found> {
+    /// All that can be checked and done while writes go on. Returns the heir, and its settings.
+    fn prepare(&self, to: &ConnInfo) -> Result<(Found, HandedSettings)> {
         if to.servers()?.len() > 1 {
             return Err(unusable("a switchover needs one standby to be named".into()));
         }
@@ -138,19 +145,28 @@ impl Node {
         let (wal, config) = (self.engine.wal(), self.engine.config());
         self.await_replay(&heir, wal.flushed())?;
 
-        // This node takes the heir's place and name, so that settings which name it still hold.
-        let own = ConnInfo::parse(&config.current().primary_conninfo)?;
-        let mut upstream = if own.servers()?.len() > 1
-            && own.servers()?.iter().any(|known| address(known) == address(to))
-        {
-            own
+        self.require_no_rival()?;
+
+        let mut upstream = self.way_to_stream_from(&heir, to)?;
+        let settings = config.current();
+        let mut names = settings.synchronous_standby_names.clone();
+        if settings.cluster_name.is_empty() {
+            // This node takes the heir's name, so that settings which name the standby still hold.
+            upstream.set("application_name", &heir.application_name)?;
         } else {
-            to.clone()
+            upstream.set("application_name", "")?;
+            let quorum = settings.synchronous_standbys();
+            let names_only_heir = |quorum: &SynchronousStandbys| {
+                quorum.lists(&heir.application_name) && !quorum.lists(&settings.cluster_name)
+            };
+            if let Some(quorum) = quorum.filter(names_only_heir) {
+                names = quorum.renaming(&heir.application_name, &settings.cluster_name).to_string();
+            }
+        }
+        let handed = HandedSettings {
+            synchronous_standby_names: names,
+            synchronized_standby_slots: settings.synchronized_standby_slots.clone(),
         };
-        upstream.set(
-            "application_name",
-            if config.current().cluster_name.is_empty() { &heir.application_name } else { "" },
-        )?;
         config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
 
         self.reload_configuration();
@@ -165,7 +181,64 @@ impl Node {
         }
         // Twice, since more is written during the first wait.
         (0..2).try_for_each(|_| self.await_replay(&heir, wal.flushed()))?;
-        Ok(heir)
+        Ok((heir, handed))
+    }
+
+    /// Fails if a standby is being promoted, or has promised a later timeline to one.
+    fn require_no_rival(&self) -> Result<()> {
+        let timeline = self.engine.wal().segments().timeline();
+        let canvass = Canvass::begin(self)?;
+        let is_candidate = |answer: &Answer| answer.state.role == PeerRole::Candidate;
+        if canvass.highest_timeline() > timeline || canvass.answers().iter().any(is_candidate) {
+            return Err(unusable("a standby is being promoted, or has been".into())
+                .hint("Look at the roles of all the servers with \"wakeline status\"."));
+        }
+        Ok(())
+    }
+
+    /// The first connection string with which the heir lets this node in as a standby. It tries
+    /// the options that this node has used before, then those of `to`, and then `to` with the
+    /// role that the heir itself streams as.
+    fn way_to_stream_from(&self, heir: &Found, to: &ConnInfo) -> Result<ConnInfo> {
+        let own =
+            ConnInfo::parse(&self.engine.config().current().primary_conninfo)?.with_service()?;
+        let mut ways = Vec::new();
+        if own != ConnInfo::default() {
+            ways.push(pointed_at(&own, &Address::of(to))?);
+        }
+        ways.push(to.clone());
+        if !heir.user.is_empty() && heir.user != to.user() {
+            let mut as_heir = to.without_secrets();
+            as_heir.set("user", &heir.user)?;
+            ways.push(as_heir);
+        }
+        let ours = Lineage::of(&self.engine);
+        let mut refusals = Vec::new();
+        for way in ways {
+            let server = way.at(to.host_name(), &to.port().to_string())?;
+            let server = if way.servers()?.len() > 1 { &server } else { &way };
+            match find_upstream(&self.runtime, server, Some(&ours)) {
+                Ok(_) => return Ok(way),
+                Err(cause) if is_unreachable(&cause) && way == *to => return Err(cause),
+                Err(refusal) => refusals.push(refusal.message.clone()),
+            }
+        }
+        refusals.dedup();
+        let message = format!(
+            "{} would not let this server in as a standby ({})",
+            address(to),
+            refusals.join("; ")
+        );
+        Err(Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message).hint(
+            "Give that server's pg_hba.conf a \"replication\" line for this one, and put the \
+             password in this server's password file, or in its own primary_conninfo.",
+        ))
+    }
+
+    /// Where the standbys that are streaming from this node are reached.
+    fn standby_addresses(&self) -> BTreeSet<Address> {
+        let identities = self.engine.senders().list().into_iter().filter_map(|it| it.identity);
+        identities.map(|identity| identity.address.clone()).collect()
     }
 
     /// Only once the heir is promoted, and so has given the name up: two standbys of one upstream
@@ -184,10 +257,15 @@ impl Node {
     }
 
     /// An unanswered request may have worked, so it is repeated until there is an answer.
-    fn promote_heir(&self, heir: &Found, fork: Lsn) -> Result<Identity> {
+    fn promote_heir(&self, heir: &Found, fork: Lsn, settings: &HandedSettings) -> Result<Identity> {
         let (deadline, mut unanswered) = (world::now() + CALL_TIME, None);
         loop {
-            let request = PromoteRequest { client: client(&heir.target), planned_at: fork.0 };
+            let request = PromoteRequest {
+                client: client(&heir.target),
+                planned_at: fork.0,
+                settings: Some(settings.clone()),
+                ..PromoteRequest::default()
+            };
             match self.call(service(&heir.channel).promote(request)) {
                 Err(cause) if is_unreachable(&cause) && world::now() < deadline => {
                     unanswered = Some(cause)
@@ -201,33 +279,24 @@ impl Node {
     }
 
     /// One that cannot be told goes on following this node, and so still gets the whole log.
-    fn repoint_standbys(&self, heir: &Found, response: &mut SwitchoverResponse) {
-        for sender in self.engine.senders().list() {
-            let peer = sender.backend.activity().client;
-            let Some(standby) =
-                peer.zip(sender.standby_port).map(|(peer, port)| SocketAddr::new(peer.ip(), port))
-            else {
-                continue;
+    fn repoint_standbys(
+        &self,
+        heir: &Found,
+        standbys: BTreeSet<Address>,
+        response: &mut SwitchoverResponse,
+    ) {
+        let primary =
+            Address { host: heir.target.host_name().to_owned(), port: heir.target.port() };
+        for (standby, outcome) in self.peers.greet_within(REQUEST_TIME, standbys) {
+            let told = match outcome {
+                Ok((_, reply)) if reply.state.role == PeerRole::Primary => continue,
+                Ok((conversation, _)) => {
+                    self.peers.ask_one(conversation, Question::Follow { primary: primary.clone() })
+                }
+                Err(cause) => Err(cause),
             };
-            let told = heir
-                .target
-                .at(&standby.ip().to_string(), &standby.port().to_string())
-                .and_then(|server| {
-                    let found = find_upstream(&self.runtime, &server, None)?;
-                    let request = FollowRequest {
-                        client: client(&server),
-                        host: heir.target.host().to_owned(),
-                        port: heir.target.port().into(),
-                    };
-                    // The heir's own connection may not have gone yet.
-                    if found.primary {
-                        Ok(false)
-                    } else {
-                        self.call(service(&found.channel).follow(request)).map(|_| true)
-                    }
-                });
             match told {
-                Ok(repointed) => response.repointed.extend(repointed.then(|| standby.to_string())),
+                Ok(_) => response.repointed.push(standby.to_string()),
                 Err(cause) => response.not_repointed.push(format!("{standby}: {}", cause.message)),
             }
         }

@@ -1,37 +1,70 @@
 //! The `Cluster` service.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tonic::{Request, Response, Status};
 use wakeline_engine::Engine;
+use wakeline_peers::{Address, PeerRequest, PeerState};
 use wakeline_proto::cluster_server::Cluster;
-use wakeline_proto::tasks::run_aside;
 use wakeline_proto::{
-    AwaitReplayRequest, FollowRequest, IdentifyRequest, Identity, PromoteRequest,
+    AwaitReplayRequest, FollowRequest, HandedSettings, IdentifyRequest, Identity, PromoteRequest,
     SwitchoverRequest, SwitchoverResponse, to_status,
 };
-use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId, WaitEvent, world};
-use wakeline_walreceiver::{Lineage, application_name};
+use wakeline_settings::{ConnInfo, is_host};
+use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, world};
+use wakeline_walreceiver::Lineage;
 
 use crate::Services;
-use crate::call::Caller;
-use crate::replication::read_lineage;
+use crate::call::{Caller, violation};
 
 const REPLAY_TIME: Duration = Duration::from_secs(5);
 
+/// What an operator, or a primary that is handing over, asks of a promotion.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum PromotionKind {
+    /// It is refused unless it can take the quorum away from the old primary.
+    Failover,
+    /// It goes on without the promises that it cannot get.
+    Forced,
+    /// The standby becomes the primary of a copy, and the cluster goes on without it.
+    Detached,
+    /// The old primary has stopped writing, with its log ending `at` this position.
+    Switchover { at: Lsn, settings: Option<HandedSettings> },
+}
+
+impl PromotionKind {
+    fn of(request: PromoteRequest) -> Result<PromotionKind> {
+        let PromoteRequest { planned_at, force, detach, settings, .. } = request;
+        match (Lsn(planned_at).nonzero(), force, detach) {
+            (None, false, false) => Ok(PromotionKind::Failover),
+            (None, true, false) => Ok(PromotionKind::Forced),
+            (None, false, true) => Ok(PromotionKind::Detached),
+            (Some(at), false, false) => Ok(PromotionKind::Switchover { at, settings }),
+            _ => Err(violation("a promotion takes at most one of planned_at, force and detach")),
+        }
+    }
+}
+
 /// The changes of role that the node carries out. Each blocks until it is done.
 pub trait Roles: Send + Sync {
-    /// With `planned_at`, only if the log ends exactly there.
-    fn promote(self: Arc<Self>, planned_at: Option<Lsn>) -> Result<()>;
+    /// Returns what the operator should be warned of.
+    fn promote(&self, kind: PromotionKind) -> Result<Vec<String>>;
 
-    fn switch_over(self: Arc<Self>, to: &ConnInfo) -> Result<SwitchoverResponse>;
+    fn switch_over(&self, to: &ConnInfo) -> Result<SwitchoverResponse>;
 
-    fn follow(&self, host: &str, port: u32) -> Result<()>;
+    fn follow(&self, primary: &Address) -> Result<()>;
 
-    /// A peer is on `timeline`. If this is a primary on an older one, it stops taking writes.
-    fn give_way(self: Arc<Self>, timeline: TimelineId);
+    /// Carries out the request of the peer at `address`, which has proved the cluster key. Returns
+    /// this node's state afterwards, and any log that was asked for.
+    fn answer_peer(&self, request: PeerRequest, address: &Address) -> Result<(PeerState, Bytes)>;
+}
+
+/// An address that a client has given, which is checked before it is stored or dialled.
+pub(crate) fn read_address(host: &str, port: u32) -> Result<Address> {
+    let port = u16::try_from(port).ok().filter(|port| *port > 0 && is_host(host));
+    let port = port.ok_or_else(|| violation("the request has an invalid host or port"))?;
+    Ok(Address { host: host.to_owned(), port })
 }
 
 fn identity(engine: &Engine) -> Identity {
@@ -43,8 +76,10 @@ fn identity(engine: &Engine) -> Identity {
         primary,
         flushed,
         oldest: engine.wal().segments().oldest().0,
-        application_name: application_name(&settings),
+        application_name: engine.node_name(),
         slot: settings.primary_slot_name.clone(),
+        user: ConnInfo::parse(&settings.primary_conninfo).unwrap_or_default().user().to_owned(),
+        warnings: Vec::new(),
     }
 }
 
@@ -55,24 +90,10 @@ impl Cluster for Services {
         &self,
         request: Request<IdentifyRequest>,
     ) -> Result<Response<Identity>, Status> {
-        // Only a standby brings a lineage, which can make a primary step down.
+        // Only a standby brings a lineage. It finds out here whether it may stream the log.
         let method = if request.get_ref().peer.is_some() { "IdentifyPeer" } else { "Identify" };
-        let caller = Caller::new(&request, method);
-        let IdentifyRequest { client, peer } = request.into_inner();
-        self.authorize(&caller.by(client)).map_err(|error| to_status(&error))?;
-        if peer.is_some() {
-            let (theirs, segments) = (
-                read_lineage(peer.as_ref()).map_err(|error| to_status(&error))?,
-                self.engine.wal().segments(),
-            );
-            if theirs.system == segments.system()
-                && theirs.history.timeline() > segments.timeline()
-                && !self.engine.in_recovery()
-            {
-                let roles = self.roles.clone();
-                run_aside(move || roles.give_way(theirs.history.timeline())).await;
-            }
-        }
+        let caller = Caller::new(&request, method).by(request.into_inner().client);
+        self.authorize(&caller).map_err(|error| to_status(&error))?;
         Ok(Response::new(identity(&self.engine)))
     }
 
@@ -81,9 +102,10 @@ impl Cluster for Services {
         request: Request<PromoteRequest>,
     ) -> Result<Response<Identity>, Status> {
         let (caller, roles) = (Caller::new(&request, "Promote"), self.roles.clone());
-        let PromoteRequest { client, planned_at } = request.into_inner();
-        self.answer(caller.by(client), move |connection| {
-            roles.promote(Lsn(planned_at).nonzero()).map(|()| identity(connection.engine()))
+        let request = request.into_inner();
+        self.answer(caller.by(request.client.clone()), move |connection| {
+            let warnings = roles.promote(PromotionKind::of(request)?)?;
+            Ok(Identity { warnings, ..identity(connection.engine()) })
         })
         .await
     }
@@ -131,7 +153,7 @@ impl Cluster for Services {
         let (caller, roles) = (Caller::new(&request, "Follow"), self.roles.clone());
         let FollowRequest { client, host, port } = request.into_inner();
         self.answer(caller.by(client), move |connection| {
-            roles.follow(&host, port).map(|()| identity(connection.engine()))
+            roles.follow(&read_address(&host, port)?).map(|()| identity(connection.engine()))
         })
         .await
     }

@@ -14,6 +14,7 @@ mod events;
 mod filter;
 mod link;
 mod monitor;
+mod peers;
 mod probes;
 mod replication;
 mod schema;
@@ -37,10 +38,11 @@ use wakeline_proto::access_server::AccessServer;
 use wakeline_proto::changes_server::ChangesServer;
 use wakeline_proto::cluster_server::ClusterServer;
 use wakeline_proto::monitor_server::MonitorServer;
+use wakeline_proto::peers_server::PeersServer;
 use wakeline_proto::replication_server::ReplicationServer;
 use wakeline_walsender::Shutdown;
 
-pub use cluster::Roles;
+pub use cluster::{PromotionKind, Roles};
 pub use link::{Link, Peer};
 pub use monitor::Monitor;
 pub use web::refuse_http;
@@ -65,6 +67,7 @@ impl Services {
     pub fn routes(self) -> Routes {
         Routes::new(ClusterServer::new(self.clone()))
             .add_service(ChangesServer::new(self.clone()))
+            .add_service(PeersServer::new(self.clone()))
             .add_service(ReplicationServer::new(self))
             .prepare()
     }
@@ -116,6 +119,9 @@ impl Services {
             )
             .add_service(
                 ChangesServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
+            .add_service(
+                PeersServer::new(self.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
             )
             .add_service(ReplicationServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES))
             .serve_with_incoming_shutdown(connections.map(Ok::<_, std::io::Error>), stop);

@@ -1,13 +1,16 @@
 //! The `Replication` service.
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
 use tokio::runtime::Handle;
 use tonic::{Request, Response, Status, Streaming};
 use wakeline_backup::{Backup, BackupOptions};
-use wakeline_engine::Connection;
+use wakeline_engine::{Connection, Engine};
 use wakeline_feedback::{Answer, Holds, Positions, SenderState, Ticket};
+use wakeline_peers::{NodeId, StandbyIdentity};
 use wakeline_proto::log_response::Response as Message;
 use wakeline_proto::replication_server::Replication;
 use wakeline_proto::{
@@ -23,6 +26,7 @@ use wakeline_walsender::{
 
 use crate::Services;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
+use crate::cluster::read_address;
 
 #[tonic::async_trait]
 impl Replication for Services {
@@ -56,14 +60,25 @@ impl Replication for Services {
             return Err(to_status(&violation("the first request must be a start")));
         };
         let shutdown = self.shutdown.clone();
+        let source = caller.credentials.peer.address.ip();
         let responses = self.start(caller.by(start.client.clone()), move |connection, outbox| {
             let (engine, sender) = (connection.engine(), Sender::new(connection, shutdown));
             sender.set_standby_port(start.port as u16);
+            let identity = read_identity(&start, source)?;
+            match &identity {
+                Some(identity) => require_own_id(engine, identity)?,
+                None => require_no_roster(engine)?,
+            }
             let stream = open_log(connection, &sender, &start)?;
+            let knows_rosters = identity.is_some();
+            if let Some(identity) = identity {
+                sender.identify_standby(identity);
+                engine.list_standbys()?;
+            }
             let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request, || {
                 Inbound::Done
             });
-            let mut link = LogLink { inbox, outbox, system: engine.wal().segments().system() };
+            let mut link = LogLink { inbox, outbox, engine, knows_rosters };
             conclude(stream.run(&mut link)?)
         });
         responses.map(Response::new)
@@ -84,6 +99,45 @@ impl Replication for Services {
     ) -> Result<Response<Self::UseSlotStream>, Status> {
         self.lend_failover_slot(request).await.map(Response::new)
     }
+}
+
+/// `None` for a standby of a release that had no roster. `source` is where the call comes from.
+fn read_identity(start: &StartLog, source: IpAddr) -> Result<Option<StandbyIdentity>> {
+    if start.node_id == 0 {
+        return Ok(None);
+    }
+    let seen = source.to_canonical().to_string();
+    let host = if start.host.is_empty() { &seen } else { &start.host };
+    Ok(Some(StandbyIdentity {
+        id: NodeId(start.node_id),
+        address: read_address(host, start.port)?,
+        slot: Some(start.slot.clone()).filter(|slot| !slot.is_empty()),
+        upstream: read_address(&start.upstream_host, start.upstream_port)?,
+    }))
+}
+
+/// A standby of a release that had no roster would take that record for damage.
+fn require_no_roster(engine: &Engine) -> Result<()> {
+    if engine.in_recovery() && engine.newest_roster()?.is_none() {
+        return Ok(());
+    }
+    let message = "this standby runs an earlier release than its primary: upgrade the standby";
+    Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)
+        .hint("Stop it, and start it with the new program. Its data directory is kept."))
+}
+
+/// Two nodes with one id would count as one in a promotion.
+fn require_own_id(engine: &Engine, identity: &StandbyIdentity) -> Result<()> {
+    let mut connected = engine.senders().list().into_iter().filter_map(|sender| sender.identity);
+    let is_twin =
+        |other: &Arc<StandbyIdentity>| other.id == identity.id && other.address != identity.address;
+    let is_ours = engine.node_id() == Some(identity.id);
+    if !is_ours && !connected.any(|other| is_twin(&other)) {
+        return Ok(());
+    }
+    let message = format!("another running server has this standby's id, {}", identity.id);
+    Err(Error::new(SqlState::OBJECT_IN_USE, message)
+        .hint("If this standby was made from a disk's snapshot, stop it and delete its file \"wakeline.node\"."))
 }
 
 /// Refuses a standby unless its log, up to `end`, lies on this node's history.
@@ -194,7 +248,8 @@ fn read_request(request: LogRequest) -> Result<Inbound> {
 struct LogLink<'a> {
     inbox: Inbox,
     outbox: &'a mut Outbox<LogResponse>,
-    system: SystemId,
+    engine: &'a Engine,
+    knows_rosters: bool,
 }
 
 impl LogLink<'_> {
@@ -230,6 +285,9 @@ impl Link for LogLink<'_> {
 
 impl DataLink for LogLink<'_> {
     fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()> {
+        if !self.knows_rosters {
+            require_no_roster(self.engine)?;
+        }
         self.push(Message::Log(proto::LogBytes {
             start: start.0,
             end: end.0,
@@ -239,7 +297,8 @@ impl DataLink for LogLink<'_> {
     }
 
     fn timeline(&mut self, history: &History) -> Result<bool> {
-        self.push(Message::Timeline(proto::Lineage::new(self.system, history))).map(|()| true)
+        let system = self.engine.wal().segments().system();
+        self.push(Message::Timeline(proto::Lineage::new(system, history))).map(|()| true)
     }
 
     fn briefing(&mut self, briefing: Briefing) -> Result<()> {

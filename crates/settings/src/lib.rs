@@ -13,6 +13,7 @@
 //!
 //! Lock order: [`Config`]'s writer lock, then its current values. Waiters are woken under neither.
 
+mod advertised;
 mod archive;
 mod choices;
 mod config;
@@ -32,6 +33,7 @@ mod tcp;
 mod text;
 mod tuning;
 
+pub use advertised::is_host;
 pub use archive::{
     ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline,
 };

@@ -6,6 +6,8 @@ use crate::kind::invalid_value;
 use crate::quantity::split_while;
 use crate::text;
 
+const WILDCARD: &str = "*";
+
 /// A value of `synchronous_standby_names`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SynchronousStandbys {
@@ -38,15 +40,57 @@ impl SynchronousStandbys {
 
     /// Whether a commit can do without a standby that is named.
     pub fn allows_substitutes(&self) -> bool {
-        self.names.len() > self.count || self.names.iter().any(|name| name == "*")
+        self.names.len() > self.count || self.has_wildcard()
     }
 
-    /// A standby's place in the list, from 1. `*` stands for physical standbys only: a consumer
-    /// that it matched would stop waiting for the others, and could get a commit that they lack.
-    pub fn priority(&self, application_name: &str, logical: bool) -> Option<usize> {
-        let matches =
-            |name: &String| name.eq_ignore_ascii_case(application_name) || name == "*" && !logical;
+    pub fn has_wildcard(&self) -> bool {
+        self.lists(WILDCARD)
+    }
+
+    /// Whether the list has this name itself. The wildcard does not count for it.
+    pub fn lists(&self, application_name: &str) -> bool {
+        self.names.iter().any(|name| name.eq_ignore_ascii_case(application_name))
+    }
+
+    /// Each name once, without the wildcard.
+    pub fn distinct_names(&self) -> impl Iterator<Item = &str> {
+        let is_first = |(place, name): &(usize, &String)| {
+            !self.names[..*place].iter().any(|earlier| earlier.eq_ignore_ascii_case(name))
+        };
+        let distinct = self.names.iter().enumerate().filter(is_first);
+        distinct.map(|(_, name)| name.as_str()).filter(|name| *name != WILDCARD)
+    }
+
+    /// The same list with `new` in the place of the name `old`.
+    pub fn renaming(&self, old: &str, new: &str) -> SynchronousStandbys {
+        let rename = |name: &String| if name.eq_ignore_ascii_case(old) { new } else { name }.into();
+        SynchronousStandbys { names: self.names.iter().map(rename).collect(), ..*self }
+    }
+
+    /// A sender's place in the list, from 1. The wildcard stands only for the standbys that the
+    /// primary has `admitted`, because a promotion can ask no other to stop confirming commits.
+    pub fn priority(&self, application_name: &str, admitted: bool) -> Option<usize> {
+        let matches = |name: &String| match name.as_str() {
+            WILDCARD => admitted,
+            _ => name.eq_ignore_ascii_case(application_name),
+        };
         self.names.iter().position(matches).map(|index| if self.any { 1 } else { index + 1 })
+    }
+}
+
+/// A value of the setting, which parses back.
+impl std::fmt::Display for SynchronousStandbys {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let quoted = |name: &String| {
+            let is_plain = |next: char| matches!(next, 'a'..='z' | '0'..='9' | '_');
+            match name == WILDCARD || name.chars().all(is_plain) {
+                true => name.clone(),
+                false => format!("\"{}\"", name.replace('"', "\"\"")),
+            }
+        };
+        let names: Vec<_> = self.names.iter().map(quoted).collect();
+        let method = if self.any { "ANY" } else { "FIRST" };
+        write!(f, "{method} {} ({})", self.count, names.join(", "))
     }
 }
 
@@ -68,6 +112,14 @@ pub(crate) fn check_slots(name: &str, text: &str) -> Result<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_renamed_list_reads_back() {
+        let list =
+            SynchronousStandbys::parse("any 2 (B, c, *)").unwrap().renaming("b", "Node \"1\"");
+        assert_eq!(list.to_string(), r#"ANY 2 ("Node ""1""", c, *)"#);
+        assert_eq!(SynchronousStandbys::parse(&list.to_string()), Some(list));
+    }
 
     #[test]
     fn every_form_is_read_and_a_keyword_can_begin_a_name() {

@@ -75,6 +75,9 @@ settings! {
     port: u16 = "5432", Start, Number(Count, 1..=65_535);
     /// The names and addresses to listen on, separated by commas, or `*` for all.
     listen_addresses: String = "localhost", Start, Text(text::listen_addresses);
+    /// Where the other nodes reach this one, as `host` or `host:port`. By default, at the address
+    /// that its connections come from, and on `port`.
+    advertised_address: String = "", Reload, Text(crate::advertised::check);
     /// The most SQL sessions at one time.
     max_connections: usize = "1000", Start, Number(Count, 1..=CONNECTIONS_MAX);
     /// How many of those are kept for superusers.

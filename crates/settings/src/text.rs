@@ -28,7 +28,7 @@ pub(crate) fn label(_name: &str, text: &str) -> Result<String> {
     Ok(label)
 }
 
-fn is_host_name(host: &str) -> bool {
+pub(crate) fn is_host_name(host: &str) -> bool {
     let in_name = |next: char| next.is_ascii_alphanumeric() || "-_.".contains(next);
     !host.is_empty() && host.chars().all(in_name)
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use wakeline_engine::{Connection, Engine, is_unreachable};
-use wakeline_node::{Exit, Signals, StartOptions};
+use wakeline_node::{BackupUse, Exit, Signals, StartOptions, base_backup};
 use wakeline_proto::tasks::block_on;
 use wakeline_rpc::Services;
 use wakeline_settings::ConnInfo;
@@ -55,6 +55,10 @@ pub struct Node {
     pub follow: RefCell<Option<ConnInfo>>,
     /// It is not started while this is set.
     pub held_down: Cell<bool>,
+    /// It runs a restored backup, and is no member of the cluster. No client uses it.
+    pub is_copy: Cell<bool>,
+    /// Its disk hangs when it is about to fork in a promotion, until it is wiped.
+    pub is_doomed: Cell<bool>,
     down_until: Cell<Duration>,
     power_loss: Cell<Option<Unsynced>>,
 }
@@ -71,6 +75,8 @@ pub struct Cluster {
     /// As far as the operator knows.
     pub primary: Cell<usize>,
     pub timeline: Cell<TimelineId>,
+    /// The promotions that have been committed, until the operator takes note of them.
+    pub promoted: RefCell<Vec<(usize, wakeline_timeline::History)>>,
     /// Whether clients and consumers may begin new work.
     pub busy: Cell<bool>,
 }
@@ -133,6 +139,7 @@ impl Cluster {
             subscription: Default::default(),
             primary,
             timeline,
+            promoted: RefCell::default(),
             busy,
         };
         CLUSTER.set(Some(Rc::new(cluster)));
@@ -206,17 +213,26 @@ impl Cluster {
         node.process.get().into_iter().for_each(scheduler::kill);
     }
 
-    /// Empties a node's directory, and has it take a base backup.
-    pub fn rebuild(&self, index: usize) {
+    /// Empties a node's directory, and keeps it down.
+    pub fn wipe(&self, index: usize) {
         let node = &self.nodes[index];
         node.held_down.set(true);
+        self.history.borrow_mut().rebuilt.push(index);
         self.crash(index, None);
         node.disk.borrow_mut().lose_power(Unsynced::Kept);
         std::fs::remove_dir_all(&node.directory)
             .and_then(|()| std::fs::create_dir(&node.directory))
             .expect("a directory");
-        node.follow.replace(Some(address([self.primary.get()])));
-        node.held_down.set(false);
+        node.follow.take();
+        node.is_copy.set(false);
+        node.is_doomed.set(false);
+    }
+
+    /// Empties a node's directory, and has it take a base backup.
+    pub fn rebuild(&self, index: usize) {
+        self.wipe(index);
+        self.nodes[index].follow.replace(Some(address([self.primary.get()])));
+        self.nodes[index].held_down.set(false);
     }
 
     /// Keeps a node running, as a service manager would.
@@ -258,7 +274,15 @@ impl Cluster {
         overrides.push(("cluster_name".into(), format!("n{index}")));
         let (directory, follow) = (node.directory.clone(), node.follow.borrow().clone());
         let is_new = !directory.join(wakeline_engine::control::FILE).exists();
-        if is_new && follow.is_none() {
+        if is_new && node.is_copy.get() {
+            let source = address([self.primary.get()]);
+            let runtime = Handle::current();
+            let taken =
+                base_backup(&directory, &runtime, &source, &BackupUse::Copy, &mut |_, _| {});
+            if let Err(cause) = taken {
+                return trace(&cause);
+            }
+        } else if is_new && follow.is_none() {
             wakeline_node::init(&directory, 1).unwrap_or_else(|cause| violate(cause));
         }
         trace(format_args!(
@@ -270,13 +294,17 @@ impl Cluster {
             let (routes, signals) = (services.clone().routes(), signals.clone());
             node.running.replace(Some(Rc::new(Running { services, routes, signals })));
             node.follow.take();
-            clients::start(self, index);
+            if !node.is_copy.get() {
+                clients::start(self, index);
+            }
         };
         let options = StartOptions { directory, overrides, follow, relay: None };
         match wakeline_node::run_hosted(options, &Handle::current(), &signals, &serve) {
             Ok(Exit::Asked) => tally("clean shutdowns"),
             Ok(Exit::ToRejoin) => tally("restarts to rejoin"),
             Err(cause) if is_injected(&cause) || is_new && is_unreachable(&cause) => trace(&cause),
+            // Of the hosts in `--follow`, only an outdated primary has answered.
+            Err(cause) if cause.message.contains("on an older timeline") => trace(&cause),
             Err(cause) => violate(format_args!("n{index} could not run: {cause}")),
         }
     }

@@ -65,7 +65,16 @@ fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     block_on(&Handle::current(), within(SILENCE, work)).unwrap_or_else(silent)
 }
 
+/// Consumers stay with their cluster, so a copy is never among their hosts.
 fn connect(node: usize) -> Result<ChangesClient<Wire>> {
+    let service = connect_to_any(node)?;
+    if cluster().nodes[node].is_copy.get() {
+        return Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("n{node} is a copy")));
+    }
+    Ok(service)
+}
+
+fn connect_to_any(node: usize) -> Result<ChangesClient<Wire>> {
     let wire = wait(Wire::open(&address([node])))?;
     Ok(ChangesClient::new(wire).max_decoding_message_size(wakeline_proto::MAX_RESPONSE_BYTES))
 }
@@ -155,6 +164,29 @@ impl Consumer {
                 break;
             }
         }
+        self.discard();
+    }
+
+    /// Looks at the slot on any node, from `token`. It is `Ok` if the node begins to send.
+    pub fn peek(&self, node: usize, token: ResumeToken) -> Result<()> {
+        let start = StartChanges {
+            client: client(),
+            database: "postgres".into(),
+            slot: self.slot.clone(),
+            resume: Some(token),
+            ..StartChanges::default()
+        };
+        let mut service = connect_to_any(node)?;
+        wait(async {
+            let mut responses =
+                service.peek_changes(start).await.map_err(from_status)?.into_inner();
+            responses.message().await.map(drop).map_err(from_status)
+        })
+    }
+
+    /// Has its slot dropped, without waiting for that.
+    pub fn discard(self) {
+        let cluster = cluster();
         let (slot, node) = (
             self.slot,
             if let Kind::Local(node) = self.kind {

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use wakeline_types::disk::{Disk, OpenFile, Space};
 use wakeline_types::world::{Safeguard, World};
@@ -94,8 +94,22 @@ fn wait_for_disk() -> u64 {
     began
 }
 
+/// Tells the operator of the new history, if the promotion whose marker this is has made one.
+fn note_promotion(marker: &Path) {
+    let id = std::fs::read_to_string(marker).unwrap_or_default();
+    let history = crate::failover::history_on_disk(node());
+    if id.trim() == format!("{:016x}", history.branch_id()) {
+        cluster().promoted.borrow_mut().push((node(), history));
+    }
+}
+
 impl Disk for Machine {
     fn create(&self, path: &Path) -> Result<OpenFile> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        while name.contains("promoting") && cluster().nodes[node()].is_doomed.get() {
+            call("create file", path, drop)?;
+            scheduler::stall(Duration::from_millis(10));
+        }
         call("create file", path, drop)?;
         let existed = path.exists();
         if !existed {
@@ -138,6 +152,10 @@ impl Disk for Machine {
     }
 
     fn remove(&self, path: &Path) -> Result<()> {
+        // A node removes this marker once its promotion has an outcome that no crash can change.
+        if path.ends_with("wakeline.promoting") {
+            note_promotion(path);
+        }
         call("remove file", path, drop)?;
         disk(|disk| disk.remove(path)).on("remove file", path)
     }

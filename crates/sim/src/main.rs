@@ -56,6 +56,13 @@ enum Omission {
     Sync,
     Release,
     Reservation,
+    PromiseCount,
+    PromiseKept,
+    Fetch,
+    Admission,
+    StepDown,
+    CopyTimeline,
+    CopyApart,
 }
 
 impl From<Omission> for Safeguard {
@@ -64,6 +71,13 @@ impl From<Omission> for Safeguard {
             Omission::Sync => Safeguard::LogSync,
             Omission::Release => Safeguard::ReleaseCheck,
             Omission::Reservation => Safeguard::Reservation,
+            Omission::PromiseCount => Safeguard::PromiseCount,
+            Omission::PromiseKept => Safeguard::PromiseKept,
+            Omission::Fetch => Safeguard::Fetch,
+            Omission::Admission => Safeguard::Admission,
+            Omission::StepDown => Safeguard::StepDown,
+            Omission::CopyTimeline => Safeguard::CopyTimeline,
+            Omission::CopyApart => Safeguard::CopyApart,
         }
     }
 }

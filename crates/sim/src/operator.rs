@@ -1,4 +1,5 @@
-//! The operator, who does one thing at a time, and as the runbooks of `docs/failover.md` say.
+//! The operator, who does one thing at a time. Those that take care are here, and the careless
+//! ones are in `failover` and `restore`.
 
 use std::time::Duration;
 
@@ -6,13 +7,16 @@ use wakeline_engine::{Connection, Engine};
 use wakeline_node::Request;
 use wakeline_settings::ConnInfo;
 use wakeline_settings::SynchronousCommit::Local;
-use wakeline_types::{Backend, Result, TimelineId};
+use wakeline_types::{Backend, Result};
 
 use crate::chance;
 use crate::clients::{self, tolerate};
 use crate::cluster::{PATIENCE, address, cluster};
 use crate::consumer::{self, Kind};
-use crate::disk::Unsynced;
+use crate::failover::{
+    fail_over, gather_around_primary, lose_candidate, promote, replace_and_fail_over,
+};
+use crate::restore::restore_backup;
 use crate::run::start;
 use crate::scheduler::{elapsed, tally, trace, violate, wait_until};
 use crate::slots::upheaval;
@@ -32,6 +36,9 @@ enum Action {
     Repoint,
     /// A standby sends no feedback for a while, falls behind meanwhile, and is then asked for a slot.
     Lapse,
+    LoseCandidate,
+    ReplaceAndFailOver,
+    RestoreBackup,
 }
 
 pub fn operate_until(end: Duration) {
@@ -39,6 +46,8 @@ pub fn operate_until(end: Duration) {
     let mut actions = vec![Checkpoint, Vacuum, Reload];
     let rest = [SwitchSegment, SwitchSegment, FailOver, FailOver, SwitchOver, Repoint, Lapse];
     actions.extend(rest.into_iter().filter(|_| chance::one_in(2)));
+    let rare = [LoseCandidate, ReplaceAndFailOver, RestoreBackup];
+    actions.extend(rare.into_iter().filter(|_| chance::one_in(4)));
     while elapsed() < end {
         chance::pause(0..300);
         let (cluster, action) = (cluster(), chance::pick(&actions));
@@ -54,6 +63,9 @@ pub fn operate_until(end: Duration) {
             SwitchOver => upheaval(|| switch_over(standby)),
             Repoint => upheaval(|| repoint(standby)),
             Lapse => lapse(standby),
+            LoseCandidate => upheaval(|| lose_candidate(standby)),
+            ReplaceAndFailOver => upheaval(|| replace_and_fail_over(standby)),
+            RestoreBackup => upheaval(|| restore_backup(standby)),
         }
     }
 }
@@ -119,7 +131,7 @@ fn lapse(standby: usize) {
     command(standby, |engine, _| engine.pause_replay(false));
 }
 
-fn has_file(node: usize, name: &str) -> bool {
+pub fn has_file(node: usize, name: &str) -> bool {
     cluster().nodes[node].directory.join(name).exists()
 }
 
@@ -166,52 +178,6 @@ fn standbys_are_fit(patience: Duration) -> bool {
     wait_until(patience, || standbys.iter().all(|node| is_fit(*node)))
 }
 
-fn standby_with_most_log() -> usize {
-    let cluster = cluster();
-    let standbys = cluster.others(cluster.primary.get()).into_iter();
-    standbys.max_by_key(|node| cluster.peek(*node, |it| it.wal().flushed())).expect("a standby")
-}
-
-fn fail_over() {
-    let cluster = cluster();
-    let (old, standbys) = (cluster.primary.get(), cluster.others(cluster.primary.get()));
-    // Otherwise the old primary could go on committing with the standby that is not promoted.
-    let must_fence = cluster.shape.synchronous && standbys.len() > 1;
-    if chance::one_in(2) {
-        cluster.nodes[old].held_down.set(true);
-        cluster.crash(old, Some(Unsynced::Torn));
-    }
-    if must_fence || chance::one_in(2) {
-        cluster.network.borrow_mut().fenced = Some(old);
-        chance::pause(0..300);
-    }
-    let any = chance::pick(&standbys);
-    if cluster.shape.synchronous && standbys_are_fit(FITNESS_TIME) {
-        replace_primary(standby_with_most_log());
-    } else if !cluster.shape.synchronous && wait_until(FITNESS_TIME, || is_fit(any)) {
-        replace_primary(any);
-    }
-    cluster.network.borrow_mut().fenced = None;
-    cluster.nodes[old].held_down.set(false);
-}
-
-/// Asks again after each crash, until `heir` is a primary.
-pub fn promote(heir: usize) {
-    let cluster = cluster();
-    trace(format_args!("promotes n{heir}"));
-    tally("failovers");
-    cluster.history.borrow_mut().last_failover = TimelineId(cluster.timeline.get().0 + 1);
-    cluster.history.borrow_mut().deposed.push(cluster.primary.get());
-    let promoted = || {
-        cluster.on(heir, |running| tolerate(running.services.roles.clone().promote(None)));
-        cluster.is_primary(heir)
-    };
-    if !wait_until(PATIENCE, promoted) {
-        violate(format_args!("n{heir} cannot be promoted"));
-    }
-    crown(heir);
-}
-
 /// `node` must be up.
 fn crown(node: usize) {
     let cluster = cluster();
@@ -221,33 +187,14 @@ fn crown(node: usize) {
         .set(cluster.peek(node, |it| it.wal().segments().timeline()).expect("it is up"));
 }
 
-fn replace_primary(heir: usize) {
-    let old = cluster().primary.get();
-    promote(heir);
-    gather_around_primary(old);
-}
-
-fn gather_around_primary(old: usize) {
-    let cluster = cluster();
-    for node in cluster.others(cluster.primary.get()).into_iter().filter(|node| *node != old) {
-        point(node, address([cluster.primary.get()]));
-        // Until it has changed its upstream, it could still acknowledge the old primary's commits.
-        chance::pause(50..100);
-    }
-    cluster.network.borrow_mut().fenced = None;
-    chance::pause(0..300);
-    point(old, way_to_primary());
-}
-
 pub fn switch_over(heir: usize) {
     let cluster = cluster();
     let old = cluster.primary.get();
     if !standbys_are_fit(FITNESS_TIME) {
         return;
     }
-    let answer = cluster.on(old, move |running| {
-        tolerate(running.services.roles.clone().switch_over(&address([heir])))
-    });
+    let answer = cluster
+        .on(old, move |running| tolerate(running.services.roles.switch_over(&address([heir]))));
     if answer.flatten().is_some() {
         tally("switchovers");
         cluster.await_up(heir);
@@ -272,8 +219,10 @@ pub fn switch_over(heir: usize) {
     }
     if cluster.is_primary(heir) {
         crown(heir);
-        gather_around_primary(old);
     } else {
-        replace_primary(standby_with_most_log());
+        promote(heir);
     }
+    cluster.nodes[old].held_down.set(false);
+    gather_around_primary();
+    point(old, way_to_primary());
 }

@@ -43,10 +43,11 @@ pub struct Outcome {
 
 fn random_shape() -> Shape {
     let synchronous = chance::one_in(2);
-    let quorum =
-        if synchronous { chance::pick(&["ANY 1 (*)", "FIRST 1 (n0, n1, n2)"]) } else { "" };
+    let nodes = 2 + chance::below(2);
+    let by_name = if nodes == 2 { "FIRST 1 (n0, n1)" } else { "FIRST 1 (n0, n1, n2)" };
+    let quorum = if synchronous { chance::pick(&["ANY 1 (*)", by_name]) } else { "" };
     Shape {
-        nodes: 2 + chance::below(2),
+        nodes,
         synchronous,
         threshold_shift: chance::pick(&[0, 9, 13]),
         settings: vec![

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use wakeline_engine::Engine;
 use wakeline_settings::SynchronousCommit;
 use wakeline_types::{Lsn, Result, Thread};
 
 use crate::clients::{self, tolerate};
-use crate::cluster::{PATIENCE, Running, cluster};
+use crate::cluster::{PATIENCE, Running, address, cluster};
+use crate::failover;
 use crate::scheduler::{elapsed, tally, trace, violate, wait_until};
 use crate::tables::{self, Plan};
 
@@ -108,6 +110,21 @@ pub fn converge(failure: &str, mut condition: impl FnMut() -> bool) {
             violate(format_args!("no convergence: {failure}; the nodes are at {positions:?}"));
         }
         rebuild_stranded_standbys();
+        unlist_cascaded_standbys();
+    }
+}
+
+/// Under `*`, a standby that has moved down a cascade keeps new ones from being admitted, until the
+/// operator takes it off the roster.
+fn unlist_cascaded_standbys() {
+    let cluster = cluster();
+    let standbys = cluster.others(cluster.primary.get());
+    for (standby, upstream) in standbys.iter().zip(standbys.iter().rev()) {
+        let only_upstream = address([*upstream]).to_string();
+        let follows_it = |it: &Engine| it.config().current().primary_conninfo == only_upstream;
+        if cluster.peek(*standby, follows_it) == Some(true) {
+            failover::unlist(*standby);
+        }
     }
 }
 
@@ -144,7 +161,6 @@ fn rebuild_stranded_standbys() {
             } else {
                 "standbys rebuilt after a move"
             });
-            cluster.history.borrow_mut().rebuilt.push(standby);
             cluster.slots.borrow_mut().upheavals += 2;
             cluster.rebuild(standby);
         }

@@ -11,6 +11,7 @@ use crate::clients::{self, tolerate};
 use crate::cluster::{Shape, address, cluster};
 use crate::consumer::{Consumer, Kind};
 use crate::disk::{Mishap, Unsynced};
+use crate::failover;
 use crate::machine::STRIKES;
 use crate::operator::{self, command};
 use crate::run::start;
@@ -188,7 +189,7 @@ impl Strike {
         };
         // The third node may find the new primary by itself, so its trap is set first.
         step(Operation::Follow, 2, &|| {
-            step(Operation::Promotion, 1, &|| operator::promote(1));
+            step(Operation::Promotion, 1, &|| failover::promote(1));
             commit(1, Plan::small(), Local);
             cluster.all().skip(2).for_each(join);
             // Its timeline changes before the fork's last steps.

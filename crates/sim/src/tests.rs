@@ -41,6 +41,9 @@ fn seeds_keep_every_promise_and_meet_every_fault() {
         "failovers",
         "switchovers",
         "restarts to rejoin",
+        "promotions refused",
+        "backups restored",
+        "consumers told of a copy",
     ] {
         assert!(totals.contains_key(what), "no seed had any {what}");
     }
@@ -86,6 +89,41 @@ fn without_the_release_check_a_consumer_gets_what_a_failover_takes_back() {
 #[test]
 fn without_the_reservation_a_new_slot_is_lost() {
     is_missed(Safeguard::Reservation, "was lost to rows_removed");
+}
+
+#[test]
+fn without_counting_promises_a_promotion_loses_a_commit() {
+    is_missed(Safeguard::PromiseCount, "lost");
+}
+
+#[test]
+fn if_a_promise_is_not_kept_the_old_primary_acknowledges_a_commit_that_is_lost() {
+    is_missed(Safeguard::PromiseKept, "lost");
+}
+
+#[test]
+fn without_fetching_from_the_furthest_standby_a_commit_is_lost() {
+    is_missed(Safeguard::Fetch, "lost");
+}
+
+#[test]
+fn without_admission_a_new_standby_confirms_a_commit_that_is_lost() {
+    is_missed(Safeguard::Admission, "lost");
+}
+
+#[test]
+fn without_stepping_down_two_primaries_remain() {
+    is_missed(Safeguard::StepDown, "two primaries remain");
+}
+
+#[test]
+fn without_a_timeline_of_its_own_a_restored_backup_leaves_a_silent_gap() {
+    is_missed(Safeguard::CopyTimeline, "silent gap");
+}
+
+#[test]
+fn without_keeping_apart_a_copy_deposes_its_original() {
+    is_missed(Safeguard::CopyApart, "deposed its original");
 }
 
 /// Each call meets one of the mishaps here, and all of them in `tests/simulate sweep`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wakeline_feedback::Holds;
-use wakeline_types::{Backend, CommitNo, Lsn, Result, Timestamp};
+use wakeline_types::{Backend, CommitNo, Lsn, Result, TimelineId, Timestamp};
 
 use crate::table::{Phase, Slot};
 use crate::{SlotName, SlotState, Slots, errors};
@@ -95,6 +95,16 @@ impl AcquiredSlot {
     /// Moves a logical slot forward to wherever `other` is further on.
     pub fn catch_up_with(&self, other: &SlotState) -> Result<()> {
         self.update(|slot, _| slot.live.catch_up_with(other))
+    }
+
+    /// Notes that a peek has shown the log of `timeline` up to `position`. It is not saved.
+    pub fn note_peek(&self, timeline: TimelineId, position: Lsn) -> Result<()> {
+        self.update(|slot, _| slot.peeked = slot.peeked.max((timeline, position)))
+    }
+
+    /// How far peeks have shown the log of `timeline`.
+    pub fn peeked_on(&self, timeline: TimelineId) -> Result<Lsn> {
+        self.update(|slot, _| if slot.peeked.0 == timeline { slot.peeked.1 } else { Lsn::ZERO })
     }
 
     /// The state that a crash, or a failover, would leave.

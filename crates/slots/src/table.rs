@@ -8,7 +8,7 @@ use wakeline_feedback::Holds;
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sealed::Format;
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
+use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, TimelineId, Timestamp, WaitEvent};
 
 use crate::{AcquiredSlot, Invalidation, LogHold, Losses, SlotLog, SlotName, SlotState, errors};
 
@@ -36,6 +36,8 @@ pub(crate) struct Slot {
     pub owner: Option<Pid>,
     pub user: Option<Arc<Backend>>,
     pub inactive_since: Timestamp,
+    /// The furthest position that a peek has shown, and the timeline that the node was then on.
+    pub peeked: (TimelineId, Lsn),
 }
 
 impl Slot {
@@ -48,6 +50,7 @@ impl Slot {
             owner: None,
             user: None,
             inactive_since: Timestamp::now(),
+            peeked: Default::default(),
         }
     }
 
@@ -191,6 +194,7 @@ impl Slots {
             owner: temporary.then_some(backend.pid),
             user: Some(backend.clone()),
             inactive_since: Timestamp::now(),
+            peeked: Default::default(),
         };
         table.slots.insert(name.clone(), slot);
         drop(table);

@@ -1,13 +1,16 @@
 //! What SQL needs from the node that it runs in.
 
-use wakeline_types::{Lsn, Pid, TimelineId, Timestamp};
+use wakeline_types::{Lsn, Pid, Result, TimelineId, Timestamp};
+
+/// It is called with the warnings of a promotion, or with the reason why it failed.
+pub type PromotionDone = Box<dyn FnOnce(Result<Vec<String>>) + Send>;
 
 pub trait Host: Send + Sync {
     /// Reads the configuration files again, as on `SIGHUP`. Faults in them go to the log.
     fn reload_configuration(&self);
 
     /// Starts promoting this standby, and returns without waiting for that.
-    fn request_promotion(self: std::sync::Arc<Self>) -> wakeline_types::Result<()>;
+    fn request_promotion(self: std::sync::Arc<Self>, done: PromotionDone) -> Result<()>;
 
     /// Nothing, unless this is a standby whose receiver is running.
     fn receiver_status(&self) -> Option<ReceiverStatus>;

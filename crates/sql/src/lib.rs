@@ -39,7 +39,7 @@ mod views;
 
 #[cfg(any(test, fuzzing))]
 pub use copy::fuzzing;
-pub use host::{Host, ReceiverStatus};
+pub use host::{Host, PromotionDone, ReceiverStatus};
 pub use interpreter::WorkerSessions;
 pub use output::{CopyLink, Format, Origin, Output, ResultColumn};
 pub use portal::Portal;

@@ -1,5 +1,7 @@
 //! A timeline's ancestry, and its `.history` file.
 
+use serde::{Deserialize, Serialize};
+use wakeline_types::world::Safeguard;
 use wakeline_types::{Error, Lsn, Result, TimelineId};
 
 use crate::{SegmentName, SegmentNo, SegmentSize};
@@ -13,16 +15,39 @@ pub struct Fork {
 }
 
 const ID_LABEL: &str = ", id ";
-const LOSSLESS: &str = "promoted with all that was released";
 
-impl Fork {
-    /// `lossless` says that no consumer can have been sent a commit that this node lacks.
-    pub fn promotion_reason(lossless: bool, id: u64) -> String {
-        format!("{}{ID_LABEL}{id:016x}", if lossless { LOSSLESS } else { "promoted" })
+/// Why a timeline began. A history file gives it as the words that open a fork's reason.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ForkKind {
+    /// A standby was promoted, and a consumer may have been sent commits that it lacked.
+    Failover,
+    /// A standby was promoted with every commit that any consumer can have been sent.
+    Lossless,
+    /// A copy of the data became a cluster of its own. Its original may still be running.
+    Copy,
+}
+
+impl ForkKind {
+    fn words(self) -> &'static str {
+        match self {
+            ForkKind::Failover => "promoted",
+            ForkKind::Lossless => "promoted with all that was released",
+            ForkKind::Copy => "copied",
+        }
     }
 
-    pub fn is_lossless(&self) -> bool {
-        self.reason.starts_with(LOSSLESS)
+    /// The reason for a history file. The random `id` makes the fork unlike any other.
+    pub fn reason(self, id: u64) -> String {
+        format!("{}{ID_LABEL}{id:016x}", self.words())
+    }
+}
+
+impl Fork {
+    /// A reason that another program wrote, such as PostgreSQL, reads as a failover.
+    pub fn kind(&self) -> ForkKind {
+        let words = self.reason.rsplit_once(ID_LABEL).map(|(words, _)| words);
+        let special = [ForkKind::Lossless, ForkKind::Copy];
+        special.into_iter().find(|kind| words == Some(kind.words())).unwrap_or(ForkKind::Failover)
     }
 }
 
@@ -38,10 +63,32 @@ pub enum Kinship {
 }
 
 /// A timeline and the forks that led to it, oldest first.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "HistoryFile", try_from = "HistoryFile")]
 pub struct History {
     timeline: TimelineId,
     forks: Vec<Fork>,
+}
+
+/// A history is serialised as its file, so that it is checked when it is read.
+#[derive(Serialize, Deserialize)]
+struct HistoryFile {
+    timeline: TimelineId,
+    text: String,
+}
+
+impl From<History> for HistoryFile {
+    fn from(history: History) -> HistoryFile {
+        HistoryFile { timeline: history.timeline, text: history.to_string() }
+    }
+}
+
+impl TryFrom<HistoryFile> for History {
+    type Error = Error;
+
+    fn try_from(file: HistoryFile) -> Result<History> {
+        History::parse(file.timeline, &file.text)
+    }
 }
 
 pub fn history_file_name(timeline: TimelineId) -> String {
@@ -152,6 +199,37 @@ impl History {
         }
     }
 
+    /// Whether this history became a copy after it left `other`.
+    pub fn is_copy_of(&self, other: &History) -> bool {
+        let shared =
+            self.forks.iter().zip(&other.forks).take_while(|(one, two)| one == two).count();
+        self.forks[shared..].iter().any(|fork| fork.kind() == ForkKind::Copy)
+            && Safeguard::CopyApart.stands()
+    }
+
+    /// Whether the two belong to separate clusters, because one is a copy of the other.
+    pub fn is_apart_from(&self, other: &History) -> bool {
+        self.is_copy_of(other) || other.is_copy_of(self)
+    }
+
+    /// Whether a primary on `other` must give way to a primary on this history.
+    ///
+    /// Two nodes that could not reach each other may have chosen the same number. Then the one that
+    /// was promoted with more log wins, and the random ids settle a tie.
+    pub fn supersedes(&self, other: &History) -> bool {
+        let rank = |history: &History| {
+            let fork = history.forks.last().map(|fork| fork.position);
+            (history.timeline, fork, history.branch_id())
+        };
+        !self.is_apart_from(other) && rank(self) > rank(other)
+    }
+
+    /// The forks that a reader has yet to pass, oldest first, if it has read nothing from a
+    /// timeline after `timeline`, and has acknowledged nothing after `confirmed`.
+    pub fn forks_ahead(&self, timeline: TimelineId, confirmed: Lsn) -> impl Iterator<Item = &Fork> {
+        self.forks.iter().filter(move |fork| fork.parent >= timeline && fork.position >= confirmed)
+    }
+
     /// The file that holds `segment`.
     pub fn file_of(&self, segment: SegmentNo, size: SegmentSize) -> SegmentName {
         let later_fork = self.forks.iter().find(|fork| size.segment_of(fork.position) > segment);
@@ -193,7 +271,7 @@ mod tests {
     #[test]
     fn logs_part_at_the_first_fork_that_they_do_not_share() {
         let fork = |from: &History, timeline, at, id| {
-            from.forked(TimelineId(timeline), Lsn(at), Fork::promotion_reason(false, id))
+            from.forked(TimelineId(timeline), Lsn(at), ForkKind::Failover.reason(id))
         };
         let first = History::first();
         let (second, twin) = (fork(&first, 2, 100, 7), fork(&first, 2, 100, 8));
@@ -211,6 +289,31 @@ mod tests {
         );
         assert_eq!(fork(&first, 2, 50, 1).compare(Lsn(60), &third), Kinship::Parted(Lsn(50)));
         assert_eq!(third.compare(Lsn(250), &second), Kinship::Newer);
+    }
+
+    #[test]
+    fn of_two_primaries_exactly_one_gives_way_unless_one_is_a_copy() {
+        let first = History::first();
+        let fork = |timeline, at, kind: ForkKind, id| {
+            first.forked(TimelineId(timeline), Lsn(at), kind.reason(id))
+        };
+        let ascending = [
+            first.clone(),
+            fork(2, 100, ForkKind::Lossless, 9),
+            fork(2, 200, ForkKind::Failover, 1),
+            fork(2, 200, ForkKind::Failover, 2),
+            fork(3, 50, ForkKind::Failover, 3),
+        ];
+        let copy = fork(4, 300, ForkKind::Copy, 4);
+        for (rank, one) in ascending.iter().enumerate() {
+            for (other_rank, other) in ascending.iter().enumerate() {
+                assert_eq!(one.supersedes(other), rank > other_rank);
+            }
+            assert!(!copy.supersedes(one) && !one.supersedes(&copy));
+        }
+        assert!(
+            copy.forked(TimelineId(5), Lsn(400), ForkKind::Failover.reason(5)).supersedes(&copy)
+        );
     }
 
     #[test]

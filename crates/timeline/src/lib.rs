@@ -8,5 +8,5 @@
 mod history;
 mod segment;
 
-pub use history::{Fork, History, Kinship, history_file_name};
+pub use history::{Fork, ForkKind, History, Kinship, history_file_name};
 pub use segment::{SegmentName, SegmentNo, SegmentSize};

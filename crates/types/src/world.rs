@@ -54,6 +54,20 @@ pub enum Safeguard {
     ReleaseCheck,
     /// A standby starts a slot only once the primary has reserved its catalog.
     Reservation,
+    /// A promotion needs the promises of enough standbys.
+    PromiseCount,
+    /// A standby that has promised takes no more log from the old primary.
+    PromiseKept,
+    /// A promotion fetches the log of the furthest standby.
+    Fetch,
+    /// Under `*`, a new standby confirms no commit until the earlier ones know of it.
+    Admission,
+    /// A primary that learns of a newer timeline becomes its standby.
+    StepDown,
+    /// A base backup that is started as a primary begins a new timeline.
+    CopyTimeline,
+    /// A copy is a cluster of its own, which does not supersede its original.
+    CopyApart,
 }
 
 impl Safeguard {

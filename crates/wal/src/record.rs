@@ -27,6 +27,7 @@ pub enum Kind {
     Prepare = 13,
     RollbackPrepared = 14,
     Message = 15,
+    Roster = 16,
 }
 
 impl Kind {
@@ -48,6 +49,7 @@ impl Kind {
             Prepare,
             RollbackPrepared,
             Message,
+            Roster,
         ];
         known.into_iter().find(|kind| *kind as u8 == header.kind).ok_or_else(|| {
             Error::corrupt(format!("unknown kind of record {} at {}", header.kind, header.start))
@@ -113,6 +115,8 @@ pub enum Record {
         quorum: bool,
         slots: bool,
     },
+    /// The body holds the cluster key, and the primary's list of its peers.
+    Roster,
     /// The body holds a name for this position, at which recovery can be told to stop.
     RestorePoint,
     /// The archive has every file that was finished before this position. `None` ends archiving.
@@ -164,6 +168,7 @@ impl Record {
             }
             Record::Padding => Kind::Padding,
             Record::Slots => Kind::Slots,
+            Record::Roster => Kind::Roster,
             Record::RestorePoint => Kind::RestorePoint,
             Record::Archived { before } => put(Kind::Archived, &[before.unwrap_or(Lsn::ZERO).0]),
             Record::Guards { quorum, slots } => put(Kind::Guards, &[quorum.into(), slots.into()]),
@@ -211,6 +216,7 @@ impl Record {
             }
             Kind::Padding => Record::Padding,
             Kind::Slots => Record::Slots,
+            Kind::Roster => Record::Roster,
             Kind::RestorePoint => Record::RestorePoint,
             Kind::Archived => {
                 Record::Archived { before: Some(Lsn(input.varint()?)).filter(|at| *at > Lsn::ZERO) }

@@ -44,6 +44,18 @@ impl Lineage {
             .detail(format!("The primary's identifier is {}, the standby's identifier is {}.", upstream.system, self.system))
             .hint("They are different clusters. Correct primary_conninfo, or make the standby from a backup of that server."))
     }
+
+    /// Refuses to give up the log after `position` for an `upstream` that is only a copy, such as
+    /// an old backup that was started in the place of the primary.
+    pub fn require_no_copy(&self, upstream: &Lineage, position: Lsn) -> Result<()> {
+        if !upstream.history.is_copy_of(&self.history) {
+            return Ok(());
+        }
+        let message = format!("the upstream server is a copy, and lacks the log after {position}");
+        Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .detail("It was started from a backup, recovered from the archive, or detached.")
+            .hint("To keep the later commits, promote this standby. To follow the copy, make this standby again in an empty directory."))
+    }
 }
 
 /// A node, as it described itself.
@@ -59,6 +71,8 @@ pub struct Found {
     pub flushed: Lsn,
     pub application_name: String,
     pub slot: String,
+    /// The role that it logs in as, when it is a standby.
+    pub user: String,
 }
 
 async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
@@ -79,7 +93,8 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
         let lineage =
             Lineage { system: SystemId(theirs.system_id), history: theirs.parse_history()? };
         peer.map_or(Ok(()), |ours| ours.require_same_cluster(&lineage))?;
-        let proto::Identity { primary, oldest, flushed, application_name, slot, .. } = identity;
+        let proto::Identity { primary, oldest, flushed, application_name, slot, user, .. } =
+            identity;
         Ok(Found {
             target,
             channel,
@@ -89,6 +104,7 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
             flushed: Lsn(flushed),
             application_name,
             slot,
+            user,
         })
     };
     within(ANSWER_TIME, ask)
@@ -97,13 +113,19 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
 }
 
 /// Asks every host at once, and picks the suitable one on the newest timeline. Of several hosts
-/// only a primary suits by default, or standbys that name each other could follow in a ring.
+/// only a primary suits by default, or standbys that name each other could follow in a ring. A
+/// copy suits only if it is the one host.
 pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<Found> {
-    let servers = hosts.servers()?;
-    let wanted = match hosts.get("target_session_attrs") {
+    let servers = proto::servers(hosts).await?;
+    let has_choice = servers.len() > 1;
+    let wanted = match servers[0].get("target_session_attrs") {
         Some("primary" | "read-write") => Some(true),
         Some("standby" | "read-only") => Some(false),
-        _ => (servers.len() > 1).then_some(true),
+        _ => has_choice.then_some(true),
+    };
+    let is_suitable = |found: &Found| {
+        let is_copy = ours.as_ref().is_some_and(|it| found.lineage.history.is_copy_of(&it.history));
+        wanted.is_none_or(|primary| primary == found.primary) && !(has_choice && is_copy)
     };
     let (runtime, (answers, mut answered)) = (Handle::current(), mpsc::unbounded_channel());
     let _asking: Vec<_> = servers
@@ -124,9 +146,7 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<F
             .await
     {
         match answer {
-            Ok(found) if wanted.is_none_or(|primary| primary == found.primary) => {
-                suitable.push((rank, found))
-            }
+            Ok(found) if is_suitable(&found) => suitable.push((rank, found)),
             Ok(_) => {
                 (any_answered, failure) = (
                     true,
@@ -140,23 +160,17 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<F
             Err(_) => {}
         }
     }
-    suitable.sort_by_key(|(rank, found)| (found.lineage.history.timeline(), *rank));
-    let (_, best) = suitable.pop().ok_or(failure)?;
-    // Each was asked with this node's lineage, which may be as old as its own.
-    let replaced = suitable.into_iter().map(|(_, found)| found).filter(|found| {
-        ours.is_some()
-            && found.primary
-            && found.lineage.history.timeline() < best.lineage.history.timeline()
-    });
-    for found in replaced {
-        let told = identify(found.target, Some(best.lineage.clone()));
-        Task::spawn(&runtime, async { drop(told.await) }).detach();
-    }
-    Ok(best)
+    let is_replaced = |found: &Found| {
+        let history = &found.lineage.history;
+        let mut others = suitable.iter().map(|(_, other)| &other.lineage.history);
+        others.any(|other| other.supersedes(history) || history.is_copy_of(other))
+    };
+    let best = suitable.iter().max_by_key(|(rank, found)| (!is_replaced(found), *rank));
+    best.map(|(_, found)| found.clone()).ok_or(failure)
 }
 
 /// Blocks, so call it outside the runtime. If `ours` is given, a server of another cluster is
-/// refused, and a primary on an older timeline stops taking writes.
+/// refused, and so is one that would not let this node stream its log.
 pub fn find_upstream(runtime: &Handle, hosts: &ConnInfo, ours: Option<&Lineage>) -> Result<Found> {
     block_on(runtime, discover(hosts.clone(), ours.cloned()))
 }

@@ -3,6 +3,7 @@
 //!
 //! Invariants:
 //! - Only whole, verified records that continue this node's log are appended.
+//! - No log is taken from an upstream on a lower timeline than this node has promised.
 //! - A position is reported as flushed only once it is.
 //! - Blocking work stays on the receiver's own thread. The runtime only moves messages.
 //!
@@ -22,5 +23,5 @@ mod upstream;
 
 pub use discovery::{Found, Lineage, find_upstream};
 pub use download::BackupDownload;
-pub use receiver::{Milestone, Receiver, ReceiverStatus, application_name};
+pub use receiver::{Follower, Milestone, Receiver, ReceiverStatus};
 pub use slot_relay::{SlotRelay, apply_progress, progress_of};

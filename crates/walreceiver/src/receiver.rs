@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use wakeline_engine::Engine;
-use wakeline_settings::{ConnInfo, Settings};
+use wakeline_peers::{Address, NodeId, Promise};
+use wakeline_settings::ConnInfo;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{
     Backend, BackendKind, Latch, Lsn, Pid, Result, SqlState, Thread, TimelineId, Timestamp, world,
@@ -52,26 +53,21 @@ impl ReceiverStatus {
 }
 
 /// What the node must hear of. It is told on the receiver's thread, and must not wait for that.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Milestone {
     /// The upstream has accepted this node's log as its own past.
     Streaming,
     /// This node's log goes past a fork in the upstream's history, and must be mended.
     Parted,
+    /// The primary at this address is on an older timeline than this node has reached or promised.
+    OutdatedPrimary(Address),
 }
 
-/// What this standby is called by its upstream.
-pub fn application_name(settings: &Settings) -> String {
-    let named = ConnInfo::parse(&settings.primary_conninfo)
-        .ok()
-        .and_then(|info| info.application_name().map(str::to_owned));
-    named.unwrap_or_else(|| {
-        if settings.cluster_name.is_empty() {
-            "walreceiver".into()
-        } else {
-            settings.cluster_name.clone()
-        }
-    })
+/// The node that a receiver works for. When its promise changes, the node starts a new receiver.
+#[derive(Clone, Debug)]
+pub struct Follower {
+    pub id: NodeId,
+    pub promise: Option<Promise>,
 }
 
 #[derive(Default)]
@@ -84,6 +80,7 @@ struct Control {
 pub(crate) struct Shared {
     pub engine: Arc<Engine>,
     pub runtime: Handle,
+    pub follower: Follower,
     pub status: Mutex<Option<ReceiverStatus>>,
     pub report: Box<dyn Fn(Milestone) + Send + Sync>,
     pub awaited: AtomicBool,
@@ -103,11 +100,13 @@ impl Receiver {
     pub fn start(
         engine: Arc<Engine>,
         runtime: Handle,
+        follower: Follower,
         report: impl Fn(Milestone) + Send + Sync + 'static,
     ) -> Result<Receiver> {
         let shared = Arc::new(Shared {
             engine,
             runtime,
+            follower,
             status: Mutex::default(),
             report: Box::new(report),
             awaited: false.into(),

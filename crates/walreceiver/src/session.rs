@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering;
 
 use wakeline_engine::Feedback;
 use wakeline_feedback::{Answer, Confirmed, Grant, Ticket};
+use wakeline_peers::{Address, Contact, Promise};
 use wakeline_proto::log_request::Request;
 use wakeline_proto::log_response::Response;
 use wakeline_proto::{self as proto, Client, StartLog};
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_timeline::Kinship;
+use wakeline_types::world::Safeguard;
 use wakeline_types::{
     Backend, CommitNo, Error, Lsn, Result, SqlState, Timestamp, WaitEvent, world,
 };
@@ -20,7 +22,7 @@ use crate::receiver::Shared;
 use crate::reporter::{Reporter, Standing, Timing};
 use crate::task::call_upstream;
 use crate::upstream::Upstream;
-use crate::{Found, Lineage, Milestone, ReceiverStatus, application_name};
+use crate::{Found, Lineage, Milestone, ReceiverStatus};
 
 /// Reports go out between this many messages, however fast the log comes.
 const MAX_MESSAGES_A_ROUND: usize = 16;
@@ -41,35 +43,27 @@ pub(crate) fn stream(
     // The upstream's slot moves to the start that is asked for, so that must be safe here.
     wal.wait_for_flush(tip.end)?;
     let discovery = discover(ConnInfo::parse(&settings.primary_conninfo)?, Some(ours.clone()));
-    let Found { target, channel, lineage, .. } = call_upstream(
+    let found = call_upstream(
         &shared.runtime,
         engine,
         backend,
         WaitEvent::new("Client", "LibpqwalreceiverConnect"),
         discovery,
     )?;
-    shared.newest_timeline.fetch_max(lineage.history.timeline().0, Ordering::AcqRel);
-    let refuse = |message| Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
-    match ours.history.compare(tip.end, &lineage.history) {
-        Kinship::Follows => {}
-        Kinship::Newer => {
-            return refuse(format!(
-                "the upstream server is on timeline {}, which is older than this node's",
-                lineage.history.timeline()
-            ));
-        }
-        Kinship::Parted(position) => {
-            (shared.report)(Milestone::Parted);
-            return refuse(format!("this node's log has parted from its upstream's at {position}"));
-        }
-    }
+    require_followable(shared, &ours, tip.end, &found)?;
+    let Found { target, channel, .. } = found;
+    let contact = Contact::of(settings);
     let start = StartLog {
-        client: Some(Client::new(&target, &application_name(settings))),
+        client: Some(Client::new(&target, &settings.standby_name())),
         lineage: Some(ours.to_message()),
-        port: settings.port.into(),
+        port: contact.port.into(),
         start: tip.end.0,
         checksum: tip.checksum,
         slot: settings.primary_slot_name.clone(),
+        node_id: shared.follower.id.0,
+        host: contact.host.unwrap_or_default(),
+        upstream_host: target.host().to_owned(),
+        upstream_port: target.port().into(),
     };
     let mut upstream = Upstream::call(&shared.runtime, channel, start, backend.latch().clone());
     let notifiers = [
@@ -169,6 +163,40 @@ pub(crate) fn stream(
             backend.sleep(WaitEvent::new("Activity", "WalReceiverMain"), next)?;
         }
     }
+}
+
+/// Refuses an upstream that this node, whose log ends at `end`, must not take log from.
+fn require_followable(shared: &Shared, ours: &Lineage, end: Lsn, upstream: &Found) -> Result<()> {
+    let theirs = &upstream.lineage.history;
+    let timeline = theirs.timeline();
+    shared.newest_timeline.fetch_max(timeline.0, Ordering::AcqRel);
+    let refusal = |message| Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
+    let outdated = |than: String| {
+        if upstream.primary {
+            (shared.report)(Milestone::OutdatedPrimary(Address::of(&upstream.target)));
+        }
+        refusal(format!(
+            "the upstream server is on timeline {timeline}, which is older than {than}"
+        ))
+    };
+    let kinship = ours.history.compare(end, theirs);
+    if kinship == Kinship::Newer {
+        return Err(outdated("this node's".to_owned()));
+    }
+    let promise = shared.follower.promise.as_ref().filter(|_| Safeguard::PromiseKept.stands());
+    if let Some(promise) = promise.filter(|promise| promise.is_outstanding(theirs)) {
+        let Promise { timeline, address, .. } = promise;
+        return Err(outdated(format!("timeline {timeline}, which this node has promised to {address}"))
+            .hint("Point primary_conninfo at the new primary. If that server is gone for good, run \"wakeline promote --force\" on the one that is to be the primary."));
+    }
+    if let Kinship::Parted(position) = kinship {
+        ours.require_no_copy(&upstream.lineage, position)?;
+        (shared.report)(Milestone::Parted);
+        return Err(refusal(format!(
+            "this node's log has parted from its upstream's at {position}"
+        )));
+    }
+    Ok(())
 }
 
 /// Returns the end of the upstream's log and the time there, if the message tells them.

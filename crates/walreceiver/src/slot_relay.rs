@@ -24,7 +24,7 @@ use wakeline_types::{
 
 use crate::discovery::discover;
 use crate::task::call_upstream;
-use crate::{Found, Lineage, application_name};
+use crate::{Found, Lineage};
 
 const WAITING: WaitEvent = WaitEvent::new("IPC", "SlotUpstream");
 const RETRY: Duration = Duration::from_millis(100);
@@ -80,7 +80,7 @@ impl Route {
         Route {
             conninfo: settings.primary_conninfo.clone(),
             lineage: Lineage::of(engine),
-            name: application_name(&settings),
+            name: settings.standby_name(),
         }
     }
 

@@ -9,7 +9,7 @@ use wakeline_decode::{
 };
 use wakeline_engine::{Connection, Guard};
 use wakeline_feedback::{Holds, Positions, Ticket};
-use wakeline_types::{Error, Lsn, Origin, Result, Severity, SqlState, TimelineId, WaitEvent};
+use wakeline_types::{Error, Lsn, Origin, Result, SqlState, TimelineId, WaitEvent};
 
 use crate::stream::Source;
 use crate::{DataLink, Ending, Inbound, Link, Sender};
@@ -104,19 +104,7 @@ impl<'a> LogicalStream<'a> {
     /// For a consumer that gave no position, and so cannot be checked, after a failover that may
     /// have taken back what it got.
     pub fn warning(&self) -> Option<Error> {
-        let history = self.connection.engine().wal().segments().history();
-        let mut unseen = history.forks().iter().filter(|fork| {
-            fork.parent >= self.decoder.first_timeline() && fork.position >= self.confirmed()
-        });
-        let fork = unseen
-            .find(|fork| !fork.is_lossless())
-            .filter(|_| self.from_the_slot && self.decoder.is_failover())?;
-        let message = format!(
-            "a failover ended timeline {} at {}, and may have taken back later transactions",
-            fork.parent, fork.position
-        );
-        let warning = Error::new(SqlState::WARNING, message).hint("If this consumer received anything after that position, undo it or copy the data anew.");
-        Some(warning.severity(Severity::Warning))
+        self.decoder.fork_warning().filter(|_| self.from_the_slot)
     }
 
     /// A consumer that commits wait for cannot also wait for them.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use wakeline_engine::Connection;
 use wakeline_feedback::{Holds, LagTracker, Positions, SenderEntry, SenderState, Ticket};
+use wakeline_peers::StandbyIdentity;
 use wakeline_types::{
     Error, Lsn, Notifier, Result, SqlState, TimelineId, Timestamp, WaitEvent, world,
 };
@@ -116,6 +117,11 @@ impl Sender {
     /// Notes that the client is a standby of ours, which serves on `port`.
     pub fn set_standby_port(&self, port: u16) {
         self.entry.update(|status| status.standby_port = Some(port));
+    }
+
+    /// Notes who that standby is, so that a primary can list it in the roster.
+    pub fn identify_standby(&self, identity: StandbyIdentity) {
+        self.entry.update(|status| status.identity = Some(Arc::new(identity)));
     }
 
     /// Shows `state` while `work` runs.

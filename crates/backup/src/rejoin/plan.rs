@@ -77,6 +77,8 @@ fn exchange(directory: &Path, aside: &str) -> Result<()> {
         }
         shift(name, &download, directory)?;
     }
+    // The label makes a server that is started on the old data take it for a copy.
+    OsDisk.replace(&aside.join(LABEL_FILE), b"LABEL: set aside by a rejoin\n")?;
     let path = directory.join(control::FILE);
     OsDisk.replace(&aside.join(control::FILE), &fs::read(&path).on("read file", &path)?)
 }

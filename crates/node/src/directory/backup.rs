@@ -58,8 +58,8 @@ impl DataDirectory {
             download.finish(unpacked)?;
             if let BackupUse::Standby { upstream, .. } = purpose {
                 let config = Config::load(&self.path, &[])?;
-                config.alter_system("primary_slot_name", Some(slot))?;
                 self.follow(&config, upstream)?;
+                config.alter_system("primary_slot_name", Some(slot))?;
             }
             wakeline_backup::finish(&self.path)
         })

@@ -17,7 +17,8 @@ pub enum Guard {
 impl Guard {
     /// Families are matched whole, so that a function which joins one is guarded from the start.
     pub fn of(function: &str) -> Option<Guard> {
-        const ADMINISTRATIVE: [&str; 9] = [
+        const ADMINISTRATIVE: [&str; 10] = [
+            "wakeline_drop_peer",
             "pg_reload_conf",
             "pg_promote",
             "pg_switch_wal",

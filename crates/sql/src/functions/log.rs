@@ -1,9 +1,12 @@
 //! The log's positions and files, and the control of replay.
 
+use std::sync::mpsc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use wakeline_engine::PauseState;
-use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, Timestamp, WaitEvent, disk};
+use wakeline_types::{
+    Error, IoContext, Lsn, Result, Severity, SqlState, Timestamp, WaitEvent, disk,
+};
 use wakeline_value::Value;
 use wakeline_wal::Wal;
 
@@ -42,6 +45,8 @@ pub(super) const LOG: Section = &[
     ("pg_last_xact_replay_timestamp() -> timestamptz, volatile",
      |context, _| ok(context.engine.recovered().and_then(|so_far| so_far.last_commit_time))),
     ("pg_promote(wait bool = true, wait_seconds int4 = 60) -> bool, volatile", promote),
+    ("wakeline_drop_peer(peer text) -> void, volatile",
+     |context, v| context.engine.unlist_standby(v[0].as_text()?).map(|()| Value::Void)),
     ("pg_wal_replay_pause() -> void, volatile",
      |context, _| context.engine.pause_replay(true).map(|()| Value::Void)),
     ("pg_wal_replay_resume() -> void, volatile",
@@ -106,7 +111,8 @@ fn list_files(context: &Context) -> Result<Box<dyn Set>> {
     Ok(Box::new(files.into_iter()))
 }
 
-/// False if the time ran out, in which case the promotion goes on.
+/// False if the time ran out, in which case the promotion goes on. A refusal is an error for a
+/// caller that waits, and otherwise only in the server's log.
 fn promote(context: &mut Context, v: &[Value]) -> Result<Value> {
     let (engine, backend) = (&context.engine, &context.backend);
     engine.require_standby()?;
@@ -117,11 +123,23 @@ fn promote(context: &mut Context, v: &[Value]) -> Result<Value> {
                 "\"wait_seconds\" must not be negative or zero",
             )
         })?;
-    let _subscription = engine.replay_notifier().subscribe(backend.latch());
-    context.host.clone().request_promotion()?;
-    let (waits, deadline) = (v[0].as_bool()?, Instant::now() + Duration::from_secs(seconds));
-    while waits && engine.in_recovery() && Instant::now() < deadline {
+    let deadline = Instant::now() + Duration::from_secs(seconds);
+    let (sender, outcome) = mpsc::channel();
+    let latch = backend.latch().clone();
+    context.host.clone().request_promotion(Box::new(move |promoted| {
+        drop(sender.send(promoted));
+        latch.set();
+    }))?;
+    if !v[0].as_bool()? {
+        return ok(true);
+    }
+    while Instant::now() < deadline {
+        if let Ok(promoted) = outcome.try_recv() {
+            let as_notice = |text| Error::new(SqlState::WARNING, text).severity(Severity::Warning);
+            context.notices.extend(promoted?.into_iter().map(as_notice));
+            return ok(true);
+        }
         backend.sleep(WaitEvent::new("IPC", "Promote"), Some(deadline))?;
     }
-    ok(!waits || !engine.in_recovery())
+    ok(!engine.in_recovery())
 }

@@ -7,6 +7,7 @@ mod activity;
 mod archiver;
 mod catalog;
 mod empty;
+mod peers;
 mod prepared;
 mod publications;
 mod relations;
@@ -51,6 +52,7 @@ const ENTRIES: &[Entry] = &[
     catalog::SETTINGS,
     catalog::TABLES,
     catalog::TABLE_STATISTICS,
+    peers::PEERS,
     prepared::TRANSACTIONS,
     publications::NAMED_TABLES,
     publications::PUBLICATIONS,

@@ -18,7 +18,10 @@ pub struct Node {
 struct Alone(Arc<Engine>, Arc<wakeline_subscriber::Subscriber>);
 
 impl Host for Alone {
-    fn request_promotion(self: std::sync::Arc<Self>) -> wakeline_types::Result<()> {
+    fn request_promotion(
+        self: Arc<Self>,
+        _: wakeline_sql::PromotionDone,
+    ) -> wakeline_types::Result<()> {
         unreachable!("it is a primary")
     }
 

@@ -1,0 +1,67 @@
+//! What a primary settles between its recovery and its first write.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+use wakeline_archive::{newest_archived_timeline, unlisted_backend};
+use wakeline_engine::{Engine, Opening, Promotion, Role};
+use wakeline_settings::Config;
+use wakeline_timeline::ForkKind;
+use wakeline_types::disk::OsDisk;
+use wakeline_types::world::Safeguard;
+use wakeline_types::{Result, random_u64};
+
+use crate::directory::{DataDirectory, WAS_PRIMARY};
+use crate::follow::follow_successor;
+use crate::identity::Identity;
+use crate::peers::Peers;
+
+/// Opens the engine. It returns `None` for a primary that finds it has been replaced. The directory
+/// is then a standby's, and the node must be started again.
+pub(crate) fn open_engine(
+    directory: &DataDirectory,
+    config: &Arc<Config>,
+    identity: Identity,
+    runtime: &Handle,
+) -> Result<Option<(Arc<Engine>, Peers)>> {
+    let role = directory.role();
+    let opening = Opening::new(Arc::new(OsDisk), &directory.path, config.clone(), role)?;
+    opening.identify_as(identity.id);
+    let engine = opening.engine().clone();
+    let peers = Peers::new(engine, runtime.clone(), identity, directory.recovers_from_archive());
+    let may_start = match role {
+        Role::Standby => Ok(true),
+        Role::Primary if !directory.has(WAS_PRIMARY) => {
+            begin_copy(directory, &opening).map(|()| true)
+        }
+        Role::Primary => is_still_primary(directory, config, &peers),
+    };
+    if may_start != Ok(true) {
+        opening.abandon();
+        return may_start.map(|_| None);
+    }
+    Ok(Some((opening.start()?, peers)))
+}
+
+/// A directory that starts as a primary without ever having been made one holds a copy of some
+/// primary's data. A new timeline shows consumers that the original's later log is not its own.
+fn begin_copy(directory: &DataDirectory, opening: &Opening) -> Result<()> {
+    let engine = opening.engine();
+    if Safeguard::CopyTimeline.stands() {
+        let own = engine.wal().segments().timeline();
+        let newest_known = newest_archived_timeline(engine, &unlisted_backend("startup"), own)?;
+        opening.fork(Promotion { id: random_u64(), kind: ForkKind::Copy, newest_known })?;
+    }
+    tracing::info!(
+        "this data is a copy, so it becomes a cluster of its own: timeline {} begins at {}",
+        engine.wal().segments().timeline(),
+        engine.wal().flushed()
+    );
+    directory.mark(WAS_PRIMARY)
+}
+
+fn is_still_primary(directory: &DataDirectory, config: &Config, peers: &Peers) -> Result<bool> {
+    let successor = peers.find_successor().filter(|_| Safeguard::StepDown.stands());
+    let Some(successor) = successor else { return Ok(true) };
+    follow_successor(directory, config, &peers.identity, &successor).map(|()| false)
+}

@@ -1,0 +1,115 @@
+//! The `Peers` service. A caller is let in by the cluster key, and needs no role.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::Stream;
+use tonic::{Request, Response, Status, Streaming};
+use wakeline_peers::{Nonce, PeerRequest, Question, Session, Speaker};
+use wakeline_proto::peers_server::Peers;
+use wakeline_proto::tasks::{Task, run_aside, within};
+use wakeline_proto::{PeerMessage, to_status};
+use wakeline_settings::is_host;
+use wakeline_types::{Error, Result, SqlState};
+
+use crate::access::Credentials;
+use crate::call::violation;
+use crate::{Peer, Services};
+
+/// How long a caller may stay silent. A candidate does while it fetches log from another peer.
+const IDLE_TIME: Duration = Duration::from_secs(600);
+
+type Answers = mpsc::Sender<Result<PeerMessage, Status>>;
+
+/// The messages for the caller. Dropping it ends the conversation.
+pub struct Conversation {
+    answers: mpsc::Receiver<Result<PeerMessage, Status>>,
+    _task: Task,
+}
+
+impl Stream for Conversation {
+    type Item = Result<PeerMessage, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.answers.poll_recv(context)
+    }
+}
+
+#[tonic::async_trait]
+impl Peers for Services {
+    type ConverseStream = Conversation;
+
+    async fn converse(
+        &self,
+        request: Request<Streaming<PeerMessage>>,
+    ) -> Result<Response<Conversation>, Status> {
+        let caller = Credentials::of(&request).peer;
+        let requests = request.into_inner();
+        let (sender, answers) = mpsc::channel(1);
+        let services = self.clone();
+        let task = Task::spawn(&Handle::current(), async move {
+            if let Err(error) = services.answer_requests(caller, requests, &sender).await {
+                drop(sender.send(Err(to_status(&error))).await);
+            }
+        });
+        Ok(Response::new(Conversation { answers, _task: task }))
+    }
+}
+
+/// Runs blocking `work` away from the runtime's threads.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let (sender, outcome) = oneshot::channel();
+    run_aside(move || drop(sender.send(work()))).await;
+    let failed = |_| Err(Error::new(SqlState::INTERNAL_ERROR, "the call failed unexpectedly"));
+    outcome.await.unwrap_or_else(failed)
+}
+
+impl Services {
+    async fn answer_requests(
+        &self,
+        caller: Arc<Peer>,
+        mut requests: Streaming<PeerMessage>,
+        answers: &Answers,
+    ) -> Result<()> {
+        let challenge = Nonce::random();
+        let opening = PeerMessage { nonce: challenge.0.to_vec(), ..PeerMessage::default() };
+        drop(answers.send(Ok(opening)).await);
+        let Ok(mut message) = self.first_request(&mut requests).await else { return Ok(()) };
+        let engine = self.engine.clone();
+        let key = aside(move || engine.cluster_key()).await?.ok_or_else(Session::stranger)?;
+        let mut session = Session::new(key, Nonce::from_bytes(&message.nonce)?, challenge);
+        loop {
+            session.verify(Speaker::Caller, &[&message.body, &message.log], &message.proof)?;
+            caller.admit();
+            let request = self.read_request(&caller, &message.body)?;
+            let address = request.from.contact.seen_from(caller.address.ip());
+            let roles = self.roles.clone();
+            let (state, log) = aside(move || roles.answer_peer(request, &address)).await?;
+
+            let body = serde_json::to_vec(&state).expect("a state has string keys");
+            let proof = session.prove(Speaker::Callee, &[&body, &log]);
+            drop(answers.send(Ok(PeerMessage { nonce: Vec::new(), body, log, proof })).await);
+            match within(IDLE_TIME, requests.message()).await {
+                Some(Ok(Some(next))) => message = next,
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    fn read_request(&self, caller: &Peer, body: &[u8]) -> Result<PeerRequest> {
+        let request: PeerRequest = serde_json::from_slice(body)
+            .map_err(|cause| violation(&format!("invalid request from a peer: {cause}")))?;
+        if !request.from.contact.host.as_deref().is_none_or(is_host) {
+            return Err(violation("the peer's host is neither a name nor an address"));
+        }
+        // An old backup holds the key too, so the key alone must not be enough to read newer data.
+        if matches!(request.question, Question::FetchLog { .. }) {
+            self.gate.require_known(caller.address.ip())?;
+        }
+        Ok(request)
+    }
+}
