@@ -127,8 +127,10 @@ impl Backup {
         drop(base);
 
         let end = self.engine.wal().flushed();
-        self.add_history(&mut contents.archive)?;
-        self.add_log(&mut contents.archive, end)?;
+        // Read once, or a promotion in between could name the segments by another history.
+        let history = self.engine.wal().segments().history();
+        self.add_history(&mut contents.archive, &history)?;
+        self.add_log(&mut contents.archive, &history, end)?;
         let path = self.engine.directory().join(control::FILE);
         contents.add_bytes(control::FILE, &fs::read(&path).on("read file", &path)?)?;
 
@@ -169,10 +171,11 @@ impl Backup {
         (size.round_down(self.slots_need).0..past.0).step_by(size.bytes() as usize).map(Lsn)
     }
 
-    fn add_history(&self, archive: &mut ArchiveWriter<'_>) -> Result<()> {
+    fn add_history(&self, archive: &mut ArchiveWriter<'_>, history: &History) -> Result<()> {
         let segments = self.engine.wal().segments();
         for name in disk::list_directory(segments.directory())? {
-            if let Some(timeline) = History::timeline_of_file(&name) {
+            let timeline = History::timeline_of_file(&name);
+            if let Some(timeline) = timeline.filter(|timeline| *timeline <= history.timeline()) {
                 let text = segments.read_history(timeline)?;
                 archive.file(&log_path(&name), text.len() as u64, copying(text.as_bytes()))?;
             }
@@ -181,11 +184,12 @@ impl Backup {
     }
 
     /// What follows `end` in the last segment may be half written or recycled, so zeros go instead.
-    fn add_log(&self, archive: &mut ArchiveWriter<'_>, end: Lsn) -> Result<()> {
+    fn add_log(&self, archive: &mut ArchiveWriter<'_>, history: &History, end: Lsn) -> Result<()> {
         let (segments, mut reader) = (self.engine.wal().segments(), self.engine.wal().reader());
         for mut position in self.segment_starts(end) {
-            let path = log_path(&segments.file_name(position));
-            archive.file(&path, segments.size().bytes(), |part| {
+            let size = segments.size();
+            let path = log_path(&size.file_name(history.file_of(size.segment_of(position), size)));
+            archive.file(&path, size.bytes(), |part| {
                 let next = position + part.len() as u64;
                 let log = if position < end { reader.bytes(position, next.min(end))? } else { &[] };
                 let (used, unused) = part.split_at_mut(log.len());
