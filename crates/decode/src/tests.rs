@@ -146,8 +146,8 @@ fn an_entry_into_a_timeline_that_could_not_be_saved_is_made_again() {
     let directory = TempDir::new().unwrap();
     let (engine, _) = engine_with_slot(&directory);
     engine.demote(std::time::Duration::ZERO).unwrap();
-    let promotion =
-        wakeline_engine::Promotion { id: 1, lossless: true, newest_known: Default::default() };
+    let kind = wakeline_timeline::ForkKind::Lossless;
+    let promotion = wakeline_engine::Promotion { id: 1, kind, newest_known: Default::default() };
     let history = engine.promote(promotion, || Ok(())).unwrap();
     let (client, fork, timeline) = (engine.client(), &history.forks()[0], history.timeline());
     let open = || Decoder::open(&client, "s", Lsn::ZERO).unwrap();
