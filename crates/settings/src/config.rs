@@ -262,7 +262,8 @@ mod tests {
     #[test]
     fn a_file_may_hold_the_tuning_of_any_release_but_none_that_changes_results() {
         let tuning = "shared_buffers = 1GB\nlc_time = 'de_DE.UTF-8'\nvacuum_defer_cleanup_age = 0";
-        let config = Config::load(directory_with(tuning).path(), &[]).unwrap();
+        let directory = directory_with(tuning);
+        let config = Config::load(directory.path(), &[]).unwrap();
         assert_eq!(config.passed_over().len(), 3);
         assert_eq!(Vec::from_iter(config.current().tuning.values()), ["1GB"]);
         for line in ["array_nulls = off", "timezone_abbreviations = India"] {
