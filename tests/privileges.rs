@@ -159,7 +159,8 @@ fn replication_is_for_the_same_roles_over_either_protocol() {
     check!("PS", ClusterClient.await_replay(|client| AwaitReplayRequest { client, position: 1 }));
     check!("PmS", MonitorClient.describe(|client| DescribeRequest { client }));
     check!("S", ClusterClient.promote(|client| PromoteRequest { client, ..Default::default() }));
-    check!("S", ClusterClient.follow(|client| FollowRequest { client, ..<_>::default() }));
+    let (host, port) = (|| "localhost".to_owned(), primary.port.number.into());
+    check!("S", ClusterClient.follow(|client| FollowRequest { client, host: host(), port }));
     check!(
         "S",
         ClusterClient

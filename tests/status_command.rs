@@ -219,13 +219,25 @@ fn it_names_who_holds_back_release() {
 
 #[test]
 fn two_primaries_are_a_warning_and_another_cluster_is_left_out() {
-    let (old, stranger) = (Node::primary(), Node::primary());
-    let new = old.standby();
+    let (mut old, stranger) = (Node::primary(), Node::primary());
+    let (mut new, copy) = (old.standby(), old.standby());
+    Process::spawn(&mut copy.client("promote", &["--detach"])).succeeds();
+    old.stop();
     new.promote();
-    let ports = format!("{},{},{}", old.port, new.port, stranger.port);
-    let cluster = document(&format!("host=localhost,localhost,localhost port={ports}"));
+    new.stop();
+    // On new ports the two cannot find each other, so the old primary does not step down.
+    let _vacated = [&mut old, &mut new].map(|node| {
+        let vacated = std::mem::replace(&mut node.port, Port::claim());
+        node.start();
+        vacated
+    });
+
+    let ports = format!("{},{},{},{}", old.port, new.port, stranger.port, copy.port);
+    let cluster = document(&format!("host={} port={ports}", ["localhost"; 4].join(",")));
     let concerns = cluster["concerns"].as_array().unwrap();
-    for (node, problem) in [(&old, "newer timeline"), (&stranger, "another cluster")] {
+    for (node, problem) in
+        [(&old, "newer timeline"), (&stranger, "another cluster"), (&copy, "began as a copy")]
+    {
         let mut own = concerns.iter().filter(|it| it["node"]["port"] == node.port.number);
         assert!(own.any(|it| it["problem"].as_str().unwrap().contains(problem)), "{concerns:?}");
     }

@@ -28,7 +28,7 @@ pub struct Visit {
 /// The named servers come first. Fails if none of those gave a report.
 pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
     let (mut visits, mut asked) = (Vec::<Visit>::new(), BTreeSet::new());
-    let (mut round, mut cluster) = (hosts.servers()?, None);
+    let (mut round, mut first) = (hosts.servers()?, None);
     while !round.is_empty() {
         let mut asking = JoinSet::new();
         for (rank, server) in round.drain(..).enumerate() {
@@ -40,7 +40,7 @@ pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
         let mut answers = asking.join_all().await;
         answers.sort_by_key(|(rank, _)| *rank);
         for (_, Visit { address, outcome }) in answers {
-            let outcome = outcome.and_then(|report| require_member(&mut cluster, report));
+            let outcome = outcome.and_then(|report| require_member(&mut first, report));
             for next in outcome.iter().flat_map(|report| neighbours(&address, report)) {
                 // One that is no valid address is shown as its neighbour tells of it.
                 round.extend(hosts.at(&next.host, &next.port.to_string()).ok());
@@ -48,7 +48,7 @@ pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
             visits.push(Visit { address, outcome });
         }
     }
-    if cluster.is_some() {
+    if first.is_some() {
         return Ok(visits);
     }
     let failures: Vec<_> = visits.into_iter().filter_map(|visit| visit.outcome.err()).collect();
@@ -74,12 +74,18 @@ async fn ask(server: &ConnInfo) -> Result<Report> {
     })
 }
 
-/// The first report decides which cluster this is about.
-fn require_member(cluster: &mut Option<String>, report: Report) -> Result<Report> {
-    if *cluster.get_or_insert_with(|| report.system_id.clone()) == report.system_id {
+/// The first report decides which cluster this is about. A copy has its original's system
+/// identifier, and is told from it by the fork at which it was made.
+fn require_member(first: &mut Option<Report>, report: Report) -> Result<Report> {
+    let first = first.get_or_insert_with(|| report.clone());
+    let copied_at = |report: &Report| report.forks.iter().rfind(|fork| fork.copy).cloned();
+    let message = if first.system_id != report.system_id {
+        format!("it belongs to another cluster, {}", report.system_id)
+    } else if copied_at(first) != copied_at(&report) {
+        "it belongs to another cluster, as one of the two began as a copy".to_owned()
+    } else {
         return Ok(report);
-    }
-    let message = format!("it belongs to another cluster, {}", report.system_id);
+    };
     Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
 }
 

@@ -34,7 +34,7 @@ interface NodeReport {
   started: number;
   role: "primary" | "standby";
   timeline: number;
-  forks: { parent: number; position: string; lossless: boolean }[];
+  forks: { parent: number; position: string; lossless: boolean; copy: boolean }[];
   log: { oldest: string; applied: string; flushed: string };
   connections: number;
   upstream: { servers: Address[]; streaming: boolean; paused: boolean; lag: Lag } | null;

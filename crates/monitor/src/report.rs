@@ -94,12 +94,15 @@ impl Role {
 }
 
 /// The timeline `parent` ended at `position`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fork {
     pub parent: u32,
     pub position: Position,
     /// Whether it is known that no consumer was sent anything beyond it.
     pub lossless: bool,
+    /// Whether a copy became a cluster of its own here.
+    #[serde(default)]
+    pub copy: bool,
 }
 
 /// Always `released <= applied <= flushed`.

@@ -64,6 +64,7 @@ pub fn survey(node: &dyn Watched) -> Report {
             parent: parent.0,
             position: Position(*position),
             lossless: fork.kind() == ForkKind::Lossless,
+            copy: fork.kind() == ForkKind::Copy,
         }
     };
     let mut report = Report {
