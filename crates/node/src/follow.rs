@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use wakeline_engine::{Offline, Role, is_unreachable};
+use wakeline_engine::{Offline, is_unreachable};
 use wakeline_peers::{Address, Successor};
 use wakeline_settings::{Config, ConnInfo};
 use wakeline_types::disk::OsDisk;
@@ -31,13 +31,13 @@ pub(crate) fn follow_successor(
     tracing::warn!(
         "{address} is on timeline {timeline}, so this server takes no more writes, and becomes its standby"
     );
-    directory.set_role(Role::Standby)?;
-    identity.note_timeline(*timeline, address)?;
     let options = match config.current().primary_conninfo.as_str() {
         "" => login_options(&ConnInfo::parse(&successor.login_options).unwrap_or_default()),
         own => ConnInfo::parse(own)?.with_service()?,
     };
-    directory.follow(config, &pointed_at(&options, address)?)
+    // The upstream is saved before the role, so that no crash leaves a standby that follows nobody.
+    directory.follow(config, &pointed_at(&options, address)?)?;
+    identity.note_timeline(*timeline, address)
 }
 
 /// `upstream`, leading to `primary`. A list of hosts is kept, with `primary` added if it is new,
