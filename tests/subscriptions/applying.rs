@@ -13,6 +13,7 @@ with_either_publisher!(
     streamed_transactions_apply_only_what_commits,
     conflicts_are_counted_and_a_transaction_can_be_skipped,
     prepared_transactions_are_mirrored_across_a_crash,
+    rows_still_arrive_after_a_prepared_truncate_is_rolled_back,
     a_blocked_worker_goes_on_reporting,
     a_slot_that_has_moved_on_is_refused,
     a_synchronous_subscriber_acknowledges_what_it_is_not_sent,
@@ -226,6 +227,17 @@ fn prepared_transactions_are_mirrored_across_a_crash(publisher: &Publisher) {
     }
     subscriber.sql(turn_off);
     assert_eq!(publisher.sql("SELECT two_phase FROM pg_replication_slots"), "f");
+}
+
+fn rows_still_arrive_after_a_prepared_truncate_is_rolled_back(publisher: &Publisher) {
+    let subscriber = publisher.subscriber("two_phase");
+    subscriber.wait_for("SELECT subtwophasestate FROM pg_subscription", "e");
+    publisher.sql(&fill_notes(1, 1));
+    publisher.sql(&format!("BEGIN; TRUNCATE notes; {}; PREPARE TRANSACTION 't'", fill_notes(2, 2)));
+    subscriber.wait_for("SELECT count(*) FROM pg_prepared_xacts", "1");
+    publisher.sql("ROLLBACK PREPARED 't'");
+    publisher.sql(&fill_notes(3, 3));
+    subscriber.wait_for("SELECT string_agg(id::text, ',' ORDER BY id) FROM notes", "1,3");
 }
 
 fn a_blocked_worker_goes_on_reporting(publisher: &Publisher) {

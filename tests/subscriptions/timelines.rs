@@ -1,7 +1,7 @@
 //! Publishers whose log does not continue the subscription's, and those whose log forks beneath it.
 
 use super::*;
-use crate::support::{all_hosts, assert_contains};
+use crate::support::{Process, all_hosts, assert_contains};
 
 const IDS: &str = "SELECT string_agg(id::text, ',' ORDER BY id) FROM notes";
 const ERRORS: &str = "SELECT apply_error_count + sync_error_count FROM pg_stat_subscription_stats";
@@ -67,6 +67,25 @@ fn a_replaced_primary_is_refused_or_else_passed_over_for_its_successor() {
     point_at(&subscriber, &all_hosts(&[&stale, &new]));
     new.sql(&fill_notes(2, 2));
     subscriber.wait_for(IDS, "1,2");
+}
+
+#[test]
+fn a_copy_is_followed_only_when_it_is_the_one_host() {
+    let mut original = publishing_node();
+    let (copy, subscriber) = (original.standby(), Node::primary());
+    subscribe(&subscriber, &original.port.conninfo(), "");
+    wait_until_ready(&subscriber);
+    subscriber.sql("ALTER SUBSCRIPTION s DISABLE");
+    copy.catch_up_with(&original);
+    Process::spawn(&mut copy.client("promote", &["--detach"])).succeeds();
+    copy.sql(&fill_notes(1, 1));
+    original.kill();
+
+    point_at(&subscriber, &all_hosts(&[&copy, &original]));
+    subscriber.sql("ALTER SUBSCRIPTION s ENABLE");
+    wait_for_warning(&subscriber, "the publisher is a copy");
+    point_at(&subscriber, &copy.port.conninfo());
+    subscriber.wait_for(IDS, "1");
 }
 
 with_either_publisher!(another_cluster_is_refused_until_the_position_is_forgotten);

@@ -280,6 +280,10 @@ impl<'a> Applier<'a> {
                 relation.bind(self.job, self.manners, &mut *self.sql, transaction)?;
             }
             relation.admitted = (self.turn, wanted);
+            // This transaction's own definitions are gone if it is prepared and then rolled back.
+            if transaction.settled_catalog().is_none() {
+                relation.as_of = None;
+            }
         }
         Ok(relation.target.as_mut().filter(|_| relation.admitted.1))
     }

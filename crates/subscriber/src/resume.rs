@@ -6,6 +6,7 @@
 
 use wakeline_catalog::{Object, OriginLog, View};
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use crate::lineage::{Divergence, Lineage};
@@ -35,10 +36,21 @@ pub(crate) fn require_continuation(job: &Job, publisher: &Lineage) -> Result<()>
     let copied = members.iter().filter_map(|member| member.position).max();
     let Some(position) = logged_position(job).max(copied) else { return Ok(()) };
     let ours = Lineage::from_stored(&log)?;
-    match ours.divergence(position, publisher) {
-        Some(divergence) => Err(refusal(job, divergence, (&ours, position), publisher)),
-        None => Ok(()),
+    if let Some(divergence) = ours.divergence(position, publisher) {
+        return Err(refusal(job, divergence, (&ours, position), publisher));
     }
+    // A copy may be a test system. Only an operator who names it alone means it to be followed.
+    if publisher.history.is_copy_of(&ours.history) && names_several_hosts(job)? {
+        let message = "the publisher is a copy of the cluster that this subscription has followed";
+        return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .detail("It was restored from a backup, or detached from its primary.")
+            .hint("To follow the copy, make it the only host in the connection string."));
+    }
+    Ok(())
+}
+
+fn names_several_hosts(job: &Job) -> Result<bool> {
+    Ok(ConnInfo::parse(&job.subscription.conninfo)?.with_service()?.servers()?.len() > 1)
 }
 
 fn refusal(

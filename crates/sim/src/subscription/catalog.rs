@@ -75,7 +75,8 @@ pub fn subscribe(connection: &Connection, position: Lsn) -> Result<()> {
         name: SLOT.into(),
         owner: SUPERUSER_ID,
         origin,
-        conninfo: String::new(),
+        // The simulator picks the node to connect to, as if from a list of hosts.
+        conninfo: "host=one,another".to_owned(),
         publications: vec![PUBLICATION.into()],
         enabled: true,
         skip: None,
