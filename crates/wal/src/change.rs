@@ -1,12 +1,14 @@
-//! One step of a transaction, as chunks and commits carry it.
+//! The individual changes of a transaction, which make up the bodies of chunk and commit records.
 
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{Error, Lsn, Oid, Result, Xid};
 
 use crate::transaction::text;
 
-/// Rows are named by `space`, the storage of a table, so applying them needs no catalog.
-/// An `identity` holds the old values of the replica identity, or is empty.
+/// One change that a transaction made.
+///
+/// A row is addressed by its `space` (the storage of a table), so a change can be applied without
+/// the catalog. An `identity` holds the old values of the replica identity columns, or is empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change<'a> {
     Insert {
@@ -14,7 +16,7 @@ pub enum Change<'a> {
         key: &'a [u8],
         row: &'a [u8],
     },
-    /// `old_key` is empty when the key stays.
+    /// `old_key` is empty if the update does not change the key.
     Update {
         space: Oid,
         key: &'a [u8],
@@ -27,24 +29,26 @@ pub enum Change<'a> {
         key: &'a [u8],
         identity: &'a [u8],
     },
-    /// A row copied into new storage, or an index entry. It is no news to a consumer.
+    /// Writes an index entry, or copies a row into new storage. Consumers are not told of this
+    /// change.
     Rewrite {
         space: Oid,
         key: &'a [u8],
         row: &'a [u8],
     },
-    /// An index entry goes.
+    /// Removes an index entry.
     Unindex {
         space: Oid,
         key: &'a [u8],
     },
-    /// For consumers only: the tables got their new storage by `Define` and `Retire`.
+    /// Tells consumers of a `TRUNCATE`. Replay ignores it, because separate `Define` and `Retire`
+    /// changes give the tables their new storage.
     Truncate {
         tables: Vec<Oid>,
         restart_identity: bool,
         cascade: bool,
     },
-    /// A catalog object's new version.
+    /// Writes a new version of a catalog object.
     Define {
         database: Oid,
         object: Oid,
@@ -55,20 +59,21 @@ pub enum Change<'a> {
         database: Oid,
         object: Oid,
     },
-    /// Nothing after this commit reads the space.
+    /// Drops a space. No snapshot after this commit reads it.
     Retire {
         space: Oid,
     },
-    /// A stream gives this id to the changes that follow, up to the next such mark.
+    /// Marks the start of a subtransaction. A streamed transaction labels the changes that follow
+    /// with this id, up to the next `Savepoint`.
     Savepoint {
         xid: Xid,
     },
-    /// For consumers only.
+    /// A logical decoding message. Only consumers use it.
     Message {
         prefix: &'a str,
         content: &'a [u8],
     },
-    /// For consumers only: where a sequence that the transaction defines stands.
+    /// Tells consumers the position of a sequence that this transaction defines.
     Advance {
         sequence: Oid,
         reserved: i64,
@@ -79,8 +84,12 @@ impl<'a> Change<'a> {
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut put = |tag: u8, ids: &[Oid], parts: &[&[u8]]| {
             out.push(tag);
-            ids.iter().for_each(|id| put_varint(out, id.0.into()));
-            parts.iter().for_each(|part| put_bytes(out, part));
+            for id in ids {
+                put_varint(out, id.0.into());
+            }
+            for part in parts {
+                put_bytes(out, part);
+            }
         };
         match *self {
             Change::Insert { space, key, row } => put(b'I', &[space], &[key, row]),
@@ -107,7 +116,9 @@ impl<'a> Change<'a> {
             Change::Truncate { ref tables, restart_identity, cascade } => {
                 out.extend([b'T', u8::from(restart_identity) | u8::from(cascade) << 1]);
                 put_varint(out, tables.len() as u64);
-                tables.iter().for_each(|table| put_varint(out, table.0.into()));
+                for table in tables {
+                    put_varint(out, table.0.into());
+                }
             }
         }
     }
@@ -154,7 +165,7 @@ impl<'a> Change<'a> {
     }
 }
 
-/// The changes in a run of log bytes, each with its own position.
+/// Iterates over the changes encoded in a slice of the log, and gives the position of each.
 pub struct Changes<'a> {
     input: Decoder<'a>,
     end: Lsn,
@@ -175,7 +186,11 @@ impl<'a> Iterator for Changes<'a> {
             return None;
         }
         let position = self.end.back(self.input.0.len() as u64);
-        let change = Change::decode(&mut self.input).inspect_err(|_| self.input = Decoder(&[]));
+        let change = Change::decode(&mut self.input);
+        if change.is_err() {
+            // The start of the next change is unknown, so the iteration ends here.
+            self.input = Decoder(&[]);
+        }
         Some(change.map(|change| (position, change)))
     }
 }

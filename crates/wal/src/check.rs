@@ -1,4 +1,4 @@
-//! Verifies the log offline. Unlike recovery, it changes nothing, and goes on after damage.
+//! Verifies the log offline. Unlike recovery, the check changes no file and continues past damage.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,7 +10,8 @@ use wakeline_types::{Error, Inspection, IoContext, Lsn, Result, SystemId};
 use crate::recovery::{find_header, whole_record};
 use crate::{Changes, DIRECTORY, Header, Reader, Record, Segments};
 
-/// Leaves undone the tidying with which a log is opened.
+/// A disk that ignores renames and removals, so that opening the log for a check does not clean up
+/// its directory.
 struct Untouched;
 
 impl Disk for Untouched {
@@ -23,15 +24,17 @@ impl Disk for Untouched {
     }
 }
 
-/// Is shown a record and its body. An error is damage in that record.
+/// A callback that receives each record and its body. If it returns an error, the record is
+/// reported as damaged.
 type Visit<'a> = dyn FnMut(&Header, &Record, &[u8]) -> Result<()> + 'a;
 
 /// Where a walk through the log ends.
 #[derive(Clone, Copy, Debug)]
 pub enum Stop {
     At(Lsn),
-    /// At the log's end. What cannot be read before `known` is damage. From there on, it is damage
-    /// if a later header says that it had been flushed, unless an upstream can send it `again`.
+    /// At the end of the log. An unreadable record before `known` is always damage. At or after
+    /// `known`, it is damage only if a later header shows that it had been flushed. If `again` is
+    /// set, an upstream can send that part again, so it is not reported as damage.
     End {
         known: Lsn,
         again: bool,
@@ -40,18 +43,18 @@ pub enum Stop {
 
 pub struct LogCheck {
     pub segments: Arc<Segments>,
-    /// How many have been verified.
+    /// The number of records verified so far.
     pub records: u64,
     reader: Reader,
     /// The start of each segment that has a file of the right length.
-    whole: Vec<Lsn>,
-    /// The same for those that have been named for their length.
-    cut: Vec<Lsn>,
+    complete_segments: Vec<Lsn>,
+    /// The start of each segment whose file was reported as damaged, usually for its length.
+    damaged_segments: Vec<Lsn>,
 }
 
 impl LogCheck {
-    /// Checks the history files and the segments' lengths. Returns nothing if it cannot be told
-    /// which files hold the log.
+    /// Checks the history files and the lengths of the segments. Returns `None` if the directory or
+    /// the newest history file is unreadable, because it is then unknown which files hold the log.
     pub fn open(
         data_directory: &Path,
         system: SystemId,
@@ -74,16 +77,20 @@ impl LogCheck {
             return Ok(None);
         }
         let segments = Segments::open(Arc::new(Untouched), data_directory, system, size)?;
-        let (mut whole, mut cut) = (Vec::new(), Vec::new());
+        let mut complete_segments = Vec::new();
+        let mut damaged_segments = Vec::new();
         for segment in segments.present()? {
-            let mapped = inspection.attempt(segments.map(segment))?;
-            if mapped.is_some() { &mut whole } else { &mut cut }.push(size.start_of(segment));
+            let start = size.start_of(segment);
+            match inspection.attempt(segments.map(segment))? {
+                Some(_) => complete_segments.push(start),
+                None => damaged_segments.push(start),
+            }
         }
         let reader = Reader::new(segments.clone());
-        Ok(Some(LogCheck { segments, records: 0, reader, whole, cut }))
+        Ok(Some(LogCheck { segments, records: 0, reader, complete_segments, damaged_segments }))
     }
 
-    /// The first record at or after `position`, which need not be the start of one.
+    /// Finds the first record that starts at or after `position`, which may be inside a record.
     pub fn first_record_from(&mut self, position: Lsn) -> Option<Lsn> {
         self.search(position, |_| true)
     }
@@ -91,10 +98,12 @@ impl LogCheck {
     /// Whether there is a file for the segment that holds `position`.
     pub fn has_file_for(&self, position: Lsn) -> bool {
         let start = self.segments.size().round_down(position);
-        self.whole.binary_search(&start).is_ok() || self.cut.contains(&start)
+        self.complete_segments.binary_search(&start).is_ok()
+            || self.damaged_segments.contains(&start)
     }
 
-    /// Verifies the records from the one at `start`, and shows each to `visit`. Returns their end.
+    /// Verifies the records from `start` on, and passes each to `visit`. Returns the position at
+    /// which the walk ended.
     pub fn walk(
         &mut self,
         start: Lsn,
@@ -106,10 +115,13 @@ impl LogCheck {
             Stop::At(end) => (end, end),
             Stop::End { known, .. } => (known, Lsn::MAX),
         };
-        let last_file =
-            self.whole.last().map_or(start, |last| *last + self.segments.size().bytes());
+        let last_file = self
+            .complete_segments
+            .last()
+            .map_or(start, |last| *last + self.segments.size().bytes());
         let total = limit.min(last_file).bytes_since(start);
-        let (mut position, mut previous) = (start, None);
+        let mut position = start;
+        let mut previous = None;
         while position < limit {
             inspection.progress("log", position.bytes_since(start), total);
             let chained = |header: &Header| previous.is_none_or(|last| header.follows(last));
@@ -118,7 +130,8 @@ impl LogCheck {
                 if let Err(cause) = self.understand(&header, visit) {
                     inspection.damage(self.damage_at(position).detail(format!("{cause}.")));
                 }
-                (position, previous) = (header.end(), Some(header.checksum));
+                position = header.end();
+                previous = Some(header.checksum);
                 self.records += 1;
                 continue;
             }
@@ -134,7 +147,8 @@ impl LogCheck {
             }
             self.name_gap(position, next.unwrap_or(known).min(limit), inspection);
             let Some(next) = next else { break };
-            (position, previous) = (next, None);
+            position = next;
+            previous = None;
         }
         position
     }
@@ -149,13 +163,14 @@ impl LogCheck {
 
     fn search(&mut self, from: Lsn, wanted: impl Fn(&Header) -> bool) -> Option<Lsn> {
         let first = self.segments.size().round_down(from);
-        self.whole.iter().filter(|start| **start >= first).find_map(|start| {
+        self.complete_segments.iter().filter(|start| **start >= first).find_map(|start| {
             let found = find_header(&self.segments, &mut self.reader, from.max(*start), &wanted);
             Some(found.ok()??.start)
         })
     }
 
-    /// Names what keeps the log from being read between `start` and `end`.
+    /// Reports why the log cannot be read between `start` and `end`, unless [`open`](Self::open)
+    /// has already reported the file.
     fn name_gap(&self, start: Lsn, end: Lsn, inspection: &mut dyn Inspection) {
         let size = self.segments.size();
         let spanned = size.round_down(start).0..end.0;
@@ -170,14 +185,14 @@ impl LogCheck {
             };
             let message = format!("log file \"{DIRECTORY}/{name}\" is missing{others}");
             inspection.damage(Error::corrupt(message).detail(extent));
-        } else if !files().any(|file| self.cut.contains(&file)) {
+        } else if !files().any(|file| self.damaged_segments.contains(&file)) {
             inspection.damage(self.damage_at(start).detail(extent));
         }
     }
 
     fn damage_at(&self, position: Lsn) -> Error {
-        let (name, offset) =
-            (self.segments.file_name(position), self.segments.size().offset_of(position));
+        let name = self.segments.file_name(position);
+        let offset = self.segments.size().offset_of(position);
         Error::corrupt(format!(
             "log file \"{DIRECTORY}/{name}\" is damaged in the record at {position} (byte {offset})"
         ))

@@ -1,4 +1,4 @@
-//! Taking a closed log back to where it parted from another node's.
+//! Truncates a closed log at the position where it diverged from another node's log.
 
 use std::fs;
 use std::path::Path;
@@ -11,9 +11,11 @@ use crate::{DIRECTORY, PARTIAL_SUFFIX, Reader};
 
 const BLANKED_AT_ONCE: usize = 1 << 20;
 
-/// Ends the log at `position`, on the timeline of `kept`, which is its own or an ancestor.
+/// Truncates the log at `position` and puts it on the timeline of `kept`, which must be the log's
+/// current timeline or an ancestor of it.
 ///
-/// After a crash, call it again before the log is opened: until then the files are no log at all.
+/// If a crash interrupts this function, call it again before opening the log. The files do not form
+/// a valid log until it has finished.
 pub fn cut(
     disk: &dyn Disk,
     data_directory: &Path,
@@ -30,7 +32,9 @@ pub fn cut(
         .filter(|timeline| *timeline > kept.timeline())
         .collect();
 
-    // A fork's copy, not the `.partial` file, which a node made from a later backup never had.
+    // If the log forked within the last segment that is kept, restore that segment from the copy
+    // that the fork made. The `.partial` file has the same bytes, but a node made from a backup
+    // taken after the fork does not have that file.
     if let Some(&newest) = abandoned.last() {
         let path = directory.join(history_file_name(newest));
         let history = History::parse(newest, &fs::read_to_string(&path).on("read file", &path)?)?;
@@ -49,15 +53,18 @@ pub fn cut(
         }
     }
     if path_of(last).exists() {
-        let (file, zeros) = (disk.open(&path_of(last))?, vec![0; BLANKED_AT_ONCE]);
+        let file = disk.open(&path_of(last))?;
+        let zeros = vec![0; BLANKED_AT_ONCE];
         for offset in (size.offset_of(position)..size.bytes()).step_by(zeros.len()) {
-            disk.write(&file, offset, &zeros[..zeros.len().min((size.bytes() - offset) as usize)])?;
+            let length = zeros.len().min((size.bytes() - offset) as usize);
+            disk.write(&file, offset, &zeros[..length])?;
         }
         disk.sync(&file)?;
     }
     disk.sync_directory(&directory)?;
 
-    // Last, since a repeat needs them to find the copy.
+    // The history files change last, because a retry after a crash needs them to find the fork's
+    // copy of the last segment.
     if kept.timeline() != TimelineId::FIRST {
         let path = directory.join(history_file_name(kept.timeline()));
         disk.replace(&path, kept.to_string().as_bytes())?;
@@ -69,7 +76,8 @@ pub fn cut(
 }
 
 impl Reader {
-    /// The first record at or after `from`, which may lie within one. A record starts at `known`.
+    /// Finds the first record that starts at or after `from`, which may be inside a record. `known`
+    /// must be a record boundary, and is returned if no record starts earlier.
     pub fn first_record(&mut self, from: Lsn, known: Lsn) -> Lsn {
         let mut headers = (from.0..known.0).filter_map(|at| self.try_header(Lsn(at)).ok()?);
         headers.find(|header| header.end() <= known).map_or(known, |header| header.start)

@@ -1,9 +1,10 @@
-//! Moving the log's files onto a new timeline. A promoted node and its followers do the same.
+//! Switches the log's files to a new timeline. A promoted node and the standbys that follow it both
+//! use this code.
 //!
-//! | A crash after             | leaves                                                    |
-//! |---------------------------|-----------------------------------------------------------|
-//! | the copy                  | the old timeline, and a stray file that a retry replaces  |
-//! | the history file          | the new timeline; opening the log renames the old segment |
+//! A fork copies the last segment to the new timeline, writes the new history file, and then
+//! renames the old segment to `.partial`. A crash between the steps is safe:
+//! - After the copy, the log is still on the old timeline. A retry replaces the stray file.
+//! - After the history file, the log is on the new timeline. Opening it renames the old segment.
 
 use std::sync::Arc;
 
@@ -13,11 +14,12 @@ use wakeline_types::{Lsn, Result, disk};
 use crate::segments::{Fill, STAGING_PREFIX};
 use crate::{Reader, Segments};
 
-/// Marks a timeline's last segment, which no reader picks.
+/// The suffix of the unfinished last segment of an old timeline. Readers never open such a file.
 pub const PARTIAL_SUFFIX: &str = ".partial";
 
 impl Segments {
-    /// `history` must leave the present timeline at `position`, up to which the log is flushed.
+    /// Switches to the timeline of `history`, which must fork from the current timeline at
+    /// `position`. The log must be flushed up to `position`.
     pub(crate) fn fork(self: &Arc<Self>, history: History, position: Lsn) -> Result<()> {
         let size = self.size();
         for stray in self.all_files()?.into_iter().filter(|name| name.timeline > self.timeline()) {
@@ -27,17 +29,16 @@ impl Segments {
             let staged = self.directory().join(format!("{STAGING_PREFIX}fork"));
             let copy = self.disk.create(&staged)?;
             self.fill(&copy, Fill::Reserved)?;
-            self.disk.write(
-                &copy,
-                0,
-                Reader::new(self.clone()).bytes(size.round_down(position), position)?,
-            )?;
+            let mut reader = Reader::new(self.clone());
+            let before_fork = reader.bytes(size.round_down(position), position)?;
+            self.disk.write(&copy, 0, before_fork)?;
+            drop(reader);
             self.disk.sync(&copy)?;
-            self.disk
-                .rename(&staged, &self.path_of(history.file_of(size.segment_of(position), size)))?;
+            let name = history.file_of(size.segment_of(position), size);
+            self.disk.rename(&staged, &self.path_of(name))?;
         }
         self.disk.sync_directory(self.directory())?;
-        // The commit point.
+        // The fork takes effect when the history file is written.
         self.disk.replace(
             &self.directory().join(history_file_name(history.timeline())),
             history.to_string().as_bytes(),
@@ -46,7 +47,8 @@ impl Segments {
         self.mark_partial()
     }
 
-    /// Renames each segment that a fork left unfinished. It needs no sync, as every start repeats it.
+    /// Adds `.partial` to the name of each segment that a fork left unfinished. The renames need no
+    /// sync, because opening the log repeats them.
     pub(crate) fn mark_partial(&self) -> Result<()> {
         let size = self.size();
         for fork in self.history().forks().iter().filter(|fork| size.offset_of(fork.position) > 0) {
@@ -61,7 +63,7 @@ impl Segments {
         Ok(())
     }
 
-    /// Each `.partial` file's segment and name.
+    /// Lists the `.partial` files, each with its segment and its file name.
     pub fn partial_files(&self) -> Result<Vec<(SegmentName, String)>> {
         let parse = |file: String| {
             Some((self.size().parse_file_name(file.strip_suffix(PARTIAL_SUFFIX)?)?, file))

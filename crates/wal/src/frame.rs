@@ -3,12 +3,13 @@
 use wakeline_types::{Lsn, SystemId};
 
 pub const HEADER_BYTES: usize = 24;
-/// Room for an update that logs two rows of the greatest size, after a full chunk.
+/// The limit leaves room for a full chunk followed by an update that logs two rows of the maximum
+/// size.
 pub const MAX_PAYLOAD_BYTES: usize = 320 << 20;
 
 const CHECKED_BYTES: usize = HEADER_BYTES - 4;
 
-/// The end of a log, with what the next record must chain to.
+/// The end position of a log, and the checksum that the next record's header must refer to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Tip {
     pub end: Lsn,
@@ -16,7 +17,8 @@ pub struct Tip {
     pub checksum: u32,
 }
 
-/// Bytes with their checksum, which is computed before any lock is taken.
+/// A record's body with its checksum. A caller builds it before taking any lock, so that no lock is
+/// held while the checksum is computed.
 #[derive(Clone, Copy)]
 pub struct Payload<'a> {
     pub(crate) bytes: &'a [u8],
@@ -29,7 +31,7 @@ impl<'a> Payload<'a> {
     }
 }
 
-/// A header whose own checksum holds.
+/// A record header whose own checksum is valid. The payload may not have been verified yet.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
     pub start: Lsn,
@@ -51,7 +53,7 @@ impl Header {
         self.payload_start() + u64::from(self.payload_bytes)
     }
 
-    /// Whether this comes after the record whose header has that checksum.
+    /// Whether this record directly follows the record whose header checksum is `checksum`.
     pub fn follows(&self, checksum: u32) -> bool {
         self.previous_checksum == checksum
     }
@@ -79,7 +81,8 @@ impl Header {
         bytes
     }
 
-    /// `None` unless `bytes` begin with a header that this cluster wrote at `start`.
+    /// Parses the header at the start of `bytes`. Returns `None` unless this cluster wrote it at
+    /// position `start`.
     pub(crate) fn parse(system: SystemId, start: Lsn, bytes: &[u8]) -> Option<Header> {
         let bytes: &[u8; HEADER_BYTES] = bytes.first_chunk()?;
         let word = |index: usize| u32::from_le_bytes(bytes.as_chunks().0[index]);
@@ -104,12 +107,14 @@ impl Header {
     }
 }
 
-/// Lets recovery search for a header without computing a checksum at every byte.
+/// The low 24 bits of a record's position. Every header begins with them, so recovery can search
+/// for a header without computing a checksum at every byte.
 fn position_tag(start: Lsn) -> u32 {
     start.0 as u32 & 0xFF_FFFF
 }
 
-/// Covers the cluster and the position, so a recycled or foreign segment never reads as valid.
+/// Computes a header's checksum. It also covers the system id and the position, so the records in a
+/// recycled segment, or in another cluster's segment, are never valid.
 fn checksum(system: SystemId, start: Lsn, header: &[u8; HEADER_BYTES]) -> u32 {
     let mut covered = [0; 16 + CHECKED_BYTES];
     covered[..8].copy_from_slice(&system.0.to_le_bytes());

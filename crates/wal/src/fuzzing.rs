@@ -1,18 +1,20 @@
-//! The entry for `fuzz/`. It goes behind the checksums, which a fuzzer would never get past.
+//! The entry point for `fuzz/`. It bypasses the checksums, which random input would never satisfy.
 
 use wakeline_types::codec::Decoder;
 use wakeline_types::{Lsn, SystemId};
 
 use crate::{Changes, Chunk, Header, Record};
 
-/// `input` is a record's kind and then its payload. Whatever decodes must survive being encoded.
+/// Treats `input` as a record's kind followed by its payload. Anything that decodes must give the
+/// same value when it is encoded and decoded again.
 pub fn record(input: &[u8]) {
     let (system, start) = (SystemId(1), Lsn(1 << 24));
     let _ = Header::parse(system, start, input);
     let Some((&kind, payload)) = input.split_first().filter(|(kind, _)| **kind != 0) else {
         return;
     };
-    let _ = (Chunk::decode_unverified(payload), Chunk::decode(&mut Decoder(payload)));
+    let _ = Chunk::decode_unverified(payload);
+    let _ = Chunk::decode(&mut Decoder(payload));
     let mut header = Header {
         start,
         kind,

@@ -1,4 +1,5 @@
-//! Log that arrives from another node, cut anywhere. Only whole, verified records are appended.
+//! Receives log from another node, in pieces that may end in the middle of a record. Only complete,
+//! verified records are appended.
 
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
@@ -6,10 +7,10 @@ use crate::{HEADER_BYTES, Header, Tip, Wal};
 
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
 
-/// One connection's worth of incoming log. Dropping it drops any half record.
+/// The log being received on one connection. Dropping it discards any incomplete record.
 pub struct Incoming {
     tip: Tip,
-    /// The bytes after `tip`: less than one record.
+    /// The bytes received after `tip`. Between calls they are an incomplete record.
     partial: Vec<u8>,
 }
 
@@ -18,12 +19,13 @@ impl Incoming {
         Incoming { tip: wal.tip(), partial: Vec::new() }
     }
 
-    /// Where this log ends, and so where the upstream must begin.
+    /// The end of this node's log, which is where the upstream must start sending.
     pub fn tip(&self) -> Tip {
         self.tip
     }
 
-    /// The records before an invalid one are appended all the same.
+    /// Takes the `bytes` that begin at `start`, and appends the records that are now complete. If a
+    /// record is invalid, the records before it are still appended, and an error is returned.
     pub fn accept(&mut self, wal: &Wal, start: Lsn, bytes: &[u8]) -> Result<()> {
         let expected = self.tip.end + self.partial.len() as u64;
         if start != expected {
@@ -31,7 +33,8 @@ impl Incoming {
             return Err(Error::new(SqlState::PROTOCOL_VIOLATION, message));
         }
         self.partial.extend_from_slice(bytes);
-        let (mut tip, mut rest) = (self.tip, &self.partial[..]);
+        let mut tip = self.tip;
+        let mut rest = &self.partial[..];
         let outcome = loop {
             if rest.len() < HEADER_BYTES {
                 break Ok(());
@@ -47,7 +50,8 @@ impl Incoming {
             if !header.matches(payload) {
                 break Err(invalid(tip.end));
             }
-            (tip, rest) = (header.tip(), later);
+            tip = header.tip();
+            rest = later;
         };
         let whole = self.partial.len() - rest.len();
         if whole > 0 {

@@ -1,15 +1,18 @@
-//! The log: a gapless byte sequence of checksummed records, in segment files under `pg_wal/`.
+//! The write-ahead log: a gapless sequence of checksummed records, stored in segment files under
+//! `pg_wal/`.
 //!
-//! [`Segments`] owns the files, [`Wal`] appends and flushes, a [`Reader`] reads through maps, and
-//! [`recover`] finds the end after a restart. [`Record`] and [`Change`] say what the bytes mean.
+//! [`Segments`] owns the files, [`Wal`] appends and flushes, a [`Reader`] reads through memory
+//! maps, and [`recover`] finds the end of the log after a restart. [`Record`] and [`Change`] define
+//! what the bytes mean.
 //!
 //! Invariants:
 //! - `flushed <= end`, and both lie on record boundaries. Only flushed log is read or sent.
 //! - Flushed bytes never change under a reader: a mapped segment is unlinked, never recycled.
 //! - After a failed write or sync, `flushed` never moves again.
 //!
-//! Lock order: the flusher's output, or the lock on removing segments, comes first.
-//! The tail of [`Wal`] and the registry of [`Segments`] are never held together.
+//! Lock order: the flusher's `output` lock and the `removing` lock of [`Segments`] are taken before
+//! any other. The `tail` lock of [`Wal`] and the `registry` lock of [`Segments`] are never held
+//! together.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 

@@ -1,4 +1,5 @@
-//! Reads bytes and records through mapped segments. Callers stay below the flushed position.
+//! Reads bytes and records from memory-mapped segments. Callers must not read past the flushed
+//! position.
 
 use std::sync::Arc;
 
@@ -9,12 +10,13 @@ use wakeline_types::{Error, Lsn, Result, TimelineId};
 
 use crate::{Chunk, ChunkRef, HEADER_BYTES, Header, Record, Segments};
 
-/// A buffer that one huge record stretched is given back.
+/// The buffer shrinks back to this size after a very large record.
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Reader {
     segments: Arc<Segments>,
-    /// The segment in hand, and the timeline that the log was on when its file was chosen.
+    /// The segment that is currently mapped, and the log's timeline when its file was chosen. After
+    /// a fork, a different file may hold the same segment.
     mapped: Option<((SegmentNo, TimelineId), Arc<Mmap>)>,
     /// Holds a record that crosses from one segment to the next.
     joined: Vec<u8>,
@@ -68,7 +70,7 @@ impl Reader {
         self.try_header(start)?.ok_or_else(|| damaged(&self.segments, start))
     }
 
-    /// A record's trailer and body, verified.
+    /// Verifies a record's payload, and returns its trailer and its body.
     pub fn record(&mut self, header: &Header) -> Result<(Record, &[u8])> {
         let segments = self.segments.clone();
         let payload = self.exactly(header.payload_start(), header.payload_bytes as usize)?;
@@ -78,7 +80,8 @@ impl Reader {
         Record::decode(header, payload)
     }
 
-    /// A chunk's trailer, and the length of its body, which is not read if that can be helped.
+    /// Returns a chunk's trailer and the length of its body. The body is not read if the trailer
+    /// has a valid checksum of its own.
     pub fn chunk(&mut self, header: &Header) -> Result<(Chunk, u32)> {
         if let Some(trailer) = self.unverified_trailer(header)?
             && let Some(chunk) = Chunk::decode_unverified(trailer)
@@ -95,10 +98,14 @@ impl Reader {
         let Some(room) = header.payload_bytes.checked_sub(4) else { return Ok(None) };
         let end = header.end().back(4);
         let length = u32::from_le_bytes(Decoder(self.exactly(end, 4)?).array()?);
-        (length <= room).then(|| self.exactly(end.back(length.into()), length as usize)).transpose()
+        if length > room {
+            return Ok(None);
+        }
+        self.exactly(end.back(length.into()), length as usize).map(Some)
     }
 
-    /// The changes of a chunk that were not undone, verified, and their position.
+    /// Verifies a chunk, and returns the position and the bytes of the changes that no savepoint
+    /// rollback undid.
     pub fn live_changes(&mut self, chunk: ChunkRef) -> Result<(Lsn, &[u8])> {
         let header = self.header(chunk.start)?;
         let live = self.record(&header)?.1.get(..chunk.live_bytes as usize).ok_or_else(|| {

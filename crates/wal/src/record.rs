@@ -1,7 +1,8 @@
-//! What a record's payload means.
+//! The kinds of record, and the encoding of their payloads.
 //!
-//! A payload is a body, then a trailer, then the trailer's length. Changes are the body, so they
-//! can be checksummed before the commit lock gives the trailer its commit number.
+//! A payload is a body, then a trailer, then the trailer's length. The changes go in the body, so
+//! they can be checksummed before the commit lock is taken. The commit number is assigned under
+//! that lock, and goes in the trailer.
 
 use wakeline_types::codec::Decoder;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, Timestamp, Xid};
@@ -61,8 +62,9 @@ impl Kind {
 /// A record's trailer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
-    /// A primary started, which aborts every open transaction that is not prepared. The random `id`
-    /// makes the log after it differ from any other continuation.
+    /// A primary started. This aborts every open transaction that is not prepared. The random `id`
+    /// makes the checksums of the following records differ from those of any other log that
+    /// continues from the same position.
     Startup {
         id: u64,
         logical: bool,
@@ -71,7 +73,8 @@ pub enum Record {
     Commit(Commit),
     /// The body holds changes of a transaction that is still open.
     Chunk(Chunk),
-    /// The body holds the transaction's locks. It ends later in a commit, or in a rollback.
+    /// `PREPARE TRANSACTION`. The body holds the transaction's locks. A later `Commit` or
+    /// `RollbackPrepared` record ends the transaction.
     Prepare(Prepare),
     RollbackPrepared {
         xid: Xid,
@@ -83,24 +86,26 @@ pub enum Record {
         database: Oid,
         origin: Option<Origin>,
     },
-    /// A transaction that logged chunks is over.
+    /// A transaction that had logged chunks aborted.
     Abort {
         xid: Xid,
     },
-    /// A savepoint rollback undid the transaction's changes at `from` and after. With `at_label`,
-    /// all of those follow a [`Savepoint`](crate::Change::Savepoint) that is itself undone.
+    /// A savepoint rollback undid the transaction's changes at and after `from`. If `at_label` is
+    /// set, the undone changes begin with a [`Savepoint`](crate::Change::Savepoint) change, so a
+    /// streaming consumer can discard them by subtransaction id.
     Rollback {
         xid: Xid,
         from: Lsn,
         at_label: bool,
     },
-    /// Versions that were superseded by these commits, or earlier, may go.
+    /// Clean-up may remove the row versions superseded at or before commit `rows`, and the catalog
+    /// versions superseded at or before commit `catalog`.
     Horizon {
         database: Oid,
         rows: CommitNo,
         catalog: CommitNo,
     },
-    /// Values up to `reserved` may have been handed out.
+    /// A sequence may have handed out values up to `reserved`.
     Sequence {
         counter: Oid,
         reserved: i64,
@@ -109,8 +114,8 @@ pub enum Record {
     Padding,
     /// The body holds changes to failover slots.
     Slots,
-    /// From here on, whether consumers wait for the synchronous quorum, and for the standbys of
-    /// `synchronized_standby_slots`.
+    /// Says whether, from this position on, consumers wait for the synchronous quorum (`quorum`)
+    /// and for the standbys in `synchronized_standby_slots` (`slots`).
     Guards {
         quorum: bool,
         slots: bool,
@@ -119,7 +124,8 @@ pub enum Record {
     Roster,
     /// The body holds a name for this position, at which recovery can be told to stop.
     RestorePoint,
-    /// The archive has every file that was finished before this position. `None` ends archiving.
+    /// The archive holds every file that was finished before the position `before`. `None` means
+    /// that archiving has been turned off.
     Archived {
         before: Option<Lsn>,
     },

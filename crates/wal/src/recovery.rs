@@ -1,4 +1,4 @@
-//! Finds the end of the log after a restart, and tells a torn tail from damage.
+//! Finds the end of the log after a restart, and distinguishes a torn tail from damage.
 
 use std::sync::Arc;
 
@@ -13,13 +13,16 @@ const REWRITTEN_AT_ONCE: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Author {
     ThisNode,
-    /// Headers then tell what the primary had flushed, which proves nothing about this disk.
-    /// Whatever is cut off is fetched again.
+    /// The log was received from an upstream. Its headers record what the primary had flushed,
+    /// which proves nothing about this node's disk. Any log that recovery cuts off is fetched
+    /// again.
     Upstream,
 }
 
-/// A checksum of the last bytes before `end` in its segment. A checkpoint keeps it, since replay
-/// from there reads nothing earlier, and would take a lost or blanked file for an idle log.
+/// Computes a checksum of up to 64 bytes before `end`, within the same segment.
+///
+/// A checkpoint stores this value to detect a lost or zeroed file. Replay reads nothing before the
+/// checkpoint, so it would otherwise mistake such a file for a log with no newer records.
 pub fn anchor(segments: &Arc<Segments>, end: Lsn) -> Result<u32> {
     let start = end.back(64).max(segments.size().round_down(end));
     if start == end {
@@ -40,7 +43,8 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
         }
         let chained = |header: &Header| checksum.is_none_or(|last| header.follows(last));
         let Some(header) = whole_record(&mut reader, end)?.filter(chained) else { break };
-        (end, checksum) = (header.end(), Some(header.checksum));
+        end = header.end();
+        checksum = Some(header.checksum);
     }
     if end < known.end {
         return Err(damaged(segments, end).detail(format!(
@@ -56,9 +60,11 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
         return Err(damaged(segments, end).detail(detail));
     }
     segments.begin_no_later_than(end)?;
-    // What was read may be in the page cache alone, and is about to be served as durable.
+    // The log just read may exist only in the page cache. Sync it now, because the node is about to
+    // treat it as durable.
     let size = segments.size();
-    write_again(segments, &mut reader, known.end.max(size.round_down(end.back(1))), end)?;
+    let last_segment_start = size.round_down(end.back(1));
+    write_again(segments, &mut reader, known.end.max(last_segment_start), end)?;
     let read = size.segment_of(start)..=size.segment_of(end);
     for segment in segments.present()?.into_iter().filter(|segment| read.contains(segment)) {
         segments.disk.sync(&segments.disk.open(&segments.path(segment))?)?;
@@ -67,8 +73,10 @@ pub fn recover(segments: &Arc<Segments>, start: Lsn, known: Tip, author: Author)
     Ok(Tip { end, checksum: checksum.unwrap_or(known.checksum) })
 }
 
-/// A sync that failed leaves its pages in the cache marked clean, and no later sync writes them. The
-/// flusher stops at its first failure, so only the last segment can have any.
+/// Rewrites the log from `start` to `end`, so that the next sync writes it to disk.
+///
+/// A failed sync leaves its pages in the page cache marked clean, and no later sync writes them.
+/// The flusher stops at its first failure, so only the last segment can have such pages.
 fn write_again(segments: &Segments, reader: &mut Reader, start: Lsn, end: Lsn) -> Result<()> {
     let size = segments.size();
     for from in (start.0..end.0).step_by(REWRITTEN_AT_ONCE as usize).map(Lsn) {
@@ -84,7 +92,8 @@ pub(crate) fn whole_record(reader: &mut Reader, start: Lsn) -> Result<Option<Hea
     Ok(unless_missing(reader.payload_is_whole(&header))?.then_some(header))
 }
 
-/// A segment that was never made is one more way for the log to end.
+/// Turns a missing file into the default value, because a log can also end at a segment that was
+/// never created.
 fn unless_missing<T: Default>(outcome: Result<T>) -> Result<T> {
     match outcome {
         Err(error) if error.code == SqlState::UNDEFINED_FILE => Ok(T::default()),
@@ -92,7 +101,8 @@ fn unless_missing<T: Default>(outcome: Result<T>) -> Result<T> {
     }
 }
 
-/// Searches beyond `end` for a header that says the log was flushed past `end`.
+/// Searches beyond `end` for a header that says the log was flushed past `end`. Such a header
+/// proves that the invalid record at `end` is damage and not a torn write.
 fn find_witness(segments: &Segments, reader: &mut Reader, end: Lsn) -> Result<Option<Lsn>> {
     let size = segments.size();
     for segment in segments.present()?.into_iter().filter(|each| *each >= size.segment_of(end)) {
@@ -104,7 +114,7 @@ fn find_witness(segments: &Segments, reader: &mut Reader, end: Lsn) -> Result<Op
     Ok(None)
 }
 
-/// The first `wanted` header from `from` to the end of its segment.
+/// Finds the first header that `wanted` accepts, between `from` and the end of its segment.
 pub(crate) fn find_header(
     segments: &Segments,
     reader: &mut Reader,
@@ -112,8 +122,10 @@ pub(crate) fn find_header(
     wanted: impl Fn(&Header) -> bool,
 ) -> Result<Option<Header>> {
     let size = segments.size();
-    let (base, map) = (size.round_down(from), segments.map(size.segment_of(from))?);
-    // A header begins with the low byte of its position, so blocks of 256 share one pattern.
+    let base = size.round_down(from);
+    let map = segments.map(size.segment_of(from))?;
+    // A header begins with the low byte of its position. Within an aligned block of 256 bytes, a
+    // header can therefore start only at a byte that equals its own offset.
     let blocks = map.as_chunks::<256>().0.iter().enumerate();
     for (index, block) in blocks.skip(from.bytes_since(base) as usize / 256) {
         if *block == [0; 256] {

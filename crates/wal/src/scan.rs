@@ -1,4 +1,5 @@
-//! Finds the records in log bytes that begin and end anywhere, for a tool that has no log of its own.
+//! Splits a stream of log bytes into records, for tools that have no log of their own. The stream
+//! may begin and end in the middle of a record.
 
 use wakeline_types::{Error, Lsn, Result, SystemId};
 
@@ -6,12 +7,13 @@ use crate::{HEADER_BYTES, Header, Record};
 
 pub struct Scanner {
     system: SystemId,
-    /// Less than one record, after the first `taken` bytes.
+    /// The bytes received. The first `taken` of them have been consumed.
     buffer: Vec<u8>,
     taken: usize,
-    /// That of the first byte not yet taken.
+    /// The log position of the first byte that has not been consumed.
     position: Lsn,
-    /// The checksum of the last header. Until there is one, bytes that begin no record are skipped.
+    /// The checksum of the last header read. While this is `None`, the scanner skips bytes until it
+    /// finds a valid header.
     previous: Option<u32>,
 }
 
@@ -20,17 +22,18 @@ impl Scanner {
         Scanner { system, buffer: Vec::new(), taken: 0, position: start, previous: None }
     }
 
-    /// No record that is yet to come begins before this.
+    /// The position up to which the input has been consumed. Later records begin at or after it.
     pub fn position(&self) -> Lsn {
         self.position
     }
 
-    /// Where the next bytes must begin.
+    /// The position at which the next bytes to be pushed must begin.
     pub fn received(&self) -> Lsn {
         self.position + (self.buffer.len() - self.taken) as u64
     }
 
-    /// Forgets half a record, which a new timeline may replace.
+    /// Discards the incomplete record at the end of the input, because a new timeline may replace
+    /// it.
     pub fn rewind(&mut self) {
         self.buffer.truncate(self.taken);
     }
@@ -40,7 +43,7 @@ impl Scanner {
         self.buffer.extend_from_slice(bytes);
     }
 
-    /// The next whole record, verified, with its body.
+    /// Verifies and returns the next record with its body, or `None` if the record is incomplete.
     pub fn next_record(&mut self) -> Result<Option<(Header, Record, &[u8])>> {
         let header = loop {
             let rest = &self.buffer[self.taken..];
@@ -52,7 +55,10 @@ impl Scanner {
                     break header;
                 }
                 (_, Some(_)) => return Err(self.invalid()),
-                (_, None) => (self.taken, self.position) = (self.taken + 1, self.position + 1),
+                (_, None) => {
+                    self.taken += 1;
+                    self.position = self.position + 1;
+                }
             }
         };
         let start = self.taken + HEADER_BYTES;
@@ -61,7 +67,9 @@ impl Scanner {
         if !header.matches(payload) {
             return Err(self.invalid());
         }
-        (self.taken, self.position, self.previous) = (end, header.end(), Some(header.checksum));
+        self.taken = end;
+        self.position = header.end();
+        self.previous = Some(header.checksum);
         Record::decode(&header, payload).map(|(record, body)| Some((header, record, body)))
     }
 

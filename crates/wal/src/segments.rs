@@ -13,19 +13,21 @@ use wakeline_types::disk::{self, OpenFile, SharedDisk, Space};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, SystemId, TimelineId};
 
-/// The log's directory inside a data directory. `pg_basebackup` fixes the name.
+/// The log's directory inside a data directory. `pg_basebackup` requires this name.
 pub const DIRECTORY: &str = "pg_wal";
 
-/// How much old log is kept under future names. Recovery searches these files, so they are few.
+/// How much old log is recycled as future segments. The amount is small, because recovery has to
+/// search these files.
 const SPARE_BYTES: u64 = 64 << 20;
-/// Begins the name of a file that is still being made. Opening the log removes any.
+/// The prefix of a file that is still being created. Opening the log removes such files.
 pub const STAGING_PREFIX: &str = "staged.";
 
-/// How a new segment gets its room.
+/// How the disk space of a new segment is allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fill {
-    /// Slow to make, but later syncs need not touch the file system's own journal.
+    /// Write zeros. This is slow, but later syncs need not touch the file system's journal.
     Zeros,
+    /// Reserve the space with `fallocate`, or write zeros if that fails.
     Reserved,
 }
 
@@ -34,11 +36,13 @@ pub struct Segments {
     directory: PathBuf,
     system: SystemId,
     size: SegmentSize,
-    /// Mirrors the history's timeline, which readers test before each read.
+    /// A copy of the history's timeline, so that readers can check it before each read without
+    /// taking a lock.
     timeline: AtomicU32,
-    /// Also held to give a file a segment's name, so that no rename replaces a segment in use.
+    /// This lock is also held while a file is renamed to a segment's name, so that no rename
+    /// replaces a segment that is in use.
     registry: Mutex<Registry>,
-    /// Held through a removal, or two could each try to recycle the same file.
+    /// Held throughout `remove_before`, so that two calls cannot try to recycle the same file.
     removing: Mutex<()>,
 }
 
@@ -99,7 +103,8 @@ impl Segments {
         TimelineId(self.timeline.load(Ordering::Acquire))
     }
 
-    /// Read it after the position that it is used with: a fork is here before any log beyond it.
+    /// The current timeline history. Read a log position first and the history second: a fork is
+    /// recorded here before any log is written beyond it, so the history then covers the position.
     pub fn history(&self) -> Arc<History> {
         self.registry.lock().history.clone()
     }
@@ -119,7 +124,9 @@ impl Segments {
         self.size.start_of(self.registry.lock().oldest)
     }
 
-    /// A log that ends on a boundary may have no file at all, or only spares that lie beyond it.
+    /// Makes the segment that holds `end` the oldest, if no file exists for it or for an earlier
+    /// segment. A log that ends on a segment boundary may have no file at all, or only recycled
+    /// files beyond its end.
     pub(crate) fn begin_no_later_than(&self, end: Lsn) -> Result<()> {
         let last = self.size.segment_of(end);
         if self.all_files()?.first().is_none_or(|first| first.segment > last) {
@@ -170,7 +177,8 @@ impl Segments {
     }
 
     pub(crate) fn map(&self, segment: SegmentNo) -> Result<Arc<Mmap>> {
-        // Under the lock, or the file could be recycled between the test and the mapping.
+        // Hold the lock throughout, so that the file cannot be recycled between the check of
+        // `oldest` and the mapping.
         let mut registry = self.registry.lock();
         let name = registry.history.file_of(segment, self.size);
         let path = self.path_of(name);
@@ -183,7 +191,10 @@ impl Segments {
         if let Some(map) = registry.maps.get(&name).and_then(Weak::upgrade) {
             return Ok(map);
         }
-        let map = Arc::new(disk::map_file(&File::open(&path).on("open file", &path)?, &path)?);
+        let map = {
+            let file = File::open(&path).on("open file", &path)?;
+            Arc::new(disk::map_file(&file, &path)?)
+        };
         self.check_length(&path, map.len() as u64)?;
         registry.maps.retain(|_, map| map.strong_count() > 0);
         registry.maps.insert(name, Arc::downgrade(&map));
@@ -194,15 +205,16 @@ impl Segments {
         if length == self.size.bytes() {
             return Ok(());
         }
-        let (path, wanted) = (path.display(), self.size.bytes());
+        let path = path.display();
+        let wanted = self.size.bytes();
         Err(Error::corrupt(format!("log file \"{path}\" has {length} bytes instead of {wanted}"))
             .hint("Restore the file from a backup or from a standby."))
     }
 
-    /// Opens a segment for writing, and makes it first if nobody has.
+    /// Opens a segment for writing, and creates its file first if there is none.
     pub(crate) fn open_for_writing(&self, segment: SegmentNo) -> Result<OpenFile> {
         self.prepare(segment, Fill::Reserved)?;
-        // Whoever named the file may not have synced the directory yet.
+        // Another thread may have created or recycled the file, and not yet synced the directory.
         self.disk.sync_directory(&self.directory)?;
         let open = self.disk.open(&self.path(segment))?;
         self.check_length(&open.path, open.file.metadata().on("measure", &open.path)?.len())?;
@@ -216,7 +228,7 @@ impl Segments {
         Ok(self.size.start_of(SegmentNo::FIRST))
     }
 
-    /// Gives `segment` a file of full size, unless it has one.
+    /// Creates a full-size file for `segment`, unless the file exists.
     pub(crate) fn prepare(&self, segment: SegmentNo, fill: Fill) -> Result<()> {
         if self.path(segment).exists() {
             return Ok(());
@@ -242,7 +254,8 @@ impl Segments {
         self.disk.sync(open)
     }
 
-    /// Renames `file` to be `segment`, unless that exists.
+    /// Renames `file` to the name of `segment`, unless that segment already has a file or is no
+    /// longer retained. Returns whether the file was renamed.
     fn adopt(&self, file: &Path, segment: SegmentNo) -> Result<bool> {
         let registry = self.registry.lock();
         let path = self.path_of(registry.history.file_of(segment, self.size));
@@ -253,8 +266,8 @@ impl Segments {
         Ok(vacant)
     }
 
-    /// Frees every segment that ends at or before `keep_from`. If `recycle_after` names the log's
-    /// end, a few become the segments that follow it.
+    /// Removes every segment that ends at or before `keep_from`. If `recycle_after` gives the end
+    /// of the log, a few of the files are instead recycled as the segments that follow it.
     pub fn remove_before(&self, keep_from: Lsn, recycle_after: Option<Lsn>) -> Result<()> {
         let _removing = self.removing.lock();
         let keep = self.size.segment_of(keep_from);
@@ -273,7 +286,8 @@ impl Segments {
             (1..=spares).map(move |ahead| SegmentNo(current + ahead))
         });
         for name in self.all_files()?.into_iter().filter(|name| name.segment < keep) {
-            let (path, mut recycled) = (self.path_of(name), false);
+            let path = self.path_of(name);
+            let mut recycled = false;
             while !recycled
                 && !mapped.contains(&name)
                 && let Some(segment) = future.next()
@@ -283,7 +297,8 @@ impl Segments {
             if !recycled {
                 self.disk.remove(&path)?;
             }
-            // Or a power loss could bring this file back and not the next, and leave a hole in the log.
+            // Sync after each file. Otherwise a power loss could bring this file back but not the
+            // next one, and leave a hole in the log.
             self.disk.sync_directory(&self.directory)?;
         }
         for (name, file) in self.partial_files()? {

@@ -1,4 +1,4 @@
-//! The log on real files, with a disk that can lose, tear and fail writes.
+//! Tests of the log on real files, with a disk that can lose, tear and fail writes.
 
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -19,12 +19,13 @@ const EMPTY: Tip = Tip { end: START, checksum: 0 };
 const CHUNK: Record =
     Record::Chunk(crate::Chunk { database: Oid(5), xid: Xid(7), only_rows_of: None, origin: None });
 
-/// Remembers what each unsynced write replaced.
+/// A disk that remembers the bytes that each unsynced write replaced, so that it can undo them.
 #[derive(Default)]
 struct FragileDisk {
     unsynced: Mutex<Vec<(PathBuf, u64, Vec<u8>)>>,
     syncs_fail: AtomicBool,
-    /// What a failed sync covered: no sync writes it, unless it is written again.
+    /// The writes that a failed sync covered. No later sync makes them durable unless they are
+    /// written again.
     stranded: Mutex<Vec<(PathBuf, u64, Vec<u8>)>>,
     /// The files that were removed since a directory was last synced.
     removed: Mutex<Vec<PathBuf>>,
@@ -65,7 +66,7 @@ impl Disk for FragileDisk {
 }
 
 impl FragileDisk {
-    /// Each unsynced sector lands or does not.
+    /// Simulates a power loss, in which each unsynced sector is kept or lost at random.
     fn lose_power(&self, dice: &mut fastrand::Rng) {
         for (path, offset, before) in self.unsynced.lock().drain(..).rev() {
             let open = OsDisk.open(&path).unwrap();
@@ -101,7 +102,8 @@ impl Bench {
     fn flip(&self, position: Lsn) {
         let segments = self.segments();
         let open = OsDisk.open(&segments.directory().join(segments.file_name(position))).unwrap();
-        let (mut byte, offset) = ([0], segments.size().offset_of(position));
+        let mut byte = [0];
+        let offset = segments.size().offset_of(position);
         open.file.read_exact_at(&mut byte, offset).unwrap();
         OsDisk.write(&open, offset, &[!byte[0]]).unwrap();
     }
@@ -114,7 +116,9 @@ fn write(wal: &Wal, body: &[u8]) -> Header {
 }
 
 fn bodies(wal: &Wal) -> Vec<Vec<u8>> {
-    let (mut reader, mut position, mut bodies) = (wal.reader(), START, Vec::new());
+    let mut reader = wal.reader();
+    let mut position = START;
+    let mut bodies = Vec::new();
     while position < wal.flushed() {
         let header = reader.header(position).unwrap();
         bodies.push(reader.record(&header).unwrap().1.to_vec());
@@ -335,7 +339,7 @@ fn a_turn_that_is_not_used_leaves_the_flush_to_the_flusher() {
         drop(turn);
         wal.wait_for_flush(end).unwrap();
 
-        // Nor can one who holds it wait for itself.
+        // A thread that waits for a flush while it holds the turn must not deadlock.
         let _turn = wal.take_turn().unwrap();
         wal.wait_for_flush(wal.append(&CHUNK).end()).unwrap();
         wal.close();

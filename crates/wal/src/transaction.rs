@@ -5,10 +5,11 @@ use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, Timestamp, Xid};
 
 use crate::{Change, Changes};
 
-/// A chunk that changes the rows of more tables than this does not list them.
+/// A chunk that changes rows in more spaces than this does not list them in its trailer.
 const MAX_LISTED_SPACES: usize = 256;
 
-/// The part of a chunk that no savepoint rollback undid: its first `live_bytes`.
+/// Refers to the chunk at `start`. Only its first `live_bytes` count, because a savepoint rollback
+/// undid the rest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ChunkRef {
     pub start: Lsn,
@@ -19,7 +20,8 @@ pub struct ChunkRef {
 pub struct Chunk {
     pub database: Oid,
     pub xid: Xid,
-    /// The spaces whose rows it changes, if a consumer would find nothing else in it.
+    /// The spaces whose rows the chunk changes. `None` if there are too many, or if the chunk holds
+    /// anything else that a consumer needs, such as DDL or a message.
     pub only_rows_of: Option<Vec<Oid>>,
     pub origin: Option<Origin>,
 }
@@ -39,11 +41,11 @@ pub struct Prepare {
     pub database: Oid,
     pub xid: Xid,
     pub time: Timestamp,
-    /// They hold all of its changes.
+    /// The chunks that hold all of the transaction's changes.
     pub chunks: Vec<ChunkRef>,
     pub gid: String,
     pub owner: Oid,
-    /// Those of the sequences that it makes, which a start-up must not forget.
+    /// The counters of the sequences that the transaction creates. They must survive a restart.
     pub counters: Vec<Oid>,
     pub origin: Option<Origin>,
 }
@@ -53,7 +55,8 @@ impl Chunk {
         Chunk { database, xid, only_rows_of: only_rows_of(changes), origin }
     }
 
-    /// The trailer ends in a checksum of its own, so that it can be trusted without the body.
+    /// Encodes the trailer with a checksum of its own, so that a reader can verify it without
+    /// reading the body.
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
         let begin = out.len();
         put_numbers(out, [self.database.0.into(), self.xid.0, self.only_rows_of.is_some().into()]);
@@ -63,22 +66,27 @@ impl Chunk {
     }
 
     pub(crate) fn decode(input: &mut Decoder<'_>) -> Result<Chunk> {
-        let (database, xid) = (Oid(input.number()?), Xid(input.varint()?));
+        let database = Oid(input.number()?);
+        let xid = Xid(input.varint()?);
         let mut chunk = Chunk { database, xid, ..Chunk::default() };
         if let Some((rest, _checksum)) = input.0.split_last_chunk::<4>() {
             let input = &mut Decoder(rest);
             let listed = input.varint()? != 0;
-            chunk.only_rows_of = Some(ids(input)?).filter(|_| listed);
+            let spaces = ids(input)?;
+            chunk.only_rows_of = listed.then_some(spaces);
             chunk.origin = origin(input)?;
         }
         Ok(chunk)
     }
 
-    /// `None` unless the trailer has a checksum, and it holds.
+    /// Decodes the trailer of a payload that has not been verified. Returns `None` unless the
+    /// trailer has a valid checksum of its own.
     pub(crate) fn decode_unverified(trailer: &[u8]) -> Option<Chunk> {
         let (checked, checksum) = trailer.split_last_chunk()?;
-        let intact = crc32c::crc32c(checked) == u32::from_le_bytes(*checksum);
-        intact.then(|| Chunk::decode(&mut Decoder(trailer)).ok())?
+        if crc32c::crc32c(checked) != u32::from_le_bytes(*checksum) {
+            return None;
+        }
+        Chunk::decode(&mut Decoder(trailer)).ok()
     }
 }
 
@@ -150,7 +158,9 @@ impl Prepare {
 }
 
 pub(crate) fn put_numbers(out: &mut Vec<u8>, numbers: impl IntoIterator<Item = u64>) {
-    numbers.into_iter().for_each(|number| put_varint(out, number));
+    for number in numbers {
+        put_varint(out, number);
+    }
 }
 
 fn put_ids(out: &mut Vec<u8>, ids: &[Oid]) {
@@ -180,22 +190,29 @@ pub(crate) fn text<'a>(input: &mut Decoder<'a>) -> Result<&'a str> {
 const HAS_POSITION: u64 = 1;
 const HAS_TIME: u64 = 2;
 
-/// An origin comes last in its trailer, and a local transaction has no bytes for one.
+/// Encodes a replication origin, which must be the last field of its trailer. A local transaction
+/// has no origin, and nothing is written.
 pub(crate) fn put_origin(out: &mut Vec<u8>, origin: Option<&Origin>) {
     let Some(Origin { id, name, position, time }) = origin else { return };
     let parts = position.map_or(0, |_| HAS_POSITION) | time.map_or(0, |_| HAS_TIME);
     put_numbers(out, [id.0.into(), parts]);
     put_bytes(out, name.as_bytes());
-    put_numbers(out, position.map(|at| at.0).into_iter().chain(time.map(|at| at.0 as u64)));
+    if let Some(position) = position {
+        put_varint(out, position.0);
+    }
+    if let Some(time) = time {
+        put_varint(out, time.0 as u64);
+    }
 }
 
 pub(crate) fn origin(input: &mut Decoder<'_>) -> Result<Option<Origin>> {
     if input.is_empty() {
         return Ok(None);
     }
-    let (id, parts, name) = (Oid(input.number()?), input.varint()?, text(input)?.into());
-    let mut part = |flag| (parts & flag != 0).then(|| input.varint()).transpose();
-    let position = part(HAS_POSITION)?.map(Lsn);
-    let time = part(HAS_TIME)?.map(|micros| Timestamp(micros as i64));
+    let id = Oid(input.number()?);
+    let parts = input.varint()?;
+    let name = text(input)?.into();
+    let position = if parts & HAS_POSITION != 0 { Some(Lsn(input.varint()?)) } else { None };
+    let time = if parts & HAS_TIME != 0 { Some(Timestamp(input.varint()? as i64)) } else { None };
     Ok(Some(Origin { id, name, position, time }))
 }

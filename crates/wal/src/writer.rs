@@ -1,4 +1,5 @@
-//! Appending, and the group flush: one sync covers all that was appended while the last one ran.
+//! Appends to the log and flushes it. Flushes are grouped: one sync covers everything that was
+//! appended while the previous sync ran.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,10 +14,11 @@ use wakeline_types::{Error, Lsn, Notifier, Result, Thread};
 use crate::segments::Fill;
 use crate::{HEADER_BYTES, Header, Payload, Reader, Record, Segments, Tip};
 
-/// Appenders that can wait do so while this much is unwritten.
+/// [`Wal::wait_for_room`] blocks while at least this much log is unwritten.
 const BUFFER_BYTES: usize = 8 << 20;
 const PADDING_BYTES: u64 = 1 << 20;
-/// Zero-filling the next segment pays only when this one is synced this often.
+/// Zero-filling the next segment is worth its cost only after the current segment has been synced
+/// this many times.
 const SYNCS_WORTH_ZEROS: u32 = 32;
 
 pub struct Wal {
@@ -24,7 +26,7 @@ pub struct Wal {
     tail: Mutex<Tail>,
     /// Wakes the flushing thread.
     appended: Condvar,
-    /// Wakes those who wait for room or for a flush, without a latch.
+    /// Wakes the threads that are blocked in `wait_for_room` or `wait_for_flush`.
     drained: Condvar,
     flushed: AtomicU64,
     flush_notifier: Notifier,
@@ -33,15 +35,15 @@ pub struct Wal {
 
 struct Tail {
     tip: Tip,
-    /// The bytes just before `tip.end` that the flusher has not taken.
+    /// The appended bytes that no flush has taken yet. They end at `tip.end`.
     unwritten: Vec<u8>,
-    /// Whether an appender has a [`Turn`], so that the flusher can sleep on.
+    /// Whether an appender holds a [`Turn`], in which case appends do not wake the flusher.
     turn_taken: bool,
     closed: bool,
     failure: Option<Error>,
 }
 
-/// The flusher's own state.
+/// The state of the thread that is flushing.
 #[derive(Default)]
 struct Output {
     open: Option<(SegmentNo, OpenFile)>,
@@ -50,8 +52,11 @@ struct Output {
     preparing: Option<Thread>,
 }
 
-/// A promise to [flush](Wal::flush) at once what is about to be appended. On an idle log that saves
-/// waking the flusher, and being woken by it. Dropping it leaves the work to the flusher after all.
+/// Makes its holder the group commit leader, which must [flush](Wal::flush) on its own thread right
+/// after it appends.
+///
+/// On an idle log this saves two thread wake-ups: the flusher's, and then the appender's. Dropping
+/// a turn without flushing hands the work back to the flusher.
 #[must_use]
 pub struct Turn<'a>(&'a Wal);
 
@@ -103,7 +108,8 @@ impl Wal {
         &self.flush_notifier
     }
 
-    /// Back-pressure. Call it before taking any lock that an append is made under.
+    /// Blocks while too much log is unwritten. Call this before taking any lock that is held during
+    /// an append, so that the wait does not block other threads.
     pub fn wait_for_room(&self) -> Result<()> {
         self.wait_until(|tail| tail.unwritten.len() < BUFFER_BYTES)
     }
@@ -115,19 +121,26 @@ impl Wal {
     fn wait_until(&self, ready: impl Fn(&Tail) -> bool) -> Result<()> {
         let mut tail = self.tail.lock();
         while !ready(&tail) {
-            tail.failure.clone().map_or(Ok(()), Err)?;
-            // The turn may be this thread's own.
+            if let Some(failure) = &tail.failure {
+                return Err(failure.clone());
+            }
+            // This thread may hold the turn itself. Unless the turn ends, nobody would flush.
             self.end_turn(&mut tail);
             self.drained.wait(&mut tail);
         }
         Ok(())
     }
 
-    /// `None` unless all is flushed. A busy log is better left to the flusher's groups.
+    /// Makes the caller the group commit leader, if the whole log is flushed and there is no other
+    /// leader. A busy log is left to the flusher, which syncs many commits at once.
     pub fn take_turn(&self) -> Option<Turn<'_>> {
         let mut tail = self.tail.lock();
         let is_idle = self.flushed() == tail.tip.end && !tail.closed;
-        (is_idle && !std::mem::replace(&mut tail.turn_taken, true)).then(|| Turn(self))
+        if !is_idle || tail.turn_taken {
+            return None;
+        }
+        tail.turn_taken = true;
+        Some(Turn(self))
     }
 
     fn end_turn(&self, tail: &mut Tail) {
@@ -143,7 +156,7 @@ impl Wal {
         }
     }
 
-    /// Appends a record with no body. It never waits.
+    /// Appends a record that has no body. This never waits for room or for a flush.
     pub fn append(&self, record: &Record) -> Header {
         self.append_with(record, Payload::new(&[]))
     }
@@ -170,7 +183,7 @@ impl Wal {
         header
     }
 
-    /// Appends whole records that were verified to lead from `from` to `to`.
+    /// Appends complete records, which the caller has verified to start at `from` and end at `to`.
     pub(crate) fn append_verified(&self, from: Tip, to: Tip, records: &[u8]) {
         let mut tail = self.tail.lock();
         assert_eq!(tail.tip, from, "a standby's log has one writer");
@@ -179,9 +192,11 @@ impl Wal {
         self.announce(tail);
     }
 
-    /// Pads the log until it has left the segment that it ends in. Returns where it ended before.
+    /// Pads the log to the end of its current segment, and waits for the flush. Returns the end of
+    /// the log before the padding.
     pub fn finish_segment(&self) -> Result<Lsn> {
-        let (size, before) = (self.segments.size(), self.tip().end);
+        let size = self.segments.size();
+        let before = self.tip().end;
         let boundary = size.round_down(before + (size.bytes() - 1));
         let overhead = HEADER_BYTES as u64 + 4;
         while let left @ 1.. = boundary.bytes_since(self.tip().end) {
@@ -197,15 +212,21 @@ impl Wal {
         Ok(before)
     }
 
-    /// Goes on from `tip` on the timeline of `history`, whose last fork is there. Nobody may be
-    /// appending. Log beyond `tip`, which only a recovery target leaves, stays on the old timeline.
+    /// Continues the log from `tip` on the timeline of `history`, whose last fork must be at `tip`.
+    /// No thread may append meanwhile.
+    ///
+    /// Log beyond `tip` stays on the old timeline. There is such log only when recovery has stopped
+    /// at a target.
     pub fn fork(&self, history: History, tip: Tip) -> Result<()> {
         self.wait_for_flush(self.tip().end)?;
         let mut output = self.output.lock();
         output.open = None;
-        // It may be naming a segment of the old timeline.
-        output.preparing.take().into_iter().for_each(Thread::join);
-        // Lowered first, so that nobody reads the new timeline's file up to the old one's end.
+        // Wait for the `wal-prepare` thread, which may be creating a segment of the old timeline.
+        if let Some(thread) = output.preparing.take() {
+            thread.join();
+        }
+        // Lower the flushed position before switching timelines. Otherwise a reader could read the
+        // new timeline's file up to the end of the old timeline.
         self.flushed.store(tip.end.0, Ordering::Release);
         self.tail.lock().tip = tip;
         self.segments.fork(history, tip.end)?;
@@ -214,7 +235,8 @@ impl Wal {
         Ok(())
     }
 
-    /// Blocks until there is something to flush. False once the log is closed and all is flushed.
+    /// Blocks until there is something to flush. Returns false once the log is closed and nothing
+    /// is left to flush.
     pub fn wait_for_appends(&self) -> bool {
         let mut tail = self.tail.lock();
         while (tail.unwritten.is_empty() || tail.turn_taken) && !tail.closed {
@@ -223,14 +245,16 @@ impl Wal {
         !tail.unwritten.is_empty()
     }
 
-    /// Writes and syncs all that was appended. Then it tells `durable` what that was, before any
-    /// other waiter.
+    /// Writes and syncs everything that has been appended. On success, calls `durable` with the
+    /// flushed range before waking any other waiter.
     pub fn flush(&self, durable: impl FnOnce(Range<Lsn>)) -> Result<()> {
         let mut output = self.output.lock();
         let start = self.flushed();
         let end = {
             let mut tail = self.tail.lock();
-            tail.failure.clone().map_or(Ok(()), Err)?;
+            if let Some(failure) = &tail.failure {
+                return Err(failure.clone());
+            }
             std::mem::swap(&mut tail.unwritten, &mut output.batch);
             tail.tip.end
         };
@@ -239,13 +263,15 @@ impl Wal {
         output.batch.clear();
         output.batch.shrink_to(2 * BUFFER_BYTES);
         {
-            // Under the lock, so that a waiter cannot test `flushed` and then miss the wake-up.
+            // Publish the outcome under the lock, so that a waiter cannot check `flushed` and then
+            // miss the wake-up.
             let mut tail = self.tail.lock();
             match &outcome {
                 Ok(()) => self.flushed.store(end.0, Ordering::Release),
                 Err(error) => tail.failure = Some(error.clone()),
             }
-            // The next group is synced while this one is being told.
+            // Release `output` now, so that the next group can be synced while this group's waiters
+            // are woken.
             drop(output);
             self.end_turn(&mut tail);
         }
@@ -258,7 +284,8 @@ impl Wal {
     }
 
     fn write_batch(&self, output: &mut Output, end: Lsn) -> Result<()> {
-        let (size, disk) = (self.segments.size(), &self.segments.disk);
+        let size = self.segments.size();
+        let disk = &self.segments.disk;
         let mut rest = &output.batch[..];
         while !rest.is_empty() {
             let start = end.back(rest.len() as u64);
@@ -279,6 +306,7 @@ impl Wal {
             output.syncs_of_open = output.syncs_of_open.saturating_add(1);
             let half_full = size.offset_of(start) > size.bytes() / 2;
             if half_full && (SYNCS_WORTH_ZEROS..u32::MAX).contains(&output.syncs_of_open) {
+                // The maximum value records that the next segment has already been requested.
                 output.syncs_of_open = u32::MAX;
                 self.prepare_ahead(&mut output.preparing, segment.next());
             }
@@ -286,7 +314,8 @@ impl Wal {
         Ok(())
     }
 
-    /// Only an optimisation: if it fails, the flusher makes the segment, or reports why it cannot.
+    /// Zero-fills `segment` on a background thread. A failure is ignored, because the flusher then
+    /// creates the segment itself, and reports any error.
     fn prepare_ahead(&self, running: &mut Option<Thread>, segment: SegmentNo) {
         if running.as_ref().is_none_or(|thread| thread.is_finished()) {
             let segments = self.segments.clone();
