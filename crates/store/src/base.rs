@@ -12,14 +12,14 @@ use smallvec::SmallVec;
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState};
 
-use crate::check::{self, Doubts};
+use crate::check::{self, DamagedRanges};
 use crate::key::PREFIX_BYTES;
 use crate::merge::Source;
 use crate::version::Entry;
 use crate::{Direction, KeyRange, Op};
 
-/// Address space, not memory, and the most that the base can hold. It is mapped once, because
-/// growing a map needs every reader to stop.
+/// The size of LMDB's memory map, and so the most that the base can hold. It costs address space
+/// and no memory. The map has a fixed size, because growing it would require every reader to stop.
 pub(crate) const MAP_BYTES: usize = 1 << 40;
 pub(crate) const MAX_READERS: u32 = 8192;
 
@@ -32,24 +32,25 @@ pub(crate) type VersionKey = SmallVec<[u8; 64]>;
 pub(crate) struct Base {
     pub env: Env<WithoutTls>,
     pub path: PathBuf,
-    /// Key and inverted commit, to checksum, op and value.
+    /// Maps a key and an inverted commit number to a checksum, an op and a value.
     pub versions: Table,
-    /// Scope, commit and key of each version that killed an older one still here.
+    /// Holds a garbage note (scope, commit and key) for each version that superseded an older
+    /// version which is still in `versions`.
     pub garbage: Table,
     state: Table,
-    doubts: Doubts,
+    damaged_ranges: DamagedRanges,
 }
 
-/// What a search for a key's version came to.
-pub(crate) enum Sought<'a> {
+/// The result of searching the base for a version of a key.
+pub(crate) enum SeekResult<'a> {
     Found(Entry<'a>),
-    /// There is none, and this is the next key that the base has, if any.
+    /// The key has no such version. This holds the next key in the base, if there is one.
     NothingBefore(Option<&'a [u8]>),
-    /// There is none, but damage may hide the keys that follow.
+    /// The key has no such version. The next key is unknown, because damage may hide it.
     Absent,
 }
 
-/// Turns LMDB's errors into ours.
+/// Converts LMDB's errors into Wakeline errors.
 pub(crate) trait InBase<T> {
     fn in_base(self) -> Result<T>;
 }
@@ -68,7 +69,8 @@ impl<T> InBase<T> for heed::Result<T> {
     }
 }
 
-/// Sorts a key's newest version first.
+/// Builds a key of the `versions` table. The stamp is inverted so that the newest version of a key
+/// sorts first.
 pub(crate) fn version_key(key: &[u8], stamp: u64) -> VersionKey {
     let mut bytes = SmallVec::from_slice(key);
     bytes.extend_from_slice(&(!stamp).to_be_bytes());
@@ -79,7 +81,8 @@ fn checksum(key: &[u8], body: &[u8]) -> [u8; 4] {
     crc32c::crc32c_append(crc32c::crc32c(key), body).to_le_bytes()
 }
 
-/// LMDB has no checksums, so every value begins with one that also covers its key.
+/// Verifies a stored value, and returns it without its checksum. LMDB has no checksums, so every
+/// value begins with a checksum of its key and its contents.
 pub(crate) fn verified<'a>(key: &[u8], value: &'a [u8]) -> Result<&'a [u8]> {
     let split = value.split_first_chunk().filter(|(stored, body)| **stored == checksum(key, body));
     split.map(|(_, body)| body).ok_or_else(damaged)
@@ -97,7 +100,8 @@ pub(crate) fn parse_version<'a>((key, value): (&'a [u8], &'a [u8])) -> Result<En
     Ok(Entry { key, stamp: !u64::from_be_bytes(*stamp), op: Op::from_byte(*op)?, value })
 }
 
-/// Writes through one cursor, which finds a key near the last without a search from the root.
+/// Writes through a single cursor, so that LMDB finds a key near the previous key without searching
+/// from the root.
 pub(crate) struct Writer<'a>(RwIter<'a, Bytes, Bytes>);
 
 impl<'a> Writer<'a> {
@@ -108,13 +112,15 @@ impl<'a> Writer<'a> {
     /// Writes `parts` as one checksummed value.
     #[allow(unsafe_code)]
     pub fn put(&mut self, key: &[u8], parts: &[&[u8]]) -> Result<()> {
-        let sum = parts.iter().fold(crc32c::crc32c(key), |sum, it| crc32c::crc32c_append(sum, it));
+        let sum =
+            parts.iter().fold(crc32c::crc32c(key), |sum, part| crc32c::crc32c_append(sum, part));
         let length = 4 + parts.iter().map(|part| part.len()).sum::<usize>();
         let fill = |room: &mut heed::ReservedSpace<'_>| {
             room.write_all(&sum.to_le_bytes())?;
             parts.iter().try_for_each(|part| room.write_all(part))
         };
-        // SAFETY: a write moves the mapped pages that this cursor has read, and it reads none.
+        // SAFETY: a write invalidates the references that were read through this cursor. A `Writer`
+        // never reads, so there are none.
         let put =
             unsafe { self.0.put_current_reserved_with_flags(PutFlags::empty(), key, length, fill) };
         put.in_base().map(drop)
@@ -125,8 +131,8 @@ impl Base {
     #[allow(unsafe_code)]
     pub fn open(directory: &Path) -> Result<Base> {
         let path = directory.join("data.mdb");
-        let doubts = check::before_opening(&path)?;
-        crate::room::reserve_readers(directory)?;
+        let damaged_ranges = check::before_opening(&path)?;
+        crate::disk_full::reserve_readers(directory)?;
         let mut options = EnvOpenOptions::new().read_txn_without_tls();
         options.map_size(MAP_BYTES).max_readers(MAX_READERS).max_dbs(3);
         // SAFETY: LMDB maps the file. The data directory's lock keeps other writers out.
@@ -140,7 +146,7 @@ impl Base {
             )))
         });
         let (versions, garbage, state) = created.in_base()?.unwrap_commit();
-        Ok(Base { env, path, versions, garbage, state, doubts })
+        Ok(Base { env, path, versions, garbage, state, damaged_ranges })
     }
 
     pub fn read(&self) -> Result<RoTxn<'_, WithoutTls>> {
@@ -154,23 +160,30 @@ impl Base {
         up_to: CommitNo,
     ) -> Result<Option<Entry<'a>>> {
         Ok(match self.seek(txn, key, up_to)? {
-            Sought::Found(entry) => Some(entry),
-            Sought::NothingBefore(_) | Sought::Absent => None,
+            SeekResult::Found(entry) => Some(entry),
+            SeekResult::NothingBefore(_) | SeekResult::Absent => None,
         })
     }
 
-    pub fn seek<'a>(&self, txn: &'a RoTxn<'_>, key: &[u8], up_to: CommitNo) -> Result<Sought<'a>> {
+    pub fn seek<'a>(
+        &self,
+        txn: &'a RoTxn<'_>,
+        key: &[u8],
+        up_to: CommitNo,
+    ) -> Result<SeekResult<'a>> {
         let start = version_key(key, up_to.0);
         let next = self.versions.get_greater_than_or_equal_to(txn, &start).in_base()?;
         let key_of = |(stored, _): (&'a [u8], _)| &stored[..stored.len().saturating_sub(8)];
         let found = next.filter(|next| key_of(*next) == key);
-        if !self.doubts.is_empty() {
-            self.doubts.refuse(&start, found.map_or(&version_key(key, 0), |(stored, _)| stored))?;
+        if !self.damaged_ranges.is_empty() {
+            let oldest = version_key(key, 0);
+            let end = found.map_or(&oldest[..], |(stored, _)| stored);
+            self.damaged_ranges.refuse(&start, end)?;
         }
         Ok(match found {
-            Some(found) => Sought::Found(parse_version(found)?),
-            None if self.doubts.is_empty() => Sought::NothingBefore(next.map(key_of)),
-            None => Sought::Absent,
+            Some(found) => SeekResult::Found(parse_version(found)?),
+            None if self.damaged_ranges.is_empty() => SeekResult::NothingBefore(next.map(key_of)),
+            None => SeekResult::Absent,
         })
     }
 
@@ -180,7 +193,7 @@ impl Base {
         range: &KeyRange,
         direction: Direction,
     ) -> Result<Source<'a>> {
-        self.doubts.refuse(&range.start, &range.end)?;
+        self.damaged_ranges.refuse(&range.start, &range.end)?;
         let bounds = (Included(&range.start[..]), Excluded(&range.end[..]));
         let parse = |pair: heed::Result<_>| parse_version(pair.in_base()?);
         Ok(match direction {
@@ -208,7 +221,8 @@ impl Base {
         Ok(Lsn(u64::from_be_bytes(bytes.try_into().map_err(|_| damaged())?)))
     }
 
-    /// Every write begins here, so nothing reaches the base ahead of the mark that covers it.
+    /// Begins a write transaction, and raises the high-water mark in it. Every write begins here,
+    /// so the base never holds data from log beyond its mark.
     pub fn write(&self, high_water: Lsn) -> Result<RwTxn<'_>> {
         OsDisk.admit_transaction(&self.path)?;
         let mut txn = self.env.write_txn().in_base()?;

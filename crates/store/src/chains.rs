@@ -1,40 +1,43 @@
-//! The bytes of versions in memory, each linked to the earlier ones of its key.
+//! An arena of row versions in memory. Each version links to the earlier versions of its key.
 //!
-//! Nothing is freed or moved until all of it is, so a version costs no allocation of its own.
+//! Nothing is freed or moved until the whole arena is cleared, so a version needs no allocation of
+//! its own.
 
 use smallvec::SmallVec;
 
 use crate::Op;
 use crate::version::Entry;
 
-/// Blocks double in size, so that a transaction of one row takes little.
+/// Blocks start at this size and double, so that a transaction of one row takes little memory.
 const FIRST_BLOCK_BYTES: usize = 512;
 const BLOCK_BYTES: usize = 64 << 10;
 
-/// A version's place in the order in which they were added.
+/// The index of a version, counted in the order of insertion.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct VersionNo(u32);
 
-struct Link {
+struct ChainNode {
     stamp: u64,
     op: Op,
-    /// Where its key lies, followed by its value.
+    /// The block and the offset at which the key is stored. The value follows the key.
     block: u32,
     start: u32,
     key_bytes: u32,
     value_bytes: u32,
-    /// How many versions its key had before. The first is its own `earlier` and `leap`.
+    /// The number of earlier versions of the key. At depth 0, `earlier` and `skip` point to this
+    /// node itself.
     depth: u32,
     earlier: VersionNo,
-    /// Leaps span 1, 3, 7, 15... versions, so an old snapshot of a busy row takes log(n) steps.
-    leap: VersionNo,
+    /// A shortcut back over 1, 3, 7, 15, ... versions. With it, an old snapshot finds its version
+    /// of a frequently updated row in O(log n) steps.
+    skip: VersionNo,
 }
 
 #[derive(Default)]
 pub(crate) struct Chains {
-    links: Vec<Link>,
+    nodes: Vec<ChainNode>,
     blocks: SmallVec<[Vec<u8>; 1]>,
-    /// Of the blocks before the last, with the room that they were left with.
+    /// The capacity of all blocks but the last, including their unused space.
     closed_bytes: usize,
     /// Empty blocks of the full size.
     spare: Vec<Vec<u8>>,
@@ -42,33 +45,37 @@ pub(crate) struct Chains {
 
 impl Chains {
     pub fn len(&self) -> usize {
-        self.links.len()
+        self.nodes.len()
     }
 
     pub fn bytes(&self) -> usize {
-        self.closed_bytes + self.blocks.last().map_or(0, Vec::len) + size_of_val(&self.links[..])
+        self.closed_bytes + self.blocks.last().map_or(0, Vec::len) + size_of_val(&self.nodes[..])
     }
 
-    /// Keeps the room, which the allocator would hand back to the kernel, to be faulted in again.
+    /// Removes every version, but keeps the full-size blocks for reuse. If they were freed, the
+    /// allocator would return them to the kernel, and their pages would have to be faulted in
+    /// again.
     pub fn clear(&mut self) {
         self.spare.extend(self.blocks.drain(..).filter(|block| block.capacity() == BLOCK_BYTES));
-        self.spare.iter_mut().for_each(Vec::clear);
-        self.links.clear();
+        for block in &mut self.spare {
+            block.clear();
+        }
+        self.nodes.clear();
         self.closed_bytes = 0;
     }
 
     pub fn is_latest(&self, version: VersionNo) -> bool {
-        version.0 as usize + 1 == self.links.len()
+        version.0 as usize + 1 == self.nodes.len()
     }
 
     pub fn push(&mut self, entry: Entry<'_>, earlier: Option<VersionNo>) -> VersionNo {
-        let number = VersionNo(self.links.len() as u32);
-        let (depth, leap) = earlier.map_or((0, number), |earlier| self.after(earlier));
+        let number = VersionNo(self.nodes.len() as u32);
+        let (depth, skip) = earlier.map_or((0, number), |earlier| self.after(earlier));
         let block = self.block_for(entry.key.len() + entry.value.len());
         let start = block.len() as u32;
         block.extend_from_slice(entry.key);
         block.extend_from_slice(entry.value);
-        self.links.push(Link {
+        self.nodes.push(ChainNode {
             stamp: entry.stamp,
             op: entry.op,
             block: self.blocks.len() as u32 - 1,
@@ -77,26 +84,29 @@ impl Chains {
             value_bytes: entry.value.len() as u32,
             depth,
             earlier: earlier.unwrap_or(number),
-            leap,
+            skip,
         });
         number
     }
 
-    /// The depth and the leap of the version that follows `earlier`.
+    /// Computes the depth and the skip pointer of a new version that follows `earlier`. If the two
+    /// skips that lead back from `earlier` have the same length, the new skip spans both.
     fn after(&self, earlier: VersionNo) -> (u32, VersionNo) {
-        let near = self.link(earlier);
-        let middle = self.link(near.leap);
-        let are_alike = near.depth - middle.depth == middle.depth - self.link(middle.leap).depth;
-        (near.depth + 1, if are_alike { middle.leap } else { earlier })
+        let near = self.node(earlier);
+        let middle = self.node(near.skip);
+        let equal_skips = near.depth - middle.depth == middle.depth - self.node(middle.skip).depth;
+        (near.depth + 1, if equal_skips { middle.skip } else { earlier })
     }
 
     fn block_for(&mut self, bytes: usize) -> &mut Vec<u8> {
-        let (used, capacity) = self.blocks.last().map_or((0, 0), |it| (it.len(), it.capacity()));
+        let (used, capacity) =
+            self.blocks.last().map_or((0, 0), |last| (last.len(), last.capacity()));
         if used + bytes > capacity {
             self.closed_bytes += capacity;
             let usual = self.closed_bytes.clamp(FIRST_BLOCK_BYTES, BLOCK_BYTES);
             self.blocks.push(match bytes > BLOCK_BYTES / 4 {
-                // It would leave much of a block empty, and so gets one of its own size.
+                // A large entry gets a block of its own size, because it could leave much of a
+                // normal block empty.
                 true => Vec::with_capacity(bytes),
                 false => self.spare.pop().unwrap_or_else(|| Vec::with_capacity(usual.max(bytes))),
             });
@@ -105,34 +115,34 @@ impl Chains {
     }
 
     #[inline]
-    fn link(&self, version: VersionNo) -> &Link {
-        &self.links[version.0 as usize]
+    fn node(&self, version: VersionNo) -> &ChainNode {
+        &self.nodes[version.0 as usize]
     }
 
     #[inline]
     pub fn entry(&self, version: VersionNo) -> Entry<'_> {
-        let Link { stamp, op, block, start, key_bytes, value_bytes, .. } = *self.link(version);
+        let ChainNode { stamp, op, block, start, key_bytes, value_bytes, .. } = *self.node(version);
         let (key, rest) =
             self.blocks[block as usize][start as usize..].split_at(key_bytes as usize);
         Entry { key, stamp, op, value: &rest[..value_bytes as usize] }
     }
 
-    /// `newest` and the earlier versions of its key.
+    /// Iterates over `newest` and then the earlier versions of its key.
     #[inline]
     pub fn from(&self, newest: VersionNo) -> impl Iterator<Item = Entry<'_>> {
-        let earlier = |later: &VersionNo| Some(self.link(*later).earlier).filter(|it| it != later);
+        let earlier = |later: &VersionNo| Some(self.node(*later).earlier).filter(|it| it != later);
         std::iter::successors(Some(newest), earlier).map(|version| self.entry(version))
     }
 
-    /// The first of those whose stamp is no more than `stamp`.
+    /// Finds the newest version whose stamp is at most `stamp`, searching back from `version`.
     pub fn up_to(&self, mut version: VersionNo, stamp: u64) -> Option<Entry<'_>> {
         loop {
-            let link = self.link(version);
-            version = match link.depth {
-                _ if link.stamp <= stamp => return Some(self.entry(version)),
+            let node = self.node(version);
+            version = match node.depth {
+                _ if node.stamp <= stamp => return Some(self.entry(version)),
                 0 => return None,
-                _ if self.link(link.leap).stamp > stamp => link.leap,
-                _ => link.earlier,
+                _ if self.node(node.skip).stamp > stamp => node.skip,
+                _ => node.earlier,
             };
         }
     }

@@ -1,4 +1,5 @@
-//! Verifies the base's file without LMDB: for `wakeline check`, and before LMDB is let near it.
+//! Verifies the base's file without using LMDB. This serves `wakeline check`, and also runs before
+//! LMDB opens the file.
 
 mod pages;
 #[cfg(test)]
@@ -15,9 +16,10 @@ use crate::base::{CHECKPOINT, HIGH_WATER, verified};
 use crate::key::PREFIX_BYTES;
 use crate::{DATA_FILE, Space};
 
-/// Up to this size, opening the base verifies all of it. A larger one would make a start slow.
+/// Opening the base verifies all of a file up to this size. Verifying a larger file would make
+/// start-up slow.
 const VERIFIED_AT_OPEN_BYTES: u64 = 64 << 20;
-/// Damage beyond this many places is only counted.
+/// The check reports this many damaged places one by one, and only counts the rest.
 const NAMED_PLACES: u64 = 100;
 
 /// What could be read of the base's `state` table.
@@ -28,9 +30,9 @@ pub struct StoredState {
 }
 
 enum Finding {
-    /// LMDB cannot be trusted with the file.
+    /// The file's structure is damaged, so it is not safe for LMDB to open.
     Structure(Error),
-    /// One entry is wrong, which whoever reads it will notice.
+    /// One entry has a wrong checksum. A read of that entry detects the damage and fails.
     Checksum(Error),
     Progress(u64),
 }
@@ -39,7 +41,7 @@ enum Finding {
 struct Survey {
     state: StoredState,
     versions: u64,
-    doubts: Doubts,
+    damaged_ranges: DamagedRanges,
 }
 
 /// Verifies every page and every checksum in the base of `data_directory`.
@@ -70,59 +72,64 @@ pub fn check(data_directory: &Path, inspection: &mut dyn Inspection) -> Result<S
     Ok(survey.state)
 }
 
-/// Refuses a file whose pages would mislead LMDB. An absent or empty one is about to be made.
-pub(crate) fn before_opening(path: &Path) -> Result<Doubts> {
+/// Fails if the file has damaged pages that would mislead LMDB. A missing or empty file is
+/// accepted, because LMDB is about to create it.
+pub(crate) fn before_opening(path: &Path) -> Result<DamagedRanges> {
     if !path.metadata().is_ok_and(|file| file.len() > 0) {
-        return Ok(Doubts::default());
+        return Ok(DamagedRanges::default());
     }
     let pages = Pages::open(path)?;
     let small = pages.file_bytes <= VERIFIED_AT_OPEN_BYTES;
     let mut first = None;
-    let survey =
-        survey(&pages, if small { &Table::NAMED } else { &[Table::State] }, &mut |found| {
-            if let Finding::Structure(damage) = found {
-                first.get_or_insert(damage);
-            }
-        });
-    first.map_or(Ok(survey.doubts), Err)
+    let tables: &[Table] = if small { &Table::NAMED } else { &[Table::State] };
+    let survey = survey(&pages, tables, &mut |found| {
+        if let Finding::Structure(damage) = found {
+            first.get_or_insert(damage);
+        }
+    });
+    first.map_or(Ok(survey.damaged_ranges), Err)
 }
 
-fn survey(pages: &Pages, tables: &[Table], tell: &mut dyn FnMut(Finding)) -> Survey {
-    let (mut walk, mut survey) = (Walk::new(pages), Survey::default());
-    claim_free_pages(pages, &mut walk, tell);
+fn survey(pages: &Pages, tables: &[Table], report: &mut dyn FnMut(Finding)) -> Survey {
+    let mut walk = Walk::new(pages);
+    let mut survey = Survey::default();
+    claim_free_pages(pages, &mut walk, report);
     let mut roots = Vec::new();
     let listed = walk.tree(Table::Tables, pages.meta.tables, &mut |event| {
-        roots.extend(entry(event, tell).map(|it| (it.key.to_vec(), Tree::parse(it.value, 0))));
+        if let Some(found) = entry(event, report) {
+            roots.push((found.key.to_vec(), Tree::parse(found.value, 0)));
+        }
     });
     // A new file has no tables until its first transaction.
     for &table in tables.iter().filter(|_| listed && !roots.is_empty()) {
         let root = roots.iter().find(|(name, _)| name == table.name().as_bytes());
         let Some(&(_, Some(tree))) = root else {
             let why = format!("table \"{}\" has no valid root", table.name());
-            tell(Finding::Structure(damaged(why)));
+            report(Finding::Structure(damaged(why)));
             continue;
         };
         let mut last_named = None;
         walk.tree(table, tree, &mut |event| {
-            let Some(found) = entry(event, tell) else { return };
+            let Some(found) = entry(event, report) else { return };
             if !survey.take(table, &found) && last_named.replace(found.page) != Some(found.page) {
                 let fault = format!("has a wrong checksum{}", owner(table, found.key));
                 let damage = pages.damage_at(found.page, table.name(), &fault);
-                // With its key damaged, an entry of `state` would pass for one never written.
+                // Damage in `state` is fatal, because an entry with a damaged key would look as if
+                // it had never been written.
                 let vital = table == Table::State;
-                tell(if vital { Finding::Structure(damage) } else { Finding::Checksum(damage) });
+                report(if vital { Finding::Structure(damage) } else { Finding::Checksum(damage) });
             }
         });
     }
     survey
 }
 
-/// Passes on whatever is not an entry.
-fn entry<'a>(event: Event<'a>, tell: &mut dyn FnMut(Finding)) -> Option<Found<'a>> {
+/// Returns the entry in `event`. Any other kind of event is reported as a finding.
+fn entry<'a>(event: Event<'a>, report: &mut dyn FnMut(Finding)) -> Option<Found<'a>> {
     match event {
         Event::Entry(found) => return Some(found),
-        Event::BadPage(damage) => tell(Finding::Structure(damage)),
-        Event::Progress(bytes) => tell(Finding::Progress(bytes)),
+        Event::BadPage(damage) => report(Finding::Structure(damage)),
+        Event::Progress(bytes) => report(Finding::Progress(bytes)),
     }
     None
 }
@@ -135,42 +142,46 @@ fn owner(table: Table, key: &[u8]) -> String {
     format!(", in a row of database {database}, space {id}")
 }
 
-/// A wrong number here would have LMDB write over a page that is in use.
-fn claim_free_pages(pages: &Pages, walk: &mut Walk<'_>, tell: &mut dyn FnMut(Finding)) {
-    let (table, mut free) = (Table::FreeList, Vec::<PageNo>::new());
+/// Marks the pages on LMDB's free list as accounted for. A wrong page number on that list would
+/// make LMDB overwrite a page that is in use.
+fn claim_free_pages(pages: &Pages, walk: &mut Walk<'_>, report: &mut dyn FnMut(Finding)) {
+    let table = Table::FreeList;
+    let mut free = Vec::<PageNo>::new();
     let listed = walk.tree(table, pages.meta.free_list, &mut |event| {
-        let Some(found) = entry(event, tell) else { return };
-        // A count, and that many page numbers.
+        let Some(found) = entry(event, report) else { return };
+        // The value is a count, followed by that many page numbers.
         let mut words = found.value.as_chunks().0.iter().copied().map(u64::from_ne_bytes);
         match words.next().filter(|count| *count <= words.len() as u64) {
             Some(count) => free.extend(words.take(count as usize)),
             None => {
                 let damage = pages.damage_at(found.page, table.name(), "has an invalid list");
-                tell(Finding::Structure(damage));
+                report(Finding::Structure(damage));
             }
         }
     });
     for page in free {
         if let Err(fault) = walk.claim(page) {
-            tell(Finding::Structure(pages.damage_at(page, table.name(), &fault)));
+            report(Finding::Structure(pages.damage_at(page, table.name(), &fault)));
         }
     }
-    // LMDB does not write a page that it frees at once, so the last pages may be absent if free.
+    // LMDB never writes a page that it allocates and frees in one transaction. The last pages may
+    // therefore be missing from the file, provided that they are free.
     let mut absent = pages.count()..=pages.meta.last_page;
     if listed && absent.any(|page| !walk.is_claimed(page)) {
-        let (has, wanted) = (pages.file_bytes, pages.offset_of(pages.meta.last_page + 1));
-        tell(Finding::Structure(damaged(format_args!("it has {has} bytes instead of {wanted}"))));
+        let has = pages.file_bytes;
+        let wanted = pages.offset_of(pages.meta.last_page + 1);
+        report(Finding::Structure(damaged(format_args!("it has {has} bytes instead of {wanted}"))));
     }
 }
 
 impl Survey {
-    /// Returns whether the entry's checksum holds.
+    /// Records an entry, and returns whether its checksum is valid.
     fn take(&mut self, table: Table, found: &Found<'_>) -> bool {
         let body = verified(found.key, found.value).ok();
         match (table, found.key, body) {
             (Table::Versions, key, _) => {
                 self.versions += 1;
-                self.doubts.pass(key, body.is_some());
+                self.damaged_ranges.record(key, body.is_some());
             }
             (Table::State, CHECKPOINT, Some(body)) => self.state.checkpoint = Some(body.to_vec()),
             (Table::State, HIGH_WATER, Some(body)) => {
@@ -182,27 +193,32 @@ impl Survey {
     }
 }
 
-/// Where versions with a wrong checksum lie. The damage may be in the key, and then a search for the
-/// true key would find nothing and notice nothing. That key is between its sound neighbours'.
+/// The key ranges that contain a version with a wrong checksum.
+///
+/// The damage may be in the key itself, and then a search for the true key would find nothing and
+/// report no error. The true key must lie between the keys of the two intact neighbours, so reads
+/// of that whole range fail.
 #[derive(Default)]
-pub(crate) struct Doubts {
-    /// In order.
-    gaps: Vec<Gap>,
+pub(crate) struct DamagedRanges {
+    /// The ranges, in key order.
+    ranges: Vec<DamagedRange>,
     last_sound: Vec<u8>,
 }
 
-struct Gap {
+struct DamagedRange {
     after: Vec<u8>,
     before: Option<Vec<u8>>,
 }
 
-impl Doubts {
-    /// Takes each version's key, in order.
-    fn pass(&mut self, key: &[u8], sound: bool) {
-        let open = self.gaps.last_mut().filter(|gap| gap.before.is_none());
+impl DamagedRanges {
+    /// Records whether a version is intact. Call it for every version, in key order.
+    fn record(&mut self, key: &[u8], sound: bool) {
+        let open = self.ranges.last_mut().filter(|range| range.before.is_none());
         match (open, sound) {
-            (Some(gap), true) => gap.before = Some(key.to_vec()),
-            (None, false) => self.gaps.push(Gap { after: self.last_sound.clone(), before: None }),
+            (Some(range), true) => range.before = Some(key.to_vec()),
+            (None, false) => {
+                self.ranges.push(DamagedRange { after: self.last_sound.clone(), before: None })
+            }
             _ => {}
         }
         if sound {
@@ -211,14 +227,15 @@ impl Doubts {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.gaps.is_empty()
+        self.ranges.is_empty()
     }
 
     /// Fails if the versions from `start` to `end` may include a damaged one.
     pub fn refuse(&self, start: &[u8], end: &[u8]) -> Result<()> {
-        let earlier = |gap: &Gap| gap.before.as_ref().is_some_and(|before| **before <= *start);
-        match self.gaps.get(self.gaps.partition_point(earlier)) {
-            Some(gap) if *gap.after < *end => Err(crate::base::damaged()),
+        let earlier =
+            |range: &DamagedRange| range.before.as_ref().is_some_and(|before| **before <= *start);
+        match self.ranges.get(self.ranges.partition_point(earlier)) {
+            Some(range) if *range.after < *end => Err(crate::base::damaged()),
             _ => Ok(()),
         }
     }

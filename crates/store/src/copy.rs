@@ -1,8 +1,9 @@
 //! A consistent copy of the base, taken while checkpoints go on.
 //!
-//! LMDB's own copy tells neither its size nor its checkpoint beforehand, and a backup needs both.
-//! So this does what that does: it saves the two root pages while no writer runs, and keeps a
-//! reader open so that no page they reach is reused while the rest of the file is read.
+//! A backup must know the size and the checkpoint of the copy in advance, and LMDB's own copy
+//! function reports neither. This module uses the same method as that function. It saves the two
+//! meta pages while no writer runs. It then keeps a read transaction open, so that no page they
+//! refer to is reused while the rest of the file is read.
 
 use std::fs::File;
 use std::io::{self, Read};

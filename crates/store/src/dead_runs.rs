@@ -1,20 +1,21 @@
 //! Runs of deleted keys that scans can step over.
 //!
-//! A queue's reader looks for the first row, behind every row that was taken since the last
-//! clean-up. The first scan to wade through those leaves a mark, and the next begin there.
+//! A table that is used as a queue has many deleted keys before its first row: one for each row
+//! taken since the last clean-up. The first scan to pass those keys starts to watch the range for
+//! writes. Later scans leave a mark where the first row is, and the scans after them begin there.
 
 use parking_lot::Mutex;
 use wakeline_types::{CommitNo, Result};
 
 use crate::{Key, KeyRange, WriteSet};
 
-/// Each commit looks at every run, so only the newest few are kept.
+/// Every commit checks every run, so only the newest few runs are kept.
 const RUNS_MAX: usize = 16;
 
 /// A scan that passes fewer deleted keys than this before its first row leaves no mark.
 pub(crate) const LONG_RUN_KEYS: usize = if cfg!(test) { 2 } else { 64 };
 
-/// No snapshot from `as_of` on has a row between its run's start and `end`.
+/// Records that snapshots at or after `as_of` see no row between the start of the run and `end`.
 #[derive(Clone)]
 struct Mark {
     as_of: CommitNo,
@@ -22,10 +23,12 @@ struct Mark {
 }
 
 struct Run {
-    /// From its start to the first key that any commit after `watched_after` has given a row.
+    /// The range from the start of the run to the first key under which a commit after
+    /// `watched_after` has written a row.
     unwritten: KeyRange,
     watched_after: CommitNo,
-    /// The older serves the statements that were already running when the newer was made.
+    /// The newer mark, then the older. The older mark serves statements whose snapshots were taken
+    /// before the newer mark was made.
     marks: [Mark; 2],
 }
 
@@ -39,24 +42,32 @@ struct Runs {
 pub(crate) struct DeadRuns(Mutex<Runs>);
 
 impl DeadRuns {
-    /// Cuts each run short at the first row that a commit puts in it, before that is visible.
+    /// Shortens each run to end at the first row that this commit writes in it. This must happen
+    /// before the commit becomes visible.
     pub fn publish(&self, commit: CommitNo, writes: &WriteSet, is_small: bool) -> Result<()> {
         let Runs { runs, published } = &mut *self.0.lock();
         *published = commit;
-        // A search of it could take any time.
-        runs.retain(|_| is_small);
+        // Searching a large write set could take unbounded time, so a large commit discards every
+        // run.
+        if !is_small {
+            runs.clear();
+        }
         for Run { unwritten, marks: [newer, older], .. } in runs {
             let mut ends = [&mut unwritten.end, &mut newer.end, &mut older.end];
             ends.sort();
             let range = KeyRange { start: unwritten.start.clone(), end: ends[2].clone() };
             if let Some(row) = writes.first_row_in(&range)? {
-                ends.into_iter().filter(|end| row < **end).for_each(|end| *end = row.clone());
+                for end in ends {
+                    if row < *end {
+                        *end = row.clone();
+                    }
+                }
             }
         }
         Ok(())
     }
 
-    /// The keys from `start` on that are known to have no row, if there are any.
+    /// Returns the range from `start` in which `snapshot` is known to see no row, if there is one.
     pub fn from(&self, start: &Key, snapshot: CommitNo) -> Option<KeyRange> {
         let runs = &self.0.lock().runs;
         let marks =
@@ -65,16 +76,18 @@ impl DeadRuns {
         (start < end).then(|| KeyRange { start: start.clone(), end: end.clone() })
     }
 
-    /// Notes that `snapshot` has no row in `scanned` before `first_row`.
+    /// Records that `snapshot` sees no row in `scanned` before `first_row`.
     pub fn note(&self, scanned: KeyRange, first_row: Key, snapshot: CommitNo) {
         let Runs { runs, published } = &mut *self.0.lock();
         match runs.iter_mut().find(|run| run.unwritten.start == scanned.start) {
-            // Of the commits that the scan did not see, some came before the watch began.
+            // The snapshot is older than the watch. A commit between the two could have written a
+            // row that neither the scan nor the watch saw, so no mark can be made.
             Some(run) if snapshot < run.watched_after => {}
             Some(run) => {
                 run.marks.swap(0, 1);
-                let end = first_row.min(std::mem::replace(&mut run.unwritten, scanned).end);
-                (run.marks[0], run.watched_after) = (Mark { as_of: snapshot, end }, *published);
+                let watched = std::mem::replace(&mut run.unwritten, scanned);
+                run.marks[0] = Mark { as_of: snapshot, end: first_row.min(watched.end) };
+                run.watched_after = *published;
             }
             None => {
                 let nothing = Mark { as_of: CommitNo::MAX, end: scanned.start.clone() };

@@ -1,12 +1,14 @@
-//! What earlier reads learnt of the keys that the base lacks. Rows mostly come in ascending order,
-//! and then one search of the base shows that none of their keys is taken.
+//! A writer's cache of key ranges that are empty in the base. Rows are mostly inserted in ascending
+//! order, and then a single search of the base shows that none of their keys is taken.
 
 use crate::{Key, Space};
 
-/// A table and its indexes have neighbouring ids, and so each a gap of its own.
+/// The number of gaps that are cached. A table and its indexes have neighbouring ids, so each gets
+/// an entry of its own.
 const SPACES: usize = 4;
 
-/// The base had no key from `start` up to `end`, when it had taken this many folds.
+/// A range from `start` up to `end` in which the base had no key. It is valid only while the
+/// store's count of folds equals `folds`.
 struct Gap {
     folds: u64,
     start: Key,

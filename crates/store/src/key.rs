@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use wakeline_types::Oid;
 
-/// The longest key of a row. LMDB allows 1,982 bytes, which must also hold our prefixes.
+/// The maximum length of a row key. LMDB allows 1,982 bytes, which must also hold the store's
+/// prefixes.
 pub const MAX_KEY_BYTES: usize = 1900;
 pub(crate) const PREFIX_BYTES: usize = 8;
 
@@ -25,7 +26,7 @@ pub enum Class {
     Catalog,
 }
 
-/// What one horizon governs.
+/// The versions that one horizon governs: either the rows or the catalog of one database.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Scope {
     pub database: Oid,
@@ -34,7 +35,8 @@ pub struct Scope {
 
 impl Space {
     const CATALOG: Oid = Oid(0);
-    /// Holds tombstones that stand for whole spaces. One for this space stands for the database.
+    /// The space of tombstones, each of which retires (drops) a whole space. The tombstone for this
+    /// space itself retires the whole database.
     const RETIRED: Oid = Oid(u32::MAX);
 
     /// A database's catalog objects, keyed by their ids.
@@ -56,7 +58,7 @@ impl Space {
         Key(bytes)
     }
 
-    /// Deleting this key makes the whole space dead as of that commit.
+    /// The key of this space's tombstone. A commit that deletes this key drops the whole space.
     pub fn retirement(self) -> Key {
         Space::whole(self.database).key(&self.id.0.to_be_bytes())
     }
@@ -66,12 +68,15 @@ impl Space {
         Space { database: word(0), id: word(1) }
     }
 
-    /// The key prefix that `key` retires, if it is a retirement.
+    /// If `key` is a tombstone, returns the prefix of the keys that it retires.
     pub(crate) fn retired_by(key: &[u8]) -> Option<Vec<u8>> {
-        (Space::of(key).id == Space::RETIRED).then(|| {
-            let (database, space) = (&key[..4], &key[PREFIX_BYTES..]);
-            [database, if space == Space::RETIRED.0.to_be_bytes() { &[] } else { space }].concat()
-        })
+        if Space::of(key).id != Space::RETIRED {
+            return None;
+        }
+        let database = &key[..4];
+        let space = &key[PREFIX_BYTES..];
+        let is_whole_database = space == Space::RETIRED.0.to_be_bytes();
+        Some([database, if is_whole_database { &[] } else { space }].concat())
     }
 
     pub fn scope(self) -> Scope {
@@ -80,11 +85,11 @@ impl Space {
     }
 }
 
-/// A row's full key. Short ones, the usual kind, need no allocation.
+/// A row's full key. Most keys are short enough to need no allocation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Key(SmallVec<[u8; 24]>);
 
-// A derived order would compare a byte at a time.
+// This compares slices, because a derived `Ord` would compare one byte at a time.
 impl Ord for Key {
     #[inline]
     fn cmp(&self, other: &Key) -> Ordering {
@@ -108,7 +113,7 @@ impl Key {
         &self.0[PREFIX_BYTES..]
     }
 
-    /// The first byte string after all that begin with this one.
+    /// The smallest byte string that sorts after every string with this key as its prefix.
     pub(crate) fn past_prefix(mut self) -> Key {
         while self.0.last() == Some(&u8::MAX) {
             self.0.pop();
@@ -129,7 +134,7 @@ impl Deref for Key {
     }
 }
 
-/// The keys from `start` up to, but without, `end`.
+/// The keys from `start` (inclusive) to `end` (exclusive).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyRange {
     pub(crate) start: Key,
@@ -139,7 +144,8 @@ pub struct KeyRange {
 impl KeyRange {
     /// The keys of `space` that begin with `prefix`.
     pub fn with_prefix(space: Space, prefix: &[u8]) -> KeyRange {
-        // No stored key is longer, and LMDB refuses to seek to what it could not store.
+        // Truncate the prefix, because LMDB refuses to seek to a key that is too long to store. The
+        // truncated prefix is still longer than any stored key, so it matches nothing.
         let start = space.key(&prefix[..prefix.len().min(MAX_KEY_BYTES + 1)]);
         KeyRange { end: start.clone().past_prefix(), start }
     }

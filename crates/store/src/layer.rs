@@ -1,7 +1,8 @@
 //! Versions in memory, sorted by key.
 //!
-//! The keys are in sorted leaves under one sorted list, which is enough for a layer's bounded size.
-//! Unlike `BTreeMap`, that compares integers and not bytes, and takes ascending keys with no search.
+//! This is a two-level B-tree: a sorted list of sorted leaves, which is enough for a layer's
+//! bounded size. Unlike `BTreeMap`, it compares key prefixes as integers, and inserts ascending
+//! keys without a search.
 
 use std::cmp::Ordering;
 
@@ -12,10 +13,10 @@ use crate::chains::{Chains, VersionNo};
 use crate::version::Entry;
 
 const LEAF_KEYS: usize = if cfg!(test) { 4 } else { 256 };
-/// A leaf is between half full and full.
+/// The estimated memory for each key. Leaves are between half full and full.
 const BYTES_FOR_A_KEY: usize = size_of::<Node>() * 3 / 2;
 
-/// A key's first bytes, padded with zeros: its space, and all of a `bigint`.
+/// The first 16 bytes of a key, padded with zeros. They cover the space and a whole `bigint` key.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Head([u64; 2]);
 
@@ -38,14 +39,14 @@ struct Node {
     newest: VersionNo,
 }
 
-/// Never empty.
+/// A sorted group of keys. A leaf is never empty.
 struct Leaf {
-    /// Its first key, where a search of the list finds it without a cache miss.
+    /// A copy of `nodes[0]`, so that a search of the list of leaves does not miss the CPU cache.
     first: Node,
     nodes: Vec<Node>,
 }
 
-/// Where a key is, or would go.
+/// The position of a key, or the position at which it would be inserted.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     leaf: usize,
@@ -53,45 +54,48 @@ struct Place {
 }
 
 #[derive(Default)]
-pub(crate) struct Sorted {
+pub(crate) struct SortedVersions {
     chains: Chains,
     leaves: SmallVec<[Leaf; 1]>,
     keys: usize,
     /// The leaf that was last written to, where the next key most likely belongs.
-    busy_leaf: usize,
+    last_written_leaf: usize,
 }
 
-impl Sorted {
-    /// Its stamp must be above every earlier one for its key.
+impl SortedVersions {
+    /// Adds a version. Its stamp must be greater than that of every earlier version of its key.
     pub fn push(&mut self, entry: Entry<'_>) {
         match self.search(entry.key) {
             Ok(Place { leaf, index }) => {
                 let node = &mut self.leaves[leaf].nodes[index];
                 node.newest = self.chains.push(entry, Some(node.newest));
-                self.busy_leaf = leaf;
+                self.last_written_leaf = leaf;
             }
             Err(place) => {
                 let Place { leaf, index } = self.make_room(place);
                 let node =
                     Node { head: Head::of(entry.key), newest: self.chains.push(entry, None) };
-                (self.busy_leaf, self.keys) = (leaf, self.keys + 1);
+                self.last_written_leaf = leaf;
+                self.keys += 1;
                 match self.leaves.get_mut(leaf).filter(|leaf| leaf.nodes.len() < LEAF_KEYS) {
                     Some(leaf) => {
                         leaf.nodes.insert(index, node);
                         leaf.first = leaf.nodes[0];
                     }
                     None => {
-                        self.busy_leaf = self.leaves.len().min(leaf + 1);
+                        self.last_written_leaf = self.leaves.len().min(leaf + 1);
                         let mut nodes = Vec::with_capacity(self.keys.clamp(4, LEAF_KEYS));
                         nodes.push(node);
-                        self.leaves.insert(self.busy_leaf, Leaf { first: node, nodes });
+                        self.leaves.insert(self.last_written_leaf, Leaf { first: node, nodes });
                     }
                 }
             }
         }
     }
 
-    /// Halves a full leaf, unless keys are being added in order at its end: then they start a new one.
+    /// Splits the leaf at `place` if it is full, and returns where the key now belongs. A leaf is
+    /// not split while keys are being appended to it in order, because the caller then starts a new
+    /// leaf.
     fn make_room(&mut self, place @ Place { leaf, index }: Place) -> Place {
         const HALF: usize = LEAF_KEYS / 2;
         let Some(Leaf { nodes, .. }) = self.leaves.get_mut(leaf) else { return place };
@@ -107,22 +111,24 @@ impl Sorted {
 
     #[inline]
     fn search(&self, key: &[u8]) -> Result<Place, Place> {
-        let (head, leaves) = (Head::of(key), &self.leaves[..]);
+        let head = Head::of(key);
+        let leaves = &self.leaves[..];
         let compare = |node: &Node| match node.head.cmp(&head) {
             Ordering::Equal => self.chains.entry(node.newest).key.cmp(key),
             unequal => unequal,
         };
         let starts_by_key = |leaf: &Leaf| compare(&leaf.first).is_le();
-        let leaf = match leaves.get(self.busy_leaf..).unwrap_or_default() {
+        let leaf = match leaves.get(self.last_written_leaf..).unwrap_or_default() {
             [] => return Err(Place::default()),
             [busy, later @ ..]
                 if starts_by_key(busy) && !later.first().is_some_and(starts_by_key) =>
             {
-                self.busy_leaf
+                self.last_written_leaf
             }
             _ => leaves.partition_point(starts_by_key).saturating_sub(1),
         };
-        let (nodes, at) = (&leaves[leaf].nodes, |index| Place { leaf, index });
+        let nodes = &leaves[leaf].nodes;
+        let at = |index| Place { leaf, index };
         match nodes.last().is_some_and(|last| compare(last).is_lt()) {
             true => Err(at(nodes.len())),
             false => nodes.binary_search_by(compare).map(at).map_err(at),
@@ -132,7 +138,8 @@ impl Sorted {
     pub fn clear(&mut self) {
         self.chains.clear();
         self.leaves.clear();
-        (self.keys, self.busy_leaf) = (0, 0);
+        self.keys = 0;
+        self.last_written_leaf = 0;
     }
 
     pub fn bytes(&self) -> usize {
@@ -153,7 +160,7 @@ impl Sorted {
         self.chains.up_to(self.find(key)?, up_to)
     }
 
-    /// Newest first.
+    /// Iterates over the versions of `key`, newest first.
     #[inline]
     pub fn all_of<'a>(&'a self, key: &[u8]) -> impl Iterator<Item = Entry<'a>> + use<'a> {
         self.find(key).into_iter().flat_map(|newest| self.chains.from(newest))
@@ -174,7 +181,8 @@ impl Sorted {
         leaves.map(|node| node.newest)
     }
 
-    /// For each key, its newest version up to a stamp, if it has one.
+    /// Iterates over the keys in `range`, each with its newest version up to the stamp `up_to`, if
+    /// it has one.
     pub fn newest_in<'a>(
         &'a self,
         range: &KeyRange,
@@ -184,7 +192,7 @@ impl Sorted {
         self.range(range).map(move |newest| (chains.entry(newest).key, chains.up_to(newest, up_to)))
     }
 
-    /// Each key, with its versions from the newest.
+    /// Iterates over the keys in `range`, each with all of its versions, newest first.
     pub fn all_in<'a>(
         &'a self,
         range: &KeyRange,
@@ -204,22 +212,23 @@ mod tests {
     #[test]
     fn keys_in_any_order_and_of_any_length_read_as_from_a_sorted_map() {
         for seed in 0..40 {
-            let mut dice = fastrand::Rng::with_seed(seed);
-            let (mut sorted, mut model) = (Sorted::default(), BTreeMap::<_, Vec<u64>>::new());
-            // Long enough, in some runs, that only the bytes past the head tell keys apart.
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (mut sorted, mut model) =
+                (SortedVersions::default(), BTreeMap::<_, Vec<u64>>::new());
+            // For some seeds the shared prefix is so long that the keys differ only beyond their
+            // `Head`.
             let shared = vec![1; [1, 8, 14, 30][seed as usize % 4]];
             let key_of =
                 |n: u16| [&shared, &n.to_be_bytes()[..], &[0; 2][..n as usize % 3]].concat();
             for stamp in 1..500 {
-                let number =
-                    [stamp, 500 - stamp, dice.u16(..500), dice.u16(..3)][seed as usize / 10];
+                let number = [stamp, 500 - stamp, rng.u16(..500), rng.u16(..3)][seed as usize / 10];
                 let (key, value) = (&key_of(number), &vec![stamp as u8; stamp as usize]);
                 sorted.push(Entry { key, stamp: stamp.into(), op: Op::Update, value });
                 model.entry(key.clone()).or_default().push(stamp.into());
             }
             for _ in 0..100 {
-                let ([start, end], up_to) =
-                    ([0; 2].map(|_| key_of(dice.u16(..510))), dice.u64(..500));
+                let [start, end] = [0; 2].map(|_| key_of(rng.u16(..510)));
+                let up_to = rng.u64(..500);
                 let visible = |stamps: &Vec<u64>| stamps.iter().copied().rfind(|it| *it <= up_to);
                 let range = KeyRange { start: Key::new(&start), end: Key::new(&end) };
                 let stamp_of = |entry: Entry<'_>| {
@@ -230,7 +239,7 @@ mod tests {
                 let found =
                     sorted.newest_in(&range, up_to).map(|(key, it)| (key, it.map(stamp_of)));
                 assert!(found.rev().eq(within.map(|(key, all)| (&key[..], visible(all))).rev()));
-                let (key, stamps) = dice.choice(&model).unwrap();
+                let (key, stamps) = rng.choice(&model).unwrap();
                 assert_eq!(sorted.newest(key, up_to).map(stamp_of), visible(stamps), "seed {seed}");
                 assert!(sorted.all_of(key).map(stamp_of).eq(stamps.iter().rev().copied()));
             }

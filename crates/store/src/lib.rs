@@ -1,18 +1,22 @@
-//! Row versions. A read merges a few layers: a transaction's own [`WriteSet`], the recent commits
-//! in memory, sealed layers, and the base in LMDB. Checkpoints fold sealed layers into the base.
+//! Multi-version row storage. A read merges several layers, from newest to oldest: the
+//! transaction's own [`WriteSet`], the recent commits in memory, the sealed layers, and the base in
+//! LMDB. A checkpoint seals the layers, so that they take no more commits, and folds (merges) them
+//! into the base.
 //!
-//! The store knows keys and bytes. Transactions, the log and what may be removed are its caller's.
+//! The store knows only keys and bytes. Its caller manages transactions and the log, and decides
+//! which versions may be removed.
 //!
 //! Invariants:
-//! - Layers are ordered: every commit in one is newer than every commit in the next.
-//! - Within a [`Space`], no key is a prefix of another, so a version suffix keeps their order.
-//! - A layer leaves the list only after the base holds it. Readers take the list first and open
-//!   the base second, so they miss nothing.
-//! - Folding and cleaning are idempotent: a crash at any batch is mended by doing them again.
+//! - Layers are ordered: every commit in a layer is newer than every commit in the next layer.
+//! - Within a [`Space`], no key is a prefix of another, so appending a commit number to the keys
+//!   does not change their order.
+//! - A layer leaves the list only after the base holds its contents. Readers copy the list first
+//!   and open the base second, so they miss no version.
+//! - Folding and clean-up are idempotent. After a crash between batches, they are simply run again.
 //!
-//! Lock order: the list of layers, one layer's contents, the runs of deleted keys.
-//! The newest layer is never held
-//! across a read of the base, which may wait for the disk while a commit waits for that layer.
+//! Lock order: the list of layers, then one layer's contents, then the runs of deleted keys. The
+//! newest layer's lock is never held across a read of the base, because that read may wait for the
+//! disk while a commit waits for the lock.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
@@ -21,12 +25,12 @@ mod chains;
 mod check;
 mod copy;
 mod dead_runs;
+mod disk_full;
 mod fold;
 mod gap;
 mod key;
 mod layer;
 mod merge;
-mod room;
 mod run;
 mod scan;
 mod store;

@@ -5,7 +5,7 @@ use wakeline_types::Result;
 use crate::Direction;
 use crate::version::Entry;
 
-/// Entries in key order. Those of one key are adjacent, in any order.
+/// Entries in key order. The entries of one key are adjacent, in any order.
 pub(crate) type Source<'a> = Box<dyn Iterator<Item = Result<Entry<'a>>> + 'a>;
 
 pub(crate) fn directed<'a>(
@@ -19,7 +19,7 @@ pub(crate) fn directed<'a>(
 }
 
 pub(crate) struct Merge<'a> {
-    /// Each unfinished source with its next entry, the one whose turn it is last.
+    /// Each unfinished source with its next entry, sorted so that the entry to return next is last.
     heads: Vec<(Entry<'a>, Source<'a>)>,
     direction: Direction,
     group: Vec<Entry<'a>>,
@@ -35,7 +35,8 @@ impl<'a> Merge<'a> {
         Ok(merge)
     }
 
-    /// Searches from the end, as a source usually gives many keys in a row.
+    /// Takes the next entry from `source`, and puts both into `heads`. The search starts from the
+    /// end, because one source usually supplies many consecutive keys.
     fn advance(&mut self, mut source: Source<'a>) -> Result<()> {
         if let Some(entry) = source.next().transpose()? {
             let later = self
@@ -47,7 +48,7 @@ impl<'a> Merge<'a> {
         Ok(())
     }
 
-    /// Every entry of the next key.
+    /// Returns all the entries of the next key.
     pub fn next_key(&mut self) -> Result<Option<&mut [Entry<'a>]>> {
         self.group.clear();
         while let Some((entry, source)) = self

@@ -1,5 +1,5 @@
-//! Sorted versions in unlinked temporary files. They are mapped, so they cost page cache and no
-//! heap, and a crash leaves nothing behind.
+//! Sorted runs of versions in unlinked temporary files. The files are mapped, so they use page
+//! cache and no heap. They are unlinked, so a crash leaves nothing behind.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -12,12 +12,13 @@ use wakeline_types::{IoContext, Result, disk};
 use crate::version::Entry;
 use crate::{Key, KeyRange, Op};
 
-/// Bounds the index and filter that are held in memory while a piece is written.
+/// The size at which a run starts a new file. It bounds the offsets and fingerprints that are held
+/// in memory while a file is written.
 const PIECE_BYTES: usize = 32 << 20;
-/// Sixteen bits a key: about one false hit in two hundred.
+/// The Bloom filter has 16 bits for each key, which gives about one false positive in 200.
 const KEYS_PER_FILTER_WORD: usize = 4;
 
-/// A key's hash, for the filters.
+/// A key's hash, for the Bloom filters.
 #[derive(Clone, Copy)]
 pub(crate) struct Fingerprint(u64);
 
@@ -36,7 +37,7 @@ impl Fingerprint {
     }
 }
 
-/// One file: entries, then each one's offset, then a Bloom filter.
+/// One file of a run. It holds the entries, then the offset of each entry, then a Bloom filter.
 struct Piece {
     map: Mmap,
     count: usize,
@@ -56,8 +57,10 @@ impl Piece {
 
     fn entry(&self, index: usize) -> Result<Entry<'_>> {
         let mut input = self.input(index);
-        let (key, stamp) = (input.bytes()?, input.varint()?);
-        Ok(Entry { key, stamp, op: Op::from_byte(input.byte()?)?, value: input.bytes()? })
+        let key = input.bytes()?;
+        let stamp = input.varint()?;
+        let op = Op::from_byte(input.byte()?)?;
+        Ok(Entry { key, stamp, op, value: input.bytes()? })
     }
 
     fn may_hold(&self, fingerprint: Fingerprint) -> bool {
@@ -77,25 +80,26 @@ impl Piece {
     }
 }
 
-/// Pieces whose keys ascend and do not overlap. Never empty.
+/// A sorted run: one or more pieces whose key ranges ascend and do not overlap.
 pub(crate) struct Run {
     pieces: Vec<Piece>,
-    /// How many rounds of merging made it.
+    /// The number of rounds of merging that produced this run.
     pub level: u32,
 }
 
 impl Run {
-    /// `None` if there are no entries.
+    /// Writes `entries`, which must be in key order, as a run. Returns `None` if there are none.
     pub fn write<'a>(
         directory: &Path,
         level: u32,
         entries: impl Iterator<Item = Result<Entry<'a>>>,
     ) -> Result<Option<Run>> {
-        let (mut pieces, mut entries) = (Vec::new(), entries.peekable());
+        let mut pieces = Vec::new();
+        let mut entries = entries.peekable();
         while entries.peek().is_some() {
             let mut writer = PieceWriter::new(directory)?;
             let mut last_key: &[u8] = &[];
-            // A key's versions stay in one piece, so a lookup opens only one.
+            // All versions of a key go in the same piece, so that a lookup searches only one piece.
             while let Some(entry) = entries.next_if(|next| {
                 writer.written < PIECE_BYTES || next.as_ref().is_ok_and(|next| next.key == last_key)
             }) {
@@ -108,7 +112,8 @@ impl Run {
         Ok((!pieces.is_empty()).then_some(Run { pieces, level }))
     }
 
-    /// Takes `later` if all its keys follow ours, as in a sorted load, which then never merges.
+    /// Appends `later` to this run if all of its keys come after this run's keys. Otherwise returns
+    /// `later` to the caller. A sorted load always appends, and so never has to merge runs.
     pub fn extend(&mut self, later: Run) -> Option<Run> {
         if !self.ends_before(later.pieces[0].key(0)) {
             return Some(later);

@@ -1,4 +1,5 @@
-//! Range reads. Each batch takes its locks anew and seeks again, so a slow reader holds nothing.
+//! Range scans. Each batch takes its locks and seeks afresh, so a slow reader holds no lock between
+//! batches.
 
 use wakeline_types::{CommitNo, Result, world};
 
@@ -9,7 +10,7 @@ use crate::store::Layer;
 use crate::version::Entry;
 use crate::{Key, KeyRange, Op, Store, View};
 
-/// Batches start small for the sake of `LIMIT 1`, and grow.
+/// The first batch is small so that `LIMIT 1` is cheap. Later batches grow.
 const FIRST_BATCH_KEYS: usize = 16;
 const MAX_BATCH_KEYS: usize = 2048;
 const MAX_BATCH_BYTES: usize = 1 << 20;
@@ -47,7 +48,8 @@ pub struct Row<'a> {
 #[derive(Default)]
 struct Batch {
     bytes: Vec<u8>,
-    /// Where each one's key starts, its value starts and it ends; then its stamp and op.
+    /// For each entry: the offsets of its key, its value and its end in `bytes`; its stamp; and its
+    /// op.
     entries: Vec<([usize; 3], u64, Op)>,
 }
 
@@ -81,34 +83,36 @@ pub struct Scan {
     rows: Batch,
     next_row: usize,
     recent: Batch,
-    /// Until a forward scan finds a row: its whole range, and how many keys it has passed.
+    /// The scan's whole range, and the number of keys that it has passed. This is kept only until a
+    /// forward scan finds its first row, so that the scan can record a run of deleted keys.
     opening: Option<(KeyRange, usize)>,
 }
 
 impl Scan {
     pub fn new(range: KeyRange, direction: Direction) -> Scan {
-        let (rows, recent) = Default::default();
         Scan {
             opening: (direction == Direction::Forward).then(|| (range.clone(), 0)),
             remaining: range,
             direction,
             batch_keys: FIRST_BATCH_KEYS,
-            rows,
+            rows: Batch::default(),
             next_row: 0,
-            recent,
+            recent: Batch::default(),
         }
     }
 
-    /// Whether [`next_row`](Self::next_row) has nothing left although the range has.
+    /// Whether the current batch is used up while part of the range is still unread.
     pub fn needs_batch(&self) -> bool {
         self.next_row == self.rows.entries.len() && !self.remaining.is_empty()
     }
 
-    /// The next row of the batch in hand.
+    /// Returns the next row of the current batch.
     pub fn next_row(&mut self) -> Option<Row<'_>> {
-        let index = Some(self.next_row).filter(|index| *index < self.rows.entries.len())?;
+        if self.next_row >= self.rows.entries.len() {
+            return None;
+        }
+        let entry = self.rows.get(self.next_row);
         self.next_row += 1;
-        let entry = self.rows.get(index);
         Some(Row {
             key: &entry.key[PREFIX_BYTES..],
             commit: CommitNo(entry.stamp),
@@ -116,11 +120,14 @@ impl Scan {
         })
     }
 
-    /// Does a bounded amount of work, which may find no row.
+    /// Reads the next batch. The work is bounded, so a batch may have no rows although the range
+    /// has more.
     pub fn read_batch(&mut self, store: &Store, view: View<'_>) -> Result<()> {
         let Some((whole, passed)) = self.opening.take() else {
             return self.merge_batch(store, view).map(drop);
         };
+        // Runs of deleted keys describe committed data, so they apply only to a range in which the
+        // reader has not written.
         let is_as_committed = |range: &KeyRange| {
             view.own.map_or(Ok(true), |(set, _)| set.read().touches(range).map(|touches| !touches))
         };
@@ -145,9 +152,11 @@ impl Scan {
         Ok(())
     }
 
-    /// Returns how many keys came before the first row.
+    /// Merges all layers into the next batch of rows. Returns the number of keys that it passed
+    /// before the first row.
     fn merge_batch(&mut self, store: &Store, view: View<'_>) -> Result<usize> {
-        let (direction, snapshot) = (self.direction, view.snapshot.0);
+        let direction = self.direction;
+        let snapshot = view.snapshot.0;
         let layers = store.layers();
         let (range, rest) = self.copy_recent(&layers[0], snapshot);
         let sealed: Vec<_> = layers[1..].iter().map(|layer| layer.read()).collect();
@@ -169,7 +178,8 @@ impl Scan {
         let mut merge = Merge::new(sources, direction)?;
         self.rows.clear();
         self.next_row = 0;
-        let (mut keys_left, mut passed) = (self.batch_keys, 0);
+        let mut keys_left = self.batch_keys;
+        let mut passed = 0;
         self.batch_keys = MAX_BATCH_KEYS.min(self.batch_keys * 4);
         while let Some(versions) = merge.next_key()? {
             let visible = |entry: &&Entry<'_>| {
@@ -190,8 +200,8 @@ impl Scan {
         Ok(passed)
     }
 
-    /// Copies a batch out of the layer that commits write to. Returns the range that the copy
-    /// covers, and the range after that.
+    /// Copies a batch out of the layer that commits write to, so that its lock is not held while
+    /// the base is read. Returns the range that the copy covers, and the rest of the scan's range.
     fn copy_recent(&mut self, layer: &Layer, snapshot: u64) -> (KeyRange, KeyRange) {
         self.recent.clear();
         if let Layer::Commits(commits) = layer {
@@ -204,7 +214,9 @@ impl Scan {
                     keys.next_back()
                 };
                 let Some((key, version)) = next else { break };
-                version.into_iter().for_each(|version| self.recent.push(version));
+                if let Some(version) = version {
+                    self.recent.push(version);
+                }
                 if count == self.batch_keys || self.recent.bytes.len() >= MAX_BATCH_BYTES {
                     return self.direction.split(&self.remaining, key);
                 }

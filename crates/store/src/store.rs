@@ -8,18 +8,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::{RwLock, RwLockReadGuard};
 use wakeline_types::{CommitNo, Lsn, Oid, Result, disk, world};
 
-use crate::base::{Base, InBase, Sought};
+use crate::base::{Base, InBase, SeekResult};
 use crate::dead_runs::DeadRuns;
 use crate::key::PREFIX_BYTES;
-use crate::layer::Sorted;
+use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source};
 use crate::version::Entry;
 use crate::{
     BaseCopy, Direction, Gaps, Horizons, Key, KeyRange, MAX_KEY_BYTES, Op, SharedWriteSet, Space,
-    Stamp, Version, WriteSet, room,
+    Stamp, Version, WriteSet, disk_full,
 };
 
-/// The store's directory and its one lasting file, inside a data directory.
+/// The store's directory and its only persistent file, relative to the data directory.
 pub const DIRECTORY: &str = "base";
 pub const DATA_FILE: &str = "base/data.mdb";
 
@@ -27,10 +27,10 @@ pub const DATA_FILE: &str = "base/data.mdb";
 const COPIED_VERSIONS: usize = if cfg!(test) { 10 } else { 4096 };
 const COPIED_BYTES: usize = 2 << 20;
 
-/// Many small commits, stamped with their numbers.
+/// A layer that holds many small commits. Each version is stamped with its commit number.
 #[derive(Default)]
 pub(crate) struct Commits {
-    pub versions: Sorted,
+    pub versions: SortedVersions,
     killed: BTreeMap<Space, u64>,
 }
 
@@ -61,7 +61,8 @@ impl Layer {
     }
 }
 
-/// What a reader sees: the commits up to `snapshot`, under its own writes before a stamp.
+/// What a reader sees: the commits up to `snapshot`, overlaid with its own writes before a given
+/// stamp.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub snapshot: CommitNo,
@@ -82,20 +83,23 @@ pub struct Backlog {
     pub layers: usize,
 }
 
-/// The layers that held every unfolded commit at some moment, and no later one.
+/// The layers that held all unfolded commits when [`Store::seal`] was called. They hold no later
+/// commit.
 pub struct Sealed(Vec<Arc<Layer>>);
 
 pub struct Store {
     pub(crate) base: Base,
     directory: PathBuf,
-    /// Newest first. The first takes small commits, and no other changes.
+    /// The layers, newest first. Small commits are copied into the first layer. The others never
+    /// change.
     layers: RwLock<Arc<[Arc<Layer>]>>,
-    /// Counted once the base holds a fold, and before its layers leave the list.
+    /// The number of finished folds. It is incremented after the base holds a fold, and before the
+    /// folded layers leave the list.
     folds: AtomicU64,
     pub(crate) dead_runs: DeadRuns,
 }
 
-/// LMDB refuses to look for a key that it could not hold.
+/// Whether `key` is short enough for the base. LMDB refuses even to search for a longer key.
 fn can_be_stored(key: &Key) -> bool {
     key.len() <= PREFIX_BYTES + MAX_KEY_BYTES
 }
@@ -114,12 +118,13 @@ impl Store {
         })
     }
 
-    /// What the last finished fold was given to keep.
+    /// The checkpoint that the last finished [`fold`](Self::fold) stored.
     pub fn checkpoint(&self) -> Result<Option<Vec<u8>>> {
         self.base.checkpoint(&*self.base.read()?)
     }
 
-    /// The base reflects no log beyond this, and is consistent only once replay has reached it.
+    /// The high-water mark. The base holds nothing from log beyond this position, and is consistent
+    /// only once replay has reached it.
     pub fn high_water(&self) -> Result<Lsn> {
         self.base.high_water(&*self.base.read()?)
     }
@@ -128,13 +133,14 @@ impl Store {
         self.layers.read().clone()
     }
 
-    /// Call it after each write to `set`, holding no lock.
+    /// Moves `set` to temporary files if it has outgrown its memory limit. Call this after each
+    /// write to `set`, while holding no lock.
     pub fn spill_if_large(&self, set: &SharedWriteSet) -> Result<()> {
         WriteSet::spill_if_large(set, &self.directory)
     }
 
-    /// Adds a commit, in bounded time. The caller orders this with other commits and with
-    /// [`seal`](Self::seal), and never writes to `set` again.
+    /// Adds a commit to the store, in bounded time. The caller must serialize this with other
+    /// commits and with [`seal`](Self::seal), and must never write to `set` again.
     pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
         let writes = set.read();
         let small = writes.memory_versions() <= world::threshold(COPIED_VERSIONS)
@@ -153,17 +159,19 @@ impl Store {
         for write in
             writes.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, commit.0)?
         {
-            if let write @ Entry { stamp: 1.., .. } = write? {
+            let write = write?;
+            if write.stamp != Entry::UNSEEN {
                 recent.versions.push(write);
             }
         }
-        writes
-            .killed()
-            .for_each(|(space, count)| *recent.killed.entry(space).or_default() += count);
+        for (space, count) in writes.killed() {
+            *recent.killed.entry(space).or_default() += count;
+        }
         Ok(())
     }
 
-    /// Starts a new first layer, with `layer` behind it. Returns all but the new first.
+    /// Starts a new, empty first layer, and puts `layer` behind it. Returns every layer but the new
+    /// first.
     fn push_front(&self, layer: Option<Layer>) -> Vec<Arc<Layer>> {
         let mut layers = self.layers.write();
         let older = &layers[usize::from(layers[0].is_empty())..];
@@ -183,7 +191,9 @@ impl Store {
         }
     }
 
-    /// Who last wrote `key`, and how: a commit, visible or not, or else `own` before a stamp.
+    /// Finds the last write to `key`, and returns its commit number and op. The caller's `own`
+    /// writes before the given stamp come first, and are reported as [`CommitNo::MAX`]. Otherwise
+    /// the newest commit counts, whether or not it is visible yet.
     pub fn last_write(
         &self,
         key: &Key,
@@ -193,16 +203,17 @@ impl Store {
         let outline = |entry: Entry<'_>| (CommitNo(entry.stamp), entry.op);
         let found =
             self.unfolded(key, View { snapshot: CommitNo::MAX, own: Some(own) }, outline)?;
-        // After the layers: one that was missing from them is counted by now.
+        // Read the count after searching the layers. If a fold had removed a layer before that
+        // search, the count includes that fold, and so invalidates the cached gaps.
         let folds = self.folds.load(Ordering::Acquire);
         if found.is_some() || gaps.cover(key, folds) || !can_be_stored(key) {
             return Ok(found);
         }
         let txn = self.base.read()?;
         match self.base.seek(&txn, key, CommitNo::MAX)? {
-            Sought::Found(entry) => return Ok(Some(outline(entry))),
-            Sought::NothingBefore(next) => gaps.note(key, next, folds),
-            Sought::Absent => {}
+            SeekResult::Found(entry) => return Ok(Some(outline(entry))),
+            SeekResult::NothingBefore(next) => gaps.note(key, next, folds),
+            SeekResult::Absent => {}
         }
         Ok(None)
     }
@@ -238,7 +249,8 @@ impl Store {
 
     /// The databases that have anything in the base.
     pub fn folded_databases(&self) -> Result<Vec<Oid>> {
-        let (txn, mut databases) = (self.base.read()?, Vec::new());
+        let txn = self.base.read()?;
+        let mut databases = Vec::new();
         let mut from = 0u32;
         while let Some(pair) =
             self.base.versions.get_greater_than_or_equal_to(&txn, &from.to_be_bytes()).in_base()?
@@ -281,8 +293,8 @@ impl Store {
         Sealed(self.push_front(None))
     }
 
-    /// Moves `sealed` into the base, in batches. `high_water` goes in with the first, and
-    /// `checkpoint` with the last. Only one fold or clean-up may run at a time.
+    /// Moves `sealed` into the base, in batches. The first batch stores `high_water`, and the last
+    /// stores `checkpoint`. Only one fold or clean-up may run at a time.
     pub fn fold(
         &self,
         sealed: Sealed,
@@ -302,7 +314,7 @@ impl Store {
             }
         });
         let mut merge = Merge::new(sources.collect::<Result<_>>()?, Direction::Forward)?;
-        let explain = |error| room::explain(&self.base.path, error);
+        let explain = |error| disk_full::explain(&self.base.path, error);
         let mut txn = self.base.write(high_water)?;
         while self.base.fold_batch(&mut txn, &mut merge, horizons).map_err(explain)? {
             txn.commit().in_base().map_err(explain)?;
@@ -321,7 +333,7 @@ impl Store {
     pub fn clean_some(&self, horizons: &Horizons, high_water: Lsn) -> Result<bool> {
         for (scope, horizon) in horizons {
             let cleaned = self.base.clean_batch(*scope, *horizon, high_water);
-            if cleaned.map_err(|error| room::explain(&self.base.path, error))? {
+            if cleaned.map_err(|error| disk_full::explain(&self.base.path, error))? {
                 return Ok(true);
             }
         }
@@ -332,12 +344,18 @@ impl Store {
     pub fn dead_versions(&self, database: Oid) -> Result<HashMap<Space, u64>> {
         let mut counts = HashMap::new();
         for layer in self.layers().iter() {
-            let mut add = |(space, count): (Space, u64)| *counts.entry(space).or_default() += count;
+            let mut add = |space: Space, count: u64| *counts.entry(space).or_default() += count;
             match layer.read() {
                 LayerGuard::Commits(commits) => {
-                    commits.killed.clone().into_iter().for_each(&mut add)
+                    for (space, count) in &commits.killed {
+                        add(*space, *count);
+                    }
                 }
-                LayerGuard::Transaction(_, set) => set.killed().for_each(&mut add),
+                LayerGuard::Transaction(_, set) => {
+                    for (space, count) in set.killed() {
+                        add(space, count);
+                    }
+                }
             }
         }
         self.base.count_notes(database, &mut counts)?;

@@ -1,4 +1,5 @@
-//! The store against a model. Test builds spill and batch at tiny sizes, so every path runs.
+//! Tests the store against a model. Test builds spill and batch at tiny sizes, so that every code
+//! path runs.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -18,7 +19,8 @@ fn scan(
     direction: Direction,
     view: View<'_>,
 ) -> Vec<(Vec<u8>, Vec<u8>)> {
-    let (mut scan, mut rows) = (Scan::new(range, direction), Vec::new());
+    let mut scan = Scan::new(range, direction);
+    let mut rows = Vec::new();
     while scan.needs_batch() {
         scan.read_batch(store, view).unwrap();
         while let Some(row) = scan.next_row() {
@@ -32,9 +34,9 @@ fn contents(store: &Store, view: View<'_>) -> Model {
     scan(store, KeyRange::with_prefix(SPACE, &[]), Direction::Forward, view).into_iter().collect()
 }
 
-fn assert_reads(store: &Store, view: View<'_>, model: &Model, dice: &mut fastrand::Rng) {
+fn assert_reads(store: &Store, view: View<'_>, model: &Model, rng: &mut fastrand::Rng) {
     assert_eq!(&contents(store, view), model);
-    let (low, high) = (dice.u16(..300).to_be_bytes(), dice.u16(300..700).to_be_bytes());
+    let (low, high) = (rng.u16(..300).to_be_bytes(), rng.u16(300..700).to_be_bytes());
     let bound = |key: &[u8]| KeyRange::with_prefix(SPACE, key);
     let range = bound(&[]).from(bound(&low), true).to(bound(&high), false);
     let wanted = model
@@ -49,28 +51,24 @@ fn assert_reads(store: &Store, view: View<'_>, model: &Model, dice: &mut fastran
 }
 
 /// Makes random writes and savepoint rollbacks, to a write set and to `model` alike.
-fn random_transaction(
-    store: &Store,
-    model: &mut Model,
-    dice: &mut fastrand::Rng,
-) -> SharedWriteSet {
+fn random_transaction(store: &Store, model: &mut Model, rng: &mut fastrand::Rng) -> SharedWriteSet {
     let (set, mut savepoints) = (SharedWriteSet::default(), Vec::new());
-    let writes = [3, 3, 3, 40, 900][dice.usize(..5)];
+    let writes = [3, 3, 3, 40, 900][rng.usize(..5)];
     for stamp in (1..=writes).map(Stamp) {
-        match dice.u8(..100) {
+        match rng.u8(..100) {
             0 | 1 => savepoints.push((stamp, model.clone())),
             2 if !savepoints.is_empty() => {
-                savepoints.truncate(dice.usize(1..=savepoints.len()));
+                savepoints.truncate(rng.usize(1..=savepoints.len()));
                 let (from, saved) = savepoints.last().unwrap().clone();
                 set.write().undo(from, stamp);
                 *model = saved;
             }
             _ => {}
         }
-        let (key, value) = (dice.u16(..600).to_be_bytes(), dice.u32(..).to_be_bytes());
+        let (key, value) = (rng.u16(..600).to_be_bytes(), rng.u32(..).to_be_bytes());
         let op = match model.insert(key.to_vec(), value.to_vec()) {
             None => Op::Insert,
-            Some(_) if dice.bool() => Op::Update,
+            Some(_) if rng.bool() => Op::Update,
             Some(_) => model.remove(&key[..]).map(|_| Op::Delete).unwrap(),
         };
         set.write().put(SPACE.key(&key), stamp, op, if op == Op::Delete { &[] } else { &value });
@@ -87,7 +85,9 @@ fn checkpoint(store: &Store, horizon: u64) {
 
 fn commit(store: &Store, number: u64, op: Op, keys: impl IntoIterator<Item = Key>) {
     let set = SharedWriteSet::default();
-    keys.into_iter().for_each(|key| set.write().put(key, Stamp(1), op, b"recognisable"));
+    for key in keys {
+        set.write().put(key, Stamp(1), op, b"recognisable");
+    }
     store.publish(CommitNo(number), &set).unwrap();
 }
 
@@ -99,30 +99,30 @@ fn rows(count: u16) -> impl Iterator<Item = Key> {
 fn every_snapshot_at_or_after_the_horizon_reads_what_the_model_held() {
     for seed in 0..6 {
         println!("seed {seed}");
-        let (directory, mut dice) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
+        let (directory, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
         let store = Store::open(directory.path()).unwrap();
         let (mut history, mut horizon) = (vec![Model::new()], 0);
         for number in 1..40 {
             let mut model = history[number - 1].clone();
-            let set = random_transaction(&store, &mut model, &mut dice);
+            let set = random_transaction(&store, &mut model, &mut rng);
             let own = View { snapshot: CommitNo(number as u64 - 1), own: Some((&set, Stamp::MAX)) };
-            assert_reads(&store, own, &model, &mut dice);
+            assert_reads(&store, own, &model, &mut rng);
             assert_eq!(
                 contents(&store, View { own: Some((&set, Stamp(1))), ..own }),
                 history[number - 1]
             );
             store.publish(CommitNo(number as u64), &set).unwrap();
             history.push(model);
-            if dice.u8(..5) == 0 {
-                horizon = dice.usize(horizon..=number);
+            if rng.u8(..5) == 0 {
+                horizon = rng.usize(horizon..=number);
                 checkpoint(&store, horizon as u64);
             }
-            let snapshot = dice.usize(horizon..=number);
+            let snapshot = rng.usize(horizon..=number);
             assert_reads(
                 &store,
                 View::committed(CommitNo(snapshot as u64)),
                 &history[snapshot],
-                &mut dice,
+                &mut rng,
             );
         }
         checkpoint(&store, 39);
@@ -205,39 +205,34 @@ fn the_longest_key_can_be_folded_and_cleaned() {
 #[test]
 fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_snapshot() {
     for seed in 0..8 {
-        let (directory, mut dice) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
+        let (directory, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
         let store = Store::open(directory.path()).unwrap();
         let (mut history, mut next) = (vec![Model::new()], 0u16);
         for number in 1..600 {
             let (mut model, set) = (history[number - 1].clone(), SharedWriteSet::default());
             for stamp in
-                (1..=[1, 1, 2, 12][dice.usize(..3 + usize::from(number % 50 == 0))]).map(Stamp)
+                (1..=[1, 1, 2, 12][rng.usize(..3 + usize::from(number % 50 == 0))]).map(Stamp)
             {
-                let (key, op) = match (dice.u8(..40), model.keys().next()) {
-                    (0, _) => (dice.u16(..=next).to_be_bytes().to_vec(), Op::Update),
+                let (key, op) = match (rng.u8(..40), model.keys().next()) {
+                    (0, _) => (rng.u16(..=next).to_be_bytes().to_vec(), Op::Update),
                     (1..22, Some(first)) => (first.clone(), Op::Delete),
-                    _ => (
-                        {
-                            next += 1;
-                            next
-                        }
-                        .to_be_bytes()
-                        .to_vec(),
-                        Op::Insert,
-                    ),
+                    _ => {
+                        next += 1;
+                        (next.to_be_bytes().to_vec(), Op::Insert)
+                    }
                 };
                 set.write().put(SPACE.key(&key), stamp, op, &[]);
-                _ = if op == Op::Delete {
-                    model.remove(&key)
+                if op == Op::Delete {
+                    model.remove(&key);
                 } else {
-                    model.insert(key, Vec::new())
-                };
+                    model.insert(key, Vec::new());
+                }
             }
             let own = View { snapshot: CommitNo(number as u64 - 1), own: Some((&set, Stamp::MAX)) };
             assert_eq!(contents(&store, own), model, "seed {seed}");
             store.publish(CommitNo(number as u64), &set).unwrap();
             history.push(model);
-            let snapshot = number.saturating_sub([0, 0, 1, 20][dice.usize(..4)]);
+            let snapshot = number.saturating_sub([0, 0, 1, 20][rng.usize(..4)]);
             let found = contents(&store, View::committed(CommitNo(snapshot as u64)));
             assert_eq!(found, history[snapshot], "seed {seed}");
         }
@@ -251,8 +246,8 @@ fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
     commit(&store, 1, Op::Insert, rows(5000));
     commit(&store, 2, Op::Delete, rows(4999));
     let batches = || {
-        let (mut scan, mut count) =
-            (Scan::new(KeyRange::with_prefix(SPACE, &[]), Direction::Forward), 0);
+        let mut scan = Scan::new(KeyRange::with_prefix(SPACE, &[]), Direction::Forward);
+        let mut count = 0;
         while scan.needs_batch() {
             scan.read_batch(&store, View::committed(CommitNo(2))).unwrap();
             count += 1;

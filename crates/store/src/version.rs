@@ -2,12 +2,12 @@
 
 use wakeline_types::{CommitNo, Error, Result};
 
-/// What a commit did to a key. The kinds of "put" tell a writer that waited for the commit what
-/// became of the row that it saw.
+/// What a commit did to a key. A writer that waited for the commit uses this to learn what became
+/// of the row that it had seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Op {
-    /// No row was there, so nothing dies.
+    /// The key had no row, so no version is superseded.
     Insert = 1,
     Update = 2,
     /// The value is the row's new key if it moved, and otherwise empty.
@@ -42,7 +42,8 @@ impl Version {
     }
 }
 
-/// A version where it lies. Its `stamp` is a commit number, or an order within a write set.
+/// A version, borrowed from the layer that holds it. Its `stamp` is a commit number or, within a
+/// write set, the order of the write.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entry<'a> {
     pub key: &'a [u8],
@@ -52,7 +53,8 @@ pub(crate) struct Entry<'a> {
 }
 
 impl<'a> Entry<'a> {
-    /// The stamp of a placeholder for a key that has no version to show. No commit has it.
+    /// The stamp of a placeholder entry, which stands for a key that has no visible version. No
+    /// commit has this number.
     pub const UNSEEN: u64 = 0;
 
     pub fn unseen(key: &'a [u8]) -> Entry<'a> {
@@ -66,7 +68,9 @@ impl<'a> Entry<'a> {
     /// The net effect of one transaction's writes to a key, given in any order.
     #[inline]
     pub fn net(writes: impl Iterator<Item = Entry<'a>>) -> Option<Entry<'a>> {
-        let (mut last, mut first_delete, mut updated) = (None::<Entry>, None::<Entry>, false);
+        let mut last: Option<Entry> = None;
+        let mut first_delete: Option<Entry> = None;
+        let mut updated = false;
         for write in writes {
             updated |= write.op == Op::Update;
             if write.op == Op::Delete && first_delete.is_none_or(|first| write.stamp < first.stamp)

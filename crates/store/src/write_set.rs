@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use wakeline_types::Result;
 use wakeline_types::world;
 
-use crate::layer::Sorted;
+use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source, directed};
 use crate::run::{Fingerprint, Run};
 use crate::version::Entry;
@@ -18,10 +18,11 @@ use crate::{Direction, Key, KeyRange, Op, Space};
 
 /// The memory that a write set may use before it spills.
 const SPILL_BYTES: usize = if cfg!(test) { 8 << 10 } else { 8 << 20 };
-/// This many runs of one level are merged into one of the next, so a lookup tries few.
+/// This many runs of one level are merged into one run of the next level, so that a lookup has few
+/// runs to search.
 const MERGE_WIDTH: usize = 8;
 
-/// A write's place in its transaction. The caller picks them, ascending.
+/// The order of a write within its transaction. The caller assigns stamps in ascending order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stamp(pub u64);
 
@@ -29,16 +30,17 @@ impl Stamp {
     pub const MAX: Stamp = Stamp(u64::MAX);
 }
 
-/// Only its transaction changes it. Others read it, since an entry here is that row's lock.
+/// A write set that only its own transaction changes. Other transactions read it, because an entry
+/// in it also acts as the lock on that row.
 pub type SharedWriteSet = Arc<RwLock<WriteSet>>;
 
 #[derive(Default)]
 pub struct WriteSet {
-    memory: Sorted,
+    memory: SortedVersions,
     runs: Vec<Run>,
-    /// What savepoint rollbacks undid: ascending and apart.
+    /// The ranges of stamps that savepoint rollbacks undid. They ascend and do not overlap.
     undone: Vec<Range<u64>>,
-    /// How many versions each space will have lost when this commits.
+    /// For each space, the number of versions that this transaction supersedes.
     killed: BTreeMap<Space, u64>,
 }
 
@@ -50,7 +52,8 @@ impl WriteSet {
         self.memory.push(Entry { key: &key, stamp: stamp.0, op, value });
     }
 
-    /// Undoes the writes from `from` up to `to`, which is past the last one.
+    /// Undoes the writes from stamp `from` on. `to` must be greater than the stamp of the last
+    /// write.
     pub fn undo(&mut self, from: Stamp, to: Stamp) {
         self.undone.truncate(self.undone.partition_point(|range| range.start < from.0));
         match self.undone.last_mut() {
@@ -64,7 +67,8 @@ impl WriteSet {
         self.undone.get(next).is_none_or(|range| !range.contains(&entry.stamp))
     }
 
-    /// The spaces where a version dies, and how many. Undone writes still count.
+    /// For each space, the number of versions that this transaction supersedes. Undone writes still
+    /// count.
     pub fn killed(&self) -> impl Iterator<Item = (Space, u64)> + '_ {
         self.killed.iter().map(|(space, count)| (*space, *count))
     }
@@ -86,12 +90,12 @@ impl WriteSet {
         Ok(())
     }
 
-    /// Whether it has ever written a key in `range`, undone or not.
+    /// Whether the set holds a write to any key in `range`, including an undone write.
     pub(crate) fn touches(&self, range: &KeyRange) -> Result<bool> {
         Ok(self.net_in(range, Direction::Forward, Stamp::MAX, u64::MAX)?.next().is_some())
     }
 
-    /// The first key in `range` that it leaves a row under.
+    /// The first key in `range` at which this transaction leaves a row.
     pub(crate) fn first_row_in(&self, range: &KeyRange) -> Result<Option<Key>> {
         let mut writes = self.net_in(range, Direction::Forward, Stamp::MAX, u64::MAX)?;
         let row = writes.find(|write| !write.as_ref().is_ok_and(|write| write.op == Op::Delete));
@@ -121,7 +125,7 @@ impl WriteSet {
         Ok(Entry::net(writes.filter(|entry| self.is_live(entry))))
     }
 
-    /// True all through a sorted load.
+    /// Whether every spilled key sorts before `key`, which is always true during a sorted load.
     #[inline]
     fn spilled_before(&self, key: &[u8]) -> bool {
         self.runs.iter().all(|run| run.ends_before(key))
@@ -135,7 +139,8 @@ impl WriteSet {
         self.runs.iter().flat_map(|run| run.all_of(key, fingerprint)).collect()
     }
 
-    /// The net effect of the writes before a stamp on each key, all under the one stamp `as_of`.
+    /// Iterates over the keys in `range`, giving for each the net effect of its writes before the
+    /// stamp `before`. The entries are stamped `as_of`.
     pub(crate) fn net_in<'a>(
         &'a self,
         range: &KeyRange,
@@ -144,7 +149,8 @@ impl WriteSet {
         as_of: u64,
     ) -> Result<Source<'a>> {
         let counts = move |entry: &Entry<'_>| entry.stamp < before.0 && self.is_live(entry);
-        // A key with nothing to show is still reported, so that a scan counts it as work.
+        // A key with no visible write gets a placeholder, so that a scan counts it towards its
+        // batch limit.
         let shown = move |key, net: Option<Entry<'a>>| {
             net.map_or(Entry::unseen(key), |net| Entry { stamp: as_of, ..net })
         };
@@ -168,12 +174,9 @@ impl WriteSet {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        // One that has spilled keeps the room that it had filled.
-        self.memory.bytes().max(if self.runs.is_empty() {
-            0
-        } else {
-            world::threshold(SPILL_BYTES)
-        })
+        // A write set that has spilled keeps the memory that it had filled, for reuse.
+        let retained = if self.runs.is_empty() { 0 } else { world::threshold(SPILL_BYTES) };
+        self.memory.bytes().max(retained)
     }
 
     pub(crate) fn spilled_bytes(&self) -> usize {
@@ -184,7 +187,8 @@ impl WriteSet {
         self.memory.versions()
     }
 
-    /// Files are written under the read lock, so those who test row locks never wait for them.
+    /// Moves the writes in memory to a temporary file if they exceed the limit. Files are written
+    /// under the read lock, so transactions that check row locks do not wait for the disk.
     pub(crate) fn spill_if_large(shared: &SharedWriteSet, directory: &Path) -> Result<()> {
         let set = shared.read();
         if set.memory.bytes() < world::threshold(SPILL_BYTES) {
@@ -196,6 +200,7 @@ impl WriteSet {
         drop(set);
         let mut set = shared.write();
         set.memory.clear();
+        // Append the new run to an existing run if its keys allow that. Otherwise keep it separate.
         let apart = run.and_then(|run| {
             set.runs.iter_mut().rev().try_fold(run, |run, older| older.extend(run))
         });
@@ -208,7 +213,8 @@ impl WriteSet {
     fn merge_newest_runs(shared: &SharedWriteSet, directory: &Path) -> Result<bool> {
         let set = shared.read();
         let Some(first) = set.runs.len().checked_sub(MERGE_WIDTH) else { return Ok(false) };
-        let (runs, level) = (&set.runs[first..], set.runs[first].level);
+        let runs = &set.runs[first..];
+        let level = runs[0].level;
         if runs.iter().any(|run| run.level != level) {
             return Ok(false);
         }

@@ -1,5 +1,5 @@
-//! LMDB's file, format 1, read without LMDB. That trusts every page, so damage can make it skip
-//! rows or crash. This reads with `pread` and trusts nothing.
+//! Reads LMDB's file (format 1) without LMDB. LMDB trusts every page, so damage can make it skip
+//! rows or crash. This module reads with `pread`, and validates everything that it reads.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -10,7 +10,7 @@ use wakeline_types::{Error, IoContext, Result};
 use crate::DATA_FILE;
 
 pub(super) type PageNo = u64;
-/// What is wrong with a page. It completes "page N ...".
+/// Describes what is wrong with a page, in words that complete the sentence "page N ...".
 pub(super) type Fault = String;
 
 const MAGIC: u32 = 0xBEEF_C0DE;
@@ -19,10 +19,10 @@ const PAGE_HEADER_BYTES: usize = 16;
 const NODE_HEADER_BYTES: usize = 8;
 const TREE_BYTES: usize = 48;
 const META_BYTES: usize = 152;
-/// The first two pages are the meta pages, which transactions write in turn.
+/// The first two pages are the meta pages, which transactions write alternately.
 pub(super) const FIRST_DATA_PAGE: PageNo = 2;
 const NO_PAGE: PageNo = u64::MAX;
-/// As deep as LMDB's cursors go.
+/// The greatest tree depth that LMDB's cursors support.
 const MAX_DEPTH: u16 = 32;
 
 const BRANCH_PAGE: u16 = 1;
@@ -34,7 +34,8 @@ pub(super) const LARGE_VALUE: u16 = 1;
 pub(super) const TABLE_VALUE: u16 = 2;
 const INTEGER_KEYS: u16 = 8;
 
-// LMDB writes its structures as they lie in memory. Callers have checked the bounds.
+// LMDB writes its structures in native byte order. Callers of these functions have checked the
+// bounds.
 fn u16_at(bytes: &[u8], at: usize) -> u16 {
     u16::from_ne_bytes(bytes[at..].as_chunks().0[0])
 }
@@ -63,9 +64,11 @@ impl Tree {
     pub fn parse(bytes: &[u8], flags: u16) -> Option<Tree> {
         let bytes: &[u8; TREE_BYTES] = bytes.try_into().ok()?;
         let root = Some(u64_at(bytes, 40)).filter(|root| *root != NO_PAGE);
-        let (depth, entries) = (u16_at(bytes, 6), u64_at(bytes, 32));
-        (u16_at(bytes, 4) == flags && depth <= MAX_DEPTH && root.is_some() == (depth > 0))
-            .then_some(Tree { root, depth, entries })
+        let depth = u16_at(bytes, 6);
+        let entries = u64_at(bytes, 32);
+        let valid =
+            u16_at(bytes, 4) == flags && depth <= MAX_DEPTH && root.is_some() == (depth > 0);
+        valid.then_some(Tree { root, depth, entries })
     }
 }
 
@@ -109,7 +112,7 @@ impl Meta {
 pub(super) struct Pages {
     file: File,
     pub file_bytes: u64,
-    /// The newer of the two.
+    /// The newer of the two meta pages.
     pub meta: Meta,
 }
 
@@ -119,7 +122,8 @@ impl Pages {
         let file_bytes = file.metadata().on("measure", path)?.len();
         let even = Meta::read(&file, 0, 0)?;
         let odd = Meta::read(&file, 1, even.page_bytes as u64)?;
-        // LMDB believes the higher number, so a damaged one would bring an old state back.
+        // LMDB uses the meta page with the higher transaction number, so damage to that number
+        // could bring back an old state.
         if even.transaction.abs_diff(odd.transaction) > 1 || even.page_bytes != odd.page_bytes {
             return Err(damaged("its meta pages, 0 and 1, disagree"));
         }
@@ -160,7 +164,7 @@ impl Pages {
         self.read(number, kind, self.meta.page_bytes).map(|bytes| TreePage { bytes, is_leaf })
     }
 
-    /// A value that begins on an overflow page, and how many pages it takes.
+    /// Reads a value that is stored on overflow pages. Returns the value and its number of pages.
     pub fn read_large_value(&self, first: PageNo, length: usize) -> Result<(Vec<u8>, u64), Fault> {
         let pages = u32_at(&self.read(first, OVERFLOW_PAGE, PAGE_HEADER_BYTES)?, 12) as usize;
         if PAGE_HEADER_BYTES + length > pages * self.meta.page_bytes {
@@ -197,10 +201,11 @@ impl Node<'_> {
 }
 
 impl TreePage {
-    /// There is at least one.
+    /// Parses the page's nodes. A valid page has at least one.
     pub fn nodes(&self) -> Result<Vec<Node<'_>>, Fault> {
         // The nodes' offsets end at `lower`, and the nodes begin at `upper`.
-        let (lower, upper) = (u16_at(&self.bytes, 12).into(), u16_at(&self.bytes, 14).into());
+        let lower = usize::from(u16_at(&self.bytes, 12));
+        let upper = usize::from(u16_at(&self.bytes, 14));
         if lower <= PAGE_HEADER_BYTES || lower % 2 == 1 || lower > upper || upper > self.bytes.len()
         {
             return Err("has an invalid header".into());
@@ -214,7 +219,8 @@ impl TreePage {
 
     fn node_at(&self, offset: usize) -> Option<Node<'_>> {
         let (header, rest) = self.bytes.get(offset..)?.split_at_checked(NODE_HEADER_BYTES)?;
-        let (size, flags) = (u32_at(header, 0), u16_at(header, 4));
+        let size = u32_at(header, 0);
+        let flags = u16_at(header, 4);
         let (key, rest) = rest.split_at_checked(u16_at(header, 6).into())?;
         let data_bytes = match self.is_leaf {
             false => 0,

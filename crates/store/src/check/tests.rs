@@ -1,4 +1,4 @@
-//! Whatever byte of the file is damaged, the store reads as it was written or says that it cannot.
+//! Tests that, whichever byte of the file is damaged, a read returns what was written or fails.
 
 use std::fs;
 use std::os::unix::fs::FileExt;
@@ -40,7 +40,7 @@ fn value(row: u16) -> Vec<u8> {
     vec![row as u8; if row == 70 { 5000 } else { 20 }]
 }
 
-/// It has branch, leaf, overflow and free pages.
+/// Builds a store whose file has branch, leaf, overflow and free pages.
 fn folded_store() -> TempDir {
     let directory = TempDir::new().unwrap();
     let (store, set) = (Store::open(directory.path()).unwrap(), SharedWriteSet::default());
@@ -52,7 +52,7 @@ fn folded_store() -> TempDir {
     directory
 }
 
-/// Panics if any read gives a wrong answer. Returns whether every read gave one.
+/// Panics if any read gives a wrong answer. Returns whether every read succeeded.
 fn reads_whole(directory: &Path) -> bool {
     let refused = |error: Error| assert_eq!(error.code, SqlState::DATA_CORRUPTED, "{error}");
     let Ok(store) = Store::open(directory).map_err(refused) else { return false };
@@ -62,8 +62,8 @@ fn reads_whole(directory: &Path) -> bool {
         let found = store.get(&SPACE.key(&key(row)), view).map_err(refused);
         whole &= found.map(|found| assert_eq!(found.unwrap().value, value(row))).is_ok();
     }
-    let (mut scan, mut rows) =
-        (Scan::new(KeyRange::with_prefix(SPACE, &[]), Direction::Forward), 0);
+    let mut scan = Scan::new(KeyRange::with_prefix(SPACE, &[]), Direction::Forward);
+    let mut rows = 0;
     while scan.needs_batch() {
         let Ok(()) = scan.read_batch(&store, view).map_err(refused) else { return false };
         while scan.next_row().is_some() {
@@ -78,10 +78,12 @@ fn reads_whole(directory: &Path) -> bool {
 fn no_damaged_byte_changes_an_answer_and_the_check_finds_each_that_matters() {
     let directory = folded_store();
     let path = directory.path().join(DATA_FILE);
-    let (sound, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path));
-    let (file, page_bytes) = (file.unwrap(), Pages::open(&path).unwrap().meta.page_bytes);
+    let sound = fs::read(&path).unwrap();
+    let file = fs::File::options().write(true).open(&path).unwrap();
+    let page_bytes = Pages::open(&path).unwrap().meta.page_bytes;
     assert!(findings(directory.path()).is_empty() && reads_whole(directory.path()));
-    // A page's header and first offsets, the rest of a meta page, and the nodes at a page's end.
+    // Damage the bytes that matter most: each page's header and first offsets, the rest of each
+    // meta page, and the nodes at the end of each page.
     let telling = |at: &usize| match at % page_bytes {
         0..24 => true,
         24..152 => *at < 2 * page_bytes,

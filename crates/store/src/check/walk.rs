@@ -1,4 +1,4 @@
-//! Visits every entry of LMDB's trees, and checks all that a search or a write would rely on.
+//! Visits every entry of LMDB's trees, and checks everything that a search or a write relies on.
 
 use wakeline_types::Error;
 
@@ -7,7 +7,7 @@ use super::pages::{self, FIRST_DATA_PAGE, Fault, LARGE_VALUE, PageNo, Pages, TAB
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Table {
     FreeList,
-    /// The list of the three below.
+    /// LMDB's main table, which lists the three named tables below.
     Tables,
     Garbage,
     State,
@@ -38,19 +38,19 @@ pub(super) struct Found<'a> {
 /// What a walk tells its caller.
 pub(super) enum Event<'a> {
     Entry(Found<'a>),
-    /// Nothing below that page is visited.
+    /// A page is damaged. The walk skips everything below that page.
     BadPage(Error),
     /// This many bytes of the file are accounted for.
     Progress(u64),
 }
 
-/// The keys that a page may hold: from the first, and up to but without the second.
+/// The keys that a page may hold: an inclusive lower bound and an exclusive upper bound.
 type Bounds<'a> = (Option<&'a [u8]>, Option<&'a [u8]>);
 
 pub(super) struct Walk<'a> {
     pages: &'a Pages,
-    /// One bit for each page that is in a tree or is free. None is both, or in two places, which
-    /// also keeps a walk from going in circles.
+    /// A bitmap of the pages seen so far in a tree or on the free list. A page may be claimed only
+    /// once, which also stops the walk from following a cycle.
     claimed: Vec<u64>,
     claimed_pages: u64,
 }
@@ -78,30 +78,32 @@ impl<'a> Walk<'a> {
     }
 
     /// Visits the entries in order. Returns whether every page was sound.
-    pub fn tree(&mut self, table: Table, tree: Tree, tell: &mut dyn FnMut(Event<'_>)) -> bool {
-        let visit = |root| self.subtree(table, root, tree.depth, (None, None), tell);
+    pub fn tree(&mut self, table: Table, tree: Tree, report: &mut dyn FnMut(Event<'_>)) -> bool {
+        let visit = |root| self.subtree(table, root, tree.depth, (None, None), report);
         let Some(found) = tree.root.map_or(Some(0), visit) else { return false };
         if found != tree.entries {
-            let (name, wanted) = (table.name(), tree.entries);
+            let name = table.name();
+            let wanted = tree.entries;
             let why = format!("table \"{name}\" has {found} entries instead of {wanted}");
-            tell(Event::BadPage(pages::damaged(why)));
+            report(Event::BadPage(pages::damaged(why)));
         }
         found == tree.entries
     }
 
-    /// Counts the entries, unless a page is damaged.
+    /// Visits the subtree whose root is page `number`. Returns its number of entries, or `None` if
+    /// a page is damaged.
     fn subtree(
         &mut self,
         table: Table,
         number: PageNo,
         height: u16,
         bounds: Bounds<'_>,
-        tell: &mut dyn FnMut(Event<'_>),
+        report: &mut dyn FnMut(Event<'_>),
     ) -> Option<u64> {
-        let visited = self.page(table, number, height, bounds, tell);
-        tell(Event::Progress(self.pages.offset_of(self.claimed_pages)));
+        let visited = self.page(table, number, height, bounds, report);
+        report(Event::Progress(self.pages.offset_of(self.claimed_pages)));
         visited.unwrap_or_else(|fault| {
-            tell(Event::BadPage(self.pages.damage_at(number, table.name(), &fault)));
+            report(Event::BadPage(self.pages.damage_at(number, table.name(), &fault)));
             None
         })
     }
@@ -112,7 +114,7 @@ impl<'a> Walk<'a> {
         number: PageNo,
         height: u16,
         (low, high): Bounds<'_>,
-        tell: &mut dyn FnMut(Event<'_>),
+        report: &mut dyn FnMut(Event<'_>),
     ) -> Result<Option<u64>, Fault> {
         self.claim(number)?;
         let is_leaf = height == 1;
@@ -132,11 +134,11 @@ impl<'a> Walk<'a> {
         let mut total = Some(0);
         for (index, node) in nodes.iter().enumerate() {
             let count = if is_leaf {
-                self.entry(table, number, node, tell)?
+                self.entry(table, number, node, report)?
             } else {
                 let low = if index == 0 { low } else { Some(node.key) };
                 let high = nodes.get(index + 1).map(|next| next.key).or(high);
-                self.subtree(table, node.child(), height - 1, (low, high), tell)
+                self.subtree(table, node.child(), height - 1, (low, high), report)
             };
             total = total.zip(count).map(|(total, count)| total + count);
         }
@@ -148,11 +150,12 @@ impl<'a> Walk<'a> {
         table: Table,
         page: PageNo,
         node: &pages::Node<'_>,
-        tell: &mut dyn FnMut(Event<'_>),
+        report: &mut dyn FnMut(Event<'_>),
     ) -> Result<Option<u64>, Fault> {
-        let (key, plain) = (node.key, if table == Table::Tables { TABLE_VALUE } else { 0 });
-        if node.flags == plain {
-            tell(Event::Entry(Found { page, key, value: node.data }));
+        let key = node.key;
+        let inline_flags = if table == Table::Tables { TABLE_VALUE } else { 0 };
+        if node.flags == inline_flags {
+            report(Event::Entry(Found { page, key, value: node.data }));
             return Ok(Some(1));
         }
         if node.flags != LARGE_VALUE {
@@ -164,8 +167,8 @@ impl<'a> Walk<'a> {
             (page..page + pages).try_for_each(|each| self.claim(each)).map(|()| value)
         });
         match &claimed {
-            Ok(value) => tell(Event::Entry(Found { page, key, value })),
-            Err(fault) => tell(Event::BadPage(self.pages.damage_at(page, table.name(), fault))),
+            Ok(value) => report(Event::Entry(Found { page, key, value })),
+            Err(fault) => report(Event::BadPage(self.pages.damage_at(page, table.name(), fault))),
         }
         Ok(claimed.ok().map(|_| 1))
     }

@@ -1,4 +1,4 @@
-//! Makes LMDB's ways of meeting a full disk into errors that say so.
+//! Turns the ways in which LMDB fails on a full disk into errors that name the cause.
 
 use std::fs::OpenOptions;
 use std::os::unix::fs::OpenOptionsExt;
@@ -12,13 +12,16 @@ use wakeline_types::{Error, IoContext, Result, SqlState};
 
 use crate::base::MAX_READERS;
 
-/// A cache line for each reader, after a header of no more than three.
+/// The size of LMDB's reader table: a header of at most three cache lines, and one cache line for
+/// each reader.
 const TABLE_BYTES: u64 = (MAX_READERS as u64 + 3) * 64;
-/// With less free than this, a disk is taken to be full.
+/// A disk with less free space than this counts as full.
 const FULL_BYTES: u64 = 1 << 20;
 
-/// LMDB makes the file sparse and writes it through a map, so on a full disk one more reader would
-/// end the process with SIGBUS. Call this first: closing the file drops the locks that LMDB takes.
+/// Allocates the disk space for LMDB's lock file. LMDB creates that file sparse and writes it
+/// through a map, so on a full disk a new reader could kill the process with SIGBUS.
+///
+/// Call this before LMDB opens the file, because closing the file releases LMDB's locks on it.
 pub(crate) fn reserve_readers(directory: &Path) -> Result<()> {
     let path = directory.join("lock.mdb");
     let file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&path);
@@ -28,7 +31,8 @@ pub(crate) fn reserve_readers(directory: &Path) -> Result<()> {
     }
 }
 
-/// LMDB reports a write that was cut short as an I/O error, whatever the reason.
+/// Replaces a generic I/O error with its likely cause: the file size limit, or a full disk. LMDB
+/// reports every short write as an I/O error, whatever the reason.
 pub(crate) fn explain(path: &Path, error: Error) -> Error {
     if error.code != SqlState::IO_ERROR {
         return error;
