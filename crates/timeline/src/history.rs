@@ -16,14 +16,15 @@ pub struct Fork {
 
 const ID_LABEL: &str = ", id ";
 
-/// Why a timeline began. A history file gives it as the words that open a fork's reason.
+/// Why a timeline began. In a history file, the first words of a fork's reason give the kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ForkKind {
-    /// A standby was promoted, and a consumer may have been sent commits that it lacked.
+    /// A standby was promoted, and consumers may have received commits that the standby did not
+    /// have.
     Failover,
-    /// A standby was promoted with every commit that any consumer can have been sent.
+    /// A standby was promoted, and it had every commit that any consumer could have received.
     Lossless,
-    /// A copy of the data became a cluster of its own. Its original may still be running.
+    /// A copy of the data directory became a separate cluster. The original may still be running.
     Copy,
 }
 
@@ -36,14 +37,16 @@ impl ForkKind {
         }
     }
 
-    /// The reason for a history file. The random `id` makes the fork unlike any other.
+    /// The reason to write in a history file. The random `id` distinguishes this fork from any
+    /// other fork with the same timeline number and position.
     pub fn reason(self, id: u64) -> String {
         format!("{}{ID_LABEL}{id:016x}", self.words())
     }
 }
 
 impl Fork {
-    /// A reason that another program wrote, such as PostgreSQL, reads as a failover.
+    /// Reads the kind from the reason. A reason written by another program, such as PostgreSQL,
+    /// counts as a failover.
     pub fn kind(&self) -> ForkKind {
         let words = self.reason.rsplit_once(ID_LABEL).map(|(words, _)| words);
         let special = [ForkKind::Lossless, ForkKind::Copy];
@@ -51,14 +54,14 @@ impl Fork {
     }
 }
 
-/// How one node's log stands to the node that it would follow.
+/// How a node's log compares with the log of the upstream that it would follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kinship {
-    /// It lies on the upstream's history.
+    /// The node's log lies on the upstream's history, so the node can follow it.
     Follows,
-    /// The two agree only up to here, and this one must give up the rest.
+    /// The logs diverge at this position. The node must discard its log from there on.
     Parted(Lsn),
-    /// It is on a later timeline, so the upstream is the one out of date.
+    /// The node is on a later timeline, so the upstream is out of date.
     Newer,
 }
 
@@ -70,7 +73,8 @@ pub struct History {
     forks: Vec<Fork>,
 }
 
-/// A history is serialised as its file, so that it is checked when it is read.
+/// The serialized form of a [`History`]. It is the text of the history file, so that deserializing
+/// validates it.
 #[derive(Serialize, Deserialize)]
 struct HistoryFile {
     timeline: TimelineId,
@@ -119,11 +123,13 @@ impl History {
                         last.parent < fork.parent && last.position <= fork.position
                     })
             };
-            forks.push(parse_fork(line).filter(follows).ok_or_else(|| {
+            let Some(fork) = parse_fork(line).filter(follows) else {
                 let file = history_file_name(timeline);
-                Error::corrupt(format!("invalid line {} in history file \"{file}\"", index + 1))
-                    .hint("Each line holds a timeline, a tab and a position, both increasing.")
-            })?);
+                let message = format!("invalid line {} in history file \"{file}\"", index + 1);
+                return Err(Error::corrupt(message)
+                    .hint("Each line holds a timeline, a tab and a position, both increasing."));
+            };
+            forks.push(fork);
         }
         if forks.first().map_or(timeline, |first| first.parent) != TimelineId::FIRST {
             let file = history_file_name(timeline);
@@ -142,13 +148,13 @@ impl History {
         &self.forks
     }
 
-    /// The history of a new `timeline` that leaves this one at `position`.
+    /// The history of a new `timeline` that forks from the current timeline at `position`.
     pub fn forked(&self, timeline: TimelineId, position: Lsn, reason: String) -> History {
         let fork = Fork { parent: self.timeline, position, reason };
         History { timeline, forks: self.forks.iter().cloned().chain([fork]).collect() }
     }
 
-    /// The history of `timeline`, if it is this one or an ancestor.
+    /// The history of `timeline`, if that is the current timeline or one of its ancestors.
     pub fn ancestor(&self, timeline: TimelineId) -> Option<History> {
         let depth = self.forks.iter().position(|fork| fork.parent == timeline);
         let depth = depth.or((timeline == self.timeline).then_some(self.forks.len()))?;
@@ -174,18 +180,20 @@ impl History {
             .map_or(self.timeline, |fork| fork.parent)
     }
 
-    /// The random number of the promotion that began this timeline, which tells it from another
-    /// of the same number. 0 for the first.
+    /// The random id of the fork that began this timeline, or 0 if there is none. It distinguishes
+    /// timelines that have the same number.
     pub fn branch_id(&self) -> u64 {
         let id = |fork: &Fork| u64::from_str_radix(fork.reason.rsplit_once(ID_LABEL)?.1, 16).ok();
         self.forks.last().and_then(id).unwrap_or(0)
     }
 
-    /// How a log with this history, which ends at `end`, stands to an `upstream`'s.
+    /// Compares a log that has this history and ends at `end` with the history of an `upstream`.
+    /// This plays the part of Raft's log matching check.
     pub fn compare(&self, end: Lsn, upstream: &History) -> Kinship {
         if upstream.timeline < self.timeline {
             return Kinship::Newer;
         }
+        // Find the last timeline that the two histories share, and where each of them leaves it.
         let shared = (0..=self.forks.len()).take_while(|depth| {
             let timeline = self.forks.get(*depth).map_or(self.timeline, |fork| fork.parent);
             self.ancestor(timeline) == upstream.ancestor(timeline)
@@ -199,7 +207,8 @@ impl History {
         }
     }
 
-    /// Whether this history became a copy after it left `other`.
+    /// Whether this history has a [`ForkKind::Copy`] fork after the forks that it shares with
+    /// `other`.
     pub fn is_copy_of(&self, other: &History) -> bool {
         let shared =
             self.forks.iter().zip(&other.forks).take_while(|(one, two)| one == two).count();
@@ -207,15 +216,15 @@ impl History {
             && Safeguard::CopyApart.stands()
     }
 
-    /// Whether the two belong to separate clusters, because one is a copy of the other.
+    /// Whether the two histories belong to separate clusters, because one is a copy of the other.
     pub fn is_apart_from(&self, other: &History) -> bool {
         self.is_copy_of(other) || other.is_copy_of(self)
     }
 
-    /// Whether a primary on `other` must give way to a primary on this history.
+    /// Whether a primary on `other` must step down in favour of a primary on this history.
     ///
-    /// Two nodes that could not reach each other may have chosen the same number. Then the one that
-    /// was promoted with more log wins, and the random ids settle a tie.
+    /// The higher timeline wins. Two nodes that could not reach each other may have chosen the same
+    /// number. Then the node that was promoted with more log wins, and the random ids break a tie.
     pub fn supersedes(&self, other: &History) -> bool {
         let rank = |history: &History| {
             let fork = history.forks.last().map(|fork| fork.position);
@@ -224,8 +233,8 @@ impl History {
         !self.is_apart_from(other) && rank(self) > rank(other)
     }
 
-    /// The forks that a reader has yet to pass, oldest first, if it has read nothing from a
-    /// timeline after `timeline`, and has acknowledged nothing after `confirmed`.
+    /// The forks that a consumer has yet to pass, oldest first. The consumer has read nothing from
+    /// a timeline after `timeline`, and has acknowledged nothing after `confirmed`.
     pub fn forks_ahead(&self, timeline: TimelineId, confirmed: Lsn) -> impl Iterator<Item = &Fork> {
         self.forks.iter().filter(move |fork| fork.parent >= timeline && fork.position >= confirmed)
     }
@@ -237,12 +246,13 @@ impl History {
     }
 }
 
-/// The text of its history file.
+/// Formats the history as the text of its history file.
 impl std::fmt::Display for History {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.forks
-            .iter()
-            .try_for_each(|fork| writeln!(f, "{}\t{}\t{}", fork.parent, fork.position, fork.reason))
+        for fork in &self.forks {
+            writeln!(f, "{}\t{}\t{}", fork.parent, fork.position, fork.reason)?;
+        }
+        Ok(())
     }
 }
 

@@ -1,9 +1,10 @@
-//! Where a position lives: segment file names, and the history of forks that picks a timeline.
+//! Maps a log position to the file that holds it: segment file names, and the timeline history that
+//! decides which timeline a segment is read from.
 //!
-//! Invariant: each segment is read from the newest timeline that begins in or before it. That
-//! file also holds its ancestors' bytes before the fork.
+//! Invariant: each segment is read from the newest timeline that begins in or before that segment.
+//! That timeline's file also holds a copy of its ancestors' bytes before the fork.
 //!
-//! No I/O and no locks.
+//! This crate does no I/O and takes no locks.
 
 mod history;
 mod segment;

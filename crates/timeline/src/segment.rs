@@ -6,7 +6,7 @@ use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
 pub struct SegmentNo(pub u64);
 
 impl SegmentNo {
-    /// Clients take segment 0 to mean "none".
+    /// The log begins at segment 1, because clients take segment 0 to mean "none".
     pub const FIRST: SegmentNo = SegmentNo(1);
 
     pub fn next(self) -> SegmentNo {
@@ -18,7 +18,7 @@ impl SegmentNo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SegmentSize(u64);
 
-/// What a segment's file name says.
+/// The timeline and the segment number that make up a segment's file name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SegmentName {
     pub timeline: TimelineId,
@@ -66,8 +66,8 @@ impl SegmentSize {
     }
 
     pub fn file_name(self, name: SegmentName) -> String {
-        let per_half = self.segments_per_4_gb();
-        let (high, low) = (name.segment.0 / per_half, name.segment.0 % per_half);
+        let high = name.segment.0 / self.segments_per_4_gb();
+        let low = name.segment.0 % self.segments_per_4_gb();
         format!("{:08X}{high:08X}{low:08X}", name.timeline.0)
     }
 
