@@ -1,4 +1,4 @@
-//! What a role may do, by its attributes, its memberships and what was granted to it.
+//! Decides what a role may do, from its attributes, its memberships and its grants.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::{
 
 pub type RoleIds = SmallVec<[Oid; 8]>;
 
-/// 42501, where `what` completes "permission denied".
+/// Builds the error "permission denied `what`", with SQLSTATE 42501.
 pub fn denied(what: impl std::fmt::Display) -> Error {
     Error::new(SqlState::INSUFFICIENT_PRIVILEGE, format!("permission denied {what}"))
 }
@@ -35,20 +35,22 @@ impl View<'_> {
         fixed.chain(made.filter(|role| role.id != SUPERUSER_ID)).collect()
     }
 
-    /// `member` itself, and the roles that it reaches through memberships for which `counts`.
-    /// The owner of `database` is a member of `pg_database_owner`.
+    /// Lists `member` and every role that it belongs to, directly or indirectly, through
+    /// memberships that `counts` accepts. The owner of `database` is also a member of
+    /// `pg_database_owner`.
     pub fn roles_of(
         &self,
         member: Oid,
         database: Option<Oid>,
         counts: impl Fn(&Membership) -> bool,
     ) -> RoleIds {
-        let (mut found, mut next): (RoleIds, _) = (smallvec![member], 0);
+        let mut found: RoleIds = smallvec![member];
+        let mut next = 0;
         while let Some(&id) = found.get(next) {
             next += 1;
             let Some(role) = self.role(id) else { continue };
             for membership in role.member_of.iter().filter(|each| counts(each)) {
-                // A dropped role stays in its members' lists, and counts for nothing.
+                // A dropped role stays in its members' lists, so skip roles that no longer exist.
                 if !found.contains(&membership.role) && self.role(membership.role).is_some() {
                     found.push(membership.role);
                 }
@@ -60,7 +62,8 @@ impl View<'_> {
         found
     }
 
-    /// A role that has been dropped keeps only what everyone has.
+    /// Collects the privileges of `role` in `database`. A dropped role keeps only what is granted
+    /// to `PUBLIC`.
     pub fn authority(&self, role: Oid, database: Option<Oid>) -> Authority {
         if role == SUPERUSER_ID || self.role(role).is_some_and(|it| it.has(RoleFlag::Superuser)) {
             return Authority { role, superuser: true, inherited: RoleIds::new() };
@@ -69,7 +72,7 @@ impl View<'_> {
         Authority { role, superuser: false, inherited }
     }
 
-    /// Nothing, for a system schema or one that does not exist.
+    /// The owner and the grants of a schema, or `None` if it is a system schema or does not exist.
     pub fn schema_protection(&self, database: Oid, name: &str) -> Option<Protection> {
         match name {
             PUBLIC => Some(self.database(database)?.public_protection()),
@@ -79,17 +82,20 @@ impl View<'_> {
 
     /// Fails unless a `SELECT` of a table or a sequence would be allowed.
     pub fn require_readable(&self, role: Oid, relation: &Object) -> Result<()> {
-        let (database, schema) = (relation.database(), relation.schema().unwrap_or_default());
+        let database = relation.database();
+        let schema = relation.schema().unwrap_or_default();
         let authority = self.authority(role, Some(database));
         if let Some(protection) = self.schema_protection(database, schema) {
             authority.require(&protection, schema, Privileges::USAGE)?;
         }
-        let protection = relation.protection();
-        protection.map_or(Ok(()), |it| authority.require(&it, relation.name(), Privileges::SELECT))
+        if let Some(protection) = relation.protection() {
+            authority.require(&protection, relation.name(), Privileges::SELECT)?;
+        }
+        Ok(())
     }
 }
 
-/// One role's powers in one database, as of the view that it came from.
+/// What one role may do in one database, as of the [`View`] that produced this value.
 pub struct Authority {
     pub role: Oid,
     pub superuser: bool,
@@ -97,7 +103,8 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// Whether it has the privileges of `role`, and so counts as the owner of what that owns.
+    /// Whether this role has the privileges of `role`, and so counts as the owner of that role's
+    /// objects.
     pub fn acts_as(&self, role: Oid) -> bool {
         self.superuser || self.inherited.contains(&role)
     }
@@ -125,7 +132,8 @@ impl Authority {
         held.fold(implied & on.kind.all(), |all, grant| all | grant.privileges)
     }
 
-    /// The role in whose name it can pass on most of `wanted`, and how much that is.
+    /// Chooses the grantor for a `GRANT` of `wanted`: the inherited role that has the grant option
+    /// for the most of those privileges. Returns that role and the privileges that it can grant.
     pub fn grantor(&self, on: &Protection, wanted: Privileges) -> (Oid, Privileges) {
         if self.acts_as(on.owner) {
             return (on.owner, wanted);
@@ -138,7 +146,7 @@ impl Authority {
         best.unwrap_or((self.role, Privileges::NONE))
     }
 
-    /// Fails unless it holds at least one of `any`.
+    /// Fails unless this role holds at least one of the privileges in `any`.
     pub fn require(&self, on: &Protection, name: &str, any: Privileges) -> Result<()> {
         match (self.privileges(on) & any).is_empty() {
             true => Err(denied(format_args!("for {} {name}", on.kind))),

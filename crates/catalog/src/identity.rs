@@ -1,4 +1,4 @@
-//! Refusing the updates and deletes that a consumer could not apply.
+//! Refuses updates and deletes that a consumer could not apply for lack of a replica identity.
 
 use wakeline_types::{Error, Result, SqlState};
 
@@ -12,8 +12,9 @@ pub enum Modification {
 }
 
 impl View<'_> {
-    /// Fails if a publication would send `change` without what identifies its row, or would have
-    /// to filter it by old values that are not logged. Call it once for a statement.
+    /// Fails if a publication would send `change` without the columns that identify its row, or
+    /// would have to filter it on old values that are not logged. Call this once for each
+    /// statement.
     pub fn check_identity(&self, table: &Table, change: Modification) -> Result<()> {
         let mut publications = self.publications_of(table);
         publications.retain(|publication| match change {
@@ -55,7 +56,8 @@ impl View<'_> {
     }
 }
 
-/// No list covers `FULL`, which takes in columns that are yet to be added.
+/// Whether the column list of `member` leaves out part of the replica identity. No list covers
+/// `REPLICA IDENTITY FULL`, because that also includes the columns that are added later.
 fn omits_identity(member: &PublishedTable, table: &Table) -> bool {
     member.columns.as_ref().is_some_and(|listed| {
         let omitted = |position| table.identifies(position) && !listed.contains(&position);

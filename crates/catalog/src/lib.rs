@@ -1,13 +1,15 @@
-//! The catalog: every version of every database, table and sequence that someone may still read.
+//! The catalog: every version of every database, table, role or other object that a reader may
+//! still need.
 //!
-//! The lasting copy is rows in the store, which the engine writes. This is the index over them in
-//! memory. A [`View`] reads it as of one commit, under a transaction's own [`Draft`].
+//! The durable copy of the catalog is a set of rows in the store, which the engine writes. This
+//! crate is the in-memory index over those rows. A [`View`] reads the catalog as of one commit,
+//! overlaid with a transaction's own uncommitted [`Draft`].
 //!
 //! Invariants:
 //! - Ids are never reused, and are unique across databases.
 //! - A column keeps its position for life, dropped or not, because stored rows are positional.
 //!
-//! Lock order: the catalog's one lock is a leaf.
+//! Lock order: the catalog has one lock, and no other lock is taken while it is held.
 
 mod authority;
 mod identity;

@@ -1,5 +1,5 @@
-//! Catalog objects. They are stored as JSON under these field names, so renaming one is a change
-//! of format; a new field needs a default.
+//! Catalog objects. They are stored as JSON under their field names, so renaming a field changes
+//! the stored format, and a new field needs a default.
 
 use std::sync::Arc;
 
@@ -19,14 +19,14 @@ pub struct Database {
     pub owner: Oid,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub acl: Acl,
-    /// That of the schema `public`, once it has been changed.
+    /// The owner and the grants of the schema `public`, or `None` while they are the defaults.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub public_schema: Option<Protection>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub default_grants: Vec<DefaultGrants>,
 }
 
-/// The owner of what was stored without one.
+/// The owner of an object whose stored form names no owner.
 fn first_owner() -> Oid {
     crate::SUPERUSER_ID
 }
@@ -46,7 +46,7 @@ pub struct Schema {
     pub acl: Acl,
 }
 
-/// The values that a sequence gives.
+/// The parameters that define the values of a sequence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Series {
     pub start: i64,
@@ -64,8 +64,8 @@ pub struct Sequence {
     pub schema: String,
     pub name: String,
     pub series: Series,
-    /// Names the current value, which lives outside transactions. A restart takes a new counter,
-    /// and so can be rolled back.
+    /// The id of the counter that holds the current value. Counters are not transactional, so
+    /// `RESTART` switches to a new counter, which lets a rollback return to the old one.
     pub counter: Oid,
     pub ty: Type,
     #[serde(default = "first_owner")]
@@ -103,7 +103,8 @@ impl Object {
         }
     }
 
-    /// A database, a role or an origin belongs to itself, so that dropping it disturbs no other.
+    /// The database whose catalog holds this object. A database, a role or an origin has a catalog
+    /// of its own under its own id, so that dropping it affects no other database.
     pub fn database(&self) -> Oid {
         match self {
             Object::Database(database) => database.id,
@@ -132,7 +133,7 @@ impl Object {
         }
     }
 
-    /// As it is stored.
+    /// The name of the object's kind, as it appears in the stored JSON.
     pub fn kind_name(&self) -> &'static str {
         match self {
             Object::Database(_) => "database",
@@ -147,7 +148,7 @@ impl Object {
         }
     }
 
-    /// The schema that it is in, if it is a relation.
+    /// The object's schema, if the object is a table or a sequence.
     pub fn schema(&self) -> Option<&str> {
         match self {
             Object::Table(table) => Some(&table.schema),

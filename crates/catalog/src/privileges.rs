@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use wakeline_types::Oid;
 
-/// As a grantee: every role.
+/// The grantee that stands for every role, which SQL calls `PUBLIC`.
 pub const EVERYONE: Oid = Oid(0);
 
 /// A set of privileges. It is stored and shown as PostgreSQL's letters.
@@ -51,7 +51,7 @@ impl Privileges {
         (other - self).is_empty()
     }
 
-    /// Each one, with its letter and its keyword.
+    /// Iterates over the privileges in the set, each with its letter and its keyword.
     pub fn each(self) -> impl Iterator<Item = (Privileges, char, &'static str)> {
         let all = NAMES.into_iter().enumerate();
         all.map(|(bit, (letter, name))| (Self(1 << bit), letter, name))
@@ -136,7 +136,7 @@ pub struct Grant {
     pub grantee: Oid,
     pub grantor: Oid,
     pub privileges: Privileges,
-    /// Those that the grantee may pass on.
+    /// The privileges that the grantee holds `WITH GRANT OPTION`.
     pub grantable: Privileges,
 }
 
@@ -151,7 +151,8 @@ impl Grant {
                 old.privileges = old.privileges | self.privileges;
                 old.grantable = old.grantable | self.grantable;
             }
-            None => list.extend((!self.privileges.is_empty()).then_some(self)),
+            None if self.privileges.is_empty() => {}
+            None => list.push(self),
         }
     }
 
@@ -172,7 +173,8 @@ impl Grant {
     }
 }
 
-/// `None` until the first `GRANT` or `REVOKE`, and then the defaults hold.
+/// An access control list. It is `None` until the first `GRANT` or `REVOKE`, which means that the
+/// default privileges apply.
 pub type Acl = Option<Arc<[Grant]>>;
 
 /// Who owns an object, and who may use it.
@@ -184,7 +186,8 @@ pub struct Protection {
 }
 
 impl Protection {
-    /// Allocates nothing.
+    /// Iterates over the grants in the ACL, or over the default grants if there is no ACL. This
+    /// does not allocate.
     pub fn grants(&self) -> impl Iterator<Item = Grant> {
         let open = Grant::new(EVERYONE, self.owner, Privileges::TEMPORARY | Privileges::CONNECT);
         let defaults = (self.kind == Securable::Database).then_some(open).into_iter();
@@ -198,9 +201,10 @@ impl Protection {
         Protection { acl: Some(list.into()), ..*self }
     }
 
-    /// The new owner takes the old one's place in every grant.
+    /// Transfers the object to `owner`, who replaces the old owner in every grant.
     pub fn given_to(&self, owner: Oid) -> Protection {
-        let (moved, mut list) = (|role| if role == self.owner { owner } else { role }, Vec::new());
+        let moved = |role| if role == self.owner { owner } else { role };
+        let mut list = Vec::new();
         for old in self.grants() {
             Grant { grantee: moved(old.grantee), grantor: moved(old.grantor), ..old }
                 .add_to(&mut list);
@@ -208,7 +212,7 @@ impl Protection {
         Protection { kind: self.kind, owner, acl: self.acl.as_ref().map(|_| list.into()) }
     }
 
-    /// Without the grants for which no chain of grant options leads back to the owner.
+    /// Removes the grants for which no chain of grant options leads back to the owner.
     pub fn without_orphans(&self) -> Protection {
         let mut sound: Vec<Grant> = Vec::new();
         loop {
@@ -218,8 +222,8 @@ impl Protection {
                     true => self.kind.all(),
                     false => received.fold(Privileges::NONE, |all, each| all | each.grantable),
                 };
-                let (privileges, grantable) =
-                    (grant.privileges & options, grant.grantable & options);
+                let privileges = grant.privileges & options;
+                let grantable = grant.grantable & options;
                 (!privileges.is_empty()).then_some(Grant { privileges, grantable, ..grant })
             };
             let next: Vec<_> = self.grants().filter_map(supported).collect();
@@ -231,12 +235,12 @@ impl Protection {
     }
 }
 
-/// What `ALTER DEFAULT PRIVILEGES` has said of one role's future objects of one kind.
+/// The grants that `ALTER DEFAULT PRIVILEGES` has set for one role's future objects of one kind.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DefaultGrants {
     pub id: Oid,
     pub role: Oid,
-    /// With a schema, the grants add to the defaults. Without, they replace them.
+    /// If a schema is given, the grants add to the defaults. Otherwise they replace the defaults.
     pub schema: Option<String>,
     pub kind: Securable,
     pub grants: Vec<Grant>,

@@ -1,4 +1,4 @@
-//! Where each kind of object keeps its owner and its grants.
+//! Reads and replaces the owner and the grants of each kind of object.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl Protection {
-    /// That of something built in, on which everyone has `open`.
+    /// The protection of a built-in object, on which every role has the privileges `open`.
     pub fn of_system(kind: Securable, open: Privileges) -> Protection {
         let owner = crate::SUPERUSER_ID;
         let mut grants = vec![Grant::new(owner, owner, kind.all())];
@@ -34,18 +34,26 @@ impl Sequence {
 
 impl Database {
     pub fn new(id: Oid, name: &str, owner: Oid) -> Database {
-        let (acl, public_schema, default_grants) = Default::default();
-        Database { id, name: name.to_owned(), owner, acl, public_schema, default_grants }
+        Database {
+            id,
+            name: name.to_owned(),
+            owner,
+            acl: None,
+            public_schema: None,
+            default_grants: Vec::new(),
+        }
     }
 
     pub fn protection(&self) -> Protection {
         Protection { kind: Securable::Database, owner: self.owner, acl: self.acl.clone() }
     }
 
-    /// At first everyone may look in `public`, and only the database's owner may add to it.
+    /// The protection of the schema `public`. By default every role has `USAGE`, and only the
+    /// database's owner has `CREATE`.
     pub fn public_protection(&self) -> Protection {
         self.public_schema.clone().unwrap_or_else(|| {
-            let (kind, owner) = (Securable::Schema, DATABASE_OWNER);
+            let kind = Securable::Schema;
+            let owner = DATABASE_OWNER;
             let grants = [
                 Grant::new(owner, owner, kind.all()),
                 Grant::new(EVERYONE, owner, Privileges::USAGE),
@@ -56,22 +64,27 @@ impl Database {
 
     /// The grants that a new object starts with.
     pub fn initial_acl(&self, kind: Securable, owner: Oid, schema: Option<&str>) -> Acl {
-        let said = |schema: Option<&str>| {
+        let defaults_in = |schema: Option<&str>| {
             let mut all = self.default_grants.iter();
             all.find(|it| (it.role, it.kind, it.schema.as_deref()) == (owner, kind, schema))
         };
-        let (everywhere, here) = (said(None), schema.and_then(|_| said(schema)));
-        everywhere.or(here)?;
+        let everywhere = defaults_in(None);
+        let in_schema = schema.and_then(|_| defaults_in(schema));
+        if everywhere.is_none() && in_schema.is_none() {
+            return None;
+        }
         let mut list =
             everywhere.map_or(vec![Grant::new(owner, owner, kind.all())], |it| it.grants.clone());
-        here.iter().flat_map(|it| &it.grants).for_each(|grant| grant.add_to(&mut list));
+        for grant in in_schema.iter().flat_map(|defaults| &defaults.grants) {
+            grant.add_to(&mut list);
+        }
         list.sort_by_key(|grant| grant.grantee);
         Some(list.into())
     }
 }
 
 impl Object {
-    /// Nothing, for the kinds on which no privileges are granted.
+    /// The object's owner and grants, or `None` for a kind of object that has no privileges.
     pub fn protection(&self) -> Option<Protection> {
         match self {
             Object::Database(database) => Some(database.protection()),
@@ -84,7 +97,8 @@ impl Object {
         }
     }
 
-    /// A database that is given a schema's protection takes it for `public`.
+    /// Returns a copy of the object with a new owner and grants. If the object is a database and
+    /// `protection` is for a schema, it applies to that database's schema `public`.
     pub fn protected_by(&self, protection: Protection) -> Object {
         let Protection { kind, owner, acl } = protection.clone();
         match self {

@@ -8,7 +8,8 @@ use wakeline_types::Oid;
 
 use crate::{Table, View};
 
-/// The ids of dropped tables and schemas may stay in one, harmlessly, since no id is reused.
+/// A publication. It may keep the ids of dropped tables and schemas, which is harmless because ids
+/// are never reused.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Publication {
     pub id: Oid,
@@ -23,7 +24,8 @@ pub struct Publication {
     pub schemas: Vec<PublishedSchema>,
     #[serde(default = "Actions::all")]
     pub actions: Actions,
-    /// These two options change nothing, as no table has partitions or generated columns.
+    /// This option and the next are stored but have no effect, because no table has partitions or
+    /// generated columns.
     #[serde(default)]
     pub via_partition_root: bool,
     #[serde(default)]
@@ -34,12 +36,14 @@ fn first_owner() -> Oid {
     crate::SUPERUSER_ID
 }
 
-/// Columns are known by their positions, which no rename, addition or drop changes.
+/// A table in a publication. Columns are identified by position, which does not change when columns
+/// are renamed, added or dropped.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishedTable {
     pub id: Oid,
     pub table: Oid,
-    /// Ascending. `None` for all, including those added later.
+    /// The positions of the published columns, ascending. `None` means all columns, including those
+    /// added later.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub columns: Option<Vec<usize>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -49,9 +53,10 @@ pub struct PublishedTable {
 /// A row filter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
-    /// Its input row has a place for each of the table's columns, dropped ones too.
+    /// The condition's input row has a value for each of the table's columns, including dropped
+    /// columns.
     pub condition: StoredExpr,
-    /// The columns that it reads, ascending.
+    /// The positions of the columns that the condition reads, ascending.
     pub columns: Vec<usize>,
 }
 
@@ -77,18 +82,18 @@ impl Actions {
     }
 }
 
-/// What one publication takes of one table.
+/// Which changes, columns and rows of one table a publication publishes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Coverage<'a> {
     pub actions: Actions,
     /// The positions of the published columns, ascending. `None` for all.
     pub columns: Option<&'a [usize]>,
-    /// `None` for every row. It does not apply to `TRUNCATE`.
+    /// The row filter, or `None` if every row is published. It does not apply to `TRUNCATE`.
     pub filter: Option<&'a Filter>,
 }
 
 impl Publication {
-    /// A publication of every kind of change, to no table.
+    /// Creates a publication that publishes every kind of change, and has no tables yet.
     pub fn new(id: Oid, database: Oid, name: &str, owner: Oid) -> Publication {
         Publication {
             id,
@@ -103,14 +108,16 @@ impl Publication {
         }
     }
 
-    /// How this publishes `table`, if at all. Both must have been read from `catalog`.
-    /// [`Selection`](crate::Selection) adds up several publications, and tests rows.
+    /// Returns what this publication publishes of `table`, if anything. The publication and the
+    /// table must both have been read from `catalog`. [`Selection`](crate::Selection) combines
+    /// several publications, and tests rows against their filters.
     pub fn coverage(&self, catalog: View<'_>, table: &Table) -> Option<Coverage<'_>> {
         let whole = Coverage { actions: self.actions, columns: None, filter: None };
         if table.database != self.database {
             return None;
         }
-        // A table's schema takes every row, even if the table is also named, with a filter.
+        // If the table's schema is published, every row is sent, even if the table is also listed
+        // with a filter.
         if self.tables.is_none() || self.has_schema_of(catalog, table) {
             return Some(whole);
         }
@@ -126,7 +133,7 @@ impl Publication {
         Some(&members[members.binary_search_by_key(&table, |member| member.table).ok()?])
     }
 
-    /// The tables that it names, in the order of their ids.
+    /// The tables that the publication lists explicitly, in the order of their ids.
     pub fn members(&self) -> &[Arc<PublishedTable>] {
         self.tables.as_deref().unwrap_or_default()
     }
@@ -138,7 +145,8 @@ impl Publication {
                 .is_some_and(|id| self.schemas.iter().any(|each| each.schema == id))
     }
 
-    /// The ids under which it is found: its tables', and its database's if it may cover others.
+    /// The ids under which the catalog indexes this publication: those of its listed tables, and
+    /// that of its database if it can also cover tables that it does not list.
     pub(crate) fn subjects(&self) -> impl Iterator<Item = Oid> {
         let is_open = self.tables.is_none() || !self.schemas.is_empty();
         self.members().iter().map(|member| member.table).chain(is_open.then_some(self.database))
@@ -150,7 +158,8 @@ impl Publication {
     }
 }
 
-/// A table may also be stored as its bare id, in any order and more than once.
+/// Deserializes a publication's tables. It also accepts tables that are stored as bare ids, in any
+/// order and with duplicates.
 fn read_tables<'de, D: Deserializer<'de>>(
     stored: D,
 ) -> Result<Option<Vec<Arc<PublishedTable>>>, D::Error> {

@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock};
 use serde::{Deserialize, Serialize};
 use wakeline_types::Oid;
 
-/// The role that every cluster has. It has no object of its own until it is first altered, and
-/// keeps its name and its `SUPERUSER` for ever.
+/// The superuser that every cluster has. It has no catalog object until it is first altered. It
+/// cannot be renamed or lose its `SUPERUSER` attribute.
 pub const SUPERUSER: &str = "postgres";
 pub const SUPERUSER_ID: Oid = Oid(10);
 
@@ -16,7 +16,7 @@ pub struct Role {
     pub id: Oid,
     pub name: String,
     pub flags: BTreeSet<RoleFlag>,
-    /// -1 for none.
+    /// The maximum number of connections, or -1 for no limit.
     pub connection_limit: i32,
     /// A SCRAM verifier. The password itself is kept nowhere.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -37,9 +37,9 @@ pub struct Membership {
     pub grantor: Oid,
     /// Whether the member may grant the role to others.
     pub admin: bool,
-    /// Whether it has the role's privileges without `SET ROLE`.
+    /// Whether the member has the role's privileges without `SET ROLE`.
     pub inherit: bool,
-    /// Whether it may `SET ROLE` to it.
+    /// Whether the member may `SET ROLE` to the role.
     pub set: bool,
 }
 
@@ -58,7 +58,7 @@ pub mod predefined {
     pub const MAINTAIN: Oid = Oid(6337);
 }
 
-/// The roles that need no object.
+/// The built-in roles, which exist without a catalog object.
 pub(crate) fn built_in() -> &'static [Arc<Role>] {
     use predefined::*;
     static ROLES: LazyLock<Vec<Arc<Role>>> = LazyLock::new(|| {
@@ -100,7 +100,7 @@ pub enum RoleFlag {
 }
 
 impl RoleFlag {
-    /// Each with its keyword, in the order of `pg_roles`.
+    /// Every flag with its keyword, in the order of the columns of `pg_roles`.
     pub const ALL: [(RoleFlag, &str); 7] = [
         (RoleFlag::Superuser, "superuser"),
         (RoleFlag::Inherit, "inherit"),
@@ -131,7 +131,7 @@ impl Role {
         self.flags.contains(&flag)
     }
 
-    /// Whether it has `flag`, or is a superuser and so needs none.
+    /// Whether the role has `flag` or is a superuser.
     pub fn is_allowed(&self, flag: RoleFlag) -> bool {
         self.has(flag) || self.has(RoleFlag::Superuser)
     }

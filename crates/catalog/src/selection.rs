@@ -1,4 +1,4 @@
-//! What a consumer of several publications is sent of one table.
+//! Combines several publications to decide which changes of one table a consumer receives.
 
 use std::sync::Arc;
 
@@ -8,22 +8,25 @@ use wakeline_value::{Style, Value};
 
 use crate::{Actions, Coverage, Publication, Table, View};
 
-/// A change is sent if any of the publications takes it. This holds until the table, one of the
-/// publications or a schema changes. Like any bound expression, it stays on its thread.
+/// The changes of one table that a set of publications publishes. A change is sent if any of the
+/// publications includes it.
+///
+/// A selection is valid until the table, one of the publications or a schema changes. It holds
+/// bound expressions, so it cannot move to another thread.
 pub struct Selection {
     pub actions: Actions,
     /// The positions of the published columns, ascending. None of them is dropped.
     pub columns: Vec<usize>,
-    /// Each is `None` if every row is sent. An update whose old row passes and whose new row does
-    /// not is sent as a delete, and the opposite as an insert.
+    /// A filter is `None` if every row is sent. An update whose old row passes and whose new row
+    /// does not is sent as a delete. In the opposite case it is sent as an insert.
     pub insert_filter: Option<RowFilter>,
     pub update_filter: Option<RowFilter>,
     pub delete_filter: Option<RowFilter>,
 }
 
 impl Selection {
-    /// `None` if none of `publications` covers `table`. All must have been read from `catalog`.
-    /// Fails if they publish different columns of it.
+    /// Returns `None` if none of `publications` covers `table`, and fails if they publish different
+    /// columns of it. The publications and the table must all have been read from `catalog`.
     pub fn of(
         catalog: View<'_>,
         publications: &[Arc<Publication>],
@@ -60,11 +63,11 @@ impl Selection {
     }
 }
 
-/// Row filters, ready to test rows.
+/// The row filters of several publications, joined with `OR` and ready to evaluate.
 pub struct RowFilter {
     condition: Expr,
     columns: Vec<usize>,
-    /// No filter depends on it.
+    /// The evaluator requires a style, but no filter's result depends on it.
     style: Style,
     values: Vec<Value>,
 }
@@ -84,8 +87,11 @@ impl RowFilter {
         }))
     }
 
-    /// Whether a stored row of `table` passes. The old row of an update or a delete will do, though
-    /// it holds only the replica identity: a change whose filter needs more is refused when made.
+    /// Whether a stored row of `table` passes the filter.
+    ///
+    /// The row may be the old row of an update or a delete, which holds only the replica identity.
+    /// That is enough, because [`View::check_identity`] refuses a change whose filter reads other
+    /// columns.
     pub fn passes(&mut self, table: &Table, row: &[u8], backend: &Backend) -> Result<bool> {
         let wanted = |position| self.columns.binary_search(&position).is_ok();
         table.decode_row(row, wanted, &mut self.values)?;

@@ -11,13 +11,14 @@ pub struct Subscription {
     pub database: Oid,
     pub name: String,
     pub owner: Oid,
-    /// The [`ReplicationOrigin`] that records how far it has got.
+    /// The [`ReplicationOrigin`] that records the subscription's progress.
     pub origin: Oid,
-    /// As it was written, with any password.
+    /// The connection string as the user wrote it, including any password.
     pub conninfo: String,
     pub publications: Vec<String>,
     pub enabled: bool,
-    /// Where a transaction that is to be passed over finishes on the publisher.
+    /// The publisher's finish position of a transaction to skip, from
+    /// `ALTER SUBSCRIPTION ... SKIP`.
     pub skip: Option<Lsn>,
     pub options: SubscriptionOptions,
 }
@@ -35,14 +36,15 @@ pub struct SubscriptionOptions {
     pub binary: bool,
     pub streaming: Streaming,
     pub two_phase: TwoPhaseState,
-    /// `origin = none`: only what was first written on the publisher.
+    /// Set by `origin = none`, which asks only for changes that originated on the publisher.
     pub local_only: bool,
     /// `None` leaves it to the publisher's default.
     pub failover: Option<bool>,
     pub disable_on_error: bool,
     pub password_optional: bool,
     pub run_as_owner: bool,
-    /// A value of the setting of that name. `None` is `off`.
+    /// The value of the `synchronous_commit` setting with which changes are applied. `None` means
+    /// `off`.
     pub synchronous_commit: Option<String>,
     pub create_tables: bool,
     pub ddl: bool,
@@ -70,12 +72,13 @@ pub enum Streaming {
 pub enum TwoPhaseState {
     #[default]
     Disabled,
-    /// It was asked for, and begins when every table is ready.
+    /// Two-phase commit was requested, and becomes enabled when every table is ready.
     Pending,
     Enabled,
 }
 
-/// A table's place in a subscription. It outlasts a dropped table, harmlessly, until a refresh.
+/// The state of one table in a subscription. If the table is dropped, this entry stays, harmlessly,
+/// until the subscription is refreshed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SubscribedTable {
     pub id: Oid,
@@ -83,11 +86,13 @@ pub struct SubscribedTable {
     pub subscription: Oid,
     pub table: Oid,
     pub state: SyncState,
-    /// Its copy holds every transaction that finished before this, on the publisher.
+    /// The table's initial copy includes every transaction that finished before this position on
+    /// the publisher.
     pub position: Option<Lsn>,
     /// Whether the subscription made the table, and so may change its columns.
     pub created: bool,
-    /// If so, each column's `attnum` on the publisher, by which it is known under a new name.
+    /// For a table that the subscription created, each column's `attnum` on the publisher. The
+    /// number identifies a column after the publisher renames it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub column_numbers: BTreeMap<String, u16>,
 }
@@ -97,7 +102,7 @@ pub struct SubscribedTable {
 pub enum SyncState {
     Initial,
     Copying,
-    /// It is copied, and ahead of the other tables.
+    /// The table has been copied, and is ahead of the subscription's other tables.
     Synchronized,
     Ready,
 }
@@ -118,26 +123,28 @@ impl SyncState {
     }
 }
 
-/// A name for another server's log. The engine keeps its progress. It is common to all databases.
+/// A named source of replicated changes, shared by all databases. The engine tracks its progress.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicationOrigin {
     pub id: Oid,
     pub name: String,
-    /// The log that its progress is a position in, once a subscription has connected.
+    /// The publisher's log that the origin's progress refers to. It is set once a subscription has
+    /// connected.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub log: Option<OriginLog>,
-    /// The rows that it has written in later commits than this bear its id.
+    /// Rows that this origin writes in commits after this one are marked with the origin's id.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub marks_rows_after: Option<CommitNo>,
 }
 
-/// One branch of one cluster's log.
+/// Identifies one timeline of one cluster's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OriginLog {
     pub system: SystemId,
     pub timeline: TimelineId,
-    /// The text of the timeline's history file, which tells it from another of the same number.
+    /// The text of the timeline's history file, which distinguishes timelines that have the same
+    /// number.
     pub history: String,
-    /// The progress has since been set by hand, so it may be a position in any other log.
+    /// Whether a user has since set the progress by hand. If so, it may refer to any other log.
     pub is_overridden: bool,
 }

@@ -1,4 +1,4 @@
-//! A table's shape, and reading stored rows by it.
+//! Table definitions, and the decoding of stored rows according to them.
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Oid, Result};
@@ -18,19 +18,22 @@ pub struct Table {
     pub name: String,
     /// Where the rows are. Truncating or rewriting the table gives it a new space.
     pub space: Oid,
-    /// Whether the rows were copied there from an earlier space, which older snapshots see instead.
+    /// Whether a rewrite copied the rows into `space`. Older snapshots see the rows in the earlier
+    /// space instead.
     pub rewritten: bool,
-    /// Whether the last rewrite gave them values that do not follow from the definitions.
+    /// Whether the last rewrite gave the rows values that cannot be derived from the old and new
+    /// table definitions.
     #[serde(default)]
     pub recomputed: bool,
     pub columns: Vec<Column>,
-    /// Rows are stored in this order. Without one, they get a hidden key.
+    /// Rows are stored in primary key order. A table without a primary key gives its rows a hidden
+    /// key.
     pub primary_key: Option<PrimaryKey>,
     pub replica_identity: ReplicaIdentity,
     pub indexes: Vec<Index>,
-    /// In the order of their names, which is the order of testing them.
+    /// The `CHECK` constraints, sorted by name, which is also the order in which they are tested.
     pub checks: Vec<Check>,
-    /// Storage parameters, as `name=value`. They change nothing here.
+    /// Storage parameters, as `name=value`. They are kept but have no effect.
     pub options: Vec<String>,
 }
 
@@ -49,7 +52,8 @@ pub struct Index {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IndexColumn {
     pub position: usize,
-    /// As declared. Entries are stored ascending, and read in either direction.
+    /// Whether the column was declared `DESC`. Entries are always stored ascending, and can be read
+    /// in either direction.
     pub descending: bool,
 }
 
@@ -59,9 +63,11 @@ pub struct Check {
     pub name: String,
     /// SQL text.
     pub text: String,
-    /// The columns that the text mentions, under the names that they had then.
+    /// The columns that the text mentions, with the names that they had when the constraint was
+    /// created.
     pub columns: Vec<(usize, String)>,
-    /// The table's name and the session's time zone then, which the text may also depend on.
+    /// The table's name and the session's time zone when the constraint was created. The meaning of
+    /// the text may depend on both.
     pub table: String,
     pub time_zone: String,
 }
@@ -122,7 +128,8 @@ pub enum ReplicaIdentity {
     Default,
     Full,
     Nothing,
-    /// The columns of the unique index with this id, and nothing once that is dropped.
+    /// The columns of the unique index with this id. If that index is dropped, this acts like
+    /// `Nothing`.
     Index(Oid),
 }
 
@@ -179,7 +186,8 @@ impl Table {
         }
     }
 
-    /// The names of its indexes, the primary key's too. No relation in the schema can share one.
+    /// The names of the table's indexes, including the primary key's. No other relation in the
+    /// schema can have one of these names.
     pub fn index_names(&self) -> impl Iterator<Item = &str> {
         let key = self.primary_key.iter().map(|key| key.name.as_str());
         key.chain(self.indexes.iter().map(|index| index.name.as_str()))
@@ -192,7 +200,7 @@ impl Table {
             .chain(self.checks.iter().map(|check| check.id))
     }
 
-    /// Where its rows and its indexes' entries are.
+    /// The spaces that hold the table's rows and its index entries.
     pub fn spaces(&self) -> impl Iterator<Item = Oid> + '_ {
         std::iter::once(self.space).chain(self.indexes.iter().map(|index| index.space))
     }
@@ -239,11 +247,14 @@ impl Table {
     ) -> Result<impl Iterator<Item = Result<Field<'a>>>> {
         let mut fields = row::Fields::new(stored)?;
         Ok(self.columns.iter().map(move |column| {
-            Ok((column, fields.next().unwrap_or(Ok(column.missing.as_deref()))?))
+            // A row stored before a column was added has no field for that column.
+            let field = fields.next().unwrap_or(Ok(column.missing.as_deref()))?;
+            Ok((column, field))
         }))
     }
 
-    /// Replaces `values` with one for each column. Dropped and unwanted columns are null.
+    /// Decodes a stored row into `values`, with one value for each column. Dropped and unwanted
+    /// columns are null.
     pub fn decode_row(
         &self,
         stored: &[u8],

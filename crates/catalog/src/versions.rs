@@ -1,4 +1,4 @@
-//! Objects by id, each with its versions, and an index of the names and spaces they ever had.
+//! The versions of each object by id, with an index of every name and space that any version had.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -6,7 +6,8 @@ use wakeline_types::Oid;
 
 use crate::Object;
 
-/// Something that picks out one object at a time. A prepared transaction stores those it has locked.
+/// A lookup key, such as a name, that identifies at most one object at any time. Handles are a
+/// stored format, because a prepared transaction logs the handles that it has locked.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Handle {
     Database(String),
@@ -14,7 +15,7 @@ pub enum Handle {
         database: Oid,
         name: String,
     },
-    /// The name of a table, a sequence or an index. An index's leads to its table.
+    /// The name of a table, a sequence or an index. An index's name resolves to its table.
     Relation {
         database: Oid,
         schema: String,
@@ -35,13 +36,14 @@ pub enum Handle {
     },
     Origin(String),
     Space(Oid),
-    /// The id of an index or a constraint, which leads to its table.
+    /// The id of an index or a constraint. It resolves to the table.
     Part(Oid),
 }
 
 impl Handle {
     pub fn all_of(object: &Object) -> Vec<Handle> {
-        let (database, name) = (object.database(), object.name().to_owned());
+        let database = object.database();
+        let name = object.name().to_owned();
         let relation = |schema: &str, name: &str| Handle::Relation {
             database,
             schema: schema.to_owned(),
@@ -71,7 +73,7 @@ impl Handle {
 
     pub(crate) fn names(&self, object: &Object) -> bool {
         match (self, object) {
-            // Without allocating, since every statement looks its tables up.
+            // This case avoids allocating, because every statement looks up its tables.
             (Handle::Relation { database, schema, name }, Object::Table(table)) => {
                 (*database, schema) == (table.database, &table.schema)
                     && (*name == table.name || table.index_names().any(|index| index == name))
@@ -81,15 +83,17 @@ impl Handle {
     }
 }
 
-/// Ascending stamps. `None` is a drop.
+/// The versions of one object, in ascending order of stamp. `None` records a drop.
 pub(crate) type History = Vec<(u64, Option<Object>)>;
 
 #[derive(Default)]
 pub(crate) struct Versions {
     pub objects: HashMap<Oid, History>,
-    /// Only candidates: each must be checked against its version at the time.
+    /// The objects that have ever had each handle. A lookup must check each candidate against the
+    /// version that it sees.
     handles: HashMap<Handle, Vec<Oid>>,
-    /// Candidates too: the publications that ever had each table or database as a subject.
+    /// The publications that have ever been indexed under each table or database. These too are
+    /// only candidates.
     publishers: Publishers,
 }
 
@@ -101,7 +105,8 @@ impl Versions {
         self.objects.entry(id).or_default().push((stamp, object));
     }
 
-    /// The outer `None` means that no version is that old.
+    /// The state of object `id` as of `stamp`. Returns `None` if no version is that old, and
+    /// `Some(None)` if the object had been dropped.
     pub fn at(&self, id: Oid, stamp: u64) -> Option<&Option<Object>> {
         let history = self.objects.get(&id)?;
         history[..history.partition_point(|(since, _)| *since <= stamp)]
@@ -109,7 +114,7 @@ impl Versions {
             .map(|(_, object)| object)
     }
 
-    /// Newest first.
+    /// The ids of the objects that have ever had `handle`, newest first.
     pub fn candidates(&self, handle: &Handle) -> impl Iterator<Item = Oid> + use<'_> {
         self.handles.get(handle).into_iter().flatten().rev().copied()
     }

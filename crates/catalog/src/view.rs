@@ -25,7 +25,7 @@ pub struct Draft {
 }
 
 impl Draft {
-    /// Defines or drops an object. Stamps ascend.
+    /// Defines an object, or drops it if `object` is `None`. Stamps must ascend.
     pub fn edit(&mut self, stamp: u64, id: Oid, object: Option<Object>) {
         self.versions.push(id, stamp, object);
         self.edits.push((stamp, id));
@@ -63,7 +63,8 @@ impl Catalog {
         self.last_change.fetch_max(commit.0, Ordering::AcqRel);
     }
 
-    /// The newest commit that changed anything. What was read as of it or later is still true.
+    /// The newest commit that changed the catalog. Anything read as of this commit or later is
+    /// still current.
     pub fn last_change(&self) -> CommitNo {
         CommitNo(self.last_change.load(Ordering::Acquire))
     }
@@ -72,10 +73,11 @@ impl Catalog {
         View { catalog: self, as_of, draft: draft.map(|draft| &draft.versions) }
     }
 
-    /// Forgets what no view as of a database's `horizon`, or later, can see.
+    /// Removes the versions that no view at or after their database's `horizon` can see.
     pub fn prune(&self, horizon: impl Fn(Oid) -> CommitNo) {
         let versions = &mut *self.versions.write();
-        let (mut pruned, mut dropped) = (false, HashSet::new());
+        let mut pruned = false;
+        let mut dropped = HashSet::new();
         versions.objects.retain(|id, history| {
             let Some(database) =
                 history.iter().find_map(|(_, object)| object.as_ref().map(Object::database))
@@ -92,6 +94,7 @@ impl Catalog {
             !gone
         });
         if pruned {
+            // Remove the objects of the databases that have just been removed.
             let orphan = |object: &Option<Object>| {
                 object.as_ref().is_some_and(|object| dropped.contains(&object.database()))
             };
@@ -156,7 +159,8 @@ impl View<'_> {
         self.find(Handle::Publication { database, name: name.to_owned() })?.into_publication()
     }
 
-    /// The publications that cover `table`. Those that only name other tables cost nothing.
+    /// The publications that cover `table`. They are found through an index, so publications that
+    /// list only other tables add no cost.
     pub fn publications_of(&self, table: &Table) -> Vec<Arc<Publication>> {
         let shared = self.catalog.versions.read();
         let ids: BTreeSet<Oid> = std::iter::once(&*shared)
@@ -176,7 +180,8 @@ impl View<'_> {
         self.find(Handle::Space(space))?.into_table()
     }
 
-    /// Every object, in order of creation. That includes those of a database just dropped.
+    /// Every object, in order of creation. The objects of a dropped database are included until
+    /// they are pruned.
     pub fn objects(&self) -> Vec<Object> {
         let shared = self.catalog.versions.read();
         let drafted = self.draft.into_iter().flat_map(|draft| draft.objects.keys());
