@@ -1,4 +1,4 @@
-//! The few fields of a certificate that `rustls` does not hand out.
+//! Reads the few fields of a certificate that `rustls` does not expose.
 
 use std::net::IpAddr;
 
@@ -13,7 +13,8 @@ const DNS_NAME_TAG: u8 = 0x82;
 const ADDRESS_TAG: u8 = 0x87;
 const COMMON_NAME: &[u8] = b"\x55\x04\x03";
 const ALTERNATIVE_NAMES: &[u8] = b"\x55\x1d\x11";
-/// The arcs of signature algorithms, after which one number names the hash.
+/// The object identifier prefixes of signature algorithms. One more number follows, and identifies
+/// the hash.
 const RSA: &[u8] = b"\x2a\x86\x48\x86\xf7\x0d\x01\x01";
 const ECDSA: &[u8] = b"\x2a\x86\x48\xce\x3d\x04\x03";
 
@@ -60,8 +61,8 @@ fn alternative_names(certificate: &[u8]) -> Option<Vec<Element<'_>>> {
     Some(Element::first_of(extension.parts().last()?.content)?.parts().collect())
 }
 
-/// As in libpq, the common name counts unless there is an alternative name of the host's own kind,
-/// be that a name or an address.
+/// Whether the certificate was issued for `host`. As in libpq, the common name is ignored if the
+/// certificate has an alternative name of the same kind as `host` (a DNS name, or an IP address).
 pub(crate) fn is_for_host(certificate: &[u8], host: &str) -> bool {
     let address = host.parse().ok().map(|address| match address {
         IpAddr::V4(address) => address.octets().to_vec(),

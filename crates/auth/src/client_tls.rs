@@ -1,4 +1,4 @@
-//! What `sslmode` and its companions ask of an outgoing connection.
+//! The TLS configuration of an outgoing connection, from `sslmode` and the related options.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -25,13 +25,14 @@ pub const HTTP1_ALPN: &[u8] = b"http/1.1";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encryption {
     Off,
-    /// If the server offers it.
+    /// Use TLS if the server offers it.
     Preferred,
     Required,
 }
 
 impl Encryption {
-    /// The first attempt that `sslmode` asks for, and the one to make if that is turned away.
+    /// The first attempt that `sslmode` asks for, and the attempt to make if the server refuses the
+    /// first.
     pub fn attempts(server: &ConnInfo) -> (Encryption, Option<Encryption>) {
         match server.sslmode() {
             "disable" => (Encryption::Off, None),
@@ -41,14 +42,15 @@ impl Encryption {
         }
     }
 
-    /// Whether the other kind of connection might fare better: the server's rules refused this
-    /// kind, or it has no TLS. A handshake that fails is never a reason to go on in the clear.
+    /// Whether a retry with the other choice of encryption might succeed. That is so if the
+    /// server's rules refused this connection, or if the server has no TLS. A failed handshake is
+    /// never a reason to retry without TLS.
     pub fn may_explain(error: &Error) -> bool {
         let is_refusal = error.code == SqlState::INVALID_AUTHORIZATION_SPECIFICATION;
         is_refusal && error.routine != Some(CLIENTS_REFUSAL) || error.routine == Some(NO_TLS)
     }
 
-    /// Which of two attempts' errors says more.
+    /// Chooses the more informative of the errors of two attempts.
     pub fn telling(first: Error, second: Error) -> Error {
         let says_nothing_new = Encryption::may_explain(&second) && first.routine != Some(NO_TLS);
         if says_nothing_new { first } else { second }
@@ -58,7 +60,8 @@ impl Encryption {
 /// Marks the error of a server that does not speak TLS.
 const NO_TLS: &str = "no_tls";
 
-/// Runs `connect`, and once more with the other choice if `sslmode` allows one and it might help.
+/// Calls `connect`. If that fails, calls it once more with the other choice of encryption, provided
+/// that `sslmode` allows a retry and the retry might succeed.
 pub fn with_encryption<T>(
     server: &ConnInfo,
     mut connect: impl FnMut(Encryption) -> Result<T>,
@@ -73,7 +76,8 @@ pub fn with_encryption<T>(
     outcome.map_err(|error| blame_password_file(server, error))
 }
 
-/// The two arguments of a `rustls` client, blocking or not.
+/// The configuration and the server name that a `rustls` client needs, whether it is blocking or
+/// asynchronous.
 pub struct ClientTls {
     pub config: Arc<ClientConfig>,
     pub name: ServerName<'static>,
@@ -97,7 +101,8 @@ impl ClientTls {
             .map_err(|cause| ClientTls::failure(server, cause))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        // As in libpq, a certificate file that is absent is no error. The server may not want one.
+        // As in libpq, a missing client certificate is not an error, because the server may not ask
+        // for one.
         let chain = file_for(server, "sslcert", "postgresql.crt")
             .filter(|path| server.get("sslcertmode") != Some("disable") && path.exists());
         let mut config = match chain {
@@ -110,8 +115,8 @@ impl ClientTls {
         };
         config.alpn_protocols = vec![protocol.to_vec()];
         config.enable_sni = server.get("sslsni").is_none_or(|value| value.starts_with('1'));
-        // The name serves only for SNI. An address is not sent, so one stands in for a host whose
-        // name cannot be.
+        // `rustls` uses this name only for SNI, and sends no SNI for an IP address. So if the host
+        // is not a valid server name, a placeholder address turns SNI off.
         let name = ServerName::try_from(server.host_name().to_owned())
             .unwrap_or(IpAddr::from(Ipv4Addr::UNSPECIFIED).into());
         Ok(ClientTls { config: Arc::new(config), name })
@@ -119,7 +124,8 @@ impl ClientTls {
 
     /// The error for TLS that could not be set up.
     pub fn failure(server: &ConnInfo, cause: impl std::fmt::Display) -> Error {
-        let (host, port) = (server.host_name(), server.port());
+        let host = server.host_name();
+        let port = server.port();
         let message = format!("could not set up TLS with \"{host}\", port {port}: {cause}");
         Error::new(SqlState::UNABLE_TO_CONNECT, message).hint(
             "Check the server's certificate, and sslmode, sslrootcert and sslcrl. \
@@ -137,7 +143,7 @@ impl ClientTls {
     /// The error for a handshake with a server that had agreed to TLS.
     pub fn handshake_failure(server: &ConnInfo, cause: &io::Error) -> Error {
         match tls_fault(cause) {
-            // The verifier's own words need no prefix.
+            // Show the verifier's own message, without the prefix that `rustls` would add.
             Some(rustls::Error::InvalidCertificate(rustls::CertificateError::Other(fault))) => {
                 ClientTls::failure(server, fault)
             }
@@ -151,8 +157,8 @@ impl ClientTls {
         }
     }
 
-    /// The error for a handshake that was begun without asking. A server that has no TLS hangs up
-    /// on it, or answers in another protocol.
+    /// The error for a direct handshake, which starts without an `SSLRequest`. A server that has no
+    /// TLS closes such a connection, or answers in another protocol.
     pub fn direct_handshake_failure(server: &ConnInfo, cause: &io::Error) -> Error {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
         let hung_up = matches!(cause.kind(), UnexpectedEof | ConnectionReset | BrokenPipe);

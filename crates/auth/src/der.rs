@@ -1,4 +1,4 @@
-//! As much of the DER encoding as it takes to look into certificates and revocation lists.
+//! A minimal DER reader and writer, with just enough to inspect certificates and revocation lists.
 
 pub(crate) const INTEGER: u8 = 0x02;
 pub(crate) const SEQUENCE: u8 = 0x30;
@@ -34,7 +34,9 @@ impl<'a> Element<'a> {
     pub fn parts(self) -> impl Iterator<Item = Element<'a>> {
         let mut rest = self.content;
         std::iter::from_fn(move || {
-            Element::first_of(rest).inspect(|part| rest = &rest[part.encoded.len()..])
+            let part = Element::first_of(rest)?;
+            rest = &rest[part.encoded.len()..];
+            Some(part)
         })
     }
 
@@ -55,6 +57,8 @@ pub(crate) fn sequence(parts: &[&[u8]]) -> Vec<u8> {
         encoded.push(0x80 + digits.len() as u8);
         encoded.extend(digits);
     }
-    parts.iter().for_each(|part| encoded.extend(*part));
+    for part in parts {
+        encoded.extend(*part);
+    }
     encoded
 }

@@ -1,8 +1,8 @@
-//! The entries for `fuzz/`.
+//! The entry points for `fuzz/`.
 
 use crate::{Attempt, Target};
 
-/// `text` is a `pg_hba.conf`, whose rules are tried on one connection of each family.
+/// Parses `text` as a `pg_hba.conf`, and tests its rules against an IPv4 and an IPv6 connection.
 pub fn rules(text: &str) {
     for rule in crate::rules::parse(text).into_iter().filter_map(|(_, rule)| rule.ok()) {
         let _ = (rule.method(), rule.address_and_mask());

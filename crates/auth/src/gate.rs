@@ -1,4 +1,5 @@
-//! The rules and the certificate that a server has in force, for every protocol on its port.
+//! A server's current `pg_hba.conf` rules and TLS certificate, which apply to every protocol on its
+//! port.
 
 use std::net::IpAddr;
 use std::path::Path;
@@ -18,7 +19,7 @@ use crate::{
 };
 
 pub struct Gate {
-    /// With whether they came from a file.
+    /// The rules, and whether they came from a file rather than from the built-in defaults.
     rules: RwLock<(Arc<[Rule]>, bool)>,
     tls: RwLock<Option<ServerTls>>,
 }
@@ -26,11 +27,11 @@ pub struct Gate {
 #[derive(Clone)]
 pub struct ServerTls {
     pub config: Arc<ServerConfig>,
-    /// What ties a SCRAM exchange to this certificate.
+    /// The channel binding data that ties a SCRAM exchange to this certificate.
     pub binding: Option<Arc<[u8]>>,
 }
 
-fn faulty(message: String) -> Error {
+fn config_error(message: String) -> Error {
     Error::new(SqlState::CONFIG_FILE_ERROR, message)
 }
 
@@ -39,27 +40,35 @@ impl Gate {
         Ok(Gate { rules: read_rules(settings)?.into(), tls: read_tls(settings)?.into() })
     }
 
-    /// Reads the files again, and returns the problems to log. What has one stays as it was.
+    /// Reloads the rules and the TLS files, and returns the errors to log. A part that fails to
+    /// load keeps its old configuration.
     pub fn reload(&self, settings: &Settings) -> Vec<Error> {
         let rules = read_rules(settings).and_then(|(rules, from_file)| {
             let mut current = self.rules.write();
-            // Losing the file must not open the server to all of loopback.
+            // If the file has disappeared, do not fall back to the default rules, which trust every
+            // local connection.
             if current.1 && !from_file {
-                return Err(faulty(format!("file \"{}\" is missing", settings.hba_file)));
+                return Err(config_error(format!("file \"{}\" is missing", settings.hba_file)));
             }
             *current = (rules, from_file);
             Ok(())
         });
-        let tls = read_tls(settings).map(|tls| *self.tls.write() = tls);
-        let rules = rules.err().map(|error| error.detail("The old rules stay in force."));
-        rules.into_iter().chain(tls.err().map(|it| it.detail("TLS stays as it was."))).collect()
+        let mut errors = Vec::new();
+        if let Err(error) = rules {
+            errors.push(error.detail("The old rules stay in force."));
+        }
+        match read_tls(settings) {
+            Ok(tls) => *self.tls.write() = tls,
+            Err(error) => errors.push(error.detail("TLS stays as it was.")),
+        }
+        errors
     }
 
     pub fn tls(&self) -> Option<ServerTls> {
         self.tls.read().clone()
     }
 
-    /// Fails unless some line could let somebody in from `address`, with or without TLS.
+    /// Fails unless some rule could accept a connection from `address`, with or without TLS.
     pub fn require_known(&self, address: IpAddr) -> Result<()> {
         let rules = self.rules.read().0.clone();
         let mut covering = rules.iter().filter(|rule| rule.covers(address));
@@ -70,7 +79,8 @@ impl Gate {
         })
     }
 
-    /// How the connection must prove who it is. It is 28000 if it may not even try.
+    /// The method by which the connection must authenticate. Fails with SQLSTATE 28000 if no rule
+    /// matches, or if the matching rule is `reject`.
     pub fn method(&self, attempt: &Attempt) -> Result<Method> {
         let rules = self.rules.read().0.clone();
         let rule = rules.iter().find(|rule| rule.applies_to(attempt));
@@ -97,11 +107,11 @@ fn read_rules(settings: &Settings) -> Result<(Arc<[Rule]>, bool)> {
     let RulesFile { path, lines } = RulesFile::read(settings)?;
     let name = path.as_deref().unwrap_or(Path::new("")).display();
     if lines.is_empty() {
-        return Err(faulty(format!("file \"{name}\" has no rules, so nobody could connect")));
+        return Err(config_error(format!("file \"{name}\" has no rules, so nobody could connect")));
     }
     let located = |(number, rule): (u32, Result<Rule, String>)| {
         rule.map_err(|fault| {
-            faulty(format!("{fault}, in file \"{name}\" line {number}"))
+            config_error(format!("{fault}, in file \"{name}\" line {number}"))
                 .hint("A line reads: host DATABASE USER ADDRESS/LENGTH METHOD.")
         })
     };
@@ -122,7 +132,7 @@ fn read_tls(settings: &Settings) -> Result<Option<ServerTls>> {
     };
     let mut config = ServerConfig::builder_with_provider(provider())
         .with_protocol_versions(versions)
-        .map_err(|cause| faulty(format!("could not set up TLS: {cause}")))?
+        .map_err(|cause| config_error(format!("could not set up TLS: {cause}")))?
         .with_no_client_auth()
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
     config.alpn_protocols = [POSTGRESQL_ALPN, HTTP2_ALPN, HTTP1_ALPN].map(<[u8]>::to_vec).into();

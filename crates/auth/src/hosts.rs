@@ -4,15 +4,15 @@
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState, world};
 
-/// What a server has said of itself.
+/// The role that a server has reported for itself.
 #[derive(Clone, Copy, Default)]
 pub struct Standing {
     pub standby: bool,
-    /// Its sessions are read-only by default, even if it is a primary.
+    /// Whether the server's sessions are read-only by default, even if it is a primary.
     pub read_only: bool,
 }
 
-/// Shuffles servers, or the addresses of one, if `load_balance_hosts` asks for that.
+/// Shuffles a list of servers, or of one server's addresses, if `load_balance_hosts` is `random`.
 pub fn balance<T>(options: &ConnInfo, choices: &mut [T]) {
     if options.get("load_balance_hosts") == Some("random") {
         let seed = world::simulated().map_or_else(|| fastrand::u64(..), |world| world.random());
@@ -20,7 +20,8 @@ pub fn balance<T>(options: &ConnInfo, choices: &mut [T]) {
     }
 }
 
-/// Each server with the role that it must have, in the order in which to try them.
+/// Lists the servers in the order in which to try them, each with the `target_session_attrs` value
+/// that it must meet.
 pub fn attempts(hosts: &ConnInfo) -> Result<Vec<(ConnInfo, &str)>> {
     let rounds = match hosts.get("target_session_attrs").unwrap_or("any") {
         "prefer-standby" => vec!["standby", "any"],
@@ -32,7 +33,8 @@ pub fn attempts(hosts: &ConnInfo) -> Result<Vec<(ConnInfo, &str)>> {
     Ok(rounds.into_iter().flat_map(round).collect())
 }
 
-/// Fails as if the server were absent, since its role may change.
+/// Fails unless the server's role meets `wanted`. The error has the same code as for an unreachable
+/// server, because the role may change and a retry may succeed.
 pub fn require(server: &ConnInfo, standing: Standing, wanted: &str) -> Result<()> {
     let what = match wanted {
         "primary" | "read-write" if standing.standby => "is a standby",
@@ -45,7 +47,7 @@ pub fn require(server: &ConnInfo, standing: Standing, wanted: &str) -> Result<()
         .hint(format!("Name a server that suits target_session_attrs={wanted}.")))
 }
 
-/// One error for a round in which every server failed.
+/// Combines the errors of a round in which every server failed into one error.
 pub fn none_would_do(mut failures: Vec<Error>) -> Error {
     if failures.len() == 1 {
         return failures.remove(0);

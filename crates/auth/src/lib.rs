@@ -1,18 +1,20 @@
-//! Proving who is at each end of a connection: passwords, SCRAM and TLS, with libpq's options.
+//! Authentication of both ends of a connection: passwords, SCRAM and TLS, with libpq's options.
 //!
-//! A server asks its [`Gate`] how each [`Attempt`] must prove itself, and runs an [`Exchange`].
+//! A server asks its [`Gate`] which method a connection [`Attempt`] must authenticate with, and
+//! then runs a SCRAM [`Exchange`] if one is needed.
 //!
-//! A blocking client of the PostgreSQL protocol calls [`with_encryption`]. Within it, it opens a
-//! [`socket`], passes it to [`Stream::negotiate`], sends its start-up packet, and offers each message
-//! to [`Login::answer`]. An asynchronous one gives [`ClientTls`] to `tokio-rustls`.
+//! A blocking client of the PostgreSQL protocol calls [`with_encryption`]. In the callback, the
+//! client opens a [`socket`], passes it to [`Stream::negotiate`], sends its start-up packet, and
+//! gives each message from the server to [`Login::answer`]. An asynchronous client gives
+//! [`ClientTls`] to `tokio-rustls` instead.
 //!
 //! Invariants:
-//! - A password is sent only inside TLS, and is part of no error and no `Debug` output.
+//! - A password is sent only inside TLS, and never appears in an error or in `Debug` output.
 //! - An option that asks for protection is honoured or refused, never ignored.
-//! - A handshake that fails is an error. Only a server that has no TLS, or whose rules refuse it, is
-//!   then tried in the clear.
+//! - A failed TLS handshake is an error. A client retries without TLS only if the server has no
+//!   TLS, or if the server's rules refused the encrypted connection.
 //!
-//! Lock order: the gate's two locks are leaves.
+//! Lock order: no other lock is taken while either of the gate's two locks is held.
 
 mod certificate;
 mod client_tls;

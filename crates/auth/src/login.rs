@@ -13,16 +13,16 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::{Binding, Claim, ExpectedProof, Password, Stream, password};
 
-/// Marks an error in which it is the client that refuses the server.
+/// Marks an error in which the client refuses the server, rather than the other way round.
 pub(crate) const CLIENTS_REFUSAL: &str = "check_method";
 
 pub struct Login {
     server: ConnInfo,
     encrypted: bool,
     binding: Option<Vec<u8>>,
-    /// An exchange that waits for the server's challenge.
+    /// The SCRAM state while the client waits for the server's challenge.
     claim: Option<Claim>,
-    /// An exchange in which the server has yet to prove itself.
+    /// The SCRAM state while the client waits for the server's proof.
     expected: Option<ExpectedProof>,
     method: &'static str,
     bound: bool,
@@ -44,8 +44,11 @@ impl Login {
         }
     }
 
-    /// Offer it every message up to the first ReadyForQuery. Returns whether this one was part of
-    /// authentication; if so, send what it has put in `reply`, which may be nothing.
+    /// Handles one message from the server. Call this for every message up to the first
+    /// `ReadyForQuery`.
+    ///
+    /// Returns whether the message was part of authentication. If it was, the caller must send the
+    /// contents of `reply`, which may be empty.
     pub fn answer(&mut self, message: &Message, reply: &mut BytesMut) -> Result<bool> {
         match message {
             Message::ErrorResponse(_) | Message::NoticeResponse(_) => return Ok(false),
@@ -59,16 +62,17 @@ impl Login {
                 self.begin_scram(&offered, reply)?;
             }
             Message::AuthenticationSaslContinue(challenge) => {
-                let claim = self.claim.take().ok_or_else(out_of_turn)?;
+                let claim = self.claim.take().ok_or_else(unexpected_message)?;
                 let (proof, expected) = claim.prove(challenge.data())?;
                 frontend::sasl_response(&proof, reply).map_err(failed)?;
                 self.expected = Some(expected);
             }
             Message::AuthenticationSaslFinal(proof) => {
-                self.expected.take().ok_or_else(out_of_turn)?.check(proof.data())?;
+                self.expected.take().ok_or_else(unexpected_message)?.check(proof.data())?;
             }
             Message::AuthenticationMd5Password(challenge) => {
-                let (password, user) = (self.password_for("md5")?, self.server.user());
+                let password = self.password_for("md5")?;
+                let user = self.server.user();
                 let hash = md5_hash(user.as_bytes(), password.expose(), challenge.salt());
                 frontend::password_message(hash.as_bytes(), reply).map_err(failed)?;
             }
@@ -83,7 +87,7 @@ impl Login {
             Message::AuthenticationGss | Message::AuthenticationSspi => {
                 return Err(Error::unsupported("the server's authentication method"));
             }
-            _ => return Err(out_of_turn()),
+            _ => return Err(unexpected_message()),
         }
         Ok(true)
     }
@@ -109,7 +113,7 @@ impl Login {
 
     fn password_for(&mut self, method: &'static str) -> Result<Password> {
         if std::mem::replace(&mut self.method, method) != "none" {
-            return Err(out_of_turn());
+            return Err(unexpected_message());
         }
         self.agree_to(method)?;
         password(&self.server).ok_or_else(|| {
@@ -128,12 +132,16 @@ impl Login {
 
 /// Fails unless `require_auth` and `channel_binding` allow authentication by `method`.
 pub fn check_method(server: &ConnInfo, method: &str, bound: bool) -> Result<()> {
-    if let Some(list) = server.get("require_auth")
-        && list.split(',').any(|part| part.trim_start_matches('!') == method)
-            == list.starts_with('!')
-    {
-        let message = format!("authentication by \"{method}\" does not meet require_auth={list}");
-        return Err(refusal(message).routine(CLIENTS_REFUSAL));
+    if let Some(list) = server.get("require_auth") {
+        // A list such as `!password,!md5` names the methods that are forbidden.
+        let is_deny_list = list.starts_with('!');
+        let is_listed = list.split(',').any(|part| part.trim_start_matches('!') == method);
+        let is_allowed = if is_deny_list { !is_listed } else { is_listed };
+        if !is_allowed {
+            let message =
+                format!("authentication by \"{method}\" does not meet require_auth={list}");
+            return Err(refusal(message).routine(CLIENTS_REFUSAL));
+        }
     }
     if server.get("channel_binding") == Some("require") && !bound {
         return Err(refusal("channel binding is required, but the server did not use it")
@@ -147,7 +155,7 @@ fn refusal(message: impl Into<String>) -> Error {
     Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
 }
 
-fn out_of_turn() -> Error {
+fn unexpected_message() -> Error {
     Error::new(SqlState::PROTOCOL_VIOLATION, "unexpected message during authentication")
 }
 
@@ -161,7 +169,7 @@ mod tests {
 
     use super::*;
 
-    /// How a client without TLS takes these authentication requests.
+    /// Feeds these authentication requests to a client without TLS, and returns its replies.
     fn answer(options: &str, requests: &[&[u8]]) -> Result<BytesMut> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = Stream::Plain(TcpStream::connect(listener.local_addr().unwrap()).unwrap());

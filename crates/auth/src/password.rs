@@ -1,4 +1,4 @@
-//! Where an outgoing connection finds its password.
+//! Finds the password for an outgoing connection.
 
 use std::fs::File;
 use std::io::Read;
@@ -30,8 +30,8 @@ impl fmt::Debug for Password {
     }
 }
 
-/// The password for one server: the one that it was given, or else that of the first matching line
-/// of its password file.
+/// The password for one server: the password in its connection options, or else the password on the
+/// first matching line of the password file.
 pub fn password(server: &ConnInfo) -> Option<Password> {
     if let Some(given) = server.password() {
         return Some(Password::new(given));
@@ -45,7 +45,8 @@ pub fn password(server: &ConnInfo) -> Option<Password> {
     find(&bytes, server)
 }
 
-/// If `error` refuses a password that came from the file, says so, as nothing else would show it.
+/// If `error` rejects a password that came from the password file, adds a detail that names the
+/// file. The user could not otherwise tell where the password came from.
 pub(crate) fn blame_password_file(server: &ConnInfo, error: Error) -> Error {
     if error.code != SqlState::INVALID_PASSWORD || server.password().is_some() {
         return error;
@@ -86,7 +87,9 @@ fn find(file: &[u8], server: &ConnInfo) -> Option<Password> {
     let mut matching = lines.filter_map(|mut line| {
         for wanted in wanted {
             let (text, rest) = field(line);
-            (line.starts_with(b"*:") || text == wanted.as_bytes()).then_some(())?;
+            if !line.starts_with(b"*:") && text != wanted.as_bytes() {
+                return None;
+            }
             line = rest?;
         }
         Some(field(line).0)
@@ -94,7 +97,8 @@ fn find(file: &[u8], server: &ConnInfo) -> Option<Password> {
     matching.next().filter(|found| !found.is_empty()).map(Password)
 }
 
-/// The first field without its escapes, and what follows its colon if it has one.
+/// Splits off the first field of a line. Returns the unescaped field, and the rest of the line if a
+/// colon follows the field.
 fn field(mut line: &[u8]) -> (Vec<u8>, Option<&[u8]>) {
     let mut text = Vec::new();
     loop {

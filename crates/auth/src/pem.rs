@@ -19,7 +19,7 @@ pub(crate) fn unusable(path: &Path, why: &str) -> Error {
 }
 
 fn read_file(path: &Path, action: &str) -> Result<Vec<u8>> {
-    // Opening a pipe would wait for a writer.
+    // Check the file's type first, because opening a pipe would wait for a writer.
     let metadata = path.metadata().on(action, path)?;
     if !metadata.is_file() || metadata.len() > FILE_BYTES_MAX {
         let why = format!("is not a regular file of at most {} MB", FILE_BYTES_MAX >> 20);
@@ -48,12 +48,15 @@ pub(crate) fn read_revocations(path: &Path) -> Result<Vec<CertificateRevocationL
 fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
     let text = read_file(path, "read private key file")?;
     let metadata = path.metadata().on("read private key file", path)?;
-    // Root may share a key with a group, which is how systems hand one to a service.
-    if metadata.mode() & if metadata.uid() == 0 { 0o037 } else { 0o077 } != 0 {
+    // A key that root owns may be readable by its group, because that is how systems give a service
+    // access to a key.
+    let forbidden_bits = if metadata.uid() == 0 { 0o037 } else { 0o077 };
+    if metadata.mode() & forbidden_bits != 0 {
         return Err(unusable(path, "holds a private key, but has group or world access")
             .hint("Run chmod 600 on it."));
     }
-    // The word is in the first line of the newer form, and in a header of the older one.
+    // An encrypted key says `ENCRYPTED` in its first line (PKCS #8), or in a header (the
+    // traditional format).
     let text_form = String::from_utf8_lossy(&text);
     if text_form.contains("BEGIN ENCRYPTED") || text_form.contains(",ENCRYPTED") {
         let key = format!("the encrypted private key in \"{}\"", path.display());
@@ -65,7 +68,7 @@ fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>> {
         .map_err(|_| unusable(path, "holds no private key in PEM form"))
 }
 
-/// What a server or a client proves itself with.
+/// Reads the certificate chain and the private key with which a server or a client authenticates.
 pub(crate) fn read_identity(chain_path: &Path, key_path: &Path) -> Result<CertifiedKey> {
     let chain = read_certificates(chain_path)?;
     let faulty = |why: &dyn std::fmt::Display| {
@@ -75,7 +78,8 @@ pub(crate) fn read_identity(chain_path: &Path, key_path: &Path) -> Result<Certif
     let key = provider().key_provider.load_private_key(read_key(key_path)?).map_err(|cause| {
         faulty(&cause).hint("Use RSA of 2,048 to 4,096 bits, ECDSA on P-256 or P-384, or Ed25519.")
     })?;
-    // This is not left to `rustls`, which cannot read a version 1 certificate.
+    // Check here that the key matches the certificate, because `rustls` cannot read a version 1
+    // certificate.
     if key.public_key().is_some_and(|ours| Some(&*ours) != public_key(&chain[0])) {
         return Err(faulty(&format_args!("it is not that of \"{}\"", chain_path.display())));
     }

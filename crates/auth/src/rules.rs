@@ -8,7 +8,7 @@ use wakeline_types::{Result, SqlState};
 
 pub const RULES_FILE: &str = "pg_hba.conf";
 
-/// The file of a new cluster, and the rules of one that has no file.
+/// The `pg_hba.conf` of a new cluster. These rules also apply if the file is missing.
 pub const SAMPLE_RULES: &str = "\
 # Who may connect, over the PostgreSQL protocol or gRPC. The first line that matches decides, and
 # with none the connection is refused. SELECT pg_reload_conf() or SIGHUP applies a change.
@@ -35,17 +35,17 @@ pub enum Method {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target<'a> {
     Database(&'a str),
-    /// The whole log, or a base backup. Logical replication is to a database.
+    /// Physical replication or a base backup. Logical replication connects to a database instead.
     Replication,
 }
 
-/// A connection that wants in.
+/// A connection attempt, with everything that a rule can match on.
 #[derive(Clone, Copy)]
 pub struct Attempt<'a> {
     pub address: IpAddr,
     pub encrypted: bool,
     pub user: &'a str,
-    /// The roles that the user is or is a member of.
+    /// The user's own role, and every role of which it is a member.
     pub groups: &'a [String],
     pub target: Target<'a>,
 }
@@ -53,7 +53,7 @@ pub struct Attempt<'a> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Word {
     pub text: String,
-    /// Quotes make a name of a keyword.
+    /// A quoted word is always a name, never a keyword such as `all`.
     quoted: bool,
 }
 
@@ -86,9 +86,10 @@ pub struct Rule {
 type Fault = String;
 
 pub struct RulesFile {
-    /// Nothing, if the default file is absent and [`SAMPLE_RULES`] stand in.
+    /// The file's path, or `None` if the default file is missing and [`SAMPLE_RULES`] apply
+    /// instead.
     pub path: Option<PathBuf>,
-    /// Each under the number of its first line.
+    /// Each rule, or its error, with the number of the line on which it starts.
     pub lines: Vec<(u32, Result<Rule, Fault>)>,
 }
 
@@ -106,7 +107,8 @@ impl RulesFile {
 }
 
 pub(crate) fn parse(text: &str) -> Vec<(u32, Result<Rule, Fault>)> {
-    let (mut lines, mut rules) = ((1..).zip(text.lines()), Vec::new());
+    let mut lines = (1..).zip(text.lines());
+    let mut rules = Vec::new();
     while let Some((number, first)) = lines.next() {
         let mut line = first.to_owned();
         while line.ends_with('\\') {
@@ -121,21 +123,26 @@ pub(crate) fn parse(text: &str) -> Vec<(u32, Result<Rule, Fault>)> {
     rules
 }
 
-/// Spaces part the fields, and commas the words of one.
+/// Splits a line into fields at whitespace, and each field into words at commas.
 fn fields(line: &str) -> Result<Vec<Vec<Word>>, Fault> {
-    let (mut fields, mut continues) = (Vec::<Vec<Word>>::new(), false);
+    let mut fields: Vec<Vec<Word>> = Vec::new();
+    let mut continues = false;
     let mut rest = line.chars().peekable();
     loop {
         while rest.next_if(|next| next.is_whitespace()).is_some() {}
         if matches!(rest.peek(), None | Some('#')) {
             return Ok(fields);
         }
-        let (mut word, mut inside) = (Word::default(), false);
+        let mut word = Word::default();
+        let mut inside = false;
         let is_part = |next: &char| !next.is_whitespace() && !",#".contains(*next);
         while let Some(next) = rest.next_if(|next| inside || is_part(next)) {
             match next {
                 '"' if inside && rest.next_if_eq(&'"').is_some() => word.text.push('"'),
-                '"' => (inside, word.quoted) = (!inside, word.quoted || word.text.is_empty()),
+                '"' => {
+                    inside = !inside;
+                    word.quoted |= word.text.is_empty();
+                }
                 '“' | '”' if !inside => return Err("a quote is curly: use a plain \"".into()),
                 char::REPLACEMENT_CHARACTER => return Err("the line is not UTF-8".into()),
                 _ => word.text.push(next),
@@ -221,8 +228,8 @@ impl Address {
     }
 }
 
-/// The rest of 127.0.0.0/8 does not count, because a service mesh hands on the network's
-/// connections from there.
+/// Whether `address` is exactly 127.0.0.1 or ::1. The rest of 127.0.0.0/8 does not count, because a
+/// service mesh forwards remote connections from addresses in that range.
 fn is_localhost(address: IpAddr) -> bool {
     address == Ipv4Addr::LOCALHOST || address == Ipv6Addr::LOCALHOST
 }
@@ -235,14 +242,16 @@ impl Rule {
     fn parse(fields: Vec<Vec<Word>>) -> Result<Rule, Fault> {
         let mut fields = fields.into_iter();
         let kind = single(fields.next(), "connection type")?;
-        // No connection is of these kinds, so their lines may say what they like.
+        // The server accepts no Unix-domain or GSSAPI connections, so the method and the options of
+        // such a line are not checked.
         let inert = match kind.as_str() {
             "local" | "hostgssenc" => true,
             "host" | "hostssl" | "hostnossl" | "hostnogssenc" => false,
             _ if kind.starts_with("include") => return Err(format!("{kind} is not supported")),
             _ => return Err(format!("invalid connection type \"{kind}\"")),
         };
-        let (databases, users) = (names(fields.next(), "database")?, names(fields.next(), "user")?);
+        let databases = names(fields.next(), "database")?;
+        let users = names(fields.next(), "user")?;
         let address = match kind.as_str() {
             "local" => Address::Keyword(String::new()),
             _ => Address::parse(&mut fields)?,
@@ -261,7 +270,7 @@ impl Rule {
         Ok(Rule { kind, databases, users, address, method_name })
     }
 
-    /// Nothing, for `reject`. Any method that wants a password gets it by SCRAM.
+    /// The authentication method, or `None` for `reject`. Every password method uses SCRAM.
     pub(crate) fn method(&self) -> Option<Method> {
         match self.method_name.as_str() {
             "trust" => Some(Method::Trust),
@@ -296,13 +305,13 @@ impl Rule {
             && self.address.includes(attempt.address.to_canonical())
     }
 
-    /// Whether it can apply to any connection from `address`.
+    /// Whether this rule can apply to some connection from `address`.
     pub(crate) fn covers(&self, address: IpAddr) -> bool {
         !["local", "hostgssenc"].contains(&&*self.kind)
             && self.address.includes(address.to_canonical())
     }
 
-    /// Whether it reads `host all all`.
+    /// Whether this rule begins with `host all all`.
     pub(crate) fn is_for_everyone(&self) -> bool {
         let has_all = |words: &[Word]| words.iter().any(|word| word.keyword() == "all");
         self.kind == "host" && has_all(&self.databases) && has_all(&self.users)

@@ -1,4 +1,5 @@
-//! The cryptography behind TLS: `ring`'s, with the signatures on the curve P-521 that it lacks.
+//! The cryptography behind TLS. It comes from `ring`, except for signatures on the curve P-521,
+//! which `ring` lacks.
 
 use std::sync::{Arc, LazyLock};
 
@@ -13,8 +14,8 @@ use sha2::{Digest, Sha256, Sha384, Sha512};
 
 pub(crate) type Algorithm = &'static dyn SignatureVerificationAlgorithm;
 
-/// `ring` lacks post-quantum key exchange, which is what `rustls` warns of. It needs only a C
-/// compiler to build.
+/// The `ring` provider, chosen because it needs only a C compiler to build. `rustls` marks it
+/// deprecated because it lacks post-quantum key exchange.
 #[allow(deprecated)]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
@@ -31,7 +32,7 @@ pub(crate) static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::ne
     }
 });
 
-/// ECDSA on P-521, with each hash that authorities use.
+/// ECDSA on P-521, with each of the hashes that certificate authorities use.
 #[derive(Debug)]
 enum P521 {
     Sha256,

@@ -1,4 +1,5 @@
-//! The TCP side of an outgoing connection: a host's addresses, and noticing that it has gone.
+//! The TCP side of an outgoing connection: resolving a host, connecting, and detecting a dead
+//! server.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
@@ -10,12 +11,13 @@ use wakeline_settings::ConnInfo;
 
 use crate::hosts::balance;
 
-/// A query may rightly be silent for long, so it is TCP that finds out if the server has gone.
-/// With these defaults that takes a minute, where the system's own take two hours.
+/// The default TCP keepalive settings. A query can be silent for a long time, so only TCP can
+/// detect that the server has gone. That takes a minute with these values, and two hours with the
+/// system's defaults.
 const PROBE_SECONDS: u32 = 10;
 const PROBE_COUNT: u32 = 5;
 
-/// Looks the host up, which blocks. The addresses are in the order in which to try them.
+/// Resolves the host, and returns its addresses in the order in which to try them. This blocks.
 pub fn addresses(server: &ConnInfo) -> io::Result<Vec<SocketAddr>> {
     let mut addresses: Vec<_> = (server.host(), server.port()).to_socket_addrs()?.collect();
     balance(server, &mut addresses);
@@ -24,12 +26,14 @@ pub fn addresses(server: &ConnInfo) -> io::Result<Vec<SocketAddr>> {
 
 /// The error to report when none of a host's addresses answered.
 pub fn telling_failure(mut failures: Vec<io::Error>) -> io::Error {
-    // A refusal says more than an address family that this machine lacks.
+    // Prefer "connection refused", which is more useful than an error about an address family that
+    // this machine lacks.
     failures.sort_by_key(|failure| failure.kind() == io::ErrorKind::ConnectionRefused);
     failures.pop().unwrap_or_else(|| io::Error::other("the name has no address"))
 }
 
-/// Gives each address `timeout` to answer. Reads and writes have the same time, until changed.
+/// Connects to the first address that answers within `timeout`. The socket's read and write
+/// timeouts are also set to `timeout`.
 pub fn open(server: &ConnInfo, timeout: Duration) -> io::Result<TcpStream> {
     let mut failures = Vec::new();
     for address in addresses(server)? {
@@ -48,7 +52,7 @@ pub fn open(server: &ConnInfo, timeout: Duration) -> io::Result<TcpStream> {
 
 /// Applies the `keepalives` options and `tcp_user_timeout`.
 pub fn configure(server: &ConnInfo, socket: impl AsFd) -> io::Result<()> {
-    // As in libpq, a number that is zero or less leaves the system's own value.
+    // As in libpq, a value of zero or less keeps the system's default.
     let number = |key, default: u32| match server.number(key) {
         Some(given) => u32::try_from(given).ok().filter(|given| *given > 0),
         None => Some(default),

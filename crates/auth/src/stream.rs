@@ -11,7 +11,8 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::{ClientTls, Encryption, POSTGRESQL_ALPN, channel_binding};
 
-/// Timeouts and non-blocking mode work as on the socket. Follow writes with a flush.
+/// A connection to a server. The socket's timeouts and non-blocking mode apply to it. Flush after
+/// writing, because TLS buffers its output.
 pub enum Stream {
     Plain(TcpStream),
     Tls(Box<StreamOwned<ClientConnection, TcpStream>>),
@@ -44,7 +45,8 @@ impl Stream {
                 false => ClientTls::handshake_failure(server, &cause),
             })?;
         }
-        // Without the request that comes first otherwise, only ALPN shows what the server speaks.
+        // A direct connection sends no `SSLRequest`, so only ALPN confirms that the server speaks
+        // the PostgreSQL protocol.
         if direct && tls.alpn_protocol() != Some(POSTGRESQL_ALPN) {
             return Err(ClientTls::failure(server, "the server did not agree to the protocol")
                 .hint("Use sslnegotiation=postgres with a server older than PostgreSQL 17."));
@@ -52,8 +54,9 @@ impl Stream {
         Ok(Stream::Tls(Box::new(StreamOwned::new(tls, socket))))
     }
 
-    /// For timeouts, waiting and shutting down. Wait on it only after a read that would block, as
-    /// TLS may hold bytes that the socket no longer shows.
+    /// The underlying socket, for setting timeouts, waiting and shutting down. Wait on it only
+    /// after a read would block, because TLS may have buffered bytes that are no longer in the
+    /// socket.
     pub fn socket(&self) -> &TcpStream {
         match self {
             Stream::Plain(socket) => socket,
@@ -71,9 +74,11 @@ impl Stream {
     }
 }
 
-/// Asks the server. It reads exactly one byte, so that nothing sent in the clear can pass for part of the session.
+/// Sends an `SSLRequest`, and returns whether the server accepts it. Exactly one byte is read, so
+/// that unencrypted bytes after the answer cannot be mistaken for part of the TLS session.
 pub fn offers_tls(socket: &mut TcpStream) -> Result<bool> {
-    let (mut request, mut answer) = (BytesMut::new(), [0]);
+    let mut request = BytesMut::new();
+    let mut answer = [0];
     frontend::ssl_request(&mut request);
     socket.write_all(&request).and_then(|()| socket.read_exact(&mut answer)).map_err(|cause| {
         let message = match cause.kind() {

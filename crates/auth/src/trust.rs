@@ -1,4 +1,4 @@
-//! Whether a server's certificate can be believed: its authorities, and their revocation lists.
+//! Verifies a server's certificate against the trusted authorities and their revocation lists.
 
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ use crate::der::{Element, INTEGER};
 use crate::pem::{read_certificates, read_revocations, unusable};
 use crate::version1::{OverOriginal, Upgrades};
 
-/// The file that an option names, or else the one of this name in `~/.postgresql`.
+/// The file that the option `key` names, or else the file `usual_name` in `~/.postgresql`.
 pub(crate) fn file_for(server: &ConnInfo, key: &str, usual_name: &str) -> Option<PathBuf> {
     let usual = || Some(std::env::home_dir()?.join(".postgresql").join(usual_name));
     server.get(key).map(PathBuf::from).or_else(usual)
@@ -25,17 +25,20 @@ pub(crate) fn file_for(server: &ConnInfo, key: &str, usual_name: &str) -> Option
 #[derive(Debug)]
 pub(crate) struct Trust {
     authorities: Vec<CertificateDer<'static>>,
-    /// The newest comes first, because only an authority's first list is consulted.
+    /// The revocation lists, newest first, because only the first list of each authority is
+    /// consulted.
     lists: Vec<CertRevocationList<'static>>,
     upgraded_lists: Upgrades,
 }
 
 impl Trust {
-    /// Nothing, if the certificate is not to be verified. As in libpq, a root file that exists is
-    /// used whatever `sslmode` says.
+    /// Reads the trusted authorities and the revocation lists. Returns `None` if the certificate
+    /// need not be verified. As in libpq, a root certificate file that exists is used whatever
+    /// `sslmode` says.
     pub fn read(server: &ConnInfo) -> Result<Option<Trust>> {
         let Some(authorities) = read_authorities(server)? else { return Ok(None) };
-        let (mut dated_lists, mut upgraded_lists) = (Vec::new(), Upgrades::default());
+        let mut dated_lists = Vec::new();
+        let mut upgraded_lists = Upgrades::default();
         for path in revocation_files(server)? {
             for list in read_revocations(&path)? {
                 let parsed = OwnedCertRevocationList::from_der(&upgraded_lists.list(&list));
@@ -50,16 +53,17 @@ impl Trust {
         Ok(Some(Trust { authorities, lists, upgraded_lists }))
     }
 
-    /// If there are any revocation lists, every authority of the chain must have one that is
-    /// current, as in libpq. The error is a clause that says what is wrong.
+    /// Verifies a certificate chain. As in libpq, if there are any revocation lists, every
+    /// authority in the chain must have a current list. The error completes the sentence "the
+    /// server's certificate ...".
     pub fn verify(
         &self,
         certificate: &CertificateDer<'_>,
         sent_with_it: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<(), String> {
-        // An intermediate authority in the root file can be revoked too, so with lists the chain
-        // goes on past it.
+        // An intermediate authority in the root file can itself be revoked. So if there are
+        // revocation lists, only self-issued certificates count as roots.
         let (roots, intermediates): (Vec<_>, Vec<_>) =
             self.authorities.iter().partition(|it| self.lists.is_empty() || is_self_issued(it));
         let roots: Vec<_> = roots.into_iter().filter(|root| !self.revokes(root)).collect();
@@ -89,14 +93,16 @@ impl Trust {
             None,
         ) {
             Ok(_) => Ok(()),
-            // What `openssl req -x509` makes is its own authority. Its dates have been checked.
+            // `openssl req -x509` makes a certificate that is its own authority. Accept it if it is
+            // a trusted root. `webpki` has checked its dates before it gives this error.
             Err(webpki::Error::CaUsedAsEndEntity) if roots.contains(&certificate) => Ok(()),
             Err(_) if self.revokes(certificate) => Err(explain(webpki::Error::CertRevoked)),
             Err(fault) => Err(explain(fault)),
         }
     }
 
-    /// The list's signature is not checked, since the answer can only take trust away.
+    /// Whether a revocation list names `certificate`. The list's signature is not checked, because
+    /// the answer can only cause a rejection.
     fn revokes(&self, certificate: &[u8]) -> bool {
         let list = self.lists.iter().find(|list| Some(list.issuer()) == issuer(certificate));
         list.zip(serial_number(certificate))
@@ -142,10 +148,14 @@ fn system_authorities() -> Result<Vec<CertificateDer<'static>>> {
     }
     let error = Error::new(SqlState::UNDEFINED_FILE, "this system trusts no certificate authority")
         .hint("Install the package ca-certificates, or name a file with sslrootcert.");
-    Err(found.errors.first().map(ToString::to_string).into_iter().fold(error, Error::detail))
+    Err(match found.errors.first() {
+        Some(cause) => error.detail(cause.to_string()),
+        None => error,
+    })
 }
 
-/// A file or a directory that was named must have a list, so that a slip revokes no less.
+/// The paths of the revocation lists. A file or a directory that an option names must contain a
+/// list, so that a mistyped path cannot silently turn revocation off.
 fn revocation_files(server: &ConnInfo) -> Result<Vec<PathBuf>> {
     let mut files = Vec::from_iter(server.get("sslcrl").map(PathBuf::from));
     if let Some(directory) = server.get("sslcrldir") {
@@ -157,7 +167,8 @@ fn revocation_files(server: &ConnInfo) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// `openssl rehash` gives each list a name that ends in `.r0`, `.r1` and so on.
+/// Finds the revocation lists in `directory`. `openssl rehash` gives them names that end in `.r0`,
+/// `.r1` and so on.
 fn lists_in(directory: &Path) -> Result<Vec<PathBuf>> {
     const ACTION: &str = "read revocation list directory";
     let mut files = Vec::new();
@@ -176,8 +187,8 @@ fn lists_in(directory: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// A key that sorts lists by age. Years before 2050 have two digits and later ones four, so a
-/// longer date is a later one.
+/// A key that sorts revocation lists by their date of issue. Years before 2050 have two digits and
+/// later years have four, so a longer date is always later.
 fn date_of_issue(list: &[u8]) -> Option<(usize, Vec<u8>)> {
     let mut fields = Element::signed_part(list)?.parts().skip_while(|field| field.tag == INTEGER);
     // The date follows the signature's algorithm and the issuer.

@@ -14,9 +14,9 @@ use crate::version1::Upgrades;
 
 #[derive(Debug)]
 pub(crate) struct Verifier {
-    /// Without it, any certificate will do.
+    /// The trusted authorities. If this is `None`, the certificate's chain is not verified.
     pub trust: Option<Trust>,
-    /// The host that the certificate must be for, if that matters.
+    /// The host that the certificate must name, under `sslmode=verify-full`.
     pub host: Option<String>,
 }
 
@@ -45,7 +45,8 @@ impl ServerCertVerifier for Verifier {
         }
     }
 
-    /// Only the certificate's key is needed, so its copy as version 3 serves as well.
+    /// This check uses only the certificate's public key, so a copy upgraded to version 3 serves as
+    /// well as the original.
     fn verify_tls12_signature(
         &self,
         message: &[u8],

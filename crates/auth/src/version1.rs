@@ -1,8 +1,8 @@
 //! Certificates and revocation lists of X.509 version 1, which OpenSSL makes and accepts.
 //!
-//! `webpki` reads only the later versions, which differ in having a version number and extensions.
-//! So it is shown a copy that has those, and when it checks the copy's signature, that signature is
-//! checked against the original bytes. All of its other checks hold as they are.
+//! `webpki` reads only the later versions, which add a version number and extensions. This module
+//! gives `webpki` a copy of the document with those fields added. When `webpki` verifies the copy's
+//! signature, the original bytes are substituted. All other checks run unchanged on the copy.
 
 use rustls::pki_types::{AlgorithmIdentifier, InvalidSignature, SignatureVerificationAlgorithm};
 
@@ -13,14 +13,14 @@ use crate::signatures::{ALGORITHMS, Algorithm};
 const CERTIFICATE_VERSION_3: &[u8] = b"\xa0\x03\x02\x01\x02";
 const LIST_VERSION_2: &[u8] = b"\x02\x01\x01";
 const LIST_EXTENSIONS_TAG: u8 = 0xA0;
-/// The one extension that a list must have, which gives it the number 0.
+/// The one extension that a version 2 list must have: a CRL number, here 0.
 const LIST_EXTENSIONS: &[u8] = b"\xa0\x0e\x30\x0c\x30\x0a\x06\x03\x55\x1d\x14\x04\x03\x02\x01\x00";
 
-/// The copies that have been made for one verification.
+/// The upgraded copies that have been made for one verification.
 #[derive(Debug, Default)]
 pub(crate) struct Upgrades(Vec<Upgrade>);
 
-/// The signed part of one document.
+/// The signed part of one document, in its upgraded and its original form.
 #[derive(Debug)]
 struct Upgrade {
     copy: Vec<u8>,
@@ -28,7 +28,8 @@ struct Upgrade {
 }
 
 impl Upgrades {
-    /// The certificate as version 3. With no extensions, it cannot pass for an authority's.
+    /// Returns the certificate as version 3. No extensions are added, so the copy cannot act as a
+    /// certificate authority.
     pub fn certificate(&mut self, certificate: &[u8]) -> Vec<u8> {
         let first = Element::signed_part(certificate).and_then(|signed| signed.parts().next());
         let has_version = first.is_none_or(|field| field.tag == VERSION_TAG);
@@ -57,7 +58,8 @@ impl Upgrades {
     }
 }
 
-/// A kind of signature that is checked against the original of an upgraded document.
+/// A signature algorithm that verifies the original bytes of a document when it is given the
+/// upgraded copy.
 #[derive(Debug)]
 pub(crate) struct OverOriginal<'a> {
     algorithm: Algorithm,

@@ -1,5 +1,5 @@
-//! The client's side. That of `postgres-protocol` stops at 100,000 iterations, which is fewer than
-//! a server's `scram_iterations` is often set to.
+//! The client's side of SCRAM. The implementation in `postgres-protocol` is not used because it
+//! allows at most 100,000 iterations, and servers often set `scram_iterations` higher.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -14,14 +14,14 @@ const ITERATIONS_MAX: u32 = 10_000_000;
 
 /// Whether the exchange is tied to the server's certificate.
 pub enum Binding {
-    /// It is, by this hash of the certificate.
+    /// The exchange is bound to the certificate that has this hash.
     To(Vec<u8>),
-    /// The client could, but the server did not offer it.
+    /// The client supports channel binding, but the server did not offer it.
     NotOffered,
     Without,
 }
 
-/// One attempt, between the client's first message and the server's challenge.
+/// The client's state in one SCRAM exchange, between its first message and the server's challenge.
 pub struct Claim {
     password: Password,
     header: &'static str,
@@ -39,7 +39,8 @@ impl Claim {
         Ok(Claim { password, header, channel, nonce: new_nonce()? })
     }
 
-    /// The name is empty, because the server knows the user from the start of the connection.
+    /// The first message without its header. The user name is empty, because the server already
+    /// knows it from the start of the connection.
     fn first_without_header(&self) -> String {
         format!("n=,r={}", self.nonce)
     }
@@ -48,7 +49,8 @@ impl Claim {
         (self.header.to_owned() + &self.first_without_header()).into_bytes()
     }
 
-    /// The client's proof, and what the server must answer to it. This is the slow step.
+    /// Computes the client's proof, and the proof that the server must send back. This is the slow
+    /// step, because it hashes the password.
     pub fn prove(self, challenge: &[u8]) -> Result<(Vec<u8>, ExpectedProof)> {
         let challenge = str::from_utf8(challenge).map_err(|_| malformed("It is not UTF-8."))?;
         let mut attributes = challenge.split(',');
@@ -76,7 +78,8 @@ impl Claim {
     }
 }
 
-/// What only a server that knows the password's verifier can send.
+/// The server signature that the client expects. Only a server that has the password's verifier can
+/// compute it.
 pub struct ExpectedProof(Key);
 
 impl ExpectedProof {

@@ -25,7 +25,7 @@ fn exclusive_or(one: Key, other: Key) -> Key {
     std::array::from_fn(|at| one[at] ^ other[at])
 }
 
-/// Every byte is compared, so that the time taken says nothing.
+/// Compares every byte, so that the time taken reveals nothing about the keys.
 fn are_equal(one: Key, other: Key) -> bool {
     exclusive_or(one, other).into_iter().fold(0, |all, difference| all | difference) == 0
 }
@@ -46,14 +46,15 @@ fn malformed(detail: &str) -> Error {
     Error::new(SqlState::PROTOCOL_VIOLATION, "malformed SCRAM message").detail(detail)
 }
 
-/// What each end proves itself with.
+/// The client key and the server key, both derived from the password.
 struct Keys {
     client: Key,
     server: Key,
 }
 
 impl Keys {
-    /// As in PostgreSQL, a password that cannot be normalised is taken as it is.
+    /// Derives the keys from a password. As in PostgreSQL, a password that SASLprep cannot
+    /// normalise is used unchanged.
     fn derive(password: &[u8], salt: &[u8], iterations: u32) -> Keys {
         let normalised = str::from_utf8(password).ok().and_then(|it| stringprep::saslprep(it).ok());
         let normalised = normalised.filter(|text| !text.is_empty());

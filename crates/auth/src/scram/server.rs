@@ -1,4 +1,4 @@
-//! The server's side, and the verifiers that it keeps.
+//! The server's side of SCRAM, and the verifiers that it stores.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -9,19 +9,21 @@ use super::{Key, Keys, are_equal, decode_key, exclusive_or, malformed, new_nonce
 
 const PREFIX: &str = "SCRAM-SHA-256$";
 const ITERATIONS: u32 = 4096;
-/// Checking a password that came in a header costs the server this many hashes.
+/// The limit on a verifier's iterations. To check a password that arrives in a request header, the
+/// server itself must compute that many hashes.
 const ITERATIONS_MAX: u32 = 1_000_000;
 const SALT_BYTES: usize = 16;
 const PASSWORD_BYTES_MAX: usize = 1024;
 const VERIFIER_BYTES_MAX: usize = 512;
 
-/// Says the same of a wrong password, a role without one, and a name that no role has.
+/// The error for a failed login. It is the same for a wrong password, a role without a password and
+/// an unknown role, so that it does not reveal which roles exist.
 pub fn wrong_password(user: &str) -> Error {
     let message = format!("password authentication failed for user \"{user}\"");
     Error::new(SqlState::INVALID_PASSWORD, message)
 }
 
-/// What is kept of a password. It can check a proof, but not make one.
+/// The stored form of a password. It can check a client's proof, but cannot produce one.
 #[derive(Clone)]
 pub struct Verifier {
     iterations: u32,
@@ -31,20 +33,21 @@ pub struct Verifier {
 }
 
 impl Verifier {
-    /// What `PASSWORD 'given'` stores. A client may have made the verifier itself, so that the
-    /// password never leaves it.
+    /// Returns the verifier to store for `PASSWORD 'given'`. `given` may already be a verifier,
+    /// which a client computes so that it never has to send the password.
     pub fn to_store(given: &str) -> Result<String> {
-        let too_much = |message: String| Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
+        let limit_error =
+            |message: String| Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
         let digits = given.strip_prefix("md5").filter(|digits| digits.len() == 32);
         match Verifier::parse(given) {
             Some(made) if made.iterations > ITERATIONS_MAX || given.len() > VERIFIER_BYTES_MAX => {
-                too_much(format!(
+                limit_error(format!(
                     "a verifier has at most {ITERATIONS_MAX} iterations and {VERIFIER_BYTES_MAX} bytes"
                 ))
             }
             Some(_) => Ok(given.to_owned()),
             None if given.len() > PASSWORD_BYTES_MAX => {
-                too_much(format!("a password has at most {PASSWORD_BYTES_MAX} bytes"))
+                limit_error(format!("a password has at most {PASSWORD_BYTES_MAX} bytes"))
             }
             None if digits.is_some_and(|it| it.bytes().all(|byte| byte.is_ascii_hexdigit())) => {
                 Err(Error::unsupported("an MD5 password")
@@ -54,7 +57,7 @@ impl Verifier {
         }
     }
 
-    /// Whether `given` is the empty password, or a verifier that a client made of it.
+    /// Whether `given` is the empty password, or a verifier for the empty password.
     pub fn is_of_nothing(given: &str) -> bool {
         let made = Verifier::parse(given).filter(|made| made.iterations <= ITERATIONS_MAX);
         given.is_empty() || made.is_some_and(|made| made.accepts(b""))
@@ -62,17 +65,20 @@ impl Verifier {
 
     fn parse(text: &str) -> Option<Verifier> {
         let (derivation, keys) = text.strip_prefix(PREFIX)?.split_once('$')?;
-        let ((iterations, salt), keys) = (derivation.split_once(':')?, keys.split_once(':')?);
+        let (iterations, salt) = derivation.split_once(':')?;
+        let (stored_key, server_key) = keys.split_once(':')?;
         Some(Verifier {
             iterations: iterations.parse().ok().filter(|count| *count > 0)?,
             salt: BASE64.decode(salt).ok()?,
-            stored_key: decode_key(keys.0)?,
-            server_key: decode_key(keys.1)?,
+            stored_key: decode_key(stored_key)?,
+            server_key: decode_key(server_key)?,
         })
     }
 
-    /// A user with no `stored` verifier gets one that no proof fits. Its salt is as steady as a
-    /// real one, by way of the cluster's `secret`, so that names cannot be probed.
+    /// Returns the user's `stored` verifier or, if there is none, a mock verifier that accepts no
+    /// proof. The mock's salt is derived from the user's name and the cluster's `secret`. It is
+    /// therefore the same on every attempt, like a real salt, and does not reveal whether the role
+    /// exists.
     pub fn of(user: &str, stored: Option<&str>, secret: u64) -> Verifier {
         stored.and_then(Verifier::parse).unwrap_or_else(|| Verifier {
             iterations: ITERATIONS,
@@ -83,28 +89,28 @@ impl Verifier {
         })
     }
 
-    /// Checks a password itself. That takes milliseconds, at the usual number of iterations.
+    /// Checks a plain-text password. This takes milliseconds at the usual number of iterations.
     pub fn accepts(self, password: &[u8]) -> bool {
-        self.is_opened_by(Keys::derive(password, &self.salt, self.iterations).client)
+        self.matches_client_key(Keys::derive(password, &self.salt, self.iterations).client)
     }
 
-    fn is_opened_by(&self, client_key: Key) -> bool {
+    fn matches_client_key(&self, client_key: Key) -> bool {
         are_equal(Sha256::digest(client_key).into(), self.stored_key)
     }
 }
 
-/// One attempt, between the server's challenge and the client's proof.
+/// The server's state in one SCRAM exchange, between its challenge and the client's proof.
 pub struct Exchange {
     verifier: Verifier,
     client_first: String,
     challenge: String,
-    /// How the client's last message must begin: with the channel's binding, and the nonce.
+    /// The required prefix of the client's final message: the channel binding and the nonce.
     expected: String,
 }
 
 impl Exchange {
-    /// `bound` is whether the client chose `SCRAM-SHA-256-PLUS`, which a connection that has a
-    /// `binding` offers.
+    /// Handles the client's first message. `bound` says whether the client chose
+    /// `SCRAM-SHA-256-PLUS`, which the server offers if the connection has channel `binding` data.
     pub fn begin(
         verifier: Verifier,
         message: &[u8],
@@ -118,7 +124,8 @@ impl Exchange {
         let data = match (flag, bound, binding) {
             ("p=tls-server-end-point", true, Some(data)) => data,
             ("n", false, _) | ("y", false, None) => &[],
-            // With "y", someone on the way has removed the server's offer.
+            // The flag "y" says that the client saw no offer of channel binding. If the server made
+            // one, an attacker has removed it.
             _ => return Err(malformed("Its channel binding is not what the server offered.")),
         };
         let mut attributes = client_first.split(',');
@@ -141,7 +148,8 @@ impl Exchange {
         self.challenge.as_bytes()
     }
 
-    /// The server's own proof, or nothing if the client's is wrong.
+    /// Checks the client's proof. Returns the server's own proof, or `None` if the client's is
+    /// wrong.
     pub fn finish(self, message: &[u8]) -> Result<Option<String>> {
         let text = str::from_utf8(message).ok().filter(|text| text.starts_with(&self.expected));
         let text = text.ok_or_else(|| malformed("Its channel binding or its nonce is wrong."))?;
@@ -150,8 +158,11 @@ impl Exchange {
         let transcript = format!("{},{},{signed}", self.client_first, self.challenge);
         let Verifier { stored_key, server_key, .. } = self.verifier;
         let signature = sign(&stored_key, transcript.as_bytes());
-        let ours = || format!("v={}", BASE64.encode(sign(&server_key, transcript.as_bytes())));
-        Ok(self.verifier.is_opened_by(exclusive_or(proof, signature)).then(ours))
+        if !self.verifier.matches_client_key(exclusive_or(proof, signature)) {
+            return Ok(None);
+        }
+        let server_proof = sign(&server_key, transcript.as_bytes());
+        Ok(Some(format!("v={}", BASE64.encode(server_proof))))
     }
 }
 
