@@ -9,7 +9,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use crate::{Error, Latch, Notifier, Oid, Result, SqlState, Timestamp, Xid, random_u64, world};
 
-/// A backend's number in views, cancel requests and `pg_terminate_backend`. Not an OS process.
+/// A backend's number in system views, cancel requests and `pg_terminate_backend`. It is not the id
+/// of an operating system process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pid(pub i32);
 
@@ -24,7 +25,7 @@ pub enum BackendKind {
     Client,
     /// A replication connection, of either protocol.
     Walsender,
-    /// One of the server's own threads, under its `backend_type`.
+    /// One of the server's own threads, with the name that `backend_type` shows.
     Worker(&'static str),
 }
 
@@ -73,12 +74,12 @@ pub struct Activity {
 #[derive(Default)]
 struct Interrupts {
     cancel: bool,
-    /// Stands until the snapshot that caused it is released.
+    /// A recovery conflict. It stays set until the snapshot that caused it is released.
     conflict: Option<Error>,
     terminate: Option<Error>,
-    /// When the running statement's time is up.
+    /// When the running statement times out.
     statement_deadline: Option<Instant>,
-    /// When the open transaction's time is up, which ends the connection.
+    /// When the open transaction times out, which ends the connection.
     transaction_deadline: Option<Instant>,
     idle: bool,
 }
@@ -112,7 +113,7 @@ pub struct Backend {
     pub secret: u32,
     pub started: Timestamp,
     latch: Arc<Latch>,
-    /// Mirrors `interrupts.any()`, so that [`check`](Self::check) is one load.
+    /// A copy of `interrupts.any()`, so that [`check`](Self::check) usually costs one atomic load.
     interrupted: AtomicBool,
     interrupts: Mutex<Interrupts>,
     hang_up: Mutex<Option<HangUp>>,
@@ -138,12 +139,14 @@ impl Backend {
         &self.latch
     }
 
-    /// Hold the guard briefly, and take no other lock under it.
+    /// Locks the backend's activity. Hold the guard briefly, and take no other lock while holding
+    /// it.
     pub fn activity(&self) -> MutexGuard<'_, Activity> {
         self.activity.lock()
     }
 
-    /// Says how to end the blocking read of an idle connection, which no latch can reach.
+    /// Registers a function that interrupts the blocking read of an idle connection. Setting the
+    /// latch cannot interrupt that read.
     pub fn on_hang_up(&self, hang_up: impl Fn() + Send + Sync + 'static) {
         *self.hang_up.lock() = Some(Box::new(hang_up));
     }
@@ -165,9 +168,12 @@ impl Backend {
         Error::new(SqlState::ADMIN_SHUTDOWN, "terminating connection due to administrator command")
     }
 
-    /// Ends the running statement with `error`, or the connection if it is or becomes idle before
-    /// [`clear_conflict`](Self::clear_conflict). Call [`wake`](Self::wake) next: the two are apart
-    /// so that this can be done under the lock that proves the snapshot is still held.
+    /// Marks a recovery conflict. The running statement fails with `error`. If the backend is idle,
+    /// or becomes idle before [`clear_conflict`](Self::clear_conflict), its connection ends
+    /// instead.
+    ///
+    /// Call [`wake`](Self::wake) afterwards. The two steps are separate so that this one can run
+    /// under the lock which guarantees that the snapshot is still held.
     pub fn mark_conflict(&self, error: Error) {
         self.update(|interrupts| interrupts.conflict = Some(error));
     }
@@ -176,25 +182,27 @@ impl Backend {
         self.update(|interrupts| interrupts.conflict = None);
     }
 
-    /// Makes [`check`](Self::check) and every wait fail with 57014 from `deadline` on.
+    /// Makes [`check`](Self::check) and every wait fail with a statement timeout (57014) once
+    /// `deadline` has passed.
     pub fn set_statement_deadline(&self, deadline: Option<Instant>) {
         self.update(|interrupts| interrupts.statement_deadline = deadline);
     }
 
-    /// Makes [`check`](Self::check), every wait and [`idle`](Self::idle) end the connection with
-    /// 25P04 from `deadline` on.
+    /// Makes [`check`](Self::check), every wait and [`idle`](Self::idle) end the connection with a
+    /// transaction timeout (25P04) once `deadline` has passed.
     pub fn set_transaction_deadline(&self, deadline: Option<Instant>) {
         self.update(|interrupts| interrupts.transaction_deadline = deadline);
     }
 
-    /// The earliest of `deadline`, the statement's and the transaction's, for a wait that must
-    /// honour them all.
+    /// The time by which a wait must end: the earliest of `deadline`, the statement's deadline and
+    /// the transaction's deadline.
     pub fn wake_by(&self, deadline: Option<Instant>) -> Option<Instant> {
         let Interrupts { statement_deadline, transaction_deadline, .. } = *self.interrupts.lock();
         [deadline, statement_deadline, transaction_deadline].into_iter().flatten().min()
     }
 
-    /// Makes the backend look at its interrupts, whether it waits or reads from its client.
+    /// Wakes the backend so that it checks its interrupts. If it is idle and must terminate, this
+    /// also interrupts its read from the client.
     pub fn wake(&self) {
         let must_end =
             self.update(|interrupts| interrupts.idle && idle_error(interrupts).is_some());
@@ -216,7 +224,7 @@ impl Backend {
         outcome
     }
 
-    /// Fails if the work in hand must stop. Cheap enough to call for each row.
+    /// Fails if the current work must stop. This is cheap enough to call for each row.
     #[inline]
     pub fn check(&self) -> Result<()> {
         if self.interrupted.load(Ordering::Acquire) { self.take_interrupt() } else { Ok(()) }
@@ -241,8 +249,8 @@ impl Backend {
         })
     }
 
-    /// Runs `read`, a blocking read of the client's next command. Fails if the connection must
-    /// end instead. A cancel that finds the backend idle is dropped.
+    /// Runs `read`, a blocking read of the client's next command. Fails if the connection must be
+    /// terminated. A cancel request that arrives while the backend is idle is ignored.
     pub fn idle<T>(&self, read: impl FnOnce() -> T) -> Result<T> {
         let set_idle = |idle| {
             self.update(|interrupts| {
@@ -274,7 +282,8 @@ impl Backend {
         self.check()
     }
 
-    /// Waits until `ready` gives a value, looking again whenever one of `notifiers` fires.
+    /// Waits until `ready` returns a value. `ready` is called again whenever one of `notifiers`
+    /// fires.
     pub fn wait_for<T>(
         &self,
         event: WaitEvent,
@@ -292,7 +301,8 @@ impl Backend {
     }
 }
 
-/// An idle client hears of nothing until it speaks, so a conflict can only end its connection.
+/// The error that ends an idle connection, if there is one. An idle client has no statement to
+/// cancel, so a recovery conflict must end its connection.
 fn idle_error(interrupts: &Interrupts) -> Option<Error> {
     interrupts.terminate.clone().or_else(|| {
         let conflict: &crate::error::Report = interrupts.conflict.as_ref()?;

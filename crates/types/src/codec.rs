@@ -1,4 +1,4 @@
-//! The small binary vocabulary of the log and the store: LEB128 numbers and counted bytes.
+//! The binary encodings that the log and the store share: LEB128 numbers and length-prefixed bytes.
 
 use crate::{Error, Result};
 

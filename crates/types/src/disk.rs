@@ -1,4 +1,5 @@
-//! The one way to the files that must survive a power cut, so that tests can cut it.
+//! All writes to files that must survive a power loss go through this module, so that tests can
+//! simulate one.
 
 use std::fs::{self, File, OpenOptions};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
@@ -9,7 +10,8 @@ use memmap2::Mmap;
 
 use crate::{IoContext, Result, world};
 
-/// Every call that changes a file or makes it durable. Reads need no interception.
+/// The operations that change a file or make it durable. Reads do not go through this trait,
+/// because tests need not intercept them.
 pub trait Disk: Send + Sync {
     /// Makes a new empty file, replacing any of that name.
     fn create(&self, path: &Path) -> Result<OpenFile> {
@@ -24,12 +26,14 @@ pub trait Disk: Send + Sync {
         file.file.write_all_at(bytes, offset).on("write to file", &file.path)
     }
 
-    /// After a failure the kernel may have dropped the data, so callers never retry this.
+    /// Makes the file's data durable. Callers never retry a failed sync, because the kernel may
+    /// have discarded the data.
     fn sync(&self, file: &OpenFile) -> Result<()> {
         file.file.sync_data().on("sync file", &file.path)
     }
 
-    /// Durable only once the directory is synced, as is [`remove`](Self::remove).
+    /// Renames a file. Like [`remove`](Self::remove), this is durable only once the directory is
+    /// synced.
     fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         fs::rename(from, to).on("rename file", from)
     }
@@ -47,12 +51,13 @@ pub trait Disk: Send + Sync {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path).on("create directory", path)
     }
 
-    /// Comes before each transaction of LMDB, which does its own writing and syncing.
+    /// A hook that runs before each LMDB write transaction, because LMDB writes and syncs its file
+    /// without using this trait.
     fn admit_transaction(&self, _path: &Path) -> Result<()> {
         Ok(())
     }
 
-    /// The room on the file system that holds `path`.
+    /// The free and total space of the file system that holds `path`.
     fn space(&self, path: &Path) -> Result<Space> {
         let stats = rustix::fs::statvfs(path).map_err(Into::into).on("measure", path)?;
         Ok(Space {
@@ -74,7 +79,7 @@ pub trait Disk: Send + Sync {
 
 pub type SharedDisk = Arc<dyn Disk>;
 
-/// The machine's own disk, which in a simulated [`world`] is that world's.
+/// The operating system's disk or, inside a simulated [`world`], that world's disk.
 pub struct OsDisk;
 
 struct RealDisk;
@@ -149,11 +154,14 @@ pub fn create_directory(path: &Path) -> Result<()> {
     OsDisk.create_directory(path)
 }
 
-/// The names in a directory, sorted. Any that is not UTF-8 is not ours, and is left out.
+/// Lists the names in a directory, sorted. A name that is not UTF-8 cannot be one of Wakeline's
+/// files, and is left out.
 pub fn list_directory(path: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(path).on("read directory", path)? {
-        names.extend(entry.on("read directory", path)?.file_name().into_string());
+        if let Ok(name) = entry.on("read directory", path)?.file_name().into_string() {
+            names.push(name);
+        }
     }
     names.sort();
     Ok(names)

@@ -20,11 +20,13 @@ macro_rules! identifier {
 }
 
 identifier! {
-    /// A commit's place in the one history, in log order. A snapshot is the last one it sees.
+    /// A commit's number, which ascends in log order. A snapshot is represented by the number of
+    /// the last commit that it sees.
     CommitNo(u64)
 }
 identifier! {
-    /// A writing transaction. Drawn from the same counter as [`CommitNo`], before its commit.
+    /// The id of a transaction that writes. It is taken from the same counter as [`CommitNo`],
+    /// before the transaction commits.
     Xid(u64)
 }
 identifier! {
@@ -36,7 +38,7 @@ identifier! {
     Oid(u32)
 }
 identifier! {
-    /// Shared by all nodes that descend from one `init`.
+    /// Identifies a cluster. All nodes that descend from one `init` share it.
     SystemId(u64)
 }
 
@@ -53,7 +55,7 @@ impl TimelineId {
     pub const FIRST: TimelineId = TimelineId(1);
 }
 
-/// A number from the operating system's generator, fit for secrets.
+/// A random number from the operating system's generator, suitable for secrets.
 pub fn random_u64() -> u64 {
     match crate::world::simulated() {
         Some(world) => world.random(),

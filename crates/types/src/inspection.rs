@@ -1,21 +1,22 @@
-//! What an offline check of a data directory tells as it goes.
+//! The interface through which an offline check of a data directory reports its findings.
 
 use crate::{Error, Result};
 
 pub trait Inspection {
-    /// `damage` names the file, and the place in it if there is one. The check goes on.
+    /// Reports damage. The error names the file and, if known, the place in it. The check
+    /// continues.
     fn damage(&mut self, damage: Error);
 
-    /// Something that is worth knowing and is no damage, such as what a part was found to hold.
+    /// Reports something that is worth knowing but is not damage, such as the number of rows found.
     fn remark(&mut self, remark: String);
 
-    /// Comes for each page or record, so it must be cheap.
+    /// Reports progress. This is called for each page or record, so it must be cheap.
     fn progress(&mut self, part: &'static str, done_bytes: u64, total_bytes: u64);
 }
 
 impl dyn Inspection + '_ {
-    /// Takes a failure to read something for damage. One that says nothing against the file, such
-    /// as a lack of permission or a later format, ends the check instead.
+    /// Reports a failed read as damage, and returns `None`. An error that does not indicate damage,
+    /// such as a missing permission or a newer format, is returned instead and ends the check.
     pub fn attempt<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         use crate::SqlState as State;
         const DAMAGE: [State; 4] = [

@@ -1,7 +1,7 @@
 //! How threads sleep and are woken.
 //!
-//! Every wait has one shape: subscribe, then loop on "test the condition, wait". A latch stays set
-//! until a wait consumes it, so a wake-up between the test and the wait is never lost.
+//! Every wait follows one pattern: subscribe, then repeatedly test the condition and wait. A latch
+//! stays set until a wait clears it, so a wake-up between the test and the wait is never lost.
 
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
@@ -15,20 +15,21 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::world::{self, World};
 
-/// Wakes the one thread that owns it.
+/// A flag on which one thread sleeps, and which other threads set to wake it.
 #[derive(Default)]
 pub struct Latch {
     state: Mutex<LatchState>,
     woken: Condvar,
-    /// Interrupts `poll`. Made on first use, since most owners never wait on a socket.
-    doorbell: OnceLock<(UnixStream, UnixStream)>,
+    /// A socket pair (write end, read end) through which `set` interrupts `poll`. It is created on
+    /// first use, because most threads never wait on a socket.
+    wake_sockets: OnceLock<(UnixStream, UnixStream)>,
 }
 
 #[derive(Default)]
 struct LatchState {
     set: bool,
     on_socket: bool,
-    /// Its owner, if that is a simulated thread and is waiting.
+    /// Wakes the latch's owner, if the owner is a simulated thread and is waiting.
     sleeper: Option<Waker>,
 }
 
@@ -51,9 +52,9 @@ impl Latch {
         }
         let on_socket = state.on_socket;
         drop(state);
-        match self.doorbell.get().filter(|_| on_socket) {
-            // A full doorbell is already ringing.
-            Some((button, _)) => drop((&*button).write(&[0])),
+        match self.wake_sockets.get().filter(|_| on_socket) {
+            // Ignore a failed write: if the socket is full, its unread bytes will wake the owner.
+            Some((writer, _)) => drop((&*writer).write(&[0])),
             None => drop(self.woken.notify_one()),
         }
     }
@@ -77,7 +78,9 @@ impl Latch {
     fn wait_in(&self, world: &dyn World, deadline: Option<Instant>) {
         while !self.state.lock().set && deadline.is_none_or(|deadline| world.now() < deadline) {
             self.state.lock().sleeper = Some(world.waker());
-            deadline.into_iter().for_each(|deadline| world.wake_by(deadline));
+            if let Some(deadline) = deadline {
+                world.wake_by(deadline);
+            }
             world.park();
         }
         *self.state.lock() = LatchState::default();
@@ -90,7 +93,7 @@ impl Latch {
         interest: Interest,
         deadline: Option<Instant>,
     ) -> io::Result<()> {
-        let mut bell = self.bell()?;
+        let mut reader = self.wake_reader()?;
         {
             let mut state = self.state.lock();
             if std::mem::take(&mut state.set) {
@@ -105,12 +108,12 @@ impl Latch {
         };
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        let mut watched = [PollFd::new(bell, PollFlags::IN), PollFd::new(&socket, flags)];
+        let mut watched = [PollFd::new(reader, PollFlags::IN), PollFd::new(&socket, flags)];
         let outcome = poll(&mut watched, timeout.as_ref());
-        let rang = !watched[0].revents().is_empty();
+        let was_woken = !watched[0].revents().is_empty();
         *self.state.lock() = LatchState::default();
-        if rang {
-            let _drained = bell.read(&mut [0; 16]);
+        if was_woken {
+            let _drained = reader.read(&mut [0; 16]);
         }
         match outcome {
             Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
@@ -118,18 +121,19 @@ impl Latch {
         }
     }
 
-    fn bell(&self) -> io::Result<&UnixStream> {
-        if let Some((_, bell)) = self.doorbell.get() {
-            return Ok(bell);
+    fn wake_reader(&self) -> io::Result<&UnixStream> {
+        if let Some((_, reader)) = self.wake_sockets.get() {
+            return Ok(reader);
         }
-        let (button, bell) = UnixStream::pair()?;
-        button.set_nonblocking(true)?;
-        bell.set_nonblocking(true)?;
-        Ok(&self.doorbell.get_or_init(|| (button, bell)).1)
+
+        let (writer, reader) = UnixStream::pair()?;
+        writer.set_nonblocking(true)?;
+        reader.set_nonblocking(true)?;
+        Ok(&self.wake_sockets.get_or_init(|| (writer, reader)).1)
     }
 }
 
-/// The latches of those who wait for one kind of event. Clones share the list.
+/// The latches of the threads that wait for one kind of event. Clones share the same list.
 #[derive(Clone, Default)]
 pub struct Notifier(Arc<Mutex<Vec<Arc<Latch>>>>);
 
@@ -141,9 +145,12 @@ impl Notifier {
     }
 
     pub fn notify(&self) {
-        // Woken outside the lock: the first thing that a waiter does may be to unsubscribe.
+        // Set the latches outside the lock, because a woken thread may take that lock at once to
+        // unsubscribe.
         let latches = self.0.lock().clone();
-        latches.iter().for_each(|latch| latch.set());
+        for latch in &latches {
+            latch.set();
+        }
     }
 }
 

@@ -1,13 +1,14 @@
-//! The words that every other crate speaks: positions, identifiers, errors, wake-ups and files.
+//! The basic types that every other crate uses: log positions, identifiers, errors, wake-ups and
+//! file access.
 //!
 //! Invariants:
 //! - Every failure that a client can see is an [`Error`] with a SQLSTATE.
-//! - A thread waits on its own [`Latch`] and is woken; nothing polls.
-//! - Time, chance, threads and writes to the disk come through the [`world`], so that the simulator
-//!   can decide them.
+//! - A thread waits on its own [`Latch`] until another thread wakes it. Nothing polls.
+//! - Time, random numbers, threads and disk writes all go through the [`world`], so that the
+//!   simulator can control them.
 //!
-//! Lock order: a [`Notifier`]'s list, or a [`Backend`]'s state, and then a latch. All are leaves
-//! for other crates.
+//! Lock order: a [`Notifier`]'s list or a [`Backend`]'s state comes first, and then a latch. No
+//! lock of another crate is taken while one of these is held.
 
 mod backend;
 pub mod codec;

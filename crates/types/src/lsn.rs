@@ -13,11 +13,11 @@ use crate::{Error, SqlState};
 pub struct Lsn(pub u64);
 
 impl Lsn {
-    /// No position: the log begins in segment 1.
+    /// Stands for "no position". No record is there, because the log begins in segment 1.
     pub const ZERO: Lsn = Lsn(0);
     pub const MAX: Lsn = Lsn(u64::MAX);
 
-    /// The bytes from `earlier` to here, or 0 if it is not earlier.
+    /// The number of bytes from `earlier` to this position, or 0 if `earlier` is not before it.
     pub fn bytes_since(self, earlier: Lsn) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
@@ -26,7 +26,7 @@ impl Lsn {
         Lsn(self.0.saturating_sub(bytes))
     }
 
-    /// Protocols write `0/0` for "none".
+    /// Converts `0/0`, which the protocols use for "no position", to `None`.
     pub fn nonzero(self) -> Option<Lsn> {
         (self != Lsn::ZERO).then_some(self)
     }

@@ -7,11 +7,12 @@ use crate::{Lsn, Oid, Timestamp};
 /// Marks a transaction as a copy of one that another server committed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Origin {
-    /// The catalog object that stands for the origin. Removing it forgets the origin's progress.
+    /// The id of the origin's catalog object. Dropping that object discards the origin's progress.
     pub id: Oid,
     pub name: Arc<str>,
-    /// Where the original ended in its own log. This becomes the origin's progress, forwards or
-    /// backwards; `None` leaves that as it is, and zero forgets it.
+    /// The end of the original transaction in its own server's log. The origin's progress is set to
+    /// this position, even if that moves it backwards. `None` leaves the progress unchanged, and
+    /// zero clears it.
     pub position: Option<Lsn>,
     /// When the original was committed. Consumers are given this in place of the local time.
     pub time: Option<Timestamp>,

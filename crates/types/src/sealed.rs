@@ -1,5 +1,5 @@
-//! Small state kept as readable JSON, under a line that gives its kind, version and checksum:
-//! `wakeline KIND VERSION CRC32C`.
+//! The format of small state files. Each holds readable JSON, after a header line that gives its
+//! kind, version and checksum: `wakeline KIND VERSION CRC32C`.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,7 +19,7 @@ impl Format {
         format!("wakeline {} {} {checksum:08x}\n{body}", self.kind, self.version).into_bytes()
     }
 
-    /// `source` names where the bytes came from, for errors.
+    /// Verifies and parses a document. `source` is the path to name in errors.
     pub fn open<T: DeserializeOwned>(&self, bytes: &[u8], source: &std::path::Path) -> Result<T> {
         let source = source.display();
         let damaged = |why: &str| {

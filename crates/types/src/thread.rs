@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::{Error, Latch, Result, SqlState, world};
 
-/// Dropping it leaves the thread running.
+/// A handle to a thread. Dropping the handle leaves the thread running.
 pub struct Thread(Kind);
 
 enum Kind {
@@ -19,7 +19,7 @@ struct End {
     latch: Latch,
 }
 
-/// Tells of a simulated thread's end, however that comes.
+/// A guard that signals the end of a simulated thread, whether the thread returns or unwinds.
 struct Running(Arc<End>);
 
 impl Drop for Running {
@@ -55,7 +55,7 @@ impl Thread {
         }
     }
 
-    /// Waits for its end, which may be a panic.
+    /// Waits for the thread to end. A panic in the thread is ignored.
     pub fn join(self) {
         match self.0 {
             Kind::Real(thread) => drop(thread.join()),

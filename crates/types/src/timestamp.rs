@@ -26,7 +26,7 @@ impl Timestamp {
         self.0.saturating_add(Self::UNIX_OFFSET_MICROS)
     }
 
-    /// The time from `earlier` to this, or zero if it is not earlier.
+    /// The time from `earlier` to this timestamp, or zero if `earlier` is not before it.
     pub fn since(self, earlier: Timestamp) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).max(0) as u64)
     }

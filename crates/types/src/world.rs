@@ -1,8 +1,8 @@
-//! What a node takes from its surroundings: time, chance, threads and the disk.
+//! A node's sources of nondeterminism: time, random numbers, threads and the disk.
 //!
-//! A server takes them from the operating system. The simulator [enters](enter) a [`World`] of its
-//! own, and then decides all of them, so that a run repeats exactly. A server pays for that with
-//! one read of a thread-local variable.
+//! A real server gets them from the operating system. The simulator [enters](enter) its own
+//! [`World`] and controls all of them, so that a run can be repeated exactly. The cost to a real
+//! server is one read of a thread-local variable on each use.
 
 use std::cell::Cell;
 use std::task::Waker;
@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use crate::disk::Disk;
 use crate::{Error, Timestamp};
 
-/// Runs threads one at a time, and changes between them only within these calls.
+/// A simulated environment. It runs one thread at a time, and switches threads only inside these
+/// calls.
 pub trait World: Disk {
     fn now(&self) -> Instant;
 
@@ -22,30 +23,32 @@ pub trait World: Disk {
     /// Starts a thread in the caller's process.
     fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>);
 
-    /// Ends the calling thread's present or next [`park`](Self::park).
+    /// Returns a waker that ends the calling thread's current or next [`park`](Self::park).
     fn waker(&self) -> Waker;
 
-    /// The calling thread's next [`park`](Self::park) ends by then.
+    /// Makes the calling thread's next [`park`](Self::park) end no later than `deadline`.
     fn wake_by(&self, deadline: Instant);
 
     fn park(&self);
 
-    /// The caller is about to take a lock, so another thread may get there first.
+    /// Called before taking a lock, so that the simulator can let another thread take it first.
     fn offer_turn(&self);
 
-    /// The caller has found a lock taken. Returns once it is worth trying again.
+    /// Called when a lock is already held. Returns when the caller should try again.
     fn await_unlock(&self);
 
     /// Ends the caller's process.
     fn halt(&self, cause: &Error) -> !;
 
-    /// What stands in for a size that a small workload would never reach.
+    /// Returns the value to use in place of the size limit `usual`, which a small simulated
+    /// workload would never reach.
     fn threshold(&self, usual: usize) -> usize;
 
     fn omits(&self, safeguard: Safeguard) -> bool;
 }
 
-/// What the simulator can take away, to show that it would notice.
+/// A safety mechanism that the simulator can turn off, to prove that its checks detect the
+/// resulting fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Safeguard {
     /// The log is synced before it counts as flushed.
@@ -58,20 +61,22 @@ pub enum Safeguard {
     PromiseCount,
     /// A standby that has promised takes no more log from the old primary.
     PromiseKept,
-    /// A promotion fetches the log of the furthest standby.
+    /// A promotion first fetches the log of the standby that is furthest ahead.
     Fetch,
-    /// Under `*`, a new standby confirms no commit until the earlier ones know of it.
+    /// With `*` in `synchronous_standby_names`, a new standby confirms no commit until the existing
+    /// standbys know of it.
     Admission,
     /// A primary that learns of a newer timeline becomes its standby.
     StepDown,
     /// A base backup that is started as a primary begins a new timeline.
     CopyTimeline,
-    /// A copy is a cluster of its own, which does not supersede its original.
+    /// A copy is a separate cluster, and does not supersede its original.
     CopyApart,
 }
 
 impl Safeguard {
-    /// Always, outside the simulator. A release build does not even ask.
+    /// Whether this safeguard is on. It is always on outside the simulator, and a release build
+    /// compiles the check away.
     #[inline]
     pub fn stands(self) -> bool {
         !(cfg!(debug_assertions) && simulated().is_some_and(|world| world.omits(self)))
@@ -97,7 +102,7 @@ pub fn now() -> Instant {
     simulated().map_or_else(Instant::now, World::now)
 }
 
-/// Nothing cuts it short.
+/// Sleeps for `time`. The sleep cannot be interrupted.
 pub fn sleep(time: Duration) {
     let Some(world) = simulated() else { return std::thread::sleep(time) };
     let deadline = world.now() + time;
@@ -107,7 +112,8 @@ pub fn sleep(time: Duration) {
     }
 }
 
-/// A size at which work is split or moved, and which correctness must not depend on.
+/// Returns `usual`, a size at which work is split or spilled, unless the simulator substitutes
+/// another. Correctness must not depend on the value.
 #[inline]
 pub fn threshold(usual: usize) -> usize {
     simulated().map_or(usual, |world| world.threshold(usual))
