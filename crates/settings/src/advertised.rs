@@ -36,20 +36,22 @@ pub(crate) fn check(name: &str, text: &str) -> Result<String> {
 }
 
 impl Settings {
-    /// The host is `None` unless `advertised_address` is set.
+    /// The host and the port at which other nodes reach this node. The host is `None` unless
+    /// `advertised_address` is set.
     pub fn advertised_host_and_port(&self) -> (Option<String>, u16) {
         let (host, port) = parse(&self.advertised_address).unzip();
         (host.map(str::to_owned), port.flatten().unwrap_or(self.port))
     }
 
-    /// `primary_conninfo`, completed from its service and the environment. It may read files. If
-    /// that fails it is empty, and the receiver reports why.
+    /// `primary_conninfo`, completed from its service and from the environment, which may read
+    /// files. If that fails, the result is empty, and the walreceiver reports the error.
     pub fn upstream(&self) -> ConnInfo {
         let given = ConnInfo::parse(&self.primary_conninfo);
         given.and_then(ConnInfo::with_environment).unwrap_or_default()
     }
 
-    /// What this node is called by its upstream, when it is a standby. It may read files.
+    /// The `application_name` under which this node connects to its upstream when it is a standby.
+    /// This may read files.
     pub fn standby_name(&self) -> String {
         let upstream = self.upstream();
         let own = Some(self.cluster_name.as_str()).filter(|name| !name.is_empty());

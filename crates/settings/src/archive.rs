@@ -12,7 +12,7 @@ pub const RESTORE_POINT_BYTES_MAX: usize = 63;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ArchiveMode {
     Off,
-    /// While the node is a primary.
+    /// Archive only while the node is a primary.
     On,
     Always,
 }
@@ -41,7 +41,7 @@ pub enum RecoveryTarget {
     Immediate,
     Position(Lsn),
     Time(Timestamp),
-    /// The low half of a transaction id, which is all that the type `xid` shows.
+    /// The low 32 bits of a transaction id, which is all that the type `xid` shows.
     Transaction(u32),
     Name(String),
 }
@@ -69,7 +69,7 @@ pub enum TargetTimeline {
 }
 
 impl Settings {
-    /// The one target that is set, if any.
+    /// The recovery target, if one is set. Fails if more than one is set.
     pub fn target(&self) -> Result<Option<RecoveryTarget>> {
         let name = &self.recovery_target_name;
         let targets = [
@@ -97,7 +97,8 @@ impl Settings {
     }
 }
 
-/// Decimal, or hexadecimal after `0x`, as timelines are in file names.
+/// Parses a decimal number, or a hexadecimal one after `0x`. File names show timelines in
+/// hexadecimal.
 fn number(text: &str) -> Option<u64> {
     text.strip_prefix("0x").map_or(text.parse(), |hex| u64::from_str_radix(hex, 16)).ok()
 }
@@ -106,8 +107,8 @@ fn xid(text: &str) -> Option<u32> {
     number(text).map(|xid| xid as u32)
 }
 
-/// Words such as `infinity` name no moment in the log. Nor does `3/5/2024`, which is March to some
-/// readers and May to others.
+/// Parses a target time. Words such as `infinity` are refused, because they name no moment in the
+/// log. So is a date such as `3/5/2024`, whose meaning depends on the order of day and month.
 fn time(text: &str, style: &Style) -> Option<Timestamp> {
     let mut day_first = style.clone();
     day_first.dates.order = DateOrder::Dmy;

@@ -1,4 +1,4 @@
-//! The values of the settings that choose among words.
+//! The value types of the settings that take one of a fixed set of words.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use wakeline_value::{ByteaForm, IntervalForm};
 
 use crate::kind::{Choice, Kind, Words, booleans};
 
-/// What the log may be used for. Each level allows all that the one before it does.
+/// What the log may be used for. Each level allows everything that the previous level allows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum WalLevel {
@@ -37,7 +37,7 @@ impl Words for IntervalForm {
     ];
 }
 
-/// What a commit waits for, from the least to the most.
+/// What a commit waits for, in order from the weakest guarantee to the strongest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SynchronousCommit {
     Off,
@@ -85,7 +85,7 @@ impl Words for Isolation {
     ];
 }
 
-/// How important a message is, in the order that applies to clients.
+/// The severity of a message, in the order that `client_min_messages` uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MessageLevel {
     Debug5,

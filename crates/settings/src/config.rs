@@ -12,12 +12,13 @@ use wakeline_types::{Error, Notifier, Result, SqlState};
 
 use crate::definition::Parameter;
 use crate::file::{self, Assignment, Reader, assignment_line};
-use crate::foreign::{is_skipped, means_nothing};
+use crate::foreign::{has_no_effect, is_skipped};
 use crate::{Context, Settings, definitions};
 
 /// The file that people edit.
 pub const CONFIG_FILE: &str = "postgresql.conf";
-/// The file that `ALTER SYSTEM` and `pg_basebackup -R` edit. It is read second, and so wins.
+/// The file that `ALTER SYSTEM` and `pg_basebackup -R` edit. It is read after [`CONFIG_FILE`], so
+/// its values take precedence.
 pub const AUTO_CONFIG_FILE: &str = "postgresql.auto.conf";
 
 pub struct Config {
@@ -43,7 +44,7 @@ impl Sources {
         Ok(reader.assignments.into_iter().chain(self.overrides.iter().cloned()))
     }
 
-    /// The assignment that wins for each name, in the order written.
+    /// The last assignment to each name, in the order in which those assignments were written.
     fn read(&self) -> Result<Vec<(Parameter, Assignment)>> {
         let mut seen = HashSet::new();
         let mut winners = Vec::new();
@@ -75,14 +76,14 @@ impl Config {
         Ok(Config { sources: Some(sources), ..Config::fixed(settings) })
     }
 
-    /// The names in the files that only PostgreSQL has a use for, in order.
+    /// The sorted names of the settings in the files that have an effect only in PostgreSQL.
     pub fn passed_over(&self) -> BTreeSet<String> {
         let lines = self.sources.iter().filter_map(|sources| sources.lines().ok()).flatten();
-        let idle = lines.filter(|line| means_nothing(&line.name, &line.value));
+        let idle = lines.filter(|line| has_no_effect(&line.name, &line.value));
         idle.map(|line| line.name.to_ascii_lowercase()).collect()
     }
 
-    /// Values with no files behind them.
+    /// Creates a configuration from given values, with no files.
     pub fn fixed(settings: Settings) -> Config {
         Config {
             sources: None,
@@ -101,7 +102,8 @@ impl Config {
         &self.changed
     }
 
-    /// Changes values directly and unchecked. A reload undoes it.
+    /// Changes the values directly, without validating them. A reload undoes the change, except in
+    /// settings that a reload cannot change.
     pub fn update(&self, change: impl FnOnce(&mut Settings)) {
         let writer = self.writer.lock();
         let mut settings = Settings::clone(&self.current());
@@ -111,7 +113,8 @@ impl Config {
         self.changed.notify();
     }
 
-    /// Records a fact about the node. Panics if `name` or `value` is not one that the table allows.
+    /// Sets a read-only setting that reports a fact about the node, such as `in_hot_standby`.
+    /// Panics if `name` or `value` is invalid.
     pub fn set_internal(&self, name: &str, value: &str) {
         self.update(|settings| {
             let outcome = Parameter::find(name).and_then(|fact| fact.assign(settings, value));
@@ -119,9 +122,9 @@ impl Config {
         });
     }
 
-    /// Reads the files again, and returns the problems to log. A setting with a bad value keeps its
-    /// old one. After a syntax error or an unknown name nothing changes, since the line might have
-    /// been meant for any setting.
+    /// Reads the files again, and returns the problems to log. A setting with an invalid value
+    /// keeps its old value. After a syntax error or an unknown name nothing changes, because the
+    /// line might have been meant for any setting.
     pub fn reload(&self) -> Vec<Error> {
         let Some(sources) = &self.sources else { return Vec::new() };
         let mut problems = Vec::new();
@@ -132,7 +135,8 @@ impl Config {
         problems
     }
 
-    /// Sets or, with `None`, removes a value in the automatic file. It applies at the next reload.
+    /// Sets a value in [`AUTO_CONFIG_FILE`], or removes it if `value` is `None`. The change applies
+    /// at the next reload.
     pub fn alter_system(&self, name: &str, value: Option<&str>) -> Result<()> {
         let parameter = Parameter::find(name);
         if let Some(value) = value {
@@ -149,7 +153,8 @@ impl Config {
             kept.iter().map(|line| assignment_line(&line.name, &line.value)).collect();
         match value {
             Some(value) => lines.push_str(&assignment_line(parameter?.name(), value)),
-            // A line may be removed whatever it names: that is how a wrong one is repaired.
+            // An existing line can be removed even if its name is invalid, so that users can repair
+            // the file.
             None if replaced.is_empty() => parameter?.check_changeable(Context::Start)?,
             None => {}
         }

@@ -22,21 +22,25 @@ const DEFAULT_PORT: u16 = 5432;
 /// Where and as whom to connect. Every value in it has been checked.
 #[derive(Clone, Default)]
 pub struct ConnInfo {
-    /// An empty value asks for the default, whatever the service and the environment say.
+    /// The options by name. An empty value selects the default, and overrides the service and the
+    /// environment.
     options: BTreeMap<String, String>,
-    /// It is there once the environment has been consulted.
+    /// The values taken from the environment. This is `None` until the environment has been read.
     inherited: Option<Inherited>,
 }
 
 impl ConnInfo {
-    /// Reads the text alone. [`with_environment`](Self::with_environment) adds what it leaves out.
+    /// Parses the text, without consulting the environment.
+    /// [`with_environment`](Self::with_environment) fills in the missing options.
     pub fn parse(text: &str) -> Result<ConnInfo> {
-        ConnInfo::parse_plainly(text).map_err(|error| {
-            // A password that was not quoted spills into the parts that an error would repeat.
+        ConnInfo::parse_unredacted(text).map_err(|error| {
+            // If a password was not quoted properly, parts of it are parsed as other options, and
+            // the error would show them. Hide the error's text in that case.
             let in_url = strip_scheme(text.trim())
                 .and_then(|url| url.rsplit_once('@'))
                 .is_some_and(|(login, _)| login.contains(':') && login.contains(['/', '?', '@']));
-            if !(in_url || text.contains("password") && error.code == SqlState::SYNTAX_ERROR) {
+            let in_pairs = text.contains("password") && error.code == SqlState::SYNTAX_ERROR;
+            if !in_url && !in_pairs {
                 return error;
             }
             malformed("invalid connection string")
@@ -45,17 +49,18 @@ impl ConnInfo {
         })
     }
 
-    fn parse_plainly(text: &str) -> Result<ConnInfo> {
+    fn parse_unredacted(text: &str) -> Result<ConnInfo> {
         let pairs = match strip_scheme(text.trim()) {
             Some(url) => parse_url(url)?,
             None => parse_pairs(text)?,
         };
         let mut info = ConnInfo::default();
-        // A later value replaces an earlier one before either is judged.
+        // If an option is repeated, only its last value is validated and used.
         for (key, value) in BTreeMap::from_iter(pairs.into_iter().map(modern_spelling)) {
-            info.give(&key, &value)?;
+            info.insert_checked(&key, &value)?;
         }
-        // A host may yet come from the service or the environment.
+        // Match the hosts with their ports only if a host is given. Otherwise the hosts may still
+        // come from the service or the environment.
         if info.get("host").is_some() {
             info.servers()?;
         }
@@ -72,17 +77,17 @@ impl ConnInfo {
         Ok(info)
     }
 
-    /// An empty value removes the key.
+    /// Validates and sets an option. An empty value removes the option.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        self.give(key, value)?;
+        self.insert_checked(key, value)?;
         if value.is_empty() {
             self.options.remove(key);
         }
         Ok(())
     }
 
-    /// Records a value as the user gave it, even an empty one.
-    fn give(&mut self, key: &str, value: &str) -> Result<()> {
+    /// Validates and stores an option. Unlike `set`, this also stores an empty value.
+    fn insert_checked(&mut self, key: &str, value: &str) -> Result<()> {
         let rule = rule(key).ok_or_else(|| {
             malformed(format!("invalid connection option \"{key}\""))
                 .hint("The usual options are host, port, user and dbname.")
@@ -103,15 +108,18 @@ impl ConnInfo {
         self.options.get(key).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    /// The same, for an option whose value is a number.
+    /// Like [`get`](Self::get), for an option whose value is a number.
     pub fn number(&self, key: &str) -> Option<i32> {
         self.get(key)?.trim().parse().ok()
     }
 
-    /// One for each server that it names, in order. One port serves for all hosts.
+    /// Splits this into one `ConnInfo` for each server that it names, in order. A single port
+    /// applies to all the hosts.
     pub fn servers(&self) -> Result<Vec<ConnInfo>> {
         let list = |key| self.get(key).map_or(Vec::new(), |list| list.split(',').collect());
-        let (names, addresses, ports) = (list("host"), list("hostaddr"), list("port"));
+        let names: Vec<&str> = list("host");
+        let addresses = list("hostaddr");
+        let ports = list("port");
         let count = names.len().max(addresses.len()).max(1);
         if !names.is_empty() && !addresses.is_empty() && names.len() != addresses.len() {
             return Err(malformed(format!(
@@ -124,7 +132,8 @@ impl ConnInfo {
             let message = format!("could not match {} port numbers to {count} hosts", ports.len());
             return Err(malformed(message));
         }
-        // The lists are left out of each copy, so that many hosts take no quadratic time.
+        // Remove the lists before making the copies, so that the cost is not quadratic in the
+        // number of hosts.
         let shared = self.at("", "")?;
         let server = |index: usize| {
             let name = names.get(index).copied().unwrap_or_default();
@@ -133,7 +142,8 @@ impl ConnInfo {
             match (name, address) {
                 ("", "") => shared.at(DEFAULT_HOST, port),
                 ("", host) | (host, "") => shared.at(host, port),
-                // The name is still the one for certificates and the password file.
+                // Both are given. Connect to the address, and keep the name for checking the
+                // certificate and for the password file.
                 _ => {
                     let mut server = shared.at(name, port)?;
                     server.set("hostaddr", address)?;
@@ -147,18 +157,19 @@ impl ConnInfo {
     /// The same options, for another server.
     pub fn at(&self, host: &str, port: &str) -> Result<ConnInfo> {
         let mut server = self.clone();
-        [("hostaddr", ""), ("host", host), ("port", port)]
-            .into_iter()
-            .try_for_each(|(key, value)| server.set(key, value))?;
+        server.set("hostaddr", "")?;
+        server.set("host", host)?;
+        server.set("port", port)?;
         Ok(server)
     }
 
-    /// This and [`port`](Self::port) are for one of [`servers`](Self::servers).
+    /// The address or the name to connect to. Call this and [`port`](Self::port) only on an element
+    /// of [`servers`](Self::servers).
     pub fn host(&self) -> &str {
         self.get("hostaddr").or(self.get("host")).unwrap_or(DEFAULT_HOST)
     }
 
-    /// What the server's certificate and the password file call it.
+    /// The host name to look for in the server's certificate and in the password file.
     pub fn host_name(&self) -> &str {
         self.get("host").unwrap_or(self.host())
     }
@@ -171,7 +182,7 @@ impl ConnInfo {
         self.get("user").unwrap_or("postgres")
     }
 
-    /// By default, the user's name.
+    /// The database to connect to, which defaults to the user's name.
     pub fn database(&self) -> &str {
         self.get("dbname").unwrap_or(self.user())
     }
@@ -180,7 +191,7 @@ impl ConnInfo {
         self.get("application_name").or(self.get("fallback_application_name"))
     }
 
-    /// `None` leaves the time to the client.
+    /// The `connect_timeout` option. If this is `None`, the caller chooses a timeout.
     pub fn connect_timeout(&self) -> Option<Duration> {
         let seconds = u64::try_from(self.number("connect_timeout")?).ok()?;
         (seconds > 0).then(|| Duration::from_secs(seconds))
@@ -191,7 +202,8 @@ impl ConnInfo {
         self.get("sslmode").unwrap_or(if system { "verify-full" } else { "prefer" })
     }
 
-    /// The option, or else `PGPASSWORD`. With neither, the password file may have one.
+    /// The `password` option, or else `PGPASSWORD`. If neither is set, the caller should try the
+    /// password file.
     pub fn password(&self) -> Option<&[u8]> {
         let inherited = || self.inherited.as_ref()?.password.as_deref();
         self.get("password").map(str::as_bytes).or_else(inherited)
@@ -207,13 +219,14 @@ impl ConnInfo {
         parameters
     }
 
-    /// The settings that `PGTZ` and its like ask for, for a session whose results a user reads.
+    /// The session settings from `PGDATESTYLE`, `PGTZ` and `PGGEQO`. They are meant for sessions
+    /// whose results a user reads.
     pub fn session_settings(&self) -> impl Iterator<Item = (&str, &str)> {
         let settings = self.inherited.iter().flat_map(|inherited| &inherited.settings);
         settings.map(|(name, value)| (*name, value.as_str()))
     }
 
-    /// A copy that is fit for a log or a view.
+    /// A copy without passwords, which is safe to show in a log or a view.
     pub fn without_secrets(&self) -> ConnInfo {
         let mut public = self.clone();
         public.options.retain(|key, _| !key.ends_with("password"));
@@ -233,7 +246,7 @@ fn modern_spelling((key, value): (String, String)) -> (String, String) {
     }
 }
 
-/// Two are equal if they print the same.
+/// Compares only the options, and ignores the values inherited from the environment.
 impl PartialEq for ConnInfo {
     fn eq(&self, other: &ConnInfo) -> bool {
         self.options == other.options
@@ -250,12 +263,14 @@ impl FromStr for ConnInfo {
     }
 }
 
-/// The keyword form, which parses back. It includes the option `password`, but not `PGPASSWORD`.
+/// Formats the `key=value` form, which can be parsed again. It includes the option `password`, but
+/// not `PGPASSWORD`.
 impl fmt::Display for ConnInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut separator = "";
         for (key, value) in &self.options {
-            write!(f, "{}{key}=", std::mem::replace(&mut separator, " "))?;
+            write!(f, "{separator}{key}=")?;
+            separator = " ";
             let is_special = |next: char| next.is_whitespace() || "'\\".contains(next);
             match value.is_empty() || value.contains(is_special) {
                 true => write!(f, "'{}'", value.replace('\\', r"\\").replace('\'', r"\'"))?,

@@ -1,4 +1,4 @@
-//! What is known about one setting, and how a name finds it.
+//! The definition of a setting, and the lookup of settings by name.
 
 use wakeline_types::{Error, Result, SqlState};
 
@@ -12,7 +12,7 @@ const VALUE_BYTES_MAX: usize = 64 << 10;
 /// When a setting may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Context {
-    /// Never: it reports a fact.
+    /// Never. The setting only reports a fact.
     Internal,
     /// When the server starts.
     Start,
@@ -73,7 +73,7 @@ pub struct Definition {
     pub reported: bool,
     /// As `SHOW` gives it.
     pub default: &'static str,
-    /// The lines of the field's documentation.
+    /// The lines of the doc comment on the setting's field in [`Settings`].
     pub(crate) documentation: &'static [&'static str],
     pub(crate) shape: fn() -> Shape,
     pub(crate) parse_into: fn(&mut Settings, name: &str, text: &str) -> Result<()>,
@@ -91,7 +91,7 @@ impl Definition {
         (self.shape)()
     }
 
-    /// Leaves `settings` as it was if `text` is not a valid value.
+    /// Parses `text` and stores it in `settings`, which is unchanged if the value is invalid.
     pub(crate) fn assign(&self, settings: &mut Settings, text: &str) -> Result<()> {
         check_length(self.name, text)?;
         (self.parse_into)(settings, self.name, text)
@@ -107,7 +107,8 @@ pub fn definitions() -> &'static [Definition] {
 pub(crate) enum Parameter {
     Known(&'static Definition),
     Tuning(&'static Tuning),
-    /// A dotted name, in lower case, under which an application keeps a string of its own.
+    /// A custom setting, in which an application stores any string. Its name contains a dot, and is
+    /// kept in lower case.
     Custom(String),
 }
 
@@ -181,7 +182,7 @@ fn is_identifier(word: &str) -> bool {
         && word.chars().all(|next| letter(next) || next.is_ascii_digit() || next == '$')
 }
 
-/// The setting that `name` is, or is a slip of the hand for.
+/// The setting whose name is `name`, or differs from it by at most two typing mistakes.
 pub(crate) fn nearest(name: &str) -> Option<&'static str> {
     const TYPOS_MAX: usize = 2;
     let alike = TABLE.iter().filter(|known| known.name.len().abs_diff(name.len()) <= TYPOS_MAX);

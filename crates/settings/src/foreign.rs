@@ -1,12 +1,13 @@
-//! The lines of a configuration file that only PostgreSQL has a use for.
+//! Recognizes the lines of a configuration file that have an effect only in PostgreSQL.
 //!
-//! A file may come from another release, build or machine, so more is passed over here than a
-//! session may set. One that could change a result, or that asks for a protection, is an error.
+//! A file may come from another release, build or machine, so a file may hold more ignored settings
+//! than a session may set. A setting that could change a result, or that asks for a protection, is
+//! still an error.
 
 use crate::definition::nearest;
 use crate::tuning::Tuning;
 
-/// The beginnings of the names of tuning that other releases and builds have.
+/// The name prefixes of tuning settings that other releases and builds of PostgreSQL have.
 const FAMILIES: &str = "
     autovacuum_ bgwriter_ cpu_ debug_ enable_ geqo_ gin_ io_ jit_ krb_ log_lock_ log_min_duration_
     log_parameter_ log_rotation_ log_statement_ max_parallel_ max_pred_locks_ min_parallel_
@@ -16,8 +17,8 @@ const FAMILIES: &str = "
 /// PostgreSQL can log to several of these at once.
 const LOG_PLACES: [&str; 5] = ["stderr", "csvlog", "jsonlog", "syslog", "eventlog"];
 
-/// Whether a line of a file has no effect here, and need not have one.
-pub(crate) fn means_nothing(name: &str, value: &str) -> bool {
+/// Whether a line of a file has no effect in Wakeline and is safe to ignore.
+pub(crate) fn has_no_effect(name: &str, value: &str) -> bool {
     let name = name.to_ascii_lowercase();
     if name == "unix_socket_directories" {
         return !value.is_empty();
@@ -30,14 +31,15 @@ pub(crate) fn means_nothing(name: &str, value: &str) -> bool {
     if let Some(tuning) = Tuning::find(&name) {
         return tuning.is_harmless_in_file(value);
     }
-    // One of ours counts, and a slip in its name must still be caught.
+    // Never ignore one of Wakeline's own settings, or a name that looks like a misspelling of one.
     nearest(&name).is_none()
         && !name.contains('.')
         && FAMILIES.split_whitespace().any(|family| name.starts_with(family))
 }
 
-/// Whether a line means nothing, and does not even have a value for `SHOW` to give.
+/// Whether a line is ignored completely: it has no effect, and its value is not even kept for
+/// `SHOW`.
 pub(crate) fn is_skipped(name: &str, value: &str) -> bool {
-    means_nothing(name, value)
+    has_no_effect(name, value)
         && Tuning::find(name).is_none_or(|tuning| tuning.read(value).is_err())
 }

@@ -1,4 +1,4 @@
-//! The entry for `fuzz/`. It opens no file, so an `include` is not followed.
+//! The entry point for `fuzz/`. It opens no file, so an `include` is not followed.
 
 use std::path::Path;
 
@@ -6,9 +6,11 @@ use crate::Settings;
 use crate::definition::Parameter;
 use crate::file::{assignment_line, decode, parse};
 
-/// `input` is a configuration file. A value that is taken must survive `ALTER SYSTEM` and `SHOW`.
+/// Treats `input` as a configuration file. Every accepted value must be unchanged by a round trip
+/// through `ALTER SYSTEM`'s file format, and through `SHOW`.
 pub fn settings(input: &[u8]) {
-    let (path, mut settings) = (Path::new("postgresql.conf"), Settings::default());
+    let path = Path::new("postgresql.conf");
+    let mut settings = Settings::default();
     for line in parse(&decode(input), path).into_iter().flatten() {
         let Ok(parameter) = Parameter::find(&line.name) else { continue };
         if parameter.assign(&mut settings, &line.value).is_err() {

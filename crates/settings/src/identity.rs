@@ -1,10 +1,12 @@
-//! Who a session acts as. Three settings show it.
+//! The roles that a session acts as. The settings `session_authorization`, `role` and
+//! `is_superuser` show them.
 
 use wakeline_types::Oid;
 
 use crate::Settings;
 
-/// The id is what counts: a name can pass to another role.
+/// A reference to a role. The id identifies the role, because its name can later be given to
+/// another role.
 #[derive(Clone, Debug)]
 pub struct RoleRef {
     pub id: Oid,
@@ -16,18 +18,19 @@ pub struct Identity {
     pub session: RoleRef,
     /// What `SET ROLE` chose.
     pub role: Option<RoleRef>,
-    /// As it was when this was taken on. It is only shown; checks ask the catalog.
+    /// Whether the role was a superuser when the session took this identity. This is only for
+    /// display, because privilege checks read the catalog.
     pub superuser: bool,
 }
 
 impl Identity {
-    /// A name that has not been looked up yet, and so has no role's privileges.
+    /// The identity of a user who has not been looked up yet, and so has no role's privileges.
     pub(crate) fn unverified(name: &str) -> Identity {
         let session = RoleRef { id: Oid(0), name: name.to_owned() };
         Identity { session, role: None, superuser: false }
     }
 
-    /// Whose privileges apply.
+    /// The role whose privileges apply, which SQL calls `current_user`.
     pub fn current(&self) -> &RoleRef {
         self.role.as_ref().unwrap_or(&self.session)
     }

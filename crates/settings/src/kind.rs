@@ -1,16 +1,18 @@
-//! How a setting's text becomes a typed value, and the simplest such kinds.
+//! The [`Kind`] trait, which parses and shows the values of a setting, and its simplest
+//! implementations.
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{DateStyle, TextEncoding};
 
-/// Reads and shows values of type `T`. `name` is the setting's, for error messages.
+/// Parses and shows values of type `T`. `name` is the name of the setting, for error messages.
 pub(crate) trait Kind<T> {
     fn parse(&self, name: &str, text: &str) -> Result<T>;
 
     /// The form that `SHOW` gives. It parses back to the same value.
     fn show(&self, value: &T) -> String;
 
-    /// The form that `pg_settings` gives: a quantity is a bare number of its unit there.
+    /// The form that `pg_settings` gives, in which a quantity is a plain number without a unit
+    /// suffix.
     fn show_bare(&self, value: &T) -> String {
         self.show(value)
     }
@@ -27,7 +29,7 @@ pub enum Shape {
         min: i64,
         max: i64,
     },
-    /// Its limits are as `pg_settings` shows them.
+    /// The limits are formatted as `pg_settings` shows them.
     Real {
         unit: Option<&'static str>,
         min: String,
@@ -96,7 +98,7 @@ impl Kind<bool> for Switch {
 /// An enum with a word for each value.
 pub(crate) trait Words: Copy + PartialEq + 'static {
     const WORDS: &'static [(&'static str, Self)];
-    /// Accepted, but never shown.
+    /// Other spellings, which are accepted but never shown.
     const SYNONYMS: &'static [(&'static str, Self)] = &[];
     /// Words that PostgreSQL accepts and we cannot honour.
     const UNSUPPORTED: &'static [&'static str] = &[];
@@ -139,11 +141,11 @@ fn words<T: Words>() -> Vec<&'static str> {
     T::WORDS.iter().map(|(word, _)| *word).collect()
 }
 
-/// `DateStyle`, whose text may name only the form or only the order.
+/// The kind of `DateStyle`. A value may give only the output format, or only the field order.
 pub(crate) struct Dates;
 
 impl Dates {
-    /// The style that `text` makes of `current`. The word `default` stands for `reset`.
+    /// Applies `text` to the `current` style. The word `default` stands for `reset`.
     pub(crate) fn change(current: DateStyle, text: &str, reset: DateStyle) -> Result<DateStyle> {
         current.changed(text, reset).ok_or_else(|| {
             invalid_value("DateStyle", text)
@@ -166,7 +168,7 @@ impl Kind<DateStyle> for Dates {
     }
 }
 
-/// A string, which the function checks and puts in its usual form.
+/// A string setting. The function validates a value, and returns it in canonical form.
 pub(crate) struct Text(pub fn(name: &str, text: &str) -> Result<String>);
 
 impl Kind<String> for Text {
@@ -201,7 +203,7 @@ impl Kind<TextEncoding> for EncodingName {
     }
 }
 
-/// A setting of which one value is supported, in any spelling that the inner kind reads.
+/// A setting that supports only one value, in any spelling that the inner kind accepts.
 pub(crate) struct Only<K>(pub K, pub &'static str);
 
 impl<T, K: Kind<T>> Kind<T> for Only<K> {

@@ -1,5 +1,5 @@
 //! Settings: the table that defines them, the files that set them, and each session's view of them.
-//! Connection strings are here too, since a setting holds one.
+//! Connection strings are also in this crate, because a setting (`primary_conninfo`) holds one.
 //!
 //! A value comes from the last of these that has one: the default, `postgresql.conf`,
 //! `postgresql.auto.conf`, the command line, the user's role, the client's start-up message, `SET`,
@@ -7,11 +7,13 @@
 //!
 //! Invariants:
 //! - Every value in a [`Settings`] that this crate made has passed its setting's checks.
-//! - A value that we could not honour is refused (0A000), never accepted and ignored. Only
-//!   PostgreSQL's tuning, which cannot change a result, is accepted and has no effect.
+//! - A value that the server cannot honour is refused (0A000), never accepted and ignored. The
+//!   exception is PostgreSQL's tuning settings, which cannot change a result. They are accepted and
+//!   have no effect.
 //! - A published [`Settings`] never changes; a reload publishes a new one.
 //!
-//! Lock order: [`Config`]'s writer lock, then its current values. Waiters are woken under neither.
+//! Lock order: [`Config`]'s writer lock, then the lock on its current values. Both are released
+//! before waiters are woken.
 
 mod advertised;
 mod archive;

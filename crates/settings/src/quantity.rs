@@ -7,7 +7,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::kind::{Kind, Shape, invalid_value};
 
-/// The most that any setting holds, in its own unit.
+/// The usual upper limit of a numeric setting, in the setting's own unit.
 pub(crate) const MAX: i64 = i32::MAX as i64;
 
 /// Suffixes with their sizes in bytes or microseconds, smallest first.
@@ -24,7 +24,7 @@ const TIMES: Scale = &[
     ("d", 86_400_000_000),
 ];
 
-/// What a number without a suffix counts. Values are rounded to it.
+/// The unit of a number that has no suffix. Integer values are rounded to whole units.
 #[derive(Clone, Copy)]
 pub(crate) enum Unit {
     Count,
@@ -60,7 +60,8 @@ impl Unit {
     }
 }
 
-/// A type that holds a count, bytes or microseconds. The table's ranges keep values within it.
+/// A type that holds a count, bytes or microseconds. The ranges in the table of settings keep the
+/// conversions from overflowing.
 pub(crate) trait Amount {
     fn from_smallest(amount: i64) -> Self;
     fn to_smallest(&self) -> i64;
@@ -190,12 +191,13 @@ fn six_digits(number: f64) -> String {
     }
 }
 
-/// Reads a time as the timeout settings do: in milliseconds unless it says otherwise, and 0 for none.
+/// Parses a time as the timeout settings do. The default unit is milliseconds, and 0 means no
+/// timeout.
 pub fn parse_timeout(text: &str) -> Result<Option<Duration>> {
     Optional(Unit::Milliseconds, 0..=MAX).parse("timeout", text)
 }
 
-/// Reads a size as settings do: in bytes unless it says otherwise.
+/// Parses a size as settings do. The default unit is bytes.
 pub fn parse_size(name: &str, text: &str) -> Result<u64> {
     Number(Unit::Bytes, 0..=1 << 50).parse(name, text)
 }
@@ -214,7 +216,7 @@ fn shape(unit: Unit, range: &RangeInclusive<i64>) -> Shape {
     Shape::Integer { unit: unit.name(), min: *range.start(), max: *range.end() }
 }
 
-/// Uses the largest suffix that needs no fraction.
+/// Formats a quantity with the largest suffix that gives a whole number.
 fn show_units(unit: Unit, units: i64) -> String {
     let (scale, (_, own_size)) = unit.scale();
     let amount = units * own_size;
@@ -224,7 +226,7 @@ fn show_units(unit: Unit, units: i64) -> String {
     }
 }
 
-/// Reads a number with any suffix, as a number of `unit`.
+/// Parses a number with an optional suffix, and converts it to `unit`.
 fn read_units(unit: Unit, name: &str, text: &str) -> Result<f64> {
     let (scale, (_, own_size)) = unit.scale();
     let malformed = || {
@@ -255,7 +257,8 @@ fn parse_units(unit: Unit, range: &RangeInclusive<i64>, name: &str, text: &str) 
     Ok(units)
 }
 
-/// `numbers` are the value, the least allowed and the most.
+/// The error for a value that is out of range. `numbers` holds the value, the minimum and the
+/// maximum.
 fn out_of_range(unit: Unit, name: &str, numbers: [String; 3]) -> Error {
     let suffix = unit.name().map(|name| format!(" {name}")).unwrap_or_default();
     let [value, min, max] = numbers.map(|number| number + &suffix);
@@ -284,7 +287,7 @@ fn split_number(text: &str) -> Option<(f64, &str)> {
     }
 }
 
-/// The longest beginning of `text` whose characters all pass, and the rest.
+/// Splits `text` after its longest prefix whose characters all satisfy `passes`.
 pub(crate) fn split_while(text: &str, passes: impl Fn(char) -> bool) -> (&str, &str) {
     text.split_at(text.find(|character| !passes(character)).unwrap_or(text.len()))
 }

@@ -1,5 +1,5 @@
-//! One session's values: the node's, under its role's, under what its client asked for at start-up
-//! and with `SET`.
+//! One session's settings. They start from the node's values, which are overridden in turn by the
+//! role's settings, the client's start-up message and `SET`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -18,25 +18,28 @@ pub struct SessionSettings {
     login: Identity,
     /// The node's values that `current` was built from.
     node: Arc<Settings>,
-    /// What the session has in place of the node's values unless its client says otherwise.
+    /// Values that override the node's, and that the client can override in turn. Most come from
+    /// `ALTER ROLE ... SET`.
     defaults: BTreeMap<String, String>,
     startup: BTreeMap<String, String>,
-    /// Shared with marks, and copied on the first change after one.
+    /// The changes made with `SET`. They are shared with each [`SettingsMark`], and copied on
+    /// write.
     changes: Arc<Changes>,
-    /// Once mentioned, a custom name exists for the rest of the session, if only with no text.
+    /// The custom settings that the session has mentioned. Each exists for the rest of the session,
+    /// with an empty value if it is not set.
     custom_names: BTreeSet<String>,
     current: Settings,
     revision: u64,
-    /// What the client was last told, and whether anything may have changed since.
+    /// The values last reported to the client, and whether any value may have changed since.
     reported: BTreeMap<&'static str, String>,
     reports_are_due: bool,
 }
 
-/// Checked values, by canonical name.
+/// The validated values from `SET` and `SET LOCAL`, by canonical name.
 #[derive(Clone, Debug, Default)]
 struct Changes {
     session: BTreeMap<String, String>,
-    /// `None` hides the session's value until the transaction ends.
+    /// The values from `SET LOCAL`. `None` resets the setting until the transaction ends.
     local: BTreeMap<String, Option<String>>,
     identity: Option<Identity>,
     local_identity: Option<Identity>,
@@ -64,8 +67,8 @@ pub struct SettingRow {
 }
 
 impl SessionSettings {
-    /// `startup` holds the parameters of the client's start-up message. Those that are not settings
-    /// (`user`, `database`, `replication`) are passed over.
+    /// `startup` holds the parameters of the client's start-up message. The parameters that are not
+    /// settings (`user`, `database` and `replication`) are ignored.
     pub fn new(config: Arc<Config>, user: &str, startup: &[(String, String)]) -> Result<Self> {
         let node = config.current();
         let mut session = SessionSettings {
@@ -81,7 +84,8 @@ impl SessionSettings {
             reported: BTreeMap::new(),
             reports_are_due: true,
         };
-        // A reload must not change the meaning of what a client is already sending.
+        // Pin the encoding, so that a reload cannot change the meaning of the text that a client is
+        // already sending.
         let encoding = session.node.client_encoding.name();
         session.defaults.insert("client_encoding".to_owned(), encoding.to_owned());
         let mut wanted = Vec::new();
@@ -100,7 +104,8 @@ impl SessionSettings {
         Ok(session)
     }
 
-    /// Once the user is known: fails if the start-up message set what is not for that user to set.
+    /// Fails if the start-up message set a parameter that the user may not set. Call this after the
+    /// user has logged in.
     pub fn check_startup_privileges(&self) -> Result<()> {
         for name in self.startup.keys() {
             if !self.login.superuser && Parameter::find(name)?.context() != Context::User {
@@ -120,7 +125,7 @@ impl SessionSettings {
         Ok(parameter.name().to_owned())
     }
 
-    /// Takes on the settings of the user's role, which yield to those of the start-up message.
+    /// Applies the settings of the user's role. The start-up message takes precedence over them.
     pub fn adopt_role_settings(&mut self, settings: &[(String, String)]) {
         if !settings.is_empty() {
             self.defaults.extend(settings.iter().cloned());
@@ -128,7 +133,8 @@ impl SessionSettings {
         }
     }
 
-    /// Picks up a reload. Call it between statements, so that each sees one set of values.
+    /// Picks up the node's values after a reload. Call this between statements, so that each
+    /// statement sees one set of values.
     pub fn refresh(&mut self) {
         let node = self.config.current();
         if !Arc::ptr_eq(&node, &self.node) {
@@ -141,7 +147,7 @@ impl SessionSettings {
         &self.current
     }
 
-    /// Changes whenever a value or the identity may have.
+    /// A counter that increases whenever a value or the identity may have changed.
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -169,9 +175,9 @@ impl SessionSettings {
         }
     }
 
-    /// Sets a value for the session or, if `local`, until [`commit`](Self::commit). `None` goes
-    /// back to what the session would have had without `SET`. For a user who is no superuser, call
-    /// [`check_anyone_may_set`](Self::check_anyone_may_set) first.
+    /// Sets a value for the session or, if `local`, until [`commit`](Self::commit). `None` resets
+    /// the setting to the value that it would have without `SET`. Unless the user is a superuser,
+    /// call [`check_anyone_may_set`](Self::check_anyone_may_set) first.
     pub fn set(&mut self, name: &str, value: Option<&str>, local: bool) -> Result<()> {
         let name = self.check(name, value, Context::Superuser)?;
         let value = value.map(|value| self.completed(&name, value)).transpose()?;
@@ -180,8 +186,10 @@ impl SessionSettings {
             changes.local.insert(name, value);
         } else {
             changes.local.remove(&name);
-            changes.session.remove(&name);
-            changes.session.extend(value.map(|value| (name, value)));
+            match value {
+                Some(value) => changes.session.insert(name, value),
+                None => changes.session.remove(&name),
+            };
         }
         self.rebuild();
         Ok(())
@@ -191,7 +199,8 @@ impl SessionSettings {
         Parameter::find(name)?.check_changeable(Context::User)
     }
 
-    /// Who logged in, whatever has been set since.
+    /// The identity that logged in, regardless of any later `SET ROLE` or
+    /// `SET SESSION AUTHORIZATION`.
     pub fn login(&self) -> &Identity {
         &self.login
     }
@@ -209,17 +218,21 @@ impl SessionSettings {
         changes.local_identity.as_ref().or(changes.identity.as_ref()).unwrap_or(&self.login)
     }
 
-    /// It commits and rolls back like any setting. The caller has checked that it is allowed.
+    /// Changes the session's identity. The change commits and rolls back like any setting. The
+    /// caller must have checked that it is allowed.
     pub fn set_identity(&mut self, identity: Identity, local: bool) {
         let changes = Arc::make_mut(&mut self.changes);
-        match local {
-            true => changes.local_identity = Some(identity),
-            false => (changes.identity, changes.local_identity) = (Some(identity), None),
+        if local {
+            changes.local_identity = Some(identity);
+        } else {
+            changes.identity = Some(identity);
+            changes.local_identity = None;
         }
         self.rebuild();
     }
 
-    /// The identity stays, or a reset would give back what `SET ROLE` gave up.
+    /// Implements `RESET ALL`. The identity is not reset, because that would restore the privileges
+    /// that `SET ROLE` gave up.
     pub fn reset_all(&mut self) {
         let changes = Arc::make_mut(&mut self.changes);
         changes.session.clear();
@@ -243,14 +256,17 @@ impl SessionSettings {
     pub fn commit(&mut self) {
         if !self.changes.local.is_empty() || self.changes.local_identity.is_some() {
             let changes = Arc::make_mut(&mut self.changes);
-            (changes.local, changes.local_identity) = Default::default();
+            changes.local.clear();
+            changes.local_identity = None;
             self.rebuild();
         }
     }
 
-    /// Every setting of ours, and the tuning that has been given a value, ordered by name.
+    /// A row for each of Wakeline's settings, and for each PostgreSQL tuning setting that has been
+    /// given a value, ordered by name.
     pub fn rows(&self) -> Vec<SettingRow> {
-        let (defaults, reset) = (Settings::default(), self.build(&Changes::default()));
+        let defaults = Settings::default();
+        let reset = self.build(&Changes::default());
         let row = |definition: &Definition| SettingRow {
             name: definition.name,
             value: self.shown(definition.name, definition.show),
@@ -268,23 +284,27 @@ impl SessionSettings {
         rows
     }
 
-    /// The value in effect, which `show` gives unless the system has a say in it.
+    /// The text of the value in effect. It comes from `show`, except for the TCP settings, which
+    /// depend on the system's defaults and limits.
     fn shown(&self, name: &str, show: fn(&Settings) -> String) -> String {
         self.current.tcp_options().show(name).unwrap_or_else(|| show(&self.current))
     }
 
-    /// The ParameterStatus values that the client has not been told; all of them at first.
+    /// The `ParameterStatus` values that changed since the last call. The first call returns all of
+    /// them.
     pub fn take_reports(&mut self) -> Vec<(&'static str, String)> {
         if !std::mem::take(&mut self.reports_are_due) {
             return Vec::new();
         }
-        let reported = definitions().iter().filter(|definition| definition.reported);
-        reported
-            .map(|definition| (definition.name, (definition.show)(&self.current)))
-            .filter(|(name, value)| {
-                self.reported.insert(name, value.clone()).as_ref() != Some(value)
-            })
-            .collect()
+        let mut reports = Vec::new();
+        for definition in definitions().iter().filter(|definition| definition.reported) {
+            let value = (definition.show)(&self.current);
+            let previous = self.reported.insert(definition.name, value.clone());
+            if previous.as_ref() != Some(&value) {
+                reports.push((definition.name, value));
+            }
+        }
+        reports
     }
 
     /// Checks that a session may make this change, and returns the canonical name.
@@ -304,7 +324,8 @@ impl SessionSettings {
         Ok(parameter.name().to_owned())
     }
 
-    /// The text to keep for a value. A `DateStyle` keeps the half that its text does not name.
+    /// The text to store for a value. If a `DateStyle` gives only the format or only the order, the
+    /// other half is filled in from the current value.
     fn completed(&self, name: &str, value: &str) -> Result<String> {
         if name != "DateStyle" {
             return Ok(value.to_owned());
@@ -326,8 +347,8 @@ impl SessionSettings {
         let session = changes.session.iter().filter(|(name, _)| !changes.local.contains_key(*name));
         let local = changes.local.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         for (name, value) in self.defaults.iter().chain(&self.startup).chain(session).chain(local) {
-            // It passed when it was set. Only a time zone can stop being valid, by being removed
-            // from the system, and then the value beneath it is the best there is.
+            // The value was valid when it was set. Only a time zone can become invalid, by being
+            // removed from the system. The setting then keeps the value from the previous source.
             let _ = Parameter::find(name).and_then(|known| known.assign(&mut settings, value));
         }
         settings
@@ -434,7 +455,10 @@ mod tests {
         assert!(session.take_reports().contains(&("integer_datetimes", "on".into())));
         session.set("work_mem", Some("2MB"), false).unwrap();
         assert_eq!(session.take_reports(), []);
-        session.config.update(|node| (node.work_mem, node.in_hot_standby) = (1 << 30, true));
+        session.config.update(|node| {
+            node.work_mem = 1 << 30;
+            node.in_hot_standby = true;
+        });
         session.refresh();
         assert_eq!(session.take_reports(), [("in_hot_standby", "on".into())]);
         let row = session.rows().into_iter().find(|row| row.name == "work_mem").unwrap();

@@ -1,4 +1,5 @@
-//! The two settings that name the standbys to wait for.
+//! The settings `synchronous_standby_names` and `synchronized_standby_slots`, which name the
+//! standbys to wait for.
 
 use wakeline_types::Result;
 
@@ -11,7 +12,8 @@ const WILDCARD: &str = "*";
 /// A value of `synchronous_standby_names`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SynchronousStandbys {
-    /// `ANY` waits for any `count` of the standbys, and `FIRST` for the earliest named.
+    /// True for `ANY`, which waits for any `count` of the standbys. False for `FIRST`, which
+    /// prefers the standbys that are listed first.
     pub any: bool,
     pub count: usize,
     pub names: Vec<String>,
@@ -30,15 +32,15 @@ impl SynchronousStandbys {
             None => (false, 1, text),
         };
         let names = text::split_identifiers(list)?;
-        let stray = !list.contains('"') && list.contains(['(', ')']);
-        (count > 0 && !names.is_empty() && !stray).then_some(SynchronousStandbys {
-            any,
-            count,
-            names,
-        })
+        let has_stray_parenthesis = !list.contains('"') && list.contains(['(', ')']);
+        if count == 0 || names.is_empty() || has_stray_parenthesis {
+            return None;
+        }
+        Some(SynchronousStandbys { any, count, names })
     }
 
-    /// Whether a commit can do without a standby that is named.
+    /// Whether a commit can complete without one of the listed standbys, because another can take
+    /// its place.
     pub fn allows_substitutes(&self) -> bool {
         self.names.len() > self.count || self.has_wildcard()
     }
@@ -47,12 +49,12 @@ impl SynchronousStandbys {
         self.lists(WILDCARD)
     }
 
-    /// Whether the list has this name itself. The wildcard does not count for it.
+    /// Whether the list contains this exact name. A wildcard does not count as a match.
     pub fn lists(&self, application_name: &str) -> bool {
         self.names.iter().any(|name| name.eq_ignore_ascii_case(application_name))
     }
 
-    /// Each name once, without the wildcard.
+    /// The listed names, without duplicates and without the wildcard.
     pub fn distinct_names(&self) -> impl Iterator<Item = &str> {
         let is_first = |(place, name): &(usize, &String)| {
             !self.names[..*place].iter().any(|earlier| earlier.eq_ignore_ascii_case(name))
@@ -67,8 +69,10 @@ impl SynchronousStandbys {
         SynchronousStandbys { names: self.names.iter().map(rename).collect(), ..*self }
     }
 
-    /// A sender's place in the list, from 1. The wildcard stands only for the standbys that the
-    /// primary has `admitted`, because a promotion can ask no other to stop confirming commits.
+    /// A standby's `sync_priority`: its place in the list counted from 1, or always 1 under `ANY`.
+    ///
+    /// The wildcard matches only a standby that the primary has `admitted`. A promotion must ask
+    /// the synchronous standbys to stop confirming commits, and it knows only of admitted standbys.
     pub fn priority(&self, application_name: &str, admitted: bool) -> Option<usize> {
         let matches = |name: &String| match name.as_str() {
             WILDCARD => admitted,
@@ -78,7 +82,7 @@ impl SynchronousStandbys {
     }
 }
 
-/// A value of the setting, which parses back.
+/// Formats the value in the setting's syntax, so that it can be parsed again.
 impl std::fmt::Display for SynchronousStandbys {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let quoted = |name: &String| {

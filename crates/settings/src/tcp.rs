@@ -1,4 +1,5 @@
-//! The settings with which the kernel finds that the other end of a connection has gone.
+//! The TCP keepalive settings, with which the kernel detects that the other end of a connection has
+//! gone.
 
 use std::os::fd::BorrowedFd;
 use std::sync::LazyLock;
@@ -8,7 +9,7 @@ use rustix::net::{AddressFamily, SocketType, socket, sockopt};
 
 use crate::Settings;
 
-/// Linux takes no larger values, so these stand in for any that are.
+/// Linux's maximums. Larger values are reduced to these.
 const KEEPALIVE_TIME_MAX: Duration = Duration::from_secs(32_767);
 const KEEPALIVE_COUNT_MAX: u32 = 127;
 
@@ -21,7 +22,8 @@ pub struct TcpOptions {
     user_timeout: Duration,
 }
 
-/// A socket cannot be told to go back to a default, so the defaults are read from a new one.
+/// The system's defaults, read from a new socket. A socket option cannot be reset, so returning to
+/// a default means setting it explicitly.
 static SYSTEM_DEFAULTS: LazyLock<TcpOptions> = LazyLock::new(|| {
     let read = || -> rustix::io::Result<TcpOptions> {
         let unused = socket(AddressFamily::INET, SocketType::STREAM, None)?;
@@ -32,7 +34,8 @@ static SYSTEM_DEFAULTS: LazyLock<TcpOptions> = LazyLock::new(|| {
             user_timeout: Duration::ZERO,
         })
     };
-    // The kernel refuses the zeros of a failed reading, so sockets then keep its defaults.
+    // If reading fails, the values are zero. The kernel refuses zeros, so sockets then keep its
+    // defaults.
     read().unwrap_or_default()
 });
 
@@ -54,7 +57,7 @@ impl Settings {
 impl TcpOptions {
     /// Turns keepalives on, with these values.
     pub fn apply(self, socket: BorrowedFd<'_>) {
-        // These fail only on a socket that is already broken, which its next read will tell.
+        // These calls fail only on a socket that is already broken, and its next read reports that.
         let _ = sockopt::set_socket_keepalive(socket, true);
         let _ = sockopt::set_tcp_keepidle(socket, self.idle);
         let _ = sockopt::set_tcp_keepintvl(socket, self.interval);
@@ -62,8 +65,8 @@ impl TcpOptions {
         let _ = sockopt::set_tcp_user_timeout(socket, self.user_timeout.as_millis() as u32);
     }
 
-    /// If `name` is one of these settings, its value as PostgreSQL shows it: the one in effect, as
-    /// a bare number.
+    /// If `name` is one of the TCP settings, returns the value in effect. As in PostgreSQL, it is a
+    /// plain number without a unit.
     pub(crate) fn show(self, name: &str) -> Option<String> {
         Some(match name {
             "tcp_keepalives_idle" => self.idle.as_secs().to_string(),

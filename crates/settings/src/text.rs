@@ -1,4 +1,4 @@
-//! The checks of string settings. Each returns the value in the form that is kept and shown.
+//! Validators for string settings. Each returns the value in the form that is stored and shown.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,8 @@ pub(crate) fn any(_name: &str, text: &str) -> Result<String> {
     Ok(text.to_owned())
 }
 
-/// A name that appears in logs and views: cut to length, with all but printable ASCII escaped.
+/// Cleans a name that appears in logs and views. It is truncated to 63 bytes, and every byte that
+/// is not printable ASCII is escaped.
 pub(crate) fn label(_name: &str, text: &str) -> Result<String> {
     let mut label = String::new();
     for byte in text[..text.floor_char_boundary(NAME_BYTES_MAX)].bytes() {
@@ -70,7 +71,11 @@ pub(crate) fn connection_string(name: &str, text: &str) -> Result<String> {
             _ => SqlState::INVALID_PARAMETER_VALUE,
         };
         let message = format!("invalid value for parameter \"{name}\": {}", cause.message);
-        cause.hint.iter().fold(Error::new(code, message), Error::hint)
+        let error = Error::new(code, message);
+        match &cause.hint {
+            Some(hint) => error.hint(hint),
+            None => error,
+        }
     })?;
     Ok(text.to_owned())
 }
@@ -108,12 +113,18 @@ pub fn split_identifiers(text: &str) -> Option<Vec<String>> {
             while let Some(quoted) = rest.strip_prefix('"') {
                 let (part, after) = quoted.split_once('"')?;
                 name.push_str(part);
-                name.extend(after.starts_with('"').then_some('"'));
+                // Two quotes in a row stand for one quote in the name.
+                if after.starts_with('"') {
+                    name.push('"');
+                }
                 rest = after;
             }
         } else {
             let (bare, after) = split_while(rest, |next| next != ',' && !next.is_whitespace());
-            name = Some(bare).filter(|bare| !bare.is_empty())?.to_ascii_lowercase();
+            if bare.is_empty() {
+                return None;
+            }
+            name = bare.to_ascii_lowercase();
             rest = after;
         }
         names.push(name);

@@ -1,6 +1,6 @@
-//! PostgreSQL's settings that tune parts which this server lacks.
+//! PostgreSQL's tuning settings, which configure components that this server does not have.
 //!
-//! They are checked, kept and shown as PostgreSQL does it, so that its files, clients and scripts
+//! They are validated, stored and shown as in PostgreSQL, so that its files, clients and scripts
 //! work here. They have no effect, so a value that could change a result is refused.
 
 mod table;
@@ -17,7 +17,7 @@ const DESCRIPTION: &str = "Changes nothing, as it tunes a part of PostgreSQL tha
 pub(crate) struct Tuning {
     pub name: &'static str,
     pub context: Context,
-    /// PostgreSQL's.
+    /// PostgreSQL's default value.
     default: &'static str,
     values: Values,
 }
@@ -29,12 +29,13 @@ enum Values {
     Fraction(Unit, f64, f64),
     OneOf(&'static [&'static str]),
     Any,
-    /// Any text, which only those who may read all settings may see.
+    /// Any text. Only roles that may read all settings can see the value.
     Private,
-    /// Only the default, since other values change results.
+    /// Only the default value, because other values would change results.
     Default(&'static Values),
-    /// One of these, since others name a locale, a tablespace or the like that is not here. A file
-    /// may name any, as `initdb` writes those of its machine.
+    /// One of these names. Any other would refer to a locale, a tablespace or a similar object that
+    /// this server lacks. A file may use any name, because `initdb` writes the locales of its own
+    /// machine.
     Present(&'static [&'static str]),
 }
 
@@ -47,7 +48,8 @@ pub(crate) struct Reading {
     shape: Shape,
 }
 
-/// Whether `name` is tuning whose value is only for those who may read all settings.
+/// Whether `name` is a tuning setting whose value is visible only to roles that may read all
+/// settings.
 pub fn is_private_tuning(name: &str) -> bool {
     Tuning::find(name).is_some_and(|tuning| matches!(tuning.values, Values::Private))
 }
@@ -69,7 +71,7 @@ impl Tuning {
         self.value_in(settings).shown
     }
 
-    /// `reset` holds what `RESET` would give.
+    /// The setting's row in `pg_settings`. `reset` holds the values that `RESET` would give.
     pub fn row(&self, current: &Settings, reset: &Settings) -> SettingRow {
         let Reading { shown, bare, shape } = self.value_in(current);
         SettingRow {

@@ -8,14 +8,15 @@ use wakeline_types::{Error, Result, SqlState, world};
 use super::rules::{OPTIONS, check_together};
 use super::{ConnInfo, service};
 
-/// The variables that give a session's settings their first values.
+/// The environment variables that give initial values to session settings.
 const SESSION_VARIABLES: [(&str, &str); 3] =
     [("PGDATESTYLE", "DateStyle"), ("PGTZ", "TimeZone"), ("PGGEQO", "geqo")];
 
 /// Where Debian's libpq looks for the machine's service file.
 const SYSTEM_DIRECTORY: &str = "/etc/postgresql-common";
 
-/// What the environment gives besides options. It is never printed, so it is never stored.
+/// The values from the environment that are not connection options. They are left out when a
+/// `ConnInfo` is formatted, so they never reach a file.
 #[derive(Clone, Default)]
 pub(super) struct Inherited {
     pub password: Option<Vec<u8>>,
@@ -29,7 +30,8 @@ struct Environment<'a> {
 }
 
 impl Environment<'_> {
-    /// A simulated node has neither, so that its run is the same on every machine.
+    /// The environment of this process. A simulated node gets an empty one, so that its run is the
+    /// same on every machine.
     fn of_process() -> Environment<'static> {
         match world::simulated() {
             Some(_) => Environment { lookup: &|_| None, home: None },
@@ -50,7 +52,8 @@ impl Environment<'_> {
         })
     }
 
-    /// The user's file and then the machine's. Only a file that was named has to exist.
+    /// The service files to search: the user's, then the machine's. A missing file is skipped,
+    /// unless `PGSERVICEFILE` names it.
     fn service_files(&self) -> Vec<PathBuf> {
         let usual = || Some(self.home.as_ref()?.join(".pg_service.conf")).filter(|it| it.exists());
         let users = self.bytes("PGSERVICEFILE").map(PathBuf::from).or_else(usual);
@@ -62,20 +65,25 @@ impl Environment<'_> {
 
 fn blame(variable: &str, error: Error) -> Error {
     let origin = format!("It comes from the environment variable {variable}.");
-    let detail = error.detail.iter().fold(origin, |origin, more| format!("{origin} {more}"));
+    let detail = match &error.detail {
+        Some(more) => format!("{origin} {more}"),
+        None => origin,
+    };
     error.detail(detail)
 }
 
 impl ConnInfo {
-    /// Fills the options that were not given, first from the service and then from `PGHOST` and
-    /// its like. Every client calls this just before it connects, and stores the string as it was
-    /// written. It may read files. A second call changes nothing.
+    /// Fills in the missing options, first from the service and then from environment variables
+    /// such as `PGHOST`. This may read files, and a second call changes nothing.
+    ///
+    /// A client stores its connection string as the user wrote it, and calls this just before it
+    /// connects.
     pub fn with_environment(self) -> Result<ConnInfo> {
         self.completed_from(&Environment::of_process())
     }
 
     /// Replaces `service` with the options that it stands for, and takes nothing else from the
-    /// environment. This suits a string that another machine will connect with.
+    /// environment. Use this for a string that another machine will connect with.
     pub fn with_service(mut self) -> Result<ConnInfo> {
         self.expand_service(&Environment::of_process())?;
         Ok(self)

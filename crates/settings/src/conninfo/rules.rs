@@ -4,20 +4,23 @@ use wakeline_types::{Error, Result, SqlState};
 
 use super::ConnInfo;
 
-/// What we can do with an option's values.
+/// The values that an option accepts.
 pub(super) enum Rule {
-    /// Any value is honoured, or matters only to a feature that a refused value would ask for.
+    /// Any value is accepted. Either the option is honoured, or it affects only a feature that no
+    /// accepted option can turn on.
     Any,
     Port,
-    /// A whole number up to this one. Zero and less ask for the system's default.
+    /// An integer up to this maximum. Zero or less selects the system's default.
     AtMost(i32),
     /// One name or address, reached by TCP.
     Host,
-    /// The values that we honour, and the other valid ones.
+    /// One of the supported values in the first list. The second list has the values that libpq
+    /// accepts but Wakeline does not support.
     OneOf(&'static [&'static str], &'static [&'static str]),
     /// A version of TLS, no older than the one at this index of [`TLS_VERSIONS`].
     TlsVersion(usize),
-    /// Methods of authentication, either all wanted or all barred by a `!`.
+    /// A list of authentication methods. Either every method has a `!` prefix, which forbids it, or
+    /// none has.
     Methods,
     Unsupported,
 }
@@ -28,12 +31,12 @@ const OLDEST_SPOKEN_TLS: usize = 2;
 const SSL_MODES: &[&str] = &["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 const ROLES: &[&str] = &["any", "prefer-standby", "read-write", "read-only", "primary", "standby"];
 const NUMBER: Rule = Rule::AtMost(i32::MAX);
-/// Linux takes no longer time before or between probes, and no more probes.
+/// Linux's maximums for the time before and between keepalive probes, and for their number.
 const PROBE_SECONDS: Rule = Rule::AtMost(32_767);
 const PROBE_COUNT: Rule = Rule::AtMost(127);
 
-/// Every option of libpq 18, with the variable that stands in for it. `PGPASSWORD` is not here,
-/// because its value is kept apart from the options.
+/// Every option of libpq 18, with the environment variable that supplies its default. `PGPASSWORD`
+/// is not listed, because its value is kept apart from the options.
 #[rustfmt::skip]
 pub(super) const OPTIONS: &[(&str, Option<&str>, Rule)] = &[
     ("service", Some("PGSERVICE"), Rule::Any),
@@ -69,7 +72,7 @@ pub(super) const OPTIONS: &[(&str, Option<&str>, Rule)] = &[
     ("oauth_client_id", None, Rule::Unsupported),
     ("oauth_client_secret", None, Rule::Unsupported),
     ("oauth_scope", None, Rule::Unsupported),
-    // As in libpq, this one says nothing about a connection over TCP.
+    // As in libpq, `requirepeer` has no effect on a TCP connection.
     ("requirepeer", Some("PGREQUIREPEER"), Rule::Any),
     ("gssencmode", Some("PGGSSENCMODE"), Rule::OneOf(&["disable", "prefer"], &["require"])),
     ("krbsrvname", Some("PGKRBSRVNAME"), Rule::Any),
@@ -83,11 +86,11 @@ pub(super) const OPTIONS: &[(&str, Option<&str>, Rule)] = &[
     ("sslcrldir", Some("PGSSLCRLDIR"), Rule::Any),
     ("sslcert", Some("PGSSLCERT"), Rule::Any),
     ("sslkey", Some("PGSSLKEY"), Rule::Any),
-    // A key that would need it is refused when it is read.
+    // This has no effect, because an encrypted key is refused when it is read.
     ("sslpassword", None, Rule::Any),
     ("sslcertmode", Some("PGSSLCERTMODE"), Rule::OneOf(&["disable", "allow"], &["require"])),
     ("sslsni", Some("PGSSLSNI"), Rule::Any),
-    // It only makes an offer, which no server since PostgreSQL 14 takes.
+    // This only offers compression, which no server since PostgreSQL 14 accepts.
     ("sslcompression", Some("PGSSLCOMPRESSION"), Rule::Any),
     ("ssl_min_protocol_version", Some("PGSSLMINPROTOCOLVERSION"), Rule::TlsVersion(0)),
     ("ssl_max_protocol_version", Some("PGSSLMAXPROTOCOLVERSION"), Rule::TlsVersion(OLDEST_SPOKEN_TLS)),
@@ -160,7 +163,7 @@ pub(super) fn check(rule: &Rule, key: &str, value: &str) -> Result<()> {
     }
 }
 
-/// Refuses options that contradict each other. They can be judged only once all are known.
+/// Refuses options that contradict each other. Call this once all the options are known.
 pub(super) fn check_together(info: &ConnInfo) -> Result<()> {
     let refuse = |message: String, hint: &str| {
         Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message).hint(hint))

@@ -1,4 +1,4 @@
-//! Service files, in which a line `[name]` is followed by that service's options, one on a line.
+//! Connection service files. Each service is a `[name]` line, followed by one option on each line.
 
 use std::path::{Path, PathBuf};
 
@@ -27,7 +27,8 @@ pub(super) fn find(name: &str, files: &[PathBuf]) -> Result<ConnInfo> {
         .hint("Define it in ~/.pg_service.conf, or in the file that PGSERVICEFILE names."))
 }
 
-/// The lines of other services are not judged, since they may be for other programs.
+/// Parses the options of the service `name`, if `text` defines it. The lines of other services are
+/// not validated, because they may be meant for other programs.
 pub(super) fn parse(text: &str, name: &str, path: &Path) -> Result<Option<ConnInfo>> {
     let is_heading = |line: &str| {
         let heading = line.strip_prefix('[').and_then(|rest| rest.split_once(']'));
@@ -45,7 +46,10 @@ pub(super) fn parse(text: &str, name: &str, path: &Path) -> Result<Option<ConnIn
         add_line(&mut service, line).map_err(|error| {
             let place = format!("in service file \"{}\" line {number}", path.display());
             let located = Error::new(error.code, format!("{}, {place}", error.message));
-            error.hint.iter().fold(located, Error::hint)
+            match &error.hint {
+                Some(hint) => located.hint(hint),
+                None => located,
+            }
         })?;
     }
     Ok(Some(service))
@@ -56,14 +60,15 @@ fn add_line(service: &mut ConnInfo, line: &str) -> Result<()> {
     if line.starts_with("ldap") {
         return Err(Error::unsupported("looking options up by LDAP"));
     }
-    // A faulty line is not repeated, because it may hold a password.
+    // The error does not quote the line, because the line may hold a password.
     let syntax_error = || {
         malformed("syntax error")
             .hint("Write one connection option on each line, as in host=localhost.")
     };
     let (written_key, value) = line.split_once('=').ok_or_else(syntax_error)?;
     let key = written_key.trim_end();
-    // In `key = value` the spaces are layout, but `password= x` does begin with one.
+    // In `key = value` the spaces are only layout, but in `password= x` the value begins with a
+    // space.
     let value = if key == written_key { value } else { value.trim_start() };
     match key {
         "service" => Err(Error::unsupported("a service that names another")),
@@ -73,9 +78,9 @@ fn add_line(service: &mut ConnInfo, line: &str) -> Result<()> {
             Err(Error::new(SqlState::CHARACTER_NOT_IN_REPERTOIRE, message)
                 .hint("Save the file as UTF-8."))
         }
-        // As in libpq, the first of two lines for one option counts.
+        // As in libpq, the first value is used if an option is repeated.
         _ if service.is_given(key) => Ok(()),
-        _ => service.give(key, value),
+        _ => service.insert_checked(key, value),
     }
 }
 

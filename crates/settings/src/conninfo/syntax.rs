@@ -1,4 +1,4 @@
-//! From either form of a connection string to its keys and values.
+//! Parses either form of a connection string into keys and values.
 
 use wakeline_types::{Error, Result, SqlState};
 
@@ -18,7 +18,10 @@ pub(super) fn parse_pairs(text: &str) -> Result<Vec<(String, String)>> {
                 .hint("Write it as in 'host=localhost port=5432 user=postgres'.")
         })?;
         let mut characters = after.trim_ascii_start().chars();
-        let quoted = characters.as_str().starts_with('\'') && characters.next().is_some();
+        let quoted = characters.as_str().starts_with('\'');
+        if quoted {
+            characters.next();
+        }
         let mut value = String::new();
         loop {
             match characters.next() {
@@ -51,9 +54,10 @@ pub(super) fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
     let (user, password) = login.split_once(':').unwrap_or((login, ""));
     let addresses = address.split(',').map(split_address).collect::<Result<Vec<_>>>()?;
     let (hosts, ports): (Vec<_>, Vec<_>) = addresses.into_iter().unzip();
-    // With no port at all, one may yet come from a flag or the environment.
+    // If no host has a port, leave `port` unset, so that a flag or the environment can supply it.
     let any_port = ports.iter().any(|port| !port.is_empty());
-    let (host, port) = (hosts.join(","), if any_port { ports.join(",") } else { String::new() });
+    let host = hosts.join(",");
+    let port = if any_port { ports.join(",") } else { String::new() };
     let mut pairs = vec![
         ("user", user),
         ("password", password),
@@ -79,8 +83,9 @@ pub(super) fn parse_url(url: &str) -> Result<Vec<(String, String)>> {
     pairs.into_iter().map(decoded).collect()
 }
 
-/// As in libpq, an `@` before the first `/` ends the login, so a password may hold a `?`. A further
-/// `@` cannot be part of a host, so it belongs to the password too.
+/// Splits a URL into its `user:password` part and the rest. As in libpq, that part ends at an `@`
+/// before the first `/`, so a password may contain `?`. A host cannot contain `@`, so if there are
+/// several, all but the last belong to the password.
 fn split_login(url: &str) -> (&str, &str) {
     let before_path = url.split_once('/').map_or(url, |(before, _)| before);
     let Some(first) = before_path.find('@') else { return ("", url) };

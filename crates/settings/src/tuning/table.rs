@@ -1,4 +1,5 @@
-//! The name, context, default and values of each, as PostgreSQL 18's `pg_settings` gives them.
+//! The name, context, default and accepted values of each tuning setting, as PostgreSQL 18's
+//! `pg_settings` gives them.
 
 use super::Values::{Any, Bool, Default, Fraction, Integer, OneOf, Present, Private};
 use super::{Tuning, Values};
