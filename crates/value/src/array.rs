@@ -28,12 +28,12 @@ struct Contents {
 }
 
 impl Array {
-    /// An array of one dimension that is counted from 1.
+    /// Creates a one-dimensional array whose lower bound is 1.
     pub fn list(elements: impl IntoIterator<Item = Result<Value>>) -> Result<Array> {
         collect_within_limit(elements).map(Array::from)
     }
 
-    /// An array of `shape`, for which there must be exactly enough `elements`.
+    /// Creates an array of `shape`. The number of `elements` must match the shape exactly.
     pub fn new(shape: Shape, elements: impl IntoIterator<Item = Result<Value>>) -> Result<Array> {
         Array::from_parts(shape, collect_within_limit(elements)?)
     }
@@ -80,7 +80,8 @@ impl Array {
         Array::new(shape, rows.iter().flat_map(|row| row.iter()).cloned().map(Ok))
     }
 
-    /// Stacks the arrays that an aggregate or a subquery gathered. None may be null or empty.
+    /// Stacks the arrays that an aggregate or a subquery has collected. Fails if any of them is
+    /// null or empty.
     pub fn accumulate(arrays: &[Value]) -> Result<Array> {
         let mut rows: Vec<&Array> = Vec::with_capacity(arrays.len());
         for array in arrays {
@@ -107,7 +108,8 @@ impl Array {
         if self.is_empty() || other.is_empty() {
             return Ok(if self.is_empty() { other.clone() } else { self.clone() });
         }
-        let (left, right) = (self.shape().dimensions(), other.shape().dimensions());
+        let left = self.shape().dimensions();
+        let right = other.shape().dimensions();
         let (whole, added_rows) =
             if left[1..] == right[1..] {
                 (left, right[0].length())
@@ -125,7 +127,8 @@ impl Array {
         Array::new(Shape::of_rows(first, &whole[1..])?, elements)
     }
 
-    /// SQL's order, in which the shapes decide only between equal lists of elements.
+    /// Compares arrays in SQL's order: first by their elements, and by their shapes only if the
+    /// elements are equal.
     pub(crate) fn compare(&self, other: &Array) -> Ordering {
         compare_lists(self, other).then_with(|| self.shape().compare(other.shape()))
     }
@@ -155,7 +158,7 @@ impl FromIterator<Value> for Array {
     }
 }
 
-/// Gathers elements, and fails as soon as they pass the size limit of a value.
+/// Collects elements, and fails as soon as they exceed the size limit of a value.
 fn collect_within_limit(elements: impl IntoIterator<Item = Result<Value>>) -> Result<Vec<Value>> {
     let mut bytes = 0;
     let counted = elements.into_iter().map(|element| {

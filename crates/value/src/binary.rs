@@ -10,7 +10,7 @@ use crate::{Interval, Numeric, Rounding, Style, Type, Value};
 
 pub(crate) const JSONB_VERSION: u8 = 1;
 
-/// What stands in place of the length of a member that is null.
+/// The length that marks a null element of an array or a record.
 pub(crate) const NULL_LENGTH: i32 = -1;
 
 /// The signs of a `numeric`.
@@ -65,9 +65,11 @@ impl Value {
             Value::Array(items) => {
                 let element = ty.element().unwrap_or(Type::Text);
                 write_array_header(element, items.shape(), items.iter().any(Value::is_null), out);
-                items.iter().for_each(|item| write_member(item, element, out));
+                for item in items.iter() {
+                    write_member(item, element, out);
+                }
             }
-            // A record does not know the types of its fields, so each goes as text.
+            // A record does not know the types of its fields, so each field is sent as `text`.
             Value::Record(fields) => {
                 out.extend((fields.len() as u32).to_be_bytes());
                 for field in fields.iter() {
@@ -97,7 +99,7 @@ fn write_member(value: &Value, ty: Type, out: &mut Vec<u8>) {
     }
 }
 
-/// What precedes the members of an array's binary form.
+/// Appends the header of an array's binary form.
 pub(crate) fn write_array_header(element: Type, shape: &Shape, has_null: bool, out: &mut Vec<u8>) {
     let header = [shape.dimensions().len() as u32, has_null.into(), element.oid().0];
     out.extend(header.iter().flat_map(|word| word.to_be_bytes()));
@@ -107,8 +109,8 @@ pub(crate) fn write_array_header(element: Type, shape: &Shape, has_null: bool, o
     }
 }
 
-/// From a number's text: groups of four digits, after their count, the place of the first, the
-/// sign and the scale.
+/// Appends the binary form of a `numeric`, given its text form. The header holds the number of
+/// base-10000 digits, the weight of the first digit, the sign and the scale. The digits follow.
 pub(crate) fn write_numeric(text: &str, out: &mut Vec<u8>) {
     let (sign, digits) = match text {
         "NaN" => (NAN, ""),
@@ -204,7 +206,9 @@ impl<'a> Input<'a> {
             Timestamp => Value::Timestamp(self.timestamp()?),
             Timestamptz => Value::Timestamptz(self.timestamp()?),
             Interval => {
-                let (micros, days, months) = (self.int8()?, self.int4()?, self.int4()?);
+                let micros = self.int8()?;
+                let days = self.int4()?;
+                let months = self.int4()?;
                 self::Interval { months, days, micros }.into()
             }
             PgLsn => Lsn(self.int8()? as u64).into(),
@@ -217,7 +221,10 @@ impl<'a> Input<'a> {
     }
 
     fn numeric(&mut self) -> Result<Numeric> {
-        let [count, weight, sign, scale] = [self.word()?, self.word()?, self.word()?, self.word()?];
+        let count = self.word()?;
+        let weight = self.word()?;
+        let sign = self.word()?;
+        let scale = self.word()?;
         let mut text = String::from(match sign {
             POSITIVE => "0",
             NEGATIVE => "-0",
@@ -239,7 +246,8 @@ impl<'a> Input<'a> {
     fn array(&mut self, ty: Type, element: Type) -> Result<Array> {
         let dimension_count = usize::try_from(self.int4()?).map_err(|_| malformed(ty))?;
         check_dimension_count(dimension_count)?;
-        // This flag says whether any element is null, which the elements show for themselves.
+        // This flag says whether any element is null. It is validated but not used, because each
+        // element's length also shows that.
         if !matches!(self.int4()?, 0 | 1) {
             return Err(malformed(ty));
         }

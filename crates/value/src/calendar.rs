@@ -23,8 +23,8 @@ pub const WEEKDAYS: [&str; 7] =
 /// The Julian day of 1 January 2000.
 pub const JULIAN_DAY_OF_2000: i64 = 2_451_545;
 
-/// The calendar repeats after this long. Dates are moved into the cycle that begins in 2000, since
-/// `jiff` spans only four-digit years.
+/// The Gregorian calendar repeats every 400 years. `jiff` supports only four-digit years, so dates
+/// are shifted into the cycle that begins in 2000 before it is called.
 pub(crate) const DAYS_IN_400_YEARS: i64 = 146_097;
 const EPOCH: Date = Date::constant(2000, 1, 1);
 
@@ -45,7 +45,8 @@ pub fn timestamp(micros: i128) -> Result<Timestamp> {
     at.ok_or_else(|| Type::Timestamptz.out_of_range())
 }
 
-/// The days from the start of 2000 to a date. The extremes are the infinities.
+/// The number of days from the start of 2000 to `date`. The infinities map to `i32::MIN` and
+/// `i32::MAX`.
 pub fn to_days(date: Timestamp) -> i32 {
     match date {
         INFINITY => i32::MAX,
@@ -62,17 +63,17 @@ pub fn from_days(days: i32) -> Result<Timestamp> {
     }
 }
 
-/// What clocks in the session's zone show at an instant, as a `timestamp`.
+/// Converts a `timestamptz` to a `timestamp` in the session's time zone.
 pub fn to_local(at: Timestamp, style: &Style) -> Result<Timestamp> {
     if is_finite(at) { style.zone.local_time(at).at_offset(0) } else { Ok(at) }
 }
 
-/// The instant at which clocks in the session's zone show a `timestamp`.
+/// Converts a `timestamp` in the session's time zone to a `timestamptz`.
 pub fn from_local(local: Timestamp, style: &Style) -> Result<Timestamp> {
     if is_finite(local) { style.zone.instant(LocalTime::from_micros(local.0)) } else { Ok(local) }
 }
 
-/// What a calendar and a clock show. The year before 1 is 0.
+/// A date and a time of day, without a time zone. Year 0 is 1 BC.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LocalTime {
     pub year: i64,
@@ -93,7 +94,8 @@ impl LocalTime {
         }
     }
 
-    /// The same day in the cycle that begins in 2000, or nothing if there is no such day.
+    /// The same date in the 400-year cycle that begins in 2000, or `None` if the date does not
+    /// exist.
     pub(crate) fn date_in_cycle(self) -> Option<Date> {
         Date::new(2000 + self.year.rem_euclid(400) as i16, self.month, self.day).ok()
     }
@@ -105,16 +107,17 @@ impl LocalTime {
         Ok(in_cycle.as_hours() / 24 + (self.year - 2000).div_euclid(400) * DAYS_IN_400_YEARS)
     }
 
-    /// When clocks that are `offset_seconds` ahead of UTC show this.
+    /// The instant of this local time in a zone that is `offset_seconds` ahead of UTC.
     pub fn at_offset(self, offset_seconds: i32) -> Result<Timestamp> {
         let within_day = self.micros_of_day - i64::from(offset_seconds) * SECOND_MICROS;
         timestamp(i128::from(self.day_number()?) * i128::from(DAY_MICROS) + i128::from(within_day))
     }
 
-    /// The same day of another month, or that month's last.
+    /// Adds months. If the resulting month is too short for the day, its last day is used.
     fn add_months(self, months: i32) -> LocalTime {
         let total = self.year * 12 + i64::from(self.month - 1) + i64::from(months);
-        let (year, month) = (total.div_euclid(12), total.rem_euclid(12) as i8 + 1);
+        let year = total.div_euclid(12);
+        let month = total.rem_euclid(12) as i8 + 1;
         let first = LocalTime { year, month, day: 1, ..self };
         LocalTime { day: self.day.min(first.days_in_month()), ..first }
     }
@@ -124,7 +127,8 @@ impl LocalTime {
     }
 }
 
-/// Months and days move the local calendar, and so keep the time of day across a change of clocks.
+/// Adds an interval to a timestamp. Months and days are added in local time, so the time of day
+/// stays the same across a daylight saving change.
 pub fn add(mut at: Timestamp, interval: Interval, style: &Style) -> Result<Timestamp> {
     if !is_finite(at) {
         return Ok(at);

@@ -1,7 +1,8 @@
 //! The text forms of dates, times and timestamps.
 //!
-//! Input is cut into [`tokens`], each of which gives some of the [`fields`] of a date and a time.
-//! What a token means depends on the fields that came before it, and on the [`DateStyle`].
+//! Input is split into [`tokens`], each of which supplies some of the [`fields`] of a date and a
+//! time. The meaning of a token depends on the fields that are already set, and on the
+//! [`DateStyle`].
 
 mod date_style;
 mod fields;
@@ -17,12 +18,13 @@ pub(crate) use self::read::{parse, parse_time};
 pub(crate) use self::write::{Clock, write};
 use crate::Type;
 
-/// Why a text is no date, time or interval.
+/// The reason why a text is not a valid date, time or interval.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
     Syntax,
     FieldOverflow,
-    /// A month or a day that no date has, which suggests that they are in another order.
+    /// The month is not from 1 to 12, or the day is not from 1 to 31. This suggests that the two
+    /// are in the wrong order.
     MonthOrDayOverflow,
     OffsetOverflow,
     UnknownZone(String),
@@ -67,7 +69,7 @@ mod tests {
     use super::*;
     use crate::{Interval, IntervalForm, Style, Value};
 
-    /// Stored expressions and subscriptions rely on this.
+    /// Stored expressions and subscriptions rely on this property.
     #[test]
     fn what_the_default_style_writes_is_read_alike_under_every_other() {
         let mut rng = fastrand::Rng::with_seed(1);

@@ -18,7 +18,7 @@ use self::names::{ENCODINGS, Repertoire};
 /// An encoding that can be converted exactly as PostgreSQL converts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TextEncoding {
-    /// PostgreSQL's number for it, which is also its place in [`ENCODINGS`].
+    /// PostgreSQL's number for the encoding, which is also its index in [`ENCODINGS`].
     number: u8,
 }
 
@@ -36,10 +36,11 @@ impl fmt::Display for TextEncoding {
 
 impl TextEncoding {
     pub const UTF8: TextEncoding = TextEncoding { number: 6 };
-    /// Asks for no conversion, so its text must be UTF-8 too.
+    /// `SQL_ASCII` means no conversion, so the client's text must already be UTF-8.
     const SQL_ASCII: TextEncoding = TextEncoding { number: 0 };
 
-    /// Returns `None` if PostgreSQL has no such encoding, and refuses one that only PostgreSQL has.
+    /// Looks up an encoding. Returns `None` if PostgreSQL has no such encoding, and fails if
+    /// PostgreSQL has it but Wakeline does not.
     pub fn named(name: &str) -> Result<Option<TextEncoding>> {
         let Some(number) = TextEncoding::number_of(name) else { return Ok(None) };
         let known = &ENCODINGS[usize::from(number)];
@@ -52,7 +53,8 @@ impl TextEncoding {
         }
     }
 
-    /// PostgreSQL's number for an encoding, supported or not. Case and punctuation do not count.
+    /// PostgreSQL's number for an encoding, whether or not it is supported. Case and punctuation in
+    /// `name` are ignored.
     pub fn number_of(name: &str) -> Option<u8> {
         let plain = |name: &str| {
             name.replace(|next: char| !next.is_ascii_alphanumeric(), "").to_ascii_lowercase()
@@ -73,19 +75,20 @@ impl TextEncoding {
         ENCODINGS[usize::from(self.number)].name
     }
 
-    /// Whether text in this encoding has the bytes of stored text.
+    /// Whether text in this encoding is the same as stored text, and so needs no conversion.
     #[inline]
     pub fn is_utf8(self) -> bool {
         self == TextEncoding::UTF8 || self == TextEncoding::SQL_ASCII
     }
 
-    /// Reads bytes from a client as text, which holds no zero.
+    /// Converts a client's bytes to UTF-8 text. A zero byte is an error.
     #[inline]
     pub fn decode(self, bytes: &[u8]) -> Result<Cow<'_, str>> {
         if self.is_utf8() { utf8_text(bytes).map(Cow::Borrowed) } else { self.widen(bytes) }
     }
 
-    /// Fails with 22P05 if the encoding lacks one of the characters.
+    /// Converts text to this encoding. Fails with 22P05 if the encoding lacks one of the
+    /// characters.
     #[inline]
     pub fn encode(self, text: &str) -> Result<Cow<'_, [u8]>> {
         if self.is_utf8() || text.is_ascii() {
@@ -101,7 +104,8 @@ impl TextEncoding {
         text.chars().map(byte).collect::<Result<_>>().map(Cow::Owned)
     }
 
-    /// Writes `?` for each character that the encoding lacks. It is for messages that cannot fail.
+    /// Like [`encode`](Self::encode), but writes `?` for each character that the encoding lacks.
+    /// Use it for messages that must be sent whatever they contain.
     #[inline]
     pub fn encode_lossy(self, text: &str) -> Cow<'_, [u8]> {
         if self.is_utf8() {
@@ -148,7 +152,8 @@ pub fn utf8_text(bytes: &[u8]) -> Result<&str> {
     }
 }
 
-/// Shows as many bytes of `rest` as its first byte claims for a character.
+/// The error for invalid UTF-8 at the start of `rest`. It shows as many bytes as the first byte
+/// says that the character has.
 #[cold]
 fn invalid_utf8(rest: &[u8]) -> Error {
     let claimed = match rest[0].leading_ones() {

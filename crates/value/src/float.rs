@@ -11,7 +11,7 @@ use crate::{Style, Type};
 
 /// `f32` or `f64`.
 pub(crate) trait Float: Copy + LowerExp + FromStr + Into<f64> {
-    /// The size of a finite number.
+    /// The absolute value of a finite number, as a mantissa and an exponent.
     fn binary(self) -> Binary;
 }
 
@@ -45,7 +45,8 @@ impl Binary {
         }
     }
 
-    /// The numbers halfway to the floats on either side. Below a power of two, floats are closer.
+    /// The numbers halfway to the neighbouring floats, below and above. The float below a power of
+    /// two is half as far away as the float above.
     fn midpoints(self) -> [Binary; 2] {
         let below = if self.mantissa.is_power_of_two() { 1 } else { 2 };
         [4 * self.mantissa - below, 4 * self.mantissa + 2]
@@ -61,7 +62,8 @@ struct Decimal {
 }
 
 impl Decimal {
-    /// The size of a finite number, rounded to `length` digits, or to the fewest that read back.
+    /// The absolute value of a finite number, rounded to `length` digits. With `None`, it has the
+    /// fewest digits that parse back to the same float.
     fn of(number: impl Float, length: Option<usize>) -> Decimal {
         let mut buffer = std::io::Cursor::new([0; 32]);
         let written = match length {
@@ -81,9 +83,12 @@ impl Decimal {
         decimal
     }
 
-    /// The fewest digits that are nearer to a number than to any other float. Rust's shortest form
-    /// differs in two ways: it may lie exactly halfway to another float, and of two forms that are
-    /// equally near it takes the larger, where PostgreSQL takes the even one.
+    /// The shortest decimal that is closer to `number` than to any other float, as PostgreSQL
+    /// prints it.
+    ///
+    /// Rust's shortest form differs in two ways. It may lie exactly halfway to another float. And
+    /// of two forms that are equally close, Rust takes the larger, whereas PostgreSQL takes the
+    /// even one.
     fn shortest(number: impl Float) -> Decimal {
         let mut decimal = Decimal::of(number, None);
         if decimal.digits == 0 {
@@ -99,7 +104,8 @@ impl Decimal {
             Decimal { digits: decimal.digits * 10 - 5, exponent: decimal.exponent - 1 };
         if decimal.digits % 2 == 1 && half_below.equals(binary) {
             let even = Decimal { digits: decimal.digits - 1, ..decimal };
-            // Below a power of two, the even form may be nearer to the float before.
+            // Just below a power of two, the even form may be closer to the previous float, so
+            // check that it parses back.
             if !binary.mantissa.is_power_of_two() || even.reads_back_as(number) {
                 return even;
             }
@@ -112,7 +118,8 @@ impl Decimal {
         read.is_ok_and(|read| read.into() == number.into().abs())
     }
 
-    /// Two numbers above zero are equal if they have the same power of two and the same odd part.
+    /// Compares exactly. Two positive numbers are equal if they have the same power of two and the
+    /// same odd part.
     fn equals(self, binary: Binary) -> bool {
         let odd_part = |number: u64| number >> number.trailing_zeros();
         let twos = self.exponent + self.digits.trailing_zeros() as i32;
@@ -127,7 +134,8 @@ impl Decimal {
         fives.and_then(|fives| smaller.checked_mul(fives)) == Some(larger)
     }
 
-    /// An exponent is shown below 0.0001, and where the whole part has more than `plain_digits`.
+    /// Writes the number. Scientific notation is used below 0.0001, and if the whole part has more
+    /// than `plain_digits` digits.
     fn write(self, plain_digits: u32, out: &mut Vec<u8>) {
         if self.digits == 0 {
             return out.push(b'0');
@@ -154,7 +162,8 @@ impl Decimal {
     }
 }
 
-/// Writes a float of a type that always keeps `digits`, rounded if `style` says so.
+/// Writes a float, rounded if `style` asks for that. `digits` is the number of decimal digits that
+/// its type always preserves.
 pub(crate) fn write_float(number: impl Float, digits: u32, style: &Style, out: &mut Vec<u8>) {
     let float: f64 = number.into();
     if float.is_nan() {

@@ -1,4 +1,4 @@
-//! The text forms that a connection can choose in place of the usual ones. Each reads back as input.
+//! The alternative text forms that a session can choose. Each of them is also accepted as input.
 
 use crate::Interval;
 use crate::datetime::Clock;
@@ -9,7 +9,8 @@ use crate::value::append;
 pub struct Forms {
     pub bytea: ByteaForm,
     pub interval: IntervalForm,
-    /// Rounds a float to this many digits fewer than its type always keeps. `None` loses nothing.
+    /// If set, floats are rounded to this many digits fewer than their type always preserves.
+    /// `None` prints the shortest exact form.
     pub float_digits_dropped: Option<u32>,
 }
 
@@ -40,8 +41,8 @@ impl IntervalForm {
     }
 }
 
-/// The standard has years and months, or days and a time, under one sign. Any other interval is
-/// written with all three parts, each with its sign.
+/// The SQL standard allows either years and months, or days and a time, with a single sign. Any
+/// other interval is written with all three parts, each with its own sign.
 fn write_sql_standard(Interval { months, days, micros }: Interval, out: &mut Vec<u8>) {
     let fields = [months.into(), days.into(), micros];
     let [month_sign, day_sign, time_sign] = fields.map(|field| if field < 0 { '-' } else { '+' });
@@ -70,16 +71,18 @@ const ONE: i64 = 1_000_000;
 
 impl Parts {
     fn of(Interval { months, days, micros }: Interval) -> Parts {
-        let (months, minutes) = (i64::from(months), micros / (60 * ONE));
+        let months = i64::from(months);
+        let minutes = micros / (60 * ONE);
         let [years, months, days, hours, minutes] =
             [months / 12, months % 12, days.into(), minutes / 60, minutes % 60].map(|n| n * ONE);
         Parts([years, months, days, hours, minutes, micros % (60 * ONE)])
     }
 }
 
-/// With only the decimals that it needs.
+/// Writes a number of millionths as a decimal, without trailing zeros.
 fn write_millionths(number: i64, out: &mut Vec<u8>) {
-    let (sign, size) = (if number < 0 { "-" } else { "" }, number.abs());
+    let sign = if number < 0 { "-" } else { "" };
+    let size = number.abs();
     append(out, format_args!("{sign}{}", size / ONE));
     if size % ONE != 0 {
         append(out, format_args!(".{:06}", size % ONE));
@@ -87,7 +90,8 @@ fn write_millionths(number: i64, out: &mut Vec<u8>) {
     }
 }
 
-/// The first part is always positive: if it is not, all are negated and `ago` is added.
+/// Writes the `postgres_verbose` form. If the first nonzero part is negative, all parts are negated
+/// and `ago` is added.
 fn write_verbose(Parts(parts): Parts, out: &mut Vec<u8>) {
     let Some(sign) = parts.iter().find(|part| **part != 0).map(|first| first.signum()) else {
         return append(out, "@ 0");
@@ -110,7 +114,10 @@ fn write_iso_8601(Parts(parts): Parts, out: &mut Vec<u8>) {
     }
     out.push(b'P');
     for (index, (part, unit)) in parts.into_iter().zip(*b"YMDHMS").enumerate() {
-        out.extend((index == 3 && parts[3..] != [0; 3]).then_some(b'T'));
+        // `T` separates the date from the time, if there is a time.
+        if index == 3 && parts[3..] != [0; 3] {
+            out.push(b'T');
+        }
         if part != 0 {
             write_millionths(part, out);
             out.push(unit);

@@ -1,4 +1,4 @@
-//! Names of tables, columns and the like, and quoting them and strings for SQL.
+//! SQL identifiers: their length limit, and the quoting of identifiers and string literals.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -25,7 +25,8 @@ pub fn quote_identifier(name: &str) -> Cow<'_, str> {
     if plain { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")).into() }
 }
 
-/// The parts of a dotted name. Unlike in a statement, keywords and odd characters need no quotes.
+/// Splits a dotted name into its parts. Unlike in a statement, keywords and special characters need
+/// no quotes.
 pub fn split_name(mut text: &str) -> Option<Vec<String>> {
     let mut path = Vec::new();
     loop {
@@ -34,13 +35,18 @@ pub fn split_name(mut text: &str) -> Option<Vec<String>> {
         if text.starts_with('"') {
             while let Some(inside) = text.strip_prefix('"') {
                 let (piece, rest) = inside.split_once('"')?;
-                part.extend([piece, if rest.starts_with('"') { "\"" } else { "" }]);
+                part.push_str(piece);
+                // Two quotes in a row stand for one quote in the name.
+                if rest.starts_with('"') {
+                    part.push('"');
+                }
                 text = rest;
             }
         } else {
             let end = text.find(|c: char| c == '.' || c.is_ascii_whitespace());
             let (word, rest) = text.split_at(end.unwrap_or(text.len()));
-            (part, text) = (word.to_ascii_lowercase(), rest);
+            part = word.to_ascii_lowercase();
+            text = rest;
         }
         if part.is_empty() {
             return None;
@@ -53,7 +59,8 @@ pub fn split_name(mut text: &str) -> Option<Vec<String>> {
     }
 }
 
-/// A string constant, whatever the reader's `standard_conforming_strings`.
+/// Quotes `text` as a string constant that means the same under either value of
+/// `standard_conforming_strings`.
 pub fn quote_literal(text: &str) -> String {
     let prefix = if text.contains('\\') { "E" } else { "" };
     format!("{prefix}'{}'", text.replace('\\', "\\\\").replace('\'', "''"))

@@ -1,4 +1,5 @@
-//! The names and ids of PostgreSQL's input functions, by which drivers tell arrays from other types.
+//! The names and ids of PostgreSQL's type input functions. Drivers use them to tell arrays from
+//! other types.
 
 use wakeline_types::Oid;
 

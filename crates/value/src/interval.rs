@@ -14,10 +14,10 @@ use crate::calendar::DAY_MICROS;
 use crate::datetime::Clock;
 use crate::{IntervalForm, Type};
 
-/// What a month counts for where no calendar says.
+/// The number of days in a month, for calculations that have no calendar date.
 const MONTH_DAYS: i64 = 30;
 
-/// Months and days are kept apart from the rest, since their lengths vary.
+/// An `interval`. Months and days are stored separately from the time, because their lengths vary.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Interval {
     pub months: i32,
@@ -48,8 +48,9 @@ impl Interval {
     }
 
     pub fn plus(self, other: Interval) -> Result<Interval> {
-        let (a, b) = (self.fields(), other.fields());
-        Interval::fitted(a[0] + b[0], a[1] + b[1], a[2] + b[2])
+        let [months, days, micros] = self.fields();
+        let [more_months, more_days, more_micros] = other.fields();
+        Interval::fitted(months + more_months, days + more_days, micros + more_micros)
     }
 
     pub fn negate(self) -> Result<Interval> {
@@ -57,7 +58,8 @@ impl Interval {
         Interval::fitted(-months, -days, -micros)
     }
 
-    /// Applies `scale` to each field. A fraction of a month becomes days, and one of a day, time.
+    /// Applies `scale` to each field. A fraction of a month becomes days, and a fraction of a day
+    /// becomes time.
     pub fn scaled(self, scale: impl Fn(f64) -> f64) -> Result<Interval> {
         let tidy = |number: f64| (number * 1e6).round_ties_even() / 1e6;
         let [months, days, micros] = self.fields().map(|field| scale(field as f64));
@@ -80,7 +82,7 @@ impl From<Duration> for Interval {
 
 impl fmt::Display for Interval {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // After a negative part, a positive one says that it is.
+        // A positive part that follows a negative part gets an explicit plus sign.
         let mut lead = "";
         let counts = [(self.months / 12, "year"), (self.months % 12, "mon"), (self.days, "day")];
         for (count, unit) in counts.into_iter().filter(|(count, _)| *count != 0) {

@@ -9,10 +9,10 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::{Numeric, Type, Value, check_value_size, key};
 
-/// The most arrays and objects that a `jsonb` may have within each other.
+/// The maximum nesting depth of arrays and objects in a `jsonb`.
 pub const DEPTH_MAX: usize = 200;
 
-/// A `jsonb`, taken apart.
+/// A `jsonb` value, parsed into a tree.
 #[derive(Clone, Debug)]
 pub enum Json {
     Null,
@@ -23,7 +23,7 @@ pub enum Json {
     Object(BTreeMap<Key, Json>),
 }
 
-/// The name of a member. Shorter ones sort first.
+/// The key of an object's member. As in PostgreSQL, shorter keys sort first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(usize, String);
 
@@ -43,7 +43,7 @@ pub fn validate(text: &str) -> Result<&str> {
     serde_json::from_str::<&RawValue>(text).map(RawValue::get).map_err(invalid)
 }
 
-/// What `json_typeof` calls the value that `text` spells.
+/// The type of the JSON value in `text`, as `json_typeof` names it.
 pub fn kind(text: &str) -> &'static str {
     match text.trim_ascii_start().as_bytes().first() {
         Some(b'{') => "object",
@@ -55,7 +55,7 @@ pub fn kind(text: &str) -> &'static str {
     }
 }
 
-/// Gives `text` back if it is of the [`kind`] that is `wanted`.
+/// Returns `text` if its [`kind`] is `wanted`, and fails otherwise.
 pub fn require<'a>(wanted: &str, text: &'a str) -> Result<&'a str> {
     if kind(text) != wanted {
         let message = format!("expected a JSON {wanted}, but found a JSON {}", kind(text));
@@ -64,7 +64,7 @@ pub fn require<'a>(wanted: &str, text: &'a str) -> Result<&'a str> {
     Ok(text)
 }
 
-/// A part of a JSON value as a value of the same type, or as `text`.
+/// Converts a piece of JSON text to a value of type `ty`, which is `json`, `jsonb` or `text`.
 pub fn part(text: &str, ty: Type) -> Result<Value> {
     Ok(match (ty, kind(text)) {
         (Type::Json, _) => Value::Json(text.into()),
@@ -100,7 +100,7 @@ pub fn members(object: &str) -> Result<Vec<(String, &str)>> {
     members.map(|(name, value)| Ok((without_nul(name)?, value.get()))).collect()
 }
 
-/// What a string in quotes says.
+/// Decodes a quoted JSON string.
 pub fn unquote(string: &str) -> Result<String> {
     without_nul(serde_json::from_str(string).map_err(invalid)?)
 }
@@ -131,7 +131,8 @@ impl Json {
         Json::read(validate(text)?, 0, &mut 0)
     }
 
-    /// `bytes` counts the tree's memory, which can be far more than its text: think of `1e99999`.
+    /// Parses validated text. `bytes` adds up the tree's memory, which can be far larger than the
+    /// text, as with `1e99999`.
     fn read(text: &str, depth: usize, bytes: &mut usize) -> Result<Json> {
         check_depth(depth)?;
         check_value_size(*bytes)?;
@@ -190,7 +191,9 @@ impl Json {
             Json::Bool(truth) => out.extend_from_slice(&[4, u8::from(*truth)]),
             Json::Array(items) => {
                 counted(5, items.len());
-                items.iter().for_each(|item| item.encode_key(out));
+                for item in items {
+                    item.encode_key(out);
+                }
             }
             Json::Object(members) => {
                 counted(6, members.len());
@@ -203,7 +206,8 @@ impl Json {
     }
 }
 
-/// The key form of a `jsonb`. One too large to take apart sorts last, by its text.
+/// The key form of a `jsonb`. A value that is too large to parse sorts after all others, by its
+/// text.
 pub(crate) fn key_of(text: &str) -> Vec<u8> {
     let mut out = Vec::new();
     match Json::parse(text) {

@@ -1,4 +1,5 @@
-//! SQL values in lines of JSON, as the change stream and a file of lost transactions both have them.
+//! Writes SQL values as JSON, in the form that both the change stream and the file of lost
+//! transactions use.
 
 use std::io::{Result, Write};
 
@@ -6,7 +7,8 @@ pub fn string(out: &mut impl Write, text: &str) -> Result<()> {
     Ok(serde_json::to_writer(out, text)?)
 }
 
-/// From the text form of a numeric or a float: every digit, and a string for what JSON lacks.
+/// Writes a `numeric` or a float from its text form, keeping every digit. NaN and the infinities
+/// are not JSON numbers, and become strings.
 pub fn number(out: &mut impl Write, text: &str) -> Result<()> {
     let (digits, exponent) =
         text.split_once("e+").or_else(|| text.split_once("e-")).unwrap_or((text, "0"));
@@ -17,7 +19,7 @@ pub fn number(out: &mut impl Write, text: &str) -> Result<()> {
     }
 }
 
-/// From the text form of a `timestamptz`, in RFC 3339's.
+/// Writes a `timestamptz` from its text form, as an RFC 3339 string.
 pub fn instant(out: &mut impl Write, text: &str) -> Result<()> {
     match text.parse::<jiff::Timestamp>() {
         Ok(time) => write!(out, "\"{time}\""),
@@ -29,6 +31,8 @@ pub fn instant(out: &mut impl Write, text: &str) -> Result<()> {
 pub fn bytes(out: &mut impl Write, bytes: &[u8]) -> Result<()> {
     let digit = |nibble: u8| b"0123456789abcdef"[usize::from(nibble)];
     out.write_all(br#""\\x"#)?;
-    bytes.iter().try_for_each(|byte| out.write_all(&[digit(byte >> 4), digit(byte & 15)]))?;
+    for byte in bytes {
+        out.write_all(&[digit(byte >> 4), digit(byte & 15)])?;
+    }
     out.write_all(b"\"")
 }

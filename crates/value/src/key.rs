@@ -1,8 +1,8 @@
 //! Values as parts of keys.
 //!
-//! For values of one type, equal values have equal bytes, and no encoding begins with another. So a
-//! key of several columns is just its parts in a row. For nearly all types the bytes also sort as
-//! the values do: see [`keeps_order`].
+//! For values of one type, equal values have equal bytes, and no encoding is a prefix of another. A
+//! key of several columns is therefore the concatenation of its parts. For nearly all types the
+//! bytes also sort as the values do: see [`keeps_order`].
 //!
 //! "Biased" below means big-endian with the sign bit flipped.
 //!
@@ -17,23 +17,25 @@
 //! | `text`, `name`, `bytea` | the bytes, with 0 written `01 01` and 1 written `01 02`, then `00` |
 //! | `numeric` | 1 for -Infinity, 2 negative, 3 zero, 4 positive, 5 Infinity, 6 NaN; see below |
 //!
-//! A positive `numeric` goes on with the power of ten of its first digit, biased, in 4 bytes; its
-//! digits in ASCII without trailing zeros; and `00`. A negative one has those of its magnitude,
-//! with every bit flipped. `docs/formats.md` has the forms of the other types, which build on these.
+//! A positive `numeric` continues with the power of ten of its first digit (biased, in 4 bytes),
+//! its digits in ASCII without trailing zeros, and `00`. A negative `numeric` continues with the
+//! same bytes for its magnitude, with every bit flipped. `docs/formats.md` has the forms of the
+//! other types, which build on these.
 
 use crate::array::Shape;
 use crate::{Numeric, Type, Value, calendar, json};
 
-/// What follows the last element of an array that is a list, or the last field of a record.
+/// The byte that ends a record, or an array that is a plain list.
 const END_OF_LIST: u8 = 0;
-/// What follows the last element of any other array, and precedes its shape.
+/// The byte that ends the elements of any other array. The array's shape follows it.
 const SHAPE_FOLLOWS: u8 = 3;
 
-/// Whether the keys of `ty` sort as its values do. If not, they serve only tests of equality.
+/// Whether the keys of `ty` sort as its values do. If they do not, they can be used only to test
+/// equality.
 ///
-/// The key of a `"char"` is that of its text form, in which a high byte begins with a backslash.
-/// An array with a shape belongs next to the list of the same elements, and the keys of lists leave
-/// no room there.
+/// There are two exceptions. A `"char"` is encoded as its text form, in which a byte above 127
+/// begins with a backslash. An array with an explicit shape should sort next to the plain list of
+/// the same elements, but the encoding of lists leaves no room there.
 pub fn keeps_order(ty: Type) -> bool {
     ty != Type::Char && ty.element().is_none()
 }
@@ -71,18 +73,23 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
         }
         Value::Lsn(lsn) => out.extend_from_slice(&lsn.0.to_be_bytes()),
         Value::Array(array) => {
-            array.iter().for_each(|element| encode_nullable(element, out));
+            for element in array.iter() {
+                encode_nullable(element, out);
+            }
             encode_shape(array.shape(), out);
         }
         Value::Record(fields) => {
-            fields.iter().for_each(|field| encode_nullable(field, out));
+            for field in fields.iter() {
+                encode_nullable(field, out);
+            }
             out.push(END_OF_LIST);
         }
         Value::Null | Value::Void => {}
     }
 }
 
-/// A key for grouping, and for the elements of an array: it needs no type, and null sorts last.
+/// Appends a key that needs no type and may be null. Null sorts last. This is used for grouping,
+/// and for the elements of arrays.
 pub fn encode_nullable(value: &Value, out: &mut Vec<u8>) {
     out.push(1 + u8::from(value.is_null()));
     encode(Type::Any, value, out);
@@ -139,6 +146,8 @@ fn encode_numeric(numeric: &Numeric, out: &mut Vec<u8>) {
     out.extend_from_slice(digits.trim_end_matches('0').as_bytes());
     out.push(0);
     if numeric.is_negative() {
-        out[start..].iter_mut().for_each(|byte| *byte = !*byte);
+        for byte in &mut out[start..] {
+            *byte = !*byte;
+        }
     }
 }

@@ -1,11 +1,11 @@
-//! The keywords of PostgreSQL 18's grammar, by where each can stand as a name.
+//! The keywords of PostgreSQL 18's grammar, grouped by where each may be used as a name.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reservation {
     Unreserved,
-    /// It can name a column or a table, but not a function or a type.
+    /// The keyword can name a column or a table, but not a function or a type.
     ColumnName,
-    /// The opposite.
+    /// The keyword can name a function or a type, but not a column or a table.
     FunctionName,
     Reserved,
 }
@@ -29,7 +29,7 @@ impl Keyword {
         })
     }
 
-    /// Whether it can label an output column without `AS`.
+    /// Whether the keyword can label an output column without `AS`.
     pub fn is_bare_label(self) -> bool {
         NEEDING_AS.split(' ').all(|word| word != self.word)
     }

@@ -2,12 +2,12 @@
 //! stored [`row`], and part of a [`key`].
 //!
 //! Invariants:
-//! - Text forms are PostgreSQL's. A [`Style`] carries what varies. The default one loses nothing,
-//!   and what it writes is read back the same under every other.
-//! - A value does not know its exact [`Type`]: all integer types share [`Value::Int`]. Whoever
-//!   makes a value keeps it within its type's range.
-//! - [`Value::compare`] and the bytes of [`key::encode`] agree on what is equal, and on the order
-//!   too where [`key::keeps_order`] says so.
+//! - Text forms match PostgreSQL's. A [`Style`] holds the settings that affect them. The default
+//!   style loses no precision, and its output parses to the same value under every other style.
+//! - A value does not know its exact [`Type`]. For example, all integer types share [`Value::Int`].
+//!   The code that creates a value must keep it within the range of its type.
+//! - [`Value::compare`] and the bytes of [`key::encode`] agree on which values are equal. They also
+//!   agree on the order, for the types for which [`key::keeps_order`] is true.
 //!
 //! This crate takes no locks.
 

@@ -33,7 +33,7 @@ pub(crate) fn split_radix(text: &str) -> (u32, &str) {
     (radix, text[2..].strip_prefix('_').unwrap_or(&text[2..]))
 }
 
-/// Whether `text` is digits, with single underscores between them at most.
+/// Whether `text` consists of digits, optionally separated by single underscores.
 pub(crate) fn is_digit_groups(text: &str, radix: u32) -> bool {
     text.split('_').all(|group| !group.is_empty() && group.chars().all(|c| c.is_digit(radix)))
 }

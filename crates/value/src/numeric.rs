@@ -12,23 +12,23 @@ use wakeline_types::{Error, Result, SqlState};
 use crate::Type;
 use crate::number::{is_digit_groups, split_radix, split_sign};
 
-/// The most digits before the decimal point.
+/// The maximum number of digits before the decimal point.
 pub(crate) const WHOLE_DIGITS_MAX: i64 = 131_072;
-/// The most digits after it.
+/// The maximum number of digits after the decimal point.
 const SCALE_MAX: i64 = 16_383;
 /// A quotient has at least this many significant digits, and at most this scale.
 pub(crate) const QUOTIENT_DIGITS_MIN: i64 = 16;
 pub(crate) const QUOTIENT_SCALE_MAX: i64 = 1000;
 
-/// A `numeric`. It remembers how many decimals it shows, so 1.0 and 1.00 compare equal but differ
-/// under `==`.
+/// A `numeric`. It keeps its display scale, so 1.0 and 1.00 are equal under
+/// [`compare`](Self::compare) but differ under `==`.
 #[derive(Clone, Debug)]
 pub struct Numeric(Form);
 
 #[derive(Clone, Debug)]
 enum Form {
     NegativeInfinity,
-    /// Its scale is the number of decimals shown: never negative.
+    /// The decimal's scale is the number of decimals shown, and is never negative.
     Finite(Arc<BigDecimal>),
     Infinity,
     NaN,
@@ -49,7 +49,7 @@ impl Numeric {
         Numeric(Form::Finite(Arc::new(BigDecimal::new(unscaled.into(), scale.into()))))
     }
 
-    /// Keeps 15 significant digits, which is all that a `float8` promises.
+    /// Converts a float, keeping 15 significant digits, which is all that a `float8` guarantees.
     pub fn from_float(float: f64) -> Result<Numeric> {
         if !float.is_finite() {
             return Ok(Numeric::special(float));
@@ -61,7 +61,8 @@ impl Numeric {
 
     pub(crate) fn finite(decimal: &BigDecimal, scale: i64) -> Result<Numeric> {
         let (unscaled, own_scale) = decimal.as_bigint_and_scale();
-        // Counting digits is slow, and a digit takes more than three bits.
+        // Counting digits is slow, so first estimate from the bits. Each digit takes more than
+        // three bits.
         let maybe_large = unscaled.bits() as i64 / 3 + 1 - own_scale > WHOLE_DIGITS_MAX;
         if maybe_large && decimal.digits() as i64 - own_scale > WHOLE_DIGITS_MAX {
             return Err(overflow());
@@ -70,7 +71,8 @@ impl Numeric {
         Ok(Numeric(Form::Finite(Arc::new(decimal))))
     }
 
-    /// The result of arithmetic on [`stand_in`](Self::stand_in)s, one of which was not finite.
+    /// Converts the result of arithmetic on [`stand_in`](Self::stand_in) floats, when at least one
+    /// operand was not finite.
     pub(crate) fn special(outcome: f64) -> Numeric {
         match outcome {
             f64::INFINITY => Numeric(Form::Infinity),
@@ -107,7 +109,7 @@ impl Numeric {
         self.stand_in() < 0.0
     }
 
-    /// The nearest integer, if there is one and it fits.
+    /// The nearest integer, or `None` if the number is not finite or does not fit.
     pub fn to_integer(&self) -> Option<i128> {
         self.decimal()?.with_scale_round(0, RoundingMode::HalfUp).to_i128()
     }
@@ -116,7 +118,7 @@ impl Numeric {
         crate::float::parse_float(Type::Float8, &self.to_string())
     }
 
-    /// NaN equals itself and is above all else.
+    /// Compares in SQL's order, in which NaN equals itself and is greater than every other value.
     pub fn compare(&self, other: &Numeric) -> Ordering {
         match self.decimal().zip(other.decimal()) {
             Some((a, b)) => a.cmp(b),
@@ -155,7 +157,7 @@ impl Numeric {
             return Ok(Numeric::special(self.stand_in() / divisor.stand_in()));
         };
         let shown = quotient_scale(a, b);
-        // One more decimal, truncated, decides the rounding.
+        // Compute one extra decimal, truncated, which decides the rounding.
         let (dividend, _) = a.with_scale(shown + 1 + scale(b)).into_bigint_and_scale();
         let quotient = dividend / b.as_bigint_and_scale().0.as_ref();
         Numeric::finite(&BigDecimal::new(quotient, shown + 1), shown)
@@ -212,8 +214,9 @@ fn quotient_scale(dividend: &BigDecimal, divisor: &BigDecimal) -> i64 {
         let place = (decimal.digits() as i64 - 1 - scale(decimal)).div_euclid(4);
         (place, decimal.abs().with_scale(-4 * place).into_bigint_and_scale().0)
     };
-    let (a, b) = (leading_group(dividend), leading_group(divisor));
-    let place = a.0 - b.0 - i64::from(a.1 <= b.1);
+    let (dividend_place, dividend_group) = leading_group(dividend);
+    let (divisor_place, divisor_group) = leading_group(divisor);
+    let place = dividend_place - divisor_place - i64::from(dividend_group <= divisor_group);
     let wanted = (QUOTIENT_DIGITS_MIN - 4 * place).max(scale(dividend)).max(scale(divisor));
     wanted.min(QUOTIENT_SCALE_MAX)
 }

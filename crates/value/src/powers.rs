@@ -1,7 +1,7 @@
 //! Roots, powers and logarithms of a `numeric`.
 //!
-//! Like a quotient, a result shows about 16 significant digits, and no fewer decimals than its
-//! operands. It is computed with more, and rounded.
+//! Like a quotient, a result shows about 16 significant digits, and at least as many decimals as
+//! its operands. It is computed with extra guard digits, and then rounded.
 
 use std::f64::consts::{LN_10, LOG10_E};
 
@@ -13,7 +13,7 @@ use crate::Numeric;
 use crate::numeric::{QUOTIENT_DIGITS_MIN, QUOTIENT_SCALE_MAX, WHOLE_DIGITS_MAX, overflow, scale};
 
 const GUARD_DIGITS: i64 = 24;
-/// The most digits before the point of a result that needs a series.
+/// The maximum number of digits before the point in a result that is computed by a series.
 const SERIES_WHOLE_DIGITS_MAX: f64 = 2606.0;
 
 impl Numeric {
@@ -84,7 +84,8 @@ impl Numeric {
         }
     }
 
-    /// The digits, unless it is infinite or NaN.
+    /// Fails unless the number is positive or NaN. Returns its decimal value, or `None` if it is
+    /// not finite.
     fn positive(&self) -> Result<Option<&BigDecimal>> {
         if self.stand_in() <= 0.0 {
             let message = "only a positive number has a logarithm";
@@ -98,13 +99,13 @@ fn no_real_power(message: &str) -> Error {
     Error::new(SqlState::INVALID_ARGUMENT_FOR_POWER_FUNCTION, message)
 }
 
-/// The decimals of a result that is about ten to this `power`.
+/// The number of decimals to show for a result of about ten to the given `power`.
 fn shown_scale(power: i64, operands: &[&BigDecimal]) -> i64 {
     let scales = operands.iter().map(|operand| scale(operand));
     scales.fold(QUOTIENT_DIGITS_MIN.saturating_sub(power), i64::max).min(QUOTIENT_SCALE_MAX)
 }
 
-/// The digits up to `decimals` places, as an integer.
+/// `number` as a fixed-point integer with `decimals` places, truncated.
 fn fixed(number: &BigDecimal, decimals: i64) -> BigInt {
     number.with_scale(decimals).into_bigint_and_scale().0
 }
@@ -118,13 +119,13 @@ fn approximately(number: &BigDecimal) -> f64 {
     number.with_prec(17).to_scientific_notation().parse().unwrap_or(f64::NAN)
 }
 
-/// The common logarithm of the magnitude, roughly.
+/// An approximation of the base-10 logarithm of the absolute value.
 fn log10(number: &BigDecimal) -> f64 {
     let power = leading_power(number);
     approximately(&(number.abs() * BigDecimal::new(BigInt::one(), power))).log10() + power as f64
 }
 
-/// The power of ten of the natural logarithm, roughly.
+/// An approximation of the power of ten of `ln(number)`.
 fn ln_power(number: &BigDecimal) -> i64 {
     let from_one = number - BigDecimal::one();
     match from_one.abs() <= BigDecimal::new(BigInt::one(), 1) {
@@ -143,13 +144,16 @@ fn shown_exp(exponent: &BigDecimal, operands: &[&BigDecimal]) -> Result<Numeric>
     }
 }
 
-/// Halves the exponent until its series is short, and squares the sum back.
+/// Computes e to the `exponent`. The exponent is halved until its Taylor series converges quickly,
+/// and the sum is then squared once for each halving.
 fn exp(exponent: &BigDecimal, digits: i64) -> BigDecimal {
     let halvings = fixed(exponent, 0).bits() + 16;
     let decimals = digits + halvings as i64;
     let one = fixed(&BigDecimal::one(), decimals);
     let small = fixed(exponent, decimals) >> halvings;
-    let (mut sum, mut term, mut count) = (BigInt::zero(), one.clone(), 0u32);
+    let mut sum = BigInt::zero();
+    let mut term = one.clone();
+    let mut count = 0u32;
     while !term.is_zero() {
         sum += &term;
         count += 1;
@@ -159,20 +163,21 @@ fn exp(exponent: &BigDecimal, digits: i64) -> BigDecimal {
     (0..halvings).fold(root, |root, _| root.square().with_prec(decimals as u64))
 }
 
-/// Newton's method, each step of which doubles the decimals that are right.
+/// Computes the natural logarithm by Newton's method. Each step doubles the number of correct
+/// decimals.
 fn ln(number: &BigDecimal, decimals: i64) -> BigDecimal {
     let mut guess = BigDecimal::new(((log10(number) * LN_10 * 1e9) as i64).into(), 9);
-    let mut right = 6;
-    while right < 2 * decimals {
-        right *= 2;
-        let kept = right.min(decimals) + 2;
+    let mut correct_decimals = 6;
+    while correct_decimals < 2 * decimals {
+        correct_decimals *= 2;
+        let kept = correct_decimals.min(decimals) + 2;
         let ratio = number.with_prec(kept as u64 + 2) * exp(&-&guess, kept);
         guess = (guess + ratio - BigDecimal::one()).with_scale(kept);
     }
     guess
 }
 
-/// Multiplies by repeated squaring.
+/// Raises `base` to an integer power by repeated squaring.
 fn whole_power(base: &BigDecimal, count: i32, operands: &[&BigDecimal]) -> Result<Numeric> {
     let size = if base.is_zero() { 0.0 } else { f64::from(count) * log10(base) };
     let shown = shown_scale(size as i64, operands);

@@ -1,8 +1,8 @@
 //! Rows as the log and the store hold them.
 //!
-//! A row is a varint count of fields. Each field is then the varint 0 for null, or the varint
-//! `length + 1` and that many bytes. Varints are unsigned LEB128. A row can be taken apart without
-//! knowing its types; a field's bytes depend on them:
+//! A row begins with a varint count of fields. Each field is then either the varint 0 for null, or
+//! the varint `length + 1` followed by that many bytes. Varints are unsigned LEB128. A row can be
+//! split into fields without knowing their types. The bytes of a field depend on its type:
 //!
 //! | Type | Bytes |
 //! |---|---|
@@ -24,8 +24,9 @@ use wakeline_types::{Error, Lsn, Result, Timestamp};
 use crate::array::{self, Array, DIMENSIONS_MAX, Dimension, Shape};
 use crate::{Interval, Style, Type, Value, binary, bytea, calendar, char_byte, number};
 
-/// An array that is not a list begins with this varint, and then with its shape. No row has so many
-/// fields, so a release that knows only lists refuses the array rather than misreads it.
+/// An array that is not a plain list begins with this varint, followed by its shape. No row can
+/// have this many fields, so a reader that knows only lists refuses the array instead of misreading
+/// it.
 const SHAPE_FOLLOWS: u64 = u32::MAX as u64;
 
 /// Appends a whole row.
@@ -37,7 +38,8 @@ pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Ve
             Value::Text(text) => put_field(Some(text.as_bytes()), out),
             Value::Bytea(bytes) => put_field(Some(bytes), out),
             _ => {
-                // The length is not known yet, but nearly always fits in one byte.
+                // Reserve one byte for the length, which is nearly always enough. A longer field is
+                // written again below.
                 let start = out.len();
                 out.push(0);
                 encode_field(value, out);
@@ -53,7 +55,7 @@ pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Ve
     }
 }
 
-/// Appends one field as [`Fields`] gave it, with its length.
+/// Appends one field, in the form in which [`Fields`] yields it, with its length.
 #[inline]
 pub fn put_field(field: Option<&[u8]>, out: &mut Vec<u8>) {
     put_varint(out, field.map_or(0, |bytes| bytes.len() as u64 + 1));
@@ -165,7 +167,7 @@ pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
     if decoder.is_empty() { Ok(value) } else { Err(damaged(ty)) }
 }
 
-/// Appends a field's text form. It makes no [`Value`] that would allocate.
+/// Appends a stored field's text form, without building a [`Value`] that would allocate.
 #[inline]
 pub fn write_field_text(ty: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8>) -> Result<()> {
     match ty {
@@ -196,7 +198,7 @@ fn write_array_text(element: Type, bytes: &[u8], style: &Style, out: &mut Vec<u8
     })
 }
 
-/// Appends a field's binary form. It makes no [`Value`] that would allocate.
+/// Appends a stored field's binary form, without building a [`Value`] that would allocate.
 #[inline]
 pub fn write_field_binary(ty: Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<()> {
     let text = || str::from_utf8(bytes).map_err(|_| damaged(ty));
@@ -231,7 +233,7 @@ fn write_array_binary(element: Type, bytes: &[u8], out: &mut Vec<u8>) -> Result<
     Ok(())
 }
 
-/// Appends what `write` appends, after its length in the four bytes of the wire protocol.
+/// Appends the output of `write`, preceded by its length as the wire protocol's four-byte integer.
 #[inline]
 pub fn write_counted(
     out: &mut Vec<u8>,
@@ -245,7 +247,8 @@ pub fn write_counted(
     Ok(())
 }
 
-/// The fields of a row, each null or its bytes. It ends after the first error.
+/// Iterates over the fields of a row, yielding each field's bytes or `None` for null. The iteration
+/// ends after the first error.
 #[derive(Clone, Debug)]
 pub struct Fields<'a> {
     decoder: Decoder<'a>,

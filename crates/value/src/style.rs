@@ -9,7 +9,7 @@ pub struct Style {
     pub zone: Zone,
     pub dates: DateStyle,
     pub forms: Forms,
-    /// That of the client. Values are written as UTF-8, and converted where they are sent.
+    /// The client's encoding. Values are always written as UTF-8, and converted when they are sent.
     pub encoding: TextEncoding,
 }
 
@@ -20,8 +20,8 @@ impl Default for Style {
 }
 
 impl Style {
-    /// Takes what the `TimeZone` setting takes: an IANA name, hours east of Greenwich, or a POSIX
-    /// rule, whose offsets count westward.
+    /// Creates a style for a value of the `TimeZone` setting: an IANA name, hours east of
+    /// Greenwich, or a POSIX rule, whose offsets count westward.
     pub fn new(time_zone: &str) -> Result<Style> {
         let zone = match time_zone.parse::<f64>() {
             Ok(hours) if hours.abs() <= 24.0 => Some(Zone::fixed((hours * 3600.0) as i32)),
@@ -43,7 +43,7 @@ impl Style {
         }
     }
 
-    /// This style for text whose dates do not follow `DateStyle`, such as JSON.
+    /// This style with ISO dates, for output that ignores `DateStyle`, such as JSON.
     pub fn with_iso_dates(&self) -> Style {
         Style { dates: DateStyle { form: DateForm::Iso, ..self.dates }, ..self.clone() }
     }

@@ -33,7 +33,7 @@ struct Facts {
 macro_rules! types {
     ($($variant:ident $oid:literal $name:literal $sql:literal $length:literal $category:ident
        $storable:literal $(, $array:ident $array_oid:literal)?;)*) => {
-        /// The catalog stores a type under its [`name`](Type::name).
+        /// A SQL type. The catalog stores a type under its [`name`](Type::name).
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Type {
             $($variant, $($array,)?)*
@@ -164,7 +164,7 @@ impl Type {
         matches!(self, Regclass | Regtype | Regproc | Regnamespace | Regrole)
     }
 
-    /// Whether this is an alias of `oid` whose names only the catalog knows.
+    /// Whether this is an alias of `oid` whose names must be looked up in the catalog.
     pub const fn is_looked_up(self) -> bool {
         matches!(self, Type::Regclass | Type::Regnamespace | Type::Regrole)
     }

@@ -1,4 +1,5 @@
-//! Type modifiers: the length of `varchar(n)`, the digits of `numeric(p, s)`, and their kin.
+//! Type modifiers, such as the length of `varchar(n)` and the precision and scale of
+//! `numeric(p, s)`.
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Error, Result, SqlState, Timestamp};
@@ -8,10 +9,11 @@ use crate::{Numeric, Rounding, Type, Value, calendar};
 const LENGTH_MAX: i32 = 10 << 20;
 const DIGITS_MAX: i32 = 1000;
 const SECOND_DECIMALS_MAX: i32 = 6;
-/// Clients expect lengths and digits to be counted from here.
+/// PostgreSQL adds this to the modifiers of `varchar`, `char` and `numeric`, and clients expect it.
 const BIAS: i32 = 4;
 
-/// A modifier, in the encoding of `pg_attribute.atttypmod`. That of an array is its elements'.
+/// A type modifier, encoded as in `pg_attribute.atttypmod`. An array's modifier applies to its
+/// elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Typmod(pub i32);
 
@@ -28,7 +30,7 @@ impl Typmod {
         self.0 < 0
     }
 
-    /// From the numbers in brackets after the name of `ty`.
+    /// Builds a modifier from the numbers in parentheses after the name of `ty`.
     pub fn new(ty: Type, numbers: &[i32]) -> Result<Typmod> {
         let invalid = |message| Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
         match (ty, numbers) {
@@ -57,7 +59,7 @@ impl Typmod {
         }
     }
 
-    /// Of a `numeric`.
+    /// The precision and the scale in the modifier of a `numeric`.
     pub fn precision_and_scale(self) -> (i32, i32) {
         let bits = self.0 - BIAS;
         (bits >> 16, ((bits & 0x7ff) ^ 0x400) - 0x400)
@@ -83,7 +85,8 @@ impl Typmod {
         }
     }
 
-    /// Rounds or pads a value to fit. Only an `explicit` cast may cut more than spaces off text.
+    /// Rounds, pads or truncates a value to fit the modifier. Only an `explicit` cast may remove
+    /// characters other than spaces.
     pub fn apply(self, value: Value, explicit: bool) -> Result<Value> {
         Ok(match value {
             _ if self.is_none() => value,
@@ -104,7 +107,7 @@ impl Typmod {
         })
     }
 
-    /// Of a `varchar` or a `char`, in characters.
+    /// The length, in characters, in the modifier of a `varchar` or a `char`.
     pub fn length(self) -> usize {
         usize::try_from(self.0 - BIAS).unwrap_or(0)
     }
@@ -130,7 +133,8 @@ impl Typmod {
             None => rounded.stand_in().is_nan(),
         };
         if !fits {
-            let (ty, power) = (self.format(Type::Numeric), precision - scale);
+            let ty = self.format(Type::Numeric);
+            let power = precision - scale;
             return Err(Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "numeric field overflow")
                 .detail(format!("A {ty} holds magnitudes below 10^{power}.")));
         }

@@ -10,7 +10,8 @@ pub(crate) fn write(uuid: &[u8; 16], out: &mut Vec<u8>) {
     }
 }
 
-/// Braces may surround the digits, and a hyphen may follow any four but the last.
+/// Parses a UUID. Braces may surround the digits, and a hyphen may follow any group of four digits
+/// but the last.
 pub(crate) fn parse(text: &str) -> Option<[u8; 16]> {
     let bare = text.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')).unwrap_or(text);
     let is_group = |group: &str| {
@@ -18,7 +19,8 @@ pub(crate) fn parse(text: &str) -> Option<[u8; 16]> {
             && group.len().is_multiple_of(4)
             && group.bytes().all(|byte| byte.is_ascii_hexdigit())
     };
-    bare.split('-')
-        .all(is_group)
-        .then(|| parse_hex(&bare.replace('-', "")).ok()?.try_into().ok())?
+    if !bare.split('-').all(is_group) {
+        return None;
+    }
+    parse_hex(&bare.replace('-', "")).ok()?.try_into().ok()
 }

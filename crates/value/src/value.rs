@@ -16,9 +16,10 @@ use crate::{Interval, Numeric, Style, Type, bytea, datetime, float, number, trun
 /// The most that one text or bytea value may hold.
 pub const VALUE_BYTES_MAX: usize = 256 << 20;
 
-/// Refuses a value of `bytes` bytes, before anyone allocates it.
+/// Fails if a value of `bytes` bytes is too large, or if there is not enough memory for it. Call
+/// this before allocating the value.
 pub fn check_value_size(bytes: usize) -> Result<()> {
-    /// It is built, shared, and then stored or sent.
+    /// A value is copied several times as it is built, shared, and then stored or sent.
     const COPIES: usize = 4;
     if bytes <= VALUE_BYTES_MAX {
         return wakeline_types::memory::require_room(COPIES * bytes);
@@ -27,8 +28,8 @@ pub fn check_value_size(bytes: usize) -> Result<()> {
         .detail(format!("A value can hold at most {} MB.", VALUE_BYTES_MAX >> 20)))
 }
 
-/// Cheap to clone. `==` tells apart what prints differently; SQL's equality is
-/// [`compare`](Value::compare).
+/// A SQL value, which is cheap to clone. `==` distinguishes values that print differently. For
+/// SQL's equality, use [`compare`](Value::compare).
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Value {
     #[default]
@@ -36,34 +37,34 @@ pub enum Value {
     Bool(bool),
     /// Any integer type, an `oid` or a transaction id.
     Int(i64),
-    /// An `oid` with the name that it prints as: a `regclass` or one of its kin.
+    /// An `oid` with the name that it prints as, for `regclass` and the other alias types.
     Named(Oid, Arc<str>),
     Float4(f32),
     Float(f64),
     Numeric(Numeric),
-    /// Also a `varchar`, a `name`, an `inet`, and a literal whose type is still unknown.
+    /// A `text`, a `varchar`, a `name`, an `inet`, or a literal whose type is still unknown.
     Text(Arc<str>),
     Bytea(Arc<[u8]>),
-    /// A `char(n)`, whose trailing spaces count for nothing.
+    /// A `char(n)`, whose trailing spaces are ignored in comparisons.
     Padded(Arc<str>),
-    /// A `"char"`, which is held as its text form but sorts as its byte. The system views give
-    /// theirs, which are all ASCII, as [`Text`](Value::Text).
+    /// A `"char"`, which is held as its text form but sorts by its byte. The system views return
+    /// their `"char"` columns, which are all ASCII, as [`Text`](Value::Text) instead.
     Char(Arc<str>),
     Json(Arc<str>),
     Jsonb(Arc<str>),
     Uuid([u8; 16]),
-    /// The [`Timestamp`](Value::Timestamp) of its midnight.
+    /// A date, held as the [`Timestamp`](Value::Timestamp) of its midnight.
     Date(Timestamp),
     /// Microseconds since midnight.
     Time(i64),
-    /// The instant at which clocks in UTC show it.
+    /// A timestamp without time zone, held as if it were in UTC.
     Timestamp(Timestamp),
     Timestamptz(Timestamp),
     Interval(Interval),
     Lsn(Lsn),
     Array(Array),
     Record(Arc<[Value]>),
-    /// What a function returns when it has nothing to say. It is not null.
+    /// The result of a function that returns `void`. It is not null.
     Void,
 }
 
@@ -73,13 +74,14 @@ impl Value {
         matches!(self, Value::Null)
     }
 
-    /// An array of one dimension that is counted from 1. It is held to the size limit as it grows.
+    /// Creates a one-dimensional array whose lower bound is 1. Fails as soon as it exceeds the size
+    /// limit.
     pub fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Value> {
         Array::list(items).map(Value::Array)
     }
 
-    /// An `oid` as a value of the alias type `ty`. Only types and their input functions have names
-    /// without the catalog.
+    /// Converts an `oid` to a value of the alias type `ty`. Without the catalog, only types and
+    /// their input functions get names. Any other `oid` prints as a number.
     pub fn named(ty: Type, oid: Oid) -> Value {
         let known = match ty {
             Type::Regtype => Type::from_oid(oid).map(Type::sql_name),
@@ -141,14 +143,10 @@ impl Value {
             Type::Regproc => {
                 let wanted = text.strip_prefix("pg_catalog.").unwrap_or(text);
                 let found = crate::input_functions::find(|_, name| name == wanted);
-                Value::named(
-                    ty,
-                    found
-                        .ok_or_else(|| {
-                            Error::unsupported("a regproc other than a type's input function")
-                        })?
-                        .0,
-                )
+                let Some((oid, _)) = found else {
+                    return Err(Error::unsupported("a regproc other than a type's input function"));
+                };
+                Value::named(ty, oid)
             }
             _ => match ty.element() {
                 Some(element) => array::text::parse(element, text, style)?.into(),
@@ -242,8 +240,8 @@ impl Value {
     }
 }
 
-/// For each variant, a `From` and an accessor. An accessor's caller knows the type from binding,
-/// so another variant is an internal error.
+/// Defines a `From` conversion and an accessor for each variant. The caller of an accessor knows
+/// the type from binding, so any other variant is an internal error.
 macro_rules! conversions {
     ($($variant:ident $(| $other:ident)* ($owned:ty) $accessor:ident -> $borrowed:ty, $inner:ident => $get:expr;)*) => {$(
         impl From<$owned> for Value {
@@ -317,7 +315,7 @@ pub fn char_byte(text: &str) -> u8 {
     escaped.or(text.bytes().next()).unwrap_or(0)
 }
 
-/// A type as SQL spells it. Any modifier is passed over.
+/// Parses a type name as SQL spells it. A type modifier is ignored.
 fn parse_type_name(text: &str) -> Result<Type> {
     let lower = text.trim_ascii().to_ascii_lowercase();
     let name = lower.strip_prefix("pg_catalog.").unwrap_or(&lower);

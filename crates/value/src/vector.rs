@@ -1,5 +1,5 @@
-//! `int2vector`, the catalogs' lists of column numbers. A value is kept as its text, such as `1 3`.
-//! It converts to an array wherever one is wanted, and that array is counted from 0.
+//! `int2vector`, the type of the catalogs' lists of column numbers. A value is held as its text,
+//! such as `1 3`. Wherever an array is needed, it converts to an array whose lower bound is 0.
 
 use wakeline_types::Result;
 
@@ -7,7 +7,7 @@ use crate::array::{Array, Dimension, Shape};
 use crate::{Type, Value, number};
 
 impl Type {
-    /// The array type that stands in for this one, which nearly always is itself.
+    /// `smallint[]` if this is `int2vector`, and otherwise this type itself.
     pub fn as_array(self) -> Type {
         if self == Type::Int2Vector { Type::Int2Array } else { self }
     }
@@ -33,7 +33,7 @@ pub fn vector_items(text: &str) -> Result<Vec<i64>> {
     text.split_whitespace().map(|number| number::parse_integer(Type::Int2, number)).collect()
 }
 
-/// An array of one dimension, even if it is empty, whose lower bound is 0.
+/// Appends the binary form: a one-dimensional array whose lower bound is 0, even if it is empty.
 pub(crate) fn write_binary(text: &str, out: &mut Vec<u8>) {
     let items = vector_items(text).unwrap_or_default();
     let header = [1, 0, Type::Int2.oid().0, items.len() as u32, 0];

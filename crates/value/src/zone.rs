@@ -1,4 +1,4 @@
-//! Time zones: what their clocks show, and the names and abbreviations that they go by.
+//! Time zones: their offsets from UTC, their names and their abbreviations.
 
 mod abbreviations;
 
@@ -11,18 +11,19 @@ use self::abbreviations::Definition;
 use crate::calendar::{DAY_MICROS, DAYS_IN_400_YEARS, LocalTime, SECOND_MICROS};
 use crate::number::{split_digits, split_sign};
 
-/// Every zone's first change of clocks comes after 1800, and by 2040 each only repeats its rule.
+/// The period in which a zone's history is searched. Every zone's first transition is after 1800,
+/// and from 2040 on every zone only repeats its rule.
 const HISTORY_START: jiff::Timestamp = jiff::Timestamp::constant(-5_364_662_400, 0);
 const HISTORY_END: jiff::Timestamp = jiff::Timestamp::constant(2_208_988_800, 0);
 
-/// When summer time begins and ends under a POSIX rule that does not say.
+/// The start and the end of daylight saving time, for a POSIX rule that does not give them.
 const DEFAULT_SUMMER_DATES: &str = "M3.2.0,M11.1.0";
 const POSIX_HOURS_MAX: i32 = 167;
 
 #[derive(Clone, Debug)]
 pub struct Zone {
     rules: Rules,
-    /// Worked out when an abbreviation is first looked up.
+    /// The zone's periods, computed on first use.
     history: OnceLock<Arc<[Period]>>,
 }
 
@@ -36,7 +37,7 @@ enum Rules {
     Changing(TimeZone),
 }
 
-/// The time from one change of clocks to the next.
+/// The time from one change of a zone's offset to the next.
 #[derive(Debug)]
 struct Period {
     start: jiff::Timestamp,
@@ -101,7 +102,7 @@ impl Zone {
     pub fn offset_at(&self, at: Timestamp) -> i32 {
         match &self.rules {
             Rules::Fixed { offset, .. } => *offset,
-            Rules::Changing(rules) => rules.to_offset(within_database(at)).seconds(),
+            Rules::Changing(rules) => rules.to_offset(within_zone_database(at)).seconds(),
         }
     }
 
@@ -110,18 +111,18 @@ impl Zone {
         match &self.rules {
             Rules::Fixed { abbreviation, .. } => abbreviation.as_deref().unwrap_or("").to_owned(),
             Rules::Changing(rules) => {
-                rules.to_offset_info(within_database(at)).abbreviation().to_owned()
+                rules.to_offset_info(within_zone_database(at)).abbreviation().to_owned()
             }
         }
     }
 
-    /// What local clocks show at a finite time.
+    /// The local date and time at a finite instant.
     pub fn local_time(&self, at: Timestamp) -> LocalTime {
         LocalTime::from_micros(at.0 + i64::from(self.offset_at(at)) * SECOND_MICROS)
     }
 
-    /// When local clocks show `local`. A time that they skip is read with the offset from before
-    /// the change, and one that they show twice with the offset from after it.
+    /// Converts a local time to an instant. A time that a transition skips uses the offset from
+    /// before the transition. A time that occurs twice uses the offset from after it.
     pub fn instant(&self, local: LocalTime) -> Result<Timestamp> {
         if let Rules::Fixed { offset, .. } = self.rules {
             return local.at_offset(offset);
@@ -133,7 +134,7 @@ impl Zone {
         local.at_offset(if self.offset_at(later_reading) == after { after } else { before })
     }
 
-    /// Whether the zone has had only one offset, so that a time of day needs no date in it.
+    /// Whether the zone has only ever had one offset, so that a time of day in it needs no date.
     pub(crate) fn is_fixed(&self) -> bool {
         self.history().windows(2).all(|pair| pair[0].offset == pair[1].offset)
     }
@@ -167,8 +168,9 @@ impl Zone {
         self.history().iter().filter(|period| period.abbreviation.eq_ignore_ascii_case(name))
     }
 
-    /// What an abbreviation in lower case means to a session in this zone. The zone's own come
-    /// before the usual ones: `IST` is India's time in Kolkata, and Israel's elsewhere.
+    /// Looks up a lower-case abbreviation for a session in this zone. The zone's own abbreviations
+    /// take precedence over the default list: `IST` is India's time in Kolkata, and Israel's
+    /// elsewhere.
     pub(crate) fn abbreviation(&self, name: &str) -> Option<Abbreviation> {
         let historical = |zone| Abbreviation::Historical { zone, name: name.to_owned() };
         let mut meanings = self.periods_called(name).map(|it| (it.offset, it.is_summer));
@@ -185,8 +187,9 @@ impl Zone {
         })
     }
 
-    /// The zone in which to read a name that `AT TIME ZONE` was given by a session in this zone.
-    /// An abbreviation comes before a zone of the same name: `CET` has no summer time.
+    /// Resolves a zone name, such as the argument of `AT TIME ZONE`, for a session in this zone. An
+    /// abbreviation takes precedence over a zone of the same name, so `CET` has no daylight saving
+    /// time.
     pub fn resolve(&self, name: &str) -> Result<ZoneName> {
         match self.abbreviation(&name.to_ascii_lowercase()) {
             Some(abbreviation) => Ok(ZoneName::Abbreviation(abbreviation)),
@@ -195,7 +198,7 @@ impl Zone {
     }
 }
 
-/// What names the zone of a local time.
+/// A time zone as a user named it: either a whole zone or an abbreviation.
 #[derive(Clone, Debug)]
 pub enum ZoneName {
     Zone(Zone),
@@ -203,14 +206,14 @@ pub enum ZoneName {
 }
 
 impl ZoneName {
-    /// The seconds by which the clocks of that name are ahead of UTC at a finite time. A historical
-    /// abbreviation has the offset that it last had by then, or else the first that it ever had.
+    /// The offset in seconds ahead of UTC at a finite instant. A historical abbreviation uses the
+    /// last offset that it had by that instant, or else its first offset.
     pub fn offset_at(&self, at: Timestamp) -> i32 {
         match self {
             ZoneName::Zone(zone) => zone.offset_at(at),
             ZoneName::Abbreviation(Abbreviation::Fixed { offset, .. }) => *offset,
             ZoneName::Abbreviation(Abbreviation::Historical { zone, name }) => {
-                let instant = within_database(at);
+                let instant = within_zone_database(at);
                 let latest = zone.periods_called(name).filter(|it| it.start <= instant).last();
                 let period = latest.or_else(|| zone.periods_called(name).next());
                 period.map_or_else(|| zone.offset_at(at), |period| period.offset)
@@ -218,7 +221,7 @@ impl ZoneName {
         }
     }
 
-    /// When the clocks of that name show `local`.
+    /// Converts a local time in this zone to an instant.
     pub fn instant(&self, local: LocalTime) -> Result<Timestamp> {
         match self {
             ZoneName::Zone(zone) => zone.instant(local),
@@ -233,7 +236,7 @@ impl ZoneName {
         }
     }
 
-    /// The whole zone, for arithmetic that crosses its changes of clocks.
+    /// Converts this to a whole zone, for arithmetic that may cross a change of offset.
     pub fn into_zone(self) -> Zone {
         match self {
             ZoneName::Abbreviation(Abbreviation::Fixed { offset, .. }) => Zone::fixed(offset),
@@ -247,8 +250,9 @@ pub(crate) fn unknown_zone(name: &str) -> Error {
     Error::new(SqlState::INVALID_PARAMETER_VALUE, format!("time zone \"{name}\" not recognized"))
 }
 
-/// The zone database ends in the year 9999, but its rules repeat with the calendar.
-fn within_database(at: Timestamp) -> jiff::Timestamp {
+/// Maps an instant into the range that the zone database covers. The database ends in the year
+/// 9999, but its rules repeat with the calendar every 400 years.
+fn within_zone_database(at: Timestamp) -> jiff::Timestamp {
     const CYCLE_MICROS: i64 = DAYS_IN_400_YEARS * DAY_MICROS;
     let micros = if at.0 > 2 * CYCLE_MICROS { CYCLE_MICROS + at.0 % CYCLE_MICROS } else { at.0 };
     let unix_seconds = Timestamp(micros).unix_micros().div_euclid(SECOND_MICROS);

@@ -1,4 +1,5 @@
-//! Text forms against PostgreSQL 18's answers, and seeded properties of all the forms.
+//! Compares text forms with PostgreSQL 18's answers, and tests properties of all the forms on
+//! seeded random values.
 
 use fastrand::Rng;
 use wakeline_types::{Lsn, Timestamp};
@@ -85,7 +86,7 @@ fn names_are_quoted_only_when_they_must_be() {
     assert_eq!(quoted.join(" "), r#"id _a1 "user" "xmltable" "Id" "1a" "a""b" """#);
 }
 
-/// Most are lists, and all are small.
+/// A small random shape, which is usually a plain list.
 fn arbitrary_shape(rng: &mut Rng) -> Shape {
     let count = [1, 1, 1, 2, 3, 6][rng.usize(..6)];
     let dimension = |_| {
@@ -95,7 +96,7 @@ fn arbitrary_shape(rng: &mut Rng) -> Shape {
     Shape::new(&(0..count).map(dimension).collect::<Vec<_>>()).unwrap()
 }
 
-/// Values cluster near zero, so that equal and neighbouring ones turn up.
+/// A random value. Values cluster near zero, so that equal and neighbouring values are common.
 fn arbitrary(ty: Type, rng: &mut Rng) -> Value {
     let integer = rng.i64(..) >> rng.u32(0..64);
     let bytes: Vec<u8> = (0..rng.usize(0..4)).map(|_| rng.u8(0..4) * rng.u8(1..40)).collect();
@@ -230,7 +231,7 @@ fn noise_is_refused_without_a_panic() {
     }
 }
 
-/// The first was found by fuzzing.
+/// Each text has one field at its minimum, whose absolute value does not fit the field's type.
 #[test]
 fn an_interval_with_the_least_of_a_field_is_read_back() {
     let texts = [

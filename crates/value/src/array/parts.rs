@@ -5,7 +5,7 @@ use wakeline_types::{Error, Result};
 use super::{Array, Dimension, Shape, subscript_error};
 use crate::{Value, check_value_size};
 
-/// A slice's subscripts along one dimension. A bound that is left out is the array's own.
+/// The bounds of a slice along one dimension. A missing bound defaults to the array's own bound.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Bounds {
     pub lower: Option<i64>,
@@ -20,7 +20,8 @@ impl Bounds {
 }
 
 impl Array {
-    /// The element at `subscripts`, if there is one for each dimension and all are within bounds.
+    /// The element at `subscripts`. Returns `None` unless there is one subscript for each
+    /// dimension, and all of them are within bounds.
     pub fn element(&self, subscripts: &[i64]) -> Option<&Value> {
         let dimensions = self.shape().dimensions();
         if subscripts.len() != dimensions.len() {
@@ -36,7 +37,7 @@ impl Array {
         self.get(offset)
     }
 
-    /// The part of the array that lies within `bounds`, counted from 1.
+    /// The part of the array that lies within `bounds`. The lower bounds of the result are 1.
     pub fn slice(&self, bounds: &[Bounds]) -> Result<Array> {
         let dimensions = self.shape().dimensions();
         if bounds.len() > dimensions.len() {
@@ -89,8 +90,8 @@ impl Array {
         self.with_region(&region?, source)
     }
 
-    /// Fills `region` from the start of `source`. Only an array of one dimension can grow for that,
-    /// and it gets nulls in any gap.
+    /// Returns a copy in which `region` is filled with the first elements of `source`. Only a
+    /// one-dimensional array can grow to include the region, and any gap is filled with nulls.
     fn with_region(&self, region: &[Dimension], source: &[Value]) -> Result<Array> {
         let region_shape = Shape::new(region)?;
         let source = source.get(..region_shape.element_count());

@@ -8,10 +8,12 @@ use wakeline_types::{Error, Result, SqlState};
 
 pub const DIMENSIONS_MAX: usize = 6;
 
-/// The most elements that a shape may describe. The size limit of a value allows fewer.
+/// The maximum number of elements in a shape. In practice the size limit of a value is reached
+/// first.
 const ELEMENTS_MAX: usize = (1 << 27) - 1;
 
-/// The subscripts along one dimension. Each of them, and the one after the last, is an `integer`.
+/// The range of subscripts along one dimension. Every subscript must fit an `integer`, and so must
+/// the upper bound plus one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Dimension {
     lower: i32,
@@ -91,7 +93,7 @@ impl Shape {
         shape
     }
 
-    /// Whether the number of elements says all there is to know about the shape.
+    /// Whether the array is a plain list: empty, or one-dimensional with a lower bound of 1.
     pub fn is_list(&self) -> bool {
         self.count <= 1 && self.is_counted_from_one()
     }
@@ -104,7 +106,7 @@ impl Shape {
         &self.dimensions[..self.count.into()]
     }
 
-    /// The dimension that SQL calls `number`. The first is 1.
+    /// The dimension with the given `number`, counted from 1 as in SQL.
     pub fn dimension(&self, number: i64) -> Option<Dimension> {
         self.dimensions().get(usize::try_from(number - 1).ok()?).copied()
     }
@@ -119,8 +121,8 @@ impl Shape {
         lengths.reduce(|product, length| product * length).unwrap_or(0)
     }
 
-    /// How many sub-arrays, the whole included, begin at the element at `offset`. As many end just
-    /// before it.
+    /// The number of nested arrays, including the outermost, that begin at the element at `offset`.
+    /// The same number of arrays end just before that element.
     pub fn levels_beginning_at(&self, offset: usize) -> usize {
         let sizes = self.dimensions().iter().rev().scan(1, |size, dimension| {
             *size *= dimension.length();

@@ -6,8 +6,8 @@ use super::{Array, Dimension, Shape, check_dimension_count};
 use crate::value::{append, quote_element};
 use crate::{Style, Type, Value, check_value_size};
 
-/// Appends an array of `shape`. For each of `elements`, which is `None` if it is null, `write`
-/// appends the text form.
+/// Appends the text form of an array of `shape`. An element is `None` if it is null, and `write`
+/// appends the text of every other element.
 pub(crate) fn write<Element, Failure>(
     shape: &Shape,
     elements: impl Iterator<Item = Result<Option<Element>, Failure>>,
@@ -72,7 +72,7 @@ struct Parser<'a> {
     element_type: Type,
     style: &'a Style,
     elements: Vec<Value>,
-    /// What `elements` take so far.
+    /// The memory that `elements` use so far.
     memory_bytes: usize,
 }
 
@@ -82,10 +82,12 @@ impl Parser<'_> {
         Error::new(SqlState::INVALID_TEXT_REPRESENTATION, message).detail(detail)
     }
 
-    /// Skips white space, and then `wanted` if that comes next.
+    /// Skips white space, and consumes `wanted` if it comes next. Returns whether it did.
     fn eat(&mut self, wanted: char) -> bool {
         self.rest = self.rest.trim_start_matches(is_space);
-        self.rest.strip_prefix(wanted).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(wanted) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn next_character(&mut self) -> Result<char> {
@@ -124,8 +126,8 @@ impl Parser<'_> {
         }
     }
 
-    /// Reads from just after an opening brace up to its closing one. Returns the length of this
-    /// level, followed by those of the levels within it.
+    /// Reads from just after an opening brace through the matching closing brace. Returns the
+    /// length of this dimension, followed by the lengths of the dimensions inside it.
     fn level(&mut self, depth: usize) -> Result<Vec<usize>> {
         check_dimension_count(depth)?;
         if self.eat('}') {
@@ -146,7 +148,8 @@ impl Parser<'_> {
         Ok(lengths)
     }
 
-    /// Reads a sub-array and returns its lengths, or reads an element, which has none.
+    /// Reads a sub-array or an element. Returns the lengths of the sub-array's dimensions, or an
+    /// empty list for an element.
     fn member(&mut self, depth: usize) -> Result<Vec<usize>> {
         if self.eat('{') {
             return self.level(depth + 1);
@@ -174,7 +177,7 @@ impl Parser<'_> {
         }
     }
 
-    /// Reads an element that is not in quotes. It is `None` if it is null.
+    /// Reads an unquoted element. Returns `None` for `NULL`.
     fn bare(&mut self) -> Result<Option<String>> {
         let mut text = String::new();
         // White space at the end belongs to the element only if it is escaped.

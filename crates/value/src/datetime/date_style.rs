@@ -31,8 +31,9 @@ pub enum DateOrder {
 }
 
 impl DateStyle {
-    /// This style after the setting is given `text`, which may name a form, an order or both. The
-    /// word `default` stands for `reset`. Gives nothing if a word is unknown, or two conflict.
+    /// Returns this style after setting `DateStyle` to `text`, which may give a form, an order or
+    /// both. The word `default` stands for `reset`. Returns `None` if a word is unknown, or if two
+    /// words conflict.
     pub fn changed(self, text: &str, reset: DateStyle) -> Option<DateStyle> {
         let mut unnamed = self;
         let mut forms = Vec::new();
@@ -67,7 +68,7 @@ fn unanimous<T: Copy + PartialEq>(named: &[T], otherwise: T) -> Option<T> {
     named.iter().all(|each| *each == choice).then_some(choice)
 }
 
-/// As `SHOW` gives it, such as `ISO, MDY`.
+/// Formats the style as `SHOW` does, such as `ISO, MDY`.
 impl fmt::Display for DateStyle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let form = match self.form {

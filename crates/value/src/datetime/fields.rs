@@ -1,4 +1,4 @@
-//! The fields of a date and a time, as the numbers of a text fill them in.
+//! Assigns the numbers in a text to the fields of a date and a time.
 
 use super::tokens::{self, ClockReading, fraction_micros, split_integer};
 use super::words::{self, Word};
@@ -6,16 +6,16 @@ use super::{DateOrder, Fault};
 use crate::calendar::{DAY_MICROS, JULIAN_DAY_OF_2000, LocalTime};
 use crate::number::split_digits;
 
-/// The fields that have been given so far. None may be given twice.
+/// The fields that have been parsed so far. Setting a field twice is a syntax error.
 #[derive(Default)]
 pub(super) struct Fields {
     order: DateOrder,
     year: Option<Year>,
     month: Option<i32>,
     day: Option<i32>,
-    /// A year may be followed by one of its days, which then stands in `day`, in January.
+    /// Whether `day` is a day of the year, as in `2024.085`. The month is then set to January.
     day_is_of_year: bool,
-    /// Whether the month was a word of its own, so that a number beside it cannot be the month.
+    /// Whether the month was given by name as a separate token, so that no number can be the month.
     month_is_named: bool,
     pub clock: Option<ClockReading>,
     /// The fraction of a second, which any number may carry.
@@ -27,12 +27,12 @@ enum Year {
     /// One or two digits, which mean a year from 1970 to 2069.
     Short(i32),
     Full(i32),
-    /// Worked out from a Julian day. The year before 1 is 0.
+    /// A year computed from a Julian day. Year 0 is 1 BC.
     Astronomical(i64),
 }
 
-/// Fills in something that may be given only once.
-pub(super) fn give<T>(field: &mut Option<T>, value: T) -> Result<(), Fault> {
+/// Sets a field, and fails if it was already set.
+pub(super) fn set_once<T>(field: &mut Option<T>, value: T) -> Result<(), Fault> {
     match field.replace(value) {
         None => Ok(()),
         Some(_) => Err(Fault::Syntax),
@@ -56,16 +56,17 @@ impl Fields {
         self.year.is_some() || self.month.is_some() || self.day.is_some()
     }
 
-    /// Takes the name of a month. A number that was taken for the month was the day, as in `5 Mar`.
+    /// Sets the month from its name. If an earlier number was taken for the month, it becomes the
+    /// day, as in `5 Mar`.
     pub fn name_month(&mut self, month: i32) -> Result<(), Fault> {
         if !self.month_is_named && self.day.is_none() {
             self.day = self.month.take_if(|number| (1..=31).contains(number));
         }
         self.month_is_named = true;
-        give(&mut self.month, month)
+        set_once(&mut self.month, month)
     }
 
-    /// Takes a whole date whose parts are joined by punctuation, such as `25-mar-2024`.
+    /// Parses a whole date whose parts are joined by punctuation, such as `25-mar-2024`.
     pub fn joined_date(&mut self, text: &str) -> Result<(), Fault> {
         let mut month_is_named = false;
         for part in parts(text) {
@@ -75,7 +76,7 @@ impl Fields {
                     let Some(Word::Month(month)) = words::find(name) else {
                         return Err(Fault::Syntax);
                     };
-                    give(&mut self.month, month)?;
+                    set_once(&mut self.month, month)?;
                     month_is_named = true;
                 }
             }
@@ -86,7 +87,7 @@ impl Fields {
         if self.has_whole_date() && self.clock.is_none() { Ok(()) } else { Err(Fault::Syntax) }
     }
 
-    /// Takes a number that stands alone in a date or a timestamp.
+    /// Parses a number that is a separate token of a date or a timestamp.
     pub fn number(&mut self, text: &str) -> Result<(), Fault> {
         let (whole, fraction) = split_digits(text);
         let is_complete = self.has_part_of_date() && self.clock.is_some();
@@ -99,7 +100,8 @@ impl Fields {
         }
     }
 
-    /// Gives a number to the first field that is missing, in the order that the others suggest.
+    /// Assigns a number to a missing field. The choice depends on the fields that are already set,
+    /// the number's length and the date order.
     fn place_number(&mut self, text: &str, month_is_named: bool) -> Result<(), Fault> {
         let (number, fraction) = split_integer::<i32>(text)?;
         if fraction.len() == text.len() {
@@ -121,7 +123,8 @@ impl Fields {
             (None, None, None) if self.order == DateOrder::Dmy => self.day = Some(number),
             (_, None, None) | (None, None, Some(_)) => self.month = Some(number),
             (None, Some(_), None) if month_is_named && leads_as_year => self.year = Some(year),
-            // With the year first, `5 Mar 2024` has looked like the year 5 until now.
+            // In YMD order, the 5 of `5 Mar 2024` was taken for the year. The long number shows
+            // that it was the day.
             (Some(Year::Short(day)), Some(_), None) if month_is_named && is_long => {
                 self.day = Some(day);
                 self.year = Some(year);
@@ -134,7 +137,8 @@ impl Fields {
         Ok(())
     }
 
-    /// Takes `[YY]YYMMDD` if the date is still missing, and otherwise a clock without colons.
+    /// Parses digits without separators: `[YY]YYMMDD` if the date is still incomplete, and
+    /// otherwise a time.
     pub fn run_together(&mut self, text: &str) -> Result<(), Fault> {
         let is_date = text.len() >= 6 && text.bytes().all(|byte| byte.is_ascii_digit());
         if self.has_whole_date() || !is_date {
@@ -142,15 +146,15 @@ impl Fields {
         }
         let (year, month_and_day) = text.split_at(text.len() - 4);
         let (number, _) = split_integer(year)?;
-        give(
+        set_once(
             &mut self.year,
             if year.len() == 2 { Year::Short(number) } else { Year::Full(number) },
         )?;
-        give(&mut self.month, split_integer(&month_and_day[..2])?.0)?;
-        give(&mut self.day, split_integer(&month_and_day[2..])?.0)
+        set_once(&mut self.month, split_integer(&month_and_day[..2])?.0)?;
+        set_once(&mut self.day, split_integer(&month_and_day[2..])?.0)
     }
 
-    /// Takes `HHMM` or `HHMMSS`, with any fraction of a second.
+    /// Parses `HHMM` or `HHMMSS`, with an optional fraction of a second.
     pub fn run_together_clock(&mut self, text: &str) -> Result<(), Fault> {
         let (digits, fraction) = split_digits(text);
         if !fraction.is_empty() {
@@ -167,21 +171,21 @@ impl Fields {
             seconds: number % 100,
             micros: 0,
         };
-        give(&mut self.clock, reading)
+        set_once(&mut self.clock, reading)
     }
 
     pub fn set_clock(&mut self, reading: ClockReading) -> Result<(), Fault> {
         self.micros = reading.micros;
-        give(&mut self.clock, ClockReading { micros: 0, ..reading })
+        set_once(&mut self.clock, ClockReading { micros: 0, ..reading })
     }
 
-    /// Takes a Julian day, whose fraction is the time since midnight.
+    /// Sets the date from a Julian day. Its fraction, if any, sets the time since midnight.
     pub fn julian_day(&mut self, day: i32, fraction: &str) -> Result<(), Fault> {
         let micros = (i64::from(day) - JULIAN_DAY_OF_2000).checked_mul(DAY_MICROS);
         let date = LocalTime::from_micros(micros.ok_or(Fault::FieldOverflow)?);
-        give(&mut self.year, Year::Astronomical(date.year))?;
-        give(&mut self.month, date.month.into())?;
-        give(&mut self.day, date.day.into())?;
+        set_once(&mut self.year, Year::Astronomical(date.year))?;
+        set_once(&mut self.month, date.month.into())?;
+        set_once(&mut self.day, date.day.into())?;
         if fraction.is_empty() {
             return Ok(());
         }
@@ -195,7 +199,7 @@ impl Fields {
         })
     }
 
-    /// Checks the fields of the date. Gives its midnight, or nothing if a field is missing.
+    /// Validates the date, and returns its midnight. Returns `None` if a field is missing.
     pub fn date(&self, before_christ: bool) -> Result<Option<LocalTime>, Fault> {
         let year = self.year.map(|year| match year {
             Year::Astronomical(year) => Ok(year),
@@ -240,7 +244,8 @@ impl Fields {
     }
 }
 
-/// The runs of digits and of letters in a joined date. Any one character ends a run.
+/// Splits a joined date into runs of digits and runs of letters. The character after a run is
+/// always skipped as a separator.
 fn parts(text: &str) -> impl Iterator<Item = Result<&str, Fault>> {
     let mut rest = text;
     std::iter::from_fn(move || {

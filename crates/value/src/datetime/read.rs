@@ -3,14 +3,14 @@
 use wakeline_types::{Result, Timestamp};
 
 use super::Fault;
-use super::fields::{Fields, give};
+use super::fields::{Fields, set_once};
 use super::tokens::{self, ClockReading, Shape, Token, split_integer};
 use super::words::{self, Label, Special, Word};
 use crate::calendar::{DAY_MICROS, INFINITY, LocalTime, NEGATIVE_INFINITY};
 use crate::zone::{Abbreviation, ZoneName};
 use crate::{Style, Type, Zone};
 
-/// Reads a date or a timestamp. Only a `timestamptz` heeds the zone.
+/// Parses a date or a timestamp. A time zone in the text is used only for a `timestamptz`.
 pub(crate) fn parse(ty: Type, text: &str, style: &Style) -> Result<Timestamp> {
     let mut reader = Reader::new(style);
     let reading = reader.timestamp(&text.to_ascii_lowercase());
@@ -40,12 +40,13 @@ enum Reading {
     Local(LocalTime),
 }
 
-/// What the tokens so far have said. Nothing may be said twice.
+/// The state of parsing, with what the tokens so far have set. Setting anything twice is a syntax
+/// error.
 struct Reader<'a> {
     session_zone: &'a Zone,
     fields: Fields,
     zone: Option<ZoneName>,
-    /// What the next token must be.
+    /// A label such as `T` or `J`, which says what the next token must be.
     label: Option<Label>,
     special: Option<Special>,
     /// `AM` or `PM`.
@@ -148,7 +149,8 @@ impl Reader<'_> {
         Ok(reading.total_micros() as i64)
     }
 
-    /// The first compound is the date. A later one is a zone, or a clock and an offset.
+    /// Handles a [`Shape::Compound`] token. The first such token is the date. A later one is a
+    /// zone, or a time with an offset.
     fn compound_in_timestamp(&mut self, text: &str) -> Result<(), Fault> {
         match self.label.take() {
             Some(Label::JulianDay) => {
@@ -166,7 +168,7 @@ impl Reader<'_> {
         }
     }
 
-    /// Only a zone may come before a date that is joined by punctuation.
+    /// Parses a date that is joined by punctuation. Only a zone may precede such a date.
     fn joined_date(&mut self, text: &str) -> Result<(), Fault> {
         self.fields.joined_date(text)?;
         let has_other_words =
@@ -180,7 +182,8 @@ impl Reader<'_> {
         if has_other_words || has_other_zone { Err(Fault::Syntax) } else { Ok(()) }
     }
 
-    /// Takes the offset of a clock without colons, such as `140000-05`, and gives the clock.
+    /// Splits a token such as `140000-05`. Sets the zone from the offset, and returns the time
+    /// part.
     fn take_offset_from<'t>(&mut self, text: &'t str) -> Result<&'t str, Fault> {
         let sign = text.find('-').filter(|_| self.fields.clock.is_none()).ok_or(Fault::Syntax)?;
         self.offset(tokens::offset(&text[sign..])?)?;
@@ -196,12 +199,12 @@ impl Reader<'_> {
 
     fn offset(&mut self, offset: i32) -> Result<(), Fault> {
         let fixed = Abbreviation::Fixed { offset, is_summer: false };
-        give(&mut self.zone, ZoneName::Abbreviation(fixed))
+        set_once(&mut self.zone, ZoneName::Abbreviation(fixed))
     }
 
     fn zone_name(&mut self, name: &str) -> Result<(), Fault> {
         let zone = Zone::named(name).ok_or_else(|| Fault::UnknownZone(name.to_owned()))?;
-        give(&mut self.zone, ZoneName::Zone(zone))
+        set_once(&mut self.zone, ZoneName::Zone(zone))
     }
 
     fn labelled_number(&mut self, text: &str) -> Result<(), Fault> {
@@ -213,25 +216,26 @@ impl Reader<'_> {
         }
     }
 
-    /// Takes a word that names a zone, and gives any other word back.
+    /// If `text` is a keyword, returns it. Otherwise sets the zone that `text` names, and returns
+    /// `None`.
     fn zone_or_word(&mut self, text: &str) -> Result<Option<Word>, Fault> {
         if let Some(word) = words::find(text) {
             return Ok(Some(word));
         }
         let zone = self.session_zone.resolve(text).map_err(|_| Fault::Syntax)?;
-        give(&mut self.zone, zone).map(|()| None)
+        set_once(&mut self.zone, zone).map(|()| None)
     }
 
     fn word(&mut self, word: Word, text: &str) -> Result<(), Fault> {
         match word {
             Word::Month(month) => self.fields.name_month(month),
-            Word::Weekday => give(&mut self.weekday, word),
-            Word::Morning | Word::Afternoon => give(&mut self.half, word),
-            Word::BeforeChrist | Word::AnnoDomini => give(&mut self.era, word),
-            Word::SummerTime => give(&mut self.summer_time, word),
-            Word::Label(label) => give(&mut self.label, label),
+            Word::Weekday => set_once(&mut self.weekday, word),
+            Word::Morning | Word::Afternoon => set_once(&mut self.half, word),
+            Word::BeforeChrist | Word::AnnoDomini => set_once(&mut self.era, word),
+            Word::SummerTime => set_once(&mut self.summer_time, word),
+            Word::Label(label) => set_once(&mut self.label, label),
             Word::Special(special) => {
-                // It fills every field, so that no token can give another.
+                // Set every field, so that any other date or time token is a syntax error.
                 self.special = Some(special);
                 self.fields.julian_day(0, ".")?;
                 self.offset(0)
@@ -245,7 +249,7 @@ impl Reader<'_> {
         }
     }
 
-    /// `DST` can only qualify a fixed offset of standard time.
+    /// Applies `DST`, which is valid only together with a fixed standard-time offset.
     fn apply_summer_time(&mut self) -> Result<(), Fault> {
         match &mut self.zone {
             _ if self.summer_time.is_none() => {}
@@ -262,7 +266,7 @@ fn starts_with_digit(text: &str) -> bool {
     text.starts_with(|first: char| first.is_ascii_digit())
 }
 
-/// A day ends at 24:00:00, which is itself allowed.
+/// Checks that a time is within a day. 24:00:00 is allowed.
 fn within_day(reading: ClockReading) -> Result<ClockReading, Fault> {
     match reading.has_valid_fields() && reading.total_micros() <= DAY_MICROS.into() {
         true => Ok(reading),

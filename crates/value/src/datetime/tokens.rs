@@ -8,11 +8,11 @@ use crate::calendar::{HOUR_MICROS, MINUTE_MICROS, SECOND_MICROS};
 use crate::number::{split_digits, split_sign};
 
 const TOKENS_MAX: usize = 25;
-/// Of all the tokens together. What separates them does not count.
+/// The maximum total length of the tokens, not counting separators.
 const BYTES_MAX: usize = 256;
 const OFFSET_HOURS_MAX: i32 = 15;
 
-/// What a token looks like. What it means is decided later.
+/// The lexical class of a token. Its meaning is decided later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
     /// Digits with at most one point: `5`, `20240305`, `1.5`.
@@ -32,7 +32,7 @@ pub(crate) struct Token<'a> {
     pub text: Cow<'a, str>,
 }
 
-/// Cuts up a text that is in lower case. White space and stray punctuation only separate tokens.
+/// Splits a lower-case text into tokens. White space and stray punctuation act only as separators.
 pub(crate) fn split(text: &str) -> Result<Vec<Token<'_>>, Fault> {
     let mut tokens = Vec::with_capacity(4);
     let mut bytes = 0;
@@ -50,7 +50,7 @@ pub(crate) fn split(text: &str) -> Result<Vec<Token<'_>>, Fault> {
             _ => return Err(Fault::Syntax),
         };
         let (written, after) = rest.split_at(length);
-        // Only a sign can have white space after it within a token.
+        // The only white space within a token is after a leading sign. Remove it.
         let text: Cow<str> = match written.as_bytes().get(1).copied().is_some_and(is_space) {
             true => written.replace(|c| is_space(c as u8), "").into(),
             false => written.into(),
@@ -129,7 +129,7 @@ fn measure_signed(text: &str) -> Result<(Shape, usize), Fault> {
     }
 }
 
-/// Splits off an integer, which may have a sign. Where there is none, it counts as 0.
+/// Splits off a leading integer, which may have a sign. A missing integer counts as 0.
 pub(crate) fn split_integer<T: FromStr + Default>(text: &str) -> Result<(T, &str), Fault> {
     let (digits, rest) = split_digits(split_sign(text).1);
     if digits.is_empty() {
@@ -154,7 +154,7 @@ pub(crate) fn fraction_micros(text: &str) -> Result<i64, Fault> {
     Ok((fraction(text)? * 1e6).round_ties_even() as i64)
 }
 
-/// The numbers of a clock. In an interval, the hours may be many.
+/// The fields of a time such as `14:05:30.5`. In an interval, the hours may exceed 24.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct ClockReading {
     pub hours: i64,
@@ -189,7 +189,7 @@ impl ClockReading {
         }
     }
 
-    /// A minute may have a leap second.
+    /// Whether the minutes and the seconds are in range. Second 60 is allowed, as a leap second.
     pub(crate) fn has_valid_fields(self) -> bool {
         (0..60).contains(&self.minutes) && (0..=60).contains(&self.seconds)
     }

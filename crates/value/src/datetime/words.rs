@@ -29,7 +29,7 @@ pub(crate) enum Label {
     /// The `T` of ISO 8601.
     Time,
     JulianDay,
-    /// A unit such as `h`, which may count in an interval but labels nothing in a date.
+    /// A unit such as `h`. It is a known word, but is valid only in an interval.
     Unit,
 }
 
@@ -67,7 +67,7 @@ pub(crate) fn find(word: &str) -> Option<Word> {
     })
 }
 
-/// A name may be given in full, or by its first three letters.
+/// The index of `word` in `names`. A name may be given in full, or by its first three letters.
 fn place_among(names: &[&str], word: &str) -> Option<usize> {
     let is_meant =
         |name: &&str| word.eq_ignore_ascii_case(name) || word.eq_ignore_ascii_case(&name[..3]);

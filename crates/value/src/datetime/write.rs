@@ -9,7 +9,7 @@ use crate::calendar::{DAY_MICROS, LocalTime, MONTHS, SECOND_MICROS, WEEKDAYS, is
 use crate::value::append;
 use crate::{Style, Type};
 
-/// Microseconds as `HH:MM:SS`, with only the decimals that they need.
+/// Formats microseconds as `HH:MM:SS`, with a fraction that has no trailing zeros.
 pub(crate) struct Clock(pub u64);
 
 impl fmt::Display for Clock {
@@ -49,7 +49,7 @@ pub(crate) fn write(ty: Type, at: Timestamp, style: &Style, out: &mut Vec<u8>) {
             append(out, format_args!("{first:02}-{second:02}-{year:04}"));
         }
         DateForm::Postgres => {
-            // Days are counted from a Saturday.
+            // Day 0 is 1 January 2000, which was a Saturday.
             let weekday = &WEEKDAYS[(wall.div_euclid(DAY_MICROS) + 6).rem_euclid(7) as usize][..3];
             let month = &MONTHS[month as usize - 1][..3];
             match day_is_first {

@@ -1,4 +1,4 @@
-//! The text inside binary forms, which is in the client's encoding as all other text is.
+//! Converts the text inside binary forms. Like all other text, it is sent in the client's encoding.
 
 use std::borrow::Cow;
 
@@ -27,10 +27,11 @@ impl TextEncoding {
         })
     }
 
-    /// The same binary form, with its text in UTF-8.
+    /// Converts the text in a client's binary form to UTF-8.
     #[inline]
     pub fn decode_binary(self, ty: Type, bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
-        // No record is accepted in binary, and its bytes could nest others without limit.
+        // Leave records unconverted. The parser refuses them anyway, and they could be nested
+        // without limit.
         if self.is_utf8() || ty.element().unwrap_or(ty) == Type::Record {
             return Ok(Cow::Borrowed(bytes));
         }
@@ -42,7 +43,8 @@ impl TextEncoding {
     }
 }
 
-/// Whatever is malformed is copied as it is, so that the parser of the type can say what is wrong.
+/// Copies a binary value to `out`, converting its text. Malformed input is copied unchanged, so
+/// that the type's parser can report the error.
 fn convert_value(ty: Type, mut rest: &[u8], out: &mut Vec<u8>, convert: Convert) -> Result<()> {
     use Type::{Bpchar, Json, Jsonb, Name, Record, Text, Unknown, Varchar};
     match (ty, ty.element()) {
@@ -69,7 +71,8 @@ fn convert_value(ty: Type, mut rest: &[u8], out: &mut Vec<u8>, convert: Convert)
     Ok(())
 }
 
-/// Converts a value that follows its length. Returns false if `rest` does not begin with one.
+/// Converts one length-prefixed element of an array or a record. Returns false if `rest` does not
+/// begin with one.
 fn convert_member(ty: Type, rest: &mut &[u8], out: &mut Vec<u8>, convert: Convert) -> Result<bool> {
     const NULL: u32 = u32::MAX;
     let Some((length, after)) = rest.split_first_chunk() else { return Ok(false) };

@@ -1,7 +1,8 @@
 //! The tables of the single-byte encodings.
 //!
-//! They come from `encoding_rs`, which follows the web's standard. That differs from PostgreSQL in
-//! a few bytes, so each table is read from the library once, and those bytes are corrected.
+//! The tables come from `encoding_rs`, which follows the WHATWG standard. That standard differs
+//! from PostgreSQL in a few bytes, so each table is read from the library once, and those bytes are
+//! corrected.
 
 use std::ops::RangeInclusive;
 use std::sync::OnceLock;
@@ -9,7 +10,8 @@ use std::sync::OnceLock;
 use super::TextEncoding;
 use super::names::{ENCODINGS, Repertoire};
 
-/// The bytes, and the characters of the same numbers, that ISO 8859 keeps for control codes.
+/// The range that ISO 8859 reserves for control codes. Each byte maps to the character with the
+/// same number.
 const CONTROLS: RangeInclusive<u8> = 0x80..=0x9f;
 
 pub(super) struct CodePage {
@@ -50,18 +52,22 @@ impl CodePage {
 }
 
 fn character_of(repertoire: &Repertoire, byte: u8) -> Option<char> {
-    let on_the_web = |table: &'static encoding_rs::Encoding| {
+    let whatwg_character = |table: &'static encoding_rs::Encoding| {
         table.decode_without_bom_handling_and_without_replacement(&[byte])?.chars().next()
     };
     match *repertoire {
-        // The web reads Latin-1 and Latin-5 as the Windows pages that put letters among these.
+        // WHATWG treats Latin-1 and Latin-5 as Windows code pages, which have letters in this
+        // range.
         Repertoire::Iso8859(_) if CONTROLS.contains(&byte) => Some(char::from(byte)),
-        Repertoire::Iso8859(table) => on_the_web(table),
+        Repertoire::Iso8859(table) => whatwg_character(table),
         Repertoire::Vendor(table, corrections) => {
             match corrections.iter().find(|(corrected, _)| *corrected == byte) {
                 Some((_, character)) => *character,
-                // The web fills the gaps of these pages with control codes.
-                None => on_the_web(table).filter(|found| byte.is_ascii() || !found.is_control()),
+                // WHATWG maps the unassigned bytes of these code pages to control codes, but
+                // PostgreSQL refuses them.
+                None => {
+                    whatwg_character(table).filter(|found| byte.is_ascii() || !found.is_control())
+                }
             }
         }
         Repertoire::Unicode | Repertoire::Unsupported => None,

@@ -13,11 +13,12 @@ pub(super) struct Known {
 
 pub(super) enum Repertoire {
     Unicode,
-    /// A part of ISO 8859, whose letters are those of this table.
+    /// A part of ISO 8859. Its printable characters come from this table.
     Iso8859(&'static web::Encoding),
-    /// Another single-byte table, with the bytes that mean something else in PostgreSQL.
+    /// Any other single-byte encoding: its table, and the bytes that PostgreSQL maps differently.
     Vendor(&'static web::Encoding, &'static [(u8, Option<char>)]),
-    /// A multibyte encoding. The library's tables of these differ from PostgreSQL's, where it has any.
+    /// A multibyte encoding. `encoding_rs` either lacks it, or has a table that differs from
+    /// PostgreSQL's.
     Unsupported,
 }
 

@@ -5,19 +5,19 @@ use crate::calendar::DAY_MICROS;
 use crate::datetime::Fault;
 use crate::number::{split_digits, split_sign};
 
-/// A float holds every whole number up to this one exactly.
+/// The largest number accepted. A float represents every integer up to it exactly.
 const NUMBER_MAX: f64 = 1e15;
 
-/// How the date or the time of a duration is written.
+/// The syntax of one half of a duration: the date before the `T`, or the time after it.
 struct Half {
     /// The letters that follow numbers, as in `1Y2M`.
     designators: &'static [(char, Unit)],
     /// The units of numbers that have no letters, as in `0001-02-03`.
     units: [Unit; 3],
     separator: char,
-    /// How many digits those numbers have if they are run together.
+    /// The number of digits in ISO 8601's basic format, which has no separators.
     basic_digits: usize,
-    /// What a fraction after those digits is a fraction of.
+    /// The unit of a fraction that follows the basic format.
     basic_fraction: Unit,
 }
 
@@ -66,7 +66,7 @@ impl Half {
         Ok(())
     }
 
-    /// Reads numbers whose units follow from their places. The later ones may be left out.
+    /// Parses numbers whose units are given by their positions. Trailing numbers may be left out.
     fn read_positional(&self, text: &str, sum: &mut Sum) -> Result<(), Fault> {
         let (Quantity { whole, fraction }, after) = split_number(text)?;
         if after.is_empty() && split_digits(split_sign(text).1).0.len() == self.basic_digits {

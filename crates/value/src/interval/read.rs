@@ -12,7 +12,7 @@ use crate::{IntervalForm, Type};
 const SECOND_UNITS: &[Unit] = &[Unit::SECOND, Unit::MILLISECOND, Unit::MICROSECOND];
 
 impl Interval {
-    /// Reads any text form. `form` matters only to what a leading minus sign covers.
+    /// Parses any text form. `form` only decides which fields a leading minus sign applies to.
     pub fn parse(text: &str, form: IntervalForm) -> Result<Interval> {
         let lower = text.to_ascii_lowercase();
         if split_sign(lower.trim_ascii()).1 == "infinity" {
@@ -26,7 +26,8 @@ impl Interval {
     }
 }
 
-/// The tokens are read from the last, so that a quantity's unit is known when it is reached.
+/// Parses the tokens from last to first, so that each quantity's unit is known before the quantity
+/// is reached.
 fn read(tokens: &[Token], form: IntervalForm) -> Result<Sum, Fault> {
     let is_signed = |token: &Token| token.text.starts_with(['+', '-']);
     let mut reader = Reader {
@@ -66,16 +67,18 @@ fn read(tokens: &[Token], form: IntervalForm) -> Result<Sum, Fault> {
 
 struct Reader {
     sum: Sum,
-    /// No unit may be given twice.
+    /// The units seen so far. Giving a unit twice is a syntax error.
     units_given: Vec<Unit>,
-    /// The unit of the next quantity. A bare number is days before a time, and seconds at the end.
+    /// The unit of the next quantity. A number without a unit means days if it precedes a time, and
+    /// seconds if it is last.
     unit: Option<Unit>,
-    /// In the SQL standard, a minus sign in front covers every field if no other has a sign.
+    /// Whether a leading minus sign applies to every field. The SQL standard says so if no other
+    /// field has a sign.
     all_negative: bool,
 }
 
 impl Reader {
-    fn give(&mut self, units: &[Unit]) -> Result<(), Fault> {
+    fn mark_units_seen(&mut self, units: &[Unit]) -> Result<(), Fault> {
         if units.iter().any(|unit| self.units_given.contains(unit)) {
             return Err(Fault::Syntax);
         }
@@ -83,17 +86,18 @@ impl Reader {
         Ok(())
     }
 
-    /// As in PostgreSQL, a clock replaces the time that a fraction after it has spilt.
+    /// Handles a time such as `04:05`. As in PostgreSQL, it overwrites any microseconds that came
+    /// from a fraction later in the text.
     fn clock(&mut self, reading: ClockReading, negative: bool) -> Result<(), Fault> {
         let sign = if negative || self.all_negative { -1 } else { 1 };
         let micros = sign * reading.total_micros();
         self.sum.micros = micros.try_into().map_err(|_| Fault::FieldOverflow)?;
         self.unit = Some(Unit::DAY);
-        self.give(&[Unit::HOUR, Unit::MINUTE])?;
-        self.give(SECOND_UNITS)
+        self.mark_units_seen(&[Unit::HOUR, Unit::MINUTE])?;
+        self.mark_units_seen(SECOND_UNITS)
     }
 
-    /// Takes a decimal number, or the SQL standard's `years-months`.
+    /// Parses a decimal number, or the SQL standard's `years-months`.
     fn quantity(&mut self, text: &str) -> Result<(), Fault> {
         let (whole, rest) = split_integer::<i64>(text)?;
         let sign = if text.starts_with('-') { -1 } else { 1 };
@@ -116,13 +120,13 @@ impl Reader {
             self.unit = Some(Unit::DAY);
         }
         match unit == Unit::SECOND && quantity.fraction != 0.0 {
-            true => self.give(SECOND_UNITS),
-            false => self.give(&[unit]),
+            true => self.mark_units_seen(SECOND_UNITS),
+            false => self.mark_units_seen(&[unit]),
         }
     }
 }
 
-/// Only the first ten letters of a unit count.
+/// Looks up a unit. As in PostgreSQL, only its first ten letters are compared.
 fn unit(word: &str) -> Option<Unit> {
     Some(match word.get(..10).unwrap_or(word) {
         "us" | "usec" | "usecs" | "usecond" | "useconds" | "microsecon" => Unit::MICROSECOND,

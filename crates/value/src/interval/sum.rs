@@ -6,7 +6,7 @@ use crate::datetime::Fault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Unit {
-    /// A unit of so many microseconds.
+    /// A unit that is this many microseconds long.
     Micros(i64),
     Days(i32),
     Month,
@@ -24,7 +24,8 @@ impl Unit {
     pub const YEAR: Unit = Unit::Years(1);
 }
 
-/// A number in two parts of the same sign, so that the whole one stays exact.
+/// A number split into a whole part and a fraction of the same sign, so that the whole part stays
+/// exact.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Quantity {
     pub whole: i64,
@@ -46,7 +47,8 @@ pub(super) struct Sum {
 }
 
 impl Sum {
-    /// The fraction of a year is rounded to months. Other fractions spill into smaller units.
+    /// Adds a quantity. A fraction of a year is rounded to months, and other fractions carry into
+    /// smaller units.
     pub fn add(&mut self, Quantity { whole, fraction }: Quantity, unit: Unit) -> Result<(), Fault> {
         match unit {
             Unit::Micros(size) => {
@@ -74,7 +76,7 @@ impl Sum {
         self.add_micros(days.fract() * DAY_MICROS as f64)
     }
 
-    /// Exactly half a microsecond is dropped.
+    /// Adds microseconds, rounded to the nearest. An exact half rounds towards zero.
     fn add_micros(&mut self, micros: f64) -> Result<(), Fault> {
         let rounded = if micros.fract().abs() > 0.5 { micros.round() } else { micros.trunc() };
         increase(&mut self.micros, rounded as i64, 1)

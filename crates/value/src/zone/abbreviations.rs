@@ -1,4 +1,4 @@
-//! The abbreviations of time zones that PostgreSQL knows by default, and what it takes them for.
+//! The time zone abbreviations that PostgreSQL knows by default, and their meanings.
 
 use self::Definition::{Place, Standard, Summer};
 
@@ -8,7 +8,7 @@ pub(super) enum Definition {
     Standard(i32),
     /// Daylight saving time, this many seconds ahead of UTC.
     Summer(i32),
-    /// The offset has changed over the years, and is the one that this zone had.
+    /// The offset has changed over the years, so it is looked up in the history of this zone.
     Place(&'static str),
 }
 
