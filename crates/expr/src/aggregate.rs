@@ -1,4 +1,4 @@
-//! Aggregate functions, and the state that one keeps for a group.
+//! Aggregate functions, and the state that each keeps for a group.
 
 use std::cmp::Ordering;
 use std::collections::HashSet;
@@ -17,12 +17,12 @@ pub enum Aggregate {
     Count,
     Sum,
     Average,
-    /// Keeps the value that compares so with all others.
+    /// `min` (with `Less`) or `max` (with `Greater`). It also serves `bool_and` and `bool_or`.
     Extreme(Ordering),
     Join,
-    /// This and those below keep their inputs, nulls too.
+    /// This aggregate and the ones below keep all of their inputs, including nulls.
     Array,
-    /// Makes each input array a row of an array that has one dimension more.
+    /// Makes each input array a row of an array with one more dimension.
     NestedArray,
     JsonArray,
     JsonObject,
@@ -56,7 +56,7 @@ pub static AGGREGATES: LazyLock<FunctionTable<Aggregate>> = LazyLock::new(|| Fun
     ("json_object_agg(any, any) -> json; jsonb_object_agg(any, any) -> jsonb", Aggregate::JsonObject),
 ]]));
 
-/// One aggregate of one group.
+/// The running state of one aggregate for one group.
 #[derive(Clone)]
 pub struct Accumulator {
     function: &'static Function<Aggregate>,
@@ -75,10 +75,10 @@ struct Seen {
 #[derive(Clone)]
 enum State {
     Empty,
-    /// No count of rows that can be reached overflows it.
+    /// A sum of 64-bit integers. No attainable number of rows can overflow it.
     IntegerSum(i128),
     Joined(String),
-    /// The arguments so far, and the memory that they take.
+    /// The arguments so far, and the bytes of memory that they use.
     Kept(Vec<Value>, usize),
     Value(Value),
 }
@@ -88,7 +88,7 @@ impl Accumulator {
         Accumulator { function, count: 0, state: State::Empty, seen: distinct.then(Box::default) }
     }
 
-    /// Takes the arguments for one row. For most aggregates, a row whose first is null does not count.
+    /// Adds one row's arguments. Most aggregates ignore a row whose first argument is null.
     pub fn add(&mut self, arguments: &[Value]) -> Result<()> {
         let input = arguments.first().unwrap_or(&Value::Void);
         let keeps = matches!(
@@ -98,8 +98,11 @@ impl Accumulator {
                 | Aggregate::JsonArray
                 | Aggregate::JsonObject
         );
-        if input.is_null() && !keeps
-            || self.seen.as_mut().is_some_and(|seen| !seen.insert(arguments))
+        if input.is_null() && !keeps {
+            return Ok(());
+        }
+        if let Some(seen) = &mut self.seen
+            && !seen.insert(arguments)
         {
             return Ok(());
         }
@@ -166,14 +169,18 @@ impl Accumulator {
 }
 
 impl Seen {
-    /// Whether these arguments are new.
+    /// Records the arguments, and returns whether they had not been seen before.
     fn insert(&mut self, arguments: &[Value]) -> bool {
         const ENTRY_BYTES: usize = 48;
         let mut key = Vec::new();
-        arguments.iter().for_each(|argument| key::encode_nullable(argument, &mut key));
+        for argument in arguments {
+            key::encode_nullable(argument, &mut key);
+        }
         let bytes = ENTRY_BYTES + key.len();
         let new = self.keys.insert(key.into());
-        self.bytes += if new { bytes } else { 0 };
+        if new {
+            self.bytes += bytes;
+        }
         new
     }
 }
@@ -181,7 +188,7 @@ impl Seen {
 fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type, style: &Style) -> Result<Value> {
     let text = match aggregate {
         Aggregate::JsonArray => {
-            json::enclose("[", kept.iter().map(|item| json::spell(item, style)), ", ", "]")
+            json::enclose("[", kept.iter().map(|item| json::to_json(item, style)), ", ", "]")
         }
         Aggregate::JsonObject => json::enclose("{ ", json::pairs(&kept, style), ", ", " }"),
         Aggregate::NestedArray => return Array::accumulate(&kept).map(Value::Array),

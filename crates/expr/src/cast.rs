@@ -8,12 +8,12 @@ use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, ch
 use crate::functions::{self, narrow_float};
 use crate::{Expr, ExprKind};
 
-/// How clearly a conversion was asked for. Each allows all that the ones before it do.
+/// The context of a cast. Each context allows every cast that the earlier ones allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Coercion {
-    /// To fit an operator or a function.
+    /// A cast to the parameter type of an operator or a function.
     Implicit,
-    /// To fit a column.
+    /// A cast to the type of a column, on assignment.
     Assignment,
     Explicit,
 }
@@ -56,8 +56,8 @@ pub fn can_cast(from: Type, to: Type, coercion: Coercion) -> bool {
 }
 
 impl Expr {
-    /// Converts to type `to`. A literal of unknown type is read now, so that a bad one is an error
-    /// even if no row needs it.
+    /// Converts to type `to`. A literal of unknown type is parsed now, so that an invalid literal
+    /// is an error even if no row evaluates it.
     pub fn cast(self, to: Type, coercion: Coercion, style: &Style) -> Result<Expr> {
         if !can_cast(self.ty, to, coercion) {
             let message = format!("cannot cast type {} to {to}", self.ty);
@@ -76,7 +76,8 @@ impl Expr {
             (Type::Unknown, _, Some(literal)) if !to.is_looked_up() => {
                 ExprKind::Constant(convert(literal.clone(), Type::Unknown, to, style)?)
             }
-            // These change no value, so a column stays a column that the planner can recognise.
+            // These casts change no value, so they add no node. The planner can then still
+            // recognise a column.
             (Type::Int2, Type::Int4 | Type::Int8, _)
             | (Type::Int4, Type::Int8, _)
             | (Type::Name | Type::Varchar, Type::Text, _)
@@ -86,12 +87,13 @@ impl Expr {
         Ok(Expr { kind, ty: to })
     }
 
-    /// Holds the value to a length or a precision.
+    /// Applies a type modifier, such as a length or a precision, to the value.
     pub fn fitted(self, typmod: Typmod, coercion: Coercion) -> Expr {
         if typmod.is_none() {
             return self;
         }
-        let (ty, typmod) = (self.ty, Expr::constant(i64::from(typmod.0), Type::Int4));
+        let ty = self.ty;
+        let typmod = Expr::constant(i64::from(typmod.0), Type::Int4);
         let explicit = Expr::constant(coercion == Coercion::Explicit, Type::Bool);
         functions::form("fit", vec![self, typmod, explicit], ty)
     }
@@ -137,7 +139,7 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
         (Value::Int(number), Type::Float4) => Ok(Value::Float4(number as f32)),
         (Value::Float(float), Type::Float4) => narrow_float(float),
         (Value::Numeric(numeric), Type::Float4) => Value::parse(to, &numeric.to_string(), style),
-        // A `real` promises six digits.
+        // Round to the six digits that a `real` guarantees.
         (Value::Float4(float), Type::Numeric) => {
             Numeric::from_float(format!("{float:.5e}").parse().unwrap_or(f64::NAN)).map(Value::from)
         }
@@ -145,7 +147,7 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
         (Value::Int(number), Type::Bool) => Ok((number != 0).into()),
         (Value::Int(number), Type::Numeric) => Ok(Numeric::from(i128::from(number)).into()),
         (Value::Int(number), Type::Float8) => Ok((number as f64).into()),
-        // Between 32-bit types of different sign, the bits are kept.
+        // A cast between signed and unsigned 32-bit types keeps the bits.
         (Value::Int(number), Type::Oid | Type::Xid) if from != Type::Int8 => {
             integer((number as u32).into())
         }

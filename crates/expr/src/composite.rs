@@ -1,4 +1,4 @@
-//! Constructors for the forms of expression that make arrays and rows, or compare them.
+//! Constructors for the expressions that build or compare arrays and rows.
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::array::Array;
@@ -13,7 +13,7 @@ use crate::{Coercion, Comparison, Expr, ExprKind, resolve_operator, unify};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Quantifier {
     pub all: bool,
-    /// Its input row is the left operand and the element.
+    /// The test of one element. Its input row holds the left operand and the element.
     pub test: Expr,
 }
 
@@ -24,7 +24,7 @@ fn array_of(element: Type) -> Result<Type> {
     })
 }
 
-/// The value of `ARRAY[rows]`, where the rows are arrays. A null counts as an empty one.
+/// The value of `ARRAY[rows]`, where the rows are arrays. A null row counts as an empty array.
 pub(crate) fn nested_array(rows: &[Value]) -> Result<Value> {
     let empty = Array::empty();
     let rows = rows.iter().map(|row| if row.is_null() { Ok(&empty) } else { row.as_array() });
@@ -41,8 +41,9 @@ impl Expr {
         }
     }
 
-    /// `ARRAY[items]`. A cast directly around it says the type of its `element`. If the items are
-    /// arrays themselves, the result has one dimension more than they have.
+    /// Builds `ARRAY[items]`. `element` is the element type, if a cast directly around the
+    /// constructor gives it. If the items are arrays themselves, the result has one more dimension
+    /// than they have.
     pub fn array(mut items: Vec<Expr>, element: Option<Type>, style: &Style) -> Result<Expr> {
         let is_nested = items.iter().any(|item| item.ty.element().is_some());
         let item_type = match element {
@@ -83,7 +84,8 @@ impl Expr {
             Type::Unknown => self.cast(element, Coercion::Implicit, style)?,
             _ => self,
         };
-        // As an `IN` list, it is searched by bisection and can use a key.
+        // Turn `= ANY` or `<> ALL` of a constant array into an `IN` list, which uses a binary
+        // search and can use an index.
         if let (("=", false) | ("<>", true), Some(Value::Array(items))) =
             ((symbol, all), array.as_constant())
             && !items.is_empty()
@@ -123,7 +125,8 @@ impl Expr {
         if comparison != Comparison::Equal {
             return Ok(row_test(self, comparison, other));
         }
-        // Plain equalities can use a key.
+        // Expand the comparison into an equality for each field, so that the planner can use an
+        // index.
         let pairs = self.operands().iter().cloned().zip(other.operands().iter().cloned());
         let equalities = pairs.map(|(a, b)| a.compare(comparison, b, style));
         Ok(Expr::boolean(ExprKind::And(equalities.collect::<Result<_>>()?)))
@@ -142,7 +145,7 @@ fn row_test(a: Expr, comparison: Comparison, b: Expr) -> Expr {
     form("compare_rows", vec![a, b, Expr::constant(comparison.symbol(), Type::Text)], Type::Bool)
 }
 
-/// Converts the fields of rows so that those in one place have one type.
+/// Casts the fields of the rows so that the fields in each position have the same type.
 pub(crate) fn align_rows(rows: &mut [&mut Expr], style: &Style) -> Result<()> {
     let width = rows[0].operands().len();
     if rows.iter().any(|row| row.operands().len() != width) {

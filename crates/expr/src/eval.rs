@@ -11,12 +11,12 @@ use crate::{Expr, ExprKind, ExternalId, Nested, PureFunction, Quantifier, Signat
 pub trait Environment {
     fn style(&self) -> &Style;
 
-    /// Whose interrupts a long computation must heed.
+    /// The backend whose interrupts a long computation must check.
     fn backend(&self) -> &Backend;
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value>;
 
-    /// The value of a type that [`is_looked_up`](Type::is_looked_up), for a name or a number.
+    /// Converts a name or a number to a value of a type that [`is_looked_up`](Type::is_looked_up).
     fn look_up(&self, ty: Type, text: &str) -> Result<Value> {
         Value::parse(ty, text, self.style())
     }
@@ -26,11 +26,12 @@ pub trait Environment {
     }
 }
 
-/// The most that the functions of one row may make, whether or not it is kept. Each value has a
-/// limit of its own, but a row can have very many.
-const MADE_BYTES_MAX: usize = 1 << 30;
+/// The limit on the total size of the values that are created for one row, including intermediate
+/// results. Each value also has its own limit, but a row can have very many values.
+const ROW_BYTES_MAX: usize = 1 << 30;
 
-/// A larger result is computed for each row rather than kept in the plan.
+/// A constant result that is larger than this is computed for each row, rather than kept in the
+/// plan.
 const FOLDED_BYTES_MAX: usize = 2048;
 
 type Arguments = SmallVec<[Value; 3]>;
@@ -38,10 +39,11 @@ type Arguments = SmallVec<[Value; 3]>;
 impl Expr {
     #[inline]
     pub fn eval(&self, row: &[Value], environment: &mut dyn Environment) -> Result<Value> {
-        Evaluator { row, subject: &Value::Null, made_bytes: &mut 0, environment }.eval(self)
+        Evaluator { row, subject: &Value::Null, allocated_bytes: &mut 0, environment }.eval(self)
     }
 
-    /// Replaces `values` with those of `exprs`. Together they are held to the limit of one.
+    /// Replaces `values` with the values of `exprs`. The expressions share the memory limit of one
+    /// row.
     #[inline]
     pub fn eval_all(
         exprs: &[Expr],
@@ -50,7 +52,7 @@ impl Expr {
         values: &mut Vec<Value>,
     ) -> Result<()> {
         let mut evaluator =
-            Evaluator { row, subject: &Value::Null, made_bytes: &mut 0, environment };
+            Evaluator { row, subject: &Value::Null, allocated_bytes: &mut 0, environment };
         values.clear();
         for expr in exprs {
             values.push(evaluator.eval(expr)?);
@@ -64,10 +66,12 @@ impl Expr {
         Ok(matches!(self.eval(row, environment)?, Value::Bool(true)))
     }
 
-    /// Computes now whatever depends on constants alone. A part that fails on its data is left as
-    /// it is, since no row may ever reach it.
+    /// Evaluates the parts of the tree that depend only on constants. A part that raises a data
+    /// exception is left unchanged, because it may never be evaluated for any row.
     pub fn fold(&mut self, environment: &mut dyn Environment) -> Result<()> {
-        self.operands_mut().iter_mut().try_for_each(|operand| operand.fold(environment))?;
+        for operand in self.operands_mut() {
+            operand.fold(environment)?;
+        }
         let operands = self.operands();
         if operands.is_empty()
             || matches!(self.kind, ExprKind::External(..) | ExprKind::Subquery(..))
@@ -91,7 +95,7 @@ const DATA_EXCEPTION_CLASS: &str = "22";
 struct Evaluator<'a> {
     row: &'a [Value],
     subject: &'a Value,
-    made_bytes: &'a mut usize,
+    allocated_bytes: &'a mut usize,
     environment: &'a mut dyn Environment,
 }
 
@@ -113,10 +117,11 @@ impl Evaluator<'_> {
             ExprKind::Cast(operand, to) if to.is_looked_up() => self.look_up(operand, *to),
             ExprKind::Cast(operand, to) => {
                 let value = self.eval(operand)?;
-                self.made(cast::convert(value, operand.ty, *to, self.environment.style())?)
+                self.count_memory(cast::convert(value, operand.ty, *to, self.environment.style())?)
             }
             ExprKind::Compare(comparison, pair) => {
-                let (a, b) = (self.eval(&pair[0])?, self.eval(&pair[1])?);
+                let a = self.eval(&pair[0])?;
+                let b = self.eval(&pair[1])?;
                 let known = !a.is_null() && !b.is_null();
                 Ok(known.then(|| comparison.holds(a.compare(&b))).into())
             }
@@ -151,7 +156,7 @@ impl Evaluator<'_> {
                 Evaluator {
                     row: self.row,
                     subject,
-                    made_bytes: self.made_bytes,
+                    allocated_bytes: self.allocated_bytes,
                     environment: self.environment,
                 }
                 .eval(&pair[1])
@@ -162,42 +167,45 @@ impl Evaluator<'_> {
     fn call(&mut self, function: &PureFunction, operands: &[Expr]) -> Result<Value> {
         let signature = &function.signature;
         let Some(arguments) = self.arguments(signature, operands)? else { return Ok(Value::Null) };
-        let (style, backend) = (self.environment.style(), self.environment.backend());
-        self.made((function.body)(&arguments, &Call { signature, style, backend })?)
+        let style = self.environment.style();
+        let backend = self.environment.backend();
+        self.count_memory((function.body)(&arguments, &Call { signature, style, backend })?)
     }
 
     fn subquery(&mut self, query: &Nested, operands: &[Expr]) -> Result<Value> {
         let values = operands.iter().map(|operand| self.eval(operand));
         let values: Arguments = values.collect::<Result<_>>()?;
         let answer = self.environment.subquery(query, &values)?;
-        self.made(answer)
+        self.count_memory(answer)
     }
 
     fn look_up(&mut self, operand: &Expr, to: Type) -> Result<Value> {
         let from = if operand.ty.category() == Category::Number { Type::Oid } else { Type::Text };
-        let (value, style) = (self.eval(operand)?, self.environment.style());
+        let value = self.eval(operand)?;
+        let style = self.environment.style();
         match cast::convert(value, operand.ty, from, style)? {
             Value::Null => Ok(Value::Null),
             value => self.environment.look_up(to, &value.to_text(style)),
         }
     }
 
-    /// Counts a new value against the limit. Those that can be large can be slow to make, too.
+    /// Counts a new value against the row's memory limit. A value that allocates can also be slow
+    /// to compute, so this checks for interrupts too.
     #[inline]
-    fn made(&mut self, value: Value) -> Result<Value> {
+    fn count_memory(&mut self, value: Value) -> Result<Value> {
         if value.memory_bytes() > size_of::<Value>() {
             self.environment.backend().check()?;
-            *self.made_bytes += value.memory_bytes();
-            if *self.made_bytes > MADE_BYTES_MAX {
+            *self.allocated_bytes += value.memory_bytes();
+            if *self.allocated_bytes > ROW_BYTES_MAX {
                 let message =
-                    format!("computing one row takes more than {} MB", MADE_BYTES_MAX >> 20);
+                    format!("computing one row takes more than {} MB", ROW_BYTES_MAX >> 20);
                 return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
             }
         }
         Ok(value)
     }
 
-    /// Nothing, if a null argument makes the call's result null.
+    /// Evaluates a call's arguments. Returns `None` if a null argument makes the result null.
     #[inline]
     fn arguments(&mut self, signature: &Signature, operands: &[Expr]) -> Result<Option<Arguments>> {
         let mut arguments = Arguments::new();
@@ -214,7 +222,8 @@ impl Evaluator<'_> {
         }
     }
 
-    /// `AND` or `OR`: one operand that is `decisive` settles it, whatever nulls there are.
+    /// Evaluates `AND` (where `decisive` is false) or `OR` (where it is true). One operand that
+    /// equals `decisive` decides the result, even if other operands are null.
     fn connective(&mut self, operands: &[Expr], decisive: bool) -> Result<Value> {
         let mut outcome = Some(!decisive);
         for operand in operands {
@@ -228,7 +237,8 @@ impl Evaluator<'_> {
     }
 
     fn quantified(&mut self, [left, array]: &[Expr; 2], quantifier: &Quantifier) -> Result<Value> {
-        let (left, array) = (self.eval(left)?, self.eval(array)?);
+        let left = self.eval(left)?;
+        let array = self.eval(array)?;
         let Value::Array(elements) = array else { return Ok(Value::Null) };
         let mut outcome = Value::Bool(quantifier.all);
         for element in elements.iter() {

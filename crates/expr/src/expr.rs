@@ -1,4 +1,4 @@
-//! The tree.
+//! The expression tree.
 
 use std::cmp::Ordering;
 use std::sync::{Arc, OnceLock};
@@ -19,9 +19,9 @@ pub enum ExprKind {
     Constant(Value),
     /// A parameter of a statement that is being prepared. It has no value yet.
     Parameter(WantedType),
-    /// The nth parameter in a plan that is kept. Each run puts its value there.
+    /// The nth parameter in a cached plan. Each execution substitutes its value.
     Argument(usize),
-    /// A place in the input row.
+    /// The value at this index of the input row.
     Column(usize),
     /// The result of a query's nth aggregate. Planning makes it a column.
     Aggregate(usize),
@@ -31,7 +31,7 @@ pub enum ExprKind {
     Window(usize),
     /// A value from the current row of an enclosing query.
     Outer(Bindings, usize),
-    /// What a query answers, given the values that it needs from the input row.
+    /// A subquery, with the values that it needs from the input row.
     Subquery(Nested, Vec<Expr>),
     Call(&'static PureFunction, Vec<Expr>),
     /// A function that the [`Environment`](crate::Environment) runs.
@@ -48,22 +48,24 @@ pub enum ExprKind {
     In(Box<Expr>, Vec<Value>),
     /// `ANY` or `ALL`, with its left operand and its array.
     Quantified(Box<[Expr; 2]>, Box<Quantifier>),
-    /// Conditions and their results by turns, and then the result if none holds.
+    /// Alternating conditions and results, followed by the result if no condition holds.
     Case(Vec<Expr>),
     Coalesce(Vec<Expr>),
-    /// `GREATEST` or `LEAST`: the operand that compares so with all others.
+    /// `GREATEST` (with `Greater`) or `LEAST` (with `Less`).
     Extreme(Ordering, Vec<Expr>),
     Field(Box<Expr>, usize),
-    /// Evaluates the first expression once, and then the second with it as the subject.
+    /// Evaluates the first expression once, and then the second, in which `Subject` stands for the
+    /// first's value.
     With(Box<[Expr; 2]>),
     /// The value that the nearest enclosing `With` computed.
     Subject,
 }
 
-/// Where the first conversion of a parameter of unknown type notes what it was wanted as.
+/// The inferred type of a parameter whose type was not declared. The first cast of the parameter
+/// sets it.
 pub type WantedType = Arc<OnceLock<Type>>;
 
-/// Names a function to the environment that offered it.
+/// Identifies a function to the [`Environment`](crate::Environment) that provides it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ExternalId(pub usize);
 
@@ -175,19 +177,25 @@ impl Expr {
         test(&self.kind) || self.operands().iter().any(|operand| operand.any(test))
     }
 
-    /// Offers each node to `replace`, from the top down. What it replaces is not searched further.
+    /// Calls `replace` on each node, from the top down. The search does not descend into a node
+    /// that has been replaced.
     pub fn rewrite(
         &mut self,
         replace: &mut impl FnMut(&ExprKind) -> Result<Option<ExprKind>>,
     ) -> Result<()> {
         match replace(&self.kind)? {
             Some(kind) => self.kind = kind,
-            None => self.operands_mut().iter_mut().try_for_each(|each| each.rewrite(replace))?,
+            None => {
+                for operand in self.operands_mut() {
+                    operand.rewrite(replace)?;
+                }
+            }
         }
         Ok(())
     }
 
-    /// Whether two evaluations in one statement may differ, or have effects.
+    /// Whether the expression can have side effects, or give different results within one
+    /// statement.
     pub fn is_volatile(&self) -> bool {
         self.any(&mut |kind| match kind {
             ExprKind::External(_, signature, _) => signature.volatility == Volatility::Volatile,
@@ -195,7 +203,7 @@ impl Expr {
         })
     }
 
-    /// Whether it has one value for all the rows of one run of its query.
+    /// Whether the expression has the same value for every row of one execution of its query.
     pub fn is_invariant(&self) -> bool {
         use ExprKind::{Aggregate, Column, SetElement, Window};
         !self.is_volatile()

@@ -1,14 +1,15 @@
 //! Bound expressions: how they are typed, and how they are evaluated.
 //!
-//! An [`Expr`] is built through constructors that apply SQL's typing rules, so a tree that exists
-//! is well typed. Names are gone by then: a column is a place in the input row, and a function is
-//! an entry of a [`FunctionTable`], chosen by [`resolve`].
+//! An [`Expr`] is built through constructors that apply SQL's typing rules, so every tree is well
+//! typed. Names have already been resolved: a column is an index into the input row, and a function
+//! is an entry of a [`FunctionTable`], chosen by [`resolve`].
 //!
 //! Invariants:
-//! - The functions here are pure: they see their arguments and the time zone, nothing else. Those
-//!   that need a session are reached through the [`Environment`].
+//! - The functions in this crate are pure: they depend only on their arguments and on the session's
+//!   style, such as its time zone. Functions that need a session are called through the
+//!   [`Environment`].
 //! - A result is within the range of its type, or the evaluation fails.
-//! - Trees are walked by recursion, so whoever builds them bounds their depth.
+//! - Trees are walked recursively, so the code that builds a tree must limit its depth.
 //!
 //! This crate takes no locks.
 

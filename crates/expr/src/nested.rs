@@ -1,4 +1,4 @@
-//! What ties an expression to the queries around it and within it.
+//! The links between an expression and its enclosing queries and subqueries.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -6,24 +6,31 @@ use std::rc::Rc;
 
 use wakeline_value::Value;
 
-/// The values that a query takes from the current row of an enclosing one. Whoever runs the inner
-/// query sets them first. Copies share them.
+/// The values that a subquery takes from the current row of an enclosing query. They must be set
+/// before the subquery runs. Clones share the same values.
 #[derive(Clone, Debug, Default)]
-pub struct Bindings(Rc<(RefCell<Vec<Value>>, Cell<u64>)>);
+pub struct Bindings(Rc<SharedValues>);
+
+#[derive(Debug, Default)]
+struct SharedValues {
+    values: RefCell<Vec<Value>>,
+    version: Cell<u64>,
+}
 
 impl Bindings {
     pub fn set(&self, values: Vec<Value>) {
-        self.0.0.replace(values);
-        self.0.1.update(|version| version + 1);
+        self.0.values.replace(values);
+        self.0.version.update(|version| version + 1);
     }
 
     pub fn get(&self, place: usize) -> Option<Value> {
-        self.0.0.borrow().get(place).cloned()
+        self.0.values.borrow().get(place).cloned()
     }
 
-    /// Grows each time the values are set, which tells a kept result that it is stale.
+    /// A counter that increases each time the values are set, so that a cached result can be
+    /// recognised as stale.
     pub fn version(&self) -> u64 {
-        self.0.1.get()
+        self.0.version.get()
     }
 }
 

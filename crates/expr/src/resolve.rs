@@ -7,39 +7,40 @@ use crate::signature::instantiate;
 use crate::typing::common_type;
 use crate::{Coercion, Expr, ExprKind, FUNCTIONS, Signature, can_cast};
 
-/// An argument as it was written. Named ones follow those without a name.
+/// An argument as it was written. Named arguments follow positional ones.
 pub struct Argument {
     pub name: Option<String>,
     pub value: Expr,
 }
 
-/// One way to read a call.
-struct Reading<T> {
+/// An overload that a call could refer to.
+struct Candidate<T> {
     function: T,
     signature: &'static Signature,
-    /// For each argument, its parameter's place and type.
+    /// For each argument, the index and the type of its parameter.
     targets: Vec<(usize, Type)>,
     /// What `anyelement` stands for.
     element: Type,
 }
 
-/// Picks one of `overloads`. Returns it with its arguments: converted, in order, and with defaults.
+/// Chooses one of `overloads`. Returns it with its arguments, which are cast to the parameters'
+/// types, put in order and completed with defaults.
 pub fn resolve<T>(
     name: &str,
     overloads: impl Iterator<Item = (T, &'static Signature)>,
     arguments: Vec<Argument>,
     style: &Style,
 ) -> Result<(T, Vec<Expr>)> {
-    let mut readings = best_readings(overloads, &arguments);
-    if readings.len() == 1 {
-        return readings.remove(0).apply(arguments, style);
+    let mut candidates = best_candidates(overloads, &arguments);
+    if candidates.len() == 1 {
+        return candidates.remove(0).apply(arguments, style);
     }
     let written = arguments.iter().map(|argument| match &argument.name {
         Some(name) => format!("{name} => {}", argument.value.ty),
         None => argument.value.ty.to_string(),
     });
     let call = format!("function {name}({})", written.collect::<Vec<_>>().join(", "));
-    Err(match readings.len() {
+    Err(match candidates.len() {
         0 => Error::new(SqlState::UNDEFINED_FUNCTION, format!("{call} does not exist"))
             .hint("Check the name, or cast the arguments to the types that the function takes."),
         _ => Error::new(SqlState::AMBIGUOUS_FUNCTION, format!("{call} is not unique"))
@@ -53,7 +54,7 @@ pub fn resolve_operator(symbol: &str, operands: Vec<Expr>, style: &Style) -> Res
     let arguments: Vec<_> =
         operands.into_iter().map(|value| Argument { name: None, value }).collect();
     let overloads = || FUNCTIONS.overloads(symbol).map(|(_, each)| (each, &each.signature));
-    // An operand of unknown type is first taken to be of the other's.
+    // First try treating an operand of unknown type as having the other operand's type.
     let alike = match types[..] {
         [Type::Unknown, known] | [known, Type::Unknown] => overloads().find(|(_, signature)| {
             let known = known.element().map_or(known, |_| Type::AnyArray);
@@ -61,14 +62,14 @@ pub fn resolve_operator(symbol: &str, operands: Vec<Expr>, style: &Style) -> Res
         }),
         _ => None,
     };
-    let mut readings = match alike {
-        Some(_) => best_readings(alike.into_iter(), &arguments),
-        None => best_readings(overloads(), &arguments),
+    let mut candidates = match alike {
+        Some(_) => best_candidates(alike.into_iter(), &arguments),
+        None => best_candidates(overloads(), &arguments),
     };
-    match readings.len() {
+    match candidates.len() {
         0 => Err(no_such_operator(symbol, &types)),
         1 => {
-            let (function, operands) = readings.remove(0).apply(arguments, style)?;
+            let (function, operands) = candidates.remove(0).apply(arguments, style)?;
             let ty = function.signature.result_for(&operands);
             Ok(Expr { kind: ExprKind::Call(function, operands), ty })
         }
@@ -98,26 +99,26 @@ fn is_preferred(ty: Type) -> bool {
     matches!(ty, Bool | Float8 | Oid | Text | Timestamptz | Interval)
 }
 
-/// The readings that fit, less those that another beats.
-fn best_readings<T>(
+/// The overloads that fit the arguments best. The call is ambiguous if there are several.
+fn best_candidates<T>(
     overloads: impl Iterator<Item = (T, &'static Signature)>,
     arguments: &[Argument],
-) -> Vec<Reading<T>> {
-    let mut readings: Vec<_> = overloads
+) -> Vec<Candidate<T>> {
+    let mut candidates: Vec<_> = overloads
         .filter_map(|(function, signature)| {
             let targets = match_up(signature, arguments)?;
             let element = element_type(arguments, &targets)?;
             instantiate(signature.result, element)?;
-            Some(Reading { function, signature, targets, element })
+            Some(Candidate { function, signature, targets, element })
         })
         .collect();
     let mut keep_best = |merit: &dyn Fn(Type, Type) -> bool| {
-        let score = |reading: &Reading<T>| {
-            let pairs = arguments.iter().zip(&reading.targets);
+        let score = |candidate: &Candidate<T>| {
+            let pairs = arguments.iter().zip(&candidate.targets);
             pairs.filter(|(given, (_, wanted))| merit(given.value.ty, *wanted)).count()
         };
-        let best = readings.iter().map(score).max();
-        readings.retain(|reading| Some(score(reading)) == best);
+        let best = candidates.iter().map(score).max();
+        candidates.retain(|candidate| Some(score(candidate)) == best);
     };
     keep_best(&|given, wanted| given == wanted);
     keep_best(&|given, wanted| {
@@ -125,24 +126,26 @@ fn best_readings<T>(
     });
     keep_best(&|given, wanted| given == Type::Unknown && wanted.category() == Category::String);
 
-    // An unknown literal may be any type of a category, but cannot choose between categories.
-    let categories_agree = readings.windows(2).all(|pair| {
+    // An unknown literal can take the preferred type of a category, but only if all the candidates
+    // agree on that category.
+    let categories_agree = candidates.windows(2).all(|pair| {
         let targets = pair[0].targets.iter().zip(&pair[1].targets);
         targets.zip(arguments).all(|((a, b), argument)| {
             argument.value.ty != Type::Unknown || a.1.category() == b.1.category()
         })
     });
-    let prefers = |reading: &Reading<T>| {
-        let mut pairs = arguments.iter().zip(&reading.targets);
+    let prefers = |candidate: &Candidate<T>| {
+        let mut pairs = arguments.iter().zip(&candidate.targets);
         pairs.all(|(given, (_, wanted))| given.value.ty != Type::Unknown || is_preferred(*wanted))
     };
-    if categories_agree && readings.iter().any(prefers) {
-        readings.retain(prefers);
+    if categories_agree && candidates.iter().any(prefers) {
+        candidates.retain(prefers);
     }
-    readings
+    candidates
 }
 
-/// Gives each argument its parameter, if all fit and no parameter is left without a value.
+/// Matches each argument to a parameter. Returns `None` if an argument does not fit, or if a
+/// parameter without a default gets no argument.
 fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize, Type)>> {
     let parameters = &signature.parameters;
     let mut targets: Vec<(usize, Type)> = Vec::with_capacity(arguments.len());
@@ -168,7 +171,7 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
     required.all(|(place, _)| is_given(&targets, place)).then_some(targets)
 }
 
-/// The one type to which the `anyelement` arguments and the elements of the `anyarray` ones convert.
+/// The common type of the `anyelement` arguments and of the elements of the `anyarray` arguments.
 fn element_type(arguments: &[Argument], targets: &[(usize, Type)]) -> Option<Type> {
     let given = arguments.iter().zip(targets).filter_map(|(argument, target)| match target.1 {
         Type::AnyElement => Some(argument.value.ty),
@@ -178,7 +181,7 @@ fn element_type(arguments: &[Argument], targets: &[(usize, Type)]) -> Option<Typ
     common_type(given).ok()
 }
 
-impl<T> Reading<T> {
+impl<T> Candidate<T> {
     fn apply(self, arguments: Vec<Argument>, style: &Style) -> Result<(T, Vec<Expr>)> {
         let defaults = self.signature.parameters.iter();
         let mut operands: Vec<_> =

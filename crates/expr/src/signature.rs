@@ -21,7 +21,7 @@ pub(crate) struct Parameter {
     pub default: Option<Value>,
 }
 
-/// What a function or an operator takes and gives. It is written as one line:
+/// The parameters and the result of a function or an operator. A signature is declared as one line:
 ///
 /// ```text
 /// repeat(text, int4) -> text
@@ -35,24 +35,26 @@ pub struct Signature {
     /// The type of the arguments that may follow the parameters, in any number.
     pub(crate) variadic: Option<Type>,
     pub result: Type,
-    /// What its column is called in `FROM`, if not after the function.
+    /// The name of the result's column in `FROM`, if it is not the function's name.
     pub result_name: Option<&'static str>,
     /// The fields of the result, if it is a record.
     pub fields: Vec<(&'static str, Type)>,
     pub returns_set: bool,
     pub volatility: Volatility,
-    /// Without this, a null argument gives null, or no rows, and the function is not called.
+    /// Whether the function is called with null arguments. If not, a null argument makes the result
+    /// null, or an empty set.
     takes_nulls: bool,
 }
 
 impl Signature {
-    /// Whether the function is called with these arguments.
+    /// Whether the function should be called with these arguments, given that some may be null.
     #[inline]
     pub fn accepts(&self, arguments: &[Value]) -> bool {
         self.takes_nulls || !arguments.iter().any(Value::is_null)
     }
 
-    /// The type of the result for these operands. `anyelement` and `anyarray` take theirs from them.
+    /// The type of the result for these operands. A result of `anyelement` or `anyarray` takes its
+    /// type from the operands.
     pub fn result_for(&self, operands: &[Expr]) -> Type {
         let element = self.parameters.iter().zip(operands).find_map(|(parameter, operand)| {
             match parameter.ty {
@@ -166,7 +168,7 @@ impl<Body: Copy> FunctionTable<Body> {
         table
     }
 
-    /// The functions called `name`, each with its place in [`all`](Self::all).
+    /// The functions called `name`, each with its index in [`all`](Self::all).
     pub fn overloads(&self, name: &str) -> impl Iterator<Item = (usize, &Function<Body>)> {
         self.by_name.get(name).into_iter().flatten().map(|place| (*place, &self.functions[*place]))
     }

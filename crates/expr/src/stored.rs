@@ -1,7 +1,8 @@
 //! Expressions kept in the catalog for readers that have no SQL parser.
 //!
-//! The form is a flat list in postfix order, so however deep the expression, its JSON is not.
-//! Functions are named by their parameters' types, and constants are text, so it outlasts a release.
+//! An expression is stored as a flat list in postfix order, so its JSON stays shallow however deep
+//! the expression is. A function is identified by its name and parameter types, and constants are
+//! stored as text, so the form stays valid across releases.
 
 use std::cmp::Ordering;
 
@@ -14,7 +15,8 @@ use crate::{
     Comparison, Environment, Expr, ExprKind, ExternalId, FUNCTIONS, PureFunction, Quantifier,
 };
 
-/// It is evaluated by recursion, on threads with less stack than a statement has.
+/// The limit on the depth of a stored expression. It is evaluated recursively, on threads with less
+/// stack than those that run statements.
 const DEPTH_MAX: usize = 200;
 
 /// An expression of a row's columns, constants and pure functions.
@@ -39,7 +41,7 @@ enum Operation {
     And,
     Or,
     In(Vec<Option<String>>),
-    /// These take the test of one element as a third operand.
+    /// `Any` and `All` take the test of one element as a third operand.
     Any,
     All,
     Case,
@@ -76,7 +78,7 @@ fn flatten(expr: &Expr, depth: usize, steps: &mut Vec<Step>) -> Result<()> {
     })?;
     let mut operands: Vec<&Expr> = expr.operands().iter().collect();
     let operation = match &expr.kind {
-        ExprKind::Constant(value) => Operation::Constant(spell(value)),
+        ExprKind::Constant(value) => Operation::Constant(to_stored_text(value)),
         ExprKind::Column(place) => Operation::Column(*place),
         ExprKind::Call(function, _) => {
             Operation::Call(function.signature.name.to_owned(), parameter_types(function))
@@ -88,7 +90,7 @@ fn flatten(expr: &Expr, depth: usize, steps: &mut Vec<Step>) -> Result<()> {
         ExprKind::Not(_) => Operation::Not,
         ExprKind::And(_) => Operation::And,
         ExprKind::Or(_) => Operation::Or,
-        ExprKind::In(_, members) => Operation::In(members.iter().map(spell).collect()),
+        ExprKind::In(_, members) => Operation::In(members.iter().map(to_stored_text).collect()),
         ExprKind::Quantified(_, quantifier) => {
             operands.push(&quantifier.test);
             if quantifier.all { Operation::All } else { Operation::Any }
@@ -101,7 +103,9 @@ fn flatten(expr: &Expr, depth: usize, steps: &mut Vec<Step>) -> Result<()> {
         ExprKind::Subject => Operation::Subject,
         _ => return Err(needs_session()),
     };
-    operands.iter().try_for_each(|operand| flatten(operand, depth, steps))?;
+    for operand in &operands {
+        flatten(operand, depth, steps)?;
+    }
     steps.push(Step(operation, expr.ty, operands.len()));
     Ok(())
 }
@@ -151,7 +155,7 @@ fn parameter_types(function: &PureFunction) -> Vec<Type> {
     signature.parameters.iter().map(|parameter| parameter.ty).chain(signature.variadic).collect()
 }
 
-fn spell(value: &Value) -> Option<String> {
+fn to_stored_text(value: &Value) -> Option<String> {
     (!value.is_null()).then(|| value.to_text(&Style::default()))
 }
 
@@ -171,7 +175,7 @@ fn needs_session() -> Error {
     Error::unsupported("a stored expression that needs more than a row")
 }
 
-/// All the environment that a stored expression needs.
+/// An [`Environment`] without a session, which is all that a stored expression needs.
 pub struct Detached<'a> {
     pub style: &'a Style,
     pub backend: &'a Backend,

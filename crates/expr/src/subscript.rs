@@ -7,7 +7,7 @@ use wakeline_value::{Style, Type, Value};
 use crate::functions::form;
 use crate::{Coercion, Expr, can_cast};
 
-/// What stands between one pair of square brackets.
+/// One subscript: the contents of a pair of square brackets.
 #[derive(Clone, Debug)]
 pub enum Subscript<E> {
     Index(E),
@@ -43,8 +43,8 @@ enum PartKind {
 }
 
 impl Part {
-    /// The part of `whole` that a run of subscripts names. They apply together, so `a[1][2]` is
-    /// not the same as `(a[1])[2]`.
+    /// The part of `whole` that a sequence of subscripts selects. The subscripts apply together, so
+    /// `a[1][2]` is not the same as `(a[1])[2]`.
     pub fn of(whole: Expr, subscripts: Vec<Subscript<Expr>>, style: &Style) -> Result<Part> {
         if whole.ty == Type::Jsonb {
             let steps = subscripts.into_iter().map(|subscript| json_step(subscript, style));
@@ -65,7 +65,7 @@ impl Part {
         for subscript in subscripts {
             match subscript {
                 Subscript::Slice(lower, upper) => operands.extend([bound(lower)?, bound(upper)?]),
-                // Beside a slice, `[n]` stands for `[1:n]`.
+                // If any subscript is a slice, `[n]` means `[1:n]`.
                 Subscript::Index(upper) if is_slice => {
                     operands.extend([Expr::constant(1_i64, Type::Int4), bound(Some(upper))?]);
                 }
@@ -88,7 +88,8 @@ impl Part {
         form(name, self.operands, self.ty)
     }
 
-    /// The whole value, with `new` in place of the part. The caller has made `new` of its type.
+    /// The whole value, with `new` in place of the part. The caller must have cast `new` to the
+    /// part's type.
     pub fn replaced_by(mut self, new: Expr) -> Expr {
         let name = match self.kind {
             PartKind::Element => "with_element",
@@ -101,7 +102,8 @@ impl Part {
     }
 }
 
-/// A subscript of a `jsonb` is text or an integer. Either can name a member or an element.
+/// Casts a subscript of a `jsonb` to text or to an integer. Either type can select an object's
+/// member or an array's element.
 fn json_step(subscript: Subscript<Expr>, style: &Style) -> Result<Expr> {
     let Subscript::Index(step) = subscript else {
         return Err(mismatch("jsonb subscript does not support slices".into()));

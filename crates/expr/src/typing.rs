@@ -1,4 +1,5 @@
-//! Constructors for the forms of expression that SQL types by rules of their own.
+//! Constructors for the expressions that have their own typing rules in SQL, such as `CASE` and
+//! `IN`.
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Category, Style, Type, Value};
@@ -8,15 +9,16 @@ use crate::composite::align_rows;
 use crate::resolve::no_such_operator;
 use crate::{Coercion, Comparison, Expr, ExprKind, can_cast};
 
-/// Whether two types are of one family, outside of which they have no common type.
+/// Whether two types are in the same family. Types from different families have no common type.
 fn are_related(a: Type, b: Type) -> bool {
     let stands_alone = |ty| matches!(ty, Type::Char | Type::Inet);
     let category = |ty: Type| ty.as_array().category();
     a == b || category(a) == category(b) && !stands_alone(a) && !stands_alone(b)
 }
 
-/// The type that all of `types` convert to, or the first two that have none. Of two types that
-/// convert to each other, as `varchar` and `char` do, the one that comes first wins.
+/// The type to which all of `types` can be cast implicitly. On failure, returns the first two types
+/// that have no common type. If two types can be cast to each other, as `varchar` and `char` can,
+/// the earlier one wins.
 pub(crate) fn common_type(types: impl IntoIterator<Item = Type>) -> Result<Type, [Type; 2]> {
     let converts = |from, to| can_cast(from, to, Coercion::Implicit);
     let mut known = types.into_iter().filter(|ty| *ty != Type::Unknown);
@@ -74,7 +76,8 @@ fn operand_type(a: Type, b: Type) -> Option<Type> {
         (Varchar, Bpchar) | (Bpchar, Varchar) => Bpchar,
         _ if a != b && is_string(a) && is_string(b) => Text,
         _ => match common_type([a, b]).ok()? {
-            // A `real` would round the other operand.
+            // Compare in `double precision`, because a cast to `real` would round the other
+            // operand.
             Float4 if a != b => Float8,
             ty if ty.is_oid_alias() => Oid,
             ty => ty,
@@ -99,8 +102,8 @@ fn comparable(comparison: Comparison, a: Expr, b: Expr, style: &Style) -> Result
     Ok(Box::new([a.cast(ty, Coercion::Implicit, style)?, b.cast(ty, Coercion::Implicit, style)?]))
 }
 
-/// Gives the members of an `IN` list that do not read the row their common type with the operand,
-/// if there are several of them and such a type exists.
+/// Casts the members of an `IN` list that do not depend on the row to their common type with the
+/// operand. This does nothing unless there are several such members and they have a common type.
 fn unify_members(operand: Type, list: &mut [Expr], style: &Style) -> Result<()> {
     use ExprKind::{Aggregate, Column, Window};
     let reads_row = |member: &Expr| {
@@ -111,7 +114,8 @@ fn unify_members(operand: Type, list: &mut [Expr], style: &Style) -> Result<()> 
     let Some(ty) = common_type(types).ok().filter(|_| fixed.len() > 1) else { return Ok(()) };
     for member in &mut fixed {
         **member = match member.as_constant() {
-            // A constant stays a constant, so that the list can be searched by bisection.
+            // A constant is converted now and stays a constant, so that the list can use a binary
+            // search.
             Some(value) if !ty.is_looked_up() => {
                 Expr::constant(convert(value.clone(), member.ty, ty, style)?, ty)
             }
@@ -122,7 +126,8 @@ fn unify_members(operand: Type, list: &mut [Expr], style: &Style) -> Result<()> 
 }
 
 impl Expr {
-    /// Checks that this can be the argument of `construct`, such as `WHERE`, which takes a `ty`.
+    /// Casts this to `ty`, as the argument of a `construct` such as `WHERE`. Fails if there is no
+    /// assignment cast.
     pub fn argument_of(self, construct: &str, ty: Type, style: &Style) -> Result<Expr> {
         if !can_cast(self.ty, ty, Coercion::Assignment) {
             let message =
@@ -132,7 +137,7 @@ impl Expr {
         self.cast(ty, Coercion::Assignment, style)
     }
 
-    /// Makes a literal that nothing has given a type into text.
+    /// Gives the type `text` to a literal whose type is still unknown.
     pub fn settled(self) -> Expr {
         Expr { ty: if self.ty == Type::Unknown { Type::Text } else { self.ty }, ..self }
     }
@@ -157,7 +162,7 @@ impl Expr {
         if negated { Expr::boolean(ExprKind::Not(Box::new(self))) } else { self }
     }
 
-    /// Builds an expression that mentions this one many times but evaluates it once.
+    /// Builds an expression that may refer to this one many times, but evaluates it only once.
     pub fn shared(self, build: impl FnOnce(&Expr) -> Result<Expr>) -> Result<Expr> {
         use ExprKind::{Argument, Column, Constant, Parameter, Subject};
         if matches!(self.kind, Constant(_) | Parameter(_) | Argument(_) | Column(_) | Subject) {
@@ -167,7 +172,7 @@ impl Expr {
         Ok(Expr { ty: body.ty, kind: ExprKind::With(Box::new([self, body])) })
     }
 
-    /// `self IN (list)`. A list of literals is searched by bisection.
+    /// Builds `self IN (list)`. A list of literals uses a binary search.
     pub fn member_of(self, mut list: Vec<Expr>, style: &Style) -> Result<Expr> {
         if self.is_row() && list.iter().all(Expr::is_row) {
             return self.member_of_rows(list, style);
@@ -189,7 +194,7 @@ impl Expr {
         })
     }
 
-    /// Whether this equals any of `members`, which are of its type.
+    /// Builds a test of whether this equals any of `members`, which must have the same type.
     pub(crate) fn one_of(self, mut members: Vec<Value>) -> Expr {
         members.sort_by(Value::compare);
         members.dedup_by(|a, b| a.compare(b).is_eq());
@@ -198,8 +203,9 @@ impl Expr {
 
     /// `NULLIF(self, excluded)`. Its result is the value as it was converted for the comparison.
     pub fn null_if(self, excluded: Expr, style: &Style) -> Result<Expr> {
-        let (own, other) = (self.ty, excluded.ty);
-        // These types have operators that take them beside another type, unconverted.
+        let own = self.ty;
+        let other = excluded.ty;
+        // PostgreSQL has cross-type operators for these types, so it compares them without a cast.
         let is_compared_as_it_is = own.is_integer() && other.is_integer()
             || matches!(own, Type::Name | Type::Float4)
             || own.category() == Category::DateTime;

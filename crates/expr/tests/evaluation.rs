@@ -1,4 +1,4 @@
-//! Typing rules by example, and every function against awkward arguments.
+//! Tests the typing rules by example, and every function with extreme arguments.
 
 use std::sync::Arc;
 
@@ -107,7 +107,8 @@ fn awkward_literals() -> Vec<Expr> {
     samples.iter().flat_map(|(ty, texts)| texts.split('|').map(|text| literal(*ty, text))).collect()
 }
 
-/// Whatever the outcome, it is no panic and no internal error, and a value is of the stated type.
+/// Asserts that evaluation neither panics nor gives an internal error, and that any value has the
+/// declared type.
 fn assert_sound(expr: &Expr) {
     let style = Style::default();
     match eval(expr) {

@@ -73,7 +73,7 @@ pub(super) const ARRAYS: Section = &[
       string_to_array(text, text, text) -> _text, takes nulls", |v, _| from_string(v)),
 ];
 
-/// A null array counts as an empty one.
+/// The array in a value, or an empty array if the value is null.
 pub(super) fn or_empty(array: &Value) -> Array {
     match array {
         Value::Array(array) => array.clone(),
@@ -101,7 +101,7 @@ fn lower_bound(array: &Array) -> i64 {
     array.shape().dimension(1).map_or(1, Dimension::lower)
 }
 
-/// The array to which an element is to be added.
+/// The array to which an element will be added. Fails if it has more than one dimension.
 fn extensible(array: &Value) -> Result<Array> {
     let array = or_empty(array);
     if array.shape().dimensions().len() > 1 {
@@ -118,7 +118,7 @@ fn require_one_dimension(array: &Array, action: &str) -> Result<()> {
     Ok(())
 }
 
-/// An array of one dimension whose subscripts begin where those of `model` do.
+/// Builds a one-dimensional array with the same lower bound as `model`.
 fn with_lower_bound_of<'a>(
     model: &Array,
     elements: impl Iterator<Item = &'a Value> + Clone,
@@ -132,7 +132,7 @@ fn with_rows<'a>(model: &Array, rows: impl Iterator<Item = &'a [Value]>) -> Resu
     ok(Array::new(*model.shape(), rows.flatten().cloned().map(Ok))?)
 }
 
-/// Here null equals null.
+/// Tests equality as `IS NOT DISTINCT FROM` does, so that null equals null.
 fn same(a: &Value, b: &Value) -> bool {
     a.compare(b).is_eq()
 }
@@ -161,7 +161,8 @@ fn trim(array: &Array, count: i64) -> Result<Value> {
     ok(array.slice(&[Bounds { lower: None, upper: Some(upper) }])?)
 }
 
-/// The arguments are the element, the lengths of the dimensions, and perhaps their lower bounds.
+/// Implements `array_fill`. The arguments are the element, the lengths of the dimensions, and
+/// optionally their lower bounds.
 fn fill(v: &[Value]) -> Result<Value> {
     let numbers = |list: &Value| -> Result<Vec<i64>> {
         if list.is_null() || list.as_array()?.iter().any(Value::is_null) {
@@ -183,7 +184,7 @@ fn fill(v: &[Value]) -> Result<Value> {
     ok(Array::new(shape, std::iter::repeat_n(&v[0], shape.element_count()).cloned().map(Ok))?)
 }
 
-/// The elements of an array that serves as a plain list, and so may have only one dimension.
+/// The elements of an array that is used as a plain list. Fails if it has more than one dimension.
 pub(super) fn flat(array: &Value) -> Result<&[Value]> {
     let array = array.as_array()?;
     if array.shape().dimensions().len() > 1 {
@@ -209,7 +210,8 @@ fn positions(array: &Array, wanted: &Value) -> Result<impl Iterator<Item = i64>>
     Ok(numbered.filter(|(_, element)| same(element, wanted)).map(|(subscript, _)| subscript))
 }
 
-/// The arguments are the array, the element, and perhaps the subscript at which to begin.
+/// Implements `array_position`. The arguments are the array, the element, and optionally the
+/// subscript at which to start.
 fn position(v: &[Value]) -> Result<Value> {
     let array = or_empty(&v[0]);
     let mut positions = positions(&array, &v[1])?;

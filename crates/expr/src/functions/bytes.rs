@@ -19,7 +19,8 @@ pub(super) const BYTES: Section = &[
     ("length(bytea) -> int4; octet_length(bytea) -> int4", |v, _| ok(v[0].as_bytea()?.len() as i64)),
     ("substr(bytea, int4) -> bytea; substr(bytea, int4, int4) -> bytea;
       substring(bytea, int4) -> bytea; substring(bytea, int4, int4) -> bytea", |v, _| {
-        let (bytes, range) = (v[0].as_bytea()?, substring_range(&v[1..])?);
+        let bytes = v[0].as_bytea()?;
+        let range = substring_range(&v[1..])?;
         ok(bytes[range.start.min(bytes.len())..range.end.min(bytes.len())].to_vec())
     }),
     ("md5(text) -> text", |v, _| hex(&Md5::digest(v[0].as_text()?))),
@@ -67,7 +68,7 @@ fn format(name: &Value) -> Result<Format> {
     }
 }
 
-/// `role` is the encoding's in the conversion, for the error message.
+/// Looks up an encoding. `role` is "source" or "destination", for the error message.
 fn encoding(name: &Value, role: &str) -> Result<TextEncoding> {
     let name = name.as_text()?;
     TextEncoding::named(name)?

@@ -27,9 +27,9 @@ pub(super) const DATES: Section = &[
      |v, _| add(&v[1], v[0].as_interval()?)),
     ("-(timestamp, interval) -> timestamp; -(date, interval) -> timestamp",
      |v, _| add(&v[0], v[1].as_interval()?.negate()?)),
-    ("+(time, interval) -> time", |v, _| turn(&v[0], v[1].as_interval()?.micros % DAY_MICROS)),
-    ("+(interval, time) -> time", |v, _| turn(&v[1], v[0].as_interval()?.micros % DAY_MICROS)),
-    ("-(time, interval) -> time", |v, _| turn(&v[0], -(v[1].as_interval()?.micros % DAY_MICROS))),
+    ("+(time, interval) -> time", |v, _| add_to_time(&v[0], v[1].as_interval()?.micros % DAY_MICROS)),
+    ("+(interval, time) -> time", |v, _| add_to_time(&v[1], v[0].as_interval()?.micros % DAY_MICROS)),
+    ("-(time, interval) -> time", |v, _| add_to_time(&v[0], -(v[1].as_interval()?.micros % DAY_MICROS))),
     ("-(time, time) -> interval", |v, _| ok(Interval::from_micros(v[0].as_int()? - v[1].as_int()?))),
     ("timezone(text, timestamptz) -> timestamp", to_local),
     ("timezone(text, timestamp) -> timestamptz", from_local),
@@ -49,7 +49,7 @@ pub(super) const DATES: Section = &[
     }),
 ];
 
-/// What the clocks that `AT TIME ZONE` names show at an instant.
+/// Implements `timestamptz AT TIME ZONE zone`, which gives the local time in that zone.
 fn to_local(v: &[Value], call: &Call) -> Result<Value> {
     let at = v[1].as_timestamp()?;
     if !calendar::is_finite(at) {
@@ -59,7 +59,7 @@ fn to_local(v: &[Value], call: &Call) -> Result<Value> {
     calendar::timestamp((at.0 + i64::from(offset) * SECOND_MICROS).into()).map(Value::Timestamp)
 }
 
-/// The instant at which the clocks that `AT TIME ZONE` names show a `timestamp`.
+/// Implements `timestamp AT TIME ZONE zone`, which reads the timestamp as local time in that zone.
 fn from_local(v: &[Value], call: &Call) -> Result<Value> {
     let local = v[1].as_timestamp()?;
     if !calendar::is_finite(local) {
@@ -77,8 +77,8 @@ fn add_days(date: &Value, days: i64) -> Result<Value> {
     add(date, days)?.as_timestamp().map(Value::Date)
 }
 
-/// Clocks go round.
-fn turn(time: &Value, micros: i64) -> Result<Value> {
+/// Adds microseconds to a time of day, wrapping around at midnight.
+fn add_to_time(time: &Value, micros: i64) -> Result<Value> {
     Ok(Value::Time((time.as_int()? + micros).rem_euclid(DAY_MICROS)))
 }
 
@@ -86,24 +86,25 @@ fn field_overflow() -> Error {
     Error::new(SqlState::DATETIME_FIELD_OVERFLOW, "date/time field value out of range")
 }
 
-/// A negative year is before Christ.
+/// Builds a date from a year, a month and a day. A negative year is BC.
 fn date(v: &[Value]) -> Result<Timestamp> {
     let narrow = |field: &Value| i8::try_from(field.as_int()?).map_err(|_| field_overflow());
-    let (year, month, day) = (v[0].as_int()?, narrow(&v[1])?, narrow(&v[2])?);
+    let year = v[0].as_int()?;
+    let month = narrow(&v[1])?;
+    let day = narrow(&v[2])?;
     let date = LocalTime { year: year + i64::from(year < 0), month, day, micros_of_day: 0 };
     date.at_offset(0).ok().filter(|_| year != 0).ok_or_else(field_overflow)
 }
 
 fn time(v: &[Value]) -> Result<i64> {
-    match (v[0].as_int()?, v[1].as_int()?, v[2].as_float()?) {
+    let micros = match (v[0].as_int()?, v[1].as_int()?, v[2].as_float()?) {
         (hours @ 0..=24, minutes @ 0..60, seconds @ 0.0..=60.0) => {
             let micros = (seconds * 1e6).round_ties_even() as i64;
-            Some(hours * HOUR_MICROS + minutes * MINUTE_MICROS + micros)
+            hours * HOUR_MICROS + minutes * MINUTE_MICROS + micros
         }
-        _ => None,
-    }
-    .filter(|micros| *micros <= DAY_MICROS)
-    .ok_or_else(field_overflow)
+        _ => return Err(field_overflow()),
+    };
+    if micros <= DAY_MICROS { Ok(micros) } else { Err(field_overflow()) }
 }
 
 fn timestamp(v: &[Value], call: &Call) -> Result<Value> {
@@ -116,7 +117,8 @@ fn timestamp(v: &[Value], call: &Call) -> Result<Value> {
     )
 }
 
-/// Subtracts field by field. A borrowed month is as long as that of the earlier time.
+/// Implements `age`, which subtracts field by field. A borrowed month has the length of the earlier
+/// timestamp's month.
 fn age(v: &[Value], zone: &Zone) -> Result<Value> {
     let (a, b) = (v[0].as_timestamp()?, v[1].as_timestamp()?);
     if !calendar::is_finite(a) || !calendar::is_finite(b) {
@@ -128,7 +130,8 @@ fn age(v: &[Value], zone: &Zone) -> Result<Value> {
     let mut months =
         (later.year - earlier.year) as i32 * 12 + i32::from(later.month - earlier.month);
     if days < 0 {
-        (days, months) = (days + i32::from(earlier.days_in_month()), months - 1);
+        days += i32::from(earlier.days_in_month());
+        months -= 1;
     }
     let age = Interval { months, days, micros: micros.rem_euclid(DAY_MICROS) };
     ok(if a < b { age.negate()? } else { age })

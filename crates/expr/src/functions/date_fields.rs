@@ -23,7 +23,7 @@ pub(super) const FIELDS: Section = &[
      |v, _| truncate(v, &Zone::utc()).map(Value::Timestamp)),
 ];
 
-/// A unit's name in lower case and the singular.
+/// A unit's name in lower case, without a plural `s`.
 fn unit(name: &Value) -> Result<String> {
     let name = name.as_text()?.to_ascii_lowercase();
     Ok(name.strip_suffix('s').unwrap_or(&name).to_owned())
@@ -39,15 +39,19 @@ fn unknown_unit(unit: &str, ty: Type) -> Error {
     }
 }
 
-/// An infinite date or timestamp has only the fields that never wrap.
+/// Implements `extract`. For an infinite date or timestamp, the fields that only ever grow are
+/// infinite, and the others are null.
 fn extract(v: &[Value], call: &Call) -> Result<Option<Numeric>> {
-    let (name, ty) = (unit(&v[0])?, call.signature.parameters[1].ty);
+    let name = unit(&v[0])?;
+    let ty = call.signature.parameters[1].ty;
     let unit = name.as_str();
     let (whole, clock, epoch) = match v[1] {
         Value::Time(micros) => (None, micros, micros.into()),
         Value::Interval(interval) => {
-            let (years, months) = (i64::from(interval.months / 12), interval.months % 12);
-            // Here a year has 365.25 days, which is 126 hours more than twelve months of 30.
+            let years = i64::from(interval.months / 12);
+            let months = interval.months % 12;
+            // For `epoch` a year has 365.25 days, which is 126 hours more than twelve months of 30
+            // days.
             let epoch = interval.span_micros() + i128::from(years) * i128::from(126 * HOUR_MICROS);
             let counts = [("year", years), ("month", months.into()), ("day", interval.days.into())];
             (
@@ -99,7 +103,7 @@ pub(super) fn calendar_field(unit: &str, local: LocalTime) -> Result<Option<i64>
     };
     let day = local.day_number()?;
     let since_monday = (day + 5).rem_euclid(7);
-    // A week belongs to the year of its Thursday.
+    // An ISO week belongs to the year that contains its Thursday.
     let thursday = LocalTime::from_micros((day - since_monday + 3) * DAY_MICROS);
     Ok(match unit {
         "year" => Some(era(1)),
@@ -119,7 +123,8 @@ pub(super) fn calendar_field(unit: &str, local: LocalTime) -> Result<Option<i64>
 }
 
 fn truncate(v: &[Value], zone: &Zone) -> Result<Timestamp> {
-    let (unit, at) = (unit(&v[0])?, v[1].as_timestamp()?);
+    let unit = unit(&v[0])?;
+    let at = v[1].as_timestamp()?;
     if !calendar::is_finite(at) {
         return Ok(at);
     }

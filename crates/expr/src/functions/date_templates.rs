@@ -1,4 +1,4 @@
-//! `to_char`, which writes a timestamp as a template says.
+//! `to_char`, which formats a timestamp according to a template.
 
 use wakeline_types::{Error, Result};
 use wakeline_value::calendar::{
@@ -17,7 +17,8 @@ pub(super) const TEMPLATES: Section = &[
      |_, _| Err(Error::unsupported("to_char of a number or an interval"))),
 ];
 
-/// A pattern is written all in upper case or all in lower. Each comes before any that it begins with.
+/// The patterns of a template, which may be written in upper case or in lower case. Each is listed
+/// before any shorter pattern that is a prefix of it.
 const PATTERNS: &[&str] = &[
     "HH24", "HH12", "HH", "MI", "SSSSS", "SSSS", "SS", "MS", "US", "FF1", "FF2", "FF3", "FF4",
     "FF5", "FF6", "AM", "PM", "A.M.", "P.M.", "BC", "AD", "B.C.", "A.D.", "CC", "Y,YYY", "YYYY",
@@ -33,16 +34,17 @@ const ROMAN_MONTHS: [&str; 12] =
 
 /// A pattern of a template, with the modifiers around it.
 struct Pattern<'a> {
-    /// In upper case.
+    /// The pattern's name in upper case.
     name: &'static str,
     written: &'a str,
-    /// `FM`, which drops all padding, or `TM`, which drops that of names.
+    /// `FM`, which drops all padding, or `TM`, which drops only the padding of names.
     prefix: &'a str,
     /// `TH` or `th`, which make a number an ordinal, or `SP`, which does nothing.
     suffix: &'a str,
 }
 
-/// The timestamp that fills a template. One without a zone has no offset and no abbreviation.
+/// The timestamp to format. A timestamp without time zone has a zero offset and an empty
+/// abbreviation.
 struct Moment {
     local: LocalTime,
     offset: i64,
@@ -78,14 +80,14 @@ fn to_char(v: &[Value], call: &Call) -> Result<Value> {
     ok(out)
 }
 
-/// Takes whichever of `choices` comes next, or nothing.
+/// Consumes and returns whichever of `choices` comes next, or returns the empty string.
 fn take_any(rest: &mut &str, choices: &[&'static str]) -> &'static str {
     let taken = choices.iter().find(|choice| rest.starts_with(**choice)).unwrap_or(&"");
     *rest = &rest[taken.len()..];
     taken
 }
 
-/// Takes a pattern, and gives its name and how it was written.
+/// Consumes a pattern, and returns its name and its text as written.
 fn take_pattern<'a>(rest: &mut &'a str) -> Option<(&'static str, &'a str)> {
     let (name, written) = PATTERNS.iter().find_map(|name| {
         let written = rest.get(..name.len()).filter(|it| it.eq_ignore_ascii_case(name))?;
@@ -168,7 +170,7 @@ impl Pattern<'_> {
             "TZM" => format!("{offset_minutes:02}"),
             "OF" if offset % 3600 == 0 => format!("{sign}{offset_hours:00$}", self.width(2)),
             "OF" => format!("{sign}{offset_hours:00$}:{offset_minutes:02}", self.width(2)),
-            // `FX` matters only to reading.
+            // `FX` affects only parsing, so it writes nothing.
             _ => String::new(),
         })
     }
@@ -181,7 +183,7 @@ impl Pattern<'_> {
         self.ordinal(format!("{number:00$}", self.width(width)))
     }
 
-    /// The first decimals of the second.
+    /// The first `count` decimals of the second.
     fn decimals(&self, micros: i64, count: usize) -> String {
         let mut digits = format!("{:06}", micros % SECOND_MICROS);
         digits.truncate(count);
@@ -203,13 +205,13 @@ impl Pattern<'_> {
         }
     }
 
-    /// A month or a weekday, as wide as the longest.
+    /// The name of a month or a weekday, padded to the length of the longest.
     fn padded_name(&self, name: &str) -> String {
         let width = if self.prefix.is_empty() { "September".len() } else { 0 };
         self.word(&format!("{name:width$}"))
     }
 
-    /// A word takes the case of its pattern.
+    /// Converts a word to the case in which the pattern was written.
     fn word(&self, word: &str) -> String {
         match self.written {
             written if written == self.name => word.to_ascii_uppercase(),

@@ -10,10 +10,11 @@ pub(super) const FORMATS: Section = &[
     ("format(text, variadic any) -> text, takes nulls", format),
 ];
 
-/// Takes a number, and the `suffix` that must follow it.
+/// Consumes a number and the `suffix` that must follow it.
 fn take_number(rest: &mut &str, suffix: &str) -> Option<usize> {
     let (digits, after) = rest.split_at(rest.find(|c: char| !c.is_ascii_digit())?);
-    let (number, after) = (digits.parse().ok()?, after.strip_prefix(suffix)?);
+    let number = digits.parse().ok()?;
+    let after = after.strip_prefix(suffix)?;
     *rest = after;
     Some(number)
 }
@@ -21,11 +22,14 @@ fn take_number(rest: &mut &str, suffix: &str) -> Option<usize> {
 /// Each specifier is `%[position$][-][width]` and one of `s`, `I` and `L`.
 fn format(v: &[Value], call: &Call) -> Result<Value> {
     let Value::Text(template) = &v[0] else { return Ok(Value::Null) };
-    let (mut out, mut rest, mut place) = (String::new(), &**template, 0);
+    let mut out = String::new();
+    let mut rest = &**template;
+    let mut place = 0;
     while let Some((plain, specifier)) = rest.split_once('%') {
         out += plain;
         if let Some(after) = specifier.strip_prefix('%') {
-            (out, rest) = (out + "%", after);
+            out.push('%');
+            rest = after;
             continue;
         }
         rest = specifier;

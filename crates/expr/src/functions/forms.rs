@@ -1,4 +1,5 @@
-//! The functions behind forms of the grammar. SQL cannot call them by name.
+//! The functions that implement special syntax, such as `ARRAY[...]` and `ROW(...)`. SQL cannot
+//! call them by name.
 
 mod subscripts;
 
@@ -33,13 +34,15 @@ const FORMS: Section = &[
 pub(crate) static FORM_FUNCTIONS: LazyLock<FunctionTable<Body>> =
     LazyLock::new(|| FunctionTable::new(&[FORMS, subscripts::SUBSCRIPTS]));
 
-/// A call of one of these functions. The caller has typed its operands and its result.
+/// Builds a call of one of these functions. The caller must have given the operands their types,
+/// and supplies the type of the result.
 pub(crate) fn form(name: &str, operands: Vec<Expr>, ty: Type) -> Expr {
     let (_, function) = FORM_FUNCTIONS.overloads(name).next().expect("the form is in the table");
     Expr { kind: ExprKind::Call(function, operands), ty }
 }
 
-/// How deeply rows and arrays are nested. A recursive query could add a level with each step.
+/// The nesting depth of rows and arrays. It is limited because a recursive query could add a level
+/// with each step.
 fn depth(values: &[Value]) -> usize {
     let depths = values.iter().map(|value| match value {
         Value::Array(elements) => depth(elements) + 1,
@@ -49,8 +52,8 @@ fn depth(values: &[Value]) -> usize {
     depths.max().unwrap_or(0)
 }
 
-/// The first fields that differ decide. A null before them makes an order unknown, but not an
-/// equality.
+/// Compares two rows by the first pair of fields that differ. A null before that pair makes the
+/// result of an ordering unknown, but not the result of `=` or `<>`.
 fn compare_rows(a: &[Value], b: &[Value], comparison: Comparison) -> Option<bool> {
     let tests_equality = matches!(comparison, Comparison::Equal | Comparison::NotEqual);
     let mut known = true;

@@ -1,4 +1,5 @@
-//! Functions of `json` and `jsonb`. One body serves both where their text is all it needs.
+//! Functions of `json` and `jsonb`. One implementation serves both types wherever it needs only
+//! their text.
 
 use std::collections::BTreeMap;
 
@@ -34,14 +35,14 @@ pub(super) const JSON: Section = &[
     ("json_array_length(json) -> int4; jsonb_array_length(jsonb) -> int4",
      |v, _| ok(json::elements(json::require("array", v[0].as_text()?)?)?.len() as i64)),
     ("to_json(any) -> json; to_jsonb(any) -> jsonb; array_to_json(anyarray) -> json",
-     |v, call| Value::parse(call.signature.result, &spell(&v[0], call.style)?, call.style)),
+     |v, call| Value::parse(call.signature.result, &to_json(&v[0], call.style)?, call.style)),
     ("array_to_json(anyarray, bool) -> json", |v, call| {
         let separator = if v[1].as_bool()? { ",\n " } else { "," };
-        Ok(Value::Json(spell_array(v[0].as_array()?, separator, call.style)?.into()))
+        Ok(Value::Json(array_to_json(v[0].as_array()?, separator, call.style)?.into()))
     }),
     ("json_build_array(variadic any) -> json, takes nulls;
       jsonb_build_array(variadic any) -> jsonb, takes nulls", |v, call| {
-        let items = v.iter().map(|item| spell(item, call.style));
+        let items = v.iter().map(|item| to_json(item, call.style));
         Value::parse(call.signature.result, &enclose("[", items, ", ", "]")?, call.style)
     }),
     ("json_build_object(variadic any) -> json, takes nulls;
@@ -80,18 +81,18 @@ fn tree(jsonb: &Value) -> Result<Json> {
     Json::parse(jsonb.as_text()?)
 }
 
-/// The place in an array of `length` that an index names. A negative one counts from the end.
+/// Converts an index to an offset in an array of `length`. A negative index counts from the end.
 pub(super) fn place(index: i64, length: usize) -> Option<usize> {
     let place = usize::try_from(if index < 0 { index + length as i64 } else { index });
     place.ok().filter(|place| *place < length)
 }
 
-/// The index that a step of a path spells, if it spells one. White space may precede it.
+/// Parses a step of a path as an array index, which may have leading white space.
 pub(super) fn parse_index(step: &str) -> Option<i64> {
     step.trim_ascii_start().parse::<i32>().ok().map(i64::from)
 }
 
-/// What a path of names and indexes leads to.
+/// The part of `whole` at a path of keys and indexes, or null if there is none.
 pub(super) fn follow(whole: &Value, path: &[Value], call: &Call) -> Result<Value> {
     let mut text = whole.as_text()?.trim_ascii();
     for step in path {
@@ -116,7 +117,7 @@ pub(super) fn follow(whole: &Value, path: &[Value], call: &Call) -> Result<Value
     json::part(text, call.signature.result)
 }
 
-/// Joins parts between brackets, within the size limit.
+/// Joins `parts` between brackets, and fails if the text exceeds the size limit of a value.
 pub(crate) fn enclose(
     open: &str,
     parts: impl Iterator<Item = Result<String>>,
@@ -131,15 +132,15 @@ pub(crate) fn enclose(
     Ok(text + close)
 }
 
-/// Any value as JSON.
-pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
+/// Converts any value to JSON text.
+pub(crate) fn to_json(value: &Value, style: &Style) -> Result<String> {
     Ok(match value {
         Value::Null => "null".into(),
         Value::Bool(truth) => truth.to_string(),
         Value::Json(text) | Value::Jsonb(text) => text.to_string(),
-        Value::Array(array) => spell_array(array, ",", style)?,
+        Value::Array(array) => array_to_json(array, ",", style)?,
         Value::Record(fields) => {
-            let member = |(place, field)| Ok(format!("\"f{place}\":{}", spell(field, style)?));
+            let member = |(place, field)| Ok(format!("\"f{place}\":{}", to_json(field, style)?));
             enclose("{", (1..).zip(fields.iter()).map(member), ",", "}")?
         }
         Value::Int(_) | Value::Float4(_) | Value::Float(_) | Value::Numeric(_) => {
@@ -149,7 +150,7 @@ pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
         Value::Date(_) => json::quote(&value.to_text(&style.with_iso_dates())),
         Value::Timestamp(_) | Value::Timestamptz(_) => {
             let mut text = value.to_text(&style.with_iso_dates()).replacen(' ', "T", 1);
-            // An offset always shows its minutes.
+            // In JSON, a time zone offset always includes its minutes.
             let end = text.trim_end_matches(" BC").len();
             if matches!(text.as_bytes()[end - 3], b'+' | b'-') {
                 text.insert_str(end, ":00");
@@ -161,19 +162,20 @@ pub(crate) fn spell(value: &Value, style: &Style) -> Result<String> {
 }
 
 /// An array as JSON, with `separator` between the rows of its first dimension. Its bounds are lost.
-fn spell_array(array: &Array, separator: &str, style: &Style) -> Result<String> {
-    let rows = array.rows().map(|row| spell_row(row, array.shape().row_dimensions(), style));
+fn array_to_json(array: &Array, separator: &str, style: &Style) -> Result<String> {
+    let rows =
+        array.rows().map(|row| array_row_to_json(row, array.shape().row_dimensions(), style));
     enclose("[", rows, separator, "]")
 }
 
-/// A row without `dimensions` is a single element.
-fn spell_row(row: &[Value], dimensions: &[Dimension], style: &Style) -> Result<String> {
-    let Some((first, inner)) = dimensions.split_first() else { return spell(&row[0], style) };
+/// Converts one row of an array to JSON. A row without `dimensions` is a single element.
+fn array_row_to_json(row: &[Value], dimensions: &[Dimension], style: &Style) -> Result<String> {
+    let Some((first, inner)) = dimensions.split_first() else { return to_json(&row[0], style) };
     let rows = row.chunks(row.len() / first.length());
-    enclose("[", rows.map(|row| spell_row(row, inner, style)), ",", "]")
+    enclose("[", rows.map(|row| array_row_to_json(row, inner, style)), ",", "]")
 }
 
-/// The members that names and values, by turns, make.
+/// Converts alternating keys and values to the members of a JSON object.
 pub(crate) fn pairs(values: &[Value], style: &Style) -> impl Iterator<Item = Result<String>> {
     values.chunks(2).map(|pair| match pair {
         [Value::Null, _] => Err(Error::new(
@@ -184,15 +186,16 @@ pub(crate) fn pairs(values: &[Value], style: &Style) -> impl Iterator<Item = Res
             Err(invalid_parameter("the name of a member must be a scalar"))
         }
         [name, value] => {
-            let name = spell(name, style)?;
+            let name = to_json(name, style)?;
             let name = if name.starts_with('"') { name } else { json::quote(&name) };
-            Ok(format!("{name} : {}", spell(value, style)?))
+            Ok(format!("{name} : {}", to_json(value, style)?))
         }
         _ => Err(invalid_parameter("argument list must have even number of elements")),
     })
 }
 
-/// Only at the top does an array contain a bare scalar.
+/// Implements `@>`. Only at the top level can an array contain a scalar that is not wrapped in an
+/// array.
 fn contains_whole(whole: &Json, part: Json, call: &Call) -> Result<bool> {
     match (whole, &part) {
         (Json::Array(_), Json::Null | Json::Bool(_) | Json::Number(_) | Json::String(_)) => {
@@ -241,7 +244,7 @@ fn keys(names: &[Value]) -> impl Iterator<Item = Key> {
     names.iter().filter(|name| !name.is_null()).flat_map(Value::as_text).map(Key::from)
 }
 
-/// The members of an object. In anything else, the strings at the top count as names.
+/// The keys that `?` tests: the members of an object or, in any other value, the top-level strings.
 fn names(jsonb: &Value) -> Result<BTreeMap<Key, Json>> {
     let name = |item| match item {
         Json::String(name) => Some((name.as_str().into(), Json::Null)),
@@ -254,7 +257,8 @@ fn names(jsonb: &Value) -> Result<BTreeMap<Key, Json>> {
 }
 
 fn without(jsonb: &Value, names: &[Value]) -> Result<Value> {
-    let (mut json, names) = (tree(jsonb)?, keys(names).collect::<std::collections::BTreeSet<_>>());
+    let mut json = tree(jsonb)?;
+    let names: std::collections::BTreeSet<_> = keys(names).collect();
     match &mut json {
         Json::Object(members) => members.retain(|key, _| !names.contains(key)),
         Json::Array(items) => items.retain(
@@ -265,7 +269,7 @@ fn without(jsonb: &Value, names: &[Value]) -> Result<Value> {
     json.to_value()
 }
 
-/// Puts `new` where a path leads, or without it, deletes what is there.
+/// Puts `new` at `path`, or deletes what is there if `new` is `None`.
 fn edit(jsonb: &Value, path: &[Value], new: Option<Json>, create: bool) -> Result<Value> {
     let mut whole = tree(jsonb)?;
     if !matches!(whole, Json::Array(_) | Json::Object(_)) {

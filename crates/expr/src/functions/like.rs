@@ -22,15 +22,17 @@ fn like(v: &[Value], call: &Call, same: impl Fn(&char, &char) -> bool) -> Result
     matches(v[0].as_text()?, v[1].as_text()?, same, call.backend)
 }
 
-/// Only the last `%` is ever retried: whatever an earlier one could take, it can take too. So the
-/// time is at most the product of the lengths.
+/// Matches `text` against a `LIKE` pattern. Only the most recent `%` is retried, because it can
+/// absorb anything that an earlier `%` could. The time is therefore at most the product of the two
+/// lengths.
 fn matches(
     text: &str,
     pattern: &str,
     same: impl Fn(&char, &char) -> bool,
     backend: &Backend,
 ) -> Result<bool> {
-    let (mut text, mut pattern) = (text.chars(), pattern.chars());
+    let mut text = text.chars();
+    let mut pattern = pattern.chars();
     let mut retry = None;
     loop {
         let matched = match pattern.next() {
@@ -50,7 +52,8 @@ fn matches(
             let Some((from, after_wildcard)) = &mut retry else { return Ok(false) };
             backend.check()?;
             from.next();
-            (text, pattern) = (from.clone(), after_wildcard.clone());
+            text = from.clone();
+            pattern = after_wildcard.clone();
         }
     }
 }
@@ -59,13 +62,15 @@ fn dangling() -> Error {
     Error::new(SqlState::INVALID_ESCAPE_SEQUENCE, "LIKE pattern must not end with escape character")
 }
 
-/// Rewrites a pattern whose escape character is `escape`, or none, to use the backslash.
+/// Rewrites a pattern to use the backslash as its escape character. `escape` is its current escape
+/// character, or is empty if it has none.
 fn with_backslashes(pattern: &str, escape: &str) -> Result<Value> {
     if escape.chars().nth(1).is_some() {
         return Err(Error::new(SqlState::INVALID_ESCAPE_SEQUENCE, "invalid escape string")
             .hint("Give one character, or none."));
     }
-    let (mut rewritten, mut characters) = (String::new(), pattern.chars());
+    let mut rewritten = String::new();
+    let mut characters = pattern.chars();
     while let Some(character) = characters.next() {
         match character {
             _ if escape.starts_with(character) => {
@@ -86,7 +91,7 @@ mod tests {
 
     use super::*;
 
-    /// The definition, at exponential cost.
+    /// A direct implementation of the definition of `LIKE`, which takes exponential time.
     fn by_definition(text: &[char], pattern: &[char]) -> bool {
         match (pattern, text) {
             ([], _) => text.is_empty(),

@@ -1,4 +1,4 @@
-//! The table of pure functions and operators. Adding one is one entry in a section.
+//! The table of pure functions and operators. To add a function, add one entry to a section.
 
 mod array;
 mod bytes;
@@ -24,8 +24,8 @@ pub(crate) use self::forms::{FORM_FUNCTIONS, form};
 pub(crate) use self::number::{checked_float, narrow_float};
 use crate::{Function, FunctionTable, Signature};
 
-/// What a body may know besides its arguments, which are as many and of the types that its
-/// signature says.
+/// The context that a function's body receives besides its arguments. The arguments always match
+/// the signature in number and type.
 pub struct Call<'a> {
     pub(crate) signature: &'a Signature,
     pub(crate) style: &'a Style,
@@ -57,7 +57,7 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
     ])
 });
 
-/// A body's result, from whatever converts to a value.
+/// Converts a function body's result to a [`Value`].
 fn ok(value: impl Into<Value>) -> Result<Value> {
     Ok(value.into())
 }

@@ -20,8 +20,8 @@ macro_rules! for_integers {
     };
 }
 
-/// The signatures of an operator for the floating-point types. A `real` with any other number is
-/// computed in `double precision`.
+/// The signatures of an operator for the floating-point types. An operation on a `real` and any
+/// other number is computed in `double precision`.
 macro_rules! for_floats {
     ($name:literal) => {
         concat!(
@@ -130,16 +130,18 @@ fn wide(value: &Value) -> Result<i128> {
     value.as_int().map(i128::from)
 }
 
-/// `operation` gives nothing for a division by zero. It has room for any 64-bit operands.
+/// Applies an integer `operation`, which returns `None` for a division by zero. It works in 128
+/// bits, so 64-bit operands cannot overflow it.
 #[inline]
 fn integer(v: &[Value], call: &Call, operation: fn(i128, i128) -> Option<i128>) -> Result<Value> {
     let result = operation(wide(&v[0])?, wide(&v[1])?).ok_or_else(division_by_zero)?;
     fit_integer(result, call.signature.result)
 }
 
-/// Shifts wrap, in their count and in their result.
+/// Applies a bit shift. Both the shift count and the result wrap around.
 fn shift(v: &[Value], call: &Call, operation: fn(i64, i64) -> i64) -> Result<Value> {
-    let (bits, count) = (v[0].as_int()?, v[1].as_int()?);
+    let bits = v[0].as_int()?;
+    let count = v[1].as_int()?;
     ok(match call.signature.result {
         Type::Int2 => i64::from(operation(bits, count & 31) as i16),
         Type::Int4 => i64::from(operation(bits, count & 31) as i32),
@@ -180,7 +182,7 @@ fn logarithm(value: &Value, operation: fn(f64) -> f64) -> Result<Value> {
     }
 }
 
-/// Refuses an infinite result of finite operands.
+/// Fails with an overflow if finite operands gave an infinite result.
 pub(crate) fn checked_float(result: f64, operands: [f64; 2]) -> Result<Value> {
     if result.is_infinite() && operands.iter().all(|operand| operand.is_finite()) {
         return Err(Error::new(
@@ -191,7 +193,7 @@ pub(crate) fn checked_float(result: f64, operands: [f64; 2]) -> Result<Value> {
     ok(result)
 }
 
-/// The nearest `real`, unless that is infinite or zero and `float` is not.
+/// Rounds to the nearest `real`. Fails if that overflows to infinity or underflows to zero.
 pub(crate) fn narrow_float(float: f64) -> Result<Value> {
     let narrow = float as f32;
     checked_float(no_underflow(narrow.into(), [float; 2])?, [float; 2])?;

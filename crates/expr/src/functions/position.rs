@@ -1,4 +1,4 @@
-//! Arithmetic on log positions, and sizes for people to read.
+//! Arithmetic on log positions, and human-readable sizes.
 
 use wakeline_types::{Lsn, Result};
 use wakeline_value::{Numeric, Rounding, Value};
@@ -26,7 +26,7 @@ pub(super) const POSITIONS: Section = &[
     }),
 ];
 
-/// A size moves to the next unit rather than show this number.
+/// A size that reaches this number is shown in the next larger unit.
 const SHOWN_MAX: u128 = 10 * 1024;
 
 fn moved(lsn: Lsn, bytes: &Numeric) -> Result<Value> {
@@ -37,11 +37,13 @@ fn moved(lsn: Lsn, bytes: &Numeric) -> Result<Value> {
 
 fn pretty_size(bytes: i128) -> String {
     let sign = if bytes < 0 { "-" } else { "" };
-    let (mut shown, mut unit) = (bytes.unsigned_abs(), "bytes");
+    let mut shown = bytes.unsigned_abs();
+    let mut unit = "bytes";
     for (power, larger) in (1..).zip(["kB", "MB", "GB", "TB", "PB"]) {
         if shown >= SHOWN_MAX {
             let halves = bytes.unsigned_abs() >> (10 * power - 1);
-            (shown, unit) = (halves.div_ceil(2), larger);
+            shown = halves.div_ceil(2);
+            unit = larger;
         }
     }
     format!("{sign}{shown} {unit}")

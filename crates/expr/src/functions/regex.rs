@@ -1,8 +1,9 @@
 //! Regular expressions, with PostgreSQL's rules for which match is taken and what its groups
 //! capture. Classes and cases are ASCII, like those of the C locale.
 //!
-//! A pattern is parsed by [`syntax`] into a [`tree`], from which an [`automaton`] is built. A
-//! [`search`] runs that to find a match, and runs parts of it again to find the [`groups`].
+//! [`syntax`] parses a pattern into a [`tree`], from which an [`automaton`] is built. A [`search`]
+//! runs the automaton to find a match, and then runs parts of it again to find what the [`groups`]
+//! captured.
 
 mod automaton;
 mod brackets;
@@ -108,7 +109,8 @@ fn captured<'a>(v: &'a [Value], call: &Call) -> Result<Option<Vec<Option<&'a str
     Ok(Some(groups.map(|group| Some(&text[group?])).collect()))
 }
 
-/// The match after `previous`, or the first. After an empty match, a character is passed over.
+/// Finds the match after `previous`, or the first match. After an empty match, the search skips one
+/// character.
 fn next_match(
     search: &mut Search,
     text: &str,
@@ -125,7 +127,9 @@ fn next_match(
 }
 
 fn replace(v: &[Value], call: &Call) -> Result<Value> {
-    let (text, template, flags) = (v[0].as_text()?, v[2].as_text()?, v[3].as_text()?);
+    let text = v[0].as_text()?;
+    let template = v[2].as_text()?;
+    let flags = v[3].as_text()?;
     let automaton = compile(&v[1], &flags.replace('g', ""))?;
     let mut search = Search::new(&automaton, text, call.backend)?;
     let mut out = String::new();
@@ -159,13 +163,14 @@ fn replace(v: &[Value], call: &Call) -> Result<Value> {
     ok(out + &text[copied..])
 }
 
-/// An empty match does not split at either end, or just after another match.
+/// Implements `regexp_split_to_array`. An empty match does not split the text at either end, or
+/// just after another match.
 fn split(v: &[Value], call: &Call) -> Result<Value> {
     let text = v[0].as_text()?;
     let automaton = compile(&v[1], flags(v, 2)?)?;
     let mut search = Search::new(&automaton, text, call.backend)?;
     let mut previous = None;
-    // Where the next piece starts, until the last has been given.
+    // The start of the next piece, or `None` once the last piece has been returned.
     let mut next_start = Some(0);
     let mut next_piece = || -> Result<Option<Value>> {
         let Some(start) = next_start.take() else { return Ok(None) };

@@ -11,7 +11,8 @@ use super::{Section, invalid_parameter, ok};
 pub(super) const TEXT: Section = &[
     ("||(text, text) -> text; ||(text, anynonarray) -> text; ||(anynonarray, text) -> text",
      |v, call| {
-        // The operator casts to text, and `concat` prints. They differ for booleans and `char(n)`.
+        // The `||` operator casts its operands to text, whereas `concat` uses their output forms.
+        // The two differ for booleans and `char(n)`.
         let cast = |value: &Value| match value {
             Value::Bool(truth) => truth.to_string().into(),
             Value::Padded(text) => text.trim_end_matches(' ').into(),
@@ -32,7 +33,8 @@ pub(super) const TEXT: Section = &[
     ("upper(text) -> text", |v, _| ok(v[0].as_text()?.to_ascii_uppercase())),
     ("reverse(text) -> text", |v, _| ok(v[0].as_text()?.chars().rev().collect::<String>())),
     ("repeat(text, int4) -> text", |v, _| {
-        let (text, times) = (v[0].as_text()?, count(v[1].as_int()?));
+        let text = v[0].as_text()?;
+        let times = count(v[1].as_int()?);
         check_value_size(text.len().saturating_mul(times))?;
         ok(text.repeat(times))
     }),
@@ -40,11 +42,13 @@ pub(super) const TEXT: Section = &[
       substring(text, int4) -> text; substring(text, int4, int4) -> text",
      |v, _| ok(slice(v[0].as_text()?, substring_range(&v[1..])?))),
     ("left(text, int4) -> text", |v, _| {
-        let (text, n) = (v[0].as_text()?, v[1].as_int()?);
+        let text = v[0].as_text()?;
+        let n = v[1].as_int()?;
         ok(slice(text, 0..count(if n < 0 { length(text) + n } else { n })))
     }),
     ("right(text, int4) -> text", |v, _| {
-        let (text, n) = (v[0].as_text()?, v[1].as_int()?);
+        let text = v[0].as_text()?;
+        let n = v[1].as_int()?;
         ok(slice(text, count(if n < 0 { -n } else { length(text) - n })..usize::MAX))
     }),
     ("strpos(text, text) -> int4; position(text, text) -> int4", |v, _| {
@@ -75,7 +79,9 @@ pub(super) const TEXT: Section = &[
         value => sized(&quote_literal(&value.to_text(call.style))),
     }),
     ("overlay(text, text, int4) -> text; overlay(text, text, int4, int4) -> text", |v, _| {
-        let (text, new, kept) = (v[0].as_text()?, v[1].as_text()?, v[2].as_int()? - 1);
+        let text = v[0].as_text()?;
+        let new = v[1].as_text()?;
+        let kept = v[2].as_int()? - 1;
         let replaced = v.get(3).map_or(Ok(length(new)), Value::as_int)?;
         let before = slice(text, substring_range(&[Value::Int(1), Value::Int(kept)])?);
         sized(&[before, new, slice(text, count(kept + replaced)..usize::MAX)].concat())
@@ -88,7 +94,8 @@ pub(super) const TEXT: Section = &[
         }).collect::<String>())
     }),
     ("translate(text, text, text) -> text", |v, _| {
-        let (mut map, mut to) = (std::collections::BTreeMap::new(), v[2].as_text()?.chars());
+        let mut map = std::collections::BTreeMap::new();
+        let mut to = v[2].as_text()?.chars();
         for from in v[1].as_text()?.chars() {
             map.entry(from).or_insert(to.next());
         }
@@ -106,7 +113,7 @@ fn length(text: &str) -> i64 {
     text.chars().count() as i64
 }
 
-/// A negative count is none.
+/// Converts a count to `usize`, treating a negative count as zero.
 fn count(number: i64) -> usize {
     usize::try_from(number).unwrap_or(0)
 }
@@ -117,7 +124,7 @@ fn slice(text: &str, characters: Range<usize>) -> &str {
     &rest[..offset(rest, characters.len())]
 }
 
-/// The places, from 0, that a start and an optional length select.
+/// The zero-based range that a one-based start and an optional length select.
 pub(super) fn substring_range(bounds: &[Value]) -> Result<Range<usize>> {
     let start = bounds[0].as_int()? - 1;
     match bounds.get(1).map(Value::as_int).transpose()? {
@@ -156,7 +163,9 @@ fn replace(v: &[Value]) -> Result<Value> {
 }
 
 fn split_part(v: &[Value]) -> Result<Value> {
-    let (text, separator, place) = (v[0].as_text()?, v[1].as_text()?, v[2].as_int()?);
+    let text = v[0].as_text()?;
+    let separator = v[1].as_text()?;
+    let place = v[2].as_int()?;
     let part = match place {
         0 => return Err(invalid_parameter("field position must not be zero")),
         _ if separator.is_empty() => (place.abs() == 1).then_some(text),
@@ -169,7 +178,7 @@ fn split_part(v: &[Value]) -> Result<Value> {
     ok(part.unwrap_or_default())
 }
 
-/// The second or third argument of a function whose default for it is a space.
+/// The text of an optional argument that defaults to a space.
 fn or_space(argument: Option<&Value>) -> Result<&str> {
     argument.map_or(Ok(" "), Value::as_text)
 }
@@ -180,9 +189,11 @@ fn trimmed(v: &[Value]) -> Result<impl Fn(char) -> bool> {
     Ok(move |character| set.contains(&character))
 }
 
-/// The text, cut to the width, and what fills the rest.
+/// For `lpad` and `rpad`, returns the text truncated to the width, and the padding that fills the
+/// rest.
 fn pad(v: &[Value]) -> Result<(&str, String)> {
-    let (width, fill) = (count(v[1].as_int()?), or_space(v.get(2))?);
+    let width = count(v[1].as_int()?);
+    let fill = or_space(v.get(2))?;
     check_value_size(width.saturating_mul(char::MAX.len_utf8()))?;
     let text = slice(v[0].as_text()?, 0..width);
     Ok((text, fill.chars().cycle().take(width - text.chars().count()).collect()))

@@ -1,5 +1,5 @@
-//! The functions behind subscripts. A slice has two operands for each dimension, of which a bound
-//! that was left out is void.
+//! The functions that implement subscripts. A slice has two operands for each dimension, and an
+//! omitted bound is passed as `void`.
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::array::{Array, Bounds};
@@ -48,7 +48,7 @@ fn without_nulls(subscripts: &[Value]) -> Result<&[Value]> {
     Ok(subscripts)
 }
 
-/// Puts `new` where `path` leads, and makes whatever is missing on the way.
+/// Puts `new` at `path`, and creates any missing objects and arrays along the path.
 fn with_json_member(whole: &Value, path: &[Value], new: &Value) -> Result<Value> {
     if path.len() > DEPTH_MAX {
         let message = format!("an assignment to jsonb can have at most {DEPTH_MAX} subscripts");
@@ -77,7 +77,8 @@ fn with_json_member(whole: &Value, path: &[Value], new: &Value) -> Result<Value>
             }
             Json::Array(elements) => {
                 let index = Value::parse(Type::Int4, &step, &Style::default())?.as_int()?;
-                // An array that is made on the way has no end to count from.
+                // An array that has just been created has no end to count from, so a negative index
+                // means 0.
                 let offset = offset_for(if is_new { index.max(0) } else { index }, elements.len())?;
                 is_new = offset >= elements.len();
                 if is_new {
@@ -96,7 +97,8 @@ fn with_json_member(whole: &Value, path: &[Value], new: &Value) -> Result<Value>
     root.to_value()
 }
 
-/// The place that an assignment to `index` fills. It may be past the end, but not before the start.
+/// The offset that an assignment to `index` writes. It may be past the end of the array, but not
+/// before its start.
 fn offset_for(index: i64, length: usize) -> Result<usize> {
     usize::try_from(index)
         .ok()

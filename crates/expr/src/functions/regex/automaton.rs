@@ -1,24 +1,26 @@
-//! A pattern as a nondeterministic automaton, and the plan by which a match is divided among its
-//! groups.
+//! Compiles a pattern to a nondeterministic automaton, with a plan for dividing a match among the
+//! pattern's groups.
 //!
-//! Each part of the pattern has a [`Span`] of the automaton, which can be run by itself: no edge
-//! within a span leads to its entry, and none leaves its exit.
+//! Each part of the pattern has a [`Span`] of the automaton, which can be run by itself, because no
+//! edge within a span leads to its entry or leaves its exit.
 
 use wakeline_types::Result;
 
 use super::too_complex;
 use super::tree::{Anchor, CharSet, Node, Preference, Quantifier, Traits, Tree};
 
-/// Repetition with a count copies what it repeats, so this bounds the product of nested counts.
+/// The limit on the number of states. A counted repetition copies its body, so this also limits the
+/// product of nested counts.
 const STATES_MAX: usize = 100_000;
 
 pub(super) type State = usize;
 
-/// What lets a match follow an edge.
+/// The condition for following an edge.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Label {
     Free,
-    /// The next character is of the set that has this number. Only this label consumes one.
+    /// The next character must be in the set with this index. This is the only label that consumes
+    /// a character.
     Set(usize),
     Anchor(Anchor),
     Look(usize),
@@ -49,12 +51,13 @@ pub(super) enum Division {
     /// The part captures nothing.
     None,
     Group(usize, Box<Part>),
-    /// Each part in turn takes the length that it prefers, of those that let the others match.
+    /// Each part in turn takes its preferred length, among the lengths that let the remaining parts
+    /// match.
     Sequence(Vec<Part>),
-    /// The first that matches the whole text takes it.
+    /// The first alternative that matches the whole text is used.
     Alternatives(Vec<Part>),
-    /// The rounds of a repetition that may have none. The last is what captures. If there is no
-    /// limit, one part stands for them all.
+    /// The rounds of a repetition whose minimum count is zero. Only the last round captures. If the
+    /// count has no upper limit, a single `Round` stands for all the rounds.
     Rounds {
         rounds: Vec<Round>,
         is_limited: bool,
@@ -79,7 +82,7 @@ pub(super) struct LookSpan {
 pub(super) struct Automaton {
     /// The edges that leave each state.
     pub forward: Vec<Vec<Edge>>,
-    /// The edges that enter each state, turned round.
+    /// The edges that enter each state, reversed.
     pub backward: Vec<Vec<Edge>>,
     pub sets: Vec<CharSet>,
     pub looks: Vec<LookSpan>,
@@ -162,13 +165,13 @@ impl Builder {
         Ok(to)
     }
 
-    /// Builds a part with an entry of its own.
+    /// Builds a part at a new entry state.
     fn separate(&mut self, node: &Node) -> Result<Part> {
         let entry = self.state()?;
         self.part(node, entry)
     }
 
-    /// Builds a part at `entry`, which no edge leaves yet.
+    /// Builds a part at `entry`, which must have no outgoing edges yet.
     fn part(&mut self, node: &Node, entry: State) -> Result<Part> {
         let (exit, division) = match node {
             Node::Set(set) => (self.step(entry, Label::Set(*set))?, Division::None),
@@ -187,12 +190,14 @@ impl Builder {
         Ok(Part { division, ..Part::undivided(Span { entry, exit }, traits) })
     }
 
-    /// Neighbours that capture nothing, and agree on their preference, choose a length together.
+    /// Builds a sequence. Adjacent nodes that capture nothing and have the same preference are
+    /// merged into one part, which chooses one length for all of them.
     fn sequence(&mut self, nodes: &[Node], entry: State) -> Result<(State, Division)> {
         let mut parts: Vec<Part> = Vec::new();
-        // An empty sequence takes a state too, or repeating it would cost time without limit.
+        // An empty sequence also takes a state, so that the limit on states bounds the time spent
+        // on repeating it.
         let mut exit = if nodes.is_empty() { self.step(entry, Label::Free)? } else { entry };
-        // The traits of the last part, if others may still join it.
+        // The traits of the last part, while later nodes may still be merged into it.
         let mut open: Option<Traits> = None;
         for node in nodes {
             let part = self.part(node, exit)?;
@@ -220,8 +225,8 @@ impl Builder {
         Ok((exit, Division::Alternatives(parts)))
     }
 
-    /// If a round is required, all rounds but the last choose a length together, and the last
-    /// captures what they leave.
+    /// Builds a repetition. If at least one round is required, all rounds but the last form one
+    /// part, and the last round captures the text that remains.
     fn repetition(
         &mut self,
         body: &Node,
@@ -245,7 +250,8 @@ impl Builder {
         Ok((last.span.exit, Division::Sequence(vec![earlier, last])))
     }
 
-    /// Builds one or more rounds from a single copy of the body, and gives the exit and that copy.
+    /// Builds a loop of one or more rounds from a single copy of the body. Returns the exit state
+    /// and that copy.
     fn cycle(&mut self, body: &Node, entry: State) -> Result<(State, Part)> {
         let body = self.separate(body)?;
         self.link(entry, body.span.entry);

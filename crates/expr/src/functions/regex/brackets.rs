@@ -6,7 +6,7 @@ use super::escapes::{self, Escape, invalid_escape, take_character};
 use super::invalid;
 
 enum Member {
-    /// It can be an end of a range.
+    /// A single character, which can also be the start or the end of a range.
     Character(u32),
     Class(Vec<(u32, u32)>),
 }
@@ -14,7 +14,8 @@ enum Member {
 /// Reads the members that follow `[` or `[^`, and the closing bracket.
 pub(super) fn members(rest: &mut &str, group_count: usize) -> Result<Vec<(u32, u32)>> {
     let bad_range = || invalid("invalid character range");
-    // A hyphen is a member only if it comes first or last, and a closing bracket only if first.
+    // A hyphen is a literal only if it comes first or last, and a closing bracket only if it comes
+    // first.
     let joins_range = |rest: &str| rest.starts_with('-') && !rest.starts_with("-]");
     let mut ranges = Vec::new();
     loop {
@@ -57,7 +58,7 @@ fn member(rest: &mut &str, group_count: usize) -> Result<Member> {
     }
 }
 
-/// Reads `[:class:]`, or `[.c.]` or `[=c=]`, which in the C locale are just the character.
+/// Parses `[:class:]`, `[.c.]` or `[=c=]`. In the C locale, the last two mean just the character.
 fn named_member(mark: &str, name: &str) -> Result<Member> {
     if mark == ":" {
         return escapes::class(name)

@@ -7,7 +7,7 @@ use wakeline_types::{Error, Result};
 use super::invalid;
 use super::tree::{Anchor, CharSet};
 
-/// The largest code that an escape may give, whether or not any character has it.
+/// The largest character code that an escape may give, whether or not it is a valid character.
 const CODE_MAX: u32 = 0x7fff_fffe;
 
 pub(super) enum Escape {
@@ -64,8 +64,8 @@ pub(super) fn read(rest: &mut &str, group_count: usize) -> Result<Escape> {
     })
 }
 
-/// One digit other than 0 refers to a group, and so do several if there is such a group. Otherwise
-/// the digits are a byte in octal.
+/// Parses a backslash followed by digits. A single digit other than 0 is a back reference, and so
+/// is a longer number if that group exists. Any other digits are a byte in octal.
 fn numbered(rest: &mut &str, group_count: usize) -> Result<Escape> {
     let length = rest.bytes().take_while(u8::is_ascii_digit).count();
     let group = rest[..length].parse().ok().filter(|group| length == 1 || *group <= group_count);

@@ -1,7 +1,7 @@
 //! Dividing a match among the groups of its pattern, as PostgreSQL does.
 //!
-//! The whole match is fixed first. Then its parts take the lengths that they prefer, from left to
-//! right and from the outside in.
+//! The whole match is found first. Then its parts take their preferred lengths, from left to right
+//! and from the outside in.
 
 use std::ops::Range;
 
@@ -40,7 +40,8 @@ impl Search<'_> {
                 Err(indivisible())
             }
             Division::Rounds { rounds, .. } if range.is_empty() => {
-                // A greedy body matches the empty text once if it can, rather than not at all.
+                // A greedy body that can match the empty text matches it once, rather than zero
+                // times.
                 let body = &rounds[0].body;
                 match body.preference == Preference::Longest
                     && self.matches_all(body.span, range.clone())?
@@ -80,7 +81,8 @@ impl Search<'_> {
         self.divide(last, rest, groups)
     }
 
-    /// Each round takes the length that the body prefers, but never none.
+    /// Finds the text that the last round matched. Each round takes the length that the body
+    /// prefers, but must match at least one character.
     fn last_round(
         &mut self,
         rounds: &[Round],

@@ -1,5 +1,5 @@
-//! Running an automaton over a text. All its paths are followed at once, so a run takes time in
-//! proportion to the size of the pattern times that of the text, and never backtracks.
+//! Runs an automaton over a text. All paths are followed at once, without backtracking, so the time
+//! is proportional to the size of the pattern times the length of the text.
 
 use std::ops::{ControlFlow, Range};
 
@@ -8,7 +8,7 @@ use wakeline_types::{Backend, Result};
 use super::automaton::{Automaton, Edge, Label, Span, State};
 use super::tree::Preference;
 
-/// A set of places in a text, from a given one on.
+/// A bitmap of byte offsets in a text, starting at `first`.
 pub(super) struct Places {
     first: usize,
     bits: Vec<u64>,
@@ -39,12 +39,12 @@ struct Course<'a> {
     is_backward: bool,
 }
 
-/// A path that waits for the next character.
+/// A path through the automaton that is waiting for the next character.
 #[derive(Clone, Copy)]
 struct Path {
     set: usize,
     then: State,
-    /// Where in the text it set out.
+    /// The offset in the text at which the path started.
     start: usize,
 }
 
@@ -55,12 +55,13 @@ pub(super) struct Search<'a> {
     backend: &'a Backend,
     /// For each lookahead and lookbehind, where its body matches.
     looks: Vec<Places>,
-    /// In the order in which they set out. Of paths that meet, only the earliest goes on.
+    /// The active paths, in the order in which they started. If several reach the same state, only
+    /// the earliest continues.
     paths: Vec<Path>,
     spare_paths: Vec<Path>,
-    /// The start of the earliest path that has reached the goal at the current place.
+    /// The start of the earliest path that has reached the goal at the current offset.
     arrival: Option<usize>,
-    /// Counts the places that have been visited, in all runs.
+    /// The number of offsets visited so far, over all runs.
     step: u64,
     /// For each state, the step at which it was last reached.
     reached_at: Vec<u64>,
@@ -99,12 +100,13 @@ impl<'a> Search<'a> {
         Ok(self.leftmost(0, None)?.is_some())
     }
 
-    /// The match that starts first at or after `from`, with the length that the pattern prefers.
+    /// Finds the leftmost match at or after `from`, with the length that the pattern prefers.
     pub fn find(&mut self, from: usize) -> Result<Option<Range<usize>>> {
         self.leftmost(from, Some(self.automaton.root.preference))
     }
 
-    /// Without a preference, any match will do.
+    /// Finds the leftmost match. Without a `preference`, the search stops at the first match that
+    /// it completes.
     fn leftmost(
         &mut self,
         from: usize,
@@ -145,8 +147,8 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Where a match of `span` that begins `range` ends: the last or the first such place in the
-    /// range that `is_allowed`.
+    /// Finds the end of a match of `span` that starts at the start of `range`. Among the ends that
+    /// `is_allowed` accepts, `preference` selects the last or the first.
     pub fn end(
         &mut self,
         span: Span,
@@ -167,7 +169,7 @@ impl<'a> Search<'a> {
         Ok(best)
     }
 
-    /// The places in `range` from which `span` matches the rest of it.
+    /// The offsets in `range` from which `span` matches up to the end of `range`.
     pub fn starts(&mut self, span: Span, range: Range<usize>) -> Result<Places> {
         self.arrivals(self.backward(span), range, false)
     }
@@ -196,8 +198,8 @@ impl<'a> Search<'a> {
         Ok(places)
     }
 
-    /// Runs a course from one end of `range`, or from every place in it, and calls `arrive` at each
-    /// place where the goal is reached.
+    /// Runs `course` from one end of `range`, or from every offset in it if `from_anywhere` is set.
+    /// Calls `arrive` at each offset where a path reaches the goal.
     fn run(
         &mut self,
         course: Course,
@@ -227,7 +229,8 @@ impl<'a> Search<'a> {
         self.step += 1;
     }
 
-    /// Moves every path over the character next to `at`, and gives the place beyond it.
+    /// Advances every path over the character next to `at`, and returns the offset beyond that
+    /// character.
     fn advance(&mut self, course: Course, at: usize) -> Result<usize> {
         self.backend.check()?;
         let character = match course.is_backward {
@@ -248,7 +251,8 @@ impl<'a> Search<'a> {
         Ok(beyond)
     }
 
-    /// Follows all the edges from `state` that consume nothing, for a path that set out at `start`.
+    /// Follows every edge from `state` that consumes no character, for a path that started at
+    /// `start`.
     fn follow(&mut self, course: Course, state: State, at: usize, start: usize) {
         self.pending.push(state);
         while let Some(state) = self.pending.pop() {

@@ -3,8 +3,9 @@
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::check_value_size;
 
-/// An escaped double quote marks each end of the part that `substring` gives. What comes before
-/// that part is as short as it can be, and the part itself as long.
+/// The replacements for the two escaped double quotes that enclose the part which `substring`
+/// returns. The text before that part matches as little as possible, and the part itself as much as
+/// possible.
 const MARKS: [&str; 2] = ["){1,1}?(", "){1,1}(?:"];
 
 pub(super) fn to_regex(pattern: &str, escape: &str) -> Result<String> {
@@ -14,7 +15,8 @@ pub(super) fn to_regex(pattern: &str, escape: &str) -> Result<String> {
     check_value_size(pattern.len() * 3)?;
     let mut out = String::from("^(?:");
     let mut marks = MARKS.iter();
-    // How many square brackets are open, as in `[[:alpha:]`, and where in `out` the first one is.
+    // The number of open square brackets (which nest in `[[:alpha:]]`), and the offset in `out` of
+    // the outermost.
     let mut depth = 0;
     let mut opening = 0;
     let mut characters = pattern.chars();
@@ -39,7 +41,7 @@ pub(super) fn to_regex(pattern: &str, escape: &str) -> Result<String> {
                 depth += 1;
                 out.push(character);
             }
-            // A closing bracket that comes first is a member.
+            // A closing bracket that comes first in a bracket expression is a literal.
             (']', 1..) if !matches!(&out[opening..], "[" | "[^") => {
                 depth -= 1;
                 out.push(character);

@@ -6,13 +6,14 @@ use super::escapes::{self, Escape};
 use super::tree::{Anchor, CharSet, Look, Node, Preference, Quantifier, Tree};
 use super::{brackets, invalid, too_complex};
 
-/// Trees are walked by recursion, on threads with less stack than a statement has.
+/// The limit on nested parentheses. Trees are walked recursively, and some threads have less stack
+/// than those that run statements.
 const DEPTH_MAX: usize = 100;
 const REPETITIONS_MAX: usize = 255;
 
 const NEWLINE: (u32, u32) = (0x0a, 0x0a);
 
-/// What the letters of a function's flags, or of a leading `(?...)`, ask for.
+/// The options that are set by a function's flags, or by a leading `(?...)` in the pattern.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Options {
     ignores_case: bool,
@@ -20,13 +21,13 @@ pub(super) struct Options {
     stops_at_newline: bool,
     /// `^` and `$` match at the ends of each line.
     anchors_lines: bool,
-    /// White space and `#` comments in the pattern mean nothing.
+    /// White space and `#` comments in the pattern are ignored.
     is_expanded: bool,
     is_literal: bool,
 }
 
 impl Options {
-    /// Applies a letter, and tells whether it is one.
+    /// Applies an option letter. Returns false if the letter is not an option.
     pub fn apply(&mut self, letter: char) -> Result<bool> {
         match letter {
             'c' | 'i' => self.ignores_case = letter == 'i',
@@ -87,13 +88,15 @@ struct Parser<'a> {
     looks: Vec<Look>,
     group_count: usize,
     depth: usize,
-    /// Brackets capture nothing within a lookahead or a lookbehind.
+    /// Whether the parser is inside a lookahead or a lookbehind, where parentheses do not capture.
     is_in_look: bool,
 }
 
 impl Parser<'_> {
     fn take(&mut self, prefix: &str) -> bool {
-        self.rest.strip_prefix(prefix).map(|after| self.rest = after).is_some()
+        let Some(after) = self.rest.strip_prefix(prefix) else { return false };
+        self.rest = after;
+        true
     }
 
     fn leading_options(&mut self) -> Result<()> {
@@ -206,7 +209,9 @@ impl Parser<'_> {
     }
 
     fn set(&mut self, mut members: Vec<(u32, u32)>, negated: bool) -> Node {
-        members.extend((negated && self.options.stops_at_newline).then_some(NEWLINE));
+        if negated && self.options.stops_at_newline {
+            members.push(NEWLINE);
+        }
         let mut set = CharSet::new(members);
         if self.options.ignores_case {
             set = set.in_both_cases();
@@ -258,7 +263,7 @@ impl Parser<'_> {
         Ok(Some(quantifier))
     }
 
-    /// A brace begins a bound only if a digit follows it.
+    /// Consumes an opening brace if a digit follows it. Only such a brace begins a bound.
     fn take_bound_start(&mut self) -> bool {
         let before = self.rest;
         if self.take("{") && self.digit_follows() {
@@ -278,7 +283,7 @@ impl Parser<'_> {
         let min = self.count();
         let mut quantifier = Quantifier { min, max: Some(min), preference: None };
         if self.take(",") {
-            quantifier.max = self.digit_follows().then(|| self.count());
+            quantifier.max = if self.digit_follows() { Some(self.count()) } else { None };
             quantifier.preference = Some(Preference::Longest);
         }
         if self.rest.is_empty() {

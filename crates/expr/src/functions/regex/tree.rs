@@ -1,9 +1,9 @@
-//! A regular expression as it was parsed, and the lengths that its parts prefer.
+//! The syntax tree of a regular expression, and whether each part prefers a long or a short match.
 
-/// A set of characters, as sorted ranges that do not touch.
+/// A set of characters, as sorted ranges that neither overlap nor touch.
 #[derive(Clone, Debug, Default)]
 pub(super) struct CharSet {
-    /// The ASCII members again, as bits, since most text is ASCII.
+    /// A bitmap of the ASCII members, for speed, because most text is ASCII.
     ascii: u128,
     ranges: Vec<(u32, u32)>,
 }
@@ -32,7 +32,9 @@ impl CharSet {
         let mut gaps = Vec::new();
         let mut next = 0;
         for (low, high) in &self.ranges {
-            gaps.extend((next < *low).then(|| (next, low - 1)));
+            if next < *low {
+                gaps.push((next, low - 1));
+            }
             next = high.saturating_add(1);
         }
         gaps.push((next, u32::MAX));
@@ -57,7 +59,7 @@ impl CharSet {
     }
 }
 
-/// A condition on a place between two characters.
+/// A condition on a position between two characters.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Anchor {
     TextStart,
@@ -100,7 +102,7 @@ pub(super) enum Preference {
 pub(super) struct Quantifier {
     pub min: usize,
     pub max: Option<usize>,
-    /// An exact count such as `{3}` has none of its own.
+    /// An exact count such as `{3}` has no preference of its own.
     pub preference: Option<Preference>,
 }
 
@@ -111,7 +113,7 @@ pub(super) enum Node {
     Anchor(Anchor),
     /// The lookahead or lookbehind that has this number.
     Look(usize),
-    /// Brackets that capture. The first group is number 1.
+    /// A capturing group. Groups are numbered from 1.
     Group(usize, Box<Node>),
     Sequence(Vec<Node>),
     Alternatives(Vec<Node>),
@@ -126,7 +128,7 @@ pub(super) struct Look {
     pub body: Node,
 }
 
-/// A whole pattern. A [`Look`] comes after any that it contains.
+/// A whole pattern. In `looks`, each [`Look`] comes after any that it contains.
 #[derive(Debug)]
 pub(super) struct Tree {
     pub root: Node,
@@ -135,12 +137,13 @@ pub(super) struct Tree {
     pub group_count: usize,
 }
 
-/// What decides whether a part of a pattern must be matched separately from its neighbours.
+/// The properties that decide whether a part of a pattern must be matched separately from its
+/// neighbours.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Traits {
-    /// The first preference that the part states.
+    /// The preference of the first quantifier or alternation in the part that has one.
     pub preference: Option<Preference>,
-    /// Whether it states both preferences.
+    /// Whether the part contains both preferences.
     pub is_mixed: bool,
     pub captures: bool,
 }
