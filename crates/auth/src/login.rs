@@ -173,7 +173,8 @@ mod tests {
     fn answer(options: &str, requests: &[&[u8]]) -> Result<BytesMut> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = Stream::Plain(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
-        let (mut login, mut reply) = (Login::new(&options.parse()?, &stream), BytesMut::new());
+        let mut login = Login::new(&options.parse()?, &stream);
+        let mut reply = BytesMut::new();
         for body in requests {
             let frame = [b"R", &(body.len() as u32 + 4).to_be_bytes()[..], body].concat();
             login.answer(&Message::parse(&mut frame[..].into()).unwrap().unwrap(), &mut reply)?;
@@ -183,7 +184,9 @@ mod tests {
 
     #[test]
     fn a_server_gets_no_clear_password_and_cannot_skip_its_proof() {
-        let (ok, clear, scram) = (b"\0\0\0\0", b"\0\0\0\x03", b"\0\0\0\x0aSCRAM-SHA-256\0\0");
+        let ok = b"\0\0\0\0";
+        let clear = b"\0\0\0\x03";
+        let scram = b"\0\0\0\x0aSCRAM-SHA-256\0\0";
         let code = |options: &str, requests: &[&[u8]]| {
             answer(options, requests).unwrap_err().code.to_string()
         };

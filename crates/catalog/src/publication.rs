@@ -193,7 +193,8 @@ mod tests {
         let stored = br#"{"publication":{"id":20,"database":5,"name":"p","tables":[12,10,12]}}"#;
         let object = Object::decode(stored).unwrap();
         assert_eq!(Object::decode(&object.encode()).unwrap(), object);
-        let (publication, catalog) = (object.into_publication().unwrap(), Catalog::default());
+        let publication = object.into_publication().unwrap();
+        let catalog = Catalog::default();
         let coverage = |id| {
             let table = Table::new(Oid(id), Oid(5), crate::PUBLIC, "t", Oid(id));
             publication.coverage(catalog.view(CommitNo(1), None), &table)

@@ -232,7 +232,8 @@ mod tests {
 
     #[test]
     fn a_draft_hides_the_shared_catalog_until_it_is_undone() {
-        let (catalog, mut draft) = (Catalog::default(), Draft::default());
+        let catalog = Catalog::default();
+        let mut draft = Draft::default();
         catalog.put(CommitNo(1), Oid(10), table(10, "t"));
         draft.edit(1, Oid(10), None);
         draft.edit(2, Oid(11), table(11, "t"));

@@ -123,7 +123,8 @@ fn assert_sound(expr: &Expr) {
 
 #[test]
 fn every_function_and_cast_copes_with_awkward_arguments() {
-    let (literals, style) = (awkward_literals(), Style::default());
+    let literals = awkward_literals();
+    let style = Style::default();
     let mut rng = Rng::with_seed(4);
     for function in FUNCTIONS.all() {
         for _ in 0..1500 {

@@ -222,7 +222,8 @@ mod tests {
                 |n: u16| [&shared, &n.to_be_bytes()[..], &[0; 2][..n as usize % 3]].concat();
             for stamp in 1..500 {
                 let number = [stamp, 500 - stamp, rng.u16(..500), rng.u16(..3)][seed as usize / 10];
-                let (key, value) = (&key_of(number), &vec![stamp as u8; stamp as usize]);
+                let key = &key_of(number);
+                let value = &vec![stamp as u8; stamp as usize];
                 sorted.push(Entry { key, stamp: stamp.into(), op: Op::Update, value });
                 model.entry(key.clone()).or_default().push(stamp.into());
             }

@@ -52,7 +52,8 @@ fn assert_reads(store: &Store, view: View<'_>, model: &Model, rng: &mut fastrand
 
 /// Makes random writes and savepoint rollbacks, to a write set and to `model` alike.
 fn random_transaction(store: &Store, model: &mut Model, rng: &mut fastrand::Rng) -> SharedWriteSet {
-    let (set, mut savepoints) = (SharedWriteSet::default(), Vec::new());
+    let set = SharedWriteSet::default();
+    let mut savepoints = Vec::new();
     let writes = [3, 3, 3, 40, 900][rng.usize(..5)];
     for stamp in (1..=writes).map(Stamp) {
         match rng.u8(..100) {
@@ -65,7 +66,8 @@ fn random_transaction(store: &Store, model: &mut Model, rng: &mut fastrand::Rng)
             }
             _ => {}
         }
-        let (key, value) = (rng.u16(..600).to_be_bytes(), rng.u32(..).to_be_bytes());
+        let key = rng.u16(..600).to_be_bytes();
+        let value = rng.u32(..).to_be_bytes();
         let op = match model.insert(key.to_vec(), value.to_vec()) {
             None => Op::Insert,
             Some(_) if rng.bool() => Op::Update,
@@ -99,9 +101,11 @@ fn rows(count: u16) -> impl Iterator<Item = Key> {
 fn every_snapshot_at_or_after_the_horizon_reads_what_the_model_held() {
     for seed in 0..6 {
         println!("seed {seed}");
-        let (directory, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
+        let directory = TempDir::new().unwrap();
+        let mut rng = fastrand::Rng::with_seed(seed);
         let store = Store::open(directory.path()).unwrap();
-        let (mut history, mut horizon) = (vec![Model::new()], 0);
+        let mut history = vec![Model::new()];
+        let mut horizon = 0;
         for number in 1..40 {
             let mut model = history[number - 1].clone();
             let set = random_transaction(&store, &mut model, &mut rng);
@@ -153,7 +157,8 @@ fn a_retired_space_goes_only_when_the_horizon_passes_its_retirement() {
 
 #[test]
 fn a_copy_holds_its_checkpoint_whatever_is_folded_meanwhile() {
-    let (directory, target) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let directory = TempDir::new().unwrap();
+    let target = TempDir::new().unwrap();
     let store = Store::open(directory.path()).unwrap();
     commit(&store, 1, Op::Insert, rows(2000));
     checkpoint(&store, 1);
@@ -205,11 +210,14 @@ fn the_longest_key_can_be_folded_and_cleaned() {
 #[test]
 fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_snapshot() {
     for seed in 0..8 {
-        let (directory, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
+        let directory = TempDir::new().unwrap();
+        let mut rng = fastrand::Rng::with_seed(seed);
         let store = Store::open(directory.path()).unwrap();
-        let (mut history, mut next) = (vec![Model::new()], 0u16);
+        let mut history = vec![Model::new()];
+        let mut next = 0u16;
         for number in 1..600 {
-            let (mut model, set) = (history[number - 1].clone(), SharedWriteSet::default());
+            let mut model = history[number - 1].clone();
+            let set = SharedWriteSet::default();
             for stamp in
                 (1..=[1, 1, 2, 12][rng.usize(..3 + usize::from(number % 50 == 0))]).map(Stamp)
             {
@@ -262,7 +270,8 @@ fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
 fn a_key_that_is_folded_into_a_known_gap_is_still_found_taken() {
     let directory = TempDir::new().unwrap();
     let store = Store::open(directory.path()).unwrap();
-    let (own, mut gaps) = (SharedWriteSet::default(), Gaps::default());
+    let own = SharedWriteSet::default();
+    let mut gaps = Gaps::default();
     let mut last_write = |key: u16| {
         store.last_write(&SPACE.key(&key.to_be_bytes()), (&own, Stamp(1)), &mut gaps).unwrap()
     };

@@ -176,7 +176,8 @@ mod tests {
 
     #[test]
     fn a_wake_up_before_the_wait_is_not_lost() {
-        let (latch, notifier) = (Arc::<Latch>::default(), Notifier::default());
+        let latch = Arc::<Latch>::default();
+        let notifier = Notifier::default();
         let subscription = notifier.subscribe(&latch);
         notifier.notify();
         latch.wait(None);

@@ -53,7 +53,8 @@ mod tests {
 
     #[test]
     fn damage_and_other_versions_are_told_apart() {
-        let (format, path) = (Format { kind: "test", version: 1 }, "f".as_ref());
+        let format = Format { kind: "test", version: 1 };
+        let path = "f".as_ref();
         let mut bytes = format.seal(&[1, 2]);
         assert_eq!(format.open::<Vec<u8>>(&bytes, path).unwrap(), [1, 2]);
         let newer = Format { kind: "test", version: 2 }.seal(&[1]);

@@ -204,7 +204,8 @@ mod tests {
 
     #[test]
     fn text_in_a_binary_array_is_converted_and_a_malformed_one_is_left_to_the_parser() {
-        let (latin2, ty) = (named("latin2"), Type::TextArray);
+        let latin2 = named("latin2");
+        let ty = Type::TextArray;
         let mut in_utf8 = Vec::new();
         Value::parse(ty, "{żółw,NULL,a}", &Style::default())
             .unwrap()

@@ -180,7 +180,8 @@ fn every_storable_type_survives_each_form_and_keys_keep_its_order() {
 fn arrays_are_stored_in_the_documented_forms() {
     let forms = |text| {
         let array = Value::parse(Type::BoolArray, text, &Style::default()).unwrap();
-        let (mut field, mut key) = (Vec::new(), Vec::new());
+        let mut field = Vec::new();
+        let mut key = Vec::new();
         row::encode_field(&array, &mut field);
         key::encode(Type::BoolArray, &array, &mut key);
         (field, key)

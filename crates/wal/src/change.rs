@@ -29,8 +29,8 @@ pub enum Change<'a> {
         key: &'a [u8],
         identity: &'a [u8],
     },
-    /// Writes an index entry, or copies a row into new storage. Consumers are not told of this
-    /// change.
+    /// Writes an index entry, or copies a row into new storage. A consumer sees a copied row only
+    /// if it asks for table rewrites.
     Rewrite {
         space: Oid,
         key: &'a [u8],

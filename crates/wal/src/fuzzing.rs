@@ -8,7 +8,8 @@ use crate::{Changes, Chunk, Header, Record};
 /// Treats `input` as a record's kind followed by its payload. Anything that decodes must give the
 /// same value when it is encoded and decoded again.
 pub fn record(input: &[u8]) {
-    let (system, start) = (SystemId(1), Lsn(1 << 24));
+    let system = SystemId(1);
+    let start = Lsn(1 << 24);
     let _ = Header::parse(system, start, input);
     let Some((&kind, payload)) = input.split_first().filter(|(kind, _)| **kind != 0) else {
         return;

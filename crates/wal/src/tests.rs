@@ -67,10 +67,10 @@ impl Disk for FragileDisk {
 
 impl FragileDisk {
     /// Simulates a power loss, in which each unsynced sector is kept or lost at random.
-    fn lose_power(&self, dice: &mut fastrand::Rng) {
+    fn lose_power(&self, rng: &mut fastrand::Rng) {
         for (path, offset, before) in self.unsynced.lock().drain(..).rev() {
             let open = OsDisk.open(&path).unwrap();
-            for (index, sector) in before.chunks(512).enumerate().filter(|_| dice.u8(..8) == 0) {
+            for (index, sector) in before.chunks(512).enumerate().filter(|_| rng.u8(..8) == 0) {
                 OsDisk.write(&open, offset + index as u64 * 512, sector).unwrap();
             }
         }
@@ -159,8 +159,10 @@ fn records_larger_than_a_segment_come_back_whole() {
 #[test]
 fn power_cuts_keep_all_that_was_flushed_and_a_prefix_of_the_rest() {
     for seed in 0..10 {
-        let (bench, mut dice) = (Bench::new(), fastrand::Rng::with_seed(seed));
-        let (mut appended, mut flushed) = (Vec::new(), 0);
+        let bench = Bench::new();
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut appended = Vec::new();
+        let mut flushed = 0;
         for _ in 0..6 {
             let wal = bench.recover().unwrap_or_else(|error| panic!("seed {seed}: {error}"));
             let found = bodies(&wal);
@@ -168,15 +170,15 @@ fn power_cuts_keep_all_that_was_flushed_and_a_prefix_of_the_rest() {
             appended = found;
             for last_batch in [false, true] {
                 flushed = appended.len();
-                for _ in 0..dice.usize(1..20) {
-                    let scale = dice.usize(4..17);
-                    appended.push(vec![dice.u8(..); dice.usize(..1 << scale)]);
+                for _ in 0..rng.usize(1..20) {
+                    let scale = rng.usize(4..17);
+                    appended.push(vec![rng.u8(..); rng.usize(..1 << scale)]);
                     wal.append_with(&CHUNK, Payload::new(appended.last().unwrap()));
                 }
                 bench.disk.syncs_fail.store(last_batch, Ordering::SeqCst);
                 assert_eq!(wal.flush(drop).is_err(), last_batch);
             }
-            bench.disk.lose_power(&mut dice);
+            bench.disk.lose_power(&mut rng);
         }
     }
 }
@@ -314,7 +316,8 @@ fn changes_round_trip_with_their_own_positions() {
         Change::Truncate { tables: vec![Oid(1), Oid(2)], restart_identity: true, cascade: false },
         Change::Define { database: Oid(5), object: Oid(6), replaces: true, definition: b"{}" },
     ];
-    let (mut bytes, mut wanted) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut wanted = Vec::new();
     for change in changes {
         wanted.push((START + bytes.len() as u64, change.clone()));
         change.encode(&mut bytes);

@@ -105,7 +105,8 @@ mod tests {
     fn both_ends_prove_themselves_and_a_stale_proof_does_not_pass() {
         let stored = Verifier::to_store("pässword").unwrap();
         let attempt = |password| {
-            let (claim, verifier) = (claim(password), Verifier::of("ann", Some(&stored), 0));
+            let claim = claim(password);
+            let verifier = Verifier::of("ann", Some(&stored), 0);
             let exchange = Exchange::begin(verifier, &claim.first_message(), true, Some(b"ours"));
             let exchange = exchange.unwrap();
             let (proof, expected) = claim.prove(exchange.challenge()).unwrap();

@@ -111,7 +111,8 @@ mod tests {
             (0..rng.usize(..7)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect()
         };
         for _ in 0..20_000 {
-            let (text, pattern) = (draw(&['a', 'é']), draw(&['a', 'é', '%', '_']));
+            let text = draw(&['a', 'é']);
+            let pattern = draw(&['a', 'é', '%', '_']);
             let [as_text, as_pattern] = [&text, &pattern].map(String::from_iter);
             let matched = matches(&as_text, &as_pattern, char::eq, &backend).unwrap();
             assert_eq!(matched, by_definition(&text, &pattern), "{as_text} LIKE {as_pattern}");

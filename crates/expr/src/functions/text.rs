@@ -153,7 +153,9 @@ fn join(values: &[Value], separator: &str, style: &Style) -> Result<Value> {
 }
 
 fn replace(v: &[Value]) -> Result<Value> {
-    let (text, from, to) = (v[0].as_text()?, v[1].as_text()?, v[2].as_text()?);
+    let text = v[0].as_text()?;
+    let from = v[1].as_text()?;
+    let to = v[2].as_text()?;
     if from.is_empty() {
         return Ok(v[0].clone());
     }

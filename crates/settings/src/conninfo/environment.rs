@@ -176,7 +176,8 @@ mod tests {
 
     #[test]
     fn the_password_of_the_environment_is_used_and_never_printed() {
-        let (home, variables) = (tempfile::tempdir().unwrap(), [("PGPASSWORD", "secret")]);
+        let home = tempfile::tempdir().unwrap();
+        let variables = [("PGPASSWORD", "secret")];
         let info = complete("host=h", &variables, home.path()).unwrap();
         assert_eq!(info.password(), Some(&b"secret"[..]));
         assert_eq!(info.to_string(), "host=h");

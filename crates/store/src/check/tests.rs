@@ -43,7 +43,8 @@ fn value(row: u16) -> Vec<u8> {
 /// Builds a store whose file has branch, leaf, overflow and free pages.
 fn folded_store() -> TempDir {
     let directory = TempDir::new().unwrap();
-    let (store, set) = (Store::open(directory.path()).unwrap(), SharedWriteSet::default());
+    let store = Store::open(directory.path()).unwrap();
+    let set = SharedWriteSet::default();
     for row in 0..ROWS {
         set.write().put(SPACE.key(&key(row)), Stamp((row + 1).into()), Op::Insert, &value(row));
     }
