@@ -42,7 +42,7 @@ impl Failure {
 
     pub fn status(&self) -> u8 {
         match self {
-            Failure::Error(error) if is_connection_error(error) => 3,
+            Failure::Error(error) if error.code.is_connection_error() => 3,
             Failure::Error(_) | Failure::Refused(_) | Failure::Reported => 1,
             Failure::Usage(_) => 2,
             Failure::Damaged => 4,
@@ -64,16 +64,6 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
         Failure::Error(error)
-    }
-}
-
-/// Whether the server is absent, starting or stopping, so that it may answer later.
-pub fn is_connection_error(error: &Error) -> bool {
-    match error.code {
-        SqlState::CANNOT_CONNECT_NOW | SqlState::ADMIN_SHUTDOWN => true,
-        // These two are of the class, but waiting does not mend them.
-        SqlState::PROTOCOL_VIOLATION | SqlState::TRANSACTION_RESOLUTION_UNKNOWN => false,
-        code => code.as_str().starts_with("08"),
     }
 }
 

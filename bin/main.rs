@@ -5,7 +5,6 @@
 //! - Every way to fail is a [`Failure`], which decides the exit status. Neither output is ever
 //!   written with `println!`, which panics when the reader has gone.
 
-mod backoff;
 mod basebackup;
 mod check;
 mod children;

@@ -11,7 +11,7 @@ use wakeline_proto::{Identity, PromoteRequest, SwitchoverRequest, SwitchoverResp
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use crate::failure::{Failure, Outcome, is_connection_error, note, say};
+use crate::failure::{Failure, Outcome, note, say};
 use crate::peer::{Peer, block_on};
 use crate::target::Target;
 
@@ -78,7 +78,7 @@ pub fn promote(arguments: PromoteArguments) -> Outcome {
         let request =
             PromoteRequest { client: standby.client(), force, detach, ..Default::default() };
         let promoted = match standby.call(standby.cluster().promote(request)).await {
-            Err(cause) if is_connection_error(&cause) => match Peer::connect(server).await {
+            Err(cause) if cause.code.is_connection_error() => match Peer::connect(server).await {
                 Ok(peer) if peer.identity.primary && peer.timeline() > standby.timeline() => {
                     peer.identity
                 }
@@ -135,7 +135,7 @@ pub fn switch_over(arguments: SwitchoverArguments) -> Outcome {
         match primary.call(primary.cluster().switchover(request)).await {
             Ok(response) => report(&primary.server, &heir, &response),
             // The server's own account of a failure has its cause as the detail.
-            Err(cause) if is_connection_error(&cause) && cause.detail.is_none() => {
+            Err(cause) if cause.code.is_connection_error() && cause.detail.is_none() => {
                 inquire(&primary.server, &heir, &cause).await
             }
             Err(cause) => Err(Failure::Refused(cause)),
@@ -171,7 +171,7 @@ async fn find_primary(servers: &[ConnInfo]) -> Outcome<Peer> {
     for answer in asking {
         match answer.await.map_err(|cause| Failure::system("ask a server", cause))? {
             Ok(peer) => peers.push(peer),
-            Err(error) if is_connection_error(&error) => failures.push(error),
+            Err(error) if error.code.is_connection_error() => failures.push(error),
             Err(error) => return Err(error.into()),
         }
     }

@@ -8,7 +8,7 @@ use wakeline_node::{Exit, Relay, StartOptions};
 use wakeline_settings::{Config, ConnInfo};
 
 use crate::client::Client;
-use crate::failure::{Failure, Outcome, is_connection_error, note};
+use crate::failure::{Failure, Outcome, note};
 use crate::progress::Progress;
 
 /// How long a new standby waits for its upstream, which a script may have started just before.
@@ -123,7 +123,7 @@ fn await_upstream(upstream: &ConnInfo) -> Outcome {
         upstream.set("target_session_attrs", "primary")?;
     }
     match Client::connect_patiently(&upstream, UPSTREAM_PATIENCE) {
-        Err(error) if is_connection_error(&error) => Err(error.into()),
+        Err(error) if error.code.is_connection_error() => Err(error.into()),
         _ => Ok(()),
     }
 }

@@ -14,12 +14,11 @@ use postgres_protocol::message::frontend;
 use wakeline_auth::hosts::{self, Standing};
 use wakeline_auth::{Encryption, Login, Stream, socket, with_encryption};
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Result, Severity, SqlState};
+use wakeline_types::{Backoff, Error, Result, Severity, SqlState};
 use wakeline_value::Type;
 
 pub use self::log_stream::LogMessage;
-use crate::backoff::Backoff;
-use crate::failure::{is_connection_error, note};
+use crate::failure::note;
 
 /// Applies when the connection string has no `connect_timeout`.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -76,15 +75,15 @@ impl Client {
     /// Keeps trying for `patience` while the server is absent or still starting.
     pub fn connect_patiently(info: &ConnInfo, patience: Duration) -> Result<Client> {
         let began = Instant::now();
-        let mut backoff = Backoff::up_to(Duration::from_millis(200));
+        let mut backoff = Backoff::QUICK;
         let mut announced = false;
         loop {
             match Client::connect(info) {
-                Err(error) if is_connection_error(&error) && began.elapsed() < patience => {
+                Err(error) if error.code.is_connection_error() && began.elapsed() < patience => {
                     if began.elapsed() > QUIET_WAIT && !std::mem::replace(&mut announced, true) {
                         note(format_args!("Waiting up to {patience:?}: {}", error.message));
                     }
-                    thread::sleep(backoff.next_pause());
+                    thread::sleep(backoff.next_pause(Duration::from_millis(200)));
                 }
                 outcome => return outcome,
             }
@@ -98,7 +97,7 @@ impl Client {
         let timeout = info.connect_timeout().unwrap_or(default);
         for (server, wanted) in attempts {
             match with_encryption(&server, |tls| Client::open(&server, tls, wanted, timeout)) {
-                Err(error) if is_connection_error(&error) => failures.push(error),
+                Err(error) if error.code.is_connection_error() => failures.push(error),
                 outcome => return outcome,
             }
         }

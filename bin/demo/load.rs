@@ -10,7 +10,6 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::children::GLANCE;
 use crate::client::Client;
-use crate::failure::is_connection_error;
 
 pub const SCHEMA: &str = "CREATE TABLE ticks (id bigint PRIMARY KEY)";
 
@@ -47,7 +46,7 @@ fn write(hosts: &ConnInfo, stopping: &AtomicBool) -> Result<Vec<u64>> {
             Ok(())
         });
         match session {
-            Err(error) if is_connection_error(&error) => thread::sleep(GLANCE),
+            Err(error) if error.code.is_connection_error() => thread::sleep(GLANCE),
             outcome => outcome?,
         }
     }

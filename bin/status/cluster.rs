@@ -8,7 +8,6 @@ use wakeline_monitor::report::{Address, Concern, Failover, Level, Role, Sender, 
 
 use super::crawl::{Visit, from_here};
 use super::verdict;
-use crate::failure::is_connection_error;
 
 #[derive(Serialize)]
 pub struct Cluster {
@@ -72,7 +71,7 @@ impl Map {
         let place = self.nodes.iter().position(is_same).unwrap_or(self.nodes.len());
         self.places.insert(address.clone(), place);
         if place == self.nodes.len() {
-            let refused = outcome.as_ref().is_err_and(|error| !is_connection_error(error));
+            let refused = outcome.as_ref().is_err_and(|error| !error.code.is_connection_error());
             let (error, report) =
                 (outcome.as_ref().err().map(|it| it.message.clone()), outcome.ok());
             self.nodes.push(Node {

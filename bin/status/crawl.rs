@@ -12,7 +12,6 @@ use wakeline_proto::{Client, DescribeRequest, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::failure::is_connection_error;
 use crate::peer::promptly;
 
 const ADDRESSES_MAX: usize = 2048;
@@ -52,7 +51,7 @@ pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
         return Ok(visits);
     }
     let failures: Vec<_> = visits.into_iter().filter_map(|visit| visit.outcome.err()).collect();
-    let refusal = failures.iter().find(|error| !is_connection_error(error)).cloned();
+    let refusal = failures.iter().find(|error| !error.code.is_connection_error()).cloned();
     Err(refusal.unwrap_or_else(|| none_would_do(failures)))
 }
 

@@ -12,11 +12,10 @@ use wakeline_proto::changes_request::Request;
 use wakeline_proto::{
     ChangesRequest, ChangesResponse, MAX_RESPONSE_BYTES, StartChanges, from_status,
 };
-use wakeline_types::{Error, Lsn, Result, SqlState};
+use wakeline_types::{Backoff, Error, Lsn, Result, SqlState};
 
 use super::output::{LONGEST_LOOK, Output};
 use super::printer::Progress;
-use crate::backoff::Backoff;
 use crate::peer::Peer;
 
 /// The position is repeated this often, so that a slow reader is not taken for a dead one.
@@ -85,10 +84,10 @@ async fn send_requests(
     secure(Lsn::ZERO).await.ok()?;
     send(Request::Start(start)).await?;
     let mut acknowledged = Lsn::ZERO;
-    let mut backoff = Backoff::up_to(LONGEST_LOOK);
+    let mut backoff = Backoff::QUICK;
     loop {
         let is_owed = acknowledged < *written.borrow();
-        let pause = if is_owed { backoff.next_pause() } else { REPORT_INTERVAL };
+        let pause = if is_owed { backoff.next_pause(LONGEST_LOOK) } else { REPORT_INTERVAL };
         // A position that has not been seen is still delivered after its sender has gone.
         let is_last = matches!(timeout(pause, written.changed()).await, Ok(Err(_)));
         if is_last && !is_owed {

@@ -24,7 +24,7 @@ use wakeline_auth::hosts::{self, Standing, address};
 use wakeline_proto::changes_client::ChangesClient;
 use wakeline_proto::{ChangesResponse, CreateSlotRequest, StartChanges};
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Lsn, Result, SqlState};
+use wakeline_types::{Backoff, Error, Lsn, Result, SqlState};
 
 use self::call::Call;
 use self::file::{OutputFile, Source};
@@ -32,8 +32,7 @@ use self::output::Output;
 use self::printer::{Beginning, Lines, Printer};
 use self::stdout::StandardOutput;
 use self::token::Token;
-use crate::backoff::Backoff;
-use crate::failure::{Failure, Outcome, is_connection_error, note};
+use crate::failure::{Failure, Outcome, note};
 use crate::peer::{self, Peer};
 use crate::signals;
 use crate::target::Target;
@@ -226,7 +225,7 @@ impl<W: Write> Consumer<W> {
     }
 
     async fn run(&mut self, mut stop: Stop) -> Outcome {
-        let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+        let mut backoff = Backoff::QUICK;
         let mut announced = None;
         loop {
             let error = match stop.unless_requested(self.open()).await {
@@ -248,7 +247,7 @@ impl<W: Write> Consumer<W> {
             if announced.replace(error.code) != Some(error.code) {
                 note(format_args!("Waiting, and trying again: {error}"));
             }
-            stop.unless_requested(sleep(backoff.next_pause())).await;
+            stop.unless_requested(sleep(backoff.next_pause(LONGEST_PAUSE))).await;
         }
     }
 
@@ -353,11 +352,6 @@ impl<W: Write> Consumer<W> {
 
 /// Whether trying again can help. After a recovery conflict it at least gets the lasting reason.
 fn may_pass(error: &Error) -> bool {
-    is_connection_error(error)
-        || matches!(
-            error.code,
-            SqlState::OBJECT_IN_USE
-                | SqlState::TOO_MANY_CONNECTIONS
-                | SqlState::SERIALIZATION_FAILURE
-        )
+    use wakeline_types::RetryClass::{Conflict, InUse, Overloaded, Rejected, Unavailable};
+    matches!(error.code.retry_class(), Unavailable | Rejected | Overloaded | InUse | Conflict)
 }

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
-use wakeline_types::Lsn;
+use wakeline_types::{Backoff, Lsn};
 
 use super::Stop;
 use super::file::OutputFile;
 use super::stdout::{LastLines, StandardOutput};
-use crate::backoff::Backoff;
 use crate::failure::{Failure, Outcome, note};
 
 /// The kernel does not announce that a reader has taken bytes, so it is asked at least this often.
@@ -60,7 +59,7 @@ impl Output {
     /// Waits until the reader has taken every line, or has had its moment after a signal.
     pub async fn drain(&self, stop: &Stop) -> Outcome {
         let Output::Standard(stdout) = self else { return Ok(()) };
-        let mut backoff = Backoff::up_to(LONGEST_LOOK);
+        let mut backoff = Backoff::QUICK;
         let mut explain_at = Some(Instant::now() + QUIET_WAIT);
         let mut give_up_at = None;
         loop {
@@ -82,7 +81,7 @@ impl Output {
             if explain_at.take_if(|time| now >= *time).is_some() {
                 note("Waiting for the last lines to be read, before acknowledging them.");
             }
-            sleep(backoff.next_pause()).await;
+            sleep(backoff.next_pause(LONGEST_LOOK)).await;
         }
     }
 }

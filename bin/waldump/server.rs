@@ -13,7 +13,7 @@ use wakeline_wal::Scanner;
 use super::Dump;
 use super::names::Names;
 use crate::client::{Client, LogMessage};
-use crate::failure::{Failure, Outcome, is_connection_error, note};
+use crate::failure::{Failure, Outcome, note};
 use crate::peer::{self, Peer};
 use crate::signals;
 use crate::target::in_any_database;
@@ -70,7 +70,7 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
             Ok(ControlFlow::Continue(())) => {}
             // So does a pager that keeps this from answering the server.
             Err(Failure::Error(error))
-                if is_connection_error(&error)
+                if error.code.is_connection_error()
                     && (follow || reading.scanner.position() > before) => {}
             Err(failure) => return Err(failure),
         }

@@ -8,14 +8,16 @@ use wakeline_engine::Engine;
 use wakeline_settings::{ArchiveMode, Settings};
 use wakeline_timeline::SegmentNo;
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backend, BackendKind, Lsn, Result, SqlState, TimelineId, WaitEvent, world};
+use wakeline_types::{
+    Backend, BackendKind, Backoff, Lsn, Result, SqlState, TimelineId, WaitEvent, world,
+};
 
 use crate::Worker;
 use crate::command::ShellCommand;
 use crate::fetch::Source;
 use crate::status::{self, Finished};
 
-const FIRST_RETRY: Duration = Duration::from_millis(100);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), 2.0);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Archiver {
@@ -77,7 +79,9 @@ impl Rounds<'_> {
             [engine.segments_notifier(), engine.replay_notifier(), engine.config().changed()];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(self.backend.latch()));
         let mut seen: Option<(Situation, Arc<Settings>)> = None;
-        let (mut pause, mut retry_at, mut switched_at) = (FIRST_RETRY, None, world::now());
+        let mut backoff = BACKOFF;
+        let mut retry_at = None;
+        let mut switched_at = world::now();
         loop {
             let (settings, now) = (engine.config().current(), world::now());
             if finishing.load(Ordering::Acquire) {
@@ -111,12 +115,13 @@ impl Rounds<'_> {
             let outcome = self.round(&settings);
             seen = Some((situation, settings));
             if self.report(outcome)? {
-                (pause, retry_at) = (FIRST_RETRY, None);
+                backoff.reset();
+                retry_at = None;
                 if self.logged.take().is_some() {
                     tracing::info!("archiving works again");
                 }
             } else {
-                (pause, retry_at) = ((pause * 2).min(LONGEST_RETRY), Some(world::now() + pause));
+                retry_at = Some(world::now() + backoff.next_pause(LONGEST_RETRY));
             }
         }
     }

@@ -1,17 +1,19 @@
 //! The signals with which the kernel reports trouble with a file. Left alone, each would end the
 //! process without a word.
 
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 use wakeline_types::{Error, Result, SqlState};
 
-/// Call it while the process has one thread, so that the signal arrives before this returns.
+/// Removes Rust's own handler of SIGBUS. Call it before [`listen`].
 ///
-/// Rust's own handler of SIGBUS looks for a stack overflow, and on finding none restores the default
-/// action. Run ahead of ours, it would do that just before the faulting read is tried again. So it is
-/// made to step aside now. Linux reports a stack overflow with SIGSEGV, which keeps its handler.
+/// That handler looks for a stack overflow, and on finding none restores the default action. It would
+/// run ahead of ours, so the retried read would kill the process before the error is logged. Linux
+/// reports a stack overflow with SIGSEGV, which keeps its handler.
+#[allow(unsafe_code)]
 pub(crate) fn dismiss_default_handler() {
-    let _ = kill_process(getpid(), Signal::BUS);
+    // SAFETY: restoring the default action installs no code, and touches no memory of ours.
+    unsafe { libc::signal(libc::SIGBUS, libc::SIG_DFL) };
 }
 
 /// Must be called within the runtime.

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use wakeline_catalog::{Object, SubscribedTable, Subscription, SyncState, TwoPhaseState};
 use wakeline_engine::{Connection, LockMode, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
-use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent};
+use wakeline_types::{Backend, Backoff, Error, Oid, Result, RetryClass, SqlState, WaitEvent};
 
 use crate::board::Task;
 use crate::commands::add_missing_tables;
@@ -19,26 +19,27 @@ use crate::publisher::explain;
 use crate::worker::{Job, Team, Worker};
 use crate::{apply, sync};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), 2.0);
 const IDLE: WaitEvent = WaitEvent::new("Activity", "LogicalLauncherMain");
 
 /// When something that has failed may be tried again.
 #[derive(Clone, Copy)]
 struct Retry {
     due: Instant,
-    pause: Duration,
+    backoff: Backoff,
 }
 
 impl Retry {
     fn now() -> Retry {
-        Retry { due: Instant::now(), pause: Duration::ZERO }
+        Retry { due: Instant::now(), backoff: BACKOFF }
     }
 
     /// The pause doubles up to `longest`, and starts afresh after a try that lasted that long.
     fn later(self, longest: Duration) -> Retry {
         let lasted = self.due.elapsed() > longest;
-        let pause = if lasted { FIRST_PAUSE } else { FIRST_PAUSE.max(self.pause * 2) }.min(longest);
-        Retry { due: Instant::now() + pause, pause }
+        let mut backoff = if lasted { BACKOFF } else { self.backoff };
+        let due = Instant::now() + backoff.next_pause(longest);
+        Retry { due, backoff }
     }
 
     fn is_due(&self) -> bool {
@@ -190,7 +191,7 @@ impl Supervisor {
         if let Some(outcome) = self.apply.0.as_ref().and_then(Worker::outcome) {
             self.apply = (None, self.apply.1.later(self.longest_pause()));
             if let Err(error) = outcome {
-                if is_passing(&error) {
+                if is_transient(&error) {
                     self.job.board().disconnected();
                 }
                 self.report(Task::Apply, error)?;
@@ -235,12 +236,12 @@ impl Supervisor {
             "subscription \"{name}\": {worker} failed: {error}{}",
             context.unwrap_or_default()
         );
-        let passing = is_passing(&error);
+        let transient = is_transient(&error);
         // A worker that was told to end has not failed.
         if !matches!(error.code, SqlState::ADMIN_SHUTDOWN | SqlState::QUERY_CANCELED) {
-            board.fail(task, explain(error.code, &format!("{worker} failed"), &error), passing);
+            board.fail(task, explain(error.code, &format!("{worker} failed"), &error), transient);
         }
-        if passing {
+        if transient {
             tracing::warn!("{line}");
             return Ok(());
         }
@@ -337,19 +338,11 @@ impl Supervisor {
     }
 }
 
-/// Whether it says only that a server is away, busy, or changing its role.
-fn is_passing(error: &Error) -> bool {
-    matches!(
-        error.code,
-        SqlState::CONNECTION_FAILURE
-            | SqlState::UNABLE_TO_CONNECT
-            | SqlState::TRANSACTION_RESOLUTION_UNKNOWN
-            | SqlState::ADMIN_SHUTDOWN
-            | SqlState::CANNOT_CONNECT_NOW
-            | SqlState::QUERY_CANCELED
-            | SqlState::OBJECT_IN_USE
-            | SqlState::READ_ONLY_SQL_TRANSACTION
-    ) || error.code.as_str() == "57P02"
+/// Whether the error says only that a server is away, busy, or changing its role. Such a failure is
+/// not counted in the statistics, and does not trigger `disable_on_error`.
+fn is_transient(error: &Error) -> bool {
+    use RetryClass::{InUse, Interrupted, OutcomeUnknown, Unavailable};
+    matches!(error.code.retry_class(), Unavailable | InUse | Interrupted | OutcomeUnknown)
 }
 
 fn one_line(text: &str) -> String {

@@ -10,6 +10,7 @@
 //! for other crates.
 
 mod backend;
+mod backoff;
 pub mod codec;
 pub mod disk;
 mod error;
@@ -19,6 +20,7 @@ mod latch;
 mod lsn;
 pub mod memory;
 mod origin;
+mod retry;
 pub mod sealed;
 mod sqlstate;
 pub mod sync;
@@ -27,12 +29,14 @@ mod timestamp;
 pub mod world;
 
 pub use backend::{Activity, Backend, BackendKind, BackendState, Pid, WaitEvent};
+pub use backoff::Backoff;
 pub use error::{Error, IoContext, Result, Severity};
 pub use ids::{CommitNo, Oid, SystemId, TimelineId, Xid, random_u64};
 pub use inspection::Inspection;
 pub use latch::{Interest, Latch, Notifier, Subscription};
 pub use lsn::Lsn;
 pub use origin::Origin;
+pub use retry::RetryClass;
 pub use sqlstate::SqlState;
 pub use thread::Thread;
 pub use timestamp::Timestamp;

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 
 use parking_lot::Mutex;
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 use rustix::process::{Resource, getrlimit};
 
 use crate::{Error, Result, SqlState};
@@ -73,7 +75,15 @@ fn reserve(bytes: usize) -> Result<()> {
 /// What Linux counts against the cap. A trial allocation could tell too, but while it lasted it
 /// would starve the other threads.
 fn used_bytes() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmData:"))?;
-    Some(line.trim_end_matches("kB").trim().parse::<usize>().ok()? << 10)
+    let kilobytes = Status::from_file("/proc/self/status").ok()?.vmdata?;
+    usize::try_from(kilobytes << 10).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    /// The parser refuses the whole file if a field is missing, which would turn the guard off.
+    #[test]
+    fn the_kernel_says_how_much_is_used() {
+        assert!(super::used_bytes().is_some_and(|bytes| bytes > 0));
+    }
 }

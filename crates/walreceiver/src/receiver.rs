@@ -11,13 +11,14 @@ use wakeline_peers::{Address, NodeId, Promise};
 use wakeline_settings::ConnInfo;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{
-    Backend, BackendKind, Latch, Lsn, Pid, Result, SqlState, Thread, TimelineId, Timestamp, world,
+    Backend, BackendKind, Backoff, Latch, Lsn, Pid, Result, SqlState, Thread, TimelineId,
+    Timestamp, world,
 };
 
 use crate::fallback::Fallback;
 use crate::session;
 
-const FIRST_RETRY: Duration = Duration::from_millis(20);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), 1.5);
 
 /// The connection in hand, for `pg_stat_wal_receiver`.
 #[derive(Clone, Debug)]
@@ -151,7 +152,7 @@ impl Receiver {
 impl Shared {
     fn run(&self) {
         let _subscription = self.engine.config().changed().subscribe(&self.latch);
-        let mut retry = FIRST_RETRY;
+        let mut backoff = BACKOFF;
         // A wait is logged when its cause changes, and not at every try.
         let mut logged: Option<SqlState> = None;
         let mut fallback = Fallback::default();
@@ -177,13 +178,14 @@ impl Shared {
                 );
             });
             *self.status.lock() = None;
+            let longest_pause = settings.wal_retrieve_retry_interval;
             // A connection that fails as soon as it is made must not reset the back-off.
-            if world::now() - began > retry + Duration::from_secs(1) {
-                retry = FIRST_RETRY;
+            if world::now() - began > backoff.peek(longest_pause) + Duration::from_secs(1) {
+                backoff.reset();
             }
             match outcome {
                 Ok(()) if has_upstream => {
-                    retry = FIRST_RETRY;
+                    backoff.reset();
                     continue;
                 }
                 Ok(()) => {}
@@ -196,10 +198,9 @@ impl Shared {
                 }
             }
             if has_archive && self.restore(&mut fallback) {
-                retry = FIRST_RETRY;
+                backoff.reset();
             }
-            self.latch.wait(Some(world::now() + retry));
-            retry = retry.mul_f32(1.5).min(settings.wal_retrieve_retry_interval);
+            self.latch.wait(Some(world::now() + backoff.next_pause(longest_pause)));
         }
     }
 
