@@ -8,7 +8,7 @@ use wakeline_node::BackupUse;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, SqlState};
 
-use crate::client::Client;
+use crate::connect::connect;
 use crate::failure::{Failure, Outcome, note};
 use crate::progress::Progress;
 use crate::target::Target;
@@ -78,7 +78,7 @@ pub fn run(arguments: Arguments) -> Outcome {
 
 /// The server would take a logical slot's name for that of a slot which exists already.
 fn choose_source(hosts: &ConnInfo, purpose: &BackupUse) -> Outcome<ConnInfo> {
-    let mut client = Client::connect(hosts)?;
+    let mut client = connect(hosts)?;
     if let BackupUse::Standby { slot, .. } = purpose {
         client.query(&format!("READ_REPLICATION_SLOT \"{slot}\"")).map_err(
             |error| match error.code {

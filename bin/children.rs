@@ -12,10 +12,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tokio::signal::unix::SignalKind;
+use wakeline_pgclient::Connection;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, IoContext, SqlState, random_u64};
 
-use crate::client::Client;
+use crate::connect::connect;
 use crate::failure::{Failure, Outcome};
 use crate::signals;
 
@@ -60,7 +61,7 @@ impl Launcher {
     }
 
     /// Waits until `server` answers. Another server that has its port does not count.
-    pub fn connect(&self, server: &mut Process, port: u16) -> Outcome<Client> {
+    pub fn connect(&self, server: &mut Process, port: u16) -> Outcome<Connection> {
         let directory = self.directory.join(&server.name);
         self.wait_for(server, || Ok(connect_to(&directory, port).ok()))
     }
@@ -144,9 +145,9 @@ impl Drop for Process {
 }
 
 /// Connects to the server on `port`, provided that it is the one of `directory`.
-pub fn connect_to(directory: &Path, port: u16) -> wakeline_types::Result<Client> {
+pub fn connect_to(directory: &Path, port: u16) -> wakeline_types::Result<Connection> {
     let info = ConnInfo::parse(&format!("{} connect_timeout=2", conninfo(&[port])))?;
-    let mut client = Client::connect(&info)?;
+    let mut client = connect(&info)?;
     let theirs = client.value("SHOW data_directory")?;
     if directory.canonicalize().is_ok_and(|ours| ours.to_string_lossy() == theirs) {
         return Ok(client);

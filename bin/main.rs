@@ -8,9 +8,9 @@
 mod basebackup;
 mod check;
 mod children;
-mod client;
 mod cluster;
 mod completions;
+mod connect;
 mod demo;
 mod failure;
 mod peer;

@@ -7,7 +7,7 @@ use clap::Args;
 use wakeline_node::{Exit, Relay, StartOptions};
 use wakeline_settings::{Config, ConnInfo};
 
-use crate::client::Client;
+use crate::connect::connect_patiently;
 use crate::failure::{Failure, Outcome, note};
 use crate::progress::Progress;
 
@@ -122,7 +122,7 @@ fn await_upstream(upstream: &ConnInfo) -> Outcome {
         // Of several servers, a standby follows the primary.
         upstream.set("target_session_attrs", "primary")?;
     }
-    match Client::connect_patiently(&upstream, UPSTREAM_PATIENCE) {
+    match connect_patiently(&upstream, UPSTREAM_PATIENCE) {
         Err(error) if error.code.is_connection_error() => Err(error.into()),
         _ => Ok(()),
     }

@@ -3,11 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
+use wakeline_pgclient::Canceller;
 
-use crate::client::Canceller;
 use crate::failure::{Failure, Outcome};
+
+/// How long the server has to accept the connection that carries a cancel request.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Calls `handle` on a thread of its own at each SIGINT or SIGTERM, and at each of `others`.
 /// The signals are caught from the moment that this returns.
@@ -46,7 +50,7 @@ impl Interrupt {
         let Interrupt { busy, arrived } = interrupt.clone();
         on_stop(&[], move || {
             arrived.store(true, Ordering::SeqCst);
-            if !busy.swap(false, Ordering::SeqCst) || canceller.cancel().is_err() {
+            if !busy.swap(false, Ordering::SeqCst) || canceller.cancel(CANCEL_TIMEOUT).is_err() {
                 std::process::exit(Failure::Interrupted.status().into());
             }
         })?;

@@ -3,14 +3,15 @@
 use std::io;
 
 use clap::{ArgAction, Args, Subcommand};
+use wakeline_pgclient::{Connection, Row, first_value};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 use wakeline_value::quote_literal;
 
-use crate::client::{Client, Column, Row, first_value};
+use crate::connect::connect;
 use crate::failure::{Failure, Outcome, note, say};
 use crate::signals;
-use crate::sql::{Layout, Table};
+use crate::sql::{Layout, Table, text_column};
 use crate::target::{Target, in_any_database};
 
 /// On a standby, the log ends at what it has received.
@@ -123,11 +124,11 @@ pub fn run(Arguments { action, target, .. }: Arguments) -> Outcome {
 }
 
 fn list(hosts: &ConnInfo, plain: bool) -> Outcome {
-    let slots = Client::connect(hosts)?.query(SLOTS)?;
+    let slots = connect(hosts)?.query(SLOTS)?;
     let layout = Layout { aligned: !plain, headings: !plain };
     let print = |out: &mut io::StdoutLock<'_>| {
-        let mut table = Table::begin(HEADINGS.map(Column::text).into(), layout, out)?;
-        slots.into_iter().try_for_each(|slot| table.add(slot, out))?;
+        let mut table = Table::begin(HEADINGS.map(text_column).into(), layout, out)?;
+        slots.into_iter().try_for_each(|slot| table.add(slot.0, out))?;
         table.end(out)
     };
     print(&mut io::stdout().lock()).map_err(Failure::output)
@@ -142,12 +143,12 @@ fn create(hosts: &ConnInfo, creation: Creation) -> Outcome {
             "pg_create_logical_replication_slot({literal}, {plugin}, false, {two_phase}, {failover})"
         ),
     };
-    match interruptibly(Client::connect(hosts)?, &format!("SELECT lsn FROM {call}"))? {
+    match interruptibly(connect(hosts)?, &format!("SELECT lsn FROM {call}"))? {
         Err(error) if if_not_exists && error.code == SqlState::DUPLICATE_OBJECT => {
             let query =
                 format!("SELECT slot_type FROM pg_replication_slots WHERE slot_name = {literal}");
             let other = if physical { "logical" } else { "physical" };
-            if Client::connect(hosts)?.value(&query)? == other {
+            if connect(hosts)?.value(&query)? == other {
                 return Err(error.detail(format!("It is a {other} slot.")).into());
             }
             say(format_args!("The slot {name} exists already."))
@@ -163,7 +164,7 @@ fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Ou
         hosts.set("replication", "database")?;
         command = format!("DROP_REPLICATION_SLOT \"{name}\" WAIT");
     }
-    match interruptibly(Client::connect(&hosts)?, &command)? {
+    match interruptibly(connect(&hosts)?, &command)? {
         Ok(_) => say(format_args!("Dropped the slot {name}.")),
         Err(error) if if_exists && error.code == SqlState::UNDEFINED_OBJECT => {
             say(format_args!("There is no slot {name}."))
@@ -176,14 +177,14 @@ fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Ou
 }
 
 fn advance(hosts: &ConnInfo, name: &str, goal: Lsn) -> Outcome {
-    let (literal, mut client) = (checked(name)?, Client::connect(hosts)?);
+    let (literal, mut client) = (checked(name)?, connect(hosts)?);
     // A logical slot moves only from its own database, which the user need not know.
     let query = format!("SELECT database FROM pg_replication_slots WHERE slot_name = {literal}");
     let database = client.value(&query)?;
     if !database.is_empty() && database != hosts.database() {
         let mut server = client.server().clone();
         server.set("dbname", &database)?;
-        client = Client::connect(&server)?;
+        client = connect(&server)?;
     }
     let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{goal}')");
     say(format_args!("The slot {name} is at {}.", first_value(interruptibly(client, &call)??)))
@@ -196,7 +197,7 @@ fn checked(name: &str) -> Outcome<String> {
 }
 
 /// Ctrl-C cancels the statement. Merely exiting would leave it waiting, to take effect later.
-fn interruptibly(mut client: Client, statement: &str) -> Outcome<Result<Vec<Row>>> {
+fn interruptibly(mut client: Connection, statement: &str) -> Outcome<Result<Vec<Row>>> {
     let interrupt = signals::Interrupt::cancelling(client.canceller())?;
     match interrupt.during(|| client.query(statement)) {
         (Err(error), true) => {

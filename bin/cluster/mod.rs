@@ -16,10 +16,9 @@ use wakeline_types::{Error, SqlState};
 use self::node::Node;
 use self::rig::{Plan, Rig};
 use crate::children;
-use crate::client::Column;
 use crate::failure::{Failure, Outcome, say};
 use crate::server::parse_override;
-use crate::sql::{Layout, Table};
+use crate::sql::{Layout, Table, text_column};
 
 /// Each is a process with a dozen threads.
 const STANDBYS_MAX: i64 = 16;
@@ -163,7 +162,7 @@ fn role(rig: &Rig, node: &Node) -> &'static str {
 
 fn print_nodes(rig: &Rig) -> Outcome {
     let print = |out: &mut io::StdoutLock<'_>| {
-        let columns = ["node", "role", "url"].map(Column::text).into();
+        let columns = ["node", "role", "url"].map(text_column).into();
         let mut table = Table::begin(columns, Layout { aligned: true, headings: false }, out)?;
         for node in &rig.nodes {
             table.add(

@@ -11,11 +11,11 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use wakeline_pgclient::Connection;
 use wakeline_timeline::{History, history_file_name};
 use wakeline_types::{IoContext, Lsn, Result, TimelineId, disk};
 
 use crate::children::{self, GLANCE, PATIENCE};
-use crate::client::Client;
 use crate::failure::{Failure, Outcome};
 
 pub struct Node {
@@ -29,7 +29,7 @@ impl Node {
         format!("postgresql://postgres@localhost:{}/postgres", self.port)
     }
 
-    pub fn connect(&self) -> Result<Client> {
+    pub fn connect(&self) -> Result<Connection> {
         children::connect_to(&self.directory, self.port)
     }
 

@@ -9,7 +9,7 @@ use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::children::GLANCE;
-use crate::client::Client;
+use crate::connect::connect;
 
 pub const SCHEMA: &str = "CREATE TABLE ticks (id bigint PRIMARY KEY)";
 
@@ -36,7 +36,7 @@ impl Load {
 fn write(hosts: &ConnInfo, stopping: &AtomicBool) -> Result<Vec<u64>> {
     let (mut acknowledged, mut id) = (Vec::new(), 0);
     while !stopping.load(Ordering::SeqCst) {
-        let session = Client::connect(hosts).and_then(|mut client| {
+        let session = connect(hosts).and_then(|mut client| {
             while !stopping.load(Ordering::SeqCst) {
                 // An unanswered commit may have happened, so its id is not used again.
                 id += 1;

@@ -9,12 +9,12 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 
 use clap::Args;
+use wakeline_pgclient::Connection;
 use wakeline_settings::ConnInfo;
 use wakeline_types::IoContext;
 
 use self::load::Load;
 use crate::children::{Launcher, Process, conninfo, free_ports, program};
-use crate::client::Client;
 use crate::failure::{Failure, Outcome, say};
 
 const SCHEMA: &str = "CREATE TABLE orders (id serial PRIMARY KEY, item text, quantity int)";
@@ -115,7 +115,7 @@ impl Demo<'_> {
         primary: Process,
         both: &str,
         standby_port: u16,
-        standby: &mut Client,
+        standby: &mut Connection,
         stream: &mut Stream,
     ) -> Outcome {
         say(
@@ -143,14 +143,19 @@ impl Demo<'_> {
         say("Nothing was lost or repeated, and the order is that of the commits.")
     }
 
-    fn start_server(&self, name: &str, port: u16, flags: &[&str]) -> Outcome<(Process, Client)> {
+    fn start_server(
+        &self,
+        name: &str,
+        port: u16,
+        flags: &[&str],
+    ) -> Outcome<(Process, Connection)> {
         let mut server = self.launcher.spawn_server(name, port, flags)?;
         let client = self.launcher.connect(&mut server, port)?;
         Ok((server, client))
     }
 
     /// Returns once the slot exists, since changes made before that are not streamed.
-    fn start_stream(&self, hosts: &str, primary: &mut Client) -> Outcome<Stream> {
+    fn start_stream(&self, hosts: &str, primary: &mut Connection) -> Outcome<Stream> {
         const SLOT_IS_READY: &str = "SELECT 1 FROM pg_replication_slots \
             WHERE slot_name = 'demo' AND confirmed_flush_lsn IS NOT NULL";
         let mut command = Command::new(program()?);
@@ -200,12 +205,12 @@ struct Stream {
     lines: Receiver<String>,
 }
 
-fn write(primary: &mut Client, statement: &str) -> Outcome {
+fn write(primary: &mut Connection, statement: &str) -> Outcome {
     say(format_args!("\nprimary> {statement}"))?;
     Ok(primary.query(statement).map(drop)?)
 }
 
-fn stored_ids(server: &mut Client) -> Outcome<Vec<u64>> {
+fn stored_ids(server: &mut Connection) -> Outcome<Vec<u64>> {
     let rows = server.query("SELECT id FROM ticks ORDER BY id")?;
-    Ok(rows.into_iter().flatten().filter_map(|id| id?.parse().ok()).collect())
+    Ok(rows.into_iter().flat_map(|row| row.0).filter_map(|id| id?.parse().ok()).collect())
 }

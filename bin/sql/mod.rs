@@ -10,12 +10,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgAction, Args};
+use wakeline_pgclient::{Connection, Reply};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, IoContext};
 
 use self::script::{Script, Statement};
-pub use self::table::{Layout, Table};
-use crate::client::{Client, Reply};
+pub use self::table::{Layout, Table, number_column, text_column};
+use crate::connect::connect_patiently;
 use crate::failure::{Failure, Outcome, describe, note};
 use crate::signals::Interrupt;
 use crate::target::Target;
@@ -75,7 +76,7 @@ pub fn run(arguments: Arguments) -> Outcome {
     require_utf8(&info).map_err(Failure::Usage)?;
     let path = arguments.file.as_deref().filter(|path| *path != Path::new("-"));
     let file = path.map(|path| File::open(path).on("open file", path)).transpose()?;
-    let client = Client::connect_patiently(&info, Duration::from_secs(arguments.wait.into()))?;
+    let client = connect_patiently(&info, Duration::from_secs(arguments.wait.into()))?;
     let mut session = Session {
         interrupt: Interrupt::cancelling(client.canceller())?,
         client,
@@ -94,7 +95,7 @@ pub fn run(arguments: Arguments) -> Outcome {
 }
 
 struct Session {
-    client: Client,
+    client: Connection,
     output: BufWriter<StdoutLock<'static>>,
     layout: Layout,
     quiet: bool,
@@ -144,7 +145,7 @@ impl Session {
             Reply::Columns(columns) => *table = Some(Table::begin(columns, self.layout, output)?),
             Reply::Row(row) => {
                 if let Some(table) = table {
-                    table.add(row, output)?;
+                    table.add(row.0, output)?;
                 }
             }
             Reply::Complete(tag) => {

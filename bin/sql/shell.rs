@@ -4,10 +4,10 @@ use std::path::{Path, PathBuf};
 
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
+use wakeline_pgclient::TransactionStatus;
 
 use super::Session;
 use super::script::Script;
-use crate::client::Block;
 use crate::failure::{Failure, Outcome, describe, note};
 use crate::text::printable;
 
@@ -22,7 +22,8 @@ pub fn converse(session: &mut Session, database: &str) -> Outcome {
     // What has been typed since the last whole statement, which is one entry of the history.
     let (mut script, mut entry) = (new_script(), String::new());
     while !script.has_ended() {
-        let prompt = prompt(database, script.is_within_statement(), session.client.block());
+        let prompt =
+            prompt(database, script.is_within_statement(), session.client.transaction_status());
         match terminal.editor.readline(&prompt) {
             Ok(typed) if entry.is_empty() && ["quit", "exit"].contains(&typed.trim()) => break,
             Ok(typed) if entry.is_empty() && ["help", "\\?"].contains(&typed.trim()) => note(HELP),
@@ -57,11 +58,11 @@ pub fn converse(session: &mut Session, database: &str) -> Outcome {
 }
 
 /// As in psql: `-` within a statement, `*` in a transaction, and `!` in one that has failed.
-fn prompt(database: &str, within_statement: bool, block: Block) -> String {
-    let block = match block {
-        Block::None => "",
-        Block::Open => "*",
-        Block::Failed => "!",
+fn prompt(database: &str, within_statement: bool, status: TransactionStatus) -> String {
+    let block = match status {
+        TransactionStatus::Idle => "",
+        TransactionStatus::Open => "*",
+        TransactionStatus::Failed => "!",
     };
     format!("{}{}{block}> ", printable(database), if within_statement { '-' } else { '=' })
 }

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use unicode_width::UnicodeWidthStr;
-
-use crate::client::{Column, Row};
+use wakeline_pgclient::Column;
+use wakeline_value::Type;
 
 /// The types whose columns are aligned to the right: integers, floats, numeric, oid and xids.
 const NUMERIC_TYPE_OIDS: &[u32] = &[20, 21, 23, 26, 28, 700, 701, 1700, 5069];
@@ -35,6 +35,16 @@ enum Alignment {
     Right,
 }
 
+/// A column that is aligned to the left, for a table that a command makes itself.
+pub fn text_column(name: &str) -> Column {
+    Column { name: name.to_owned(), type_oid: Type::Text.oid().0 }
+}
+
+/// A column that is aligned to the right.
+pub fn number_column(name: &str) -> Column {
+    Column { name: name.to_owned(), type_oid: Type::Numeric.oid().0 }
+}
+
 impl Table {
     pub fn begin(columns: Vec<Column>, layout: Layout, out: &mut impl Write) -> io::Result<Table> {
         if layout.headings && !layout.aligned {
@@ -44,7 +54,7 @@ impl Table {
         Ok(Table { layout, columns, held: Vec::new(), row_count: 0 })
     }
 
-    pub fn add(&mut self, row: Row, out: &mut impl Write) -> io::Result<()> {
+    pub fn add(&mut self, row: Vec<Option<String>>, out: &mut impl Write) -> io::Result<()> {
         self.row_count += 1;
         let values = row.iter().map(|value| value.as_deref().unwrap_or_default());
         if !self.layout.aligned {

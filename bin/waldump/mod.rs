@@ -2,6 +2,7 @@
 
 mod describe;
 mod directory;
+mod log_stream;
 mod names;
 mod server;
 mod statistics;

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use wakeline_pgclient::{Connection, StreamMessage};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId};
 use wakeline_wal::Scanner;
 
 use super::Dump;
+use super::log_stream::LogStream;
 use super::names::Names;
-use crate::client::{Client, LogMessage};
+use crate::connect::{connect, connect_patiently};
 use crate::failure::{Failure, Outcome, note};
 use crate::peer::{self, Peer};
 use crate::signals;
@@ -20,8 +22,8 @@ use crate::target::in_any_database;
 
 /// How long `--follow` looks for a server, once it has lost its own.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How soon a signal is noticed while the log is quiet.
-const GLANCE: Duration = Duration::from_millis(100);
+/// How long it looks without `--follow`.
+const BRIEF_PATIENCE: Duration = Duration::from_millis(100);
 /// How long after a signal the process ends regardless, as it must if nobody reads its output.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -35,7 +37,7 @@ const RELATIONS: &str = "\
 
 pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
     physical.set("replication", "true")?;
-    let mut client = Client::connect(&physical)?;
+    let mut client = connect(&physical)?;
     let mut server = client.server().clone();
     server.set("replication", "")?;
     let identity = peer::runtime()?.block_on(Peer::connect(server.clone()))?.identity;
@@ -74,7 +76,7 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
                     && (follow || reading.scanner.position() > before) => {}
             Err(failure) => return Err(failure),
         }
-        client = Client::connect_patiently(&physical, if follow { PATIENCE } else { GLANCE })?;
+        client = connect_patiently(&physical, if follow { PATIENCE } else { BRIEF_PATIENCE })?;
         require_cluster(&mut client, system)?;
     }
 }
@@ -89,9 +91,9 @@ struct Reading {
 
 impl Reading {
     /// Breaks when the work is done, and continues when the server has ended the stream.
-    fn stream(&mut self, client: &mut Client, dump: &mut Dump) -> Outcome<ControlFlow<()>> {
+    fn stream(&mut self, client: &mut Connection, dump: &mut Dump) -> Outcome<ControlFlow<()>> {
         self.scanner.rewind();
-        let mut stream = client.stream_log(self.scanner.position(), GLANCE)?;
+        let mut stream = LogStream::start(client, self.scanner.position())?;
         while self.scanner.received() < self.end && self.scanner.position() < dump.end {
             if self.stopping.load(Ordering::SeqCst) {
                 let follows = self.end == Lsn::MAX;
@@ -102,9 +104,9 @@ impl Reading {
                 };
             }
             match stream.next()? {
-                LogMessage::Bytes(bytes) => self.scanner.push(&bytes),
-                LogMessage::Nothing => continue,
-                LogMessage::End => return Ok(ControlFlow::Continue(())),
+                StreamMessage::Data { bytes, .. } => self.scanner.push(bytes),
+                StreamMessage::Keepalive { .. } | StreamMessage::Other => continue,
+                StreamMessage::End => return Ok(ControlFlow::Continue(())),
             }
             while let Some((header, record, body)) = self.scanner.next_record()? {
                 if header.start >= self.end || dump.take(&header, &record, body)?.is_break() {
@@ -119,7 +121,7 @@ impl Reading {
     }
 }
 
-fn require_cluster(client: &mut Client, system: SystemId) -> Result<()> {
+fn require_cluster(client: &mut Connection, system: SystemId) -> Result<()> {
     if client.value("IDENTIFY_SYSTEM")? == system.to_string() {
         return Ok(());
     }
@@ -134,13 +136,13 @@ fn load_names(server: ConnInfo, names: &mut Names) -> Result<()> {
     let id = |text: &str| text.parse().map(Oid).unwrap_or_default();
     let mut server = in_any_database(server)?;
     let mut outcome = Ok(());
-    for database in Client::connect(&server)?.query("SELECT oid, datname FROM pg_database")? {
-        let [Some(oid), Some(name)] = &database[..] else { continue };
+    for database in connect(&server)?.query("SELECT oid, datname FROM pg_database")? {
+        let [Some(oid), Some(name)] = &database.0[..] else { continue };
         names.add(id(oid), name);
         server.set("dbname", name)?;
-        let relations = Client::connect(&server).and_then(|mut client| client.query(RELATIONS));
+        let relations = connect(&server).and_then(|mut client| client.query(RELATIONS));
         for relation in relations.iter().flatten() {
-            if let [Some(oid), Some(space), Some(schema), Some(name), table] = &relation[..] {
+            if let [Some(oid), Some(space), Some(schema), Some(name), table] = &relation.0[..] {
                 names.add_relation([id(oid), id(space)], schema, name, table.as_deref());
             }
         }

@@ -7,8 +7,7 @@ use wakeline_types::{Lsn, Oid};
 use wakeline_wal::{Change, Header, Kind};
 
 use super::names::{Names, space_of};
-use crate::client::Column;
-use crate::sql::{Layout, Table};
+use crate::sql::{Layout, Table, number_column, text_column};
 
 #[derive(Default)]
 pub struct Statistics {
@@ -66,8 +65,8 @@ fn print_tallies(
 ) -> io::Result<()> {
     tallies.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.bytes));
     let total_bytes: u64 = tallies.iter().map(|(_, tally)| tally.bytes).sum();
-    let figures = ["count", "bytes", "%"].map(Column::number);
-    let columns = std::iter::once(Column::text(subject)).chain(figures).collect();
+    let figures = ["count", "bytes", "%"].map(number_column);
+    let columns = std::iter::once(text_column(subject)).chain(figures).collect();
     let mut table = Table::begin(columns, Layout { aligned: true, headings: true }, out)?;
     for (name, Tally { count, bytes }) in tallies {
         let share = format!("{:.1}", 100.0 * bytes as f64 / total_bytes as f64);

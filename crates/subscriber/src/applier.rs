@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use wakeline_catalog::{Object, SubscribedTable, SyncState, Table, TwoPhaseState};
 use wakeline_decode::definitions::Notice;
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_pgclient::malformed;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
 
-use crate::client::wire::malformed;
 use crate::follow::follow;
 use crate::members::{member, table_named};
 use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};

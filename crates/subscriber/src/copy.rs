@@ -1,9 +1,9 @@
 //! Reading the rows of a `COPY` in its text format.
 
 use memchr::{memchr, memchr_iter};
+use wakeline_pgclient::malformed;
 use wakeline_types::Result;
 
-use crate::client::wire::malformed;
 use crate::message::Datum;
 
 /// Gives `take` each value of `line` with its number, and returns how many there were.

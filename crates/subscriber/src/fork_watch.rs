@@ -38,7 +38,7 @@ impl ForkWatch {
             }
             Ok(())
         };
-        let (subscription, backend) = (&streaming.subscription, &streaming.client.wire.backend);
+        let (subscription, backend) = (&streaming.subscription, streaming.client.backend());
         let (second, ()) =
             Publisher::connect_where(subscription, "wakeline", backend, has_session)?;
         Ok(ForkWatch { client: second.client, timeline, replayed: Lsn::ZERO, has_news: true })

@@ -22,7 +22,7 @@ mod acknowledge;
 mod applier;
 mod apply;
 mod board;
-pub mod client;
+mod client;
 pub mod commands;
 mod conflict;
 mod copy;

@@ -4,10 +4,9 @@
 //! the same numbers. This module does no I/O.
 
 use wakeline_catalog::OriginLog;
+use wakeline_pgclient::malformed;
 use wakeline_timeline::{History, Kinship};
 use wakeline_types::{Lsn, Result, SystemId, TimelineId};
-
-use crate::client::wire::malformed;
 
 /// A cluster, and one branch of its log.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,10 +1,9 @@
 //! Reading the messages of `pgoutput`, in version 3 of its protocol.
 
 use wakeline_decode::definitions::{NOTICE_TAG, Notice, from_json};
+use wakeline_pgclient::{Fields, malformed};
 use wakeline_types::{Lsn, Oid, Result, Timestamp};
 use wakeline_value::Typmod;
-
-use crate::client::wire::{Fields, malformed};
 
 /// A transaction's id on the publisher.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 
 use wakeline_catalog::{Subscription, TwoPhaseState};
 use wakeline_decode::definitions::{SequenceDefinition, TableDefinition, from_json};
+use wakeline_pgclient::Row;
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_types::{Backend, Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId, WaitEvent};
 use wakeline_value::{Style, Type, Typmod, Value};
 
-use crate::client::{Client, Row, quote_literal, quote_name};
+use crate::client::{Client, quote_literal, quote_name};
 use crate::fork_watch::ForkWatch;
 use crate::lineage::Lineage;
 use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
@@ -181,10 +182,10 @@ impl Publisher {
 
     /// Each one's schema and name.
     pub fn tables(&mut self) -> Result<Vec<(String, String)>> {
+        let publications = self.publication_list();
         let rows = self.client.query(&format!(
             "SELECT DISTINCT schemaname, tablename FROM pg_publication_tables \
-             WHERE pubname IN ({}) ORDER BY 1, 2",
-            self.publication_list()
+             WHERE pubname IN ({publications}) ORDER BY 1, 2"
         ))?;
         rows.iter().map(name_in).collect()
     }
@@ -194,6 +195,7 @@ impl Publisher {
         if self.manners().sends_whole_keys {
             return Ok(Vec::new());
         }
+        let publications = self.publication_list();
         let rows = self.client.query(&format!(
             "SELECT DISTINCT t.schemaname, t.tablename FROM pg_publication_tables t \
              JOIN pg_namespace n ON n.nspname = t.schemaname \
@@ -203,8 +205,7 @@ impl Publisher {
                  OR c.relreplident = 'i' AND i.indisreplident) \
              JOIN pg_attribute a ON a.attrelid = c.oid \
                AND a.attnum = ANY (i.indkey[0:i.indnkeyatts - 1]) \
-             WHERE t.pubname IN ({}) AND a.attgenerated <> '' ORDER BY 1, 2",
-            self.publication_list()
+             WHERE t.pubname IN ({publications}) AND a.attgenerated <> '' ORDER BY 1, 2"
         ))?;
         rows.iter().map(name_in).collect()
     }
@@ -220,10 +221,10 @@ impl Publisher {
 
     pub fn table(&mut self, schema: &str, name: &str) -> Result<RemoteTable> {
         let (in_schema, named) = (quote_literal(schema), quote_literal(name));
+        let publications = self.publication_list();
         let published = self.client.query(&format!(
             "SELECT attnames, rowfilter FROM pg_publication_tables \
-             WHERE pubname IN ({}) AND schemaname = {in_schema} AND tablename = {named}",
-            self.publication_list()
+             WHERE pubname IN ({publications}) AND schemaname = {in_schema} AND tablename = {named}"
         ))?;
         let Some(first) = published.first() else {
             let message = format!("table \"{schema}.{name}\" is not published");
@@ -427,7 +428,7 @@ impl Publisher {
         let deadline = Instant::now() + RELEASE_TIME;
         while !self.client.query(&in_use)?.is_empty() && Instant::now() < deadline {
             let event = WaitEvent::new("IPC", "ReplicationSlotDrop");
-            self.client.wire.backend.sleep(event, Some(Instant::now() + RELEASE_POLL))?;
+            self.client.backend().sleep(event, Some(Instant::now() + RELEASE_POLL))?;
         }
         Ok(())
     }
@@ -506,7 +507,7 @@ impl Publisher {
     ) -> Result<Option<ForkWatch>> {
         let may_fork = if self.client.is_wakeline() {
             let pinned = format!("{command}, wakeline_timeline '{timeline}')");
-            match self.client.begin_copy(&pinned, b'W') {
+            match self.client.start_replication(&pinned) {
                 // Not every release has the option, and even a primary may become a standby.
                 Err(error) if error.message.contains("wakeline_timeline") => true,
                 outcome => return outcome.map(|()| None),
@@ -516,7 +517,7 @@ impl Publisher {
             self.is_standby()? || identify(&mut self.client)?.0.timeline() != timeline
         };
         let watch = may_fork.then(|| ForkWatch::open(self, timeline)).transpose()?;
-        self.client.begin_copy(&format!("{command})"), b'W').map(|()| watch)
+        self.client.start_replication(&format!("{command})")).map(|()| watch)
     }
 }
 

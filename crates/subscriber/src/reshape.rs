@@ -9,9 +9,9 @@ use std::sync::Arc;
 use wakeline_catalog::{Check, ColumnDefault, Object, Table};
 use wakeline_decode::definitions::{ColumnDefinition, IndexDefinition, IndexKind, TableDefinition};
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_pgclient::malformed;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
-use crate::client::wire::malformed;
 use crate::client::{quote_literal, quote_name};
 use crate::create_tables::{create_schema, qualified};
 use crate::members::table_named;

@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
+use wakeline_pgclient::Fields;
 use wakeline_types::{IoContext, Result};
 
-use crate::client::wire::Fields;
 use crate::message::{Content, RemoteXid};
 
 const BUFFER_BYTES: usize = 64 << 10;

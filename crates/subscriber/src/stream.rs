@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use wakeline_catalog::Subscription;
+use wakeline_pgclient::{StatusUpdate, StreamMessage, WriteHalf};
 use wakeline_settings::Settings;
 use wakeline_types::{Error, Lsn, Result, SqlState, Timestamp, WaitEvent};
 
-use crate::client::wire::{Fields, Link, malformed};
-use crate::client::{Client, pass_over};
+use crate::client::Client;
 use crate::fork_watch::ForkWatch;
 use crate::publisher::Publisher;
 
@@ -76,21 +76,22 @@ pub(crate) struct ChangeStream {
 impl ChangeStream {
     /// The publisher has begun to stream. `patience` is its `wal_sender_timeout`.
     pub fn new(
-        Publisher { client, subscription }: Publisher,
+        Publisher { mut client, subscription }: Publisher,
         watch: Option<ForkWatch>,
         patience: Duration,
         settings: &Settings,
     ) -> Result<ChangeStream> {
+        client.caller_mut().wait_event = WaitEvent::new("Activity", "LogicalApplyMain");
         let periods = [Some(patience / 4), settings.wal_receiver_status_interval];
         let period = periods.into_iter().flatten().filter(|period| !period.is_zero()).min();
 
         // On a thread of its own, since the worker may wait for a lock or a disk for any time.
         let (status, (alive, ended)) = (Arc::<Mutex<Status>>::default(), mpsc::channel());
         if let Some(period) = period {
-            let (link, status) = (client.wire.link.clone(), status.clone());
+            let (writer, status) = (client.write_half().clone(), status.clone());
             let beat = move || {
                 while ended.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
-                    && send(&link, *status.lock(), false).is_ok()
+                    && send(&writer, *status.lock(), false).is_ok()
                 {}
             };
             crate::worker::spawn(std::thread::Builder::new().name("heartbeat".into()), beat)?;
@@ -121,42 +122,32 @@ fn vouch_for(watch: &mut Option<ForkWatch>, position: Lsn) -> Result<()> {
 impl Feed for ChangeStream {
     #[inline]
     fn has_message(&self) -> bool {
-        self.client.wire.has_message()
+        self.client.has_message()
     }
 
     #[inline]
     fn take(&mut self) -> Result<Received<'_>> {
-        let (tag, body) = self.client.wire.take();
-        let mut fields = Fields(body);
-        match tag {
-            b'd' => {}
-            b'c' | b'C' => {
-                let message = "the publisher ended the stream";
-                return Err(Error::new(SqlState::CONNECTION_FAILURE, message));
-            }
-            _ => return pass_over(tag, body).map(|()| Received::Nothing),
-        }
-        match fields.u8()? {
-            b'w' => {
+        match self.client.take_message()? {
+            StreamMessage::Data { position, sent_at, bytes } => {
                 // A message that ends a transaction has the position of that end.
-                vouch_for(&mut self.watch, Lsn(fields.u64()?))?;
-                let _end_of_log = fields.u64()?;
-                self.last_sent = Timestamp(fields.u64()? as i64);
-                Ok(Received::Data(fields.0))
-            }
-            b'k' => {
-                let position = Lsn(fields.u64()?);
                 vouch_for(&mut self.watch, position)?;
-                self.last_sent = Timestamp(fields.u64()? as i64);
-                Ok(Received::Keepalive { position, wants_reply: fields.u8()? != 0 })
+                self.last_sent = sent_at;
+                Ok(Received::Data(bytes))
             }
-            _ => Err(malformed("an unknown kind of replication message")),
+            StreamMessage::Keepalive { position, sent_at, wants_reply } => {
+                vouch_for(&mut self.watch, position)?;
+                self.last_sent = sent_at;
+                Ok(Received::Keepalive { position, wants_reply })
+            }
+            StreamMessage::End => {
+                Err(Error::new(SqlState::CONNECTION_FAILURE, "the publisher ended the stream"))
+            }
+            StreamMessage::Other => Ok(Received::Nothing),
         }
     }
 
     fn fill(&mut self) -> Result<bool> {
-        self.client.wire.backend.check()?;
-        let heard = self.client.wire.fill()?;
+        let heard = self.client.fill()?;
         if heard {
             self.silence = None;
             self.watch.iter_mut().for_each(ForkWatch::heard);
@@ -178,10 +169,7 @@ impl Feed for ChangeStream {
                 self.silence = Some((since, true));
                 self.ask_for_position()
             }
-            false => {
-                let event = WaitEvent::new("Activity", "LogicalApplyMain");
-                self.client.wire.wait(event, deadline.into_iter().chain(due).min())
-            }
+            false => self.client.wait(deadline.into_iter().chain(due).min()),
         }
     }
 
@@ -190,11 +178,11 @@ impl Feed for ChangeStream {
         if std::mem::replace(&mut *last, status) == status && !always {
             return Ok(());
         }
-        send(&self.client.wire.link, status, false)
+        send(self.client.write_half(), status, false)
     }
 
     fn ask_for_position(&mut self) -> Result<()> {
-        send(&self.client.wire.link, *self.status.lock(), true)
+        send(self.client.write_half(), *self.status.lock(), true)
     }
 
     fn last_sent(&self) -> Timestamp {
@@ -202,21 +190,12 @@ impl Feed for ChangeStream {
     }
 
     fn has_synchronous_standbys(&mut self) -> Result<bool> {
-        Publisher::connect(&self.subscription, "wakeline", &self.client.wire.backend)?
+        Publisher::connect(&self.subscription, "wakeline", self.client.backend())?
             .has_synchronous_standbys()
     }
 }
 
-fn send(link: &Mutex<Link>, status: Status, wants_reply: bool) -> Result<()> {
-    let mut link = link.lock();
-    // A publisher that is not reading is sent no more, so that nothing piles up here.
-    if link.flush()? {
-        link.queue(b"d\0\0\0\x26r");
-        for position in [status.applied, status.flushed, status.applied] {
-            link.queue(&position.0.to_be_bytes());
-        }
-        link.queue(&Timestamp::now().0.to_be_bytes());
-        link.queue(&[wants_reply.into()]);
-    }
-    link.flush().map(drop)
+fn send(writer: &WriteHalf, Status { applied, flushed }: Status, wants_reply: bool) -> Result<()> {
+    let sent_at = Timestamp::now();
+    writer.send_status(StatusUpdate { written: applied, flushed, applied, sent_at, wants_reply })
 }

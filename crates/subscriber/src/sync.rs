@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use wakeline_catalog::{Object, SubscribedTable, SyncState, Table};
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_pgclient::malformed;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, TimelineId, Timestamp, random_u64};
 
 use crate::applier::{Applier, Scope};
 use crate::board::CopyProgress;
 use crate::client::Client;
-use crate::client::wire::malformed;
 use crate::follow::follow;
 use crate::members::change_member;
 use crate::message::Message;

@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use wakeline_catalog::Table;
 use wakeline_engine::{Direction, KeyFilter, RowId, Transaction};
+use wakeline_pgclient::{malformed, text};
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
-use crate::client::wire::{malformed, text};
 use crate::language::{Interpreter, Rules};
 use crate::lookup::{Fit, Lookup};
 use crate::message::{Datum, IdentityKind, RemoteRelation, Tuple};

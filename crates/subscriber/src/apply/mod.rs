@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use wakeline_catalog::Object;
 use wakeline_engine::Transaction;
+use wakeline_pgclient::malformed;
 use wakeline_types::{CommitNo, Lsn, Result, world};
 
 pub(crate) use self::start::{run, slot_name};
 use self::streams::Trial;
 use crate::acknowledge::{Acknowledgements, Synchrony, safe_log};
 use crate::applier::{Applier, Scope};
-use crate::client::wire::malformed;
 use crate::members::{change_subscription, is_same_work};
 use crate::message::{Finish, Message, RemoteXid};
 use crate::publisher::Manners;

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering;
 
 use wakeline_catalog::Streaming;
 use wakeline_engine::Transaction;
+use wakeline_pgclient::malformed;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use super::{Apply, Inside};
 use crate::applier::{Descriptions, Scope};
-use crate::client::wire::malformed;
 use crate::message::{Content, RemoteXid};
 use crate::spool::Spool;
 

@@ -10,6 +10,7 @@ const NAP: Duration = Duration::from_millis(1);
 /// A slower flow is read as it comes: about 25,000 short rows a second.
 const BUSY_BYTES_A_NAP: u128 = 4 << 10;
 
+#[derive(Clone)]
 pub(super) struct Pace {
     since: Instant,
     bytes: u128,

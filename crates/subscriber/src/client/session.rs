@@ -1,11 +1,25 @@
 //! Undoing the settings of a server, role or database that would change what is read from it.
 //!
-//! The forms of values are set in the startup message. The settings here cannot be, because a server
-//! refuses a startup message that names one which it lacks.
+//! The forms of values are set in the startup message. The other settings follow as statements,
+//! because a server refuses a startup message that names one which it lacks.
 
 use wakeline_types::Result;
 
 use super::Client;
+
+/// These fix the text forms of values, and lift the limits that would cut a copy short.
+pub(super) const STARTUP_SETTINGS: [(&str, &str); 10] = [
+    ("client_encoding", "UTF8"),
+    ("DateStyle", "ISO"),
+    ("IntervalStyle", "postgres"),
+    ("TimeZone", "UTC"),
+    ("extra_float_digits", "3"),
+    ("bytea_output", "hex"),
+    ("standard_conforming_strings", "on"),
+    ("search_path", "pg_catalog"),
+    ("statement_timeout", "0"),
+    ("idle_in_transaction_session_timeout", "0"),
+];
 
 const FIRST_WITH_TRANSACTION_TIMEOUT: u32 = 17;
 
