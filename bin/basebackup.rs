@@ -11,8 +11,9 @@ use wakeline_types::{Error, SqlState};
 use crate::connect::connect;
 use crate::failure::{Failure, Outcome, note};
 use crate::progress::Progress;
+use crate::runtime::new_runtime;
+use crate::signals;
 use crate::target::Target;
-use crate::{peer, signals};
 
 #[derive(Args)]
 #[command(
@@ -64,7 +65,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         copied_bytes = done_bytes;
         progress.show("base backup", done_bytes, total_bytes);
     };
-    let runtime = peer::runtime()?;
+    let runtime = new_runtime()?;
     wakeline_node::base_backup(&directory, runtime.handle(), &source, &purpose, &mut report)?;
     if !quiet {
         let (size, directory) = (HumanBytes(copied_bytes), directory.display());

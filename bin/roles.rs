@@ -7,12 +7,13 @@ use std::net::IpAddr;
 use clap::{ArgAction, Args};
 use wakeline_auth::Encryption;
 use wakeline_auth::hosts::{address, none_would_do};
+use wakeline_client::peer::Peer;
 use wakeline_proto::{Identity, PromoteRequest, SwitchoverRequest, SwitchoverResponse};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use crate::failure::{Failure, Outcome, note, say};
-use crate::peer::{Peer, block_on};
+use crate::runtime::block_on;
 use crate::target::Target;
 
 #[derive(Args)]

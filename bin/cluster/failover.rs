@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use wakeline_client::peer::Peer;
 use wakeline_proto::PromoteRequest;
 use wakeline_settings::ConnInfo;
 use wakeline_types::Lsn;
@@ -10,7 +11,7 @@ use super::node::Node;
 use super::rig::{Rig, streams, wrong_state};
 use crate::children::PATIENCE;
 use crate::failure::{Outcome, say};
-use crate::peer::{Peer, block_on};
+use crate::runtime::block_on;
 
 const RECEIVED: &str = "SELECT coalesce(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())";
 

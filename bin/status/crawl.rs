@@ -5,14 +5,13 @@ use std::net::IpAddr;
 
 use tokio::task::JoinSet;
 use wakeline_auth::hosts::none_would_do;
+use wakeline_client::peer::promptly;
 use wakeline_monitor::Report;
 use wakeline_monitor::report::{Address, SenderKind};
 use wakeline_proto::monitor_client::MonitorClient;
 use wakeline_proto::{Client, DescribeRequest, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
-
-use crate::peer::promptly;
 
 const ADDRESSES_MAX: usize = 2048;
 /// Room for tens of thousands of slots.

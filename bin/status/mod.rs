@@ -10,7 +10,7 @@ use wakeline_monitor::report::Level;
 
 use self::cluster::Cluster;
 use crate::failure::{Failure, Outcome, say};
-use crate::peer::block_on;
+use crate::runtime::block_on;
 use crate::target::Target;
 
 #[derive(Args)]

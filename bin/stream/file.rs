@@ -11,10 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use serde::Serialize;
 use serde_json::Value;
+use wakeline_client::Token;
+use wakeline_client::changes::json::as_text;
 use wakeline_types::{Error, Result, SqlState};
 
-use super::token::Token;
 use crate::failure::{Failure, describe, note};
 
 const LINE_START: &[u8] = br#"{"op":""#;
@@ -38,8 +40,10 @@ pub struct OutputFile {
 }
 
 /// What a file's first line says of all the rest.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize)]
+#[serde(tag = "op", rename = "source")]
 pub struct Source {
+    #[serde(serialize_with = "as_text")]
     pub cluster: u64,
     pub database: String,
     /// As they were spelled. None means all.
@@ -53,7 +57,7 @@ impl Source {
     }
 
     /// How a file of this source differs from what is now asked for, if that would leave a gap.
-    pub fn objection(&self, database: &str, tables: &[String], snapshot: bool) -> Option<String> {
+    pub fn mismatch(&self, database: &str, tables: &[String], snapshot: bool) -> Option<String> {
         if self.database != database {
             Some(format!("holds the changes of database \"{}\"", self.database))
         } else if snapshot && !self.snapshot {
@@ -96,6 +100,10 @@ impl OutputFile {
         })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// A failure ends the process: another try could succeed without the pages that were lost.
     pub fn sync(&self) {
         let _alone = self.syncing.lock();
@@ -106,7 +114,7 @@ impl OutputFile {
     }
 
     /// Cuts off what follows the last line with a token.
-    pub fn settle(&self) -> Result<()> {
+    pub fn cut_to_last_token(&self) -> Result<()> {
         let end = self.last_token()?.map_or(0, |(end, _)| end);
         let mend = || {
             // One that lacks only its line break ends a byte beyond the file.
@@ -252,7 +260,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, content).unwrap();
         let output = OutputFile::open(file.path()).unwrap();
-        let token = output.settle().and_then(|()| output.token());
+        let token = output.cut_to_last_token().and_then(|()| output.token());
         (std::fs::read(&file).unwrap(), token.map(|token| token.map(|token| token.to_string())))
     }
 

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 use wakeline_types::{Backoff, Lsn};
 
-use super::Stop;
 use super::file::OutputFile;
 use super::stdout::{LastLines, StandardOutput};
+use super::stop::Stop;
 use crate::failure::{Failure, Outcome, note};
 
 /// The kernel does not announce that a reader has taken bytes, so it is asked at least this often.
-pub const LONGEST_LOOK: Duration = Duration::from_millis(250);
+const LONGEST_POLL: Duration = Duration::from_millis(250);
 /// How long the reader has to take the last lines after a signal.
 const PATIENCE_AFTER_SIGNAL: Duration = Duration::from_secs(1);
 /// A wait for the reader that lasts this long is explained.
@@ -41,7 +41,7 @@ impl Output {
 
     /// Returns how much of what is `flushed` may be acknowledged. It blocks while a file is synced.
     /// A failure ends the process, because another sync could succeed without the lost pages.
-    pub fn secure(&self, flushed: Lsn) -> Lsn {
+    pub fn make_durable(&self, flushed: Lsn) -> Lsn {
         match self {
             Output::File(file) => {
                 file.sync();
@@ -81,7 +81,7 @@ impl Output {
             if explain_at.take_if(|time| now >= *time).is_some() {
                 note("Waiting for the last lines to be read, before acknowledging them.");
             }
-            sleep(backoff.next_pause(LONGEST_LOOK)).await;
+            sleep(backoff.next_pause(LONGEST_POLL)).await;
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use wakeline_client::peer::Peer;
 use wakeline_pgclient::{Connection, StreamMessage};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId};
@@ -16,7 +17,7 @@ use super::log_stream::LogStream;
 use super::names::Names;
 use crate::connect::{connect, connect_patiently};
 use crate::failure::{Failure, Outcome, note};
-use crate::peer::{self, Peer};
+use crate::runtime::new_runtime;
 use crate::signals;
 use crate::target::in_any_database;
 
@@ -40,7 +41,7 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
     let mut client = connect(&physical)?;
     let mut server = client.server().clone();
     server.set("replication", "")?;
-    let identity = peer::runtime()?.block_on(Peer::connect(server.clone()))?.identity;
+    let identity = new_runtime()?.block_on(Peer::connect(server.clone()))?.identity;
     let (oldest, flushed) = (Lsn(identity.oldest), Lsn(identity.flushed));
     let start = dump.start_within(oldest, flushed, if follow { flushed } else { oldest })?;
     // After the end has been fixed: a table that is made later is then defined in what follows.

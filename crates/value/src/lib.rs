@@ -23,7 +23,6 @@ mod identifier;
 mod input_functions;
 mod interval;
 pub mod json;
-pub mod json_lines;
 pub mod key;
 mod keywords;
 mod number;

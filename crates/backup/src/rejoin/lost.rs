@@ -5,12 +5,14 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use wakeline_catalog::Object;
+use wakeline_changes::json::write_line;
+use wakeline_changes::{self as changes, Transaction, Value};
 use wakeline_engine::Offline;
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{IoContext, Lsn, Oid, Result};
 use wakeline_wal::{Change, Changes, Commit, Header, Kind, Reader, Record};
 
-use super::json::{self, Line};
+use super::lines::{self, Line};
 use super::shapes::Shapes;
 
 /// What a node committed after its log had parted from its upstream's.
@@ -35,7 +37,7 @@ pub(super) fn save(offline: &Offline, position: Lsn, path: &Path) -> Result<Lost
     let staged = OsDisk.create(&path.with_added_extension("tmp"))?;
     let mut out = BufWriter::new(&staged.file);
     let saver = Saver {
-        out: &mut |line| out.write_all(&line.finish()).on("write to file", &staged.path),
+        out: &mut |line| write_line(&mut out, &line).on("write to file", &staged.path),
         shapes: Shapes::new(offline.catalog()?),
         oldest: offline.segments.oldest(),
         saving: false,
@@ -66,7 +68,7 @@ impl Saver<'_> {
         let (segments, end) = (&offline.segments, offline.tip.end);
         let (mut records, mut chunks) =
             (Reader::new(segments.clone()), Reader::new(segments.clone()));
-        (self.out)(json::parted(segments.timeline(), position, end))?;
+        (self.out)(Line::Parted { timeline: segments.timeline().0, lsn: position, end })?;
         let mut next = position.min(offline.checkpoint_end());
         if next < self.oldest {
             next = records.first_record(self.oldest, offline.checkpoint_end());
@@ -84,7 +86,8 @@ impl Saver<'_> {
                     }
                     (Record::Prepare(prepare), _) if self.saving => {
                         self.count(prepare.database);
-                        (self.out)(json::prepare(&prepare, header.end()))?;
+                        let gid = prepare.gid.to_string();
+                        (self.out)(Line::Prepare { xid: prepare.xid.0, lsn: header.end(), gid })?;
                     }
                     (Record::Message { database, .. }, body) if self.saving => {
                         self.count(database);
@@ -105,7 +108,7 @@ impl Saver<'_> {
 
     fn report_gap(&mut self, message: &str) -> Result<()> {
         self.lost.incomplete = true;
-        (self.out)(json::gap(message))
+        (self.out)(Line::Gap { note: message.to_owned() })
     }
 
     fn transaction(
@@ -117,11 +120,16 @@ impl Saver<'_> {
     ) -> Result<()> {
         self.shapes.begin(commit.number);
         let database = self.shapes.name(commit.database);
-        let boundary = |op| json::boundary(op, commit, header.end(), database.as_deref());
+        let transaction = Transaction {
+            xid: commit.xid.0,
+            lsn: header.end(),
+            commit_time_unix_micros: commit.time.unix_micros(),
+        };
+        let boundary = |change| Line::Boundary { change, database: database.clone() };
         let removed = commit.chunks.partition_point(|chunk| chunk.start < self.oldest);
         if self.saving {
             self.count(commit.database);
-            (self.out)(boundary("begin"))?;
+            (self.out)(boundary(changes::Change::Begin { transaction, origin: None }))?;
             if removed > 0 {
                 self.report_gap("The log of this transaction's first changes had been removed.")?;
             }
@@ -134,7 +142,11 @@ impl Saver<'_> {
         if removed > 0 {
             self.shapes.forget_edits();
         }
-        if self.saving { (self.out)(boundary("commit")) } else { Ok(()) }
+        if self.saving {
+            (self.out)(boundary(changes::Change::Commit(transaction)))
+        } else {
+            Ok(())
+        }
     }
 
     fn changes(&mut self, start: Lsn, bytes: &[u8]) -> Result<()> {
@@ -148,15 +160,15 @@ impl Saver<'_> {
 
     fn describe(&mut self, change: Change<'_>) -> Result<Option<Line>> {
         let shapes = &mut self.shapes;
-        let (op, space, key, old, new) = match change {
+        let (operation, space, key, old, new): (fn(_) -> _, _, _, _, _) = match change {
             Change::Define { object: id, replaces, definition, .. } => {
                 let object = Object::decode(definition)?;
-                let line = json::definition(replaces, shapes.object(id).as_ref(), &object);
+                let line = lines::definition(replaces, shapes.object(id).as_ref(), &object);
                 shapes.edit(id, Some(object));
                 return Ok(line);
             }
             Change::Remove { object: id, .. } => {
-                let line = json::removal(id, shapes.object(id).as_ref());
+                let line = lines::removal(id, shapes.object(id).as_ref());
                 shapes.edit(id, None);
                 return Ok(Some(line));
             }
@@ -168,18 +180,28 @@ impl Saver<'_> {
                 return Ok(None);
             }
             _ if !self.saving => return Ok(None),
-            Change::Message { prefix, content } => return Ok(Some(json::message(prefix, content))),
+            Change::Message { prefix, content } => {
+                let content = Value::Bytes(content.to_vec());
+                return Ok(Some(Line::Message { prefix: prefix.to_owned(), content }));
+            }
             Change::Truncate { tables, restart_identity, .. } => {
-                let tables = tables.iter().map(|id| shapes.table(*id));
-                return Ok(Some(json::truncate(tables, restart_identity)));
+                let tables =
+                    tables.iter().map(|id| lines::table_name(shapes.table(*id).as_deref()));
+                let change =
+                    changes::Change::Truncate { tables: tables.collect(), restart_identity };
+                return Ok(Some(Line::Plain(change)));
             }
-            Change::Insert { space, key, row } => ("insert", space, key, &[][..], Some(row)),
+            Change::Insert { space, key, row } => {
+                (changes::Change::Insert, space, key, &[][..], Some(row))
+            }
             Change::Update { space, key, identity, row, .. } => {
-                ("update", space, key, identity, Some(row))
+                (changes::Change::Update, space, key, identity, Some(row))
             }
-            Change::Delete { space, key, identity } => ("delete", space, key, identity, None),
+            Change::Delete { space, key, identity } => {
+                (changes::Change::Delete, space, key, identity, None)
+            }
         };
         let old = Some(old).filter(|old| !old.is_empty());
-        json::change(op, space, &shapes.in_space(space), key, old, new).map(Some)
+        lines::row_change(operation, space, &shapes.in_space(space), key, old, new).map(Some)
     }
 }

@@ -8,7 +8,7 @@
 //!
 //! So nothing is taken from the log until what it held is saved, and no slot outlives its commits.
 
-mod json;
+mod lines;
 mod lost;
 mod plan;
 mod shapes;

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use tokio::runtime::{Builder, Runtime};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
@@ -12,9 +11,7 @@ use wakeline_proto::{self as proto, IdentifyRequest, Identity, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::failure::{Failure, Outcome};
-
-/// Applies when the connection string has no `connect_timeout`.
+/// How long a server has to answer, unless the connection string has `connect_timeout`.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 /// After this long without a word, the server is asked whether it is still there.
 const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -22,7 +19,7 @@ const QUIET_TIME: Duration = Duration::from_secs(2);
 pub struct Peer {
     pub server: ConnInfo,
     pub channel: Channel,
-    /// As it was when the connection was made.
+    /// What the server said of itself when the connection was made.
     pub identity: Identity,
 }
 
@@ -78,6 +75,7 @@ async fn identify(server: &ConnInfo, channel: &Channel) -> Result<Identity> {
     promptly(server, ask).await.map(Response::into_inner)
 }
 
+/// Fails if `work` takes longer than the server has to answer.
 pub async fn promptly<T>(server: &ConnInfo, work: impl Future<Output = Result<T>>) -> Result<T> {
     let limit = server.connect_timeout().unwrap_or(ANSWER_TIME);
     timeout(limit, work).await.unwrap_or_else(|_| {
@@ -85,18 +83,4 @@ pub async fn promptly<T>(server: &ConnInfo, work: impl Future<Output = Result<T>
         Err(Error::new(SqlState::CONNECTION_FAILURE, message)
             .hint("If it is only slow, raise connect_timeout."))
     })
-}
-
-pub fn runtime() -> Outcome<Runtime> {
-    let built = Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    built.map_err(|cause| Failure::system("start a thread", cause))
-}
-
-/// Runs `work` on this thread, while another keeps its connections alive.
-pub fn block_on(work: impl Future<Output = Outcome>) -> Outcome {
-    let runtime = runtime()?;
-    let outcome = runtime.block_on(work);
-    // A name look-up that is still under way must not delay the exit.
-    runtime.shutdown_background();
-    outcome
 }

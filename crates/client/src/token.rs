@@ -1,13 +1,16 @@
-//! A resume token as text: `POSITION:TIMELINE:BRANCH`, and within a snapshot `:PLACE` after that.
+//! A resume token, and its text form.
 
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Serialize, Serializer};
 use wakeline_proto::ResumeToken;
 use wakeline_types::Lsn;
 
+/// A place in the stream that is valid on every node of a cluster. Store it as text, which is
+/// `POSITION:TIMELINE:BRANCH`, and within a snapshot has `:PLACE` after that.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Token(pub ResumeToken);
+pub struct Token(pub(crate) ResumeToken);
 
 impl Token {
     pub fn position(&self) -> Lsn {
@@ -26,6 +29,12 @@ impl fmt::Display for Token {
             f.write_str(":")?;
         }
         self.0.snapshot.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl Serialize for Token {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
     }
 }
 
