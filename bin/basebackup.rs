@@ -1,4 +1,4 @@
-//! `wakeline basebackup`.
+//! `wakeline basebackup`: copies a running server's data directory.
 
 use std::path::PathBuf;
 
@@ -60,7 +60,8 @@ pub fn run(arguments: Arguments) -> Outcome {
     hosts.set("replication", "true")?;
     let source = choose_source(&hosts, &purpose)?;
 
-    let (mut progress, mut copied_bytes) = (Progress::new("copying the", quiet), 0);
+    let mut progress = Progress::new("copying the", quiet);
+    let mut copied_bytes = 0;
     let mut report = |done_bytes, total_bytes| {
         copied_bytes = done_bytes;
         progress.show("base backup", done_bytes, total_bytes);
@@ -68,7 +69,8 @@ pub fn run(arguments: Arguments) -> Outcome {
     let runtime = new_runtime()?;
     wakeline_node::base_backup(&directory, runtime.handle(), &source, &purpose, &mut report)?;
     if !quiet {
-        let (size, directory) = (HumanBytes(copied_bytes), directory.display());
+        let size = HumanBytes(copied_bytes);
+        let directory = directory.display();
         note(format_args!("Copied {size} to \"{directory}\"."));
         if let BackupUse::Standby { slot, .. } = purpose {
             note(format_args!("It has the slot {slot} there. Drop that when you retire it."));
@@ -77,7 +79,8 @@ pub fn run(arguments: Arguments) -> Outcome {
     Ok(())
 }
 
-/// The server would take a logical slot's name for that of a slot which exists already.
+/// Picks the server to copy. It also refuses a `--slot` that names a logical slot, because the backup
+/// would take that for the standby's own slot.
 fn choose_source(hosts: &ConnInfo, purpose: &BackupUse) -> Outcome<ConnInfo> {
     let mut client = connect(hosts)?;
     if let BackupUse::Standby { slot, .. } = purpose {

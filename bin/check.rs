@@ -1,4 +1,4 @@
-//! `wakeline check`.
+//! `wakeline check`: looks for damage in a stopped server's data directory.
 
 use std::path::PathBuf;
 

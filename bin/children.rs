@@ -20,10 +20,11 @@ use crate::connect::connect;
 use crate::failure::{Failure, Outcome};
 use crate::signals;
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a child has to reach the state that is waited for.
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The children cannot wake us when they are ready, so we look this often.
-pub const GLANCE: Duration = Duration::from_millis(10);
-/// Below the ports of outgoing connections, one of which could take a stopped server's.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// These are below the ephemeral ports, so that no outgoing connection takes a stopped server's port.
 const PORTS: Range<u16> = 10_000..20_000;
 const LOG_LINES_QUOTED: usize = 20;
 
@@ -36,7 +37,7 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// From now on a signal only ends the waits, so that the caller can clean up.
+    /// Also catches signals. From now on they only end the waits, so that the caller can clean up.
     pub fn new(directory: &Path, detached: bool) -> Outcome<Launcher> {
         let interrupted = Arc::new(AtomicBool::new(false));
         let flag = interrupted.clone();
@@ -48,13 +49,13 @@ impl Launcher {
         self.directory.join(format!("{name}.log"))
     }
 
-    /// Does not wait for it. Its data directory has its name.
+    /// Starts a server in the subdirectory `name`, and does not wait for it to be ready.
     pub fn spawn_server(&self, name: &str, port: u16, flags: &[&str]) -> Outcome<Process> {
         let mut command = Command::new(program()?);
         command.args(["start", "-p", &port.to_string(), "-D"]).arg(self.directory.join(name));
         command.args(flags).stdout(Stdio::null());
         if self.detached {
-            // Out of reach of the Ctrl-C that ends the next command in this terminal.
+            // Its own process group keeps a later Ctrl-C in this terminal from stopping it.
             command.process_group(0);
         }
         self.spawn(name, &mut command)
@@ -80,7 +81,7 @@ impl Launcher {
         Ok(Process { name: name.to_owned(), child, log_path, kill_on_drop: true })
     }
 
-    /// Waits for `attempt` to give something, for as long as `process` lives.
+    /// Repeats `attempt` until it returns a value. Fails if `process` ends, or the time runs out.
     pub fn wait_for<T>(
         &self,
         process: &mut Process,
@@ -92,15 +93,15 @@ impl Launcher {
             }
             (found, _) => Ok(found),
         });
-        found?.ok_or_else(|| process.failure(&format!("did not answer in {PATIENCE:?}")))
+        found?.ok_or_else(|| process.failure(&format!("did not answer in {WAIT_TIMEOUT:?}")))
     }
 
-    /// Repeats `attempt` until it gives something. `None` means that patience ran out.
+    /// Repeats `attempt` until it returns a value. Returns `None` if the time runs out.
     pub fn poll<T>(&self, mut attempt: impl FnMut() -> Outcome<Option<T>>) -> Outcome<Option<T>> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         while !self.is_interrupted() {
             match attempt()? {
-                None if Instant::now() < deadline => thread::sleep(GLANCE),
+                None if Instant::now() < deadline => thread::sleep(POLL_INTERVAL),
                 found => return Ok(found),
             }
         }
@@ -112,7 +113,7 @@ impl Launcher {
     }
 }
 
-/// A child that is killed when dropped, on whatever path its parent ends.
+/// A child process. Dropping it kills the process, so that no early return leaves it running.
 pub struct Process {
     name: String,
     pub child: Child,
@@ -125,7 +126,7 @@ impl Process {
         self.kill_on_drop = false;
     }
 
-    /// Quotes the end of the log, which may be about to be removed.
+    /// Makes an error that quotes the end of the child's log, since the file may soon be removed.
     pub fn failure(&self, what: &str) -> Failure {
         let log = fs::read_to_string(&self.log_path).unwrap_or_default();
         let lines = Vec::from_iter(log.lines());
@@ -138,7 +139,7 @@ impl Process {
 impl Drop for Process {
     fn drop(&mut self) {
         if self.kill_on_drop {
-            // These fail only if it has gone already.
+            // These calls fail only if the child has already ended.
             let _ = self.child.kill().and_then(|()| self.child.wait());
         }
     }
@@ -155,7 +156,7 @@ pub fn connect_to(directory: &Path, port: u16) -> wakeline_types::Result<Connect
     Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("another server has port {port}")))
 }
 
-/// Names the servers on these ports of this machine.
+/// Returns a connection string for the servers on these ports of this machine.
 pub fn conninfo(ports: &[u16]) -> String {
     let hosts = vec!["localhost"; ports.len()].join(",");
     let ports = Vec::from_iter(ports.iter().map(u16::to_string)).join(",");

@@ -1,4 +1,4 @@
-//! `wakeline completions`.
+//! `wakeline completions`: prints a completion script for a shell.
 
 use std::io::{self, Write};
 
@@ -19,7 +19,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { shell }: Arguments, mut command: Command) -> Outcome {
-    // Through a buffer, since the generator panics if a write fails.
+    // The script goes through a buffer, because the generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "wakeline", &mut script);
     io::stdout().write_all(&script).map_err(Failure::output)

@@ -11,7 +11,8 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 #[derive(Debug)]
 pub enum Failure {
     Error(Error),
-    /// The server's answer, even if it tells of a failed connection of the server's own.
+    /// The server answered with this error. The status is 1 even for a connection error, because
+    /// that was a connection of the server's and not ours.
     Refused(Error),
     /// The arguments parsed, but make no sense.
     Usage(Error),

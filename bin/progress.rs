@@ -1,4 +1,4 @@
-//! Progress through many bytes: a bar on a terminal, and elsewhere a line now and then.
+//! Shows the progress of long work, as a bar on a terminal and as an occasional line elsewhere.
 
 use std::time::{Duration, Instant};
 
@@ -6,28 +6,28 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use crate::failure::note;
 
-/// Progress is looked at once in this many bytes.
+/// The display is updated once for this many bytes.
 const STEP_BYTES: u64 = 1 << 20;
-/// How often it is told in words, where no bar can be drawn.
+/// How often a line is printed, where no bar can be drawn.
 const LINE_INTERVAL: Duration = Duration::from_secs(10);
 const TEMPLATE: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
 
 pub struct Progress {
     quiet: bool,
-    /// Completed by the name of a part, as in "checking the" and "log".
+    /// The start of the label, such as "checking the". The name of a part follows it.
     activity: &'static str,
     bar: Option<ProgressBar>,
-    /// The part and the step that were last shown, and when they were last told in words.
+    /// The part and the step that were last shown.
     shown: (&'static str, u64),
-    told: Instant,
+    last_line_at: Instant,
 }
 
 impl Progress {
     pub fn new(activity: &'static str, quiet: bool) -> Progress {
-        Progress { quiet, activity, bar: None, shown: ("", 0), told: Instant::now() }
+        Progress { quiet, activity, bar: None, shown: ("", 0), last_line_at: Instant::now() }
     }
 
-    /// It is cheap enough to call for each record. The bar goes once a part is done.
+    /// This is cheap enough to call for each record. The bar is removed once a part is done.
     pub fn show(&mut self, part: &'static str, done_bytes: u64, total_bytes: u64) {
         if done_bytes >= total_bytes {
             return self.clear();
@@ -41,9 +41,10 @@ impl Progress {
             let style = ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
             ProgressBar::new(total_bytes).with_style(style)
         });
-        if bar.is_hidden() && self.told.elapsed() >= LINE_INTERVAL {
-            self.told = Instant::now();
-            let (done, total) = (HumanBytes(done_bytes), HumanBytes(total_bytes));
+        if bar.is_hidden() && self.last_line_at.elapsed() >= LINE_INTERVAL {
+            self.last_line_at = Instant::now();
+            let done = HumanBytes(done_bytes);
+            let total = HumanBytes(total_bytes);
             note(format_args!("{activity}: {done} of {total}"));
         }
         if done_bytes < bar.position() {

@@ -1,8 +1,7 @@
 //! `wakeline promote` and `wakeline switchover`.
 
-use std::time::Duration;
-
 use std::net::IpAddr;
+use std::time::Duration;
 
 use clap::{ArgAction, Args};
 use wakeline_auth::Encryption;
@@ -70,7 +69,8 @@ pub fn promote(arguments: PromoteArguments) -> Outcome {
     let hosts = arguments.target.resolve("wakeline promote").map_err(Failure::Usage)?;
     let server = only_server(&hosts).map_err(Failure::Usage)?;
     block_on(async {
-        let (standby, name) = (Peer::connect(server.clone()).await?, address(&server));
+        let standby = Peer::connect(server.clone()).await?;
+        let name = address(&server);
         let PromoteArguments { force, detach, .. } = arguments;
         if standby.identity.primary && !force {
             let message = format!("{name} is already a primary");
@@ -114,42 +114,43 @@ pub fn switch_over(arguments: SwitchoverArguments) -> Outcome {
     }
     block_on(async {
         let primary = find_primary(&servers).await?;
-        let mut heir = match named {
-            Some(heir) => heir,
+        let mut successor = match named {
+            Some(successor) => successor,
             None => {
                 let other = servers.iter().find(|server| **server != primary.server);
-                // The address alone: this command's other options must not become a standby's.
+                // Only the address is copied, because the servers save this as a standby's upstream.
                 let other = other.ok_or_else(unnamed)?;
-                let mut heir = ConnInfo::default().at(other.host(), &other.port().to_string())?;
-                // But the servers must not talk to each other with less care than this does.
+                let mut successor =
+                    ConnInfo::default().at(other.host(), &other.port().to_string())?;
+                // The TLS options are copied too, so that the servers check as much as we do.
                 for key in ["sslmode", "sslrootcert"] {
-                    heir.set(key, other.get(key).unwrap_or_default())?;
+                    successor.set(key, other.get(key).unwrap_or_default())?;
                 }
-                heir
+                successor
             }
         };
-        if heir.get("user").is_none() {
-            heir.set("user", hosts.user())?;
+        if successor.get("user").is_none() {
+            successor.set("user", hosts.user())?;
         }
-        require_private_way(&primary.server, &heir)?;
-        let request = SwitchoverRequest { client: primary.client(), to: heir.to_string() };
+        require_private_connection(&primary.server, &successor)?;
+        let request = SwitchoverRequest { client: primary.client(), to: successor.to_string() };
         match primary.call(primary.cluster().switchover(request)).await {
-            Ok(response) => report(&primary.server, &heir, &response),
-            // The server's own account of a failure has its cause as the detail.
+            Ok(response) => report(&primary.server, &successor, &response),
+            // An error that the server sent has a detail. Without one, our connection broke.
             Err(cause) if cause.code.is_connection_error() && cause.detail.is_none() => {
-                inquire(&primary.server, &heir, &cause).await
+                inquire(&primary.server, &successor, &cause).await
             }
             Err(cause) => Err(Failure::Refused(cause)),
         }
     })
 }
 
-/// The primary is sent the whole of `heir`, and so any password in it.
-fn require_private_way(primary: &ConnInfo, heir: &ConnInfo) -> Result<()> {
+/// Refuses to send a password in `successor` to the primary over a network without TLS.
+fn require_private_connection(primary: &ConnInfo, successor: &ConnInfo) -> Result<()> {
     let host = primary.host();
     let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback());
     let is_encrypted = Encryption::attempts(primary).0 == Encryption::Required;
-    if is_local || is_encrypted || *heir == heir.without_secrets() {
+    if is_local || is_encrypted || *successor == successor.without_secrets() {
         return Ok(());
     }
     let message = "the password in --to could cross the network in the clear";
@@ -165,10 +166,11 @@ fn only_server(hosts: &ConnInfo) -> Result<ConnInfo> {
     Ok(server)
 }
 
-/// Of two that claim the role, the one on the older timeline has been replaced.
+/// If two servers claim to be the primary, the one on the older timeline has been replaced.
 async fn find_primary(servers: &[ConnInfo]) -> Outcome<Peer> {
     let asking: Vec<_> = servers.iter().cloned().map(Peer::connect).map(tokio::spawn).collect();
-    let (mut peers, mut failures) = (Vec::new(), Vec::new());
+    let mut peers = Vec::new();
+    let mut failures = Vec::new();
     for answer in asking {
         match answer.await.map_err(|cause| Failure::system("ask a server", cause))? {
             Ok(peer) => peers.push(peer),
@@ -190,7 +192,9 @@ async fn find_primary(servers: &[ConnInfo]) -> Outcome<Peer> {
 }
 
 fn report(old: &ConnInfo, new: &ConnInfo, response: &SwitchoverResponse) -> Outcome {
-    let (old, new, fork) = (address(old), address(new), Lsn(response.fork));
+    let old = address(old);
+    let new = address(new);
+    let fork = Lsn(response.fork);
     let timeline = response.timeline;
     say(format_args!("{new} is now the primary: timeline {timeline} begins at {fork}."))?;
     say(format_args!("Writes paused for {:.1?}.", Duration::from_micros(response.pause_micros)))?;
@@ -204,15 +208,19 @@ fn report(old: &ConnInfo, new: &ConnInfo, response: &SwitchoverResponse) -> Outc
     Ok(())
 }
 
-/// The answer to a switchover was lost, so only the two servers can say how it ended.
+/// Asks both servers for their roles, to learn how a switchover ended whose answer was lost.
 async fn inquire(old: &ConnInfo, new: &ConnInfo, cause: &Error) -> Outcome {
-    let (former, heir) = tokio::join!(Peer::connect(old.clone()), Peer::connect(new.clone()));
-    let (old, new) = (address(old), address(new));
-    let roles = format!("{old} {}, and {new} {}", role(&former), role(&heir));
+    let (former, successor) = tokio::join!(Peer::connect(old.clone()), Peer::connect(new.clone()));
+    let old = address(old);
+    let new = address(new);
+    let roles = format!("{old} {}, and {new} {}", role(&former), role(&successor));
     let is_primary = |answer: &Result<Peer>| answer.as_ref().is_ok_and(|it| it.identity.primary);
-    let hint = match (is_primary(&former), &heir) {
-        (false, Ok(heir)) if heir.identity.primary => {
-            say(format_args!("{new} is now the primary: {}.", newest_timeline(&heir.identity)?))?;
+    let hint = match (is_primary(&former), &successor) {
+        (false, Ok(successor)) if successor.identity.primary => {
+            say(format_args!(
+                "{new} is now the primary: {}.",
+                newest_timeline(&successor.identity)?
+            ))?;
             return say(format_args!(
                 "The call was cut off, so check the other standbys. {old} {}.",
                 role(&former)

@@ -12,7 +12,7 @@ use crate::failure::{Failure, Outcome, note};
 use crate::progress::Progress;
 
 /// How long a new standby waits for its upstream, which a script may have started just before.
-const UPSTREAM_PATIENCE: Duration = Duration::from_secs(30);
+const UPSTREAM_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -74,7 +74,7 @@ pub fn start(arguments: StartArguments) -> Outcome {
     overrides.extend(port.map(|port| ("port".to_owned(), port.to_string())));
     let follow = follow.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
     if let Some(upstream) = follow.as_ref().filter(|_| is_vacant(&directory)) {
-        // A mistyped setting should not cost a wait and a backup before it is noticed.
+        // Check the settings first, so that a typo is not found only after a wait and a backup.
         Config::load(&directory, &overrides)?;
         await_upstream(upstream)?;
     }
@@ -84,8 +84,8 @@ pub fn start(arguments: StartArguments) -> Outcome {
     let mut progress = Progress::new("copying the", false);
     let options =
         StartOptions { directory: directory.clone(), overrides: overrides.clone(), follow, relay };
-    match wakeline_node::run(options, &mut |done, total| progress.show("base backup", done, total))?
-    {
+    let mut report = |done, total| progress.show("base backup", done, total);
+    match wakeline_node::run(options, &mut report)? {
         Exit::Asked => Ok(()),
         Exit::ToRejoin => Err(start_again(&directory, &overrides).into()),
     }
@@ -101,9 +101,9 @@ fn start_again(directory: &Path, overrides: &[(String, String)]) -> wakeline_typ
         .unwrap_or_default();
     let mut command = std::process::Command::new(&program);
     command.arg("start").arg("-D").arg(directory);
-    command.args(
-        overrides.iter().flat_map(|(name, value)| ["-c".to_owned(), format!("{name}={value}")]),
-    );
+    for (name, value) in overrides {
+        command.arg("-c").arg(format!("{name}={value}"));
+    }
     wakeline_types::Error::io("run", &program, &command.exec())
         .hint("Start the server again, and it will rejoin.")
 }
@@ -115,14 +115,14 @@ fn is_vacant(directory: &Path) -> bool {
     }
 }
 
-/// Any answer will do. A refusal of this SQL session need not be a refusal of the backup.
+/// Waits until the upstream answers at all. It may refuse this SQL session and still allow the backup.
 fn await_upstream(upstream: &ConnInfo) -> Outcome {
     let mut upstream = upstream.clone().with_environment().map_err(Failure::Usage)?;
     if upstream.servers()?.len() > 1 && upstream.get("target_session_attrs").is_none() {
         // Of several servers, a standby follows the primary.
         upstream.set("target_session_attrs", "primary")?;
     }
-    match connect_patiently(&upstream, UPSTREAM_PATIENCE) {
+    match connect_patiently(&upstream, UPSTREAM_TIMEOUT) {
         Err(error) if error.code.is_connection_error() => Err(error.into()),
         _ => Ok(()),
     }

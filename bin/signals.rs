@@ -1,4 +1,4 @@
-//! Requests to stop, for the commands that have something to finish first.
+//! Catches SIGINT and SIGTERM, for the commands that have something to finish before they exit.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,7 +22,8 @@ pub fn on_stop(others: &[SignalKind], mut handle: impl FnMut() + Send + 'static)
     let (sender, mut requests) = tokio::sync::mpsc::channel(1);
     for kind in [SignalKind::interrupt(), SignalKind::terminate()].iter().chain(others) {
         let _context = runtime.enter();
-        let (mut arrivals, sender) = (signal(*kind).map_err(failed)?, sender.clone());
+        let mut arrivals = signal(*kind).map_err(failed)?;
+        let sender = sender.clone();
         runtime.spawn(async move {
             while arrivals.recv().await.is_some() && sender.send(()).await.is_ok() {}
         });
@@ -35,8 +36,8 @@ pub fn on_stop(others: &[SignalKind], mut handle: impl FnMut() + Send + 'static)
     thread::Builder::new().name("signals".into()).spawn(listen).map(drop).map_err(failed)
 }
 
-/// Turns a signal into the cancelling of a statement. Merely exiting would leave the statement
-/// running, and it might yet commit. With none to cancel, a signal ends the process.
+/// Makes a signal cancel the running statement. Merely exiting would leave the statement running,
+/// and it might yet commit. If no statement is running, a signal ends the process.
 #[derive(Clone, Default)]
 pub struct Interrupt {
     /// A statement is running, and has not been cancelled.
@@ -57,7 +58,7 @@ impl Interrupt {
         Ok(interrupt)
     }
 
-    /// Also says whether a signal came meanwhile.
+    /// Runs a statement. Returns its outcome, and whether a signal came meanwhile.
     pub fn during<T>(&self, statement: impl FnOnce() -> T) -> (T, bool) {
         self.busy.store(true, Ordering::SeqCst);
         let outcome = statement();

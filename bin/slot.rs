@@ -14,7 +14,7 @@ use crate::signals;
 use crate::sql::{Layout, Table, text_column};
 use crate::target::{Target, in_any_database};
 
-/// On a standby, the log ends at what it has received.
+/// Lists the slots. On a standby, the retained size is measured to the end of the received log.
 const SLOTS: &str = "\
     SELECT slot_name,
         CASE WHEN failover THEN 'failover' WHEN temporary THEN 'temporary'
@@ -83,7 +83,7 @@ Examples:
         /// The slot's name
         name: String,
         /// A position such as 0/10004F8, or "end" for the end of the log
-        #[arg(long, value_name = "LSN", value_parser = parse_goal)]
+        #[arg(long, value_name = "LSN", value_parser = parse_target)]
         to: Lsn,
     },
 }
@@ -136,7 +136,9 @@ fn list(hosts: &ConnInfo, plain: bool) -> Outcome {
 
 fn create(hosts: &ConnInfo, creation: Creation) -> Outcome {
     let Creation { name, plugin, local, two_phase, physical, if_not_exists } = creation;
-    let (literal, plugin, failover) = (checked(&name)?, quote_literal(&plugin), !local);
+    let literal = checked(&name)?;
+    let plugin = quote_literal(&plugin);
+    let failover = !local;
     let call = match physical {
         true => format!("pg_create_physical_replication_slot({literal}, true)"),
         false => format!(
@@ -176,8 +178,9 @@ fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Ou
     }
 }
 
-fn advance(hosts: &ConnInfo, name: &str, goal: Lsn) -> Outcome {
-    let (literal, mut client) = (checked(name)?, connect(hosts)?);
+fn advance(hosts: &ConnInfo, name: &str, target: Lsn) -> Outcome {
+    let literal = checked(name)?;
+    let mut client = connect(hosts)?;
     // A logical slot moves only from its own database, which the user need not know.
     let query = format!("SELECT database FROM pg_replication_slots WHERE slot_name = {literal}");
     let database = client.value(&query)?;
@@ -186,11 +189,11 @@ fn advance(hosts: &ConnInfo, name: &str, goal: Lsn) -> Outcome {
         server.set("dbname", &database)?;
         client = connect(&server)?;
     }
-    let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{goal}')");
+    let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{target}')");
     say(format_args!("The slot {name} is at {}.", first_value(interruptibly(client, &call)??)))
 }
 
-/// The name as a string constant. SQL would cut a long one short, and so mean another slot.
+/// Checks a slot's name, and quotes it. SQL would cut a long name short, and so mean another slot.
 fn checked(name: &str) -> Outcome<String> {
     wakeline_slots::SlotName::new(name).map_err(Failure::Usage)?;
     Ok(quote_literal(name))
@@ -208,6 +211,6 @@ fn interruptibly(mut client: Connection, statement: &str) -> Outcome<Result<Vec<
     }
 }
 
-fn parse_goal(text: &str) -> std::result::Result<Lsn, Error> {
+fn parse_target(text: &str) -> std::result::Result<Lsn, Error> {
     if text == "end" { Ok(Lsn::MAX) } else { text.parse() }
 }

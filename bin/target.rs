@@ -24,8 +24,8 @@ pub struct Target {
 }
 
 impl Target {
-    /// A connection string wins over the flags, as in psql, and they win over the service and the
-    /// environment.
+    /// Merges the options as psql does. A connection string overrides the flags, and the flags
+    /// override the service file and the environment.
     pub fn resolve(&self, application_name: &str) -> Result<ConnInfo> {
         let mut info = ConnInfo::parse_or_database(self.dbname.as_deref().unwrap_or_default())?;
         for (key, value) in [
@@ -46,7 +46,8 @@ impl Target {
     }
 }
 
-/// For work that any database will do for. A replication role seldom has one of its own name.
+/// Defaults to the database `postgres`, for a command that works in any database. The usual default
+/// is the user's name, and a replication role seldom has a database of that name.
 pub fn in_any_database(mut hosts: ConnInfo) -> Result<ConnInfo> {
     if hosts.get("dbname").is_none() {
         hosts.set("dbname", "postgres")?;

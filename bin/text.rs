@@ -1,4 +1,4 @@
-//! Showing text that others wrote.
+//! Makes text from a server safe to print on a terminal.
 
 /// Spells out control characters, so that stored text can neither command the terminal nor pass for
 /// another line.

@@ -9,7 +9,7 @@ use wakeline_types::Lsn;
 
 use super::node::Node;
 use super::rig::{Rig, streams, wrong_state};
-use crate::children::PATIENCE;
+use crate::children::WAIT_TIMEOUT;
 use crate::failure::{Outcome, say};
 use crate::runtime::block_on;
 
@@ -39,14 +39,16 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
         ranked.push((Reverse((standby.timeline(), position(standby, RECEIVED)?)), *standby));
     }
     ranked.sort_by_key(|(progress, _)| *progress);
-    let (_, heir) = ranked.remove(0);
-    // A standby that is down cannot promise, but its commits are known to be on the others.
-    promote(heir, absent.is_some())?;
-    let (timeline, fork) = (heir.timeline(), heir.fork()?);
-    say(format_args!("{heir} is now the primary: timeline {timeline} begins at {fork}."))?;
+    let (_, successor) = ranked.remove(0);
+    // A standby that is down cannot agree to the promotion, so that is forced. It is safe, because
+    // `await_commits_of` has made sure that another standby has all its commits.
+    promote(successor, absent.is_some())?;
+    let timeline = successor.timeline();
+    let fork = successor.fork()?;
+    say(format_args!("{successor} is now the primary: timeline {timeline} begins at {fork}."))?;
 
     for (_, standby) in ranked {
-        wait(rig, standby, "follow the new primary", || Ok(streams(standby, heir)))?;
+        wait(rig, standby, "follow the new primary", || Ok(streams(standby, successor)))?;
         say(format_args!("{standby} follows it."))?;
     }
     if !leave_down {
@@ -56,8 +58,8 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
     rig.warn_of_waiting_commits()
 }
 
-fn promote(heir: &Node, force: bool) -> Outcome {
-    let server = ConnInfo::parse(&heir.url())?;
+fn promote(successor: &Node, force: bool) -> Outcome {
+    let server = ConnInfo::parse(&successor.url())?;
     block_on(async {
         let peer = Peer::connect(server).await?;
         let request = PromoteRequest { client: peer.client(), force, ..PromoteRequest::default() };
@@ -66,8 +68,8 @@ fn promote(heir: &Node, force: bool) -> Outcome {
     })
 }
 
-/// A commit needs only one standby, which may have been the `absent` one. All that it has is in the
-/// primary's log as that is now.
+/// Waits until `standby` has all of the primary's log. A commit needs only one standby, so some
+/// commits may so far be only on the primary and on the `absent` one.
 fn await_commits_of(rig: &Rig, absent: &Node, primary: &Node, standby: &Node) -> Outcome {
     if !primary.is_running() {
         let message = format!("{absent} is down, and may have commits that the others lack");
@@ -87,6 +89,6 @@ fn position(node: &Node, query: &str) -> Outcome<Lsn> {
 fn wait(rig: &Rig, node: &Node, goal: &str, mut is_met: impl FnMut() -> Outcome<bool>) -> Outcome {
     rig.launcher.poll(|| Ok(is_met()?.then_some(())))?.ok_or_else(|| {
         let hint = format!("Its log is {:?}.", rig.launcher.log_path(&node.name));
-        wrong_state(format!("{node} did not {goal} in {PATIENCE:?}"), hint)
+        wrong_state(format!("{node} did not {goal} in {WAIT_TIMEOUT:?}"), hint)
     })
 }

@@ -20,7 +20,7 @@ use crate::failure::{Failure, Outcome, say};
 use crate::server::parse_override;
 use crate::sql::{Layout, Table, text_column};
 
-/// Each is a process with a dozen threads.
+/// The limit is low because each standby is a process with a dozen threads.
 const STANDBYS_MAX: i64 = 16;
 
 #[derive(Args)]

@@ -15,7 +15,7 @@ use wakeline_pgclient::Connection;
 use wakeline_timeline::{History, history_file_name};
 use wakeline_types::{IoContext, Lsn, Result, TimelineId, disk};
 
-use crate::children::{self, GLANCE, PATIENCE};
+use crate::children::{self, POLL_INTERVAL, WAIT_TIMEOUT};
 use crate::failure::{Failure, Outcome};
 
 pub struct Node {
@@ -33,7 +33,7 @@ impl Node {
         children::connect_to(&self.directory, self.port)
     }
 
-    /// One that has yet to get its base backup is too.
+    /// A node that has yet to get its base backup counts as a standby too.
     pub fn is_standby(&self) -> bool {
         let has = |file| self.directory.join(file).exists();
         has("standby.signal") || !has(wakeline_engine::control::FILE)
@@ -45,7 +45,7 @@ impl Node {
         timelines.max().unwrap_or(TimelineId::FIRST)
     }
 
-    /// Where its timeline begins.
+    /// The position at which the node's timeline begins.
     pub fn fork(&self) -> Result<Lsn> {
         let timeline = self.timeline();
         let path = self.directory.join(wakeline_wal::DIRECTORY).join(history_file_name(timeline));
@@ -57,7 +57,7 @@ impl Node {
         self.pid().is_some_and(|pid| self.is_held_by(pid))
     }
 
-    /// Returns once it has gone, and says whether it was running.
+    /// Kills the server, and waits until it has gone. Returns whether it was running.
     pub fn kill(&self) -> Outcome<bool> {
         let failed = |cause| Failure::system(&format!("kill {self}"), cause);
         let Some(process) = self.process().map_err(failed)? else { return Ok(false) };
@@ -65,35 +65,36 @@ impl Node {
             Ok(()) | Err(Errno::SRCH) => {}
             Err(cause) => return Err(failed(cause)),
         }
-        let limit = Timespec { tv_sec: PATIENCE.as_secs() as _, tv_nsec: 0 };
+        let limit = Timespec { tv_sec: WAIT_TIMEOUT.as_secs() as _, tv_nsec: 0 };
         match retry_on_intr(|| poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&limit))) {
             Ok(0) => Err(failed(Errno::TIMEDOUT)),
             outcome => outcome.map(|_| true).map_err(failed),
         }
     }
 
-    /// Kills it, and returns a lock that keeps any server out of its directory. One that is starting,
-    /// as it does to rejoin, holds the directory before it has a pid file, so this may take a while.
+    /// Kills the server, and returns a lock that keeps any other out of its directory. This may take
+    /// several tries, because a server that is starting locks the directory before it has a pid file.
     pub fn evict(&self) -> Outcome<File> {
         let lock = File::open(&self.directory).on("open directory", &self.directory)?;
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + WAIT_TIMEOUT;
         loop {
             self.kill()?;
             match lock.try_lock() {
                 Ok(()) => return Ok(lock),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(GLANCE),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => sleep(POLL_INTERVAL),
                 Err(cause) => return Err(Failure::system(&format!("take over {self}"), cause)),
             }
         }
     }
 
-    /// A killed server leaves its pid file, and the number may since have gone to any process. So the
-    /// handle, which means one process for good, is taken first, and then that process is examined.
+    /// Opens a pidfd for the running server. A killed server leaves its pid file, and another process
+    /// may since have got that pid. A pidfd always means the same process, so it is opened first, and
+    /// that process is checked afterwards.
     fn process(&self) -> rustix::io::Result<Option<OwnedFd>> {
         let Some(pid) = self.pid() else { return Ok(None) };
         match pidfd_open(pid, PidfdFlags::empty()) {
             Ok(process) => Ok(self.is_held_by(pid).then_some(process)),
-            // The last two, if the number is now a thread's.
+            // The last two errors mean that the pid now belongs to a thread.
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => Ok(None),
             Err(cause) => Err(cause),
         }
@@ -104,7 +105,8 @@ impl Node {
         Pid::from_raw(text.lines().next()?.parse().ok().filter(|number| *number > 0)?)
     }
 
-    /// Whether that process has the exclusive lock on the directory, as its server does.
+    /// Whether that process has the exclusive lock on the directory, as its server does. This reads
+    /// `fdinfo`, because `/proc/locks` names a device that `stat` does not match on every file system.
     fn is_held_by(&self, pid: Pid) -> bool {
         let identity = |path: &PathBuf| path.metadata().map(|it| (it.dev(), it.ino())).ok();
         let process = PathBuf::from(format!("/proc/{}", pid.as_raw_nonzero()));

@@ -16,7 +16,7 @@ use crate::failure::{Failure, Outcome, note};
 
 const PLAN_FILE: &str = "wakeline.cluster";
 const FORMAT: Format = Format { kind: "cluster", version: 1 };
-/// Each node's first file is written whole, so a small one makes a quick start.
+/// Each node writes its first log segment in full, so small segments make for a quick start.
 const SEGMENT_MEGABYTES: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -31,7 +31,7 @@ pub struct Rig {
     pub plan: Plan,
     pub nodes: Vec<Node>,
     pub launcher: Launcher,
-    /// One command at a time.
+    /// This lock keeps two commands from working on the cluster at once.
     _lock: File,
 }
 
@@ -92,12 +92,12 @@ impl Rig {
         OsDisk.replace(&self.directory.join(PLAN_FILE), &FORMAT.seal(&self.plan))?;
         let first = &self.nodes[0].directory;
         wakeline_node::init(first, SEGMENT_MEGABYTES)?;
-        // For when it is a standby. The others get a slot with their base backups.
+        // The first node needs a slot once it is a standby. The others get theirs with their backups.
         Config::load(first, &[])?.alter_system("primary_slot_name", Some("standby_node1"))?;
         self.start(&Vec::from_iter(&self.nodes))
     }
 
-    /// It names every node, and so stays right through any failover.
+    /// The primary's URL. It names every node, so it stays right through any failover.
     pub fn url(&self) -> String {
         let hosts = Vec::from_iter(self.nodes.iter().map(|it| format!("localhost:{}", it.port)));
         format!("postgresql://postgres@{}/postgres?target_session_attrs=primary", hosts.join(","))
@@ -114,7 +114,8 @@ impl Rig {
         })
     }
 
-    /// Running or not. Of two that claim the role, the one on the older timeline has been replaced.
+    /// The primary, whether or not it is running. If two nodes claim the role, the one on the older
+    /// timeline has been replaced.
     pub fn primary(&self) -> Outcome<&Node> {
         let claimants = self.nodes.iter().filter(|node| !node.is_standby());
         claimants.max_by_key(|node| node.timeline()).ok_or_else(|| {
@@ -130,7 +131,8 @@ impl Rig {
         self.nodes.iter().map(|node| node.name.as_str()).collect()
     }
 
-    /// Returns once they answer, and the standbys among them stream from the primary, if it is up.
+    /// Starts nodes, and waits until they answer. If the primary is up, this also waits until the
+    /// standbys stream from it.
     pub fn start(&self, nodes: &[&Node]) -> Outcome {
         if let Some(Node { name, port, .. }) = nodes.iter().find(|it| !children::is_free(it.port)) {
             let message = format!("port {port}, which is for {name}, is not free");
@@ -144,15 +146,15 @@ impl Rig {
             self.launcher.connect(&mut process, node.port)?;
             process.leave_running();
         }
-        let is_served = primary.is_running();
-        if let Some(node) = standbys.iter().find(|node| !node.is_standby() && !is_served) {
+        let primary_is_up = primary.is_running();
+        if let Some(node) = standbys.iter().find(|node| !node.is_standby() && !primary_is_up) {
             let message = format!("{node} must rejoin the primary, {primary}, which is down");
             return Err(wrong_state(message, format!("Start {primary} first.")));
         }
         let processes = standbys.iter().map(|node| self.spawn(node, true));
         for (node, mut process) in standbys.iter().zip(processes.collect::<Outcome<Vec<_>>>()?) {
             self.launcher.connect(&mut process, node.port)?;
-            if is_served {
+            if primary_is_up {
                 self.launcher
                     .wait_for(&mut process, || Ok(streams(node, primary).then_some(())))?;
             }
@@ -164,7 +166,7 @@ impl Rig {
     /// A standby names every node, so it finds each new primary by itself.
     fn spawn(&self, node: &Node, follows: bool) -> Outcome<Process> {
         let mut settings = vec![format!("cluster_name={node}")];
-        // Its own name too, since a switchover hands one node's name to another.
+        // The list includes this node, because a switchover hands one node's name to another.
         let quorum = format!("synchronous_standby_names=ANY 1 ({})", self.names().join(", "));
         settings.extend(self.plan.sync.then_some(quorum));
         settings.extend(self.plan.settings.iter().map(|(name, value)| format!("{name}={value}")));
@@ -185,7 +187,7 @@ impl Rig {
         Ok(())
     }
 
-    /// The directory stays if it has anything that is not the cluster's.
+    /// Kills the nodes and deletes their files. The directory stays if it holds anything else.
     pub fn destroy(self) -> Outcome {
         self.empty()?;
         match fs::remove_dir(&self.directory) {
@@ -207,9 +209,10 @@ impl Rig {
     }
 }
 
-/// Whether `standby` gets the log of `primary`'s timeline from there.
+/// Whether `standby` is streaming from `primary`, on the primary's timeline.
 pub fn streams(standby: &Node, primary: &Node) -> bool {
-    let (port, timeline) = (primary.port, primary.timeline());
+    let port = primary.port;
+    let timeline = primary.timeline();
     let query = format!(
         "SELECT count(*) FROM pg_stat_wal_receiver \
          WHERE sender_port = {port} AND received_tli = {timeline}"

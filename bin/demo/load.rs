@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::children::GLANCE;
+use crate::children::POLL_INTERVAL;
 use crate::connect::connect;
 
 pub const SCHEMA: &str = "CREATE TABLE ticks (id bigint PRIMARY KEY)";
@@ -34,7 +34,8 @@ impl Load {
 }
 
 fn write(hosts: &ConnInfo, stopping: &AtomicBool) -> Result<Vec<u64>> {
-    let (mut acknowledged, mut id) = (Vec::new(), 0);
+    let mut acknowledged = Vec::new();
+    let mut id = 0;
     while !stopping.load(Ordering::SeqCst) {
         let session = connect(hosts).and_then(|mut client| {
             while !stopping.load(Ordering::SeqCst) {
@@ -46,14 +47,14 @@ fn write(hosts: &ConnInfo, stopping: &AtomicBool) -> Result<Vec<u64>> {
             Ok(())
         });
         match session {
-            Err(error) if error.code.is_connection_error() => thread::sleep(GLANCE),
+            Err(error) if error.code.is_connection_error() => thread::sleep(POLL_INTERVAL),
             outcome => outcome?,
         }
     }
     Ok(acknowledged)
 }
 
-/// The id that a line of the stream inserts, if it does.
+/// Returns the id that a line of the stream inserts, or `None` for any other line.
 pub fn streamed_id(line: &str) -> Option<u64> {
     line.parse::<serde_json::Value>().ok()?["new"]["id"].as_u64()
 }

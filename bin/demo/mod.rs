@@ -34,13 +34,13 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Outcome {
-    // Declared first, so that it is removed after the children that use it have been ended.
+    // The directory is declared first, so that it is removed after the children have been ended.
     let directory = tempfile::Builder::new().prefix("wakeline-demo-").tempdir();
     let mut directory = directory.on("create a directory in", &std::env::temp_dir())?;
     let launcher = Launcher::new(directory.path(), arguments.keep)?;
     let demo = Demo { directory: directory.path(), keep: arguments.keep, launcher };
     let servers = match demo.play() {
-        // Ctrl-C reaches the children too, and what then fails is no news.
+        // Ctrl-C stops the children too, so the errors that follow it are not worth reporting.
         Err(_) if demo.launcher.is_interrupted() => return Err(Failure::Interrupted),
         outcome => outcome?,
     };
@@ -66,7 +66,7 @@ impl Demo<'_> {
         let second_port = first_port + 1;
         let both = conninfo(&[first_port, second_port]);
         say(format_args!("Starting a primary on port {first_port}."))?;
-        // As a flag it stays out of the backup, so the standby waits for nobody once promoted.
+        // A flag is not copied by the backup, so the standby's commits wait for nobody once promoted.
         let synchronous = ["-c", "synchronous_standby_names=second"];
         let (first, mut writer) = self.start_server("first", first_port, &synchronous)?;
         say(format_args!("Starting a standby on port {second_port}. Commits will wait for it."))?;
@@ -93,8 +93,10 @@ impl Demo<'_> {
         self.launcher.wait_for(&mut first, || Ok(reader.query(last_row)?.pop()))?;
 
         if self.keep {
-            let (program, directory) = (program()?, self.directory.display());
-            let (program, pids) = (program.display(), [first.child.id(), second.child.id()]);
+            let program = program()?;
+            let directory = self.directory.display();
+            let program = program.display();
+            let pids = [first.child.id(), second.child.id()];
             say(format_args!(
                 "\nBoth servers are still running, with their files and logs in {directory}.\n  \
                  Write:  {program} sql -p {second_port}\n  \
@@ -137,7 +139,8 @@ impl Demo<'_> {
         self.collect(stream, &mut streamed, |ids| ids.len() >= wanted)?;
         say("The writer and the same consumer have carried on by themselves.")?;
 
-        let (acknowledged, stored) = (load.stop()?, stored_ids(standby)?);
+        let acknowledged = load.stop()?;
+        let stored = stored_ids(standby)?;
         self.collect(stream, &mut streamed, |ids| ids.last() == stored.last())?;
         say(format_args!("\n{}", load::audit(&acknowledged, &streamed, &stored)?))?;
         say("Nothing was lost or repeated, and the order is that of the commits.")
@@ -170,7 +173,7 @@ impl Demo<'_> {
         Ok(Stream { process, lines })
     }
 
-    /// The lines up to the next commit.
+    /// Reads the lines up to the next commit.
     fn next_transaction(&self, stream: &mut Stream) -> Outcome<Vec<String>> {
         let mut lines: Vec<String> = Vec::new();
         while !lines.last().is_some_and(|line| line.starts_with(r#"{"op":"commit""#)) {

@@ -123,7 +123,8 @@ impl Session {
 
     fn exchange(&mut self, text: &str, origin: Option<(&Path, usize)>) -> Outcome {
         self.client.send_query(text)?;
-        let (mut table, mut outcome) = (None, Ok(()));
+        let mut table = None;
+        let mut outcome = Ok(());
         while let Some(reply) = self.client.next_reply()? {
             if let Reply::Failed(_) = reply {
                 outcome = Err(Failure::Reported);

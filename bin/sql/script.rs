@@ -41,7 +41,7 @@ impl<'a> Script<'a> {
         }
     }
 
-    /// Reads no more lines than it needs.
+    /// Returns the next statement, and reads no more lines than that needs.
     pub fn read_statement(&mut self, input: &mut impl BufRead) -> Result<Option<Statement>> {
         while self.ready.is_empty() && !self.ended {
             let mut line = Vec::new();
@@ -70,7 +70,7 @@ impl<'a> Script<'a> {
         STATEMENT_BYTES_MAX.saturating_sub(self.pending.len())
     }
 
-    /// An error spoils only this line.
+    /// After an error, the line is left out and the script can go on.
     pub fn add_line(&mut self, line: &[u8]) -> Result<()> {
         self.lines_read += 1;
         if line.len() > self.room() {
@@ -104,7 +104,8 @@ impl<'a> Script<'a> {
 
     /// Moves the statements that `pending` completes to `ready`, and drops what lies between them.
     fn cut(&mut self) {
-        let (mut start, mut end) = (0, self.lexed_bytes);
+        let mut start = 0;
+        let mut end = self.lexed_bytes;
         for token in tokenize(&self.pending[self.lexed_bytes..]) {
             let is_first = start == end;
             self.lexed_bytes = end;
@@ -123,13 +124,14 @@ impl<'a> Script<'a> {
                 _ => continue,
             }
             self.pending_line += self.pending[start..end].matches('\n').count();
-            (start, self.lexed_bytes) = (end, end);
+            start = end;
+            self.lexed_bytes = end;
         }
         self.pending.drain(..start);
         self.lexed_bytes -= start;
     }
 
-    /// The last statement needs no semicolon.
+    /// Ends the input. What is pending becomes a statement, since the last needs no semicolon.
     pub fn end(&mut self) {
         self.ended = true;
         let text = std::mem::take(&mut self.pending);

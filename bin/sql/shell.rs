@@ -19,8 +19,9 @@ pub fn converse(session: &mut Session, database: &str) -> Outcome {
     let mut terminal = Terminal::open().map_err(unusable)?;
     note(HELP);
     let new_script = || Script::new(Path::new("standard input"));
-    // What has been typed since the last whole statement, which is one entry of the history.
-    let (mut script, mut entry) = (new_script(), String::new());
+    let mut script = new_script();
+    // This holds what has been typed since the last whole statement, and becomes a history entry.
+    let mut entry = String::new();
     while !script.has_ended() {
         let prompt =
             prompt(database, script.is_within_statement(), session.client.transaction_status());
@@ -36,7 +37,10 @@ pub fn converse(session: &mut Session, database: &str) -> Outcome {
                     entry += &line;
                 }
             }
-            Err(ReadlineError::Interrupted) => (script, entry) = (new_script(), String::new()),
+            Err(ReadlineError::Interrupted) => {
+                script = new_script();
+                entry.clear();
+            }
             Err(ReadlineError::Eof) => script.end(),
             Err(ReadlineError::Io(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => {
                 note("That line is not UTF-8, and was left out.");
@@ -49,7 +53,10 @@ pub fn converse(session: &mut Session, database: &str) -> Outcome {
         while let Some(statement) = script.take_statement() {
             match session.run(&statement.text, None) {
                 Ok(()) | Err(Failure::Reported) => {}
-                Err(Failure::Interrupted) => (script, entry) = (new_script(), String::new()),
+                Err(Failure::Interrupted) => {
+                    script = new_script();
+                    entry.clear();
+                }
                 Err(failure) => return Err(failure),
             }
         }
@@ -57,7 +64,8 @@ pub fn converse(session: &mut Session, database: &str) -> Outcome {
     Ok(())
 }
 
-/// As in psql: `-` within a statement, `*` in a transaction, and `!` in one that has failed.
+/// The prompt has the marks of psql. `-` means within a statement, `*` means in a transaction, and
+/// `!` means in a transaction that has failed.
 fn prompt(database: &str, within_statement: bool, status: TransactionStatus) -> String {
     let block = match status {
         TransactionStatus::Idle => "",
@@ -99,7 +107,7 @@ impl Terminal {
         Ok(Terminal { editor, history_file })
     }
 
-    /// Saves at once, so that nothing is lost however the session ends.
+    /// Adds a history entry and saves it at once, so that it is kept however the session ends.
     fn remember(&mut self, entry: &str) {
         if may_hold_password(entry) || !self.editor.add_history_entry(entry).unwrap_or(false) {
             return;
@@ -113,7 +121,7 @@ impl Terminal {
     }
 }
 
-/// A role's, or one in a connection string or a URL.
+/// Whether the entry may have a role's password, or one in a connection string or a URL.
 fn may_hold_password(entry: &str) -> bool {
     entry.to_lowercase().contains("password") || (entry.contains("://") && entry.contains('@'))
 }

@@ -103,7 +103,8 @@ fn print_row(row: &[Cell], formats: &[(usize, Alignment)], out: &mut impl Write)
     for line in 0..row.iter().map(Vec::len).max().unwrap_or(0) {
         for (index, (cell, &(column_width, alignment))) in row.iter().zip(formats).enumerate() {
             let text = cell.get(line).map_or("", String::as_str);
-            let (is_last, goes_on) = (index + 1 == row.len(), line + 1 < cell.len());
+            let is_last = index + 1 == row.len();
+            let goes_on = line + 1 < cell.len();
             let slack = column_width - width(text);
             let before = match alignment {
                 Alignment::Left => 0,

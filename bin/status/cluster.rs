@@ -1,4 +1,4 @@
-//! Putting the nodes' reports together as one tree, with one verdict. This is what `--json` prints.
+//! Puts the nodes' reports together as one tree, with one verdict. This is what `--json` prints.
 
 use std::collections::BTreeMap;
 
@@ -11,25 +11,25 @@ use super::verdict;
 
 #[derive(Serialize)]
 pub struct Cluster {
-    /// Each comes after its upstream.
+    /// Each node comes after its upstream.
     pub nodes: Vec<Node>,
     pub failover: Failover,
-    /// Warnings first.
+    /// The warnings come first.
     pub concerns: Vec<Located>,
 }
 
 #[derive(Serialize)]
 pub struct Node {
     pub address: Address,
-    /// How many upstreams are above it.
+    /// How many upstreams are above this node.
     pub depth: usize,
     pub upstream: Option<Address>,
-    /// What its upstream says of it.
+    /// The upstream's report of its stream to this node.
     pub sender: Option<Sender>,
-    /// It has one of these two.
+    /// A node has either a report or an error.
     pub report: Option<Report>,
     pub error: Option<String>,
-    /// It answered, with that error. So it is running.
+    /// The node itself sent the error, so it is running.
     #[serde(skip)]
     pub refused: bool,
 }
@@ -46,7 +46,7 @@ impl Node {
         self.report.as_ref().is_some_and(|report| report.role == Role::Primary)
     }
 
-    /// Whether it reports being the standby that `sender` goes to, at whatever address.
+    /// Whether this node is the standby of `sender`, judged by its port and slot and not by its host.
     fn is_fed_by(&self, sender: &Sender) -> bool {
         self.report.as_ref().is_some_and(|report| {
             sender.address.as_ref().is_some_and(|address| address.port == report.port)
@@ -72,8 +72,8 @@ impl Map {
         self.places.insert(address.clone(), place);
         if place == self.nodes.len() {
             let refused = outcome.as_ref().is_err_and(|error| !error.code.is_connection_error());
-            let (error, report) =
-                (outcome.as_ref().err().map(|it| it.message.clone()), outcome.ok());
+            let error = outcome.as_ref().err().map(|error| error.message.clone());
+            let report = outcome.ok();
             self.nodes.push(Node {
                 address,
                 depth: 0,
@@ -90,7 +90,7 @@ impl Map {
         self.places.get(&from_here(&of.address, named)).copied()
     }
 
-    /// Each standby that an upstream has a stream to: its place, the upstream's, and the stream.
+    /// Lists the streams to standbys, each as the standby's index, the upstream's index and the sender.
     fn streams(&self) -> Vec<(usize, usize, Sender)> {
         let mut streams = Vec::new();
         for (above, node) in self.nodes.iter().enumerate() {
@@ -106,7 +106,7 @@ impl Map {
         streams
     }
 
-    /// Where a standby that no upstream told of wants to stream from.
+    /// The node that a standby is set to follow. This is used if no upstream reports a stream to it.
     fn wanted_upstream(&self, place: usize) -> Option<usize> {
         let node = &self.nodes[place];
         let servers = node.report.as_ref()?.upstream.as_ref()?.servers.iter();
@@ -123,10 +123,11 @@ impl Map {
                 sender.address.as_ref().and_then(|it| self.place(&self.nodes[above], it));
             aliases.extend(at_address.filter(|place| *place != below));
             if !self.nodes[below].is_primary() {
-                (parents[below], self.nodes[below].sender) = (Some(above), Some(sender));
+                parents[below] = Some(above);
+                self.nodes[below].sender = Some(sender);
             }
         }
-        // An address that did not answer is no node of its own, if that answered at another.
+        // An address that did not answer is left out if its standby answered at another address.
         aliases.retain(|place| !parents.contains(&Some(*place)));
         let mut order: Vec<_> = (0..count).filter(|place| !aliases.contains(place)).collect();
         // Standbys that follow each other in a ring have no root, and come last.
@@ -135,8 +136,8 @@ impl Map {
             (parents[*place].is_some(), !node.is_primary(), node.address.clone())
         });
         let addresses: Vec<_> = self.nodes.iter().map(|node| node.address.clone()).collect();
-        let (mut left, mut tree): (Vec<_>, _) =
-            (self.nodes.into_iter().map(Some).collect(), vec![]);
+        let mut left: Vec<_> = self.nodes.into_iter().map(Some).collect();
+        let mut tree = Vec::new();
         let mut pending: Vec<_> = order.iter().rev().map(|place| (*place, 0)).collect();
         while let Some((place, depth)) = pending.pop() {
             let Some(node) = left[place].take() else { continue };
@@ -168,8 +169,8 @@ fn concerns(nodes: &[Node]) -> Vec<Located> {
     let primaries = nodes.iter().filter(|node| node.is_primary()).count();
     for node in nodes {
         let warning = |problem: String, advice: &str| {
-            let (level, advice) = (Level::Warning, advice.to_owned());
-            Concern { level, holds: Vec::new(), slot: None, problem, advice }
+            let advice = advice.to_owned();
+            Concern { level: Level::Warning, holds: Vec::new(), slot: None, problem, advice }
         };
         let mut found = node.report.iter().flat_map(|it| it.concerns.clone()).collect::<Vec<_>>();
         if let Some(error) = &node.error {
@@ -208,7 +209,8 @@ mod tests {
     }
 
     fn standby(host: &str, upstream: &str) -> Visit {
-        let (servers, slot) = (vec![at(upstream)], Some(host.to_owned()));
+        let servers = vec![at(upstream)];
+        let slot = Some(host.to_owned());
         let upstream = Some(Upstream { servers, streaming: true, slot, ..Upstream::default() });
         let report =
             Report { id: host.into(), port: 1, role: Role::Standby, upstream, ..Report::default() };

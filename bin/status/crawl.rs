@@ -1,4 +1,4 @@
-//! Asking the named nodes for their reports, then their upstreams and standbys, and so on.
+//! Asks the named nodes for their reports, then their upstreams and standbys, and so on.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
 const ADDRESSES_MAX: usize = 2048;
-/// Room for tens of thousands of slots.
+/// This leaves room for a report with tens of thousands of slots.
 const REPORT_BYTES_MAX: usize = 64 << 20;
 
 /// What came of asking one address. Several addresses may lead to one node.
@@ -23,10 +23,12 @@ pub struct Visit {
     pub outcome: Result<Report>,
 }
 
-/// The named servers come first. Fails if none of those gave a report.
+/// Visits every node that can be found, the named ones first. Fails if none of them gave a report.
 pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
-    let (mut visits, mut asked) = (Vec::<Visit>::new(), BTreeSet::new());
-    let (mut round, mut first) = (hosts.servers()?, None);
+    let mut visits = Vec::<Visit>::new();
+    let mut asked = BTreeSet::new();
+    let mut round = hosts.servers()?;
+    let mut first = None;
     while !round.is_empty() {
         let mut asking = JoinSet::new();
         for (rank, server) in round.drain(..).enumerate() {
@@ -40,7 +42,7 @@ pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
         for (_, Visit { address, outcome }) in answers {
             let outcome = outcome.and_then(|report| require_member(&mut first, report));
             for next in outcome.iter().flat_map(|report| neighbours(&address, report)) {
-                // One that is no valid address is shown as its neighbour tells of it.
+                // An invalid address is not asked. That node is shown from its neighbour's report.
                 round.extend(hosts.at(&next.host, &next.port.to_string()).ok());
             }
             visits.push(Visit { address, outcome });
@@ -94,7 +96,8 @@ fn neighbours(at: &Address, report: &Report) -> Vec<Address> {
     above.chain(below).map(|named| from_here(at, named)).collect()
 }
 
-/// What the node `at` calls loopback is its own machine, and need not be this one.
+/// Translates an address that the node `at` reported into one that works from this machine. A
+/// loopback address in its report means that node's own machine.
 pub fn from_here(at: &Address, named: &Address) -> Address {
     let is_loopback = named.host.eq_ignore_ascii_case("localhost")
         || named.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());

@@ -1,4 +1,4 @@
-//! The cluster, for a terminal.
+//! Formats the cluster's status for a terminal.
 
 use unicode_width::UnicodeWidthStr;
 use wakeline_monitor::report::{Held, Lag, Level, Role, Slot, SlotKind};
@@ -52,7 +52,8 @@ fn branches(depth: usize, later: &[Node]) -> String {
 
 fn nodes(nodes: &[Node]) -> String {
     let row = |(index, node): (usize, &Node)| {
-        let (report, sender) = (node.report.as_ref(), node.sender.as_ref());
+        let report = node.report.as_ref();
+        let sender = node.sender.as_ref();
         let own_name = report.map(|it| &*it.name).filter(|name| !name.is_empty());
         let name = sender.map(|it| &*it.name).filter(|name| *name != "walreceiver").or(own_name);
         [
@@ -74,7 +75,7 @@ fn nodes(nodes: &[Node]) -> String {
     table(headings, nodes.iter().enumerate().map(row).collect())
 }
 
-/// Behind its own upstream. A standby that is cut off cannot know.
+/// How far a standby is behind its own upstream. This is unknown while it is not streaming.
 fn lag(node: &Node) -> Option<Lag> {
     let own = || node.report.as_ref()?.upstream.as_ref().filter(|it| it.streaming).map(|it| it.lag);
     node.sender.as_ref().and_then(|sender| sender.lag).or_else(own)
@@ -107,7 +108,7 @@ fn slots(nodes: &[Node]) -> Option<String> {
                 [it.kind, slot.kind] == [SlotKind::Failover; 2] && it.name == slot.name
             };
             match shown.iter().position(is_copy) {
-                // A failover slot is shown once, at the lowest node that uses it: its reader's.
+                // A failover slot is shown once, at the lowest node that uses it, where its reader is.
                 Some(first) if slot.reader.is_some() => shown[first] = (node, slot),
                 Some(_) => {}
                 None => shown.push((node, slot)),

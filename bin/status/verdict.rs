@@ -1,4 +1,4 @@
-//! What a failover would lose, from what all the nodes say. Each knows only its own part.
+//! Works out what a failover would lose. That takes every report, as each node knows only its part.
 
 use std::cmp::Reverse;
 
@@ -9,7 +9,7 @@ use super::cluster::{Node, reports};
 
 const SLOTS_NAMED_MAX: usize = 5;
 
-/// The newest primary's verdict, or with none, that of the standby with the most log.
+/// Starts from the newest primary's verdict. With no primary, it uses the standby with the most log.
 pub fn failover(nodes: &[Node]) -> Failover {
     let best = reports(nodes).max_by_key(|(node, report)| {
         let is_awaited = report.failover.loss == Loss::Nothing;
@@ -31,32 +31,37 @@ fn with_primary(nodes: &[Node], primary: &Node, report: &Report) -> Failover {
     let Some((known_as, (named, best))) = candidate.as_ref().zip(named) else {
         return report.failover.clone();
     };
-    // A standby that has frozen on an idle cluster looks as good to the primary as any.
+    // On an idle cluster, the primary cannot tell that a standby has frozen. If its candidate gave no
+    // report, prefer a standby that did and that is as far along.
     let as_good = standbys.find(|(it, sender)| {
         named.report.is_none()
             && it.report.is_some()
             && sender.is_synchronous() >= best.is_synchronous()
             && sender.flushed >= best.flushed
     });
-    let heir = as_good.map_or(named, |(it, _)| it);
-    let (address, candidate) = (&heir.address, Some(heir.address.clone()));
-    if heir.report.is_none() && matches!(loss, Loss::Nothing | Loss::NothingYet) {
+    let successor = as_good.map_or(named, |(it, _)| it);
+    let address = &successor.address;
+    let candidate = Some(successor.address.clone());
+    if successor.report.is_none() && matches!(loss, Loss::Nothing | Loss::NothingYet) {
         let summary = format!(
             "A failover now might not be possible: {address} had every commit, but gives no status."
         );
         return Failover { loss: Loss::Unknown, candidate, summary };
     }
     let summary = summary.replace(&known_as.to_string(), &address.to_string());
-    let slots = heir.report.as_ref().and_then(|heir| slots_left_behind(report, heir));
+    let slots =
+        successor.report.as_ref().and_then(|successor| slots_left_behind(report, successor));
     Failover { loss: *loss, candidate, summary: summary + &slots.unwrap_or_default() }
 }
 
-fn slots_left_behind(primary: &Report, heir: &Report) -> Option<String> {
+fn slots_left_behind(primary: &Report, successor: &Report) -> Option<String> {
     let is_valid = |slot: &&Slot| slot.invalidation_reason.is_none();
     let is_lost = |slot: &&Slot| match slot.kind {
         SlotKind::Physical => false,
         SlotKind::Local => true,
-        SlotKind::Failover => heir.slots.iter().any(|it| it.name == slot.name && !is_valid(&it)),
+        SlotKind::Failover => {
+            successor.slots.iter().any(|it| it.name == slot.name && !is_valid(&it))
+        }
     };
     let lost = primary.slots.iter().filter(is_valid).filter(is_lost);
     let mut names: Vec<_> = lost.map(|slot| format!("\"{}\"", slot.name)).collect();

@@ -1,8 +1,8 @@
 //! `--output FILE`: a file of lines that is its own record of how far it has got.
 //!
-//! A line with a resume token vouches for all before it. Whatever follows the last such line is cut
-//! off and fetched again, so each line is in the file once, wherever a crash falls. The file is
-//! synced before the server hears of any token in it.
+//! A line with a resume token shows that all the lines before it are complete. Whatever follows the
+//! last such line is cut off and fetched again, so each line is in the file once, wherever a crash
+//! falls. The file is synced before the server hears of any token in it.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::{self, BufRead, BufReader, Read, Seek, Write};
@@ -30,23 +30,23 @@ const BLOCK_BYTES: u64 = 256 << 10;
 /// The most that is ever written and not synced, and so how far back a power cut can leave a hole.
 const UNSYNCED_BYTES: u64 = 16 << 20;
 
-/// Locked for as long as it is open.
+/// The file is locked for as long as it is open.
 pub struct OutputFile {
     file: File,
     path: PathBuf,
-    /// Held through a sync: of two at once, only one might hear of a failure.
+    /// This is held during a sync. If two ran at once, the kernel might report a failure to only one.
     syncing: Mutex<()>,
     unsynced_bytes: AtomicU64,
 }
 
-/// What a file's first line says of all the rest.
+/// A file's first line, which says what stream the rest came from.
 #[derive(Debug, PartialEq, Serialize)]
 #[serde(tag = "op", rename = "source")]
 pub struct Source {
     #[serde(serialize_with = "as_text")]
     pub cluster: u64,
     pub database: String,
-    /// As they were spelled. None means all.
+    /// The tables as the user spelled them. An empty list means all tables.
     pub tables: Vec<String>,
     pub snapshot: bool,
 }
@@ -117,7 +117,7 @@ impl OutputFile {
     pub fn cut_to_last_token(&self) -> Result<()> {
         let end = self.last_token()?.map_or(0, |(end, _)| end);
         let mend = || {
-            // One that lacks only its line break ends a byte beyond the file.
+            // If the last line lacks only its line break, `end` is one byte beyond the file.
             if end > self.file.metadata()?.len() {
                 (&self.file).write_all(b"\n")?;
             }
@@ -132,9 +132,10 @@ impl OutputFile {
         Ok(self.last_token()?.map(|(_, token)| token))
     }
 
-    /// `None` for a file that was begun by redirecting standard output.
+    /// Reads the first line. A file that was begun by redirecting standard output has no source.
     pub fn source(&self) -> Result<Option<Source>> {
-        let (mut file, mut line) = (&self.file, Vec::new());
+        let mut file = &self.file;
+        let mut line = Vec::new();
         file.rewind()
             .and_then(|()| BufReader::new(file.take(SOURCE_BYTES)).read_until(b'\n', &mut line))
             .map_err(|cause| self.unreadable(&cause))?;
@@ -150,8 +151,8 @@ impl OutputFile {
         Ok(parse())
     }
 
-    /// The length up to the first zeros among what may not have been synced. Pages reach the disk
-    /// in any order, so a later token does not vouch for them.
+    /// The length up to the first hole that a power cut has left, which reads as zeros. Pages reach
+    /// the disk in any order, so a token after a hole does not count.
     fn intact_length(&self) -> Result<u64> {
         let length = self.file.metadata().map_err(|cause| self.unreadable(&cause))?.len();
         if self.source()?.is_none() {
@@ -168,13 +169,15 @@ impl OutputFile {
         Ok(length)
     }
 
-    /// With the end of its line. Reads backwards a block at a time, since a line may be huge.
+    /// Finds the last token, and the offset at which its line ends. It reads backwards a block at a
+    /// time, since a line may be huge.
     fn last_token(&self) -> Result<Option<(u64, Token)>> {
         let length = self.intact_length()?;
-        let (mut end, mut bytes) = (length, Vec::new());
+        let mut end = length;
+        let mut bytes = Vec::new();
         while end > 0 {
             let start = end.saturating_sub(BLOCK_BYTES);
-            // With margins, for the end of the line before a break and the start of the one after.
+            // Read a little more on both sides, to see the lines on each side of any line break.
             let from = start.saturating_sub(TOKEN_BYTES);
             bytes.resize((length.min(end + LINE_START.len() as u64) - from) as usize, 0);
             self.file.read_exact_at(&mut bytes, from).map_err(|cause| self.unreadable(&cause))?;
@@ -193,12 +196,12 @@ impl OutputFile {
             }
             end = start;
         }
-        // A token follows our first line, so only the torn beginning of a file can be without.
+        // A token follows our first line at once, so a file of ours without one was torn early.
         let begins_as_ours = bytes.iter().zip(SOURCE_START).all(|(found, ours)| found == ours);
         if begins_as_ours && !bytes.contains(&b'\r') { Ok(None) } else { Err(self.foreign(0)) }
     }
 
-    /// Nothing is cut off that this command did not write.
+    /// Refuses a line that this command did not write, so that such a line is never cut off.
     fn require_ours(&self, line: &[u8], offset: u64) -> Result<()> {
         let is_ours = line.iter().zip(LINE_START).all(|(found, ours)| found == ours);
         if is_ours { Ok(()) } else { Err(self.foreign(offset)) }

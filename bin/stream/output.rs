@@ -14,7 +14,7 @@ use crate::failure::{Failure, Outcome, note};
 /// The kernel does not announce that a reader has taken bytes, so it is asked at least this often.
 const LONGEST_POLL: Duration = Duration::from_millis(250);
 /// How long the reader has to take the last lines after a signal.
-const PATIENCE_AFTER_SIGNAL: Duration = Duration::from_secs(1);
+const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(1);
 /// A wait for the reader that lasts this long is explained.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
@@ -56,7 +56,7 @@ impl Output {
         }
     }
 
-    /// Waits until the reader has taken every line, or has had its moment after a signal.
+    /// Waits until the reader has taken every line. After a signal it waits only briefly.
     pub async fn drain(&self, stop: &Stop) -> Outcome {
         let Output::Standard(stdout) = self else { return Ok(()) };
         let mut backoff = Backoff::QUICK;
@@ -65,7 +65,7 @@ impl Output {
         loop {
             let now = Instant::now();
             if stop.is_requested() {
-                give_up_at.get_or_insert(now + PATIENCE_AFTER_SIGNAL);
+                give_up_at.get_or_insert(now + GRACE_AFTER_SIGNAL);
             }
             match stdout.last_lines().map_err(Failure::output)? {
                 LastLines::Taken => return Ok(()),

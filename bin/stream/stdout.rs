@@ -87,7 +87,7 @@ impl StandardOutput {
     }
 
     /// Returns the newest position that a reader who is still there has taken, or that is on disk.
-    /// One who has just died has most likely not dealt with the last lines that it took.
+    /// A reader that has just died has most likely not dealt with the last lines that it took.
     pub fn taken(&self) -> io::Result<Lsn> {
         if self.kind == Kind::File {
             return self.sync();
@@ -112,7 +112,7 @@ impl StandardOutput {
     }
 
     /// Call this only after the last write has succeeded, because a failed one clears a socket's error.
-    /// Here a reader who left after reading everything has taken it.
+    /// Unlike in `taken`, a reader that left after reading everything counts as having taken it.
     pub fn last_lines(&self) -> io::Result<LastLines> {
         if !self.has_reader() {
             return Ok(LastLines::Taken);

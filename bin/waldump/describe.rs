@@ -27,7 +27,9 @@ pub fn record(record: &Record, body: &[u8], names: &Names) -> String {
     match record {
         Record::Startup { id, logical } => format!("id={id:016x} logical={logical}"),
         Record::Commit(Commit { database, xid, number, time, chunks, origin }) => {
-            let (database, time, origin) = (names.of(*database), instant(*time), from(origin));
+            let database = names.of(*database);
+            let time = instant(*time);
+            let origin = from(origin);
             let chunks = chunks.len();
             format!(
                 "xid={xid} database={database} number={number} time={time} chunks={chunks}{origin}"
@@ -37,7 +39,9 @@ pub fn record(record: &Record, body: &[u8], names: &Names) -> String {
             format!("xid={xid} database={}{}", names.of(*database), from(origin))
         }
         Record::Prepare(Prepare { database, xid, time, chunks, gid, origin, .. }) => {
-            let (database, time, origin) = (names.of(*database), instant(*time), from(origin));
+            let database = names.of(*database);
+            let time = instant(*time);
+            let origin = from(origin);
             let chunks = chunks.len();
             format!("xid={xid} database={database} gid={gid:?} time={time} chunks={chunks}{origin}")
         }

@@ -19,19 +19,21 @@ pub fn read(directory: &Path, dump: &mut Dump) -> Outcome {
         Ok(objects) => objects.iter().for_each(|object| dump.names.learn(object)),
         Err(error) => note(format_args!("Some names will be missing: {}.", error.message)),
     }
-    let (oldest, size) = (log.segments.oldest(), log.segments.size());
+    let oldest = log.segments.oldest();
+    let size = log.segments.size();
     let mut files_end = oldest;
     while log.has_file_for(files_end) {
         files_end = files_end + size.bytes();
     }
     let start = dump.start_within(oldest, Lsn::MAX, oldest)?;
-    // The oldest file usually begins within a record, and a user's position may.
+    // The oldest file usually begins in the middle of a record, and so may a user's position.
     let Some(mut position) = log.first_record_from(start) else {
         note(format_args!("No record begins at or after {start}."));
         return findings.outcome();
     };
     let again = directory.join("standby.signal").exists();
-    let (mut reader, mut previous) = (Reader::new(log.segments.clone()), None);
+    let mut reader = Reader::new(log.segments.clone());
+    let mut previous = None;
     while let Ok(header) = reader.header(position)
         && previous.is_none_or(|checksum| header.follows(checksum))
         && let Ok((record, body)) = reader.record(&header)
@@ -39,24 +41,25 @@ pub fn read(directory: &Path, dump: &mut Dump) -> Outcome {
         if dump.take(&header, &record, body)?.is_break() {
             return findings.outcome();
         }
-        (position, previous) = (header.end(), Some(header.tip().checksum));
+        position = header.end();
+        previous = Some(header.tip().checksum);
         let total_bytes = files_end.min(dump.end).bytes_since(start);
         dump.progress.show("log", position.bytes_since(start), total_bytes);
     }
     dump.flush()?;
     dump.progress.clear();
     if position < dump.end {
-        // This tells the end of the log from damage that has more log after it.
-        log.walk(position, Stop::End { known: position, again }, &mut findings, &mut |_, _, _| {
-            Ok(())
-        });
+        // Look further, to tell the true end of the log from damage that has more log after it.
+        let stop = Stop::End { known: position, again };
+        log.walk(position, stop, &mut findings, &mut |_, _, _| Ok(()));
     }
     findings.outcome()
 }
 
-/// Keeps a server from starting, which would recycle the files that are being read.
+/// Locks the directory, because a server that started there would recycle the files being read.
 fn lock(directory: &Path) -> Result<File> {
-    let (lock, shown) = (File::open(directory).on("open", directory)?, directory.display());
+    let lock = File::open(directory).on("open", directory)?;
+    let shown = directory.display();
     let refuse = |code, message, hint| Err(Error::new(code, message).hint(hint));
     match lock.try_lock_shared() {
         Ok(()) if directory.join(control::FILE).exists() => Ok(lock),
@@ -74,8 +77,8 @@ fn lock(directory: &Path) -> Result<File> {
     }
 }
 
-/// Opening a store makes a lock file beside it, by which `check` tells that a backup has been used.
-/// So it is opened through a link.
+/// Reads the catalog through a link in a scratch directory. Opening the store in place would leave a
+/// lock file, which `check` takes as a sign that a backup has been used.
 fn definitions(directory: &Path) -> Result<Vec<Object>> {
     let store = directory.join(wakeline_store::DATA_FILE);
     let store = store.canonicalize().on("open file", &store)?;

@@ -84,7 +84,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         nameless_changes: 0,
         names: Names::default(),
         statistics: stats.then(Statistics::default),
-        // A bar would get between the lines.
+        // A bar is not drawn where it would get between the lines.
         progress: Progress::new("reading the", follow || (!stats && io::stdout().is_terminal())),
         out: BufWriter::new(io::stdout().lock()),
     };
@@ -95,7 +95,7 @@ pub fn run(arguments: Arguments) -> Outcome {
             server::read(hosts, follow, &mut dump)
         }
     };
-    // What came before a failure is worth having.
+    // The records and statistics from before a failure are printed too.
     let printed = dump.finish();
     outcome.and(printed).and_then(|()| dump.explain_omissions())
 }
@@ -109,7 +109,7 @@ struct Dump {
     tables: Vec<TableFilter>,
     /// The transactions that have changed one of `tables`, and whose ends are therefore wanted.
     open: HashSet<Xid>,
-    /// How many were left out that may have been changes of `tables`.
+    /// How many changes were left out because their table's name is unknown.
     nameless_changes: u64,
     names: Names,
     statistics: Option<Statistics>,
@@ -139,7 +139,8 @@ impl Dump {
             matches!(record, Record::Commit(_) | Record::Chunk(_) | Record::Message { .. });
         let changes = || Changes::new(header.payload_start(), if has_changes { body } else { &[] });
         let of_wanted_xid = self.xid.is_none() || self.xid == xid;
-        // All of it first, so that the record of a CREATE DATABASE or of a TRUNCATE has its names.
+        // Learn from all the changes before printing any, because a CREATE DATABASE or a TRUNCATE
+        // uses names that the same record defines.
         let mut of_wanted_table = self.tables.is_empty();
         for change in changes() {
             let (_, change) = change?;
@@ -161,7 +162,7 @@ impl Dump {
         self.tables.is_empty() || self.tables.iter().any(|it| it.matches(change, &self.names))
     }
 
-    /// Whether `record` tells what became of changes that were wanted.
+    /// Whether `record` prepares, rolls back or ends a transaction whose changes were shown.
     fn follows_up(&mut self, record: &Record, of_wanted_table: bool) -> bool {
         match (record, describe::xid_of(record)) {
             (Record::Chunk(_), Some(xid)) if of_wanted_table && !self.tables.is_empty() => {
@@ -184,7 +185,8 @@ impl Dump {
         match &mut self.statistics {
             Some(statistics) => statistics.add_record(kind, header),
             None => {
-                let (start, bytes) = (header.start, header.end().bytes_since(header.start));
+                let start = header.start;
+                let bytes = header.end().bytes_since(header.start);
                 let details = describe::record(record, body, &self.names);
                 let line = format!("{start} {kind:?} bytes={bytes} {details}");
                 writeln!(self.out, "{}", line.trim_end()).map_err(Failure::output)?;

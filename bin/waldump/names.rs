@@ -1,4 +1,4 @@
-//! Names for the numbers in the log: from the catalog as it is, and from the definitions on the way.
+//! Finds names for the ids in the log, from the current catalog and from definitions in the log.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -17,7 +17,7 @@ pub struct Names {
     shown: HashMap<Oid, String>,
     /// The schema and the name of the table that an id belongs to.
     tables: HashMap<Oid, (String, String)>,
-    /// Every such name, also those that a rename has replaced.
+    /// Every table name that has been seen, including those that a rename has replaced.
     ever_seen: HashSet<(String, String)>,
 }
 
@@ -39,7 +39,8 @@ impl Names {
     pub fn learn(&mut self, object: &Object) {
         match object {
             Object::Table(table) => {
-                let (schema, owner) = (&table.schema, Some(table.name.as_str()));
+                let schema = &table.schema;
+                let owner = Some(table.name.as_str());
                 self.add_relation([table.id, table.space], schema, &table.name, owner);
                 for index in &table.indexes {
                     self.add_relation([index.id, index.space], schema, &index.name, owner);
@@ -59,7 +60,7 @@ impl Names {
         Ok(())
     }
 
-    /// Its number, if nothing better is known.
+    /// The object's name, or its number if the name is unknown.
     pub fn of(&self, id: Oid) -> String {
         self.shown.get(&id).cloned().unwrap_or_else(|| id.to_string())
     }

@@ -22,13 +22,13 @@ use crate::signals;
 use crate::target::in_any_database;
 
 /// How long `--follow` looks for a server, once it has lost its own.
-const PATIENCE: Duration = Duration::from_secs(60);
+const FOLLOW_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long it looks without `--follow`.
-const BRIEF_PATIENCE: Duration = Duration::from_millis(100);
+const RECONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long after a signal the process ends regardless, as it must if nobody reads its output.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A primary key's index has no storage of its own.
+/// Lists the relations that have storage. A primary key's index has none of its own.
 const RELATIONS: &str = "\
     SELECT c.oid, pg_relation_filenode(c.oid), n.nspname, c.relname,
         CASE WHEN c.relkind = 'r' THEN c.relname ELSE t.relname END
@@ -42,9 +42,10 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
     let mut server = client.server().clone();
     server.set("replication", "")?;
     let identity = new_runtime()?.block_on(Peer::connect(server.clone()))?.identity;
-    let (oldest, flushed) = (Lsn(identity.oldest), Lsn(identity.flushed));
+    let oldest = Lsn(identity.oldest);
+    let flushed = Lsn(identity.flushed);
     let start = dump.start_within(oldest, flushed, if follow { flushed } else { oldest })?;
-    // After the end has been fixed: a table that is made later is then defined in what follows.
+    // The names are loaded after the end is fixed. A table made later is then defined in the log.
     if let Err(error) = load_names(server, &mut dump.names) {
         note(format_args!("Some names will be missing: {}.", error.message));
     }
@@ -71,13 +72,14 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
             Ok(ControlFlow::Break(())) => return Ok(()),
             // A promotion ends the stream, and the next one goes on with the new timeline.
             Ok(ControlFlow::Continue(())) => {}
-            // So does a pager that keeps this from answering the server.
+            // The server also hangs up when a pager blocks this command for too long.
             Err(Failure::Error(error))
                 if error.code.is_connection_error()
                     && (follow || reading.scanner.position() > before) => {}
             Err(failure) => return Err(failure),
         }
-        client = connect_patiently(&physical, if follow { PATIENCE } else { BRIEF_PATIENCE })?;
+        let limit = if follow { FOLLOW_RECONNECT_TIMEOUT } else { RECONNECT_TIMEOUT };
+        client = connect_patiently(&physical, limit)?;
         require_cluster(&mut client, system)?;
     }
 }
@@ -85,7 +87,7 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
 struct Reading {
     scanner: Scanner,
     start: Lsn,
-    /// The end of the log when the command began, unless it follows.
+    /// The end of the log when the command began, or `Lsn::MAX` with `--follow`.
     end: Lsn,
     stopping: Arc<AtomicBool>,
 }
@@ -131,8 +133,8 @@ fn require_cluster(client: &mut Connection, system: SystemId) -> Result<()> {
     Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
 }
 
-/// The log is the whole cluster's, and each database has a catalog of its own. One that refuses this
-/// user costs only its own names.
+/// Reads the catalog of every database, since the log covers them all. If a database refuses this
+/// user, only the names in that database are missing.
 fn load_names(server: ConnInfo, names: &mut Names) -> Result<()> {
     let id = |text: &str| text.parse().map(Oid).unwrap_or_default();
     let mut server = in_any_database(server)?;

@@ -14,7 +14,7 @@ pub struct Statistics {
     /// From the first record's start to the last one's end.
     span: Option<(Lsn, Lsn)>,
     records: BTreeMap<u8, (Kind, Tally)>,
-    /// Changes to anything but rows have no space.
+    /// The key is the space that was written, or `None` for changes to anything but rows.
     changes: HashMap<Option<Oid>, Tally>,
 }
 
@@ -57,7 +57,7 @@ impl Statistics {
     }
 }
 
-/// The largest first.
+/// Prints a table, with the largest tally first.
 fn print_tallies(
     subject: &str,
     mut tallies: Vec<(String, Tally)>,

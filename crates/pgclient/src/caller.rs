@@ -57,7 +57,8 @@ pub struct Blocking;
 impl Caller for Blocking {
     fn dial(&self, server: &ConnInfo, encryption: Encryption, timeout: Duration) -> Result<Stream> {
         let socket = socket::open(server, timeout).map_err(|cause| {
-            let (host, port) = (server.host(), server.port());
+            let host = server.host();
+            let port = server.port();
             let message = format!("could not connect to {host}:{port}: {cause}");
             Error::new(SqlState::UNABLE_TO_CONNECT, message)
                 .hint("Check that a server is running on that host and port.")
