@@ -5,18 +5,17 @@
 //! - Every way to fail is a [`Failure`], which decides the exit status. Neither output is ever
 //!   written with `println!`, which panics when the reader has gone.
 
-mod backoff;
 mod basebackup;
 mod check;
 mod children;
-mod client;
 mod cluster;
 mod completions;
+mod connect;
 mod demo;
 mod failure;
-mod peer;
 mod progress;
 mod roles;
+mod runtime;
 mod server;
 mod signals;
 mod slot;

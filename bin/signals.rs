@@ -1,13 +1,17 @@
-//! Requests to stop, for the commands that have something to finish first.
+//! Catches SIGINT and SIGTERM, for the commands that have something to finish before they exit.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use tokio::signal::unix::{SignalKind, signal};
+use wakeline_pgclient::Canceller;
 
-use crate::client::Canceller;
 use crate::failure::{Failure, Outcome};
+
+/// How long the server has to accept the connection that carries a cancel request.
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Calls `handle` on a thread of its own at each SIGINT or SIGTERM, and at each of `others`.
 /// The signals are caught from the moment that this returns.
@@ -18,7 +22,8 @@ pub fn on_stop(others: &[SignalKind], mut handle: impl FnMut() + Send + 'static)
     let (sender, mut requests) = tokio::sync::mpsc::channel(1);
     for kind in [SignalKind::interrupt(), SignalKind::terminate()].iter().chain(others) {
         let _context = runtime.enter();
-        let (mut arrivals, sender) = (signal(*kind).map_err(failed)?, sender.clone());
+        let mut arrivals = signal(*kind).map_err(failed)?;
+        let sender = sender.clone();
         runtime.spawn(async move {
             while arrivals.recv().await.is_some() && sender.send(()).await.is_ok() {}
         });
@@ -31,8 +36,8 @@ pub fn on_stop(others: &[SignalKind], mut handle: impl FnMut() + Send + 'static)
     thread::Builder::new().name("signals".into()).spawn(listen).map(drop).map_err(failed)
 }
 
-/// Turns a signal into the cancelling of a statement. Merely exiting would leave the statement
-/// running, and it might yet commit. With none to cancel, a signal ends the process.
+/// Makes a signal cancel the running statement. Merely exiting would leave the statement running,
+/// and it might yet commit. If no statement is running, a signal ends the process.
 #[derive(Clone, Default)]
 pub struct Interrupt {
     /// A statement is running, and has not been cancelled.
@@ -46,14 +51,14 @@ impl Interrupt {
         let Interrupt { busy, arrived } = interrupt.clone();
         on_stop(&[], move || {
             arrived.store(true, Ordering::SeqCst);
-            if !busy.swap(false, Ordering::SeqCst) || canceller.cancel().is_err() {
+            if !busy.swap(false, Ordering::SeqCst) || canceller.cancel(CANCEL_TIMEOUT).is_err() {
                 std::process::exit(Failure::Interrupted.status().into());
             }
         })?;
         Ok(interrupt)
     }
 
-    /// Also says whether a signal came meanwhile.
+    /// Runs a statement. Returns its outcome, and whether a signal came meanwhile.
     pub fn during<T>(&self, statement: impl FnOnce() -> T) -> (T, bool) {
         self.busy.store(true, Ordering::SeqCst);
         let outcome = statement();

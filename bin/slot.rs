@@ -3,17 +3,18 @@
 use std::io;
 
 use clap::{ArgAction, Args, Subcommand};
+use wakeline_pgclient::{Connection, Row, first_value};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 use wakeline_value::quote_literal;
 
-use crate::client::{Client, Column, Row, first_value};
+use crate::connect::connect;
 use crate::failure::{Failure, Outcome, note, say};
 use crate::signals;
-use crate::sql::{Layout, Table};
+use crate::sql::{Layout, Table, text_column};
 use crate::target::{Target, in_any_database};
 
-/// On a standby, the log ends at what it has received.
+/// Lists the slots. On a standby, the retained size is measured to the end of the received log.
 const SLOTS: &str = "\
     SELECT slot_name,
         CASE WHEN failover THEN 'failover' WHEN temporary THEN 'temporary'
@@ -82,7 +83,7 @@ Examples:
         /// The slot's name
         name: String,
         /// A position such as 0/10004F8, or "end" for the end of the log
-        #[arg(long, value_name = "LSN", value_parser = parse_goal)]
+        #[arg(long, value_name = "LSN", value_parser = parse_target)]
         to: Lsn,
     },
 }
@@ -123,11 +124,11 @@ pub fn run(Arguments { action, target, .. }: Arguments) -> Outcome {
 }
 
 fn list(hosts: &ConnInfo, plain: bool) -> Outcome {
-    let slots = Client::connect(hosts)?.query(SLOTS)?;
+    let slots = connect(hosts)?.query(SLOTS)?;
     let layout = Layout { aligned: !plain, headings: !plain };
     let print = |out: &mut io::StdoutLock<'_>| {
-        let mut table = Table::begin(HEADINGS.map(Column::text).into(), layout, out)?;
-        slots.into_iter().try_for_each(|slot| table.add(slot, out))?;
+        let mut table = Table::begin(HEADINGS.map(text_column).into(), layout, out)?;
+        slots.into_iter().try_for_each(|slot| table.add(slot.0, out))?;
         table.end(out)
     };
     print(&mut io::stdout().lock()).map_err(Failure::output)
@@ -135,19 +136,21 @@ fn list(hosts: &ConnInfo, plain: bool) -> Outcome {
 
 fn create(hosts: &ConnInfo, creation: Creation) -> Outcome {
     let Creation { name, plugin, local, two_phase, physical, if_not_exists } = creation;
-    let (literal, plugin, failover) = (checked(&name)?, quote_literal(&plugin), !local);
+    let literal = checked(&name)?;
+    let plugin = quote_literal(&plugin);
+    let failover = !local;
     let call = match physical {
         true => format!("pg_create_physical_replication_slot({literal}, true)"),
         false => format!(
             "pg_create_logical_replication_slot({literal}, {plugin}, false, {two_phase}, {failover})"
         ),
     };
-    match interruptibly(Client::connect(hosts)?, &format!("SELECT lsn FROM {call}"))? {
+    match interruptibly(connect(hosts)?, &format!("SELECT lsn FROM {call}"))? {
         Err(error) if if_not_exists && error.code == SqlState::DUPLICATE_OBJECT => {
             let query =
                 format!("SELECT slot_type FROM pg_replication_slots WHERE slot_name = {literal}");
             let other = if physical { "logical" } else { "physical" };
-            if Client::connect(hosts)?.value(&query)? == other {
+            if connect(hosts)?.value(&query)? == other {
                 return Err(error.detail(format!("It is a {other} slot.")).into());
             }
             say(format_args!("The slot {name} exists already."))
@@ -163,7 +166,7 @@ fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Ou
         hosts.set("replication", "database")?;
         command = format!("DROP_REPLICATION_SLOT \"{name}\" WAIT");
     }
-    match interruptibly(Client::connect(&hosts)?, &command)? {
+    match interruptibly(connect(&hosts)?, &command)? {
         Ok(_) => say(format_args!("Dropped the slot {name}.")),
         Err(error) if if_exists && error.code == SqlState::UNDEFINED_OBJECT => {
             say(format_args!("There is no slot {name}."))
@@ -175,28 +178,29 @@ fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Ou
     }
 }
 
-fn advance(hosts: &ConnInfo, name: &str, goal: Lsn) -> Outcome {
-    let (literal, mut client) = (checked(name)?, Client::connect(hosts)?);
+fn advance(hosts: &ConnInfo, name: &str, target: Lsn) -> Outcome {
+    let literal = checked(name)?;
+    let mut client = connect(hosts)?;
     // A logical slot moves only from its own database, which the user need not know.
     let query = format!("SELECT database FROM pg_replication_slots WHERE slot_name = {literal}");
     let database = client.value(&query)?;
     if !database.is_empty() && database != hosts.database() {
         let mut server = client.server().clone();
         server.set("dbname", &database)?;
-        client = Client::connect(&server)?;
+        client = connect(&server)?;
     }
-    let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{goal}')");
+    let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{target}')");
     say(format_args!("The slot {name} is at {}.", first_value(interruptibly(client, &call)??)))
 }
 
-/// The name as a string constant. SQL would cut a long one short, and so mean another slot.
+/// Checks a slot's name, and quotes it. SQL would cut a long name short, and so mean another slot.
 fn checked(name: &str) -> Outcome<String> {
     wakeline_slots::SlotName::new(name).map_err(Failure::Usage)?;
     Ok(quote_literal(name))
 }
 
 /// Ctrl-C cancels the statement. Merely exiting would leave it waiting, to take effect later.
-fn interruptibly(mut client: Client, statement: &str) -> Outcome<Result<Vec<Row>>> {
+fn interruptibly(mut client: Connection, statement: &str) -> Outcome<Result<Vec<Row>>> {
     let interrupt = signals::Interrupt::cancelling(client.canceller())?;
     match interrupt.during(|| client.query(statement)) {
         (Err(error), true) => {
@@ -207,6 +211,6 @@ fn interruptibly(mut client: Client, statement: &str) -> Outcome<Result<Vec<Row>
     }
 }
 
-fn parse_goal(text: &str) -> std::result::Result<Lsn, Error> {
+fn parse_target(text: &str) -> std::result::Result<Lsn, Error> {
     if text == "end" { Ok(Lsn::MAX) } else { text.parse() }
 }

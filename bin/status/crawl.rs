@@ -1,10 +1,11 @@
-//! Asking the named nodes for their reports, then their upstreams and standbys, and so on.
+//! Asks the named nodes for their reports, then their upstreams and standbys, and so on.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use tokio::task::JoinSet;
 use wakeline_auth::hosts::none_would_do;
+use wakeline_client::peer::promptly;
 use wakeline_monitor::Report;
 use wakeline_monitor::report::{Address, SenderKind};
 use wakeline_proto::monitor_client::MonitorClient;
@@ -12,11 +13,8 @@ use wakeline_proto::{Client, DescribeRequest, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::failure::is_connection_error;
-use crate::peer::promptly;
-
 const ADDRESSES_MAX: usize = 2048;
-/// Room for tens of thousands of slots.
+/// This leaves room for a report with tens of thousands of slots.
 const REPORT_BYTES_MAX: usize = 64 << 20;
 
 /// What came of asking one address. Several addresses may lead to one node.
@@ -25,10 +23,12 @@ pub struct Visit {
     pub outcome: Result<Report>,
 }
 
-/// The named servers come first. Fails if none of those gave a report.
+/// Visits every node that can be found, the named ones first. Fails if none of them gave a report.
 pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
-    let (mut visits, mut asked) = (Vec::<Visit>::new(), BTreeSet::new());
-    let (mut round, mut first) = (hosts.servers()?, None);
+    let mut visits = Vec::<Visit>::new();
+    let mut asked = BTreeSet::new();
+    let mut round = hosts.servers()?;
+    let mut first = None;
     while !round.is_empty() {
         let mut asking = JoinSet::new();
         for (rank, server) in round.drain(..).enumerate() {
@@ -42,7 +42,7 @@ pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
         for (_, Visit { address, outcome }) in answers {
             let outcome = outcome.and_then(|report| require_member(&mut first, report));
             for next in outcome.iter().flat_map(|report| neighbours(&address, report)) {
-                // One that is no valid address is shown as its neighbour tells of it.
+                // An invalid address is not asked. That node is shown from its neighbour's report.
                 round.extend(hosts.at(&next.host, &next.port.to_string()).ok());
             }
             visits.push(Visit { address, outcome });
@@ -52,7 +52,7 @@ pub async fn crawl(hosts: &ConnInfo) -> Result<Vec<Visit>> {
         return Ok(visits);
     }
     let failures: Vec<_> = visits.into_iter().filter_map(|visit| visit.outcome.err()).collect();
-    let refusal = failures.iter().find(|error| !is_connection_error(error)).cloned();
+    let refusal = failures.iter().find(|error| !error.code.is_connection_error()).cloned();
     Err(refusal.unwrap_or_else(|| none_would_do(failures)))
 }
 
@@ -96,7 +96,8 @@ fn neighbours(at: &Address, report: &Report) -> Vec<Address> {
     above.chain(below).map(|named| from_here(at, named)).collect()
 }
 
-/// What the node `at` calls loopback is its own machine, and need not be this one.
+/// Translates an address that the node `at` reported into one that works from this machine. A
+/// loopback address in its report means that node's own machine.
 pub fn from_here(at: &Address, named: &Address) -> Address {
     let is_loopback = named.host.eq_ignore_ascii_case("localhost")
         || named.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());

@@ -4,18 +4,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::time::sleep;
-use wakeline_types::Lsn;
+use wakeline_types::{Backoff, Lsn};
 
-use super::Stop;
 use super::file::OutputFile;
 use super::stdout::{LastLines, StandardOutput};
-use crate::backoff::Backoff;
+use super::stop::Stop;
 use crate::failure::{Failure, Outcome, note};
 
 /// The kernel does not announce that a reader has taken bytes, so it is asked at least this often.
-pub const LONGEST_LOOK: Duration = Duration::from_millis(250);
+const LONGEST_POLL: Duration = Duration::from_millis(250);
 /// How long the reader has to take the last lines after a signal.
-const PATIENCE_AFTER_SIGNAL: Duration = Duration::from_secs(1);
+const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(1);
 /// A wait for the reader that lasts this long is explained.
 const QUIET_WAIT: Duration = Duration::from_secs(5);
 
@@ -42,7 +41,7 @@ impl Output {
 
     /// Returns how much of what is `flushed` may be acknowledged. It blocks while a file is synced.
     /// A failure ends the process, because another sync could succeed without the lost pages.
-    pub fn secure(&self, flushed: Lsn) -> Lsn {
+    pub fn make_durable(&self, flushed: Lsn) -> Lsn {
         match self {
             Output::File(file) => {
                 file.sync();
@@ -57,16 +56,16 @@ impl Output {
         }
     }
 
-    /// Waits until the reader has taken every line, or has had its moment after a signal.
+    /// Waits until the reader has taken every line. After a signal it waits only briefly.
     pub async fn drain(&self, stop: &Stop) -> Outcome {
         let Output::Standard(stdout) = self else { return Ok(()) };
-        let mut backoff = Backoff::up_to(LONGEST_LOOK);
+        let mut backoff = Backoff::QUICK;
         let mut explain_at = Some(Instant::now() + QUIET_WAIT);
         let mut give_up_at = None;
         loop {
             let now = Instant::now();
             if stop.is_requested() {
-                give_up_at.get_or_insert(now + PATIENCE_AFTER_SIGNAL);
+                give_up_at.get_or_insert(now + GRACE_AFTER_SIGNAL);
             }
             match stdout.last_lines().map_err(Failure::output)? {
                 LastLines::Taken => return Ok(()),
@@ -82,7 +81,7 @@ impl Output {
             if explain_at.take_if(|time| now >= *time).is_some() {
                 note("Waiting for the last lines to be read, before acknowledging them.");
             }
-            sleep(backoff.next_pause()).await;
+            sleep(backoff.next_pause(LONGEST_POLL)).await;
         }
     }
 }

@@ -6,26 +6,29 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use wakeline_client::peer::Peer;
+use wakeline_pgclient::{Connection, StreamMessage};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, SystemId};
 use wakeline_wal::Scanner;
 
 use super::Dump;
+use super::log_stream::LogStream;
 use super::names::Names;
-use crate::client::{Client, LogMessage};
-use crate::failure::{Failure, Outcome, is_connection_error, note};
-use crate::peer::{self, Peer};
+use crate::connect::{connect, connect_patiently};
+use crate::failure::{Failure, Outcome, note};
+use crate::runtime::new_runtime;
 use crate::signals;
 use crate::target::in_any_database;
 
 /// How long `--follow` looks for a server, once it has lost its own.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// How soon a signal is noticed while the log is quiet.
-const GLANCE: Duration = Duration::from_millis(100);
+const FOLLOW_RECONNECT_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long it looks without `--follow`.
+const RECONNECT_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long after a signal the process ends regardless, as it must if nobody reads its output.
 const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A primary key's index has no storage of its own.
+/// Lists the relations that have storage. A primary key's index has none of its own.
 const RELATIONS: &str = "\
     SELECT c.oid, pg_relation_filenode(c.oid), n.nspname, c.relname,
         CASE WHEN c.relkind = 'r' THEN c.relname ELSE t.relname END
@@ -35,13 +38,14 @@ const RELATIONS: &str = "\
 
 pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
     physical.set("replication", "true")?;
-    let mut client = Client::connect(&physical)?;
+    let mut client = connect(&physical)?;
     let mut server = client.server().clone();
     server.set("replication", "")?;
-    let identity = peer::runtime()?.block_on(Peer::connect(server.clone()))?.identity;
-    let (oldest, flushed) = (Lsn(identity.oldest), Lsn(identity.flushed));
+    let identity = new_runtime()?.block_on(Peer::connect(server.clone()))?.identity;
+    let oldest = Lsn(identity.oldest);
+    let flushed = Lsn(identity.flushed);
     let start = dump.start_within(oldest, flushed, if follow { flushed } else { oldest })?;
-    // After the end has been fixed: a table that is made later is then defined in what follows.
+    // The names are loaded after the end is fixed. A table made later is then defined in the log.
     if let Err(error) = load_names(server, &mut dump.names) {
         note(format_args!("Some names will be missing: {}.", error.message));
     }
@@ -68,13 +72,14 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
             Ok(ControlFlow::Break(())) => return Ok(()),
             // A promotion ends the stream, and the next one goes on with the new timeline.
             Ok(ControlFlow::Continue(())) => {}
-            // So does a pager that keeps this from answering the server.
+            // The server also hangs up when a pager blocks this command for too long.
             Err(Failure::Error(error))
-                if is_connection_error(&error)
+                if error.code.is_connection_error()
                     && (follow || reading.scanner.position() > before) => {}
             Err(failure) => return Err(failure),
         }
-        client = Client::connect_patiently(&physical, if follow { PATIENCE } else { GLANCE })?;
+        let limit = if follow { FOLLOW_RECONNECT_TIMEOUT } else { RECONNECT_TIMEOUT };
+        client = connect_patiently(&physical, limit)?;
         require_cluster(&mut client, system)?;
     }
 }
@@ -82,16 +87,16 @@ pub fn read(mut physical: ConnInfo, follow: bool, dump: &mut Dump) -> Outcome {
 struct Reading {
     scanner: Scanner,
     start: Lsn,
-    /// The end of the log when the command began, unless it follows.
+    /// The end of the log when the command began, or `Lsn::MAX` with `--follow`.
     end: Lsn,
     stopping: Arc<AtomicBool>,
 }
 
 impl Reading {
     /// Breaks when the work is done, and continues when the server has ended the stream.
-    fn stream(&mut self, client: &mut Client, dump: &mut Dump) -> Outcome<ControlFlow<()>> {
+    fn stream(&mut self, client: &mut Connection, dump: &mut Dump) -> Outcome<ControlFlow<()>> {
         self.scanner.rewind();
-        let mut stream = client.stream_log(self.scanner.position(), GLANCE)?;
+        let mut stream = LogStream::start(client, self.scanner.position())?;
         while self.scanner.received() < self.end && self.scanner.position() < dump.end {
             if self.stopping.load(Ordering::SeqCst) {
                 let follows = self.end == Lsn::MAX;
@@ -102,9 +107,9 @@ impl Reading {
                 };
             }
             match stream.next()? {
-                LogMessage::Bytes(bytes) => self.scanner.push(&bytes),
-                LogMessage::Nothing => continue,
-                LogMessage::End => return Ok(ControlFlow::Continue(())),
+                StreamMessage::Data { bytes, .. } => self.scanner.push(bytes),
+                StreamMessage::Keepalive { .. } | StreamMessage::Other => continue,
+                StreamMessage::End => return Ok(ControlFlow::Continue(())),
             }
             while let Some((header, record, body)) = self.scanner.next_record()? {
                 if header.start >= self.end || dump.take(&header, &record, body)?.is_break() {
@@ -119,7 +124,7 @@ impl Reading {
     }
 }
 
-fn require_cluster(client: &mut Client, system: SystemId) -> Result<()> {
+fn require_cluster(client: &mut Connection, system: SystemId) -> Result<()> {
     if client.value("IDENTIFY_SYSTEM")? == system.to_string() {
         return Ok(());
     }
@@ -128,19 +133,19 @@ fn require_cluster(client: &mut Client, system: SystemId) -> Result<()> {
     Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message))
 }
 
-/// The log is the whole cluster's, and each database has a catalog of its own. One that refuses this
-/// user costs only its own names.
+/// Reads the catalog of every database, since the log covers them all. If a database refuses this
+/// user, only the names in that database are missing.
 fn load_names(server: ConnInfo, names: &mut Names) -> Result<()> {
     let id = |text: &str| text.parse().map(Oid).unwrap_or_default();
     let mut server = in_any_database(server)?;
     let mut outcome = Ok(());
-    for database in Client::connect(&server)?.query("SELECT oid, datname FROM pg_database")? {
-        let [Some(oid), Some(name)] = &database[..] else { continue };
+    for database in connect(&server)?.query("SELECT oid, datname FROM pg_database")? {
+        let [Some(oid), Some(name)] = &database.0[..] else { continue };
         names.add(id(oid), name);
         server.set("dbname", name)?;
-        let relations = Client::connect(&server).and_then(|mut client| client.query(RELATIONS));
+        let relations = connect(&server).and_then(|mut client| client.query(RELATIONS));
         for relation in relations.iter().flatten() {
-            if let [Some(oid), Some(space), Some(schema), Some(name), table] = &relation[..] {
+            if let [Some(oid), Some(space), Some(schema), Some(name), table] = &relation.0[..] {
                 names.add_relation([id(oid), id(space)], schema, name, table.as_deref());
             }
         }

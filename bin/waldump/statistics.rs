@@ -7,15 +7,14 @@ use wakeline_types::{Lsn, Oid};
 use wakeline_wal::{Change, Header, Kind};
 
 use super::names::{Names, space_of};
-use crate::client::Column;
-use crate::sql::{Layout, Table};
+use crate::sql::{Layout, Table, number_column, text_column};
 
 #[derive(Default)]
 pub struct Statistics {
     /// From the first record's start to the last one's end.
     span: Option<(Lsn, Lsn)>,
     records: BTreeMap<u8, (Kind, Tally)>,
-    /// Changes to anything but rows have no space.
+    /// The key is the space that was written, or `None` for changes to anything but rows.
     changes: HashMap<Option<Oid>, Tally>,
 }
 
@@ -58,7 +57,7 @@ impl Statistics {
     }
 }
 
-/// The largest first.
+/// Prints a table, with the largest tally first.
 fn print_tallies(
     subject: &str,
     mut tallies: Vec<(String, Tally)>,
@@ -66,8 +65,8 @@ fn print_tallies(
 ) -> io::Result<()> {
     tallies.sort_by_key(|(_, tally)| std::cmp::Reverse(tally.bytes));
     let total_bytes: u64 = tallies.iter().map(|(_, tally)| tally.bytes).sum();
-    let figures = ["count", "bytes", "%"].map(Column::number);
-    let columns = std::iter::once(Column::text(subject)).chain(figures).collect();
+    let figures = ["count", "bytes", "%"].map(number_column);
+    let columns = std::iter::once(text_column(subject)).chain(figures).collect();
     let mut table = Table::begin(columns, Layout { aligned: true, headings: true }, out)?;
     for (name, Tally { count, bytes }) in tallies {
         let share = format!("{:.1}", 100.0 * bytes as f64 / total_bytes as f64);
