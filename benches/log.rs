@@ -12,8 +12,8 @@ use tempfile::TempDir;
 use wakeline_catalog::Table;
 use wakeline_decode::{ChangeRequest, create_slot, read_changes};
 use wakeline_engine::NewSlot;
+use wakeline_engine::TransactionOptions;
 use wakeline_engine::testing::TestEngine;
-use wakeline_engine::{Engine, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
 use wakeline_types::disk::OsDisk;
 use wakeline_types::{Oid, Xid};
@@ -36,7 +36,7 @@ struct Primary {
 impl Primary {
     fn new() -> Primary {
         let directory = scratch();
-        Engine::init(Arc::new(OsDisk), directory.path(), 16).unwrap();
+        wakeline_engine::init(Arc::new(OsDisk), directory.path(), 16).unwrap();
         let engine = TestEngine::primary(directory.path());
         let columns = [("id", Type::Int8), ("v", Type::Text)];
         let table = engine.client().create_table("t", &columns).unwrap();
@@ -112,7 +112,7 @@ fn apply(criterion: &mut Criterion) {
                 standby_behind,
                 |(standby, primary, _)| {
                     standby.catch_up(&primary.engine);
-                    assert_eq!(standby.visible(), primary.engine.visible());
+                    assert_eq!(standby.positions().visible(), primary.engine.positions().visible());
                 },
                 BatchSize::PerIteration,
             );

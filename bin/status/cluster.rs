@@ -199,7 +199,7 @@ fn concerns(nodes: &[Node]) -> Vec<Located> {
 
 #[cfg(test)]
 mod tests {
-    use wakeline_monitor::report::Upstream;
+    use wakeline_monitor::report::UpstreamReport;
     use wakeline_types::{Error, SqlState};
 
     use super::*;
@@ -211,7 +211,8 @@ mod tests {
     fn standby(host: &str, upstream: &str) -> Visit {
         let servers = vec![at(upstream)];
         let slot = Some(host.to_owned());
-        let upstream = Some(Upstream { servers, streaming: true, slot, ..Upstream::default() });
+        let upstream =
+            Some(UpstreamReport { servers, streaming: true, slot, ..UpstreamReport::default() });
         let report =
             Report { id: host.into(), port: 1, role: Role::Standby, upstream, ..Report::default() };
         Visit { address: at(host), outcome: Ok(report) }

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use wakeline_timeline::{History, Kinship, SegmentSize};
+use wakeline_timeline::{History, LogMatch, SegmentSize};
 use wakeline_types::TimelineId;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = history.branch_id();
     for fork in history.forks() {
         let ancestor = history.ancestor(fork.parent).unwrap();
-        assert_eq!(ancestor.compare(fork.position, &history), Kinship::Follows);
+        assert_eq!(ancestor.compare(fork.position, &history), LogMatch::Follows);
         assert!(history.timeline_at(fork.position) > fork.parent);
         size.file_name(history.file_of(size.segment_of(fork.position), size));
     }

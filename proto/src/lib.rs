@@ -16,8 +16,8 @@ pub use crate::connect::{Transport, connect, connect_without_login, servers};
 
 tonic::include_proto!("wakeline.v1");
 
+pub mod channel;
 pub mod tasks;
-pub mod wire;
 
 /// `wakeline.proto` as an encoded `FileDescriptorSet`, for server reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -75,8 +75,11 @@ struct Rounds<'a> {
 impl Rounds<'_> {
     fn run(&mut self, finishing: &AtomicBool) -> Result<()> {
         let engine = self.engine;
-        let notifiers =
-            [engine.segments_notifier(), engine.replay_notifier(), engine.config().changed()];
+        let notifiers = [
+            &engine.positions().notifiers().segments,
+            &engine.positions().notifiers().replay,
+            engine.config().changed(),
+        ];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(self.backend.latch()));
         let mut seen: Option<(Situation, Arc<Settings>)> = None;
         let mut backoff = BACKOFF;
@@ -86,7 +89,7 @@ impl Rounds<'_> {
             let (settings, now) = (engine.config().current(), world::now());
             if finishing.load(Ordering::Acquire) {
                 if !settings.archive_command.is_empty() {
-                    self.report(engine.switch_segment_if_used())?;
+                    self.report(engine.log().switch_segment_if_used())?;
                 }
                 let outcome = self.round(&settings);
                 return self.report(outcome).map(drop);
@@ -94,7 +97,7 @@ impl Rounds<'_> {
             let switch_at = settings.archive_timeout.map(|timeout| switched_at + timeout);
             if switch_at.is_some_and(|due| due <= now) {
                 switched_at = now;
-                self.report(engine.switch_segment_if_used())?;
+                self.report(engine.log().switch_segment_if_used())?;
                 continue;
             }
             let situation = self.situation();
@@ -129,11 +132,13 @@ impl Rounds<'_> {
     fn situation(&self) -> Situation {
         let (segments, in_recovery) = (self.engine.wal().segments(), self.engine.in_recovery());
         Situation {
-            segment: segments.size().segment_of(self.engine.applied()),
+            segment: segments.size().segment_of(self.engine.positions().applied()),
             timeline: segments.timeline(),
             oldest: segments.oldest(),
             in_recovery,
-            archived_upstream: in_recovery.then(|| self.engine.archived_by_primary()).flatten(),
+            archived_upstream: in_recovery
+                .then(|| self.engine.archiving().archived_by_primary())
+                .flatten(),
         }
     }
 
@@ -156,14 +161,14 @@ impl Rounds<'_> {
         let (engine, segments) = (self.engine, self.engine.wal().segments());
         status::tidy(segments)?;
         // Not what is flushed: a recovery target may yet cut off log that has not been replayed.
-        let end = engine.applied();
-        let archived = engine.archived_by_primary();
-        if !engine.archives() {
+        let end = engine.positions().applied();
+        let archived = engine.archiving().archived_by_primary();
+        if !engine.archiving().is_active() {
             // A standby keeps what it would have to archive if it were promoted now.
-            engine.release_archived(archived.unwrap_or(end));
+            engine.archiving().release_before(archived.unwrap_or(end));
             return Ok(());
         }
-        let mut files = status::unmarked(segments, engine.kept_for_archive(), end)?;
+        let mut files = status::unmarked(segments, engine.archiving().kept_from(), end)?;
         // With `always`, this node's archive is not the primary's.
         if let (ArchiveMode::On, Some(archived)) = (settings.archive_mode, archived) {
             files.retain(|file| file.last >= archived);
@@ -196,10 +201,15 @@ impl Rounds<'_> {
 
     /// Every file that was finished before `position` is archived.
     fn announce(&self, position: Lsn, file_is_new: bool) {
-        if self.engine.archived_by_primary().is_none_or(|told| file_is_new && told < position) {
-            self.engine.log_archived(position);
+        if self
+            .engine
+            .archiving()
+            .archived_by_primary()
+            .is_none_or(|told| file_is_new && told < position)
+        {
+            self.engine.archiving().log_progress(position);
         }
-        self.engine.release_archived(position);
+        self.engine.archiving().release_before(position);
     }
 
     fn archive(&self, file: &Finished, inherited: bool, settings: &Settings) -> Result<()> {
@@ -214,7 +224,7 @@ impl Rounds<'_> {
         ShellCommand::new("archive_command", &settings.archive_command, &values)
             .succeed(engine.directory(), self.backend, "ArchiveCommand")
             .and_then(|()| status::mark_done(log_directory, name))
-            .inspect(|()| engine.archiver_statistics().archived.add(name))
-            .inspect_err(|_| engine.archiver_statistics().failed.add(name))
+            .inspect(|()| engine.archiving().statistics().archived.add(name))
+            .inspect_err(|_| engine.archiving().statistics().failed.add(name))
     }
 }

@@ -8,10 +8,12 @@ use crate::fetch::oldest_needed;
 
 /// Runs `archive_cleanup_command` after each checkpoint of a standby, until `backend` is terminated.
 pub fn run_cleanup_commands(engine: &Engine, backend: &Backend) -> Result<()> {
-    let (mut seen, checkpoints) = engine.restart_point();
+    let positions = engine.positions();
+    let checkpoints = &positions.notifiers().checkpoint;
+    let mut seen = positions.redo();
     loop {
         seen = backend.wait_for(WaitEvent::new("IPC", "CheckpointDone"), &[checkpoints], || {
-            Ok(Some(engine.restart_point().0).filter(|restart| *restart != seen))
+            Ok(Some(positions.redo()).filter(|restart| *restart != seen))
         })?;
         if engine.in_recovery() {
             let command = &engine.config().current().archive_cleanup_command;

@@ -50,7 +50,7 @@ fn map(path: &Path) -> Result<impl std::ops::Deref<Target = [u8]> + use<>> {
 
 /// The file before which a restart needs none.
 pub(crate) fn oldest_needed(engine: &Engine) -> String {
-    engine.wal().segments().file_name(engine.restart_point().0.back(1))
+    engine.wal().segments().file_name(engine.positions().redo().back(1))
 }
 
 /// The newest timeline that is taken: this node's, the `known` one, or a later one in the archive.

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use wakeline_engine::Engine;
+use wakeline_engine::NeededLog;
 use wakeline_settings::Settings;
 use wakeline_timeline::SegmentNo;
 use wakeline_types::disk::{Disk, OsDisk};
@@ -16,7 +16,7 @@ use crate::{status, unlisted_backend};
 /// Puts in `pg_wal/` whatever it lacks of the log that makes the store consistent. The log beyond
 /// that is left out, since the timeline to be followed may part from it.
 pub fn fetch_needed_log(directory: &Path, settings: &Settings) -> Result<()> {
-    let needed = Engine::needed_log(directory)?;
+    let needed = NeededLog::of(directory)?;
     let size = needed.size;
     let segments = Segments::open(Arc::new(OsDisk), directory, needed.system, size)?;
     let name_of = |segment| segments.file_name(size.start_of(segment));

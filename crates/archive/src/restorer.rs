@@ -43,7 +43,7 @@ impl Restorer<'_> {
         let (wal, segments) = (engine.wal(), engine.wal().segments());
         let size = segments.size();
         let source = || Source::of(engine, &settings, self.backend);
-        let wanted = engine.target_timeline();
+        let wanted = engine.replay().target_timeline();
         let target = source().target_history(&segments.history(), wanted, self.follows_copies)?;
         let mut incoming = Incoming::new(wal);
         // Beyond the log's end by any half record.
@@ -107,7 +107,7 @@ impl Restorer<'_> {
         if marks_restored(settings) && timeline == target.timeline() {
             status::mark_done(wal.segments().directory(), &history_file_name(timeline))?;
         }
-        self.engine.follow_timeline(next)?;
+        self.engine.replay().follow_timeline(next)?;
         tracing::info!("following timeline {timeline} from {}", wal.tip().end);
         Ok(())
     }
@@ -120,10 +120,10 @@ impl Restorer<'_> {
     fn more_is_wanted(&self) -> Result<bool> {
         let (engine, end) = (self.engine, self.engine.wal().tip().end);
         let event = WaitEvent::new("IPC", "RecoveryReplay");
-        self.backend.wait_for(event, &[engine.replay_notifier()], || {
+        self.backend.wait_for(event, &[&engine.positions().notifiers().replay], || {
             // In this order: the target is known by the time that its record counts as replayed.
-            let caught_up = self.pace == Pace::AtOnce || engine.replayed() >= end;
-            let at_target = engine.at_recovery_target();
+            let caught_up = self.pace == Pace::AtOnce || engine.positions().replayed() >= end;
+            let at_target = engine.replay().is_at_target();
             Ok((caught_up || at_target).then_some(!at_target))
         })
     }

@@ -71,12 +71,19 @@ impl Gate {
     /// Fails unless some rule could accept a connection from `address`, with or without TLS.
     pub fn require_known(&self, address: IpAddr) -> Result<()> {
         let rules = self.rules.read().0.clone();
-        let mut covering = rules.iter().filter(|rule| rule.covers(address));
-        let deciding = covering.find(|rule| rule.method().is_some() || rule.is_for_everyone());
-        deciding.and_then(Rule::method).map(drop).ok_or_else(|| {
-            let message = format!("pg_hba.conf lets nobody in from host \"{address}\"");
-            Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
-        })
+        // The database `all` does not match physical replication, so each kind has its own answer.
+        let could_accept = |is_physical| {
+            let mut matching =
+                rules.iter().filter(|rule| rule.covers(address) && rule.concerns(is_physical));
+            let deciding =
+                matching.find(|rule| rule.method().is_some() || rule.is_for_everyone(is_physical));
+            deciding.and_then(Rule::method).is_some()
+        };
+        if could_accept(false) || could_accept(true) {
+            return Ok(());
+        }
+        let message = format!("pg_hba.conf lets nobody in from host \"{address}\"");
+        Err(Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message))
     }
 
     /// The method by which the connection must authenticate. Fails with SQLSTATE 28000 if no rule

@@ -6,7 +6,7 @@ use wakeline_types::{Error, Result, SqlState, world};
 
 /// The role that a server has reported for itself.
 #[derive(Clone, Copy, Default)]
-pub struct Standing {
+pub struct HostRole {
     pub standby: bool,
     /// Whether the server's sessions are read-only by default, even if it is a primary.
     pub read_only: bool,
@@ -35,12 +35,12 @@ pub fn attempts(hosts: &ConnInfo) -> Result<Vec<(ConnInfo, &str)>> {
 
 /// Fails unless the server's role meets `wanted`. The error has the same code as for an unreachable
 /// server, because the role may change and a retry may succeed.
-pub fn require(server: &ConnInfo, standing: Standing, wanted: &str) -> Result<()> {
+pub fn require(server: &ConnInfo, role: HostRole, wanted: &str) -> Result<()> {
     let what = match wanted {
-        "primary" | "read-write" if standing.standby => "is a standby",
-        "read-write" if standing.read_only => "is read-only",
-        "standby" if !standing.standby => "is a primary",
-        "read-only" if !standing.standby && !standing.read_only => "takes writes",
+        "primary" | "read-write" if role.standby => "is a standby",
+        "read-write" if role.read_only => "is read-only",
+        "standby" if !role.standby => "is a primary",
+        "read-only" if !role.standby && !role.read_only => "takes writes",
         _ => return Ok(()),
     };
     Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("{} {what}", address(server)))

@@ -311,10 +311,16 @@ impl Rule {
             && self.address.includes(address.to_canonical())
     }
 
-    /// Whether this rule begins with `host all all`.
-    pub(crate) fn is_for_everyone(&self) -> bool {
-        let has_all = |words: &[Word]| words.iter().any(|word| word.keyword() == "all");
-        self.kind == "host" && has_all(&self.databases) && has_all(&self.users)
+    /// Whether some connection of this kind could match the rule.
+    pub(crate) fn concerns(&self, is_physical: bool) -> bool {
+        self.databases.iter().any(|word| (word.keyword() == "replication") == is_physical)
+    }
+
+    /// Whether every connection of this kind matches the rule, if its address does.
+    pub(crate) fn is_for_everyone(&self, is_physical: bool) -> bool {
+        let has = |words: &[Word], keyword| words.iter().any(|word| word.keyword() == keyword);
+        let every_target = if is_physical { "replication" } else { "all" };
+        self.kind == "host" && has(&self.databases, every_target) && has(&self.users, "all")
     }
 
     pub fn address_and_mask(&self) -> (Option<String>, Option<String>) {

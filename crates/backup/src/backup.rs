@@ -63,7 +63,8 @@ impl Backup {
             return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
         }
         let configuration = Configuration::read(engine.directory(), &DIRECTORIES)?;
-        let BackupStart { redo, slots_need, base, hold } = engine.start_backup(backend)?;
+        let BackupStart { redo, slots_need, base, hold } =
+            engine.checkpointer().start_backup(backend)?;
         Ok(Backup {
             engine: engine.clone(),
             backend: backend.clone(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::sleep;
-use wakeline_auth::hosts::{self, Standing, address};
+use wakeline_auth::hosts::{self, HostRole, address};
 use wakeline_proto::changes_client::ChangesClient;
 use wakeline_proto::{ChangesResponse, CreateSlotRequest, StartChanges};
 use wakeline_settings::ConnInfo;
@@ -156,8 +156,8 @@ impl Consumer {
         wanted: &str,
     ) -> Result<(Connected, ChangesResponse)> {
         let peer = Peer::connect(server.clone()).await?;
-        let standing = Standing { standby: !peer.identity.primary, read_only: false };
-        hosts::require(&server, standing, wanted)?;
+        let role = HostRole { standby: !peer.identity.primary, read_only: false };
+        hosts::require(&server, role, wanted)?;
         let address = address(&server);
         let system_id = peer.identity.lineage.as_ref().map(|lineage| lineage.system_id);
         if let Some(cluster) = self.options.cluster

@@ -9,8 +9,8 @@
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
-mod grace;
 mod readers;
+mod resolver;
 
-pub use grace::Grace;
-pub use readers::{Cancellation, ConflictCounts, Origin, Readers, Snapshot};
+pub use readers::{Cancellation, ConflictCounts, Exporter, Readers, Snapshot};
+pub use resolver::{Conflict, Resolver};

@@ -30,12 +30,12 @@ struct Reader {
     snapshot: CommitNo,
     cancelled: bool,
     /// Set while others may import it.
-    exported: Option<Origin>,
+    exported: Option<Exporter>,
 }
 
 /// The kind of transaction that exported a snapshot.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin {
+pub struct Exporter {
     pub serializable: bool,
     pub read_only: bool,
 }
@@ -68,8 +68,8 @@ impl Snapshot {
     }
 
     /// Offers it for as long as it lives. Returns the id to [import](Readers::import) it by.
-    pub fn export(&self, origin: Origin) -> u64 {
-        self.offer(Some(origin));
+    pub fn export(&self, exporter: Exporter) -> u64 {
+        self.offer(Some(exporter));
         self.id
     }
 
@@ -77,7 +77,7 @@ impl Snapshot {
         self.offer(None);
     }
 
-    fn offer(&self, exported: Option<Origin>) {
+    fn offer(&self, exported: Option<Exporter>) {
         if let Some(reader) = self.readers.registry.lock().readers.get_mut(&self.id) {
             reader.exported = exported;
         }
@@ -97,20 +97,20 @@ impl Readers {
         self.register(&mut registry, backend, database, visible())
     }
 
-    /// A copy of an exported snapshot, with its database and origin. It is registered under the lock
+    /// A copy of an exported snapshot, with its database and exporter. It is registered under the lock
     /// that found the original, which so cannot end and free its versions in between.
     pub fn import(
         self: &Arc<Self>,
         backend: &Arc<Backend>,
         id: u64,
         commit: CommitNo,
-    ) -> Option<(Snapshot, Oid, Origin)> {
+    ) -> Option<(Snapshot, Oid, Exporter)> {
         let mut registry = self.registry.lock();
         let original = registry.readers.get(&id)?;
-        let origin =
+        let exporter =
             original.exported.filter(|_| original.snapshot == commit && !original.cancelled)?;
         let database = original.database;
-        Some((self.register(&mut registry, backend, database, commit), database, origin))
+        Some((self.register(&mut registry, backend, database, commit), database, exporter))
     }
 
     fn register(

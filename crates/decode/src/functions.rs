@@ -1,6 +1,6 @@
 //! What the slot functions and commands do with logical slots, apart from streaming them.
 
-use wakeline_engine::{Connection, Guard, NewSlot};
+use wakeline_engine::{Connection, NewSlot, SyncWait};
 use wakeline_slots::SlotState;
 use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, Xid};
 use wakeline_value::Style;
@@ -56,13 +56,16 @@ fn readable_end(connection: &Connection, slot: &SlotState) -> Result<Lsn> {
         let end = engine.wal().tip().end;
         engine.wal().wait_for_flush(end)?;
         let synchronized = || {
-            engine.in_recovery() || engine.released(Guard { quorum: false, slots: failover }) >= end
+            engine.in_recovery()
+                || engine.positions().released(SyncWait { quorum: false, slots: failover }) >= end
         };
-        connection.backend().wait_for(AWAITING_STANDBYS, &[engine.release_notifier()], || {
-            Ok(synchronized().then_some(()))
-        })?;
+        connection.backend().wait_for(
+            AWAITING_STANDBYS,
+            &[&engine.positions().notifiers().release],
+            || Ok(synchronized().then_some(())),
+        )?;
     }
-    Ok(engine.released(Guard { quorum: slot.logical.is_some(), slots: failover }))
+    Ok(engine.positions().released(SyncWait { quorum: slot.logical.is_some(), slots: failover }))
 }
 
 /// Gives `row` each message, and returns the warnings for the caller. If anything fails, `row`

@@ -174,7 +174,7 @@ impl Stream {
     /// A subscriber that applies blocks early drops the rows of tables that it does not have yet,
     /// trusting a later copy to wait for this transaction. Here a new slot waits for none.
     fn follow_copies(&mut self, xid: Xid, outlet: &mut Outlet<'_, impl Consumer>) -> Result<()> {
-        let overtaken = self.copies_begun != outlet.shapes.engine.copies_begun();
+        let overtaken = self.copies_begun != outlet.shapes.engine.table_copies().begun();
         if overtaken && outlet.consumer.interests().applies_early {
             self.start_again(xid, outlet)?;
         }
@@ -204,7 +204,7 @@ impl Stream {
     ) -> Result<()> {
         let first = !std::mem::replace(&mut self.begun, true);
         if first {
-            self.copies_begun = outlet.shapes.engine.copies_begun();
+            self.copies_begun = outlet.shapes.engine.table_copies().begun();
         }
         outlet.tell(transaction, at, Event::StreamStart { first })
     }

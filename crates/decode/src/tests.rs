@@ -67,7 +67,7 @@ impl Consumer for Commits {
 
 fn drain(decoder: &mut Decoder, engine: &TestEngine) -> Vec<Lsn> {
     let mut commits = Commits::default();
-    while decoder.step(engine.applied(), &mut commits).unwrap() > 0 {}
+    while decoder.step(engine.positions().applied(), &mut commits).unwrap() > 0 {}
     commits.0
 }
 
@@ -88,8 +88,8 @@ fn a_chunked_transaction_comes_at_its_commit_with_its_own_ddl_and_without_its_ro
     large.alter(Object::Table(Arc::new(wider.clone()))).unwrap();
     large.insert(&wider, &[Value::Int(3), Value::Text("it's".into())]).unwrap();
     large.commit(SynchronousCommit::On).unwrap();
-    engine.vacuum(table.database, client.backend()).unwrap();
-    engine.checkpoint(client.backend()).unwrap();
+    engine.checkpointer().vacuum(table.database, client.backend()).unwrap();
+    engine.checkpointer().checkpoint(client.backend()).unwrap();
     assert_eq!(
         peek(&client),
         ["t: INSERT: k[integer]:1", "t: INSERT: k[integer]:3 \"Note\"[text]:'it''s'"]
@@ -128,14 +128,14 @@ fn log_with_nothing_for_the_database_is_let_go_without_an_acknowledgement() {
         key.map(|key| insert(&client, &table, key));
         for _ in 0..2 {
             engine.wal().append(&wakeline_wal::Record::Padding);
-            engine.switch_segment().unwrap();
+            engine.log().switch_segment().unwrap();
         }
         drain(&mut decoder, &engine);
         decoder.release_quiet_log().unwrap();
         decoder.slot().state().unwrap().restart_lsn.unwrap()
     };
     let quiet = restart_after_noise(None);
-    assert_eq!(quiet, engine.applied());
+    assert_eq!(quiet, engine.positions().applied());
     assert_eq!(restart_after_noise(Some(1)), quiet, "an unacknowledged commit holds it");
     drop(decoder);
     assert_eq!(peek(&client), ["t: INSERT: k[integer]:1"]);
@@ -145,10 +145,11 @@ fn log_with_nothing_for_the_database_is_let_go_without_an_acknowledgement() {
 fn an_entry_into_a_timeline_that_could_not_be_saved_is_made_again() {
     let directory = TempDir::new().unwrap();
     let (engine, _) = engine_with_slot(&directory);
-    engine.demote(std::time::Duration::ZERO).unwrap();
+    engine.demote(std::time::Duration::ZERO);
     let kind = wakeline_timeline::ForkKind::Lossless;
     let promotion = wakeline_engine::Promotion { id: 1, kind, newest_known: Default::default() };
-    let history = engine.promote(promotion, || Ok(())).unwrap();
+    engine.promote(promotion);
+    let history = engine.wal().segments().history();
     let (client, fork, timeline) = (engine.client(), &history.forks()[0], history.timeline());
     let open = || Decoder::open(&client, "s", Lsn::ZERO).unwrap();
 

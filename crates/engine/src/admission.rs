@@ -1,9 +1,14 @@
 //! Who may connect, once it is known who they are. Every protocol asks here.
 
-use wakeline_catalog::{Object, Privileges, RoleFlag, denied};
+use std::sync::Arc;
+
+use wakeline_catalog::{Catalog, Privileges, RoleFlag, View, denied};
+use wakeline_settings::Config;
 use wakeline_types::{Backend, BackendKind, Error, Oid, Result, SqlState};
 
-use crate::{Connection, Engine};
+use crate::backends::Backends;
+use crate::parts::Parts;
+use crate::positions::LogPositions;
 
 /// What authentication needs to know of a name. A name that no role has gets an empty one, so
 /// that it fails in the same way as a wrong password.
@@ -16,7 +21,36 @@ pub struct Account {
     pub groups: Vec<String>,
 }
 
-impl Engine {
+pub struct Admission {
+    config: Arc<Config>,
+    catalog: Arc<Catalog>,
+    positions: Arc<LogPositions>,
+    backends: Arc<Backends>,
+}
+
+pub(crate) fn no_such_database(name: impl std::fmt::Display) -> Error {
+    Error::new(SqlState::INVALID_CATALOG_NAME, format!("database \"{name}\" does not exist"))
+}
+
+impl Admission {
+    pub(crate) fn new(parts: &Parts) -> Admission {
+        Admission {
+            config: parts.config.clone(),
+            catalog: parts.catalog.clone(),
+            positions: parts.positions.clone(),
+            backends: parts.backends.clone(),
+        }
+    }
+
+    fn current_catalog(&self) -> View<'_> {
+        self.catalog.view(self.positions.visible(), None)
+    }
+
+    pub fn database_named(&self, name: &str) -> Result<Oid> {
+        let found = self.current_catalog().database_named(name);
+        found.map(|database| database.id).ok_or_else(|| no_such_database(name))
+    }
+
     pub fn account(&self, name: &str) -> Account {
         let catalog = self.current_catalog();
         let Some(role) = catalog.role_named(name) else { return Account::default() };
@@ -58,8 +92,9 @@ impl Engine {
     pub fn admit(&self, backend: &Backend, name: &str, database: Option<Oid>) -> Result<()> {
         let is_client = backend.kind == BackendKind::Client;
         let attribute = if is_client { RoleFlag::Login } else { RoleFlag::Replication };
-        let (id, catalog) = (self.require_login(name, attribute)?, self.current_catalog());
-        // Shown before counting, so that of two that race, at least one counts the other.
+        let id = self.require_login(name, attribute)?;
+        let catalog = self.current_catalog();
+        // The role is shown before it is counted, so of two racing logins at least one sees the other.
         backend.activity().role = Some(id);
         name.clone_into(&mut backend.activity().user);
         let authority = catalog.authority(id, database);
@@ -77,7 +112,8 @@ impl Engine {
     }
 
     fn require_room(&self, name: &str, role: Oid, limit: Option<usize>) -> Result<()> {
-        let (mut clients, settings) = (self.backends.list(), self.config().current());
+        let settings = self.config.current();
+        let mut clients = self.backends.list();
         clients.retain(|each| each.kind == BackendKind::Client);
         let open = settings.max_connections.saturating_sub(settings.superuser_reserved_connections);
         let of_role = || clients.iter().filter(|each| each.activity().role == Some(role)).count();
@@ -89,16 +125,5 @@ impl Engine {
             return Ok(());
         };
         Err(Error::new(SqlState::TOO_MANY_CONNECTIONS, message))
-    }
-}
-
-impl Connection {
-    /// Fails unless the role that logged in could `SELECT` from a table or a sequence. A connection
-    /// that the server made for itself has no role, and may read anything.
-    pub fn require_readable(&self, relation: &Object) -> Result<()> {
-        let (role, catalog) = (self.backend().activity().role, self.engine().current_catalog());
-        // Privileges are those of now, however old the snapshot that the relation came from.
-        let latest = catalog.object(relation.id());
-        role.map_or(Ok(()), |it| catalog.require_readable(it, latest.as_ref().unwrap_or(relation)))
     }
 }

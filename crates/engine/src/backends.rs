@@ -45,12 +45,11 @@ pub struct Registered {
 
 impl Backends {
     pub(crate) fn new(settings: &Settings) -> Backends {
-        let (registry, left) = Default::default();
         Backends {
             max_clients: settings.max_connections,
             max_senders: settings.max_wal_senders,
-            registry,
-            left,
+            registry: Mutex::default(),
+            left: Notifier::default(),
         }
     }
 
@@ -89,7 +88,9 @@ impl Backends {
         };
         let backend = Backend::new(pid, kind);
         registry.all.insert(pid, backend.clone());
-        registry.count_of(kind).into_iter().for_each(|count| *count += 1);
+        if let Some(count) = registry.count_of(kind) {
+            *count += 1;
+        }
         Ok(Registered { backends: self.clone(), backend })
     }
 
@@ -135,7 +136,9 @@ impl Drop for Registered {
     fn drop(&mut self) {
         let mut registry = self.backends.registry.lock();
         registry.all.remove(&self.backend.pid);
-        registry.count_of(self.backend.kind).into_iter().for_each(|count| *count -= 1);
+        if let Some(count) = registry.count_of(self.backend.kind) {
+            *count -= 1;
+        }
         drop(registry);
         self.backends.left.notify();
     }

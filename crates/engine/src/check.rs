@@ -6,11 +6,11 @@ use wakeline_slots::SlotState;
 use wakeline_types::{Error, Inspection, Lsn, Result, SqlState};
 use wakeline_wal::{Header, LogCheck, Record, Stop};
 
-use crate::Role;
 use crate::checkpoint::Checkpoint;
 use crate::control::Control;
+use crate::log::decode_slot_changes;
 use crate::offline::lacks_log;
-use crate::slot_log::decode_slot_changes;
+use crate::role::Role;
 
 /// What is known of a directory from outside the engine's own files.
 #[derive(Clone, Copy, Debug)]
@@ -66,8 +66,8 @@ fn check_needed_log(
     expected: Expectations,
     inspection: &mut dyn Inspection,
 ) -> (Lsn, Lsn) {
-    let Checkpoint { mut journal, anchor, .. } = checkpoint;
-    let (redo, covered) = (journal.restart(), journal.tip());
+    let Checkpoint { mut state, anchor, .. } = checkpoint;
+    let (redo, covered) = (state.restart(), state.tip());
     if wakeline_wal::anchor(&log.segments, covered.end).ok() != Some(anchor) {
         let what = "the last checkpoint is missing or damaged";
         inspection.damage(lacks_log(&log.segments, covered.end, what));
@@ -78,14 +78,14 @@ fn check_needed_log(
             return Err(Error::corrupt("it does not follow the last checkpoint"));
         }
         if *record == Record::Slots && header.start >= covered.end {
-            journal.change_slots(&decode_slot_changes(body)?);
+            state.change_slots(&decode_slot_changes(body)?);
         }
         Ok(())
     };
     let expected = Expectations { log_end: expected.log_end.max(covered.end), ..expected };
     let end = log.walk(redo, expected.stop(), inspection, &mut follow);
 
-    slots.extend(journal.failover_slots.into_values());
+    slots.extend(state.failover_slots.into_values());
     let needs = slots.iter().filter_map(|slot| first_needed(log, slot, redo, expected, inspection));
     let start = needs.fold(redo, Lsn::min);
     log.walk(start, Stop::At(redo), inspection, &mut |_, _, _| Ok(()));

@@ -1,198 +1,284 @@
-//! The engine's parts, and the positions that others read.
+//! The engine builds the owners of its state, and hands them out. It decides nothing itself.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use wakeline_catalog::{Catalog, View};
 use wakeline_conflict::Readers;
-use wakeline_feedback::{Reservations, Senders};
+use wakeline_feedback::{Release, Senders};
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
-use wakeline_store::Store;
-use wakeline_types::sync::Mutex;
-use wakeline_types::{
-    CommitNo, Error, Lsn, Notifier, Oid, Result, SqlState, Timestamp, Xid, world,
-};
+use wakeline_types::disk::SharedDisk;
+use wakeline_types::{Result, Xid};
 use wakeline_wal::Wal;
 
+use crate::admission::Admission;
 use crate::archiving::Archiving;
-use crate::checkpoint::Checkpoints;
-use crate::journal::Journal;
-use crate::lifecycle::Threads;
-use crate::locks::Locks;
-use crate::prepared::Parking;
-use crate::release::Release;
-use crate::replay::ReplayControl;
-use crate::retention::Siblings;
-use crate::roster::RosterKeeping;
-use crate::row_locks::RowLocks;
+use crate::backends::Backends;
+use crate::checkpoint::{Checkpoint, Checkpointer};
+use crate::checkpoint_trigger::CheckpointTrigger;
+use crate::commit::Commits;
+use crate::horizons::HorizonPlanner;
+use crate::keeper::SlotKeeper;
+use crate::lock::LockManager;
+use crate::log::{Counters, Log};
+use crate::offline::Offline;
+use crate::parts::Parts;
+use crate::positions::LogPositions;
+use crate::post_apply::PostApply;
+use crate::replay::{ReplayControl, Replayer};
+use crate::retention::Retention;
+use crate::role::{Role, RoleState};
+use crate::roster::RosterKeeper;
 use crate::sequences::Sequences;
-use crate::target::Goal;
-use crate::waiting::WaitingCommits;
-use crate::{Backends, Upstream};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Primary,
-    Standby,
-}
+use crate::slot_proxy::SlotProxy;
+use crate::sync_rep::SyncRep;
+use crate::table_copies::TableCopies;
+use crate::txn::TransactionManager;
+use crate::workers::Workers;
 
 pub struct Engine {
-    pub(crate) directory: PathBuf,
-    pub(crate) config: Arc<Config>,
-    pub(crate) wal: Wal,
-    pub(crate) store: Store,
-    pub(crate) catalog: Catalog,
-    pub(crate) slots: Arc<Slots>,
-    pub(crate) readers: Arc<Readers>,
-    pub(crate) senders: Arc<Senders>,
-    pub(crate) backends: Arc<Backends>,
-    pub(crate) locks: Locks,
-    pub(crate) row_locks: RowLocks,
-    pub(crate) sequences: Sequences,
+    directory: PathBuf,
+    pub(crate) parts: Parts,
+    pub(crate) sequences: Arc<Sequences>,
+    pub(crate) post_apply: Arc<PostApply>,
+    pub(crate) workers: Workers,
+    pub(crate) slot_proxy: OnceLock<Box<dyn SlotProxy>>,
+    checkpoint_trigger: Arc<CheckpointTrigger>,
+    commits: Arc<Commits>,
+    transactions: Arc<TransactionManager>,
+    roster: Arc<RosterKeeper>,
+    sync_rep: Arc<SyncRep>,
+    horizons: Arc<HorizonPlanner>,
+    archiving: Arc<Archiving>,
+    retention: Arc<Retention>,
+    checkpointer: Arc<Checkpointer>,
+    replay: Arc<ReplayControl>,
+    admission: Admission,
+    table_copies: TableCopies,
+}
 
-    /// The commit lock: records are appended and applied under it.
-    pub(crate) journal: Mutex<Journal>,
-    pub(crate) waiting: WaitingCommits,
-    pub(crate) parked: Mutex<Parking>,
-    /// The next transaction id or commit number.
-    pub(crate) next_number: AtomicU64,
-    pub(crate) next_id: AtomicU32,
-    /// See [`copies_begun`](Self::copies_begun).
-    pub(crate) copies_begun: AtomicU64,
-    pub(crate) visible: AtomicU64,
-    /// True on a standby, and on a primary until it has recovered.
-    pub(crate) in_recovery: AtomicBool,
-    pub(crate) replay: ReplayControl,
-    /// Changed under the journal's lock. See [`Term`](crate::role_change::Term).
-    pub(crate) term: AtomicU64,
-    pub(crate) changing_role: Mutex<()>,
-    pub(crate) release: Release,
-    pub(crate) roster_keeping: RosterKeeping,
-    pub(crate) upstream: OnceLock<Box<dyn Upstream>>,
-    pub(crate) siblings: Siblings,
-    pub(crate) archiving: Archiving,
-    pub(crate) goal: Goal,
+/// Makes the parts as they were at the last checkpoint.
+fn load_parts(
+    disk: SharedDisk,
+    directory: &Path,
+    offline: Offline,
+    config: Arc<Config>,
+) -> Result<(Parts, Sequences)> {
+    let settings = config.current();
+    let catalog = Arc::new(offline.catalog()?);
+    let Offline { store, checkpoint, segments, tip } = offline;
+    let Checkpoint { state, confirmed, next_number, next_id, sequences, .. } = checkpoint;
+    let slots = Slots::open(disk, directory, segments.oldest(), settings.max_replication_slots)?;
+    let store = Arc::new(store);
+    let wal = Arc::new(Wal::new(segments, tip));
+    let role = Arc::new(RoleState::new());
 
-    /// Held from reading the holds to appending the horizon, so that a grant can come after both.
-    pub(crate) proposing: Mutex<()>,
-    pub(crate) horizon_moved: Notifier,
-    pub(crate) reservations: Mutex<Reservations>,
-    pub(crate) reservations_changed: Notifier,
-    pub(crate) checkpoints: Checkpoints,
-    pub(crate) threads: Threads,
+    let release = Release::new(state.sync_config, confirmed);
+    let positions = Arc::new(LogPositions::new(role.clone(), wal.clone(), release));
+    positions.note_checkpoint(state.restart(), state.end);
+    positions.make_visible(state.last_commit);
+
+    let log = Arc::new(Log::new(
+        role.clone(),
+        wal.clone(),
+        store.clone(),
+        catalog.clone(),
+        positions.clone(),
+        Counters::new(Xid(next_number), next_id),
+        state,
+    ));
+    let sequences = Sequences::new(log.clone(), &sequences);
+    let parts = Parts {
+        backends: Arc::new(Backends::new(&settings)),
+        readers: Arc::default(),
+        senders: Arc::default(),
+        config,
+        wal,
+        store,
+        catalog,
+        slots,
+        role,
+        positions,
+        log,
+    };
+    Ok((parts, sequences))
 }
 
 impl Engine {
+    /// Builds the engine as of its last checkpoint, with no thread running. Each owner is given
+    /// only owners that were built before it.
+    pub(crate) fn load(
+        disk: SharedDisk,
+        directory: &Path,
+        offline: Offline,
+        config: Arc<Config>,
+        role: Role,
+    ) -> Result<Engine> {
+        let (parts, sequences) = load_parts(disk, directory, offline, config)?;
+        let sequences = Arc::new(sequences);
+        let locks = Arc::new(LockManager::default());
+        let post_apply = Arc::new(PostApply::new(&parts, sequences.clone()));
+        let trigger = Arc::new(CheckpointTrigger::new(&parts));
+        let commits =
+            Arc::new(Commits::new(&parts, locks.clone(), trigger.clone(), post_apply.clone()));
+        let transactions =
+            TransactionManager::new(&parts, locks, sequences.clone(), commits.clone());
+        let roster = Arc::new(RosterKeeper::new(&parts));
+        let sync_rep = SyncRep::new(&parts, commits.clone(), roster.clone());
+        let horizons = Arc::new(HorizonPlanner::new(&parts));
+        let archiving = Arc::new(Archiving::new(&parts));
+        let retention = Arc::new(Retention::new(&parts, archiving.clone(), trigger.clone()));
+        let checkpointer = Checkpointer::new(
+            &parts,
+            sequences.clone(),
+            horizons.clone(),
+            retention.clone(),
+            trigger.clone(),
+        );
+        Ok(Engine {
+            directory: directory.to_owned(),
+            workers: Workers::new(parts.backends.clone()),
+            replay: Arc::new(ReplayControl::new(&parts, role)?),
+            admission: Admission::new(&parts),
+            slot_proxy: OnceLock::new(),
+            table_copies: TableCopies::default(),
+            checkpoint_trigger: trigger,
+            transactions: Arc::new(transactions),
+            sync_rep: Arc::new(sync_rep),
+            checkpointer: Arc::new(checkpointer),
+            parts,
+            sequences,
+            post_apply,
+            commits,
+            roster,
+            horizons,
+            archiving,
+            retention,
+        })
+    }
+
+    /// Makes a replayer that stands at the end of the applied log.
+    pub(crate) fn replayer(&self) -> Replayer {
+        Replayer::new(
+            &self.parts,
+            self.sequences.clone(),
+            self.replay.clone(),
+            self.checkpoint_trigger.clone(),
+            self.post_apply.clone(),
+        )
+    }
+
+    pub(crate) fn slot_keeper(&self) -> SlotKeeper {
+        SlotKeeper::new(
+            &self.parts,
+            self.horizons.clone(),
+            self.retention.clone(),
+            self.sync_rep.clone(),
+            self.post_apply.clone(),
+        )
+    }
+
+    /// Gives a standby its way to the failover slots on the primary. It can be set only once.
+    pub fn set_slot_proxy(&self, proxy: Box<dyn SlotProxy>) {
+        drop(self.slot_proxy.set(proxy));
+    }
+
+    /// True on a standby, and on a primary until it has recovered.
+    pub fn in_recovery(&self) -> bool {
+        self.parts.role.in_recovery()
+    }
+
+    /// The catalog as a statement that began now would see it.
+    pub fn current_catalog(&self) -> View<'_> {
+        self.parts.catalog.view(self.parts.positions.visible(), None)
+    }
+
     pub fn directory(&self) -> &Path {
         &self.directory
     }
 
     pub fn config(&self) -> &Arc<Config> {
-        &self.config
+        &self.parts.config
     }
 
     pub fn wal(&self) -> &Wal {
-        &self.wal
+        &self.parts.wal
     }
 
     pub fn catalog(&self) -> &Catalog {
-        &self.catalog
-    }
-
-    /// The catalog as a statement that began now would see it.
-    pub fn current_catalog(&self) -> View<'_> {
-        self.catalog.view(self.visible(), None)
+        &self.parts.catalog
     }
 
     pub fn slots(&self) -> &Arc<Slots> {
-        &self.slots
+        &self.parts.slots
     }
 
     pub fn readers(&self) -> &Arc<Readers> {
-        &self.readers
+        &self.parts.readers
     }
 
     pub fn senders(&self) -> &Arc<Senders> {
-        &self.senders
+        &self.parts.senders
     }
 
     pub fn backends(&self) -> &Arc<Backends> {
-        &self.backends
+        &self.parts.backends
     }
 
-    pub fn in_recovery(&self) -> bool {
-        self.in_recovery.load(Ordering::Acquire)
+    pub fn role(&self) -> &RoleState {
+        &self.parts.role
     }
 
-    /// The last commit that a new snapshot sees.
-    pub fn visible(&self) -> CommitNo {
-        CommitNo(self.visible.load(Ordering::Acquire))
+    pub fn positions(&self) -> &LogPositions {
+        &self.parts.positions
     }
 
-    /// What `age()` measures from.
-    pub fn next_xid(&self) -> Xid {
-        Xid(self.next_number.load(Ordering::Acquire))
+    pub fn log(&self) -> &Arc<Log> {
+        &self.parts.log
     }
 
-    /// When the primary made the last commit that this node has.
-    pub fn last_commit_time(&self) -> Option<Timestamp> {
-        self.journal.lock().last_commit_time
+    pub fn commits(&self) -> &Arc<Commits> {
+        &self.commits
     }
 
-    /// How far the log can be decoded: what is flushed, and on a standby also replayed, since
-    /// decoding needs the catalog that replay builds.
-    pub fn applied(&self) -> Lsn {
-        if self.in_recovery() { self.replayed() } else { self.wal.flushed() }
+    pub fn transactions(&self) -> &Arc<TransactionManager> {
+        &self.transactions
     }
 
-    /// Refuses what only a primary can do with its log.
-    pub fn require_primary(&self) -> Result<()> {
-        if self.in_recovery() {
-            return Err(Error::new(
-                SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
-                "recovery is in progress",
-            )
-            .hint("WAL control functions cannot be executed during recovery."));
-        }
-        Ok(())
+    pub fn roster(&self) -> &RosterKeeper {
+        &self.roster
     }
 
-    /// `pg_switch_wal()`: fills the current segment, and returns where its records end.
-    pub fn switch_segment(&self) -> Result<Lsn> {
-        let _no_demotion = self.changing_role.lock();
-        self.require_primary()?;
-        self.wal.finish_segment()
+    pub fn sync_rep(&self) -> &SyncRep {
+        &self.sync_rep
     }
 
-    /// For each table of `database` that has any, its superseded versions that are not yet removed.
-    pub fn dead_versions(&self, database: Oid) -> Result<std::collections::HashMap<Oid, u64>> {
-        let catalog = self.current_catalog();
-        let counts = self.store.dead_versions(database)?.into_iter();
-        Ok(counts
-            .filter_map(|(space, count)| Some((catalog.table_in_space(space.id)?.id, count)))
-            .collect())
+    pub fn horizons(&self) -> &HorizonPlanner {
+        &self.horizons
     }
-}
 
-/// Stops the process: memory and disk may no longer agree, and only recovery can tell.
-pub(crate) fn halt(cause: &Error) -> ! {
-    tracing::error!("stopping at once: {cause}");
-    world::halt(cause)
-}
+    pub fn archiving(&self) -> &Archiving {
+        &self.archiving
+    }
 
-/// Turns a panic into a halt, where it would leave shared state half changed.
-pub(crate) struct HaltOnPanic;
+    pub fn retention(&self) -> &Retention {
+        &self.retention
+    }
 
-impl Drop for HaltOnPanic {
-    fn drop(&mut self) {
-        // The simulator ends a process by unwinding its threads, and hears of any panic itself.
-        if std::thread::panicking() && world::simulated().is_none() {
-            halt(&Error::new(
-                SqlState::INTERNAL_ERROR,
-                "a thread panicked while changing shared state",
-            ));
-        }
+    pub fn checkpointer(&self) -> &Arc<Checkpointer> {
+        &self.checkpointer
+    }
+
+    pub fn replay(&self) -> &ReplayControl {
+        &self.replay
+    }
+
+    pub fn admission(&self) -> &Admission {
+        &self.admission
+    }
+
+    pub fn table_copies(&self) -> &TableCopies {
+        &self.table_copies
     }
 }

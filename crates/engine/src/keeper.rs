@@ -1,108 +1,169 @@
-//! The keeper's thread: it saves slots, resolves conflicts and watches the disk. It is apart from
-//! the checkpointer because none of these may wait for a long fold.
+//! The slot keeper's thread. It saves slots, resolves recovery conflicts and watches the disk. None
+//! of these may wait for a long checkpoint, so they are not the checkpointer's work.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use wakeline_conflict::Grace;
-use wakeline_slots::{Invalidation, SlotState};
-use wakeline_store::{Class, Horizons, Scope};
-use wakeline_types::{Backend, CommitNo, Result, WaitEvent, world};
+use wakeline_conflict::{Conflict, Readers, Resolver};
+use wakeline_settings::{Config, Settings};
+use wakeline_slots::{Invalidation, SlotName, SlotState, SlotStatus, Slots};
+use wakeline_store::Class;
+use wakeline_types::{Backend, Result, WaitEvent, world};
 
-use crate::Engine;
-use crate::retention::Watch;
+use crate::horizons::HorizonPlanner;
+use crate::log::Log;
+use crate::parts::Parts;
+use crate::positions::LogPositions;
+use crate::post_apply::PostApply;
+use crate::retention::Retention;
+use crate::sync_rep::SyncRep;
 
-/// Slot advances are coalesced for this long, so it is the most that a crash makes anyone repeat.
+/// Slots are saved at most this often, so a crash makes a consumer repeat at most this much.
 const SAVE_INTERVAL: Duration = Duration::from_millis(200);
+/// The pause after a round that had nothing to save.
+const ROUND_INTERVAL: Duration = Duration::from_millis(10);
+const IDLE: WaitEvent = WaitEvent::new("Activity", "SlotKeeperMain");
 
-/// The horizons seen so far, and the clocks on those that passed somebody.
-#[derive(Default)]
-pub(crate) struct Conflicts {
-    seen: Horizons,
-    grace: Grace,
+pub(crate) struct SlotKeeper {
+    config: Arc<Config>,
+    log: Arc<Log>,
+    positions: Arc<LogPositions>,
+    slots: Arc<Slots>,
+    readers: Arc<Readers>,
+    horizons: Arc<HorizonPlanner>,
+    retention: Arc<Retention>,
+    sync_rep: Arc<SyncRep>,
+    post_apply: Arc<PostApply>,
 }
 
-impl Engine {
-    pub(crate) fn run_keeper(&self, backend: &Backend) -> Result<()> {
+/// What the keeper's thread remembers from one round to the next.
+#[derive(Default)]
+pub(crate) struct Memory {
+    resolver: Resolver,
+    /// The slots that have been warned of. A slot is warned of again only after it has caught up.
+    lagging: BTreeSet<SlotName>,
+}
+
+impl SlotKeeper {
+    pub fn new(
+        parts: &Parts,
+        horizons: Arc<HorizonPlanner>,
+        retention: Arc<Retention>,
+        sync_rep: Arc<SyncRep>,
+        post_apply: Arc<PostApply>,
+    ) -> SlotKeeper {
+        SlotKeeper {
+            config: parts.config.clone(),
+            log: parts.log.clone(),
+            positions: parts.positions.clone(),
+            slots: parts.slots.clone(),
+            readers: parts.readers.clone(),
+            horizons,
+            retention,
+            sync_rep,
+            post_apply,
+        }
+    }
+
+    pub fn run(&self, backend: &Backend) -> Result<()> {
+        let log = self.positions.notifiers();
         let notifiers = [
             self.slots.changed(),
-            &self.horizon_moved,
-            &self.threads.log_grew,
             self.config.changed(),
+            &log.horizon,
+            &log.growth,
+            &log.checkpoint,
         ];
-        let (mut conflicts, mut watch) = (Conflicts::default(), Watch::default());
-        let (mut next_round, mut failing) = (world::now(), false);
+        let mut memory = Memory::default();
+        let mut earliest_round = world::now();
+        let mut was_failing = false;
         loop {
-            // Feedback can change a slot thousands of times a second, so rounds are spaced.
-            while world::now() < next_round {
-                backend.sleep(WaitEvent::new("Activity", "SlotKeeperMain"), Some(next_round))?;
+            // Feedback can change a slot thousands of times a second, so the rounds are spaced.
+            while world::now() < earliest_round {
+                backend.sleep(IDLE, Some(earliest_round))?;
             }
             let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
-            let now = world::now();
-            let saving = self.slots.has_unsaved();
-            next_round = now + if saving { SAVE_INTERVAL } else { SAVE_INTERVAL / 20 };
-            let saved = self.slots.save();
-            let outcome = self.resolve_conflicts(&mut conflicts, now).and_then(|expiry| {
-                let timeout = self.watch_slots(&mut watch, backend)?;
-                saved.map(|()| expiry.into_iter().chain(timeout).min())
-            });
+            let interval = if self.slots.has_unsaved() { SAVE_INTERVAL } else { ROUND_INTERVAL };
+            earliest_round = world::now() + interval;
+            let outcome = self.round(&mut memory);
             backend.check()?;
-            if let (Err(cause), false) = (&outcome, failing) {
+            if let Err(cause) = &outcome
+                && !was_failing
+            {
                 tracing::warn!(
                     "could not maintain replication slots, and will keep trying: {cause}"
                 );
             }
-            failing = outcome.is_err();
-            backend.sleep(
-                WaitEvent::new("Activity", "SlotKeeperMain"),
-                outcome.unwrap_or(Some(next_round)),
-            )?;
+            was_failing = outcome.is_err();
+            backend.sleep(IDLE, outcome.unwrap_or(Some(earliest_round)))?;
         }
     }
 
-    /// Cancels the readers and invalidates the slots whose grace is over. Returns when the next is.
-    pub(crate) fn resolve_conflicts(
-        &self,
-        conflicts: &mut Conflicts,
-        now: Instant,
-    ) -> Result<Option<Instant>> {
-        let logged = self.journal.lock().ledger.horizons();
-        for (scope, horizon) in
-            logged.iter().filter(|(scope, horizon)| conflicts.seen.get(scope) != Some(horizon))
-        {
-            conflicts.grace.start(*scope, *horizon, now);
-        }
-        conflicts.seen = logged;
-        conflicts.grace.retain(|scope, horizon| {
-            self.local_holds(scope.database).allow(scope.class, horizon) < horizon
+    /// Does each of the keeper's jobs, even if an earlier one fails. Returns when the next round is
+    /// due, if nothing changes before.
+    pub fn round(&self, memory: &mut Memory) -> Result<Option<Instant>> {
+        let settings = self.config.current();
+        let saved = self.slots.save();
+        let resolved = self.resolve_conflicts(&mut memory.resolver, &settings);
+        self.warn_of_lagging_slots(&mut memory.lagging, &settings);
+        self.retention.review_standbys();
+        self.sync_rep.review_slots();
+        let defended = self.retention.defend_disk(&settings);
+        let snapshot_expires_in = self.slots.expire_snapshots(settings.idle_snapshot_timeout);
+        let slot_expires_in = self.retention.expire_idle_slots(&settings)?;
+        saved.and(resolved).and(defended)?;
+
+        let expiries = [snapshot_expires_in, slot_expires_in].into_iter().flatten();
+        let grace_ends = memory.resolver.next_deadline(settings.max_standby_streaming_delay);
+        Ok(expiries.map(|left| world::now() + left).chain(grace_ends).min())
+    }
+
+    /// Cancels the readers and invalidates the slots whose grace is over.
+    fn resolve_conflicts(&self, resolver: &mut Resolver, settings: &Settings) -> Result<()> {
+        let now = world::now();
+        let logged = self.log.state().ledger.horizons();
+        resolver.observe(logged, now, |Conflict { scope, horizon }| {
+            self.horizons.local_holds(scope.database).allow(scope.class, horizon) < horizon
         });
-
-        let delay = self.config.current().max_standby_streaming_delay;
-        for (scope, horizon) in conflicts.grace.take_expired(now, delay) {
-            self.readers.cancel_before(scope.database, horizon);
-            self.invalidate_in_conflict(Invalidation::RowsRemoved, |slot| {
-                passes(scope, horizon, slot)
-            })?;
-        }
-        Ok(conflicts.grace.next_expiry(delay))
-    }
-
-    pub(crate) fn invalidate_in_conflict(
-        &self,
-        reason: Invalidation,
-        doomed: impl Fn(&SlotState) -> bool,
-    ) -> Result<()> {
-        for victim in self.slots.invalidate(reason, |slot| doomed(&slot.state))? {
-            if let (Some(database), Some(_)) = (victim.state.database(), victim.active_pid) {
-                self.readers.count_slot_conflict(database);
+        let mut outcome = Ok(());
+        for conflict in resolver.due(now, settings.max_standby_streaming_delay) {
+            self.readers.cancel_before(conflict.scope.database, conflict.horizon);
+            let is_victim = |slot: &SlotState| loses_catalog(slot, conflict);
+            match self.post_apply.invalidate_in_conflict(Invalidation::RowsRemoved, is_victim) {
+                Ok(()) => resolver.note_resolved(conflict),
+                Err(cause) => outcome = Err(cause),
             }
         }
-        Ok(())
+        outcome
+    }
+
+    fn warn_of_lagging_slots(&self, warned: &mut BTreeSet<SlotName>, settings: &Settings) {
+        let extent = self.retention.extent(settings);
+        let usual_start = extent.keeping(settings.max_wal_size);
+        let mut lagging = BTreeSet::new();
+        for SlotStatus { state, active_pid, creating, .. } in self.slots.list() {
+            let Some(restart) = state.restart_lsn.filter(|at| !creating && *at < usual_start)
+            else {
+                continue;
+            };
+            if !warned.contains(&state.name) {
+                tracing::warn!(
+                    "replication slot \"{}\" is {} and keeps {} MB of log; if it is abandoned, drop it with pg_drop_replication_slot()",
+                    state.name,
+                    if active_pid.is_some() { "in use" } else { "not in use" },
+                    extent.end.bytes_since(restart) >> 20,
+                );
+            }
+            lagging.insert(state.name);
+        }
+        *warned = lagging;
     }
 }
 
-fn passes(scope: Scope, horizon: CommitNo, slot: &SlotState) -> bool {
+/// Only the catalog counts. A slot that loses the rows of a snapshot loses just that snapshot.
+fn loses_catalog(slot: &SlotState, Conflict { scope, horizon }: Conflict) -> bool {
     scope.class == Class::Catalog
         && slot.database() == Some(scope.database)
-        // Losing the rows of a snapshot ends that snapshot, and not its slot.
         && slot.holds.catalog_xmin.is_some_and(|held| held < horizon)
 }

@@ -1,100 +1,109 @@
 //! The database itself: transactions, locks, commit, replay, checkpoints and recovery.
 //!
-//! A client has a [`Connection`] and runs [`Transaction`]s on it, on its own thread. Four threads
-//! belong to the [`Engine`]: the flusher, the checkpointer, the keeper of slots and conflicts, and
-//! on a standby the replayer.
+//! A client has a [`Connection`] and runs [`Transaction`]s on it, on its own thread. The state that
+//! threads share is divided among owners, which the [`Engine`] builds and hands out. An owner knows
+//! only those above it in this table, and never the engine.
+//!
+//! | Owner                  | Owns                                                   | Its rule, with no I/O |
+//! |------------------------|--------------------------------------------------------|-----------------------|
+//! | [`RoleState`]          | Whether the node may append                            |                       |
+//! | [`LogPositions`]       | The replayed, visible, released and redo positions     | `feedback::Release`   |
+//! | [`Log`]                | The WAL insert lock, and what the log adds up to       | `LogState`            |
+//! | [`Commits`]            | The commits that are waiting, and group commit         | `CommitQueue`         |
+//! | [`TransactionManager`] | Locks, sequences and prepared transactions             |                       |
+//! | [`RosterKeeper`]       | The list of peers in the log                           | `peers::Roster`       |
+//! | [`SyncRep`]            | Which standbys are synchronous                         | `feedback::Quorum`    |
+//! | [`HorizonPlanner`]     | Horizons, feedback and reservations                    | `feedback::Ledger`    |
+//! | [`Archiving`]          | How far the archiver has got                           |                       |
+//! | [`Retention`]          | Which log is kept                                      | `slots::LogExtent`    |
+//! | [`Checkpointer`]       | Checkpoints and clean-up                               | `CheckpointPolicy`    |
+//! | [`ReplayControl`]      | Pauses, and the recovery target                        | `Target`              |
+//! | `SlotKeeper`           | Saving slots, and recovery conflicts                   | `conflict::Resolver`  |
+//!
+//! Four threads belong to the engine: the flusher, the checkpointer, the slot keeper, and on a
+//! standby the replayer.
 //!
 //! Invariants:
 //! - Commit numbers ascend in log order, and commits become visible in that order on every node.
-//! - Commit, recovery and replay change shared state through one function, `Engine::apply`.
-//! - Each spell as a primary is a [`Term`](role_change::Term). Nothing is appended for an earlier one.
+//! - Commit, recovery and replay change shared state through one function, `Log::apply`.
+//! - Nothing is appended without a `WritePermit` of the current epoch, which only a primary has.
 //! - A transaction keeps its locks until its commit is visible.
 //! - Nothing is removed past the logged horizon, nor past a snapshot or slot of this node.
-//! - If the log or the store cannot be written, the process stops; recovery mends the rest.
+//! - If the log or the store cannot be written, the process stops, and recovery repairs the rest.
 //!
-//! Lock order: `changing_role`, `checkpointing`, the slots' `saving`, `proposing`, the sequences,
-//! the journal, the parked transactions, the release, the waiting commits, a row's stripe, the lock
-//! table; then the locks of the crates below. No thread waits for another while it
-//! holds any of these but the first three.
+//! [`LockRank`](wakeline_types::sync::LockRank) gives the order of the locks, and debug builds
+//! check it.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod admission;
-mod advisory;
 mod archiving;
 mod backends;
 mod check;
 mod checkpoint;
+mod checkpoint_trigger;
 mod commit;
 mod connection;
 pub mod control;
-mod cursor;
-mod ddl;
 mod engine;
-mod held;
-mod holdback;
-mod horizon;
-mod indexes;
+mod halt;
+mod horizons;
 pub mod inspect;
-mod journal;
 mod keeper;
 mod lifecycle;
-mod locks;
-mod logging;
+mod lock;
+mod log;
 mod offline;
-mod prepared;
-mod release;
+mod parts;
+mod positions;
+mod post_apply;
 mod replay;
 mod retention;
+mod role;
 mod role_change;
 mod roster;
-mod row_locks;
-mod row_origin;
-mod rows;
 mod sequences;
-mod slot_creation;
-mod slot_log;
-mod slot_snapshot;
-mod slot_use;
-mod snapshots;
+mod slot_proxy;
+mod slots;
 mod staged;
-mod target;
+mod sync_rep;
+mod table_copies;
 #[allow(clippy::disallowed_methods)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
-mod transaction;
-mod waiting;
+mod txn;
+mod workers;
 
-pub use admission::Account;
-pub use advisory::{AdvisoryKey, AdvisoryLock, AdvisoryLocks, AdvisoryScope};
-pub use archiving::{ArchiverStatistics, Tally};
+pub use admission::{Account, Admission};
+pub use archiving::{ArchiverStatistics, Archiving, Tally};
 pub use backends::{Backends, Registered};
 pub use check::{Expectations, check};
-pub use checkpoint::BackupStart;
+pub use checkpoint::{BackupStart, Checkpointer};
+pub use commit::Commits;
 pub use connection::Connection;
-pub use cursor::{Cursor, KeyFilter, RowId};
-pub use ddl::undefined_schema;
-pub use engine::{Engine, Role};
-pub use horizon::Feedback;
-pub use indexes::Upsert;
-pub use journal::OriginProgress;
-pub use lifecycle::Opening;
-pub use locks::LockMode;
-pub use logging::{CHUNK_BYTES, OpenTransaction};
-pub use offline::Offline;
-pub use prepared::PreparedTransaction;
-pub use release::Guard;
-pub use replay::PauseState;
-pub use role_change::{Promotion, Recovered};
-pub use roster::RosterRecord;
-pub use rows::{MAX_ROW_BYTES, RowWait, describe_row};
+pub use engine::Engine;
+pub use horizons::{Feedback, HorizonPlanner};
+pub use lifecycle::{Opening, init};
+pub use lock::{AdvisoryKey, LockMode};
+pub use log::{Counters, Log, OpenTransaction, OriginProgress, PreparedTransaction, RosterRecord};
+pub use offline::{NeededLog, Offline};
+pub use positions::{LogPositions, Notifiers};
+pub use replay::{PauseState, Recovered, ReplayControl};
+pub use retention::{Retention, SlotView};
+pub use role::{Role, RoleState};
+pub use role_change::{Primary, Promotion, Running, Standby};
+pub use roster::RosterKeeper;
 pub use sequences::SequenceState;
-pub use slot_creation::{NewSlot, SlotView};
-pub use slot_snapshot::{SlotSnapshot, StoredRows};
-pub use slot_use::{Lease, SlotAction, SlotCommand, SlotUse, Upstream, is_unreachable};
-pub use snapshots::ExportedSnapshot;
-pub use target::NeededLog;
-pub use transaction::{Savepoint, StatementView, Transaction, TransactionOptions};
+pub use slot_proxy::{Lease, SlotAction, SlotCommand, SlotProxy, is_unreachable};
+pub use slots::{NewSlot, SlotSnapshot, SlotUse, StoredRows};
+pub use sync_rep::SyncRep;
+pub use table_copies::TableCopies;
+pub use txn::{
+    AdvisoryLock, AdvisoryLocks, AdvisoryScope, CHUNK_BYTES, Cursor, ExportedSnapshot, KeyFilter,
+    MAX_ROW_BYTES, RowId, RowWait, Savepoint, StatementView, Transaction, TransactionManager,
+    TransactionOptions, Upsert, describe_row, undefined_schema,
+};
 pub use wakeline_catalog::SUPERUSER;
+pub use wakeline_feedback::SyncWait;
 pub use wakeline_store::Direction;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Catalog, Object};
 use wakeline_store::{Space, Store};
+use wakeline_timeline::SegmentSize;
 use wakeline_types::disk::SharedDisk;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId};
 use wakeline_wal::{Author, Segments, Tip};
@@ -19,6 +20,33 @@ pub struct Offline {
     pub segments: Arc<Segments>,
     /// The end of the log.
     pub tip: Tip,
+}
+
+/// The log that a data directory must have before it can be recovered.
+#[derive(Clone, Copy, Debug)]
+pub struct NeededLog {
+    pub system: SystemId,
+    pub size: SegmentSize,
+    /// Where the log that failover slots need begins. They are invalidated without it.
+    pub slots_from: Lsn,
+    pub from: Lsn,
+    pub to: Lsn,
+}
+
+impl NeededLog {
+    /// No engine may have the directory open.
+    pub fn of(directory: &Path) -> Result<NeededLog> {
+        let control = Control::read(directory)?;
+        let store = Store::open(directory)?;
+        let state = Checkpoint::of(&store)?.state;
+        Ok(NeededLog {
+            system: control.system,
+            size: control.segment_size()?,
+            slots_from: state.slot_restarts().fold(state.restart(), Lsn::min),
+            from: state.restart(),
+            to: state.end.max(store.high_water()?),
+        })
+    }
 }
 
 impl Offline {
@@ -41,18 +69,18 @@ impl Offline {
     ) -> Result<Offline> {
         let store = Store::open(directory)?;
         let checkpoint = Checkpoint::of(&store)?;
-        let journal = &checkpoint.journal;
+        let state = &checkpoint.state;
 
         let segments = Segments::open(disk, directory, control.system, control.segment_size()?)?;
-        match wakeline_wal::anchor(&segments, journal.end) {
+        match wakeline_wal::anchor(&segments, state.end) {
             Ok(anchor) if anchor == checkpoint.anchor => {}
             Err(cause) if cause.code != SqlState::UNDEFINED_FILE => return Err(cause),
             _ => {
                 let what = "the last checkpoint is missing or damaged";
-                return Err(lacks_log(&segments, journal.end, what));
+                return Err(lacks_log(&segments, state.end, what));
             }
         }
-        let tip = wakeline_wal::recover(&segments, journal.restart(), journal.tip(), author)?;
+        let tip = wakeline_wal::recover(&segments, state.restart(), state.tip(), author)?;
         // A base that is ahead of its log holds parts of commits, and can never become consistent.
         if tip.end < store.high_water()? {
             let what = "the log ends before what the store already holds";
@@ -68,12 +96,12 @@ impl Offline {
 
     /// The end of the log that the last checkpoint covers.
     pub fn checkpoint_end(&self) -> Lsn {
-        self.checkpoint.journal.end
+        self.checkpoint.state.end
     }
 
     /// The catalog as of the last checkpoint, with the older versions that clean-up has left.
     pub fn catalog(&self) -> Result<Catalog> {
-        load_catalog(&self.store, self.checkpoint.journal.last_commit)
+        load_catalog(&self.store, self.checkpoint.state.last_commit)
     }
 }
 
@@ -86,7 +114,7 @@ pub(crate) fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error
 }
 
 /// Versions after the checkpoint, which an unfinished fold may have left, come again by replay.
-pub(crate) fn load_catalog(store: &Store, up_to: CommitNo) -> Result<Catalog> {
+fn load_catalog(store: &Store, up_to: CommitNo) -> Result<Catalog> {
     let catalog = Catalog::default();
     for database in store.folded_databases()? {
         let versions = store.folded_versions(Space::catalog(database))?;

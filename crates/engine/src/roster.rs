@@ -1,79 +1,85 @@
 //! The roster in the log: a primary keeps it up to date, and every node reads it.
+//!
+//! [`Roster::revise`] has the rules for who is listed.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use serde::{Deserialize, Serialize};
+use wakeline_feedback::Senders;
 use wakeline_peers::{
     Admission, ClusterKey, ConnectedStandby, Contact, NodeId, Observation, Roster,
 };
+use wakeline_settings::Config;
+use wakeline_slots::Slots;
 use wakeline_timeline::History;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_wal::{Kind, Payload, Record};
+use wakeline_wal::{Kind, Wal};
 
-use crate::Engine;
-use crate::journal::Journal;
+use crate::log::{Appender, Log, RosterRecord};
+use crate::parts::Parts;
+use crate::role::wrong_state;
 
-/// The body of a [`Record::Roster`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct RosterRecord {
-    pub key: ClusterKey,
-    pub roster: Roster,
-}
-
-impl RosterRecord {
-    pub fn decode(body: &[u8]) -> Result<RosterRecord> {
-        serde_json::from_slice(body).map_err(|cause| {
-            // The parser's own message could quote the key.
-            Error::corrupt(format!("invalid roster in the log, at byte {}", cause.column()))
-        })
-    }
-
-    /// Whether the node has become a copy since this was logged, and so must forget it.
-    fn is_of_original(&self, history: &History) -> bool {
-        let logged_on = history.ancestor(self.roster.timeline);
-        logged_on.is_some_and(|logged_on| history.is_copy_of(&logged_on))
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct RosterKeeping {
+pub struct RosterKeeper {
+    config: Arc<Config>,
+    wal: Arc<Wal>,
+    log: Arc<Log>,
+    slots: Arc<Slots>,
+    senders: Arc<Senders>,
     /// An engine that is no node, such as the one that makes a new cluster, logs no roster.
-    pub node: OnceLock<NodeId>,
-    /// It is kept here because working it out can read a file, which no lock may wait for.
-    name: Mutex<String>,
+    node_id: OnceLock<NodeId>,
+    /// The name is kept here because working it out can read a file, which no lock may wait for.
+    node_name: Mutex<String>,
     /// Whether a standby awaits admission, so that the reports of the others are worth a look.
     has_pending: AtomicBool,
 }
 
-impl Engine {
+impl RosterKeeper {
+    pub(crate) fn new(parts: &Parts) -> RosterKeeper {
+        RosterKeeper {
+            config: parts.config.clone(),
+            wal: parts.wal.clone(),
+            log: parts.log.clone(),
+            slots: parts.slots.clone(),
+            senders: parts.senders.clone(),
+            node_id: OnceLock::new(),
+            node_name: Mutex::default(),
+            has_pending: false.into(),
+        }
+    }
+
+    /// Makes the engine that of a node. Whenever it is a primary, it then logs a roster.
+    pub fn identify_as(&self, node: NodeId) {
+        self.node_id.get_or_init(|| node);
+        self.refresh_node_name();
+    }
+
     pub fn node_id(&self) -> Option<NodeId> {
-        self.roster_keeping.node.get().copied()
+        self.node_id.get().copied()
     }
 
     /// The name by which `synchronous_standby_names` would know this node.
     pub fn node_name(&self) -> String {
-        self.roster_keeping.name.lock().clone()
+        self.node_name.lock().clone()
     }
 
     pub(crate) fn refresh_node_name(&self) {
         let name = self.config.current().standby_name();
-        *self.roster_keeping.name.lock() = name;
+        *self.node_name.lock() = name;
     }
 
-    /// The roster as of the log that has been applied.
-    pub fn roster(&self) -> Option<Arc<RosterRecord>> {
-        self.journal.lock().roster.clone()
+    /// The last roster in the log that has been applied.
+    pub fn applied(&self) -> Option<Arc<RosterRecord>> {
+        self.log.state().roster.clone()
     }
 
-    /// The last roster in the flushed log. A standby reads all that it has yet to replay for this.
-    pub fn newest_roster(&self) -> Result<Option<Arc<RosterRecord>>> {
+    /// The last roster in the flushed log. For this a standby reads all that it has yet to replay.
+    pub fn newest(&self) -> Result<Option<Arc<RosterRecord>>> {
         // A checkpoint could otherwise free the log while it is being read.
         let _hold = self.slots.hold_log();
         let (mut newest, mut position) = {
-            let journal = self.journal.lock();
-            (journal.roster.clone(), journal.end)
+            let state = self.log.state();
+            (state.roster.clone(), state.end)
         };
         let end = self.wal.flushed();
         let mut reader = self.wal.reader();
@@ -88,45 +94,13 @@ impl Engine {
         Ok(newest)
     }
 
-    /// `None` only if no primary of this cluster has logged a roster yet.
+    /// Returns `None` only if no primary of this cluster has logged a roster yet.
     pub fn cluster_key(&self) -> Result<Option<ClusterKey>> {
-        let logged = self.roster().map_or_else(|| self.newest_roster(), |it| Ok(Some(it)))?;
-        Ok(logged.map(|logged| logged.key))
-    }
-
-    /// On a primary, lists the standbys that have connected, and returns once that is flushed.
-    pub fn list_standbys(&self) -> Result<()> {
-        self.review_roster();
-        let end = self.journal.lock().roster_end;
-        self.wal.wait_for_flush(end)
-    }
-
-    /// Takes a standby that is gone for good off the roster. `wanted` is its id or its address.
-    pub fn unlist_standby(&self, wanted: &str) -> Result<()> {
-        let mut journal = self.journal.lock();
-        if !self.term().is_primary() {
-            let message = "only the primary can change the list of peers";
-            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
-        }
-        let unknown = || {
-            Error::new(SqlState::UNDEFINED_OBJECT, format!("no standby is listed as \"{wanted}\""))
-                .hint("Give an id or an address from the view wakeline_peers.")
+        let logged = match self.applied() {
+            None => self.newest()?,
+            applied => applied,
         };
-        let logged = journal.roster.clone().ok_or_else(unknown)?;
-        let mut standbys = logged.roster.standbys.iter();
-        let standby =
-            standbys.find(|it| it.id.to_string() == wanted || it.address.to_string() == wanted);
-        let id = standby.ok_or_else(unknown)?.id;
-        if self.connected_standbys().contains(&id) {
-            let message = format!("the standby \"{wanted}\" is connected");
-            return Err(Error::new(SqlState::OBJECT_IN_USE, message).hint("Stop it first."));
-        }
-        let roster = logged.roster.without(id);
-        self.append_roster(&mut journal, RosterRecord { key: logged.key, roster });
-        drop(journal);
-        self.list_standbys()?;
-        self.review_standbys();
-        Ok(())
+        Ok(logged.map(|logged| logged.key))
     }
 
     /// The standbys that are streaming from this node, or catching up with it.
@@ -135,22 +109,49 @@ impl Engine {
         identities.map(|identity| identity.id).collect()
     }
 
+    /// On a primary, lists the standbys that have connected, and returns once that is flushed.
+    pub fn list_standbys(&self) -> Result<()> {
+        self.review();
+        let end = self.log.state().roster_end;
+        self.wal.wait_for_flush(end)
+    }
+
+    pub(crate) fn unlist_standby(&self, wanted: &str) -> Result<()> {
+        let not_primary = || wrong_state("only the primary can change the list of peers");
+        let unknown = || {
+            Error::new(SqlState::UNDEFINED_OBJECT, format!("no standby is listed as \"{wanted}\""))
+                .hint("Give an id or an address from the view wakeline_peers.")
+        };
+        let mut appender = self.log.appender_if_primary().ok_or_else(not_primary)?;
+        let logged = appender.roster.clone().ok_or_else(unknown)?;
+        let mut standbys = logged.roster.standbys.iter();
+        let standby =
+            standbys.find(|it| it.id.to_string() == wanted || it.address.to_string() == wanted);
+        let id = standby.ok_or_else(unknown)?.id;
+        if self.connected_standbys().contains(&id) {
+            let message = format!("the standby \"{wanted}\" is connected");
+            return Err(Error::new(SqlState::OBJECT_IN_USE, message).hint("Stop it first."));
+        }
+        appender.append_roster(RosterRecord { key: logged.key, roster: logged.roster.without(id) });
+        drop(appender);
+        self.list_standbys()
+    }
+
     /// On a primary, logs the roster if it has changed.
-    pub(crate) fn review_roster(&self) {
-        let mut journal = self.journal.lock();
-        if self.term().is_primary() {
-            self.log_roster(&mut journal);
+    pub(crate) fn review(&self) {
+        if let Some(mut appender) = self.log.appender_if_primary() {
+            self.log_if_changed(&mut appender);
         }
     }
 
-    /// Like [`review_roster`](Self::review_roster), but cheap enough for each report of a standby.
+    /// Like [`review`](Self::review), but cheap enough to call at each report of a standby.
     pub(crate) fn review_admissions(&self) {
-        if self.roster_keeping.has_pending.load(Ordering::Acquire) {
-            self.review_roster();
+        if self.has_pending.load(Ordering::Acquire) {
+            self.review();
         }
     }
 
-    pub(crate) fn log_roster(&self, journal: &mut Journal) {
+    pub(crate) fn log_if_changed(&self, appender: &mut Appender<'_>) {
         let Some(id) = self.node_id() else { return };
         let settings = self.config.current();
         let history = self.wal.segments().history();
@@ -161,7 +162,7 @@ impl Engine {
                 Some(ConnectedStandby {
                     identity: sender.identity.as_deref()?,
                     name: &sender.application_name,
-                    has_roster: flushed >= Some(journal.roster_end),
+                    has_roster: flushed >= Some(appender.roster_end),
                 })
             })
             .collect();
@@ -174,22 +175,22 @@ impl Engine {
             connected: &connected,
             slot_exists: &|name| self.slots.get(name).is_ok(),
         };
-        let logged = journal.roster.clone().filter(|logged| !logged.is_of_original(&history));
+        let logged = appender.roster.clone().filter(|logged| !is_of_original(logged, &history));
         if let Some(roster) = Roster::revise(logged.as_ref().map(|it| &it.roster), &seen) {
             let key = logged.map_or_else(ClusterKey::random, |logged| logged.key);
-            self.append_roster(journal, RosterRecord { key, roster });
+            appender.append_roster(RosterRecord { key, roster });
         }
-        if let Some(RosterRecord { roster, .. }) = journal.roster.as_deref() {
-            self.roster_keeping.has_pending.store(roster.has_pending(), Ordering::Release);
+        if let Some(RosterRecord { roster, .. }) = appender.roster.as_deref() {
+            self.has_pending.store(roster.has_pending(), Ordering::Release);
             self.senders.set_admitted(|id| {
                 roster.standby(id).is_some_and(|it| it.admission == Admission::Admitted)
             });
         }
     }
+}
 
-    fn append_roster(&self, journal: &mut Journal, record: RosterRecord) {
-        let body = serde_json::to_vec(&record).expect("a roster has string keys");
-        self.append(journal, &Record::Roster, Payload::new(&body));
-        journal.roster = Some(Arc::new(record));
-    }
+/// Whether the node has become a copy since this roster was logged, and so must forget it.
+fn is_of_original(logged: &RosterRecord, history: &History) -> bool {
+    let logged_on = history.ancestor(logged.roster.timeline);
+    logged_on.is_some_and(|logged_on| history.is_copy_of(&logged_on))
 }

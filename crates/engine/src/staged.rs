@@ -2,11 +2,9 @@
 //! the same from the log.
 
 use wakeline_catalog::{Draft, Object};
-use wakeline_store::{Key, Op, SharedWriteSet, Space, Stamp};
+use wakeline_store::{Key, Op, SharedWriteSet, Space, Stamp, Store};
 use wakeline_types::{Lsn, Oid, Result};
-use wakeline_wal::{Change, Changes, ChunkRef};
-
-use crate::Engine;
+use wakeline_wal::{Change, Changes, ChunkRef, Wal};
 
 #[derive(Default)]
 pub(crate) struct Staged {
@@ -68,12 +66,18 @@ pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write
 }
 
 impl Staged {
-    /// What a prepared transaction staged.
-    pub fn from_chunks(engine: &Engine, database: Oid, chunks: &[ChunkRef]) -> Result<Staged> {
-        let (mut staged, mut reader) = (Staged::default(), engine.wal.reader());
+    /// Reads back what a prepared transaction has staged.
+    pub fn from_chunks(
+        wal: &Wal,
+        store: &Store,
+        database: Oid,
+        chunks: &[ChunkRef],
+    ) -> Result<Staged> {
+        let mut staged = Staged::default();
+        let mut reader = wal.reader();
         for chunk in chunks {
             let (start, changes) = reader.live_changes(*chunk)?;
-            staged.replay(engine, database, start, changes)?;
+            staged.replay(store, database, start, changes)?;
         }
         Ok(staged)
     }
@@ -81,7 +85,7 @@ impl Staged {
     /// Stages changes from the log. A change's stamp is its position.
     pub fn replay(
         &mut self,
-        engine: &Engine,
+        store: &Store,
         database: Oid,
         start: Lsn,
         changes: &[u8],
@@ -90,7 +94,7 @@ impl Staged {
             let (position, change) = change?;
             self.stage(database, &change, Stamp(position.0))?;
         }
-        engine.store.spill_if_large(&self.writes)
+        store.spill_if_large(&self.writes)
     }
 
     /// Stages a change that needs no row lock.

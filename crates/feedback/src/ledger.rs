@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use wakeline_store::{Horizons, Scope};
+use wakeline_store::{Class, Horizons, Scope};
 use wakeline_types::{CommitNo, Oid};
+
+use crate::Holds;
 
 /// Past this many, neighbouring commits are merged into spans. A horizon inside a span may then
 /// name a commit that killed nothing, which is safe and only less precise.
@@ -49,9 +51,9 @@ impl Ledger {
     }
 
     /// The databases with dead versions above their horizons.
-    pub fn untidy(&self) -> BTreeSet<Oid> {
-        let untidy = self.0.iter().filter(|(_, account)| !account.kills.is_empty());
-        untidy.map(|(scope, _)| scope.database).collect()
+    pub fn databases_with_dead_versions(&self) -> BTreeSet<Oid> {
+        let accounts = self.0.iter().filter(|(_, account)| !account.kills.is_empty());
+        accounts.map(|(scope, _)| scope.database).collect()
     }
 
     pub fn logged(&self, scope: Scope) -> CommitNo {
@@ -59,10 +61,28 @@ impl Ledger {
     }
 
     /// The newest commit up to `allowed` that killed something, or else the horizon as it is.
-    pub fn propose(&self, scope: Scope, allowed: CommitNo) -> CommitNo {
+    fn propose(&self, scope: Scope, allowed: CommitNo) -> CommitNo {
         let kills = self.0.get(&scope).into_iter().flat_map(|account| &account.kills);
         let newest = kills.rev().find(|(first, _)| *first <= allowed);
         newest.map_or(self.logged(scope), |(_, last)| allowed.min(*last))
+    }
+
+    /// The horizons for rows and for the catalog that a primary should log for `database`, if
+    /// either would move. They pass neither the `holds` nor the `visible` commit.
+    pub fn next_horizon(
+        &self,
+        database: Oid,
+        holds: Holds,
+        visible: CommitNo,
+    ) -> Option<[CommitNo; 2]> {
+        let scopes = [Class::Rows, Class::Catalog].map(|class| Scope { database, class });
+        let proposed = scopes.map(|scope| self.propose(scope, holds.allow(scope.class, visible)));
+        (proposed != scopes.map(|scope| self.logged(scope))).then_some(proposed)
+    }
+
+    /// The highest horizon that has been logged, in any database.
+    pub fn highest_horizon(&self) -> CommitNo {
+        self.0.values().map(|account| account.logged).max().unwrap_or_default()
     }
 
     /// Applies a logged horizon. Returns whether it moved.
@@ -93,8 +113,6 @@ impl Ledger {
 
 #[cfg(test)]
 mod tests {
-    use wakeline_store::Class;
-
     use super::*;
 
     const ROWS: Scope = Scope { database: Oid(5), class: Class::Rows };
@@ -111,12 +129,29 @@ mod tests {
             ledger.propose(Scope { class: Class::Catalog, ..ROWS }, CommitNo(99)),
             CommitNo(0)
         );
-        assert!(ledger.advance(ROWS, CommitNo(20)) && ledger.untidy().is_empty());
+        assert!(
+            ledger.advance(ROWS, CommitNo(20)) && ledger.databases_with_dead_versions().is_empty()
+        );
         assert_eq!(
             ledger.propose(ROWS, CommitNo(5)),
             CommitNo(20),
             "a late hold moves nothing back"
         );
+    }
+
+    #[test]
+    fn a_slot_holds_back_the_catalog_but_not_the_rows_and_nothing_is_logged_twice() {
+        let catalog = Scope { class: Class::Catalog, ..ROWS };
+        let mut ledger = Ledger::default();
+        ledger.killed(ROWS, CommitNo(20));
+        ledger.killed(catalog, CommitNo(20));
+        let next = |ledger: &Ledger, holds| ledger.next_horizon(ROWS.database, holds, CommitNo(99));
+        let slot = Holds::catalog(CommitNo(10));
+        assert_eq!(next(&ledger, Holds::snapshot(Some(CommitNo(10)))), None);
+        assert_eq!(next(&ledger, slot), Some([CommitNo(20), CommitNo(0)]));
+        ledger.advance(ROWS, CommitNo(20));
+        assert_eq!(next(&ledger, slot), None);
+        assert_eq!(ledger.highest_horizon(), CommitNo(20));
     }
 
     #[test]
@@ -128,6 +163,6 @@ mod tests {
             assert_eq!(ledger.propose(ROWS, allowed), allowed);
             ledger.advance(ROWS, allowed);
         }
-        assert!(ledger.untidy().is_empty());
+        assert!(ledger.databases_with_dead_versions().is_empty());
     }
 }

@@ -3,6 +3,7 @@
 //! - [`Holds`] is the history that someone needs kept; [`Senders`] lists who reported what.
 //! - [`Ledger`] turns holds into horizons that name only commits whose dead versions really go.
 //! - [`Quorum`] picks the synchronous standbys, and says how far they have all got.
+//! - [`Release`] says how far consumers may read.
 //! - [`Reservations`] is the request and reply that protects a new slot on a standby.
 //!
 //! Invariants: a logged horizon never moves back, and never passes the holds it was computed from.
@@ -15,12 +16,14 @@ mod holds;
 mod lag;
 mod ledger;
 mod quorum;
+mod release;
 mod reservations;
 mod senders;
 
 pub use holds::Holds;
 pub use lag::{Lag, LagTracker};
 pub use ledger::Ledger;
-pub use quorum::{Confirmed, Quorum, Reached, SyncState};
+pub use quorum::{Quorum, Reached, SyncState};
+pub use release::{Confirmed, Release, SyncConfig, SyncWait};
 pub use reservations::{Answer, Grant, Reservations, Ticket};
 pub use senders::{Positions, SenderEntry, SenderState, SenderStatus, Senders};

@@ -1,6 +1,5 @@
 //! Which standbys are synchronous, and how far they have all got.
 
-use serde::{Deserialize, Serialize};
 use wakeline_settings::SynchronousStandbys;
 use wakeline_types::{Lsn, Pid};
 
@@ -31,26 +30,6 @@ pub struct Reached {
     pub written: Lsn,
     pub flushed: Lsn,
     pub replayed: Lsn,
-}
-
-/// How far the log is known to be flushed on the standbys that consumers wait for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Confirmed {
-    pub by_quorum: Lsn,
-    pub by_slots: Lsn,
-}
-
-impl Confirmed {
-    pub fn or(self, other: Confirmed) -> Confirmed {
-        Confirmed {
-            by_quorum: self.by_quorum.max(other.by_quorum),
-            by_slots: self.by_slots.max(other.by_slots),
-        }
-    }
-
-    pub fn up_to(self, limit: Lsn) -> Confirmed {
-        Confirmed { by_quorum: self.by_quorum.min(limit), by_slots: self.by_slots.min(limit) }
-    }
 }
 
 pub struct Quorum<'a> {
@@ -93,7 +72,7 @@ impl<'a> Quorum<'a> {
     }
 
     /// `sync_priority` and `sync_state`.
-    pub fn standing(&self, sender: &SenderStatus) -> (usize, SyncState) {
+    pub fn priority_and_state(&self, sender: &SenderStatus) -> (usize, SyncState) {
         match priority(self.wanted, sender) {
             None => (0, SyncState::Async),
             Some(priority) if !self.includes(sender.backend.pid) => {

@@ -110,6 +110,13 @@ impl Senders {
         &self.standby_left
     }
 
+    /// How far each physical standby that has reported has flushed the log.
+    pub fn flushed_by_standbys(&self) -> Vec<Lsn> {
+        let list = self.list.lock();
+        let standbys = list.values().filter(|sender| !sender.logical);
+        standbys.filter_map(|sender| sender.positions.flushed).collect()
+    }
+
     pub fn holds(&self) -> Holds {
         self.list.lock().values().map(|sender| sender.holds).fold(Holds::default(), Holds::and)
     }

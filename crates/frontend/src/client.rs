@@ -8,9 +8,9 @@ use wakeline_types::memory::Reservation;
 use wakeline_types::{Backend, Error, Result};
 
 use crate::idle::IdleLimit;
+use crate::port::{Fields, Kind, Message, Port, violation};
 use crate::replication::{self, Replication};
 use crate::results::Results;
-use crate::wire::{Fields, Kind, Message, Wire, violation};
 use crate::{extended, log};
 
 /// What the loop does after a message.
@@ -25,15 +25,15 @@ pub(crate) enum Next {
 }
 
 pub(crate) struct Client<'a> {
-    wire: &'a mut Wire,
+    port: &'a mut Port,
     backend: Arc<Backend>,
     session: Session,
     replication: Option<Replication>,
 }
 
 impl<'a> Client<'a> {
-    pub fn new(wire: &'a mut Wire, session: Session, replication: Option<Replication>) -> Self {
-        Client { wire, backend: session.connection().backend().clone(), session, replication }
+    pub fn new(port: &'a mut Port, session: Session, replication: Option<Replication>) -> Self {
+        Client { port, backend: session.connection().backend().clone(), session, replication }
     }
 
     /// Returns when the connection should end; an error is the reason to give.
@@ -42,7 +42,7 @@ impl<'a> Client<'a> {
         // A stream has no end at which to give room back.
         let reservation = self.replication.is_none().then(Reservation::for_this_thread);
         loop {
-            self.wire.follow_settings(self.session.settings().current());
+            self.port.follow_settings(self.session.settings().current());
             let idle_limit = match next {
                 Next::Ready => {
                     reservation.iter().for_each(Reservation::clear);
@@ -70,7 +70,7 @@ impl<'a> Client<'a> {
         loop {
             let deadline = self.backend.wake_by(limit.map(|limit| limit.deadline));
             // If it is the transaction's time that is up, `idle` fails.
-            if let Some(message) = self.backend.idle(|| self.wire.read_message(deadline))?? {
+            if let Some(message) = self.backend.idle(|| self.port.read_message(deadline))?? {
                 return Ok(message);
             }
             if let Some(limit) = limit.filter(|limit| limit.deadline <= Instant::now()) {
@@ -92,7 +92,7 @@ impl<'a> Client<'a> {
                 (Err(refusal.hint("Call the function with SELECT.")), Next::Ready)
             }
             Kind::Sync => (self.sync(&message.body), Next::Ready),
-            Kind::Flush => return self.wire.deliver(&self.backend).map(|()| Next::Read),
+            Kind::Flush => return self.port.deliver(&self.backend).map(|()| Next::Read),
             // The rest of a copy or a stream that failed: the client had not heard yet.
             Kind::CopyData | Kind::CopyDone | Kind::CopyFail => return Ok(Next::Read),
             Kind::Terminate => return Ok(Next::Close),
@@ -102,16 +102,16 @@ impl<'a> Client<'a> {
 
     fn query(&mut self, body: &[u8]) -> Result<Next> {
         let mut fields = Fields::new(body);
-        let text = &*fields.text(self.wire.encoding())?;
+        let text = &*fields.text(self.port.encoding())?;
         fields.end()?;
-        let mut results = Results::new(self.wire, &self.backend);
+        let mut results = Results::new(self.port, &self.backend);
         if let Some(replication) = &mut self.replication {
             replication.release_holds(&self.backend);
             if replication::is_command(text) {
                 return replication.run(text, &self.session, &mut results).inspect_err(|error| {
                     // Nobody may be watching the other end of a stream. Others log the rest.
                     if !error.is_fatal() && !log::is_server_fault(error) {
-                        log::failure(error, Some(self.backend.pid), self.wire.peer());
+                        log::failure(error, Some(self.backend.pid), self.port.peer());
                     }
                 });
             }
@@ -130,14 +130,14 @@ impl<'a> Client<'a> {
                 "extended query protocol not supported in a replication connection",
             ));
         }
-        let mut results = Results::new(self.wire, &self.backend);
+        let mut results = Results::new(self.port, &self.backend);
         act(&mut self.session, &mut results, body)?;
         results.deliver_if_full().map(|()| Next::Read)
     }
 
     fn sync(&mut self, body: &[u8]) -> Result<Next> {
         Fields::new(body).end()?;
-        self.session.sync(&mut Results::new(self.wire, &self.backend)).map(|()| Next::Ready)
+        self.session.sync(&mut Results::new(self.port, &self.backend)).map(|()| Next::Ready)
     }
 
     /// Tells the client of an error that the connection survives, and passes on any other.
@@ -146,21 +146,21 @@ impl<'a> Client<'a> {
             return Err(error);
         }
         if log::is_server_fault(&error) {
-            log::failure(&error, Some(self.backend.pid), self.wire.peer());
+            log::failure(&error, Some(self.backend.pid), self.port.peer());
         }
         self.session.fail_transaction();
-        self.wire.outbox.report(&error);
+        self.port.outbox.report(&error);
         if next != Next::Ready {
-            self.wire.deliver(&self.backend)?;
+            self.port.deliver(&self.backend)?;
         }
         Ok(next)
     }
 
     fn say_ready(&mut self) -> Result<()> {
         for (name, value) in self.session.settings_mut().take_reports() {
-            self.wire.outbox.parameter_status(name, &value);
+            self.port.outbox.parameter_status(name, &value);
         }
-        self.wire.outbox.ready_for_query(self.session.status());
-        self.wire.deliver(&self.backend)
+        self.port.outbox.ready_for_query(self.session.status());
+        self.port.deliver(&self.backend)
     }
 }

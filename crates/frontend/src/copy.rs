@@ -3,23 +3,23 @@
 use wakeline_sql::{CopyLink, Format};
 use wakeline_types::{Error, Result, SqlState};
 
+use crate::port::{Fields, Kind, client_left, violation};
 use crate::results::Results;
-use crate::wire::{Fields, Kind, client_left, violation};
 
 impl CopyLink for Results<'_> {
     fn begin_in(&mut self, format: Format, columns: usize) -> Result<()> {
-        self.wire.outbox.copy_in_response(format, columns);
-        self.wire.send(self.backend)
+        self.port.outbox.copy_in_response(format, columns);
+        self.port.send(self.backend)
     }
 
     fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         loop {
-            let message = self.wire.await_message(self.backend)?;
+            let message = self.port.await_message(self.backend)?;
             match message.kind {
                 Kind::CopyData => return Ok(Some(message.body)),
                 Kind::CopyDone => return Ok(None),
                 Kind::CopyFail => {
-                    let reason = Fields::new(&message.body).text(self.wire.encoding())?;
+                    let reason = Fields::new(&message.body).text(self.port.encoding())?;
                     let message = format!("COPY from stdin failed: {reason}");
                     return Err(Error::new(SqlState::QUERY_CANCELED, message));
                 }
@@ -35,17 +35,17 @@ impl CopyLink for Results<'_> {
     }
 
     fn begin_out(&mut self, format: Format, columns: usize) -> Result<()> {
-        self.wire.outbox.copy_out_response(format, columns);
+        self.port.outbox.copy_out_response(format, columns);
         Ok(())
     }
 
     fn send(&mut self, data: &[u8]) -> Result<()> {
-        self.wire.outbox.copy_rows(data);
+        self.port.outbox.copy_rows(data);
         self.send_if_full()
     }
 
     fn end_out(&mut self) -> Result<()> {
-        self.wire.outbox.copy_done();
+        self.port.outbox.copy_done();
         Ok(())
     }
 }

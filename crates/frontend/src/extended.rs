@@ -7,8 +7,8 @@ use wakeline_sql::{Format, Progress, Session};
 use wakeline_types::{Error, Oid, Result};
 use wakeline_value::{TextEncoding, Type};
 
+use crate::port::{Fields, violation};
 use crate::results::Results;
-use crate::wire::{Fields, violation};
 
 /// What a Describe or a Close is about.
 enum Subject<'a> {
@@ -18,18 +18,18 @@ enum Subject<'a> {
 
 pub(crate) fn parse(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let encoding = results.wire.encoding();
+    let encoding = results.port.encoding();
     let (name, text) = (fields.text(encoding)?, fields.text(encoding)?);
     let types = fields.list(|fields| parameter_type(Oid(fields.u32()?)))?;
     fields.end()?;
     session.prepare(&name, &text, &types)?;
-    results.wire.outbox.parse_complete();
+    results.port.outbox.parse_complete();
     Ok(())
 }
 
 pub(crate) fn bind(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let encoding = results.wire.encoding();
+    let encoding = results.port.encoding();
     let (portal, statement) = (fields.text(encoding)?, fields.text(encoding)?);
     let format = |fields: &mut Fields| Format::from_code(fields.u16()?);
     let (formats, values) = (fields.list(format)?, fields.list(Fields::value)?);
@@ -38,13 +38,13 @@ pub(crate) fn bind(session: &mut Session, results: &mut Results, body: &[u8]) ->
     let formats = Format::spread(&formats, values.len(), "parameter")?;
     let arguments: Vec<_> = formats.into_iter().zip(values).collect();
     session.bind(&portal, &statement, &arguments, &result_formats)?;
-    results.wire.outbox.bind_complete();
+    results.port.outbox.bind_complete();
     Ok(())
 }
 
 pub(crate) fn describe(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
-    let subject = subject(body, results.wire.encoding())?;
-    let outbox = &mut results.wire.outbox;
+    let subject = subject(body, results.port.encoding())?;
+    let outbox = &mut results.port.outbox;
     match subject {
         Subject::Statement(name) => {
             let prepared = session.prepared(&name)?;
@@ -60,7 +60,7 @@ pub(crate) fn describe(session: &mut Session, results: &mut Results, body: &[u8]
 
 pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let (name, limit) = (fields.text(results.wire.encoding())?, fields.u32()? as i32);
+    let (name, limit) = (fields.text(results.port.encoding())?, fields.u32()? as i32);
     fields.end()?;
     let portal = session.portal(&name)?;
     let columns = portal.columns.iter().flatten().zip(&portal.formats);
@@ -68,18 +68,18 @@ pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8])
         columns.map(|(column, format)| (*format == Format::Binary).then_some(column.ty)).collect();
     let limit = u64::try_from(limit).ok().filter(|limit| *limit > 0);
     if session.execute(&portal, limit, results)? == Progress::Suspended {
-        results.wire.outbox.portal_suspended();
+        results.port.outbox.portal_suspended();
     }
     Ok(())
 }
 
 /// It is no error to close what does not exist.
 pub(crate) fn close(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
-    match subject(body, results.wire.encoding())? {
+    match subject(body, results.port.encoding())? {
         Subject::Statement(name) => session.close_prepared(&name),
         Subject::Portal(name) => session.close_portal(&name),
     }
-    results.wire.outbox.close_complete();
+    results.port.outbox.close_complete();
     Ok(())
 }
 

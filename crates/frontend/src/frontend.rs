@@ -13,12 +13,12 @@ use wakeline_sql::{Host, Session};
 use wakeline_types::{Backend, BackendKind, Error, Result, SqlState};
 use wakeline_walsender::{Sender, Shutdown};
 
-use crate::authenticate::authenticate;
+use crate::authenticate::{Login, authenticate};
 use crate::client::Client;
 use crate::log;
+use crate::port::{Port, client_left};
 use crate::replication::Replication;
 use crate::startup::{self, Mode, Request, Startup};
-use crate::wire::{Wire, client_left};
 
 /// How long a client that will be turned away anyway may take to introduce itself.
 const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,12 +38,12 @@ pub struct Arrival {
 }
 
 impl Arrival {
-    fn into_wire(self) -> Wire {
-        let mut wire = Wire::new(self.socket);
+    fn into_port(self) -> Port {
+        let mut port = Port::new(self.socket);
         self.tls
             .into_iter()
-            .for_each(|(connection, binding)| wire.continue_tls(connection, binding));
-        wire
+            .for_each(|(connection, binding)| port.continue_tls(connection, binding));
+        port
     }
 }
 
@@ -51,15 +51,15 @@ impl Frontend {
     /// Serves a connection until it ends. The thread needs [`wakeline_sql::STACK_BYTES`] of stack.
     pub fn serve(&self, arrival: Arrival) {
         let deadline = Instant::now() + self.engine.config().current().authentication_timeout;
-        let mut wire = arrival.into_wire();
-        if let Err(error) = self.answer(&mut wire, deadline) {
-            end_with(&mut wire, None, error);
+        let mut port = arrival.into_port();
+        if let Err(error) = self.answer(&mut port, deadline) {
+            end_with(&mut port, None, error);
         }
-        wire.close();
+        port.close();
     }
 
-    fn answer(&self, wire: &mut Wire, deadline: Instant) -> Result<()> {
-        let startup = match startup::read_request(wire, self.gate.tls(), deadline)? {
+    fn answer(&self, port: &mut Port, deadline: Instant) -> Result<()> {
+        let startup = match startup::read_request(port, self.gate.tls(), deadline)? {
             Request::Start(startup) => startup,
             Request::Cancel { pid, secret } => {
                 let backend = self.engine.backends().connection(pid);
@@ -69,42 +69,43 @@ impl Frontend {
                 return Ok(());
             }
         };
-        // First, so that strangers take no places among the connections.
-        authenticate(&self.engine, &self.gate, wire, &startup, deadline)?;
+        // Authentication comes first, so that strangers take no places among the connections.
+        let login = authenticate(&self.engine, &self.gate, port, &startup, deadline)?;
         let backend = self.engine.backends().register(match startup.mode {
             Mode::Sql => BackendKind::Client,
             Mode::Physical | Mode::Logical => BackendKind::Walsender,
         })?;
         // Reported while still registered, since a node that is stopping waits only for that.
-        if let Err(error) = self.converse(wire, &backend, startup, deadline) {
-            end_with(wire, Some(&backend), error);
+        if let Err(error) = self.converse(port, &backend, startup, login, deadline) {
+            end_with(port, Some(&backend), error);
         }
         Ok(())
     }
 
     fn converse(
         &self,
-        wire: &mut Wire,
+        port: &mut Port,
         backend: &Arc<Backend>,
         startup: Startup,
+        login: Login,
         deadline: Instant,
     ) -> Result<()> {
-        backend.activity().tls = wire.tls();
-        backend.activity().client = wire.peer();
-        backend.on_hang_up(wire.read_ender());
+        backend.activity().tls = port.tls();
+        backend.activity().client = port.peer();
+        backend.on_hang_up(port.read_ender());
 
         backend.set_statement_deadline(Some(deadline));
         let session = self.open_session(backend, &startup)?;
         backend.set_statement_deadline(None);
         let replication = (startup.mode != Mode::Sql).then(|| {
             let sender = Sender::new(session.connection(), self.shutdown.clone());
-            Replication::new(sender, startup.database().map(str::to_owned))
+            Replication::new(sender, startup.database().map(str::to_owned), login)
         });
-        wire.outbox.authentication_ok();
-        wire.outbox.backend_key(backend.pid, backend.secret);
+        port.outbox.authentication_ok();
+        port.outbox.backend_key(backend.pid, backend.secret);
 
         // The session outlives the unwinding, so that it rolls back as on any other day.
-        let mut client = Client::new(wire, session, replication);
+        let mut client = Client::new(port, session, replication);
         catch_unwind(AssertUnwindSafe(|| client.run())).unwrap_or_else(|_| {
             Err(Error::new(
                 SqlState::INTERNAL_ERROR,
@@ -116,9 +117,10 @@ impl Frontend {
 
     fn open_session(&self, backend: &Arc<Backend>, startup: &Startup) -> Result<Session> {
         let engine = &self.engine;
-        engine.require_role(&startup.user)?;
-        let database = startup.database().map(|name| engine.database_named(name)).transpose()?;
-        engine.admit(backend, &startup.user, database)?;
+        engine.admission().require_role(&startup.user)?;
+        let database =
+            startup.database().map(|name| engine.admission().database_named(name)).transpose()?;
+        engine.admission().admit(backend, &startup.user, database)?;
         let settings =
             SessionSettings::new(engine.config().clone(), &startup.user, &startup.parameters)?;
         Session::new(engine.clone(), self.host.clone(), backend.clone(), database, settings)
@@ -127,28 +129,28 @@ impl Frontend {
 
 /// Answers a client's start-up with `error`, as FATAL. It takes two seconds at most.
 pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
-    let mut wire = arrival.into_wire();
-    match startup::read_request(&mut wire, gate.tls(), Instant::now() + REFUSAL_PATIENCE) {
-        Ok(Request::Start(_)) => end_with(&mut wire, None, error.clone()),
+    let mut port = arrival.into_port();
+    match startup::read_request(&mut port, gate.tls(), Instant::now() + REFUSAL_PATIENCE) {
+        Ok(Request::Start(_)) => end_with(&mut port, None, error.clone()),
         Ok(Request::Cancel { .. }) => {}
-        Err(fault) => end_with(&mut wire, None, fault),
+        Err(fault) => end_with(&mut port, None, fault),
     }
-    wire.close();
+    port.close();
 }
 
 /// Like [`refuse`], when there is no thread to read the start-up with. It never waits.
 pub fn refuse_unheard(arrival: Arrival, error: &Error) {
-    let mut wire = arrival.into_wire();
-    end_with(&mut wire, None, error.clone());
-    wire.close();
+    let mut port = arrival.into_port();
+    end_with(&mut port, None, error.clone());
+    port.close();
 }
 
 /// Says why the connection ends, if the client is there and that needs no waiting.
-fn end_with(wire: &mut Wire, backend: Option<&Backend>, error: Error) {
+fn end_with(port: &mut Port, backend: Option<&Backend>, error: Error) {
     if error != client_left() {
         let error = error.fatal();
-        log::failure(&error, backend.map(|backend| backend.pid), wire.peer());
-        wire.outbox.report(&error);
-        let _best_effort = wire.send_now();
+        log::failure(&error, backend.map(|backend| backend.pid), port.peer());
+        port.outbox.report(&error);
+        let _best_effort = port.send_now();
     }
 }

@@ -2,10 +2,10 @@
 
 use wakeline_types::Result;
 
+use crate::port::{Fields, Inbox, Kind, Message};
 pub use crate::replication::fuzzing::replication_command;
 use crate::replication::fuzzing::stream_message;
 use crate::startup::Startup;
-use crate::wire::{Fields, Inbox, Kind, Message};
 
 /// `input` is all that a client sends. How it is cut into pieces must make no difference.
 pub fn protocol(input: &[u8]) {

@@ -1,7 +1,7 @@
 //! The PostgreSQL protocol: start-up, queries and replication commands, on a thread per connection.
 //!
 //! ```text
-//! wire (bytes and messages) <- startup <- client (the command loop) -> wakeline-sql
+//! port (bytes and messages) <- startup <- client (the command loop) -> wakeline-sql
 //!                                           `-> replication -> wakeline-walsender, wakeline-backup
 //! ```
 //!
@@ -23,9 +23,9 @@ mod frontend;
 pub mod fuzzing;
 mod idle;
 mod log;
+mod port;
 mod replication;
 mod results;
 mod startup;
-mod wire;
 
 pub use frontend::{Arrival, Frontend, refuse, refuse_unheard};

@@ -5,10 +5,10 @@ mod base_backup;
 pub(crate) mod fuzzing;
 mod grammar;
 mod lexer;
-mod link;
 mod options;
 mod slots;
 mod streaming;
+mod transport;
 
 use wakeline_backup::Backup;
 use wakeline_engine::{Engine, ExportedSnapshot};
@@ -19,8 +19,9 @@ use wakeline_types::{Backend, BackendState, Error, Result, SqlState, TimelineId,
 use wakeline_value::Type;
 use wakeline_walsender::{Ending, Sender};
 
-use self::grammar::Command;
 pub(crate) use self::grammar::is_command;
+use self::grammar::{Command, Start};
+use crate::authenticate::Login;
 use crate::client::Next;
 use crate::results::Results;
 
@@ -30,6 +31,7 @@ const SHOWN_COMMAND_BYTES: usize = 1023;
 pub(crate) struct Replication {
     sender: Sender,
     database: Option<String>,
+    login: Login,
     /// The last base backup. It holds its log, for which the client may have no slot yet.
     backup: Option<Backup>,
     /// That of the slot which the last command made.
@@ -39,10 +41,11 @@ pub(crate) struct Replication {
 }
 
 impl Replication {
-    pub fn new(sender: Sender, database: Option<String>) -> Replication {
+    pub fn new(sender: Sender, database: Option<String>, login: Login) -> Replication {
         Replication {
             sender,
             database,
+            login,
             backup: None,
             snapshot: None,
             snapshot_timer: TransactionTimer::default(),
@@ -72,7 +75,7 @@ impl Replication {
         let outcome = grammar::parse(text).and_then(|(tag, command)| {
             check_transaction(tag, &command, session.status())?;
             if self.execute(command, session, results)? == Some(Ending::Shutdown) {
-                return results.wire.deliver(backend).map(|()| Next::Close);
+                return results.port.deliver(backend).map(|()| Next::Close);
             }
             results.complete(tag).map(|()| Next::Ready)
         });
@@ -108,9 +111,13 @@ impl Replication {
             }
             Command::AlterSlot { name, options } => slots::alter(connection, &name, options)?,
             Command::Start(request) => {
+                if matches!(request, Start::Physical { .. }) {
+                    self.login.physical_replication.clone()?;
+                }
                 return streaming::stream(session, sender, &request, results).map(Some);
             }
             Command::BaseBackup(options) => {
+                self.login.physical_replication.clone()?;
                 let send = || base_backup::send(connection, sender, options, results);
                 self.backup = Some(sender.showing(SenderState::Backup, send)?);
             }

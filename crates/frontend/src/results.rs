@@ -5,18 +5,18 @@ use wakeline_sql::{CopyLink, Output, ResultColumn};
 use wakeline_types::{Backend, Error, Result};
 use wakeline_value::{Style, Type, Value};
 
-use crate::wire::Wire;
+use crate::port::Port;
 
 pub(crate) struct Results<'a> {
-    pub wire: &'a mut Wire,
+    pub port: &'a mut Port,
     pub backend: &'a Backend,
     /// For each column that is sent in binary, its type. Any beyond these are sent as text.
     pub binary: Vec<Option<Type>>,
 }
 
 impl<'a> Results<'a> {
-    pub fn new(wire: &'a mut Wire, backend: &'a Backend) -> Results<'a> {
-        Results { wire, backend, binary: Vec::new() }
+    pub fn new(port: &'a mut Port, backend: &'a Backend) -> Results<'a> {
+        Results { port, backend, binary: Vec::new() }
     }
 
     /// The columns and the only row of a replication command's answer.
@@ -25,48 +25,47 @@ impl<'a> Results<'a> {
         let value = |text: Option<&str>| text.map_or(Value::Null, |text| Value::Text(text.into()));
         let values: Vec<_> = fields.iter().map(|(_, _, text)| value(text.as_deref())).collect();
         self.describe(&fields.iter().map(column).collect::<Vec<_>>())?;
-        let mut style = Style::default();
-        style.encoding = self.wire.encoding();
+        let style = Style { encoding: self.port.encoding(), ..Style::default() };
         self.row(&values, &style)
     }
 
     /// Keeps the queue short, without a system call for each message.
     pub fn send_if_full(&mut self) -> Result<()> {
-        if self.wire.outbox.is_full() { self.wire.send(self.backend) } else { Ok(()) }
+        if self.port.outbox.is_full() { self.port.send(self.backend) } else { Ok(()) }
     }
 
     /// The same, for what may follow a commit: a cancel must not make that look like a failure.
     pub fn deliver_if_full(&mut self) -> Result<()> {
-        if self.wire.outbox.is_full() { self.wire.deliver(self.backend) } else { Ok(()) }
+        if self.port.outbox.is_full() { self.port.deliver(self.backend) } else { Ok(()) }
     }
 }
 
 impl Output for Results<'_> {
     fn follow_settings(&mut self, settings: &Settings) {
-        self.wire.follow_settings(settings);
+        self.port.follow_settings(settings);
     }
 
     fn describe(&mut self, columns: &[ResultColumn]) -> Result<()> {
-        self.wire.outbox.result_description(Some(columns), &[])
+        self.port.outbox.result_description(Some(columns), &[])
     }
 
     fn row(&mut self, values: &[Value], style: &Style) -> Result<()> {
-        self.wire.outbox.data_row(values, &self.binary, style)?;
+        self.port.outbox.data_row(values, &self.binary, style)?;
         self.send_if_full()
     }
 
     fn complete(&mut self, tag: &str) -> Result<()> {
-        self.wire.outbox.command_complete(tag);
+        self.port.outbox.command_complete(tag);
         self.deliver_if_full()
     }
 
     fn notice(&mut self, notice: &Error) -> Result<()> {
-        self.wire.outbox.report(notice);
+        self.port.outbox.report(notice);
         self.deliver_if_full()
     }
 
     fn empty_query(&mut self) -> Result<()> {
-        self.wire.outbox.empty_query();
+        self.port.outbox.empty_query();
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use wakeline_auth::ServerTls;
 use wakeline_types::{Error, Pid, Result, SqlState};
 use wakeline_value::{Style, Type, Value, truncate_name};
 
-use crate::wire::{Fields, Wire};
+use crate::port::{Fields, Port};
 
 /// A first packet begins with a protocol version, or with one of these in its place.
 const CANCEL_REQUEST: (u16, u16) = (1234, 5678);
@@ -46,23 +46,23 @@ pub(crate) struct Startup {
 /// Reads on until the client says what it wants, declining newer protocols, and encryption other
 /// than `tls`.
 pub(crate) fn read_request(
-    wire: &mut Wire,
+    port: &mut Port,
     tls: Option<ServerTls>,
     deadline: Instant,
 ) -> Result<Request> {
     let mut answered = Vec::new();
     loop {
-        let packet = wire.read_first_packet(deadline)?;
+        let packet = port.read_first_packet(deadline)?;
         let mut fields = Fields::new(&packet);
         match (fields.u16()?, fields.u16()?) {
             request @ (SSL_REQUEST | GSS_REQUEST)
-                if !answered.contains(&request) && wire.tls().is_none() =>
+                if !answered.contains(&request) && port.tls().is_none() =>
             {
                 fields.end()?;
                 answered.push(request);
                 match tls.clone().filter(|_| request == SSL_REQUEST) {
-                    Some(tls) => wire.start_tls(tls)?,
-                    None => wire.outbox.answer_encryption(false),
+                    Some(tls) => port.start_tls(tls)?,
+                    None => port.outbox.answer_encryption(false),
                 }
             }
             CANCEL_REQUEST => {
@@ -72,7 +72,7 @@ pub(crate) fn read_request(
             (MAJOR_VERSION, minor) => {
                 let startup = Startup::parse(fields)?;
                 if minor > 0 || !startup.extensions.is_empty() {
-                    wire.outbox.negotiate_version((MAJOR_VERSION, 0), &startup.extensions);
+                    port.outbox.negotiate_version((MAJOR_VERSION, 0), &startup.extensions);
                 }
                 return Ok(Request::Start(startup));
             }
@@ -152,21 +152,21 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::wire::testing::connected;
+    use crate::port::testing::connected;
 
     const SSL: &[u8] = b"\x04\xd2\x16\x2f";
 
     /// What the server makes of these packets, and what it has answered by then.
     fn exchange(packets: &[&[u8]]) -> (Result<Request>, Vec<u8>) {
-        let (mut wire, mut client) = connected();
+        let (mut port, mut client) = connected();
         for packet in packets {
             client
                 .write_all(&[&(packet.len() as u32 + 4).to_be_bytes(), *packet].concat())
                 .unwrap();
         }
-        let request = read_request(&mut wire, None, Instant::now() + Duration::from_millis(300));
-        wire.send_now().unwrap();
-        wire.close();
+        let request = read_request(&mut port, None, Instant::now() + Duration::from_millis(300));
+        port.send_now().unwrap();
+        port.close();
         let mut answer = Vec::new();
         client.read_to_end(&mut answer).unwrap();
         (request, answer)

@@ -142,10 +142,10 @@ fn replay(survey: &Survey, report: &Report) -> Vec<Concern> {
 }
 
 fn archiver(survey: &Survey, report: &Report) -> Option<Concern> {
-    let statistics = survey.engine.archiver_statistics().clone();
+    let statistics = survey.engine.archiving().statistics().clone();
     let (file, failed) = statistics.failed.last?;
     statistics.archived.last.is_none_or(|(_, archived)| archived < failed).then(|| {
-        let kept = size(report.log.flushed.0.bytes_since(survey.engine.kept_for_archive()));
+        let kept = size(report.log.flushed.0.bytes_since(survey.engine.archiving().kept_from()));
         let problem = format!("Archiving fails at \"{file}\", and keeps {kept} of log.");
         let advice = "Mend archive_command; the server's log has its error.";
         concern(Level::Warning, &[Held::Log], problem, advice)
@@ -213,7 +213,7 @@ fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
         return Some(concern(warning_if(is_large), holds, problem, advice));
     }
     let age = rows_age?;
-    let is_quiet = survey.engine.last_commit_time().map(|time| survey.seconds_since(time));
+    let is_quiet = survey.engine.log().last_commit_time().map(|time| survey.seconds_since(time));
     let is_quiet = is_quiet.is_some_and(|seconds| seconds > ROUND_TRIP_SECONDS);
     let (who, advice) = match is_physical {
         true => ("Feedback through", "Ask that standby for its status: it names the cause."),

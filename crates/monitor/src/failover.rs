@@ -1,6 +1,6 @@
 //! Whether a failover now would lose anything.
 
-use wakeline_engine::Guard;
+use wakeline_engine::SyncWait;
 use wakeline_settings::SynchronousCommit;
 
 use crate::report::{Failover, Loss, Position, Report, Sender, SenderKind};
@@ -12,7 +12,7 @@ pub(crate) fn judge(survey: &Survey, report: &Report) -> Failover {
         None => of_primary(survey, report),
         Some(upstream) => {
             let awaited = survey.receiver.as_ref().is_some_and(|receiver| receiver.was_awaited());
-            of_standby(survey.engine.guards(), awaited, upstream.streaming)
+            of_standby(survey.engine.positions().sync_waits(), awaited, upstream.streaming)
         }
     }
 }
@@ -30,7 +30,7 @@ fn of_primary(survey: &Survey, report: &Report) -> Failover {
     // A commit that only a consumer has confirmed is acknowledged, and on no standby.
     let consumers_confirm =
         report.senders.iter().any(|it| it.kind == SenderKind::Consumer && it.is_synchronous());
-    let commits_wait = survey.engine.guards().quorum
+    let commits_wait = survey.engine.positions().sync_waits().quorum
         && survey.settings.synchronous_commit >= SynchronousCommit::RemoteWrite
         && !consumers_confirm;
     let (loss, summary) = if commits_wait && is_safe(best) {
@@ -62,7 +62,7 @@ fn of_primary(survey: &Survey, report: &Report) -> Failover {
 }
 
 /// A standby knows only what its upstream last told it.
-fn of_standby(guards: Guard, awaited: bool, streaming: bool) -> Failover {
+fn of_standby(guards: SyncWait, awaited: bool, streaming: bool) -> Failover {
     let (wait, since) = match streaming {
         true => ("wait for it", ""),
         false => (
@@ -71,7 +71,7 @@ fn of_standby(guards: Guard, awaited: bool, streaming: bool) -> Failover {
         ),
     };
     let (loss, summary) = match (awaited, guards) {
-        (true, Guard { quorum: true, slots: false }) => (
+        (true, SyncWait { quorum: true, slots: false }) => (
             Loss::Nothing,
             format!(
                 "Promoting this standby would lose nothing: commits {wait}. That assumes that the \
@@ -85,7 +85,7 @@ fn of_standby(guards: Guard, awaited: bool, streaming: bool) -> Failover {
                  sent: consumers {wait}."
             ),
         ),
-        (false, Guard { quorum: true, .. }) => (
+        (false, SyncWait { quorum: true, .. }) => (
             Loss::Unknown,
             "Promoting this standby loses nothing if enough of the standbys in the primary's \
              synchronous_standby_names answer it, and is refused otherwise."

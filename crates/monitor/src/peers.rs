@@ -8,9 +8,9 @@ use crate::survey::Survey;
 
 /// Names each absent standby that a promotion would have to ask, or that keeps a new one out.
 pub(crate) fn absent_standbys(survey: &Survey) -> Vec<Concern> {
-    let Some(logged) = survey.engine.roster() else { return Vec::new() };
+    let Some(logged) = survey.engine.roster().applied() else { return Vec::new() };
     let Some(quorum) = logged.roster.quorum() else { return Vec::new() };
-    let connected = survey.engine.connected_standbys();
+    let connected = survey.engine.roster().connected_standbys();
     let is_pending = |standby: &&ListedStandby| {
         standby.admission == Admission::Pending && connected.contains(&standby.id)
     };

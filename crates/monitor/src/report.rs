@@ -64,7 +64,7 @@ pub struct Report {
     #[serde(default)]
     pub commits_blocked: bool,
     /// Only on a standby.
-    pub upstream: Option<Upstream>,
+    pub upstream: Option<UpstreamReport>,
     pub senders: Vec<Sender>,
     pub slots: Vec<Slot>,
     pub subscriptions: Vec<Subscription>,
@@ -136,7 +136,7 @@ impl Lag {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Upstream {
+pub struct UpstreamReport {
     /// The one that it streams from, or else all that `primary_conninfo` names.
     pub servers: Vec<Address>,
     pub streaming: bool,

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::{Arc, LazyLock};
 
-use wakeline_engine::{Engine, Guard, PauseState, SlotView};
+use wakeline_engine::{Engine, PauseState, SlotView, SyncWait};
 use wakeline_feedback::{SenderState, SenderStatus, SyncState};
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_slots::Invalidation;
@@ -44,9 +44,9 @@ pub(crate) struct Survey<'a> {
 pub fn survey(node: &dyn Watched) -> Report {
     let (engine, now) = (node.engine(), Timestamp::now());
     // From the lowest to the highest, so that they stay in order while the log grows.
-    let released = engine.released(Guard { quorum: true, slots: true });
-    let acknowledged = engine.released(Guard { quorum: true, slots: false });
-    let (applied, flushed) = (engine.applied(), engine.wal().flushed());
+    let released = engine.positions().released(SyncWait { quorum: true, slots: true });
+    let acknowledged = engine.positions().released(SyncWait { quorum: true, slots: false });
+    let (applied, flushed) = (engine.positions().applied(), engine.wal().flushed());
     let mut survey = Survey {
         engine,
         settings: engine.config().current(),
@@ -57,7 +57,7 @@ pub fn survey(node: &dyn Watched) -> Report {
     };
     let (segments, backends) = (engine.wal().segments(), engine.backends().list());
     let (history, slots, is_standby) =
-        (segments.history(), engine.slot_views(), engine.in_recovery());
+        (segments.history(), engine.retention().slot_views(), engine.in_recovery());
     let fork = |fork: &_| {
         let wakeline_timeline::Fork { parent, position, .. } = fork;
         Fork {
@@ -89,7 +89,7 @@ pub fn survey(node: &dyn Watched) -> Report {
         connections: backends.iter().filter(|backend| backend.kind == BackendKind::Client).count(),
         max_connections: survey.settings.max_connections,
         upstream: is_standby.then(|| survey.upstream(applied)),
-        senders: (engine.sender_views().iter())
+        senders: (engine.sync_rep().sender_views().iter())
             .filter_map(|(status, (_, sync))| survey.sender(status, *sync, &slots))
             .collect(),
         slots: (slots.iter().filter(|view| !view.status.creating))
@@ -111,7 +111,13 @@ pub fn survey(node: &dyn Watched) -> Report {
 /// How far a standby's replay is behind its upstream's log. Only one that is streaming can tell.
 pub fn replay_lag_bytes(node: &dyn Watched) -> Option<u64> {
     let (engine, status) = (node.engine(), node.receiver()?.status()?);
-    Some(status.upstream_end.0.max(engine.wal().flushed()).bytes_since(engine.replayed()))
+    Some(
+        status
+            .upstream_end
+            .0
+            .max(engine.wal().flushed())
+            .bytes_since(engine.positions().replayed()),
+    )
 }
 
 /// How much of its upstream's log a standby has yet to flush. Only one that is streaming can tell.
@@ -131,7 +137,7 @@ impl Survey<'_> {
 
     /// About how many transactions have come since `commit`. Each takes two numbers.
     pub fn age(&self, commit: CommitNo) -> u64 {
-        self.engine.visible().0.saturating_sub(commit.0).div_ceil(2)
+        self.engine.positions().visible().0.saturating_sub(commit.0).div_ceil(2)
     }
 
     pub fn database_name(&self, id: Oid) -> String {
@@ -139,7 +145,7 @@ impl Survey<'_> {
         database.map_or_else(|| id.to_string(), |database| database.name.clone())
     }
 
-    fn upstream(&mut self, replayed: Lsn) -> Upstream {
+    fn upstream(&mut self, replayed: Lsn) -> UpstreamReport {
         let status = self.receiver.as_ref().and_then(|receiver| receiver.status());
         let servers = match (&status, &self.settings.primary_conninfo) {
             (Some(status), _) => vec![status.upstream.clone()],
@@ -156,13 +162,17 @@ impl Survey<'_> {
             // What has yet to come may hold a commit.
             lag = Lag { bytes: heard_of, seconds: lag.seconds.filter(|_| !lag.has_no_commit()) };
         }
-        Upstream {
+        UpstreamReport {
             servers: servers.iter().map(address).collect(),
             streaming: status.is_some(),
-            application_name: self.engine.node_name(),
+            application_name: self.engine.roster().node_name(),
             slot: Some(self.settings.primary_slot_name.clone()).filter(|name| !name.is_empty()),
             lag,
-            paused: self.engine.pause_state().is_ok_and(|state| state != PauseState::Running),
+            paused: self
+                .engine
+                .replay()
+                .pause_state()
+                .is_ok_and(|state| state != PauseState::Running),
         }
     }
 
@@ -261,7 +271,7 @@ impl Survey<'_> {
     }
 
     fn counters(&self) -> Counters {
-        let (engine, archiver) = (self.engine, self.engine.archiver_statistics().clone());
+        let (engine, archiver) = (self.engine, self.engine.archiving().statistics().clone());
         let losses = engine.slots().losses();
         let invalidated = |reason: Invalidation| (reason.as_str().to_owned(), losses.count(reason));
         Counters {

@@ -78,9 +78,9 @@ struct KeptLog {
 /// No checkpoint frees the log that follows the first record of an open or prepared transaction.
 pub(crate) fn keeping_log(survey: &Survey, report: &Report) -> Vec<Concern> {
     let (engine, end) = (survey.engine, report.log.flushed.0);
-    let (all_prepared, backends) = (engine.prepared_transactions(), engine.backends().list());
+    let (all_prepared, backends) = (engine.log().prepared_transactions(), engine.backends().list());
     let (mut of_prepared, mut of_others) = (Vec::new(), Vec::new());
-    for open in engine.open_transactions() {
+    for open in engine.log().open_transactions() {
         let bytes = end.bytes_since(open.start);
         let kept = KeptLog {
             bytes,

@@ -9,15 +9,16 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use wakeline_auth::{RULES_FILE, SAMPLE_RULES};
-use wakeline_engine::{Engine, Role, control};
+use wakeline_engine::{Role, control};
 use wakeline_settings::{CONFIG_FILE, Config, ConnInfo, sample_configuration};
+use wakeline_timeline::History;
 use wakeline_types::disk::{self, Disk, OsDisk};
 use wakeline_types::{Error, IoContext, Result, SqlState, random_u64};
 
 const PID_FILE: &str = "postmaster.pid";
 pub(crate) const STANDBY_SIGNAL: &str = "standby.signal";
 pub(crate) const RECOVERY_SIGNAL: &str = "recovery.signal";
-/// Put in an empty directory before anything else, so whatever is beside it is ours to discard.
+/// This is put in an empty directory before anything else, so whatever is beside it may be deleted.
 const UNFINISHED: &str = "wakeline.unfinished";
 /// This node has been a primary since its history was last compared with an upstream's.
 pub(crate) const WAS_PRIMARY: &str = "wakeline.was_primary";
@@ -25,10 +26,12 @@ pub(crate) const WAS_PRIMARY: &str = "wakeline.was_primary";
 pub(crate) const PARTED: &str = "wakeline.parted";
 /// Holds the id of a promotion that has begun, which tells it from a timeline that was followed.
 const PROMOTING: &str = "wakeline.promoting";
+/// Holds this node's id and its promise.
+pub(crate) const NODE_FILE: &str = "wakeline.node";
 /// What the root of a new file system holds.
 const LOST_AND_FOUND: &str = "lost+found";
 
-/// The kernel holds the lock, so one of a dead server stops nobody.
+/// A data directory that this process has locked. The kernel releases the lock if the process dies.
 pub(crate) struct DataDirectory {
     pub path: PathBuf,
     _lock: File,
@@ -77,7 +80,7 @@ impl DataDirectory {
         }
     }
 
-    /// Whether it holds no cluster and can take one. What an interrupted attempt left is discarded,
+    /// Whether the directory holds no cluster and can take one. What an interrupted attempt left is discarded,
     /// and an interrupted rejoin is finished.
     pub fn is_vacant(&self) -> Result<bool> {
         if self.has(control::FILE) {
@@ -131,7 +134,7 @@ impl DataDirectory {
         self.unmark()
     }
 
-    /// Closes it to other users. A group may keep reading it, as backup tools do.
+    /// Closes the directory to other users. A group may keep reading it, as backup tools do.
     fn make_private(&self) {
         const FORBIDDEN: u32 = 0o027;
         let Ok(mode) = self.path.metadata().map(|it| it.permissions().mode()) else { return };
@@ -162,11 +165,11 @@ impl DataDirectory {
         self.fill(|| {
             OsDisk.replace(&self.path.join(CONFIG_FILE), sample_configuration().as_bytes())?;
             OsDisk.replace(&self.path.join(RULES_FILE), SAMPLE_RULES.as_bytes())?;
-            Engine::init(Arc::new(OsDisk), &self.path, segment_megabytes)
+            wakeline_engine::init(Arc::new(OsDisk), &self.path, segment_megabytes)
         })
     }
 
-    /// Fills it with a base backup of `upstream`, as a standby with a slot of its own there.
+    /// Fills the directory with a base backup of `upstream`, as a standby with a slot of its own there.
     pub fn clone_from(
         &self,
         runtime: &Handle,
@@ -177,8 +180,8 @@ impl DataDirectory {
         self.fill_from(runtime, upstream, &standby, progress)
     }
 
-    /// Makes this a standby of `upstream` for good: started later as a primary by mistake, it
-    /// would part from its upstream's history.
+    /// Makes this a standby of `upstream` on disk. If the role lasted only for this run, a later
+    /// start without `--follow` would make a second primary.
     pub fn follow(&self, config: &Config, upstream: &ConnInfo) -> Result<()> {
         config.alter_system("primary_conninfo", Some(&upstream.to_string()))?;
         give_slot_name(config)?;
@@ -188,7 +191,7 @@ impl DataDirectory {
     /// Marks a cluster that `init` has made, and that has never been started, as a primary. Any
     /// other directory that starts as a primary without that mark is a copy.
     pub fn mark_if_new(&self) -> Result<()> {
-        let has_past = [WAS_PRIMARY, wakeline_backup::LABEL_FILE, crate::identity::FILE];
+        let has_past = [WAS_PRIMARY, wakeline_backup::LABEL_FILE, NODE_FILE];
         if self.role() == Role::Primary && !has_past.iter().any(|name| self.has(name)) {
             self.mark(WAS_PRIMARY)?;
         }
@@ -229,24 +232,30 @@ impl DataDirectory {
 
     /// Finishes a promotion that has published its history file, and forgets one that has not.
     pub fn finish_promotion(&self) -> Result<()> {
-        let (marker, log) = (self.path.join(PROMOTING), self.path.join(wakeline_wal::DIRECTORY));
+        let marker = self.path.join(PROMOTING);
         if !marker.exists() {
             return Ok(());
         }
-        let id = fs::read_to_string(&marker).on("read file", &marker)?;
-        for name in disk::list_directory(&log)?
-            .iter()
-            .filter(|name| wakeline_timeline::History::timeline_of_file(name).is_some())
+        let text = fs::read_to_string(&marker).on("read file", &marker)?;
+        if let Ok(id) = u64::from_str_radix(text.trim_end(), 16)
+            && self.has_timeline_with_id(id)?
         {
-            if id.len() > 16
-                && fs::read_to_string(log.join(name))
-                    .on("read file", &log.join(name))?
-                    .ends_with(&id)
-            {
-                self.set_role(Role::Primary)?;
-            }
+            self.set_role(Role::Primary)?;
         }
         self.clear(PROMOTING)
+    }
+
+    fn has_timeline_with_id(&self, id: u64) -> Result<bool> {
+        let log = self.path.join(wakeline_wal::DIRECTORY);
+        for name in disk::list_directory(&log)? {
+            let Some(timeline) = History::timeline_of_file(&name) else { continue };
+            let path = log.join(name);
+            let text = fs::read_to_string(&path).on("read file", &path)?;
+            if History::parse(timeline, &text)?.branch_id() == id {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub fn role(&self) -> Role {
@@ -257,6 +266,12 @@ impl DataDirectory {
         }
     }
 
+    /// Whether recovery reads the archive alone, and ends where the archive does.
+    pub fn recovers_from_archive(&self) -> bool {
+        self.has(RECOVERY_SIGNAL) && !self.has(STANDBY_SIGNAL)
+    }
+
+    /// Removes the file that [`announce`](Self::announce) wrote.
     pub fn withdraw(&self) {
         if self.announced {
             drop(fs::remove_file(self.path.join(PID_FILE)));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
-use wakeline_engine::{Offline, is_unreachable};
+use wakeline_engine::{Offline, Role, is_unreachable};
 use wakeline_peers::{Address, Successor};
 use wakeline_settings::{Config, ConnInfo};
 use wakeline_types::disk::OsDisk;
@@ -15,6 +15,7 @@ use wakeline_walreceiver::{Found, find_upstream};
 use crate::directory::{DataDirectory, unusable};
 use crate::identity::Identity;
 use crate::peers::login_options;
+use crate::reload::reload_settings;
 
 const PAUSE: Duration = Duration::from_millis(100);
 const STAY: &str = "If this server is still the primary, start it without --follow.";
@@ -40,7 +41,7 @@ pub(crate) fn follow_successor(
     identity.note_timeline(*timeline, address)
 }
 
-/// `upstream`, leading to `primary`. A list of hosts is kept, with `primary` added if it is new,
+/// Returns `upstream` changed to lead to `primary`. A list of hosts is kept, with `primary` added if it is new,
 /// because a standby finds the primary among its hosts by itself.
 pub(crate) fn pointed_at(upstream: &ConnInfo, primary: &Address) -> Result<ConnInfo> {
     let mut addresses: Vec<_> = upstream.servers()?.iter().map(Address::of).collect();
@@ -56,15 +57,34 @@ pub(crate) fn pointed_at(upstream: &ConnInfo, primary: &Address) -> Result<ConnI
     upstream.at(&hosts.join(","), &ports.join(","))
 }
 
-/// Checks an upstream before `--follow` turns a primary into its standby. A promoted node that is
-/// started again with its old command line must stay a primary.
-///
-/// It changes nothing, here or there, and waits until the upstream can be judged.
-pub(crate) fn require_successor(
-    directory: &Path,
+/// Makes an existing data directory that of a standby of the `upstream` in `--follow`.
+pub(crate) fn obey_option(
+    directory: &DataDirectory,
+    config: &Config,
     upstream: &ConnInfo,
     runtime: &Handle,
 ) -> Result<()> {
+    if directory.role() == Role::Primary {
+        let is_old_upstream = config.current().primary_conninfo == upstream.to_string();
+        if !may_follow(&directory.path, upstream, is_old_upstream, runtime)? {
+            return Ok(());
+        }
+    }
+    directory.follow(config, upstream)?;
+    reload_settings(config);
+    Ok(())
+}
+
+/// Checks an upstream before `--follow` turns a primary into its standby. A promoted node that is
+/// started again with its old command line must stay a primary.
+///
+/// The check changes nothing, here or there, and waits until the upstream can be judged.
+fn may_follow(
+    directory: &Path,
+    upstream: &ConnInfo,
+    is_old_upstream: bool,
+    runtime: &Handle,
+) -> Result<bool> {
     let (system, ours) = Offline::identify(Arc::new(OsDisk), directory)?;
     let mut last_reason = String::new();
     loop {
@@ -84,9 +104,15 @@ pub(crate) fn require_successor(
                         .detail(format!("It is on timeline {theirs}, and this server on {ours}."))
                         .hint(STAY));
                 }
-                // After a promotion, the former upstream may well be this node's own standby.
                 if primary || theirs > ours || ours == TimelineId::FIRST {
-                    return Ok(());
+                    return Ok(true);
+                }
+                if is_old_upstream {
+                    tracing::warn!(
+                        "ignoring --follow: this server has been promoted since it followed \
+                         {name}, which is now a standby on the same timeline"
+                    );
+                    return Ok(false);
                 }
                 format!("{name} is a standby, and has not been promoted")
             }

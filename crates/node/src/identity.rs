@@ -3,25 +3,51 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
-use wakeline_engine::control;
-use wakeline_peers::{Address, NodeId, Promise};
+use wakeline_engine::{Role, control};
+use wakeline_peers::{Address, NodeId, PeerState, Promise};
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::sealed::Format;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{IoContext, Result, TimelineId};
 
-pub(crate) const FILE: &str = "wakeline.node";
+use crate::directory::{DataDirectory, NODE_FILE, WAS_PRIMARY};
+
 const FORMAT: Format = Format { kind: "node", version: 1 };
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
     id: NodeId,
-    /// The inode of the control file. It differs in a directory that was copied file by file,
-    /// which then takes an id of its own.
-    inode: u64,
+    /// The control file as it was when the id was chosen. That file is never rewritten, so it
+    /// differs only in a directory that was copied file by file.
+    control_file: FileIdentity,
     promise: Option<Promise>,
+}
+
+/// What tells a file from a copy of it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct FileIdentity {
+    inode: u64,
+    /// Not every file system records when a file was created.
+    created: Option<SystemTime>,
+}
+
+impl FileIdentity {
+    fn of(path: &Path) -> Result<FileIdentity> {
+        let metadata = path.metadata().on("stat file", path)?;
+        Ok(FileIdentity { inode: metadata.ino(), created: metadata.created().ok() })
+    }
+
+    /// The time of creation decides where there is one. A file that is restored in place often gets
+    /// the old inode back, and some network file systems number their inodes anew at each mount.
+    fn is_same_file(self, other: FileIdentity) -> bool {
+        match (self.created, other.created) {
+            (Some(ours), Some(theirs)) => ours == theirs,
+            _ => self.inode == other.inode,
+        }
+    }
 }
 
 /// A promise, and how many times one had been saved when it was read.
@@ -31,27 +57,44 @@ pub(crate) struct HeldPromise {
     saves: u64,
 }
 
+impl HeldPromise {
+    /// The promise, if this state of its candidate shows that it has been taken back.
+    pub fn taken_back_by(&self, candidate: &PeerState) -> Option<&Promise> {
+        self.promise.as_ref().filter(|promise| promise.is_taken_back(candidate))
+    }
+}
+
 pub(crate) struct Identity {
     pub id: NodeId,
     path: PathBuf,
-    inode: u64,
+    control_file: FileIdentity,
     held: Mutex<HeldPromise>,
 }
 
 impl Identity {
-    /// Makes the file if it is missing.
-    pub fn open(directory: &Path) -> Result<Identity> {
-        let path = directory.join(FILE);
-        let control = directory.join(control::FILE);
-        let inode = control.metadata().on("stat file", &control)?.ino();
+    /// Reads the file, or makes it if it is missing. A directory that was copied gets a new id.
+    pub fn open(directory: &DataDirectory) -> Result<Identity> {
+        let path = directory.path.join(NODE_FILE);
+        let control_file = FileIdentity::of(&directory.path.join(control::FILE))?;
         let mut saved: Option<Saved> = None;
         if path.exists() {
             saved = Some(FORMAT.open(&fs::read(&path).on("read file", &path)?, &path)?);
         }
-        let own_id = saved.as_ref().filter(|saved| saved.inode == inode).map(|saved| saved.id);
+        let is_copied =
+            saved.as_ref().is_some_and(|it| !it.control_file.is_same_file(control_file));
+        if is_copied && directory.role() == Role::Primary {
+            // The original may have written more since. Without this marker, the node begins a
+            // timeline of its own. The marker goes before the new id is saved, in case of a crash.
+            directory.clear(WAS_PRIMARY)?;
+        }
+        let own_id = saved.as_ref().filter(|_| !is_copied).map(|saved| saved.id);
         let promise = saved.and_then(|saved| saved.promise);
-        let held = Mutex::new(HeldPromise { promise: promise.clone(), saves: 0 });
-        let identity = Identity { id: own_id.unwrap_or_else(NodeId::random), path, inode, held };
+        let identity = Identity {
+            id: own_id.unwrap_or_else(NodeId::random),
+            path,
+            control_file,
+            held: Mutex::new(HeldPromise { promise: promise.clone(), saves: 0 }),
+        };
         if own_id.is_none() {
             identity.save_promise(promise)?;
         }
@@ -71,10 +114,10 @@ impl Identity {
         self.promise().map_or(TimelineId::FIRST, |promise| promise.timeline)
     }
 
-    /// Makes `promise` durable, and only then lets it be seen. On a running node, the caller holds
-    /// the role's lock.
+    /// Makes `promise` durable, and only then lets it be seen. On a running node, only the
+    /// controller calls this, within a change of role.
     pub fn save_promise(&self, promise: Option<Promise>) -> Result<()> {
-        let saved = Saved { id: self.id, inode: self.inode, promise };
+        let saved = Saved { id: self.id, control_file: self.control_file, promise };
         OsDisk.replace(&self.path, &FORMAT.seal(&saved))?;
         let mut held = self.held.lock();
         held.promise = saved.promise;

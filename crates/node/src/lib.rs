@@ -5,12 +5,11 @@
 //! - A directory is empty, marked unfinished, or whole. Nothing else in it is ever deleted.
 //! - A promise is on disk, and the receiver obeys it, before the candidate hears of it.
 //! - No client can make a shutdown wait for longer than a few seconds.
-//!
-//! Lock order: the node's `role`, which is held through a change of role, then its receiver.
+//! - The node is a primary, a standby or fenced, and only the `controller` changes that.
 
 mod archiving;
-mod canvass;
 mod check;
+mod controller;
 mod directory;
 mod faults;
 mod follow;
@@ -20,16 +19,16 @@ mod logging;
 mod node;
 mod opening;
 mod peers;
-mod promotion;
+mod process;
+mod recovery_end;
 mod rejoin;
-mod roles;
+mod reload;
 mod shutdown;
 mod signals;
 mod supervisor;
-mod switchover;
 
 pub use check::check;
 pub use directory::backup::{BackupUse, base_backup};
-pub use node::{Exit, StartOptions, init, run, run_hosted};
+pub use process::{Exit, StartOptions, init, run, run_hosted};
 pub use signals::{Request, Signals};
 pub use wakeline_subscriber::Relay;

@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 use wakeline_auth::{Gate, HTTP1_ALPN, HTTP2_ALPN, POSTGRESQL_ALPN, describe_tls};
 use wakeline_frontend::{Arrival, Frontend};
 use wakeline_proto::Transport;
-use wakeline_rpc::{Link, Peer, refuse_http};
+use wakeline_rpc::{LoginSocket, Peer, refuse_http};
 use wakeline_settings::{Config, Settings};
 use wakeline_sql::STACK_BYTES;
 use wakeline_types::{Error, Result, SqlState, memory};
@@ -100,7 +100,7 @@ fn starting() -> Error {
 /// Where connections go once the node is up.
 pub(crate) struct Services {
     pub frontend: Arc<Frontend>,
-    pub grpc: mpsc::Sender<Link>,
+    pub grpc: mpsc::Sender<LoginSocket>,
     pub http: wakeline_rpc::Services,
 }
 
@@ -185,7 +185,7 @@ impl Router {
         deadline: Instant,
     ) -> Option<()> {
         let place = self.links.clone().try_acquire_owned().ok()?;
-        self.services.get()?.grpc.send(Link::new(socket, peer, deadline, place)).await.ok()
+        self.services.get()?.grpc.send(LoginSocket::new(socket, peer, deadline, place)).await.ok()
     }
 
     async fn serve_http(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use wakeline_archive::{newest_archived_timeline, unlisted_backend};
-use wakeline_engine::{Engine, Opening, Promotion, Role};
+use wakeline_engine::{Opening, Promotion, Role, Running};
 use wakeline_settings::Config;
 use wakeline_timeline::ForkKind;
 use wakeline_types::disk::OsDisk;
@@ -23,11 +23,11 @@ pub(crate) fn open_engine(
     config: &Arc<Config>,
     identity: Identity,
     runtime: &Handle,
-) -> Result<Option<(Arc<Engine>, Peers)>> {
+) -> Result<Option<(Running, Peers)>> {
     let role = directory.role();
     let opening = Opening::new(Arc::new(OsDisk), &directory.path, config.clone(), role)?;
-    opening.identify_as(identity.id);
     let engine = opening.engine().clone();
+    engine.roster().identify_as(identity.id);
     let peers = Peers::new(engine, runtime.clone(), identity, directory.recovers_from_archive());
     let may_start = match role {
         Role::Standby => Ok(true),

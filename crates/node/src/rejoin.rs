@@ -1,4 +1,4 @@
-//! Mending a standby whose log may go past its upstream's fork, before its engine opens.
+//! Rewinding a standby whose log may go past its upstream's fork, before its engine opens.
 
 use std::time::Duration;
 
@@ -6,22 +6,26 @@ use tokio::runtime::Handle;
 use wakeline_backup::rejoin::{Lost, Rejoin};
 use wakeline_peers::Address;
 use wakeline_settings::{Config, ConnInfo};
-use wakeline_timeline::{History, Kinship};
-use wakeline_types::{Error, Lsn, Result, SqlState, world};
+use wakeline_timeline::{History, LogMatch};
+use wakeline_types::{Backoff, Error, Lsn, Result, RetryClass, world};
 use wakeline_wal::Author;
-use wakeline_walreceiver::{BackupDownload, Found, Lineage, find_upstream};
+use wakeline_walreceiver::{BackupDownload, Found, SystemIdentity, find_upstream};
 
 use crate::directory::{DataDirectory, PARTED, WAS_PRIMARY, give_slot_name, unusable};
 use crate::identity::Identity;
+use crate::reload::reload_settings;
 use crate::signals::Signals;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const BACKOFF: Backoff = Backoff::new(FIRST_PAUSE, 2.0);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// How long a former primary waits for its successor before it opens without a comparison.
+const WAIT_FOR_SUCCESSOR: Duration = Duration::from_secs(3);
 /// Each try at a backup costs the upstream a checkpoint.
 const PAUSE_AFTER_BACKUP: Duration = Duration::from_secs(5);
 
 /// Returns once the log lies on the upstream's history, or there is no upstream to compare with.
-pub(crate) fn mend(
+pub(crate) fn rewind_if_needed(
     directory: &DataDirectory,
     config: &Config,
     identity: &Identity,
@@ -29,17 +33,21 @@ pub(crate) fn mend(
     signals: &Signals,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
-    let (was_primary, parted) = (directory.has(WAS_PRIMARY), directory.has(PARTED));
+    let was_primary = directory.has(WAS_PRIMARY);
+    let parted = directory.has(PARTED);
     if !(was_primary || parted) || config.current().primary_conninfo.is_empty() {
         return Ok(());
     }
     if was_primary {
         give_slot_name(config)?;
-        config.reload().iter().for_each(|problem| tracing::warn!("{problem}"));
+        reload_settings(config);
     }
     let author = if parted { Author::Upstream } else { Author::ThisNode };
     let node = Rejoin::open(&directory.path, author)?;
-    let mut waiting = Waiting { config, signals, pause: FIRST_PAUSE, last_reason: String::new() };
+    let mut waiting = Waiting { config, signals, backoff: BACKOFF, last_reason: String::new() };
+    // A former primary that knows of its successor can no longer be mistaken for the primary.
+    let knows_successor = !parted && identity.lowest_timeline() > node.history().timeline();
+    let patience_ends = world::now() + WAIT_FOR_SUCCESSOR;
     loop {
         let settings = config.current();
         if settings.primary_conninfo.is_empty() {
@@ -47,13 +55,20 @@ pub(crate) fn mend(
         }
         let (upstream, parting) = match compare(&node, &settings.primary_conninfo, runtime) {
             Ok(compared) => compared,
+            Err(cause) if knows_successor && world::now() >= patience_ends => {
+                // The successor may be dead, and a promotion may need this node's promise. The
+                // receiver compares the histories later, and restarts the node if they part.
+                tracing::warn!("starting as a standby, with no upstream to compare with: {cause}");
+                return node.drop_physical_slots();
+            }
             Err(cause) => {
-                waiting.pause("waiting to compare histories with the upstream server", &cause);
+                waiting.back_off("waiting to compare histories with the upstream server", &cause);
                 continue;
             }
         };
         if was_primary {
-            // Their standbys have gone, and what they hold would be held on the new primary too.
+            // The standbys of these slots have gone. Their horizons would be passed on to the new
+            // primary, and hold back its clean-up.
             node.drop_physical_slots()?;
         }
         let position = parting.unwrap_or(node.end());
@@ -83,8 +98,8 @@ pub(crate) fn mend(
         });
         match downloaded {
             Err(cause) if may_pass(&cause) => {
-                waiting.pause = PAUSE_AFTER_BACKUP;
-                waiting.pause("the base backup failed, and will be tried again", &cause);
+                let what = "the base backup failed, and will be tried again";
+                waiting.pause(PAUSE_AFTER_BACKUP, what, &cause);
             }
             Err(cause) => return Err(cause),
             Ok(()) => {
@@ -101,24 +116,25 @@ pub(crate) fn mend(
 
 /// Finds an upstream that this node can follow, and where the two logs part, if they do.
 fn compare(node: &Rejoin, conninfo: &str, runtime: &Handle) -> Result<(Found, Option<Lsn>)> {
-    let ours = Lineage { system: node.system(), history: History::clone(&node.history()) };
+    let ours = SystemIdentity { system: node.system(), history: History::clone(&node.history()) };
     let upstream = find_upstream(runtime, &ConnInfo::parse(conninfo)?, Some(&ours))?;
-    let (theirs, end) = (&upstream.lineage.history, node.end());
+    let theirs = &upstream.lineage.history;
+    let end = node.end();
     let behind = |how: String| {
         Err(unusable(how).hint("Promote that server, or name the primary in primary_conninfo."))
     };
     match ours.history.compare(end, theirs) {
-        Kinship::Newer => behind(format!(
+        LogMatch::Newer => behind(format!(
             "it is on timeline {}, and this server on timeline {}",
             theirs.timeline(),
             ours.history.timeline()
         )),
-        // It may yet be promoted, with a fork before the end of this log.
-        Kinship::Follows if *theirs == ours.history && upstream.flushed < end => {
+        // The upstream may yet be promoted, with a fork before the end of this log.
+        LogMatch::Follows if *theirs == ours.history && upstream.flushed < end => {
             behind(format!("it has not been promoted, and lacks this server's log up to {end}"))
         }
-        Kinship::Follows => Ok((upstream, None)),
-        Kinship::Parted(position) => {
+        LogMatch::Follows => Ok((upstream, None)),
+        LogMatch::Parted(position) => {
             ours.require_no_copy(&upstream.lineage, position)?;
             Ok((upstream, Some(position)))
         }
@@ -140,7 +156,8 @@ fn report(lost: &Lost, position: Lsn) {
     let Some(file) = &lost.file else {
         return tracing::info!("{parted}; nothing committed after that");
     };
-    let (count, file) = (lost.transactions, file.display());
+    let count = lost.transactions;
+    let file = file.display();
     let plural = if count == 1 { "" } else { "s" };
     let gaps = if lost.incomplete { ", which has gaps where the log had been removed" } else { "" };
     tracing::warn!("{parted}; saved {count} lost transaction{plural} in \"{file}\"{gaps}");
@@ -148,38 +165,35 @@ fn report(lost: &Lost, position: Lsn) {
 
 /// Whether the fault is of the connection or the upstream's state, and so may be gone later.
 fn may_pass(cause: &Error) -> bool {
-    [
-        SqlState::CONNECTION_FAILURE,
-        SqlState::UNABLE_TO_CONNECT,
-        SqlState::ADMIN_SHUTDOWN,
-        SqlState::CANNOT_CONNECT_NOW,
-        SqlState::TOO_MANY_CONNECTIONS,
-    ]
-    .contains(&cause.code)
+    matches!(cause.code.retry_class(), RetryClass::Unavailable | RetryClass::Overloaded)
 }
 
-/// Backs off between tries, and logs each reason once.
+/// Pauses between tries, and logs each reason once.
 struct Waiting<'a> {
     config: &'a Config,
     signals: &'a Signals,
-    pause: Duration,
+    backoff: Backoff,
     last_reason: String,
 }
 
 impl Waiting<'_> {
-    /// A reload cuts it short.
-    fn pause(&mut self, what: &str, cause: &Error) {
+    fn back_off(&mut self, what: &str, cause: &Error) {
+        let length = self.backoff.next_pause(LONGEST_PAUSE);
+        self.pause(length, what, cause);
+    }
+
+    /// A reload cuts the pause short, since it may have corrected `primary_conninfo`.
+    fn pause(&mut self, length: Duration, what: &str, cause: &Error) {
         if self.last_reason != cause.message {
             tracing::warn!("{what}: {cause}");
             self.last_reason.clone_from(&cause.message);
         }
-        let deadline = world::now() + self.pause;
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
+        let deadline = world::now() + length;
         while world::now() < deadline {
             if self.signals.try_reload() {
                 tracing::info!("reloading the configuration");
-                self.config.reload().iter().for_each(|problem| tracing::warn!("{problem}"));
-                self.pause = FIRST_PAUSE;
+                reload_settings(self.config);
+                self.backoff.reset();
                 return;
             }
             world::sleep(FIRST_PAUSE);

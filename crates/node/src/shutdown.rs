@@ -7,49 +7,48 @@ use std::time::Duration;
 use wakeline_feedback::{SenderState, SenderStatus};
 use wakeline_types::{Backend, BackendKind, Latch, Result, world};
 
+use crate::directory::PARTED;
 use crate::node::Node;
 
 /// The longest wait for clients to leave, and for standbys to get the last of the log.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(5);
-/// The wait for what loses nothing by being cut short: a consumer's slot sends the rest again.
+/// The wait for a step that loses nothing if it is cut short. A consumer, for one, gets the rest from
+/// its slot later.
 pub(crate) const COURTESY_WAIT: Duration = Duration::from_secs(1);
 
-pub(crate) fn is_streaming(sender: &SenderStatus) -> bool {
+fn is_streaming(sender: &SenderStatus) -> bool {
     !matches!(sender.state, SenderState::Startup | SenderState::Backup)
 }
 
 impl Node {
-    /// Clients, subscriptions, the last checkpoint, logical senders, physical senders.
+    /// Stops the clients and subscriptions, takes the last checkpoint, and then stops the logical
+    /// senders and the physical ones.
     pub fn stop(&self) -> Result<()> {
         tracing::info!("shutting down");
-        self.standing.send_replace(true);
-        let engine = &self.engine;
-        engine.backends().close();
-        self.archiving.end_recovery();
-        *self.role.lock() = true;
-        self.peers.stop();
-        self.greeter.join();
+        self.controller.announce_stop();
+        self.engine.backends().close();
+        self.archive.end_recovery();
+        let running = self.controller.stop();
         self.terminate(self.connections_but(is_streaming), SHUTDOWN_WAIT);
         self.subscriber.stop();
-        self.stop_receiver();
-        self.archiving.finish();
+        self.archive.finish();
         // A checkpoint would fold the log that is about to be cut, and force a base backup.
-        if !self.directory.has(crate::directory::PARTED) {
-            engine.stop_writing()?;
+        if !self.directory.has(PARTED) {
+            running.last_checkpoint()?;
         }
 
         self.shutdown.finish_logical();
         self.wait_for(&self.senders(|sender| sender.logical), COURTESY_WAIT);
         self.terminate(self.senders(|sender| sender.logical), COURTESY_WAIT);
-        // Now, so that the standbys get the failover slots' last positions too.
-        let saved = engine.slots().save_exactly();
+        // The slots are saved here so that the standbys get the failover slots' last positions.
+        let saved = self.engine.slots().save_exactly();
         self.shutdown.finish_physical();
         self.wait_for(&self.senders(is_streaming), SHUTDOWN_WAIT);
         self.terminate(self.connections_but(|_| false), COURTESY_WAIT);
-        engine.close().and(saved)
+        running.close().and(saved)
     }
 
-    pub fn senders(&self, wanted: impl Fn(&SenderStatus) -> bool) -> Vec<Arc<Backend>> {
+    fn senders(&self, wanted: impl Fn(&SenderStatus) -> bool) -> Vec<Arc<Backend>> {
         self.engine
             .senders()
             .list()
@@ -60,7 +59,7 @@ impl Node {
     }
 
     /// Every client and replication connection, less the senders that are `spared`.
-    pub fn connections_but(&self, spared: impl Fn(&SenderStatus) -> bool) -> Vec<Arc<Backend>> {
+    fn connections_but(&self, spared: impl Fn(&SenderStatus) -> bool) -> Vec<Arc<Backend>> {
         let spared: std::collections::HashSet<_> =
             self.senders(spared).iter().map(|backend| backend.pid).collect();
         let mut all = self.engine.backends().list();
@@ -76,8 +75,9 @@ impl Node {
     }
 
     fn wait_for(&self, leaving: &[Arc<Backend>], limit: Duration) {
-        let (backends, latch, deadline) =
-            (self.engine.backends(), Arc::<Latch>::default(), world::now() + limit);
+        let backends = self.engine.backends();
+        let latch = Arc::<Latch>::default();
+        let deadline = world::now() + limit;
         let _subscription = backends.left().subscribe(&latch);
         for backend in leaving {
             while backends.connection(backend.pid).is_some() && world::now() < deadline {

@@ -1,18 +1,17 @@
 //! SIGINT and SIGTERM stop the server, and SIGHUP reloads its configuration.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crossbeam_channel::{Receiver, Sender};
 use tokio::signal::unix::{SignalKind, signal};
-use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Latch, Result, SqlState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
     Reload,
     Stop,
-    /// Not a signal: the node must stop, and be started again to mend itself.
+    /// The node asks this of itself, when it must start again to rewind its log.
     Restart,
 }
 
@@ -20,11 +19,19 @@ pub enum Request {
 #[derive(Clone, Default)]
 pub struct Signals(Arc<Queue>);
 
-#[derive(Default)]
 struct Queue {
-    requests: Mutex<VecDeque<Request>>,
+    sender: Sender<Request>,
+    receiver: Receiver<Request>,
+    /// The main thread waits here and not on the channel, because the simulator must see the wait.
     arrived: Latch,
     serving: AtomicBool,
+}
+
+impl Default for Queue {
+    fn default() -> Queue {
+        let (sender, receiver) = crossbeam_channel::unbounded();
+        Queue { sender, receiver, arrived: Latch::default(), serving: false.into() }
+    }
 }
 
 impl Signals {
@@ -39,7 +46,8 @@ impl Signals {
             let failed = |cause| {
                 Error::new(SqlState::IO_ERROR, format!("could not listen for signals: {cause}"))
             };
-            let (mut arrivals, signals) = (signal(kind).map_err(failed)?, signals.clone());
+            let mut arrivals = signal(kind).map_err(failed)?;
+            let signals = signals.clone();
             tokio::spawn(async move {
                 while arrivals.recv().await.is_some() {
                     if request == Request::Stop && !signals.0.serving.load(Ordering::Acquire) {
@@ -55,7 +63,7 @@ impl Signals {
     }
 
     pub fn send(&self, request: Request) {
-        self.0.requests.lock().push_back(request);
+        self.0.sender.send(request).expect("the queue holds its own receiver");
         self.0.arrived.set();
     }
 
@@ -66,15 +74,14 @@ impl Signals {
 
     /// Whether a reload has been asked for, during start-up.
     pub(crate) fn try_reload(&self) -> bool {
-        std::mem::take(&mut *self.0.requests.lock()).contains(&Request::Reload)
+        Vec::from_iter(self.0.receiver.try_iter()).contains(&Request::Reload)
     }
 
     pub(crate) fn next(&self) -> Request {
         loop {
-            let next = self.0.requests.lock().pop_front();
-            match next {
-                Some(request) => return request,
-                None => self.0.arrived.wait(None),
+            match self.0.receiver.try_recv() {
+                Ok(request) => return request,
+                Err(_) => self.0.arrived.wait(None),
             }
         }
     }

@@ -1,5 +1,8 @@
 //! Tells a service manager how the server is, over the socket in `NOTIFY_SOCKET`, as systemd's
 //! `Type=notify` expects.
+//!
+//! The `sd-notify` crate is not used, because it cannot reach an abstract socket, and it blocks for
+//! as long as the manager does not read.
 
 use std::ffi::OsStr;
 use std::io;

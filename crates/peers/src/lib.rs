@@ -27,7 +27,10 @@ mod tests;
 pub use address::{Address, Contact, NodeId};
 pub use key::{ClusterKey, Nonce, Session, Speaker};
 pub use promise::Promise;
-pub use promotion::{Answer, Mandate, furthest, highest_timeline, judge_promotion};
+pub use promotion::{
+    Answer, Mandate, commits_left_behind, furthest, highest_timeline, is_stray_copy,
+    judge_promotion,
+};
 pub use roster::{
     Admission, ConnectedStandby, ListedPrimary, ListedStandby, Observation, Roster, StandbyIdentity,
 };

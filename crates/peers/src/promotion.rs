@@ -4,7 +4,7 @@
 //! promotion which cannot succeed disturbs nobody. The second time it counts those that have
 //! promised, after it has fetched the log of the furthest.
 
-use wakeline_timeline::Kinship;
+use wakeline_timeline::LogMatch;
 use wakeline_types::world::Safeguard;
 use wakeline_types::{Error, Result, SqlState, TimelineId};
 
@@ -86,6 +86,29 @@ pub fn judge_promotion(candidate: &PeerState, answers: &[Answer]) -> Result<Mand
     Ok(if all_promised { Mandate::Unopposed } else { Mandate::Uncertain })
 }
 
+/// Whether a candidate with no source of log is a restored backup rather than a member of the
+/// cluster. Its roster names other nodes but not itself, and no standby can bring it up to date.
+/// Such a node must not depose a primary that may be far ahead of it.
+pub fn is_stray_copy(candidate: &PeerState, answers: &[Answer]) -> bool {
+    let Some(roster) = &candidate.roster else { return false };
+    let listed: Vec<_> = roster.addresses().map(|(id, _)| id).collect();
+    !listed.is_empty()
+        && !listed.contains(&candidate.id)
+        && roster.primary.id != candidate.id
+        && !answers.iter().any(|answer| answer.promises)
+}
+
+/// The warning for a promotion that deposes a running primary which has more log.
+pub fn commits_left_behind(candidate: &PeerState, answers: &[Answer]) -> Option<String> {
+    let is_ahead = |state: &PeerState| state.role == PeerRole::Primary && state.end > candidate.end;
+    let Answer { address, state, .. } = answers.iter().find(|answer| is_ahead(&answer.state))?;
+    Some(format!(
+        "{address} was still the primary, with {} bytes more log; it saves any commits there in \
+         its \"lost\" directory. Use \"wakeline switchover\" to move a running primary",
+        state.end.bytes_since(candidate.end)
+    ))
+}
+
 fn refusal(reason: String) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, format!("cannot promote: {reason}"))
 }
@@ -127,7 +150,7 @@ fn require_newest_log(candidate: &PeerState, answers: &[Answer]) -> Result<()> {
         // The quorum of a timeline is known only from that timeline's roster.
         None => candidate.roster.as_ref().map_or(candidate.last_record().0, |it| it.timeline),
         Some(Answer { address, state, .. }) => {
-            if candidate.history.compare(candidate.end, &state.history) != Kinship::Follows {
+            if candidate.history.compare(candidate.end, &state.history) != LogMatch::Follows {
                 return Err(refusal(format!("{address} has newer log, from which this log parts"))
                     .hint(format!("Promote that server instead. {FORCE}")));
             }

@@ -81,10 +81,14 @@ impl PeerState {
         begun.map_or(self.history.timeline(), |promise| promise.timeline)
     }
 
-    /// Whether it would give `candidate` a promise now.
-    pub fn would_promise(&self, candidate: NodeId) -> bool {
-        self.role == PeerRole::Standby
-            && self.outstanding_promise().is_none_or(|promise| promise.candidate == Some(candidate))
+    /// Whether this node would give `candidate` a promise now.
+    pub fn would_promise(&self, candidate: &PeerState) -> bool {
+        let is_free = |promise: &Promise| match promise.candidate {
+            Some(holder) => holder == candidate.id,
+            // The promise only notes that a timeline has begun, and the candidate has reached it.
+            None => candidate.history.timeline() >= promise.timeline,
+        };
+        self.role == PeerRole::Standby && self.outstanding_promise().is_none_or(is_free)
     }
 
     /// Whether it has promised exactly `timeline` to `candidate`.

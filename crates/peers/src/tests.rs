@@ -65,7 +65,7 @@ fn forked(kind: ForkKind, at: u64) -> History {
 fn judge(candidate: &PeerState, peers: &[&PeerState]) -> Result<Mandate, String> {
     let answer = |state: &&PeerState| Answer {
         address: address(state.id.0 as u8 as char),
-        promises: state.would_promise(candidate.id),
+        promises: state.would_promise(candidate),
         state: PeerState::clone(state),
     };
     let answers: Vec<_> = peers.iter().map(answer).collect();

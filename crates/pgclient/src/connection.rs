@@ -7,7 +7,7 @@ use postgres_protocol::message::backend::{
     BACKEND_KEY_DATA_TAG, Message, PARAMETER_STATUS_TAG, READY_FOR_QUERY_TAG,
 };
 use postgres_protocol::message::frontend;
-use wakeline_auth::hosts::{self, Standing};
+use wakeline_auth::hosts::{self, HostRole};
 use wakeline_auth::{Encryption, Login, with_encryption};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
@@ -44,8 +44,8 @@ impl<C: Caller> Connection<C> {
             let timeout = server.connect_timeout().unwrap_or(default_timeout);
             let opened = with_encryption(&server, |encryption| {
                 let mut connection = Self::dial(&server, encryption, timeout, caller.clone())?;
-                let standing = connection.log_in(settings, Instant::now() + timeout)?;
-                hosts::require(&server, standing, wanted)?;
+                let role = connection.log_in(settings, Instant::now() + timeout)?;
+                hosts::require(&server, role, wanted)?;
                 Ok(connection)
             });
             match opened.and_then(&mut accept) {
@@ -70,7 +70,7 @@ impl<C: Caller> Connection<C> {
         })
     }
 
-    fn log_in(&mut self, settings: &[(&str, &str)], deadline: Instant) -> Result<Standing> {
+    fn log_in(&mut self, settings: &[(&str, &str)], deadline: Instant) -> Result<HostRole> {
         let mut login = self.socket.writer.with_stream(|stream| Login::new(&self.server, stream));
         let parameters = self.server.startup_parameters().into_iter();
         let mut startup = BytesMut::new();
@@ -78,7 +78,7 @@ impl<C: Caller> Connection<C> {
             .map_err(unsendable)?;
         self.socket.writer.send(&startup)?;
 
-        let mut standing = Standing::default();
+        let mut role = HostRole::default();
         loop {
             let mut frame = self.socket.receive(Some(deadline))?;
             let message = Message::parse(&mut frame.whole.into()).ok().flatten();
@@ -89,14 +89,14 @@ impl<C: Caller> Connection<C> {
                 continue;
             }
             match frame.tag {
-                READY_FOR_QUERY_TAG => return Ok(standing),
+                READY_FOR_QUERY_TAG => return Ok(role),
                 BACKEND_KEY_DATA_TAG => {
                     self.canceller.process_id = frame.body.u32()? as i32;
                     self.canceller.secret_key = frame.body.u32()? as i32;
                 }
                 PARAMETER_STATUS_TAG => match (frame.body.string()?, frame.body.string()?) {
-                    ("in_hot_standby", value) => standing.standby = value == "on",
-                    ("default_transaction_read_only", value) => standing.read_only = value == "on",
+                    ("in_hot_standby", value) => role.standby = value == "on",
+                    ("default_transaction_read_only", value) => role.read_only = value == "on",
                     ("server_version", value) => value.clone_into(&mut self.server_version),
                     _ => {}
                 },

@@ -117,7 +117,7 @@ impl Services {
     /// Fails unless the caller is who it says, and that role may call this method.
     pub(crate) fn authorize(&self, caller: &Caller) -> Result<()> {
         let (credentials, user) = (&caller.credentials, caller.client.user.as_str());
-        let (peer, account) = (&credentials.peer, self.engine.account(user));
+        let (peer, account) = (&credentials.peer, self.engine.admission().account(user));
         let methods = self.methods(peer, (user, &account), caller.target())?;
         let trusted = methods.contains(&Method::Trust);
         if trusted && credentials.foreign_host {
@@ -139,9 +139,9 @@ impl Services {
         match caller.method {
             "Describe" => self.require_watcher(user),
             it if ADMINISTRATIVE.contains(&it) => {
-                self.engine.require_login(user, RoleFlag::Superuser)
+                self.engine.admission().require_login(user, RoleFlag::Superuser)
             }
-            _ => self.engine.require_login(user, RoleFlag::Replication),
+            _ => self.engine.admission().require_login(user, RoleFlag::Replication),
         }?;
         peer.admit();
         Ok(())
@@ -149,9 +149,9 @@ impl Services {
 
     /// A report names sessions and their addresses, which not every role may see.
     fn require_watcher(&self, user: &str) -> Result<Oid> {
-        let role = self.engine.require_login(user, RoleFlag::Login)?;
+        let role = self.engine.admission().require_login(user, RoleFlag::Login)?;
         let may_watch = self.engine.current_catalog().authority(role, None).acts_as(READ_ALL_STATS)
-            || self.engine.require_login(user, RoleFlag::Replication).is_ok();
+            || self.engine.admission().require_login(user, RoleFlag::Replication).is_ok();
         may_watch.then_some(role).ok_or_else(|| {
             denied("to watch the server")
                 .detail("Only members of pg_monitor and roles with REPLICATION may see its status.")
@@ -182,7 +182,7 @@ impl Services {
         if peer.tls.is_none() && !password.is_empty() {
             return Err(needs_tls());
         }
-        let account = self.engine.account(&user);
+        let account = self.engine.admission().account(&user);
         let methods = self.methods(peer, (&user, &account), None);
         let trusted = methods.as_ref().is_ok_and(|methods| methods.contains(&Method::Trust));
         let may_watch = || self.require_watcher(&user).map(drop);
@@ -231,7 +231,7 @@ impl Services {
             *peer.proven.lock() = role;
             return Ok(LoginResponse { message: proof.into() });
         }
-        let account = self.engine.account(&user);
+        let account = self.engine.admission().account(&user);
         // Where no rule asks for a password, nobody gets to guess one.
         let wanted = self.methods(peer, (&user, &account), None)?.contains(&Method::Scram);
         if !wanted || message.is_empty() {

@@ -262,10 +262,13 @@ impl Services {
         };
         let run = move || {
             let attempt = std::panic::AssertUnwindSafe(|| {
-                let database =
-                    caller.database.as_ref().map(|name| engine.database_named(name)).transpose()?;
+                let database = caller
+                    .database
+                    .as_ref()
+                    .map(|name| engine.admission().database_named(name))
+                    .transpose()?;
                 let entered = database.filter(|_| caller.target() != Some(Target::Replication));
-                engine.admit(&registered, &caller.client.user, entered)?;
+                engine.admission().admit(&registered, &caller.client.user, entered)?;
                 let connection =
                     Connection::new(engine.clone(), Arc::clone(&registered), database)?;
                 work(&connection, &mut outbox)

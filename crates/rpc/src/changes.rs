@@ -16,12 +16,12 @@ use wakeline_proto::{
 };
 use wakeline_types::{Error, Lsn, Origin, Result, SqlState};
 use wakeline_walsender::{
-    BACKLOG_BYTES, Copier, Inbound, Link, LogicalStream, Sender, SnapshotRequest,
+    BACKLOG_BYTES, Copier, Inbound, LogicalStream, Sender, SnapshotRequest, Transport,
 };
 
 use crate::Services;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
-use crate::events::{BATCH_BYTES, Batcher, Wishes};
+use crate::events::{BATCH_BYTES, Batcher, StreamOptions};
 use crate::filter::TableFilter;
 use crate::snapshot::SnapshotCopy;
 use crate::tokens::{Bookmark, check_token, gap, token_at};
@@ -131,30 +131,32 @@ fn serve(
         require_tables(connection, &start.slot, &tables)?;
     }
 
-    let wishes = Wishes { tables, schema_changes, sequences, messages, only_local };
+    let options = StreamOptions { tables, schema_changes, sequences, messages, only_local };
     let floor = start.resume.or_else(|| token_at(&segments.history(), stream.confirmed_anywhere()));
-    let batcher = Batcher::new(segments.clone(), wishes, floor.filter(|_| !in_snapshot));
+    let batcher = Batcher::new(segments.clone(), options, floor.filter(|_| !in_snapshot));
     let resumed = bookmark.as_ref().map(|bookmark| bookmark.commit);
-    let mut link = ChangesLink { connection, inbox, outbox, batcher, bookmark, copy: None };
+    let mut transport =
+        ChangesTransport { connection, inbox, outbox, batcher, bookmark, copy: None };
     if in_snapshot {
         let request = SnapshotRequest { resumed, held: acknowledges };
-        return stream.run_after_snapshot(position, request, &mut link).and_then(conclude);
+        return stream.run_after_snapshot(position, request, &mut transport).and_then(conclude);
     }
     if resume.is_some() && acknowledges {
         stream.finish_snapshot()?;
     } else if stream.has_unfinished_snapshot()? {
         let message = format!("a snapshot on slot \"{}\" was not finished", start.slot);
         let hint = "To get the rest of its rows, resume from its last token.";
-        link.batcher.warn(&Error::new(SqlState::WARNING, message).hint(hint));
+        transport.batcher.warn(&Error::new(SqlState::WARNING, message).hint(hint));
     }
-    stream.warning().into_iter().for_each(|warning| link.batcher.warn(&warning));
-    stream.run(&mut link).and_then(conclude)
+    stream.warning().into_iter().for_each(|warning| transport.batcher.warn(&warning));
+    stream.run(&mut transport).and_then(conclude)
 }
 
 /// A table that has gone since the slot's position still has changes to be read.
 fn require_tables(connection: &Connection, slot: &str, tables: &TableFilter) -> Result<()> {
     let engine = connection.engine();
-    let oldest = engine.slots().get(slot)?.state.holds.catalog_xmin.unwrap_or(engine.visible());
+    let oldest =
+        engine.slots().get(slot)?.state.holds.catalog_xmin.unwrap_or(engine.positions().visible());
     let catalogs = [engine.current_catalog(), engine.catalog().view(oldest, None)];
     tables.require_existing(connection.require_logical_decoding()?, &catalogs)
 }
@@ -168,7 +170,7 @@ fn read_request(request: ChangesRequest) -> Result<Inbound> {
     Ok(Inbound::Status { positions, reply_requested: false })
 }
 
-struct ChangesLink<'a> {
+struct ChangesTransport<'a> {
     connection: &'a Connection,
     /// A peek has none.
     inbox: Option<Inbox>,
@@ -179,13 +181,13 @@ struct ChangesLink<'a> {
     copy: Option<SnapshotCopy>,
 }
 
-impl ChangesLink<'_> {
+impl ChangesTransport<'_> {
     fn end_batch(&mut self) {
         self.batcher.take().into_iter().for_each(|batch| self.outbox.push(batch));
     }
 }
 
-impl Consumer for ChangesLink<'_> {
+impl Consumer for ChangesTransport<'_> {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
         self.batcher.add(context, event)?;
         if self.batcher.is_full() {
@@ -195,12 +197,12 @@ impl Consumer for ChangesLink<'_> {
     }
 
     fn interests(&self) -> Interests {
-        let Wishes { schema_changes, sequences, .. } = self.batcher.wishes;
+        let StreamOptions { schema_changes, sequences, .. } = self.batcher.options;
         Interests { schema: schema_changes, sequences, ..Interests::default() }
     }
 
     fn wants_table(&mut self, _: &Context<'_>, table: &Arc<Table>) -> Result<bool> {
-        Ok(self.batcher.wishes.tables.admits_table(table))
+        Ok(self.batcher.options.tables.admits_table(table))
     }
 
     fn is_full(&self) -> bool {
@@ -208,11 +210,11 @@ impl Consumer for ChangesLink<'_> {
     }
 
     fn wants_origin(&self, _: &Origin) -> bool {
-        !self.batcher.wishes.only_local
+        !self.batcher.options.only_local
     }
 }
 
-impl Copier for ChangesLink<'_> {
+impl Copier for ChangesTransport<'_> {
     fn copy(&mut self, snapshot: &SlotSnapshot) -> Result<bool> {
         let mut copy = match self.copy.take() {
             Some(copy) => copy,
@@ -230,7 +232,7 @@ impl Copier for ChangesLink<'_> {
     }
 }
 
-impl Link for ChangesLink<'_> {
+impl Transport for ChangesTransport<'_> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
         self.inbox.as_mut().map_or(Ok(None), Inbox::receive)
     }

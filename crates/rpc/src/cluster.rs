@@ -13,7 +13,7 @@ use wakeline_proto::{
 };
 use wakeline_settings::{ConnInfo, is_host};
 use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, world};
-use wakeline_walreceiver::Lineage;
+use wakeline_walreceiver::SystemIdentity;
 
 use crate::Services;
 use crate::call::{Caller, violation};
@@ -70,13 +70,13 @@ pub(crate) fn read_address(host: &str, port: u32) -> Result<Address> {
 fn identity(engine: &Engine) -> Identity {
     let (primary, flushed, settings) =
         (!engine.in_recovery(), engine.wal().flushed().0, engine.config().current());
-    let lineage = Some(Lineage::of(engine).to_message());
+    let lineage = Some(SystemIdentity::of(engine).to_message());
     Identity {
         lineage,
         primary,
         flushed,
         oldest: engine.wal().segments().oldest().0,
-        application_name: engine.node_name(),
+        application_name: engine.roster().node_name(),
         slot: settings.primary_slot_name.clone(),
         user: ConnInfo::parse(&settings.primary_conninfo).unwrap_or_default().user().to_owned(),
         warnings: Vec::new(),
@@ -128,13 +128,13 @@ impl Cluster for Services {
         self.answer(caller.by(client), move |connection| {
             let (engine, backend, deadline) =
                 (connection.engine(), connection.backend(), world::now() + REPLAY_TIME);
-            let _subscription = engine.replay_notifier().subscribe(backend.latch());
-            engine.require_standby()?;
-            while engine.replayed() < Lsn(position) {
+            let _subscription = engine.positions().notifiers().replay.subscribe(backend.latch());
+            engine.role().require_standby()?;
+            while engine.positions().replayed() < Lsn(position) {
                 if world::now() >= deadline {
                     let message = format!(
                         "the standby has replayed only to {}, and not to {}",
-                        engine.replayed(),
+                        engine.positions().replayed(),
                         Lsn(position)
                     );
                     return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)

@@ -25,7 +25,7 @@ const OVERHEAD_BYTES: usize = 16;
 const MAX_DESCRIBED: usize = 16 << 10;
 
 /// What a consumer has asked for.
-pub(crate) struct Wishes {
+pub(crate) struct StreamOptions {
     pub tables: TableFilter,
     pub schema_changes: bool,
     pub sequences: bool,
@@ -34,7 +34,7 @@ pub(crate) struct Wishes {
 }
 
 pub(crate) struct Batcher {
-    pub wishes: Wishes,
+    pub options: StreamOptions,
     segments: Arc<Segments>,
     /// Where the consumer was when the call began. The decoder starts further back, but no
     /// heartbeat may.
@@ -50,9 +50,13 @@ pub(crate) struct Batcher {
 }
 
 impl Batcher {
-    pub fn new(segments: Arc<Segments>, wishes: Wishes, floor: Option<ResumeToken>) -> Batcher {
+    pub fn new(
+        segments: Arc<Segments>,
+        options: StreamOptions,
+        floor: Option<ResumeToken>,
+    ) -> Batcher {
         Batcher {
-            wishes,
+            options,
             segments,
             floor,
             events: Vec::new(),
@@ -95,7 +99,7 @@ impl Batcher {
                     self.push(position, Message::Commit(commit));
                 }
             }
-            Event::Row(table, change) if self.wishes.tables.admits_table(table) => {
+            Event::Row(table, change) if self.options.tables.admits_table(table) => {
                 self.send_unsent()?;
                 self.describe(position, table)?;
                 let message = match change {
@@ -112,7 +116,7 @@ impl Batcher {
             Event::Truncate { tables, restart_identity, cascade } => {
                 let mut table_ids = Vec::new();
                 for table in tables {
-                    if self.wishes.tables.admits_table(table) {
+                    if self.options.tables.admits_table(table) {
                         self.send_unsent()?;
                         self.describe(position, table)?;
                         table_ids.push(table.id.0);
@@ -123,7 +127,7 @@ impl Batcher {
                     self.push(position, Message::Truncate(truncate));
                 }
             }
-            Event::Message { transactional, prefix, content } if self.wishes.messages => {
+            Event::Message { transactional, prefix, content } if self.options.messages => {
                 let resume = self.place(transactional, position)?;
                 let (prefix, content) = (prefix.to_owned(), content.to_vec());
                 let message = proto::LogicalMessage { prefix, content, resume };
@@ -150,7 +154,7 @@ impl Batcher {
     }
 
     fn admits_sequence(&mut self, context: &Context<'_>, sequence: &Sequence) -> bool {
-        let tables = &self.wishes.tables;
+        let tables = &self.options.tables;
         self.owned_sequences.take_if(|(edition, _)| *edition != context.edition);
         let (_, owned) = self.owned_sequences.get_or_insert_with(|| {
             (context.edition, tables.owned_sequences(context.database, context.catalog))
@@ -164,7 +168,7 @@ impl Batcher {
         old: Option<Arc<Table>>,
         new: Option<Arc<Table>>,
     ) -> Result<()> {
-        let admitted = old.iter().chain(&new).find(|table| self.wishes.tables.admits_table(table));
+        let admitted = old.iter().chain(&new).find(|table| self.options.tables.admits_table(table));
         let Some(id) = admitted.map(|table| table.id) else { return Ok(()) };
         if self.unsent_redefinition.as_ref().is_some_and(|unsent| unsent.table != id) {
             self.send_redefinition()?;
@@ -196,7 +200,7 @@ impl Batcher {
 
     /// The tables and sequences that were asked for, in the order of their ids.
     pub fn contents_of(&self, snapshot: &SlotSnapshot) -> Vec<Object> {
-        let Wishes { tables, sequences, .. } = &self.wishes;
+        let StreamOptions { tables, sequences, .. } = &self.options;
         let owned = tables.owned_sequences(snapshot.database(), snapshot.catalog());
         let mut objects = snapshot.catalog().objects();
         objects.retain(|object| match object {
@@ -212,7 +216,7 @@ impl Batcher {
 
     /// Opens a table of a snapshot, which may have no rows.
     pub fn introduce(&mut self, table: &Arc<Table>) -> Result<()> {
-        if self.wishes.schema_changes {
+        if self.options.schema_changes {
             self.redefine(Lsn::ZERO, None, Some(table.clone()))?;
             self.send_redefinition()?;
         }

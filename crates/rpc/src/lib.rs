@@ -12,7 +12,7 @@ mod changes;
 mod cluster;
 mod events;
 mod filter;
-mod link;
+mod login_socket;
 mod monitor;
 mod peers;
 mod probes;
@@ -43,7 +43,7 @@ use wakeline_proto::replication_server::ReplicationServer;
 use wakeline_walsender::Shutdown;
 
 pub use cluster::{PromotionKind, Roles};
-pub use link::{Link, Peer};
+pub use login_socket::{LoginSocket, Peer};
 pub use monitor::Monitor;
 pub use web::refuse_http;
 
@@ -75,7 +75,7 @@ impl Services {
     /// Serves `connections` until `stop`, and then until the calls in progress have ended.
     pub async fn serve(
         self,
-        connections: impl Stream<Item = Link>,
+        connections: impl Stream<Item = LoginSocket>,
         stop: impl Future<Output = ()>,
     ) {
         let reflection = || {

@@ -80,7 +80,8 @@ impl Services {
         drop(answers.send(Ok(opening)).await);
         let Ok(mut message) = self.first_request(&mut requests).await else { return Ok(()) };
         let engine = self.engine.clone();
-        let key = aside(move || engine.cluster_key()).await?.ok_or_else(Session::stranger)?;
+        let key =
+            aside(move || engine.roster().cluster_key()).await?.ok_or_else(Session::stranger)?;
         let mut session = Session::new(key, Nonce::from_bytes(&message.nonce)?, challenge);
         loop {
             session.verify(Speaker::Caller, &[&message.body, &message.log], &message.proof)?;

@@ -74,7 +74,7 @@ impl Probe {
         }
     }
 
-    fn passes(self, Standing { stopping, standby, sync_state }: Standing) -> bool {
+    fn passes(self, NodeHealth { stopping, standby, sync_state }: NodeHealth) -> bool {
         match self {
             Probe::Alive => true,
             _ if stopping => false,
@@ -118,7 +118,7 @@ impl Conditions {
 }
 
 #[derive(Clone, Copy)]
-struct Standing {
+struct NodeHealth {
     stopping: bool,
     standby: bool,
     /// A standby that is only next in line, or is not streaming, counts as asynchronous.
@@ -126,12 +126,12 @@ struct Standing {
 }
 
 impl Services {
-    fn standing(&self) -> Standing {
+    fn node_health(&self) -> NodeHealth {
         let status = self.monitor.node.receiver().and_then(|receiver| receiver.status());
         let told = status.map(|status| status.sync_state).unwrap_or_default();
         let awaited =
             [SyncState::Sync, SyncState::Quorum].into_iter().find(|it| it.as_str() == told);
-        Standing {
+        NodeHealth {
             stopping: *self.monitor.stopping.borrow(),
             standby: self.engine.in_recovery(),
             sync_state: awaited.unwrap_or(SyncState::Async),
@@ -139,17 +139,17 @@ impl Services {
     }
 
     pub(crate) fn answer_probe(&self, probe: Probe, query: &str) -> Result<Reply> {
-        let standing = self.standing();
+        let node_health = self.node_health();
         let Conditions { lag_bytes, counts_receipt, wants_tag } = Conditions::of(probe, query)?;
-        let mut passes = probe.passes(standing) && !wants_tag;
-        if let Some(limit) = lag_bytes.filter(|_| standing.standby) {
+        let mut passes = probe.passes(node_health) && !wants_tag;
+        if let Some(limit) = lag_bytes.filter(|_| node_health.standby) {
             let node = &*self.monitor.node;
             let lag = if counts_receipt { receipt_lag_bytes(node) } else { replay_lag_bytes(node) };
             passes &= lag.is_some_and(|lag| lag <= limit);
         }
         let body = serde_json::json!({
-            "state": if standing.stopping { "stopping" } else { "running" },
-            "role": if standing.standby { "replica" } else { "primary" },
+            "state": if node_health.stopping { "stopping" } else { "running" },
+            "role": if node_health.standby { "replica" } else { "primary" },
         });
         let status = if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
         Ok(Reply { status, media_type: JSON, body: format!("{body}\n") })
@@ -162,7 +162,7 @@ impl Services {
     }
 
     fn health(&self, probe: Option<Probe>) -> HealthCheckResponse {
-        let status = match probe.map(|probe| probe.passes(self.standing())) {
+        let status = match probe.map(|probe| probe.passes(self.node_health())) {
             Some(true) => ServingStatus::Serving,
             Some(false) => ServingStatus::NotServing,
             None => ServingStatus::ServiceUnknown,

@@ -17,11 +17,11 @@ use wakeline_proto::{
     self as proto, BaseBackupRequest, BaseBackupResponse, LogRequest, LogResponse, SlotCommand,
     SlotCommandResponse, SlotProgress, StartLog, UseSlotRequest, log_request, to_status,
 };
-use wakeline_timeline::{History, Kinship};
+use wakeline_timeline::{History, LogMatch};
 use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId, Timestamp};
-use wakeline_walreceiver::Lineage;
+use wakeline_walreceiver::SystemIdentity;
 use wakeline_walsender::{
-    Briefing, DataLink, Inbound, Link, PhysicalStart, PhysicalStream, Sender,
+    DataTransport, Inbound, PhysicalStart, PhysicalStream, Sender, Transport, UpstreamStatus,
 };
 
 use crate::Services;
@@ -73,13 +73,13 @@ impl Replication for Services {
             let knows_rosters = identity.is_some();
             if let Some(identity) = identity {
                 sender.identify_standby(identity);
-                engine.list_standbys()?;
+                engine.roster().list_standbys()?;
             }
             let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request, || {
                 Inbound::Done
             });
-            let mut link = LogLink { inbox, outbox, engine, knows_rosters };
-            conclude(stream.run(&mut link)?)
+            let mut transport = LogTransport { inbox, outbox, engine, knows_rosters };
+            conclude(stream.run(&mut transport)?)
         });
         responses.map(Response::new)
     }
@@ -118,7 +118,7 @@ fn read_identity(start: &StartLog, source: IpAddr) -> Result<Option<StandbyIdent
 
 /// A standby of a release that had no roster would take that record for damage.
 fn require_no_roster(engine: &Engine) -> Result<()> {
-    if engine.in_recovery() && engine.newest_roster()?.is_none() {
+    if engine.in_recovery() && engine.roster().newest()?.is_none() {
         return Ok(());
     }
     let message = "this standby runs an earlier release than its primary: upgrade the standby";
@@ -131,7 +131,7 @@ fn require_own_id(engine: &Engine, identity: &StandbyIdentity) -> Result<()> {
     let mut connected = engine.senders().list().into_iter().filter_map(|sender| sender.identity);
     let is_twin =
         |other: &Arc<StandbyIdentity>| other.id == identity.id && other.address != identity.address;
-    let is_ours = engine.node_id() == Some(identity.id);
+    let is_ours = engine.roster().node_id() == Some(identity.id);
     if !is_ours && !connected.any(|other| is_twin(&other)) {
         return Ok(());
     }
@@ -141,26 +141,30 @@ fn require_own_id(engine: &Engine, identity: &StandbyIdentity) -> Result<()> {
 }
 
 /// Refuses a standby unless its log, up to `end`, lies on this node's history.
-pub(crate) fn require_follower(connection: &Connection, theirs: &Lineage, end: Lsn) -> Result<()> {
-    let ours = Lineage::of(connection.engine());
+pub(crate) fn require_follower(
+    connection: &Connection,
+    theirs: &SystemIdentity,
+    end: Lsn,
+) -> Result<()> {
+    let ours = SystemIdentity::of(connection.engine());
     theirs.require_same_cluster(&ours)?;
     let refuse = |code, message| Err(Error::new(code, message));
     match theirs.history.compare(end, &ours.history) {
-        Kinship::Follows => Ok(()),
-        Kinship::Newer => refuse(
+        LogMatch::Follows => Ok(()),
+        LogMatch::Newer => refuse(
             SqlState::CANNOT_CONNECT_NOW,
             format!("this server has not reached timeline {}", theirs.history.timeline()),
         ),
-        Kinship::Parted(position) => refuse(
+        LogMatch::Parted(position) => refuse(
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE,
             format!("the standby's log has parted from this server's at {position}"),
         ),
     }
 }
 
-pub(crate) fn read_lineage(message: Option<&proto::Lineage>) -> Result<Lineage> {
+pub(crate) fn read_lineage(message: Option<&proto::Lineage>) -> Result<SystemIdentity> {
     let message = message.ok_or_else(|| violation("the request lacks its lineage"))?;
-    Ok(Lineage { system: SystemId(message.system_id), history: message.parse_history()? })
+    Ok(SystemIdentity { system: SystemId(message.system_id), history: message.parse_history()? })
 }
 
 fn send_backup(
@@ -245,21 +249,21 @@ fn read_request(request: LogRequest) -> Result<Inbound> {
     }
 }
 
-struct LogLink<'a> {
+struct LogTransport<'a> {
     inbox: Inbox,
     outbox: &'a mut Outbox<LogResponse>,
     engine: &'a Engine,
     knows_rosters: bool,
 }
 
-impl LogLink<'_> {
+impl LogTransport<'_> {
     fn push(&mut self, message: Message) -> Result<()> {
         self.outbox.push(LogResponse { response: Some(message) });
         Ok(())
     }
 }
 
-impl Link for LogLink<'_> {
+impl Transport for LogTransport<'_> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
         self.inbox.receive()
     }
@@ -283,7 +287,7 @@ impl Link for LogLink<'_> {
     }
 }
 
-impl DataLink for LogLink<'_> {
+impl DataTransport for LogTransport<'_> {
     fn data(&mut self, start: Lsn, end: Lsn, bytes: &[u8]) -> Result<()> {
         if !self.knows_rosters {
             require_no_roster(self.engine)?;
@@ -301,14 +305,14 @@ impl DataLink for LogLink<'_> {
         self.push(Message::Timeline(proto::Lineage::new(system, history))).map(|()| true)
     }
 
-    fn briefing(&mut self, briefing: Briefing) -> Result<()> {
+    fn upstream_status(&mut self, status: UpstreamStatus) -> Result<()> {
         self.push(Message::Briefing(proto::Briefing {
-            confirmed_by_quorum: briefing.confirmed.by_quorum.0,
-            confirmed_by_slots: briefing.confirmed.by_slots.0,
-            keep_from: briefing.keep_from.unwrap_or_default().0,
-            awaited: briefing.awaited,
-            replay_unawaited: briefing.replay_unawaited,
-            sync_state: briefing.sync_state.map_or("", |state| state.as_str()).to_owned(),
+            confirmed_by_quorum: status.confirmed.by_quorum.0,
+            confirmed_by_slots: status.confirmed.by_slots.0,
+            keep_from: status.keep_from.unwrap_or_default().0,
+            awaited: status.awaited,
+            replay_unawaited: status.replay_unawaited,
+            sync_state: status.sync_state.map_or("", |state| state.as_str()).to_owned(),
         }))
     }
 

@@ -44,7 +44,9 @@ impl Services {
             Caller { database: Some(database).filter(|_| !plugin.is_empty()), ..caller.by(client) };
         self.answer(caller, move |connection| {
             let command = wakeline_engine::SlotCommand { action, repeat, hops };
-            let done = || Ok(SlotCommandResponse { position: connection.engine().applied().0 });
+            let done = || {
+                Ok(SlotCommandResponse { position: connection.engine().positions().applied().0 })
+            };
             if connection.command_upstream(&slot, command)? {
                 return done();
             }

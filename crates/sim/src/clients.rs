@@ -87,8 +87,9 @@ pub fn commit(connection: &Connection, plan: Plan, level: SynchronousCommit) -> 
     // A standby that has crashed since may have replayed it, and forgotten that.
     let is_steady = processes.is_some() && processes == cluster.processes();
     if level == RemoteApply && cluster.shape.synchronous && is_steady {
-        let has_it =
-            |it: &Engine| !std::ptr::eq(it, &**connection.engine()) && it.applied() > before;
+        let has_it = |it: &Engine| {
+            !std::ptr::eq(it, &**connection.engine()) && it.positions().applied() > before
+        };
         if !cluster.all().any(|node| cluster.peek(node, has_it) == Some(true)) {
             violate(format_args!("{tx:?} is acknowledged, and no standby has replayed it"));
         }
@@ -146,7 +147,7 @@ fn finish_prepared(running: &Running) -> Result<()> {
     if running.engine().in_recovery() {
         return Ok(());
     }
-    for prepared in running.engine().prepared_transactions() {
+    for prepared in running.engine().log().prepared_transactions() {
         let (cluster, tx) = (cluster(), Tx(prepared.gid.parse().expect("a number")));
         let (_writing, is_wanted) = (Writing::begin(), cluster.history.borrow().is_wanted(tx));
         running.connect(|connection| {

@@ -103,7 +103,7 @@ impl Running {
     /// Runs `work` as a client of the one database.
     pub fn connect<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let backend = self.engine().backends().register(BackendKind::Client)?;
-        let database = self.engine().database_named("postgres")?;
+        let database = self.engine().admission().database_named("postgres")?;
         work(&Connection::new(self.engine().clone(), Arc::clone(&backend), Some(database))?)
     }
 }

@@ -8,9 +8,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use wakeline_engine::NewSlot;
 use wakeline_proto::changes_client::ChangesClient;
+use wakeline_proto::channel::Channel;
 use wakeline_proto::event::Event;
 use wakeline_proto::tasks::{block_on, within};
-use wakeline_proto::wire::Wire;
 use wakeline_proto::{
     ChangesRequest, Client, CreateSlotRequest, ResumeToken, RowChange, StartChanges,
     changes_request, from_status, value,
@@ -66,7 +66,7 @@ fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// Consumers stay with their cluster, so a copy is never among their hosts.
-fn connect(node: usize) -> Result<ChangesClient<Wire>> {
+fn connect(node: usize) -> Result<ChangesClient<Channel>> {
     let service = connect_to_any(node)?;
     if cluster().nodes[node].is_copy.get() {
         return Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("n{node} is a copy")));
@@ -74,9 +74,9 @@ fn connect(node: usize) -> Result<ChangesClient<Wire>> {
     Ok(service)
 }
 
-fn connect_to_any(node: usize) -> Result<ChangesClient<Wire>> {
-    let wire = wait(Wire::open(&address([node])))?;
-    Ok(ChangesClient::new(wire).max_decoding_message_size(wakeline_proto::MAX_RESPONSE_BYTES))
+fn connect_to_any(node: usize) -> Result<ChangesClient<Channel>> {
+    let channel = wait(Channel::open(&address([node])))?;
+    Ok(ChangesClient::new(channel).max_decoding_message_size(wakeline_proto::MAX_RESPONSE_BYTES))
 }
 
 /// Reads one slot after another, each for a while or else to the end, while the cluster is busy.

@@ -237,6 +237,6 @@ pub fn unlist(node: usize) -> bool {
     let cluster = cluster();
     let listed_as = wakeline_peers::Address::of(&address([node])).to_string();
     let unlisted =
-        cluster.on(cluster.primary.get(), move |it| it.engine().unlist_standby(&listed_as));
+        cluster.on(cluster.primary.get(), move |it| it.engine().sync_rep().drop_peer(&listed_as));
     unlisted == Some(Ok(()))
 }

@@ -14,8 +14,8 @@ use tokio::runtime::Handle;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::{Service, http};
+use wakeline_proto::channel::{Answer, Channel, Pending};
 use wakeline_proto::tasks::{block_on, sleep, within};
-use wakeline_proto::wire::{Answer, Pending, Wire};
 use wakeline_rpc::Peer;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
@@ -231,7 +231,7 @@ impl http_body::Body for Incoming {
     }
 }
 
-pub fn dial(target: &ConnInfo) -> Pending<Result<Wire>> {
+pub fn dial(target: &ConnInfo) -> Pending<Result<Channel>> {
     let (from, to) = (scheduler::machine(), usize::from(target.port() - FIRST_PORT));
     Box::pin(async move {
         sleep(network(|network| network.latency())).await;
@@ -246,7 +246,7 @@ pub fn dial(target: &ConnInfo) -> Pending<Result<Wire>> {
         if within(CONNECT_TIME, handshake).await.is_none() || !cluster().is_up(to) {
             return Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("could not reach n{to}")));
         }
-        Ok(Wire::Simulated(Arc::new(move |request| call(from, to, request))))
+        Ok(Channel::Simulated(Arc::new(move |request| call(from, to, request))))
     })
 }
 

@@ -55,9 +55,9 @@ pub fn operate_until(end: Duration) {
         let standby = chance::pick(&cluster.others(primary));
         trace(format_args!("{action:?}"));
         match action {
-            Checkpoint => command(any, |engine, backend| engine.checkpoint(backend)),
+            Checkpoint => command(any, |engine, backend| engine.checkpointer().checkpoint(backend)),
             Vacuum => vacuum(primary),
-            SwitchSegment => command(primary, |engine, _| engine.switch_segment().map(drop)),
+            SwitchSegment => command(primary, |engine, _| engine.log().switch_segment().map(drop)),
             Reload => reload(any),
             FailOver => upheaval(fail_over),
             SwitchOver => upheaval(|| switch_over(standby)),
@@ -76,7 +76,9 @@ pub fn command(node: usize, work: fn(&Engine, &Backend) -> Result<()>) {
 }
 
 fn vacuum(node: usize) {
-    command(node, |engine, backend| engine.vacuum(engine.database_named("postgres")?, backend));
+    command(node, |engine, backend| {
+        engine.checkpointer().vacuum(engine.admission().database_named("postgres")?, backend)
+    });
 }
 
 /// Returns whether the setting is durable and in force.
@@ -113,7 +115,7 @@ fn lapse(standby: usize) {
     }
     upheaval(|| {
         try_to_set(standby, "hot_standby_feedback", "off".into());
-        command(standby, |engine, _| engine.pause_replay(true));
+        command(standby, |engine, _| engine.replay().pause(true));
         let ddl = |it: &Connection| {
             clients::commit(it, Plan { adds_column: true, ..Plan::small() }, Local)
         };
@@ -128,7 +130,7 @@ fn lapse(standby: usize) {
     });
     start("consumer", move || consumer::visit(Kind::Local(standby), standby));
     chance::pause(0..200);
-    command(standby, |engine, _| engine.pause_replay(false));
+    command(standby, |engine, _| engine.replay().pause(false));
 }
 
 pub fn has_file(node: usize, name: &str) -> bool {

@@ -52,7 +52,7 @@ fn offer_later_position(consumer: &Consumer, copy: usize) {
     });
     let Some(token) = token.flatten() else { return };
     // The copy's log then reaches past that position, so only its timeline can give it away.
-    command(copy, |engine, _| engine.switch_segment().map(drop));
+    command(copy, |engine, _| engine.log().switch_segment().map(drop));
     match consumer.peek(copy, token) {
         Ok(()) => {
             violate(format_args!("silent gap: the copy on n{copy} took the original's token"))

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use wakeline_proto::wire::Wire;
+use wakeline_proto::channel::Channel;
 use wakeline_types::Thread;
 use wakeline_types::world::{self, Safeguard};
 
@@ -73,12 +73,12 @@ pub fn run(scenario: Scenario) -> Outcome {
     let shape = scenario.sweep.map_or_else(random_shape, Strike::shape);
     Cluster::install(scenario, shape, root.path().canonicalize().expect("it exists"));
     world::enter(Some(&Machine));
-    Wire::simulate(Some(network::dial));
+    Channel::simulate(Some(network::dial));
     let Record { digest, violation, tallies } = scheduler::run(scenario.traces, move || {
         set_up();
         settle(scenario.sweep.map_or_else(stir, Strike::play));
     });
-    Wire::simulate(None);
+    Channel::simulate(None);
     world::enter(None);
     Cluster::uninstall();
     Outcome { scenario, digest, violation, tallies }

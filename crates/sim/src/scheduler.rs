@@ -11,6 +11,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use generator::{Generator, Gn};
+use wakeline_types::sync::HeldRanks;
 
 use crate::chance;
 
@@ -69,6 +70,7 @@ struct Thread {
     stack: Option<Stack>,
     /// Its process has ended, and it is letting go of what it holds.
     unwinding: bool,
+    held_ranks: HeldRanks,
 }
 
 /// What a thread of a dead process unwinds with.
@@ -190,7 +192,9 @@ pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
         });
         let mut stack = (stack.or_else(|| STACKS.with_borrow_mut(|idle| idle.pop())))
             .unwrap_or_else(|| Gn::new_opt(STACK_WORDS, serve));
+        let outside = with(|all| all.me().held_ranks).swap_in();
         stack.resume();
+        with(|all| all.me().held_ranks = outside.swap_in());
         with(|all| match all.me().state {
             State::Finished => {
                 all.threads.remove(index);
@@ -273,6 +277,7 @@ pub fn spawn(process: ProcessId, name: &str, work: impl FnOnce() + 'static) {
         work: Some(Box::new(work)),
         stack: None,
         unwinding: false,
+        held_ranks: HeldRanks::default(),
     };
     with(|all| all.threads.push(thread));
 }

@@ -23,7 +23,7 @@ pub fn settle(consumers: Vec<Thread>) {
     let primary = cluster.primary.get();
     converge("the clients do not finish", || {
         let none_prepared =
-            || cluster.on(primary, |it| it.engine().prepared_transactions().is_empty());
+            || cluster.on(primary, |it| it.engine().log().prepared_transactions().is_empty());
         let idle = || cluster.history.borrow().writing == 0;
         is_caught_up() && idle() && none_prepared() == Some(true) && idle()
     });
@@ -90,7 +90,8 @@ fn final_state(running: &Running, end: Lsn) -> Result<FinalState> {
 }
 
 fn position(node: usize) -> Option<(wakeline_types::TimelineId, Lsn)> {
-    cluster().peek(node, |engine| (engine.wal().segments().timeline(), engine.applied()))
+    cluster()
+        .peek(node, |engine| (engine.wal().segments().timeline(), engine.positions().applied()))
 }
 
 /// Whether there is one primary, and every other node has replayed all its log.

@@ -132,13 +132,15 @@ impl Strike {
                 });
             }
             Operation::Checkpoint => {
-                command(0, |engine, _| engine.switch_segment().map(drop));
+                command(0, |engine, _| engine.log().switch_segment().map(drop));
                 commit(0, Plan { truncates: true, ..varied }, On);
                 stall(Duration::from_secs(1));
                 self.during(0, || {
-                    command(0, |engine, backend| engine.checkpoint(backend));
+                    command(0, |engine, backend| engine.checkpointer().checkpoint(backend));
                     command(0, |engine, backend| {
-                        engine.vacuum(engine.database_named("postgres")?, backend)
+                        engine
+                            .checkpointer()
+                            .vacuum(engine.admission().database_named("postgres")?, backend)
                     });
                 });
             }
@@ -176,7 +178,7 @@ impl Strike {
         commit(0, Plan::small(), Local);
         let by_backup = self.operation == Operation::RejoinByBackup;
         if by_backup {
-            command(0, |engine, backend| engine.checkpoint(backend));
+            command(0, |engine, backend| engine.checkpointer().checkpoint(backend));
         }
         cluster.nodes[0].held_down.set(true);
         cluster.crash(0, Some(Unsynced::Dropped));

@@ -1,6 +1,6 @@
 //! Failover slots as the log tells of them, and the change from keeping copies to keeping originals.
 
-use std::sync::Weak;
+use std::sync::Arc;
 
 use wakeline_types::Timestamp;
 
@@ -65,10 +65,11 @@ impl Slots {
     }
 
     /// With a log, this node keeps the failover slots for the cluster; with none, it keeps copies.
-    pub fn keep_failover_slots_in(&self, log: Option<Weak<dyn SlotLog>>) {
+    pub fn keep_failover_slots_in(&self, log: Option<Arc<dyn SlotLog>>) {
         let _no_save_in_progress = self.saving.lock();
         let mut table = self.table.lock();
-        (table.log, table.unsaved) = (log, true);
+        table.log = log;
+        table.unsaved = true;
         // Their readers may have been on another node until now.
         for slot in table.slots.values_mut().filter(|slot| slot.live.is_failover()) {
             slot.inactive_since = Timestamp::now();

@@ -19,6 +19,7 @@ mod errors;
 mod losses;
 mod retention;
 mod saving;
+mod siblings;
 mod snapshots;
 mod state;
 mod table;
@@ -27,7 +28,8 @@ mod tests;
 
 pub use acquired::{AcquiredSlot, LogHold};
 pub use losses::{Loss, Losses};
-pub use retention::{LogExtent, WalStatus};
+pub use retention::{Keep, LogExtent, LogNeeds, Relief, RetentionPlan, WalStatus};
 pub use saving::{SlotChange, SlotLog, saved_slots};
+pub use siblings::Siblings;
 pub use state::{Invalidation, LogicalSlot, SlotName, SlotState};
 pub use table::{Audience, DIRECTORY, SlotStatus, Slots};

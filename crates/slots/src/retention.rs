@@ -1,4 +1,4 @@
-//! The rules for how much log is kept. Plain functions of positions and settings.
+//! The rules for how much log is kept. They are functions of positions and settings, with no I/O.
 
 use wakeline_settings::Settings;
 use wakeline_timeline::SegmentSize;
@@ -26,6 +26,47 @@ impl WalStatus {
             WalStatus::Lost => "lost",
         }
     }
+}
+
+/// How much log a checkpoint leaves, beyond what anybody is known to need.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    /// Only `wal_keep_size`.
+    Needed,
+    /// Up to half of `max_wal_size`. Memory forces checkpoints so often that a standby without a
+    /// slot would otherwise lose its log at the slightest lag.
+    Recent,
+}
+
+/// Where the log begins that others than the slots need.
+#[derive(Clone, Copy, Debug)]
+pub struct LogNeeds {
+    /// Recovery begins here.
+    pub redo: Lsn,
+    /// The archiver has not archived this yet.
+    pub archive: Lsn,
+    /// See [`Siblings`](crate::Siblings).
+    pub siblings: Option<Lsn>,
+}
+
+/// What a checkpoint does about old log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RetentionPlan {
+    /// The slots and base backups that hold log before this are given up.
+    pub slot_cap: Lsn,
+    /// The log before this is removed, unless a slot or a base backup that is left holds it.
+    pub keep_from: Lsn,
+}
+
+/// The next step towards freeing old log, when the disk is nearly full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relief {
+    /// The slots with this restart position hold the oldest log, and nothing else needs it.
+    InvalidateSlotsAt(Lsn),
+    /// Recovery needs the oldest log, and may not after another checkpoint.
+    Checkpoint,
+    /// The archive or `wal_keep_size` needs the oldest log, and neither is ever overruled.
+    Nothing,
 }
 
 /// Where the log ends, and the settings that measure back from there in whole segments.
@@ -56,6 +97,39 @@ impl LogExtent<'_> {
         self.cap_bytes().map_or(Lsn::ZERO, |bytes| self.keeping(bytes))
     }
 
+    /// Unless the disk `has_room`, no log is kept for siblings.
+    pub fn plan(&self, needs: LogNeeds, keep: Keep, has_room: bool) -> RetentionPlan {
+        let for_recovery = self.size.round_down(needs.redo);
+        let recent_bytes = if keep == Keep::Recent { self.settings.max_wal_size / 2 } else { 0 };
+        let for_settings = self.keeping(self.settings.wal_keep_size.max(recent_bytes));
+        let for_siblings =
+            needs.siblings.filter(|_| has_room).map_or(Lsn::MAX, |need| need.max(self.cap()));
+        RetentionPlan {
+            // A slot past the cap is spared while recovery needs the same log.
+            slot_cap: self.cap().min(for_recovery),
+            keep_from: for_recovery.min(for_settings).min(for_siblings).min(needs.archive),
+        }
+    }
+
+    /// When the disk has less than `reserve` bytes free, the log before this is worth a sacrifice.
+    /// If the log is no longer than that, something else is filling the disk.
+    pub fn worth_freeing(&self, reserve: u64) -> Lsn {
+        self.keeping((reserve / 8).max(2 * self.size.bytes()))
+    }
+
+    /// What to do so that more of the log before `wanted` can go.
+    pub fn relief(&self, wanted: Lsn, needs: LogNeeds, oldest_slot: Option<Lsn>) -> Relief {
+        let freeable = wanted.min(needs.archive).min(self.keeping(self.settings.wal_keep_size));
+        let for_recovery = self.size.round_down(needs.redo);
+        match oldest_slot {
+            Some(restart) if restart < freeable.min(for_recovery) => {
+                Relief::InvalidateSlotsAt(restart)
+            }
+            _ if for_recovery < freeable => Relief::Checkpoint,
+            _ => Relief::Nothing,
+        }
+    }
+
     pub fn status(&self, slot: &SlotState) -> Option<WalStatus> {
         if slot.invalidation.is_some() {
             return Some(WalStatus::Lost);
@@ -72,5 +146,60 @@ impl LogExtent<'_> {
         let allowed = self.whole_segments(self.cap_bytes()?) + self.size.bytes();
         let limit = self.size.round_down(slot.restart_lsn?) + allowed;
         Some(limit.0.wrapping_sub(self.end.0) as i64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MB: u64 = 1 << 20;
+
+    fn at(megabytes: u64) -> Lsn {
+        Lsn(megabytes * MB)
+    }
+
+    /// A log of 1 MB segments that ends at 1,000 MB.
+    fn extent(settings: &Settings) -> LogExtent<'_> {
+        LogExtent { end: at(1000), size: SegmentSize::from_megabytes(1).unwrap(), settings }
+    }
+
+    fn recovery_from(megabytes: u64) -> LogNeeds {
+        LogNeeds { redo: at(megabytes), archive: Lsn::MAX, siblings: None }
+    }
+
+    #[test]
+    fn the_log_is_kept_for_whoever_needs_the_most_but_for_siblings_only_while_there_is_room() {
+        let settings = Settings { max_wal_size: 100 * MB, ..Settings::default() };
+        let keep_from =
+            |needs, keep, has_room| extent(&settings).plan(needs, keep, has_room).keep_from;
+        let needs = recovery_from(990);
+        assert_eq!(keep_from(needs, Keep::Needed, true), at(990));
+        assert_eq!(keep_from(needs, Keep::Recent, true), at(950));
+        assert_eq!(keep_from(LogNeeds { archive: at(10), ..needs }, Keep::Needed, false), at(10));
+        let with_sibling = LogNeeds { siblings: Some(at(20)), ..needs };
+        assert_eq!(keep_from(with_sibling, Keep::Needed, true), at(20));
+        assert_eq!(keep_from(with_sibling, Keep::Needed, false), at(990));
+    }
+
+    #[test]
+    fn a_slot_past_the_cap_is_spared_while_recovery_needs_its_log() {
+        let settings = Settings { max_slot_wal_keep_size: Some(100 * MB), ..Settings::default() };
+        let slot_cap =
+            |redo| extent(&settings).plan(recovery_from(redo), Keep::Needed, true).slot_cap;
+        assert_eq!([990, 500].map(slot_cap), [at(900), at(500)]);
+    }
+
+    #[test]
+    fn near_a_full_disk_a_slot_goes_before_a_checkpoint_that_could_not_free_its_log() {
+        let settings = Settings::default();
+        let relief = |needs, slot| extent(&settings).relief(at(900), needs, Some(at(slot)));
+        assert_eq!(relief(recovery_from(500), 100), Relief::InvalidateSlotsAt(at(100)));
+        assert_eq!(relief(recovery_from(500), 600), Relief::Checkpoint);
+        assert_eq!(relief(recovery_from(990), 950), Relief::Nothing);
+        assert_eq!(
+            relief(LogNeeds { archive: at(50), ..recovery_from(500) }, 100),
+            Relief::Nothing
+        );
     }
 }

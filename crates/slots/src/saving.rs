@@ -28,10 +28,16 @@ pub trait SlotLog: Send + Sync {
 /// The slots in the file of `data_directory`, which has none until one is first saved.
 pub fn saved_slots(data_directory: &Path) -> Result<Vec<SlotState>> {
     let path = data_directory.join(DIRECTORY).join(FILE);
-    match std::fs::read(&path) {
-        Ok(bytes) => FORMAT.open(&bytes, &path),
-        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
-        Err(cause) => Err(Error::io("read file", &path, &cause)),
+    let slots: Vec<SlotState> = match std::fs::read(&path) {
+        Ok(bytes) => FORMAT.open(&bytes, &path)?,
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+        Err(cause) => return Err(Error::io("read file", &path, &cause)),
+    };
+    match slots.iter().find_map(SlotState::broken_invariant) {
+        Some(fault) => {
+            Err(Error::corrupt(format!("file \"{}\" is invalid: {fault}", path.display())))
+        }
+        None => Ok(slots),
     }
 }
 
@@ -56,14 +62,14 @@ fn only_passes_slot_records(saved: &SlotState, live: &SlotState, quiet_since: Ls
 
 impl Table {
     fn plan(&self, quiet_since: Lsn) -> Plan {
-        let (mut plan, mut local, mut file_changes) =
-            (Plan::default(), Vec::new(), self.file_is_stale);
+        let mut plan = Plan::default();
+        let mut local = Vec::new();
+        let mut file_changes = self.file_is_stale;
         for slot in self.slots.values() {
-            let (live, saved) = (&slot.live, slot.saved.as_ref());
-            let (was_logged, was_filed) = (
-                saved.is_some_and(SlotState::is_failover),
-                saved.is_some_and(|saved| !saved.is_failover()),
-            );
+            let live = &slot.live;
+            let saved = slot.saved.as_ref();
+            let was_logged = saved.is_some_and(SlotState::is_failover);
+            let was_filed = saved.is_some() && !was_logged;
             let changed = saved != Some(live);
             if slot.phase == Phase::Dropping {
                 plan.dropped.push(slot.id);
@@ -103,7 +109,7 @@ impl Slots {
 
     fn save_with(&self, exactly: bool) -> Result<()> {
         let _saving = self.saving.lock();
-        let log = self.table.lock().log.as_ref().and_then(std::sync::Weak::upgrade);
+        let log = self.table.lock().log.clone();
         let quiet_since =
             log.as_ref().filter(|_| !exactly).map_or(Lsn::MAX, |log| log.quiet_since());
         let mut table = self.table.lock();
@@ -113,6 +119,9 @@ impl Slots {
         let plan = table.plan(quiet_since);
         table.file_is_stale = false;
         drop(table);
+        for (_, slot) in &plan.saved {
+            assert_eq!(slot.broken_invariant(), None, "only a sound slot is saved");
+        }
 
         // In this order, a slot that moves between the log and the file is always in one of them.
         let to_log = |changes: &[SlotChange]| {

@@ -120,6 +120,23 @@ impl SlotState {
         }
     }
 
+    pub fn is_physical(&self) -> bool {
+        self.logical.is_none()
+    }
+
+    /// Names an invariant that this state breaks. A slot is checked as it is saved and read back.
+    pub fn broken_invariant(&self) -> Option<&'static str> {
+        match (&self.logical, self.restart_lsn) {
+            (Some(logical), Some(restart)) if restart > logical.confirmed_flush => {
+                Some("a slot would restart after its confirmed position")
+            }
+            (Some(_), None) if self.invalidation.is_none() => {
+                Some("a valid logical slot keeps no log")
+            }
+            _ => None,
+        }
+    }
+
     pub fn is_failover(&self) -> bool {
         self.logical.as_ref().is_some_and(|logical| logical.failover)
     }
@@ -137,7 +154,9 @@ impl SlotState {
     }
 
     pub(crate) fn invalidate(&mut self, reason: Invalidation) {
-        (self.restart_lsn, self.holds, self.invalidation) = (None, Holds::default(), Some(reason));
+        self.restart_lsn = None;
+        self.holds = Holds::default();
+        self.invalidation = Some(reason);
     }
 
     pub fn database(&self) -> Option<Oid> {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use wakeline_feedback::Holds;
 use wakeline_types::disk::{self, SharedDisk};
 use wakeline_types::sealed::Format;
-use wakeline_types::sync::Mutex;
+use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, TimelineId, Timestamp, WaitEvent};
 
 use crate::{AcquiredSlot, Invalidation, LogHold, Losses, SlotLog, SlotName, SlotState, errors};
@@ -115,7 +115,7 @@ pub(crate) struct Table {
     pub file_is_stale: bool,
     pub losses: Losses,
     /// Where failover slots are saved. A standby has none, and its failover slots are copies.
-    pub log: Option<Weak<dyn SlotLog>>,
+    pub log: Option<Arc<dyn SlotLog>>,
 }
 
 impl Table {
@@ -129,8 +129,8 @@ pub struct Slots {
     pub(crate) disk: SharedDisk,
     pub(crate) path: PathBuf,
     limit: usize,
-    pub(crate) saving: Mutex<()>,
-    pub(crate) table: Mutex<Table>,
+    pub(crate) saving: RankedMutex<()>,
+    pub(crate) table: RankedMutex<Table>,
     pub(crate) changed: Notifier,
 }
 
@@ -151,8 +151,14 @@ impl Slots {
             let slot = Slot::saved(table.new_id(), live);
             table.slots.insert(slot.live.name.clone(), slot);
         }
-        let (table, saving, changed) = (Mutex::new(table), Mutex::new(()), Notifier::default());
-        Ok(Arc::new(Slots { disk, path, limit, saving, table, changed }))
+        Ok(Arc::new(Slots {
+            disk,
+            path,
+            limit,
+            saving: RankedMutex::new(LockRank::SlotSave, ()),
+            table: RankedMutex::new(LockRank::SlotTable, table),
+            changed: Notifier::default(),
+        }))
     }
 
     /// Fires when a slot is made, released, saved or dropped, when its holds change, and when
@@ -163,6 +169,12 @@ impl Slots {
 
     pub fn list(&self) -> Vec<SlotStatus> {
         self.table.lock().slots.values().map(Slot::status).collect()
+    }
+
+    /// The position of each physical slot that keeps log, which is how far its standby has flushed.
+    pub fn physical_restarts(&self) -> Vec<Lsn> {
+        let physical = self.list().into_iter().filter(|slot| slot.state.is_physical());
+        physical.filter_map(|slot| slot.state.restart_lsn).collect()
     }
 
     pub fn get(&self, name: &str) -> Result<SlotStatus> {

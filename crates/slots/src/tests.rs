@@ -112,7 +112,7 @@ impl SlotLog for Recorder {
 fn a_slot_that_has_reached_the_log_is_made_though_the_file_cannot_be_written() {
     let directory = TempDir::new().unwrap();
     let (slots, log) = (open(&directory), Arc::new(Recorder::default()));
-    slots.keep_failover_slots_in(Some(Arc::downgrade(&log) as _));
+    slots.keep_failover_slots_in(Some(log.clone()));
     std::fs::remove_dir(directory.path().join(DIRECTORY)).unwrap();
     let local = slots.create(logical("local"), false, &backend(1)).unwrap();
     assert!(local.finish_creation().is_err());

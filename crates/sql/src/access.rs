@@ -185,7 +185,7 @@ impl Context {
         if self.authority().superuser {
             return Ok(());
         }
-        let mut all = self.engine.prepared_transactions().into_iter();
+        let mut all = self.engine.log().prepared_transactions().into_iter();
         match all.any(|each| each.gid == gid && each.owner != self.current_user()) {
             true => Err(denied("to finish prepared transaction")
                 .hint("Must be superuser or the user that prepared the transaction.")),

@@ -60,7 +60,7 @@ impl Context {
     pub fn new(connection: Connection, host: Arc<dyn Host>, settings: SessionSettings) -> Context {
         Context {
             transaction: None,
-            advisory_locks: AdvisoryLocks::new(connection.engine().clone()),
+            advisory_locks: AdvisoryLocks::new(connection.engine().transactions().clone()),
             exported_snapshots: Vec::new(),
             has_savepoint: false,
             portals: Portals::default(),

@@ -41,7 +41,7 @@ mod views;
 pub use copy::fuzzing;
 pub use host::{Host, PromotionDone, ReceiverStatus};
 pub use interpreter::WorkerSessions;
-pub use output::{CopyLink, Format, Origin, Output, ResultColumn};
+pub use output::{ColumnSource, CopyLink, Format, Output, ResultColumn};
 pub use portal::Portal;
 pub use prepared::Prepared;
 pub use session::{Argument, Progress, Session, TransactionStatus, TransactionTimer};

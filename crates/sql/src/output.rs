@@ -9,12 +9,12 @@ use wakeline_value::{Style, Type, Typmod, Value};
 pub struct ResultColumn {
     pub name: String,
     pub ty: Type,
-    pub origin: Origin,
+    pub source: ColumnSource,
 }
 
 /// What a result's column inherits from the table's column or the cast that it is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Origin {
+pub struct ColumnSource {
     /// The table, and the column's number in it, from 1.
     pub column: Option<(Oid, u16)>,
     pub typmod: Typmod,
@@ -24,18 +24,22 @@ pub struct Origin {
 
 impl ResultColumn {
     pub fn computed(name: &str, ty: Type) -> ResultColumn {
-        ResultColumn { name: name.to_owned(), ty, origin: Origin::default() }
+        ResultColumn { name: name.to_owned(), ty, source: ColumnSource::default() }
     }
 
     pub(crate) fn stored(table: &Table, place: usize) -> ResultColumn {
         let column = &table.columns[place];
-        ResultColumn { name: column.name.clone(), ty: column.ty, origin: Origin::of(table, place) }
+        ResultColumn {
+            name: column.name.clone(),
+            ty: column.ty,
+            source: ColumnSource::of(table, place),
+        }
     }
 }
 
-impl Origin {
-    pub(crate) fn of(table: &Table, place: usize) -> Origin {
-        Origin {
+impl ColumnSource {
+    pub(crate) fn of(table: &Table, place: usize) -> ColumnSource {
+        ColumnSource {
             column: Some((table.id, place as u16 + 1)),
             typmod: table.columns[place].typmod,
             fields: &[],

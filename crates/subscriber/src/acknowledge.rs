@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use wakeline_engine::{Engine, Guard, OriginProgress};
+use wakeline_engine::{Engine, OriginProgress, SyncWait};
 use wakeline_feedback::SenderState;
 use wakeline_types::{Lsn, world};
 
@@ -50,7 +50,7 @@ pub(crate) fn safe_log(engine: &Engine) -> Lsn {
         !sender.logical && matches!(sender.state, SenderState::Catchup | SenderState::Streaming)
     });
     let flushed = standbys.filter_map(|standby| standby.positions.flushed);
-    flushed.fold(engine.released(Guard { quorum: true, slots: true }), Lsn::min)
+    flushed.fold(engine.positions().released(SyncWait { quorum: true, slots: true }), Lsn::min)
 }
 
 /// Whether the publisher's commits wait for acknowledgements, even those that send nothing here.

@@ -75,7 +75,7 @@ impl<'a> Applier<'a> {
             job,
             sql: job.interpreter()?,
             manners,
-            marks_rows_after: marks_rows_after.unwrap_or_else(|| engine.visible()),
+            marks_rows_after: marks_rows_after.unwrap_or_else(|| engine.positions().visible()),
             relations: HashMap::default(),
             turn: 0,
             scope: Scope::Nothing,
@@ -295,7 +295,7 @@ impl Relation {
         let engine = job.engine();
         if self.as_of.is_none_or(|as_of| as_of < engine.catalog().last_change()) {
             let (subscription, remote) = (&job.subscription, &self.remote);
-            self.as_of = Some(engine.visible());
+            self.as_of = Some(engine.positions().visible());
             self.local = transaction.catalog(|catalog| {
                 let table =
                     table_named(catalog, subscription.database, &remote.schema, &remote.name)?;

@@ -9,13 +9,13 @@ use wakeline_types::{Backend, Lsn, Result, TimelineId};
 use crate::apply::{Apply, slot_name};
 use crate::publisher::Manners;
 use crate::worker::{Job, Team};
-use crate::{Feed, Language, Lineage, Subscriber, resume};
+use crate::{Feed, Language, Subscriber, SystemIdentity, resume};
 
 /// A connection to a Wakeline publisher that has not begun to stream.
-pub trait Transport {
+pub trait PublisherConnection {
     type Feed: Feed;
 
-    fn identify(&mut self) -> Result<Lineage>;
+    fn identify(&mut self) -> Result<SystemIdentity>;
 
     /// What the slot has been told is safe, if there is such a slot.
     fn confirmed(&mut self, slot: &str) -> Result<Option<Lsn>>;
@@ -29,7 +29,7 @@ impl Subscriber {
     /// subscription changes. It copies no tables.
     pub fn apply_over(
         self: &Arc<Self>,
-        mut transport: impl Transport,
+        mut transport: impl PublisherConnection,
         subscription: Arc<Subscription>,
         language: Arc<dyn Language>,
         backend: &Arc<Backend>,

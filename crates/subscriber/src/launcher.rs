@@ -7,12 +7,14 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use wakeline_engine::Engine;
+use wakeline_engine::{Connection, Engine, TransactionOptions};
+use wakeline_settings::SynchronousCommit;
 use wakeline_types::{
     Backend, BackendKind, Error, Latch, Notifier, Oid, Pid, Result, Thread, Timestamp,
 };
 
 use crate::board::{Board, CopyProgress, Statistics, WorkerStatus, dismiss};
+use crate::members::change_subscription;
 use crate::worker::{Team, spawn};
 use crate::{Language, subscriptions, supervisor};
 
@@ -35,6 +37,8 @@ struct Registry {
     launcher: Option<(Arc<Backend>, Thread)>,
     supervisors: HashMap<Oid, Arc<Backend>>,
     boards: HashMap<Oid, Arc<Board>>,
+    /// No supervisor starts while this is set.
+    is_suspended: bool,
 }
 
 fn unlisted_backend() -> Arc<Backend> {
@@ -84,6 +88,30 @@ impl Subscriber {
         }
     }
 
+    /// Runs `promote`, and then disables every subscription before any of them has started. Returns
+    /// the names of those that were enabled.
+    pub fn disable_all_after<T>(&self, promote: impl FnOnce() -> Result<T>) -> Result<Vec<String>> {
+        self.registry.lock().is_suspended = true;
+        let disabled = promote().and_then(|_| self.disable_all());
+        self.registry.lock().is_suspended = false;
+        self.engine.config().changed().notify();
+        disabled
+    }
+
+    fn disable_all(&self) -> Result<Vec<String>> {
+        let backend = unlisted_backend();
+        let mut enabled = subscriptions(self.engine.current_catalog());
+        enabled.retain(|subscription| subscription.enabled);
+        for subscription in &enabled {
+            let database = Some(subscription.database);
+            let connection = Connection::new(self.engine.clone(), backend.clone(), database)?;
+            let transaction = connection.begin(TransactionOptions::default())?;
+            change_subscription(&transaction, subscription.id, |now| now.enabled = false)?;
+            transaction.commit(SynchronousCommit::Local)?;
+        }
+        Ok(enabled.iter().map(|subscription| subscription.name.to_string()).collect())
+    }
+
     fn launch(self: &Arc<Self>, backend: &Backend) {
         // It fires at each change of role, too.
         let _subscription = self.engine.config().changed().subscribe(backend.latch());
@@ -99,7 +127,9 @@ impl Subscriber {
     /// Has the subscription's supervisor read it again, once whoever has it locked has finished.
     pub(crate) fn watch(self: &Arc<Self>, id: Oid) {
         let mut registry = self.registry.lock();
-        let Some(language) = registry.language.clone() else { return };
+        let Some(language) = registry.language.clone().filter(|_| !registry.is_suspended) else {
+            return;
+        };
         let board = registry.boards.entry(id).or_default().clone();
         board.raise(&board.stale);
         if registry.supervisors.contains_key(&id) {

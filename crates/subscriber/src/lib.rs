@@ -54,10 +54,10 @@ mod worker;
 
 pub use board::{CopyProgress, Statistics, WorkerStatus};
 pub use conflict::Conflict;
-pub use hosted::Transport;
+pub use hosted::PublisherConnection;
 pub use language::{Interpreter, Language, Rules, Statements};
 pub use launcher::Subscriber;
-pub use lineage::Lineage;
+pub use lineage::SystemIdentity;
 pub use members::{members, subscriptions};
 pub use relay::Relay;
 pub use stream::{Feed, Received, Status};

@@ -5,12 +5,12 @@
 
 use wakeline_catalog::OriginLog;
 use wakeline_pgclient::malformed;
-use wakeline_timeline::{History, Kinship};
+use wakeline_timeline::{History, LogMatch};
 use wakeline_types::{Lsn, Result, SystemId, TimelineId};
 
 /// A cluster, and one branch of its log.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lineage {
+pub struct SystemIdentity {
     pub system: SystemId,
     pub history: History,
 }
@@ -29,12 +29,16 @@ pub(crate) enum Divergence {
     },
 }
 
-impl Lineage {
+impl SystemIdentity {
     /// Reads a history file of PostgreSQL's or of Wakeline's. `file` is empty if there is none.
     ///
     /// PostgreSQL's need not be in order. Its ancestry may begin after timeline 1, if the log was
     /// reset, and a recovery to a point in time may fork before an earlier fork, which it replaces.
-    pub(crate) fn from_file(system: SystemId, timeline: TimelineId, file: &str) -> Result<Lineage> {
+    pub(crate) fn from_file(
+        system: SystemId,
+        timeline: TimelineId,
+        file: &str,
+    ) -> Result<SystemIdentity> {
         let invalid = || malformed(format_args!("an invalid history for timeline {timeline}"));
         let is_entry = |line: &&str| !line.is_empty() && !line.starts_with('#');
         let (mut lines, mut oldest, mut earliest_fork) = (Vec::new(), timeline, Lsn::MAX);
@@ -51,11 +55,14 @@ impl Lineage {
         }
         lines.reverse();
         let history = History::parse(timeline, &lines.join("\n")).map_err(|_| invalid())?;
-        Ok(Lineage { system, history })
+        Ok(SystemIdentity { system, history })
     }
 
-    pub(crate) fn from_stored(log: &OriginLog) -> Result<Lineage> {
-        Ok(Lineage { system: log.system, history: History::parse(log.timeline, &log.history)? })
+    pub(crate) fn from_stored(log: &OriginLog) -> Result<SystemIdentity> {
+        Ok(SystemIdentity {
+            system: log.system,
+            history: History::parse(log.timeline, &log.history)?,
+        })
     }
 
     pub(crate) fn to_stored(&self) -> OriginLog {
@@ -72,17 +79,21 @@ impl Lineage {
     }
 
     /// Returns nothing if `publisher` continues this log from `position`.
-    pub(crate) fn divergence(&self, position: Lsn, publisher: &Lineage) -> Option<Divergence> {
+    pub(crate) fn divergence(
+        &self,
+        position: Lsn,
+        publisher: &SystemIdentity,
+    ) -> Option<Divergence> {
         if publisher.system != self.system {
             return Some(Divergence::OtherCluster);
         }
         match self.history.compare(position, &publisher.history) {
-            Kinship::Follows => None,
-            Kinship::Parted(fork) => (fork < position).then_some(Divergence::LostBranch { fork }),
-            Kinship::Newer => {
+            LogMatch::Follows => None,
+            LogMatch::Parted(fork) => (fork < position).then_some(Divergence::LostBranch { fork }),
+            LogMatch::Newer => {
                 let fork = match publisher.history.compare(Lsn::MAX, &self.history) {
-                    Kinship::Parted(fork) => fork,
-                    Kinship::Follows | Kinship::Newer => position,
+                    LogMatch::Parted(fork) => fork,
+                    LogMatch::Follows | LogMatch::Newer => position,
                 };
                 Some(Divergence::OlderTimeline { fork })
             }
@@ -95,9 +106,9 @@ mod tests {
     use super::Divergence::*;
     use super::*;
 
-    fn lineage(timeline: u32, file: &str) -> Lineage {
-        let read = Lineage::from_file(SystemId(7), TimelineId(timeline), file).unwrap();
-        assert_eq!(Lineage::from_stored(&read.to_stored()).unwrap(), read);
+    fn lineage(timeline: u32, file: &str) -> SystemIdentity {
+        let read = SystemIdentity::from_file(SystemId(7), TimelineId(timeline), file).unwrap();
+        assert_eq!(SystemIdentity::from_stored(&read.to_stored()).unwrap(), read);
         read
     }
 
@@ -112,7 +123,7 @@ mod tests {
         assert_eq!(second.divergence(fork, &twin), None);
         assert_eq!(second.divergence(fork + 1, &twin), Some(LostBranch { fork }));
         assert_eq!(second.divergence(Lsn(1), &first), Some(OlderTimeline { fork }));
-        let stranger = Lineage { system: SystemId(8), ..first.clone() };
+        let stranger = SystemIdentity { system: SystemId(8), ..first.clone() };
         assert_eq!(first.divergence(Lsn(1), &stranger), Some(OtherCluster));
     }
 
@@ -134,7 +145,7 @@ mod tests {
     #[test]
     fn a_history_that_makes_no_sense_is_the_servers_fault() {
         for file in ["nonsense", "1\tfar\tx", "3\t0/1\tx", "1\t0/1\tx\n1\t0/2\tx"] {
-            let error = Lineage::from_file(SystemId(7), TimelineId(3), file).unwrap_err();
+            let error = SystemIdentity::from_file(SystemId(7), TimelineId(3), file).unwrap_err();
             assert_eq!(error.code.as_str(), "08P01", "{file}");
         }
     }

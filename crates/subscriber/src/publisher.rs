@@ -13,7 +13,7 @@ use wakeline_value::{Style, Type, Typmod, Value};
 
 use crate::client::{Client, quote_literal, quote_name};
 use crate::fork_watch::ForkWatch;
-use crate::lineage::Lineage;
+use crate::lineage::SystemIdentity;
 use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
 use crate::stream::ChangeStream;
 
@@ -522,7 +522,7 @@ impl Publisher {
 }
 
 /// The log that a server has, and where that ends.
-pub(crate) fn identify(client: &mut Client) -> Result<(Lineage, Lsn)> {
+pub(crate) fn identify(client: &mut Client) -> Result<(SystemIdentity, Lsn)> {
     let row = client.query_row("IDENTIFY_SYSTEM")?;
     let (system, timeline) = (SystemId(row.parse(0)?), TimelineId(row.parse(1)?));
     let file = if timeline == TimelineId::FIRST {
@@ -534,7 +534,7 @@ pub(crate) fn identify(client: &mut Client) -> Result<(Lineage, Lsn)> {
             answer => answer?.parse(1)?,
         }
     };
-    Ok((Lineage::from_file(system, timeline, &file)?, row.parse(2)?))
+    Ok((SystemIdentity::from_file(system, timeline, &file)?, row.parse(2)?))
 }
 
 /// `cause`, as the reason why `what` happened.

@@ -9,14 +9,14 @@ use wakeline_engine::{LockMode, Transaction};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use crate::lineage::{Divergence, Lineage};
+use crate::lineage::{Divergence, SystemIdentity};
 use crate::members::{change_member, members_of};
 use crate::origins::{change_origin, origin_name};
 use crate::worker::Job;
 
 /// The position that the origin has reached, if it has one.
 pub(crate) fn logged_position(job: &Job) -> Option<Lsn> {
-    job.engine().origin_progress(job.subscription.origin).map(|progress| progress.remote)
+    job.engine().log().origin_progress(job.subscription.origin).map(|progress| progress.remote)
 }
 
 fn recorded_log(job: &Job, catalog: View<'_>) -> Option<OriginLog> {
@@ -26,7 +26,7 @@ fn recorded_log(job: &Job, catalog: View<'_>) -> Option<OriginLog> {
 /// Refuses a publisher whose log does not continue what has been applied or copied here.
 ///
 /// A subscription that has not recorded a log has nothing to compare, and accepts any.
-pub(crate) fn require_continuation(job: &Job, publisher: &Lineage) -> Result<()> {
+pub(crate) fn require_continuation(job: &Job, publisher: &SystemIdentity) -> Result<()> {
     let catalog = job.engine().current_catalog();
     let Some(log) = recorded_log(job, catalog).filter(|log| !log.is_overridden) else {
         return Ok(());
@@ -35,7 +35,7 @@ pub(crate) fn require_continuation(job: &Job, publisher: &Lineage) -> Result<()>
     let members = members_of(catalog, job.subscription.id);
     let copied = members.iter().filter_map(|member| member.position).max();
     let Some(position) = logged_position(job).max(copied) else { return Ok(()) };
-    let ours = Lineage::from_stored(&log)?;
+    let ours = SystemIdentity::from_stored(&log)?;
     if let Some(divergence) = ours.divergence(position, publisher) {
         return Err(refusal(job, divergence, (&ours, position), publisher));
     }
@@ -56,8 +56,8 @@ fn names_several_hosts(job: &Job) -> Result<bool> {
 fn refusal(
     job: &Job,
     divergence: Divergence,
-    (ours, position): (&Lineage, Lsn),
-    publisher: &Lineage,
+    (ours, position): (&SystemIdentity, Lsn),
+    publisher: &SystemIdentity,
 ) -> Error {
     let (timeline, found) = (ours.timeline(), publisher.timeline());
     let (message, detail, shared) = match divergence {
@@ -126,13 +126,13 @@ pub(crate) fn ahead_of_publisher(start: Lsn, end: Lsn) -> Error {
 }
 
 /// Records that the positions from `start` on are in the log of `publisher`.
-pub(crate) fn adopt(job: &Job, publisher: &Lineage, start: Lsn) -> Result<()> {
+pub(crate) fn adopt(job: &Job, publisher: &SystemIdentity, start: Lsn) -> Result<()> {
     let (id, log) = (job.subscription.origin, publisher.to_stored());
     let before = recorded_log(job, job.engine().current_catalog());
     if before.as_ref() == Some(&log) {
         return Ok(());
     }
-    let other = before.as_ref().map(Lineage::from_stored).transpose()?;
+    let other = before.as_ref().map(SystemIdentity::from_stored).transpose()?;
     let other = other.filter(|other| other != publisher);
     job.record(|transaction| {
         transaction.lock_id(id, LockMode::AccessExclusive)?;
@@ -143,7 +143,7 @@ pub(crate) fn adopt(job: &Job, publisher: &Lineage, start: Lsn) -> Result<()> {
         }
         change_origin(transaction, id, |origin| {
             origin.log = Some(log);
-            origin.marks_rows_after.get_or_insert(job.engine().visible());
+            origin.marks_rows_after.get_or_insert(job.engine().positions().visible());
         })
     })?;
     if other.is_some() {
@@ -159,7 +159,7 @@ pub(crate) fn adopt(job: &Job, publisher: &Lineage, start: Lsn) -> Result<()> {
 fn forget_lost_positions(
     job: &Job,
     transaction: &Transaction,
-    (old, new): (&Lineage, &Lineage),
+    (old, new): (&SystemIdentity, &SystemIdentity),
     start: Lsn,
 ) -> Result<()> {
     let members = transaction.catalog(|all| members_of(all, job.subscription.id));
@@ -172,7 +172,7 @@ fn forget_lost_positions(
 }
 
 /// For a sync worker, whose positions are compared with those of the apply worker.
-pub(crate) fn require_same_log(job: &Job, publisher: &Lineage) -> Result<()> {
+pub(crate) fn require_same_log(job: &Job, publisher: &SystemIdentity) -> Result<()> {
     if recorded_log(job, job.engine().current_catalog()) == Some(publisher.to_stored()) {
         return Ok(());
     }

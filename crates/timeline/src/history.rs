@@ -4,59 +4,25 @@ use serde::{Deserialize, Serialize};
 use wakeline_types::world::Safeguard;
 use wakeline_types::{Error, Lsn, Result, TimelineId};
 
-use crate::{SegmentName, SegmentNo, SegmentSize};
+use crate::{ForkKind, ForkReason, SegmentName, SegmentNo, SegmentSize};
 
 /// One line of a history file: `parent` ended at `position`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fork {
     pub parent: TimelineId,
     pub position: Lsn,
-    pub reason: String,
-}
-
-const ID_LABEL: &str = ", id ";
-
-/// Why a timeline began. In a history file, the first words of a fork's reason give the kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ForkKind {
-    /// A standby was promoted, and consumers may have received commits that the standby did not
-    /// have.
-    Failover,
-    /// A standby was promoted, and it had every commit that any consumer could have received.
-    Lossless,
-    /// A copy of the data directory became a separate cluster. The original may still be running.
-    Copy,
-}
-
-impl ForkKind {
-    fn words(self) -> &'static str {
-        match self {
-            ForkKind::Failover => "promoted",
-            ForkKind::Lossless => "promoted with all that was released",
-            ForkKind::Copy => "copied",
-        }
-    }
-
-    /// The reason to write in a history file. The random `id` distinguishes this fork from any
-    /// other fork with the same timeline number and position.
-    pub fn reason(self, id: u64) -> String {
-        format!("{}{ID_LABEL}{id:016x}", self.words())
-    }
+    pub reason: ForkReason,
 }
 
 impl Fork {
-    /// Reads the kind from the reason. A reason written by another program, such as PostgreSQL,
-    /// counts as a failover.
     pub fn kind(&self) -> ForkKind {
-        let words = self.reason.rsplit_once(ID_LABEL).map(|(words, _)| words);
-        let special = [ForkKind::Lossless, ForkKind::Copy];
-        special.into_iter().find(|kind| words == Some(kind.words())).unwrap_or(ForkKind::Failover)
+        self.reason.kind()
     }
 }
 
 /// How a node's log compares with the log of the upstream that it would follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kinship {
+pub enum LogMatch {
     /// The node's log lies on the upstream's history, so the node can follow it.
     Follows,
     /// The logs diverge at this position. The node must discard its log from there on.
@@ -149,7 +115,7 @@ impl History {
     }
 
     /// The history of a new `timeline` that forks from the current timeline at `position`.
-    pub fn forked(&self, timeline: TimelineId, position: Lsn, reason: String) -> History {
+    pub fn forked(&self, timeline: TimelineId, position: Lsn, reason: ForkReason) -> History {
         let fork = Fork { parent: self.timeline, position, reason };
         History { timeline, forks: self.forks.iter().cloned().chain([fork]).collect() }
     }
@@ -183,15 +149,14 @@ impl History {
     /// The random id of the fork that began this timeline, or 0 if there is none. It distinguishes
     /// timelines that have the same number.
     pub fn branch_id(&self) -> u64 {
-        let id = |fork: &Fork| u64::from_str_radix(fork.reason.rsplit_once(ID_LABEL)?.1, 16).ok();
-        self.forks.last().and_then(id).unwrap_or(0)
+        self.forks.last().and_then(|fork| fork.reason.id()).unwrap_or(0)
     }
 
     /// Compares a log that has this history and ends at `end` with the history of an `upstream`.
     /// This plays the part of Raft's log matching check.
-    pub fn compare(&self, end: Lsn, upstream: &History) -> Kinship {
+    pub fn compare(&self, end: Lsn, upstream: &History) -> LogMatch {
         if upstream.timeline < self.timeline {
-            return Kinship::Newer;
+            return LogMatch::Newer;
         }
         // Find the last timeline that the two histories share, and where each of them leaves it.
         let shared = (0..=self.forks.len()).take_while(|depth| {
@@ -201,9 +166,9 @@ impl History {
         let depth = shared.last().unwrap_or(0);
         let leaves = |history: &History| history.forks.get(depth).map(|fork| fork.position);
         match (leaves(self), leaves(upstream)) {
-            (None, None) => Kinship::Follows,
-            (None, Some(fork)) if end <= fork => Kinship::Follows,
-            (ours, theirs) => Kinship::Parted(ours.into_iter().chain(theirs).fold(end, Lsn::min)),
+            (None, None) => LogMatch::Follows,
+            (None, Some(fork)) if end <= fork => LogMatch::Follows,
+            (ours, theirs) => LogMatch::Parted(ours.into_iter().chain(theirs).fold(end, Lsn::min)),
         }
     }
 
@@ -261,7 +226,7 @@ fn parse_fork(line: &str) -> Option<Fork> {
     Some(Fork {
         parent: TimelineId(fields.next()?.parse().ok()?),
         position: fields.next()?.parse().ok()?,
-        reason: fields.next().unwrap_or_default().to_owned(),
+        reason: ForkReason::parse(fields.next().unwrap_or_default()),
     })
 }
 
@@ -288,17 +253,17 @@ mod tests {
         let third = fork(&second, 4, 200, 9);
         assert_eq!(History::parse(TimelineId(4), &third.to_string()).unwrap(), third);
         assert_eq!((third.successor(TimelineId(1)), third.branch_id()), (Some(second.clone()), 9));
-        assert_eq!(first.compare(Lsn(100), &third), Kinship::Follows);
-        assert_eq!(first.compare(Lsn(101), &third), Kinship::Parted(Lsn(100)));
-        assert_eq!(second.compare(Lsn(250), &third), Kinship::Parted(Lsn(200)));
-        assert_eq!(second.compare(Lsn(250), &second), Kinship::Follows);
+        assert_eq!(first.compare(Lsn(100), &third), LogMatch::Follows);
+        assert_eq!(first.compare(Lsn(101), &third), LogMatch::Parted(Lsn(100)));
+        assert_eq!(second.compare(Lsn(250), &third), LogMatch::Parted(Lsn(200)));
+        assert_eq!(second.compare(Lsn(250), &second), LogMatch::Follows);
         assert_eq!(
             twin.compare(Lsn(150), &second),
-            Kinship::Parted(Lsn(100)),
+            LogMatch::Parted(Lsn(100)),
             "same number, other promotion"
         );
-        assert_eq!(fork(&first, 2, 50, 1).compare(Lsn(60), &third), Kinship::Parted(Lsn(50)));
-        assert_eq!(third.compare(Lsn(250), &second), Kinship::Newer);
+        assert_eq!(fork(&first, 2, 50, 1).compare(Lsn(60), &third), LogMatch::Parted(Lsn(50)));
+        assert_eq!(third.compare(Lsn(250), &second), LogMatch::Newer);
     }
 
     #[test]

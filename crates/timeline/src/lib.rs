@@ -7,7 +7,9 @@
 //! This crate does no I/O and takes no locks.
 
 mod history;
+mod reason;
 mod segment;
 
-pub use history::{Fork, ForkKind, History, Kinship, history_file_name};
+pub use history::{Fork, History, LogMatch, history_file_name};
+pub use reason::{ForkKind, ForkReason};
 pub use segment::{SegmentName, SegmentNo, SegmentSize};

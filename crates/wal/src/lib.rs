@@ -46,4 +46,4 @@ pub use recovery::{Author, anchor, recover};
 pub use scan::Scanner;
 pub use segments::{DIRECTORY, STAGING_PREFIX, Segments};
 pub use transaction::{Chunk, ChunkRef, Commit, Prepare};
-pub use writer::{Turn, Wal};
+pub use writer::{FlushLeader, Wal};

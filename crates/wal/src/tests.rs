@@ -299,7 +299,11 @@ fn a_fork_leaves_half_a_record_behind() {
     Incoming::new(&copy).accept(&copy, START, &half).unwrap();
     copy.flush(drop).unwrap();
 
-    let history = History::first().forked(TimelineId(2), fork, "promoted".into());
+    let history = History::first().forked(
+        TimelineId(2),
+        fork,
+        wakeline_timeline::ForkKind::Failover.reason(1),
+    );
     copy.fork(history, copy.tip()).unwrap();
     assert_eq!(write(&copy, b"new").start, fork);
     drop(copy);
@@ -327,7 +331,7 @@ fn changes_round_trip_with_their_own_positions() {
 }
 
 #[test]
-fn a_turn_that_is_not_used_leaves_the_flush_to_the_flusher() {
+fn a_leader_that_does_not_flush_leaves_the_flush_to_the_flusher() {
     let bench = Bench::new();
     let wal = bench.recover().unwrap();
     std::thread::scope(|scope| {
@@ -336,14 +340,14 @@ fn a_turn_that_is_not_used_leaves_the_flush_to_the_flusher() {
                 wal.flush(drop).unwrap();
             }
         });
-        let turn = wal.take_turn().unwrap();
+        let leader = wal.try_lead_flush().unwrap();
         let end = wal.append(&CHUNK).end();
-        assert!(wal.take_turn().is_none());
-        drop(turn);
+        assert!(wal.try_lead_flush().is_none());
+        drop(leader);
         wal.wait_for_flush(end).unwrap();
 
-        // A thread that waits for a flush while it holds the turn must not deadlock.
-        let _turn = wal.take_turn().unwrap();
+        // A thread that waits for a flush while it is the leader must not deadlock.
+        let _leader = wal.try_lead_flush().unwrap();
         wal.wait_for_flush(wal.append(&CHUNK).end()).unwrap();
         wal.close();
     });

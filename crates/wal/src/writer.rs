@@ -37,8 +37,8 @@ struct Tail {
     tip: Tip,
     /// The appended bytes that no flush has taken yet. They end at `tip.end`.
     unwritten: Vec<u8>,
-    /// Whether an appender holds a [`Turn`], in which case appends do not wake the flusher.
-    turn_taken: bool,
+    /// Whether an appender holds a [`FlushLeader`], in which case appends do not wake the flusher.
+    has_leader: bool,
     closed: bool,
     failure: Option<Error>,
 }
@@ -56,13 +56,13 @@ struct Output {
 /// after it appends.
 ///
 /// On an idle log this saves two thread wake-ups: the flusher's, and then the appender's. Dropping
-/// a turn without flushing hands the work back to the flusher.
+/// this without flushing hands the work back to the flusher.
 #[must_use]
-pub struct Turn<'a>(&'a Wal);
+pub struct FlushLeader<'a>(&'a Wal);
 
-impl Drop for Turn<'_> {
+impl Drop for FlushLeader<'_> {
     fn drop(&mut self) {
-        self.0.end_turn(&mut self.0.tail.lock());
+        self.0.end_lead(&mut self.0.tail.lock());
     }
 }
 
@@ -74,7 +74,7 @@ impl Wal {
             tail: Mutex::new(Tail {
                 tip,
                 unwritten: Vec::new(),
-                turn_taken: false,
+                has_leader: false,
                 closed: false,
                 failure: None,
             }),
@@ -124,8 +124,8 @@ impl Wal {
             if let Some(failure) = &tail.failure {
                 return Err(failure.clone());
             }
-            // This thread may hold the turn itself. Unless the turn ends, nobody would flush.
-            self.end_turn(&mut tail);
+            // This thread may be the leader itself. Unless it steps back, nobody would flush.
+            self.end_lead(&mut tail);
             self.drained.wait(&mut tail);
         }
         Ok(())
@@ -133,24 +133,24 @@ impl Wal {
 
     /// Makes the caller the group commit leader, if the whole log is flushed and there is no other
     /// leader. A busy log is left to the flusher, which syncs many commits at once.
-    pub fn take_turn(&self) -> Option<Turn<'_>> {
+    pub fn try_lead_flush(&self) -> Option<FlushLeader<'_>> {
         let mut tail = self.tail.lock();
         let is_idle = self.flushed() == tail.tip.end && !tail.closed;
-        if !is_idle || tail.turn_taken {
+        if !is_idle || tail.has_leader {
             return None;
         }
-        tail.turn_taken = true;
-        Some(Turn(self))
+        tail.has_leader = true;
+        Some(FlushLeader(self))
     }
 
-    fn end_turn(&self, tail: &mut Tail) {
-        if std::mem::take(&mut tail.turn_taken) && !tail.unwritten.is_empty() {
+    fn end_lead(&self, tail: &mut Tail) {
+        if std::mem::take(&mut tail.has_leader) && !tail.unwritten.is_empty() {
             self.appended.notify_one();
         }
     }
 
     fn announce(&self, tail: MutexGuard<'_, Tail>) {
-        if !tail.turn_taken {
+        if !tail.has_leader {
             drop(tail);
             self.appended.notify_one();
         }
@@ -239,7 +239,7 @@ impl Wal {
     /// is left to flush.
     pub fn wait_for_appends(&self) -> bool {
         let mut tail = self.tail.lock();
-        while (tail.unwritten.is_empty() || tail.turn_taken) && !tail.closed {
+        while (tail.unwritten.is_empty() || tail.has_leader) && !tail.closed {
             self.appended.wait(&mut tail);
         }
         !tail.unwritten.is_empty()
@@ -273,7 +273,7 @@ impl Wal {
             // Release `output` now, so that the next group can be synced while this group's waiters
             // are woken.
             drop(output);
-            self.end_turn(&mut tail);
+            self.end_lead(&mut tail);
         }
         if outcome.is_ok() {
             durable(start..end);

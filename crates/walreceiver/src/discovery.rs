@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use wakeline_engine::Engine;
+use wakeline_proto::channel::Channel;
 use wakeline_proto::cluster_client::ClusterClient;
 use wakeline_proto::tasks::{Task, block_on, within};
-use wakeline_proto::wire::Wire;
 use wakeline_proto::{self as proto, Client, IdentifyRequest, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_timeline::History;
@@ -19,15 +19,15 @@ const ANSWER_TIME: Duration = Duration::from_secs(10);
 const STRAGGLER_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Lineage {
+pub struct SystemIdentity {
     pub system: SystemId,
     pub history: History,
 }
 
-impl Lineage {
-    pub fn of(engine: &Engine) -> Lineage {
+impl SystemIdentity {
+    pub fn of(engine: &Engine) -> SystemIdentity {
         let segments = engine.wal().segments();
-        Lineage { system: segments.system(), history: History::clone(&segments.history()) }
+        SystemIdentity { system: segments.system(), history: History::clone(&segments.history()) }
     }
 
     pub fn to_message(&self) -> proto::Lineage {
@@ -35,7 +35,7 @@ impl Lineage {
     }
 
     /// Refuses an `upstream` of another cluster.
-    pub fn require_same_cluster(&self, upstream: &Lineage) -> Result<()> {
+    pub fn require_same_cluster(&self, upstream: &SystemIdentity) -> Result<()> {
         if self.system == upstream.system {
             return Ok(());
         }
@@ -47,7 +47,7 @@ impl Lineage {
 
     /// Refuses to give up the log after `position` for an `upstream` that is only a copy, such as
     /// an old backup that was started in the place of the primary.
-    pub fn require_no_copy(&self, upstream: &Lineage, position: Lsn) -> Result<()> {
+    pub fn require_no_copy(&self, upstream: &SystemIdentity, position: Lsn) -> Result<()> {
         if !upstream.history.is_copy_of(&self.history) {
             return Ok(());
         }
@@ -63,8 +63,8 @@ impl Lineage {
 pub struct Found {
     /// With one host.
     pub target: ConnInfo,
-    pub channel: Wire,
-    pub lineage: Lineage,
+    pub channel: Channel,
+    pub lineage: SystemIdentity,
     pub primary: bool,
     /// Where its log begins and ends.
     pub oldest: Lsn,
@@ -75,14 +75,14 @@ pub struct Found {
     pub user: String,
 }
 
-async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
+async fn identify(target: ConnInfo, peer: Option<SystemIdentity>) -> Result<Found> {
     let silent =
         format!("the server at \"{}\", port {} did not answer", target.host(), target.port());
     let ask = async {
-        let channel = Wire::open(&target).await?;
+        let channel = Channel::open(&target).await?;
         let request = IdentifyRequest {
             client: Some(Client::new(&target, "")),
-            peer: peer.as_ref().map(Lineage::to_message),
+            peer: peer.as_ref().map(SystemIdentity::to_message),
         };
         let identity = ClusterClient::new(channel.clone())
             .identify(request)
@@ -91,7 +91,7 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
             .into_inner();
         let theirs = identity.lineage.unwrap_or_default();
         let lineage =
-            Lineage { system: SystemId(theirs.system_id), history: theirs.parse_history()? };
+            SystemIdentity { system: SystemId(theirs.system_id), history: theirs.parse_history()? };
         peer.map_or(Ok(()), |ours| ours.require_same_cluster(&lineage))?;
         let proto::Identity { primary, oldest, flushed, application_name, slot, user, .. } =
             identity;
@@ -115,7 +115,7 @@ async fn identify(target: ConnInfo, peer: Option<Lineage>) -> Result<Found> {
 /// Asks every host at once, and picks the suitable one on the newest timeline. Of several hosts
 /// only a primary suits by default, or standbys that name each other could follow in a ring. A
 /// copy suits only if it is the one host.
-pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<Found> {
+pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> Result<Found> {
     let servers = proto::servers(hosts).await?;
     let has_choice = servers.len() > 1;
     let wanted = match servers[0].get("target_session_attrs") {
@@ -171,6 +171,10 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<Lineage>) -> Result<F
 
 /// Blocks, so call it outside the runtime. If `ours` is given, a server of another cluster is
 /// refused, and so is one that would not let this node stream its log.
-pub fn find_upstream(runtime: &Handle, hosts: &ConnInfo, ours: Option<&Lineage>) -> Result<Found> {
+pub fn find_upstream(
+    runtime: &Handle,
+    hosts: &ConnInfo,
+    ours: Option<&SystemIdentity>,
+) -> Result<Found> {
     block_on(runtime, discover(hosts.clone(), ours.cloned()))
 }

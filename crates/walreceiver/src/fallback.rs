@@ -14,7 +14,7 @@ impl Fallback {
     /// Takes all that the archive has. Returns whether that was anything.
     pub fn restore(&mut self, engine: &Engine, backend: &Backend) -> bool {
         let before = engine.wal().tip();
-        let follows_copies = engine.recovery_target().is_some();
+        let follows_copies = engine.replay().recovery_target().is_some();
         let outcome = Restorer { engine, backend, pace: Pace::WithReplay, follows_copies }.run();
         let fault = outcome.err().filter(|cause| cause.code != SqlState::ADMIN_SHUTDOWN);
         let fault = fault.map(|cause| cause.to_string());

@@ -19,9 +19,9 @@ mod reporter;
 mod session;
 mod slot_relay;
 mod task;
-mod upstream;
+mod wal_stream;
 
-pub use discovery::{Found, Lineage, find_upstream};
+pub use discovery::{Found, SystemIdentity, find_upstream};
 pub use download::BackupDownload;
 pub use receiver::{Follower, Milestone, Receiver, ReceiverStatus};
 pub use slot_relay::{SlotRelay, apply_progress, progress_of};

@@ -10,7 +10,7 @@ const SPACING: Duration = Duration::from_millis(50);
 
 /// What there is to report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Standing {
+pub(crate) struct StandbyReply {
     pub flushed: Lsn,
     pub replayed: Lsn,
     pub feedback: Feedback,
@@ -36,7 +36,7 @@ pub(crate) struct Due {
 
 pub(crate) struct Reporter {
     /// `None` until the first report, which says everything.
-    told: Option<Standing>,
+    told: Option<StandbyReply>,
     last_status: Instant,
     last_feedback: Instant,
     last_heard: Instant,
@@ -67,9 +67,9 @@ impl Reporter {
     }
 
     /// The caller sends what this says is due.
-    pub fn poll(&mut self, now: Instant, standing: Standing, timing: Timing) -> Due {
+    pub fn poll(&mut self, now: Instant, reply: StandbyReply, timing: Timing) -> Due {
         let first = self.told.is_none();
-        let told = self.told.get_or_insert(standing);
+        let told = self.told.get_or_insert(reply);
         let mut next = None::<Instant>;
         let mut reached = |at: Instant| {
             if at > now {
@@ -83,19 +83,19 @@ impl Reporter {
         let status = first
             || ask_for_reply
             || self.reply_owed
-            || standing.flushed != told.flushed
-            || standing.replayed != told.replayed
+            || reply.flushed != told.flushed
+            || reply.replayed != told.replayed
                 && (timing.awaited || reached(self.last_status + SPACING))
             || timing.status_interval.is_some_and(|interval| reached(self.last_status + interval));
         // A hold that is new or older protects nothing until it is known, and a request is awaited.
-        let (ours, theirs) = (standing.feedback, told.feedback);
+        let (ours, theirs) = (reply.feedback, told.feedback);
         let urgent =
             ours.holds.and(theirs.holds) != theirs.holds || ours.reservation > theirs.reservation;
         let feedback = first || urgent || ours != theirs && reached(self.last_feedback + SPACING);
 
         if status {
             (told.flushed, told.replayed, self.last_status, self.reply_owed) =
-                (standing.flushed, standing.replayed, now, false);
+                (reply.flushed, reply.replayed, now, false);
             timing.status_interval.into_iter().for_each(|interval| _ = reached(now + interval));
         }
         if feedback {
@@ -115,10 +115,10 @@ mod tests {
 
     const UNTIMED: Timing = Timing { status_interval: None, timeout: None, awaited: false };
 
-    fn holding(xmin: u64, reservation: Option<Ticket>) -> Standing {
-        Standing {
+    fn holding(xmin: u64, reservation: Option<Ticket>) -> StandbyReply {
+        StandbyReply {
             feedback: Feedback { holds: Holds::snapshot(Some(CommitNo(xmin))), reservation },
-            ..Standing::default()
+            ..StandbyReply::default()
         }
     }
 
@@ -144,7 +144,7 @@ mod tests {
         let (mut reporter, timing) =
             (Reporter::new(start), Timing { timeout: Some(60 * second), ..UNTIMED });
         let due = [0, 30, 31, 60]
-            .map(|at| reporter.poll(start + at * second, Standing::default(), timing));
+            .map(|at| reporter.poll(start + at * second, StandbyReply::default(), timing));
         assert_eq!(
             due.map(|due| (due.ask_for_reply, due.timed_out)),
             [(false, false), (true, false), (false, false), (false, true)]

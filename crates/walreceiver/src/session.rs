@@ -10,7 +10,7 @@ use wakeline_proto::log_request::Request;
 use wakeline_proto::log_response::Response;
 use wakeline_proto::{self as proto, Client, StartLog};
 use wakeline_settings::{ConnInfo, Settings};
-use wakeline_timeline::Kinship;
+use wakeline_timeline::LogMatch;
 use wakeline_types::world::Safeguard;
 use wakeline_types::{
     Backend, CommitNo, Error, Lsn, Result, SqlState, Timestamp, WaitEvent, world,
@@ -19,10 +19,10 @@ use wakeline_wal::Incoming;
 
 use crate::discovery::discover;
 use crate::receiver::Shared;
-use crate::reporter::{Reporter, Standing, Timing};
+use crate::reporter::{Reporter, StandbyReply, Timing};
 use crate::task::call_upstream;
-use crate::upstream::Upstream;
-use crate::{Found, Lineage, Milestone, ReceiverStatus};
+use crate::wal_stream::WalStream;
+use crate::{Found, Milestone, ReceiverStatus, SystemIdentity};
 
 /// Reports go out between this many messages, however fast the log comes.
 const MAX_MESSAGES_A_ROUND: usize = 16;
@@ -37,7 +37,7 @@ pub(crate) fn stream(
     connected: &mut dyn FnMut(&ConnInfo, Lsn),
 ) -> Result<()> {
     let engine = &shared.engine;
-    let (wal, ours) = (engine.wal(), Lineage::of(engine));
+    let (wal, ours) = (engine.wal(), SystemIdentity::of(engine));
     let mut incoming = Incoming::new(wal);
     let tip = incoming.tip();
     // The upstream's slot moves to the start that is asked for, so that must be safe here.
@@ -65,13 +65,13 @@ pub(crate) fn stream(
         upstream_host: target.host().to_owned(),
         upstream_port: target.port().into(),
     };
-    let mut upstream = Upstream::call(&shared.runtime, channel, start, backend.latch().clone());
+    let mut upstream = WalStream::call(&shared.runtime, channel, start, backend.latch().clone());
     let notifiers = [
         wal.flush_notifier(),
         engine.config().changed(),
         engine.slots().changed(),
         engine.senders().holds_changed(),
-        engine.reservations_changed(),
+        engine.horizons().reservations_changed(),
     ];
     let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
     let (mut snapshots_ending, mut replaying) = (None, None);
@@ -85,7 +85,7 @@ pub(crate) fn stream(
         {
             return Ok(());
         }
-        let (mut received, mut turn) = (0, None);
+        let (mut received, mut leader) = (0, None);
         while received < MAX_MESSAGES_A_ROUND
             && let Some(response) = upstream.receive()?
         {
@@ -97,8 +97,8 @@ pub(crate) fn stream(
             // A commit upstream may be waiting. A backlog is synced while more of it arrives.
             match &response {
                 Response::Briefing(briefing) => replay_awaited = !briefing.replay_unawaited,
-                Response::Log(log) if log.data.len() > PROMPT_BYTES => turn = None,
-                Response::Log(_) if turn.is_none() => turn = wal.take_turn(),
+                Response::Log(log) if log.data.len() > PROMPT_BYTES => leader = None,
+                Response::Log(_) if leader.is_none() => leader = wal.try_lead_flush(),
                 _ => {}
             }
             let upstream_end = accept(shared, &mut incoming, response)?;
@@ -112,26 +112,27 @@ pub(crate) fn stream(
                 (status.upstream_end, status.last_sent) = ((end, status.last_heard), Some(sent_at));
             }
         }
-        turn.into_iter().for_each(|turn| engine.flush_in_turn(turn));
+        leader.into_iter().for_each(|leader| engine.commits().flush_as(leader));
 
         // Before reading the positions. While log flows, each report of a flush tells of replay too.
-        let awaited = replay_awaited && engine.guards().quorum;
+        let awaited = replay_awaited && engine.positions().sync_waits().quorum;
         let look_again = reporter.busy_until(world::now()).filter(|_| !awaited);
         if look_again.is_some() == replaying.is_some() {
-            replaying =
-                look_again.is_none().then(|| engine.replay_notifier().subscribe(backend.latch()));
+            replaying = look_again
+                .is_none()
+                .then(|| engine.positions().notifiers().replay.subscribe(backend.latch()));
         }
-        let standing = Standing {
+        let reply = StandbyReply {
             flushed: wal.flushed(),
-            replayed: engine.replayed(),
-            feedback: engine.feedback(),
+            replayed: engine.positions().replayed(),
+            feedback: engine.horizons().feedback(),
         };
         let timing = Timing {
             status_interval: current.wal_receiver_status_interval,
             timeout: current.wal_receiver_timeout,
             awaited,
         };
-        let due = reporter.poll(world::now(), standing, timing);
+        let due = reporter.poll(world::now(), reply, timing);
         if due.timed_out {
             return Err(Error::new(
                 SqlState::CONNECTION_FAILURE,
@@ -140,11 +141,11 @@ pub(crate) fn stream(
             .hint("The upstream server said nothing for wal_receiver_timeout."));
         }
         if due.feedback {
-            upstream.send(feedback(standing.feedback))?;
+            upstream.send(feedback(reply.feedback))?;
         }
         if due.status {
             let (written, flushed, replayed) =
-                (incoming.tip().end.0, standing.flushed.0, standing.replayed.0);
+                (incoming.tip().end.0, reply.flushed.0, reply.replayed.0);
             upstream.send(Request::Status(proto::Status {
                 written,
                 flushed,
@@ -154,7 +155,8 @@ pub(crate) fn stream(
         }
 
         // Every query's end fires this, so it is heard only while a snapshot holds xmin back.
-        let held_back = standing.feedback.holds.xmin.is_some_and(|xmin| xmin < engine.visible());
+        let held_back =
+            reply.feedback.holds.xmin.is_some_and(|xmin| xmin < engine.positions().visible());
         if held_back != snapshots_ending.is_some() {
             snapshots_ending =
                 held_back.then(|| engine.readers().released().subscribe(backend.latch()));
@@ -166,7 +168,12 @@ pub(crate) fn stream(
 }
 
 /// Refuses an upstream that this node, whose log ends at `end`, must not take log from.
-fn require_followable(shared: &Shared, ours: &Lineage, end: Lsn, upstream: &Found) -> Result<()> {
+fn require_followable(
+    shared: &Shared,
+    ours: &SystemIdentity,
+    end: Lsn,
+    upstream: &Found,
+) -> Result<()> {
     let theirs = &upstream.lineage.history;
     let timeline = theirs.timeline();
     shared.newest_timeline.fetch_max(timeline.0, Ordering::AcqRel);
@@ -180,7 +187,7 @@ fn require_followable(shared: &Shared, ours: &Lineage, end: Lsn, upstream: &Foun
         ))
     };
     let kinship = ours.history.compare(end, theirs);
-    if kinship == Kinship::Newer {
+    if kinship == LogMatch::Newer {
         return Err(outdated("this node's".to_owned()));
     }
     let promise = shared.follower.promise.as_ref().filter(|_| Safeguard::PromiseKept.stands());
@@ -189,7 +196,7 @@ fn require_followable(shared: &Shared, ours: &Lineage, end: Lsn, upstream: &Foun
         return Err(outdated(format!("timeline {timeline}, which this node has promised to {address}"))
             .hint("Point primary_conninfo at the new primary. If that server is gone for good, run \"wakeline promote --force\" on the one that is to be the primary."));
     }
-    if let Kinship::Parted(position) = kinship {
+    if let LogMatch::Parted(position) = kinship {
         ours.require_no_copy(&upstream.lineage, position)?;
         (shared.report)(Milestone::Parted);
         return Err(refusal(format!(
@@ -212,7 +219,7 @@ fn accept(
         }
         Response::Keepalive(keepalive) => Some((Lsn(keepalive.end), Timestamp(keepalive.sent_at))),
         Response::Timeline(lineage) => {
-            shared.engine.follow_timeline(lineage.parse_history()?)?;
+            shared.engine.replay().follow_timeline(lineage.parse_history()?)?;
             tracing::info!("following timeline {} from {}", lineage.timeline, incoming.tip().end);
             None
         }
@@ -221,8 +228,8 @@ fn accept(
                 by_quorum: Lsn(briefing.confirmed_by_quorum),
                 by_slots: Lsn(briefing.confirmed_by_slots),
             };
-            shared.engine.confirm(confirmed.up_to(incoming.tip().end));
-            shared.engine.keep_for_siblings(Lsn(briefing.keep_from).nonzero());
+            shared.engine.positions().confirm(confirmed.up_to(incoming.tip().end));
+            shared.engine.retention().keep_for_siblings(Lsn(briefing.keep_from).nonzero());
             shared.awaited.store(briefing.awaited, Ordering::Release);
             if let Some(status) = &mut *shared.status.lock() {
                 status.sync_state = briefing.sync_state;
@@ -233,7 +240,7 @@ fn accept(
             let grant =
                 Grant { catalog_xmin: CommitNo(reply.catalog_xmin), position: Lsn(reply.position) };
             let answer = if reply.granted { Answer::Granted(grant) } else { Answer::Refused };
-            shared.engine.settle_reservation(Ticket(reply.reservation), answer);
+            shared.engine.horizons().settle_reservation(Ticket(reply.reservation), answer);
             None
         }
     })

@@ -8,11 +8,11 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
-use wakeline_engine::{Engine, Lease, SlotAction, SlotCommand, Upstream, is_unreachable};
+use wakeline_engine::{Engine, Lease, SlotAction, SlotCommand, SlotProxy, is_unreachable};
+use wakeline_proto::channel::Channel;
 use wakeline_proto::replication_client::ReplicationClient;
 use wakeline_proto::tasks::{Task, sleep};
 use wakeline_proto::use_slot_request::Request;
-use wakeline_proto::wire::Wire;
 use wakeline_proto::{
     self as proto, Client, SlotProgress, StartSlotUse, UseSlotRequest, from_status,
 };
@@ -24,7 +24,7 @@ use wakeline_types::{
 
 use crate::discovery::discover;
 use crate::task::call_upstream;
-use crate::{Found, Lineage};
+use crate::{Found, SystemIdentity};
 
 const WAITING: WaitEvent = WaitEvent::new("IPC", "SlotUpstream");
 const RETRY: Duration = Duration::from_millis(100);
@@ -70,7 +70,7 @@ fn lost() -> Error {
 #[derive(Clone, PartialEq)]
 struct Route {
     conninfo: String,
-    lineage: Lineage,
+    lineage: SystemIdentity,
     name: String,
 }
 
@@ -79,12 +79,12 @@ impl Route {
         let settings = engine.config().current();
         Route {
             conninfo: settings.primary_conninfo.clone(),
-            lineage: Lineage::of(engine),
+            lineage: SystemIdentity::of(engine),
             name: settings.standby_name(),
         }
     }
 
-    async fn connect(&self) -> Result<(ReplicationClient<Wire>, Option<Client>)> {
+    async fn connect(&self) -> Result<(ReplicationClient<Channel>, Option<Client>)> {
         if self.conninfo.is_empty() {
             return Err(Error::new(
                 SqlState::UNABLE_TO_CONNECT,
@@ -235,7 +235,7 @@ pub struct SlotRelay {
     pub runtime: Handle,
 }
 
-impl Upstream for SlotRelay {
+impl SlotProxy for SlotRelay {
     fn command(&self, backend: &Backend, slot: &str, command: SlotCommand) -> Result<Lsn> {
         let engine = self.engine.upgrade().ok_or_else(lost)?;
         let (route, named) = (

@@ -7,12 +7,12 @@ use wakeline_catalog::Table;
 use wakeline_decode::{
     AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Output, Plugin, PluginOptions,
 };
-use wakeline_engine::{Connection, Guard};
+use wakeline_engine::{Connection, SyncWait};
 use wakeline_feedback::{Holds, Positions, Ticket};
 use wakeline_types::{Error, Lsn, Origin, Result, SqlState, TimelineId, WaitEvent};
 
 use crate::stream::Source;
-use crate::{DataLink, Ending, Inbound, Link, Sender};
+use crate::{DataTransport, Ending, Inbound, Sender, Transport};
 
 const TIMELINE_OPTION: &str = "wakeline_timeline";
 
@@ -108,17 +108,17 @@ impl<'a> LogicalStream<'a> {
     }
 
     /// A consumer that commits wait for cannot also wait for them.
-    fn guard(&self) -> Guard {
+    fn guard(&self) -> SyncWait {
         let engine = self.connection.engine();
-        let synchronous = engine.names_consumer(&self.name)
-            && engine.is_synchronous(self.connection.backend().pid);
-        Guard { quorum: !synchronous, slots: self.decoder.is_failover() }
+        let synchronous = engine.sync_rep().lists_name(&self.name)
+            && engine.sync_rep().is_synchronous(self.connection.backend().pid);
+        SyncWait { quorum: !synchronous, slots: self.decoder.is_failover() }
     }
 
     /// How far it may read. It stays at a fork until no failover can forget that it went past.
     pub(crate) fn limit(&mut self) -> Result<Lsn> {
         let engine = self.connection.engine();
-        let released = engine.released(self.guard());
+        let released = engine.positions().released(self.guard());
         // The timeline is read second, so that `released` cannot be a position of a later one.
         let current = engine.wal().segments().timeline();
         if let Some(required) = self.required_timeline.filter(|required| *required != current) {
@@ -132,7 +132,7 @@ impl<'a> LogicalStream<'a> {
         let history = engine.wal().segments().history();
         let Some(fork) = history.end_of(self.timeline) else { return Ok(released) };
         if self.decoder.enter_timeline(&history)? {
-            let entered_by = *self.entered_by.get_or_insert(engine.applied());
+            let entered_by = *self.entered_by.get_or_insert(engine.positions().applied());
             if released >= entered_by || !self.decoder.is_failover() {
                 (self.timeline, self.entered_by) = (history.timeline(), None);
                 return Ok(released);
@@ -146,31 +146,36 @@ impl<'a> LogicalStream<'a> {
         self.decoder.plugin()
     }
 
-    pub fn run(mut self, link: &mut (impl Link + Consumer)) -> Result<Ending> {
+    pub fn run(mut self, transport: &mut (impl Transport + Consumer)) -> Result<Ending> {
         let (connection, sender) = (self.connection, self.sender);
-        sender.run(connection, &mut self, link, &[connection.engine().release_notifier()])
+        sender.run(
+            connection,
+            &mut self,
+            transport,
+            &[&connection.engine().positions().notifiers().release],
+        )
     }
 }
 
-impl<L: Link + Consumer> Source<L> for LogicalStream<'_> {
+impl<L: Transport + Consumer> Source<L> for LogicalStream<'_> {
     const LOGICAL: bool = true;
 
-    fn produce(&mut self, link: &mut L) -> Result<bool> {
+    fn produce(&mut self, transport: &mut L) -> Result<bool> {
         let (released, mut read) = (self.limit()?, 0);
-        while read < ROUND_BYTES && !link.is_full() {
-            match self.decoder.step(released, link)? {
+        while read < ROUND_BYTES && !transport.is_full() {
+            match self.decoder.step(released, transport)? {
                 0 => break,
                 bytes => read += bytes,
             }
         }
         self.decoder.release_quiet_log()?;
-        Ok(read >= ROUND_BYTES || link.is_full())
+        Ok(read >= ROUND_BYTES || transport.is_full())
     }
 
     fn held_back(&mut self, now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
         let (engine, backend, guard) =
             (self.connection.engine(), self.connection.backend(), self.guard());
-        let (applied, at) = (engine.applied(), engine.released(guard));
+        let (applied, at) = (engine.positions().applied(), engine.positions().released(guard));
         if let Some(Wait { told: Some(query), .. }) = self.wait.take_if(|wait| wait.at != at) {
             backend.activity().query = query;
         }
@@ -180,7 +185,7 @@ impl<L: Link + Consumer> Source<L> for LogicalStream<'_> {
         let wait = self.wait.get_or_insert(Wait { at, since: now, told: None });
         let due = wait.since + NOTABLE_WAIT;
         if now >= due && wait.told.is_none() {
-            let whom = engine.awaited_by(guard, at).unwrap_or_default();
+            let whom = engine.sync_rep().describe_wait(guard, at).unwrap_or_default();
             tracing::warn!(
                 "replication slot \"{}\" waits at {at} for the standbys of {whom}",
                 self.decoder.slot().name()
@@ -205,17 +210,19 @@ impl<L: Link + Consumer> Source<L> for LogicalStream<'_> {
     }
 }
 
-/// Puts events on a link as an output plugin's messages.
-pub struct PluginLink<'a, L> {
+/// Puts events on a transport as an output plugin's messages.
+pub struct PluginTransport<'a, L> {
     pub plugin: Box<dyn Plugin>,
-    pub link: &'a mut L,
+    pub transport: &'a mut L,
 }
 
-impl<L: DataLink> Consumer for PluginLink<'_, L> {
+impl<L: DataTransport> Consumer for PluginTransport<'_, L> {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
         self.plugin.encode(context, event, &mut |output| match output {
-            Output::Message(bytes) => self.link.data(context.position, context.position, bytes),
-            Output::Preamble(bytes) => self.link.data(Lsn::ZERO, Lsn::ZERO, bytes),
+            Output::Message(bytes) => {
+                self.transport.data(context.position, context.position, bytes)
+            }
+            Output::Preamble(bytes) => self.transport.data(Lsn::ZERO, Lsn::ZERO, bytes),
         })
     }
 
@@ -228,7 +235,7 @@ impl<L: DataLink> Consumer for PluginLink<'_, L> {
     }
 
     fn is_full(&self) -> bool {
-        self.link.backlog() >= BACKLOG_BYTES
+        self.transport.backlog() >= BACKLOG_BYTES
     }
 
     fn wants_origin(&self, origin: &Origin) -> bool {
@@ -236,21 +243,21 @@ impl<L: DataLink> Consumer for PluginLink<'_, L> {
     }
 }
 
-impl<L: DataLink> Link for PluginLink<'_, L> {
+impl<L: DataTransport> Transport for PluginTransport<'_, L> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
-        self.link.receive()
+        self.transport.receive()
     }
 
     fn keepalive(&mut self, position: Lsn, reply_requested: bool) -> Result<()> {
-        self.link.keepalive(position, reply_requested)
+        self.transport.keepalive(position, reply_requested)
     }
 
     fn flush(&mut self) -> Result<bool> {
-        self.plugin.take_warnings().iter().for_each(|warning| self.link.warn(warning));
-        self.link.flush()
+        self.plugin.take_warnings().iter().for_each(|warning| self.transport.warn(warning));
+        self.transport.flush()
     }
 
     fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {
-        self.link.wait(deadline)
+        self.transport.wait(deadline)
     }
 }

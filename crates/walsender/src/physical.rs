@@ -7,7 +7,7 @@ use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, TimelineId};
 use wakeline_wal::Reader;
 
 use crate::stream::Source;
-use crate::{Briefing, DataLink, Ending, Sender};
+use crate::{DataTransport, Ending, Sender, UpstreamStatus};
 
 const MESSAGE_BYTES: u64 = 256 << 10;
 
@@ -27,7 +27,7 @@ pub struct PhysicalStream<'a> {
     /// The timeline that the client is on.
     timeline: TimelineId,
     ending: Option<Ending>,
-    briefed: Option<Briefing>,
+    last_status: Option<UpstreamStatus>,
     /// The newest request from below, and while it is open, the request made for it here.
     last_request: Option<Ticket>,
     forwarded: Option<Forwarded>,
@@ -94,7 +94,7 @@ impl<'a> PhysicalStream<'a> {
             sent: start,
             timeline,
             ending: None,
-            briefed: None,
+            last_status: None,
             last_request: None,
             forwarded: None,
         })
@@ -128,7 +128,7 @@ impl<'a> PhysicalStream<'a> {
     }
 
     /// Returns how far the client's timeline goes, having first moved it on if it is at a fork.
-    fn cross_forks(&mut self, link: &mut impl DataLink) -> Result<Lsn> {
+    fn cross_forks(&mut self, transport: &mut impl DataTransport) -> Result<Lsn> {
         let history = self.engine().wal().segments().history();
         while let (Some(fork), Some(next)) =
             (history.end_of(self.timeline), history.successor(self.timeline))
@@ -142,7 +142,7 @@ impl<'a> PhysicalStream<'a> {
                     fork.position
                 )));
             }
-            if !link.timeline(&next)? {
+            if !transport.timeline(&next)? {
                 self.ending = self.ending_at_start();
                 return Ok(fork.position);
             }
@@ -151,34 +151,34 @@ impl<'a> PhysicalStream<'a> {
         Ok(Lsn::MAX)
     }
 
-    fn brief(&mut self, link: &mut impl DataLink) -> Result<()> {
+    fn brief(&mut self, transport: &mut impl DataTransport) -> Result<()> {
         let (engine, slot) = (self.engine(), self.slot.as_ref().map(|slot| slot.name().as_str()));
-        let briefing = Briefing {
-            confirmed: engine.confirmed().up_to(self.sent),
-            keep_from: engine.standbys_need().0,
-            awaited: engine.release_depends_on(self.connection.backend().pid, slot),
-            replay_unawaited: !engine.may_await_replay(),
-            sync_state: engine.sync_state(self.connection.backend().pid),
+        let status = UpstreamStatus {
+            confirmed: engine.positions().confirmed().up_to(self.sent),
+            keep_from: engine.retention().standbys_need(),
+            awaited: engine.sync_rep().release_depends_on(self.connection.backend().pid, slot),
+            replay_unawaited: !engine.commits().may_await_replay(),
+            sync_state: engine.sync_rep().sync_state(self.connection.backend().pid),
         };
-        if self.briefed.replace(briefing) == Some(briefing) {
+        if self.last_status.replace(status) == Some(status) {
             Ok(())
         } else {
-            link.briefing(briefing)
+            transport.upstream_status(status)
         }
     }
 
-    pub fn run(mut self, link: &mut impl DataLink) -> Result<Ending> {
+    pub fn run(mut self, transport: &mut impl DataTransport) -> Result<Ending> {
         let (connection, sender) = (self.connection, self.sender);
         let engine = connection.engine();
         sender.run(
             connection,
             &mut self,
-            link,
+            transport,
             &[
                 engine.wal().flush_notifier(),
-                engine.reservations_changed(),
-                engine.release_notifier(),
-                engine.standbys_need().1,
+                engine.horizons().reservations_changed(),
+                &engine.positions().notifiers().release,
+                engine.retention().standbys_need_changed(),
             ],
         )
     }
@@ -188,31 +188,31 @@ impl<'a> PhysicalStream<'a> {
     }
 }
 
-impl<L: DataLink> Source<L> for PhysicalStream<'_> {
+impl<L: DataTransport> Source<L> for PhysicalStream<'_> {
     const LOGICAL: bool = false;
 
-    fn produce(&mut self, link: &mut L) -> Result<bool> {
+    fn produce(&mut self, transport: &mut L) -> Result<bool> {
         if let Some(Forwarded { theirs, ours, catalog_xmin }) = self.forwarded
-            && let Some(answer) = self.engine().reservation_answer(ours, catalog_xmin)
+            && let Some(answer) = self.engine().horizons().reservation_answer(ours, catalog_xmin)
         {
             self.forwarded = None;
-            link.answer(theirs, answer)?;
+            transport.answer(theirs, answer)?;
         }
         let flushed = self.engine().wal().flushed();
         let end = if self.timeline == self.engine().wal().segments().timeline() {
             flushed
         } else {
-            flushed.min(self.cross_forks(link)?)
+            flushed.min(self.cross_forks(transport)?)
         };
         let has_log = self.sent < end;
         if has_log {
             let bytes = self.reader.bytes(self.sent, end.min(self.sent + MESSAGE_BYTES))?;
-            link.data(self.sent, flushed, bytes)?;
+            transport.data(self.sent, flushed, bytes)?;
             self.sent = self.sent + bytes.len() as u64;
         }
         // News that can travel with the flush under way saves the standby a wake-up.
-        if has_log || self.briefed.is_none() || self.engine().wal().tip().end <= flushed {
-            self.brief(link)?;
+        if has_log || self.last_status.is_none() || self.engine().wal().tip().end <= flushed {
+            self.brief(transport)?;
         }
         Ok(self.sent < flushed || self.timeline != self.engine().wal().segments().timeline())
     }
@@ -242,8 +242,11 @@ impl<L: DataLink> Source<L> for PhysicalStream<'_> {
             self.slot.as_ref().map_or(Ok(()), AcquiredSlot::save)?;
             self.last_request = Some(theirs);
             let catalog_xmin = holds.catalog_xmin.unwrap_or_default();
-            self.forwarded =
-                Some(Forwarded { theirs, ours: self.engine().ask_reservation(), catalog_xmin });
+            self.forwarded = Some(Forwarded {
+                theirs,
+                ours: self.engine().horizons().ask_reservation(),
+                catalog_xmin,
+            });
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use wakeline_feedback::{Holds, Positions, Ticket};
 use wakeline_types::{CommitNo, Lsn, Result, WaitEvent};
 
 use crate::stream::Source;
-use crate::{Ending, Link, LogicalStream};
+use crate::{Ending, LogicalStream, Transport};
 
 #[derive(Clone, Copy, Debug)]
 pub struct SnapshotRequest {
@@ -21,7 +21,7 @@ pub struct SnapshotRequest {
     pub held: bool,
 }
 
-/// A link that can carry a snapshot.
+/// A transport that can carry a snapshot.
 pub trait Copier {
     /// Queues a bounded part of it. Returns whether that was the last.
     fn copy(&mut self, snapshot: &SlotSnapshot) -> Result<bool>;
@@ -66,18 +66,23 @@ impl LogicalStream<'_> {
         self,
         start: Lsn,
         request: SnapshotRequest,
-        link: &mut (impl Link + Consumer + Copier),
+        transport: &mut (impl Transport + Consumer + Copier),
     ) -> Result<Ending> {
         let (connection, sender) = (self.connection, self.sender);
         let start = if request.resumed.is_some() { start } else { self.confirmed_anywhere() };
         let mut source = SnapshotFirst { changes: self, request, start, phase: Phase::Behind };
-        sender.run(connection, &mut source, link, &[connection.engine().release_notifier()])
+        sender.run(
+            connection,
+            &mut source,
+            transport,
+            &[&connection.engine().positions().notifiers().release],
+        )
     }
 }
 
 impl SnapshotFirst<'_> {
     /// Does one phase's work. Returns the phase that follows, and whether it can go on at once.
-    fn step(&mut self, phase: Phase, link: &mut impl Copier) -> Result<(Phase, bool)> {
+    fn step(&mut self, phase: Phase, transport: &mut impl Copier) -> Result<(Phase, bool)> {
         let changes = &mut self.changes;
         Ok(match phase {
             Phase::Behind if changes.limit()? >= self.start => {
@@ -96,7 +101,7 @@ impl SnapshotFirst<'_> {
                 (Phase::Copying(snapshot), true)
             }
             Phase::Copying(snapshot) if !changes.sender.logical_streams_must_finish() => {
-                match link.copy(&snapshot)? {
+                match transport.copy(&snapshot)? {
                     true => (Phase::Unacknowledged(snapshot.position()), true),
                     false => (Phase::Copying(snapshot), true),
                 }
@@ -106,15 +111,15 @@ impl SnapshotFirst<'_> {
     }
 }
 
-impl<L: Link + Consumer + Copier> Source<L> for SnapshotFirst<'_> {
+impl<L: Transport + Consumer + Copier> Source<L> for SnapshotFirst<'_> {
     const LOGICAL: bool = true;
 
-    fn produce(&mut self, link: &mut L) -> Result<bool> {
+    fn produce(&mut self, transport: &mut L) -> Result<bool> {
         if matches!(self.phase, Phase::Unacknowledged(_) | Phase::Done) {
-            return self.changes.produce(link);
+            return self.changes.produce(transport);
         }
         let phase = std::mem::replace(&mut self.phase, Phase::Behind);
-        let (phase, more) = self.step(phase, link)?;
+        let (phase, more) = self.step(phase, transport)?;
         self.phase = phase;
         Ok(more)
     }

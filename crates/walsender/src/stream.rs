@@ -12,7 +12,7 @@ use wakeline_types::{
 };
 
 use crate::heartbeat::{Beat, Heartbeat};
-use crate::{Inbound, Link};
+use crate::{Inbound, Transport};
 
 /// A client that never stops talking must not keep the sender from sending.
 const MAX_MESSAGES_A_ROUND: usize = 1024;
@@ -63,7 +63,7 @@ pub(crate) trait Source<L> {
     const LOGICAL: bool;
 
     /// Queues a bounded amount. Returns whether there is more to send at once.
-    fn produce(&mut self, link: &mut L) -> Result<bool>;
+    fn produce(&mut self, transport: &mut L) -> Result<bool>;
 
     /// How far it has sent, as a keepalive may say.
     fn sent(&self) -> Lsn;
@@ -134,11 +134,11 @@ impl Sender {
         outcome
     }
 
-    pub(crate) fn run<L: Link, S: Source<L>>(
+    pub(crate) fn run<L: Transport, S: Source<L>>(
         &self,
         connection: &Connection,
         source: &mut S,
-        link: &mut L,
+        transport: &mut L,
         news: &[&Notifier],
     ) -> Result<Ending> {
         let always = [connection.engine().config().changed(), &self.shutdown.announced];
@@ -151,24 +151,24 @@ impl Sender {
         self.entry.update(|status| {
             (status.logical, status.application_name) = (S::LOGICAL, name.clone())
         });
-        let ending =
-            self.showing(SenderState::Catchup, || self.stream(connection, &name, source, link));
+        let ending = self
+            .showing(SenderState::Catchup, || self.stream(connection, &name, source, transport));
         // The next in line may now be the synchronous standby.
-        connection.engine().review_standbys();
+        connection.engine().sync_rep().review_standbys();
         ending
     }
 
-    fn stream<L: Link, S: Source<L>>(
+    fn stream<L: Transport, S: Source<L>>(
         &self,
         connection: &Connection,
         name: &str,
         source: &mut S,
-        link: &mut L,
+        transport: &mut L,
     ) -> Result<Ending> {
         let engine = connection.engine();
         let review = || {
-            if !S::LOGICAL || engine.names_consumer(name) {
-                engine.review_standbys()
+            if !S::LOGICAL || engine.sync_rep().lists_name(name) {
+                engine.sync_rep().review_standbys()
             }
         };
         let mut lag = LagTracker::default();
@@ -185,7 +185,7 @@ impl Sender {
             backend.check()?;
             let now = world::now();
             for _ in 0..MAX_MESSAGES_A_ROUND {
-                match link.receive()? {
+                match transport.receive()? {
                     None => break,
                     Some(Inbound::Done) => return Ok(Ending::ClientDone),
                     Some(Inbound::Status { positions, reply_requested }) => {
@@ -212,12 +212,12 @@ impl Sender {
                 if S::LOGICAL && !more { source.sent() } else { Lsn::ZERO }
             };
             let timeout = self.timeout(connection);
-            let mut drained = link.flush()?;
+            let mut drained = transport.flush()?;
             match heartbeat.poll(now, timeout, news(source, more || !drained)) {
                 Some(Beat::TimedOut) => return Err(timed_out()),
-                // Behind a full link only a request is queued, so the queue cannot grow without end.
+                // Behind a full transport only a request is queued, so the queue cannot grow without end.
                 Some(Beat::Keepalive { reply_requested }) if drained || reply_requested => {
-                    link.keepalive(source.sent(), reply_requested)?
+                    transport.keepalive(source.sent(), reply_requested)?
                 }
                 _ => {}
             }
@@ -226,7 +226,7 @@ impl Sender {
             let stopping = stopping.load(Ordering::Acquire);
             if drained {
                 let (state_before, available) = (state, engine.wal().flushed());
-                more = source.produce(link)?;
+                more = source.produce(transport)?;
                 lag.sample(if S::LOGICAL { source.sent() } else { available }, now);
                 state = match more {
                     true => state,
@@ -247,10 +247,10 @@ impl Sender {
                         return Ok(Ending::Shutdown);
                     }
                     if !std::mem::replace(&mut asked, true) {
-                        link.keepalive(source.sent(), true)?;
+                        transport.keepalive(source.sent(), true)?;
                     }
                 }
-                drained = link.flush()?;
+                drained = transport.flush()?;
             }
             if !(more && drained) {
                 let (event, look_again) = match drained {
@@ -264,7 +264,7 @@ impl Sender {
                     .into_iter()
                     .chain(look_again)
                     .min();
-                backend.showing(event, || link.wait(deadline))?;
+                backend.showing(event, || transport.wait(deadline))?;
             }
         }
     }

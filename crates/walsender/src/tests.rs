@@ -23,7 +23,7 @@ use wakeline_value::{Style, Type, Value};
 use wakeline_wal::{Incoming, Kind, Record};
 
 use crate::stream::Source;
-use crate::{DataLink, Inbound, Link, PhysicalStart, PhysicalStream, Sender};
+use crate::{DataTransport, Inbound, PhysicalStart, PhysicalStream, Sender, Transport};
 
 enum Downstream {
     Log(Lsn, Vec<u8>),
@@ -37,7 +37,7 @@ struct Network {
     up: VecDeque<(Feedback, Lsn)>,
 }
 
-impl Link for Network {
+impl Transport for Network {
     fn receive(&mut self) -> Result<Option<Inbound>> {
         Ok(None)
     }
@@ -55,7 +55,7 @@ impl Link for Network {
     }
 }
 
-impl DataLink for Network {
+impl DataTransport for Network {
     fn data(&mut self, start: Lsn, _: Lsn, bytes: &[u8]) -> Result<()> {
         self.down.push_back(Downstream::Log(start, bytes.to_vec()));
         Ok(())
@@ -153,7 +153,7 @@ impl Story {
                 .unwrap();
         }
         let (confirmed, replayed) =
-            (slot.state.logical.unwrap().confirmed_flush, standby.engine.replayed());
+            (slot.state.logical.unwrap().confirmed_flush, standby.engine.positions().replayed());
         let due = self.updates.iter().filter(|(end, _)| confirmed < *end && *end <= replayed);
         assert_eq!(lines, due.map(|(_, line)| line.clone()).collect::<Vec<_>>());
         self.slots_checked += 1;
@@ -179,7 +179,9 @@ impl Story {
         let (engine, mut position) = (&standby.engine, incoming.tip().end);
         match message {
             Downstream::Log(start, bytes) => incoming.accept(engine.wal(), start, &bytes).unwrap(),
-            Downstream::Answer(ticket, answer) => engine.settle_reservation(ticket, answer),
+            Downstream::Answer(ticket, answer) => {
+                engine.horizons().settle_reservation(ticket, answer)
+            }
         }
         engine.wait_for_replay();
         let slot = engine
@@ -216,17 +218,25 @@ impl Story {
         for _ in 0..self.dice.usize(5..60) {
             match self.dice.u8(..14) {
                 0 | 1 => self.write(primary),
-                2 => primary.vacuum(client.database().unwrap(), client.backend()).unwrap(),
-                3 => standby.engine.checkpoint(standby.engine.client().backend()).unwrap(),
+                2 => primary
+                    .checkpointer()
+                    .vacuum(client.database().unwrap(), client.backend())
+                    .unwrap(),
+                3 => standby
+                    .engine
+                    .checkpointer()
+                    .checkpoint(standby.engine.client().backend())
+                    .unwrap(),
                 4 | 5 => drop(stream.produce(&mut network).unwrap()),
                 6 | 7 => network
                     .down
                     .pop_front()
                     .into_iter()
                     .for_each(|message| self.deliver(message, &mut incoming, standby)),
-                8 => network
-                    .up
-                    .push_back((standby.engine.feedback(), standby.engine.wal().flushed())),
+                8 => network.up.push_back((
+                    standby.engine.horizons().feedback(),
+                    standby.engine.wal().flushed(),
+                )),
                 9 => {
                     for (feedback, flushed) in
                         network.up.drain(..self.dice.usize(..=network.up.len()))
@@ -281,7 +291,7 @@ impl Standby {
             wait_until("the request", || backend.activity().waiting.is_some());
             self.creation = Some(Creation {
                 backend,
-                ticket: self.engine.feedback().reservation.unwrap(),
+                ticket: self.engine.horizons().feedback().reservation.unwrap(),
                 thread,
             });
         }
@@ -290,8 +300,9 @@ impl Standby {
     /// Waits for the slot as soon as nothing more is needed for it.
     fn finish_creation(&mut self) {
         let ready = |creation: &mut Creation| {
-            let answer = self.engine.reservation_answer(creation.ticket, Default::default());
-            matches!(answer, Some(Answer::Granted(grant)) if grant.position <= self.engine.replayed())
+            let answer =
+                self.engine.horizons().reservation_answer(creation.ticket, Default::default());
+            matches!(answer, Some(Answer::Granted(grant)) if grant.position <= self.engine.positions().replayed())
         };
         if let Some(creation) = self.creation.take_if(ready) {
             creation.thread.join().unwrap().unwrap();
@@ -320,7 +331,7 @@ fn tell(seed: u64, protected: bool) -> usize {
         .client()
         .run(|transaction| transaction.insert(&table, &[Value::Int(1), Value::Int(-1)]))
         .unwrap();
-    let first_feedback = primary.standby(standby_directory.path()).feedback();
+    let first_feedback = primary.standby(standby_directory.path()).horizons().feedback();
     if protected {
         let client = primary.client();
         client.create_physical_slot("standby", false, true).unwrap();

@@ -59,7 +59,7 @@ impl Subscriber {
     }
 
     fn drain(&mut self, decoder: &mut Decoder, engine: &TestEngine) -> Result<()> {
-        while decoder.step(engine.applied(), self)? > 0 {}
+        while decoder.step(engine.positions().applied(), self)? > 0 {}
         Ok(())
     }
 }
@@ -264,11 +264,11 @@ fn every_way_of_delivery_gives_what_was_committed_across_reconnections_and_crash
                     }
                 }
                 if fastrand::bool() {
-                    engine.checkpoint(client.backend()).unwrap();
+                    engine.checkpointer().checkpoint(client.backend()).unwrap();
                 }
             }
             // As in a crash, no abort is logged for what is open.
-            engine.demote(std::time::Duration::ZERO).unwrap();
+            engine.demote(std::time::Duration::ZERO);
         }
         for (slot, subscriber) in SLOTS.iter().zip(subscribers) {
             let mut expected = Subscriber { ignored: subscriber.ignored, ..Subscriber::default() };
@@ -350,13 +350,13 @@ fn an_origin_is_filtered_and_its_progress_outlasts_a_crash() {
         writer.insert("a", key, 2 << 20);
         writer.transaction.commit(On).unwrap();
     }
-    assert_eq!(engine.origin_progress(id).unwrap().remote, Lsn(7));
+    assert_eq!(engine.log().origin_progress(id).unwrap().remote, Lsn(7));
     engine.client().run(|empty| empty.set_origin(from(Some(Lsn(9))))).unwrap();
     let logged = engine.wal().flushed();
     drop(engine);
 
     let engine = TestEngine::primary(directory.path());
-    let progress = engine.origin_progress(id).unwrap();
+    let progress = engine.log().origin_progress(id).unwrap();
     assert_eq!((progress.remote, progress.local), (Lsn(9), logged));
     let mut subscriber = Subscriber::streaming();
     subscriber

@@ -87,8 +87,8 @@ fn a_snapshot_from_before_a_rewrite_is_refused_rather_than_shown_an_empty_table(
 #[test]
 fn a_later_commit_that_waits_for_less_shows_an_earlier_one_but_does_not_answer_it() {
     let (_directory, engine) = primary_with(0..=0);
-    engine.config.update(|settings| settings.synchronous_standby_names = "absent".into());
-    engine.apply_settings();
+    engine.config().update(|settings| settings.synchronous_standby_names = "absent".into());
+    engine.sync_rep().apply_settings();
     let (client, hasty_client) = (engine.client(), engine.client());
     let backend = client.backend().clone();
     let patient = std::thread::spawn(move || client.run(|transaction| insert(transaction, [1])));
@@ -130,7 +130,7 @@ fn repeatable_read_keeps_its_snapshot_and_refuses_a_lost_update() {
     let client = engine.client();
     let reader = begin(&client, Isolation::RepeatableRead);
     engine.client().run(|other| increment(other, 1)).unwrap();
-    engine.vacuum(reader.database(), client.backend()).unwrap();
+    engine.checkpointer().vacuum(reader.database(), client.backend()).unwrap();
     assert_eq!(read(&reader).unwrap(), [(1, 0)]);
     assert_eq!(increment(&reader, 1).unwrap_err().code, SqlState::SERIALIZATION_FAILURE);
 }

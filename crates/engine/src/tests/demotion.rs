@@ -17,14 +17,14 @@ fn a_slot_that_can_no_longer_be_logged_is_not_made() {
     let directory = tempfile::tempdir().unwrap();
     let engine = TestEngine::primary(directory.path());
     engine.config().update(|settings| settings.synchronous_standby_names = "absent".into());
-    engine.apply_settings();
+    engine.sync_rep().apply_settings();
     let (writer, creator) = (engine.client(), engine.client());
     std::thread::scope(|scope| {
         // The demotion waits for this commit, and so for its standby.
         scope.spawn(|| writer.create_table("t", &[("id", Type::Int4)]).unwrap_err());
         wait_until("the commit", || writer.backend().activity().waiting.is_some());
-        scope.spawn(|| engine.demote(Duration::from_millis(300)).unwrap());
-        wait_until("the demotion", || !engine.term().is_primary());
+        scope.spawn(|| engine.demote(Duration::from_millis(300)));
+        wait_until("the demotion", || engine.role().permit().is_none());
         creator.create_logical_slot(failover("late")).unwrap_err();
     });
     assert!(engine.slots().list().is_empty());
@@ -40,7 +40,7 @@ fn a_drop_that_has_waited_through_a_demotion_is_refused() {
     std::thread::scope(|scope| {
         let dropping = scope.spawn(|| dropper.drop_slot("busy", true));
         wait_until("the drop", || dropper.backend().activity().waiting.is_some());
-        engine.demote(Duration::ZERO).unwrap();
+        engine.demote(Duration::ZERO);
         drop(in_use);
         assert_eq!(dropping.join().unwrap().unwrap_err().code, SqlState::CANNOT_CONNECT_NOW);
     });

@@ -12,19 +12,24 @@ use super::*;
 
 fn vacuum(engine: &TestEngine) {
     let client = engine.client();
-    engine.vacuum(client.database().unwrap(), client.backend()).unwrap();
+    engine.checkpointer().vacuum(client.database().unwrap(), client.backend()).unwrap();
 }
 
 fn dead_versions(engine: &TestEngine) -> u64 {
-    engine.dead_versions(engine.database_named("postgres").unwrap()).unwrap().values().sum()
+    engine
+        .checkpointer()
+        .dead_versions(engine.admission().database_named("postgres").unwrap())
+        .unwrap()
+        .values()
+        .sum()
 }
 
 #[test]
 fn with_nothing_dead_a_vacuum_logs_nothing() {
     let (_directory, engine) = primary_with(1..=100);
-    let end = engine.wal.tip();
+    let end = engine.wal().tip();
     vacuum(&engine);
-    assert_eq!(engine.wal.tip(), end);
+    assert_eq!(engine.wal().tip(), end);
 }
 
 #[test]
@@ -47,7 +52,7 @@ fn the_store_stops_growing_under_endless_updates() {
 fn a_passed_reader_holds_clean_up_but_not_replay_until_its_grace_is_over() {
     let ((_directory, engine), directory) = (primary_with(1..=3), TempDir::new().unwrap());
     let standby = engine.standby(directory.path());
-    standby.config.update(|settings| settings.max_standby_streaming_delay = None);
+    standby.config().update(|settings| settings.max_standby_streaming_delay = None);
     let client = standby.client();
     let reader = client
         .begin(TransactionOptions { isolation: Isolation::RepeatableRead, read_only: true })
@@ -56,17 +61,17 @@ fn a_passed_reader_holds_clean_up_but_not_replay_until_its_grace_is_over() {
     engine.client().run(delete_all).unwrap();
     vacuum(&engine);
     standby.catch_up(&engine);
-    standby.checkpoint(standby.client().backend()).unwrap();
+    standby.checkpointer().checkpoint(standby.client().backend()).unwrap();
     assert_eq!(
         (contents(&standby), read(&reader).unwrap(), dead_versions(&standby)),
         (vec![], zeros(1..=3), 3)
     );
 
-    standby.config.update(|settings| settings.max_standby_streaming_delay = Some(Duration::ZERO));
+    standby.config().update(|settings| settings.max_standby_streaming_delay = Some(Duration::ZERO));
     wait_until("the cancel", || client.backend().check().is_err());
     assert_eq!(read(&reader).unwrap_err().code, SqlState::SERIALIZATION_FAILURE);
     drop(reader);
-    standby.checkpoint(client.backend()).unwrap();
+    standby.checkpointer().checkpoint(client.backend()).unwrap();
     assert_eq!(dead_versions(&standby), 0);
 }
 
@@ -84,25 +89,23 @@ impl Disk for SmallDisk {
 #[test]
 fn near_a_full_disk_the_slot_furthest_behind_goes_first_unless_that_is_off() {
     let (directory, engine) = primary_with(0..=0);
-    let config = engine.config.clone();
     drop(engine);
-    config.update(|settings| settings.slot_disk_reserve = None);
     let disk = Arc::new(SmallDisk(AtomicU64::new(20 << 20)));
-    let engine =
-        TestEngine(crate::Engine::open(disk, directory.path(), config, Role::Primary).unwrap());
+    let settings = wakeline_settings::Settings { slot_disk_reserve: None, ..Default::default() };
+    let engine = TestEngine::open_on(disk, directory.path(), settings, Role::Primary);
     for name in ["abandoned", "slow"] {
         engine.client().create_logical_slot(crate::NewSlot::local(name, "p")).unwrap();
         for _ in 0..10 {
             engine.client().run(|transaction| increment(transaction, 0)).unwrap();
-            engine.switch_segment().unwrap();
+            engine.log().switch_segment().unwrap();
         }
     }
     let reasons =
-        || engine.slots.list().iter().map(|slot| slot.state.invalidation).collect::<Vec<_>>();
-    engine.watch_slots(&mut Default::default(), engine.client().backend()).unwrap();
+        || engine.slots().list().iter().map(|slot| slot.state.invalidation).collect::<Vec<_>>();
+    engine.slot_keeper().round(&mut Default::default()).unwrap();
     assert_eq!(reasons(), [None, None]);
 
-    engine.config.update(|settings| settings.slot_disk_reserve = Some(1 << 30));
-    wait_until("room", || engine.wal.segments().space().unwrap().free_bytes >= 2 << 20);
+    engine.config().update(|settings| settings.slot_disk_reserve = Some(1 << 30));
+    wait_until("room", || engine.wal().segments().space().unwrap().free_bytes >= 2 << 20);
     assert_eq!(reasons(), [Some(Invalidation::WalRemoved), None]);
 }

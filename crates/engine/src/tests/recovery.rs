@@ -20,7 +20,7 @@ fn a_transaction_open_across_a_checkpoint_is_recovered_less_its_rollbacks() {
         delete_all(&large).unwrap();
         large.roll_back_to(&savepoint);
     }
-    engine.checkpoint(client.backend()).unwrap();
+    engine.checkpointer().checkpoint(client.backend()).unwrap();
     let standby = engine.standby(standby_directory.path());
     insert(&large, [MANY + 1]).unwrap();
     commit(large);
@@ -28,11 +28,11 @@ fn a_transaction_open_across_a_checkpoint_is_recovered_less_its_rollbacks() {
     let wanted = zeros(0..=MANY + 1);
     standby.catch_up(&engine);
     assert!(contents(&engine) == wanted && contents(&standby) == wanted);
-    engine.stop_threads();
+    crate::lifecycle::stop_threads(&engine);
     drop((abandoned, abandoned_client, client, engine));
     let engine = TestEngine::primary(directory.path());
     assert!(contents(&engine) == wanted);
-    assert!(engine.journal.lock().open.is_empty(), "the start-up record aborts what was open");
+    assert!(engine.log().state().open.is_empty(), "the start-up record aborts what was open");
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn a_sequence_skips_values_at_a_crash_and_none_at_a_clean_stop() {
     for clean in [true, false, true] {
         values.push(engine.client().run(|transaction| transaction.next_value(&sequence)).unwrap());
         if clean {
-            engine.stop_writing().unwrap();
+            engine.last_checkpoint();
         }
         drop(engine);
         engine = TestEngine::primary(directory.path());
@@ -79,10 +79,10 @@ fn a_standby_restarts_from_its_own_checkpoint_and_refuses_writes() {
     let ((_directory, engine), directory) = (primary_with(1..=3), TempDir::new().unwrap());
     let standby = engine.standby(directory.path());
     engine.client().run(|transaction| increment(transaction, 1)).unwrap();
-    engine.switch_segment().unwrap();
+    engine.log().switch_segment().unwrap();
     standby.catch_up(&engine);
-    standby.checkpoint(standby.client().backend()).unwrap();
-    assert_eq!(standby.wal.segments().oldest(), engine.wal.flushed());
+    standby.checkpointer().checkpoint(standby.client().backend()).unwrap();
+    assert_eq!(standby.wal().segments().oldest(), engine.wal().flushed());
     drop(standby);
 
     let standby = TestEngine::open(directory.path(), Role::Standby);
@@ -96,22 +96,13 @@ fn a_standby_restarts_from_its_own_checkpoint_and_refuses_writes() {
 #[test]
 fn a_store_that_is_ahead_of_its_log_is_refused() {
     let (directory, engine) = primary_with(1..=3);
-    engine.stop_writing().unwrap();
-    let (segment, config) = (
-        engine
-            .wal
-            .segments()
-            .directory()
-            .join(engine.wal.segments().file_name(engine.wal.flushed())),
-        engine.config.clone(),
-    );
+    engine.last_checkpoint();
+    let segments = engine.wal().segments();
+    let segment = segments.directory().join(segments.file_name(engine.wal().flushed()));
+    let config = engine.config().clone();
     drop(engine);
     std::fs::write(&segment, vec![0; 1 << 20]).unwrap();
-    let opened = crate::Engine::open(
-        std::sync::Arc::new(wakeline_types::disk::OsDisk),
-        directory.path(),
-        config,
-        Role::Primary,
-    );
+    let disk = std::sync::Arc::new(wakeline_types::disk::OsDisk);
+    let opened = crate::Opening::new(disk, directory.path(), config, Role::Primary);
     assert_eq!(opened.err().map(|error| error.code), Some(SqlState::DATA_CORRUPTED));
 }

@@ -46,15 +46,15 @@ pub(super) fn send(
     ])?;
     results.complete("SELECT")?;
 
-    results.wire.outbox.copy_out_response(Format::Text, 0);
+    results.port.outbox.copy_out_response(Format::Text, 0);
     // The archive's name, and the empty path of its tablespace.
-    results.wire.outbox.copy_data(NEW_ARCHIVE, &[compression.archive_name().as_bytes(), b"\0\0"]);
+    results.port.outbox.copy_data(NEW_ARCHIVE, &[compression.archive_name().as_bytes(), b"\0\0"]);
     // Progress counts the bytes before compression, as the estimate of the size does.
     let mut archived_bytes = 0u64;
     let mut send_piece = |piece: &[u8], archived_bytes: u64| {
-        results.wire.outbox.copy_data(CONTENT, &[piece]);
-        results.wire.outbox.copy_data(PROGRESS, &[&archived_bytes.to_be_bytes()]);
-        let taken = results.wire.send_within(results.backend, sender.timeout(connection))?;
+        results.port.outbox.copy_data(CONTENT, &[piece]);
+        results.port.outbox.copy_data(PROGRESS, &[&archived_bytes.to_be_bytes()]);
+        let taken = results.port.send_within(results.backend, sender.timeout(connection))?;
         taken.then_some(()).ok_or_else(Sender::backup_timed_out)
     };
     let end = backup.write_archive(&mut |bytes| {
@@ -66,29 +66,29 @@ pub(super) fn send(
         wait_for_archive(connection.engine(), end, results)?;
     }
     if let Some(manifest) = backup.manifest() {
-        results.wire.outbox.copy_data(MANIFEST, &[]);
-        results.wire.outbox.copy_data(CONTENT, &[manifest.as_bytes()]);
+        results.port.outbox.copy_data(MANIFEST, &[]);
+        results.port.outbox.copy_data(CONTENT, &[manifest.as_bytes()]);
     }
-    results.wire.outbox.copy_done();
+    results.port.outbox.copy_done();
     send_position(end, backup.timeline_at(end), results)?;
     Ok(backup)
 }
 
 /// A backup without log is of no use until the archive has its last segment.
 fn wait_for_archive(engine: &Engine, end: Lsn, results: &mut Results<'_>) -> Result<()> {
-    if !engine.archives() {
+    if !engine.archiving().is_active() {
         return Ok(());
     }
-    engine.switch_segment_holding(end)?;
-    while !engine.wait_for_archive(results.backend, end, Instant::now() + REMINDER_INTERVAL)? {
+    engine.log().switch_segment_holding(end)?;
+    while !engine.archiving().wait_for(results.backend, end, Instant::now() + REMINDER_INTERVAL)? {
         let file = engine.wal().segments().file_name(end.back(1));
         let reminder =
             Error::new(SqlState::WARNING, format!("waiting for \"{file}\" to be archived")).hint(
                 "If archive_command is failing, pg_stat_archiver and the server's log say so.",
             );
         // Sending it also shows whether the client is still there.
-        results.wire.outbox.report(&reminder.severity(Severity::Warning));
-        results.wire.send(results.backend)?;
+        results.port.outbox.report(&reminder.severity(Severity::Warning));
+        results.port.send(results.backend)?;
     }
     Ok(())
 }

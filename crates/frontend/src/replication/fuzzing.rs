@@ -2,12 +2,12 @@
 
 use wakeline_types::Result;
 
-use super::{grammar, link};
+use super::{grammar, transport};
 
 pub fn replication_command(text: &str) {
     assert!(grammar::parse(text).is_err() || grammar::is_command(text));
 }
 
 pub(crate) fn stream_message(body: &[u8]) -> Result<()> {
-    link::parse_inbound(body).map(drop)
+    transport::parse_inbound(body).map(drop)
 }

@@ -72,7 +72,7 @@ fn create_logical(
             Ok((slot, Some(snapshot)))
         }
         SnapshotAction::Use => {
-            connection.engine().begin_copy();
+            connection.engine().table_copies().begin();
             Ok((session.use_slot_snapshot(|| connection.create_slot_with_snapshot(create))?, None))
         }
         SnapshotAction::Nothing => Ok((create()?, None)),

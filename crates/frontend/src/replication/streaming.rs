@@ -5,11 +5,11 @@ use wakeline_sql::Session;
 use wakeline_types::Result;
 use wakeline_value::Type;
 use wakeline_walsender::{
-    Ending, LogicalStream, PhysicalStart, PhysicalStream, PluginLink, Sender,
+    Ending, LogicalStream, PhysicalStart, PhysicalStream, PluginTransport, Sender,
 };
 
 use super::grammar::Start;
-use super::link::CopyLink;
+use super::transport::CopyTransport;
 use crate::results::Results;
 
 /// Everything that can refuse the stream does so before the copy begins, and its slot is free
@@ -20,7 +20,7 @@ pub(super) fn stream(
     request: &Start,
     results: &mut Results<'_>,
 ) -> Result<Ending> {
-    let (connection, Results { wire, backend, .. }) = (session.connection(), &mut *results);
+    let (connection, Results { port, backend, .. }) = (session.connection(), &mut *results);
     let (ending, tag) = match request {
         Start::Physical { slot, start, timeline } => {
             let start = PhysicalStart { slot: slot.as_deref(), start: *start, timeline: *timeline };
@@ -28,30 +28,30 @@ pub(super) fn stream(
             if let Some(ending) = stream.ending_at_start() {
                 return name_next_timeline(ending, results);
             }
-            (stream.run(&mut CopyLink::begin(wire, backend))?, "START_STREAMING")
+            (stream.run(&mut CopyTransport::begin(port, backend))?, "START_STREAMING")
         }
         Start::Logical { slot, start, options } => {
             let mut stream = LogicalStream::open(connection, sender, slot, *start)?;
             let options = &stream.take_options(options)?;
             let mut plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
             plugin.attach(connection)?;
-            stream.warning().iter().for_each(|warning| wire.outbox.report(warning));
-            let link = &mut CopyLink::begin(wire, backend);
-            (stream.run(&mut PluginLink { plugin, link })?, "COPY 0")
+            stream.warning().iter().for_each(|warning| port.outbox.report(warning));
+            let transport = &mut CopyTransport::begin(port, backend);
+            (stream.run(&mut PluginTransport { plugin, transport })?, "COPY 0")
         }
     };
     match ending {
         Ending::ClientDone => {
-            wire.outbox.copy_done();
-            wire.outbox.command_complete(tag);
+            port.outbox.copy_done();
+            port.outbox.command_complete(tag);
         }
         Ending::TimelineEnded { .. } => {
-            wire.outbox.copy_done();
-            CopyLink::finish(wire, backend, sender.timeout(connection))?;
+            port.outbox.copy_done();
+            CopyTransport::finish(port, backend, sender.timeout(connection))?;
             return name_next_timeline(ending, results);
         }
         // A tag with no CopyDone is how clients tell a shutdown from the end of a timeline.
-        Ending::Shutdown => wire.outbox.command_complete("COPY 0"),
+        Ending::Shutdown => port.outbox.command_complete("COPY 0"),
     }
     Ok(ending)
 }
@@ -62,7 +62,7 @@ fn name_next_timeline(ending: Ending, results: &mut Results<'_>) -> Result<Endin
             ("next_tli", Type::Int8, Some(next.to_string())),
             ("next_tli_startpos", Type::Text, Some(fork.to_string())),
         ])?;
-        results.wire.outbox.command_complete("START_STREAMING");
+        results.port.outbox.command_complete("START_STREAMING");
     }
     Ok(ending)
 }

@@ -5,8 +5,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Streaming;
 use wakeline_peers::{ClusterKey, Nonce, PeerRequest, PeerState, Session, Speaker};
+use wakeline_proto::channel::Channel;
 use wakeline_proto::peers_client::PeersClient;
-use wakeline_proto::wire::Wire;
 use wakeline_proto::{PeerMessage, from_status};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
@@ -26,9 +26,9 @@ pub(crate) struct Reply {
 
 impl Conversation {
     pub async fn open(server: &ConnInfo, key: ClusterKey) -> Result<Conversation> {
-        let wire = Wire::open_without_login(server).await?;
+        let channel = Channel::open_without_login(server).await?;
         let (requests, outbound) = mpsc::channel(1);
-        let call = PeersClient::new(wire).converse(ReceiverStream::new(outbound)).await;
+        let call = PeersClient::new(channel).converse(ReceiverStream::new(outbound)).await;
         let mut answers = call.map_err(from_status)?.into_inner();
         let challenge = Nonce::from_bytes(&next(&mut answers).await?.nonce)?;
         let nonce = Nonce::random();

@@ -1,8 +1,6 @@
 //! This node among its peers: what it says of itself, and how it asks them.
 
-mod answers;
 mod conversation;
-mod greeter;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,7 +17,6 @@ use wakeline_timeline::ForkKind;
 use wakeline_types::{Error, Latch, Notifier, Result, SqlState, world};
 
 pub(crate) use self::conversation::{Conversation, Reply};
-pub(crate) use self::greeter::Greeter;
 use crate::identity::Identity;
 
 /// How long a promotion or a start waits for peers that may be gone.
@@ -51,7 +48,7 @@ impl Drop for Candidacy<'_> {
     }
 }
 
-/// What has come of asking one peer. If it answered, it can be asked more.
+/// The result of asking one peer. A peer that has answered can be asked more.
 pub(crate) type Outcome = Result<(Conversation, Reply)>;
 
 impl Peers {
@@ -72,7 +69,7 @@ impl Peers {
         }
     }
 
-    /// The caller holds the role's lock.
+    /// Only the controller calls this, within a change of role.
     pub fn stand(&self) -> Candidacy<'_> {
         self.is_candidate.store(true, Ordering::Release);
         Candidacy(self)
@@ -80,7 +77,8 @@ impl Peers {
 
     /// Whether a promotion would leave out log that the cluster has, and so must make a copy.
     pub fn is_restoring(&self) -> bool {
-        self.restores_archive.load(Ordering::Acquire) || self.engine.recovery_target().is_some()
+        self.restores_archive.load(Ordering::Acquire)
+            || self.engine.replay().recovery_target().is_some()
     }
 
     /// Notes that this node has become a primary, which ends any recovery from the archive.
@@ -110,13 +108,13 @@ impl Peers {
         let settings = self.engine.config().current();
         PeerState {
             id: self.identity.id,
-            name: self.engine.node_name(),
+            name: self.engine.roster().node_name(),
             contact: Contact::of(&settings),
             role,
             history,
             end,
             promise,
-            roster: self.engine.roster().map(|logged| logged.roster.clone()),
+            roster: self.engine.roster().applied().map(|logged| logged.roster.clone()),
             login_options: login_options(&settings.upstream()).to_string(),
         }
     }
@@ -147,7 +145,7 @@ impl Peers {
         limit: Duration,
         addresses: BTreeSet<Address>,
     ) -> Vec<(Address, Outcome)> {
-        let Ok(Some(key)) = self.engine.cluster_key() else { return Vec::new() };
+        let Ok(Some(key)) = self.engine.roster().cluster_key() else { return Vec::new() };
         let request = PeerRequest { from: self.state(), question: Question::Greet };
         let upstream = self.engine.config().current().upstream();
         let greetings = addresses.iter().map(|address| {
@@ -194,7 +192,11 @@ impl Peers {
         self.stopped.notify();
     }
 
-    fn is_stopping(&self) -> bool {
+    pub fn stopped(&self) -> &Notifier {
+        &self.stopped
+    }
+
+    pub fn is_stopping(&self) -> bool {
         self.is_stopping.load(Ordering::Acquire)
     }
 

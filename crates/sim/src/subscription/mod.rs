@@ -15,7 +15,7 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use wakeline_engine::{Connection, Engine, Role};
+use wakeline_engine::{Connection, Engine, Opening, Role};
 use wakeline_settings::{Config, Settings};
 use wakeline_subscriber::{Subscriber, subscriptions};
 use wakeline_types::disk::OsDisk;
@@ -78,7 +78,7 @@ pub fn start() -> Thread {
     std::fs::create_dir(directory()).expect("a directory");
     cluster.subscription.disk.replace(SimulatedDisk::new(cluster.root.join("subscriber's attic")));
     let setup = boot(move || {
-        Engine::init(Arc::new(OsDisk), &directory(), 1)?;
+        wakeline_engine::init(Arc::new(OsDisk), &directory(), 1)?;
         connect(&open_engine()?, |connection| catalog::subscribe(connection, position))?;
         scheduler::exit()
     });
@@ -116,12 +116,13 @@ fn supervise() {
 
 fn open_engine() -> Result<Arc<Engine>> {
     let config = Arc::new(Config::fixed(Settings::default()));
-    Engine::open(Arc::new(OsDisk), &directory(), config, Role::Primary)
+    let running = Opening::new(Arc::new(OsDisk), &directory(), config, Role::Primary)?.start()?;
+    Ok(running.engine().clone())
 }
 
 fn connect<T>(engine: &Arc<Engine>, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
     let backend = engine.backends().register(BackendKind::Client)?;
-    let database = engine.database_named("postgres")?;
+    let database = engine.admission().database_named("postgres")?;
     work(&Connection::new(engine.clone(), Arc::clone(&backend), Some(database))?)
 }
 

@@ -9,12 +9,14 @@ use wakeline_catalog::{Streaming, SubscriptionOptions, TwoPhaseState};
 use wakeline_decode::open_plugin;
 use wakeline_engine::Connection;
 use wakeline_feedback::Positions;
-use wakeline_subscriber::{Feed, Lineage, Received, Status, Transport};
+use wakeline_subscriber::{Feed, PublisherConnection, Received, Status, SystemIdentity};
 use wakeline_types::{
     Backend, Error, Lsn, Result, SqlState, TimelineId, Timestamp, WaitEvent, world,
 };
 use wakeline_value::Style;
-use wakeline_walsender::{DataLink, Inbound, Link, LogicalStream, PluginLink, Sender};
+use wakeline_walsender::{
+    DataTransport, Inbound, LogicalStream, PluginTransport, Sender, Transport,
+};
 
 use super::catalog::PUBLICATION;
 use super::socket::Socket;
@@ -34,7 +36,7 @@ enum Request {
 }
 
 enum Reply {
-    Lineage(Lineage),
+    SystemIdentity(SystemIdentity),
     Confirmed(Option<Lsn>),
     Started,
     Data(Vec<u8>),
@@ -59,7 +61,10 @@ fn serve(running: &Running, connection: &Connection, socket: &Socket<Request>) -
             Request::Identify => {
                 let segments = engine.wal().segments();
                 let history = segments.history().as_ref().clone();
-                socket.send(Reply::Lineage(Lineage { system: segments.system(), history }));
+                socket.send(Reply::SystemIdentity(SystemIdentity {
+                    system: segments.system(),
+                    history,
+                }));
             }
             Request::Confirmed { slot } => {
                 let logical = engine.slots().get(&slot).ok().and_then(|slot| slot.state.logical);
@@ -75,10 +80,12 @@ fn serve(running: &Running, connection: &Connection, socket: &Socket<Request>) -
     let mut plugin = open_plugin(stream.plugin(), &options, Style::default())?;
     plugin.attach(connection)?;
     socket.send(Reply::Started);
-    stream.run(&mut PluginLink { plugin, link: &mut Server { socket, backend } }).map(drop)
+    stream
+        .run(&mut PluginTransport { plugin, transport: &mut Server { socket, backend } })
+        .map(drop)
 }
 
-impl Link for Server<'_> {
+impl Transport for Server<'_> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
         match self.socket.receive()? {
             Some(Request::Status(status)) => Ok(Some(status)),
@@ -105,7 +112,7 @@ impl Link for Server<'_> {
     }
 }
 
-impl DataLink for Server<'_> {
+impl DataTransport for Server<'_> {
     fn data(&mut self, _: Lsn, _: Lsn, bytes: &[u8]) -> Result<()> {
         self.socket.send(Reply::Data(bytes.to_vec()));
         Ok(())
@@ -165,11 +172,11 @@ impl Publisher {
     }
 }
 
-impl Transport for Publisher {
+impl PublisherConnection for Publisher {
     type Feed = Publisher;
 
-    fn identify(&mut self) -> Result<Lineage> {
-        let Reply::Lineage(lineage) = self.ask(Request::Identify)? else {
+    fn identify(&mut self) -> Result<SystemIdentity> {
+        let Reply::SystemIdentity(lineage) = self.ask(Request::Identify)? else {
             return Err(out_of_turn());
         };
         Ok(lineage)

@@ -115,7 +115,7 @@ impl<'a> Binder<'a> {
         match expr.kind {
             ExprKind::External(_, signature, _) => &signature.fields,
             ExprKind::SetElement(index) => &self.sets[index].function.signature.fields,
-            _ => self.scope.origin_of(expr).fields,
+            _ => self.scope.source_of(expr).fields,
         }
     }
 

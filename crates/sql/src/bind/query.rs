@@ -15,7 +15,7 @@ use super::with::with;
 use crate::access::Need;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
-use crate::output::{Origin, ResultColumn};
+use crate::output::{ColumnSource, ResultColumn};
 use crate::plan::{self, Grouping, Plan, Query, Select, SortKey, Window};
 
 /// The most that a select list, an `ORDER BY` or a `GROUP BY` may have.
@@ -68,7 +68,7 @@ fn check_combined_order(keys: &[ast::SortKey]) -> Result<()> {
 
 pub(super) fn scope_of(table: Option<&str>, columns: &[ResultColumn]) -> Scope {
     Scope::new(table, columns.iter().map(|column| (&column.name, column.ty)))
-        .with_origins(|place| columns[place].origin)
+        .with_sources(|place| columns[place].source)
 }
 
 fn select(
@@ -186,7 +186,7 @@ fn row_count(
 #[derive(Default)]
 pub(super) struct Outputs {
     names: Vec<String>,
-    origins: Vec<Origin>,
+    sources: Vec<ColumnSource>,
     pub exprs: Vec<Expr>,
 }
 
@@ -203,24 +203,26 @@ impl Outputs {
                 Target::All { table, at } => {
                     for (name, value) in binder.star(table.as_deref()).at(*at)? {
                         outputs.names.push(name);
-                        outputs.origins.push(binder.scope.origin_of(&value));
+                        outputs.sources.push(binder.scope.source_of(&value));
                         outputs.exprs.push(value);
                     }
                 }
                 Target::Fields(record) => {
                     for (name, value) in binder.spread(clause, record).at(record.at)? {
                         outputs.names.push(name.to_owned());
-                        outputs.origins.push(Origin::default());
+                        outputs.sources.push(ColumnSource::default());
                         outputs.exprs.push(value);
                     }
                 }
                 Target::Expr { expr, alias } => {
                     let bound = binder.bind(clause, expr)?;
-                    outputs.origins.push(match expr.kind {
-                        ast::ExprKind::Cast(_, _, typmod) => Origin { typmod, ..Origin::default() },
-                        _ => Origin {
+                    outputs.sources.push(match expr.kind {
+                        ast::ExprKind::Cast(_, _, typmod) => {
+                            ColumnSource { typmod, ..ColumnSource::default() }
+                        }
+                        _ => ColumnSource {
                             fields: binder.fields_of(&bound),
-                            ..binder.scope.origin_of(&bound)
+                            ..binder.scope.source_of(&bound)
                         },
                     });
                     let bound = match (bound.ty, expected.get(outputs.exprs.len())) {
@@ -240,8 +242,8 @@ impl Outputs {
     }
 
     pub fn columns(&self) -> Vec<ResultColumn> {
-        let all = self.names.iter().zip(&self.exprs).zip(&self.origins);
-        all.map(|((name, expr), &origin)| ResultColumn { name: name.clone(), ty: expr.ty, origin })
+        let all = self.names.iter().zip(&self.exprs).zip(&self.sources);
+        all.map(|((name, expr), &source)| ResultColumn { name: name.clone(), ty: expr.ty, source })
             .collect()
     }
 

@@ -8,7 +8,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
 use crate::ast::Name;
-use crate::output::Origin;
+use crate::output::ColumnSource;
 use crate::plan::move_columns;
 
 #[derive(Clone, Default)]
@@ -20,7 +20,7 @@ pub struct Scope {
     /// Of the input row. A table's dropped columns leave gaps in it.
     pub width: usize,
     /// For each place in the input row.
-    origins: Vec<(Type, Origin)>,
+    sources: Vec<(Type, ColumnSource)>,
     /// Each primary key's places, and the places of its table.
     keys: Vec<(Vec<usize>, Range<usize>)>,
     /// The places of functions' results, for which the function's alias stands too.
@@ -44,20 +44,21 @@ impl Scope {
             value: Expr::column(place, ty),
         };
         let columns: Vec<_> = columns.into_iter().enumerate().map(column).collect();
-        let origins = columns.iter().map(|column| (column.value.ty, Origin::default())).collect();
-        Scope { width: columns.len(), columns, origins, ..Scope::default() }.called(table)
+        let sources =
+            columns.iter().map(|column| (column.value.ty, ColumnSource::default())).collect();
+        Scope { width: columns.len(), columns, sources, ..Scope::default() }.called(table)
     }
 
-    pub fn with_origins(mut self, origin: impl Fn(usize) -> Origin) -> Scope {
-        self.origins.iter_mut().enumerate().for_each(|(place, entry)| entry.1 = origin(place));
+    pub fn with_sources(mut self, source: impl Fn(usize) -> ColumnSource) -> Scope {
+        self.sources.iter_mut().enumerate().for_each(|(place, entry)| entry.1 = source(place));
         self
     }
 
     /// Only a bare column has one. A cast may have changed its type and left it a column.
-    pub fn origin_of(&self, expr: &Expr) -> Origin {
-        let ExprKind::Column(place) = expr.kind else { return Origin::default() };
-        let found = self.origins.get(place).filter(|(ty, _)| *ty == expr.ty);
-        found.map(|(_, origin)| *origin).unwrap_or_default()
+    pub fn source_of(&self, expr: &Expr) -> ColumnSource {
+        let ExprKind::Column(place) = expr.kind else { return ColumnSource::default() };
+        let found = self.sources.get(place).filter(|(ty, _)| *ty == expr.ty);
+        found.map(|(_, source)| *source).unwrap_or_default()
     }
 
     pub fn of_table(table: &Table) -> Scope {
@@ -67,7 +68,7 @@ impl Scope {
         scope
             .keys
             .extend(table.primary_key.iter().map(|key| (key.columns.clone(), 0..scope.width)));
-        scope.with_origins(|place| Origin::of(table, place)).called(Some(&table.name))
+        scope.with_sources(|place| ColumnSource::of(table, place)).called(Some(&table.name))
     }
 
     /// Makes `table` the only qualifier.
@@ -109,7 +110,7 @@ impl Scope {
         self.results.extend(right.results.iter().map(|place| offset + place));
         self.columns.append(&mut right.columns);
         self.tables.append(&mut right.tables);
-        self.origins.append(&mut right.origins);
+        self.sources.append(&mut right.sources);
         self.width += right.width;
         Ok(self)
     }

@@ -115,7 +115,7 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         }
         Statement::Checkpoint => {
             context.require_role(predefined::CHECKPOINT, "to execute CHECKPOINT command")?;
-            done("CHECKPOINT", context.engine.checkpoint(&context.backend))
+            done("CHECKPOINT", context.engine.checkpointer().checkpoint(&context.backend))
         }
         Statement::Set { name, values, local } => {
             done("SET", settings::set(context, name, values, *local))

@@ -138,7 +138,7 @@ fn create_table_as(
         }
         table
             .columns
-            .push(Column { typmod: output.origin.typmod, ..Column::new(name.text, output.ty) });
+            .push(Column { typmod: output.source.typmod, ..Column::new(name.text, output.ty) });
     }
     let table = Arc::new(table);
     context.transaction()?.create(Object::Table(table.clone()))?;

@@ -46,7 +46,10 @@ pub fn lock(
 /// Dead versions are removed for the whole database at once, whichever tables are named.
 pub fn vacuum(context: &mut Context, tables: &[QualifiedName]) -> Result<()> {
     match maintains_any(context, "VACUUM", tables)? {
-        true => context.engine.vacuum(context.transaction()?.database(), &context.backend),
+        true => context
+            .engine
+            .checkpointer()
+            .vacuum(context.transaction()?.database(), &context.backend),
         false => Ok(()),
     }
 }

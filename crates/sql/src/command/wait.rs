@@ -45,7 +45,7 @@ pub fn wait_for_lsn(context: &mut Context, statement: &WaitForLsn) -> Result<Que
         (Ending::TimedOut, false) => {
             let message = format!("timed out while waiting for target LSN {target} to be replayed");
             return Err(Error::new(SqlState::QUERY_CANCELED, message)
-                .detail(format!("Replay has reached {}.", context.engine.replayed())));
+                .detail(format!("Replay has reached {}.", context.engine.positions().replayed())));
         }
         (Ending::NotStandby, false) => {
             let message = "recovery is not in progress";
@@ -60,13 +60,13 @@ pub fn wait_for_lsn(context: &mut Context, statement: &WaitForLsn) -> Result<Que
 fn wait(context: &Context, target: Lsn, timeout: Option<Duration>) -> Result<Ending> {
     let Context { engine, backend, .. } = context;
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-    let _subscription = engine.replay_notifier().subscribe(backend.latch());
+    let _subscription = engine.positions().notifiers().replay.subscribe(backend.latch());
     if !engine.in_recovery() {
         return Ok(Ending::NotStandby);
     }
     loop {
         let is_standby = engine.in_recovery();
-        if engine.replayed() >= target {
+        if engine.positions().replayed() >= target {
             return Ok(Ending::Reached);
         }
         if !is_standby {

@@ -21,9 +21,9 @@ pub(super) const LOG: Section = &[
     // A standby's slot waits for no record of running transactions, so there is none to write.
     ("pg_current_wal_insert_lsn() -> pg_lsn, volatile; pg_log_standby_snapshot() -> pg_lsn, volatile",
      |context, _| ok(primary_log(context)?.tip().end)),
-    ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.switch_segment()?)),
+    ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.log().switch_segment()?)),
     ("pg_create_restore_point(name text) -> pg_lsn, volatile", |context, v| {
-        let end = context.engine.create_restore_point(v[0].as_text()?)?;
+        let end = context.engine.log().create_restore_point(v[0].as_text()?)?;
         context.transaction()?.rely_on_log();
         ok(end)
     }),
@@ -39,22 +39,22 @@ pub(super) const LOG: Section = &[
 
     ("pg_is_in_recovery() -> bool, volatile", |context, _| ok(context.engine.in_recovery())),
     ("pg_last_wal_receive_lsn() -> pg_lsn, volatile",
-     |context, _| ok(context.engine.recovered().map(|so_far| so_far.received))),
+     |context, _| ok(context.engine.replay().recovered().map(|so_far| so_far.received))),
     ("pg_last_wal_replay_lsn() -> pg_lsn, volatile",
-     |context, _| ok(context.engine.recovered().map(|so_far| so_far.replayed))),
+     |context, _| ok(context.engine.replay().recovered().map(|so_far| so_far.replayed))),
     ("pg_last_xact_replay_timestamp() -> timestamptz, volatile",
-     |context, _| ok(context.engine.recovered().and_then(|so_far| so_far.last_commit_time))),
+     |context, _| ok(context.engine.replay().recovered().and_then(|so_far| so_far.last_commit_time))),
     ("pg_promote(wait bool = true, wait_seconds int4 = 60) -> bool, volatile", promote),
     ("wakeline_drop_peer(peer text) -> void, volatile",
-     |context, v| context.engine.unlist_standby(v[0].as_text()?).map(|()| Value::Void)),
+     |context, v| context.engine.sync_rep().drop_peer(v[0].as_text()?).map(|()| Value::Void)),
     ("pg_wal_replay_pause() -> void, volatile",
-     |context, _| context.engine.pause_replay(true).map(|()| Value::Void)),
+     |context, _| context.engine.replay().pause(true).map(|()| Value::Void)),
     ("pg_wal_replay_resume() -> void, volatile",
-     |context, _| context.engine.pause_replay(false).map(|()| Value::Void)),
+     |context, _| context.engine.replay().pause(false).map(|()| Value::Void)),
     ("pg_is_wal_replay_paused() -> bool, volatile",
-     |context, _| ok(context.engine.pause_state()? != PauseState::Running)),
+     |context, _| ok(context.engine.replay().pause_state()? != PauseState::Running)),
     ("pg_get_wal_replay_pause_state() -> text, volatile", |context, _| {
-        ok(match context.engine.pause_state()? {
+        ok(match context.engine.replay().pause_state()? {
             PauseState::Running => "not paused",
             PauseState::Requested => "pause requested",
             PauseState::Paused => "paused",
@@ -68,7 +68,7 @@ pub(super) const LOG_FILES: SetSection = &[(
 )];
 
 fn primary_log(context: &Context) -> Result<&Wal> {
-    context.engine.require_primary().map(|()| context.engine.wal())
+    context.engine.role().require_primary().map(|()| context.engine.wal())
 }
 
 fn emit_message(context: &mut Context, v: &[Value]) -> Result<Value> {
@@ -115,7 +115,7 @@ fn list_files(context: &Context) -> Result<Box<dyn Set>> {
 /// caller that waits, and otherwise only in the server's log.
 fn promote(context: &mut Context, v: &[Value]) -> Result<Value> {
     let (engine, backend) = (&context.engine, &context.backend);
-    engine.require_standby()?;
+    engine.role().require_standby()?;
     let seconds =
         u64::try_from(v[1].as_int()?).ok().filter(|seconds| *seconds > 0).ok_or_else(|| {
             Error::new(

@@ -24,7 +24,7 @@ impl Context {
         else {
             return Ok(());
         };
-        let reached = self.engine.origin_progress(origin.id).map(|progress| progress.remote);
+        let reached = self.engine.log().origin_progress(origin.id).map(|progress| progress.remote);
         let position = origin.position.filter(|position| ending && Some(*position) > reached);
         transaction.set_origin(Some(Origin { position, ..origin.clone() }))
     }
@@ -125,7 +125,7 @@ fn advance(context: &Context, name: &str, position: Lsn) -> Result<()> {
 }
 
 fn progress(engine: &Engine, origin: Oid, flush: bool) -> Result<Value> {
-    let progress = engine.origin_progress(origin);
+    let progress = engine.log().origin_progress(origin);
     if let Some(progress) = progress.filter(|_| flush) {
         engine.wal().wait_for_flush(progress.local)?;
     }

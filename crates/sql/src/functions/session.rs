@@ -53,7 +53,7 @@ pub(super) const SESSION: Section = &[
      |context, _| ok(context.transaction()?.assigned_xid().map(|xid| xid.0 as i64))),
     ("pg_export_snapshot() -> text, volatile", |context, _| ok(context.export_snapshot()?)),
     ("age(xid) -> int4", |context, v| {
-        let now = context.transaction()?.assigned_xid().unwrap_or(context.engine.next_xid());
+        let now = context.transaction()?.assigned_xid().unwrap_or(context.engine.log().counters().next_xid());
         // An `xid` is the low half of the counter, so the difference wraps.
         ok(i64::from((now.0 as u32).wrapping_sub(v[0].as_int()? as u32) as i32))
     }),

@@ -53,7 +53,7 @@ pub(super) const SLOTS: Section = &[
     }),
     // Failover slots are in the log, so there is never anything to copy.
     ("pg_sync_replication_slots() -> void, volatile",
-     |context, _| context.engine.require_standby().map(|()| Value::Void)),
+     |context, _| context.engine.role().require_standby().map(|()| Value::Void)),
 ];
 
 fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {

@@ -11,7 +11,7 @@ pub const ARCHIVER: Entry = (
      failed_count int8, last_failed_wal text, last_failed_time timestamptz,
      stats_reset timestamptz",
     |context| {
-        let all = context.engine.archiver_statistics().clone();
+        let all = context.engine.archiving().statistics().clone();
         Ok(vec![[columns(all.archived), columns(all.failed), row![all.since]].concat()])
     },
 );

@@ -10,7 +10,7 @@ pub const PEERS: Entry = (
     "id text, name text, address text, role text, slot_name name, admission text",
     |context| {
         context.require_role(READ_ALL_STATS, format_args!("for view wakeline_peers"))?;
-        let Some(logged) = context.engine.roster() else { return Ok(Vec::new()) };
+        let Some(logged) = context.engine.roster().applied() else { return Ok(Vec::new()) };
         let primary = logged.roster.primary.clone();
         let address = primary.address.as_ref().map(Address::to_string);
         let none = None::<&str>;

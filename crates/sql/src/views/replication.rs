@@ -18,7 +18,9 @@ pub const SLOTS: Entry = (
      confirmed_flush_lsn pg_lsn, wal_status text, safe_wal_size int8, two_phase bool,
      two_phase_at pg_lsn, inactive_since timestamptz, conflicting bool, invalidation_reason text,
      failover bool, synced bool",
-    |context| Ok(context.engine.slot_views().iter().map(|view| slot(context, view)).collect()),
+    |context| {
+        Ok(context.engine.retention().slot_views().iter().map(|view| slot(context, view)).collect())
+    },
 );
 
 fn slot(context: &Context, view: &SlotView) -> Row {
@@ -60,7 +62,7 @@ pub const SENDERS: Entry = (
     |context| {
         const NAMES: usize = 4;
         let may_read = context.authority().acts_as(READ_ALL_STATS);
-        let rows = context.engine.sender_views();
+        let rows = context.engine.sync_rep().sender_views();
         Ok(rows.iter().map(|each| cut_unless(may_read, NAMES, sender(each))).collect())
     },
 );

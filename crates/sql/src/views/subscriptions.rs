@@ -135,7 +135,7 @@ pub const ORIGIN_PROGRESS: Entry = (
     |context| {
         let all = context.transaction()?.catalog(origins::all);
         let rows = all.iter().filter_map(|origin| {
-            let progress = context.engine.origin_progress(origin.id)?;
+            let progress = context.engine.log().origin_progress(origin.id)?;
             Some(row![oid(origin.id), origin.name.as_str(), progress.remote, progress.local])
         });
         Ok(rows.collect())

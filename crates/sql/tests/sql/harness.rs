@@ -52,7 +52,7 @@ impl Node {
     }
 
     pub fn connect(&self) -> Client {
-        self.connect_to(Some(self.engine.database_named("postgres").unwrap()))
+        self.connect_to(Some(self.engine.admission().database_named("postgres").unwrap()))
     }
 
     pub fn connect_to(&self, database: Option<Oid>) -> Client {

@@ -8,7 +8,7 @@ use crate::harness::Node;
 fn roles_outlive_cleaning_crashes_and_the_database_that_they_were_made_in() {
     let mut node = Node::start();
     node.connect().run("CREATE DATABASE brief");
-    let brief = node.engine.database_named("brief").ok();
+    let brief = node.engine.admission().database_named("brief").ok();
     node.connect_to(brief).run("CREATE ROLE kept; CREATE ROLE gone");
     for statement in ["DROP DATABASE brief", "ALTER ROLE kept LOGIN", "DROP ROLE gone"] {
         node.connect().run(statement);
@@ -19,9 +19,9 @@ fn roles_outlive_cleaning_crashes_and_the_database_that_they_were_made_in() {
         let roles = node.connect().ask("SELECT rolname FROM pg_roles WHERE rolcanlogin");
         assert_eq!(roles, "postgres; kept");
     }
-    assert_eq!(node.engine.require_role("kept"), Ok(()));
+    assert_eq!(node.engine.admission().require_role("kept"), Ok(()));
     assert_eq!(
-        node.engine.require_role("gone").unwrap_err().code,
+        node.engine.admission().require_role("gone").unwrap_err().code,
         SqlState::INVALID_AUTHORIZATION_SPECIFICATION
     );
 }

@@ -22,7 +22,7 @@ use crate::publisher::Manners;
 use crate::spool::Spool;
 use crate::stream::{Feed, Received, Status};
 use crate::worker::{Job, sole};
-use crate::{Lineage, resume};
+use crate::{SystemIdentity, resume};
 
 /// Progress over nothing that is published is logged in steps of this much, or after this long.
 const QUIET_BYTES: u64 = 1 << 20;
@@ -76,7 +76,7 @@ impl<'a> Apply<'a> {
 
     /// Applies a stream of the log `lineage`. It returns without an error only if the worker should
     /// be started afresh.
-    pub fn follow(&mut self, lineage: &Lineage, stream: &mut impl Feed) -> Result<()> {
+    pub fn follow(&mut self, lineage: &SystemIdentity, stream: &mut impl Feed) -> Result<()> {
         resume::adopt(self.job, lineage, self.applied)?;
         self.job.board().start_at(self.applied);
         let least_step = if self.manners.logs_acknowledgements { ECHO_BYTES } else { 1 };
@@ -99,13 +99,15 @@ impl<'a> Apply<'a> {
             if std::mem::take(&mut has_heard) {
                 board.heard(None, self.applied, stream.last_sent());
             }
-            engine.origin_progress(self.job.subscription.origin).into_iter().for_each(|progress| {
-                self.acknowledgements.logged(progress);
-            });
+            engine.log().origin_progress(self.job.subscription.origin).into_iter().for_each(
+                |progress| {
+                    self.acknowledgements.logged(progress);
+                },
+            );
             let has_more = stream.fill()?;
             // Before looking, so that no flush is missed. They fire too often to listen always.
             let _subscriptions = (!has_more && self.acknowledgements.is_waiting()).then(|| {
-                [engine.release_notifier(), engine.senders().flushes_changed()]
+                [&engine.positions().notifiers().release, engine.senders().flushes_changed()]
                     .map(|it| it.subscribe(latch))
             });
             let flushed = self.acknowledgements.safe(|| safe_log(engine));
@@ -244,7 +246,7 @@ impl<'a> Apply<'a> {
         let (job, engine) = (self.job, self.job.engine());
         job.board().begin(finish, job.backend())?;
         if self.skip.1 < engine.catalog().last_change() {
-            let as_of = engine.visible();
+            let as_of = engine.positions().visible();
             let now = engine.current_catalog().object(job.subscription.id);
             match now.and_then(Object::into_subscription) {
                 Some(now) if is_same_work(&now, &job.subscription) => self.skip = (now.skip, as_of),
@@ -270,7 +272,7 @@ impl<'a> Apply<'a> {
 
     fn is_prepared(&self, xid: RemoteXid) -> bool {
         let gid = self.gid(xid);
-        self.job.engine().prepared_transactions().iter().any(|each| *each.gid == *gid)
+        self.job.engine().log().prepared_transactions().iter().any(|each| *each.gid == *gid)
     }
 
     /// Commits the transaction, or prepares it as the publisher's `prepared`.

@@ -101,7 +101,7 @@ impl Caller<'_> {
             Alteration::Skip(written) => {
                 let given = Options::read(written, Options::position)?;
                 new.skip = given.ok_or_else(|| syntax_error("SKIP requires the option lsn"))?;
-                let progress = self.subscriber.engine.origin_progress(old.origin);
+                let progress = self.subscriber.engine.log().origin_progress(old.origin);
                 if let (Some(skip), Some(progress)) = (new.skip, progress)
                     && skip < progress.remote
                 {
@@ -151,7 +151,7 @@ impl Caller<'_> {
         // A block may have disabled it only a moment ago.
         self.subscriber.halt(old.id, &self.backend)?;
         let (prefix, prepared) =
-            (gid_prefix(old.id), self.subscriber.engine.prepared_transactions());
+            (gid_prefix(old.id), self.subscriber.engine.log().prepared_transactions());
         if ends_two_phase && prepared.iter().any(|each| each.gid.starts_with(&prefix)) {
             return Err(unready("cannot disable \"two_phase\" when prepared transactions exist")
                 .hint("Resolve these transactions and try again."));

@@ -78,14 +78,14 @@ impl Setup<'_> {
         let slot = format!("wakeline_relay_{}", engine.wal().segments().system());
         let source = Source::inspect(relay, Some(&slot), self.backend)?;
         source.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        if engine.database_named(database).is_err() {
+        if engine.admission().database_named(database).is_err() {
             let any = engine.current_catalog().databases().first().map_or(Oid(0), |first| first.id);
             self.commit(any, |caller| {
                 let create = format!("CREATE DATABASE {}", quote_name(database));
                 caller.sql.execute(&caller.transaction, &create)
             })?;
         }
-        let id = engine.database_named(database)?;
+        let id = engine.admission().database_named(database)?;
         let is_here = |(schema, name): &&(String, String)| {
             table_named(engine.current_catalog(), id, schema, name).is_some()
         };
@@ -114,7 +114,7 @@ impl Setup<'_> {
 
     fn amend(&self, subscription: &Subscription, database: &str) -> Result<()> {
         let (engine, relay) = (&self.subscriber.engine, self.relay);
-        if engine.database_named(database).ok() != Some(subscription.database) {
+        if engine.admission().database_named(database).ok() != Some(subscription.database) {
             let message = format!("this directory relays another database than \"{database}\"");
             return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
                 .hint("Correct --relay, or name an empty directory."));

@@ -1,0 +1,180 @@
+//! Row locks. The lock on a row is its entry in the write set of the transaction that wrote it, so
+//! this module only lists who writes to each space, and searches their write sets.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use dashmap::DashMap;
+use smallvec::SmallVec;
+use wakeline_store::{Key, SharedWriteSet};
+use wakeline_types::sync::{LockRank, RankedGuard, RankedMutex};
+use wakeline_types::{Oid, Result};
+
+use super::table::Owner;
+use crate::staged::Staged;
+
+/// Keys are hashed into this many stripes, each with a mutex.
+const STRIPES: usize = 256;
+
+/// A transaction, as other writers see it.
+pub(crate) struct Writer {
+    owner: Owner,
+    written: SharedWriteSet,
+    /// The rows that it has locked with `FOR UPDATE`, and has not written.
+    locked: SharedWriteSet,
+    /// Counts the times that the transaction has let go of rows.
+    releases: AtomicU64,
+    /// A bit for each stripe in which it may have a row, so that most claims need not search it.
+    /// The stripe's mutex orders the setting and the testing of its bit.
+    stripes: [AtomicU64; STRIPES / 64],
+}
+
+impl Writer {
+    pub(super) fn new(owner: Owner, staged: &Staged) -> Arc<Writer> {
+        Arc::new(Writer {
+            owner,
+            written: staged.writes.clone(),
+            locked: staged.locked.clone(),
+            releases: AtomicU64::new(0),
+            stripes: Default::default(),
+        })
+    }
+
+    /// Call it before taking a row without a [claim](RowLocks::claim).
+    pub(super) fn enter_all_stripes(&self) {
+        self.stripes.iter().for_each(|bits| bits.store(u64::MAX, Ordering::SeqCst));
+    }
+
+    pub(super) fn note_release(&self) {
+        self.releases.fetch_add(1, Ordering::AcqRel);
+    }
+
+    fn holds(&self, key: &Key, rivals: Rivals) -> Result<bool> {
+        Ok(self.written.read().holds(key)?
+            || rivals == Rivals::All && self.locked.read().holds(key)?)
+    }
+}
+
+/// Which transactions stand in the way of a claim.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rivals {
+    /// Those that have written the row. A mere lock does not change whether the row exists.
+    Writers,
+    All,
+}
+
+/// Another transaction that holds the key.
+pub(crate) struct Rival {
+    writer: Arc<Writer>,
+    releases_seen: u64,
+}
+
+impl Rival {
+    pub fn owner(&self) -> Owner {
+        self.writer.owner
+    }
+
+    /// Whether it has let go of any rows since it was found.
+    pub fn has_let_go(&self) -> bool {
+        self.writer.releases.load(Ordering::Acquire) != self.releases_seen
+    }
+}
+
+pub(crate) struct RowLocks {
+    writers: DashMap<Oid, Vec<Arc<Writer>>, foldhash::fast::RandomState>,
+    stripes: [RankedMutex<()>; STRIPES],
+}
+
+impl Default for RowLocks {
+    fn default() -> RowLocks {
+        let stripes = std::array::from_fn(|_| RankedMutex::new(LockRank::RowStripe, ()));
+        RowLocks { writers: DashMap::default(), stripes }
+    }
+}
+
+impl RowLocks {
+    pub(super) fn join(&self, space: Oid, writer: &Arc<Writer>) {
+        self.writers.entry(space).or_default().push(writer.clone());
+    }
+
+    pub(super) fn leave(&self, spaces: impl Iterator<Item = Oid>, writer: &Arc<Writer>) {
+        for space in spaces {
+            self.writers.remove_if_mut(&space, |_, writers| {
+                writers.retain(|other| !Arc::ptr_eq(other, writer));
+                writers.is_empty()
+            });
+        }
+    }
+
+    /// Keeps other writers from `key` while the guard lives, unless one of them holds it already.
+    /// Without the stripe's mutex, two could each find the key free and then both write it.
+    pub fn claim(
+        &self,
+        space: Oid,
+        key: &Key,
+        owner: Owner,
+        rivals: Rivals,
+    ) -> Result<Result<RankedGuard<'_, ()>, Rival>> {
+        let stripe = crc32c::crc32c(key) as usize % STRIPES;
+        let guard = self.stripes[stripe].lock();
+        // The search comes after the list is unlocked. It can fault pages of a spilled write set in
+        // from the disk, and every commit needs the list to release its locks.
+        for suspect in self.enter_stripe(space, stripe, owner) {
+            if suspect.writer.holds(key, rivals)? {
+                return Ok(Err(suspect));
+            }
+        }
+        Ok(Ok(guard))
+    }
+
+    /// Marks `owner` as present in the stripe, and returns the other writers that are.
+    fn enter_stripe(&self, space: Oid, stripe: usize, owner: Owner) -> SmallVec<[Rival; 4]> {
+        let mut others = SmallVec::new();
+        let Some(writers) = self.writers.get(&space) else { return others };
+        let bit = 1 << (stripe % 64);
+        for writer in writers.iter() {
+            let bits = &writer.stripes[stripe / 64];
+            let is_present = bits.load(Ordering::SeqCst) & bit != 0;
+            if writer.owner == owner && !is_present {
+                bits.fetch_or(bit, Ordering::SeqCst);
+            } else if writer.owner != owner && is_present {
+                // The count is read while the writer is still listed, so its last release is seen.
+                let releases_seen = writer.releases.load(Ordering::Acquire);
+                others.push(Rival { writer: writer.clone(), releases_seen });
+            }
+        }
+        others
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_store::Space;
+
+    use super::super::table::LockTable;
+    use super::*;
+    use crate::testing::wait_until;
+
+    #[test]
+    fn a_transaction_can_end_while_a_claim_is_stuck_in_anothers_write_set() {
+        let locks = RowLocks::default();
+        let owners = LockTable::default();
+        let space = Space { database: Oid(5), id: Oid(16384) };
+        let [slow, ending] = [(); 2].map(|()| Writer::new(owners.new_owner(), &Staged::default()));
+        slow.enter_all_stripes();
+        locks.join(space.id, &slow);
+        locks.join(space.id, &ending);
+
+        std::thread::scope(|scope| {
+            // This stands for a page fault in the write set.
+            let stall = slow.written.write();
+            let claim = scope.spawn(|| {
+                locks.claim(space.id, &space.key(b"k"), owners.new_owner(), Rivals::All).is_ok()
+            });
+            wait_until("the claim to find the writer", || Arc::strong_count(&slow) > 2);
+            locks.leave([space.id].into_iter(), &ending);
+            drop(stall);
+            assert!(claim.join().unwrap());
+        });
+    }
+}

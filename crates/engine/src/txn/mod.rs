@@ -1,0 +1,28 @@
+//! Transactions: what they read, write and lock, and how they end.
+//!
+//! `transaction` has the type and its life. Each of the other files adds the methods for one job.
+
+mod advisory;
+mod changes;
+mod cursor;
+mod ddl;
+mod indexes;
+mod logging;
+mod manager;
+mod prepared;
+mod row_origin;
+mod rows;
+mod sequences;
+mod snapshots;
+mod transaction;
+
+pub use self::advisory::{AdvisoryLock, AdvisoryLocks, AdvisoryScope};
+pub use self::changes::CHUNK_BYTES;
+pub(crate) use self::cursor::space_of;
+pub use self::cursor::{Cursor, KeyFilter, RowId};
+pub use self::ddl::undefined_schema;
+pub use self::indexes::Upsert;
+pub use self::manager::TransactionManager;
+pub use self::rows::{MAX_ROW_BYTES, RowWait, describe_row};
+pub use self::snapshots::ExportedSnapshot;
+pub use self::transaction::{Savepoint, StatementView, Transaction, TransactionOptions};

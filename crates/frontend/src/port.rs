@@ -1,0 +1,328 @@
+//! A client's socket, with a buffer each way. Every system call of a connection is made here.
+//!
+//! The socket stays in blocking mode, so that waiting for a command is one `recv`. Every other
+//! call asks not to block, and waits on the backend's latch instead.
+
+mod fields;
+mod inbox;
+mod messages;
+mod outbox;
+mod socket;
+
+use std::io::{self, ErrorKind};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::net::{RecvFlags, recv};
+use rustls::ServerConnection;
+use wakeline_auth::{ServerTls, describe_tls};
+use wakeline_settings::{Settings, TcpOptions};
+use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
+use wakeline_value::TextEncoding;
+
+pub(crate) use self::fields::{Fields, violation};
+pub(crate) use self::inbox::Inbox;
+pub(crate) use self::inbox::{Kind, Message};
+use self::inbox::{MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES};
+use self::outbox::Outbox;
+use self::socket::Socket;
+
+pub(crate) struct Port {
+    socket: Socket,
+    /// What ties a SCRAM exchange to the certificate that this connection was shown.
+    pub binding: Option<Arc<[u8]>>,
+    peer: Option<SocketAddr>,
+    /// Those that the session has given the socket. Until then it has the node's.
+    tcp_options: Option<TcpOptions>,
+    inbox: Inbox,
+    pub outbox: Outbox,
+}
+
+impl Port {
+    pub fn new(socket: TcpStream) -> Port {
+        // This fails only on a socket that is already broken, which its first read will tell.
+        let _ = socket.set_nodelay(true);
+        Port {
+            peer: socket.peer_addr().ok(),
+            socket: Socket { tcp: Arc::new(socket), tls: None },
+            binding: None,
+            tcp_options: None,
+            inbox: Inbox::default(),
+            outbox: Outbox::default(),
+        }
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer
+    }
+
+    /// Takes up the session's values of the settings that concern the connection itself.
+    pub fn follow_settings(&mut self, settings: &Settings) {
+        self.outbox.encoding = settings.client_encoding;
+        let options = settings.tcp_options();
+        if self.tcp_options.replace(options) != Some(options) {
+            options.apply(self.socket.tcp.as_fd());
+        }
+    }
+
+    /// The encoding of the client's text, in both directions.
+    pub fn encoding(&self) -> TextEncoding {
+        self.outbox.encoding
+    }
+
+    /// The version and cipher suite, if the connection has TLS.
+    pub fn tls(&self) -> Option<(&'static str, &'static str)> {
+        self.socket.tls.as_deref().map(describe_tls)
+    }
+
+    /// Agrees to a request for TLS. The handshake is part of the next read.
+    pub fn start_tls(&mut self, tls: ServerTls) -> Result<()> {
+        // Anyone on the way could have added these, and they would pass for the client's.
+        if !self.inbox.is_empty() {
+            return Err(violation("received unencrypted data after SSL request"));
+        }
+        let connection = ServerConnection::new(tls.config).map_err(handshake_failed)?;
+        self.outbox.answer_encryption(true);
+        self.send_now()?;
+        self.continue_tls(connection, tls.binding);
+        Ok(())
+    }
+
+    pub fn continue_tls(&mut self, connection: ServerConnection, binding: Option<Arc<[u8]>>) {
+        (self.socket.tls, self.binding) = (Some(Box::new(connection)), binding);
+    }
+
+    /// Lets another thread end [`read_message`](Self::read_message). Writing still works.
+    pub fn read_ender(&self) -> impl Fn() + Send + Sync + use<> {
+        let socket = Arc::downgrade(&self.socket.tcp);
+        move || drop(socket.upgrade().map(|socket| socket.shutdown(Shutdown::Read)))
+    }
+
+    /// Reads a packet of the start-up, which has a length but no kind.
+    pub fn read_first_packet(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        self.read_by(deadline, Inbox::take_first_packet)
+    }
+
+    /// Sends a step of authentication, and reads the client's answer.
+    pub fn ask(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+        self.read_by(deadline, Inbox::take_password)
+    }
+
+    fn read_by(
+        &mut self,
+        deadline: Instant,
+        take: fn(&mut Inbox) -> Result<Option<Vec<u8>>>,
+    ) -> Result<Vec<u8>> {
+        loop {
+            // All that is said before a session begins fits in the socket's buffer.
+            self.send_now()?;
+            if let Some(packet) = take(&mut self.inbox)? {
+                return self.limit_reads(None).map(|()| packet);
+            }
+            let left = deadline.saturating_duration_since(Instant::now());
+            if left.is_zero() {
+                let message = "canceling authentication due to timeout";
+                return Err(Error::new(SqlState::QUERY_CANCELED, message)
+                    .hint("The client did not start up within authentication_timeout."));
+            }
+            self.limit_reads(Some(left))?;
+            self.receive(RecvFlags::empty())?;
+        }
+    }
+
+    /// Blocks until the next message is whole, or gives up at `deadline`.
+    pub fn read_message(&mut self, deadline: Option<Instant>) -> Result<Option<Message>> {
+        loop {
+            if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
+                return Ok(Some(message));
+            }
+            if let Some(deadline) = deadline
+                && !self.socket.await_input(deadline).map_err(cannot_wait)?
+            {
+                return Ok(None);
+            }
+            self.receive(RecvFlags::empty())?;
+        }
+    }
+
+    /// Waits for the next message in the middle of a statement, which can be interrupted.
+    pub fn await_message(&mut self, backend: &Backend) -> Result<Message> {
+        loop {
+            backend.check()?;
+            if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
+                return Ok(message);
+            }
+            if !self.receive(RecvFlags::DONTWAIT)? {
+                let event = WaitEvent::new("Client", "ClientRead");
+                let deadline = backend.wake_by(None);
+                backend.showing(event, || self.wait_until(Interest::Read, backend, deadline))?;
+            }
+        }
+    }
+
+    /// The next message of a replication stream, if it has arrived. Those are all short.
+    pub fn poll_message(&mut self) -> Result<Option<Message>> {
+        loop {
+            let message = self.inbox.take_message(MAX_CONTROL_BYTES)?;
+            if message.is_some() || !self.receive(RecvFlags::DONTWAIT)? {
+                return Ok(message);
+            }
+        }
+    }
+
+    /// Sends what the socket takes at once. Returns whether that was all.
+    pub fn send_now(&mut self) -> Result<bool> {
+        let mut send = || {
+            while !self.outbox.unsent().is_empty() {
+                let count = self.socket.write(self.outbox.unsent())?;
+                self.outbox.mark_sent(count);
+            }
+            self.socket.flush()
+        };
+        match send() {
+            Ok(()) => Ok(true),
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => Ok(false),
+            Err(_) => Err(client_left()),
+        }
+    }
+
+    /// Sends everything, unless the statement is interrupted while the client is not reading.
+    pub fn send(&mut self, backend: &Backend) -> Result<()> {
+        self.send_within(backend, None).map(drop)
+    }
+
+    /// Like [`send`](Self::send), but gives up, with false, once the client has taken nothing for
+    /// as long as `patience`.
+    pub fn send_within(&mut self, backend: &Backend, patience: Option<Duration>) -> Result<bool> {
+        let (mut left, mut deadline) = (usize::MAX, None);
+        while !self.send_now()? {
+            backend.check()?;
+            let (now, unsent) = (Instant::now(), self.outbox.unsent().len());
+            if unsent < left {
+                (left, deadline) = (unsent, patience.map(|patience| now + patience));
+            } else if deadline.is_some_and(|deadline| now >= deadline) {
+                return Ok(false);
+            }
+            let (event, until) =
+                (WaitEvent::new("Client", "ClientWrite"), backend.wake_by(deadline));
+            backend.showing(event, || self.wait_until(Interest::Write, backend, until))?;
+        }
+        Ok(true)
+    }
+
+    /// Sends everything when there is no statement to cancel. Any failure ends the connection.
+    pub fn deliver(&mut self, backend: &Backend) -> Result<()> {
+        loop {
+            match self.send(backend) {
+                Err(error) if error.code == SqlState::QUERY_CANCELED => {}
+                outcome => return outcome.map_err(Error::fatal),
+            }
+        }
+    }
+
+    /// Sleeps until the latch is set, the client speaks, more can be sent, or `deadline` passes.
+    pub fn wait(&self, backend: &Backend, deadline: Option<Instant>) -> Result<()> {
+        if self.inbox.has_message() || self.socket.holds_input() {
+            return Ok(());
+        }
+        let sending = !self.outbox.unsent().is_empty() || self.socket.holds_output();
+        self.wait_until(
+            if sending { Interest::ReadOrWrite } else { Interest::Read },
+            backend,
+            deadline,
+        )
+    }
+
+    /// Closing with input unread resets the connection, which may cost the client our last words.
+    pub fn close(mut self) {
+        self.socket.tls.iter_mut().for_each(|tls| tls.send_close_notify());
+        let _ = self.socket.flush();
+        let _ = self.socket.tcp.shutdown(Shutdown::Write);
+        let _ = recv(&*self.socket.tcp, &mut [0; 16 << 10], RecvFlags::DONTWAIT);
+    }
+
+    fn wait_until(
+        &self,
+        ready: Interest,
+        backend: &Backend,
+        deadline: Option<Instant>,
+    ) -> Result<()> {
+        backend
+            .latch()
+            .wait_on_socket(self.socket.tcp.as_fd(), ready, deadline)
+            .map_err(cannot_wait)
+    }
+
+    fn limit_reads(&self, timeout: Option<Duration>) -> Result<()> {
+        self.socket.tcp.set_read_timeout(timeout).map_err(cannot_wait)
+    }
+
+    /// Returns whether anything arrived.
+    fn receive(&mut self, flags: RecvFlags) -> Result<bool> {
+        match self.socket.read(self.inbox.room(), flags) {
+            Ok(0) => Err(client_left()),
+            Ok(count) => {
+                self.inbox.mark_received(count);
+                Ok(true)
+            }
+            Err(cause) => match cause.kind() {
+                ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(false),
+                ErrorKind::InvalidData => Err(handshake_failed(cause)),
+                _ => Err(client_left()),
+            },
+        }
+    }
+}
+
+fn handshake_failed(cause: impl std::fmt::Display) -> Error {
+    violation(format!("TLS failed: {cause}")).fatal()
+}
+
+/// Unwinds the work of a client that has gone. It is neither sent nor logged.
+pub(crate) fn client_left() -> Error {
+    Error::new(SqlState::CONNECTION_FAILURE, "connection to client lost").fatal()
+}
+
+fn cannot_wait(cause: io::Error) -> Error {
+    let message = format!("could not wait for the client: {cause}");
+    Error::new(SqlState::INSUFFICIENT_RESOURCES, message).fatal()
+}
+
+#[cfg(test)]
+pub(crate) mod testing {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// Both ends of a new connection.
+    pub fn connected() -> (Port, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        (Port::new(listener.accept().unwrap().0), client)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_types::{BackendKind, Pid};
+
+    use super::*;
+
+    #[test]
+    fn a_client_that_does_not_read_can_be_terminated() {
+        let (mut port, _client) = testing::connected();
+        let backend = Backend::new(Pid(1), BackendKind::Client);
+        port.outbox.copy_data(b'd', &[&vec![0; 64 << 20]]);
+        std::thread::scope(|scope| {
+            let sender = scope.spawn(|| port.deliver(&backend));
+            while backend.activity().waiting.is_none() {
+                std::thread::yield_now();
+            }
+            backend.cancel();
+            backend.terminate(Backend::administrator_command());
+            assert_eq!(sender.join().unwrap().unwrap_err().code, SqlState::ADMIN_SHUTDOWN);
+        });
+    }
+}
