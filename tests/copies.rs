@@ -93,3 +93,50 @@ fn a_standby_whose_signal_file_was_removed_starts_as_a_copy() {
     assert_eq!(standby.timeline(), 2);
     primary.insert(1, "still the primary");
 }
+
+/// Copies the directory of a node that is stopped, as a cold backup does.
+fn cold_copy_of(source: &Node) -> Node {
+    let copy = Node::vacant();
+    Process::spawn(isolated("cp").arg("-a").arg(&source.directory).arg(&copy.directory)).succeeds();
+    copy
+}
+
+#[test]
+fn a_cold_backup_refuses_the_originals_later_positions_too() {
+    let mut original = Node::primary();
+    original.create_slot("feed");
+    original.stop();
+    let mut copy = cold_copy_of(&original);
+    original.start();
+    original.insert(1, "only the original has this");
+    let start = format!("START_REPLICATION SLOT feed LOGICAL {}", original.end_of_log());
+
+    copy.start();
+    copy.write_log(MB);
+    assert_contains(&copy.replication().query(&start).error.unwrap().text, "is on a lost branch");
+    copy.restart();
+    assert_eq!((original.timeline(), copy.timeline()), (1, 2));
+}
+
+#[test]
+fn a_directory_that_was_moved_keeps_its_timeline_if_its_node_file_is_deleted() {
+    let mut original = Node::primary();
+    original.stop();
+    let mut moved = cold_copy_of(&original);
+    fs::remove_file(moved.directory.join("wakeline.node")).unwrap();
+    moved.start();
+    assert_eq!(moved.timeline(), 1);
+}
+
+#[test]
+fn a_restored_backup_that_is_promoted_as_a_standby_of_nobody_does_not_depose_the_primary() {
+    let original = Node::primary();
+    original.standby().stop();
+    let mut copy = backup_of(&original);
+    original.insert(1, "newer than the backup");
+    fs::write(copy.directory.join("standby.signal"), "").unwrap();
+    copy.start();
+    copy.promote();
+    assert_contains(&fs::read_to_string(copy.history_file(2)).unwrap(), "copied");
+    original.insert(2, "still the primary");
+}

@@ -22,6 +22,7 @@ mod endurance;
 mod extended;
 mod failover_slots;
 mod feedback;
+mod fenced;
 mod full_disk;
 mod generated;
 mod http;

@@ -4,7 +4,7 @@ use std::fs;
 
 use wakeline_proto::cluster_client::ClusterClient;
 use wakeline_proto::peers_client::PeersClient;
-use wakeline_proto::{IdentifyRequest, Lineage, PeerMessage};
+use wakeline_proto::{IdentifyRequest, Lineage, PeerMessage, PromoteRequest};
 
 use crate::support::*;
 
@@ -311,4 +311,94 @@ fn a_standby_is_listed_at_the_address_that_it_advertises() {
     standby.start_with(&["--follow", &primary.port.conninfo(), "-c", &advertised]);
     let listed = format!("localhost:{}\nlocalhost:{}", primary.port, standby.port);
     standby.wait_for("SELECT address FROM wakeline_peers", &listed);
+}
+
+#[test]
+fn a_promotion_beside_a_running_primary_that_is_ahead_says_where_its_commits_go() {
+    let old = Node::primary();
+    let new = old.standby();
+    new.detach();
+    old.insert(1, "never reached the standby");
+    let mut command = promote(&new, &[]);
+    command.succeeds();
+    assert_contains(&command.stderr(), "was still the primary");
+}
+
+#[test]
+fn a_replaced_primary_whose_successor_has_died_still_starts_and_gives_its_promise() {
+    let [mut a, mut b, c] = trio("ANY 1 (a, b, c)");
+    a.set("cluster_name", "a");
+    b.set("synchronous_standby_names", "ANY 1 (a, b, c)");
+    b.take_over_from(&mut a);
+    c.attach_as(&b, "c");
+    b.insert(2, "only b and c have this");
+    b.kill();
+
+    a.start();
+    a.process().wait_for_stderr("with no upstream to compare with");
+    c.promote();
+    assert_eq!((c.timeline(), c.ids()), (3, "1 2".into()));
+}
+
+#[test]
+fn a_promoted_node_that_is_started_with_its_old_command_line_stays_the_primary() {
+    let mut old = Node::primary();
+    let mut new = old.standby();
+    new.catch_up_with(&old);
+    new.promote();
+    wait_until_standby_of(&old, &new);
+    wait_until("the old primary to follow the fork", || old.timeline() == 2);
+    new.stop();
+    new.start_with(&["--follow", &old.port.conninfo()]);
+    new.insert(1, "still the primary");
+    old.stop();
+}
+
+#[test]
+fn a_switchover_that_hands_over_no_settings_is_refused_if_it_would_end_synchronous_commit() {
+    let mut old = Node::primary();
+    let new = old.standby_named("b");
+    old.set("synchronous_standby_names", "b");
+    old.insert(1, "confirmed");
+    old.stop();
+    let planned_at = new.detach().0;
+    let switch_over = || {
+        new.call_as("", async |channel, client| {
+            let request = PromoteRequest { client, planned_at, ..Default::default() };
+            ClusterClient::new(channel).promote(request).await
+        })
+    };
+    assert_eq!(switch_over(), "55000");
+    new.set("synchronous_standby_names", "a");
+    assert_eq!(switch_over(), ALLOWED);
+}
+
+#[test]
+fn a_consumers_role_cannot_get_the_cluster_key_through_a_logical_connection() {
+    let primary = Node::primary();
+    primary.sql("CREATE ROLE feed LOGIN REPLICATION");
+    let stream = format!("START_REPLICATION PHYSICAL {}", primary.end_of_log());
+    let refusals = || {
+        let mut feed = primary.connect_with(&[("user", "feed"), ("replication", "database")]);
+        [feed.sqlstate("BASE_BACKUP"), feed.sqlstate(&stream)]
+    };
+    primary.set_rules("host all feed localhost trust\n");
+    assert_eq!(refusals(), ["28000", "28000"]);
+    primary.set_rules("host all feed localhost trust\nhost replication feed all scram-sha-256\n");
+    assert_eq!(refusals(), ["28000", "28000"], "it has given no password");
+}
+
+#[test]
+fn a_peer_that_only_a_replication_line_lets_in_can_fetch_log() {
+    let [mut a, mut b, c] = trio("ANY 1 (b, c)");
+    b.stop();
+    a.insert(2, "only c confirmed this");
+    a.kill();
+    let mut session = c.connect();
+    let rules = "host all all all reject\nhost replication all localhost trust\n";
+    fs::write(c.directory.join("pg_hba.conf"), rules).unwrap();
+    session.sql("SELECT pg_reload_conf()");
+    b.start();
+    b.promote();
+    assert_eq!(b.ids(), "1 2");
 }

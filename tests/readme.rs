@@ -119,3 +119,23 @@ fn every_link_in_the_manual_leads_somewhere() {
         }
     }
 }
+
+#[test]
+fn each_name_in_the_guides_is_defined_in_the_file_that_it_links_to() {
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("docs");
+    for guide in ["guide-commit.md", "guide-failover.md"] {
+        let text = fs::read_to_string(docs.join(guide)).unwrap();
+        let links = text.split("[`").skip(1).filter_map(|rest| rest.split_once("`]("));
+        let links: Vec<_> = links.collect();
+        assert!(links.len() > 20, "the links of {guide} have been found");
+        for (path, rest) in links {
+            let name = path.rsplit("::").next().unwrap();
+            let file = rest.split(')').next().unwrap();
+            let source = fs::read_to_string(docs.join(file)).unwrap();
+            let words: Vec<_> = source.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
+            let kinds = ["fn", "struct", "enum", "trait"];
+            let is_defined = words.windows(2).any(|it| kinds.contains(&it[0]) && it[1] == name);
+            assert!(is_defined, "{guide} names {path}, which {file} does not define");
+        }
+    }
+}

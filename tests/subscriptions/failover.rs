@@ -78,3 +78,21 @@ fn a_switchover_moves_the_workers_to_the_new_primary() {
     assert_eq!(new.sql("SELECT worker_type FROM pg_stat_subscription"), "apply");
     assert_eq!(old.sql("SELECT pid IS NULL FROM pg_stat_subscription"), "t");
 }
+
+#[test]
+fn a_detached_copy_of_a_subscriber_leaves_the_slot_to_the_original() {
+    let publisher = Publisher::wakeline();
+    let mut original = publisher.subscriber("");
+    let copy = original.standby();
+    copy.catch_up_with(&original);
+    original.stop();
+    let mut detach = Process::spawn(&mut copy.client("promote", &["--detach"]));
+    detach.succeeds();
+    assert!(detach.stderr().contains("subscription \"s\" has been disabled"));
+    assert_eq!(copy.sql("SELECT subenabled FROM pg_subscription"), "f");
+
+    publisher.sql("INSERT INTO notes VALUES (1, 'for the original')");
+    original.start();
+    original.wait_for("SELECT id FROM notes", "1");
+    assert_eq!(copy.ids(), "");
+}

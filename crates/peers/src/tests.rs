@@ -217,3 +217,14 @@ fn a_proof_holds_only_for_its_key_its_conversation_and_its_place() {
         message
     ));
 }
+
+#[test]
+fn a_node_that_has_only_heard_of_a_timeline_promises_to_a_candidate_that_has_reached_it() {
+    let roster = roster("", "bc");
+    let mut b = standby('b', 10, &roster);
+    b.promise = Some(Promise::to_primary(TimelineId(2), address('d')));
+    let mut c = standby('c', 20, &roster);
+    assert!(!b.would_promise(&c));
+    c.history = forked(ForkKind::Failover, 10);
+    assert!(b.would_promise(&c));
+}
