@@ -327,14 +327,13 @@ fn a_promotion_beside_a_running_primary_that_is_ahead_says_where_its_commits_go(
 #[test]
 fn a_replaced_primary_whose_successor_has_died_still_starts_and_gives_its_promise() {
     let [mut a, mut b, c] = trio("ANY 1 (a, b, c)");
-    a.set("cluster_name", "a");
     b.set("synchronous_standby_names", "ANY 1 (a, b, c)");
     b.take_over_from(&mut a);
     c.attach_as(&b, "c");
     b.insert(2, "only b and c have this");
     b.kill();
 
-    a.start();
+    a.start_with(&["-c", "cluster_name=a"]);
     a.process().wait_for_stderr("with no upstream to compare with");
     c.promote();
     assert_eq!((c.timeline(), c.ids()), (3, "1 2".into()));

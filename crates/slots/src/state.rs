@@ -125,16 +125,13 @@ impl SlotState {
     }
 
     /// Names an invariant that this state breaks. A slot is checked as it is saved and read back.
+    ///
+    /// The restart position may well lie after the confirmed one: a slot lets go of log that has
+    /// nothing for its database, though its consumer never acknowledges that log.
     pub fn broken_invariant(&self) -> Option<&'static str> {
-        match (&self.logical, self.restart_lsn) {
-            (Some(logical), Some(restart)) if restart > logical.confirmed_flush => {
-                Some("a slot would restart after its confirmed position")
-            }
-            (Some(_), None) if self.invalidation.is_none() => {
-                Some("a valid logical slot keeps no log")
-            }
-            _ => None,
-        }
+        let is_valid_and_logical = self.logical.is_some() && self.invalidation.is_none();
+        (is_valid_and_logical && self.restart_lsn.is_none())
+            .then_some("a valid logical slot keeps no log")
     }
 
     pub fn is_failover(&self) -> bool {
