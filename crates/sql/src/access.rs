@@ -1,6 +1,7 @@
-//! Who the session is, and the checks that statements make of that.
+//! The session's current role, and the privilege checks that statements make.
 //!
-//! A statement is bound anew for each run, so a `REVOKE` holds from the next statement on.
+//! Privileges are checked again whenever the catalog has changed, so a `REVOKE` takes effect from
+//! the next statement.
 
 use std::sync::Arc;
 
@@ -15,15 +16,15 @@ use crate::bind::Parameters;
 use crate::context::Context;
 use crate::dictionary::undefined_object;
 
-/// What a statement must have of a relation.
+/// The permission that a statement needs on a relation.
 #[derive(Clone, Copy)]
 pub enum Need {
-    /// At least one of these.
+    /// At least one of these privileges.
     Any(Privileges),
     Ownership,
-    /// Of it, or of its schema.
+    /// Ownership of the relation or of its schema, as `DROP` requires.
     Removal,
-    /// Only the use of its schema. The caller checks the rest.
+    /// Only `USAGE` on the relation's schema. The caller checks any other privilege.
     Sight,
 }
 
@@ -32,7 +33,7 @@ fn reference(role: &Role) -> RoleRef {
 }
 
 impl Context {
-    /// The open transaction's catalog, or else the latest.
+    /// Reads the open transaction's view of the catalog, or the latest catalog if none is open.
     pub fn catalog<T>(&self, read: impl FnOnce(View<'_>) -> T) -> T {
         match &self.transaction {
             Some(transaction) => transaction.catalog(read),
@@ -53,8 +54,8 @@ impl Context {
     }
 
     /// Whether a subscription is evaluating a table's defaults or checks. Any table owner on the
-    /// publisher may have written those, so they get no say over the server, whoever owns the
-    /// table here.
+    /// publisher may have written those expressions, so they may not administer the server,
+    /// whichever role owns the table here.
     pub fn is_confined(&self) -> bool {
         self.standing_in_for.is_some()
     }
@@ -66,13 +67,15 @@ impl Context {
         }
     }
 
-    /// Attributes are never inherited.
+    /// Whether the current user has a role attribute. Attributes are not inherited from other
+    /// roles.
     pub fn has_attribute(&self, flag: RoleFlag) -> bool {
         let role = self.catalog(|catalog| catalog.role(self.current_user()));
         role.is_some_and(|role| role.is_allowed(flag))
     }
 
-    /// `action` completes "permission denied".
+    /// Fails unless the current user has the attribute. In the error, `action` follows "permission
+    /// denied".
     pub fn require_attribute(&self, flag: RoleFlag, action: impl std::fmt::Display) -> Result<()> {
         self.require_unconfined(&action)?;
         if self.has_attribute(flag) {
@@ -123,7 +126,8 @@ impl Context {
         self.authority_of(member).superuser || self.catalog(reached)
     }
 
-    /// A system schema is open to all.
+    /// Fails unless `role` has one of the privileges in `any` on the schema. Every role passes for
+    /// a system schema.
     pub fn require_on_schema(&self, role: Oid, schema: &str, any: Privileges) -> Result<()> {
         let authority = self.authority_of(role);
         let database = self.connection.database().filter(|_| !authority.superuser);
@@ -136,7 +140,7 @@ impl Context {
         found.map_or(Ok(()), |it| self.authority_of(role).require(&it.protection(), &it.name, any))
     }
 
-    /// Of a table or a sequence.
+    /// Fails unless the current user has the permission `need` on a table or a sequence.
     pub fn require(&self, relation: &Object, need: Need) -> Result<()> {
         let (authority, name) = (self.authority(), relation.name());
         let Some(protection) = relation.protection() else { return Ok(()) };
@@ -147,7 +151,7 @@ impl Context {
         };
         match need {
             Need::Sight => Ok(()),
-            // Preparing a statement reads nothing. Each run of it is checked.
+            // Preparing a statement reads no rows, so the check is left until it is executed.
             Need::Any(_) if matches!(self.parameters, Parameters::Inferring(_)) => Ok(()),
             Need::Any(any) => authority.require(&protection, name, any),
             Need::Removal if owns_schema() => Ok(()),
@@ -162,14 +166,15 @@ impl Context {
         database.initial_acl(kind, owner, schema)
     }
 
-    /// Whether the session may see what `backend` is doing, and where it comes from.
+    /// Whether the session may see the activity and the client address of `backend`.
     pub fn may_watch(&self, backend: &Backend) -> bool {
         let (authority, role) = (self.authority(), backend.activity().role);
         authority.acts_as(predefined::READ_ALL_STATS)
             || role.is_some_and(|it| authority.acts_as(it))
     }
 
-    /// `action` completes "permission denied".
+    /// Fails unless the current user may cancel or terminate `backend`. In the error, `action`
+    /// follows "permission denied".
     pub fn require_may_signal(&self, backend: &Backend, action: &str) -> Result<()> {
         self.require_unconfined(action)?;
         let role = backend.activity().role;
@@ -180,7 +185,7 @@ impl Context {
         }
     }
 
-    /// A prepared transaction is its own role's to finish.
+    /// Only a superuser or the role that prepared a transaction may commit it or roll it back.
     pub fn require_may_finish(&self, gid: &str) -> Result<()> {
         if self.authority().superuser {
             return Ok(());
@@ -193,7 +198,8 @@ impl Context {
         }
     }
 
-    /// A constraint's error shows the row, which a role that may only write must not learn.
+    /// Removes the detail from a constraint violation if the user lacks `SELECT` on the table. The
+    /// detail shows the row, which that user may not read.
     pub fn discreet(&self, error: Error) -> Error {
         let Some([schema, table, _]) = error.constraint.as_ref().or(error.column.as_ref()) else {
             return error;

@@ -1,6 +1,6 @@
-//! Our own syntax tree: what a statement says, before any name in it is looked up.
+//! Wakeline's own syntax tree, which holds a statement before any name in it is resolved.
 //!
-//! It has a place only for what the server does, so the layers above cannot overlook a clause.
+//! The tree can represent only what the server supports, so later stages cannot overlook a clause.
 
 mod access;
 mod copy;
@@ -30,12 +30,13 @@ pub use self::subscription::{SubscriptionAction, SubscriptionOptions, Subscripti
 pub struct Location(pub u32);
 
 impl Location {
-    /// Points `error` here, unless it points somewhere already.
+    /// Sets the position of `error` to this location, unless the error already has a position.
     pub fn mark(self, error: Error) -> Error {
         if error.position.is_some() { error } else { error.position(self.0 + 1) }
     }
 
-    /// Clients count characters, not bytes. This is the last step of an error that was marked.
+    /// Converts the position of `error` from bytes to characters, which is what clients count. Call
+    /// this once, just before the error is reported.
     pub fn count_characters(error: Error, text: &str) -> Error {
         let Some(position) = error.position else { return error };
         let before = &text[..text.floor_char_boundary(position.saturating_sub(1) as usize)];
@@ -53,7 +54,7 @@ impl<T> Locate for Result<T> {
     }
 }
 
-/// A name, folded to lower case unless it was quoted, and cut to its limit.
+/// An identifier, folded to lower case unless it was quoted, and truncated to the maximum length.
 #[derive(Clone, Debug)]
 pub struct Name {
     pub text: String,
@@ -123,10 +124,10 @@ pub enum Statement {
         values: Vec<SettingValue>,
         local: bool,
     },
-    /// Of one setting, or all.
+    /// `RESET` of one setting, or `RESET ALL` if there is no name.
     Reset(Option<String>),
     Show(Option<String>),
-    /// Without values, a reset; without a name, of all.
+    /// `ALTER SYSTEM SET`. With no values it is `RESET`, and with no name either it is `RESET ALL`.
     AlterSystem {
         name: Option<String>,
         values: Vec<SettingValue>,
@@ -172,7 +173,8 @@ pub enum TransactionStatement {
 pub enum TransactionMode {
     Isolation(Isolation),
     ReadOnly(bool),
-    /// Said either way, it changes nothing: no read-only transaction has to wait for a safe snapshot.
+    /// `DEFERRABLE` or `NOT DEFERRABLE`. Neither has an effect, because a read-only transaction
+    /// never has to wait for a safe snapshot.
     Deferrable,
 }
 
@@ -241,7 +243,7 @@ pub enum Source {
         call: Call,
         ordinality: bool,
     },
-    /// `unnest` of several arrays, as a call for each.
+    /// `unnest` of several arrays, split into one call for each array.
     Unnest {
         calls: Vec<Call>,
         ordinality: bool,

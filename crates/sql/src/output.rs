@@ -12,13 +12,13 @@ pub struct ResultColumn {
     pub source: ColumnSource,
 }
 
-/// What a result's column inherits from the table's column or the cast that it is.
+/// What a result column inherits from the table column, cast or function call that produces it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ColumnSource {
-    /// The table, and the column's number in it, from 1.
+    /// The table's OID, and the column's number in the table, counted from 1.
     pub column: Option<(Oid, u16)>,
     pub typmod: Typmod,
-    /// Their names and types, if it is a function's record.
+    /// The names and types of the fields, if the column is a record that a function returned.
     pub fields: &'static [(&'static str, Type)],
 }
 
@@ -64,7 +64,8 @@ impl Format {
         })
     }
 
-    /// One format for each of `count` values. None given means text, and one given serves all.
+    /// Expands the formats of a Bind message to one for each of `count` values. An empty list means
+    /// text for all, and a single format applies to all.
     pub fn spread(given: &[Format], count: usize, noun: &str) -> Result<Vec<Format>> {
         match given {
             [] => Ok(vec![Format::Text; count]),
@@ -78,10 +79,10 @@ impl Format {
     }
 }
 
-/// For each statement: its columns and rows if it has any, and then its tag. Notices may come at
-/// any point. An error from any method ends the query.
+/// Receives the results of a query. Each statement sends its columns and rows, if it has any, and
+/// then its tag. Notices may come at any point. An error from any method ends the query.
 pub trait Output {
-    /// Comes before each statement of a query, since the one before it may have changed a setting.
+    /// Called before each statement of a query, since the previous one may have changed a setting.
     fn follow_settings(&mut self, _settings: &Settings) {}
 
     fn describe(&mut self, columns: &[ResultColumn]) -> Result<()>;
@@ -91,7 +92,7 @@ pub trait Output {
 
     fn complete(&mut self, tag: &str) -> Result<()>;
 
-    /// Its severity is below `Error`, and passes `client_min_messages`.
+    /// Sends a notice or a warning. The session has already applied `client_min_messages`.
     fn notice(&mut self, notice: &Error) -> Result<()>;
 
     /// The query held no statement.
@@ -106,7 +107,7 @@ pub trait Output {
 pub trait CopyLink {
     fn begin_in(&mut self, format: Format, columns: usize) -> Result<()>;
 
-    /// Waits for the next piece of the data, which may end anywhere. Nothing follows the last.
+    /// Waits for the next piece of the data, which may end in mid-row. Returns `None` at the end.
     fn receive(&mut self) -> Result<Option<Vec<u8>>>;
 
     fn begin_out(&mut self, format: Format, columns: usize) -> Result<()>;

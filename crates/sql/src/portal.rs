@@ -1,7 +1,7 @@
-//! Portals: statements that have their parameters, and are run a few rows at a time. A cursor is a
-//! portal that `DECLARE` made.
+//! Portals, which are statements with bound parameters whose rows can be fetched in batches. A
+//! cursor is a portal that `DECLARE` created.
 //!
-//! A portal ends with its transaction, or with a rollback to a savepoint from before it. Only a
+//! A portal is closed when its transaction ends, or on a rollback to an earlier savepoint. Only a
 //! cursor `WITH HOLD` outlives a commit.
 
 use std::cell::Cell;
@@ -21,14 +21,14 @@ const PORTALS_MAX: usize = 10_000;
 
 pub struct Portal {
     pub columns: Option<Vec<ResultColumn>>,
-    /// One for each column.
+    /// The format of each column.
     pub formats: Vec<Format>,
-    /// Nothing, for a cursor.
+    /// The prepared statement that the portal was bound from. `None` for a cursor.
     pub(crate) source: Option<Rc<Prepared>>,
     name: String,
     hold: bool,
     state: Cell<State>,
-    /// How many rows it has given.
+    /// The number of rows that the portal has returned.
     position: Cell<u64>,
 }
 
@@ -37,7 +37,7 @@ enum State {
     Unstarted(Rc<[Expr]>),
     Open(Tag, Rows),
     Exhausted(Tag),
-    /// It is running, it has failed, or it was a command that has run.
+    /// The portal is running, has failed, or held a command that has already run.
     #[default]
     Spent,
 }
@@ -61,7 +61,7 @@ impl Portal {
         Portal { columns, formats, source: None, name, hold, state, position }
     }
 
-    /// Its arguments, if it has not been started. The caller starts it.
+    /// Takes the arguments of a portal that has not been started. The caller must then start it.
     pub(crate) fn take_arguments(&self) -> Option<Rc<[Expr]>> {
         match self.state.take() {
             State::Unstarted(arguments) => Some(arguments),
@@ -76,7 +76,7 @@ impl Portal {
         self.state.set(State::Open(tag, rows));
     }
 
-    /// Takes over a query that has just started, with its view of the data.
+    /// Opens the portal on a query that has just started, and pins that query's view of the data.
     pub(crate) fn open_query(&self, context: &Context, query: Outcome) -> Result<()> {
         self.open(query.tag, execute::pinned(context, query.rows.ok_or_else(|| self.spent())?)?);
         Ok(())
@@ -96,7 +96,7 @@ impl Portal {
         Ok(found)
     }
 
-    /// Fails unless it can be asked for rows.
+    /// The command tag. Fails unless the portal is open or exhausted.
     pub(crate) fn tag(&self) -> Result<Tag> {
         let state = self.state.take();
         let tag = match &state {
@@ -116,7 +116,7 @@ impl Portal {
         Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
     }
 
-    /// Computes the rest of its rows, which then need no transaction.
+    /// Materializes the remaining rows, so that they can be fetched after the transaction ends.
     fn detach(&self, context: &mut Context) -> Result<()> {
         self.state.set(match self.state.take() {
             State::Open(tag, rows) => {
@@ -128,7 +128,7 @@ impl Portal {
     }
 }
 
-/// A point in the order in which a session makes portals.
+/// A position in the order in which a session creates portals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PortalMark(u64);
 
@@ -136,7 +136,7 @@ pub struct PortalMark(u64);
 pub struct Portals {
     open: HashMap<String, (PortalMark, Rc<Portal>)>,
     next: PortalMark,
-    /// Those from before this are held from earlier transactions.
+    /// Portals created before this mark are cursors held over from earlier transactions.
     transaction_start: PortalMark,
 }
 
@@ -158,7 +158,7 @@ impl Portals {
         Ok(portal)
     }
 
-    /// `noun` is what the client calls it.
+    /// Finds a portal. `noun` is the word for it in the error: "portal" or "cursor".
     pub fn get(&self, noun: &str, name: &str) -> Result<Rc<Portal>> {
         self.open.get(name).map(|(_, portal)| portal.clone()).ok_or_else(|| {
             Error::new(SqlState::INVALID_CURSOR_NAME, format!("{noun} \"{name}\" does not exist"))
@@ -185,7 +185,8 @@ impl Portals {
         self.close_since(self.transaction_start);
     }
 
-    /// Closes all but the cursors that are held. They last only if [`commit`](Self::commit) follows.
+    /// Closes every portal except the cursors `WITH HOLD`, and materializes the new ones. Those
+    /// survive only if [`commit`](Self::commit) follows.
     pub fn prepare_commit(context: &mut Context) -> Result<()> {
         let Portals { open, transaction_start, .. } = &mut context.portals;
         open.retain(|_, (_, portal)| portal.hold);
@@ -195,7 +196,8 @@ impl Portals {
         new.iter().try_for_each(|(_, portal)| portal.detach(context))
     }
 
-    /// A prepared transaction may yet be rolled back, so its rows cannot be held.
+    /// Fails if the transaction created a cursor `WITH HOLD`. A prepared transaction may still be
+    /// rolled back, so a cursor cannot keep its rows.
     pub fn refuse_new_held_cursors(&self) -> Result<()> {
         if self.open.values().any(|(made, portal)| portal.hold && *made >= self.transaction_start) {
             let message = "cannot PREPARE a transaction that has created a cursor WITH HOLD";

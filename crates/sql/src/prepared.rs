@@ -1,4 +1,4 @@
-//! Prepared statements. Those of the protocol and those of `PREPARE` share their names.
+//! Prepared statements. The protocol's Parse message and SQL's `PREPARE` share one namespace.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -19,11 +19,11 @@ use crate::template::Template;
 const PREPARED_MAX: usize = 100_000;
 
 pub struct Prepared {
-    /// Empty for a statement of `PREPARE`, whose errors point at no text.
+    /// The query text. It is empty for SQL's `PREPARE`, so errors from those have no position.
     pub(crate) text: Box<str>,
-    /// As `pg_stat_activity` shows it.
+    /// The text as `pg_stat_activity` shows it.
     pub(crate) shown: Box<str>,
-    /// Nothing, for an empty query.
+    /// `None` for an empty query.
     pub(crate) statement: Option<Rc<Statement>>,
     pub parameter_types: Vec<Type>,
     pub columns: Option<Vec<ResultColumn>>,
@@ -50,7 +50,8 @@ impl Prepared {
     }
 }
 
-/// Starts the `statement` of `prepared`, whose client was told to expect `columns`.
+/// Starts the `statement` of `prepared`. Fails if the result types differ from `columns`, which the
+/// client was told to expect.
 pub fn start(
     context: &mut Context,
     (prepared, statement): (&Prepared, &Statement),

@@ -30,17 +30,17 @@ pub enum TransactionStatus {
     Failed,
 }
 
-/// Made and used on one thread, with [`STACK_BYTES`](crate::STACK_BYTES) of stack. Dropping it
-/// rolls back its transaction and drops its temporary slots.
+/// A session is created and used on one thread, which needs [`STACK_BYTES`](crate::STACK_BYTES) of
+/// stack. Dropping the session rolls back its transaction and drops its temporary slots.
 ///
-/// It keeps its backend's state, query, transaction start and application name up to date.
+/// The session keeps its backend's state, query, transaction start and application name up to date.
 pub struct Session {
     context: Context,
     block: Block,
 }
 
 impl Session {
-    /// A physical replication connection has no `database`. There only `SHOW` works.
+    /// `database` is `None` for a physical replication connection, on which only `SHOW` works.
     pub fn new(
         engine: Arc<Engine>,
         host: Arc<dyn Host>,
@@ -53,7 +53,7 @@ impl Session {
             Session { context: Context::new(connection, host, settings), block: Block::default() };
         session.context.log_in()?;
         session.context.settings.check_startup_privileges()?;
-        // As in PostgreSQL, a physical replication connection does without its role's settings.
+        // As in PostgreSQL, a physical replication connection ignores its role's settings.
         if database.is_some() {
             let role = session.context.role(&RoleName::SessionUser)?;
             session.context.settings.adopt_role_settings(&role.settings);
@@ -62,8 +62,8 @@ impl Session {
         Ok(session)
     }
 
-    /// Runs the statements of `text` until one fails. By then the transaction has been rolled back
-    /// or marked as failed, and the caller has only to report the error.
+    /// Runs the statements of `text` until one fails. After an error, the transaction has already
+    /// been rolled back or marked as failed, so the caller only has to report the error.
     pub fn simple_query(&mut self, text: &str, output: &mut dyn Output) -> Result<()> {
         self.become_active(&syntax::shown(text));
         self.close_prepared("");
@@ -81,13 +81,13 @@ impl Session {
         self.block.status()
     }
 
-    /// Does to the open transaction block, if there is one, what an error in a statement does.
+    /// Aborts the open transaction, if there is one, as an error in a statement would.
     pub fn fail_transaction(&mut self) {
         self.block.fail(&mut self.context);
         self.become_idle();
     }
 
-    /// Fails in a transaction that has written.
+    /// Fails if the open transaction has performed writes.
     pub fn check_may_create_logical_slot(&self) -> Result<()> {
         self.context.check_may_create_logical_slot()
     }
@@ -100,12 +100,12 @@ impl Session {
         &mut self.context.settings
     }
 
-    /// How this session writes values.
+    /// The settings with which this session formats values as text.
     pub fn style(&self) -> &Style {
         &self.context.style
     }
 
-    /// It owns the session's temporary slots.
+    /// The engine connection, which owns the session's temporary slots.
     pub fn connection(&self) -> &Connection {
         &self.context.connection
     }
@@ -141,7 +141,7 @@ impl Session {
         }
         for (index, statement) in statements.iter().enumerate() {
             let tag = self.run(statement, statements.len() > 1, output)?;
-            // The last tag must not go out before the commit that it implies has succeeded.
+            // Commit before sending the last tag, since the client takes that tag as success.
             if index + 1 == statements.len() {
                 self.block.end_query(&mut self.context)?;
             }
@@ -178,7 +178,7 @@ impl Session {
     }
 }
 
-/// Does the work of one statement, within `statement_timeout`, and lets go of its snapshot.
+/// Runs the work of one statement within `statement_timeout`, and then releases its snapshot.
 fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
     let timeout = context.settings.current().statement_timeout;
     context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
@@ -188,7 +188,7 @@ fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>)
     outcome
 }
 
-/// Pulls every row of a statement, and returns its tag.
+/// Fetches every row of a statement, sends the rows if it has columns, and returns its tag.
 fn drain(context: &mut Context, outcome: Outcome, output: &mut dyn Output) -> Result<String> {
     let Outcome { tag, columns, rows } = outcome;
     let Some(mut rows) = rows else { return Ok(tag.with_count(0)) };

@@ -1,7 +1,8 @@
-//! A prepared statement's plan, kept from one run to the next.
+//! The plan cache of a prepared statement.
 //!
-//! Only a plan that reads one table or none is kept: others hold state of their run, or are
-//! chosen by the values. Each run gets a copy, with its values in place of the parameters.
+//! Only a plan that reads at most one table is cached. Other plans hold state from their execution,
+//! or depend on the parameter values. Each execution gets a copy of the plan, with its values in
+//! place of the parameters.
 
 use wakeline_engine::LockMode;
 use wakeline_expr::{Expr, ExprKind};
@@ -14,7 +15,7 @@ use crate::command::{Bound, with_snapshot};
 use crate::context::Context;
 use crate::plan::{Action, Change, Plan, Scan, Target, Upsert};
 
-/// All that binding depends on: the catalog, and the session's settings and role.
+/// The versions of all that binding depends on: the catalog, and the session's settings and role.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Edition {
     catalog: CommitNo,
@@ -22,7 +23,7 @@ struct Edition {
 }
 
 impl Edition {
-    /// `None` while the transaction sees another catalog than the latest.
+    /// Returns `None` if the transaction's view of the catalog differs from the latest catalog.
     fn of(context: &Context) -> Option<Edition> {
         let catalog = context.transaction.as_ref()?.settled_catalog()?;
         Some(Edition { catalog, settings: context.settings.revision() })
@@ -37,14 +38,15 @@ struct Kept {
 
 #[derive(Default)]
 pub struct Template {
-    /// Many statements are run once, and those are not worth a copy.
+    /// A plan is cached only from the second execution, since many statements run only once.
     has_run: bool,
     is_unfit: bool,
     kept: Option<Kept>,
 }
 
 impl Template {
-    /// Locks the tables and takes the snapshot, as binding would. `None` if it must be bound instead.
+    /// Returns a copy of the cached plan with `arguments` filled in. Locks the tables and takes the
+    /// snapshot, as binding would. Returns `None` if the caller must bind the statement instead.
     pub fn fill(
         &mut self,
         context: &mut Context,
@@ -62,7 +64,7 @@ impl Template {
         with_snapshot(context, |_| {
             kept.locks.iter().try_for_each(|(table, mode)| transaction.lock_again(*table, *mode))
         })?;
-        // Whoever held one of those locks may have changed the table.
+        // A transaction that held one of those locks may have altered the table.
         if Edition::of(context) != Some(edition) {
             return Ok(None);
         }
@@ -92,7 +94,9 @@ impl Kept {
     }
 }
 
-/// A list of values is searched by bisection, and finds keys, only if binding sees the values.
+/// Whether `expr` can be part of a cached plan. A subquery cannot, as it caches its result. Nor can
+/// a list of parameters, which gets a binary search and key lookups only if binding sees the
+/// values.
 fn is_reusable(expr: &mut Expr) -> bool {
     let has_argument = |expr: &Expr| expr.any(&mut |kind| matches!(kind, ExprKind::Argument(_)));
     !expr.any(&mut |kind| match kind {
@@ -110,7 +114,7 @@ fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
     expr.operands_mut().iter_mut().all(|operand| substitute(operand, arguments))
 }
 
-/// Visits a plan's tables and expressions. It gives false at anything that cannot be run twice.
+/// Visits a plan's tables and expressions. Each method returns false if the plan cannot be reused.
 struct Walk<L, E> {
     lock: L,
     expr: E,

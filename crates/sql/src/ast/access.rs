@@ -23,7 +23,7 @@ pub enum RoleStatement {
         new_name: Option<String>,
         options: Vec<RoleOption>,
     },
-    /// `ALTER ROLE ... SET`, or with no `values`, `RESET`. No `setting` stands for `ALL`.
+    /// `ALTER ROLE ... SET`, or `RESET` if `values` is empty. `setting` is `None` for `RESET ALL`.
     Configure {
         name: RoleName,
         setting: Option<String>,
@@ -38,7 +38,8 @@ pub enum RoleStatement {
         objects: Objects,
         change: PrivilegeChange,
     },
-    /// With no `owners`, for the current user. With no `schemas`, for all.
+    /// `ALTER DEFAULT PRIVILEGES`. Empty `owners` means the current user, and empty `schemas` means
+    /// every schema.
     DefaultPrivileges {
         owners: Vec<RoleName>,
         schemas: Vec<String>,
@@ -95,7 +96,7 @@ pub struct PrivilegeChange {
 
 #[derive(Debug)]
 pub enum Objects {
-    /// The word `TABLE` also covers sequences.
+    /// Tables or sequences. As in PostgreSQL, `ON TABLE` also accepts a sequence.
     Relations(Securable, Vec<QualifiedName>),
     AllInSchemas(Securable, Vec<String>),
     Schemas(Vec<String>),

@@ -1,4 +1,4 @@
-//! `COPY`, which always goes through the client.
+//! `COPY`, which always reads from or writes to the client, never a file on the server.
 
 use super::{Name, QualifiedName, Statement};
 
@@ -8,7 +8,7 @@ pub struct CopyStatement {
     pub options: Vec<(Name, OptionValue)>,
 }
 
-/// No columns mean all.
+/// An empty column list means all of the table's columns.
 #[derive(Debug)]
 pub enum CopyDirection {
     IntoTable(QualifiedName, Vec<Name>),

@@ -1,4 +1,4 @@
-//! The statements that make, change and drop tables, indexes, sequences and schemas.
+//! The statements that create, alter and drop tables, indexes, sequences and schemas.
 
 use wakeline_catalog::{Identity, ReplicaIdentity};
 use wakeline_value::{Type, Typmod};
@@ -10,7 +10,7 @@ pub struct CreateTable {
     pub table: QualifiedName,
     pub if_not_exists: bool,
     pub columns: Vec<ColumnDefinition>,
-    /// Wherever they were written.
+    /// Both the table constraints and the column constraints.
     pub constraints: Vec<Constraint>,
     pub options: Vec<String>,
 }
@@ -29,7 +29,7 @@ pub struct ColumnDefinition {
 #[derive(Debug)]
 pub struct DefaultExpr {
     pub expr: Expr,
-    /// As it was written, which is how the catalog keeps it.
+    /// The source text of the expression. The catalog stores expressions as text.
     pub text: String,
 }
 
@@ -46,7 +46,7 @@ pub enum Rule {
     Check(DefaultExpr),
 }
 
-/// What was said of a sequence. The rest has defaults.
+/// The options that a statement gave for a sequence. An omitted option takes its default.
 #[derive(Debug, Default)]
 pub struct SequenceOptions {
     pub ty: Option<Type>,
@@ -57,10 +57,10 @@ pub struct SequenceOptions {
     pub cycle: bool,
 }
 
-/// Making and dropping what is not a plain table.
+/// `CREATE` and `DROP` of indexes, sequences and schemas, and `CREATE TABLE AS`.
 #[derive(Debug)]
 pub enum Definition {
-    /// Each column comes with whether it is descending.
+    /// `CREATE INDEX`. The flag with each column is true for `DESC`.
     Index {
         name: Option<String>,
         table: QualifiedName,
@@ -73,7 +73,7 @@ pub enum Definition {
         options: SequenceOptions,
         if_not_exists: bool,
     },
-    /// Without a name, it is called after its owner.
+    /// `CREATE SCHEMA`. A schema with no name takes the name of its owner.
     Schema {
         name: Option<String>,
         owner: RoleName,

@@ -15,11 +15,11 @@ pub struct Expr {
 pub enum ExprKind {
     /// A boolean, or a string or null whose type is still unknown.
     Literal(Value),
-    /// Its text, with its sign: that decides which integer type it fits.
+    /// The text of a number, including its sign, since the sign affects which integer type fits.
     Number(String),
     /// `$1` and so on.
     Parameter(usize),
-    /// The keyword, where a column's value is expected.
+    /// The keyword `DEFAULT`, in place of a column's value.
     Default,
     Column {
         table: Option<String>,
@@ -60,19 +60,19 @@ pub enum Test {
     Truth(Option<bool>),
 }
 
-/// The forms that make an array or a row, or take an array apart.
+/// The expressions that construct an array or a row, or compare a value with an array's elements.
 #[derive(Clone, Debug)]
 pub enum Composite {
     Array,
     Row,
-    /// `ANY` or `ALL`. The operands are the operator's left one and the array.
+    /// `ANY` or `ALL` of an array. The operands are the left side of the operator and the array.
     Quantified {
         symbol: String,
         all: bool,
     },
 }
 
-/// The forms that look like calls, but give one of their operands.
+/// The conditional expressions, which look like function calls but return one of their operands.
 #[derive(Clone, Copy, Debug)]
 pub enum Choice {
     Coalesce,
@@ -105,6 +105,6 @@ pub struct Call {
 }
 
 impl Call {
-    /// The name of an argument that is marked so, and of a parameter that can take it.
+    /// The name given to an argument marked `VARIADIC`, and to a parameter that accepts one.
     pub const VARIADIC: &str = "VARIADIC";
 }

@@ -4,7 +4,7 @@ use super::{Expr, Name, QualifiedName};
 
 #[derive(Debug)]
 pub enum PublicationStatement {
-    /// `objects` is `None` for all tables.
+    /// `objects` is `None` for `FOR ALL TABLES`.
     Create {
         name: String,
         objects: Option<PublicationObjects>,

@@ -1,4 +1,4 @@
-//! The parts of the tree that put queries, tables and rows together.
+//! The nodes for `WITH`, set operations, joins, subqueries, `ON CONFLICT`, locking and windows.
 
 use wakeline_types::Result;
 
@@ -14,9 +14,9 @@ pub struct With {
 pub struct CommonTable {
     pub name: Name,
     pub columns: Vec<Name>,
-    /// A query or a change.
+    /// A query, or an `INSERT`, `UPDATE` or `DELETE`.
     pub body: Statement,
-    /// Of the body's tree.
+    /// The depth of the body's syntax tree.
     pub depth: usize,
 }
 
@@ -74,7 +74,7 @@ pub enum JoinOn {
     Natural,
 }
 
-/// What an expression asks of a query.
+/// The way in which an expression uses a subquery.
 #[derive(Debug)]
 pub enum Subquery {
     Scalar,
@@ -119,14 +119,14 @@ pub struct Locking {
 pub struct WindowSpec {
     /// The named window that this one extends.
     pub base: Option<Name>,
-    /// Written `OVER name`, which takes that window's frame too.
+    /// True for `OVER name` without parentheses, which also uses the named window's frame.
     pub is_bare: bool,
     pub partition_by: Vec<Expr>,
     pub order_by: Vec<SortKey>,
     pub frame: Option<Frame<Expr>>,
 }
 
-/// The rows of its partition that a window function sees from one row.
+/// A window frame: the rows of the partition that a window function reads for the current row.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frame<Offset> {
     pub unit: FrameUnit,
@@ -136,7 +136,7 @@ pub struct Frame<Offset> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FrameUnit {
     Rows,
-    /// `RANGE` or `GROUPS`: rows that sort alike count as one.
+    /// `RANGE` or `GROUPS`, in which rows that are equal by `ORDER BY` count as one unit.
     Peers,
 }
 

@@ -1,4 +1,4 @@
-//! The statements that work on what a session keeps: prepared statements and cursors.
+//! The statements that act on a session's prepared statements and cursors.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use wakeline_value::Type;
 
 use super::{Expr, Name, Statement};
 
-/// Where a name is optional, none means all.
+/// In `Deallocate` and `Close`, a name of `None` means `ALL`.
 #[derive(Debug)]
 pub enum SessionStatement {
     Prepare { name: String, types: Vec<Type>, statement: Rc<Statement> },
@@ -23,18 +23,18 @@ pub enum SessionStatement {
 
 #[derive(Debug)]
 pub struct WaitForLsn {
-    /// The string, and where it stands.
+    /// The LSN as a string, with its location in the query.
     pub target: Name,
     pub options: Vec<(Name, Option<String>)>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum Motion {
-    /// Over so many rows, or back if it is negative.
+    /// Fetches this many rows forward, or backward if the count is negative.
     Over(i64),
-    /// To the row that is so many on.
+    /// Fetches the one row that is this many rows after the current row.
     Relative(i64),
-    /// To the row of this number, or from the end if it is negative.
+    /// Fetches the row with this number. A negative number counts from the end.
     Absolute(i64),
 }
 
@@ -47,7 +47,7 @@ pub enum Discard {
 }
 
 impl Statement {
-    /// Whether it is a query that changes no rows, and so may be left unfinished.
+    /// Whether this is a query that changes no rows. A portal may leave such a query unfinished.
     pub fn only_reads(&self) -> bool {
         let Statement::Query(query) = self else { return false };
         query.with.iter().flat_map(|with| &with.tables).all(|table| table.body.only_reads())

@@ -1,6 +1,6 @@
 //! The statements that define subscriptions.
 
-/// Names, each with its value if one was given.
+/// The name of each option, with its value if one was given.
 pub type SubscriptionOptions = Vec<(String, Option<String>)>;
 
 #[derive(Debug)]

@@ -23,10 +23,10 @@ use crate::functions::next_value_call;
 use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Target, Upsert, columns_of};
 use crate::syntax;
 
-/// What one assignment to a part of a column adds to the depth of a statement.
+/// The depth that one subscripted assignment, such as `SET a[1] = 2`, adds to a statement.
 const PART_DEPTH: usize = 5;
 
-/// The table that a statement changes, with the names that its expressions can use.
+/// The table that a statement changes, with the scope in which its expressions are bound.
 struct Destination<'a> {
     table: Arc<Table>,
     scope: Scope,
@@ -60,7 +60,7 @@ impl<'a> Destination<'a> {
         self.nesting.context.require(&Object::Table(self.table.clone()), Need::Any(privilege))
     }
 
-    /// A change that looks at the table's values needs what a `SELECT` of them would.
+    /// Requires `SELECT` on the table if any of `exprs` reads one of its columns.
     fn check_reads<'e>(&self, exprs: impl IntoIterator<Item = &'e Expr>) -> Result<()> {
         let reads = columns_of(exprs).iter().any(|place| *place < self.table.columns.len());
         if reads { self.require(Privileges::SELECT) } else { Ok(()) }
@@ -71,7 +71,7 @@ impl<'a> Destination<'a> {
         column.map(|(place, _)| place).ok_or_else(|| undefined_column(&self.table, name))
     }
 
-    /// What `value`, which may be `DEFAULT`, gives the column at `place`.
+    /// Binds `value`, which may be `DEFAULT`, as the new value of the column at `place`.
     fn value(
         &self,
         binder: &mut Binder,
@@ -109,7 +109,7 @@ impl<'a> Destination<'a> {
                     .push((place, self.value(binder, Clause::plain("UPDATE"), place, value)?));
                 continue;
             };
-            // Each assignment to a part works on the result of the one before it.
+            // Each subscripted assignment to a column applies to the result of the previous one.
             self.nesting.deepen(PART_DEPTH)?;
             let column = &self.table.columns[place];
             let whole = match earlier {
@@ -126,7 +126,8 @@ impl<'a> Destination<'a> {
         Ok(assignments)
     }
 
-    /// Also brings the `others` into scope.
+    /// Plans the scan for the rows that match `filter`. Also adds `others`, the tables of `FROM` or
+    /// `USING`, to the scope.
     fn rows_where(
         &mut self,
         others: &[ast::FromItem],
@@ -179,7 +180,7 @@ fn whole(context: &Context, bind: impl FnOnce(Nesting) -> Result<Change>) -> Res
     Nesting::top(context, bind).map(|(change, nested)| Change { nested, ..change })
 }
 
-/// A change that is a table of `WITH`.
+/// Binds an `INSERT`, `UPDATE` or `DELETE` that is the body of a `WITH` query.
 pub(super) fn nested_change(nesting: Nesting, statement: &ast::Statement) -> Result<Change> {
     use ast::Statement::{Delete, Insert, Update};
     match statement {
@@ -220,7 +221,8 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
 
     let mut types: Vec<_> = places.iter().map(|place| table.columns[*place].ty).collect();
     let source = match &insert.source {
-        // Here each value is converted for its column by itself, not first to a common type.
+        // In a plain `VALUES` list, each value is cast straight to its column's type. The rows are
+        // not first resolved to a common type.
         ast::Query {
             with: None,
             body: QueryBody::Values(rows),
@@ -305,7 +307,8 @@ fn generated_always(column: &Column) -> Error {
     .hint("An INSERT can say OVERRIDING SYSTEM VALUE.")
 }
 
-/// A whole row of `table`, from one that has a value for each of `places`.
+/// The expressions that build a full row of `table` from a `COPY` row, which has values only for
+/// the columns at `places`. The other columns get their defaults.
 pub fn copied_row(context: &Context, table: &Table, places: &[usize]) -> Result<Vec<Expr>> {
     let fill = |(place, column): (usize, &Column)| match places.iter().position(|p| *p == place) {
         Some(index) => assigned(Expr::column(index, column.ty), column, &context.style),
@@ -325,7 +328,8 @@ fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
     Ok(value.fitted(column.typmod, Coercion::Assignment))
 }
 
-/// `whole`, which is a value of `column`, with `new` in the place that `subscripts` name.
+/// Builds an expression for `whole`, a value of `column`, with the element or slice at `subscripts`
+/// replaced by `new`.
 fn with_new_part(
     binder: &mut Binder,
     column: &Column,
@@ -339,7 +343,8 @@ fn with_new_part(
     Ok(part.replaced_by(new))
 }
 
-/// What a row of `table` gives the column at `place` when it becomes `column`.
+/// For `ALTER COLUMN TYPE`: the expression that computes the value of the new `column` from an old
+/// row of `table`, in which the column is at `place`.
 pub fn converted(
     table: &Table,
     place: usize,
@@ -359,7 +364,7 @@ pub fn converted(
     )
 }
 
-/// What a column gets when a statement gives it nothing.
+/// The expression for a column's default, which is null if the column has none or was dropped.
 pub fn column_default(column: &Column, style: &Style) -> Result<Expr> {
     match column.default.as_ref().filter(|_| !column.dropped) {
         None => Ok(Expr::null(column.ty)),

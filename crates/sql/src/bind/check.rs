@@ -34,7 +34,8 @@ pub fn check_columns(
 }
 
 pub fn check_condition(table: &Table, check: &Check) -> Result<Expr> {
-    // Its columns may have been renamed since, and others given their names.
+    // Bind against the names from when the check was created. Columns may have been renamed since,
+    // and other columns may now have the old names.
     let mut as_it_was = Table {
         columns: table.columns.clone(),
         ..Table::new(table.id, table.database, &table.schema, &check.table, table.space)
@@ -53,14 +54,14 @@ pub fn stored_expression(table: Option<&Table>, text: &str, style: &Style) -> Re
     Binder::new(&scope, style).bind(Clause::plain("stored expressions"), &expr)
 }
 
-/// A table's checks, ready to test rows.
+/// A table's check constraints, bound and ready to evaluate.
 #[derive(Clone)]
 pub struct Checks {
     table: Arc<Table>,
     conditions: Rc<[Expr]>,
 }
 
-/// The checks of the tables that a session has written to.
+/// A cache of the bound check constraints of the tables that a session has written to.
 #[derive(Default)]
 pub struct KnownChecks(BTreeMap<Oid, Checks>);
 
@@ -84,7 +85,7 @@ impl Checks {
         Ok(Checks { table: table.clone(), conditions: conditions.collect::<Result<_>>()? })
     }
 
-    /// A condition that is null is not violated.
+    /// Fails if `row` violates a check constraint. A condition that evaluates to null passes.
     pub fn verify(&self, context: &mut Context, row: &[Value]) -> Result<()> {
         for (check, condition) in self.table.checks.iter().zip(&*self.conditions) {
             if condition.eval(row, context)? == Value::Bool(false) {

@@ -24,7 +24,8 @@ pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query
     Ok(Query { plan, columns })
 }
 
-/// Its literals are left without a type, for the other side to give them one.
+/// Binds one side of a set operation. Its literals keep the type `unknown`, so that the other side
+/// can determine their types.
 pub fn side(nesting: Nesting, query: &ast::Query) -> Result<Query> {
     static UNTYPED: [Type; ENTRIES_MAX] = [Type::Unknown; ENTRIES_MAX];
     query_for(Nesting { is_top: false, ..nesting }, query, &UNTYPED)
@@ -49,13 +50,13 @@ pub fn common_columns(
     left.columns.iter().zip(&right.columns).map(common).collect()
 }
 
-/// The rows of `query`, in the types of `columns`.
+/// The plan of `query`, with its output cast to the types of `columns`.
 pub fn converted(query: Query, columns: &[ResultColumn], style: &Style) -> Result<Plan> {
     let pairs = || query.columns.iter().zip(columns);
     if pairs().all(|(from, to)| from.ty == to.ty) {
         return Ok(query.plan);
     }
-    // A parameter learns its type by being converted itself.
+    // Cast each parameter directly, because that is how its type is inferred.
     if let Plan::Project(_, outputs) = &query.plan {
         let is_parameter = |output: &Expr| matches!(output.kind, ExprKind::Parameter(_));
         for (output, to) in outputs.iter().zip(columns).filter(|pair| is_parameter(pair.0)) {

@@ -1,11 +1,11 @@
-//! Which unique keys an `ON CONFLICT` clause is about.
+//! Choosing the arbiters of an `ON CONFLICT` clause: the unique keys whose conflicts it handles.
 
 use wakeline_catalog::Table;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use crate::ast::{ConflictTarget, Name};
 
-/// The ids of the primary key and the unique indexes that `target` means.
+/// The ids of the primary key and the unique indexes that match `target`.
 pub(super) fn arbiters(table: &Table, target: &ConflictTarget) -> Result<Vec<Oid>> {
     let primary =
         table.primary_key.iter().map(|key| (key.id, Some(&key.name), key.columns.clone()));

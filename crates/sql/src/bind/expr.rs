@@ -19,23 +19,23 @@ use crate::ast::{self, Choice, Composite, Locate, Test};
 use crate::functions::{SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction};
 use crate::plan::{AggregateCall, SetCall};
 
-/// Binds the expressions of one query, and gathers the calls in them that need operators of their
-/// own.
+/// Binds the expressions of one query. It also collects their aggregate, window and set-returning
+/// calls, which need plan nodes of their own.
 pub struct Binder<'a> {
     pub(super) scope: &'a Scope,
     pub(super) style: &'a Style,
-    /// Without it, as in a column's default, there can be no subqueries.
+    /// `None` outside a statement, as in a column's default. Subqueries are then not allowed.
     pub(super) nesting: Option<Nesting<'a>>,
     pub(super) clause: Clause,
     pub(super) windows: Windows<'a>,
-    /// If present, each string literal is bound as a parameter, and noted here with the type that
-    /// it is given.
+    /// If this is `Some`, each string literal is bound as a parameter, and is recorded here with
+    /// the type that is inferred for it.
     pub(super) literal_types: Option<Vec<(ast::Location, WantedType)>>,
     pub aggregates: Vec<AggregateCall>,
     pub sets: Vec<SetCall>,
 }
 
-/// Where an expression stands, which decides what it may contain.
+/// The clause that holds an expression, which decides the kinds of call that it may contain.
 #[derive(Clone, Copy)]
 pub struct Clause {
     pub(super) name: &'static str,
@@ -110,7 +110,7 @@ impl<'a> Binder<'a> {
         self.within(Clause::FROM, |binder| binder.call(call)).at(call.function.at)
     }
 
-    /// The fields of a call that gives records.
+    /// The names and types of the fields of `expr`, if it is a record that a function returned.
     pub fn fields_of(&self, expr: &Expr) -> &'static [(&'static str, Type)] {
         match expr.kind {
             ExprKind::External(_, signature, _) => &signature.fields,
@@ -126,7 +126,8 @@ impl<'a> Binder<'a> {
         bound
     }
 
-    /// Each form has a function of its own, which keeps this frame small: it recurses.
+    /// This function is recursive, so each kind of expression is bound in a separate function to
+    /// keep the stack frame small.
     pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::ExprKind::*;
         match &expr.kind {
@@ -192,7 +193,8 @@ impl<'a> Binder<'a> {
         Ok(value.fitted(typmod, Coercion::Explicit))
     }
 
-    /// A cast to an array of `element` gives that type to a constructor, and to those within it.
+    /// Binds the operand of a cast. A cast to an array of `element` passes that type down to an
+    /// `ARRAY` constructor, and to the constructors nested in it.
     fn cast_operand(&mut self, operand: &ast::Expr, element: Option<Type>) -> Result<Expr> {
         let ast::ExprKind::Composite(Composite::Array, items) = &operand.kind else {
             return self.expr(operand);
@@ -275,7 +277,8 @@ impl<'a> Binder<'a> {
         self.expr(operand)?.member_of(self.all(list)?, self.style)
     }
 
-    /// A set cannot be evaluated on a condition: it is expanded before the expression runs.
+    /// Runs `bind` with set-returning functions disallowed. A set is expanded before the expression
+    /// is evaluated, so it cannot depend on a branch of `CASE` or `COALESCE`.
     fn conditionally<T>(&mut self, name: &'static str, bind: impl FnOnce(&mut Self) -> T) -> T {
         match self.clause {
             clause if clause.allows_sets => {
@@ -374,7 +377,7 @@ impl<'a> Binder<'a> {
         {
             return only.value.clone().cast(ty, Coercion::Explicit, self.style);
         }
-        // Only here is the type of the argument known.
+        // `pg_typeof` is resolved here, because the type of its argument is not known at run time.
         if let ("pg_typeof", [only]) = (name.as_str(), &arguments[..]) {
             let (value, ty) =
                 (only.value.clone(), Value::named(Type::Regtype, only.value.ty.oid()));
@@ -435,7 +438,8 @@ impl<'a> Binder<'a> {
             distinct: call.distinct,
             filter: filter.transpose()?,
         };
-        // SQL gives such an aggregate to the enclosing query, which would then be grouped.
+        // In SQL, an aggregate that reads only outer columns belongs to the outer query, and makes
+        // that query grouped. That is not supported.
         if call.over.is_none()
             && bound.inputs().any(reads_enclosing_row)
             && crate::plan::columns_of(bound.inputs()).is_empty()
@@ -465,7 +469,7 @@ impl<'a> Binder<'a> {
     }
 }
 
-/// The place of `item` in `list`, to which it is added if it is new.
+/// The index of `item` in `list`. The item is appended if it is not there yet.
 pub fn intern<T: PartialEq>(list: &mut Vec<T>, item: T) -> usize {
     list.iter().position(|each| *each == item).unwrap_or_else(|| {
         list.push(item);

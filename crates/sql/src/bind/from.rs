@@ -28,7 +28,8 @@ pub fn from_list(nesting: Nesting, items: &[FromItem]) -> Result<(Plan, Scope)> 
     })
 }
 
-/// `lateral` is `nesting` with the items to the left of this one in sight.
+/// Binds one item of `FROM`. `lateral` is `nesting` plus the items to the left of this one, which
+/// functions and `LATERAL` subqueries may refer to.
 fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan, Scope)> {
     let (plan, scope) = match &written.source {
         Source::Relation(name) => match read_defined(nesting, name) {
@@ -109,8 +110,8 @@ fn join(
     Ok((Plan::Join(join.into()), scope))
 }
 
-/// Makes one column of each pair that `names` lists, and returns the condition that they are equal.
-/// The right side's columns begin at `split`.
+/// For `USING` and `NATURAL`: merges the left and right columns of each of `names` into one, and
+/// returns the condition that they are equal. The right side's columns begin at `split`.
 fn merge(
     scope: &mut Scope,
     split: usize,
@@ -151,8 +152,8 @@ fn take_column(columns: &mut Vec<ScopeColumn>, name: &str, side: &str) -> Result
     Err(Error::new(code, format!("join column \"{name}\" {fault} in the {side} table")))
 }
 
-/// A function as a table. Records are spread over columns.
-/// A column for each of `calls`, with nulls after those that end early.
+/// Binds `unnest` of several arrays. Each of `calls` produces one column, and shorter arrays are
+/// padded with nulls.
 fn side_by_side(nesting: Nesting, calls: &[ast::Call], ordinality: bool) -> Result<(Plan, Scope)> {
     let nothing = Scope::default();
     let mut binder = nesting.binder(&nothing);

@@ -1,8 +1,8 @@
-//! Fixing the meaning of the dates and times in an expression that the catalog keeps as text.
+//! Making the date and time literals of a stored expression independent of session settings.
 //!
-//! Every session that needs a default or a check reads its text again. What a literal such as
-//! `'3/5/2024 14:00'` means depends on `DateStyle` and `TimeZone`, so it is respelt when the
-//! expression is defined, in a form that all sessions read alike.
+//! The catalog stores defaults and checks as text, which every session parses again. The meaning of
+//! a literal such as `'3/5/2024 14:00'` depends on `DateStyle` and `TimeZone`. So when the
+//! expression is defined, the literal is rewritten in a form that all sessions read alike.
 
 use std::collections::BTreeMap;
 
@@ -15,8 +15,9 @@ use super::expr::{Binder, Clause};
 use super::scope::Scope;
 use crate::syntax;
 
-/// The text of an expression of type `ty`, with its literals respelt as `style` reads them. The
-/// expression has been bound once already, and may mention the columns of `table`.
+/// Returns the text of an expression of type `ty`, with its date and time literals rewritten to
+/// keep the meaning that they have under `style`. The expression must have been bound successfully
+/// before. It may refer to the columns of `table`.
 pub fn with_literals_fixed(
     text: &str,
     table: Option<&Table>,
@@ -37,7 +38,7 @@ pub fn with_literals_fixed(
         return Ok(text.to_owned());
     }
 
-    // Bound as parameters, the literals tell which types they are given.
+    // Bind the literals as parameters, to learn which type is inferred for each.
     let mut binder = Binder::new(&scope, style);
     binder.literal_types = Some(Vec::new());
     bind(&mut binder, text).map_err(|_| two_types())?;
@@ -60,17 +61,19 @@ fn involves_time(expr: &Expr) -> bool {
         || expr.operands().iter().any(involves_time)
 }
 
-/// The left operand of `BETWEEN` or `IN` is read once for each comparison, and has only one spelling.
+/// The error for a literal on the left of `BETWEEN` or `IN` that is parsed as a different type in
+/// each comparison. No single rewritten form would suit all of them.
 fn two_types() -> Error {
     Error::unsupported("a literal that is read as two types in a stored expression")
         .hint("Cast the literal before BETWEEN or IN to one type.")
 }
 
-/// Gives nothing for a literal that can stay as it was written.
+/// The literal in a form that no setting affects, or `None` if it can stay as it was written.
 fn fixed_spelling(ty: Type, written: &str, style: &Style) -> Result<Option<String>> {
     let follows_style = match ty.element().unwrap_or(ty).category() {
         Category::DateTime => true,
-        // Others stay, since a unit may follow them, as in `INTERVAL '3' DAY`.
+        // Rewrite an interval only if `IntervalStyle` affects it. The others must stay as they are,
+        // since a unit may follow them, as in `INTERVAL '3' DAY`.
         Category::Timespan => {
             let mut standard = Style::default();
             standard.forms.interval = IntervalForm::SqlStandard;

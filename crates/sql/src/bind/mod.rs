@@ -1,6 +1,6 @@
-//! Binding: names become tables, columns and functions, and every expression gets its type.
+//! Binding: resolving names to tables, columns and functions, and giving every expression a type.
 //!
-//! A table is locked as it is bound, so what was bound is still true when the plan runs.
+//! A table is locked when it is bound, so its definition cannot change before the plan runs.
 
 mod change;
 mod check;

@@ -1,4 +1,4 @@
-//! What a query can see of the statement around it: outer rows, and the tables of `WITH`.
+//! The parts of the enclosing statement that a query can refer to: outer rows and `WITH` queries.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -12,8 +12,8 @@ use super::with::Defined;
 use crate::context::Context;
 use crate::plan::{CommonTable, Correlation, Dependencies};
 
-/// Joins, `WITH` tables and assignments to the parts of a column are written as lists but run as
-/// trees. Together they may add this much to the depth of a statement.
+/// The most depth that joins, `WITH` queries and subscripted assignments may together add to a
+/// statement. They are written as flat lists, but they execute as trees.
 const DEPTH_MAX: usize = 5000;
 
 #[derive(Clone, Copy)]
@@ -24,15 +24,15 @@ pub struct Nesting<'a> {
     pub defined: Option<&'a Defined<'a>>,
     /// How many of the enclosing queries may run this one more than once.
     pub loops: usize,
-    /// Whether this is the statement itself, and no part of another.
+    /// Whether this is the top-level statement, rather than a query nested in it.
     pub is_top: bool,
 }
 
-/// What is gathered from all the queries of a statement.
+/// The state that is shared by all the queries of one statement while it is bound.
 #[derive(Default)]
 pub struct Statement {
     depth: Cell<usize>,
-    /// The bindings that have been read and belong to a query still being bound.
+    /// The outer rows that have been referred to, among the queries that are still being bound.
     reads: RefCell<Vec<Bindings>>,
     changes: RefCell<Vec<Rc<CommonTable>>>,
 }
@@ -46,7 +46,7 @@ pub struct Frame<'a> {
 }
 
 impl<'a> Nesting<'a> {
-    /// Binds a whole statement. Also returns the `WITH` tables that change data.
+    /// Binds a whole statement. Also returns its data-modifying `WITH` queries.
     pub fn top<T>(
         context: &Context,
         bind: impl FnOnce(Nesting) -> Result<T>,
@@ -63,7 +63,8 @@ impl<'a> Nesting<'a> {
         binder
     }
 
-    /// Binds something that can read the row of `scope`, and says what it reads of it.
+    /// Runs `bind` with `scope` as the nearest outer query. Also returns the values of that query's
+    /// row that were referred to.
     pub fn under<T>(
         self,
         scope: &Scope,
@@ -76,7 +77,7 @@ impl<'a> Nesting<'a> {
         Ok((bound, Correlation { bindings: frame.bindings, values: frame.captured.into_inner() }))
     }
 
-    /// Binds something, and says which outer rows its result depends on.
+    /// Runs `bind`, and also returns the outer rows that its result depends on.
     pub fn watching<T>(self, bind: impl FnOnce() -> Result<T>) -> Result<(T, Dependencies)> {
         let earlier = self.statement.reads.take();
         let bound = bind();
@@ -89,12 +90,12 @@ impl<'a> Nesting<'a> {
         intern(&mut self.statement.reads.borrow_mut(), read.clone());
     }
 
-    /// Their owner is bound, so nothing outside it depends on them.
+    /// Stops tracking `bindings` once their query is bound. Nothing outside it can depend on them.
     pub fn forget(self, bindings: &Bindings) {
         self.statement.reads.borrow_mut().retain(|read| read != bindings);
     }
 
-    /// A column of the nearest enclosing query that has it.
+    /// Resolves a column in the nearest enclosing query that has it.
     pub fn outer_column(self, table: Option<&str>, name: &str) -> Option<Result<Expr>> {
         let frame = self.frames().find(|frame| frame.scope.claims(table, name))?;
         Some(frame.scope.column(table, name).map(|value| self.capture(frame, value)))

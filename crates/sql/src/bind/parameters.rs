@@ -16,21 +16,23 @@ use super::scope::Scope;
 use crate::ast::{self, Locate};
 use crate::context::Context;
 
-/// The protocol counts them in 16 bits.
+/// The protocol counts parameters in 16 bits.
 const PARAMETERS_MAX: usize = u16::MAX as usize;
 
 #[derive(Clone, Default)]
 pub enum Parameters {
     #[default]
     None,
-    /// Each constant or placeholder has its parameter's type.
+    /// A constant or a placeholder for each parameter, with the parameter's type.
     Given(Rc<[Expr]>),
-    /// Nothing, for one that was neither declared nor mentioned so far.
+    /// The types that are being inferred. An entry is `None` if its parameter was not declared and
+    /// has not been used so far.
     Inferring(Rc<RefCell<Vec<Option<WantedType>>>>),
 }
 
 impl Parameters {
-    /// A type that is declared as unknown is inferred, like one that is not declared.
+    /// Starts inferring types. A parameter declared as `unknown` is inferred like an undeclared
+    /// one.
     pub fn inferring(declared: &[Type]) -> Parameters {
         let known =
             |ty: &Type| (*ty != Type::Unknown).then(|| WantedType::new(OnceLock::from(*ty)));
@@ -63,7 +65,8 @@ impl Parameters {
         }
     }
 
-    /// The types that binding found. One that nothing gave a type is text, as a literal would be.
+    /// The types that binding inferred. A parameter whose uses imply no type is `text`, as a
+    /// literal would be.
     pub fn inferred(&self) -> Result<Vec<Type>> {
         let Parameters::Inferring(types) = self else { return Ok(Vec::new()) };
         let settle = |(place, wanted): (usize, &Option<WantedType>)| match wanted {
@@ -77,7 +80,7 @@ impl Parameters {
     }
 }
 
-/// Binds what `EXECUTE` gives for a parameter of type `ty`.
+/// Binds an argument of `EXECUTE` for a parameter of type `ty`.
 pub fn argument(context: &mut Context, argument: &ast::Expr, ty: Type) -> Result<Expr> {
     let nothing = Scope::default();
     let clause = Clause::plain("EXECUTE parameters");

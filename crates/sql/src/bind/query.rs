@@ -18,7 +18,7 @@ use crate::context::Context;
 use crate::output::{ColumnSource, ResultColumn};
 use crate::plan::{self, Grouping, Plan, Query, Select, SortKey, Window};
 
-/// The most that a select list, an `ORDER BY` or a `GROUP BY` may have.
+/// The maximum number of entries in a select list, an `ORDER BY` or a `GROUP BY`.
 pub(super) const ENTRIES_MAX: usize = 1664;
 
 pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
@@ -27,7 +27,8 @@ pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
     Ok(Query { plan: plan.completing(changes), columns })
 }
 
-/// A literal in the select list takes its type from `expected`, if that reaches so far.
+/// Binds a query. An untyped literal in the select list takes the type at the same position in
+/// `expected`, if there is one.
 pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type]) -> Result<Query> {
     if query.locking.is_some() && !matches!(query.body, QueryBody::Select(_)) {
         return Err(Error::unsupported("FOR UPDATE of VALUES, UNION, INTERSECT or EXCEPT"));
@@ -182,7 +183,7 @@ fn row_count(
     bound.argument_of(clause, Type::Int8, &nesting.context.style).map(Some).at(count.at)
 }
 
-/// A select list or a `RETURNING` list, with `*` spelled out.
+/// A select list or a `RETURNING` list, with `*` expanded.
 #[derive(Default)]
 pub(super) struct Outputs {
     names: Vec<String>,
@@ -247,7 +248,7 @@ impl Outputs {
             .collect()
     }
 
-    /// The output that `key` names by its number or its name, if it does.
+    /// The output expression that `key` refers to by position or by name, if any.
     fn named_by(&self, clause: &str, key: &ast::Expr) -> Result<Option<Expr>> {
         let error = |code, message: String| Err(key.at.mark(Error::new(code, message)));
         let not_integer =
@@ -300,7 +301,7 @@ impl Outputs {
         Ok(SortKey { by, descending: key.descending, nulls_first: key.nulls_first })
     }
 
-    /// Makes `order` begin with the expressions of `DISTINCT ON`, and returns how many they are.
+    /// Makes `order` begin with the expressions of `DISTINCT ON`, and returns their number.
     fn distinct_on(
         &self,
         binder: &mut Binder,
@@ -332,7 +333,8 @@ impl Outputs {
         Ok(count)
     }
 
-    /// Here, unlike in `ORDER BY`, an input column hides an output of the same name.
+    /// Binds a key of `GROUP BY`. Unlike in `ORDER BY`, an input column takes precedence over an
+    /// output column of the same name.
     fn group_key(&self, binder: &mut Binder, scope: &Scope, key: &ast::Expr) -> Result<Expr> {
         let output = match &key.kind {
             ast::ExprKind::Column { name, .. } if scope.has_column(name) => None,
@@ -352,10 +354,12 @@ impl Outputs {
     }
 }
 
-/// Makes all that is computed after grouping read the grouped row: aggregates first, then keys.
+/// Rewrites the expressions that are evaluated after grouping to read the grouped row, which holds
+/// the aggregates followed by the keys.
 fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<Grouping> {
     let Grouping { keys, aggregates, having } = &mut grouping;
-    // Grouped by its primary key, a table has one value in each group for every column.
+    // If a table's primary key is grouped, its other columns are functionally dependent on it, and
+    // may be used without being grouped.
     let grouped: Vec<_> = keys.iter().map(|key| key.kind.clone()).collect();
     let by_primary_key = |place| {
         let is_grouped = |place: &usize| grouped.contains(&ExprKind::Column(*place));
@@ -385,7 +389,7 @@ fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<G
     Ok(grouping)
 }
 
-/// What a column without an alias is called.
+/// The name of an output column that has no alias.
 fn column_name(expr: &ast::Expr) -> &str {
     own_name(expr).unwrap_or(match &expr.kind {
         ast::ExprKind::Cast(_, ty, _) => ty.element().unwrap_or(*ty).name(),

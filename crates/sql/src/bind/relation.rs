@@ -35,13 +35,13 @@ fn system_view(name: &QualifiedName) -> Option<&'static SystemView> {
     views::find(name.schema.as_deref().unwrap_or(PG_CATALOG), &name.name)
 }
 
-/// The schemas in which `name` may be, in order.
+/// The schemas to search for `name`, in order.
 fn schemas_of(context: &Context, name: &QualifiedName) -> Vec<String> {
     name.schema.clone().map_or_else(|| context.search_path(), |schema| vec![schema])
 }
 
-/// Finds a table or a sequence, or a table by an index's name, and locks it as `open` does, if the
-/// user has what the statement needs of it.
+/// Checks the permission `need` on the relation `name`, and opens it with `open`, which may lock
+/// it. The result is a table or a sequence. The name of an index finds the index's table.
 pub fn open_object_for(
     context: &Context,
     name: &QualifiedName,
@@ -55,7 +55,7 @@ pub fn open_object_for(
     let transaction = context.transaction()?;
     let checked = !context.authority().superuser;
     for schema in schemas_of(context, name) {
-        // Before the lock, so that nobody waits behind a role that will be refused.
+        // Check before locking, so that no session queues behind a role that will be refused.
         if checked {
             context.require_on_schema(context.current_user(), &schema, Privileges::USAGE)?;
             let seen =
@@ -69,7 +69,7 @@ pub fn open_object_for(
     Ok(None)
 }
 
-/// A table that the user owns.
+/// Locks a table that the user must own. Returns `None` if it does not exist.
 pub fn open_table(
     context: &Context,
     name: &QualifiedName,
@@ -99,7 +99,7 @@ fn open_in_mode(
     })
 }
 
-/// The table that `name` was found as. An index is found as its table too, but is refused.
+/// Fails unless `name` named a table. The name of an index also finds a table, but is refused.
 fn require_table(object: Object, name: &QualifiedName) -> Result<Arc<Table>> {
     match object {
         Object::Table(table) if table.name == name.name => Ok(table),
@@ -110,7 +110,7 @@ fn require_table(object: Object, name: &QualifiedName) -> Result<Arc<Table>> {
     }
 }
 
-/// A table on which the user has at least one of the privileges in `any`.
+/// Locks a table on which the user must have at least one of the privileges in `any`.
 pub fn usable_table(
     context: &Context,
     name: &QualifiedName,
@@ -121,7 +121,7 @@ pub fn usable_table(
     found.ok_or_else(|| undefined_table("relation", name))
 }
 
-/// A table that the user owns.
+/// Locks a table that must exist, and that the user must own.
 pub fn existing_table(
     context: &Context,
     name: &QualifiedName,
@@ -149,7 +149,7 @@ pub(super) fn read_relation(context: &Context, name: &QualifiedName) -> Result<R
     }
 }
 
-/// The schema of a relation about to be made.
+/// The schema in which to create the relation `name`. The user must have `CREATE` on it.
 pub fn creation_schema(context: &Context, name: &QualifiedName) -> Result<String> {
     let transaction = context.transaction()?;
     let exists = |schema: &String| {

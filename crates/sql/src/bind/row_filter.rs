@@ -1,5 +1,7 @@
-//! A publication's row filters. One is tested long after its row was written, by a connection with
-//! other settings, and a consumer sends its text back to copy the table: all must get one answer.
+//! Binding a publication's row filter, which must not depend on settings.
+//!
+//! A walsender evaluates the filter long after the row was written, with its own settings. A
+//! subscriber also sends the filter's text back to copy the table. Both must get the same result.
 
 use wakeline_catalog::{Filter, Table};
 use wakeline_expr::{Expr, ExprKind, StoredExpr};
@@ -14,7 +16,7 @@ use crate::context::Context;
 use crate::dictionary::Dictionary;
 use crate::plan::columns_of;
 
-/// The functions that write values as text, and so follow the settings.
+/// The functions whose results depend on settings, mostly because they format values as text.
 const WRITING_FUNCTIONS: &str = "array_to_json array_to_string concat concat_ws convert_from \
     convert_to format json_build_array json_build_object jsonb_build_array jsonb_build_object \
     make_timestamptz row_to_json to_char to_date to_json to_jsonb";

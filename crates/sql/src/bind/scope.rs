@@ -13,24 +13,24 @@ use crate::plan::move_columns;
 
 #[derive(Clone, Default)]
 pub struct Scope {
-    /// Those that need no qualifier, in the order of `*`.
+    /// The columns that can be named without a qualifier, in the order in which `*` expands.
     pub columns: Vec<ScopeColumn>,
-    /// What may qualify a column's name.
+    /// The table names and aliases that can qualify a column, each with its columns.
     tables: Vec<(String, Vec<ScopeColumn>)>,
-    /// Of the input row. A table's dropped columns leave gaps in it.
+    /// The width of the input row, including the positions of dropped columns.
     pub width: usize,
-    /// For each place in the input row.
+    /// The type and the source of each position in the input row.
     sources: Vec<(Type, ColumnSource)>,
-    /// Each primary key's places, and the places of its table.
+    /// For each table with a primary key: the positions of the key, and of all the table's columns.
     keys: Vec<(Vec<usize>, Range<usize>)>,
-    /// The places of functions' results, for which the function's alias stands too.
+    /// The positions of named function results. The function's alias also refers to such a result.
     pub results: Vec<usize>,
 }
 
 #[derive(Clone)]
 pub struct ScopeColumn {
     pub name: String,
-    /// A place in the input row, unless a join has merged two.
+    /// A column of the input row, or a `COALESCE` of two columns that a full join has merged.
     pub value: Expr,
 }
 
@@ -54,7 +54,8 @@ impl Scope {
         self
     }
 
-    /// Only a bare column has one. A cast may have changed its type and left it a column.
+    /// The source of `expr`. Only a plain column reference has one. The type is compared too,
+    /// because some casts change the type of a reference without adding a node.
     pub fn source_of(&self, expr: &Expr) -> ColumnSource {
         let ExprKind::Column(place) = expr.kind else { return ColumnSource::default() };
         let found = self.sources.get(place).filter(|(ty, _)| *ty == expr.ty);
@@ -133,7 +134,7 @@ impl Scope {
         self.results.iter().any(|place| value.kind == ExprKind::Column(*place)).then_some(value)
     }
 
-    /// Whether a reference means this scope, rather than one further out.
+    /// Whether a column reference resolves in this scope, rather than in an enclosing one.
     pub fn claims(&self, table: Option<&str>, name: &str) -> bool {
         table.map_or_else(
             || self.has_column(name) || self.result(name).is_some(),
@@ -173,7 +174,7 @@ impl Scope {
         self.keys.iter().find(|(_, all)| all.contains(&place)).map(|(key, _)| &key[..])
     }
 
-    /// How messages name the column at `place`.
+    /// The name of the column at `place`, for use in error messages.
     pub fn describe(&self, place: usize) -> String {
         let find = |columns: &[ScopeColumn]| {
             let column = columns.iter().find(|each| each.value.kind == ExprKind::Column(place));

@@ -1,4 +1,4 @@
-//! Binding the expressions that reach into other queries, outer or inner.
+//! Binding subqueries, and the column references that may refer to an outer query.
 
 use std::rc::Rc;
 
@@ -84,11 +84,12 @@ impl Binder<'_> {
         let kept = Default::default();
         let subquery = Subquery { plan, answer, compared, bindings, dependencies, kept };
         let bound = Expr { kind: ExprKind::Subquery(Nested(Rc::new(subquery)), operands), ty };
-        // A test holds for all rows when its opposite holds for none.
+        // `ALL` is evaluated as `NOT ANY` of the negated test.
         Ok(bound.negated_if(matches!(form, ast::Subquery::Compared { all: true, .. })))
     }
 
-    /// A comparison that reads a row of the subquery followed by the operands, and those operands.
+    /// Builds the comparison for `ANY` or `ALL`. Its input row holds a row of the subquery followed
+    /// by the operands, which are returned with it.
     fn row_test(
         &self,
         operands: Vec<Expr>,
@@ -102,7 +103,7 @@ impl Binder<'_> {
         }
         let (mut tests, mut passed) = (Vec::new(), Vec::new());
         for (place, (operand, column)) in operands.into_iter().zip(columns).enumerate() {
-            // A literal stays in the test, which gives it its type.
+            // An untyped literal stays inside the comparison, so that it takes its type from there.
             let left = match operand.ty {
                 Type::Unknown => operand,
                 ty => Expr::column(columns.len() + super::expr::intern(&mut passed, operand), ty),
@@ -124,7 +125,7 @@ impl Binder<'_> {
     }
 }
 
-/// Whether `expr` depends on the row of an enclosing query, be it only through a subquery.
+/// Whether `expr` depends on the row of an enclosing query, directly or through a subquery.
 pub(super) fn reads_enclosing_row(expr: &Expr) -> bool {
     expr.any(&mut |kind| match kind {
         ExprKind::Outer(..) => true,

@@ -8,13 +8,14 @@ use super::expr::{Binder, Clause, intern};
 use crate::ast::{self, Edge, Frame, FrameUnit, WindowSpec};
 use crate::plan::{AggregateCall, SortKey, WindowCall, WindowFunction, columns_of};
 
-/// The most that one query may call, or define by name.
+/// The maximum number of window function calls in a query, and also of named windows.
 const WINDOWS_MAX: usize = 1664;
 
-/// Stands for the type of the first argument.
+/// In `FUNCTIONS`, a placeholder for the type of the first argument.
 const VALUE: Type = Type::Any;
 
-/// Each with its parameters, how many of them are required, and its result.
+/// Each window function's name, kind, parameter types, number of required arguments and result
+/// type.
 const FUNCTIONS: &[(&str, WindowFunction, &[Type], usize, Type)] = &[
     ("row_number", WindowFunction::RowNumber, &[], 0, Type::Int8),
     ("rank", WindowFunction::Rank, &[], 0, Type::Int8),
@@ -29,14 +30,14 @@ const FUNCTIONS: &[(&str, WindowFunction, &[Type], usize, Type)] = &[
     ("nth_value", WindowFunction::NthValue, &[VALUE, Type::Int4], 2, VALUE),
 ];
 
-/// The windows that a query names, and the calls over windows that it has so far.
+/// A query's named windows, and the window function calls that have been bound so far.
 #[derive(Default)]
 pub struct Windows<'a> {
     named: Vec<(&'a str, Definition<'a>)>,
     pub calls: Vec<WindowCall>,
 }
 
-/// A window with the parts that it takes from another filled in.
+/// A window definition, including the clauses that it inherits from a named window.
 #[derive(Clone, Copy)]
 struct Definition<'a> {
     partition_by: &'a [ast::Expr],
@@ -81,7 +82,8 @@ impl<'a> Windows<'a> {
     }
 }
 
-/// Whether `call` is for [`Binder::window_call`], be it only to be refused.
+/// Whether [`Binder::window_call`] handles `call`. That includes a window function without `OVER`,
+/// which it rejects.
 pub fn needs_window(call: &ast::Call) -> bool {
     call.over.is_some() || FUNCTIONS.iter().any(|each| each.0 == call.function.name)
 }
@@ -148,8 +150,9 @@ impl Binder<'_> {
         Ok((WindowCall { function, arguments, filter, partition, order, frame }, ty))
     }
 
-    /// Binds `call` as an aggregate, but not as one of the query's. Its arguments may hold those,
-    /// so columns stand in for them meanwhile.
+    /// Binds `call` as an aggregate over a window, without adding it to the query's aggregates. Its
+    /// arguments may contain the query's aggregates, which would be rejected as nested. So
+    /// placeholder columns replace the arguments while the call is resolved.
     fn window_aggregate(
         &mut self,
         call: &ast::Call,
@@ -195,7 +198,8 @@ impl Binder<'_> {
         keys.iter().map(key).collect()
     }
 
-    /// The order in which an aggregate takes its rows. `DISTINCT` implies one.
+    /// The order in which an aggregate receives its rows. `DISTINCT` also sorts them by the
+    /// arguments, unless the order cannot affect the result.
     pub(super) fn input_order(
         &mut self,
         call: &ast::Call,
@@ -230,7 +234,8 @@ impl Binder<'_> {
 
 type Typed = (WindowFunction, Vec<Expr>, Type);
 
-/// Types a call of a function that exists only over windows. Any other gets its arguments back.
+/// Resolves a call of a true window function, such as `rank`. For any other function, returns the
+/// arguments in the inner `Err`.
 fn own_function(
     call: &ast::Call,
     mut arguments: Vec<Expr>,

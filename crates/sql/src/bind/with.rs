@@ -14,7 +14,7 @@ use crate::ast::{self, Locate, QualifiedName, QueryBody, SetOperator, Statement}
 use crate::output::ResultColumn;
 use crate::plan::{CommonTable, Plan, Producer, Query, Recursion, WorkingTable};
 
-/// The names that one `WITH` has defined so far.
+/// The queries that one `WITH` clause has defined so far.
 pub struct Defined<'a> {
     parent: Option<&'a Defined<'a>>,
     entries: &'a [Entry],
@@ -24,23 +24,23 @@ struct Entry {
     name: String,
     columns: Vec<ResultColumn>,
     meaning: Meaning,
-    /// As [`Nesting::loops`] was where it was defined.
+    /// The value of [`Nesting::loops`] where the query was defined.
     loops: usize,
 }
 
 enum Meaning {
     Table(Rc<CommonTable>),
-    /// A change without `RETURNING`.
+    /// A data-modifying statement without `RETURNING`, which cannot be read.
     Silent,
-    /// A recursive query, to its own recursive term. The flag says that the term has read it.
+    /// A recursive query, as its recursive term sees it. The flag is set once the term reads it.
     Working(Rc<WorkingTable>, Cell<bool>),
-    /// A recursive query, where it must not read itself.
+    /// A recursive query that is being bound, at a point where it may not refer to itself.
     Unfinished,
-    /// A query further on in a recursive `WITH`.
+    /// A query that comes later in a `WITH RECURSIVE` list.
     Later,
 }
 
-/// Lets `bind` see the tables of `with`.
+/// Binds the queries of `with`, and then runs `bind` with their names in scope.
 pub fn with<T>(
     nesting: Nesting,
     with: Option<&ast::With>,
@@ -120,7 +120,7 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
     Ok(Entry::new(nesting, table, columns, Meaning::Table(common)))
 }
 
-/// A query of `WITH RECURSIVE`, which may or may not read itself.
+/// Binds a query of `WITH RECURSIVE`, which need not refer to itself.
 fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> Result<Query> {
     let is_plain = query.order_by.is_empty() && query.limit.is_none() && query.offset.is_none();
     let union = match &query.body {
@@ -157,7 +157,7 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
     })
 }
 
-/// The `WITH` table that `name` means, if it means one.
+/// Plans a scan of the `WITH` query called `name`. Returns `None` if there is no such query.
 pub fn read_defined(nesting: Nesting, name: &QualifiedName) -> Option<Result<(Plan, Scope)>> {
     let clauses = std::iter::successors(nesting.defined, |defined| defined.parent);
     let mut entries = clauses.flat_map(|defined| defined.entries);
@@ -165,7 +165,7 @@ pub fn read_defined(nesting: Nesting, name: &QualifiedName) -> Option<Result<(Pl
     let plan = match &entry.meaning {
         Meaning::Table(table) => {
             table.dependencies.0.iter().for_each(|bindings| nesting.note(bindings));
-            // A reader that may be repeated is as good as several.
+            // A reader that may run repeatedly counts as two, so that the rows are materialized.
             table.readers.update(|readers| readers + 1 + usize::from(nesting.loops > entry.loops));
             Ok(Plan::Common(table.clone()))
         }

@@ -1,8 +1,8 @@
 //! `ALTER TABLE`.
 //!
-//! Rows are stored by their key, so adding or dropping one rewrites the table. So does a new column
-//! whose default differs from row to row, and a change of type. Every other change is to the catalog
-//! alone.
+//! Rows are stored by primary key, so adding or dropping that key rewrites the table. So does
+//! adding a column with a volatile default, or changing a column's type. Every other action changes
+//! only the catalog.
 
 use std::sync::Arc;
 
@@ -26,7 +26,7 @@ pub fn alter_table(
     if_exists: bool,
     actions: &[AlterAction],
 ) -> Result<()> {
-    // As in PostgreSQL, what is dropped makes room for what is added, in whatever order they come.
+    // As in PostgreSQL, drops run first, so that a statement can reuse a name that it drops.
     let (drops, others): (Vec<_>, Vec<_>) = actions.iter().partition(|action| {
         matches!(action, AlterAction::DropColumn { .. } | AlterAction::DropConstraint { .. })
     });
@@ -58,7 +58,7 @@ fn check_unused(table: &Table, name: &str) -> Result<()> {
     Err(Error::new(SqlState::DUPLICATE_COLUMN, message))
 }
 
-/// Changes the definition, and makes or drops the sequences that go with it.
+/// Applies one action to the definition, and creates or drops any sequences that it involves.
 fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Result<()> {
     match action {
         AlterAction::AddColumn { column, constraints, if_not_exists } => {
@@ -178,7 +178,8 @@ fn drop_column(context: &Context, table: &mut Table, place: usize) -> Result<()>
     }
 }
 
-/// Makes `new` the table's definition, and its rows fit it. It has at most one more column.
+/// Stores `new` as the table's definition, and rewrites or validates the rows as needed. `new` has
+/// at most one more column than `old`.
 fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()> {
     let transaction = context.transaction()?;
     let added = new.columns.get(old.columns.len());
@@ -209,7 +210,7 @@ fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()
     transaction.alter_and_index(old, new)
 }
 
-/// Makes `new` the table's definition, in which the column at `place` may have another type.
+/// Rewrites the table with the definition `new`, converting the column at `place` to its new type.
 fn convert(
     context: &mut Context,
     old: &Arc<Table>,
@@ -231,7 +232,7 @@ fn convert(
     rewritten.map(drop)
 }
 
-/// Tests the rows against the checks that are new.
+/// Validates the existing rows if `new` has a check constraint that `old` lacks.
 fn check_rows(context: &mut Context, old: &Table, new: &Arc<Table>) -> Result<()> {
     if new.checks.iter().all(|check| old.checks.contains(check)) {
         return Ok(());

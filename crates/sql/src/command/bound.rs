@@ -1,4 +1,4 @@
-//! A query or a change of rows that has its plan, its locks and its snapshot.
+//! A query, `INSERT`, `UPDATE` or `DELETE` that is planned, and has its locks and its snapshot.
 
 use wakeline_types::Result;
 
@@ -16,7 +16,7 @@ pub enum Bound {
 }
 
 impl Bound {
-    /// `None` for any other kind of statement.
+    /// Binds a query, `INSERT`, `UPDATE` or `DELETE`. Returns `None` for any other statement.
     pub fn of(context: &mut Context, statement: &Statement) -> Result<Option<Bound>> {
         let change = match statement {
             Statement::Query(query) => {
@@ -44,7 +44,7 @@ impl Bound {
             Bound::Change(change) => change,
         };
         let (verb, tag) = match action {
-            // The zero was once the inserted row's object id.
+            // The zero in the tag is where old versions of PostgreSQL put the inserted row's OID.
             Action::Insert(_) | Action::Upsert(_) => ("INSERT", "INSERT 0"),
             Action::Update { .. } => ("UPDATE", "UPDATE"),
             Action::Delete(_) => ("DELETE", "DELETE"),

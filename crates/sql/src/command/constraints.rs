@@ -139,7 +139,7 @@ fn key_places(table: &Table, names: &[Name], kind: &str) -> Result<Vec<usize>> {
     Ok(places)
 }
 
-/// A name made of the table's, `parts` and `suffix`, with a number if it would be taken.
+/// Joins the table's name, `parts` and `suffix` into a name, and adds a number if that is taken.
 pub(super) fn unused_name(
     context: &Context,
     table: &Table,
@@ -150,7 +150,7 @@ pub(super) fn unused_name(
     let is_taken = |name: &str| {
         let mut own =
             table.index_names().chain(table.checks.iter().map(|check| check.name.as_str()));
-        // What the catalog has of this table is out of date.
+        // The catalog's entry for this table is out of date, so only other relations count there.
         let holder =
             transaction.catalog(|catalog| catalog.relation(table.database, &table.schema, name));
         own.any(|own| own == name) || holder.is_some_and(|holder| holder.id() != table.id)

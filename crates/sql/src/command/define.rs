@@ -26,7 +26,7 @@ pub fn create_table(context: &mut Context, create: &ast::CreateTable) -> Result<
         .columns
         .iter()
         .try_for_each(|definition| append_column(context, &mut table, definition))?;
-    // The key first, since a unique constraint that repeats it adds nothing.
+    // Add the primary key first, and skip any unnamed unique constraint on the same columns.
     let (keys, others): (Vec<_>, Vec<_>) =
         create.constraints.iter().partition(|each| matches!(each.rule, ast::Rule::PrimaryKey(_)));
     for constraint in
@@ -49,7 +49,7 @@ fn repeats_key(create: &ast::CreateTable, constraint: &ast::Constraint) -> bool 
             .any(|each| matches!(&each.rule, ast::Rule::PrimaryKey(key) if same(key)))
 }
 
-/// A table with no columns, not yet in the catalog; or nothing, if it need not be made.
+/// A new table with no columns, not yet in the catalog. Returns `None` if `IF NOT EXISTS` applies.
 pub(super) fn blank_table(
     context: &mut Context,
     name: &QualifiedName,
@@ -69,7 +69,7 @@ pub(super) fn blank_table(
     }))
 }
 
-/// For `IF NOT EXISTS`: whether there is such a relation, which is then only a notice.
+/// For `IF NOT EXISTS`: returns whether the relation exists, and raises a notice if it does.
 pub(super) fn skips_existing(context: &mut Context, schema: &str, name: &str) -> Result<bool> {
     let transaction = context.transaction()?;
     let exists = transaction
@@ -84,7 +84,7 @@ pub(super) fn skips_existing(context: &mut Context, schema: &str, name: &str) ->
     Ok(exists)
 }
 
-/// Adds a column to a table's definition, and makes its sequence if it has one.
+/// Adds a column to a table's definition, and creates the sequence of a serial or identity column.
 pub(super) fn append_column(
     context: &Context,
     table: &mut Table,
@@ -119,7 +119,8 @@ pub(super) fn set_default(
     default: Option<&ast::DefaultExpr>,
 ) -> Result<()> {
     let text = |default: &ast::DefaultExpr| {
-        // An instant is kept as a bare literal, which output plugins show as PostgreSQL does.
+        // Store a constant `timestamptz` as a bare literal, so that output plugins show it as
+        // PostgreSQL does.
         let bound = default_value(&default.expr, column, &context.style)?;
         if let Some(at @ Value::Timestamptz(_)) = bound.as_constant() {
             return Ok(quote_literal(&at.to_text(&Style::default())));
@@ -133,7 +134,8 @@ pub(super) fn set_default(
     Ok(())
 }
 
-/// `nextval('name')` with the schema that the name has now, so that no writer's path changes it.
+/// If `default` is `nextval('name')`, returns the call with the name qualified by its schema. The
+/// `search_path` of a later writer then cannot select another sequence.
 fn pinned_sequence(context: &Context, default: &ast::Expr) -> Result<Option<String>> {
     use ast::ExprKind::{Call, Cast, Literal};
     let Call(call) = &default.kind else { return Ok(None) };
@@ -205,7 +207,7 @@ pub fn drop_database(
     skip_or_fail(context, if_exists, Error::new(SqlState::INVALID_CATALOG_NAME, message))
 }
 
-/// Under `IF EXISTS`, the error for something missing is only a notice.
+/// Returns the error `missing`, or under `IF EXISTS` reports it as a notice instead.
 pub(super) fn skip_or_fail(context: &mut Context, if_exists: bool, missing: Error) -> Result<()> {
     if !if_exists {
         return Err(missing);

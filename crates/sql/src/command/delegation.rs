@@ -1,4 +1,5 @@
-//! Memberships that one member has granted to another, which last only as long as its right to.
+//! Role memberships that one member granted to another. Such a grant lasts only as long as its
+//! grantor has the `ADMIN` option.
 
 use wakeline_catalog::{Membership, Role, SUPERUSER_ID};
 use wakeline_types::{Error, Oid, Result, SqlState};
@@ -6,8 +7,8 @@ use wakeline_types::{Error, Oid, Result, SqlState};
 use super::roles::{CHANGING, lock, save};
 use crate::context::Context;
 
-/// The roles whose `ADMIN` option on `role` goes back to a superuser's grant. Members that vouch
-/// only for themselves or for each other are not among them.
+/// The roles whose `ADMIN` option on `role` can be traced back to a superuser's grant. This
+/// excludes members that have the option only from themselves or from each other.
 pub(super) fn administrators(context: &Context, role: Oid) -> Vec<Oid> {
     let mut links = Vec::new();
     for member in context.catalog(|catalog| catalog.roles()) {
@@ -22,7 +23,7 @@ pub(super) fn administrators(context: &Context, role: Oid) -> Vec<Oid> {
     found
 }
 
-/// Takes back the grants of `role` by those of its `former` administrators that no longer are.
+/// Revokes the grants of `role` whose grantor is in `former` but has since lost the `ADMIN` option.
 pub(super) fn revoke_orphans(
     context: &Context,
     role: Oid,
@@ -57,7 +58,8 @@ fn revoke_all(context: &Context, doomed: impl Fn(&Membership) -> bool) -> Result
     Ok(())
 }
 
-/// Says which membership of another role, if any, keeps `grantor` from being dropped.
+/// Describes a membership that `grantor` has granted to another role, if there is one. Such a grant
+/// prevents `DROP ROLE`.
 pub(super) fn granted_by(context: &Context, grantor: Oid) -> Option<String> {
     let members = context.catalog(|catalog| catalog.roles());
     members.iter().filter(|member| member.id != grantor).find_map(|member| {

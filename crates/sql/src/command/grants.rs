@@ -1,4 +1,4 @@
-//! `GRANT` and `REVOKE` of privileges, on the objects that exist and on those to come.
+//! `GRANT` and `REVOKE` of privileges, and `ALTER DEFAULT PRIVILEGES`.
 
 use std::sync::Arc;
 
@@ -124,7 +124,7 @@ pub fn change_defaults(
     })
 }
 
-/// Drops the default privileges for which `doomed`.
+/// Removes the default privileges that `should_remove` selects.
 pub(super) fn forget_defaults(
     context: &Context,
     doomed: impl Fn(&DefaultGrants) -> bool,

@@ -1,4 +1,4 @@
-//! Starting a statement: queries and changes get a plan, and the rest are done here and now.
+//! Starting a statement. Queries and changes of rows get a plan. Utility statements run at once.
 
 mod alter;
 mod bound;
@@ -33,10 +33,10 @@ use crate::execute::{self, Rows};
 use crate::output::ResultColumn;
 use crate::plan::Query;
 
-/// A statement that has started. It is over when its rows, if it has any, have all been pulled.
+/// A statement that has started. It finishes when all of its rows, if any, have been fetched.
 pub struct Outcome {
     pub tag: Tag,
-    /// Without these the rows are counted, and not sent.
+    /// If this is `None`, the rows are counted for the tag but are not sent to the client.
     pub columns: Option<Vec<ResultColumn>>,
     pub rows: Option<Rows>,
 }
@@ -44,7 +44,7 @@ pub struct Outcome {
 #[derive(Clone, Copy)]
 pub enum Tag {
     Plain(&'static str),
-    /// Followed by the number of rows.
+    /// A tag that is followed by the number of rows, such as `SELECT 3`.
     Counted(&'static str),
 }
 
@@ -140,7 +140,7 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
     }
 }
 
-/// The columns that `statement` would give. This binds it, but runs nothing.
+/// The result columns of `statement`. The statement is bound, but not run.
 pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<Vec<ResultColumn>>> {
     Ok(match statement {
         Statement::Show(name) => Some(settings::show_query(context, name.as_deref())?.columns),
@@ -163,8 +163,9 @@ fn rows(context: &mut Context, tag: Tag, Query { plan, columns }: Query) -> Resu
     Ok(Outcome { tag, columns: Some(columns), rows: Some(execute::start(context, plan)?) })
 }
 
-/// Binds a statement and takes its snapshot. Binding may wait for a lock, and the statement must see
-/// what the holder committed. A standby has no locks, and binds by its snapshot's catalog instead.
+/// Binds a statement and takes its snapshot. On a primary the snapshot comes second, because
+/// binding may wait for a lock and the statement must see what the holder committed. A standby
+/// takes no locks, so it takes the snapshot first and binds against that snapshot's catalog.
 pub fn with_snapshot<T>(
     context: &mut Context,
     bind: impl FnOnce(&mut Context) -> Result<T>,

@@ -1,4 +1,4 @@
-//! Making and dropping indexes, sequences and schemas, and making a table from a query.
+//! Creating and dropping indexes, sequences and schemas, and `CREATE TABLE AS`.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
     match statement {
         Definition::Index { name, table, columns, unique, if_not_exists } => {
             definition(context, "CREATE INDEX", |context| {
-                // Readers can go on. Writers cannot, or the index would miss their rows.
+                // This lock admits readers but blocks writers, whose rows the index would miss.
                 let old = existing_table(context, table, LockMode::ShareRowExclusive)?;
                 context.require_on_schema(
                     context.current_user(),
@@ -317,7 +317,7 @@ pub(super) fn drop_schema(
         }
         None => return skip_or_fail(context, if_exists, undefined_schema(name)),
     };
-    // Tables first, which take their own sequences with them.
+    // Drop tables first, since that also drops the sequences that they own.
     contents.sort_by_key(|object| !matches!(object, Object::Table(_)));
     for object in contents {
         match transaction.open(name, object.name(), LockMode::AccessExclusive)? {

@@ -1,4 +1,4 @@
-//! Giving objects to other roles, and finding or removing all that a role has.
+//! Changing the owner of objects, and finding, reassigning or dropping all that a role owns.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use super::secured::Secured;
 use crate::ast::{Objects, RoleName};
 use crate::context::Context;
 
-/// A role that the current user may make the owner of something.
+/// Resolves the role of an `OWNER TO` clause. The current user must be able to `SET ROLE` to it.
 pub(super) fn new_owner(context: &Context, name: &RoleName) -> Result<Oid> {
     let owner = hold(context, name)?;
     if !context.may_become(context.current_user(), owner) {
@@ -26,7 +26,7 @@ pub(super) fn new_owner(context: &Context, name: &RoleName) -> Result<Oid> {
     Ok(owner)
 }
 
-/// Only a superuser can give a role something in a schema where it could not have made it.
+/// The new owner needs `CREATE` on the object's schema, unless the current user is a superuser.
 fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()> {
     match context.authority().superuser {
         true => Ok(()),
@@ -34,7 +34,7 @@ fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()>
     }
 }
 
-/// Edits a locked table's definition, and gives the sequences of its columns along with it.
+/// Changes the owner in a locked table's definition, and the owner of its columns' sequences.
 pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) -> Result<()> {
     let owner = new_owner(context, to)?;
     require_may_own_in(context, owner, &table.schema)?;
@@ -81,7 +81,7 @@ fn mentions(defaults: &DefaultGrants, role: Oid) -> bool {
     defaults.role == role || defaults.grants.iter().any(|grant| grant.involves(role))
 }
 
-/// Says what, in any database, keeps `role` from being dropped.
+/// Describes an object, in any database, that prevents `role` from being dropped.
 pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
     let mut objects = context.catalog(|catalog| catalog.objects());
     objects.retain(|it| context.catalog(|catalog| catalog.database(it.database())).is_some());
@@ -105,7 +105,7 @@ pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
     owned.or_else(|| objects.into_iter().flat_map(Secured::all_of).find_map(dependent))
 }
 
-/// For the kinds of object that have an owner but no grants.
+/// The noun and the owner of a publication or a subscription. These have an owner but no ACL.
 fn replication_owner(object: &Object) -> Option<(&'static str, Oid)> {
     match object {
         Object::Publication(publication) => Some(("publication", publication.owner)),
@@ -114,7 +114,7 @@ fn replication_owner(object: &Object) -> Option<(&'static str, Oid)> {
     }
 }
 
-/// This database's publications and subscriptions that belong to `owners`, locked.
+/// Locks and returns this database's publications and subscriptions that belong to `owners`.
 fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>> {
     let transaction = context.transaction()?;
     let is_owned = |it: &Object| {
@@ -126,7 +126,8 @@ fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>>
     Ok(locked.collect::<Result<Vec<_>>>()?.into_iter().flatten().filter(is_owned).collect())
 }
 
-/// The roles that are named, if the current user may dispose of what they have.
+/// Resolves the roles of `REASSIGN OWNED` or `DROP OWNED`. The current user must have their
+/// privileges, and they must not be system roles.
 fn disposable(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<Oid>> {
     let check = |name| match context.role(name)? {
         role if !context.authority().acts_as(role.id) => Err(denied(format!("to {verb} objects"))),
@@ -139,7 +140,7 @@ fn disposable(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<O
     names.iter().map(check).collect()
 }
 
-/// Locks and visits the databases, and this one's objects, for which `concerned`.
+/// Locks and visits each database, and each object of this database, that `concerned` selects.
 fn for_each(
     context: &mut Context,
     mode: LockMode,
@@ -186,7 +187,7 @@ pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> 
         transaction.remove(&object)?;
     }
     delegation::revoke_granted_by(context, &owners)?;
-    // Tables first, which take their own sequences with them.
+    // Drop tables first, since that also drops the sequences that they own.
     for kind in [Securable::Table, Securable::Sequence, Securable::Schema] {
         let owned =
             |it: &Secured| it.protection.kind == kind && owners.contains(&it.protection.owner);

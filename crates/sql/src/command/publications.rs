@@ -1,4 +1,4 @@
-//! Creating, altering and dropping publications, and what other statements owe them.
+//! Creating, altering and dropping publications, and the checks that they add to `ALTER TABLE`.
 
 mod members;
 mod options;
@@ -68,8 +68,9 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
     }
 }
 
-/// Then waits for the writers of each table that can no longer be updated or deleted from. Their
-/// statements passed that check, but their commits would be published with no keys.
+/// Writes the publication, and then waits for the writers of each table on which it now forbids
+/// `UPDATE` or `DELETE` for lack of a replica identity. Those writers have already passed that
+/// check, and their changes would be published without keys.
 fn store(
     context: &Context,
     publication: Publication,
@@ -123,7 +124,8 @@ fn edit(context: &Context, publication: &mut Publication, how: &PublicationActio
     }
 }
 
-/// Checked before the lock, so that a stranger cannot hold that, and again after it.
+/// Locks a publication that the user must own. Ownership is checked before locking, so that other
+/// roles cannot hold the lock, and again afterwards in case the owner changed.
 fn open_own(context: &Context, name: &str) -> Result<Option<Arc<Publication>>> {
     let check =
         |it: &Arc<Publication>| context.authority().require_owner(it.owner, "publication", name);
@@ -157,7 +159,8 @@ fn depending_on(context: &Context, table: &Table, place: usize) -> Result<Vec<Ar
     Ok(all)
 }
 
-/// A row filter is bound to its columns' types.
+/// Refuses to change the type of a column that is in a publication's row filter or column list. A
+/// stored row filter depends on the types of its columns.
 pub fn check_type_may_change(context: &Context, table: &Table, place: usize) -> Result<()> {
     match depending_on(context, table, place)?.first() {
         None => Ok(()),
@@ -173,14 +176,16 @@ pub fn check_type_may_change(context: &Context, table: &Table, place: usize) -> 
     }
 }
 
-/// Before a column is dropped. `cascade` takes its table out of the publications that mention it.
+/// Fails if a publication depends on a column that is about to be dropped. With `cascade`, removes
+/// the table from those publications instead.
 pub fn release_column(
     context: &mut Context,
     table: &Table,
     place: usize,
     cascade: bool,
 ) -> Result<()> {
-    // After a wait for its lock, a publication may have another name or other tables.
+    // Search again each time, since a publication may be renamed or altered while its lock is
+    // awaited.
     while let Some(found) = depending_on(context, table, place)?.first() {
         let dependent = membership(context, table, found)?;
         if !cascade {

@@ -6,7 +6,7 @@ use wakeline_types::{Error, Result, SqlState};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, indexes};
 
-/// The identity that the index of this name gives, if its columns tell all rows apart.
+/// The replica identity for the index `name`, which must be unique and have no nullable column.
 pub fn using_index(context: &Context, table: &Table, name: &str) -> Result<ReplicaIdentity> {
     let unfit = |message| Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
     let Some(index) = indexes(table).find(|index| index.name == name) else {

@@ -15,7 +15,8 @@ use crate::ast::{MembershipChange, Objects, RoleName, RoleOption, RoleStatement,
 use crate::context::Context;
 use crate::dictionary::undefined_object;
 
-/// One change at a time, without waiting for the transactions that only use what is changed.
+/// The lock for altering an object. It excludes other alterations, but does not wait for
+/// transactions that only use the object.
 pub(super) const CHANGING: LockMode = LockMode::ShareUpdateExclusive;
 
 const TO_ALTER: &str = "to alter role";
@@ -70,7 +71,8 @@ pub(super) fn lock(context: &Context, role: &Role, mode: LockMode) -> Result<Arc
     latest.ok_or_else(|| undefined_object("role", &role.name))
 }
 
-/// The role's lock is shared until the commit, so that a drop of it sees what it has been given.
+/// Resolves a role and takes a shared lock on it until the transaction ends. A concurrent
+/// `DROP ROLE` must then wait, and sees whatever this transaction gave to the role.
 pub(super) fn hold(context: &Context, name: &RoleName) -> Result<Oid> {
     hold_id(context, context.role(name)?.id)
 }
@@ -96,7 +98,7 @@ fn reserved(name: &str) -> Error {
     Error::new(SqlState::RESERVED_NAME, format!("role name \"{name}\" is reserved"))
 }
 
-/// Refuses the names that no object may hold, but that no new role may take.
+/// Fails if `name` is reserved, or if a role already has it.
 fn available<'a>(context: &Context, name: &'a str) -> Result<&'a str> {
     if name.starts_with("pg_") || matches!(name, "public" | "none") {
         return Err(reserved(name));
@@ -108,7 +110,8 @@ fn available<'a>(context: &Context, name: &'a str) -> Result<&'a str> {
     Ok(name)
 }
 
-/// The role in whose name the current user administers `role`. Only superusers do for superusers.
+/// The role whose `ADMIN` option lets the current user administer `role`. Only a superuser may
+/// administer a superuser.
 fn administrator(context: &Context, role: &Role, action: &str) -> Result<Oid> {
     if role.has(RoleFlag::Superuser) || context.authority().superuser {
         return context.require_superuser(action).map(|()| SUPERUSER_ID);
@@ -151,7 +154,8 @@ fn create(context: &mut Context, name: &str, options: &[RoleOption]) -> Result<(
     })
 }
 
-/// Returns the role to change. With `self_service`, a role needs no privilege to change itself.
+/// Locks a role for `ALTER ROLE`, and returns a copy to change. With `self_service`, a role needs
+/// no privilege to alter itself.
 fn lock_to_alter(context: &Context, name: &RoleName, self_service: bool) -> Result<Role> {
     let check = |role: &Role| match role.is_predefined() {
         true => Err(reserved(&role.name)),
@@ -160,7 +164,8 @@ fn lock_to_alter(context: &Context, name: &RoleName, self_service: bool) -> Resu
             .and_then(|()| administrator(context, role, TO_ALTER).map(drop)),
     };
     let role = context.role(name)?;
-    // Before, so that a stranger cannot hold the lock; after, as the role may have changed.
+    // Check before locking, so that an unauthorized user cannot hold the lock. Check again
+    // afterwards, because the role may have changed.
     check(&role)?;
     let role = Role::clone(&*lock(context, &role, CHANGING)?);
     check(&role).map(|()| role)
@@ -180,7 +185,7 @@ fn configure(
         false => SessionSettings::check_anyone_may_set(setting),
     };
     let Some(setting) = setting else {
-        // What only a superuser may set, only a superuser may take away.
+        // `RESET ALL` keeps the settings that this user would not be allowed to set.
         role.settings.retain(|(setting, _)| check_privilege(setting).is_err());
         return save(context, role);
     };
@@ -234,7 +239,7 @@ fn with_options(
     for option in options {
         match option {
             RoleOption::Flag(flag, on) => {
-                // Nobody gives or takes a power that they lack.
+                // A user must have one of these attributes in order to grant or revoke it.
                 if matches!(flag, Superuser | Replication | CreateDb | BypassRls)
                     && role.has(*flag) != *on
                 {
@@ -308,9 +313,9 @@ fn change_memberships(context: &mut Context, change: &MembershipChange) -> Resul
             return Err(Error::unsupported("an explicit member of pg_database_owner"));
         }
         administrator(context, &role, &action)?;
-        // Locked as well, so that two grants in opposite directions cannot close a circle.
+        // Lock the granted role too, so that two concurrent opposite grants cannot form a cycle.
         lock(context, &role, CHANGING)?;
-        // Asked again, since the lock's last holder may have taken the ADMIN option away.
+        // Check again, since the lock's previous holder may have revoked the ADMIN option.
         let grantor = administrator(context, &role, &action)?;
         hold_id(context, grantor)?;
         let former_administrators = delegation::administrators(context, role.id);
@@ -334,7 +339,7 @@ fn change_membership(
     mut member: Role,
 ) -> Result<()> {
     let (before, name) = (member.member_of.clone(), member.name.clone());
-    // A superuser can undo anyone's grant, whose grantor may be gone.
+    // A superuser can revoke a grant by any grantor, since that grantor may no longer exist.
     let anyones = change.revoke && grantor == SUPERUSER_ID && context.authority().superuser;
     let concerned = |it: &Membership| it.role == role.id && (anyones || it.grantor == grantor);
     let exists = before.iter().any(concerned);

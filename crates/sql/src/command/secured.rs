@@ -1,4 +1,4 @@
-//! Finding and rewriting the objects that have an owner and grants.
+//! Finding and updating the objects that have an owner and an ACL.
 
 use wakeline_catalog::{Handle, Object, PUBLIC, Privileges, Protection, Securable};
 use wakeline_engine::{LockMode, undefined_schema};
@@ -9,7 +9,7 @@ use crate::ast::Objects;
 use crate::bind::{open_object_for, undefined_table};
 use crate::context::Context;
 
-/// An object with its protection. For the schema `public`, the object is its database.
+/// An object with its owner and ACL. For the schema `public`, the object is its database.
 pub(super) struct Secured {
     pub object: Object,
     pub protection: Protection,
@@ -33,7 +33,7 @@ impl Secured {
         }
     }
 
-    /// As it is once locked, unless it has been dropped meanwhile.
+    /// Locks the object and returns its latest version, or `None` if it has been dropped.
     pub fn locked(&self, context: &Context, mode: LockMode) -> Result<Option<Secured>> {
         let latest = context.transaction()?.lock_object(self.object.id(), mode)?;
         Ok(latest.and_then(|object| Secured::of(object, self.protection.kind)))
@@ -64,7 +64,8 @@ impl Secured {
         })
     }
 
-    /// Takes no lock, so that nobody waits for a role that will be refused.
+    /// Resolves `objects` without locking them, so that no session queues behind a role that will
+    /// be refused.
     pub fn find(context: &Context, objects: &Objects) -> Result<Vec<Secured>> {
         let database = context.transaction()?.database();
         let relation = |kind, name| {

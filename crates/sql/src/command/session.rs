@@ -56,7 +56,7 @@ pub fn start(context: &mut Context, statement: &SessionStatement) -> Result<Outc
             let status = wait::wait_for_lsn(context, statement)?;
             rows(context, Tag::Plain("WAIT"), status)
         }
-        // No session listens, but pools say this whenever they take a connection back.
+        // `LISTEN` is not supported, but connection pools send `UNLISTEN` to reset a connection.
         SessionStatement::Unlisten => done("UNLISTEN", Ok(())),
     }
 }
@@ -104,7 +104,8 @@ fn execute(context: &mut Context, name: &str, arguments: &[ast::Expr]) -> Result
         .map_err(Error::without_position)
 }
 
-/// Returns the tag. No plans and no temporary tables are kept, so there are none to discard.
+/// Runs `DISCARD` and returns its tag. `PLANS` and `TEMP` do nothing: a cached plan is replaced
+/// when it becomes stale, and there are no temporary tables.
 fn discard(context: &mut Context, what: Discard) -> &'static str {
     match what {
         Discard::All => {
@@ -125,7 +126,7 @@ fn discard(context: &mut Context, what: Discard) -> &'static str {
     }
 }
 
-/// Passes over some of a cursor's rows, and gives some of those that follow.
+/// Skips `skip` rows of a cursor, and then returns up to `take` rows.
 struct Fetch {
     cursor: Rc<Portal>,
     skip: u64,

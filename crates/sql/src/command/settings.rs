@@ -1,6 +1,7 @@
 //! `SET`, `SHOW`, `RESET` and `ALTER SYSTEM`.
 //!
-//! Two settings are the open transaction's options under other names, and are kept there.
+//! `transaction_isolation` and `transaction_read_only` are stored in the open transaction's
+//! options, not with the other settings.
 
 use wakeline_catalog::{denied, predefined};
 use wakeline_engine::TransactionOptions;
@@ -56,7 +57,8 @@ fn switch(on: bool) -> &'static str {
     if on { "on" } else { "off" }
 }
 
-/// Paths are for those who may read all settings. What may hold a password is for superusers.
+/// Whether the user may read a setting. A setting that may hold a password needs a superuser. Paths
+/// and some tuning settings need `pg_read_all_settings`.
 pub fn may_examine(context: &Context, name: &str) -> bool {
     const PATHS: [&str; 3] = ["data_directory", "hba_file", "unix_socket_directories"];
     match name {
@@ -116,7 +118,7 @@ pub fn assign(context: &mut Context, name: &str, value: Option<&str>, local: boo
     }
 }
 
-/// The one text that a list of values stands for. No values mean the default.
+/// Joins the values of `SET` into one string. Returns `None` for no values, which means `DEFAULT`.
 pub(super) fn joined(name: &str, values: &[SettingValue]) -> Result<Option<String>> {
     let lower_case = name.to_ascii_lowercase();
     let holds_names = lower_case == "search_path";

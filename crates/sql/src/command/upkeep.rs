@@ -59,7 +59,8 @@ pub fn check_tables(context: &mut Context, command: &str, tables: &[QualifiedNam
     maintains_any(context, command, tables).map(drop)
 }
 
-/// Whether the user may maintain any of the tables, or of all. The others get a warning.
+/// Whether the user may maintain at least one of the named tables, or of all tables if none is
+/// named. Raises a warning for each table that the user may not maintain.
 fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) -> Result<bool> {
     refuse_on_standby(context, command)?;
     let open = |name| {

@@ -1,4 +1,4 @@
-//! The entry for `fuzz/`.
+//! The entry point for the `COPY` target in `fuzz/`.
 
 use wakeline_types::Result;
 use wakeline_value::{Style, TextEncoding, Type, Value, utf8_text};
@@ -37,8 +37,8 @@ impl CopyLink for Echo {
     }
 }
 
-/// `input` is a line of options, and then the data for two text columns. How the data is cut into
-/// pieces must make no difference, and rows that are written out must read back the same.
+/// `input` is a line of options, followed by the data for two text columns. Checks that the result
+/// does not depend on how the data is split into messages, and that written rows read back equal.
 pub fn copy(input: &[u8]) {
     let Some(end) = input.iter().position(|byte| *byte == b'\n') else { return };
     let Ok(written) = utf8_text(&input[..end]) else { return };
@@ -57,8 +57,8 @@ pub fn copy(input: &[u8]) {
     let whole = read(data, usize::MAX);
     assert_eq!(read(data, 2), whole);
 
-    // These make values that look like the null marker ambiguous, as they are in PostgreSQL. An
-    // escape can stand for a character that the encoding lacks.
+    // Some options prevent a round trip. As in PostgreSQL, `NULL` and `FORCE_*` can make a value
+    // look like the null marker. With `ENCODING`, an escape may have no equivalent character.
     let lossy = |name: &str| name == "null" || name == "encoding" || name.starts_with("force_");
     let Ok(rows) = whole else { return };
     if !statement.options.iter().any(|(name, _)| lossy(&name.text)) {

@@ -1,4 +1,4 @@
-//! The bytes of a `COPY FROM`, however the client cuts them into messages.
+//! The data of a `COPY FROM` as one stream of bytes, wherever the client splits its messages.
 
 use wakeline_types::Result;
 
@@ -16,7 +16,7 @@ impl<'a> Input<'a> {
         Input { link, piece: Vec::new(), taken: 0, ended: false }
     }
 
-    /// What has arrived and is not taken. It is empty only at the end.
+    /// The unread bytes, receiving more if there are none. The result is empty only at the end.
     pub fn waiting(&mut self) -> Result<&[u8]> {
         while self.taken == self.piece.len() && !self.ended {
             let piece = self.link.receive()?;
@@ -35,7 +35,7 @@ impl<'a> Input<'a> {
         Ok(byte)
     }
 
-    /// Takes `prefix` if the rest begins with it.
+    /// Consumes `prefix` if the unread data begins with it, and returns whether it did.
     pub fn skip(&mut self, prefix: &[u8]) -> Result<bool> {
         while self.waiting()?.len() < prefix.len()
             && prefix.starts_with(&self.piece[self.taken..])
@@ -51,7 +51,7 @@ impl<'a> Input<'a> {
         Ok(found)
     }
 
-    /// Appends `count` bytes to `out`. Returns whether there were so many.
+    /// Appends `count` bytes to `out`. Returns false if the data ends first.
     pub fn read(&mut self, mut count: usize, out: &mut Vec<u8>) -> Result<bool> {
         while count > 0 {
             let waiting = self.waiting()?;

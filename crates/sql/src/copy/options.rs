@@ -17,20 +17,20 @@ pub enum Layout {
 pub enum Header {
     None,
     Present,
-    /// It must name the columns, in their order.
+    /// `HEADER MATCH`: the header must name the columns in order.
     Matching,
 }
 
 pub struct Options {
     pub layout: Layout,
     pub header: Header,
-    /// That of the lines, or in the binary format, of the text within values.
+    /// The encoding of the lines, or in the binary format, of the text within values.
     pub encoding: TextEncoding,
     pub delimiter: u8,
     pub null: String,
     pub quote: u8,
     pub escape: u8,
-    /// Each of these has an entry for every column.
+    /// This field and the next two have one entry for each column.
     pub force_quote: Vec<bool>,
     pub force_not_null: Vec<bool>,
     pub force_null: Vec<bool>,
@@ -70,7 +70,7 @@ impl Options {
         if find("escape").is_none() {
             options.escape = options.quote;
         }
-        // As in PostgreSQL, where the option has no say in the binary form of a value.
+        // As in PostgreSQL, the `ENCODING` option does not apply to the binary format.
         if layout == Layout::Binary {
             options.encoding = client_encoding;
         }
@@ -111,7 +111,7 @@ impl Options {
     ) -> Result<()> {
         match name.text.as_str() {
             "format" => {}
-            // Rows here never need freezing.
+            // `FREEZE` is accepted and ignored, because rows never need freezing here.
             "freeze" => drop(switch(name, value)?),
             "header" => self.header = self.header(name, value, incoming)?,
             "delimiter" => self.delimiter = character(name, value)?,
@@ -148,7 +148,7 @@ impl Options {
         }
     }
 
-    /// Whatever is written with these options must read back the same.
+    /// Rejects a delimiter, quote or null marker that would make the output ambiguous to read back.
     fn check_markers(&self) -> Result<()> {
         let (is_csv, null) = (self.layout == Layout::Csv, self.null.as_bytes());
         let fault = match self.delimiter {

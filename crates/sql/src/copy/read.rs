@@ -1,4 +1,4 @@
-//! The bytes of a `COPY FROM` into records of fields.
+//! Parsing the data of a `COPY FROM` into records and fields.
 
 use std::ops::Range;
 
@@ -17,13 +17,14 @@ pub struct Reader<'a> {
     input: Input<'a>,
     options: &'a Options,
     columns: &'a [ResultColumn],
-    /// The line on which the record begins, or in binary, its number.
+    /// The line on which the record begins. In the binary format, this is the record's number.
     pub line_number: u64,
     lines_ended: u64,
     /// Whether a carriage return alone ends a line. The first line decides.
     ends_with_return: Option<bool>,
     line: Vec<u8>,
-    /// The record's values without quotes or escapes, and where each that is not null lies.
+    /// The record's values, without quotes or escapes. `fields` holds the range of each value, or
+    /// `None` for a null.
     values: Vec<u8>,
     fields: Vec<Option<Range<usize>>>,
 }
@@ -111,7 +112,8 @@ impl<'a> Reader<'a> {
         rest.map_or(Ok(true), |_| Err(malformed("extra data after last expected column")))
     }
 
-    /// How editors and spreadsheets come to save a line with too few fields.
+    /// A hint for a line with too few fields. The usual causes are a blank line or another
+    /// delimiter.
     fn why_short(&self) -> Option<String> {
         if self.line.trim_ascii().is_empty() {
             return Some("The line is blank. Remove it.".to_owned());
@@ -135,7 +137,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// A line is converted before its escapes are read, since those stand for bytes of UTF-8.
+    /// Reads a line and converts it to UTF-8. The conversion comes before escapes are decoded,
+    /// because they stand for bytes of UTF-8.
     fn read_line(&mut self) -> Result<bool> {
         let found = self.take_line()?;
         if !self.options.encoding.is_utf8() {
@@ -144,7 +147,7 @@ impl<'a> Reader<'a> {
         Ok(found)
     }
 
-    /// Takes the bytes up to the end of a line that is neither quoted nor escaped.
+    /// Reads into `line` up to the next line ending that is neither quoted nor escaped.
     fn take_line(&mut self) -> Result<bool> {
         let Options { layout, quote, escape, .. } = *self.options;
         let (mut quoted, mut escaped) = (false, false);
@@ -191,7 +194,8 @@ impl<'a> Reader<'a> {
             .hint("Within a value, quote it in CSV, or write it as an escape in text."))
     }
 
-    /// Takes the line from `start` up to either of two bytes, and returns where it stopped.
+    /// Appends the line to `values`, from `start` up to either of two bytes. Returns where it
+    /// stopped.
     fn take_until(&mut self, start: usize, [one, other]: [u8; 2]) -> usize {
         let rest = &self.line[start..];
         let length = memchr2(one, other, rest).unwrap_or(rest.len());
@@ -199,7 +203,7 @@ impl<'a> Reader<'a> {
         start + length
     }
 
-    /// Takes the field that begins at `start` in the line, and returns where it ends.
+    /// Parses the field that begins at `start` in the line, and returns where it ends.
     fn text_field(&mut self, start: usize) -> usize {
         let (first, delimiter) = (self.values.len(), self.options.delimiter);
         let mut place = self.take_until(start, [delimiter, b'\\']);
@@ -246,7 +250,7 @@ impl<'a> Reader<'a> {
     }
 
     fn binary_header(&mut self) -> Result<()> {
-        /// A reader may ignore the other flags.
+        /// The header flags that a reader must understand. It may ignore the others.
         const CRITICAL_FLAGS: u32 = 0xffff_0000;
         if !self.input.skip(BINARY_SIGNATURE)? {
             return Err(malformed("COPY file signature not recognized"));
@@ -302,7 +306,7 @@ fn cut_short() -> Error {
     malformed("unexpected EOF in COPY data")
 }
 
-/// The byte that what follows a backslash stands for, and how many bytes that took.
+/// Decodes the escape that follows a backslash. Returns the byte and the length of the escape.
 fn unescape(rest: &[u8]) -> Option<(u8, usize)> {
     let number = |skip: usize, radix: u32, most: usize| {
         let digits = rest[skip..].iter().take(most).map_while(|b| char::from(*b).to_digit(radix));

@@ -1,4 +1,4 @@
-//! Rows into the bytes of a `COPY TO`.
+//! Formatting rows as the data of a `COPY TO`.
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Value};
@@ -7,7 +7,7 @@ use super::options::{Header, Layout, Options};
 use super::{BINARY_SIGNATURE, CONTROL_ESCAPES, END_MARKER, RECORD_BYTES_MAX};
 use crate::output::{CopyLink, ResultColumn};
 
-/// Sends each row as a message of its own, which clients count on.
+/// Sends each row in a separate message, because clients rely on that.
 pub struct Writer<'a> {
     options: &'a Options,
     columns: &'a [ResultColumn],
@@ -25,7 +25,8 @@ impl<'a> Writer<'a> {
         link.begin_out(options.format(), columns.len())?;
         let mut writer = Writer { options, columns, message: Vec::new(), plain: Vec::new() };
         if options.layout == Layout::Binary {
-            // No flags and no extension. Clients expect all this in the first row's message.
+            // The header has no flags and no extension. Clients expect it in the first row's
+            // message.
             writer.message = [BINARY_SIGNATURE, &[0; 8]].concat();
         } else if options.header != Header::None {
             let names: Vec<_> = columns.iter().map(|column| column.name.clone().into()).collect();

@@ -14,7 +14,8 @@ impl Dictionary<'_> {
         Printer { columns, style: &self.context.style, layout, subject: None }
     }
 
-    /// An identity column has none, though it draws on a sequence too.
+    /// The column's default as SQL. As in PostgreSQL, an identity column shows no default, although
+    /// it uses a sequence.
     pub fn column_default(&self, column: &Column) -> Result<Option<String>> {
         Ok(match column.default.as_ref().filter(|_| column.identity.is_none()) {
             None => None,
@@ -39,8 +40,8 @@ impl Dictionary<'_> {
         Ok(printed.unwrap_or_else(|| check.text.clone()))
     }
 
-    /// An expression from a system view, which has the plain layout, in the pretty one. One that
-    /// is shown as it was written stays so, and may name columns that have since been renamed.
+    /// Reprints an expression from a system view in the pretty layout. If `text` cannot be bound or
+    /// printed, for example because it names a column that was renamed, it is returned unchanged.
     pub fn prettified(&self, text: &str, relation: Oid) -> String {
         let relation = self.relation(relation);
         let table = relation.as_ref().and_then(Relation::as_table);

@@ -1,7 +1,7 @@
-//! Printing a bound expression as PostgreSQL prints a stored one, with its conversions spelt out.
+//! Printing a bound expression as PostgreSQL prints a stored one, with its casts made explicit.
 //!
-//! Binding rewrites some forms, which are printed as others that mean the same. An expression with
-//! a form that has no spelling is not printed, and the caller shows the text that was written.
+//! Binding rewrites some constructs, and those are printed in an equivalent form. If an expression
+//! contains a node that has no SQL form, printing fails and the caller shows the original text.
 
 use std::cmp::Ordering;
 
@@ -11,13 +11,13 @@ use wakeline_value::{Style, Type, Typmod, Value, quote_identifier};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
-    /// Every operation is in brackets.
+    /// Every operation is in parentheses.
     Plain,
-    /// Only those are that need to be.
+    /// Parentheses appear only where precedence requires them.
     Pretty,
 }
 
-/// How tightly a printed expression holds together.
+/// The precedence of a printed expression, from the loosest to the tightest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
     Or,
@@ -33,7 +33,8 @@ pub(super) enum Rank {
 const KEYWORD_FUNCTIONS: &str = "current_catalog current_date current_role current_timestamp \
     current_user localtime localtimestamp session_user user";
 
-/// A subject is printed at each use, so nesting multiplies its text.
+/// The longest subject of a `With` node that is printed. The subject is repeated at each use, so
+/// nested nodes multiply its length.
 const SUBJECT_BYTES_MAX: usize = 4096;
 
 pub(super) fn quoted(text: &str) -> String {
@@ -44,7 +45,7 @@ pub(super) struct Printer<'a> {
     pub columns: &'a [Column],
     pub style: &'a Style,
     pub layout: Layout,
-    /// That of the nearest enclosing `With`, printed.
+    /// The printed subject of the nearest enclosing `With` node.
     pub subject: Option<(String, Rank)>,
 }
 
@@ -53,7 +54,7 @@ impl Printer<'_> {
         self.operand(expr, Rank::Or)
     }
 
-    /// Prints `expr` where only something of rank `least` can stand without brackets.
+    /// Prints `expr`, in parentheses if its precedence is lower than `least`.
     fn operand(&self, expr: &Expr, least: Rank) -> Option<String> {
         let (text, rank) = self.ranked(expr)?;
         let least = if self.layout == Layout::Plain { Rank::Atom } else { least };
@@ -74,7 +75,8 @@ impl Printer<'_> {
             ExprKind::Column(place) => {
                 let column = self.columns.get(*place)?;
                 let name = quote_identifier(&column.name).to_string();
-                // Integers of different widths have operators of their own in PostgreSQL.
+                // Print no cast between integer types, as PostgreSQL has operators for mixed
+                // widths.
                 let as_it_is = column.ty == expr.ty || expr.ty.is_integer();
                 Some(if as_it_is {
                     (name, Rank::Atom)
@@ -177,8 +179,9 @@ impl Printer<'_> {
         Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Rank::Atom))
     }
 
-    /// Widening an integer leaves no trace in the tree. Read back without it, a call could be of a
-    /// narrower function, which overflows where this one does not.
+    /// Whether the printed call needs an explicit cast on its first argument. Widening an integer
+    /// adds no node to the tree. Without the cast, the text could resolve to a narrower overload,
+    /// which overflows where this one does not.
     fn reads_narrower(&self, function: &str, first: &Expr, rest: &[Expr]) -> bool {
         let read_as = |operand: &Expr| match &operand.kind {
             ExprKind::Column(place) => self.columns.get(*place).map_or(operand.ty, |it| it.ty),
@@ -189,13 +192,13 @@ impl Printer<'_> {
             _ if operand.ty == Type::Int8 => Type::Int4,
             _ => operand.ty,
         };
-        // The width of a shift is its left operand's alone.
+        // The result type of a shift depends only on its left operand.
         let others = rest.iter().filter(|_| !matches!(function, "<<" | ">>"));
         first.ty.is_integer()
             && others.chain([first]).all(|each| each.ty != first.ty || read_as(each) != first.ty)
     }
 
-    /// A constant has a label unless it would be read back as the same type without.
+    /// Prints a constant, with a cast unless the bare literal would be parsed as the same type.
     fn constant(&self, value: &Value, ty: Type) -> String {
         let label = Typmod::NONE.format(ty);
         let text = match value {
@@ -229,7 +232,7 @@ impl Printer<'_> {
         }
     }
 
-    /// A function or an operator.
+    /// Prints a call of a function or an operator.
     fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Rank)> {
         if KEYWORD_FUNCTIONS.split(' ').any(|each| each == name) && operands.is_empty() {
             return Some((name.to_ascii_uppercase(), Rank::Atom));

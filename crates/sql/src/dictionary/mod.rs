@@ -29,7 +29,7 @@ pub const PG_CATALOG: &str = "pg_catalog";
 pub const PG_CATALOG_ID: Oid = Oid(11);
 pub const INFORMATION_SCHEMA: &str = "information_schema";
 
-/// The schemas that have no object.
+/// The built-in schemas, which have no object in the catalog.
 const FIXED_SCHEMAS: [(Oid, &str); 3] =
     [(PG_CATALOG_ID, PG_CATALOG), (PUBLIC_ID, PUBLIC), (Oid(13000), INFORMATION_SCHEMA)];
 
@@ -37,7 +37,7 @@ pub fn undefined_object(noun: &str, name: &str) -> Error {
     Error::new(SqlState::UNDEFINED_OBJECT, format!("{noun} \"{name}\" does not exist"))
 }
 
-/// What one session sees of its database.
+/// One session's view of the catalog of its database.
 pub struct Dictionary<'a> {
     context: &'a Context,
     transaction: Rc<Transaction>,
@@ -98,7 +98,8 @@ impl<'a> Dictionary<'a> {
         })
     }
 
-    /// The schemas of `search_path` that exist, and if asked, the one that is searched unsaid.
+    /// The schemas of `search_path` that exist. With `implicit`, this includes `pg_catalog`, which
+    /// is searched first if the path does not list it.
     pub fn search_path(&self, implicit: bool) -> Vec<String> {
         let mut path = Vec::new();
         for schema in self.context.search_path() {
@@ -143,7 +144,7 @@ impl<'a> Dictionary<'a> {
         }
     }
 
-    /// Whether its name alone means it.
+    /// Whether the relation's unqualified name resolves to it, as in `pg_table_is_visible`.
     pub fn is_visible(&self, relation: &Relation) -> bool {
         self.relation_named(None, relation.name()).is_some_and(|found| found.id() == relation.id())
     }

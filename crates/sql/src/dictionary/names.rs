@@ -1,4 +1,4 @@
-//! Between ids and names, for `regclass`, `regnamespace`, `regrole` and `regtype`.
+//! Converting between ids and names, for `regclass`, `regnamespace`, `regrole` and `regtype`.
 
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Type, Value, quote_identifier, split_name};
@@ -6,7 +6,8 @@ use wakeline_value::{Type, Value, quote_identifier, split_name};
 use super::{Dictionary, Relation, undefined_object};
 
 impl Dictionary<'_> {
-    /// The shortest name that means it.
+    /// The relation's quoted name, qualified by its schema only if the search path would not find
+    /// it.
     pub fn display_name(&self, relation: &Relation) -> String {
         match self.is_visible(relation) {
             true => quote_identifier(relation.name()).to_string(),

@@ -1,4 +1,4 @@
-//! What publications take of each table, as consumers ask for it.
+//! The tables, columns and row filters of publications, in the form in which consumers query them.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use super::{Dictionary, Layout};
 /// One table of one publication.
 pub struct Published {
     pub table: Arc<Table>,
-    /// Positions, ascending.
+    /// The positions of the published columns, in ascending order.
     pub columns: Vec<usize>,
     pub filter: Option<String>,
 }
@@ -57,8 +57,8 @@ impl Dictionary<'_> {
         Ok(all)
     }
 
-    /// Its columns have the names that they have now.
-    /// Consumers send this text back, so its dates are in the form that every session reads alike.
+    /// Prints a row filter with the current names of its columns. Consumers send this text back, so
+    /// dates are printed in ISO form, which every session parses alike.
     pub fn row_filter(&self, table: &Table, filter: &Filter) -> Result<String> {
         let style = self.context.style.with_iso_dates();
         let printer = Printer { style: &style, ..self.printer(&table.columns, Layout::Plain) };

@@ -97,7 +97,7 @@ impl Relation {
         if let Relation::Table(table) = self { Some(table) } else { None }
     }
 
-    /// Dropped ones too.
+    /// The relation's columns, including dropped ones.
     pub fn columns(&self) -> Vec<Column> {
         match self {
             Relation::Table(table) => table.columns.clone(),

@@ -23,10 +23,11 @@ impl Operator for Append {
     }
 }
 
-/// Counts the rows of the right side, and then streams the left against those counts.
+/// `INTERSECT` or `EXCEPT`. Counts the right side's rows, and then streams the left side's rows
+/// against those counts.
 pub struct Compare {
     left: Rows,
-    /// Until it has been counted.
+    /// `None` once its rows have been counted.
     right: Option<Rows>,
     keeps_common: bool,
     all: bool,
@@ -66,7 +67,7 @@ impl Operator for Compare {
             identify(row, &mut self.identity);
             let count = self.counts.get_mut(&self.identity[..]).filter(|count| **count > 0);
             let is_common = count.is_some();
-            // Without `ALL`, the counts are left so that the row's duplicates are dropped.
+            // Without `ALL`, update the count so that later duplicates of this row are dropped.
             match (count, self.all, self.keeps_common) {
                 (Some(count), true, _) => *count -= 1,
                 (Some(count), false, true) => *count = 0,

@@ -11,23 +11,24 @@ use super::{Budget, Operator, Row, Rows, row_bytes};
 use crate::context::Context;
 use crate::plan::AggregateCall;
 
-/// What an entry of a hash table costs besides its key.
+/// The memory that a hash table entry uses, excluding its key.
 pub const ENTRY_BYTES: usize = 48;
 
 struct Group {
     keys: Row,
     accumulators: Vec<Accumulator>,
-    /// For the aggregates that take their rows in order: which one, its sort keys, and its arguments.
+    /// The inputs of the ordered aggregates, which are sorted at the end. Each entry holds the
+    /// index of the aggregate, the sort keys and the arguments.
     deferred: Vec<(usize, Row, Row)>,
 }
 
-/// Makes `identity` the same for rows that are not distinct.
+/// Encodes `values` into `hash_key`. Rows that are not distinct from each other get the same key.
 pub fn identify(values: &[Value], identity: &mut Vec<u8>) {
     identity.clear();
     values.iter().for_each(|value| key::encode_nullable(value, identity));
 }
 
-/// The groups, in the order of their first rows. Without keys there is exactly one.
+/// Returns a row for each group, in order of first appearance. With no keys there is one group.
 pub fn group(
     context: &mut Context,
     mut input: Rows,

@@ -12,13 +12,13 @@ use crate::context::Context;
 use crate::plan::{Join, Method, Plan, Search, Side};
 
 pub struct Joined {
-    /// Until it ends.
+    /// `None` once the outer side is exhausted.
     outer: Option<Rows>,
     outer_row: Row,
     outer_width: usize,
     keeps_outer: bool,
     matcher: Matcher,
-    /// While an outer row is being joined, whether it has had a match.
+    /// Whether the current outer row has had a match. `None` between outer rows.
     matched: Option<bool>,
 }
 
@@ -70,16 +70,16 @@ fn combine(inner: &Side, outer_row: &[Value], inner_row: &[Value], row: &mut Row
     parts.into_iter().for_each(|part| row.extend_from_slice(part));
 }
 
-/// Finds the inner rows that go with an outer row.
+/// Finds the inner rows that match an outer row.
 pub struct Matcher {
     inner: Side,
     condition: Option<Expr>,
     method: Method,
-    /// The current run of a side that is repeated.
+    /// For a nested loop, the inner side's rows for the current outer row.
     run: Option<Rows>,
-    /// Built when it is first needed.
+    /// For a hash join, the inner side's rows. The table is built on first use.
     table: Option<HashTable>,
-    /// The place in the table of the next row to try.
+    /// The index in the hash table of the next entry to try.
     candidate: Option<usize>,
     scratch: Row,
     identity: Vec<u8>,
@@ -88,9 +88,9 @@ pub struct Matcher {
 #[derive(Default)]
 struct HashTable {
     entries: Vec<Entry>,
-    /// The places of the first and the last entry with each key.
+    /// The indexes of the first and the last entry with each key.
     chains: HashMap<Box<[u8]>, [usize; 2]>,
-    /// How many entries have been considered as unmatched.
+    /// How many entries the final scan for unmatched inner rows has passed.
     swept: usize,
 }
 
@@ -108,7 +108,8 @@ impl Matcher {
         Ok(Matcher { inner, condition, method, run, table, candidate, scratch, identity })
     }
 
-    /// Conditions that every outer row with a match meets: its keys are among those kept.
+    /// For a hash join, an `IN` condition for each outer key that lists the inner side's values.
+    /// Every outer row with a match satisfies these, so they can restrict the outer scan.
     pub fn key_conditions(&mut self, context: &mut Context) -> Result<Vec<Expr>> {
         self.build(context)?;
         let (Method::Hash { outer_keys, inner_keys }, Some(table)) = (&self.method, &self.table)
@@ -144,7 +145,7 @@ impl Matcher {
         Ok(())
     }
 
-    /// Puts the next joined row for the outer row that was sought in `row`.
+    /// Puts in `row` the next joined row for the outer row last passed to `seek`.
     pub fn next_match(
         &mut self,
         context: &mut Context,
@@ -208,7 +209,7 @@ impl Matcher {
         while rows.next(context, &mut row)? {
             Expr::eval_all(inner_keys, &row, context, &mut self.scratch)?;
             let place = table.entries.len();
-            // A null equals nothing, so no search may find it.
+            // A null key matches nothing, so its entry is left out of the chains.
             if !self.scratch.iter().any(Value::is_null) {
                 identify(&self.scratch, &mut self.identity);
                 if let Some([_, last]) = table.chains.get_mut(&self.identity[..]) {

@@ -1,4 +1,5 @@
-//! `FOR UPDATE`. Rows are locked after any sort and before any limit, so only those returned are.
+//! `FOR UPDATE`. Rows are locked after any sort and before any limit, so that rows beyond the limit
+//! are not locked.
 
 use std::sync::Arc;
 use std::vec;
@@ -19,7 +20,7 @@ pub struct Locking {
     table: Arc<Table>,
     scan: TableScan,
     filter: Option<Expr>,
-    /// Until the sort is done.
+    /// The sort keys. This is empty once the rows have been sorted.
     order: Vec<SortKey<Expr>>,
     sorted: Option<vec::IntoIter<(Row, RowId, Row)>>,
     wait: RowWait,

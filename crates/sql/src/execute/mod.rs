@@ -1,11 +1,10 @@
-//! Running plans.
+//! Executing plans.
 //!
-//! Rows are pulled one at a time. An operator owns its state and borrows the session only for the
-//! length of a call, so a query can be left between any two rows and taken up again within its
-//! statement.
+//! Rows are pulled one at a time. An operator owns its state and borrows the session only during a
+//! call, so a query can be suspended between any two rows and resumed later.
 //!
-//! An operator that keeps rows, such as a sort, does so within a [`Budget`]. The operators that
-//! make rows out of nothing check for interrupts, and so all loops do.
+//! An operator that holds rows in memory, such as a sort, stays within a [`Budget`]. The leaf
+//! operators check for interrupts, so every loop over rows can be cancelled.
 
 mod change;
 mod combine;
@@ -36,7 +35,8 @@ use crate::views::sequence_row;
 pub type Row = Vec<Value>;
 
 pub trait Operator {
-    /// Puts the next row in `row`, or returns false. After false or an error it is not called again.
+    /// Puts the next row in `row`, or returns false at the end. The caller must not call this again
+    /// after false or an error.
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool>;
 }
 
@@ -118,12 +118,12 @@ fn row_bytes(row: &[Value]) -> usize {
     size_of::<Row>() + row.iter().map(Value::memory_bytes).sum::<usize>()
 }
 
-/// The memory that one operator may keep: `work_mem`.
+/// Tracks the memory that one operator holds, and limits it to `work_mem`.
 struct Budget {
     operation: &'static str,
     used_bytes: usize,
     limit_bytes: usize,
-    /// How far it may grow before it asks again whether the process has room.
+    /// The usage at which to check again that the process has enough free memory.
     granted_bytes: usize,
 }
 
@@ -145,7 +145,7 @@ impl Budget {
     fn check(&mut self) -> Result<()> {
         if !self.is_exceeded() {
             if self.used_bytes > self.granted_bytes {
-                // Room to double, and as much again for the spare capacity of its collections.
+                // Require room to double, plus as much again for the collections' spare capacity.
                 memory::require_room(2 * self.used_bytes)?;
                 self.granted_bytes = 2 * self.used_bytes;
             }

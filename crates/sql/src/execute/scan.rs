@@ -19,7 +19,7 @@ pub struct TableScan {
     index: Option<usize>,
     wanted: Vec<bool>,
     direction: Direction,
-    /// Those not yet begun, in the order of reading.
+    /// The ranges that have not been started, in scan order.
     ranges: vec::IntoIter<KeyFilter>,
     cursor: Option<Cursor>,
 }
@@ -67,7 +67,7 @@ impl Operator for TableScan {
     }
 }
 
-/// The ranges that a scan's conditions leave: ascending, and apart from each other.
+/// The key ranges that a scan's conditions select. They are ascending and do not overlap.
 fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
     let mut types = scan.key_columns().into_iter().map(|place| scan.table.columns[place].ty);
     let mut prefixes = vec![Row::new()];
@@ -89,7 +89,7 @@ fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
         let value = value.eval(&[], context)?;
         match nearest_if_beyond(&value, ty) {
             None if !value.is_null() => narrow(&mut range, *comparison, value),
-            // All of the column's values compare with this one as the nearest does.
+            // The bound is outside the column's type, and every value of the type satisfies it.
             Some(nearest) if comparison.holds(nearest.compare(&value)) => {}
             _ => return Ok(Vec::new()),
         }
@@ -97,7 +97,8 @@ fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
     Ok(prefixes.into_iter().map(|equal| KeyFilter { equal, ..range.clone() }).collect())
 }
 
-/// An integer column can be compared with a wider integer, which no key of its type can hold.
+/// If `value` is an integer outside the range of `ty`, returns the nearest value within it. This
+/// happens when a column is compared with a wider integer, which cannot be encoded as a key.
 fn nearest_if_beyond(value: &Value, ty: Type) -> Option<Value> {
     let (Value::Int(integer), range) = (value, ty.integer_range()) else { return None };
     (!range.contains(integer)).then(|| Value::Int(*integer.clamp(range.start(), range.end())))

@@ -11,7 +11,7 @@ use super::{Budget, Row, Rows, row_bytes};
 use crate::context::Context;
 use crate::plan::{SortKey, Window};
 
-/// With a small limit, this many rows are still gathered between prunings.
+/// The fewest rows that a top-N sort collects before it prunes, however small the limit is.
 const BATCH_ROWS_MIN: usize = 1024;
 
 pub fn arrange(
@@ -40,7 +40,7 @@ pub fn arrange(
     Ok(Box::new(Limit { input, skip, left }))
 }
 
-/// The first `keep` rows of `input` in sorted order. It holds about twice that many at most.
+/// The first `keep` rows of `input` in sorted order. At most about twice that many are in memory.
 fn first_in_order(
     context: &mut Context,
     mut input: Rows,
@@ -57,7 +57,8 @@ fn first_in_order(
     while input.next(context, &mut row)? {
         budget.used_bytes += row_bytes(&row);
         rows.push(row.clone());
-        // Pruning for only a few rows' room would soon have to be done again.
+        // When memory runs out, prune only if that frees an eighth of the rows. Pruning fewer would
+        // soon have to be repeated.
         if rows.len() >= batch || budget.is_exceeded() && rows.len() - rows.len() / 8 > keep {
             prune(&mut rows);
             budget.used_bytes = rows.iter().map(|row| row_bytes(row)).sum();
@@ -77,7 +78,7 @@ pub(super) fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Orde
     keys.iter().map(by_key).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
-/// The expressions of `keys`, and the keys that sort a row which begins with their values.
+/// Splits `keys` into their expressions, and sort keys for a row that begins with their values.
 pub fn keys_in_place(
     keys: impl Iterator<Item = SortKey<Expr>>,
 ) -> (Vec<Expr>, Vec<SortKey<usize>>) {

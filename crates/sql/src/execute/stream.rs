@@ -106,7 +106,7 @@ pub struct Expand {
     input: Rows,
     calls: Vec<SetCall>,
     source: Row,
-    /// The sets for `source`. One that has ended gives nulls until all have.
+    /// The open sets for the row `source`. An exhausted set yields nulls until all are exhausted.
     sets: Vec<Option<Box<dyn Set>>>,
 }
 

@@ -1,7 +1,7 @@
 //! Subqueries in expressions.
 //!
-//! One that reads the current row runs for each row, and only as far as it must. Any other runs
-//! when it is first needed, and its answer is kept.
+//! A subquery that reads the current row runs once for each row, and stops as soon as its result is
+//! known. Any other subquery runs when it is first needed, and its result is cached.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -19,7 +19,7 @@ use crate::plan::{Answer, Subquery};
 pub enum KeptAnswer {
     Value(Value),
     Rows(Vec<Row>),
-    /// For a test of equality: the values other than null.
+    /// For `= ANY`: a hash set of the subquery's non-null values, and whether it returned a null.
     Members {
         identities: HashSet<Box<[u8]>>,
         has_null: bool,
@@ -62,7 +62,7 @@ fn mismatch() -> Error {
     Error::new(SqlState::INTERNAL_ERROR, "a subquery kept the wrong kind of answer")
 }
 
-/// The operand and the member, if `test` is that they are equal.
+/// If `test` is an equality, returns its two sides: the operand and the subquery's value.
 fn equality(test: &Expr) -> Option<&[Expr; 2]> {
     match &test.kind {
         ExprKind::Compare(Comparison::Equal, pair) => Some(pair),

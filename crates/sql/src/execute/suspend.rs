@@ -6,7 +6,7 @@ use wakeline_types::Result;
 use super::{Budget, Operator, Row, Rows, row_bytes, stream};
 use crate::context::Context;
 
-/// Makes `rows` go on seeing the data as the current statement does, whatever runs meanwhile.
+/// Makes `rows` keep the current statement's view of the data while later statements run.
 pub fn pinned(context: &Context, rows: Rows) -> Result<Rows> {
     Ok(Box::new(Pinned { view: context.transaction()?.statement_view(), rows }))
 }
@@ -22,7 +22,8 @@ impl Operator for Pinned {
     }
 }
 
-/// Computes all of `rows` now, and keeps them. `purpose` is named if they do not fit.
+/// Computes all of `rows` now, and holds them in memory. If they exceed `work_mem`, the error names
+/// `purpose`.
 pub fn kept(context: &mut Context, mut rows: Rows, purpose: &'static str) -> Result<Rows> {
     let (mut budget, mut all, mut row) = (Budget::new(purpose, context), Vec::new(), Row::new());
     while rows.next(context, &mut row)? {

@@ -1,4 +1,4 @@
-//! Window functions. All the input is kept, and put in order once for each call.
+//! Window functions. The whole input is held in memory, and is sorted once for each call.
 
 use std::ops::Range;
 
@@ -12,17 +12,17 @@ use crate::ast::{Edge, Frame, FrameUnit};
 use crate::context::Context;
 use crate::plan::{SortKey, WindowCall, WindowFunction};
 
-/// What one call reads of one input row.
+/// The values that one window function call needs from one input row.
 struct Member {
-    /// In the input.
+    /// The row's position in the input.
     place: usize,
-    /// Those of the partition, and then those of the order.
+    /// The values of `PARTITION BY`, followed by those of `ORDER BY`.
     keys: Row,
     /// None if the call's filter rejects the row.
     arguments: Option<Row>,
 }
 
-/// The input's rows with the results in front, in the order of the last call's window.
+/// Returns the input rows with the calls' results prepended, sorted by the last call's window.
 pub fn compute(context: &mut Context, mut input: Rows, calls: &[WindowCall]) -> Result<Vec<Row>> {
     let mut budget = Budget::new("a window function", context);
     let (mut rows, mut row) = (Vec::new(), Row::new());
@@ -89,9 +89,10 @@ fn agree(a: &[Value], b: &[Value]) -> bool {
 struct Partition<'a> {
     members: &'a [Member],
     frame: &'a Frame<usize>,
-    /// Where each group of peers starts, and then where the last ends.
+    /// The index at which each peer group starts, followed by the end of the last group.
     groups: Vec<usize>,
-    /// An aggregate, and the rows that it has taken. A frame that only grows goes on from there.
+    /// The aggregate's state, and the rows that it covers. If the next frame starts at the same
+    /// row, only the additional rows are accumulated.
     running: Option<(Accumulator, Range<usize>)>,
 }
 
@@ -164,7 +165,7 @@ impl<'a> Partition<'a> {
         let by_rows = self.frame.unit == FrameUnit::Rows;
         let (current, count) =
             if by_rows { (index, self.members.len()) } else { (group, self.groups.len() - 1) };
-        // The end of a frame is the start of the unit after its last.
+        // The end is exclusive: it is the start of the row or peer group after the frame's last.
         let [start, end] = [0, 1].map(|side| {
             let unit = match self.frame.edges[side] {
                 Edge::First => 0,
@@ -196,14 +197,14 @@ impl<'a> Partition<'a> {
     }
 }
 
-/// None for null.
+/// Reads an argument that must be greater than zero. Returns `None` if it is null.
 fn positive(argument: Option<&Value>, code: SqlState) -> Result<Option<usize>> {
     let Some(argument) = argument.filter(|value| !value.is_null()) else { return Ok(None) };
     let count = usize::try_from(argument.as_int()?).ok().filter(|count| *count > 0);
     count.map(Some).ok_or_else(|| Error::new(code, "the argument must be greater than zero"))
 }
 
-/// The first tiles each take one of the rows that are left over.
+/// The `ntile` bucket of row `index`, from 0. The first buckets each take one of the leftover rows.
 fn tile(index: usize, rows: usize, tiles: usize) -> usize {
     let (size, larger) = (rows / tiles, rows % tiles);
     if index < larger * (size + 1) { index / (size + 1) } else { (index - larger) / size }

@@ -1,4 +1,4 @@
-//! The tables of `WITH`.
+//! Executing `WITH` queries.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -11,9 +11,9 @@ use super::{Budget, Operator, Row, Rows, row_bytes, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
 
-/// The rows that a table has given so far. It is run only as far as its readers ask.
+/// The rows that a `WITH` query has produced so far. The query runs only as far as it is read.
 pub struct Spool {
-    /// Until it ends.
+    /// `None` once the query is exhausted.
     source: Option<Rows>,
     rows: Vec<Row>,
     budget: Budget,
@@ -53,7 +53,7 @@ fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>
 impl Operator for Reader {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         context.backend.check()?;
-        // No table reads itself, so nothing that its source runs can borrow it again.
+        // A query never reads its own spool, so running `source` cannot borrow the spool again.
         let Spool { source, rows, budget } = &mut *self.spool.borrow_mut();
         if let Some(kept) = rows.get(self.place) {
             row.clone_from(kept);
@@ -69,7 +69,7 @@ impl Operator for Reader {
     }
 }
 
-/// Gives the rows of a statement, and then completes its `WITH` tables that change data.
+/// Returns the rows of `input`, and then runs the data-modifying `WITH` queries to completion.
 pub fn completing(context: &Context, input: Rows, changes: Vec<Rc<CommonTable>>) -> Result<Rows> {
     if changes.is_empty() {
         return Ok(input);
@@ -88,7 +88,8 @@ impl Operator for Completing {
         if self.input.next(context, row)? {
             return Ok(true);
         }
-        // The last comes first, so that none has a reader left when its rows are thrown away.
+        // Finish the queries in reverse order. A query can read only earlier ones, so none has a
+        // reader left when its rows are discarded.
         while let Some(table) = self.changes.pop() {
             let source = spool(context, &table)?.borrow_mut().source.take();
             if let Some(mut source) = source {
@@ -103,7 +104,7 @@ pub struct Recursing {
     current: Rows,
     step: Plan,
     working: Rc<WorkingTable>,
-    /// The rows of this round, and their size.
+    /// The rows of the current iteration, and their size in bytes.
     latest: (Vec<Row>, usize),
     seen: Option<HashSet<Box<[u8]>>>,
     budget: Budget,

@@ -30,7 +30,7 @@ fn find(context: &mut Context, pid: &Value, action: &str) -> Result<Option<Arc<B
     Ok(backend)
 }
 
-/// With a timeout, it waits that many milliseconds for the backend to go.
+/// `pg_terminate_backend`. With a timeout, waits that many milliseconds for the backend to exit.
 fn terminate(context: &mut Context, v: &[Value]) -> Result<Value> {
     let milliseconds = u64::try_from(v[1].as_int()?).map_err(|_| {
         Error::new(SqlState::NUMERIC_VALUE_OUT_OF_RANGE, "\"timeout\" must not be negative")

@@ -1,4 +1,4 @@
-//! The functions that go with the system catalogs.
+//! The system catalog information functions.
 
 use wakeline_catalog::Object;
 use wakeline_engine::{Direction, KeyFilter, LockMode};
@@ -91,7 +91,7 @@ fn keywords(_: &mut Context, _: &[Value]) -> Result<Box<dyn Set>> {
     Ok(Box::new(keywords.into_iter().map(describe).collect::<Vec<_>>().into_iter()))
 }
 
-/// The bytes of a table's visible rows. All tables share one file, so they have to be read.
+/// The total size of a table's visible rows. All tables share one file, so this scans the table.
 fn table_size(context: &mut Context, v: &[Value]) -> Result<Value> {
     let (transaction, id) = (context.transaction()?, id(&v[0])?);
     let Some(table) = Dictionary::of(context)?.table(id) else { return Ok(Value::Null) };
@@ -144,7 +144,7 @@ fn try_look_up(context: &Context, alias: Type, name: &Value) -> Result<Value> {
     }
 }
 
-/// The whole definition, or the name of one column, counted from 1.
+/// `pg_get_indexdef`: the whole definition for column 0, or else that column's name.
 fn index_definition(context: &mut Context, v: &[Value]) -> Result<Value> {
     let dictionary = Dictionary::of(context)?;
     let Some(Relation::Index(table, index)) = dictionary.relation(id(&v[0])?) else {

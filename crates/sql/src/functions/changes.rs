@@ -1,7 +1,7 @@
 //! Reading a logical slot with SQL.
 //!
-//! A call decodes all that it was asked for, and moves the slot if it is to, before it gives its
-//! first row. In between, the messages wait in a [`Spool`].
+//! A call decodes all the requested changes before it returns its first row, and a `get` function
+//! also advances the slot first. The messages are held in a [`Spool`] until they are read.
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Seek, Write};
@@ -15,7 +15,7 @@ use wakeline_value::Value;
 use super::{Set, SetSection, record, required};
 use crate::context::Context;
 
-/// More than this goes to a temporary file.
+/// A spool writes its messages to a temporary file when it has more than this in memory.
 const SPOOL_MEMORY_BYTES: usize = 4 << 20;
 
 macro_rules! signature {
@@ -90,9 +90,10 @@ fn plugin_options(words: &[Value]) -> Result<Vec<(String, Option<String>)>> {
     pairs.iter().map(option).collect()
 }
 
-/// Messages in order, each after its position, transaction and length as little-endian words.
+/// A queue of messages. Each has a header of three little-endian words: LSN, xid and length.
 ///
-/// The newest stay in memory, so no write is left that could fail once the slot has moved.
+/// The newest messages stay in memory, so there is no final write that could fail after the slot
+/// has advanced.
 #[derive(Default)]
 struct Spool {
     older: Option<File>,

@@ -15,7 +15,8 @@ pub enum Guard {
 }
 
 impl Guard {
-    /// Families are matched whole, so that a function which joins one is guarded from the start.
+    /// The privilege that a function requires. Names are matched by pattern, so that a new function
+    /// in one of these families is restricted by default.
     pub fn of(function: &str) -> Option<Guard> {
         const ADMINISTRATIVE: [&str; 10] = [
             "wakeline_drop_peer",
@@ -42,7 +43,8 @@ impl Guard {
         }
     }
 
-    /// That of the session function at `place`, without a search for each row.
+    /// The guard of the session function at index `place`. Guards are cached, since a function may
+    /// be called for every row.
     pub fn at(place: usize) -> Option<Guard> {
         static GUARDS: LazyLock<Vec<Option<Guard>>> = LazyLock::new(|| {
             SESSION_FUNCTIONS.all().iter().map(|each| Guard::of(each.signature.name)).collect()

@@ -1,4 +1,4 @@
-//! The log's positions and files, and the control of replay.
+//! The functions for WAL positions and files, and for recovery control.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant, UNIX_EPOCH};
@@ -15,10 +15,11 @@ use crate::context::Context;
 
 #[rustfmt::skip]
 pub(super) const LOG: Section = &[
-    // Writing and flushing are one step here.
+    // WAL is written and flushed in one step, so these two positions are the same.
     ("pg_current_wal_lsn() -> pg_lsn, volatile; pg_current_wal_flush_lsn() -> pg_lsn, volatile",
      |context, _| ok(primary_log(context)?.flushed())),
-    // A standby's slot waits for no record of running transactions, so there is none to write.
+    // `pg_log_standby_snapshot` writes nothing, because a slot on a standby does not need a record
+    // of running transactions.
     ("pg_current_wal_insert_lsn() -> pg_lsn, volatile; pg_log_standby_snapshot() -> pg_lsn, volatile",
      |context, _| ok(primary_log(context)?.tip().end)),
     ("pg_switch_wal() -> pg_lsn, volatile", |context, _| ok(context.engine.log().switch_segment()?)),
@@ -97,7 +98,7 @@ fn list_files(context: &Context) -> Result<Box<dyn Set>> {
     for name in disk::list_directory(directory)? {
         let path = directory.join(&name);
         let metadata = match path.metadata() {
-            // A checkpoint has just recycled it.
+            // A checkpoint recycled the file after the directory was listed.
             Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => continue,
             found => found.on("stat file", &path)?,
         };
@@ -111,8 +112,8 @@ fn list_files(context: &Context) -> Result<Box<dyn Set>> {
     Ok(Box::new(files.into_iter()))
 }
 
-/// False if the time ran out, in which case the promotion goes on. A refusal is an error for a
-/// caller that waits, and otherwise only in the server's log.
+/// `pg_promote`. Returns false if the wait times out, in which case the promotion continues. If the
+/// promotion is refused, a caller that waits gets the error. Otherwise it is only logged.
 fn promote(context: &mut Context, v: &[Value]) -> Result<Value> {
     let (engine, backend) = (&context.engine, &context.backend);
     engine.role().require_standby()?;

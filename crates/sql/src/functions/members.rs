@@ -1,4 +1,4 @@
-//! The members of an array or of JSON, as a set.
+//! The set-returning functions that expand an array or a JSON value.
 
 use wakeline_types::Result;
 use wakeline_value::array::Dimension;

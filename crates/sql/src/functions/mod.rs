@@ -1,5 +1,5 @@
-//! The functions that need a session, and those that return sets. Adding one is one entry in a
-//! section.
+//! The functions that need a session, and the set-returning functions. To add a function, add an
+//! entry to one of the sections.
 
 mod advisory;
 mod backends;
@@ -69,7 +69,7 @@ pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> = LazyLock::new(|| {
     ])
 });
 
-/// The result of one call of a set-returning function, made as it is read.
+/// The values that one call of a set-returning function returns, one at a time.
 pub trait Set {
     fn next(&mut self, context: &mut Context) -> Result<Option<Value>>;
 }
@@ -80,7 +80,7 @@ impl Set for std::vec::IntoIter<Value> {
     }
 }
 
-/// A body's result, from whatever converts to a value.
+/// Converts `value` to the result of a function body.
 fn ok(value: impl Into<Value>) -> Result<Value> {
     Ok(value.into())
 }
@@ -89,7 +89,7 @@ fn record<const N: usize>(fields: [Value; N]) -> Value {
     Value::Record(fields.into())
 }
 
-/// An argument that cannot be null, of a function that takes nulls for others.
+/// Fails if `argument` is null. This is for a function that accepts nulls in its other arguments.
 fn required<'a>(argument: &'a Value, what: &str) -> Result<&'a Value> {
     match argument {
         Value::Null => {

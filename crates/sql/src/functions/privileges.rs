@@ -1,4 +1,4 @@
-//! Asking what a role may do.
+//! The privilege inquiry functions, such as `has_table_privilege`.
 
 use wakeline_catalog::{EVERYONE, Membership, Privileges, Protection, Securable};
 use wakeline_types::{Error, Oid, Result, SqlState};
@@ -9,7 +9,8 @@ use crate::ast::RoleName;
 use crate::context::Context;
 use crate::dictionary::{Dictionary, Relation};
 
-/// A role may be left out, and it and the object are each a name or an id.
+/// The overloads of an inquiry function. The role is optional, and both the role and the object can
+/// be given by name or by OID.
 macro_rules! forms {
     ($name:literal, $object:literal $(, $column:literal)?) => {
         concat!(
@@ -26,7 +27,7 @@ macro_rules! forms {
 #[rustfmt::skip]
 pub(super) const PRIVILEGES: Section = &[
     (forms!("has_table_privilege", "text"), |context, v| ask(context, v, Securable::Table)),
-    // No privilege is granted on a column alone.
+    // Column privileges are not supported, so these check the table's privileges.
     (forms!("has_any_column_privilege", "text"), |context, v| ask(context, v, Securable::Table)),
     (forms!("has_column_privilege", "text", "text"), of_column),
     (forms!("has_column_privilege", "text", "int2"), of_column),
@@ -52,7 +53,7 @@ fn role(context: &Context, value: &Value) -> Result<Oid> {
     }
 }
 
-/// The role that is asked about, the object, and the words of each privilege in lower case.
+/// Splits the arguments into the role, the object, and the names of the privileges in lower case.
 fn arguments<'a>(context: &Context, v: &'a [Value]) -> Result<(Oid, &'a Value, Vec<String>)> {
     let (who, rest) = v.split_at(v.len() - 2);
     let who = who.first().map_or(Ok(context.current_user()), |who| role(context, who))?;
@@ -71,7 +72,8 @@ fn relation(dictionary: &Dictionary, which: &Value) -> Result<Option<Relation>> 
     }
 }
 
-/// A name that nothing has is an error, and such an id is nothing.
+/// The owner and ACL of an object. As in PostgreSQL, an unknown name is an error, but an unknown
+/// OID gives `None`.
 fn protection(context: &Context, kind: Securable, which: &Value) -> Result<Option<Protection>> {
     let (dictionary, name) = (Dictionary::of(context)?, which.as_text().ok());
     let is_meant = |each: Oid, called: &str| id(which) == Some(each) || name == Some(called);

@@ -1,4 +1,4 @@
-//! The functions by which a subscriber learns what it will be sent.
+//! The functions that a subscriber calls to learn which tables and columns are published.
 
 use wakeline_types::Result;
 use wakeline_value::Value;

@@ -1,4 +1,5 @@
-//! What a Wakeline subscriber asks for, with `ddl` or `sequences`, before it has any notices.
+//! The functions that give a Wakeline subscriber the current definitions of tables and sequences. A
+//! subscription with `ddl` or `sequences` starts from these, before any change is streamed.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! The functions that tell where a sequence stands, without moving it.
+//! The functions that report a sequence's state without advancing it.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub(super) const SEQUENCE_STATE: Section = &[
     }),
 ];
 
-/// The last value that a sequence gave, if it has given any and the user may know it.
+/// The last value that a sequence returned. `None` if it is unused, or the user lacks privileges.
 pub fn last_value(context: &Context, sequence: &Sequence) -> Result<Option<i64>> {
     let state = context.transaction()?.sequence_state(sequence);
     let may_know = has_any(context, sequence, Privileges::SELECT | Privileges::USAGE);

@@ -54,8 +54,8 @@ pub(super) const SEQUENCES: Section = &[
     }),
 ];
 
-/// A second argument of `nextval`, which no SQL can give it. An identity column's sequence is part
-/// of its table, and needs no privilege of its own.
+/// A second argument of `nextval`, which SQL cannot pass. It skips the privilege check, because an
+/// identity column's sequence is part of its table.
 const FOR_IDENTITY: Value = Value::Bool(true);
 
 fn require(context: &Context, sequence: &Sequence, any: Privileges) -> Result<()> {

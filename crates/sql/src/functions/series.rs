@@ -18,11 +18,11 @@ pub(super) const SERIES: SetSection = &[(
 )];
 
 struct Series {
-    /// Nothing, once the type has no more values.
+    /// `None` once adding the step has overflowed.
     next: Option<Value>,
     last: Value,
     step: Value,
-    /// How a value that has gone too far compares with `last`.
+    /// How a value past the end of the series compares with `last`.
     beyond: Ordering,
 }
 

@@ -1,4 +1,4 @@
-//! Who and where the session is, its settings, its clock and its transaction.
+//! The functions for the session's identity, settings, clock and transaction.
 
 use std::time::{Duration, Instant};
 
@@ -72,7 +72,7 @@ fn set_config(context: &mut Context, v: &[Value]) -> Result<Value> {
 
 fn sleep(context: &Context, seconds: f64) -> Result<Value> {
     let length = Duration::try_from_secs_f64(seconds.max(0.0)).ok();
-    // A time too far off to count is never reached.
+    // If the deadline overflows, the sleep lasts until it is interrupted.
     let deadline = length.and_then(|length| Instant::now().checked_add(length));
     while deadline.is_none_or(|deadline| Instant::now() < deadline) {
         context.backend.sleep(WaitEvent::new("Timeout", "PgSleep"), deadline)?;

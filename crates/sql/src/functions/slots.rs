@@ -1,4 +1,4 @@
-//! Making, copying, moving and dropping replication slots.
+//! Creating, copying, advancing and dropping replication slots.
 
 use wakeline_decode::{advance_slot, copy_logical_slot, create_slot};
 use wakeline_engine::NewSlot;
@@ -51,7 +51,7 @@ pub(super) const SLOTS: Section = &[
         context.connection.drop_slot(v[0].as_text()?, false)?;
         Ok(Value::Void)
     }),
-    // Failover slots are in the log, so there is never anything to copy.
+    // Failover slots reach a standby through the WAL, so there is nothing to synchronize.
     ("pg_sync_replication_slots() -> void, volatile",
      |context, _| context.engine.role().require_standby().map(|()| Value::Void)),
 ];

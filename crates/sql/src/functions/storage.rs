@@ -1,4 +1,4 @@
-//! Where a relation's rows are: the number by which the log knows it.
+//! `pg_relation_filenode`: the id of a relation's storage, by which WAL records refer to it.
 
 use wakeline_types::Oid;
 use wakeline_value::Value;

@@ -15,7 +15,8 @@ pub(super) const UUIDS: Section = &[
     }),
 ];
 
-/// What `prefix` leaves comes from the system's generator, since people use UUIDs as secrets.
+/// A UUID that begins with `prefix`. The other bytes come from the operating system's random
+/// generator, since people use UUIDs as secrets.
 fn uuid(version: u8, prefix: &[u8]) -> Result<Value> {
     let mut bytes = [0; 16];
     getrandom::fill(&mut bytes).map_err(|error| {

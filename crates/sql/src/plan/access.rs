@@ -1,6 +1,6 @@
-//! How a table is read: which keys, in which direction, and which columns.
+//! Choosing how to scan a table: which key ranges, in which direction, and which columns.
 //!
-//! A scan may give more rows than match, never fewer: the whole filter is applied above it.
+//! A scan may return more rows than match, but never fewer. The whole filter is applied above it.
 
 use std::sync::Arc;
 
@@ -11,26 +11,27 @@ use wakeline_value::key;
 
 use super::SortKey;
 
-/// Lists on several key columns multiply. Past this many seeks, a further list is only a filter.
+/// `IN` lists on several key columns multiply the number of seeks. A list that would take that
+/// number past this limit is used only as a filter.
 const COMBINATIONS_MAX: usize = 100_000;
 
 #[derive(Clone)]
 pub struct Scan {
     pub table: Arc<Table>,
-    /// The places among the table's indexes of those that may be read.
+    /// The positions in `table.indexes` of the indexes that this scan may use.
     usable: Vec<usize>,
-    /// The one whose columns are the key here. Without one, the primary key's are.
+    /// The position of the index to scan, or `None` to scan by primary key.
     pub index: Option<usize>,
-    /// For each column, whether anything reads it. The others are left null.
+    /// For each column, whether the query reads it. The other columns are left null.
     pub wanted: Vec<bool>,
-    /// For each of the first key columns, the values that it may have.
+    /// For each leading key column, the values that it may equal.
     pub prefixes: Vec<Vec<Expr>>,
-    /// What the next key column must satisfy.
+    /// The range conditions on the key column that follows the prefixes.
     pub bounds: Vec<KeyBound>,
     pub backward: bool,
 }
 
-/// The column is on the left of the comparison. The value is the same for all rows.
+/// The condition `column <comparison> value`, where the value is the same for all rows.
 #[derive(Clone)]
 pub struct KeyBound {
     pub comparison: Comparison,
@@ -51,7 +52,7 @@ impl Scan {
         }
     }
 
-    /// A whole scan that may come to use any index that `transaction` can read.
+    /// A full scan that the planner may later switch to any index that `transaction` can read.
     pub fn indexed(table: Arc<Table>, transaction: &Transaction) -> Scan {
         let readable = |place: &usize| transaction.can_read(table.id, &table.indexes[*place]);
         Scan { usable: (0..table.indexes.len()).filter(readable).collect(), ..Scan::whole(table) }
@@ -68,7 +69,8 @@ impl Scan {
         Scan { usable: self.usable, ..Scan::whole(self.table) }
     }
 
-    /// Whether a key can give ranges and the order of the column at `place`.
+    /// Whether the key encoding of the column at `place` preserves its order, which range scans and
+    /// ordered scans need.
     fn keeps_order(&self, place: usize) -> bool {
         key::keeps_order(self.table.columns[place].ty)
     }
@@ -77,14 +79,14 @@ impl Scan {
         Scan { index: Some(place), prefixes: Vec::new(), bounds: Vec::new(), ..self.clone() }
     }
 
-    /// Greater for a scan that is likely to read fewer rows.
+    /// A rank of selectivity, which is greater for a scan that is likely to read fewer rows.
     fn narrowness(&self) -> (bool, usize, bool) {
         let unique = self.index.is_none_or(|place| self.table.indexes[place].unique);
         let fixed = self.prefixes.len();
         (unique && fixed > 0 && fixed == self.key_columns().len(), fixed, !self.bounds.is_empty())
     }
 
-    /// Leaves out the columns that none of `readers` mentions.
+    /// Restricts the scan to the columns that `readers` refer to.
     pub fn read_only<'a>(&mut self, readers: impl Iterator<Item = &'a Expr>) {
         self.wanted.fill(false);
         for reader in readers {
@@ -97,7 +99,8 @@ impl Scan {
         }
     }
 
-    /// Picks the key of which `filter` rules out most, and leaves that out. The primary key wins a tie.
+    /// Chooses the key or index that `filter` restricts most, and limits the scan to the matching
+    /// ranges. The primary key wins a tie.
     pub fn restrict(&mut self, filter: Option<&Expr>) {
         let mut conditions = Vec::new();
         filter.into_iter().for_each(|filter| conjuncts(filter, &mut conditions));
@@ -132,8 +135,8 @@ impl Scan {
         }
     }
 
-    /// Reads in `order` if a key can give it, and says whether one can. A key that narrows the scan is
-    /// not given up for that.
+    /// Makes the scan return rows in `order` if a key or an index allows that, and returns whether
+    /// it does. A key that already restricts the scan is never given up for the sake of order.
     pub fn try_order(&mut self, order: &[SortKey<Expr>]) -> bool {
         if self.try_key_order(order) {
             return true;
@@ -157,7 +160,7 @@ impl Scan {
             match index {
                 Some(index) if is_fixed(&index) => {}
                 Some(index) if Some(index) == varying.next() && self.keeps_order(key[index]) => {
-                    // Nulls are stored last.
+                    // Nulls are stored last, so a backward scan returns them first.
                     let nulls_fit = self.table.columns[key[index]].not_null
                         || wanted.nulls_first == wanted.descending;
                     if !nulls_fit || *backward.get_or_insert(wanted.descending) != wanted.descending
@@ -191,7 +194,7 @@ fn bound(condition: &Expr, column: usize) -> Option<KeyBound> {
     usable.then(|| KeyBound { comparison, value: value.clone() })
 }
 
-/// The values of `column` for which `condition` can hold, if it lists them.
+/// The values of `column` that can satisfy `condition`, if it is `=`, `IN` or an `OR` of those.
 fn alternatives(condition: &Expr, column: usize) -> Option<Vec<Expr>> {
     match &condition.kind {
         ExprKind::In(operand, values) if operand.kind == ExprKind::Column(column) => {

@@ -10,7 +10,7 @@ use super::{Action, Change, CommonTable, Method, Plan, Producer, Scan, Search, S
 pub struct Explanation {
     pub lines: Vec<String>,
     depth: usize,
-    /// Each is described once, however many read it.
+    /// The `WITH` queries that have been printed. Each is printed once, however many nodes read it.
     described: Vec<Rc<CommonTable>>,
 }
 
@@ -137,7 +137,7 @@ impl Explanation {
         }
     }
 
-    /// An operator that only evaluates expressions has no line of its own.
+    /// Prints a filter or a projection. It has no line of its own, but its subqueries do.
     fn computing(&mut self, input: &Plan, exprs: &[Expr]) {
         self.plan(input);
         self.below(|it| it.subqueries(exprs));

@@ -1,6 +1,6 @@
 //! Planning joins: where each condition is tested, and how the matches of a row are found.
 //!
-//! Tables are joined in the order written, but the two sides of one join may change places.
+//! Tables are joined in the order written, but the two sides of one join may be swapped.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::ast::JoinKind;
 
 #[derive(Clone)]
 pub struct Join {
-    /// Read once, as a stream.
+    /// The side that is read once, as a stream.
     pub outer: Side,
     pub search: Search,
 }
@@ -20,7 +20,7 @@ pub struct Join {
 #[derive(Clone)]
 pub struct Search {
     pub inner: Side,
-    /// Over the joined row.
+    /// The join condition, which reads the joined row.
     pub condition: Option<Expr>,
     pub method: Method,
 }
@@ -28,9 +28,9 @@ pub struct Search {
 #[derive(Clone)]
 pub struct Side {
     pub plan: Plan,
-    /// Where its columns are in the joined row.
+    /// The positions of this side's columns in the joined row.
     pub places: Range<usize>,
-    /// Whether its rows appear even if nothing matches them.
+    /// Whether this side's unmatched rows are returned too, as in an outer join.
     pub preserved: bool,
 }
 
@@ -38,12 +38,13 @@ pub struct Side {
 pub enum Method {
     /// Runs the inner side again for each outer row: a nested loop, or a lookup by key.
     Repeat(Correlation),
-    /// Keeps the inner rows by their keys. Each list reads its own side's row, and may be empty.
+    /// Builds a hash table of the inner rows. Each list of keys reads the row of its own side. With
+    /// no keys, every inner row is a candidate.
     Hash { outer_keys: Vec<Expr>, inner_keys: Vec<Expr> },
 }
 
 impl Join {
-    /// A join that is correct as it is, and that [`narrow`] makes fast.
+    /// Builds a correct but unoptimized join. [`push_down`] optimizes it later.
     pub fn new(
         kind: JoinKind,
         [left, right]: [Plan; 2],
@@ -68,7 +69,7 @@ impl Join {
 }
 
 impl Target {
-    /// `others` comes with the width of its rows.
+    /// `others` is the plan for the tables of `FROM` or `USING`, with the width of its rows.
     pub fn new(mut scan: Scan, mut filter: Option<Expr>, others: Option<(Plan, usize)>) -> Target {
         let others = others.map(|(plan, width)| {
             let (plans, widths) = ([Plan::Scan(scan.clone()), plan], [scan.wanted.len(), width]);
@@ -91,7 +92,8 @@ struct Input {
 }
 
 impl Input {
-    /// `expr` as it reads this side's own row, if that is all it needs.
+    /// Rewrites `expr` to read this side's own row. Returns `None` if it is volatile or reads a
+    /// column of the other side.
     fn localized(&self, expr: &Expr) -> Option<Expr> {
         let places = &self.side.places;
         let is_foreign = |kind: &_| matches!(kind, ExprKind::Column(at) if !places.contains(at));
@@ -102,13 +104,13 @@ impl Input {
         })
     }
 
-    /// Takes over `condition` if it can.
+    /// Pushes `condition` down to this side if possible, and returns whether it did.
     fn absorb(&mut self, condition: &Expr) -> bool {
         self.localized(condition).map(|local| self.conditions.push(local)).is_some()
     }
 
-    /// Makes this side a lookup of the rows whose `keys` equal the other side's `values`, if it is
-    /// a table whose key serves for that.
+    /// Turns this side into an index lookup of the rows whose `keys` equal the other side's
+    /// `values`. Returns `None` unless this side is a table with a suitable key or index.
     fn look_up(&mut self, keys: &[Expr], values: &[Expr]) -> Option<Correlation> {
         let Plan::Scan(scan) = &self.side.plan else { return None };
         let lookup = Correlation { values: values.to_vec(), ..Correlation::default() };
@@ -137,7 +139,8 @@ impl Input {
     }
 }
 
-/// The rows of `source` that meet `conditions`. Only the `wanted` columns need have their values.
+/// Filters `source` by `conditions`, pushing them down into scans and joins where possible. Columns
+/// that are not in `wanted` may be left null.
 pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Plan {
     wanted.extend(columns_of(&conditions));
     match source {
@@ -156,7 +159,8 @@ pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Pl
     }
 }
 
-/// Also returns those of the `filters` that must be tested after the join.
+/// Pushes conditions down to the sides of the join, and chooses its method. Also returns the
+/// `filters` that must still be tested after the join.
 fn improve(
     join: Join,
     mut filters: Vec<Expr>,
@@ -203,14 +207,14 @@ fn improve(
     (Join { outer, search: Search { inner, condition: all_of(conditions), method } }, filters)
 }
 
-/// The outer and the inner expression that `condition` says are equal.
+/// If `condition` equates an outer expression with an inner one, returns the two in that order.
 fn equated(condition: &Expr, outer: &Input, inner: &Input) -> Option<(Expr, Expr)> {
     let ExprKind::Compare(Comparison::Equal, pair) = &condition.kind else { return None };
     let split = |a, b| outer.localized(a).zip(inner.localized(b));
     split(&pair[0], &pair[1]).or_else(|| split(&pair[1], &pair[0]))
 }
 
-/// The conditions that must all hold for `condition` to.
+/// Splits `condition` into the operands of its `AND`s.
 pub fn conjuncts(condition: Option<Expr>) -> Vec<Expr> {
     match condition {
         Some(Expr { kind: ExprKind::And(all), .. }) => {
@@ -228,7 +232,7 @@ pub fn all_of(mut conditions: Vec<Expr>) -> Option<Expr> {
     }
 }
 
-/// The places that `exprs` read.
+/// The positions of the columns that `exprs` read.
 pub fn columns_of<'a>(exprs: impl IntoIterator<Item = &'a Expr>) -> Vec<usize> {
     let mut places = Vec::new();
     for expr in exprs {

@@ -1,6 +1,7 @@
-//! Plans: trees of operators, each of which turns rows into rows.
+//! Plans, which are trees of operators that consume and produce rows.
 //!
-//! A plan borrows nothing, but it is for one execution: its [nested] queries keep their results.
+//! A plan borrows nothing, but it can be executed only once, because its [nested] queries cache
+//! their results.
 
 mod access;
 mod explain;
@@ -31,29 +32,30 @@ pub enum Plan {
     Scan(Scan),
     Lock(Box<Lock>),
     View(&'static SystemView),
-    /// The one row that says where a sequence stands.
+    /// The single row that holds a sequence's state.
     Sequence(Arc<Sequence>),
     Join(Box<Join>),
-    /// A table of `WITH`.
+    /// Reads the rows of a `WITH` query.
     Common(Rc<CommonTable>),
     Recursion(Box<Recursion>),
     Working(Rc<WorkingTable>),
-    /// After the last row, runs to their end the tables of `WITH` that change data.
+    /// After the input's last row, runs the data-modifying `WITH` queries to completion.
     Complete(Box<Plan>, Vec<Rc<CommonTable>>),
     Append(Box<[Plan; 2]>),
-    /// `INTERSECT`, or else `EXCEPT`.
+    /// `INTERSECT` if `keeps_common` is set, and otherwise `EXCEPT`.
     Compare {
         sides: Box<[Plan; 2]>,
         keeps_common: bool,
         all: bool,
     },
-    /// Puts each row's number after it.
+    /// `WITH ORDINALITY`: appends each row's number to it.
     Number(Box<Plan>),
-    /// Keeps the first of each run of rows that agree in these places.
+    /// Keeps the first of each run of rows that are equal at these positions.
     Unique(Box<Plan>, Vec<usize>),
     Filter(Box<Plan>, Expr),
     Project(Box<Plan>, Vec<Expr>),
-    /// Repeats each row for the elements of the sets, in step, and puts those in front of it.
+    /// Expands the set-returning calls in lockstep. Each output row holds one element of each set,
+    /// followed by the input row.
     Expand(Box<Plan>, Vec<SetCall>),
     /// One row for each group: its aggregates, and then its keys.
     Group {
@@ -61,11 +63,11 @@ pub enum Plan {
         keys: Vec<Expr>,
         aggregates: Vec<AggregateCall>,
     },
-    /// Puts the results of the calls in front of each row.
+    /// Prepends the results of the window function calls to each row.
     Windows(Box<Plan>, Vec<WindowCall>),
-    /// Keeps the order of first appearance.
+    /// Removes duplicate rows, and keeps the rest in order of first appearance.
     Distinct(Box<Plan>),
-    /// Sorts, if there are keys, and gives the rows in the window.
+    /// Sorts the rows, if there are keys, and then applies `OFFSET` and `LIMIT`.
     Arrange {
         input: Box<Plan>,
         keys: Vec<SortKey<usize>>,
@@ -111,7 +113,7 @@ pub struct AggregateCall {
     pub filter: Option<Expr>,
 }
 
-/// `By` is an expression until planning makes it a place in the row.
+/// `By` is an expression until planning replaces it with a position in the row.
 #[derive(Clone, PartialEq)]
 pub struct SortKey<By> {
     pub by: By,
@@ -131,9 +133,9 @@ pub struct Window {
 pub struct Change {
     pub table: Arc<Table>,
     pub action: Action,
-    /// Computed from each row as it was inserted, updated or deleted.
+    /// The columns of `RETURNING`, and their expressions, which read each changed row.
     pub returning: Option<(Vec<ResultColumn>, Vec<Expr>)>,
-    /// The statement's tables of `WITH` that change data.
+    /// The statement's data-modifying `WITH` queries.
     pub nested: Vec<Rc<CommonTable>>,
 }
 
@@ -154,8 +156,8 @@ pub enum Action {
 pub struct Target {
     pub scan: Scan,
     pub filter: Option<Expr>,
-    /// The other tables, as the inner side of a join. Only a row with a match is changed, and the
-    /// statement's expressions read its first match after its own columns.
+    /// The tables of `FROM` or `USING`, as the inner side of a join. Only a row with a match is
+    /// changed. The statement's expressions read the row's columns followed by its first match.
     pub others: Option<Box<Search>>,
 }
 
@@ -167,14 +169,14 @@ pub struct Upsert {
     pub update: Option<ConflictUpdate>,
 }
 
-/// Its expressions read the row that is there, followed by the one that was proposed.
+/// `DO UPDATE`. Its expressions read the existing row followed by the `excluded` row.
 #[derive(Clone)]
 pub struct ConflictUpdate {
     pub assignments: Vec<(usize, Expr)>,
     pub filter: Option<Expr>,
 }
 
-/// `FOR UPDATE`: a table's matching rows, in order, each locked only as it is asked for.
+/// `FOR UPDATE`. Returns a table's matching rows in order, and locks each row when it is fetched.
 #[derive(Clone)]
 pub struct Lock {
     pub scan: Scan,

@@ -1,6 +1,6 @@
-//! The queries within a statement: subqueries, and the tables of `WITH`.
+//! The queries nested in a statement: subqueries and `WITH` queries.
 //!
-//! Several places of a plan can share one of these, and with it the result that it keeps.
+//! Several nodes of a plan can share one nested query, and so share its cached result.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -10,7 +10,7 @@ use wakeline_expr::{Bindings, Expr};
 use super::{Change, Plan};
 use crate::execute::{KeptAnswer, Row, Spool};
 
-/// What an inner query takes from each row of an outer one.
+/// The values that a correlated query reads from each row of the outer query.
 #[derive(Clone, Default)]
 pub struct Correlation {
     pub bindings: Bindings,
@@ -21,7 +21,7 @@ pub struct Correlation {
 pub struct Dependencies(pub Vec<Bindings>);
 
 impl Dependencies {
-    /// A kept result is good for as long as this stays the same.
+    /// A cached result is valid for as long as this version stays the same.
     pub fn version(&self) -> u64 {
         self.0.iter().map(Bindings::version).sum()
     }
@@ -30,7 +30,8 @@ impl Dependencies {
 pub struct Subquery {
     pub plan: Plan,
     pub answer: Answer,
-    /// How many of the expression's operands are for the test. The others are for the bindings.
+    /// How many of the expression's leading operands are compared with the subquery's rows. The
+    /// remaining operands are the values for `bindings`.
     pub compared: usize,
     pub bindings: Bindings,
     pub dependencies: Dependencies,
@@ -41,40 +42,41 @@ pub enum Answer {
     Scalar,
     Exists,
     Array,
-    /// An array whose rows are the arrays that the query gives.
+    /// `ARRAY(query)` where the query returns arrays, which gives an array with one more dimension.
     NestedArray,
-    /// Whether a test holds for any row. It reads the row, followed by the compared operands.
+    /// Whether a test holds for any row. The test reads the row followed by the compared operands.
     Any(Expr),
 }
 
 pub struct CommonTable {
     pub producer: Producer,
     pub dependencies: Dependencies,
-    /// A query with a single reader streams to it, and keeps nothing.
+    /// The number of scans of this query. With only one, the rows are streamed, not materialized.
     pub readers: Cell<usize>,
     pub kept: RefCell<Option<(u64, Rc<RefCell<Spool>>)>>,
 }
 
 pub enum Producer {
     Query(Plan),
-    /// Taken when it starts, since it must run only once.
+    /// A data-modifying statement. It is taken out when it starts, since it must run only once.
     Change(RefCell<Option<Box<Change>>>),
 }
 
-/// Gives the rows of `first`, and then runs `step` on the latest rows until there are none.
+/// Returns the rows of `first`. Then runs `step` on the previous iteration's rows, until an
+/// iteration returns none.
 #[derive(Clone)]
 pub struct Recursion {
     pub first: Plan,
     pub step: Plan,
     pub working: Rc<WorkingTable>,
-    /// Otherwise a row that has been given already is dropped.
+    /// True for `UNION ALL`. Otherwise a row that has already been returned is dropped.
     pub all: bool,
 }
 
-/// The rows of a recursion's previous round.
+/// The rows of a recursive query's previous iteration.
 #[derive(Default)]
 pub struct WorkingTable {
     pub rows: RefCell<Vec<Row>>,
-    /// Holds no values, but is set for each round, so that results can depend on it.
+    /// Holds no values. It is set on each iteration, which invalidates dependent cached results.
     pub round: Bindings,
 }

@@ -1,4 +1,4 @@
-//! From a bound query to its plan. The planner follows rules, and needs no statistics.
+//! Planning a bound query. The planner follows fixed rules and uses no statistics.
 
 use std::cmp::Ordering;
 
@@ -14,14 +14,14 @@ use super::{AggregateCall, Lock, Plan, Scan, SetCall, SortKey, Window, WindowCal
 pub struct Select {
     pub source: Plan,
     pub filter: Option<Expr>,
-    /// If there is one, the later clauses read the grouped row.
+    /// If the query is grouped, the later clauses read the grouped row.
     pub grouping: Option<Grouping>,
     pub windows: Vec<WindowCall>,
     pub sets: Vec<SetCall>,
     pub outputs: Vec<Expr>,
     pub distinct: bool,
     pub order: Vec<SortKey<Expr>>,
-    /// For `DISTINCT ON`: how many of the first sort keys tell rows apart.
+    /// For `DISTINCT ON`: the number of leading sort keys that must be distinct.
     pub unique_keys: usize,
     pub window: Window,
 }
@@ -43,7 +43,7 @@ impl Select {
             .chain(self.order.iter_mut().map(|key| &mut key.by))
     }
 
-    /// Makes this lock the rows that it returns.
+    /// Applies `FOR UPDATE`, so that the query locks the rows that it returns.
     pub fn lock_rows(&mut self, wait: RowWait) -> Result<()> {
         let refuse = |what| {
             Err(Error::new(
@@ -71,7 +71,7 @@ impl Select {
         Ok(())
     }
 
-    /// The places of the source's row that the clauses after `WHERE` read.
+    /// The positions in the source's row that the clauses after `WHERE` read.
     fn columns_read(&mut self) -> Vec<usize> {
         match &self.grouping {
             Some(Grouping { keys, aggregates, .. }) => {
@@ -144,7 +144,8 @@ pub fn select(mut select: Select) -> Result<Plan> {
     sorted(plan, outputs, order, unique_keys, window)
 }
 
-/// Narrows and orders a scan for its query. Returns whether only its first match is needed.
+/// Chooses a scan's key ranges, order and columns. Returns whether the query needs only the first
+/// matching row.
 fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     scan.restrict(select.filter.as_ref());
     let Some(Grouping { keys, aggregates, .. }) = &select.grouping else {
@@ -158,7 +159,7 @@ fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     let inputs = aggregates.iter().flat_map(AggregateCall::inputs);
     scan.read_only(inputs.chain(keys).chain(&select.filter));
     match (&keys[..], &aggregates[..]) {
-        // The least or the greatest key is at one end of the table.
+        // A lone `min` or `max` of a key column needs only the first row in key order.
         ([], [AggregateCall { function, arguments, filter: None, .. }]) => {
             let Aggregate::Extreme(wanted) = function.body else { return false };
             let descending = wanted == Ordering::Greater;
@@ -168,7 +169,7 @@ fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     }
 }
 
-/// The place of `expr` among `carried`, to which it is added if it is not there.
+/// The index of `expr` in `carried`. The expression is appended if it is not there yet.
 fn carry(carried: &mut Vec<Expr>, expr: Expr) -> usize {
     carried.iter().position(|each| each.kind == expr.kind).unwrap_or_else(|| {
         carried.push(expr);
@@ -185,8 +186,8 @@ fn place_keys(order: Vec<SortKey<Expr>>, carried: &mut Vec<Expr>) -> Vec<SortKey
     order.into_iter().map(place).collect()
 }
 
-/// An output with effects is computed after the sort, so that it runs in order, and only for the
-/// rows that are returned.
+/// Plans a sort and the final projection. A volatile output is computed after the sort, so that it
+/// runs in sorted order and only for the rows that are returned.
 fn sorted(
     input: Plan,
     mut outputs: Vec<Expr>,

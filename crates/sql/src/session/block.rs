@@ -28,7 +28,7 @@ enum State {
     Single,
     Implicit,
     Explicit,
-    /// It remembers its options, for `ROLLBACK AND CHAIN`.
+    /// Holds the failed transaction's options, which `ROLLBACK AND CHAIN` reuses.
     Failed(TransactionOptions),
 }
 
@@ -60,7 +60,7 @@ impl Block {
         !self.savepoints.is_empty()
     }
 
-    /// Opens a transaction if none is open. One that has failed admits no work.
+    /// Opens a transaction if none is open. Fails if the transaction block is aborted.
     pub fn admit_work(&mut self, context: &mut Context) -> Result<()> {
         match self.state {
             State::Closed => self.open(context, State::Single, default_options(context)),
@@ -73,7 +73,8 @@ impl Block {
         }
     }
 
-    /// The same, but an empty query and the ways out of a failed transaction are always admitted.
+    /// Like `admit_work`, but an aborted block still accepts an empty query, and the statements
+    /// that end the block or roll back to a savepoint.
     pub fn admit(&mut self, context: &mut Context, statement: Option<&Statement>) -> Result<()> {
         use TransactionStatement::{Commit, Prepare, Rollback, RollbackTo};
         match (self.state, statement) {
@@ -122,7 +123,8 @@ impl Block {
         Ok(())
     }
 
-    /// After a portal has run. Whatever follows it before the next sync shares its transaction.
+    /// Called after a portal has run. Later statements before the next Sync share its transaction,
+    /// unless its statement must run alone, in which case this commits.
     pub fn end_execute(
         &mut self,
         context: &mut Context,
@@ -145,7 +147,8 @@ impl Block {
         }
     }
 
-    /// Undoes the failed work now, so that its locks do not wait for the client's `ROLLBACK`.
+    /// Rolls back the failed work at once, so that its locks are released before the client sends
+    /// `ROLLBACK`.
     pub fn fail(&mut self, context: &mut Context) {
         match (self.state, context.transaction.as_ref().map(|open| open.options())) {
             (State::Failed(_), _) => {}
@@ -233,7 +236,7 @@ impl Block {
         context.mark_origin(false)
     }
 
-    /// `COMMIT` or `ROLLBACK`. Returns which it came to.
+    /// Runs `COMMIT` or `ROLLBACK`, and returns the tag. `COMMIT` of an aborted block rolls back.
     fn end(
         &mut self,
         context: &mut Context,
@@ -295,7 +298,7 @@ impl Block {
         context: &mut Context,
         how: impl FnOnce(Transaction, SynchronousCommit) -> Result<()>,
     ) -> Result<()> {
-        // A commit that fails ends the block too.
+        // Leave the explicit state first, so that a failed commit also ends the block.
         self.state = State::Implicit;
         Portals::prepare_commit(context)?;
         // As in PostgreSQL, the timeout does not end a commit's wait for its standbys.
@@ -368,7 +371,7 @@ impl NamedSavepoint {
     }
 }
 
-/// The name of a statement that cannot be undone, and so shares no transaction.
+/// The statement's name, if it cannot be rolled back and so cannot run in a transaction block.
 fn must_run_alone(statement: &Statement) -> Option<&'static str> {
     match statement {
         Statement::CreateDatabase { .. } => Some("CREATE DATABASE"),

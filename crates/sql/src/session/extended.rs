@@ -1,7 +1,7 @@
 //! The steps of the extended query protocol: prepare, bind, execute, and sync.
 //!
-//! Outside a block, all that happens between two syncs is one transaction. After an error from any
-//! step, the caller must call [`Session::fail_transaction`].
+//! Outside a transaction block, everything between two syncs is one transaction. After an error
+//! from any step, the caller must call [`Session::fail_transaction`].
 
 use std::rc::Rc;
 
@@ -26,12 +26,12 @@ pub type Argument<'a> = (Format, Option<&'a [u8]>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     Complete,
-    /// It stopped at its limit of rows, and can go on.
+    /// The portal reached the row limit, and can be executed again to continue.
     Suspended,
 }
 
 impl Session {
-    /// The types that `declared` lacks, or gives as unknown, are inferred.
+    /// Handles Parse. Parameter types that `declared` omits, or gives as `unknown`, are inferred.
     pub fn prepare(&mut self, name: &str, text: &str, declared: &[Type]) -> Result<()> {
         self.become_active(&syntax::shown(text));
         if name.is_empty() {
@@ -58,7 +58,8 @@ impl Session {
         self.context.portals.close(name);
     }
 
-    /// Makes the portal `name`. `formats` are those of the results, as [`Format::spread`] reads them.
+    /// Handles Bind, which creates the portal `name`. `formats` are the result formats, which
+    /// [`Format::spread`] expands.
     pub fn bind(
         &mut self,
         name: &str,
@@ -86,7 +87,7 @@ impl Session {
             .map_err(|error| locate(error, &source))
     }
 
-    /// Sends a portal's rows, without describing them, and its tag if it gets to its end.
+    /// Handles Execute. Sends the portal's rows without a description, and its tag if it completes.
     pub fn execute(
         &mut self,
         portal: &Portal,
@@ -109,7 +110,7 @@ impl Session {
         }
     }
 
-    /// Commits, unless a block is open.
+    /// Handles Sync, which commits unless an explicit transaction block is open.
     pub fn sync(&mut self, output: &mut dyn Output) -> Result<()> {
         self.block.end_query(&mut self.context)?;
         self.become_idle();
@@ -128,7 +129,7 @@ impl Session {
         timed(context, |context| Prepared::new(context, text, statement.map(Rc::new), declared))
     }
 
-    /// Returns the tag, unless the portal is suspended.
+    /// Runs the portal for up to `limit` rows. Returns the tag, or `None` if it is suspended.
     fn advance(
         &mut self,
         portal: &Portal,
@@ -172,7 +173,8 @@ fn locate(error: Error, source: &Prepared) -> Error {
     }
 }
 
-/// A query starts here, and so has its snapshot from now on. All else starts when it is executed.
+/// Creates a portal. A read-only query starts here, so it takes its snapshot at Bind. Any other
+/// statement starts at Execute.
 fn make_portal(
     context: &mut Context,
     name: &str,
@@ -189,7 +191,8 @@ fn make_portal(
         values.push(Expr::constant(value, ty));
     }
     let columns = match source.statement.as_deref() {
-        // What these give depends on the cursor or the statement that has the name now.
+        // Describe `FETCH` and `EXECUTE` again, since the name may now refer to another cursor or
+        // prepared statement.
         Some(statement @ Statement::Session(_)) if arguments.is_empty() => {
             command::describe(context, statement)?
         }
@@ -211,7 +214,8 @@ fn make_portal(
     Ok(())
 }
 
-/// A statement that is not a query does all its work at once, however few rows are asked for.
+/// Runs a statement that is not a read-only query. All of its work is done at once, however few
+/// rows the client asks for.
 fn finish(
     context: &mut Context,
     portal: &Portal,

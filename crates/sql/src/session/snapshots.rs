@@ -1,4 +1,4 @@
-//! When a transaction block may export a snapshot, or take another's.
+//! Exporting and importing snapshots, and the rules for when a transaction may do so.
 
 use wakeline_engine::ExportedSnapshot;
 use wakeline_settings::Isolation;
@@ -7,11 +7,11 @@ use wakeline_types::{Error, Result, SqlState};
 use super::{Session, TransactionStatus};
 use crate::context::Context;
 
-/// Each one is looked at whenever a horizon is computed.
+/// Exports are limited because every horizon computation examines each exported snapshot.
 const EXPORTS_MAX: usize = 1000;
 
 impl Context {
-    /// `pg_export_snapshot()`. The name is good until the transaction ends.
+    /// `pg_export_snapshot()`. The returned name is valid until the transaction ends.
     pub fn export_snapshot(&mut self) -> Result<String> {
         if self.has_savepoint {
             let message = "cannot export a snapshot from a subtransaction";
@@ -38,7 +38,8 @@ impl Context {
     }
 }
 
-/// PostgreSQL gives these no code of their own.
+/// The error for a `SNAPSHOT` option in the wrong transaction state. PostgreSQL reports these as
+/// internal errors too.
 fn misplaced(action: &str, rule: &str) -> Error {
     let message = format!("CREATE_REPLICATION_SLOT ... (SNAPSHOT '{action}') {rule}");
     Error::new(SqlState::INTERNAL_ERROR, message)
@@ -54,7 +55,8 @@ impl Session {
         }
     }
 
-    /// Gives the open transaction the snapshot of the slot that `create` makes, if it can take one.
+    /// Checks that the open transaction can take a new slot's snapshot. Then calls `create` to
+    /// create the slot, and makes the transaction use its snapshot.
     pub fn use_slot_snapshot<T>(
         &self,
         create: impl FnOnce() -> Result<(T, ExportedSnapshot)>,

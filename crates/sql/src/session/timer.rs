@@ -1,7 +1,7 @@
-//! The clock of `transaction_timeout`.
+//! The timer for `transaction_timeout`.
 //!
-//! As in PostgreSQL, it starts when a transaction opens or when the setting is turned on within one.
-//! Turning the setting off stops it, and any other change waits for the next transaction.
+//! As in PostgreSQL, it starts when a transaction opens or when the setting is turned on within
+//! one. Turning the setting off stops it. Any other change takes effect in the next transaction.
 
 use std::time::{Duration, Instant};
 
@@ -24,7 +24,7 @@ impl TransactionTimer {
         self.follow(backend, timeout);
     }
 
-    /// Takes the present value of the setting into account.
+    /// Starts or stops the timer if the setting has been turned on or off.
     pub fn follow(&mut self, backend: &Backend, timeout: Option<Duration>) {
         match (*self, timeout) {
             (TransactionTimer::Unlimited, Some(timeout)) => {

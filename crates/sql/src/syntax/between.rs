@@ -11,7 +11,7 @@ use squawk_syntax::{SyntaxElement, SyntaxNode};
 
 use super::operators::is_run;
 
-/// An operator that no query may contain.
+/// The operator that stands in for `NOT`. Queries that contain it are rejected before parsing.
 pub const DISGUISED_NOT: &str = "`";
 
 pub fn continues_previous(node: &SyntaxNode) -> bool {
@@ -29,7 +29,7 @@ pub fn pieces(first: &SyntaxNode) -> impl Iterator<Item = SyntaxNode> {
     })
 }
 
-/// The expression which begins with `first`, as text that reads back the same.
+/// The source text of the expression that begins with `first`, with any disguised `NOT` restored.
 pub fn source_text(first: &SyntaxNode) -> String {
     let text = |piece: SyntaxNode| {
         let tokens = piece.descendants_with_tokens().filter_map(SyntaxElement::into_token);
@@ -42,7 +42,8 @@ pub fn source_text(first: &SyntaxNode) -> String {
     pieces(first).map(text).collect::<Vec<_>>().join(" ")
 }
 
-/// The text with every offset unchanged, or nothing if it has no `OR NOT`.
+/// Replaces each `NOT` that follows `OR` with [`DISGUISED_NOT`], keeping every offset unchanged.
+/// Returns `None` if there is nothing to replace.
 pub fn disguise_not(text: &str) -> Option<String> {
     let (mut disguised, mut after_or) = (String::with_capacity(text.len()), false);
     for token in tokenize(text) {

@@ -1,4 +1,4 @@
-//! Lowering transaction control, settings and upkeep.
+//! Lowering transaction control, settings and maintenance commands.
 
 use squawk_syntax::SyntaxKind::{self, *};
 use squawk_syntax::SyntaxNode;
@@ -142,7 +142,7 @@ fn setting_value(node: &SyntaxNode) -> Result<SettingValue> {
     }
 }
 
-/// What `SHOW` or `RESET` names. `ALL` is nothing.
+/// The setting that `SHOW` or `RESET` names, or `None` for `ALL`.
 pub fn setting_name(node: &SyntaxNode, verb: SyntaxKind) -> Result<Option<String>> {
     only(node, &[verb], |target| {
         Ok(Some(match target.kind() {
@@ -163,7 +163,8 @@ pub fn alter_system(node: &SyntaxNode) -> Result<Statement> {
     Ok(Statement::AlterSystem { name, values })
 }
 
-/// The `SET` or `RESET` that ends an `ALTER`. `RESET` has no values, and `RESET ALL` no name either.
+/// The name and values of the `SET` or `RESET` that ends an `ALTER`. `RESET` has no values, and
+/// `RESET ALL` also has no name.
 pub fn set_or_reset(action: &SyntaxNode) -> Result<(Option<String>, Vec<SettingValue>)> {
     open(action, &[SET_KW, RESET_KW, ALL_KW, ALL], |parts| match action.kind() {
         SET_CONFIG_PARAM => assignment(parts).map(|(name, values)| (Some(name), values)),
@@ -171,8 +172,8 @@ pub fn set_or_reset(action: &SyntaxNode) -> Result<(Option<String>, Vec<SettingV
     })
 }
 
-/// The tables of a `VACUUM` or an `ANALYZE`. There are no statistics to gather and nothing to
-/// freeze, so those options are met by doing nothing.
+/// The tables of a `VACUUM` or an `ANALYZE`. The options `ANALYZE` and `FREEZE` are accepted and
+/// ignored, since there are no statistics to gather and nothing to freeze.
 pub fn upkeep(node: &SyntaxNode) -> Result<Vec<QualifiedName>> {
     open(node, &[VACUUM_KW, ANALYZE_KW, ANALYSE_KW, FREEZE_KW], |parts| {
         parts.optional(VACUUM_OPTION_LIST, |options| {

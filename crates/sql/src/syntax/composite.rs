@@ -1,4 +1,4 @@
-//! Lowering the forms that make arrays and rows or take them apart, and `COLLATE`.
+//! Lowering array and row constructors, subscripts, `ANY` and `ALL` of an array, and `COLLATE`.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SyntaxElement, SyntaxNode};
@@ -12,7 +12,7 @@ use super::parts::{list, location, only, open, qualified_name, refuse_as};
 use super::subquery::is_subquery;
 use crate::ast::{Composite, Expr, ExprKind, Location};
 
-/// The collations that sort by bytes, as all text does here.
+/// The collations that are accepted. They sort by bytes, which is the only text order here.
 const COLLATIONS: [&str; 4] = ["default", "C", "POSIX", "ucs_basic"];
 
 fn composite(form: Composite, operands: Vec<Tree>, at: Location) -> Result<Tree> {
@@ -24,7 +24,7 @@ pub fn array(node: &SyntaxNode) -> Result<Tree> {
     if node.children_with_tokens().any(|part| part.kind() == L_PAREN) {
         return super::subquery::array(node);
     }
-    // A list in bare brackets can stand only within an array, among others of its kind.
+    // `[...]` without `ARRAY` is valid only inside an array whose items are all written that way.
     let is_bare = |node: &SyntaxNode| node.first_token().is_some_and(|it| it.kind() == L_BRACK);
     let is_in_array = node.parent().is_some_and(|parent| parent.kind() == ARRAY_EXPR);
     let is_mixed =
@@ -58,7 +58,8 @@ pub fn subscript(node: &SyntaxNode) -> Result<Tree> {
     Tree::new(kind, location(node), deepest.max(whole.depth))
 }
 
-/// The subscript in the square brackets with which `node` ends. It keeps `deepest` up to date.
+/// Lowers the subscript in the square brackets at the end of `node`. Raises `deepest` to the depth
+/// of its bounds.
 pub fn bracketed(node: &SyntaxNode, deepest: &mut usize) -> Result<Subscript<Expr>> {
     let mut bounds = [None, None];
     let mut is_slice = false;
@@ -101,7 +102,7 @@ pub fn quantifies_array(item: &SyntaxElement) -> bool {
     inner.and_then(|form| form.first_child()).is_some_and(|inner| !is_subquery(&inner))
 }
 
-/// `operand symbol node`, where the node [`quantifies_array`].
+/// Lowers `operand symbol node`, where [`quantifies_array`] is true of the node.
 pub fn quantified(operand: Tree, symbol: String, node: &SyntaxNode, at: Location) -> Result<Tree> {
     only(node, &[], |form| {
         let array = only(form, &[ANY_KW, SOME_KW, ALL_KW], tree)?;

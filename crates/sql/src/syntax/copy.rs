@@ -1,4 +1,4 @@
-//! Lowering `COPY`. The older way to write its options becomes the newer.
+//! Lowering `COPY`. Options in the legacy syntax are converted to those of the current syntax.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;

@@ -96,7 +96,7 @@ fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {
     Ok(DefaultExpr { expr: expr::lower(node)?, text: between::source_text(node) })
 }
 
-/// Any other constraint is refused here.
+/// Lowers a primary key, unique or check constraint. Any other kind is refused as unsupported.
 fn constraint(node: &SyntaxNode, on_column: Option<&Name>) -> Result<Constraint> {
     if !matches!(node.kind(), PRIMARY_KEY_CONSTRAINT | UNIQUE_CONSTRAINT | CHECK_CONSTRAINT) {
         return Err(refuse(&node.clone().into()));
@@ -242,7 +242,7 @@ pub fn create_database(node: &SyntaxNode) -> Result<Statement> {
     })
 }
 
-/// Accepts the options that ask for what every database is: empty, UTF-8, and in the C locale.
+/// Accepts only the options that describe every database here: empty, UTF-8, and in the C locale.
 fn database_option(node: &SyntaxNode) -> Result<()> {
     let written = words(node).replace(" = ", " ").replace(['\'', '"'], "");
     match written.split_once(' ') {

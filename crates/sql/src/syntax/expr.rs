@@ -15,7 +15,7 @@ use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
 const ARGUMENTS_MAX: usize = 100;
 
-/// The functions that are written without brackets.
+/// The functions that are written without parentheses.
 const KEYWORD_FUNCTIONS: &[&str] = &[
     "current_catalog",
     "current_date",
@@ -36,7 +36,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// A node above operands whose deepest is `below`.
+    /// Builds a node whose deepest operand has the depth `below`. Fails if that is too deep.
     pub fn new(kind: ExprKind, at: Location, below: usize) -> Result<Tree> {
         if below >= EXPRESSION_DEPTH_MAX {
             return Err(too_complex());
@@ -72,7 +72,7 @@ pub fn lower(node: &SyntaxNode) -> Result<Expr> {
     Ok(tree(node)?.expr)
 }
 
-/// Lowers an operand, and keeps `deepest` up to date.
+/// Lowers an operand, and raises `deepest` to its depth.
 fn operand(node: &SyntaxNode, deepest: &mut usize) -> Result<Expr> {
     let tree = tree(node)?;
     *deepest = tree.depth.max(*deepest);
@@ -157,7 +157,7 @@ fn cast(node: &SyntaxNode) -> Result<Tree> {
         let (first, second) = (parts.next()?, parts.next()?);
         let (value, ty) = if value_first { (first, second) } else { (second, first) };
         let (ty, typmod) = match type_name(&ty)? {
-            // Before a literal, a bare `char` has no length.
+            // In `char 'literal'`, a bare `char` has no length limit, rather than a length of 1.
             (Type::Bpchar, _) if !value_first && !words(&ty).contains('(') => {
                 (Type::Bpchar, Typmod::NONE)
             }
@@ -203,7 +203,7 @@ fn case(node: &SyntaxNode) -> Result<Tree> {
     Tree::new(kind, location(node), *deepest)
 }
 
-/// A call that the grammar spells in a way of its own.
+/// Builds a call of the function `name`, for a construct with special syntax such as `EXTRACT`.
 pub fn builtin(name: &str, arguments: Vec<Tree>, at: Location) -> Result<Tree> {
     let (arguments, deepest) = Tree::unzip(arguments);
     let call = Call {
@@ -289,7 +289,7 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
     Tree::new(kind, at, *deepest)
 }
 
-/// The type of a keyword for the present time, if it can take a precision.
+/// The result type of a current-time keyword that can take a precision, as in `localtime(3)`.
 fn clock_type(keyword: &str) -> Option<Type> {
     match keyword {
         "current_timestamp" => Some(Type::Timestamptz),
@@ -353,7 +353,7 @@ fn special_call(node: &SyntaxNode) -> Result<Tree> {
     }
 }
 
-/// A string constant, where the grammar has a place for nothing else.
+/// Lowers a node where the grammar allows only a string constant.
 pub fn string(node: &SyntaxNode) -> Result<String> {
     match literal(node)? {
         ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),

@@ -78,8 +78,9 @@ fn bracketed(node: &SyntaxNode, lateral: bool) -> Result<Source> {
     }
 }
 
-/// The parser nests whatever follows a `CROSS` or `NATURAL` join under it, as if an `ON` were still
-/// to come. So the joins are laid flat again, in the order written, and regrouped here.
+/// Lowers a chain of joins. The parser nests whatever follows a `CROSS` or `NATURAL` join under it,
+/// as if an `ON` were still to come. So this flattens the joins into source order and regroups
+/// them.
 fn joins(node: &SyntaxNode) -> Result<FromItem> {
     let (mut flat, mut pending) = (VecDeque::new(), vec![node.clone()]);
     while let Some(part) = pending.pop() {

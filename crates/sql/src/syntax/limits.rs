@@ -11,17 +11,17 @@ use crate::ast::Location;
 
 const TOKENS_MAX: usize = 2_000_000;
 
-/// About what the syntax trees take for each.
+/// The approximate memory that the syntax trees use for each token.
 const TOKEN_BYTES: usize = 400;
 
-/// In the units of one operator.
+/// The limit on the estimated depth, or weight, of a statement. One operator weighs 1.
 const WEIGHT_MAX: usize = 10_000;
 
-/// The weight of a bracket, or of a keyword that can nest as deeply: the parser's frames for them
-/// are many.
+/// The weight of a bracket, or of a keyword that nests like one. The parser uses many stack frames
+/// for each of these.
 const NESTING_WEIGHT: usize = 20;
 
-/// The depth of an expression in our own tree, where a chain of `AND` or `OR` is one level.
+/// The maximum depth of a lowered expression. A chain of `AND` or `OR` counts as one level.
 pub const EXPRESSION_DEPTH_MAX: usize = 1000;
 
 const OPERATOR_WORDS: &[&str] = &[
@@ -45,15 +45,15 @@ const STATEMENT_WORDS: &[&str] = &[
     "with",
 ];
 
-/// What lies within one pair of brackets, or outside all.
+/// The weights of the tokens within one pair of brackets, or at the top level.
 #[derive(Default)]
 struct Level {
     closed_by: Option<TokenKind>,
-    /// The operators since the last comma. Each may put the others a level down.
+    /// The weight of the operators since the last comma. Each may add a level to the tree.
     operators: usize,
-    /// The heaviest brackets since the last comma.
+    /// The weight of the heaviest bracketed group since the last comma.
     inner: usize,
-    /// The heaviest item before that comma.
+    /// The weight of the heaviest item before the last comma.
     earlier: usize,
     statements: usize,
 }
@@ -130,7 +130,7 @@ pub fn check_tokens(text: &str) -> Result<()> {
 }
 
 /// Whether `next` lengthens a chain such as `a.b.c` or `f()()`. The parser's checks take time that
-/// is quadratic in those.
+/// is quadratic in the length of such a chain.
 fn extends_suffixes(previous: [TokenKind; 2], next: TokenKind) -> bool {
     use TokenKind::{CloseBracket, CloseParen, Dot, OpenBracket, OpenParen};
     matches!(

@@ -1,8 +1,8 @@
-//! From text to our own [tree](crate::ast).
+//! Parsing SQL text, and lowering the parser's tree to our own [syntax tree](crate::ast).
 //!
-//! `squawk-syntax` knows PostgreSQL's whole grammar, so what is not SQL (42601) is told from what
-//! we do not do (0A000). Its tree is read through [`parts::Parts`], which refuses by name whatever
-//! no lowering function took.
+//! `squawk-syntax` knows PostgreSQL's whole grammar, so a syntax error (42601) can be distinguished
+//! from an unsupported feature (0A000). Its tree is read through [`parts::Parts`], which reports
+//! any node that no lowering function consumed as unsupported.
 
 mod between;
 mod command;
@@ -37,10 +37,10 @@ use self::parts::{location, open, refuse};
 pub use self::secrets::shown;
 use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
 
-/// The parser reads only whole statements, so an expression is put in one.
+/// The parser accepts only whole statements, so an expression is wrapped in a `SELECT`.
 const BEFORE_EXPRESSION: &str = "SELECT (";
 
-/// Reads all the statements of `text`, so that a fault in any is found before the first runs.
+/// Parses all the statements of `text`, so that an error in any is found before the first runs.
 pub fn parse(text: &str) -> Result<Vec<Statement>> {
     let (file, mut waits) = match syntax_tree(text) {
         Ok(file) => (file, Vec::new()),
@@ -67,8 +67,8 @@ pub fn parse_expression(text: &str) -> Result<Expr> {
     open(&target, &[], |parts| expr::lower(&parts.next()?))
 }
 
-/// The text of an expression with other text in some of its strings. `respell` is given each
-/// string, and the location that it has in the result of [`parse_expression`].
+/// Rewrites string literals in the text of an expression. `respell` gets each string with its
+/// location in the result of [`parse_expression`], and returns `None` to leave it unchanged.
 pub fn respell_strings(
     text: &str,
     respell: impl Fn(Location, &str) -> Result<Option<String>>,
@@ -112,7 +112,8 @@ fn syntax_tree(text: &str) -> Result<SyntaxNode> {
 fn parse_checked(text: &str) -> Result<SyntaxNode> {
     let parse = SourceFile::parse(text);
     let file = parse.syntax_node();
-    // Asking for errors would parse these statements' bodies, whose depth nobody has checked.
+    // Refuse routines before asking for errors. That would parse their bodies, whose depth has not
+    // been checked.
     let has_body =
         |node: &SyntaxNode| matches!(node.kind(), CREATE_FUNCTION | CREATE_PROCEDURE | DO);
     if let Some(routine) = file.descendants().find(has_body) {
@@ -144,7 +145,7 @@ fn syntax_error_near(text: &str, at: Location) -> Error {
     syntax_error(format!("syntax error at or near \"{text}\""), at)
 }
 
-/// The parser accepted `node`, but PostgreSQL's grammar has no place for it.
+/// The syntax error for a node that the parser accepted but PostgreSQL's grammar does not allow.
 fn misplaced(node: &SyntaxNode) -> Error {
     let first = node.first_token();
     syntax_error_near(first.as_ref().map_or("", |token| token.text()), location(node))

@@ -50,7 +50,8 @@ pub fn definition(node: &SyntaxNode) -> Result<Definition> {
                 if_exists,
             },
             kind => {
-                // Only a constraint or a column can depend on these, and then the drop is refused.
+                // `CASCADE` is ignored. Only a constraint or a column can depend on an index or a
+                // sequence, and the drop is then refused anyway.
                 parts.flag(CASCADE);
                 let names = parts.rest(qualified_name)?;
                 if kind == DROP_INDEX {
@@ -125,7 +126,8 @@ fn sequence_options(parts: &mut Parts) -> Result<SequenceOptions> {
             OPTION_MIN_VALUE => options.minimum = number()?,
             OPTION_MAX_VALUE => options.maximum = number()?,
             OPTION_CYCLE => options.cycle = true,
-            // A cache only permits gaps, and does not promise them.
+            // The `NO` options are the defaults. `CACHE` can be ignored, because it permits gaps
+            // but does not promise them.
             OPTION_NO_MIN_VALUE | OPTION_NO_MAX_VALUE | OPTION_NO_CYCLE | OPTION_CACHE => {}
             _ => return Err(refuse(&option.clone().into())),
         }
@@ -134,7 +136,7 @@ fn sequence_options(parts: &mut Parts) -> Result<SequenceOptions> {
     Ok(options)
 }
 
-/// Accepts `fillfactor`, which only tunes PostgreSQL's pages.
+/// Accepts only `fillfactor`. It is recorded but has no effect, since it tunes PostgreSQL's pages.
 pub(super) fn storage_options(node: &SyntaxNode) -> Result<Vec<String>> {
     let option = |option: &SyntaxNode| match words(option)
         .replace('\'', "")

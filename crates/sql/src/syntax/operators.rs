@@ -1,8 +1,8 @@
 //! Operator precedence.
 //!
 //! The parser groups some operators differently from PostgreSQL: it reads `a + b BETWEEN c AND d`
-//! as `a + (b BETWEEN c AND d)`, and `a || b || c` from the right. So each run of operators is laid
-//! flat again, in the order written, and regrouped here.
+//! as `a + (b BETWEEN c AND d)`, and `a || b || c` from the right. So this module flattens each run
+//! of operators into source order, and regroups it.
 
 use std::iter::Peekable;
 
@@ -89,7 +89,7 @@ fn precedence(operator: &SyntaxElement) -> Result<Precedence> {
         IN_KW | NOT_IN | LIKE_KW | NOT_LIKE | ILIKE_KW | NOT_ILIKE | BETWEEN_KW | NOT_KW => {
             Precedence::Pattern
         }
-        // It ends the pattern of a `LIKE`, which then takes it.
+        // `ESCAPE` ends the pattern of a `LIKE` or `SIMILAR TO`, which then consumes it.
         ESCAPE_KW => Precedence::Lowest,
         CUSTOM_OP | OPERATOR_CALL => Precedence::Other,
         PLUS | MINUS => Precedence::Sum,
@@ -142,7 +142,7 @@ impl Run<'_> {
             return Err(too_complex());
         }
         let mut tree = self.prefixed()?;
-        // Tests that end in an operand cannot be chained with others of their precedence.
+        // Some operators are non-associative, so that `a < b < c` is a syntax error.
         let mut unchainable = None;
         while let Some(binds) = self.items.peek().map(precedence).transpose()?
             && binds > floor
@@ -291,7 +291,7 @@ impl Run<'_> {
     }
 }
 
-/// Makes a chain of one connective a single node, so that its length costs no depth.
+/// Flattens a chain of `AND`, or of `OR`, into one node, so that a long chain adds no depth.
 fn connect(connective: SyntaxKind, left: Tree, right: Tree, at: Location) -> Result<Tree> {
     let (mut operands, depth) = match (connective, left.expr.kind) {
         (AND_KW, ExprKind::And(chain)) | (OR_KW, ExprKind::Or(chain)) => (chain, left.depth - 1),

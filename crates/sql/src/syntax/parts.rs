@@ -17,8 +17,8 @@ pub struct Parts<'a> {
     left: VecDeque<SyntaxElement>,
 }
 
-/// Lets `lower` take the parts of `node`, and refuses the first that it leaves. Punctuation and
-/// the `noise` need no taking.
+/// Lets `lower` take the children of `node`, and reports the first one left over as unsupported.
+/// Punctuation and the kinds in `noise` are ignored.
 pub fn open<T>(
     node: &SyntaxNode,
     noise: &[SyntaxKind],
@@ -29,7 +29,7 @@ pub fn open<T>(
             && !matches!(kind, L_PAREN | R_PAREN | COMMA | SEMICOLON | DOT)
             && !noise.contains(&kind)
     };
-    // Such a node is lowered with the expression that it continues.
+    // A node that continues the previous expression is lowered as part of that expression.
     let stands_alone = |child: &SyntaxElement| !child.as_node().is_some_and(continues_previous);
     let left = node
         .children_with_tokens()
@@ -64,7 +64,7 @@ impl Parts<'_> {
         self.left.remove(self.left.iter().position(wanted)?)
     }
 
-    /// Takes a keyword, or a node that is nothing but keywords, if it is there.
+    /// Takes a keyword, or a node made only of keywords, and returns whether it was present.
     pub fn flag(&mut self, kind: SyntaxKind) -> bool {
         self.take_where(|part| part.kind() == kind).is_some()
     }
@@ -89,7 +89,7 @@ impl Parts<'_> {
         self.take(kind).ok_or_else(|| self.lacking())
     }
 
-    /// The first node that is left.
+    /// Takes the first remaining node.
     pub fn next(&mut self) -> Result<SyntaxNode> {
         self.take_if(|_| true).ok_or_else(|| self.lacking())
     }
@@ -100,7 +100,8 @@ impl Parts<'_> {
         nodes.iter().map(lower).collect()
     }
 
-    /// Either something else stands in a missing part's place, or the parser was lenient.
+    /// The error for a missing child. If another child is in its place, that one is unsupported.
+    /// Otherwise the parser accepted invalid syntax.
     pub fn lacking(&self) -> Error {
         self.left.front().map_or_else(|| misplaced(self.node), refuse)
     }
@@ -110,7 +111,7 @@ pub fn location(node: &SyntaxNode) -> Location {
     Location(node.text_range().start().into())
 }
 
-/// Says that `part` is not supported, in the words of SQL.
+/// The error that `part` is not supported, which names the feature in SQL's terms.
 pub fn refuse(part: &SyntaxElement) -> Error {
     let name = match part.kind() {
         LOCKING_CLAUSE => "SELECT with FOR UPDATE or FOR SHARE".into(),
@@ -167,7 +168,7 @@ pub fn path(node: &SyntaxNode) -> Result<Vec<String>> {
     segments.map(|segment| identifier(&segment)).collect()
 }
 
-/// The name of a table or a function. No table has children, so `ONLY` and `*` change nothing.
+/// The name of a table or a function. `ONLY` and `*` are ignored, as there is no table inheritance.
 pub fn qualified_name(node: &SyntaxNode) -> Result<QualifiedName> {
     let mut segments = path(node)?;
     let name = segments.pop().ok_or_else(|| misplaced(node))?;

@@ -87,7 +87,7 @@ fn objects(node: &SyntaxNode) -> Result<PublicationObjects> {
 }
 
 fn table(parts: &mut Parts) -> Result<PublicationTable> {
-    // No table has children.
+    // `ONLY` and `*` are ignored, as there is no table inheritance.
     let _ = (parts.flag(ONLY_KW), parts.flag(STAR));
     Ok(PublicationTable {
         columns: parts.optional(COLUMN_REF_LIST, |all| match list(all, &[], name)? {
@@ -100,7 +100,7 @@ fn table(parts: &mut Parts) -> Result<PublicationTable> {
     })
 }
 
-/// The parser takes each schema after the first for a table.
+/// Lowers a schema of `TABLES IN SCHEMA`. The parser reads each one after the first as a table.
 fn schema(parts: &mut Parts) -> Result<Option<String>> {
     if let Some(schema) = parts.take(SCHEMA_REF) {
         return identifier(&schema).map(Some);

@@ -69,7 +69,7 @@ fn combination(parts: &mut Parts) -> Result<Query> {
     };
     let all = written.children().any(|word| word.kind() == ALL);
     let mut sides = [query(&first)?, query(&parts.next()?)?];
-    // The parser gives a leading `WITH` to the first side, but it is for both.
+    // The parser attaches a leading `WITH` to the first side, but it applies to both sides.
     let leads = first.first_token().is_some_and(|token| token.kind() == WITH_KW);
     let with = sides[0].with.take_if(|_| leads);
     Ok(Query { with, ..plain(QueryBody::Combination(Combination { operator, all, sides }.into())) })
@@ -335,7 +335,7 @@ fn assigned_value(node: &SyntaxNode) -> Result<Expr> {
     })
 }
 
-/// The only options are those that ask for what it gives anyway: text, without costs.
+/// Accepts only the options that describe what `EXPLAIN` always prints: text, without costs.
 pub fn explain(node: &SyntaxNode) -> Result<Statement> {
     open(node, &[EXPLAIN_KW], |parts| {
         parts.optional(EXPLAIN_OPTION_LIST, |options| {

@@ -1,4 +1,4 @@
-//! Lowering the statements that define roles, and those that take one on.
+//! Lowering the statements that define roles, and those that switch the session's role.
 
 use std::mem::discriminant;
 
@@ -45,7 +45,8 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
     })
 }
 
-/// `SET ROLE`, `SET SESSION AUTHORIZATION` and their `RESET`s, as the settings that they are.
+/// Lowers `SET ROLE`, `SET SESSION AUTHORIZATION` and their `RESET`s to changes of the settings
+/// `role` and `session_authorization`.
 pub fn identity(node: &SyntaxNode) -> Result<Statement> {
     let noise = [SET_KW, RESET_KW, ROLE_KW, TO_KW, SESSION_KW, SESSION_SCOPE, AUTHORIZATION_KW];
     let is_role = matches!(node.kind(), SET_ROLE | RESET_ROLE);
@@ -90,7 +91,7 @@ fn new_name(node: &SyntaxNode) -> Result<String> {
     Ok(name)
 }
 
-/// An error never repeats the literal, which may be a password.
+/// Lowers a string literal. The error never quotes the literal, which may be a password.
 fn string(node: &SyntaxNode) -> Result<String> {
     match expr::lower(node).map(|expr| expr.kind) {
         Ok(ExprKind::Literal(Value::Text(text))) => Ok(text.to_string()),

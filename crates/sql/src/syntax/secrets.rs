@@ -1,4 +1,4 @@
-//! Keeping passwords out of the query text that others are shown.
+//! Keeping passwords out of the query text that other users can see.
 
 use std::borrow::Cow;
 
@@ -11,7 +11,8 @@ const SHOWN_BYTES: usize = 1023;
 const MARKERS: [&[u8]; 3] = [b"password", b"conninfo", b"subscription"];
 pub const MASK: &str = "'***'";
 
-/// Where in `text` a secret may begin. It goes by words alone, so it covers faulty SQL too.
+/// The offset of the first of the `MARKERS` in `text`. This does not parse the text, so it also
+/// works on invalid SQL.
 pub fn first_secret(text: &str) -> Option<usize> {
     let bytes = text.as_bytes();
     let marks = |at: &usize| {
@@ -23,7 +24,8 @@ pub fn first_secret(text: &str) -> Option<usize> {
     (0..bytes.len()).find(marks)
 }
 
-/// The beginning of `text`, with a mask for each literal or quoted name from there on.
+/// The text for `pg_stat_activity`. It is truncated, and each literal or quoted name from the first
+/// marker onwards is masked.
 pub fn shown(text: &str) -> Cow<'_, str> {
     let text = &text[..text.floor_char_boundary(SHOWN_BYTES)];
     let Some(first) = first_secret(text) else { return text.into() };

@@ -1,4 +1,4 @@
-//! Lowering the queries that stand in expressions.
+//! Lowering subqueries in expressions.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SyntaxElement, SyntaxNode};
@@ -10,7 +10,7 @@ use super::parts::{location, only};
 use super::query::{is_query, query};
 use crate::ast::{ExprKind, Location, Subquery};
 
-/// Whether `node` is a query, within any number of brackets.
+/// Whether `node` is a query, within any number of parentheses.
 pub fn is_subquery(node: &SyntaxNode) -> bool {
     let inside = |node: &SyntaxNode| node.first_child().filter(|_| node.kind() == PAREN_EXPR);
     std::iter::successors(Some(node.clone()), inside).any(|node| is_query(node.kind()))
@@ -23,7 +23,7 @@ pub fn is_quantified(item: &SyntaxElement) -> bool {
     form.and_then(|form| form.first_child()).is_some_and(|inner| is_subquery(&inner))
 }
 
-/// The depth of the tree under `node`, where a chain of `AND` or `OR` is no deeper than its parts.
+/// The depth of the tree under `node`. An `AND` or an `OR` adds no level.
 pub fn height(node: &SyntaxNode) -> usize {
     let (mut pending, mut deepest) = (vec![(node.clone(), 1)], 0);
     while let Some((node, depth)) = pending.pop() {
@@ -35,7 +35,8 @@ pub fn height(node: &SyntaxNode) -> usize {
     deepest
 }
 
-/// Counts all of `node` towards the depth of the expression that holds it, before it is lowered.
+/// Raises `deepest` to the height of `node`, and fails if that is too deep. Call this before
+/// lowering the node, which recurses.
 pub fn measured<'a>(node: &'a SyntaxNode, deepest: &mut usize) -> Result<&'a SyntaxNode> {
     *deepest = height(node).max(*deepest);
     if *deepest < EXPRESSION_DEPTH_MAX { Ok(node) } else { Err(too_complex()) }
@@ -58,13 +59,13 @@ pub fn array(node: &SyntaxNode) -> Result<Tree> {
     only(node, &[ARRAY_KW], |inner| nested(inner, Subquery::Array, location(node), 0))
 }
 
-/// `operand IN node`.
+/// Lowers `operand IN node`, where the node is a subquery.
 pub fn member(operand: Tree, node: &SyntaxNode, at: Location) -> Result<Tree> {
     let form = Subquery::Compared { operand: operand.expr.into(), symbol: "=".into(), all: false };
     nested(node, form, at, operand.depth)
 }
 
-/// `operand symbol node`, where the node [`is_quantified`].
+/// Lowers `operand symbol node`, where [`is_quantified`] is true of the node.
 pub fn quantified(operand: Tree, symbol: String, node: &SyntaxNode, at: Location) -> Result<Tree> {
     only(node, &[], |quantifier| {
         let all = quantifier.kind() == ALL_FN;

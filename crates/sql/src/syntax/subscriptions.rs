@@ -60,7 +60,7 @@ fn alteration(name: String, node: &SyntaxNode) -> Result<SubscriptionStatement> 
     })
 }
 
-/// What is left is any options, and the names of publications.
+/// Builds the statement from the remaining parts, which are options and publication names.
 fn with_lists(name: String, action: Action, parts: &mut Parts) -> Result<SubscriptionStatement> {
     let with = parts.optional(WITH_PARAMS, |with| only(with, &[WITH_KW], options))?;
     let options = with.or(parts.optional(ATTRIBUTE_LIST, options)?).unwrap_or_default();

@@ -9,13 +9,14 @@ use super::misplaced;
 use super::parts::{location, qualified_name, refuse_as, words};
 use crate::ast::Locate;
 
-/// Types that PostgreSQL has and we lack. Any other name is no type at all.
+/// The types that PostgreSQL has and Wakeline lacks. These are reported as unsupported, and any
+/// other unknown name as a type that does not exist.
 const ABSENT_TYPES: &str = "box cidr circle datemultirange daterange int2vector int4multirange \
     int4range int8multirange int8range jsonpath line lseg macaddr macaddr8 money nummultirange \
     numrange oidvector path pg_snapshot point polygon regcollation regconfig regoper regoperator \
     regprocedure tid timetz tsquery tsrange tstzrange tsvector varbit xml";
 
-/// The most binary digits of a `real` and of a `double precision`.
+/// The maximum precision in bits of a `real`, and below it of a `double precision`.
 const FLOAT4_BITS: i32 = 24;
 const FLOAT8_BITS: i32 = 53;
 
@@ -55,7 +56,7 @@ pub fn type_name(node: &SyntaxNode) -> Result<(Type, Typmod)> {
     Ok((ty, Typmod::new(ty, numbers).at(location(node))?))
 }
 
-/// A type whose name is in quotes, has a schema, or is not ours.
+/// Resolves a type name that is quoted, qualified by a schema, or unknown.
 fn named_type(node: &SyntaxNode) -> Result<Type> {
     let name = qualified_name(node)?;
     let is_builtin = name.schema.as_deref().is_none_or(|schema| schema == "pg_catalog");

@@ -22,8 +22,8 @@ struct Tokens<'a> {
     end: Location,
 }
 
-/// Parses `text` with blanks for these statements, and returns them too, the last first.
-/// If it has none, the parser's `error` stands.
+/// Parses `text` with these statements replaced by spaces. Returns the tree, and the statements in
+/// reverse order. If `text` has none of them, returns the parser's original `error`.
 pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location, Statement)>)> {
     let (mut rest, mut aside) = (text.to_owned(), Vec::new());
     for (range, statement) in find(text)?.into_iter().rev() {
@@ -33,7 +33,7 @@ pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location,
     if aside.is_empty() { Err(error) } else { Ok((syntax_tree(&rest)?, aside)) }
 }
 
-/// Each such statement of `text`, with the bytes that it covers.
+/// Finds each `WAIT FOR LSN` and `SET NAMES` in `text`, with its byte range.
 fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
     let (mut found, mut statement) = (Vec::new(), Vec::<Token>::new());
     let (mut offset, mut is_first) = (0, true);
@@ -65,7 +65,7 @@ fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
 }
 
 impl Tokens<'_> {
-    /// Returns `None` for a statement that is the parser's to read.
+    /// Returns `None` for any other statement, which is left to the parser.
     fn statement(mut self) -> Result<Option<Statement>> {
         if self.take("wait") {
             return Ok(Some(Statement::Session(SessionStatement::WaitForLsn(self.wait()?))));

@@ -1,4 +1,4 @@
-//! What backends are doing, and how often replay has stopped one.
+//! The views of backend activity and of recovery conflicts.
 
 use wakeline_types::{Backend, BackendKind, BackendState, Result};
 use wakeline_value::Value::Null;
@@ -19,7 +19,7 @@ pub const ACTIVITY: Entry = (
     },
 );
 
-/// The columns from `pid` to `backend_start` that `pg_stat_replication` has too, less `pid`.
+/// The columns from `usesysid` to `backend_start`, which `pg_stat_replication` also has.
 pub fn client_columns(backend: &Backend) -> Row {
     let activity = backend.activity();
     row![

@@ -1,6 +1,7 @@
-//! The catalogs of things that cannot be made here. Clients join them, and truly find nothing.
+//! The catalogs of objects that Wakeline does not support. They are empty, and exist because
+//! clients join against them.
 
-/// Each one's name and columns.
+/// The name and the columns of each catalog.
 #[rustfmt::skip]
 pub const CATALOGS: &[(&str, &str)] = &[
     ("pg_description", "objoid oid, classoid oid, objsubid int4, description text"),

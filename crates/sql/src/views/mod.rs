@@ -1,7 +1,7 @@
-//! The table of system views. Adding one is one entry, and a function that makes its rows.
+//! The table of system views. To add a view, add an entry and a function that computes its rows.
 //!
-//! They have PostgreSQL's names and types. Where we cannot fill a column truly it is null, or, in
-//! the views that PostgreSQL fills from statistics and catalogs that we lack, left out.
+//! The views have PostgreSQL's names and types. A column for which there is no true value is null.
+//! In views that PostgreSQL fills from statistics or catalogs that we lack, it is left out instead.
 
 mod activity;
 mod archiver;
@@ -41,7 +41,8 @@ pub struct SystemView {
     pub rows: MakeRows,
 }
 
-/// A view's name, with its schema unless that is `pg_catalog`, its columns, and its rows.
+/// A view's name, its columns, and the function that computes its rows. The name includes the
+/// schema unless that is `pg_catalog`.
 type Entry = (&'static str, &'static str, MakeRows);
 
 const ENTRIES: &[Entry] = &[
@@ -97,7 +98,7 @@ const ENTRIES: &[Entry] = &[
 
 const PG_CLASS: u32 = 1259;
 
-/// The ids that PostgreSQL fixes, and that clients may therefore have written down.
+/// The OIDs that are fixed in PostgreSQL, and that clients may therefore hard-code.
 #[rustfmt::skip]
 const FIXED_IDS: &[(&str, u32)] = &[
     ("pg_type", 1247), ("pg_attribute", 1249), ("pg_class", PG_CLASS), ("pg_database", 1262),
@@ -128,7 +129,7 @@ pub fn find(schema: &str, name: &str) -> Option<&'static SystemView> {
     all().iter().find(|view| view.name == name && view.schema == schema)
 }
 
-/// A row, from whatever converts to values.
+/// Builds a row from expressions that convert to values.
 macro_rules! row {
     ($($value:expr),* $(,)?) => { vec![$(::wakeline_value::Value::from($value)),*] };
 }
@@ -138,7 +139,7 @@ fn array<T: Into<Value>>(items: impl IntoIterator<Item = T>) -> Value {
     Value::Array(items.into_iter().map(Into::into).collect())
 }
 
-/// The id of no object.
+/// PostgreSQL's `InvalidOid`, which refers to no object.
 const NONE: i64 = 0;
 
 fn oid(id: Oid) -> i64 {

@@ -1,4 +1,4 @@
-//! The roster, as far as this node has replayed it.
+//! `wakeline_peers`: the roster of the primary and its standbys, as far as this node has replayed.
 
 use wakeline_catalog::predefined::READ_ALL_STATS;
 use wakeline_peers::{Address, Admission, ListedStandby};

@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::dictionary::{Dictionary, Layout, Relation, indexes, is_primary};
 use crate::execute::Row;
 
-/// Clients know tables and indexes by these access methods.
+/// The OIDs of PostgreSQL's access methods, by which clients recognise tables and indexes.
 const HEAP: i64 = 2;
 const BTREE: i64 = 403;
 
@@ -174,7 +174,7 @@ pub const INDEX_DEFINITIONS: Entry = (
     },
 );
 
-/// A key's constraint has the id of its index.
+/// A primary key or unique constraint has the same OID as its index.
 #[rustfmt::skip]
 pub const CONSTRAINTS: Entry = (
     "pg_constraint",
@@ -223,7 +223,7 @@ pub const SEQUENCES: Entry = (
     },
 );
 
-/// The one kind of dependency that the catalog records: a sequence's on the column that owns it.
+/// The catalog records only one kind of dependency: that of a sequence on the column that owns it.
 pub const DEPENDENCIES: Entry = (
     "pg_depend",
     "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4,

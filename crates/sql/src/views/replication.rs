@@ -1,4 +1,4 @@
-//! Slots, senders and the receiver.
+//! The views of replication slots, walsenders and the WAL receiver.
 
 use wakeline_catalog::predefined::READ_ALL_STATS;
 use wakeline_engine::SlotView;
@@ -67,7 +67,7 @@ pub const SENDERS: Entry = (
     },
 );
 
-/// Leaves only the first columns to a role that may not read all statistics.
+/// Sets all but the first `kept` columns to null, unless the user `may_read` all statistics.
 fn cut_unless(may_read: bool, kept: usize, mut row: Row) -> Row {
     if !may_read {
         row[kept..].fill(Null);
@@ -77,7 +77,8 @@ fn cut_unless(may_read: bool, kept: usize, mut row: Row) -> Row {
 
 fn sender((status, (priority, sync_state)): &(SenderStatus, (usize, SyncState))) -> Row {
     let [write_lag, flush_lag, replay_lag] = status.lag.map(|lag| lag.map_or(Null, interval));
-    // Feedback that a slot keeps shows in the slot. This is the older of the two that none does.
+    // `backend_xmin` is the older of the standby's two feedback horizons. Feedback that a slot
+    // holds appears in `pg_replication_slots` instead.
     let held = status.holds.xmin.into_iter().chain(status.holds.catalog_xmin).min();
     let mut row = row![pid(status.backend.pid)];
     row.extend(client_columns(&status.backend));

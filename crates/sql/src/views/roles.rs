@@ -49,7 +49,7 @@ fn valid_until(role: &Role) -> Value {
     role.valid_until.map(Timestamp).into()
 }
 
-/// Each as `name=value`.
+/// The role's settings, as an array of `name=value`.
 fn settings(role: &Role) -> Value {
     let each = role.settings.iter().map(|(name, value)| format!("{name}={value}"));
     if role.settings.is_empty() { Null } else { array(each) }
@@ -147,7 +147,7 @@ pub const TABLE_PRIVILEGES: Entry =
 pub const ROLE_TABLE_GRANTS: Entry =
     ("information_schema.role_table_grants", GRANT_COLUMNS, |it| table_grants(it, false));
 
-/// The grants by and to the current user's roles, and if asked, those to everyone.
+/// The table grants by or to the current user's roles. With `public`, also those to `PUBLIC`.
 #[rustfmt::skip]
 fn table_grants(context: &Context, public: bool) -> Result<Vec<Row>> {
     let (dictionary, authority) = (Dictionary::of(context)?, context.authority());

@@ -1,4 +1,5 @@
-//! Where sequences stand: `pg_sequences`, and the one row of a sequence that is read as a table.
+//! The state of sequences: `pg_sequences`, and the single row of a sequence that is read as a
+//! table.
 
 use wakeline_catalog::Sequence;
 use wakeline_types::Result;

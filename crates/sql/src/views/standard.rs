@@ -7,7 +7,7 @@ use super::{Entry, row};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, PG_CATALOG, Relation};
 
-/// Those that the user owns or has some privilege on.
+/// The tables and views that the user owns or has some privilege on.
 fn tables_and_views(context: &Context, dictionary: &Dictionary) -> impl Iterator<Item = Relation> {
     let (relations, authority) = (dictionary.relations().into_iter(), context.authority());
     relations.filter(move |each| {

@@ -12,7 +12,8 @@ use crate::bind::{existing_table, row_filter};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, INFORMATION_SCHEMA, PG_CATALOG, Relation};
 
-/// Dropping a table or a schema does not touch its publications, which so need not be locked.
+/// Removes dropped tables and schemas from the publication. `DROP` leaves them listed, so that it
+/// does not have to lock publications.
 pub fn forget_dropped(context: &Context, publication: &mut Publication) -> Result<()> {
     context.transaction()?.catalog(|catalog| {
         let exists = |id| id == PUBLIC_ID || catalog.object(id).is_some();
@@ -129,7 +130,7 @@ fn require_not_all(publication: &Publication, objects: &PublicationObjects) -> R
 
 type Tables<'a> = BTreeMap<Oid, (Arc<Table>, &'a PublicationTable)>;
 
-/// Locks the tables against changes of their columns. Writers can go on.
+/// Resolves the tables, and locks them against changes to their columns. Writers are not blocked.
 fn tables<'a>(context: &Context, objects: &'a PublicationObjects) -> Result<Tables<'a>> {
     let mut tables = Tables::new();
     for written in &objects.tables {
@@ -174,7 +175,7 @@ fn positions(table: &Table, names: &[Name]) -> Result<Vec<usize>> {
     Ok(positions.into_iter().collect())
 }
 
-/// Their names, by id.
+/// Resolves the schemas, and returns their names by id.
 fn schemas(context: &Context, objects: &PublicationObjects) -> Result<BTreeMap<Oid, String>> {
     let dictionary = Dictionary::of(context)?;
     let find = |name: &Option<String>| {
