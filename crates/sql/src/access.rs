@@ -142,7 +142,8 @@ impl Context {
 
     /// Fails unless the current user has the permission `need` on a table or a sequence.
     pub fn require(&self, relation: &Object, need: Need) -> Result<()> {
-        let (authority, name) = (self.authority(), relation.name());
+        let authority = self.authority();
+        let name = relation.name();
         let Some(protection) = relation.protection() else { return Ok(()) };
         let owns_schema = || {
             let schema = relation.schema().unwrap_or_default();
@@ -168,7 +169,8 @@ impl Context {
 
     /// Whether the session may see the activity and the client address of `backend`.
     pub fn may_watch(&self, backend: &Backend) -> bool {
-        let (authority, role) = (self.authority(), backend.activity().role);
+        let authority = self.authority();
+        let role = backend.activity().role;
         authority.acts_as(predefined::READ_ALL_STATS)
             || role.is_some_and(|it| authority.acts_as(it))
     }

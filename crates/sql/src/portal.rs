@@ -50,14 +50,18 @@ impl Portal {
         columns: Option<Vec<ResultColumn>>,
         formats: Vec<Format>,
     ) -> Portal {
-        let (name, state) = (name.to_owned(), Cell::new(State::Unstarted(arguments)));
-        let (source, position) = (Some(source), Cell::new(0));
+        let name = name.to_owned();
+        let state = Cell::new(State::Unstarted(arguments));
+        let source = Some(source);
+        let position = Cell::new(0);
         Portal { columns, formats, source, name, hold: false, state, position }
     }
 
     pub(crate) fn cursor(name: &str, hold: bool, columns: Option<Vec<ResultColumn>>) -> Portal {
         let formats = vec![Format::Text; columns.as_ref().map_or(0, Vec::len)];
-        let (name, state, position) = (name.to_owned(), Cell::default(), Cell::new(0));
+        let name = name.to_owned();
+        let state = Cell::default();
+        let position = Cell::new(0);
         Portal { columns, formats, source: None, name, hold, state, position }
     }
 

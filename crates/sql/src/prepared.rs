@@ -45,7 +45,9 @@ impl Prepared {
             None => None,
         };
         let parameter_types = parameters.inferred()?;
-        let (text, shown, template) = (text.into(), syntax::shown(text).into(), Cell::default());
+        let shown = syntax::shown(text).into();
+        let text = text.into();
+        let template = Cell::default();
         Ok(Prepared { text, shown, statement, parameter_types, columns, template })
     }
 }
@@ -67,7 +69,8 @@ pub fn start(
             command::start(context, statement)
         })?,
     };
-    let (expected, found) = (columns.unwrap_or(&[]), outcome.columns.as_deref().unwrap_or(&[]));
+    let expected = columns.unwrap_or(&[]);
+    let found = outcome.columns.as_deref().unwrap_or(&[]);
     if !expected.iter().map(|column| column.ty).eq(found.iter().map(|column| column.ty)) {
         let message = "cached plan must not change result type";
         return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message)

@@ -195,7 +195,8 @@ fn drain(context: &mut Context, outcome: Outcome, output: &mut dyn Output) -> Re
     if let Some(columns) = &columns {
         output.describe(columns)?;
     }
-    let (mut row, mut count) = (Row::new(), 0);
+    let mut row = Row::new();
+    let mut count = 0;
     while rows.next(context, &mut row)? {
         count += 1;
         if columns.is_some() {

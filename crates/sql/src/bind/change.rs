@@ -149,8 +149,8 @@ impl<'a> Destination<'a> {
 
     fn change(self, action: Action) -> Result<Change> {
         let returning = self.written.returning.as_ref().map(|targets| {
-            let (binder, clause) =
-                (&mut self.nesting.binder(&self.scope), Clause::plain("RETURNING"));
+            let binder = &mut self.nesting.binder(&self.scope);
+            let clause = Clause::plain("RETURNING");
             let outputs = Outputs::bind(binder, clause, targets, &[])?;
             self.check_reads(&outputs.exprs)?;
             Ok((outputs.columns(), outputs.exprs))
@@ -196,7 +196,8 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
         overriding: insert.overriding,
         ..Destination::open(nesting, &insert.into, Privileges::INSERT)?
     };
-    let (table, style) = (&into.table, &into.style);
+    let table = &into.table;
+    let style = &into.style;
     let mut places = Vec::new();
     for name in &insert.columns {
         let place = into.place_of(name)?;
@@ -280,7 +281,8 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
             assignments: into.assignments(binder, &update.assignments)?,
         })
     });
-    let (arbiters, update) = (arbiters(&into.table, &written.target)?, update.transpose()?);
+    let arbiters = arbiters(&into.table, &written.target)?;
+    let update = update.transpose()?;
     into.change(Action::Upsert(Upsert { source, arbiters, update }))
 }
 

@@ -42,7 +42,8 @@ pub fn check_condition(table: &Table, check: &Check) -> Result<Expr> {
     };
     as_it_was.columns.iter_mut().for_each(|column| column.dropped = true);
     for (place, name) in &check.columns {
-        (as_it_was.columns[*place].name, as_it_was.columns[*place].dropped) = (name.clone(), false);
+        as_it_was.columns[*place].name = name.clone();
+        as_it_was.columns[*place].dropped = false;
     }
     bind(&as_it_was, &syntax::parse_expression(&check.text)?, &Style::new(&check.time_zone)?)
 }

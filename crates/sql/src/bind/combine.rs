@@ -12,7 +12,8 @@ use crate::plan::{Plan, Query};
 
 pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query> {
     let ast::Combination { operator, all, sides: [left, right] } = written;
-    let (left, right) = (side(nesting, left)?, side(nesting, right)?);
+    let left = side(nesting, left)?;
+    let right = side(nesting, right)?;
     let style = &nesting.context.style;
     let columns = common_columns(*operator, &left, &right, style)?;
     let sides = Box::new([converted(left, &columns, style)?, converted(right, &columns, style)?]);

@@ -226,7 +226,8 @@ impl<'a> Binder<'a> {
     }
 
     fn composite(&mut self, form: &Composite, operands: &[ast::Expr]) -> Result<Expr> {
-        let (mut operands, style) = (self.all(operands)?, self.style);
+        let mut operands = self.all(operands)?;
+        let style = self.style;
         match form {
             Composite::Array => Expr::array(operands, None, style),
             Composite::Row => Ok(Expr::row(operands)),
@@ -264,7 +265,9 @@ impl<'a> Binder<'a> {
     }
 
     fn between(&mut self, [operand, low, high]: &[ast::Expr; 3]) -> Result<Expr> {
-        let (operand, low, high) = (self.expr(operand)?, self.expr(low)?, self.expr(high)?);
+        let operand = self.expr(operand)?;
+        let low = self.expr(low)?;
+        let high = self.expr(high)?;
         operand.shared(|subject| {
             Ok(Expr::boolean(ExprKind::And(vec![
                 subject.clone().compare(Comparison::GreaterOrEqual, low, self.style)?,
@@ -379,8 +382,8 @@ impl<'a> Binder<'a> {
         }
         // `pg_typeof` is resolved here, because the type of its argument is not known at run time.
         if let ("pg_typeof", [only]) = (name.as_str(), &arguments[..]) {
-            let (value, ty) =
-                (only.value.clone(), Value::named(Type::Regtype, only.value.ty.oid()));
+            let value = only.value.clone();
+            let ty = Value::named(Type::Regtype, only.value.ty.oid());
             return Ok(Expr {
                 kind: ExprKind::With([value, Expr::constant(ty, Type::Regtype)].into()),
                 ty: Type::Regtype,

@@ -84,7 +84,8 @@ fn join(
         let message = "the right side of a RIGHT or FULL join cannot refer to the left";
         return Err(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message));
     }
-    let (widths, split) = ([left_scope.width, right_scope.width], left_scope.columns.len());
+    let widths = [left_scope.width, right_scope.width];
+    let split = left_scope.columns.len();
     let mut scope = left_scope.beside(right_scope)?;
     if scope.width > JOINED_COLUMNS_MAX {
         let message = format!("joins can have at most {JOINED_COLUMNS_MAX} columns");
@@ -120,7 +121,8 @@ fn merge(
     style: &Style,
 ) -> Result<Option<Expr>> {
     let mut right = scope.columns.split_off(split);
-    let (mut merged, mut conditions) = (Vec::<ScopeColumn>::new(), Vec::new());
+    let mut merged = Vec::<ScopeColumn>::new();
+    let mut conditions = Vec::new();
     for name in names {
         if merged.iter().any(|column| column.name == name) {
             let message = format!("column name \"{name}\" appears more than once in USING clause");
@@ -175,13 +177,15 @@ fn side_by_side(nesting: Nesting, calls: &[ast::Call], ordinality: bool) -> Resu
     Ok((plan, Scope::new(Some("unnest"), columns)))
 }
 
+/// Binds a function in `FROM`. If it returns records, each field becomes a column.
 fn table_function(
     nesting: Nesting,
     call: &ast::Call,
     alias: Option<&str>,
     ordinality: bool,
 ) -> Result<(Plan, Scope)> {
-    let (name, nothing) = (call.function.name.as_str(), Scope::default());
+    let name = call.function.name.as_str();
+    let nothing = Scope::default();
     let mut binder = nesting.binder(&nothing);
     let result = binder.table_function(call)?;
     let mut columns = binder.fields_of(&result).to_vec();

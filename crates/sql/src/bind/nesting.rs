@@ -70,8 +70,12 @@ impl<'a> Nesting<'a> {
         scope: &Scope,
         bind: impl FnOnce(Nesting) -> Result<T>,
     ) -> Result<(T, Correlation)> {
-        let (bindings, captured) = Default::default();
-        let frame = Frame { parent: self.frame, scope, bindings, captured };
+        let frame = Frame {
+            parent: self.frame,
+            scope,
+            bindings: Bindings::default(),
+            captured: RefCell::default(),
+        };
         let bound = bind(Nesting { frame: Some(&frame), loops: self.loops + 1, ..self })?;
         self.forget(&frame.bindings);
         Ok((bound, Correlation { bindings: frame.bindings, values: frame.captured.into_inner() }))

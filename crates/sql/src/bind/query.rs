@@ -88,7 +88,8 @@ fn select(
     let outputs = Outputs::bind(binder, Clause::OUTPUT, &select.targets, expected)?;
     let filter = select.filter.as_ref().map(|each| binder.condition(Clause::plain("WHERE"), each));
     let having = select.having.as_ref().map(|each| binder.condition(Clause::HAVING, each));
-    let (filter, having) = (filter.transpose()?, having.transpose()?);
+    let filter = filter.transpose()?;
+    let having = having.transpose()?;
     let order = query.order_by.iter().map(|key| outputs.sort_key(binder, key, select.distinct));
     let mut order = order.collect::<Result<_>>()?;
     let unique_keys = outputs.distinct_on(binder, &select.distinct_on, &mut order)?;
@@ -155,8 +156,10 @@ pub(super) fn row_width(rows: &[Vec<ast::Expr>]) -> Result<usize> {
 }
 
 fn values(nesting: Nesting, rows: &[Vec<ast::Expr>]) -> Result<(Plan, Scope)> {
-    let (width, nothing) = (row_width(rows)?, Scope::default());
-    let (mut binder, style) = (nesting.binder(&nothing), &nesting.context.style);
+    let width = row_width(rows)?;
+    let nothing = Scope::default();
+    let mut binder = nesting.binder(&nothing);
+    let style = &nesting.context.style;
     let mut bind = |value| binder.bind(Clause::plain("VALUES"), value);
     let bound = rows.iter().map(|row| row.iter().map(&mut bind).collect());
     let mut bound: Vec<Vec<Expr>> = bound.collect::<Result<_>>()?;
@@ -198,7 +201,8 @@ impl Outputs {
         targets: &[Target],
         expected: &[Type],
     ) -> Result<Outputs> {
-        let (mut outputs, style) = (Outputs::default(), binder.style);
+        let mut outputs = Outputs::default();
+        let style = binder.style;
         for target in targets {
             match target {
                 Target::All { table, at } => {

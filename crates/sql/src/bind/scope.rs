@@ -30,7 +30,7 @@ pub struct Scope {
 #[derive(Clone)]
 pub struct ScopeColumn {
     pub name: String,
-    /// A column of the input row, or a `COALESCE` of two columns that a full join has merged.
+    /// A column of the input row, or an expression over the two columns that a join has merged.
     pub value: Expr,
 }
 

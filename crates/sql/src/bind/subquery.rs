@@ -101,7 +101,8 @@ impl Binder<'_> {
             let message = format!("subquery has too {amount} columns");
             return Err(Error::new(SqlState::SYNTAX_ERROR, message));
         }
-        let (mut tests, mut passed) = (Vec::new(), Vec::new());
+        let mut tests = Vec::new();
+        let mut passed = Vec::new();
         for (place, (operand, column)) in operands.into_iter().zip(columns).enumerate() {
             // An untyped literal stays inside the comparison, so that it takes its type from there.
             let left = match operand.ty {

@@ -107,8 +107,12 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
         }
     })?;
     let changes_data = matches!(producer, Producer::Change(_));
-    let (readers, kept) = Default::default();
-    let common = Rc::new(CommonTable { producer, dependencies, readers, kept });
+    let common = Rc::new(CommonTable {
+        producer,
+        dependencies,
+        readers: Cell::new(0),
+        kept: RefCell::default(),
+    });
     if changes_data {
         nesting.add_change(common.clone());
     }
@@ -128,7 +132,8 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
         _ => return query_for(nesting, query, &[]),
     };
     with(nesting, query.with.as_ref(), |nesting| {
-        let (style, working) = (&nesting.context.style, Rc::<WorkingTable>::default());
+        let style = &nesting.context.style;
+        let working = Rc::<WorkingTable>::default();
         let first = side(nesting, &union.sides[0])?;
         let first_columns = common_columns(SetOperator::Union, &first, &first, style)?;
         let repeated = Nesting { loops: nesting.loops + 1, ..nesting };
@@ -147,7 +152,8 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
             );
             return Err(Error::new(SqlState::DATATYPE_MISMATCH, message));
         }
-        let [first, step] = [converted(first, &columns, style)?, converted(step, &columns, style)?];
+        let first = converted(first, &columns, style)?;
+        let step = converted(step, &columns, style)?;
         let plan = match (recurs, union.all) {
             (true, all) => Plan::Recursion(Recursion { first, step, working, all }.into()),
             (false, true) => Plan::Append([first, step].into()),

@@ -121,7 +121,9 @@ fn edit(context: &mut Context, table: &mut Table, action: &AlterAction) -> Resul
                 return Err(Error::unsupported("changing the type of an identity column"));
             }
             let column = &mut table.columns[place];
-            (column.ty, column.typmod, column.missing) = (*ty, *typmod, None);
+            column.ty = *ty;
+            column.typmod = *typmod;
+            column.missing = None;
 
             column_default(column, &context.style)?;
         }
@@ -171,7 +173,10 @@ fn drop_column(context: &Context, table: &mut Table, place: usize) -> Result<()>
     table.indexes.retain(|index| index.positions().all(|position| position != place));
     table.checks.retain(|check| check.columns.iter().all(|(position, _)| *position != place));
     let column = &mut table.columns[place];
-    (column.dropped, column.not_null, column.default, column.missing) = (true, false, None, None);
+    column.dropped = true;
+    column.not_null = false;
+    column.default = None;
+    column.missing = None;
     match column.owned_sequence.take() {
         Some(sequence) => context.transaction()?.drop_sequence(sequence),
         None => Ok(()),
@@ -194,7 +199,8 @@ fn install(context: &mut Context, old: &Arc<Table>, mut new: Table) -> Result<()
         return check_rows(context, old, &new);
     }
     if let Some(default) = default {
-        let (value, mut bytes) = (default.eval(&[], context)?, Vec::new());
+        let value = default.eval(&[], context)?;
+        let mut bytes = Vec::new();
         row::encode_field(&value, &mut bytes);
         new.columns[old.columns.len()].missing = (!value.is_null()).then_some(bytes);
     }
@@ -237,8 +243,9 @@ fn check_rows(context: &mut Context, old: &Table, new: &Arc<Table>) -> Result<()
     if new.checks.iter().all(|check| old.checks.contains(check)) {
         return Ok(());
     }
-    let (checks, mut rows, mut values) =
-        (Checks::of(new)?, context.transaction()?.scan_latest(new), Vec::new());
+    let checks = Checks::of(new)?;
+    let mut rows = context.transaction()?.scan_latest(new);
+    let mut values = Vec::new();
     while rows.next_row(&mut values)?.is_some() {
         checks.verify(context, &values).map_err(|error| match &error.constraint {
             Some([schema, table, name]) => {
@@ -259,7 +266,8 @@ fn check_no_nulls(context: &Context, table: &Arc<Table>, place: usize) -> Result
     let mut values = Vec::new();
     while cursor.next_row(&mut values)?.is_some() {
         if values[place].is_null() {
-            let (column, table) = (&table.columns[place].name, &table.name);
+            let column = &table.columns[place].name;
+            let table = &table.name;
             let message =
                 format!("column \"{column}\" of relation \"{table}\" contains null values");
             return Err(Error::new(SqlState::NOT_NULL_VIOLATION, message));

@@ -24,7 +24,8 @@ pub(super) fn add_constraint(
             format!("constraint \"{name}\" for relation \"{}\" already exists", table.name);
         return Err(Error::new(SqlState::DUPLICATE_OBJECT, message));
     }
-    let (given, transaction) = (constraint.name.clone(), context.transaction()?);
+    let given = constraint.name.clone();
+    let transaction = context.transaction()?;
     match &constraint.rule {
         Rule::PrimaryKey(_) if table.primary_key.is_some() => {
             let message =
@@ -96,7 +97,8 @@ pub(super) fn add_index(
             format!("{ty} has no order, so it cannot be indexed"),
         ));
     }
-    let (transaction, constraint) = (context.transaction()?, uniqueness == Uniqueness::Constraint);
+    let transaction = context.transaction()?;
+    let constraint = uniqueness == Uniqueness::Constraint;
     let joined = columns
         .iter()
         .map(|column| table.columns[column.position].name.as_str())
@@ -106,7 +108,8 @@ pub(super) fn add_index(
         || unused_name(context, table, &[&joined], if constraint { "key" } else { "idx" }),
         Ok,
     )?;
-    let (id, space) = (transaction.new_id()?, transaction.new_id()?);
+    let id = transaction.new_id()?;
+    let space = transaction.new_id()?;
     table.indexes.push(Index {
         id,
         name,
@@ -146,7 +149,8 @@ pub(super) fn unused_name(
     parts: &[&str],
     suffix: &str,
 ) -> Result<String> {
-    let (transaction, parts) = (context.transaction()?, [&[table.name.as_str()], parts].concat());
+    let transaction = context.transaction()?;
+    let parts = [&[table.name.as_str()], parts].concat();
     let is_taken = |name: &str| {
         let mut own =
             table.index_names().chain(table.checks.iter().map(|check| check.name.as_str()));

@@ -55,11 +55,13 @@ pub(super) fn blank_table(
     name: &QualifiedName,
     if_not_exists: bool,
 ) -> Result<Option<Table>> {
-    let (transaction, schema) = (context.transaction()?, creation_schema(context, name)?);
+    let transaction = context.transaction()?;
+    let schema = creation_schema(context, name)?;
     if if_not_exists && skips_existing(context, &schema, &name.name)? {
         return Ok(None);
     }
-    let (id, space) = (transaction.new_id()?, transaction.new_id()?);
+    let id = transaction.new_id()?;
+    let space = transaction.new_id()?;
     let owner = super::roles::hold(context, &ast::RoleName::CurrentUser)?;
     let acl = context.initial_acl(Securable::Table, owner, Some(&schema));
     Ok(Some(Table {
@@ -102,12 +104,13 @@ pub(super) fn append_column(
     column.not_null = definition.not_null;
     set_default(context, &mut column, definition.default.as_ref())?;
     if definition.serial || definition.identity.is_some() {
-        let (name, by_default) =
-            (unused_name(context, table, &[&column.name], "seq")?, ast::SequenceOptions::default());
+        let name = unused_name(context, table, &[&column.name], "seq")?;
+        let by_default = ast::SequenceOptions::default();
         let options = definition.identity.as_ref().map_or(&by_default, |(_, options)| options);
         let id = create_sequence(context, table.owner, &table.schema, &name, column.ty, options)?;
         column.identity = definition.identity.as_ref().map(|(kind, _)| *kind);
-        (column.default, column.owned_sequence) = (Some(ColumnDefault::Sequence(id)), Some(id));
+        column.default = Some(ColumnDefault::Sequence(id));
+        column.owned_sequence = Some(id);
     }
     table.columns.push(column);
     Ok(())

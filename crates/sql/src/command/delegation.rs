@@ -15,7 +15,8 @@ pub(super) fn administrators(context: &Context, role: Oid) -> Vec<Oid> {
         let options = member.member_of.iter().filter(|it| it.role == role && it.admin);
         links.extend(options.map(|it| (it.grantor, member.id)));
     }
-    let (mut found, mut next) = (vec![SUPERUSER_ID], 0);
+    let mut found = vec![SUPERUSER_ID];
+    let mut next = 0;
     while let Some(&grantor) = found.get(next) {
         next += 1;
         found.extend(links.extract_if(.., |link| link.0 == grantor).map(|(_, member)| member));

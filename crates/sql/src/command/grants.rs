@@ -45,9 +45,11 @@ fn apply(change: &PrivilegeChange, grant: Grant, list: &mut Vec<Grant>) {
 }
 
 pub fn change(context: &mut Context, objects: &Objects, change: &PrivilegeChange) -> Result<()> {
-    let (found, grantees) = (Secured::find(context, objects)?, grantees(context, change)?);
+    let found = Secured::find(context, objects)?;
+    let grantees = grantees(context, change)?;
     for seen in found {
-        let (authority, kind) = (context.authority(), seen.protection.kind);
+        let authority = context.authority();
+        let kind = seen.protection.kind;
         let wanted = wanted(change, kind)?;
         if !authority.acts_as(seen.protection.owner) {
             authority.require(&seen.protection, seen.name(), kind.all())?;
@@ -92,7 +94,8 @@ pub fn change_defaults(
     if kind == Securable::Schema && !schemas.is_empty() {
         return Err(invalid("cannot use IN SCHEMA clause when using GRANT/REVOKE ON SCHEMAS"));
     }
-    let (grantees, wanted) = (grantees(context, change)?, wanted(change, kind)?);
+    let grantees = grantees(context, change)?;
+    let wanted = wanted(change, kind)?;
     let owners = if owners.is_empty() { &[RoleName::CurrentUser] } else { owners };
     let owners = owners.iter().map(|name| hold(context, name)).collect::<Result<Vec<_>>>()?;
     if !owners.iter().all(|owner| context.authority().acts_as(*owner)) {

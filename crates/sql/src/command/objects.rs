@@ -46,10 +46,8 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
                         old.column_named(&name.text).ok_or_else(|| undefined_column(&old, name))?;
                     Ok(IndexColumn { position, descending: *descending })
                 };
-                let (mut new, uniqueness) = (
-                    Table::clone(&old),
-                    if *unique { Uniqueness::Index } else { Uniqueness::None },
-                );
+                let mut new = Table::clone(&old);
+                let uniqueness = if *unique { Uniqueness::Index } else { Uniqueness::None };
                 add_index(
                     context,
                     &mut new,
@@ -166,7 +164,8 @@ pub(super) fn create_sequence(
     if !matches!(ty, Type::Int2 | Type::Int4 | Type::Int8) {
         return invalid("sequence type must be smallint, integer, or bigint".into());
     }
-    let (range, increment) = (ty.integer_range(), options.increment.unwrap_or(1));
+    let range = ty.integer_range();
+    let increment = options.increment.unwrap_or(1);
     let minimum = options.minimum.unwrap_or(if increment > 0 { 1 } else { *range.start() });
     let maximum = options.maximum.unwrap_or(if increment > 0 { *range.end() } else { -1 });
     let start = options.start.unwrap_or(if increment > 0 { minimum } else { maximum });
@@ -184,8 +183,9 @@ pub(super) fn create_sequence(
         ));
     }
     let transaction = context.transaction()?;
-    let (id, counter, database) =
-        (transaction.new_id()?, transaction.new_id()?, transaction.database());
+    let id = transaction.new_id()?;
+    let counter = transaction.new_id()?;
+    let database = transaction.database();
     let series = Series { start, increment, minimum, maximum, cycle: options.cycle };
     let sequence = Sequence {
         id,

@@ -38,7 +38,8 @@ fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()>
 pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) -> Result<()> {
     let owner = new_owner(context, to)?;
     require_may_own_in(context, owner, &table.schema)?;
-    (table.owner, table.acl) = (owner, table.protection().given_to(owner).acl);
+    table.acl = table.protection().given_to(owner).acl;
+    table.owner = owner;
     let transaction = context.transaction()?;
     for id in table.columns.iter().filter_map(|column| column.owned_sequence) {
         for sequence in transaction.lock_object(id, CHANGING)?.into_iter().flat_map(Secured::all_of)
@@ -66,7 +67,8 @@ pub fn transfer(context: &Context, object: &Objects, to: &RoleName) -> Result<()
             }
             _ => context.require_attribute(RoleFlag::CreateDb, "to change owner of database")?,
         }
-        let (id, database) = (secured.object.id(), secured.object.database());
+        let id = secured.object.id();
+        let database = secured.object.database();
         let tables = context.catalog(|catalog| catalog.tables(database));
         if tables.iter().flat_map(|it| &it.columns).any(|it| it.owned_sequence == Some(id)) {
             return Err(Error::unsupported("changing the owner of a column's sequence")
@@ -86,7 +88,8 @@ pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
     let mut objects = context.catalog(|catalog| catalog.objects());
     objects.retain(|it| context.catalog(|catalog| catalog.database(it.database())).is_some());
     let dependent = |it: Secured| {
-        let (kind, name) = (it.protection.kind, it.name());
+        let kind = it.protection.kind;
+        let name = it.name();
         match &it.object {
             _ if it.protection.owner == role => Some(format!("It owns the {kind} \"{name}\".")),
             _ if it.protection.grants().any(|grant| grant.involves(role)) => {
@@ -161,7 +164,8 @@ fn for_each(
 }
 
 pub fn reassign(context: &mut Context, owners: &[RoleName], heir: &RoleName) -> Result<()> {
-    let (owners, heir) = (disposable(context, owners, "reassign")?, hold(context, heir)?);
+    let owners = disposable(context, owners, "reassign")?;
+    let heir = hold(context, heir)?;
     if !context.authority().acts_as(heir) {
         return Err(denied("to reassign objects"));
     }
@@ -178,7 +182,8 @@ pub fn reassign(context: &mut Context, owners: &[RoleName], heir: &RoleName) -> 
 }
 
 pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> Result<()> {
-    let (owners, transaction) = (disposable(context, owners, "drop")?, context.transaction()?);
+    let owners = disposable(context, owners, "drop")?;
+    let transaction = context.transaction()?;
     for object in replication_objects(context, &owners)? {
         if matches!(object, Object::Subscription(_)) {
             return Err(Error::unsupported("DROP OWNED of a subscription")

@@ -36,7 +36,8 @@ pub fn run(context: &mut Context, statement: &PublicationStatement) -> Result<()
                 context.require_superuser("to create a FOR ALL TABLES publication")?;
             }
             let owner = hold(context, &RoleName::CurrentUser)?;
-            let (id, database) = (transaction.new_id()?, transaction.database());
+            let id = transaction.new_id()?;
+            let database = transaction.database();
             let mut publication = Publication::new(id, database, name, owner);
             require_unused(context, name)?;
             options::apply(&mut publication, options)?;

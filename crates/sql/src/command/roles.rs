@@ -87,7 +87,8 @@ fn hold_id(context: &Context, id: Oid) -> Result<Oid> {
 }
 
 pub(super) fn save(context: &Context, role: Role) -> Result<()> {
-    let (transaction, id) = (context.transaction()?, role.id);
+    let transaction = context.transaction()?;
+    let id = role.id;
     match transaction.catalog(|catalog| catalog.object(id)) {
         Some(_) => transaction.alter(Object::Role(Arc::new(role))),
         None => transaction.create(Object::Role(Arc::new(role))),
@@ -138,7 +139,10 @@ fn create(context: &mut Context, name: &str, options: &[RoleOption]) -> Result<(
     if !context.authority().superuser {
         let creator = context.role(&RoleName::CurrentUser)?;
         let mut creator = Role::clone(&*lock(context, &creator, CHANGING)?);
-        let (grantor, admin, inherit, set) = (SUPERUSER_ID, true, false, false);
+        let grantor = SUPERUSER_ID;
+        let admin = true;
+        let inherit = false;
+        let set = false;
         creator.member_of.push(Membership { role: id, grantor, admin, inherit, set });
         save(context, creator)?;
     }
@@ -338,7 +342,8 @@ fn change_membership(
     grantor: Oid,
     mut member: Role,
 ) -> Result<()> {
-    let (before, name) = (member.member_of.clone(), member.name.clone());
+    let before = member.member_of.clone();
+    let name = member.name.clone();
     // A superuser can revoke a grant by any grantor, since that grantor may no longer exist.
     let anyones = change.revoke && grantor == SUPERUSER_ID && context.authority().superuser;
     let concerned = |it: &Membership| it.role == role.id && (anyones || it.grantor == grantor);

@@ -80,7 +80,8 @@ fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) 
         if context.require(&table, Need::Any(Privileges::MAINTAIN)).is_ok() {
             any = true;
         } else {
-            let (verb, name) = (command.to_lowercase(), table.name());
+            let verb = command.to_lowercase();
+            let name = table.name();
             context.warn(
                 SqlState::WARNING,
                 format!("permission denied to {verb} \"{name}\", skipping it"),

@@ -71,7 +71,8 @@ pub fn copy(input: &[u8]) {
 }
 
 fn rows(link: &mut Echo, options: &Options, columns: &[ResultColumn]) -> Result<Vec<Vec<Value>>> {
-    let (mut reader, mut rows) = (Reader::new(Input::new(link), options, columns), Vec::new());
+    let mut reader = Reader::new(Input::new(link), options, columns);
+    let mut rows = Vec::new();
     reader.begin()?;
     while reader.next()? {
         let value = |field: Option<&[u8]>| field.map(utf8_text).transpose().map(Value::from);

@@ -20,7 +20,9 @@ impl<'a> Input<'a> {
     pub fn waiting(&mut self) -> Result<&[u8]> {
         while self.taken == self.piece.len() && !self.ended {
             let piece = self.link.receive()?;
-            (self.ended, self.piece, self.taken) = (piece.is_none(), piece.unwrap_or_default(), 0);
+            self.ended = piece.is_none();
+            self.piece = piece.unwrap_or_default();
+            self.taken = 0;
         }
         Ok(&self.piece[self.taken..])
     }

@@ -150,7 +150,8 @@ impl Options {
 
     /// Rejects a delimiter, quote or null marker that would make the output ambiguous to read back.
     fn check_markers(&self) -> Result<()> {
-        let (is_csv, null) = (self.layout == Layout::Csv, self.null.as_bytes());
+        let is_csv = self.layout == Layout::Csv;
+        let null = self.null.as_bytes();
         let fault = match self.delimiter {
             b'\r' | b'\n' => "COPY delimiter cannot be newline or carriage return",
             b'\\' | b'.' | b'a'..=b'z' | b'0'..=b'9' if !is_csv => {

@@ -150,7 +150,8 @@ impl<'a> Reader<'a> {
     /// Reads into `line` up to the next line ending that is neither quoted nor escaped.
     fn take_line(&mut self) -> Result<bool> {
         let Options { layout, quote, escape, .. } = *self.options;
-        let (mut quoted, mut escaped) = (false, false);
+        let mut quoted = false;
+        let mut escaped = false;
         self.line.clear();
         self.line_number = self.lines_ended + 1;
         loop {
@@ -205,7 +206,8 @@ impl<'a> Reader<'a> {
 
     /// Parses the field that begins at `start` in the line, and returns where it ends.
     fn text_field(&mut self, start: usize) -> usize {
-        let (first, delimiter) = (self.values.len(), self.options.delimiter);
+        let first = self.values.len();
+        let delimiter = self.options.delimiter;
         let mut place = self.take_until(start, [delimiter, b'\\']);
         while self.line.get(place) == Some(&b'\\') {
             place += 1;
@@ -222,8 +224,10 @@ impl<'a> Reader<'a> {
 
     fn csv_field(&mut self, start: usize) -> usize {
         let Options { delimiter, quote, escape, ref null, .. } = *self.options;
-        let (first, mut place, mut quoted, mut was_quoted) =
-            (self.values.len(), start, false, false);
+        let first = self.values.len();
+        let mut place = start;
+        let mut quoted = false;
+        let mut was_quoted = false;
         loop {
             place = self.take_until(place, [quote, if quoted { escape } else { delimiter }]);
             let Some(&byte) = self.line.get(place).filter(|b| quoted || **b != delimiter) else {
@@ -235,7 +239,10 @@ impl<'a> Reader<'a> {
                     self.values.push(next);
                     place += 1;
                 }
-                _ if byte == quote => (quoted, was_quoted) = (!quoted, true),
+                _ if byte == quote => {
+                    quoted = !quoted;
+                    was_quoted = true;
+                }
                 _ => self.values.push(byte),
             }
         }
@@ -268,7 +275,8 @@ impl<'a> Reader<'a> {
         if self.input.waiting()?.is_empty() {
             return Ok(false);
         }
-        let (count, expected) = (i16::from_be_bytes(self.array()?), self.columns.len());
+        let count = i16::from_be_bytes(self.array()?);
+        let expected = self.columns.len();
         match count {
             -1 if self.input.waiting()?.is_empty() => return Ok(false),
             -1 => return Err(malformed("received copy data after EOF marker")),

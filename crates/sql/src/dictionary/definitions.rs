@@ -56,7 +56,8 @@ impl Dictionary<'_> {
         let on =
             if layout == Layout::Pretty { self.display_name(&on) } else { on.qualified_name() };
         let unique = if index.unique { "UNIQUE " } else { "" };
-        let (name, columns) = (quote_identifier(&index.name), column_list(table, index));
+        let name = quote_identifier(&index.name);
+        let columns = column_list(table, index);
         format!("CREATE {unique}INDEX {name} ON {on} USING btree ({columns})")
     }
 

@@ -103,7 +103,8 @@ impl Printer<'_> {
                     Some((format!("EXTRACT({field} FROM {})", self.print(source)?), Rank::Atom))
                 }
                 (name, [first, rest @ ..]) if self.reads_narrower(name, first, rest) => {
-                    let (inner, ty) = (first.clone().into(), first.ty);
+                    let inner = first.clone().into();
+                    let ty = first.ty;
                     let widened = Expr { kind: ExprKind::Cast(inner, ty), ty };
                     FUNCTIONS
                         .overloads(name)
@@ -143,7 +144,8 @@ impl Printer<'_> {
                     ExprKind::Call(function, _) => function.signature.name,
                     _ => return None,
                 };
-                let (left, array) = (self.operand(&pair[0], Rank::Atom)?, self.print(&pair[1])?);
+                let left = self.operand(&pair[0], Rank::Atom)?;
+                let array = self.print(&pair[1])?;
                 let word = if quantifier.all { "ALL" } else { "ANY" };
                 Some((format!("{left} {symbol} {word} ({array})"), Rank::Operator))
             }
@@ -249,7 +251,8 @@ impl Printer<'_> {
         match operands {
             [only] => Some((format!("{name} {}", self.operand(only, Rank::Atom)?), Rank::Operator)),
             [a, b] => {
-                let (a, b) = (self.operand(a, left)?, self.operand(b, right)?);
+                let a = self.operand(a, left)?;
+                let b = self.operand(b, right)?;
                 Some((format!("{a} {name} {b}"), rank))
             }
             _ => None,

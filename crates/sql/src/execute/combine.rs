@@ -39,8 +39,15 @@ pub struct Compare {
 impl Compare {
     pub fn new(context: &Context, [left, right]: [Rows; 2], keeps_common: bool, all: bool) -> Self {
         let budget = Budget::new(if keeps_common { "INTERSECT" } else { "EXCEPT" }, context);
-        let (counts, identity) = Default::default();
-        Compare { left, right: Some(right), keeps_common, all, counts, identity, budget }
+        Compare {
+            left,
+            right: Some(right),
+            keeps_common,
+            all,
+            counts: HashMap::new(),
+            identity: Vec::new(),
+            budget,
+        }
     }
 
     fn count_current(&mut self) -> Result<()> {

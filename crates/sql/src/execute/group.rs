@@ -46,8 +46,11 @@ pub fn group(
     let orders = aggregates.iter().map(|call| keys_in_place(call.order.iter().cloned()));
     let orders: Vec<_> = orders.collect();
     let mut budget = Budget::new("grouping", context);
-    let (mut groups, mut places) = (Vec::new(), HashMap::<Box<[u8]>, usize>::new());
-    let (mut row, mut values, mut identity) = (Row::new(), Row::new(), Vec::new());
+    let mut groups = Vec::new();
+    let mut places = HashMap::<Box<[u8]>, usize>::new();
+    let mut row = Row::new();
+    let mut values = Row::new();
+    let mut identity = Vec::new();
     if keys.is_empty() {
         groups.push(new_group(&values));
     }

@@ -44,7 +44,8 @@ impl Operator for Joined {
                     self.matcher.seek(context, &self.outer_row)?;
                     self.matched = Some(false);
                 } else {
-                    (self.outer, self.outer_row) = (None, vec![Value::Null; self.outer_width]);
+                    self.outer = None;
+                    self.outer_row = vec![Value::Null; self.outer_width];
                 }
                 continue;
             };
@@ -104,8 +105,16 @@ impl Matcher {
     pub fn new(context: &mut Context, search: Search) -> Result<Matcher> {
         let Search { inner, mut condition, method } = search;
         fold_all(context, condition.as_mut_slice())?;
-        let (run, table, candidate, scratch, identity) = Default::default();
-        Ok(Matcher { inner, condition, method, run, table, candidate, scratch, identity })
+        Ok(Matcher {
+            inner,
+            condition,
+            method,
+            run: None,
+            table: None,
+            candidate: None,
+            scratch: Row::new(),
+            identity: Vec::new(),
+        })
     }
 
     /// For a hash join, an `IN` condition for each outer key that lists the inner side's values.
@@ -204,8 +213,10 @@ impl Matcher {
             return Ok(());
         };
         let plan = std::mem::replace(&mut self.inner.plan, Plan::Values(Vec::new()));
-        let (mut rows, mut budget) = (start(context, plan)?, Budget::new("a join", context));
-        let (mut table, mut row) = (HashTable::default(), Row::new());
+        let mut rows = start(context, plan)?;
+        let mut budget = Budget::new("a join", context);
+        let mut table = HashTable::default();
+        let mut row = Row::new();
         while rows.next(context, &mut row)? {
             Expr::eval_all(inner_keys, &row, context, &mut self.scratch)?;
             let place = table.entries.len();

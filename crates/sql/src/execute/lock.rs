@@ -60,7 +60,8 @@ impl Locking {
 
     fn sort(&mut self, context: &mut Context) -> Result<()> {
         let order = std::mem::take(&mut self.order);
-        let (mut budget, mut rows) = (Budget::new("sorting", context), Vec::new());
+        let mut budget = Budget::new("sorting", context);
+        let mut rows = Vec::new();
         while let Some((id, row)) = self.candidate(context)? {
             let key =
                 order.iter().map(|key| key.by.eval(&row, context)).collect::<Result<Row>>()?;

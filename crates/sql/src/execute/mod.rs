@@ -151,7 +151,8 @@ impl Budget {
             }
             return Ok(());
         }
-        let (operation, kilobytes) = (self.operation, self.limit_bytes >> 10);
+        let operation = self.operation;
+        let kilobytes = self.limit_bytes >> 10;
         let message = format!("{operation} needs more memory than work_mem ({kilobytes} kB)");
         Err(Error::new(SqlState::OUT_OF_MEMORY, message)
             .hint("Raise work_mem for this session, or ask for fewer rows."))

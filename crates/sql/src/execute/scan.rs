@@ -49,7 +49,8 @@ impl TableScan {
                 return Ok(Some(id));
             }
             let Some(range) = self.ranges.next() else { return Ok(None) };
-            let (transaction, table) = (context.transaction()?, &self.table);
+            let transaction = context.transaction()?;
+            let table = &self.table;
             let cursor = match self.index {
                 Some(place) => {
                     transaction.scan_index(table, &table.indexes[place], &range, self.direction)
@@ -100,7 +101,8 @@ fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
 /// If `value` is an integer outside the range of `ty`, returns the nearest value within it. This
 /// happens when a column is compared with a wider integer, which cannot be encoded as a key.
 fn nearest_if_beyond(value: &Value, ty: Type) -> Option<Value> {
-    let (Value::Int(integer), range) = (value, ty.integer_range()) else { return None };
+    let Value::Int(integer) = value else { return None };
+    let range = ty.integer_range();
     (!range.contains(integer)).then(|| Value::Int(*integer.clamp(range.start(), range.end())))
 }
 

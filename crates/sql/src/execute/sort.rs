@@ -32,7 +32,8 @@ pub fn arrange(
     let skip =
         count(&window.offset, "OFFSET", SqlState::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?;
     let left = count(&window.limit, "LIMIT", SqlState::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
-    let (skip, left) = (skip.unwrap_or(0), left.unwrap_or(u64::MAX));
+    let skip = skip.unwrap_or(0);
+    let left = left.unwrap_or(u64::MAX);
     if !keys.is_empty() {
         let keep = skip.saturating_add(left).try_into().unwrap_or(usize::MAX);
         input = Box::new(Blocking::new(move |context| first_in_order(context, input, &keys, keep)));
@@ -53,7 +54,8 @@ fn first_in_order(
     };
     let batch = keep.saturating_mul(2).max(BATCH_ROWS_MIN);
     let mut budget = Budget::new("sorting", context);
-    let (mut rows, mut row) = (Vec::new(), Row::new());
+    let mut rows = Vec::new();
+    let mut row = Row::new();
     while input.next(context, &mut row)? {
         budget.used_bytes += row_bytes(&row);
         rows.push(row.clone());
@@ -71,7 +73,8 @@ fn first_in_order(
 
 pub(super) fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Ordering {
     let by_key = |key: &SortKey<usize>| {
-        let (a, b) = (&a[key.by], &b[key.by]);
+        let a = &a[key.by];
+        let b = &b[key.by];
         let reversed = if a.is_null() || b.is_null() { key.nulls_first } else { key.descending };
         if reversed { b.compare(a) } else { a.compare(b) }
     };

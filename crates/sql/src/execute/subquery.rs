@@ -75,7 +75,8 @@ fn equality(test: &Expr) -> Option<&[Expr; 2]> {
 }
 
 fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {
-    let (mut rows, mut row) = (start(context, subquery.plan.clone())?, Row::new());
+    let mut rows = start(context, subquery.plan.clone())?;
+    let mut row = Row::new();
     match &subquery.answer {
         Answer::Exists => rows.next(context, &mut row).map(Value::from),
         Answer::Any(test) => any(context, test, compared, |context, row| rows.next(context, row)),
@@ -106,7 +107,9 @@ fn any(
     compared: &[Value],
     mut next: impl FnMut(&mut Context, &mut Row) -> Result<bool>,
 ) -> Result<Value> {
-    let (mut row, mut tested, mut outcome) = (Row::new(), Row::new(), Value::Bool(false));
+    let mut row = Row::new();
+    let mut tested = Row::new();
+    let mut outcome = Value::Bool(false);
     while next(context, &mut row)? {
         tested.clone_from(&row);
         tested.extend_from_slice(compared);
@@ -123,7 +126,8 @@ fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
     let Answer::Any(test) = &subquery.answer else {
         return compute(context, subquery, &[]).map(KeptAnswer::Value);
     };
-    let (mut rows, mut row) = (start(context, subquery.plan.clone())?, Row::new());
+    let mut rows = start(context, subquery.plan.clone())?;
+    let mut row = Row::new();
     let mut budget = Budget::new("a subquery", context);
     let Some([_, member]) = equality(test) else {
         let mut all = Vec::new();
@@ -133,7 +137,9 @@ fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
         }
         return Ok(KeptAnswer::Rows(all));
     };
-    let (mut identities, mut has_null, mut identity) = (HashSet::new(), false, Vec::new());
+    let mut identities = HashSet::new();
+    let mut has_null = false;
+    let mut identity = Vec::new();
     while rows.next(context, &mut row)? {
         match member.eval(&row, context)? {
             Value::Null => has_null = true,

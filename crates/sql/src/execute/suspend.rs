@@ -25,7 +25,9 @@ impl Operator for Pinned {
 /// Computes all of `rows` now, and holds them in memory. If they exceed `work_mem`, the error names
 /// `purpose`.
 pub fn kept(context: &mut Context, mut rows: Rows, purpose: &'static str) -> Result<Rows> {
-    let (mut budget, mut all, mut row) = (Budget::new(purpose, context), Vec::new(), Row::new());
+    let mut budget = Budget::new(purpose, context);
+    let mut all = Vec::new();
+    let mut row = Row::new();
     while rows.next(context, &mut row)? {
         budget.used_bytes += row_bytes(&row);
         budget.check()?;

@@ -25,12 +25,14 @@ struct Member {
 /// Returns the input rows with the calls' results prepended, sorted by the last call's window.
 pub fn compute(context: &mut Context, mut input: Rows, calls: &[WindowCall]) -> Result<Vec<Row>> {
     let mut budget = Budget::new("a window function", context);
-    let (mut rows, mut row) = (Vec::new(), Row::new());
+    let mut rows = Vec::new();
+    let mut row = Row::new();
     while input.next(context, &mut row)? {
         budget.spend(row_bytes(&row))?;
         rows.push(row.clone());
     }
-    let (mut results, mut order) = (vec![Row::new(); rows.len()], Vec::new());
+    let mut results = vec![Row::new(); rows.len()];
+    let mut order = Vec::new();
     for call in calls {
         let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
         let members = sorted_members(context, call, &rows)?;
@@ -67,10 +69,12 @@ fn sorted_members(context: &mut Context, call: &WindowCall, rows: &[Row]) -> Res
     let ascending = |by: &Expr| SortKey { by: by.clone(), descending: false, nulls_first: false };
     let all_keys = call.partition.iter().map(ascending).chain(call.order.iter().cloned());
     let (exprs, order) = keys_in_place(all_keys);
-    let (mut members, mut budget) = (Vec::new(), Budget::new("a window function", context));
+    let mut members = Vec::new();
+    let mut budget = Budget::new("a window function", context);
     for (place, row) in rows.iter().enumerate() {
         context.backend.check()?;
-        let (mut keys, mut arguments) = (Row::new(), None);
+        let mut keys = Row::new();
+        let mut arguments = None;
         Expr::eval_all(&exprs, row, context, &mut keys)?;
         if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row, context))? {
             Expr::eval_all(&call.arguments, row, context, arguments.insert(Row::new()))?;
@@ -113,7 +117,8 @@ impl<'a> Partition<'a> {
     ) -> Result<Value> {
         context.backend.check()?;
         let group = self.groups.partition_point(|start| *start <= index) - 1;
-        let (before, count) = (self.groups[group], self.members.len());
+        let before = self.groups[group];
+        let count = self.members.len();
         let mut frame = self.frame_of(index, group);
         let ordinal = |place: usize| Value::Int(place as i64 + 1);
         Ok(match function {
@@ -206,6 +211,7 @@ fn positive(argument: Option<&Value>, code: SqlState) -> Result<Option<usize>> {
 
 /// The `ntile` bucket of row `index`, from 0. The first buckets each take one of the leftover rows.
 fn tile(index: usize, rows: usize, tiles: usize) -> usize {
-    let (size, larger) = (rows / tiles, rows % tiles);
+    let size = rows / tiles;
+    let larger = rows % tiles;
     if index < larger * (size + 1) { index / (size + 1) } else { (index - larger) / size }
 }

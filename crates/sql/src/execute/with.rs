@@ -113,7 +113,8 @@ pub struct Recursing {
 impl Recursing {
     pub fn open(context: &mut Context, recursion: Recursion) -> Result<Recursing> {
         let Recursion { first, step, working, all } = recursion;
-        let (current, budget) = (start(context, first)?, Budget::new("a recursive query", context));
+        let current = start(context, first)?;
+        let budget = Budget::new("a recursive query", context);
         let seen = (!all).then(HashSet::new);
         Ok(Recursing { current, step, working, latest: Default::default(), seen, budget })
     }

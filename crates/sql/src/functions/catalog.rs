@@ -93,14 +93,17 @@ fn keywords(_: &mut Context, _: &[Value]) -> Result<Box<dyn Set>> {
 
 /// The total size of a table's visible rows. All tables share one file, so this scans the table.
 fn table_size(context: &mut Context, v: &[Value]) -> Result<Value> {
-    let (transaction, id) = (context.transaction()?, id(&v[0])?);
+    let transaction = context.transaction()?;
+    let id = id(&v[0])?;
     let Some(table) = Dictionary::of(context)?.table(id) else { return Ok(Value::Null) };
     let locked = transaction.open(&table.schema, &table.name, LockMode::AccessShare)?;
     let Some(table) = locked.and_then(Object::into_table).filter(|table| table.id == id) else {
         return Ok(Value::Null);
     };
     let mut rows = transaction.scan(&table, &KeyFilter::ALL, Direction::Forward);
-    let (mut values, mut encoded, mut bytes) = (Vec::new(), Vec::new(), 0);
+    let mut values = Vec::new();
+    let mut encoded = Vec::new();
+    let mut bytes = 0;
     while rows.next_row(&mut values)?.is_some() {
         encoded.clear();
         row::encode(values.iter(), &mut encoded);
@@ -161,7 +164,8 @@ fn index_definition(context: &mut Context, v: &[Value]) -> Result<Value> {
 }
 
 fn serial_sequence(context: &mut Context, v: &[Value]) -> Result<Value> {
-    let (dictionary, name) = (Dictionary::of(context)?, v[1].as_text()?);
+    let dictionary = Dictionary::of(context)?;
+    let name = v[1].as_text()?;
     let relation = dictionary.existing_relation(v[0].as_text()?)?;
     let column = relation.columns().into_iter().find(|each| !each.dropped && each.name == name);
     let column = column.ok_or_else(|| {

@@ -69,7 +69,8 @@ fn read(context: &mut Context, v: &[Value], verb: Verb, form: Form) -> Result<Bo
         spool.push([position.0, xid.0], message, directory).on(WRITE, directory)
     })?;
     warnings.into_iter().for_each(|warning| context.tell(MessageLevel::Warning, warning));
-    let (left, source) = (spool.messages, spool.into_reader().on(READ, directory)?);
+    let left = spool.messages;
+    let source = spool.into_reader().on(READ, directory)?;
     Ok(Box::new(Changes { source, left, form, directory: directory.to_owned() }))
 }
 

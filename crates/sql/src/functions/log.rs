@@ -115,7 +115,8 @@ fn list_files(context: &Context) -> Result<Box<dyn Set>> {
 /// `pg_promote`. Returns false if the wait times out, in which case the promotion continues. If the
 /// promotion is refused, a caller that waits gets the error. Otherwise it is only logged.
 fn promote(context: &mut Context, v: &[Value]) -> Result<Value> {
-    let (engine, backend) = (&context.engine, &context.backend);
+    let engine = &context.engine;
+    let backend = &context.backend;
     engine.role().require_standby()?;
     let seconds =
         u64::try_from(v[1].as_int()?).ok().filter(|seconds| *seconds > 0).ok_or_else(|| {

@@ -75,7 +75,8 @@ fn relation(dictionary: &Dictionary, which: &Value) -> Result<Option<Relation>> 
 /// The owner and ACL of an object. As in PostgreSQL, an unknown name is an error, but an unknown
 /// OID gives `None`.
 fn protection(context: &Context, kind: Securable, which: &Value) -> Result<Option<Protection>> {
-    let (dictionary, name) = (Dictionary::of(context)?, which.as_text().ok());
+    let dictionary = Dictionary::of(context)?;
+    let name = which.as_text().ok();
     let is_meant = |each: Oid, called: &str| id(which) == Some(each) || name == Some(called);
     let (found, code) = match kind {
         Securable::Table | Securable::Sequence => {
@@ -108,7 +109,8 @@ fn protection(context: &Context, kind: Securable, which: &Value) -> Result<Optio
 /// Whether the role has any of the privileges.
 fn ask(context: &Context, v: &[Value], kind: Securable) -> Result<Value> {
     let (who, object, privileges) = arguments(context, v)?;
-    let (authority, protection) = (context.authority_of(who), protection(context, kind, object)?);
+    let authority = context.authority_of(who);
+    let protection = protection(context, kind, object)?;
     let mut has_any = false;
     for words in &privileges {
         let passing_on = words.strip_suffix(" with grant option");
@@ -144,7 +146,8 @@ fn of_column(context: &mut Context, v: &[Value]) -> Result<Value> {
 
 fn has_role(context: &mut Context, v: &[Value]) -> Result<Value> {
     let (who, wanted, ways) = arguments(context, v)?;
-    let (wanted, database) = (role(context, wanted)?, context.connection.database());
+    let wanted = role(context, wanted)?;
+    let database = context.connection.database();
     let reached = |counts: fn(&Membership) -> bool| {
         context.catalog(|catalog| catalog.roles_of(who, database, counts))
     };

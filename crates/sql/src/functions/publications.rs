@@ -21,7 +21,8 @@ pub(super) const PUBLICATIONS: SetSection = &[
 ];
 
 fn published(context: &mut Context, names: &[Value]) -> Result<Box<dyn Set>> {
-    let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+    let dictionary = Dictionary::of(context)?;
+    let mut rows = Vec::new();
     for name in names {
         let name = required(name, "a publication's name")?.as_text()?;
         let publication = dictionary.publication_named(name);

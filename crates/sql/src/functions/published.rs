@@ -1,5 +1,5 @@
 //! The functions that give a Wakeline subscriber the current definitions of tables and sequences. A
-//! subscription with `ddl` or `sequences` starts from these, before any change is streamed.
+//! subscription with `ddl` or `sequences` calls them for what the stream has not yet described.
 
 use std::sync::Arc;
 

@@ -28,7 +28,9 @@ pub(super) const SEQUENCES: Section = &[
     }),
     ("setval(sequence oid, value int8, is_called bool = true) -> int8, volatile;
       setval(sequence text, value int8, is_called bool = true) -> int8, volatile", |context, v| {
-        let (sequence, value, is_called) = (find_sequence(context, &v[0])?, v[1].as_int()?, v[2].as_bool()?);
+        let sequence = find_sequence(context, &v[0])?;
+        let value = v[1].as_int()?;
+        let is_called = v[2].as_bool()?;
         require(context, &sequence, Privileges::UPDATE)?;
         context.transaction()?.set_value(&sequence, value, is_called)?;
         context.sequence_values.extend(is_called.then_some((sequence.id, value)));

@@ -15,7 +15,8 @@ use crate::dictionary::Dictionary;
 #[rustfmt::skip]
 pub(super) const SESSION: Section = &[
     ("version() -> text", |_, _| {
-        let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);
+        let processor = std::env::consts::ARCH;
+        let system = std::env::consts::OS;
         ok(format!("PostgreSQL {SERVER_VERSION} on {processor}-{system}"))
     }),
     ("current_database() -> name; current_catalog() -> name",

@@ -13,7 +13,9 @@ use crate::context::Context;
 pub(super) const SLOTS: Section = &[
     ("pg_create_physical_replication_slot(slot_name name, immediately_reserve bool = false,
         temporary bool = false) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
-        let (name, reserve, temporary) = (v[0].as_text()?, v[1].as_bool()?, v[2].as_bool()?);
+        let name = v[0].as_text()?;
+        let reserve = v[1].as_bool()?;
+        let temporary = v[2].as_bool()?;
         let slot = context.connection.create_physical_slot(name, temporary, reserve)?;
         Ok(record([v[0].clone(), slot.restart_lsn.into()]))
     }),
@@ -26,7 +28,8 @@ pub(super) const SLOTS: Section = &[
         dst_slot_name name) -> (slot_name name, lsn pg_lsn), volatile;
       pg_copy_physical_replication_slot(src_slot_name name, dst_slot_name name,
         temporary bool) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
-        let (source, name) = (v[0].as_text()?, v[1].as_text()?);
+        let source = v[0].as_text()?;
+        let name = v[1].as_text()?;
         let temporary = v.get(2).map(Value::as_bool).transpose()?;
         context.connection.copy_slot(source, name, false, temporary, None).map(with_confirmed)
     }),
@@ -36,7 +39,8 @@ pub(super) const SLOTS: Section = &[
         temporary bool) -> (slot_name name, lsn pg_lsn), volatile;
       pg_copy_logical_replication_slot(src_slot_name name, dst_slot_name name,
         temporary bool, plugin name) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
-        let (source, name) = (v[0].as_text()?, v[1].as_text()?);
+        let source = v[0].as_text()?;
+        let name = v[1].as_text()?;
         let temporary = v.get(2).map(Value::as_bool).transpose()?;
         let plugin = v.get(3).map(Value::as_text).transpose()?;
         context.check_may_create_logical_slot()?;
@@ -58,7 +62,9 @@ pub(super) const SLOTS: Section = &[
 
 fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {
     context.check_may_create_logical_slot()?;
-    let (name, plugin, temporary) = (v[0].as_text()?, v[1].as_text()?, v[2].as_bool()?);
+    let name = v[0].as_text()?;
+    let plugin = v[1].as_text()?;
+    let temporary = v[2].as_bool()?;
     let by_default = context
         .connection
         .fails_over_by_default(context.settings.current().default_slot_failover, temporary);

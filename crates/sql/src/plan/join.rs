@@ -72,7 +72,8 @@ impl Target {
     /// `others` is the plan for the tables of `FROM` or `USING`, with the width of its rows.
     pub fn new(mut scan: Scan, mut filter: Option<Expr>, others: Option<(Plan, usize)>) -> Target {
         let others = others.map(|(plan, width)| {
-            let (plans, widths) = ([Plan::Scan(scan.clone()), plan], [scan.wanted.len(), width]);
+            let plans = [Plan::Scan(scan.clone()), plan];
+            let widths = [scan.wanted.len(), width];
             let join = Join::new(JoinKind::Inner, plans, widths, filter.take(), Default::default());
             let (join, _) = improve(join, Vec::new(), (0..widths[0] + width).collect(), false);
             if let Plan::Filter(_, own) = join.outer.plan {
@@ -169,7 +170,8 @@ fn improve(
 ) -> (Join, Vec<Expr>) {
     let Join { outer, search: Search { inner, condition, mut method } } = join;
     let [mut outer, mut inner] = [outer, inner].map(|side| Input { side, conditions: Vec::new() });
-    let (keeps_outer, keeps_inner) = (outer.side.preserved, inner.side.preserved);
+    let keeps_outer = outer.side.preserved;
+    let keeps_inner = inner.side.preserved;
     let mut conditions = conjuncts(condition);
     wanted.extend(columns_of(&conditions));
     if !keeps_outer {
@@ -203,7 +205,8 @@ fn improve(
     }
     wanted.sort_unstable();
     wanted.dedup();
-    let (outer, inner) = (outer.finish(&wanted), inner.finish(&wanted));
+    let outer = outer.finish(&wanted);
+    let inner = inner.finish(&wanted);
     (Join { outer, search: Search { inner, condition: all_of(conditions), method } }, filters)
 }
 

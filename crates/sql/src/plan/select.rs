@@ -62,7 +62,8 @@ impl Select {
             Plan::Values(_) => return Ok(()),
             _ => return Err(Error::unsupported("FOR UPDATE of anything but one table")),
         };
-        let (filter, mut order) = (self.filter.take(), std::mem::take(&mut self.order));
+        let filter = self.filter.take();
+        let mut order = std::mem::take(&mut self.order);
         scan.restrict(filter.as_ref());
         if scan.try_order(&order) {
             order.clear();
@@ -97,7 +98,8 @@ pub fn select(mut select: Select) -> Result<Plan> {
     if matches!(source, Plan::Join(_)) {
         source = narrow(source, conjuncts(select.filter.take()), select.columns_read());
     }
-    let (unique_keys, windows) = (select.unique_keys, std::mem::take(&mut select.windows));
+    let unique_keys = select.unique_keys;
+    let windows = std::mem::take(&mut select.windows);
     for expr in select.results_mut().filter(|_| !windows.is_empty()) {
         expr.rewrite(&mut |kind| {
             Ok(match kind {

@@ -183,7 +183,8 @@ impl Block {
             TransactionStatement::Rollback { chain } => self.end(context, "ROLLBACK", *chain),
             TransactionStatement::Prepare(gid) => self.prepare(context, gid),
             TransactionStatement::FinishPrepared { gid, commit } => {
-                let (tag, transaction) = (finishing(*commit), context.transaction()?);
+                let tag = finishing(*commit);
+                let transaction = context.transaction()?;
                 if context.engine.in_recovery() {
                     transaction.require_writable(tag)?;
                 }
@@ -232,7 +233,8 @@ impl Block {
         context.backend.activity().transaction_start = Some(context.query_start);
         let timeout = context.settings.current().transaction_timeout;
         context.transaction_timer.start(&context.backend, timeout);
-        (self.state, self.settings_before) = (state, Some(context.settings.mark()));
+        self.state = state;
+        self.settings_before = Some(context.settings.mark());
         context.mark_origin(false)
     }
 

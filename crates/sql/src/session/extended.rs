@@ -69,7 +69,8 @@ impl Session {
     ) -> Result<()> {
         let source = self.prepared(statement_name)?;
         self.become_active(&source.shown);
-        let (given, wanted) = (arguments.len(), source.parameter_types.len());
+        let given = arguments.len();
+        let wanted = source.parameter_types.len();
         if given != wanted {
             let message = format!(
                 "bind message supplies {given} parameters, \
@@ -123,7 +124,8 @@ impl Session {
             let message = "cannot insert multiple commands into a prepared statement";
             return Err(Error::new(SqlState::SYNTAX_ERROR, message));
         }
-        let (Session { context, block }, statement) = (self, statements.pop());
+        let Session { context, block } = self;
+        let statement = statements.pop();
         block.admit(context, statement.as_ref())?;
         context.follow_settings();
         timed(context, |context| Prepared::new(context, text, statement.map(Rc::new), declared))
@@ -242,7 +244,8 @@ fn send_rows(
     limit: Option<u64>,
     output: &mut dyn Output,
 ) -> Result<Option<String>> {
-    let (mut row, mut count) = (Row::new(), 0);
+    let mut row = Row::new();
+    let mut count = 0;
     while limit != Some(count) {
         if !portal.next(context, &mut row)? {
             return Ok(Some(portal.tag()?.with_count(count)));

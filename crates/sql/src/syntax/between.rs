@@ -1,9 +1,10 @@
-//! Making up for two faults in how the parser reads `BETWEEN`.
+//! Workarounds for two bugs in how the parser reads `BETWEEN`.
 //!
-//! - After a `::` cast, it starts a new sibling node instead of wrapping the operand. That node
-//!   [continues](continues_previous) the expression before it.
-//! - Its upper bound runs on past `OR`, and cannot then have a prefix `NOT`. A query that fails to
-//!   parse is tried again with each `NOT` after an `OR` [disguised](disguise_not) as an operator.
+//! - After a `::` cast, the parser starts a new sibling node instead of wrapping the operand. That
+//!   node [continues](continues_previous) the expression before it.
+//! - The parser extends the upper bound past `OR`, and then rejects a prefix `NOT`. So a query that
+//!   fails to parse is retried with each `NOT` after an `OR` [disguised](disguise_not) as an
+//!   operator.
 
 use squawk_lexer::{TokenKind, tokenize};
 use squawk_syntax::SyntaxKind::*;
@@ -45,7 +46,8 @@ pub fn source_text(first: &SyntaxNode) -> String {
 /// Replaces each `NOT` that follows `OR` with [`DISGUISED_NOT`], keeping every offset unchanged.
 /// Returns `None` if there is nothing to replace.
 pub fn disguise_not(text: &str) -> Option<String> {
-    let (mut disguised, mut after_or) = (String::with_capacity(text.len()), false);
+    let mut disguised = String::with_capacity(text.len());
+    let mut after_or = false;
     for token in tokenize(text) {
         let word = &text[disguised.len()..][..token.len as usize];
         match after_or && word.eq_ignore_ascii_case("not") {

@@ -104,7 +104,8 @@ pub fn lock(node: &SyntaxNode) -> Result<Statement> {
 
 pub fn set(node: &SyntaxNode) -> Result<Statement> {
     open(node, &[SET_KW, SESSION_SCOPE], |parts| {
-        let (local, target) = (parts.flag(LOCAL_SCOPE), parts.next()?);
+        let local = parts.flag(LOCAL_SCOPE);
+        let target = parts.next()?;
         let (name, values) = match target.kind() {
             SET_CONFIG => open(&target, &[], assignment)?,
             SET_TIME_ZONE => {

@@ -13,7 +13,8 @@ use crate::ast::{CopyDirection, CopyStatement, ExprKind, Name, OptionValue};
 
 pub fn lower(node: &SyntaxNode) -> Result<CopyStatement> {
     open(node, &[COPY_KW, WITH_KW], |parts| {
-        let (subject, way) = (parts.next()?, parts.next()?);
+        let subject = parts.next()?;
+        let way = parts.next()?;
         only(&way, &[FROM_KW, TO_KW], |end| match end.kind() {
             COPY_STDIN | COPY_STDOUT => Ok(()),
             _ => Err(refuse_as(end, "COPY with a file or a program on the server")

@@ -44,7 +44,8 @@ pub fn create_table(node: &SyntaxNode) -> Result<CreateTable> {
 
 /// A column, and the constraints that are written with it.
 fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
-    let (name, type_node) = (name(&parts.required(COLUMN_NAME)?)?, parts.next()?);
+    let name = name(&parts.required(COLUMN_NAME)?)?;
+    let type_node = parts.next()?;
     let serial = match words(&type_node).as_str() {
         "smallserial" | "serial2" => Some(Type::Int2),
         "serial" | "serial4" => Some(Type::Int4),
@@ -55,8 +56,10 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
     if !ty.is_storable() {
         return Err(refuse_as(&type_node, format_args!("a column of type {ty}")));
     }
-    let (mut not_null, mut default, mut identity, mut constraints) =
-        (serial.map(|_| true), None, None, Vec::new());
+    let mut not_null = serial.map(|_| true);
+    let mut default = None;
+    let mut identity = None;
+    let mut constraints = Vec::new();
     parts.rest(|constraint| {
         let conflict = |what| {
             let message = format!("{what} for column \"{}\"", name.text);
@@ -88,7 +91,8 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
         }
         Ok(())
     })?;
-    let (serial, not_null) = (serial.is_some(), not_null == Some(true));
+    let serial = serial.is_some();
+    let not_null = not_null == Some(true);
     Ok((ColumnDefinition { name, ty, typmod, serial, not_null, default, identity }, constraints))
 }
 
@@ -131,7 +135,8 @@ fn constraint(node: &SyntaxNode, on_column: Option<&Name>) -> Result<Constraint>
 pub fn alter_table(node: &SyntaxNode) -> Result<Statement> {
     open(node, &[ALTER_KW, TABLE_KW], |parts| {
         let table = qualified_name(&parts.required(TABLE_RELATION_NAME)?)?;
-        let (if_exists, actions) = (parts.flag(IF_EXISTS), parts.rest(alter_action)?);
+        let if_exists = parts.flag(IF_EXISTS);
+        let actions = parts.rest(alter_action)?;
         let renames = |action: &_| {
             matches!(action, AlterAction::Rename(_) | AlterAction::RenameColumn { .. })
         };
@@ -149,7 +154,8 @@ fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
         _ => Err(misplaced(node)),
     };
     open(node, &noise, |parts| {
-        let (if_exists, cascade) = (parts.flag(IF_EXISTS), parts.flag(CASCADE));
+        let if_exists = parts.flag(IF_EXISTS);
+        let cascade = parts.flag(CASCADE);
         Ok(match node.kind() {
             ADD_COLUMN => {
                 let if_not_exists = parts.flag(IF_NOT_EXISTS);

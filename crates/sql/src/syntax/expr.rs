@@ -119,7 +119,8 @@ pub fn literal(node: &SyntaxNode) -> Result<ExprKind> {
 }
 
 fn name(node: &SyntaxNode) -> Result<Tree> {
-    let (name, at) = (identifier(node)?, location(node));
+    let name = identifier(node)?;
+    let at = location(node);
     match words(node).as_str() {
         word if KEYWORD_FUNCTIONS.contains(&word) => builtin(word, Vec::new(), at),
         word @ ("current_time" | "system_user") => Err(refuse_as(node, word.to_ascii_uppercase())),
@@ -154,7 +155,8 @@ fn field(node: &SyntaxNode) -> Result<Tree> {
 fn cast(node: &SyntaxNode) -> Result<Tree> {
     open(node, &[AS_KW], |parts| {
         let value_first = parts.flag(CAST_KW);
-        let (first, second) = (parts.next()?, parts.next()?);
+        let first = parts.next()?;
+        let second = parts.next()?;
         let (value, ty) = if value_first { (first, second) } else { (second, first) };
         let (ty, typmod) = match type_name(&ty)? {
             // In `char 'literal'`, a bare `char` has no length limit, rather than a length of 1.
@@ -229,11 +231,13 @@ fn call(node: &SyntaxNode) -> Result<Tree> {
 }
 
 fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
-    let (function, deepest) = (qualified_name(callee)?, &mut 0);
+    let function = qualified_name(callee)?;
+    let deepest = &mut 0;
     let at = function.at;
     let mut order_by = Vec::new();
     let (star, distinct, arguments) = open(&parts.required(ARG_LIST)?, &[ALL], |list| {
-        let (star, distinct) = (list.flag(STAR), list.flag(DISTINCT));
+        let star = list.flag(STAR);
+        let distinct = list.flag(DISTINCT);
         let arguments = list.rest(|each| {
             open(each, &[], |parts| {
                 if let Some(clause) = parts.take(ORDER_BY_CLAUSE) {

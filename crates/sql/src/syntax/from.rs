@@ -29,7 +29,8 @@ fn item(node: &SyntaxNode) -> Result<FromItem> {
         _ => return Err(refuse(&node.clone().into())),
     }
     open(node, &[ONLY_KW, STAR], |parts| {
-        let (lateral, inner) = (parts.flag(LATERAL_KW), parts.next()?);
+        let lateral = parts.flag(LATERAL_KW);
+        let inner = parts.next()?;
         let source = match inner.kind() {
             RELATION_NAME_REF if lateral => return Err(misplaced(&inner)),
             RELATION_NAME_REF => Source::Relation(qualified_name(&inner)?),
@@ -82,7 +83,8 @@ fn bracketed(node: &SyntaxNode, lateral: bool) -> Result<Source> {
 /// as if an `ON` were still to come. So this flattens the joins into source order and regroups
 /// them.
 fn joins(node: &SyntaxNode) -> Result<FromItem> {
-    let (mut flat, mut pending) = (VecDeque::new(), vec![node.clone()]);
+    let mut flat = VecDeque::new();
+    let mut pending = vec![node.clone()];
     while let Some(part) = pending.pop() {
         if matches!(part.kind(), JOIN_EXPR | JOIN) {
             pending.extend(part.children().collect::<Vec<_>>().into_iter().rev());

@@ -65,10 +65,13 @@ impl Level {
 }
 
 pub fn check_tokens(text: &str) -> Result<()> {
-    let (mut level, mut enclosing) = (Level::default(), Vec::new());
+    let mut level = Level::default();
+    let mut enclosing = Vec::new();
     // The weight of the enclosing levels, and of routine bodies, which hold whole statements.
     let mut above = 0;
-    let (mut offset, mut count, mut previous) = (0, 0, [TokenKind::Eof; 2]);
+    let mut offset = 0;
+    let mut count = 0;
+    let mut previous = [TokenKind::Eof; 2];
     for token in tokenize(text) {
         let word = &text[offset..offset + token.len as usize];
         offset += word.len();
@@ -85,7 +88,8 @@ pub fn check_tokens(text: &str) -> Result<()> {
             TokenKind::Semi if enclosing.is_empty() => level = Level::default(),
             TokenKind::Comma => {
                 level.earlier = level.earlier.max(level.operators + level.inner);
-                (level.operators, level.inner) = (0, 0);
+                level.operators = 0;
+                level.inner = 0;
             }
             TokenKind::OpenParen | TokenKind::OpenBracket | TokenKind::OpenCurly => {
                 let closed_by = Some(match token.kind {

@@ -125,7 +125,8 @@ fn parse_checked(text: &str) -> Result<SyntaxNode> {
         .find(|token| !token.kind().is_trivia() && token.text_range().end() > first.range().start())
     {
         Some(token) => {
-            let (at, shown) = (Location(token.text_range().start().into()), token.text());
+            let at = Location(token.text_range().start().into());
+            let shown = token.text();
             let secret = shown.contains(['\'', '$'])
                 && secrets::first_secret(&text[..token.text_range().end().into()]).is_some();
             syntax_error_near(if secret { secrets::MASK } else { shown }, at)

@@ -16,7 +16,8 @@ pub fn definition(node: &SyntaxNode) -> Result<Definition> {
     let noise =
         [CREATE_KW, DROP_KW, INDEX_KW, SEQUENCE_KW, SCHEMA_KW, TABLE_KW, ON_KW, AS_KW, RESTRICT];
     open(node, &noise, |parts| {
-        let (if_not_exists, if_exists) = (parts.flag(IF_NOT_EXISTS), parts.flag(IF_EXISTS));
+        let if_not_exists = parts.flag(IF_NOT_EXISTS);
+        let if_exists = parts.flag(IF_EXISTS);
         Ok(match node.kind() {
             CREATE_INDEX => index(parts, if_not_exists)?,
             CREATE_SEQUENCE => {

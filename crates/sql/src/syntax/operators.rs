@@ -54,7 +54,8 @@ pub fn lower(node: &SyntaxNode) -> Result<Tree> {
 
 /// The operands and operators under `node`, left to right.
 fn flatten(node: SyntaxNode) -> Vec<SyntaxElement> {
-    let (mut items, mut pending) = (Vec::new(), vec![SyntaxElement::from(node)]);
+    let mut items = Vec::new();
+    let mut pending = vec![SyntaxElement::from(node)];
     while let Some(item) = pending.pop() {
         match item.as_node().filter(|node| is_run(node)) {
             Some(run) => {
@@ -186,7 +187,8 @@ impl Run<'_> {
     }
 
     fn apply(&mut self, left: Tree, operator: &SyntaxElement, binds: Precedence) -> Result<Tree> {
-        let (kind, at) = (operator.kind(), start(operator));
+        let kind = operator.kind();
+        let at = start(operator);
         let negated = matches!(kind, IS_NOT | IS_NOT_DISTINCT_FROM | NOTNULL_KW | NOT_IN | NOT_KW);
         let tree = match kind {
             _ if binds > Precedence::Is
@@ -212,7 +214,8 @@ impl Run<'_> {
                 composite::quantified(left, symbol(operator)?, &self.node()?, at)
             }
             _ => {
-                let (symbol, right) = (symbol(operator)?, self.above(binds)?);
+                let symbol = symbol(operator)?;
+                let right = self.above(binds)?;
                 Tree::join([left, right], at, |pair| ExprKind::Operator(symbol, pair.into()))
             }
         };

@@ -28,7 +28,8 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
         },
         ALTER_DEFAULT_PRIVILEGES => default_privileges(parts),
         REASSIGN => {
-            let (owners, heirs) = (role_names(&parts.next()?)?, parts.next()?);
+            let owners = role_names(&parts.next()?)?;
+            let heirs = parts.next()?;
             Ok(RoleStatement::ReassignOwned { owners, heir: only(&heirs, &[], role_name)? })
         }
         DROP_OWNED => {
@@ -132,7 +133,8 @@ fn default_privileges(parts: &mut Parts) -> Result<RoleStatement> {
             PRIVILEGE_TARGET_SCHEMAS => Securable::Schema,
             _ => return Err(refuse_as(&target, format_args!("a privilege on {target}"))),
         };
-        let (owners, schemas) = (owners.unwrap_or_default(), schemas.unwrap_or_default());
+        let owners = owners.unwrap_or_default();
+        let schemas = schemas.unwrap_or_default();
         Ok(RoleStatement::DefaultPrivileges { owners, schemas, kind, change })
     })
 }

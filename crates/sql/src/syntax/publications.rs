@@ -54,7 +54,8 @@ fn action(node: &SyntaxNode) -> Result<PublicationAction> {
 
 /// An object with no keyword is of the same kind as the one before it.
 fn objects(node: &SyntaxNode) -> Result<PublicationObjects> {
-    let (mut objects, mut in_schemas) = (PublicationObjects::default(), None);
+    let mut objects = PublicationObjects::default();
+    let mut in_schemas = None;
     list(node, &[FOR_KW, ADD_KW, SET_KW, DROP_KW], |object| {
         let refuse = |message| Err(syntax_error(message, location(object)));
         open(object, &[IN_KW, SCHEMA_KW], |parts| {
@@ -88,7 +89,8 @@ fn objects(node: &SyntaxNode) -> Result<PublicationObjects> {
 
 fn table(parts: &mut Parts) -> Result<PublicationTable> {
     // `ONLY` and `*` are ignored, as there is no table inheritance.
-    let _ = (parts.flag(ONLY_KW), parts.flag(STAR));
+    parts.flag(ONLY_KW);
+    parts.flag(STAR);
     Ok(PublicationTable {
         columns: parts.optional(COLUMN_REF_LIST, |all| match list(all, &[], name)? {
             columns if columns.is_empty() => Err(misplaced(all)),

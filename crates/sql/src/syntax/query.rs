@@ -61,7 +61,8 @@ pub fn query(node: &SyntaxNode) -> Result<Query> {
 }
 
 fn combination(parts: &mut Parts) -> Result<Query> {
-    let (first, written) = (parts.next()?, parts.next()?);
+    let first = parts.next()?;
+    let written = parts.next()?;
     let operator = match written.kind() {
         UNION => SetOperator::Union,
         INTERSECT => SetOperator::Intersect,
@@ -190,7 +191,8 @@ fn targets(node: &SyntaxNode) -> Result<Vec<Target>> {
             if parts.flag(STAR) {
                 return Ok(Target::All { table: None, at });
             }
-            let (alias, value) = (parts.optional(AS_NAME, alias)?, parts.next()?);
+            let alias = parts.optional(AS_NAME, alias)?;
+            let value = parts.next()?;
             let ends_in_star = value.last_token().is_some_and(|token| token.kind() == STAR);
             if ends_in_star
                 && is_dotted_name(&value)
@@ -292,7 +294,8 @@ fn assignments(clause: &SyntaxNode) -> Result<Vec<(Name, Expr)>> {
 /// `column = value`, or the same with a list on each side.
 fn assignment(node: &SyntaxNode) -> Result<Vec<(Name, Expr)>> {
     open(node, &[EQ], |parts| {
-        let (left, right) = (parts.next()?, parts.next()?);
+        let left = parts.next()?;
+        let right = parts.next()?;
         let (columns, values) = match right.kind() {
             SET_EXPR => (vec![assigned_part(&left)?], vec![assigned_value(&right)?]),
             SET_EXPR_LIST => {

@@ -55,7 +55,8 @@ pub fn identity(node: &SyntaxNode) -> Result<Statement> {
         if matches!(node.kind(), RESET_ROLE | RESET_SESSION_AUTH) {
             return Ok(Statement::Reset(Some(name)));
         }
-        let (local, target) = (parts.flag(LOCAL_SCOPE), parts.next()?);
+        let local = parts.flag(LOCAL_SCOPE);
+        let target = parts.next()?;
         let value = match target.kind() {
             SET_ROLE_NONE | SET_SESSION_AUTH_DEFAULT => None,
             LITERAL => Some(string(&target)?),

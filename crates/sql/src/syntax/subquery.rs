@@ -25,7 +25,8 @@ pub fn is_quantified(item: &SyntaxElement) -> bool {
 
 /// The depth of the tree under `node`. An `AND` or an `OR` adds no level.
 pub fn height(node: &SyntaxNode) -> usize {
-    let (mut pending, mut deepest) = (vec![(node.clone(), 1)], 0);
+    let mut pending = vec![(node.clone(), 1)];
+    let mut deepest = 0;
     while let Some((node, depth)) = pending.pop() {
         deepest = depth.max(deepest);
         let is_chain =

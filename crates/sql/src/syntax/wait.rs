@@ -25,7 +25,8 @@ struct Tokens<'a> {
 /// Parses `text` with these statements replaced by spaces. Returns the tree, and the statements in
 /// reverse order. If `text` has none of them, returns the parser's original `error`.
 pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location, Statement)>)> {
-    let (mut rest, mut aside) = (text.to_owned(), Vec::new());
+    let mut rest = text.to_owned();
+    let mut aside = Vec::new();
     for (range, statement) in find(text)?.into_iter().rev() {
         aside.push((Location(range.start as u32), statement));
         rest.replace_range(range.clone(), &" ".repeat(range.len()));
@@ -35,8 +36,10 @@ pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location,
 
 /// Finds each `WAIT FOR LSN` and `SET NAMES` in `text`, with its byte range.
 fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
-    let (mut found, mut statement) = (Vec::new(), Vec::<Token>::new());
-    let (mut offset, mut is_first) = (0, true);
+    let mut found = Vec::new();
+    let mut statement = Vec::<Token>::new();
+    let mut offset = 0;
+    let mut is_first = true;
     let mut finish = |tokens: Vec<Token>, end: usize| {
         let Some(start) = tokens.first().map(|first| first.at.0 as usize) else { return Ok(()) };
         let tokens = Tokens { left: tokens.into_iter().peekable(), end: Location(end as u32) };
@@ -44,7 +47,8 @@ fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
         Ok::<(), Error>(())
     };
     for token in tokenize(text) {
-        let (start, kind) = (offset, token.kind);
+        let start = offset;
+        let kind = token.kind;
         offset += token.len as usize;
         let token = Token { kind, text: &text[start..offset], at: Location(start as u32) };
         let may_begin = ["wait", "set"].iter().any(|word| token.text.eq_ignore_ascii_case(word));

@@ -81,7 +81,8 @@ pub const CONFLICTS: Entry = (
 fn conflicts(context: &Context) -> Result<Vec<Row>> {
     let rows = context.engine.current_catalog().databases().into_iter().map(|database| {
         let counts = context.engine.readers().conflicts(database.id);
-        let (snapshots, slots) = (counts.snapshot as i64, counts.active_logical_slot as i64);
+        let snapshots = counts.snapshot as i64;
+        let slots = counts.active_logical_slot as i64;
         row![oid(database.id), database.name.as_str(), 0, 0, snapshots, 0, 0, slots]
     });
     Ok(rows.collect())

@@ -23,7 +23,9 @@ pub const DATABASES: Entry = (
      daticurules text, datacl _text",
     |context| {
         let describe = |database: &Arc<Database>| {
-            let (id, name, owner) = (oid(database.id), database.name.as_str(), oid(database.owner));
+            let id = oid(database.id);
+            let name = database.name.as_str();
+            let owner = oid(database.owner);
             let acl = super::roles::acl(context, &database.acl);
             row![id, name, owner, UTF8, "b", false, true, NO_LIMIT, "C", "C", "C", Null, acl]
         };

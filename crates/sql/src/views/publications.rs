@@ -31,7 +31,8 @@ pub const NAMED_TABLES: Entry = (
     "pg_publication_rel",
     "oid oid, prpubid oid, prrelid oid, prqual text, prattrs int2vector",
     |context| {
-        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        let dictionary = Dictionary::of(context)?;
+        let mut rows = Vec::new();
         for publication in dictionary.publications() {
             for member in publication.members() {
                 let Some(table) = dictionary.table(member.table) else { continue };
@@ -52,7 +53,8 @@ pub const NAMED_TABLES: Entry = (
 
 pub const SCHEMAS: Entry =
     ("pg_publication_namespace", "oid oid, pnpubid oid, pnnspid oid", |context| {
-        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        let dictionary = Dictionary::of(context)?;
+        let mut rows = Vec::new();
         let existing: HashSet<Oid> = dictionary.schemas().into_iter().map(|(id, _)| id).collect();
         for publication in dictionary.publications() {
             let schemas = publication.schemas.iter().filter(|each| existing.contains(&each.schema));
@@ -65,12 +67,14 @@ pub const TABLES: Entry = (
     "pg_publication_tables",
     "pubname name, schemaname name, tablename name, attnames _name, rowfilter text",
     |context| {
-        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        let dictionary = Dictionary::of(context)?;
+        let mut rows = Vec::new();
         for publication in dictionary.publications() {
             for Published { table, columns, filter } in dictionary.published(&publication)? {
                 let names = columns.iter().map(|position| table.columns[*position].name.as_str());
                 let names = (!columns.is_empty()).then(|| array(names));
-                let (schema, name) = (table.schema.as_str(), table.name.as_str());
+                let schema = table.schema.as_str();
+                let name = table.name.as_str();
                 rows.push(row![publication.name.as_str(), schema, name, names, filter]);
             }
         }

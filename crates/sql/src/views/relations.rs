@@ -63,7 +63,8 @@ fn relation(context: &Context, dictionary: &Dictionary, relation: &Relation) -> 
     let checks = table.map_or(0, |table| table.checks.len() as i64);
     let options = table.map(|table| &table.options).filter(|options| !options.is_empty());
     // This is how PostgreSQL says that a size has never been estimated.
-    let (pages, rows) = (0_i64, Value::Float4(-1.0));
+    let pages = 0_i64;
+    let rows = Value::Float4(-1.0);
     row![
         oid(relation.id()), relation.name(), schema, NONE, NONE, oid(relation.owner()), method,
         NONE, pages, rows, NONE, has_index,
@@ -102,7 +103,8 @@ fn column(relation: &Relation, number: i64, mut column: Column) -> Row {
     let mut ty = oid(column.ty.oid());
     if column.dropped {
         let name = format!("........pg.dropped.{number}........");
-        (column, ty) = (Column { dropped: true, ..Column::new(name, column.ty) }, NONE);
+        column = Column { dropped: true, ..Column::new(name, column.ty) };
+        ty = NONE;
     }
     let identity = match column.identity {
         Some(Identity::Always) => "a",
@@ -110,7 +112,8 @@ fn column(relation: &Relation, number: i64, mut column: Column) -> Row {
         None => "",
     };
     let has_default = column.default.is_some() && column.identity.is_none();
-    let (length, typmod) = (i64::from(column.ty.length()), i64::from(column.typmod.0));
+    let length = i64::from(column.ty.length());
+    let typmod = i64::from(column.typmod.0);
     let missing = column.missing.as_ref().and_then(|bytes| decode_field(column.ty, bytes).ok());
     let dimensions = i64::from(column.ty.element().is_some());
     row![
@@ -123,7 +126,8 @@ fn column(relation: &Relation, number: i64, mut column: Column) -> Row {
 }
 
 pub const DEFAULTS: Entry = ("pg_attrdef", "adrelid oid, adnum int2, adbin text", |context| {
-    let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+    let dictionary = Dictionary::of(context)?;
+    let mut rows = Vec::new();
     for table in dictionary.tables() {
         for (position, column) in table.live_columns() {
             let default = dictionary.column_default(column)?;
@@ -137,7 +141,8 @@ fn for_each_index(
     context: &Context,
     describe: impl Fn(&Dictionary, &Table, &Index) -> Row,
 ) -> Result<Vec<Row>> {
-    let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+    let dictionary = Dictionary::of(context)?;
+    let mut rows = Vec::new();
     for table in dictionary.tables() {
         rows.extend(indexes(&table).map(|index| describe(&dictionary, &table, &index)));
     }
@@ -183,7 +188,8 @@ pub const CONSTRAINTS: Entry = (
      confrelid oid, conislocal bool, coninhcount int2, connoinherit bool, conperiod bool,
      conkey _int2, confkey _int2, conbin text, confupdtype char, confdeltype char",
     |context| {
-        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        let dictionary = Dictionary::of(context)?;
+        let mut rows = Vec::new();
         for table in dictionary.tables() {
             let schema = dictionary.schema_id(&table.schema).map(oid);
             let mut add = |id, name: &str, kind, columns: Value, condition: Option<String>| {
@@ -216,7 +222,9 @@ pub const SEQUENCES: Entry = (
     |context| {
         let describe = |relation| {
             let Relation::Sequence(sequence) = relation else { return None };
-            let (id, ty, s) = (oid(sequence.id), oid(sequence.ty.oid()), sequence.series);
+            let id = oid(sequence.id);
+            let ty = oid(sequence.ty.oid());
+            let s = sequence.series;
             Some(row![id, ty, s.start, s.increment, s.maximum, s.minimum, 1_i64, s.cycle])
         };
         Ok(Dictionary::of(context)?.relations().into_iter().filter_map(describe).collect())
@@ -229,7 +237,8 @@ pub const DEPENDENCIES: Entry = (
     "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4,
      deptype char",
     |context| {
-        let (class, mut rows) = (i64::from(PG_CLASS), Vec::new());
+        let class = i64::from(PG_CLASS);
+        let mut rows = Vec::new();
         for table in Dictionary::of(context)?.tables() {
             for (position, column) in table.live_columns() {
                 let kind = if column.identity.is_some() { "i" } else { "a" };

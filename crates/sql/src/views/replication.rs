@@ -24,7 +24,8 @@ pub const SLOTS: Entry = (
 );
 
 fn slot(context: &Context, view: &SlotView) -> Row {
-    let (status, state) = (&view.status, &view.status.state);
+    let status = &view.status;
+    let state = &view.status.state;
     let logical = state.logical.as_ref();
     let is_placed = !status.creating;
     row![

@@ -111,7 +111,9 @@ pub const MEMBERS: Entry = (
         for member in roles(context) {
             let all = member.member_of.iter();
             for it in all.filter(|it| context.catalog(|all| all.role(it.role)).is_some()) {
-                let (role, member, grantor) = (oid(it.role), oid(member.id), oid(it.grantor));
+                let role = oid(it.role);
+                let member = oid(member.id);
+                let grantor = oid(it.grantor);
                 rows.push(row![Null, role, member, grantor, it.admin, it.inherit, it.set]);
             }
         }
@@ -123,7 +125,8 @@ pub const DEFAULT_GRANTS: Entry = (
     "pg_default_acl",
     "oid oid, defaclrole oid, defaclnamespace oid, defaclobjtype char, defaclacl _text",
     |context| {
-        let (dictionary, id) = (Dictionary::of(context)?, context.transaction()?.database());
+        let dictionary = Dictionary::of(context)?;
+        let id = context.transaction()?.database();
         let database = context.catalog(|catalog| catalog.database(id));
         let rows = database.iter().flat_map(|it| &it.default_grants).map(|it| {
             let schema = it.schema.as_ref().and_then(|name| dictionary.schema_id(name));
@@ -150,8 +153,10 @@ pub const ROLE_TABLE_GRANTS: Entry =
 /// The table grants by or to the current user's roles. With `public`, also those to `PUBLIC`.
 #[rustfmt::skip]
 fn table_grants(context: &Context, public: bool) -> Result<Vec<Row>> {
-    let (dictionary, authority) = (Dictionary::of(context)?, context.authority());
-    let (database, mut rows) = (dictionary.database_name(), Vec::new());
+    let dictionary = Dictionary::of(context)?;
+    let authority = context.authority();
+    let database = dictionary.database_name();
+    let mut rows = Vec::new();
     let yes_or_no = super::standard::yes_or_no;
     for table in dictionary.tables() {
         for grant in table.protection().grants() {
@@ -178,7 +183,8 @@ pub const HOST_RULES: Entry = (
     "rule_number int4, file_name text, line_number int4, type text, database _text,
      user_name _text, address text, netmask text, auth_method text, options _text, error text",
     |context| {
-        let (file, mut number) = (wakeline_auth::RulesFile::read(&context.engine.config().current())?, 0);
+        let file = wakeline_auth::RulesFile::read(&context.engine.config().current())?;
+        let mut number = 0;
         let name = file.path.as_ref().map(|path| path.to_string_lossy().into_owned());
         Ok(file.lines.into_iter().map(|(line, rule)| match rule {
             Ok(rule) => {

@@ -9,7 +9,8 @@ use crate::dictionary::{Dictionary, PG_CATALOG, Relation};
 
 /// The tables and views that the user owns or has some privilege on.
 fn tables_and_views(context: &Context, dictionary: &Dictionary) -> impl Iterator<Item = Relation> {
-    let (relations, authority) = (dictionary.relations().into_iter(), context.authority());
+    let relations = dictionary.relations().into_iter();
+    let authority = context.authority();
     relations.filter(move |each| {
         matches!(each, Relation::Table(_) | Relation::View(_))
             && (authority.acts_as(each.owner())
@@ -46,7 +47,8 @@ pub const COLUMNS: Entry = (
      numeric_scale int4, datetime_precision int4, udt_schema name, udt_name name,
      is_identity varchar, identity_generation varchar, is_generated varchar, is_updatable varchar",
     |context| {
-        let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+        let dictionary = Dictionary::of(context)?;
+        let mut rows = Vec::new();
         let database = dictionary.database_name();
         for relation in tables_and_views(context, &dictionary) {
             let columns = (1_i64..).zip(relation.columns());

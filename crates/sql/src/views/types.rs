@@ -52,7 +52,8 @@ fn describe(ty: Type) -> Row {
         (_, Category::Other) => "U",
     };
     let id = |ty: Option<Type>| ty.map_or(NONE, |ty| oid(ty.oid()));
-    let (length, kind) = (i64::from(ty.length()), if is_pseudo { "p" } else { "b" });
+    let length = i64::from(ty.length());
+    let kind = if is_pseudo { "p" } else { "b" };
     row![
         oid(ty.oid()), ty.name(), oid(PG_CATALOG_ID), oid(SUPERUSER_ID), length, kind,
         category, true, ",", NONE, id(ty.as_array().element()), id(ty.array()),

@@ -25,7 +25,8 @@ pub fn forget_dropped(context: &Context, publication: &mut Publication) -> Resul
 
 pub fn add(context: &Context, into: &mut Publication, objects: &PublicationObjects) -> Result<()> {
     require_not_all(into, objects)?;
-    let (transaction, schemas) = (context.transaction()?, schemas(context, objects)?);
+    let transaction = context.transaction()?;
+    let schemas = schemas(context, objects)?;
     if !schemas.is_empty() {
         context.require_superuser("to publish all tables in a schema")?;
     }
@@ -73,7 +74,8 @@ pub fn add(context: &Context, into: &mut Publication, objects: &PublicationObjec
 
 pub fn set(context: &Context, of: &mut Publication, objects: &PublicationObjects) -> Result<()> {
     require_not_all(of, objects)?;
-    (of.tables, of.schemas) = (Some(Vec::new()), Vec::new());
+    of.tables = Some(Vec::new());
+    of.schemas = Vec::new();
     add(context, of, objects)
 }
 
