@@ -23,9 +23,9 @@ pub enum Need {
     Any(Privileges),
     Ownership,
     /// Ownership of the relation or of its schema, as `DROP` requires.
-    Removal,
+    Drop,
     /// Only `USAGE` on the relation's schema. The caller checks any other privilege.
-    Sight,
+    SchemaUsage,
 }
 
 fn reference(role: &Role) -> RoleRef {
@@ -151,12 +151,12 @@ impl Context {
             found.is_some_and(|schema| authority.acts_as(schema.owner))
         };
         match need {
-            Need::Sight => Ok(()),
+            Need::SchemaUsage => Ok(()),
             // Preparing a statement reads no rows, so the check is left until it is executed.
             Need::Any(_) if matches!(self.parameters, Parameters::Inferring(_)) => Ok(()),
             Need::Any(any) => authority.require(&protection, name, any),
-            Need::Removal if owns_schema() => Ok(()),
-            Need::Ownership | Need::Removal => {
+            Need::Drop if owns_schema() => Ok(()),
+            Need::Ownership | Need::Drop => {
                 authority.require_owner(protection.owner, protection.kind, name)
             }
         }
@@ -168,7 +168,7 @@ impl Context {
     }
 
     /// Whether the session may see the activity and the client address of `backend`.
-    pub fn may_watch(&self, backend: &Backend) -> bool {
+    pub fn may_see_activity(&self, backend: &Backend) -> bool {
         let authority = self.authority();
         let role = backend.activity().role;
         authority.acts_as(predefined::READ_ALL_STATS)
@@ -202,7 +202,7 @@ impl Context {
 
     /// Removes the detail from a constraint violation if the user lacks `SELECT` on the table. The
     /// detail shows the row, which that user may not read.
-    pub fn discreet(&self, error: Error) -> Error {
+    pub fn hide_row_detail(&self, error: Error) -> Error {
         let Some([schema, table, _]) = error.constraint.as_ref().or(error.column.as_ref()) else {
             return error;
         };

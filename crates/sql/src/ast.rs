@@ -22,7 +22,7 @@ pub use self::publications::*;
 pub use self::query::*;
 
 pub use self::copy::{CopyDirection, CopyStatement, OptionValue};
-pub use self::session::{Discard, Motion, SessionStatement, WaitForLsn};
+pub use self::session::{Discard, FetchDirection, SessionStatement, WaitForLsn};
 pub use self::subscription::{SubscriptionAction, SubscriptionOptions, SubscriptionStatement};
 
 /// A byte offset in the query text.

@@ -39,7 +39,7 @@ enum State {
     Exhausted(Tag),
     /// The portal is running, has failed, or held a command that has already run.
     #[default]
-    Spent,
+    NotRunnable,
 }
 
 impl Portal {
@@ -82,7 +82,10 @@ impl Portal {
 
     /// Opens the portal on a query that has just started, and pins that query's view of the data.
     pub(crate) fn open_query(&self, context: &Context, query: Outcome) -> Result<()> {
-        self.open(query.tag, execute::pinned(context, query.rows.ok_or_else(|| self.spent())?)?);
+        self.open(
+            query.tag,
+            execute::pinned(context, query.rows.ok_or_else(|| self.not_runnable())?)?,
+        );
         Ok(())
     }
 
@@ -105,7 +108,7 @@ impl Portal {
         let state = self.state.take();
         let tag = match &state {
             State::Open(tag, _) | State::Exhausted(tag) => Ok(*tag),
-            State::Unstarted(_) | State::Spent => Err(self.spent()),
+            State::Unstarted(_) | State::NotRunnable => Err(self.not_runnable()),
         };
         self.state.set(state);
         tag
@@ -115,7 +118,7 @@ impl Portal {
         self.position.get()
     }
 
-    fn spent(&self) -> Error {
+    fn not_runnable(&self) -> Error {
         let message = format!("portal \"{}\" cannot be run", self.name);
         Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
     }
@@ -124,7 +127,7 @@ impl Portal {
     fn detach(&self, context: &mut Context) -> Result<()> {
         self.state.set(match self.state.take() {
             State::Open(tag, rows) => {
-                State::Open(tag, execute::kept(context, rows, "a cursor WITH HOLD")?)
+                State::Open(tag, execute::materialize(context, rows, "a cursor WITH HOLD")?)
             }
             other => other,
         });

@@ -182,7 +182,7 @@ impl Session {
 fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
     let timeout = context.settings.current().statement_timeout;
     context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
-    let outcome = work(context).map_err(|error| context.discreet(error));
+    let outcome = work(context).map_err(|error| context.hide_row_detail(error));
     context.backend.set_statement_deadline(None);
     context.transaction.iter().for_each(|transaction| transaction.end_statement());
     outcome

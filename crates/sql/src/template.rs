@@ -17,21 +17,21 @@ use crate::plan::{Action, Change, Plan, Scan, Target, Upsert};
 
 /// The versions of all that binding depends on: the catalog, and the session's settings and role.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Edition {
+struct PlanVersion {
     catalog: CommitNo,
     settings: u64,
 }
 
-impl Edition {
+impl PlanVersion {
     /// Returns `None` if the transaction's view of the catalog differs from the latest catalog.
-    fn of(context: &Context) -> Option<Edition> {
+    fn of(context: &Context) -> Option<PlanVersion> {
         let catalog = context.transaction.as_ref()?.settled_catalog()?;
-        Some(Edition { catalog, settings: context.settings.revision() })
+        Some(PlanVersion { catalog, settings: context.settings.revision() })
     }
 }
 
-struct Kept {
-    edition: Edition,
+struct CachedPlan {
+    version: PlanVersion,
     bound: Bound,
     locks: Vec<(Oid, LockMode)>,
 }
@@ -40,8 +40,8 @@ struct Kept {
 pub struct Template {
     /// A plan is cached only from the second execution, since many statements run only once.
     has_run: bool,
-    is_unfit: bool,
-    kept: Option<Kept>,
+    is_uncacheable: bool,
+    cached: Option<CachedPlan>,
 }
 
 impl Template {
@@ -53,35 +53,37 @@ impl Template {
         statement: &Statement,
         arguments: &[Expr],
     ) -> Result<Option<Bound>> {
-        let is_worthwhile = std::mem::replace(&mut self.has_run, true) && !self.is_unfit;
-        let Some(edition) = Edition::of(context).filter(|_| is_worthwhile) else { return Ok(None) };
-        if self.kept.as_ref().is_none_or(|kept| kept.edition != edition) {
-            self.kept = Kept::bind(context, statement, arguments, edition)?;
-            self.is_unfit = self.kept.is_none();
+        let is_worthwhile = std::mem::replace(&mut self.has_run, true) && !self.is_uncacheable;
+        let Some(version) = PlanVersion::of(context).filter(|_| is_worthwhile) else {
+            return Ok(None);
+        };
+        if self.cached.as_ref().is_none_or(|cached| cached.version != version) {
+            self.cached = CachedPlan::bind(context, statement, arguments, version)?;
+            self.is_uncacheable = self.cached.is_none();
         }
-        let Some(kept) = &self.kept else { return Ok(None) };
+        let Some(cached) = &self.cached else { return Ok(None) };
         let transaction = context.transaction()?;
         with_snapshot(context, |_| {
-            kept.locks.iter().try_for_each(|(table, mode)| transaction.lock_again(*table, *mode))
+            cached.locks.iter().try_for_each(|(table, mode)| transaction.lock_again(*table, *mode))
         })?;
         // A transaction that held one of those locks may have altered the table.
-        if Edition::of(context) != Some(edition) {
+        if PlanVersion::of(context) != Some(version) {
             return Ok(None);
         }
-        let mut bound = kept.bound.clone();
+        let mut bound = cached.bound.clone();
         Walk { lock: |_, _| {}, expr: |expr: &mut Expr| substitute(expr, arguments) }
             .bound(&mut bound);
         Ok(Some(bound))
     }
 }
 
-impl Kept {
+impl CachedPlan {
     fn bind(
         context: &mut Context,
         statement: &Statement,
         arguments: &[Expr],
-        edition: Edition,
-    ) -> Result<Option<Kept>> {
+        version: PlanVersion,
+    ) -> Result<Option<CachedPlan>> {
         let types: Vec<Type> = arguments.iter().map(|argument| argument.ty).collect();
         let bind = |context: &mut Context| Bound::of(context, statement);
         let Some(mut bound) = context.with_parameters(Parameters::placeholders(&types), bind)?
@@ -90,7 +92,7 @@ impl Kept {
         };
         let mut locks = Vec::new();
         let mut walk = Walk { lock: |table, mode| locks.push((table, mode)), expr: is_reusable };
-        Ok(walk.bound(&mut bound).then_some(Kept { edition, bound, locks }))
+        Ok(walk.bound(&mut bound).then_some(CachedPlan { version, bound, locks }))
     }
 }
 
@@ -175,8 +177,9 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
             }
             Plan::Filter(input, condition) => self.exprs([condition]) && self.plan(input),
             Plan::Project(input, outputs) => self.exprs(outputs) && self.plan(input),
-            Plan::Arrange { input, window, .. } => {
-                self.exprs(window.offset.iter_mut().chain(&mut window.limit)) && self.plan(input)
+            Plan::SortLimit { input, limit_clause, .. } => {
+                self.exprs(limit_clause.offset.iter_mut().chain(&mut limit_clause.limit))
+                    && self.plan(input)
             }
             _ => false,
         }

@@ -52,7 +52,7 @@ pub enum RoleStatement {
     },
     ReassignOwned {
         owners: Vec<RoleName>,
-        heir: RoleName,
+        new_owner: RoleName,
     },
     DropOwned {
         owners: Vec<RoleName>,

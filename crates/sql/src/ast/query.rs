@@ -130,7 +130,7 @@ pub struct WindowSpec {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frame<Offset> {
     pub unit: FrameUnit,
-    pub edges: [Edge<Offset>; 2],
+    pub bounds: [FrameBound<Offset>; 2],
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,23 +141,23 @@ pub enum FrameUnit {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Edge<Offset> {
-    First,
+pub enum FrameBound<Offset> {
+    UnboundedPreceding,
     Preceding(Offset),
-    Current,
+    CurrentRow,
     Following(Offset),
-    Last,
+    UnboundedFollowing,
 }
 
 impl<Offset> Frame<Offset> {
     pub fn try_map<T>(&self, mut convert: impl FnMut(&Offset) -> Result<T>) -> Result<Frame<T>> {
-        let [start, end] = self.edges.each_ref().map(|edge| match edge {
-            Edge::First => Ok(Edge::First),
-            Edge::Preceding(offset) => convert(offset).map(Edge::Preceding),
-            Edge::Current => Ok(Edge::Current),
-            Edge::Following(offset) => convert(offset).map(Edge::Following),
-            Edge::Last => Ok(Edge::Last),
+        let [start, end] = self.bounds.each_ref().map(|bound| match bound {
+            FrameBound::UnboundedPreceding => Ok(FrameBound::UnboundedPreceding),
+            FrameBound::Preceding(offset) => convert(offset).map(FrameBound::Preceding),
+            FrameBound::CurrentRow => Ok(FrameBound::CurrentRow),
+            FrameBound::Following(offset) => convert(offset).map(FrameBound::Following),
+            FrameBound::UnboundedFollowing => Ok(FrameBound::UnboundedFollowing),
         });
-        Ok(Frame { unit: self.unit, edges: [start?, end?] })
+        Ok(Frame { unit: self.unit, bounds: [start?, end?] })
     }
 }

@@ -13,8 +13,8 @@ pub enum SessionStatement {
     Execute { name: String, arguments: Vec<Expr> },
     Deallocate(Option<String>),
     Declare { name: String, hold: bool, query: Box<Statement> },
-    Fetch { cursor: String, motion: Motion },
-    Move { cursor: String, motion: Motion },
+    Fetch { cursor: String, direction: FetchDirection },
+    Move { cursor: String, direction: FetchDirection },
     Close(Option<String>),
     Discard(Discard),
     Unlisten,
@@ -29,9 +29,9 @@ pub struct WaitForLsn {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Motion {
+pub enum FetchDirection {
     /// Fetches this many rows forward, or backward if the count is negative.
-    Over(i64),
+    Count(i64),
     /// Fetches the one row that is this many rows after the current row.
     Relative(i64),
     /// Fetches the row with this number. A negative number counts from the end.

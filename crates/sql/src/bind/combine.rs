@@ -20,7 +20,7 @@ pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query
     let plan = match operator {
         SetOperator::Union if *all => Plan::Append(sides),
         SetOperator::Union => Plan::Distinct(Plan::Append(sides).into()),
-        _ => Plan::Compare { sides, keeps_common: *operator == SetOperator::Intersect, all: *all },
+        _ => Plan::SetOp { sides, keeps_common: *operator == SetOperator::Intersect, all: *all },
     };
     Ok(Query { plan, columns })
 }

@@ -9,7 +9,7 @@ use super::nesting::Nesting;
 use super::query::{query_for, scope_of};
 use super::relation::{Relation, read_relation};
 use super::scope::{Scope, ScopeColumn};
-use super::with::read_defined;
+use super::with::scan_cte;
 use crate::ast::{self, FromItem, JoinKind, JoinOn, Source};
 use crate::plan::{Join, Plan, Scan, all_of};
 use crate::views::SEQUENCE_COLUMNS;
@@ -32,14 +32,14 @@ pub fn from_list(nesting: Nesting, items: &[FromItem]) -> Result<(Plan, Scope)> 
 /// functions and `LATERAL` subqueries may refer to.
 fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan, Scope)> {
     let (plan, scope) = match &written.source {
-        Source::Relation(name) => match read_defined(nesting, name) {
+        Source::Relation(name) => match scan_cte(nesting, name) {
             Some(defined) => defined?,
             None => relation(nesting, name)?,
         },
         Source::Function { call, ordinality } => {
             table_function(lateral, call, written.alias.as_deref(), *ordinality)?
         }
-        Source::Unnest { calls, ordinality } => side_by_side(lateral, calls, *ordinality)?,
+        Source::Unnest { calls, ordinality } => multi_unnest(lateral, calls, *ordinality)?,
         Source::Query { query, lateral: sees_left } => {
             let seen = if *sees_left { lateral } else { nesting };
             let bound = query_for(Nesting { is_top: false, ..seen }, query, &[])?;
@@ -79,7 +79,7 @@ fn join(
 ) -> Result<(Plan, Scope)> {
     nesting.deepen(JOIN_DEPTH)?;
     let ((right, right_scope), correlation) =
-        lateral.under(&left_scope, |lateral| item(nesting, lateral, right))?;
+        lateral.with_outer_scope(&left_scope, |lateral| item(nesting, lateral, right))?;
     if !correlation.values.is_empty() && matches!(kind, JoinKind::Right | JoinKind::Full) {
         let message = "the right side of a RIGHT or FULL join cannot refer to the left";
         return Err(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message));
@@ -156,7 +156,7 @@ fn take_column(columns: &mut Vec<ScopeColumn>, name: &str, side: &str) -> Result
 
 /// Binds `unnest` of several arrays. Each of `calls` produces one column, and shorter arrays are
 /// padded with nulls.
-fn side_by_side(nesting: Nesting, calls: &[ast::Call], ordinality: bool) -> Result<(Plan, Scope)> {
+fn multi_unnest(nesting: Nesting, calls: &[ast::Call], ordinality: bool) -> Result<(Plan, Scope)> {
     let nothing = Scope::default();
     let mut binder = nesting.binder(&nothing);
     let column = |call| {
@@ -168,11 +168,13 @@ fn side_by_side(nesting: Nesting, calls: &[ast::Call], ordinality: bool) -> Resu
     };
     let outputs = calls.iter().map(column).collect::<Result<Vec<_>>>()?;
     let mut columns: Vec<_> = outputs.iter().map(|output| ("unnest", output.ty)).collect();
-    let mut plan =
-        Plan::Project(Plan::Expand(Plan::one_row(Vec::new()).into(), binder.sets).into(), outputs);
+    let mut plan = Plan::Project(
+        Plan::ProjectSet(Plan::one_row(Vec::new()).into(), binder.sets).into(),
+        outputs,
+    );
     if ordinality {
         columns.push(("ordinality", Type::Int8));
-        plan = Plan::Number(plan.into());
+        plan = Plan::Ordinality(plan.into());
     }
     Ok((plan, Scope::new(Some("unnest"), columns)))
 }
@@ -194,7 +196,7 @@ fn table_function(
         _ => None,
     };
     let mut plan = match result.kind {
-        ExprKind::SetElement(_) => Plan::Expand(Plan::one_row(Vec::new()).into(), binder.sets),
+        ExprKind::SetElement(_) => Plan::ProjectSet(Plan::one_row(Vec::new()).into(), binder.sets),
         _ if has_set(&result) => return Err(Error::unsupported("a set as an argument in FROM")),
         _ => Plan::one_row(vec![result.clone()]),
     };
@@ -209,7 +211,7 @@ fn table_function(
     }
     if ordinality {
         columns.push(("ordinality", Type::Int8));
-        plan = Plan::Number(plan.into());
+        plan = Plan::Ordinality(plan.into());
     }
     let mut scope = Scope::new(Some(name), columns);
     scope.results.extend(result_name.and(Some(0)));

@@ -8,7 +8,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use super::expr::{Binder, intern};
 use super::scope::Scope;
-use super::with::Defined;
+use super::with::CteScope;
 use crate::context::Context;
 use crate::plan::{CommonTable, Correlation, Dependencies};
 
@@ -21,7 +21,7 @@ pub struct Nesting<'a> {
     pub context: &'a Context,
     pub statement: &'a Statement,
     pub frame: Option<&'a Frame<'a>>,
-    pub defined: Option<&'a Defined<'a>>,
+    pub ctes: Option<&'a CteScope<'a>>,
     /// How many of the enclosing queries may run this one more than once.
     pub loops: usize,
     /// Whether this is the top-level statement, rather than a query nested in it.
@@ -52,8 +52,7 @@ impl<'a> Nesting<'a> {
         bind: impl FnOnce(Nesting) -> Result<T>,
     ) -> Result<(T, Vec<Rc<CommonTable>>)> {
         let statement = &Statement::default();
-        let top =
-            Nesting { context, statement, frame: None, defined: None, loops: 0, is_top: true };
+        let top = Nesting { context, statement, frame: None, ctes: None, loops: 0, is_top: true };
         Ok((bind(top)?, statement.changes.take()))
     }
 
@@ -65,7 +64,7 @@ impl<'a> Nesting<'a> {
 
     /// Runs `bind` with `scope` as the nearest outer query. Also returns the values of that query's
     /// row that were referred to.
-    pub fn under<T>(
+    pub fn with_outer_scope<T>(
         self,
         scope: &Scope,
         bind: impl FnOnce(Nesting) -> Result<T>,
@@ -82,7 +81,10 @@ impl<'a> Nesting<'a> {
     }
 
     /// Runs `bind`, and also returns the outer rows that its result depends on.
-    pub fn watching<T>(self, bind: impl FnOnce() -> Result<T>) -> Result<(T, Dependencies)> {
+    pub fn with_dependencies<T>(
+        self,
+        bind: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, Dependencies)> {
         let earlier = self.statement.reads.take();
         let bound = bind();
         let reads = self.statement.reads.replace(earlier);

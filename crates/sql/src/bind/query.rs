@@ -16,7 +16,7 @@ use crate::access::Need;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
 use crate::output::{ColumnSource, ResultColumn};
-use crate::plan::{self, Grouping, Plan, Query, Select, SortKey, Window};
+use crate::plan::{self, Grouping, LimitClause, Plan, Query, Select, SortKey};
 
 /// The maximum number of entries in a select list, an `ORDER BY` or a `GROUP BY`.
 pub(super) const ENTRIES_MAX: usize = 1664;
@@ -107,7 +107,7 @@ fn select(
         distinct: select.distinct,
         order,
         unique_keys,
-        window: Window {
+        limit_clause: LimitClause {
             offset: row_count(nesting, &scope, "OFFSET", query.offset.as_ref())?,
             limit: row_count(nesting, &scope, "LIMIT", query.limit.as_ref())?,
         },

@@ -34,7 +34,7 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
         .bind(Clause::plain("WHERE"), condition)?
         .argument_of("PUBLICATION WHERE", Type::Bool, &context.style)
         .at(condition.at)?;
-    if let Some(detail) = objection(&bound) {
+    if let Some(detail) = rejection_reason(&bound) {
         return Err(invalid(detail));
     }
     let mut columns = columns_of([&bound]);
@@ -48,7 +48,7 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
     }
 }
 
-fn objection(expr: &Expr) -> Option<&'static str> {
+fn rejection_reason(expr: &Expr) -> Option<&'static str> {
     let own = match &expr.kind {
         ExprKind::External(..) => Some(MUTABLE),
         ExprKind::Call(function, _)
@@ -59,13 +59,14 @@ fn objection(expr: &Expr) -> Option<&'static str> {
         ExprKind::Call(function, operands) => {
             follows_settings(function.signature.name, operands).then_some(MUTABLE)
         }
-        ExprKind::Cast(operand, to) => objection_to_cast(operand.ty, *to),
-        ExprKind::Quantified(_, quantifier) => objection(&quantifier.test),
+        ExprKind::Cast(operand, to) => cast_rejection_reason(operand.ty, *to),
+        ExprKind::Quantified(_, quantifier) => rejection_reason(&quantifier.test),
         ExprKind::Field(..) => Some(NOT_SIMPLE),
         _ => None,
     };
     let is_plain = expr.ty.is_storable() || matches!(expr.ty, Type::Unknown | Type::Record);
-    own.or((!is_plain).then_some(NOT_SIMPLE)).or_else(|| expr.operands().iter().find_map(objection))
+    own.or((!is_plain).then_some(NOT_SIMPLE))
+        .or_else(|| expr.operands().iter().find_map(rejection_reason))
 }
 
 fn follows_settings(function: &str, operands: &[Expr]) -> bool {
@@ -83,10 +84,10 @@ fn follows_settings(function: &str, operands: &[Expr]) -> bool {
     }
 }
 
-fn objection_to_cast(from: Type, to: Type) -> Option<&'static str> {
+fn cast_rejection_reason(from: Type, to: Type) -> Option<&'static str> {
     let is_string = |ty: Type| ty.category() == Category::String || ty == Type::Char;
     match from.element().zip(to.element()) {
-        Some((from, to)) => objection_to_cast(from, to),
+        Some((from, to)) => cast_rejection_reason(from, to),
         None if is_string(from) != is_string(to) && from != Type::Bool => Some(NOT_SIMPLE),
         None => [from, to].contains(&Type::Timestamptz).then_some(MUTABLE),
     }

@@ -10,7 +10,7 @@ use super::expr::{Binder, Clause};
 use super::query::query_for;
 use crate::ast;
 use crate::output::ResultColumn;
-use crate::plan::{Answer, Correlation, Query, Subquery};
+use crate::plan::{Correlation, Query, Subquery, SubqueryKind};
 
 impl Binder<'_> {
     pub(super) fn column(&self, table: Option<&str>, name: &str) -> Result<Expr> {
@@ -55,15 +55,17 @@ impl Binder<'_> {
     pub(super) fn subquery(&mut self, form: &ast::Subquery, query: &ast::Query) -> Result<Expr> {
         let Some(nesting) = self.nesting else { return Err(Error::unsupported("a subquery here")) };
         let ((Query { plan, columns }, correlation), dependencies) =
-            nesting.watching(|| nesting.under(self.scope, |inner| query_for(inner, query, &[])))?;
-        let (answer, mut operands, ty) = match form {
-            ast::Subquery::Exists => (Answer::Exists, Vec::new(), Type::Bool),
-            ast::Subquery::Scalar => (Answer::Scalar, Vec::new(), only_column(&columns)?),
+            nesting.with_dependencies(|| {
+                nesting.with_outer_scope(self.scope, |inner| query_for(inner, query, &[]))
+            })?;
+        let (kind, mut operands, ty) = match form {
+            ast::Subquery::Exists => (SubqueryKind::Exists, Vec::new(), Type::Bool),
+            ast::Subquery::Scalar => (SubqueryKind::Scalar, Vec::new(), only_column(&columns)?),
             ast::Subquery::Array => {
                 let item = only_column(&columns)?;
                 match (item.element(), item.array()) {
-                    (Some(_), _) => (Answer::NestedArray, Vec::new(), item),
-                    (None, Some(array)) => (Answer::Array, Vec::new(), array),
+                    (Some(_), _) => (SubqueryKind::NestedArray, Vec::new(), item),
+                    (None, Some(array)) => (SubqueryKind::Array, Vec::new(), array),
                     _ => return Err(Error::unsupported(format_args!("an array of {item}"))),
                 }
             }
@@ -75,14 +77,14 @@ impl Binder<'_> {
                 let operands =
                     operands.iter().map(|each| self.expr(each)).collect::<Result<_>>()?;
                 let (test, operands) = self.row_test(operands, symbol, &columns)?;
-                (Answer::Any(test.negated_if(*all)), operands, Type::Bool)
+                (SubqueryKind::Any(test.negated_if(*all)), operands, Type::Bool)
             }
         };
         let Correlation { bindings, values } = correlation;
         let compared = operands.len();
         operands.extend(values);
-        let kept = Default::default();
-        let subquery = Subquery { plan, answer, compared, bindings, dependencies, kept };
+        let cached = Default::default();
+        let subquery = Subquery { plan, kind, compared, bindings, dependencies, cached };
         let bound = Expr { kind: ExprKind::Subquery(Nested(Rc::new(subquery)), operands), ty };
         // `ALL` is evaluated as `NOT ANY` of the negated test.
         Ok(bound.negated_if(matches!(form, ast::Subquery::Compared { all: true, .. })))

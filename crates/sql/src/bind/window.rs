@@ -5,7 +5,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type};
 
 use super::expr::{Binder, Clause, intern};
-use crate::ast::{self, Edge, Frame, FrameUnit, WindowSpec};
+use crate::ast::{self, Frame, FrameBound, FrameUnit, WindowSpec};
 use crate::plan::{AggregateCall, SortKey, WindowCall, WindowFunction, columns_of};
 
 /// The maximum number of window function calls in a query, and also of named windows.
@@ -22,7 +22,7 @@ const FUNCTIONS: &[(&str, WindowFunction, &[Type], usize, Type)] = &[
     ("dense_rank", WindowFunction::DenseRank, &[], 0, Type::Int8),
     ("percent_rank", WindowFunction::PercentRank, &[], 0, Type::Float8),
     ("cume_dist", WindowFunction::CumulativeDistribution, &[], 0, Type::Float8),
-    ("ntile", WindowFunction::Tile, &[Type::Int4], 1, Type::Int4),
+    ("ntile", WindowFunction::Ntile, &[Type::Int4], 1, Type::Int4),
     ("lag", WindowFunction::Lag, &[VALUE, Type::Int4, VALUE], 1, VALUE),
     ("lead", WindowFunction::Lead, &[VALUE, Type::Int4, VALUE], 1, VALUE),
     ("first_value", WindowFunction::FirstValue, &[VALUE], 1, VALUE),
@@ -145,7 +145,10 @@ impl Binder<'_> {
         let order = self.sort_keys(window.order_by)?;
         let frame = match window.frame {
             Some(frame) => frame.try_map(|offset| self.frame_offset(offset))?,
-            None => Frame { unit: FrameUnit::Peers, edges: [Edge::First, Edge::Current] },
+            None => Frame {
+                unit: FrameUnit::Peers,
+                bounds: [FrameBound::UnboundedPreceding, FrameBound::CurrentRow],
+            },
         };
         Ok((WindowCall { function, arguments, filter, partition, order, frame }, ty))
     }

@@ -15,29 +15,29 @@ use crate::output::ResultColumn;
 use crate::plan::{CommonTable, Plan, Producer, Query, Recursion, WorkingTable};
 
 /// The queries that one `WITH` clause has defined so far.
-pub struct Defined<'a> {
-    parent: Option<&'a Defined<'a>>,
+pub struct CteScope<'a> {
+    parent: Option<&'a CteScope<'a>>,
     entries: &'a [Entry],
 }
 
 struct Entry {
     name: String,
     columns: Vec<ResultColumn>,
-    meaning: Meaning,
+    state: CteState,
     /// The value of [`Nesting::loops`] where the query was defined.
     loops: usize,
 }
 
-enum Meaning {
+enum CteState {
     Table(Rc<CommonTable>),
     /// A data-modifying statement without `RETURNING`, which cannot be read.
-    Silent,
+    NoReturning,
     /// A recursive query, as its recursive term sees it. The flag is set once the term reads it.
     Working(Rc<WorkingTable>, Cell<bool>),
     /// A recursive query that is being bound, at a point where it may not refer to itself.
-    Unfinished,
+    InProgress,
     /// A query that comes later in a `WITH RECURSIVE` list.
-    Later,
+    NotYetDefined,
 }
 
 /// Binds the queries of `with`, and then runs `bind` with their names in scope.
@@ -56,19 +56,19 @@ pub fn with<T>(
                 format!("WITH query name \"{}\" specified more than once", table.name.text);
             return Err(table.name.at.mark(Error::new(SqlState::DUPLICATE_ALIAS, message)));
         }
-        entries.push(Entry::new(nesting, table, Vec::new(), Meaning::Later));
+        entries.push(Entry::new(nesting, table, Vec::new(), CteState::NotYetDefined));
     }
     for (place, table) in with.tables.iter().enumerate() {
-        entries[place].meaning = Meaning::Unfinished;
+        entries[place].state = CteState::InProgress;
         let visible = if with.recursive { &entries[..] } else { &entries[..place] };
-        let entry = seeing(nesting, visible, |nesting| define(nesting, table, with.recursive));
+        let entry = with_ctes(nesting, visible, |nesting| define(nesting, table, with.recursive));
         entries[place] = entry.at(table.name.at)?;
     }
-    seeing(inner, &entries, bind)
+    with_ctes(inner, &entries, bind)
 }
 
-fn seeing<T>(nesting: Nesting, entries: &[Entry], bind: impl FnOnce(Nesting) -> T) -> T {
-    bind(Nesting { defined: Some(&Defined { parent: nesting.defined, entries }), ..nesting })
+fn with_ctes<T>(nesting: Nesting, entries: &[Entry], bind: impl FnOnce(Nesting) -> T) -> T {
+    bind(Nesting { ctes: Some(&CteScope { parent: nesting.ctes, entries }), ..nesting })
 }
 
 impl Entry {
@@ -76,18 +76,18 @@ impl Entry {
         nesting: Nesting,
         table: &ast::CommonTable,
         mut columns: Vec<ResultColumn>,
-        meaning: Meaning,
+        state: CteState,
     ) -> Entry {
         for (column, alias) in columns.iter_mut().zip(&table.columns) {
             column.name.clone_from(&alias.text);
         }
-        Entry { name: table.name.text.clone(), columns, meaning, loops: nesting.loops }
+        Entry { name: table.name.text.clone(), columns, state, loops: nesting.loops }
     }
 }
 
 fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result<Entry> {
     let inner = Nesting { is_top: false, ..nesting };
-    let ((producer, columns), dependencies) = nesting.watching(|| match &table.body {
+    let ((producer, columns), dependencies) = nesting.with_dependencies(|| match &table.body {
         Statement::Query(query) => {
             let Query { plan, columns } = if recursive {
                 recursion(inner, table, query)
@@ -111,17 +111,17 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
         producer,
         dependencies,
         readers: Cell::new(0),
-        kept: RefCell::default(),
+        cached: RefCell::default(),
     });
     if changes_data {
         nesting.add_change(common.clone());
     }
     let Some(columns) = columns else {
-        return Ok(Entry::new(nesting, table, Vec::new(), Meaning::Silent));
+        return Ok(Entry::new(nesting, table, Vec::new(), CteState::NoReturning));
     };
     // This checks that there are no more names than columns.
     scope_of(None, &columns).renamed(Some(&table.name.text), &table.columns)?;
-    Ok(Entry::new(nesting, table, columns, Meaning::Table(common)))
+    Ok(Entry::new(nesting, table, columns, CteState::Table(common)))
 }
 
 /// Binds a query of `WITH RECURSIVE`, which need not refer to itself.
@@ -137,12 +137,12 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
         let first = side(nesting, &union.sides[0])?;
         let first_columns = common_columns(SetOperator::Union, &first, &first, style)?;
         let repeated = Nesting { loops: nesting.loops + 1, ..nesting };
-        let meaning = Meaning::Working(working.clone(), Cell::new(false));
-        let itself = [Entry::new(repeated, table, first_columns, meaning)];
-        let step = seeing(repeated, &itself, |nesting| side(nesting, &union.sides[1]))?;
-        nesting.forget(&working.round);
+        let state = CteState::Working(working.clone(), Cell::new(false));
+        let itself = [Entry::new(repeated, table, first_columns, state)];
+        let step = with_ctes(repeated, &itself, |nesting| side(nesting, &union.sides[1]))?;
+        nesting.forget(&working.iteration);
 
-        let recurs = matches!(&itself[0].meaning, Meaning::Working(_, read) if read.get());
+        let recurs = matches!(&itself[0].state, CteState::Working(_, read) if read.get());
         let columns = common_columns(SetOperator::Union, &first, &step, style)?;
         let changed = columns.iter().zip(&itself[0].columns).find(|(all, one)| all.ty != one.ty);
         if let Some((all, one)) = changed.filter(|_| recurs) {
@@ -164,32 +164,34 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
 }
 
 /// Plans a scan of the `WITH` query called `name`. Returns `None` if there is no such query.
-pub fn read_defined(nesting: Nesting, name: &QualifiedName) -> Option<Result<(Plan, Scope)>> {
-    let clauses = std::iter::successors(nesting.defined, |defined| defined.parent);
-    let mut entries = clauses.flat_map(|defined| defined.entries);
+pub fn scan_cte(nesting: Nesting, name: &QualifiedName) -> Option<Result<(Plan, Scope)>> {
+    let clauses = std::iter::successors(nesting.ctes, |ctes| ctes.parent);
+    let mut entries = clauses.flat_map(|ctes| ctes.entries);
     let entry = entries.find(|entry| name.schema.is_none() && entry.name == name.name)?;
-    let plan = match &entry.meaning {
-        Meaning::Table(table) => {
+    let plan = match &entry.state {
+        CteState::Table(table) => {
             table.dependencies.0.iter().for_each(|bindings| nesting.note(bindings));
             // A reader that may run repeatedly counts as two, so that the rows are materialized.
             table.readers.update(|readers| readers + 1 + usize::from(nesting.loops > entry.loops));
-            Ok(Plan::Common(table.clone()))
+            Ok(Plan::CteScan(table.clone()))
         }
-        Meaning::Working(working, read) if nesting.loops == entry.loops && !read.replace(true) => {
-            nesting.note(&working.round);
+        CteState::Working(working, read) if nesting.loops == entry.loops && !read.replace(true) => {
+            nesting.note(&working.iteration);
             Ok(Plan::Working(working.clone()))
         }
-        Meaning::Working(..) | Meaning::Unfinished => Err(Error::new(
+        CteState::Working(..) | CteState::InProgress => Err(Error::new(
             SqlState::INVALID_RECURSION,
             format!(
                 "\"{name}\" can read itself only once, in FROM of the last term of a plain UNION"
             ),
         )),
-        Meaning::Silent => Err(Error::new(
+        CteState::NoReturning => Err(Error::new(
             SqlState::FEATURE_NOT_SUPPORTED,
             format!("WITH query \"{name}\" has no RETURNING clause"),
         )),
-        Meaning::Later => Err(Error::unsupported("reading a WITH query before its definition")),
+        CteState::NotYetDefined => {
+            Err(Error::unsupported("reading a WITH query before its definition"))
+        }
     };
     Some(plan.map(|plan| (plan, scope_of(Some(&entry.name), &entry.columns))).at(name.at))
 }

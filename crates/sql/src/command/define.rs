@@ -156,7 +156,7 @@ fn pinned_sequence(context: &Context, default: &ast::Expr) -> Result<Option<Stri
 pub fn drop_tables(context: &mut Context, names: &[QualifiedName], if_exists: bool) -> Result<()> {
     let mut tables = Vec::new();
     for name in names {
-        match open_table_for(context, name, LockMode::AccessExclusive, Need::Removal)? {
+        match open_table_for(context, name, LockMode::AccessExclusive, Need::Drop)? {
             Some(table) => tables.push(table),
             None => skip_or_fail(context, if_exists, undefined_table("table", name))?,
         }

@@ -4,7 +4,7 @@
 use wakeline_catalog::{Membership, Role, SUPERUSER_ID};
 use wakeline_types::{Error, Oid, Result, SqlState};
 
-use super::roles::{CHANGING, lock, save};
+use super::roles::{ALTER_LOCK, lock, save};
 use crate::context::Context;
 
 /// The roles whose `ADMIN` option on `role` can be traced back to a superuser's grant. This
@@ -49,11 +49,11 @@ pub(super) fn revoke_granted_by(context: &Context, grantors: &[Oid]) -> Result<(
     revoke_all(context, |it| grantors.contains(&it.grantor))
 }
 
-fn revoke_all(context: &Context, doomed: impl Fn(&Membership) -> bool) -> Result<()> {
+fn revoke_all(context: &Context, should_remove: impl Fn(&Membership) -> bool) -> Result<()> {
     let members = context.catalog(|catalog| catalog.roles());
-    for member in members.iter().filter(|it| it.member_of.iter().any(&doomed)) {
-        let mut member = Role::clone(&*lock(context, member, CHANGING)?);
-        member.member_of.retain(|it| !doomed(it));
+    for member in members.iter().filter(|it| it.member_of.iter().any(&should_remove)) {
+        let mut member = Role::clone(&*lock(context, member, ALTER_LOCK)?);
+        member.member_of.retain(|it| !should_remove(it));
         save(context, member)?;
     }
     Ok(())

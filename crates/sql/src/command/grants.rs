@@ -7,7 +7,7 @@ use wakeline_catalog::{
 };
 use wakeline_types::{Error, Oid, Result, SqlState};
 
-use super::roles::{CHANGING, hold};
+use super::roles::{ALTER_LOCK, hold};
 use super::secured::Secured;
 use crate::ast::{Objects, PrivilegeChange, RoleName};
 use crate::context::Context;
@@ -56,7 +56,7 @@ pub fn change(context: &mut Context, objects: &Objects, change: &PrivilegeChange
         }
         let (_, mut allowed) = authority.grantor(&seen.protection, wanted);
         if !allowed.is_empty() {
-            let Some(secured) = seen.locked(context, CHANGING)? else { continue };
+            let Some(secured) = seen.locked(context, ALTER_LOCK)? else { continue };
             let (grantor, mut list);
             (grantor, allowed) = authority.grantor(&secured.protection, wanted);
             list = secured.protection.grants().collect();
@@ -105,7 +105,7 @@ pub fn change_defaults(
     let places: Vec<_> =
         schemas.iter().cloned().map(Some).chain(schemas.is_empty().then_some(None)).collect();
     let transaction = context.transaction()?;
-    edit_defaults(context, |all| {
+    edit_default_privileges(context, |all| {
         for (&role, schema) in owners.iter().flat_map(|it| places.iter().map(move |at| (it, at))) {
             let usual =
                 Vec::from_iter(schema.is_none().then(|| Grant::new(role, role, kind.all())));
@@ -128,27 +128,27 @@ pub fn change_defaults(
 }
 
 /// Removes the default privileges that `should_remove` selects.
-pub(super) fn forget_defaults(
+pub(super) fn remove_default_privileges(
     context: &Context,
-    doomed: impl Fn(&DefaultGrants) -> bool,
+    should_remove: impl Fn(&DefaultGrants) -> bool,
 ) -> Result<()> {
     let id = context.transaction()?.database();
     let database = context.catalog(|catalog| catalog.database(id));
-    if !database.is_some_and(|it| it.default_grants.iter().any(&doomed)) {
+    if !database.is_some_and(|it| it.default_grants.iter().any(&should_remove)) {
         return Ok(());
     }
-    edit_defaults(context, |all| {
-        all.retain(|it| !doomed(it));
+    edit_default_privileges(context, |all| {
+        all.retain(|it| !should_remove(it));
         Ok(())
     })
 }
 
-pub(super) fn edit_defaults(
+pub(super) fn edit_default_privileges(
     context: &Context,
     edit: impl FnOnce(&mut Vec<DefaultGrants>) -> Result<()>,
 ) -> Result<()> {
     let transaction = context.transaction()?;
-    let locked = transaction.lock_object(transaction.database(), CHANGING)?;
+    let locked = transaction.lock_object(transaction.database(), ALTER_LOCK)?;
     let Some(Object::Database(old)) = locked else { return Ok(()) };
     let mut new = Database::clone(&old);
     edit(&mut new.default_grants)?;

@@ -7,6 +7,7 @@ mod define;
 mod delegation;
 mod explain;
 mod grants;
+mod maintenance;
 mod objects;
 mod ownership;
 mod publications;
@@ -16,7 +17,6 @@ mod secured;
 mod session;
 mod settings;
 mod subscriptions;
-mod upkeep;
 mod wait;
 
 use wakeline_catalog::predefined;
@@ -107,11 +107,11 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
             definition(context, subscriptions::tag(it), |context| subscriptions::run(context, it))
         }
         Statement::Lock { tables, mode, nowait } => {
-            done("LOCK TABLE", upkeep::lock(context, tables, *mode, *nowait))
+            done("LOCK TABLE", maintenance::lock(context, tables, *mode, *nowait))
         }
-        Statement::Vacuum(tables) => done("VACUUM", upkeep::vacuum(context, tables)),
+        Statement::Vacuum(tables) => done("VACUUM", maintenance::vacuum(context, tables)),
         Statement::Analyze(tables) => {
-            done("ANALYZE", upkeep::check_tables(context, "ANALYZE", tables))
+            done("ANALYZE", maintenance::check_tables(context, "ANALYZE", tables))
         }
         Statement::Checkpoint => {
             context.require_role(predefined::CHECKPOINT, "to execute CHECKPOINT command")?;

@@ -11,7 +11,7 @@ use wakeline_value::Type;
 
 use super::constraints::{Uniqueness, add_index};
 use super::define::{blank_table, skip_or_fail, skips_existing};
-use super::grants::forget_defaults;
+use super::grants::remove_default_privileges;
 use super::ownership::new_owner;
 use super::roles::hold;
 use super::secured::Secured;
@@ -202,7 +202,7 @@ pub(super) fn create_sequence(
 }
 
 fn open_to_drop(context: &Context, name: &QualifiedName) -> Result<Option<Object>> {
-    open_object_for(context, name, Need::Removal, |transaction, schema, name| {
+    open_object_for(context, name, Need::Drop, |transaction, schema, name| {
         transaction.open(schema, name, LockMode::AccessExclusive)
     })
 }
@@ -326,6 +326,6 @@ pub(super) fn drop_schema(
             None => {}
         }
     }
-    forget_defaults(context, |defaults| defaults.schema.as_deref() == Some(name))?;
+    remove_default_privileges(context, |defaults| defaults.schema.as_deref() == Some(name))?;
     transaction.drop_schema(id)
 }

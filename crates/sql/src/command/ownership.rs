@@ -9,9 +9,9 @@ use wakeline_engine::LockMode;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use super::delegation;
-use super::grants::{edit_defaults, forget_defaults};
+use super::grants::{edit_default_privileges, remove_default_privileges};
 use super::objects::drop_schema;
-use super::roles::{CHANGING, hold};
+use super::roles::{ALTER_LOCK, hold};
 use super::secured::Secured;
 use crate::ast::{Objects, RoleName};
 use crate::context::Context;
@@ -42,7 +42,8 @@ pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) ->
     table.owner = owner;
     let transaction = context.transaction()?;
     for id in table.columns.iter().filter_map(|column| column.owned_sequence) {
-        for sequence in transaction.lock_object(id, CHANGING)?.into_iter().flat_map(Secured::all_of)
+        for sequence in
+            transaction.lock_object(id, ALTER_LOCK)?.into_iter().flat_map(Secured::all_of)
         {
             sequence.save(context, sequence.protection.given_to(owner))?;
         }
@@ -54,7 +55,7 @@ pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) ->
 pub fn transfer(context: &Context, object: &Objects, to: &RoleName) -> Result<()> {
     for seen in Secured::find(context, object)? {
         seen.require_owner(context)?;
-        let Some(secured) = seen.locked(context, CHANGING)? else { continue };
+        let Some(secured) = seen.locked(context, ALTER_LOCK)? else { continue };
         secured.require_owner(context)?;
         let owner = new_owner(context, to)?;
         if owner == secured.protection.owner {
@@ -131,7 +132,7 @@ fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>>
 
 /// Resolves the roles of `REASSIGN OWNED` or `DROP OWNED`. The current user must have their
 /// privileges, and they must not be system roles.
-fn disposable(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<Oid>> {
+fn resolve_owners(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<Oid>> {
     let check = |name| match context.role(name)? {
         role if !context.authority().acts_as(role.id) => Err(denied(format!("to {verb} objects"))),
         role if role.id == SUPERUSER_ID || role.is_predefined() => Err(Error::new(
@@ -163,26 +164,28 @@ fn for_each(
     Ok(())
 }
 
-pub fn reassign(context: &mut Context, owners: &[RoleName], heir: &RoleName) -> Result<()> {
-    let owners = disposable(context, owners, "reassign")?;
-    let heir = hold(context, heir)?;
-    if !context.authority().acts_as(heir) {
+pub fn reassign(context: &mut Context, owners: &[RoleName], new_owner: &RoleName) -> Result<()> {
+    let owners = resolve_owners(context, owners, "reassign")?;
+    let new_owner = hold(context, new_owner)?;
+    if !context.authority().acts_as(new_owner) {
         return Err(denied("to reassign objects"));
     }
     for mut object in replication_objects(context, &owners)? {
         match &mut object {
-            Object::Publication(it) => Arc::make_mut(it).owner = heir,
-            Object::Subscription(it) => Arc::make_mut(it).owner = heir,
+            Object::Publication(it) => Arc::make_mut(it).owner = new_owner,
+            Object::Subscription(it) => Arc::make_mut(it).owner = new_owner,
             _ => {}
         }
         context.transaction()?.alter(object)?;
     }
     let owned = |it: &Secured| owners.contains(&it.protection.owner);
-    for_each(context, CHANGING, owned, |context, it| it.save(context, it.protection.given_to(heir)))
+    for_each(context, ALTER_LOCK, owned, |context, it| {
+        it.save(context, it.protection.given_to(new_owner))
+    })
 }
 
 pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> Result<()> {
-    let owners = disposable(context, owners, "drop")?;
+    let owners = resolve_owners(context, owners, "drop")?;
     let transaction = context.transaction()?;
     for object in replication_objects(context, &owners)? {
         if matches!(object, Object::Subscription(_)) {
@@ -204,15 +207,15 @@ pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> 
     }
     let taken = |it: &Secured, grantee| grantee != it.protection.owner && owners.contains(&grantee);
     let granted = |it: &Secured| it.protection.grants().any(|grant| taken(it, grant.grantee));
-    for_each(context, CHANGING, granted, |context, it| {
+    for_each(context, ALTER_LOCK, granted, |context, it| {
         let kept = it.protection.grants().filter(|grant| !taken(&it, grant.grantee)).collect();
         it.save(context, it.protection.with_grants(kept).without_orphans())
     })?;
-    edit_defaults(context, |all| {
+    edit_default_privileges(context, |all| {
         all.iter_mut().for_each(|it| it.grants.retain(|grant| !owners.contains(&grant.grantee)));
         Ok(())
     })?;
-    forget_defaults(context, |it| {
+    remove_default_privileges(context, |it| {
         owners.contains(&it.role) || it.schema.is_some() && it.grants.is_empty()
     })
 }

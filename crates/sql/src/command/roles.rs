@@ -17,7 +17,7 @@ use crate::dictionary::undefined_object;
 
 /// The lock for altering an object. It excludes other alterations, but does not wait for
 /// transactions that only use the object.
-pub(super) const CHANGING: LockMode = LockMode::ShareUpdateExclusive;
+pub(super) const ALTER_LOCK: LockMode = LockMode::ShareUpdateExclusive;
 
 const TO_ALTER: &str = "to alter role";
 
@@ -58,7 +58,9 @@ pub fn run(context: &mut Context, statement: &RoleStatement) -> Result<()> {
             grants::change_defaults(context, owners, schemas, *kind, change)
         }
         RoleStatement::Owner { object, owner } => ownership::transfer(context, object, owner),
-        RoleStatement::ReassignOwned { owners, heir } => ownership::reassign(context, owners, heir),
+        RoleStatement::ReassignOwned { owners, new_owner } => {
+            ownership::reassign(context, owners, new_owner)
+        }
         RoleStatement::DropOwned { owners, cascade } => {
             ownership::drop_owned(context, owners, *cascade)
         }
@@ -138,7 +140,7 @@ fn create(context: &mut Context, name: &str, options: &[RoleOption]) -> Result<(
     save(context, role)?;
     if !context.authority().superuser {
         let creator = context.role(&RoleName::CurrentUser)?;
-        let mut creator = Role::clone(&*lock(context, &creator, CHANGING)?);
+        let mut creator = Role::clone(&*lock(context, &creator, ALTER_LOCK)?);
         let grantor = SUPERUSER_ID;
         let admin = true;
         let inherit = false;
@@ -171,7 +173,7 @@ fn lock_to_alter(context: &Context, name: &RoleName, self_service: bool) -> Resu
     // Check before locking, so that an unauthorized user cannot hold the lock. Check again
     // afterwards, because the role may have changed.
     check(&role)?;
-    let role = Role::clone(&*lock(context, &role, CHANGING)?);
+    let role = Role::clone(&*lock(context, &role, ALTER_LOCK)?);
     check(&role).map(|()| role)
 }
 
@@ -318,13 +320,13 @@ fn change_memberships(context: &mut Context, change: &MembershipChange) -> Resul
         }
         administrator(context, &role, &action)?;
         // Lock the granted role too, so that two concurrent opposite grants cannot form a cycle.
-        lock(context, &role, CHANGING)?;
+        lock(context, &role, ALTER_LOCK)?;
         // Check again, since the lock's previous holder may have revoked the ADMIN option.
         let grantor = administrator(context, &role, &action)?;
         hold_id(context, grantor)?;
         let former_administrators = delegation::administrators(context, role.id);
         for member in &change.members {
-            let member = Role::clone(&*lock(context, &*context.role(member)?, CHANGING)?);
+            let member = Role::clone(&*lock(context, &*context.role(member)?, ALTER_LOCK)?);
             if member.is_predefined() {
                 return Err(reserved(&member.name));
             }

@@ -70,7 +70,7 @@ impl Secured {
         let database = context.transaction()?.database();
         let relation = |kind, name| {
             let found =
-                open_object_for(context, name, Need::Sight, |transaction, schema, name| {
+                open_object_for(context, name, Need::SchemaUsage, |transaction, schema, name| {
                     Ok(transaction.catalog(|catalog| catalog.relation(database, schema, name)))
                 })?;
             let found = found.ok_or_else(|| undefined_table("relation", name))?;

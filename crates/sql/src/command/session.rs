@@ -6,7 +6,7 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 
 use super::{Outcome, Tag, done, rows, wait, with_snapshot};
-use crate::ast::{self, Discard, Motion, SessionStatement, Statement};
+use crate::ast::{self, Discard, FetchDirection, SessionStatement, Statement};
 use crate::bind;
 use crate::context::Context;
 use crate::execute::{Operator, Row};
@@ -33,13 +33,13 @@ pub fn start(context: &mut Context, statement: &SessionStatement) -> Result<Outc
             let cursor = context.portals.add(Portal::cursor(name, *hold, query.columns.clone()))?;
             done("DECLARE CURSOR", cursor.open_query(context, query))
         }
-        SessionStatement::Fetch { cursor, motion } => {
-            let fetch = Fetch::new(context.portals.get("cursor", cursor)?, *motion)?;
+        SessionStatement::Fetch { cursor, direction } => {
+            let fetch = Fetch::new(context.portals.get("cursor", cursor)?, *direction)?;
             let columns = fetch.cursor.columns.clone();
             Ok(Outcome { tag: Tag::Counted("FETCH"), columns, rows: Some(Box::new(fetch)) })
         }
-        SessionStatement::Move { cursor, motion } => {
-            let fetch = Fetch::new(context.portals.get("cursor", cursor)?, *motion)?;
+        SessionStatement::Move { cursor, direction } => {
+            let fetch = Fetch::new(context.portals.get("cursor", cursor)?, *direction)?;
             Ok(Outcome { tag: Tag::Counted("MOVE"), columns: None, rows: Some(Box::new(fetch)) })
         }
         SessionStatement::Close(Some(name)) => {
@@ -134,14 +134,22 @@ struct Fetch {
 }
 
 impl Fetch {
-    fn new(cursor: Rc<Portal>, motion: Motion) -> Result<Fetch> {
+    fn new(cursor: Rc<Portal>, direction: FetchDirection) -> Result<Fetch> {
         cursor.tag()?;
         let position = cursor.position();
-        let (skip, take) = match motion {
-            Motion::Over(0) | Motion::Relative(0) | Motion::Absolute(0) if position == 0 => (0, 0),
-            Motion::Over(count @ 1..) => (0, count as u64),
-            Motion::Relative(count @ 1..) => (count as u64 - 1, 1),
-            Motion::Absolute(row @ 1..) if row as u64 > position => (row as u64 - position - 1, 1),
+        let (skip, take) = match direction {
+            FetchDirection::Count(0)
+            | FetchDirection::Relative(0)
+            | FetchDirection::Absolute(0)
+                if position == 0 =>
+            {
+                (0, 0)
+            }
+            FetchDirection::Count(count @ 1..) => (0, count as u64),
+            FetchDirection::Relative(count @ 1..) => (count as u64 - 1, 1),
+            FetchDirection::Absolute(row @ 1..) if row as u64 > position => {
+                (row as u64 - position - 1, 1)
+            }
             _ => {
                 let message = "cursor can only scan forward";
                 return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));

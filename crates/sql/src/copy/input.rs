@@ -17,7 +17,7 @@ impl<'a> Input<'a> {
     }
 
     /// The unread bytes, receiving more if there are none. The result is empty only at the end.
-    pub fn waiting(&mut self) -> Result<&[u8]> {
+    pub fn buffered(&mut self) -> Result<&[u8]> {
         while self.taken == self.piece.len() && !self.ended {
             let piece = self.link.receive()?;
             self.ended = piece.is_none();
@@ -32,14 +32,14 @@ impl<'a> Input<'a> {
     }
 
     pub fn byte(&mut self) -> Result<Option<u8>> {
-        let byte = self.waiting()?.first().copied();
+        let byte = self.buffered()?.first().copied();
         self.taken += usize::from(byte.is_some());
         Ok(byte)
     }
 
     /// Consumes `prefix` if the unread data begins with it, and returns whether it did.
     pub fn skip(&mut self, prefix: &[u8]) -> Result<bool> {
-        while self.waiting()?.len() < prefix.len()
+        while self.buffered()?.len() < prefix.len()
             && prefix.starts_with(&self.piece[self.taken..])
             && !self.ended
         {
@@ -56,12 +56,12 @@ impl<'a> Input<'a> {
     /// Appends `count` bytes to `out`. Returns false if the data ends first.
     pub fn read(&mut self, mut count: usize, out: &mut Vec<u8>) -> Result<bool> {
         while count > 0 {
-            let waiting = self.waiting()?;
-            let length = waiting.len().min(count);
+            let buffered = self.buffered()?;
+            let length = buffered.len().min(count);
             if length == 0 {
                 return Ok(false);
             }
-            out.extend(&waiting[..length]);
+            out.extend(&buffered[..length]);
             self.advance(length);
             count -= length;
         }
@@ -69,7 +69,7 @@ impl<'a> Input<'a> {
     }
 
     pub fn discard_rest(&mut self) -> Result<()> {
-        while let length @ 1.. = self.waiting()?.len() {
+        while let length @ 1.. = self.buffered()?.len() {
             self.advance(length);
         }
         Ok(())

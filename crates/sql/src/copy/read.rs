@@ -155,15 +155,15 @@ impl<'a> Reader<'a> {
         self.line.clear();
         self.line_number = self.lines_ended + 1;
         loop {
-            let waiting = self.input.waiting()?;
+            let buffered = self.input.buffered()?;
             let special = match layout {
                 _ if escaped => Some(0),
-                Layout::Text => memchr3(b'\n', b'\r', b'\\', waiting),
-                _ => memchr3(b'\n', quote, if quoted { escape } else { b'\r' }, waiting),
+                Layout::Text => memchr3(b'\n', b'\r', b'\\', buffered),
+                _ => memchr3(b'\n', quote, if quoted { escape } else { b'\r' }, buffered),
             };
-            let plain = special.unwrap_or(waiting.len());
+            let plain = special.unwrap_or(buffered.len());
             check_length(self.line.len() + plain)?;
-            self.line.extend_from_slice(&waiting[..plain]);
+            self.line.extend_from_slice(&buffered[..plain]);
             self.input.advance(plain);
             let Some(byte) = self.input.byte()? else { break };
             self.lines_ended += u64::from(byte == b'\n');
@@ -272,13 +272,13 @@ impl<'a> Reader<'a> {
     fn tuple(&mut self) -> Result<bool> {
         self.lines_ended += 1;
         self.line_number = self.lines_ended;
-        if self.input.waiting()?.is_empty() {
+        if self.input.buffered()?.is_empty() {
             return Ok(false);
         }
         let count = i16::from_be_bytes(self.array()?);
         let expected = self.columns.len();
         match count {
-            -1 if self.input.waiting()?.is_empty() => return Ok(false),
+            -1 if self.input.buffered()?.is_empty() => return Ok(false),
             -1 => return Err(malformed("received copy data after EOF marker")),
             _ if usize::try_from(count) == Ok(expected) => {}
             _ => return Err(malformed(format!("row field count is {count}, expected {expected}"))),

@@ -19,7 +19,7 @@ pub enum Layout {
 
 /// The precedence of a printed expression, from the loosest to the tightest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
+pub(super) enum Precedence {
     Or,
     And,
     Not,
@@ -46,32 +46,35 @@ pub(super) struct Printer<'a> {
     pub style: &'a Style,
     pub layout: Layout,
     /// The printed subject of the nearest enclosing `With` node.
-    pub subject: Option<(String, Rank)>,
+    pub subject: Option<(String, Precedence)>,
 }
 
 impl Printer<'_> {
     pub fn print(&self, expr: &Expr) -> Option<String> {
-        self.operand(expr, Rank::Or)
+        self.operand(expr, Precedence::Or)
     }
 
     /// Prints `expr`, in parentheses if its precedence is lower than `least`.
-    fn operand(&self, expr: &Expr, least: Rank) -> Option<String> {
-        let (text, rank) = self.ranked(expr)?;
-        let least = if self.layout == Layout::Plain { Rank::Atom } else { least };
-        Some(if rank < least { format!("({text})") } else { text })
+    fn operand(&self, expr: &Expr, least: Precedence) -> Option<String> {
+        let (text, precedence) = self.with_precedence(expr)?;
+        let least = if self.layout == Layout::Plain { Precedence::Atom } else { least };
+        Some(if precedence < least { format!("({text})") } else { text })
     }
 
-    fn list(&self, all: &[Expr], separator: &str, least: Rank) -> Option<String> {
+    fn list(&self, all: &[Expr], separator: &str, least: Precedence) -> Option<String> {
         let printed = all.iter().map(|each| self.operand(each, least));
         Some(printed.collect::<Option<Vec<_>>>()?.join(separator))
     }
 
-    fn ranked(&self, expr: &Expr) -> Option<(String, Rank)> {
+    fn with_precedence(&self, expr: &Expr) -> Option<(String, Precedence)> {
         let suffixed = |operand, words| {
-            Some((format!("{} {words}", self.operand(operand, Rank::Atom)?), Rank::Operator))
+            Some((
+                format!("{} {words}", self.operand(operand, Precedence::Atom)?),
+                Precedence::Operator,
+            ))
         };
         match &expr.kind {
-            ExprKind::Constant(value) => Some((self.constant(value, expr.ty), Rank::Atom)),
+            ExprKind::Constant(value) => Some((self.constant(value, expr.ty), Precedence::Atom)),
             ExprKind::Column(place) => {
                 let column = self.columns.get(*place)?;
                 let name = quote_identifier(&column.name).to_string();
@@ -79,12 +82,14 @@ impl Printer<'_> {
                 // widths.
                 let as_it_is = column.ty == expr.ty || expr.ty.is_integer();
                 Some(if as_it_is {
-                    (name, Rank::Atom)
+                    (name, Precedence::Atom)
                 } else {
                     self.cast(name, expr.ty.sql_name())
                 })
             }
-            ExprKind::Cast(alias, Type::Oid) if alias.ty.is_oid_alias() => self.ranked(alias),
+            ExprKind::Cast(alias, Type::Oid) if alias.ty.is_oid_alias() => {
+                self.with_precedence(alias)
+            }
             ExprKind::Cast(operand, ty) => self.converted(operand, *ty, Typmod::NONE),
             ExprKind::Call(function, operands) => match (function.signature.name, &operands[..]) {
                 ("fit", [value, typmod, _]) => {
@@ -99,9 +104,10 @@ impl Printer<'_> {
                 (
                     "extract",
                     [Expr { kind: ExprKind::Constant(Value::Text(field)), .. }, source],
-                ) if field.bytes().all(|byte| byte.is_ascii_lowercase()) => {
-                    Some((format!("EXTRACT({field} FROM {})", self.print(source)?), Rank::Atom))
-                }
+                ) if field.bytes().all(|byte| byte.is_ascii_lowercase()) => Some((
+                    format!("EXTRACT({field} FROM {})", self.print(source)?),
+                    Precedence::Atom,
+                )),
                 (name, [first, rest @ ..]) if self.reads_narrower(name, first, rest) => {
                     let inner = first.clone().into();
                     let ty = first.ty;
@@ -116,7 +122,7 @@ impl Printer<'_> {
             ExprKind::External(_, signature, operands) => match (signature.name, &operands[..]) {
                 ("nextval", [name]) if name.ty == Type::Text => {
                     let (name, _) = self.converted(name, Type::Regclass, Typmod::NONE)?;
-                    Some((format!("nextval({name})"), Rank::Atom))
+                    Some((format!("nextval({name})"), Precedence::Atom))
                 }
                 (name, _) => self.call(name, operands),
             },
@@ -130,13 +136,19 @@ impl Printer<'_> {
                 {
                     suffixed(&pair[0], if *truth { "IS TRUE" } else { "IS FALSE" })
                 }
-                _ => Some((format!("NOT {}", self.operand(operand, Rank::Not)?), Rank::Not)),
+                _ => Some((
+                    format!("NOT {}", self.operand(operand, Precedence::Not)?),
+                    Precedence::Not,
+                )),
             },
-            ExprKind::And(all) => Some((self.list(all, " AND ", Rank::And)?, Rank::And)),
-            ExprKind::Or(all) => Some((self.list(all, " OR ", Rank::Or)?, Rank::Or)),
-            ExprKind::Distinct(pair) => {
-                Some((self.list(&pair[..], " IS DISTINCT FROM ", Rank::Atom)?, Rank::Operator))
+            ExprKind::And(all) => {
+                Some((self.list(all, " AND ", Precedence::And)?, Precedence::And))
             }
+            ExprKind::Or(all) => Some((self.list(all, " OR ", Precedence::Or)?, Precedence::Or)),
+            ExprKind::Distinct(pair) => Some((
+                self.list(&pair[..], " IS DISTINCT FROM ", Precedence::Atom)?,
+                Precedence::Operator,
+            )),
             ExprKind::In(operand, members) => self.membership(operand, "= ANY", members),
             ExprKind::Quantified(pair, quantifier) => {
                 let symbol = match &quantifier.test.kind {
@@ -144,41 +156,47 @@ impl Printer<'_> {
                     ExprKind::Call(function, _) => function.signature.name,
                     _ => return None,
                 };
-                let left = self.operand(&pair[0], Rank::Atom)?;
+                let left = self.operand(&pair[0], Precedence::Atom)?;
                 let array = self.print(&pair[1])?;
                 let word = if quantifier.all { "ALL" } else { "ANY" };
-                Some((format!("{left} {symbol} {word} ({array})"), Rank::Operator))
+                Some((format!("{left} {symbol} {word} ({array})"), Precedence::Operator))
             }
             ExprKind::Case(parts) => self.case(parts),
             ExprKind::Coalesce(all) => self.enclosed("COALESCE(", all, ")"),
             ExprKind::Extreme(Ordering::Greater, all) => self.enclosed("GREATEST(", all, ")"),
             ExprKind::Extreme(_, all) => self.enclosed("LEAST(", all, ")"),
             ExprKind::With(pair) => {
-                let subject = self.ranked(&pair[0]).filter(|it| it.0.len() <= SUBJECT_BYTES_MAX)?;
-                Printer { subject: Some(subject), ..*self }.ranked(&pair[1])
+                let subject =
+                    self.with_precedence(&pair[0]).filter(|it| it.0.len() <= SUBJECT_BYTES_MAX)?;
+                Printer { subject: Some(subject), ..*self }.with_precedence(&pair[1])
             }
             ExprKind::Subject => self.subject.clone(),
             _ => None,
         }
     }
 
-    fn enclosed(&self, open: &str, all: &[Expr], close: &str) -> Option<(String, Rank)> {
-        Some((format!("{open}{}{close}", self.list(all, ", ", Rank::Or)?), Rank::Atom))
+    fn enclosed(&self, open: &str, all: &[Expr], close: &str) -> Option<(String, Precedence)> {
+        Some((format!("{open}{}{close}", self.list(all, ", ", Precedence::Or)?), Precedence::Atom))
     }
 
-    fn membership(&self, operand: &Expr, test: &str, members: &[Value]) -> Option<(String, Rank)> {
+    fn membership(
+        &self,
+        operand: &Expr,
+        test: &str,
+        members: &[Value],
+    ) -> Option<(String, Precedence)> {
         let members: Vec<_> = members.iter().map(|each| self.constant(each, operand.ty)).collect();
-        let operand = self.operand(operand, Rank::Atom)?;
-        Some((format!("{operand} {test} (ARRAY[{}])", members.join(", ")), Rank::Operator))
+        let operand = self.operand(operand, Precedence::Atom)?;
+        Some((format!("{operand} {test} (ARRAY[{}])", members.join(", ")), Precedence::Operator))
     }
 
-    fn case(&self, parts: &[Expr]) -> Option<(String, Rank)> {
+    fn case(&self, parts: &[Expr]) -> Option<(String, Precedence)> {
         let (arms, otherwise) = parts.as_chunks();
         let mut text = "CASE".to_owned();
         for [condition, result] in arms {
             text += &format!(" WHEN {} THEN {}", self.print(condition)?, self.print(result)?);
         }
-        Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Rank::Atom))
+        Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Precedence::Atom))
     }
 
     /// Whether the printed call needs an explicit cast on its first argument. Widening an integer
@@ -216,44 +234,47 @@ impl Printer<'_> {
         }
     }
 
-    fn converted(&self, operand: &Expr, ty: Type, typmod: Typmod) -> Option<(String, Rank)> {
+    fn converted(&self, operand: &Expr, ty: Type, typmod: Typmod) -> Option<(String, Precedence)> {
         let label = typmod.format(ty);
         match &operand.kind {
             ExprKind::Constant(value @ Value::Text(_)) if operand.ty == ty || ty.is_oid_alias() => {
-                Some((format!("{}::{label}", quoted(&value.to_text(self.style))), Rank::Atom))
+                Some((format!("{}::{label}", quoted(&value.to_text(self.style))), Precedence::Atom))
             }
             ExprKind::Cast(inner, _) if operand.ty == ty => self.converted(inner, ty, typmod),
-            _ => Some(self.cast(self.operand(operand, Rank::Atom)?, &label)),
+            _ => Some(self.cast(self.operand(operand, Precedence::Atom)?, &label)),
         }
     }
 
-    fn cast(&self, operand: String, label: &str) -> (String, Rank) {
+    fn cast(&self, operand: String, label: &str) -> (String, Precedence) {
         match self.layout {
-            Layout::Plain => (format!("({operand})::{label}"), Rank::Atom),
-            Layout::Pretty => (format!("{operand}::{label}"), Rank::Atom),
+            Layout::Plain => (format!("({operand})::{label}"), Precedence::Atom),
+            Layout::Pretty => (format!("{operand}::{label}"), Precedence::Atom),
         }
     }
 
     /// Prints a call of a function or an operator.
-    fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Rank)> {
+    fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Precedence)> {
         if KEYWORD_FUNCTIONS.split(' ').any(|each| each == name) && operands.is_empty() {
-            return Some((name.to_ascii_uppercase(), Rank::Atom));
+            return Some((name.to_ascii_uppercase(), Precedence::Atom));
         }
         if name.starts_with(|first: char| first.is_ascii_alphabetic()) {
-            let arguments = self.list(operands, ", ", Rank::Or)?;
-            return Some((format!("{}({arguments})", quote_identifier(name)), Rank::Atom));
+            let arguments = self.list(operands, ", ", Precedence::Or)?;
+            return Some((format!("{}({arguments})", quote_identifier(name)), Precedence::Atom));
         }
-        let (rank, left, right) = match name {
-            "+" | "-" => (Rank::Sum, Rank::Sum, Rank::Product),
-            "*" | "/" | "%" => (Rank::Product, Rank::Product, Rank::Atom),
-            _ => (Rank::Operator, Rank::Atom, Rank::Atom),
+        let (precedence, left, right) = match name {
+            "+" | "-" => (Precedence::Sum, Precedence::Sum, Precedence::Product),
+            "*" | "/" | "%" => (Precedence::Product, Precedence::Product, Precedence::Atom),
+            _ => (Precedence::Operator, Precedence::Atom, Precedence::Atom),
         };
         match operands {
-            [only] => Some((format!("{name} {}", self.operand(only, Rank::Atom)?), Rank::Operator)),
+            [only] => Some((
+                format!("{name} {}", self.operand(only, Precedence::Atom)?),
+                Precedence::Operator,
+            )),
             [a, b] => {
                 let a = self.operand(a, left)?;
                 let b = self.operand(b, right)?;
-                Some((format!("{a} {name} {b}"), rank))
+                Some((format!("{a} {name} {b}"), precedence))
             }
             _ => None,
         }

@@ -23,9 +23,9 @@ struct Group {
 }
 
 /// Encodes `values` into `hash_key`. Rows that are not distinct from each other get the same key.
-pub fn identify(values: &[Value], identity: &mut Vec<u8>) {
-    identity.clear();
-    values.iter().for_each(|value| key::encode_nullable(value, identity));
+pub fn encode_hash_key(values: &[Value], hash_key: &mut Vec<u8>) {
+    hash_key.clear();
+    values.iter().for_each(|value| key::encode_nullable(value, hash_key));
 }
 
 /// Returns a row for each group, in order of first appearance. With no keys there is one group.
@@ -50,7 +50,7 @@ pub fn group(
     let mut places = HashMap::<Box<[u8]>, usize>::new();
     let mut row = Row::new();
     let mut values = Row::new();
-    let mut identity = Vec::new();
+    let mut hash_key = Vec::new();
     if keys.is_empty() {
         groups.push(new_group(&values));
     }
@@ -58,13 +58,13 @@ pub fn group(
         let mut place = 0;
         if !keys.is_empty() {
             Expr::eval_all(&keys, &row, context, &mut values)?;
-            identify(&values, &mut identity);
-            place = places.get(&identity[..]).copied().unwrap_or(groups.len());
+            encode_hash_key(&values, &mut hash_key);
+            place = places.get(&hash_key[..]).copied().unwrap_or(groups.len());
         }
         if place == groups.len() {
-            budget.used_bytes += ENTRY_BYTES + identity.len() + row_bytes(&values);
+            budget.used_bytes += ENTRY_BYTES + hash_key.len() + row_bytes(&values);
             budget.used_bytes += aggregates.len() * size_of::<Accumulator>();
-            places.insert(identity[..].into(), place);
+            places.insert(hash_key[..].into(), place);
             groups.push(new_group(&values));
         }
         let Group { accumulators, deferred, .. } = &mut groups[place];
@@ -103,25 +103,25 @@ pub fn group(
 pub struct Distinct {
     input: Rows,
     seen: HashSet<Box<[u8]>>,
-    identity: Vec<u8>,
+    hash_key: Vec<u8>,
     budget: Budget,
 }
 
 impl Distinct {
     pub fn new(input: Rows, context: &Context) -> Distinct {
         let budget = Budget::new("DISTINCT", context);
-        Distinct { input, seen: HashSet::new(), identity: Vec::new(), budget }
+        Distinct { input, seen: HashSet::new(), hash_key: Vec::new(), budget }
     }
 }
 
 impl Operator for Distinct {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         while self.input.next(context, row)? {
-            identify(row, &mut self.identity);
-            if !self.seen.contains(&self.identity[..]) {
-                self.budget.used_bytes += ENTRY_BYTES + self.identity.len();
+            encode_hash_key(row, &mut self.hash_key);
+            if !self.seen.contains(&self.hash_key[..]) {
+                self.budget.used_bytes += ENTRY_BYTES + self.hash_key.len();
                 self.budget.check()?;
-                self.seen.insert(self.identity[..].into());
+                self.seen.insert(self.hash_key[..].into());
                 return Ok(true);
             }
         }

@@ -6,7 +6,7 @@ use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::group::{ENTRY_BYTES, identify};
+use super::group::{ENTRY_BYTES, encode_hash_key};
 use super::{Budget, Operator, Row, Rows, fold_all, row_bytes, start};
 use crate::context::Context;
 use crate::plan::{Join, Method, Plan, Search, Side};
@@ -83,7 +83,7 @@ pub struct Matcher {
     /// The index in the hash table of the next entry to try.
     candidate: Option<usize>,
     scratch: Row,
-    identity: Vec<u8>,
+    hash_key: Vec<u8>,
 }
 
 #[derive(Default)]
@@ -113,7 +113,7 @@ impl Matcher {
             table: None,
             candidate: None,
             scratch: Row::new(),
-            identity: Vec::new(),
+            hash_key: Vec::new(),
         })
     }
 
@@ -146,8 +146,8 @@ impl Matcher {
             }
             Method::Hash { outer_keys, .. } => {
                 Expr::eval_all(outer_keys, outer_row, context, &mut self.scratch)?;
-                identify(&self.scratch, &mut self.identity);
-                let chain = self.table.as_ref().and_then(|all| all.chains.get(&self.identity[..]));
+                encode_hash_key(&self.scratch, &mut self.hash_key);
+                let chain = self.table.as_ref().and_then(|all| all.chains.get(&self.hash_key[..]));
                 self.candidate = chain.map(|[first, _]| *first);
             }
         }
@@ -222,12 +222,12 @@ impl Matcher {
             let place = table.entries.len();
             // A null key matches nothing, so its entry is left out of the chains.
             if !self.scratch.iter().any(Value::is_null) {
-                identify(&self.scratch, &mut self.identity);
-                if let Some([_, last]) = table.chains.get_mut(&self.identity[..]) {
+                encode_hash_key(&self.scratch, &mut self.hash_key);
+                if let Some([_, last]) = table.chains.get_mut(&self.hash_key[..]) {
                     table.entries[std::mem::replace(last, place)].next = Some(place);
                 } else {
-                    budget.used_bytes += ENTRY_BYTES + self.identity.len();
-                    table.chains.insert(self.identity[..].into(), [place; 2]);
+                    budget.used_bytes += ENTRY_BYTES + self.hash_key.len();
+                    table.chains.insert(self.hash_key[..].into(), [place; 2]);
                 }
             }
             budget.spend(row_bytes(&row))?;

@@ -16,7 +16,7 @@ use super::{Budget, Operator, Row, fold_all, row_bytes};
 use crate::context::Context;
 use crate::plan::{Lock, SortKey};
 
-pub struct Locking {
+pub struct LockRows {
     table: Arc<Table>,
     scan: TableScan,
     filter: Option<Expr>,
@@ -26,12 +26,12 @@ pub struct Locking {
     wait: RowWait,
 }
 
-impl Locking {
-    pub fn open(context: &mut Context, lock: Lock) -> Result<Locking> {
+impl LockRows {
+    pub fn open(context: &mut Context, lock: Lock) -> Result<LockRows> {
         let Lock { scan, mut filter, order, wait } = lock;
         context.transaction()?.require_writable("SELECT FOR UPDATE")?;
         fold_all(context, filter.as_mut_slice())?;
-        Ok(Locking {
+        Ok(LockRows {
             table: scan.table.clone(),
             scan: TableScan::open(context, scan)?,
             filter,
@@ -80,7 +80,7 @@ impl Locking {
     }
 }
 
-impl Operator for Locking {
+impl Operator for LockRows {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         if !self.order.is_empty() {
             self.sort(context)?;

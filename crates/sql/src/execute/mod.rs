@@ -25,8 +25,8 @@ use wakeline_types::{Error, Result, SqlState, memory};
 use wakeline_value::Value;
 
 pub use self::change::start_change;
-pub use self::subquery::{KeptAnswer, answer};
-pub use self::suspend::{kept, pinned};
+pub use self::subquery::{CachedResult, answer};
+pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::plan::Plan;
@@ -46,14 +46,14 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
     Ok(match plan {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
-        Plan::Lock(lock) => Box::new(lock::Locking::open(context, *lock)?),
+        Plan::Lock(lock) => Box::new(lock::LockRows::open(context, *lock)?),
         Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
         Plan::Sequence(sequence) => {
             Box::new(stream::Ready(vec![sequence_row(context, &sequence)?].into_iter()))
         }
         Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
-        Plan::Common(table) => with::read(context, &table)?,
-        Plan::Recursion(recursion) => Box::new(with::Recursing::open(context, *recursion)?),
+        Plan::CteScan(table) => with::read(context, &table)?,
+        Plan::Recursion(recursion) => Box::new(with::RecursiveUnion::open(context, *recursion)?),
         Plan::Working(table) => Box::new(stream::Ready(table.rows.borrow().clone().into_iter())),
         Plan::Complete(input, changes) => {
             let input = start(context, *input)?;
@@ -63,12 +63,12 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             let [current, then] = start_both(context, *sides)?;
             Box::new(combine::Append { current, then: Some(then) })
         }
-        Plan::Compare { sides, keeps_common, all } => {
+        Plan::SetOp { sides, keeps_common, all } => {
             let sides = start_both(context, *sides)?;
-            Box::new(combine::Compare::new(context, sides, keeps_common, all))
+            Box::new(combine::SetOp::new(context, sides, keeps_common, all))
         }
-        Plan::Number(input) => {
-            Box::new(stream::Number { input: start(context, *input)?, count: 0 })
+        Plan::Ordinality(input) => {
+            Box::new(stream::Ordinality { input: start(context, *input)?, count: 0 })
         }
         Plan::Unique(input, places) => {
             Box::new(stream::Unique { input: start(context, *input)?, places, previous: None })
@@ -85,7 +85,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
                 source: Row::new(),
             })
         }
-        Plan::Expand(input, calls) => Box::new(stream::Expand::new(start(context, *input)?, calls)),
+        Plan::ProjectSet(input, calls) => {
+            Box::new(stream::ProjectSet::new(start(context, *input)?, calls))
+        }
         Plan::Group { input, mut keys, mut aggregates } => {
             fold_all(context, &mut keys)?;
             aggregates.iter_mut().try_for_each(|call| fold_all(context, &mut call.arguments))?;
@@ -99,9 +101,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             Box::new(stream::Blocking::new(move |context| window::compute(context, input, &calls)))
         }
         Plan::Distinct(input) => Box::new(group::Distinct::new(start(context, *input)?, context)),
-        Plan::Arrange { input, keys, window } => {
+        Plan::SortLimit { input, keys, limit_clause } => {
             let input = start(context, *input)?;
-            sort::arrange(context, input, keys, &window)?
+            sort::sort_limit(context, input, keys, &limit_clause)?
         }
     })
 }

@@ -9,16 +9,16 @@ use wakeline_value::Value;
 use super::stream::{Blocking, Limit};
 use super::{Budget, Row, Rows, row_bytes};
 use crate::context::Context;
-use crate::plan::{SortKey, Window};
+use crate::plan::{LimitClause, SortKey};
 
 /// The fewest rows that a top-N sort collects before it prunes, however small the limit is.
 const BATCH_ROWS_MIN: usize = 1024;
 
-pub fn arrange(
+pub fn sort_limit(
     context: &mut Context,
     mut input: Rows,
     keys: Vec<SortKey<usize>>,
-    window: &Window,
+    limit_clause: &LimitClause,
 ) -> Result<Rows> {
     let mut count = |expr: &Option<Expr>, clause, code| match expr
         .as_ref()
@@ -30,19 +30,19 @@ pub fn arrange(
             .map_err(|_| Error::new(code, format!("{clause} must not be negative"))),
     };
     let skip =
-        count(&window.offset, "OFFSET", SqlState::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?;
-    let left = count(&window.limit, "LIMIT", SqlState::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
+        count(&limit_clause.offset, "OFFSET", SqlState::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?;
+    let left = count(&limit_clause.limit, "LIMIT", SqlState::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
     let skip = skip.unwrap_or(0);
     let left = left.unwrap_or(u64::MAX);
     if !keys.is_empty() {
         let keep = skip.saturating_add(left).try_into().unwrap_or(usize::MAX);
-        input = Box::new(Blocking::new(move |context| first_in_order(context, input, &keys, keep)));
+        input = Box::new(Blocking::new(move |context| top_n(context, input, &keys, keep)));
     }
     Ok(Box::new(Limit { input, skip, left }))
 }
 
 /// The first `keep` rows of `input` in sorted order. At most about twice that many are in memory.
-fn first_in_order(
+fn top_n(
     context: &mut Context,
     mut input: Rows,
     keys: &[SortKey<usize>],

@@ -102,7 +102,7 @@ impl Operator for Limit {
     }
 }
 
-pub struct Expand {
+pub struct ProjectSet {
     input: Rows,
     calls: Vec<SetCall>,
     source: Row,
@@ -110,9 +110,9 @@ pub struct Expand {
     sets: Vec<Option<Box<dyn Set>>>,
 }
 
-impl Expand {
-    pub fn new(input: Rows, calls: Vec<SetCall>) -> Expand {
-        Expand { input, calls, source: Row::new(), sets: Vec::new() }
+impl ProjectSet {
+    pub fn new(input: Rows, calls: Vec<SetCall>) -> ProjectSet {
+        ProjectSet { input, calls, source: Row::new(), sets: Vec::new() }
     }
 
     fn open_sets(&mut self, context: &mut Context) -> Result<()> {
@@ -129,7 +129,7 @@ impl Expand {
     }
 }
 
-impl Operator for Expand {
+impl Operator for ProjectSet {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         loop {
             context.backend.check()?;
@@ -153,12 +153,12 @@ impl Operator for Expand {
     }
 }
 
-pub struct Number {
+pub struct Ordinality {
     pub input: Rows,
     pub count: i64,
 }
 
-impl Operator for Number {
+impl Operator for Ordinality {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         let found = self.input.next(context, row)?;
         self.count += 1;

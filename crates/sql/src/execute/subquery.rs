@@ -11,17 +11,17 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_value::array::Array;
 
-use super::group::{ENTRY_BYTES, identify};
+use super::group::{ENTRY_BYTES, encode_hash_key};
 use super::{Budget, Row, row_bytes, start};
 use crate::context::Context;
-use crate::plan::{Answer, Subquery};
+use crate::plan::{Subquery, SubqueryKind};
 
-pub enum KeptAnswer {
+pub enum CachedResult {
     Value(Value),
     Rows(Vec<Row>),
     /// For `= ANY`: a hash set of the subquery's non-null values, and whether it returned a null.
     Members {
-        identities: HashSet<Box<[u8]>>,
+        hash_keys: HashSet<Box<[u8]>>,
         has_null: bool,
     },
 }
@@ -33,25 +33,26 @@ pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) ->
         return compute(context, subquery, compared);
     }
     let version = subquery.dependencies.version();
-    let kept = subquery.kept.take().filter(|kept| kept.0 == version);
-    let kept = kept.map_or_else(|| keep(context, subquery).map(Rc::new), |kept| Ok(kept.1))?;
-    subquery.kept.replace(Some((version, kept.clone())));
-    match (&*kept, &subquery.answer) {
-        (KeptAnswer::Value(value), _) => Ok(value.clone()),
-        (KeptAnswer::Rows(rows), Answer::Any(test)) => {
+    let cached = subquery.cached.take().filter(|cached| cached.0 == version);
+    let cached = cached
+        .map_or_else(|| compute_for_cache(context, subquery).map(Rc::new), |cached| Ok(cached.1))?;
+    subquery.cached.replace(Some((version, cached.clone())));
+    match (&*cached, &subquery.kind) {
+        (CachedResult::Value(value), _) => Ok(value.clone()),
+        (CachedResult::Rows(rows), SubqueryKind::Any(test)) => {
             let mut rows = rows.iter();
             any(context, test, compared, |context, row| {
                 context.backend.check()?;
                 Ok(rows.next().map(|next| row.clone_from(next)).is_some())
             })
         }
-        (KeptAnswer::Members { identities, has_null }, Answer::Any(test)) => {
+        (CachedResult::Members { hash_keys, has_null }, SubqueryKind::Any(test)) => {
             let [sought, _] = equality(test).ok_or_else(mismatch)?;
             let sought = sought.eval(&[&[Value::Null], compared].concat(), context)?;
-            let is_unknown = *has_null || sought.is_null() && !identities.is_empty();
-            let mut identity = Vec::new();
-            identify(&[sought], &mut identity);
-            let found = identities.contains(&identity[..]);
+            let is_unknown = *has_null || sought.is_null() && !hash_keys.is_empty();
+            let mut hash_key = Vec::new();
+            encode_hash_key(&[sought], &mut hash_key);
+            let found = hash_keys.contains(&hash_key[..]);
             Ok((found || !is_unknown).then_some(found).into())
         }
         _ => Err(mismatch()),
@@ -77,18 +78,20 @@ fn equality(test: &Expr) -> Option<&[Expr; 2]> {
 fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {
     let mut rows = start(context, subquery.plan.clone())?;
     let mut row = Row::new();
-    match &subquery.answer {
-        Answer::Exists => rows.next(context, &mut row).map(Value::from),
-        Answer::Any(test) => any(context, test, compared, |context, row| rows.next(context, row)),
-        Answer::Array | Answer::NestedArray => {
+    match &subquery.kind {
+        SubqueryKind::Exists => rows.next(context, &mut row).map(Value::from),
+        SubqueryKind::Any(test) => {
+            any(context, test, compared, |context, row| rows.next(context, row))
+        }
+        SubqueryKind::Array | SubqueryKind::NestedArray => {
             let list = Array::list(std::iter::from_fn(|| {
                 let found = rows.next(context, &mut row);
                 found.map(|found| found.then(|| row.swap_remove(0))).transpose()
             }))?;
-            let is_nested = matches!(subquery.answer, Answer::NestedArray);
+            let is_nested = matches!(subquery.kind, SubqueryKind::NestedArray);
             Ok(if is_nested { Array::accumulate(&list)? } else { list }.into())
         }
-        Answer::Scalar => {
+        SubqueryKind::Scalar => {
             if !rows.next(context, &mut row)? {
                 return Ok(Value::Null);
             }
@@ -122,9 +125,9 @@ fn any(
     Ok(outcome)
 }
 
-fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
-    let Answer::Any(test) = &subquery.answer else {
-        return compute(context, subquery, &[]).map(KeptAnswer::Value);
+fn compute_for_cache(context: &mut Context, subquery: &Subquery) -> Result<CachedResult> {
+    let SubqueryKind::Any(test) = &subquery.kind else {
+        return compute(context, subquery, &[]).map(CachedResult::Value);
     };
     let mut rows = start(context, subquery.plan.clone())?;
     let mut row = Row::new();
@@ -135,21 +138,21 @@ fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
             budget.spend(row_bytes(&row))?;
             all.push(row.clone());
         }
-        return Ok(KeptAnswer::Rows(all));
+        return Ok(CachedResult::Rows(all));
     };
-    let mut identities = HashSet::new();
+    let mut hash_keys = HashSet::new();
     let mut has_null = false;
-    let mut identity = Vec::new();
+    let mut hash_key = Vec::new();
     while rows.next(context, &mut row)? {
         match member.eval(&row, context)? {
             Value::Null => has_null = true,
             value => {
-                identify(&[value], &mut identity);
-                if identities.insert(identity[..].into()) {
-                    budget.spend(ENTRY_BYTES + identity.len())?;
+                encode_hash_key(&[value], &mut hash_key);
+                if hash_keys.insert(hash_key[..].into()) {
+                    budget.spend(ENTRY_BYTES + hash_key.len())?;
                 }
             }
         }
     }
-    Ok(KeptAnswer::Members { identities, has_null })
+    Ok(CachedResult::Members { hash_keys, has_null })
 }

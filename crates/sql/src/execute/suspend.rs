@@ -24,7 +24,7 @@ impl Operator for Pinned {
 
 /// Computes all of `rows` now, and holds them in memory. If they exceed `work_mem`, the error names
 /// `purpose`.
-pub fn kept(context: &mut Context, mut rows: Rows, purpose: &'static str) -> Result<Rows> {
+pub fn materialize(context: &mut Context, mut rows: Rows, purpose: &'static str) -> Result<Rows> {
     let mut budget = Budget::new(purpose, context);
     let mut all = Vec::new();
     let mut row = Row::new();

@@ -8,7 +8,7 @@ use wakeline_value::Value;
 
 use super::sort::{compare, keys_in_place};
 use super::{Budget, Row, Rows, row_bytes};
-use crate::ast::{Edge, Frame, FrameUnit};
+use crate::ast::{Frame, FrameBound, FrameUnit};
 use crate::context::Context;
 use crate::plan::{SortKey, WindowCall, WindowFunction};
 
@@ -129,7 +129,7 @@ impl<'a> Partition<'a> {
             WindowFunction::CumulativeDistribution => {
                 (self.groups[group + 1] as f64 / count as f64).into()
             }
-            WindowFunction::Tile => {
+            WindowFunction::Ntile => {
                 let tiles = positive(self.argument(0, 0), SqlState::INVALID_ARGUMENT_FOR_NTILE)?;
                 tiles.map_or(Value::Null, |tiles| ordinal(tile(index, count, tiles)))
             }
@@ -172,12 +172,12 @@ impl<'a> Partition<'a> {
             if by_rows { (index, self.members.len()) } else { (group, self.groups.len() - 1) };
         // The end is exclusive: it is the start of the row or peer group after the frame's last.
         let [start, end] = [0, 1].map(|side| {
-            let unit = match self.frame.edges[side] {
-                Edge::First => 0,
-                Edge::Preceding(offset) => (current + side).saturating_sub(offset),
-                Edge::Current => current + side,
-                Edge::Following(offset) => (current + side).saturating_add(offset).min(count),
-                Edge::Last => count,
+            let unit = match self.frame.bounds[side] {
+                FrameBound::UnboundedPreceding => 0,
+                FrameBound::Preceding(offset) => (current + side).saturating_sub(offset),
+                FrameBound::CurrentRow => current + side,
+                FrameBound::Following(offset) => (current + side).saturating_add(offset).min(count),
+                FrameBound::UnboundedFollowing => count,
             };
             if by_rows { unit } else { self.groups[unit] }
         });

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use super::group::{ENTRY_BYTES, identify};
+use super::group::{ENTRY_BYTES, encode_hash_key};
 use super::{Budget, Operator, Row, Rows, row_bytes, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
@@ -33,7 +33,7 @@ pub fn read(context: &mut Context, table: &CommonTable) -> Result<Rows> {
 
 fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>>> {
     let version = table.dependencies.version();
-    if let Some((_, spool)) = table.kept.borrow().as_ref().filter(|kept| kept.0 == version) {
+    if let Some((_, spool)) = table.cached.borrow().as_ref().filter(|cached| cached.0 == version) {
         return Ok(spool.clone());
     }
     let source = match &table.producer {
@@ -46,7 +46,7 @@ fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>
     };
     let budget = Budget::new("a WITH query", context);
     let spool = Rc::new(RefCell::new(Spool { source: Some(source), rows: Vec::new(), budget }));
-    table.kept.replace(Some((version, spool.clone())));
+    table.cached.replace(Some((version, spool.clone())));
     Ok(spool)
 }
 
@@ -55,8 +55,8 @@ impl Operator for Reader {
         context.backend.check()?;
         // A query never reads its own spool, so running `source` cannot borrow the spool again.
         let Spool { source, rows, budget } = &mut *self.spool.borrow_mut();
-        if let Some(kept) = rows.get(self.place) {
-            row.clone_from(kept);
+        if let Some(cached) = rows.get(self.place) {
+            row.clone_from(cached);
         } else if source.as_mut().map_or(Ok(false), |source| source.next(context, row))? {
             budget.spend(row_bytes(row))?;
             rows.push(row.clone());
@@ -100,7 +100,7 @@ impl Operator for Completing {
     }
 }
 
-pub struct Recursing {
+pub struct RecursiveUnion {
     current: Rows,
     step: Plan,
     working: Rc<WorkingTable>,
@@ -110,27 +110,27 @@ pub struct Recursing {
     budget: Budget,
 }
 
-impl Recursing {
-    pub fn open(context: &mut Context, recursion: Recursion) -> Result<Recursing> {
+impl RecursiveUnion {
+    pub fn open(context: &mut Context, recursion: Recursion) -> Result<RecursiveUnion> {
         let Recursion { first, step, working, all } = recursion;
         let current = start(context, first)?;
         let budget = Budget::new("a recursive query", context);
         let seen = (!all).then(HashSet::new);
-        Ok(Recursing { current, step, working, latest: Default::default(), seen, budget })
+        Ok(RecursiveUnion { current, step, working, latest: Default::default(), seen, budget })
     }
 
     fn is_new(&mut self, row: &Row) -> bool {
         let Some(seen) = &mut self.seen else { return true };
-        let mut identity = Vec::new();
-        identify(row, &mut identity);
-        let bytes = ENTRY_BYTES + identity.len();
-        let is_new = seen.insert(identity.into());
+        let mut hash_key = Vec::new();
+        encode_hash_key(row, &mut hash_key);
+        let bytes = ENTRY_BYTES + hash_key.len();
+        let is_new = seen.insert(hash_key.into());
         self.budget.used_bytes += if is_new { bytes } else { 0 };
         is_new
     }
 }
 
-impl Operator for Recursing {
+impl Operator for RecursiveUnion {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         loop {
             while self.current.next(context, row)? {
@@ -148,7 +148,7 @@ impl Operator for Recursing {
             }
             self.budget.used_bytes -= bytes;
             self.working.rows.replace(rows);
-            self.working.round.set(Vec::new());
+            self.working.iteration.set(Vec::new());
             self.current = start(context, self.step.clone())?;
         }
     }

@@ -86,7 +86,7 @@ pub fn find_sequence(context: &Context, which: &Value) -> Result<Arc<Sequence>> 
         }
         name => {
             let name = syntax::parse_relation_name(name.as_text()?)?;
-            open_object_for(context, &name, Need::Sight, |transaction, schema, name| {
+            open_object_for(context, &name, Need::SchemaUsage, |transaction, schema, name| {
                 transaction.open(schema, name, LockMode::RowExclusive)
             })?
             .ok_or_else(|| undefined_table("relation", &name))?

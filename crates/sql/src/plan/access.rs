@@ -80,14 +80,14 @@ impl Scan {
     }
 
     /// A rank of selectivity, which is greater for a scan that is likely to read fewer rows.
-    fn narrowness(&self) -> (bool, usize, bool) {
+    fn selectivity_rank(&self) -> (bool, usize, bool) {
         let unique = self.index.is_none_or(|place| self.table.indexes[place].unique);
         let fixed = self.prefixes.len();
         (unique && fixed > 0 && fixed == self.key_columns().len(), fixed, !self.bounds.is_empty())
     }
 
     /// Restricts the scan to the columns that `readers` refer to.
-    pub fn read_only<'a>(&mut self, readers: impl Iterator<Item = &'a Expr>) {
+    pub fn restrict_columns<'a>(&mut self, readers: impl Iterator<Item = &'a Expr>) {
         self.wanted.fill(false);
         for reader in readers {
             reader.any(&mut |kind| {
@@ -108,7 +108,7 @@ impl Scan {
         for place in self.usable.clone() {
             let mut other = self.by_index(place);
             other.restrict_key(&conditions);
-            if other.narrowness() > self.narrowness() {
+            if other.selectivity_rank() > self.selectivity_rank() {
                 *self = other;
             }
         }

@@ -30,7 +30,7 @@ impl Explanation {
             Plan::Join(join) => {
                 self.join(join.outer.preserved, &join.search, |it| it.plan(&join.outer.plan))
             }
-            Plan::Common(table) => self.node("CTE Scan", |it| it.common(table)),
+            Plan::CteScan(table) => self.node("CTE Scan", |it| it.common(table)),
             Plan::Recursion(both) => self.over("Recursive Union", [&both.first, &both.step]),
             Plan::Working(_) => self.over("WorkTable Scan", []),
             Plan::Complete(input, changes) => {
@@ -38,17 +38,17 @@ impl Explanation {
                 self.below(|it| changes.iter().for_each(|table| it.common(table)));
             }
             Plan::Append(sides) => self.over("Append", sides.each_ref()),
-            Plan::Compare { sides, keeps_common: true, .. } => {
+            Plan::SetOp { sides, keeps_common: true, .. } => {
                 self.over("Intersect", sides.each_ref())
             }
-            Plan::Compare { sides, .. } => self.over("Except", sides.each_ref()),
-            Plan::Number(input) => self.plan(input),
+            Plan::SetOp { sides, .. } => self.over("Except", sides.each_ref()),
+            Plan::Ordinality(input) => self.plan(input),
             Plan::Unique(input, _) => self.over("Unique", [&**input]),
             Plan::Filter(input, condition) => {
                 self.computing(input, std::slice::from_ref(condition))
             }
             Plan::Project(input, outputs) => self.computing(input, outputs),
-            Plan::Expand(input, _) => self.over("ProjectSet", [&**input]),
+            Plan::ProjectSet(input, _) => self.over("ProjectSet", [&**input]),
             Plan::Group { input, keys, .. } if keys.is_empty() => {
                 self.over("Aggregate", [&**input])
             }
@@ -56,11 +56,13 @@ impl Explanation {
                 self.over("HashAggregate", [&**input])
             }
             Plan::Windows(input, _) => self.over("WindowAgg", [&**input]),
-            Plan::Arrange { input, keys, .. } if keys.is_empty() => self.over("Limit", [&**input]),
-            Plan::Arrange { input, window, .. } if window.limit.is_some() => {
+            Plan::SortLimit { input, keys, .. } if keys.is_empty() => {
+                self.over("Limit", [&**input])
+            }
+            Plan::SortLimit { input, limit_clause, .. } if limit_clause.limit.is_some() => {
                 self.node("Limit", |it| it.over("Sort", [&**input]))
             }
-            Plan::Arrange { input, .. } => self.over("Sort", [&**input]),
+            Plan::SortLimit { input, .. } => self.over("Sort", [&**input]),
         }
     }
 

@@ -75,7 +75,7 @@ impl Target {
             let plans = [Plan::Scan(scan.clone()), plan];
             let widths = [scan.wanted.len(), width];
             let join = Join::new(JoinKind::Inner, plans, widths, filter.take(), Default::default());
-            let (join, _) = improve(join, Vec::new(), (0..widths[0] + width).collect(), false);
+            let (join, _) = optimize(join, Vec::new(), (0..widths[0] + width).collect(), false);
             if let Plan::Filter(_, own) = join.outer.plan {
                 filter = Some(own);
             }
@@ -135,14 +135,15 @@ impl Input {
     fn finish(self, wanted: &[usize]) -> Side {
         let Side { plan, places, preserved } = self.side;
         let own = wanted.iter().filter(|place| places.contains(place));
-        let plan = narrow(plan, self.conditions, own.map(|place| place - places.start).collect());
+        let plan =
+            push_down(plan, self.conditions, own.map(|place| place - places.start).collect());
         Side { plan, places, preserved }
     }
 }
 
 /// Filters `source` by `conditions`, pushing them down into scans and joins where possible. Columns
 /// that are not in `wanted` may be left null.
-pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Plan {
+pub fn push_down(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Plan {
     wanted.extend(columns_of(&conditions));
     match source {
         Plan::Scan(mut scan) => {
@@ -153,7 +154,7 @@ pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Pl
             Plan::Scan(scan).filtered(filter)
         }
         Plan::Join(join) => {
-            let (join, rest) = improve(*join, conditions, wanted, true);
+            let (join, rest) = optimize(*join, conditions, wanted, true);
             Plan::Join(join.into()).filtered(all_of(rest))
         }
         other => other.filtered(all_of(conditions)),
@@ -162,7 +163,7 @@ pub fn narrow(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) -> Pl
 
 /// Pushes conditions down to the sides of the join, and chooses its method. Also returns the
 /// `filters` that must still be tested after the join.
-fn improve(
+fn optimize(
     join: Join,
     mut filters: Vec<Expr>,
     mut wanted: Vec<usize>,

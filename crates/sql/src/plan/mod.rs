@@ -36,27 +36,27 @@ pub enum Plan {
     Sequence(Arc<Sequence>),
     Join(Box<Join>),
     /// Reads the rows of a `WITH` query.
-    Common(Rc<CommonTable>),
+    CteScan(Rc<CommonTable>),
     Recursion(Box<Recursion>),
     Working(Rc<WorkingTable>),
     /// After the input's last row, runs the data-modifying `WITH` queries to completion.
     Complete(Box<Plan>, Vec<Rc<CommonTable>>),
     Append(Box<[Plan; 2]>),
     /// `INTERSECT` if `keeps_common` is set, and otherwise `EXCEPT`.
-    Compare {
+    SetOp {
         sides: Box<[Plan; 2]>,
         keeps_common: bool,
         all: bool,
     },
     /// `WITH ORDINALITY`: appends each row's number to it.
-    Number(Box<Plan>),
+    Ordinality(Box<Plan>),
     /// Keeps the first of each run of rows that are equal at these positions.
     Unique(Box<Plan>, Vec<usize>),
     Filter(Box<Plan>, Expr),
     Project(Box<Plan>, Vec<Expr>),
     /// Expands the set-returning calls in lockstep. Each output row holds one element of each set,
     /// followed by the input row.
-    Expand(Box<Plan>, Vec<SetCall>),
+    ProjectSet(Box<Plan>, Vec<SetCall>),
     /// One row for each group: its aggregates, and then its keys.
     Group {
         input: Box<Plan>,
@@ -68,10 +68,10 @@ pub enum Plan {
     /// Removes duplicate rows, and keeps the rest in order of first appearance.
     Distinct(Box<Plan>),
     /// Sorts the rows, if there are keys, and then applies `OFFSET` and `LIMIT`.
-    Arrange {
+    SortLimit {
         input: Box<Plan>,
         keys: Vec<SortKey<usize>>,
-        window: Window,
+        limit_clause: LimitClause,
     },
 }
 
@@ -123,7 +123,7 @@ pub struct SortKey<By> {
 
 /// `OFFSET` and `LIMIT`.
 #[derive(Clone, Default)]
-pub struct Window {
+pub struct LimitClause {
     pub offset: Option<Expr>,
     pub limit: Option<Expr>,
 }

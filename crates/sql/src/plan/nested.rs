@@ -8,7 +8,7 @@ use std::rc::Rc;
 use wakeline_expr::{Bindings, Expr};
 
 use super::{Change, Plan};
-use crate::execute::{KeptAnswer, Row, Spool};
+use crate::execute::{CachedResult, Row, Spool};
 
 /// The values that a correlated query reads from each row of the outer query.
 #[derive(Clone, Default)]
@@ -29,16 +29,16 @@ impl Dependencies {
 
 pub struct Subquery {
     pub plan: Plan,
-    pub answer: Answer,
+    pub kind: SubqueryKind,
     /// How many of the expression's leading operands are compared with the subquery's rows. The
     /// remaining operands are the values for `bindings`.
     pub compared: usize,
     pub bindings: Bindings,
     pub dependencies: Dependencies,
-    pub kept: RefCell<Option<(u64, Rc<KeptAnswer>)>>,
+    pub cached: RefCell<Option<(u64, Rc<CachedResult>)>>,
 }
 
-pub enum Answer {
+pub enum SubqueryKind {
     Scalar,
     Exists,
     Array,
@@ -53,7 +53,7 @@ pub struct CommonTable {
     pub dependencies: Dependencies,
     /// The number of scans of this query. With only one, the rows are streamed, not materialized.
     pub readers: Cell<usize>,
-    pub kept: RefCell<Option<(u64, Rc<RefCell<Spool>>)>>,
+    pub cached: RefCell<Option<(u64, Rc<RefCell<Spool>>)>>,
 }
 
 pub enum Producer {
@@ -78,5 +78,5 @@ pub struct Recursion {
 pub struct WorkingTable {
     pub rows: RefCell<Vec<Row>>,
     /// Holds no values. It is set on each iteration, which invalidates dependent cached results.
-    pub round: Bindings,
+    pub iteration: Bindings,
 }

@@ -7,8 +7,8 @@ use wakeline_expr::{Aggregate, Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
-use super::join::{columns_of, conjuncts, narrow};
-use super::{AggregateCall, Lock, Plan, Scan, SetCall, SortKey, Window, WindowCall};
+use super::join::{columns_of, conjuncts, push_down};
+use super::{AggregateCall, LimitClause, Lock, Plan, Scan, SetCall, SortKey, WindowCall};
 
 /// A query's clauses, in the order in which they apply.
 pub struct Select {
@@ -23,7 +23,7 @@ pub struct Select {
     pub order: Vec<SortKey<Expr>>,
     /// For `DISTINCT ON`: the number of leading sort keys that must be distinct.
     pub unique_keys: usize,
-    pub window: Window,
+    pub limit_clause: LimitClause,
 }
 
 pub struct Grouping {
@@ -96,7 +96,7 @@ pub fn select(mut select: Select) -> Result<Plan> {
         _ => false,
     };
     if matches!(source, Plan::Join(_)) {
-        source = narrow(source, conjuncts(select.filter.take()), select.columns_read());
+        source = push_down(source, conjuncts(select.filter.take()), select.columns_read());
     }
     let unique_keys = select.unique_keys;
     let windows = std::mem::take(&mut select.windows);
@@ -109,12 +109,13 @@ pub fn select(mut select: Select) -> Result<Plan> {
             })
         })?;
     }
-    let Select { filter, grouping, sets, mut outputs, distinct, mut order, window, .. } = select;
+    let Select { filter, grouping, sets, mut outputs, distinct, mut order, limit_clause, .. } =
+        select;
 
     let mut plan = source.filtered(filter);
     if first_row_suffices {
-        let window = Window { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
-        plan = arranged(plan, Vec::new(), window);
+        let limit_clause = LimitClause { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
+        plan = sort_limit(plan, Vec::new(), limit_clause);
     }
     if let Some(Grouping { keys, aggregates, having }) = grouping {
         plan = Plan::Group { input: plan.into(), keys, aggregates }.filtered(having);
@@ -132,18 +133,18 @@ pub fn select(mut select: Select) -> Result<Plan> {
                 })
             })?;
         }
-        plan = Plan::Expand(plan.into(), sets);
+        plan = Plan::ProjectSet(plan.into(), sets);
     }
     if distinct || order.is_empty() {
         let keys = place_keys(order, &mut outputs);
         plan = Plan::Project(plan.into(), outputs);
-        return Ok(arranged(
+        return Ok(sort_limit(
             if distinct { Plan::Distinct(plan.into()) } else { plan },
             keys,
-            window,
+            limit_clause,
         ));
     }
-    sorted(plan, outputs, order, unique_keys, window)
+    sorted(plan, outputs, order, unique_keys, limit_clause)
 }
 
 /// Chooses a scan's key ranges, order and columns. Returns whether the query needs only the first
@@ -155,11 +156,11 @@ fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
             select.order.clear();
         }
         let filter = select.filter.clone();
-        scan.read_only(select.results_mut().map(|expr| &*expr).chain(&filter));
+        scan.restrict_columns(select.results_mut().map(|expr| &*expr).chain(&filter));
         return false;
     };
     let inputs = aggregates.iter().flat_map(AggregateCall::inputs);
-    scan.read_only(inputs.chain(keys).chain(&select.filter));
+    scan.restrict_columns(inputs.chain(keys).chain(&select.filter));
     match (&keys[..], &aggregates[..]) {
         // A lone `min` or `max` of a key column needs only the first row in key order.
         ([], [AggregateCall { function, arguments, filter: None, .. }]) => {
@@ -195,7 +196,7 @@ fn sorted(
     mut outputs: Vec<Expr>,
     order: Vec<SortKey<Expr>>,
     unique_keys: usize,
-    window: Window,
+    limit_clause: LimitClause,
 ) -> Result<Plan> {
     let mut carried = Vec::new();
     let keys = place_keys(order, &mut carried);
@@ -211,18 +212,18 @@ fn sorted(
     }
     let input = Plan::Project(input.into(), carried);
     let plan = if unique_keys == 0 {
-        arranged(input, keys, window)
+        sort_limit(input, keys, limit_clause)
     } else {
         let places = keys[..unique_keys].iter().map(|key| key.by).collect();
-        let unique = Plan::Unique(arranged(input, keys, Window::default()).into(), places);
-        arranged(unique, Vec::new(), window)
+        let unique = Plan::Unique(sort_limit(input, keys, LimitClause::default()).into(), places);
+        sort_limit(unique, Vec::new(), limit_clause)
     };
     Ok(Plan::Project(plan.into(), outputs))
 }
 
-fn arranged(input: Plan, keys: Vec<SortKey<usize>>, window: Window) -> Plan {
-    if keys.is_empty() && window.offset.is_none() && window.limit.is_none() {
+fn sort_limit(input: Plan, keys: Vec<SortKey<usize>>, limit_clause: LimitClause) -> Plan {
+    if keys.is_empty() && limit_clause.offset.is_none() && limit_clause.limit.is_none() {
         return input;
     }
-    Plan::Arrange { input: input.into(), keys, window }
+    Plan::SortLimit { input: input.into(), keys, limit_clause }
 }

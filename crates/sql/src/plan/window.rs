@@ -22,7 +22,7 @@ pub enum WindowFunction {
     DenseRank,
     PercentRank,
     CumulativeDistribution,
-    Tile,
+    Ntile,
     Lag,
     Lead,
     FirstValue,

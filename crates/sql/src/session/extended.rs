@@ -228,7 +228,9 @@ fn finish(
     match outcome {
         Outcome { tag, columns: Some(_), rows: Some(rows) } => {
             let rows = match limit {
-                Some(_) => execute::kept(context, rows, "a result that is fetched in parts")?,
+                Some(_) => {
+                    execute::materialize(context, rows, "a result that is fetched in parts")?
+                }
                 None => rows,
             };
             portal.open(tag, rows);

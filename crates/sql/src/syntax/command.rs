@@ -175,7 +175,7 @@ pub fn set_or_reset(action: &SyntaxNode) -> Result<(Option<String>, Vec<SettingV
 
 /// The tables of a `VACUUM` or an `ANALYZE`. The options `ANALYZE` and `FREEZE` are accepted and
 /// ignored, since there are no statistics to gather and nothing to freeze.
-pub fn upkeep(node: &SyntaxNode) -> Result<Vec<QualifiedName>> {
+pub fn maintenance(node: &SyntaxNode) -> Result<Vec<QualifiedName>> {
     open(node, &[VACUUM_KW, ANALYZE_KW, ANALYSE_KW, FREEZE_KW], |parts| {
         parts.optional(VACUUM_OPTION_LIST, |options| {
             list(options, &[], |option| match words(option).split(' ').next() {

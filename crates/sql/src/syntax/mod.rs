@@ -194,8 +194,8 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         RESET => command::setting_name(node, RESET_KW).map(Statement::Reset),
         SHOW => command::setting_name(node, SHOW_KW).map(Statement::Show),
         ALTER_SYSTEM => command::alter_system(node),
-        VACUUM => command::upkeep(node).map(Statement::Vacuum),
-        ANALYZE => command::upkeep(node).map(Statement::Analyze),
+        VACUUM => command::maintenance(node).map(Statement::Vacuum),
+        ANALYZE => command::maintenance(node).map(Statement::Analyze),
         CHECKPOINT => open(node, &[CHECKPOINT_KW], |_| Ok(Statement::Checkpoint)),
         BEGIN
         | PREPARE_TRANSACTION

@@ -29,8 +29,11 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
         ALTER_DEFAULT_PRIVILEGES => default_privileges(parts),
         REASSIGN => {
             let owners = role_names(&parts.next()?)?;
-            let heirs = parts.next()?;
-            Ok(RoleStatement::ReassignOwned { owners, heir: only(&heirs, &[], role_name)? })
+            let new_owners = parts.next()?;
+            Ok(RoleStatement::ReassignOwned {
+                owners,
+                new_owner: only(&new_owners, &[], role_name)?,
+            })
         }
         DROP_OWNED => {
             let cascade = parts.flag(CASCADE);

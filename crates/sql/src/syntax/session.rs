@@ -8,7 +8,7 @@ use wakeline_value::{Style, Type, Value};
 use super::parts::{Parts, identifier, list, only, open, refuse, refuse_as};
 use super::types::type_name;
 use super::{expr, misplaced, statement};
-use crate::ast::{Discard, ExprKind, Locate, Motion, SessionStatement};
+use crate::ast::{Discard, ExprKind, FetchDirection, Locate, SessionStatement};
 
 pub fn lower(node: &SyntaxNode) -> Result<SessionStatement> {
     match node.kind() {
@@ -24,10 +24,12 @@ pub fn lower(node: &SyntaxNode) -> Result<SessionStatement> {
         }
         FETCH | MOVE => open(node, &[FETCH_KW, MOVE_KW, FROM_KW, IN_KW], |parts| {
             let cursor = identifier(&parts.required(CURSOR_REF)?)?;
-            let motion = parts.take_if(|_| true).map_or(Ok(Motion::Over(1)), |way| motion(&way))?;
+            let direction = parts
+                .take_if(|_| true)
+                .map_or(Ok(FetchDirection::Count(1)), |way| direction(&way))?;
             Ok(match node.kind() {
-                FETCH => SessionStatement::Fetch { cursor, motion },
-                _ => SessionStatement::Move { cursor, motion },
+                FETCH => SessionStatement::Fetch { cursor, direction },
+                _ => SessionStatement::Move { cursor, direction },
             })
         }),
         CLOSE => open(node, &[CLOSE_KW, ALL_KW], |parts| {
@@ -78,7 +80,7 @@ fn declare(parts: &mut Parts) -> Result<SessionStatement> {
     Ok(SessionStatement::Declare { name: identifier(&name)?, hold, query })
 }
 
-fn motion(node: &SyntaxNode) -> Result<Motion> {
+fn direction(node: &SyntaxNode) -> Result<FetchDirection> {
     let amount = || {
         open(node, &[FORWARD_KW, BACKWARD_KW, ABSOLUTE_KW, RELATIVE_KW], |parts| {
             match parts.flag(ALL_KW) || parts.flag(ALL) {
@@ -88,16 +90,16 @@ fn motion(node: &SyntaxNode) -> Result<Motion> {
         })
     };
     Ok(match node.kind() {
-        NEXT => Motion::Over(1),
-        PRIOR => Motion::Over(-1),
-        FIRST => Motion::Absolute(1),
-        LAST => Motion::Absolute(-1),
-        ALL => Motion::Over(i64::MAX),
-        FORWARD => Motion::Over(amount()?),
-        BACKWARD => Motion::Over(amount()?.saturating_neg()),
-        ABSOLUTE => Motion::Absolute(amount()?),
-        RELATIVE => Motion::Relative(amount()?),
-        _ => Motion::Over(count(node)?),
+        NEXT => FetchDirection::Count(1),
+        PRIOR => FetchDirection::Count(-1),
+        FIRST => FetchDirection::Absolute(1),
+        LAST => FetchDirection::Absolute(-1),
+        ALL => FetchDirection::Count(i64::MAX),
+        FORWARD => FetchDirection::Count(amount()?),
+        BACKWARD => FetchDirection::Count(amount()?.saturating_neg()),
+        ABSOLUTE => FetchDirection::Absolute(amount()?),
+        RELATIVE => FetchDirection::Relative(amount()?),
+        _ => FetchDirection::Count(count(node)?),
     })
 }
 

@@ -7,7 +7,7 @@ use wakeline_types::{Error, Result, SqlState};
 use super::expr::lower;
 use super::parts::{list, location, name, only, open, refuse_as};
 use super::query::order_by;
-use crate::ast::{Edge, Expr, Frame, FrameUnit, Name, WindowSpec};
+use crate::ast::{Expr, Frame, FrameBound, FrameUnit, Name, WindowSpec};
 
 pub fn over(clause: &SyntaxNode) -> Result<WindowSpec> {
     only(clause, &[OVER_KW], |target| match target.kind() {
@@ -46,42 +46,48 @@ fn frame(clause: &SyntaxNode) -> Result<Frame<Expr>> {
             _ => FrameUnit::Peers,
         };
         let extent = parts.next()?;
-        let edges = match extent.kind() {
+        let bounds = match extent.kind() {
             FRAME_BETWEEN => open(&extent, &[BETWEEN_KW, AND_KW], |both| {
-                Ok([edge(&both.next()?)?, edge(&both.next()?)?])
+                Ok([bound(&both.next()?)?, bound(&both.next()?)?])
             })?,
-            _ => [edge(&extent)?, Edge::Current],
+            _ => [bound(&extent)?, FrameBound::CurrentRow],
         };
-        let [start, end] = edges.each_ref().map(rank);
-        if start > end || matches!(edges, [Edge::Last, _] | [_, Edge::First]) {
+        let [start, end] = bounds.each_ref().map(rank);
+        if start > end
+            || matches!(
+                bounds,
+                [FrameBound::UnboundedFollowing, _] | [_, FrameBound::UnboundedPreceding]
+            )
+        {
             let message = "a window frame cannot end before it starts";
             return Err(location(&extent).mark(Error::new(SqlState::WINDOWING_ERROR, message)));
         }
-        let has_offset =
-            edges.iter().any(|it| matches!(it, Edge::Preceding(_) | Edge::Following(_)));
+        let has_offset = bounds
+            .iter()
+            .any(|it| matches!(it, FrameBound::Preceding(_) | FrameBound::Following(_)));
         if has_offset && clause.children().any(|part| part.kind() == FRAME_RANGE) {
             return Err(refuse_as(clause, "RANGE with an offset"));
         }
-        Ok(Frame { unit, edges })
+        Ok(Frame { unit, bounds })
     })
 }
 
-fn edge(node: &SyntaxNode) -> Result<Edge<Expr>> {
+fn bound(node: &SyntaxNode) -> Result<FrameBound<Expr>> {
     Ok(match node.kind() {
-        UNBOUNDED_PRECEDING => Edge::First,
-        UNBOUNDED_FOLLOWING => Edge::Last,
-        CURRENT_ROW => Edge::Current,
-        EXPR_PRECEDING => Edge::Preceding(only(node, &[PRECEDING_KW], lower)?),
-        _ => Edge::Following(only(node, &[FOLLOWING_KW], lower)?),
+        UNBOUNDED_PRECEDING => FrameBound::UnboundedPreceding,
+        UNBOUNDED_FOLLOWING => FrameBound::UnboundedFollowing,
+        CURRENT_ROW => FrameBound::CurrentRow,
+        EXPR_PRECEDING => FrameBound::Preceding(only(node, &[PRECEDING_KW], lower)?),
+        _ => FrameBound::Following(only(node, &[FOLLOWING_KW], lower)?),
     })
 }
 
-fn rank(edge: &Edge<Expr>) -> u8 {
-    match edge {
-        Edge::First => 0,
-        Edge::Preceding(_) => 1,
-        Edge::Current => 2,
-        Edge::Following(_) => 3,
-        Edge::Last => 4,
+fn rank(bound: &FrameBound<Expr>) -> u8 {
+    match bound {
+        FrameBound::UnboundedPreceding => 0,
+        FrameBound::Preceding(_) => 1,
+        FrameBound::CurrentRow => 2,
+        FrameBound::Following(_) => 3,
+        FrameBound::UnboundedFollowing => 4,
     }
 }

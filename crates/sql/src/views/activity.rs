@@ -62,7 +62,7 @@ fn activity(context: &Context, backend: &Backend) -> Row {
         activity.query,
         kind,
     ]);
-    if !context.may_watch(backend) {
+    if !context.may_see_activity(backend) {
         const CLIENT_AND_STATE: std::ops::Range<usize> = 7..17;
         row[CLIENT_AND_STATE].fill(Null);
         row.splice(row.len() - 2.., row!["<insufficient privilege>", Null]);

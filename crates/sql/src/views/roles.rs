@@ -211,7 +211,7 @@ pub const ENCRYPTION: Entry = (
     |context| {
         let mut all = context.engine.backends().list();
         all.retain(|backend| !matches!(backend.kind, BackendKind::Worker(_)));
-        let rows = all.iter().filter(|backend| context.may_watch(backend)).map(|backend| {
+        let rows = all.iter().filter(|backend| context.may_see_activity(backend)).map(|backend| {
             let (version, cipher) = backend.activity().tls.unzip();
             let bits = cipher.map(|name| if name.contains("AES_128") { 128_i64 } else { 256 });
             row![pid(backend.pid), cipher.is_some(), version, cipher, bits, Null, Null, Null]

@@ -64,7 +64,7 @@ pub fn check_tables(context: &mut Context, command: &str, tables: &[QualifiedNam
 fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) -> Result<bool> {
     refuse_on_standby(context, command)?;
     let open = |name| {
-        let found = open_table_for(context, name, LockMode::AccessShare, Need::Sight)?;
+        let found = open_table_for(context, name, LockMode::AccessShare, Need::SchemaUsage)?;
         found.ok_or_else(|| undefined_table("relation", name))
     };
     let mut tables = names.iter().map(open).collect::<Result<Vec<_>>>()?;
