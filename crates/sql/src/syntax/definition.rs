@@ -1,6 +1,7 @@
 //! Lowering the statements that define tables and databases.
 //!
-//! Only its own indexes and constraints depend on a table or a column, so `CASCADE` and `RESTRICT` mean the same.
+//! `CASCADE` matters only for `DROP COLUMN`, where a publication may depend on the column, and for
+//! `TRUNCATE`, which passes it on to logical replication. Elsewhere it is the same as `RESTRICT`.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
