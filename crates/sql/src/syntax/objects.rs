@@ -1,4 +1,4 @@
-//! Lowering the statements that define indexes, sequences and schemas, and tables made from queries.
+//! Lowering the statements that define indexes, sequences and schemas, and `CREATE TABLE AS`.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;

@@ -1,4 +1,4 @@
-//! `WAIT FOR LSN` and `SET NAMES`. The parser's grammar lacks them, so they are read from the tokens.
+//! `WAIT FOR LSN` and `SET NAMES`, which are read from the tokens because the parser lacks them.
 
 use std::iter::Peekable;
 use std::ops::Range;
