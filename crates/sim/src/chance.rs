@@ -1,4 +1,4 @@
-//! The run's one source of choices.
+//! The seeded random generator that makes every choice in a run.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -12,7 +12,7 @@ thread_local! {
 }
 
 pub fn reseed(seed: u64) {
-    // Neighbouring seeds are spread first, or their first choices would be alike.
+    // Scramble the seed first, or neighbouring seeds would make similar first choices.
     RNG.set(Rng::with_seed(Rng::with_seed(seed).u64(..)));
 }
 
@@ -40,7 +40,7 @@ pub fn millis(range: Range<usize>) -> Duration {
     micros(range.start * 1000..range.end * 1000)
 }
 
-/// Sleeps for some of these milliseconds.
+/// Sleeps for a random number of milliseconds in `range`.
 pub fn pause(range: Range<usize>) {
     world::sleep(millis(range));
 }

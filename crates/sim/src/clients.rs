@@ -1,4 +1,5 @@
-//! The clients of each node. They use the engine as the SQL layer does, and end with its process.
+//! The clients of each node. They call the engine as the SQL layer does, and they die with the
+//! node's process.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -20,11 +21,11 @@ const WRITERS: usize = 3;
 /// The last commit that this process has acknowledged, or shown to a reader.
 type Latest = Rc<Cell<Option<Tx>>>;
 
-type Chore = Box<dyn Fn(&Running) -> Result<()>>;
+type Task = Box<dyn Fn(&Running) -> Result<()>>;
 
 pub fn start(cluster: &Cluster, node: usize) {
     let latest = Latest::default();
-    let repeat = |name, pause: usize, work: Chore| {
+    let repeat = |name, pause: usize, work: Task| {
         cluster.spawn_on(node, name, move |running| {
             loop {
                 chance::pause(0..if self::cluster().busy.get() { pause } else { pause.max(400) });
@@ -40,7 +41,8 @@ pub fn start(cluster: &Cluster, node: usize) {
     repeat("inspector", 300, Box::new(slots::inspect));
 }
 
-/// Lets pass what a client must expect of a cluster in trouble.
+/// Turns an error that clients must expect during faults into `None`. Any other error fails the
+/// run.
 pub fn tolerate<T>(outcome: Result<T>) -> Option<T> {
     let error = match outcome {
         Ok(value) => return Some(value),
@@ -54,7 +56,7 @@ pub fn tolerate<T>(outcome: Result<T>) -> Option<T> {
     None
 }
 
-/// Counts a client as writing until it is dropped.
+/// Counts a client in `History::writing` until this guard is dropped.
 struct Writing;
 
 impl Writing {
@@ -74,23 +76,26 @@ pub fn request(connection: &Connection, level: SynchronousCommit) -> Request {
     Request { level, timeline: connection.engine().wal().segments().timeline() }
 }
 
-/// Commits one transaction, and returns it if that was acknowledged.
+/// Commits one transaction, and returns it if the commit was acknowledged.
 pub fn commit(connection: &Connection, plan: Plan, level: SynchronousCommit) -> Result<Tx> {
-    let (cluster, _writing) = (cluster(), Writing::begin());
+    let cluster = cluster();
+    let _writing = Writing::begin();
     let tx = cluster.history.borrow_mut().begin(plan.clone(), true);
     let transaction = tables::write(connection, tx, &plan)?;
     let request = request(connection, level);
     cluster.history.borrow_mut().committing(tx, request);
     trace(format_args!("commits {tx:?} at {level:?}"));
-    let (before, processes) = (connection.engine().wal().tip().end, cluster.processes());
+    let before = connection.engine().wal().tip().end;
+    let processes = cluster.processes();
     transaction.commit(level)?;
-    // A standby that has crashed since may have replayed it, and forgotten that.
+    // Check only if no node has restarted. A standby may replay the commit and then lose that
+    // progress in a crash.
     let is_steady = processes.is_some() && processes == cluster.processes();
     if level == RemoteApply && cluster.shape.synchronous && is_steady {
-        let has_it = |it: &Engine| {
+        let has_replayed = |it: &Engine| {
             !std::ptr::eq(it, &**connection.engine()) && it.positions().applied() > before
         };
-        if !cluster.all().any(|node| cluster.peek(node, has_it) == Some(true)) {
+        if !cluster.all().any(|node| cluster.peek(node, has_replayed) == Some(true)) {
             violate(format_args!("{tx:?} is acknowledged, and no standby has replayed it"));
         }
     }
@@ -100,14 +105,16 @@ pub fn commit(connection: &Connection, plan: Plan, level: SynchronousCommit) -> 
     Ok(tx)
 }
 
-/// Writes one transaction, and leaves it to the coordinator, who commits it if it `is_wanted`.
+/// Writes and prepares one transaction. The coordinator later commits it if `is_wanted`, and
+/// otherwise rolls it back.
 pub fn prepare(
     connection: &Connection,
     plan: Plan,
     level: SynchronousCommit,
     is_wanted: bool,
 ) -> Result<()> {
-    let (cluster, _writing) = (cluster(), Writing::begin());
+    let cluster = cluster();
+    let _writing = Writing::begin();
     let tx = cluster.history.borrow_mut().begin(plan.clone(), is_wanted);
     let transaction = tables::write(connection, tx, &plan)?;
     let request = request(connection, level.max(Local));
@@ -126,11 +133,11 @@ fn write(running: &Running, latest: &Latest) -> Result<()> {
     }
     let _writing = Writing::begin();
     running.connect(|connection| {
-        // This cancels some waits for a standby, which must then not count as successes.
-        let patience = chance::millis(0..if chance::one_in(5) { 20 } else { 2000 });
-        connection.backend().set_statement_deadline(Some(world::now() + patience));
-        let (plan, level) =
-            (Plan::random(), chance::pick(&[Off, Local, RemoteWrite, On, On, On, RemoteApply]));
+        // A short timeout cancels some waits for a standby. Such a commit must not be acknowledged.
+        let timeout = chance::millis(0..if chance::one_in(5) { 20 } else { 2000 });
+        connection.backend().set_statement_deadline(Some(world::now() + timeout));
+        let plan = Plan::random();
+        let level = chance::pick(&[Off, Local, RemoteWrite, On, On, On, RemoteApply]);
         match chance::below(15) {
             0 => {
                 let tx = cluster().history.borrow_mut().begin(plan.clone(), false);
@@ -148,8 +155,10 @@ fn finish_prepared(running: &Running) -> Result<()> {
         return Ok(());
     }
     for prepared in running.engine().log().prepared_transactions() {
-        let (cluster, tx) = (cluster(), Tx(prepared.gid.parse().expect("a number")));
-        let (_writing, is_wanted) = (Writing::begin(), cluster.history.borrow().is_wanted(tx));
+        let cluster = cluster();
+        let tx = Tx(prepared.gid.parse().expect("a number"));
+        let _writing = Writing::begin();
+        let is_wanted = cluster.history.borrow().is_wanted(tx);
         running.connect(|connection| {
             connection
                 .backend()

@@ -1,4 +1,4 @@
-//! The nodes of a run: starting them again when they end, and reaching into them while they are up.
+//! The nodes of a run: restarts them when they exit, and gives access to them while they are up.
 
 use std::cell::{Cell, RefCell};
 use std::path::PathBuf;
@@ -24,16 +24,17 @@ use crate::slots::SlotBook;
 use crate::{Scenario, chance, clients};
 
 pub const FIRST_PORT: u16 = 1000;
-/// Longer than any fault lasts, and than any wait of the server's own.
+/// A timeout that is longer than any fault, and longer than any wait in the server.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// What stays the same throughout a run.
+/// The cluster's configuration, which is fixed for the whole run.
 #[derive(Debug)]
 pub struct Shape {
     pub nodes: usize,
     /// Whether commits and consumers wait for a standby.
     pub synchronous: bool,
-    /// Thresholds are divided by two this many times.
+    /// The server's size thresholds are shifted right by this many bits, so that small workloads
+    /// reach them.
     pub threshold_shift: u32,
     pub settings: Vec<(&'static str, &'static str)>,
 }
@@ -51,13 +52,14 @@ pub struct Node {
     pub disk: RefCell<SimulatedDisk>,
     process: Cell<Option<ProcessId>>,
     running: RefCell<Option<Rc<Running>>>,
-    /// The `--follow` of its starts, until one of them succeeds.
+    /// The `--follow` option that the node is started with, until a start succeeds.
     pub follow: RefCell<Option<ConnInfo>>,
-    /// It is not started while this is set.
+    /// While this is set, the supervisor does not start the node.
     pub held_down: Cell<bool>,
-    /// It runs a restored backup, and is no member of the cluster. No client uses it.
+    /// The node runs a restored backup and is not a member of the cluster. No client uses it.
     pub is_copy: Cell<bool>,
-    /// Its disk hangs when it is about to fork in a promotion, until it is wiped.
+    /// The node's disk hangs when a promotion is about to fork the timeline. Wiping the node clears
+    /// this.
     pub is_doomed: Cell<bool>,
     down_until: Cell<Duration>,
     power_loss: Cell<Option<Unsynced>>,
@@ -72,10 +74,10 @@ pub struct Cluster {
     pub history: RefCell<History>,
     pub slots: RefCell<SlotBook>,
     pub subscription: crate::subscription::Subscription,
-    /// As far as the operator knows.
+    /// The node that the operator believes to be the primary.
     pub primary: Cell<usize>,
     pub timeline: Cell<TimelineId>,
-    /// The promotions that have been committed, until the operator takes note of them.
+    /// Completed promotions that the operator has not yet looked at.
     pub promoted: RefCell<Vec<(usize, wakeline_timeline::History)>>,
     /// Whether clients and consumers may begin new work.
     pub busy: Cell<bool>,
@@ -100,7 +102,7 @@ impl Running {
         &self.services.engine
     }
 
-    /// Runs `work` as a client of the one database.
+    /// Runs `work` as a client of the `postgres` database.
     pub fn connect<T>(&self, work: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
         let backend = self.engine().backends().register(BackendKind::Client)?;
         let database = self.engine().admission().database_named("postgres")?;
@@ -108,7 +110,8 @@ impl Running {
     }
 }
 
-/// Takes a node out of service as its main thread ends, which frees it within its own process.
+/// Clears `Node::running` when the node's main thread ends, so that the node's state is dropped
+/// inside its own process.
 struct InService<'a>(&'a Node);
 
 impl Drop for InService<'_> {
@@ -126,21 +129,20 @@ impl Cluster {
         };
         let nodes: Vec<_> = (0..shape.nodes).map(node).collect();
         nodes.iter().for_each(|node| std::fs::create_dir(&node.directory).expect("a directory"));
-        let (network, history, slots, primary, busy) = Default::default();
         let timeline = Cell::new(TimelineId::FIRST);
         let cluster = Cluster {
             scenario,
             shape,
             root,
             nodes,
-            network,
-            history,
-            slots,
+            network: RefCell::default(),
+            history: RefCell::default(),
+            slots: RefCell::default(),
             subscription: Default::default(),
-            primary,
+            primary: Cell::new(0),
             timeline,
             promoted: RefCell::default(),
-            busy,
+            busy: Cell::new(false),
         };
         CLUSTER.set(Some(Rc::new(cluster)));
     }
@@ -172,7 +174,8 @@ impl Cluster {
         }
     }
 
-    /// Reads a node that is up. `read` must take no lock that other threads could run at.
+    /// Inspects a node's engine, if the node is up. `read` must take no lock, because taking one
+    /// can switch to another thread.
     pub fn peek<T>(&self, node: usize, read: impl FnOnce(&Engine) -> T) -> Option<T> {
         self.nodes[node].running.borrow().as_ref().map(|running| read(running.engine()))
     }
@@ -183,14 +186,15 @@ impl Cluster {
 
     /// Starts a thread in a node's process, if the node is up.
     pub fn spawn_on(&self, node: usize, name: &str, work: impl FnOnce(&Running) + 'static) {
-        let (process, running) =
-            (self.nodes[node].process.get(), self.nodes[node].running.borrow().clone());
+        let process = self.nodes[node].process.get();
+        let running = self.nodes[node].running.borrow().clone();
         if let Some((process, running)) = process.zip(running) {
             scheduler::spawn(process, name, move || work(&running));
         }
     }
 
-    /// Runs `work` in a node's process. `None` if the node is down, or ends first.
+    /// Runs `work` in a node's process. Returns `None` if the node is down, or dies before `work`
+    /// finishes.
     pub fn on<T: 'static>(
         &self,
         node: usize,
@@ -201,9 +205,11 @@ impl Cluster {
         block_on(&Handle::current(), outcome).ok()
     }
 
-    /// Ends a node's process, or with `power_loss` its machine, which then goes silent for a while.
+    /// Kills a node's process. With `power_loss`, the machine also loses power and is unreachable
+    /// for a while.
     pub fn crash(&self, index: usize, power_loss: Option<Unsynced>) {
-        let (node, downtime) = (&self.nodes[index], chance::millis(1..400));
+        let node = &self.nodes[index];
+        let downtime = chance::millis(1..400);
         tally(if power_loss.is_some() { "power losses" } else { "kills" });
         node.down_until.set(elapsed() + downtime);
         if power_loss.is_some() {
@@ -247,12 +253,12 @@ impl Cluster {
                 None if chance::one_in(2) => node.disk.borrow_mut().evict(),
                 None => {}
             }
-            let (process, (alive, ended)) =
-                (scheduler::new_process(index), oneshot::channel::<()>());
+            let process = scheduler::new_process(index);
+            let (alive, ended) = oneshot::channel::<()>();
             node.process.set(Some(process));
             scheduler::spawn(process, "main", move || {
                 let _alive = alive;
-                cluster().live(index);
+                cluster().run_node(index);
                 scheduler::exit();
             });
             drop(block_on(&Handle::current(), ended));
@@ -261,8 +267,9 @@ impl Cluster {
         }
     }
 
-    fn live(&self, index: usize) {
-        let (node, signals) = (&self.nodes[index], Signals::default());
+    fn run_node(&self, index: usize) {
+        let node = &self.nodes[index];
+        let signals = Signals::default();
         let _in_service = InService(node);
         let mut overrides: Vec<_> = self
             .shape
@@ -272,7 +279,8 @@ impl Cluster {
             .collect();
         overrides.push(("port".into(), address([index]).port().to_string()));
         overrides.push(("cluster_name".into(), format!("n{index}")));
-        let (directory, follow) = (node.directory.clone(), node.follow.borrow().clone());
+        let directory = node.directory.clone();
+        let follow = node.follow.borrow().clone();
         let is_new = !directory.join(wakeline_engine::control::FILE).exists();
         if is_new && node.is_copy.get() {
             let source = address([self.primary.get()]);
@@ -291,7 +299,8 @@ impl Cluster {
         ));
         tally("starts");
         let serve = |services: Services| {
-            let (routes, signals) = (services.clone().routes(), signals.clone());
+            let routes = services.clone().routes();
+            let signals = signals.clone();
             node.running.replace(Some(Rc::new(Running { services, routes, signals })));
             node.follow.take();
             if !node.is_copy.get() {
@@ -303,7 +312,7 @@ impl Cluster {
             Ok(Exit::Asked) => tally("clean shutdowns"),
             Ok(Exit::ToRejoin) => tally("restarts to rejoin"),
             Err(cause) if is_injected(&cause) || is_new && is_unreachable(&cause) => trace(&cause),
-            // Of the hosts in `--follow`, only an outdated primary has answered.
+            // The only host in `--follow` that answered was an outdated primary.
             Err(cause) if cause.message.contains("on an older timeline") => trace(&cause),
             Err(cause) => violate(format_args!("n{index} could not run: {cause}")),
         }

@@ -1,4 +1,5 @@
-//! Consumers. Each makes a slot, reads it over gRPC from wherever it can, and resumes by its token.
+//! Logical consumers. Each creates a slot, reads it over gRPC from any node that serves it, and
+//! resumes from its token.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -25,12 +26,12 @@ use crate::tables::{ENTRIES, Effects, RECENT, TOTALS};
 use crate::{chance, slots};
 
 /// A consumer that hears nothing for this long tries another node.
-const SILENCE: Duration = Duration::from_millis(1500);
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Failover,
-    /// On this node alone.
+    /// A slot that exists only on this node.
     Local(usize),
 }
 
@@ -44,15 +45,15 @@ struct Rows {
 pub struct Consumer {
     kind: Kind,
     slot: String,
-    /// Its place among the history's deliveries.
+    /// The index of this consumer's entry in `History::deliveries`.
     delivery: usize,
     token: Option<ResumeToken>,
-    /// Its snapshot so far, until that has ended.
+    /// The snapshot rows received so far. `None` if the snapshot is complete or none is wanted.
     copy: Option<Rows>,
     has_received: bool,
     /// The timeline of the node that was asked for the slot.
-    born_on: TimelineId,
-    /// When it stops reading, unless it stays to the end.
+    created_on: TimelineId,
+    /// When the consumer stops reading. `None` if it reads to the end of the run.
     leaves_at: Option<Duration>,
 }
 
@@ -62,10 +63,11 @@ fn client() -> Option<Client> {
 
 fn wait<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let silent = || Err(Error::new(SqlState::CONNECTION_FAILURE, "the server is silent"));
-    block_on(&Handle::current(), within(SILENCE, work)).unwrap_or_else(silent)
+    block_on(&Handle::current(), within(SILENCE_TIMEOUT, work)).unwrap_or_else(silent)
 }
 
-/// Consumers stay with their cluster, so a copy is never among their hosts.
+/// Connects to `node`, unless it runs a restored backup. A real consumer would not list such a copy
+/// among its hosts.
 fn connect(node: usize) -> Result<ChangesClient<Channel>> {
     let service = connect_to_any(node)?;
     if cluster().nodes[node].is_copy.get() {
@@ -79,12 +81,13 @@ fn connect_to_any(node: usize) -> Result<ChangesClient<Channel>> {
     Ok(ChangesClient::new(channel).max_decoding_message_size(wakeline_proto::MAX_RESPONSE_BYTES))
 }
 
-/// Reads one slot after another, each for a while or else to the end, while the cluster is busy.
+/// Creates and reads one slot after another while the cluster is busy. With `stays`, each is read
+/// to the end of the run, and otherwise only for a while.
 pub fn consume(stays: bool) {
     while cluster().busy.get() {
         chance::pause(0..150);
         let node = chance::below(cluster().nodes.len());
-        // Those that stay are mostly of failover slots, and the others mostly of local ones.
+        // Long-lived consumers mostly use failover slots, and short-lived ones mostly local slots.
         let kind = if chance::one_in(4) == stays { Kind::Local(node) } else { Kind::Failover };
         if stays {
             Consumer::create(kind, node).into_iter().for_each(Consumer::read)
@@ -103,11 +106,12 @@ pub fn visit(kind: Kind, node: usize) {
 }
 
 impl Consumer {
-    /// Asks `node` for a slot. `None` if that fails, or comes too late to be owed the last commit.
+    /// Asks `node` to create a slot. Returns `None` if that fails, or if the workload has ended,
+    /// when the slot could miss the run's last commit.
     pub fn create(kind: Kind, node: usize) -> Option<Consumer> {
         let cluster = cluster();
         let slot = cluster.slots.borrow_mut().new_name();
-        let born_on = cluster.peek(node, |engine| engine.wal().segments().timeline())?;
+        let created_on = cluster.peek(node, |engine| engine.wal().segments().timeline())?;
         trace(format_args!("asks n{node} for {slot}, {kind:?}"));
         let name = slot.clone();
         let created = match kind {
@@ -139,12 +143,13 @@ impl Consumer {
             token: None,
             copy: chance::one_in(5).then(Rows::default),
             has_received: false,
-            born_on,
+            created_on,
             leaves_at: None,
         })
     }
 
-    /// Returns once it has the run's last commit, or has left, or has lost its slot with cause.
+    /// Reads until the run's last commit arrives, the time to leave comes, or the slot is lost for
+    /// a valid reason.
     pub fn read(mut self) {
         let cluster = cluster();
         while !self.is_done() {
@@ -156,18 +161,21 @@ impl Consumer {
             let upheavals = cluster.slots.borrow().upheavals;
             let Err(error) = self.stream(node) else { continue };
             trace(format_args!("{} on n{node}: {} ({})", self.slot, error.message, error.code));
-            // A standby may only be behind, and an old primary out of date.
+            // Only the current primary knows the state of a failover slot for sure. A standby may
+            // lag, and an old primary may be out of date.
             let is_steady =
                 upheavals.is_multiple_of(2) && upheavals == cluster.slots.borrow().upheavals;
-            let knows = self.kind != Kind::Failover || is_steady && node == cluster.primary.get();
-            if self.is_final(&error, node, knows) {
+            let is_authoritative =
+                self.kind != Kind::Failover || is_steady && node == cluster.primary.get();
+            if self.is_final(&error, node, is_authoritative) {
                 break;
             }
         }
         self.discard();
     }
 
-    /// Looks at the slot on any node, from `token`. It is `Ok` if the node begins to send.
+    /// Peeks at the slot from `token` on `node`, which may be a copy. Returns `Ok` if the node
+    /// begins to send.
     pub fn peek(&self, node: usize, token: ResumeToken) -> Result<()> {
         let start = StartChanges {
             client: client(),
@@ -184,17 +192,15 @@ impl Consumer {
         })
     }
 
-    /// Has its slot dropped, without waiting for that.
+    /// Starts to drop the slot, and does not wait for the result.
     pub fn discard(self) {
         let cluster = cluster();
-        let (slot, node) = (
-            self.slot,
-            if let Kind::Local(node) = self.kind {
-                node
-            } else {
-                chance::below(cluster.nodes.len())
-            },
-        );
+        let slot = self.slot;
+        let node = if let Kind::Local(node) = self.kind {
+            node
+        } else {
+            chance::below(cluster.nodes.len())
+        };
         cluster.spawn_on(node, "command", move |running| {
             drop(running.connect(|connection| connection.drop_slot(&slot, true)));
         });
@@ -211,15 +217,17 @@ impl Consumer {
         history.last.is_some_and(has) || self.leaves_at.is_some_and(|time| elapsed() >= time)
     }
 
-    /// Whether `error` ends the slot. If it should not have come at all, it ends the run.
-    fn is_final(&self, error: &Error, node: usize, node_knows: bool) -> bool {
+    /// Whether `error` means that the slot is gone for good. An error with no valid cause fails the
+    /// run.
+    fn is_final(&self, error: &Error, node: usize, is_authoritative: bool) -> bool {
         let cluster = cluster();
-        let failed_over = cluster.history.borrow().last_failover > self.born_on;
-        // Until a commit has come through it, a slot may itself be ahead of the standbys.
+        let failed_over = cluster.history.borrow().last_failover > self.created_on;
+        // Until the slot has delivered a commit, its own creation may not have reached the
+        // standbys.
         let may_be_lost = failed_over && !(cluster.shape.synchronous && self.has_received);
         let says = |text| error.message.contains(text);
         let (had_cause, is_final) = match error.code {
-            SqlState::UNDEFINED_OBJECT if !node_knows => (true, false),
+            SqlState::UNDEFINED_OBJECT if !is_authoritative => (true, false),
             SqlState::UNDEFINED_OBJECT if self.kind == Kind::Failover => (may_be_lost, true),
             SqlState::UNDEFINED_OBJECT => (cluster.history.borrow().rebuilt.contains(&node), true),
             SqlState::SNAPSHOT_TOO_OLD => {
@@ -228,13 +236,14 @@ impl Consumer {
             }
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("can no longer access") => {
                 cluster.on(node, slots::inspect);
-                (true, node_knows)
+                (true, is_authoritative)
             }
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("lost branch") => {
                 tally("consumers told of a lost branch");
                 (may_be_lost, true)
             }
-            // The old primary made it and gave a token, and then the new one made it again.
+            // The old primary created the slot and issued a token, and then the new primary created
+            // the slot again.
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("beyond the resume token") => {
                 (failed_over && self.kind == Kind::Failover && !self.has_received, true)
             }
@@ -250,7 +259,8 @@ impl Consumer {
     }
 
     fn stream(&mut self, node: usize) -> Result<()> {
-        let (mut service, (requests, outbound)) = (connect(node)?, mpsc::unbounded_channel());
+        let mut service = connect(node)?;
+        let (requests, outbound) = mpsc::unbounded_channel();
         let send = |request| drop(requests.send(ChangesRequest { request: Some(request) }));
         send(changes_request::Request::Start(StartChanges {
             client: client(),
@@ -262,7 +272,8 @@ impl Consumer {
         }));
         let call = service.stream_changes(UnboundedReceiverStream::new(outbound));
         let mut responses = wait(async { call.await.map_err(from_status) })?.into_inner();
-        let (mut tables, mut rows) = (BTreeMap::new(), Rows::default());
+        let mut tables = BTreeMap::new();
+        let mut rows = Rows::default();
         while !self.is_done() && !chance::one_in(60) {
             let Some(response) = wait(async { responses.message().await.map_err(from_status) })?
             else {
@@ -286,12 +297,21 @@ impl Consumer {
     ) {
         let cluster = cluster();
         let token = match event {
-            Event::Table(table) => return drop(tables.insert(table.id, table.name)),
-            Event::Begin(_) => return *rows = Rows::default(),
+            Event::Table(table) => {
+                tables.insert(table.id, table.name);
+                return;
+            }
+            Event::Begin(_) => {
+                *rows = Rows::default();
+                return;
+            }
             Event::Insert(row) | Event::Update(row) | Event::Delete(row) => {
                 return rows.add(tables, row);
             }
-            Event::Truncate(_) => return rows.effects.truncated = true,
+            Event::Truncate(_) => {
+                rows.effects.truncated = true;
+                return;
+            }
             Event::Read(row) => return self.copy.get_or_insert_default().add(tables, row),
             Event::Commit(commit) => {
                 let history = &mut *cluster.history.borrow_mut();
@@ -313,8 +333,8 @@ impl Consumer {
             }
             Event::SnapshotProgress(progress) => progress.resume,
             Event::SnapshotEnd(end) => {
-                let (history, copy) =
-                    (&mut *cluster.history.borrow_mut(), self.copy.take().unwrap_or_default());
+                let history = &mut *cluster.history.borrow_mut();
+                let copy = self.copy.take().unwrap_or_default();
                 let entries = copy.entries();
                 let by_tx = entries.chunk_by(|one, next| Tx::of_key(one.0) == Tx::of_key(next.0));
                 let copied: BTreeSet<_> = by_tx.map(|entries| history.identify(entries)).collect();
@@ -325,7 +345,8 @@ impl Consumer {
                 ));
                 tally("snapshots delivered");
                 let delivery = &mut history.deliveries[self.delivery];
-                (delivery.copied, delivery.copied_others) = (Some(copied), copy.effects.written);
+                delivery.copied = Some(copied);
+                delivery.copied_others = copy.effects.written;
                 self.has_received = true;
                 end.resume
             }
@@ -340,7 +361,8 @@ impl Consumer {
 impl Rows {
     fn add(&mut self, tables: &BTreeMap<u32, String>, row: RowChange) {
         use value::Kind::{Bytes, Integer};
-        let (is_delete, effects) = (row.new.is_none(), &mut self.effects);
+        let is_delete = row.new.is_none();
+        let effects = &mut self.effects;
         let values = row.new.or(row.old).unwrap_or_default().values;
         let values: Vec<_> = values.into_iter().map(|it| it.kind).collect();
         match (tables.get(&row.table_id).map(String::as_str), &values[..]) {

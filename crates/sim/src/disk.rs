@@ -1,8 +1,8 @@
 //! One node's disk: real files in memory, and a record of what is not yet durable in them.
 //!
-//! The files play the page cache. A power loss undoes some of what no sync has covered: any sector of
-//! a write, and any change to a directory that no later one depends on. LMDB writes by itself, and is
-//! taken to keep exactly the transactions that it committed.
+//! The files stand in for the page cache. A power loss can undo anything that no sync has covered:
+//! any sector of a write, and any directory change that no later change depends on. LMDB does its
+//! own writes, and is assumed to keep exactly the transactions that it committed.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -22,15 +22,15 @@ pub enum Unsynced {
     Torn,
 }
 
-/// What can strike at a call to the disk.
+/// A fault that can be injected at a call to the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mishap {
     PowerLoss(Unsynced),
     /// The process ends, and the page cache stays.
     Kill,
-    /// The same, and then power fails early in the next start.
+    /// The process ends as with `Kill`, and then power fails early in the next start.
     KillThenPowerLoss,
-    /// The call fails. What a failed sync covered stays in the cache, and never reaches the disk.
+    /// The call fails. After a failed sync, the data stays in the cache and never reaches the disk.
     Failure,
 }
 
@@ -45,33 +45,34 @@ impl Mishap {
     ];
 }
 
-/// Bytes that the cache has and the disk has not.
+/// A write that is in the page cache but not yet on the disk.
 struct Write {
     number: u64,
     file: File,
     inode: u64,
     offset: u64,
-    /// What the disk has there.
+    /// The bytes that the disk still holds at this offset.
     old: Vec<u8>,
     old_length: u64,
-    /// A sync has failed on it, so no later one will write it.
+    /// A sync of this write has failed, so later syncs skip it.
     stranded: bool,
 }
 
-/// A change to directories. A file that it took a name from is kept in the attic.
-struct Naming {
+/// An unsynced creation, removal or rename. A file that was removed or replaced is kept in the
+/// `attic` directory, so that the change can be undone.
+struct DirectoryChange {
     number: u64,
     from: Option<PathBuf>,
     to: Option<PathBuf>,
     displaced: Option<PathBuf>,
 }
 
-impl Naming {
+impl DirectoryChange {
     fn paths(&self) -> impl Iterator<Item = &PathBuf> {
         self.from.iter().chain(&self.to)
     }
 
-    /// It may fail, when the directory has since been removed whole.
+    /// Ignores errors, because the whole directory may have been removed since.
     fn undo(&self) {
         let restore = |name| self.displaced.iter().try_for_each(|old| fs::rename(old, name));
         drop(match (&self.from, &self.to) {
@@ -89,10 +90,10 @@ pub struct SimulatedDisk {
     /// Numbers the changes, so that a sync covers only those made before it began.
     pub changes: u64,
     writes: Vec<Write>,
-    namings: Vec<Naming>,
-    /// After this many more calls, the mishap strikes.
+    directory_changes: Vec<DirectoryChange>,
+    /// A mishap that strikes after this many more calls.
     pub trap: Option<(usize, Mishap)>,
-    /// Until then nothing can be made or made longer.
+    /// The disk is full until this time: no file can be created or extended.
     pub full_until: Duration,
 }
 
@@ -104,8 +105,8 @@ impl SimulatedDisk {
         SimulatedDisk { attic, ..SimulatedDisk::default() }
     }
 
-    /// Counts a call. Returns the mishap, if this is the call that it waited for.
-    pub fn spring(&mut self) -> Option<Mishap> {
+    /// Counts a call against the trap. Returns the mishap if it is due at this call.
+    pub fn count_call(&mut self) -> Option<Mishap> {
         let (calls, mishap) = self.trap.take()?;
         self.trap = calls.checked_sub(1).map(|left| (left, mishap));
         (calls == 0).then_some(mishap)
@@ -117,12 +118,15 @@ impl SimulatedDisk {
     }
 
     pub fn write(&mut self, file: &File, offset: u64, bytes: &[u8]) {
-        let (facts, mut old) = (file.metadata().expect(WORKS), vec![0; bytes.len()]);
-        let present = facts.len().saturating_sub(offset).min(bytes.len() as u64);
+        let metadata = file.metadata().expect(WORKS);
+        let mut old = vec![0; bytes.len()];
+        let present = metadata.len().saturating_sub(offset).min(bytes.len() as u64);
         file.read_exact_at(&mut old[..present as usize], offset).expect(WORKS);
         file.write_all_at(bytes, offset).expect(WORKS);
-        let (number, file) = (self.number(), file.try_clone().expect(WORKS));
-        let (inode, old_length) = (facts.ino(), facts.len());
+        let number = self.number();
+        let file = file.try_clone().expect(WORKS);
+        let inode = metadata.ino();
+        let old_length = metadata.len();
         self.writes.push(Write { number, file, inode, offset, old, old_length, stranded: false });
     }
 
@@ -142,19 +146,20 @@ impl SimulatedDisk {
         }
     }
 
-    /// As Linux does, it marks the pages clean though they were not written.
+    /// Fails a sync as Linux does: the pages are marked clean although they were not written.
     pub fn fail_sync(&mut self, file: &File) {
         let inode = file.metadata().expect(WORKS).ino();
         self.writes.iter_mut().filter(|it| it.inode == inode).for_each(|it| it.stranded = true);
     }
 
-    /// The cache forgets the pages that a failed sync left in it.
+    /// Evicts from the cache the pages that a failed sync left unwritten.
     pub fn evict(&mut self) {
         let stranded: Vec<_> = self.writes.extract_if(.., |write| write.stranded).collect();
         stranded.iter().rev().for_each(Write::undo);
     }
 
-    /// The worst case: the old content is gone from the disk at once.
+    /// Notes that a file was truncated. It assumes the worst case: the old content leaves the disk
+    /// at once.
     pub fn emptied(&mut self, file: &File) {
         let inode = file.metadata().expect(WORKS).ino();
         self.writes.retain(|write| write.inode != inode);
@@ -163,7 +168,12 @@ impl SimulatedDisk {
     /// Notes a file or a directory that was not there before.
     pub fn made(&mut self, path: &Path) {
         let number = self.number();
-        self.namings.push(Naming { number, from: None, to: Some(path.into()), displaced: None });
+        self.directory_changes.push(DirectoryChange {
+            number,
+            from: None,
+            to: Some(path.into()),
+            displaced: None,
+        });
     }
 
     pub fn remove(&mut self, path: &Path) -> std::io::Result<()> {
@@ -171,35 +181,45 @@ impl SimulatedDisk {
         let kept = self.attic.join(number.to_string());
         fs::rename(path, &kept)?;
         let displaced = Some(kept);
-        self.namings.push(Naming { number, from: Some(path.into()), to: None, displaced });
+        self.directory_changes.push(DirectoryChange {
+            number,
+            from: Some(path.into()),
+            to: None,
+            displaced,
+        });
         Ok(())
     }
 
     pub fn rename(&mut self, from: &Path, to: &Path) -> std::io::Result<()> {
-        // Changes are undone by their paths, which those inside a directory are about to lose.
-        self.settle(|naming| naming.paths().any(|path| path != from && path.starts_with(from)));
+        // Changes are undone by path, and renaming a directory changes the paths inside it. So the
+        // changes inside it become durable now.
+        self.make_durable(|change| {
+            change.paths().any(|path| path != from && path.starts_with(from))
+        });
         let number = self.number();
         let kept = self.attic.join(number.to_string());
         let displaced = fs::hard_link(to, &kept).ok().map(|()| kept);
         fs::rename(from, to)?;
-        let (from, to) = (Some(from.into()), Some(to.into()));
-        self.namings.push(Naming { number, from, to, displaced });
+        let from = Some(from.into());
+        let to = Some(to.into());
+        self.directory_changes.push(DirectoryChange { number, from, to, displaced });
         Ok(())
     }
 
     pub fn sync_directory(&mut self, directory: &Path, up_to: u64) {
-        self.settle(|naming| {
-            naming.number <= up_to && naming.paths().any(|path| path.parent() == Some(directory))
+        self.make_durable(|change| {
+            change.number <= up_to && change.paths().any(|path| path.parent() == Some(directory))
         });
     }
 
-    /// Makes durable the changes that `chosen` picks, and the earlier ones of the same names.
-    fn settle(&mut self, mut chosen: impl FnMut(&Naming) -> bool) {
+    /// Makes durable the changes that `chosen` picks, and all earlier changes to the same paths.
+    fn make_durable(&mut self, mut chosen: impl FnMut(&DirectoryChange) -> bool) {
         let mut names: Vec<PathBuf> = Vec::new();
-        for index in (0..self.namings.len()).rev() {
-            let naming = &self.namings[index];
-            if naming.paths().any(|path| names.contains(path)) || chosen(naming) {
-                let Naming { from, to, displaced, .. } = self.namings.remove(index);
+        for index in (0..self.directory_changes.len()).rev() {
+            let change = &self.directory_changes[index];
+            if change.paths().any(|path| names.contains(path)) || chosen(change) {
+                let DirectoryChange { from, to, displaced, .. } =
+                    self.directory_changes.remove(index);
                 names.extend(from.into_iter().chain(to));
                 displaced.into_iter().for_each(|old| drop(fs::remove_file(old)));
             }
@@ -215,11 +235,11 @@ impl SimulatedDisk {
                 Unsynced::Torn => write.tear(),
             }
         }
-        self.settle(|_| match unsynced {
+        self.make_durable(|_| match unsynced {
             Unsynced::Torn => chance::one_in(2),
             whole => whole == Unsynced::Kept,
         });
-        std::mem::take(&mut self.namings).iter().rev().for_each(Naming::undo);
+        std::mem::take(&mut self.directory_changes).iter().rev().for_each(DirectoryChange::undo);
     }
 }
 
@@ -235,7 +255,8 @@ impl Write {
         }
     }
 
-    /// A byte that the write did not change stays as it is.
+    /// Keeps, reverts or garbles random runs of sectors. Bytes that the write did not change are
+    /// never garbled.
     fn tear(&self) {
         let mut bytes = vec![0; self.old.len()];
         self.file.read_exact_at(&mut bytes, self.offset).expect(WORKS);
@@ -244,7 +265,8 @@ impl Write {
             let sectors = 1 + chance::below(1 + self.old.len() / 2048) as u64;
             let end = ((start / SECTOR_BYTES + sectors) * SECTOR_BYTES).min(self.end());
             let range = (start - self.offset) as usize..(end - self.offset) as usize;
-            let (new, old) = (&mut bytes[range.clone()], &self.old[range]);
+            let new = &mut bytes[range.clone()];
+            let old = &self.old[range];
             match chance::below(5) {
                 0 | 1 => new.copy_from_slice(old),
                 2 => (new.iter_mut().zip(old).take(SECTOR_BYTES as usize))
@@ -265,8 +287,8 @@ mod tests {
     #[test]
     fn a_power_loss_takes_what_no_sync_has_covered() {
         let root = tempfile::tempdir().unwrap();
-        let (path, mut disk) =
-            (|name| root.path().join(name), SimulatedDisk::new(root.path().join("attic")));
+        let path = |name| root.path().join(name);
+        let mut disk = SimulatedDisk::new(root.path().join("attic"));
         let make = |disk: &mut SimulatedDisk, name, bytes: &[u8]| {
             let file = File::create_new(path(name)).unwrap();
             disk.made(&path(name));

@@ -1,8 +1,9 @@
-//! Failovers by a careless operator, who checks nothing beforehand and fences nobody.
+//! Failovers by a careless operator, who checks nothing first and fences no node.
 //!
 //! This operator promotes while the primary is healthy, picks the standby that is behind, promotes
-//! two at once, and lets the service manager restart the old primary. With synchronous standbys no
-//! standby is ever forced, so the nodes themselves must refuse whatever would lose a commit.
+//! two at once, and lets the service manager restart the old primary. With synchronous standbys the
+//! operator never forces a standby's promotion, so the nodes themselves must refuse any promotion
+//! that would lose a commit.
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use crate::operator::{has_file, point, way_to_primary};
 use crate::run::start;
 use crate::scheduler::{tally, trace, violate, wait_until};
 
-/// One to three tries at a failover, with no pause for the cluster to settle between them.
+/// Attempts one to three failovers, without letting the cluster settle between them.
 pub fn fail_over() {
     let cluster = cluster();
     let mut has_promoted = false;
@@ -30,7 +31,8 @@ pub fn fail_over() {
             cluster.crash(old, Some(Unsynced::Torn));
         }
         if chance::one_in(2) {
-            // A standby that is cut off falls behind, and is not asked if it stays cut off.
+            // A node that is cut off falls behind. If it stays cut off, the candidate cannot ask it
+            // for a promise.
             let lagging = chance::pick(&[old, chance::pick(&standbys)]);
             cluster.network.borrow_mut().fenced = Some(lagging);
             chance::pause(0..400);
@@ -38,9 +40,9 @@ pub fn fail_over() {
                 cluster.network.borrow_mut().fenced = None;
             }
         }
-        let heirs = if chance::one_in(4) { standbys } else { vec![chance::pick(&standbys)] };
+        let candidates = if chance::one_in(4) { standbys } else { vec![chance::pick(&standbys)] };
         let is_forced = !cluster.shape.synchronous && chance::one_in(4);
-        has_promoted |= try_promoting(&heirs, is_forced);
+        has_promoted |= try_promoting(&candidates, is_forced);
         cluster.network.borrow_mut().fenced = None;
         cluster.nodes[old].held_down.set(false);
         chance::pause(0..200);
@@ -50,20 +52,23 @@ pub fn fail_over() {
     }
 }
 
-/// Asks again after each refusal and each crash, until `heir` is a primary.
-pub fn promote(heir: usize) {
-    if !wait_until(PATIENCE, || try_promoting(&[heir], false)) {
-        violate(format_args!("n{heir} cannot be promoted"));
+/// Promotes `candidate`, retrying after each refusal and each crash until it is a primary.
+pub fn promote(candidate: usize) {
+    if !wait_until(PATIENCE, || try_promoting(&[candidate], false)) {
+        violate(format_args!("n{candidate} cannot be promoted"));
     }
 }
 
-/// Asks all of `heirs` at about the same time. Returns whether any became a primary. The one that
-/// must win is then the cluster's primary.
-pub fn try_promoting(heirs: &[usize], is_forced: bool) -> bool {
-    let heirs: Vec<_> =
-        heirs.iter().copied().filter(|heir| has_file(*heir, "standby.signal")).collect();
+/// Promotes all `candidates` at about the same time. Returns whether any became a primary. If so,
+/// the node with the newest timeline history is recorded as the cluster's primary.
+pub fn try_promoting(candidates: &[usize], is_forced: bool) -> bool {
+    let candidates: Vec<_> = candidates
+        .iter()
+        .copied()
+        .filter(|candidate| has_file(*candidate, "standby.signal"))
+        .collect();
     let kind = if is_forced { PromotionKind::Forced } else { PromotionKind::Failover };
-    ask_for_promotions(&heirs, &kind)
+    ask_for_promotions(&candidates, &kind)
 }
 
 fn ask_for_promotions(nodes: &[usize], kind: &PromotionKind) -> bool {
@@ -96,7 +101,8 @@ fn ask_for_promotions(nodes: &[usize], kind: &PromotionKind) -> bool {
         |(_, one): &&(usize, History)| !contenders.iter().any(|(_, it)| it.supersedes(one));
     let (winner, newest) = contenders.iter().find(is_unbeaten).expect("one history is the newest");
     let timeline = newest.timeline();
-    // The commits of a loser with the winner's number cannot be told from the winner's.
+    // If a loser has the winner's timeline number, their commits cannot be told apart. Commits on
+    // that timeline may then be lost too.
     let has_twin = contenders.iter().any(|(_, it)| it != newest && it.timeline() == timeline);
     if has_twin {
         tally("two primaries on one timeline number");
@@ -115,7 +121,7 @@ fn ask_for_promotion(node: usize, kind: PromotionKind) {
     if answer == Some(None) {
         tally("promotions refused");
     }
-    // After a crash, the next start finishes the promotion or forgets it.
+    // After a crash, the next start either finishes the promotion or abandons it.
     let is_over = || !has_file(node, "wakeline.promoting") || cluster.nodes[node].held_down.get();
     if !wait_until(PATIENCE, is_over) {
         violate(format_args!("n{node} neither finishes its promotion nor forgets it"));
@@ -132,7 +138,8 @@ pub fn history_on_disk(node: usize) -> History {
     History::parse(timeline, &text.expect("a history file")).expect("a valid history")
 }
 
-/// Points the standbys at the new primary, late. Most former primaries are left to find out.
+/// Points the standbys at the new primary, after a delay. Most former primaries must find the new
+/// primary by themselves.
 pub fn gather_around_primary() {
     let cluster = cluster();
     let primary = cluster.primary.get();
@@ -152,7 +159,8 @@ pub fn gather_around_primary() {
     }
 }
 
-/// A candidate's machine is lost in the middle of its promotion, with the promises that it holds.
+/// Destroys a candidate's machine in the middle of its promotion, after other nodes may have
+/// promised it a timeline.
 pub fn lose_candidate(candidate: usize) {
     let cluster = cluster();
     let primary = cluster.primary.get();
@@ -166,7 +174,7 @@ pub fn lose_candidate(candidate: usize) {
     chance::pause(20..100);
     trace(format_args!("loses n{candidate} in its promotion"));
     cluster.rebuild(candidate);
-    // A promise that it asked for may still be on its way to a disk.
+    // A node may still be saving a promise that the candidate asked for.
     chance::pause(500..600);
     let is_settled = || {
         if !cluster.others(primary).into_iter().any(has_promised_later_timeline) {
@@ -193,19 +201,20 @@ fn has_promised_later_timeline(node: usize) -> bool {
     promised.is_some_and(|timeline| timeline > cluster.timeline.get().0.into())
 }
 
-/// Whether no other standby follows `node` alone, so that its machine can be taken for other uses.
+/// Whether `node` can be taken away: no other standby has it as its only upstream.
 pub fn is_dispensable(node: usize) -> bool {
     let cluster = cluster();
-    let only_it = address([node]).to_string();
+    let only_node = address([node]).to_string();
     let follows_others = |other: &usize| {
         *other == cluster.primary.get()
-            || cluster.peek(*other, |it| it.config().current().primary_conninfo != only_it)
+            || cluster.peek(*other, |it| it.config().current().primary_conninfo != only_node)
                 == Some(true)
     };
     cluster.others(node).iter().all(follows_others)
 }
 
-/// A standby is retired and replaced while the other is cut off, which is then promoted.
+/// Retires and rebuilds one standby while the other is cut off, and then promotes the one that was
+/// cut off.
 pub fn replace_and_fail_over(retired: usize) {
     let cluster = cluster();
     let primary = cluster.primary.get();
@@ -232,7 +241,7 @@ pub fn replace_and_fail_over(retired: usize) {
     }
 }
 
-/// Takes `node` off the primary's roster. Returns whether that was done now.
+/// Takes `node` off the primary's roster. Returns whether this call removed it.
 pub fn unlist(node: usize) -> bool {
     let cluster = cluster();
     let listed_as = wakeline_peers::Address::of(&address([node])).to_string();

@@ -1,4 +1,5 @@
-//! What goes wrong. It knows nothing of what the operator is doing, so it strikes in the midst of that.
+//! Injects random faults. They are independent of the operator, so they also strike in the middle
+//! of its operations.
 
 use std::time::Duration;
 
@@ -34,7 +35,8 @@ pub fn blackout() {
     cluster().all().for_each(|node| cluster().crash(node, unsynced()));
 }
 
-/// Strikes until `end`. Each run has only some kinds, so that rare ones get runs of their own.
+/// Injects faults until `end`. Each run uses only some kinds of fault, so that in some runs the
+/// rare kinds are frequent.
 pub fn strike_until(end: Duration) {
     use Fault::*;
     let every = [
@@ -58,7 +60,8 @@ fn strike(fault: Fault) {
     let node = chance::below(cluster.nodes.len());
     let time = chance::millis(1..if chance::one_in(6) { 3000 } else { 600 });
     trace(format_args!("{fault:?} of n{node}"));
-    let (disk, network) = (&cluster.nodes[node].disk, &cluster.network);
+    let disk = &cluster.nodes[node].disk;
+    let network = &cluster.network;
     match fault {
         Fault::PowerLoss => cluster.crash(node, unsynced()),
         Fault::Blackout => blackout(),

@@ -1,6 +1,8 @@
-//! What clients and consumers were told, and whether one history explains it all.
+//! Records what clients and consumers were told, and checks that one commit order explains all of
+//! it.
 //!
-//! It takes nothing from the log. The history is what the tables hold once the faults are over.
+//! The check does not read the log. It takes the commit order from what the tables hold after the
+//! faults have stopped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,7 +32,7 @@ impl Tx {
     }
 }
 
-/// Where a request was made, and how durable it asked to be.
+/// The timeline on which a commit was requested, and the durability that it asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub level: SynchronousCommit,
@@ -39,11 +41,12 @@ pub struct Request {
 
 struct Attempt {
     plan: Plan,
-    /// Whether it is to be committed, if it is found prepared.
+    /// Whether the coordinator should commit the transaction, if it finds it prepared.
     is_wanted: bool,
-    /// A prepared transaction can be committed on one branch, and again on another.
+    /// The commit requests. There can be several, because a prepared transaction can be committed
+    /// on one branch and again on another.
     commits: Vec<Request>,
-    /// The commits, and the prepare of one that is wanted, which were answered with success.
+    /// The requests that succeeded: commits, and the prepare of a transaction that `is_wanted`.
     acknowledged: Vec<Request>,
 }
 
@@ -51,12 +54,13 @@ struct Attempt {
 #[derive(Clone, Debug, Default)]
 pub struct Delivery {
     pub slot: String,
-    /// The transactions of its snapshot, if it has had all of one.
+    /// The transactions in the consumer's snapshot, if it received a complete snapshot.
     pub copied: Option<BTreeSet<Tx>>,
-    /// The rest of that snapshot.
+    /// What that snapshot had in the tables other than `entries`.
     pub copied_others: Others,
     pub commits: Vec<(Tx, Effects)>,
-    /// The transactions from this one on began after the slot was made.
+    /// The first transaction that began after the slot was created. The slot must deliver it and
+    /// all later ones that commit.
     pub owed_from: Option<Tx>,
 }
 
@@ -64,11 +68,11 @@ pub struct Delivery {
 pub struct History {
     attempts: Vec<Attempt>,
     reads: Vec<Vec<Tx>>,
-    /// What came just before each transaction, whenever it was read.
+    /// For each transaction, the one that committed just before it in the first read that saw it.
     predecessors: BTreeMap<Tx, Option<Tx>>,
     pub deliveries: Vec<Delivery>,
     pub numbers: crate::numbers::Numbers,
-    /// The newest timeline that an unplanned promotion began, or may be about to.
+    /// The newest timeline that an unplanned promotion has started, or may be about to start.
     pub last_failover: TimelineId,
     /// The primaries that an unplanned promotion replaced.
     pub deposed: Vec<usize>,
@@ -87,8 +91,12 @@ impl History {
 
     pub fn begin(&mut self, plan: Plan, is_wanted: bool) -> Tx {
         let tx = self.next();
-        let (commits, acknowledged) = Default::default();
-        self.attempts.push(Attempt { plan, is_wanted, commits, acknowledged });
+        self.attempts.push(Attempt {
+            plan,
+            is_wanted,
+            commits: Vec::new(),
+            acknowledged: Vec::new(),
+        });
         tx
     }
 
@@ -113,7 +121,8 @@ impl History {
         self.attempts[tx.0 as usize - 1].acknowledged.push(request);
     }
 
-    /// The transaction that made `entries`, which came in one commit.
+    /// Returns the transaction that wrote `entries`, the rows of one commit. Fails the run if they
+    /// are not exactly its rows.
     pub fn identify(&self, entries: &[(i64, &[u8])]) -> Tx {
         let tx = Tx::of_key(entries.first().map_or(0, |(key, _)| *key));
         if self.attempt(tx).commits.is_empty() {
@@ -141,39 +150,41 @@ impl History {
         self.attempt(tx).commits.len() > 1
     }
 
-    fn failover_may_take(&self, tx: Tx) -> bool {
+    fn failover_may_lose(&self, tx: Tx) -> bool {
         self.attempt(tx).commits.iter().any(|commit| commit.timeline < self.last_failover)
     }
 
-    /// Checks everything against `survivors`, the commits that the cluster ends with.
+    /// Checks all that was recorded against `survivors`, the commits that the cluster ends with.
     pub fn judge(&self, survivors: &[Tx], synchronous: bool) {
         let places: BTreeMap<Tx, usize> = survivors.iter().copied().zip(0..).collect();
-        let binds = |answer: &Request| {
+        let must_survive = |answer: &Request| {
             synchronous && answer.level >= SynchronousCommit::On
                 || answer.level >= SynchronousCommit::Local && answer.timeline >= self.last_failover
         };
-        self.numbers.judge(binds);
+        self.numbers.judge(must_survive);
         for (tx, attempt) in (1..).map(Tx).zip(&self.attempts) {
-            let promise = attempt.acknowledged.iter().find(|answer| binds(answer));
+            let promise = attempt.acknowledged.iter().find(|answer| must_survive(answer));
             if let Some(promise) = promise.filter(|_| !places.contains_key(&tx)) {
                 violate(format_args!("acknowledged commit lost: {tx:?}, of {promise:?}"));
             }
         }
         let is_lost = |tx: Tx| !places.contains_key(&tx) || self.may_move(tx);
         for read in &self.reads {
-            let rest = &read[shared(read, survivors)..];
-            // A commit that waits for no flush shows itself, and all before it, ahead of the disk.
+            let rest = &read[common_prefix_length(read, survivors)..];
+            // An asynchronous commit makes itself and all earlier commits visible before they are
+            // flushed, so a crash may lose them.
             let unflushed = |tx: &Tx| {
                 self.attempt(*tx).commits.iter().any(|it| it.level == SynchronousCommit::Off)
             };
-            let excused = |tx: &Tx| self.failover_may_take(*tx) || rest.iter().any(unflushed);
+            let excused = |tx: &Tx| self.failover_may_lose(*tx) || rest.iter().any(unflushed);
             if !rest.iter().all(|tx| is_lost(*tx) && excused(tx)) {
                 violate(format_args!("a read is no prefix of the history: it ends {rest:?}"));
             }
         }
         for delivery in &self.deliveries {
-            let taken_back = |tx: Tx| !synchronous && is_lost(tx) && self.failover_may_take(tx);
-            self.judge_delivery(delivery, survivors, taken_back);
+            let lost_in_failover =
+                |tx: Tx| !synchronous && is_lost(tx) && self.failover_may_lose(tx);
+            self.judge_delivery(delivery, survivors, lost_in_failover);
         }
     }
 
@@ -181,38 +192,43 @@ impl History {
         &self,
         delivery: &Delivery,
         survivors: &[Tx],
-        taken_back: impl Fn(Tx) -> bool,
+        lost_in_failover: impl Fn(Tx) -> bool,
     ) {
-        let (slot, got): (_, Vec<_>) =
-            (&delivery.slot, delivery.commits.iter().map(|(tx, _)| *tx).collect());
+        let slot = &delivery.slot;
+        let got: Vec<_> = delivery.commits.iter().map(|(tx, _)| *tx).collect();
         let start = match &delivery.copied {
             Some(copied) => {
                 let count = survivors.iter().take_while(|tx| copied.contains(tx)).count();
-                if let Some(stray) =
-                    copied.iter().find(|tx| !survivors[..count].contains(tx) && !taken_back(**tx))
+                if let Some(stray) = copied
+                    .iter()
+                    .find(|tx| !survivors[..count].contains(tx) && !lost_in_failover(**tx))
                 {
                     violate(format_args!("the snapshot of {slot} is no prefix: it has {stray:?}"));
                 }
                 let is_prefix = count == copied.len();
-                let (found, state) =
-                    (&delivery.copied_others, State::after(self, &survivors[..count]));
-                if is_prefix && *found != state.others && !copied.iter().any(|tx| taken_back(*tx)) {
+                let found = &delivery.copied_others;
+                let state = State::after(self, &survivors[..count]);
+                if is_prefix
+                    && *found != state.others
+                    && !copied.iter().any(|tx| lost_in_failover(*tx))
+                {
                     violate(format_args!("the snapshot of {slot} has {found:?} for {copied:?}"));
                 }
-                // After a snapshot of a lost branch, it must get nothing of the one that survives.
+                // A consumer whose snapshot is from a lost branch must get no commit from the
+                // surviving branch.
                 is_prefix.then_some(count)
             }
             None => got.first().and_then(|first| survivors.iter().position(|tx| tx == first)),
         };
-        let kept = start.map_or(0, |start| shared(&got, &survivors[start..]));
-        if let Some(stray) = got[kept..].iter().find(|tx| !taken_back(**tx)) {
+        let kept = start.map_or(0, |start| common_prefix_length(&got, &survivors[start..]));
+        if let Some(stray) = got[kept..].iter().find(|tx| !lost_in_failover(**tx)) {
             let what =
                 if survivors.contains(stray) { "out of its place" } else { "which was lost" };
             violate(format_args!(
                 "the consumer of {slot} got {stray:?}, {what}: {got:?} of {survivors:?}"
             ));
         }
-        let Some(start) = start.filter(|_| kept > 0 && !taken_back(got[0])) else { return };
+        let Some(start) = start.filter(|_| kept > 0 && !lost_in_failover(got[0])) else { return };
         let owed = |tx: &&Tx| {
             delivery.copied.is_none() && delivery.owed_from.is_some_and(|from| **tx >= from)
         };
@@ -220,7 +236,8 @@ impl History {
             violate(format_args!("the consumer of {slot} has a gap: it began after {missed:?}"));
         }
         let mut state = State::after(self, &survivors[..start]);
-        for (tx, effects) in delivery.commits[..kept].iter().take_while(|(tx, _)| !taken_back(*tx))
+        for (tx, effects) in
+            delivery.commits[..kept].iter().take_while(|(tx, _)| !lost_in_failover(*tx))
         {
             let wanted = state.apply(*tx, self.plan(*tx));
             if *effects != wanted {
@@ -232,6 +249,6 @@ impl History {
     }
 }
 
-fn shared(one: &[Tx], other: &[Tx]) -> usize {
+fn common_prefix_length(one: &[Tx], other: &[Tx]) -> usize {
     one.iter().zip(other).take_while(|(one, other)| one == other).count()
 }

@@ -1,11 +1,11 @@
-//! A deterministic simulator. It runs whole nodes, as `wakeline start` does, on a disk, a network and
-//! a clock of its own, and checks what clients and consumers see. `docs/reliability.md` says how.
+//! A deterministic simulator. It runs whole nodes, as `wakeline start` does, on a simulated disk,
+//! network and clock, and checks what clients and consumers see. See `docs/reliability.md`.
 //!
 //! Invariants:
 //! - A run is one real thread. Every simulated thread is a coroutine, and one seeded generator makes
 //!   every choice, so a [`Scenario`] always has the same [`Outcome`].
-//! - Nothing outside a node's process holds a part of it while other threads run, so the end of a
-//!   process closes all its files.
+//! - Code outside a node's process never holds the node's state while other threads run. A process
+//!   that ends therefore closes all its files.
 //!
 //! No locks: state is in cells, which are never borrowed while another thread runs.
 

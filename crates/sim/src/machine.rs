@@ -1,4 +1,5 @@
-//! The world as a node's code meets it: the scheduler's clock and threads, and that node's disk.
+//! The simulated `World` and `Disk` that a node's code runs on: the scheduler's clock and threads,
+//! and that node's disk.
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -14,14 +15,14 @@ use crate::cluster::cluster;
 use crate::disk::{Mishap, SimulatedDisk, Unsynced};
 use crate::scheduler::{self, die_if_killed, tally, trace, violate};
 
-/// In the message of every failure that the simulator causes.
+/// This text is in the message of every error that the simulator injects.
 const INJECTED: &str = "injected fault";
 pub const STRIKES: &str = "mishaps at a call to the disk";
 const DISK_BYTES: u64 = 1 << 30;
 
 pub struct Machine;
 
-/// The operating system's own calls.
+/// The real file system, through the default methods of `Disk`.
 struct Files;
 
 impl Disk for Files {}
@@ -56,7 +57,8 @@ fn require_room(action: &str, path: &Path) -> Result<()> {
     Err(io::Error::new(ErrorKind::StorageFull, INJECTED)).on(action, path)
 }
 
-/// Comes before each call that changes the disk. If a mishap strikes, `half_done` comes first.
+/// Runs before each call that changes the disk. If a mishap is due, `half_done` first applies the
+/// partial effect of the call.
 fn call(action: &str, path: &Path, half_done: impl FnOnce(Mishap)) -> Result<()> {
     let failed = || Err(io::Error::other(INJECTED)).on(action, path);
     if die_if_killed() {
@@ -65,7 +67,7 @@ fn call(action: &str, path: &Path, half_done: impl FnOnce(Mishap)) -> Result<()>
     scheduler::offer_turn();
     let name = path.strip_prefix(&cluster().root).unwrap_or(path);
     scheduler::mix(crc32c::crc32c(name.as_os_str().as_encoded_bytes()).into());
-    let Some(mishap) = disk(SimulatedDisk::spring) else {
+    let Some(mishap) = disk(SimulatedDisk::count_call) else {
         if cluster().scenario.traces_disk {
             trace(format_args!("{action} {}", name.display()));
         }
@@ -87,14 +89,15 @@ fn call(action: &str, path: &Path, half_done: impl FnOnce(Mishap)) -> Result<()>
     failed()
 }
 
-/// Lets a sync take its time. Returns the last change that it covers.
+/// Waits for as long as a sync takes. Returns the number of the last change that the sync covers.
 fn wait_for_disk() -> u64 {
     let began = disk(|disk| disk.changes);
     scheduler::stall(chance::micros(100..if chance::one_in(50) { 60_000 } else { 2000 }));
     began
 }
 
-/// Tells the operator of the new history, if the promotion whose marker this is has made one.
+/// Records the promotion for the operator, if the promotion named in `marker` created the node's
+/// newest timeline.
 fn note_promotion(marker: &Path) {
     let id = std::fs::read_to_string(marker).unwrap_or_default();
     let history = crate::failover::history_on_disk(node());
@@ -127,7 +130,8 @@ impl Disk for Machine {
         {
             require_room("write to file", &open.path)?;
         }
-        // Some other files hold the real process's id, or LMDB's uninitialised padding.
+        // Only the log goes into the digest. Some other files hold the real process id or LMDB's
+        // uninitialised padding, which differ between runs.
         if open.path.parent().is_some_and(|parent| parent.ends_with("pg_wal")) {
             scheduler::mix(offset ^ u64::from(crc32c::crc32c(bytes)) << 32);
         }
@@ -162,7 +166,8 @@ impl Disk for Machine {
 
     fn sync_directory(&self, path: &Path) -> Result<()> {
         call("sync directory", path, drop)?;
-        let (directory, up_to) = (path.canonicalize().on("sync directory", path)?, wait_for_disk());
+        let directory = path.canonicalize().on("sync directory", path)?;
+        let up_to = wait_for_disk();
         disk(|disk| disk.sync_directory(&directory, up_to));
         Ok(())
     }
@@ -205,7 +210,7 @@ impl World for Machine {
 
     fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>) {
         scheduler::spawn(scheduler::process(), name, work);
-        // A new thread may get far before the one that started it takes another step.
+        // Sometimes let the new thread run well ahead of the thread that started it.
         if chance::one_in(4) {
             scheduler::stall(chance::millis(0..5));
         }

@@ -109,7 +109,7 @@ fn name_of(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("none is hidden").get_name().to_owned()
 }
 
-/// Prints a failure under the arguments that repeat it. Returns whether there was one.
+/// Prints a failure with the arguments that reproduce it. Returns whether the run failed.
 fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
     let Some(violation) = violation else { return false };
     match scenario.sweep {
@@ -123,7 +123,8 @@ fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
 }
 
 fn seeds(range: std::ops::Range<u64>) -> bool {
-    let (mut failed, mut totals) = (0, BTreeMap::<_, u64>::new());
+    let mut failed = 0;
+    let mut totals = BTreeMap::<_, u64>::new();
     run_all(range.clone().map(Scenario::of), |outcome| {
         failed += u64::from(report(&outcome));
         outcome
@@ -146,7 +147,8 @@ fn sweep_whole(operation: Operation) -> bool {
 }
 
 fn is_caught(omission: Omission, count: u64) -> bool {
-    let (omitted, mut caught) = (Some(omission.into()), BTreeMap::new());
+    let omitted = Some(omission.into());
+    let mut caught = BTreeMap::new();
     run_all((0..count).map(|seed| Scenario { omitted, ..Scenario::of(seed) }), |outcome| {
         caught.extend(outcome.violation.map(|violation| (outcome.scenario.seed, violation)));
         true

@@ -1,5 +1,5 @@
-//! gRPC calls between simulated machines. The generated clients and servers are the real ones, and
-//! below them each call is a pair of ordered pipes, which can be slow, silent or broken.
+//! gRPC calls between simulated machines. The generated clients and servers are the real ones.
+//! Below them, each call is a pair of ordered pipes, which can be delayed, partitioned or reset.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -24,22 +24,22 @@ use crate::chance;
 use crate::cluster::{FIRST_PORT, cluster};
 use crate::scheduler::{self, elapsed};
 
-/// A sender waits while this many frames are on their way.
+/// A sender waits while this many frames are in flight.
 const WINDOW_FRAMES: usize = 8;
-const CONNECT_TIME: Duration = Duration::from_secs(3);
-/// How often a pipe looks whether a partition is over.
-const LOOK_AGAIN: Duration = Duration::from_millis(50);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How often a pipe checks whether a partition has ended.
+const PARTITION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// A node, or with `None` the machine of the consumers.
+/// A node's index, or `None` for the machine that the consumers run on.
 pub type Place = Option<usize>;
 
 #[derive(Default)]
 pub struct Network {
-    /// Nothing passes from the one to the other until then.
+    /// One-way partitions: the source, the destination, and the time at which the cut ends.
     cuts: Vec<(Place, Place, Duration)>,
-    /// This node reaches no other until the operator says so.
+    /// This node is cut off from the other nodes until the operator clears the field.
     pub fenced: Option<usize>,
-    /// Until then messages take up to a fifth of a second.
+    /// Until this time, messages take up to 200 ms.
     pub slow_until: Duration,
     pipes: Vec<Weak<Mutex<Pipe>>>,
 }
@@ -57,7 +57,7 @@ impl Network {
         }
     }
 
-    /// Breaks the calls to and from `node`, and loses what is on its way.
+    /// Breaks the calls to and from `node`, and drops the messages in flight.
     pub fn reset(&mut self, node: usize) {
         for pipe in self.pipes.iter().filter_map(Weak::upgrade) {
             let pipe = &mut *lock(&pipe);
@@ -88,7 +88,7 @@ fn network<T>(act: impl FnOnce(&mut Network) -> T) -> T {
 pub enum Parcel {
     Head(http::response::Parts),
     Frame(Frame<Bytes>),
-    /// A message of a connection that is no gRPC call.
+    /// A message on a connection that is not a gRPC call.
     Value(Box<dyn std::any::Any + Send>),
     End,
     Broken,
@@ -97,10 +97,10 @@ pub enum Parcel {
 struct Pipe {
     from: Place,
     to: Place,
-    /// Each with the time that it arrives.
+    /// The messages in flight, each with its arrival time.
     parcels: VecDeque<(Duration, Parcel)>,
     broken: bool,
-    /// When the writer hears that the reader has gone.
+    /// When the writer learns that the reader was dropped.
     abandoned: Option<Duration>,
     reader: Option<Waker>,
     writer: Option<Waker>,
@@ -110,12 +110,13 @@ fn lock(pipe: &Mutex<Pipe>) -> MutexGuard<'_, Pipe> {
     pipe.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// Whether something that is due at `due` has got through. If not, the caller is woken to ask again.
+/// Whether a message due at `due` has arrived. If not, schedules a wake-up so that the caller
+/// checks again.
 fn has_arrived(from: Place, to: Place, due: Duration) -> bool {
     let wait = match due.checked_sub(elapsed()).filter(|left| !left.is_zero()) {
         Some(left) => left,
         None if network(|network| network.is_open(from, to)) => return true,
-        None => LOOK_AGAIN,
+        None => PARTITION_POLL_INTERVAL,
     };
     scheduler::wake_by(scheduler::now() + wait);
     false
@@ -126,8 +127,15 @@ pub struct Writer(Arc<Mutex<Pipe>>);
 pub struct Reader(Arc<Mutex<Pipe>>);
 
 pub fn pipe(from: Place, to: Place) -> (Writer, Reader) {
-    let (parcels, broken, abandoned, reader, writer) = Default::default();
-    let pipe = Arc::new(Mutex::new(Pipe { from, to, parcels, broken, abandoned, reader, writer }));
+    let pipe = Arc::new(Mutex::new(Pipe {
+        from,
+        to,
+        parcels: VecDeque::new(),
+        broken: false,
+        abandoned: None,
+        reader: None,
+        writer: None,
+    }));
     network(|network| {
         network.pipes.retain(|pipe| pipe.strong_count() > 0);
         network.pipes.push(Arc::downgrade(&pipe));
@@ -144,15 +152,15 @@ impl Writer {
         }
     }
 
-    fn is_unwanted(&self, context: &Context<'_>) -> bool {
+    fn is_closed(&self, context: &Context<'_>) -> bool {
         let pipe = &mut *lock(&self.0);
         pipe.writer = Some(context.waker().clone());
         pipe.broken || pipe.abandoned.is_some_and(|due| has_arrived(pipe.to, pipe.from, due))
     }
 
-    async fn unless_unwanted<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+    async fn unless_closed<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         let mut work = std::pin::pin!(work);
-        poll_fn(|context| match self.is_unwanted(context) {
+        poll_fn(|context| match self.is_closed(context) {
             true => Poll::Ready(None),
             false => work.as_mut().poll(context).map(Some),
         })
@@ -165,7 +173,7 @@ impl Writer {
                 WINDOW_FRAMES.. => Poll::Pending,
                 _ => Pin::new(&mut body).poll_frame(context),
             });
-            match self.unless_unwanted(next).await {
+            match self.unless_closed(next).await {
                 Some(Some(Ok(frame))) => self.send(Parcel::Frame(frame)),
                 Some(None) => return self.send(Parcel::End),
                 Some(Some(Err(_))) | None => return,
@@ -232,7 +240,8 @@ impl http_body::Body for Incoming {
 }
 
 pub fn dial(target: &ConnInfo) -> Pending<Result<Channel>> {
-    let (from, to) = (scheduler::machine(), usize::from(target.port() - FIRST_PORT));
+    let from = scheduler::machine();
+    let to = usize::from(target.port() - FIRST_PORT);
     Box::pin(async move {
         sleep(network(|network| network.latency())).await;
         let handshake = poll_fn(|_| {
@@ -243,7 +252,7 @@ pub fn dial(target: &ConnInfo) -> Pending<Result<Channel>> {
                 Poll::Pending
             }
         });
-        if within(CONNECT_TIME, handshake).await.is_none() || !cluster().is_up(to) {
+        if within(CONNECT_TIMEOUT, handshake).await.is_none() || !cluster().is_up(to) {
             return Err(Error::new(SqlState::UNABLE_TO_CONNECT, format!("could not reach n{to}")));
         }
         Ok(Channel::Simulated(Arc::new(move |request| call(from, to, request))))
@@ -251,8 +260,10 @@ pub fn dial(target: &ConnInfo) -> Pending<Result<Channel>> {
 }
 
 fn call(from: Place, to: usize, request: http::Request<Body>) -> Answer {
-    let ((mut head, body), runtime) = (request.into_parts(), Handle::current());
-    let ((requests, inbound), (outbound, responses)) = (pipe(from, Some(to)), pipe(Some(to), from));
+    let (mut head, body) = request.into_parts();
+    let runtime = Handle::current();
+    let (requests, inbound) = pipe(from, Some(to));
+    let (outbound, responses) = pipe(Some(to), from);
     head.extensions.insert(Arc::new(Peer::new(([127, 0, 0, 1], 0).into(), None, None)));
     let due = elapsed() + network(|network| network.latency());
     cluster().spawn_on(to, "serve", move |node| {
@@ -260,9 +271,9 @@ fn call(from: Place, to: usize, request: http::Request<Body>) -> Answer {
             let arrival = poll_fn(|_| {
                 if has_arrived(from, Some(to), due) { Poll::Ready(()) } else { Poll::Pending }
             });
-            outbound.unless_unwanted(arrival).await?;
+            outbound.unless_closed(arrival).await?;
             let request = http::Request::from_parts(head, Body::new(Incoming(inbound, false)));
-            let Ok(response) = outbound.unless_unwanted(node.routes.clone().call(request)).await?;
+            let Ok(response) = outbound.unless_closed(node.routes.clone().call(request)).await?;
             let (head, body) = response.into_parts();
             outbound.send(Parcel::Head(head));
             outbound.send_all(body).await;

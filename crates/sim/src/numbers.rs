@@ -1,5 +1,5 @@
-//! The workload's sequence. A number whose transaction was acknowledged must never be given again,
-//! unless a commit at the same level could have been lost.
+//! The workload's sequence. Once a transaction that drew a number is acknowledged, the number must
+//! never be returned again, unless a commit at the same durability level could have been lost.
 
 use std::collections::BTreeMap;
 
@@ -15,39 +15,43 @@ use crate::history::Request;
 use crate::scheduler::{tally, trace, violate};
 
 const NAME: &str = "numbers";
-/// A draw takes up to this many, so that some draws use a reservation up and others share one.
+/// The most numbers that one transaction draws. Some transactions thus exhaust a logged range of
+/// values, and others share one.
 const DRAWN_MAX: usize = 24;
 
-/// The numbers that clients were promised, and those that came again.
+/// The numbers that were acknowledged to clients, and the numbers that were returned again later.
 #[derive(Default)]
 pub struct Numbers {
     acknowledged: BTreeMap<i64, Vec<Request>>,
-    /// Each repeated number, with a request by which it had been acknowledged before.
+    /// Each repeated number, with an earlier request for which it was acknowledged.
     repeats: Vec<(i64, Request)>,
 }
 
 impl Numbers {
-    /// Notes that `number` was given, by a draw that may yet be rolled back.
+    /// Notes that the sequence returned `number`, in a transaction that may yet be rolled back.
     fn given(&mut self, number: i64, to: Request) {
-        // A deposed primary may go on giving what its successor gives, but gets no answer that binds.
+        // Ignore acknowledgements on later timelines. A deposed primary may return the same numbers
+        // as its successor, but its commits need not survive.
         let earlier = self.acknowledged.get(&number).into_iter().flatten();
         let earlier = earlier.filter(|earlier| earlier.timeline <= to.timeline);
         self.repeats.extend(earlier.map(|request| (number, *request)));
     }
 
     fn acknowledge(&mut self, number: i64, request: Request) {
-        // Another draw may have had it too, and been acknowledged in the meantime.
+        // Another transaction may have drawn the same number and been acknowledged in the meantime.
         self.given(number, request);
         let others = self.acknowledged.entry(number).or_default();
-        // Of two answers on different timelines, the one on the older was taken back.
-        let is_taken_back = others.iter().any(|other| other.timeline > request.timeline);
-        self.repeats.extend(is_taken_back.then_some((number, request)));
+        // If the number was acknowledged on two timelines, the commit on the older one was lost.
+        let is_lost = others.iter().any(|other| other.timeline > request.timeline);
+        self.repeats.extend(is_lost.then_some((number, request)));
         others.push(request);
     }
 
-    /// `binds` says whether an acknowledged commit of such a request had to survive.
-    pub fn judge(&self, binds: impl Fn(&Request) -> bool) {
-        if let Some((number, request)) = self.repeats.iter().find(|(_, request)| binds(request)) {
+    /// Fails the run if a number was repeated although its commit had to survive.
+    pub fn judge(&self, must_survive: impl Fn(&Request) -> bool) {
+        if let Some((number, request)) =
+            self.repeats.iter().find(|(_, request)| must_survive(request))
+        {
             violate(format_args!("acknowledged number repeated: {number}, of {request:?}"));
         }
     }
@@ -68,8 +72,8 @@ pub fn create(transaction: &Transaction) -> Result<()> {
     transaction.create(Object::Sequence(sequence.into()))
 }
 
-/// Takes some numbers in a transaction that changes nothing else. Some draws are rolled back, which
-/// leaves a reservation that no commit has waited for.
+/// Draws some numbers in a transaction that changes nothing else. Some of these transactions roll
+/// back, which leaves a logged range of values that no commit has waited for.
 pub fn draw(connection: &Connection, level: SynchronousCommit) -> Result<()> {
     let transaction = connection.begin(TransactionOptions::default())?;
     transaction.begin_statement();
@@ -77,7 +81,8 @@ pub fn draw(connection: &Connection, level: SynchronousCommit) -> Result<()> {
     let Some(sequence) = found.and_then(Object::into_sequence) else {
         violate("the sequence has gone")
     };
-    let (cluster, mut drawn) = (cluster(), Vec::new());
+    let cluster = cluster();
+    let mut drawn = Vec::new();
     let request = crate::clients::request(connection, level);
     for _ in 0..=chance::below(DRAWN_MAX) {
         let number = transaction.next_value(&sequence)?;

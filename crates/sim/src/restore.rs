@@ -1,4 +1,5 @@
-//! A base backup that is started as a primary, on the machine of a standby, while its original runs.
+//! Restores a base backup as a primary on a standby's machine, while the original primary still
+//! runs.
 
 use std::time::Duration;
 
@@ -40,18 +41,21 @@ pub fn restore_backup(node: usize) {
     consumer.discard();
 }
 
-/// Has the consumer resume on the copy from a commit that only the original has.
+/// Makes the consumer resume on the copy from a commit that only the original has. The copy must
+/// refuse.
 fn offer_later_position(consumer: &Consumer, copy: usize) {
     let cluster = cluster();
     let token = cluster.on(cluster.primary.get(), |running| {
         tolerate(running.connect(|it| clients::commit(it, Plan::small(), Local)))?;
         let wal = running.engine().wal();
         let history = wal.segments().history();
-        let (timeline, branch) = (history.timeline().0, history.branch_id());
+        let timeline = history.timeline().0;
+        let branch = history.branch_id();
         Some(ResumeToken { position: wal.flushed().0, timeline, branch, snapshot: Vec::new() })
     });
     let Some(token) = token.flatten() else { return };
-    // The copy's log then reaches past that position, so only its timeline can give it away.
+    // Move the copy's log past the token's position, so that only the timeline shows that the token
+    // is not from the copy.
     command(copy, |engine, _| engine.log().switch_segment().map(drop));
     match consumer.peek(copy, token) {
         Ok(()) => {

@@ -1,4 +1,4 @@
-//! One run from its seed to its verdict, and many runs at once.
+//! Runs one scenario from its seed to its outcome, or many scenarios in parallel.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -19,7 +19,7 @@ pub struct Scenario {
     /// One operation and one mishap, in place of the seed's workload and faults.
     pub sweep: Option<Strike>,
     pub omitted: Option<Safeguard>,
-    /// Whether each event is printed, and each call to a disk too.
+    /// Whether to print each event. `traces_disk` also prints each call to a disk.
     pub traces: bool,
     pub traces_disk: bool,
 }
@@ -33,7 +33,8 @@ impl Scenario {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub scenario: Scenario,
-    /// Of the order and time of every turn, the name in every call to a disk, and every byte of log.
+    /// A hash of the order and time of every turn, the path in every disk call, and every byte of
+    /// log.
     pub digest: u64,
     /// The check that failed.
     pub violation: Option<String>,
@@ -62,11 +63,11 @@ fn random_shape() -> Shape {
 }
 
 pub fn run(scenario: Scenario) -> Outcome {
-    // In memory if that can be had, since LMDB's syncs are real ones.
+    // Prefer a directory in memory, because LMDB really syncs its files.
     let builder = || tempfile::Builder::new().prefix("wakeline-sim").clone();
     let root = builder().tempdir_in("/dev/shm").or_else(|_| builder().tempdir());
     let root = root.expect("a temporary directory");
-    // It is never driven: it is only what the nodes' code asks for a handle to.
+    // The runtime never runs a task. It exists because the nodes' code needs a runtime handle.
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
     let _within_runtime = runtime.enter();
     chance::reseed(scenario.seed);
@@ -76,7 +77,7 @@ pub fn run(scenario: Scenario) -> Outcome {
     Channel::simulate(Some(network::dial));
     let Record { digest, violation, tallies } = scheduler::run(scenario.traces, move || {
         set_up();
-        settle(scenario.sweep.map_or_else(stir, Strike::play));
+        settle(scenario.sweep.map_or_else(run_workload, Strike::play));
     });
     Channel::simulate(None);
     world::enter(None);
@@ -84,7 +85,8 @@ pub fn run(scenario: Scenario) -> Outcome {
     Outcome { scenario, digest, violation, tallies }
 }
 
-/// Runs them on every core, and gives `each` the outcomes as they come until it answers false.
+/// Runs the scenarios on all cores. Passes each outcome to `each` as it arrives, and stops when
+/// `each` returns false.
 pub fn run_all(
     scenarios: impl Iterator<Item = Scenario> + Send,
     each: impl FnMut(Outcome) -> bool + Send,
@@ -130,8 +132,8 @@ pub fn start(name: &str, work: impl FnOnce() + Send + 'static) -> Thread {
     Thread::spawn(name, work).expect("a simulated thread")
 }
 
-/// The seed's workload and faults. Returns the consumers.
-fn stir() -> Vec<Thread> {
+/// Runs the seed's workload and faults. Returns the consumers' threads.
+fn run_workload() -> Vec<Thread> {
     let subscriber = chance::one_in(2).then(crate::subscription::start);
     cluster().busy.set(true);
     let end = elapsed() + chance::millis(700..2500);

@@ -1,4 +1,5 @@
-//! Threads, processes and the clock. One thread runs at a time, and when none can, time jumps.
+//! Simulated threads, processes and time. One thread runs at a time. When no thread can run, the
+//! clock jumps to the next alarm.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -16,24 +17,24 @@ use wakeline_types::sync::HeldRanks;
 use crate::chance;
 
 const STACK_WORDS: usize = 1 << 17;
-/// What each turn costs, so that no two things happen at one instant.
+/// The time that each turn takes, so that no two turns happen at the same instant.
 const TICK: Duration = Duration::from_micros(1);
-/// A run that passes either is going round in circles.
+/// A run that exceeds either limit is taken to be stuck, and fails.
 const MAX_TURNS: u64 = 3_000_000;
 const MAX_TIME: Duration = Duration::from_secs(600);
-/// A thread that takes this many locks in one turn must be waiting for another without saying so.
+/// A thread that takes this many locks in one turn is assumed to be busy-waiting, and is preempted.
 const MAX_LOCKS_A_TURN: u32 = 20_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ProcessId(usize);
 
 impl ProcessId {
-    /// The operator, the faults and the consumers.
+    /// The process outside all nodes. It runs the operator, the faults and the consumers.
     pub const OUTSIDE: ProcessId = ProcessId(0);
 }
 
 struct Process {
-    /// The node that it runs on.
+    /// The node that the process runs on.
     machine: Option<usize>,
     alive: bool,
 }
@@ -51,9 +52,10 @@ impl Wake for Woken {
 enum State {
     Ready,
     Parked,
-    /// Held up until then, whoever wakes it.
+    /// The thread does not run before this time, even if it is woken.
     Stalled(Duration),
-    /// It found a lock taken, when the progress made was this.
+    /// The thread found a lock taken when `Scheduler::progress` had this value. It retries once
+    /// that changes.
     Locked(u64),
     Finished,
 }
@@ -68,12 +70,12 @@ struct Thread {
     alarm: Option<Duration>,
     work: Option<Box<dyn FnOnce()>>,
     stack: Option<Stack>,
-    /// Its process has ended, and it is letting go of what it holds.
+    /// The thread's process has died, and the thread is unwinding to release what it holds.
     unwinding: bool,
     held_ranks: HeldRanks,
 }
 
-/// What a thread of a dead process unwinds with.
+/// The panic payload that unwinds a thread of a dead process.
 struct Killed;
 
 #[derive(Default)]
@@ -87,16 +89,16 @@ struct Scheduler {
     /// Counts the turns that may have released a lock.
     progress: u64,
     locks_this_turn: u32,
-    /// One lock in this many ends the turn, or none if it is 0.
+    /// On average one lock acquisition in this many ends the turn. 0 turns preemption off.
     preemption: usize,
     record: Record,
     tracing: bool,
 }
 
-/// What a run leaves.
+/// The results of a run.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Record {
-    /// Of every turn, every message and every change to a disk.
+    /// A hash of every turn and every change to a disk.
     pub digest: u64,
     pub violation: Option<String>,
     pub tallies: BTreeMap<&'static str, u64>,
@@ -113,11 +115,11 @@ fn with<T>(act: impl FnOnce(&mut Scheduler) -> T) -> T {
 }
 
 impl Scheduler {
-    fn me(&mut self) -> &mut Thread {
+    fn current_thread(&mut self) -> &mut Thread {
         &mut self.threads[self.current]
     }
 
-    fn am_dead(&self) -> bool {
+    fn is_current_dead(&self) -> bool {
         !self.processes[self.threads[self.current].process.0].alive
     }
 
@@ -131,11 +133,13 @@ impl Scheduler {
         self.processes.iter_mut().for_each(|process| process.alive = false);
     }
 
-    /// The dead go first, so that nothing alive ever meets a part of a dead process.
+    /// Picks the next thread to run. Threads of dead processes go first, so that a live thread
+    /// never sees a process that is partly torn down.
     fn choose(&mut self) -> Option<usize> {
         let mut ready = Vec::with_capacity(16);
         loop {
-            let (mut next_alarm, mut dead) = (Duration::MAX, 0);
+            let mut next_alarm = Duration::MAX;
+            let mut dead = 0;
             for (index, thread) in self.threads.iter().enumerate() {
                 if !self.processes[thread.process.0].alive {
                     ready.truncate(dead);
@@ -173,37 +177,41 @@ impl Scheduler {
     }
 }
 
-/// Runs `first` outside any node, and whatever it starts, until it returns or a check fails.
+/// Runs `first` outside any node, along with all threads that it starts, until it returns or a
+/// check fails.
 pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
     report_panics();
     let processes = vec![Process { machine: None, alive: true }];
-    let (start, preemption) = (Some(Instant::now()), chance::pick(&[0, 400, 100, 25]));
+    let start = Some(Instant::now());
+    let preemption = chance::pick(&[0, 400, 100, 25]);
     SCHEDULER.set(Scheduler { processes, start, preemption, tracing, ..Scheduler::default() });
     spawn(ProcessId::OUTSIDE, "scenario", || {
         first();
-        with(|all| all.processes.iter_mut().for_each(|process| process.alive = false));
+        with(|scheduler| scheduler.processes.iter_mut().for_each(|process| process.alive = false));
     });
     while let Some(index) = with(Scheduler::choose) {
-        let stack = with(|all| {
-            (all.current, all.locks_this_turn) = (index, 0);
-            (all.turns, all.elapsed) = (all.turns + 1, all.elapsed + TICK);
-            all.mix(index as u64 ^ (all.elapsed.as_micros() as u64) << 16);
-            all.me().stack.take()
+        let stack = with(|scheduler| {
+            scheduler.current = index;
+            scheduler.locks_this_turn = 0;
+            scheduler.turns = scheduler.turns + 1;
+            scheduler.elapsed = scheduler.elapsed + TICK;
+            scheduler.mix(index as u64 ^ (scheduler.elapsed.as_micros() as u64) << 16);
+            scheduler.current_thread().stack.take()
         });
         let mut stack = (stack.or_else(|| STACKS.with_borrow_mut(|idle| idle.pop())))
             .unwrap_or_else(|| Gn::new_opt(STACK_WORDS, serve));
-        let outside = with(|all| all.me().held_ranks).swap_in();
+        let outside = with(|scheduler| scheduler.current_thread().held_ranks).swap_in();
         stack.resume();
-        with(|all| all.me().held_ranks = outside.swap_in());
-        with(|all| match all.me().state {
+        with(|scheduler| scheduler.current_thread().held_ranks = outside.swap_in());
+        with(|scheduler| match scheduler.current_thread().state {
             State::Finished => {
-                all.threads.remove(index);
-                all.progress += 1;
+                scheduler.threads.remove(index);
+                scheduler.progress += 1;
                 STACKS.with_borrow_mut(|idle| idle.push(stack));
             }
             state => {
-                all.progress += u64::from(!matches!(state, State::Locked(_)));
-                all.me().stack = Some(stack);
+                scheduler.progress += u64::from(!matches!(state, State::Locked(_)));
+                scheduler.current_thread().stack = Some(stack);
             }
         });
     }
@@ -212,36 +220,41 @@ pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
     record
 }
 
-/// The life of a coroutine: one thread after another.
+/// The body of a coroutine. It runs one simulated thread after another, so that its stack is
+/// reused.
 fn serve() {
     loop {
-        let (work, dead) = with(|all| {
-            all.me().unwinding = all.am_dead();
-            (all.me().work.take().expect("a new thread has work"), all.am_dead())
+        let (work, dead) = with(|scheduler| {
+            scheduler.current_thread().unwinding = scheduler.is_current_dead();
+            (
+                scheduler.current_thread().work.take().expect("a new thread has work"),
+                scheduler.is_current_dead(),
+            )
         });
         drop(catch_unwind(AssertUnwindSafe(|| if dead { drop(work) } else { work() })));
-        with(|all| all.me().state = State::Finished);
+        with(|scheduler| scheduler.current_thread().state = State::Finished);
         suspend();
     }
 }
 
-/// The scoped form would have to be handed down through all of the server's code.
+/// Yields to the scheduler. The scoped replacement for `yield_with` would need its scope passed
+/// through all of the server's code.
 #[allow(deprecated)]
 fn suspend() {
     generator::yield_with(());
 }
 
-/// A panic is a failed check, even one that the server catches.
+/// Installs a hook that makes any panic fail the run, even a panic that the server catches.
 fn report_panics() {
     static HOOKED: Once = Once::new();
     HOOKED.call_once(|| {
         let usual = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
-            let print = SCHEDULER.with(|all| match all.try_borrow_mut() {
-                Ok(mut all) if all.start.is_some() => {
-                    all.me().unwinding = true;
-                    all.fail(panic.to_string());
-                    all.tracing
+            let print = SCHEDULER.with(|scheduler| match scheduler.try_borrow_mut() {
+                Ok(mut scheduler) if scheduler.start.is_some() => {
+                    scheduler.current_thread().unwinding = true;
+                    scheduler.fail(panic.to_string());
+                    scheduler.tracing
                 }
                 _ => true,
             });
@@ -254,14 +267,19 @@ fn report_panics() {
 
 fn end_turn(state: State) {
     die_if_killed();
-    with(|all| all.me().state = state);
+    with(|scheduler| scheduler.current_thread().state = state);
     suspend();
     die_if_killed();
 }
 
-/// Returns whether the caller is already unwinding, and so must change nothing any more.
+/// Unwinds the caller if its process is dead. Returns true if the caller is already unwinding, in
+/// which case it must change nothing more.
 pub fn die_if_killed() -> bool {
-    match with(|all| all.am_dead().then(|| std::mem::replace(&mut all.me().unwinding, true))) {
+    match with(|scheduler| {
+        scheduler
+            .is_current_dead()
+            .then(|| std::mem::replace(&mut scheduler.current_thread().unwinding, true))
+    }) {
         Some(false) => resume_unwind(Box::new(Killed)),
         unwinding => unwinding.is_some(),
     }
@@ -279,32 +297,35 @@ pub fn spawn(process: ProcessId, name: &str, work: impl FnOnce() + 'static) {
         unwinding: false,
         held_ranks: HeldRanks::default(),
     };
-    with(|all| all.threads.push(thread));
+    with(|scheduler| scheduler.threads.push(thread));
 }
 
 pub fn new_process(machine: usize) -> ProcessId {
-    with(|all| {
-        all.processes.push(Process { machine: Some(machine), alive: !all.am_dead() });
-        ProcessId(all.processes.len() - 1)
+    with(|scheduler| {
+        scheduler
+            .processes
+            .push(Process { machine: Some(machine), alive: !scheduler.is_current_dead() });
+        ProcessId(scheduler.processes.len() - 1)
     })
 }
 
 pub fn process() -> ProcessId {
-    with(|all| all.me().process)
+    with(|scheduler| scheduler.current_thread().process)
 }
 
 /// The node that the caller runs on.
 pub fn machine() -> Option<usize> {
-    with(|all| all.processes[all.threads[all.current].process.0].machine)
+    with(|scheduler| scheduler.processes[scheduler.threads[scheduler.current].process.0].machine)
 }
 
 pub fn is_alive(process: ProcessId) -> bool {
-    with(|all| all.processes[process.0].alive)
+    with(|scheduler| scheduler.processes[process.0].alive)
 }
 
-/// Returns once all its threads have gone, unless the caller is one of them.
+/// Kills a process. Returns once all its threads have ended, or unwinds if the caller is one of
+/// them.
 pub fn kill(process: ProcessId) {
-    with(|all| all.processes[process.0].alive = false);
+    with(|scheduler| scheduler.processes[process.0].alive = false);
     end_turn(State::Ready);
 }
 
@@ -315,53 +336,56 @@ pub fn exit() -> ! {
 }
 
 pub fn elapsed() -> Duration {
-    with(|all| all.elapsed)
+    with(|scheduler| scheduler.elapsed)
 }
 
-/// Time passes, or a loop that waits for the very next microsecond would never end.
+/// Reads the clock and advances it by a tick. A loop that waits for the next microsecond would
+/// otherwise never end.
 pub fn read_clock() -> Duration {
-    with(|all| {
-        all.elapsed += TICK;
-        all.elapsed
+    with(|scheduler| {
+        scheduler.elapsed += TICK;
+        scheduler.elapsed
     })
 }
 
 pub fn now() -> Instant {
-    with(|all| all.start.expect("a run has begun") + all.elapsed)
+    with(|scheduler| scheduler.start.expect("a run has begun") + scheduler.elapsed)
 }
 
 pub fn waker() -> Waker {
-    with(|all| all.me().woken.clone().into())
+    with(|scheduler| scheduler.current_thread().woken.clone().into())
 }
 
 pub fn wake_by(deadline: Instant) {
-    with(|all| {
-        let due = deadline - all.start.expect("a run has begun");
-        all.me().alarm = Some(all.me().alarm.map_or(due, |earlier| earlier.min(due)));
+    with(|scheduler| {
+        let due = deadline - scheduler.start.expect("a run has begun");
+        scheduler.current_thread().alarm =
+            Some(scheduler.current_thread().alarm.map_or(due, |earlier| earlier.min(due)));
     });
 }
 
 pub fn park() {
     end_turn(State::Parked);
-    with(|all| {
-        all.me().alarm = None;
-        all.me().woken.0.store(false, Ordering::Relaxed);
+    with(|scheduler| {
+        scheduler.current_thread().alarm = None;
+        scheduler.current_thread().woken.0.store(false, Ordering::Relaxed);
     });
 }
 
-/// Holds the caller up, as a slow disk or a busy machine would.
+/// Delays the caller, as a slow disk or a busy machine would.
 pub fn stall(time: Duration) {
     end_turn(State::Stalled(elapsed() + time));
 }
 
 pub fn offer_turn() {
-    let preempted = with(|all| {
-        all.locks_this_turn += 1;
-        if all.locks_this_turn > MAX_LOCKS_A_TURN {
-            all.turns += u64::from(MAX_LOCKS_A_TURN);
+    let preempted = with(|scheduler| {
+        scheduler.locks_this_turn += 1;
+        if scheduler.locks_this_turn > MAX_LOCKS_A_TURN {
+            scheduler.turns += u64::from(MAX_LOCKS_A_TURN);
             return true;
         }
-        all.am_dead() || all.preemption > 0 && chance::one_in(all.preemption)
+        scheduler.is_current_dead()
+            || scheduler.preemption > 0 && chance::one_in(scheduler.preemption)
     });
     if preempted && !die_if_killed() {
         stall(match chance::below(64) {
@@ -373,41 +397,41 @@ pub fn offer_turn() {
 }
 
 pub fn await_unlock() {
-    end_turn(State::Locked(with(|all| all.progress)));
+    end_turn(State::Locked(with(|scheduler| scheduler.progress)));
 }
 
 pub fn mix(word: u64) {
-    with(|all| all.mix(word));
+    with(|scheduler| scheduler.mix(word));
 }
 
-/// Counts something that the run has done.
+/// Counts one event of the kind `what`.
 pub fn tally(what: &'static str) {
-    with(|all| *all.record.tallies.entry(what).or_default() += 1);
+    with(|scheduler| *scheduler.record.tallies.entry(what).or_default() += 1);
 }
 
 /// Prints a line, if the run is traced.
 pub fn trace(event: impl Display) {
-    if with(|all| all.tracing && !all.me().unwinding) {
+    if with(|scheduler| scheduler.tracing && !scheduler.current_thread().unwinding) {
         let place = machine().map_or("  ".into(), |node| format!("n{node}"));
-        let name = with(|all| all.me().name.clone());
+        let name = with(|scheduler| scheduler.current_thread().name.clone());
         println!("{:11.6} {place} {name:<13} {event}", elapsed().as_secs_f64());
     }
 }
 
-/// Ends the run: a check has failed.
+/// Ends the run because a check has failed.
 pub fn violate(violation: impl Display) -> ! {
     trace(format_args!("VIOLATION: {violation}"));
     let violation = violation.to_string();
-    with(|all| all.fail(violation));
+    with(|scheduler| scheduler.fail(violation));
     exit()
 }
 
-/// Tests `condition` now and then, for `patience`. Returns whether it came true.
-pub fn wait_until(patience: Duration, mut condition: impl FnMut() -> bool) -> bool {
+/// Polls `condition` for up to `timeout`. Returns whether it became true.
+pub fn wait_until(timeout: Duration, mut condition: impl FnMut() -> bool) -> bool {
     let began = elapsed();
     while !condition() {
         let waited = elapsed() - began;
-        if waited >= patience {
+        if waited >= timeout {
             return false;
         }
         stall((waited / 8).clamp(Duration::from_millis(2), Duration::from_millis(500)));

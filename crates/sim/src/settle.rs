@@ -1,4 +1,4 @@
-//! The end of a run: the faults stop, all must converge, and the history is judged.
+//! The end of a run: the faults stop, the nodes must converge, and the history is checked.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use crate::failover;
 use crate::scheduler::{elapsed, tally, trace, violate, wait_until};
 use crate::tables::{self, Plan};
 
-/// A standby that is behind for this long is looked at, in case its upstream has freed its log.
+/// If the cluster has not converged after this long, check for a standby whose upstream has removed
+/// the log that it needs.
 const STRAGGLING_TIME: Duration = Duration::from_secs(2);
 
 pub fn settle(consumers: Vec<Thread>) {
@@ -31,7 +32,8 @@ pub fn settle(consumers: Vec<Thread>) {
         let commit = |running: &Running| {
             let last = Some(self::cluster().history.borrow().next());
             self::cluster().history.borrow_mut().last = last;
-            // With no deadline, so a report of replay that never comes fails the run.
+            // This commit has no timeout, so the run fails if a standby never reports that it
+            // replayed it.
             let level = SynchronousCommit::RemoteApply;
             tolerate(running.connect(|it| clients::commit(it, Plan::small(), level)))
         };
@@ -69,7 +71,7 @@ pub fn settle(consumers: Vec<Thread>) {
 }
 
 struct FinalState {
-    /// All that the node has kept.
+    /// All of the log that the node still has.
     log: Vec<u8>,
     timelines: wakeline_timeline::History,
     commits: Vec<crate::history::Tx>,
@@ -78,8 +80,9 @@ struct FinalState {
 fn final_state(running: &Running, end: Lsn) -> Result<FinalState> {
     let engine = running.engine();
     crate::slots::inspect(running)?;
-    let (hold, mut reader, mut log) =
-        (engine.slots().hold_log(), engine.wal().reader(), Vec::new());
+    let hold = engine.slots().hold_log();
+    let mut reader = engine.wal().reader();
+    let mut log = Vec::new();
     let start = hold.raise(engine.wal().segments().oldest());
     while start + (log.len() as u64) < end {
         log.extend_from_slice(reader.bytes(start + log.len() as u64, end)?);
@@ -94,7 +97,7 @@ fn position(node: usize) -> Option<(wakeline_types::TimelineId, Lsn)> {
         .peek(node, |engine| (engine.wal().segments().timeline(), engine.positions().applied()))
 }
 
-/// Whether there is one primary, and every other node has replayed all its log.
+/// Whether there is one primary, and every other node has replayed all of the primary's log.
 pub fn is_caught_up() -> bool {
     let cluster = cluster();
     let primary = cluster.primary.get();
@@ -115,8 +118,8 @@ pub fn converge(failure: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
-/// Under `*`, a standby that has moved down a cascade keeps new ones from being admitted, until the
-/// operator takes it off the roster.
+/// With `*` in `synchronous_standby_names`, a standby that now follows another standby blocks the
+/// admission of new standbys. The operator must take it off the roster.
 fn unlist_cascaded_standbys() {
     let cluster = cluster();
     let standbys = cluster.others(cluster.primary.get());
@@ -129,8 +132,8 @@ fn unlist_cascaded_standbys() {
     }
 }
 
-/// A standby needs a new backup if its slot was given up, or if it went to an upstream that had kept
-/// no log for it. With neither cause, it is left to fail the run.
+/// Rebuilds a standby from a new backup if its slot was invalidated, or if it moved to an upstream
+/// that had kept no log for it. A standby that is stuck for any other reason fails the run.
 fn rebuild_stranded_standbys() {
     let cluster = cluster();
     let (upheavals, log_was_short) = {

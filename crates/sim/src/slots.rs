@@ -1,4 +1,5 @@
-//! Whether each slot has what it needs, and whether one that was lost had cause to be.
+//! Checks that each valid slot has its log and catalog, and that each invalidated slot was lost for
+//! a documented reason.
 
 use std::collections::BTreeMap;
 
@@ -11,28 +12,31 @@ use crate::machine;
 use crate::scheduler::violate;
 use crate::tables::{ENTRIES, RECENT};
 
-/// The things that the documentation says can cost a slot.
+/// Records the events that, according to the documentation, can invalidate a slot.
 #[derive(Default)]
 pub struct SlotBook {
-    /// Odd while standbys are changing their upstream, or sending no feedback. Only ascends.
+    /// Counts the start and the end of each period in which standbys change their upstream or send
+    /// no feedback. The count is odd during such a period.
     pub upheavals: u64,
     /// Whether a disk has been full, or `max_slot_wal_keep_size` set.
     pub log_was_short: bool,
     /// For each slot, `upheavals` when its creation began.
-    births: BTreeMap<String, u64>,
+    upheavals_at_creation: BTreeMap<String, u64>,
 }
 
 impl SlotBook {
     pub fn new_name(&mut self) -> String {
-        let name = format!("s{}", self.births.len());
-        self.births.insert(name.clone(), self.upheavals);
+        let name = format!("s{}", self.upheavals_at_creation.len());
+        self.upheavals_at_creation.insert(name.clone(), self.upheavals);
         name
     }
 
     /// Whether feedback may have lapsed since the slot was asked for.
     pub fn was_exposed(&self, slot: &str) -> bool {
-        let born = self.births.get(slot);
-        self.log_was_short || born.is_some_and(|born| born % 2 == 1 || *born != self.upheavals)
+        let at_creation = self.upheavals_at_creation.get(slot);
+        self.log_was_short
+            || at_creation
+                .is_some_and(|at_creation| at_creation % 2 == 1 || *at_creation != self.upheavals)
     }
 }
 
@@ -45,9 +49,11 @@ pub fn upheaval(change: impl FnOnce()) {
 
 fn judge_loss(slot: &SlotState, reason: Invalidation, on_standby: bool) {
     let cluster = cluster();
-    let (book, name) = (cluster.slots.borrow(), slot.name.as_str());
+    let book = cluster.slots.borrow();
+    let name = slot.name.as_str();
     let had_cause = match reason {
-        // On a lost branch the slot may have moved on, and a node that was there freed its log.
+        // A deposed primary may have advanced the slot on the lost branch, and then removed log
+        // that the slot needs on the surviving branch.
         Invalidation::WalRemoved => {
             let was_deposed = cluster.history.borrow().deposed.contains(&machine::node());
             book.log_was_short || slot.is_failover() && on_standby && was_deposed
@@ -66,7 +72,8 @@ fn judge_loss(slot: &SlotState, reason: Invalidation, on_standby: bool) {
 /// Checks every slot of one node.
 pub fn inspect(running: &Running) -> Result<()> {
     let engine = running.engine();
-    // A slot that needs something now needed it before, so what is gone is looked at first.
+    // Read the oldest position before the slots. Slots only move forward, so log that a slot needs
+    // afterwards was also needed at this point.
     let oldest = engine.wal().segments().oldest();
     for slot in engine.slots().list().into_iter().filter(|slot| !slot.creating) {
         let slot = slot.state;
@@ -75,7 +82,8 @@ pub fn inspect(running: &Running) -> Result<()> {
             continue;
         }
         let Some(restart) = slot.restart_lsn else { continue };
-        let (segments, flushed) = (engine.wal().segments(), engine.wal().flushed());
+        let segments = engine.wal().segments();
+        let flushed = engine.wal().flushed();
         let readable = restart >= flushed || engine.wal().reader().bytes(restart, flushed).is_ok();
         let has_catalog = slot.database().zip(slot.holds.catalog_xmin).is_none_or(|(id, xmin)| {
             let catalog = engine.catalog().view(xmin, None);

@@ -1,4 +1,4 @@
-//! Sweeps: one operation again and again, with a mishap at each of its calls to the disk in turn.
+//! A sweep repeats one operation, and injects a mishap at each of its disk calls in turn.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use crate::slots::upheaval;
 use crate::tables::Plan;
 use crate::{Outcome, Scenario, run_all};
 
-/// What is swept, on the disk of which node.
+/// The operation to sweep. It also decides which node's disk has the mishap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Operation {
     /// Small, chunked and prepared commits, one of which crosses into a new segment.
@@ -52,14 +52,14 @@ pub struct Strike {
     pub mishap: Mishap,
 }
 
-/// Strikes each call of `operation` with each of its `mishaps`. Returns the runs in which one struck,
-/// and any other that failed.
+/// Injects each of the `mishaps` at each disk call of `operation`. Returns the runs in which a
+/// mishap struck, and any other run that failed.
 pub fn sweep(operation: Operation, mishaps: impl Fn(usize) -> Vec<Mishap> + Send) -> Vec<Outcome> {
     let strikes = (0..).flat_map(move |call| {
         mishaps(call).into_iter().map(move |mishap| Strike { operation, call, mishap })
     });
     let mut outcomes = Vec::new();
-    // The seed is fixed, so each run is the same until its mishap, and no call is passed over.
+    // The seed is fixed, so all runs are the same up to their mishap, and no call is skipped.
     run_all(
         strikes.map(|strike| Scenario { sweep: Some(strike), ..Scenario::default() }),
         |outcome| {
@@ -103,7 +103,7 @@ impl Strike {
         cluster.nodes[node].disk.borrow_mut().trap = None;
     }
 
-    /// Returns the consumers.
+    /// Runs the operation with its mishap. Returns the consumers' threads.
     pub(crate) fn play(self) -> Vec<Thread> {
         let cluster = cluster();
         let mut consumers = Vec::from_iter(consumer(Kind::Failover, 0));
@@ -160,7 +160,8 @@ impl Strike {
             Operation::Switchover => upheaval(|| self.during(0, || operator::switch_over(1))),
             _ => upheaval(|| self.fail_over()),
         }
-        // What a mishap has left unsynced shows only if later work relies on it, and power fails.
+        // Data that the mishap left unsynced is noticed only if later work relies on it and power
+        // then fails.
         catch_up();
         commit(cluster.primary.get(), Plan::small(), On);
         stall(Duration::from_millis(250));
@@ -168,7 +169,8 @@ impl Strike {
         consumers
     }
 
-    /// The primary commits what no standby gets, and is then replaced and rejoins.
+    /// The primary commits a transaction that no standby receives. It is then replaced, and
+    /// rejoins.
     fn fail_over(self) {
         let cluster = cluster();
         let step = |operation, node, work: &dyn Fn()| {
@@ -194,7 +196,8 @@ impl Strike {
             step(Operation::Promotion, 1, &|| failover::promote(1));
             commit(1, Plan::small(), Local);
             cluster.all().skip(2).for_each(join);
-            // Its timeline changes before the fork's last steps.
+            // The node reports the new timeline before the switch has finished, so keep the trap
+            // set a little longer.
             stall(Duration::from_millis(20));
         });
         let rejoin = if by_backup { Operation::RejoinByBackup } else { Operation::RejoinByCut };

@@ -1,5 +1,5 @@
-//! The workload's tables. Which transactions a snapshot sees decides all that is in them, so one read
-//! shows both a history and whether each transaction in it is whole.
+//! The workload's tables. Their contents depend only on which transactions a snapshot sees. One
+//! read therefore gives a commit order, and shows whether each transaction is visible in full.
 //!
 //! | Table     | A transaction                                                                 |
 //! |-----------|-------------------------------------------------------------------------------|
@@ -28,7 +28,8 @@ pub const TOTALS: &str = "totals";
 pub const RECENT: &str = "recent";
 /// The columns that `entries` begins with.
 const FIRST_COLUMNS: usize = 2;
-/// An entry's key is its transaction's number times this, plus its place.
+/// An entry's key is its transaction's number times this, plus the entry's index in the
+/// transaction.
 pub const KEYS_EACH: i64 = 8;
 const LANES: i64 = 4;
 const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
@@ -36,16 +37,16 @@ const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 /// What one transaction writes.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// The size of each entry that it keeps.
+    /// The size of each entry that the transaction inserts and does not roll back.
     pub sizes: Vec<usize>,
     pub adds_column: bool,
     pub truncates: bool,
     pub deletes: bool,
-    /// Whether it appends chunks before its commit, however small it is.
+    /// Whether the transaction writes chunks to the log before its commit, however small it is.
     pub chunked: bool,
     pub rolls_back_savepoint: bool,
-    /// Whether it stays open for a while.
-    pub dawdles: bool,
+    /// Whether the transaction stays open for a while.
+    pub is_slow: bool,
 }
 
 impl Plan {
@@ -66,11 +67,11 @@ impl Plan {
             deletes: chance::one_in(2),
             chunked: chance::one_in(4),
             rolls_back_savepoint: chance::one_in(4),
-            dawdles: chance::one_in(6),
+            is_slow: chance::one_in(6),
         }
     }
 
-    /// Whether `entries` are this transaction's, all of them and no more.
+    /// Whether `entries` are exactly the entries that `tx` inserts under this plan.
     pub fn made<'a>(&self, tx: Tx, entries: impl IntoIterator<Item = (i64, &'a [u8])>) -> bool {
         let mut entries = entries.into_iter();
         let wanted = (tx.first_key()..).zip(&self.sizes);
@@ -123,7 +124,7 @@ pub fn create(connection: &Connection) -> Result<()> {
     transaction.commit(SynchronousCommit::Local)
 }
 
-/// Does all but end the transaction.
+/// Begins a transaction and makes the plan's changes. The caller ends the transaction.
 pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction> {
     let transaction = connection.begin(TransactionOptions::default())?;
     transaction.set_lock_timeout(Some(LOCK_TIMEOUT));
@@ -138,11 +139,11 @@ pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction
         let mut row = vec![Value::Int(key), Value::Bytea(payload(key, size).into())];
         row.resize(entries.columns.len(), Value::Null);
         transaction.insert(&entries, &row)?;
-        // A message is logged at once, with all that is pending.
+        // Emitting a message writes all pending changes to the log at once, as a chunk.
         if plan.chunked && chance::one_in(2) {
             transaction.emit_message(true, "chunk", &[])?;
         }
-        if plan.dawdles {
+        if plan.is_slow {
             chance::pause(0..80);
         }
         Result::Ok(())
@@ -173,7 +174,8 @@ pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction
         violate("a row of totals has gone");
     }
     if plan.deletes {
-        // It now holds its total's lock, so it sees all that came before it in that lane.
+        // The transaction now holds the lock on its row of `totals`, so a new snapshot sees all
+        // earlier transactions in the same lane.
         transaction.begin_statement();
         for (id, row) in all_rows(&transaction, &recent)? {
             let other = Tx(integer(&row[0]) as u32);
@@ -190,8 +192,8 @@ fn lane(tx: Tx) -> usize {
     tx.0 as usize % LANES as usize
 }
 
-/// Reads all the tables in one snapshot, which it holds for `hold` first. Returns the transactions
-/// that it sees, in the order of their commits, having checked that it sees all of each.
+/// Reads all tables in one snapshot, after holding the snapshot for `hold`. Returns the visible
+/// transactions in commit order, and checks that each is visible in full.
 pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
     let options = TransactionOptions { isolation: Isolation::RepeatableRead, read_only: true };
     let transaction = connection.begin(options)?;
@@ -202,15 +204,19 @@ pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
             .map(|name| open(&transaction, name, LockMode::AccessShare))
             .collect()
     };
-    // A primary must lock the tables before its snapshot, and a standby must look them up after.
+    // Open the tables twice. A primary must lock them before it takes the snapshot, and a standby
+    // must look them up afterwards.
     open_all()?;
     transaction.begin_statement();
     wakeline_types::world::sleep(hold);
     let tables = open_all()?;
     let rows = |index: usize| all_rows(&transaction, &tables[index]);
-    let (entries, recent, totals) = (rows(0)?, rows(1)?, rows(2)?);
+    let entries = rows(0)?;
+    let recent = rows(1)?;
+    let totals = rows(2)?;
 
-    let (cluster, mut by_commit) = (cluster(), BTreeMap::<_, Vec<_>>::new());
+    let cluster = cluster();
+    let mut by_commit = BTreeMap::<_, Vec<_>>::new();
     for (id, row) in &entries {
         let Value::Bytea(bytes) = &row[1] else { violate(format_args!("a read got {row:?}")) };
         by_commit.entry(id.commit()).or_default().push((integer(&row[0]), &**bytes));
@@ -220,7 +226,8 @@ pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
     let column = |rows: &[(_, Vec<Value>)], place: usize| -> Vec<i64> {
         rows.iter().map(|(_, row)| integer(&row[place])).collect()
     };
-    let (recent, totals) = (column(&recent, 0), column(&totals, 1));
+    let recent = column(&recent, 0);
+    let totals = column(&totals, 1);
     let found = (tables[0].columns.len(), Others { recent, totals });
     let wanted = State::after(&history, &seen);
     let is_subscriber = crate::machine::node() == crate::subscription::MACHINE;
@@ -241,15 +248,15 @@ pub struct Others {
 /// What a transaction does, besides inserting its entries.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Effects {
-    /// How many its entries have.
+    /// The number of columns in the transaction's entries.
     pub columns: usize,
     pub truncated: bool,
     pub written: Others,
-    /// From `recent`.
+    /// The keys deleted from `recent`.
     pub deleted: Vec<i64>,
 }
 
-/// What the tables must hold, but for the entries.
+/// What the tables must hold, apart from the rows of `entries`.
 pub struct State {
     columns: usize,
     pub others: Others,
@@ -264,7 +271,8 @@ impl State {
     }
 
     pub fn apply(&mut self, tx: Tx, plan: &Plan) -> Effects {
-        let (Others { recent, totals }, key) = (&mut self.others, i64::from(tx.0));
+        let Others { recent, totals } = &mut self.others;
+        let key = i64::from(tx.0);
         self.columns += usize::from(plan.adds_column);
         if plan.truncates {
             recent.clear();

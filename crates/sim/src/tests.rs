@@ -1,4 +1,4 @@
-//! What CI runs of the simulator. `tests/simulate` runs more, and replays what fails here.
+//! The simulator runs that CI does. `tests/simulate` runs more, and can replay a failure from here.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,8 @@ const SEEDS: u64 = 200;
 
 #[test]
 fn seeds_keep_every_promise_and_meet_every_fault() {
-    let (mut failures, mut totals) = (Vec::new(), BTreeMap::<_, u64>::new());
+    let mut failures = Vec::new();
+    let mut totals = BTreeMap::<_, u64>::new();
     run_all((0..SEEDS).map(Scenario::of), |outcome| {
         failures.extend(outcome.violation.map(|it| (outcome.scenario.seed, it)));
         outcome
@@ -52,7 +53,7 @@ fn seeds_keep_every_promise_and_meet_every_fault() {
 #[test]
 fn a_seed_replays_exactly() {
     let first: Vec<_> = (0..12).map(|seed| run(Scenario::of(seed))).collect();
-    // On other threads, where hash tables have other orders.
+    // Run again on other threads, where hash tables iterate in a different order.
     run_all((0..12).map(Scenario::of), |again| {
         assert_eq!(again, first[again.scenario.seed as usize]);
         true
@@ -60,8 +61,8 @@ fn a_seed_replays_exactly() {
     assert!(first.windows(2).all(|pair| pair[0].digest != pair[1].digest));
 }
 
-/// Finds a seed that fails with `symptom` once the safeguard is taken away.
-fn is_missed(safeguard: Safeguard, symptom: &str) {
+/// Checks that some seed fails with `symptom` without the safeguard, and passes with it.
+fn assert_needed(safeguard: Safeguard, symptom: &str) {
     let mut caught = None;
     run_all(
         (0..2000).map(|seed| Scenario { omitted: Some(safeguard), ..Scenario::of(seed) }),
@@ -78,55 +79,55 @@ fn is_missed(safeguard: Safeguard, symptom: &str) {
 
 #[test]
 fn without_the_log_sync_a_commit_is_lost() {
-    is_missed(Safeguard::LogSync, "acknowledged commit lost");
+    assert_needed(Safeguard::LogSync, "acknowledged commit lost");
 }
 
 #[test]
 fn without_the_release_check_a_consumer_gets_what_a_failover_takes_back() {
-    is_missed(Safeguard::ReleaseCheck, "lost branch");
+    assert_needed(Safeguard::ReleaseCheck, "lost branch");
 }
 
 #[test]
 fn without_the_reservation_a_new_slot_is_lost() {
-    is_missed(Safeguard::Reservation, "was lost to rows_removed");
+    assert_needed(Safeguard::Reservation, "was lost to rows_removed");
 }
 
 #[test]
 fn without_counting_promises_a_promotion_loses_a_commit() {
-    is_missed(Safeguard::PromiseCount, "lost");
+    assert_needed(Safeguard::PromiseCount, "lost");
 }
 
 #[test]
 fn if_a_promise_is_not_kept_the_old_primary_acknowledges_a_commit_that_is_lost() {
-    is_missed(Safeguard::PromiseKept, "lost");
+    assert_needed(Safeguard::PromiseKept, "lost");
 }
 
 #[test]
 fn without_fetching_from_the_furthest_standby_a_commit_is_lost() {
-    is_missed(Safeguard::Fetch, "lost");
+    assert_needed(Safeguard::Fetch, "lost");
 }
 
 #[test]
 fn without_admission_a_new_standby_confirms_a_commit_that_is_lost() {
-    is_missed(Safeguard::Admission, "lost");
+    assert_needed(Safeguard::Admission, "lost");
 }
 
 #[test]
 fn without_stepping_down_two_primaries_remain() {
-    is_missed(Safeguard::StepDown, "two primaries remain");
+    assert_needed(Safeguard::StepDown, "two primaries remain");
 }
 
 #[test]
 fn without_a_timeline_of_its_own_a_restored_backup_leaves_a_silent_gap() {
-    is_missed(Safeguard::CopyTimeline, "silent gap");
+    assert_needed(Safeguard::CopyTimeline, "silent gap");
 }
 
 #[test]
 fn without_keeping_apart_a_copy_deposes_its_original() {
-    is_missed(Safeguard::CopyApart, "deposed its original");
+    assert_needed(Safeguard::CopyApart, "deposed its original");
 }
 
-/// Each call meets one of the mishaps here, and all of them in `tests/simulate sweep`.
+/// This test injects one mishap at each call. `tests/simulate sweep` injects all of them.
 #[test]
 fn every_operation_survives_a_crash_at_every_call_to_the_disk() {
     for operation in Operation::value_variants() {
