@@ -28,23 +28,26 @@ pub struct Archiver {
 }
 
 impl Archiver {
-    /// `None` if `archive_mode` is off. The thread stays through changes of role.
+    /// Starts the archiver, or returns `None` if `archive_mode` is off. The thread keeps running
+    /// when the node changes role.
     pub fn start(engine: &Arc<Engine>) -> Result<Option<Archiver>> {
         if engine.config().current().archive_mode == ArchiveMode::Off {
             return Ok(None);
         }
         let registered = engine.backends().register(BackendKind::Worker("archiver"))?;
-        let (finishing, (running, ended)) = (Arc::<AtomicBool>::default(), mpsc::channel());
-        let (engine, told_to_finish) = (engine.clone(), finishing.clone());
+        let finishing = Arc::<AtomicBool>::default();
+        let (running, ended) = mpsc::channel();
+        let engine = engine.clone();
+        let told_to_finish = finishing.clone();
         let worker = Worker::spawn("archiver", Arc::clone(&registered), move |backend| {
             let _while_running = (running, registered);
-            // It fails only by being terminated.
+            // The only possible error is that the backend was terminated.
             drop(Rounds { engine: &engine, backend, logged: None }.run(&told_to_finish));
         })?;
         Ok(Some(Archiver { worker, finishing, ended: Mutex::new(ended) }))
     }
 
-    /// Archives the last commits, if that takes less than `limit`, and stops.
+    /// Archives the last commits and stops the thread. It waits at most `limit` for the archiving.
     pub fn finish(&self, limit: Duration) {
         self.finishing.store(true, Ordering::Release);
         self.worker.wake();
@@ -55,9 +58,9 @@ impl Archiver {
     }
 }
 
-/// A round can find something new only after one of these has changed.
+/// The state that decides what there is to archive. A new round is needed only when it changes.
 #[derive(PartialEq)]
-struct Situation {
+struct ArchiveInputs {
     segment: SegmentNo,
     timeline: TimelineId,
     oldest: Lsn,
@@ -68,7 +71,7 @@ struct Situation {
 struct Rounds<'a> {
     engine: &'a Engine,
     backend: &'a Backend,
-    /// The failure that was last logged, until a round succeeds.
+    /// The last failure that was logged. A successful round clears it.
     logged: Option<String>,
 }
 
@@ -81,12 +84,13 @@ impl Rounds<'_> {
             engine.config().changed(),
         ];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(self.backend.latch()));
-        let mut seen: Option<(Situation, Arc<Settings>)> = None;
+        let mut seen: Option<(ArchiveInputs, Arc<Settings>)> = None;
         let mut backoff = BACKOFF;
         let mut retry_at = None;
         let mut switched_at = world::now();
         loop {
-            let (settings, now) = (engine.config().current(), world::now());
+            let settings = engine.config().current();
+            let now = world::now();
             if finishing.load(Ordering::Acquire) {
                 if !settings.archive_command.is_empty() {
                     self.report(engine.log().switch_segment_if_used())?;
@@ -100,23 +104,23 @@ impl Rounds<'_> {
                 self.report(engine.log().switch_segment_if_used())?;
                 continue;
             }
-            let situation = self.situation();
+            let inputs = self.inputs();
             let due = seen.as_ref().is_none_or(|(before, settings_before)| {
                 !Arc::ptr_eq(settings_before, &settings)
-                    || retry_at.map_or(*before != situation, |due| due <= now)
+                    || retry_at.map_or(*before != inputs, |due| due <= now)
             });
             if !due {
                 let deadline = retry_at.into_iter().chain(switch_at).min();
                 self.backend.sleep(WaitEvent::new("Activity", "ArchiverMain"), deadline)?;
                 continue;
             }
-            if seen.is_some_and(|(before, _)| before.segment != situation.segment)
+            if seen.is_some_and(|(before, _)| before.segment != inputs.segment)
                 && retry_at.is_none()
             {
                 switched_at = now;
             }
             let outcome = self.round(&settings);
-            seen = Some((situation, settings));
+            seen = Some((inputs, settings));
             if self.report(outcome)? {
                 backoff.reset();
                 retry_at = None;
@@ -129,9 +133,10 @@ impl Rounds<'_> {
         }
     }
 
-    fn situation(&self) -> Situation {
-        let (segments, in_recovery) = (self.engine.wal().segments(), self.engine.in_recovery());
-        Situation {
+    fn inputs(&self) -> ArchiveInputs {
+        let segments = self.engine.wal().segments();
+        let in_recovery = self.engine.in_recovery();
+        ArchiveInputs {
             segment: segments.size().segment_of(self.engine.positions().applied()),
             timeline: segments.timeline(),
             oldest: segments.oldest(),
@@ -142,7 +147,7 @@ impl Rounds<'_> {
         }
     }
 
-    /// Logs a failure, unless it is the same as the last. Returns whether there was none.
+    /// Logs a failure, unless it repeats the previous one. Returns whether `outcome` was a success.
     fn report(&mut self, outcome: Result<()>) -> Result<bool> {
         let Err(cause) = outcome else { return Ok(true) };
         if cause.code == SqlState::ADMIN_SHUTDOWN {
@@ -156,24 +161,29 @@ impl Rounds<'_> {
         Ok(false)
     }
 
-    /// Archives all that is finished, and lets go of what need no longer be kept.
+    /// Archives every finished file, and lets checkpoints remove the log that the archiver no
+    /// longer needs.
     fn round(&mut self, settings: &Settings) -> Result<()> {
-        let (engine, segments) = (self.engine, self.engine.wal().segments());
-        status::tidy(segments)?;
-        // Not what is flushed: a recovery target may yet cut off log that has not been replayed.
+        let engine = self.engine;
+        let segments = self.engine.wal().segments();
+        status::remove_stale_marks(segments)?;
+        // Use the applied position, not the flushed one. A recovery target may still cut off log
+        // that has not been replayed.
         let end = engine.positions().applied();
         let archived = engine.archiving().archived_by_primary();
         if !engine.archiving().is_active() {
-            // A standby keeps what it would have to archive if it were promoted now.
+            // A standby keeps the log that it would have to archive if it were promoted now.
             engine.archiving().release_before(archived.unwrap_or(end));
             return Ok(());
         }
         let mut files = status::unmarked(segments, engine.archiving().kept_from(), end)?;
-        // With `always`, this node's archive is not the primary's.
+        // Skip the files that the primary has archived. With `always`, this node has its own
+        // archive and needs them all.
         if let (ArchiveMode::On, Some(archived)) = (settings.archive_mode, archived) {
             files.retain(|file| file.last >= archived);
         }
-        let (mut left_over, mut outcome) = (end, Ok(()));
+        let mut left_over = end;
+        let mut outcome = Ok(());
         let reached = |left_over, rest: &[Finished]| {
             rest.iter().map(|file| file.last).fold(left_over, Lsn::min)
         };
@@ -185,7 +195,8 @@ impl Rounds<'_> {
             let inherited = file.timeline < segments.timeline();
             match self.archive(file, inherited, settings) {
                 Ok(()) => self.announce(reached(left_over, &files[index + 1..]), true),
-                // It may be refused as a duplicate for ever, which must not hold up newer log.
+                // The archive may keep refusing a file of an earlier timeline as a duplicate. That
+                // must not hold up newer log.
                 Err(cause) if inherited && cause.code != SqlState::ADMIN_SHUTDOWN => {
                     left_over = left_over.min(file.last);
                     outcome = outcome.and(Err(cause.hint(
@@ -199,7 +210,8 @@ impl Rounds<'_> {
         outcome
     }
 
-    /// Every file that was finished before `position` is archived.
+    /// Records that every file that was finished before `position` is archived, and releases that
+    /// log.
     fn announce(&self, position: Lsn, file_is_new: bool) {
         if self
             .engine
@@ -213,9 +225,10 @@ impl Rounds<'_> {
     }
 
     fn archive(&self, file: &Finished, inherited: bool, settings: &Settings) -> Result<()> {
-        let (engine, name) = (self.engine, file.name.as_str());
+        let engine = self.engine;
+        let name = file.name.as_str();
         let log_directory = engine.wal().segments().directory();
-        // The old primary may have archived it and died before it could say so.
+        // The old primary may have archived the file and died before it could log that.
         if inherited && Source::of(engine, settings, self.backend).holds_copy_of(name)? {
             return status::mark_done(log_directory, name);
         }

@@ -1,4 +1,5 @@
-//! The commands that tell the archive what recovery no longer needs. Their failures only warn.
+//! Runs `archive_cleanup_command` and `recovery_end_command`, which tell the archive what recovery
+//! no longer needs. A failure is only logged as a warning.
 
 use wakeline_engine::Engine;
 use wakeline_types::{Backend, Result, SqlState, WaitEvent};
@@ -22,7 +23,7 @@ pub fn run_cleanup_commands(engine: &Engine, backend: &Backend) -> Result<()> {
     }
 }
 
-/// Fails only if `backend` is terminated.
+/// Runs `recovery_end_command`. Fails only if `backend` is terminated.
 pub fn run_end_command(engine: &Engine, backend: &Backend) -> Result<()> {
     let command = &engine.config().current().recovery_end_command;
     run(engine, backend, "recovery_end_command", command, "RecoveryEndCommand")

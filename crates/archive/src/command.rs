@@ -1,4 +1,4 @@
-//! Running the shell command of a setting.
+//! Runs the shell command that a setting holds.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -17,7 +17,8 @@ pub(crate) struct ShellCommand {
 impl ShellCommand {
     /// `values` gives the text for each placeholder's letter.
     pub fn new(setting: &'static str, template: &str, values: &[(char, &str)]) -> ShellCommand {
-        let (mut line, mut rest) = (String::new(), template.chars());
+        let mut line = String::new();
+        let mut rest = template.chars();
         while let Some(next) = rest.next() {
             let letter = (next == '%').then(|| rest.next()).flatten();
             match values.iter().find(|(known, _)| Some(*known) == letter) {
@@ -37,7 +38,8 @@ impl ShellCommand {
     ) -> Result<ExitStatus> {
         backend.check()?;
         let mut shell = Command::new(SHELL);
-        // A group of its own, so that it can be killed whole, and Ctrl-C reaches only the server.
+        // The shell gets its own process group, so that it can be killed with its children and
+        // Ctrl-C reaches only the server.
         shell.args(["-c", &self.line]).current_dir(directory).stdin(Stdio::null()).process_group(0);
         let mut child = shell.spawn().on("run", Path::new(SHELL))?;
         wait(&mut child, backend, WaitEvent::new("IPC", event)).inspect_err(|_| {
@@ -58,9 +60,11 @@ impl ShellCommand {
 }
 
 fn wait(child: &mut Child, backend: &Backend, event: WaitEvent) -> Result<ExitStatus> {
-    let (pid, latch) = (Pid::from_child(child), backend.latch().clone());
+    let pid = Pid::from_child(child);
+    let latch = backend.latch().clone();
     let watch = move || {
-        // It leaves the child unreaped, so the id stays ours for as long as we may kill it.
+        // `NOWAIT` leaves the child unreaped, so its pid cannot be reused while we may still kill
+        // it.
         let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
         let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), exited));
         latch.set();

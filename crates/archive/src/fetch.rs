@@ -1,4 +1,4 @@
-//! Getting files from the archive, and choosing which.
+//! Chooses which files to restore, and fetches them from the archive.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -11,22 +11,23 @@ use wakeline_wal::{DIRECTORY, PARTIAL_SUFFIX, STAGING_PREFIX};
 
 use crate::command::ShellCommand;
 
-/// Above this, a shell's status means that the command could not be run, or was killed.
+/// A higher exit status from the shell means that the command could not be run, or was killed.
 const HIGHEST_ORDINARY_STATUS: i32 = 125;
 
-/// A forced promotion skips the numbers that were promised to candidates which are gone.
+/// The longest gap in timeline numbers that is searched past. A forced promotion skips the numbers
+/// that were promised to lost candidates.
 const SKIPPED_TIMELINES_MAX: u32 = 3;
 
-/// The archive, as `restore_command` shows it. Without that setting it is empty.
+/// The archive, read through `restore_command`. Without that setting it appears empty.
 pub(crate) struct Source<'a> {
     pub directory: &'a Path,
     pub command: &'a str,
-    /// For `%r`.
+    /// The file name that replaces `%r` in the command.
     pub oldest_needed: String,
     pub backend: &'a Backend,
 }
 
-/// A copy of an archived file, which goes when this is dropped.
+/// A local copy of an archived file. Dropping this deletes the copy.
 pub(crate) struct Fetched {
     pub name: String,
     pub path: PathBuf,
@@ -48,26 +49,27 @@ fn map(path: &Path) -> Result<impl std::ops::Deref<Target = [u8]> + use<>> {
     disk::map_file(&File::open(path).on("open file", path)?, path)
 }
 
-/// The file before which a restart needs none.
+/// The name of the oldest segment that a restart would need.
 pub(crate) fn oldest_needed(engine: &Engine) -> String {
     engine.wal().segments().file_name(engine.positions().redo().back(1))
 }
 
-/// The newest timeline that is taken: this node's, the `known` one, or a later one in the archive.
+/// The highest timeline number in use: this node's, the `known` one, or a later one in the archive.
 pub fn newest_archived_timeline(
     engine: &Engine,
     backend: &Backend,
     known: TimelineId,
 ) -> Result<TimelineId> {
-    let (settings, known) =
-        (engine.config().current(), engine.wal().segments().timeline().max(known));
+    let settings = engine.config().current();
+    let known = engine.wal().segments().timeline().max(known);
     let later = Source::of(engine, &settings, backend).later_histories(known)?;
     Ok(later.last().map_or(known, |(timeline, _)| *timeline))
 }
 
 impl<'a> Source<'a> {
     pub fn of(engine: &'a Engine, settings: &'a Settings, backend: &'a Backend) -> Source<'a> {
-        let (directory, command) = (engine.directory(), &settings.restore_command);
+        let directory = engine.directory();
+        let command = &settings.restore_command;
         Source { directory, command, oldest_needed: oldest_needed(engine), backend }
     }
 
@@ -75,7 +77,8 @@ impl<'a> Source<'a> {
         if self.command.is_empty() {
             return Ok(None);
         }
-        // Unique, since the command of a server that was killed may still be writing its own.
+        // The name is unique, because a command left behind by a killed server may still be writing
+        // its own file.
         let path = format!("{DIRECTORY}/{STAGING_PREFIX}restore.{:016x}", random_u64());
         let fetched = Fetched { name: name.to_owned(), path: self.directory.join(&path) };
         let values = [('p', path.as_str()), ('f', name), ('r', &self.oldest_needed)];
@@ -84,7 +87,7 @@ impl<'a> Source<'a> {
         match status.code() {
             Some(0) if fetched.path.is_file() => Ok(Some(fetched)),
             Some(0..=HIGHEST_ORDINARY_STATUS) => Ok(None),
-            // Taking this for the end of the archive would end recovery too soon.
+            // Treating this failure as a missing file would end recovery too early.
             _ => Err(command.failure(status).hint("Check that the server's user can run it.")),
         }
     }
@@ -92,8 +95,10 @@ impl<'a> Source<'a> {
     /// Whether the archive has this file of `pg_wal/` already.
     pub fn holds_copy_of(&self, name: &str) -> Result<bool> {
         let Some(fetched) = self.fetch(name)? else { return Ok(false) };
-        let (theirs, ours) = (fetched.bytes()?, map(&self.directory.join(DIRECTORY).join(name))?);
-        // Each node's `.partial` file has an end of its own, and there is only the one name.
+        let theirs = fetched.bytes()?;
+        let ours = map(&self.directory.join(DIRECTORY).join(name))?;
+        // Nodes' `.partial` files share a name but may differ at the end, so compare only their
+        // lengths.
         Ok(if name.ends_with(PARTIAL_SUFFIX) {
             theirs.len() == ours.len()
         } else {
@@ -106,7 +111,8 @@ impl<'a> Source<'a> {
         self.fetch(&history_file_name(timeline))?.map(read).transpose()
     }
 
-    /// The archive cannot be listed, so it is probed until several numbers in a row are missing.
+    /// Fetches the history files after `timeline`. The archive cannot be listed, so this probes
+    /// until several numbers in a row are missing.
     fn later_histories(&self, timeline: TimelineId) -> Result<Vec<(TimelineId, String)>> {
         let mut found: Vec<(TimelineId, String)> = Vec::new();
         for next in (timeline.0..u32::MAX).map(|before| TimelineId(before + 1)) {
@@ -115,7 +121,8 @@ impl<'a> Source<'a> {
                 break;
             }
             let Some(text) = self.history_text(next)? else { continue };
-            // Or a command that gives the same file for any name would be asked for ever.
+            // A command that returns the same file for every name would otherwise be probed
+            // forever.
             if found.last().is_some_and(|(_, last)| *last == text) {
                 let message = format!("restore_command gave the wrong history for timeline {next}");
                 return Err(
@@ -127,7 +134,7 @@ impl<'a> Source<'a> {
         Ok(found)
     }
 
-    /// The history that recovery is to follow, which continues `ours`.
+    /// The timeline history that recovery should follow. It must continue `ours`.
     pub fn target_history(
         &self,
         ours: &History,
@@ -142,7 +149,7 @@ impl<'a> Source<'a> {
                 .rfind(|later| follows_copies || !is_of_copy(later)),
             TargetTimeline::Numbered(timeline) if timeline != ours.timeline() => {
                 let missing = || match timeline < ours.timeline() {
-                    true => off_course(timeline, ours.timeline()),
+                    true => not_a_descendant(timeline, ours.timeline()),
                     false => Error::new(
                         SqlState::INVALID_PARAMETER_VALUE,
                         format!("the archive has no history file for timeline {timeline}"),
@@ -156,13 +163,14 @@ impl<'a> Source<'a> {
         let Some((timeline, text)) = found else { return Ok(ours.clone()) };
         let target = History::parse(timeline, &text)?;
         if target.ancestor(ours.timeline()).as_ref() != Some(ours) {
-            return Err(off_course(timeline, ours.timeline()));
+            return Err(not_a_descendant(timeline, ours.timeline()));
         }
         Ok(target)
     }
 
-    /// A file with what the timeline `ours` wrote in `segment`. The newest timeline that begins in
-    /// or before the segment has that too, and alone has what follows.
+    /// Fetches a file that holds what timeline `ours` wrote in `segment`. It tries the newest
+    /// timeline that begins in or before the segment first, because only that file also has the log
+    /// after the fork.
     pub fn segment(
         &self,
         target: &History,
@@ -193,7 +201,7 @@ impl<'a> Source<'a> {
     }
 }
 
-pub(crate) fn off_course(target: TimelineId, ours: TimelineId) -> Error {
+pub(crate) fn not_a_descendant(target: TimelineId, ours: TimelineId) -> Error {
     let message = format!("timeline {target} does not continue this node's log on timeline {ours}");
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
         .hint("Set recovery_target_timeline to 'current', or restore an earlier base backup.")

@@ -1,4 +1,4 @@
-//! The log that a base backup without any needs before the engine can open it.
+//! Fetches the log that a base backup without log needs before the engine can open it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,30 +10,32 @@ use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{Error, IoContext, Result, SqlState};
 use wakeline_wal::{STAGING_PREFIX, Segments};
 
-use crate::fetch::{Source, off_course};
+use crate::fetch::{Source, not_a_descendant};
 use crate::{status, unlisted_backend};
 
-/// Puts in `pg_wal/` whatever it lacks of the log that makes the store consistent. The log beyond
-/// that is left out, since the timeline to be followed may part from it.
+/// Fetches into `pg_wal/` any missing log that is needed to make the store consistent. Later log is
+/// left out, because the target timeline may diverge from it.
 pub fn fetch_needed_log(directory: &Path, settings: &Settings) -> Result<()> {
     let needed = NeededLog::of(directory)?;
     let size = needed.size;
     let segments = Segments::open(Arc::new(OsDisk), directory, needed.system, size)?;
     let name_of = |segment| segments.file_name(size.start_of(segment));
     let is_missing = |segment: &SegmentNo| !segments.directory().join(name_of(*segment)).exists();
-    let (first, last) = (size.segment_of(needed.from), size.segment_of(needed.to.back(1)));
+    let first = size.segment_of(needed.from);
+    let last = size.segment_of(needed.to.back(1));
     let required: Vec<_> = (first.0..=last.0).map(SegmentNo).filter(is_missing).collect();
     if required.is_empty() {
         return Ok(());
     }
 
     let backend = unlisted_backend("startup");
-    let (command, oldest_needed) = (&settings.restore_command, name_of(first));
+    let command = &settings.restore_command;
+    let oldest_needed = name_of(first);
     let source = Source { directory, command, oldest_needed, backend: &backend };
     let ours = segments.history();
     let target = source.target_history(&ours, settings.target_timeline(), true)?;
     if target.end_of(ours.timeline()).is_some_and(|fork| fork.position < needed.to) {
-        return Err(off_course(target.timeline(), ours.timeline()));
+        return Err(not_a_descendant(target.timeline(), ours.timeline()));
     }
     let install = |segment: SegmentNo| {
         let timeline = ours.file_of(segment, size).timeline;
@@ -51,7 +53,8 @@ pub fn fetch_needed_log(directory: &Path, settings: &Settings) -> Result<()> {
         }
         Ok::<_, Error>(true)
     };
-    // Failover slots get as much as the archive has. This comes first, or a crash would skip it.
+    // Fetch as much of the failover slots' log as the archive has. Do this first: once the required
+    // log is present, a restart after a crash would skip this step.
     for segment in (size.segment_of(needed.slots_from).0..first.0).rev().map(SegmentNo) {
         if is_missing(&segment) && !install(segment)? {
             break;

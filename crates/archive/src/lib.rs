@@ -1,10 +1,11 @@
 //! The archive: a place outside the data directory that shell commands copy log files to and from.
 //!
 //! The [`Archiver`] sends each finished file there. A [`Restorer`] is a source of log for a node in
-//! recovery, as the receiver is, and [`fetch_needed_log`] gets what a base backup lacks to open.
+//! recovery, like the WAL receiver. [`fetch_needed_log`] fetches the log that a base backup needs
+//! before it can be opened.
 //!
 //! Invariants:
-//! - A file is marked as archived, durably, before the engine may free it or a standby is told.
+//! - A file is durably marked as archived before the engine may remove it or a standby is told.
 //! - Only finished files are archived, so none changes afterwards.
 //! - Restored log is verified and appended like streamed log. No `.partial` file is replayed.
 //! - A command is killed, with its children, when the backend that runs it is terminated.

@@ -6,29 +6,32 @@ use wakeline_timeline::{History, history_file_name};
 use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent};
 use wakeline_wal::Incoming;
 
-use crate::fetch::{Source, off_course};
+use crate::fetch::{Source, not_a_descendant};
 use crate::status;
 
 const PIECE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pace {
-    /// A segment at a time, so that `pg_wal/` does not fill and nothing past a target is fetched.
+    /// Restores one segment and waits for its replay, so that `pg_wal/` does not fill up and
+    /// nothing past a recovery target is fetched.
     WithReplay,
-    /// For a promotion, which must not wait for a replay that is paused or delayed.
+    /// Restores without waiting for replay. A promotion uses this, because replay may be paused or
+    /// delayed.
     AtOnce,
 }
 
-/// Nothing else may append to the log while it runs.
+/// Appends log from the archive. Nothing else may append to the log while it runs.
 pub struct Restorer<'a> {
     pub engine: &'a Engine,
     pub backend: &'a Backend,
     pub pace: Pace,
-    /// Whether the latest timeline may be that of a copy. A standby stays with its own cluster.
+    /// Whether recovery may follow a timeline that a restored copy started. A standby must not,
+    /// because it would leave its cluster.
     pub follows_copies: bool,
 }
 
-/// Whether what came from the archive is kept from going back to it.
+/// Whether restored files are marked as archived, so that they are not archived again.
 pub(crate) fn marks_restored(settings: &Settings) -> bool {
     settings.archive_mode == ArchiveMode::On
 }
@@ -36,17 +39,19 @@ pub(crate) fn marks_restored(settings: &Settings) -> bool {
 impl Restorer<'_> {
     /// Appends log until the archive has no more, or replay has reached the recovery target.
     pub fn run(&self) -> Result<()> {
-        let (engine, settings) = (self.engine, self.engine.config().current());
+        let engine = self.engine;
+        let settings = self.engine.config().current();
         if settings.restore_command.is_empty() || !self.more_is_wanted()? {
             return Ok(());
         }
-        let (wal, segments) = (engine.wal(), engine.wal().segments());
+        let wal = engine.wal();
+        let segments = engine.wal().segments();
         let size = segments.size();
         let source = || Source::of(engine, &settings, self.backend);
         let wanted = engine.replay().target_timeline();
         let target = source().target_history(&segments.history(), wanted, self.follows_copies)?;
         let mut incoming = Incoming::new(wal);
-        // Beyond the log's end by any half record.
+        // The next byte to feed. It is ahead of the log's end while a record is only partly fed.
         let mut position = wal.tip().end;
         while self.more_is_wanted()? {
             let ours = segments.timeline();
@@ -57,7 +62,8 @@ impl Restorer<'_> {
             }
             let segment = size.segment_of(position);
             let Some(file) = source().segment(&target, ours, segment, size)? else { break };
-            let (before, next) = (wal.tip().end, size.start_of(segment.next()));
+            let before = wal.tip().end;
+            let next = size.start_of(segment.next());
             let length = next.min(fork).bytes_since(position) as usize;
             let bytes = file.bytes()?;
             let fed = bytes[size.offset_of(position) as usize..][..length]
@@ -74,7 +80,7 @@ impl Restorer<'_> {
             }
             match fed {
                 Err(cause) if cause.code == SqlState::DATA_CORRUPTED => {
-                    // The last file may be an unfinished one that was put there by hand.
+                    // The last file may be an unfinished segment that someone copied in by hand.
                     let is_last = fork >= next
                         && source().segment(&target, ours, segment.next(), size)?.is_none();
                     if !is_last {
@@ -99,10 +105,11 @@ impl Restorer<'_> {
     }
 
     fn follow(&self, target: &History, settings: &Settings) -> Result<()> {
-        let (wal, ours) = (self.engine.wal(), self.engine.wal().segments().timeline());
+        let wal = self.engine.wal();
+        let ours = self.engine.wal().segments().timeline();
         let at_fork = target.end_of(ours).is_some_and(|fork| fork.position == wal.tip().end);
         let next = target.successor(ours).filter(|_| at_fork);
-        let next = next.ok_or_else(|| off_course(target.timeline(), ours))?;
+        let next = next.ok_or_else(|| not_a_descendant(target.timeline(), ours))?;
         let timeline = next.timeline();
         if marks_restored(settings) && timeline == target.timeline() {
             status::mark_done(wal.segments().directory(), &history_file_name(timeline))?;
@@ -112,16 +119,19 @@ impl Restorer<'_> {
         Ok(())
     }
 
-    /// What is wrong with the log after the target does not matter.
+    /// Fails with `cause` unless replay reaches the recovery target. Damage after the target does
+    /// not matter.
     fn unless_at_target(&self, cause: Error) -> Result<()> {
         if self.more_is_wanted()? { Err(cause) } else { Ok(()) }
     }
 
     fn more_is_wanted(&self) -> Result<bool> {
-        let (engine, end) = (self.engine, self.engine.wal().tip().end);
+        let engine = self.engine;
+        let end = self.engine.wal().tip().end;
         let event = WaitEvent::new("IPC", "RecoveryReplay");
         self.backend.wait_for(event, &[&engine.positions().notifiers().replay], || {
-            // In this order: the target is known by the time that its record counts as replayed.
+            // Read the position first. Replay notes that it is at the target before it counts the
+            // target's record as replayed.
             let caught_up = self.pace == Pace::AtOnce || engine.positions().replayed() >= end;
             let at_target = engine.replay().is_at_target();
             Ok((caught_up || at_target).then_some(!at_target))

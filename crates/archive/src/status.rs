@@ -1,4 +1,5 @@
-//! Which files are finished, and which of those `pg_wal/archive_status/` marks as archived.
+//! Finds the finished log files, and keeps the marks in `pg_wal/archive_status/` that say which are
+//! archived.
 
 use std::path::{Path, PathBuf};
 
@@ -9,14 +10,16 @@ use wakeline_wal::{PARTIAL_SUFFIX, Segments};
 
 const DIRECTORY: &str = "archive_status";
 const DONE_SUFFIX: &str = ".done";
-/// `pg_basebackup` leaves an empty mark for each segment that it streams, archived or not.
+/// The content of a mark. An empty file does not count, because `pg_basebackup` leaves one for each
+/// segment that it streams, archived or not.
 const MARK: &[u8] = b"archived\n";
 
 /// A file of `pg_wal/` that will not change again.
 pub(crate) struct Finished {
     pub name: String,
     pub timeline: TimelineId,
-    /// Its last byte, or the fork that it belongs to.
+    /// The position of the file's last byte. For a history or `.partial` file, the position of its
+    /// fork.
     pub last: Lsn,
 }
 
@@ -33,10 +36,12 @@ pub(crate) fn mark_done(log_directory: &Path, name: &str) -> Result<()> {
     OsDisk.replace(&mark_of(log_directory, name), MARK)
 }
 
-/// The unmarked files of a log that ends at `end`, but for segments before `from`. History files
-/// come first, as they keep other nodes from choosing the same timeline; the rest are in log order.
+/// The finished files that are not marked as archived, in a log that ends at `end`. Segments before
+/// `from` are left out. History files come first, because they keep other nodes from choosing the
+/// same timeline. The rest are in log order.
 pub(crate) fn unmarked(segments: &Segments, from: Lsn, end: Lsn) -> Result<Vec<Finished>> {
-    let (history, size) = (segments.history(), segments.size());
+    let history = segments.history();
+    let size = segments.size();
     let mut files = Vec::new();
     for name in disk::list_directory(segments.directory())? {
         let partial = name.strip_suffix(PARTIAL_SUFFIX);
@@ -64,7 +69,8 @@ pub(crate) fn unmarked(segments: &Segments, from: Lsn, end: Lsn) -> Result<Vec<F
     Ok(histories.chain(files).filter(is_unmarked).collect())
 }
 
-/// For a log that is cut at `end` on `timeline`: later files of the same names are other files.
+/// Removes the marks of the files that are discarded when the log is cut at `end` on `timeline`.
+/// New files will reuse those names, and must be archived.
 pub fn unmark_from(
     log_directory: &Path,
     size: SegmentSize,
@@ -89,8 +95,9 @@ pub fn unmark_from(
 }
 
 /// Removes the marks of segments that have been freed.
-pub(crate) fn tidy(segments: &Segments) -> Result<()> {
-    let (directory, size) = (segments.directory().join(DIRECTORY), segments.size());
+pub(crate) fn remove_stale_marks(segments: &Segments) -> Result<()> {
+    let directory = segments.directory().join(DIRECTORY);
+    let size = segments.size();
     if !directory.exists() {
         return Ok(());
     }

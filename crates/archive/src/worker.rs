@@ -21,8 +21,8 @@ impl Worker {
         backend: Arc<Backend>,
         work: impl FnOnce(&Backend) + Send + 'static,
     ) -> Result<Worker> {
-        let its_own = backend.clone();
-        let thread = Thread::spawn(name, move || work(&its_own))?;
+        let thread_backend = backend.clone();
+        let thread = Thread::spawn(name, move || work(&thread_backend))?;
         Ok(Worker { backend, thread: Mutex::new(Some(thread)) })
     }
 
@@ -30,7 +30,7 @@ impl Worker {
         self.backend.wake();
     }
 
-    /// Returns once the thread has ended, so the thread itself must not call it.
+    /// Terminates the thread and waits for it to end. The thread itself must not call this.
     pub fn stop(&self) {
         self.backend.terminate(Backend::administrator_command());
         let thread = self.thread.lock().take();

@@ -3,12 +3,13 @@
 use tar::{EntryType, Header};
 use wakeline_types::{Error, Result, SqlState, Timestamp};
 
-/// The most that is handed on at once.
+/// The most bytes that are passed to the output in one call.
 pub const PIECE_BYTES: usize = 256 << 10;
 
 pub(crate) const BLOCK_BYTES: usize = 512;
 
-/// `pg_basebackup` knows none of tar's ways to spell a longer one.
+/// The longest path in an archive. `pg_basebackup` supports none of tar's extensions for longer
+/// paths.
 pub(crate) const MAX_PATH_BYTES: usize = 98;
 
 pub(crate) struct ArchiveWriter<'a> {
@@ -28,7 +29,8 @@ impl<'a> ArchiveWriter<'a> {
         self.header(path, EntryType::Directory, 0)
     }
 
-    /// `fill` is given each part of the content in turn, and must fill it.
+    /// Adds a file of `size` bytes. `fill` is called with one buffer after another, and must fill
+    /// each with the next bytes.
     pub fn file(
         &mut self,
         path: &str,
@@ -51,7 +53,7 @@ impl<'a> ArchiveWriter<'a> {
             return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message)
                 .hint(format!("Rename it, so that its path has at most {MAX_PATH_BYTES} bytes.")));
         }
-        // Clients know a directory by its final slash.
+        // Clients recognise a directory by its trailing slash.
         let (name, mode) =
             if kind.is_dir() { (format!("{path}/"), 0o700) } else { (path.to_owned(), 0o600) };
         let mut header = Header::new_ustar();
@@ -92,7 +94,7 @@ impl<'a> ArchiveWriter<'a> {
     }
 }
 
-/// Fills the parts of a file from `content`.
+/// Returns a `fill` function that copies from `content`.
 pub(crate) fn copying(mut content: &[u8]) -> impl FnMut(&mut [u8]) -> Result<()> {
     move |part| {
         let (next, rest) = content.split_at(part.len());

@@ -15,7 +15,8 @@ use crate::configuration::Configuration;
 use crate::manifest::{ChecksumKind, Manifest};
 use crate::throttle::Throttle;
 
-/// Says where a backup came from. It is for people: recovery needs only the store.
+/// The file that says where a backup came from. Its content is for people: recovery needs only the
+/// store.
 pub const LABEL_FILE: &str = "backup_label";
 
 const MAX_LABEL_BYTES: usize = 1024;
@@ -27,15 +28,17 @@ const DIRECTORIES: [&str; 4] =
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BackupOptions {
     pub label: String,
-    /// Whether the archive holds the log that it needs. If not, the client streams it.
+    /// Whether the archive includes the log that the backup needs. If not, the client streams that
+    /// log.
     pub include_log: bool,
-    /// Whether there is a manifest, and how it sums up each file.
+    /// The checksum algorithm for the manifest, or `None` for no manifest.
     pub manifest: Option<ChecksumKind>,
-    /// In kilobytes a second.
+    /// The rate limit, in kilobytes a second.
     pub max_rate_kb: Option<u32>,
 }
 
-/// Keep it until the client has streamed the log that it needs, or has a slot that holds it.
+/// A base backup in progress. It holds back the log, so keep it until the client has streamed the
+/// log that it needs or has a slot that holds it.
 pub struct Backup {
     engine: Arc<Engine>,
     backend: Arc<Backend>,
@@ -44,7 +47,8 @@ pub struct Backup {
     /// Where the log that failover slots need begins.
     slots_need: Lsn,
     configuration: Configuration,
-    /// Until it is sent. While it is open, the store cannot reuse the pages that it frees.
+    /// The store's checkpoint, until it has been sent. While it is open, the store cannot reuse
+    /// freed pages.
     base: Option<BaseCopy>,
     base_bytes: u64,
     manifest: Option<String>,
@@ -97,8 +101,8 @@ impl Backup {
         self.base_bytes + segments * wal.segments().size().bytes() + small as u64
     }
 
-    /// Gives `out` the archive, in pieces of at most [`PIECE_BYTES`](crate::PIECE_BYTES). Returns
-    /// where the log that the backup needs ends.
+    /// Passes the archive to `out`, in pieces of at most [`PIECE_BYTES`](crate::PIECE_BYTES).
+    /// Returns the end of the log that the backup needs.
     pub fn write_archive(&mut self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<Lsn> {
         let mut base = self.base.take().ok_or_else(|| {
             Error::new(SqlState::INTERNAL_ERROR, "a base backup can be sent only once")
@@ -128,7 +132,8 @@ impl Backup {
         drop(base);
 
         let end = self.engine.wal().flushed();
-        // Read once, or a promotion in between could name the segments by another history.
+        // Read the history once. After a promotion, a second read could name the segments
+        // differently from the history files.
         let history = self.engine.wal().segments().history();
         self.add_history(&mut contents.archive, &history)?;
         self.add_log(&mut contents.archive, &history, end)?;
@@ -150,7 +155,8 @@ impl Backup {
     }
 
     fn label(&self) -> String {
-        let (start, timeline) = (self.start, self.timeline_at(self.start));
+        let start = self.start;
+        let timeline = self.timeline_at(self.start);
         let file = self.engine.wal().segments().file_name(start);
         let role = if self.engine.in_recovery() { "standby" } else { "primary" };
         let label = self.options.label.replace(char::is_control, " ");
@@ -160,8 +166,9 @@ impl Backup {
         )
     }
 
-    /// The segments that the archive holds if the log ends at `end`. Those before the start are
-    /// for failover slots, and no client would stream them.
+    /// The start of each segment in the archive, if the log ends at `end`. Segments before the
+    /// backup's start are always included, because failover slots need them and no client would
+    /// stream them.
     fn segment_starts(&self, end: Lsn) -> impl Iterator<Item = Lsn> + use<> {
         let size = self.engine.wal().segments().size();
         let past = if self.options.include_log {
@@ -184,9 +191,11 @@ impl Backup {
         Ok(())
     }
 
-    /// What follows `end` in the last segment may be half written or recycled, so zeros go instead.
+    /// Adds the log segments. Bytes after `end` are sent as zeros, because on disk they may be half
+    /// written or left from a recycled file.
     fn add_log(&self, archive: &mut ArchiveWriter<'_>, history: &History, end: Lsn) -> Result<()> {
-        let (segments, mut reader) = (self.engine.wal().segments(), self.engine.wal().reader());
+        let segments = self.engine.wal().segments();
+        let mut reader = self.engine.wal().reader();
         for mut position in self.segment_starts(end) {
             let size = segments.size();
             let path = log_path(&size.file_name(history.file_of(size.segment_of(position), size)));
@@ -208,7 +217,8 @@ fn log_path(name: &str) -> String {
     format!("{}/{name}", wakeline_wal::DIRECTORY)
 }
 
-/// Adds files to both at once. The log is not in the manifest: it has checksums of its own.
+/// Adds each file to both the archive and the manifest. Log files bypass this, because they have
+/// their own checksums.
 struct Contents<'a> {
     archive: ArchiveWriter<'a>,
     manifest: Manifest,

@@ -14,7 +14,7 @@ pub(crate) enum Algorithm {
 }
 
 impl Algorithm {
-    /// The levels that it has, and the number that stands for its default.
+    /// The algorithm's range of levels, and the level that selects its default.
     fn levels(self) -> (RangeInclusive<i32>, i32) {
         match self {
             Algorithm::None => (0..=0, 0),
@@ -29,7 +29,7 @@ impl Algorithm {
 pub struct Compression {
     pub(crate) algorithm: Algorithm,
     pub(crate) level: i32,
-    /// These two are zstd's alone: its threads, and its long-distance matching.
+    /// Only zstd has these two options: the number of threads, and long-distance matching.
     pub(crate) workers: Option<i32>,
     pub(crate) long: Option<bool>,
 }
@@ -109,7 +109,7 @@ impl Compression {
         Ok(())
     }
 
-    /// A client learns from the archive's name how to read it.
+    /// The archive's file name, whose extension tells the client how to decompress it.
     pub fn archive_name(&self) -> &'static str {
         match self.algorithm {
             Algorithm::None => "base.tar",

@@ -1,4 +1,4 @@
-//! Compresses an archive on its way out, and holds what leaves to a rate.
+//! Compresses an archive as it is sent, and limits the rate of the compressed output.
 
 use std::cell::RefCell;
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use wakeline_types::{Backend, Error, Result, SqlState};
 use crate::compression::{Algorithm, Compression};
 use crate::throttle::Throttle;
 
-/// The bytes that an encoder has made, and that have not been handed on.
+/// The encoder's output that has not been sent yet.
 #[derive(Clone, Default)]
 struct Pending(Rc<RefCell<Vec<u8>>>);
 
@@ -46,7 +46,7 @@ impl Encoder {
             }
             Algorithm::Zstd => {
                 let mut encoder = zstd::Encoder::new(out, level)?;
-                // More threads than cores would cost their buffers, and gain nothing.
+                // More threads than cores would use memory for buffers and be no faster.
                 let cores = std::thread::available_parallelism().map_or(1, usize::from);
                 encoder.multithread(workers.unwrap_or(0).clamp(0, cores as i32).unsigned_abs())?;
                 if let Some(long) = long {
@@ -81,14 +81,14 @@ fn failed(cause: io::Error) -> Error {
         .hint("Ask for a lower level or fewer workers, or compress on the client.")
 }
 
-/// Where compressed bytes wait for their turn.
-struct Outlet<'a> {
+/// Sends the compressed bytes at the permitted rate.
+struct ThrottledOutput<'a> {
     pending: Pending,
     throttle: Throttle,
     backend: &'a Backend,
 }
 
-impl Outlet<'_> {
+impl ThrottledOutput<'_> {
     fn drain(&mut self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let mut pending = self.pending.0.borrow_mut();
         for piece in pending.chunks(self.throttle.piece_bytes()) {
@@ -102,7 +102,7 @@ impl Outlet<'_> {
 
 pub struct Compressor<'a> {
     encoder: Encoder,
-    outlet: Outlet<'a>,
+    output: ThrottledOutput<'a>,
 }
 
 impl<'a> Compressor<'a> {
@@ -114,19 +114,19 @@ impl<'a> Compressor<'a> {
     ) -> Result<Compressor<'a>> {
         let pending = Pending::default();
         let encoder = Encoder::new(compression, pending.clone()).map_err(failed)?;
-        let outlet = Outlet { pending, throttle: Throttle::new(max_rate_kb), backend };
-        Ok(Compressor { encoder, outlet })
+        let output = ThrottledOutput { pending, throttle: Throttle::new(max_rate_kb), backend };
+        Ok(Compressor { encoder, output })
     }
 
     /// Takes the next bytes of the archive. It gives `out` whatever is ready, which may be nothing,
     /// in pieces of at most [`PIECE_BYTES`](crate::PIECE_BYTES).
     pub fn write(&mut self, bytes: &[u8], out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         self.encoder.write(bytes).map_err(failed)?;
-        self.outlet.drain(out)
+        self.output.drain(out)
     }
 
     pub fn finish(mut self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
         self.encoder.finish().map_err(failed)?;
-        self.outlet.drain(out)
+        self.output.drain(out)
     }
 }

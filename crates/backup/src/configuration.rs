@@ -9,12 +9,13 @@ use wakeline_types::{IoContext, Result, disk};
 use crate::archive::MAX_PATH_BYTES;
 use crate::rejoin;
 
-/// Paths are relative to the data directory.
+/// The configuration files and their directories. Paths are relative to the data directory.
 #[derive(Default)]
 pub(crate) struct Configuration {
-    /// Parents first. Empty ones too, since an `include_dir` may name one.
+    /// Parents come first. Empty directories are included, because an `include_dir` may name one.
     pub directories: Vec<String>,
-    /// Read whole, so that a file which is replaced meanwhile is never sent half old.
+    /// Each file is read whole, so that a file replaced during the backup is never sent half old
+    /// and half new.
     pub files: Vec<(String, Vec<u8>)>,
 }
 
@@ -38,7 +39,7 @@ impl Configuration {
             } else if [".crt", ".key", ".pem"].iter().any(|end| name.ends_with(end))
                 && path.is_file()
             {
-                // One that the server cannot read is not one that it uses.
+                // Skip a file that the server cannot read, since the server cannot be using it.
                 self.files.extend(fs::read(&path).ok().map(|bytes| (relative, bytes)));
             } else if relative.len() <= MAX_PATH_BYTES
                 && let Some(names) = names_in_subdirectory(&path)
@@ -52,8 +53,9 @@ impl Configuration {
     }
 }
 
-/// `None` for what cannot hold this node's configuration: a file, a link that leads elsewhere, a
-/// directory that the server may not read (such as `lost+found`), or another data directory.
+/// Lists a subdirectory. Returns `None` if `path` cannot hold this node's configuration: it is a
+/// file, a symbolic link, an unreadable directory (such as `lost+found`), or another data
+/// directory.
 fn names_in_subdirectory(path: &Path) -> Option<Vec<String>> {
     let names = disk::list_directory(path).ok().filter(|_| !path.is_symlink())?;
     names.iter().all(|name| name != control::FILE).then_some(names)

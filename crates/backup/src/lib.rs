@@ -1,8 +1,8 @@
-//! Base backups: a running node's data directory as one tar archive, and the way back.
+//! Base backups: sends a running node's data directory as one tar archive, and restores it.
 //!
 //! A [`Backup`] streams the archive and describes it in a manifest that `pg_verifybackup` reads.
-//! [`unpack`] and [`finish`] turn an archive into a data directory. [`rejoin`] mends one whose log
-//! has parted from its upstream's.
+//! [`unpack`] and [`finish`] turn an archive into a data directory. [`rejoin`] rewinds or replaces
+//! a data directory whose log has diverged from its upstream's.
 //!
 //! Invariants:
 //! - The store in an archive is one checkpoint, and the log from the backup's start to its end

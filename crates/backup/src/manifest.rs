@@ -16,7 +16,7 @@ pub enum ChecksumKind {
 }
 
 impl ChecksumKind {
-    /// In any case.
+    /// Parses an algorithm's name, ignoring case.
     pub fn from_name(name: &str) -> Option<ChecksumKind> {
         [Self::None, Self::Crc32c, Self::Sha224, Self::Sha256, Self::Sha384, Self::Sha512]
             .into_iter()
@@ -35,7 +35,7 @@ impl ChecksumKind {
     }
 }
 
-/// The checksum of one file, so far.
+/// The running checksum of one file.
 pub(crate) enum Checksum {
     None,
     Crc32c(u32),
@@ -66,7 +66,7 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 
 pub(crate) struct Manifest {
     kind: ChecksumKind,
-    /// One JSON object each.
+    /// One JSON object for each file.
     files: Vec<String>,
 }
 
@@ -95,7 +95,8 @@ impl Manifest {
         self.files.push(file.to_string());
     }
 
-    /// Version 1, which every release of the verifier reads. The last line sums up those before it.
+    /// Returns the manifest in version 1, which every release of `pg_verifybackup` reads. The last
+    /// line is a checksum of the lines before it.
     pub fn finish(self, timeline: TimelineId, start: Lsn, end: Lsn) -> String {
         let files = self.files.join(",\n");
         let log = serde_json::json!({

@@ -11,7 +11,8 @@ use wakeline_value::Type;
 
 use crate::{Backup, BackupOptions, ChecksumKind, PIECE_BYTES, finish, unpack};
 
-/// Empty entries with any name and kind, as no honest server would write them.
+/// Builds an archive of empty entries with any names and kinds, including ones that a server would
+/// never write.
 fn archive_of(entries: &[(&str, EntryType)]) -> Vec<u8> {
     let mut archive = Vec::new();
     for (name, kind) in entries {
@@ -33,7 +34,8 @@ fn mode(path: &Path) -> u32 {
 #[test]
 fn a_restored_backup_has_the_data_and_the_configuration_and_nothing_else() -> Result<()> {
     let root = tempfile::tempdir().unwrap();
-    let (source, copy) = (root.path().join("source"), root.path().join("copy"));
+    let source = root.path().join("source");
+    let copy = root.path().join("copy");
     let engine = TestEngine::primary(&source);
     fs::create_dir(source.join("conf.d")).unwrap();
     for name in ["conf.d/memory.conf", "standby.signal", "postmaster.pid"] {

@@ -1,4 +1,4 @@
-//! Holds a backup to its rate.
+//! Limits the rate at which a backup is sent.
 
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,8 @@ impl Throttle {
         share.min(PIECE_BYTES as u64) as usize
     }
 
-    /// Waits out the time that `bytes` may take. Time lost to a slow client is not made up for.
+    /// Sleeps until `bytes` fit within the rate. Time lost to a slow client does not allow a burst
+    /// later.
     pub fn pause_after(&mut self, bytes: usize, backend: &Backend) -> Result<()> {
         if let Some(rate) = self.bytes_a_second {
             let due = self.last_pause_ended + Duration::from_secs_f64(bytes as f64 / rate as f64);

@@ -15,7 +15,7 @@ use crate::archive::BLOCK_BYTES;
 /// The control file's name between [`unpack`] and [`finish`].
 pub const STAGED_CONTROL_FILE: &str = "wakeline.control.restoring";
 
-/// Writes the archive's files durably into `directory`, which is no data directory until
+/// Writes the archive's files durably into `directory`, which becomes a data directory only after
 /// [`finish`]. If reading fails with an [`Error`] inside an I/O error, that error is returned.
 pub fn unpack(archive: impl Read, directory: &Path) -> Result<()> {
     if directory.join(control::FILE).exists() {
@@ -23,16 +23,19 @@ pub fn unpack(archive: impl Read, directory: &Path) -> Result<()> {
         return Err(Error::new(SqlState::OBJECT_IN_USE, message).hint("Choose an empty one."));
     }
     disk::create_directory(directory)?;
-    let mut archive = Archive::new(Unfinished(archive));
-    let (mut buffer, mut has_control) = (vec![0; PIECE_BYTES], false);
+    let mut archive = Archive::new(FailAtEof(archive));
+    let mut buffer = vec![0; PIECE_BYTES];
+    let mut has_control = false;
     let mut changed_directories = BTreeSet::new();
-    // Raw, or the library would read a long-name record of any claimed size into memory.
+    // Read raw entries. Otherwise the library would load a long-name record into memory, whatever
+    // size it claims.
     for entry in archive.entries().map_err(unreadable)?.raw(true) {
         let mut entry = entry.map_err(unreadable)?;
         let mut name = inside(&entry.path().map_err(unreadable)?)?;
         let kind = entry.header().entry_type();
         if kind == EntryType::Regular && name == Path::new(control::FILE) {
-            (name, has_control) = (STAGED_CONTROL_FILE.into(), true);
+            name = STAGED_CONTROL_FILE.into();
+            has_control = true;
         }
         match kind {
             EntryType::Directory => disk::create_directory(&directory.join(&name))?,
@@ -46,18 +49,18 @@ pub fn unpack(archive: impl Read, directory: &Path) -> Result<()> {
     if !has_control {
         return Err(invalid(format!("it has no \"{}\"", control::FILE)));
     }
-    // The directory itself may be new.
+    // Sync the parent too, because the directory itself may be new.
     changed_directories.insert(directory.join(".."));
     changed_directories.iter().try_for_each(|path| OsDisk.sync_directory(path))
 }
 
-/// Makes what [`unpack`] left a data directory, in one durable step.
+/// Turns the output of [`unpack`] into a data directory, in one durable step.
 pub fn finish(directory: &Path) -> Result<()> {
     OsDisk.rename(&directory.join(STAGED_CONTROL_FILE), &directory.join(control::FILE))?;
     OsDisk.sync_directory(directory)
 }
 
-/// `path`, if it can only lead to something below the directory.
+/// Returns `path`, or fails if it could lead outside the directory.
 fn inside(path: &Path) -> Result<PathBuf> {
     let descends = path.components().all(|part| matches!(part, Component::Normal(_)));
     if !descends || path.as_os_str().is_empty() {
@@ -67,7 +70,8 @@ fn inside(path: &Path) -> Result<PathBuf> {
 }
 
 fn write_file(content: &mut impl Read, path: &Path, buffer: &mut [u8]) -> Result<()> {
-    let (file, mut offset) = (OsDisk.create(path)?, 0);
+    let file = OsDisk.create(path)?;
+    let mut offset = 0;
     loop {
         match content.read(buffer).map_err(unreadable)? {
             0 => return OsDisk.sync(&file),
@@ -87,10 +91,11 @@ fn unreadable(cause: io::Error) -> Error {
     cause.downcast::<Error>().unwrap_or_else(invalid)
 }
 
-/// A reader whose end is an error: a whole archive says where it ends before its bytes run out.
-struct Unfinished<R>(R);
+/// A reader that fails at end of input. A complete archive has an end marker before its bytes run
+/// out.
+struct FailAtEof<R>(R);
 
-impl<R: Read> Read for Unfinished<R> {
+impl<R: Read> Read for FailAtEof<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if !buffer.is_empty() => Err(io::Error::other("it was cut short")),

@@ -12,7 +12,8 @@ use crate::manifest::{Manifest, hex};
 use crate::{ChecksumKind, PIECE_BYTES};
 
 pub const MANIFEST_FILE: &str = "backup_manifest";
-/// `pg_basebackup -R` adds to it after the server has summed it.
+/// This file is not checked, because `pg_basebackup -R` appends to it after the server has computed
+/// its checksum.
 const REWRITTEN: &str = "postgresql.auto.conf";
 
 #[derive(Deserialize)]
@@ -64,7 +65,8 @@ pub fn check_manifest(directory: &Path, inspection: &mut dyn Inspection) -> Resu
 }
 
 fn read_manifest(directory: &Path) -> Result<(Vec<Listed>, Lsn)> {
-    let (name, path) = (Path::new(MANIFEST_FILE), directory.join(MANIFEST_FILE));
+    let name = Path::new(MANIFEST_FILE);
+    let path = directory.join(MANIFEST_FILE);
     let bytes = fs::read(&path).on("read file", &path)?;
     let contents: Contents = serde_json::from_slice(&bytes).map_err(|why| damaged(name, why))?;
     let last_line = bytes.trim_ascii_end().iter().rposition(|byte| *byte == b'\n');
@@ -89,7 +91,8 @@ fn compare(directory: &Path, listed: &Listed, on_read: &mut dyn FnMut(u64)) -> R
     let Some(algorithm) = &listed.algorithm else { return Ok(()) };
     let kind = ChecksumKind::from_name(algorithm)
         .ok_or_else(|| Error::unsupported(format_args!("the checksum algorithm {algorithm:?}")))?;
-    let (mut checksum, mut piece) = (Manifest::new(kind).new_checksum(), vec![0; PIECE_BYTES]);
+    let mut checksum = Manifest::new(kind).new_checksum();
+    let mut piece = vec![0; PIECE_BYTES];
     let mut file = File::open(&path).on("open file", &path)?.take(size);
     while let count @ 1.. = file.read(&mut piece).on("read file", &path)? {
         checksum.update(&piece[..count]);

@@ -1,8 +1,10 @@
-//! Who reads which snapshot, and who must be cancelled when a replayed horizon passes them.
+//! Tracks which backends hold which snapshots, and decides which to cancel when a replayed horizon
+//! passes their snapshots.
 //!
 //! Invariants:
-//! - A conflict never stalls replay, and clean-up never passes a registered snapshot. Cancelling
-//!   is only how clean-up stops waiting, so a late signal costs space and never a wrong answer.
+//! - A conflict never stalls replay, and clean-up never passes a registered snapshot. Cancelling a
+//!   reader only lets clean-up proceed, so a late cancellation costs space and never gives a wrong
+//!   answer.
 //! - Backends are woken outside the registry's lock.
 //!
 //! Lock order: the registry, then a backend's own state.

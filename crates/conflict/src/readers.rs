@@ -16,7 +16,7 @@ pub struct ConflictCounts {
     pub active_logical_slot: u64,
 }
 
-/// A reader that a replayed horizon passed.
+/// A reader that was cancelled because a replayed horizon passed its snapshot.
 #[derive(Clone, Copy, Debug)]
 pub struct Cancellation {
     pub time: Timestamp,
@@ -29,7 +29,7 @@ struct Reader {
     database: Oid,
     snapshot: CommitNo,
     cancelled: bool,
-    /// Set while others may import it.
+    /// Set while other transactions may import the snapshot.
     exported: Option<Exporter>,
 }
 
@@ -54,7 +54,7 @@ pub struct Readers {
     released: Notifier,
 }
 
-/// Keeps every version that it can see, until it is dropped.
+/// A registered snapshot. Clean-up keeps every version that it can see, until it is dropped.
 pub struct Snapshot {
     readers: Arc<Readers>,
     id: u64,
@@ -62,22 +62,23 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The last commit that it sees.
+    /// The last commit that the snapshot sees.
     pub fn commit(&self) -> CommitNo {
         self.commit
     }
 
-    /// Offers it for as long as it lives. Returns the id to [import](Readers::import) it by.
+    /// Exports the snapshot until it is withdrawn or dropped. Returns the id to
+    /// [import](Readers::import) it by.
     pub fn export(&self, exporter: Exporter) -> u64 {
-        self.offer(Some(exporter));
+        self.set_exported(Some(exporter));
         self.id
     }
 
     pub fn withdraw(&self) {
-        self.offer(None);
+        self.set_exported(None);
     }
 
-    fn offer(&self, exported: Option<Exporter>) {
+    fn set_exported(&self, exported: Option<Exporter>) {
         if let Some(reader) = self.readers.registry.lock().readers.get_mut(&self.id) {
             reader.exported = exported;
         }
@@ -85,8 +86,8 @@ impl Snapshot {
 }
 
 impl Readers {
-    /// `visible` is read under the lock. Otherwise a horizon computed between reading it and
-    /// registering could pass the snapshot.
+    /// Registers a snapshot at `visible()`, which is called under the lock. Otherwise a horizon
+    /// computed between the call and the registration could pass the snapshot.
     pub fn take(
         self: &Arc<Self>,
         backend: &Arc<Backend>,
@@ -97,8 +98,9 @@ impl Readers {
         self.register(&mut registry, backend, database, visible())
     }
 
-    /// A copy of an exported snapshot, with its database and exporter. It is registered under the lock
-    /// that found the original, which so cannot end and free its versions in between.
+    /// Registers a copy of an exported snapshot, and returns it with its database and exporter. The
+    /// lookup and the registration share one lock, so the original cannot end and release its
+    /// versions in between.
     pub fn import(
         self: &Arc<Self>,
         backend: &Arc<Backend>,
@@ -120,7 +122,8 @@ impl Readers {
         database: Oid,
         snapshot: CommitNo,
     ) -> Snapshot {
-        let (id, backend) = (registry.next_id, backend.clone());
+        let id = registry.next_id;
+        let backend = backend.clone();
         registry.next_id += 1;
         let reader = Reader { backend, database, snapshot, cancelled: false, exported: None };
         registry.readers.insert(id, reader);
@@ -164,7 +167,8 @@ impl Readers {
         let mut registry = self.registry.lock();
         for reader in registry.readers.values_mut() {
             if reader.database == database && reader.snapshot < horizon && !reader.cancelled {
-                // Marked under the lock, or the mark could outlive the snapshot and hit its successor.
+                // Mark the backend under the lock. Otherwise the mark could outlive this snapshot
+                // and cancel the backend's next one.
                 reader.cancelled = true;
                 reader.backend.mark_conflict(snapshot_conflict());
                 victims.insert(reader.backend.pid, reader.backend.clone());
@@ -183,12 +187,12 @@ impl Readers {
         victims.values().for_each(|backend| backend.wake());
     }
 
-    /// How many have been cancelled, in all databases.
+    /// The number of readers cancelled so far, in all databases.
     pub fn cancelled(&self) -> u64 {
         self.registry.lock().counts.values().map(|counts| counts.snapshot).sum()
     }
 
-    /// The last few, newest first.
+    /// The most recent cancellations, newest first.
     pub fn cancellations(&self) -> Vec<Cancellation> {
         self.registry.lock().cancellations.iter().copied().collect()
     }

@@ -1,4 +1,4 @@
-//! Deciding when a standby stops waiting for the readers and slots that a replayed horizon has
+//! Decides when a standby stops waiting for the readers and slots that a replayed horizon has
 //! passed. This module reads no clock and does no I/O.
 
 use std::time::{Duration, Instant};
@@ -13,7 +13,8 @@ pub struct Conflict {
     pub horizon: CommitNo,
 }
 
-/// Each horizon has a grace period of its own, so a slot that keeps catching up is never given up.
+/// Tracks the conflicts. Each horizon has its own grace period, so a slot that keeps catching up is
+/// never invalidated.
 #[derive(Debug, Default)]
 pub struct Resolver {
     seen: Horizons,
@@ -22,8 +23,9 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// Starts the grace of each new horizon, and forgets the horizons that no longer pass anybody.
-    /// No new snapshot can be older than a replayed horizon, so those cannot conflict again.
+    /// Starts the grace period of each new horizon, and forgets the horizons that no longer pass
+    /// any reader or slot. These cannot conflict again, because no new snapshot is older than a
+    /// replayed horizon.
     pub fn observe(
         &mut self,
         logged: Horizons,
@@ -39,15 +41,17 @@ impl Resolver {
         self.pending.retain(|(conflict, _)| passes_somebody(*conflict));
     }
 
-    /// The conflicts whose `grace` is over. With no limit on the grace, none ever is. A conflict
-    /// stays due until it is [noted as resolved](Self::note_resolved), so a failure loses none.
+    /// The conflicts whose `grace` period is over. With `None`, the period never ends. A conflict
+    /// stays due until it is [noted as resolved](Self::note_resolved), so a failed attempt is
+    /// retried.
     pub fn due(&self, now: Instant, grace: Option<Duration>) -> Vec<Conflict> {
         let is_over = |since: Instant| grace.is_some_and(|grace| since + grace <= now);
         let due = self.pending.iter().filter(|(_, since)| is_over(*since));
         due.map(|(conflict, _)| *conflict).collect()
     }
 
-    /// Call it once the conflict's readers are cancelled, and its slots are invalid on disk.
+    /// Forgets a conflict. Call this once its readers are cancelled and its slots are durably
+    /// invalid.
     pub fn note_resolved(&mut self, resolved: Conflict) {
         self.pending.retain(|(conflict, _)| *conflict != resolved);
     }

@@ -1,10 +1,11 @@
-//! The two numbers that hold back clean-up.
+//! `xmin` and `catalog_xmin`, which hold back clean-up.
 
 use serde::{Deserialize, Serialize};
 use wakeline_store::Class;
 use wakeline_types::CommitNo;
 
-/// The oldest snapshots that someone needs: of everything, and of the catalog alone.
+/// The oldest snapshots that someone needs: `xmin` for all data, and `catalog_xmin` for the catalog
+/// only.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Holds {
     pub xmin: Option<CommitNo>,
@@ -24,7 +25,8 @@ impl Holds {
         Holds { xmin: None, catalog_xmin: Some(catalog_xmin) }
     }
 
-    /// What satisfies both. The two numbers stay apart, so a slot never holds user rows.
+    /// Combines two holds by taking the older of each field. The fields stay separate, so a slot's
+    /// `catalog_xmin` never holds user rows.
     pub fn and(self, other: Holds) -> Holds {
         Holds {
             xmin: older(self.xmin, other.xmin),

@@ -1,4 +1,4 @@
-//! How long after this node flushed a position its standby reported it.
+//! Measures lag: the time from this node flushing a position to a standby reporting it.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -10,7 +10,8 @@ use crate::Positions;
 /// Past this many, every other sample is dropped, and lag is measured more coarsely.
 const MAX_SAMPLES: usize = 1024;
 
-/// For written, flushed and replayed. `None` while the standby has everything and all is quiet.
+/// The write, flush and replay lag. Each is `None` while the standby is caught up and no log is
+/// being written.
 pub type Lag = [Option<Duration>; 3];
 
 #[derive(Default)]
@@ -22,7 +23,7 @@ pub struct LagTracker {
 }
 
 impl LagTracker {
-    /// Notes that the log up to `position` is there to be sent.
+    /// Notes that the log up to `position` is ready to be sent.
     pub fn sample(&mut self, position: Lsn, now: Instant) {
         if position > self.newest {
             if self.samples.len() == MAX_SAMPLES {
@@ -40,7 +41,8 @@ impl LagTracker {
         }
         for ((lag, position), before) in self.lag.iter_mut().zip(reported).zip(self.reported) {
             let passed = self.samples.partition_point(|(sampled, _)| Some(*sampled) <= position);
-            // One that has moved took as long as its newest sample; one that is stuck, as its next.
+            // If the position has advanced, use the newest sample that it has passed. If it is
+            // stuck, use the next sample, so that the lag keeps growing.
             let index = if position > before && passed > 0 { passed - 1 } else { passed };
             *lag = position.and(self.samples.get(index).map(|(_, at)| now - *at).or(*lag));
         }
@@ -57,7 +59,8 @@ mod tests {
 
     #[test]
     fn lag_grows_while_replay_is_stuck_and_vanishes_when_all_is_quiet() {
-        let (mut tracker, start) = (LagTracker::default(), Instant::now());
+        let mut tracker = LagTracker::default();
+        let start = Instant::now();
         tracker.sample(Lsn(20), start);
         let mut report = |seconds, replayed| {
             let positions = Positions {

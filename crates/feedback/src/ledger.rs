@@ -1,4 +1,4 @@
-//! The logged horizons, and the commits above them that killed a version.
+//! The logged horizons, and the later commits that left a dead version.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -9,28 +9,30 @@ use wakeline_types::{CommitNo, Oid};
 use crate::Holds;
 
 /// Past this many, neighbouring commits are merged into spans. A horizon inside a span may then
-/// name a commit that killed nothing, which is safe and only less precise.
+/// name a commit that left no dead version, which is safe but less precise.
 const MAX_SPANS: usize = 512;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct Account {
+struct ScopeState {
     logged: CommitNo,
-    /// First and last commit of each span, ascending.
+    /// The commits after `logged` that left a dead version, as the first and last commit of each
+    /// span, in ascending order.
     kills: VecDeque<(CommitNo, CommitNo)>,
 }
 
-/// Every node keeps the same ledger, from the same records, so any of them can be promoted.
+/// The horizon and the pending dead versions of each scope. Every node builds the same ledger from
+/// the same records, so any node can be promoted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(from = "Vec<(Scope, Account)>", into = "Vec<(Scope, Account)>")]
-pub struct Ledger(BTreeMap<Scope, Account>);
+pub struct Ledger(BTreeMap<Scope, ScopeState>);
 
-impl From<Vec<(Scope, Account)>> for Ledger {
-    fn from(accounts: Vec<(Scope, Account)>) -> Ledger {
-        Ledger(accounts.into_iter().collect())
+impl From<Vec<(Scope, ScopeState)>> for Ledger {
+    fn from(states: Vec<(Scope, ScopeState)>) -> Ledger {
+        Ledger(states.into_iter().collect())
     }
 }
 
-impl From<Ledger> for Vec<(Scope, Account)> {
+impl From<Ledger> for Vec<(Scope, ScopeState)> {
     fn from(ledger: Ledger) -> Self {
         ledger.0.into_iter().collect()
     }
@@ -52,17 +54,17 @@ impl Ledger {
 
     /// The databases with dead versions above their horizons.
     pub fn databases_with_dead_versions(&self) -> BTreeSet<Oid> {
-        let accounts = self.0.iter().filter(|(_, account)| !account.kills.is_empty());
-        accounts.map(|(scope, _)| scope.database).collect()
+        let states = self.0.iter().filter(|(_, state)| !state.kills.is_empty());
+        states.map(|(scope, _)| scope.database).collect()
     }
 
     pub fn logged(&self, scope: Scope) -> CommitNo {
-        self.0.get(&scope).map_or(CommitNo(0), |account| account.logged)
+        self.0.get(&scope).map_or(CommitNo(0), |state| state.logged)
     }
 
-    /// The newest commit up to `allowed` that killed something, or else the horizon as it is.
+    /// The newest commit up to `allowed` that left a dead version, or else the current horizon.
     fn propose(&self, scope: Scope, allowed: CommitNo) -> CommitNo {
-        let kills = self.0.get(&scope).into_iter().flat_map(|account| &account.kills);
+        let kills = self.0.get(&scope).into_iter().flat_map(|state| &state.kills);
         let newest = kills.rev().find(|(first, _)| *first <= allowed);
         newest.map_or(self.logged(scope), |(_, last)| allowed.min(*last))
     }
@@ -82,7 +84,7 @@ impl Ledger {
 
     /// The highest horizon that has been logged, in any database.
     pub fn highest_horizon(&self) -> CommitNo {
-        self.0.values().map(|account| account.logged).max().unwrap_or_default()
+        self.0.values().map(|state| state.logged).max().unwrap_or_default()
     }
 
     /// Applies a logged horizon. Returns whether it moved.
@@ -90,24 +92,23 @@ impl Ledger {
         if horizon <= self.logged(scope) {
             return false;
         }
-        let account = self.0.entry(scope).or_default();
-        account.logged = horizon;
-        account.kills.retain(|(_, last)| *last > horizon);
-        if let Some((first, _)) = account.kills.front_mut() {
+        let state = self.0.entry(scope).or_default();
+        state.logged = horizon;
+        state.kills.retain(|(_, last)| *last > horizon);
+        if let Some((first, _)) = state.kills.front_mut() {
             *first = CommitNo(horizon.0 + 1).max(*first);
         }
         true
     }
 
     pub fn horizons(&self) -> Horizons {
-        self.0.iter().map(|(scope, account)| (*scope, account.logged)).collect()
+        self.0.iter().map(|(scope, state)| (*scope, state.logged)).collect()
     }
 
-    /// Closes the settled accounts that `finished` picks, given their horizons.
+    /// Forgets each scope that has no pending dead versions and that `finished` picks, given its
+    /// horizon.
     pub fn forget(&mut self, finished: impl Fn(Scope, CommitNo) -> bool) {
-        self.0.retain(|scope, account| {
-            !account.kills.is_empty() || !finished(*scope, account.logged)
-        });
+        self.0.retain(|scope, state| !state.kills.is_empty() || !finished(*scope, state.logged));
     }
 }
 

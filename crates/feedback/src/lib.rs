@@ -1,7 +1,7 @@
-//! What standbys report, and what the primary makes of it.
+//! What standbys report, and what the primary decides from those reports.
 //!
-//! - [`Holds`] is the history that someone needs kept; [`Senders`] lists who reported what.
-//! - [`Ledger`] turns holds into horizons that name only commits whose dead versions really go.
+//! - [`Holds`] names the old versions that someone needs kept. [`Senders`] lists who reported what.
+//! - [`Ledger`] turns holds into horizons. A horizon advances only if that removes dead versions.
 //! - [`Quorum`] picks the synchronous standbys, and says how far they have all got.
 //! - [`Release`] says how far consumers may read.
 //! - [`Reservations`] is the request and reply that protects a new slot on a standby.

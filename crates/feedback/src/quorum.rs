@@ -34,12 +34,13 @@ pub struct Reached {
 
 pub struct Quorum<'a> {
     wanted: &'a SynchronousStandbys,
-    /// Those whose word counts now.
+    /// The senders whose confirmations currently count.
     members: Vec<&'a SenderStatus>,
 }
 
 impl<'a> Quorum<'a> {
-    /// One that is still catching up is passed over, or commits would wait for all its backlog.
+    /// Picks the members. A sender that is still catching up is skipped, or commits would wait for
+    /// its whole backlog.
     pub fn new(wanted: &'a SynchronousStandbys, senders: &'a [SenderStatus]) -> Quorum<'a> {
         let streaming = senders.iter().filter(|sender| {
             matches!(sender.state, SenderState::Streaming | SenderState::Stopping)
@@ -55,7 +56,7 @@ impl<'a> Quorum<'a> {
         self.members.iter().any(|member| member.backend.pid == pid)
     }
 
-    /// The members that are consumers.
+    /// The members that are logical consumers.
     pub fn logical_members(&self) -> impl Iterator<Item = Pid> {
         self.members.iter().filter(|member| member.logical).map(|member| member.backend.pid)
     }
@@ -64,14 +65,14 @@ impl<'a> Quorum<'a> {
         self.members.iter().any(|member| !member.logical)
     }
 
-    /// Whether nothing is confirmed without this member, even after it has lost its connection.
+    /// Whether no commit can be confirmed without this member, even after it has disconnected.
     pub fn depends_on(&self, pid: Pid) -> bool {
         self.includes(pid)
             && !self.wanted.allows_substitutes()
             && self.logical_members().count() == 0
     }
 
-    /// `sync_priority` and `sync_state`.
+    /// The sender's `sync_priority` and `sync_state`, as in `pg_stat_replication`.
     pub fn priority_and_state(&self, sender: &SenderStatus) -> (usize, SyncState) {
         match priority(self.wanted, sender) {
             None => (0, SyncState::Async),
@@ -84,8 +85,9 @@ impl<'a> Quorum<'a> {
         }
     }
 
-    fn enough_have(&self, count: usize, position: impl Fn(&SenderStatus) -> Option<Lsn>) -> Lsn {
-        // No standby has what it was never sent, whatever it says.
+    fn reached_by(&self, count: usize, position: impl Fn(&SenderStatus) -> Option<Lsn>) -> Lsn {
+        // Cap each reported position at what was sent. A standby cannot have more, whatever it
+        // reports.
         let mut positions: Vec<_> =
             self.members.iter().map(|member| position(member).min(member.sent)).collect();
         positions.sort_unstable_by(|a, b| b.cmp(a));
@@ -95,23 +97,23 @@ impl<'a> Quorum<'a> {
     pub fn reached(&self) -> Reached {
         let count = self.wanted.count;
         Reached {
-            written: self.enough_have(count, |member| {
-                member.positions.written.max(member.positions.flushed)
-            }),
-            flushed: self.enough_have(count, |member| member.positions.flushed),
-            replayed: self.enough_have(count, |member| member.positions.replayed),
+            written: self
+                .reached_by(count, |member| member.positions.written.max(member.positions.flushed)),
+            flushed: self.reached_by(count, |member| member.positions.flushed),
+            replayed: self.reached_by(count, |member| member.positions.replayed),
         }
     }
 
-    /// What may go to consumers. A logical member cannot be promoted, so its word releases nothing:
-    /// as many physical members must have it as a commit needs, and one at least.
+    /// How far consumers may read. A logical member cannot be promoted, so only physical members
+    /// count. The log must be on as many of them as a commit needs, and on at least one.
     pub fn released(&self) -> Lsn {
         let count = self.wanted.count.saturating_sub(self.logical_members().count()).max(1);
-        self.enough_have(count, |member| member.positions.flushed.filter(|_| !member.logical))
+        self.reached_by(count, |member| member.positions.flushed.filter(|_| !member.logical))
     }
 }
 
-/// One that reports no flushed position, such as a backup, cannot be waited for.
+/// A sender's priority. A sender that reports no flushed position, such as a backup, has none,
+/// because commits cannot wait for it.
 fn priority(wanted: &SynchronousStandbys, sender: &SenderStatus) -> Option<usize> {
     sender.positions.flushed.and(wanted.priority(&sender.application_name, sender.admitted))
 }
@@ -131,10 +133,12 @@ mod tests {
         let entries = [("a", 10), ("b", 30), ("c", 20), ("d", 40)].map(|(name, flushed)| {
             let entry = list.register(&Backend::new(Pid(flushed as i32), BackendKind::Walsender));
             entry.update(|status| {
-                (status.application_name, status.logical) = (name.to_owned(), name == "d");
+                status.application_name = name.to_owned();
+                status.logical = name == "d";
                 status.admitted = !status.logical;
-                (status.state, status.sent, status.positions.flushed) =
-                    (SenderState::Streaming, Some(Lsn(99)), Some(Lsn(flushed)));
+                status.state = SenderState::Streaming;
+                status.sent = Some(Lsn(99));
+                status.positions.flushed = Some(Lsn(flushed));
             });
             entry
         });
@@ -154,7 +158,8 @@ mod tests {
             ("ANY 1 (a, d)", 40, 10),
         ];
         for (names, flushed, released) in cases {
-            let (wanted, senders) = (SynchronousStandbys::parse(names).unwrap(), senders());
+            let wanted = SynchronousStandbys::parse(names).unwrap();
+            let senders = senders();
             let quorum = Quorum::new(&wanted, &senders);
             assert_eq!(
                 (quorum.reached().flushed.0, quorum.released().0),

@@ -1,5 +1,5 @@
-//! The released position: how far consumers may read, so that no failover takes it back. This
-//! module does no I/O.
+//! The released position: how far consumers may read without seeing a commit that a failover could
+//! lose. This module does no I/O.
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::Lsn;

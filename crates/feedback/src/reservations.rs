@@ -1,13 +1,16 @@
-//! Feedback with a reply. A standby first puts a `catalog_xmin` among its holds, and then asks.
-//! The newest open ticket rides in every feedback message, so a lost connection only repeats it.
+//! Feedback that expects a reply. A standby adds a `catalog_xmin` to its holds, and then asks the
+//! primary to confirm it. Every feedback message carries the newest unanswered ticket, so the
+//! request survives a lost connection.
 
 use wakeline_types::{CommitNo, Lsn};
 
-/// Numbers the requests of one process. An answer also settles every earlier one.
+/// The number of a request within one process. The answer to a request also answers all earlier
+/// ones.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(pub u64);
 
-/// No horizon logged after `position` passes `catalog_xmin`, unless an earlier one already had.
+/// The primary's guarantee that no horizon logged after `position` passes `catalog_xmin`, unless an
+/// earlier horizon already had.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant {
     pub catalog_xmin: CommitNo,
@@ -17,7 +20,7 @@ pub struct Grant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answer {
     Granted(Grant),
-    /// A standby on the way to the primary sends no feedback.
+    /// Some standby between this node and the primary sends no feedback.
     Refused,
 }
 
@@ -33,12 +36,13 @@ impl Reservations {
         self.asked
     }
 
-    /// Read this before the holds that it travels with, so that they cover it.
+    /// The newest unanswered ticket. Read it before the holds that are sent with it, so that they
+    /// include the hold that it asks about.
     pub fn pending(&self) -> Option<Ticket> {
         Some(self.asked).filter(|asked| asked.0 > 0 && self.answer(*asked).is_none())
     }
 
-    /// Stale answers, and answers to what was never asked, are dropped.
+    /// Records an answer. A stale answer, or one to a ticket that was never issued, is ignored.
     pub fn settle(&mut self, ticket: Ticket, answer: Answer) {
         if ticket <= self.asked && self.answer(ticket).is_none() {
             self.answered = Some((ticket, answer));

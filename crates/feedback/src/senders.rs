@@ -1,4 +1,4 @@
-//! The streams that leave this node, and what the other end of each last said.
+//! The WAL senders of this node, and what each one's client last reported.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +30,7 @@ impl SenderState {
     }
 }
 
-/// How far a receiver says that it has got.
+/// The positions that a receiver has reported.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Positions {
     pub written: Option<Lsn>,
@@ -44,19 +44,20 @@ pub struct SenderStatus {
     pub backend: Arc<Backend>,
     pub application_name: String,
     pub state: SenderState,
-    /// Whether its last stream was of changes rather than of the log.
+    /// Whether the sender's latest stream was logical rather than physical.
     pub logical: bool,
     pub sent: Option<Lsn>,
     pub positions: Positions,
     pub lag: Lag,
     pub reply_time: Option<Timestamp>,
-    /// The port that a standby of ours serves on.
+    /// The port that the client serves on, if it is a Wakeline standby.
     pub standby_port: Option<u16>,
-    /// Who that standby is, once its stream has been accepted.
+    /// The standby's identity, once its stream has been accepted.
     pub identity: Option<Arc<StandbyIdentity>>,
-    /// Whether the primary's roster lets the `*` of `synchronous_standby_names` stand for it.
+    /// Whether the primary's roster has admitted the standby, so that `*` in
+    /// `synchronous_standby_names` matches it.
     pub admitted: bool,
-    /// Feedback that no slot keeps, and that so ends with the connection.
+    /// Feedback from a client that has no slot to keep it in. These holds end with the connection.
     pub holds: Holds,
 }
 
@@ -68,7 +69,7 @@ pub struct Senders {
     standby_left: Notifier,
 }
 
-/// One sender's place in the list, until it is dropped.
+/// A sender's entry in the list. Dropping this removes the entry.
 pub struct SenderEntry {
     senders: Arc<Senders>,
     pid: Pid,
@@ -121,7 +122,7 @@ impl Senders {
         self.list.lock().values().map(|sender| sender.holds).fold(Holds::default(), Holds::and)
     }
 
-    /// Fires when a standby reports a flush, or a sender goes.
+    /// Fires when a standby reports a flush, or a sender ends.
     pub fn flushes_changed(&self) -> &Notifier {
         &self.flushes_changed
     }
@@ -135,7 +136,8 @@ impl SenderEntry {
     pub fn update(&self, change: impl FnOnce(&mut SenderStatus)) {
         let mut has_flushed = false;
         let holds_changed = self.senders.list.lock().get_mut(&self.pid).is_some_and(|status| {
-            let (before, flushed) = (status.holds, status.positions.flushed);
+            let before = status.holds;
+            let flushed = status.positions.flushed;
             change(status);
             has_flushed = !status.logical && status.positions.flushed != flushed;
             status.holds != before

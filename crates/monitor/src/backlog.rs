@@ -1,5 +1,5 @@
-//! Lag in seconds, read from the log itself: the age of the first commit after a position. Unlike
-//! a round trip's time, that goes on growing for a reader that has frozen or gone.
+//! Measures lag in seconds from the log itself, as the age of the first commit after a position.
+//! Unlike a round-trip time, this keeps growing when a reader has frozen or disconnected.
 
 use std::collections::HashMap;
 
@@ -8,17 +8,18 @@ use wakeline_wal::{Kind, Reader, Record};
 
 use crate::report::Lag;
 
-/// About 4 GB of one transaction's chunks.
+/// A search gives up after this many records, which is about 4 GB of one transaction's chunks.
 const RECORDS_SEARCHED_MAX: usize = 4096;
-/// A commit from a clock that is ahead must not pass for no commit at all.
+/// The least age of a commit. An age of 0 means "no commit", so a commit from a clock that is ahead
+/// must not get it.
 const SECONDS_MIN: f64 = 1e-6;
 
 pub(crate) struct Backlog {
     reader: Reader,
-    /// Flushed.
+    /// The end of the log to search, which must be flushed.
     end: Lsn,
     now: Timestamp,
-    /// Many slots are often at one position.
+    /// A cache of results, because many slots are often at the same position.
     known: HashMap<Lsn, Option<f64>>,
 }
 
@@ -31,7 +32,8 @@ impl Backlog {
         self.after_or_from(position, None)
     }
 
-    /// A consumer may acknowledge a position within a record. Then the search begins at `earlier`.
+    /// The lag after `position`. A consumer may acknowledge a position inside a record, in which
+    /// case the search begins at `earlier`.
     pub fn after_or_from(&mut self, position: Lsn, earlier: Option<Lsn>) -> Lag {
         let seconds = self.known.get(&position).copied().flatten().or_else(|| {
             let mut starts = std::iter::once(position).chain(earlier);
@@ -41,7 +43,8 @@ impl Backlog {
         Lag { bytes: self.end.bytes_since(position), seconds }
     }
 
-    /// Fails if no record starts at `next`, or if that log has been freed.
+    /// The age of the first commit after `position`, searching from `next`. Fails if no record
+    /// starts at `next`, or if that log has been removed.
     fn search(&mut self, mut next: Lsn, position: Lsn) -> Result<Option<f64>> {
         for _ in 0..RECORDS_SEARCHED_MAX {
             if next >= self.end {

@@ -1,4 +1,5 @@
-//! Who holds back the log, clean-up or release, what else is wrong, and what to do about each.
+//! Finds a node's problems, such as whatever holds back log removal, clean-up or consumers, and
+//! gives advice for each.
 
 use wakeline_value::quote_literal;
 
@@ -7,10 +8,10 @@ use crate::survey::Survey;
 use crate::transactions;
 use crate::words::{count, duration, size};
 
-/// A wait for a standby that is shorter than this is only a round trip.
+/// A shorter wait for a standby is an ordinary round trip, and is not reported.
 const ROUND_TRIP_SECONDS: f64 = 1.0;
 const LAGGING_SECONDS: f64 = 60.0;
-/// Under load, a standby's feedback always trails by some transactions.
+/// Feedback that trails by up to this many transactions is normal under load.
 const FEEDBACK_AGE_MAX: u64 = 100_000;
 
 pub(crate) fn concern(
@@ -36,7 +37,7 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
     }
     all.extend(replay(survey, report));
     all.extend(archiver(survey, report));
-    all.extend(report.senders.iter().filter_map(laggard));
+    all.extend(report.senders.iter().filter_map(slow_standby));
     all.extend(report.slots.iter().filter_map(|each| {
         Some(Concern { slot: Some(each.name.clone()), ..slot(survey, report, each)? })
     }));
@@ -159,21 +160,24 @@ fn name_of(sender: &Sender) -> String {
     }
 }
 
-/// A standby that receives the log too slowly. One that only replays slowly says so itself.
-fn laggard(sender: &Sender) -> Option<Concern> {
+/// Warns of a standby that receives the log too slowly. A standby that only replays slowly reports
+/// that itself.
+fn slow_standby(sender: &Sender) -> Option<Concern> {
     let lag = sender.flush_lag.filter(|lag| lag.exceeds(LAGGING_SECONDS))?;
     let problem = format!("Standby {} is behind by {lag} in receiving the log.", name_of(sender));
     Some(concern(Level::Warning, &[Held::Log], problem, "Check its disk, and the network."))
 }
 
 fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
-    let (name, kept) = (&slot.name, size(slot.retained_bytes));
+    let name = &slot.name;
+    let kept = size(slot.retained_bytes);
     let removal = format!("SELECT pg_drop_replication_slot('{name}')");
     let is_physical = slot.kind == SlotKind::Physical;
     let is_copy = slot.kind == SlotKind::Failover && report.role == Role::Standby;
     if let Some(reason) = &slot.invalidation_reason {
         if is_copy {
-            // Only this copy may lack its log, and a drop here would drop the slot everywhere.
+            // The slot may be valid elsewhere, so do not advise a drop, which would remove it from
+            // every node.
             let problem = format!("This node's copy of slot \"{name}\" is invalid ({reason}).");
             let advice = "If the slot is valid on the primary, the copy mends when its consumer \
                           moves on. Promoting this node before then loses the slot.";
@@ -198,7 +202,8 @@ fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
     let keeps = format!("keeps {kept} of log{}", rows.unwrap_or_default());
     let reader = if is_physical { "standby" } else { "consumer" };
     if let Some(idle) = slot.idle_seconds {
-        // A consumer that polls is mostly absent, and harmless while it keeps up.
+        // A consumer that polls is disconnected most of the time, which is harmless while it keeps
+        // up.
         let is_serious = is_large || is_physical && slot.rows_age.is_some();
         let problem =
             format!("Slot \"{name}\" has been unused for {}, and {keeps}.", duration(idle));

@@ -27,7 +27,8 @@ fn of_primary(survey: &Survey, report: &Report) -> Failover {
         return Failover { loss: Loss::NoStandby, candidate: None, summary };
     };
     let lacks = best.flush_lag.unwrap_or_default();
-    // A commit that only a consumer has confirmed is acknowledged, and on no standby.
+    // If a consumer counts as a synchronous standby, a commit can be acknowledged although no
+    // standby has it.
     let consumers_confirm =
         report.senders.iter().any(|it| it.kind == SenderKind::Consumer && it.is_synchronous());
     let commits_wait = survey.engine.positions().sync_waits().quorum
@@ -43,7 +44,8 @@ fn of_primary(survey: &Survey, report: &Report) -> Failover {
         );
         (Loss::NothingYet, summary)
     } else if let Some(seconds) = lacks.seconds {
-        let (time, bytes) = (duration(seconds), size(lacks.bytes));
+        let time = duration(seconds);
+        let bytes = size(lacks.bytes);
         let summary = format!(
             "A failover now would lose commits: the best standby, {address}, lacks those of the \
              last {time} ({bytes} of log)."
@@ -61,8 +63,8 @@ fn of_primary(survey: &Survey, report: &Report) -> Failover {
     Failover { loss, candidate: Some(address), summary }
 }
 
-/// A standby knows only what its upstream last told it.
-fn of_standby(guards: SyncWait, awaited: bool, streaming: bool) -> Failover {
+/// The verdict on promoting this standby, based on what its upstream last told it.
+fn of_standby(sync_waits: SyncWait, awaited: bool, streaming: bool) -> Failover {
     let (wait, since) = match streaming {
         true => ("wait for it", ""),
         false => (
@@ -70,7 +72,7 @@ fn of_standby(guards: SyncWait, awaited: bool, streaming: bool) -> Failover {
             ", and that its settings have not changed since",
         ),
     };
-    let (loss, summary) = match (awaited, guards) {
+    let (loss, summary) = match (awaited, sync_waits) {
         (true, SyncWait { quorum: true, slots: false }) => (
             Loss::Nothing,
             format!(

@@ -1,12 +1,13 @@
-//! What a node says of itself. One [`Report`] feeds `wakeline status`, the status page and the
-//! metrics, so the three always agree.
+//! A node's status. One [`Report`] feeds `wakeline status`, the status page and the metrics, so the
+//! three always agree.
 //!
 //! Invariants:
 //! - A report is made when it is asked for. Nothing is sampled, so an idle node stays idle.
 //! - A report holds no password, connection string, query or row.
-//! - Making one changes nothing, and takes no place among the connections or senders.
+//! - Making a report changes nothing, and does not count against the limits on connections or
+//!   senders.
 //!
-//! Lock order: it takes the locks of the crates below one at a time.
+//! Lock order: a report takes the locks of other crates one at a time.
 
 mod backlog;
 mod concerns;

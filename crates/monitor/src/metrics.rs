@@ -30,7 +30,8 @@ pub fn metrics(report: &Report) -> String {
     families.of_replication(report);
     families.of_slots(report);
     families.of_trouble(report);
-    let (mut registry, mut text) = (Registry::with_prefix("wakeline"), String::new());
+    let mut registry = Registry::with_prefix("wakeline");
+    let mut text = String::new();
     registry.register_collector(Box::new(families));
     prometheus_text::encode(&mut text, &registry).expect("a string takes any text");
     text
@@ -109,7 +110,8 @@ impl Families {
         self.add(Gauge, "replay_lag_seconds", "The age of the first commit in that.",
             plain(upstream.and_then(|it| it.lag.seconds)));
 
-        // A standby that has just reconnected can be listed twice, and a series must not be.
+        // A standby that has just reconnected can be listed twice. Keep one per address, because a
+        // series must be unique.
         let standbys = report.senders.iter().filter(|sender| sender.kind == SenderKind::Standby);
         let standbys: std::collections::BTreeMap<_, _> =
             standbys.filter_map(|it| Some((it.address.as_ref()?.to_string(), it))).collect();

@@ -6,7 +6,8 @@ use wakeline_value::quote_literal;
 use crate::report::{Concern, Held, Level};
 use crate::survey::Survey;
 
-/// Names each absent standby that a promotion would have to ask, or that keeps a new one out.
+/// Reports each absent standby that a promotion would have to ask, or that blocks the admission of
+/// a new standby.
 pub(crate) fn absent_standbys(survey: &Survey) -> Vec<Concern> {
     let Some(logged) = survey.engine.roster().applied() else { return Vec::new() };
     let Some(quorum) = logged.roster.quorum() else { return Vec::new() };

@@ -6,7 +6,8 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use wakeline_types::Lsn;
 
-/// Written as text, `0/1A2B3C`, since JSON's numbers are not exact to 64 bits.
+/// A log position. It is written as text, such as `0/1A2B3C`, because JSON numbers are not exact to
+/// 64 bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Position(pub Lsn);
@@ -42,22 +43,22 @@ impl fmt::Display for Address {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
-    /// Tells this running server from any other, by whatever address it is reached.
+    /// Identifies this server process, whichever address it is reached by.
     pub id: String,
     /// The same on every node of a cluster.
     pub system_id: String,
-    /// Its `cluster_name`.
+    /// The node's `cluster_name`.
     pub name: String,
     pub version: String,
     pub port: u16,
-    /// Unix times, in seconds, as all times here are.
+    /// When the report was made. All times in a report are Unix times in seconds.
     pub time: f64,
     pub started: f64,
     pub role: Role,
     pub timeline: u32,
     pub forks: Vec<Fork>,
     pub log: Log,
-    /// SQL sessions.
+    /// The number of SQL sessions.
     pub connections: usize,
     pub max_connections: usize,
     /// On a primary: fewer synchronous standbys are connected than its commits wait for.
@@ -98,14 +99,14 @@ impl Role {
 pub struct Fork {
     pub parent: u32,
     pub position: Position,
-    /// Whether it is known that no consumer was sent anything beyond it.
+    /// Whether it is known that no consumer was sent anything beyond the fork.
     pub lossless: bool,
-    /// Whether a copy became a cluster of its own here.
+    /// Whether a restored copy became a separate cluster at this fork.
     #[serde(default)]
     pub copy: bool,
 }
 
-/// Always `released <= applied <= flushed`.
+/// The log's positions. `released <= applied <= flushed` always holds.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Log {
     pub oldest: Position,
@@ -121,7 +122,8 @@ pub struct Log {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Lag {
     pub bytes: u64,
-    /// The age of the first commit after it: 0 if there is none, and absent if the log cannot tell.
+    /// The age of the first commit after the position: 0 if there is none, and absent if the log
+    /// cannot tell.
     pub seconds: Option<f64>,
 }
 
@@ -137,13 +139,14 @@ impl Lag {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct UpstreamReport {
-    /// The one that it streams from, or else all that `primary_conninfo` names.
+    /// The server that this node streams from. If it is not streaming, all servers in
+    /// `primary_conninfo`.
     pub servers: Vec<Address>,
     pub streaming: bool,
-    /// What it is known by there.
+    /// The name by which the upstream knows this node.
     pub application_name: String,
     pub slot: Option<String>,
-    /// Of replay, behind all the log that this node has or has heard of.
+    /// How far replay is behind the newest log that this node has or has heard of.
     pub lag: Lag,
     pub paused: bool,
 }
@@ -151,7 +154,7 @@ pub struct UpstreamReport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SenderKind {
-    /// A node, which could be promoted.
+    /// A Wakeline node, which could be promoted.
     Standby,
     /// Another reader of the raw log, such as `pg_receivewal`.
     LogReader,
@@ -167,20 +170,20 @@ pub struct Sender {
     pub name: String,
     /// Where a standby serves, or where another client connects from.
     pub address: Option<Address>,
-    /// These two are as in `pg_stat_replication`.
+    /// `state` and `sync_state` are as in `pg_stat_replication`.
     pub state: String,
     pub sync_state: String,
     pub slot: Option<String>,
     pub flushed: Option<Position>,
     pub replayed: Option<Position>,
-    /// Of a standby's replay, or of what another client has acknowledged.
+    /// The lag of a standby's replay, or of another client's acknowledgements.
     pub lag: Option<Lag>,
-    /// Of what a standby has on its disk.
+    /// The lag of the log that a standby has flushed.
     pub flush_lag: Option<Lag>,
 }
 
 impl Sender {
-    /// Whether commits wait for it.
+    /// Whether commits wait for this sender's client.
     pub fn is_synchronous(&self) -> bool {
         matches!(&*self.sync_state, "sync" | "quorum")
     }
@@ -212,15 +215,15 @@ pub struct Slot {
     pub kind: SlotKind,
     pub database: Option<String>,
     pub plugin: Option<String>,
-    /// The application name of whoever uses it here, which may be empty.
+    /// The application name of the client that uses the slot on this node. The name may be empty.
     pub reader: Option<String>,
     pub idle_seconds: Option<f64>,
-    /// How far its reader has got, and the timeline that wrote that.
+    /// How far the slot's reader has got. `timeline` is the timeline of that position.
     pub position: Option<Position>,
     pub timeline: Option<u32>,
     pub lag: Option<Lag>,
     pub retained_bytes: u64,
-    /// How many transactions old its `xmin` and its `catalog_xmin` are.
+    /// The ages of the slot's `xmin` and `catalog_xmin`, in transactions.
     pub rows_age: Option<u64>,
     pub catalog_age: Option<u64>,
     /// These three are as in `pg_replication_slots`.
@@ -236,7 +239,8 @@ pub struct Subscription {
     pub enabled: bool,
     pub streaming: bool,
     pub errors: u64,
-    /// Why it cannot apply or cannot copy a table, until it has got past that.
+    /// The error that keeps the subscription from applying changes or copying a table, while it
+    /// lasts.
     #[serde(default)]
     pub failure: Option<Failure>,
 }
@@ -248,11 +252,11 @@ pub struct Failure {
     pub hint: Option<String>,
 }
 
-/// Since the server started.
+/// Counts since the server started.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Counters {
     pub cancelled_readers: u64,
-    /// By reason.
+    /// The number of slots invalidated, by reason.
     pub invalidated_slots: BTreeMap<String, u64>,
     pub archived_files: u64,
     pub archive_failures: u64,
@@ -297,7 +301,7 @@ pub enum Held {
 pub struct Concern {
     pub level: Level,
     pub holds: Vec<Held>,
-    /// The slot that it is about, if any.
+    /// The slot that the concern is about, if any.
     pub slot: Option<String>,
     pub problem: String,
     pub advice: String,
@@ -307,9 +311,9 @@ pub struct Concern {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Loss {
-    /// No acknowledged commit, now or later: commits wait for the standby.
+    /// No acknowledged commit would be lost, now or later, because commits wait for the standby.
     Nothing,
-    /// The standby has every commit, but the next will not wait for it.
+    /// The standby has every commit so far, but commits do not wait for it.
     NothingYet,
     Commits,
     /// No standby is connected.
@@ -321,7 +325,8 @@ pub enum Loss {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Failover {
     pub loss: Loss,
-    /// The standby to promote. On a standby it is absent, and the verdict is about that node.
+    /// The standby to promote. In a standby's report this is absent, and the verdict is about that
+    /// standby itself.
     pub candidate: Option<Address>,
     pub summary: String,
 }

@@ -1,4 +1,4 @@
-//! Making a report from a running node.
+//! Builds a report from a running node.
 
 use std::cmp::Reverse;
 use std::sync::{Arc, LazyLock};
@@ -20,7 +20,7 @@ use crate::{concerns, failover};
 
 static PROCESS_ID: LazyLock<u64> = LazyLock::new(random_u64);
 
-/// The parts of a node that a report tells of.
+/// The parts of a node that a report describes.
 pub trait Watched: Send + Sync {
     fn engine(&self) -> &Engine;
 
@@ -29,24 +29,28 @@ pub trait Watched: Send + Sync {
     fn subscriptions(&self) -> &Subscriber;
 }
 
-/// One look at a node.
+/// The state that is shared while one report is built.
 pub(crate) struct Survey<'a> {
     pub engine: &'a Engine,
     pub settings: Arc<Settings>,
     pub now: Timestamp,
-    /// As far as the quorum allows. It is read before the senders, so they have at least this.
+    /// How far the synchronous standbys have confirmed the log. It is read before the senders are,
+    /// so their positions are at least as new.
     pub acknowledged: Lsn,
     backlog: Backlog,
     pub receiver: Option<Arc<Receiver>>,
 }
 
-/// Blocks, since it reads the log.
+/// Builds a report. This blocks, because it reads the log.
 pub fn survey(node: &dyn Watched) -> Report {
-    let (engine, now) = (node.engine(), Timestamp::now());
-    // From the lowest to the highest, so that they stay in order while the log grows.
+    let engine = node.engine();
+    let now = Timestamp::now();
+    // Read the positions from the lowest to the highest, so that they stay in order while the log
+    // grows.
     let released = engine.positions().released(SyncWait { quorum: true, slots: true });
     let acknowledged = engine.positions().released(SyncWait { quorum: true, slots: false });
-    let (applied, flushed) = (engine.positions().applied(), engine.wal().flushed());
+    let applied = engine.positions().applied();
+    let flushed = engine.wal().flushed();
     let mut survey = Survey {
         engine,
         settings: engine.config().current(),
@@ -55,9 +59,11 @@ pub fn survey(node: &dyn Watched) -> Report {
         backlog: Backlog::new(engine.wal().reader(), flushed, now),
         receiver: node.receiver(),
     };
-    let (segments, backends) = (engine.wal().segments(), engine.backends().list());
-    let (history, slots, is_standby) =
-        (segments.history(), engine.retention().slot_views(), engine.in_recovery());
+    let segments = engine.wal().segments();
+    let backends = engine.backends().list();
+    let history = segments.history();
+    let slots = engine.retention().slot_views();
+    let is_standby = engine.in_recovery();
     let fork = |fork: &_| {
         let wakeline_timeline::Fork { parent, position, .. } = fork;
         Fork {
@@ -108,9 +114,10 @@ pub fn survey(node: &dyn Watched) -> Report {
     report
 }
 
-/// How far a standby's replay is behind its upstream's log. Only one that is streaming can tell.
+/// How far a standby's replay is behind its upstream's log. `None` unless the standby is streaming.
 pub fn replay_lag_bytes(node: &dyn Watched) -> Option<u64> {
-    let (engine, status) = (node.engine(), node.receiver()?.status()?);
+    let engine = node.engine();
+    let status = node.receiver()?.status()?;
     Some(
         status
             .upstream_end
@@ -120,7 +127,8 @@ pub fn replay_lag_bytes(node: &dyn Watched) -> Option<u64> {
     )
 }
 
-/// How much of its upstream's log a standby has yet to flush. Only one that is streaming can tell.
+/// How much of its upstream's log a standby has yet to flush. `None` unless the standby is
+/// streaming.
 pub fn receipt_lag_bytes(node: &dyn Watched) -> Option<u64> {
     let status = node.receiver()?.status()?;
     Some(status.upstream_end.0.bytes_since(node.engine().wal().flushed()))
@@ -135,7 +143,7 @@ impl Survey<'_> {
         self.now.since(time).as_secs_f64()
     }
 
-    /// About how many transactions have come since `commit`. Each takes two numbers.
+    /// Roughly how many transactions have committed since `commit`. Each uses two numbers.
     pub fn age(&self, commit: CommitNo) -> u64 {
         self.engine.positions().visible().0.saturating_sub(commit.0).div_ceil(2)
     }
@@ -159,7 +167,8 @@ impl Survey<'_> {
         let mut lag = self.backlog.after(replayed);
         let heard_of = status.as_ref().map_or(0, |it| it.upstream_end.0.bytes_since(replayed));
         if heard_of > lag.bytes {
-            // What has yet to come may hold a commit.
+            // The log that has not arrived yet may hold a commit, so do not report that there is
+            // none.
             lag = Lag { bytes: heard_of, seconds: lag.seconds.filter(|_| !lag.has_no_commit()) };
         }
         UpstreamReport {
@@ -176,7 +185,7 @@ impl Survey<'_> {
         }
     }
 
-    /// Nothing, for a replication connection that is not streaming.
+    /// Describes a sender. Returns `None` for a replication connection that is not streaming.
     fn sender(
         &mut self,
         status: &SenderStatus,
@@ -190,12 +199,13 @@ impl Survey<'_> {
             _ if status.standby_port.is_some() => SenderKind::Standby,
             _ => SenderKind::LogReader,
         };
-        let (pid, positions) = (status.backend.pid, status.positions);
+        let pid = status.backend.pid;
+        let positions = status.positions;
         let slot = slots.iter().find(|view| view.status.active_pid == Some(pid));
         let slot = slot.map(|view| &view.status.state);
         let confirmed = slot.and_then(|slot| Some(slot.logical.as_ref()?.confirmed_flush));
         let reached = confirmed.or(positions.replayed).or(positions.flushed).or(positions.written);
-        // No standby has what it was never sent, whatever it says.
+        // Cap the position at what was sent. A standby cannot have more, whatever it reports.
         let flushed = positions.flushed.min(status.sent);
         let client = status.backend.activity().client;
         Some(Sender {
@@ -220,8 +230,10 @@ impl Survey<'_> {
     }
 
     fn slot(&mut self, view: &SlotView, end: Lsn, timeline: impl Fn(Lsn) -> TimelineId) -> Slot {
-        let (status, state) = (&view.status, &view.status.state);
-        let (logical, restart) = (state.logical.as_ref(), state.restart_lsn);
+        let status = &view.status;
+        let state = &view.status.state;
+        let logical = state.logical.as_ref();
+        let restart = state.restart_lsn;
         let position = restart.map(|at| logical.map_or(at, |logical| logical.confirmed_flush));
         let reader = status.active_pid.map(|pid| {
             let backend = self.engine.backends().connection(pid);
@@ -253,7 +265,8 @@ impl Survey<'_> {
     fn subscriptions(&self, subscriber: &Subscriber) -> Vec<Subscription> {
         let all = wakeline_subscriber::subscriptions(self.engine.current_catalog()).into_iter();
         all.map(|each| {
-            let (workers, counts) = (subscriber.workers(each.id), subscriber.statistics(each.id));
+            let workers = subscriber.workers(each.id);
+            let counts = subscriber.statistics(each.id);
             Subscription {
                 name: each.name.clone(),
                 database: self.database_name(each.database),
@@ -271,7 +284,8 @@ impl Survey<'_> {
     }
 
     fn counters(&self) -> Counters {
-        let (engine, archiver) = (self.engine, self.engine.archiving().statistics().clone());
+        let engine = self.engine;
+        let archiver = self.engine.archiving().statistics().clone();
         let losses = engine.slots().losses();
         let invalidated = |reason: Invalidation| (reason.as_str().to_owned(), losses.count(reason));
         Counters {
@@ -284,7 +298,8 @@ impl Survey<'_> {
 
     fn events(&self) -> Vec<Event> {
         let conflicts = self.engine.readers().cancellations().into_iter().map(|each| {
-            let (pid, database) = (each.pid, self.database_name(each.database));
+let pid = each.pid;
+let database = self.database_name(each.database);
             let text = format!(
                 "Session {pid} in database \"{database}\" was cancelled: clean-up passed its snapshot."
             );

@@ -24,16 +24,18 @@ const NAMED_MAX: usize = 5;
 /// A backend that is in a transaction.
 struct Session {
     pid: Pid,
-    /// The beginning of a sentence that names it, and says how long it has been at it.
+    /// The start of a sentence that names the session and says how long its transaction has been
+    /// open.
     subject: String,
     seconds: f64,
-    /// How long it has been waiting for its client, if it is.
+    /// How long the session has been waiting for its client, if it is idle.
     idle_seconds: Option<f64>,
 }
 
 impl Session {
     fn of(survey: &Survey, backend: &Backend) -> Session {
-        let (activity, pid) = (backend.activity().clone(), backend.pid);
+        let activity = backend.activity().clone();
+        let pid = backend.pid;
         let began = activity.transaction_start.or(activity.query_start).unwrap_or(backend.started);
         let seconds = survey.seconds_since(began);
         let is_idle = activity.state != BackendState::Active;
@@ -65,21 +67,25 @@ impl Session {
     }
 }
 
-/// The log from a transaction's first record on.
+/// The log that a transaction keeps: everything from its first record on.
 #[derive(Clone, Copy)]
 struct KeptLog {
     bytes: u64,
-    /// Whether it is more than `max_wal_size`.
+    /// Whether `bytes` exceeds `max_wal_size`.
     is_large: bool,
     /// Whether a checkpoint could otherwise free at least one segment.
     is_old: bool,
 }
 
-/// No checkpoint frees the log that follows the first record of an open or prepared transaction.
+/// Reports the open and prepared transactions that keep old log. No checkpoint can remove the log
+/// from such a transaction's first record on.
 pub(crate) fn keeping_log(survey: &Survey, report: &Report) -> Vec<Concern> {
-    let (engine, end) = (survey.engine, report.log.flushed.0);
-    let (all_prepared, backends) = (engine.log().prepared_transactions(), engine.backends().list());
-    let (mut of_prepared, mut of_others) = (Vec::new(), Vec::new());
+    let engine = survey.engine;
+    let end = report.log.flushed.0;
+    let all_prepared = engine.log().prepared_transactions();
+    let backends = engine.backends().list();
+    let mut of_prepared = Vec::new();
+    let mut of_others = Vec::new();
     for open in engine.log().open_transactions() {
         let bytes = end.bytes_since(open.start);
         let kept = KeptLog {
@@ -125,7 +131,8 @@ fn of_prepared_transaction(
     if seconds <= BRIEF_SECONDS && !kept.is_large {
         return None;
     }
-    let (gid, database) = (quote_literal(&prepared.gid), survey.database_name(prepared.database));
+    let gid = quote_literal(&prepared.gid);
+    let database = survey.database_name(prepared.database);
     let problem = format!(
         "Transaction {gid} has been prepared for {}, and keeps its locks and {} of log.",
         duration(seconds),
@@ -139,7 +146,8 @@ fn of_prepared_transaction(
     Some(concern(level, &[Held::Log], problem, advice))
 }
 
-/// A subscription keeps a transaction open for as long as the publisher keeps its own.
+/// Reports a transaction that no client owns. A subscription keeps one open for as long as the
+/// publisher's transaction is open.
 fn of_worker(open: OpenTransaction, kept: KeptLog) -> Option<Concern> {
     let problem =
         format!("Transaction {} is open, and keeps {} of log.", open.xid, size(kept.bytes));
@@ -149,22 +157,26 @@ fn of_worker(open: OpenTransaction, kept: KeptLog) -> Option<Concern> {
 }
 
 fn on_primary(open: OpenTransaction, kept: KeptLog) -> Option<Concern> {
-    let (xid, size) = (open.xid, size(kept.bytes));
+    let xid = open.xid;
+    let size = size(kept.bytes);
     let problem =
         format!("Transaction {xid} is open on the primary, and keeps {size} of log here.");
     let advice = "The primary's status says whose it is.";
     kept.is_large.then(|| concern(Level::Note, &[Held::Log], problem, advice))
 }
 
-/// No clean-up removes the rows that a session's snapshot can see.
+/// Reports the sessions that keep dead rows. Clean-up cannot remove rows that a session's snapshot
+/// can see.
 pub(crate) fn keeping_rows(survey: &Survey) -> Vec<Concern> {
-    let (mut readers, mut seen) = (survey.engine.readers().list(), BTreeSet::new());
+    let mut readers = survey.engine.readers().list();
+    let mut seen = BTreeSet::new();
     readers.sort_by_key(|(snapshot, backend)| (*snapshot, backend.pid));
     readers.retain(|(_, backend)| {
         !matches!(backend.kind, BackendKind::Worker(_)) && seen.insert(backend.pid)
     });
     let describe = readers.iter().filter_map(|(snapshot, backend)| {
-        let (session, age) = (Session::of(survey, backend), survey.age(*snapshot));
+        let session = Session::of(survey, backend);
+        let age = survey.age(*snapshot);
         if age == 0 || session.is_brief() {
             return None;
         }

@@ -1,15 +1,17 @@
-//! Sizes and times, as people read them.
+//! Formats sizes and durations for people.
 
 use std::fmt;
 
 use crate::report::Lag;
 
-/// In the units that settings take, so a kB is 1,024 bytes.
+/// Formats a size in the units that settings take, so a kB is 1,024 bytes.
 pub fn size(bytes: u64) -> String {
-    let (mut amount, mut unit) = (bytes as f64, "B");
+    let mut amount = bytes as f64;
+    let mut unit = "B";
     for larger in ["kB", "MB", "GB", "TB"] {
         if amount >= 1024.0 {
-            (amount, unit) = (amount / 1024.0, larger);
+            amount = amount / 1024.0;
+            unit = larger;
         }
     }
     let decimals = usize::from(unit != "B" && amount < 10.0);

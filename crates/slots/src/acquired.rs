@@ -1,4 +1,4 @@
-//! Guards: a slot in use, and a hold on the log. Every exit path releases them.
+//! Guards for a slot in use and for a hold on the log. Dropping a guard releases what it holds.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ use wakeline_types::{Backend, CommitNo, Lsn, Result, TimelineId, Timestamp};
 use crate::table::{Phase, Slot};
 use crate::{SlotName, SlotState, Slots, errors};
 
-/// The sole use of a slot. Its methods fail once the slot is invalidated or dropped.
+/// Exclusive use of a slot. The methods fail once the slot is invalidated or dropped.
 pub struct AcquiredSlot {
     slots: Arc<Slots>,
     name: SlotName,
@@ -24,7 +24,7 @@ impl AcquiredSlot {
         &self.name
     }
 
-    /// `change` is given the log's floor.
+    /// Applies `change` to the slot under the table's lock. Its second argument is the log's floor.
     fn update<T>(&self, change: impl FnOnce(&mut Slot, Lsn) -> T) -> Result<T> {
         let mut guard = self.slots.table.lock();
         let table = &mut *guard;
@@ -41,10 +41,10 @@ impl AcquiredSlot {
         let unsaved = slot.phase == Phase::Ready
             && slot.owner.is_none()
             && slot.saved.as_ref() != Some(&slot.live);
-        let news = slot.live.holds != holds_before || unsaved && !table.unsaved;
+        let should_notify = slot.live.holds != holds_before || unsaved && !table.unsaved;
         table.unsaved |= unsaved;
         drop(guard);
-        if news {
+        if should_notify {
             self.slots.changed.notify();
         }
         Ok(outcome)
@@ -54,12 +54,12 @@ impl AcquiredSlot {
         self.update(|slot, _| slot.live.clone())
     }
 
-    /// Makes a new slot last. When this returns, it survives a crash.
+    /// Completes a new slot. When this returns, the slot survives a crash unless it is temporary.
     pub fn finish_creation(&self) -> Result<()> {
         self.update(|slot, _| slot.phase = Phase::Ready)?;
         let Err(cause) = self.save() else { return Ok(()) };
-        // The save may have failed over another slot. To forget one that is already in the log
-        // would leave it on every standby, and unprotected here.
+        // The save may have failed on another slot after this one reached the log. Keep this slot
+        // in that case, or it would exist on every standby and be unprotected here.
         self.update(|slot, _| match slot.saved {
             Some(_) => Ok(()),
             None => {
@@ -69,12 +69,12 @@ impl AcquiredSlot {
         })?
     }
 
-    /// Makes the slot's state durable now, rather than in a moment.
+    /// Makes the slot's state durable now, without waiting for the next background save.
     pub fn save(&self) -> Result<()> {
         self.slots.save()
     }
 
-    /// Moves a logical slot forward. Each part that would move back stays.
+    /// Moves a logical slot forward. Any value that would move back is left unchanged.
     pub fn confirm(
         &self,
         confirmed_flush: Lsn,
@@ -83,7 +83,8 @@ impl AcquiredSlot {
     ) -> Result<()> {
         self.update(|Slot { live, .. }, _| {
             if let Some(logical) = &mut live.logical {
-                // A reader that moves on has finished its snapshot, or given it up.
+                // A reader that moves on has finished or abandoned its snapshot, so release the
+                // snapshot's rows.
                 live.holds.xmin.take_if(|_| confirmed_flush > logical.confirmed_flush);
                 logical.confirmed_flush = logical.confirmed_flush.max(confirmed_flush);
                 live.restart_lsn = live.restart_lsn.max(Some(restart_lsn));
@@ -97,7 +98,8 @@ impl AcquiredSlot {
         self.update(|slot, _| slot.live.catch_up_with(other))
     }
 
-    /// Notes that a peek has shown the log of `timeline` up to `position`. It is not saved.
+    /// Notes that a peek has returned the log of `timeline` up to `position`. This is kept only in
+    /// memory.
     pub fn note_peek(&self, timeline: TimelineId, position: Lsn) -> Result<()> {
         self.update(|slot, _| slot.peeked = slot.peeked.max((timeline, position)))
     }
@@ -112,7 +114,8 @@ impl AcquiredSlot {
         self.update(|slot, _| slot.saved.clone())
     }
 
-    /// Moves a logical slot into the log or out of it, at the next save.
+    /// Makes a logical slot a failover slot or a local one. The next save moves it into or out of
+    /// the log.
     pub fn set_failover(&self, failover: bool) -> Result<()> {
         self.update(|slot, _| {
             slot.live.logical.iter_mut().for_each(|logical| logical.failover = failover)
@@ -125,7 +128,8 @@ impl AcquiredSlot {
         })
     }
 
-    /// Moves a physical slot, either way: a standby that lost its tail needs it again.
+    /// Moves a physical slot forward or back. A standby that lost the tail of its log needs that
+    /// log again.
     pub fn move_restart(&self, restart_lsn: Lsn) -> Result<()> {
         self.update(|slot, floor| slot.live.restart_lsn = Some(restart_lsn.max(floor)))
     }
@@ -154,7 +158,7 @@ impl Drop for AcquiredSlot {
     }
 }
 
-/// Keeps the log from some position on, for a base backup. It is no slot, and is never saved.
+/// Keeps the log from some position on, for a base backup. Unlike a slot, it is never saved.
 pub struct LogHold {
     slots: Arc<Slots>,
     id: u64,
@@ -165,7 +169,7 @@ impl LogHold {
         LogHold { slots, id }
     }
 
-    /// Lets go of the log before `position`. Returns where the hold now begins.
+    /// Releases the log before `position`. Returns where the hold now begins.
     pub fn raise(&self, position: Lsn) -> Lsn {
         let mut table = self.slots.table.lock();
         let Some((held, _)) = table.log_holds.get_mut(&self.id) else { return position };
@@ -173,7 +177,7 @@ impl LogHold {
         *held
     }
 
-    /// From now on the hold is subject to the limits on slots, and `holder` is ended if it fails them.
+    /// Subjects the hold to the same limits as slots. If it exceeds them, `holder` is terminated.
     pub fn expend_with(&self, holder: &Arc<Backend>) {
         self.slots
             .table

@@ -1,4 +1,5 @@
-//! Failover slots as the log tells of them, and the change from keeping copies to keeping originals.
+//! Replays failover slots from the log, and switches between a standby's copies and a primary's
+//! originals.
 
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use crate::table::Slot;
 use crate::{Invalidation, SlotChange, SlotLog, SlotState, Slots, errors};
 
 impl Slots {
-    /// Takes the failover slots that recovery has found. No log is freed before this.
+    /// Installs the failover slots that recovery has found. No log is removed before this is
+    /// called.
     pub fn recover(&self, logged: impl IntoIterator<Item = SlotState>) {
         self.replay(logged.into_iter().map(SlotChange::Put));
         self.table.lock().knows_failover_slots = true;
@@ -24,8 +26,8 @@ impl Slots {
                 SlotChange::Put(state) => (state.name.clone(), Some(state)),
                 SlotChange::Drop(name) => (name, None),
             };
-            let goes = |old: &&Slot| old.live.is_failover() != state.is_some();
-            if let Some(old) = table.slots.get(&name).filter(goes) {
+            let is_evicted = |old: &&Slot| old.live.is_failover() != state.is_some();
+            if let Some(old) = table.slots.get(&name).filter(is_evicted) {
                 let error = if state.is_some() {
                     errors::displaced(&name)
                 } else {
@@ -33,7 +35,8 @@ impl Slots {
                 };
                 if state.is_some() {
                     tracing::error!("{error}");
-                    (table.unsaved, table.file_is_stale) = (true, true);
+                    table.unsaved = true;
+                    table.file_is_stale = true;
                 }
                 evicted.extend(old.user.clone().map(|user| (user, error)));
                 table.slots.remove(&name);
@@ -43,7 +46,8 @@ impl Slots {
             let slot = table.slots.entry(name).or_insert_with(|| Slot::saved(id, state.clone()));
             let before = std::mem::replace(&mut slot.live, state.clone());
             if state.restart_lsn.is_some_and(|restart| restart < table.floor) {
-                // Only this node's copy is lost. It mends if the slot moves on to log that is here.
+                // Only this node's copy is lost. It becomes valid again if the slot advances to log
+                // that this node has.
                 slot.live.invalidate(Invalidation::WalRemoved);
             }
             if let (None, Some(reason)) = (before.invalidation, slot.live.invalidation) {
@@ -51,7 +55,8 @@ impl Slots {
             }
             slot.saved = Some(state).filter(|state| *state == slot.live);
             match (&slot.user, slot.live.invalidation) {
-                // Its reader here is ahead of what has come back through the log.
+                // The slot's reader on this node may be ahead of the state that came back through
+                // the log.
                 (Some(_), None) => slot.live.catch_up_with(&before),
                 (Some(user), Some(reason)) => {
                     evicted.push((user.clone(), errors::invalid(&before.name, reason)))
@@ -64,13 +69,15 @@ impl Slots {
         self.changed.notify();
     }
 
-    /// With a log, this node keeps the failover slots for the cluster; with none, it keeps copies.
+    /// With a log, this node is the primary and saves the failover slots there. With `None`, it
+    /// keeps copies.
     pub fn keep_failover_slots_in(&self, log: Option<Arc<dyn SlotLog>>) {
         let _no_save_in_progress = self.saving.lock();
         let mut table = self.table.lock();
         table.log = log;
         table.unsaved = true;
-        // Their readers may have been on another node until now.
+        // Restart the idle timers, because the slots may have been in use on another node until
+        // now.
         for slot in table.slots.values_mut().filter(|slot| slot.live.is_failover()) {
             slot.inactive_since = Timestamp::now();
         }

@@ -1,4 +1,4 @@
-//! The refusals that clients match on.
+//! Slot errors. Clients match on their codes and messages.
 
 use wakeline_types::{Error, Pid, SqlState};
 
@@ -24,7 +24,8 @@ pub(crate) fn too_many() -> Error {
         .hint("Free one or increase \"max_replication_slots\".")
 }
 
-/// Never 40001, which would invite a retry: the loss is permanent.
+/// The error for an invalidated slot. Its code is not 40001, which would invite a retry, because
+/// the loss is permanent.
 pub(crate) fn invalid(name: &SlotName, reason: Invalidation) -> Error {
     let message = format!("can no longer access replication slot \"{name}\"");
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)

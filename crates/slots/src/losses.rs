@@ -17,7 +17,7 @@ pub struct Loss {
 
 #[derive(Clone, Debug, Default)]
 pub struct Losses {
-    /// The last few, newest first.
+    /// The most recent invalidations, newest first.
     pub recent: VecDeque<Loss>,
     counts: [u64; Invalidation::ALL.len()],
 }

@@ -10,9 +10,10 @@ use crate::SlotState;
 pub enum WalStatus {
     /// Within `max_wal_size`.
     Reserved,
-    /// Beyond it, and still kept.
+    /// Beyond `max_wal_size`, and still kept.
     Extended,
-    /// Past the cap: lost at the next checkpoint, unless it catches up.
+    /// Past `max_slot_wal_keep_size`. The slot is lost at the next checkpoint, unless it catches
+    /// up.
     Unreserved,
     Lost,
 }
@@ -38,12 +39,12 @@ pub enum Keep {
     Recent,
 }
 
-/// Where the log begins that others than the slots need.
+/// The oldest log that is needed for purposes other than slots.
 #[derive(Clone, Copy, Debug)]
 pub struct LogNeeds {
     /// Recovery begins here.
     pub redo: Lsn,
-    /// The archiver has not archived this yet.
+    /// The log from here on has not been archived yet.
     pub archive: Lsn,
     /// See [`Siblings`](crate::Siblings).
     pub siblings: Option<Lsn>,
@@ -52,9 +53,9 @@ pub struct LogNeeds {
 /// What a checkpoint does about old log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RetentionPlan {
-    /// The slots and base backups that hold log before this are given up.
+    /// Slots that hold log before this are invalidated, and such base backups are ended.
     pub slot_cap: Lsn,
-    /// The log before this is removed, unless a slot or a base backup that is left holds it.
+    /// The log before this is removed, unless a remaining slot or base backup holds it.
     pub keep_from: Lsn,
 }
 
@@ -63,7 +64,7 @@ pub struct RetentionPlan {
 pub enum Relief {
     /// The slots with this restart position hold the oldest log, and nothing else needs it.
     InvalidateSlotsAt(Lsn),
-    /// Recovery needs the oldest log, and may not after another checkpoint.
+    /// Recovery needs the oldest log, and another checkpoint may release it.
     Checkpoint,
     /// The archive or `wal_keep_size` needs the oldest log, and neither is ever overruled.
     Nothing,
@@ -87,7 +88,8 @@ impl LogExtent<'_> {
         self.size.round_down(self.end).back(self.whole_segments(bytes))
     }
 
-    /// `wal_keep_size` outranks the cap: log that is kept anyway costs a slot nothing.
+    /// `max_slot_wal_keep_size`, raised to `wal_keep_size`. A slot should not be lost over log that
+    /// is kept anyway.
     fn cap_bytes(&self) -> Option<u64> {
         self.settings.max_slot_wal_keep_size.map(|cap| cap.max(self.settings.wal_keep_size))
     }
@@ -97,7 +99,8 @@ impl LogExtent<'_> {
         self.cap_bytes().map_or(Lsn::ZERO, |bytes| self.keeping(bytes))
     }
 
-    /// Unless the disk `has_room`, no log is kept for siblings.
+    /// Plans a checkpoint's removal of old log. Log is kept for siblings only if the disk
+    /// `has_room`.
     pub fn plan(&self, needs: LogNeeds, keep: Keep, has_room: bool) -> RetentionPlan {
         let for_recovery = self.size.round_down(needs.redo);
         let recent_bytes = if keep == Keep::Recent { self.settings.max_wal_size / 2 } else { 0 };
@@ -111,13 +114,14 @@ impl LogExtent<'_> {
         }
     }
 
-    /// When the disk has less than `reserve` bytes free, the log before this is worth a sacrifice.
-    /// If the log is no longer than that, something else is filling the disk.
+    /// When the disk has less than `reserve` bytes free, the log before this position is worth
+    /// freeing even at the cost of a slot. If there is no log that old, something else is filling
+    /// the disk.
     pub fn worth_freeing(&self, reserve: u64) -> Lsn {
         self.keeping((reserve / 8).max(2 * self.size.bytes()))
     }
 
-    /// What to do so that more of the log before `wanted` can go.
+    /// The next step that would let more of the log before `wanted` be removed.
     pub fn relief(&self, wanted: Lsn, needs: LogNeeds, oldest_slot: Option<Lsn>) -> Relief {
         let freeable = wanted.min(needs.archive).min(self.keeping(self.settings.wal_keep_size));
         let for_recovery = self.size.round_down(needs.redo);

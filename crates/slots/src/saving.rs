@@ -1,4 +1,4 @@
-//! Making slots durable: local ones in their file, and failover ones in the log.
+//! Saves slots durably: local slots in a file, and failover slots in the log.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use wakeline_types::{Error, Lsn, Result};
 use crate::table::{DIRECTORY, FILE, FORMAT, Phase, Table};
 use crate::{SlotName, SlotState, Slots};
 
-/// What the log says of a failover slot.
+/// A change to a failover slot, as it is recorded in the log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum SlotChange {
@@ -16,16 +16,17 @@ pub enum SlotChange {
     Drop(SlotName),
 }
 
-/// A primary's log.
+/// The primary's log, in which failover slots are saved.
 pub trait SlotLog: Send + Sync {
     /// Returns once the changes are flushed.
     fn write(&self, changes: &[SlotChange]) -> Result<()>;
 
-    /// From here to its end, the log holds nothing but slot changes.
+    /// The position after which the log holds nothing but slot changes.
     fn quiet_since(&self) -> Lsn;
 }
 
-/// The slots in the file of `data_directory`, which has none until one is first saved.
+/// The local slots that are saved in `data_directory`. The file does not exist until the first
+/// save.
 pub fn saved_slots(data_directory: &Path) -> Result<Vec<SlotState>> {
     let path = data_directory.join(DIRECTORY).join(FILE);
     let slots: Vec<SlotState> = match std::fs::read(&path) {
@@ -51,7 +52,8 @@ struct Plan {
     dropped: Vec<u64>,
 }
 
-/// Logging such an advance would give the consumer one more position to acknowledge, for ever.
+/// Whether a slot has only advanced over slot records. Logging such an advance would add another
+/// record for the consumer to acknowledge, and so on forever.
 fn only_passes_slot_records(saved: &SlotState, live: &SlotState, quiet_since: Lsn) -> bool {
     let (Some(before), Some(after)) = (&saved.logical, &live.logical) else { return false };
     before.confirmed_flush >= quiet_since
@@ -77,12 +79,12 @@ impl Table {
                     (was_logged || live.is_failover()).then(|| SlotChange::Drop(live.name.clone())),
                 );
                 file_changes |= was_filed;
-            } else if slot.lasts() && !live.is_failover() {
+            } else if slot.is_persistent() && !live.is_failover() {
                 local.push(live.clone());
                 plan.saved.extend(changed.then(|| (slot.id, live.clone())));
                 plan.drops.extend(was_logged.then(|| SlotChange::Drop(live.name.clone())));
                 file_changes |= changed;
-            } else if slot.lasts()
+            } else if slot.is_persistent()
                 && changed
                 && self.log.is_some()
                 && !saved.is_some_and(|saved| only_passes_slot_records(saved, live, quiet_since))
@@ -97,12 +99,12 @@ impl Table {
 }
 
 impl Slots {
-    /// Makes every change so far durable, but for an advance over nothing but slot records.
+    /// Makes every change so far durable, except an advance that passes only slot records.
     pub fn save(&self) -> Result<()> {
         self.save_with(false)
     }
 
-    /// Makes every position durable, exactly.
+    /// Like `save`, but it also saves an advance that passes only slot records.
     pub fn save_exactly(&self) -> Result<()> {
         self.save_with(true)
     }
@@ -123,7 +125,8 @@ impl Slots {
             assert_eq!(slot.broken_invariant(), None, "only a sound slot is saved");
         }
 
-        // In this order, a slot that moves between the log and the file is always in one of them.
+        // Write puts, then the file, then drops. A slot that moves between the log and the file is
+        // then always in at least one of them.
         let to_log = |changes: &[SlotChange]| {
             log.as_ref().filter(|_| !changes.is_empty()).map_or(Ok(()), |log| log.write(changes))
         };
@@ -139,7 +142,8 @@ impl Slots {
         let mut table = self.table.lock();
         table.unsaved |= written.is_err();
         table.file_is_stale |= written.is_err();
-        // What is in the log is on its way to the standbys, whatever became of the file.
+        // A failover slot that reached the log counts as saved even if the file failed, because
+        // standbys will replay it.
         let is_saved = |state: &SlotState| written.is_ok() || is_logged && state.is_failover();
         for (id, state) in plan.saved.into_iter().filter(|(_, state)| is_saved(state)) {
             if let Some(slot) = table.slots.get_mut(&state.name).filter(|slot| slot.id == id) {

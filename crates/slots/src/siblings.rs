@@ -1,5 +1,6 @@
 //! The log that a standby keeps for its siblings, which are the other standbys of its cluster. If
-//! it is promoted, they ask it for whatever they lack. This module reads no clock and does no I/O.
+//! this standby is promoted, they will ask it for the log that they lack. This module reads no
+//! clock and does no I/O.
 
 use std::time::{Duration, Instant};
 
@@ -30,7 +31,8 @@ impl Siblings {
         std::mem::replace(&mut self.own_standbys_need, need) != need
     }
 
-    /// Every sibling needs the log from the fork on, and so does the old primary.
+    /// Notes that this node was promoted. Every sibling needs the log from the fork on, and so does
+    /// the old primary.
     pub fn note_promotion(&mut self, fork: Lsn, now: Instant) {
         self.need = Some(self.need.map_or(fork, |need| need.min(fork)));
         self.lapses_at = Some(now + RECONNECTION_TIME);
@@ -45,7 +47,7 @@ impl Siblings {
         self.need.filter(|_| self.lapses_at.is_none_or(|lapses_at| now < lapses_at))
     }
 
-    /// The oldest log that this node's own standbys are told to keep for theirs.
+    /// The oldest log that this node tells its own standbys to keep for their siblings.
     pub fn to_report(&self, now: Instant) -> Option<Lsn> {
         self.need(now).into_iter().chain(self.own_standbys_need).min()
     }

@@ -1,4 +1,4 @@
-//! Giving up the rows that logical slots hold for snapshots which nobody has come back for.
+//! Releases the rows that logical slots hold for abandoned snapshots.
 
 use std::time::Duration;
 
@@ -7,16 +7,18 @@ use wakeline_types::Timestamp;
 use crate::Slots;
 
 impl Slots {
-    /// Lets go of the rows of each slot that has been unused for `timeout`. The slot itself stays
-    /// valid. Returns how long until the next one's time is up.
+    /// Releases the snapshot rows of each slot that has been unused for `timeout`. The slot itself
+    /// stays valid. Returns the time until the next snapshot expires.
     pub fn expire_snapshots(&self, timeout: Option<Duration>) -> Option<Duration> {
-        let (timeout, now) = (timeout?, Timestamp::now());
-        let (mut expired, mut next) = (Vec::new(), None);
+        let timeout = timeout?;
+        let now = Timestamp::now();
+        let mut expired = Vec::new();
+        let mut next = None;
         let mut table = self.table.lock();
         let has_copies = table.log.is_none();
         for slot in table.slots.values_mut() {
-            // Only the primary knows whether a failover slot is in use. A copy gives up just what
-            // a reader here left in it, and the primary never heard of.
+            // Only the primary knows whether a failover slot is in use. So a standby's copy
+            // releases only a hold that a reader on this node added, and keeps the logged one.
             let logged = slot.saved.as_ref().filter(|saved| has_copies && saved.is_failover());
             let kept = logged.and_then(|logged| logged.holds.xmin);
             let holds_rows = slot.live.logical.is_some() && slot.live.holds.xmin.is_some();

@@ -1,4 +1,4 @@
-//! What a slot saves.
+//! The saved state of a slot.
 
 use std::fmt;
 
@@ -88,11 +88,12 @@ pub struct LogicalSlot {
     pub plugin: String,
     /// The consumer has every transaction whose commit ends at or before this.
     pub confirmed_flush: Lsn,
-    /// Whether it lives in the log, and so on every node.
+    /// Whether the slot is saved in the log, and so exists on every node.
     pub failover: bool,
-    /// The newest timeline that it may have sent anything from.
+    /// The newest timeline from which the slot may have sent anything.
     pub timeline: TimelineId,
-    /// A transaction that is prepared here or later is sent then, rather than when it commits.
+    /// A transaction that is prepared at or after this position is sent when it is prepared, rather
+    /// than when it commits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub two_phase_at: Option<Lsn>,
 }
@@ -102,7 +103,7 @@ pub struct SlotState {
     pub name: SlotName,
     /// `None` for a physical slot.
     pub logical: Option<LogicalSlot>,
-    /// The oldest log that it needs. For a logical slot, the start of a record.
+    /// The oldest log that the slot needs. For a logical slot, this is the start of a record.
     pub restart_lsn: Option<Lsn>,
     pub holds: Holds,
     pub invalidation: Option<Invalidation>,
@@ -141,8 +142,8 @@ impl SlotState {
         self.logical.as_ref().is_some_and(|logical| logical.failover)
     }
 
-    /// Takes each of a logical slot's positions from `other` where that is further on, and the
-    /// rows that it holds for a snapshot, which come and go.
+    /// Advances each position of a logical slot to that of `other`, if it is further on. `xmin` is
+    /// copied as it is, because a snapshot's hold can be both added and removed.
     pub fn catch_up_with(&mut self, other: &SlotState) {
         if let (Some(ours), Some(theirs)) = (&mut self.logical, &other.logical) {
             ours.confirmed_flush = ours.confirmed_flush.max(theirs.confirmed_flush);

@@ -1,4 +1,4 @@
-//! The table of slots: making, saving, dropping and invalidating them, and what they retain.
+//! The table of slots. It creates, drops and invalidates them, and works out what they retain.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,27 +12,29 @@ use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, TimelineId, Times
 
 use crate::{AcquiredSlot, Invalidation, LogHold, Losses, SlotLog, SlotName, SlotState, errors};
 
-/// Inside a data directory. All slots share one file, so a save costs two syncs however many moved.
+/// The slots' subdirectory of a data directory. All local slots share one file, so a save costs two
+/// syncs however many have moved.
 pub const DIRECTORY: &str = "pg_replslot";
 pub(crate) const FILE: &str = "slots";
 pub(crate) const FORMAT: Format = Format { kind: "slots", version: 1 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// It holds, but is not saved: it vanishes if its creator fails.
+    /// The slot retains log and versions, but is not saved. It vanishes if its creator fails.
     Creating,
     Ready,
-    /// It holds until a save has left it out.
+    /// The slot still retains log and versions, until a save has removed it from disk.
     Dropping,
 }
 
 pub(crate) struct Slot {
-    /// Tells this slot from a later one of the same name.
+    /// Distinguishes this slot from a later one of the same name.
     pub id: u64,
     pub live: SlotState,
     pub saved: Option<SlotState>,
     pub phase: Phase,
-    /// The connection that a temporary slot ends with.
+    /// For a temporary slot, the connection that owns it. The slot is dropped when that connection
+    /// ends.
     pub owner: Option<Pid>,
     pub user: Option<Arc<Backend>>,
     pub inactive_since: Timestamp,
@@ -54,7 +56,7 @@ impl Slot {
         }
     }
 
-    pub fn lasts(&self) -> bool {
+    pub fn is_persistent(&self) -> bool {
         self.phase == Phase::Ready && self.owner.is_none()
     }
 
@@ -83,38 +85,42 @@ impl Slot {
 pub struct SlotStatus {
     pub state: SlotState,
     pub temporary: bool,
-    /// A logical slot has no positions to show until this is over.
+    /// Whether the slot is still being created. Until then a logical slot has no positions to show.
     pub creating: bool,
     pub active_pid: Option<Pid>,
     pub inactive_since: Option<Timestamp>,
 }
 
-/// Whose needs a question about holds is asked for.
+/// Selects which slots count in [`Slots::holds`].
 #[derive(Clone, Copy, Debug)]
 pub enum Audience {
     /// What the upstream must keep.
     Upstream,
     /// What a logged horizon for this database must respect.
     Cluster(Oid),
-    /// What this node's own store must keep. Standbys below have stores of their own.
+    /// What this node's own store must keep. Physical slots do not count, because their standbys
+    /// have their own stores.
     ThisNode(Oid),
 }
 
 #[derive(Default)]
 pub(crate) struct Table {
     pub slots: BTreeMap<SlotName, Slot>,
-    /// Each with the backend that is ended if the hold must be given up.
+    /// Each hold's position, and the backend to terminate if the hold exceeds the limits on slots.
     pub log_holds: BTreeMap<u64, (Lsn, Option<Arc<Backend>>)>,
     pub floor: Lsn,
-    /// Until recovery has read them from the log, the failover slots may need any of it.
+    /// Whether recovery has read the failover slots from the log. Until then no log is removed,
+    /// because they may need any of it.
     pub knows_failover_slots: bool,
     pub next_id: u64,
-    /// Some slot's live state is ahead of its saved one.
+    /// Whether some slot's live state is ahead of its saved state.
     pub unsaved: bool,
-    /// The file holds a slot that is no longer here.
+    /// Whether the file must be rewritten, for example because it holds a slot that no longer
+    /// exists.
     pub file_is_stale: bool,
     pub losses: Losses,
-    /// Where failover slots are saved. A standby has none, and its failover slots are copies.
+    /// The log in which failover slots are saved. `None` on a standby, whose failover slots are
+    /// copies.
     pub log: Option<Arc<dyn SlotLog>>,
 }
 
@@ -181,8 +187,8 @@ impl Slots {
         self.table.lock().slots.get(name).map(Slot::status).ok_or_else(|| errors::missing(name))
     }
 
-    /// Starts a slot, which lasts once [`AcquiredSlot::finish_creation`] is called. A `restart_lsn`
-    /// below the floor is raised to it.
+    /// Begins to create a slot. [`AcquiredSlot::finish_creation`] completes it. A `restart_lsn`
+    /// below the floor is raised to the floor.
     pub fn create(
         self: &Arc<Self>,
         mut state: SlotState,
@@ -197,7 +203,8 @@ impl Slots {
             return Err(errors::too_many());
         }
         state.restart_lsn = state.restart_lsn.map(|restart| restart.max(table.floor));
-        let (id, name) = (table.new_id(), state.name.clone());
+        let id = table.new_id();
+        let name = state.name.clone();
         let slot = Slot {
             id,
             live: state,
@@ -214,7 +221,7 @@ impl Slots {
         Ok(AcquiredSlot::new(self.clone(), name, id))
     }
 
-    /// Takes a valid slot for `backend` alone.
+    /// Acquires a valid slot for the exclusive use of `backend`.
     pub fn acquire(self: &Arc<Self>, name: &str, backend: &Arc<Backend>) -> Result<AcquiredSlot> {
         let slot = self.take(name, backend)?;
         slot.state()?;
@@ -246,7 +253,8 @@ impl Slots {
         self.drop_slot_under(name, backend, wait, |_| Ok(()))
     }
 
-    /// The same. Once the slot is free, `permit` may refuse, or give a guard to hold meanwhile.
+    /// Like `drop_slot`, but calls `permit` once the slot is free. `permit` may refuse the drop, or
+    /// return a guard that is held during it.
     pub fn drop_slot_under<G>(
         self: &Arc<Self>,
         name: &str,
@@ -283,7 +291,7 @@ impl Slots {
         self.drop_where(|slot| slot.live.database().is_some_and(&gone))
     }
 
-    /// Drops every physical slot, for a node that is no longer anybody's primary.
+    /// Drops every physical slot. This is for a node that no longer has standbys.
     pub fn drop_physical(&self) -> Result<()> {
         self.drop_where(|slot| slot.live.logical.is_none())
     }
@@ -298,10 +306,10 @@ impl Slots {
         self.save_exactly()
     }
 
-    fn drop_where(&self, doomed: impl Fn(&Slot) -> bool) -> Result<()> {
+    fn drop_where(&self, should_drop: impl Fn(&Slot) -> bool) -> Result<()> {
         let mut table = self.table.lock();
         let mut marked = Vec::new();
-        for slot in table.slots.values_mut().filter(|slot| doomed(slot)) {
+        for slot in table.slots.values_mut().filter(|slot| should_drop(slot)) {
             marked.push((slot.id, std::mem::replace(&mut slot.phase, Phase::Dropping)));
         }
         table.unsaved |= !marked.is_empty();
@@ -320,14 +328,16 @@ impl Slots {
         self.table.lock().unsaved
     }
 
-    /// Gives up the valid slots that `doomed` picks, ends their use, and saves that. Returns them
-    /// as they were. A slot still being created has promised nothing, and is passed over.
+    /// Invalidates the valid slots that `should_invalidate` picks, cancels their users, and saves
+    /// the change. Returns the slots' previous status. A slot that is still being created has
+    /// promised nothing, and is skipped.
     pub fn invalidate(
         &self,
         reason: Invalidation,
-        doomed: impl Fn(&SlotStatus) -> bool,
+        should_invalidate: impl Fn(&SlotStatus) -> bool,
     ) -> Result<Vec<SlotStatus>> {
-        let (mut victims, mut users) = (Vec::new(), Vec::new());
+        let mut victims = Vec::new();
+        let mut users = Vec::new();
         let mut table = self.table.lock();
         let has_copies = table.log.is_none();
         for slot in table.slots.values_mut() {
@@ -337,11 +347,15 @@ impl Slots {
             if copy && reason == Invalidation::IdleTimeout {
                 continue;
             }
-            if slot.phase == Phase::Ready && slot.live.invalidation.is_none() && doomed(&status) {
+            if slot.phase == Phase::Ready
+                && slot.live.invalidation.is_none()
+                && should_invalidate(&status)
+            {
                 slot.live.invalidate(reason);
                 slot.saved.take_if(|_| copy);
                 if let Some(user) = &slot.user {
-                    // Marked under the lock, or the mark could outlive this use of the slot.
+                    // Mark the backend under the lock, or the mark could outlive its use of the
+                    // slot.
                     user.mark_conflict(errors::invalid(&slot.live.name, reason));
                     users.push(user.clone());
                 }
@@ -372,7 +386,8 @@ impl Slots {
 
     pub fn holds(&self, audience: Audience) -> Holds {
         let counts = |state: &&SlotState| match (audience, state.database()) {
-            // The primary protects failover slots, and an echo of one would pin it for ever.
+            // The primary protects failover slots itself. Reporting a copy's hold back to it would
+            // keep that hold from ever advancing.
             (Audience::Upstream, _) => !state.is_failover(),
             (Audience::Cluster(_), None) => true,
             (Audience::ThisNode(_), None) => false,
@@ -381,7 +396,8 @@ impl Slots {
             }
         };
         let table = self.table.lock();
-        // A standby's needs never return with a crash here, so a physical slot's saved holds do not count.
+        // A crash of this node does not move a standby back, so a physical slot's saved holds do
+        // not count.
         let states = table
             .slots
             .values()
@@ -392,12 +408,14 @@ impl Slots {
     /// Keeps all the log that is still there, until the hold is raised or dropped.
     pub fn hold_log(self: &Arc<Self>) -> LogHold {
         let mut table = self.table.lock();
-        let (id, floor) = (table.new_id(), table.floor);
+        let id = table.new_id();
+        let floor = table.floor;
         table.log_holds.insert(id, (floor, None));
         LogHold::new(self.clone(), id)
     }
 
-    /// Gives up the expendable holds on log before `position`. Returns whether there were any.
+    /// Ends the holds before `position` that are subject to the limits on slots, and terminates
+    /// their holders. Returns whether there were any.
     pub fn end_holds_before(&self, position: Lsn) -> bool {
         let mut table = self.table.lock();
         let behind = table
@@ -409,8 +427,9 @@ impl Slots {
         !holders.is_empty()
     }
 
-    /// Raises the floor towards `wanted`, as far as slots and holds allow, and returns it. Doing
-    /// both under one lock keeps a new slot from being placed in log that is about to go.
+    /// Raises the floor towards `wanted`, as far as slots and holds allow, and returns it. The
+    /// check and the raise share one lock, so no new slot can be placed in log that is about to be
+    /// removed.
     pub fn raise_floor(&self, wanted: Lsn, round_down: impl Fn(Lsn) -> Lsn) -> Lsn {
         let mut table = self.table.lock();
         if !table.knows_failover_slots {

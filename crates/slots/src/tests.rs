@@ -111,7 +111,8 @@ impl SlotLog for Recorder {
 #[test]
 fn a_slot_that_has_reached_the_log_is_made_though_the_file_cannot_be_written() {
     let directory = TempDir::new().unwrap();
-    let (slots, log) = (open(&directory), Arc::new(Recorder::default()));
+    let slots = open(&directory);
+    let log = Arc::new(Recorder::default());
     slots.keep_failover_slots_in(Some(log.clone()));
     std::fs::remove_dir(directory.path().join(DIRECTORY)).unwrap();
     let local = slots.create(logical("local"), false, &backend(1)).unwrap();
@@ -129,7 +130,8 @@ fn a_slot_that_has_reached_the_log_is_made_though_the_file_cannot_be_written() {
 #[test]
 fn an_invalid_slot_stops_its_user_holds_nothing_and_stays_invalid() {
     let directory = TempDir::new().unwrap();
-    let (slots, user) = (open(&directory), backend(1));
+    let slots = open(&directory);
+    let user = backend(1);
     let slot = create(&slots, "s", &user);
     assert_eq!(slots.invalidate(Invalidation::RowsRemoved, |_| true).unwrap().len(), 1);
     assert!(slots.invalidate(Invalidation::IdleTimeout, |_| true).unwrap().is_empty());
@@ -148,7 +150,8 @@ fn an_invalid_slot_stops_its_user_holds_nothing_and_stays_invalid() {
 fn status_passes_through_every_stage_and_wal_keep_size_outranks_the_cap() {
     const MB: u64 = 1 << 20;
     let mut settings = Settings::default();
-    (settings.max_wal_size, settings.max_slot_wal_keep_size) = (2 * MB, Some(4 * MB));
+    settings.max_wal_size = 2 * MB;
+    settings.max_slot_wal_keep_size = Some(4 * MB);
     let slot = SlotState { restart_lsn: Some(Lsn(MB + 5)), ..logical("s") };
     let at = |megabytes, settings: &Settings| {
         let extent = LogExtent {

@@ -15,7 +15,7 @@ use super::shapes::Shape;
 #[derive(Serialize)]
 #[serde(tag = "op", rename_all = "snake_case")]
 pub(super) enum Line {
-    /// The first line, which says where the log parted from the upstream's and where it ended.
+    /// The first line. It says where the log diverged from the upstream's, and where it ended.
     Parted {
         timeline: u32,
         #[serde(serialize_with = "as_text")]
@@ -23,7 +23,7 @@ pub(super) enum Line {
         #[serde(serialize_with = "as_text")]
         end: Lsn,
     },
-    /// Stands for log that had been removed.
+    /// Marks a range of log that had already been removed.
     Gap {
         note: String,
     },
@@ -48,7 +48,7 @@ pub(super) enum Line {
         id: u32,
         note: &'static str,
     },
-    /// A begin or a commit. The file covers every database, so these name theirs.
+    /// A begin or a commit. It names its database, because the file covers all databases.
     #[serde(untagged)]
     Boundary {
         #[serde(flatten)]
@@ -70,7 +70,7 @@ pub(super) enum Line {
     Plain(Change),
 }
 
-/// Any object of the catalog. A stream tells only of tables.
+/// The definition of any catalog object. A change stream describes only tables.
 #[derive(Serialize)]
 pub(super) struct Definition {
     kind: &'static str,
@@ -100,7 +100,7 @@ struct ColumnDefinition {
     serial: bool,
 }
 
-/// `None` stands for a table whose definition is gone.
+/// The name of a table. It is empty for `None`, a table whose definition is gone.
 pub(super) fn table_name(table: Option<&Table>) -> TableName {
     let name =
         |table: &Table| TableName { schema: table.schema.clone(), table: table.name.clone() };
@@ -166,13 +166,15 @@ fn read_row(
             _ => format!("#{}", position + 1),
         };
         let ty = column.map_or(Type::Bytea, |column| column.ty);
-        // The replica identity of that time is unknown, but an old row is null outside it.
+        // The replica identity at that time is unknown. An old row is null outside the identity, so
+        // count the non-null columns as part of it.
         add(name, bytes.is_some(), Value::from_stored(ty, bytes)?);
     }
     Ok(values)
 }
 
-/// Returns `None` if only the storage changes, as in a truncation, which has a line of its own.
+/// The line for a created or altered object. Returns `None` if only its storage changed, as in a
+/// truncation, which has its own line.
 pub(super) fn definition(replaces: bool, before: Option<&Object>, after: &Object) -> Option<Line> {
     if before.is_some_and(|before| without_storage(before) == without_storage(after)) {
         return None;

@@ -1,4 +1,4 @@
-//! Reads the transactions that a rejoin gives up, a record at a time, into a file.
+//! Saves to a file the transactions that a rejoin discards. It reads the log one record at a time.
 
 use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
@@ -15,7 +15,7 @@ use wakeline_wal::{Change, Changes, Commit, Header, Kind, Reader, Record};
 use super::lines::{self, Line};
 use super::shapes::Shapes;
 
-/// What a node committed after its log had parted from its upstream's.
+/// What a node committed after its log had diverged from its upstream's.
 #[derive(Debug, Default)]
 pub struct Lost {
     /// `None` if there was nothing to save.
@@ -32,7 +32,7 @@ impl Lost {
     }
 }
 
-/// Writes what committed after `position` to `path`, durably and whole or not at all.
+/// Writes the transactions that committed after `position` to `path`, durably and atomically.
 pub(super) fn save(offline: &Offline, position: Lsn, path: &Path) -> Result<Lost> {
     let staged = OsDisk.create(&path.with_added_extension("tmp"))?;
     let mut out = BufWriter::new(&staged.file);
@@ -58,16 +58,18 @@ struct Saver<'a> {
     out: &'a mut dyn FnMut(Line) -> Result<()>,
     shapes: Shapes,
     oldest: Lsn,
-    /// Whether the transaction in hand is lost. Earlier ones are read for their definitions.
+    /// Whether the current transaction is lost, and so is saved. Earlier transactions are read only
+    /// for their catalog changes.
     saving: bool,
     lost: Lost,
 }
 
 impl Saver<'_> {
     fn run(mut self, offline: &Offline, position: Lsn) -> Result<Lost> {
-        let (segments, end) = (&offline.segments, offline.tip.end);
-        let (mut records, mut chunks) =
-            (Reader::new(segments.clone()), Reader::new(segments.clone()));
+        let segments = &offline.segments;
+        let end = offline.tip.end;
+        let mut records = Reader::new(segments.clone());
+        let mut chunks = Reader::new(segments.clone());
         (self.out)(Line::Parted { timeline: segments.timeline().0, lsn: position, end })?;
         let mut next = position.min(offline.checkpoint_end());
         if next < self.oldest {

@@ -1,4 +1,4 @@
-//! Mending a closed data directory whose log has parted from its upstream's.
+//! Rewinds or replaces a closed data directory whose log has diverged from its upstream's.
 //!
 //! | A crash during                          | leaves                                          |
 //! |-----------------------------------------|-------------------------------------------------|
@@ -6,7 +6,8 @@
 //! | a base backup                           | the same, and a download that [`resume`] clears |
 //! | the cut, or the exchange of directories | a plan, which [`resume`] carries out            |
 //!
-//! So nothing is taken from the log until what it held is saved, and no slot outlives its commits.
+//! So no log is discarded before its transactions are saved, and no slot stays valid after commits
+//! that it may have sent are gone.
 
 mod lines;
 mod lost;
@@ -27,7 +28,8 @@ pub use lost::Lost;
 use plan::Plan;
 pub use plan::{is_unfinished, resume};
 
-/// Inside a data directory: what rejoins have given up. Only people read it or empty it.
+/// The subdirectory of a data directory that keeps what rejoins have discarded. It is left for
+/// people to read and to empty.
 pub const LOST_DIRECTORY: &str = "lost";
 
 pub struct Rejoin {
@@ -65,12 +67,13 @@ impl Rejoin {
         self.slots.drop_physical()
     }
 
-    /// Saves the transactions that committed after `position`, and invalidates the local slots
-    /// that may have sent any of them or passed that position. A repeat does the same again.
+    /// Saves the transactions that committed after `position`, and invalidates the local slots that
+    /// may have sent any of them or passed that position. It is safe to repeat.
     pub fn save_lost(&self, position: Lsn) -> Result<Lost> {
         let path = self.lost_directory()?.join(format!("{}.jsonl", self.name(position)));
         let lost = lost::save(&self.offline, position, &path)?;
-        // What was sent is not saved anywhere: a consumer may hold more than it acknowledged.
+        // A slot does not record what it has sent, and a consumer may hold more than it
+        // acknowledged. So any lost commit in the slot's database counts.
         self.slots.invalidate(Invalidation::TimelineDiverged, |slot| {
             slot.state.logical.as_ref().is_some_and(|logical| {
                 logical.confirmed_flush > position || lost.may_touch(logical.database)
@@ -88,7 +91,7 @@ impl Rejoin {
             .filter_map(|timeline| ours.ancestor(timeline))
             .find(|history| upstream.ancestor(history.timeline()).as_ref() == Some(history))
             .unwrap_or_else(History::first);
-        // The number of a timeline that is given up may come to mean another.
+        // The number of a discarded timeline may be reused for a different timeline.
         self.slots.invalidate(Invalidation::TimelineDiverged, |slot| {
             slot.state.logical.as_ref().is_some_and(|logical| logical.timeline > kept.timeline())
         })?;
@@ -102,21 +105,23 @@ impl Rejoin {
         })
     }
 
-    /// Has `download` [unpack](crate::unpack) a base backup into the directory that it is given.
-    /// The node's own data is not touched, so a failure costs nothing.
+    /// Calls `download` to [unpack](crate::unpack) a base backup into a staging directory. The
+    /// node's own data is not touched, so a failure loses nothing.
     pub fn download(&self, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         self.lost_directory()?;
         download(&plan::download_directory(&self.directory))
             .inspect_err(|_| drop(plan::discard_download(&self.directory)))
     }
 
-    /// Exchanges the store and the log for the [downloaded](Self::download) ones. Returns where
-    /// the old ones are, as a data directory of their own.
+    /// Replaces the store and the log with the [downloaded](Self::download) ones. Returns the path
+    /// of the old ones, which form a data directory of their own.
     pub fn replace(self, position: Lsn) -> Result<PathBuf> {
-        // The new log begins after what they need. A standby makes its physical slot again.
+        // No slot survives, because the new log begins after the log that they need. A standby
+        // creates its physical slot again.
         self.slots.drop_physical()?;
         self.slots.invalidate(Invalidation::TimelineDiverged, |_| true)?;
-        let (lost, mut aside) = (self.lost_directory()?, self.name(position));
+        let lost = self.lost_directory()?;
+        let mut aside = self.name(position);
         while lost.join(&aside).exists() {
             aside.push('+');
         }
@@ -130,9 +135,11 @@ impl Rejoin {
         resume(&self.directory)
     }
 
-    /// The last record's checksum tells apart two branches that left from one place.
+    /// Names the lost branch. The last record's checksum distinguishes two branches that diverged
+    /// at the same position.
     fn name(&self, position: Lsn) -> String {
-        let (timeline, checksum) = (self.history().timeline(), self.offline.tip.checksum);
+        let timeline = self.history().timeline();
+        let checksum = self.offline.tip.checksum;
         format!("{:08X}-{:016X}-{checksum:08X}", timeline.0, position.0)
     }
 

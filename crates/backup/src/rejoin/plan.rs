@@ -1,5 +1,5 @@
-//! The steps of a rejoin that must not be left half done. They are written down first, need no
-//! upstream, and can be repeated from the start.
+//! The steps of a rejoin that must not be left half done. The plan is saved to a file first. Its
+//! steps need no upstream, and can be repeated from the start after a crash.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,7 +17,8 @@ use crate::LABEL_FILE;
 const FILE: &str = "wakeline.rejoin";
 const FORMAT: Format = Format { kind: "rejoin", version: 1 };
 
-/// All that is taken from a base backup. The control file is the same throughout a cluster.
+/// The entries that are taken from a base backup. The control file stays, because it is the same on
+/// all nodes of a cluster.
 const EXCHANGED: [&str; 3] = [wakeline_store::DIRECTORY, wakeline_wal::DIRECTORY, LABEL_FILE];
 
 #[derive(Serialize, Deserialize)]
@@ -40,7 +41,8 @@ pub fn is_unfinished(directory: &Path) -> bool {
     directory.join(FILE).exists()
 }
 
-/// Carries out the plan that a data directory holds, if any. Nothing else may open it before this.
+/// Carries out the plan in a data directory, if it has one. Call this before anything else opens
+/// the directory.
 pub fn resume(directory: &Path) -> Result<()> {
     let path = directory.join(FILE);
     if path.exists() {
@@ -61,7 +63,8 @@ pub fn resume(directory: &Path) -> Result<()> {
 }
 
 fn exchange(directory: &Path, aside: &str) -> Result<()> {
-    let (lost, download) = (directory.join(LOST_DIRECTORY), download_directory(directory));
+    let lost = directory.join(LOST_DIRECTORY);
+    let download = download_directory(directory);
     let aside = lost.join(aside);
     disk::create_directory(&aside)?;
     OsDisk.sync_directory(&lost)?;
@@ -70,14 +73,15 @@ fn exchange(directory: &Path, aside: &str) -> Result<()> {
         OsDisk.sync_directory(to)?;
         OsDisk.sync_directory(from)
     };
-    // While a name is still in the download, whatever has it in the data directory is the old one.
+    // If an entry is still in the download, the entry of that name in the data directory is the old
+    // one. That makes this loop safe to repeat.
     for name in EXCHANGED.into_iter().filter(|name| download.join(name).exists()) {
         if directory.join(name).exists() {
             shift(name, directory, &aside)?;
         }
         shift(name, &download, directory)?;
     }
-    // The label makes a server that is started on the old data take it for a copy.
+    // With a backup label, a server that is started on the old data treats it as a restored copy.
     OsDisk.replace(&aside.join(LABEL_FILE), b"LABEL: set aside by a rejoin\n")?;
     let path = directory.join(control::FILE);
     OsDisk.replace(&aside.join(control::FILE), &fs::read(&path).on("read file", &path)?)

@@ -1,4 +1,4 @@
-//! The catalog as it was at each change of a log that is read without being replayed.
+//! Tracks the catalog as it was at each change, for a log that is read without being replayed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,7 +10,8 @@ use wakeline_types::{CommitNo, Oid};
 #[derive(Clone)]
 pub(super) enum Shape {
     Exact(Arc<Table>),
-    /// Clean-up left only a later version. Within one space, columns keep their places and types.
+    /// Clean-up left only a later version of the table. Within one space, columns keep their
+    /// positions and types, so the row can still be read.
     Later(Arc<Table>),
     Unknown,
 }
@@ -18,7 +19,8 @@ pub(super) enum Shape {
 pub(super) struct Shapes {
     folded: Catalog,
     as_of: CommitNo,
-    /// The definitions read so far, which the store may not have yet, or not any more.
+    /// The definitions read from the log so far. The store may not have them yet, or may have
+    /// removed them.
     read: Draft,
     edits: u64,
     by_space: HashMap<Oid, Shape>,
@@ -26,7 +28,8 @@ pub(super) struct Shapes {
 
 impl Shapes {
     pub fn new(folded: Catalog) -> Shapes {
-        let (read, by_space) = (Draft::default(), HashMap::new());
+        let read = Draft::default();
+        let by_space = HashMap::new();
         Shapes { folded, as_of: CommitNo::default(), read, edits: 0, by_space }
     }
 
@@ -40,7 +43,8 @@ impl Shapes {
         self.by_space.clear();
     }
 
-    /// For when definitions may have been missed, so that those read are no longer the newest.
+    /// Forgets the definitions read so far. Call this after a gap in the log, which may have held
+    /// newer ones.
     pub fn forget_edits(&mut self) {
         self.read = Draft::default();
         self.by_space.clear();
@@ -50,7 +54,7 @@ impl Shapes {
         self.folded.view(self.as_of, Some(&self.read)).object(id)
     }
 
-    /// An object as it was at the time, or else as it last was.
+    /// An object as it was at the current commit, or else the store's latest version of it.
     fn known(&self, id: Oid) -> Option<Object> {
         self.object(id).or_else(|| self.folded.view(CommitNo::MAX, None).object(id))
     }
