@@ -7,7 +7,8 @@ use wakeline_types::{Backend, Result, SqlState, WaitEvent};
 use crate::command::ShellCommand;
 use crate::fetch::oldest_needed;
 
-/// Runs `archive_cleanup_command` after each checkpoint of a standby, until `backend` is terminated.
+/// Runs `archive_cleanup_command` after each checkpoint of a standby, until `backend` is
+/// terminated.
 pub fn run_cleanup_commands(engine: &Engine, backend: &Backend) -> Result<()> {
     let positions = engine.positions();
     let checkpoints = &positions.notifiers().checkpoint;

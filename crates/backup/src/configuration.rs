@@ -20,7 +20,8 @@ pub(crate) struct Configuration {
 }
 
 impl Configuration {
-    /// Every `*.conf` file, certificate and key under `root`, outside the directories named in `own`.
+    /// Reads every `*.conf` file, certificate and key under `root`, outside the directories named
+    /// in `own`.
     pub fn read(root: &Path, own: &[&str]) -> Result<Configuration> {
         let mut names = disk::list_directory(root)?;
         names.retain(|name| !own.contains(&name.as_str()) && name != rejoin::LOST_DIRECTORY);

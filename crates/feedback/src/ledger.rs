@@ -23,7 +23,7 @@ struct ScopeState {
 /// The horizon and the pending dead versions of each scope. Every node builds the same ledger from
 /// the same records, so any node can be promoted.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(from = "Vec<(Scope, Account)>", into = "Vec<(Scope, Account)>")]
+#[serde(from = "Vec<(Scope, ScopeState)>", into = "Vec<(Scope, ScopeState)>")]
 pub struct Ledger(BTreeMap<Scope, ScopeState>);
 
 impl From<Vec<(Scope, ScopeState)>> for Ledger {

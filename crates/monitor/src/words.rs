@@ -10,7 +10,7 @@ pub fn size(bytes: u64) -> String {
     let mut unit = "B";
     for larger in ["kB", "MB", "GB", "TB"] {
         if amount >= 1024.0 {
-            amount = amount / 1024.0;
+            amount /= 1024.0;
             unit = larger;
         }
     }

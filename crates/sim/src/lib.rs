@@ -2,8 +2,8 @@
 //! network and clock, and checks what clients and consumers see. See `docs/reliability.md`.
 //!
 //! Invariants:
-//! - A run is one real thread. Every simulated thread is a coroutine, and one seeded generator makes
-//!   every choice, so a [`Scenario`] always has the same [`Outcome`].
+//! - A run is one real thread. Every simulated thread is a coroutine, and one seeded generator
+//!   makes every choice, so a [`Scenario`] always has the same [`Outcome`].
 //! - Code outside a node's process never holds the node's state while other threads run. A process
 //!   that ends therefore closes all its files.
 //!

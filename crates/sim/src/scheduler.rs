@@ -193,8 +193,8 @@ pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
         let stack = with(|scheduler| {
             scheduler.current = index;
             scheduler.locks_this_turn = 0;
-            scheduler.turns = scheduler.turns + 1;
-            scheduler.elapsed = scheduler.elapsed + TICK;
+            scheduler.turns += 1;
+            scheduler.elapsed += TICK;
             scheduler.mix(index as u64 ^ (scheduler.elapsed.as_micros() as u64) << 16);
             scheduler.current_thread().stack.take()
         });
@@ -225,11 +225,10 @@ pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
 fn serve() {
     loop {
         let (work, dead) = with(|scheduler| {
-            scheduler.current_thread().unwinding = scheduler.is_current_dead();
-            (
-                scheduler.current_thread().work.take().expect("a new thread has work"),
-                scheduler.is_current_dead(),
-            )
+            let dead = scheduler.is_current_dead();
+            let thread = scheduler.current_thread();
+            thread.unwinding = dead;
+            (thread.work.take().expect("a new thread has work"), dead)
         });
         drop(catch_unwind(AssertUnwindSafe(|| if dead { drop(work) } else { work() })));
         with(|scheduler| scheduler.current_thread().state = State::Finished);
@@ -275,11 +274,11 @@ fn end_turn(state: State) {
 /// Unwinds the caller if its process is dead. Returns true if the caller is already unwinding, in
 /// which case it must change nothing more.
 pub fn die_if_killed() -> bool {
-    match with(|scheduler| {
-        scheduler
-            .is_current_dead()
-            .then(|| std::mem::replace(&mut scheduler.current_thread().unwinding, true))
-    }) {
+    let was_unwinding = with(|scheduler| {
+        let dead = scheduler.is_current_dead();
+        dead.then(|| std::mem::replace(&mut scheduler.current_thread().unwinding, true))
+    });
+    match was_unwinding {
         Some(false) => resume_unwind(Box::new(Killed)),
         unwinding => unwinding.is_some(),
     }

@@ -35,8 +35,7 @@ impl SlotBook {
     pub fn was_exposed(&self, slot: &str) -> bool {
         let at_creation = self.upheavals_at_creation.get(slot);
         self.log_was_short
-            || at_creation
-                .is_some_and(|at_creation| at_creation % 2 == 1 || *at_creation != self.upheavals)
+            || at_creation.is_some_and(|count| count % 2 == 1 || *count != self.upheavals)
     }
 }
 

@@ -4,14 +4,14 @@
 //! - A slot retains what both its live and its saved state need, because a crash returns it to the
 //!   saved state. An invalidated or dropped slot therefore releases nothing until that change is on
 //!   disk.
-//! - A local slot is saved in a file, and a failover slot in the log. A standby's failover slots are
-//!   copies, which replay keeps up to date.
+//! - A local slot is saved in a file, and a failover slot in the log. A standby's failover slots
+//!   are copies, which replay keeps up to date.
 //! - A logical slot's positions never move back.
 //! - The floor is the position below which log may have been removed. No slot or hold can be placed
 //!   below it.
 //!
-//! Lock order: `saving`, then the table, then a backend's own state. Files and the log are written and
-//! backends are woken outside the table's lock.
+//! Lock order: `saving`, then the table, then a backend's own state. Files and the log are written
+//! and backends are woken outside the table's lock.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 

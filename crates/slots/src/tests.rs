@@ -149,9 +149,11 @@ fn an_invalid_slot_stops_its_user_holds_nothing_and_stays_invalid() {
 #[test]
 fn status_passes_through_every_stage_and_wal_keep_size_outranks_the_cap() {
     const MB: u64 = 1 << 20;
-    let mut settings = Settings::default();
-    settings.max_wal_size = 2 * MB;
-    settings.max_slot_wal_keep_size = Some(4 * MB);
+    let mut settings = Settings {
+        max_wal_size: 2 * MB,
+        max_slot_wal_keep_size: Some(4 * MB),
+        ..Settings::default()
+    };
     let slot = SlotState { restart_lsn: Some(Lsn(MB + 5)), ..logical("s") };
     let at = |megabytes, settings: &Settings| {
         let extent = LogExtent {
