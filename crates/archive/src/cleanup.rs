@@ -1,4 +1,5 @@
-//! The commands that tell the archive what recovery no longer needs. Their failures only warn.
+//! Runs `archive_cleanup_command` and `recovery_end_command`, which tell the archive what recovery
+//! no longer needs. A failure is only logged as a warning.
 
 use wakeline_engine::Engine;
 use wakeline_types::{Backend, Result, SqlState, WaitEvent};
@@ -6,7 +7,8 @@ use wakeline_types::{Backend, Result, SqlState, WaitEvent};
 use crate::command::ShellCommand;
 use crate::fetch::oldest_needed;
 
-/// Runs `archive_cleanup_command` after each checkpoint of a standby, until `backend` is terminated.
+/// Runs `archive_cleanup_command` after each checkpoint of a standby, until `backend` is
+/// terminated.
 pub fn run_cleanup_commands(engine: &Engine, backend: &Backend) -> Result<()> {
     let positions = engine.positions();
     let checkpoints = &positions.notifiers().checkpoint;
@@ -22,7 +24,7 @@ pub fn run_cleanup_commands(engine: &Engine, backend: &Backend) -> Result<()> {
     }
 }
 
-/// Fails only if `backend` is terminated.
+/// Runs `recovery_end_command`. Fails only if `backend` is terminated.
 pub fn run_end_command(engine: &Engine, backend: &Backend) -> Result<()> {
     let command = &engine.config().current().recovery_end_command;
     run(engine, backend, "recovery_end_command", command, "RecoveryEndCommand")

@@ -1,7 +1,7 @@
-//! Portals: statements that have their parameters, and are run a few rows at a time. A cursor is a
-//! portal that `DECLARE` made.
+//! Portals, which are statements with bound parameters whose rows can be fetched in batches. A
+//! cursor is a portal that `DECLARE` created.
 //!
-//! A portal ends with its transaction, or with a rollback to a savepoint from before it. Only a
+//! A portal is closed when its transaction ends, or on a rollback to an earlier savepoint. Only a
 //! cursor `WITH HOLD` outlives a commit.
 
 use std::cell::Cell;
@@ -21,14 +21,14 @@ const PORTALS_MAX: usize = 10_000;
 
 pub struct Portal {
     pub columns: Option<Vec<ResultColumn>>,
-    /// One for each column.
+    /// The format of each column.
     pub formats: Vec<Format>,
-    /// Nothing, for a cursor.
+    /// The prepared statement that the portal was bound from. `None` for a cursor.
     pub(crate) source: Option<Rc<Prepared>>,
     name: String,
     hold: bool,
     state: Cell<State>,
-    /// How many rows it has given.
+    /// The number of rows that the portal has returned.
     position: Cell<u64>,
 }
 
@@ -37,9 +37,9 @@ enum State {
     Unstarted(Rc<[Expr]>),
     Open(Tag, Rows),
     Exhausted(Tag),
-    /// It is running, it has failed, or it was a command that has run.
+    /// The portal is running, has failed, or held a command that has already run.
     #[default]
-    Spent,
+    NotRunnable,
 }
 
 impl Portal {
@@ -50,18 +50,22 @@ impl Portal {
         columns: Option<Vec<ResultColumn>>,
         formats: Vec<Format>,
     ) -> Portal {
-        let (name, state) = (name.to_owned(), Cell::new(State::Unstarted(arguments)));
-        let (source, position) = (Some(source), Cell::new(0));
+        let name = name.to_owned();
+        let state = Cell::new(State::Unstarted(arguments));
+        let source = Some(source);
+        let position = Cell::new(0);
         Portal { columns, formats, source, name, hold: false, state, position }
     }
 
     pub(crate) fn cursor(name: &str, hold: bool, columns: Option<Vec<ResultColumn>>) -> Portal {
         let formats = vec![Format::Text; columns.as_ref().map_or(0, Vec::len)];
-        let (name, state, position) = (name.to_owned(), Cell::default(), Cell::new(0));
+        let name = name.to_owned();
+        let state = Cell::default();
+        let position = Cell::new(0);
         Portal { columns, formats, source: None, name, hold, state, position }
     }
 
-    /// Its arguments, if it has not been started. The caller starts it.
+    /// Takes the arguments of a portal that has not been started. The caller must then start it.
     pub(crate) fn take_arguments(&self) -> Option<Rc<[Expr]>> {
         match self.state.take() {
             State::Unstarted(arguments) => Some(arguments),
@@ -76,9 +80,12 @@ impl Portal {
         self.state.set(State::Open(tag, rows));
     }
 
-    /// Takes over a query that has just started, with its view of the data.
+    /// Opens the portal on a query that has just started, and pins that query's view of the data.
     pub(crate) fn open_query(&self, context: &Context, query: Outcome) -> Result<()> {
-        self.open(query.tag, execute::pinned(context, query.rows.ok_or_else(|| self.spent())?)?);
+        self.open(
+            query.tag,
+            execute::pinned(context, query.rows.ok_or_else(|| self.not_runnable())?)?,
+        );
         Ok(())
     }
 
@@ -96,12 +103,12 @@ impl Portal {
         Ok(found)
     }
 
-    /// Fails unless it can be asked for rows.
+    /// The command tag. Fails unless the portal is open or exhausted.
     pub(crate) fn tag(&self) -> Result<Tag> {
         let state = self.state.take();
         let tag = match &state {
             State::Open(tag, _) | State::Exhausted(tag) => Ok(*tag),
-            State::Unstarted(_) | State::Spent => Err(self.spent()),
+            State::Unstarted(_) | State::NotRunnable => Err(self.not_runnable()),
         };
         self.state.set(state);
         tag
@@ -111,16 +118,16 @@ impl Portal {
         self.position.get()
     }
 
-    fn spent(&self) -> Error {
+    fn not_runnable(&self) -> Error {
         let message = format!("portal \"{}\" cannot be run", self.name);
         Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
     }
 
-    /// Computes the rest of its rows, which then need no transaction.
+    /// Materializes the remaining rows, so that they can be fetched after the transaction ends.
     fn detach(&self, context: &mut Context) -> Result<()> {
         self.state.set(match self.state.take() {
             State::Open(tag, rows) => {
-                State::Open(tag, execute::kept(context, rows, "a cursor WITH HOLD")?)
+                State::Open(tag, execute::materialize(context, rows, "a cursor WITH HOLD")?)
             }
             other => other,
         });
@@ -128,7 +135,7 @@ impl Portal {
     }
 }
 
-/// A point in the order in which a session makes portals.
+/// A position in the order in which a session creates portals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PortalMark(u64);
 
@@ -136,7 +143,7 @@ pub struct PortalMark(u64);
 pub struct Portals {
     open: HashMap<String, (PortalMark, Rc<Portal>)>,
     next: PortalMark,
-    /// Those from before this are held from earlier transactions.
+    /// Portals created before this mark are cursors held over from earlier transactions.
     transaction_start: PortalMark,
 }
 
@@ -158,7 +165,7 @@ impl Portals {
         Ok(portal)
     }
 
-    /// `noun` is what the client calls it.
+    /// Finds a portal. `noun` is the word for it in the error: "portal" or "cursor".
     pub fn get(&self, noun: &str, name: &str) -> Result<Rc<Portal>> {
         self.open.get(name).map(|(_, portal)| portal.clone()).ok_or_else(|| {
             Error::new(SqlState::INVALID_CURSOR_NAME, format!("{noun} \"{name}\" does not exist"))
@@ -185,7 +192,8 @@ impl Portals {
         self.close_since(self.transaction_start);
     }
 
-    /// Closes all but the cursors that are held. They last only if [`commit`](Self::commit) follows.
+    /// Closes every portal except the cursors `WITH HOLD`, and materializes the new ones. Those
+    /// survive only if [`commit`](Self::commit) follows.
     pub fn prepare_commit(context: &mut Context) -> Result<()> {
         let Portals { open, transaction_start, .. } = &mut context.portals;
         open.retain(|_, (_, portal)| portal.hold);
@@ -195,7 +203,8 @@ impl Portals {
         new.iter().try_for_each(|(_, portal)| portal.detach(context))
     }
 
-    /// A prepared transaction may yet be rolled back, so its rows cannot be held.
+    /// Fails if the transaction created a cursor `WITH HOLD`. A prepared transaction may still be
+    /// rolled back, so a cursor cannot keep its rows.
     pub fn refuse_new_held_cursors(&self) -> Result<()> {
         if self.open.values().any(|(made, portal)| portal.hold && *made >= self.transaction_start) {
             let message = "cannot PREPARE a transaction that has created a cursor WITH HOLD";

@@ -1,5 +1,7 @@
-//! A publication's row filters. One is tested long after its row was written, by a connection with
-//! other settings, and a consumer sends its text back to copy the table: all must get one answer.
+//! Binding a publication's row filter, which must not depend on settings.
+//!
+//! A walsender evaluates the filter long after the row was written, with its own settings. A
+//! subscriber also sends the filter's text back to copy the table. Both must get the same result.
 
 use wakeline_catalog::{Filter, Table};
 use wakeline_expr::{Expr, ExprKind, StoredExpr};
@@ -14,7 +16,7 @@ use crate::context::Context;
 use crate::dictionary::Dictionary;
 use crate::plan::columns_of;
 
-/// The functions that write values as text, and so follow the settings.
+/// The functions whose results depend on settings, mostly because they format values as text.
 const WRITING_FUNCTIONS: &str = "array_to_json array_to_string concat concat_ws convert_from \
     convert_to format json_build_array json_build_object jsonb_build_array jsonb_build_object \
     make_timestamptz row_to_json to_char to_date to_json to_jsonb";
@@ -32,7 +34,7 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
         .bind(Clause::plain("WHERE"), condition)?
         .argument_of("PUBLICATION WHERE", Type::Bool, &context.style)
         .at(condition.at)?;
-    if let Some(detail) = objection(&bound) {
+    if let Some(detail) = rejection_reason(&bound) {
         return Err(invalid(detail));
     }
     let mut columns = columns_of([&bound]);
@@ -46,7 +48,7 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
     }
 }
 
-fn objection(expr: &Expr) -> Option<&'static str> {
+fn rejection_reason(expr: &Expr) -> Option<&'static str> {
     let own = match &expr.kind {
         ExprKind::External(..) => Some(MUTABLE),
         ExprKind::Call(function, _)
@@ -57,13 +59,14 @@ fn objection(expr: &Expr) -> Option<&'static str> {
         ExprKind::Call(function, operands) => {
             follows_settings(function.signature.name, operands).then_some(MUTABLE)
         }
-        ExprKind::Cast(operand, to) => objection_to_cast(operand.ty, *to),
-        ExprKind::Quantified(_, quantifier) => objection(&quantifier.test),
+        ExprKind::Cast(operand, to) => cast_rejection_reason(operand.ty, *to),
+        ExprKind::Quantified(_, quantifier) => rejection_reason(&quantifier.test),
         ExprKind::Field(..) => Some(NOT_SIMPLE),
         _ => None,
     };
     let is_plain = expr.ty.is_storable() || matches!(expr.ty, Type::Unknown | Type::Record);
-    own.or((!is_plain).then_some(NOT_SIMPLE)).or_else(|| expr.operands().iter().find_map(objection))
+    own.or((!is_plain).then_some(NOT_SIMPLE))
+        .or_else(|| expr.operands().iter().find_map(rejection_reason))
 }
 
 fn follows_settings(function: &str, operands: &[Expr]) -> bool {
@@ -81,10 +84,10 @@ fn follows_settings(function: &str, operands: &[Expr]) -> bool {
     }
 }
 
-fn objection_to_cast(from: Type, to: Type) -> Option<&'static str> {
+fn cast_rejection_reason(from: Type, to: Type) -> Option<&'static str> {
     let is_string = |ty: Type| ty.category() == Category::String || ty == Type::Char;
     match from.element().zip(to.element()) {
-        Some((from, to)) => objection_to_cast(from, to),
+        Some((from, to)) => cast_rejection_reason(from, to),
         None if is_string(from) != is_string(to) && from != Type::Bool => Some(NOT_SIMPLE),
         None => [from, to].contains(&Type::Timestamptz).then_some(MUTABLE),
     }

@@ -1,4 +1,4 @@
-//! Binding the expressions that reach into other queries, outer or inner.
+//! Binding subqueries, and the column references that may refer to an outer query.
 
 use std::rc::Rc;
 
@@ -10,7 +10,7 @@ use super::expr::{Binder, Clause};
 use super::query::query_for;
 use crate::ast;
 use crate::output::ResultColumn;
-use crate::plan::{Answer, Correlation, Query, Subquery};
+use crate::plan::{Correlation, Query, Subquery, SubqueryKind};
 
 impl Binder<'_> {
     pub(super) fn column(&self, table: Option<&str>, name: &str) -> Result<Expr> {
@@ -55,15 +55,17 @@ impl Binder<'_> {
     pub(super) fn subquery(&mut self, form: &ast::Subquery, query: &ast::Query) -> Result<Expr> {
         let Some(nesting) = self.nesting else { return Err(Error::unsupported("a subquery here")) };
         let ((Query { plan, columns }, correlation), dependencies) =
-            nesting.watching(|| nesting.under(self.scope, |inner| query_for(inner, query, &[])))?;
-        let (answer, mut operands, ty) = match form {
-            ast::Subquery::Exists => (Answer::Exists, Vec::new(), Type::Bool),
-            ast::Subquery::Scalar => (Answer::Scalar, Vec::new(), only_column(&columns)?),
+            nesting.with_dependencies(|| {
+                nesting.with_outer_scope(self.scope, |inner| query_for(inner, query, &[]))
+            })?;
+        let (kind, mut operands, ty) = match form {
+            ast::Subquery::Exists => (SubqueryKind::Exists, Vec::new(), Type::Bool),
+            ast::Subquery::Scalar => (SubqueryKind::Scalar, Vec::new(), only_column(&columns)?),
             ast::Subquery::Array => {
                 let item = only_column(&columns)?;
                 match (item.element(), item.array()) {
-                    (Some(_), _) => (Answer::NestedArray, Vec::new(), item),
-                    (None, Some(array)) => (Answer::Array, Vec::new(), array),
+                    (Some(_), _) => (SubqueryKind::NestedArray, Vec::new(), item),
+                    (None, Some(array)) => (SubqueryKind::Array, Vec::new(), array),
                     _ => return Err(Error::unsupported(format_args!("an array of {item}"))),
                 }
             }
@@ -75,20 +77,21 @@ impl Binder<'_> {
                 let operands =
                     operands.iter().map(|each| self.expr(each)).collect::<Result<_>>()?;
                 let (test, operands) = self.row_test(operands, symbol, &columns)?;
-                (Answer::Any(test.negated_if(*all)), operands, Type::Bool)
+                (SubqueryKind::Any(test.negated_if(*all)), operands, Type::Bool)
             }
         };
         let Correlation { bindings, values } = correlation;
         let compared = operands.len();
         operands.extend(values);
-        let kept = Default::default();
-        let subquery = Subquery { plan, answer, compared, bindings, dependencies, kept };
+        let cached = Default::default();
+        let subquery = Subquery { plan, kind, compared, bindings, dependencies, cached };
         let bound = Expr { kind: ExprKind::Subquery(Nested(Rc::new(subquery)), operands), ty };
-        // A test holds for all rows when its opposite holds for none.
+        // `ALL` is evaluated as `NOT ANY` of the negated test.
         Ok(bound.negated_if(matches!(form, ast::Subquery::Compared { all: true, .. })))
     }
 
-    /// A comparison that reads a row of the subquery followed by the operands, and those operands.
+    /// Builds the comparison for `ANY` or `ALL`. Its input row holds a row of the subquery followed
+    /// by the operands, which are returned with it.
     fn row_test(
         &self,
         operands: Vec<Expr>,
@@ -100,9 +103,10 @@ impl Binder<'_> {
             let message = format!("subquery has too {amount} columns");
             return Err(Error::new(SqlState::SYNTAX_ERROR, message));
         }
-        let (mut tests, mut passed) = (Vec::new(), Vec::new());
+        let mut tests = Vec::new();
+        let mut passed = Vec::new();
         for (place, (operand, column)) in operands.into_iter().zip(columns).enumerate() {
-            // A literal stays in the test, which gives it its type.
+            // An untyped literal stays inside the comparison, so that it takes its type from there.
             let left = match operand.ty {
                 Type::Unknown => operand,
                 ty => Expr::column(columns.len() + super::expr::intern(&mut passed, operand), ty),
@@ -124,7 +128,7 @@ impl Binder<'_> {
     }
 }
 
-/// Whether `expr` depends on the row of an enclosing query, be it only through a subquery.
+/// Whether `expr` depends on the row of an enclosing query, directly or through a subquery.
 pub(super) fn reads_enclosing_row(expr: &Expr) -> bool {
     expr.any(&mut |kind| match kind {
         ExprKind::Outer(..) => true,

@@ -26,7 +26,7 @@ pub fn create_table(context: &mut Context, create: &ast::CreateTable) -> Result<
         .columns
         .iter()
         .try_for_each(|definition| append_column(context, &mut table, definition))?;
-    // The key first, since a unique constraint that repeats it adds nothing.
+    // Add the primary key first, and skip any unnamed unique constraint on the same columns.
     let (keys, others): (Vec<_>, Vec<_>) =
         create.constraints.iter().partition(|each| matches!(each.rule, ast::Rule::PrimaryKey(_)));
     for constraint in
@@ -49,17 +49,19 @@ fn repeats_key(create: &ast::CreateTable, constraint: &ast::Constraint) -> bool 
             .any(|each| matches!(&each.rule, ast::Rule::PrimaryKey(key) if same(key)))
 }
 
-/// A table with no columns, not yet in the catalog; or nothing, if it need not be made.
+/// A new table with no columns, not yet in the catalog. Returns `None` if `IF NOT EXISTS` applies.
 pub(super) fn blank_table(
     context: &mut Context,
     name: &QualifiedName,
     if_not_exists: bool,
 ) -> Result<Option<Table>> {
-    let (transaction, schema) = (context.transaction()?, creation_schema(context, name)?);
+    let transaction = context.transaction()?;
+    let schema = creation_schema(context, name)?;
     if if_not_exists && skips_existing(context, &schema, &name.name)? {
         return Ok(None);
     }
-    let (id, space) = (transaction.new_id()?, transaction.new_id()?);
+    let id = transaction.new_id()?;
+    let space = transaction.new_id()?;
     let owner = super::roles::hold(context, &ast::RoleName::CurrentUser)?;
     let acl = context.initial_acl(Securable::Table, owner, Some(&schema));
     Ok(Some(Table {
@@ -69,7 +71,7 @@ pub(super) fn blank_table(
     }))
 }
 
-/// For `IF NOT EXISTS`: whether there is such a relation, which is then only a notice.
+/// For `IF NOT EXISTS`: returns whether the relation exists, and raises a notice if it does.
 pub(super) fn skips_existing(context: &mut Context, schema: &str, name: &str) -> Result<bool> {
     let transaction = context.transaction()?;
     let exists = transaction
@@ -84,7 +86,7 @@ pub(super) fn skips_existing(context: &mut Context, schema: &str, name: &str) ->
     Ok(exists)
 }
 
-/// Adds a column to a table's definition, and makes its sequence if it has one.
+/// Adds a column to a table's definition, and creates the sequence of a serial or identity column.
 pub(super) fn append_column(
     context: &Context,
     table: &mut Table,
@@ -102,12 +104,13 @@ pub(super) fn append_column(
     column.not_null = definition.not_null;
     set_default(context, &mut column, definition.default.as_ref())?;
     if definition.serial || definition.identity.is_some() {
-        let (name, by_default) =
-            (unused_name(context, table, &[&column.name], "seq")?, ast::SequenceOptions::default());
+        let name = unused_name(context, table, &[&column.name], "seq")?;
+        let by_default = ast::SequenceOptions::default();
         let options = definition.identity.as_ref().map_or(&by_default, |(_, options)| options);
         let id = create_sequence(context, table.owner, &table.schema, &name, column.ty, options)?;
         column.identity = definition.identity.as_ref().map(|(kind, _)| *kind);
-        (column.default, column.owned_sequence) = (Some(ColumnDefault::Sequence(id)), Some(id));
+        column.default = Some(ColumnDefault::Sequence(id));
+        column.owned_sequence = Some(id);
     }
     table.columns.push(column);
     Ok(())
@@ -119,7 +122,8 @@ pub(super) fn set_default(
     default: Option<&ast::DefaultExpr>,
 ) -> Result<()> {
     let text = |default: &ast::DefaultExpr| {
-        // An instant is kept as a bare literal, which output plugins show as PostgreSQL does.
+        // Store a constant `timestamptz` as a bare literal, so that output plugins show it as
+        // PostgreSQL does.
         let bound = default_value(&default.expr, column, &context.style)?;
         if let Some(at @ Value::Timestamptz(_)) = bound.as_constant() {
             return Ok(quote_literal(&at.to_text(&Style::default())));
@@ -133,7 +137,8 @@ pub(super) fn set_default(
     Ok(())
 }
 
-/// `nextval('name')` with the schema that the name has now, so that no writer's path changes it.
+/// If `default` is `nextval('name')`, returns the call with the name qualified by its schema. The
+/// `search_path` of a later writer then cannot select another sequence.
 fn pinned_sequence(context: &Context, default: &ast::Expr) -> Result<Option<String>> {
     use ast::ExprKind::{Call, Cast, Literal};
     let Call(call) = &default.kind else { return Ok(None) };
@@ -151,7 +156,7 @@ fn pinned_sequence(context: &Context, default: &ast::Expr) -> Result<Option<Stri
 pub fn drop_tables(context: &mut Context, names: &[QualifiedName], if_exists: bool) -> Result<()> {
     let mut tables = Vec::new();
     for name in names {
-        match open_table_for(context, name, LockMode::AccessExclusive, Need::Removal)? {
+        match open_table_for(context, name, LockMode::AccessExclusive, Need::Drop)? {
             Some(table) => tables.push(table),
             None => skip_or_fail(context, if_exists, undefined_table("table", name))?,
         }
@@ -205,7 +210,7 @@ pub fn drop_database(
     skip_or_fail(context, if_exists, Error::new(SqlState::INVALID_CATALOG_NAME, message))
 }
 
-/// Under `IF EXISTS`, the error for something missing is only a notice.
+/// Returns the error `missing`, or under `IF EXISTS` reports it as a notice instead.
 pub(super) fn skip_or_fail(context: &mut Context, if_exists: bool, missing: Error) -> Result<()> {
     if !if_exists {
         return Err(missing);

@@ -1,20 +1,22 @@
-//! Memberships that one member has granted to another, which last only as long as its right to.
+//! Role memberships that one member granted to another. Such a grant lasts only as long as its
+//! grantor has the `ADMIN` option.
 
 use wakeline_catalog::{Membership, Role, SUPERUSER_ID};
 use wakeline_types::{Error, Oid, Result, SqlState};
 
-use super::roles::{CHANGING, lock, save};
+use super::roles::{ALTER_LOCK, lock, save};
 use crate::context::Context;
 
-/// The roles whose `ADMIN` option on `role` goes back to a superuser's grant. Members that vouch
-/// only for themselves or for each other are not among them.
+/// The roles whose `ADMIN` option on `role` can be traced back to a superuser's grant. This
+/// excludes members that have the option only from themselves or from each other.
 pub(super) fn administrators(context: &Context, role: Oid) -> Vec<Oid> {
     let mut links = Vec::new();
     for member in context.catalog(|catalog| catalog.roles()) {
         let options = member.member_of.iter().filter(|it| it.role == role && it.admin);
         links.extend(options.map(|it| (it.grantor, member.id)));
     }
-    let (mut found, mut next) = (vec![SUPERUSER_ID], 0);
+    let mut found = vec![SUPERUSER_ID];
+    let mut next = 0;
     while let Some(&grantor) = found.get(next) {
         next += 1;
         found.extend(links.extract_if(.., |link| link.0 == grantor).map(|(_, member)| member));
@@ -22,7 +24,7 @@ pub(super) fn administrators(context: &Context, role: Oid) -> Vec<Oid> {
     found
 }
 
-/// Takes back the grants of `role` by those of its `former` administrators that no longer are.
+/// Revokes the grants of `role` whose grantor is in `former` but has since lost the `ADMIN` option.
 pub(super) fn revoke_orphans(
     context: &Context,
     role: Oid,
@@ -47,17 +49,18 @@ pub(super) fn revoke_granted_by(context: &Context, grantors: &[Oid]) -> Result<(
     revoke_all(context, |it| grantors.contains(&it.grantor))
 }
 
-fn revoke_all(context: &Context, doomed: impl Fn(&Membership) -> bool) -> Result<()> {
+fn revoke_all(context: &Context, should_remove: impl Fn(&Membership) -> bool) -> Result<()> {
     let members = context.catalog(|catalog| catalog.roles());
-    for member in members.iter().filter(|it| it.member_of.iter().any(&doomed)) {
-        let mut member = Role::clone(&*lock(context, member, CHANGING)?);
-        member.member_of.retain(|it| !doomed(it));
+    for member in members.iter().filter(|it| it.member_of.iter().any(&should_remove)) {
+        let mut member = Role::clone(&*lock(context, member, ALTER_LOCK)?);
+        member.member_of.retain(|it| !should_remove(it));
         save(context, member)?;
     }
     Ok(())
 }
 
-/// Says which membership of another role, if any, keeps `grantor` from being dropped.
+/// Describes a membership that `grantor` has granted to another role, if there is one. Such a grant
+/// prevents `DROP ROLE`.
 pub(super) fn granted_by(context: &Context, grantor: Oid) -> Option<String> {
     let members = context.catalog(|catalog| catalog.roles());
     members.iter().filter(|member| member.id != grantor).find_map(|member| {

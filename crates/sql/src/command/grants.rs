@@ -1,4 +1,4 @@
-//! `GRANT` and `REVOKE` of privileges, on the objects that exist and on those to come.
+//! `GRANT` and `REVOKE` of privileges, and `ALTER DEFAULT PRIVILEGES`.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use wakeline_catalog::{
 };
 use wakeline_types::{Error, Oid, Result, SqlState};
 
-use super::roles::{CHANGING, hold};
+use super::roles::{ALTER_LOCK, hold};
 use super::secured::Secured;
 use crate::ast::{Objects, PrivilegeChange, RoleName};
 use crate::context::Context;
@@ -45,16 +45,18 @@ fn apply(change: &PrivilegeChange, grant: Grant, list: &mut Vec<Grant>) {
 }
 
 pub fn change(context: &mut Context, objects: &Objects, change: &PrivilegeChange) -> Result<()> {
-    let (found, grantees) = (Secured::find(context, objects)?, grantees(context, change)?);
+    let found = Secured::find(context, objects)?;
+    let grantees = grantees(context, change)?;
     for seen in found {
-        let (authority, kind) = (context.authority(), seen.protection.kind);
+        let authority = context.authority();
+        let kind = seen.protection.kind;
         let wanted = wanted(change, kind)?;
         if !authority.acts_as(seen.protection.owner) {
             authority.require(&seen.protection, seen.name(), kind.all())?;
         }
         let (_, mut allowed) = authority.grantor(&seen.protection, wanted);
         if !allowed.is_empty() {
-            let Some(secured) = seen.locked(context, CHANGING)? else { continue };
+            let Some(secured) = seen.locked(context, ALTER_LOCK)? else { continue };
             let (grantor, mut list);
             (grantor, allowed) = authority.grantor(&secured.protection, wanted);
             list = secured.protection.grants().collect();
@@ -92,7 +94,8 @@ pub fn change_defaults(
     if kind == Securable::Schema && !schemas.is_empty() {
         return Err(invalid("cannot use IN SCHEMA clause when using GRANT/REVOKE ON SCHEMAS"));
     }
-    let (grantees, wanted) = (grantees(context, change)?, wanted(change, kind)?);
+    let grantees = grantees(context, change)?;
+    let wanted = wanted(change, kind)?;
     let owners = if owners.is_empty() { &[RoleName::CurrentUser] } else { owners };
     let owners = owners.iter().map(|name| hold(context, name)).collect::<Result<Vec<_>>>()?;
     if !owners.iter().all(|owner| context.authority().acts_as(*owner)) {
@@ -102,7 +105,7 @@ pub fn change_defaults(
     let places: Vec<_> =
         schemas.iter().cloned().map(Some).chain(schemas.is_empty().then_some(None)).collect();
     let transaction = context.transaction()?;
-    edit_defaults(context, |all| {
+    edit_default_privileges(context, |all| {
         for (&role, schema) in owners.iter().flat_map(|it| places.iter().map(move |at| (it, at))) {
             let usual =
                 Vec::from_iter(schema.is_none().then(|| Grant::new(role, role, kind.all())));
@@ -124,28 +127,28 @@ pub fn change_defaults(
     })
 }
 
-/// Drops the default privileges for which `doomed`.
-pub(super) fn forget_defaults(
+/// Removes the default privileges that `should_remove` selects.
+pub(super) fn remove_default_privileges(
     context: &Context,
-    doomed: impl Fn(&DefaultGrants) -> bool,
+    should_remove: impl Fn(&DefaultGrants) -> bool,
 ) -> Result<()> {
     let id = context.transaction()?.database();
     let database = context.catalog(|catalog| catalog.database(id));
-    if !database.is_some_and(|it| it.default_grants.iter().any(&doomed)) {
+    if !database.is_some_and(|it| it.default_grants.iter().any(&should_remove)) {
         return Ok(());
     }
-    edit_defaults(context, |all| {
-        all.retain(|it| !doomed(it));
+    edit_default_privileges(context, |all| {
+        all.retain(|it| !should_remove(it));
         Ok(())
     })
 }
 
-pub(super) fn edit_defaults(
+pub(super) fn edit_default_privileges(
     context: &Context,
     edit: impl FnOnce(&mut Vec<DefaultGrants>) -> Result<()>,
 ) -> Result<()> {
     let transaction = context.transaction()?;
-    let locked = transaction.lock_object(transaction.database(), CHANGING)?;
+    let locked = transaction.lock_object(transaction.database(), ALTER_LOCK)?;
     let Some(Object::Database(old)) = locked else { return Ok(()) };
     let mut new = Database::clone(&old);
     edit(&mut new.default_grants)?;

@@ -1,4 +1,4 @@
-//! Making and dropping indexes, sequences and schemas, and making a table from a query.
+//! Creating and dropping indexes, sequences and schemas, and `CREATE TABLE AS`.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use wakeline_value::Type;
 
 use super::constraints::{Uniqueness, add_index};
 use super::define::{blank_table, skip_or_fail, skips_existing};
-use super::grants::forget_defaults;
+use super::grants::remove_default_privileges;
 use super::ownership::new_owner;
 use super::roles::hold;
 use super::secured::Secured;
@@ -29,7 +29,7 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
     match statement {
         Definition::Index { name, table, columns, unique, if_not_exists } => {
             definition(context, "CREATE INDEX", |context| {
-                // Readers can go on. Writers cannot, or the index would miss their rows.
+                // This lock admits readers but blocks writers, whose rows the index would miss.
                 let old = existing_table(context, table, LockMode::ShareRowExclusive)?;
                 context.require_on_schema(
                     context.current_user(),
@@ -46,10 +46,8 @@ pub(super) fn run(context: &mut Context, statement: &Definition) -> Result<Outco
                         old.column_named(&name.text).ok_or_else(|| undefined_column(&old, name))?;
                     Ok(IndexColumn { position, descending: *descending })
                 };
-                let (mut new, uniqueness) = (
-                    Table::clone(&old),
-                    if *unique { Uniqueness::Index } else { Uniqueness::None },
-                );
+                let mut new = Table::clone(&old);
+                let uniqueness = if *unique { Uniqueness::Index } else { Uniqueness::None };
                 add_index(
                     context,
                     &mut new,
@@ -166,7 +164,8 @@ pub(super) fn create_sequence(
     if !matches!(ty, Type::Int2 | Type::Int4 | Type::Int8) {
         return invalid("sequence type must be smallint, integer, or bigint".into());
     }
-    let (range, increment) = (ty.integer_range(), options.increment.unwrap_or(1));
+    let range = ty.integer_range();
+    let increment = options.increment.unwrap_or(1);
     let minimum = options.minimum.unwrap_or(if increment > 0 { 1 } else { *range.start() });
     let maximum = options.maximum.unwrap_or(if increment > 0 { *range.end() } else { -1 });
     let start = options.start.unwrap_or(if increment > 0 { minimum } else { maximum });
@@ -184,8 +183,9 @@ pub(super) fn create_sequence(
         ));
     }
     let transaction = context.transaction()?;
-    let (id, counter, database) =
-        (transaction.new_id()?, transaction.new_id()?, transaction.database());
+    let id = transaction.new_id()?;
+    let counter = transaction.new_id()?;
+    let database = transaction.database();
     let series = Series { start, increment, minimum, maximum, cycle: options.cycle };
     let sequence = Sequence {
         id,
@@ -202,7 +202,7 @@ pub(super) fn create_sequence(
 }
 
 fn open_to_drop(context: &Context, name: &QualifiedName) -> Result<Option<Object>> {
-    open_object_for(context, name, Need::Removal, |transaction, schema, name| {
+    open_object_for(context, name, Need::Drop, |transaction, schema, name| {
         transaction.open(schema, name, LockMode::AccessExclusive)
     })
 }
@@ -317,7 +317,7 @@ pub(super) fn drop_schema(
         }
         None => return skip_or_fail(context, if_exists, undefined_schema(name)),
     };
-    // Tables first, which take their own sequences with them.
+    // Drop tables first, since that also drops the sequences that they own.
     contents.sort_by_key(|object| !matches!(object, Object::Table(_)));
     for object in contents {
         match transaction.open(name, object.name(), LockMode::AccessExclusive)? {
@@ -326,6 +326,6 @@ pub(super) fn drop_schema(
             None => {}
         }
     }
-    forget_defaults(context, |defaults| defaults.schema.as_deref() == Some(name))?;
+    remove_default_privileges(context, |defaults| defaults.schema.as_deref() == Some(name))?;
     transaction.drop_schema(id)
 }

@@ -1,4 +1,4 @@
-//! Giving objects to other roles, and finding or removing all that a role has.
+//! Changing the owner of objects, and finding, reassigning or dropping all that a role owns.
 
 use std::sync::Arc;
 
@@ -9,14 +9,14 @@ use wakeline_engine::LockMode;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use super::delegation;
-use super::grants::{edit_defaults, forget_defaults};
+use super::grants::{edit_default_privileges, remove_default_privileges};
 use super::objects::drop_schema;
-use super::roles::{CHANGING, hold};
+use super::roles::{ALTER_LOCK, hold};
 use super::secured::Secured;
 use crate::ast::{Objects, RoleName};
 use crate::context::Context;
 
-/// A role that the current user may make the owner of something.
+/// Resolves the role of an `OWNER TO` clause. The current user must be able to `SET ROLE` to it.
 pub(super) fn new_owner(context: &Context, name: &RoleName) -> Result<Oid> {
     let owner = hold(context, name)?;
     if !context.may_become(context.current_user(), owner) {
@@ -26,7 +26,7 @@ pub(super) fn new_owner(context: &Context, name: &RoleName) -> Result<Oid> {
     Ok(owner)
 }
 
-/// Only a superuser can give a role something in a schema where it could not have made it.
+/// The new owner needs `CREATE` on the object's schema, unless the current user is a superuser.
 fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()> {
     match context.authority().superuser {
         true => Ok(()),
@@ -34,14 +34,16 @@ fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()>
     }
 }
 
-/// Edits a locked table's definition, and gives the sequences of its columns along with it.
+/// Changes the owner in a locked table's definition, and the owner of its columns' sequences.
 pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) -> Result<()> {
     let owner = new_owner(context, to)?;
     require_may_own_in(context, owner, &table.schema)?;
-    (table.owner, table.acl) = (owner, table.protection().given_to(owner).acl);
+    table.acl = table.protection().given_to(owner).acl;
+    table.owner = owner;
     let transaction = context.transaction()?;
     for id in table.columns.iter().filter_map(|column| column.owned_sequence) {
-        for sequence in transaction.lock_object(id, CHANGING)?.into_iter().flat_map(Secured::all_of)
+        for sequence in
+            transaction.lock_object(id, ALTER_LOCK)?.into_iter().flat_map(Secured::all_of)
         {
             sequence.save(context, sequence.protection.given_to(owner))?;
         }
@@ -53,7 +55,7 @@ pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) ->
 pub fn transfer(context: &Context, object: &Objects, to: &RoleName) -> Result<()> {
     for seen in Secured::find(context, object)? {
         seen.require_owner(context)?;
-        let Some(secured) = seen.locked(context, CHANGING)? else { continue };
+        let Some(secured) = seen.locked(context, ALTER_LOCK)? else { continue };
         secured.require_owner(context)?;
         let owner = new_owner(context, to)?;
         if owner == secured.protection.owner {
@@ -66,7 +68,8 @@ pub fn transfer(context: &Context, object: &Objects, to: &RoleName) -> Result<()
             }
             _ => context.require_attribute(RoleFlag::CreateDb, "to change owner of database")?,
         }
-        let (id, database) = (secured.object.id(), secured.object.database());
+        let id = secured.object.id();
+        let database = secured.object.database();
         let tables = context.catalog(|catalog| catalog.tables(database));
         if tables.iter().flat_map(|it| &it.columns).any(|it| it.owned_sequence == Some(id)) {
             return Err(Error::unsupported("changing the owner of a column's sequence")
@@ -81,12 +84,13 @@ fn mentions(defaults: &DefaultGrants, role: Oid) -> bool {
     defaults.role == role || defaults.grants.iter().any(|grant| grant.involves(role))
 }
 
-/// Says what, in any database, keeps `role` from being dropped.
+/// Describes an object, in any database, that prevents `role` from being dropped.
 pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
     let mut objects = context.catalog(|catalog| catalog.objects());
     objects.retain(|it| context.catalog(|catalog| catalog.database(it.database())).is_some());
     let dependent = |it: Secured| {
-        let (kind, name) = (it.protection.kind, it.name());
+        let kind = it.protection.kind;
+        let name = it.name();
         match &it.object {
             _ if it.protection.owner == role => Some(format!("It owns the {kind} \"{name}\".")),
             _ if it.protection.grants().any(|grant| grant.involves(role)) => {
@@ -105,7 +109,7 @@ pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
     owned.or_else(|| objects.into_iter().flat_map(Secured::all_of).find_map(dependent))
 }
 
-/// For the kinds of object that have an owner but no grants.
+/// The noun and the owner of a publication or a subscription. These have an owner but no ACL.
 fn replication_owner(object: &Object) -> Option<(&'static str, Oid)> {
     match object {
         Object::Publication(publication) => Some(("publication", publication.owner)),
@@ -114,7 +118,7 @@ fn replication_owner(object: &Object) -> Option<(&'static str, Oid)> {
     }
 }
 
-/// This database's publications and subscriptions that belong to `owners`, locked.
+/// Locks and returns this database's publications and subscriptions that belong to `owners`.
 fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>> {
     let transaction = context.transaction()?;
     let is_owned = |it: &Object| {
@@ -126,8 +130,9 @@ fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>>
     Ok(locked.collect::<Result<Vec<_>>>()?.into_iter().flatten().filter(is_owned).collect())
 }
 
-/// The roles that are named, if the current user may dispose of what they have.
-fn disposable(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<Oid>> {
+/// Resolves the roles of `REASSIGN OWNED` or `DROP OWNED`. The current user must have their
+/// privileges, and they must not be system roles.
+fn resolve_owners(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<Oid>> {
     let check = |name| match context.role(name)? {
         role if !context.authority().acts_as(role.id) => Err(denied(format!("to {verb} objects"))),
         role if role.id == SUPERUSER_ID || role.is_predefined() => Err(Error::new(
@@ -139,7 +144,7 @@ fn disposable(context: &Context, names: &[RoleName], verb: &str) -> Result<Vec<O
     names.iter().map(check).collect()
 }
 
-/// Locks and visits the databases, and this one's objects, for which `concerned`.
+/// Locks and visits each database, and each object of this database, that `concerned` selects.
 fn for_each(
     context: &mut Context,
     mode: LockMode,
@@ -159,25 +164,29 @@ fn for_each(
     Ok(())
 }
 
-pub fn reassign(context: &mut Context, owners: &[RoleName], heir: &RoleName) -> Result<()> {
-    let (owners, heir) = (disposable(context, owners, "reassign")?, hold(context, heir)?);
-    if !context.authority().acts_as(heir) {
+pub fn reassign(context: &mut Context, owners: &[RoleName], new_owner: &RoleName) -> Result<()> {
+    let owners = resolve_owners(context, owners, "reassign")?;
+    let new_owner = hold(context, new_owner)?;
+    if !context.authority().acts_as(new_owner) {
         return Err(denied("to reassign objects"));
     }
     for mut object in replication_objects(context, &owners)? {
         match &mut object {
-            Object::Publication(it) => Arc::make_mut(it).owner = heir,
-            Object::Subscription(it) => Arc::make_mut(it).owner = heir,
+            Object::Publication(it) => Arc::make_mut(it).owner = new_owner,
+            Object::Subscription(it) => Arc::make_mut(it).owner = new_owner,
             _ => {}
         }
         context.transaction()?.alter(object)?;
     }
     let owned = |it: &Secured| owners.contains(&it.protection.owner);
-    for_each(context, CHANGING, owned, |context, it| it.save(context, it.protection.given_to(heir)))
+    for_each(context, ALTER_LOCK, owned, |context, it| {
+        it.save(context, it.protection.given_to(new_owner))
+    })
 }
 
 pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> Result<()> {
-    let (owners, transaction) = (disposable(context, owners, "drop")?, context.transaction()?);
+    let owners = resolve_owners(context, owners, "drop")?;
+    let transaction = context.transaction()?;
     for object in replication_objects(context, &owners)? {
         if matches!(object, Object::Subscription(_)) {
             return Err(Error::unsupported("DROP OWNED of a subscription")
@@ -186,7 +195,7 @@ pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> 
         transaction.remove(&object)?;
     }
     delegation::revoke_granted_by(context, &owners)?;
-    // Tables first, which take their own sequences with them.
+    // Drop tables first, since that also drops the sequences that they own.
     for kind in [Securable::Table, Securable::Sequence, Securable::Schema] {
         let owned =
             |it: &Secured| it.protection.kind == kind && owners.contains(&it.protection.owner);
@@ -198,15 +207,15 @@ pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> 
     }
     let taken = |it: &Secured, grantee| grantee != it.protection.owner && owners.contains(&grantee);
     let granted = |it: &Secured| it.protection.grants().any(|grant| taken(it, grant.grantee));
-    for_each(context, CHANGING, granted, |context, it| {
+    for_each(context, ALTER_LOCK, granted, |context, it| {
         let kept = it.protection.grants().filter(|grant| !taken(&it, grant.grantee)).collect();
         it.save(context, it.protection.with_grants(kept).without_orphans())
     })?;
-    edit_defaults(context, |all| {
+    edit_default_privileges(context, |all| {
         all.iter_mut().for_each(|it| it.grants.retain(|grant| !owners.contains(&grant.grantee)));
         Ok(())
     })?;
-    forget_defaults(context, |it| {
+    remove_default_privileges(context, |it| {
         owners.contains(&it.role) || it.schema.is_some() && it.grants.is_empty()
     })
 }

@@ -1,4 +1,4 @@
-//! The bytes of a `COPY FROM`, however the client cuts them into messages.
+//! The data of a `COPY FROM` as one stream of bytes, wherever the client splits its messages.
 
 use wakeline_types::Result;
 
@@ -16,11 +16,13 @@ impl<'a> Input<'a> {
         Input { link, piece: Vec::new(), taken: 0, ended: false }
     }
 
-    /// What has arrived and is not taken. It is empty only at the end.
-    pub fn waiting(&mut self) -> Result<&[u8]> {
+    /// The unread bytes, receiving more if there are none. The result is empty only at the end.
+    pub fn buffered(&mut self) -> Result<&[u8]> {
         while self.taken == self.piece.len() && !self.ended {
             let piece = self.link.receive()?;
-            (self.ended, self.piece, self.taken) = (piece.is_none(), piece.unwrap_or_default(), 0);
+            self.ended = piece.is_none();
+            self.piece = piece.unwrap_or_default();
+            self.taken = 0;
         }
         Ok(&self.piece[self.taken..])
     }
@@ -30,14 +32,14 @@ impl<'a> Input<'a> {
     }
 
     pub fn byte(&mut self) -> Result<Option<u8>> {
-        let byte = self.waiting()?.first().copied();
+        let byte = self.buffered()?.first().copied();
         self.taken += usize::from(byte.is_some());
         Ok(byte)
     }
 
-    /// Takes `prefix` if the rest begins with it.
+    /// Consumes `prefix` if the unread data begins with it, and returns whether it did.
     pub fn skip(&mut self, prefix: &[u8]) -> Result<bool> {
-        while self.waiting()?.len() < prefix.len()
+        while self.buffered()?.len() < prefix.len()
             && prefix.starts_with(&self.piece[self.taken..])
             && !self.ended
         {
@@ -51,15 +53,15 @@ impl<'a> Input<'a> {
         Ok(found)
     }
 
-    /// Appends `count` bytes to `out`. Returns whether there were so many.
+    /// Appends `count` bytes to `out`. Returns false if the data ends first.
     pub fn read(&mut self, mut count: usize, out: &mut Vec<u8>) -> Result<bool> {
         while count > 0 {
-            let waiting = self.waiting()?;
-            let length = waiting.len().min(count);
+            let buffered = self.buffered()?;
+            let length = buffered.len().min(count);
             if length == 0 {
                 return Ok(false);
             }
-            out.extend(&waiting[..length]);
+            out.extend(&buffered[..length]);
             self.advance(length);
             count -= length;
         }
@@ -67,7 +69,7 @@ impl<'a> Input<'a> {
     }
 
     pub fn discard_rest(&mut self) -> Result<()> {
-        while let length @ 1.. = self.waiting()?.len() {
+        while let length @ 1.. = self.buffered()?.len() {
             self.advance(length);
         }
         Ok(())

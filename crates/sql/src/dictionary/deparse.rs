@@ -1,7 +1,7 @@
-//! Printing a bound expression as PostgreSQL prints a stored one, with its conversions spelt out.
+//! Printing a bound expression as PostgreSQL prints a stored one, with its casts made explicit.
 //!
-//! Binding rewrites some forms, which are printed as others that mean the same. An expression with
-//! a form that has no spelling is not printed, and the caller shows the text that was written.
+//! Binding rewrites some constructs, and those are printed in an equivalent form. If an expression
+//! contains a node that has no SQL form, printing fails and the caller shows the original text.
 
 use std::cmp::Ordering;
 
@@ -11,15 +11,15 @@ use wakeline_value::{Style, Type, Typmod, Value, quote_identifier};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Layout {
-    /// Every operation is in brackets.
+    /// Every operation is in parentheses.
     Plain,
-    /// Only those are that need to be.
+    /// Parentheses appear only where precedence requires them.
     Pretty,
 }
 
-/// How tightly a printed expression holds together.
+/// The precedence of a printed expression, from the loosest to the tightest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
+pub(super) enum Precedence {
     Or,
     And,
     Not,
@@ -33,7 +33,8 @@ pub(super) enum Rank {
 const KEYWORD_FUNCTIONS: &str = "current_catalog current_date current_role current_timestamp \
     current_user localtime localtimestamp session_user user";
 
-/// A subject is printed at each use, so nesting multiplies its text.
+/// The longest subject of a `With` node that is printed. The subject is repeated at each use, so
+/// nested nodes multiply its length.
 const SUBJECT_BYTES_MAX: usize = 4096;
 
 pub(super) fn quoted(text: &str) -> String {
@@ -44,45 +45,51 @@ pub(super) struct Printer<'a> {
     pub columns: &'a [Column],
     pub style: &'a Style,
     pub layout: Layout,
-    /// That of the nearest enclosing `With`, printed.
-    pub subject: Option<(String, Rank)>,
+    /// The printed subject of the nearest enclosing `With` node.
+    pub subject: Option<(String, Precedence)>,
 }
 
 impl Printer<'_> {
     pub fn print(&self, expr: &Expr) -> Option<String> {
-        self.operand(expr, Rank::Or)
+        self.operand(expr, Precedence::Or)
     }
 
-    /// Prints `expr` where only something of rank `least` can stand without brackets.
-    fn operand(&self, expr: &Expr, least: Rank) -> Option<String> {
-        let (text, rank) = self.ranked(expr)?;
-        let least = if self.layout == Layout::Plain { Rank::Atom } else { least };
-        Some(if rank < least { format!("({text})") } else { text })
+    /// Prints `expr`, in parentheses if its precedence is lower than `least`.
+    fn operand(&self, expr: &Expr, least: Precedence) -> Option<String> {
+        let (text, precedence) = self.with_precedence(expr)?;
+        let least = if self.layout == Layout::Plain { Precedence::Atom } else { least };
+        Some(if precedence < least { format!("({text})") } else { text })
     }
 
-    fn list(&self, all: &[Expr], separator: &str, least: Rank) -> Option<String> {
+    fn list(&self, all: &[Expr], separator: &str, least: Precedence) -> Option<String> {
         let printed = all.iter().map(|each| self.operand(each, least));
         Some(printed.collect::<Option<Vec<_>>>()?.join(separator))
     }
 
-    fn ranked(&self, expr: &Expr) -> Option<(String, Rank)> {
+    fn with_precedence(&self, expr: &Expr) -> Option<(String, Precedence)> {
         let suffixed = |operand, words| {
-            Some((format!("{} {words}", self.operand(operand, Rank::Atom)?), Rank::Operator))
+            Some((
+                format!("{} {words}", self.operand(operand, Precedence::Atom)?),
+                Precedence::Operator,
+            ))
         };
         match &expr.kind {
-            ExprKind::Constant(value) => Some((self.constant(value, expr.ty), Rank::Atom)),
+            ExprKind::Constant(value) => Some((self.constant(value, expr.ty), Precedence::Atom)),
             ExprKind::Column(place) => {
                 let column = self.columns.get(*place)?;
                 let name = quote_identifier(&column.name).to_string();
-                // Integers of different widths have operators of their own in PostgreSQL.
+                // Print no cast between integer types, as PostgreSQL has operators for mixed
+                // widths.
                 let as_it_is = column.ty == expr.ty || expr.ty.is_integer();
                 Some(if as_it_is {
-                    (name, Rank::Atom)
+                    (name, Precedence::Atom)
                 } else {
                     self.cast(name, expr.ty.sql_name())
                 })
             }
-            ExprKind::Cast(alias, Type::Oid) if alias.ty.is_oid_alias() => self.ranked(alias),
+            ExprKind::Cast(alias, Type::Oid) if alias.ty.is_oid_alias() => {
+                self.with_precedence(alias)
+            }
             ExprKind::Cast(operand, ty) => self.converted(operand, *ty, Typmod::NONE),
             ExprKind::Call(function, operands) => match (function.signature.name, &operands[..]) {
                 ("fit", [value, typmod, _]) => {
@@ -97,11 +104,13 @@ impl Printer<'_> {
                 (
                     "extract",
                     [Expr { kind: ExprKind::Constant(Value::Text(field)), .. }, source],
-                ) if field.bytes().all(|byte| byte.is_ascii_lowercase()) => {
-                    Some((format!("EXTRACT({field} FROM {})", self.print(source)?), Rank::Atom))
-                }
+                ) if field.bytes().all(|byte| byte.is_ascii_lowercase()) => Some((
+                    format!("EXTRACT({field} FROM {})", self.print(source)?),
+                    Precedence::Atom,
+                )),
                 (name, [first, rest @ ..]) if self.reads_narrower(name, first, rest) => {
-                    let (inner, ty) = (first.clone().into(), first.ty);
+                    let inner = first.clone().into();
+                    let ty = first.ty;
                     let widened = Expr { kind: ExprKind::Cast(inner, ty), ty };
                     FUNCTIONS
                         .overloads(name)
@@ -113,7 +122,7 @@ impl Printer<'_> {
             ExprKind::External(_, signature, operands) => match (signature.name, &operands[..]) {
                 ("nextval", [name]) if name.ty == Type::Text => {
                     let (name, _) = self.converted(name, Type::Regclass, Typmod::NONE)?;
-                    Some((format!("nextval({name})"), Rank::Atom))
+                    Some((format!("nextval({name})"), Precedence::Atom))
                 }
                 (name, _) => self.call(name, operands),
             },
@@ -127,13 +136,19 @@ impl Printer<'_> {
                 {
                     suffixed(&pair[0], if *truth { "IS TRUE" } else { "IS FALSE" })
                 }
-                _ => Some((format!("NOT {}", self.operand(operand, Rank::Not)?), Rank::Not)),
+                _ => Some((
+                    format!("NOT {}", self.operand(operand, Precedence::Not)?),
+                    Precedence::Not,
+                )),
             },
-            ExprKind::And(all) => Some((self.list(all, " AND ", Rank::And)?, Rank::And)),
-            ExprKind::Or(all) => Some((self.list(all, " OR ", Rank::Or)?, Rank::Or)),
-            ExprKind::Distinct(pair) => {
-                Some((self.list(&pair[..], " IS DISTINCT FROM ", Rank::Atom)?, Rank::Operator))
+            ExprKind::And(all) => {
+                Some((self.list(all, " AND ", Precedence::And)?, Precedence::And))
             }
+            ExprKind::Or(all) => Some((self.list(all, " OR ", Precedence::Or)?, Precedence::Or)),
+            ExprKind::Distinct(pair) => Some((
+                self.list(&pair[..], " IS DISTINCT FROM ", Precedence::Atom)?,
+                Precedence::Operator,
+            )),
             ExprKind::In(operand, members) => self.membership(operand, "= ANY", members),
             ExprKind::Quantified(pair, quantifier) => {
                 let symbol = match &quantifier.test.kind {
@@ -141,44 +156,52 @@ impl Printer<'_> {
                     ExprKind::Call(function, _) => function.signature.name,
                     _ => return None,
                 };
-                let (left, array) = (self.operand(&pair[0], Rank::Atom)?, self.print(&pair[1])?);
+                let left = self.operand(&pair[0], Precedence::Atom)?;
+                let array = self.print(&pair[1])?;
                 let word = if quantifier.all { "ALL" } else { "ANY" };
-                Some((format!("{left} {symbol} {word} ({array})"), Rank::Operator))
+                Some((format!("{left} {symbol} {word} ({array})"), Precedence::Operator))
             }
             ExprKind::Case(parts) => self.case(parts),
             ExprKind::Coalesce(all) => self.enclosed("COALESCE(", all, ")"),
             ExprKind::Extreme(Ordering::Greater, all) => self.enclosed("GREATEST(", all, ")"),
             ExprKind::Extreme(_, all) => self.enclosed("LEAST(", all, ")"),
             ExprKind::With(pair) => {
-                let subject = self.ranked(&pair[0]).filter(|it| it.0.len() <= SUBJECT_BYTES_MAX)?;
-                Printer { subject: Some(subject), ..*self }.ranked(&pair[1])
+                let subject =
+                    self.with_precedence(&pair[0]).filter(|it| it.0.len() <= SUBJECT_BYTES_MAX)?;
+                Printer { subject: Some(subject), ..*self }.with_precedence(&pair[1])
             }
             ExprKind::Subject => self.subject.clone(),
             _ => None,
         }
     }
 
-    fn enclosed(&self, open: &str, all: &[Expr], close: &str) -> Option<(String, Rank)> {
-        Some((format!("{open}{}{close}", self.list(all, ", ", Rank::Or)?), Rank::Atom))
+    fn enclosed(&self, open: &str, all: &[Expr], close: &str) -> Option<(String, Precedence)> {
+        Some((format!("{open}{}{close}", self.list(all, ", ", Precedence::Or)?), Precedence::Atom))
     }
 
-    fn membership(&self, operand: &Expr, test: &str, members: &[Value]) -> Option<(String, Rank)> {
+    fn membership(
+        &self,
+        operand: &Expr,
+        test: &str,
+        members: &[Value],
+    ) -> Option<(String, Precedence)> {
         let members: Vec<_> = members.iter().map(|each| self.constant(each, operand.ty)).collect();
-        let operand = self.operand(operand, Rank::Atom)?;
-        Some((format!("{operand} {test} (ARRAY[{}])", members.join(", ")), Rank::Operator))
+        let operand = self.operand(operand, Precedence::Atom)?;
+        Some((format!("{operand} {test} (ARRAY[{}])", members.join(", ")), Precedence::Operator))
     }
 
-    fn case(&self, parts: &[Expr]) -> Option<(String, Rank)> {
+    fn case(&self, parts: &[Expr]) -> Option<(String, Precedence)> {
         let (arms, otherwise) = parts.as_chunks();
         let mut text = "CASE".to_owned();
         for [condition, result] in arms {
             text += &format!(" WHEN {} THEN {}", self.print(condition)?, self.print(result)?);
         }
-        Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Rank::Atom))
+        Some((format!("{text} ELSE {} END", self.print(otherwise.first()?)?), Precedence::Atom))
     }
 
-    /// Widening an integer leaves no trace in the tree. Read back without it, a call could be of a
-    /// narrower function, which overflows where this one does not.
+    /// Whether the printed call needs an explicit cast on its first argument. Widening an integer
+    /// adds no node to the tree. Without the cast, the text could resolve to a narrower overload,
+    /// which overflows where this one does not.
     fn reads_narrower(&self, function: &str, first: &Expr, rest: &[Expr]) -> bool {
         let read_as = |operand: &Expr| match &operand.kind {
             ExprKind::Column(place) => self.columns.get(*place).map_or(operand.ty, |it| it.ty),
@@ -189,13 +212,13 @@ impl Printer<'_> {
             _ if operand.ty == Type::Int8 => Type::Int4,
             _ => operand.ty,
         };
-        // The width of a shift is its left operand's alone.
+        // The result type of a shift depends only on its left operand.
         let others = rest.iter().filter(|_| !matches!(function, "<<" | ">>"));
         first.ty.is_integer()
             && others.chain([first]).all(|each| each.ty != first.ty || read_as(each) != first.ty)
     }
 
-    /// A constant has a label unless it would be read back as the same type without.
+    /// Prints a constant, with a cast unless the bare literal would be parsed as the same type.
     fn constant(&self, value: &Value, ty: Type) -> String {
         let label = Typmod::NONE.format(ty);
         let text = match value {
@@ -211,43 +234,47 @@ impl Printer<'_> {
         }
     }
 
-    fn converted(&self, operand: &Expr, ty: Type, typmod: Typmod) -> Option<(String, Rank)> {
+    fn converted(&self, operand: &Expr, ty: Type, typmod: Typmod) -> Option<(String, Precedence)> {
         let label = typmod.format(ty);
         match &operand.kind {
             ExprKind::Constant(value @ Value::Text(_)) if operand.ty == ty || ty.is_oid_alias() => {
-                Some((format!("{}::{label}", quoted(&value.to_text(self.style))), Rank::Atom))
+                Some((format!("{}::{label}", quoted(&value.to_text(self.style))), Precedence::Atom))
             }
             ExprKind::Cast(inner, _) if operand.ty == ty => self.converted(inner, ty, typmod),
-            _ => Some(self.cast(self.operand(operand, Rank::Atom)?, &label)),
+            _ => Some(self.cast(self.operand(operand, Precedence::Atom)?, &label)),
         }
     }
 
-    fn cast(&self, operand: String, label: &str) -> (String, Rank) {
+    fn cast(&self, operand: String, label: &str) -> (String, Precedence) {
         match self.layout {
-            Layout::Plain => (format!("({operand})::{label}"), Rank::Atom),
-            Layout::Pretty => (format!("{operand}::{label}"), Rank::Atom),
+            Layout::Plain => (format!("({operand})::{label}"), Precedence::Atom),
+            Layout::Pretty => (format!("{operand}::{label}"), Precedence::Atom),
         }
     }
 
-    /// A function or an operator.
-    fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Rank)> {
+    /// Prints a call of a function or an operator.
+    fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Precedence)> {
         if KEYWORD_FUNCTIONS.split(' ').any(|each| each == name) && operands.is_empty() {
-            return Some((name.to_ascii_uppercase(), Rank::Atom));
+            return Some((name.to_ascii_uppercase(), Precedence::Atom));
         }
         if name.starts_with(|first: char| first.is_ascii_alphabetic()) {
-            let arguments = self.list(operands, ", ", Rank::Or)?;
-            return Some((format!("{}({arguments})", quote_identifier(name)), Rank::Atom));
+            let arguments = self.list(operands, ", ", Precedence::Or)?;
+            return Some((format!("{}({arguments})", quote_identifier(name)), Precedence::Atom));
         }
-        let (rank, left, right) = match name {
-            "+" | "-" => (Rank::Sum, Rank::Sum, Rank::Product),
-            "*" | "/" | "%" => (Rank::Product, Rank::Product, Rank::Atom),
-            _ => (Rank::Operator, Rank::Atom, Rank::Atom),
+        let (precedence, left, right) = match name {
+            "+" | "-" => (Precedence::Sum, Precedence::Sum, Precedence::Product),
+            "*" | "/" | "%" => (Precedence::Product, Precedence::Product, Precedence::Atom),
+            _ => (Precedence::Operator, Precedence::Atom, Precedence::Atom),
         };
         match operands {
-            [only] => Some((format!("{name} {}", self.operand(only, Rank::Atom)?), Rank::Operator)),
+            [only] => Some((
+                format!("{name} {}", self.operand(only, Precedence::Atom)?),
+                Precedence::Operator,
+            )),
             [a, b] => {
-                let (a, b) = (self.operand(a, left)?, self.operand(b, right)?);
-                Some((format!("{a} {name} {b}"), rank))
+                let a = self.operand(a, left)?;
+                let b = self.operand(b, right)?;
+                Some((format!("{a} {name} {b}"), precedence))
             }
             _ => None,
         }

@@ -11,23 +11,24 @@ use super::{Budget, Operator, Row, Rows, row_bytes};
 use crate::context::Context;
 use crate::plan::AggregateCall;
 
-/// What an entry of a hash table costs besides its key.
+/// The memory that a hash table entry uses, excluding its key.
 pub const ENTRY_BYTES: usize = 48;
 
 struct Group {
     keys: Row,
     accumulators: Vec<Accumulator>,
-    /// For the aggregates that take their rows in order: which one, its sort keys, and its arguments.
+    /// The inputs of the ordered aggregates, which are sorted at the end. Each entry holds the
+    /// index of the aggregate, the sort keys and the arguments.
     deferred: Vec<(usize, Row, Row)>,
 }
 
-/// Makes `identity` the same for rows that are not distinct.
-pub fn identify(values: &[Value], identity: &mut Vec<u8>) {
-    identity.clear();
-    values.iter().for_each(|value| key::encode_nullable(value, identity));
+/// Encodes `values` into `hash_key`. Rows that are not distinct from each other get the same key.
+pub fn encode_hash_key(values: &[Value], hash_key: &mut Vec<u8>) {
+    hash_key.clear();
+    values.iter().for_each(|value| key::encode_nullable(value, hash_key));
 }
 
-/// The groups, in the order of their first rows. Without keys there is exactly one.
+/// Returns a row for each group, in order of first appearance. With no keys there is one group.
 pub fn group(
     context: &mut Context,
     mut input: Rows,
@@ -45,8 +46,11 @@ pub fn group(
     let orders = aggregates.iter().map(|call| keys_in_place(call.order.iter().cloned()));
     let orders: Vec<_> = orders.collect();
     let mut budget = Budget::new("grouping", context);
-    let (mut groups, mut places) = (Vec::new(), HashMap::<Box<[u8]>, usize>::new());
-    let (mut row, mut values, mut identity) = (Row::new(), Row::new(), Vec::new());
+    let mut groups = Vec::new();
+    let mut places = HashMap::<Box<[u8]>, usize>::new();
+    let mut row = Row::new();
+    let mut values = Row::new();
+    let mut hash_key = Vec::new();
     if keys.is_empty() {
         groups.push(new_group(&values));
     }
@@ -54,13 +58,13 @@ pub fn group(
         let mut place = 0;
         if !keys.is_empty() {
             Expr::eval_all(&keys, &row, context, &mut values)?;
-            identify(&values, &mut identity);
-            place = places.get(&identity[..]).copied().unwrap_or(groups.len());
+            encode_hash_key(&values, &mut hash_key);
+            place = places.get(&hash_key[..]).copied().unwrap_or(groups.len());
         }
         if place == groups.len() {
-            budget.used_bytes += ENTRY_BYTES + identity.len() + row_bytes(&values);
+            budget.used_bytes += ENTRY_BYTES + hash_key.len() + row_bytes(&values);
             budget.used_bytes += aggregates.len() * size_of::<Accumulator>();
-            places.insert(identity[..].into(), place);
+            places.insert(hash_key[..].into(), place);
             groups.push(new_group(&values));
         }
         let Group { accumulators, deferred, .. } = &mut groups[place];
@@ -99,25 +103,25 @@ pub fn group(
 pub struct Distinct {
     input: Rows,
     seen: HashSet<Box<[u8]>>,
-    identity: Vec<u8>,
+    hash_key: Vec<u8>,
     budget: Budget,
 }
 
 impl Distinct {
     pub fn new(input: Rows, context: &Context) -> Distinct {
         let budget = Budget::new("DISTINCT", context);
-        Distinct { input, seen: HashSet::new(), identity: Vec::new(), budget }
+        Distinct { input, seen: HashSet::new(), hash_key: Vec::new(), budget }
     }
 }
 
 impl Operator for Distinct {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         while self.input.next(context, row)? {
-            identify(row, &mut self.identity);
-            if !self.seen.contains(&self.identity[..]) {
-                self.budget.used_bytes += ENTRY_BYTES + self.identity.len();
+            encode_hash_key(row, &mut self.hash_key);
+            if !self.seen.contains(&self.hash_key[..]) {
+                self.budget.used_bytes += ENTRY_BYTES + self.hash_key.len();
                 self.budget.check()?;
-                self.seen.insert(self.identity[..].into());
+                self.seen.insert(self.hash_key[..].into());
                 return Ok(true);
             }
         }

@@ -6,19 +6,19 @@ use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::group::{ENTRY_BYTES, identify};
+use super::group::{ENTRY_BYTES, encode_hash_key};
 use super::{Budget, Operator, Row, Rows, fold_all, row_bytes, start};
 use crate::context::Context;
 use crate::plan::{Join, Method, Plan, Search, Side};
 
 pub struct Joined {
-    /// Until it ends.
+    /// `None` once the outer side is exhausted.
     outer: Option<Rows>,
     outer_row: Row,
     outer_width: usize,
     keeps_outer: bool,
     matcher: Matcher,
-    /// While an outer row is being joined, whether it has had a match.
+    /// Whether the current outer row has had a match. `None` between outer rows.
     matched: Option<bool>,
 }
 
@@ -44,7 +44,8 @@ impl Operator for Joined {
                     self.matcher.seek(context, &self.outer_row)?;
                     self.matched = Some(false);
                 } else {
-                    (self.outer, self.outer_row) = (None, vec![Value::Null; self.outer_width]);
+                    self.outer = None;
+                    self.outer_row = vec![Value::Null; self.outer_width];
                 }
                 continue;
             };
@@ -70,27 +71,27 @@ fn combine(inner: &Side, outer_row: &[Value], inner_row: &[Value], row: &mut Row
     parts.into_iter().for_each(|part| row.extend_from_slice(part));
 }
 
-/// Finds the inner rows that go with an outer row.
+/// Finds the inner rows that match an outer row.
 pub struct Matcher {
     inner: Side,
     condition: Option<Expr>,
     method: Method,
-    /// The current run of a side that is repeated.
+    /// For a nested loop, the inner side's rows for the current outer row.
     run: Option<Rows>,
-    /// Built when it is first needed.
+    /// For a hash join, the inner side's rows. The table is built on first use.
     table: Option<HashTable>,
-    /// The place in the table of the next row to try.
+    /// The index in the hash table of the next entry to try.
     candidate: Option<usize>,
     scratch: Row,
-    identity: Vec<u8>,
+    hash_key: Vec<u8>,
 }
 
 #[derive(Default)]
 struct HashTable {
     entries: Vec<Entry>,
-    /// The places of the first and the last entry with each key.
+    /// The indexes of the first and the last entry with each key.
     chains: HashMap<Box<[u8]>, [usize; 2]>,
-    /// How many entries have been considered as unmatched.
+    /// How many entries the final scan for unmatched inner rows has passed.
     swept: usize,
 }
 
@@ -104,11 +105,20 @@ impl Matcher {
     pub fn new(context: &mut Context, search: Search) -> Result<Matcher> {
         let Search { inner, mut condition, method } = search;
         fold_all(context, condition.as_mut_slice())?;
-        let (run, table, candidate, scratch, identity) = Default::default();
-        Ok(Matcher { inner, condition, method, run, table, candidate, scratch, identity })
+        Ok(Matcher {
+            inner,
+            condition,
+            method,
+            run: None,
+            table: None,
+            candidate: None,
+            scratch: Row::new(),
+            hash_key: Vec::new(),
+        })
     }
 
-    /// Conditions that every outer row with a match meets: its keys are among those kept.
+    /// For a hash join, an `IN` condition for each outer key that lists the inner side's values.
+    /// Every outer row with a match satisfies these, so they can restrict the outer scan.
     pub fn key_conditions(&mut self, context: &mut Context) -> Result<Vec<Expr>> {
         self.build(context)?;
         let (Method::Hash { outer_keys, inner_keys }, Some(table)) = (&self.method, &self.table)
@@ -136,15 +146,15 @@ impl Matcher {
             }
             Method::Hash { outer_keys, .. } => {
                 Expr::eval_all(outer_keys, outer_row, context, &mut self.scratch)?;
-                identify(&self.scratch, &mut self.identity);
-                let chain = self.table.as_ref().and_then(|all| all.chains.get(&self.identity[..]));
+                encode_hash_key(&self.scratch, &mut self.hash_key);
+                let chain = self.table.as_ref().and_then(|all| all.chains.get(&self.hash_key[..]));
                 self.candidate = chain.map(|[first, _]| *first);
             }
         }
         Ok(())
     }
 
-    /// Puts the next joined row for the outer row that was sought in `row`.
+    /// Puts in `row` the next joined row for the outer row last passed to `seek`.
     pub fn next_match(
         &mut self,
         context: &mut Context,
@@ -203,19 +213,21 @@ impl Matcher {
             return Ok(());
         };
         let plan = std::mem::replace(&mut self.inner.plan, Plan::Values(Vec::new()));
-        let (mut rows, mut budget) = (start(context, plan)?, Budget::new("a join", context));
-        let (mut table, mut row) = (HashTable::default(), Row::new());
+        let mut rows = start(context, plan)?;
+        let mut budget = Budget::new("a join", context);
+        let mut table = HashTable::default();
+        let mut row = Row::new();
         while rows.next(context, &mut row)? {
             Expr::eval_all(inner_keys, &row, context, &mut self.scratch)?;
             let place = table.entries.len();
-            // A null equals nothing, so no search may find it.
+            // A null key matches nothing, so its entry is left out of the chains.
             if !self.scratch.iter().any(Value::is_null) {
-                identify(&self.scratch, &mut self.identity);
-                if let Some([_, last]) = table.chains.get_mut(&self.identity[..]) {
+                encode_hash_key(&self.scratch, &mut self.hash_key);
+                if let Some([_, last]) = table.chains.get_mut(&self.hash_key[..]) {
                     table.entries[std::mem::replace(last, place)].next = Some(place);
                 } else {
-                    budget.used_bytes += ENTRY_BYTES + self.identity.len();
-                    table.chains.insert(self.identity[..].into(), [place; 2]);
+                    budget.used_bytes += ENTRY_BYTES + self.hash_key.len();
+                    table.chains.insert(self.hash_key[..].into(), [place; 2]);
                 }
             }
             budget.spend(row_bytes(&row))?;

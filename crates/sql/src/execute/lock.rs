@@ -1,4 +1,5 @@
-//! `FOR UPDATE`. Rows are locked after any sort and before any limit, so only those returned are.
+//! `FOR UPDATE`. Rows are locked after any sort and before any limit, so that rows beyond the limit
+//! are not locked.
 
 use std::sync::Arc;
 use std::vec;
@@ -15,22 +16,22 @@ use super::{Budget, Operator, Row, fold_all, row_bytes};
 use crate::context::Context;
 use crate::plan::{Lock, SortKey};
 
-pub struct Locking {
+pub struct LockRows {
     table: Arc<Table>,
     scan: TableScan,
     filter: Option<Expr>,
-    /// Until the sort is done.
+    /// The sort keys. This is empty once the rows have been sorted.
     order: Vec<SortKey<Expr>>,
     sorted: Option<vec::IntoIter<(Row, RowId, Row)>>,
     wait: RowWait,
 }
 
-impl Locking {
-    pub fn open(context: &mut Context, lock: Lock) -> Result<Locking> {
+impl LockRows {
+    pub fn open(context: &mut Context, lock: Lock) -> Result<LockRows> {
         let Lock { scan, mut filter, order, wait } = lock;
         context.transaction()?.require_writable("SELECT FOR UPDATE")?;
         fold_all(context, filter.as_mut_slice())?;
-        Ok(Locking {
+        Ok(LockRows {
             table: scan.table.clone(),
             scan: TableScan::open(context, scan)?,
             filter,
@@ -59,7 +60,8 @@ impl Locking {
 
     fn sort(&mut self, context: &mut Context) -> Result<()> {
         let order = std::mem::take(&mut self.order);
-        let (mut budget, mut rows) = (Budget::new("sorting", context), Vec::new());
+        let mut budget = Budget::new("sorting", context);
+        let mut rows = Vec::new();
         while let Some((id, row)) = self.candidate(context)? {
             let key =
                 order.iter().map(|key| key.by.eval(&row, context)).collect::<Result<Row>>()?;
@@ -78,7 +80,7 @@ impl Locking {
     }
 }
 
-impl Operator for Locking {
+impl Operator for LockRows {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         if !self.order.is_empty() {
             self.sort(context)?;

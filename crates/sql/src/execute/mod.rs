@@ -1,11 +1,10 @@
-//! Running plans.
+//! Executing plans.
 //!
-//! Rows are pulled one at a time. An operator owns its state and borrows the session only for the
-//! length of a call, so a query can be left between any two rows and taken up again within its
-//! statement.
+//! Rows are pulled one at a time. An operator owns its state and borrows the session only during a
+//! call, so a query can be suspended between any two rows and resumed later.
 //!
-//! An operator that keeps rows, such as a sort, does so within a [`Budget`]. The operators that
-//! make rows out of nothing check for interrupts, and so all loops do.
+//! An operator that holds rows in memory, such as a sort, stays within a [`Budget`]. The leaf
+//! operators check for interrupts, so every loop over rows can be cancelled.
 
 mod change;
 mod combine;
@@ -26,8 +25,8 @@ use wakeline_types::{Error, Result, SqlState, memory};
 use wakeline_value::Value;
 
 pub use self::change::start_change;
-pub use self::subquery::{KeptAnswer, answer};
-pub use self::suspend::{kept, pinned};
+pub use self::subquery::{CachedResult, answer};
+pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
 use crate::plan::Plan;
@@ -36,7 +35,8 @@ use crate::views::sequence_row;
 pub type Row = Vec<Value>;
 
 pub trait Operator {
-    /// Puts the next row in `row`, or returns false. After false or an error it is not called again.
+    /// Puts the next row in `row`, or returns false at the end. The caller must not call this again
+    /// after false or an error.
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool>;
 }
 
@@ -46,14 +46,14 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
     Ok(match plan {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
-        Plan::Lock(lock) => Box::new(lock::Locking::open(context, *lock)?),
+        Plan::Lock(lock) => Box::new(lock::LockRows::open(context, *lock)?),
         Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
         Plan::Sequence(sequence) => {
             Box::new(stream::Ready(vec![sequence_row(context, &sequence)?].into_iter()))
         }
         Plan::Join(join) => Box::new(join::Joined::open(context, *join)?),
-        Plan::Common(table) => with::read(context, &table)?,
-        Plan::Recursion(recursion) => Box::new(with::Recursing::open(context, *recursion)?),
+        Plan::CteScan(table) => with::read(context, &table)?,
+        Plan::Recursion(recursion) => Box::new(with::RecursiveUnion::open(context, *recursion)?),
         Plan::Working(table) => Box::new(stream::Ready(table.rows.borrow().clone().into_iter())),
         Plan::Complete(input, changes) => {
             let input = start(context, *input)?;
@@ -63,12 +63,12 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             let [current, then] = start_both(context, *sides)?;
             Box::new(combine::Append { current, then: Some(then) })
         }
-        Plan::Compare { sides, keeps_common, all } => {
+        Plan::SetOp { sides, keeps_common, all } => {
             let sides = start_both(context, *sides)?;
-            Box::new(combine::Compare::new(context, sides, keeps_common, all))
+            Box::new(combine::SetOp::new(context, sides, keeps_common, all))
         }
-        Plan::Number(input) => {
-            Box::new(stream::Number { input: start(context, *input)?, count: 0 })
+        Plan::Ordinality(input) => {
+            Box::new(stream::Ordinality { input: start(context, *input)?, count: 0 })
         }
         Plan::Unique(input, places) => {
             Box::new(stream::Unique { input: start(context, *input)?, places, previous: None })
@@ -85,7 +85,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
                 source: Row::new(),
             })
         }
-        Plan::Expand(input, calls) => Box::new(stream::Expand::new(start(context, *input)?, calls)),
+        Plan::ProjectSet(input, calls) => {
+            Box::new(stream::ProjectSet::new(start(context, *input)?, calls))
+        }
         Plan::Group { input, mut keys, mut aggregates } => {
             fold_all(context, &mut keys)?;
             aggregates.iter_mut().try_for_each(|call| fold_all(context, &mut call.arguments))?;
@@ -99,9 +101,9 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             Box::new(stream::Blocking::new(move |context| window::compute(context, input, &calls)))
         }
         Plan::Distinct(input) => Box::new(group::Distinct::new(start(context, *input)?, context)),
-        Plan::Arrange { input, keys, window } => {
+        Plan::SortLimit { input, keys, limit_clause } => {
             let input = start(context, *input)?;
-            sort::arrange(context, input, keys, &window)?
+            sort::sort_limit(context, input, keys, &limit_clause)?
         }
     })
 }
@@ -118,12 +120,12 @@ fn row_bytes(row: &[Value]) -> usize {
     size_of::<Row>() + row.iter().map(Value::memory_bytes).sum::<usize>()
 }
 
-/// The memory that one operator may keep: `work_mem`.
+/// Tracks the memory that one operator holds, and limits it to `work_mem`.
 struct Budget {
     operation: &'static str,
     used_bytes: usize,
     limit_bytes: usize,
-    /// How far it may grow before it asks again whether the process has room.
+    /// The usage at which to check again that the process has enough free memory.
     granted_bytes: usize,
 }
 
@@ -145,13 +147,14 @@ impl Budget {
     fn check(&mut self) -> Result<()> {
         if !self.is_exceeded() {
             if self.used_bytes > self.granted_bytes {
-                // Room to double, and as much again for the spare capacity of its collections.
+                // Require room to double, plus as much again for the collections' spare capacity.
                 memory::require_room(2 * self.used_bytes)?;
                 self.granted_bytes = 2 * self.used_bytes;
             }
             return Ok(());
         }
-        let (operation, kilobytes) = (self.operation, self.limit_bytes >> 10);
+        let operation = self.operation;
+        let kilobytes = self.limit_bytes >> 10;
         let message = format!("{operation} needs more memory than work_mem ({kilobytes} kB)");
         Err(Error::new(SqlState::OUT_OF_MEMORY, message)
             .hint("Raise work_mem for this session, or ask for fewer rows."))

@@ -9,16 +9,16 @@ use wakeline_value::Value;
 use super::stream::{Blocking, Limit};
 use super::{Budget, Row, Rows, row_bytes};
 use crate::context::Context;
-use crate::plan::{SortKey, Window};
+use crate::plan::{LimitClause, SortKey};
 
-/// With a small limit, this many rows are still gathered between prunings.
+/// The fewest rows that a top-N sort collects before it prunes, however small the limit is.
 const BATCH_ROWS_MIN: usize = 1024;
 
-pub fn arrange(
+pub fn sort_limit(
     context: &mut Context,
     mut input: Rows,
     keys: Vec<SortKey<usize>>,
-    window: &Window,
+    limit_clause: &LimitClause,
 ) -> Result<Rows> {
     let mut count = |expr: &Option<Expr>, clause, code| match expr
         .as_ref()
@@ -30,18 +30,19 @@ pub fn arrange(
             .map_err(|_| Error::new(code, format!("{clause} must not be negative"))),
     };
     let skip =
-        count(&window.offset, "OFFSET", SqlState::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?;
-    let left = count(&window.limit, "LIMIT", SqlState::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
-    let (skip, left) = (skip.unwrap_or(0), left.unwrap_or(u64::MAX));
+        count(&limit_clause.offset, "OFFSET", SqlState::INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE)?;
+    let left = count(&limit_clause.limit, "LIMIT", SqlState::INVALID_ROW_COUNT_IN_LIMIT_CLAUSE)?;
+    let skip = skip.unwrap_or(0);
+    let left = left.unwrap_or(u64::MAX);
     if !keys.is_empty() {
         let keep = skip.saturating_add(left).try_into().unwrap_or(usize::MAX);
-        input = Box::new(Blocking::new(move |context| first_in_order(context, input, &keys, keep)));
+        input = Box::new(Blocking::new(move |context| top_n(context, input, &keys, keep)));
     }
     Ok(Box::new(Limit { input, skip, left }))
 }
 
-/// The first `keep` rows of `input` in sorted order. It holds about twice that many at most.
-fn first_in_order(
+/// The first `keep` rows of `input` in sorted order. At most about twice that many are in memory.
+fn top_n(
     context: &mut Context,
     mut input: Rows,
     keys: &[SortKey<usize>],
@@ -53,11 +54,13 @@ fn first_in_order(
     };
     let batch = keep.saturating_mul(2).max(BATCH_ROWS_MIN);
     let mut budget = Budget::new("sorting", context);
-    let (mut rows, mut row) = (Vec::new(), Row::new());
+    let mut rows = Vec::new();
+    let mut row = Row::new();
     while input.next(context, &mut row)? {
         budget.used_bytes += row_bytes(&row);
         rows.push(row.clone());
-        // Pruning for only a few rows' room would soon have to be done again.
+        // When memory runs out, prune only if that frees an eighth of the rows. Pruning fewer would
+        // soon have to be repeated.
         if rows.len() >= batch || budget.is_exceeded() && rows.len() - rows.len() / 8 > keep {
             prune(&mut rows);
             budget.used_bytes = rows.iter().map(|row| row_bytes(row)).sum();
@@ -70,14 +73,15 @@ fn first_in_order(
 
 pub(super) fn compare(keys: &[SortKey<usize>], a: &[Value], b: &[Value]) -> Ordering {
     let by_key = |key: &SortKey<usize>| {
-        let (a, b) = (&a[key.by], &b[key.by]);
+        let a = &a[key.by];
+        let b = &b[key.by];
         let reversed = if a.is_null() || b.is_null() { key.nulls_first } else { key.descending };
         if reversed { b.compare(a) } else { a.compare(b) }
     };
     keys.iter().map(by_key).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
-/// The expressions of `keys`, and the keys that sort a row which begins with their values.
+/// Splits `keys` into their expressions, and sort keys for a row that begins with their values.
 pub fn keys_in_place(
     keys: impl Iterator<Item = SortKey<Expr>>,
 ) -> (Vec<Expr>, Vec<SortKey<usize>>) {

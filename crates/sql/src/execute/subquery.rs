@@ -1,7 +1,7 @@
 //! Subqueries in expressions.
 //!
-//! One that reads the current row runs for each row, and only as far as it must. Any other runs
-//! when it is first needed, and its answer is kept.
+//! A subquery that reads the current row runs once for each row, and stops as soon as its result is
+//! known. Any other subquery runs when it is first needed, and its result is cached.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -11,17 +11,17 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_value::array::Array;
 
-use super::group::{ENTRY_BYTES, identify};
+use super::group::{ENTRY_BYTES, encode_hash_key};
 use super::{Budget, Row, row_bytes, start};
 use crate::context::Context;
-use crate::plan::{Answer, Subquery};
+use crate::plan::{Subquery, SubqueryKind};
 
-pub enum KeptAnswer {
+pub enum CachedResult {
     Value(Value),
     Rows(Vec<Row>),
-    /// For a test of equality: the values other than null.
+    /// For `= ANY`: a hash set of the subquery's non-null values, and whether it returned a null.
     Members {
-        identities: HashSet<Box<[u8]>>,
+        hash_keys: HashSet<Box<[u8]>>,
         has_null: bool,
     },
 }
@@ -33,25 +33,26 @@ pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) ->
         return compute(context, subquery, compared);
     }
     let version = subquery.dependencies.version();
-    let kept = subquery.kept.take().filter(|kept| kept.0 == version);
-    let kept = kept.map_or_else(|| keep(context, subquery).map(Rc::new), |kept| Ok(kept.1))?;
-    subquery.kept.replace(Some((version, kept.clone())));
-    match (&*kept, &subquery.answer) {
-        (KeptAnswer::Value(value), _) => Ok(value.clone()),
-        (KeptAnswer::Rows(rows), Answer::Any(test)) => {
+    let cached = subquery.cached.take().filter(|cached| cached.0 == version);
+    let cached = cached
+        .map_or_else(|| compute_for_cache(context, subquery).map(Rc::new), |cached| Ok(cached.1))?;
+    subquery.cached.replace(Some((version, cached.clone())));
+    match (&*cached, &subquery.kind) {
+        (CachedResult::Value(value), _) => Ok(value.clone()),
+        (CachedResult::Rows(rows), SubqueryKind::Any(test)) => {
             let mut rows = rows.iter();
             any(context, test, compared, |context, row| {
                 context.backend.check()?;
                 Ok(rows.next().map(|next| row.clone_from(next)).is_some())
             })
         }
-        (KeptAnswer::Members { identities, has_null }, Answer::Any(test)) => {
+        (CachedResult::Members { hash_keys, has_null }, SubqueryKind::Any(test)) => {
             let [sought, _] = equality(test).ok_or_else(mismatch)?;
             let sought = sought.eval(&[&[Value::Null], compared].concat(), context)?;
-            let is_unknown = *has_null || sought.is_null() && !identities.is_empty();
-            let mut identity = Vec::new();
-            identify(&[sought], &mut identity);
-            let found = identities.contains(&identity[..]);
+            let is_unknown = *has_null || sought.is_null() && !hash_keys.is_empty();
+            let mut hash_key = Vec::new();
+            encode_hash_key(&[sought], &mut hash_key);
+            let found = hash_keys.contains(&hash_key[..]);
             Ok((found || !is_unknown).then_some(found).into())
         }
         _ => Err(mismatch()),
@@ -62,7 +63,7 @@ fn mismatch() -> Error {
     Error::new(SqlState::INTERNAL_ERROR, "a subquery kept the wrong kind of answer")
 }
 
-/// The operand and the member, if `test` is that they are equal.
+/// If `test` is an equality, returns its two sides: the operand and the subquery's value.
 fn equality(test: &Expr) -> Option<&[Expr; 2]> {
     match &test.kind {
         ExprKind::Compare(Comparison::Equal, pair) => Some(pair),
@@ -75,19 +76,22 @@ fn equality(test: &Expr) -> Option<&[Expr; 2]> {
 }
 
 fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {
-    let (mut rows, mut row) = (start(context, subquery.plan.clone())?, Row::new());
-    match &subquery.answer {
-        Answer::Exists => rows.next(context, &mut row).map(Value::from),
-        Answer::Any(test) => any(context, test, compared, |context, row| rows.next(context, row)),
-        Answer::Array | Answer::NestedArray => {
+    let mut rows = start(context, subquery.plan.clone())?;
+    let mut row = Row::new();
+    match &subquery.kind {
+        SubqueryKind::Exists => rows.next(context, &mut row).map(Value::from),
+        SubqueryKind::Any(test) => {
+            any(context, test, compared, |context, row| rows.next(context, row))
+        }
+        SubqueryKind::Array | SubqueryKind::NestedArray => {
             let list = Array::list(std::iter::from_fn(|| {
                 let found = rows.next(context, &mut row);
                 found.map(|found| found.then(|| row.swap_remove(0))).transpose()
             }))?;
-            let is_nested = matches!(subquery.answer, Answer::NestedArray);
+            let is_nested = matches!(subquery.kind, SubqueryKind::NestedArray);
             Ok(if is_nested { Array::accumulate(&list)? } else { list }.into())
         }
-        Answer::Scalar => {
+        SubqueryKind::Scalar => {
             if !rows.next(context, &mut row)? {
                 return Ok(Value::Null);
             }
@@ -106,7 +110,9 @@ fn any(
     compared: &[Value],
     mut next: impl FnMut(&mut Context, &mut Row) -> Result<bool>,
 ) -> Result<Value> {
-    let (mut row, mut tested, mut outcome) = (Row::new(), Row::new(), Value::Bool(false));
+    let mut row = Row::new();
+    let mut tested = Row::new();
+    let mut outcome = Value::Bool(false);
     while next(context, &mut row)? {
         tested.clone_from(&row);
         tested.extend_from_slice(compared);
@@ -119,11 +125,12 @@ fn any(
     Ok(outcome)
 }
 
-fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
-    let Answer::Any(test) = &subquery.answer else {
-        return compute(context, subquery, &[]).map(KeptAnswer::Value);
+fn compute_for_cache(context: &mut Context, subquery: &Subquery) -> Result<CachedResult> {
+    let SubqueryKind::Any(test) = &subquery.kind else {
+        return compute(context, subquery, &[]).map(CachedResult::Value);
     };
-    let (mut rows, mut row) = (start(context, subquery.plan.clone())?, Row::new());
+    let mut rows = start(context, subquery.plan.clone())?;
+    let mut row = Row::new();
     let mut budget = Budget::new("a subquery", context);
     let Some([_, member]) = equality(test) else {
         let mut all = Vec::new();
@@ -131,19 +138,21 @@ fn keep(context: &mut Context, subquery: &Subquery) -> Result<KeptAnswer> {
             budget.spend(row_bytes(&row))?;
             all.push(row.clone());
         }
-        return Ok(KeptAnswer::Rows(all));
+        return Ok(CachedResult::Rows(all));
     };
-    let (mut identities, mut has_null, mut identity) = (HashSet::new(), false, Vec::new());
+    let mut hash_keys = HashSet::new();
+    let mut has_null = false;
+    let mut hash_key = Vec::new();
     while rows.next(context, &mut row)? {
         match member.eval(&row, context)? {
             Value::Null => has_null = true,
             value => {
-                identify(&[value], &mut identity);
-                if identities.insert(identity[..].into()) {
-                    budget.spend(ENTRY_BYTES + identity.len())?;
+                encode_hash_key(&[value], &mut hash_key);
+                if hash_keys.insert(hash_key[..].into()) {
+                    budget.spend(ENTRY_BYTES + hash_key.len())?;
                 }
             }
         }
     }
-    Ok(KeptAnswer::Members { identities, has_null })
+    Ok(CachedResult::Members { hash_keys, has_null })
 }

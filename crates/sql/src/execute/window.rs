@@ -1,4 +1,4 @@
-//! Window functions. All the input is kept, and put in order once for each call.
+//! Window functions. The whole input is held in memory, and is sorted once for each call.
 
 use std::ops::Range;
 
@@ -8,29 +8,31 @@ use wakeline_value::Value;
 
 use super::sort::{compare, keys_in_place};
 use super::{Budget, Row, Rows, row_bytes};
-use crate::ast::{Edge, Frame, FrameUnit};
+use crate::ast::{Frame, FrameBound, FrameUnit};
 use crate::context::Context;
 use crate::plan::{SortKey, WindowCall, WindowFunction};
 
-/// What one call reads of one input row.
+/// The values that one window function call needs from one input row.
 struct Member {
-    /// In the input.
+    /// The row's position in the input.
     place: usize,
-    /// Those of the partition, and then those of the order.
+    /// The values of `PARTITION BY`, followed by those of `ORDER BY`.
     keys: Row,
     /// None if the call's filter rejects the row.
     arguments: Option<Row>,
 }
 
-/// The input's rows with the results in front, in the order of the last call's window.
+/// Returns the input rows with the calls' results prepended, sorted by the last call's window.
 pub fn compute(context: &mut Context, mut input: Rows, calls: &[WindowCall]) -> Result<Vec<Row>> {
     let mut budget = Budget::new("a window function", context);
-    let (mut rows, mut row) = (Vec::new(), Row::new());
+    let mut rows = Vec::new();
+    let mut row = Row::new();
     while input.next(context, &mut row)? {
         budget.spend(row_bytes(&row))?;
         rows.push(row.clone());
     }
-    let (mut results, mut order) = (vec![Row::new(); rows.len()], Vec::new());
+    let mut results = vec![Row::new(); rows.len()];
+    let mut order = Vec::new();
     for call in calls {
         let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
         let members = sorted_members(context, call, &rows)?;
@@ -67,10 +69,12 @@ fn sorted_members(context: &mut Context, call: &WindowCall, rows: &[Row]) -> Res
     let ascending = |by: &Expr| SortKey { by: by.clone(), descending: false, nulls_first: false };
     let all_keys = call.partition.iter().map(ascending).chain(call.order.iter().cloned());
     let (exprs, order) = keys_in_place(all_keys);
-    let (mut members, mut budget) = (Vec::new(), Budget::new("a window function", context));
+    let mut members = Vec::new();
+    let mut budget = Budget::new("a window function", context);
     for (place, row) in rows.iter().enumerate() {
         context.backend.check()?;
-        let (mut keys, mut arguments) = (Row::new(), None);
+        let mut keys = Row::new();
+        let mut arguments = None;
         Expr::eval_all(&exprs, row, context, &mut keys)?;
         if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row, context))? {
             Expr::eval_all(&call.arguments, row, context, arguments.insert(Row::new()))?;
@@ -89,9 +93,10 @@ fn agree(a: &[Value], b: &[Value]) -> bool {
 struct Partition<'a> {
     members: &'a [Member],
     frame: &'a Frame<usize>,
-    /// Where each group of peers starts, and then where the last ends.
+    /// The index at which each peer group starts, followed by the end of the last group.
     groups: Vec<usize>,
-    /// An aggregate, and the rows that it has taken. A frame that only grows goes on from there.
+    /// The aggregate's state, and the rows that it covers. If the next frame starts at the same
+    /// row, only the additional rows are accumulated.
     running: Option<(Accumulator, Range<usize>)>,
 }
 
@@ -112,7 +117,8 @@ impl<'a> Partition<'a> {
     ) -> Result<Value> {
         context.backend.check()?;
         let group = self.groups.partition_point(|start| *start <= index) - 1;
-        let (before, count) = (self.groups[group], self.members.len());
+        let before = self.groups[group];
+        let count = self.members.len();
         let mut frame = self.frame_of(index, group);
         let ordinal = |place: usize| Value::Int(place as i64 + 1);
         Ok(match function {
@@ -123,7 +129,7 @@ impl<'a> Partition<'a> {
             WindowFunction::CumulativeDistribution => {
                 (self.groups[group + 1] as f64 / count as f64).into()
             }
-            WindowFunction::Tile => {
+            WindowFunction::Ntile => {
                 let tiles = positive(self.argument(0, 0), SqlState::INVALID_ARGUMENT_FOR_NTILE)?;
                 tiles.map_or(Value::Null, |tiles| ordinal(tile(index, count, tiles)))
             }
@@ -164,14 +170,14 @@ impl<'a> Partition<'a> {
         let by_rows = self.frame.unit == FrameUnit::Rows;
         let (current, count) =
             if by_rows { (index, self.members.len()) } else { (group, self.groups.len() - 1) };
-        // The end of a frame is the start of the unit after its last.
+        // The end is exclusive: it is the start of the row or peer group after the frame's last.
         let [start, end] = [0, 1].map(|side| {
-            let unit = match self.frame.edges[side] {
-                Edge::First => 0,
-                Edge::Preceding(offset) => (current + side).saturating_sub(offset),
-                Edge::Current => current + side,
-                Edge::Following(offset) => (current + side).saturating_add(offset).min(count),
-                Edge::Last => count,
+            let unit = match self.frame.bounds[side] {
+                FrameBound::UnboundedPreceding => 0,
+                FrameBound::Preceding(offset) => (current + side).saturating_sub(offset),
+                FrameBound::CurrentRow => current + side,
+                FrameBound::Following(offset) => (current + side).saturating_add(offset).min(count),
+                FrameBound::UnboundedFollowing => count,
             };
             if by_rows { unit } else { self.groups[unit] }
         });
@@ -196,15 +202,16 @@ impl<'a> Partition<'a> {
     }
 }
 
-/// None for null.
+/// Reads an argument that must be greater than zero. Returns `None` if it is null.
 fn positive(argument: Option<&Value>, code: SqlState) -> Result<Option<usize>> {
     let Some(argument) = argument.filter(|value| !value.is_null()) else { return Ok(None) };
     let count = usize::try_from(argument.as_int()?).ok().filter(|count| *count > 0);
     count.map(Some).ok_or_else(|| Error::new(code, "the argument must be greater than zero"))
 }
 
-/// The first tiles each take one of the rows that are left over.
+/// The `ntile` bucket of row `index`, from 0. The first buckets each take one of the leftover rows.
 fn tile(index: usize, rows: usize, tiles: usize) -> usize {
-    let (size, larger) = (rows / tiles, rows % tiles);
+    let size = rows / tiles;
+    let larger = rows % tiles;
     if index < larger * (size + 1) { index / (size + 1) } else { (index - larger) / size }
 }

@@ -1,4 +1,4 @@
-//! The tables of `WITH`.
+//! Executing `WITH` queries.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -6,14 +6,14 @@ use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use super::group::{ENTRY_BYTES, identify};
+use super::group::{ENTRY_BYTES, encode_hash_key};
 use super::{Budget, Operator, Row, Rows, row_bytes, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
 
-/// The rows that a table has given so far. It is run only as far as its readers ask.
+/// The rows that a `WITH` query has produced so far. The query runs only as far as it is read.
 pub struct Spool {
-    /// Until it ends.
+    /// `None` once the query is exhausted.
     source: Option<Rows>,
     rows: Vec<Row>,
     budget: Budget,
@@ -33,7 +33,7 @@ pub fn read(context: &mut Context, table: &CommonTable) -> Result<Rows> {
 
 fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>>> {
     let version = table.dependencies.version();
-    if let Some((_, spool)) = table.kept.borrow().as_ref().filter(|kept| kept.0 == version) {
+    if let Some((_, spool)) = table.cached.borrow().as_ref().filter(|cached| cached.0 == version) {
         return Ok(spool.clone());
     }
     let source = match &table.producer {
@@ -46,17 +46,17 @@ fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>
     };
     let budget = Budget::new("a WITH query", context);
     let spool = Rc::new(RefCell::new(Spool { source: Some(source), rows: Vec::new(), budget }));
-    table.kept.replace(Some((version, spool.clone())));
+    table.cached.replace(Some((version, spool.clone())));
     Ok(spool)
 }
 
 impl Operator for Reader {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         context.backend.check()?;
-        // No table reads itself, so nothing that its source runs can borrow it again.
+        // A query never reads its own spool, so running `source` cannot borrow the spool again.
         let Spool { source, rows, budget } = &mut *self.spool.borrow_mut();
-        if let Some(kept) = rows.get(self.place) {
-            row.clone_from(kept);
+        if let Some(cached) = rows.get(self.place) {
+            row.clone_from(cached);
         } else if source.as_mut().map_or(Ok(false), |source| source.next(context, row))? {
             budget.spend(row_bytes(row))?;
             rows.push(row.clone());
@@ -69,7 +69,7 @@ impl Operator for Reader {
     }
 }
 
-/// Gives the rows of a statement, and then completes its `WITH` tables that change data.
+/// Returns the rows of `input`, and then runs the data-modifying `WITH` queries to completion.
 pub fn completing(context: &Context, input: Rows, changes: Vec<Rc<CommonTable>>) -> Result<Rows> {
     if changes.is_empty() {
         return Ok(input);
@@ -88,7 +88,8 @@ impl Operator for Completing {
         if self.input.next(context, row)? {
             return Ok(true);
         }
-        // The last comes first, so that none has a reader left when its rows are thrown away.
+        // Finish the queries in reverse order. A query can read only earlier ones, so none has a
+        // reader left when its rows are discarded.
         while let Some(table) = self.changes.pop() {
             let source = spool(context, &table)?.borrow_mut().source.take();
             if let Some(mut source) = source {
@@ -99,36 +100,37 @@ impl Operator for Completing {
     }
 }
 
-pub struct Recursing {
+pub struct RecursiveUnion {
     current: Rows,
     step: Plan,
     working: Rc<WorkingTable>,
-    /// The rows of this round, and their size.
+    /// The rows of the current iteration, and their size in bytes.
     latest: (Vec<Row>, usize),
     seen: Option<HashSet<Box<[u8]>>>,
     budget: Budget,
 }
 
-impl Recursing {
-    pub fn open(context: &mut Context, recursion: Recursion) -> Result<Recursing> {
+impl RecursiveUnion {
+    pub fn open(context: &mut Context, recursion: Recursion) -> Result<RecursiveUnion> {
         let Recursion { first, step, working, all } = recursion;
-        let (current, budget) = (start(context, first)?, Budget::new("a recursive query", context));
+        let current = start(context, first)?;
+        let budget = Budget::new("a recursive query", context);
         let seen = (!all).then(HashSet::new);
-        Ok(Recursing { current, step, working, latest: Default::default(), seen, budget })
+        Ok(RecursiveUnion { current, step, working, latest: Default::default(), seen, budget })
     }
 
     fn is_new(&mut self, row: &Row) -> bool {
         let Some(seen) = &mut self.seen else { return true };
-        let mut identity = Vec::new();
-        identify(row, &mut identity);
-        let bytes = ENTRY_BYTES + identity.len();
-        let is_new = seen.insert(identity.into());
+        let mut hash_key = Vec::new();
+        encode_hash_key(row, &mut hash_key);
+        let bytes = ENTRY_BYTES + hash_key.len();
+        let is_new = seen.insert(hash_key.into());
         self.budget.used_bytes += if is_new { bytes } else { 0 };
         is_new
     }
 }
 
-impl Operator for Recursing {
+impl Operator for RecursiveUnion {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         loop {
             while self.current.next(context, row)? {
@@ -146,7 +148,7 @@ impl Operator for Recursing {
             }
             self.budget.used_bytes -= bytes;
             self.working.rows.replace(rows);
-            self.working.round.set(Vec::new());
+            self.working.iteration.set(Vec::new());
             self.current = start(context, self.step.clone())?;
         }
     }

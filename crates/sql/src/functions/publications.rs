@@ -1,4 +1,4 @@
-//! The functions by which a subscriber learns what it will be sent.
+//! The functions that a subscriber calls to learn which tables and columns are published.
 
 use wakeline_types::Result;
 use wakeline_value::Value;
@@ -21,7 +21,8 @@ pub(super) const PUBLICATIONS: SetSection = &[
 ];
 
 fn published(context: &mut Context, names: &[Value]) -> Result<Box<dyn Set>> {
-    let (dictionary, mut rows) = (Dictionary::of(context)?, Vec::new());
+    let dictionary = Dictionary::of(context)?;
+    let mut rows = Vec::new();
     for name in names {
         let name = required(name, "a publication's name")?.as_text()?;
         let publication = dictionary.publication_named(name);

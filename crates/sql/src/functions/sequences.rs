@@ -28,7 +28,9 @@ pub(super) const SEQUENCES: Section = &[
     }),
     ("setval(sequence oid, value int8, is_called bool = true) -> int8, volatile;
       setval(sequence text, value int8, is_called bool = true) -> int8, volatile", |context, v| {
-        let (sequence, value, is_called) = (find_sequence(context, &v[0])?, v[1].as_int()?, v[2].as_bool()?);
+        let sequence = find_sequence(context, &v[0])?;
+        let value = v[1].as_int()?;
+        let is_called = v[2].as_bool()?;
         require(context, &sequence, Privileges::UPDATE)?;
         context.transaction()?.set_value(&sequence, value, is_called)?;
         context.sequence_values.extend(is_called.then_some((sequence.id, value)));
@@ -54,8 +56,8 @@ pub(super) const SEQUENCES: Section = &[
     }),
 ];
 
-/// A second argument of `nextval`, which no SQL can give it. An identity column's sequence is part
-/// of its table, and needs no privilege of its own.
+/// A second argument of `nextval`, which SQL cannot pass. It skips the privilege check, because an
+/// identity column's sequence is part of its table.
 const FOR_IDENTITY: Value = Value::Bool(true);
 
 fn require(context: &Context, sequence: &Sequence, any: Privileges) -> Result<()> {
@@ -84,7 +86,7 @@ pub fn find_sequence(context: &Context, which: &Value) -> Result<Arc<Sequence>> 
         }
         name => {
             let name = syntax::parse_relation_name(name.as_text()?)?;
-            open_object_for(context, &name, Need::Sight, |transaction, schema, name| {
+            open_object_for(context, &name, Need::SchemaUsage, |transaction, schema, name| {
                 transaction.open(schema, name, LockMode::RowExclusive)
             })?
             .ok_or_else(|| undefined_table("relation", &name))?

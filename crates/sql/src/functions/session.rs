@@ -1,4 +1,4 @@
-//! Who and where the session is, its settings, its clock and its transaction.
+//! The functions for the session's identity, settings, clock and transaction.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,8 @@ use crate::dictionary::Dictionary;
 #[rustfmt::skip]
 pub(super) const SESSION: Section = &[
     ("version() -> text", |_, _| {
-        let (processor, system) = (std::env::consts::ARCH, std::env::consts::OS);
+        let processor = std::env::consts::ARCH;
+        let system = std::env::consts::OS;
         ok(format!("PostgreSQL {SERVER_VERSION} on {processor}-{system}"))
     }),
     ("current_database() -> name; current_catalog() -> name",
@@ -72,7 +73,7 @@ fn set_config(context: &mut Context, v: &[Value]) -> Result<Value> {
 
 fn sleep(context: &Context, seconds: f64) -> Result<Value> {
     let length = Duration::try_from_secs_f64(seconds.max(0.0)).ok();
-    // A time too far off to count is never reached.
+    // If the deadline overflows, the sleep lasts until it is interrupted.
     let deadline = length.and_then(|length| Instant::now().checked_add(length));
     while deadline.is_none_or(|deadline| Instant::now() < deadline) {
         context.backend.sleep(WaitEvent::new("Timeout", "PgSleep"), deadline)?;

@@ -1,4 +1,4 @@
-//! From a bound query to its plan. The planner follows rules, and needs no statistics.
+//! Planning a bound query. The planner follows fixed rules and uses no statistics.
 
 use std::cmp::Ordering;
 
@@ -7,23 +7,23 @@ use wakeline_expr::{Aggregate, Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
-use super::join::{columns_of, conjuncts, narrow};
-use super::{AggregateCall, Lock, Plan, Scan, SetCall, SortKey, Window, WindowCall};
+use super::join::{columns_of, conjuncts, push_down};
+use super::{AggregateCall, LimitClause, Lock, Plan, Scan, SetCall, SortKey, WindowCall};
 
 /// A query's clauses, in the order in which they apply.
 pub struct Select {
     pub source: Plan,
     pub filter: Option<Expr>,
-    /// If there is one, the later clauses read the grouped row.
+    /// If the query is grouped, the later clauses read the grouped row.
     pub grouping: Option<Grouping>,
     pub windows: Vec<WindowCall>,
     pub sets: Vec<SetCall>,
     pub outputs: Vec<Expr>,
     pub distinct: bool,
     pub order: Vec<SortKey<Expr>>,
-    /// For `DISTINCT ON`: how many of the first sort keys tell rows apart.
+    /// For `DISTINCT ON`: the number of leading sort keys that must be distinct.
     pub unique_keys: usize,
-    pub window: Window,
+    pub limit_clause: LimitClause,
 }
 
 pub struct Grouping {
@@ -43,7 +43,7 @@ impl Select {
             .chain(self.order.iter_mut().map(|key| &mut key.by))
     }
 
-    /// Makes this lock the rows that it returns.
+    /// Applies `FOR UPDATE`, so that the query locks the rows that it returns.
     pub fn lock_rows(&mut self, wait: RowWait) -> Result<()> {
         let refuse = |what| {
             Err(Error::new(
@@ -62,7 +62,8 @@ impl Select {
             Plan::Values(_) => return Ok(()),
             _ => return Err(Error::unsupported("FOR UPDATE of anything but one table")),
         };
-        let (filter, mut order) = (self.filter.take(), std::mem::take(&mut self.order));
+        let filter = self.filter.take();
+        let mut order = std::mem::take(&mut self.order);
         scan.restrict(filter.as_ref());
         if scan.try_order(&order) {
             order.clear();
@@ -71,7 +72,7 @@ impl Select {
         Ok(())
     }
 
-    /// The places of the source's row that the clauses after `WHERE` read.
+    /// The positions in the source's row that the clauses after `WHERE` read.
     fn columns_read(&mut self) -> Vec<usize> {
         match &self.grouping {
             Some(Grouping { keys, aggregates, .. }) => {
@@ -95,9 +96,10 @@ pub fn select(mut select: Select) -> Result<Plan> {
         _ => false,
     };
     if matches!(source, Plan::Join(_)) {
-        source = narrow(source, conjuncts(select.filter.take()), select.columns_read());
+        source = push_down(source, conjuncts(select.filter.take()), select.columns_read());
     }
-    let (unique_keys, windows) = (select.unique_keys, std::mem::take(&mut select.windows));
+    let unique_keys = select.unique_keys;
+    let windows = std::mem::take(&mut select.windows);
     for expr in select.results_mut().filter(|_| !windows.is_empty()) {
         expr.rewrite(&mut |kind| {
             Ok(match kind {
@@ -107,12 +109,13 @@ pub fn select(mut select: Select) -> Result<Plan> {
             })
         })?;
     }
-    let Select { filter, grouping, sets, mut outputs, distinct, mut order, window, .. } = select;
+    let Select { filter, grouping, sets, mut outputs, distinct, mut order, limit_clause, .. } =
+        select;
 
     let mut plan = source.filtered(filter);
     if first_row_suffices {
-        let window = Window { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
-        plan = arranged(plan, Vec::new(), window);
+        let limit_clause = LimitClause { offset: None, limit: Some(Expr::constant(1, Type::Int8)) };
+        plan = sort_limit(plan, Vec::new(), limit_clause);
     }
     if let Some(Grouping { keys, aggregates, having }) = grouping {
         plan = Plan::Group { input: plan.into(), keys, aggregates }.filtered(having);
@@ -130,21 +133,22 @@ pub fn select(mut select: Select) -> Result<Plan> {
                 })
             })?;
         }
-        plan = Plan::Expand(plan.into(), sets);
+        plan = Plan::ProjectSet(plan.into(), sets);
     }
     if distinct || order.is_empty() {
         let keys = place_keys(order, &mut outputs);
         plan = Plan::Project(plan.into(), outputs);
-        return Ok(arranged(
+        return Ok(sort_limit(
             if distinct { Plan::Distinct(plan.into()) } else { plan },
             keys,
-            window,
+            limit_clause,
         ));
     }
-    sorted(plan, outputs, order, unique_keys, window)
+    sorted(plan, outputs, order, unique_keys, limit_clause)
 }
 
-/// Narrows and orders a scan for its query. Returns whether only its first match is needed.
+/// Chooses a scan's key ranges, order and columns. Returns whether the query needs only the first
+/// matching row.
 fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     scan.restrict(select.filter.as_ref());
     let Some(Grouping { keys, aggregates, .. }) = &select.grouping else {
@@ -152,13 +156,13 @@ fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
             select.order.clear();
         }
         let filter = select.filter.clone();
-        scan.read_only(select.results_mut().map(|expr| &*expr).chain(&filter));
+        scan.restrict_columns(select.results_mut().map(|expr| &*expr).chain(&filter));
         return false;
     };
     let inputs = aggregates.iter().flat_map(AggregateCall::inputs);
-    scan.read_only(inputs.chain(keys).chain(&select.filter));
+    scan.restrict_columns(inputs.chain(keys).chain(&select.filter));
     match (&keys[..], &aggregates[..]) {
-        // The least or the greatest key is at one end of the table.
+        // A lone `min` or `max` of a key column needs only the first row in key order.
         ([], [AggregateCall { function, arguments, filter: None, .. }]) => {
             let Aggregate::Extreme(wanted) = function.body else { return false };
             let descending = wanted == Ordering::Greater;
@@ -168,7 +172,7 @@ fn choose_access(scan: &mut Scan, select: &mut Select) -> bool {
     }
 }
 
-/// The place of `expr` among `carried`, to which it is added if it is not there.
+/// The index of `expr` in `carried`. The expression is appended if it is not there yet.
 fn carry(carried: &mut Vec<Expr>, expr: Expr) -> usize {
     carried.iter().position(|each| each.kind == expr.kind).unwrap_or_else(|| {
         carried.push(expr);
@@ -185,14 +189,14 @@ fn place_keys(order: Vec<SortKey<Expr>>, carried: &mut Vec<Expr>) -> Vec<SortKey
     order.into_iter().map(place).collect()
 }
 
-/// An output with effects is computed after the sort, so that it runs in order, and only for the
-/// rows that are returned.
+/// Plans a sort and the final projection. A volatile output is computed after the sort, so that it
+/// runs in sorted order and only for the rows that are returned.
 fn sorted(
     input: Plan,
     mut outputs: Vec<Expr>,
     order: Vec<SortKey<Expr>>,
     unique_keys: usize,
-    window: Window,
+    limit_clause: LimitClause,
 ) -> Result<Plan> {
     let mut carried = Vec::new();
     let keys = place_keys(order, &mut carried);
@@ -208,18 +212,18 @@ fn sorted(
     }
     let input = Plan::Project(input.into(), carried);
     let plan = if unique_keys == 0 {
-        arranged(input, keys, window)
+        sort_limit(input, keys, limit_clause)
     } else {
         let places = keys[..unique_keys].iter().map(|key| key.by).collect();
-        let unique = Plan::Unique(arranged(input, keys, Window::default()).into(), places);
-        arranged(unique, Vec::new(), window)
+        let unique = Plan::Unique(sort_limit(input, keys, LimitClause::default()).into(), places);
+        sort_limit(unique, Vec::new(), limit_clause)
     };
     Ok(Plan::Project(plan.into(), outputs))
 }
 
-fn arranged(input: Plan, keys: Vec<SortKey<usize>>, window: Window) -> Plan {
-    if keys.is_empty() && window.offset.is_none() && window.limit.is_none() {
+fn sort_limit(input: Plan, keys: Vec<SortKey<usize>>, limit_clause: LimitClause) -> Plan {
+    if keys.is_empty() && limit_clause.offset.is_none() && limit_clause.limit.is_none() {
         return input;
     }
-    Plan::Arrange { input: input.into(), keys, window }
+    Plan::SortLimit { input: input.into(), keys, limit_clause }
 }

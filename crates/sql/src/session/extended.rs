@@ -1,7 +1,7 @@
 //! The steps of the extended query protocol: prepare, bind, execute, and sync.
 //!
-//! Outside a block, all that happens between two syncs is one transaction. After an error from any
-//! step, the caller must call [`Session::fail_transaction`].
+//! Outside a transaction block, everything between two syncs is one transaction. After an error
+//! from any step, the caller must call [`Session::fail_transaction`].
 
 use std::rc::Rc;
 
@@ -26,12 +26,12 @@ pub type Argument<'a> = (Format, Option<&'a [u8]>);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     Complete,
-    /// It stopped at its limit of rows, and can go on.
+    /// The portal reached the row limit, and can be executed again to continue.
     Suspended,
 }
 
 impl Session {
-    /// The types that `declared` lacks, or gives as unknown, are inferred.
+    /// Handles Parse. Parameter types that `declared` omits, or gives as `unknown`, are inferred.
     pub fn prepare(&mut self, name: &str, text: &str, declared: &[Type]) -> Result<()> {
         self.become_active(&syntax::shown(text));
         if name.is_empty() {
@@ -58,7 +58,8 @@ impl Session {
         self.context.portals.close(name);
     }
 
-    /// Makes the portal `name`. `formats` are those of the results, as [`Format::spread`] reads them.
+    /// Handles Bind, which creates the portal `name`. `formats` are the result formats, which
+    /// [`Format::spread`] expands.
     pub fn bind(
         &mut self,
         name: &str,
@@ -68,7 +69,8 @@ impl Session {
     ) -> Result<()> {
         let source = self.prepared(statement_name)?;
         self.become_active(&source.shown);
-        let (given, wanted) = (arguments.len(), source.parameter_types.len());
+        let given = arguments.len();
+        let wanted = source.parameter_types.len();
         if given != wanted {
             let message = format!(
                 "bind message supplies {given} parameters, \
@@ -86,7 +88,7 @@ impl Session {
             .map_err(|error| locate(error, &source))
     }
 
-    /// Sends a portal's rows, without describing them, and its tag if it gets to its end.
+    /// Handles Execute. Sends the portal's rows without a description, and its tag if it completes.
     pub fn execute(
         &mut self,
         portal: &Portal,
@@ -109,7 +111,7 @@ impl Session {
         }
     }
 
-    /// Commits, unless a block is open.
+    /// Handles Sync, which commits unless an explicit transaction block is open.
     pub fn sync(&mut self, output: &mut dyn Output) -> Result<()> {
         self.block.end_query(&mut self.context)?;
         self.become_idle();
@@ -122,13 +124,14 @@ impl Session {
             let message = "cannot insert multiple commands into a prepared statement";
             return Err(Error::new(SqlState::SYNTAX_ERROR, message));
         }
-        let (Session { context, block }, statement) = (self, statements.pop());
+        let Session { context, block } = self;
+        let statement = statements.pop();
         block.admit(context, statement.as_ref())?;
         context.follow_settings();
         timed(context, |context| Prepared::new(context, text, statement.map(Rc::new), declared))
     }
 
-    /// Returns the tag, unless the portal is suspended.
+    /// Runs the portal for up to `limit` rows. Returns the tag, or `None` if it is suspended.
     fn advance(
         &mut self,
         portal: &Portal,
@@ -172,7 +175,8 @@ fn locate(error: Error, source: &Prepared) -> Error {
     }
 }
 
-/// A query starts here, and so has its snapshot from now on. All else starts when it is executed.
+/// Creates a portal. A read-only query starts here, so it takes its snapshot at Bind. Any other
+/// statement starts at Execute.
 fn make_portal(
     context: &mut Context,
     name: &str,
@@ -189,7 +193,8 @@ fn make_portal(
         values.push(Expr::constant(value, ty));
     }
     let columns = match source.statement.as_deref() {
-        // What these give depends on the cursor or the statement that has the name now.
+        // Describe `FETCH` and `EXECUTE` again, since the name may now refer to another cursor or
+        // prepared statement.
         Some(statement @ Statement::Session(_)) if arguments.is_empty() => {
             command::describe(context, statement)?
         }
@@ -211,7 +216,8 @@ fn make_portal(
     Ok(())
 }
 
-/// A statement that is not a query does all its work at once, however few rows are asked for.
+/// Runs a statement that is not a read-only query. All of its work is done at once, however few
+/// rows the client asks for.
 fn finish(
     context: &mut Context,
     portal: &Portal,
@@ -222,7 +228,9 @@ fn finish(
     match outcome {
         Outcome { tag, columns: Some(_), rows: Some(rows) } => {
             let rows = match limit {
-                Some(_) => execute::kept(context, rows, "a result that is fetched in parts")?,
+                Some(_) => {
+                    execute::materialize(context, rows, "a result that is fetched in parts")?
+                }
                 None => rows,
             };
             portal.open(tag, rows);
@@ -238,7 +246,8 @@ fn send_rows(
     limit: Option<u64>,
     output: &mut dyn Output,
 ) -> Result<Option<String>> {
-    let (mut row, mut count) = (Row::new(), 0);
+    let mut row = Row::new();
+    let mut count = 0;
     while limit != Some(count) {
         if !portal.next(context, &mut row)? {
             return Ok(Some(portal.tag()?.with_count(count)));

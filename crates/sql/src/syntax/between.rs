@@ -1,9 +1,10 @@
-//! Making up for two faults in how the parser reads `BETWEEN`.
+//! Workarounds for two bugs in how the parser reads `BETWEEN`.
 //!
-//! - After a `::` cast, it starts a new sibling node instead of wrapping the operand. That node
-//!   [continues](continues_previous) the expression before it.
-//! - Its upper bound runs on past `OR`, and cannot then have a prefix `NOT`. A query that fails to
-//!   parse is tried again with each `NOT` after an `OR` [disguised](disguise_not) as an operator.
+//! - After a `::` cast, the parser starts a new sibling node instead of wrapping the operand. That
+//!   node [continues](continues_previous) the expression before it.
+//! - The parser extends the upper bound past `OR`, and then rejects a prefix `NOT`. So a query that
+//!   fails to parse is retried with each `NOT` after an `OR` [disguised](disguise_not) as an
+//!   operator.
 
 use squawk_lexer::{TokenKind, tokenize};
 use squawk_syntax::SyntaxKind::*;
@@ -11,7 +12,7 @@ use squawk_syntax::{SyntaxElement, SyntaxNode};
 
 use super::operators::is_run;
 
-/// An operator that no query may contain.
+/// The operator that stands in for `NOT`. Queries that contain it are rejected before parsing.
 pub const DISGUISED_NOT: &str = "`";
 
 pub fn continues_previous(node: &SyntaxNode) -> bool {
@@ -29,7 +30,7 @@ pub fn pieces(first: &SyntaxNode) -> impl Iterator<Item = SyntaxNode> {
     })
 }
 
-/// The expression which begins with `first`, as text that reads back the same.
+/// The source text of the expression that begins with `first`, with any disguised `NOT` restored.
 pub fn source_text(first: &SyntaxNode) -> String {
     let text = |piece: SyntaxNode| {
         let tokens = piece.descendants_with_tokens().filter_map(SyntaxElement::into_token);
@@ -42,9 +43,11 @@ pub fn source_text(first: &SyntaxNode) -> String {
     pieces(first).map(text).collect::<Vec<_>>().join(" ")
 }
 
-/// The text with every offset unchanged, or nothing if it has no `OR NOT`.
+/// Replaces each `NOT` that follows `OR` with [`DISGUISED_NOT`], keeping every offset unchanged.
+/// Returns `None` if there is nothing to replace.
 pub fn disguise_not(text: &str) -> Option<String> {
-    let (mut disguised, mut after_or) = (String::with_capacity(text.len()), false);
+    let mut disguised = String::with_capacity(text.len());
+    let mut after_or = false;
     for token in tokenize(text) {
         let word = &text[disguised.len()..][..token.len as usize];
         match after_or && word.eq_ignore_ascii_case("not") {

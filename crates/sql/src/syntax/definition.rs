@@ -1,6 +1,7 @@
 //! Lowering the statements that define tables and databases.
 //!
-//! Only its own indexes and constraints depend on a table or a column, so `CASCADE` and `RESTRICT` mean the same.
+//! `CASCADE` matters only for `DROP COLUMN`, where a publication may depend on the column, and for
+//! `TRUNCATE`, which passes it on to logical replication. Elsewhere it is the same as `RESTRICT`.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
@@ -44,7 +45,8 @@ pub fn create_table(node: &SyntaxNode) -> Result<CreateTable> {
 
 /// A column, and the constraints that are written with it.
 fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
-    let (name, type_node) = (name(&parts.required(COLUMN_NAME)?)?, parts.next()?);
+    let name = name(&parts.required(COLUMN_NAME)?)?;
+    let type_node = parts.next()?;
     let serial = match words(&type_node).as_str() {
         "smallserial" | "serial2" => Some(Type::Int2),
         "serial" | "serial4" => Some(Type::Int4),
@@ -55,8 +57,10 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
     if !ty.is_storable() {
         return Err(refuse_as(&type_node, format_args!("a column of type {ty}")));
     }
-    let (mut not_null, mut default, mut identity, mut constraints) =
-        (serial.map(|_| true), None, None, Vec::new());
+    let mut not_null = serial.map(|_| true);
+    let mut default = None;
+    let mut identity = None;
+    let mut constraints = Vec::new();
     parts.rest(|constraint| {
         let conflict = |what| {
             let message = format!("{what} for column \"{}\"", name.text);
@@ -88,7 +92,8 @@ fn column(parts: &mut Parts) -> Result<(ColumnDefinition, Vec<Constraint>)> {
         }
         Ok(())
     })?;
-    let (serial, not_null) = (serial.is_some(), not_null == Some(true));
+    let serial = serial.is_some();
+    let not_null = not_null == Some(true);
     Ok((ColumnDefinition { name, ty, typmod, serial, not_null, default, identity }, constraints))
 }
 
@@ -96,7 +101,7 @@ fn default_expr(node: &SyntaxNode) -> Result<DefaultExpr> {
     Ok(DefaultExpr { expr: expr::lower(node)?, text: between::source_text(node) })
 }
 
-/// Any other constraint is refused here.
+/// Lowers a primary key, unique or check constraint. Any other kind is refused as unsupported.
 fn constraint(node: &SyntaxNode, on_column: Option<&Name>) -> Result<Constraint> {
     if !matches!(node.kind(), PRIMARY_KEY_CONSTRAINT | UNIQUE_CONSTRAINT | CHECK_CONSTRAINT) {
         return Err(refuse(&node.clone().into()));
@@ -131,7 +136,8 @@ fn constraint(node: &SyntaxNode, on_column: Option<&Name>) -> Result<Constraint>
 pub fn alter_table(node: &SyntaxNode) -> Result<Statement> {
     open(node, &[ALTER_KW, TABLE_KW], |parts| {
         let table = qualified_name(&parts.required(TABLE_RELATION_NAME)?)?;
-        let (if_exists, actions) = (parts.flag(IF_EXISTS), parts.rest(alter_action)?);
+        let if_exists = parts.flag(IF_EXISTS);
+        let actions = parts.rest(alter_action)?;
         let renames = |action: &_| {
             matches!(action, AlterAction::Rename(_) | AlterAction::RenameColumn { .. })
         };
@@ -149,7 +155,8 @@ fn alter_action(node: &SyntaxNode) -> Result<AlterAction> {
         _ => Err(misplaced(node)),
     };
     open(node, &noise, |parts| {
-        let (if_exists, cascade) = (parts.flag(IF_EXISTS), parts.flag(CASCADE));
+        let if_exists = parts.flag(IF_EXISTS);
+        let cascade = parts.flag(CASCADE);
         Ok(match node.kind() {
             ADD_COLUMN => {
                 let if_not_exists = parts.flag(IF_NOT_EXISTS);
@@ -242,7 +249,7 @@ pub fn create_database(node: &SyntaxNode) -> Result<Statement> {
     })
 }
 
-/// Accepts the options that ask for what every database is: empty, UTF-8, and in the C locale.
+/// Accepts only the options that describe every database here: empty, UTF-8, and in the C locale.
 fn database_option(node: &SyntaxNode) -> Result<()> {
     let written = words(node).replace(" = ", " ").replace(['\'', '"'], "");
     match written.split_once(' ') {

@@ -15,7 +15,7 @@ use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
 
 const ARGUMENTS_MAX: usize = 100;
 
-/// The functions that are written without brackets.
+/// The functions that are written without parentheses.
 const KEYWORD_FUNCTIONS: &[&str] = &[
     "current_catalog",
     "current_date",
@@ -36,7 +36,7 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// A node above operands whose deepest is `below`.
+    /// Builds a node whose deepest operand has the depth `below`. Fails if that is too deep.
     pub fn new(kind: ExprKind, at: Location, below: usize) -> Result<Tree> {
         if below >= EXPRESSION_DEPTH_MAX {
             return Err(too_complex());
@@ -72,7 +72,7 @@ pub fn lower(node: &SyntaxNode) -> Result<Expr> {
     Ok(tree(node)?.expr)
 }
 
-/// Lowers an operand, and keeps `deepest` up to date.
+/// Lowers an operand, and raises `deepest` to its depth.
 fn operand(node: &SyntaxNode, deepest: &mut usize) -> Result<Expr> {
     let tree = tree(node)?;
     *deepest = tree.depth.max(*deepest);
@@ -119,7 +119,8 @@ pub fn literal(node: &SyntaxNode) -> Result<ExprKind> {
 }
 
 fn name(node: &SyntaxNode) -> Result<Tree> {
-    let (name, at) = (identifier(node)?, location(node));
+    let name = identifier(node)?;
+    let at = location(node);
     match words(node).as_str() {
         word if KEYWORD_FUNCTIONS.contains(&word) => builtin(word, Vec::new(), at),
         word @ ("current_time" | "system_user") => Err(refuse_as(node, word.to_ascii_uppercase())),
@@ -154,10 +155,11 @@ fn field(node: &SyntaxNode) -> Result<Tree> {
 fn cast(node: &SyntaxNode) -> Result<Tree> {
     open(node, &[AS_KW], |parts| {
         let value_first = parts.flag(CAST_KW);
-        let (first, second) = (parts.next()?, parts.next()?);
+        let first = parts.next()?;
+        let second = parts.next()?;
         let (value, ty) = if value_first { (first, second) } else { (second, first) };
         let (ty, typmod) = match type_name(&ty)? {
-            // Before a literal, a bare `char` has no length.
+            // In `char 'literal'`, a bare `char` has no length limit, rather than a length of 1.
             (Type::Bpchar, _) if !value_first && !words(&ty).contains('(') => {
                 (Type::Bpchar, Typmod::NONE)
             }
@@ -203,7 +205,7 @@ fn case(node: &SyntaxNode) -> Result<Tree> {
     Tree::new(kind, location(node), *deepest)
 }
 
-/// A call that the grammar spells in a way of its own.
+/// Builds a call of the function `name`, for a construct with special syntax such as `EXTRACT`.
 pub fn builtin(name: &str, arguments: Vec<Tree>, at: Location) -> Result<Tree> {
     let (arguments, deepest) = Tree::unzip(arguments);
     let call = Call {
@@ -229,11 +231,13 @@ fn call(node: &SyntaxNode) -> Result<Tree> {
 }
 
 fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
-    let (function, deepest) = (qualified_name(callee)?, &mut 0);
+    let function = qualified_name(callee)?;
+    let deepest = &mut 0;
     let at = function.at;
     let mut order_by = Vec::new();
     let (star, distinct, arguments) = open(&parts.required(ARG_LIST)?, &[ALL], |list| {
-        let (star, distinct) = (list.flag(STAR), list.flag(DISTINCT));
+        let star = list.flag(STAR);
+        let distinct = list.flag(DISTINCT);
         let arguments = list.rest(|each| {
             open(each, &[], |parts| {
                 if let Some(clause) = parts.take(ORDER_BY_CLAUSE) {
@@ -289,7 +293,7 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
     Tree::new(kind, at, *deepest)
 }
 
-/// The type of a keyword for the present time, if it can take a precision.
+/// The result type of a current-time keyword that can take a precision, as in `localtime(3)`.
 fn clock_type(keyword: &str) -> Option<Type> {
     match keyword {
         "current_timestamp" => Some(Type::Timestamptz),
@@ -353,7 +357,7 @@ fn special_call(node: &SyntaxNode) -> Result<Tree> {
     }
 }
 
-/// A string constant, where the grammar has a place for nothing else.
+/// Lowers a node where the grammar allows only a string constant.
 pub fn string(node: &SyntaxNode) -> Result<String> {
     match literal(node)? {
         ExprKind::Literal(Value::Text(text)) => Ok(text.to_string()),

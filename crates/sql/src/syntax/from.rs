@@ -29,7 +29,8 @@ fn item(node: &SyntaxNode) -> Result<FromItem> {
         _ => return Err(refuse(&node.clone().into())),
     }
     open(node, &[ONLY_KW, STAR], |parts| {
-        let (lateral, inner) = (parts.flag(LATERAL_KW), parts.next()?);
+        let lateral = parts.flag(LATERAL_KW);
+        let inner = parts.next()?;
         let source = match inner.kind() {
             RELATION_NAME_REF if lateral => return Err(misplaced(&inner)),
             RELATION_NAME_REF => Source::Relation(qualified_name(&inner)?),
@@ -78,10 +79,12 @@ fn bracketed(node: &SyntaxNode, lateral: bool) -> Result<Source> {
     }
 }
 
-/// The parser nests whatever follows a `CROSS` or `NATURAL` join under it, as if an `ON` were still
-/// to come. So the joins are laid flat again, in the order written, and regrouped here.
+/// Lowers a chain of joins. The parser nests whatever follows a `CROSS` or `NATURAL` join under it,
+/// as if an `ON` were still to come. So this flattens the joins into source order and regroups
+/// them.
 fn joins(node: &SyntaxNode) -> Result<FromItem> {
-    let (mut flat, mut pending) = (VecDeque::new(), vec![node.clone()]);
+    let mut flat = VecDeque::new();
+    let mut pending = vec![node.clone()];
     while let Some(part) = pending.pop() {
         if matches!(part.kind(), JOIN_EXPR | JOIN) {
             pending.extend(part.children().collect::<Vec<_>>().into_iter().rev());

@@ -1,4 +1,4 @@
-//! Lowering the statements that define indexes, sequences and schemas, and tables made from queries.
+//! Lowering the statements that define indexes, sequences and schemas, and `CREATE TABLE AS`.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
@@ -16,7 +16,8 @@ pub fn definition(node: &SyntaxNode) -> Result<Definition> {
     let noise =
         [CREATE_KW, DROP_KW, INDEX_KW, SEQUENCE_KW, SCHEMA_KW, TABLE_KW, ON_KW, AS_KW, RESTRICT];
     open(node, &noise, |parts| {
-        let (if_not_exists, if_exists) = (parts.flag(IF_NOT_EXISTS), parts.flag(IF_EXISTS));
+        let if_not_exists = parts.flag(IF_NOT_EXISTS);
+        let if_exists = parts.flag(IF_EXISTS);
         Ok(match node.kind() {
             CREATE_INDEX => index(parts, if_not_exists)?,
             CREATE_SEQUENCE => {
@@ -50,7 +51,8 @@ pub fn definition(node: &SyntaxNode) -> Result<Definition> {
                 if_exists,
             },
             kind => {
-                // Only a constraint or a column can depend on these, and then the drop is refused.
+                // `CASCADE` is ignored. Only a constraint or a column can depend on an index or a
+                // sequence, and the drop is then refused anyway.
                 parts.flag(CASCADE);
                 let names = parts.rest(qualified_name)?;
                 if kind == DROP_INDEX {
@@ -125,7 +127,8 @@ fn sequence_options(parts: &mut Parts) -> Result<SequenceOptions> {
             OPTION_MIN_VALUE => options.minimum = number()?,
             OPTION_MAX_VALUE => options.maximum = number()?,
             OPTION_CYCLE => options.cycle = true,
-            // A cache only permits gaps, and does not promise them.
+            // The `NO` options are the defaults. `CACHE` can be ignored, because it permits gaps
+            // but does not promise them.
             OPTION_NO_MIN_VALUE | OPTION_NO_MAX_VALUE | OPTION_NO_CYCLE | OPTION_CACHE => {}
             _ => return Err(refuse(&option.clone().into())),
         }
@@ -134,7 +137,7 @@ fn sequence_options(parts: &mut Parts) -> Result<SequenceOptions> {
     Ok(options)
 }
 
-/// Accepts `fillfactor`, which only tunes PostgreSQL's pages.
+/// Accepts only `fillfactor`. It is recorded but has no effect, since it tunes PostgreSQL's pages.
 pub(super) fn storage_options(node: &SyntaxNode) -> Result<Vec<String>> {
     let option = |option: &SyntaxNode| match words(option)
         .replace('\'', "")

@@ -1,8 +1,8 @@
 //! Operator precedence.
 //!
 //! The parser groups some operators differently from PostgreSQL: it reads `a + b BETWEEN c AND d`
-//! as `a + (b BETWEEN c AND d)`, and `a || b || c` from the right. So each run of operators is laid
-//! flat again, in the order written, and regrouped here.
+//! as `a + (b BETWEEN c AND d)`, and `a || b || c` from the right. So this module flattens each run
+//! of operators into source order, and regroups it.
 
 use std::iter::Peekable;
 
@@ -54,7 +54,8 @@ pub fn lower(node: &SyntaxNode) -> Result<Tree> {
 
 /// The operands and operators under `node`, left to right.
 fn flatten(node: SyntaxNode) -> Vec<SyntaxElement> {
-    let (mut items, mut pending) = (Vec::new(), vec![SyntaxElement::from(node)]);
+    let mut items = Vec::new();
+    let mut pending = vec![SyntaxElement::from(node)];
     while let Some(item) = pending.pop() {
         match item.as_node().filter(|node| is_run(node)) {
             Some(run) => {
@@ -89,7 +90,7 @@ fn precedence(operator: &SyntaxElement) -> Result<Precedence> {
         IN_KW | NOT_IN | LIKE_KW | NOT_LIKE | ILIKE_KW | NOT_ILIKE | BETWEEN_KW | NOT_KW => {
             Precedence::Pattern
         }
-        // It ends the pattern of a `LIKE`, which then takes it.
+        // `ESCAPE` ends the pattern of a `LIKE` or `SIMILAR TO`, which then consumes it.
         ESCAPE_KW => Precedence::Lowest,
         CUSTOM_OP | OPERATOR_CALL => Precedence::Other,
         PLUS | MINUS => Precedence::Sum,
@@ -142,7 +143,7 @@ impl Run<'_> {
             return Err(too_complex());
         }
         let mut tree = self.prefixed()?;
-        // Tests that end in an operand cannot be chained with others of their precedence.
+        // Some operators are non-associative, so that `a < b < c` is a syntax error.
         let mut unchainable = None;
         while let Some(binds) = self.items.peek().map(precedence).transpose()?
             && binds > floor
@@ -186,7 +187,8 @@ impl Run<'_> {
     }
 
     fn apply(&mut self, left: Tree, operator: &SyntaxElement, binds: Precedence) -> Result<Tree> {
-        let (kind, at) = (operator.kind(), start(operator));
+        let kind = operator.kind();
+        let at = start(operator);
         let negated = matches!(kind, IS_NOT | IS_NOT_DISTINCT_FROM | NOTNULL_KW | NOT_IN | NOT_KW);
         let tree = match kind {
             _ if binds > Precedence::Is
@@ -212,7 +214,8 @@ impl Run<'_> {
                 composite::quantified(left, symbol(operator)?, &self.node()?, at)
             }
             _ => {
-                let (symbol, right) = (symbol(operator)?, self.above(binds)?);
+                let symbol = symbol(operator)?;
+                let right = self.above(binds)?;
                 Tree::join([left, right], at, |pair| ExprKind::Operator(symbol, pair.into()))
             }
         };
@@ -291,7 +294,7 @@ impl Run<'_> {
     }
 }
 
-/// Makes a chain of one connective a single node, so that its length costs no depth.
+/// Flattens a chain of `AND`, or of `OR`, into one node, so that a long chain adds no depth.
 fn connect(connective: SyntaxKind, left: Tree, right: Tree, at: Location) -> Result<Tree> {
     let (mut operands, depth) = match (connective, left.expr.kind) {
         (AND_KW, ExprKind::And(chain)) | (OR_KW, ExprKind::Or(chain)) => (chain, left.depth - 1),

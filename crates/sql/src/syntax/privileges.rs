@@ -28,8 +28,12 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
         },
         ALTER_DEFAULT_PRIVILEGES => default_privileges(parts),
         REASSIGN => {
-            let (owners, heirs) = (role_names(&parts.next()?)?, parts.next()?);
-            Ok(RoleStatement::ReassignOwned { owners, heir: only(&heirs, &[], role_name)? })
+            let owners = role_names(&parts.next()?)?;
+            let new_owners = parts.next()?;
+            Ok(RoleStatement::ReassignOwned {
+                owners,
+                new_owner: only(&new_owners, &[], role_name)?,
+            })
         }
         DROP_OWNED => {
             let cascade = parts.flag(CASCADE);
@@ -132,7 +136,8 @@ fn default_privileges(parts: &mut Parts) -> Result<RoleStatement> {
             PRIVILEGE_TARGET_SCHEMAS => Securable::Schema,
             _ => return Err(refuse_as(&target, format_args!("a privilege on {target}"))),
         };
-        let (owners, schemas) = (owners.unwrap_or_default(), schemas.unwrap_or_default());
+        let owners = owners.unwrap_or_default();
+        let schemas = schemas.unwrap_or_default();
         Ok(RoleStatement::DefaultPrivileges { owners, schemas, kind, change })
     })
 }

@@ -54,7 +54,8 @@ fn action(node: &SyntaxNode) -> Result<PublicationAction> {
 
 /// An object with no keyword is of the same kind as the one before it.
 fn objects(node: &SyntaxNode) -> Result<PublicationObjects> {
-    let (mut objects, mut in_schemas) = (PublicationObjects::default(), None);
+    let mut objects = PublicationObjects::default();
+    let mut in_schemas = None;
     list(node, &[FOR_KW, ADD_KW, SET_KW, DROP_KW], |object| {
         let refuse = |message| Err(syntax_error(message, location(object)));
         open(object, &[IN_KW, SCHEMA_KW], |parts| {
@@ -87,8 +88,9 @@ fn objects(node: &SyntaxNode) -> Result<PublicationObjects> {
 }
 
 fn table(parts: &mut Parts) -> Result<PublicationTable> {
-    // No table has children.
-    let _ = (parts.flag(ONLY_KW), parts.flag(STAR));
+    // `ONLY` and `*` are ignored, as there is no table inheritance.
+    parts.flag(ONLY_KW);
+    parts.flag(STAR);
     Ok(PublicationTable {
         columns: parts.optional(COLUMN_REF_LIST, |all| match list(all, &[], name)? {
             columns if columns.is_empty() => Err(misplaced(all)),
@@ -100,7 +102,7 @@ fn table(parts: &mut Parts) -> Result<PublicationTable> {
     })
 }
 
-/// The parser takes each schema after the first for a table.
+/// Lowers a schema of `TABLES IN SCHEMA`. The parser reads each one after the first as a table.
 fn schema(parts: &mut Parts) -> Result<Option<String>> {
     if let Some(schema) = parts.take(SCHEMA_REF) {
         return identifier(&schema).map(Some);

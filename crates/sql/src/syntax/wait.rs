@@ -1,4 +1,4 @@
-//! `WAIT FOR LSN` and `SET NAMES`. The parser's grammar lacks them, so they are read from the tokens.
+//! `WAIT FOR LSN` and `SET NAMES`, which are read from the tokens because the parser lacks them.
 
 use std::iter::Peekable;
 use std::ops::Range;
@@ -22,10 +22,11 @@ struct Tokens<'a> {
     end: Location,
 }
 
-/// Parses `text` with blanks for these statements, and returns them too, the last first.
-/// If it has none, the parser's `error` stands.
+/// Parses `text` with these statements replaced by spaces. Returns the tree, and the statements in
+/// reverse order. If `text` has none of them, returns the parser's original `error`.
 pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location, Statement)>)> {
-    let (mut rest, mut aside) = (text.to_owned(), Vec::new());
+    let mut rest = text.to_owned();
+    let mut aside = Vec::new();
     for (range, statement) in find(text)?.into_iter().rev() {
         aside.push((Location(range.start as u32), statement));
         rest.replace_range(range.clone(), &" ".repeat(range.len()));
@@ -33,10 +34,12 @@ pub fn set_aside(text: &str, error: Error) -> Result<(SyntaxNode, Vec<(Location,
     if aside.is_empty() { Err(error) } else { Ok((syntax_tree(&rest)?, aside)) }
 }
 
-/// Each such statement of `text`, with the bytes that it covers.
+/// Finds each `WAIT FOR LSN` and `SET NAMES` in `text`, with its byte range.
 fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
-    let (mut found, mut statement) = (Vec::new(), Vec::<Token>::new());
-    let (mut offset, mut is_first) = (0, true);
+    let mut found = Vec::new();
+    let mut statement = Vec::<Token>::new();
+    let mut offset = 0;
+    let mut is_first = true;
     let mut finish = |tokens: Vec<Token>, end: usize| {
         let Some(start) = tokens.first().map(|first| first.at.0 as usize) else { return Ok(()) };
         let tokens = Tokens { left: tokens.into_iter().peekable(), end: Location(end as u32) };
@@ -44,7 +47,8 @@ fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
         Ok::<(), Error>(())
     };
     for token in tokenize(text) {
-        let (start, kind) = (offset, token.kind);
+        let start = offset;
+        let kind = token.kind;
         offset += token.len as usize;
         let token = Token { kind, text: &text[start..offset], at: Location(start as u32) };
         let may_begin = ["wait", "set"].iter().any(|word| token.text.eq_ignore_ascii_case(word));
@@ -65,7 +69,7 @@ fn find(text: &str) -> Result<Vec<(Range<usize>, Statement)>> {
 }
 
 impl Tokens<'_> {
-    /// Returns `None` for a statement that is the parser's to read.
+    /// Returns `None` for any other statement, which is left to the parser.
     fn statement(mut self) -> Result<Option<Statement>> {
         if self.take("wait") {
             return Ok(Some(Statement::Session(SessionStatement::WaitForLsn(self.wait()?))));

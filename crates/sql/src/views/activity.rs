@@ -1,4 +1,4 @@
-//! What backends are doing, and how often replay has stopped one.
+//! The views of backend activity and of recovery conflicts.
 
 use wakeline_types::{Backend, BackendKind, BackendState, Result};
 use wakeline_value::Value::Null;
@@ -19,7 +19,7 @@ pub const ACTIVITY: Entry = (
     },
 );
 
-/// The columns from `pid` to `backend_start` that `pg_stat_replication` has too, less `pid`.
+/// The columns from `usesysid` to `backend_start`, which `pg_stat_replication` also has.
 pub fn client_columns(backend: &Backend) -> Row {
     let activity = backend.activity();
     row![
@@ -62,7 +62,7 @@ fn activity(context: &Context, backend: &Backend) -> Row {
         activity.query,
         kind,
     ]);
-    if !context.may_watch(backend) {
+    if !context.may_see_activity(backend) {
         const CLIENT_AND_STATE: std::ops::Range<usize> = 7..17;
         row[CLIENT_AND_STATE].fill(Null);
         row.splice(row.len() - 2.., row!["<insufficient privilege>", Null]);
@@ -81,7 +81,8 @@ pub const CONFLICTS: Entry = (
 fn conflicts(context: &Context) -> Result<Vec<Row>> {
     let rows = context.engine.current_catalog().databases().into_iter().map(|database| {
         let counts = context.engine.readers().conflicts(database.id);
-        let (snapshots, slots) = (counts.snapshot as i64, counts.active_logical_slot as i64);
+        let snapshots = counts.snapshot as i64;
+        let slots = counts.active_logical_slot as i64;
         row![oid(database.id), database.name.as_str(), 0, 0, snapshots, 0, 0, slots]
     });
     Ok(rows.collect())

@@ -12,7 +12,8 @@ use crate::bind::{existing_table, row_filter};
 use crate::context::Context;
 use crate::dictionary::{Dictionary, INFORMATION_SCHEMA, PG_CATALOG, Relation};
 
-/// Dropping a table or a schema does not touch its publications, which so need not be locked.
+/// Removes dropped tables and schemas from the publication. `DROP` leaves them listed, so that it
+/// does not have to lock publications.
 pub fn forget_dropped(context: &Context, publication: &mut Publication) -> Result<()> {
     context.transaction()?.catalog(|catalog| {
         let exists = |id| id == PUBLIC_ID || catalog.object(id).is_some();
@@ -24,7 +25,8 @@ pub fn forget_dropped(context: &Context, publication: &mut Publication) -> Resul
 
 pub fn add(context: &Context, into: &mut Publication, objects: &PublicationObjects) -> Result<()> {
     require_not_all(into, objects)?;
-    let (transaction, schemas) = (context.transaction()?, schemas(context, objects)?);
+    let transaction = context.transaction()?;
+    let schemas = schemas(context, objects)?;
     if !schemas.is_empty() {
         context.require_superuser("to publish all tables in a schema")?;
     }
@@ -72,7 +74,8 @@ pub fn add(context: &Context, into: &mut Publication, objects: &PublicationObjec
 
 pub fn set(context: &Context, of: &mut Publication, objects: &PublicationObjects) -> Result<()> {
     require_not_all(of, objects)?;
-    (of.tables, of.schemas) = (Some(Vec::new()), Vec::new());
+    of.tables = Some(Vec::new());
+    of.schemas = Vec::new();
     add(context, of, objects)
 }
 
@@ -129,7 +132,7 @@ fn require_not_all(publication: &Publication, objects: &PublicationObjects) -> R
 
 type Tables<'a> = BTreeMap<Oid, (Arc<Table>, &'a PublicationTable)>;
 
-/// Locks the tables against changes of their columns. Writers can go on.
+/// Resolves the tables, and locks them against changes to their columns. Writers are not blocked.
 fn tables<'a>(context: &Context, objects: &'a PublicationObjects) -> Result<Tables<'a>> {
     let mut tables = Tables::new();
     for written in &objects.tables {
@@ -174,7 +177,7 @@ fn positions(table: &Table, names: &[Name]) -> Result<Vec<usize>> {
     Ok(positions.into_iter().collect())
 }
 
-/// Their names, by id.
+/// Resolves the schemas, and returns their names by id.
 fn schemas(context: &Context, objects: &PublicationObjects) -> Result<BTreeMap<Oid, String>> {
     let dictionary = Dictionary::of(context)?;
     let find = |name: &Option<String>| {

@@ -59,11 +59,12 @@ pub fn check_tables(context: &mut Context, command: &str, tables: &[QualifiedNam
     maintains_any(context, command, tables).map(drop)
 }
 
-/// Whether the user may maintain any of the tables, or of all. The others get a warning.
+/// Whether the user may maintain at least one of the named tables, or of all tables if none is
+/// named. Raises a warning for each table that the user may not maintain.
 fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) -> Result<bool> {
     refuse_on_standby(context, command)?;
     let open = |name| {
-        let found = open_table_for(context, name, LockMode::AccessShare, Need::Sight)?;
+        let found = open_table_for(context, name, LockMode::AccessShare, Need::SchemaUsage)?;
         found.ok_or_else(|| undefined_table("relation", name))
     };
     let mut tables = names.iter().map(open).collect::<Result<Vec<_>>>()?;
@@ -79,7 +80,8 @@ fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) 
         if context.require(&table, Need::Any(Privileges::MAINTAIN)).is_ok() {
             any = true;
         } else {
-            let (verb, name) = (command.to_lowercase(), table.name());
+            let verb = command.to_lowercase();
+            let name = table.name();
             context.warn(
                 SqlState::WARNING,
                 format!("permission denied to {verb} \"{name}\", skipping it"),
