@@ -18,7 +18,7 @@ thread_local! {
     static DIALLER: Cell<Option<Dialler>> = const { Cell::new(None) };
 }
 
-/// Any generated client can use it.
+/// A real or simulated connection, which any generated gRPC client can use.
 #[derive(Clone)]
 pub enum Channel {
     Real(tonic::transport::Channel),
@@ -26,7 +26,7 @@ pub enum Channel {
 }
 
 impl Channel {
-    /// Failure to reach the server is 08001.
+    /// Connects and logs in. Fails with 08001 if the server cannot be reached.
     pub async fn open(target: &ConnInfo) -> Result<Channel> {
         match DIALLER.get() {
             Some(dial) => dial(target).await,
@@ -42,7 +42,7 @@ impl Channel {
         }
     }
 
-    /// Has `dialler` open the calling thread's channels, or with `None` the real network.
+    /// Makes `dialler` open the calling thread's channels. `None` restores the real network.
     pub fn simulate(dialler: Option<Dialler>) {
         DIALLER.set(dialler);
     }

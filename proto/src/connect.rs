@@ -24,7 +24,8 @@ use crate::{LoginRequest, from_status, root_cause};
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Lets a sender run this far ahead of a receiver, so that a round trip does not pace the stream.
 const WINDOW_BYTES: u32 = 4 << 20;
-/// With the default of 16 kB, a standby that catches up spends more on frames than on its log.
+/// With the default of 16 kB, a standby that is catching up spends more time on frames than on its
+/// log.
 const FRAME_BYTES: u32 = 512 << 10;
 
 /// A socket, with or without TLS.
@@ -33,7 +34,8 @@ pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Transport for T {}
 
 fn unreachable(target: &ConnInfo, cause: impl std::fmt::Display) -> Error {
-    let (host, port) = (target.host(), target.port());
+    let host = target.host();
+    let port = target.port();
     let message = format!("could not connect to server at \"{host}\", port {port}: {cause}");
     Error::new(SqlState::UNABLE_TO_CONNECT, message).hint("Is the server running there?")
 }
@@ -47,17 +49,17 @@ pub async fn servers(hosts: ConnInfo) -> Result<Vec<ConnInfo>> {
         hosts::balance(&hosts, &mut servers);
         Ok(servers)
     };
-    // A simulated node reads no files for this, and has no threads to read them on.
-    if world::simulated().is_some() { complete() } else { aside(complete).await? }
+    // A simulated node reads no files here, and has no blocking threads to use.
+    if world::simulated().is_some() { complete() } else { run_blocking(complete).await? }
 }
 
-/// Opens a connection to one of [`servers`]. Failure to reach the server is 08001.
+/// Opens a connection to one of [`servers`]. Fails with 08001 if the server cannot be reached.
 pub async fn connect(target: &ConnInfo) -> Result<Channel> {
     connect_as(target, Caller::User).await
 }
 
-/// The same for a caller that proves itself in another way, so the options about passwords and
-/// methods of authentication play no part.
+/// Like [`connect`], for a caller that authenticates in another way. The options about passwords
+/// and authentication methods are ignored.
 pub async fn connect_without_login(target: &ConnInfo) -> Result<Channel> {
     connect_as(target, Caller::Anonymous).await
 }
@@ -88,8 +90,8 @@ fn time_limit(target: &ConnInfo) -> Duration {
     target.connect_timeout().unwrap_or(DEFAULT_CONNECT_TIMEOUT)
 }
 
-/// Reads files or hashes, away from the runtime's threads.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+/// Runs blocking `work`, such as reading files or hashing, outside the runtime's threads.
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.map_err(|cause| Error::new(SqlState::UNABLE_TO_CONNECT, cause.to_string()))
 }
@@ -97,7 +99,8 @@ async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> 
 async fn open_socket(target: &ConnInfo) -> io::Result<TcpStream> {
     let server = target.clone();
     let addresses = tokio::task::spawn_blocking(move || socket::addresses(&server)).await??;
-    // Each address has its share of the time, so that a silent one does not hide the others.
+    // Divide the timeout among the addresses, so that one that never answers leaves time for the
+    // others.
     let share = time_limit(target).div_f32(addresses.len().max(1) as f32);
     let mut failures = Vec::new();
     for address in addresses {
@@ -110,7 +113,8 @@ async fn open_socket(target: &ConnInfo) -> io::Result<TcpStream> {
     Err(socket::telling_failure(failures))
 }
 
-/// As in libpq, a faulty file of certificates matters only if the server has TLS.
+/// Loads the TLS configuration. As in libpq, a faulty certificate file is reported only if the
+/// server offers TLS.
 fn prepare_tls(target: &ConnInfo) -> Result<ClientTls> {
     ClientTls::new(target, HTTP2_ALPN).map_err(|fault| {
         let socket = socket::open(target, time_limit(target)).ok();
@@ -121,14 +125,14 @@ fn prepare_tls(target: &ConnInfo) -> Result<ClientTls> {
     })
 }
 
-/// A socket, and if it has TLS, what ties a login to the server's certificate.
+/// Opens a socket. Under TLS, also returns the channel binding data of the server's certificate.
 async fn dial(target: ConnInfo, encrypted: bool) -> Result<(Box<dyn Transport>, Option<Vec<u8>>)> {
     let socket = open_socket(&target).await.map_err(|cause| unreachable(&target, cause))?;
     if !encrypted {
         return Ok((Box::new(socket), None));
     }
     let server = target.clone();
-    let ClientTls { config, name } = aside(move || prepare_tls(&server)).await??;
+    let ClientTls { config, name } = run_blocking(move || prepare_tls(&server)).await??;
     let stream = TlsConnector::from(config).connect(name, socket).await;
     let stream = stream.map_err(|cause| ClientTls::direct_handshake_failure(&target, &cause))?;
     let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
@@ -136,30 +140,39 @@ async fn dial(target: ConnInfo, encrypted: bool) -> Result<(Box<dyn Transport>, 
     Ok((Box::new(stream), binding))
 }
 
-/// With `has_choice`, it finds out now whether the server's rules refuse this kind of connection.
+/// Makes one attempt to connect. With `has_fallback`, it calls `Login` even without a password, to
+/// learn now whether `pg_hba.conf` refuses this kind of encryption.
 async fn open(
     target: &ConnInfo,
     caller: Caller,
     encryption: Encryption,
-    has_choice: bool,
+    has_fallback: bool,
 ) -> Result<Channel> {
     let encrypted = encryption != Encryption::Off;
     let (transport, binding) = dial(target.clone(), encrypted).await?;
     let logged_in = Arc::new(AtomicBool::new(false));
-    let (mut first, server, is_spent) = (Some(transport), target.clone(), logged_in.clone());
-    // A channel dials again when its connection is lost, but a login does not outlive its own.
+    let mut first = Some(transport);
+    let server = target.clone();
+    let has_login = logged_in.clone();
+    // tonic reconnects when a connection is lost. A login holds for only one connection, so refuse
+    // to reconnect after one.
     let connector = tower::service_fn(move |_| {
-        let (first, server, is_spent) = (first.take(), server.clone(), is_spent.clone());
+        let first = first.take();
+        let server = server.clone();
+        let has_login = has_login.clone();
         async move {
             match first {
                 Some(transport) => Ok(TokioIo::new(transport)),
-                None if is_spent.load(Ordering::Relaxed) => Err(io::ErrorKind::NotConnected.into()),
+                None if has_login.load(Ordering::Relaxed) => {
+                    Err(io::ErrorKind::NotConnected.into())
+                }
                 None => (dial(server, encrypted).await.map(|(again, _)| TokioIo::new(again)))
                     .map_err(|error| io::Error::other(error.message.clone())),
             }
         }
     });
-    let (host, port) = (target.host(), target.port());
+    let host = target.host();
+    let port = target.port();
     let authority = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
     let failed = |cause: tonic::transport::Error| unreachable(target, root_cause(&cause));
     let channel = Endpoint::from_shared(format!("http://{authority}:{port}"))
@@ -176,44 +189,47 @@ async fn open(
     }
 
     let server = target.clone();
-    let password = aside(move || find_password(server)).await?;
+    let password = run_blocking(move || find_password(server)).await?;
     let binding = binding.filter(|_| target.get("channel_binding") != Some("disable"));
     let bound = binding.is_some();
-    let proven = (password.is_some() || has_choice)
+    let proven = (password.is_some() || has_fallback)
         && log_in(&channel, target.user(), password, binding).await?;
     check_method(target, if proven { "scram-sha-256" } else { "none" }, proven && bound)?;
     logged_in.store(proven, Ordering::Relaxed);
     Ok(channel)
 }
 
-/// One connection serves a database and replication alike, so a line for either will do.
+/// Finds the password. One connection serves both a database and replication, so the password
+/// file's line for either is used.
 fn find_password(target: ConnInfo) -> Option<Password> {
     let mut physical = target.clone();
     physical.set("replication", "true").ok()?;
     wakeline_auth::password(&target).or_else(|| wakeline_auth::password(&physical))
 }
 
-/// Returns whether a password was proved. A server that wants none is sent no proof.
+/// Runs a SCRAM exchange, unless the server wants no password. Returns whether a password was
+/// proved.
 async fn log_in(
     channel: &Channel,
     user: &str,
     password: Option<Password>,
     binding: Option<Vec<u8>>,
 ) -> Result<bool> {
-    let (mut service, bound) = (AccessClient::new(channel.clone()), binding.is_some());
+    let mut service = AccessClient::new(channel.clone());
+    let bound = binding.is_some();
     let binding = binding.map_or(Binding::Without, Binding::To);
     let claim = password.map(|password| Claim::new(password, binding)).transpose()?;
     let message = claim.as_ref().map(Claim::first_message).unwrap_or_default();
     let challenge = match service.login(LoginRequest { user: user.into(), message, bound }).await {
-        // A server from before there were passwords.
+        // The server is of a release that predates passwords.
         Err(status) if status.code() == Code::Unimplemented => return Ok(false),
         answer => answer.map_err(from_status)?.into_inner().message,
     };
     let Some(claim) = claim.filter(|_| !challenge.is_empty()) else { return Ok(false) };
-    let (message, expected) = aside(move || claim.prove(&challenge)).await??;
+    let (message, expected) = run_blocking(move || claim.prove(&challenge)).await??;
     let request = LoginRequest { message, ..Default::default() };
     match service.login(request).await.map_err(from_status) {
-        // The rule for the call that follows may trust this user. If not, that call says so.
+        // The rule for the next call may be `trust`. If it is not, that call reports the error.
         Err(error) if error.code == SqlState::INVALID_PASSWORD => Ok(false),
         proof => expected.check(&proof?.into_inner().message).map(|()| true),
     }

@@ -1,6 +1,6 @@
 //! The gRPC services of `wakeline.proto`, and what both of their ends share.
 //!
-//! Invariant: an [`Error`] crosses a call whole, with its SQLSTATE, detail and hint.
+//! Invariant: an [`Error`] keeps its SQLSTATE, detail and hint when it crosses a call.
 //!
 //! No locks.
 
@@ -22,7 +22,8 @@ pub mod tasks;
 /// `wakeline.proto` as an encoded `FileDescriptorSet`, for server reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The largest response: an update of the largest row, in text. Clients must raise their limit to it.
+/// The size of the largest response, an update of the largest row in text form. Clients must raise
+/// their limit to this.
 pub const MAX_RESPONSE_BYTES: usize = 1 << 30;
 
 impl Client {
@@ -56,7 +57,8 @@ fn root_cause(mut error: &dyn std::error::Error) -> String {
     error.to_string()
 }
 
-/// Headers have small limits, and a user's text can be in any part of an error.
+/// Truncates one part of an error. Headers have small size limits, and any part can quote a user's
+/// text.
 fn shorten(text: &str) -> &str {
     &text[..text.floor_char_boundary(1024)]
 }
@@ -90,7 +92,8 @@ pub fn to_status(error: &Error) -> CallStatus {
     status
 }
 
-/// A status with no SQLSTATE came from the transport, and is 08006.
+/// The inverse of [`to_status`]. A status with no SQLSTATE came from the transport, and becomes
+/// 08006.
 pub fn from_status(status: CallStatus) -> Error {
     let metadata = status.metadata();
     let Some(code) = metadata.get("sqlstate").and_then(|code| SqlState::parse(code.to_str().ok()?))

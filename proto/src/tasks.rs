@@ -1,5 +1,5 @@
-//! The little that nodes ask of the async runtime. In a simulated [`world`] each task is one of
-//! that world's threads, and its clock is that world's.
+//! The few features of the async runtime that nodes use. In a simulated [`world`], each task runs
+//! as one of that world's threads, and uses that world's clock.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -11,7 +11,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use wakeline_types::world::{self, World};
 
-/// Ends its task when dropped.
+/// A handle that cancels its task when it is dropped.
 pub struct Task(Option<Ender>);
 
 enum Ender {
@@ -25,7 +25,8 @@ impl Task {
             return Task(Some(Ender::Real(runtime.spawn(work).abort_handle())));
         };
         let end = Arc::<Notify>::default();
-        let (ended, work) = (end.clone(), Box::pin(work));
+        let ended = end.clone();
+        let work = Box::pin(work);
         let run = async move {
             tokio::select! { biased; () = ended.notified() => {}, () = work => {} }
         };
@@ -33,7 +34,7 @@ impl Task {
         Task(Some(Ender::Simulated(end)))
     }
 
-    /// Lets it run to its own end.
+    /// Lets the task run to completion without this handle.
     pub fn detach(mut self) {
         self.0 = None;
     }
@@ -50,7 +51,8 @@ impl Drop for Task {
 }
 
 fn drive<T>(world: &dyn World, work: impl Future<Output = T>) -> T {
-    let (mut work, waker) = (pin!(work), world.waker());
+    let mut work = pin!(work);
+    let waker = world.waker();
     loop {
         match work.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(outcome) => return outcome,
@@ -59,7 +61,7 @@ fn drive<T>(world: &dyn World, work: impl Future<Output = T>) -> T {
     }
 }
 
-/// Call it outside the runtime.
+/// Blocks until `work` is done. Call it outside the runtime.
 pub fn block_on<T>(runtime: &Handle, work: impl Future<Output = T>) -> T {
     match world::simulated() {
         Some(world) => drive(world, work),
@@ -72,7 +74,8 @@ pub async fn run_aside(work: impl FnOnce() + Send + 'static) {
     if world::simulated().is_none() {
         return drop(tokio::task::spawn_blocking(work).await);
     }
-    // On a thread of its own all the same, since the work outlives a caller that gives up.
+    // Use a separate thread in a simulation too, because the work must go on if the caller is
+    // cancelled.
     let (running, ended) = tokio::sync::oneshot::channel::<()>();
     drop(wakeline_types::Thread::spawn("aside", move || {
         let _running = running;

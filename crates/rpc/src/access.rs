@@ -1,5 +1,5 @@
-//! Letting calls and HTTP requests in, by the rules that hold for the PostgreSQL protocol; and the
-//! `Access` service.
+//! Authenticates and authorizes gRPC calls and HTTP requests, by the same rules as the PostgreSQL
+//! protocol. This module also implements the gRPC service named `Access`.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -12,18 +12,44 @@ use wakeline_auth::{Attempt, Exchange, Method, Target, Verifier, wrong_password}
 use wakeline_catalog::predefined::READ_ALL_STATS;
 use wakeline_catalog::{RoleFlag, SUPERUSER, denied};
 use wakeline_engine::Account;
-use wakeline_proto::access_server::Access;
-use wakeline_proto::{LoginRequest, LoginResponse, to_status};
+use wakeline_proto::{LoginRequest, LoginResponse, access_server, to_status};
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use crate::call::{Caller, violation};
 use crate::{Peer, Services};
 
-/// As in a start-up packet.
+/// The same limit as for a PostgreSQL start-up packet.
 const LOGIN_BYTES_MAX: usize = 10_000;
 
-/// The methods that change a node's role. All others but `Describe` need `REPLICATION`.
-const ADMINISTRATIVE: [&str; 3] = ["Promote", "Switchover", "Follow"];
+/// Who may call a gRPC method. Each variant fixes the lines of `pg_hba.conf` that apply, and the
+/// privilege that the caller's role needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Reads the node's report. Any line applies. The role needs `pg_read_all_stats` or
+    /// `REPLICATION`.
+    Monitor,
+    /// Reads the node's identity and log positions. Any line applies. The role needs `REPLICATION`.
+    Inspect,
+    /// Changes the node's role or its upstream. Any line applies. The role must be a superuser.
+    Administer,
+    /// Serves a standby. The `replication` lines apply. The role needs `REPLICATION`.
+    Replicate,
+    /// Serves a consumer of one database's changes. That database's lines apply. The role needs
+    /// `REPLICATION`.
+    Decode,
+}
+
+impl Access {
+    /// Selects the lines of `pg_hba.conf` that apply to a call that names `database`. `None` means
+    /// that a line for any database, or for replication, is enough.
+    pub fn hba_target(self, database: Option<&str>) -> Option<Target<'_>> {
+        match self {
+            Access::Monitor | Access::Inspect | Access::Administer => None,
+            Access::Replicate => Some(Target::Replication),
+            Access::Decode => Some(database.map_or(Target::Replication, Target::Database)),
+        }
+    }
+}
 
 fn refusal(message: &str) -> Error {
     Error::new(SqlState::INVALID_AUTHORIZATION_SPECIFICATION, message)
@@ -33,7 +59,7 @@ fn refusal(message: &str) -> Error {
 #[derive(Clone, Copy)]
 struct ForeignHost;
 
-/// Whether nobody else's name server can make `host` lead here.
+/// Whether `host` is `localhost` or an IP address, which an outside DNS server cannot redirect.
 fn is_own_name(host: &str) -> bool {
     host.eq_ignore_ascii_case("localhost")
         || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
@@ -45,8 +71,9 @@ fn read_basic(header: &[u8]) -> Option<Vec<u8>> {
     BASE64.decode(encoded.1).ok()
 }
 
-/// A web page can make its own name lead to loopback, and so borrow the trust that loopback has.
-/// Only a browser sends `Origin`; other clients may call the server what they like.
+/// Marks a browser's request that could be DNS rebinding: a web page can point its own name at
+/// loopback, and so use a `trust` rule for loopback. Only browsers send `Origin`, so other clients
+/// may use any host name.
 pub(crate) fn check_host<B>(mut request: http::Request<B>) -> http::Request<B> {
     let is_own = is_own_name(request.uri().host().unwrap_or_default());
     if !is_own && request.headers().contains_key(http::header::ORIGIN) {
@@ -55,7 +82,7 @@ pub(crate) fn check_host<B>(mut request: http::Request<B>) -> http::Request<B> {
     request
 }
 
-/// What a request brings besides its message.
+/// The parts of a request that identify the caller: its connection and its headers.
 pub(crate) struct Credentials {
     pub peer: Arc<Peer>,
     authorization: Option<Vec<u8>>,
@@ -87,14 +114,18 @@ impl Credentials {
 }
 
 impl Services {
-    /// The methods by which `user` could get to `target`, or with none, to anything at all.
+    /// The authentication methods that `pg_hba.conf` allows `user` for `target`. Without a target,
+    /// returns the methods for every database and for replication.
     fn methods(
         &self,
         peer: &Peer,
-        (user, account): (&str, &Account),
+        user: &str,
+        account: &Account,
         target: Option<Target>,
     ) -> Result<Vec<Method>> {
-        let (address, encrypted, groups) = (peer.address.ip(), peer.tls.is_some(), &account.groups);
+        let address = peer.address.ip();
+        let encrypted = peer.tls.is_some();
+        let groups = &account.groups;
         let method =
             |target| self.gate.method(&Attempt { address, encrypted, user, groups, target });
         if let Some(target) = target {
@@ -114,41 +145,43 @@ impl Services {
         Verifier::of(user, account.verifier.as_deref(), self.engine.wal().segments().system().0)
     }
 
-    /// Fails unless the caller is who it says, and that role may call this method.
+    /// Authenticates the caller, and checks that its role has the [`Access`] that the method needs.
     pub(crate) fn authorize(&self, caller: &Caller) -> Result<()> {
-        let (credentials, user) = (&caller.credentials, caller.client.user.as_str());
-        let (peer, account) = (&credentials.peer, self.engine.admission().account(user));
-        let methods = self.methods(peer, (user, &account), caller.target())?;
+        let credentials = &caller.credentials;
+        let user = caller.client.user.as_str();
+        let peer = &credentials.peer;
+        let account = self.engine.admission().account(user);
+        let methods = self.methods(peer, user, &account, caller.hba_target())?;
         let trusted = methods.contains(&Method::Trust);
         if trusted && credentials.foreign_host {
             return Err(refusal("the request's host is not this server's")
                 .hint("From a browser, call it localhost or use its address."));
         }
         if !trusted && (account.role.is_none() || *peer.proven.lock() != account.role) {
-            let hash = |it: Vec<u8>| self.verifier(user, &account).accepts(&it);
-            if !credentials
-                .password(user)?
-                .is_some_and(|it| tokio::task::block_in_place(|| hash(it)))
-            {
+            let is_correct = |password: Vec<u8>| {
+                tokio::task::block_in_place(|| self.verifier(user, &account).accepts(&password))
+            };
+            if !credentials.password(user)?.is_some_and(is_correct) {
                 tracing::warn!(client = %peer.address, "{}", wrong_password(user));
                 return Err(wrong_password(user)
                     .hint("Give the password with password=, PGPASSWORD or ~/.pgpass."));
             }
             *peer.proven.lock() = account.role;
         }
-        match caller.method {
-            "Describe" => self.require_watcher(user),
-            it if ADMINISTRATIVE.contains(&it) => {
-                self.engine.admission().require_login(user, RoleFlag::Superuser)
+        let admission = self.engine.admission();
+        match caller.access {
+            Access::Monitor => self.require_monitoring_role(user),
+            Access::Administer => admission.require_login(user, RoleFlag::Superuser),
+            Access::Inspect | Access::Replicate | Access::Decode => {
+                admission.require_login(user, RoleFlag::Replication)
             }
-            _ => self.engine.admission().require_login(user, RoleFlag::Replication),
         }?;
         peer.admit();
         Ok(())
     }
 
-    /// A report names sessions and their addresses, which not every role may see.
-    fn require_watcher(&self, user: &str) -> Result<Oid> {
+    /// Fails unless `user` may read the node's report, which lists sessions and their addresses.
+    fn require_monitoring_role(&self, user: &str) -> Result<Oid> {
         let role = self.engine.admission().require_login(user, RoleFlag::Login)?;
         let may_watch = self.engine.current_catalog().authority(role, None).acts_as(READ_ALL_STATS)
             || self.engine.admission().require_login(user, RoleFlag::Replication).is_ok();
@@ -158,8 +191,10 @@ impl Services {
         })
     }
 
-    /// Fails unless an HTTP request is from a role that may watch. One that names none is from the
-    /// first superuser. Blocks. It is 28P01, which makes a browser ask for a password, only under TLS.
+    /// Fails unless an HTTP request comes from a role that may read the node's report. A request
+    /// that names no role is taken to come from the bootstrap superuser. This function blocks.
+    ///
+    /// The error 28P01 makes a browser ask for a password, so it is returned only under TLS.
     pub(crate) fn authorize_request(
         &self,
         request: &http::request::Parts,
@@ -183,9 +218,9 @@ impl Services {
             return Err(needs_tls());
         }
         let account = self.engine.admission().account(&user);
-        let methods = self.methods(peer, (&user, &account), None);
+        let methods = self.methods(peer, &user, &account, None);
         let trusted = methods.as_ref().is_ok_and(|methods| methods.contains(&Method::Trust));
-        let may_watch = || self.require_watcher(&user).map(drop);
+        let may_watch = || self.require_monitoring_role(&user).map(drop);
         if header.is_none() && peer.tls.is_some() && !(trusted && may_watch().is_ok()) {
             return Err(Error::new(SqlState::INVALID_PASSWORD, "give a user and a password"));
         }
@@ -201,10 +236,11 @@ impl Services {
         may_watch()
     }
 
-    /// As [`check_host`], but for every client: a page's own GET has no `Origin`.
+    /// Like [`check_host`], but applies to every client, because a page's GET to its own origin
+    /// carries no `Origin` header.
     fn require_own_host(&self, request: &http::request::Parts) -> Result<()> {
-        let (settings, headers) =
-            (self.engine.config().current(), request.headers.get_all(http::header::HOST));
+        let settings = self.engine.config().current();
+        let headers = request.headers.get_all(http::header::HOST);
         let of_headers =
             headers.iter().map(|it| http::uri::Authority::try_from(it.as_bytes()).ok());
         let mut named = of_headers.chain(request.uri.authority().cloned().map(Some));
@@ -232,8 +268,9 @@ impl Services {
             return Ok(LoginResponse { message: proof.into() });
         }
         let account = self.engine.admission().account(&user);
-        // Where no rule asks for a password, nobody gets to guess one.
-        let wanted = self.methods(peer, (&user, &account), None)?.contains(&Method::Scram);
+        // Start an exchange only if a rule asks for a password, so that passwords cannot be guessed
+        // from other addresses.
+        let wanted = self.methods(peer, &user, &account, None)?.contains(&Method::Scram);
         if !wanted || message.is_empty() {
             return Ok(LoginResponse::default());
         }
@@ -246,7 +283,7 @@ impl Services {
 }
 
 #[tonic::async_trait]
-impl Access for Services {
+impl access_server::Access for Services {
     async fn login(
         &self,
         request: Request<LoginRequest>,

@@ -19,7 +19,7 @@ use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, Thread, Wait
 use wakeline_walsender::{Ending, Inbound};
 
 use crate::Services;
-use crate::access::Credentials;
+use crate::access::{Access, Credentials};
 
 const OUTBOUND_MESSAGES: usize = 8;
 const INBOUND_MESSAGES: usize = 256;
@@ -32,10 +32,11 @@ fn client_left() -> Error {
     Error::new(SqlState::CONNECTION_FAILURE, "the client has gone")
 }
 
-/// A stream that ends for a shutdown must not look finished to its client.
+/// Turns the end of a stream into the call's result. A shutdown is an error, so that the client
+/// does not take the stream for finished.
 pub(crate) fn conclude(ending: Ending) -> Result<()> {
     match ending {
-        // A standby of ours is told of a new timeline within the stream.
+        // A Wakeline standby learns of a new timeline within the stream, so this is no error.
         Ending::ClientDone | Ending::TimelineEnded { .. } => Ok(()),
         Ending::Shutdown => {
             Err(Error::new(SqlState::ADMIN_SHUTDOWN, "the server is shutting down"))
@@ -43,43 +44,38 @@ pub(crate) fn conclude(ending: Ending) -> Result<()> {
     }
 }
 
-/// Who calls, and for what.
+/// The client that makes a call, and what the call needs.
 pub(crate) struct Caller {
     pub client: Client,
     pub credentials: Credentials,
     pub database: Option<String>,
-    /// Shown as the query in `pg_stat_activity`.
+    /// The method's name, for `pg_stat_activity` and the server log only.
     pub method: &'static str,
+    pub access: Access,
 }
 
 impl Caller {
-    pub fn by(self, client: Option<Client>) -> Caller {
+    pub fn with_client(self, client: Option<Client>) -> Caller {
         Caller { client: client.unwrap_or_default(), ..self }
     }
 
-    pub fn new<T>(request: &Request<T>, method: &'static str) -> Caller {
+    pub fn new<T>(request: &Request<T>, method: &'static str, access: Access) -> Caller {
         Caller {
             client: Client::default(),
             credentials: Credentials::of(request),
             database: None,
             method,
+            access,
         }
     }
 
-    /// Which lines of `pg_hba.conf` decide. With `None`, a way in to anything will do.
-    pub fn target(&self) -> Option<Target<'_>> {
-        match (self.method, &self.database) {
-            ("Identify" | "Promote" | "Switchover" | "AwaitReplay" | "Follow" | "Describe", _) => {
-                None
-            }
-            // A standby asks on behalf of a consumer that it has let in itself.
-            ("CommandSlot", _) | (_, None) => Some(Target::Replication),
-            (_, Some(database)) => Some(Target::Database(database)),
-        }
+    /// See [`Access::hba_target`].
+    pub fn hba_target(&self) -> Option<Target<'_>> {
+        self.access.hba_target(self.database.as_deref())
     }
 }
 
-/// The responses of a call, as the runtime takes them. Dropping it ends the call's thread.
+/// The runtime's end of a call's response queue. Dropping it terminates the call's thread.
 pub struct Responses<T> {
     queue: mpsc::Receiver<Result<T, Status>>,
     backend: Arc<Backend>,
@@ -104,7 +100,7 @@ impl<T> Drop for Responses<T> {
     }
 }
 
-/// The thread's end of the responses.
+/// The call thread's end of the response queue.
 pub(crate) struct Outbox<T> {
     queue: mpsc::Sender<Result<T, Status>>,
     unsent: VecDeque<T>,
@@ -128,7 +124,8 @@ impl<T> Outbox<T> {
             match self.queue.try_reserve() {
                 Ok(room) => room.send(Ok(self.unsent.pop_front().expect("it is not empty"))),
                 Err(TrySendError::Closed(())) => return Err(client_left()),
-                // The flag goes up before a second try, or room made in between would wake nobody.
+                // Set the flag and then try once more. If the runtime made room just before the
+                // flag was set, it will not wake this thread.
                 Err(TrySendError::Full(())) if self.congested.swap(true, Ordering::SeqCst) => {
                     return Ok(false);
                 }
@@ -143,9 +140,9 @@ impl<T> Outbox<T> {
         self.send_within(response, None).map(drop)
     }
 
-    /// Like [`send`](Self::send), but gives up, with false, if `patience` brings no room.
-    pub fn send_within(&mut self, response: T, patience: Option<Duration>) -> Result<bool> {
-        let deadline = patience.map(|patience| world::now() + patience);
+    /// Like [`send`](Self::send), but returns false if there is still no room after `timeout`.
+    pub fn send_within(&mut self, response: T, timeout: Option<Duration>) -> Result<bool> {
+        let deadline = timeout.map(|timeout| world::now() + timeout);
         self.push(response);
         while !self.flush()? {
             if deadline.is_some_and(|deadline| world::now() >= deadline) {
@@ -161,14 +158,14 @@ impl<T> Outbox<T> {
     }
 }
 
-/// The thread's end of the requests that follow a call's first.
+/// The call thread's end of the queue of requests that follow the start request.
 pub(crate) struct Inbox<T = Inbound> {
     queue: mpsc::Receiver<Result<T>>,
     _relay: Task,
 }
 
 impl<T: Send + 'static> Inbox<T> {
-    /// `done` is what the end of the requests reads as.
+    /// `read` converts each request. `done` makes the item that marks the end of the requests.
     pub fn new<R: Send + 'static>(
         runtime: &tokio::runtime::Handle,
         mut requests: Streaming<R>,
@@ -176,7 +173,8 @@ impl<T: Send + 'static> Inbox<T> {
         read: fn(R) -> Result<T>,
         done: fn() -> T,
     ) -> Inbox<T> {
-        let ((sender, queue), latch) = (mpsc::channel(INBOUND_MESSAGES), backend.latch().clone());
+        let (sender, queue) = mpsc::channel(INBOUND_MESSAGES);
+        let latch = backend.latch().clone();
         let relay = Task::spawn(runtime, async move {
             loop {
                 let request = requests.message().await.map_err(|_| client_left());
@@ -202,7 +200,7 @@ impl<T: Send + 'static> Inbox<T> {
 }
 
 impl Services {
-    /// The first request of a streaming call, which must come promptly.
+    /// Waits for the first request of a streaming call, for at most `authentication_timeout`.
     pub(crate) async fn first_request<R>(&self, requests: &mut Streaming<R>) -> Result<R, Status> {
         let limit = self.engine.config().current().authentication_timeout;
         let first = within(limit, requests.message()).await.unwrap_or(Ok(None))?;
@@ -244,13 +242,14 @@ impl Services {
                 .map(|each| if each.is_ascii_graphic() || each == ' ' { each } else { '?' });
             let peer = &caller.credentials.peer;
             activity.application_name = printable.take(63).collect();
-            (activity.client, activity.tls) = (Some(peer.address), peer.tls);
+            activity.client = Some(peer.address);
+            activity.tls = peer.tls;
             activity.query = caller.method.to_owned();
         }
-        let ((sender, queue), congested) =
-            (mpsc::channel(OUTBOUND_MESSAGES + 1), Arc::<AtomicBool>::default());
-        // Kept aside, so that an error can be reported however full the queue is.
-        let verdict = sender
+        let (sender, queue) = mpsc::channel(OUTBOUND_MESSAGES + 1);
+        let congested = Arc::<AtomicBool>::default();
+        // Reserve one place, so that an error can be reported even when the queue is full.
+        let error_permit = sender
             .clone()
             .try_reserve_owned()
             .map_err(|_| Status::internal("a new queue has no room"))?;
@@ -267,7 +266,7 @@ impl Services {
                     .as_ref()
                     .map(|name| engine.admission().database_named(name))
                     .transpose()?;
-                let entered = database.filter(|_| caller.target() != Some(Target::Replication));
+                let entered = database.filter(|_| caller.access != Access::Replicate);
                 engine.admission().admit(&registered, &caller.client.user, entered)?;
                 let connection =
                     Connection::new(engine.clone(), Arc::clone(&registered), database)?;
@@ -276,13 +275,14 @@ impl Services {
             let panicked =
                 |_| Err(Error::new(SqlState::INTERNAL_ERROR, "the call failed unexpectedly"));
             if let Err(error) = std::panic::catch_unwind(attempt).unwrap_or_else(panicked) {
-                // A refusal is for the caller to report, who may well repeat it for hours.
+                // Log only connection, resource and internal errors. The client reports a refusal
+                // itself, and may retry it for hours.
                 if error != client_left().severity(error.severity)
                     && matches!(&error.code.as_str()[..2], "08" | "53" | "XX")
                 {
                     tracing::warn!("{} failed: {error}", caller.method);
                 }
-                verdict.send(Err(to_status(&error)));
+                error_permit.send(Err(to_status(&error)));
             }
         };
         Thread::spawn("grpc call", run).map_err(|error| to_status(&error))?;

@@ -20,6 +20,7 @@ use wakeline_walsender::{
 };
 
 use crate::Services;
+use crate::access::Access;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
 use crate::events::{BATCH_BYTES, Batcher, StreamOptions};
 use crate::filter::TableFilter;
@@ -32,7 +33,7 @@ impl Changes for Services {
         &self,
         request: Request<CreateSlotRequest>,
     ) -> Result<Response<CreateSlotResponse>, Status> {
-        let caller = Caller::new(&request, "CreateSlot");
+        let caller = Caller::new(&request, "CreateSlot", Access::Decode);
         let CreateSlotRequest { client, database, slot, tables } = request.into_inner();
         let create = move |connection: &Connection| {
             let engine = connection.engine();
@@ -49,7 +50,7 @@ impl Changes for Services {
                 consistent_point: state.logical.map_or(0, |logical| logical.confirmed_flush.0),
             })
         };
-        self.answer(Caller { database: Some(database), ..caller.by(client) }, create).await
+        self.answer(Caller { database: Some(database), ..caller.with_client(client) }, create).await
     }
 
     type StreamChangesStream = Responses<ChangesResponse>;
@@ -58,7 +59,7 @@ impl Changes for Services {
         &self,
         request: Request<Streaming<ChangesRequest>>,
     ) -> Result<Response<Self::StreamChangesStream>, Status> {
-        let caller = Caller::new(&request, "StreamChanges");
+        let caller = Caller::new(&request, "StreamChanges", Access::Decode);
         let mut requests = request.into_inner();
         let Some(changes_request::Request::Start(start)) =
             self.first_request(&mut requests).await?.request
@@ -74,7 +75,8 @@ impl Changes for Services {
         &self,
         request: Request<StartChanges>,
     ) -> Result<Response<Self::PeekChangesStream>, Status> {
-        self.send_changes(Caller::new(&request, "PeekChanges"), request.into_inner(), None)
+        let caller = Caller::new(&request, "PeekChanges", Access::Decode);
+        self.send_changes(caller, request.into_inner(), None)
     }
 }
 
@@ -85,13 +87,16 @@ impl Services {
         mut start: StartChanges,
         acknowledgements: Option<Streaming<ChangesRequest>>,
     ) -> Result<Response<Responses<ChangesResponse>>, Status> {
-        let caller =
-            Caller { database: Some(start.database.clone()), ..caller.by(start.client.take()) };
-        let (shutdown, runtime) = (self.shutdown.clone(), Handle::current());
+        let caller = Caller {
+            database: Some(start.database.clone()),
+            ..caller.with_client(start.client.take())
+        };
+        let shutdown = self.shutdown.clone();
+        let runtime = Handle::current();
         let responses = self.start(caller, move |connection, outbox| {
             let mut sender = Sender::new(connection, shutdown);
             if acknowledgements.is_none() {
-                // It cannot answer. The connection's own pings tell whether it is there.
+                // A peek cannot answer keepalives. HTTP/2 pings detect a lost client instead.
                 sender.set_timeout(Some(None));
             }
             let inbox = acknowledgements.map(|requests| {
@@ -110,7 +115,8 @@ fn serve(
     inbox: Option<Inbox>,
     outbox: &mut Outbox<ChangesResponse>,
 ) -> Result<()> {
-    let (segments, acknowledges) = (connection.engine().wal().segments(), inbox.is_some());
+    let segments = connection.engine().wal().segments();
+    let acknowledges = inbox.is_some();
     let StartChanges { schema_changes, sequences, messages, only_local, .. } = start;
     let tables = TableFilter::parse(&start.tables)?;
     let token = start.resume.as_ref();
@@ -148,11 +154,14 @@ fn serve(
         let hint = "To get the rest of its rows, resume from its last token.";
         transport.batcher.warn(&Error::new(SqlState::WARNING, message).hint(hint));
     }
-    stream.warning().into_iter().for_each(|warning| transport.batcher.warn(&warning));
+    if let Some(warning) = stream.warning() {
+        transport.batcher.warn(&warning);
+    }
     stream.run(&mut transport).and_then(conclude)
 }
 
-/// A table that has gone since the slot's position still has changes to be read.
+/// Fails if the filter names an unknown table. The catalog as of the slot's `catalog_xmin` counts
+/// too, because a table that was dropped since then still has changes to read.
 fn require_tables(connection: &Connection, slot: &str, tables: &TableFilter) -> Result<()> {
     let engine = connection.engine();
     let oldest =
@@ -172,18 +181,20 @@ fn read_request(request: ChangesRequest) -> Result<Inbound> {
 
 struct ChangesTransport<'a> {
     connection: &'a Connection,
-    /// A peek has none.
+    /// `None` for a peek, which sends no acknowledgements.
     inbox: Option<Inbox>,
     outbox: &'a mut Outbox<ChangesResponse>,
     batcher: Batcher,
-    /// Where a snapshot is resumed, until its copy is opened.
+    /// The place at which to resume a snapshot. Opening `copy` takes it.
     bookmark: Option<Bookmark>,
     copy: Option<SnapshotCopy>,
 }
 
 impl ChangesTransport<'_> {
     fn end_batch(&mut self) {
-        self.batcher.take().into_iter().for_each(|batch| self.outbox.push(batch));
+        if let Some(batch) = self.batcher.take() {
+            self.outbox.push(batch);
+        }
     }
 }
 

@@ -16,16 +16,17 @@ use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_walreceiver::SystemIdentity;
 
 use crate::Services;
+use crate::access::Access;
 use crate::call::{Caller, violation};
 
 const REPLAY_TIME: Duration = Duration::from_secs(5);
 
-/// What an operator, or a primary that is handing over, asks of a promotion.
+/// The kind of promotion that an operator, or a primary in a switchover, asks for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PromotionKind {
-    /// It is refused unless it can take the quorum away from the old primary.
+    /// The promotion is refused unless it can take the quorum away from the old primary.
     Failover,
-    /// It goes on without the promises that it cannot get.
+    /// The promotion goes ahead even if some peers' promises are missing.
     Forced,
     /// The standby becomes the primary of a copy, and the cluster goes on without it.
     Detached,
@@ -48,7 +49,7 @@ impl PromotionKind {
 
 /// The changes of role that the node carries out. Each blocks until it is done.
 pub trait Roles: Send + Sync {
-    /// Returns what the operator should be warned of.
+    /// Returns warnings for the operator.
     fn promote(&self, kind: PromotionKind) -> Result<Vec<String>>;
 
     fn switch_over(&self, to: &ConnInfo) -> Result<SwitchoverResponse>;
@@ -60,7 +61,7 @@ pub trait Roles: Send + Sync {
     fn answer_peer(&self, request: PeerRequest, address: &Address) -> Result<(PeerState, Bytes)>;
 }
 
-/// An address that a client has given, which is checked before it is stored or dialled.
+/// Validates an address from a client, before it is stored or connected to.
 pub(crate) fn read_address(host: &str, port: u32) -> Result<Address> {
     let port = u16::try_from(port).ok().filter(|port| *port > 0 && is_host(host));
     let port = port.ok_or_else(|| violation("the request has an invalid host or port"))?;
@@ -68,11 +69,11 @@ pub(crate) fn read_address(host: &str, port: u32) -> Result<Address> {
 }
 
 fn identity(engine: &Engine) -> Identity {
-    let (primary, flushed, settings) =
-        (!engine.in_recovery(), engine.wal().flushed().0, engine.config().current());
-    let lineage = Some(SystemIdentity::of(engine).to_message());
+    let primary = !engine.in_recovery();
+    let flushed = engine.wal().flushed().0;
+    let settings = engine.config().current();
     Identity {
-        lineage,
+        lineage: Some(SystemIdentity::of(engine).to_message()),
         primary,
         flushed,
         oldest: engine.wal().segments().oldest().0,
@@ -85,14 +86,19 @@ fn identity(engine: &Engine) -> Identity {
 
 #[tonic::async_trait]
 impl Cluster for Services {
-    /// It takes no thread and no place among the senders, since standbys call it before each try.
+    /// Uses no thread and no walsender, because standbys call this before every attempt to connect.
     async fn identify(
         &self,
         request: Request<IdentifyRequest>,
     ) -> Result<Response<Identity>, Status> {
-        // Only a standby brings a lineage. It finds out here whether it may stream the log.
-        let method = if request.get_ref().peer.is_some() { "IdentifyPeer" } else { "Identify" };
-        let caller = Caller::new(&request, method).by(request.into_inner().client);
+        // Only a standby sends its own identity. It needs the same access as for streaming, so that
+        // it learns here whether it may stream.
+        let caller = if request.get_ref().peer.is_some() {
+            Caller::new(&request, "IdentifyPeer", Access::Replicate)
+        } else {
+            Caller::new(&request, "Identify", Access::Inspect)
+        };
+        let caller = caller.with_client(request.into_inner().client);
         self.authorize(&caller).map_err(|error| to_status(&error))?;
         Ok(Response::new(identity(&self.engine)))
     }
@@ -101,9 +107,10 @@ impl Cluster for Services {
         &self,
         request: Request<PromoteRequest>,
     ) -> Result<Response<Identity>, Status> {
-        let (caller, roles) = (Caller::new(&request, "Promote"), self.roles.clone());
+        let caller = Caller::new(&request, "Promote", Access::Administer);
+        let roles = self.roles.clone();
         let request = request.into_inner();
-        self.answer(caller.by(request.client.clone()), move |connection| {
+        self.answer(caller.with_client(request.client.clone()), move |connection| {
             let warnings = roles.promote(PromotionKind::of(request)?)?;
             Ok(Identity { warnings, ..identity(connection.engine()) })
         })
@@ -114,20 +121,23 @@ impl Cluster for Services {
         &self,
         request: Request<SwitchoverRequest>,
     ) -> Result<Response<SwitchoverResponse>, Status> {
-        let (caller, roles) = (Caller::new(&request, "Switchover"), self.roles.clone());
+        let caller = Caller::new(&request, "Switchover", Access::Administer);
+        let roles = self.roles.clone();
         let SwitchoverRequest { client, to } = request.into_inner();
-        self.answer(caller.by(client), move |_| roles.switch_over(&ConnInfo::parse(&to)?)).await
+        self.answer(caller.with_client(client), move |_| roles.switch_over(&ConnInfo::parse(&to)?))
+            .await
     }
 
     async fn await_replay(
         &self,
         request: Request<AwaitReplayRequest>,
     ) -> Result<Response<Identity>, Status> {
-        let caller = Caller::new(&request, "AwaitReplay");
+        let caller = Caller::new(&request, "AwaitReplay", Access::Inspect);
         let AwaitReplayRequest { client, position } = request.into_inner();
-        self.answer(caller.by(client), move |connection| {
-            let (engine, backend, deadline) =
-                (connection.engine(), connection.backend(), world::now() + REPLAY_TIME);
+        self.answer(caller.with_client(client), move |connection| {
+            let engine = connection.engine();
+            let backend = connection.backend();
+            let deadline = world::now() + REPLAY_TIME;
             let _subscription = engine.positions().notifiers().replay.subscribe(backend.latch());
             engine.role().require_standby()?;
             while engine.positions().replayed() < Lsn(position) {
@@ -150,9 +160,10 @@ impl Cluster for Services {
     }
 
     async fn follow(&self, request: Request<FollowRequest>) -> Result<Response<Identity>, Status> {
-        let (caller, roles) = (Caller::new(&request, "Follow"), self.roles.clone());
+        let caller = Caller::new(&request, "Follow", Access::Administer);
+        let roles = self.roles.clone();
         let FollowRequest { client, host, port } = request.into_inner();
-        self.answer(caller.by(client), move |connection| {
+        self.answer(caller.with_client(client), move |connection| {
             roles.follow(&read_address(&host, port)?).map(|()| identity(connection.engine()))
         })
         .await

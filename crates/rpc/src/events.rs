@@ -19,9 +19,10 @@ use crate::values::{row_of, shape_of};
 
 /// Well under the 4 MB that gRPC clients accept by default.
 pub(crate) const BATCH_BYTES: usize = 64 << 10;
-/// About what an event or a value costs beyond its content.
+/// The approximate size of an event or a value, apart from its content.
 const OVERHEAD_BYTES: usize = 16;
-/// Past this many, the tables described are forgotten, and so are described again.
+/// The most table descriptions to remember. At this limit all are forgotten, and sent again as
+/// needed.
 const MAX_DESCRIBED: usize = 16 << 10;
 
 /// What a consumer has asked for.
@@ -36,12 +37,13 @@ pub(crate) struct StreamOptions {
 pub(crate) struct Batcher {
     pub options: StreamOptions,
     segments: Arc<Segments>,
-    /// Where the consumer was when the call began. The decoder starts further back, but no
-    /// heartbeat may.
+    /// The consumer's position when the call began. The decoder starts further back, but a
+    /// heartbeat must never report an earlier position.
     floor: Option<ResumeToken>,
     events: Vec<proto::Event>,
     bytes: usize,
-    /// A begin is held back until its transaction proves not to be empty.
+    /// A `Begin` is held back until its transaction has an event, so that empty transactions are
+    /// not sent.
     unsent_begin: Option<(Lsn, proto::Begin)>,
     unsent_redefinition: Option<Redefinition>,
     described: HashMap<Oid, Arc<Table>>,
@@ -80,7 +82,8 @@ impl Batcher {
 
     pub fn add(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
         let Context { transaction, position, .. } = *context;
-        let (xid, commit_time_unix_micros) = (transaction.xid.0, transaction.time.unix_micros());
+        let xid = transaction.xid.0;
+        let commit_time_unix_micros = transaction.time.unix_micros();
         match event {
             Event::Begin => {
                 let origin = transaction.origin.as_ref().map(|origin| proto::Origin {
@@ -128,15 +131,16 @@ impl Batcher {
                 }
             }
             Event::Message { transactional, prefix, content } if self.options.messages => {
-                let resume = self.place(transactional, position)?;
-                let (prefix, content) = (prefix.to_owned(), content.to_vec());
+                let resume = self.prepare_event(transactional, position)?;
+                let prefix = prefix.to_owned();
+                let content = content.to_vec();
                 let message = proto::LogicalMessage { prefix, content, resume };
                 self.push(position, Message::Message(message));
             }
             Event::Sequence { transactional, sequence, reserved }
                 if self.admits_sequence(context, sequence) =>
             {
-                let resume = self.place(transactional, position)?;
+                let resume = self.prepare_event(transactional, position)?;
                 self.add_sequence(position, sequence, reserved, resume);
             }
             Event::Schema { old, new } => {
@@ -148,8 +152,9 @@ impl Batcher {
         Ok(())
     }
 
-    /// Makes way for an event that may be outside any transaction, and so have a token of its own.
-    fn place(&mut self, transactional: bool, position: Lsn) -> Result<Option<ResumeToken>> {
+    /// Before a transactional event, sends what was held back. An event outside any transaction
+    /// instead needs its own resume token, which this returns.
+    fn prepare_event(&mut self, transactional: bool, position: Lsn) -> Result<Option<ResumeToken>> {
         if transactional { self.send_unsent().map(|()| None) } else { Ok(self.token(position)) }
     }
 
@@ -214,7 +219,8 @@ impl Batcher {
         objects
     }
 
-    /// Opens a table of a snapshot, which may have no rows.
+    /// Describes a snapshot's table before its rows, so that the consumer learns of empty tables
+    /// too.
     pub fn introduce(&mut self, table: &Arc<Table>) -> Result<()> {
         if self.options.schema_changes {
             self.redefine(Lsn::ZERO, None, Some(table.clone()))?;
@@ -237,7 +243,8 @@ impl Batcher {
         value: i64,
         resume: Option<ResumeToken>,
     ) {
-        let (schema, name) = (sequence.schema.clone(), sequence.name.clone());
+        let schema = sequence.schema.clone();
+        let name = sequence.name.clone();
         let advance = proto::SequenceAdvance { schema, name, value, resume };
         self.push(position, Message::Sequence(advance));
     }
@@ -295,7 +302,8 @@ impl Batcher {
             self.bytes += table.columns.len() * OVERHEAD_BYTES;
             row_of(table, stored, &self.style)
         };
-        let (old, new) = (old.map(&mut row).transpose()?, new.map(&mut row).transpose()?);
+        let old = old.map(&mut row).transpose()?;
+        let new = new.map(&mut row).transpose()?;
         Ok(proto::RowChange { table_id: table.id.0, old, new })
     }
 }

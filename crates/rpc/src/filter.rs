@@ -1,7 +1,7 @@
 //! Which tables a consumer has asked for.
 //!
-//! A table is judged by the name that it has at each change. That depends on the log alone, so a
-//! transaction is sent the same on every call, whatever has been renamed since.
+//! A table is matched by the name that it had at each change. That name depends only on the log, so
+//! every call gets the same transaction, even after a later rename.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -12,7 +12,7 @@ use wakeline_value::split_name;
 #[derive(Default)]
 pub(crate) struct TableFilter {
     schemas: BTreeSet<String>,
-    /// By schema.
+    /// The names of tables, keyed by schema.
     names: BTreeMap<String, BTreeSet<String>>,
 }
 
@@ -20,7 +20,7 @@ impl TableFilter {
     pub fn parse(patterns: &[String]) -> Result<TableFilter> {
         let mut filter = TableFilter::default();
         for pattern in patterns {
-            // A star in quotes is a name.
+            // A quoted star is an ordinary name, and not a wildcard.
             let starred = pattern.trim_ascii_end().ends_with('*');
             let (schema, name) = match (split_name(pattern).as_deref(), starred) {
                 (Some([schema, star]), true) if star == "*" => {
@@ -52,7 +52,7 @@ impl TableFilter {
         if let Some(schema) = self.schemas.iter().find(|schema| !has_schema(schema)) {
             return Err(wakeline_engine::undefined_schema(schema));
         }
-        // An index's name leads to its table.
+        // Looking up an index's name returns its table, so compare the name of the result too.
         let has = |(schema, name): &(&str, &str)| {
             let mut found =
                 catalogs.iter().filter_map(|each| each.relation(database, schema, name));
@@ -75,7 +75,7 @@ impl TableFilter {
         self.admits(&table.schema, &table.name)
     }
 
-    /// The sequences that come with the named tables, as those of `serial` columns do.
+    /// The sequences that the named tables own, such as those of `serial` columns.
     pub fn owned_sequences(&self, database: Oid, catalog: View<'_>) -> HashSet<Oid> {
         let found =
             self.named().filter_map(|(schema, name)| catalog.relation(database, schema, name));

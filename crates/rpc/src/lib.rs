@@ -1,10 +1,10 @@
 //! The gRPC services, which are thin adapters from `proto/` to the walsender, decoding and
-//! backups; and HTTP, which only watches.
+//! backups; and the read-only HTTP endpoints.
 //!
 //! Invariant: the runtime only moves messages. Each call does its work on a thread of its own,
 //! joined to the runtime by bounded queues, so a slow client costs bounded memory and slows nobody.
 //!
-//! Lock order: a connection's two locks are leaves.
+//! Lock order: no other lock is taken while either of a [`Peer`]'s two locks is held.
 
 mod access;
 mod call;
@@ -47,11 +47,11 @@ pub use login_socket::{LoginSocket, Peer};
 pub use monitor::Monitor;
 pub use web::refuse_http;
 
-/// Requests hold names, positions and a history, which has room here for 10,000 forks.
+/// The largest part of a request is a timeline history. This limit leaves room for 10,000 forks.
 const MAX_REQUEST_BYTES: usize = 1 << 20;
-/// A standby that vanishes must not keep a slot that it leased.
+/// Pings detect a standby that has vanished, so that the slots that it leased are released.
 const PING_INTERVAL: std::time::Duration = std::time::Duration::from_secs(15);
-const MAX_CALLS_A_CONNECTION: u32 = 1024;
+const MAX_CALLS_PER_CONNECTION: u32 = 1024;
 
 #[derive(Clone)]
 pub struct Services {
@@ -83,22 +83,24 @@ impl Services {
                 .register_encoded_file_descriptor_set(wakeline_proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        // Under TLS a browser speaks HTTP/2 as well, and every gRPC call is a POST.
+        // Under TLS a browser speaks HTTP/2 too. Every gRPC call is a POST, so other methods go to
+        // the HTTP endpoints.
         let services = self.clone();
         let with_pages = tower::layer::layer_fn(move |calls: Routes| {
             let shared = Arc::new(services.clone());
             tower::service_fn(move |request: Request<Body>| {
-                let (calls, services) = (calls.clone(), shared.clone());
+                let calls = calls.clone();
+                let services = shared.clone();
                 async move {
                     match *request.method() {
                         Method::POST => calls.oneshot(access::check_host(request)).await,
-                        _ => Ok(services.respond_on_link(request.into_parts().0).await),
+                        _ => Ok(services.respond_to_http2(request.into_parts().0).await),
                     }
                 }
             })
         });
         let served = tonic::transport::Server::builder()
-            .max_concurrent_streams(MAX_CALLS_A_CONNECTION)
+            .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .http2_keepalive_timeout(Some(PING_INTERVAL))
             .http2_max_header_list_size(web::HEADER_BYTES_MAX)

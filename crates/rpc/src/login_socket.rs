@@ -1,4 +1,4 @@
-//! One client's connection, and what is known of it across its calls.
+//! One client's connection, and the authentication state that its calls share.
 
 use std::io;
 use std::net::SocketAddr;
@@ -24,7 +24,7 @@ pub struct Peer {
     pub(crate) exchange: Mutex<Option<(String, Option<Oid>, Exchange)>>,
     /// The role whose password the client has proved to know.
     pub(crate) proven: Mutex<Option<Oid>>,
-    /// Whether any call has been let in.
+    /// Whether any call on this connection has been authorized.
     admitted: AtomicBool,
 }
 
@@ -34,8 +34,14 @@ impl Peer {
         tls: Option<(&'static str, &'static str)>,
         binding: Option<Arc<[u8]>>,
     ) -> Peer {
-        let (exchange, proven, admitted) = Default::default();
-        Peer { address, tls, binding, exchange, proven, admitted }
+        Peer {
+            address,
+            tls,
+            binding,
+            exchange: Mutex::default(),
+            proven: Mutex::default(),
+            admitted: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn admit(&self) {
@@ -43,12 +49,12 @@ impl Peer {
     }
 }
 
-/// A connection that closes itself unless a call has been let in by its deadline.
+/// A connection that closes itself unless one of its calls is authorized before the deadline.
 pub struct LoginSocket {
     transport: Box<dyn Transport>,
     peer: Arc<Peer>,
     deadline: Pin<Box<Sleep>>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl LoginSocket {
@@ -56,15 +62,19 @@ impl LoginSocket {
         transport: impl Transport,
         peer: Peer,
         deadline: Instant,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> LoginSocket {
-        let (transport, deadline) = (Box::new(transport), Box::pin(sleep_until(deadline)));
-        LoginSocket { transport, peer: Arc::new(peer), deadline, _place: place }
+        LoginSocket {
+            transport: Box::new(transport),
+            peer: Arc::new(peer),
+            deadline: Box::pin(sleep_until(deadline)),
+            _permit: permit,
+        }
     }
 
-    fn in_time(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Transport>> {
-        let is_stranger = !self.peer.admitted.load(Ordering::Relaxed);
-        match is_stranger && self.deadline.as_mut().poll(context).is_ready() {
+    fn check_deadline(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Transport>> {
+        let awaits_login = !self.peer.admitted.load(Ordering::Relaxed);
+        match awaits_login && self.deadline.as_mut().poll(context).is_ready() {
             true => Err(io::ErrorKind::TimedOut.into()),
             false => Ok(Pin::new(&mut *self.transport)),
         }
@@ -83,13 +93,13 @@ type Polled<T> = Poll<io::Result<T>>;
 
 impl AsyncRead for LoginSocket {
     fn poll_read(mut self: Pin<&mut Self>, task: &mut Context, into: &mut ReadBuf) -> Polled<()> {
-        self.in_time(task)?.poll_read(task, into)
+        self.check_deadline(task)?.poll_read(task, into)
     }
 }
 
 impl AsyncWrite for LoginSocket {
     fn poll_write(mut self: Pin<&mut Self>, task: &mut Context, bytes: &[u8]) -> Polled<usize> {
-        self.in_time(task)?.poll_write(task, bytes)
+        self.check_deadline(task)?.poll_write(task, bytes)
     }
 
     fn poll_write_vectored(
@@ -97,7 +107,7 @@ impl AsyncWrite for LoginSocket {
         task: &mut Context,
         parts: &[io::IoSlice],
     ) -> Polled<usize> {
-        self.in_time(task)?.poll_write_vectored(task, parts)
+        self.check_deadline(task)?.poll_write_vectored(task, parts)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -105,10 +115,10 @@ impl AsyncWrite for LoginSocket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
-        self.in_time(task)?.poll_flush(task)
+        self.check_deadline(task)?.poll_flush(task)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Polled<()> {
-        self.in_time(task)?.poll_shutdown(task)
+        self.check_deadline(task)?.poll_shutdown(task)
     }
 }

@@ -10,41 +10,44 @@ use wakeline_proto::{DescribeRequest, Description, to_status};
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::Services;
+use crate::access::Access;
 use crate::call::Caller;
 
-/// Watching, and guessing passwords, may take this many threads however many ask.
+/// The most threads that make reports and check their passwords, however many clients ask.
 const THREADS_MAX: usize = 2;
 
 #[derive(Clone)]
 pub struct Monitor {
     pub(crate) node: Arc<dyn Watched>,
     pub(crate) stopping: watch::Receiver<bool>,
-    turns: Arc<Semaphore>,
+    thread_permits: Arc<Semaphore>,
 }
 
 impl Monitor {
     /// `stopping` must also be marked as changed after each change of role.
     pub fn new(node: Arc<dyn Watched>, stopping: watch::Receiver<bool>) -> Monitor {
-        Monitor { node, stopping, turns: Arc::new(Semaphore::new(THREADS_MAX)) }
+        Monitor { node, stopping, thread_permits: Arc::new(Semaphore::new(THREADS_MAX)) }
     }
 }
 
 impl Services {
-    /// Runs blocking `work` away from the runtime, once there is a thread for it.
-    pub(crate) async fn in_turn<T: Send + 'static>(
+    /// Runs blocking `work` outside the runtime, once fewer than [`THREADS_MAX`] others are
+    /// running.
+    pub(crate) async fn run_on_monitor_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Services) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (turn, services) = (self.monitor.turns.clone().acquire_owned().await, self.clone());
+        let permit = self.monitor.thread_permits.clone().acquire_owned().await;
+        let services = self.clone();
         let outcome = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             work(&services)
         });
         let panicked = |_| Error::new(SqlState::INTERNAL_ERROR, "the request failed unexpectedly");
         outcome.await.map_err(panicked)?
     }
 
-    /// Blocks.
+    /// Makes the node's report. This blocks, so call it outside the runtime.
     pub(crate) fn report(&self) -> Report {
         survey(&*self.monitor.node)
     }
@@ -56,14 +59,16 @@ impl Services {
 
 #[tonic::async_trait]
 impl monitor_server::Monitor for Services {
-    /// It takes no place among the senders, so it works when those are all in use.
+    /// Uses no walsender, so that it works when all of them are in use.
     async fn describe(
         &self,
         request: Request<DescribeRequest>,
     ) -> Result<Response<Description>, Status> {
-        let caller = Caller::new(&request, "Describe").by(request.into_inner().client);
-        let json =
-            self.in_turn(move |it| it.authorize(&caller).map(|()| it.report_as_json())).await;
+        let caller = Caller::new(&request, "Describe", Access::Monitor)
+            .with_client(request.into_inner().client);
+        let json = self
+            .run_on_monitor_thread(move |it| it.authorize(&caller).map(|()| it.report_as_json()))
+            .await;
         json.map(|json| Response::new(Description { json })).map_err(|error| to_status(&error))
     }
 }

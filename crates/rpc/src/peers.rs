@@ -1,4 +1,4 @@
-//! The `Peers` service. A caller is let in by the cluster key, and needs no role.
+//! The `Peers` service. A caller authenticates with the cluster key, and needs no role.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::access::Credentials;
 use crate::call::violation;
 use crate::{Peer, Services};
 
-/// How long a caller may stay silent. A candidate does while it fetches log from another peer.
+/// How long a caller may stay silent. A candidate is silent while it fetches log from another peer.
 const IDLE_TIME: Duration = Duration::from_secs(600);
 
 type Answers = mpsc::Sender<Result<PeerMessage, Status>>;
@@ -61,7 +61,9 @@ impl Peers for Services {
 }
 
 /// Runs blocking `work` away from the runtime's threads.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+async fn run_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (sender, outcome) = oneshot::channel();
     run_aside(move || drop(sender.send(work()))).await;
     let failed = |_| Err(Error::new(SqlState::INTERNAL_ERROR, "the call failed unexpectedly"));
@@ -80,8 +82,9 @@ impl Services {
         drop(answers.send(Ok(opening)).await);
         let Ok(mut message) = self.first_request(&mut requests).await else { return Ok(()) };
         let engine = self.engine.clone();
-        let key =
-            aside(move || engine.roster().cluster_key()).await?.ok_or_else(Session::stranger)?;
+        let key = run_blocking(move || engine.roster().cluster_key())
+            .await?
+            .ok_or_else(Session::stranger)?;
         let mut session = Session::new(key, Nonce::from_bytes(&message.nonce)?, challenge);
         loop {
             session.verify(Speaker::Caller, &[&message.body, &message.log], &message.proof)?;
@@ -89,7 +92,7 @@ impl Services {
             let request = self.read_request(&caller, &message.body)?;
             let address = request.from.contact.seen_from(caller.address.ip());
             let roles = self.roles.clone();
-            let (state, log) = aside(move || roles.answer_peer(request, &address)).await?;
+            let (state, log) = run_blocking(move || roles.answer_peer(request, &address)).await?;
 
             let body = serde_json::to_vec(&state).expect("a state has string keys");
             let proof = session.prove(Speaker::Callee, &[&body, &log]);

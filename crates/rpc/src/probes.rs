@@ -1,5 +1,5 @@
-//! Health checks for load balancers, over HTTP and as `grpc.health.v1`. They need no role, since
-//! a balancer cannot keep a password, and so they tell nothing but the node's role.
+//! Health checks for load balancers, over HTTP and as `grpc.health.v1`. They need no login, since a
+//! load balancer cannot keep a password. They therefore reveal little but the node's role.
 
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -30,7 +30,7 @@ pub(crate) enum Probe {
     Ready,
     Primary,
     Replica,
-    /// A primary, or whatever passes as a replica.
+    /// A primary, or a standby that passes [`Probe::Replica`].
     Readable,
     /// A replica with this `sync_state`, or a primary if `or_primary` is set.
     Awaited {
@@ -39,7 +39,7 @@ pub(crate) enum Probe {
     },
     /// A replica that no commit waits for.
     Asynchronous,
-    /// The leader of a cluster of standbys. No node is one.
+    /// Patroni's leader of a standby cluster. No Wakeline node passes this probe.
     StandbyLeader,
 }
 
@@ -94,7 +94,7 @@ struct Conditions {
     lag_bytes: Option<u64>,
     /// Whether the lag is that of the log received, rather than that of replay.
     counts_receipt: bool,
-    /// A Patroni node can be given tags, and a node here has none.
+    /// Whether the query asks for a Patroni tag. Wakeline has no tags, so the probe then fails.
     wants_tag: bool,
 }
 
@@ -121,20 +121,21 @@ impl Conditions {
 struct NodeHealth {
     stopping: bool,
     standby: bool,
-    /// A standby that is only next in line, or is not streaming, counts as asynchronous.
+    /// A standby that is only `potential`, or is not streaming, counts as asynchronous.
     sync_state: SyncState,
 }
 
 impl Services {
     fn node_health(&self) -> NodeHealth {
         let status = self.monitor.node.receiver().and_then(|receiver| receiver.status());
-        let told = status.map(|status| status.sync_state).unwrap_or_default();
-        let awaited =
-            [SyncState::Sync, SyncState::Quorum].into_iter().find(|it| it.as_str() == told);
+        let sync_state = match status.and_then(|status| status.sync_state) {
+            Some(state @ (SyncState::Sync | SyncState::Quorum)) => state,
+            Some(SyncState::Async | SyncState::Potential) | None => SyncState::Async,
+        };
         NodeHealth {
             stopping: *self.monitor.stopping.borrow(),
             standby: self.engine.in_recovery(),
-            sync_state: awaited.unwrap_or(SyncState::Async),
+            sync_state,
         }
     }
 
@@ -188,15 +189,17 @@ impl Health for Services {
         &self,
         request: Request<HealthCheckRequest>,
     ) -> Result<Response<Self::WatchStream>, Status> {
-        let (probe, services) = (self.probe_of(&request)?, self.clone());
-        let ((sender, responses), mut told) = (mpsc::channel(1), None);
+        let probe = self.probe_of(&request)?;
+        let services = self.clone();
+        let (sender, responses) = mpsc::channel(1);
+        let mut last_sent = None;
         let mut stopping = self.monitor.stopping.clone();
         tokio::spawn(async move {
             loop {
-                // Read first, so that the last word is "not serving".
+                // Read the flag before the health, so that the last response is "not serving".
                 let is_last = *stopping.borrow_and_update();
                 let health = services.health(probe);
-                if told.replace(health) != Some(health) {
+                if last_sent.replace(health) != Some(health) {
                     drop(sender.send(Ok(health)).await);
                 }
                 if is_last {

@@ -25,6 +25,7 @@ use wakeline_walsender::{
 };
 
 use crate::Services;
+use crate::access::Access;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
 use crate::cluster::read_address;
 
@@ -36,10 +37,10 @@ impl Replication for Services {
         &self,
         request: Request<BaseBackupRequest>,
     ) -> Result<Response<Self::BaseBackupStream>, Status> {
-        let caller = Caller::new(&request, "BaseBackup");
+        let caller = Caller::new(&request, "BaseBackup", Access::Replicate);
         let BaseBackupRequest { client, slot } = request.into_inner();
         let shutdown = self.shutdown.clone();
-        let responses = self.start(caller.by(client), move |connection, outbox| {
+        let responses = self.start(caller.with_client(client), move |connection, outbox| {
             let sender = Sender::new(connection, shutdown);
             sender.showing(SenderState::Backup, || send_backup(connection, &sender, &slot, outbox))
         });
@@ -52,8 +53,9 @@ impl Replication for Services {
         &self,
         request: Request<Streaming<LogRequest>>,
     ) -> Result<Response<Self::StreamLogStream>, Status> {
-        let caller = Caller::new(&request, "StreamLog");
-        let (mut requests, runtime) = (request.into_inner(), Handle::current());
+        let caller = Caller::new(&request, "StreamLog", Access::Replicate);
+        let mut requests = request.into_inner();
+        let runtime = Handle::current();
         let Some(log_request::Request::Start(start)) =
             self.first_request(&mut requests).await?.request
         else {
@@ -61,26 +63,29 @@ impl Replication for Services {
         };
         let shutdown = self.shutdown.clone();
         let source = caller.credentials.peer.address.ip();
-        let responses = self.start(caller.by(start.client.clone()), move |connection, outbox| {
-            let (engine, sender) = (connection.engine(), Sender::new(connection, shutdown));
-            sender.set_standby_port(start.port as u16);
-            let identity = read_identity(&start, source)?;
-            match &identity {
-                Some(identity) => require_own_id(engine, identity)?,
-                None => require_no_roster(engine)?,
-            }
-            let stream = open_log(connection, &sender, &start)?;
-            let knows_rosters = identity.is_some();
-            if let Some(identity) = identity {
-                sender.identify_standby(identity);
-                engine.roster().list_standbys()?;
-            }
-            let inbox = Inbox::new(&runtime, requests, connection.backend(), read_request, || {
-                Inbound::Done
+        let responses =
+            self.start(caller.with_client(start.client.clone()), move |connection, outbox| {
+                let engine = connection.engine();
+                let sender = Sender::new(connection, shutdown);
+                sender.set_standby_port(start.port as u16);
+                let identity = read_identity(&start, source)?;
+                match &identity {
+                    Some(identity) => require_own_id(engine, identity)?,
+                    None => require_no_roster(engine)?,
+                }
+                let stream = open_log(connection, &sender, &start)?;
+                let knows_rosters = identity.is_some();
+                if let Some(identity) = identity {
+                    sender.identify_standby(identity);
+                    engine.roster().list_standbys()?;
+                }
+                let inbox =
+                    Inbox::new(&runtime, requests, connection.backend(), read_request, || {
+                        Inbound::Done
+                    });
+                let mut transport = LogTransport { inbox, outbox, engine, knows_rosters };
+                conclude(stream.run(&mut transport)?)
             });
-            let mut transport = LogTransport { inbox, outbox, engine, knows_rosters };
-            conclude(stream.run(&mut transport)?)
-        });
         responses.map(Response::new)
     }
 
@@ -101,7 +106,8 @@ impl Replication for Services {
     }
 }
 
-/// `None` for a standby of a release that had no roster. `source` is where the call comes from.
+/// Returns `None` for a standby of a release that predates the roster. `source` is the caller's
+/// address, which is used if the standby names no host.
 fn read_identity(start: &StartLog, source: IpAddr) -> Result<Option<StandbyIdentity>> {
     if start.node_id == 0 {
         return Ok(None);
@@ -116,7 +122,8 @@ fn read_identity(start: &StartLog, source: IpAddr) -> Result<Option<StandbyIdent
     }))
 }
 
-/// A standby of a release that had no roster would take that record for damage.
+/// Refuses a standby of a release that predates the roster, unless this node is a standby whose log
+/// has no roster either. The old release would take a roster record for corruption.
 fn require_no_roster(engine: &Engine) -> Result<()> {
     if engine.in_recovery() && engine.roster().newest()?.is_none() {
         return Ok(());
@@ -126,7 +133,7 @@ fn require_no_roster(engine: &Engine) -> Result<()> {
         .hint("Stop it, and start it with the new program. Its data directory is kept."))
 }
 
-/// Two nodes with one id would count as one in a promotion.
+/// Refuses a standby whose id another running node has. The two would count as one in a promotion.
 fn require_own_id(engine: &Engine, identity: &StandbyIdentity) -> Result<()> {
     let mut connected = engine.senders().list().into_iter().filter_map(|sender| sender.identity);
     let is_twin =
@@ -162,7 +169,7 @@ pub(crate) fn require_follower(
     }
 }
 
-pub(crate) fn read_lineage(message: Option<&proto::Lineage>) -> Result<SystemIdentity> {
+pub(crate) fn read_system_identity(message: Option<&proto::Lineage>) -> Result<SystemIdentity> {
     let message = message.ok_or_else(|| violation("the request lacks its lineage"))?;
     Ok(SystemIdentity { system: SystemId(message.system_id), history: message.parse_history()? })
 }
@@ -185,13 +192,15 @@ fn send_backup(
         let taken = outbox.send_within(response, sender.timeout(connection))?;
         taken.then_some(()).ok_or_else(Sender::backup_timed_out)
     })?;
-    // A standby that lost its slot's log needs none of it now, and could not stream by that slot.
+    // If the standby's old slot was invalidated, drop it. The standby could not stream from it, and
+    // the new backup makes the lost log unnecessary.
     let slots = connection.engine().slots();
     let state = slots.get(slot).map(|status| status.state);
     if state.is_ok_and(|state| state.logical.is_none() && state.invalidation.is_some()) {
         slots.drop_slot(slot, connection.backend(), false)?;
     }
-    // Last, so that a failed backup leaves no slot; but while the backup still holds the log.
+    // Create the slot last, so that a failed backup leaves none, but while the backup still retains
+    // the log.
     if !slot.is_empty() && slots.get(slot).is_err() {
         connection.create_physical_slot_at(slot, false, Some(end))?;
     }
@@ -203,7 +212,7 @@ fn open_log<'a>(
     sender: &'a Sender,
     start: &StartLog,
 ) -> Result<PhysicalStream<'a>> {
-    let theirs = read_lineage(start.lineage.as_ref())?;
+    let theirs = read_system_identity(start.lineage.as_ref())?;
     require_follower(connection, &theirs, Lsn(start.start))?;
     let slot = Some(start.slot.as_str()).filter(|slot| !slot.is_empty());
     let request = |slot| PhysicalStart {
@@ -211,12 +220,12 @@ fn open_log<'a>(
         start: Lsn(start.start),
         timeline: Some(theirs.history.timeline()),
     };
-    // Tried without the slot first, so that a standby which is refused neither makes nor moves one.
+    // Try without the slot first, so that a refused standby neither creates nor moves a slot.
     let unslotted = PhysicalStream::open(connection, sender, request(None))
         .and_then(|mut stream| stream.require_same_past(start.checksum).map(|()| stream));
     let Some(name) = slot else { return unslotted };
     match connection.engine().slots().get(name) {
-        // Its loss is the cause, and the missing log only the effect.
+        // Report the slot's invalidation below. It is the cause of any missing log.
         Ok(status) if status.state.invalidation.is_some() => {}
         Ok(_) => drop(unslotted?),
         Err(_) => drop(unslotted.and_then(|_| {
@@ -227,8 +236,8 @@ fn open_log<'a>(
 }
 
 fn read_request(request: LogRequest) -> Result<Inbound> {
-    let (position, nonzero) =
-        (|raw| Lsn(raw).nonzero(), |raw: u64| Some(raw).filter(|raw| *raw != 0));
+    let position = |raw| Lsn(raw).nonzero();
+    let nonzero = |raw: u64| Some(raw).filter(|raw| *raw != 0);
     match request.request {
         Some(log_request::Request::Status(status)) => Ok(Inbound::Status {
             positions: Positions {

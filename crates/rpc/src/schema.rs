@@ -1,6 +1,7 @@
-//! A table's definitions as one change of its shape.
+//! Merges consecutive definitions of a table into one schema change.
 //!
-//! One statement may define a table several times over, so a run of definitions is gathered first.
+//! One statement can log several definitions of a table, and the consumer should see only the
+//! result.
 
 use std::sync::Arc;
 
@@ -13,7 +14,7 @@ use wakeline_value::Style;
 use crate::values::shape_of;
 
 pub(crate) struct Redefinition {
-    /// Of the first definition.
+    /// The position of the first definition.
     pub position: Lsn,
     pub table: Oid,
     old: Option<Arc<Table>>,
@@ -22,7 +23,7 @@ pub(crate) struct Redefinition {
 }
 
 impl Redefinition {
-    /// One that has changed nothing so far.
+    /// Starts a redefinition that has not changed anything yet.
     pub fn of(position: Lsn, table: Oid, old: Option<Arc<Table>>) -> Redefinition {
         Redefinition { position, table, new: old.clone(), old, rewritten: false }
     }
@@ -39,7 +40,8 @@ impl Redefinition {
         let shape = |table: &Option<Arc<Table>>| {
             table.as_ref().map(|table| shape_of(table, style)).transpose()
         };
-        let (old, new) = (shape(&self.old)?, shape(&self.new)?);
+        let old = shape(&self.old)?;
+        let new = shape(&self.new)?;
         let rewritten = self.rewritten && new.is_some();
         let kind = match (&old, &new) {
             _ if old == new && !rewritten => return Ok(None),
@@ -54,7 +56,8 @@ impl Redefinition {
     }
 }
 
-/// Rows are also copied to new storage for a new primary key, which leaves their values alone.
+/// Whether a rewrite may have changed the rows' values. A new primary key also copies the rows to
+/// new storage, but leaves their values alone.
 fn recomputes_values(before: &Table, after: &Table) -> bool {
     let types = |table: &Table| table.columns.iter().map(|c| (c.ty, c.typmod)).collect::<Vec<_>>();
     let only_the_key = before.key_columns() != after.key_columns() && types(before) == types(after);

@@ -1,4 +1,5 @@
-//! The upper end of a standby's use of failover slots. A standby in the middle passes it on up.
+//! Serves a standby's commands and leases for failover slots. A cascading standby forwards them to
+//! its own upstream.
 
 use tokio::runtime::Handle;
 use tonic::{Request, Response, Status, Streaming};
@@ -9,10 +10,11 @@ use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent};
 use wakeline_walreceiver::{apply_progress, progress_of};
 
 use crate::Services;
+use crate::access::Access;
 use crate::call::{Caller, Inbox, Responses, violation};
-use crate::replication::{read_lineage, require_follower};
+use crate::replication::{read_system_identity, require_follower};
 
-/// A local slot of that name here is no business of a standby's.
+/// Fails unless `name` is a failover slot. A standby must not touch this node's local slots.
 fn require_failover_slot(connection: &Connection, name: &str) -> Result<()> {
     let missing = || {
         Error::new(SqlState::UNDEFINED_OBJECT, format!("failover slot \"{name}\" does not exist"))
@@ -32,32 +34,37 @@ impl Services {
         &self,
         request: Request<SlotCommand>,
     ) -> Result<Response<SlotCommandResponse>, Status> {
-        let caller = Caller::new(&request, "CommandSlot");
+        // The standby has already authenticated its consumer for the database, so the call itself
+        // needs only the access of a standby.
+        let caller = Caller::new(&request, "CommandSlot", Access::Replicate);
         let SlotCommand { client, slot, plugin, database, wait, repeat, hops, two_phase } =
             request.into_inner();
-        let action = if plugin.is_empty() {
-            SlotAction::Drop { wait }
+        // The message has no field for the action: an empty plugin means a drop.
+        let (action, database) = if plugin.is_empty() {
+            (SlotAction::Drop { wait }, None)
         } else {
-            SlotAction::Create { database: database.clone(), plugin: plugin.clone(), two_phase }
+            (SlotAction::Create { database: database.clone(), plugin, two_phase }, Some(database))
         };
-        let caller =
-            Caller { database: Some(database).filter(|_| !plugin.is_empty()), ..caller.by(client) };
+        let caller = Caller { database, ..caller.with_client(client) };
         self.answer(caller, move |connection| {
-            let command = wakeline_engine::SlotCommand { action, repeat, hops };
+            let command = wakeline_engine::SlotCommand { action: action.clone(), repeat, hops };
             let done = || {
                 Ok(SlotCommandResponse { position: connection.engine().positions().applied().0 })
             };
             if connection.command_upstream(&slot, command)? {
                 return done();
             }
-            if plugin.is_empty() {
-                require_failover_slot(connection, &slot)?;
-                connection.drop_slot(&slot, wait)?;
-            } else {
-                wakeline_decode::create_slot(
-                    connection,
-                    NewSlot { failover: true, two_phase, ..NewSlot::local(&slot, &plugin) },
-                )?;
+            match action {
+                SlotAction::Drop { wait } => {
+                    require_failover_slot(connection, &slot)?;
+                    connection.drop_slot(&slot, wait)?;
+                }
+                SlotAction::Create { plugin, two_phase, .. } => {
+                    wakeline_decode::create_slot(
+                        connection,
+                        NewSlot { failover: true, two_phase, ..NewSlot::local(&slot, &plugin) },
+                    )?;
+                }
             }
             done()
         })
@@ -68,13 +75,15 @@ impl Services {
         &self,
         request: Request<Streaming<UseSlotRequest>>,
     ) -> Result<Responses<SlotProgress>, Status> {
-        let caller = Caller::new(&request, "UseSlot");
-        let (mut requests, runtime) = (request.into_inner(), Handle::current());
+        let caller = Caller::new(&request, "UseSlot", Access::Replicate);
+        let mut requests = request.into_inner();
+        let runtime = Handle::current();
         let Some(Message::Start(start)) = self.first_request(&mut requests).await?.request else {
             return Err(to_status(&violation("the first request must be a start")));
         };
-        self.start(caller.by(start.client), move |connection, outbox| {
-            let (backend, theirs) = (connection.backend(), read_lineage(start.lineage.as_ref())?);
+        self.start(caller.with_client(start.client), move |connection, outbox| {
+            let backend = connection.backend();
+            let theirs = read_system_identity(start.lineage.as_ref())?;
             require_failover_slot(connection, &start.slot)?;
             let lent = connection.use_slot(&start.slot, true)?;
             let state = lent.slot().state()?;
@@ -88,7 +97,8 @@ impl Services {
                 match inbox.receive()? {
                     None => backend.sleep(WaitEvent::new("Client", "ClientRead"), None)?,
                     Some(None) => return lent.slot().save(),
-                    // What the standby only echoes may be ahead of its own log, and needs no check.
+                    // Check only the positions that advance the slot. A position that the standby
+                    // merely echoes may be ahead of its own log.
                     Some(Some(progress)) => {
                         let known = progress_of(&lent.slot().state()?);
                         let furthest = [

@@ -11,14 +11,15 @@ use wakeline_types::{Error, Lsn, Oid, Result, SqlState};
 use crate::events::Batcher;
 use crate::tokens::Bookmark;
 
-/// Bounds a response's work where the tables are empty, or their rows are newer than the snapshot.
-const STEPS_A_RESPONSE: usize = 64;
+/// Bounds the work for one response when the tables are empty, or their rows are newer than the
+/// snapshot.
+const STEPS_PER_RESPONSE: usize = 64;
 
 pub(crate) struct SnapshotCopy {
     bookmark: Bookmark,
-    /// From the bookmark's on.
+    /// The objects that remain to be sent, starting with the bookmark's.
     objects: VecDeque<Object>,
-    /// What is left of the first of them.
+    /// The unsent rows of the first of `objects`.
     rows: Option<StoredRows>,
 }
 
@@ -32,7 +33,8 @@ impl SnapshotCopy {
         let mut objects = batcher.contents_of(snapshot);
         objects.iter().try_for_each(|object| connection.require_readable(object))?;
         let add = |sum, object: &Object| crc32c::crc32c_append(sum, &object.id().0.to_le_bytes());
-        let (commit, contents) = (snapshot.commit(), objects.iter().fold(0, add));
+        let commit = snapshot.commit();
+        let contents = objects.iter().fold(0, add);
         let is_new = resumed.is_none();
         let bookmark = resumed.unwrap_or(Bookmark { commit, contents, object: Oid(0), key: None });
         if bookmark.contents != contents {
@@ -44,7 +46,8 @@ impl SnapshotCopy {
         objects.retain(|object| object.id() >= bookmark.object);
         let copy = SnapshotCopy { bookmark, objects: objects.into(), rows: None };
         if is_new {
-            let (position, resume) = (snapshot.position().0, copy.token(snapshot, batcher));
+            let position = snapshot.position().0;
+            let resume = copy.token(snapshot, batcher);
             batcher.push(Lsn::ZERO, Message::SnapshotBegin(SnapshotBegin { position, resume }));
         }
         Ok(copy)
@@ -52,7 +55,7 @@ impl SnapshotCopy {
 
     /// Adds one response's worth, and then a token. Returns whether the snapshot has ended.
     pub fn add_some(&mut self, snapshot: &SlotSnapshot, batcher: &mut Batcher) -> Result<bool> {
-        for _ in 0..STEPS_A_RESPONSE {
+        for _ in 0..STEPS_PER_RESPONSE {
             let Some(object) = self.objects.front().cloned() else {
                 let resume = batcher.token(snapshot.position());
                 batcher.push(snapshot.position(), Message::SnapshotEnd(SnapshotEnd { resume }));
@@ -60,7 +63,8 @@ impl SnapshotCopy {
             };
             if self.step(&object, snapshot, batcher)? {
                 self.objects.pop_front();
-                (self.bookmark.object, self.bookmark.key) = (Oid(object.id().0 + 1), None);
+                self.bookmark.object = Oid(object.id().0 + 1);
+                self.bookmark.key = None;
                 self.rows = None;
             }
             if batcher.is_full() {

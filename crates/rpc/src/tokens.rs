@@ -8,7 +8,8 @@ use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, TimelineId};
 
 const BOOKMARK_VERSION: u8 = 1;
 
-/// Names the timeline of the last byte before `end`, which every node that has that byte knows.
+/// Makes a token for `end`. The token names the timeline of the byte before `end`, because every
+/// node that has that byte knows that timeline.
 pub(crate) fn token_at(history: &History, end: Lsn) -> Option<ResumeToken> {
     let timeline = history.timeline_at(end.back(1));
     let branch = if timeline == history.timeline() {
@@ -21,7 +22,8 @@ pub(crate) fn token_at(history: &History, end: Lsn) -> Option<ResumeToken> {
 
 /// The position of `token`, if it lies on this server's history.
 pub(crate) fn check_token(history: &History, token: &ResumeToken) -> Result<Lsn> {
-    let (position, timeline) = (Lsn(token.position), TimelineId(token.timeline));
+    let position = Lsn(token.position);
+    let timeline = TimelineId(token.timeline);
     if timeline > history.timeline() {
         let message = format!(
             "the resume token is of timeline {timeline}, which this server has not reached"
@@ -57,11 +59,13 @@ pub(crate) fn gap(slot: &str, resume: Lsn, confirmed: Lsn) -> Error {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Bookmark {
     pub commit: CommitNo,
-    /// A checksum of the ids of what the snapshot holds. With other tables, some could be missed.
+    /// A checksum of the ids of the snapshot's tables and sequences. Resuming with a different set
+    /// could skip some of them.
     pub contents: u32,
-    /// Tables and sequences are sent in the order of their ids. Those before this have been.
+    /// Tables and sequences are sent in the order of their ids. All with a lower id have been sent.
     pub object: Oid,
-    /// If `object` has been begun: the storage key of its last row that was sent, or nothing.
+    /// The storage key of the last row of `object` that was sent. It is empty if only the table's
+    /// description was sent, and `None` if nothing was.
     pub key: Option<Vec<u8>>,
 }
 

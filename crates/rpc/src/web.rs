@@ -1,4 +1,4 @@
-//! HTTP: the status page, the report, the metrics and the probes. Nothing here changes anything.
+//! The read-only HTTP endpoints: the status page, the report, the metrics and the probes.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -16,10 +16,10 @@ use wakeline_types::{Error, Result, SqlState};
 use crate::probes::Probe;
 use crate::{Peer, Services};
 
-/// The request line and the headers together.
+/// The limit on the request line and the headers together.
 pub(crate) const HEADER_BYTES_MAX: u32 = 16 << 10;
 const REQUEST_TIME: Duration = Duration::from_secs(10);
-/// For a connection that is going to be refused whatever it asks.
+/// How long to wait for the request on a connection that will be refused in any case.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
 const METHODS: &str = "GET, HEAD, OPTIONS";
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -78,10 +78,11 @@ impl Reply {
     }
 }
 
-/// Answers one HTTP/1 request and closes, so that no idle connection keeps its place.
+/// Answers one HTTP/1 request and closes, so that idle connections do not use up the connection
+/// limit.
 async fn serve_one<F: Future<Output = Response<Body>>>(
     transport: impl Transport,
-    patience: Duration,
+    header_timeout: Duration,
     answer: impl Fn(Parts) -> F,
 ) {
     let service = hyper::service::service_fn(|request: Request<_>| {
@@ -90,17 +91,19 @@ async fn serve_one<F: Future<Output = Response<Body>>>(
     });
     let served = http1::Builder::new()
         .timer(TokioTimer::new())
-        .header_read_timeout(patience)
+        .header_read_timeout(header_timeout)
         .max_buf_size(HEADER_BYTES_MAX as usize)
         .keep_alive(false)
         .half_close(true)
         .serve_connection(TokioIo::new(transport), service);
-    // A malformed request has had its answer, and probes hang up as they please.
+    // Ignore errors: hyper has already answered a malformed request, and probes often hang up
+    // early.
     drop(served.await);
 }
 
-/// The root is both the page and Patroni's test for the primary. A browser names HTML among the types
-/// that it accepts, whereas a probe accepts anything or says nothing.
+/// Whether a request is for the status page. The path `/` is also Patroni's probe for the primary.
+/// A browser lists HTML in its `Accept` header, whereas a probe accepts anything or omits the
+/// header.
 fn wants_page(request: &Parts) -> bool {
     let accepted = request.headers.get_all(header::ACCEPT).into_iter();
     let mut types =
@@ -110,8 +113,8 @@ fn wants_page(request: &Parts) -> bool {
         && types.any(|media_type| media_type.trim().eq_ignore_ascii_case("text/html"))
 }
 
-/// Answers an HTTP/1 request with `error`. Only a test of liveness passes: were it to fail, an
-/// orchestrator would kill a node in the middle of a long recovery.
+/// Answers an HTTP/1 request with `error`. If the node is only unavailable, the liveness probe
+/// still passes, or an orchestrator would kill the node during a long recovery.
 pub async fn refuse_http(transport: impl Transport, error: &Error) {
     let answer = |request: Parts| async move {
         let mut reply = Reply::failure(error);
@@ -130,9 +133,9 @@ impl Services {
         serve_one(transport, REQUEST_TIME, |request| self.respond(request, peer.clone())).await;
     }
 
-    /// Answers an HTTP/2 request that is no gRPC call.
-    pub(crate) async fn respond_on_link(&self, request: Parts) -> Response<Body> {
-        let peer = request.extensions.get::<Arc<Peer>>().expect("every link has a peer").clone();
+    /// Answers an HTTP/2 request that is not a gRPC call.
+    pub(crate) async fn respond_to_http2(&self, request: Parts) -> Response<Body> {
+        let peer = request.extensions.get::<Arc<Peer>>().expect("every socket has a peer").clone();
         self.respond(request, peer).await
     }
 
@@ -161,8 +164,9 @@ impl Services {
                 return Ok(Reply::text(StatusCode::NOT_FOUND, text));
             }
         };
-        self.in_turn(move |services| {
-            // Each time, since a proxy carries several users' requests on one connection.
+        self.run_on_monitor_thread(move |services| {
+            // Authorize every request, since a proxy can carry several users' requests on one
+            // connection.
             services.authorize_request(&request, &peer)?;
             peer.admit();
             Ok(make(services))

@@ -15,9 +15,11 @@ use wakeline_timeline::History;
 use wakeline_types::{Error, Lsn, Result, SqlState, SystemId};
 
 const ANSWER_TIME: Duration = Duration::from_secs(10);
-/// Once one host will do, how much longer the others have to offer a newer timeline.
+/// Once one host is suitable, how long to wait for each further answer, which may offer a newer
+/// timeline.
 const STRAGGLER_TIME: Duration = Duration::from_millis(200);
 
+/// A node's system identifier and timeline history.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SystemIdentity {
     pub system: SystemId,
@@ -61,17 +63,17 @@ impl SystemIdentity {
 /// A node, as it described itself.
 #[derive(Clone, Debug)]
 pub struct Found {
-    /// With one host.
+    /// The connection string, reduced to this node's host.
     pub target: ConnInfo,
     pub channel: Channel,
     pub lineage: SystemIdentity,
     pub primary: bool,
-    /// Where its log begins and ends.
+    /// The oldest position in the node's log. `flushed` is the log's end.
     pub oldest: Lsn,
     pub flushed: Lsn,
     pub application_name: String,
     pub slot: String,
-    /// The role that it logs in as, when it is a standby.
+    /// The role that the node logs in as when it is a standby.
     pub user: String,
 }
 
@@ -112,9 +114,11 @@ async fn identify(target: ConnInfo, peer: Option<SystemIdentity>) -> Result<Foun
         .unwrap_or_else(|| Err(Error::new(SqlState::UNABLE_TO_CONNECT, silent)))
 }
 
-/// Asks every host at once, and picks the suitable one on the newest timeline. Of several hosts
-/// only a primary suits by default, or standbys that name each other could follow in a ring. A
-/// copy suits only if it is the one host.
+/// Asks every host at once, and picks the suitable one on the newest timeline.
+///
+/// If there are several hosts, by default only a primary is suitable, because standbys that list
+/// each other could otherwise form a cycle. A copy of the cluster is suitable only if it is the
+/// only host.
 pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> Result<Found> {
     let servers = proto::servers(hosts).await?;
     let has_choice = servers.len() > 1;
@@ -127,20 +131,24 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> R
         let is_copy = ours.as_ref().is_some_and(|it| found.lineage.history.is_copy_of(&it.history));
         wanted.is_none_or(|primary| primary == found.primary) && !(has_choice && is_copy)
     };
-    let (runtime, (answers, mut answered)) = (Handle::current(), mpsc::unbounded_channel());
+    let runtime = Handle::current();
+    let (answers, mut answered) = mpsc::unbounded_channel();
     let _asking: Vec<_> = servers
         .into_iter()
         .enumerate()
         .map(|(rank, server)| {
-            let (answer, answers) = (identify(server, ours.clone()), answers.clone());
+            let answer = identify(server, ours.clone());
+            let answers = answers.clone();
             Task::spawn(&runtime, async move { drop(answers.send((Reverse(rank), answer.await))) })
         })
         .collect();
     drop(answers);
     let role = if wanted == Some(false) { "standby" } else { "primary" };
-    let mut failure =
-        Error::new(SqlState::CANNOT_CONNECT_NOW, format!("none of the servers is a {role}"));
-    let (mut suitable, mut any_answered) = (Vec::new(), false);
+    let none_suitable =
+        || Error::new(SqlState::CANNOT_CONNECT_NOW, format!("none of the servers is a {role}"));
+    let mut failure = none_suitable();
+    let mut suitable = Vec::new();
+    let mut any_answered = false;
     while let Some(Some((rank, answer))) =
         within(if suitable.is_empty() { Duration::MAX } else { STRAGGLER_TIME }, answered.recv())
             .await
@@ -148,13 +156,8 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> R
         match answer {
             Ok(found) if is_suitable(&found) => suitable.push((rank, found)),
             Ok(_) => {
-                (any_answered, failure) = (
-                    true,
-                    Error::new(
-                        SqlState::CANNOT_CONNECT_NOW,
-                        format!("none of the servers is a {role}"),
-                    ),
-                )
+                any_answered = true;
+                failure = none_suitable();
             }
             Err(error) if !any_answered => failure = error,
             Err(_) => {}
@@ -169,8 +172,9 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> R
     best.map(|(_, found)| found.clone()).ok_or(failure)
 }
 
-/// Blocks, so call it outside the runtime. If `ours` is given, a server of another cluster is
-/// refused, and so is one that would not let this node stream its log.
+/// Finds the server to follow among `hosts`. If `ours` is given, refuses a server of another
+/// cluster, and a server that would not let this node stream its log. This blocks, so call it
+/// outside the runtime.
 pub fn find_upstream(
     runtime: &Handle,
     hosts: &ConnInfo,

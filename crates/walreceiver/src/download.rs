@@ -12,10 +12,10 @@ use wakeline_proto::{BaseBackupRequest, BaseBackupResponse, Client, from_status}
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState};
 
-/// Generous, since the upstream says nothing while it checkpoints.
+/// The limit is long because the upstream sends nothing while it runs a checkpoint.
 const SILENCE_LIMIT: Duration = Duration::from_secs(600);
 
-/// It blocks, so use it outside the runtime.
+/// Reads a base backup's archive. Reads block, so use this outside the runtime.
 pub struct BackupDownload<'a> {
     runtime: &'a Handle,
     stream: Streaming<BaseBackupResponse>,
@@ -25,7 +25,7 @@ pub struct BackupDownload<'a> {
     failure: Option<Error>,
 }
 
-fn patiently<T>(
+fn await_upstream<T>(
     runtime: &Handle,
     step: impl Future<Output = Result<T, tonic::Status>>,
 ) -> Result<T> {
@@ -37,8 +37,8 @@ fn patiently<T>(
 }
 
 impl<'a> BackupDownload<'a> {
-    /// The upstream makes the physical `slot` once it has sent everything. `progress` is given the
-    /// bytes received and an estimate of all.
+    /// Starts the backup. The upstream creates the physical `slot` once it has sent everything.
+    /// `progress` is called with the bytes received and the estimated total.
     pub fn start(
         runtime: &'a Handle,
         upstream: &ConnInfo,
@@ -51,7 +51,7 @@ impl<'a> BackupDownload<'a> {
             client: Some(Client::new(upstream, "wakeline base backup")),
             slot: slot.to_owned(),
         };
-        let stream = patiently(runtime, client.base_backup(request))?.into_inner();
+        let stream = await_upstream(runtime, client.base_backup(request))?.into_inner();
         Ok(BackupDownload {
             runtime,
             stream,
@@ -62,8 +62,9 @@ impl<'a> BackupDownload<'a> {
         })
     }
 
-    /// Takes the `outcome` of reading the archive. If the call failed, that is the real cause.
-    /// Otherwise this waits for the call's own verdict, which comes after the archive.
+    /// Ends the download, given the `outcome` of reading the archive. If the call failed, returns
+    /// that error as the real cause. Otherwise waits for the call's status, which follows the
+    /// archive.
     pub fn finish(mut self, outcome: Result<()>) -> Result<()> {
         self.failure.take().map_or(outcome, Err)?;
         while self.fetch()? {}
@@ -72,7 +73,9 @@ impl<'a> BackupDownload<'a> {
     }
 
     fn fetch(&mut self) -> Result<bool> {
-        let Some(part) = patiently(self.runtime, self.stream.message())? else { return Ok(false) };
+        let Some(part) = await_upstream(self.runtime, self.stream.message())? else {
+            return Ok(false);
+        };
         self.done_bytes += part.archive.len() as u64;
         (self.progress)(self.done_bytes, part.total_bytes.max(self.done_bytes + 1));
         self.unread = part.archive;

@@ -1,4 +1,5 @@
-//! Turning to the archive between connections, on the receiver's thread, so the log has one writer.
+//! Restores log from the archive between connections. This runs on the receiver's thread, so that
+//! the log has only one writer.
 
 use wakeline_archive::{Pace, Restorer};
 use wakeline_engine::Engine;
@@ -6,12 +7,12 @@ use wakeline_types::{Backend, SqlState};
 
 #[derive(Default)]
 pub(crate) struct Fallback {
-    /// A fault is logged when it changes, and not at every try.
+    /// The last error, kept so that a repeated error is logged only once.
     logged: Option<String>,
 }
 
 impl Fallback {
-    /// Takes all that the archive has. Returns whether that was anything.
+    /// Restores all the log that the archive has. Returns whether the log grew.
     pub fn restore(&mut self, engine: &Engine, backend: &Backend) -> bool {
         let before = engine.wal().tip();
         let follows_copies = engine.replay().recovery_target().is_some();

@@ -7,7 +7,7 @@
 //! - A position is reported as flushed only once it is.
 //! - Blocking work stays on the receiver's own thread. The runtime only moves messages.
 //!
-//! Lock order: the status is a leaf.
+//! Lock order: the lock on the receiver's status is a leaf.
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 

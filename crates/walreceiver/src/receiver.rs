@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use wakeline_engine::Engine;
+use wakeline_feedback::SyncState;
 use wakeline_peers::{Address, NodeId, Promise};
 use wakeline_settings::ConnInfo;
 use wakeline_types::sync::Mutex;
@@ -20,26 +21,27 @@ use crate::session;
 
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(20), 1.5);
 
-/// The connection in hand, for `pg_stat_wal_receiver`.
+/// The state of the current connection, for `pg_stat_wal_receiver`.
 #[derive(Clone, Debug)]
 pub struct ReceiverStatus {
     pub pid: Pid,
-    /// Without its password.
+    /// The upstream's connection string, without its password.
     pub upstream: ConnInfo,
     pub slot: Option<String>,
     pub start: Lsn,
     pub last_heard: Timestamp,
     /// When the upstream sent its last log or keepalive, by its own clock.
     pub last_sent: Option<Timestamp>,
-    /// The end of the upstream's log when it last said, and the time of that.
+    /// The end of the upstream's log as it last reported it, and when that report arrived.
     pub upstream_end: (Lsn, Timestamp),
-    /// What the upstream last said of this standby, or else nothing.
-    pub sync_state: String,
+    /// This standby's `sync_state`, as the upstream last reported it.
+    pub sync_state: Option<SyncState>,
 }
 
 impl ReceiverStatus {
     pub(crate) fn new(pid: Pid, upstream: &ConnInfo, slot: &str, start: Lsn) -> ReceiverStatus {
-        let (now, slot) = (Timestamp::now(), Some(slot.to_owned()).filter(|slot| !slot.is_empty()));
+        let now = Timestamp::now();
+        let slot = Some(slot.to_owned()).filter(|slot| !slot.is_empty());
         ReceiverStatus {
             pid,
             upstream: upstream.without_secrets(),
@@ -48,17 +50,18 @@ impl ReceiverStatus {
             last_heard: now,
             last_sent: None,
             upstream_end: (start, now),
-            sync_state: String::new(),
+            sync_state: None,
         }
     }
 }
 
-/// What the node must hear of. It is told on the receiver's thread, and must not wait for that.
+/// An event that the receiver reports to the node. The callback runs on the receiver's thread, so
+/// it must not wait for that thread.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Milestone {
-    /// The upstream has accepted this node's log as its own past.
+    /// The upstream has accepted this node's log as a prefix of its own.
     Streaming,
-    /// This node's log goes past a fork in the upstream's history, and must be mended.
+    /// This node's log goes past a fork in the upstream's history, and must be rewound.
     Parted,
     /// The primary at this address is on an older timeline than this node has reached or promised.
     OutdatedPrimary(Address),
@@ -74,7 +77,8 @@ pub struct Follower {
 #[derive(Default)]
 struct Control {
     stopping: bool,
-    /// Each connection has a backend of its own, so that terminating it only makes a new one.
+    /// Each connection has its own backend, so that terminating the backend only causes a
+    /// reconnect.
     backend: Option<Arc<Backend>>,
 }
 
@@ -87,7 +91,7 @@ pub(crate) struct Shared {
     pub awaited: AtomicBool,
     pub newest_timeline: AtomicU32,
     control: Mutex<Control>,
-    /// For the waits between connections.
+    /// Wakes the thread while it waits between connections.
     latch: Arc<Latch>,
 }
 
@@ -97,7 +101,8 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    /// Follows `primary_conninfo`, whatever it comes to say, until stopped.
+    /// Starts a thread that follows `primary_conninfo`, including later changes to it, until
+    /// stopped.
     pub fn start(
         engine: Arc<Engine>,
         runtime: Handle,
@@ -120,17 +125,18 @@ impl Receiver {
         Ok(Receiver { shared, thread: Mutex::new(Some(thread)) })
     }
 
-    /// `None` unless it is streaming.
+    /// Returns `None` unless the receiver is streaming.
     pub fn status(&self) -> Option<ReceiverStatus> {
         self.shared.status.lock().clone()
     }
 
-    /// Whether, when last heard, the primary let no consumer get ahead of this node.
+    /// Whether the upstream last reported that no consumer can get ahead of this node.
     pub fn was_awaited(&self) -> bool {
         self.shared.awaited.load(Ordering::Acquire)
     }
 
-    /// The newest timeline that an upstream has told of, followed yet or not.
+    /// The newest timeline that any upstream has reported, whether or not this node has followed
+    /// it.
     pub fn newest_timeline(&self) -> TimelineId {
         TimelineId(self.shared.newest_timeline.load(Ordering::Acquire))
     }
@@ -145,7 +151,9 @@ impl Receiver {
         backend.inspect(|backend| backend.terminate(Backend::administrator_command()));
         self.shared.latch.set();
         let thread = self.thread.lock().take();
-        thread.into_iter().for_each(Thread::join);
+        if let Some(thread) = thread {
+            thread.join();
+        }
     }
 }
 
@@ -153,13 +161,13 @@ impl Shared {
     fn run(&self) {
         let _subscription = self.engine.config().changed().subscribe(&self.latch);
         let mut backoff = BACKOFF;
-        // A wait is logged when its cause changes, and not at every try.
+        // The cause of the last logged wait, kept so that a repeated cause is logged only once.
         let mut logged: Option<SqlState> = None;
         let mut fallback = Fallback::default();
         while !self.control.lock().stopping {
             let settings = self.engine.config().current();
-            let (has_upstream, has_archive) =
-                (!settings.primary_conninfo.is_empty(), !settings.restore_command.is_empty());
+            let has_upstream = !settings.primary_conninfo.is_empty();
+            let has_archive = !settings.restore_command.is_empty();
             if !has_upstream && !has_archive {
                 if logged.replace(SqlState::WARNING) != Some(SqlState::WARNING) {
                     tracing::warn!("this standby has no primary_conninfo, and waits for one");
@@ -207,11 +215,12 @@ impl Shared {
     /// Returns whether the archive had more log.
     fn restore(&self, fallback: &mut Fallback) -> bool {
         let backend = wakeline_archive::unlisted_backend("startup");
-        self.enlist(&backend) && fallback.restore(&self.engine, &backend)
+        self.set_backend(&backend) && fallback.restore(&self.engine, &backend)
     }
 
-    /// Makes `backend` the one that a stop terminates. False if that has come already.
-    fn enlist(&self, backend: &Arc<Backend>) -> bool {
+    /// Records `backend` as the one that [`Receiver::stop`] terminates. Returns false if the
+    /// receiver is already stopping.
+    fn set_backend(&self, backend: &Arc<Backend>) -> bool {
         let mut control = self.control.lock();
         control.backend = Some(backend.clone());
         !control.stopping
@@ -219,7 +228,7 @@ impl Shared {
 
     fn connect(&self, connected: &mut dyn FnMut(&ConnInfo, Lsn)) -> Result<()> {
         let backend = self.engine.backends().register(BackendKind::Worker("walreceiver"))?;
-        if !self.enlist(&backend) {
+        if !self.set_backend(&backend) {
             return Ok(());
         }
         let settings = self.engine.config().current();

@@ -1,14 +1,15 @@
-//! When to report to the upstream, and when to give it up. State and time go in, decisions come out.
+//! Decides when to report to the upstream, and when it has timed out. This module does no I/O and
+//! reads no clock.
 
 use std::time::{Duration, Instant};
 
 use wakeline_engine::Feedback;
 use wakeline_types::Lsn;
 
-/// News that nobody upstream waits for is sent at most this often.
+/// The shortest interval between reports that nothing upstream is waiting for.
 const SPACING: Duration = Duration::from_millis(50);
 
-/// What there is to report.
+/// The positions and the feedback that a standby reports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct StandbyReply {
     pub flushed: Lsn,
@@ -20,7 +21,7 @@ pub(crate) struct StandbyReply {
 pub(crate) struct Timing {
     pub status_interval: Option<Duration>,
     pub timeout: Option<Duration>,
-    /// Commits upstream may be waiting to hear of replay.
+    /// Whether commits upstream may be waiting for this standby's replay position.
     pub awaited: bool,
 }
 
@@ -30,13 +31,13 @@ pub(crate) struct Due {
     pub ask_for_reply: bool,
     pub feedback: bool,
     pub timed_out: bool,
-    /// When to look again, if nothing happens before.
+    /// When to poll again, if nothing happens before then.
     pub next: Option<Instant>,
 }
 
 pub(crate) struct Reporter {
-    /// `None` until the first report, which says everything.
-    told: Option<StandbyReply>,
+    /// What was last reported. It is `None` before the first poll, which reports everything.
+    reported: Option<StandbyReply>,
     last_status: Instant,
     last_feedback: Instant,
     last_heard: Instant,
@@ -47,7 +48,7 @@ pub(crate) struct Reporter {
 impl Reporter {
     pub fn new(now: Instant) -> Reporter {
         Reporter {
-            told: None,
+            reported: None,
             last_status: now,
             last_feedback: now,
             last_heard: now,
@@ -57,19 +58,20 @@ impl Reporter {
     }
 
     pub fn heard(&mut self, now: Instant, reply_requested: bool) {
-        (self.last_heard, self.pinged) = (now, false);
+        self.last_heard = now;
+        self.pinged = false;
         self.reply_owed |= reply_requested;
     }
 
-    /// Until when a report of replay that nobody awaits would be held back anyway.
+    /// The time until which a replay position that nothing waits for would not be reported anyway.
     pub fn busy_until(&self, now: Instant) -> Option<Instant> {
         Some(self.last_status.min(self.last_feedback) + SPACING).filter(|until| now < *until)
     }
 
-    /// The caller sends what this says is due.
+    /// Returns which messages are due, and assumes that the caller sends them.
     pub fn poll(&mut self, now: Instant, reply: StandbyReply, timing: Timing) -> Due {
-        let first = self.told.is_none();
-        let told = self.told.get_or_insert(reply);
+        let first = self.reported.is_none();
+        let reported = self.reported.get_or_insert(reply);
         let mut next = None::<Instant>;
         let mut reached = |at: Instant| {
             if at > now {
@@ -83,23 +85,31 @@ impl Reporter {
         let status = first
             || ask_for_reply
             || self.reply_owed
-            || reply.flushed != told.flushed
-            || reply.replayed != told.replayed
+            || reply.flushed != reported.flushed
+            || reply.replayed != reported.replayed
                 && (timing.awaited || reached(self.last_status + SPACING))
             || timing.status_interval.is_some_and(|interval| reached(self.last_status + interval));
-        // A hold that is new or older protects nothing until it is known, and a request is awaited.
-        let (ours, theirs) = (reply.feedback, told.feedback);
+        // A new or older hold protects nothing until the upstream knows of it, and a new
+        // reservation has a waiter. Both are sent at once.
+        let ours = reply.feedback;
+        let theirs = reported.feedback;
         let urgent =
             ours.holds.and(theirs.holds) != theirs.holds || ours.reservation > theirs.reservation;
         let feedback = first || urgent || ours != theirs && reached(self.last_feedback + SPACING);
 
         if status {
-            (told.flushed, told.replayed, self.last_status, self.reply_owed) =
-                (reply.flushed, reply.replayed, now, false);
-            timing.status_interval.into_iter().for_each(|interval| _ = reached(now + interval));
+            reported.flushed = reply.flushed;
+            reported.replayed = reply.replayed;
+            self.last_status = now;
+            self.reply_owed = false;
+            if let Some(interval) = timing.status_interval {
+                // Called only to bring `next` forward to the next periodic status.
+                reached(now + interval);
+            }
         }
         if feedback {
-            (told.feedback, self.last_feedback) = (ours, now);
+            reported.feedback = ours;
+            self.last_feedback = now;
         }
         self.pinged |= ask_for_reply;
         Due { status, ask_for_reply, feedback, timed_out, next }
@@ -140,9 +150,10 @@ mod tests {
 
     #[test]
     fn a_silent_upstream_is_asked_once_and_then_given_up() {
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
-        let (mut reporter, timing) =
-            (Reporter::new(start), Timing { timeout: Some(60 * second), ..UNTIMED });
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
+        let mut reporter = Reporter::new(start);
+        let timing = Timing { timeout: Some(60 * second), ..UNTIMED };
         let due = [0, 30, 31, 60]
             .map(|at| reporter.poll(start + at * second, StandbyReply::default(), timing));
         assert_eq!(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use wakeline_engine::Feedback;
-use wakeline_feedback::{Answer, Confirmed, Grant, Ticket};
+use wakeline_feedback::{Answer, Confirmed, Grant, SyncState, Ticket};
 use wakeline_peers::{Address, Contact, Promise};
 use wakeline_proto::log_request::Request;
 use wakeline_proto::log_response::Response;
@@ -24,10 +24,11 @@ use crate::task::call_upstream;
 use crate::wal_stream::WalStream;
 use crate::{Found, Milestone, ReceiverStatus, SystemIdentity};
 
-/// Reports go out between this many messages, however fast the log comes.
-const MAX_MESSAGES_A_ROUND: usize = 16;
+/// The most messages to receive between chances to report, so that a fast stream cannot delay
+/// reports.
+const MAX_MESSAGES_PER_ROUND: usize = 16;
 /// The receiver flushes messages up to this size itself.
-const PROMPT_BYTES: usize = 64 << 10;
+const INLINE_FLUSH_BYTES: usize = 64 << 10;
 
 /// Returns `Ok` when the settings name another upstream. `connected` is called on the first reply.
 pub(crate) fn stream(
@@ -37,10 +38,12 @@ pub(crate) fn stream(
     connected: &mut dyn FnMut(&ConnInfo, Lsn),
 ) -> Result<()> {
     let engine = &shared.engine;
-    let (wal, ours) = (engine.wal(), SystemIdentity::of(engine));
+    let wal = engine.wal();
+    let ours = SystemIdentity::of(engine);
     let mut incoming = Incoming::new(wal);
     let tip = incoming.tip();
-    // The upstream's slot moves to the start that is asked for, so that must be safe here.
+    // The upstream moves its slot to the requested start, so the log up to there must be durable
+    // here.
     wal.wait_for_flush(tip.end)?;
     let discovery = discover(ConnInfo::parse(&settings.primary_conninfo)?, Some(ours.clone()));
     let found = call_upstream(
@@ -65,7 +68,7 @@ pub(crate) fn stream(
         upstream_host: target.host().to_owned(),
         upstream_port: target.port().into(),
     };
-    let mut upstream = WalStream::call(&shared.runtime, channel, start, backend.latch().clone());
+    let mut wal_stream = WalStream::call(&shared.runtime, channel, start, backend.latch().clone());
     let notifiers = [
         wal.flush_notifier(),
         engine.config().changed(),
@@ -74,30 +77,33 @@ pub(crate) fn stream(
         engine.horizons().reservations_changed(),
     ];
     let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
-    let (mut snapshots_ending, mut replaying) = (None, None);
+    let mut snapshots_ending = None;
+    let mut replaying = None;
     let mut replay_awaited = true;
     let mut reporter = Reporter::new(world::now());
     loop {
         backend.check()?;
         let current = engine.config().current();
-        if (&current.primary_conninfo, &current.primary_slot_name)
-            != (&settings.primary_conninfo, &settings.primary_slot_name)
+        if current.primary_conninfo != settings.primary_conninfo
+            || current.primary_slot_name != settings.primary_slot_name
         {
             return Ok(());
         }
-        let (mut received, mut leader) = (0, None);
-        while received < MAX_MESSAGES_A_ROUND
-            && let Some(response) = upstream.receive()?
+        let mut received = 0;
+        let mut leader = None;
+        while received < MAX_MESSAGES_PER_ROUND
+            && let Some(response) = wal_stream.receive()?
         {
             received += 1;
             reporter.heard(
                 world::now(),
                 matches!(&response, Response::Keepalive(keepalive) if keepalive.reply_requested),
             );
-            // A commit upstream may be waiting. A backlog is synced while more of it arrives.
+            // Flush small messages on this thread, since a commit upstream may be waiting. Leave
+            // large ones to the flusher, so that a backlog is synced while more of it arrives.
             match &response {
-                Response::Briefing(briefing) => replay_awaited = !briefing.replay_unawaited,
-                Response::Log(log) if log.data.len() > PROMPT_BYTES => leader = None,
+                Response::Briefing(status) => replay_awaited = !status.replay_unawaited,
+                Response::Log(log) if log.data.len() > INLINE_FLUSH_BYTES => leader = None,
                 Response::Log(_) if leader.is_none() => leader = wal.try_lead_flush(),
                 _ => {}
             }
@@ -109,12 +115,16 @@ pub(crate) fn stream(
             });
             status.last_heard = Timestamp::now();
             if let Some((end, sent_at)) = upstream_end {
-                (status.upstream_end, status.last_sent) = ((end, status.last_heard), Some(sent_at));
+                status.upstream_end = (end, status.last_heard);
+                status.last_sent = Some(sent_at);
             }
         }
-        leader.into_iter().for_each(|leader| engine.commits().flush_as(leader));
+        if let Some(leader) = leader {
+            engine.commits().flush_as(leader);
+        }
 
-        // Before reading the positions. While log flows, each report of a flush tells of replay too.
+        // Subscribe to replay before reading the positions, so that no wake-up is missed. While log
+        // is arriving there is no need to, as each report of a flush carries the replay position.
         let awaited = replay_awaited && engine.positions().sync_waits().quorum;
         let look_again = reporter.busy_until(world::now()).filter(|_| !awaited);
         if look_again.is_some() == replaying.is_some() {
@@ -141,26 +151,25 @@ pub(crate) fn stream(
             .hint("The upstream server said nothing for wal_receiver_timeout."));
         }
         if due.feedback {
-            upstream.send(feedback(reply.feedback))?;
+            wal_stream.send(feedback(reply.feedback))?;
         }
         if due.status {
-            let (written, flushed, replayed) =
-                (incoming.tip().end.0, reply.flushed.0, reply.replayed.0);
-            upstream.send(Request::Status(proto::Status {
-                written,
-                flushed,
-                replayed,
+            wal_stream.send(Request::Status(proto::Status {
+                written: incoming.tip().end.0,
+                flushed: reply.flushed.0,
+                replayed: reply.replayed.0,
                 reply_requested: due.ask_for_reply,
             }))?;
         }
 
-        // Every query's end fires this, so it is heard only while a snapshot holds xmin back.
+        // The end of every query fires this notifier, so subscribe only while a snapshot holds xmin
+        // back.
         let held_back =
             reply.feedback.holds.xmin.is_some_and(|xmin| xmin < engine.positions().visible());
         if held_back != snapshots_ending.is_some() {
             snapshots_ending =
                 held_back.then(|| engine.readers().released().subscribe(backend.latch()));
-        } else if received < MAX_MESSAGES_A_ROUND {
+        } else if received < MAX_MESSAGES_PER_ROUND {
             let next = due.next.into_iter().chain(look_again).min();
             backend.sleep(WaitEvent::new("Activity", "WalReceiverMain"), next)?;
         }
@@ -186,8 +195,8 @@ fn require_followable(
             "the upstream server is on timeline {timeline}, which is older than {than}"
         ))
     };
-    let kinship = ours.history.compare(end, theirs);
-    if kinship == LogMatch::Newer {
+    let log_match = ours.history.compare(end, theirs);
+    if log_match == LogMatch::Newer {
         return Err(outdated("this node's".to_owned()));
     }
     let promise = shared.follower.promise.as_ref().filter(|_| Safeguard::PromiseKept.stands());
@@ -196,7 +205,7 @@ fn require_followable(
         return Err(outdated(format!("timeline {timeline}, which this node has promised to {address}"))
             .hint("Point primary_conninfo at the new primary. If that server is gone for good, run \"wakeline promote --force\" on the one that is to be the primary."));
     }
-    if let LogMatch::Parted(position) = kinship {
+    if let LogMatch::Parted(position) = log_match {
         ours.require_no_copy(&upstream.lineage, position)?;
         (shared.report)(Milestone::Parted);
         return Err(refusal(format!(
@@ -206,7 +215,8 @@ fn require_followable(
     Ok(())
 }
 
-/// Returns the end of the upstream's log and the time there, if the message tells them.
+/// Applies one message. Returns the end of the upstream's log and the time of sending, if the
+/// message has them.
 fn accept(
     shared: &Shared,
     incoming: &mut Incoming,
@@ -223,16 +233,16 @@ fn accept(
             tracing::info!("following timeline {} from {}", lineage.timeline, incoming.tip().end);
             None
         }
-        Response::Briefing(briefing) => {
+        Response::Briefing(upstream) => {
             let confirmed = Confirmed {
-                by_quorum: Lsn(briefing.confirmed_by_quorum),
-                by_slots: Lsn(briefing.confirmed_by_slots),
+                by_quorum: Lsn(upstream.confirmed_by_quorum),
+                by_slots: Lsn(upstream.confirmed_by_slots),
             };
             shared.engine.positions().confirm(confirmed.up_to(incoming.tip().end));
-            shared.engine.retention().keep_for_siblings(Lsn(briefing.keep_from).nonzero());
-            shared.awaited.store(briefing.awaited, Ordering::Release);
+            shared.engine.retention().keep_for_siblings(Lsn(upstream.keep_from).nonzero());
+            shared.awaited.store(upstream.awaited, Ordering::Release);
             if let Some(status) = &mut *shared.status.lock() {
-                status.sync_state = briefing.sync_state;
+                status.sync_state = parse_sync_state(&upstream.sync_state);
             }
             None
         }
@@ -244,6 +254,13 @@ fn accept(
             None
         }
     })
+}
+
+/// The message carries the state as text, which is empty if commits wait for no standby.
+fn parse_sync_state(text: &str) -> Option<SyncState> {
+    [SyncState::Async, SyncState::Potential, SyncState::Sync, SyncState::Quorum]
+        .into_iter()
+        .find(|state| state.as_str() == text)
 }
 
 fn feedback(Feedback { holds, reservation }: Feedback) -> Request {

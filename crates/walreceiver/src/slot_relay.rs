@@ -28,9 +28,10 @@ use crate::{Found, SystemIdentity};
 
 const WAITING: WaitEvent = WaitEvent::new("IPC", "SlotUpstream");
 const RETRY: Duration = Duration::from_millis(100);
-/// How long a slot may seem to be in use by another, who may be this lease's own lost connection.
-const RIVAL_TIME: Duration = Duration::from_secs(35);
-/// How long a reader that has finished waits to hear that the slot is free upstream too.
+/// How long to retry a slot that is in use upstream. The user may be this lease's own lost
+/// connection, which the upstream has not noticed yet.
+const IN_USE_RETRY_TIME: Duration = Duration::from_secs(35);
+/// How long a finished reader waits for the upstream to confirm that the slot is free.
 const RELEASE_TIME: Duration = Duration::from_secs(1);
 
 pub fn progress_of(slot: &SlotState) -> SlotProgress {
@@ -52,11 +53,11 @@ pub fn progress_of(slot: &SlotState) -> SlotProgress {
 /// `slot`, with the positions of `progress`.
 pub fn apply_progress(mut slot: SlotState, progress: SlotProgress) -> SlotState {
     if let Some(logical) = &mut slot.logical {
-        (logical.confirmed_flush, logical.timeline) =
-            (Lsn(progress.confirmed), TimelineId(progress.timeline));
+        logical.confirmed_flush = Lsn(progress.confirmed);
+        logical.timeline = TimelineId(progress.timeline);
         logical.two_phase_at = Lsn(progress.two_phase_at).nonzero();
-        (slot.restart_lsn, slot.holds.catalog_xmin) =
-            (Some(Lsn(progress.restart)), Some(CommitNo(progress.catalog_xmin)));
+        slot.restart_lsn = Some(Lsn(progress.restart));
+        slot.holds.catalog_xmin = Some(CommitNo(progress.catalog_xmin));
         slot.holds.xmin = (progress.xmin != 0).then_some(CommitNo(progress.xmin));
     }
     slot
@@ -66,11 +67,12 @@ fn lost() -> Error {
     Error::new(SqlState::CONNECTION_FAILURE, "the upstream server ended the call")
 }
 
-/// What a connection upward was made for. When this changes, it leads to the wrong place.
+/// The settings and identity with which a call to the upstream was opened. If they change, the call
+/// must be opened again.
 #[derive(Clone, PartialEq)]
 struct Route {
     conninfo: String,
-    lineage: SystemIdentity,
+    identity: SystemIdentity,
     name: String,
 }
 
@@ -79,7 +81,7 @@ impl Route {
         let settings = engine.config().current();
         Route {
             conninfo: settings.primary_conninfo.clone(),
-            lineage: SystemIdentity::of(engine),
+            identity: SystemIdentity::of(engine),
             name: settings.standby_name(),
         }
     }
@@ -92,7 +94,7 @@ impl Route {
             ));
         }
         let Found { channel, target, .. } =
-            discover(ConnInfo::parse(&self.conninfo)?, Some(self.lineage.clone())).await?;
+            discover(ConnInfo::parse(&self.conninfo)?, Some(self.identity.clone())).await?;
         Ok((ReplicationClient::new(channel), Some(Client::new(&target, &self.name))))
     }
 }
@@ -106,12 +108,12 @@ struct Call {
 
 impl Call {
     async fn open(route: Route, slot: String) -> Result<(Call, SlotProgress)> {
-        let ((mut service, client), (requests, outbound)) =
-            (route.connect().await?, mpsc::channel(1));
+        let (mut service, client) = route.connect().await?;
+        let (requests, outbound) = mpsc::channel(1);
         let start = Request::Start(StartSlotUse {
             client,
             slot,
-            lineage: Some(route.lineage.to_message()),
+            lineage: Some(route.identity.to_message()),
         });
         requests.send(UseSlotRequest { request: Some(start) }).await.map_err(|_| lost())?;
         let mut responses = service
@@ -123,7 +125,8 @@ impl Call {
         Ok((Call { route, requests, responses }, progress))
     }
 
-    /// Sends each new position. Returns whether the reader finished, rather than the call failed.
+    /// Sends each new position. Returns true when the reader finishes, and false if the call must
+    /// be opened again.
     async fn relay(
         mut self,
         engine: &Engine,
@@ -147,13 +150,14 @@ impl Call {
     }
 }
 
-/// How much of the log a lease's reader may send.
-struct Cover {
+/// The position up to which a lease's reader may send. There is no limit while the lease is
+/// connected.
+struct SendLimit {
     end: AtomicU64,
     reader: Arc<Backend>,
 }
 
-impl Cover {
+impl SendLimit {
     fn set(&self, end: Lsn) {
         self.end.store(end.0, Ordering::Release);
         self.reader.latch().set();
@@ -161,35 +165,35 @@ impl Cover {
 }
 
 /// Keeps a lease through lost connections, until its reader has finished or this node is promoted.
-async fn keep(
+async fn keep_lease(
     first: Call,
     engine: &Engine,
     slot: String,
-    cover: &Cover,
+    limit: &SendLimit,
     mut progress: watch::Receiver<SlotProgress>,
 ) -> Result<()> {
     let mut call = first;
     while !call.relay(engine, &mut progress).await {
-        cover.set(engine.wal().flushed());
-        let mut rival_since = None;
+        limit.set(engine.wal().flushed());
+        let mut in_use_since = None;
         call = loop {
             if !engine.in_recovery() {
-                cover.set(Lsn::MAX);
+                limit.set(Lsn::MAX);
                 return Ok(());
             }
             match Call::open(Route::of(engine), slot.clone()).await {
                 Ok((call, _)) => break call,
                 Err(error)
                     if error.code == SqlState::OBJECT_IN_USE
-                        && world::now() - *rival_since.get_or_insert_with(world::now)
-                            < RIVAL_TIME => {}
+                        && world::now() - *in_use_since.get_or_insert_with(world::now)
+                            < IN_USE_RETRY_TIME => {}
                 Err(error) if !is_unreachable(&error) && engine.in_recovery() => return Err(error),
                 Err(_) if progress.has_changed().is_err() => return Ok(()),
                 Err(_) => {}
             }
             sleep(RETRY).await;
         };
-        cover.set(Lsn::MAX);
+        limit.set(Lsn::MAX);
     }
     Ok(())
 }
@@ -203,23 +207,23 @@ impl Drop for SetWhenDropped {
 }
 
 struct RelayedLease {
-    cover: Arc<Cover>,
+    limit: Arc<SendLimit>,
     progress: Option<watch::Sender<SlotProgress>>,
-    /// Set when the task is over.
+    /// This latch is set when the task ends.
     finished: Arc<Latch>,
     _task: Task,
 }
 
 impl Lease for RelayedLease {
     fn covers_up_to(&self) -> Lsn {
-        Lsn(self.cover.end.load(Ordering::Acquire))
+        Lsn(self.limit.end.load(Ordering::Acquire))
     }
 
     fn report(&self, state: &SlotState) {
         let now = progress_of(state);
-        self.progress.iter().for_each(|progress| {
-            _ = progress.send_if_modified(|sent| std::mem::replace(sent, now) != now)
-        });
+        if let Some(progress) = &self.progress {
+            progress.send_if_modified(|sent| std::mem::replace(sent, now) != now);
+        }
     }
 }
 
@@ -238,15 +242,13 @@ pub struct SlotRelay {
 impl SlotProxy for SlotRelay {
     fn command(&self, backend: &Backend, slot: &str, command: SlotCommand) -> Result<Lsn> {
         let engine = self.engine.upgrade().ok_or_else(lost)?;
-        let (route, named) = (
-            Route::of(&engine),
-            proto::SlotCommand {
-                slot: slot.to_owned(),
-                repeat: command.repeat,
-                hops: command.hops,
-                ..Default::default()
-            },
-        );
+        let route = Route::of(&engine);
+        let named = proto::SlotCommand {
+            slot: slot.to_owned(),
+            repeat: command.repeat,
+            hops: command.hops,
+            ..Default::default()
+        };
         let request = match command.action {
             SlotAction::Create { database, plugin, two_phase } => {
                 proto::SlotCommand { database, plugin, two_phase, ..named }
@@ -268,7 +270,8 @@ impl SlotProxy for SlotRelay {
         backend: &Arc<Backend>,
         slot: &SlotState,
     ) -> Result<(Box<dyn Lease>, SlotState)> {
-        let (engine, name) = (self.engine.upgrade().ok_or_else(lost)?, slot.name.to_string());
+        let engine = self.engine.upgrade().ok_or_else(lost)?;
+        let name = slot.name.to_string();
         let (call, theirs) = call_upstream(
             &self.runtime,
             &engine,
@@ -276,21 +279,26 @@ impl SlotProxy for SlotRelay {
             WAITING,
             Call::open(Route::of(&engine), name.clone()),
         )?;
-        // This node's copy may lag, and its word on the rows would undo the primary's.
+        // This node's copy of the slot may lag. Send the primary's own xmin back, so that a stale
+        // value does not replace it.
         let first = SlotProgress { xmin: theirs.xmin, ..progress_of(slot) };
-        let ((progress, watched), finished) = (watch::channel(first), Arc::<Latch>::default());
-        let cover = Arc::new(Cover { end: Lsn::MAX.0.into(), reader: backend.clone() });
-        let (kept, over) = (cover.clone(), SetWhenDropped(finished.clone()));
+        let (progress, watched) = watch::channel(first);
+        let finished = Arc::<Latch>::default();
+        let limit = Arc::new(SendLimit { end: Lsn::MAX.0.into(), reader: backend.clone() });
+        let task_limit = limit.clone();
+        let on_exit = SetWhenDropped(finished.clone());
         let task = Task::spawn(&self.runtime, async move {
-            let (_over, still_read) = (over, watched.clone());
-            if let (Err(error), Ok(_)) =
-                (keep(call, &engine, name, &kept, watched).await, still_read.has_changed())
+            let _on_exit = on_exit;
+            let still_read = watched.clone();
+            let outcome = keep_lease(call, &engine, name, &task_limit, watched).await;
+            if let Err(error) = outcome
+                && still_read.has_changed().is_ok()
             {
-                kept.reader.terminate(error);
+                task_limit.reader.terminate(error);
             }
         });
         Ok((
-            Box::new(RelayedLease { cover, progress: Some(progress), finished, _task: task }),
+            Box::new(RelayedLease { limit, progress: Some(progress), finished, _task: task }),
             apply_progress(slot.clone(), theirs),
         ))
     }

@@ -1,4 +1,5 @@
-//! Waiting on a backend's own thread for work on the runtime, so that interrupts are heard.
+//! Runs async work on the runtime while the backend's thread waits, so that the wait can be
+//! interrupted.
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot::{self, error::TryRecvError};
@@ -7,8 +8,8 @@ use wakeline_engine::Engine;
 use wakeline_proto::tasks::Task;
 use wakeline_types::{Backend, Error, Result, SqlState, WaitEvent};
 
-/// Runs a call to the upstream. It is given up, as a lost connection, if this node stops being a
-/// standby or is pointed elsewhere: the old upstream may never answer.
+/// Runs a call to the upstream. If this node stops being a standby or `primary_conninfo` changes,
+/// the call fails as a lost connection, because the old upstream may never answer.
 pub(crate) fn call_upstream<T: Send + 'static>(
     runtime: &Handle,
     engine: &Engine,
@@ -16,7 +17,8 @@ pub(crate) fn call_upstream<T: Send + 'static>(
     event: WaitEvent,
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    let ((sender, mut outcome), latch) = (oneshot::channel(), backend.latch().clone());
+    let (sender, mut outcome) = oneshot::channel();
+    let latch = backend.latch().clone();
     let _task = Task::spawn(runtime, async move {
         drop(sender.send(call.await));
         latch.set();

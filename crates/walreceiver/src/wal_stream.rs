@@ -17,7 +17,7 @@ const INBOUND_MESSAGES: usize = 16;
 /// Reports are tiny, so this many unsent means that the upstream has stopped reading.
 const OUTBOUND_MESSAGES: usize = 4096;
 
-/// Dropping it ends the call.
+/// The stream of log from the upstream. Dropping it ends the call.
 pub(crate) struct WalStream {
     requests: mpsc::Sender<LogRequest>,
     responses: mpsc::Receiver<Result<log_response::Response>>,
@@ -49,7 +49,7 @@ impl WalStream {
                     .map_err(from_status)?
                     .into_inner();
                 while let Some(message) = stream.message().await.map_err(from_status)? {
-                    // One of a kind that this release does not know is passed over.
+                    // Skip a message of a kind that this release does not know.
                     if let Some(response) = message.response {
                         inbound.send(Ok(response)).await.map_err(|_| closed())?;
                         latch.set();
