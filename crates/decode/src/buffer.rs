@@ -7,7 +7,7 @@ use wakeline_types::Result;
 
 use crate::plugin::{Emit, Output};
 
-/// The room that is kept from one message to the next.
+/// The capacity that the buffer keeps from one message to the next.
 const KEPT_BYTES: usize = 1 << 20;
 
 pub(crate) trait Buffer {
@@ -18,7 +18,7 @@ pub(crate) trait Buffer {
     /// Emits the message, and empties the buffer for the next.
     fn send(&mut self, emit: &mut Emit<'_>) -> Result<()>;
 
-    /// The same, as an [`Output::Preamble`].
+    /// Like [`send`](Self::send), but emits an [`Output::Preamble`].
     fn send_preamble(&mut self, emit: &mut Emit<'_>) -> Result<()>;
 }
 

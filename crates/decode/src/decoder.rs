@@ -1,25 +1,29 @@
 //! Reads a slot's log, a bounded step at a time.
 
+use std::sync::Arc;
+
+use wakeline_catalog::Catalog;
 use wakeline_engine::{Connection, SlotUse};
 use wakeline_slots::AcquiredSlot;
 use wakeline_timeline::{Fork, History};
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
-use wakeline_wal::HEADER_BYTES;
+use wakeline_wal::{HEADER_BYTES, Segments};
 
 use crate::forks::{Reached, may_have_lost, require_before};
 use crate::progress::Progress;
 use crate::records::{Outcome, Records};
 use crate::shapes::Shapes;
+use crate::source::LiveLog;
 use crate::{Consumer, TwoPhase};
 
-/// Some clients acknowledge, and resume from, a byte past what they were sent. No record is this
-/// short, so the slack can hide none.
+/// Some clients acknowledge, and resume from, a position one byte past what they were sent. A
+/// position may be off by this much. Every record is longer, so the slack cannot hide one.
 pub const SLACK_BYTES: u64 = HEADER_BYTES as u64 - 1;
 
 /// What a slot is opened for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// A consumer's position, which may be from a lost branch, says where to start.
+    /// Streaming from a consumer's position, which must be checked as it may be on a lost branch.
     Stream,
     Advance,
     Peek,
@@ -27,6 +31,7 @@ pub(crate) enum Purpose {
 
 pub struct Decoder {
     slot: SlotUse,
+    segments: Arc<Segments>,
     failover: bool,
     /// The slot's timeline when it was opened.
     timeline: TimelineId,
@@ -36,11 +41,12 @@ pub struct Decoder {
     confirmed: Lsn,
     /// Whether it was this consumer that made the slot decode two-phase commits.
     enabled_two_phase: bool,
-    records: Records,
+    records: Records<Catalog>,
 }
 
 impl Decoder {
-    /// Takes a slot, to send the transactions that end after `start` and after its confirmed position.
+    /// Acquires a slot, to send the transactions that end after both `start` and the slot's
+    /// confirmed position.
     pub fn open(connection: &Connection, slot: &str, start: Lsn) -> Result<Decoder> {
         Decoder::open_for(Purpose::Stream, connection, slot, start)
     }
@@ -51,9 +57,10 @@ impl Decoder {
         slot: &str,
         start: Lsn,
     ) -> Result<Decoder> {
-        let (engine, slot) =
-            (connection.engine(), connection.use_slot(slot, purpose != Purpose::Peek)?);
-        let (state, database) = (slot.slot().state()?, connection.require_logical_decoding()?);
+        let engine = connection.engine();
+        let slot = connection.use_slot(slot, purpose != Purpose::Peek)?;
+        let state = slot.slot().state()?;
+        let database = connection.require_logical_decoding()?;
         let refuse =
             |message: String| Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
         let (Some(logical), Some(restart), Some(catalog_xmin)) =
@@ -79,14 +86,20 @@ impl Decoder {
                 .hint("The position is from another cluster, or from commits that this server does not have."));
         }
         let start = start.max(logical.confirmed_flush).max(slot.confirmed_above());
-        // If an earlier reader could not save its entry into a timeline, this one enters it again.
+        // Use the saved timeline if it is older. An earlier reader may have entered a timeline
+        // without saving that, and this reader must then enter it again.
         let saved = slot.slot().saved_state()?.and_then(|saved| saved.logical);
         let timeline = saved.map_or(logical.timeline, |saved| saved.timeline.min(logical.timeline));
-        let shapes = Shapes::new(engine.clone(), database);
-        let mut records = Records::new(shapes, Progress::new(restart, catalog_xmin), start);
+        let segments = engine.wal().segments().clone();
+        let log =
+            LiveLog { segments: segments.clone(), table_copies: engine.table_copies().clone() };
+        let shapes = Shapes::new(engine.catalog().clone(), database);
+        let progress = Progress::new(restart, catalog_xmin);
+        let mut records = Records::new(Box::new(log), shapes, progress, start);
         records.two_phase_at = logical.two_phase_at;
         Ok(Decoder {
             slot,
+            segments,
             failover: logical.failover,
             timeline,
             plugin: logical.plugin,
@@ -110,7 +123,7 @@ impl Decoder {
         &self.slot
     }
 
-    /// Leaves out what ends by `position` too. Call it before the first step.
+    /// Also skips the transactions that end at or before `position`. Call it before the first step.
     pub fn start_after(&mut self, position: Lsn) {
         self.records.start = self.records.start.max(position);
     }
@@ -124,22 +137,23 @@ impl Decoder {
         self.timeline
     }
 
-    /// The first fork that the slot had yet to pass when it was opened, and at which commits that
-    /// its consumer got may have been taken back.
+    /// The first fork that may have lost commits that the consumer received, among the forks that
+    /// the slot had not passed when it was opened.
     pub(crate) fn lossy_fork_ahead(&self) -> Option<Fork> {
-        let history = self.records.engine().wal().segments().history();
+        let history = self.segments.history();
         let reached = Reached { timeline: self.timeline, confirmed: self.confirmed };
         reached.next_lossy_fork(&history).cloned()
     }
 
-    /// For a consumer that gave no position, after a failover that may have taken back what it got.
-    /// A local slot has sent only what is in this node's own log.
+    /// The warning for a consumer that gave no position, if a failover may have lost commits that
+    /// it received. A local slot needs none, because it has sent only what is in this node's own
+    /// log.
     pub fn fork_warning(&self) -> Option<Error> {
         self.lossy_fork_ahead().filter(|_| self.failover).as_ref().map(may_have_lost)
     }
 
-    /// Notes that positions on the newest timeline of `history` are about to be sent.
-    /// Returns whether a crash or a failover would now keep that note.
+    /// Records in the slot that positions on the newest timeline of `history` are about to be sent.
+    /// Returns whether that change would now survive a crash or a failover.
     pub fn enter_timeline(&mut self, history: &History) -> Result<bool> {
         let state = self.slot().state()?;
         let timeline = history.timeline();
@@ -153,7 +167,8 @@ impl Decoder {
         Ok(!self.failover || saved.is_some_and(|saved| saved.timeline >= timeline))
     }
 
-    /// From now on, the slot takes its reader's positions to be on the newest timeline of `history`.
+    /// From now on, the slot takes its reader's positions to be on the newest timeline of
+    /// `history`.
     pub(crate) fn skip_past_forks(&mut self, history: &History) -> Result<()> {
         let mut state = self.slot().state()?;
         if let Some(logical) = &mut state.logical {
@@ -175,7 +190,7 @@ impl Decoder {
         self.records.in_transaction()
     }
 
-    /// Moves the slot to `position`, or as near to it as has been read. It is saved shortly.
+    /// Moves the slot to `position`, but no further than has been read. The slot is saved later.
     pub fn acknowledge(&mut self, position: Lsn) -> Result<()> {
         self.confirmed = self.confirmed.max(position.min(self.position()));
         self.release(false)
@@ -187,8 +202,8 @@ impl Decoder {
         self.release(false)
     }
 
-    /// Lets go of log with nothing for this database in it, though the consumer, having been sent
-    /// nothing, may never acknowledge it.
+    /// Lets the slot release log that has nothing for this database. The consumer was sent nothing
+    /// for that log, so it may never acknowledge it.
     pub fn release_quiet_log(&mut self) -> Result<()> {
         let unheld = self
             .records
@@ -196,19 +211,16 @@ impl Decoder {
             .newest()
             .restart
             .bytes_since(self.slot().state()?.restart_lsn.unwrap_or_default());
-        let quiet = self.records.last_news <= self.confirmed && !self.in_transaction();
-        if quiet && unheld >= self.records.engine().wal().segments().size().bytes() {
-            self.release(true)
-        } else {
-            Ok(())
-        }
+        let quiet = self.records.last_relevant_end <= self.confirmed && !self.in_transaction();
+        if quiet && unheld >= self.segments.size().bytes() { self.release(true) } else { Ok(()) }
     }
 
     fn release(&mut self, all_read: bool) -> Result<()> {
         let progress = &mut self.records.progress;
         let mark = if all_read { progress.newest() } else { progress.settle(self.confirmed) };
         self.slot.advance(|slot| {
-            // Each time, since on a standby an older state from the log may have replaced it.
+            // Set this every time, because on a standby replay may have restored an older slot
+            // state.
             if self.enabled_two_phase {
                 slot.set_two_phase(self.records.two_phase_at)?;
             }
@@ -216,17 +228,20 @@ impl Decoder {
         })
     }
 
-    /// Deals with one record that ends by `limit`, or one chunk, or as much of either as fills the
-    /// consumer. Returns the bytes of log that it read, which are 0 only if there is no such record.
+    /// Decodes one record that ends at or before `limit`, or one chunk, stopping early if the
+    /// consumer is full. Returns the bytes of log that it read, which are 0 only if there is no
+    /// such record.
     pub fn step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
-        // An invalid slot holds nothing, so whatever then went missing is only a symptom.
+        // An invalidated slot retains nothing, so report the invalidation instead of the missing
+        // log or catalog that it led to.
         self.try_step(limit, consumer).map_err(|error| self.slot().state().err().unwrap_or(error))
     }
 
     fn try_step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
         if self.records.two_phase_at.is_none() && consumer.interests().two_phase == TwoPhase::Enable
         {
-            (self.records.two_phase_at, self.enabled_two_phase) = (Some(self.records.start), true);
+            self.records.two_phase_at = Some(self.records.start);
+            self.enabled_two_phase = true;
             self.release(false)?;
             self.slot().save()?;
         }

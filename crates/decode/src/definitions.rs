@@ -1,5 +1,5 @@
-//! Tables and sequences as a Wakeline subscriber is told of them, for its options `ddl` and
-//! `sequences`. They travel as JSON under these field names, so a new field needs a default.
+//! The definitions of tables and sequences that a Wakeline subscriber gets with its options `ddl`
+//! and `sequences`. They travel as JSON under these field names, so a new field needs a default.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,14 +18,15 @@ pub const NOTICE_TAG: u8 = b'W';
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Notice {
-    /// It is created if there is no `old`, and dropped if there is no `new`.
+    /// A table has changed. It was created if there is no `old`, and dropped if there is no `new`.
     Table {
         old: Option<Box<TableDefinition>>,
         new: Option<Box<TableDefinition>>,
-        /// Its rows got values that the definitions do not tell, so all of them follow as inserts.
+        /// Whether the rows got values that cannot be derived from the definitions. All the rows
+        /// then follow as inserts.
         recomputed: bool,
     },
-    /// It has been created, or has moved on.
+    /// A sequence was created or has advanced.
     Sequence(SequenceDefinition),
     SequenceDropped(SequenceDefinition),
     /// A publication has changed, and may have more tables.
@@ -37,27 +38,27 @@ pub struct TableDefinition {
     pub schema: String,
     pub name: String,
     pub columns: Vec<ColumnDefinition>,
-    /// The primary key too.
+    /// Includes the primary key.
     pub indexes: Vec<IndexDefinition>,
     pub checks: Vec<CheckDefinition>,
-    /// As `relreplident`.
+    /// The letter that `pg_class.relreplident` shows.
     pub replica_identity: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ColumnDefinition {
-    /// It stays the same through a rename.
+    /// Identifies the column, and does not change when the column is renamed.
     pub number: usize,
     pub name: String,
     pub ty: Type,
     pub typmod: Typmod,
     pub not_null: bool,
-    /// SQL text.
+    /// The default expression, as SQL text.
     pub default: Option<String>,
-    /// What it owns and draws on, as a serial or an identity column.
+    /// The sequence that supplies the values of a serial or identity column.
     pub sequence: Option<SequenceDefinition>,
     pub identity: Option<Identity>,
-    /// The text of its value in the rows from before it was added.
+    /// The column's value, as text, in the rows that existed before the column was added.
     pub first_value: Option<String>,
 }
 
@@ -74,7 +75,7 @@ pub enum IndexKind {
 pub struct IndexDefinition {
     pub name: String,
     pub kind: IndexKind,
-    /// Each one's number, and whether it is descending.
+    /// Each column's number, and whether it is descending.
     pub columns: Vec<(usize, bool)>,
     pub is_replica_identity: bool,
 }
@@ -82,7 +83,7 @@ pub struct IndexDefinition {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CheckDefinition {
     pub name: String,
-    /// These are as the catalog has them, with numbers for positions.
+    /// This field and the ones below are copied from the catalog. Columns are identified by number.
     pub text: String,
     pub columns: Vec<(usize, String)>,
     pub table: String,
@@ -95,7 +96,7 @@ pub struct SequenceDefinition {
     pub name: String,
     pub ty: Type,
     pub series: Series,
-    /// No value beyond this has been handed out. `None` says nothing.
+    /// No value beyond this has been handed out. `None` means that the value is not given.
     pub reserved: Option<i64>,
 }
 
@@ -131,7 +132,8 @@ impl ColumnDefinition {
 }
 
 impl TableDefinition {
-    /// With the columns at the positions `published`, and what depends on no others.
+    /// Describes `table` with only the columns at the positions `published`, and only the indexes
+    /// and checks that use no other column.
     pub fn of(catalog: View<'_>, table: &Table, published: &[usize]) -> Result<TableDefinition> {
         let is_published = |position: &usize| published.binary_search(position).is_ok();
         let identity =
@@ -179,7 +181,8 @@ impl TableDefinition {
     }
 }
 
-/// Whether a table in the sequence's place would be published without being named.
+/// Whether a publication covers the sequence implicitly, as it would cover a table in the same
+/// schema.
 pub(crate) fn is_covered(
     catalog: View<'_>,
     publications: &[Arc<Publication>],
@@ -190,13 +193,15 @@ pub(crate) fn is_covered(
     publications.iter().any(|publication| publication.coverage(catalog, &like).is_some())
 }
 
-/// Those that are [covered](is_covered), and those that a published table draws on.
+/// The sequences that are [covered](is_covered), and those that a published table owns or uses as a
+/// default.
 pub fn published_sequences(
     catalog: View<'_>,
     database: Oid,
     publications: &[Arc<Publication>],
 ) -> Vec<Arc<Sequence>> {
-    let (mut owned, mut defaults) = (HashSet::new(), HashSet::new());
+    let mut owned = HashSet::new();
+    let mut defaults = HashSet::new();
     for table in catalog.tables(database) {
         if publications.iter().any(|publication| publication.coverage(catalog, &table).is_some()) {
             for (_, column) in table.live_columns() {

@@ -1,4 +1,4 @@
-//! What a consumer is told, and what it may ask to be spared.
+//! The events that a consumer receives, and the ways in which it can filter them.
 
 use std::sync::Arc;
 
@@ -9,33 +9,36 @@ use wakeline_types::{Lsn, Oid, Origin, Result, Timestamp, Xid};
 #[derive(Clone, Debug, Default)]
 pub struct Transaction {
     pub xid: Xid,
-    /// Of the commit, the prepare or the abort. Zero in a block of a stream, as are the positions.
+    /// The time of the commit, the prepare or the abort. In a streamed block this is zero, and so
+    /// are the positions.
     pub time: Timestamp,
-    /// The start of the record that commits, prepares or aborts it.
+    /// The start of the record that commits, prepares or aborts the transaction.
     pub last_record: Lsn,
     /// The end of that record: the position to acknowledge, and to resume from.
     pub end: Lsn,
     pub origin: Option<Origin>,
 }
 
-/// Differs between two events whenever their catalogs may differ.
+/// A version of the decoder's catalog. It differs between two events whenever their catalogs may
+/// differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Edition(pub(crate) u64);
 
-/// Where an event stands.
+/// The transaction, position and catalog of an event.
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub transaction: &'a Transaction,
-    /// A change's own; the first change's for what opens a run of them; the record's end for what
-    /// commits, prepares or aborts, and for an event outside any transaction.
+    /// For a change, its own position. For an event that opens a transaction or a block, the first
+    /// change's position. For a commit, a prepare, an abort or an event outside any transaction,
+    /// the end of the record.
     pub position: Lsn,
     /// In a block of a stream, the id of the savepoint that the change was made under, if any.
     /// Otherwise the transaction's.
     pub xid: Xid,
     pub database: Oid,
-    /// As of the previous commit, with the transaction's own earlier schema changes.
+    /// The catalog as of the previous commit, plus the transaction's own earlier schema changes.
     pub catalog: View<'a>,
-    /// What was worked out from `catalog` holds for as long as this stays the same.
+    /// Anything derived from `catalog` stays valid for as long as this is unchanged.
     pub edition: Edition,
 }
 
@@ -48,14 +51,15 @@ pub enum RowChange<'a> {
     Delete { old: Option<&'a [u8]> },
 }
 
-/// A transaction comes in one of three ways, and its changes stand at each `..`:
+/// A transaction is sent in one of three ways, where `..` stands for its changes:
 /// - whole: `Begin .. Commit`;
 /// - when it is prepared: `BeginPrepare .. Prepare`, and later `CommitPrepared` or
 ///   `RollbackPrepared`;
 /// - streamed while it runs: blocks of `StreamStart .. StreamStop`, with other transactions and
-///   `StreamAbort`s between them, and then `StreamCommit`, `StreamPrepare` or its own `StreamAbort`.
+///   `StreamAbort`s between them, and then `StreamCommit`, `StreamPrepare` or its own
+///   `StreamAbort`.
 ///
-/// A stream that was aborted may begin again, or come whole, under the same id.
+/// After an abort, a streamed transaction may be sent again under the same id, streamed or whole.
 #[derive(Clone, Copy, Debug)]
 pub enum Event<'a> {
     Begin,
@@ -80,9 +84,10 @@ pub enum Event<'a> {
         old: Option<&'a Object>,
         new: Option<&'a Object>,
     },
-    /// Values up to `reserved` may have been handed out. This comes before any commit that holds
-    /// one, outside any transaction; for a sequence that a transaction creates or restarts, it comes
-    /// at the end of that transaction. `setval` and a clean shutdown can move it back.
+    /// A sequence may have handed out values up to `reserved`. The event is sent outside any
+    /// transaction, before any commit that uses such a value. If a transaction creates or restarts
+    /// the sequence, the event comes at the end of that transaction instead. `setval` and a clean
+    /// shutdown can lower `reserved`.
     Sequence {
         transactional: bool,
         sequence: &'a Arc<Sequence>,
@@ -98,7 +103,8 @@ pub enum Event<'a> {
     CommitPrepared {
         gid: &'a str,
     },
-    /// It may come for a transaction that was prepared before the slot decoded two-phase commits.
+    /// This can arrive for a transaction that was prepared before the slot decoded two-phase
+    /// commits, and so was never sent.
     RollbackPrepared {
         gid: &'a str,
         prepare_end: Lsn,
@@ -110,7 +116,8 @@ pub enum Event<'a> {
         first: bool,
     },
     StreamStop,
-    /// Takes back the changes that carried the context's `xid`; all, if that is the transaction's.
+    /// Undoes the changes that carried the context's `xid`. If that is the transaction's own id, it
+    /// undoes all of them.
     StreamAbort,
     StreamCommit,
     StreamPrepare {
@@ -123,9 +130,9 @@ pub enum Event<'a> {
 pub enum TwoPhase {
     #[default]
     Never,
-    /// If its slot decodes two-phase commits.
+    /// Only if the slot already decodes two-phase commits.
     BySlot,
-    /// Yes, and its slot does so from now on.
+    /// Always. The slot is switched to decoding two-phase commits.
     Enable,
 }
 
@@ -133,7 +140,7 @@ pub enum TwoPhase {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Interests {
     pub streaming: bool,
-    /// It applies a stream's blocks as they come, rather than at the commit.
+    /// Whether the consumer applies streamed blocks as they arrive, rather than at the commit.
     pub applies_early: bool,
     pub two_phase: TwoPhase,
     /// [`Event::Schema`].
@@ -142,14 +149,14 @@ pub struct Interests {
     pub sequences: bool,
     /// The rows that a table's rewrite copies, as inserts.
     pub rewrites: bool,
-    /// The same, but only those of a table that is [recomputed](Table::recomputed).
+    /// Like `rewrites`, but only for a table that is [recomputed](Table::recomputed).
     pub recomputed: bool,
 }
 
 pub trait Consumer {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()>;
 
-    /// The same at every call.
+    /// Must return the same value at every call.
     fn interests(&self) -> Interests {
         Interests::default()
     }
@@ -160,13 +167,13 @@ pub trait Consumer {
         Ok(true)
     }
 
-    /// Whether a step should end before the next change. A short row can make a long message, so the
-    /// size of a record is no bound on what comes of it.
+    /// Whether a step should end before the next change. A short row can make a long message, so
+    /// the size of a record does not bound the size of its output.
     fn is_full(&self) -> bool {
         false
     }
 
-    /// Nothing comes of a transaction or message from an unwanted origin.
+    /// Transactions and messages from an unwanted origin are skipped.
     fn wants_origin(&self, _origin: &Origin) -> bool {
         true
     }

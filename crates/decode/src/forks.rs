@@ -1,7 +1,7 @@
-//! What a slot's reader is told of the forks that it has yet to pass.
+//! The errors and warnings about timeline forks that a slot has not passed yet.
 //!
-//! A reader names a position without its timeline. But a slot that has sent nothing from beyond a
-//! fork cannot have given its reader a position there, so such a position is from the lost branch.
+//! A reader gives a position without its timeline. If the slot has sent nothing from beyond a fork,
+//! it cannot have given the reader a position there. Such a position must be from the lost branch.
 
 use wakeline_timeline::{Fork, ForkKind, History};
 use wakeline_types::{Error, Lsn, Result, Severity, SqlState, TimelineId};
@@ -11,7 +11,7 @@ use crate::SLACK_BYTES;
 /// How far a slot has got along the history.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reached {
-    /// The newest timeline that it has sent anything from.
+    /// The newest timeline that the slot has sent anything from.
     pub timeline: TimelineId,
     pub confirmed: Lsn,
 }
@@ -21,7 +21,7 @@ impl Reached {
         history.forks_ahead(self.timeline, self.confirmed).next()
     }
 
-    /// The first fork ahead at which commits that a consumer got may have been taken back.
+    /// The first fork ahead that may have lost commits that a consumer received.
     pub fn next_lossy_fork(self, history: &History) -> Option<&Fork> {
         let mut ahead = history.forks_ahead(self.timeline, self.confirmed);
         ahead.find(|fork| fork.kind() != ForkKind::Lossless)

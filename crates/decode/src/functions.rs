@@ -10,7 +10,7 @@ use crate::forks::require_before;
 use crate::plugin::find_plugin;
 use crate::{Consumer, Context, Decoder, Encoding, Event, PluginOptions, Transaction, open_plugin};
 
-/// What a consumer shows while there is log for it that is not released.
+/// The wait event of a consumer whose next log has not been released yet.
 pub const AWAITING_STANDBYS: WaitEvent = WaitEvent::new("Client", "WaitForStandbyConfirmation");
 
 fn require_plugin(name: &str) -> Result<()> {
@@ -33,7 +33,7 @@ pub fn copy_logical_slot(
     connection.copy_slot(source, name, true, temporary, plugin)
 }
 
-/// The arguments of `pg_logical_slot_get_changes` and its three kin.
+/// The arguments of `pg_logical_slot_get_changes`, and of its `peek` and `binary` variants.
 pub struct ChangeRequest<'a> {
     pub slot: &'a str,
     /// Stop before the first transaction that ends after this.
@@ -48,10 +48,12 @@ pub struct ChangeRequest<'a> {
     pub consume: bool,
 }
 
-/// What has committed by now, `synchronous_commit = off` included, and is released. As in
-/// PostgreSQL, a failover slot on a primary waits for `synchronized_standby_slots`.
+/// The end of the released log. On a primary, it first flushes what has committed with
+/// `synchronous_commit = off`. As in PostgreSQL, a failover slot on a primary also waits for
+/// `synchronized_standby_slots`.
 fn readable_end(connection: &Connection, slot: &SlotState) -> Result<Lsn> {
-    let (engine, failover) = (connection.engine(), slot.is_failover());
+    let engine = connection.engine();
+    let failover = slot.is_failover();
     if !engine.in_recovery() {
         let end = engine.wal().tip().end;
         engine.wal().wait_for_flush(end)?;
@@ -119,14 +121,14 @@ impl Consumer for Discard {
     }
 }
 
-/// `pg_replication_slot_advance`, for a slot of either kind. Returns where it now is.
+/// `pg_replication_slot_advance`, for a slot of either kind. Returns the slot's new position.
 pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<Lsn> {
     if target == Lsn::ZERO {
         return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, "invalid target WAL LSN"));
     }
     let slots = connection.engine().slots();
     let found = slots.get(name)?.state;
-    // The end can lie before the slot, until the standbys report again after a restart.
+    // After a restart, the end can lie before the slot's position until the standbys report again.
     let end = readable_end(connection, &found)?;
     let reachable = |minimum: Lsn| {
         let message = format!("cannot advance replication slot to {target}, minimum is {minimum}");
@@ -144,8 +146,8 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
         while decoder.step(target.min(end), &mut Discard)? > 0 {
             connection.backend().check()?;
         }
-        // A peek is the one way in which the slot can have shown a position beyond a fork that it
-        // has not passed. Such a position is the end of a record.
+        // Only a peek can have shown the caller a position beyond a fork that the slot has not
+        // passed. Such a position is always the end of a record.
         let history = connection.engine().wal().segments().history();
         let was_peeked =
             decoder.slot().peeked_on(history.timeline())? >= asked && decoder.position() == asked;

@@ -4,9 +4,12 @@
 //! into the messages of one output format. The log holds whole transactions, and a commit leads
 //! to its chunks, so nothing is buffered, reordered or spilled.
 //!
+//! The code that turns records into events reads through two traits, [`LogSource`] and
+//! [`CatalogAt`]. Only the code that handles slots uses the engine.
+//!
 //! Invariants:
 //! - A transaction is sent if its commit, or for two-phase decoding its prepare, ends after the
-//!   start position. Streamed or whole, it comes to the same changes.
+//!   start position. It has the same changes whether it is streamed or sent whole.
 //! - Rows are read with the catalog of the previous commit and their transaction's earlier DDL.
 //! - Acknowledging [`Decoder::position`] skips nothing, and no acknowledgement goes past it.
 //!
@@ -27,6 +30,7 @@ mod plugin;
 mod progress;
 mod records;
 mod shapes;
+mod source;
 mod streams;
 mod test_decoding;
 #[cfg(test)]
@@ -41,3 +45,4 @@ pub use functions::{
 };
 pub use options::PluginOptions;
 pub use plugin::{Encoding, NATIVE_PLUGIN, Output, Plugin, open_plugin};
+pub use source::{CatalogAt, LogSource};

@@ -3,7 +3,7 @@
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
 
-/// Names, each with its value if one was given.
+/// The options' names, each with its value if one was given.
 pub type PluginOptions = [(String, Option<String>)];
 
 pub(crate) fn invalid(message: impl Into<String>) -> Error {
@@ -18,7 +18,8 @@ pub(crate) fn unknown(name: &str, value: Option<&str>) -> Error {
     invalid(format!("option \"{name}\" = \"{}\" is unknown", value.unwrap_or("(null)")))
 }
 
-/// Any spelling of a `boolean`. A name alone means true.
+/// Parses a boolean option, in any spelling that `boolean` accepts. An option with no value is
+/// true.
 pub(crate) fn flag(name: &str, value: Option<&str>) -> Result<bool> {
     let Some(text) = value else { return Ok(true) };
     Value::parse(Type::Bool, text, &Style::default())

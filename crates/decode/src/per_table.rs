@@ -1,4 +1,4 @@
-//! What a plugin works out once for each table, and then uses for every row.
+//! A cache of what a plugin computes once for each table, and then uses for every row.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -13,7 +13,8 @@ const KEPT_TABLES: usize = 1024;
 
 pub(crate) struct PerTable<T> {
     entries: BTreeMap<Oid, (Edition, T)>,
-    /// At this size the stale entries go, or those of dropped tables would stay for ever.
+    /// At this size stale entries are removed. Those of dropped tables would otherwise stay for
+    /// ever.
     sweep_at: usize,
 }
 
@@ -24,7 +25,8 @@ impl<T> Default for PerTable<T> {
 }
 
 impl<T> PerTable<T> {
-    /// Calls `make` if the catalog may have changed, with what it made last if that is still kept.
+    /// Returns the table's entry. If there is none, or the catalog may have changed, calls `make`
+    /// with the stale entry, if any.
     #[inline]
     pub fn get(
         &mut self,

@@ -23,21 +23,22 @@ use crate::{Context, Event, Interests, Plugin, PluginOptions, RowChange, Transac
 pub(crate) struct PgOutput {
     options: Options,
     style: Style,
-    /// Whose interrupts a row filter heeds: nobody's, until it is attached.
+    /// The backend whose interrupts can cancel a row filter. It is a dummy until
+    /// [`Plugin::attach`].
     backend: Arc<Backend>,
     relations: Relations,
     sequences: notices::PublishedSequences,
     framing: Framing,
 }
 
-/// Puts the messages around changes. A transaction or a block is opened only once there is
-/// something to send in it, so one that has nothing is never heard of.
+/// Writes the messages that begin and end transactions and streamed blocks. Each is opened only
+/// when it has something to send, so an empty one is never sent.
 #[derive(Default)]
 struct Framing {
     message: Vec<u8>,
-    /// That of the names in a message.
+    /// The encoding of the names in a message.
     encoding: TextEncoding,
-    /// Whether the transaction or block in hand has been opened.
+    /// Whether the current transaction or block has been opened.
     is_open: bool,
     audience: Audience,
     /// The unfinished streams of which a block has been sent.
@@ -80,7 +81,8 @@ impl PgOutput {
         flags: u8,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        let (mut ids, mut count) = (Vec::new(), 0u32);
+        let mut ids = Vec::new();
+        let mut count = 0u32;
         for table in tables {
             let relation = self.relations.get(context, table)?;
             if let Some(relation) = relation.filter(|each| each.selection.actions.truncate) {
@@ -98,7 +100,7 @@ impl PgOutput {
 }
 
 impl Framing {
-    /// What a change carries in a block of a stream, and nowhere else.
+    /// The transaction id that a change carries in a streamed block. Elsewhere it carries none.
     fn streamed_xid(&self, context: &Context<'_>) -> Option<Xid> {
         self.audience.stream.map(|_| context.xid)
     }
@@ -134,7 +136,8 @@ impl Framing {
         self.send_opening(transaction.origin.as_ref().filter(|_| first), emit)
     }
 
-    /// Unlike others, a prepared transaction is sent even if empty: its commit will name it.
+    /// Opens a prepared transaction. It is sent even if it is empty, because its commit will name
+    /// it.
     fn open_prepared(
         &mut self,
         transaction: &Transaction,
@@ -151,7 +154,7 @@ impl Framing {
     fn send_opening(&mut self, origin: Option<&Origin>, emit: &mut Emit<'_>) -> Result<()> {
         if let Some(origin) = origin {
             self.message.send_preamble(emit)?;
-            // A stream has yet to commit at its origin.
+            // A streamed transaction has no commit position at its origin yet.
             let position = origin.position.filter(|_| self.audience.stream.is_none());
             let name = Name::new(&origin.name, self.encoding)?;
             compose!(&mut self.message; b'O', position.unwrap_or(Lsn::ZERO), name);
@@ -159,13 +162,14 @@ impl Framing {
         self.message.send(emit)
     }
 
-    /// Returns whether the consumer has heard of the transaction or block that now ends.
+    /// Ends the current transaction or block. Returns whether any of it was sent.
     fn close(&mut self) -> bool {
         self.audience.stream = None;
         std::mem::take(&mut self.is_open)
     }
 
-    /// Returns whether the consumer has heard of the stream, all or part of which now ends.
+    /// Ends a stream, or one of its savepoints unless `whole`. Returns whether any of the stream
+    /// was sent.
     fn settle_stream(&mut self, xid: Xid, whole: bool) -> bool {
         let known = if whole { self.streams.remove(&xid) } else { self.streams.contains(&xid) };
         self.audience.generation += u64::from(known);
@@ -197,7 +201,8 @@ impl Plugin for PgOutput {
         event: Event<'_>,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        let (framing, transaction) = (&mut self.framing, context.transaction);
+        let framing = &mut self.framing;
+        let transaction = context.transaction;
         let xid = transaction.xid;
         match event {
             Event::Row(table, change) => self.row(context, table, change, emit)?,
@@ -210,7 +215,8 @@ impl Plugin for PgOutput {
                 if transactional {
                     framing.open(transaction, emit)?;
                 }
-                let (xid, length) = (framing.streamed_xid(context), content.len() as u32);
+                let xid = framing.streamed_xid(context);
+                let length = content.len() as u32;
                 compose!(&mut framing.message; b'M', xid, transactional, context.position);
                 compose!(&mut framing.message; prefix, length, content).send(emit)?;
             }

@@ -18,15 +18,16 @@ pub const NATIVE_PLUGIN: &str = "wakeline";
 #[derive(Clone, Copy, Debug)]
 pub enum Output<'a> {
     Message(&'a [u8]),
-    /// It only prepares for the next message. A stream gives it no position, so that a client which
-    /// resumes by position cannot take it for that one.
+    /// A message that only prepares for the next one. A stream sends it without a position, so that
+    /// a client that resumes by position cannot mistake it for the next message.
     Preamble(&'a [u8]),
 }
 
 pub type Emit<'a> = dyn FnMut(Output<'_>) -> Result<()> + 'a;
 
 pub trait Plugin {
-    /// Comes before anything is read. Refuses options that name what today's catalog does not have.
+    /// Called before anything is read. Refuses options that name objects missing from the current
+    /// catalog.
     fn attach(&mut self, _connection: &Connection) -> Result<()> {
         Ok(())
     }
@@ -42,7 +43,7 @@ pub trait Plugin {
     /// Whether its messages can only be read as `bytea`.
     fn is_binary(&self) -> bool;
 
-    /// What the reader should know of changes that were left out since the last call.
+    /// Returns warnings about the changes that were left out since the last call.
     fn take_warnings(&mut self) -> Vec<Error> {
         Vec::new()
     }
@@ -84,7 +85,7 @@ pub(crate) fn find_plugin(name: &str) -> Result<Opener> {
     })
 }
 
-/// `style` is that of the connection which reads.
+/// `style` holds the output settings of the connection that reads the slot.
 pub fn open_plugin(name: &str, options: &PluginOptions, style: Style) -> Result<Box<dyn Plugin>> {
     find_plugin(name)?(options, style)
 }
@@ -94,7 +95,8 @@ pub fn open_plugin(name: &str, options: &PluginOptions, style: Style) -> Result<
 pub(crate) struct Warnings(Vec<Error>);
 
 impl Warnings {
-    /// The SQL functions take them only at the end. Any more are dropped.
+    /// Further warnings are dropped. The SQL functions take them only at the end, so they could
+    /// pile up.
     const MAX: usize = 100;
 
     pub fn push(&mut self, warning: Error) {

@@ -1,10 +1,11 @@
-//! Turns an acknowledged position into what the slot may let go of.
+//! Maps an acknowledged position to the log and the catalog versions that the slot must still
+//! retain.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use wakeline_types::{CommitNo, Lsn, Xid};
 
-/// Past this many, every other mark is dropped. An acknowledgement then frees a little less.
+/// At this many marks, every second one is dropped. An acknowledgement then frees a little less.
 const MAX_MARKS: usize = 4096;
 
 /// What a reader that has everything up to `position` still needs.
@@ -19,7 +20,8 @@ pub(crate) struct Progress {
     /// The first record of each transaction that is open at the newest mark.
     open: BTreeMap<Xid, Lsn>,
     last_commit: CommitNo,
-    /// Ascending and never empty. The first is at or before the confirmed position.
+    /// The marks in ascending order. There is always one, and the first is at or before the
+    /// confirmed position.
     marks: VecDeque<Mark>,
 }
 
@@ -46,7 +48,7 @@ impl Progress {
         self.last_commit
     }
 
-    /// Notes that all up to `position`, a record's end, has been dealt with.
+    /// Adds a mark for `position`, the end of a record, once everything before it has been decoded.
     pub fn reach(&mut self, position: Lsn) {
         if self.marks.len() == MAX_MARKS {
             self.marks = self.marks.iter().step_by(2).copied().collect();

@@ -1,44 +1,45 @@
-//! What each record of the log means to a consumer.
+//! Turns each record of the log into events for a consumer.
 
 use std::collections::{HashMap, VecDeque};
 
-use wakeline_engine::Engine;
 use wakeline_types::{CommitNo, Lsn, Oid, Origin, Result, Timestamp, Xid};
 use wakeline_wal::{ChunkRef, Commit, HEADER_BYTES, Header, Kind, Prepare, Reader, Record};
 
 use crate::progress::Progress;
 use crate::shapes::{Shapes, unsent_changes};
 use crate::streams::{Outlet, Streams};
-use crate::{Consumer, Event, Transaction, TwoPhase};
+use crate::{CatalogAt, Consumer, Event, LogSource, Transaction, TwoPhase};
 
-pub(crate) struct Records {
+pub(crate) struct Records<K> {
+    log: Box<dyn LogSource>,
     reader: Reader,
-    /// What ends by here is read only for the transactions that it leaves open.
+    /// Records that end at or before this are not sent. They are read only to find the transactions
+    /// that are still open.
     pub start: Lsn,
-    /// The slot's, if it decodes two-phase commits.
+    /// The position from which the slot decodes two-phase commits, if it does.
     pub two_phase_at: Option<Lsn>,
-    /// The end of the last record that was read, sent or not, which a consumer could be told of.
-    pub last_news: Lsn,
+    /// The end of the last record that could produce an event, whether or not it was sent.
+    pub last_relevant_end: Lsn,
     pub progress: Progress,
-    shapes: Shapes,
+    shapes: Shapes<K>,
     streams: Streams,
     prepared: HashMap<Xid, (Header, Prepare)>,
     sending: Option<Sending>,
 }
 
-/// What became of the record in hand.
+/// How far the current record has been decoded.
 pub(crate) enum Outcome {
     Done,
-    /// This many bytes were dealt with, and it must be given again.
+    /// This many bytes were decoded, and the same record must be passed to `read` again.
     Partly(u64),
 }
 
 /// A transaction that is part way through being sent whole.
 struct Sending {
     transaction: Transaction,
-    /// Those that are left. A commit's own changes count as its last.
+    /// The chunks that remain to be sent. The changes in the commit record count as the last chunk.
     chunks: VecDeque<ChunkRef>,
-    /// Where a full consumer stopped within the first.
+    /// Where sending stopped within the first chunk, because the consumer was full.
     stopped_at: Option<Lsn>,
     ending: Ending,
 }
@@ -48,7 +49,8 @@ enum Ending {
     Prepare {
         gid: String,
     },
-    /// It was prepared before the slot decoded two-phase commits, and has now committed.
+    /// The transaction was prepared before the slot decoded two-phase commits, and has now
+    /// committed.
     PrepareAndCommit {
         gid: String,
         commit: Transaction,
@@ -69,28 +71,25 @@ fn as_prepared((header, prepare): &(Header, Prepare)) -> Transaction {
     transaction(header, prepare.xid, prepare.time, prepare.origin.clone())
 }
 
-/// As in PostgreSQL, nothing is said of a prepared transaction that changed nothing.
-fn has_news(prepare: &Prepare) -> bool {
+/// As in PostgreSQL, a prepared transaction that changed nothing is not sent.
+fn has_changes(prepare: &Prepare) -> bool {
     !prepare.chunks.is_empty()
 }
 
-impl Records {
-    pub fn new(shapes: Shapes, progress: Progress, start: Lsn) -> Records {
+impl<K: CatalogAt> Records<K> {
+    pub fn new(log: Box<dyn LogSource>, shapes: Shapes<K>, progress: Progress, start: Lsn) -> Self {
         Records {
-            reader: shapes.engine.wal().reader(),
+            reader: log.reader(),
+            log,
             start,
             two_phase_at: None,
-            last_news: Lsn::ZERO,
+            last_relevant_end: Lsn::ZERO,
             progress,
             shapes,
             streams: Streams::default(),
             prepared: HashMap::new(),
             sending: None,
         }
-    }
-
-    pub fn engine(&self) -> &Engine {
-        &self.shapes.engine
     }
 
     pub fn header(&mut self, start: Lsn) -> Result<Header> {
@@ -101,16 +100,16 @@ impl Records {
         self.sending.is_some()
     }
 
-    fn parts<'a, C>(
+    fn streams_and_outlet<'a, C>(
         &'a mut self,
         header: &Header,
         consumer: &'a mut C,
-    ) -> (&'a mut Streams, Outlet<'a, C>) {
-        let Records { streams, shapes, reader, .. } = self;
-        (streams, Outlet { shapes, reader, consumer, at: header.start })
+    ) -> (&'a mut Streams, Outlet<'a, K, C>) {
+        let Records { log, streams, shapes, reader, .. } = self;
+        (streams, Outlet { log: &**log, shapes, reader, consumer, at: header.start })
     }
 
-    fn tell(
+    fn send_event(
         &self,
         transaction: &Transaction,
         event: Event<'_>,
@@ -124,7 +123,7 @@ impl Records {
             && transaction.origin.as_ref().is_none_or(|origin| consumer.wants_origin(origin))
     }
 
-    /// From where this consumer is given transactions when they are prepared.
+    /// The position from which this consumer is sent transactions at their prepare.
     fn two_phase_at(&self, consumer: &impl Consumer) -> Option<Lsn> {
         self.two_phase_at.filter(|_| consumer.interests().two_phase != TwoPhase::Never)
     }
@@ -133,7 +132,7 @@ impl Records {
         if let Some(sending) = self.sending.take() {
             return self.send_part(sending, consumer);
         }
-        self.shapes.stand_at(self.progress.last_commit());
+        self.shapes.advance_to(self.progress.last_commit());
         let record = match Kind::of(header)? {
             Kind::Chunk => return self.chunk(header, consumer),
             Kind::Sequence if !consumer.interests().sequences => return Ok(Outcome::Done),
@@ -150,17 +149,17 @@ impl Records {
                     && header.end() > self.start
                     && !self.prepared.contains_key(&xid) =>
             {
-                let (transaction, first) =
-                    (transaction(header, xid, time, None), header.payload_start());
+                let transaction = transaction(header, xid, time, None);
+                let first = header.payload_start();
                 consumer.consume(&self.shapes.context(&transaction, first), Event::Begin)?;
                 let stopped_at = self.shapes.send(&transaction, (first, body), None, consumer)?;
                 if stopped_at.is_some() {
-                    let (chunks, ending) =
-                        ([own_changes(header, body)].into(), Ending::Commit(number));
+                    let chunks = [own_changes(header, body)].into();
+                    let ending = Ending::Commit(number);
                     self.sending = Some(Sending { transaction, chunks, stopped_at, ending });
                     return Ok(Outcome::Partly(body.len() as u64));
                 }
-                self.tell(&transaction, Event::Commit, consumer)?;
+                self.send_event(&transaction, Event::Commit, consumer)?;
                 self.committed(&transaction, number);
             }
             (Record::Commit(commit), body) => {
@@ -174,21 +173,21 @@ impl Records {
                 self.roll_back_prepared(header, transaction(header, xid, time, origin), consumer)?
             }
             (Record::Rollback { xid, from, at_label }, _) => {
-                let (streams, mut outlet) = self.parts(header, consumer);
+                let (streams, mut outlet) = self.streams_and_outlet(header, consumer);
                 streams.roll_back(xid, (from, at_label), &mut outlet)?;
             }
             (Record::Abort { xid }, _) => {
                 self.progress.ended(xid, None);
-                let (streams, mut outlet) = self.parts(header, consumer);
+                let (streams, mut outlet) = self.streams_and_outlet(header, consumer);
                 streams.abort(xid, &mut outlet)?;
             }
             (Record::Startup { .. }, _) => {
-                let Records { streams, shapes, reader, prepared, progress, .. } = self;
+                let Records { log, streams, shapes, reader, prepared, progress, .. } = self;
                 let survives = |xid| prepared.contains_key(&xid);
                 progress.abort_all(survives);
                 streams.abort_all(
                     survives,
-                    &mut Outlet { shapes, reader, consumer, at: header.start },
+                    &mut Outlet { log: &**log, shapes, reader, consumer, at: header.start },
                 )?;
             }
             (Record::Message { database, origin }, _) if database == self.shapes.database => {
@@ -212,7 +211,7 @@ impl Records {
         if consumer.interests().streaming {
             self.streams.add_chunk(header, chunk, body_bytes);
             if header.end() > self.start {
-                let (streams, mut outlet) = self.parts(header, consumer);
+                let (streams, mut outlet) = self.streams_and_outlet(header, consumer);
                 if let bytes @ 1.. = streams.send_due(xid, &mut outlet)? {
                     return Ok(Outcome::Partly(bytes));
                 }
@@ -230,22 +229,24 @@ impl Records {
     ) -> Result<Outcome> {
         let Commit { xid, number, time, mut chunks, origin, .. } = commit;
         let committing = transaction(header, xid, time, origin);
-        let told = self.prepared.get(&xid).is_none_or(|(_, prepare)| has_news(prepare));
-        let wanted = told && self.is_wanted(&committing, consumer);
+        let changes_anything =
+            self.prepared.get(&xid).is_none_or(|(_, prepare)| has_changes(prepare));
+        let wanted = changes_anything && self.is_wanted(&committing, consumer);
         let two_phase = self.two_phase_at(consumer).zip(self.prepared.get(&xid));
         match two_phase {
             _ if !wanted => self.abort_stream(header, xid, consumer)?,
             Some((at, (record, Prepare { gid, .. }))) if record.start >= at => {
-                self.tell(&committing, Event::CommitPrepared { gid }, consumer)?
+                self.send_event(&committing, Event::CommitPrepared { gid }, consumer)?
             }
             Some((_, prepared)) => {
-                let (preparing, gid) = (as_prepared(prepared), prepared.1.gid.clone());
+                let preparing = as_prepared(prepared);
+                let gid = prepared.1.gid.clone();
                 self.abort_stream(header, xid, consumer)?;
                 let ending = Ending::PrepareAndCommit { gid, commit: committing, number };
                 return self.send_whole(preparing, chunks, ending, consumer);
             }
             None => {
-                let (streams, mut outlet) = self.parts(header, consumer);
+                let (streams, mut outlet) = self.streams_and_outlet(header, consumer);
                 if let bytes @ 1.. = streams.send_rest(xid, Some(last), &mut outlet)? {
                     return Ok(Outcome::Partly(bytes));
                 }
@@ -253,10 +254,10 @@ impl Records {
                     chunks.push(last);
                     return self.send_whole(committing, chunks, Ending::Commit(number), consumer);
                 }
-                self.tell(&committing, Event::StreamCommit, consumer)?;
+                self.send_event(&committing, Event::StreamCommit, consumer)?;
             }
         }
-        self.shapes.pass_unread(number);
+        self.shapes.skip_commit(number);
         self.committed(&committing, number);
         Ok(Outcome::Done)
     }
@@ -267,7 +268,7 @@ impl Records {
         if !self.prepared.is_empty() {
             self.prepared.remove(&transaction.xid);
         }
-        self.last_news = transaction.end;
+        self.last_relevant_end = transaction.end;
     }
 
     fn abort_stream(
@@ -276,7 +277,7 @@ impl Records {
         xid: Xid,
         consumer: &mut impl Consumer,
     ) -> Result<()> {
-        let (streams, mut outlet) = self.parts(header, consumer);
+        let (streams, mut outlet) = self.streams_and_outlet(header, consumer);
         streams.abort(xid, &mut outlet)
     }
 
@@ -286,27 +287,30 @@ impl Records {
         prepare: Prepare,
         consumer: &mut impl Consumer,
     ) -> Result<Outcome> {
-        let (xid, gid, chunks) = (prepare.xid, prepare.gid.clone(), prepare.chunks.clone());
+        let xid = prepare.xid;
+        let gid = prepare.gid.clone();
+        let chunks = prepare.chunks.clone();
         let prepared = (*header, prepare);
         let preparing = as_prepared(&prepared);
         self.progress.opened(xid, header.start);
-        let told = has_news(&prepared.1);
+        let changes_anything = has_changes(&prepared.1);
         self.prepared.insert(xid, prepared);
-        if !told || self.two_phase_at(consumer).is_none_or(|at| header.start < at) {
+        if !changes_anything || self.two_phase_at(consumer).is_none_or(|at| header.start < at) {
             return Ok(Outcome::Done);
         }
-        self.last_news = header.end();
+        self.last_relevant_end = header.end();
         if !self.is_wanted(&preparing, consumer) {
             return self.abort_stream(header, xid, consumer).map(|()| Outcome::Done);
         }
-        let (streams, mut outlet) = self.parts(header, consumer);
+        let (streams, mut outlet) = self.streams_and_outlet(header, consumer);
         if let bytes @ 1.. = streams.send_rest(xid, None, &mut outlet)? {
             return Ok(Outcome::Partly(bytes));
         }
         if !streams.finish(xid) {
             return self.send_whole(preparing, chunks, Ending::Prepare { gid }, consumer);
         }
-        self.tell(&preparing, Event::StreamPrepare { gid: &gid }, consumer).map(|()| Outcome::Done)
+        self.send_event(&preparing, Event::StreamPrepare { gid: &gid }, consumer)
+            .map(|()| Outcome::Done)
     }
 
     fn roll_back_prepared(
@@ -318,14 +322,14 @@ impl Records {
         self.progress.ended(rolling_back.xid, None);
         self.abort_stream(header, rolling_back.xid, consumer)?;
         let Some(prepared) = self.prepared.remove(&rolling_back.xid) else { return Ok(()) };
-        self.last_news = header.end();
-        let told = has_news(&prepared.1) && self.two_phase_at(consumer).is_some();
-        if !told || !self.is_wanted(&rolling_back, consumer) {
+        self.last_relevant_end = header.end();
+        let changes_anything = has_changes(&prepared.1) && self.two_phase_at(consumer).is_some();
+        if !changes_anything || !self.is_wanted(&rolling_back, consumer) {
             return Ok(());
         }
         let Transaction { end: prepare_end, time: prepare_time, .. } = as_prepared(&prepared);
         let event = Event::RollbackPrepared { gid: &prepared.1.gid, prepare_end, prepare_time };
-        self.tell(&rolling_back, event, consumer)
+        self.send_event(&rolling_back, event, consumer)
     }
 
     fn send_whole(
@@ -350,7 +354,8 @@ impl Records {
     }
 
     fn send_part(&mut self, mut sending: Sending, consumer: &mut impl Consumer) -> Result<Outcome> {
-        let (transaction, shapes) = (&sending.transaction, &mut self.shapes);
+        let transaction = &sending.transaction;
+        let shapes = &mut self.shapes;
         if let Some(&chunk) = sending.chunks.front() {
             let from = sending.stopped_at;
             if from.is_some() || shapes.is_wanted(transaction, chunk, &mut self.reader, consumer)? {
@@ -367,16 +372,16 @@ impl Records {
         }
         match &sending.ending {
             Ending::Commit(number) => {
-                self.tell(transaction, Event::Commit, consumer)?;
+                self.send_event(transaction, Event::Commit, consumer)?;
                 self.committed(transaction, *number);
             }
             Ending::Prepare { gid } => {
-                self.tell(transaction, Event::Prepare { gid }, consumer)?;
+                self.send_event(transaction, Event::Prepare { gid }, consumer)?;
                 self.shapes.drop_draft();
             }
             Ending::PrepareAndCommit { gid, commit, number } => {
-                self.tell(transaction, Event::Prepare { gid }, consumer)?;
-                self.tell(commit, Event::CommitPrepared { gid }, consumer)?;
+                self.send_event(transaction, Event::Prepare { gid }, consumer)?;
+                self.send_event(commit, Event::CommitPrepared { gid }, consumer)?;
                 self.committed(commit, *number);
             }
         }
@@ -389,12 +394,13 @@ impl Records {
         origin: Option<Origin>,
         consumer: &mut impl Consumer,
     ) -> Result<()> {
-        self.last_news = header.end();
+        self.last_relevant_end = header.end();
         let outside = transaction(header, Xid::default(), Timestamp::default(), origin);
         if !self.is_wanted(&outside, consumer) {
             return Ok(());
         }
-        // At the record's end, so that acknowledging the message's own position passes it.
+        // The message takes the record's end as its position, so that acknowledging that position
+        // passes it.
         let message = (header.end(), self.reader.record(header)?.1);
         self.shapes.send(&outside, message, None, consumer).map(drop)
     }
@@ -410,8 +416,12 @@ impl Records {
             return Ok(());
         }
         let Some(sequence) = &self.shapes.sequence(counter) else { return Ok(()) };
-        self.last_news = header.end();
+        self.last_relevant_end = header.end();
         let outside = transaction(header, Xid::default(), Timestamp::default(), None);
-        self.tell(&outside, Event::Sequence { transactional: false, sequence, reserved }, consumer)
+        self.send_event(
+            &outside,
+            Event::Sequence { transactional: false, sequence, reserved },
+            consumer,
+        )
     }
 }

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use wakeline_catalog::{Draft, Object, Publication, Sequence, Table, View};
-use wakeline_engine::Engine;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Xid};
 use wakeline_wal::{Change, Changes, ChunkRef, Kind, Reader};
 
-use crate::{Consumer, Context, Edition, Event, Interests, RowChange, Transaction};
+use crate::{CatalogAt, Consumer, Context, Edition, Event, Interests, RowChange, Transaction};
 
-/// The savepoints whose changes a stream has sent, each with the position of its mark.
+/// The savepoints whose changes a stream has sent, each with the position at which it was logged.
 pub(crate) type Labels = Vec<(Lsn, Xid)>;
 
 /// A chunk's changes, or those from where a [`send`](Shapes::send) of it stopped.
@@ -24,23 +23,25 @@ pub(crate) fn unsent_changes(
     Ok((from, &changes[from.bytes_since(start) as usize..]))
 }
 
-/// The catalog as it was at the change in hand.
-pub(crate) struct Shapes {
-    pub engine: Arc<Engine>,
+/// The catalog as it was at the current change, with caches of its tables and sequences.
+///
+/// The source is a type parameter because every row takes a view of it.
+pub(crate) struct Shapes<K> {
+    source: Arc<K>,
     pub database: Oid,
     as_of: CommitNo,
     draft: Draft,
     edition: Edition,
-    /// By space.
+    /// Keyed by the table's space.
     tables: HashMap<Oid, Arc<Table>>,
-    /// By counter.
+    /// Keyed by the sequence's counter.
     sequences: Option<HashMap<Oid, Arc<Sequence>>>,
 }
 
-impl Shapes {
-    pub fn new(engine: Arc<Engine>, database: Oid) -> Shapes {
+impl<K: CatalogAt> Shapes<K> {
+    pub fn new(source: Arc<K>, database: Oid) -> Self {
         Shapes {
-            engine,
+            source,
             database,
             as_of: CommitNo::default(),
             draft: Draft::default(),
@@ -50,46 +51,49 @@ impl Shapes {
         }
     }
 
-    /// Moves on to a later commit. Each one between has been sent, or [passed](Self::pass_unread).
-    pub fn stand_at(&mut self, as_of: CommitNo) {
+    /// Moves on to a later commit. Each commit in between must have been sent or
+    /// [skipped](Self::skip_commit).
+    pub fn advance_to(&mut self, as_of: CommitNo) {
         self.as_of = as_of;
     }
 
-    /// Puts in place a transaction's own schema changes, and returns the last one's.
+    /// Installs a transaction's own schema changes, and returns those that were installed before.
     pub fn swap_draft(&mut self, draft: Draft) -> Draft {
         if !draft.is_empty() || !self.draft.is_empty() {
-            self.forget();
+            self.clear_caches();
         }
         std::mem::replace(&mut self.draft, draft)
     }
 
-    /// After a transaction's last change.
+    /// Discards the transaction's own schema changes. Call it after the transaction's last change.
     pub fn drop_draft(&mut self) {
         if !self.draft.is_empty() {
             self.swap_draft(Draft::default());
         }
     }
 
-    /// For a commit in this database whose schema changes, if it has any, were not just sent.
-    pub fn pass_unread(&mut self, commit: CommitNo) {
-        if self.engine.catalog().last_change() >= commit {
-            self.forget();
+    /// Clears the caches if `commit` may have changed the catalog. Call it for a commit in this
+    /// database whose changes were not just sent.
+    pub fn skip_commit(&mut self, commit: CommitNo) {
+        if self.source.last_change() >= commit {
+            self.clear_caches();
         }
     }
 
-    fn forget(&mut self) {
+    fn clear_caches(&mut self) {
         self.edition.0 += 1;
         self.tables.clear();
         self.sequences = None;
     }
 
     fn catalog(&self) -> View<'_> {
-        self.engine.catalog().view(self.as_of, Some(&self.draft))
+        self.source.view_at(self.as_of, &self.draft)
     }
 
     pub fn context<'a>(&'a self, transaction: &'a Transaction, position: Lsn) -> Context<'a> {
         let Shapes { database, edition, .. } = *self;
-        let (xid, catalog) = (transaction.xid, self.catalog());
+        let xid = transaction.xid;
+        let catalog = self.catalog();
         Context { transaction, position, xid, database, catalog, edition }
     }
 
@@ -98,7 +102,8 @@ impl Shapes {
         all.filter(|publication| publication.database == self.database).collect()
     }
 
-    /// `None` for another database's, and for one that is not committed yet.
+    /// Finds a sequence by its counter. Returns `None` if it is in another database or is not
+    /// committed yet.
     pub fn sequence(&mut self, counter: Oid) -> Option<Arc<Sequence>> {
         if self.sequences.is_none() {
             let all = self.catalog().objects().into_iter().filter_map(Object::into_sequence);
@@ -108,14 +113,14 @@ impl Shapes {
         self.sequences.as_ref()?.get(&counter).cloned()
     }
 
-    fn lacks(&self) -> Error {
+    fn missing_object(&self) -> Error {
         let as_of = self.as_of;
         Error::corrupt(format!(
             "the catalog as of commit {as_of} lacks an object that the log names"
         ))
     }
 
-    /// Whether the consumer could want anything in a chunk, which is told without reading its body.
+    /// Whether the consumer could want anything in a chunk. This reads only the chunk's trailer.
     pub fn is_wanted(
         &self,
         transaction: &Transaction,
@@ -142,8 +147,9 @@ impl Shapes {
         Ok(false)
     }
 
-    /// Sends the changes in one record. A stream gives its `labels`, and its changes then carry them.
-    /// Returns the position of the first that a full consumer was not sent.
+    /// Sends the changes in one record. A stream passes its `labels`, and each change then carries
+    /// its savepoint's id. If the consumer fills up, returns the position of the first unsent
+    /// change.
     pub fn send(
         &mut self,
         transaction: &Transaction,
@@ -167,7 +173,8 @@ impl Shapes {
                 Change::Delete { space, identity, .. } => {
                     (space, RowChange::Delete { old: present(identity) })
                 }
-                // The other such changes are an index's entries.
+                // A rewrite in a space that is not a table's is an index entry, and is skipped
+                // below.
                 Change::Rewrite { space, row, .. }
                     if let Interests { rewrites, recomputed, .. } = consumer.interests()
                         && (rewrites || recomputed)
@@ -196,7 +203,10 @@ impl Shapes {
             let table = match self.tables.get(&space) {
                 Some(table) => table,
                 None => {
-                    let table = self.catalog().table_in_space(space).ok_or_else(|| self.lacks())?;
+                    let table = self
+                        .catalog()
+                        .table_in_space(space)
+                        .ok_or_else(|| self.missing_object())?;
                     self.tables.insert(space, table);
                     &self.tables[&space]
                 }
@@ -207,7 +217,7 @@ impl Shapes {
         Ok(None)
     }
 
-    /// Any change but a row's.
+    /// Sends a change that is not a row change.
     fn send_other(
         &mut self,
         transaction: &Transaction,
@@ -216,7 +226,7 @@ impl Shapes {
         consumer: &mut impl Consumer,
     ) -> Result<()> {
         let interests = consumer.interests();
-        let mut tell = |shapes: &Shapes, event: Event<'_>| {
+        let mut send_event = |shapes: &Self, event: Event<'_>| {
             consumer.consume(&Context { xid, ..shapes.context(transaction, position) }, event)
         };
         let (database, id, new) = match change {
@@ -226,25 +236,29 @@ impl Shapes {
             Change::Remove { database, object } => (database, object, None),
             Change::Truncate { tables, restart_identity, cascade } => {
                 let tables = tables.iter().map(|id| self.catalog().object(*id)?.into_table());
-                let tables = &tables.collect::<Option<Vec<_>>>().ok_or_else(|| self.lacks())?;
-                return tell(self, Event::Truncate { tables, restart_identity, cascade });
+                let tables =
+                    &tables.collect::<Option<Vec<_>>>().ok_or_else(|| self.missing_object())?;
+                return send_event(self, Event::Truncate { tables, restart_identity, cascade });
             }
             Change::Message { prefix, content } => {
                 let transactional = transaction.xid != Xid::default();
-                return tell(self, Event::Message { transactional, prefix, content });
+                return send_event(self, Event::Message { transactional, prefix, content });
             }
             Change::Advance { sequence, reserved } if interests.sequences => {
                 let found = self.catalog().object(sequence).and_then(Object::into_sequence);
-                let sequence = &found.ok_or_else(|| self.lacks())?;
-                return tell(self, Event::Sequence { transactional: true, sequence, reserved });
+                let sequence = &found.ok_or_else(|| self.missing_object())?;
+                return send_event(
+                    self,
+                    Event::Sequence { transactional: true, sequence, reserved },
+                );
             }
             _ => return Ok(()),
         };
         let old = self.catalog().object(id);
         self.draft.edit(position.0, id, new.clone());
-        self.forget();
+        self.clear_caches();
         if interests.schema && database == self.database {
-            tell(self, Event::Schema { old: old.as_ref(), new: new.as_ref() })?;
+            send_event(self, Event::Schema { old: old.as_ref(), new: new.as_ref() })?;
         }
         Ok(())
     }

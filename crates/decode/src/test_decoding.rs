@@ -27,7 +27,7 @@ pub(crate) struct TestDecoding {
     rewrites: bool,
     style: Style,
     in_block: bool,
-    /// Whether the first line of the transaction or block in hand has been printed.
+    /// Whether the first line of the current transaction or block has been printed.
     is_open: bool,
     /// The unfinished streams of which a block has been printed.
     streams: HashSet<Xid>,
@@ -105,7 +105,7 @@ impl TestDecoding {
         }
     }
 
-    /// A block tells only that there was a change, since it may yet be taken back.
+    /// Prints a streamed change without its data, since its transaction may still abort.
     fn send_streamed(&mut self, what: &str, xid: Xid, emit: &mut Emit<'_>) -> Result<()> {
         self.line.print(format_args!("streaming {what} for "));
         match self.include_xids {
@@ -144,7 +144,8 @@ impl Plugin for TestDecoding {
         event: Event<'_>,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        let (transaction, xid) = (context.transaction, context.transaction.xid);
+        let transaction = context.transaction;
+        let xid = context.transaction.xid;
         if let Event::Row(..)
         | Event::Truncate { .. }
         | Event::Message { transactional: true, .. } = event
@@ -167,7 +168,8 @@ impl Plugin for TestDecoding {
                 self.send_truncate(tables, (restart_identity, cascade), emit)
             }
             Event::Message { transactional, prefix, content } => {
-                let (flag, size) = (u8::from(transactional), content.len());
+                let flag = u8::from(transactional);
+                let size = content.len();
                 let heading =
                     format_args!("message: transactional: {flag} prefix: {prefix}, sz: {size}");
                 match transactional && self.in_block {

@@ -150,7 +150,9 @@ fn an_entry_into_a_timeline_that_could_not_be_saved_is_made_again() {
     let promotion = wakeline_engine::Promotion { id: 1, kind, newest_known: Default::default() };
     engine.promote(promotion);
     let history = engine.wal().segments().history();
-    let (client, fork, timeline) = (engine.client(), &history.forks()[0], history.timeline());
+    let client = engine.client();
+    let fork = &history.forks()[0];
+    let timeline = history.timeline();
     let open = || Decoder::open(&client, "s", Lsn::ZERO).unwrap();
 
     let obstacle = directory.path().join("pg_replslot/slots.tmp");

@@ -1,4 +1,4 @@
-//! The two JSON formats of `wal2json`. This file chooses what is sent, and a [`Layout`] spells it.
+//! The two JSON formats of `wal2json`. This file chooses what is sent, and a [`Layout`] formats it.
 
 mod changes;
 mod json;
@@ -28,7 +28,7 @@ pub(crate) fn open(options: &PluginOptions, style: Style) -> Result<Box<dyn Plug
 }
 
 trait Layout: Default {
-    /// What it works out once for each table.
+    /// The JSON fragments that the layout computes once for each table.
     type Shape;
 
     fn shape(context: &Context<'_>, table: &Table, options: &Options) -> Self::Shape;
@@ -80,7 +80,7 @@ struct Message<'a> {
     content: &'a [u8],
 }
 
-/// Zero for a transaction that was made here.
+/// The id of the transaction's replication origin, or zero for a local transaction.
 fn origin_number(transaction: &Transaction) -> u32 {
     transaction.origin.as_ref().map_or(0, |origin| origin.id.0)
 }
@@ -124,7 +124,7 @@ impl<L: Layout> Wal2json<L> {
         }
     }
 
-    /// Without a `row`, a truncation.
+    /// Sends a row change or, if `row` is `None`, a truncation.
     fn change(
         &mut self,
         context: &Context<'_>,

@@ -55,7 +55,7 @@ pub struct Engine {
     checkpointer: Arc<Checkpointer>,
     replay: Arc<ReplayControl>,
     admission: Admission,
-    table_copies: TableCopies,
+    table_copies: Arc<TableCopies>,
 }
 
 /// Makes the parts as they were at the last checkpoint.
@@ -142,7 +142,7 @@ impl Engine {
             replay: Arc::new(ReplayControl::new(&parts, role)?),
             admission: Admission::new(&parts),
             slot_proxy: OnceLock::new(),
-            table_copies: TableCopies::default(),
+            table_copies: Arc::default(),
             checkpoint_trigger: trigger,
             transactions: Arc::new(transactions),
             sync_rep: Arc::new(sync_rep),
@@ -206,7 +206,7 @@ impl Engine {
         &self.parts.wal
     }
 
-    pub fn catalog(&self) -> &Catalog {
+    pub fn catalog(&self) -> &Arc<Catalog> {
         &self.parts.catalog
     }
 
@@ -278,7 +278,7 @@ impl Engine {
         &self.admission
     }
 
-    pub fn table_copies(&self) -> &TableCopies {
+    pub fn table_copies(&self) -> &Arc<TableCopies> {
         &self.table_copies
     }
 }

@@ -12,7 +12,7 @@ use crate::{RowChange, Transaction};
 /// No flag is defined for the end of a transaction.
 const NO_FLAGS: u8 = 0;
 
-/// Something with a form on the wire.
+/// A value that can be written into a message.
 pub(super) trait Part {
     fn write(self, out: &mut Vec<u8>);
 }
@@ -80,7 +80,7 @@ macro_rules! compose {
 }
 pub(super) use compose;
 
-/// What every message that commits or prepares a transaction says.
+/// The fields that every commit or prepare message has.
 pub(super) struct Outcome<'a>(pub &'a Transaction);
 
 impl Part for Outcome<'_> {
@@ -99,7 +99,7 @@ pub(super) fn write_rollback_prepared(
     compose!(out; b'r', NO_FLAGS, prepare_end, end, prepare_time, time, xid, gid);
 }
 
-/// A Relation message, from after its tag and transaction id.
+/// The body of a Relation message, without its tag and transaction id.
 pub(super) fn describe(
     table: &Table,
     columns: &[usize],
@@ -120,7 +120,7 @@ pub(super) fn describe(
 /// Writes the published columns of a table's rows.
 pub(super) struct Rows<'a> {
     pub table: &'a Table,
-    /// Ascending positions.
+    /// The positions of the published columns, in ascending order.
     pub columns: &'a [usize],
     pub style: &'a Style,
     /// Whether values take their binary forms.

@@ -15,11 +15,11 @@ use crate::definitions::{
 use crate::plugin::Emit;
 use crate::{Context, Edition, Event};
 
-/// The ids of the published sequences, and the catalog that they were found in.
+/// The ids of the published sequences, and the edition of the catalog that they were found in.
 pub(super) type PublishedSequences = Option<(Edition, HashSet<Oid>)>;
 
 impl PgOutput {
-    /// For [`Event::Schema`] and [`Event::Sequence`].
+    /// Sends the notice, if any, for an [`Event::Schema`] or an [`Event::Sequence`].
     pub(super) fn notify(
         &mut self,
         context: &Context<'_>,
@@ -89,6 +89,7 @@ fn table_notice(
             .map(|it| TableDefinition::of(catalog, table, &it.columns).map(Box::new))
             .transpose()
     };
-    let (old, new) = (define(old)?, define(new)?);
+    let old = define(old)?;
+    let new = define(new)?;
     Ok((old != new || recomputed).then_some(Notice::Table { old, new, recomputed }))
 }

@@ -16,13 +16,13 @@ pub(super) enum Streaming {
     #[default]
     Off,
     On,
-    /// An abort also tells its position and time.
+    /// Like `On`, but an abort also carries its position and time.
     Parallel,
 }
 
 #[derive(Default)]
 pub(super) struct Options {
-    /// Sorted, and each once.
+    /// The names, sorted and without duplicates.
     pub publications: Vec<String>,
     pub binary: bool,
     pub messages: bool,
@@ -37,7 +37,9 @@ pub(super) struct Options {
 
 impl Options {
     pub fn parse(given: &PluginOptions) -> Result<Options> {
-        let (mut options, mut version, mut publications) = (Options::default(), None, None);
+        let mut options = Options::default();
+        let mut version = None;
+        let mut publications = None;
         for (index, (name, value)) in given.iter().enumerate() {
             if given[..index].iter().any(|(earlier, _)| earlier == name) {
                 return Err(syntax("conflicting or redundant options")
@@ -95,7 +97,7 @@ fn syntax(message: impl Into<String>) -> Error {
     Error::new(SqlState::SYNTAX_ERROR, message)
 }
 
-/// A name alone means true.
+/// Parses a boolean option. An option with no value is true.
 fn boolean(value: Option<&str>) -> Option<bool> {
     match value.unwrap_or("on").to_ascii_lowercase().as_str() {
         "true" | "on" | "1" => Some(true),

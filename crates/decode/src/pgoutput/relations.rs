@@ -1,4 +1,5 @@
-//! What the consumer's publications take of each table, and what it has been told of them.
+//! What the consumer's publications include of each table, and which Relation messages it has been
+//! sent.
 
 use std::sync::Arc;
 
@@ -12,8 +13,8 @@ use crate::per_table::PerTable;
 use crate::plugin::Warnings;
 use crate::{Context, Edition, RowChange};
 
-/// A description holds only for the audience that it was sent to. A consumer may put a stream's
-/// messages aside until it ends, and then apply them over whatever it has learnt since.
+/// The scope in which a Relation message is valid. A consumer may set a stream's messages aside
+/// until the stream ends, and then apply them over the descriptions that it has received since.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Audience {
     /// The transaction whose block this is.
@@ -31,7 +32,8 @@ pub(super) struct Relation {
 }
 
 impl Relation {
-    /// The change as the consumer is to see it, if at all.
+    /// Applies the publications' actions and row filters to a change. An update that crosses a
+    /// filter becomes an insert or a delete.
     #[inline]
     pub fn select<'a>(
         &mut self,
@@ -53,8 +55,9 @@ impl Relation {
         let mut test = |row: Option<&'a [u8]>| {
             row.map(|row| Ok((row, filter.passes(&self.table, row, backend)?))).transpose()
         };
-        let verdicts: (Result<_>, Result<_>) = (test(old), test(new));
-        Ok(match (verdicts.0?, verdicts.1?) {
+        let old_verdict: Result<_> = test(old);
+        let new_verdict: Result<_> = test(new);
+        Ok(match (old_verdict?, new_verdict?) {
             (Some((_, true)), Some((_, false))) => Some(RowChange::Delete { old }),
             (Some((_, false)), Some((new, true))) => Some(RowChange::Insert { new }),
             (Some((_, passes)), _) | (_, Some((_, passes))) => passes.then_some(change),
@@ -66,7 +69,7 @@ impl Relation {
 pub(super) struct Relations {
     publications: Publications,
     tables: PerTable<Option<Relation>>,
-    /// That of the names in a description.
+    /// The encoding of the names in a description.
     encoding: TextEncoding,
 }
 
@@ -80,11 +83,11 @@ impl Relations {
         }
     }
 
-    /// Each name must be a publication's now. Otherwise the slot would move on past the changes
-    /// that the consumer meant to ask for.
+    /// Fails unless every named publication exists now. With a misspelt name, the slot would move
+    /// past the changes that the consumer meant to ask for.
     pub fn require_publications(&self, connection: &Connection) -> Result<()> {
-        let (catalog, database) =
-            (connection.engine().current_catalog(), connection.require_logical_decoding()?);
+        let catalog = connection.engine().current_catalog();
+        let database = connection.require_logical_decoding()?;
         for Wanted { name, .. } in &self.publications.names {
             if catalog.publication_named(database, name).is_none() {
                 let message = format!("publication \"{name}\" does not exist");
@@ -108,8 +111,8 @@ impl Relations {
                 return Ok(None);
             };
             let description = describe(table, &selection.columns, self.encoding)?;
-            // Any change to the table counts: Debezium takes a description as its cue to look
-            // up what the message leaves out, such as which columns may be null.
+            // Describe the table again after any change to it. Debezium takes a description as its
+            // cue to look up what the message leaves out, such as which columns may be null.
             let same = earlier
                 .and_then(Option::as_ref)
                 .filter(|earlier| earlier.table == *table && earlier.description == description);
@@ -128,7 +131,7 @@ impl Relations {
     }
 }
 
-/// The consumer's publications, as they were at the change in hand.
+/// The consumer's publications, as they were at the current change.
 #[derive(Default)]
 struct Publications {
     names: Vec<Wanted>,

@@ -22,7 +22,7 @@ type Item = (String, i64, usize);
 struct Subscriber {
     interests: Interests,
     ignored: Option<&'static str>,
-    /// It is full at random.
+    /// Whether the subscriber reports at random that it is full.
     halting: bool,
     current: Vec<(Xid, Item)>,
     streams: HashMap<Xid, Vec<(Xid, Item)>>,
@@ -46,7 +46,7 @@ impl Subscriber {
         self.committed.extend((!kept.is_empty()).then_some(kept));
     }
 
-    /// Savepoints must be undone innermost first, so that cutting the tail is the same as filtering.
+    /// Savepoints must be undone innermost first, so that cutting the tail equals filtering.
     fn abort(&mut self, xid: Xid, undone: Xid) {
         if undone == xid {
             self.streams.remove(&xid).expect("only a begun stream is aborted");
@@ -66,7 +66,8 @@ impl Subscriber {
 
 impl Consumer for Subscriber {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
-        let (xid, mut current) = (context.transaction.xid, std::mem::take(&mut self.current));
+        let xid = context.transaction.xid;
+        let mut current = std::mem::take(&mut self.current);
         match event {
             Event::Row(table, RowChange::Insert { new }) => {
                 let (column, key) = table.fields(new)?.next().unwrap()?;
@@ -177,7 +178,7 @@ const SLOTS: [&str; 5] = ["whole", "streamed", "two_phase", "both", "filtered"];
 #[derive(Default)]
 struct History {
     committed: Vec<Vec<Item>>,
-    /// By writer, who waits until it is finished.
+    /// Each writer's prepared transaction. The writer does nothing until that is finished.
     prepared: [Option<Vec<Item>>; 3],
 }
 
@@ -227,7 +228,8 @@ impl History {
 
 #[test]
 fn every_way_of_delivery_gives_what_was_committed_across_reconnections_and_crashes() {
-    let (mut blocks, mut partial_aborts) = (0, 0);
+    let mut blocks = 0;
+    let mut partial_aborts = 0;
     for seed in 0..4 {
         fastrand::seed(seed);
         let directory = TempDir::new().unwrap();
@@ -243,7 +245,8 @@ fn every_way_of_delivery_gives_what_was_committed_across_reconnections_and_crash
         let mut history = History::default();
         for life in 0..3 {
             let engine = TestEngine::primary(directory.path());
-            let (client, mut open) = (engine.client(), [None, None, None]);
+            let client = engine.client();
+            let mut open = [None, None, None];
             for round in 0..3 {
                 (0..40).for_each(|step| {
                     history.step(&engine, &mut open, life << 16 | round << 8 | step)
@@ -287,7 +290,8 @@ fn every_way_of_delivery_gives_what_was_committed_across_reconnections_and_crash
 fn a_change_of_publications_starts_a_stream_again() {
     let directory = TempDir::new().unwrap();
     let engine = set_up(&directory, &["a", "ignored"], &["s"]);
-    let (client, mut subscriber) = (engine.client(), Subscriber::streaming());
+    let client = engine.client();
+    let mut subscriber = Subscriber::streaming();
     let mut decoder = Decoder::open(&client, "s", Lsn::ZERO).unwrap();
     let mut writer = Writer::begin(&engine);
     writer.insert("a", 1, 1 << 20);
@@ -298,7 +302,8 @@ fn a_change_of_publications_starts_a_stream_again() {
     assert_eq!(subscriber.blocks, 1);
 
     let publish = |alone: &wakeline_engine::Transaction| {
-        let (id, database) = (alone.new_id()?, alone.database());
+        let id = alone.new_id()?;
+        let database = alone.database();
         let stored = format!(
             r#"{{"publication":{{"id":{id},"database":{database},"name":"p","tables":null}}}}"#
         );
@@ -341,7 +346,8 @@ fn the_chunks_of_unwanted_tables_are_not_read() {
 fn an_origin_is_filtered_and_its_progress_outlasts_a_crash() {
     let directory = TempDir::new().unwrap();
     let engine = set_up(&directory, &["a"], &["s"]);
-    let (id, name) = (Oid(99), Arc::<str>::from("elsewhere"));
+    let id = Oid(99);
+    let name = Arc::<str>::from("elsewhere");
     let from = |position| Some(Origin { id, name: name.clone(), position, time: None });
     for (key, origin) in [(1, from(Some(Lsn(7)))), (2, None), (3, from(None))] {
         let mut writer = Writer::begin(&engine);

@@ -5,24 +5,27 @@ use wakeline_types::{Lsn, Result};
 
 use super::json::{write_string, write_time, write_value};
 use super::options::{Action, Options};
-use super::shape::{Fact, Facts};
+use super::shape::{Attribute, Attributes};
 use super::{Change, Layout, Message, origin_number};
 use crate::buffer::Buffer;
 use crate::plugin::Emit;
 use crate::{Context, Transaction};
 
-const BEFORE_VALUE: [(Fact, &str); 3] =
-    [(Fact::Name, "{\"name\":"), (Fact::Type, ",\"type\":"), (Fact::TypeOid, ",\"typeoid\":")];
-const AFTER_VALUE: [(Fact, &str); 3] = [
-    (Fact::Optional, ",\"optional\":"),
-    (Fact::Position, ",\"position\":"),
-    (Fact::Default, ",\"default\":"),
+const BEFORE_VALUE: [(Attribute, &str); 3] = [
+    (Attribute::Name, "{\"name\":"),
+    (Attribute::Type, ",\"type\":"),
+    (Attribute::TypeOid, ",\"typeoid\":"),
+];
+const AFTER_VALUE: [(Attribute, &str); 3] = [
+    (Attribute::Optional, ",\"optional\":"),
+    (Attribute::Position, ",\"position\":"),
+    (Attribute::Default, ",\"default\":"),
 ];
 
 /// The members that are the same for every row of a table.
 pub(super) struct Shape {
     name: Vec<u8>,
-    /// By position.
+    /// Indexed by column position.
     columns: Vec<ColumnShape>,
     primary_key: Vec<u8>,
 }
@@ -30,7 +33,7 @@ pub(super) struct Shape {
 struct ColumnShape {
     identifies: bool,
     before_value: Vec<u8>,
-    /// Left out of an identity.
+    /// The members after the value, which the `identity` list leaves out.
     after_value: Vec<u8>,
 }
 
@@ -46,10 +49,10 @@ pub(super) struct Changes {
 }
 
 impl Changes {
-    /// Begins an object. Without a transaction, what would be said of it is null.
+    /// Begins an object. If there is no transaction, its members are written as null.
     fn open(&mut self, action: &str, of: Option<&Transaction>, position: Lsn, options: &Options) {
-        let (include, out) =
-            (&options.include, self.out.put("{\"action\":\"").put(action).put("\""));
+        let include = &options.include;
+        let out = self.out.put("{\"action\":\"").put(action).put("\"");
         let mut member = |included: bool, name, write: &dyn Fn(&Transaction, &mut Vec<u8>)| match of
         {
             _ if !included => {}
@@ -112,18 +115,22 @@ impl Layout for Changes {
     type Shape = Shape;
 
     fn shape(context: &Context<'_>, table: &Table, options: &Options) -> Shape {
-        let column = |(position, facts): (usize, Facts)| {
+        let column = |(position, attributes): (usize, Attributes)| {
             let [before_value, after_value] = [BEFORE_VALUE, AFTER_VALUE].map(|members| {
-                let included = members.into_iter().filter(|(fact, _)| fact.is_included(options));
+                let included =
+                    members.into_iter().filter(|(attribute, _)| attribute.is_included(options));
                 included
-                    .flat_map(|(fact, name)| [name.as_bytes(), facts.get(fact)].concat())
+                    .flat_map(|(attribute, name)| {
+                        [name.as_bytes(), attributes.get(attribute)].concat()
+                    })
                     .collect()
             });
             ColumnShape { identifies: table.identifies(position), before_value, after_value }
         };
-        let facts = Facts::of(context.catalog, table, options);
-        let columns: Vec<_> = facts.into_iter().enumerate().map(column).collect();
-        let (mut name, mut primary_key) = (Vec::new(), Vec::new());
+        let attributes = Attributes::of(context.catalog, table, options);
+        let columns: Vec<_> = attributes.into_iter().enumerate().map(column).collect();
+        let mut name = Vec::new();
+        let mut primary_key = Vec::new();
         if options.include.schemas {
             write_string(&table.schema, name.put(",\"schema\":"));
         }

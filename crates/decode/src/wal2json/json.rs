@@ -1,4 +1,4 @@
-//! Values as `wal2json` spells them.
+//! Writes values in the JSON form that `wal2json` uses.
 
 use wakeline_types::{Result, Timestamp};
 use wakeline_value::{Category, Type, Value, row, write_hex};

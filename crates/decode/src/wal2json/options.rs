@@ -67,7 +67,7 @@ pub(super) struct Options {
     pub filtered_origins: Vec<u32>,
     added_tables: Vec<TablePattern>,
     filtered_tables: Vec<TablePattern>,
-    /// If empty, all.
+    /// The message prefixes to send. An empty list means all.
     added_prefixes: Vec<String>,
     filtered_prefixes: Vec<String>,
 }
@@ -138,7 +138,7 @@ impl Options {
             "filter-tables" => self.filtered_tables.extend(tables()?),
             "add-msg-prefixes" => self.added_prefixes.extend(words()?),
             "filter-msg-prefixes" => self.filtered_prefixes.extend(words()?),
-            // No column is of a domain.
+            // Wakeline has no domains, so this option is only validated.
             "include-domain-data-type" => drop(flag(name, value)?),
             "include-unchanged-toast" => {
                 let message = format!("parameter \"{name}\" was deprecated");
@@ -212,7 +212,8 @@ impl TablePattern {
 
 /// Reads `a, b\ c`. The items keep their backslashes.
 fn split_list(text: &str) -> Option<Vec<&str>> {
-    let (mut items, mut rest) = (Vec::new(), text.trim_ascii_start());
+    let mut items = Vec::new();
+    let mut rest = text.trim_ascii_start();
     while !rest.is_empty() {
         if !items.is_empty() {
             rest = rest.strip_prefix(',')?.trim_ascii_start();

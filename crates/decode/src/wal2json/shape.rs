@@ -1,4 +1,4 @@
-//! A table's names, types and defaults, spelt once as JSON.
+//! A table's names, types and defaults, encoded once as JSON.
 
 use wakeline_catalog::{Column, ColumnDefault, PUBLIC, Table, View};
 use wakeline_value::{Category, Type, quote_identifier};
@@ -6,9 +6,9 @@ use wakeline_value::{Category, Type, quote_identifier};
 use super::json::write_string;
 use super::options::{Format, Options};
 
-/// Something that is said of a column, besides its value.
+/// An attribute of a column that the output can include beside its value.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fact {
+pub(super) enum Attribute {
     Name,
     Type,
     TypeOid,
@@ -17,28 +17,28 @@ pub(super) enum Fact {
     Default,
 }
 
-impl Fact {
+impl Attribute {
     pub fn is_included(self, options: &Options) -> bool {
         let include = &options.include;
         match self {
-            Fact::Name => true,
-            Fact::Type => include.types,
-            Fact::TypeOid => include.type_oids,
-            Fact::Position => include.positions,
-            Fact::Optional => include.not_null,
-            Fact::Default => include.default,
+            Attribute::Name => true,
+            Attribute::Type => include.types,
+            Attribute::TypeOid => include.type_oids,
+            Attribute::Position => include.positions,
+            Attribute::Optional => include.not_null,
+            Attribute::Default => include.default,
         }
     }
 }
 
-/// Each of a column's [`Fact`]s.
-pub(super) struct Facts([Vec<u8>; 6]);
+/// The JSON text of each of a column's [`Attribute`]s.
+pub(super) struct Attributes([Vec<u8>; 6]);
 
-impl Facts {
-    /// For every column, dropped ones too.
-    pub fn of(catalog: View<'_>, table: &Table, options: &Options) -> Vec<Facts> {
-        let facts = |(position, column): (usize, &Column)| {
-            Facts([
+impl Attributes {
+    /// Returns one entry for every column, including dropped ones.
+    pub fn of(catalog: View<'_>, table: &Table, options: &Options) -> Vec<Attributes> {
+        let attributes = |(position, column): (usize, &Column)| {
+            Attributes([
                 string(&column.name),
                 string(type_name(column, options)),
                 column.ty.oid().to_string().into(),
@@ -47,11 +47,11 @@ impl Facts {
                 default(catalog, column).map_or("null".into(), string),
             ])
         };
-        table.columns.iter().enumerate().map(facts).collect()
+        table.columns.iter().enumerate().map(attributes).collect()
     }
 
-    pub fn get(&self, fact: Fact) -> &[u8] {
-        &self.0[fact as usize]
+    pub fn get(&self, attribute: Attribute) -> &[u8] {
+        &self.0[attribute as usize]
     }
 }
 
@@ -73,7 +73,7 @@ fn type_name(column: &Column, options: &Options) -> String {
 fn default(catalog: View<'_>, column: &Column) -> Option<String> {
     match column.default.as_ref().filter(|_| column.identity.is_none())? {
         ColumnDefault::Expression(text) if is_string_literal(text) => {
-            // A literal is shown with its type, unless it reads as a number or a truth anyway.
+            // A literal is shown with a cast to its type, unless it is a number or a boolean.
             let plain = matches!(column.ty.category(), Category::Number | Category::Boolean);
             let ty = wakeline_value::Typmod::NONE.format(column.ty);
             Some(if plain { text.clone() } else { format!("{text}::{ty}") })

@@ -5,7 +5,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use super::json::{write_string, write_time, write_value};
 use super::options::Options;
-use super::shape::{Fact, Facts};
+use super::shape::{Attribute, Attributes};
 use super::{Change, Layout, Message, origin_number};
 use crate::Context;
 use crate::buffer::Buffer;
@@ -14,29 +14,32 @@ use crate::plugin::Emit;
 /// Unless it is written in chunks, a transaction is one message, and so is held in memory.
 const MESSAGE_BYTES_MAX: usize = (1 << 30) - (1 << 10);
 
-const COLUMN_LISTS: [(Fact, &str); 6] = [
-    (Fact::Name, "columnnames"),
-    (Fact::Type, "columntypes"),
-    (Fact::TypeOid, "columntypeoids"),
-    (Fact::Position, "columnpositions"),
-    (Fact::Optional, "columnoptionals"),
-    (Fact::Default, "columndefaults"),
+const COLUMN_LISTS: [(Attribute, &str); 6] = [
+    (Attribute::Name, "columnnames"),
+    (Attribute::Type, "columntypes"),
+    (Attribute::TypeOid, "columntypeoids"),
+    (Attribute::Position, "columnpositions"),
+    (Attribute::Optional, "columnoptionals"),
+    (Attribute::Default, "columndefaults"),
 ];
-const KEY_LISTS: [(Fact, &str); 3] =
-    [(Fact::Name, "keynames"), (Fact::Type, "keytypes"), (Fact::TypeOid, "keytypeoids")];
+const KEY_LISTS: [(Attribute, &str); 3] = [
+    (Attribute::Name, "keynames"),
+    (Attribute::Type, "keytypes"),
+    (Attribute::TypeOid, "keytypeoids"),
+];
 
 /// How deep a change's braces are indented.
 const CHANGE: usize = 2;
 
 /// Writes the punctuation of JSON, with white space if it is to be pretty.
 #[derive(Clone, Copy)]
-struct Pen {
+struct Printer {
     pretty: bool,
 }
 
-impl Pen {
-    fn of(options: &Options) -> Pen {
-        Pen { pretty: options.pretty }
+impl Printer {
+    fn of(options: &Options) -> Printer {
+        Printer { pretty: options.pretty }
     }
 
     fn indent(self, depth: usize, out: &mut Vec<u8>) -> &mut Vec<u8> {
@@ -76,8 +79,8 @@ impl Pen {
 
 /// The members that are the same for every row of a table.
 pub(super) struct Shape {
-    facts: Vec<Facts>,
-    /// By position: whether the column is in the replica identity.
+    attributes: Vec<Attributes>,
+    /// Whether each column, by position, is in the replica identity.
     identifies: Vec<bool>,
     name: Vec<u8>,
     columns: Vec<u8>,
@@ -86,28 +89,32 @@ pub(super) struct Shape {
 
 impl Shape {
     fn new(context: &Context<'_>, table: &Table, options: &Options) -> Shape {
-        let (pen, facts) = (Pen::of(options), Facts::of(context.catalog, table, options));
+        let printer = Printer::of(options);
+        let attributes = Attributes::of(context.catalog, table, options);
         let [mut name, mut columns, mut primary_key] = <[Vec<u8>; 3]>::default();
         if options.include.schemas {
-            write_string(&table.schema, pen.member(CHANGE, "schema", &mut name));
+            write_string(&table.schema, printer.member(CHANGE, "schema", &mut name));
         }
-        write_string(&table.name, pen.member(CHANGE, "table", &mut name));
-        for (fact, list) in COLUMN_LISTS.into_iter().filter(|(fact, _)| fact.is_included(options)) {
-            let items = table.live_columns().map(|(position, _)| facts[position].get(fact));
-            pen.list((CHANGE, list), items, &mut columns);
+        write_string(&table.name, printer.member(CHANGE, "table", &mut name));
+        for (attribute, list) in
+            COLUMN_LISTS.into_iter().filter(|(attribute, _)| attribute.is_included(options))
+        {
+            let items =
+                table.live_columns().map(|(position, _)| attributes[position].get(attribute));
+            printer.list((CHANGE, list), items, &mut columns);
         }
-        let identifies: Vec<_> = (0..facts.len()).map(|each| table.identifies(each)).collect();
+        let identifies: Vec<_> = (0..attributes.len()).map(|each| table.identifies(each)).collect();
         if options.include.primary_key && table.primary_key.is_some() {
-            pen.member(CHANGE, "pk", &mut primary_key).push(b'{');
-            for (fact, list) in [(Fact::Name, "pknames"), (Fact::Type, "pktypes")] {
-                let key = (0..facts.len()).filter(|each| table.key_columns().contains(each));
-                let items = key.map(|position| facts[position].get(fact));
-                let items = items.filter(|_| fact.is_included(options));
-                pen.list((CHANGE + 1, list), items, &mut primary_key);
+            printer.member(CHANGE, "pk", &mut primary_key).push(b'{');
+            for (attribute, list) in [(Attribute::Name, "pknames"), (Attribute::Type, "pktypes")] {
+                let key = (0..attributes.len()).filter(|each| table.key_columns().contains(each));
+                let items = key.map(|position| attributes[position].get(attribute));
+                let items = items.filter(|_| attribute.is_included(options));
+                printer.list((CHANGE + 1, list), items, &mut primary_key);
             }
-            pen.line(CHANGE + 1, &mut primary_key).push(b'}');
+            printer.line(CHANGE + 1, &mut primary_key).push(b'}');
         }
-        Shape { facts, identifies, name, columns, primary_key }
+        Shape { attributes, identifies, name, columns, primary_key }
     }
 }
 
@@ -119,18 +126,19 @@ pub(super) struct Transactions {
 
 impl Transactions {
     fn open_change(&mut self, kind: &str, options: &Options) {
-        let (pen, out) = (Pen::of(options), &mut self.out);
+        let printer = Printer::of(options);
+        let out = &mut self.out;
         if options.in_chunks {
-            pen.indent(CHANGE, out);
+            printer.indent(CHANGE, out);
         } else {
-            pen.line(CHANGE, out);
+            printer.line(CHANGE, out);
         }
         out.put(if std::mem::replace(&mut self.has_changes, true) { ",{" } else { "{" });
-        write_string(kind, pen.member(CHANGE, "kind", out));
+        write_string(kind, printer.member(CHANGE, "kind", out));
     }
 
     fn close_change(&mut self, options: &Options, emit: &mut Emit<'_>) -> Result<()> {
-        Pen::of(options).line(CHANGE, &mut self.out).push(b'}');
+        Printer::of(options).line(CHANGE, &mut self.out).push(b'}');
         if options.in_chunks {
             return self.out.send(emit);
         }
@@ -143,41 +151,45 @@ impl Transactions {
         Ok(())
     }
 
-    /// The old values that are not null.
+    /// Writes `oldkeys`: the replica identity's old values, except for nulls.
     fn write_old_keys(
         &mut self,
         (table, shape): (&Table, &Shape),
         stored: &[u8],
         options: &Options,
     ) -> Result<()> {
-        let (pen, out) = (Pen::of(options), &mut self.out);
-        pen.member(CHANGE, "oldkeys", out).push(b'{');
-        let lists = KEY_LISTS.into_iter().filter(|(fact, _)| fact.is_included(options));
-        for (fact, list) in
-            lists.map(|(fact, list)| (Some(fact), list)).chain([(None, "keyvalues")])
+        let printer = Printer::of(options);
+        let out = &mut self.out;
+        printer.member(CHANGE, "oldkeys", out).push(b'{');
+        let lists = KEY_LISTS.into_iter().filter(|(attribute, _)| attribute.is_included(options));
+        for (attribute, list) in
+            lists.map(|(attribute, list)| (Some(attribute), list)).chain([(None, "keyvalues")])
         {
-            pen.member(CHANGE + 1, list, out).push(b'[');
+            printer.member(CHANGE + 1, list, out).push(b'[');
             for (position, field) in table.fields(stored)?.enumerate() {
                 let (column, bytes) = field?;
                 if column.dropped || bytes.is_none() || !shape.identifies[position] {
                     continue;
                 }
-                match fact {
-                    Some(fact) => _ = pen.item(out).put(shape.facts[position].get(fact)),
-                    None => write_value(column.ty, bytes, options, pen.item(out))?,
+                match attribute {
+                    Some(attribute) => {
+                        _ = printer.item(out).put(shape.attributes[position].get(attribute))
+                    }
+                    None => write_value(column.ty, bytes, options, printer.item(out))?,
                 }
             }
             out.push(b']');
         }
-        pen.line(CHANGE + 1, out).push(b'}');
+        printer.line(CHANGE + 1, out).push(b'}');
         Ok(())
     }
 
     fn write_message(&mut self, message: Message<'_>, options: &Options) {
-        let (pen, out) = (Pen::of(options), &mut self.out);
-        pen.member(CHANGE, "transactional", out).print(message.transactional);
-        write_string(message.prefix, pen.member(CHANGE, "prefix", out));
-        write_string(message.content, pen.member(CHANGE, "content", out));
+        let printer = Printer::of(options);
+        let out = &mut self.out;
+        printer.member(CHANGE, "transactional", out).print(message.transactional);
+        write_string(message.prefix, printer.member(CHANGE, "prefix", out));
+        write_string(message.content, printer.member(CHANGE, "content", out));
     }
 }
 
@@ -194,28 +206,31 @@ impl Layout for Transactions {
         options: &Options,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        let (pen, out, transaction) = (Pen::of(options), self.out.put("{"), context.transaction);
+        let printer = Printer::of(options);
+        let out = self.out.put("{");
+        let transaction = context.transaction;
         if options.include.xids {
-            pen.member(0, "xid", out).print(transaction.xid.0 as u32);
+            printer.member(0, "xid", out).print(transaction.xid.0 as u32);
         }
         if options.include.lsn {
-            pen.member(0, "nextlsn", out).print(format_args!("\"{}\"", transaction.end));
+            printer.member(0, "nextlsn", out).print(format_args!("\"{}\"", transaction.end));
         }
         if options.include.timestamp {
-            write_time(transaction.time, options, pen.member(0, "timestamp", out));
+            write_time(transaction.time, options, printer.member(0, "timestamp", out));
         }
         if options.include.origin {
-            pen.member(0, "origin", out).print(origin_number(transaction));
+            printer.member(0, "origin", out).print(origin_number(transaction));
         }
-        pen.member(0, "change", out).push(b'[');
+        printer.member(0, "change", out).push(b'[');
         self.has_changes = false;
         if options.in_chunks { out.send(emit) } else { Ok(()) }
     }
 
     fn commit(&mut self, _: &Context<'_>, options: &Options, emit: &mut Emit<'_>) -> Result<()> {
-        let (pen, out) = (Pen::of(options), &mut self.out);
-        if options.in_chunks { pen.indent(1, out) } else { pen.line(1, out) }.push(b']');
-        pen.line(0, out).put("}").send(emit)
+        let printer = Printer::of(options);
+        let out = &mut self.out;
+        if options.in_chunks { printer.indent(1, out) } else { printer.line(1, out) }.push(b']');
+        printer.line(0, out).put("}").send(emit)
     }
 
     fn change(
@@ -225,18 +240,19 @@ impl Layout for Transactions {
         options: &Options,
         emit: &mut Emit<'_>,
     ) -> Result<()> {
-        // This format has no word for a truncation.
+        // Format 1 cannot express a truncation.
         if new.is_none() && identity.is_none() {
             return Ok(());
         }
         self.open_change(action.name(), options);
-        let (pen, out) = (Pen::of(options), self.out.put(&shape.name));
+        let printer = Printer::of(options);
+        let out = self.out.put(&shape.name);
         if let Some(new) = new {
-            pen.member(CHANGE, "columnvalues", out.put(&shape.columns)).push(b'[');
+            printer.member(CHANGE, "columnvalues", out.put(&shape.columns)).push(b'[');
             for field in table.fields(new)? {
                 let (column, bytes) = field?;
                 if !column.dropped {
-                    write_value(column.ty, bytes, options, pen.item(out))?;
+                    write_value(column.ty, bytes, options, printer.item(out))?;
                 }
             }
             out.push(b']');
@@ -258,13 +274,13 @@ impl Layout for Transactions {
             self.write_message(message, options);
             return self.close_change(options, emit);
         }
-        let pen = Pen::of(options);
-        pen.member(0, "change", self.out.put("{")).push(b'[');
-        pen.line(CHANGE, &mut self.out).push(b'{');
-        write_string("message", pen.member(CHANGE, "kind", &mut self.out));
+        let printer = Printer::of(options);
+        printer.member(0, "change", self.out.put("{")).push(b'[');
+        printer.line(CHANGE, &mut self.out).push(b'{');
+        write_string("message", printer.member(CHANGE, "kind", &mut self.out));
         self.write_message(message, options);
-        pen.line(CHANGE, &mut self.out).push(b'}');
-        pen.line(1, &mut self.out).push(b']');
-        pen.line(0, &mut self.out).put("}").send(emit)
+        printer.line(CHANGE, &mut self.out).push(b'}');
+        printer.line(1, &mut self.out).push(b']');
+        printer.line(0, &mut self.out).put("}").send(emit)
     }
 }
