@@ -1,4 +1,4 @@
-//! Making a client prove who it is, as `pg_hba.conf` says.
+//! Authenticates a client as `pg_hba.conf` requires.
 
 use std::time::Instant;
 
@@ -12,12 +12,12 @@ use crate::startup::Startup;
 const SCRAM: &str = "SCRAM-SHA-256";
 const BOUND_SCRAM: &str = "SCRAM-SHA-256-PLUS";
 
-/// The numbers of the authentication messages of SASL.
+/// The codes of AuthenticationSASL, AuthenticationSASLContinue and AuthenticationSASLFinal.
 const OFFER: u32 = 10;
 const CHALLENGE: u32 = 11;
 const PROOF: u32 = 12;
 
-/// What a client that has been let in may do beyond its own database.
+/// What an authenticated client may do beyond its own database.
 pub(crate) struct Login {
     /// Whether a `replication` line admits the client too. Without one it may read neither the raw
     /// log nor a base backup, which hold every database and the cluster key.
@@ -68,7 +68,7 @@ fn check_password(
     let binding = port.binding.clone();
     let mechanisms = if binding.is_some() { &[BOUND_SCRAM, SCRAM][..] } else { &[SCRAM] };
     port.outbox.authentication(OFFER, (mechanisms.join("\0") + "\0\0").as_bytes());
-    let choice = port.ask(deadline)?;
+    let choice = port.read_auth_response(deadline)?;
     let mut fields = Fields::new(&choice);
     let mechanism = fields.string()?;
     let first = fields.value()?.unwrap_or_default();
@@ -80,8 +80,8 @@ fn check_password(
     let verifier = Verifier::of(user, account.verifier.as_deref(), secret);
     let exchange = Exchange::begin(verifier, first, mechanism == BOUND_SCRAM, binding.as_deref())?;
     port.outbox.authentication(CHALLENGE, exchange.challenge());
-    let proof = exchange.finish(&port.ask(deadline)?)?;
-    // The name may have passed to another role while the client took its time.
+    let proof = exchange.finish(&port.read_auth_response(deadline)?)?;
+    // The role may have been dropped or renamed during the exchange, and another given its name.
     let proof = proof.filter(|_| engine.admission().account(user).role == account.role);
     port.outbox.authentication(PROOF, proof.ok_or_else(|| wrong_password(user))?.as_bytes());
     Ok(())

@@ -1,4 +1,4 @@
-//! The command loop: read a message, act on it, say when ready for the next.
+//! The command loop, which reads each message, acts on it and sends ReadyForQuery.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -19,7 +19,7 @@ pub(crate) enum Next {
     /// Tell the client that it may send a new query.
     Ready,
     Read,
-    /// After an error in the extended protocol, what was sent with it is void.
+    /// After an error in the extended protocol, messages are discarded until the next Sync.
     SkipToSync,
     Close,
 }
@@ -36,17 +36,20 @@ impl<'a> Client<'a> {
         Client { port, backend: session.connection().backend().clone(), session, replication }
     }
 
-    /// Returns when the connection should end; an error is the reason to give.
+    /// Runs until the connection should end. An error is the reason to send to the client.
     pub fn run(&mut self) -> Result<()> {
         let mut next = Next::Ready;
-        // A stream has no end at which to give room back.
+        // A replication connection has no memory reservation, because a stream has no statement end
+        // at which to clear it.
         let reservation = self.replication.is_none().then(Reservation::for_this_thread);
         loop {
             self.port.follow_settings(self.session.settings().current());
             let idle_limit = match next {
                 Next::Ready => {
-                    reservation.iter().for_each(Reservation::clear);
-                    self.say_ready()?;
+                    if let Some(reservation) = &reservation {
+                        reservation.clear();
+                    }
+                    self.send_ready_for_query()?;
                     self.idle_limit()
                 }
                 // As in PostgreSQL, a client that has not yet sent its Sync is not idle.
@@ -69,7 +72,7 @@ impl<'a> Client<'a> {
     fn next_message(&mut self, limit: Option<IdleLimit>) -> Result<Message> {
         loop {
             let deadline = self.backend.wake_by(limit.map(|limit| limit.deadline));
-            // If it is the transaction's time that is up, `idle` fails.
+            // `idle` fails if `transaction_timeout` has expired.
             if let Some(message) = self.backend.idle(|| self.port.read_message(deadline))?? {
                 return Ok(message);
             }
@@ -93,7 +96,7 @@ impl<'a> Client<'a> {
             }
             Kind::Sync => (self.sync(&message.body), Next::Ready),
             Kind::Flush => return self.port.deliver(&self.backend).map(|()| Next::Read),
-            // The rest of a copy or a stream that failed: the client had not heard yet.
+            // The client sent these before it learned that its copy or stream had failed.
             Kind::CopyData | Kind::CopyDone | Kind::CopyFail => return Ok(Next::Read),
             Kind::Terminate => return Ok(Next::Close),
         };
@@ -109,7 +112,8 @@ impl<'a> Client<'a> {
             replication.release_holds(&self.backend);
             if replication::is_command(text) {
                 return replication.run(text, &self.session, &mut results).inspect_err(|error| {
-                    // Nobody may be watching the other end of a stream. Others log the rest.
+                    // Log every failed replication command, since nobody may be watching the
+                    // client. Fatal errors and server faults are logged by the callers.
                     if !error.is_fatal() && !log::is_server_fault(error) {
                         log::failure(error, Some(self.backend.pid), self.port.peer());
                     }
@@ -156,7 +160,7 @@ impl<'a> Client<'a> {
         Ok(next)
     }
 
-    fn say_ready(&mut self) -> Result<()> {
+    fn send_ready_for_query(&mut self) -> Result<()> {
         for (name, value) in self.session.settings_mut().take_reports() {
             self.port.outbox.parameter_status(name, &value);
         }

@@ -19,7 +19,8 @@ enum Subject<'a> {
 pub(crate) fn parse(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
     let encoding = results.port.encoding();
-    let (name, text) = (fields.text(encoding)?, fields.text(encoding)?);
+    let name = fields.text(encoding)?;
+    let text = fields.text(encoding)?;
     let types = fields.list(|fields| parameter_type(Oid(fields.u32()?)))?;
     fields.end()?;
     session.prepare(&name, &text, &types)?;
@@ -30,9 +31,11 @@ pub(crate) fn parse(session: &mut Session, results: &mut Results, body: &[u8]) -
 pub(crate) fn bind(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
     let encoding = results.port.encoding();
-    let (portal, statement) = (fields.text(encoding)?, fields.text(encoding)?);
+    let portal = fields.text(encoding)?;
+    let statement = fields.text(encoding)?;
     let format = |fields: &mut Fields| Format::from_code(fields.u16()?);
-    let (formats, values) = (fields.list(format)?, fields.list(Fields::value)?);
+    let formats = fields.list(format)?;
+    let values = fields.list(Fields::value)?;
     let result_formats = fields.list(format)?;
     fields.end()?;
     let formats = Format::spread(&formats, values.len(), "parameter")?;
@@ -60,7 +63,8 @@ pub(crate) fn describe(session: &mut Session, results: &mut Results, body: &[u8]
 
 pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     let mut fields = Fields::new(body);
-    let (name, limit) = (fields.text(results.port.encoding())?, fields.u32()? as i32);
+    let name = fields.text(results.port.encoding())?;
+    let limit = fields.u32()? as i32;
     fields.end()?;
     let portal = session.portal(&name)?;
     let columns = portal.columns.iter().flatten().zip(&portal.formats);
@@ -73,7 +77,7 @@ pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8])
     Ok(())
 }
 
-/// It is no error to close what does not exist.
+/// Closing a statement or a portal that does not exist is not an error.
 pub(crate) fn close(session: &mut Session, results: &mut Results, body: &[u8]) -> Result<()> {
     match subject(body, results.port.encoding())? {
         Subject::Statement(name) => session.close_prepared(&name),
@@ -85,7 +89,8 @@ pub(crate) fn close(session: &mut Session, results: &mut Results, body: &[u8]) -
 
 fn subject(body: &[u8], encoding: TextEncoding) -> Result<Subject<'_>> {
     let mut fields = Fields::new(body);
-    let (kind, name) = (fields.u8()?, fields.text(encoding)?);
+    let kind = fields.u8()?;
+    let name = fields.text(encoding)?;
     fields.end()?;
     match kind {
         b'S' => Ok(Subject::Statement(name)),

@@ -20,8 +20,8 @@ use crate::port::{Port, client_left};
 use crate::replication::Replication;
 use crate::startup::{self, Mode, Request, Startup};
 
-/// How long a client that will be turned away anyway may take to introduce itself.
-const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for the start-up packet of a client that will be refused in any case.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Frontend {
     pub engine: Arc<Engine>,
@@ -30,19 +30,20 @@ pub struct Frontend {
     pub shutdown: Arc<Shutdown>,
 }
 
-/// A blocking socket from which nothing has been read, but perhaps a TLS handshake.
+/// A new connection's blocking socket. Nothing has been read from it, except perhaps a TLS
+/// handshake.
 pub struct Arrival {
     pub socket: TcpStream,
-    /// With the channel binding of the certificate that it was shown.
+    /// The TLS session, and the channel binding data of the certificate that the client was shown.
     pub tls: Option<(ServerConnection, Option<Arc<[u8]>>)>,
 }
 
 impl Arrival {
     fn into_port(self) -> Port {
         let mut port = Port::new(self.socket);
-        self.tls
-            .into_iter()
-            .for_each(|(connection, binding)| port.continue_tls(connection, binding));
+        if let Some((connection, binding)) = self.tls {
+            port.continue_tls(connection, binding);
+        }
         port
     }
 }
@@ -69,20 +70,22 @@ impl Frontend {
                 return Ok(());
             }
         };
-        // Authentication comes first, so that strangers take no places among the connections.
+        // Authenticate first, so that unauthenticated clients do not count against the connection
+        // limit.
         let login = authenticate(&self.engine, &self.gate, port, &startup, deadline)?;
         let backend = self.engine.backends().register(match startup.mode {
             Mode::Sql => BackendKind::Client,
             Mode::Physical | Mode::Logical => BackendKind::Walsender,
         })?;
-        // Reported while still registered, since a node that is stopping waits only for that.
-        if let Err(error) = self.converse(port, &backend, startup, login, deadline) {
+        // Send the error while the backend is still registered, since a stopping node waits only
+        // for registered backends.
+        if let Err(error) = self.run_session(port, &backend, startup, login, deadline) {
             end_with(port, Some(&backend), error);
         }
         Ok(())
     }
 
-    fn converse(
+    fn run_session(
         &self,
         port: &mut Port,
         backend: &Arc<Backend>,
@@ -92,7 +95,7 @@ impl Frontend {
     ) -> Result<()> {
         backend.activity().tls = port.tls();
         backend.activity().client = port.peer();
-        backend.on_hang_up(port.read_ender());
+        backend.on_hang_up(port.read_interrupter());
 
         backend.set_statement_deadline(Some(deadline));
         let session = self.open_session(backend, &startup)?;
@@ -104,7 +107,8 @@ impl Frontend {
         port.outbox.authentication_ok();
         port.outbox.backend_key(backend.pid, backend.secret);
 
-        // The session outlives the unwinding, so that it rolls back as on any other day.
+        // The session lives outside `catch_unwind`, so that after a panic it rolls back in the
+        // normal way.
         let mut client = Client::new(port, session, replication);
         catch_unwind(AssertUnwindSafe(|| client.run())).unwrap_or_else(|_| {
             Err(Error::new(
@@ -130,7 +134,7 @@ impl Frontend {
 /// Answers a client's start-up with `error`, as FATAL. It takes two seconds at most.
 pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
     let mut port = arrival.into_port();
-    match startup::read_request(&mut port, gate.tls(), Instant::now() + REFUSAL_PATIENCE) {
+    match startup::read_request(&mut port, gate.tls(), Instant::now() + REFUSAL_TIMEOUT) {
         Ok(Request::Start(_)) => end_with(&mut port, None, error.clone()),
         Ok(Request::Cancel { .. }) => {}
         Err(fault) => end_with(&mut port, None, fault),
@@ -138,14 +142,16 @@ pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
     port.close();
 }
 
-/// Like [`refuse`], when there is no thread to read the start-up with. It never waits.
+/// Like [`refuse`], but does not read the start-up packet, and never waits. Use it when no thread
+/// is available.
 pub fn refuse_unheard(arrival: Arrival, error: &Error) {
     let mut port = arrival.into_port();
     end_with(&mut port, None, error.clone());
     port.close();
 }
 
-/// Says why the connection ends, if the client is there and that needs no waiting.
+/// Logs why the connection ends and, if that does not block, tells the client. Does nothing if the
+/// client has gone.
 fn end_with(port: &mut Port, backend: Option<&Backend>, error: Error) {
     if error != client_left() {
         let error = error.fatal();

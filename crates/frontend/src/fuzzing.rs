@@ -1,4 +1,4 @@
-//! The entries for `fuzz/`.
+//! The entry points for `fuzz/`.
 
 use wakeline_types::Result;
 
@@ -20,8 +20,11 @@ pub fn protocol(input: &[u8]) {
 }
 
 fn frames(input: &[u8], piece_bytes: usize) -> (Option<Vec<u8>>, Vec<Message>) {
-    let (mut inbox, mut first_packet, mut messages) = (Inbox::default(), None, Vec::new());
-    let (mut rest, limit) = (input, 1 << 20);
+    let mut inbox = Inbox::default();
+    let mut first_packet = None;
+    let mut messages = Vec::new();
+    let mut rest = input;
+    let limit = 1 << 20;
     let mut take_all = || -> Result<()> {
         while !rest.is_empty() {
             let room = inbox.room();
@@ -44,7 +47,7 @@ fn frames(input: &[u8], piece_bytes: usize) -> (Option<Vec<u8>>, Vec<Message>) {
     (first_packet, messages)
 }
 
-/// Takes a message's fields as its handler does before it turns to the session.
+/// Parses a message's fields as its handler does, without running anything in a session.
 fn read(message: &Message) -> Result<()> {
     let mut fields = Fields::new(&message.body);
     match message.kind {

@@ -6,8 +6,8 @@
 //! ```
 //!
 //! Invariants:
-//! - Memory follows the bytes that have arrived, never a length that the client claims, and a
-//!   client that stops reading stops its statement instead of filling a queue.
+//! - Memory is allocated for the bytes that have arrived, never for a length that the client
+//!   claims. A client that stops reading blocks its statement instead of filling a queue.
 //! - A connection can be terminated wherever it waits.
 //! - Only whole messages are queued, so an error can be reported at any point.
 //! - A connection's locks and slots are free before its client sees it end.

@@ -1,4 +1,4 @@
-//! Which of a client's errors the operator sees too.
+//! Decides which of a client's errors are also written to the server's log.
 
 use std::net::SocketAddr;
 
@@ -10,7 +10,8 @@ pub(crate) fn is_server_fault(error: &Error) -> bool {
 }
 
 pub(crate) fn failure(error: &Error, pid: Option<Pid>, client: Option<SocketAddr>) {
-    let (pid, client) = (pid.map(|pid| pid.0), client.map(tracing::field::display));
+    let pid = pid.map(|pid| pid.0);
+    let client = client.map(tracing::field::display);
     if is_server_fault(error) {
         tracing::error!(pid, client, "{error}");
     } else if [SqlState::ADMIN_SHUTDOWN, SqlState::CANNOT_CONNECT_NOW].contains(&error.code) {

@@ -31,10 +31,10 @@ use self::socket::Socket;
 
 pub(crate) struct Port {
     socket: Socket,
-    /// What ties a SCRAM exchange to the certificate that this connection was shown.
+    /// The channel binding data, which ties a SCRAM exchange to the server's certificate.
     pub binding: Option<Arc<[u8]>>,
     peer: Option<SocketAddr>,
-    /// Those that the session has given the socket. Until then it has the node's.
+    /// The TCP options that the session last set. While this is `None`, the socket has the node's.
     tcp_options: Option<TcpOptions>,
     inbox: Inbox,
     pub outbox: Outbox,
@@ -42,7 +42,7 @@ pub(crate) struct Port {
 
 impl Port {
     pub fn new(socket: TcpStream) -> Port {
-        // This fails only on a socket that is already broken, which its first read will tell.
+        // This fails only on a socket that is already broken, which the first read will report.
         let _ = socket.set_nodelay(true);
         Port {
             peer: socket.peer_addr().ok(),
@@ -58,7 +58,8 @@ impl Port {
         self.peer
     }
 
-    /// Takes up the session's values of the settings that concern the connection itself.
+    /// Applies the session's settings that concern the connection: its encoding and its TCP
+    /// options.
     pub fn follow_settings(&mut self, settings: &Settings) {
         self.outbox.encoding = settings.client_encoding;
         let options = settings.tcp_options();
@@ -79,7 +80,8 @@ impl Port {
 
     /// Agrees to a request for TLS. The handshake is part of the next read.
     pub fn start_tls(&mut self, tls: ServerTls) -> Result<()> {
-        // Anyone on the way could have added these, and they would pass for the client's.
+        // A man in the middle could have injected these bytes, and they would be taken for the
+        // client's.
         if !self.inbox.is_empty() {
             return Err(violation("received unencrypted data after SSL request"));
         }
@@ -91,22 +93,25 @@ impl Port {
     }
 
     pub fn continue_tls(&mut self, connection: ServerConnection, binding: Option<Arc<[u8]>>) {
-        (self.socket.tls, self.binding) = (Some(Box::new(connection)), binding);
+        self.socket.tls = Some(Box::new(connection));
+        self.binding = binding;
     }
 
-    /// Lets another thread end [`read_message`](Self::read_message). Writing still works.
-    pub fn read_ender(&self) -> impl Fn() + Send + Sync + use<> {
+    /// Returns a function with which another thread can interrupt
+    /// [`read_message`](Self::read_message). It shuts down reading only, so an error can still be
+    /// sent.
+    pub fn read_interrupter(&self) -> impl Fn() + Send + Sync + use<> {
         let socket = Arc::downgrade(&self.socket.tcp);
         move || drop(socket.upgrade().map(|socket| socket.shutdown(Shutdown::Read)))
     }
 
-    /// Reads a packet of the start-up, which has a length but no kind.
+    /// Reads a start-up packet, which has a length but no type byte.
     pub fn read_first_packet(&mut self, deadline: Instant) -> Result<Vec<u8>> {
         self.read_by(deadline, Inbox::take_first_packet)
     }
 
-    /// Sends a step of authentication, and reads the client's answer.
-    pub fn ask(&mut self, deadline: Instant) -> Result<Vec<u8>> {
+    /// Sends the queued authentication request, and reads the client's response.
+    pub fn read_auth_response(&mut self, deadline: Instant) -> Result<Vec<u8>> {
         self.read_by(deadline, Inbox::take_password)
     }
 
@@ -116,7 +121,8 @@ impl Port {
         take: fn(&mut Inbox) -> Result<Option<Vec<u8>>>,
     ) -> Result<Vec<u8>> {
         loop {
-            // All that is said before a session begins fits in the socket's buffer.
+            // Everything sent before a session begins fits in the socket's buffer, so this need not
+            // wait.
             self.send_now()?;
             if let Some(packet) = take(&mut self.inbox)? {
                 return self.limit_reads(None).map(|()| packet);
@@ -147,7 +153,7 @@ impl Port {
         }
     }
 
-    /// Waits for the next message in the middle of a statement, which can be interrupted.
+    /// Waits for the next message in the middle of a statement. The wait can be interrupted.
     pub fn await_message(&mut self, backend: &Backend) -> Result<Message> {
         loop {
             backend.check()?;
@@ -162,7 +168,7 @@ impl Port {
         }
     }
 
-    /// The next message of a replication stream, if it has arrived. Those are all short.
+    /// The next message of a replication stream, if it has arrived. All such messages are short.
     pub fn poll_message(&mut self) -> Result<Option<Message>> {
         loop {
             let message = self.inbox.take_message(MAX_CONTROL_BYTES)?;
@@ -193,26 +199,29 @@ impl Port {
         self.send_within(backend, None).map(drop)
     }
 
-    /// Like [`send`](Self::send), but gives up, with false, once the client has taken nothing for
-    /// as long as `patience`.
-    pub fn send_within(&mut self, backend: &Backend, patience: Option<Duration>) -> Result<bool> {
-        let (mut left, mut deadline) = (usize::MAX, None);
+    /// Like [`send`](Self::send), but returns false once the client has read nothing for `timeout`.
+    pub fn send_within(&mut self, backend: &Backend, timeout: Option<Duration>) -> Result<bool> {
+        let mut left = usize::MAX;
+        let mut deadline = None;
         while !self.send_now()? {
             backend.check()?;
-            let (now, unsent) = (Instant::now(), self.outbox.unsent().len());
+            let now = Instant::now();
+            let unsent = self.outbox.unsent().len();
             if unsent < left {
-                (left, deadline) = (unsent, patience.map(|patience| now + patience));
+                left = unsent;
+                deadline = timeout.map(|timeout| now + timeout);
             } else if deadline.is_some_and(|deadline| now >= deadline) {
                 return Ok(false);
             }
-            let (event, until) =
-                (WaitEvent::new("Client", "ClientWrite"), backend.wake_by(deadline));
+            let event = WaitEvent::new("Client", "ClientWrite");
+            let until = backend.wake_by(deadline);
             backend.showing(event, || self.wait_until(Interest::Write, backend, until))?;
         }
         Ok(true)
     }
 
-    /// Sends everything when there is no statement to cancel. Any failure ends the connection.
+    /// Sends everything, ignoring cancel requests, since no statement is running. Any other failure
+    /// ends the connection.
     pub fn deliver(&mut self, backend: &Backend) -> Result<()> {
         loop {
             match self.send(backend) {
@@ -235,9 +244,12 @@ impl Port {
         )
     }
 
-    /// Closing with input unread resets the connection, which may cost the client our last words.
+    /// Closes the connection, after discarding unread input. Closing with unread input causes a TCP
+    /// reset, which could make the client lose the last error message.
     pub fn close(mut self) {
-        self.socket.tls.iter_mut().for_each(|tls| tls.send_close_notify());
+        if let Some(tls) = &mut self.socket.tls {
+            tls.send_close_notify();
+        }
         let _ = self.socket.flush();
         let _ = self.socket.tcp.shutdown(Shutdown::Write);
         let _ = recv(&*self.socket.tcp, &mut [0; 16 << 10], RecvFlags::DONTWAIT);
@@ -280,7 +292,7 @@ fn handshake_failed(cause: impl std::fmt::Display) -> Error {
     violation(format!("TLS failed: {cause}")).fatal()
 }
 
-/// Unwinds the work of a client that has gone. It is neither sent nor logged.
+/// The error that ends the work of a client that has gone. It is neither sent nor logged.
 pub(crate) fn client_left() -> Error {
     Error::new(SqlState::CONNECTION_FAILURE, "connection to client lost").fatal()
 }

@@ -32,11 +32,12 @@ pub(crate) struct Replication {
     sender: Sender,
     database: Option<String>,
     login: Login,
-    /// The last base backup. It holds its log, for which the client may have no slot yet.
+    /// The last base backup. It retains its log, for which the client may have no slot yet.
     backup: Option<Backup>,
-    /// That of the slot which the last command made.
+    /// The snapshot that the last command exported when it created a slot.
     snapshot: Option<ExportedSnapshot>,
-    /// PostgreSQL keeps a transaction open for that snapshot, so it has a transaction's limits.
+    /// Applies `transaction_timeout` to that snapshot, because PostgreSQL keeps a transaction open
+    /// for it.
     snapshot_timer: TransactionTimer,
 }
 
@@ -52,8 +53,8 @@ impl Replication {
         }
     }
 
-    /// A client that goes on to something else has the log that its backup needs, and has imported
-    /// its slot's snapshot.
+    /// Releases the last backup's log and the exported snapshot. A client that sends another
+    /// command has already fetched that log and imported that snapshot.
     pub fn release_holds(&mut self, backend: &Backend) {
         self.backup = None;
         self.snapshot = None;
@@ -83,7 +84,8 @@ impl Replication {
         outcome
     }
 
-    /// Sends all of the answer but its last tag. If the command is a stream, says how it ended.
+    /// Runs a command and sends its answer, except for the final tag. For a stream, returns how it
+    /// ended.
     fn execute(
         &mut self,
         command: Command,
@@ -93,7 +95,8 @@ impl Replication {
         let settings = session.settings();
         let has_own = settings.overrides("wal_sender_timeout");
         self.sender.set_timeout(has_own.then_some(settings.current().wal_sender_timeout));
-        let (connection, sender) = (session.connection(), &self.sender);
+        let connection = session.connection();
+        let sender = &self.sender;
         let engine = connection.engine();
         match command {
             Command::IdentifySystem => self.identify_system(engine, results)?,
@@ -148,7 +151,8 @@ fn timeline_history(
     ])
 }
 
-/// A transaction would keep its locks and snapshot for as long as a stream or a backup runs.
+/// Refuses a command in a failed transaction, and a stream or a backup in any transaction. The
+/// transaction would keep its locks and snapshot for as long as either ran.
 fn check_transaction(tag: &str, command: &Command, status: TransactionStatus) -> Result<()> {
     match (status, command) {
         (TransactionStatus::Failed, _) => Err(Error::new(

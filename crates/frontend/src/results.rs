@@ -34,7 +34,8 @@ impl<'a> Results<'a> {
         if self.port.outbox.is_full() { self.port.send(self.backend) } else { Ok(()) }
     }
 
-    /// The same, for what may follow a commit: a cancel must not make that look like a failure.
+    /// Like [`send_if_full`](Self::send_if_full), for output that may follow a commit. It ignores a
+    /// cancel request, which would make the commit look as if it had failed.
     pub fn deliver_if_full(&mut self) -> Result<()> {
         if self.port.outbox.is_full() { self.port.deliver(self.backend) } else { Ok(()) }
     }

@@ -39,12 +39,12 @@ pub(crate) struct Startup {
     pub user: String,
     pub mode: Mode,
     pub parameters: Vec<(String, String)>,
-    /// The extensions that the client asked for. None is known.
+    /// The protocol extensions that the client asked for. The server supports none.
     extensions: Vec<String>,
 }
 
-/// Reads on until the client says what it wants, declining newer protocols, and encryption other
-/// than `tls`.
+/// Reads packets until a start-up or a cancel request arrives. Declines newer protocol versions,
+/// GSS encryption, and TLS if `tls` is `None`.
 pub(crate) fn read_request(
     port: &mut Port,
     tls: Option<ServerTls>,
@@ -66,7 +66,8 @@ pub(crate) fn read_request(
                 }
             }
             CANCEL_REQUEST => {
-                let (pid, secret) = (Pid(fields.u32()?.cast_signed()), fields.u32()?);
+                let pid = Pid(fields.u32()?.cast_signed());
+                let secret = fields.u32()?;
                 return fields.end().map(|()| Request::Cancel { pid, secret });
             }
             (MAJOR_VERSION, minor) => {
@@ -86,7 +87,8 @@ pub(crate) fn read_request(
 
 impl Startup {
     pub fn parse(mut fields: Fields<'_>) -> Result<Startup> {
-        let (mut parameters, mut extensions) = (Vec::new(), Vec::new());
+        let mut parameters = Vec::new();
+        let mut extensions = Vec::new();
         loop {
             let name = fields.string()?.to_owned();
             if name.is_empty() {
@@ -112,20 +114,21 @@ impl Startup {
         Ok(Startup { user, mode, parameters, extensions })
     }
 
-    /// Tools name one for a physical connection too, but it need not exist.
+    /// The database to connect to. It is `None` for a physical connection: tools name a database
+    /// there too, but it need not exist.
     pub fn database(&self) -> Option<&str> {
         let name = value_of(&self.parameters, "database").unwrap_or(&self.user);
         (self.mode != Mode::Physical).then_some(name)
     }
 }
 
-/// A subscriber sends its subscription's name in its own encoding. All but ASCII is shown escaped
-/// anyway, so bytes that are not UTF-8 need not be refused.
+/// Decodes `application_name`, which a subscriber sends in its own encoding. Bytes that are not
+/// UTF-8 are escaped and not refused, since anything but ASCII is shown escaped anyway.
 fn application_name(bytes: &[u8]) -> String {
     str::from_utf8(bytes).map_or_else(|_| bytes.escape_ascii().to_string(), str::to_owned)
 }
 
-/// The last value counts, and an empty one is as good as none.
+/// The last value given for a parameter. An empty value counts as absent.
 fn value_of<'a>(parameters: &'a [(String, String)], wanted: &str) -> Option<&'a str> {
     let (_, value) = parameters.iter().rfind(|(name, _)| name == wanted)?;
     (!value.is_empty()).then_some(value)

@@ -1,4 +1,5 @@
-//! When to send a keepalive, and when to give a silent client up. Time goes in, decisions come out.
+//! Decides when to send a keepalive, and when a silent client has timed out. This module does no
+//! I/O and reads no clock.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ pub(crate) enum Beat {
 pub(crate) struct Heartbeat {
     last_heard: Instant,
     pinged: bool,
-    /// The client asked for a keepalive, or the stream has just begun.
+    /// Whether a keepalive is due because the client asked for one, or the stream has just begun.
     owed: bool,
     last_sent: Instant,
     /// The newest position that the client has been told.
@@ -30,35 +31,36 @@ impl Heartbeat {
     }
 
     pub fn heard(&mut self, now: Instant, reply_requested: bool) {
-        (self.last_heard, self.pinged) = (now, false);
+        self.last_heard = now;
+        self.pinged = false;
         self.owed |= reply_requested;
     }
 
-    /// `news` is a position that the client should hear of, if it has not.
-    pub fn poll(&mut self, now: Instant, timeout: Option<Duration>, news: Lsn) -> Option<Beat> {
+    /// Returns what is due at `now`. `position` is reported if the client has not been told it yet.
+    pub fn poll(&mut self, now: Instant, timeout: Option<Duration>, position: Lsn) -> Option<Beat> {
         let silent_for =
             |share: u32| timeout.is_some_and(|timeout| now >= self.last_heard + timeout / share);
         if silent_for(1) {
             return Some(Beat::TimedOut);
         }
         let reply_requested = !self.pinged && silent_for(2);
-        let progress = news > self.known && now >= self.last_sent + PROGRESS_SPACING;
+        let progress = position > self.known && now >= self.last_sent + PROGRESS_SPACING;
         if !(std::mem::take(&mut self.owed) || reply_requested || progress) {
             return None;
         }
         self.pinged |= reply_requested;
         self.last_sent = now;
-        self.known = self.known.max(news);
+        self.known = self.known.max(position);
         Some(Beat::Keepalive { reply_requested })
     }
 
-    /// When [`poll`](Self::poll) will next have something to say.
-    pub fn deadline(&self, timeout: Option<Duration>, news: Lsn) -> Option<Instant> {
+    /// The time at which [`poll`](Self::poll) will next return something.
+    pub fn deadline(&self, timeout: Option<Duration>, position: Lsn) -> Option<Instant> {
         let silence = timeout
             .map(|timeout| self.last_heard + if self.pinged { timeout } else { timeout / 2 });
         silence
             .into_iter()
-            .chain((news > self.known).then(|| self.last_sent + PROGRESS_SPACING))
+            .chain((position > self.known).then(|| self.last_sent + PROGRESS_SPACING))
             .min()
     }
 }
@@ -71,7 +73,8 @@ mod tests {
 
     #[test]
     fn a_silent_client_is_asked_once_at_half_time_and_then_given_up() {
-        let (start, second) = (Instant::now(), Duration::from_secs(1));
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         let mut heartbeat = Heartbeat::new(start);
         let beats = [0, 29, 30, 31, 60]
             .map(|at| heartbeat.poll(start + at * second, Some(60 * second), Lsn(5)));

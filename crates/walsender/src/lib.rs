@@ -1,13 +1,14 @@
-//! The one core of every stream out of a node. gRPC and the PostgreSQL replication protocol each
-//! adapt it through a [`Transport`].
+//! The walsender: the code that every outgoing stream shares. gRPC and the PostgreSQL replication
+//! protocol each plug into it through a [`Transport`].
 //!
-//! Open a [`PhysicalStream`] or a [`LogicalStream`], which makes every check that can refuse it;
-//! then tell the client that the stream has begun, and run it on the connection's thread.
+//! First open a [`PhysicalStream`] or a [`LogicalStream`], which makes every check that can refuse
+//! the stream. Then tell the client that the stream has begun, and run it on the connection's
+//! thread.
 //!
 //! Invariants:
 //! - Only flushed log is sent, and only released log is decoded.
 //! - A sender's memory is bounded: it reads no more while its transport is congested.
-//! - It hears its client and its interrupts whatever it is waiting for.
+//! - A sender responds to its client and to interrupts, whatever it is waiting for.
 //!
 //! No locks of its own.
 

@@ -16,14 +16,15 @@ use crate::{DataTransport, Ending, Inbound, Sender, Transport};
 
 const TIMELINE_OPTION: &str = "wakeline_timeline";
 
-/// How much log is decoded between two looks at the client.
+/// How much log is decoded between two checks for messages from the client.
 const ROUND_BYTES: u64 = 128 << 10;
 
-/// Decoding stops, even within a record, when this much waits for the client.
+/// Decoding stops, even within a record, when this many bytes are queued for the client.
 pub const BACKLOG_BYTES: usize = 4 << 20;
 
-/// A wait for standbys is told of once it has lasted this long. Every synchronous commit has one.
-const NOTABLE_WAIT: Duration = Duration::from_secs(1);
+/// A wait for standbys is logged only once it has lasted this long, because every synchronous
+/// commit causes a short one.
+const LOG_WAIT_AFTER: Duration = Duration::from_secs(1);
 
 pub struct LogicalStream<'a> {
     pub(crate) connection: &'a Connection,
@@ -33,19 +34,19 @@ pub struct LogicalStream<'a> {
     from_the_slot: bool,
     /// Positions up to the end of this timeline may be sent.
     timeline: TimelineId,
-    /// By here the log says that the slot has entered the next.
+    /// The log position by which the slot's entry into the newest timeline has been recorded.
     entered_by: Option<Lsn>,
     wait: Option<Wait>,
     /// The stream ends if the node is on any other timeline than this.
     required_timeline: Option<TimelineId>,
 }
 
-/// A time during which the released position has stood still, short of the log's end.
+/// A period during which the released position has not moved, though there is log beyond it.
 struct Wait {
     at: Lsn,
     since: Instant,
-    /// Once it has been told of: the query that `pg_stat_activity` showed before.
-    told: Option<String>,
+    /// Set once the wait has been logged. Holds the query that `pg_stat_activity` showed before.
+    saved_query: Option<String>,
 }
 
 impl<'a> LogicalStream<'a> {
@@ -55,16 +56,14 @@ impl<'a> LogicalStream<'a> {
         slot: &str,
         start: Lsn,
     ) -> Result<LogicalStream<'a>> {
-        let (decoder, name) = (
-            Decoder::open(connection, slot, start)?,
-            connection.backend().activity().application_name.clone(),
-        );
-        // An earlier reader may have noted a timeline, and left before the standbys had that note.
-        // Only an acknowledgement from beyond the fork shows that they have.
+        let decoder = Decoder::open(connection, slot, start)?;
+        let name = connection.backend().activity().application_name.clone();
+        // An earlier reader may have entered a timeline, and left before the standbys had received
+        // that slot change. Only an acknowledgement from beyond the fork proves that they have it.
         let history = connection.engine().wal().segments().history();
         let acknowledged = history.timeline_at(decoder.confirmed().back(1));
-        let (timeline, from_the_slot) =
-            (decoder.first_timeline().min(acknowledged), start == Lsn::ZERO);
+        let timeline = decoder.first_timeline().min(acknowledged);
+        let from_the_slot = start == Lsn::ZERO;
         Ok(LogicalStream {
             connection,
             sender,
@@ -80,8 +79,8 @@ impl<'a> LogicalStream<'a> {
 
     /// Acts on the option `wakeline_timeline`, and returns the others, which are for the plugin.
     ///
-    /// A consumer gives that option to learn of each fork: its stream ends with an error before
-    /// it is sent any position of another timeline than the one that it names.
+    /// A consumer uses that option to learn of each fork. Its stream ends with an error before it
+    /// is sent a position on any timeline but the named one.
     pub fn take_options(
         &mut self,
         options: &PluginOptions,
@@ -101,25 +100,27 @@ impl<'a> LogicalStream<'a> {
         self.decoder.confirmed()
     }
 
-    /// For a consumer that gave no position, and so cannot be checked, after a failover that may
-    /// have taken back what it got.
+    /// The warning for a consumer that gave no position, and so cannot be checked, if a failover
+    /// may have lost commits that it received.
     pub fn warning(&self) -> Option<Error> {
         self.decoder.fork_warning().filter(|_| self.from_the_slot)
     }
 
-    /// A consumer that commits wait for cannot also wait for them.
-    fn guard(&self) -> SyncWait {
+    /// Which standbys this stream waits for. A consumer that is itself a synchronous standby skips
+    /// the quorum wait, or commits would deadlock.
+    fn sync_wait(&self) -> SyncWait {
         let engine = self.connection.engine();
         let synchronous = engine.sync_rep().lists_name(&self.name)
             && engine.sync_rep().is_synchronous(self.connection.backend().pid);
         SyncWait { quorum: !synchronous, slots: self.decoder.is_failover() }
     }
 
-    /// How far it may read. It stays at a fork until no failover can forget that it went past.
+    /// How far the stream may read. It stops at a fork until the slot's entry into the new timeline
+    /// would survive any failover.
     pub(crate) fn limit(&mut self) -> Result<Lsn> {
         let engine = self.connection.engine();
-        let released = engine.positions().released(self.guard());
-        // The timeline is read second, so that `released` cannot be a position of a later one.
+        let released = engine.positions().released(self.sync_wait());
+        // Read the timeline after `released`, so that `released` cannot be on a later timeline.
         let current = engine.wal().segments().timeline();
         if let Some(required) = self.required_timeline.filter(|required| *required != current) {
             let message = format!("the server has moved from timeline {required} to {current}");
@@ -134,7 +135,8 @@ impl<'a> LogicalStream<'a> {
         if self.decoder.enter_timeline(&history)? {
             let entered_by = *self.entered_by.get_or_insert(engine.positions().applied());
             if released >= entered_by || !self.decoder.is_failover() {
-                (self.timeline, self.entered_by) = (history.timeline(), None);
+                self.timeline = history.timeline();
+                self.entered_by = None;
                 return Ok(released);
             }
         }
@@ -147,7 +149,8 @@ impl<'a> LogicalStream<'a> {
     }
 
     pub fn run(mut self, transport: &mut (impl Transport + Consumer)) -> Result<Ending> {
-        let (connection, sender) = (self.connection, self.sender);
+        let connection = self.connection;
+        let sender = self.sender;
         sender.run(
             connection,
             &mut self,
@@ -157,11 +160,12 @@ impl<'a> LogicalStream<'a> {
     }
 }
 
-impl<L: Transport + Consumer> Source<L> for LogicalStream<'_> {
+impl<T: Transport + Consumer> Source<T> for LogicalStream<'_> {
     const LOGICAL: bool = true;
 
-    fn produce(&mut self, transport: &mut L) -> Result<bool> {
-        let (released, mut read) = (self.limit()?, 0);
+    fn produce(&mut self, transport: &mut T) -> Result<bool> {
+        let released = self.limit()?;
+        let mut read = 0;
         while read < ROUND_BYTES && !transport.is_full() {
             match self.decoder.step(released, transport)? {
                 0 => break,
@@ -173,25 +177,29 @@ impl<L: Transport + Consumer> Source<L> for LogicalStream<'_> {
     }
 
     fn held_back(&mut self, now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
-        let (engine, backend, guard) =
-            (self.connection.engine(), self.connection.backend(), self.guard());
-        let (applied, at) = (engine.positions().applied(), engine.positions().released(guard));
-        if let Some(Wait { told: Some(query), .. }) = self.wait.take_if(|wait| wait.at != at) {
+        let engine = self.connection.engine();
+        let backend = self.connection.backend();
+        let sync_wait = self.sync_wait();
+        let applied = engine.positions().applied();
+        let at = engine.positions().released(sync_wait);
+        if let Some(Wait { saved_query: Some(query), .. }) = self.wait.take_if(|wait| wait.at != at)
+        {
             backend.activity().query = query;
         }
         if at >= applied {
             return None;
         }
-        let wait = self.wait.get_or_insert(Wait { at, since: now, told: None });
-        let due = wait.since + NOTABLE_WAIT;
-        if now >= due && wait.told.is_none() {
-            let whom = engine.sync_rep().describe_wait(guard, at).unwrap_or_default();
+        let wait = self.wait.get_or_insert(Wait { at, since: now, saved_query: None });
+        let due = wait.since + LOG_WAIT_AFTER;
+        if now >= due && wait.saved_query.is_none() {
+            let whom = engine.sync_rep().describe_wait(sync_wait, at).unwrap_or_default();
             tracing::warn!(
                 "replication slot \"{}\" waits at {at} for the standbys of {whom}",
                 self.decoder.slot().name()
             );
             let query = &mut backend.activity().query;
-            wait.told = Some(std::mem::replace(query, format!("{query} -- waiting for {whom}")));
+            wait.saved_query =
+                Some(std::mem::replace(query, format!("{query} -- waiting for {whom}")));
         }
         Some((AWAITING_STANDBYS, Some(due).filter(|due| now < *due)))
     }
@@ -204,19 +212,19 @@ impl<L: Transport + Consumer> Source<L> for LogicalStream<'_> {
         positions.flushed.map_or(Ok(()), |flushed| self.decoder.acknowledge(flushed))
     }
 
-    /// A consumer reads no rows here, so it has nothing to hold.
+    /// Ignores hot standby feedback. A logical consumer runs no queries whose rows must be kept.
     fn feedback(&mut self, _: Holds, _: Option<Ticket>) -> Result<()> {
         Ok(())
     }
 }
 
 /// Puts events on a transport as an output plugin's messages.
-pub struct PluginTransport<'a, L> {
+pub struct PluginTransport<'a, T> {
     pub plugin: Box<dyn Plugin>,
-    pub transport: &'a mut L,
+    pub transport: &'a mut T,
 }
 
-impl<L: DataTransport> Consumer for PluginTransport<'_, L> {
+impl<T: DataTransport> Consumer for PluginTransport<'_, T> {
     fn consume(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
         self.plugin.encode(context, event, &mut |output| match output {
             Output::Message(bytes) => {
@@ -243,7 +251,7 @@ impl<L: DataTransport> Consumer for PluginTransport<'_, L> {
     }
 }
 
-impl<L: DataTransport> Transport for PluginTransport<'_, L> {
+impl<T: DataTransport> Transport for PluginTransport<'_, T> {
     fn receive(&mut self) -> Result<Option<Inbound>> {
         self.transport.receive()
     }
@@ -253,7 +261,9 @@ impl<L: DataTransport> Transport for PluginTransport<'_, L> {
     }
 
     fn flush(&mut self) -> Result<bool> {
-        self.plugin.take_warnings().iter().for_each(|warning| self.transport.warn(warning));
+        for warning in self.plugin.take_warnings() {
+            self.transport.warn(&warning);
+        }
         self.transport.flush()
     }
 

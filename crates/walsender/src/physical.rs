@@ -14,7 +14,7 @@ const MESSAGE_BYTES: u64 = 256 << 10;
 pub struct PhysicalStart<'a> {
     pub slot: Option<&'a str>,
     pub start: Lsn,
-    /// `None` is the server's own.
+    /// `None` means the server's current timeline.
     pub timeline: Option<TimelineId>,
 }
 
@@ -28,8 +28,9 @@ pub struct PhysicalStream<'a> {
     timeline: TimelineId,
     ending: Option<Ending>,
     last_status: Option<UpstreamStatus>,
-    /// The newest request from below, and while it is open, the request made for it here.
+    /// The ticket of the standby's newest request for a reservation.
     last_request: Option<Ticket>,
+    /// The request that this node made on the standby's behalf, until it is answered.
     forwarded: Option<Forwarded>,
 }
 
@@ -50,7 +51,8 @@ impl<'a> PhysicalStream<'a> {
         sender: &'a Sender,
         request: PhysicalStart<'_>,
     ) -> Result<PhysicalStream<'a>> {
-        let (engine, start) = (connection.engine(), request.start);
+        let engine = connection.engine();
+        let start = request.start;
         let slot = request
             .slot
             .map(|name| engine.slots().acquire(name, connection.backend()))
@@ -61,7 +63,8 @@ impl<'a> PhysicalStream<'a> {
                 "cannot use a logical replication slot for physical replication".into(),
             ));
         }
-        let (flushed, mut reader) = (engine.wal().flushed(), engine.wal().reader());
+        let flushed = engine.wal().flushed();
+        let mut reader = engine.wal().reader();
         let history = engine.wal().segments().history();
         let timeline = request.timeline.unwrap_or(history.timeline());
         if history.ancestor(timeline).is_none() {
@@ -100,10 +103,12 @@ impl<'a> PhysicalStream<'a> {
         })
     }
 
-    /// Refuses a standby whose last record, with this header checksum, is not the one that ends
-    /// at its start here. If nothing follows yet, the standby finds out from the next record.
+    /// Refuses a standby whose last record, which has this header checksum, differs from this
+    /// server's record that ends at the same position. If that cannot be checked yet, the standby
+    /// finds out from the next record.
     pub fn require_same_past(&mut self, checksum: u32) -> Result<()> {
-        let (wal, start) = (self.connection.engine().wal(), self.sent);
+        let wal = self.connection.engine().wal();
+        let start = self.sent;
         let tip = wal.tip();
         let same = match start {
             _ if start == tip.end => tip.checksum == checksum,
@@ -127,7 +132,7 @@ impl<'a> PhysicalStream<'a> {
         Some(Ending::TimelineEnded { next: history.successor(self.timeline)?.timeline(), fork })
     }
 
-    /// Returns how far the client's timeline goes, having first moved it on if it is at a fork.
+    /// Moves the client to the next timeline if it is at a fork. Returns the end of its timeline.
     fn cross_forks(&mut self, transport: &mut impl DataTransport) -> Result<Lsn> {
         let history = self.engine().wal().segments().history();
         while let (Some(fork), Some(next)) =
@@ -151,8 +156,9 @@ impl<'a> PhysicalStream<'a> {
         Ok(Lsn::MAX)
     }
 
-    fn brief(&mut self, transport: &mut impl DataTransport) -> Result<()> {
-        let (engine, slot) = (self.engine(), self.slot.as_ref().map(|slot| slot.name().as_str()));
+    fn send_status_if_changed(&mut self, transport: &mut impl DataTransport) -> Result<()> {
+        let engine = self.engine();
+        let slot = self.slot.as_ref().map(|slot| slot.name().as_str());
         let status = UpstreamStatus {
             confirmed: engine.positions().confirmed().up_to(self.sent),
             keep_from: engine.retention().standbys_need(),
@@ -168,7 +174,8 @@ impl<'a> PhysicalStream<'a> {
     }
 
     pub fn run(mut self, transport: &mut impl DataTransport) -> Result<Ending> {
-        let (connection, sender) = (self.connection, self.sender);
+        let connection = self.connection;
+        let sender = self.sender;
         let engine = connection.engine();
         sender.run(
             connection,
@@ -188,10 +195,10 @@ impl<'a> PhysicalStream<'a> {
     }
 }
 
-impl<L: DataTransport> Source<L> for PhysicalStream<'_> {
+impl<T: DataTransport> Source<T> for PhysicalStream<'_> {
     const LOGICAL: bool = false;
 
-    fn produce(&mut self, transport: &mut L) -> Result<bool> {
+    fn produce(&mut self, transport: &mut T) -> Result<bool> {
         if let Some(Forwarded { theirs, ours, catalog_xmin }) = self.forwarded
             && let Some(answer) = self.engine().horizons().reservation_answer(ours, catalog_xmin)
         {
@@ -210,9 +217,10 @@ impl<L: DataTransport> Source<L> for PhysicalStream<'_> {
             transport.data(self.sent, flushed, bytes)?;
             self.sent = self.sent + bytes.len() as u64;
         }
-        // News that can travel with the flush under way saves the standby a wake-up.
+        // If a flush is under way, hold the status back until that log is sent. This saves the
+        // standby a wake-up.
         if has_log || self.last_status.is_none() || self.engine().wal().tip().end <= flushed {
-            self.brief(transport)?;
+            self.send_status_if_changed(transport)?;
         }
         Ok(self.sent < flushed || self.timeline != self.engine().wal().segments().timeline())
     }
@@ -238,7 +246,7 @@ impl<L: DataTransport> Source<L> for PhysicalStream<'_> {
             None => self.sender.entry.update(|status| status.holds = holds),
         }
         if let Some(theirs) = reservation.filter(|ticket| Some(*ticket) > self.last_request) {
-            // Durable first: a grant must outlive a crash of any node on the way.
+            // Save the hold first, because a grant must survive a crash of any node in the chain.
             self.slot.as_ref().map_or(Ok(()), AcquiredSlot::save)?;
             self.last_request = Some(theirs);
             let catalog_xmin = holds.catalog_xmin.unwrap_or_default();

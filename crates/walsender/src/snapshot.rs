@@ -1,7 +1,8 @@
 //! A logical stream that begins with a snapshot's rows, and goes on from the snapshot's position.
 //!
-//! Until the rows have all been sent, keepalives name no position and acknowledgements move nothing.
-//! So an acknowledgement of the snapshot's position can only mean that the consumer has them all.
+//! Until all the rows have been sent, keepalives carry no position and acknowledgements are
+//! ignored. An acknowledgement of the snapshot's position therefore means that the consumer has
+//! every row.
 
 use std::time::Instant;
 
@@ -15,7 +16,8 @@ use crate::{Ending, LogicalStream, Transport};
 
 #[derive(Clone, Copy, Debug)]
 pub struct SnapshotRequest {
-    /// The commit of a snapshot to go on with, at the stream's start. `None` asks for a new one.
+    /// The commit of the snapshot to resume, whose position is the stream's start. `None` asks for
+    /// a new snapshot.
     pub resumed: Option<CommitNo>,
     /// Whether the slot keeps the rows until the snapshot's end is acknowledged.
     pub held: bool,
@@ -23,17 +25,18 @@ pub struct SnapshotRequest {
 
 /// A transport that can carry a snapshot.
 pub trait Copier {
-    /// Queues a bounded part of it. Returns whether that was the last.
+    /// Queues a bounded part of the snapshot. Returns whether that was the last part.
     fn copy(&mut self, snapshot: &SlotSnapshot) -> Result<bool>;
 }
 
 enum Phase {
     /// This node has yet to release the log up to the stream's start.
     Behind,
-    /// A failover could still take back some of what the snapshot sees.
+    /// A failover could still lose some of the commits that the snapshot sees.
     Unreleased(SlotSnapshot),
     Copying(SlotSnapshot),
-    /// The consumer may yet come back for the rest of the snapshot at this position.
+    /// All rows are sent, but the consumer may still reconnect to resume the snapshot at this
+    /// position.
     Unacknowledged(Lsn),
     Done,
 }
@@ -46,7 +49,8 @@ struct SnapshotFirst<'a> {
 }
 
 impl LogicalStream<'_> {
-    /// How far the slot has been acknowledged on any node, which a lagging standby may not have.
+    /// How far the slot has been acknowledged on any node. A lagging standby's own copy of the slot
+    /// can be behind this.
     pub fn confirmed_anywhere(&self) -> Lsn {
         self.confirmed().max(self.decoder.slot_use().confirmed_above())
     }
@@ -56,7 +60,7 @@ impl LogicalStream<'_> {
         Ok(self.decoder.slot().state()?.holds.xmin.is_some())
     }
 
-    /// Lets go of a snapshot's rows, for a consumer that has shown that it is past them.
+    /// Releases a snapshot's rows, once the consumer has shown that it is past them.
     pub fn finish_snapshot(&self) -> Result<()> {
         self.decoder.slot_use().hold_rows(None)
     }
@@ -68,7 +72,8 @@ impl LogicalStream<'_> {
         request: SnapshotRequest,
         transport: &mut (impl Transport + Consumer + Copier),
     ) -> Result<Ending> {
-        let (connection, sender) = (self.connection, self.sender);
+        let connection = self.connection;
+        let sender = self.sender;
         let start = if request.resumed.is_some() { start } else { self.confirmed_anywhere() };
         let mut source = SnapshotFirst { changes: self, request, start, phase: Phase::Behind };
         sender.run(
@@ -93,7 +98,8 @@ impl SnapshotFirst<'_> {
                 (Phase::Unreleased(snapshot), true)
             }
             Phase::Unreleased(snapshot) if changes.limit()? >= snapshot.position() => {
-                // Only now: until the slot has entered the position's timeline, it looks lost.
+                // This could not be done earlier. Until the slot has entered the position's
+                // timeline, the position looks as if it were on a lost branch.
                 changes.decoder.start_after(snapshot.position());
                 if self.request.held {
                     changes.decoder.slot_use().hold_rows(Some(snapshot.commit()))?;
@@ -111,10 +117,10 @@ impl SnapshotFirst<'_> {
     }
 }
 
-impl<L: Transport + Consumer + Copier> Source<L> for SnapshotFirst<'_> {
+impl<T: Transport + Consumer + Copier> Source<T> for SnapshotFirst<'_> {
     const LOGICAL: bool = true;
 
-    fn produce(&mut self, transport: &mut L) -> Result<bool> {
+    fn produce(&mut self, transport: &mut T) -> Result<bool> {
         if matches!(self.phase, Phase::Unacknowledged(_) | Phase::Done) {
             return self.changes.produce(transport);
         }
@@ -127,13 +133,13 @@ impl<L: Transport + Consumer + Copier> Source<L> for SnapshotFirst<'_> {
     fn sent(&self) -> Lsn {
         match self.phase {
             Phase::Behind | Phase::Unreleased(_) | Phase::Copying(_) => Lsn::ZERO,
-            Phase::Unacknowledged(position) => position.max(Source::<L>::sent(&self.changes)),
-            Phase::Done => Source::<L>::sent(&self.changes),
+            Phase::Unacknowledged(position) => position.max(Source::<T>::sent(&self.changes)),
+            Phase::Done => Source::<T>::sent(&self.changes),
         }
     }
 
     fn held_back(&mut self, now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
-        Source::<L>::held_back(&mut self.changes, now)
+        Source::<T>::held_back(&mut self.changes, now)
     }
 
     fn acknowledge(&mut self, positions: Positions) -> Result<()> {
@@ -147,7 +153,7 @@ impl<L: Transport + Consumer + Copier> Source<L> for SnapshotFirst<'_> {
             Phase::Done => {}
             _ => return Ok(()),
         }
-        Source::<L>::acknowledge(&mut self.changes, positions)
+        Source::<T>::acknowledge(&mut self.changes, positions)
     }
 
     fn feedback(&mut self, _: Holds, _: Option<Ticket>) -> Result<()> {

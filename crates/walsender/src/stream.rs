@@ -1,4 +1,4 @@
-//! The loop that every stream runs: hear the client, send what there is, sleep.
+//! The loop that every stream runs: read the client's messages, send what is available, and sleep.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,7 +15,7 @@ use crate::heartbeat::{Beat, Heartbeat};
 use crate::{Inbound, Transport};
 
 /// A client that never stops talking must not keep the sender from sending.
-const MAX_MESSAGES_A_ROUND: usize = 1024;
+const MAX_MESSAGES_PER_ROUND: usize = 1024;
 
 /// Tells the senders of a node to finish, the logical ones before the physical.
 #[derive(Default)]
@@ -50,7 +50,7 @@ pub enum Ending {
     Shutdown,
 }
 
-/// A replication connection, which shows in `pg_stat_replication` for as long as this lives.
+/// A replication connection. It shows in `pg_stat_replication` until it is dropped.
 pub struct Sender {
     pub(crate) entry: SenderEntry,
     shutdown: Arc<Shutdown>,
@@ -59,21 +59,22 @@ pub struct Sender {
 }
 
 /// What differs between the kinds of stream.
-pub(crate) trait Source<L> {
+pub(crate) trait Source<T> {
     const LOGICAL: bool;
 
     /// Queues a bounded amount. Returns whether there is more to send at once.
-    fn produce(&mut self, transport: &mut L) -> Result<bool>;
+    fn produce(&mut self, transport: &mut T) -> Result<bool>;
 
-    /// How far it has sent, as a keepalive may say.
+    /// The position up to which everything has been sent, which keepalives report.
     fn sent(&self) -> Lsn;
 
-    /// Whether it has come to an end of its own.
+    /// Why the stream has ended, if the source itself has ended it.
     fn ending(&self) -> Option<Ending> {
         None
     }
 
-    /// Having nothing to send: what to show if it is held back, and when to ask it again.
+    /// Called when there is nothing to send. If the stream is waiting for standbys, returns the
+    /// wait event to show, and when to call this again.
     fn held_back(&mut self, _now: Instant) -> Option<(WaitEvent, Option<Instant>)> {
         None
     }
@@ -100,7 +101,8 @@ impl Sender {
             .unwrap_or_else(|| connection.engine().config().current().wal_sender_timeout)
     }
 
-    /// Ends a base backup whose client has stopped reading, as it pins the store's pages.
+    /// The error that ends a base backup whose client has stopped reading. A stalled backup would
+    /// pin the store's pages.
     pub fn backup_timed_out() -> Error {
         Error::new(
             SqlState::CONNECTION_FAILURE,
@@ -114,12 +116,12 @@ impl Sender {
         self.shutdown.logical.load(Ordering::Acquire)
     }
 
-    /// Notes that the client is a standby of ours, which serves on `port`.
+    /// Records that the client is a Wakeline standby that listens on `port`.
     pub fn set_standby_port(&self, port: u16) {
         self.entry.update(|status| status.standby_port = Some(port));
     }
 
-    /// Notes who that standby is, so that a primary can list it in the roster.
+    /// Records the standby's identity, so that a primary can list it in the roster.
     pub fn identify_standby(&self, identity: StandbyIdentity) {
         self.entry.update(|status| status.identity = Some(Arc::new(identity)));
     }
@@ -129,41 +131,43 @@ impl Sender {
         self.entry.update(|status| status.state = state);
         let outcome = work();
         self.entry.update(|status| {
-            (status.state, status.holds) = (SenderState::Startup, Holds::default())
+            status.state = SenderState::Startup;
+            status.holds = Holds::default();
         });
         outcome
     }
 
-    pub(crate) fn run<L: Transport, S: Source<L>>(
+    pub(crate) fn run<T: Transport, S: Source<T>>(
         &self,
         connection: &Connection,
         source: &mut S,
-        transport: &mut L,
-        news: &[&Notifier],
+        transport: &mut T,
+        notifiers: &[&Notifier],
     ) -> Result<Ending> {
         let always = [connection.engine().config().changed(), &self.shutdown.announced];
-        let _subscriptions: Vec<_> = news
+        let _subscriptions: Vec<_> = notifiers
             .iter()
             .chain(&always)
             .map(|each| each.subscribe(connection.backend().latch()))
             .collect();
         let name = connection.backend().activity().application_name.clone();
         self.entry.update(|status| {
-            (status.logical, status.application_name) = (S::LOGICAL, name.clone())
+            status.logical = S::LOGICAL;
+            status.application_name = name.clone();
         });
         let ending = self
             .showing(SenderState::Catchup, || self.stream(connection, &name, source, transport));
-        // The next in line may now be the synchronous standby.
+        // With this stream gone, another standby may become the synchronous one.
         connection.engine().sync_rep().review_standbys();
         ending
     }
 
-    fn stream<L: Transport, S: Source<L>>(
+    fn stream<T: Transport, S: Source<T>>(
         &self,
         connection: &Connection,
         name: &str,
         source: &mut S,
-        transport: &mut L,
+        transport: &mut T,
     ) -> Result<Ending> {
         let engine = connection.engine();
         let review = || {
@@ -172,31 +176,34 @@ impl Sender {
             }
         };
         let mut lag = LagTracker::default();
-        let (backend, stopping) = (
-            connection.backend(),
-            if S::LOGICAL { &self.shutdown.logical } else { &self.shutdown.physical },
-        );
+        let backend = connection.backend();
+        let stopping = if S::LOGICAL { &self.shutdown.logical } else { &self.shutdown.physical };
         let mut heartbeat = Heartbeat::new(world::now());
         let mut state = SenderState::Catchup;
-        // At shutdown: whether the client has been asked to confirm all, and whether it has answered.
-        let (mut asked, mut answered, mut client_has) = (false, false, Lsn::ZERO);
+        // The shutdown handshake: whether the client has been asked to confirm everything, whether
+        // it has answered, and the position that it last reported.
+        let mut asked = false;
+        let mut answered = false;
+        let mut client_has = Lsn::ZERO;
         let mut more = true;
         loop {
             backend.check()?;
             let now = world::now();
-            for _ in 0..MAX_MESSAGES_A_ROUND {
+            for _ in 0..MAX_MESSAGES_PER_ROUND {
                 match transport.receive()? {
                     None => break,
                     Some(Inbound::Done) => return Ok(Ending::ClientDone),
                     Some(Inbound::Status { positions, reply_requested }) => {
                         heartbeat.heard(now, reply_requested);
                         source.acknowledge(positions)?;
-                        (answered, client_has) =
-                            (asked, positions.flushed.or(positions.written).unwrap_or_default());
-                        let report =
-                            (positions, lag.report(positions, now), Some(Timestamp::now()));
+                        answered = asked;
+                        client_has = positions.flushed.or(positions.written).unwrap_or_default();
+                        let measured_lag = lag.report(positions, now);
+                        let reply_time = Timestamp::now();
                         self.entry.update(|status| {
-                            (status.positions, status.lag, status.reply_time) = report
+                            status.positions = positions;
+                            status.lag = measured_lag;
+                            status.reply_time = Some(reply_time);
                         });
                         review();
                     }
@@ -207,25 +214,29 @@ impl Sender {
                 }
             }
 
-            // A standby learns of progress from the log itself, and a busy consumer from its commits.
-            let news = |source: &S, more: bool| {
+            // Only an idle logical stream reports progress in keepalives. A standby learns of it
+            // from the log, and a busy consumer from its commits.
+            let progress = |source: &S, more: bool| {
                 if S::LOGICAL && !more { source.sent() } else { Lsn::ZERO }
             };
             let timeout = self.timeout(connection);
             let mut drained = transport.flush()?;
-            match heartbeat.poll(now, timeout, news(source, more || !drained)) {
+            match heartbeat.poll(now, timeout, progress(source, more || !drained)) {
                 Some(Beat::TimedOut) => return Err(timed_out()),
-                // Behind a full transport only a request is queued, so the queue cannot grow without end.
+                // If the transport is full, queue only a request for a reply, so that the queue
+                // stays bounded.
                 Some(Beat::Keepalive { reply_requested }) if drained || reply_requested => {
                     transport.keepalive(source.sent(), reply_requested)?
                 }
                 _ => {}
             }
 
-            // Read before producing, so that all that was logged before the shutdown gets sent.
+            // Read the flag before producing, so that everything logged before the shutdown is
+            // sent.
             let stopping = stopping.load(Ordering::Acquire);
             if drained {
-                let (state_before, available) = (state, engine.wal().flushed());
+                let state_before = state;
+                let available = engine.wal().flushed();
                 more = source.produce(transport)?;
                 lag.sample(if S::LOGICAL { source.sent() } else { available }, now);
                 state = match more {
@@ -233,8 +244,10 @@ impl Sender {
                     false if stopping => SenderState::Stopping,
                     false => SenderState::Streaming,
                 };
-                self.entry
-                    .update(|status| (status.state, status.sent) = (state, Some(source.sent())));
+                self.entry.update(|status| {
+                    status.state = state;
+                    status.sent = Some(source.sent());
+                });
                 if state != state_before {
                     review();
                 }
@@ -242,7 +255,8 @@ impl Sender {
                     return Ok(ending);
                 }
                 if stopping && !more {
-                    // A consumer need not confirm: its slot will send the rest again.
+                    // A logical consumer need only answer, because its slot will send the
+                    // unconfirmed changes again.
                     if client_has >= source.sent() || S::LOGICAL && answered {
                         return Ok(Ending::Shutdown);
                     }
@@ -260,7 +274,7 @@ impl Sender {
                     false => (WaitEvent::new("Client", "WalSenderWriteData"), None),
                 };
                 let deadline = heartbeat
-                    .deadline(timeout, news(source, more || !drained))
+                    .deadline(timeout, progress(source, more || !drained))
                     .into_iter()
                     .chain(look_again)
                     .min();

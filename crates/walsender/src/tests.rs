@@ -1,7 +1,7 @@
 //! A real primary and standby, joined by a network that a seed drives one message at a time.
 //!
 //! The seed interleaves writes, DDL, clean-up, snapshots, slot creation and acknowledgement with
-//! lost connections and crashes of either node. Always, a live snapshot and a valid slot must find
+//! lost connections and crashes of either node. A live snapshot and a valid slot must always find
 //! every version that they need. With feedback kept in a physical slot, no horizon may pass them.
 
 use std::collections::VecDeque;
@@ -67,16 +67,16 @@ impl DataTransport for Network {
     }
 }
 
-/// What lasts through every crash.
-struct Story {
-    dice: Rng,
+/// The state of a test run, which survives every crash.
+struct Scenario {
+    rng: Rng,
     protected: bool,
     /// Each update of the table's one row: where it ends, and how it must decode.
     updates: Vec<(Lsn, String)>,
     slots_checked: usize,
 }
 
-/// What lasts as long as one run of the standby.
+/// The state that is lost when the standby crashes.
 struct Standby {
     readers: Vec<(Transaction, TestClient, (String, Value))>,
     creation: Option<Creation>,
@@ -96,9 +96,10 @@ fn look(transaction: &Transaction) -> Result<(String, Value)> {
     Ok((table.columns[1].name.clone(), all_rows(transaction, &table)?[0].1[1].clone()))
 }
 
-impl Story {
+impl Scenario {
     fn write(&mut self, primary: &TestEngine) {
-        let (number, rename) = (self.updates.len() as i64, self.dice.bool());
+        let number = self.updates.len() as i64;
+        let rename = self.rng.bool();
         let column = primary.client().run(|transaction| {
             let mut table =
                 Table::clone(&*open_table(transaction, "t", LockMode::AccessExclusive)?);
@@ -135,7 +136,7 @@ impl Story {
             options: &[],
             style: Style::default(),
             binary: false,
-            consume: self.dice.u8(..4) == 0,
+            consume: self.rng.u8(..4) == 0,
         };
         let mut lines = Vec::new();
         let outcome = read_changes(&standby.engine.client(), request, |_, _, line| {
@@ -152,8 +153,8 @@ impl Story {
                 .drop_slot("s", standby.engine.client().backend(), false)
                 .unwrap();
         }
-        let (confirmed, replayed) =
-            (slot.state.logical.unwrap().confirmed_flush, standby.engine.positions().replayed());
+        let confirmed = slot.state.logical.unwrap().confirmed_flush;
+        let replayed = standby.engine.positions().replayed();
         let due = self.updates.iter().filter(|(end, _)| confirmed < *end && *end <= replayed);
         assert_eq!(lines, due.map(|(_, line)| line.clone()).collect::<Vec<_>>());
         self.slots_checked += 1;
@@ -163,7 +164,7 @@ impl Story {
         standby.readers.retain(|(transaction, _, seen)| match look(transaction) {
             Ok(now) => {
                 assert_eq!(&now, seen);
-                self.dice.u8(..4) > 0
+                self.rng.u8(..4) > 0
             }
             Err(error) => {
                 assert!(
@@ -176,7 +177,8 @@ impl Story {
     }
 
     fn deliver(&self, message: Downstream, incoming: &mut Incoming, standby: &mut Standby) {
-        let (engine, mut position) = (&standby.engine, incoming.tip().end);
+        let engine = &standby.engine;
+        let mut position = incoming.tip().end;
         match message {
             Downstream::Log(start, bytes) => incoming.accept(engine.wal(), start, &bytes).unwrap(),
             Downstream::Answer(ticket, answer) => {
@@ -206,17 +208,18 @@ impl Story {
     }
 
     fn one_connection(&mut self, primary: &TestEngine, standby: &mut Standby) {
-        let (client, mut network) = (primary.client(), Network::default());
-        let (sender, mut incoming) =
-            (Sender::new(&client, Arc::default()), Incoming::new(standby.engine.wal()));
+        let client = primary.client();
+        let mut network = Network::default();
+        let sender = Sender::new(&client, Arc::default());
+        let mut incoming = Incoming::new(standby.engine.wal());
         let start = PhysicalStart {
             slot: self.protected.then_some("standby"),
             start: incoming.tip().end,
             timeline: None,
         };
         let mut stream = PhysicalStream::open(&client, &sender, start).unwrap();
-        for _ in 0..self.dice.usize(5..60) {
-            match self.dice.u8(..14) {
+        for _ in 0..self.rng.usize(5..60) {
+            match self.rng.u8(..14) {
                 0 | 1 => self.write(primary),
                 2 => primary
                     .checkpointer()
@@ -239,7 +242,7 @@ impl Story {
                 )),
                 9 => {
                     for (feedback, flushed) in
-                        network.up.drain(..self.dice.usize(..=network.up.len()))
+                        network.up.drain(..self.rng.usize(..=network.up.len()))
                     {
                         Source::<Network>::feedback(
                             &mut stream,
@@ -297,7 +300,7 @@ impl Standby {
         }
     }
 
-    /// Waits for the slot as soon as nothing more is needed for it.
+    /// Joins the thread that creates the slot, once its reservation is granted and replayed.
     fn finish_creation(&mut self) {
         let ready = |creation: &mut Creation| {
             let answer =
@@ -319,11 +322,12 @@ impl Standby {
     }
 }
 
-fn tell(seed: u64, protected: bool) -> usize {
+fn run_scenario(seed: u64, protected: bool) -> usize {
     println!("seed {seed}, protected: {protected}");
-    let mut story =
-        Story { dice: Rng::with_seed(seed), protected, updates: Vec::new(), slots_checked: 0 };
-    let (primary_directory, standby_directory) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let mut scenario =
+        Scenario { rng: Rng::with_seed(seed), protected, updates: Vec::new(), slots_checked: 0 };
+    let primary_directory = TempDir::new().unwrap();
+    let standby_directory = TempDir::new().unwrap();
     let mut primary = TestEngine::primary(primary_directory.path());
     let table =
         primary.client().create_table("t", &[("k", Type::Int8), ("v", Type::Int8)]).unwrap();
@@ -340,8 +344,8 @@ fn tell(seed: u64, protected: bool) -> usize {
     }
     let mut standby = Standby::open(&standby_directory);
     for _ in 0..16 {
-        story.one_connection(&primary, &mut standby);
-        match story.dice.u8(..5) {
+        scenario.one_connection(&primary, &mut standby);
+        match scenario.rng.u8(..5) {
             0 => {
                 drop(primary);
                 primary = TestEngine::primary(primary_directory.path());
@@ -354,13 +358,13 @@ fn tell(seed: u64, protected: bool) -> usize {
         }
     }
     standby.crash();
-    story.slots_checked
+    scenario.slots_checked
 }
 
 #[test]
 fn with_a_physical_slot_no_horizon_passes_a_snapshot_or_a_slot() {
     assert!(
-        (0..12).map(|seed| tell(seed, true)).sum::<usize>() > 50,
+        (0..12).map(|seed| run_scenario(seed, true)).sum::<usize>() > 50,
         "too few slots were made to prove anything"
     );
 }
@@ -368,7 +372,7 @@ fn with_a_physical_slot_no_horizon_passes_a_snapshot_or_a_slot() {
 #[test]
 fn without_one_they_may_be_given_up_but_never_lack_a_version() {
     assert!(
-        (0..12).map(|seed| tell(seed, false)).sum::<usize>() > 50,
+        (0..12).map(|seed| run_scenario(seed, false)).sum::<usize>() > 50,
         "too few slots were made to prove anything"
     );
 }

@@ -1,4 +1,4 @@
-//! What the core needs of a transport.
+//! The interface between the walsender and a protocol.
 
 use std::time::Instant;
 
@@ -17,28 +17,29 @@ pub enum Inbound {
         holds: Holds,
         reservation: Option<Ticket>,
     },
-    /// It wants the stream to end.
+    /// The client wants the stream to end.
     Done,
 }
 
 /// What a standby must know to serve consumers, and to be promoted.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct UpstreamStatus {
-    /// Never past what the standby has been sent.
+    /// The confirmed positions, limited to what the standby has been sent.
     pub confirmed: Confirmed,
     /// The oldest log that any standby lacks.
     pub keep_from: Option<Lsn>,
     /// Whether no consumer gets anything before this standby has it.
     pub awaited: bool,
-    /// Whether the standby may take its time over reporting what it has replayed.
+    /// Whether the standby may delay reporting its replay position, as no commit waits for it.
     pub replay_unawaited: bool,
     /// The standby needs this to answer a load balancer's probes.
     pub sync_state: Option<wakeline_feedback::SyncState>,
 }
 
-/// Only [`wait`](Self::wait) blocks. A client that has gone is an error from any method.
+/// A connection to a client. Only [`wait`](Self::wait) blocks. Any method may fail if the client
+/// has gone.
 pub trait Transport {
-    /// The next thing that the client said, if it has arrived.
+    /// The client's next message, if one has arrived.
     fn receive(&mut self) -> Result<Option<Inbound>>;
 
     /// Queues a keepalive.
@@ -62,8 +63,8 @@ pub trait DataTransport: Transport {
         0
     }
 
-    /// Queues word that the log goes on under `history`. Returns false if this protocol has no such
-    /// message, and the stream must end instead.
+    /// Queues a message that the log continues on the newest timeline of `history`. Returns false
+    /// if this protocol has no such message, and the stream must end instead.
     fn timeline(&mut self, _history: &History) -> Result<bool> {
         Ok(false)
     }
@@ -71,12 +72,12 @@ pub trait DataTransport: Transport {
     /// Queues a warning, if this protocol has them.
     fn warn(&mut self, _warning: &Error) {}
 
-    /// Queues news that only a standby of ours has use for.
+    /// Queues a status that only a Wakeline standby uses. Other protocols drop it.
     fn upstream_status(&mut self, _status: UpstreamStatus) -> Result<()> {
         Ok(())
     }
 
-    /// Queues the answer to a reservation. A protocol that cannot ask need not answer.
+    /// Queues the answer to a request for a reservation. A protocol with no such request drops it.
     fn answer(&mut self, _ticket: Ticket, _answer: Answer) -> Result<()> {
         Ok(())
     }

@@ -56,7 +56,7 @@ impl<'a> Fields<'a> {
         Ok(bytes)
     }
 
-    /// Bytes after their length, or nothing for a null.
+    /// Reads a value that is prefixed by its length. Returns `None` for a null.
     pub fn value(&mut self) -> Result<Option<&'a [u8]>> {
         let length = self.u32()?;
         if length == u32::MAX {
@@ -67,7 +67,7 @@ impl<'a> Fields<'a> {
         Ok(Some(value))
     }
 
-    /// Items after their count.
+    /// Reads a list that is prefixed by its count.
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         (0..self.u16()?).map(|_| item(self)).collect()
     }

@@ -1,4 +1,4 @@
-//! Cuts the bytes from a client into messages. A header is judged as soon as it is whole.
+//! Splits the bytes from a client into messages. A header is validated as soon as it has arrived.
 
 use wakeline_types::{Error, Result, memory};
 
@@ -10,13 +10,13 @@ pub(super) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 /// The longest start-up packet, or message that carries no data.
 pub(super) const MAX_CONTROL_BYTES: usize = 10_000;
 
-/// How many times over a message is in memory, between its arrival and its answer.
+/// An estimate of how many copies of a message are in memory between its arrival and its answer.
 const COPIES: usize = 8;
 
-/// The buffer's size, but while a longer message arrives.
+/// The buffer's usual size. It grows while a longer message arrives.
 const USUAL_BYTES: usize = 8 << 10;
 
-/// A length counts its own bytes, but not the kind before it.
+/// The size of a length field. A length includes these bytes, but not the type byte before them.
 const LENGTH_BYTES: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,8 @@ pub(crate) struct Message {
     pub body: Vec<u8>,
 }
 
-/// Its errors are fatal: after a bad header, nothing says where the next message begins.
+/// The buffer of a client's input. Framing errors are fatal, because after a bad header the start
+/// of the next message is unknown.
 #[derive(Default)]
 pub(crate) struct Inbox {
     buffer: Vec<u8>,
@@ -79,11 +80,12 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    /// Where the next bytes go. It grows only when what has arrived fills it.
+    /// The free space for the next bytes. The buffer grows only when received bytes have filled it.
     pub fn room(&mut self) -> &mut [u8] {
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.end -= self.start;
+            self.start = 0;
         }
         if self.end == self.buffer.len() {
             self.buffer.resize(self.end + (self.end / 4).max(USUAL_BYTES), 0);
@@ -103,7 +105,7 @@ impl Inbox {
     pub fn take_password(&mut self) -> Result<Option<Vec<u8>>> {
         match self.waiting().first() {
             None | Some(b'p') => self.take_body(1, MAX_CONTROL_BYTES),
-            // The client had no password, and goes to ask its user for one.
+            // The client has no password, and disconnects to ask its user for one.
             Some(b'X') => Err(super::client_left()),
             Some(other) => {
                 Err(violation(format!("expected SASL response, got message type {other}")))
@@ -115,7 +117,7 @@ impl Inbox {
         self.waiting().is_empty()
     }
 
-    /// `data_limit` is for the kinds that carry data.
+    /// Takes the next message, if it is complete. `data_limit` bounds the kinds that carry data.
     pub fn take_message(&mut self, data_limit: usize) -> Result<Option<Message>> {
         let Some(&first) = self.waiting().first() else { return Ok(None) };
         let kind = Kind::from_byte(first)?;
@@ -148,7 +150,8 @@ impl Inbox {
             return Ok(None);
         };
         let body = body.to_vec();
-        (self.start, self.fits) = (self.start + offset + length, false);
+        self.start += offset + length;
+        self.fits = false;
         if body.len() > 8 * USUAL_BYTES {
             let buffer = self.waiting().to_vec();
             *self = Inbox { start: 0, end: buffer.len(), buffer, fits: false };
@@ -180,7 +183,8 @@ mod tests {
         let long = vec![7; 100_000];
         let bytes = [b"d", &100_004u32.to_be_bytes()[..], &long, b"S\0\0\0\x04"].concat();
         for piece_bytes in [1, 4096, bytes.len()] {
-            let (mut inbox, mut messages) = (Inbox::default(), Vec::new());
+            let mut inbox = Inbox::default();
+            let mut messages = Vec::new();
             for piece in bytes.chunks(piece_bytes) {
                 feed(&mut inbox, piece);
                 while inbox.has_message() {

@@ -7,13 +7,14 @@ use wakeline_value::{Style, Type, Value};
 
 use super::outbox::Outbox;
 
-/// Well within the signed length that clients read.
+/// The limit on a row, well within the signed 32-bit length that clients read.
 const MAX_ROW_BYTES: usize = 1 << 30;
 
-/// Stands for a null value's length.
+/// The length that marks a null value.
 const ABSENT: i32 = -1;
 
-/// A zero byte inside would end the string early, and the rest would be read as other fields.
+/// Writes a string without any zero bytes inside it. Those would end the string early, and the rest
+/// would be read as other fields.
 fn put_string(body: &mut Vec<u8>, text: impl AsRef<[u8]>) {
     text.as_ref().split(|byte| *byte == 0).for_each(|part| body.put_slice(part));
     body.put_u8(0);
@@ -79,8 +80,9 @@ impl Outbox {
 
     /// An ErrorResponse or a NoticeResponse, by its severity.
     ///
-    /// As in PostgreSQL, an error that the client's encoding cannot express gives way to 22P05. A
-    /// notice or a connection's last words may follow a commit, so those are always sent.
+    /// As in PostgreSQL, an error that the client's encoding cannot express is replaced by 22P05. A
+    /// notice or a fatal error may follow a commit, so those are always sent, with a lossy
+    /// encoding.
     pub fn report(&mut self, error: &Error) {
         let position = error.position.map(|character| character.to_string());
         let constraint = |part: usize| error.constraint.as_ref().map(|names| names[part].as_str());
@@ -226,7 +228,7 @@ impl Outbox {
         self.message(b'd', |body| body.put_slice(data));
     }
 
-    /// Begins a copy both ways that has no columns.
+    /// Sends a CopyBothResponse with no columns.
     pub fn copy_both_response(&mut self) {
         self.message(b'W', |body| body.put_bytes(0, 3));
     }

@@ -2,17 +2,18 @@
 
 use wakeline_value::TextEncoding;
 
-/// From here on, sending is worth a system call.
+/// Once this much is queued, sending is worth a system call.
 const FULL_BYTES: usize = 64 << 10;
 
-/// A buffer that one huge row stretched is given back.
+/// The buffer shrinks back to this size after a very large row.
 const KEPT_BYTES: usize = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Outbox {
     buffer: Vec<u8>,
     sent: usize,
-    /// The end of the last whole message. One that an error or a panic cut short lies beyond it.
+    /// The end of the last complete message. Bytes beyond it are from a message that an error or a
+    /// panic cut short.
     whole: usize,
     /// The encoding in which the messages' text is written.
     pub(super) encoding: TextEncoding,
@@ -34,13 +35,14 @@ impl Outbox {
     pub(super) fn mark_sent(&mut self, count: usize) {
         self.sent += count;
         if self.sent == self.whole {
-            (self.sent, self.whole) = (0, 0);
+            self.sent = 0;
+            self.whole = 0;
             self.buffer.clear();
             self.buffer.shrink_to(KEPT_BYTES);
         }
     }
 
-    /// The one answer that is not a message.
+    /// Answers an SSLRequest or a GSSENCRequest. The answer is a single byte, and not a message.
     pub fn answer_encryption(&mut self, agreed: bool) {
         self.buffer.push(if agreed { b'S' } else { b'N' });
         self.whole = self.buffer.len();

@@ -1,4 +1,4 @@
-//! The bytes of a connection, through TLS if it has that.
+//! Reads and writes a connection's bytes, through TLS if the connection uses it.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
@@ -15,7 +15,7 @@ pub(super) struct Socket {
     pub tls: Option<Box<ServerConnection>>,
 }
 
-/// Reads with these flags. It never waits to write.
+/// The bare TCP socket. Reads use the given flags, and writes never block.
 struct Raw<'a>(&'a TcpStream, RecvFlags);
 
 impl Read for Raw<'_> {
@@ -35,15 +35,15 @@ impl Write for Raw<'_> {
 }
 
 impl Socket {
-    /// Reads the socket at most once, so that a deadline holds however slowly bytes come. Without a
-    /// whole record yet, that is `Interrupted`.
+    /// Reads the socket at most once, so that a deadline holds however slowly bytes arrive. Fails
+    /// with `Interrupted` if no complete TLS record has arrived yet.
     pub fn read(&mut self, buffer: &mut [u8], flags: RecvFlags) -> io::Result<usize> {
         let mut raw = Raw(&self.tcp, flags);
         let Some(tls) = &mut self.tls else { return raw.read(buffer) };
         if tls.wants_read() {
             tls.read_tls(&mut raw)?;
             let outcome = tls.process_new_packets();
-            // The next step of a handshake, or the alert that says why it failed.
+            // Send the next step of a handshake, or the alert that says why it failed.
             while tls.wants_write() && tls.write_tls(&mut raw).is_ok() {}
             outcome.map_err(|cause| io::Error::new(ErrorKind::InvalidData, cause))?;
         }
@@ -65,12 +65,13 @@ impl Socket {
         Ok(ready > 0)
     }
 
-    /// Takes some of `bytes` without waiting. It may hold them until the next [`flush`](Self::flush).
+    /// Writes some of `bytes` without waiting. TLS may buffer them until [`flush`](Self::flush).
     pub fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.flush()?;
         match &mut self.tls {
             None => Raw(&self.tcp, RecvFlags::empty()).write(bytes),
-            // Its buffer is full only of what a client that left mid-handshake will never get.
+            // After a flush, the TLS buffer can be full only if the handshake never finished. That
+            // data will never be sent.
             Some(tls) => match tls.writer().write(bytes)? {
                 0 => Err(ErrorKind::WriteZero.into()),
                 count => Ok(count),
@@ -85,7 +86,7 @@ impl Socket {
         Ok(())
     }
 
-    /// Whether TLS holds input, which waiting on the socket would not show.
+    /// Whether TLS has buffered input, which waiting on the socket would not detect.
     pub fn holds_input(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| !tls.wants_read())
     }

@@ -15,7 +15,7 @@ use super::lexer::syntax_error;
 use super::options::{OptionList, Options, boolean};
 use crate::results::Results;
 
-/// The kinds of piece in the copy.
+/// The type bytes of the CopyData messages.
 const NEW_ARCHIVE: u8 = b'n';
 const MANIFEST: u8 = b'm';
 const CONTENT: u8 = b'd';
@@ -24,7 +24,7 @@ const PROGRESS: u8 = b'p';
 const RATES_KB: RangeInclusive<u32> = 32..=1 << 20;
 const REMINDER_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Returns the backup, which holds its log.
+/// Sends a base backup. Returns it, because it retains its log until it is dropped.
 pub(super) fn send(
     connection: &Connection,
     sender: &Sender,
@@ -32,7 +32,7 @@ pub(super) fn send(
     results: &mut Results<'_>,
 ) -> Result<Backup> {
     let Request { mut options, compression, wants_size, wait } = Request::read(options)?;
-    // The rate is that of the bytes on the wire, so the compressor keeps to it.
+    // The rate limits the bytes that are sent, so it is applied after compression.
     let mut compressor =
         Compressor::new(compression, options.max_rate_kb.take(), connection.backend())?;
     let mut backup = Backup::start(connection.engine(), connection.backend(), options)?;
@@ -74,7 +74,8 @@ pub(super) fn send(
     Ok(backup)
 }
 
-/// A backup without log is of no use until the archive has its last segment.
+/// Waits until the backup's last segment is archived. A backup without its own log cannot be
+/// restored before then.
 fn wait_for_archive(engine: &Engine, end: Lsn, results: &mut Results<'_>) -> Result<()> {
     if !engine.archiving().is_active() {
         return Ok(());
@@ -113,7 +114,8 @@ impl Request {
     fn read(list: OptionList) -> Result<Request> {
         let mut given = Options::new(list)?;
         refuse_other_forms(&mut given)?;
-        // Either way they ask for nothing: there is no tablespace to map, nor a page checksum.
+        // These options are accepted and ignored, since there are no tablespaces and no page
+        // checksums to verify.
         for name in ["tablespace_map", "verify_checksums"] {
             given.flag(name)?;
         }
@@ -138,7 +140,7 @@ impl Request {
     }
 }
 
-/// The one form is a full archive that goes to the client.
+/// Refuses anything but a full backup that is sent to the client.
 fn refuse_other_forms(given: &mut Options) -> Result<()> {
     if given.flag("incremental")? {
         return Err(Error::unsupported("an incremental backup").hint("Take a full backup."));
@@ -210,7 +212,8 @@ mod tests {
             "LABEL 'x', PROGRESS, WAL, CHECKPOINT 'fast', WAIT 0, MAX_RATE 64, TABLESPACE_MAP, \
              VERIFY_CHECKSUMS 0, MANIFEST 'yes', MANIFEST_CHECKSUMS 'sha256', TARGET 'client'",
         );
-        let (manifest, max_rate_kb) = (Some(ChecksumKind::Sha256), Some(64));
+        let manifest = Some(ChecksumKind::Sha256);
+        let max_rate_kb = Some(64);
         let wanted = BackupOptions { label: "x".into(), include_log: true, manifest, max_rate_kb };
         assert_eq!(request.unwrap().options, wanted);
     }

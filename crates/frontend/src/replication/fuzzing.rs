@@ -1,4 +1,4 @@
-//! What `fuzz/` needs of replication.
+//! The replication entry points for `fuzz/`.
 
 use wakeline_types::Result;
 

@@ -1,4 +1,5 @@
-//! The grammar of replication commands. Keywords are in capitals, and bare names are folded.
+//! The grammar of replication commands. Keywords are upper case, and unquoted names are folded to
+//! lower case.
 
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
 
@@ -34,7 +35,7 @@ pub(super) enum Start {
     Logical { slot: String, start: Lsn, options: OptionList },
 }
 
-/// One command: its first word, which is also its tag, how the rest is written, and how it is read.
+/// The syntax of one command. Its first word, `keyword`, is also its command tag.
 struct Rule {
     keyword: &'static str,
     usage: &'static str,
@@ -137,7 +138,8 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     fn create_slot(&mut self) -> Result<CreateSlot> {
-        let (name, temporary) = (self.name()?, self.keyword("TEMPORARY")?);
+        let name = self.name()?;
+        let temporary = self.keyword("TEMPORARY")?;
         let plugin = if self.keyword("LOGICAL")? {
             Some(self.name()?)
         } else {
@@ -224,7 +226,7 @@ impl Parser<'_> {
         self.accept(Token::Word(keyword))
     }
 
-    /// Passes over `wanted`, if it is next.
+    /// Consumes the next token if it is `wanted`, and returns whether it was.
     fn accept(&mut self, wanted: Token<'_>) -> Result<bool> {
         if self.token == wanted { self.advance().map(|()| true) } else { Ok(false) }
     }
@@ -287,7 +289,8 @@ mod tests {
                 timeline: None
             })
         );
-        let (slot, timeline) = (Some("logical".into()), Some(TimelineId(2)));
+        let slot = Some("logical".into());
+        let timeline = Some(TimelineId(2));
         assert_eq!(
             command("START_REPLICATION SLOT logical PHYSICAL 0/1 TIMELINE 2"),
             Command::Start(Start::Physical { slot, start: Lsn(1), timeline })

@@ -39,7 +39,8 @@ impl<'a> Lexer<'a> {
     /// The next token, and how it is spelled.
     pub fn next(&mut self) -> Result<(Token<'a>, &'a str)> {
         self.rest = self.rest.trim_ascii_start();
-        let (text, word) = (self.rest, leading_word(self.rest));
+        let text = self.rest;
+        let word = leading_word(self.rest);
         let token = match text.chars().next() {
             None => Token::End,
             Some('\'') => Token::String(self.quoted('\'')?),
@@ -65,12 +66,12 @@ impl<'a> Lexer<'a> {
     }
 
     fn take(&mut self, bytes: usize) -> &'a str {
-        let taken;
-        (taken, self.rest) = self.rest.split_at(bytes);
+        let (taken, rest) = self.rest.split_at(bytes);
+        self.rest = rest;
         taken
     }
 
-    /// Inside, the quote is written twice.
+    /// Reads a quoted string or name, in which a doubled quote stands for one quote.
     fn quoted(&mut self, quote: char) -> Result<String> {
         let mut parts = Vec::new();
         while let Some(inside) = self.rest.strip_prefix(quote) {

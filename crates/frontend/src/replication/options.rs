@@ -1,4 +1,4 @@
-//! Reads a command's options by name, so that what is left over is known to be wrong.
+//! Takes a command's options by name, so that any left over can be refused as unknown.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use wakeline_value::{Style, Type, Value};
 
 use super::lexer::syntax_error;
 
-/// As written: names, each with its value if it has one.
+/// The options as they were written: each name, with its value if it has one.
 pub(super) type OptionList = Vec<(String, Option<String>)>;
 
 pub(super) struct Options(BTreeMap<String, Option<String>>);
@@ -29,7 +29,7 @@ impl Options {
         self.0.remove(name).map(|value| value.ok_or_else(missing)).transpose()
     }
 
-    /// False if it is not there, and true if it is there with no value.
+    /// Takes a boolean option. It is false if absent, and true if present with no value.
     pub fn flag(&mut self, name: &str) -> Result<bool> {
         self.optional_flag(name).map(Option::unwrap_or_default)
     }
@@ -40,7 +40,8 @@ impl Options {
         self.0.remove(name).map(|value| read(value).ok_or_else(invalid)).transpose()
     }
 
-    /// Refuses any option that nobody asked for. `subject` is what the command makes.
+    /// Refuses any option that has not been taken. `subject` names what the command makes, for the
+    /// error message.
     pub fn finish(self, subject: &str) -> Result<()> {
         self.0.into_keys().next().map_or(Ok(()), |name| {
             Err(syntax_error(format!("unrecognized {subject} option: \"{name}\"")))

@@ -10,7 +10,7 @@ use super::grammar::CreateSlot;
 use super::options::{OptionList, Options};
 use crate::results::Results;
 
-/// What becomes of the snapshot that ends where a new logical slot begins.
+/// What to do with the snapshot at a new logical slot's consistent point.
 enum SnapshotAction {
     Export,
     Use,
@@ -24,7 +24,8 @@ pub(super) fn create(
     results: &mut Results<'_>,
 ) -> Result<Option<ExportedSnapshot>> {
     let CreateSlot { name, temporary, plugin, options } = request;
-    let (connection, mut options) = (session.connection(), Options::new(options)?);
+    let connection = session.connection();
+    let mut options = Options::new(options)?;
     let (slot, snapshot) = match &plugin {
         Some(plugin) => {
             let by_default = connection.fails_over_by_default(
@@ -102,7 +103,7 @@ fn snapshot_action(options: &mut Options) -> Result<SnapshotAction> {
     }
 }
 
-/// A slot that does not exist is a row of nulls.
+/// Answers `READ_REPLICATION_SLOT`. A slot that does not exist gives a row of nulls.
 pub(super) fn read(engine: &Engine, name: &str, results: &mut Results<'_>) -> Result<()> {
     let slot = engine.slots().get(name).ok().map(|status| status.state);
     if slot.as_ref().is_some_and(|slot| slot.logical.is_some()) {

@@ -12,15 +12,16 @@ use super::grammar::Start;
 use super::transport::CopyTransport;
 use crate::results::Results;
 
-/// Everything that can refuse the stream does so before the copy begins, and its slot is free
-/// before the client hears that it has ended.
+/// Runs a stream. Every check that can refuse it is made before the copy begins, and its slot is
+/// released before the client is told that it has ended.
 pub(super) fn stream(
     session: &Session,
     sender: &Sender,
     request: &Start,
     results: &mut Results<'_>,
 ) -> Result<Ending> {
-    let (connection, Results { port, backend, .. }) = (session.connection(), &mut *results);
+    let connection = session.connection();
+    let Results { port, backend, .. } = &mut *results;
     let (ending, tag) = match request {
         Start::Physical { slot, start, timeline } => {
             let start = PhysicalStart { slot: slot.as_deref(), start: *start, timeline: *timeline };
@@ -35,7 +36,9 @@ pub(super) fn stream(
             let options = &stream.take_options(options)?;
             let mut plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
             plugin.attach(connection)?;
-            stream.warning().iter().for_each(|warning| port.outbox.report(warning));
+            if let Some(warning) = stream.warning() {
+                port.outbox.report(&warning);
+            }
             let transport = &mut CopyTransport::begin(port, backend);
             (stream.run(&mut PluginTransport { plugin, transport })?, "COPY 0")
         }

@@ -1,4 +1,4 @@
-//! The messages inside a stream's two-way copy.
+//! The messages inside a stream's CopyBoth.
 
 use std::time::Instant;
 
@@ -16,21 +16,20 @@ const STANDBY_FEEDBACK: u8 = b'h';
 pub(super) struct CopyTransport<'a> {
     port: &'a mut Port,
     backend: &'a Backend,
-    /// The time that the messages since the last flush carry.
+    /// The send time for all messages until the next flush, cached to save reading the clock.
     clock: Option<[u8; 8]>,
 }
 
 impl<'a> CopyTransport<'a> {
-    /// After the server's CopyDone: passes over the client's last reports, up to its own.
+    /// Discards the client's reports until its CopyDone. Call it after queueing the server's
+    /// CopyDone.
     pub fn finish(
         port: &'a mut Port,
         backend: &'a Backend,
         timeout: Option<std::time::Duration>,
     ) -> Result<()> {
-        let (mut transport, deadline) = (
-            CopyTransport { port, backend, clock: None },
-            timeout.map(|timeout| Instant::now() + timeout),
-        );
+        let mut transport = CopyTransport { port, backend, clock: None };
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
         while deadline.is_none_or(|deadline| Instant::now() < deadline) {
             backend.check()?;
             transport.flush()?;
@@ -102,7 +101,7 @@ impl DataTransport for CopyTransport<'_> {
     }
 }
 
-/// The client's clock is passed over: some clients send nonsense there.
+/// Parses a client's message. Its timestamp is ignored, because some clients send nonsense there.
 pub(super) fn parse_inbound(body: &[u8]) -> Result<Inbound> {
     let mut fields = Fields::new(body);
     match fields.u8()? {
@@ -122,9 +121,10 @@ pub(super) fn parse_inbound(body: &[u8]) -> Result<Inbound> {
     }
 }
 
-/// A number's low half, which is zero if nothing is held, and then its high half.
+/// Reads an xmin as its low half and then its high half (the epoch). A low half of zero means none.
 fn hold(fields: &mut Fields<'_>) -> Result<Option<CommitNo>> {
-    let (low, high) = (u64::from(fields.u32()?), u64::from(fields.u32()?));
+    let low = u64::from(fields.u32()?);
+    let high = u64::from(fields.u32()?);
     Ok((low != 0).then_some(CommitNo(high << 32 | low)))
 }
 
