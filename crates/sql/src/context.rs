@@ -21,17 +21,18 @@ use crate::prepared::PreparedStatements;
 use crate::session::TransactionTimer;
 
 pub struct Context {
-    /// Shared only within a call, so that a write can evaluate expressions as it goes. It comes
-    /// first so as to be rolled back before the connection ends.
+    /// The `Rc` is cloned only for the length of a call, so that a write can evaluate expressions
+    /// as it goes. This field comes first so that it is dropped, and rolled back, before the
+    /// connection.
     pub transaction: Option<Rc<Transaction>>,
     pub advisory_locks: AdvisoryLocks,
     pub exported_snapshots: Vec<ExportedSnapshot>,
-    /// As of the start of the statement.
+    /// Whether the transaction had a savepoint when the statement began.
     pub has_savepoint: bool,
     pub portals: Portals,
     pub prepared: PreparedStatements,
     pub checks: KnownChecks,
-    /// Those of the statement that is being bound.
+    /// The parameters of the statement that is being bound.
     pub parameters: Parameters,
     pub connection: Connection,
     pub engine: Arc<Engine>,
@@ -46,13 +47,13 @@ pub struct Context {
     pub transaction_start: Timestamp,
     pub transaction_timer: TransactionTimer,
     pub query_start: Timestamp,
-    /// What each sequence last gave this session.
+    /// The last value that each sequence gave this session, for `currval`.
     pub sequence_values: HashMap<Oid, i64>,
     pub last_sequence: Option<Oid>,
-    /// Whether the statement has its transaction to itself.
+    /// Whether the statement is the only one in its transaction.
     pub runs_alone: bool,
     pub origin: Option<crate::functions::SessionOrigin>,
-    /// Not yet sent to the client.
+    /// Notices that have not yet been sent to the client.
     pub notices: Vec<Error>,
 }
 
@@ -91,7 +92,8 @@ impl Context {
         self.transaction.clone().ok_or_else(none)
     }
 
-    /// As in PostgreSQL, whose slot would wait for ever for the transaction that creates it.
+    /// Refuses a transaction that has written. PostgreSQL does too, because its slot would wait for
+    /// ever for that transaction to end.
     pub fn check_may_create_logical_slot(&self) -> Result<()> {
         if self.transaction.as_ref().is_some_and(|open| open.assigned_xid().is_some()) {
             let message =
@@ -136,7 +138,7 @@ impl Context {
         }
     }
 
-    /// Brings what is derived from the settings up to date.
+    /// Updates the state that is derived from the settings.
     pub fn follow_settings(&mut self) {
         let settings = self.settings.current();
         if settings.time_zone != self.styled_zone {
@@ -162,7 +164,8 @@ impl Context {
     }
 
     pub fn tell(&mut self, level: MessageLevel, notice: Error) {
-        /// Between two rows of output. A statement with no output may raise one for every row.
+        /// The most notices kept between two rows of output. A statement with no output may raise
+        /// one for every row that it reads.
         const PENDING_MAX: usize = 1000;
         if level >= self.settings.current().client_min_messages && self.notices.len() < PENDING_MAX
         {
@@ -170,8 +173,8 @@ impl Context {
         }
     }
 
-    /// The schemas in which a name without one is looked for: those that the user may look in.
-    /// They need not exist.
+    /// The schemas to search for an unqualified name, without the ones on which the user lacks
+    /// `USAGE`. The schemas need not exist.
     pub fn search_path(&self) -> Vec<String> {
         let user = self.settings.identity().current();
         let resolve = |schema: String| if schema == "$user" { user.name.clone() } else { schema };

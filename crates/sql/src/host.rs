@@ -2,17 +2,17 @@
 
 use wakeline_types::{Lsn, Pid, Result, TimelineId, Timestamp};
 
-/// It is called with the warnings of a promotion, or with the reason why it failed.
+/// A callback that receives the warnings of a promotion, or the reason why it failed.
 pub type PromotionDone = Box<dyn FnOnce(Result<Vec<String>>) + Send>;
 
 pub trait Host: Send + Sync {
-    /// Reads the configuration files again, as on `SIGHUP`. Faults in them go to the log.
+    /// Reads the configuration files again, as on `SIGHUP`. Errors in the files go to the log.
     fn reload_configuration(&self);
 
     /// Starts promoting this standby, and returns without waiting for that.
     fn request_promotion(self: std::sync::Arc<Self>, done: PromotionDone) -> Result<()>;
 
-    /// Nothing, unless this is a standby whose receiver is running.
+    /// Returns `None` unless this is a standby whose WAL receiver is running.
     fn receiver_status(&self) -> Option<ReceiverStatus>;
 
     fn subscriber(&self) -> &std::sync::Arc<wakeline_subscriber::Subscriber>;
@@ -29,11 +29,11 @@ pub struct ReceiverStatus {
     pub received_timeline: Option<TimelineId>,
     pub last_message_sent: Option<Timestamp>,
     pub last_message_received: Option<Timestamp>,
-    /// The end of the upstream's log when it last said, and the time of that.
+    /// The end of log that the upstream last reported, and the time of that report.
     pub latest_end: Option<(Lsn, Timestamp)>,
     pub slot_name: Option<String>,
     pub sender_host: String,
     pub sender_port: u16,
-    /// Without its password.
+    /// The connection string, without its password.
     pub conninfo: String,
 }

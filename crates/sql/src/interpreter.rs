@@ -8,7 +8,7 @@ use wakeline_catalog::{RoleFlag, Subscription, Table};
 use wakeline_engine::{Connection, Engine, LockMode, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
-use wakeline_subscriber::{Interpreter, Language, Rules, Statements};
+use wakeline_subscriber::{ApplySession, Rules, SessionFactory, Statements};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
 use wakeline_value::Value;
 
@@ -23,12 +23,12 @@ pub struct WorkerSessions {
     pub host: Arc<dyn Host>,
 }
 
-impl Language for WorkerSessions {
+impl SessionFactory for WorkerSessions {
     fn open(
         &self,
         backend: &Arc<Backend>,
         subscription: &Subscription,
-    ) -> Result<Box<dyn Interpreter>> {
+    ) -> Result<Box<dyn ApplySession>> {
         let engine = &self.engine;
         let owner = engine.current_catalog().role(subscription.owner);
         let owner = owner.filter(|role| role.has(RoleFlag::Superuser)).ok_or_else(unfit_owner)?;
@@ -39,8 +39,8 @@ impl Language for WorkerSessions {
         let mut context = Context::new(connection, self.host.clone(), settings);
         context.log_in()?;
         context.follow_settings();
-        let (context, run_as_owner) =
-            (Rc::new(RefCell::new(context)), subscription.options.run_as_owner);
+        let context = Rc::new(RefCell::new(context));
+        let run_as_owner = subscription.options.run_as_owner;
         Ok(Box::new(WorkerSession { context, run_as_owner }))
     }
 
@@ -49,13 +49,15 @@ impl Language for WorkerSessions {
     }
 }
 
-/// A worker writes to any table, and connects with the server's own files and environment.
+/// A subscription's owner must be a superuser, because its workers write to any table and connect
+/// with the server's own files and environment.
 pub(crate) fn unfit_owner() -> Error {
     Error::new(SqlState::INSUFFICIENT_PRIVILEGE, "the owner of a subscription must be a superuser")
         .hint("Use ALTER SUBSCRIPTION ... OWNER TO with a superuser.")
 }
 
-/// Changing a column's type evaluates the table's checks, which are for its owner to run.
+/// Runs one statement. Changing a column's type evaluates the table's checks, so that runs with the
+/// privileges of the table's owner.
 fn run(context: &mut Context, statement: &Statement) -> Result<()> {
     let outer = context.standing_in_for;
     if let Statement::AlterTable { table, actions, .. } = statement
@@ -69,7 +71,7 @@ fn run(context: &mut Context, statement: &Statement) -> Result<()> {
     outcome.map(drop)
 }
 
-/// The transaction is the context's own.
+/// The transaction argument is ignored, because the context already holds that transaction.
 impl Statements for Context {
     fn execute(&mut self, _: &Rc<Transaction>, text: &str) -> Result<()> {
         let statements = syntax::parse(text).map_err(Error::without_position)?;
@@ -93,6 +95,7 @@ struct WorkerSession {
 }
 
 impl WorkerSession {
+    /// Runs `work` with `transaction` as the session's current transaction.
     fn within<T>(&self, transaction: &Rc<Transaction>, work: impl FnOnce(&mut Context) -> T) -> T {
         let context = &mut *self.context.borrow_mut();
         context.transaction = Some(transaction.clone());
@@ -115,7 +118,7 @@ impl Statements for WorkerSession {
     }
 }
 
-impl Interpreter for WorkerSession {
+impl ApplySession for WorkerSession {
     fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<Box<dyn Rules>> {
         let style = &self.context.borrow().style;
         let default = |at: &usize| Ok((*at, column_default(&table.columns[*at], style)?));
@@ -131,14 +134,15 @@ impl Interpreter for WorkerSession {
 
 struct TableRules {
     session: WorkerSession,
-    /// `None` for the subscription's own.
+    /// The role that evaluates the expressions. `None` means the subscription's owner.
     owner: Option<Oid>,
     defaults: Vec<(usize, Expr)>,
     checks: Checks,
 }
 
 impl TableRules {
-    /// Whoever owns the table wrote these expressions, and must not borrow the worker's powers.
+    /// Runs `work` as the table's owner. That role wrote the expressions, and must not gain the
+    /// worker's superuser privileges through them.
     fn as_owner<T>(
         &self,
         transaction: &Rc<Transaction>,

@@ -5,8 +5,8 @@
 //!                   `--command--> definitions, settings and upkeep
 //! ```
 //!
-//! What needs a session is in two tables: `functions` and `views`. Pure functions are in
-//! `wakeline-expr`, and types in `wakeline-value`.
+//! Functions and views that need a session are listed in `functions` and `views`. Pure functions
+//! are in `wakeline-expr`, and types in `wakeline-value`.
 //!
 //! Invariants:
 //! - Whatever is not done is refused by name (0A000). No clause is ignored, and no query is

@@ -1,4 +1,4 @@
-//! Which of the publisher's positions can no longer be lost here.
+//! Tracks which publisher positions are durable here, and so may be acknowledged.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -7,16 +7,16 @@ use wakeline_engine::{Engine, OriginProgress, SyncWait};
 use wakeline_feedback::SenderState;
 use wakeline_types::{Lsn, world};
 
-use crate::Feed;
+use crate::ReplicationStream;
 
-/// Past this many, the newest entry is replaced, which only delays an acknowledgement.
+/// The most entries kept. Beyond it the newest is replaced, which only delays an acknowledgement.
 const PENDING_MAX: usize = 1024;
-/// The least time between two looks at the publisher's `synchronous_standby_names`.
-const LOOK_EVERY: Duration = Duration::from_secs(10);
+/// The least time between two checks of the publisher's `synchronous_standby_names`.
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(crate) struct Acknowledgements {
-    /// Logged and not yet safe, in order.
+    /// Commits that are logged but could still be lost, in log order.
     pending: VecDeque<OriginProgress>,
     safe: Lsn,
 }
@@ -33,7 +33,8 @@ impl Acknowledgements {
         !self.pending.is_empty()
     }
 
-    /// The publisher's position, given that the log here is safe up to `local`.
+    /// The publisher position that may be acknowledged, given that the local log is safe up to
+    /// `local`.
     pub fn safe(&mut self, local: impl FnOnce() -> Lsn) -> Lsn {
         let local = if self.is_waiting() { local() } else { Lsn::ZERO };
         while let Some(reached) = self.pending.pop_front_if(|first| first.local <= local) {
@@ -43,7 +44,7 @@ impl Acknowledgements {
     }
 }
 
-/// How far the log is flushed, released, and on every standby that streams it.
+/// The position up to which the local log is flushed, released, and on every streaming standby.
 pub(crate) fn safe_log(engine: &Engine) -> Lsn {
     let senders = engine.senders().list();
     let standbys = senders.iter().filter(|sender| {
@@ -53,28 +54,29 @@ pub(crate) fn safe_log(engine: &Engine) -> Lsn {
     flushed.fold(engine.positions().released(SyncWait { quorum: true, slots: true }), Lsn::min)
 }
 
-/// Whether the publisher's commits wait for acknowledgements, even those that send nothing here.
-/// The stream does not tell, so while a position goes unacknowledged the setting is looked at again.
-pub(crate) struct Synchrony {
+/// Tracks whether the publisher uses synchronous replication. If it does, even commits that send
+/// nothing here wait for an acknowledgement. The stream does not say, so the setting is queried
+/// again while a position goes unacknowledged.
+pub(crate) struct SyncRepProbe {
     pub is_awaited: bool,
-    /// When it was last looked at, and how far the stream had got.
-    looked: (Instant, Lsn),
+    /// The time of the last check, and the stream's position at that time.
+    last_check: (Instant, Lsn),
 }
 
-impl Synchrony {
-    pub fn new() -> Synchrony {
-        Synchrony { is_awaited: false, looked: (world::now(), Lsn::ZERO) }
+impl SyncRepProbe {
+    pub fn new() -> SyncRepProbe {
+        SyncRepProbe { is_awaited: false, last_check: (world::now(), Lsn::ZERO) }
     }
 
-    pub fn next_look(&self, unlogged: Option<Lsn>) -> Option<Instant> {
-        let (then, position) = self.looked;
-        (!self.is_awaited && unlogged > Some(position)).then_some(then + LOOK_EVERY)
+    pub fn next_check(&self, unlogged: Option<Lsn>) -> Option<Instant> {
+        let (then, position) = self.last_check;
+        (!self.is_awaited && unlogged > Some(position)).then_some(then + CHECK_INTERVAL)
     }
 
-    /// If the publisher cannot be asked, it is taken to be waiting, which only costs some log.
-    pub fn look(&mut self, feed: &mut impl Feed, position: Lsn) {
-        self.is_awaited = feed.has_synchronous_standbys().unwrap_or(true);
-        self.looked = (world::now(), position);
+    /// If the query fails, the publisher is assumed to be waiting. That costs only some extra log.
+    pub fn check(&mut self, stream: &mut impl ReplicationStream, position: Lsn) {
+        self.is_awaited = stream.has_synchronous_standbys().unwrap_or(true);
+        self.last_check = (world::now(), position);
     }
 }
 

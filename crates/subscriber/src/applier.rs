@@ -10,74 +10,78 @@ use wakeline_engine::{LockMode, Transaction};
 use wakeline_pgclient::malformed;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
 
+use crate::catalog::{subscribed_table, table_named};
 use crate::follow::follow;
-use crate::members::{member, table_named};
 use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};
 use crate::origins::origin_name;
-use crate::publisher::Manners;
-use crate::target::{Target, Writer};
+use crate::publisher::Quirks;
+use crate::target::{LastWriter, Target};
 use crate::worker::Job;
-use crate::{Conflict, Interpreter, create_tables, ddl};
+use crate::{ApplySession, Conflict, create_tables, ddl};
 
 /// Which tables a transaction is applied to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Scope {
-    /// Those whose copy is from before this position, at which it finishes.
+    /// The tables whose copy ends at or before this position, where the transaction finishes.
     CopiedBefore(Lsn),
-    /// All, on trial, since it has not finished yet. Anything out of the ordinary is an error.
-    Trial,
-    /// The one that a sync worker has copied.
+    /// All tables, for a transaction that has not committed yet. Anything unusual is an error, so
+    /// that the attempt is abandoned.
+    Speculative,
+    /// Only the table that a sync worker has copied.
     Table(Oid),
     Nothing,
 }
 
 struct Relation {
     remote: Arc<RemoteRelation>,
-    /// The table of that name and its entry, which hold until the catalog changes after `as_of`.
+    /// The local table of that name, and its `pg_subscription_rel` entry. Both are cached until the
+    /// catalog changes after `as_of`.
     local: Option<(Arc<Table>, Option<Arc<SubscribedTable>>)>,
     as_of: Option<CommitNo>,
     target: Option<Target>,
-    /// The last transaction that touched it, and whether that one is applied to it.
-    admitted: (u64, bool),
+    /// The number of the last transaction that touched the table, and whether that transaction is
+    /// applied to it.
+    last_decision: (u64, bool),
 }
 
 impl Relation {
     fn new(remote: Arc<RemoteRelation>) -> Relation {
-        Relation { remote, local: None, as_of: None, target: None, admitted: (0, false) }
+        Relation { remote, local: None, as_of: None, target: None, last_decision: (0, false) }
     }
 }
 
-/// The publisher's tables as it has described them, by its ids.
+/// The relation messages received so far, by the publisher's table id.
 pub(crate) struct Descriptions(Vec<(Oid, Arc<RemoteRelation>)>);
 
 pub(crate) struct Applier<'a> {
     job: &'a Job,
-    pub sql: Box<dyn Interpreter>,
-    manners: Manners,
-    /// The subscription's rows of later commits than this bear its origin.
+    pub sql: Box<dyn ApplySession>,
+    quirks: Quirks,
+    /// Rows that the subscription committed after this are marked with its origin.
     marks_rows_after: CommitNo,
     relations: HashMap<Oid, Relation>,
-    /// Counts transactions, from 1.
-    turn: u64,
+    /// The number of the current transaction, counting from 1.
+    transaction_number: u64,
     pub scope: Scope,
     xid: RemoteXid,
     finish: Option<Lsn>,
-    /// How many changes it has applied.
+    /// The number of changes applied.
     pub applied: u64,
 }
 
 impl<'a> Applier<'a> {
-    pub fn new(job: &'a Job, manners: Manners) -> Result<Applier<'a>> {
-        let (engine, origin) = (job.engine(), job.subscription.origin);
+    pub fn new(job: &'a Job, quirks: Quirks) -> Result<Applier<'a>> {
+        let engine = job.engine();
+        let origin = job.subscription.origin;
         let origin = engine.current_catalog().object(origin).and_then(Object::into_origin);
         let marks_rows_after = origin.and_then(|origin| origin.marks_rows_after);
         Ok(Applier {
             job,
-            sql: job.interpreter()?,
-            manners,
+            sql: job.open_session()?,
+            quirks,
             marks_rows_after: marks_rows_after.unwrap_or_else(|| engine.positions().visible()),
             relations: HashMap::default(),
-            turn: 0,
+            transaction_number: 0,
             scope: Scope::Nothing,
             xid: RemoteXid::default(),
             finish: None,
@@ -86,14 +90,17 @@ impl<'a> Applier<'a> {
     }
 
     pub fn begin(&mut self, scope: Scope, xid: RemoteXid, finish: Option<Lsn>) {
-        (self.turn, self.scope, self.xid, self.finish) = (self.turn + 1, scope, xid, finish);
+        self.transaction_number += 1;
+        self.scope = scope;
+        self.xid = xid;
+        self.finish = finish;
     }
 
     pub fn descriptions(&self) -> Descriptions {
         Descriptions(self.relations.iter().map(|(id, each)| (*id, each.remote.clone())).collect())
     }
 
-    /// Goes back to earlier descriptions, and forgets all that was worked out.
+    /// Goes back to earlier relation messages, and drops everything cached for them.
     pub fn restore(&mut self, Descriptions(all): Descriptions) {
         self.relations = all.into_iter().map(|(id, remote)| (id, Relation::new(remote))).collect();
     }
@@ -123,16 +130,16 @@ impl<'a> Applier<'a> {
             Change::Truncate { relations, restart_identity } => {
                 self.truncate(transaction, &relations, restart_identity)
             }
-            Change::Notice(notice) => self.take_notice(transaction, &notice),
+            Change::Notice(notice) => self.apply_notice(transaction, &notice),
             Change::Other => Ok(()),
         }
     }
 
-    fn take_notice(&mut self, transaction: &Rc<Transaction>, notice: &Notice) -> Result<()> {
+    fn apply_notice(&mut self, transaction: &Rc<Transaction>, notice: &Notice) -> Result<()> {
         let start_again = || Err(Error::new(SqlState::QUERY_CANCELED, "a definition has changed"));
         match (self.scope, notice) {
-            (Scope::Trial, _) => return start_again(),
-            // That is for the apply worker to do, before the table is copied again.
+            (Scope::Speculative, _) => return start_again(),
+            // The apply worker must make this change, and the table is then copied again.
             (Scope::Table(id), Notice::Table { old: Some(old), .. }) => {
                 let database = transaction.database();
                 let named =
@@ -173,16 +180,17 @@ impl<'a> Applier<'a> {
         id: Oid,
         change: RowChange<'_>,
     ) -> Result<()> {
-        let (job, on_trial) = (self.job, self.scope == Scope::Trial);
+        let job = self.job;
+        let is_speculative = self.scope == Scope::Speculative;
         let marks_rows_after = self.marks_rows_after;
         let Some(target) = self.target(transaction, id)? else { return Ok(()) };
         let explain_clash = |cause: Error, exists: Conflict, target: &Target| {
-            if cause.code != SqlState::UNIQUE_VIOLATION || on_trial {
+            if cause.code != SqlState::UNIQUE_VIOLATION || is_speculative {
                 return cause;
             }
             match exists.existing(transaction, target, &cause) {
                 Ok((conflict, error)) => {
-                    job.board().count(conflict);
+                    job.shared().count_conflict(conflict);
                     error
                 }
                 Err(error) => error,
@@ -213,23 +221,23 @@ impl<'a> Applier<'a> {
                 (writer, Conflict::DeleteMissing, Conflict::DeleteOriginDiffers)
             }
         };
-        // A row without an origin may be this subscription's own, from before it marked them.
-        let is_anothers = |writer: &Writer| match writer.origin {
+        // A row without an origin may be this subscription's, from before it began to mark rows.
+        let is_other_origin = |writer: &LastWriter| match writer.origin {
             Some(origin) => origin != job.subscription.origin,
             None => writer.commit > marks_rows_after,
         };
         let conflict = match writer {
             None => Some((missing, missing.missing(target))),
-            Some(writer) if is_anothers(&writer) => {
+            Some(writer) if is_other_origin(&writer) => {
                 Some((differs, differs.overwritten(transaction, target, writer.origin)))
             }
             Some(_) => None,
         };
         match conflict {
-            // A trial may be given up and repeated, so it must not count anything.
-            Some((_, report)) if on_trial => return Err(report),
+            // A speculative apply may be abandoned and repeated, so it must not count conflicts.
+            Some((_, report)) if is_speculative => return Err(report),
             Some((conflict, report)) => {
-                job.board().count(conflict);
+                job.shared().count_conflict(conflict);
                 tracing::warn!("{report}");
             }
             None => {}
@@ -238,13 +246,14 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    /// Returns whether the change that gave `error` can now be tried again.
+    /// Loosens a column of a table that the subscription created. Returns whether the change that
+    /// failed with `error` can now be retried.
     #[cold]
     fn relax(&mut self, transaction: &Rc<Transaction>, id: Oid, error: &Error) -> Result<bool> {
         let Some(relation) = self.relations.get_mut(&id) else { return Ok(false) };
-        let Some((table, Some(member))) = &relation.local else { return Ok(false) };
+        let Some((table, Some(entry))) = &relation.local else { return Ok(false) };
         let relaxed =
-            member.created && create_tables::relax(&mut *self.sql, transaction, table, error)?;
+            entry.created && create_tables::relax(&mut *self.sql, transaction, table, error)?;
         *relation = Relation::new(relation.remote.clone());
         Ok(relaxed)
     }
@@ -268,52 +277,60 @@ impl<'a> Applier<'a> {
         if tables.is_empty() { Ok(()) } else { transaction.truncate(&tables, restart, false) }
     }
 
-    /// Where a change goes, if anywhere. Only a transaction's first change to a table does any work.
+    /// The target for changes to relation `id`, or `None` if they are skipped. Only a transaction's
+    /// first change to a table does the look-up.
     #[inline]
     fn target(&mut self, transaction: &Rc<Transaction>, id: Oid) -> Result<Option<&mut Target>> {
         let Some(relation) = self.relations.get_mut(&id) else {
             return Err(malformed(format_args!("a change to relation {id} before describing it")));
         };
-        if relation.admitted.0 != self.turn {
-            let wanted = relation.admit(self.job, self.scope, transaction)?;
+        if relation.last_decision.0 != self.transaction_number {
+            let wanted = relation.lock_if_applied(self.job, self.scope, transaction)?;
             if wanted {
-                relation.bind(self.job, self.manners, &mut *self.sql, transaction)?;
+                relation.bind(self.job, self.quirks, &mut *self.sql, transaction)?;
             }
-            relation.admitted = (self.turn, wanted);
-            // This transaction's own definitions are gone if it is prepared and then rolled back.
+            relation.last_decision = (self.transaction_number, wanted);
+            // Do not cache this transaction's own DDL, which is lost if the transaction is prepared
+            // and then rolled back.
             if transaction.settled_catalog().is_none() {
                 relation.as_of = None;
             }
         }
-        Ok(relation.target.as_mut().filter(|_| relation.admitted.1))
+        Ok(relation.target.as_mut().filter(|_| relation.last_decision.1))
     }
 }
 
 impl Relation {
-    /// Brings `local` up to date, and returns its table's id.
+    /// Refreshes `local` if the catalog has changed, and returns the table's id.
     fn look_up(&mut self, job: &Job, transaction: &Transaction) -> Option<Oid> {
         let engine = job.engine();
         if self.as_of.is_none_or(|as_of| as_of < engine.catalog().last_change()) {
-            let (subscription, remote) = (&job.subscription, &self.remote);
+            let subscription = &job.subscription;
+            let remote = &self.remote;
             self.as_of = Some(engine.positions().visible());
             self.local = transaction.catalog(|catalog| {
                 let table =
                     table_named(catalog, subscription.database, &remote.schema, &remote.name)?;
-                let member = member(catalog, subscription.id, table.id);
-                Some((table, member))
+                let entry = subscribed_table(catalog, subscription.id, table.id);
+                Some((table, entry))
             });
         }
         self.local.as_ref().map(|(table, _)| table.id)
     }
 
-    /// Whether the transaction is applied to this table, which is then locked.
-    fn admit(&mut self, job: &Job, scope: Scope, transaction: &Transaction) -> Result<bool> {
+    /// Returns whether the transaction is applied to this table, and locks the table if so.
+    fn lock_if_applied(
+        &mut self,
+        job: &Job,
+        scope: Scope,
+        transaction: &Transaction,
+    ) -> Result<bool> {
         let mut locked = None;
         loop {
             let found = self.look_up(job, transaction);
             match found.filter(|_| found != locked) {
                 _ if !self.is_within(job, scope)? => return Ok(false),
-                // The name may have passed to another table while this waited.
+                // Loop again, because another table may take the name during the wait for the lock.
                 Some(id) => transaction.lock_id(id, LockMode::RowExclusive)?,
                 None => return Ok(true),
             }
@@ -332,14 +349,16 @@ impl Relation {
             (Scope::Table(id), local) => {
                 Ok(local.as_ref().is_some_and(|(table, _)| table.id == id))
             }
-            (Scope::Trial, Some((_, Some(member)))) if member.state == SyncState::Ready => Ok(true),
-            (Scope::Trial, _) => refuse("is not ready"),
-            (Scope::CopiedBefore(finish), Some((_, member))) => Ok(member
+            (Scope::Speculative, Some((_, Some(entry)))) if entry.state == SyncState::Ready => {
+                Ok(true)
+            }
+            (Scope::Speculative, _) => refuse("is not ready"),
+            (Scope::CopiedBefore(finish), Some((_, entry))) => Ok(entry
                 .as_ref()
-                .is_some_and(|member| member.state.is_copied() && member.position <= Some(finish))),
-            // Its copy will hold this change.
+                .is_some_and(|entry| entry.state.is_copied() && entry.position <= Some(finish))),
+            // The table will be created and copied, and the copy will include this change.
             (_, None) if options.makes_tables() && options.two_phase != TwoPhaseState::Enabled => {
-                job.board().raise(&job.board().lacks_table);
+                job.shared().set_flag(&job.shared().lacks_table);
                 Ok(false)
             }
             (_, None) => refuse("does not exist").map_err(|error| {
@@ -351,8 +370,8 @@ impl Relation {
     fn bind(
         &mut self,
         job: &Job,
-        manners: Manners,
-        sql: &mut dyn Interpreter,
+        quirks: Quirks,
+        sql: &mut dyn ApplySession,
         transaction: &Rc<Transaction>,
     ) -> Result<()> {
         let Some((table, _)) = &mut self.local else { return Ok(()) };
@@ -362,7 +381,7 @@ impl Relation {
         if job.subscription.options.makes_tables() {
             *table = follow(job, sql, transaction, table, &self.remote)?;
         }
-        self.target = Some(Target::new(table.clone(), &self.remote, manners, sql)?);
+        self.target = Some(Target::new(table.clone(), &self.remote, quirks, sql)?);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! Changes that do not fit the rows here, under PostgreSQL's names.
+//! Reports of conflicts between remote changes and local rows, in PostgreSQL's terms.
 
 use wakeline_catalog::{Object, Table};
 use wakeline_engine::{Direction, KeyFilter, Transaction};
@@ -39,7 +39,7 @@ impl Conflict {
         )
     }
 
-    /// What is logged for an update or a delete that found no row.
+    /// The warning for an update or a delete that found no row.
     pub(crate) fn missing(self, target: &Target) -> Error {
         let verb = if self == Conflict::UpdateMissing { "updated" } else { "deleted" };
         let identity = key(&target.table, target.compared(), &target.old);
@@ -47,8 +47,8 @@ impl Conflict {
             .detail(format!("Could not find the row to be {verb}. Replica identity {identity}."))
     }
 
-    /// What is logged for an update or a delete of a row that was last written locally, or by
-    /// another `origin`.
+    /// The warning for an update or a delete of a row that was last written locally, or by another
+    /// `origin`.
     pub(crate) fn overwritten(
         self,
         transaction: &Transaction,
@@ -75,8 +75,9 @@ impl Conflict {
         ))
     }
 
-    /// Finds the keys that the target's new row shares with others. `self` is the conflict if
-    /// there is just one. With a unique index, a statement must have begun just before the write.
+    /// Builds the error for a unique violation, by finding the rows that share a key with the new
+    /// row. The conflict is `self` unless several keys clash. If the table has a unique index, the
+    /// caller must have begun a statement just before the write.
     pub(crate) fn existing(
         self,
         transaction: &Transaction,
@@ -84,11 +85,13 @@ impl Conflict {
         cause: &Error,
     ) -> Result<(Conflict, Error)> {
         let updated = (self == Conflict::UpdateExists).then_some(&target.existing);
-        // A write that failed at an index has left its row, which a new statement would see.
+        // A write that failed at a unique index has left its row behind. Begin a new statement only
+        // if that cannot have happened, because the statement would see that row.
         if !target.has_unique_index {
             transaction.begin_statement();
         }
-        let (table, new) = (&target.table, &target.new);
+        let table = &target.table;
+        let new = &target.new;
         let primary = table.primary_key.iter().map(|key| (&key.name, key.columns.clone(), None));
         let unique = table.indexes.iter().filter(|index| index.unique);
         let unique = unique.map(|index| (&index.name, index.positions().collect(), Some(index)));
@@ -98,7 +101,8 @@ impl Conflict {
             if equal.iter().any(Value::is_null) {
                 continue;
             }
-            let (filter, mut row) = (KeyFilter { equal, ..KeyFilter::ALL }, Vec::new());
+            let filter = KeyFilter { equal, ..KeyFilter::ALL };
+            let mut row = Vec::new();
             let mut rows = match index {
                 Some(index) => transaction.scan_index(table, index, &filter, Direction::Forward),
                 None => transaction.scan(table, &filter, Direction::Forward),
@@ -121,7 +125,7 @@ impl Conflict {
     }
 }
 
-/// The error for a change whose key, as far as the publisher sends it, fits several rows.
+/// The error for a change that matches several rows, because the publisher sent part of its key.
 pub(crate) fn ambiguous(target: &Target) -> Error {
     let Table { schema, name, .. } = &*target.table;
     let identity = key(&target.table, target.compared(), &target.old);
@@ -142,7 +146,7 @@ fn key(table: &Table, positions: &[usize], row: &[Value]) -> String {
     format!("({})=({})", names.join(", "), values(positions.iter().map(|at| &row[*at])))
 }
 
-/// Each is cut short.
+/// Formats values for an error's detail, truncating long ones.
 fn values<'a>(values: impl Iterator<Item = &'a Value>) -> String {
     const SHOWN_BYTES: usize = 64;
     let shown = values.map(|value| match value.to_text(&Style::default()) {

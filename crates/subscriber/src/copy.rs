@@ -6,7 +6,7 @@ use wakeline_types::Result;
 
 use crate::message::Datum;
 
-/// Gives `take` each value of `line` with its number, and returns how many there were.
+/// Calls `take` with the index and value of each field of `line`. Returns the number of fields.
 #[inline]
 pub(crate) fn read_line(
     line: &[u8],
@@ -18,7 +18,9 @@ pub(crate) fn read_line(
     if width == 0 && line.is_empty() {
         return Ok(0);
     }
-    let (has_escapes, mut start, mut count) = (memchr(b'\\', line).is_some(), 0, 0);
+    let has_escapes = memchr(b'\\', line).is_some();
+    let mut start = 0;
+    let mut count = 0;
     for end in memchr_iter(b'\t', line).chain([line.len()]) {
         let field = &line[std::mem::replace(&mut start, end + 1)..end];
         let datum = match field {
@@ -34,7 +36,7 @@ pub(crate) fn read_line(
     Ok(count)
 }
 
-/// A server writes no numeric escapes.
+/// Octal and hexadecimal escapes are not handled, because `COPY TO` never writes them.
 fn unescape<'a>(field: &[u8], plain: &'a mut Vec<u8>) -> &'a [u8] {
     plain.clear();
     let mut bytes = field.iter().copied();

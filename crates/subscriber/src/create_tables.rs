@@ -1,4 +1,5 @@
-//! `create_tables`: making a table like the publisher's, and loosening it to take a row.
+//! The `create_tables` option: creates a table like the publisher's, and loosens a column that
+//! rejects a row.
 
 use std::rc::Rc;
 
@@ -17,7 +18,7 @@ pub(crate) fn qualified(schema: &str, name: &str) -> String {
     format!("{}.{}", quote_name(schema), quote_name(name))
 }
 
-/// A type that we lack is kept as text.
+/// The local type for a column. A type that Wakeline lacks is stored as text.
 pub(crate) fn local_type(column: &RemoteColumn) -> (Type, Typmod) {
     match Type::from_oid(column.ty).filter(|ty| ty.is_storable()) {
         Some(ty) => (ty, column.typmod),
@@ -41,7 +42,8 @@ pub(crate) fn create_schema(
     sql.execute(transaction, &format!("CREATE SCHEMA {}", quote_name(schema)))
 }
 
-/// With its columns, their `NOT NULL`, its primary key and its replica identity.
+/// Creates the table with the publisher's columns, `NOT NULL` constraints, primary key and replica
+/// identity.
 pub(crate) fn create(
     sql: &mut dyn Statements,
     transaction: &Rc<Transaction>,
@@ -75,8 +77,9 @@ pub(crate) fn create(
     sql.execute(transaction, &format!("ALTER TABLE {table} REPLICA IDENTITY {identity}"))
 }
 
-/// Changes a table that the subscription made, so that it takes the row which gave `error`. A null
-/// shows that the publisher has dropped the column, or its `NOT NULL`. Returns whether it did.
+/// Alters a table that the subscription created, so that it accepts the row that failed with
+/// `error`. A null shows that the publisher has dropped the column or its `NOT NULL`. Returns
+/// whether the table was altered.
 pub(crate) fn relax(
     sql: &mut dyn Statements,
     transaction: &Rc<Transaction>,
@@ -84,7 +87,8 @@ pub(crate) fn relax(
     error: &Error,
 ) -> Result<bool> {
     let Some([.., column]) = &error.column else { return Ok(false) };
-    let (table, column) = (qualified(&table.schema, &table.name), quote_name(column));
+    let table = qualified(&table.schema, &table.name);
+    let column = quote_name(column);
     let change = match error.code {
         SqlState::NOT_NULL_VIOLATION => "DROP NOT NULL",
         _ if error.routine == Some(UNREADABLE) => "TYPE text",

@@ -1,4 +1,4 @@
-//! The entry for `fuzz/`.
+//! The entry point for `fuzz/`.
 
 use crate::message::{Change, Message, RowChange};
 

@@ -8,13 +8,13 @@ use wakeline_engine::Transaction;
 use wakeline_types::{Backend, Error, Result};
 use wakeline_value::Value;
 
-pub trait Language: Send + Sync {
+pub trait SessionFactory: Send + Sync {
     /// A session for a worker of `subscription`, on the worker's own thread.
     fn open(
         &self,
         backend: &Arc<Backend>,
         subscription: &Subscription,
-    ) -> Result<Box<dyn Interpreter>>;
+    ) -> Result<Box<dyn ApplySession>>;
 
     /// The stack that such a thread needs.
     fn stack_bytes(&self) -> usize;
@@ -29,7 +29,7 @@ pub trait Statements {
     fn tell(&mut self, notice: Error);
 }
 
-pub trait Interpreter: Statements {
+pub trait ApplySession: Statements {
     /// Binds the checks of `table`, and the defaults of its columns at the positions `unsent`.
     fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<Box<dyn Rules>>;
 }

@@ -13,30 +13,31 @@ use wakeline_types::{
     Backend, BackendKind, Error, Latch, Notifier, Oid, Pid, Result, Thread, Timestamp,
 };
 
-use crate::board::{Board, CopyProgress, Statistics, WorkerStatus, dismiss};
-use crate::members::change_subscription;
-use crate::worker::{Team, spawn};
-use crate::{Language, subscriptions, supervisor};
+use crate::catalog::change_subscription;
+use crate::shared_state::{CopyProgress, SharedState, Statistics, WorkerStatus, terminate_worker};
+use crate::worker::{WorkerEnv, spawn};
+use crate::{SessionFactory, subscriptions, supervisor};
 
-/// The longest that stopping the node waits for workers, which never wait without looking up.
-const STOPPING_TIME: Duration = Duration::from_secs(5);
+/// The longest that shutdown waits for workers. They should end sooner, since all their waits check
+/// for termination.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Subscriber {
     pub(crate) engine: Arc<Engine>,
     registry: Mutex<Registry>,
     /// Fires when a supervisor has ended.
-    retired: Notifier,
+    supervisor_ended: Notifier,
     /// Who is using each origin.
     pub(crate) origin_users: Mutex<HashMap<Oid, Pid>>,
 }
 
 #[derive(Default)]
 struct Registry {
-    /// From the node's start to its stop.
-    language: Option<Arc<dyn Language>>,
+    /// Set from the node's start until it stops.
+    sessions: Option<Arc<dyn SessionFactory>>,
     launcher: Option<(Arc<Backend>, Thread)>,
     supervisors: HashMap<Oid, Arc<Backend>>,
-    boards: HashMap<Oid, Arc<Board>>,
+    shared_states: HashMap<Oid, Arc<SharedState>>,
     /// No supervisor starts while this is set.
     is_suspended: bool,
 }
@@ -45,51 +46,58 @@ fn unlisted_backend() -> Arc<Backend> {
     Backend::new(Pid(0), BackendKind::Worker("logical replication launcher"))
 }
 
-/// The language holds the node, which holds the subscriber. The launcher's end breaks that ring.
-struct Launching(Arc<Subscriber>);
+/// Clears the session factory when the launcher ends. That breaks a reference cycle: the factory
+/// holds the node, which holds the subscriber.
+struct LauncherGuard(Arc<Subscriber>);
 
-impl Drop for Launching {
+impl Drop for LauncherGuard {
     fn drop(&mut self) {
-        self.0.registry.lock().language = None;
+        self.0.registry.lock().sessions = None;
     }
 }
 
 impl Subscriber {
-    /// It runs nothing until it is [started](Self::start).
+    /// The subscriber runs nothing until it is [started](Self::start).
     pub fn new(engine: Arc<Engine>) -> Arc<Subscriber> {
-        let (registry, retired, origin_users) = Default::default();
-        Arc::new(Subscriber { engine, registry, retired, origin_users })
+        Arc::new(Subscriber {
+            engine,
+            registry: Mutex::default(),
+            supervisor_ended: Notifier::default(),
+            origin_users: Mutex::default(),
+        })
     }
 
     /// From now on subscriptions run whenever the node is a primary.
-    pub fn start(self: &Arc<Self>, language: Arc<dyn Language>) -> Result<()> {
-        self.registry.lock().language = Some(language);
-        let (this, backend) = (Launching(self.clone()), unlisted_backend());
-        let its_own = backend.clone();
-        let thread = Thread::spawn("launcher", move || this.0.launch(&its_own))?;
+    pub fn start(self: &Arc<Self>, sessions: Arc<dyn SessionFactory>) -> Result<()> {
+        self.registry.lock().sessions = Some(sessions);
+        let this = LauncherGuard(self.clone());
+        let backend = unlisted_backend();
+        let thread_backend = backend.clone();
+        let thread = Thread::spawn("launcher", move || this.0.launch(&thread_backend))?;
         self.registry.lock().launcher = Some((backend, thread));
         Ok(())
     }
 
     pub fn stop(&self) {
         let mut registry = self.registry.lock();
-        registry.language = None;
+        registry.sessions = None;
         let launcher = registry.launcher.take();
-        registry.supervisors.values().for_each(|backend| dismiss(backend));
+        registry.supervisors.values().for_each(|backend| terminate_worker(backend));
         drop(registry);
         if let Some((backend, thread)) = launcher {
-            dismiss(&backend);
+            terminate_worker(&backend);
             thread.join();
         }
-        let (latch, deadline) = (Arc::<Latch>::default(), Instant::now() + STOPPING_TIME);
-        let _subscription = self.retired.subscribe(&latch);
+        let latch = Arc::<Latch>::default();
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        let _subscription = self.supervisor_ended.subscribe(&latch);
         while !self.registry.lock().supervisors.is_empty() && Instant::now() < deadline {
             latch.wait(Some(deadline));
         }
     }
 
-    /// Runs `promote`, and then disables every subscription before any of them has started. Returns
-    /// the names of those that were enabled.
+    /// Runs `promote`, and then disables every subscription before any can start. Returns the names
+    /// of the subscriptions that were enabled.
     pub fn disable_all_after<T>(&self, promote: impl FnOnce() -> Result<T>) -> Result<Vec<String>> {
         self.registry.lock().is_suspended = true;
         let disabled = promote().and_then(|_| self.disable_all());
@@ -113,61 +121,71 @@ impl Subscriber {
     }
 
     fn launch(self: &Arc<Self>, backend: &Backend) {
-        // It fires at each change of role, too.
+        // This notifier also fires at each change of role.
         let _subscription = self.engine.config().changed().subscribe(backend.latch());
         while backend.check().is_ok() {
             if !self.engine.in_recovery() {
                 let all = subscriptions(self.engine.current_catalog());
-                all.iter().filter(|each| each.enabled).for_each(|each| self.watch(each.id));
+                all.iter()
+                    .filter(|each| each.enabled)
+                    .for_each(|each| self.wake_supervisor(each.id));
             }
             backend.latch().wait(None);
         }
     }
 
-    /// Has the subscription's supervisor read it again, once whoever has it locked has finished.
-    pub(crate) fn watch(self: &Arc<Self>, id: Oid) {
+    /// Makes the subscription's supervisor read it again once its lock is free. Starts a supervisor
+    /// if there is none.
+    pub(crate) fn wake_supervisor(self: &Arc<Self>, id: Oid) {
         let mut registry = self.registry.lock();
-        let Some(language) = registry.language.clone().filter(|_| !registry.is_suspended) else {
+        let Some(sessions) = registry.sessions.clone().filter(|_| !registry.is_suspended) else {
             return;
         };
-        let board = registry.boards.entry(id).or_default().clone();
-        board.raise(&board.stale);
+        let shared = registry.shared_states.entry(id).or_default().clone();
+        shared.set_flag(&shared.stale);
         if registry.supervisors.contains_key(&id) {
             return;
         }
-        let builder = Builder::new().name("subscription".into()).stack_size(language.stack_bytes());
-        let (team, backend) =
-            (Team { subscriber: self.clone(), language, board }, unlisted_backend());
-        let its_own = backend.clone();
-        match spawn(builder, move || supervisor::run(team, id, &its_own)) {
+        let builder = Builder::new().name("subscription".into()).stack_size(sessions.stack_bytes());
+        let env = WorkerEnv { subscriber: self.clone(), sessions, shared };
+        let backend = unlisted_backend();
+        let thread_backend = backend.clone();
+        match spawn(builder, move || supervisor::run(env, id, &thread_backend)) {
             Ok(_) => drop(registry.supervisors.insert(id, backend)),
             Err(cause) => tracing::error!("could not start subscription {id}: {cause}"),
         }
     }
 
-    /// For a supervisor with no workers. It must go on if it has been given news meanwhile.
-    pub(crate) fn retire(&self, id: Oid, backend: &Backend, board: &Board) -> bool {
+    /// Called by a supervisor that has no workers. Returns `false` if the subscription has changed
+    /// meanwhile, in which case the supervisor must keep running.
+    pub(crate) fn unregister_supervisor(
+        &self,
+        id: Oid,
+        backend: &Backend,
+        shared: &SharedState,
+    ) -> bool {
         let mut registry = self.registry.lock();
-        if board.stale.load(Ordering::Acquire) && backend.check().is_ok() {
+        if shared.stale.load(Ordering::Acquire) && backend.check().is_ok() {
             return false;
         }
         registry.supervisors.remove(&id);
         if self.engine.current_catalog().object(id).is_none() {
-            registry.boards.remove(&id);
+            registry.shared_states.remove(&id);
         }
         drop(registry);
-        self.retired.notify();
+        self.supervisor_ended.notify();
         true
     }
 
-    /// Ends the workers of a subscription that the caller has locked, and waits for that.
-    pub(crate) fn halt(&self, id: Oid, waiting: &Backend) -> Result<()> {
+    /// Terminates the workers of a subscription that the caller has locked, and waits for them.
+    pub(crate) fn stop_workers(&self, id: Oid, waiting: &Backend) -> Result<()> {
         let Some(supervisor) = self.registry.lock().supervisors.get(&id).cloned() else {
             return Ok(());
         };
-        dismiss(&supervisor);
-        // Not interruptible, or the next `watch` could find a supervisor that is about to end.
-        let _subscription = self.retired.subscribe(waiting.latch());
+        terminate_worker(&supervisor);
+        // This wait cannot be cancelled, or the next `wake_supervisor` could find a supervisor that
+        // is about to end.
+        let _subscription = self.supervisor_ended.subscribe(waiting.latch());
         while self
             .registry
             .lock()
@@ -180,38 +198,39 @@ impl Subscriber {
         waiting.check()
     }
 
-    /// The one that its workers use, or will.
-    pub(crate) fn board_of(&self, subscription: Oid) -> Arc<Board> {
-        self.registry.lock().boards.entry(subscription).or_default().clone()
+    /// The shared state that the subscription's workers use. It is created if none has run yet.
+    pub(crate) fn shared_state(&self, subscription: Oid) -> Arc<SharedState> {
+        self.registry.lock().shared_states.entry(subscription).or_default().clone()
     }
 
-    fn board(&self, subscription: Oid) -> Arc<Board> {
-        self.registry.lock().boards.get(&subscription).cloned().unwrap_or_default()
+    fn existing_state(&self, subscription: Oid) -> Arc<SharedState> {
+        self.registry.lock().shared_states.get(&subscription).cloned().unwrap_or_default()
     }
 
     /// The apply worker, if it is running, and then the sync workers.
     pub fn workers(&self, subscription: Oid) -> Vec<WorkerStatus> {
-        self.board(subscription).workers()
+        self.existing_state(subscription).workers()
     }
 
     pub fn statistics(&self, subscription: Oid) -> Statistics {
-        self.board(subscription).lock().statistics.clone()
+        self.existing_state(subscription).lock().statistics.clone()
     }
 
-    /// Why the subscription cannot apply or cannot copy a table, until it has got past that.
+    /// The error that keeps the subscription from applying or from copying a table, if there is
+    /// one.
     pub fn failure(&self, subscription: Oid) -> Option<Error> {
-        let board = self.board(subscription);
-        let state = board.lock();
+        let shared = self.existing_state(subscription);
+        let state = shared.lock();
         state.failures.values().next().map(|failure| failure.error.clone())
     }
 
     pub fn reset_statistics(&self, subscription: Oid) {
-        self.board_of(subscription).lock().statistics =
+        self.shared_state(subscription).lock().statistics =
             Statistics { reset: Some(Timestamp::now()), ..Default::default() };
     }
 
-    /// By table.
+    /// The progress of each table's copy, by table id.
     pub fn copies(&self, subscription: Oid) -> BTreeMap<Oid, CopyProgress> {
-        self.board(subscription).lock().copies.clone()
+        self.existing_state(subscription).lock().copies.clone()
     }
 }

@@ -5,7 +5,7 @@ use wakeline_catalog::Table;
 /// The key or index by whose first `columns` a row is looked up.
 #[derive(Default)]
 pub(crate) struct Lookup {
-    /// A place among the table's indexes, or `None` for the primary key.
+    /// A position in the table's list of indexes, or `None` for the primary key.
     pub index: Option<usize>,
     pub columns: Vec<usize>,
     pub fit: Fit,
@@ -14,7 +14,7 @@ pub(crate) struct Lookup {
 /// How well a key or an index suits the columns that the publisher identifies rows by, worst first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fit {
-    /// It may lead to several rows.
+    /// A look-up may find several rows.
     #[default]
     Partial,
     /// The publisher sends all the columns of this unique index.
@@ -48,7 +48,7 @@ impl Lookup {
         best.unwrap_or_default()
     }
 
-    /// Whether its columns alone say which row is meant, whatever the row's other values are.
+    /// Whether these columns alone identify the row, so that its other values need no comparing.
     pub fn identifies(&self) -> bool {
         self.fit >= Fit::PrimaryKey
     }

@@ -25,7 +25,7 @@ pub(crate) struct Finish {
 
 #[derive(Debug)]
 pub(crate) enum Message<'a> {
-    /// Of a transaction that will commit, or be `prepared`, at `finish`.
+    /// Begins a transaction that will commit at `finish`, or be prepared there if `prepared`.
     Begin {
         xid: RemoteXid,
         finish: Lsn,
@@ -43,19 +43,19 @@ pub(crate) enum Message<'a> {
         first: bool,
     },
     StreamStop,
-    /// Of the whole transaction, if `part` is the same as `xid`.
+    /// Aborts a subtransaction, or the whole transaction if `subxid` equals `xid`.
     StreamAbort {
         xid: RemoteXid,
-        part: RemoteXid,
+        subxid: RemoteXid,
     },
     StreamFinish {
         xid: RemoteXid,
         finish: Finish,
         prepared: bool,
     },
-    /// The publisher had this transaction from another server.
+    /// The publisher replicated this transaction from another server.
     Origin,
-    /// What a transaction holds. In a stream, its fields begin with its subtransaction's id.
+    /// A message within a transaction. If streamed, its fields begin with its subtransaction's id.
     Content(Content<'a>),
 }
 
@@ -74,7 +74,7 @@ pub(crate) enum Change<'a> {
         restart_identity: bool,
     },
     Notice(Notice),
-    /// A type's name, or what `pg_logical_emit_message` wrote.
+    /// A type message, or a message from `pg_logical_emit_message`.
     Other,
 }
 
@@ -89,15 +89,15 @@ pub(crate) enum RowChange<'a> {
 pub(crate) struct RemoteRelation {
     pub schema: String,
     pub name: String,
-    /// Those that are published, in the order of a tuple's values.
+    /// The published columns, in the order of a tuple's values.
     pub columns: Vec<RemoteColumn>,
     pub identity: IdentityKind,
 }
 
-/// What a table's replica identity is.
+/// The kind of a table's replica identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IdentityKind {
-    /// If it has one.
+    /// The primary key, if the table has one.
     PrimaryKey,
     Index,
     Full,
@@ -140,7 +140,7 @@ pub(crate) enum Datum<'a> {
     Binary(&'a [u8]),
 }
 
-/// The values that are yet to be read.
+/// An iterator over the values of a row in a message.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Tuple<'a> {
     pub left: usize,
@@ -165,7 +165,7 @@ impl<'a> Tuple<'a> {
         self.fields.bytes(length as usize).map(kind)
     }
 
-    /// What follows it in its message.
+    /// Skips the remaining values, and returns the fields that follow the tuple.
     fn rest(mut self) -> Result<Fields<'a>> {
         self.try_for_each(|datum| datum.map(drop)).map(|()| self.fields)
     }
@@ -188,13 +188,15 @@ impl Message<'_> {
         let xid = |fields: &mut Fields<'_>| fields.u32().map(RemoteXid);
         Ok(match fields.u8()? {
             tag @ (b'B' | b'b') => {
-                let (finish, prepared) = (Lsn(fields.u64()?), tag == b'b');
+                let finish = Lsn(fields.u64()?);
+                let prepared = tag == b'b';
                 fields.bytes(if prepared { 16 } else { 8 })?;
                 Message::Begin { xid: xid(&mut fields)?, finish, prepared }
             }
             b'C' => Message::Commit(finish(&mut fields)?),
             tag @ (b'P' | b'K' | b'p') => {
-                let (finish, xid) = (finish(&mut fields)?, xid(&mut fields)?);
+                let finish = finish(&mut fields)?;
+                let xid = xid(&mut fields)?;
                 match tag {
                     b'P' => Message::Prepare(xid, finish),
                     b'K' => Message::FinishPrepared { xid, finish, commit: true },
@@ -202,14 +204,15 @@ impl Message<'_> {
                 }
             }
             b'r' => {
-                // The prepare's end and time each come before the rollback's.
+                // The fields are the prepare's end, the rollback's end, the prepare's time, and the
+                // rollback's time.
                 let prepare = finish(&mut fields)?;
                 let finish = Finish { time: Timestamp(fields.u64()? as i64), ..prepare };
                 Message::FinishPrepared { xid: xid(&mut fields)?, finish, commit: false }
             }
             b'S' => Message::StreamStart { xid: xid(&mut fields)?, first: fields.u8()? != 0 },
             b'E' => Message::StreamStop,
-            b'A' => Message::StreamAbort { xid: xid(&mut fields)?, part: xid(&mut fields)? },
+            b'A' => Message::StreamAbort { xid: xid(&mut fields)?, subxid: xid(&mut fields)? },
             b'c' => {
                 let xid = xid(&mut fields)?;
                 Message::StreamFinish { xid, finish: finish(&mut fields)?, prepared: false }
@@ -222,17 +225,18 @@ impl Message<'_> {
 
 fn finish(fields: &mut Fields<'_>) -> Result<Finish> {
     let _flags = fields.u8()?;
-    let (start, end) = (Lsn(fields.u64()?), Lsn(fields.u64()?));
+    let start = Lsn(fields.u64()?);
+    let end = Lsn(fields.u64()?);
     Ok(Finish { start, end, time: Timestamp(fields.u64()? as i64) })
 }
 
 impl<'a> Content<'a> {
-    /// Whether it describes a table, which holds for later transactions too.
+    /// Whether this is a relation message, which stays valid for later transactions too.
     pub fn is_relation(&self) -> bool {
         self.tag == b'R'
     }
 
-    /// In a stream: the savepoint that it was made under, or else the transaction itself.
+    /// For a streamed message, the id of its subtransaction, or else of the transaction itself.
     pub fn subtransaction(mut self) -> Result<RemoteXid> {
         self.fields.u32().map(RemoteXid)
     }
@@ -241,7 +245,7 @@ impl<'a> Content<'a> {
         self.tag == NOTICE_TAG
     }
 
-    /// As PostgreSQL's messages name it.
+    /// The message type's name in PostgreSQL's error messages.
     pub fn kind(&self) -> &'static str {
         match self.tag {
             b'I' => "INSERT",
@@ -261,7 +265,8 @@ impl<'a> Content<'a> {
             b'I' | b'U' | b'D' => Change::Row(Oid(fields.u32()?), row_change(tag, fields)?),
             b'R' => Change::Relation(Oid(fields.u32()?), relation(fields)?),
             b'T' => {
-                let (count, flags) = (fields.u32()?, fields.u8()?);
+                let count = fields.u32()?;
+                let flags = fields.u8()?;
                 let relations = (0..count).map(|_| fields.u32().map(Oid)).collect::<Result<_>>()?;
                 Change::Truncate { relations, restart_identity: flags & 2 != 0 }
             }
@@ -273,7 +278,8 @@ impl<'a> Content<'a> {
 }
 
 fn row_change(tag: u8, mut fields: Fields<'_>) -> Result<RowChange<'_>> {
-    let (marker, first) = (fields.u8()?, Tuple::read(fields)?);
+    let marker = fields.u8()?;
+    let first = Tuple::read(fields)?;
     match (tag, marker) {
         (b'I', b'N') => Ok(RowChange::Insert { new: first }),
         (b'U', b'N') => Ok(RowChange::Update { old: None, new: first }),
@@ -288,11 +294,14 @@ fn row_change(tag: u8, mut fields: Fields<'_>) -> Result<RowChange<'_>> {
 }
 
 fn relation(mut fields: Fields<'_>) -> Result<RemoteRelation> {
-    let (schema, name) = (fields.string()?.to_owned(), fields.string()?.to_owned());
+    let schema = fields.string()?.to_owned();
+    let name = fields.string()?.to_owned();
     let identity = IdentityKind::from_letter(fields.u8()?.into());
     let columns = (0..fields.u16()?).map(|_| {
-        let (identifies, name) = (fields.u8()? & 1 != 0, fields.string()?.to_owned());
-        let (ty, typmod) = (Oid(fields.u32()?), Typmod(fields.u32()? as i32));
+        let identifies = fields.u8()? & 1 != 0;
+        let name = fields.string()?.to_owned();
+        let ty = Oid(fields.u32()?);
+        let typmod = Typmod(fields.u32()? as i32);
         Ok(RemoteColumn { name, ty, typmod, identifies })
     });
     Ok(RemoteRelation { schema, name, identity, columns: columns.collect::<Result<_>>()? })

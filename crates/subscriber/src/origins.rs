@@ -39,7 +39,8 @@ impl Subscriber {
         let found =
             transaction.lock_named(&Handle::Origin(name.to_owned()), LockMode::AccessExclusive)?;
         let origin = found.ok_or_else(|| undefined(name))?;
-        let (id, all) = (origin.id(), transaction.catalog(subscriptions));
+        let id = origin.id();
+        let all = transaction.catalog(subscriptions);
         let user = match all.iter().find(|subscription| subscription.origin == id) {
             Some(subscription) => Some(format!("subscription \"{}\"", subscription.name)),
             None => self.origin_users.lock().get(&id).map(|pid| format!("PID {pid}")),
@@ -71,7 +72,7 @@ pub fn undefined(name: &str) -> Error {
     Error::new(SqlState::UNDEFINED_OBJECT, format!("replication origin \"{name}\" does not exist"))
 }
 
-/// An origin of the user's own.
+/// Creates an origin for `pg_replication_origin_create`, which may not use a reserved name.
 pub fn create(transaction: &Transaction, name: &str) -> Result<Oid> {
     if name.starts_with("pg_") || ["any", "none"].iter().any(|it| name.eq_ignore_ascii_case(it)) {
         let message = format!("replication origin name \"{name}\" is reserved");
@@ -109,15 +110,15 @@ pub(crate) fn change_origin(
     transaction.alter(Object::Origin(Arc::new(new)))
 }
 
-/// Sets an origin's progress by hand. The position is taken to be in the log of the server that
-/// its subscription streams from next.
+/// Sets an origin's progress for `pg_replication_origin_advance`. The position is assumed to be in
+/// the log of the server that its subscription next streams from.
 pub fn advance(
     engine: &Engine,
     transaction: &Transaction,
     origin: Origin,
     position: Lsn,
 ) -> Result<()> {
-    // An origin that is not committed has no log, and whoever is creating it has it locked.
+    // Read the committed catalog. An uncommitted origin has no log, and its creator has it locked.
     let committed = engine.current_catalog().object(origin.id).and_then(Object::into_origin);
     if let Some(log) = committed.and_then(|committed| committed.log.clone()) {
         let log = OriginLog { is_overridden: true, ..log };

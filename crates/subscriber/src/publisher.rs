@@ -1,4 +1,5 @@
-//! What a subscription asks of its publisher: PostgreSQL 15 or later, or Wakeline.
+//! The queries and commands that a subscription sends to its publisher, which is Wakeline or
+//! PostgreSQL 15 or later.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,18 +14,18 @@ use wakeline_value::{Style, Type, Typmod, Value};
 
 use crate::client::{Client, quote_literal, quote_name};
 use crate::fork_watch::ForkWatch;
-use crate::lineage::SystemIdentity;
 use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
 use crate::stream::ChangeStream;
+use crate::system_identity::SystemIdentity;
 
 pub(crate) const OLDEST_VERSION: u32 = 15;
 const FIRST_WITH_ORIGIN: u32 = 16;
 pub(crate) const FIRST_WITH_FAILOVER: u32 = 17;
-/// It can also change a slot's `two_phase`.
+/// This version is also the first that can change a slot's `two_phase`.
 const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
 
-/// How long a slot is given to be released by a reader that has just disconnected.
-const RELEASE_TIME: Duration = Duration::from_secs(10);
+/// How long to wait for a slot to be released by a reader that has just disconnected.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
 const RELEASE_POLL: Duration = Duration::from_millis(20);
 
 pub(crate) struct Publisher {
@@ -34,48 +35,49 @@ pub(crate) struct Publisher {
 
 /// The ways in which publishers' streams differ.
 #[derive(Clone, Copy)]
-pub(crate) struct Manners {
-    /// It logs each acknowledgement, which moves its log on by a little.
+pub(crate) struct Quirks {
+    /// The publisher logs each acknowledgement, which advances its log a little.
     pub logs_acknowledgements: bool,
-    /// It tells of every savepoint that is rolled back in a transaction that it is streaming.
-    /// PostgreSQL does not, if it had spilled the savepoint's changes to its disk.
+    /// The publisher reports every rollback to a savepoint in a streamed transaction. PostgreSQL
+    /// does not if it had spilled the savepoint's changes to disk.
     pub reports_every_rollback: bool,
-    /// It sends every column of a key. PostgreSQL before 18 leaves out those that are generated.
+    /// The publisher sends every column of a key. PostgreSQL before 18 omits generated columns.
     pub sends_whole_keys: bool,
 }
 
-impl Manners {
-    pub const WAKELINE: Manners = Manners {
+impl Quirks {
+    pub const WAKELINE: Quirks = Quirks {
         logs_acknowledgements: true,
         reports_every_rollback: true,
         sends_whole_keys: true,
     };
 }
 
-/// A published table, with what it takes to copy it or to make one like it.
+/// A published table, with what is needed to copy it or to create one like it.
 pub(crate) struct RemoteTable {
     pub id: Oid,
     pub relation: RemoteRelation,
     pub not_null: Vec<String>,
-    /// Empty if there is none, or if a part of it is not published.
+    /// The primary key's columns. Empty if there is no key, or if part of it is not published.
     pub primary_key: Vec<String>,
-    /// The unique index that is its replica identity, if one is.
+    /// The columns of the replica identity index. Empty if there is none.
     pub identity_index: Vec<String>,
     /// Each column's `attnum`.
     pub column_numbers: BTreeMap<String, u16>,
     pub expected_rows: Option<u64>,
-    /// Gives its published rows and columns.
+    /// The `COPY` statement that returns the published rows and columns.
     pub copy_statement: String,
 }
 
+/// The value that a new column has in the rows that existed before it was added.
 pub(crate) enum FirstValue {
-    /// As text.
+    /// The value in text format, or `None` for null.
     Known(Option<String>),
-    /// It may differ from row to row.
+    /// The value may differ from row to row.
     Unknown,
 }
 
-/// Which of the stream's optional parts are wanted.
+/// The worker that reads a stream, which decides the stream's options.
 #[derive(Clone, Copy)]
 pub(crate) enum Reader {
     Apply { binary: bool, streaming: bool },
@@ -83,7 +85,8 @@ pub(crate) enum Reader {
 }
 
 impl Publisher {
-    /// A replication connection, shown on the publisher as `name` unless the string has a name.
+    /// Opens a replication connection. `name` is its `application_name`, unless the connection
+    /// string sets one.
     pub fn connect(
         subscription: &Subscription,
         name: &str,
@@ -93,8 +96,8 @@ impl Publisher {
         connected.map(|(publisher, ())| publisher)
     }
 
-    /// The same, to the first server that `examine` accepts. If none will do and it has refused
-    /// any, the error is its first refusal.
+    /// Like [`connect`](Self::connect), but to the first server that `examine` accepts. If no
+    /// server is usable and `examine` refused any, its first refusal is the error.
     pub fn connect_where<T>(
         subscription: &Subscription,
         name: &str,
@@ -104,7 +107,8 @@ impl Publisher {
         let mut info = ConnInfo::parse(&subscription.conninfo)?;
         info.set("replication", "database")?;
         info.set("fallback_application_name", name)?;
-        let (mut finding, mut refusal) = (None, None);
+        let mut finding = None;
+        let mut refusal = None;
         let connected = Client::connect_where(&info, backend, |client| {
             client.prepare_session()?;
             let examined = examine(client).map(|found| finding = Some(found));
@@ -137,11 +141,11 @@ impl Publisher {
         }
     }
 
-    pub fn manners(&self) -> Manners {
+    pub fn quirks(&self) -> Quirks {
         if self.client.is_wakeline() {
-            return Manners::WAKELINE;
+            return Quirks::WAKELINE;
         }
-        Manners {
+        Quirks {
             logs_acknowledgements: false,
             reports_every_rollback: false,
             sends_whole_keys: self.client.major_version() >= FIRST_WITH_GENERATED_COLUMNS,
@@ -166,7 +170,7 @@ impl Publisher {
         Ok(self.client.query_row("SELECT pg_is_in_recovery()")?.is_true(0))
     }
 
-    /// Whether its commits may wait for subscribers.
+    /// Whether the publisher's commits may wait for subscribers.
     pub fn has_synchronous_standbys(&mut self) -> Result<bool> {
         let names = self.client.query_row("SHOW synchronous_standby_names")?;
         Ok(names.get(0).is_some_and(|names| !names.is_empty()))
@@ -180,7 +184,7 @@ impl Publisher {
         Ok(self.subscription.publications.iter().filter(is_missing).cloned().collect())
     }
 
-    /// Each one's schema and name.
+    /// The schema and name of each published table.
     pub fn tables(&mut self) -> Result<Vec<(String, String)>> {
         let publications = self.publication_list();
         let rows = self.client.query(&format!(
@@ -192,7 +196,7 @@ impl Publisher {
 
     /// The published tables whose replica identity is a key with a column that is not sent.
     pub fn tables_with_partial_keys(&mut self) -> Result<Vec<(String, String)>> {
-        if self.manners().sends_whole_keys {
+        if self.quirks().sends_whole_keys {
             return Ok(Vec::new());
         }
         let publications = self.publication_list();
@@ -210,7 +214,7 @@ impl Publisher {
         rows.iter().map(name_in).collect()
     }
 
-    /// The tables that it fills from subscriptions of its own.
+    /// The tables that the publisher fills from subscriptions of its own.
     pub fn subscribed_tables(&mut self) -> Result<Vec<(String, String)>> {
         let rows = self.client.query(
             "SELECT n.nspname, c.relname FROM pg_subscription_rel r \
@@ -220,7 +224,8 @@ impl Publisher {
     }
 
     pub fn table(&mut self, schema: &str, name: &str) -> Result<RemoteTable> {
-        let (in_schema, named) = (quote_literal(schema), quote_literal(name));
+        let in_schema = quote_literal(schema);
+        let named = quote_literal(name);
         let publications = self.publication_list();
         let published = self.client.query(&format!(
             "SELECT attnames, rowfilter FROM pg_publication_tables \
@@ -270,7 +275,9 @@ impl Publisher {
             [2, 3].map(|flag| index_columns(flag).unwrap_or_default());
         let identity = IdentityKind::from_letter(class.parse(2)?);
         let column = |row: &Row| {
-            let (name, ty, typmod) = (row.parse(0)?, Oid(row.parse(1)?), Typmod(row.parse(2)?));
+            let name = row.parse(0)?;
+            let ty = Oid(row.parse(1)?);
+            let typmod = Typmod(row.parse(2)?);
             let identifies = match identity {
                 IdentityKind::PrimaryKey => primary_key.contains(&name),
                 IdentityKind::Index => identity_index.contains(&name),
@@ -322,7 +329,7 @@ impl Publisher {
         if self.client.is_wakeline() {
             return Ok(());
         }
-        // The column is read as of the snapshot, and the function answers for the present.
+        // `relfilenode` is read as of the snapshot, but the function returns the current file.
         let rewritten = self.client.query(&format!(
             "SELECT oid FROM pg_class WHERE relkind = 'r' \
              AND (oid = {id} OR oid IN (SELECT relid FROM pg_partition_tree({id}))) \
@@ -335,10 +342,12 @@ impl Publisher {
         Err(Error::new(SqlState::OBJECT_IN_USE, message))
     }
 
-    /// Only Wakeline gives this, and the next.
+    /// A published table's full definition. Only Wakeline offers this and
+    /// [`sequences`](Self::sequences).
     pub fn definition(&mut self, schema: &str, name: &str) -> Result<TableDefinition> {
-        let (publications, schema, name) =
-            (self.publication_list(), quote_literal(schema), quote_literal(name));
+        let publications = self.publication_list();
+        let schema = quote_literal(schema);
+        let name = quote_literal(name);
         let query =
             format!("SELECT wakeline_published_table(ARRAY[{publications}], {schema}, {name})");
         from_json(self.client.query_row(&query)?.parse::<String>(0)?.as_bytes())
@@ -350,8 +359,8 @@ impl Publisher {
         from_json(self.client.query_row(&query)?.parse::<String>(0)?.as_bytes())
     }
 
-    /// A column's `attnum`, and what it holds in the rows from before it was added, as far as the
-    /// publisher still knows.
+    /// A column's `attnum`, and its value in the rows that predate it, as far as the publisher
+    /// still knows that.
     pub fn new_column(
         &mut self,
         table: &RemoteRelation,
@@ -373,7 +382,7 @@ impl Publisher {
         Ok((Some(row.parse(2)?), first))
     }
 
-    /// Returns the position from which it streams.
+    /// Returns the position from which the new slot streams.
     pub fn create_slot(&mut self, name: &str, failover: Option<bool>) -> Result<Lsn> {
         let failover = match failover {
             Some(false) if self.client.major_version() < FIRST_WITH_FAILOVER => String::new(),
@@ -392,8 +401,8 @@ impl Publisher {
             .map_or(Ok(Lsn::ZERO), |row| row.parse(1))
     }
 
-    /// Opens a transaction that sees what is before the position returned, and a slot that streams
-    /// the rest. The slot ends with the connection.
+    /// Creates a temporary slot, and opens a transaction on its snapshot. The transaction sees
+    /// everything before the returned position, and the slot streams the rest.
     pub fn begin_with_snapshot(&mut self, slot: &str) -> Result<Lsn> {
         self.client.query("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")?;
         let slot = quote_name(slot);
@@ -418,14 +427,14 @@ impl Publisher {
         self.slot_command("alter", slot, &command).map(drop)
     }
 
-    /// A publisher takes a moment to notice that the apply worker has gone. If the slot stays in
-    /// use, the command that follows says by whom.
+    /// Waits for the slot to become inactive, since a publisher takes a moment to notice that the
+    /// apply worker has gone. If the slot stays active, the next command's error names its user.
     fn await_release(&mut self, slot: &str) -> Result<()> {
         let in_use = format!(
             "SELECT active_pid FROM pg_replication_slots WHERE slot_name = {} AND active",
             quote_literal(slot)
         );
-        let deadline = Instant::now() + RELEASE_TIME;
+        let deadline = Instant::now() + RELEASE_TIMEOUT;
         while !self.client.query(&in_use)?.is_empty() && Instant::now() < deadline {
             let event = WaitEvent::new("IPC", "ReplicationSlotDrop");
             self.client.backend().sleep(event, Some(Instant::now() + RELEASE_POLL))?;
@@ -433,7 +442,7 @@ impl Publisher {
         Ok(())
     }
 
-    /// Returns whether there was one.
+    /// Returns whether the slot existed.
     pub fn drop_slot(&mut self, name: &str) -> Result<bool> {
         match self.client.query(&format!("DROP_REPLICATION_SLOT {} WAIT", quote_name(name))) {
             Err(error) if error.code == SqlState::UNDEFINED_OBJECT => Ok(false),
@@ -452,7 +461,7 @@ impl Publisher {
         })
     }
 
-    /// What the slot has been told is safe here, if there is such a slot.
+    /// The slot's `confirmed_flush_lsn`, if the slot exists.
     pub fn confirmed(&mut self, slot: &str) -> Result<Option<Lsn>> {
         let rows = self.client.query(&format!(
             "SELECT confirmed_flush_lsn FROM pg_replication_slots WHERE slot_name = {}",
@@ -493,13 +502,13 @@ impl Publisher {
             command.extend([", ", option]);
         }
         let query = "SELECT setting FROM pg_settings WHERE name = 'wal_sender_timeout'";
-        let patience = Duration::from_millis(self.client.query_row(query)?.parse(0)?);
+        let sender_timeout = Duration::from_millis(self.client.query_row(query)?.parse(0)?);
         let watch = self.begin_on_timeline(&command, timeline)?;
-        ChangeStream::new(self, watch, patience, settings)
+        ChangeStream::new(self, watch, sender_timeout, settings)
     }
 
-    /// `command` lacks its last parenthesis. Returns a watch, unless the publisher cannot leave the
-    /// timeline during the stream.
+    /// Sends `command`, which lacks its closing parenthesis. Returns a [`ForkWatch`] if the
+    /// publisher could leave the timeline during the stream.
     fn begin_on_timeline(
         &mut self,
         command: &str,
@@ -508,12 +517,12 @@ impl Publisher {
         let may_fork = if self.client.is_wakeline() {
             let pinned = format!("{command}, wakeline_timeline '{timeline}')");
             match self.client.start_replication(&pinned) {
-                // Not every release has the option, and even a primary may become a standby.
+                // Older releases lack the option, and even a primary may become a standby.
                 Err(error) if error.message.contains("wakeline_timeline") => true,
                 outcome => return outcome.map(|()| None),
             }
         } else {
-            // It may have been promoted since it told its timeline.
+            // The server may have been promoted since it reported its timeline.
             self.is_standby()? || identify(&mut self.client)?.0.timeline() != timeline
         };
         let watch = may_fork.then(|| ForkWatch::open(self, timeline)).transpose()?;
@@ -521,10 +530,11 @@ impl Publisher {
     }
 }
 
-/// The log that a server has, and where that ends.
+/// The server's identity, and the end of its log.
 pub(crate) fn identify(client: &mut Client) -> Result<(SystemIdentity, Lsn)> {
     let row = client.query_row("IDENTIFY_SYSTEM")?;
-    let (system, timeline) = (SystemId(row.parse(0)?), TimelineId(row.parse(1)?));
+    let system = SystemId(row.parse(0)?);
+    let timeline = TimelineId(row.parse(1)?);
     let file = if timeline == TimelineId::FIRST {
         String::new()
     } else {
@@ -537,14 +547,14 @@ pub(crate) fn identify(client: &mut Client) -> Result<(SystemIdentity, Lsn)> {
     Ok((SystemIdentity::from_file(system, timeline, &file)?, row.parse(2)?))
 }
 
-/// `cause`, as the reason why `what` happened.
+/// An error that reads "`what`: `cause`", with the detail and hint of `cause`.
 pub(crate) fn explain(code: SqlState, what: &str, cause: &Error) -> Error {
     let error = Error::new(code, format!("{what}: {}", cause.message));
     let error = cause.detail.iter().fold(error, Error::detail);
     cause.hint.iter().fold(error, Error::hint)
 }
 
-/// Each of `items` in quotes, with commas between.
+/// Quotes each of `items`, and joins them with commas.
 pub(crate) fn list<'a>(
     items: impl IntoIterator<Item = &'a String>,
     quote: fn(&str) -> String,

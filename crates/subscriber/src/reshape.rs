@@ -1,7 +1,7 @@
-//! Making a table undergo what a Wakeline publisher's did, from its definitions before and after.
+//! Repeats a Wakeline publisher's change to a table, given the definitions before and after it.
 //!
-//! Only what differs between the two is touched, so what was added here stays. A step that is
-//! already done is passed over, since a table may have been made from a later definition.
+//! Only the differences are applied, so local additions stay. A step that is already done is
+//! skipped, since the table may have been created from a later definition.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,9 +12,9 @@ use wakeline_engine::{LockMode, Transaction};
 use wakeline_pgclient::malformed;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
+use crate::catalog::table_named;
 use crate::client::{quote_literal, quote_name};
 use crate::create_tables::{create_schema, qualified};
-use crate::members::table_named;
 use crate::{Statements, sequences};
 
 pub(crate) struct Reshaper<'a> {
@@ -23,9 +23,11 @@ pub(crate) struct Reshaper<'a> {
 }
 
 impl Reshaper<'_> {
-    /// Makes the table, or gives the one that is there what it lacks. Returns its id.
+    /// Creates the table, or adds what an existing one lacks. Returns its id.
     pub fn create(&mut self, new: &TableDefinition) -> Result<Oid> {
-        let (schema, name, database) = (&new.schema, &new.name, self.transaction.database());
+        let schema = &new.schema;
+        let name = &new.name;
+        let database = self.transaction.database();
         create_schema(self.sql, self.transaction, schema)?;
         let find = |transaction: &Transaction| {
             transaction.catalog(|all| table_named(all, database, schema, name))
@@ -42,11 +44,11 @@ impl Reshaper<'_> {
             self.run(format!("CREATE TABLE {} ({})", qualified(schema, name), parts.join(", ")))?;
         }
         let id = find(self.transaction).ok_or_else(gone)?.id;
-        let (columns, indexes, checks) = Default::default();
+
         let blank = TableDefinition {
-            columns,
-            indexes,
-            checks,
+            columns: Vec::new(),
+            indexes: Vec::new(),
+            checks: Vec::new(),
             replica_identity: "d".into(),
             ..new.clone()
         };
@@ -96,7 +98,8 @@ impl Reshaper<'_> {
         old: Option<&ColumnDefinition>,
         new: &ColumnDefinition,
     ) -> Result<()> {
-        let (table, name) = (self.table(id)?, quote_name(&new.name));
+        let table = self.table(id)?;
+        let name = quote_name(&new.name);
         let earlier = old
             .map(|old| &old.name)
             .filter(|it| **it != new.name && table.column_named(it).is_some());
@@ -114,7 +117,8 @@ impl Reshaper<'_> {
         let Some(old) = old else { return Ok(()) };
         if (old.ty, old.typmod) != (new.ty, new.typmod) {
             // The publisher's own conversion needed no `USING`, or the table has been emptied.
-            let (ty, by_text) = (new.typmod.format(new.ty), self.is_empty(id)?);
+            let ty = new.typmod.format(new.ty);
+            let by_text = self.is_empty(id)?;
             let using = if by_text { format!(" USING NULL::{ty}") } else { String::new() };
             self.alter_table(id, format!("ALTER {name} TYPE {ty}{using}"))?;
         }
@@ -126,8 +130,9 @@ impl Reshaper<'_> {
     }
 
     fn add_index(&mut self, id: Oid, of: &TableDefinition, index: &IndexDefinition) -> Result<()> {
-        let (table, name, columns) =
-            (self.table(id)?, quote_name(&index.name), columns(of, index)?);
+        let table = self.table(id)?;
+        let name = quote_name(&index.name);
+        let columns = columns(of, index)?;
         let on = qualified(&table.schema, &table.name);
         match index.kind {
             _ if table.index_names().any(|each| each == index.name) => Ok(()),
@@ -156,8 +161,8 @@ impl Reshaper<'_> {
         }
     }
 
-    /// Defaults and checks go straight into the catalog, so that their text is never part of a
-    /// statement. The publisher has tested its rows against them.
+    /// Writes defaults and checks straight into the catalog, so that their text is never part of a
+    /// statement. Existing rows are not validated, because the publisher has done that.
     fn copy_expressions(
         &mut self,
         id: Oid,
@@ -178,10 +183,11 @@ impl Reshaper<'_> {
             let local = &mut table.columns[place(column.number)?];
             local.default = column.default.clone().map(ColumnDefault::Expression);
             if let Some(like) = &column.sequence
-                && let Some(sequence) = sequences::provide(self.sql, self.transaction, like)?
+                && let Some(sequence) = sequences::find_or_create(self.sql, self.transaction, like)?
             {
                 local.default = Some(ColumnDefault::Sequence(sequence.id));
-                (local.owned_sequence, local.identity) = (Some(sequence.id), column.identity);
+                local.owned_sequence = Some(sequence.id);
+                local.identity = column.identity;
             }
         }
         for check in new.checks.iter().filter(|check| !old.checks.contains(check)) {
@@ -190,7 +196,8 @@ impl Reshaper<'_> {
             };
             let columns =
                 check.columns.iter().map(|(number, name)| Ok((place(*number)?, name.clone())));
-            let (id, columns) = (self.transaction.new_id()?, columns.collect::<Result<_>>()?);
+            let id = self.transaction.new_id()?;
+            let columns = columns.collect::<Result<_>>()?;
             let [name, text, of, time_zone] =
                 [&check.name, &check.text, &check.table, &check.time_zone].map(String::clone);
             table.checks.insert(at, Check { id, name, text, columns, table: of, time_zone });
@@ -238,7 +245,7 @@ fn is_same(one: &IndexDefinition, other: &IndexDefinition) -> bool {
     (&one.name, one.kind, &one.columns) == (&other.name, other.kind, &other.columns)
 }
 
-/// What follows `REPLICA IDENTITY`.
+/// The argument of `REPLICA IDENTITY` for this table.
 fn identity(table: &TableDefinition) -> String {
     match (table.indexes.iter().find(|index| index.is_replica_identity), &*table.replica_identity) {
         (Some(index), _) => format!("USING INDEX {}", quote_name(&index.name)),

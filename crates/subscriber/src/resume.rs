@@ -1,17 +1,18 @@
-//! Where a subscription stands in its publisher's log, and whether a server can take it from there.
+//! A subscription's position in its publisher's log, and whether a server can continue from it.
 //!
-//! The origin's progress gives the position, and the origin's entry in the catalog gives the log.
-//! That entry is committed before anything from a new timeline is, and no worker takes a position
-//! from any other timeline. Whoever relies on the entry, or changes it, has the origin locked.
+//! The origin's progress gives the position, and the origin's catalog entry gives the cluster and
+//! timeline. That entry is committed before anything from a new timeline is, and no worker accepts
+//! a position from any other timeline. Code that relies on the entry or changes it locks the
+//! origin.
 
 use wakeline_catalog::{Object, OriginLog, View};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use crate::lineage::{Divergence, SystemIdentity};
-use crate::members::{change_member, members_of};
+use crate::catalog::{change_subscribed_table, subscribed_tables_of};
 use crate::origins::{change_origin, origin_name};
+use crate::system_identity::{Divergence, SystemIdentity};
 use crate::worker::Job;
 
 /// The position that the origin has reached, if it has one.
@@ -32,14 +33,14 @@ pub(crate) fn require_continuation(job: &Job, publisher: &SystemIdentity) -> Res
         return Ok(());
     };
     // A table's copy may be ahead of the origin.
-    let members = members_of(catalog, job.subscription.id);
-    let copied = members.iter().filter_map(|member| member.position).max();
+    let entries = subscribed_tables_of(catalog, job.subscription.id);
+    let copied = entries.iter().filter_map(|entry| entry.position).max();
     let Some(position) = logged_position(job).max(copied) else { return Ok(()) };
     let ours = SystemIdentity::from_stored(&log)?;
     if let Some(divergence) = ours.divergence(position, publisher) {
         return Err(refusal(job, divergence, (&ours, position), publisher));
     }
-    // A copy may be a test system. Only an operator who names it alone means it to be followed.
+    // A copy of the cluster may be a test system, so follow it only if it is the only host named.
     if publisher.history.is_copy_of(&ours.history) && names_several_hosts(job)? {
         let message = "the publisher is a copy of the cluster that this subscription has followed";
         return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
@@ -59,7 +60,8 @@ fn refusal(
     (ours, position): (&SystemIdentity, Lsn),
     publisher: &SystemIdentity,
 ) -> Error {
-    let (timeline, found) = (ours.timeline(), publisher.timeline());
+    let timeline = ours.timeline();
+    let found = publisher.timeline();
     let (message, detail, shared) = match divergence {
         Divergence::OtherCluster => (
             format!(
@@ -98,8 +100,8 @@ fn how_to_move(job: &Job, position: Lsn) -> String {
     )
 }
 
-/// Where to stream from, given what the slot has `confirmed`. It refuses a slot that has let go of
-/// what was never applied here.
+/// The position to stream from, given the slot's `confirmed` position. Refuses a slot that has
+/// moved past changes which were never applied here.
 pub(crate) fn starting_point(job: &Job, slot: &str, confirmed: Option<Lsn>) -> Result<Lsn> {
     match (logged_position(job), confirmed) {
         (Some(logged), Some(confirmed)) if confirmed > logged => {
@@ -117,7 +119,8 @@ pub(crate) fn starting_point(job: &Job, slot: &str, confirmed: Option<Lsn>) -> R
     }
 }
 
-/// PostgreSQL would pass over its transactions up to `start` without a word.
+/// The error for a position beyond the publisher's log. PostgreSQL would otherwise silently skip
+/// its transactions up to `start`.
 pub(crate) fn ahead_of_publisher(start: Lsn, end: Lsn) -> Error {
     let message = format!("this subscription is at {start}, but the publisher's log ends at {end}");
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
@@ -127,14 +130,15 @@ pub(crate) fn ahead_of_publisher(start: Lsn, end: Lsn) -> Error {
 
 /// Records that the positions from `start` on are in the log of `publisher`.
 pub(crate) fn adopt(job: &Job, publisher: &SystemIdentity, start: Lsn) -> Result<()> {
-    let (id, log) = (job.subscription.origin, publisher.to_stored());
+    let id = job.subscription.origin;
+    let log = publisher.to_stored();
     let before = recorded_log(job, job.engine().current_catalog());
     if before.as_ref() == Some(&log) {
         return Ok(());
     }
     let other = before.as_ref().map(SystemIdentity::from_stored).transpose()?;
     let other = other.filter(|other| other != publisher);
-    job.record(|transaction| {
+    job.update_catalog(|transaction| {
         transaction.lock_id(id, LockMode::AccessExclusive)?;
         // A copy may have been committed since the publisher was chosen.
         require_continuation(job, publisher)?;
@@ -147,31 +151,34 @@ pub(crate) fn adopt(job: &Job, publisher: &SystemIdentity, start: Lsn) -> Result
         })
     })?;
     if other.is_some() {
-        let (name, timeline) = (job.subscription.name.escape_debug(), publisher.timeline());
+        let name = job.subscription.name.escape_debug();
+        let timeline = publisher.timeline();
         tracing::info!("subscription \"{name}\" now follows timeline {timeline}, from {start}");
-        job.board().change_log();
+        job.shared().switch_timeline();
     }
     Ok(())
 }
 
-/// After a position was set by hand, a table's copy may have one that the new log lacks. The table
-/// would then miss every transaction until the new log had reached that number.
+/// Resets the table positions that are not in the new log, as can happen after
+/// `pg_replication_origin_advance`. Such a table would miss every transaction until the new log
+/// reached its old position.
 fn forget_lost_positions(
     job: &Job,
     transaction: &Transaction,
     (old, new): (&SystemIdentity, &SystemIdentity),
     start: Lsn,
 ) -> Result<()> {
-    let members = transaction.catalog(|all| members_of(all, job.subscription.id));
-    for member in members {
-        if member.position.is_some_and(|position| old.divergence(position, new).is_some()) {
-            change_member(transaction, member.id, |now| now.position = Some(start))?;
+    let entries = transaction.catalog(|all| subscribed_tables_of(all, job.subscription.id));
+    for entry in entries {
+        if entry.position.is_some_and(|position| old.divergence(position, new).is_some()) {
+            change_subscribed_table(transaction, entry.id, |now| now.position = Some(start))?;
         }
     }
     Ok(())
 }
 
-/// For a sync worker, whose positions are compared with those of the apply worker.
+/// Fails unless a sync worker's publisher has the same log as the apply worker's, because the two
+/// workers compare their positions.
 pub(crate) fn require_same_log(job: &Job, publisher: &SystemIdentity) -> Result<()> {
     if recorded_log(job, job.engine().current_catalog()) == Some(publisher.to_stored()) {
         return Ok(());

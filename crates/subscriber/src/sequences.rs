@@ -1,4 +1,4 @@
-//! The publisher's sequences here: making them for `ddl`, and keeping them ahead for `sequences`.
+//! Follows the publisher's sequences: `ddl` creates them, and `sequences` keeps their values ahead.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,8 +17,8 @@ fn open(transaction: &Transaction, like: &SequenceDefinition) -> Result<Option<A
     Ok(found.and_then(Object::into_sequence))
 }
 
-/// The sequence of that name, which is made if there is none.
-pub(crate) fn provide(
+/// The local sequence with the name of `like`, which is created if it does not exist.
+pub(crate) fn find_or_create(
     sql: &mut dyn Statements,
     transaction: &Rc<Transaction>,
     like: &SequenceDefinition,
@@ -28,8 +28,9 @@ pub(crate) fn provide(
     }
     create_schema(sql, transaction, &like.schema)?;
     let Series { start, increment, minimum, maximum, cycle } = like.series;
-    let (name, ty, cycle) =
-        (qualified(&like.schema, &like.name), like.ty, if cycle { "CYCLE" } else { "" });
+    let name = qualified(&like.schema, &like.name);
+    let ty = like.ty;
+    let cycle = if cycle { "CYCLE" } else { "" };
     let bounds = format!("MINVALUE {minimum} MAXVALUE {maximum}");
     let create = format!(
         "CREATE SEQUENCE {name} AS {ty} INCREMENT {increment} {bounds} START {start} {cycle}"
@@ -45,7 +46,7 @@ pub(crate) fn follow(
     remote: &SequenceDefinition,
 ) -> Result<()> {
     let local = match options.makes_tables() {
-        true => provide(sql, transaction, remote)?,
+        true => find_or_create(sql, transaction, remote)?,
         false => open(transaction, remote)?,
     };
     match local.zip(remote.reserved).filter(|_| options.sequences) {
@@ -54,7 +55,7 @@ pub(crate) fn follow(
     }
 }
 
-/// Follows every published sequence as it is now. The stream tells only of later moves.
+/// Follows the current state of every published sequence. The stream carries only later changes.
 pub(crate) fn catch_up(
     sql: &mut dyn Statements,
     transaction: &Rc<Transaction>,
@@ -67,7 +68,7 @@ pub(crate) fn catch_up(
     publisher.sequences()?.iter().try_for_each(|remote| follow(sql, transaction, options, remote))
 }
 
-/// One that a column owns goes with that column.
+/// Drops a sequence, unless a column owns it. An owned sequence is dropped with its column.
 pub(crate) fn drop(
     sql: &mut dyn Statements,
     transaction: &Rc<Transaction>,

@@ -17,9 +17,9 @@ pub(crate) struct Spool {
     /// Each entry is a length, a tag, a subtransaction's id, and the message's other fields.
     file: BufWriter<File>,
     entries: u64,
-    /// The subtransactions that were rolled back, each with the number of entries by then.
+    /// The subtransactions that were rolled back, each with the number of entries at that time.
     undone: HashMap<RemoteXid, u64>,
-    /// The publisher had it from another server.
+    /// Whether the publisher replicated this transaction from another server.
     pub has_origin: bool,
 }
 
@@ -42,17 +42,19 @@ impl Spool {
         written.and_then(|()| self.file.write_all(fields.0)).on("write a file in", &self.directory)
     }
 
-    pub fn undo(&mut self, part: RemoteXid) {
-        self.undone.insert(part, self.entries);
+    pub fn undo(&mut self, subxid: RemoteXid) {
+        self.undone.insert(subxid, self.entries);
     }
 
-    /// Gives `each` what was not undone, and every description of a table.
+    /// Calls `each` for the messages that were not rolled back, and for every relation message.
     pub fn replay(self, mut each: impl FnMut(Content<'_>) -> Result<()>) -> Result<()> {
-        let (action, directory) = ("read a file in", &self.directory);
+        let action = "read a file in";
+        let directory = &self.directory;
         let mut file =
             self.file.into_inner().map_err(Into::into).on("write a file in", directory)?;
         file.rewind().on(action, directory)?;
-        let (mut file, mut body) = (BufReader::with_capacity(BUFFER_BYTES, file), Vec::new());
+        let mut file = BufReader::with_capacity(BUFFER_BYTES, file);
+        let mut body = Vec::new();
         for entry in 0..self.entries {
             let mut header = [0; 5];
             file.read_exact(&mut header).on(action, directory)?;
@@ -60,9 +62,10 @@ impl Spool {
             body.resize(u32::from_le_bytes([a, b, c, d]) as usize, 0);
             file.read_exact(&mut body).on(action, directory)?;
             let mut fields = Fields(&body);
-            let part = RemoteXid(fields.u32()?);
+            let subxid = RemoteXid(fields.u32()?);
             let content = Content { tag, fields };
-            if content.is_relation() || self.undone.get(&part).is_none_or(|until| entry >= *until) {
+            if content.is_relation() || self.undone.get(&subxid).is_none_or(|until| entry >= *until)
+            {
                 each(content)?;
             }
         }

@@ -14,18 +14,18 @@ use crate::client::Client;
 use crate::fork_watch::ForkWatch;
 use crate::publisher::Publisher;
 
-/// What the publisher is told. Always `flushed <= applied`.
+/// The positions that are reported to the publisher. `flushed` never exceeds `applied`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub applied: Lsn,
-    /// The slot may let go of what is before this.
+    /// The slot may discard the log before this position.
     pub flushed: Lsn,
 }
 
 pub enum Received<'a> {
     /// A message of the output plugin.
     Data(&'a [u8]),
-    /// Between transactions, it says that all before `position` have been sent.
+    /// Between transactions, a keepalive means that everything before `position` has been sent.
     Keepalive {
         position: Lsn,
         wants_reply: bool,
@@ -34,7 +34,7 @@ pub enum Received<'a> {
 }
 
 /// A slot's stream, all of whose positions are on one timeline.
-pub trait Feed {
+pub trait ReplicationStream {
     fn has_message(&self) -> bool;
 
     /// The next message, which must have [arrived](Self::has_message).
@@ -43,10 +43,11 @@ pub trait Feed {
     /// Reads what has arrived. Returns whether there was anything.
     fn fill(&mut self) -> Result<bool>;
 
-    /// After [`fill`](Self::fill) found nothing: sleeps until it may find more, or until woken.
+    /// Called after [`fill`](Self::fill) found nothing. Sleeps until data may have arrived, or
+    /// until woken.
     fn wait(&mut self, deadline: Option<Instant>) -> Result<()>;
 
-    /// Unless `always`, the status is sent only if it is news.
+    /// Sends the status if it has changed, or in any case if `always` is set.
     fn report(&mut self, status: Status, always: bool) -> Result<()>;
 
     /// Asks for a keepalive.
@@ -59,36 +60,40 @@ pub trait Feed {
     fn has_synchronous_standbys(&mut self) -> Result<bool>;
 }
 
-/// A [`Feed`] over PostgreSQL's protocol.
+/// A [`ReplicationStream`] over PostgreSQL's protocol.
 pub(crate) struct ChangeStream {
     client: Client,
     subscription: Subscription,
     watch: Option<ForkWatch>,
     status: Arc<Mutex<Status>>,
-    /// Dropping it ends the heartbeat.
+    /// Dropping this sender ends the heartbeat thread.
     _alive: mpsc::Sender<()>,
     timeout: Option<Duration>,
-    /// Since when this side has been waiting in vain, and whether it has asked for a reply since.
+    /// When the publisher fell silent, and whether a reply has been requested since.
     silence: Option<(Instant, bool)>,
     last_sent: Timestamp,
 }
 
 impl ChangeStream {
-    /// The publisher has begun to stream. `patience` is its `wal_sender_timeout`.
+    /// Wraps a connection that has begun to stream. `sender_timeout` is the publisher's
+    /// `wal_sender_timeout`.
     pub fn new(
         Publisher { mut client, subscription }: Publisher,
         watch: Option<ForkWatch>,
-        patience: Duration,
+        sender_timeout: Duration,
         settings: &Settings,
     ) -> Result<ChangeStream> {
         client.caller_mut().wait_event = WaitEvent::new("Activity", "LogicalApplyMain");
-        let periods = [Some(patience / 4), settings.wal_receiver_status_interval];
+        let periods = [Some(sender_timeout / 4), settings.wal_receiver_status_interval];
         let period = periods.into_iter().flatten().filter(|period| !period.is_zero()).min();
 
-        // On a thread of its own, since the worker may wait for a lock or a disk for any time.
-        let (status, (alive, ended)) = (Arc::<Mutex<Status>>::default(), mpsc::channel());
+        // Heartbeats need their own thread, since a lock or the disk can block the worker for any
+        // time.
+        let status = Arc::<Mutex<Status>>::default();
+        let (alive, ended) = mpsc::channel();
         if let Some(period) = period {
-            let (writer, status) = (client.write_half().clone(), status.clone());
+            let writer = client.write_half().clone();
+            let status = status.clone();
             let beat = move || {
                 while ended.recv_timeout(period) == Err(RecvTimeoutError::Timeout)
                     && send(&writer, *status.lock(), false).is_ok()
@@ -109,17 +114,17 @@ impl ChangeStream {
     }
 
     /// Fails unless a position that was read from within a message is on the stream's timeline.
-    pub fn vouch_for(&mut self, position: Lsn) -> Result<()> {
-        vouch_for(&mut self.watch, position)
+    pub fn verify_timeline(&mut self, position: Lsn) -> Result<()> {
+        verify_timeline(&mut self.watch, position)
     }
 }
 
 #[inline]
-fn vouch_for(watch: &mut Option<ForkWatch>, position: Lsn) -> Result<()> {
-    watch.as_mut().map_or(Ok(()), |watch| watch.vouch_for(position))
+fn verify_timeline(watch: &mut Option<ForkWatch>, position: Lsn) -> Result<()> {
+    watch.as_mut().map_or(Ok(()), |watch| watch.verify_timeline(position))
 }
 
-impl Feed for ChangeStream {
+impl ReplicationStream for ChangeStream {
     #[inline]
     fn has_message(&self) -> bool {
         self.client.has_message()
@@ -130,12 +135,12 @@ impl Feed for ChangeStream {
         match self.client.take_message()? {
             StreamMessage::Data { position, sent_at, bytes } => {
                 // A message that ends a transaction has the position of that end.
-                vouch_for(&mut self.watch, position)?;
+                verify_timeline(&mut self.watch, position)?;
                 self.last_sent = sent_at;
                 Ok(Received::Data(bytes))
             }
             StreamMessage::Keepalive { position, sent_at, wants_reply } => {
-                vouch_for(&mut self.watch, position)?;
+                verify_timeline(&mut self.watch, position)?;
                 self.last_sent = sent_at;
                 Ok(Received::Keepalive { position, wants_reply })
             }
@@ -147,12 +152,12 @@ impl Feed for ChangeStream {
     }
 
     fn fill(&mut self) -> Result<bool> {
-        let heard = self.client.fill()?;
-        if heard {
+        let has_data = self.client.fill()?;
+        if has_data {
             self.silence = None;
-            self.watch.iter_mut().for_each(ForkWatch::heard);
+            self.watch.iter_mut().for_each(ForkWatch::note_new_data);
         }
-        Ok(heard)
+        Ok(has_data)
     }
 
     fn wait(&mut self, deadline: Option<Instant>) -> Result<()> {

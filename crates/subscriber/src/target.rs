@@ -1,5 +1,5 @@
-//! A local table as the target of a publisher's: which column takes which value, and how a row
-//! is found.
+//! Maps a publisher's table onto a local one: which column takes which value, and how a row is
+//! found.
 
 use std::ops::Bound;
 use std::rc::Rc;
@@ -11,30 +11,31 @@ use wakeline_pgclient::{malformed, text};
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
-use crate::language::{Interpreter, Rules};
 use crate::lookup::{Fit, Lookup};
 use crate::message::{Datum, IdentityKind, RemoteRelation, Tuple};
-use crate::publisher::Manners;
+use crate::publisher::Quirks;
+use crate::{ApplySession, Rules};
 
 /// Marks the error for a binary value that only the publisher can turn into text.
 pub(crate) const NEEDS_TEXT: &str = "needs_text";
-/// Marks the error for a value that cannot be stored here, though its type is the same, or is one
-/// that we lack.
+/// Marks the error for a value that cannot be stored here, although the column has the publisher's
+/// type or Wakeline lacks that type.
 pub(crate) const UNREADABLE: &str = "unreadable";
 
 /// Where one of the publisher's columns goes.
 struct Mapping {
     position: usize,
     ty: Type,
-    /// What a value must be fitted to, unless the publisher has seen to that.
+    /// The modifier to apply to each value. `Typmod::NONE` if the publisher's column has the same
+    /// one.
     typmod: Typmod,
-    /// The publisher's type, if it is one that we have.
+    /// The publisher's type, if Wakeline has it.
     sent_as: Option<Type>,
 }
 
-/// Who wrote the version of a row that was updated or deleted.
+/// The origin and commit that wrote the row version which was updated or deleted.
 #[derive(Clone, Copy)]
-pub(crate) struct Writer {
+pub(crate) struct LastWriter {
     pub origin: Option<Oid>,
     pub commit: CommitNo,
 }
@@ -42,7 +43,7 @@ pub(crate) struct Writer {
 struct Found {
     id: RowId,
     values: Vec<Value>,
-    writer: Writer,
+    writer: LastWriter,
 }
 
 pub(crate) struct Target {
@@ -51,7 +52,8 @@ pub(crate) struct Target {
     /// The positions of the publisher's replica identity.
     pub identity: Vec<usize>,
     lookup: Lookup,
-    /// The publisher may leave out a column of its key, and no key here says that the rest is unique.
+    /// Whether the publisher may omit a column of its key, while no local key makes the rest
+    /// unique.
     may_be_ambiguous: bool,
     /// The positions of the columns that the publisher does not send.
     local_columns: Vec<usize>,
@@ -59,10 +61,10 @@ pub(crate) struct Target {
     /// Only if there is a check to make or a default to give.
     rules: Option<Box<dyn Rules>>,
     style: Style,
-    /// The values of the change in hand, by position; `sent` says which the new row has.
+    /// The values of the current change, by position. `sent` says which ones the new row includes.
     pub new: Vec<Value>,
     pub old: Vec<Value>,
-    /// The row that the last update or delete found, as it was.
+    /// The row that the last update or delete found, before the change.
     pub existing: Vec<Value>,
     sent: Vec<bool>,
     filter: KeyFilter,
@@ -72,10 +74,12 @@ impl Target {
     pub fn new(
         table: Arc<Table>,
         remote: &RemoteRelation,
-        manners: Manners,
-        sql: &dyn Interpreter,
+        quirks: Quirks,
+        sql: &dyn ApplySession,
     ) -> Result<Target> {
-        let (mut mappings, mut identity, mut missing) = (Vec::new(), Vec::new(), Vec::new());
+        let mut mappings = Vec::new();
+        let mut identity = Vec::new();
+        let mut missing = Vec::new();
         for sent in &remote.columns {
             let Some((position, column)) = table.column_named(&sent.name) else {
                 missing.push(format!("\"{}\"", sent.name));
@@ -105,7 +109,7 @@ impl Target {
         let is_keyed = remote.identity != IdentityKind::Full;
         Ok(Target {
             rules: has_rules.then(|| sql.rules(&table, &unsent)).transpose()?,
-            may_be_ambiguous: is_keyed && !manners.sends_whole_keys && lookup.fit == Fit::Partial,
+            may_be_ambiguous: is_keyed && !quirks.sends_whole_keys && lookup.fit == Fit::Partial,
             lookup,
             local_columns: (0..width).filter(|at| is_unsent(*at)).collect(),
             has_unique_index: table.indexes.iter().any(|index| index.unique),
@@ -130,7 +134,7 @@ impl Target {
         self.mappings.len()
     }
 
-    /// Takes the new row's value for the publisher's `column`th column.
+    /// Sets the new row's value for the publisher's column at index `column`.
     #[inline]
     pub fn set(&mut self, column: usize, datum: Datum<'_>) -> Result<()> {
         let mapping = &self.mappings[column];
@@ -166,7 +170,7 @@ impl Target {
 
     #[inline]
     pub fn insert(&mut self, transaction: &Rc<Transaction>) -> Result<()> {
-        // An update leaves its own row's values in these columns.
+        // Clear the values that an earlier update left in these columns.
         self.local_columns.iter().for_each(|at| self.new[*at] = Value::Null);
         if let Some(rules) = &self.rules {
             rules.fill_defaults(transaction, &mut self.new)?;
@@ -175,13 +179,13 @@ impl Target {
         transaction.insert(&self.table, &self.new)
     }
 
-    /// Returns who had written the row, if it was there. `new` is then the whole row, even after
-    /// an error.
-    pub fn update(&mut self, transaction: &Rc<Transaction>) -> Result<Option<Writer>> {
-        self.change_row(transaction, |target, Found { id, values, .. }, was_overtaken| {
+    /// Returns the row's previous writer, or `None` if the row is missing. If it was found, `new`
+    /// holds the whole updated row, even after an error.
+    pub fn update(&mut self, transaction: &Rc<Transaction>) -> Result<Option<LastWriter>> {
+        self.change_row(transaction, |target, Found { id, values, .. }, changed_concurrently| {
             let Target { table, rules, new, sent, .. } = target;
             let merge = |current: &[Value], is_newer| {
-                *was_overtaken = is_newer;
+                *changed_concurrently = is_newer;
                 if is_newer {
                     return Ok(None);
                 }
@@ -195,11 +199,11 @@ impl Target {
         })
     }
 
-    /// Returns who had written the row, if it was there.
-    pub fn delete(&mut self, transaction: &Transaction) -> Result<Option<Writer>> {
-        self.change_row(transaction, |target, Found { id, values, .. }, was_overtaken| {
+    /// Returns the row's previous writer, or `None` if the row is missing.
+    pub fn delete(&mut self, transaction: &Transaction) -> Result<Option<LastWriter>> {
+        self.change_row(transaction, |target, Found { id, values, .. }, changed_concurrently| {
             let refuse_newer = |_: &[Value]| {
-                *was_overtaken = true;
+                *changed_concurrently = true;
                 Ok(false)
             };
             let deleted = transaction.delete(&target.table, id, values, refuse_newer)?;
@@ -207,32 +211,34 @@ impl Target {
         })
     }
 
-    /// Finds the row and has `write` change it, which returns whether it did. If `write` says that a
-    /// local transaction changed the row first, it is looked for again: it may no longer be the one.
+    /// Finds the row and calls `write`, which returns whether it changed the row. If `write` sets
+    /// its flag, a local transaction changed the row first. The search is then repeated, because
+    /// that row may no longer match.
     fn change_row(
         &mut self,
         transaction: &Transaction,
         mut write: impl FnMut(&mut Target, Found, &mut bool) -> Result<bool>,
-    ) -> Result<Option<Writer>> {
+    ) -> Result<Option<LastWriter>> {
         while let Some(found) = self.find(transaction)? {
-            let (writer, mut was_overtaken) = (found.writer, false);
+            let writer = found.writer;
+            let mut changed_concurrently = false;
             self.existing.clone_from(&found.values);
-            if write(self, found, &mut was_overtaken)? {
+            if write(self, found, &mut changed_concurrently)? {
                 return Ok(Some(writer));
             }
-            if !was_overtaken {
+            if !changed_concurrently {
                 break;
             }
         }
         Ok(None)
     }
 
-    /// The positions of the columns that a row must share with `old` to be the one that is meant.
+    /// The positions of the columns in which a row must equal `old` to match.
     pub fn compared(&self) -> &[usize] {
         if self.lookup.identifies() { &self.lookup.columns } else { &self.identity }
     }
 
-    /// One row that has the replica identity of `old`.
+    /// Finds a row that has the replica identity of `old`.
     fn find(&mut self, transaction: &Transaction) -> Result<Option<Found>> {
         if self.identity.is_empty() && !self.mappings.is_empty() {
             let Table { schema, name, .. } = &*self.table;
@@ -249,7 +255,8 @@ impl Target {
             return Ok(None);
         }
         transaction.begin_statement();
-        let (table, filter) = (&self.table, &self.filter);
+        let table = &self.table;
+        let filter = &self.filter;
         let mut rows = match index {
             Some(at) => {
                 transaction.scan_index(table, &table.indexes[*at], filter, Direction::Forward)
@@ -260,7 +267,7 @@ impl Target {
             let mut values = Vec::with_capacity(self.old.len());
             while let Some((id, origin)) = rows.next_row_and_origin(&mut values)? {
                 if self.compared().iter().all(|at| values[*at].compare(&self.old[*at]).is_eq()) {
-                    let writer = Writer { origin, commit: id.commit() };
+                    let writer = LastWriter { origin, commit: id.commit() };
                     return Ok(Some(Found { id, values, writer }));
                 }
             }

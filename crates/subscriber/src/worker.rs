@@ -1,4 +1,4 @@
-//! A subscription's threads, and what each of them has to hand.
+//! A subscription's worker threads, and the context that each one runs in.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
@@ -9,36 +9,42 @@ use wakeline_engine::{Connection, Engine, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
 use wakeline_types::{Backend, BackendKind, Error, Lsn, Oid, Origin, Result, SqlState, Timestamp};
 
-use crate::board::{Board, dismiss};
 use crate::origins::origin_name;
-use crate::{Interpreter, Language, Subscriber};
+use crate::shared_state::{SharedState, terminate_worker};
+use crate::{ApplySession, SessionFactory, Subscriber};
 
 /// What all of one subscription's threads share.
 #[derive(Clone)]
-pub(crate) struct Team {
+pub(crate) struct WorkerEnv {
     pub subscriber: Arc<Subscriber>,
-    pub language: Arc<dyn Language>,
-    pub board: Arc<Board>,
+    pub sessions: Arc<dyn SessionFactory>,
+    pub shared: Arc<SharedState>,
 }
 
+/// The context of one worker or supervisor: its version of the subscription, and its connection.
 pub(crate) struct Job {
-    pub team: Team,
+    pub env: WorkerEnv,
     pub subscription: Arc<Subscription>,
     pub connection: Connection,
-    /// What its commits wait for.
+    /// The `synchronous_commit` level of the applied transactions.
     pub level: SynchronousCommit,
     origin_name: Arc<str>,
 }
 
 impl Job {
-    pub fn new(team: Team, subscription: Arc<Subscription>, backend: &Arc<Backend>) -> Result<Job> {
-        let (engine, database) = (team.subscriber.engine.clone(), Some(subscription.database));
+    pub fn new(
+        env: WorkerEnv,
+        subscription: Arc<Subscription>,
+        backend: &Arc<Backend>,
+    ) -> Result<Job> {
+        let engine = env.subscriber.engine.clone();
+        let database = Some(subscription.database);
         let level = subscription.options.synchronous_commit.as_deref();
         Ok(Job {
             connection: Connection::new(engine, backend.clone(), database)?,
             level: level.map_or(Ok(SynchronousCommit::Off), str::parse)?,
             origin_name: origin_name(subscription.id).into(),
-            team,
+            env,
             subscription,
         })
     }
@@ -51,19 +57,19 @@ impl Job {
         self.connection.backend()
     }
 
-    pub fn board(&self) -> &Board {
-        &self.team.board
+    pub fn shared(&self) -> &SharedState {
+        &self.env.shared
     }
 
-    pub fn interpreter(&self) -> Result<Box<dyn Interpreter>> {
-        self.team.language.open(self.backend(), &self.subscription)
+    pub fn open_session(&self) -> Result<Box<dyn ApplySession>> {
+        self.env.sessions.open(self.backend(), &self.subscription)
     }
 
     pub fn origin(&self, position: Option<Lsn>, time: Option<Timestamp>) -> Origin {
         Origin { id: self.subscription.origin, name: self.origin_name.clone(), position, time }
     }
 
-    /// A transaction whose changes will be known as the publisher's.
+    /// Begins a transaction whose changes are marked with the subscription's origin.
     pub fn begin(&self) -> Result<Transaction> {
         let transaction = self.connection.begin(TransactionOptions::default())?;
         transaction.set_origin(Some(self.origin(None, None)))?;
@@ -71,14 +77,14 @@ impl Job {
     }
 
     /// Changes the catalog in a transaction of its own.
-    pub fn record<T>(&self, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
+    pub fn update_catalog<T>(&self, change: impl FnOnce(&Transaction) -> Result<T>) -> Result<T> {
         let transaction = self.connection.begin(TransactionOptions::default())?;
         let outcome = change(&transaction)?;
         transaction.commit(SynchronousCommit::Off).map(|()| outcome)
     }
 }
 
-/// Dropping it ends the thread, and waits for that.
+/// A running worker. Dropping it terminates the thread and joins it.
 pub(crate) struct Worker {
     backend: Arc<Backend>,
     thread: Option<JoinHandle<()>>,
@@ -86,9 +92,10 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// A sync worker of `table`, or else the apply worker. The board tells when it has ended.
+    /// Starts a sync worker for `table`, or the apply worker if there is none. The shared state's
+    /// notifier fires when the worker ends.
     pub fn start(
-        team: &Team,
+        env: &WorkerEnv,
         subscription: &Arc<Subscription>,
         table: Option<Oid>,
         work: impl FnOnce(&Job) -> Result<()> + Send + 'static,
@@ -97,27 +104,29 @@ impl Worker {
             Some(_) => ("table sync", "logical replication tablesync worker"),
             None => ("apply", "logical replication apply worker"),
         };
-        let registered = team.subscriber.engine.backends().register(BackendKind::Worker(kind))?;
-        let (backend, (sender, outcome)) = (Arc::clone(&registered), mpsc::channel());
-        let builder = Builder::new().name(name.into()).stack_size(team.language.stack_bytes());
-        let (team, subscription) = (team.clone(), subscription.clone());
+        let registered = env.subscriber.engine.backends().register(BackendKind::Worker(kind))?;
+        let backend = Arc::clone(&registered);
+        let (sender, outcome) = mpsc::channel();
+        let builder = Builder::new().name(name.into()).stack_size(env.sessions.stack_bytes());
+        let env = env.clone();
+        let subscription = subscription.clone();
         let run = move || {
-            let board = team.board.clone();
-            board.enter(table, &registered);
-            let work = || work(&Job::new(team, subscription, &registered)?);
+            let shared = env.shared.clone();
+            shared.register_worker(table, &registered);
+            let work = || work(&Job::new(env, subscription, &registered)?);
             let outcome = catch_unwind(AssertUnwindSafe(work))
                 .unwrap_or_else(|_| Err(Error::new(SqlState::INTERNAL_ERROR, "a worker panicked")));
-            board.leave(table);
-            // Whatever a worker met as it was being ended is no fault.
+            shared.unregister_worker(table);
+            // If the worker was being terminated, report that instead of the error that it caused.
             let outcome = outcome.map_err(|error| registered.check().err().unwrap_or(error));
             drop(registered);
             drop(sender.send(outcome));
-            board.announce();
+            shared.notify_changed();
         };
         Ok(Worker { backend, thread: Some(spawn(builder, run)?), outcome })
     }
 
-    /// How it ended, if it has. This is told once.
+    /// The worker's result, if it has ended. The result is returned only once.
     pub fn outcome(&self) -> Option<Result<()>> {
         self.outcome.try_recv().ok()
     }
@@ -125,7 +134,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        dismiss(&self.backend);
+        terminate_worker(&self.backend);
         drop(self.thread.take().map(JoinHandle::join));
     }
 }
@@ -139,7 +148,7 @@ pub(crate) fn spawn<T: Send + 'static>(
     })
 }
 
-/// A transaction is shared only within a call.
-pub(crate) fn sole(transaction: std::rc::Rc<Transaction>) -> Transaction {
+/// Takes a transaction out of its `Rc` to commit it. Clones of the `Rc` last only for a call.
+pub(crate) fn into_owned(transaction: std::rc::Rc<Transaction>) -> Transaction {
     std::rc::Rc::into_inner(transaction).expect("nothing keeps the transaction past a call")
 }

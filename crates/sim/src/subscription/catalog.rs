@@ -9,7 +9,7 @@ use wakeline_catalog::{
 };
 use wakeline_engine::{Connection, NewSlot, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
-use wakeline_subscriber::{Interpreter, Language, Rules, Statements};
+use wakeline_subscriber::{ApplySession, Rules, SessionFactory, Statements};
 use wakeline_types::{Backend, Error, Lsn, Oid, Origin, Result};
 
 use super::SLOT;
@@ -102,8 +102,8 @@ pub fn subscribe(connection: &Connection, position: Lsn) -> Result<()> {
 /// The workload's tables have no defaults and no checks, so applying their rows takes no SQL.
 pub struct NoSql;
 
-impl Language for NoSql {
-    fn open(&self, _: &Arc<Backend>, _: &Subscription) -> Result<Box<dyn Interpreter>> {
+impl SessionFactory for NoSql {
+    fn open(&self, _: &Arc<Backend>, _: &Subscription) -> Result<Box<dyn ApplySession>> {
         Ok(Box::new(NoSql))
     }
 
@@ -123,7 +123,7 @@ impl Statements for NoSql {
     }
 }
 
-impl Interpreter for NoSql {
+impl ApplySession for NoSql {
     fn rules(&self, table: &Arc<Table>, _: &[usize]) -> Result<Box<dyn Rules>> {
         violate(format_args!("the subscriber found a default or a check in {}", table.name))
     }

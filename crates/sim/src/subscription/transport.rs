@@ -9,7 +9,9 @@ use wakeline_catalog::{Streaming, SubscriptionOptions, TwoPhaseState};
 use wakeline_decode::open_plugin;
 use wakeline_engine::Connection;
 use wakeline_feedback::Positions;
-use wakeline_subscriber::{Feed, PublisherConnection, Received, Status, SystemIdentity};
+use wakeline_subscriber::{
+    PublisherConnection, Received, ReplicationStream, Status, SystemIdentity,
+};
 use wakeline_types::{
     Backend, Error, Lsn, Result, SqlState, TimelineId, Timestamp, WaitEvent, world,
 };
@@ -173,7 +175,7 @@ impl Publisher {
 }
 
 impl PublisherConnection for Publisher {
-    type Feed = Publisher;
+    type Stream = Publisher;
 
     fn identify(&mut self) -> Result<SystemIdentity> {
         let Reply::SystemIdentity(lineage) = self.ask(Request::Identify)? else {
@@ -205,7 +207,7 @@ impl PublisherConnection for Publisher {
     }
 }
 
-impl Feed for Publisher {
+impl ReplicationStream for Publisher {
     fn has_message(&self) -> bool {
         !self.unread.is_empty()
     }

@@ -20,7 +20,7 @@ pub fn tag(statement: &SubscriptionStatement) -> &'static str {
 
 pub fn run(context: &mut Context, statement: &SubscriptionStatement) -> Result<()> {
     let SubscriptionStatement { name, action, publications, options } = statement;
-    // A worker writes to any table, and connects with the server's own files and environment.
+    // Workers write to any table, and connect with the server's own files and environment.
     context.require_superuser(format_args!("to run {}", tag(statement)))?;
     let missing = || undefined_object("subscription", name);
     let alteration = match action {

@@ -24,7 +24,7 @@ use crate::execute::{self, Row, Rows};
 use crate::output::{CopyLink, ResultColumn};
 use crate::plan::{Plan, Scan};
 
-/// A row as the client writes it. The largest that can be stored, as hexadecimal, fits.
+/// The limit on one row of input. The largest storable row fits, even in hexadecimal.
 const RECORD_BYTES_MAX: usize = 512 << 20;
 
 const BINARY_SIGNATURE: &[u8] = b"PGCOPY\n\xff\r\n\0";
@@ -36,12 +36,14 @@ const END_MARKER: &[u8] = b"\\.";
 const CONTROL_ESCAPES: [(u8, u8); 6] =
     [(b'b', 8), (b't', b'\t'), (b'n', b'\n'), (b'v', 11), (b'f', 12), (b'r', b'\r')];
 
-type Written = [(Name, OptionValue)];
+type OptionList = [(Name, OptionValue)];
 
-/// Returns the tag.
+/// Runs the `COPY`, and returns its command tag.
 pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink) -> Result<String> {
     let count = match &copy.direction {
-        CopyDirection::IntoTable(table, names) => load(context, table, names, &copy.options, link)?,
+        CopyDirection::IntoTable(table, names) => {
+            copy_in(context, table, names, &copy.options, link)?
+        }
         CopyDirection::OutOfTable(table, names) => {
             let table = with_snapshot(context, |context| {
                 bind::usable_table(context, table, LockMode::AccessShare, Privileges::SELECT)
@@ -51,11 +53,11 @@ pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink)
             let values = values.collect();
             let plan = Plan::Project(Plan::Scan(Scan::whole(table)).into(), values);
             let rows = execute::start(context, plan)?;
-            unload(context, rows, &columns, &copy.options, link)?
+            copy_out(context, rows, &columns, &copy.options, link)?
         }
         CopyDirection::OutOfQuery(query) => match command::start(context, query)? {
             Outcome { columns: Some(columns), rows: Some(rows), .. } => {
-                unload(context, rows, &columns, &copy.options, link)?
+                copy_out(context, rows, &columns, &copy.options, link)?
             }
             _ => {
                 let message = "COPY query must have a RETURNING clause";
@@ -66,7 +68,7 @@ pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink)
     Ok(format!("COPY {count}"))
 }
 
-/// The places and descriptions of the columns that `names` choose.
+/// The positions and descriptions of the named columns, or of all columns if `names` is empty.
 fn columns_of(table: &Table, names: &[Name]) -> Result<(Vec<usize>, Vec<ResultColumn>)> {
     let mut places = Vec::new();
     for name in names {
@@ -85,16 +87,17 @@ fn columns_of(table: &Table, names: &[Name]) -> Result<(Vec<usize>, Vec<ResultCo
     Ok((places, columns))
 }
 
-fn unload(
+fn copy_out(
     context: &mut Context,
     mut rows: Rows,
     columns: &[ResultColumn],
-    written: &Written,
+    written: &OptionList,
     link: &mut dyn CopyLink,
 ) -> Result<u64> {
     let options = Options::new(written, columns, false, context.style.encoding)?;
     let mut writer = Writer::begin(link, &options, columns)?;
-    let (mut row, mut count) = (Row::new(), 0);
+    let mut row = Row::new();
+    let mut count = 0;
     while rows.next(context, &mut row)? {
         writer.row(link, &row, &context.style)?;
         count += 1;
@@ -102,11 +105,11 @@ fn unload(
     writer.end(link).map(|()| count)
 }
 
-fn load(
+fn copy_in(
     context: &mut Context,
     name: &QualifiedName,
     names: &[Name],
-    written: &Written,
+    written: &OptionList,
     link: &mut dyn CopyLink,
 ) -> Result<u64> {
     let table = with_snapshot(context, |context| {
@@ -118,11 +121,14 @@ fn load(
     let whole_row = bind::copied_row(context, &table, &places)?;
     let is_as_given = |(place, expr): (usize, &Expr)| expr.kind == ExprKind::Column(place);
     let is_as_given = whole_row.iter().enumerate().all(is_as_given);
-    let (checks, transaction) = (context.checks.of(&table)?, context.transaction()?);
+    let checks = context.checks.of(&table)?;
+    let transaction = context.transaction()?;
 
     link.begin_in(options.format(), columns.len())?;
     let mut reader = Reader::new(Input::new(link), &options, &columns);
-    let (mut given, mut row, mut count) = (Row::new(), Row::new(), 0);
+    let mut given = Row::new();
+    let mut row = Row::new();
+    let mut count = 0;
     let field_encoding = reader.field_encoding();
     let mut faulty_column = None;
     let mut load_all = || {

@@ -1,4 +1,4 @@
-//! The operators that write. Each gives one row for every row that it changed.
+//! The operators that write. Each returns one row for every row that it changed.
 //!
 //! A statement's scans never see its own writes, so reading and writing can alternate freely.
 
@@ -76,12 +76,12 @@ impl Operator for Insert {
     }
 }
 
-/// The rows that a `WHERE` clause picks.
+/// The rows that match the `WHERE` clause of an `UPDATE` or a `DELETE`.
 struct Matches {
     scan: TableScan,
     filter: Option<Expr>,
     others: Option<Matcher>,
-    /// The row that was last picked, followed by its match among the other tables.
+    /// The last matching row, followed by the columns that it joined with in the other tables.
     joined: Row,
 }
 
@@ -106,12 +106,12 @@ impl Matches {
         others.next_match(context, row, &mut self.joined)
     }
 
-    /// What the statement's expressions read of the row that was last picked.
+    /// The input of the statement's expressions for the last matching row.
     fn input<'a>(&'a self, row: &'a [Value]) -> &'a [Value] {
         if self.others.is_some() { &self.joined } else { row }
     }
 
-    /// Puts the columns of the other tables after a row that has been changed.
+    /// Appends the columns of the other tables to a changed row, for `RETURNING`.
     fn with_others(&self, mut row: Row) -> Row {
         row.extend(self.joined.iter().skip(row.len()).cloned());
         row

@@ -31,7 +31,7 @@ impl Upserting {
         Ok(Upserting { table, checks, source: start(context, source)?, arbiters, update })
     }
 
-    /// Returns the row as it was inserted or updated, if it was either.
+    /// Returns the inserted or updated row, or `None` if nothing was written.
     fn write(&self, context: &mut Context, proposed: &[Value]) -> Result<Option<Row>> {
         let transaction = context.transaction()?;
         self.checks.verify(context, proposed)?;
@@ -51,7 +51,7 @@ impl Upserting {
             }
             let mut declined = false;
             let change = |old: &[Value], is_newer: bool| {
-                // A newer version may no longer conflict, so it is looked for afresh.
+                // A newer version may no longer conflict, so the insert is tried again.
                 if is_newer {
                     return Ok(None);
                 }

@@ -1,4 +1,4 @@
-//! The functions of replication origins, and the origin that a session speaks for.
+//! The replication origin functions, and the origin that a session has set up.
 
 use wakeline_engine::{Engine, TransactionOptions};
 use wakeline_subscriber::origins::{self, OriginUse};
@@ -10,20 +10,17 @@ use super::{Section, ok};
 use crate::context::Context;
 
 pub struct SessionOrigin {
-    /// With what `pg_replication_origin_xact_setup` last said.
+    /// Its position and time come from the last call of `pg_replication_origin_xact_setup`.
     origin: Origin,
     _use: OriginUse,
 }
 
 impl Context {
-    /// Gives the open transaction the session's origin. One that is `ending`, and has done anything,
-    /// also moves the origin forwards.
+    /// Marks the open transaction with the session's origin. If the transaction is `ending` and has
+    /// written anything, its commit also advances the origin.
     pub fn mark_origin(&self, ending: bool) -> Result<()> {
-        let (Some(SessionOrigin { origin, .. }), Some(transaction)) =
-            (&self.origin, &self.transaction)
-        else {
-            return Ok(());
-        };
+        let Some(SessionOrigin { origin, .. }) = &self.origin else { return Ok(()) };
+        let Some(transaction) = &self.transaction else { return Ok(()) };
         let reached = self.engine.log().origin_progress(origin.id).map(|progress| progress.remote);
         let position = origin.position.filter(|position| ending && Some(*position) > reached);
         transaction.set_origin(Some(Origin { position, ..origin.clone() }))
@@ -47,9 +44,9 @@ pub(super) const ORIGINS: Section = &[
     ("pg_replication_origin_session_setup(text) -> void, volatile", |context, v| {
         require_primary(context)?;
         if context.origin.is_some() {
-            return Err(unready("cannot setup replication origin when one is already setup"));
+            return Err(wrong_state("cannot setup replication origin when one is already setup"));
         }
-        let (origin, _use) = take(context, v[0].as_text()?)?;
+        let (origin, _use) = acquire(context, v[0].as_text()?)?;
         context.origin = Some(SessionOrigin { origin, _use });
         context.mark_origin(false).map(|()| Value::Void)
     }),
@@ -65,14 +62,17 @@ pub(super) const ORIGINS: Section = &[
         progress(&context.engine, id, v[0].as_bool()?)
     }),
     ("pg_replication_origin_xact_setup(pg_lsn, timestamptz) -> void, volatile", |context, v| {
-        let (origin, position) = (session_origin(context)?, v[0].as_lsn()?.nonzero());
+        let origin = session_origin(context)?;
+        let position = v[0].as_lsn()?.nonzero();
         let time = if let Value::Timestamptz(time) = v[1] { Some(time) } else { None };
-        (origin.position, origin.time) = (position, time);
+        origin.position = position;
+        origin.time = time;
         Ok(Value::Void)
     }),
     ("pg_replication_origin_xact_reset() -> void, volatile", |context, _| {
         if let Some(SessionOrigin { origin, .. }) = &mut context.origin {
-            (origin.position, origin.time) = (None, None);
+            origin.position = None;
+            origin.time = None;
         }
         Ok(Value::Void)
     }),
@@ -90,7 +90,7 @@ pub(super) const ORIGINS: Section = &[
     }),
 ];
 
-fn unready(message: &str) -> Error {
+fn wrong_state(message: &str) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
 
@@ -102,23 +102,23 @@ fn require_primary(context: &Context) -> Result<()> {
 
 fn session_origin(context: &mut Context) -> Result<&mut Origin> {
     let session = context.origin.as_mut().map(|session| &mut session.origin);
-    session.ok_or_else(|| unready("no replication origin is configured"))
+    session.ok_or_else(|| wrong_state("no replication origin is configured"))
 }
 
 fn existing(context: &Context, name: &str) -> Result<Oid> {
     origins::find(&*context.transaction()?, name).ok_or_else(|| origins::undefined(name))
 }
 
-fn take(context: &Context, name: &str) -> Result<(Origin, OriginUse)> {
+fn acquire(context: &Context, name: &str) -> Result<(Origin, OriginUse)> {
     let id = existing(context, name)?;
     let taken = context.host.subscriber().use_origin(id, &context.backend)?;
     Ok((Origin { id, name: name.into(), position: None, time: None }, taken))
 }
 
-/// In a transaction of its own, since it is not rolled back with the caller's.
+/// Advances an origin in a separate transaction, so that the caller's rollback does not undo it.
 fn advance(context: &Context, name: &str, position: Lsn) -> Result<()> {
     require_primary(context)?;
-    let (origin, _use) = take(context, name)?;
+    let (origin, _use) = acquire(context, name)?;
     let transaction = context.connection.begin(TransactionOptions::default())?;
     origins::advance(&context.engine, &transaction, origin, position)?;
     transaction.commit(context.settings.current().synchronous_commit)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
-use wakeline_subscriber::{Conflict, members, origins, subscriptions};
+use wakeline_subscriber::{Conflict, origins, subscribed_tables, subscriptions};
 use wakeline_types::Result;
 use wakeline_value::Value::Null;
 
@@ -11,7 +11,7 @@ use super::{Entry, array, oid, pid, row};
 use crate::context::Context;
 use crate::execute::Row;
 
-/// Those of every database, as in PostgreSQL.
+/// Collects the `rows` of each subscription. As in PostgreSQL, that covers every database.
 fn for_each(context: &Context, rows: impl Fn(&Subscription) -> Vec<Row>) -> Result<Vec<Row>> {
     Ok(context
         .transaction()?
@@ -62,8 +62,8 @@ pub const TABLES: Entry = (
     "srsubid oid, srrelid oid, srsubstate char, srsublsn pg_lsn",
     |context| {
         let transaction = context.transaction()?;
-        let all = transaction.catalog(members).into_iter().map(|(member, _)| member);
-        let here = all.filter(|member| member.database == transaction.database());
+        let all = transaction.catalog(subscribed_tables).into_iter().map(|(entry, _)| entry);
+        let here = all.filter(|entry| entry.database == transaction.database());
         Ok(here
             .map(|it| row![oid(it.subscription), oid(it.table), it.state.letter(), it.position])
             .collect())

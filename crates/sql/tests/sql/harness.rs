@@ -1,4 +1,4 @@
-//! A node, its clients, and transcripts of what they are told.
+//! A test node, its clients, and transcripts of the messages that they receive.
 
 use std::sync::Arc;
 
@@ -15,9 +15,9 @@ pub struct Node {
     directory: TempDir,
 }
 
-struct Alone(Arc<Engine>, Arc<wakeline_subscriber::Subscriber>);
+struct TestHost(Arc<Engine>, Arc<wakeline_subscriber::Subscriber>);
 
-impl Host for Alone {
+impl Host for TestHost {
     fn request_promotion(
         self: Arc<Self>,
         _: wakeline_sql::PromotionDone,
@@ -59,8 +59,10 @@ impl Node {
         let engine = Arc::clone(&self.engine);
         let backend = engine.backends().register(BackendKind::Client).unwrap();
         let settings = SessionSettings::new(engine.config().clone(), "postgres", &[]).unwrap();
-        let host =
-            Arc::new(Alone(engine.clone(), wakeline_subscriber::Subscriber::new(engine.clone())));
+        let host = Arc::new(TestHost(
+            engine.clone(),
+            wakeline_subscriber::Subscriber::new(engine.clone()),
+        ));
         let session = Session::new(engine, host, Arc::clone(&backend), database, settings).unwrap();
         Client { session, backend }
     }
@@ -93,7 +95,7 @@ impl Client {
     }
 }
 
-/// One line for each message, with only what does not depend on the server's wording.
+/// One line for each message, leaving out whatever depends on the server's wording.
 #[derive(Default)]
 pub struct Transcript {
     pub lines: Vec<String>,
@@ -128,7 +130,8 @@ impl Transcript {
         }
     }
 
-    /// Whether a fault is found before or after the columns are sent is left out.
+    /// An error replaces a column header just before it, so that a transcript does not depend on
+    /// whether the error came before or after the header.
     pub fn report(&mut self, severity: &str, code: &str) {
         self.lines.pop_if(|line| severity == "ERROR" && line.starts_with('['));
         self.lines.push(format!("{severity} {code}"));
@@ -161,7 +164,7 @@ impl Output for Transcript {
     }
 }
 
-/// Runs `test` with exactly the stack that a session is promised.
+/// Runs `test` on a thread with exactly [`STACK_BYTES`] of stack.
 pub fn on_session_stack(test: impl FnOnce() + Send + 'static) {
     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(test).unwrap().join().unwrap();
 }

@@ -13,99 +13,106 @@ use wakeline_pgclient::malformed;
 use wakeline_types::{CommitNo, Lsn, Result, world};
 
 pub(crate) use self::start::{run, slot_name};
-use self::streams::Trial;
-use crate::acknowledge::{Acknowledgements, Synchrony, safe_log};
+use self::streams::Speculative;
+use crate::acknowledge::{Acknowledgements, SyncRepProbe, safe_log};
 use crate::applier::{Applier, Scope};
-use crate::members::{change_subscription, is_same_work};
+use crate::catalog::{change_subscription, needs_no_restart};
 use crate::message::{Finish, Message, RemoteXid};
-use crate::publisher::Manners;
+use crate::publisher::Quirks;
 use crate::spool::Spool;
-use crate::stream::{Feed, Received, Status};
-use crate::worker::{Job, sole};
+use crate::stream::{Received, ReplicationStream, Status};
+use crate::worker::{Job, into_owned};
 use crate::{SystemIdentity, resume};
 
-/// Progress over nothing that is published is logged in steps of this much, or after this long.
+/// While the publisher sends no changes, its position is logged after this many bytes or this long.
 const QUIET_BYTES: u64 = 1 << 20;
 const QUIET_TIME: Duration = Duration::from_secs(1);
-/// Less than this from Wakeline may be only its own logging of such progress. It is left to add up,
-/// so that two nodes that subscribe to each other fall quiet.
+/// A smaller advance by a Wakeline publisher may be only its own record of such progress. It is not
+/// logged until it adds up, so that two nodes that subscribe to each other become idle.
 const ECHO_BYTES: u64 = 1 << 10;
-/// How often an idle publisher is asked for its position, while a table waits for one.
+/// How often an idle publisher is asked for its position, while a table sync waits for that.
 const ASK_EVERY: Duration = Duration::from_millis(20);
 
-enum Inside {
-    Nothing,
+enum ApplyState {
+    Idle,
     Transaction(Rc<Transaction>),
-    /// A block of a stream.
+    /// Between the start and stop messages of a streamed transaction.
     Stream(RemoteXid, Spool),
 }
 
 pub(crate) struct Apply<'a> {
     job: &'a Job,
     applier: Applier<'a>,
-    inside: Inside,
+    state: ApplyState,
     spools: HashMap<RemoteXid, Spool>,
-    trial: Option<Trial>,
-    /// The transaction that `SKIP` names, as of the commit beside it.
+    speculative: Option<Speculative>,
+    /// The finish position from `ALTER SUBSCRIPTION ... SKIP`, and the commit as of which it was
+    /// read.
     skip: (Option<Lsn>, CommitNo),
-    /// Every transaction that finishes before `applied` is committed here, and the log says so
-    /// for `logged`.
+    /// Every transaction that finishes before `applied` is committed here. `logged` is the part of
+    /// that progress which the origin has recorded.
     applied: Lsn,
     logged: Lsn,
     acknowledgements: Acknowledgements,
-    synchrony: Synchrony,
-    manners: Manners,
+    sync_rep: SyncRepProbe,
+    quirks: Quirks,
 }
 
 impl<'a> Apply<'a> {
-    pub fn new(job: &'a Job, manners: Manners, start: Lsn) -> Result<Apply<'a>> {
+    pub fn new(job: &'a Job, quirks: Quirks, start: Lsn) -> Result<Apply<'a>> {
         Ok(Apply {
             job,
-            applier: Applier::new(job, manners)?,
-            inside: Inside::Nothing,
+            applier: Applier::new(job, quirks)?,
+            state: ApplyState::Idle,
             spools: HashMap::new(),
-            trial: None,
+            speculative: None,
             skip: (None, CommitNo::default()),
             applied: start,
             logged: resume::logged_position(job).unwrap_or_default(),
             acknowledgements: Acknowledgements::default(),
-            synchrony: Synchrony::new(),
-            manners,
+            sync_rep: SyncRepProbe::new(),
+            quirks,
         })
     }
 
-    /// Applies a stream of the log `lineage`. It returns without an error only if the worker should
-    /// be started afresh.
-    pub fn follow(&mut self, lineage: &SystemIdentity, stream: &mut impl Feed) -> Result<()> {
-        resume::adopt(self.job, lineage, self.applied)?;
-        self.job.board().start_at(self.applied);
-        let least_step = if self.manners.logs_acknowledgements { ECHO_BYTES } else { 1 };
-        let (engine, board, latch) =
-            (self.job.engine(), self.job.board(), self.job.backend().latch());
-        let (mut next_question, mut has_heard, mut next_step) = (world::now(), false, None);
+    /// Applies a stream from the publisher with this `identity`. Returns `Ok` only if the worker
+    /// should be restarted.
+    pub fn follow(
+        &mut self,
+        identity: &SystemIdentity,
+        stream: &mut impl ReplicationStream,
+    ) -> Result<()> {
+        resume::adopt(self.job, identity, self.applied)?;
+        self.job.shared().start_at(self.applied);
+        let least_step = if self.quirks.logs_acknowledgements { ECHO_BYTES } else { 1 };
+        let engine = self.job.engine();
+        let shared = self.job.shared();
+        let latch = self.job.backend().latch();
+        let mut next_request = world::now();
+        let mut has_received = false;
+        let mut next_step = None;
         loop {
             let mut must_reply = false;
             while stream.has_message() {
-                has_heard = true;
+                has_received = true;
                 match stream.take()? {
                     Received::Data(bytes) if !self.handle(Message::parse(bytes)?)? => return Ok(()),
                     Received::Keepalive { position, wants_reply } => {
-                        self.pass_to(position, wants_reply)?;
+                        self.advance_to(position, wants_reply)?;
                         must_reply |= wants_reply;
                     }
                     _ => {}
                 }
             }
-            if std::mem::take(&mut has_heard) {
-                board.heard(None, self.applied, stream.last_sent());
+            if std::mem::take(&mut has_received) {
+                shared.record_message(None, self.applied, stream.last_sent());
             }
-            engine.log().origin_progress(self.job.subscription.origin).into_iter().for_each(
-                |progress| {
-                    self.acknowledgements.logged(progress);
-                },
-            );
+            if let Some(progress) = engine.log().origin_progress(self.job.subscription.origin) {
+                self.acknowledgements.logged(progress);
+            }
             let has_more = stream.fill()?;
-            // Before looking, so that no flush is missed. They fire too often to listen always.
+            // Subscribe before reading the safe position, so that no flush is missed. These
+            // notifiers fire too often to stay subscribed all the time.
             let _subscriptions = (!has_more && self.acknowledgements.is_waiting()).then(|| {
                 [&engine.positions().notifiers().release, engine.senders().flushes_changed()]
                     .map(|it| it.subscribe(latch))
@@ -115,40 +122,42 @@ impl<'a> Apply<'a> {
             if has_more {
                 continue;
             }
-            let is_behind = matches!(self.inside, Inside::Nothing)
+            let is_behind = matches!(self.state, ApplyState::Idle)
                 && self.applied.bytes_since(self.logged) >= least_step;
             next_step = is_behind.then(|| next_step.unwrap_or_else(|| world::now() + QUIET_TIME));
             if next_step.take_if(|due| *due <= world::now()).is_some() {
-                self.pass_to(self.applied, true)?;
+                self.advance_to(self.applied, true)?;
                 continue;
             }
-            let is_awaited = board.is_awaited();
-            if is_awaited && next_question <= world::now() {
+            let is_awaited = shared.is_awaited();
+            if is_awaited && next_request <= world::now() {
                 stream.ask_for_position()?;
-                next_question = world::now() + ASK_EVERY;
+                next_request = world::now() + ASK_EVERY;
             }
             let unlogged = (self.applied > self.logged).then_some(self.applied);
-            match self.synchrony.next_look(unlogged) {
+            match self.sync_rep.next_check(unlogged) {
                 Some(due) if due <= world::now() => {
-                    self.synchrony.look(stream, self.applied);
-                    self.pass_to(self.applied, false)?;
+                    self.sync_rep.check(stream, self.applied);
+                    self.advance_to(self.applied, false)?;
                 }
                 due => {
-                    let times = [due, next_step, is_awaited.then_some(next_question)];
+                    let times = [due, next_step, is_awaited.then_some(next_request)];
                     stream.wait(times.into_iter().flatten().min())?
                 }
             }
         }
     }
 
-    /// It `is_due` also when the publisher wants a reply: its shutdown waits for the acknowledgement.
-    fn pass_to(&mut self, position: Lsn, is_due: bool) -> Result<()> {
-        if !matches!(self.inside, Inside::Nothing) {
+    /// Advances to `position` between transactions, and logs it if it is far enough ahead or
+    /// `is_due`. That is set when the publisher wants a reply, because its shutdown waits for the
+    /// acknowledgement.
+    fn advance_to(&mut self, position: Lsn, is_due: bool) -> Result<()> {
+        if !matches!(self.state, ApplyState::Idle) {
             return Ok(());
         }
         self.applied = self.applied.max(position);
-        self.job.board().advance(self.applied);
-        let step = if is_due || self.synchrony.is_awaited { 1 } else { QUIET_BYTES };
+        self.job.shared().advance(self.applied);
+        let step = if is_due || self.sync_rep.is_awaited { 1 } else { QUIET_BYTES };
         if self.applied.bytes_since(self.logged) >= step {
             let transaction = self.job.begin()?;
             transaction.set_origin(Some(self.job.origin(Some(self.applied), None)))?;
@@ -158,78 +167,83 @@ impl<'a> Apply<'a> {
         Ok(())
     }
 
-    /// Returns whether to go on.
+    /// Returns `false` if the worker must restart.
     #[inline]
     fn handle(&mut self, message: Message<'_>) -> Result<bool> {
-        match (&mut self.inside, &message) {
-            (Inside::Transaction(open), Message::Content(content)) => {
+        match (&mut self.state, &message) {
+            (ApplyState::Transaction(open), Message::Content(content)) => {
                 self.applier.apply(open, *content)?
             }
-            (Inside::Stream(xid, spool), Message::Content(content)) => {
+            (ApplyState::Stream(xid, spool), Message::Content(content)) => {
                 let xid = *xid;
-                if !self.manners.reports_every_rollback && content.subtransaction()? != xid {
+                if !self.quirks.reports_every_rollback && content.subtransaction()? != xid {
                     self.stop_streaming();
                     return Ok(false);
                 }
                 spool.push(*content)?;
-                self.try_early(xid, *content)?;
+                self.apply_speculatively(xid, *content)?;
             }
-            _ => return self.steer(message),
+            _ => return self.handle_control(message),
         }
         Ok(true)
     }
 
-    fn steer(&mut self, message: Message<'_>) -> Result<bool> {
+    fn handle_control(&mut self, message: Message<'_>) -> Result<bool> {
         let local_only = self.job.subscription.options.local_only;
-        self.inside = match (std::mem::replace(&mut self.inside, Inside::Nothing), message) {
-            (Inside::Nothing, Message::Begin { xid, finish, prepared }) => {
-                self.give_up_trial();
+        self.state = match (std::mem::replace(&mut self.state, ApplyState::Idle), message) {
+            (ApplyState::Idle, Message::Begin { xid, finish, prepared }) => {
+                self.abort_speculative();
                 let Some(scope) = self.begin(xid, finish, prepared)? else { return Ok(false) };
                 self.applier.begin(scope, xid, Some(finish));
-                Inside::Transaction(Rc::new(self.job.begin()?))
+                ApplyState::Transaction(Rc::new(self.job.begin()?))
             }
-            // PostgreSQL 15 cannot leave these out itself.
-            (inside @ Inside::Transaction(_), Message::Origin) => {
-                self.applier.scope = if local_only { Scope::Nothing } else { self.applier.scope };
-                inside
+            // PostgreSQL 15 cannot filter by origin, so `origin = none` is enforced here too.
+            (state @ ApplyState::Transaction(_), Message::Origin) => {
+                if local_only {
+                    self.applier.scope = Scope::Nothing;
+                }
+                state
             }
-            (Inside::Stream(xid, mut spool), Message::Origin) => {
+            (ApplyState::Stream(xid, mut spool), Message::Origin) => {
                 spool.has_origin = true;
-                Inside::Stream(xid, spool)
+                ApplyState::Stream(xid, spool)
             }
-            (Inside::Transaction(open), Message::Commit(finish)) => self.end(open, finish, None)?,
-            (Inside::Transaction(open), Message::Prepare(xid, finish)) => {
+            (ApplyState::Transaction(open), Message::Commit(finish)) => {
+                self.end(open, finish, None)?
+            }
+            (ApplyState::Transaction(open), Message::Prepare(xid, finish)) => {
                 self.end(open, finish, Some(xid))?
             }
-            (Inside::Nothing, Message::FinishPrepared { xid, finish, commit }) => {
-                self.give_up_trial();
+            (ApplyState::Idle, Message::FinishPrepared { xid, finish, commit }) => {
+                self.abort_speculative();
                 self.finish_prepared(xid, finish, commit)?
             }
-            (Inside::Nothing, Message::Content(content)) if content.is_notice() => {
-                self.give_up_trial();
+            (ApplyState::Idle, Message::Content(content)) if content.is_notice() => {
+                self.abort_speculative();
                 let transaction = Rc::new(self.job.begin()?);
                 self.applier.begin(Scope::CopiedBefore(Lsn::MAX), RemoteXid::default(), None);
                 self.applier.apply(&transaction, content)?;
-                sole(transaction).commit(self.job.level).map(|()| Inside::Nothing)?
+                into_owned(transaction).commit(self.job.level).map(|()| ApplyState::Idle)?
             }
-            (Inside::Nothing, Message::StreamStart { xid, first }) => {
+            (ApplyState::Idle, Message::StreamStart { xid, first }) => {
                 self.start_block(xid, first)?
             }
-            (Inside::Stream(xid, spool), Message::StreamStop) => {
+            (ApplyState::Stream(xid, spool), Message::StreamStop) => {
                 self.spools.insert(xid, spool);
-                Inside::Nothing
+                ApplyState::Idle
             }
-            (Inside::Nothing, Message::StreamAbort { xid, part }) => {
-                if self.trial.as_ref().is_some_and(|trial| trial.xid == xid) {
-                    self.give_up_trial();
+            (ApplyState::Idle, Message::StreamAbort { xid, subxid }) => {
+                if self.speculative.as_ref().is_some_and(|speculative| speculative.xid == xid) {
+                    self.abort_speculative();
                 }
-                match part == xid {
-                    true => drop(self.spools.remove(&xid)),
-                    false => drop(self.spools.entry(xid).and_modify(|spool| spool.undo(part))),
+                if subxid == xid {
+                    self.spools.remove(&xid);
+                } else if let Some(spool) = self.spools.get_mut(&xid) {
+                    spool.undo(subxid);
                 }
-                Inside::Nothing
+                ApplyState::Idle
             }
-            (Inside::Nothing, Message::StreamFinish { xid, finish, prepared }) => {
+            (ApplyState::Idle, Message::StreamFinish { xid, finish, prepared }) => {
                 let Some(scope) = self.begin(xid, finish.start, prepared)? else {
                     return Ok(false);
                 };
@@ -241,26 +255,31 @@ impl<'a> Apply<'a> {
         Ok(true)
     }
 
-    /// Which tables a transaction is for, or nothing if this worker must end instead.
+    /// Returns the tables that a transaction is applied to, or `None` if the subscription has
+    /// changed and this worker must end.
     fn begin(&mut self, xid: RemoteXid, finish: Lsn, prepared: bool) -> Result<Option<Scope>> {
-        let (job, engine) = (self.job, self.job.engine());
-        job.board().begin(finish, job.backend())?;
+        let job = self.job;
+        let engine = self.job.engine();
+        job.shared().begin(finish, job.backend())?;
         if self.skip.1 < engine.catalog().last_change() {
             let as_of = engine.positions().visible();
             let now = engine.current_catalog().object(job.subscription.id);
             match now.and_then(Object::into_subscription) {
-                Some(now) if is_same_work(&now, &job.subscription) => self.skip = (now.skip, as_of),
+                Some(now) if needs_no_restart(&now, &job.subscription) => {
+                    self.skip = (now.skip, as_of)
+                }
                 _ => {
-                    job.board().raise(&job.board().stale);
+                    job.shared().set_flag(&job.shared().stale);
                     return Ok(None);
                 }
             }
         }
         Ok(Some(match prepared {
             _ if self.skip.0 == Some(finish) => Scope::Nothing,
-            // One that was prepared before `two_phase` began comes again, until it is committed.
+            // A transaction prepared before `two_phase` was enabled is resent until it commits.
             true if self.is_prepared(xid) => Scope::Nothing,
-            // Every table is ready, and no copy holds it, however long ago it was prepared.
+            // Every table is ready, and no copy includes the transaction, however long ago it was
+            // prepared.
             true => Scope::CopiedBefore(Lsn::MAX),
             false => Scope::CopiedBefore(finish),
         }))
@@ -275,15 +294,17 @@ impl<'a> Apply<'a> {
         self.job.engine().log().prepared_transactions().iter().any(|each| *each.gid == *gid)
     }
 
-    /// Commits the transaction, or prepares it as the publisher's `prepared`.
+    /// Commits the transaction, or prepares it if `prepared` has the publisher's id for it.
     fn end(
         &mut self,
         open: Rc<Transaction>,
         finish: Finish,
         prepared: Option<RemoteXid>,
-    ) -> Result<Inside> {
-        let (job, transaction) = (self.job, sole(open));
-        let (skip, position) = (self.skip.0, self.applied.max(finish.end));
+    ) -> Result<ApplyState> {
+        let job = self.job;
+        let transaction = into_owned(open);
+        let skip = self.skip.0;
+        let position = self.applied.max(finish.end);
         let clear_skip = |transaction: &Transaction| {
             change_subscription(transaction, job.subscription.id, |now| {
                 _ = now.skip.take_if(|it| Some(*it) == skip)
@@ -293,7 +314,7 @@ impl<'a> Apply<'a> {
         match prepared.filter(|xid| !self.is_prepared(*xid)) {
             Some(xid) => {
                 transaction.prepare(&self.gid(xid), job.subscription.owner, job.level)?;
-                skip.map_or(Ok(()), |_| job.record(clear_skip))?;
+                skip.map_or(Ok(()), |_| job.update_catalog(clear_skip))?;
             }
             None => {
                 skip.map_or(Ok(()), |_| clear_skip(&transaction))?;
@@ -317,11 +338,18 @@ impl<'a> Apply<'a> {
         Ok(self.reached(position))
     }
 
-    fn finish_prepared(&mut self, xid: RemoteXid, finish: Finish, commit: bool) -> Result<Inside> {
-        let (job, position) = (self.job, self.applied.max(finish.end));
+    fn finish_prepared(
+        &mut self,
+        xid: RemoteXid,
+        finish: Finish,
+        commit: bool,
+    ) -> Result<ApplyState> {
+        let job = self.job;
+        let position = self.applied.max(finish.end);
         let transaction = job.begin()?;
         transaction.set_origin(Some(job.origin(Some(position), Some(finish.time))))?;
-        // A rollback may come for what was prepared before `two_phase` began.
+        // A rollback may arrive for a transaction that was prepared before `two_phase` was enabled,
+        // and so was never prepared here.
         match commit || self.is_prepared(xid) {
             true => transaction.finish_prepared(&self.gid(xid), commit, job.level)?,
             false => transaction.commit(job.level)?,
@@ -329,14 +357,15 @@ impl<'a> Apply<'a> {
         Ok(self.reached(position))
     }
 
-    fn reached(&mut self, position: Lsn) -> Inside {
-        (self.applied, self.logged) = (position, position);
-        self.job.board().advance(position);
-        Inside::Nothing
+    fn reached(&mut self, position: Lsn) -> ApplyState {
+        self.applied = position;
+        self.logged = position;
+        self.job.shared().advance(position);
+        ApplyState::Idle
     }
 }
 
-/// How the names of a subscription's prepared transactions begin.
+/// The prefix of the names of a subscription's prepared transactions.
 pub(crate) fn gid_prefix(subscription: wakeline_types::Oid) -> String {
     format!("pg_gid_{subscription}_")
 }

@@ -8,28 +8,29 @@ use wakeline_engine::Transaction;
 use wakeline_pgclient::malformed;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use super::{Apply, Inside};
+use super::{Apply, ApplyState};
 use crate::applier::{Descriptions, Scope};
 use crate::message::{Content, RemoteXid};
 use crate::spool::Spool;
 
-/// Each has a file. A publisher cannot have more open than it has connections.
+/// The limit on open streamed transactions, each of which has a spool file. A publisher cannot have
+/// more open than it has connections.
 const STREAMS_MAX: usize = 10_000;
 
-/// A streamed transaction that is applied as it arrives, for as long as nothing else does. It is
-/// spooled too, so it can be given up at any time.
-pub(super) struct Trial {
+/// A streamed transaction that is applied as it arrives, until another transaction arrives. It is
+/// also spooled, so the attempt can be abandoned at any time.
+pub(super) struct Speculative {
     pub xid: RemoteXid,
     transaction: Rc<Transaction>,
     before: Descriptions,
 }
 
 impl Apply<'_> {
-    pub(super) fn start_block(&mut self, xid: RemoteXid, first: bool) -> Result<Inside> {
+    pub(super) fn start_block(&mut self, xid: RemoteXid, first: bool) -> Result<ApplyState> {
         let known = self.spools.remove(&xid);
         if !first {
             let spool = known.ok_or_else(|| malformed("a stream without its beginning"))?;
-            return Ok(Inside::Stream(xid, spool));
+            return Ok(ApplyState::Stream(xid, spool));
         }
         if self.spools.len() >= STREAMS_MAX {
             let message = format!("more than {STREAMS_MAX} transactions are being streamed");
@@ -37,41 +38,52 @@ impl Apply<'_> {
                 .hint("Set the subscription's streaming to off."));
         }
         if known.is_some() {
-            self.give_up_trial();
+            self.abort_speculative();
         }
-        if self.trial.is_none() && self.job.subscription.options.streaming == Streaming::Parallel {
-            let (transaction, before) = (Rc::new(self.job.begin()?), self.applier.descriptions());
-            self.applier.begin(Scope::Trial, xid, None);
-            self.trial = Some(Trial { xid, transaction, before });
+        if self.speculative.is_none()
+            && self.job.subscription.options.streaming == Streaming::Parallel
+        {
+            let transaction = Rc::new(self.job.begin()?);
+            let before = self.applier.descriptions();
+            self.applier.begin(Scope::Speculative, xid, None);
+            self.speculative = Some(Speculative { xid, transaction, before });
         }
-        Ok(Inside::Stream(xid, Spool::new(self.job.engine().directory())?))
+        Ok(ApplyState::Stream(xid, Spool::new(self.job.engine().directory())?))
     }
 
-    pub(super) fn try_early(&mut self, xid: RemoteXid, mut content: Content<'_>) -> Result<()> {
-        if let Some(trial) = self.trial.as_ref().filter(|trial| trial.xid == xid) {
+    pub(super) fn apply_speculatively(
+        &mut self,
+        xid: RemoteXid,
+        mut content: Content<'_>,
+    ) -> Result<()> {
+        if let Some(speculative) =
+            self.speculative.as_ref().filter(|speculative| speculative.xid == xid)
+        {
             let _subtransaction = content.fields.u32()?;
-            // If it matters, it will happen again once the transaction has committed.
-            if self.applier.apply(&trial.transaction, content).is_err() {
-                self.give_up_trial();
+            // Ignore the error. A real one recurs when the spool is applied after the commit.
+            if self.applier.apply(&speculative.transaction, content).is_err() {
+                self.abort_speculative();
             }
         }
         Ok(())
     }
 
-    /// For a publisher that may never say that a savepoint was rolled back. What it sends of a
-    /// transaction after the commit is right, so the worker starts again and asks only for that.
+    /// Turns streaming off for a publisher that may not report a rollback to a savepoint. A
+    /// transaction that it sends after the commit is correct, so the worker restarts and asks only
+    /// for those.
     pub(super) fn stop_streaming(&self) {
         tracing::info!(
             "subscription \"{}\" goes on with streaming off, since a large transaction uses savepoints",
             self.job.subscription.name.escape_debug()
         );
-        self.job.board().needs_whole_transactions.store(true, Ordering::Release);
+        self.job.shared().needs_whole_transactions.store(true, Ordering::Release);
     }
 
-    /// Before any other transaction, which might wait for its locks for ever.
-    pub(super) fn give_up_trial(&mut self) {
-        if let Some(trial) = self.trial.take() {
-            self.applier.restore(trial.before);
+    /// Rolls back the speculative apply. Call this before starting any other transaction, which
+    /// could otherwise wait for ever for its locks.
+    pub(super) fn abort_speculative(&mut self) {
+        if let Some(speculative) = self.speculative.take() {
+            self.applier.restore(speculative.before);
         }
     }
 
@@ -85,11 +97,13 @@ impl Apply<'_> {
             self.spools.remove(&xid).ok_or_else(|| malformed("the end of an unknown stream"))?;
         let is_foreign = spool.has_origin && self.job.subscription.options.local_only;
         let scope = if is_foreign { Scope::Nothing } else { scope };
-        if let Some(trial) = self.trial.take_if(|trial| trial.xid == xid && scope != Scope::Nothing)
+        if let Some(speculative) = self
+            .speculative
+            .take_if(|speculative| speculative.xid == xid && scope != Scope::Nothing)
         {
-            return Ok(trial.transaction);
+            return Ok(speculative.transaction);
         }
-        self.give_up_trial();
+        self.abort_speculative();
         let transaction = Rc::new(self.job.begin()?);
         self.applier.begin(scope, xid, Some(finish));
         spool.replay(|content| {

@@ -30,10 +30,10 @@ impl BackendCaller {
 }
 
 impl Caller for BackendCaller {
-    /// The largest row that can be stored fits, as hexadecimal, with its old values.
+    /// The largest storable row fits, in hexadecimal and with its old values.
     const MESSAGE_BYTES_MAX: usize = 640 << 20;
 
-    /// Looking up a name cannot be interrupted, so another thread does all that blocks.
+    /// A DNS look-up cannot be interrupted, so the blocking steps run on another thread.
     fn dial(&self, server: &ConnInfo, encryption: Encryption, timeout: Duration) -> Result<Stream> {
         let (sender, outcome) = mpsc::channel();
         let server = server.clone();
@@ -75,7 +75,8 @@ impl Caller for BackendCaller {
         code.retry_class() == RetryClass::Unavailable
     }
 
-    /// The publisher's error does not end the local session, and does not point into its query.
+    /// A publisher's error must not end the local session, and its position does not refer to the
+    /// local query.
     fn on_error(error: Error) -> Error {
         error.severity(Severity::Error).without_position()
     }

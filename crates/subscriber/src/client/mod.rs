@@ -27,10 +27,11 @@ pub struct Client {
 
 impl Client {
     /// Connects to the first server that answers, suits `target_session_attrs` and passes `accept`.
-    /// If `accept` fails as an absent server does, the next server is tried.
+    /// If `accept` fails with the error of an unreachable server, the next server is tried.
     ///
-    /// The service file and the environment are this server's, which only a superuser can put to
-    /// use. Cancelling or terminating `backend` ends this wait, and every later one.
+    /// This reads the local server's service file and environment, which is one reason why only
+    /// superusers have subscriptions. Cancelling or terminating `backend` ends this wait, and every
+    /// later one.
     pub fn connect_where(
         info: &ConnInfo,
         backend: &Arc<Backend>,
@@ -69,7 +70,7 @@ impl DerefMut for Client {
 }
 
 impl Drop for Client {
-    /// A query that is left running might yet create a slot that nobody knows of.
+    /// A query that is left running could still create a slot that nothing would drop.
     fn drop(&mut self) {
         if self.is_busy() {
             let canceller = self.canceller();
@@ -79,7 +80,7 @@ impl Drop for Client {
     }
 }
 
-/// Always in quotes, since servers differ in their keywords.
+/// Quotes an identifier. It always adds quotes, because servers differ in their keywords.
 pub fn quote_name(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
 }

@@ -1,13 +1,13 @@
-//! When to let the socket fill before reading it.
+//! Decides when to let the socket's buffer fill before reading it.
 //!
-//! PostgreSQL sends each row with a system call of its own. A reader that waits on the socket makes
-//! each of those wake it too, which halves the publisher's rate.
+//! PostgreSQL sends each row with a separate system call. If the reader is waiting on the socket,
+//! each call also has to wake it, which halves the publisher's rate.
 
 use std::time::{Duration, Instant};
 
-/// The most that this adds to a change's delay.
+/// The length of a nap, which is the most that pacing adds to a change's latency.
 const NAP: Duration = Duration::from_millis(1);
-/// A slower flow is read as it comes: about 25,000 short rows a second.
+/// Below this rate, about 25,000 short rows a second, data is read as soon as it arrives.
 const BUSY_BYTES_A_NAP: u128 = 4 << 10;
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ impl Pace {
         self.bytes += bytes as u128;
     }
 
-    /// With nothing left to read: until when to ignore the socket, if at all.
+    /// Called when there is nothing left to read. Returns the end of the nap, if one is worthwhile.
     pub fn nap(&mut self, now: Instant) -> Option<Instant> {
         let span = Some(now - self.since).filter(|span| *span >= NAP)?;
         let bytes = std::mem::replace(self, Pace::new(now)).bytes;

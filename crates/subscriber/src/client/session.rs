@@ -1,7 +1,7 @@
-//! Undoing the settings of a server, role or database that would change what is read from it.
+//! Overrides the server, role and database settings that would change what a publisher returns.
 //!
-//! The forms of values are set in the startup message. The other settings follow as statements,
-//! because a server refuses a startup message that names one which it lacks.
+//! The output formats are set in the startup message. The other settings follow as statements,
+//! because a server refuses a startup message that names a setting it does not have.
 
 use wakeline_types::Result;
 
@@ -23,8 +23,8 @@ pub(super) const STARTUP_SETTINGS: [(&str, &str); 10] = [
 
 const FIRST_WITH_TRANSACTION_TIMEOUT: u32 = 17;
 
-/// The timeouts would cut a copy short, or end a connection that waits for its turn. A standby
-/// refuses every query that is serializable.
+/// The timeouts would cut a copy short, or end a connection that is waiting. The isolation level is
+/// reset because a standby refuses serializable queries.
 const FOR_ANY_SERVER: &str = "SET lock_timeout = 0; SET idle_session_timeout = 0; \
     SET default_transaction_isolation = 'read committed'";
 

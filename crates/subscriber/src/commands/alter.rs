@@ -5,29 +5,29 @@ use std::sync::Arc;
 use wakeline_catalog::{Object, Subscription, TwoPhaseState};
 use wakeline_types::{Error, Oid, Result, SqlState};
 
-use super::options::{Options, Written, syntax_error};
+use super::options::{OptionList, Options, syntax_error};
 use super::{Caller, check_conninfo, check_distinct};
 use crate::apply::gid_prefix;
 
 pub enum Alteration<'a> {
     Enable(bool),
     Connection(&'a str),
-    Set(&'a Written),
-    SetPublications(&'a [String], &'a Written),
-    AddPublications(&'a [String], &'a Written),
-    DropPublications(&'a [String], &'a Written),
-    Refresh(&'a Written),
-    Skip(&'a Written),
+    Set(&'a OptionList),
+    SetPublications(&'a [String], &'a OptionList),
+    AddPublications(&'a [String], &'a OptionList),
+    DropPublications(&'a [String], &'a OptionList),
+    Refresh(&'a OptionList),
+    Skip(&'a OptionList),
     Rename(&'a str),
     Owner(Oid),
 }
 
-fn unready(message: impl Into<String>) -> Error {
+fn wrong_state(message: impl Into<String>) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
 }
 
 impl Caller<'_> {
-    /// Returns whether there was one.
+    /// Returns whether the subscription exists.
     pub fn alter(&mut self, name: &str, alteration: &Alteration<'_>) -> Result<bool> {
         let Some(old) = self.lock(name)? else { return Ok(false) };
         let mut new = Subscription::clone(&old);
@@ -35,7 +35,7 @@ impl Caller<'_> {
             true => Ok(()),
             false => self.transaction.alter(Object::Subscription(Arc::new(new))),
         });
-        self.subscriber.watch(old.id);
+        self.subscriber.wake_supervisor(old.id);
         outcome.map(|()| true)
     }
 
@@ -47,15 +47,17 @@ impl Caller<'_> {
     ) -> Result<()> {
         match *alteration {
             Alteration::Enable(true) if old.options.slot_name.is_none() => {
-                return Err(unready("cannot enable subscription that does not have a slot name"));
+                return Err(wrong_state(
+                    "cannot enable subscription that does not have a slot name",
+                ));
             }
             Alteration::Enable(true) => new.enabled = true,
             Alteration::Enable(false) => {
                 new.enabled = false;
-                // The next command may count on the workers having ended. In a block they go on
-                // until the commit, since it may never come.
+                // Stop the workers now, because the next command may rely on that. In a transaction
+                // block they run until the commit, because the block may be rolled back.
                 if !self.in_block {
-                    self.subscriber.halt(old.id, &self.backend)?;
+                    self.subscriber.stop_workers(old.id, &self.backend)?;
                 }
             }
             Alteration::Connection(text) => {
@@ -118,23 +120,28 @@ impl Caller<'_> {
         Ok(())
     }
 
-    fn set(&mut self, old: &Subscription, new: &mut Subscription, written: &Written) -> Result<()> {
+    fn set(
+        &mut self,
+        old: &Subscription,
+        new: &mut Subscription,
+        written: &OptionList,
+    ) -> Result<()> {
         Options::read(written, |options| options.change(&mut new.options))?;
         if new.enabled && new.options.slot_name.is_none() {
-            return Err(unready("cannot set slot_name = NONE for enabled subscription"));
+            return Err(wrong_state("cannot set slot_name = NONE for enabled subscription"));
         }
         let is_given = |option: &str| written.iter().any(|(name, _)| name == option);
         let ends_two_phase =
             is_given("two_phase") && new.options.two_phase == TwoPhaseState::Disabled;
         for (option, alters_slot) in [("two_phase", ends_two_phase), ("failover", true)] {
             if is_given(option) && old.enabled {
-                return Err(unready(format!(
+                return Err(wrong_state(format!(
                     "cannot set option \"{option}\" for enabled subscription"
                 )));
             }
             if is_given(option) && alters_slot {
                 if new.options.slot_name.is_none() {
-                    return Err(unready(format!(
+                    return Err(wrong_state(format!(
                         "cannot set option \"{option}\" for a subscription that does not have a slot name"
                     )));
                 }
@@ -148,13 +155,16 @@ impl Caller<'_> {
         else {
             return Ok(());
         };
-        // A block may have disabled it only a moment ago.
-        self.subscriber.halt(old.id, &self.backend)?;
-        let (prefix, prepared) =
-            (gid_prefix(old.id), self.subscriber.engine.log().prepared_transactions());
+        // If a transaction block has only just disabled the subscription, its workers may still
+        // run.
+        self.subscriber.stop_workers(old.id, &self.backend)?;
+        let prefix = gid_prefix(old.id);
+        let prepared = self.subscriber.engine.log().prepared_transactions();
         if ends_two_phase && prepared.iter().any(|each| each.gid.starts_with(&prefix)) {
-            return Err(unready("cannot disable \"two_phase\" when prepared transactions exist")
-                .hint("Resolve these transactions and try again."));
+            return Err(wrong_state(
+                "cannot disable \"two_phase\" when prepared transactions exist",
+            )
+            .hint("Resolve these transactions and try again."));
         }
         let mut publisher = self.connect(new)?;
         if ends_two_phase {
@@ -166,7 +176,7 @@ impl Caller<'_> {
     fn follow_publications(
         &mut self,
         subscription: &Subscription,
-        written: &Written,
+        written: &OptionList,
     ) -> Result<()> {
         let (refresh, copy_data) = Options::read(written, |options| {
             Ok((options.flag("refresh")?, options.flag("copy_data")?))
@@ -185,11 +195,13 @@ impl Caller<'_> {
     ) -> Result<()> {
         let copy_data = copy_data.unwrap_or(true);
         if !subscription.enabled {
-            return Err(unready(format!("{command} is not allowed for disabled subscriptions")));
+            return Err(wrong_state(format!(
+                "{command} is not allowed for disabled subscriptions"
+            )));
         }
-        // A copy would miss what is prepared during it, and committed after.
+        // A copy would miss a transaction that is prepared during the copy and committed after it.
         if copy_data && subscription.options.two_phase == TwoPhaseState::Enabled {
-            return Err(unready(format!(
+            return Err(wrong_state(format!(
                 "{command} and copy_data is not allowed when two_phase is enabled"
             ))
             .hint("Use copy_data = false, or turn two_phase off meanwhile."));

@@ -1,7 +1,7 @@
 //! `CREATE`, `ALTER` and `DROP SUBSCRIPTION`.
 //!
-//! Each locks the subscription, and has its supervisor wait for that lock. So the workers learn of
-//! a change when it commits, and of none that is rolled back.
+//! Each command locks the subscription, and makes its supervisor wait for that lock. The workers
+//! therefore see a change when it commits, and never see one that is rolled back.
 
 mod alter;
 mod options;
@@ -17,15 +17,15 @@ use wakeline_slots::SlotName;
 use wakeline_types::{Backend, Error, Oid, Origin, Result, Severity, SqlState};
 
 pub use self::alter::Alteration;
-pub use self::options::Written;
+pub use self::options::OptionList;
 use self::options::{Options, syntax_error};
 pub(crate) use self::tables::add_missing_tables;
-use crate::members::members_of;
+use crate::catalog::subscribed_tables_of;
 use crate::origins::{self, change_origin, origin_name};
 use crate::publisher::{Publisher, explain, identify};
 use crate::{Statements, Subscriber};
 
-/// The session that gives a command. It has checked the user's right to.
+/// The session that runs a command. It has already checked the user's privileges.
 pub struct Caller<'a> {
     pub subscriber: Arc<Subscriber>,
     pub backend: Arc<Backend>,
@@ -40,7 +40,7 @@ pub struct NewSubscription<'a> {
     pub owner: Oid,
     pub conninfo: &'a str,
     pub publications: &'a [String],
-    pub options: &'a Written,
+    pub options: &'a OptionList,
 }
 
 impl Caller<'_> {
@@ -79,7 +79,8 @@ impl Caller<'_> {
         check_conninfo(new.conninfo)?;
         check_distinct(new.publications)?;
 
-        let (transaction, id) = (self.transaction.clone(), self.transaction.new_id()?);
+        let transaction = self.transaction.clone();
+        let id = self.transaction.new_id()?;
         let subscription = Arc::new(Subscription {
             id,
             database: transaction.database(),
@@ -100,7 +101,7 @@ impl Caller<'_> {
                 Error::new(SqlState::WARNING, "subscription was created, but is not connected");
             self.warn(unconnected.hint("Create its slot, enable it, and refresh it."));
         }
-        self.subscriber.watch(id);
+        self.subscriber.wake_supervisor(id);
         Ok(())
     }
 
@@ -114,14 +115,15 @@ impl Caller<'_> {
         let Some(slot) = subscription.options.slot_name.as_deref().filter(|_| create_slot) else {
             return self.refresh(&mut publisher, subscription, copy_data);
         };
-        // The slot first, so that the tables' definitions are no older than its stream.
+        // Create the slot first, so that the table definitions are no older than its stream.
         let position = publisher.create_slot(slot, subscription.options.failover)?;
         let outcome = self.record_log(&mut publisher, subscription);
         let outcome = outcome.and_then(|()| self.refresh(&mut publisher, subscription, copy_data));
         if let Err(error) = outcome {
-            // On a new connection, since this one may have been interrupted, as may the backend.
+            // Drop the slot with a new connection and backend, since both may have been
+            // interrupted.
             let backend = Backend::new(self.backend.pid, self.backend.kind);
-            backend.set_statement_deadline(Some(std::time::Instant::now() + UNDOING_TIME));
+            backend.set_statement_deadline(Some(std::time::Instant::now() + CLEANUP_TIMEOUT));
             let dropped = Publisher::connect(subscription, &subscription.name, &backend)
                 .and_then(|mut publisher| publisher.drop_slot(slot));
             if let Err(cause) = dropped {
@@ -130,7 +132,8 @@ impl Caller<'_> {
             }
             return Err(error);
         }
-        let (id, name) = (subscription.origin, origin_name(subscription.id).into());
+        let id = subscription.origin;
+        let name = origin_name(subscription.id).into();
         self.transaction.set_origin(Some(Origin {
             id,
             name,
@@ -141,28 +144,28 @@ impl Caller<'_> {
         Ok(())
     }
 
-    /// Notes which log the position of a slot that has just been made is in.
+    /// Records the cluster and timeline that a new slot's position refers to.
     fn record_log(&self, publisher: &mut Publisher, subscription: &Subscription) -> Result<()> {
         let log = identify(&mut publisher.client)?.0.to_stored();
         change_origin(&self.transaction, subscription.origin, |origin| origin.log = Some(log))
     }
 
-    /// Returns whether there was one.
+    /// Returns whether the subscription existed.
     pub fn drop(&mut self, name: &str) -> Result<bool> {
         let Some(subscription) = self.lock(name)? else { return Ok(false) };
         if subscription.options.slot_name.is_some() {
             self.require_no_block("DROP SUBSCRIPTION")?;
         }
-        let outcome = self.subscriber.halt(subscription.id, &self.backend);
+        let outcome = self.subscriber.stop_workers(subscription.id, &self.backend);
         let outcome = outcome.and_then(|()| self.remove(&subscription));
-        self.subscriber.watch(subscription.id);
+        self.subscriber.wake_supervisor(subscription.id);
         outcome.map(|()| true)
     }
 
     fn remove(&mut self, subscription: &Arc<Subscription>) -> Result<()> {
         let transaction = self.transaction.clone();
-        for member in transaction.catalog(|catalog| members_of(catalog, subscription.id)) {
-            transaction.remove(&Object::SubscribedTable(member))?;
+        for entry in transaction.catalog(|catalog| subscribed_tables_of(catalog, subscription.id)) {
+            transaction.remove(&Object::SubscribedTable(entry))?;
         }
         transaction.remove(&Object::Subscription(subscription.clone()))?;
         self.subscriber.drop_origin(&transaction, &origin_name(subscription.id))?;
@@ -188,7 +191,8 @@ impl Caller<'_> {
         Publisher::connect(subscription, &subscription.name, &self.backend)
     }
 
-    /// For what is done on the publisher, and so cannot be rolled back.
+    /// Refuses a transaction block, for commands whose effect on the publisher cannot be rolled
+    /// back.
     fn require_no_block(&self, command: &str) -> Result<()> {
         let message = format!("{command} cannot run inside a transaction block");
         if self.in_block {
@@ -208,12 +212,12 @@ impl Caller<'_> {
     }
 }
 
-/// How long a failed `CREATE SUBSCRIPTION` tries to drop the slot that it made.
-const UNDOING_TIME: std::time::Duration = std::time::Duration::from_secs(10);
+/// How long a failed `CREATE SUBSCRIPTION` tries to drop the slot that it created.
+const CLEANUP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
 
 fn check_conninfo(text: &str) -> Result<()> {
     match ConnInfo::parse(text) {
-        // What cannot be read could be part of a password.
+        // Hide the parser's message, because the text that it quotes could be part of a password.
         Err(error) if error.code == SqlState::SYNTAX_ERROR => {
             Err(syntax_error("invalid connection string syntax")
                 .hint("Write it as in 'host=localhost port=5432 user=postgres dbname=postgres'."))

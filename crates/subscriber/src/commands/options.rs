@@ -5,17 +5,17 @@ use wakeline_settings::SynchronousCommit;
 use wakeline_slots::SlotName;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-/// Names, each with its value if one was given.
-pub type Written = [(String, Option<String>)];
+/// The options of a `WITH` clause: each name, and its value if one was given.
+pub type OptionList = [(String, Option<String>)];
 
-/// The options that no one has taken yet.
+/// The options that have not been consumed yet.
 pub(super) struct Options<'a>(Vec<(&'a str, Option<&'a str>)>);
 
 pub(super) fn syntax_error(message: impl Into<String>) -> Error {
     Error::new(SqlState::SYNTAX_ERROR, message)
 }
 
-fn truth(text: &str) -> Option<bool> {
+fn parse_bool(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "true" | "on" | "1" => Some(true),
         "false" | "off" | "0" => Some(false),
@@ -24,8 +24,11 @@ fn truth(text: &str) -> Option<bool> {
 }
 
 impl<'a> Options<'a> {
-    /// Lets `read` take options, and refuses the first that it leaves.
-    pub fn read<T>(written: &'a Written, read: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+    /// Lets `read` consume the options that it knows, and fails if any is left over.
+    pub fn read<T>(
+        written: &'a OptionList,
+        read: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         let mut names = std::collections::HashSet::new();
         if !written.iter().all(|(name, _)| names.insert(name)) {
             return Err(syntax_error("conflicting or redundant options"));
@@ -52,10 +55,12 @@ impl<'a> Options<'a> {
 
     pub fn flag(&mut self, name: &str) -> Result<Option<bool>> {
         let invalid = || syntax_error(format!("{name} requires a Boolean value"));
-        self.take(name).map(|value| value.map_or(Some(true), truth).ok_or_else(invalid)).transpose()
+        self.take(name)
+            .map(|value| value.map_or(Some(true), parse_bool).ok_or_else(invalid))
+            .transpose()
     }
 
-    /// `lsn`, for `SKIP`. The inner `None` is `NONE`.
+    /// Consumes the `lsn` option of `SKIP`. The inner `None` stands for `NONE`.
     pub fn position(&mut self) -> Result<Option<Option<Lsn>>> {
         let parse = |text: &str| match text {
             "none" => Ok(None),
@@ -69,7 +74,7 @@ impl<'a> Options<'a> {
         self.text("lsn")?.map(parse).transpose()
     }
 
-    /// Takes those that the catalog keeps.
+    /// Consumes the options that are stored in the catalog, and applies them to `kept`.
     pub fn change(&mut self, kept: &mut SubscriptionOptions) -> Result<()> {
         for (name, flag) in [
             ("binary", &mut kept.binary),
@@ -99,7 +104,7 @@ impl<'a> Options<'a> {
                 Some(level.parse::<SynchronousCommit>().map(|_| level.to_owned())?);
         }
         if let Some(value) = self.take("streaming") {
-            kept.streaming = match value.map_or(Some(true), truth) {
+            kept.streaming = match value.map_or(Some(true), parse_bool) {
                 Some(true) => Streaming::On,
                 Some(false) => Streaming::Off,
                 None if value.is_some_and(|it| it.eq_ignore_ascii_case("parallel")) => {

@@ -1,4 +1,4 @@
-//! Bringing a subscription's list of tables into line with its publications.
+//! Refreshes a subscription's list of tables from its publications.
 
 use std::collections::HashSet;
 use std::rc::Rc;
@@ -9,7 +9,7 @@ use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Backend, Error, Result, SqlState};
 
 use super::Caller;
-use crate::members::{add_member, member, members_of, table_named};
+use crate::catalog::{add_subscribed_table, subscribed_table, subscribed_tables_of, table_named};
 use crate::publisher::{Publisher, list};
 use crate::reshape::Reshaper;
 use crate::{Statements, create_tables, sequences};
@@ -26,7 +26,8 @@ impl Caller<'_> {
             self.warn(Error::new(SqlState::UNDEFINED_OBJECT, message));
         }
         let transaction = &self.transaction.clone();
-        let (mut published, mut added) = (HashSet::new(), HashSet::new());
+        let mut published = HashSet::new();
+        let mut added = HashSet::new();
         let state = if copy_data { SyncState::Initial } else { SyncState::Ready };
         for (schema, name) in publisher.tables()? {
             let (table, created) = match find(transaction, &schema, &name)? {
@@ -36,12 +37,15 @@ impl Caller<'_> {
                 }
             };
             published.insert(table.id);
-            if transaction.catalog(|catalog| member(catalog, subscription.id, table.id)).is_none() {
-                add_member(transaction, subscription.id, table.id, state, created)?;
+            if transaction
+                .catalog(|catalog| subscribed_table(catalog, subscription.id, table.id))
+                .is_none()
+            {
+                add_subscribed_table(transaction, subscription.id, table.id, state, created)?;
                 added.insert((schema, name));
             }
         }
-        for old in transaction.catalog(|catalog| members_of(catalog, subscription.id)) {
+        for old in transaction.catalog(|catalog| subscribed_tables_of(catalog, subscription.id)) {
             if !published.contains(&old.table)
                 && let Some(locked) = transaction.lock_object(old.id, LockMode::AccessExclusive)?
             {
@@ -83,7 +87,7 @@ fn copies_other_origins(subscription: &Subscription, tables: &[String]) -> Error
         .detail(format!("The publisher has subscriptions that write to {tables}."))
 }
 
-/// Makes, and subscribes to, the published tables that are not here.
+/// Creates the published tables that are missing here, and subscribes to them.
 pub(crate) fn add_missing_tables(
     backend: &Arc<Backend>,
     transaction: &Rc<Transaction>,
@@ -97,13 +101,13 @@ pub(crate) fn add_missing_tables(
             .is_none()
         {
             let table = create(sql, transaction, &mut publisher, subscription, &schema, &name)?;
-            add_member(transaction, subscription.id, table.id, SyncState::Initial, true)?;
+            add_subscribed_table(transaction, subscription.id, table.id, SyncState::Initial, true)?;
         }
     }
     sequences::catch_up(sql, transaction, &subscription.options, &mut publisher)
 }
 
-/// It takes no lock, since an entry for a table that has been dropped does no harm.
+/// Finds a table without locking it, since an entry for a dropped table does no harm.
 fn find(transaction: &Transaction, schema: &str, name: &str) -> Result<Option<Arc<Table>>> {
     match transaction.catalog(|catalog| catalog.relation(transaction.database(), schema, name)) {
         Some(Object::Table(table)) if table.name == name => Ok(Some(table)),

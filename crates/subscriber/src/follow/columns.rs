@@ -1,18 +1,19 @@
-//! Columns that the publisher adds, renames and retypes.
+//! Follows the columns that the publisher adds, renames or changes the type of.
 
 use wakeline_catalog::{Column, SubscribedTable};
 use wakeline_types::Result;
 use wakeline_value::Type;
 
 use super::Follower;
+use crate::catalog::change_subscribed_table;
 use crate::client::{quote_literal, quote_name};
 use crate::create_tables::{definition, local_type};
-use crate::members::change_member;
 use crate::message::RemoteColumn;
 use crate::publisher::FirstValue;
 
 impl Follower<'_> {
-    /// `own` is the table's entry, if more may be done than adding.
+    /// `own` is the table's entry if the subscription created the table. Without it, columns are
+    /// only added.
     pub(super) fn follow_columns(&mut self, own: Option<&SubscribedTable>) -> Result<()> {
         let remote = self.remote;
         let mut numbers = own.map(|entry| entry.column_numbers.clone()).unwrap_or_default();
@@ -22,7 +23,8 @@ impl Follower<'_> {
                 let earlier = numbers.extract_if(.., |_, each| Some(*each) == number).last();
                 match earlier.filter(|(name, _)| self.table.column_named(name).is_some()) {
                     Some((earlier, _)) => {
-                        let (old, new) = (quote_name(&earlier), quote_name(&column.name));
+                        let old = quote_name(&earlier);
+                        let new = quote_name(&column.name);
                         self.alter(&format!("RENAME {old} TO {new}"))?;
                     }
                     None => self.add(column, first)?,
@@ -35,14 +37,17 @@ impl Follower<'_> {
             }
         }
         if let Some(entry) = own.filter(|entry| entry.column_numbers != numbers) {
-            change_member(self.transaction, entry.id, |now| now.column_numbers = numbers)?;
+            change_subscribed_table(self.transaction, entry.id, |now| {
+                now.column_numbers = numbers
+            })?;
         }
         Ok(())
     }
 
-    /// The stream has nothing for the rows that are there already.
+    /// Adds a column, and gives the existing rows the `first` value, since the stream will not.
     fn add(&mut self, column: &RemoteColumn, first: FirstValue) -> Result<()> {
-        let (name, remote) = (quote_name(&column.name), self.remote);
+        let name = quote_name(&column.name);
+        let remote = self.remote;
         let default = match first {
             FirstValue::Known(value) => value.as_deref().map(quote_literal),
             FirstValue::Unknown => {
@@ -64,8 +69,10 @@ impl Follower<'_> {
     }
 
     fn retype(&mut self, column: &RemoteColumn) -> Result<()> {
-        let (name, (ty, typmod)) = (quote_name(&column.name), local_type(column));
-        let (remote, ty) = (self.remote, typmod.format(ty));
+        let name = quote_name(&column.name);
+        let (ty, typmod) = local_type(column);
+        let remote = self.remote;
+        let ty = typmod.format(ty);
         let change = format!("ALTER {name} TYPE {ty}");
         if self.attempt(&change)?.is_none() {
             return Ok(());
@@ -82,7 +89,8 @@ impl Follower<'_> {
     }
 }
 
-/// Text holds every value, and a type that we lack says nothing of what would hold its values.
+/// Whether a column's type must change. A text column holds every value already, and for a type
+/// that Wakeline lacks there is no better choice to make.
 fn must_change(local: &Column, remote: &RemoteColumn) -> bool {
     let is_known = Type::from_oid(remote.ty).is_some();
     is_known && local.ty != Type::Text && (local.ty, local.typmod) != local_type(remote)

@@ -1,5 +1,5 @@
-//! The publisher's replica identity, without which rows are found slowly, consumers are sent no
-//! keys, and an outdated key refuses rows.
+//! Follows the publisher's replica identity. Otherwise rows would be found slowly, consumers would
+//! be sent no keys, and an outdated key would reject rows.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::message::IdentityKind;
 use crate::publisher::{RemoteTable, list};
 
 impl Follower<'_> {
-    /// `FULL` is never taken away, since it may have been set here, for consumers.
+    /// `REPLICA IDENTITY FULL` is never removed, since it may have been set locally for consumers.
     pub(super) fn follow_identity(&mut self) -> Result<()> {
         let is_full = self.table.replica_identity == ReplicaIdentity::Full;
         match self.remote.identity {
@@ -45,8 +45,9 @@ impl Follower<'_> {
         self.wanted() == positions.map(|at| &self.table.columns[at].name).collect()
     }
 
-    /// The key's columns in order, if the catalog has the key that the stream has. The stream alone
-    /// would not do: it leaves out a part that is not published, and the rest is not unique.
+    /// The key's columns in order, if the publisher's catalog agrees with the stream. The stream
+    /// alone is not enough: it omits unpublished key columns, and the remaining ones are not
+    /// unique.
     fn confirmed(&mut self, key: fn(RemoteTable) -> Vec<String>) -> Result<Option<Vec<String>>> {
         let remote = self.remote;
         if self.wanted().is_empty() {
@@ -81,7 +82,7 @@ impl Follower<'_> {
             .map_or(Ok(()), |identity| self.set_identity(&identity))
     }
 
-    /// Returns whether the rows allowed it.
+    /// Returns whether the existing rows allowed the key to be added.
     fn add_key(&mut self, action: &str) -> Result<bool> {
         let Some(refusal) = self.attempt(action)? else { return Ok(true) };
         let message = format!("table \"{}\" cannot take the publisher's key", self.remote);
@@ -89,9 +90,11 @@ impl Follower<'_> {
         Ok(false)
     }
 
-    /// The index that it had goes, since nothing would tell when the publisher drops its own.
+    /// Also drops the old identity index, since the stream would not say when the publisher drops
+    /// its own.
     fn set_identity(&mut self, identity: &str) -> Result<()> {
-        let (table, old) = (self.table.clone(), self.table.identity_index());
+        let table = self.table.clone();
+        let old = self.table.identity_index();
         self.alter(&format!("REPLICA IDENTITY {identity}"))?;
         match table.indexes.iter().find(|index| Some(index.id) == old && index.constraint) {
             Some(index) => self.alter(&format!("DROP CONSTRAINT {}", quote_name(&index.name))),

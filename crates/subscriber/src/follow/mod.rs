@@ -1,6 +1,6 @@
-//! `create_tables`: keeping a table in step with the publisher's descriptions of it.
+//! The `create_tables` option: keeps a table in step with the publisher's relation messages.
 //!
-//! A description gives only names, types and the replica identity. The rest is asked of the
+//! A relation message gives only names, types and the replica identity. The rest is read from the
 //! publisher's catalog, which may by now be ahead of the stream.
 
 mod columns;
@@ -14,8 +14,8 @@ use wakeline_engine::Transaction;
 use wakeline_types::{Error, Result, Severity, SqlState};
 
 use crate::Statements;
+use crate::catalog::subscribed_table;
 use crate::create_tables::qualified;
-use crate::members::member;
 use crate::message::RemoteRelation;
 use crate::publisher::Publisher;
 use crate::worker::Job;
@@ -24,15 +24,15 @@ struct Follower<'a> {
     job: &'a Job,
     sql: &'a mut dyn Statements,
     transaction: &'a Rc<Transaction>,
-    /// As the last step left it.
+    /// The table's definition after the last `ALTER TABLE`.
     table: Arc<Table>,
     remote: &'a RemoteRelation,
-    /// Connected at the first question, since most descriptions raise none.
+    /// Connected on first use, since most relation messages need no query.
     publisher: Option<Publisher>,
 }
 
-/// Adds the columns that `table` lacks. If the subscription made it, it also takes the publisher's
-/// names, types and keys. Returns the table as it then is.
+/// Adds the columns that `table` lacks. A table that the subscription created also gets the
+/// publisher's column names, types and keys. Returns the new definition.
 pub(crate) fn follow(
     job: &Job,
     sql: &mut dyn Statements,
@@ -40,8 +40,9 @@ pub(crate) fn follow(
     table: &Arc<Table>,
     remote: &RemoteRelation,
 ) -> Result<Arc<Table>> {
-    let entry = transaction.catalog(|catalog| member(catalog, job.subscription.id, table.id));
-    // With `ddl`, the stream itself tells of each change.
+    let entry =
+        transaction.catalog(|catalog| subscribed_table(catalog, job.subscription.id, table.id));
+    // With `ddl`, the stream itself carries each schema change.
     let own = entry.filter(|entry| entry.created && !job.subscription.options.ddl);
     let mut follower =
         Follower { job, sql, transaction, table: table.clone(), remote, publisher: None };
@@ -70,7 +71,8 @@ impl Follower<'_> {
         Ok(())
     }
 
-    /// Changes nothing, and returns why, if the rows or the types here do not allow the action.
+    /// Tries an `ALTER TABLE` action. If the local rows or types do not allow it, rolls it back and
+    /// returns the error as a value.
     fn attempt(&mut self, action: &str) -> Result<Option<Error>> {
         let savepoint = self.transaction.savepoint();
         match self.alter(action) {

@@ -1,7 +1,7 @@
-//! `wakeline start --relay`: a subscription that makes its own tables, and publishes them again.
+//! `wakeline start --relay`: a subscription that creates its own tables, and publishes them again.
 //!
 //! The subscription, its tables and the publications are one commit, and the slot on the source is
-//! named after this cluster. So a set-up that was cut short is known by its slot, and is begun again.
+//! named after this cluster. An interrupted set-up is therefore recognised by its slot, and redone.
 
 mod progress;
 mod source;
@@ -15,11 +15,11 @@ use wakeline_settings::{ConnInfo, SynchronousCommit};
 use wakeline_types::{Backend, BackendKind, Error, Oid, Pid, Result, SqlState};
 
 use self::source::Source;
+use crate::catalog::table_named;
 use crate::client::quote_name;
 use crate::commands::{Alteration, Caller, NewSubscription};
-use crate::members::table_named;
-use crate::worker::{sole, spawn};
-use crate::{Language, Statements, Subscriber, subscriptions};
+use crate::worker::{into_owned, spawn};
+use crate::{SessionFactory, Statements, Subscriber, subscriptions};
 
 /// The name of a relay's subscription.
 const SUBSCRIPTION: &str = "relay";
@@ -27,35 +27,39 @@ const KIND: BackendKind = BackendKind::Worker("relay");
 
 #[derive(Clone)]
 pub struct Relay {
-    /// As it was written, with any password.
+    /// The connection string as the user wrote it, including any password.
     pub conninfo: String,
     pub publications: Vec<String>,
 }
 
 impl Relay {
-    /// Fails, naming all that is missing, unless the source can be relayed. It changes nothing.
+    /// Checks that the source can be relayed, and changes nothing. The error lists every problem.
     pub fn check(&self) -> Result<()> {
         Source::inspect(self, None, &Backend::new(Pid(0), KIND)).map(drop)
     }
 
-    /// Makes the subscription, or brings it into line, and from then on logs how the copy goes. Once
-    /// it exists, an unchanged relay starts without its source, so that consumers can still read.
-    pub fn establish(&self, subscriber: &Arc<Subscriber>, language: &dyn Language) -> Result<()> {
+    /// Creates or updates the subscription, and then logs the progress of the copy. An existing
+    /// relay with unchanged options starts without contacting its source, so that consumers can
+    /// still read.
+    pub fn establish(
+        &self,
+        subscriber: &Arc<Subscriber>,
+        sessions: &dyn SessionFactory,
+    ) -> Result<()> {
         let engine = &subscriber.engine;
         if engine.in_recovery() {
             tracing::info!("this server is a standby, and will relay if it is promoted");
             return Ok(());
         }
         let backend = engine.backends().register(KIND)?;
-        let setup = Setup { relay: self, subscriber, language, backend: &backend };
+        let setup = Setup { relay: self, subscriber, sessions, backend: &backend };
         let database = ConnInfo::parse(&self.conninfo)?.with_environment()?.database().to_owned();
         match existing(engine) {
-            Some(subscription) => setup.amend(&subscription, &database)?,
+            Some(subscription) => setup.update(&subscription, &database)?,
             None => setup.create(&database)?,
         }
-        let (subscriber, Some(subscription)) = (subscriber.clone(), existing(engine)) else {
-            return Ok(());
-        };
+        let Some(subscription) = existing(engine) else { return Ok(()) };
+        let subscriber = subscriber.clone();
         let report = move || progress::report(&subscriber, &subscription, &database);
         spawn(std::thread::Builder::new().name("relay".into()), report).map(drop)
     }
@@ -68,13 +72,14 @@ fn existing(engine: &Engine) -> Option<Arc<Subscription>> {
 struct Setup<'a> {
     relay: &'a Relay,
     subscriber: &'a Arc<Subscriber>,
-    language: &'a dyn Language,
+    sessions: &'a dyn SessionFactory,
     backend: &'a Arc<Backend>,
 }
 
 impl Setup<'_> {
     fn create(&self, database: &str) -> Result<()> {
-        let (engine, relay) = (&self.subscriber.engine, self.relay);
+        let engine = &self.subscriber.engine;
+        let relay = self.relay;
         let slot = format!("wakeline_relay_{}", engine.wal().segments().system());
         let source = Source::inspect(relay, Some(&slot), self.backend)?;
         source.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -112,8 +117,9 @@ impl Setup<'_> {
         })
     }
 
-    fn amend(&self, subscription: &Subscription, database: &str) -> Result<()> {
-        let (engine, relay) = (&self.subscriber.engine, self.relay);
+    fn update(&self, subscription: &Subscription, database: &str) -> Result<()> {
+        let engine = &self.subscriber.engine;
+        let relay = self.relay;
         if engine.admission().database_named(database).ok() != Some(subscription.database) {
             let message = format!("this directory relays another database than \"{database}\"");
             return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
@@ -136,7 +142,8 @@ impl Setup<'_> {
         })
     }
 
-    /// So that a consumer of the source needs only another host to be a consumer here.
+    /// Creates publications with the source's names, so that a consumer of the source only has to
+    /// change its host to read from the relay.
     fn publish(&self, caller: &mut Caller<'_>) -> Result<()> {
         for name in &self.relay.publications {
             let database = caller.transaction.database();
@@ -154,7 +161,8 @@ impl Setup<'_> {
         database: Oid,
         work: impl FnOnce(&mut Caller<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (subscriber, backend) = (self.subscriber.clone(), self.backend.clone());
+        let subscriber = self.subscriber.clone();
+        let backend = self.backend.clone();
         let session = Subscription {
             id: Oid::default(),
             database,
@@ -167,7 +175,7 @@ impl Setup<'_> {
             skip: None,
             options: Default::default(),
         };
-        let mut sql = Quiet(self.language.open(&backend, &session)?);
+        let mut sql = InfoNotices(self.sessions.open(&backend, &session)?);
         let connection =
             Connection::new(subscriber.engine.clone(), backend.clone(), Some(database))?;
         let transaction = Rc::new(connection.begin(TransactionOptions::default())?);
@@ -176,14 +184,14 @@ impl Setup<'_> {
             Caller { subscriber, backend, transaction, in_block: false, sql: &mut sql };
         work(&mut caller)?;
         // No standby can have connected yet, so waiting for one would never end.
-        sole(caller.transaction).commit(SynchronousCommit::Local)
+        into_owned(caller.transaction).commit(SynchronousCommit::Local)
     }
 }
 
-/// Logs a notice as news, where a worker's session would warn.
-struct Quiet(Box<dyn crate::Interpreter>);
+/// Logs notices at the info level. A worker's session would log them as warnings.
+struct InfoNotices(Box<dyn crate::ApplySession>);
 
-impl Statements for Quiet {
+impl Statements for InfoNotices {
     fn execute(
         &mut self,
         transaction: &Rc<wakeline_engine::Transaction>,

@@ -1,4 +1,4 @@
-//! Telling whoever started a relay how its first copy goes.
+//! Logs the progress of a relay's initial copy.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 use wakeline_catalog::Subscription;
 use wakeline_types::{Latch, Timestamp};
 
-use crate::{CopyProgress, Subscriber, members};
+use crate::{CopyProgress, Subscriber, subscribed_tables};
 
 const EVERY: Duration = Duration::from_secs(2);
 
 /// Logs until every table is copied, or the subscription has stopped.
 pub(super) fn report(subscriber: &Subscriber, subscription: &Subscription, database: &str) {
-    let (engine, latch) = (&subscriber.engine, Arc::<Latch>::default());
-    let board = subscriber.board_of(subscription.id);
-    let _subscription = board.changed.subscribe(&latch);
+    let engine = &subscriber.engine;
+    let latch = Arc::<Latch>::default();
+    let shared = subscriber.shared_state(subscription.id);
+    let _subscription = shared.changed.subscribe(&latch);
     let mut due = Instant::now() + EVERY;
     loop {
         let catalog = engine.current_catalog();
@@ -22,10 +23,10 @@ pub(super) fn report(subscriber: &Subscriber, subscription: &Subscription, datab
         if !now.is_some_and(|now| now.enabled) || engine.in_recovery() {
             return tracing::warn!("the relay's subscription is not running");
         }
-        let mut tables = members(catalog);
-        tables.retain(|(member, _)| member.subscription == subscription.id);
+        let mut tables = subscribed_tables(catalog);
+        tables.retain(|(entry, _)| entry.subscription == subscription.id);
         let all = tables.len();
-        tables.retain(|(member, _)| !member.state.is_copied());
+        tables.retain(|(entry, _)| !entry.state.is_copied());
         if tables.is_empty() {
             let port = engine.config().current().port;
             return tracing::info!(
@@ -40,7 +41,8 @@ pub(super) fn report(subscriber: &Subscriber, subscription: &Subscription, datab
                 let progress = describe(copies.get(&table.id)?);
                 Some(format!("; {}.{}: {progress}", table.schema, table.name))
             });
-            let (done, running) = (all - tables.len(), running.collect::<String>());
+            let done = all - tables.len();
+            let running = running.collect::<String>();
             tracing::info!("the relay has copied {done} of {all} tables{running}");
         }
         latch.wait(Some(due));
@@ -51,6 +53,7 @@ fn describe(copy: &CopyProgress) -> String {
     let CopyProgress { rows, bytes, expected_rows, started, .. } = *copy;
     let seconds = Timestamp::now().since(started).as_secs_f64().max(0.001);
     let share = expected_rows.filter(|all| *all > rows).map(|all| format!(" of about {all}"));
-    let (share, megabytes) = (share.unwrap_or_default(), bytes as f64 / 1e6);
+    let share = share.unwrap_or_default();
+    let megabytes = bytes as f64 / 1e6;
     format!("{rows}{share} rows, {megabytes:.0} MB at {:.1} MB/s", megabytes / seconds)
 }

@@ -1,4 +1,4 @@
-//! What a relay needs of its source, and how to say what is missing.
+//! Checks that a source can be relayed, and explains what is missing.
 
 use std::sync::Arc;
 
@@ -9,27 +9,27 @@ use super::Relay;
 use crate::client::{Client, quote_literal, quote_name};
 use crate::publisher::{FIRST_WITH_FAILOVER, OLDEST_VERSION, explain, list};
 
-/// The relay's own, and one for a table that is being copied.
+/// One slot for the relay, and one for a table that is being copied.
 const SLOTS_NEEDED: i64 = 2;
 const FIRST_DECODING_ON_STANDBYS: u32 = 16;
 /// A message names at most this many tables.
 const NAMED_MAX: usize = 5;
 
 pub(super) struct Source {
-    /// Each one's schema and name.
+    /// The schema and name of each published table.
     pub tables: Vec<(String, String)>,
     pub has_failover_slots: bool,
     pub warnings: Vec<String>,
 }
 
 impl Source {
-    /// A `leftover` slot of that name is from a set-up that was cut short, and is dropped.
+    /// A slot named `leftover` is from an interrupted set-up, and is dropped.
     pub fn inspect(
         relay: &Relay,
         leftover: Option<&str>,
         backend: &Arc<Backend>,
     ) -> Result<Source> {
-        // An ordinary connection, which works without most of what is being looked for.
+        // Use an ordinary connection, which works even if replication is not set up.
         let mut client = connect(relay, false, backend)?;
         let version = client.major_version();
         if version < OLDEST_VERSION {
@@ -56,16 +56,19 @@ impl Source {
         if missing.is_empty() {
             return Ok(source);
         }
-        let (host, port) = (client.server().host(), client.server().port());
+        let host = client.server().host();
+        let port = client.server().port();
         let message = format!("{host}:{port} is not ready to be relayed");
         Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
             .detail(missing.join("\n"))
             .hint("Do that on the source, and start the relay again."))
     }
 
-    /// Before a relay that exists is pointed elsewhere.
+    /// Checks that a new source has the slot and the publications, before an existing relay moves
+    /// to it.
     pub fn require_slot(relay: &Relay, slot: Option<&str>, backend: &Arc<Backend>) -> Result<()> {
-        let (mut client, slot) = (connect(relay, false, backend)?, slot.unwrap_or_default());
+        let mut client = connect(relay, false, backend)?;
+        let slot = slot.unwrap_or_default();
         let mut missing = Vec::new();
         if !has_slot(&mut client, slot)? {
             missing.push(format!("It has no slot \"{slot}\", which this relay has been reading."));
@@ -100,7 +103,7 @@ fn has_slot(client: &mut Client, slot: &str) -> Result<bool> {
     Ok(!client.query(&query)?.is_empty())
 }
 
-/// Returns whether it is a standby.
+/// Adds the server's problems to `missing`. Returns whether the server is a standby.
 fn check_server(
     client: &mut Client,
     leftover: Option<&str>,
@@ -124,7 +127,8 @@ fn check_server(
         missing.push("It is a standby, and too old to decode. Relay its primary.".to_owned());
     }
     for (setting, column) in [("max_replication_slots", 3), ("max_wal_senders", 5)] {
-        let (most, used): (i64, i64) = (facts.parse(column)?, facts.parse(column + 1)?);
+        let most: i64 = facts.parse(column)?;
+        let used: i64 = facts.parse(column + 1)?;
         if most - used < SLOTS_NEEDED {
             missing.push(format!(
                 "{setting} is {most}, with {used} in use, and the first copy needs {SLOTS_NEEDED} more. \
@@ -133,7 +137,7 @@ fn check_server(
             ));
         }
     }
-    // Amazon RDS grants the right by a role, which only trying can tell.
+    // Amazon RDS grants replication through a role, so there only a connection attempt can tell.
     if !facts.is_true(7) && !facts.is_true(8) {
         let user = quote_name(facts.get(2).unwrap_or_default());
         missing.push(format!("Role {user} may not replicate. Run ALTER ROLE {user} REPLICATION."));
@@ -149,10 +153,11 @@ fn check_publications(
     let rows = client.query("SELECT pubname FROM pg_publication ORDER BY 1")?;
     let present: Vec<String> = rows.iter().map(|row| row.parse(0)).collect::<Result<_>>()?;
     for name in names.iter().filter(|name| !present.contains(name)) {
-        let (database, name) = (quote_name(client.server().database()), quote_name(name));
+        let database = quote_name(client.server().database());
+        let name = quote_name(name);
         let others = match present.is_empty() {
             true => String::new(),
-            false => format!(", only {}", some_of(present.iter().map(|name| quote_name(name)))),
+            false => format!(", only {}", abbreviate(present.iter().map(|name| quote_name(name)))),
         };
         missing.push(format!(
             "Database {database} has no publication {name}{others}. \
@@ -173,19 +178,19 @@ fn check_publications(
     ))?;
     let tables: Vec<(String, String)> =
         rows.iter().map(|row| Ok((row.parse(0)?, row.parse(1)?))).collect::<Result<_>>()?;
-    let those = |column: usize, flag: bool| {
+    let tables_where = |column: usize, flag: bool| {
         let chosen = tables.iter().zip(&rows).filter(|(_, row)| row.is_true(column) == flag);
         let names = chosen.map(|((schema, name), _)| crate::create_tables::qualified(schema, name));
-        Some(some_of(names)).filter(|names| !names.is_empty())
+        Some(abbreviate(names)).filter(|names| !names.is_empty())
     };
     let user = quote_name(client.server().user());
-    missing.extend(those(2, false).map(|tables| {
+    missing.extend(tables_where(2, false).map(|tables| {
         format!("Role {user} cannot read {tables}. Grant it SELECT there, and USAGE on the schema.")
     }));
-    missing.extend(those(4, true).map(|tables| {
+    missing.extend(tables_where(4, true).map(|tables| {
         format!("Row security would hide rows of {tables} from the copy. Run ALTER ROLE {user} BYPASSRLS.")
     }));
-    let mut warnings = Vec::from_iter(those(3, true).map(|tables| {
+    let mut warnings = Vec::from_iter(tables_where(3, true).map(|tables| {
         format!(
             "without a primary key or a replica identity, only inserts can be published: {tables}"
         )
@@ -196,7 +201,7 @@ fn check_publications(
     Ok(Source { tables, has_failover_slots: false, warnings })
 }
 
-fn some_of(mut names: impl Iterator<Item = String>) -> String {
+fn abbreviate(mut names: impl Iterator<Item = String>) -> String {
     let named = names.by_ref().take(NAMED_MAX).collect::<Vec<_>>().join(", ");
     match names.count() {
         0 => named,

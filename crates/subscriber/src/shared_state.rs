@@ -1,8 +1,8 @@
-//! What a subscription's threads tell each other, and the views.
+//! The state that a subscription's threads share with each other and with the system views.
 //!
-//! A copied table is handed over at a position: the copy has what finishes before it, and the apply
-//! worker gives the table the rest. So that the position can be fixed, a sync worker takes a
-//! [`Hold`], under which the apply worker begins no transaction.
+//! A copied table is handed over at a position. The copy has the transactions that finish before
+//! it, and the apply worker applies the rest. To fix that position, a sync worker takes an
+//! [`ApplyPause`], during which the apply worker begins no transaction.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ const STATE_CHANGE: WaitEvent = WaitEvent::new("IPC", "LogicalSyncStateChange");
 #[derive(Clone, Copy, Debug)]
 pub struct WorkerStatus {
     pub pid: Pid,
-    /// What a sync worker copies.
+    /// The table that a sync worker copies, or `None` for the apply worker.
     pub table: Option<Oid>,
     pub received: Option<Lsn>,
     pub last_message_sent: Option<Timestamp>,
@@ -40,17 +40,17 @@ pub struct Statistics {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CopyProgress {
     pub rows: u64,
-    /// Of the rows as text.
+    /// The size of the rows in text format.
     pub bytes: u64,
-    /// The publisher's estimate of all the rows, if it has one.
+    /// The publisher's estimate of the table's row count, if it has one.
     pub expected_rows: Option<u64>,
-    /// The changes to the table that were made meanwhile, and applied after the copy.
+    /// The number of changes that were made during the copy, and applied after it.
     pub caught_up: u64,
     pub started: Timestamp,
     pub finished: Option<Timestamp>,
 }
 
-/// A part of a subscription's work that fails, and is tried again, on its own.
+/// A part of a subscription's work that fails and is retried independently of the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Task {
     Apply,
@@ -61,90 +61,93 @@ pub(crate) enum Task {
 
 pub(crate) struct Failure {
     pub error: Error,
-    /// It says only that a server was away or busy.
-    is_passing: bool,
-    /// How far the apply worker had begun. Its own failure is over once it has applied as far.
+    /// Whether the error means only that a server was unreachable or busy.
+    is_transient: bool,
+    /// The value of `begun` at the failure. An apply failure is cleared when `applied` reaches it.
     position: Lsn,
 }
 
-struct Present {
+struct RunningWorker {
     backend: Arc<Backend>,
     status: WorkerStatus,
 }
 
 #[derive(Default)]
 pub(crate) struct State {
-    /// The apply worker has begun or passed every transaction that finishes before this, and no
-    /// other. Never ahead of the publisher's log.
+    /// The apply worker has begun or skipped exactly the transactions that finish before this. It
+    /// is never ahead of the publisher's log.
     begun: Lsn,
-    /// It has committed every transaction that finishes before this.
+    /// The apply worker has committed every transaction that finishes before this.
     applied: Lsn,
-    /// The least position that someone waits for `applied` to reach.
+    /// The lowest position that a thread is waiting for `applied` to reach.
     awaited: Option<Lsn>,
-    holds: usize,
+    pauses: usize,
     /// Whether the apply worker has streamed, and has not lost the publisher since.
     is_connected: bool,
-    /// By table, with the apply worker first.
-    workers: BTreeMap<Option<Oid>, Present>,
+    /// The running workers by table. The apply worker has no table, so it sorts first.
+    workers: BTreeMap<Option<Oid>, RunningWorker>,
     pub statistics: Statistics,
     pub failures: BTreeMap<Task, Failure>,
     pub copies: BTreeMap<Oid, CopyProgress>,
 }
 
 #[derive(Default)]
-pub(crate) struct Board {
+pub(crate) struct SharedState {
     state: Mutex<State>,
-    /// For the supervisor, and for those who wait for a position or for a hold to end.
+    /// Wakes the supervisor, and the threads that wait for a position or for a pause to end.
     pub changed: Notifier,
-    /// How often `changed` has fired.
-    announcements: AtomicU64,
-    /// The catalog may have something new for the supervisor.
+    /// The number of times that `changed` has fired.
+    change_count: AtomicU64,
+    /// The subscription may have changed in the catalog, so the supervisor must read it again.
     pub stale: AtomicBool,
-    /// The stream has shown a table that `create_tables` should make.
+    /// The stream has mentioned a missing table that `create_tables` should create.
     pub lacks_table: AtomicBool,
-    /// The stream has had a binary value that cannot be read here.
+    /// The stream had a binary value that cannot be read here, so the worker must ask for text.
     pub needs_text: AtomicBool,
-    /// The publisher has streamed changes that it might not take back if they are rolled back.
+    /// The publisher streamed changes whose rollback it might not report, so the worker must turn
+    /// streaming off.
     pub needs_whole_transactions: AtomicBool,
 }
 
-pub(crate) struct Hold<'a> {
-    board: &'a Board,
-    /// The apply worker has passed over the table in the transactions that finish before this.
+/// Keeps the apply worker from beginning a transaction until it is dropped.
+pub(crate) struct ApplyPause<'a> {
+    shared: &'a SharedState,
+    /// The apply worker has skipped the table in the transactions that finish before this.
     pub position: Lsn,
 }
 
-impl Drop for Hold<'_> {
+impl Drop for ApplyPause<'_> {
     fn drop(&mut self) {
-        self.board.lock().holds -= 1;
-        self.board.announce();
+        self.shared.lock().pauses -= 1;
+        self.shared.notify_changed();
     }
 }
 
-impl Board {
+impl SharedState {
     pub fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
-    pub fn announce(&self) {
-        self.announcements.fetch_add(1, Ordering::AcqRel);
+    pub fn notify_changed(&self) {
+        self.change_count.fetch_add(1, Ordering::AcqRel);
         self.changed.notify();
     }
 
-    /// A thread's latch also ends its waits for locks and commits, and those use the signal up. So
-    /// a thread that has waited for one since it last looked compares this count before it sleeps.
-    pub fn announcements(&self) -> u64 {
-        self.announcements.load(Ordering::Acquire)
+    /// Waits for locks and commits use the same latch, and can consume a wake-up. A thread that may
+    /// have had such a wait must check that this count is unchanged before it sleeps.
+    pub fn change_count(&self) -> u64 {
+        self.change_count.load(Ordering::Acquire)
     }
 
-    /// Sets one of this board's flags for the supervisor.
-    pub fn raise(&self, flag: &AtomicBool) {
+    /// Sets one of this struct's flags, and wakes the supervisor if it was clear.
+    pub fn set_flag(&self, flag: &AtomicBool) {
         if !flag.swap(true, Ordering::AcqRel) {
-            self.announce();
+            self.notify_changed();
         }
     }
 
-    /// With no worker running: the next may have another publisher.
+    /// Clears what is known of the publisher, since the next workers may have another. No worker
+    /// may be running.
     pub fn forget_publisher(&self) {
         let mut state = self.lock();
         state.begun = Lsn::ZERO;
@@ -156,7 +159,7 @@ impl Board {
         self.needs_text.store(false, Ordering::Release);
     }
 
-    pub fn enter(&self, table: Option<Oid>, backend: &Arc<Backend>) {
+    pub fn register_worker(&self, table: Option<Oid>, backend: &Arc<Backend>) {
         let status = WorkerStatus {
             pid: backend.pid,
             table,
@@ -164,56 +167,60 @@ impl Board {
             last_message_sent: None,
             last_message_received: None,
         };
-        let present = Present { backend: backend.clone(), status };
-        self.lock().workers.insert(table, present);
+        let worker = RunningWorker { backend: backend.clone(), status };
+        self.lock().workers.insert(table, worker);
     }
 
-    pub fn leave(&self, table: Option<Oid>) {
+    pub fn unregister_worker(&self, table: Option<Oid>) {
         self.lock().workers.remove(&table);
     }
 
     pub fn workers(&self) -> Vec<WorkerStatus> {
-        self.lock().workers.values().map(|present| present.status).collect()
+        self.lock().workers.values().map(|worker| worker.status).collect()
     }
 
-    pub fn heard(&self, table: Option<Oid>, position: Lsn, sent: Timestamp) {
-        if let Some(Present { status, .. }) = self.lock().workers.get_mut(&table) {
+    pub fn record_message(&self, table: Option<Oid>, position: Lsn, sent: Timestamp) {
+        if let Some(RunningWorker { status, .. }) = self.lock().workers.get_mut(&table) {
             status.received = Some(position);
             status.last_message_sent = Some(sent);
             status.last_message_received = Some(Timestamp::now());
         }
     }
 
-    /// For the apply worker, whose positions are from now on in another log. A copy in progress
-    /// may hold what a failover took back, so it is ended.
-    pub fn change_log(&self) {
+    /// Resets the positions when the apply worker moves to another timeline or cluster. It also
+    /// terminates the sync workers, because their copies may hold rows that a failover lost.
+    pub fn switch_timeline(&self) {
         let mut state = self.lock();
         state.begun = Lsn::ZERO;
         state.applied = Lsn::ZERO;
         state.failures.remove(&Task::Apply);
-        let syncing = state.workers.values().filter(|present| present.status.table.is_some());
-        syncing.for_each(|present| dismiss(&present.backend));
+        let syncing = state.workers.values().filter(|worker| worker.status.table.is_some());
+        syncing.for_each(|worker| terminate_worker(&worker.backend));
     }
 
-    /// Notes why a task has failed, for as long as it has not got past that.
-    pub fn fail(&self, task: Task, error: Error, is_passing: bool) {
+    /// Records why a task failed. The failure is reported until the task gets past it.
+    pub fn record_failure(&self, task: Task, error: Error, is_transient: bool) {
         let mut state = self.lock();
         let position = state.begun;
-        state.failures.insert(task, Failure { error, is_passing, position });
+        state.failures.insert(task, Failure { error, is_transient, position });
     }
 
-    pub fn succeed(&self, task: Task) {
+    pub fn clear_failure(&self, task: Task) {
         self.lock().failures.remove(&task);
     }
 
     pub fn sync_connected(&self, table: Oid) {
         let is_over =
-            |task: &Task, failure: &Failure| *task == Task::Sync(table) && failure.is_passing;
+            |task: &Task, failure: &Failure| *task == Task::Sync(table) && failure.is_transient;
         self.lock().failures.retain(|task, failure| !is_over(task, failure));
     }
 
-    pub fn dismiss_sync(&self, table: Oid) {
-        self.lock().workers.get(&Some(table)).iter().for_each(|sync| dismiss(&sync.backend));
+    pub fn terminate_sync_worker(&self, table: Oid) {
+        self.lock()
+            .workers
+            .get(&Some(table))
+            .iter()
+            .for_each(|sync| terminate_worker(&sync.backend));
     }
 
     pub fn disconnected(&self) {
@@ -225,11 +232,12 @@ impl Board {
         self.lock().is_connected
     }
 
-    /// For the apply worker: waits out any hold, and begins the transaction that ends at `finish`.
+    /// Called by the apply worker. Waits for any pause to end, and then records that the
+    /// transaction that ends at `finish` has begun.
     pub fn begin(&self, finish: Lsn, backend: &Backend) -> Result<()> {
         let begin = || {
             let mut state = self.lock();
-            (state.holds == 0).then(|| state.begun = state.begun.max(finish + 1))
+            (state.pauses == 0).then(|| state.begun = state.begun.max(finish + 1))
         };
         match begin() {
             Some(()) => Ok(()),
@@ -237,26 +245,26 @@ impl Board {
         }
     }
 
-    /// For the apply worker, whose stream starts at `position`.
+    /// Called by the apply worker when its stream starts at `position`.
     pub fn start_at(&self, position: Lsn) {
         let mut state = self.lock();
         state.begun = state.begun.max(position);
         state.is_connected = true;
         drop(state);
         self.advance(position);
-        self.announce();
+        self.notify_changed();
     }
 
     pub fn advance(&self, applied: Lsn) {
         let mut state = self.lock();
         state.applied = state.applied.max(applied);
-        let is_over = |failure: &Failure| failure.is_passing || failure.position <= state.applied;
+        let is_over = |failure: &Failure| failure.is_transient || failure.position <= state.applied;
         if state.failures.get(&Task::Apply).is_some_and(is_over) {
             state.failures.remove(&Task::Apply);
         }
         if state.awaited.take_if(|awaited| *awaited <= applied).is_some() {
             drop(state);
-            self.announce();
+            self.notify_changed();
         }
     }
 
@@ -268,7 +276,7 @@ impl Board {
         self.lock().begun
     }
 
-    /// If the answer is no, `changed` will fire when it may be yes.
+    /// If this returns `false`, `changed` will fire when the position may have been reached.
     pub fn has_applied(&self, position: Lsn) -> bool {
         let mut state = self.lock();
         if state.applied >= position {
@@ -276,7 +284,7 @@ impl Board {
         }
         if state.awaited.is_none_or(|awaited| position < awaited) {
             state.awaited = Some(position);
-            // On an idle publisher, it must ask how far the log has got.
+            // Wake the apply worker, which must ask an idle publisher for its position.
             state.workers.get(&None).iter().for_each(|apply| apply.backend.latch().set());
         }
         false
@@ -295,18 +303,18 @@ impl Board {
         Ok(())
     }
 
-    pub fn hold(&self) -> Hold<'_> {
+    pub fn pause_apply(&self) -> ApplyPause<'_> {
         let mut state = self.lock();
-        state.holds += 1;
-        Hold { board: self, position: state.begun }
+        state.pauses += 1;
+        ApplyPause { shared: self, position: state.begun }
     }
 
-    pub fn count(&self, conflict: Conflict) {
+    pub fn count_conflict(&self, conflict: Conflict) {
         *self.lock().statistics.conflicts.entry(conflict).or_default() += 1;
     }
 }
 
-/// Ends a worker, through no fault of its own.
-pub(crate) fn dismiss(backend: &Backend) {
+/// Terminates a worker as an administrator would, so that its exit does not count as a failure.
+pub(crate) fn terminate_worker(backend: &Backend) {
     backend.terminate(Backend::administrator_command());
 }

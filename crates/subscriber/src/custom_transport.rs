@@ -7,21 +7,21 @@ use wakeline_catalog::Subscription;
 use wakeline_types::{Backend, Lsn, Result, TimelineId};
 
 use crate::apply::{Apply, slot_name};
-use crate::publisher::Manners;
-use crate::worker::{Job, Team};
-use crate::{Feed, Language, Subscriber, SystemIdentity, resume};
+use crate::publisher::Quirks;
+use crate::worker::{Job, WorkerEnv};
+use crate::{ReplicationStream, SessionFactory, Subscriber, SystemIdentity, resume};
 
 /// A connection to a Wakeline publisher that has not begun to stream.
 pub trait PublisherConnection {
-    type Feed: Feed;
+    type Stream: ReplicationStream;
 
     fn identify(&mut self) -> Result<SystemIdentity>;
 
-    /// What the slot has been told is safe, if there is such a slot.
+    /// The slot's `confirmed_flush_lsn`, if the slot exists.
     fn confirmed(&mut self, slot: &str) -> Result<Option<Lsn>>;
 
     /// Streams `pgoutput` from `start`, for as long as the publisher is on `timeline`.
-    fn stream(self, slot: &str, timeline: TimelineId, start: Lsn) -> Result<Self::Feed>;
+    fn stream(self, slot: &str, timeline: TimelineId, start: Lsn) -> Result<Self::Stream>;
 }
 
 impl Subscriber {
@@ -31,16 +31,17 @@ impl Subscriber {
         self: &Arc<Self>,
         mut transport: impl PublisherConnection,
         subscription: Arc<Subscription>,
-        language: Arc<dyn Language>,
+        sessions: Arc<dyn SessionFactory>,
         backend: &Arc<Backend>,
     ) -> Result<()> {
-        let board = self.board_of(subscription.id);
-        let team = Team { subscriber: self.clone(), language, board };
-        let job = &Job::new(team, subscription, backend)?;
-        let (slot, lineage) = (slot_name(job)?, transport.identify()?);
-        resume::require_continuation(job, &lineage)?;
+        let shared = self.shared_state(subscription.id);
+        let env = WorkerEnv { subscriber: self.clone(), sessions, shared };
+        let job = &Job::new(env, subscription, backend)?;
+        let slot = slot_name(job)?;
+        let identity = transport.identify()?;
+        resume::require_continuation(job, &identity)?;
         let start = resume::starting_point(job, slot, transport.confirmed(slot)?)?;
-        let mut feed = transport.stream(slot, lineage.timeline(), start)?;
-        Apply::new(job, Manners::WAKELINE, start)?.follow(&lineage, &mut feed)
+        let mut stream = transport.stream(slot, identity.timeline(), start)?;
+        Apply::new(job, Quirks::WAKELINE, start)?.follow(&identity, &mut stream)
     }
 }

@@ -1,4 +1,4 @@
-//! Finding subscriptions and their tables in the catalog.
+//! Finds and changes subscriptions and their tables in the catalog.
 
 use std::sync::Arc;
 
@@ -12,22 +12,25 @@ pub fn subscriptions(catalog: View<'_>) -> Vec<Arc<Subscription>> {
 }
 
 /// Every subscription's tables, less those that have been dropped.
-pub fn members(catalog: View<'_>) -> Vec<(Arc<SubscribedTable>, Arc<Table>)> {
-    let members = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
-    let with_table = |member: Arc<SubscribedTable>| {
-        let table = catalog.object(member.table)?.into_table()?;
-        Some((member, table))
+pub fn subscribed_tables(catalog: View<'_>) -> Vec<(Arc<SubscribedTable>, Arc<Table>)> {
+    let entries = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
+    let with_table = |entry: Arc<SubscribedTable>| {
+        let table = catalog.object(entry.table)?.into_table()?;
+        Some((entry, table))
     };
-    members.filter_map(with_table).collect()
+    entries.filter_map(with_table).collect()
 }
 
-/// One subscription's, with those that have been dropped.
-pub(crate) fn members_of(catalog: View<'_>, subscription: Oid) -> Vec<Arc<SubscribedTable>> {
-    let members = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
-    members.filter(|member| member.subscription == subscription).collect()
+/// One subscription's table entries, including the entries of dropped tables.
+pub(crate) fn subscribed_tables_of(
+    catalog: View<'_>,
+    subscription: Oid,
+) -> Vec<Arc<SubscribedTable>> {
+    let entries = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
+    entries.filter(|entry| entry.subscription == subscription).collect()
 }
 
-pub(crate) fn member(
+pub(crate) fn subscribed_table(
     catalog: View<'_>,
     subscription: Oid,
     table: Oid,
@@ -35,7 +38,7 @@ pub(crate) fn member(
     catalog.find(Handle::SubscribedTable { subscription, table })?.into_subscribed_table()
 }
 
-/// The table of that name, and not the one that has an index of that name.
+/// The table with this name. Unlike `View::relation`, it does not match the name of an index.
 pub(crate) fn table_named(
     catalog: View<'_>,
     database: Oid,
@@ -46,7 +49,7 @@ pub(crate) fn table_named(
 }
 
 /// Locks and changes a table's entry. Returns whether it was still there.
-pub(crate) fn change_member(
+pub(crate) fn change_subscribed_table(
     transaction: &Transaction,
     id: Oid,
     change: impl FnOnce(&mut SubscribedTable),
@@ -74,20 +77,21 @@ pub(crate) fn change_subscription(
     if new == *old { Ok(()) } else { transaction.alter(Object::Subscription(Arc::new(new))) }
 }
 
-/// Whether workers that started under one can go on under the other.
-pub(crate) fn is_same_work(one: &Subscription, other: &Subscription) -> bool {
+/// Whether two versions of a subscription differ only in ways that need no restart of the workers.
+pub(crate) fn needs_no_restart(one: &Subscription, other: &Subscription) -> bool {
     *one == Subscription { skip: one.skip, ..other.clone() }
 }
 
-pub(crate) fn add_member(
+pub(crate) fn add_subscribed_table(
     transaction: &Transaction,
     subscription: Oid,
     table: Oid,
     state: SyncState,
     created: bool,
 ) -> Result<()> {
-    let (id, database) = (transaction.new_id()?, transaction.database());
-    let member = SubscribedTable {
+    let id = transaction.new_id()?;
+    let database = transaction.database();
+    let entry = SubscribedTable {
         id,
         database,
         subscription,
@@ -97,5 +101,5 @@ pub(crate) fn add_member(
         created,
         column_numbers: Default::default(),
     };
-    transaction.create(Object::SubscribedTable(Arc::new(member)))
+    transaction.create(Object::SubscribedTable(Arc::new(entry)))
 }

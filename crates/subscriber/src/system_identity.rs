@@ -1,21 +1,21 @@
-//! Which log a publisher's positions refer to, and whether a position of one log is also in another.
+//! Identifies the log that a publisher's positions refer to, and compares two such logs.
 //!
-//! A position alone says little: every cluster, and every branch of a cluster's log, counts through
-//! the same numbers. This module does no I/O.
+//! A position alone is ambiguous, because every cluster and every timeline counts through the same
+//! numbers. This module does no I/O.
 
 use wakeline_catalog::OriginLog;
 use wakeline_pgclient::malformed;
 use wakeline_timeline::{History, LogMatch};
 use wakeline_types::{Lsn, Result, SystemId, TimelineId};
 
-/// A cluster, and one branch of its log.
+/// A cluster's system identifier, and the history of one of its timelines.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SystemIdentity {
     pub system: SystemId,
     pub history: History,
 }
 
-/// Why a publisher's log does not continue what a subscription has.
+/// The reason why a publisher's log does not continue what a subscription has applied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Divergence {
     OtherCluster,
@@ -23,17 +23,18 @@ pub(crate) enum Divergence {
     OlderTimeline {
         fork: Lsn,
     },
-    /// The publisher's history leaves the subscription's at `fork`, short of its position.
+    /// The publisher's history forks from the subscription's at `fork`, before the position that
+    /// the subscription has reached.
     LostBranch {
         fork: Lsn,
     },
 }
 
 impl SystemIdentity {
-    /// Reads a history file of PostgreSQL's or of Wakeline's. `file` is empty if there is none.
+    /// Parses a PostgreSQL or Wakeline timeline history file. `file` is empty if there is none.
     ///
-    /// PostgreSQL's need not be in order. Its ancestry may begin after timeline 1, if the log was
-    /// reset, and a recovery to a point in time may fork before an earlier fork, which it replaces.
+    /// PostgreSQL's files need normalising. The ancestry may begin after timeline 1 if the log was
+    /// reset, and a point-in-time recovery may fork before an earlier fork, which it then replaces.
     pub(crate) fn from_file(
         system: SystemId,
         timeline: TimelineId,
@@ -41,7 +42,9 @@ impl SystemIdentity {
     ) -> Result<SystemIdentity> {
         let invalid = || malformed(format_args!("an invalid history for timeline {timeline}"));
         let is_entry = |line: &&str| !line.is_empty() && !line.starts_with('#');
-        let (mut lines, mut oldest, mut earliest_fork) = (Vec::new(), timeline, Lsn::MAX);
+        let mut lines = Vec::new();
+        let mut oldest = timeline;
+        let mut earliest_fork = Lsn::MAX;
         for line in file.lines().map(str::trim).filter(is_entry).rev() {
             let mut fields = line.splitn(3, '\t');
             let parent = fields.next().and_then(|text| text.parse().ok()).ok_or_else(invalid)?;
@@ -78,7 +81,7 @@ impl SystemIdentity {
         self.history.timeline()
     }
 
-    /// Returns nothing if `publisher` continues this log from `position`.
+    /// Returns `None` if `publisher` continues this log from `position`.
     pub(crate) fn divergence(
         &self,
         position: Lsn,
@@ -106,7 +109,7 @@ mod tests {
     use super::Divergence::*;
     use super::*;
 
-    fn lineage(timeline: u32, file: &str) -> SystemIdentity {
+    fn identity(timeline: u32, file: &str) -> SystemIdentity {
         let read = SystemIdentity::from_file(SystemId(7), TimelineId(timeline), file).unwrap();
         assert_eq!(SystemIdentity::from_stored(&read.to_stored()).unwrap(), read);
         read
@@ -114,8 +117,9 @@ mod tests {
 
     #[test]
     fn a_position_carries_over_only_to_a_history_that_has_it() {
-        let (first, second) = (lineage(1, ""), lineage(2, "1\t0/100\tpromoted, id 1\n"));
-        let twin = lineage(2, "1\t0/100\tpromoted, id 2\n");
+        let first = identity(1, "");
+        let second = identity(2, "1\t0/100\tpromoted, id 1\n");
+        let twin = identity(2, "1\t0/100\tpromoted, id 2\n");
         let fork = Lsn(0x100);
         assert_eq!(first.divergence(fork, &second), None);
         assert_eq!(first.divergence(fork + 1, &second), Some(LostBranch { fork }));
@@ -129,12 +133,13 @@ mod tests {
 
     #[test]
     fn postgresql_may_lack_ancestors_and_may_fork_before_a_fork() {
-        let (reset, promoted) = (lineage(5, ""), lineage(6, "\n5\t0/100\tno recovery target\n"));
+        let reset = identity(5, "");
+        let promoted = identity(6, "\n5\t0/100\tno recovery target\n");
         assert_eq!(reset.divergence(Lsn(0x100), &promoted), None);
         assert_eq!(reset.divergence(Lsn(0x101), &promoted), Some(LostBranch { fork: Lsn(0x100) }));
 
-        let second = lineage(2, "1\t0/500\tno recovery target\n");
-        let recovered = lineage(3, "1\t0/500\tno recovery target\n\n2\t0/300\tbefore LSN\n");
+        let second = identity(2, "1\t0/500\tno recovery target\n");
+        let recovered = identity(3, "1\t0/500\tno recovery target\n\n2\t0/300\tbefore LSN\n");
         assert_eq!(second.divergence(Lsn(0x300), &recovered), None);
         assert_eq!(
             second.divergence(Lsn(0x400), &recovered),
