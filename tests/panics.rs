@@ -8,7 +8,7 @@ use wakeline_engine::testing::TestEngine;
 use wakeline_frontend::{Arrival, Frontend};
 use wakeline_settings::Settings;
 use wakeline_sql::{Host, ReceiverStatus, STACK_BYTES};
-use wakeline_subscriber::Subscriber;
+use wakeline_subscriber::{Subscriber, Subscriptions};
 
 use crate::support::*;
 
@@ -30,8 +30,8 @@ impl Host for FaultyHost {
         None
     }
 
-    fn subscriber(&self) -> &Arc<Subscriber> {
-        &self.0
+    fn subscriber(&self) -> Arc<dyn Subscriptions> {
+        self.0.clone()
     }
 }
 

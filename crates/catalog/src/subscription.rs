@@ -1,9 +1,12 @@
 //! Subscriptions, the tables in them, and replication origins.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{CommitNo, Lsn, Oid, SystemId, TimelineId};
+
+use crate::{Object, Table, View};
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subscription {
@@ -147,4 +150,25 @@ pub struct OriginLog {
     pub history: String,
     /// Whether a user has since set the progress by hand. If so, it may refer to any other log.
     pub is_overridden: bool,
+}
+
+impl View<'_> {
+    /// The subscriptions of every database.
+    pub fn subscriptions(&self) -> Vec<Arc<Subscription>> {
+        self.objects().into_iter().filter_map(Object::into_subscription).collect()
+    }
+
+    /// The tables of every subscription, each with its entry. Dropped tables are left out.
+    pub fn subscribed_tables(&self) -> Vec<(Arc<SubscribedTable>, Arc<Table>)> {
+        let entries = self.objects().into_iter().filter_map(Object::into_subscribed_table);
+        let with_table = |entry: Arc<SubscribedTable>| {
+            let table = self.object(entry.table)?.into_table()?;
+            Some((entry, table))
+        };
+        entries.filter_map(with_table).collect()
+    }
+
+    pub fn origins(&self) -> Vec<Arc<ReplicationOrigin>> {
+        self.objects().into_iter().filter_map(Object::into_origin).collect()
+    }
 }

@@ -7,7 +7,7 @@ use wakeline_engine::{Engine, PauseState, SlotView, SyncWait};
 use wakeline_feedback::{SenderState, SenderStatus, SyncState};
 use wakeline_settings::{ConnInfo, Settings};
 use wakeline_slots::Invalidation;
-use wakeline_subscriber::Subscriber;
+use wakeline_subscriber::{Subscriber, Subscriptions};
 use wakeline_timeline::ForkKind;
 use wakeline_types::{
     BackendKind, CommitNo, Lsn, Oid, SERVER_VERSION, TimelineId, Timestamp, random_u64,
@@ -251,7 +251,7 @@ impl Survey<'_> {
     }
 
     fn subscriptions(&self, subscriber: &Subscriber) -> Vec<Subscription> {
-        let all = wakeline_subscriber::subscriptions(self.engine.current_catalog()).into_iter();
+        let all = self.engine.current_catalog().subscriptions().into_iter();
         all.map(|each| {
             let (workers, counts) = (subscriber.workers(each.id), subscriber.statistics(each.id));
             Subscription {

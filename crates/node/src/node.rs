@@ -8,7 +8,7 @@ use wakeline_engine::{Engine, Running};
 use wakeline_monitor::Watched;
 use wakeline_rpc::{PromotionKind, Roles};
 use wakeline_sql::{Host, PromotionDone, ReceiverStatus, WorkerSessions};
-use wakeline_subscriber::{Relay, Subscriber};
+use wakeline_subscriber::{Relay, Subscriber, Subscriptions};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Result, Thread};
 use wakeline_walreceiver::{Receiver, SlotRelay};
@@ -129,8 +129,8 @@ impl Host for Node {
         Thread::spawn("promotion", promote).map(drop)
     }
 
-    fn subscriber(&self) -> &Arc<Subscriber> {
-        &self.subscriber
+    fn subscriber(&self) -> Arc<dyn Subscriptions> {
+        self.subscriber.clone()
     }
 
     fn receiver_status(&self) -> Option<ReceiverStatus> {

@@ -1,6 +1,10 @@
 //! What SQL needs from the node that it runs in.
 
+use std::sync::Arc;
+
 use wakeline_types::{Lsn, Pid, Result, TimelineId, Timestamp};
+
+use crate::subscriptions::Subscriptions;
 
 /// A callback that receives the warnings of a promotion, or the reason why it failed.
 pub type PromotionDone = Box<dyn FnOnce(Result<Vec<String>>) + Send>;
@@ -10,12 +14,12 @@ pub trait Host: Send + Sync {
     fn reload_configuration(&self);
 
     /// Starts promoting this standby, and returns without waiting for that.
-    fn request_promotion(self: std::sync::Arc<Self>, done: PromotionDone) -> Result<()>;
+    fn request_promotion(self: Arc<Self>, done: PromotionDone) -> Result<()>;
 
     /// Returns `None` unless this is a standby whose WAL receiver is running.
     fn receiver_status(&self) -> Option<ReceiverStatus>;
 
-    fn subscriber(&self) -> &std::sync::Arc<wakeline_subscriber::Subscriber>;
+    fn subscriber(&self) -> Arc<dyn Subscriptions>;
 }
 
 /// The row of `pg_stat_wal_receiver`.

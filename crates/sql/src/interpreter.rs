@@ -8,14 +8,39 @@ use wakeline_catalog::{RoleFlag, Subscription, Table};
 use wakeline_engine::{Connection, Engine, LockMode, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
-use wakeline_subscriber::{ApplySession, Rules, SessionFactory, Statements};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
 use wakeline_value::Value;
 
 use crate::ast::{AlterAction, Statement};
 use crate::bind::{Checks, column_default, existing_table};
 use crate::context::Context;
-use crate::{Host, STACK_BYTES, command, syntax};
+use crate::{Host, command, syntax};
+
+/// Opens sessions for subscription workers. The simulator substitutes one that runs no SQL.
+pub trait SessionFactory: Send + Sync {
+    /// Opens a session for a worker of `subscription`. Call it on the worker's own thread, which
+    /// needs [`STACK_BYTES`](crate::STACK_BYTES) of stack.
+    fn open(
+        &self,
+        backend: &Arc<Backend>,
+        subscription: &Subscription,
+    ) -> Result<Box<dyn ApplySession>>;
+}
+
+/// A session in which the subscriber can run statements: a client's, or a worker's.
+pub trait Statements {
+    /// Runs statements that return no rows.
+    fn execute(&mut self, transaction: &Rc<Transaction>, text: &str) -> Result<()>;
+
+    /// Passes a notice or a warning to the client, or to the log if there is no client.
+    fn tell(&mut self, notice: Error);
+}
+
+/// A worker's session, which also evaluates expressions for the rows that the worker applies.
+pub trait ApplySession: Statements {
+    /// Binds the checks of `table`, and the defaults of its columns at the positions `unsent`.
+    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<TableRules>;
+}
 
 /// Gives each worker of a subscription a session of its own.
 pub struct WorkerSessions {
@@ -42,10 +67,6 @@ impl SessionFactory for WorkerSessions {
         let context = Rc::new(RefCell::new(context));
         let run_as_owner = subscription.options.run_as_owner;
         Ok(Box::new(WorkerSession { context, run_as_owner }))
-    }
-
-    fn stack_bytes(&self) -> usize {
-        STACK_BYTES
     }
 }
 
@@ -119,20 +140,21 @@ impl Statements for WorkerSession {
 }
 
 impl ApplySession for WorkerSession {
-    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<Box<dyn Rules>> {
+    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<TableRules> {
         let style = &self.context.borrow().style;
         let default = |at: &usize| Ok((*at, column_default(&table.columns[*at], style)?));
         let defaults = unsent.iter().map(default).collect::<Result<_>>()?;
-        Ok(Box::new(TableRules {
+        Ok(TableRules {
             session: self.clone(),
             owner: (!self.run_as_owner).then_some(table.owner),
             defaults,
             checks: Checks::of(table)?,
-        }))
+        })
     }
 }
 
-struct TableRules {
+/// A table's column defaults and check constraints, bound in a worker's session.
+pub struct TableRules {
     session: WorkerSession,
     /// The role that evaluates the expressions. `None` means the subscription's owner.
     owner: Option<Oid>,
@@ -155,10 +177,8 @@ impl TableRules {
             outcome
         })
     }
-}
 
-impl Rules for TableRules {
-    fn fill_defaults(&self, transaction: &Rc<Transaction>, row: &mut [Value]) -> Result<()> {
+    pub fn fill_defaults(&self, transaction: &Rc<Transaction>, row: &mut [Value]) -> Result<()> {
         self.as_owner(transaction, |context| {
             self.defaults.iter().try_for_each(|(at, default)| {
                 default.eval(&[], context).map(|value| row[*at] = value)
@@ -166,7 +186,7 @@ impl Rules for TableRules {
         })
     }
 
-    fn check(&self, transaction: &Rc<Transaction>, row: &[Value]) -> Result<()> {
+    pub fn check(&self, transaction: &Rc<Transaction>, row: &[Value]) -> Result<()> {
         self.as_owner(transaction, |context| self.checks.verify(context, row))
     }
 }

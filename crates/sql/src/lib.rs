@@ -15,7 +15,7 @@
 //! - Recursion is bounded, so that a thread with [`STACK_BYTES`] of stack cannot overflow it.
 //! - An error rolls back at once: to the last savepoint, or all the way.
 //!
-//! A session belongs to one thread, and this crate has no locks of its own.
+//! A session belongs to one thread, and this crate shares only the map of active origins.
 
 mod access;
 mod ast;
@@ -28,11 +28,13 @@ mod execute;
 mod functions;
 mod host;
 mod interpreter;
+pub mod origins;
 mod output;
 mod plan;
 mod portal;
 mod prepared;
 mod session;
+pub mod subscriptions;
 mod syntax;
 mod template;
 mod views;
@@ -40,7 +42,7 @@ mod views;
 #[cfg(any(test, fuzzing))]
 pub use copy::fuzzing;
 pub use host::{Host, PromotionDone, ReceiverStatus};
-pub use interpreter::WorkerSessions;
+pub use interpreter::{ApplySession, SessionFactory, Statements, TableRules, WorkerSessions};
 pub use output::{ColumnSource, CopyLink, Format, Output, ResultColumn};
 pub use portal::Portal;
 pub use prepared::Prepared;

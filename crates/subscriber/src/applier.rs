@@ -8,16 +8,17 @@ use wakeline_catalog::{Object, SubscribedTable, SyncState, Table, TwoPhaseState}
 use wakeline_decode::definitions::Notice;
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_pgclient::malformed;
+use wakeline_sql::ApplySession;
+use wakeline_sql::subscriptions::Conflict;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState};
 
-use crate::catalog::{subscribed_table, table_named};
+use crate::catalog::{origin_name, subscribed_table, table_named};
 use crate::follow::follow;
 use crate::message::{Change, Content, RemoteRelation, RemoteXid, RowChange};
-use crate::origins::origin_name;
 use crate::publisher::Quirks;
 use crate::target::{LastWriter, Target};
 use crate::worker::Job;
-use crate::{ApplySession, Conflict, create_tables, ddl};
+use crate::{conflict, create_tables, ddl};
 
 /// Which tables a transaction is applied to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -188,7 +189,7 @@ impl<'a> Applier<'a> {
             if cause.code != SqlState::UNIQUE_VIOLATION || is_speculative {
                 return cause;
             }
-            match exists.existing(transaction, target, &cause) {
+            match conflict::existing(exists, transaction, target, &cause) {
                 Ok((conflict, error)) => {
                     job.shared().count_conflict(conflict);
                     error
@@ -227,9 +228,9 @@ impl<'a> Applier<'a> {
             None => writer.commit > marks_rows_after,
         };
         let conflict = match writer {
-            None => Some((missing, missing.missing(target))),
+            None => Some((missing, conflict::missing(missing, target))),
             Some(writer) if is_other_origin(&writer) => {
-                Some((differs, differs.overwritten(transaction, target, writer.origin)))
+                Some((differs, conflict::overwritten(differs, transaction, target, writer.origin)))
             }
             Some(_) => None,
         };

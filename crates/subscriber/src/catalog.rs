@@ -6,19 +6,8 @@ use wakeline_catalog::{Handle, Object, SubscribedTable, Subscription, SyncState,
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Oid, Result};
 
-/// Those of every database.
-pub fn subscriptions(catalog: View<'_>) -> Vec<Arc<Subscription>> {
-    catalog.objects().into_iter().filter_map(Object::into_subscription).collect()
-}
-
-/// Every subscription's tables, less those that have been dropped.
-pub fn subscribed_tables(catalog: View<'_>) -> Vec<(Arc<SubscribedTable>, Arc<Table>)> {
-    let entries = catalog.objects().into_iter().filter_map(Object::into_subscribed_table);
-    let with_table = |entry: Arc<SubscribedTable>| {
-        let table = catalog.object(entry.table)?.into_table()?;
-        Some((entry, table))
-    };
-    entries.filter_map(with_table).collect()
+pub(crate) fn origin_name(subscription: Oid) -> String {
+    format!("pg_{subscription}")
 }
 
 /// One subscription's table entries, including the entries of dropped tables.

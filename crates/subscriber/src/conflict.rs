@@ -2,127 +2,100 @@
 
 use wakeline_catalog::{Object, Table};
 use wakeline_engine::{Direction, KeyFilter, Transaction};
+use wakeline_sql::subscriptions::Conflict;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Value};
 
 use crate::target::Target;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Conflict {
-    InsertExists,
-    UpdateExists,
-    MultipleUniqueConflicts,
-    UpdateMissing,
-    DeleteMissing,
-    UpdateOriginDiffers,
-    DeleteOriginDiffers,
+fn report(conflict: Conflict, code: SqlState, Table { schema, name, .. }: &Table) -> Error {
+    let kind = conflict.name();
+    Error::new(code, format!("conflict detected on relation \"{schema}.{name}\": conflict={kind}"))
 }
 
-impl Conflict {
-    fn name(self) -> &'static str {
-        match self {
-            Conflict::InsertExists => "insert_exists",
-            Conflict::UpdateExists => "update_exists",
-            Conflict::MultipleUniqueConflicts => "multiple_unique_conflicts",
-            Conflict::UpdateMissing => "update_missing",
-            Conflict::DeleteMissing => "delete_missing",
-            Conflict::UpdateOriginDiffers => "update_origin_differs",
-            Conflict::DeleteOriginDiffers => "delete_origin_differs",
+/// The warning for an update or a delete that found no row.
+pub(crate) fn missing(conflict: Conflict, target: &Target) -> Error {
+    let verb = if conflict == Conflict::UpdateMissing { "updated" } else { "deleted" };
+    let identity = key(&target.table, target.compared(), &target.old);
+    report(conflict, SqlState::WARNING, &target.table)
+        .detail(format!("Could not find the row to be {verb}. Replica identity {identity}."))
+}
+
+/// The warning for an update or a delete of a row that was last written locally, or by another
+/// `origin`.
+pub(crate) fn overwritten(
+    conflict: Conflict,
+    transaction: &Transaction,
+    target: &Target,
+    origin: Option<Oid>,
+) -> Error {
+    let table = &target.table;
+    let named = |id| transaction.catalog(|all| all.object(id)).and_then(Object::into_origin);
+    let by = match origin.map(named) {
+        None => "locally".to_owned(),
+        Some(None) => "by a non-existent origin".to_owned(),
+        Some(Some(origin)) => format!("by a different origin \"{}\"", origin.name),
+    };
+    let (verb, remote) = match conflict {
+        Conflict::UpdateOriginDiffers => {
+            ("Updating", format!("; remote row ({})", whole(table, &target.new)))
         }
-    }
+        _ => ("Deleting", String::new()),
+    };
+    report(conflict, SqlState::WARNING, table).detail(format!(
+        "{verb} the row that was modified {by}. Existing local row ({}){remote}; replica identity {}.",
+        whole(table, &target.existing),
+        key(table, target.compared(), &target.old)
+    ))
+}
 
-    fn report(self, code: SqlState, Table { schema, name, .. }: &Table) -> Error {
-        let conflict = self.name();
-        Error::new(
-            code,
-            format!("conflict detected on relation \"{schema}.{name}\": conflict={conflict}"),
-        )
+/// Builds the error for a unique violation, by finding the rows that share a key with the new
+/// row. The conflict is the given one unless several keys clash. If the table has a unique index,
+/// the caller must have begun a statement just before the write.
+pub(crate) fn existing(
+    conflict: Conflict,
+    transaction: &Transaction,
+    target: &Target,
+    cause: &Error,
+) -> Result<(Conflict, Error)> {
+    let updated = (conflict == Conflict::UpdateExists).then_some(&target.existing);
+    // A write that failed at a unique index has left its row behind. Begin a new statement only
+    // if that cannot have happened, because the statement would see that row.
+    if !target.has_unique_index {
+        transaction.begin_statement();
     }
-
-    /// The warning for an update or a delete that found no row.
-    pub(crate) fn missing(self, target: &Target) -> Error {
-        let verb = if self == Conflict::UpdateMissing { "updated" } else { "deleted" };
-        let identity = key(&target.table, target.compared(), &target.old);
-        self.report(SqlState::WARNING, &target.table)
-            .detail(format!("Could not find the row to be {verb}. Replica identity {identity}."))
-    }
-
-    /// The warning for an update or a delete of a row that was last written locally, or by another
-    /// `origin`.
-    pub(crate) fn overwritten(
-        self,
-        transaction: &Transaction,
-        target: &Target,
-        origin: Option<Oid>,
-    ) -> Error {
-        let table = &target.table;
-        let named = |id| transaction.catalog(|all| all.object(id)).and_then(Object::into_origin);
-        let by = match origin.map(named) {
-            None => "locally".to_owned(),
-            Some(None) => "by a non-existent origin".to_owned(),
-            Some(Some(origin)) => format!("by a different origin \"{}\"", origin.name),
+    let table = &target.table;
+    let new = &target.new;
+    let primary = table.primary_key.iter().map(|key| (&key.name, key.columns.clone(), None));
+    let unique = table.indexes.iter().filter(|index| index.unique);
+    let unique = unique.map(|index| (&index.name, index.positions().collect(), Some(index)));
+    let mut details = Vec::new();
+    for (name, positions, index) in primary.chain(unique) {
+        let equal: Vec<_> = positions.iter().map(|at| new[*at].clone()).collect();
+        if equal.iter().any(Value::is_null) {
+            continue;
+        }
+        let filter = KeyFilter { equal, ..KeyFilter::ALL };
+        let mut row = Vec::new();
+        let mut rows = match index {
+            Some(index) => transaction.scan_index(table, index, &filter, Direction::Forward),
+            None => transaction.scan(table, &filter, Direction::Forward),
         };
-        let (verb, remote) = match self {
-            Conflict::UpdateOriginDiffers => {
-                ("Updating", format!("; remote row ({})", whole(table, &target.new)))
-            }
-            _ => ("Deleting", String::new()),
-        };
-        self.report(SqlState::WARNING, table).detail(format!(
-            "{verb} the row that was modified {by}. Existing local row ({}){remote}; replica identity {}.",
-            whole(table, &target.existing),
-            key(table, target.compared(), &target.old)
-        ))
+        if rows.next_row(&mut row)?.is_some() && updated != Some(&row) {
+            details.push(format!(
+                "Key already exists in unique index \"{name}\". Key {}; existing local row ({}); remote row ({}).",
+                key(table, &positions, new),
+                whole(table, &row),
+                whole(table, new)
+            ));
+        }
     }
-
-    /// Builds the error for a unique violation, by finding the rows that share a key with the new
-    /// row. The conflict is `self` unless several keys clash. If the table has a unique index, the
-    /// caller must have begun a statement just before the write.
-    pub(crate) fn existing(
-        self,
-        transaction: &Transaction,
-        target: &Target,
-        cause: &Error,
-    ) -> Result<(Conflict, Error)> {
-        let updated = (self == Conflict::UpdateExists).then_some(&target.existing);
-        // A write that failed at a unique index has left its row behind. Begin a new statement only
-        // if that cannot have happened, because the statement would see that row.
-        if !target.has_unique_index {
-            transaction.begin_statement();
-        }
-        let table = &target.table;
-        let new = &target.new;
-        let primary = table.primary_key.iter().map(|key| (&key.name, key.columns.clone(), None));
-        let unique = table.indexes.iter().filter(|index| index.unique);
-        let unique = unique.map(|index| (&index.name, index.positions().collect(), Some(index)));
-        let mut details = Vec::new();
-        for (name, positions, index) in primary.chain(unique) {
-            let equal: Vec<_> = positions.iter().map(|at| new[*at].clone()).collect();
-            if equal.iter().any(Value::is_null) {
-                continue;
-            }
-            let filter = KeyFilter { equal, ..KeyFilter::ALL };
-            let mut row = Vec::new();
-            let mut rows = match index {
-                Some(index) => transaction.scan_index(table, index, &filter, Direction::Forward),
-                None => transaction.scan(table, &filter, Direction::Forward),
-            };
-            if rows.next_row(&mut row)?.is_some() && updated != Some(&row) {
-                details.push(format!(
-                    "Key already exists in unique index \"{name}\". Key {}; existing local row ({}); remote row ({}).",
-                    key(table, &positions, new),
-                    whole(table, &row),
-                    whole(table, new)
-                ));
-            }
-        }
-        if details.is_empty() {
-            details.extend(cause.detail.clone());
-        }
-        let conflict = if details.len() > 1 { Conflict::MultipleUniqueConflicts } else { self };
-        let error = conflict.report(SqlState::UNIQUE_VIOLATION, table).detail(details.join(" "));
-        Ok((conflict, error.hint("Change the local row, or use ALTER SUBSCRIPTION ... SKIP.")))
+    if details.is_empty() {
+        details.extend(cause.detail.clone());
     }
+    let conflict = if details.len() > 1 { Conflict::MultipleUniqueConflicts } else { conflict };
+    let error = report(conflict, SqlState::UNIQUE_VIOLATION, table).detail(details.join(" "));
+    Ok((conflict, error.hint("Change the local row, or use ALTER SUBSCRIPTION ... SKIP.")))
 }
 
 /// The error for a change that matches several rows, because the publisher sent part of its key.

@@ -5,10 +5,10 @@ use std::rc::Rc;
 
 use wakeline_catalog::{Object, Table};
 use wakeline_engine::Transaction;
+use wakeline_sql::Statements;
 use wakeline_types::{Error, Result, Severity, SqlState};
 use wakeline_value::{Type, Typmod};
 
-use crate::Statements;
 use crate::client::quote_name;
 use crate::message::{IdentityKind, RemoteColumn, RemoteRelation};
 use crate::publisher::{RemoteTable, list};

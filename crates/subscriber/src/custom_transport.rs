@@ -4,12 +4,13 @@
 use std::sync::Arc;
 
 use wakeline_catalog::Subscription;
+use wakeline_sql::SessionFactory;
 use wakeline_types::{Backend, Lsn, Result, TimelineId};
 
 use crate::apply::{Apply, slot_name};
 use crate::publisher::Quirks;
 use crate::worker::{Job, WorkerEnv};
-use crate::{ReplicationStream, SessionFactory, Subscriber, SystemIdentity, resume};
+use crate::{ReplicationStream, Subscriber, SystemIdentity, resume};
 
 /// A connection to a Wakeline publisher that has not begun to stream.
 pub trait PublisherConnection {

@@ -5,12 +5,13 @@ use std::rc::Rc;
 use wakeline_catalog::{Object, SyncState, TwoPhaseState};
 use wakeline_decode::definitions::{Notice, TableDefinition};
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_sql::Statements;
 use wakeline_types::Result;
 
 use crate::catalog::{add_subscribed_table, subscribed_table, table_named};
 use crate::reshape::Reshaper;
+use crate::sequences;
 use crate::worker::Job;
-use crate::{Statements, sequences};
 
 pub(crate) fn follow(
     job: &Job,

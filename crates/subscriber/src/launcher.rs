@@ -9,14 +9,20 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use wakeline_engine::{Connection, Engine, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
+use wakeline_sql::origins::ActiveOrigins;
+use wakeline_sql::subscriptions::{
+    Command, CommandSession, CopyProgress, Statistics, Subscriptions, WorkerStatus,
+};
+use wakeline_sql::{STACK_BYTES, SessionFactory};
 use wakeline_types::{
     Backend, BackendKind, Error, Latch, Notifier, Oid, Pid, Result, Thread, Timestamp,
 };
 
 use crate::catalog::change_subscription;
-use crate::shared_state::{CopyProgress, SharedState, Statistics, WorkerStatus, terminate_worker};
+use crate::commands::Caller;
+use crate::shared_state::{SharedState, terminate_worker};
+use crate::supervisor;
 use crate::worker::{WorkerEnv, spawn};
-use crate::{SessionFactory, subscriptions, supervisor};
 
 /// The longest that shutdown waits for workers. They should end sooner, since all their waits check
 /// for termination.
@@ -27,8 +33,7 @@ pub struct Subscriber {
     registry: Mutex<Registry>,
     /// Fires when a supervisor has ended.
     supervisor_ended: Notifier,
-    /// Who is using each origin.
-    pub(crate) origin_users: Mutex<HashMap<Oid, Pid>>,
+    pub(crate) active_origins: ActiveOrigins,
 }
 
 #[derive(Default)]
@@ -63,7 +68,7 @@ impl Subscriber {
             engine,
             registry: Mutex::default(),
             supervisor_ended: Notifier::default(),
-            origin_users: Mutex::default(),
+            active_origins: ActiveOrigins::default(),
         })
     }
 
@@ -108,7 +113,7 @@ impl Subscriber {
 
     fn disable_all(&self) -> Result<Vec<String>> {
         let backend = unlisted_backend();
-        let mut enabled = subscriptions(self.engine.current_catalog());
+        let mut enabled = self.engine.current_catalog().subscriptions();
         enabled.retain(|subscription| subscription.enabled);
         for subscription in &enabled {
             let database = Some(subscription.database);
@@ -125,7 +130,7 @@ impl Subscriber {
         let _subscription = self.engine.config().changed().subscribe(backend.latch());
         while backend.check().is_ok() {
             if !self.engine.in_recovery() {
-                let all = subscriptions(self.engine.current_catalog());
+                let all = self.engine.current_catalog().subscriptions();
                 all.iter()
                     .filter(|each| each.enabled)
                     .for_each(|each| self.wake_supervisor(each.id));
@@ -146,7 +151,7 @@ impl Subscriber {
         if registry.supervisors.contains_key(&id) {
             return;
         }
-        let builder = Builder::new().name("subscription".into()).stack_size(sessions.stack_bytes());
+        let builder = Builder::new().name("subscription".into()).stack_size(STACK_BYTES);
         let env = WorkerEnv { subscriber: self.clone(), sessions, shared };
         let backend = unlisted_backend();
         let thread_backend = backend.clone();
@@ -207,15 +212,6 @@ impl Subscriber {
         self.registry.lock().shared_states.get(&subscription).cloned().unwrap_or_default()
     }
 
-    /// The apply worker, if it is running, and then the sync workers.
-    pub fn workers(&self, subscription: Oid) -> Vec<WorkerStatus> {
-        self.existing_state(subscription).workers()
-    }
-
-    pub fn statistics(&self, subscription: Oid) -> Statistics {
-        self.existing_state(subscription).lock().statistics.clone()
-    }
-
     /// The error that keeps the subscription from applying or from copying a table, if there is
     /// one.
     pub fn failure(&self, subscription: Oid) -> Option<Error> {
@@ -223,14 +219,37 @@ impl Subscriber {
         let state = shared.lock();
         state.failures.values().next().map(|failure| failure.error.clone())
     }
+}
 
-    pub fn reset_statistics(&self, subscription: Oid) {
+impl Subscriptions for Subscriber {
+    fn run(self: Arc<Self>, session: CommandSession<'_>, command: Command<'_>) -> Result<bool> {
+        let CommandSession { backend, transaction, in_block, sql } = session;
+        let mut caller = Caller { subscriber: self, backend, transaction, in_block, sql };
+        match command {
+            Command::Create(new) => caller.create(&new).map(|()| true),
+            Command::Alter { name, alteration } => caller.alter(name, &alteration),
+            Command::Drop { name } => caller.drop(name),
+        }
+    }
+
+    fn active_origins(&self) -> ActiveOrigins {
+        self.active_origins.clone()
+    }
+
+    fn workers(&self, subscription: Oid) -> Vec<WorkerStatus> {
+        self.existing_state(subscription).workers()
+    }
+
+    fn statistics(&self, subscription: Oid) -> Statistics {
+        self.existing_state(subscription).lock().statistics.clone()
+    }
+
+    fn reset_statistics(&self, subscription: Oid) {
         self.shared_state(subscription).lock().statistics =
             Statistics { reset: Some(Timestamp::now()), ..Default::default() };
     }
 
-    /// The progress of each table's copy, by table id.
-    pub fn copies(&self, subscription: Oid) -> BTreeMap<Oid, CopyProgress> {
+    fn copies(&self, subscription: Oid) -> BTreeMap<Oid, CopyProgress> {
         self.existing_state(subscription).lock().copies.clone()
     }
 }

@@ -10,12 +10,13 @@ use wakeline_catalog::{Check, ColumnDefault, Object, Table};
 use wakeline_decode::definitions::{ColumnDefinition, IndexDefinition, IndexKind, TableDefinition};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_pgclient::malformed;
+use wakeline_sql::Statements;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use crate::catalog::table_named;
 use crate::client::{quote_literal, quote_name};
 use crate::create_tables::{create_schema, qualified};
-use crate::{Statements, sequences};
+use crate::sequences;
 
 pub(crate) struct Reshaper<'a> {
     pub sql: &'a mut dyn Statements,

@@ -8,10 +8,10 @@
 use wakeline_catalog::{Object, OriginLog, View};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_settings::ConnInfo;
+use wakeline_sql::origins::change_origin;
 use wakeline_types::{Error, Lsn, Result, SqlState};
 
-use crate::catalog::{change_subscribed_table, subscribed_tables_of};
-use crate::origins::{change_origin, origin_name};
+use crate::catalog::{change_subscribed_table, origin_name, subscribed_tables_of};
 use crate::system_identity::{Divergence, SystemIdentity};
 use crate::worker::Job;
 

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use wakeline_catalog::{Object, Sequence, Series, SubscriptionOptions};
 use wakeline_decode::definitions::SequenceDefinition;
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_sql::Statements;
 use wakeline_types::Result;
 
-use crate::Statements;
 use crate::create_tables::{create_schema, qualified};
 use crate::publisher::Publisher;
 

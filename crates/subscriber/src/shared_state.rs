@@ -4,51 +4,16 @@
 //! it, and the apply worker applies the rest. To fix that position, a sync worker takes an
 //! [`ApplyPause`], during which the apply worker begins no transaction.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
+use wakeline_sql::subscriptions::{Conflict, CopyProgress, Statistics, WorkerStatus};
 use wakeline_types::sync::{Mutex, MutexGuard};
-use wakeline_types::{Backend, Error, Lsn, Notifier, Oid, Pid, Result, Timestamp, WaitEvent};
-
-use crate::Conflict;
+use wakeline_types::{Backend, Error, Lsn, Notifier, Oid, Result, Timestamp, WaitEvent};
 
 const STATE_CHANGE: WaitEvent = WaitEvent::new("IPC", "LogicalSyncStateChange");
-
-/// A row of `pg_stat_subscription`.
-#[derive(Clone, Copy, Debug)]
-pub struct WorkerStatus {
-    pub pid: Pid,
-    /// The table that a sync worker copies, or `None` for the apply worker.
-    pub table: Option<Oid>,
-    pub received: Option<Lsn>,
-    pub last_message_sent: Option<Timestamp>,
-    pub last_message_received: Option<Timestamp>,
-}
-
-/// A row of `pg_stat_subscription_stats`. It is not kept across a restart.
-#[derive(Clone, Debug, Default)]
-pub struct Statistics {
-    pub apply_errors: u64,
-    pub sync_errors: u64,
-    pub conflicts: HashMap<Conflict, u64>,
-    pub reset: Option<Timestamp>,
-}
-
-/// The last attempt to copy a table, since the server started.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct CopyProgress {
-    pub rows: u64,
-    /// The size of the rows in text format.
-    pub bytes: u64,
-    /// The publisher's estimate of the table's row count, if it has one.
-    pub expected_rows: Option<u64>,
-    /// The number of changes that were made during the copy, and applied after it.
-    pub caught_up: u64,
-    pub started: Timestamp,
-    pub finished: Option<Timestamp>,
-}
 
 /// A part of a subscription's work that fails and is retried independently of the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

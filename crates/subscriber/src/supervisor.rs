@@ -310,7 +310,7 @@ impl Supervisor {
                 // Check again under the lock, since a refresh may have added a table.
                 let id = job.subscription.id;
                 transaction.lock_object(id, LockMode::AccessExclusive)?;
-                let entries = transaction.catalog(crate::subscribed_tables);
+                let entries = transaction.catalog(|catalog| catalog.subscribed_tables());
                 let mut own =
                     entries.iter().filter(|(entry, _)| entry.subscription == id).peekable();
                 let ready = own.peek().is_some() && own.all(|(it, _)| it.state == SyncState::Ready);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use wakeline_catalog::{Object, SubscribedTable, SyncState, Table};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_pgclient::malformed;
+use wakeline_sql::subscriptions::CopyProgress;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, TimelineId, Timestamp, random_u64};
 
 use crate::applier::{Applier, Scope};
@@ -15,7 +16,6 @@ use crate::client::Client;
 use crate::follow::follow;
 use crate::message::Message;
 use crate::publisher::{Publisher, Reader, RemoteTable, identify};
-use crate::shared_state::CopyProgress;
 use crate::stream::{ChangeStream, Received, ReplicationStream, Status};
 use crate::target::Target;
 use crate::worker::{Job, into_owned};

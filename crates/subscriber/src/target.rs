@@ -8,13 +8,13 @@ use std::sync::Arc;
 use wakeline_catalog::Table;
 use wakeline_engine::{Direction, KeyFilter, RowId, Transaction};
 use wakeline_pgclient::{malformed, text};
+use wakeline_sql::{ApplySession, TableRules};
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
 
 use crate::lookup::{Fit, Lookup};
 use crate::message::{Datum, IdentityKind, RemoteRelation, Tuple};
 use crate::publisher::Quirks;
-use crate::{ApplySession, Rules};
 
 /// Marks the error for a binary value that only the publisher can turn into text.
 pub(crate) const NEEDS_TEXT: &str = "needs_text";
@@ -59,7 +59,7 @@ pub(crate) struct Target {
     local_columns: Vec<usize>,
     pub has_unique_index: bool,
     /// Only if there is a check to make or a default to give.
-    rules: Option<Box<dyn Rules>>,
+    rules: Option<TableRules>,
     style: Style,
     /// The values of the current change, by position. `sent` says which ones the new row includes.
     pub new: Vec<Value>,

@@ -7,11 +7,12 @@ use std::thread::{Builder, JoinHandle};
 use wakeline_catalog::Subscription;
 use wakeline_engine::{Connection, Engine, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
+use wakeline_sql::{ApplySession, STACK_BYTES, SessionFactory};
 use wakeline_types::{Backend, BackendKind, Error, Lsn, Oid, Origin, Result, SqlState, Timestamp};
 
-use crate::origins::origin_name;
+use crate::Subscriber;
+use crate::catalog::origin_name;
 use crate::shared_state::{SharedState, terminate_worker};
-use crate::{ApplySession, SessionFactory, Subscriber};
 
 /// What all of one subscription's threads share.
 #[derive(Clone)]
@@ -107,7 +108,7 @@ impl Worker {
         let registered = env.subscriber.engine.backends().register(BackendKind::Worker(kind))?;
         let backend = Arc::clone(&registered);
         let (sender, outcome) = mpsc::channel();
-        let builder = Builder::new().name(name.into()).stack_size(env.sessions.stack_bytes());
+        let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
         let env = env.clone();
         let subscription = subscription.clone();
         let run = move || {

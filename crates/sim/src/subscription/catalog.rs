@@ -9,7 +9,7 @@ use wakeline_catalog::{
 };
 use wakeline_engine::{Connection, NewSlot, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
-use wakeline_subscriber::{ApplySession, Rules, SessionFactory, Statements};
+use wakeline_sql::{ApplySession, SessionFactory, Statements, TableRules};
 use wakeline_types::{Backend, Error, Lsn, Oid, Origin, Result};
 
 use super::SLOT;
@@ -106,11 +106,6 @@ impl SessionFactory for NoSql {
     fn open(&self, _: &Arc<Backend>, _: &Subscription) -> Result<Box<dyn ApplySession>> {
         Ok(Box::new(NoSql))
     }
-
-    /// The worker runs on its caller's thread.
-    fn stack_bytes(&self) -> usize {
-        0
-    }
 }
 
 impl Statements for NoSql {
@@ -124,7 +119,7 @@ impl Statements for NoSql {
 }
 
 impl ApplySession for NoSql {
-    fn rules(&self, table: &Arc<Table>, _: &[usize]) -> Result<Box<dyn Rules>> {
+    fn rules(&self, table: &Arc<Table>, _: &[usize]) -> Result<TableRules> {
         violate(format_args!("the subscriber found a default or a check in {}", table.name))
     }
 }

@@ -17,7 +17,8 @@ use std::sync::Arc;
 
 use wakeline_engine::{Connection, Engine, Opening, Role};
 use wakeline_settings::{Config, Settings};
-use wakeline_subscriber::{Subscriber, subscriptions};
+use wakeline_sql::subscriptions::Subscriptions;
+use wakeline_subscriber::Subscriber;
 use wakeline_types::disk::OsDisk;
 use wakeline_types::{BackendKind, Error, Result, SqlState, Thread, TimelineId};
 
@@ -136,7 +137,7 @@ fn serve() -> Result<()> {
             chance::pause(0..200);
         }
     });
-    let subscription = subscriptions(engine.current_catalog()).remove(0);
+    let subscription = engine.current_catalog().subscriptions().remove(0);
     let subscriber = Subscriber::new(engine.clone());
     loop {
         chance::pause(0..120);

@@ -1,7 +1,6 @@
 //! The commands of subscriptions, which `wakeline-subscriber` carries out.
 
 use wakeline_catalog::RoleFlag;
-use wakeline_subscriber::commands::{Alteration, Caller, NewSubscription};
 use wakeline_types::Result;
 
 use super::define::skip_or_fail;
@@ -9,6 +8,7 @@ use crate::ast::{RoleName, SubscriptionAction as Action, SubscriptionStatement};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
 use crate::interpreter::unfit_owner;
+use crate::subscriptions::{Alteration, Command, CommandSession, NewSubscription};
 
 pub fn tag(statement: &SubscriptionStatement) -> &'static str {
     match statement.action {
@@ -26,16 +26,11 @@ pub fn run(context: &mut Context, statement: &SubscriptionStatement) -> Result<(
     let alteration = match action {
         Action::Create { conninfo } => {
             let owner = super::roles::hold(context, &RoleName::CurrentUser)?;
-            return caller(context)?.create(&NewSubscription {
-                name,
-                owner,
-                conninfo,
-                publications,
-                options,
-            });
+            let new = NewSubscription { name, owner, conninfo, publications, options };
+            return send(context, Command::Create(new)).map(drop);
         }
         Action::Drop { if_exists } => {
-            let was_there = caller(context)?.drop(name)?;
+            let was_there = send(context, Command::Drop { name })?;
             return if was_there { Ok(()) } else { skip_or_fail(context, *if_exists, missing()) };
         }
         Action::Enable(enabled) => Alteration::Enable(*enabled),
@@ -52,15 +47,17 @@ pub fn run(context: &mut Context, statement: &SubscriptionStatement) -> Result<(
         }
         Action::Owner(role) => Alteration::Owner(super::ownership::new_owner(context, role)?),
     };
-    caller(context)?.alter(name, &alteration)?.then_some(()).ok_or_else(missing)
+    send(context, Command::Alter { name, alteration })?.then_some(()).ok_or_else(missing)
 }
 
-fn caller(context: &mut Context) -> Result<Caller<'_>> {
-    Ok(Caller {
-        subscriber: context.host.subscriber().clone(),
+/// Hands a command to the subscriber. Returns `false` if its subscription does not exist.
+fn send(context: &mut Context, command: Command<'_>) -> Result<bool> {
+    let subscriber = context.host.subscriber();
+    let session = CommandSession {
         backend: context.backend.clone(),
         transaction: context.transaction()?,
         in_block: !context.runs_alone,
         sql: context,
-    })
+    };
+    subscriber.run(session, command)
 }

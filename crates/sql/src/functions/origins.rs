@@ -1,13 +1,12 @@
 //! The replication origin functions, and the origin that a session has set up.
 
 use wakeline_engine::{Engine, TransactionOptions};
-use wakeline_subscriber::origins::{self, OriginUse};
-use wakeline_subscriber::subscriptions;
 use wakeline_types::{Error, Lsn, Oid, Origin, Result, SqlState};
 use wakeline_value::Value;
 
 use super::{Section, ok};
 use crate::context::Context;
+use crate::origins::{self, OriginUse};
 
 pub struct SessionOrigin {
     /// Its position and time come from the last call of `pg_replication_origin_xact_setup`.
@@ -35,7 +34,8 @@ pub(super) const ORIGINS: Section = &[
     }),
     ("pg_replication_origin_drop(text) -> void, volatile", |context, v| {
         require_primary(context)?;
-        context.host.subscriber().drop_origin(&*context.transaction()?, v[0].as_text()?)?;
+        let active = context.host.subscriber().active_origins();
+        active.drop_origin(&*context.transaction()?, v[0].as_text()?)?;
         Ok(Value::Void)
     }),
     ("pg_replication_origin_oid(text) -> oid", |context, v| {
@@ -82,7 +82,7 @@ pub(super) const ORIGINS: Section = &[
         progress(&context.engine, existing(context, v[0].as_text()?)?, v[1].as_bool()?)
     }),
     ("pg_stat_reset_subscription_stats(oid) -> void, volatile, takes nulls", |context, v| {
-        let all = context.transaction()?.catalog(subscriptions);
+        let all = context.transaction()?.catalog(|catalog| catalog.subscriptions());
         let is_meant = |id: &Oid| v[0].is_null() || v[0] == Value::Int(id.0.into());
         let ids = all.iter().map(|subscription| subscription.id).filter(is_meant);
         ids.for_each(|id| context.host.subscriber().reset_statistics(id));
@@ -111,7 +111,7 @@ fn existing(context: &Context, name: &str) -> Result<Oid> {
 
 fn acquire(context: &Context, name: &str) -> Result<(Origin, OriginUse)> {
     let id = existing(context, name)?;
-    let taken = context.host.subscriber().use_origin(id, &context.backend)?;
+    let taken = context.host.subscriber().active_origins().acquire(id, &context.backend)?;
     Ok((Origin { id, name: name.into(), position: None, time: None }, taken))
 }
 

@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
-use wakeline_subscriber::{Conflict, origins, subscribed_tables, subscriptions};
 use wakeline_types::Result;
 use wakeline_value::Value::Null;
 
 use super::{Entry, array, oid, pid, row};
 use crate::context::Context;
 use crate::execute::Row;
+use crate::subscriptions::Conflict;
 
 /// Collects the `rows` of each subscription. As in PostgreSQL, that covers every database.
 fn for_each(context: &Context, rows: impl Fn(&Subscription) -> Vec<Row>) -> Result<Vec<Row>> {
     Ok(context
         .transaction()?
-        .catalog(subscriptions)
+        .catalog(|catalog| catalog.subscriptions())
         .iter()
         .map(Arc::as_ref)
         .flat_map(rows)
@@ -62,7 +62,10 @@ pub const TABLES: Entry = (
     "srsubid oid, srrelid oid, srsubstate char, srsublsn pg_lsn",
     |context| {
         let transaction = context.transaction()?;
-        let all = transaction.catalog(subscribed_tables).into_iter().map(|(entry, _)| entry);
+        let all = transaction
+            .catalog(|catalog| catalog.subscribed_tables())
+            .into_iter()
+            .map(|(entry, _)| entry);
         let here = all.filter(|entry| entry.database == transaction.database());
         Ok(here
             .map(|it| row![oid(it.subscription), oid(it.table), it.state.letter(), it.position])
@@ -125,7 +128,7 @@ pub const COPIES: Entry = (
 );
 
 pub const ORIGINS: Entry = ("pg_replication_origin", "roident oid, roname text", |context| {
-    let all = context.transaction()?.catalog(origins::all);
+    let all = context.transaction()?.catalog(|catalog| catalog.origins());
     Ok(all.iter().map(|origin| row![oid(origin.id), origin.name.as_str()]).collect())
 });
 
@@ -133,7 +136,7 @@ pub const ORIGIN_PROGRESS: Entry = (
     "pg_replication_origin_status",
     "local_id oid, external_id text, remote_lsn pg_lsn, local_lsn pg_lsn",
     |context| {
-        let all = context.transaction()?.catalog(origins::all);
+        let all = context.transaction()?.catalog(|catalog| catalog.origins());
         let rows = all.iter().filter_map(|origin| {
             let progress = context.engine.log().origin_progress(origin.id)?;
             Some(row![oid(origin.id), origin.name.as_str(), progress.remote, progress.local])

@@ -1,4 +1,6 @@
 //! A test node, its clients, and transcripts of the messages that they receive.
+//!
+//! The tests of `wakeline-subscriber` include this file too. Each test crate defines `subscriber`.
 
 use std::sync::Arc;
 
@@ -6,6 +8,7 @@ use tempfile::TempDir;
 use wakeline_engine::testing::TestEngine;
 use wakeline_engine::{Engine, Registered};
 use wakeline_settings::SessionSettings;
+use wakeline_sql::subscriptions::Subscriptions;
 use wakeline_sql::{Host, Output, ReceiverStatus, ResultColumn, STACK_BYTES, Session};
 use wakeline_types::{BackendKind, Error, Oid, Result};
 use wakeline_value::{Style, Type, Value};
@@ -15,7 +18,10 @@ pub struct Node {
     directory: TempDir,
 }
 
-struct TestHost(Arc<Engine>, Arc<wakeline_subscriber::Subscriber>);
+struct TestHost {
+    engine: Arc<Engine>,
+    subscriber: Option<Arc<dyn Subscriptions>>,
+}
 
 impl Host for TestHost {
     fn request_promotion(
@@ -26,11 +32,11 @@ impl Host for TestHost {
     }
 
     fn reload_configuration(&self) {
-        self.0.config().reload();
+        self.engine.config().reload();
     }
 
-    fn subscriber(&self) -> &Arc<wakeline_subscriber::Subscriber> {
-        &self.1
+    fn subscriber(&self) -> Arc<dyn Subscriptions> {
+        self.subscriber.clone().expect("tests of subscriptions belong to wakeline-subscriber")
     }
 
     fn receiver_status(&self) -> Option<ReceiverStatus> {
@@ -59,10 +65,8 @@ impl Node {
         let engine = Arc::clone(&self.engine);
         let backend = engine.backends().register(BackendKind::Client).unwrap();
         let settings = SessionSettings::new(engine.config().clone(), "postgres", &[]).unwrap();
-        let host = Arc::new(TestHost(
-            engine.clone(),
-            wakeline_subscriber::Subscriber::new(engine.clone()),
-        ));
+        let host =
+            Arc::new(TestHost { engine: engine.clone(), subscriber: crate::subscriber(&engine) });
         let session = Session::new(engine, host, Arc::clone(&backend), database, settings).unwrap();
         Client { session, backend }
     }

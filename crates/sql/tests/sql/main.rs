@@ -8,3 +8,13 @@ mod oracle;
 mod roles;
 mod scripts;
 mod templates;
+
+use std::sync::Arc;
+
+use wakeline_engine::Engine;
+use wakeline_sql::subscriptions::Subscriptions;
+
+/// The harness gets no subscriber here, because that crate depends on this one.
+fn subscriber(_: &Arc<Engine>) -> Option<Arc<dyn Subscriptions>> {
+    None
+}

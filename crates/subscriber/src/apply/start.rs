@@ -18,7 +18,7 @@ use crate::{resume, sequences};
 pub(crate) fn run(job: &Job) -> Result<()> {
     let subscription = &job.subscription;
     let shared = job.shared();
-    let _origin = job.env.subscriber.use_origin(subscription.origin, job.backend())?;
+    let _origin = job.env.subscriber.active_origins.acquire(subscription.origin, job.backend())?;
     let slot = slot_name(job)?;
     let continues = |client: &mut Client| {
         let (identity, end) = identify(client)?;

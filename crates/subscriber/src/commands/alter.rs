@@ -3,24 +3,12 @@
 use std::sync::Arc;
 
 use wakeline_catalog::{Object, Subscription, TwoPhaseState};
-use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_sql::subscriptions::{Alteration, OptionList};
+use wakeline_types::{Error, Result, SqlState};
 
-use super::options::{OptionList, Options, syntax_error};
+use super::options::{Options, syntax_error};
 use super::{Caller, check_conninfo, check_distinct};
 use crate::apply::gid_prefix;
-
-pub enum Alteration<'a> {
-    Enable(bool),
-    Connection(&'a str),
-    Set(&'a OptionList),
-    SetPublications(&'a [String], &'a OptionList),
-    AddPublications(&'a [String], &'a OptionList),
-    DropPublications(&'a [String], &'a OptionList),
-    Refresh(&'a OptionList),
-    Skip(&'a OptionList),
-    Rename(&'a str),
-    Owner(Oid),
-}
 
 fn wrong_state(message: impl Into<String>) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)

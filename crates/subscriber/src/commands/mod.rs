@@ -14,33 +14,26 @@ use wakeline_catalog::{Handle, Object, Subscription, SubscriptionOptions};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_settings::ConnInfo;
 use wakeline_slots::SlotName;
-use wakeline_types::{Backend, Error, Oid, Origin, Result, Severity, SqlState};
+use wakeline_sql::Statements;
+use wakeline_sql::origins::{self, change_origin};
+use wakeline_sql::subscriptions::NewSubscription;
+use wakeline_types::{Backend, Error, Origin, Result, Severity, SqlState};
 
-pub use self::alter::Alteration;
-pub use self::options::OptionList;
 use self::options::{Options, syntax_error};
 pub(crate) use self::tables::add_missing_tables;
-use crate::catalog::subscribed_tables_of;
-use crate::origins::{self, change_origin, origin_name};
+use crate::Subscriber;
+use crate::catalog::{origin_name, subscribed_tables_of};
 use crate::publisher::{Publisher, explain, identify};
-use crate::{Statements, Subscriber};
 
-/// The session that runs a command. It has already checked the user's privileges.
-pub struct Caller<'a> {
+/// The subscriber, with the fields of the [`CommandSession`] that is running a command on it.
+///
+/// [`CommandSession`]: wakeline_sql::subscriptions::CommandSession
+pub(crate) struct Caller<'a> {
     pub subscriber: Arc<Subscriber>,
     pub backend: Arc<Backend>,
     pub transaction: Rc<Transaction>,
-    /// Whether other statements share the transaction, which may then be rolled back.
     pub in_block: bool,
     pub sql: &'a mut dyn Statements,
-}
-
-pub struct NewSubscription<'a> {
-    pub name: &'a str,
-    pub owner: Oid,
-    pub conninfo: &'a str,
-    pub publications: &'a [String],
-    pub options: &'a OptionList,
 }
 
 impl Caller<'_> {
@@ -168,7 +161,7 @@ impl Caller<'_> {
             transaction.remove(&Object::SubscribedTable(entry))?;
         }
         transaction.remove(&Object::Subscription(subscription.clone()))?;
-        self.subscriber.drop_origin(&transaction, &origin_name(subscription.id))?;
+        self.subscriber.active_origins.drop_origin(&transaction, &origin_name(subscription.id))?;
         let Some(slot) = &subscription.options.slot_name else { return Ok(()) };
         let mut publisher = self.connect(subscription).map_err(|error| {
             error.hint("To leave the slot there, use ALTER SUBSCRIPTION ... DISABLE, and then SET (slot_name = NONE).")

@@ -3,10 +3,8 @@
 use wakeline_catalog::{Streaming, SubscriptionOptions, TwoPhaseState};
 use wakeline_settings::SynchronousCommit;
 use wakeline_slots::SlotName;
+use wakeline_sql::subscriptions::OptionList;
 use wakeline_types::{Error, Lsn, Result, SqlState};
-
-/// The options of a `WITH` clause: each name, and its value if one was given.
-pub type OptionList = [(String, Option<String>)];
 
 /// The options that have not been consumed yet.
 pub(super) struct Options<'a>(Vec<(&'a str, Option<&'a str>)>);

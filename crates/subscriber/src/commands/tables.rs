@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Object, Subscription, SyncState, Table};
 use wakeline_engine::{LockMode, Transaction};
+use wakeline_sql::Statements;
 use wakeline_types::{Backend, Error, Result, SqlState};
 
 use super::Caller;
 use crate::catalog::{add_subscribed_table, subscribed_table, subscribed_tables_of, table_named};
 use crate::publisher::{Publisher, list};
 use crate::reshape::Reshaper;
-use crate::{Statements, create_tables, sequences};
+use crate::{create_tables, sequences};
 
 impl Caller<'_> {
     pub(super) fn refresh(

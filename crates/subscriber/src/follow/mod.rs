@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Object, Table};
 use wakeline_engine::Transaction;
+use wakeline_sql::Statements;
 use wakeline_types::{Error, Result, Severity, SqlState};
 
-use crate::Statements;
 use crate::catalog::subscribed_table;
 use crate::create_tables::qualified;
 use crate::message::RemoteRelation;

@@ -12,14 +12,16 @@ use std::sync::Arc;
 use wakeline_catalog::{Handle, SUPERUSER_ID, Subscription};
 use wakeline_engine::{Connection, Engine, TransactionOptions};
 use wakeline_settings::{ConnInfo, SynchronousCommit};
+use wakeline_sql::subscriptions::{Alteration, NewSubscription};
+use wakeline_sql::{ApplySession, SessionFactory, Statements};
 use wakeline_types::{Backend, BackendKind, Error, Oid, Pid, Result, SqlState};
 
 use self::source::Source;
+use crate::Subscriber;
 use crate::catalog::table_named;
 use crate::client::quote_name;
-use crate::commands::{Alteration, Caller, NewSubscription};
+use crate::commands::Caller;
 use crate::worker::{into_owned, spawn};
-use crate::{SessionFactory, Statements, Subscriber, subscriptions};
 
 /// The name of a relay's subscription.
 const SUBSCRIPTION: &str = "relay";
@@ -66,7 +68,7 @@ impl Relay {
 }
 
 fn existing(engine: &Engine) -> Option<Arc<Subscription>> {
-    subscriptions(engine.current_catalog()).into_iter().find(|each| each.name == SUBSCRIPTION)
+    engine.current_catalog().subscriptions().into_iter().find(|each| each.name == SUBSCRIPTION)
 }
 
 struct Setup<'a> {
@@ -189,7 +191,7 @@ impl Setup<'_> {
 }
 
 /// Logs notices at the info level. A worker's session would log them as warnings.
-struct InfoNotices(Box<dyn crate::ApplySession>);
+struct InfoNotices(Box<dyn ApplySession>);
 
 impl Statements for InfoNotices {
     fn execute(

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wakeline_catalog::Subscription;
+use wakeline_sql::subscriptions::{CopyProgress, Subscriptions};
 use wakeline_types::{Latch, Timestamp};
 
-use crate::{CopyProgress, Subscriber, subscribed_tables};
+use crate::Subscriber;
 
 const EVERY: Duration = Duration::from_secs(2);
 
@@ -23,7 +24,7 @@ pub(super) fn report(subscriber: &Subscriber, subscription: &Subscription, datab
         if !now.is_some_and(|now| now.enabled) || engine.in_recovery() {
             return tracing::warn!("the relay's subscription is not running");
         }
-        let mut tables = subscribed_tables(catalog);
+        let mut tables = catalog.subscribed_tables();
         tables.retain(|(entry, _)| entry.subscription == subscription.id);
         let all = tables.len();
         tables.retain(|(entry, _)| !entry.state.is_copied());

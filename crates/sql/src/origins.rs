@@ -1,49 +1,59 @@
-//! Replication origins: their names, and who is using each. The engine keeps their progress.
+//! Replication origins: their catalog entries, and which backend is using each. The engine keeps
+//! their progress.
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Handle, Object, OriginLog, ReplicationOrigin, View};
+use dashmap::{DashMap, Entry};
+use wakeline_catalog::{Handle, Object, OriginLog, ReplicationOrigin};
 use wakeline_engine::{Engine, LockMode, Transaction};
-use wakeline_types::{Backend, CommitNo, Error, Lsn, Oid, Origin, Result, SqlState};
+use wakeline_types::{Backend, CommitNo, Error, Lsn, Oid, Origin, Pid, Result, SqlState};
 
-use crate::{Subscriber, subscriptions};
+const NAME_BYTES_MAX: usize = 512;
 
-pub const NAME_BYTES_MAX: usize = 512;
+/// The origins that are in use, each with the backend that is using it. Clones share one map.
+#[derive(Clone, Default)]
+pub struct ActiveOrigins(Arc<DashMap<Oid, Pid>>);
 
-/// The right to record an origin's progress, until it is dropped.
+/// The right to record an origin's progress. Dropping it releases the origin.
 pub struct OriginUse {
-    subscriber: Arc<Subscriber>,
+    active: ActiveOrigins,
     id: Oid,
 }
 
 impl Drop for OriginUse {
     fn drop(&mut self) {
-        self.subscriber.origin_users.lock().remove(&self.id);
+        self.active.0.remove(&self.id);
     }
 }
 
-impl Subscriber {
-    pub fn use_origin(self: &Arc<Self>, id: Oid, backend: &Backend) -> Result<OriginUse> {
-        let mut users = self.origin_users.lock();
-        if let Some(pid) = users.get(&id) {
-            let message =
-                format!("replication origin with ID {id} is already active for PID {pid}");
-            return Err(Error::new(SqlState::OBJECT_IN_USE, message)
-                .hint("If it is a subscription's, disable that first."));
+impl ActiveOrigins {
+    /// Reserves an origin for `backend`. Fails if the origin is already in use.
+    pub fn acquire(&self, id: Oid, backend: &Backend) -> Result<OriginUse> {
+        match self.0.entry(id) {
+            Entry::Occupied(user) => {
+                let pid = user.get();
+                let message =
+                    format!("replication origin with ID {id} is already active for PID {pid}");
+                Err(Error::new(SqlState::OBJECT_IN_USE, message)
+                    .hint("If it is a subscription's, disable that first."))
+            }
+            Entry::Vacant(free) => {
+                free.insert(backend.pid);
+                Ok(OriginUse { active: self.clone(), id })
+            }
         }
-        users.insert(id, backend.pid);
-        Ok(OriginUse { subscriber: self.clone(), id })
     }
 
+    /// Removes an origin from the catalog, unless a subscription or a backend is using it.
     pub fn drop_origin(&self, transaction: &Transaction, name: &str) -> Result<()> {
         let found =
             transaction.lock_named(&Handle::Origin(name.to_owned()), LockMode::AccessExclusive)?;
         let origin = found.ok_or_else(|| undefined(name))?;
         let id = origin.id();
-        let all = transaction.catalog(subscriptions);
+        let all = transaction.catalog(|catalog| catalog.subscriptions());
         let user = match all.iter().find(|subscription| subscription.origin == id) {
             Some(subscription) => Some(format!("subscription \"{}\"", subscription.name)),
-            None => self.origin_users.lock().get(&id).map(|pid| format!("PID {pid}")),
+            None => self.0.get(&id).map(|user| format!("PID {}", user.value())),
         };
         match user {
             Some(user) => {
@@ -56,24 +66,16 @@ impl Subscriber {
     }
 }
 
-pub(crate) fn origin_name(subscription: Oid) -> String {
-    format!("pg_{subscription}")
-}
-
-pub fn all(catalog: View<'_>) -> Vec<Arc<ReplicationOrigin>> {
-    catalog.objects().into_iter().filter_map(Object::into_origin).collect()
-}
-
-pub fn find(transaction: &Transaction, name: &str) -> Option<Oid> {
+pub(crate) fn find(transaction: &Transaction, name: &str) -> Option<Oid> {
     transaction.catalog(|catalog| catalog.find(Handle::Origin(name.to_owned()))).map(|it| it.id())
 }
 
-pub fn undefined(name: &str) -> Error {
+pub(crate) fn undefined(name: &str) -> Error {
     Error::new(SqlState::UNDEFINED_OBJECT, format!("replication origin \"{name}\" does not exist"))
 }
 
 /// Creates an origin for `pg_replication_origin_create`, which may not use a reserved name.
-pub fn create(transaction: &Transaction, name: &str) -> Result<Oid> {
+pub(crate) fn create(transaction: &Transaction, name: &str) -> Result<Oid> {
     if name.starts_with("pg_") || ["any", "none"].iter().any(|it| name.eq_ignore_ascii_case(it)) {
         let message = format!("replication origin name \"{name}\" is reserved");
         return Err(Error::new(SqlState::RESERVED_NAME, message).detail(
@@ -90,7 +92,8 @@ pub fn create(transaction: &Transaction, name: &str) -> Result<Oid> {
     add(transaction, name.to_owned())
 }
 
-pub(crate) fn add(transaction: &Transaction, name: String) -> Result<Oid> {
+/// Creates an origin under any name, even one that is reserved for subscriptions.
+pub fn add(transaction: &Transaction, name: String) -> Result<Oid> {
     let id = transaction.new_id()?;
     let marks_rows_after = Some(CommitNo::default());
     let origin = ReplicationOrigin { id, name, log: None, marks_rows_after };
@@ -98,7 +101,7 @@ pub(crate) fn add(transaction: &Transaction, name: String) -> Result<Oid> {
 }
 
 /// Locks and changes an origin's entry, unless it is gone.
-pub(crate) fn change_origin(
+pub fn change_origin(
     transaction: &Transaction,
     id: Oid,
     change: impl FnOnce(&mut ReplicationOrigin),
@@ -112,7 +115,7 @@ pub(crate) fn change_origin(
 
 /// Sets an origin's progress for `pg_replication_origin_advance`. The position is assumed to be in
 /// the log of the server that its subscription next streams from.
-pub fn advance(
+pub(crate) fn advance(
     engine: &Engine,
     transaction: &Transaction,
     origin: Origin,
