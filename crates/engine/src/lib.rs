@@ -68,6 +68,7 @@ mod slots;
 mod staged;
 mod sync_rep;
 mod table_copies;
+mod table_writer;
 #[allow(clippy::disallowed_methods)]
 pub mod testing;
 #[cfg(test)]
@@ -99,6 +100,7 @@ pub use slot_proxy::{Lease, SlotAction, SlotCommand, SlotProxy, is_unreachable};
 pub use slots::{NewSlot, SlotSnapshot, SlotUse, StoredRows};
 pub use sync_rep::SyncRep;
 pub use table_copies::TableCopies;
+pub use table_writer::{CheckedRow, RowChecks, TableWriter};
 pub use txn::{
     AdvisoryLock, AdvisoryLocks, AdvisoryScope, CHUNK_BYTES, Cursor, ExportedSnapshot, KeyFilter,
     MAX_ROW_BYTES, RowId, RowWait, Savepoint, StatementView, Transaction, TransactionManager,

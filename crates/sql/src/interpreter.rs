@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{RoleFlag, Subscription, Table};
-use wakeline_engine::{Connection, Engine, LockMode, Transaction};
+use wakeline_engine::{Connection, Engine, LockMode, RowChecks, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
@@ -185,8 +185,13 @@ impl TableRules {
             })
         })
     }
+}
 
-    pub fn check(&self, transaction: &Rc<Transaction>, row: &[Value]) -> Result<()> {
+impl RowChecks for TableRules {
+    /// The rules hold their own session.
+    type Session = ();
+
+    fn check(&self, transaction: &Rc<Transaction>, _: &mut (), row: &[Value]) -> Result<()> {
         self.as_owner(transaction, |context| self.checks.verify(context, row))
     }
 }

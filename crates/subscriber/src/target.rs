@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::Table;
-use wakeline_engine::{Direction, KeyFilter, RowId, Transaction};
+use wakeline_engine::{Direction, KeyFilter, RowId, TableWriter, Transaction};
 use wakeline_pgclient::{malformed, text};
 use wakeline_sql::{ApplySession, TableRules};
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
@@ -43,7 +43,7 @@ pub(crate) struct LastWriter {
 struct Found {
     id: RowId,
     values: Vec<Value>,
-    writer: LastWriter,
+    last_writer: LastWriter,
 }
 
 pub(crate) struct Target {
@@ -58,8 +58,8 @@ pub(crate) struct Target {
     /// The positions of the columns that the publisher does not send.
     local_columns: Vec<usize>,
     pub has_unique_index: bool,
-    /// Only if there is a check to make or a default to give.
-    rules: Option<TableRules>,
+    /// The writer has rules only if there is a check to make or a default to fill in.
+    writer: TableWriter<Option<TableRules>>,
     style: Style,
     /// The values of the current change, by position. `sent` says which ones the new row includes.
     pub new: Vec<Value>,
@@ -107,8 +107,9 @@ impl Target {
         let width = table.columns.len();
         let lookup = Lookup::best(&table, &identity);
         let is_keyed = remote.identity != IdentityKind::Full;
+        let rules = has_rules.then(|| sql.rules(&table, &unsent)).transpose()?;
         Ok(Target {
-            rules: has_rules.then(|| sql.rules(&table, &unsent)).transpose()?,
+            writer: TableWriter::new(table.clone(), rules),
             may_be_ambiguous: is_keyed && !quirks.sends_whole_keys && lookup.fit == Fit::Partial,
             lookup,
             local_columns: (0..width).filter(|at| is_unsent(*at)).collect(),
@@ -172,19 +173,18 @@ impl Target {
     pub fn insert(&mut self, transaction: &Rc<Transaction>) -> Result<()> {
         // Clear the values that an earlier update left in these columns.
         self.local_columns.iter().for_each(|at| self.new[*at] = Value::Null);
-        if let Some(rules) = &self.rules {
+        if let Some(rules) = self.writer.checks() {
             rules.fill_defaults(transaction, &mut self.new)?;
-            rules.check(transaction, &self.new)?;
         }
-        transaction.insert(&self.table, &self.new)
+        self.writer.insert(transaction, &mut (), &self.new)
     }
 
     /// Returns the row's previous writer, or `None` if the row is missing. If it was found, `new`
     /// holds the whole updated row, even after an error.
     pub fn update(&mut self, transaction: &Rc<Transaction>) -> Result<Option<LastWriter>> {
         self.change_row(transaction, |target, Found { id, values, .. }, changed_concurrently| {
-            let Target { table, rules, new, sent, .. } = target;
-            let merge = |current: &[Value], is_newer| {
+            let Target { writer, new, sent, .. } = target;
+            let merge = |_: &mut (), current: &[Value], is_newer| {
                 *changed_concurrently = is_newer;
                 if is_newer {
                     return Ok(None);
@@ -192,10 +192,9 @@ impl Target {
                 for (position, value) in current.iter().enumerate().filter(|(at, _)| !sent[*at]) {
                     new[position].clone_from(value);
                 }
-                rules.iter().try_for_each(|rules| rules.check(transaction, new))?;
                 Ok(Some(new.clone()))
             };
-            transaction.update(table, id, values, merge).map(|written| written.is_some())
+            writer.update(transaction, &mut (), id, values, merge).map(|written| written.is_some())
         })
     }
 
@@ -206,7 +205,7 @@ impl Target {
                 *changed_concurrently = true;
                 Ok(false)
             };
-            let deleted = transaction.delete(&target.table, id, values, refuse_newer)?;
+            let deleted = target.writer.delete(transaction, id, values, refuse_newer)?;
             Ok(deleted.is_some())
         })
     }
@@ -220,11 +219,11 @@ impl Target {
         mut write: impl FnMut(&mut Target, Found, &mut bool) -> Result<bool>,
     ) -> Result<Option<LastWriter>> {
         while let Some(found) = self.find(transaction)? {
-            let writer = found.writer;
+            let last_writer = found.last_writer;
             let mut changed_concurrently = false;
             self.existing.clone_from(&found.values);
             if write(self, found, &mut changed_concurrently)? {
-                return Ok(Some(writer));
+                return Ok(Some(last_writer));
             }
             if !changed_concurrently {
                 break;
@@ -267,8 +266,8 @@ impl Target {
             let mut values = Vec::with_capacity(self.old.len());
             while let Some((id, origin)) = rows.next_row_and_origin(&mut values)? {
                 if self.compared().iter().all(|at| values[*at].compare(&self.old[*at]).is_eq()) {
-                    let writer = LastWriter { origin, commit: id.commit() };
-                    return Ok(Some(Found { id, values, writer }));
+                    let last_writer = LastWriter { origin, commit: id.commit() };
+                    return Ok(Some(Found { id, values, last_writer }));
                 }
             }
             Ok(None)

@@ -121,7 +121,7 @@ fn copy_in(
     let whole_row = bind::copied_row(context, &table, &places)?;
     let is_as_given = |(place, expr): (usize, &Expr)| expr.kind == ExprKind::Column(place);
     let is_as_given = whole_row.iter().enumerate().all(is_as_given);
-    let checks = context.checks.of(&table)?;
+    let writer = context.table_writer(table.clone())?;
     let transaction = context.transaction()?;
 
     link.begin_in(options.format(), columns.len())?;
@@ -144,8 +144,7 @@ fn copy_in(
                 true => std::mem::swap(&mut given, &mut row),
                 false => Expr::eval_all(&whole_row, &given, context, &mut row)?,
             }
-            checks.verify(context, &row)?;
-            transaction.insert(&table, &row)?;
+            writer.insert(&transaction, context, &row)?;
             count += 1;
         }
         Ok(count)

@@ -2,10 +2,11 @@
 //!
 //! A statement's scans never see its own writes, so reading and writing can alternate freely.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{Modification, Table};
-use wakeline_engine::RowId;
+use wakeline_engine::{RowChecks, RowId, TableWriter, Transaction};
 use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
@@ -17,6 +18,23 @@ use super::{Operator, Row, Rows, fold_all, start};
 use crate::bind::Checks;
 use crate::context::Context;
 use crate::plan::{Action, Target, all_of};
+
+impl RowChecks for Checks {
+    type Session = Context;
+
+    #[inline]
+    fn check(&self, _: &Rc<Transaction>, context: &mut Context, row: &[Value]) -> Result<()> {
+        self.verify(context, row)
+    }
+}
+
+impl Context {
+    /// A writer that enforces the check constraints of `table` in this session.
+    pub fn table_writer(&mut self, table: Arc<Table>) -> Result<TableWriter<Checks>> {
+        let checks = self.checks.of(&table)?;
+        Ok(TableWriter::new(table, checks))
+    }
+}
 
 pub fn start_change(
     context: &mut Context,
@@ -36,24 +54,20 @@ pub fn start_change(
     let changed: Rows = match action {
         Action::Insert(source) => {
             let source = start(context, source)?;
-            Box::new(Insert { checks: context.checks.of(&table)?, table, source })
+            Box::new(Insert { writer: context.table_writer(table)?, source })
         }
         Action::Upsert(upsert) => {
-            let checks = context.checks.of(&table)?;
-            Box::new(super::upsert::Upserting::open(context, table, checks, upsert)?)
+            let writer = context.table_writer(table)?;
+            Box::new(super::upsert::Upserting::open(context, writer, upsert)?)
         }
         Action::Update { target, mut assignments } => {
-            let checks = context.checks.of(&table)?;
+            let writer = context.table_writer(table)?;
             assignments.iter_mut().try_for_each(|(_, value)| value.fold(context))?;
-            Box::new(Update {
-                table,
-                checks,
-                matches: Matches::open(context, target)?,
-                assignments,
-            })
+            Box::new(Update { writer, matches: Matches::open(context, target)?, assignments })
         }
         Action::Delete(target) => {
-            Box::new(Delete { table, matches: Matches::open(context, target)? })
+            let writer = TableWriter::new(table, ());
+            Box::new(Delete { writer, matches: Matches::open(context, target)? })
         }
     };
     fold_all(context, &mut returning)?;
@@ -61,8 +75,7 @@ pub fn start_change(
 }
 
 struct Insert {
-    table: Arc<Table>,
-    checks: Checks,
+    writer: TableWriter<Checks>,
     source: Rows,
 }
 
@@ -71,8 +84,7 @@ impl Operator for Insert {
         if !self.source.next(context, row)? {
             return Ok(false);
         }
-        self.checks.verify(context, row)?;
-        context.transaction()?.insert(&self.table, row).map(|()| true)
+        self.writer.insert(&context.transaction()?, context, row).map(|()| true)
     }
 }
 
@@ -128,8 +140,7 @@ impl Matches {
 }
 
 struct Update {
-    table: Arc<Table>,
-    checks: Checks,
+    writer: TableWriter<Checks>,
     matches: Matches,
     assignments: Vec<(usize, Expr)>,
 }
@@ -138,7 +149,7 @@ impl Operator for Update {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         let transaction = context.transaction()?;
         while let Some(id) = self.matches.next(context, row)? {
-            let change = |old: &[Value], is_newer| {
+            let change = |context: &mut Context, old: &[Value], is_newer| {
                 if is_newer && !self.matches.holds(context, old)? {
                     return Ok(None);
                 }
@@ -146,9 +157,10 @@ impl Operator for Update {
                 for (place, value) in &self.assignments {
                     new[*place] = value.eval(self.matches.input(old), context)?;
                 }
-                self.checks.verify(context, &new).map(|()| Some(new))
+                Ok(Some(new))
             };
-            if let Some(new) = transaction.update(&self.table, id, std::mem::take(row), change)? {
+            let old = std::mem::take(row);
+            if let Some(new) = self.writer.update(&transaction, context, id, old, change)? {
                 *row = self.matches.with_others(new);
                 return Ok(true);
             }
@@ -158,7 +170,7 @@ impl Operator for Update {
 }
 
 struct Delete {
-    table: Arc<Table>,
+    writer: TableWriter<()>,
     matches: Matches,
 }
 
@@ -168,7 +180,7 @@ impl Operator for Delete {
         while let Some(id) = self.matches.next(context, row)? {
             let still_matches = |newer: &[Value]| self.matches.holds(context, newer);
             if let Some(old) =
-                transaction.delete(&self.table, id, std::mem::take(row), still_matches)?
+                self.writer.delete(&transaction, id, std::mem::take(row), still_matches)?
             {
                 *row = self.matches.with_others(old);
                 return Ok(true);

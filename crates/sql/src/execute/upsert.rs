@@ -1,9 +1,6 @@
 //! `INSERT … ON CONFLICT`.
 
-use std::sync::Arc;
-
-use wakeline_catalog::Table;
-use wakeline_engine::Upsert as Outcome;
+use wakeline_engine::{TableWriter, Upsert as Outcome};
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::Value;
 
@@ -13,8 +10,7 @@ use crate::context::Context;
 use crate::plan::{ConflictUpdate, Upsert};
 
 pub struct Upserting {
-    table: Arc<Table>,
-    checks: Checks,
+    writer: TableWriter<Checks>,
     source: Rows,
     arbiters: Vec<Oid>,
     update: Option<ConflictUpdate>,
@@ -23,21 +19,20 @@ pub struct Upserting {
 impl Upserting {
     pub fn open(
         context: &mut Context,
-        table: Arc<Table>,
-        checks: Checks,
+        writer: TableWriter<Checks>,
         upsert: Upsert,
     ) -> Result<Upserting> {
         let Upsert { source, arbiters, update } = upsert;
-        Ok(Upserting { table, checks, source: start(context, source)?, arbiters, update })
+        Ok(Upserting { writer, source: start(context, source)?, arbiters, update })
     }
 
     /// Returns the inserted or updated row, or `None` if nothing was written.
     fn write(&self, context: &mut Context, proposed: &[Value]) -> Result<Option<Row>> {
         let transaction = context.transaction()?;
-        self.checks.verify(context, proposed)?;
+        let checked = self.writer.check(&transaction, context, proposed)?;
         loop {
             let Outcome::Conflict { id, values, written_by_this_statement } =
-                transaction.insert_unless_taken(&self.table, proposed, &self.arbiters)?
+                self.writer.insert_unless_taken(&transaction, checked, &self.arbiters)?
             else {
                 return Ok(Some(proposed.to_vec()));
             };
@@ -50,7 +45,7 @@ impl Upserting {
                     .hint("Give each key once in a statement."));
             }
             let mut declined = false;
-            let change = |old: &[Value], is_newer: bool| {
+            let change = |context: &mut Context, old: &[Value], is_newer: bool| {
                 // A newer version may no longer conflict, so the insert is tried again.
                 if is_newer {
                     return Ok(None);
@@ -66,9 +61,9 @@ impl Upserting {
                 for (place, value) in assignments {
                     new[*place] = value.eval(&both, context)?;
                 }
-                self.checks.verify(context, &new).map(|()| Some(new))
+                Ok(Some(new))
             };
-            let updated = transaction.update(&self.table, id, values, change)?;
+            let updated = self.writer.update(&transaction, context, id, values, change)?;
             if updated.is_some() || declined {
                 return Ok(updated);
             }
