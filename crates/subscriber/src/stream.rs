@@ -1,9 +1,9 @@
 //! A slot's stream: its messages in, and status reports out.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
+use crossbeam_channel::{RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 use wakeline_catalog::Subscription;
 use wakeline_pgclient::{StatusUpdate, StreamMessage, WriteHalf};
@@ -67,7 +67,7 @@ pub(crate) struct ChangeStream {
     watch: Option<ForkWatch>,
     status: Arc<Mutex<Status>>,
     /// Dropping this sender ends the heartbeat thread.
-    _alive: mpsc::Sender<()>,
+    _alive: Sender<()>,
     timeout: Option<Duration>,
     /// When the publisher fell silent, and whether a reply has been requested since.
     silence: Option<(Instant, bool)>,
@@ -90,7 +90,7 @@ impl ChangeStream {
         // Heartbeats need their own thread, since a lock or the disk can block the worker for any
         // time.
         let status = Arc::<Mutex<Status>>::default();
-        let (alive, ended) = mpsc::channel();
+        let (alive, ended) = crossbeam_channel::bounded(0);
         if let Some(period) = period {
             let writer = client.write_half().clone();
             let status = status.clone();

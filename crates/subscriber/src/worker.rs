@@ -1,9 +1,10 @@
 //! A subscription's worker threads, and the context that each one runs in.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 
+use crossbeam_channel::Receiver;
 use wakeline_catalog::Subscription;
 use wakeline_engine::{Connection, Engine, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
@@ -89,7 +90,7 @@ impl Job {
 pub(crate) struct Worker {
     backend: Arc<Backend>,
     thread: Option<JoinHandle<()>>,
-    outcome: mpsc::Receiver<Result<()>>,
+    outcome: Receiver<Result<()>>,
 }
 
 impl Worker {
@@ -107,7 +108,7 @@ impl Worker {
         };
         let registered = env.subscriber.engine.backends().register(BackendKind::Worker(kind))?;
         let backend = Arc::clone(&registered);
-        let (sender, outcome) = mpsc::channel();
+        let (sender, outcome) = crossbeam_channel::bounded(1);
         let builder = Builder::new().name(name.into()).stack_size(STACK_BYTES);
         let env = env.clone();
         let subscription = subscription.clone();

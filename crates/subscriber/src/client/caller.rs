@@ -1,7 +1,7 @@
 //! Makes a connection wait on a backend's latch, so that cancelling or terminating the backend ends
 //! every wait.
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use wakeline_auth::{Encryption, Stream, hosts, socket};
@@ -35,7 +35,7 @@ impl Caller for BackendCaller {
 
     /// A DNS look-up cannot be interrupted, so the blocking steps run on another thread.
     fn dial(&self, server: &ConnInfo, encryption: Encryption, timeout: Duration) -> Result<Stream> {
-        let (sender, outcome) = mpsc::channel();
+        let (sender, outcome) = crossbeam_channel::bounded(1);
         let server = server.clone();
         let latch = self.backend.latch().clone();
         let dial = move || {
