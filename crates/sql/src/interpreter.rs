@@ -5,17 +5,42 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{RoleFlag, Subscription, Table};
-use wakeline_engine::{Connection, Engine, LockMode, Transaction};
+use wakeline_engine::{Connection, Engine, LockMode, RowChecks, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
-use wakeline_subscriber::{Interpreter, Language, Rules, Statements};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
 use wakeline_value::Value;
 
 use crate::ast::{AlterAction, Statement};
 use crate::bind::{Checks, column_default, existing_table};
 use crate::context::Context;
-use crate::{Host, STACK_BYTES, command, syntax};
+use crate::{Host, command, syntax};
+
+/// Opens sessions for subscription workers. The simulator substitutes one that runs no SQL.
+pub trait SessionFactory: Send + Sync {
+    /// Opens a session for a worker of `subscription`. Call it on the worker's own thread, which
+    /// needs [`STACK_BYTES`](crate::STACK_BYTES) of stack.
+    fn open(
+        &self,
+        backend: &Arc<Backend>,
+        subscription: &Subscription,
+    ) -> Result<Box<dyn ApplySession>>;
+}
+
+/// A session in which the subscriber can run statements: a client's, or a worker's.
+pub trait Statements {
+    /// Runs statements that return no rows.
+    fn execute(&mut self, transaction: &Rc<Transaction>, text: &str) -> Result<()>;
+
+    /// Passes a notice or a warning to the client, or to the log if there is no client.
+    fn tell(&mut self, notice: Error);
+}
+
+/// A worker's session, which also evaluates expressions for the rows that the worker applies.
+pub trait ApplySession: Statements {
+    /// Binds the checks of `table`, and the defaults of its columns at the positions `unsent`.
+    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<TableRules>;
+}
 
 /// Gives each worker of a subscription a session of its own.
 pub struct WorkerSessions {
@@ -23,12 +48,12 @@ pub struct WorkerSessions {
     pub host: Arc<dyn Host>,
 }
 
-impl Language for WorkerSessions {
+impl SessionFactory for WorkerSessions {
     fn open(
         &self,
         backend: &Arc<Backend>,
         subscription: &Subscription,
-    ) -> Result<Box<dyn Interpreter>> {
+    ) -> Result<Box<dyn ApplySession>> {
         let engine = &self.engine;
         let owner = engine.current_catalog().role(subscription.owner);
         let owner = owner.filter(|role| role.has(RoleFlag::Superuser)).ok_or_else(unfit_owner)?;
@@ -39,23 +64,21 @@ impl Language for WorkerSessions {
         let mut context = Context::new(connection, self.host.clone(), settings);
         context.log_in()?;
         context.follow_settings();
-        let (context, run_as_owner) =
-            (Rc::new(RefCell::new(context)), subscription.options.run_as_owner);
+        let context = Rc::new(RefCell::new(context));
+        let run_as_owner = subscription.options.run_as_owner;
         Ok(Box::new(WorkerSession { context, run_as_owner }))
-    }
-
-    fn stack_bytes(&self) -> usize {
-        STACK_BYTES
     }
 }
 
-/// A worker writes to any table, and connects with the server's own files and environment.
+/// A subscription's owner must be a superuser, because its workers write to any table and connect
+/// with the server's own files and environment.
 pub(crate) fn unfit_owner() -> Error {
     Error::new(SqlState::INSUFFICIENT_PRIVILEGE, "the owner of a subscription must be a superuser")
         .hint("Use ALTER SUBSCRIPTION ... OWNER TO with a superuser.")
 }
 
-/// Changing a column's type evaluates the table's checks, which are for its owner to run.
+/// Runs one statement. Changing a column's type evaluates the table's checks, so that runs with the
+/// privileges of the table's owner.
 fn run(context: &mut Context, statement: &Statement) -> Result<()> {
     let outer = context.standing_in_for;
     if let Statement::AlterTable { table, actions, .. } = statement
@@ -69,7 +92,7 @@ fn run(context: &mut Context, statement: &Statement) -> Result<()> {
     outcome.map(drop)
 }
 
-/// The transaction is the context's own.
+/// The transaction argument is ignored, because the context already holds that transaction.
 impl Statements for Context {
     fn execute(&mut self, _: &Rc<Transaction>, text: &str) -> Result<()> {
         let statements = syntax::parse(text).map_err(Error::without_position)?;
@@ -93,6 +116,7 @@ struct WorkerSession {
 }
 
 impl WorkerSession {
+    /// Runs `work` with `transaction` as the session's current transaction.
     fn within<T>(&self, transaction: &Rc<Transaction>, work: impl FnOnce(&mut Context) -> T) -> T {
         let context = &mut *self.context.borrow_mut();
         context.transaction = Some(transaction.clone());
@@ -115,30 +139,32 @@ impl Statements for WorkerSession {
     }
 }
 
-impl Interpreter for WorkerSession {
-    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<Box<dyn Rules>> {
+impl ApplySession for WorkerSession {
+    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<TableRules> {
         let style = &self.context.borrow().style;
         let default = |at: &usize| Ok((*at, column_default(&table.columns[*at], style)?));
         let defaults = unsent.iter().map(default).collect::<Result<_>>()?;
-        Ok(Box::new(TableRules {
+        Ok(TableRules {
             session: self.clone(),
             owner: (!self.run_as_owner).then_some(table.owner),
             defaults,
             checks: Checks::of(table)?,
-        }))
+        })
     }
 }
 
-struct TableRules {
+/// A table's column defaults and check constraints, bound in a worker's session.
+pub struct TableRules {
     session: WorkerSession,
-    /// `None` for the subscription's own.
+    /// The role that evaluates the expressions. `None` means the subscription's owner.
     owner: Option<Oid>,
     defaults: Vec<(usize, Expr)>,
     checks: Checks,
 }
 
 impl TableRules {
-    /// Whoever owns the table wrote these expressions, and must not borrow the worker's powers.
+    /// Runs `work` as the table's owner. That role wrote the expressions, and must not gain the
+    /// worker's superuser privileges through them.
     fn as_owner<T>(
         &self,
         transaction: &Rc<Transaction>,
@@ -151,18 +177,21 @@ impl TableRules {
             outcome
         })
     }
-}
 
-impl Rules for TableRules {
-    fn fill_defaults(&self, transaction: &Rc<Transaction>, row: &mut [Value]) -> Result<()> {
+    pub fn fill_defaults(&self, transaction: &Rc<Transaction>, row: &mut [Value]) -> Result<()> {
         self.as_owner(transaction, |context| {
             self.defaults.iter().try_for_each(|(at, default)| {
                 default.eval(&[], context).map(|value| row[*at] = value)
             })
         })
     }
+}
 
-    fn check(&self, transaction: &Rc<Transaction>, row: &[Value]) -> Result<()> {
+impl RowChecks for TableRules {
+    /// The rules hold their own session.
+    type Session = ();
+
+    fn check(&self, transaction: &Rc<Transaction>, _: &mut (), row: &[Value]) -> Result<()> {
         self.as_owner(transaction, |context| self.checks.verify(context, row))
     }
 }

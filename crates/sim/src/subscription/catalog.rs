@@ -9,7 +9,7 @@ use wakeline_catalog::{
 };
 use wakeline_engine::{Connection, NewSlot, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
-use wakeline_subscriber::{Interpreter, Language, Rules, Statements};
+use wakeline_sql::{ApplySession, SessionFactory, Statements, TableRules};
 use wakeline_types::{Backend, Error, Lsn, Oid, Origin, Result};
 
 use super::SLOT;
@@ -102,14 +102,9 @@ pub fn subscribe(connection: &Connection, position: Lsn) -> Result<()> {
 /// The workload's tables have no defaults and no checks, so applying their rows takes no SQL.
 pub struct NoSql;
 
-impl Language for NoSql {
-    fn open(&self, _: &Arc<Backend>, _: &Subscription) -> Result<Box<dyn Interpreter>> {
+impl SessionFactory for NoSql {
+    fn open(&self, _: &Arc<Backend>, _: &Subscription) -> Result<Box<dyn ApplySession>> {
         Ok(Box::new(NoSql))
-    }
-
-    /// The worker runs on its caller's thread.
-    fn stack_bytes(&self) -> usize {
-        0
     }
 }
 
@@ -123,8 +118,8 @@ impl Statements for NoSql {
     }
 }
 
-impl Interpreter for NoSql {
-    fn rules(&self, table: &Arc<Table>, _: &[usize]) -> Result<Box<dyn Rules>> {
+impl ApplySession for NoSql {
+    fn rules(&self, table: &Arc<Table>, _: &[usize]) -> Result<TableRules> {
         violate(format_args!("the subscriber found a default or a check in {}", table.name))
     }
 }

@@ -1,4 +1,6 @@
-//! A node, its clients, and transcripts of what they are told.
+//! A test node, its clients, and transcripts of the messages that they receive.
+//!
+//! The tests of `wakeline-subscriber` include this file too. Each test crate defines `subscriber`.
 
 use std::sync::Arc;
 
@@ -6,6 +8,7 @@ use tempfile::TempDir;
 use wakeline_engine::testing::TestEngine;
 use wakeline_engine::{Engine, Registered};
 use wakeline_settings::SessionSettings;
+use wakeline_sql::subscriptions::Subscriptions;
 use wakeline_sql::{Host, Output, ReceiverStatus, ResultColumn, STACK_BYTES, Session};
 use wakeline_types::{BackendKind, Error, Oid, Result};
 use wakeline_value::{Style, Type, Value};
@@ -15,9 +18,12 @@ pub struct Node {
     directory: TempDir,
 }
 
-struct Alone(Arc<Engine>, Arc<wakeline_subscriber::Subscriber>);
+struct TestHost {
+    engine: Arc<Engine>,
+    subscriber: Option<Arc<dyn Subscriptions>>,
+}
 
-impl Host for Alone {
+impl Host for TestHost {
     fn request_promotion(
         self: Arc<Self>,
         _: wakeline_sql::PromotionDone,
@@ -26,11 +32,11 @@ impl Host for Alone {
     }
 
     fn reload_configuration(&self) {
-        self.0.config().reload();
+        self.engine.config().reload();
     }
 
-    fn subscriber(&self) -> &Arc<wakeline_subscriber::Subscriber> {
-        &self.1
+    fn subscriber(&self) -> Arc<dyn Subscriptions> {
+        self.subscriber.clone().expect("tests of subscriptions belong to wakeline-subscriber")
     }
 
     fn receiver_status(&self) -> Option<ReceiverStatus> {
@@ -60,7 +66,7 @@ impl Node {
         let backend = engine.backends().register(BackendKind::Client).unwrap();
         let settings = SessionSettings::new(engine.config().clone(), "postgres", &[]).unwrap();
         let host =
-            Arc::new(Alone(engine.clone(), wakeline_subscriber::Subscriber::new(engine.clone())));
+            Arc::new(TestHost { engine: engine.clone(), subscriber: crate::subscriber(&engine) });
         let session = Session::new(engine, host, Arc::clone(&backend), database, settings).unwrap();
         Client { session, backend }
     }
@@ -93,7 +99,7 @@ impl Client {
     }
 }
 
-/// One line for each message, with only what does not depend on the server's wording.
+/// One line for each message, leaving out whatever depends on the server's wording.
 #[derive(Default)]
 pub struct Transcript {
     pub lines: Vec<String>,
@@ -128,7 +134,8 @@ impl Transcript {
         }
     }
 
-    /// Whether a fault is found before or after the columns are sent is left out.
+    /// An error replaces a column header just before it, so that a transcript does not depend on
+    /// whether the error came before or after the header.
     pub fn report(&mut self, severity: &str, code: &str) {
         self.lines.pop_if(|line| severity == "ERROR" && line.starts_with('['));
         self.lines.push(format!("{severity} {code}"));
@@ -161,7 +168,7 @@ impl Output for Transcript {
     }
 }
 
-/// Runs `test` with exactly the stack that a session is promised.
+/// Runs `test` on a thread with exactly [`STACK_BYTES`] of stack.
 pub fn on_session_stack(test: impl FnOnce() + Send + 'static) {
     std::thread::Builder::new().stack_size(STACK_BYTES).spawn(test).unwrap().join().unwrap();
 }
