@@ -116,14 +116,14 @@ impl OutputFile {
     /// Cuts off what follows the last line with a token.
     pub fn cut_to_last_token(&self) -> Result<()> {
         let end = self.last_token()?.map_or(0, |(end, _)| end);
-        let mend = || {
+        let truncate = || {
             // If the last line lacks only its line break, `end` is one byte beyond the file.
             if end > self.file.metadata()?.len() {
                 (&self.file).write_all(b"\n")?;
             }
             self.file.set_len(end)
         };
-        mend().map_err(|cause| Error::io("truncate file", &self.path, &cause))?;
+        truncate().map_err(|cause| Error::io("truncate file", &self.path, &cause))?;
         self.sync();
         Ok(())
     }

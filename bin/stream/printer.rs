@@ -38,7 +38,7 @@ impl<W: Write> Printer<W> {
         }
     }
 
-    /// Prints until the end position, a signal, or an error that trying again cannot mend.
+    /// Prints until the end position, a signal, or an error that trying again cannot cure.
     pub async fn run(&mut self, hosts: ConnInfo, options: Options, mut stop: Stop) -> Outcome {
         let slot = options.slot.clone();
         let output = self.output.clone();

@@ -148,7 +148,7 @@ fn archiver(survey: &Survey, report: &Report) -> Option<Concern> {
     statistics.archived.last.is_none_or(|(_, archived)| archived < failed).then(|| {
         let kept = size(report.log.flushed.0.bytes_since(survey.engine.archiving().kept_from()));
         let problem = format!("Archiving fails at \"{file}\", and keeps {kept} of log.");
-        let advice = "Mend archive_command; the server's log has its error.";
+        let advice = "Correct archive_command; the server's log has its error.";
         concern(Level::Warning, &[Held::Log], problem, advice)
     })
 }
@@ -179,7 +179,7 @@ fn slot(survey: &Survey, report: &Report, slot: &Slot) -> Option<Concern> {
             // The slot may be valid elsewhere, so do not advise a drop, which would remove it from
             // every node.
             let problem = format!("This node's copy of slot \"{name}\" is invalid ({reason}).");
-            let advice = "If the slot is valid on the primary, the copy mends when its consumer \
+            let advice = "If the slot is valid on the primary, the copy recovers when its consumer \
                           moves on. Promoting this node before then loses the slot.";
             return Some(concern(Level::Warning, &[], problem, advice));
         }

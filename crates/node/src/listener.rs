@@ -31,7 +31,7 @@ const HTTP1_CONNECTIONS_MAX: usize = 256;
 /// Long enough for a burst of connections to pass, and not for clients that never log in.
 const THREAD_PATIENCE: Duration = Duration::from_secs(2);
 const REFUSAL_STACK_BYTES: usize = 256 << 10;
-/// Accepting fails when file descriptors run out, and only time mends that.
+/// Accepting fails when file descriptors run out, and only time cures that.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Must be called within the runtime.

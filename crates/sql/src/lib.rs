@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! text --syntax--> ast --bind--> typed clauses --plan--> operator tree --execute--> rows
-//!                   `--command--> definitions, settings and upkeep
+//!                   `--command--> definitions, settings and maintenance
 //! ```
 //!
 //! Functions and views that need a session are listed in `functions` and `views`. Pure functions
