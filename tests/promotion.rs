@@ -326,8 +326,8 @@ fn a_promotion_beside_a_running_primary_that_is_ahead_says_where_its_commits_go(
 
 #[test]
 fn a_replaced_primary_whose_successor_has_died_still_starts_and_gives_its_promise() {
-    let [mut a, mut b, c] = trio("ANY 1 (a, b, c)");
-    b.set("synchronous_standby_names", "ANY 1 (a, b, c)");
+    let [mut a, mut b, c] = trio("ANY 1 (b, c)");
+    b.set("synchronous_standby_names", "ANY 1 (a, c)");
     b.take_over_from(&mut a);
     c.attach_as(&b, "c");
     b.insert(2, "only b and c have this");
