@@ -227,7 +227,9 @@ impl DataDirectory {
     }
 
     pub fn begin_promotion(&self, id: u64) -> Result<()> {
-        OsDisk.replace(&self.path.join(PROMOTING), format!("{id:016x}\n").as_bytes())
+        let written = OsDisk.replace(&self.path.join(PROMOTING), format!("{id:016x}\n").as_bytes());
+        // A marker that stays is harmless, since no history has its id. The next start removes it.
+        written.inspect_err(|_| drop(self.clear(PROMOTING)))
     }
 
     /// Finishes a promotion that has published its history file, and forgets one that has not.
