@@ -347,3 +347,30 @@ fn a_signal_does_not_acknowledge_what_is_still_in_the_pipe() {
     assert_contains(&stream.stderr(), "the next run prints them again");
     assert_eq!(outline(&drain(&primary)), "begin 1 commit");
 }
+
+#[test]
+fn a_token_that_a_lagging_standby_has_accepted_is_refused_when_the_fork_arrives() {
+    let mut old = Node::primary();
+    let new = old.standby();
+    let lagging = old.standby();
+    drain(&old);
+    for standby in [&new, &lagging] {
+        standby.catch_up_with(&old);
+    }
+    lagging.detach();
+    new.detach();
+    old.insert(1, "lost with the old primary");
+    let token = last_token(&drain(&old));
+    old.kill();
+    new.promote();
+    drain(&new);
+
+    // Naming a logical slot keeps the standby from streaming, but lets it lease the consumer's.
+    new.create_slot("obstacle");
+    lagging.set("primary_slot_name", "obstacle");
+    lagging.set("primary_conninfo", &new.port.conninfo());
+    let mut stream = Process::spawn(lagging.client("stream", SLOT).args(["--resume", &token]));
+    stream.wait_for_stderr("Streaming");
+    lagging.set("primary_slot_name", "lagging");
+    assert_contains(&stream.fails_with(1), "is on a lost branch");
+}

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 use wakeline_engine::{Role, control};
@@ -26,24 +26,29 @@ struct Saved {
     promise: Option<Promise>,
 }
 
-/// What tells a file from a copy of it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// What tells a file from a copy of it. The numbers are hexadecimal and of fixed width, so that the
+/// file's length, and with it a simulated run, does not depend on the real disk.
+#[derive(Clone, Serialize, Deserialize)]
 struct FileIdentity {
-    inode: u64,
-    /// Not every file system records when a file was created.
-    created: Option<SystemTime>,
+    inode: String,
+    /// Nanoseconds since 1970. Not every file system records when a file was created.
+    created: Option<String>,
 }
 
 impl FileIdentity {
     fn of(path: &Path) -> Result<FileIdentity> {
         let metadata = path.metadata().on("stat file", path)?;
-        Ok(FileIdentity { inode: metadata.ino(), created: metadata.created().ok() })
+        let created = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+        Ok(FileIdentity {
+            inode: format!("{:016x}", metadata.ino()),
+            created: created.map(|age| format!("{:016x}", age.as_nanos())),
+        })
     }
 
     /// The time of creation decides where there is one. A file that is restored in place often gets
     /// the old inode back, and some network file systems number their inodes anew at each mount.
-    fn is_same_file(self, other: FileIdentity) -> bool {
-        match (self.created, other.created) {
+    fn is_same_file(&self, other: &FileIdentity) -> bool {
+        match (&self.created, &other.created) {
             (Some(ours), Some(theirs)) => ours == theirs,
             _ => self.inode == other.inode,
         }
@@ -81,7 +86,7 @@ impl Identity {
             saved = Some(FORMAT.open(&fs::read(&path).on("read file", &path)?, &path)?);
         }
         let is_copied =
-            saved.as_ref().is_some_and(|it| !it.control_file.is_same_file(control_file));
+            saved.as_ref().is_some_and(|it| !it.control_file.is_same_file(&control_file));
         if is_copied && directory.role() == Role::Primary {
             // The original may have written more since. Without this marker, the node begins a
             // timeline of its own. The marker goes before the new id is saved, in case of a crash.
@@ -117,7 +122,7 @@ impl Identity {
     /// Makes `promise` durable, and only then lets it be seen. On a running node, only the
     /// controller calls this, within a change of role.
     pub fn save_promise(&self, promise: Option<Promise>) -> Result<()> {
-        let saved = Saved { id: self.id, control_file: self.control_file, promise };
+        let saved = Saved { id: self.id, control_file: self.control_file.clone(), promise };
         OsDisk.replace(&self.path, &FORMAT.seal(&saved))?;
         let mut held = self.held.lock();
         held.promise = saved.promise;

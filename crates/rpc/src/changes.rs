@@ -14,7 +14,7 @@ use wakeline_proto::{
     ChangesRequest, ChangesResponse, CreateSlotRequest, CreateSlotResponse, StartChanges,
     changes_request, to_status,
 };
-use wakeline_types::{Error, Lsn, Origin, Result, SqlState};
+use wakeline_types::{Error, Lsn, Origin, Result, SqlState, TimelineId};
 use wakeline_walsender::{
     BACKLOG_BYTES, Copier, Inbound, LogicalStream, Sender, SnapshotRequest, Transport,
 };
@@ -129,7 +129,10 @@ fn serve(
             .hint("Leave the position out, or give a resume token."));
     }
     let position = resume.unwrap_or(Lsn(start.start));
-    let stream = LogicalStream::open(connection, sender, &start.slot, position)?;
+    let mut stream = LogicalStream::open(connection, sender, &start.slot, position)?;
+    if let Some(token) = token {
+        stream.resume_on(TimelineId(token.timeline), position);
+    }
     if resume.is_some_and(|resume| resume + SLACK_BYTES < stream.confirmed_anywhere()) {
         return Err(gap(&start.slot, position, stream.confirmed_anywhere()));
     }

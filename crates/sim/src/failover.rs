@@ -163,7 +163,6 @@ pub fn gather_around_primary() {
 /// promised it a timeline.
 pub fn lose_candidate(candidate: usize) {
     let cluster = cluster();
-    let primary = cluster.primary.get();
     if !is_dispensable(candidate) {
         return;
     }
@@ -176,19 +175,23 @@ pub fn lose_candidate(candidate: usize) {
     cluster.rebuild(candidate);
     // A node may still be saving a promise that the candidate asked for.
     chance::pause(500..600);
-    let is_settled = || {
-        if !cluster.others(primary).into_iter().any(has_promised_later_timeline) {
-            return true;
-        }
-        if cluster.is_primary(primary) && ask_for_promotions(&[primary], &PromotionKind::Forced) {
-            tally("primaries forced past a promise");
-        }
-        chance::pause(50..200);
-        false
-    };
-    if !wait_until(PATIENCE, is_settled) {
+    if !wait_until(PATIENCE, move_past_promises) {
         violate("a promise to a lost candidate cannot be moved past");
     }
+}
+
+/// Forces the primary past any promise of a later timeline. Returns true if there was none.
+pub fn move_past_promises() -> bool {
+    let cluster = cluster();
+    let primary = cluster.primary.get();
+    if !cluster.others(primary).into_iter().any(has_promised_later_timeline) {
+        return true;
+    }
+    if cluster.is_primary(primary) && ask_for_promotions(&[primary], &PromotionKind::Forced) {
+        tally("primaries forced past a promise");
+    }
+    chance::pause(50..200);
+    false
 }
 
 fn has_promised_later_timeline(node: usize) -> bool {

@@ -8,9 +8,10 @@ use wakeline_types::{Lsn, Result, Thread};
 
 use crate::clients::{self, tolerate};
 use crate::cluster::{PATIENCE, Running, address, cluster};
-use crate::failover;
+use crate::run::start;
 use crate::scheduler::{elapsed, tally, trace, violate, wait_until};
 use crate::tables::{self, Plan};
+use crate::{chance, failover};
 
 /// If the cluster has not converged after this long, check for a standby whose upstream has removed
 /// the log that it needs.
@@ -28,17 +29,12 @@ pub fn settle(consumers: Vec<Thread>) {
         let idle = || cluster.history.borrow().writing == 0;
         is_caught_up() && idle() && none_prepared() == Some(true) && idle()
     });
-    converge("the primary takes no commit", || {
-        let commit = |running: &Running| {
-            let last = Some(self::cluster().history.borrow().next());
-            self::cluster().history.borrow_mut().last = last;
-            // This commit has no timeout, so the run fails if a standby never reports that it
-            // replayed it.
-            let level = SynchronousCommit::RemoteApply;
-            tolerate(running.connect(|it| clients::commit(it, Plan::small(), level)))
-        };
-        cluster.on(primary, commit).flatten().is_some()
+    let committing = start("last commit", || {
+        while !commit_last() {
+            chance::pause(10..20)
+        }
     });
+    converge("the primary takes no commit", || committing.is_finished());
     converge("a consumer does not get the last commit", || {
         consumers.iter().all(Thread::is_finished)
     });
@@ -68,6 +64,18 @@ pub fn settle(consumers: Vec<Thread>) {
     }
     cluster.history.borrow().judge(&ours.commits, cluster.shape.synchronous);
     crate::subscription::judge(&ours.commits);
+}
+
+/// Returns whether the commit was acknowledged. It has no timeout, so the run fails if a standby never
+/// reports that it has replayed it.
+fn commit_last() -> bool {
+    let commit = |running: &Running| {
+        let last = Some(cluster().history.borrow().next());
+        cluster().history.borrow_mut().last = last;
+        let level = SynchronousCommit::RemoteApply;
+        tolerate(running.connect(|it| clients::commit(it, Plan::small(), level)))
+    };
+    cluster().on(cluster().primary.get(), commit).flatten().is_some()
 }
 
 struct FinalState {
@@ -115,6 +123,10 @@ pub fn converge(failure: &str, mut condition: impl FnMut() -> bool) {
         }
         rebuild_stranded_standbys();
         unlist_cascaded_standbys();
+        // A candidate that was emptied can never take its promises back.
+        if !cluster().history.borrow().rebuilt.is_empty() {
+            failover::move_past_promises();
+        }
     }
 }
 

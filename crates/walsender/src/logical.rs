@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use wakeline_catalog::Table;
 use wakeline_decode::{
     AWAITING_STANDBYS, Consumer, Context, Decoder, Event, Interests, Output, Plugin, PluginOptions,
+    lost_branch,
 };
 use wakeline_engine::{Connection, SyncWait};
 use wakeline_feedback::{Holds, Positions, Ticket};
@@ -39,6 +40,8 @@ pub struct LogicalStream<'a> {
     wait: Option<Wait>,
     /// The stream ends if the node is on any other timeline than this.
     required_timeline: Option<TimelineId>,
+    /// The consumer's position and its timeline, until this server has left that timeline.
+    resumed_at: Option<(TimelineId, Lsn)>,
 }
 
 /// A period during which the released position has not moved, though there is log beyond it.
@@ -74,7 +77,14 @@ impl<'a> LogicalStream<'a> {
             entered_by: None,
             wait: None,
             required_timeline: None,
+            resumed_at: None,
         })
+    }
+
+    /// Says which timeline the start position is on. A standby accepts a position that its log has
+    /// yet to reach, and may then follow a fork that lies before it.
+    pub fn resume_on(&mut self, timeline: TimelineId, position: Lsn) {
+        self.resumed_at = Some((timeline, position));
     }
 
     /// Acts on the option `wakeline_timeline`, and returns the others, which are for the plugin.
@@ -126,6 +136,12 @@ impl<'a> LogicalStream<'a> {
             let message = format!("the server has moved from timeline {required} to {current}");
             return Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message)
                 .hint("Connect again, and compare your position with the timeline's history."));
+        }
+        if let Some((timeline, position)) = self.resumed_at.take_if(|(on, _)| current > *on) {
+            let history = engine.wal().segments().history();
+            if let Some(fork) = history.end_of(timeline).filter(|fork| position > fork.position) {
+                return Err(lost_branch(fork, position));
+            }
         }
         if current <= self.timeline {
             return Ok(released);

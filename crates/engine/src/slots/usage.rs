@@ -86,9 +86,12 @@ impl Connection {
         let confirmed_above =
             theirs.logical.as_ref().map_or(Lsn::ZERO, |logical| logical.confirmed_flush);
         // The primary's positions are taken only if they are in this node's log. A promotion here
-        // would give any later position to another commit.
+        // would give any later position to another commit. And a position on a later timeline may be
+        // inside a record here, if this log goes past the fork.
         let furthest = confirmed_above.max(theirs.restart_lsn.unwrap_or_default());
-        if furthest > self.engine().positions().applied() {
+        let timeline = self.engine().wal().segments().timeline();
+        let is_on_later_timeline = theirs.logical.as_ref().is_some_and(|it| it.timeline > timeline);
+        if is_on_later_timeline || furthest > self.engine().positions().applied() {
             theirs.restart_lsn = ours.restart_lsn;
             theirs.holds.catalog_xmin = ours.holds.catalog_xmin;
             if let Some(logical) = &mut theirs.logical {

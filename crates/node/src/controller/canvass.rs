@@ -72,6 +72,11 @@ impl<'a> Canvass<'a> {
             let states = self.answers.iter().map(|answer| &answer.state).chain([&self.ours]);
             let mut known: BTreeSet<_> = states.flat_map(|it| peers.known_addresses(it)).collect();
             known.extend(self.ours.outstanding_promise().map(|promise| promise.address.clone()));
+            // A standby of this node is on no roster, but the primary's setting may name it.
+            let senders = self.controller.node.engine.senders().list();
+            known.extend(
+                senders.iter().filter_map(|it| Some(it.identity.as_ref()?.address.clone())),
+            );
             let new = &known - &self.greeted;
             if new.is_empty() {
                 return Ok(self.greeted.len() > greeted_before);

@@ -138,6 +138,10 @@ impl Publisher {
         let (requests, inbound) = pipe(None, Some(node));
         let (outbound, replies) = pipe(Some(node), None);
         cluster().spawn_on(node, "walsender", move |running| {
+            // No client uses a restored backup. A subscription would follow one that it names alone.
+            if cluster().nodes[node].is_copy.get() {
+                return;
+            }
             drop(running.connect(|connection| {
                 let socket = Socket::new(outbound, inbound, connection.backend().latch().clone());
                 serve(running, connection, &socket)
