@@ -112,6 +112,17 @@ fn a_copy_does_not_inherit_the_slots_of_other_standbys() {
 }
 
 #[test]
+fn a_settings_file_that_a_crash_tore_during_a_backup_is_discarded() {
+    let primary = Node::primary();
+    let mut standby = Node::vacant();
+    std::fs::create_dir(&standby.directory).unwrap();
+    std::fs::write(standby.directory.join("wakeline.unfinished"), "").unwrap();
+    std::fs::write(standby.directory.join("postgresql.auto.conf"), "primary_slot_name").unwrap();
+    standby.start_with(&["--follow", &primary.port.conninfo()]);
+    assert_eq!(standby.sql("SELECT pg_is_in_recovery()"), "t");
+}
+
+#[test]
 fn a_follower_killed_during_its_backup_starts_over() {
     let primary = bank();
     primary.write_log(16 * MB);

@@ -13,7 +13,7 @@ use wakeline_engine::{Role, control};
 use wakeline_settings::{CONFIG_FILE, Config, ConnInfo, sample_configuration};
 use wakeline_timeline::History;
 use wakeline_types::disk::{self, Disk, OsDisk};
-use wakeline_types::{Error, IoContext, Result, SqlState, random_u64};
+use wakeline_types::{Error, IoContext, Result, SqlState, random_u64, world};
 
 const PID_FILE: &str = "postmaster.pid";
 pub(crate) const STANDBY_SIGNAL: &str = "standby.signal";
@@ -49,6 +49,11 @@ pub(crate) fn give_slot_name(config: &Config) -> Result<()> {
         config.alter_system("primary_slot_name", Some(&new_slot_name()))?;
     }
     Ok(())
+}
+
+/// Whether an attempt to fill the directory at `path` was interrupted.
+pub(crate) fn is_unfinished(path: &Path) -> bool {
+    path.join(UNFINISHED).exists()
 }
 
 pub(crate) fn unusable(message: String) -> Error {
@@ -286,7 +291,9 @@ impl DataDirectory {
         self.make_private();
         self.announced = true;
         let file = OsDisk.create(&self.path.join(PID_FILE))?;
-        OsDisk.write(&file, 0, format!("{}\n", std::process::id()).as_bytes())
+        // A simulated run must not depend on how many digits the real process id has.
+        let pid = if world::simulated().is_some() { 1 } else { std::process::id() };
+        OsDisk.write(&file, 0, format!("{pid}\n").as_bytes())
     }
 }
 

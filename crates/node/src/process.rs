@@ -18,7 +18,7 @@ use wakeline_subscriber::Relay;
 use wakeline_types::{Error, Result, SERVER_VERSION, SqlState};
 
 use crate::archiving::prepare_recovery;
-use crate::directory::DataDirectory;
+use crate::directory::{DataDirectory, is_unfinished};
 use crate::identity::Identity;
 use crate::listener::{self, Router, Services};
 use crate::node::Node;
@@ -153,8 +153,11 @@ fn claim_directory(
     process: &Process<'_>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<(DataDirectory, bool)> {
-    // Whatever can be refused is refused before anything is written.
-    Config::load(&options.directory, &options.overrides)?;
+    // Bad settings are refused before anything is written. The files of an unfinished directory
+    // may be torn, and are about to be discarded, so they are not read.
+    if !is_unfinished(&options.directory) {
+        Config::load(&options.directory, &options.overrides)?;
+    }
     if let Some(relay) = options.relay.as_ref().filter(|_| !options.directory.exists()) {
         relay.check()?;
     }

@@ -192,17 +192,27 @@ fn send_backup(
         let taken = outbox.send_within(response, sender.timeout(connection))?;
         taken.then_some(()).ok_or_else(Sender::backup_timed_out)
     })?;
-    // If the standby's old slot was invalidated, drop it. The standby could not stream from it, and
-    // the new backup makes the lost log unnecessary.
-    let slots = connection.engine().slots();
-    let state = slots.get(slot).map(|status| status.state);
-    if state.is_ok_and(|state| state.logical.is_none() && state.invalidation.is_some()) {
-        slots.drop_slot(slot, connection.backend(), false)?;
+    // The slot is made last, so that a failed backup leaves none, but while the backup still
+    // retains the log.
+    match provide_slot(connection, slot, end) {
+        // A primary that steps down drops its physical slots, perhaps at this moment. The backup is
+        // whole all the same, and the standby makes a slot wherever it first streams.
+        Err(cause) if cause.code == SqlState::UNDEFINED_OBJECT => Ok(()),
+        outcome => outcome,
     }
-    // Create the slot last, so that a failed backup leaves none, but while the backup still retains
-    // the log.
-    if !slot.is_empty() && slots.get(slot).is_err() {
-        connection.create_physical_slot_at(slot, false, Some(end))?;
+}
+
+/// Makes the physical slot `name` at `position`, unless the name is empty or a valid slot has it.
+fn provide_slot(connection: &Connection, name: &str, position: Lsn) -> Result<()> {
+    // The standby could not stream from an invalidated slot, and its new backup makes the lost log
+    // unnecessary.
+    let slots = connection.engine().slots();
+    let state = slots.get(name).map(|status| status.state);
+    if state.is_ok_and(|state| state.logical.is_none() && state.invalidation.is_some()) {
+        slots.drop_slot(name, connection.backend(), false)?;
+    }
+    if !name.is_empty() && slots.get(name).is_err() {
+        connection.create_physical_slot_at(name, false, Some(position))?;
     }
     Ok(())
 }
