@@ -13,6 +13,7 @@ mod completions;
 mod connect;
 mod demo;
 mod failure;
+mod member;
 mod progress;
 mod roles;
 mod runtime;
@@ -68,6 +69,8 @@ enum Command {
     Stream(stream::Arguments),
     /// List, create, drop and advance replication slots
     Slot(slot::Arguments),
+    /// List and remove the members of a group
+    Member(member::Arguments),
     /// Make a standby the primary, when the primary is lost
     Promote(roles::PromoteArguments),
     /// Swap a running primary with one of its standbys
@@ -94,6 +97,7 @@ fn main() -> ExitCode {
         Command::Sql(arguments) => sql::run(arguments),
         Command::Stream(arguments) => stream::run(arguments),
         Command::Slot(arguments) => slot::run(arguments),
+        Command::Member(arguments) => member::run(arguments),
         Command::Promote(arguments) => roles::promote(arguments),
         Command::Switchover(arguments) => roles::switch_over(arguments),
         Command::Basebackup(arguments) => basebackup::run(arguments),

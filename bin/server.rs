@@ -37,12 +37,13 @@ Examples:
   wakeline start -D primary -p 5433
   wakeline start -D primary -p 5433 -c max_slot_wal_keep_size=10GB
   wakeline start -D standby -p 5434 --follow 'host=localhost port=5433 user=postgres'
+  wakeline start -D b -p 5434 -c cluster_name=b --join 'host=localhost port=5433'
   wakeline start -D relay -p 5435 --relay 'host=db user=cdc dbname=shop' --publication orders
 
 A directory with a standby.signal file starts as a standby. SIGINT (Ctrl-C) and SIGTERM stop
 the server cleanly. SIGHUP makes it read its settings again.")]
 pub struct StartArguments {
-    /// The data directory. An empty or absent one is initialised, or filled by --follow
+    /// The data directory. An empty or absent one is initialised, or filled by --follow or --join
     #[arg(short = 'D', long = "pgdata", value_name = "DIR", env = "PGDATA")]
     directory: PathBuf,
     /// The port to listen on [default: the port setting, 5432]
@@ -54,6 +55,9 @@ pub struct StartArguments {
     /// Be a standby of this server (or of the primary among several), and take a base backup from it if DIR is empty
     #[arg(long, value_name = "CONNINFO")]
     follow: Option<String>,
+    /// Be a member of this server's group, which elects its primary. A member ignores it
+    #[arg(long, value_name = "CONNINFO", conflicts_with = "follow")]
+    join: Option<String>,
     /// Copy and follow the published tables of this PostgreSQL or Wakeline, through one slot there
     #[arg(long, value_name = "CONNINFO", requires = "publication", conflicts_with = "follow")]
     relay: Option<String>,
@@ -70,7 +74,8 @@ pub fn init(arguments: InitArguments) -> Outcome {
 }
 
 pub fn start(arguments: StartArguments) -> Outcome {
-    let StartArguments { directory, port, mut overrides, follow, relay, publication } = arguments;
+    let StartArguments { directory, port, mut overrides, follow, join, relay, publication } =
+        arguments;
     overrides.extend(port.map(|port| ("port".to_owned(), port.to_string())));
     let follow = follow.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
     if let Some(upstream) = follow.as_ref().filter(|_| is_vacant(&directory)) {
@@ -78,12 +83,18 @@ pub fn start(arguments: StartArguments) -> Outcome {
         Config::load(&directory, &overrides)?;
         await_upstream(upstream)?;
     }
+    let join = join.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
     relay.as_deref().map(ConnInfo::parse).transpose().map_err(Failure::Usage)?;
     let publications = publication.iter().map(|name| name.trim().to_owned()).collect();
     let relay = relay.map(|conninfo| Relay { conninfo, publications });
     let mut progress = Progress::new("copying the", false);
-    let options =
-        StartOptions { directory: directory.clone(), overrides: overrides.clone(), follow, relay };
+    let options = StartOptions {
+        directory: directory.clone(),
+        overrides: overrides.clone(),
+        follow,
+        join,
+        relay,
+    };
     let mut report = |done, total| progress.show("base backup", done, total);
     match wakeline_node::run(options, &mut report)? {
         Exit::Asked => Ok(()),

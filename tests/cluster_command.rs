@@ -25,6 +25,31 @@ fn roles(rig: &Rig) -> String {
 }
 
 #[test]
+fn a_group_says_when_it_has_no_majority_and_leaves_nothing_behind() {
+    let (rig, url) = up(&["--members", "3"]);
+    assert_eq!(roles(&rig), "primary standby standby");
+    assert_contains(&rig.run(&["failover"]).succeeds(), "has been elected: timeline");
+    rig.run(&["pause", "node2"]).succeeds();
+    let mut partition = rig.run(&["partition", "node3"]);
+    partition.succeeds();
+    assert_contains(&partition.stderr(), "No majority");
+    assert_eq!(roles(&rig), "standby paused partitioned");
+    assert_contains(&rig.run(&["kill", "primary"]).fails_with(1), "the group has no majority");
+    rig.run(&["heal"]).succeeds();
+    rig.run(&["resume"]).succeeds();
+    rig.run(&["url", "primary"]).succeeds();
+    sql(&url, CREATE_NOTES);
+    rig.run(&["down"]).succeeds();
+    assert!(!rig.directory().exists());
+}
+
+#[test]
+fn only_a_group_can_be_partitioned() {
+    let (rig, _) = up(&[]);
+    assert_contains(&rig.run(&["partition", "node1"]).fails_with(1), "--members 3");
+}
+
+#[test]
 fn a_consumer_gets_each_commit_through_failover_after_failover() {
     let (rig, url) = up(&["--standbys", "2", "--sync", "-c", "work_mem=7MB"]);
     assert_eq!(roles(&rig), "primary standby standby");

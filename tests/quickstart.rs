@@ -56,7 +56,7 @@ fn the_demo_survives_its_failover_and_cleans_up() {
     for wanted in [r#""op":"insert""#, r#""op":"update""#, r#""op":"delete""#, r#":"compass""#] {
         assert_contains(&output, wanted);
     }
-    assert_contains(&output, "timeline 2");
+    assert_contains(&output, "the other two have elected");
     assert_contains(&output, " 0 lost, 0 repeated.");
     assert_nothing_is_left(temporary.path(), &output);
 }
@@ -80,7 +80,7 @@ fn a_kept_demo_leaves_servers_that_answer() {
         wakeline(&["sql", "-p", port, "-At", "-c", query]).output().unwrap().stdout
     };
     let answers: Vec<u8> = numbers_after(&output, "sql -p ").flat_map(ask).collect();
-    for pid in output.split_once("kill ").unwrap().1.split_whitespace().take(2) {
+    for pid in output.split_once("kill ").unwrap().1.split_whitespace().take(3) {
         kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), Signal::KILL).unwrap();
     }
     assert_eq!(String::from_utf8_lossy(&answers), "f|2\nt|2\n");

@@ -41,7 +41,7 @@ fn the_first_command_shows_a_failover_and_the_second_is_the_tests() {
 fn five_commands_take_a_consumer_through_a_failover() {
     let rig = Rig::vacant();
     let run = |line| shell(rig.0.path(), line);
-    let [install, up, stream, failover, write] = block_with("cluster up")[..] else {
+    let [install, up, stream, kill, write] = block_with("cluster up")[..] else {
         panic!("there are five")
     };
     // `packaging/check` installs it.
@@ -49,7 +49,7 @@ fn five_commands_take_a_consumer_through_a_failover() {
     run(up).succeeds();
     let mut consumer = run(stream);
     consumer.wait_for_stderr("Streaming");
-    assert_contains(&run(failover).succeeds(), "node2 is now the primary");
+    assert_contains(&run(kill).succeeds(), "Killed node1.");
     run(write).succeeds();
     consumer.wait_for_stdout(blocks("json")[0][0]);
 

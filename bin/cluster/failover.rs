@@ -9,7 +9,6 @@ use wakeline_types::Lsn;
 
 use super::node::Node;
 use super::rig::{Rig, streams, wrong_state};
-use crate::children::WAIT_TIMEOUT;
 use crate::failure::{Outcome, say};
 use crate::runtime::block_on;
 
@@ -35,7 +34,7 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
     let mut ranked = Vec::new();
     for standby in &standbys {
         // Until its receiver has ended, more log can arrive.
-        wait(rig, standby, "notice the loss", || Ok(!streams(standby, old)))?;
+        rig.wait(standby, "notice the loss", || Ok(!streams(standby, old)))?;
         ranked.push((Reverse((standby.timeline(), position(standby, RECEIVED)?)), *standby));
     }
     ranked.sort_by_key(|(progress, _)| *progress);
@@ -48,7 +47,7 @@ pub fn run(rig: &Rig, leave_down: bool) -> Outcome {
     say(format_args!("{successor} is now the primary: timeline {timeline} begins at {fork}."))?;
 
     for (_, standby) in ranked {
-        wait(rig, standby, "follow the new primary", || Ok(streams(standby, successor)))?;
+        rig.wait(standby, "follow the new primary", || Ok(streams(standby, successor)))?;
         say(format_args!("{standby} follows it."))?;
     }
     if !leave_down {
@@ -79,16 +78,9 @@ fn await_commits_of(rig: &Rig, absent: &Node, primary: &Node, standby: &Node) ->
         ));
     }
     let end = position(primary, "SELECT pg_current_wal_flush_lsn()")?;
-    wait(rig, standby, "catch up", || Ok(position(standby, RECEIVED)? >= end))
+    rig.wait(standby, "catch up", || Ok(position(standby, RECEIVED)? >= end))
 }
 
 fn position(node: &Node, query: &str) -> Outcome<Lsn> {
     Ok(node.connect()?.value(query)?.parse()?)
-}
-
-fn wait(rig: &Rig, node: &Node, goal: &str, mut is_met: impl FnMut() -> Outcome<bool>) -> Outcome {
-    rig.launcher.poll(|| Ok(is_met()?.then_some(())))?.ok_or_else(|| {
-        let hint = format!("Its log is {:?}.", rig.launcher.log_path(&node.name));
-        wrong_state(format!("{node} did not {goal} in {WAIT_TIMEOUT:?}"), hint)
-    })
 }

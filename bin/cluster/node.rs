@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Instant;
 
+use procfs_core::FromRead;
+use procfs_core::process::{ProcState, Stat};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -18,9 +20,12 @@ use wakeline_types::{IoContext, Lsn, Result, TimelineId, disk};
 use crate::children::{self, POLL_INTERVAL, WAIT_TIMEOUT};
 use crate::failure::{Failure, Outcome};
 
+#[derive(PartialEq)]
 pub struct Node {
     pub name: String,
     pub port: u16,
+    /// The port at which the other nodes reach this one. In a group it is the proxy's.
+    pub peer_port: u16,
     pub directory: PathBuf,
 }
 
@@ -35,8 +40,29 @@ impl Node {
 
     /// A node that has yet to get its base backup counts as a standby too.
     pub fn is_standby(&self) -> bool {
-        let has = |file| self.directory.join(file).exists();
-        has("standby.signal") || !has(wakeline_engine::control::FILE)
+        self.directory.join("standby.signal").exists() || !self.is_initialised()
+    }
+
+    pub fn is_initialised(&self) -> bool {
+        self.directory.join(wakeline_engine::control::FILE).exists()
+    }
+
+    /// The nodes that have this file can reach each other, and none of the rest.
+    fn partition_marker(&self) -> PathBuf {
+        self.directory.with_extension("partitioned")
+    }
+
+    pub fn is_partitioned(&self) -> bool {
+        self.partition_marker().exists()
+    }
+
+    pub fn set_partitioned(&self, is_partitioned: bool) -> Result<()> {
+        let marker = self.partition_marker();
+        match (self.is_partitioned(), is_partitioned) {
+            (false, true) => fs::write(&marker, "").on("create file", &marker),
+            (true, false) => fs::remove_file(&marker).on("remove", &marker),
+            _ => Ok(()),
+        }
     }
 
     pub fn timeline(&self) -> TimelineId {
@@ -55,6 +81,31 @@ impl Node {
 
     pub fn is_running(&self) -> bool {
         self.pid().is_some_and(|pid| self.is_held_by(pid))
+    }
+
+    pub fn is_paused(&self) -> bool {
+        let stat = self.process_directory().and_then(|it| Stat::from_file(it.join("stat")).ok());
+        self.is_running() && stat.is_some_and(|it| matches!(it.state(), Ok(ProcState::Stopped)))
+    }
+
+    /// Whether the server has the socket with this inode number open.
+    pub fn has_socket(&self, inode: u64) -> bool {
+        let socket = PathBuf::from(format!("socket:[{inode}]"));
+        let files = self.process_directory().and_then(|it| it.join("fd").read_dir().ok());
+        let mut files = files.into_iter().flatten().flatten();
+        files.any(|file| file.path().read_link().is_ok_and(|target| target == socket))
+    }
+
+    fn process_directory(&self) -> Option<PathBuf> {
+        Some(format!("/proc/{}", self.pid()?.as_raw_nonzero()).into())
+    }
+
+    /// Sends the server a signal. Returns whether it was running.
+    pub fn signal(&self, signal: Signal) -> Outcome<bool> {
+        let failed = |cause| Failure::system(&format!("signal {self}"), cause);
+        let Some(process) = self.process().map_err(failed)? else { return Ok(false) };
+        pidfd_send_signal(&process, signal).map_err(failed)?;
+        Ok(true)
     }
 
     /// Kills the server, and waits until it has gone. Returns whether it was running.

@@ -4,30 +4,20 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
 use wakeline_settings::Config;
-use wakeline_types::disk::{self, Disk, OsDisk};
-use wakeline_types::sealed::Format;
-use wakeline_types::{Error, IoContext, SqlState};
+use wakeline_types::{Error, IoContext, SqlState, disk};
 
 use super::node::Node;
-use crate::children::{self, Launcher, Process};
+use super::plan::{PLAN_FILE, Plan, no_cluster};
+use super::{group, network};
+use crate::children::{self, Launcher, Process, WAIT_TIMEOUT};
 use crate::failure::{Failure, Outcome, note};
 
-const PLAN_FILE: &str = "wakeline.cluster";
-const FORMAT: Format = Format { kind: "cluster", version: 1 };
 /// Each node writes its first log segment in full, so small segments make for a quick start.
 const SEGMENT_MEGABYTES: u32 = 1;
 
-#[derive(Serialize, Deserialize)]
-pub struct Plan {
-    pub ports: Vec<u16>,
-    pub sync: bool,
-    pub settings: Vec<(String, String)>,
-}
-
 pub struct Rig {
-    directory: PathBuf,
+    pub directory: PathBuf,
     pub plan: Plan,
     pub nodes: Vec<Node>,
     pub launcher: Launcher,
@@ -46,7 +36,7 @@ impl Rig {
         let is_new = !directory.exists();
         disk::create_directory(directory)?;
         let lock = lock(directory)?;
-        if directory.join(PLAN_FILE).exists() {
+        if Plan::exists(directory) {
             let hint =
                 "\"wakeline cluster start\" starts it, and \"wakeline cluster down\" deletes it.";
             return Err(wrong_state(format!("there is a cluster in {directory:?} already"), hint));
@@ -66,32 +56,25 @@ impl Rig {
     }
 
     pub fn open(directory: &Path) -> Outcome<Rig> {
-        let path = directory.join(PLAN_FILE);
-        let absent = || {
-            let hint = "Make one with \"wakeline cluster up\", or name its directory with -D.";
-            wrong_state(format!("there is no cluster in {directory:?}"), hint)
-        };
-        let lock = directory.is_dir().then(|| lock(directory)).ok_or_else(absent)??;
-        match fs::read(&path) {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Err(absent()),
-            read => Rig::new(directory, FORMAT.open(&read.on("read file", &path)?, &path)?, lock),
-        }
+        let lock = directory.is_dir().then(|| lock(directory));
+        let lock = lock.ok_or_else(|| no_cluster(directory))??;
+        Rig::new(directory, Plan::read(directory)?, lock)
     }
 
     fn new(directory: &Path, plan: Plan, lock: File) -> Outcome<Rig> {
         let directory = directory.canonicalize().on("open directory", directory)?;
-        let node = |(index, &port): (usize, &u16)| {
-            let name = format!("node{}", index + 1);
-            Node { directory: directory.join(&name), name, port }
-        };
-        let nodes = plan.ports.iter().enumerate().map(node).collect();
+        let nodes = plan.nodes(&directory);
         Ok(Rig { launcher: Launcher::new(&directory, true)?, directory, plan, nodes, _lock: lock })
     }
 
     fn populate(&self) -> Outcome {
-        OsDisk.replace(&self.directory.join(PLAN_FILE), &FORMAT.seal(&self.plan))?;
+        self.plan.write(&self.directory)?;
         let first = &self.nodes[0].directory;
         wakeline_node::init(first, SEGMENT_MEGABYTES)?;
+        if self.plan.is_group() {
+            require_free_ports(&Vec::from_iter(&self.nodes))?;
+            return group::form(self);
+        }
         // The first node needs a slot once it is a standby. The others get theirs with their backups.
         Config::load(first, &[])?.alter_system("primary_slot_name", Some("standby_node1"))?;
         self.start(&Vec::from_iter(&self.nodes))
@@ -114,9 +97,12 @@ impl Rig {
         })
     }
 
-    /// The primary, whether or not it is running. If two nodes claim the role, the one on the older
-    /// timeline has been replaced.
+    /// The primary, which outside a group need not be running. If two nodes claim the role, the one
+    /// on the older timeline has been replaced.
     pub fn primary(&self) -> Outcome<&Node> {
+        if self.plan.is_group() {
+            return group::primary(self);
+        }
         let claimants = self.nodes.iter().filter(|node| !node.is_standby());
         claimants.max_by_key(|node| node.timeline()).ok_or_else(|| {
             wrong_state("every node is a standby".into(), "Choose one for \"wakeline promote\".")
@@ -124,7 +110,7 @@ impl Rig {
     }
 
     pub fn is_primary(&self, node: &Node) -> bool {
-        self.primary().is_ok_and(|primary| primary.name == node.name)
+        self.primary().is_ok_and(|primary| primary == node)
     }
 
     fn names(&self) -> Vec<&str> {
@@ -134,15 +120,15 @@ impl Rig {
     /// Starts nodes, and waits until they answer. If the primary is up, this also waits until the
     /// standbys stream from it.
     pub fn start(&self, nodes: &[&Node]) -> Outcome {
-        if let Some(Node { name, port, .. }) = nodes.iter().find(|it| !children::is_free(it.port)) {
-            let message = format!("port {port}, which is for {name}, is not free");
-            return Err(wrong_state(message, "Stop what listens there, or use another --port."));
+        require_free_ports(nodes)?;
+        if self.plan.is_group() {
+            return group::start(self, nodes);
         }
         let primary = self.primary()?;
         let (first, standbys): (Vec<&Node>, Vec<&Node>) =
             nodes.iter().partition(|node| node.name == primary.name);
         for node in first {
-            let mut process = self.spawn(node, false)?;
+            let mut process = self.spawn(node, &[])?;
             self.launcher.connect(&mut process, node.port)?;
             process.leave_running();
         }
@@ -151,7 +137,7 @@ impl Rig {
             let message = format!("{node} must rejoin the primary, {primary}, which is down");
             return Err(wrong_state(message, format!("Start {primary} first.")));
         }
-        let processes = standbys.iter().map(|node| self.spawn(node, true));
+        let processes = standbys.iter().map(|node| self.spawn_standby(node));
         for (node, mut process) in standbys.iter().zip(processes.collect::<Outcome<Vec<_>>>()?) {
             self.launcher.connect(&mut process, node.port)?;
             if primary_is_up {
@@ -164,24 +150,42 @@ impl Rig {
     }
 
     /// A standby names every node, so it finds each new primary by itself.
-    fn spawn(&self, node: &Node, follows: bool) -> Outcome<Process> {
+    fn spawn_standby(&self, node: &Node) -> Outcome<Process> {
+        let others = self.plan.ports.iter().copied().filter(|port| *port != node.port);
+        self.spawn(node, &["--follow", &children::conninfo(&Vec::from_iter(others))])
+    }
+
+    pub fn spawn(&self, node: &Node, role_flags: &[&str]) -> Outcome<Process> {
         let mut settings = vec![format!("cluster_name={node}")];
         // The list includes this node, because a switchover hands one node's name to another.
         let quorum = format!("synchronous_standby_names=ANY 1 ({})", self.names().join(", "));
         settings.extend(self.plan.sync.then_some(quorum));
+        let through_proxy = format!("advertised_address=127.0.0.1:{}", node.peer_port);
+        settings.extend(self.plan.is_group().then_some(through_proxy));
         settings.extend(self.plan.settings.iter().map(|(name, value)| format!("{name}={value}")));
         let mut flags = Vec::from_iter(settings.iter().flat_map(|setting| ["-c", setting]));
-        let others = self.plan.ports.iter().copied().filter(|port| *port != node.port);
-        let upstream = children::conninfo(&Vec::from_iter(others));
-        if follows {
-            flags.extend(["--follow", &upstream]);
-        }
+        flags.extend(role_flags);
         self.launcher.spawn_server(&node.name, node.port, &flags)
+    }
+
+    /// Waits until `is_met`. `goal` completes the sentence "`node` did not ..." if it never is.
+    pub fn wait(
+        &self,
+        node: &Node,
+        goal: &str,
+        mut is_met: impl FnMut() -> Outcome<bool>,
+    ) -> Outcome {
+        self.launcher.poll(|| Ok(is_met()?.then_some(())))?.ok_or_else(|| {
+            let hint = format!("Its log is {:?}.", self.launcher.log_path(&node.name));
+            wrong_state(format!("{node} did not {goal} in {WAIT_TIMEOUT:?}"), hint)
+        })
     }
 
     pub fn warn_of_waiting_commits(&self) -> Outcome {
         let has_standby = self.nodes.iter().any(|node| node.is_standby() && node.is_running());
-        if self.plan.sync && !has_standby && self.primary()?.is_running() {
+        if self.plan.is_group() {
+            group::warn_of_lost_majority(self);
+        } else if self.plan.sync && !has_standby && self.primary()?.is_running() {
             note("No standby is running, so commits wait until \"wakeline cluster start\".");
         }
         Ok(())
@@ -201,17 +205,27 @@ impl Rig {
             let _lock = node.evict()?;
             fs::remove_dir_all(&node.directory).on("remove", &node.directory)?;
         }
-        let logs = self.nodes.iter().map(|node| self.launcher.log_path(&node.name));
+        self.nodes.iter().try_for_each(|node| node.set_partitioned(false))?;
+        let logs = self.names().into_iter().chain([group::NETWORK]);
+        let logs = logs.map(|name| self.launcher.log_path(name));
         for file in logs.chain([self.directory.join(PLAN_FILE)]).filter(|file| file.exists()) {
             fs::remove_file(&file).on("remove", &file)?;
         }
-        Ok(())
+        network::await_end(&self.directory)
     }
+}
+
+fn require_free_ports(nodes: &[&Node]) -> Outcome {
+    let Some(Node { name, port, .. }) = nodes.iter().find(|it| !children::is_free(it.port)) else {
+        return Ok(());
+    };
+    let message = format!("port {port}, which is for {name}, is not free");
+    Err(wrong_state(message, "Stop what listens there, or use another --port."))
 }
 
 /// Whether `standby` is streaming from `primary`, on the primary's timeline.
 pub fn streams(standby: &Node, primary: &Node) -> bool {
-    let port = primary.port;
+    let port = primary.peer_port;
     let timeline = primary.timeline();
     let query = format!(
         "SELECT count(*) FROM pg_stat_wal_receiver \

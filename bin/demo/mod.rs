@@ -1,4 +1,4 @@
-//! `wakeline demo`: a failover under a real stream, with child processes of this same program.
+//! `wakeline demo`: a failover that nobody performs, under a real stream, with child processes of this same program.
 
 mod load;
 
@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread;
+use std::time::Instant;
 
 use clap::Args;
 use wakeline_pgclient::Connection;
@@ -15,8 +16,10 @@ use wakeline_types::IoContext;
 
 use self::load::Load;
 use crate::children::{Launcher, Process, conninfo, free_ports, program};
+use crate::connect::connect;
 use crate::failure::{Failure, Outcome, say};
 
+const NAMES: [&str; 3] = ["first", "second", "third"];
 const SCHEMA: &str = "CREATE TABLE orders (id serial PRIMARY KEY, item text, quantity int)";
 const FIRST_WRITES: &[&str] = &[
     "INSERT INTO orders (item, quantity) VALUES ('rope', 2), ('lantern', 1)",
@@ -28,7 +31,7 @@ const LAST_WRITE: &str = "INSERT INTO orders (item, quantity) VALUES ('compass',
 
 #[derive(Args)]
 pub struct Arguments {
-    /// Leave the two servers running, and print how to connect to them
+    /// Leave the three servers running, and print how to connect to them
     #[arg(long)]
     keep: bool,
 }
@@ -50,7 +53,7 @@ pub fn run(arguments: Arguments) -> Outcome {
         return Ok(());
     }
     drop((servers, directory));
-    say("\nStopped both servers and removed their files. With --keep they stay up.")
+    say("\nStopped the servers and removed their files. With --keep they stay up.")
 }
 
 struct Demo<'a> {
@@ -60,99 +63,106 @@ struct Demo<'a> {
 }
 
 impl Demo<'_> {
-    /// Returns the two servers, still running.
-    fn play(&self) -> Outcome<[Process; 2]> {
-        let first_port = free_ports(2)?;
-        let second_port = first_port + 1;
-        let both = conninfo(&[first_port, second_port]);
-        say(format_args!("Starting a primary on port {first_port}."))?;
-        // A flag is not copied by the backup, so the standby's commits wait for nobody once promoted.
-        let synchronous = ["-c", "synchronous_standby_names=second"];
-        let (first, mut writer) = self.start_server("first", first_port, &synchronous)?;
-        say(format_args!("Starting a standby on port {second_port}. Commits will wait for it."))?;
-        let follow = ["--follow", &conninfo(&[first_port]), "-c", "cluster_name=second"];
-        let (second, mut survivor) = self.start_server("second", second_port, &follow)?;
+    /// Returns the three servers, still running.
+    fn play(&self) -> Outcome<Vec<Process>> {
+        let first_port = free_ports(3)?;
+        let ports = [first_port, first_port + 1, first_port + 2];
+        let all = conninfo(&ports);
+        let (mut servers, mut writer) = self.form_group(ports)?;
         writer.query(load::SCHEMA)?;
 
-        say("Streaming changes, with a consumer that names both servers.")?;
-        let mut stream = self.start_stream(&both, &mut writer)?;
+        say("Streaming changes, with a consumer that is given only the first.")?;
+        let mut stream = self.start_stream(&conninfo(&[first_port]), &mut writer)?;
         write(&mut writer, SCHEMA)?;
         for statement in FIRST_WRITES {
             write(&mut writer, statement)?;
             self.print_transaction(&mut stream)?;
         }
 
-        self.fail_over(first, &both, second_port, &mut survivor, &mut stream)?;
-        write(&mut survivor, LAST_WRITE)?;
+        let mut writer = self.fail_over(servers.remove(0), &all, &mut stream)?;
+        write(&mut writer, LAST_WRITE)?;
         self.print_transaction(&mut stream)?;
 
-        say("\nStarting the old primary with --follow. It rejoins as a standby.")?;
-        let follow = ["--follow", &conninfo(&[second_port])];
-        let (mut first, mut reader) = self.start_server("first", first_port, &follow)?;
+        say("\nStarting the old primary again. It rejoins as a standby.")?;
+        let (mut first, mut reader) = self.start_server(NAMES[0], first_port, &[])?;
         let last_row = "SELECT 1 FROM orders WHERE item = 'compass'";
         self.launcher.wait_for(&mut first, || Ok(reader.query(last_row)?.pop()))?;
+        servers.push(first);
 
         if self.keep {
             let program = program()?;
             let directory = self.directory.display();
             let program = program.display();
-            let pids = [first.child.id(), second.child.id()];
+            let primary_port = writer.value("SHOW port")?;
+            let pids = Vec::from_iter(servers.iter().map(|it| it.child.id().to_string())).join(" ");
             say(format_args!(
-                "\nBoth servers are still running, with their files and logs in {directory}.\n  \
-                 Write:  {program} sql -p {second_port}\n  \
+                "\nThe servers are still running, with their files and logs in {directory}.\n  \
+                 Write:  {program} sql -p {primary_port}\n  \
                  Read:   {program} sql -p {first_port}\n  \
-                 Stream: {program} stream -d '{both}' --slot demo\n  \
-                 Swap:   {program} switchover -d '{both}'\n  \
-                 Stop:   kill {} {}\n\
-                 psql works too: psql '{both} target_session_attrs=primary'",
-                pids[0], pids[1]
+                 Stream: {program} stream -p {first_port} --slot demo\n  \
+                 Status: {program} status -p {first_port}\n  \
+                 Stop:   kill {pids}\n\
+                 psql works too: psql '{all} target_session_attrs=primary'"
             ))?;
         }
-        Ok([first, second])
+        Ok(servers)
     }
 
-    /// Kills the primary under load, promotes the standby, and checks what the stream delivered.
-    fn fail_over(
-        &self,
-        primary: Process,
-        both: &str,
-        standby_port: u16,
-        standby: &mut Connection,
-        stream: &mut Stream,
-    ) -> Outcome {
+    /// Returns the members, and a connection to the first, which is the primary.
+    fn form_group(&self, ports: [u16; 3]) -> Outcome<(Vec<Process>, Connection)> {
+        say(format_args!("Starting a primary on port {}.", ports[0]))?;
+        let (mut first, mut primary) = self.start_server(NAMES[0], ports[0], &[])?;
+        let join = ["--join", &conninfo(&ports[..1])];
+        let mut servers = Vec::new();
+        for (name, port) in NAMES.into_iter().zip(ports).skip(1) {
+            say(format_args!("Starting a standby on port {port}, which joins it."))?;
+            servers.push(self.start_server(name, port, &join)?.0);
+        }
+        let voters = "SELECT count(*) FROM wakeline_members WHERE voter";
+        self.launcher.wait_for(&mut first, || Ok((primary.value(voters)? == "3").then_some(())))?;
+        servers.insert(0, first);
+        Ok((servers, primary))
+    }
+
+    /// Kills the primary under load, and checks what the stream delivered. Returns a connection to
+    /// the new primary.
+    fn fail_over(&self, primary: Process, all: &str, stream: &mut Stream) -> Outcome<Connection> {
         say(
             "\nWriting as fast as one client can, and killing the primary with SIGKILL meanwhile.",
         )?;
-        let load = Load::start(ConnInfo::parse(&format!("{both} target_session_attrs=primary"))?);
+        let any_primary = ConnInfo::parse(&format!("{all} target_session_attrs=primary"))?;
+        let load = Load::start(any_primary.clone());
         let mut streamed = Vec::new();
         self.collect(stream, &mut streamed, |ids| ids.len() >= COMMITS_EACH_SIDE)?;
         drop(primary);
 
-        say(format_args!("\n$ wakeline promote -p {standby_port}"))?;
-        let mut command = Command::new(program()?);
-        command.args(["promote", "-d", &conninfo(&[standby_port])]);
-        let mut promotion = self.launcher.spawn("promotion", &mut command)?;
-        if !promotion.child.wait().is_ok_and(|status| status.success()) {
-            return Err(promotion.failure("failed"));
-        }
-        let wanted = stored_ids(standby)?.len() + COMMITS_EACH_SIDE;
+        let killed = Instant::now();
+        let mut successor =
+            self.launcher.wait_for(&mut stream.process, || Ok(connect(&any_primary).ok()))?;
+        let pause = killed.elapsed().as_millis();
+        let name = successor.value("SHOW cluster_name")?;
+        say(format_args!("After {pause} ms, the other two have elected \"{name}\"."))?;
+        let wanted = stored_ids(&mut successor)?.len() + COMMITS_EACH_SIDE;
         self.collect(stream, &mut streamed, |ids| ids.len() >= wanted)?;
         say("The writer and the same consumer have carried on by themselves.")?;
 
         let acknowledged = load.stop()?;
-        let stored = stored_ids(standby)?;
+        let stored = stored_ids(&mut successor)?;
         self.collect(stream, &mut streamed, |ids| ids.last() == stored.last())?;
         say(format_args!("\n{}", load::audit(&acknowledged, &streamed, &stored)?))?;
-        say("Nothing was lost or repeated, and the order is that of the commits.")
+        say("Nothing was lost or repeated, and the order is that of the commits.")?;
+        Ok(successor)
     }
 
     fn start_server(
         &self,
         name: &str,
         port: u16,
-        flags: &[&str],
+        role_flags: &[&str],
     ) -> Outcome<(Process, Connection)> {
-        let mut server = self.launcher.spawn_server(name, port, flags)?;
+        let setting = format!("cluster_name={name}");
+        let flags = [&["-c", setting.as_str()], role_flags].concat();
+        let mut server = self.launcher.spawn_server(name, port, &flags)?;
         let client = self.launcher.connect(&mut server, port)?;
         Ok((server, client))
     }

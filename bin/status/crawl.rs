@@ -93,7 +93,8 @@ fn neighbours(at: &Address, report: &Report) -> Vec<Address> {
     let above = report.upstream.iter().flat_map(|upstream| &upstream.servers);
     let standbys = report.senders.iter().filter(|sender| sender.kind == SenderKind::Standby);
     let below = standbys.filter_map(|sender| sender.address.as_ref());
-    above.chain(below).map(|named| from_here(at, named)).collect()
+    let members = report.group.iter().flat_map(|group| &group.members).map(|it| &it.address);
+    above.chain(below).chain(members).map(|named| from_here(at, named)).collect()
 }
 
 /// Translates an address that the node `at` reported into one that works from this machine. A

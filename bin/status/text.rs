@@ -1,16 +1,17 @@
 //! Formats the cluster's status for a terminal.
 
 use unicode_width::UnicodeWidthStr;
-use wakeline_monitor::report::{Held, Lag, Level, Role, Slot, SlotKind};
+use wakeline_monitor::report::{Election, GroupMember, Held, Lag, Level, Role, Slot, SlotKind};
 use wakeline_monitor::words::{count, duration, size};
 
-use super::cluster::{Cluster, Located, Node};
+use super::cluster::{Cluster, Located, Node, reports};
 use crate::text::printable;
 
 const NONE: &str = "-";
 
 pub fn describe(cluster: &Cluster) -> String {
     let mut parts = vec![nodes(&cluster.nodes)];
+    parts.extend(group(&cluster.nodes));
     parts.extend(slots(&cluster.nodes));
     parts.push(printable(&cluster.failover.summary).replace(". ", ".\n"));
     parts.extend(cluster.concerns.iter().map(concern));
@@ -73,6 +74,32 @@ fn nodes(nodes: &[Node]) -> String {
     };
     let headings = ["NODE", "NAME", "ROLE", "TIMELINE", "POSITION", "LAG", "STATE"];
     table(headings, nodes.iter().enumerate().map(row).collect())
+}
+
+/// The members and the last election, as the primary or else the most advanced node knows them.
+fn group(nodes: &[Node]) -> Option<String> {
+    let best = reports(nodes).max_by_key(|(node, report)| (node.is_primary(), report.timeline));
+    let (_, report) = best?;
+    let group = report.group.as_ref()?;
+    let yes_or_no = |is_so: bool| if is_so { "yes" } else { "no" };
+    let row = |member: &GroupMember| {
+        let role = if member.primary { Role::Primary } else { Role::Standby };
+        [
+            member.name.clone(),
+            member.address.to_string(),
+            role.as_str().to_owned(),
+            yes_or_no(member.voter).to_owned(),
+            or_none(member.healthy.map(yes_or_no)),
+        ]
+    };
+    let headings = ["MEMBER", "ADDRESS", "ROLE", "VOTER", "HEALTHY"];
+    let mut text = table(headings, group.members.iter().map(row).collect());
+    if let Some(Election { winner, timeline, cause, time }) = &group.last_election {
+        let age = duration((report.time - time).max(0.0));
+        let line = format!("\"{winner}\" was elected {age} ago, for timeline {timeline}: {cause}.");
+        text += &format!("\n\n{}", printable(&line));
+    }
+    Some(text)
 }
 
 /// How far a standby is behind its own upstream. This is unknown while it is not streaming.

@@ -16,6 +16,8 @@ pub fn failover(nodes: &[Node]) -> Failover {
         (node.is_primary(), report.timeline, report.log.flushed, is_awaited, Reverse(node.depth))
     });
     match best {
+        // Nobody has to choose a successor in a group.
+        Some((_, report)) if report.group.is_some() => report.failover.clone(),
         Some((node, report)) if node.is_primary() => with_primary(nodes, node, report),
         Some((node, report)) => without_primary(nodes, node, report),
         None => Failover::default(),

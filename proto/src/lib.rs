@@ -36,6 +36,14 @@ impl Client {
     }
 }
 
+impl Identity {
+    /// The host and port of each member of the node's group.
+    pub fn member_addresses(&self) -> impl Iterator<Item = (String, u16)> {
+        let address = |member: &Member| Some((member.host.clone(), member.port.try_into().ok()?));
+        self.members.iter().filter_map(address)
+    }
+}
+
 impl Lineage {
     pub fn new(system: SystemId, history: &History) -> Lineage {
         Lineage {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use wakeline_engine::Engine;
 use wakeline_settings::{ArchiveMode, Settings};
-use wakeline_timeline::SegmentNo;
+use wakeline_timeline::{History, SegmentNo, history_file_name};
+use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{
     Backend, BackendKind, Backoff, Lsn, Result, SqlState, TimelineId, WaitEvent, world,
@@ -14,7 +15,7 @@ use wakeline_types::{
 
 use crate::Worker;
 use crate::command::ShellCommand;
-use crate::fetch::Source;
+use crate::fetch::{SKIPPED_TIMELINES_MAX, Source, skipped_history};
 use crate::status::{self, Finished};
 
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), 2.0);
@@ -133,11 +134,17 @@ impl Rounds<'_> {
         }
     }
 
+    /// The end of the log that may be archived. A recovery target may still cut off log that has not
+    /// been replayed, and an election may cut off log that is not committed.
+    fn end(&self) -> Lsn {
+        self.engine.positions().applied().min(self.engine.positions().committed())
+    }
+
     fn inputs(&self) -> ArchiveInputs {
         let segments = self.engine.wal().segments();
         let in_recovery = self.engine.in_recovery();
         ArchiveInputs {
-            segment: segments.size().segment_of(self.engine.positions().applied()),
+            segment: segments.size().segment_of(self.end()),
             timeline: segments.timeline(),
             oldest: segments.oldest(),
             in_recovery,
@@ -167,9 +174,7 @@ impl Rounds<'_> {
         let engine = self.engine;
         let segments = self.engine.wal().segments();
         status::remove_stale_marks(segments)?;
-        // Use the applied position, not the flushed one. A recovery target may still cut off log
-        // that has not been replayed.
-        let end = engine.positions().applied();
+        let end = self.end();
         let archived = engine.archiving().archived_by_primary();
         if !engine.archiving().is_active() {
             // A standby keeps the log that it would have to archive if it were promoted now.
@@ -224,6 +229,32 @@ impl Rounds<'_> {
         self.engine.archiving().release_before(position);
     }
 
+    /// `restore_command` cannot list the archive, so recovery finds later timelines by trying their
+    /// numbers. This archives a file every few numbers, among those that lost elections have skipped.
+    fn bridge_gap_before(&self, timeline: TimelineId, settings: &Settings) -> Result<()> {
+        let engine = self.engine;
+        let history = engine.wal().segments().history().ancestor(timeline);
+        let parent = history.and_then(|history| Some(history.forks().last()?.parent));
+        let Some(parent) = parent.filter(|_| !engine.roster().members().is_empty()) else {
+            return Ok(());
+        };
+        let path = format!("{}/{}skipped", wakeline_wal::DIRECTORY, wakeline_wal::STAGING_PREFIX);
+        let numbers = (parent.0..timeline.0).step_by(SKIPPED_TIMELINES_MAX as usize + 1).skip(1);
+        for skipped in numbers.map(TimelineId) {
+            OsDisk.replace(&engine.directory().join(&path), skipped_history(skipped).as_bytes())?;
+            let name = history_file_name(skipped);
+            let values = [('p', path.as_str()), ('f', name.as_str())];
+            let command = ShellCommand::new("archive_command", &settings.archive_command, &values);
+            // An earlier try may have archived it. If the archive is down, the next file fails too.
+            if let Err(cause) = command.succeed(engine.directory(), self.backend, "ArchiveCommand")
+            {
+                self.backend.check()?;
+                tracing::warn!("could not archive \"{name}\", for a skipped timeline: {cause}");
+            }
+        }
+        Ok(())
+    }
+
     fn archive(&self, file: &Finished, inherited: bool, settings: &Settings) -> Result<()> {
         let engine = self.engine;
         let name = file.name.as_str();
@@ -231,6 +262,9 @@ impl Rounds<'_> {
         // The old primary may have archived the file and died before it could log that.
         if inherited && Source::of(engine, settings, self.backend).holds_copy_of(name)? {
             return status::mark_done(log_directory, name);
+        }
+        if History::timeline_of_file(name).is_some() {
+            self.bridge_gap_before(file.timeline, settings)?;
         }
         let path = format!("{}/{name}", wakeline_wal::DIRECTORY);
         let values = [('p', path.as_str()), ('f', name)];

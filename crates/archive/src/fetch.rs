@@ -15,8 +15,13 @@ use crate::command::ShellCommand;
 const HIGHEST_ORDINARY_STATUS: i32 = 125;
 
 /// The longest gap in timeline numbers that is searched past. A forced promotion skips the numbers
-/// that were promised to lost candidates.
-const SKIPPED_TIMELINES_MAX: u32 = 3;
+/// that were promised to lost candidates. Lost elections can skip any number of them, so a group
+/// bridges longer gaps with history files that hold only [`skipped_history`].
+pub(crate) const SKIPPED_TIMELINES_MAX: u32 = 3;
+
+pub(crate) fn skipped_history(timeline: TimelineId) -> String {
+    format!("# No primary had timeline {timeline}.\n")
+}
 
 /// The archive, read through `restore_command`. Without that setting it appears empty.
 pub(crate) struct Source<'a> {
@@ -115,12 +120,16 @@ impl<'a> Source<'a> {
     /// until several numbers in a row are missing.
     fn later_histories(&self, timeline: TimelineId) -> Result<Vec<(TimelineId, String)>> {
         let mut found: Vec<(TimelineId, String)> = Vec::new();
+        let mut last_found = timeline;
         for next in (timeline.0..u32::MAX).map(|before| TimelineId(before + 1)) {
-            let last_found = found.last().map_or(timeline, |(last, _)| *last);
             if next.0 - last_found.0 > SKIPPED_TIMELINES_MAX + 1 {
                 break;
             }
             let Some(text) = self.history_text(next)? else { continue };
+            last_found = next;
+            if text == skipped_history(next) {
+                continue;
+            }
             // A command that returns the same file for every name would otherwise be probed
             // forever.
             if found.last().is_some_and(|(_, last)| *last == text) {

@@ -72,7 +72,10 @@ impl Restorer<'_> {
                     self.backend.check()?;
                     let start = position;
                     position = start + piece.len() as u64;
-                    incoming.accept(wal, start, piece)
+                    incoming.accept(wal, start, piece)?;
+                    // A group archives only committed log.
+                    engine.positions().assume_committed(wal.tip().end);
+                    Ok::<_, Error>(())
                 });
             let progressed = wal.tip().end > before;
             if progressed {

@@ -54,7 +54,7 @@ pub fn none_would_do(mut failures: Vec<Error>) -> Error {
     }
     let reasons: Vec<_> = failures.iter().map(|failure| failure.message.as_str()).collect();
     Error::new(SqlState::UNABLE_TO_CONNECT, format!("no server would do: {}", reasons.join("; ")))
-        .hint("Check that they are running. If the primary is lost, promote a standby.")
+        .hint("Check that they are running. If the primary is lost, promote a standby, or wait for a group to elect one.")
 }
 
 pub fn address(server: &ConnInfo) -> String {

@@ -26,6 +26,8 @@ pub struct Consumer {
     tracker: Tracker,
     call: Option<Call>,
     last_server: Option<ConnInfo>,
+    /// The hosts and ports of the group's members, as a server last listed them.
+    members: Vec<(String, u16)>,
     backoff: Backoff,
     /// How long to wait before the next round of attempts to connect.
     pause: Option<Duration>,
@@ -41,7 +43,8 @@ pub enum Step {
 }
 
 impl Consumer {
-    /// `hosts` names the database, and should name the primary and its standbys.
+    /// `hosts` names the database, and should name the primary and its standbys. Of a group, any
+    /// one node is enough.
     pub fn new(hosts: ConnInfo, mut options: Options) -> Consumer {
         options.create_slot &= options.resume.is_none();
         Consumer {
@@ -51,6 +54,7 @@ impl Consumer {
             durability: Arc::new(|position| position),
             call: None,
             last_server: None,
+            members: Vec::new(),
             backoff: Backoff::QUICK,
             pause: None,
             deferred_error: None,
@@ -133,7 +137,8 @@ impl Consumer {
         if let Some(pause) = self.pause.take() {
             sleep(pause).await;
         }
-        let hosts = self.hosts.clone();
+        let hosts = self.hosts.with_members(&self.members)?;
+        let members_before = self.members.clone();
         let mut attempts = hosts::attempts(&hosts)?;
         // The server that has just failed is the likeliest to keep us waiting, so it goes last.
         attempts.sort_by_key(|(server, wanted)| {
@@ -146,6 +151,10 @@ impl Consumer {
                 outcome => return outcome,
             }
         }
+        if members_before.is_empty() && !self.members.is_empty() {
+            // A member that would not do has named the others.
+            return Box::pin(self.connect()).await;
+        }
         Err(hosts::none_would_do(failures))
     }
 
@@ -157,7 +166,6 @@ impl Consumer {
     ) -> Result<(Connected, ChangesResponse)> {
         let peer = Peer::connect(server.clone()).await?;
         let role = HostRole { standby: !peer.identity.primary, read_only: false };
-        hosts::require(&server, role, wanted)?;
         let address = address(&server);
         let system_id = peer.identity.lineage.as_ref().map(|lineage| lineage.system_id);
         if let Some(cluster) = self.options.cluster
@@ -167,6 +175,10 @@ impl Consumer {
             let error = Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message);
             return Err(error.hint(cluster.hint));
         }
+        if !peer.identity.members.is_empty() {
+            self.members = peer.identity.member_addresses().collect();
+        }
+        hosts::require(&server, role, wanted)?;
         if self.options.create_slot {
             self.create_slot(&peer).await?;
             // Making the slot again later would hide a gap.

@@ -1,10 +1,11 @@
 //! Who may connect, once it is known who they are. Every protocol asks here.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use wakeline_catalog::{Catalog, Privileges, RoleFlag, View, denied};
 use wakeline_settings::Config;
-use wakeline_types::{Backend, BackendKind, Error, Oid, Result, SqlState};
+use wakeline_types::{Backend, BackendKind, Error, Latch, Oid, Result, SqlState, world};
 
 use crate::backends::Backends;
 use crate::parts::Parts;
@@ -26,6 +27,7 @@ pub struct Admission {
     catalog: Arc<Catalog>,
     positions: Arc<LogPositions>,
     backends: Arc<Backends>,
+    started: Instant,
 }
 
 pub(crate) fn no_such_database(name: impl std::fmt::Display) -> Error {
@@ -39,6 +41,22 @@ impl Admission {
             catalog: parts.catalog.clone(),
             positions: parts.positions.clone(),
             backends: parts.backends.clone(),
+            started: world::now(),
+        }
+    }
+
+    /// Holds a new client back while a member that has just started hears from its primary and
+    /// replays its log. The client would otherwise miss roles, tables and rows that were here before
+    /// the restart. A member that finds no primary in time serves what it has.
+    pub fn await_replay_of_old_log(&self) {
+        let deadline = self.started + self.config.current().election_timeout * 4;
+        let must_wait = || self.positions.is_replaying_old_log() && world::now() < deadline;
+        if must_wait() {
+            let latch = Arc::<Latch>::default();
+            let _subscription = self.positions.notifiers().replay.subscribe(&latch);
+            while must_wait() {
+                latch.wait(Some(deadline));
+            }
         }
     }
 

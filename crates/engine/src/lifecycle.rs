@@ -110,6 +110,14 @@ impl Opening {
             && !engine.config().current().recovery_min_apply_delay.is_zero();
         let end =
             if is_delayed { engine.parts.store.high_water()? } else { engine.wal().flushed() };
+        // In a group, the store holds only committed log. A primary that starts has no majority to
+        // ask: it is a group of one, or a copy.
+        let is_primary = self.role == Role::Primary;
+        engine.positions().assume_committed(if is_primary {
+            end
+        } else {
+            engine.parts.store.high_water()?
+        });
         self.replayer.recover(end, &backend)?;
         recover_slots(engine)?;
 
@@ -175,6 +183,11 @@ impl Running {
         }
         engine.wal().wait_for_flush(engine.wal().tip().end)?;
         let backend = engine.backends().register(BackendKind::Worker(CHECKPOINTER))?;
+        let end = engine.log().state().end;
+        // A deposed primary's last log may yet be cut, so the next start must be able to leave it out.
+        if engine.positions().committed() < end {
+            return Ok(());
+        }
         engine.checkpointer().fold(&backend)
     }
 

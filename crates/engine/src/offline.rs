@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Catalog, Object};
 use wakeline_store::{Space, Store};
-use wakeline_timeline::SegmentSize;
+use wakeline_timeline::{History, SegmentSize};
 use wakeline_types::disk::SharedDisk;
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, SystemId, TimelineId};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, SystemId};
 use wakeline_wal::{Author, Segments, Tip};
 
 use crate::checkpoint::Checkpoint;
@@ -54,11 +54,11 @@ impl Offline {
         Offline::read(disk, directory, Control::read(directory)?, author)
     }
 
-    /// The directory's cluster and timeline, without opening its store or reading its log.
-    pub fn identify(disk: SharedDisk, directory: &Path) -> Result<(SystemId, TimelineId)> {
+    /// The directory's cluster and history, without opening its store or reading its log.
+    pub fn identify(disk: SharedDisk, directory: &Path) -> Result<(SystemId, Arc<History>)> {
         let control = Control::read(directory)?;
         let segments = Segments::open(disk, directory, control.system, control.segment_size()?)?;
-        Ok((control.system, segments.timeline()))
+        Ok((control.system, segments.history()))
     }
 
     pub(crate) fn read(

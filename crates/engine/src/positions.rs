@@ -3,15 +3,21 @@
 //! Always `redo <= checkpoint_end <= applied <= flushed`, and `released <= applied`.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use wakeline_feedback::{Confirmed, Release, SyncConfig, SyncWait};
 use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::world::Safeguard;
-use wakeline_types::{CommitNo, Lsn, Notifier};
+use wakeline_types::{
+    Backend, CommitNo, Error, Latch, Lsn, Notifier, Result, SqlState, WaitEvent, world,
+};
 use wakeline_wal::Wal;
 
 use crate::role::RoleState;
+
+/// How often a wait for the majority looks whether its backend has been interrupted.
+const INTERRUPT_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct LogPositions {
     role: Arc<RoleState>,
@@ -21,6 +27,11 @@ pub struct LogPositions {
     redo: AtomicU64,
     checkpoint_end: AtomicU64,
     release: RankedMutex<Release>,
+    /// This mirrors the release's `needs_majority`, so that a node outside a group takes no lock.
+    needs_majority: AtomicBool,
+    /// The end of this node's first record as a group's leader, or zero while it is none.
+    leading_from: AtomicU64,
+    flushed_at_start: Lsn,
     notifiers: Notifiers,
 }
 
@@ -31,6 +42,8 @@ pub struct Notifiers {
     pub release: Notifier,
     /// The replayed position has moved, or the timeline or the role has changed.
     pub replay: Notifier,
+    /// The committed position has moved, or this node has stopped leading its group.
+    pub committed: Notifier,
     /// A checkpoint has finished.
     pub checkpoint: Notifier,
     /// A segment has been filled, or old segments have been freed.
@@ -48,11 +61,14 @@ impl LogPositions {
     pub(crate) fn new(role: Arc<RoleState>, wal: Arc<Wal>, release: Release) -> LogPositions {
         LogPositions {
             role,
+            flushed_at_start: wal.flushed(),
             wal,
             replayed: 0.into(),
             visible: 0.into(),
             redo: 0.into(),
             checkpoint_end: 0.into(),
+            needs_majority: release.config().needs_majority().into(),
+            leading_from: 0.into(),
             release: RankedMutex::new(LockRank::Release, release),
             notifiers: Notifiers::default(),
         }
@@ -120,7 +136,77 @@ impl LogPositions {
     }
 
     pub(crate) fn set_sync_config(&self, config: SyncConfig) {
-        self.release.lock().set_config(config);
+        let mut release = self.release.lock();
+        release.set_config(config);
+        self.needs_majority.store(config.needs_majority(), Ordering::Release);
+        drop(release);
+        self.notifiers.committed.notify();
+    }
+
+    /// Whether the log that is applied here belongs to a group with more than one voter.
+    pub fn needs_majority(&self) -> bool {
+        self.needs_majority.load(Ordering::Acquire)
+    }
+
+    /// How far a majority of the group is known to have the log, so that no election can cut it.
+    /// Outside a group this is [`Lsn::MAX`].
+    pub fn committed(&self) -> Lsn {
+        if self.needs_majority() { self.release.lock().committed() } else { Lsn::MAX }
+    }
+
+    /// How far replay and checkpoints may go. The store never holds what an election could cut, so
+    /// a member that loses one needs no base backup.
+    pub(crate) fn may_apply_up_to(&self) -> Lsn {
+        if Safeguard::ApplyCommitted.stands() { self.committed() } else { Lsn::MAX }
+    }
+
+    /// Whether this is a member that has yet to replay log which it had before its last start. It
+    /// replays that only when a primary has said that it is committed.
+    pub(crate) fn is_replaying_old_log(&self) -> bool {
+        self.needs_majority() && self.applied() < self.flushed_at_start.min(self.wal.flushed())
+    }
+
+    /// Takes the log up to `end` as committed, on other evidence than a majority's reports.
+    pub fn assume_committed(&self, end: Lsn) {
+        self.confirm(Confirmed { by_majority: end, ..Confirmed::default() });
+    }
+
+    /// The end of the first record that this node wrote as the leader of its group, if it is that.
+    pub fn leading_from(&self) -> Option<Lsn> {
+        Lsn(self.leading_from.load(Ordering::Acquire)).nonzero()
+    }
+
+    pub(crate) fn start_leading(&self, first_record: Lsn) {
+        self.leading_from.store(first_record.0, Ordering::Release);
+    }
+
+    /// Stops counting what the members confirm, and ends every wait for them. It never blocks.
+    pub fn stop_leading(&self) {
+        self.leading_from.store(0, Ordering::Release);
+        self.notifiers.committed.notify();
+    }
+
+    /// Waits until the log up to `end` is committed. It fails unless this node leads until then.
+    pub(crate) fn await_majority(&self, end: Lsn, backend: Option<&Backend>) -> Result<()> {
+        // The backend's own latch is left alone, since the checkpointer needs its wake-ups.
+        let latch = Arc::<Latch>::default();
+        let _subscription = self.notifiers.committed.subscribe(&latch);
+        while self.committed() < end {
+            if self.leading_from().is_none() {
+                let message = "a majority of the members has not confirmed the log";
+                return Err(Error::new(SqlState::TRANSACTION_RESOLUTION_UNKNOWN, message)
+                    .hint("Try again when the group has elected a primary."));
+            }
+            let wait = || latch.wait(Some(world::now() + INTERRUPT_INTERVAL));
+            match backend {
+                None => wait(),
+                Some(backend) => {
+                    backend.check()?;
+                    backend.showing(WaitEvent::new("IPC", "SyncRep"), wait);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn confirmed(&self) -> Confirmed {
@@ -129,9 +215,20 @@ impl LogPositions {
 
     /// Notes how far the awaited standbys have flushed. The positions must be in this node's log.
     pub fn confirm(&self, confirmed: Confirmed) {
-        let has_moved = self.release.lock().confirm(confirmed);
+        let mut release = self.release.lock();
+        let before = release.confirmed().by_majority;
+        let has_moved = release.confirm(confirmed);
+        drop(release);
         if has_moved {
             self.notifiers.release.notify();
+        }
+        if confirmed.by_majority > before {
+            self.notifiers.committed.notify();
+            let size = self.wal.segments().size();
+            if size.segment_of(before) != size.segment_of(confirmed.by_majority) {
+                // The archiver takes only committed segments.
+                self.notifiers.segments.notify();
+            }
         }
     }
 

@@ -137,6 +137,10 @@ impl Retention {
 
         let floor = self.slots.raise_floor(plan.keep_from, |at| extent.size.round_down(at));
         assert!(floor <= self.positions.redo(), "the log that recovery needs is never freed");
+        // An election could take back a slot's advance, and the slot would need this log again.
+        if self.positions.await_majority(self.positions.applied(), None).is_err() {
+            return Ok(());
+        }
         let recycle_after = has_room.then_some(extent.end);
         self.wal.segments().remove_before(floor, recycle_after)?;
         self.positions.notifiers().segments.notify();
@@ -174,6 +178,10 @@ impl Retention {
         while let Some(reserve) = self.disk_shortage(settings)? {
             let wanted = extent.worth_freeing(reserve);
             if self.wal.segments().oldest() >= wanted {
+                break;
+            }
+            // A deposed primary can free nothing, whatever it gives up.
+            if self.positions.await_majority(self.positions.applied(), None).is_err() {
                 break;
             }
             if has_freed && !self.give_up_oldest_hold(&extent, wanted)? {

@@ -6,9 +6,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use wakeline_peers::ElectionCause;
 use wakeline_settings::WalLevel;
 use wakeline_timeline::ForkKind;
-use wakeline_types::{Result, TimelineId, random_u64, world};
+use wakeline_types::{Lsn, Result, TimelineId, random_u64, world};
 use wakeline_wal::Record;
 
 use crate::engine::Engine;
@@ -61,15 +62,65 @@ impl Standby {
         let Standby(engine) = &self;
         let _changing = engine.role().hold();
         let promote = || {
+            // A node of a group gets here only by force or as a copy, with no majority to ask.
+            let is_forced_out = promotion.kind != ForkKind::Copy
+                && engine.roster().newest()?.is_some_and(|it| !it.roster.members.is_empty());
+            engine.positions().assume_committed(engine.wal().tip().end);
             self.finish_replay()?;
-            engine.replay().note_promotion();
-            let end = engine.log().state().end;
-            engine.retention().note_promotion(end);
+            self.note_promotion();
             fork(engine, promotion)?;
             on_fork()?;
+            if is_forced_out {
+                engine.roster().note_election(ElectionCause::Forced);
+            }
             Primary::begin(engine.clone())
         };
         promote().unwrap_or_else(|cause| halt(&cause))
+    }
+
+    /// For the winner of an election: forks the log onto `timeline`, appends a first record, and
+    /// begins to count what the members confirm. Returns the end of that record. Nothing may be
+    /// appending to the log.
+    ///
+    /// The engine is still a standby, and replays the inherited log only when a majority has that
+    /// record. So a winner that is deposed before then has nothing to undo.
+    pub fn lead(&self, timeline: TimelineId) -> Result<Lsn> {
+        let Standby(engine) = self;
+        let wal = engine.wal();
+        wal.wait_for_flush(wal.tip().end)?;
+        engine.roster().begin_leading()?;
+        let reason = ForkKind::Lossless.reason(random_u64());
+        let history = wal.segments().history().forked(timeline, wal.tip().end, reason);
+        engine.replay().follow_timeline(history)?;
+        let first_record = wal.append(&Record::Padding).end();
+        wal.wait_for_flush(first_record)?;
+        engine.positions().start_leading(first_record);
+        engine.sync_rep().review_standbys();
+        Ok(first_record)
+    }
+
+    /// Takes writes, once a majority has the first record that [`lead`](Self::lead) appended.
+    pub fn take_office(self, cause: ElectionCause) -> Primary {
+        let Standby(engine) = &self;
+        let _changing = engine.role().hold();
+        let committed = engine.positions().confirmed().by_majority;
+        assert!(committed >= engine.wal().tip().end, "a leader writes only once it is confirmed");
+        let begin = || {
+            self.finish_replay()?;
+            let replayed = engine.log().state().end;
+            assert_eq!(replayed, engine.wal().tip().end, "a leader has replayed all its log");
+            self.note_promotion();
+            engine.roster().note_election(cause);
+            Primary::begin(engine.clone())
+        };
+        begin().unwrap_or_else(|cause| halt(&cause))
+    }
+
+    fn note_promotion(&self) {
+        let Standby(engine) = self;
+        engine.replay().note_promotion();
+        let end = engine.log().state().end;
+        engine.retention().note_promotion(end);
     }
 
     /// Undoes [`Primary::demote`], on the same timeline. No other node may have been promoted.
@@ -119,6 +170,14 @@ impl Primary {
         Ok(Primary(engine))
     }
 
+    /// Makes this primary the leader of a group in which it has the only vote.
+    pub fn lead_alone(&self) -> Result<()> {
+        let Primary(engine) = self;
+        engine.roster().begin_leading()?;
+        engine.positions().start_leading(engine.wal().flushed());
+        Ok(())
+    }
+
     /// Stops taking writes. Open transactions can no longer write or commit. Commits that wait for
     /// a synchronous standby get `grace` more, and their clients are then told that it is unknown
     /// whether they will last.
@@ -136,9 +195,13 @@ impl Primary {
         engine.transactions().release_prepared();
         engine.wal().wait_for_flush(end).unwrap_or_else(|cause| halt(&cause));
         engine.commits().drain(world::now() + grace);
+        engine.positions().stop_leading();
 
-        // A standby shows every commit in its log.
-        engine.positions().make_visible(last_commit);
+        // A standby shows every commit in its log. In a group, the replayer does that when it learns
+        // that a majority has them.
+        if engine.positions().may_apply_up_to() >= end {
+            engine.positions().make_visible(last_commit);
+        }
         let replayer = engine.replayer();
         drop(engine.log().enter_phase(Phase::Standby));
         Standby::begin(engine.clone(), replayer).unwrap_or_else(|cause| halt(&cause))

@@ -5,33 +5,50 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use wakeline_feedback::Senders;
+use wakeline_feedback::{SenderState, Senders};
 use wakeline_peers::{
-    Admission, ClusterKey, ConnectedStandby, Contact, NodeId, Observation, Roster,
+    Admission, ClusterKey, ConnectedStandby, Contact, ElectionCause, ElectionRecord, Members,
+    NodeId, Observation, Roster,
 };
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
 use wakeline_timeline::History;
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::world::Safeguard;
+use wakeline_types::{Backend, Error, Result, SqlState, Timestamp};
 use wakeline_wal::{Kind, Wal};
 
 use crate::log::{Appender, Log, RosterRecord};
 use crate::parts::Parts;
+use crate::positions::LogPositions;
 use crate::role::wrong_state;
 
 pub struct RosterKeeper {
     config: Arc<Config>,
     wal: Arc<Wal>,
     log: Arc<Log>,
+    positions: Arc<LogPositions>,
     slots: Arc<Slots>,
     senders: Arc<Senders>,
     /// An engine that is no node, such as the one that makes a new cluster, logs no roster.
     node_id: OnceLock<NodeId>,
     /// The name is kept here because working it out can read a file, which no lock may wait for.
     node_name: Mutex<String>,
-    /// Whether a standby awaits admission, so that the reports of the others are worth a look.
+    /// Whether a standby awaits admission or a vote, so that each report is worth a look.
     has_pending: AtomicBool,
+    group: Mutex<Group>,
+}
+
+/// What the leader of a group knows of it. Heartbeats read this, so it has a lock of its own, which
+/// is never held while the disk is used.
+#[derive(Default)]
+struct Group {
+    /// The last list in the log, applied or not.
+    members: Arc<Members>,
+    /// The last list that a majority was known to have when `members` was appended.
+    earlier: Arc<Members>,
+    /// The election that was won, until it is in the roster.
+    election: Option<ElectionRecord>,
 }
 
 impl RosterKeeper {
@@ -40,11 +57,13 @@ impl RosterKeeper {
             config: parts.config.clone(),
             wal: parts.wal.clone(),
             log: parts.log.clone(),
+            positions: parts.positions.clone(),
             slots: parts.slots.clone(),
             senders: parts.senders.clone(),
             node_id: OnceLock::new(),
             node_name: Mutex::default(),
             has_pending: false.into(),
+            group: Mutex::default(),
         }
     }
 
@@ -103,6 +122,81 @@ impl RosterKeeper {
         Ok(logged.map(|logged| logged.key))
     }
 
+    /// The members, as of the last list that a majority is known to have.
+    pub fn members(&self) -> Members {
+        let state = self.log.state();
+        if self.positions.leading_from().is_some() && self.positions.committed() < state.roster_end
+        {
+            return Members::clone(&self.group.lock().earlier);
+        }
+        state.roster.as_ref().map(|logged| logged.roster.members.clone()).unwrap_or_default()
+    }
+
+    /// The last list in the log. It is kept up only while this node leads, and never blocks.
+    pub fn leaders_members(&self) -> Arc<Members> {
+        self.group.lock().members.clone()
+    }
+
+    /// Notes the list with which this node begins to lead.
+    pub(crate) fn begin_leading(&self) -> Result<()> {
+        let members = self.newest()?.map(|logged| logged.roster.members.clone());
+        let members = Arc::new(members.unwrap_or_default());
+        let mut group = self.group.lock();
+        group.earlier = members.clone();
+        group.members = members;
+        Ok(())
+    }
+
+    /// Has the next roster say how this node became the primary.
+    pub(crate) fn note_election(&self, cause: ElectionCause) {
+        let timeline = self.wal.segments().timeline();
+        let time = Timestamp::now();
+        let election = ElectionRecord { winner: String::new(), timeline, cause, time };
+        self.group.lock().election = Some(election);
+    }
+
+    /// On a primary, replaces the list of members with what `change` makes of it, and returns once a
+    /// majority of the new list has that. It first waits for a majority to have the list before.
+    pub fn change_members(
+        &self,
+        backend: &Backend,
+        change: impl FnOnce(&Members) -> Result<Members>,
+    ) -> Result<()> {
+        let not_primary = || wrong_state("only the primary can change the list of members");
+        let mut appender = loop {
+            let appender = self.log.appender_if_primary().ok_or_else(not_primary)?;
+            if self.may_change_voters(&appender) {
+                break appender;
+            }
+            let end = appender.roster_end;
+            drop(appender);
+            self.positions.await_majority(end, Some(backend))?;
+        };
+        let logged = appender.roster.clone().ok_or_else(not_primary)?;
+        let roster = logged.roster.with_members(change(&logged.roster.members)?);
+        self.append(&mut appender, RosterRecord { key: logged.key, roster });
+        let end = appender.roster_end;
+        drop(appender);
+        self.wal.wait_for_flush(end)?;
+        self.positions.await_majority(end, Some(backend))
+    }
+
+    /// A primary takes writes only once its first record is committed, so that needs no check here.
+    fn may_change_voters(&self, appender: &Appender<'_>) -> bool {
+        self.positions.committed() >= appender.roster_end || !Safeguard::OneChange.stands()
+    }
+
+    fn append(&self, appender: &mut Appender<'_>, logged: RosterRecord) {
+        let is_committed = self.positions.committed() >= appender.roster_end;
+        let mut group = self.group.lock();
+        let before = std::mem::replace(&mut group.members, Arc::new(logged.roster.members.clone()));
+        if is_committed {
+            group.earlier = before;
+        }
+        drop(group);
+        appender.append_roster(logged);
+    }
+
     /// The standbys that are streaming from this node, or catching up with it.
     pub fn connected_standbys(&self) -> Vec<NodeId> {
         let identities = self.senders.list().into_iter().filter_map(|sender| sender.identity);
@@ -132,7 +226,8 @@ impl RosterKeeper {
             let message = format!("the standby \"{wanted}\" is connected");
             return Err(Error::new(SqlState::OBJECT_IN_USE, message).hint("Stop it first."));
         }
-        appender.append_roster(RosterRecord { key: logged.key, roster: logged.roster.without(id) });
+        let roster = logged.roster.without(id);
+        self.append(&mut appender, RosterRecord { key: logged.key, roster });
         drop(appender);
         self.list_standbys()
     }
@@ -163,10 +258,18 @@ impl RosterKeeper {
                     identity: sender.identity.as_deref()?,
                     name: &sender.application_name,
                     has_roster: flushed >= Some(appender.roster_end),
+                    is_streaming: sender.state == SenderState::Streaming,
                 })
             })
             .collect();
+        let mut election = self.group.lock().election.take();
+        if let Some(election) = &mut election {
+            let own = appender.roster.as_ref().and_then(|logged| logged.roster.members.get(id));
+            election.winner = own.map_or_else(|| self.node_name(), |own| own.name.clone());
+        }
         let seen = Observation {
+            may_change_voters: self.may_change_voters(appender),
+            election: election.as_ref(),
             timeline: history.timeline(),
             id,
             name: &self.node_name(),
@@ -178,10 +281,14 @@ impl RosterKeeper {
         let logged = appender.roster.clone().filter(|logged| !is_of_original(logged, &history));
         if let Some(roster) = Roster::revise(logged.as_ref().map(|it| &it.roster), &seen) {
             let key = logged.map_or_else(ClusterKey::random, |logged| logged.key);
-            appender.append_roster(RosterRecord { key, roster });
+            self.append(appender, RosterRecord { key, roster });
         }
         if let Some(RosterRecord { roster, .. }) = appender.roster.as_deref() {
-            self.has_pending.store(roster.has_pending(), Ordering::Release);
+            let awaits_vote = |standby: &ConnectedStandby<'_>| {
+                roster.members.get(standby.identity.id).is_some_and(|member| !member.is_voter)
+            };
+            let has_pending = roster.has_pending() || connected.iter().any(awaits_vote);
+            self.has_pending.store(has_pending, Ordering::Release);
             self.senders.set_admitted(|id| {
                 roster.standby(id).is_some_and(|it| it.admission == Admission::Admitted)
             });

@@ -13,7 +13,7 @@ use wakeline_settings::Config;
 use wakeline_slots::Slots;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Lsn, Pid, Result, world};
-use wakeline_wal::Record;
+use wakeline_wal::{Record, Wal};
 
 use crate::commit::{AWAITING_STANDBYS, Commits};
 use crate::log::{Appender, Log};
@@ -25,6 +25,7 @@ use crate::roster::RosterKeeper;
 pub struct SyncRep {
     config: Arc<Config>,
     role: Arc<RoleState>,
+    wal: Arc<Wal>,
     log: Arc<Log>,
     positions: Arc<LogPositions>,
     slots: Arc<Slots>,
@@ -40,6 +41,7 @@ impl SyncRep {
         SyncRep {
             config: parts.config.clone(),
             role: parts.role.clone(),
+            wal: parts.wal.clone(),
             log: parts.log.clone(),
             positions: parts.positions.clone(),
             slots: parts.slots.clone(),
@@ -75,6 +77,7 @@ impl SyncRep {
 
     /// On a primary, releases the log and then the commits that the standbys' reports allow.
     pub fn review_standbys(&self) {
+        self.review_majority();
         if self.role.in_recovery() || self.positions.sync_waits() == SyncWait::NONE {
             return;
         }
@@ -93,8 +96,34 @@ impl SyncRep {
             // quorum, and a standby is told its new `sync_state`.
             self.positions.notifiers().release.notify();
         }
-        self.positions.confirm(Confirmed { by_quorum, by_slots });
+        self.positions.confirm(Confirmed { by_quorum, by_slots, ..Confirmed::default() });
         self.commits.note_quorum(reached);
+    }
+
+    /// On the leader of a group, commits the log that a majority has flushed. This begins before
+    /// the leader takes writes, since it may take none until its first record is committed.
+    fn review_majority(&self) {
+        let Some(first_record) = self.positions.leading_from() else { return };
+        // The positions are read before the list. A position beyond a change of the list must be
+        // counted by the new list, and the list is replaced before that change can be flushed.
+        let own_flush = self.wal.flushed();
+        let senders = self.senders.list();
+        let members = self.roster.leaders_members();
+        let own_id = self.roster.node_id();
+        let reported = |id, position: fn(&SenderStatus) -> Option<Lsn>| {
+            if Some(id) == own_id {
+                return Some(own_flush);
+            }
+            let is_its = |it: &&SenderStatus| it.identity.as_ref().is_some_and(|it| it.id == id);
+            // No standby has what it was never sent, whatever it says.
+            senders.iter().filter(is_its).filter_map(|it| position(it).min(it.sent)).max()
+        };
+        let by_majority =
+            members.committed(first_record, |id| reported(id, |it| it.positions.flushed));
+        let replayed = members.reached_by_majority(|id| reported(id, |it| it.positions.replayed));
+        self.positions.confirm(Confirmed { by_majority, ..Confirmed::default() });
+        self.commits.note_majority(replayed.min(by_majority));
+        self.roster.review_admissions();
     }
 
     /// Takes account of standbys' slots that may have been dropped or advanced by hand.

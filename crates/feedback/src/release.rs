@@ -25,6 +25,9 @@ impl SyncWait {
 pub struct SyncConfig {
     quorum_since: Option<Lsn>,
     slots_since: Option<Lsn>,
+    /// This is set while the cluster is a group with more than one voter.
+    #[serde(default)]
+    majority_since: Option<Lsn>,
 }
 
 impl SyncConfig {
@@ -32,6 +35,15 @@ impl SyncConfig {
     pub fn set(&mut self, wait: SyncWait, position: Lsn) {
         self.quorum_since = wait.quorum.then(|| self.quorum_since.unwrap_or(position));
         self.slots_since = wait.slots.then(|| self.slots_since.unwrap_or(position));
+    }
+
+    /// Applies a list of members, in the record that begins at `position`.
+    pub fn set_majority(&mut self, is_needed: bool, position: Lsn) {
+        self.majority_since = is_needed.then(|| self.majority_since.unwrap_or(position));
+    }
+
+    pub fn needs_majority(self) -> bool {
+        self.majority_since.is_some()
     }
 
     pub fn in_force(self) -> SyncWait {
@@ -44,11 +56,18 @@ impl SyncConfig {
 pub struct Confirmed {
     pub by_quorum: Lsn,
     pub by_slots: Lsn,
+    /// In a group, this is Raft's commit index.
+    #[serde(default)]
+    pub by_majority: Lsn,
 }
 
 impl Confirmed {
     pub fn up_to(self, limit: Lsn) -> Confirmed {
-        Confirmed { by_quorum: self.by_quorum.min(limit), by_slots: self.by_slots.min(limit) }
+        Confirmed {
+            by_quorum: self.by_quorum.min(limit),
+            by_slots: self.by_slots.min(limit),
+            by_majority: self.by_majority.min(limit),
+        }
     }
 }
 
@@ -66,7 +85,7 @@ impl Release {
     /// How much of the log up to `applied` a consumer may read. Log from before a wait came into
     /// force needs no confirmation.
     pub fn released(&self, applied: Lsn, wait: SyncWait) -> Lsn {
-        let mut released = applied;
+        let mut released = applied.min(self.committed());
         if let Some(since) = self.config.quorum_since.filter(|_| wait.quorum) {
             released = released.min(since.max(self.confirmed.by_quorum));
         }
@@ -74,6 +93,11 @@ impl Release {
             released = released.min(since.max(self.confirmed.by_slots));
         }
         released
+    }
+
+    /// How far no election can cut the log. Outside a group there is no such limit.
+    pub fn committed(&self) -> Lsn {
+        self.config.majority_since.map_or(Lsn::MAX, |since| since.max(self.confirmed.by_majority))
     }
 
     pub fn config(&self) -> SyncConfig {
@@ -93,6 +117,7 @@ impl Release {
         let before = self.confirmed;
         self.confirmed.by_quorum = before.by_quorum.max(reported.by_quorum);
         self.confirmed.by_slots = before.by_slots.max(reported.by_slots);
+        self.confirmed.by_majority = before.by_majority.max(reported.by_majority);
         self.confirmed != before
     }
 
@@ -117,7 +142,7 @@ mod tests {
     }
 
     fn confirmed(by_quorum: u64, by_slots: u64) -> Confirmed {
-        Confirmed { by_quorum: Lsn(by_quorum), by_slots: Lsn(by_slots) }
+        Confirmed { by_quorum: Lsn(by_quorum), by_slots: Lsn(by_slots), by_majority: Lsn::ZERO }
     }
 
     #[test]
@@ -136,6 +161,16 @@ mod tests {
         assert!(!release.confirm(confirmed(400, 200)));
         let waits = [BOTH, SyncWait::QUORUM, SyncWait::NONE];
         assert_eq!(waits.map(|wait| release.released(APPLIED, wait).0), [300, 500, 900]);
+    }
+
+    #[test]
+    fn in_a_group_every_consumer_waits_for_the_majority_even_one_that_commits_wait_for() {
+        let mut config = SyncConfig::default();
+        config.set_majority(true, Lsn(100));
+        let mut release = Release::new(config, Confirmed::default());
+        assert_eq!(release.released(APPLIED, SyncWait::NONE), Lsn(100));
+        release.confirm(Confirmed { by_majority: Lsn(400), ..confirmed(800, 800) });
+        assert_eq!(release.released(APPLIED, BOTH), Lsn(400));
     }
 
     #[test]

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use wakeline_peers::{NodeId, StandbyIdentity};
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backend, Lsn, Notifier, Pid, Timestamp};
+use wakeline_types::{Backend, Error, Lsn, Notifier, Pid, Result, SqlState, Timestamp};
 
 use crate::{Holds, Lag};
 
@@ -67,6 +68,16 @@ pub struct Senders {
     holds_changed: Notifier,
     flushes_changed: Notifier,
     standby_left: Notifier,
+    is_barred: AtomicBool,
+}
+
+/// Keeps new physical streams and backups from starting, until it is dropped.
+pub struct PhysicalBar<'a>(&'a Senders);
+
+impl Drop for PhysicalBar<'_> {
+    fn drop(&mut self) {
+        self.0.is_barred.store(false, Ordering::SeqCst);
+    }
 }
 
 /// A sender's entry in the list. Dropping this removes the entry.
@@ -97,6 +108,20 @@ impl Senders {
 
     pub fn list(&self) -> Vec<SenderStatus> {
         self.list.lock().values().cloned().collect()
+    }
+
+    /// For a cut of the log. A sender that is not in a later [`list`](Self::list) will see the bar.
+    pub fn bar_physical(&self) -> PhysicalBar<'_> {
+        self.is_barred.store(true, Ordering::SeqCst);
+        PhysicalBar(self)
+    }
+
+    pub fn require_unbarred(&self) -> Result<()> {
+        if self.is_barred.load(Ordering::SeqCst) {
+            let message = "this server is cutting its log after an election";
+            return Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message));
+        }
+        Ok(())
     }
 
     /// Marks the standbys that the roster has admitted, and no others.

@@ -70,6 +70,7 @@ impl Frontend {
                 return Ok(());
             }
         };
+        self.engine.admission().await_replay_of_old_log();
         // Authenticate first, so that unauthenticated clients do not count against the connection
         // limit.
         let login = authenticate(&self.engine, &self.gate, port, &startup, deadline)?;

@@ -1,6 +1,6 @@
 // The parts of the page that are text.
 
-import { faint, html, pill, show } from "./dom.js";
+import { faint, find, html, pill, show } from "./dom.js";
 import { addressText, behindText, duration, lagText, size } from "./words.js";
 
 /** The page stays quick with a thousand consumers, by showing those that are furthest behind. */
@@ -34,6 +34,29 @@ function link(address) {
   }
   url.port = String(address.port);
   return html("a", { href: url.href }, addressText(address));
+}
+
+/**
+ * @param {Group} group
+ * @returns {Element[]} a line for each member, and one for the last election
+ */
+function members({ members, last_election: election }) {
+  const lines = members.map(({ name, address, primary, voter, healthy }) =>
+    html(
+      "p",
+      { class: "member" },
+      pill(primary ? "good" : "info", primary ? "primary" : "standby"),
+      html("b", { title: name }, name),
+      link(address),
+      !voter && pill("plain", "no vote yet"),
+      healthy === false && pill("bad", "away"),
+    ),
+  );
+  if (election) {
+    const time = new Date(election.time * 1000).toLocaleString();
+    lines.push(html("p", {}, faint(`${election.winner} won timeline ${election.timeline} at ${time}: ${election.cause}.`)));
+  }
+  return lines;
 }
 
 /**
@@ -125,6 +148,8 @@ const notice = (tone, label, ...body) =>
  * @returns {void}
  */
 export function showPanels(report) {
+  find("#group").hidden = !report.group;
+  show("#members", ...(report.group ? members(report.group) : []));
   const { name, role, failover } = report;
   const mark = report.concerns.some(({ level }) => level === "warning") ? "(!) " : "";
   document.title = `${mark}${name || location.host}, ${role} · Wakeline`;

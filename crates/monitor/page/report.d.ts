@@ -26,6 +26,11 @@ interface Slot {
   invalidation_reason: string | null;
 }
 
+interface Group {
+  members: { name: string; address: Address; primary: boolean; voter: boolean; healthy: boolean | null }[];
+  last_election: { winner: string; timeline: number; cause: string; time: number } | null;
+}
+
 interface NodeReport {
   id: string;
   name: string;
@@ -38,6 +43,7 @@ interface NodeReport {
   log: { oldest: string; applied: string; flushed: string };
   connections: number;
   upstream: { servers: Address[]; streaming: boolean; paused: boolean; lag: Lag } | null;
+  group: Group | null;
   senders: Sender[];
   slots: Slot[];
   subscriptions: { name: string; enabled: boolean; streaming: boolean }[];

@@ -35,6 +35,8 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
         all.extend(synchronized_slots(survey, report));
         all.extend(subscriptions(report));
     }
+    let is_primary = report.role == Role::Primary;
+    all.extend(report.group.iter().flat_map(|group| crate::group::concerns(group, is_primary)));
     all.extend(replay(survey, report));
     all.extend(archiver(survey, report));
     all.extend(report.senders.iter().filter_map(slow_standby));
@@ -120,7 +122,9 @@ fn replay(survey: &Survey, report: &Report) -> Vec<Concern> {
         return Vec::new();
     };
     let mut all = Vec::new();
-    if !upstream.streaming && upstream.servers.is_empty() && settings.restore_command.is_empty() {
+    // A member with no upstream is waiting for an election, which the group's concerns report.
+    let needs_upstream = settings.restore_command.is_empty() && report.group.is_none();
+    if !upstream.streaming && upstream.servers.is_empty() && needs_upstream {
         let problem = "This standby has no upstream.".to_owned();
         let advice = "Set primary_conninfo and reload, or promote it.";
         all.push(concern(Level::Warning, &[], problem, advice));

@@ -8,6 +8,9 @@ use crate::survey::Survey;
 use crate::words::{duration, size};
 
 pub(crate) fn judge(survey: &Survey, report: &Report) -> Failover {
+    if let Some(group) = &report.group {
+        return crate::group::judge_failover(group);
+    }
     match &report.upstream {
         None => of_primary(survey, report),
         Some(upstream) => {

@@ -12,6 +12,7 @@
 mod backlog;
 mod concerns;
 mod failover;
+mod group;
 mod metrics;
 mod page;
 mod peers;
@@ -20,6 +21,7 @@ mod survey;
 mod transactions;
 pub mod words;
 
+pub use group::Heartbeats;
 pub use metrics::{METRICS_TYPE, metrics};
 pub use page::{CONTENT_SECURITY_POLICY, asset};
 pub use report::Report;

@@ -28,6 +28,7 @@ pub fn metrics(report: &Report) -> String {
     let mut families = Families::default();
     families.of_node(report);
     families.of_replication(report);
+    families.of_group(report);
     families.of_slots(report);
     families.of_trouble(report);
     let mut registry = Registry::with_prefix("wakeline");
@@ -98,6 +99,22 @@ impl Families {
             plain(log.disk_free_bytes.map(|bytes| bytes as f64)));
         self.add(Gauge, "unreleased_bytes", "Log that consumers may not read yet.", plain(log.unreleased.bytes as f64));
         self.add(Gauge, "unreleased_seconds", "The age of the first commit in that.", plain(log.unreleased.seconds));
+    }
+
+    fn of_group(&mut self, report: &Report) {
+        let group = report.group.as_ref();
+        let members = || group.iter().flat_map(|group| &group.members);
+        self.add(Gauge, "member_voter", "Whether a member of the group has a vote.",
+            members().map(|it| labelled("member", &it.name, flag(it.voter))));
+        self.add(Gauge, "member_primary", "Whether it is the primary.",
+            members().map(|it| labelled("member", &it.name, flag(it.primary))));
+        self.add(Gauge, "member_healthy", "Whether the primary hears from it.",
+            members().filter_map(|it| Some(labelled("member", &it.name, flag(it.healthy?)))));
+        self.add(Gauge, "group_failures_tolerated", "How many more voters can fail before writes stop.",
+            plain(group.and_then(|it| it.failures_tolerated).map(|it| it as f64)));
+        let election = group.and_then(|group| group.last_election.as_ref());
+        self.add(Gauge, "last_election_time_seconds", "When the primary was elected, and why.",
+            election.map(|it| (vec![("winner", it.winner.clone()), ("cause", it.cause.clone())], it.time)));
     }
 
     fn of_replication(&mut self, report: &Report) {

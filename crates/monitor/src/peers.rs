@@ -11,6 +11,10 @@ use crate::survey::Survey;
 pub(crate) fn absent_standbys(survey: &Survey) -> Vec<Concern> {
     let Some(logged) = survey.engine.roster().applied() else { return Vec::new() };
     let Some(quorum) = logged.roster.quorum() else { return Vec::new() };
+    if !logged.roster.members.is_empty() {
+        // An election needs no promise from the synchronous standbys as such.
+        return Vec::new();
+    }
     let connected = survey.engine.roster().connected_standbys();
     let is_pending = |standby: &&ListedStandby| {
         standby.admission == Admission::Pending && connected.contains(&standby.id)

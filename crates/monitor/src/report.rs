@@ -75,6 +75,37 @@ pub struct Report {
     /// Warnings first.
     pub concerns: Vec<Concern>,
     pub failover: Failover,
+    /// Only in a group, on its members and on the standbys that follow it.
+    #[serde(default)]
+    pub group: Option<Group>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Group {
+    pub members: Vec<GroupMember>,
+    /// How many more voters can fail before writes stop. A node that only follows cannot tell.
+    pub failures_tolerated: Option<usize>,
+    /// This is absent while the first member has been the primary all along.
+    pub last_election: Option<Election>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GroupMember {
+    pub name: String,
+    pub address: Address,
+    pub primary: bool,
+    pub voter: bool,
+    /// Whether the primary hears from it, if this node can tell.
+    pub healthy: Option<bool>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Election {
+    pub winner: String,
+    pub timeline: u32,
+    /// Why the winner stood, in words.
+    pub cause: String,
+    pub time: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

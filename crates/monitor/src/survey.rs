@@ -15,6 +15,7 @@ use wakeline_types::{
 use wakeline_walreceiver::Receiver;
 
 use crate::backlog::Backlog;
+use crate::group::{self, Heartbeats};
 use crate::report::*;
 use crate::{concerns, failover};
 
@@ -27,6 +28,9 @@ pub trait Watched: Send + Sync {
     fn receiver(&self) -> Option<Arc<Receiver>>;
 
     fn subscriptions(&self) -> &Subscriber;
+
+    /// This is `None` unless the node is a member of a group.
+    fn heartbeats(&self) -> Option<Heartbeats>;
 }
 
 /// The state that is shared while one report is built.
@@ -104,6 +108,7 @@ pub fn survey(node: &dyn Watched) -> Report {
         subscriptions: survey.subscriptions(node.subscriptions()),
         counters: survey.counters(),
         events: survey.events(),
+        group: group::describe(&survey, node.heartbeats()),
         ..Report::default()
     };
     let synchronous = report.senders.iter().filter(|sender| sender.is_synchronous()).count();
@@ -134,7 +139,7 @@ pub fn receipt_lag_bytes(node: &dyn Watched) -> Option<u64> {
     Some(status.upstream_end.0.bytes_since(node.engine().wal().flushed()))
 }
 
-fn unix(time: Timestamp) -> f64 {
+pub(crate) fn unix(time: Timestamp) -> f64 {
     time.unix_micros() as f64 / 1e6
 }
 

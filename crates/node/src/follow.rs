@@ -52,9 +52,7 @@ pub(crate) fn pointed_at(upstream: &ConnInfo, primary: &Address) -> Result<ConnI
         addresses.clear();
     }
     addresses.push(primary.clone());
-    let hosts: Vec<_> = addresses.iter().map(|address| address.host.as_str()).collect();
-    let ports: Vec<_> = addresses.iter().map(|address| address.port.to_string()).collect();
-    upstream.at(&hosts.join(","), &ports.join(","))
+    upstream.among(addresses.iter().map(|address| (address.host.as_str(), address.port)))
 }
 
 /// Makes an existing data directory that of a standby of the `upstream` in `--follow`.
@@ -85,7 +83,8 @@ fn may_follow(
     is_old_upstream: bool,
     runtime: &Handle,
 ) -> Result<bool> {
-    let (system, ours) = Offline::identify(Arc::new(OsDisk), directory)?;
+    let (system, history) = Offline::identify(Arc::new(OsDisk), directory)?;
+    let ours = history.timeline();
     let mut last_reason = String::new();
     loop {
         let reason = match find_upstream(runtime, upstream, None) {

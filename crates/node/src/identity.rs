@@ -1,5 +1,7 @@
-//! The file `wakeline.node`: this node's id, and its promise. No base backup carries it.
+//! The file `wakeline.node`: this node's id, its promise, and its membership of a group. No base
+//! backup carries it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -7,7 +9,7 @@ use std::time::UNIX_EPOCH;
 
 use serde::{Deserialize, Serialize};
 use wakeline_engine::{Role, control};
-use wakeline_peers::{Address, NodeId, PeerState, Promise};
+use wakeline_peers::{Address, ClusterKey, NodeId, PeerState, Promise};
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::sealed::Format;
 use wakeline_types::sync::Mutex;
@@ -24,6 +26,46 @@ struct Saved {
     /// differs only in a directory that was copied file by file.
     control_file: FileIdentity,
     promise: Option<Promise>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    member: Option<Membership>,
+}
+
+impl Saved {
+    fn read(directory: &Path) -> Result<Option<Saved>> {
+        let path = directory.join(NODE_FILE);
+        if !path.exists() {
+            return Ok(None);
+        }
+        FORMAT.open(&fs::read(&path).on("read file", &path)?, &path).map(Some)
+    }
+}
+
+/// The settings by which the other members know a member. It remembers those that were given on its
+/// command line, so that it can be started with its directory alone. They are not put in the
+/// configuration files, because a base backup would hand them on to other nodes.
+const REMEMBERED: [&str; 4] = ["port", "listen_addresses", "advertised_address", "cluster_name"];
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Membership {
+    /// The key is here as well as in the log, so that a member can vote without reading its log.
+    pub key: ClusterKey,
+    options: BTreeMap<String, String>,
+}
+
+impl Membership {
+    pub fn new(key: ClusterKey, overrides: &[(String, String)]) -> Membership {
+        let normal = |(name, value): &(String, String)| {
+            (name.to_ascii_lowercase().replace('-', "_"), value.clone())
+        };
+        let options = overrides.iter().map(normal).filter(|it| REMEMBERED.contains(&it.0.as_str()));
+        Membership { key, options: options.collect() }
+    }
+}
+
+/// The settings that a member in `directory` remembers from its earlier command lines.
+pub(crate) fn remembered_options(directory: &Path) -> Result<Vec<(String, String)>> {
+    let member = Saved::read(directory)?.and_then(|saved| saved.member);
+    Ok(member.into_iter().flat_map(|member| member.options).collect())
 }
 
 /// What tells a file from a copy of it. The numbers are hexadecimal and of fixed width, so that the
@@ -74,6 +116,7 @@ pub(crate) struct Identity {
     path: PathBuf,
     control_file: FileIdentity,
     held: Mutex<HeldPromise>,
+    membership: Mutex<Option<Membership>>,
 }
 
 impl Identity {
@@ -81,10 +124,7 @@ impl Identity {
     pub fn open(directory: &DataDirectory) -> Result<Identity> {
         let path = directory.path.join(NODE_FILE);
         let control_file = FileIdentity::of(&directory.path.join(control::FILE))?;
-        let mut saved: Option<Saved> = None;
-        if path.exists() {
-            saved = Some(FORMAT.open(&fs::read(&path).on("read file", &path)?, &path)?);
-        }
+        let saved = Saved::read(&directory.path)?;
         let is_copied =
             saved.as_ref().is_some_and(|it| !it.control_file.is_same_file(&control_file));
         if is_copied && directory.role() == Role::Primary {
@@ -93,17 +133,49 @@ impl Identity {
             directory.clear(WAS_PRIMARY)?;
         }
         let own_id = saved.as_ref().filter(|_| !is_copied).map(|saved| saved.id);
+        // A copy has missed whatever its original has promised and confirmed since, so it is no member.
+        let membership =
+            saved.as_ref().filter(|_| !is_copied).and_then(|saved| saved.member.clone());
         let promise = saved.and_then(|saved| saved.promise);
         let identity = Identity {
             id: own_id.unwrap_or_else(NodeId::random),
             path,
             control_file,
             held: Mutex::new(HeldPromise { promise: promise.clone(), saves: 0 }),
+            membership: Mutex::new(membership),
         };
         if own_id.is_none() {
             identity.save_promise(promise)?;
         }
         Ok(identity)
+    }
+
+    /// Writes the file of a node that has just been listed as the member `id`.
+    pub fn create_member(
+        directory: &Path,
+        id: NodeId,
+        promise: Promise,
+        member: Membership,
+    ) -> Result<()> {
+        let control_file = FileIdentity::of(&directory.join(control::FILE))?;
+        let saved = Saved { id, control_file, promise: Some(promise), member: Some(member) };
+        OsDisk.replace(&directory.join(NODE_FILE), &FORMAT.seal(&saved))
+    }
+
+    pub fn membership(&self) -> Option<Membership> {
+        self.membership.lock().clone()
+    }
+
+    pub fn save_membership(&self, member: Option<Membership>) -> Result<()> {
+        let saved = Saved {
+            id: self.id,
+            control_file: self.control_file.clone(),
+            promise: self.promise(),
+            member,
+        };
+        OsDisk.replace(&self.path, &FORMAT.seal(&saved))?;
+        *self.membership.lock() = saved.member;
+        Ok(())
     }
 
     pub fn held(&self) -> HeldPromise {
@@ -122,7 +194,12 @@ impl Identity {
     /// Makes `promise` durable, and only then lets it be seen. On a running node, only the
     /// controller calls this, within a change of role.
     pub fn save_promise(&self, promise: Option<Promise>) -> Result<()> {
-        let saved = Saved { id: self.id, control_file: self.control_file.clone(), promise };
+        let saved = Saved {
+            id: self.id,
+            control_file: self.control_file.clone(),
+            promise,
+            member: self.membership(),
+        };
         OsDisk.replace(&self.path, &FORMAT.seal(&saved))?;
         let mut held = self.held.lock();
         held.promise = saved.promise;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use wakeline_auth::Gate;
 use wakeline_engine::{Engine, Running};
-use wakeline_monitor::Watched;
+use wakeline_monitor::{Heartbeats, Watched};
 use wakeline_rpc::{PromotionKind, Roles};
 use wakeline_sql::{Host, PromotionDone, ReceiverStatus, WorkerSessions};
 use wakeline_subscriber::{Relay, Subscriber, Subscriptions};
@@ -43,6 +43,7 @@ impl Node {
         gate: Arc<Gate>,
         runtime: &Handle,
         requests: Signals,
+        overrides: Vec<(String, String)>,
     ) -> Result<Arc<Node>> {
         let engine = running.engine().clone();
         let segment_bytes = engine.wal().segments().size().bytes();
@@ -62,6 +63,7 @@ impl Node {
             reloader: reloader.clone(),
             requests: requests.clone(),
             runtime: runtime.clone(),
+            overrides,
         };
         let node = Arc::new(Node {
             controller: Controller::start(parts, peers, running)?,
@@ -106,6 +108,11 @@ impl Watched for Node {
 
     fn receiver(&self) -> Option<Arc<Receiver>> {
         self.controller.receiver()
+    }
+
+    fn heartbeats(&self) -> Option<Heartbeats> {
+        let status = self.controller.group()?.status();
+        Some(Heartbeats { leader: status.leader, healthy: status.healthy })
     }
 
     fn subscriptions(&self) -> &Subscriber {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use wakeline_archive::{newest_archived_timeline, unlisted_backend};
-use wakeline_engine::{Opening, Promotion, Role, Running};
+use wakeline_engine::{Engine, Opening, Promotion, Role, Running};
 use wakeline_settings::Config;
 use wakeline_timeline::ForkKind;
 use wakeline_types::disk::OsDisk;
@@ -31,7 +31,7 @@ pub(crate) fn open_engine(
     let peers = Peers::new(engine, runtime.clone(), identity, directory.recovers_from_archive());
     let may_start = match role {
         Role::Standby => Ok(true),
-        Role::Primary if !directory.has(WAS_PRIMARY) => {
+        Role::Primary if !directory.has(WAS_PRIMARY) || is_strangers_group(opening.engine()) => {
             begin_copy(directory, &opening).map(|()| true)
         }
         Role::Primary => is_still_primary(directory, config, &peers),
@@ -58,6 +58,14 @@ fn begin_copy(directory: &DataDirectory, opening: &Opening) -> Result<()> {
         engine.wal().flushed()
     );
     directory.mark(WAS_PRIMARY)
+}
+
+/// Whether the log is a group's that this node may not lead alone. That is so in a member's
+/// directory that has lost both its node file and its `standby.signal`.
+fn is_strangers_group(engine: &Engine) -> bool {
+    let members = engine.roster().members();
+    let is_only_voter = members.voters().map(Some).eq([engine.roster().node_id()]);
+    !members.is_empty() && !is_only_voter
 }
 
 fn is_still_primary(directory: &DataDirectory, config: &Config, peers: &Peers) -> Result<bool> {

@@ -10,22 +10,23 @@ use tokio_stream::wrappers::ReceiverStream;
 use wakeline_auth::Gate;
 use wakeline_engine::Role;
 use wakeline_frontend::Frontend;
+use wakeline_peers::NodeId;
 use wakeline_proto::tasks::{block_on, within};
 use wakeline_rpc::Monitor;
-use wakeline_settings::{Config, ConnInfo, Settings};
+use wakeline_settings::{Config, ConnInfo, PinnedUpstream, Settings};
 use wakeline_sql::Host;
 use wakeline_subscriber::Relay;
 use wakeline_types::{Error, Result, SERVER_VERSION, SqlState};
 
 use crate::archiving::prepare_recovery;
-use crate::directory::{DataDirectory, is_unfinished};
-use crate::identity::Identity;
+use crate::directory::{DataDirectory, NODE_FILE, is_unfinished};
+use crate::identity::{Identity, remembered_options};
 use crate::listener::{self, Router, Services};
 use crate::node::Node;
 use crate::opening::open_engine;
 use crate::shutdown::COURTESY_WAIT;
 use crate::signals::{Request, Signals};
-use crate::{follow, logging, recovery_end, rejoin, supervisor};
+use crate::{follow, join, logging, recovery_end, rejoin, supervisor};
 
 const DEFAULT_SEGMENT_MEGABYTES: u32 = 16;
 
@@ -43,6 +44,8 @@ pub struct StartOptions {
     /// Settings that outrank the files.
     pub overrides: Vec<(String, String)>,
     pub follow: Option<ConnInfo>,
+    /// Any server of the group to join. A node that is a member already ignores it.
+    pub join: Option<ConnInfo>,
     pub relay: Option<Relay>,
 }
 
@@ -109,13 +112,18 @@ impl Process<'_> {
 }
 
 fn run_node(
-    options: StartOptions,
+    mut options: StartOptions,
     progress: &mut dyn FnMut(u64, u64),
     process: Process<'_>,
     logged_config: &OnceLock<Arc<Config>>,
 ) -> Result<Exit> {
     let Process { runtime, signals, .. } = process;
+    options.overrides.splice(..0, remembered_options(&options.directory)?);
     let (directory, was_vacant) = claim_directory(&options, &process, progress)?;
+    if is_member(&directory)? {
+        let config = load_config(&options, &directory)?;
+        options.overrides.extend(join::without_recovery_targets(&directory, &config)?);
+    }
     let config = Arc::new(load_config(&options, &directory)?);
     drop(logged_config.set(config.clone()));
     warn_of_ignored_settings(&config);
@@ -128,18 +136,34 @@ fn run_node(
     }
 
     if let Some(upstream) = options.follow.as_ref().filter(|_| !was_vacant) {
-        follow::obey_option(&directory, &config, upstream, runtime)?;
+        if is_member(&directory)? {
+            tracing::warn!("ignoring --follow: a member follows the primary that its group elects");
+        } else {
+            follow::obey_option(&directory, &config, upstream, runtime)?;
+        }
     }
     prepare_recovery(&directory, &config.current())?;
     directory.mark_if_new()?;
     let identity = Identity::open(&directory)?;
+    join::prepare_member(&directory, &identity, &config, &options.overrides)?;
     if directory.role() == Role::Standby && !directory.recovers_from_archive() {
         rejoin::rewind_if_needed(&directory, &config, &identity, runtime, signals, progress)?;
+    }
+    if identity.membership().is_some() {
+        config.pin_upstream(Some(PinnedUpstream::default()));
     }
     let Some((running, peers)) = open_engine(&directory, &config, identity, runtime)? else {
         return Ok(Exit::ToRejoin);
     };
-    let node = Node::start(directory, running, peers, gate.clone(), runtime, signals.clone())?;
+    let node = Node::start(
+        directory,
+        running,
+        peers,
+        gate.clone(),
+        runtime,
+        signals.clone(),
+        options.overrides.clone(),
+    )?;
     recovery_end::watch(&node)?;
     if let Some(relay) = &options.relay {
         node.establish(relay).inspect_err(|_| drop(node.stop()))?;
@@ -164,9 +188,27 @@ fn claim_directory(
     let mut directory = DataDirectory::lock(&options.directory)?;
     let is_vacant = directory.is_vacant()?;
     let early_config = Config::load(&directory.path, &options.overrides)?;
-    drop(process.bind(&early_config.current())?);
+    let listeners = process.bind(&early_config.current())?;
 
     directory.finish_promotion()?;
+    if let Some(hosts) = &options.join {
+        let is_listed = |id| join::may_be_listed(process.runtime, hosts, id);
+        if is_vacant || !member_id(&directory)?.is_some_and(is_listed) {
+            // The port stays open meanwhile, so that the primary can check that it reaches it.
+            let settings = early_config.current();
+            join::join(
+                &directory,
+                hosts,
+                &settings,
+                &options.overrides,
+                process.runtime,
+                progress,
+            )?;
+        }
+        directory.announce()?;
+        return Ok((directory, is_vacant));
+    }
+    drop(listeners);
     match (&options.follow, is_vacant) {
         (None, true) => directory.initialise(DEFAULT_SEGMENT_MEGABYTES)?,
         (Some(upstream), true) => directory.clone_from(process.runtime, upstream, progress)?,
@@ -174,6 +216,15 @@ fn claim_directory(
     }
     directory.announce()?;
     Ok((directory, is_vacant))
+}
+
+fn is_member(directory: &DataDirectory) -> Result<bool> {
+    Ok(member_id(directory)?.is_some())
+}
+
+fn member_id(directory: &DataDirectory) -> Result<Option<NodeId>> {
+    let identity = directory.has(NODE_FILE).then(|| Identity::open(directory)).transpose()?;
+    Ok(identity.filter(|identity| identity.membership().is_some()).map(|identity| identity.id))
 }
 
 fn load_config(options: &StartOptions, directory: &DataDirectory) -> Result<Config> {

@@ -33,7 +33,9 @@ pub(crate) fn rewind_if_needed(
     signals: &Signals,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
-    let was_primary = directory.has(WAS_PRIMARY);
+    // A member never applies log that could part, until a majority has it. So it need not ask first.
+    let membership = identity.membership();
+    let was_primary = directory.has(WAS_PRIMARY) && membership.is_none();
     let parted = directory.has(PARTED);
     if !(was_primary || parted) || config.current().primary_conninfo.is_empty() {
         return Ok(());
@@ -53,8 +55,18 @@ pub(crate) fn rewind_if_needed(
         if settings.primary_conninfo.is_empty() {
             return Ok(());
         }
-        let (upstream, parting) = match compare(&node, &settings.primary_conninfo, runtime) {
+        let hosts =
+            ConnInfo::parse(&settings.primary_conninfo).and_then(|hosts| match &membership {
+                Some(membership) => membership.key.sign(hosts),
+                None => Ok(hosts),
+            });
+        let (upstream, parting) = match hosts.and_then(|hosts| compare(&node, &hosts, runtime)) {
             Ok(compared) => compared,
+            // A member is needed for its vote, and hears of the next leader once it runs.
+            Err(cause) if membership.is_some() => {
+                tracing::warn!("starting as a member, with no leader to compare with: {cause}");
+                return directory.clear(PARTED);
+            }
             Err(cause) if knows_successor && world::now() >= patience_ends => {
                 // The successor may be dead, and a promotion may need this node's promise. The
                 // receiver compares the histories later, and restarts the node if they part.
@@ -66,17 +78,20 @@ pub(crate) fn rewind_if_needed(
                 continue;
             }
         };
-        if was_primary {
+        if directory.has(WAS_PRIMARY) {
             // The standbys of these slots have gone. Their horizons would be passed on to the new
             // primary, and hold back its clean-up.
             node.drop_physical_slots()?;
+        }
+        if membership.is_some() && !is_promised_leader(identity, &upstream) {
+            return directory.clear(PARTED);
         }
         let position = parting.unwrap_or(node.end());
         if parting.is_some() {
             report(&node.save_lost(position)?, position);
         }
         let timeline = upstream.lineage.history.timeline();
-        if parting.is_some() {
+        if parting.is_some() && membership.is_none() {
             // The cut can take the log back to a timeline whose primary must not be followed again.
             identity.note_timeline(timeline, &Address::of(&upstream.target))?;
         }
@@ -114,10 +129,16 @@ pub(crate) fn rewind_if_needed(
     directory.clear(PARTED)
 }
 
+/// A member gives up log only for the leader that it has promised to. Any other node's history may
+/// be that of a lost election.
+fn is_promised_leader(identity: &Identity, upstream: &Found) -> bool {
+    upstream.lineage.history.timeline() == identity.lowest_timeline()
+}
+
 /// Finds an upstream that this node can follow, and where the two logs part, if they do.
-fn compare(node: &Rejoin, conninfo: &str, runtime: &Handle) -> Result<(Found, Option<Lsn>)> {
+fn compare(node: &Rejoin, hosts: &ConnInfo, runtime: &Handle) -> Result<(Found, Option<Lsn>)> {
     let ours = SystemIdentity { system: node.system(), history: History::clone(&node.history()) };
-    let upstream = find_upstream(runtime, &ConnInfo::parse(conninfo)?, Some(&ours))?;
+    let upstream = find_upstream(runtime, hosts, Some(&ours))?;
     let theirs = &upstream.lineage.history;
     let end = node.end();
     let behind = |how: String| {

@@ -8,13 +8,24 @@ use wakeline_settings::{ConnInfo, Settings};
 use wakeline_types::random_u64;
 
 /// Identifies one data directory. Names and addresses can be shared or reused, and this cannot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
 impl NodeId {
     /// Never zero, which a message uses for "none".
     pub fn random() -> NodeId {
         NodeId(random_u64().max(1))
+    }
+
+    /// The physical slot through which this node streams, as a member of a group.
+    pub fn member_slot(self) -> String {
+        format!("member_{self}")
+    }
+
+    /// Whether `name` is the [`member_slot`](Self::member_slot) of some id.
+    pub fn is_member_slot(name: &str) -> bool {
+        let id = name.strip_prefix("member_").and_then(|id| u64::from_str_radix(id, 16).ok());
+        id.is_some_and(|id| NodeId(id).member_slot() == name)
     }
 }
 
@@ -24,7 +35,7 @@ impl fmt::Display for NodeId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub host: String,
     pub port: u16,

@@ -5,15 +5,40 @@ use std::fmt;
 use hmac::{Hmac, KeyInit, Mac};
 use serde::{Deserialize, Serialize};
 use sha2::Sha256;
+use wakeline_settings::ConnInfo;
 use wakeline_types::{Error, Result, SqlState, random_u64};
 
-/// It is kept in the log, so exactly those who hold the data hold it.
+/// The name under which members stream from each other. No role can have a name that begins with
+/// `pg_`, and the password follows from the cluster key, so a group needs no role set up for it.
+pub const MEMBER_USER: &str = "pg_wakeline_member";
+
+/// The key is kept in the log, so exactly those who hold the data hold it.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClusterKey([u64; 4]);
 
 impl ClusterKey {
     pub fn random() -> ClusterKey {
         ClusterKey(std::array::from_fn(|_| random_u64()))
+    }
+
+    /// The password of [`MEMBER_USER`]. The key cannot be worked out from it.
+    pub fn member_password(self) -> String {
+        let digest = self.mac().chain_update(MEMBER_USER).finalize().into_bytes();
+        digest.iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
+    /// Adds the password to a connection string that names [`MEMBER_USER`]. Settings never hold it,
+    /// because roles that may not read the data can read those.
+    pub fn sign(self, mut server: ConnInfo) -> Result<ConnInfo> {
+        if server.get("user") == Some(MEMBER_USER) {
+            server.set("password", &self.member_password())?;
+        }
+        Ok(server)
+    }
+
+    fn mac(self) -> Hmac<Sha256> {
+        let key = self.0.map(u64::to_le_bytes);
+        Hmac::new_from_slice(key.as_flattened()).expect("HMAC takes any key")
     }
 }
 
@@ -79,8 +104,7 @@ impl Session {
     }
 
     fn next_mac(&mut self, speaker: Speaker, parts: &[&[u8]]) -> Hmac<Sha256> {
-        let key = self.key.0.map(u64::to_le_bytes);
-        let mut mac = Hmac::new_from_slice(key.as_flattened()).expect("HMAC takes any key");
+        let mut mac = self.key.mac();
         mac.update(&self.caller.0);
         mac.update(&self.callee.0);
         mac.update(&[speaker as u8]);

@@ -4,6 +4,7 @@
 //! - Peers prove to each other that they hold the [`ClusterKey`], and exchange their [`PeerState`].
 //! - A standby that gives a [`Promise`] to a candidate stops confirming the old primary's commits.
 //! - [`judge_promotion`] decides whether a candidate has enough promises, and enough log.
+//! - In a group, the roster lists the [`Members`], which elect the primary among themselves.
 //!
 //! Invariants:
 //! - A promotion that is not forced leaves the old primary too few standbys to confirm a commit.
@@ -16,6 +17,7 @@
 
 mod address;
 mod key;
+mod members;
 mod promise;
 mod promotion;
 mod roster;
@@ -25,10 +27,11 @@ mod state;
 mod tests;
 
 pub use address::{Address, Contact, NodeId};
-pub use key::{ClusterKey, Nonce, Session, Speaker};
+pub use key::{ClusterKey, MEMBER_USER, Nonce, Session, Speaker};
+pub use members::{ElectionCause, ElectionRecord, MEMBERS_MAX, Member, Members};
 pub use promise::Promise;
 pub use promotion::{
-    Answer, Mandate, commits_left_behind, furthest, highest_timeline, is_stray_copy,
+    Answer, Mandate, commits_left_behind, furthest, highest_timeline, is_stray_copy, judge_forcing,
     judge_promotion,
 };
 pub use roster::{

@@ -51,6 +51,7 @@ pub fn highest_timeline(candidate: &PeerState, answers: &[Answer]) -> TimelineId
 
 /// The refusal is 55000, and says what the operator can do.
 pub fn judge_promotion(candidate: &PeerState, answers: &[Answer]) -> Result<Mandate> {
+    require_no_group(candidate, answers)?;
     require_no_rival(candidate, answers)?;
     require_newest_log(candidate, answers)?;
 
@@ -111,6 +112,34 @@ pub fn commits_left_behind(candidate: &PeerState, answers: &[Answer]) -> Option<
 
 fn refusal(reason: String) -> Error {
     Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, format!("cannot promote: {reason}"))
+}
+
+fn require_no_group(candidate: &PeerState, answers: &[Answer]) -> Result<()> {
+    if candidate.is_in_group() || answers.iter().any(|answer| answer.state.is_in_group()) {
+        return Err(refusal("this server is in a group, and has not been elected".into()).hint(
+            "Promote a voter instead. For a cluster of its own, use --detach. If a majority of the \
+             members is gone for good, use --force.",
+        ));
+    }
+    Ok(())
+}
+
+/// Whether a node of a group may be forced to be the primary without a majority. That is refused
+/// where an election is possible, or where another survivor would lose less.
+pub fn judge_forcing(candidate: &PeerState, answers: &[Answer]) -> Result<()> {
+    let Some(roster) = &candidate.roster else { return Ok(()) };
+    let states = answers.iter().map(|answer| &answer.state).chain([candidate]);
+    if roster.members.is_majority(&states.map(|state| state.id).collect()) {
+        return Err(refusal("a majority of the members is running".into())
+            .hint("They elect a primary by themselves. To move it, use \"wakeline switchover\"."));
+    }
+    let is_ahead = |answer: &&Answer| answer.state.last_record() > candidate.last_record();
+    match answers.iter().filter(is_ahead).max_by_key(|answer| answer.state.last_record()) {
+        Some(Answer { address, .. }) => {
+            Err(refusal(format!("{address} has more log")).hint("Force that server instead."))
+        }
+        None => Ok(()),
+    }
 }
 
 fn require_no_rival(candidate: &PeerState, answers: &[Answer]) -> Result<()> {

@@ -5,7 +5,7 @@ use wakeline_settings::SynchronousStandbys;
 use wakeline_types::TimelineId;
 use wakeline_types::world::Safeguard;
 
-use crate::{Address, NodeId};
+use crate::{Address, ElectionCause, ElectionRecord, Member, Members, NodeId};
 
 /// Beyond this many, the standbys that have been listed longest and are not connected are dropped.
 const STANDBYS_MAX: usize = 2000;
@@ -20,6 +20,10 @@ pub struct Roster {
     pub synchronous_standby_names: String,
     /// In the order in which they were listed.
     pub standbys: Vec<ListedStandby>,
+    #[serde(default, skip_serializing_if = "Members::is_empty")]
+    pub members: Members,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_election: Option<ElectionRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,6 +72,8 @@ pub struct ConnectedStandby<'a> {
     pub name: &'a str,
     /// Whether it has flushed the last roster that was logged.
     pub has_roster: bool,
+    /// Whether it has been sent all the log that there is.
+    pub is_streaming: bool,
 }
 
 /// What a primary sees at one moment.
@@ -79,6 +85,10 @@ pub struct Observation<'a> {
     pub synchronous_standby_names: &'a str,
     pub connected: &'a [ConnectedStandby<'a>],
     pub slot_exists: &'a dyn Fn(&str) -> bool,
+    /// Whether a majority has the last roster, and the first record of this timeline.
+    pub may_change_voters: bool,
+    /// The election that this primary has won, if it has yet to log that.
+    pub election: Option<&'a ElectionRecord>,
 }
 
 impl Observation<'_> {
@@ -103,6 +113,7 @@ impl Roster {
         }
         roster.unlist_retired(seen);
         roster.admit(logged, seen);
+        roster.revise_members(seen);
         if logged == Some(&roster) {
             return None;
         }
@@ -116,6 +127,11 @@ impl Roster {
         roster.standbys.retain(|standby| standby.id != id);
         roster.revision += 1;
         roster
+    }
+
+    /// This roster with another list of members.
+    pub fn with_members(&self, members: Members) -> Roster {
+        Roster { members, revision: self.revision + 1, ..self.clone() }
     }
 
     pub fn quorum(&self) -> Option<SynchronousStandbys> {
@@ -143,7 +159,10 @@ impl Roster {
     /// Every node that has an address, the primary first.
     pub fn addresses(&self) -> impl Iterator<Item = (NodeId, &Address)> {
         let primary = self.primary.address.as_ref().map(|address| (self.primary.id, address));
-        primary.into_iter().chain(self.standbys.iter().map(|it| (it.id, &it.address)))
+        let standbys = self.standbys.iter().map(|it| (it.id, &it.address));
+        let is_unlisted = |it: &&Member| it.id != self.primary.id && self.standby(it.id).is_none();
+        let members = self.members.iter().filter(is_unlisted).map(|it| (it.id, &it.address));
+        primary.into_iter().chain(standbys).chain(members)
     }
 
     /// A new primary keeps the old one and its standbys listed, since it has to tell them.
@@ -154,6 +173,8 @@ impl Roster {
             primary: ListedPrimary { id: seen.id, name: String::new(), address: None },
             synchronous_standby_names: String::new(),
             standbys: Vec::new(),
+            members: old.map(|old| old.members.clone()).unwrap_or_default(),
+            last_election: None,
         };
         let Some(old) = old else { return roster };
         for (id, address) in old.addresses() {
@@ -162,11 +183,36 @@ impl Roster {
                 roster.primary.address = Some(address);
                 continue;
             }
-            let name = old.standby(id).map_or(&old.primary.name, |standby| &standby.name).clone();
+            let name = old.standby(id).map(|standby| &standby.name);
+            let name = name
+                .or(old.members.get(id).map(|it| &it.name))
+                .unwrap_or(&old.primary.name)
+                .clone();
             let admission = Admission::Inherited;
             roster.standbys.push(ListedStandby { id, name, address, slot: None, admission });
         }
         roster
+    }
+
+    fn revise_members(&mut self, seen: &Observation<'_>) {
+        if let Some(election) = seen.election {
+            self.last_election = Some(election.clone());
+            if election.cause == ElectionCause::Forced {
+                let own = self.members.get(seen.id).cloned();
+                self.members = own.map(|it| Member { is_voter: true, ..it }).into_iter().collect();
+            }
+        }
+        if let Some(address) = &self.primary.address {
+            self.members.relocate(seen.id, address);
+        }
+        for standby in seen.connected {
+            self.members.relocate(standby.identity.id, &standby.identity.address);
+        }
+        if seen.may_change_voters {
+            let caught_up = |it: &&ConnectedStandby<'_>| it.has_roster && it.is_streaming;
+            let caught_up: Vec<_> = seen.connected.iter().filter(caught_up).collect();
+            self.members.add_voter(|id| caught_up.iter().any(|it| it.identity.id == id));
+        }
     }
 
     /// A primary that advertises no address takes one at which a standby has found it.

@@ -53,6 +53,8 @@ pub enum Question {
     FetchLog { start: Lsn, end: Lsn },
     /// Points a standby at the new primary after a switchover.
     Follow { primary: Address },
+    /// Asks the primary of a group to stop writing and resign, so that the caller can win.
+    HandOver,
 }
 
 /// A timeline that has replaced the one that a node is on.
@@ -81,6 +83,11 @@ impl PeerState {
         begun.map_or(self.history.timeline(), |promise| promise.timeline)
     }
 
+    /// Whether its log lists members. It need not be one of them.
+    pub fn is_in_group(&self) -> bool {
+        self.roster.as_ref().is_some_and(|roster| !roster.members.is_empty())
+    }
+
     /// Whether this node would give `candidate` a promise now.
     pub fn would_promise(&self, candidate: &PeerState) -> bool {
         let is_free = |promise: &Promise| match promise.candidate {
@@ -88,7 +95,9 @@ impl PeerState {
             // The promise only notes that a timeline has begun, and the candidate has reached it.
             None => candidate.history.timeline() >= promise.timeline,
         };
-        self.role == PeerRole::Standby && self.outstanding_promise().is_none_or(is_free)
+        self.role == PeerRole::Standby
+            && !self.is_in_group()
+            && self.outstanding_promise().is_none_or(is_free)
     }
 
     /// Whether it has promised exactly `timeline` to `candidate`.

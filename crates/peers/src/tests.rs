@@ -26,6 +26,7 @@ fn revise(logged: Option<&Roster>, setting: &str, connected: &str, slots: &str) 
             identity,
             name: &identity.address.host,
             has_roster: letter.is_ascii_uppercase(),
+            is_streaming: true,
         })
         .collect();
     let seen = Observation {
@@ -36,6 +37,8 @@ fn revise(logged: Option<&Roster>, setting: &str, connected: &str, slots: &str) 
         synchronous_standby_names: setting,
         connected: &connected,
         slot_exists: &|slot| slots.contains(slot),
+        may_change_voters: true,
+        election: None,
     };
     Roster::revise(logged, &seen).or(logged.cloned()).unwrap()
 }

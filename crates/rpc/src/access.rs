@@ -12,6 +12,7 @@ use wakeline_auth::{Attempt, Exchange, Method, Target, Verifier, wrong_password}
 use wakeline_catalog::predefined::READ_ALL_STATS;
 use wakeline_catalog::{RoleFlag, SUPERUSER, denied};
 use wakeline_engine::Account;
+use wakeline_peers::{MEMBER_USER, Session};
 use wakeline_proto::{LoginRequest, LoginResponse, access_server, to_status};
 use wakeline_types::{Error, Oid, Result, SqlState};
 
@@ -20,6 +21,9 @@ use crate::{Peer, Services};
 
 /// The same limit as for a PostgreSQL start-up packet.
 const LOGIN_BYTES_MAX: usize = 10_000;
+
+/// What a connection has proved when it has proved the members' password. No role has this id.
+const MEMBER_ROLE: Oid = Oid(0);
 
 /// Who may call a gRPC method. Each variant fixes the lines of `pg_hba.conf` that apply, and the
 /// privilege that the caller's role needs.
@@ -150,6 +154,9 @@ impl Services {
         let credentials = &caller.credentials;
         let user = caller.client.user.as_str();
         let peer = &credentials.peer;
+        if user == MEMBER_USER {
+            return self.authorize_member(caller);
+        }
         let account = self.engine.admission().account(user);
         let methods = self.methods(peer, user, &account, caller.hba_target())?;
         let trusted = methods.contains(&Method::Trust);
@@ -176,6 +183,27 @@ impl Services {
                 admission.require_login(user, RoleFlag::Replication)
             }
         }?;
+        peer.admit();
+        Ok(())
+    }
+
+    /// Lets in a member of the group, which proves that it holds the cluster key in place of a role.
+    /// An old backup holds that key too, so `pg_hba.conf` must still let someone in from its address.
+    fn authorize_member(&self, caller: &Caller) -> Result<()> {
+        let Credentials { peer, foreign_host, .. } = &caller.credentials;
+        self.gate.require_known(peer.address.ip())?;
+        let method =
+            self.methods(peer, MEMBER_USER, &Account::default(), Some(Target::Replication));
+        let is_trusted = method == Ok(vec![Method::Trust]) && !foreign_host;
+        if !is_trusted && *peer.proven.lock() != Some(MEMBER_ROLE) {
+            return Err(Session::stranger());
+        }
+        let is_group = !self.engine.roster().leaders_members().is_empty()
+            || !self.engine.roster().members().is_empty();
+        if !is_group || !matches!(caller.access, Access::Inspect | Access::Replicate) {
+            return Err(denied(format_args!("for \"{MEMBER_USER}\""))
+                .detail("That name serves only for the members of a group to stream its log."));
+        }
         peer.admit();
         Ok(())
     }
@@ -267,17 +295,25 @@ impl Services {
             *peer.proven.lock() = role;
             return Ok(LoginResponse { message: proof.into() });
         }
-        let account = self.engine.admission().account(&user);
-        // Start an exchange only if a rule asks for a password, so that passwords cannot be guessed
-        // from other addresses.
-        let wanted = self.methods(peer, &user, &account, None)?.contains(&Method::Scram);
-        if !wanted || message.is_empty() {
+        let (role, verifier) = if user == MEMBER_USER {
+            self.gate.require_known(peer.address.ip())?;
+            let key = self.roles.member_key().ok_or_else(Session::stranger)?;
+            (Some(MEMBER_ROLE), Verifier::of_secret(&key.member_password()))
+        } else {
+            let account = self.engine.admission().account(&user);
+            // Start an exchange only if a rule asks for a password, so that passwords cannot be
+            // guessed from other addresses.
+            if !self.methods(peer, &user, &account, None)?.contains(&Method::Scram) {
+                return Ok(LoginResponse::default());
+            }
+            (account.role, self.verifier(&user, &account))
+        };
+        if message.is_empty() {
             return Ok(LoginResponse::default());
         }
-        let verifier = self.verifier(&user, &account);
         let exchange = Exchange::begin(verifier, &message, bound, peer.binding.as_deref())?;
         let response = LoginResponse { message: exchange.challenge().to_vec() };
-        *peer.exchange.lock() = Some((user, account.role, exchange));
+        *peer.exchange.lock() = Some((user, role, exchange));
         Ok(response)
     }
 }

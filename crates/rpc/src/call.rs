@@ -13,6 +13,7 @@ use tokio_stream::Stream;
 use tonic::{Request, Status, Streaming};
 use wakeline_auth::Target;
 use wakeline_engine::Connection;
+use wakeline_peers::MEMBER_USER;
 use wakeline_proto::tasks::{Task, within};
 use wakeline_proto::{Client, to_status};
 use wakeline_types::{Backend, BackendKind, Error, Result, SqlState, Thread, WaitEvent, world};
@@ -267,7 +268,11 @@ impl Services {
                     .map(|name| engine.admission().database_named(name))
                     .transpose()?;
                 let entered = database.filter(|_| caller.access != Access::Replicate);
-                engine.admission().admit(&registered, &caller.client.user, entered)?;
+                if caller.client.user == MEMBER_USER {
+                    MEMBER_USER.clone_into(&mut registered.activity().user);
+                } else {
+                    engine.admission().admit(&registered, &caller.client.user, entered)?;
+                }
                 let connection =
                     Connection::new(engine.clone(), Arc::clone(&registered), database)?;
                 work(&connection, &mut outbox)

@@ -168,7 +168,7 @@ fn serve(
 fn require_tables(connection: &Connection, slot: &str, tables: &TableFilter) -> Result<()> {
     let engine = connection.engine();
     let oldest =
-        engine.slots().get(slot)?.state.holds.catalog_xmin.unwrap_or(engine.positions().visible());
+        connection.find_slot(slot)?.holds.catalog_xmin.unwrap_or(engine.positions().visible());
     let catalogs = [engine.current_catalog(), engine.catalog().view(oldest, None)];
     tables.require_existing(connection.require_logical_decoding()?, &catalogs)
 }

@@ -1,24 +1,31 @@
 //! The `Cluster` service.
 
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use tonic::{Request, Response, Status};
+use wakeline_election::Envelope;
 use wakeline_engine::Engine;
-use wakeline_peers::{Address, PeerRequest, PeerState};
+use wakeline_peers::{Address, ClusterKey, Member, NodeId, PeerRequest, PeerState};
 use wakeline_proto::cluster_server::Cluster;
 use wakeline_proto::{
-    AwaitReplayRequest, FollowRequest, HandedSettings, IdentifyRequest, Identity, PromoteRequest,
-    SwitchoverRequest, SwitchoverResponse, to_status,
+    self as proto, AwaitReplayRequest, FollowRequest, HandedSettings, IdentifyRequest, Identity,
+    JoinRequest, JoinResponse, PromoteRequest, RemoveMemberRequest, SwitchoverRequest,
+    SwitchoverResponse, to_status,
 };
 use wakeline_settings::{ConnInfo, is_host};
-use wakeline_types::{Error, Lsn, Result, SqlState, WaitEvent, world};
+use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_walreceiver::SystemIdentity;
 
 use crate::Services;
 use crate::access::Access;
 use crate::call::{Caller, violation};
+use crate::replication::read_system_identity;
 
+/// A member's name may be its address, and a host name can have 253 bytes.
+const NAME_BYTES_MAX: usize = 260;
 const REPLAY_TIME: Duration = Duration::from_secs(5);
 
 /// The kind of promotion that an operator, or a primary in a switchover, asks for.
@@ -59,6 +66,49 @@ pub trait Roles: Send + Sync {
     /// Carries out the request of the peer at `address`, which has proved the cluster key. Returns
     /// this node's state afterwards, and any log that was asked for.
     fn answer_peer(&self, request: PeerRequest, address: &Address) -> Result<(PeerState, Bytes)>;
+
+    /// Lists a new member, and returns the cluster key once a majority has the list.
+    fn admit_member(&self, joiner: Joiner, backend: &Backend) -> Result<ClusterKey>;
+
+    fn remove_member(&self, name: &str, backend: &Arc<Backend>) -> Result<()>;
+
+    /// The cluster key, if this node is a member of a group. This never blocks.
+    fn member_key(&self) -> Option<ClusterKey>;
+
+    /// Passes on a message of the election, from the member at `address`. This never blocks. It
+    /// returns false if this node takes no part in elections now.
+    fn deliver(&self, envelope: Envelope, address: Address) -> bool;
+
+    /// Says that the connection from a member has ended. This never blocks.
+    fn hang_up(&self, member: NodeId);
+}
+
+/// A node that asks to become a member.
+#[derive(Clone, Debug)]
+pub struct Joiner {
+    pub member: Member,
+    /// Where it found the primary.
+    pub primary: Address,
+    /// The cluster of the data that it already has, if it has any.
+    pub identity: Option<SystemIdentity>,
+}
+
+impl Joiner {
+    fn of(request: &JoinRequest, source: IpAddr) -> Result<Joiner> {
+        let seen = source.to_canonical().to_string();
+        let host = if request.host.is_empty() { &seen } else { &request.host };
+        let address = read_address(host, request.port)?;
+        let name = if request.name.is_empty() { address.to_string() } else { request.name.clone() };
+        if request.node_id == 0 || name.len() > NAME_BYTES_MAX || name.contains(char::is_control) {
+            return Err(violation("the request has an invalid name or id"));
+        }
+        let lineage = request.lineage.as_ref();
+        Ok(Joiner {
+            member: Member { id: NodeId(request.node_id), name, address, is_voter: false },
+            primary: read_address(&request.primary_host, request.primary_port)?,
+            identity: lineage.map(|lineage| read_system_identity(Some(lineage))).transpose()?,
+        })
+    }
 }
 
 /// Validates an address from a client, before it is stored or connected to.
@@ -72,7 +122,20 @@ fn identity(engine: &Engine) -> Identity {
     let primary = !engine.in_recovery();
     let flushed = engine.wal().flushed().0;
     let settings = engine.config().current();
+    let members = engine.roster().members();
+    let own = engine.roster().node_id().and_then(|id| members.get(id));
+    let primary_id = engine.roster().applied().map(|logged| logged.roster.primary.id);
+    let describe = |member: &Member| proto::Member {
+        name: member.name.clone(),
+        host: member.address.host.clone(),
+        port: member.address.port.into(),
+        voter: member.is_voter,
+        primary: Some(member.id) == primary_id,
+        node_id: member.id.0,
+    };
     Identity {
+        members: members.iter().map(describe).collect(),
+        member_name: own.map(|own| own.name.clone()).unwrap_or_default(),
         lineage: Some(SystemIdentity::of(engine).to_message()),
         primary,
         flushed,
@@ -155,6 +218,32 @@ impl Cluster for Services {
                 backend.sleep(WaitEvent::new("IPC", "WaitForWalReplay"), Some(deadline))?;
             }
             Ok(identity(engine))
+        })
+        .await
+    }
+
+    async fn join(&self, request: Request<JoinRequest>) -> Result<Response<JoinResponse>, Status> {
+        let caller = Caller::new(&request, "Join", Access::Administer);
+        let source = caller.credentials.peer.address.ip();
+        let roles = self.roles.clone();
+        let request = request.into_inner();
+        self.answer(caller.with_client(request.client.clone()), move |connection| {
+            let key = roles.admit_member(Joiner::of(&request, source)?, connection.backend())?;
+            Ok(JoinResponse { key: serde_json::to_vec(&key).expect("a key is four numbers") })
+        })
+        .await
+    }
+
+    async fn remove_member(
+        &self,
+        request: Request<RemoveMemberRequest>,
+    ) -> Result<Response<Identity>, Status> {
+        let caller = Caller::new(&request, "RemoveMember", Access::Administer);
+        let roles = self.roles.clone();
+        let RemoveMemberRequest { client, name } = request.into_inner();
+        self.answer(caller.with_client(client), move |connection| {
+            roles.remove_member(&name, connection.backend())?;
+            Ok(identity(connection.engine()))
         })
         .await
     }

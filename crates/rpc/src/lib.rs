@@ -42,7 +42,7 @@ use wakeline_proto::peers_server::PeersServer;
 use wakeline_proto::replication_server::ReplicationServer;
 use wakeline_walsender::Shutdown;
 
-pub use cluster::{PromotionKind, Roles};
+pub use cluster::{Joiner, PromotionKind, Roles};
 pub use login_socket::{LoginSocket, Peer};
 pub use monitor::Monitor;
 pub use web::refuse_http;

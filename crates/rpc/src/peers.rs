@@ -9,7 +9,8 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::Stream;
 use tonic::{Request, Response, Status, Streaming};
-use wakeline_peers::{Nonce, PeerRequest, Question, Session, Speaker};
+use wakeline_election::Envelope;
+use wakeline_peers::{ClusterKey, Contact, NodeId, Nonce, PeerRequest, Question, Session, Speaker};
 use wakeline_proto::peers_server::Peers;
 use wakeline_proto::tasks::{Task, run_aside, within};
 use wakeline_proto::{PeerMessage, to_status};
@@ -18,7 +19,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use crate::access::Credentials;
 use crate::call::violation;
-use crate::{Peer, Services};
+use crate::{Peer, Roles, Services};
 
 /// How long a caller may stay silent. A candidate is silent while it fetches log from another peer.
 const IDLE_TIME: Duration = Duration::from_secs(600);
@@ -58,6 +59,48 @@ impl Peers for Services {
         });
         Ok(Response::new(Conversation { answers, _task: task }))
     }
+
+    type ElectStream = Conversation;
+
+    async fn elect(
+        &self,
+        request: Request<Streaming<PeerMessage>>,
+    ) -> Result<Response<Conversation>, Status> {
+        let caller = Credentials::of(&request).peer;
+        let key = self.roles.member_key().ok_or_else(|| to_status(&Session::stranger()))?;
+        let requests = request.into_inner();
+        let (sender, answers) = mpsc::channel(1);
+        let services = self.clone();
+        let task = Task::spawn(&Handle::current(), async move {
+            if let Err(error) = services.deliver_messages(key, caller, requests, &sender).await {
+                drop(sender.send(Err(to_status(&error))).await);
+            }
+        });
+        Ok(Response::new(Conversation { answers, _task: task }))
+    }
+}
+
+/// Reports the end of a member's call, however the call ends.
+struct Calling<'a> {
+    roles: &'a dyn Roles,
+    member: Option<NodeId>,
+}
+
+impl Drop for Calling<'_> {
+    fn drop(&mut self) {
+        self.member.inspect(|member| self.roles.hang_up(*member));
+    }
+}
+
+fn challenge_message(challenge: Nonce) -> PeerMessage {
+    PeerMessage { nonce: challenge.0.to_vec(), ..PeerMessage::default() }
+}
+
+fn require_valid(contact: &Contact) -> Result<()> {
+    if contact.host.as_deref().is_none_or(is_host) {
+        return Ok(());
+    }
+    Err(violation("the peer's host is neither a name nor an address"))
 }
 
 /// Runs blocking `work` away from the runtime's threads.
@@ -78,8 +121,7 @@ impl Services {
         answers: &Answers,
     ) -> Result<()> {
         let challenge = Nonce::random();
-        let opening = PeerMessage { nonce: challenge.0.to_vec(), ..PeerMessage::default() };
-        drop(answers.send(Ok(opening)).await);
+        drop(answers.send(Ok(challenge_message(challenge))).await);
         let Ok(mut message) = self.first_request(&mut requests).await else { return Ok(()) };
         let engine = self.engine.clone();
         let key = run_blocking(move || engine.roster().cluster_key())
@@ -104,12 +146,41 @@ impl Services {
         }
     }
 
+    /// This stays on the runtime and takes no lock of the engine, so no heartbeat waits for a disk.
+    async fn deliver_messages(
+        &self,
+        key: ClusterKey,
+        caller: Arc<Peer>,
+        mut requests: Streaming<PeerMessage>,
+        answers: &Answers,
+    ) -> Result<()> {
+        let challenge = Nonce::random();
+        drop(answers.send(Ok(challenge_message(challenge))).await);
+        let Ok(mut message) = self.first_request(&mut requests).await else { return Ok(()) };
+        let mut session = Session::new(key, Nonce::from_bytes(&message.nonce)?, challenge);
+        let mut calling = Calling { roles: &*self.roles, member: None };
+        loop {
+            session.verify(Speaker::Caller, &[&message.body], &message.proof)?;
+            caller.admit();
+            let envelope: Envelope = serde_json::from_slice(&message.body)
+                .map_err(|cause| violation(&format!("invalid message from a member: {cause}")))?;
+            require_valid(&envelope.contact)?;
+            calling.member = Some(envelope.from);
+            let address = envelope.contact.seen_from(caller.address.ip());
+            if !self.roles.deliver(envelope, address) {
+                return Ok(());
+            }
+            match within(IDLE_TIME, requests.message()).await {
+                Some(Ok(Some(next))) => message = next,
+                _ => return Ok(()),
+            }
+        }
+    }
+
     fn read_request(&self, caller: &Peer, body: &[u8]) -> Result<PeerRequest> {
         let request: PeerRequest = serde_json::from_slice(body)
             .map_err(|cause| violation(&format!("invalid request from a peer: {cause}")))?;
-        if !request.from.contact.host.as_deref().is_none_or(is_host) {
-            return Err(violation("the peer's host is neither a name nor an address"));
-        }
+        require_valid(&request.from.contact)?;
         // An old backup holds the key too, so the key alone must not be enough to read newer data.
         if matches!(request.question, Question::FetchLog { .. }) {
             self.gate.require_known(caller.address.ip())?;

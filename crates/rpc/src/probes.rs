@@ -65,7 +65,8 @@ impl Probe {
     }
 
     fn of_service(name: &str) -> Option<Probe> {
-        const SERVICES: [&str; 5] = ["Access", "Changes", "Cluster", "Monitor", "Replication"];
+        const SERVICES: [&str; 6] =
+            ["Access", "Changes", "Cluster", "Monitor", "Peers", "Replication"];
         let is_ours = name.strip_prefix("wakeline.v1.").is_some_and(|it| SERVICES.contains(&it));
         match name {
             "primary" => Some(Probe::Primary),

@@ -18,7 +18,7 @@ use wakeline_proto::{
     SlotCommandResponse, SlotProgress, StartLog, UseSlotRequest, log_request, to_status,
 };
 use wakeline_timeline::{History, LogMatch};
-use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId, Timestamp};
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, SystemId, Timestamp, WaitEvent};
 use wakeline_walreceiver::SystemIdentity;
 use wakeline_walsender::{
     DataTransport, Inbound, PhysicalStart, PhysicalStream, Sender, Transport, UpstreamStatus,
@@ -72,6 +72,9 @@ impl Replication for Services {
                 match &identity {
                     Some(identity) => require_own_id(engine, identity)?,
                     None => require_no_roster(engine)?,
+                }
+                if let Some(identity) = &identity {
+                    free_member_slot(connection, identity)?;
                 }
                 let stream = open_log(connection, &sender, &start)?;
                 let knows_rosters = identity.is_some();
@@ -145,6 +148,31 @@ fn require_own_id(engine: &Engine, identity: &StandbyIdentity) -> Result<()> {
     let message = format!("another running server has this standby's id, {}", identity.id);
     Err(Error::new(SqlState::OBJECT_IN_USE, message)
         .hint("If this standby was made from a disk's snapshot, stop it and delete its file \"wakeline.node\"."))
+}
+
+/// A member gets its slot back without an operator. Its earlier stream may still hold the slot, if a
+/// partition hid the end of that stream. And a slot that was given up is made anew.
+fn free_member_slot(connection: &Connection, member: &StandbyIdentity) -> Result<()> {
+    let name = member.id.member_slot();
+    let engine = connection.engine();
+    let Some(slot) = engine.slots().get(&name).ok().filter(|_| member.slot.as_ref() == Some(&name))
+    else {
+        return Ok(());
+    };
+    if let Some(earlier) = slot.active_pid.and_then(|pid| engine.backends().connection(pid)) {
+        let message = "terminating connection because its member has connected again";
+        earlier.terminate(Error::new(SqlState::ADMIN_SHUTDOWN, message));
+        let left = [engine.backends().left()];
+        connection.backend().wait_for(
+            WaitEvent::new("IPC", "BackendTermination"),
+            &left,
+            || Ok(engine.backends().connection(earlier.pid).is_none().then_some(())),
+        )?;
+    }
+    if slot.state.invalidation.is_some() {
+        engine.slots().drop_slot(&name, connection.backend(), false)?;
+    }
+    Ok(())
 }
 
 /// Refuses a standby unless its log, up to `end`, lies on this node's history.
@@ -328,6 +356,7 @@ impl DataTransport for LogTransport<'_> {
         self.push(Message::Briefing(proto::Briefing {
             confirmed_by_quorum: status.confirmed.by_quorum.0,
             confirmed_by_slots: status.confirmed.by_slots.0,
+            confirmed_by_majority: status.confirmed.by_majority.0,
             keep_from: status.keep_from.unwrap_or_default().0,
             awaited: status.awaited,
             replay_unawaited: status.replay_unawaited,

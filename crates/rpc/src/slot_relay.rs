@@ -19,7 +19,7 @@ fn require_failover_slot(connection: &Connection, name: &str) -> Result<()> {
     let missing = || {
         Error::new(SqlState::UNDEFINED_OBJECT, format!("failover slot \"{name}\" does not exist"))
     };
-    connection.engine().slots().get(name)?.state.is_failover().then_some(()).ok_or_else(missing)
+    connection.find_slot(name)?.is_failover().then_some(()).ok_or_else(missing)
 }
 
 fn read_progress(request: UseSlotRequest) -> Result<Option<SlotProgress>> {

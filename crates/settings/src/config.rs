@@ -26,9 +26,16 @@ pub struct Config {
     sources: Option<Sources>,
     /// Held across a change to the values or the files, so that no change is lost. Readers never
     /// take it, so they never wait for the disk.
-    writer: Mutex<()>,
+    writer: Mutex<Option<PinnedUpstream>>,
     current: RwLock<Arc<Settings>>,
     changed: Notifier,
+}
+
+/// The upstream that an election has chosen for a member, which outranks the files.
+#[derive(Clone, Debug, Default)]
+pub struct PinnedUpstream {
+    pub conninfo: String,
+    pub slot: String,
 }
 
 struct Sources {
@@ -87,7 +94,7 @@ impl Config {
     pub fn fixed(settings: Settings) -> Config {
         Config {
             sources: None,
-            writer: Mutex::new(()),
+            writer: Mutex::new(None),
             current: RwLock::new(Arc::new(settings)),
             changed: Notifier::default(),
         }
@@ -108,9 +115,20 @@ impl Config {
         let writer = self.writer.lock();
         let mut settings = Settings::clone(&self.current());
         change(&mut settings);
+        if let Some(pinned) = &*writer {
+            settings.primary_conninfo.clone_from(&pinned.conninfo);
+            settings.primary_slot_name.clone_from(&pinned.slot);
+        }
         *self.current.write() = Arc::new(settings);
         drop(writer);
         self.changed.notify();
+    }
+
+    /// Fixes `primary_conninfo` and `primary_slot_name`, whatever a reload finds. With `None`, the
+    /// files decide again from the next reload on.
+    pub fn pin_upstream(&self, upstream: Option<PinnedUpstream>) {
+        *self.writer.lock() = upstream;
+        self.update(|_| {});
     }
 
     /// Sets a read-only setting that reports a fact about the node, such as `in_hot_standby`.

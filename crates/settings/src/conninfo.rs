@@ -178,6 +178,24 @@ impl ConnInfo {
         self.get("port").and_then(|port| port.trim().parse().ok()).unwrap_or(DEFAULT_PORT)
     }
 
+    /// The same options, for any of these hosts and ports.
+    pub fn among<'a>(&self, servers: impl Iterator<Item = (&'a str, u16)>) -> Result<ConnInfo> {
+        let (hosts, ports): (Vec<_>, Vec<_>) =
+            servers.map(|(host, port)| (host, port.to_string())).unzip();
+        self.at(&hosts.join(","), &ports.join(","))
+    }
+
+    /// These hosts, followed by those of `members` that are not among them.
+    pub fn with_members(&self, members: &[(String, u16)]) -> Result<ConnInfo> {
+        if members.is_empty() {
+            return Ok(self.clone());
+        }
+        let named = self.servers()?;
+        let named: Vec<_> = named.iter().map(|server| (server.host(), server.port())).collect();
+        let members = members.iter().map(|(host, port)| (host.as_str(), *port));
+        self.among(named.iter().copied().chain(members.filter(|it| !named.contains(it))))
+    }
+
     pub fn user(&self) -> &str {
         self.get("user").unwrap_or("postgres")
     }

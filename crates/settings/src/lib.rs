@@ -40,7 +40,7 @@ pub use archive::{
     ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline,
 };
 pub use choices::{Isolation, MessageLevel, SynchronousCommit, WalLevel};
-pub use config::{AUTO_CONFIG_FILE, CONFIG_FILE, Config, sample_configuration};
+pub use config::{AUTO_CONFIG_FILE, CONFIG_FILE, Config, PinnedUpstream, sample_configuration};
 pub use conninfo::ConnInfo;
 pub use definition::{Context, Definition, definitions};
 pub use file::{assignment_line, read_text, without_passwords};

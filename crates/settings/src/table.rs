@@ -171,6 +171,9 @@ settings! {
     max_standby_streaming_delay: Option<Duration> = "30s", Reload, Optional(Milliseconds, -1..=MAX);
     /// How old a commit must be before a standby replays it.
     recovery_min_apply_delay: Duration = "0", Reload, Number(Milliseconds, 0..=MAX);
+    /// How long a member of a group waits for its primary before it stands for election. The wait is
+    /// between this and twice this. Give every member the same value.
+    election_timeout: Duration = "500ms", Reload, Number(Milliseconds, 50..=600_000);
     /// How long the upstream may be silent before a standby reconnects. 0 waits for ever.
     wal_receiver_timeout: Option<Duration> = "1min", Reload, Optional(Milliseconds, 0..=MAX);
     /// The longest time between a standby's reports to its upstream. 0 reports only changes.

@@ -31,6 +31,8 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 #[derive(Debug)]
 pub struct Shape {
     pub nodes: usize,
+    /// The first this many nodes are the members of a group. Any others only follow.
+    pub members: usize,
     /// Whether commits and consumers wait for a standby.
     pub synchronous: bool,
     /// The server's size thresholds are shifted right by this many bits, so that small workloads
@@ -54,6 +56,12 @@ pub struct Node {
     running: RefCell<Option<Rc<Running>>>,
     /// The `--follow` option that the node is started with, until a start succeeds.
     pub follow: RefCell<Option<ConnInfo>>,
+    /// Whether the node becomes a member with `--join`.
+    pub joins: Cell<bool>,
+    /// The node's clock runs faster than true time by this many percent, or slower.
+    pub clock_drift: Cell<i32>,
+    /// Until this time, each sync takes up to 300 ms.
+    pub disk_slow_until: Cell<Duration>,
     /// While this is set, the supervisor does not start the node.
     pub held_down: Cell<bool>,
     /// The node runs a restored backup and is not a member of the cluster. No client uses it.
@@ -81,6 +89,8 @@ pub struct Cluster {
     pub promoted: RefCell<Vec<(usize, wakeline_timeline::History)>>,
     /// Whether clients and consumers may begin new work.
     pub busy: Cell<bool>,
+    /// When the last of the faults so far ends.
+    pub calm_from: Cell<Duration>,
 }
 
 thread_local! {
@@ -143,6 +153,7 @@ impl Cluster {
             timeline,
             promoted: RefCell::default(),
             busy: Cell::new(false),
+            calm_from: Cell::default(),
         };
         CLUSTER.set(Some(Rc::new(cluster)));
     }
@@ -166,6 +177,10 @@ impl Cluster {
     /// Each node's process, if all are up.
     pub fn processes(&self) -> Option<Vec<ProcessId>> {
         self.all().map(|node| self.nodes[node].process.get().filter(|_| self.is_up(node))).collect()
+    }
+
+    pub fn process_of(&self, node: usize) -> Option<ProcessId> {
+        self.nodes[node].process.get()
     }
 
     pub fn await_up(&self, node: usize) {
@@ -281,6 +296,8 @@ impl Cluster {
         overrides.push(("cluster_name".into(), format!("n{index}")));
         let directory = node.directory.clone();
         let follow = node.follow.borrow().clone();
+        let join = crate::group::should_join(index).then(|| address(self.others(index)));
+        let is_joining = join.is_some();
         let is_new = !directory.join(wakeline_engine::control::FILE).exists();
         if is_new && node.is_copy.get() {
             let source = address([self.primary.get()]);
@@ -290,7 +307,7 @@ impl Cluster {
             if let Err(cause) = taken {
                 return trace(&cause);
             }
-        } else if is_new && follow.is_none() {
+        } else if is_new && follow.is_none() && !is_joining {
             wakeline_node::init(&directory, 1).unwrap_or_else(|cause| violate(cause));
         }
         trace(format_args!(
@@ -307,11 +324,18 @@ impl Cluster {
                 clients::start(self, index);
             }
         };
-        let options = StartOptions { directory, overrides, follow, relay: None };
+        let options = StartOptions { directory, overrides, follow, join, relay: None };
         match wakeline_node::run_hosted(options, &Handle::current(), &signals, &serve) {
             Ok(Exit::Asked) => tally("clean shutdowns"),
             Ok(Exit::ToRejoin) => tally("restarts to rejoin"),
             Err(cause) if is_injected(&cause) || is_new && is_unreachable(&cause) => trace(&cause),
+            // The group may be electing, or may still list this node's earlier self.
+            Err(cause)
+                if is_joining
+                    && matches!(&cause.code.as_str()[..2], "08" | "28" | "42" | "55" | "57") =>
+            {
+                trace(&cause)
+            }
             // The only host in `--follow` that answered was an outdated primary.
             Err(cause) if cause.message.contains("on an older timeline") => trace(&cause),
             Err(cause) => violate(format_args!("n{index} could not run: {cause}")),

@@ -248,7 +248,7 @@ impl Consumer {
                 (failed_over && self.kind == Kind::Failover && !self.has_received, true)
             }
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
-                (failed_over && says("has parted"), false)
+                ((failed_over || cluster.scenario.is_group) && says("has parted"), false)
             }
             _ => (tolerate::<()>(Err(error.clone())).is_none(), false),
         };

@@ -25,6 +25,10 @@ enum Fault {
     OneWay,
     Reset,
     Delay,
+    /// Two nodes cannot reach each other, and both reach the rest.
+    Partial,
+    Pause,
+    SlowDisk,
 }
 
 fn unsynced() -> Option<Unsynced> {
@@ -45,6 +49,9 @@ pub fn strike_until(end: Duration) {
     ];
     let mut kinds: Vec<_> = every.into_iter().filter(|_| chance::one_in(2)).collect();
     kinds.push(chance::pick(&every));
+    if cluster().scenario.is_group {
+        kinds.extend([Partial, Partial, Pause, SlowDisk].into_iter().filter(|_| chance::one_in(2)));
+    }
     let spacing = chance::pick(&[250, 500, 1000]);
     loop {
         chance::pause(0..spacing);
@@ -60,6 +67,7 @@ fn strike(fault: Fault) {
     let node = chance::below(cluster.nodes.len());
     let time = chance::millis(1..if chance::one_in(6) { 3000 } else { 600 });
     trace(format_args!("{fault:?} of n{node}"));
+    cluster.calm_from.set(cluster.calm_from.get().max(elapsed() + time));
     let disk = &cluster.nodes[node].disk;
     let network = &cluster.network;
     match fault {
@@ -83,8 +91,21 @@ fn strike(fault: Fault) {
         }
         Fault::Reset => network.borrow_mut().reset(node),
         Fault::Delay => network.borrow_mut().slow_until = elapsed() + time,
+        Fault::Partial => {
+            let other = Some(chance::pick(&cluster.others(node)));
+            network.borrow_mut().cut(Some(node), other, time);
+            network.borrow_mut().cut(other, Some(node), time);
+        }
+        Fault::Pause => crate::group::pause(node, time),
+        Fault::SlowDisk => {
+            tally("slow disks");
+            cluster.nodes[node].disk_slow_until.set(elapsed() + time);
+        }
     }
-    if matches!(fault, Fault::Partition | Fault::OneWay | Fault::Reset | Fault::Delay) {
+    if matches!(
+        fault,
+        Fault::Partition | Fault::OneWay | Fault::Reset | Fault::Delay | Fault::Partial
+    ) {
         tally("network faults");
     }
 }

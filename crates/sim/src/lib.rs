@@ -16,6 +16,7 @@ mod consumer;
 mod disk;
 mod failover;
 mod faults;
+mod group;
 mod history;
 mod machine;
 mod network;

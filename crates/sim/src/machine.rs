@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use wakeline_types::disk::{Disk, OpenFile, Space};
-use wakeline_types::world::{Safeguard, World};
+use wakeline_types::world::World;
 use wakeline_types::{Error, IoContext, Result, Timestamp};
 
 use crate::chance;
@@ -92,7 +92,12 @@ fn call(action: &str, path: &Path, half_done: impl FnOnce(Mishap)) -> Result<()>
 /// Waits for as long as a sync takes. Returns the number of the last change that the sync covers.
 fn wait_for_disk() -> u64 {
     let began = disk(|disk| disk.changes);
-    scheduler::stall(chance::micros(100..if chance::one_in(50) { 60_000 } else { 2000 }));
+    let is_slow = cluster()
+        .nodes
+        .get(node())
+        .is_some_and(|it| scheduler::elapsed() < it.disk_slow_until.get());
+    let usual = if chance::one_in(50) { 60_000 } else { 2000 };
+    scheduler::stall(chance::micros(100..if is_slow { 300_000 } else { usual }));
     began
 }
 
@@ -194,9 +199,18 @@ impl Disk for Machine {
     }
 }
 
+/// When the run began, and how fast the calling thread's clock runs, in percent of true time.
+fn clock() -> (Instant, u32) {
+    let cluster = cluster();
+    let node = scheduler::machine().and_then(|node| cluster.nodes.get(node));
+    let drift = node.map_or(0, |node| node.clock_drift.get());
+    (scheduler::start(), 100u32.saturating_add_signed(drift))
+}
+
 impl World for Machine {
     fn now(&self) -> Instant {
-        scheduler::now()
+        let (start, percent) = clock();
+        start + (scheduler::now() - start) * percent / 100
     }
 
     fn timestamp(&self) -> Timestamp {
@@ -221,7 +235,12 @@ impl World for Machine {
     }
 
     fn wake_by(&self, deadline: Instant) {
-        scheduler::wake_by(deadline);
+        let (start, percent) = clock();
+        let by_own_clock = deadline.saturating_duration_since(start);
+        // The extra nanoseconds make up for rounding, so that the clock has reached the deadline.
+        let margin = Duration::from_nanos(if percent == 100 { 0 } else { 4 });
+        let due = by_own_clock.checked_mul(100).map(|scaled| scaled / percent + margin);
+        scheduler::wake_by(due.and_then(|due| start.checked_add(due)).unwrap_or(deadline));
     }
 
     fn park(&self) {
@@ -246,9 +265,5 @@ impl World for Machine {
 
     fn threshold(&self, usual: usize) -> usize {
         (usual >> cluster().shape.threshold_shift).max(2)
-    }
-
-    fn omits(&self, safeguard: Safeguard) -> bool {
-        cluster().scenario.omitted == Some(safeguard)
     }
 }

@@ -15,10 +15,15 @@ enum Command {
         count: u64,
         #[arg(long, default_value_t = 0)]
         from: u64,
+        /// Runs groups that elect their primary.
+        #[arg(long)]
+        group: bool,
     },
     /// Runs one seed, and prints all that happens.
     Replay {
         seed: u64,
+        #[arg(long)]
+        group: bool,
         #[arg(long)]
         without: Option<Omission>,
         #[command(flatten)]
@@ -41,6 +46,7 @@ enum Command {
     Sabotage {
         #[arg(default_value_t = 1000)]
         count: u64,
+        only: Vec<Omission>,
     },
 }
 
@@ -51,7 +57,8 @@ struct Detail {
     disk: bool,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+/// The safeguards of groups come last.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
 enum Omission {
     Sync,
     Release,
@@ -63,6 +70,23 @@ enum Omission {
     StepDown,
     CopyTimeline,
     CopyApart,
+    Majority,
+    FirstRecord,
+    VoteOnce,
+    CompareLogs,
+    SyncVote,
+    OneChange,
+    PreVote,
+    CheckMajority,
+    StandAgain,
+    ApplyCommitted,
+    SlotMajority,
+}
+
+impl Omission {
+    fn is_of_groups(self) -> bool {
+        self >= Omission::Majority
+    }
 }
 
 impl From<Omission> for Safeguard {
@@ -78,15 +102,30 @@ impl From<Omission> for Safeguard {
             Omission::StepDown => Safeguard::StepDown,
             Omission::CopyTimeline => Safeguard::CopyTimeline,
             Omission::CopyApart => Safeguard::CopyApart,
+            Omission::Majority => Safeguard::Majority,
+            Omission::FirstRecord => Safeguard::FirstRecord,
+            Omission::VoteOnce => Safeguard::VoteOnce,
+            Omission::CompareLogs => Safeguard::CompareLogs,
+            Omission::SyncVote => Safeguard::SyncVote,
+            Omission::OneChange => Safeguard::OneChange,
+            Omission::PreVote => Safeguard::PreVote,
+            Omission::CheckMajority => Safeguard::CheckMajority,
+            Omission::StandAgain => Safeguard::StandAgain,
+            Omission::ApplyCommitted => Safeguard::ApplyCommitted,
+            Omission::SlotMajority => Safeguard::SlotMajority,
         }
     }
 }
 
 fn main() -> ExitCode {
     let passed = match Command::parse() {
-        Command::Seeds { count, from } => seeds(from..from.saturating_add(count)),
-        Command::Replay { seed, without, detail } => {
-            replay(Scenario { omitted: without.map(Into::into), ..Scenario::of(seed) }, detail)
+        Command::Seeds { count, from, group } => seeds(from..from.saturating_add(count), group),
+        Command::Replay { seed, group, without, detail } => {
+            let is_group = group || without.is_some_and(Omission::is_of_groups);
+            replay(
+                Scenario { is_group, omitted: without.map(Into::into), ..Scenario::of(seed) },
+                detail,
+            )
         }
         Command::Sweep { only } => {
             let chosen = Operation::value_variants()
@@ -98,8 +137,9 @@ fn main() -> ExitCode {
             let strike = Strike { operation, call, mishap: Mishap::ALL[usize::from(mishap)] };
             replay(Scenario { sweep: Some(strike), ..Scenario::default() }, detail)
         }
-        Command::Sabotage { count } => {
-            Omission::value_variants().iter().filter(|it| !is_caught(**it, count)).count() == 0
+        Command::Sabotage { count, only } => {
+            let chosen = if only.is_empty() { Omission::value_variants() } else { &only };
+            chosen.iter().filter(|it| !is_caught(**it, count)).count() == 0
         }
     };
     if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
@@ -113,6 +153,7 @@ fn name_of(value: impl ValueEnum) -> String {
 fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
     let Some(violation) = violation else { return false };
     match scenario.sweep {
+        None if scenario.is_group => println!("replay {} --group: {violation}", scenario.seed),
         None => println!("replay {}: {violation}", scenario.seed),
         Some(Strike { operation, call, mishap }) => {
             let mishap = Mishap::ALL.iter().take_while(|each| **each != mishap).count();
@@ -122,10 +163,10 @@ fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
     true
 }
 
-fn seeds(range: std::ops::Range<u64>) -> bool {
+fn seeds(range: std::ops::Range<u64>, is_group: bool) -> bool {
     let mut failed = 0;
     let mut totals = BTreeMap::<_, u64>::new();
-    run_all(range.clone().map(Scenario::of), |outcome| {
+    run_all(range.clone().map(|seed| Scenario { is_group, ..Scenario::of(seed) }), |outcome| {
         failed += u64::from(report(&outcome));
         outcome
             .tallies
@@ -148,11 +189,15 @@ fn sweep_whole(operation: Operation) -> bool {
 
 fn is_caught(omission: Omission, count: u64) -> bool {
     let omitted = Some(omission.into());
+    let is_group = omission.is_of_groups();
     let mut caught = BTreeMap::new();
-    run_all((0..count).map(|seed| Scenario { omitted, ..Scenario::of(seed) }), |outcome| {
-        caught.extend(outcome.violation.map(|violation| (outcome.scenario.seed, violation)));
-        true
-    });
+    run_all(
+        (0..count).map(|seed| Scenario { omitted, is_group, ..Scenario::of(seed) }),
+        |outcome| {
+            caught.extend(outcome.violation.map(|violation| (outcome.scenario.seed, violation)));
+            true
+        },
+    );
     let name = name_of(omission);
     println!("without the {name}, {} of {count} seeds fail", caught.len());
     for (seed, violation) in caught.iter().take(3) {

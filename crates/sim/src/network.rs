@@ -51,7 +51,7 @@ impl Network {
     }
 
     pub fn isolate(&mut self, node: usize, time: Duration) {
-        for other in [None, Some(0), Some(1), Some(2)] {
+        for other in cluster().all().map(Some).chain([None]) {
             self.cut(Some(node), other, time);
             self.cut(other, Some(node), time);
         }
@@ -67,6 +67,10 @@ impl Network {
                 pipe.reader.take().into_iter().chain(pipe.writer.take()).for_each(Waker::wake);
             }
         }
+    }
+
+    pub fn is_calm(&self) -> bool {
+        self.cuts.iter().all(|(.., until)| *until <= elapsed())
     }
 
     fn is_open(&self, from: Place, to: Place) -> bool {

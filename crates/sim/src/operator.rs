@@ -70,6 +70,19 @@ pub fn operate_until(end: Duration) {
     }
 }
 
+/// Does one of the things that change no role.
+pub fn maintain() {
+    let cluster = cluster();
+    let primary = cluster.primary.get();
+    let any = chance::below(cluster.nodes.len());
+    match chance::below(4) {
+        0 => command(any, |engine, backend| engine.checkpointer().checkpoint(backend)),
+        1 => vacuum(primary),
+        2 => command(primary, |engine, _| engine.log().switch_segment().map(drop)),
+        _ => reload(any),
+    }
+}
+
 pub fn command(node: usize, work: fn(&Engine, &Backend) -> Result<()>) {
     cluster()
         .on(node, move |running| tolerate(running.connect(|it| work(it.engine(), it.backend()))));

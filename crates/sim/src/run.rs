@@ -11,11 +11,13 @@ use crate::cluster::{Cluster, Shape, address, cluster};
 use crate::machine::Machine;
 use crate::scheduler::{self, ProcessId, Record, elapsed, trace, violate};
 use crate::settle::{converge, is_caught_up, settle};
-use crate::{Strike, chance, consumer, faults, network, operator, tables};
+use crate::{Strike, chance, consumer, faults, group, network, operator, tables};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scenario {
     pub seed: u64,
+    /// Whether the nodes form a group, and elect their primary.
+    pub is_group: bool,
     /// One operation and one mishap, in place of the seed's workload and faults.
     pub sweep: Option<Strike>,
     pub omitted: Option<Safeguard>,
@@ -27,6 +29,10 @@ pub struct Scenario {
 impl Scenario {
     pub fn of(seed: u64) -> Scenario {
         Scenario { seed, ..Scenario::default() }
+    }
+
+    pub fn of_group(seed: u64) -> Scenario {
+        Scenario { is_group: true, ..Scenario::of(seed) }
     }
 }
 
@@ -49,6 +55,7 @@ fn random_shape() -> Shape {
     let quorum = if synchronous { chance::pick(&["ANY 1 (*)", by_name]) } else { "" };
     Shape {
         nodes,
+        members: 0,
         synchronous,
         threshold_shift: chance::pick(&[0, 9, 13]),
         settings: vec![
@@ -71,15 +78,21 @@ pub fn run(scenario: Scenario) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
     let _within_runtime = runtime.enter();
     chance::reseed(scenario.seed);
-    let shape = scenario.sweep.map_or_else(random_shape, Strike::shape);
+    let shape = match scenario.sweep {
+        Some(strike) => strike.shape(),
+        None if scenario.is_group => group::random_shape(),
+        None => random_shape(),
+    };
     Cluster::install(scenario, shape, root.path().canonicalize().expect("it exists"));
     world::enter(Some(&Machine));
+    world::omit(scenario.omitted);
     Channel::simulate(Some(network::dial));
     let Record { digest, violation, tallies } = scheduler::run(scenario.traces, move || {
         set_up();
         settle(scenario.sweep.map_or_else(run_workload, Strike::play));
     });
     Channel::simulate(None);
+    world::omit(None);
     world::enter(None);
     Cluster::uninstall();
     Outcome { scenario, digest, violation, tallies }
@@ -114,16 +127,25 @@ fn set_up() {
     for node in cluster.all() {
         let upstream = match node {
             0 => None,
+            _ if node < cluster.shape.members => None,
             2 if chance::one_in(3) => Some(address([1])),
             _ => Some(operator::way_to_primary()),
         };
         cluster.nodes[node].follow.replace(upstream);
+        cluster.nodes[node].joins.set((1..cluster.shape.members).contains(&node));
+        if cluster.scenario.is_group {
+            cluster.nodes[node].clock_drift.set(chance::pick(&[0, 0, -25, 30]));
+        }
         let supervisor = cluster.clone();
         scheduler::spawn(ProcessId::OUTSIDE, "supervisor", move || supervisor.supervise(node));
         cluster.await_up(node);
         if node == 0 && cluster.on(0, |running| running.connect(tables::create)) != Some(Ok(())) {
             violate("the tables could not be made");
         }
+    }
+    if cluster.scenario.is_group {
+        scheduler::spawn(ProcessId::OUTSIDE, "watcher", group::watch_primaries);
+        converge("the members do not get their votes", group::all_have_votes);
     }
     converge("the standbys do not start", is_caught_up);
 }
@@ -136,11 +158,15 @@ pub fn start(name: &str, work: impl FnOnce() + Send + 'static) -> Thread {
 fn run_workload() -> Vec<Thread> {
     let subscriber = chance::one_in(2).then(crate::subscription::start);
     cluster().busy.set(true);
-    let end = elapsed() + chance::millis(700..2500);
+    let is_group = cluster().scenario.is_group;
+    let end = elapsed() + chance::millis(if is_group { 1500..4000 } else { 700..2500 });
+    // In a group, an election can interrupt the standbys' feedback at any moment.
+    cluster().slots.borrow_mut().upheavals += u64::from(is_group);
     let consumers =
         [true, true, false].map(|stays| start("consumer", move || consumer::consume(stays)));
     let faults = start("faults", move || faults::strike_until(end));
-    start("operator", move || operator::operate_until(end)).join();
+    let operate_until = if is_group { group::operate_until } else { operator::operate_until };
+    start("operator", move || operate_until(end)).join();
     faults.join();
     if chance::one_in(3) {
         faults::blackout();

@@ -37,6 +37,8 @@ struct Process {
     /// The node that the process runs on.
     machine: Option<usize>,
     alive: bool,
+    /// None of its threads runs before this time.
+    paused_until: Duration,
 }
 
 #[derive(Default)]
@@ -153,7 +155,8 @@ impl Scheduler {
                     State::Locked(seen) if seen == self.progress => None,
                     _ => Some(Duration::ZERO),
                 };
-                match due {
+                let paused_until = self.processes[thread.process.0].paused_until;
+                match due.map(|due| due.max(paused_until)) {
                     Some(due) if due <= self.elapsed => ready.push(index),
                     Some(due) => next_alarm = next_alarm.min(due),
                     None => {}
@@ -181,7 +184,7 @@ impl Scheduler {
 /// check fails.
 pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
     report_panics();
-    let processes = vec![Process { machine: None, alive: true }];
+    let processes = vec![Process { machine: None, alive: true, paused_until: Duration::ZERO }];
     let start = Some(Instant::now());
     let preemption = chance::pick(&[0, 400, 100, 25]);
     SCHEDULER.set(Scheduler { processes, start, preemption, tracing, ..Scheduler::default() });
@@ -301,9 +304,9 @@ pub fn spawn(process: ProcessId, name: &str, work: impl FnOnce() + 'static) {
 
 pub fn new_process(machine: usize) -> ProcessId {
     with(|scheduler| {
-        scheduler
-            .processes
-            .push(Process { machine: Some(machine), alive: !scheduler.is_current_dead() });
+        let alive = !scheduler.is_current_dead();
+        let process = Process { machine: Some(machine), alive, paused_until: Duration::ZERO };
+        scheduler.processes.push(process);
         ProcessId(scheduler.processes.len() - 1)
     })
 }
@@ -315,6 +318,14 @@ pub fn process() -> ProcessId {
 /// The node that the caller runs on.
 pub fn machine() -> Option<usize> {
     with(|scheduler| scheduler.processes[scheduler.threads[scheduler.current].process.0].machine)
+}
+
+pub fn pause(process: ProcessId, time: Duration) {
+    with(|scheduler| scheduler.processes[process.0].paused_until = scheduler.elapsed + time);
+}
+
+pub fn start() -> Instant {
+    with(|scheduler| scheduler.start.expect("a run has begun"))
 }
 
 pub fn is_alive(process: ProcessId) -> bool {

@@ -22,6 +22,10 @@ pub fn settle(consumers: Vec<Thread>) {
     trace("the faults stop");
     cluster.busy.set(false);
     cluster.nodes.iter().for_each(|node| node.disk.borrow_mut().trap = None);
+    if cluster.scenario.is_group {
+        crate::group::check_availability();
+        cluster.slots.borrow_mut().upheavals += 1;
+    }
     let primary = cluster.primary.get();
     converge("the clients do not finish", || {
         let none_prepared =
@@ -122,6 +126,9 @@ pub fn converge(failure: &str, mut condition: impl FnMut() -> bool) {
             violate(format_args!("no convergence: {failure}; the nodes are at {positions:?}"));
         }
         rebuild_stranded_standbys();
+        if cluster().scenario.is_group {
+            continue;
+        }
         unlist_cascaded_standbys();
         // A candidate that was emptied can never take its promises back.
         if !cluster().history.borrow().rebuilt.is_empty() {
@@ -170,7 +177,11 @@ fn rebuild_stranded_standbys() {
             };
             cluster.on(*node, ask) == Some(true)
         };
-        if is_behind && cluster.others(standby).iter().any(has_dropped_it) {
+        // A member takes a new backup by itself.
+        if is_behind
+            && standby >= cluster.shape.members
+            && cluster.others(standby).iter().any(has_dropped_it)
+        {
             trace(format_args!("makes n{standby} again from a backup"));
             tally(if log_was_short {
                 "standbys rebuilt after a shortage"

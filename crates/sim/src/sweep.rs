@@ -92,7 +92,7 @@ impl Strike {
             ("wal_retrieve_retry_interval", "300ms"),
         ];
         let nodes = if self.operation == Operation::Follow { 3 } else { 2 };
-        Shape { nodes, synchronous: true, threshold_shift: 13, settings }
+        Shape { nodes, members: 0, synchronous: true, threshold_shift: 13, settings }
     }
 
     /// Runs `operation` with the trap set on the disk of `node`.

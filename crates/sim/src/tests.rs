@@ -8,12 +8,13 @@ use wakeline_types::world::Safeguard;
 use crate::{Mishap, Operation, Scenario, run, run_all, sweep};
 
 const SEEDS: u64 = 200;
+const GROUP_SEEDS: u64 = 40;
 
-#[test]
-fn seeds_keep_every_promise_and_meet_every_fault() {
+/// Checks that no scenario fails, and that each of `expected` happens in some of them.
+fn assert_clean(scenarios: impl Iterator<Item = Scenario> + Send, expected: &[&str]) {
     let mut failures = Vec::new();
     let mut totals = BTreeMap::<_, u64>::new();
-    run_all((0..SEEDS).map(Scenario::of), |outcome| {
+    run_all(scenarios, |outcome| {
         failures.extend(outcome.violation.map(|it| (outcome.scenario.seed, it)));
         outcome
             .tallies
@@ -21,8 +22,21 @@ fn seeds_keep_every_promise_and_meet_every_fault() {
             .for_each(|(what, count)| *totals.entry(what).or_default() += count);
         true
     });
-    assert_eq!(failures, [], "see each with: tests/simulate replay SEED");
-    for what in [
+    assert_eq!(failures, [], "see each with: tests/simulate replay SEED [--group]");
+    for what in expected {
+        assert!(totals.contains_key(what), "no seed had any {what}");
+    }
+}
+
+#[test]
+fn groups_keep_every_promise_and_meet_every_fault() {
+    let expected = ["elections", "pauses", "slow disks", "members replaced", "switchovers"];
+    assert_clean((0..GROUP_SEEDS).map(Scenario::of_group), &expected);
+}
+
+#[test]
+fn seeds_keep_every_promise_and_meet_every_fault() {
+    let expected = [
         "commits",
         "prepares",
         "draws of numbers",
@@ -45,9 +59,8 @@ fn seeds_keep_every_promise_and_meet_every_fault() {
         "promotions refused",
         "backups restored",
         "consumers told of a copy",
-    ] {
-        assert!(totals.contains_key(what), "no seed had any {what}");
-    }
+    ];
+    assert_clean((0..SEEDS).map(Scenario::of), &expected);
 }
 
 #[test]

@@ -43,8 +43,6 @@ pub trait World: Disk {
     /// Returns the value to use in place of the size limit `usual`, which a small simulated
     /// workload would never reach.
     fn threshold(&self, usual: usize) -> usize;
-
-    fn omits(&self, safeguard: Safeguard) -> bool;
 }
 
 /// A safety mechanism that the simulator can turn off, to prove that its checks detect the
@@ -72,19 +70,47 @@ pub enum Safeguard {
     CopyTimeline,
     /// A copy is a separate cluster, and does not supersede its original.
     CopyApart,
+    /// A group's commit waits for a majority of the voters.
+    Majority,
+    /// A new primary counts nothing as committed until a majority has its own first record.
+    FirstRecord,
+    /// A member votes only once for each timeline.
+    VoteOnce,
+    /// A member votes only for a log that is not behind its own.
+    CompareLogs,
+    /// A member syncs its promise before it votes.
+    SyncVote,
+    /// The voters change only when a majority has the change before.
+    OneChange,
+    /// A member that hears from its primary refuses pre-votes.
+    PreVote,
+    /// A primary that hears from no majority steps down.
+    CheckMajority,
+    /// A primary that meets a promise of a higher timeline stands again.
+    StandAgain,
+    /// A member replays and folds only what a majority has.
+    ApplyCommitted,
+    /// A change to a failover slot is answered when a majority has it.
+    SlotMajority,
 }
 
 impl Safeguard {
-    /// Whether this safeguard is on. It is always on outside the simulator, and a release build
+    /// Whether this safeguard is on. Only tests turn one off, and a release build
     /// compiles the check away.
     #[inline]
     pub fn stands(self) -> bool {
-        !(cfg!(debug_assertions) && simulated().is_some_and(|world| world.omits(self)))
+        !(cfg!(debug_assertions) && OMITTED.get() == Some(self))
     }
 }
 
 thread_local! {
     static WORLD: Cell<Option<&'static dyn World>> = const { Cell::new(None) };
+    static OMITTED: Cell<Option<Safeguard>> = const { Cell::new(None) };
+}
+
+/// Turns one safeguard off for the calling thread, on which a test runs all its nodes.
+pub fn omit(safeguard: Option<Safeguard>) {
+    OMITTED.set(safeguard);
 }
 
 /// Puts the calling thread into `world`, or with `None` back into the real one.

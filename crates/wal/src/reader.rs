@@ -6,7 +6,7 @@ use std::sync::Arc;
 use memmap2::Mmap;
 use wakeline_timeline::SegmentNo;
 use wakeline_types::codec::Decoder;
-use wakeline_types::{Error, Lsn, Result, TimelineId};
+use wakeline_types::{Error, Lsn, Result};
 
 use crate::{Chunk, ChunkRef, HEADER_BYTES, Header, Record, Segments};
 
@@ -15,9 +15,9 @@ const KEPT_BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Reader {
     segments: Arc<Segments>,
-    /// The segment that is currently mapped, and the log's timeline when its file was chosen. After
-    /// a fork, a different file may hold the same segment.
-    mapped: Option<((SegmentNo, TimelineId), Arc<Mmap>)>,
+    /// The segment that is currently mapped, and the log's generation when its file was chosen.
+    /// After a fork or a cut, a different file may hold the same segment.
+    mapped: Option<((SegmentNo, u32), Arc<Mmap>)>,
     /// Holds a record that crosses from one segment to the next.
     joined: Vec<u8>,
 }
@@ -31,7 +31,7 @@ impl Reader {
     pub fn bytes(&mut self, start: Lsn, end: Lsn) -> Result<&[u8]> {
         let size = self.segments.size();
         let segment = size.segment_of(start);
-        let choice = (segment, self.segments.timeline());
+        let choice = (segment, self.segments.generation());
         let (_, map) = match self.mapped.take().filter(|(mapped, _)| *mapped == choice) {
             Some(mapped) => self.mapped.insert(mapped),
             None => self.mapped.insert((choice, self.segments.map(segment)?)),

@@ -36,9 +36,10 @@ pub struct Segments {
     directory: PathBuf,
     system: SystemId,
     size: SegmentSize,
-    /// A copy of the history's timeline, so that readers can check it before each read without
-    /// taking a lock.
+    /// A copy of the history's timeline, which can be read without taking a lock.
     timeline: AtomicU32,
+    /// Counts the forks and cuts. Either can give a segment another file, so readers map it again.
+    generation: AtomicU32,
     /// This lock is also held while a file is renamed to a segment's name, so that no rename
     /// replaces a segment that is in use.
     registry: Mutex<Registry>,
@@ -84,6 +85,7 @@ impl Segments {
             system,
             size,
             timeline,
+            generation: 0.into(),
             registry,
             removing: Mutex::new(()),
         };
@@ -109,10 +111,31 @@ impl Segments {
         self.registry.lock().history.clone()
     }
 
+    pub(crate) fn generation(&self) -> u32 {
+        self.generation.load(Ordering::Acquire)
+    }
+
     pub(crate) fn set_history(&self, history: History) {
-        let mut registry = self.registry.lock();
+        self.publish(&mut self.registry.lock(), history);
+    }
+
+    fn publish(&self, registry: &mut Registry, history: History) {
         self.timeline.store(history.timeline().0, Ordering::Release);
+        self.generation.fetch_add(1, Ordering::AcqRel);
         registry.history = Arc::new(history);
+    }
+
+    /// Cuts the files at `position`. No segment is mapped or removed meanwhile.
+    pub(crate) fn cut(&self, kept: History, position: Lsn) -> Result<()> {
+        let _removing = self.removing.lock();
+        let mut registry = self.registry.lock();
+        let data_directory = self.directory.parent().expect("the log is in a data directory");
+        crate::cut(&*self.disk, data_directory, self.size, &kept, position)?;
+        // A name that was mapped may now belong to another file.
+        let last = self.size.segment_of(position);
+        registry.maps.retain(|name, _| name.segment < last);
+        self.publish(&mut registry, kept);
+        Ok(())
     }
 
     pub fn directory(&self) -> &Path {

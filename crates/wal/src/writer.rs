@@ -218,6 +218,16 @@ impl Wal {
     /// Log beyond `tip` stays on the old timeline. There is such log only when recovery has stopped
     /// at a target.
     pub fn fork(&self, history: History, tip: Tip) -> Result<()> {
+        self.move_tip(tip, || self.segments.fork(history, tip.end))
+    }
+
+    /// Discards the log after `tip`, and goes on in the timeline of `kept`. No thread may append
+    /// meanwhile, or read beyond `tip`. See [`cut`](crate::cut) for what a crash leaves.
+    pub fn cut(&self, kept: History, tip: Tip) -> Result<()> {
+        self.move_tip(tip, || self.segments.cut(kept, tip.end))
+    }
+
+    fn move_tip(&self, tip: Tip, change_files: impl FnOnce() -> Result<()>) -> Result<()> {
         self.wait_for_flush(self.tip().end)?;
         let mut output = self.output.lock();
         output.open = None;
@@ -229,7 +239,7 @@ impl Wal {
         // new timeline's file up to the end of the old timeline.
         self.flushed.store(tip.end.0, Ordering::Release);
         self.tail.lock().tip = tip;
-        self.segments.fork(history, tip.end)?;
+        change_files()?;
         drop(output);
         self.flush_notifier.notify();
         Ok(())

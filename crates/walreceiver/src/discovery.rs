@@ -1,16 +1,18 @@
 //! Finding the node to follow among those that a connection string names.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use wakeline_engine::Engine;
+use wakeline_peers::{Address, MEMBER_USER, NodeId, Session};
 use wakeline_proto::channel::Channel;
 use wakeline_proto::cluster_client::ClusterClient;
 use wakeline_proto::tasks::{Task, block_on, within};
 use wakeline_proto::{self as proto, Client, IdentifyRequest, from_status};
-use wakeline_settings::ConnInfo;
+use wakeline_settings::{ConnInfo, Settings};
 use wakeline_timeline::History;
 use wakeline_types::{Error, Lsn, Result, SqlState, SystemId};
 
@@ -75,6 +77,40 @@ pub struct Found {
     pub slot: String,
     /// The role that the node logs in as when it is a standby.
     pub user: String,
+    /// Where the members of its group are.
+    pub members: Vec<Address>,
+    pub member_ids: Vec<NodeId>,
+    pub is_member: bool,
+}
+
+/// The servers among which to look for an upstream.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Hosts {
+    named: ConnInfo,
+    /// The members of a group that this node only follows. Any of them may be the primary.
+    members: Vec<Address>,
+}
+
+impl Hosts {
+    pub fn of(engine: &Engine, settings: &Settings) -> Result<Hosts> {
+        let named = ConnInfo::parse(&settings.primary_conninfo)?;
+        if named.get("user") == Some(MEMBER_USER) {
+            // A member streams only from the leader that it has promised to.
+            let key = engine.roster().cluster_key()?.ok_or_else(Session::stranger)?;
+            return Ok(Hosts { named: key.sign(named)?, members: Vec::new() });
+        }
+        // Replay waits for word from a primary, so the way to one may be in log that is unreplayed.
+        let members = if engine.positions().needs_majority() {
+            engine.roster().newest()?.map(|it| it.roster.members.clone()).unwrap_or_default()
+        } else {
+            engine.roster().members()
+        };
+        Ok(Hosts { named, members: members.iter().map(|it| it.address.clone()).collect() })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.named == ConnInfo::default()
+    }
 }
 
 async fn identify(target: ConnInfo, peer: Option<SystemIdentity>) -> Result<Found> {
@@ -91,10 +127,14 @@ async fn identify(target: ConnInfo, peer: Option<SystemIdentity>) -> Result<Foun
             .await
             .map_err(from_status)?
             .into_inner();
-        let theirs = identity.lineage.unwrap_or_default();
+        let theirs = identity.lineage.clone().unwrap_or_default();
         let lineage =
             SystemIdentity { system: SystemId(theirs.system_id), history: theirs.parse_history()? };
         peer.map_or(Ok(()), |ours| ours.require_same_cluster(&lineage))?;
+        let members =
+            identity.member_addresses().map(|(host, port)| Address { host, port }).collect();
+        let member_ids = identity.members.iter().map(|member| NodeId(member.node_id)).collect();
+        let is_member = !identity.member_name.is_empty();
         let proto::Identity { primary, oldest, flushed, application_name, slot, user, .. } =
             identity;
         Ok(Found {
@@ -107,6 +147,9 @@ async fn identify(target: ConnInfo, peer: Option<SystemIdentity>) -> Result<Foun
             application_name,
             slot,
             user,
+            members,
+            member_ids,
+            is_member,
         })
     };
     within(ANSWER_TIME, ask)
@@ -119,17 +162,46 @@ async fn identify(target: ConnInfo, peer: Option<SystemIdentity>) -> Result<Foun
 /// If there are several hosts, by default only a primary is suitable, because standbys that list
 /// each other could otherwise form a cycle. A copy of the cluster is suitable only if it is the
 /// only host.
-pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> Result<Found> {
-    let servers = proto::servers(hosts).await?;
-    let has_choice = servers.len() > 1;
+///
+/// A node that follows a group also asks the members, and moves on from a member that it names
+/// when that one is not the primary.
+pub(crate) async fn discover(hosts: Hosts, ours: Option<SystemIdentity>) -> Result<Found> {
+    let mut heard_of = BTreeSet::new();
+    let outcome = ask_all(hosts.clone(), ours.clone(), &mut heard_of).await;
+    let has_news = heard_of.iter().any(|member| !hosts.members.contains(member));
+    if outcome.is_ok() || hosts.members.is_empty() || !has_news {
+        return outcome;
+    }
+    // The primary has joined the group since this node last had its list.
+    let hosts = Hosts { members: heard_of.into_iter().collect(), ..hosts };
+    ask_all(hosts, ours, &mut BTreeSet::new()).await
+}
+
+/// One round of [`discover`]. The members that unsuitable servers name are added to `heard_of`.
+async fn ask_all(
+    hosts: Hosts,
+    ours: Option<SystemIdentity>,
+    heard_of: &mut BTreeSet<Address>,
+) -> Result<Found> {
+    let mut servers = proto::servers(hosts.named).await?;
+    let named_count = servers.len();
     let wanted = match servers[0].get("target_session_attrs") {
         Some("primary" | "read-write") => Some(true),
         Some("standby" | "read-only") => Some(false),
-        _ => has_choice.then_some(true),
+        _ => (named_count > 1).then_some(true),
     };
-    let is_suitable = |found: &Found| {
+    let follows_group = !hosts.members.is_empty() && wanted != Some(false);
+    for member in hosts.members.iter().filter(|_| follows_group) {
+        servers.push(servers[0].at(&member.host, &member.port.to_string())?);
+    }
+    let is_suitable = |rank: usize, found: &Found| {
+        let is_named = rank < named_count;
+        let has_role = match wanted {
+            Some(primary) => primary == found.primary,
+            None => found.primary || is_named && !(follows_group && found.is_member),
+        };
         let is_copy = ours.as_ref().is_some_and(|it| found.lineage.history.is_copy_of(&it.history));
-        wanted.is_none_or(|primary| primary == found.primary) && !(has_choice && is_copy)
+        has_role && (!is_copy || is_named && named_count == 1)
     };
     let runtime = Handle::current();
     let (answers, mut answered) = mpsc::unbounded_channel();
@@ -154,8 +226,9 @@ pub(crate) async fn discover(hosts: ConnInfo, ours: Option<SystemIdentity>) -> R
             .await
     {
         match answer {
-            Ok(found) if is_suitable(&found) => suitable.push((rank, found)),
-            Ok(_) => {
+            Ok(found) if is_suitable(rank.0, &found) => suitable.push((rank, found)),
+            Ok(found) => {
+                heard_of.extend(found.members);
                 any_answered = true;
                 failure = none_suitable();
             }
@@ -180,5 +253,5 @@ pub fn find_upstream(
     hosts: &ConnInfo,
     ours: Option<&SystemIdentity>,
 ) -> Result<Found> {
-    block_on(runtime, discover(hosts.clone(), ours.cloned()))
+    block_on(runtime, discover(Hosts { named: hosts.clone(), members: Vec::new() }, ours.cloned()))
 }

@@ -16,6 +16,7 @@ mod download;
 mod fallback;
 mod receiver;
 mod reporter;
+mod rewind;
 mod session;
 mod slot_relay;
 mod task;

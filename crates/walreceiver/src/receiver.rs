@@ -61,7 +61,8 @@ impl ReceiverStatus {
 pub enum Milestone {
     /// The upstream has accepted this node's log as a prefix of its own.
     Streaming,
-    /// This node's log goes past a fork in the upstream's history, and must be rewound.
+    /// This node's log goes past a fork in the upstream's history, or the upstream no longer has
+    /// the log that a member needs. The node must restart, and rewind or take a base backup.
     Parted,
     /// The primary at this address is on an older timeline than this node has reached or promised.
     OutdatedPrimary(Address),
@@ -72,6 +73,7 @@ pub enum Milestone {
 pub struct Follower {
     pub id: NodeId,
     pub promise: Option<Promise>,
+    pub is_member: bool,
 }
 
 #[derive(Default)]
@@ -186,7 +188,10 @@ impl Shared {
                 );
             });
             *self.status.lock() = None;
-            let longest_pause = settings.wal_retrieve_retry_interval;
+            let mut longest_pause = settings.wal_retrieve_retry_interval;
+            if self.follower.is_member || self.engine.positions().needs_majority() {
+                longest_pause = longest_pause.min(settings.election_timeout / 2);
+            }
             // A connection that fails as soon as it is made must not reset the back-off.
             if world::now() - began > backoff.peek(longest_pause) + Duration::from_secs(1) {
                 backoff.reset();

@@ -17,9 +17,10 @@ use wakeline_types::{
 };
 use wakeline_wal::Incoming;
 
-use crate::discovery::discover;
+use crate::discovery::{Hosts, discover};
 use crate::receiver::Shared;
 use crate::reporter::{Reporter, StandbyReply, Timing};
+use crate::rewind::cut_in_place;
 use crate::task::call_upstream;
 use crate::wal_stream::WalStream;
 use crate::{Found, Milestone, ReceiverStatus, SystemIdentity};
@@ -30,7 +31,8 @@ const MAX_MESSAGES_PER_ROUND: usize = 16;
 /// The receiver flushes messages up to this size itself.
 const INLINE_FLUSH_BYTES: usize = 64 << 10;
 
-/// Returns `Ok` when the settings name another upstream. `connected` is called on the first reply.
+/// Returns `Ok` when the settings name another upstream, or the log has been cut, so that the caller
+/// connects again at once. `connected` is called on the first reply.
 pub(crate) fn stream(
     shared: &Shared,
     backend: &Arc<Backend>,
@@ -45,7 +47,7 @@ pub(crate) fn stream(
     // The upstream moves its slot to the requested start, so the log up to there must be durable
     // here.
     wal.wait_for_flush(tip.end)?;
-    let discovery = discover(ConnInfo::parse(&settings.primary_conninfo)?, Some(ours.clone()));
+    let discovery = discover(Hosts::of(engine, settings)?, Some(ours.clone()));
     let found = call_upstream(
         &shared.runtime,
         engine,
@@ -54,6 +56,19 @@ pub(crate) fn stream(
         discovery,
     )?;
     require_followable(shared, &ours, tip.end, &found)?;
+    if let LogMatch::Parted(position) = ours.history.compare(tip.end, &found.lineage.history) {
+        ours.require_no_copy(&found.lineage, position)?;
+        if cut_in_place(engine, backend, position, &found.lineage.history)? {
+            return Ok(());
+        }
+        (shared.report)(Milestone::Parted);
+        let message = format!("this node's log has parted from its upstream's at {position}");
+        return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+    }
+    if shared.follower.is_member && found.oldest > tip.end {
+        // The stream is about to be refused, and a group must heal without an operator.
+        (shared.report)(Milestone::Parted);
+    }
     let Found { target, channel, .. } = found;
     let contact = Contact::of(settings);
     let start = StartLog {
@@ -125,7 +140,9 @@ pub(crate) fn stream(
 
         // Subscribe to replay before reading the positions, so that no wake-up is missed. While log
         // is arriving there is no need to, as each report of a flush carries the replay position.
-        let awaited = replay_awaited && engine.positions().sync_waits().quorum;
+        let commits_wait =
+            engine.positions().sync_waits().quorum || engine.positions().needs_majority();
+        let awaited = replay_awaited && commits_wait;
         let look_again = reporter.busy_until(world::now()).filter(|_| !awaited);
         if look_again.is_some() == replaying.is_some() {
             replaying = look_again
@@ -205,13 +222,6 @@ fn require_followable(
         return Err(outdated(format!("timeline {timeline}, which this node has promised to {address}"))
             .hint("Point primary_conninfo at the new primary. If that server is gone for good, run \"wakeline promote --force\" on the one that is to be the primary."));
     }
-    if let LogMatch::Parted(position) = log_match {
-        ours.require_no_copy(&upstream.lineage, position)?;
-        (shared.report)(Milestone::Parted);
-        return Err(refusal(format!(
-            "this node's log has parted from its upstream's at {position}"
-        )));
-    }
     Ok(())
 }
 
@@ -237,6 +247,7 @@ fn accept(
             let confirmed = Confirmed {
                 by_quorum: Lsn(upstream.confirmed_by_quorum),
                 by_slots: Lsn(upstream.confirmed_by_slots),
+                by_majority: Lsn(upstream.confirmed_by_majority),
             };
             shared.engine.positions().confirm(confirmed.up_to(incoming.tip().end));
             shared.engine.retention().keep_for_siblings(Lsn(upstream.keep_from).nonzero());

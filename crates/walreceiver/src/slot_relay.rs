@@ -16,13 +16,12 @@ use wakeline_proto::use_slot_request::Request;
 use wakeline_proto::{
     self as proto, Client, SlotProgress, StartSlotUse, UseSlotRequest, from_status,
 };
-use wakeline_settings::ConnInfo;
 use wakeline_slots::SlotState;
 use wakeline_types::{
     Backend, CommitNo, Error, Latch, Lsn, Result, SqlState, TimelineId, WaitEvent, world,
 };
 
-use crate::discovery::discover;
+use crate::discovery::{Hosts, discover};
 use crate::task::call_upstream;
 use crate::{Found, SystemIdentity};
 
@@ -71,7 +70,7 @@ fn lost() -> Error {
 /// must be opened again.
 #[derive(Clone, PartialEq)]
 struct Route {
-    conninfo: String,
+    hosts: Result<Hosts>,
     identity: SystemIdentity,
     name: String,
 }
@@ -80,21 +79,21 @@ impl Route {
     fn of(engine: &Engine) -> Route {
         let settings = engine.config().current();
         Route {
-            conninfo: settings.primary_conninfo.clone(),
+            hosts: Hosts::of(engine, &settings),
             identity: SystemIdentity::of(engine),
             name: settings.standby_name(),
         }
     }
 
     async fn connect(&self) -> Result<(ReplicationClient<Channel>, Option<Client>)> {
-        if self.conninfo.is_empty() {
+        let hosts = self.hosts.clone()?;
+        if hosts.is_empty() {
             return Err(Error::new(
                 SqlState::UNABLE_TO_CONNECT,
                 "this standby has no primary_conninfo",
             ));
         }
-        let Found { channel, target, .. } =
-            discover(ConnInfo::parse(&self.conninfo)?, Some(self.identity.clone())).await?;
+        let Found { channel, target, .. } = discover(hosts, Some(self.identity.clone())).await?;
         Ok((ReplicationClient::new(channel), Some(Client::new(&target, &self.name))))
     }
 }

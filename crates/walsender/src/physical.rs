@@ -52,6 +52,7 @@ impl<'a> PhysicalStream<'a> {
         request: PhysicalStart<'_>,
     ) -> Result<PhysicalStream<'a>> {
         let engine = connection.engine();
+        engine.senders().require_unbarred()?;
         let start = request.start;
         let slot = request
             .slot

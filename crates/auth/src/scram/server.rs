@@ -89,6 +89,14 @@ impl Verifier {
         })
     }
 
+    /// A verifier for a password that is as random as a key, and so needs no stretching.
+    pub fn of_secret(secret: &str) -> Verifier {
+        let salt = vec![0; SALT_BYTES];
+        let keys = Keys::derive(secret.as_bytes(), &salt, 1);
+        let stored_key = Sha256::digest(keys.client).into();
+        Verifier { iterations: 1, salt, stored_key, server_key: keys.server }
+    }
+
     /// Checks a plain-text password. This takes milliseconds at the usual number of iterations.
     pub fn accepts(self, password: &[u8]) -> bool {
         self.matches_client_key(Keys::derive(password, &self.salt, self.iterations).client)

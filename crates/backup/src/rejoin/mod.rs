@@ -17,12 +17,12 @@ mod shapes;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use wakeline_engine::Offline;
+use wakeline_engine::{Engine, Offline};
 use wakeline_slots::{Invalidation, Slots};
 use wakeline_timeline::History;
 use wakeline_types::disk::{self, Disk, OsDisk};
-use wakeline_types::{Lsn, Result, SystemId};
-use wakeline_wal::Author;
+use wakeline_types::{Lsn, Result, SystemId, world};
+use wakeline_wal::{Author, Tip};
 
 pub use lost::Lost;
 use plan::Plan;
@@ -31,6 +31,54 @@ pub use plan::{is_unfinished, resume};
 /// The subdirectory of a data directory that keeps what rejoins have discarded. It is left for
 /// people to read and to empty.
 pub const LOST_DIRECTORY: &str = "lost";
+
+/// Cuts the log of a running standby at `tip`, on the last timeline that it shares with `upstream`.
+/// Nothing after `tip` may have been applied, and nothing may be appending or sending it.
+///
+/// No majority had that log, so no client was told of it and no consumer got it. Nothing is saved.
+pub fn cut_running(engine: &Engine, tip: Tip, upstream: &History) -> Result<()> {
+    let segments = engine.wal().segments();
+    let kept = last_shared(&segments.history(), upstream);
+    engine.slots().invalidate(Invalidation::TimelineDiverged, |slot| {
+        let logical = slot.state.logical.as_ref().filter(|logical| !logical.failover);
+        logical.is_some_and(|logical| logical.confirmed_flush > tip.end)
+    })?;
+    engine.slots().cut_back_physical(tip.end)?;
+    // Once the plan may be on disk, no log may be appended until it has gone. The next start would
+    // otherwise cut that log too.
+    let cut = || {
+        Plan::cut(tip.end, &kept, segments.size()).commit(engine.directory())?;
+        engine.wal().cut(kept.clone(), tip)?;
+        let size = segments.size();
+        wakeline_archive::unmark_from(segments.directory(), size, kept.timeline(), tip.end)?;
+        plan::finish(engine.directory())
+    };
+    if let Err(cause) = cut() {
+        tracing::error!(
+            "stopping at once, and finishing the cut of the log at the next start: {cause}"
+        );
+        world::halt(&cause);
+    }
+    Ok(())
+}
+
+/// The newest timeline of `ours` that `upstream` has too.
+fn last_shared(ours: &History, upstream: &History) -> History {
+    let timelines = ours.forks().iter().map(|fork| fork.parent).chain([ours.timeline()]);
+    timelines
+        .rev()
+        .filter_map(|timeline| ours.ancestor(timeline))
+        .find(|history| upstream.ancestor(history.timeline()).as_ref() == Some(history))
+        .unwrap_or_else(History::first)
+}
+
+fn cut_back_slots(slots: &Slots, position: Lsn, kept: &History) -> Result<()> {
+    // The number of a discarded timeline may be reused for a different timeline.
+    slots.invalidate(Invalidation::TimelineDiverged, |slot| {
+        slot.state.logical.as_ref().is_some_and(|logical| logical.timeline > kept.timeline())
+    })?;
+    slots.cut_back_physical(position)
+}
 
 pub struct Rejoin {
     directory: PathBuf,
@@ -84,29 +132,14 @@ impl Rejoin {
 
     /// Ends the log at `position`, on the last timeline that it shares with `upstream`.
     pub fn cut(self, position: Lsn, upstream: &History) -> Result<()> {
-        let ours = self.history();
-        let timelines = ours.forks().iter().map(|fork| fork.parent).chain([ours.timeline()]);
-        let kept = timelines
-            .rev()
-            .filter_map(|timeline| ours.ancestor(timeline))
-            .find(|history| upstream.ancestor(history.timeline()).as_ref() == Some(history))
-            .unwrap_or_else(History::first);
-        // The number of a discarded timeline may be reused for a different timeline.
-        self.slots.invalidate(Invalidation::TimelineDiverged, |slot| {
-            slot.state.logical.as_ref().is_some_and(|logical| logical.timeline > kept.timeline())
-        })?;
-        self.slots.cut_back_physical(position)?;
-        let segment_megabytes = (self.offline.segments.size().bytes() >> 20) as u32;
-        self.carry_out(Plan::Cut {
-            position,
-            timeline: kept.timeline(),
-            history: kept.to_string(),
-            segment_megabytes,
-        })
+        let kept = last_shared(&self.history(), upstream);
+        cut_back_slots(&self.slots, position, &kept)?;
+        let plan = Plan::cut(position, &kept, self.offline.segments.size());
+        self.carry_out(plan)
     }
 
-    /// Calls `download` to [unpack](crate::unpack) a base backup into a staging directory. The
-    /// node's own data is not touched, so a failure loses nothing.
+    /// Calls `download` to [unpack](crate::unpack) a base backup into the directory that it is given.
+    /// The node's own data is not touched, so a failure costs nothing.
     pub fn download(&self, download: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         self.lost_directory()?;
         download(&plan::download_directory(&self.directory))

@@ -31,6 +31,16 @@ pub(super) enum Plan {
 }
 
 impl Plan {
+    pub fn cut(position: Lsn, kept: &History, size: SegmentSize) -> Plan {
+        let segment_megabytes = (size.bytes() >> 20) as u32;
+        Plan::Cut {
+            position,
+            timeline: kept.timeline(),
+            history: kept.to_string(),
+            segment_megabytes,
+        }
+    }
+
     pub fn commit(&self, directory: &Path) -> Result<()> {
         OsDisk.replace(&directory.join(FILE), &FORMAT.seal(self))
     }
@@ -56,10 +66,15 @@ pub fn resume(directory: &Path) -> Result<()> {
             }
             Plan::Replace { aside } => exchange(directory, &aside)?,
         }
-        OsDisk.remove(&path)?;
-        OsDisk.sync_directory(directory)?;
+        finish(directory)?;
     }
     discard_download(directory)
+}
+
+/// Removes a plan that has been carried out.
+pub(super) fn finish(directory: &Path) -> Result<()> {
+    OsDisk.remove(&directory.join(FILE))?;
+    OsDisk.sync_directory(directory)
 }
 
 fn exchange(directory: &Path, aside: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use wakeline_catalog::Catalog;
+use wakeline_feedback::Senders;
 use wakeline_settings::Config;
 use wakeline_slots::{Keep, LogHold, Slots};
 use wakeline_store::{BaseCopy, Class, Horizons, Scope, Store};
@@ -36,6 +37,7 @@ pub struct Checkpointer {
     store: Arc<Store>,
     catalog: Arc<Catalog>,
     slots: Arc<Slots>,
+    senders: Arc<Senders>,
     log: Arc<Log>,
     positions: Arc<LogPositions>,
     sequences: Arc<Sequences>,
@@ -73,6 +75,7 @@ impl Checkpointer {
             store: parts.store.clone(),
             catalog: parts.catalog.clone(),
             slots: parts.slots.clone(),
+            senders: parts.senders.clone(),
             log: parts.log.clone(),
             positions: parts.positions.clone(),
             sequences,
@@ -111,6 +114,7 @@ impl Checkpointer {
     }
 
     pub fn start_backup(&self, backend: &Arc<Backend>) -> Result<BackupStart> {
+        self.senders.require_unbarred()?;
         let hold = self.slots.hold_log();
         self.fold(backend)?;
         let base = self.store.copy_base()?;
@@ -126,11 +130,18 @@ impl Checkpointer {
 
     /// Makes everything that has been applied durable in the base.
     pub(crate) fn fold(&self, backend: &Backend) -> Result<()> {
-        self.fold_if(backend, |_| true).map(drop)
+        self.fold_if(backend, |end| self.await_majority(end, backend).map(|()| true)).map(drop)
+    }
+
+    fn await_majority(&self, end: Lsn, backend: &Backend) -> Result<()> {
+        if self.positions.may_apply_up_to() >= end {
+            return Ok(());
+        }
+        self.positions.await_majority(end, Some(backend))
     }
 
     /// Folds, unless `may_cover` refuses the end of the log. Returns whether the base is up to date.
-    fn fold_if(&self, backend: &Backend, may_cover: impl Fn(Lsn) -> bool) -> Result<bool> {
+    fn fold_if(&self, backend: &Backend, may_cover: impl Fn(Lsn) -> Result<bool>) -> Result<bool> {
         let mut last_folded = backend.showing(AWAITING_CHECKPOINT, || self.last_folded.lock());
         let _all_or_halt = HaltOnPanic;
         let (state, sealed) = {
@@ -142,7 +153,7 @@ impl Checkpointer {
         };
         let end = state.end;
         self.wal.wait_for_flush(end)?;
-        if !may_cover(end) {
+        if !may_cover(end)? {
             return Ok(false);
         }
         // The counters are read after the layers were sealed, so they cover all that is folded.
@@ -166,7 +177,8 @@ impl Checkpointer {
     }
 
     fn clean(&self, backend: &Backend) -> Result<()> {
-        self.clean_if(backend, |_| true, || false).map(drop)
+        let may_cover = |end| self.await_majority(end, backend).map(|()| true);
+        self.clean_if(backend, may_cover, || false).map(drop)
     }
 
     /// Removes what the horizons free, a batch at a time, and stops early if `is_hurried`. Clean-up
@@ -175,7 +187,7 @@ impl Checkpointer {
     fn clean_if(
         &self,
         backend: &Backend,
-        may_cover: impl Fn(Lsn) -> bool,
+        may_cover: impl Fn(Lsn) -> Result<bool>,
         is_hurried: impl Fn() -> bool,
     ) -> Result<bool> {
         let (logged, end) = {
@@ -183,7 +195,7 @@ impl Checkpointer {
             (state.ledger.horizons(), state.end)
         };
         self.wal.wait_for_flush(end)?;
-        if !may_cover(end) {
+        if !may_cover(end)? {
             return Ok(false);
         }
         let usable = self.horizons.usable(logged);
@@ -253,10 +265,14 @@ impl Checkpointer {
     /// Returns false if the checkpoint was put off for a standby.
     fn carry_out(&self, plan: &Plan, backend: &Backend) -> Result<bool> {
         let is_hurried = || self.trigger.has_request();
-        let may_cover =
-            |end| !plan.waits_for_standby || self.standby_wait.reaches(end, backend, is_hurried);
+        let may_cover = |end| {
+            let has_standby =
+                || !plan.waits_for_standby || self.standby_wait.reaches(end, backend, is_hurried);
+            Ok(self.await_majority(end, backend).is_ok() && has_standby())
+        };
         // Ask before sealing too, since each fold that is given up leaves an extra layer behind.
-        let has_folded = may_cover(self.positions.applied()) && self.fold_if(backend, may_cover)?;
+        let has_folded =
+            may_cover(self.positions.applied())? && self.fold_if(backend, may_cover)?;
         if let Err(cause) = self.retention.free_log(plan.keep) {
             tracing::warn!("could not free old log: {cause}");
         }

@@ -5,7 +5,7 @@ mod queue;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Instant;
 
 use wakeline_feedback::Reached;
@@ -74,6 +74,7 @@ pub struct Commits {
     post_apply: Arc<PostApply>,
     queue: RankedMutex<CommitQueue<HeldLocks, Arc<Latch>>>,
     has_seen_remote_apply: AtomicBool,
+    replayed_by_majority: AtomicU64,
 }
 
 impl Commits {
@@ -93,6 +94,7 @@ impl Commits {
             post_apply,
             queue: RankedMutex::new(LockRank::CommitQueue, CommitQueue::new()),
             has_seen_remote_apply: false.into(),
+            replayed_by_majority: 0.into(),
         }
     }
 
@@ -176,9 +178,10 @@ impl Commits {
     ) -> Result<()> {
         let Appended { end, level, effect, locks, leader } = appended;
         let (locks, staged) = locks.unzip();
-        let awaits_standbys = appender.sync_config.in_force().quorum
-            && level > SynchronousCommit::Local
-            && effect != Effect::Nothing;
+        let config = appender.sync_config;
+        let awaits_standbys = effect != Effect::Nothing
+            && (config.in_force().quorum && level > SynchronousCommit::Local
+                || config.needs_majority() && level > SynchronousCommit::Off);
         let ticket = self.queue.lock().join(Waiter {
             number: appender.last_commit,
             end,
@@ -224,6 +227,7 @@ impl Commits {
     /// Makes visible each commit whose level is met, and all before it, and wakes their clients.
     pub(crate) fn release_waiters(&self) {
         let mut queue = self.queue.lock();
+        queue.note_majority(self.majority());
         let Ended { visible, locks, clients } = queue.step(self.wal.flushed());
         if let Some(visible) = visible {
             self.positions.make_visible(visible);
@@ -239,6 +243,20 @@ impl Commits {
         if !clients.is_empty() && self.role.permit().is_none() {
             // A demotion is waiting in `drain`.
             self.positions.notifiers().release.notify();
+        }
+    }
+
+    fn majority(&self) -> Option<Reached> {
+        let flushed = Some(self.positions.committed()).filter(|end| *end != Lsn::MAX)?;
+        let replayed = Lsn(self.replayed_by_majority.load(Ordering::Acquire));
+        Some(Reached { written: flushed, flushed, replayed })
+    }
+
+    /// Ends the waits that a majority has now satisfied.
+    pub(crate) fn note_majority(&self, replayed: Lsn) {
+        self.replayed_by_majority.fetch_max(replayed.0, Ordering::AcqRel);
+        if !self.queue.lock().is_empty() {
+            self.release_waiters();
         }
     }
 

@@ -42,22 +42,43 @@ struct Entry<Locks, Client> {
 }
 
 impl<Locks, Client> Entry<Locks, Client> {
-    fn is_met(&self, flushed: Lsn, quorum: Option<Reached>) -> bool {
+    fn is_met(&self, flushed: Lsn, standbys: Standbys) -> bool {
         let Waiter { end, level, awaits_standbys, has_changes, .. } = self.waiter;
         // Nobody needs a cancelled wait that has no changes to keep out of sight.
         let is_needless = self.cancelled_bytes.is_some() && !has_changes;
-        is_needless || end <= durable_end(level, flushed, quorum.filter(|_| awaits_standbys))
+        let awaited = if awaits_standbys { standbys } else { Standbys::default() };
+        is_needless || end <= awaited.durable_end(level, flushed)
     }
 }
 
-/// How far the log is as durable as `level` asks.
-fn durable_end(level: SynchronousCommit, flushed: Lsn, quorum: Option<Reached>) -> Lsn {
-    match (level, quorum) {
-        (SynchronousCommit::Off, _) => Lsn::MAX,
-        (SynchronousCommit::Local, _) | (_, None) => flushed,
-        (SynchronousCommit::RemoteWrite, Some(quorum)) => flushed.min(quorum.written),
-        (SynchronousCommit::On, Some(quorum)) => flushed.min(quorum.flushed),
-        (SynchronousCommit::RemoteApply, Some(quorum)) => flushed.min(quorum.replayed),
+/// How far the standbys that commits wait for have got. `None` means that there are none such.
+#[derive(Clone, Copy, Default)]
+struct Standbys {
+    /// Those of `synchronous_standby_names`.
+    quorum: Option<Reached>,
+    /// A majority of a group's voters.
+    majority: Option<Reached>,
+}
+
+impl Standbys {
+    /// How far the log is as durable as `level` asks.
+    ///
+    /// In a group, every level but `off` waits for the majority's flush. An election could take back
+    /// a commit that is flushed on the primary alone, which no crash of a lone server does.
+    fn durable_end(self, level: SynchronousCommit, flushed: Lsn) -> Lsn {
+        let of = |standbys: Option<Reached>, position: fn(Reached) -> Lsn| {
+            standbys.map_or(Lsn::MAX, position)
+        };
+        let committed = flushed.min(of(self.majority, |it| it.flushed));
+        match level {
+            SynchronousCommit::Off => Lsn::MAX,
+            SynchronousCommit::Local => committed,
+            SynchronousCommit::RemoteWrite => committed.min(of(self.quorum, |it| it.written)),
+            SynchronousCommit::On => committed.min(of(self.quorum, |it| it.flushed)),
+            SynchronousCommit::RemoteApply => committed
+                .min(of(self.quorum, |it| it.replayed))
+                .min(of(self.majority, |it| it.replayed)),
+        }
     }
 }
 
@@ -88,8 +109,7 @@ pub(super) struct CommitQueue<Locks, Client> {
     /// The entries are in the order of their tickets.
     entries: VecDeque<Entry<Locks, Client>>,
     last_ticket: Ticket,
-    /// How far the synchronous standbys have got, or `None` if there are none to wait for.
-    quorum: Option<Reached>,
+    standbys: Standbys,
     /// The last wait that had not ended when this node stopped being a primary.
     abandoned: Ticket,
 }
@@ -97,7 +117,12 @@ pub(super) struct CommitQueue<Locks, Client> {
 impl<Locks, Client> CommitQueue<Locks, Client> {
     pub fn new() -> Self {
         let first = Ticket::default();
-        CommitQueue { entries: VecDeque::new(), last_ticket: first, quorum: None, abandoned: first }
+        CommitQueue {
+            entries: VecDeque::new(),
+            last_ticket: first,
+            standbys: Standbys::default(),
+            abandoned: first,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -106,18 +131,23 @@ impl<Locks, Client> CommitQueue<Locks, Client> {
 
     /// Says whether there are synchronous standbys. If not, waits for them end at the local flush.
     pub fn await_quorum(&mut self, is_awaited: bool) {
-        self.quorum = is_awaited.then(|| self.quorum.unwrap_or_default());
+        self.standbys.quorum = is_awaited.then(|| self.standbys.quorum.unwrap_or_default());
     }
 
     /// Notes how far the synchronous standbys have got. Returns whether that is further than before.
     pub fn note_quorum(&mut self, reached: Reached) -> bool {
-        let Some(before) = self.quorum else { return false };
-        self.quorum = Some(Reached {
+        let Some(before) = self.standbys.quorum else { return false };
+        self.standbys.quorum = Some(Reached {
             written: before.written.max(reached.written),
             flushed: before.flushed.max(reached.flushed),
             replayed: before.replayed.max(reached.replayed),
         });
-        self.quorum != Some(before)
+        self.standbys.quorum != Some(before)
+    }
+
+    /// Notes how far a majority has got, or with `None` that commits wait for none.
+    pub fn note_majority(&mut self, reached: Option<Reached>) {
+        self.standbys.majority = reached;
     }
 
     pub fn join(&mut self, waiter: Waiter<Locks, Client>) -> Ticket {
@@ -153,7 +183,7 @@ impl<Locks, Client> CommitQueue<Locks, Client> {
     /// Whether a commit at `level` may be logged now. The cancelled commits that have reached that
     /// level are not counted, because the new one may well be met, and then makes them visible.
     pub fn has_room(&self, level: SynchronousCommit) -> bool {
-        let reached = durable_end(level, Lsn::MAX, self.quorum);
+        let reached = self.standbys.durable_end(level, Lsn::MAX);
         let ahead = self.entries.iter().rev().take_while(|entry| entry.waiter.end > reached);
         let cancelled = ahead.filter_map(|entry| entry.cancelled_bytes);
         cancelled.clone().count() < world::threshold(CANCELLED_COMMITS_MAX)
@@ -163,8 +193,8 @@ impl<Locks, Client> CommitQueue<Locks, Client> {
     /// Makes visible each commit whose level is met, and all before it. A client is answered only
     /// when its own level is met.
     pub fn step(&mut self, flushed: Lsn) -> Ended<Locks, Client> {
-        let quorum = self.quorum;
-        let is_met = |entry: &Entry<_, _>| entry.is_met(flushed, quorum);
+        let standbys = self.standbys;
+        let is_met = |entry: &Entry<_, _>| entry.is_met(flushed, standbys);
         let last_met_change =
             self.entries.iter().rposition(|entry| entry.waiter.has_changes && is_met(entry));
         let mut visible_count = last_met_change.map_or(0, |place| place + 1);
@@ -197,7 +227,7 @@ impl<Locks, Client> CommitQueue<Locks, Client> {
 
     /// Ends every wait without success, because this node is no longer a primary.
     pub fn abandon(&mut self) -> Ended<Locks, Client> {
-        self.quorum = None;
+        self.standbys = Standbys::default();
         let mut ended = Ended::NONE;
         for entry in self.entries.drain(..) {
             self.abandoned = entry.ticket;

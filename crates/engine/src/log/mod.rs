@@ -190,7 +190,10 @@ impl Log {
                 return self.publish(state, commit.number, staged);
             }
             (Record::Slots, Contents::Slots(changes)) => state.change_slots(changes),
-            (Record::Roster, Contents::Roster(roster)) => state.roster = Some(roster),
+            (Record::Roster, Contents::Roster(roster)) => {
+                state.set_roster(header, roster);
+                self.positions.set_sync_config(state.sync_config);
+            }
             (Record::Commit(_) | Record::Slots | Record::Roster, _) => {
                 unreachable!("these records come with their contents")
             }

@@ -171,6 +171,12 @@ impl LogState {
         }
     }
 
+    /// Applies the body of a [`Record::Roster`].
+    pub fn set_roster(&mut self, header: &Header, logged: Arc<RosterRecord>) {
+        self.sync_config.set_majority(logged.roster.members.has_several_voters(), header.start);
+        self.roster = Some(logged);
+    }
+
     /// Applies the body of a [`Record::Slots`].
     pub fn change_slots(&mut self, changes: &[SlotChange]) {
         for change in changes {

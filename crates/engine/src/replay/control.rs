@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use wakeline_settings::{Config, RecoveryTarget, TargetAction, TargetTimeline};
+use wakeline_slots::Slots;
 use wakeline_timeline::History;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, Lsn, Notifier, Result, SqlState, TimelineId, Timestamp};
-use wakeline_wal::Wal;
+use wakeline_wal::{Tip, Wal};
 
 use super::target::Target;
 use crate::halt::halt;
@@ -37,6 +38,7 @@ pub struct ReplayControl {
     role: Arc<RoleState>,
     wal: Arc<Wal>,
     log: Arc<Log>,
+    slots: Arc<Slots>,
     positions: Arc<LogPositions>,
     pause: Mutex<PauseState>,
     /// This mirrors `pause != Running`, so that the test before each record takes no lock.
@@ -61,6 +63,7 @@ impl ReplayControl {
             role: parts.role.clone(),
             wal: parts.wal.clone(),
             log: parts.log.clone(),
+            slots: parts.slots.clone(),
             positions: parts.positions.clone(),
             pause: Mutex::default(),
             is_pausing: false.into(),
@@ -210,6 +213,21 @@ impl ReplayControl {
         self.wal.fork(history, tip).unwrap_or_else(|cause| halt(&cause));
         self.positions.notifiers().replay.notify();
         Ok(())
+    }
+
+    /// Finds the record that ends at `position`, if the log can be cut there while the engine runs.
+    /// That is so in a group, unless this node applied the later log itself, as a primary.
+    pub fn cuttable_at(&self, position: Lsn) -> Result<Option<Tip>> {
+        let _hold = self.slots.hold_log();
+        let mut tip = self.log.state().tip();
+        if self.positions.may_apply_up_to() > position {
+            return Ok(None);
+        }
+        let mut reader = self.wal.reader();
+        while tip.end < position {
+            tip = reader.header(tip.end)?.tip();
+        }
+        Ok((tip.end == position).then_some(tip))
     }
 
     fn require_wanted(&self, timeline: TimelineId) -> Result<()> {

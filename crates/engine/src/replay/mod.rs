@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
-use wakeline_types::{Backend, Lsn, Result, Timestamp, WaitEvent, world};
+use wakeline_types::{Backend, CommitNo, Lsn, Result, Timestamp, WaitEvent, world};
 use wakeline_wal::{Chunk, Kind, Reader, Record, Wal};
 
 pub use self::control::{PauseState, Recovered, ReplayControl};
@@ -46,6 +46,9 @@ pub(crate) struct Replayer {
     open: OpenTransactions,
     /// This is false during crash recovery, when the saved slots are newer than the records.
     changes_slots: bool,
+    /// The last commit of a former primary that is still hidden, because no majority is known to
+    /// have the log up to `position`.
+    hidden: Option<CommitNo>,
 }
 
 /// Why replay has stopped for now.
@@ -65,7 +68,10 @@ impl Replayer {
         checkpoint_trigger: Arc<CheckpointTrigger>,
         post_apply: Arc<PostApply>,
     ) -> Replayer {
-        let position = parts.log.state().end;
+        let (position, last_commit) = {
+            let state = parts.log.state();
+            (state.end, state.last_commit)
+        };
         parts.positions.set_replayed(position);
         Replayer {
             config: parts.config.clone(),
@@ -81,6 +87,7 @@ impl Replayer {
             position,
             open: OpenTransactions::new(parts),
             changes_slots: false,
+            hidden: Some(last_commit),
         }
     }
 
@@ -121,7 +128,10 @@ impl Replayer {
     /// `backend` is terminated.
     pub fn run(mut self, backend: &Backend) -> Result<()> {
         let (wal, config, control) = (self.wal.clone(), self.config.clone(), self.control.clone());
-        let notifiers = [wal.flush_notifier(), config.changed(), control.pause_changed()];
+        let positions = self.positions.clone();
+        let committed = &positions.notifiers().committed;
+        let notifiers =
+            [wal.flush_notifier(), committed, config.changed(), control.pause_changed()];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(backend.latch()));
         self.changes_slots = true;
         while !control.is_finishing() {
@@ -135,8 +145,10 @@ impl Replayer {
             };
             // Look again before sleeping. A wait for the checkpointer uses the same latch, and may
             // have used up a wake-up.
-            let is_idle =
-                deadline.is_some() || control.must_stand_still() || self.position >= wal.flushed();
+            let end = wal.flushed().min(positions.may_apply_up_to());
+            let may_show = self.hidden.is_some() && self.position <= end;
+            let is_idle = !may_show
+                && (deadline.is_some() || control.must_stand_still() || self.position >= end);
             if is_idle && !control.is_finishing() {
                 backend.sleep(event, deadline)?;
             }
@@ -148,10 +160,16 @@ impl Replayer {
         let mut reported = self.position;
         let stop = loop {
             backend.check()?;
+            // The limit is read for each record, since a list of members can bring it into force.
+            let limit = self.positions.may_apply_up_to();
+            if let Some(commit) = self.hidden.take_if(|_| self.position <= limit) {
+                self.positions.make_visible(commit);
+                self.report_progress();
+            }
             if self.control.must_stand_still() {
                 break Stop::Paused;
             }
-            if self.position >= end {
+            if self.position >= end.min(limit) {
                 break Stop::AtEnd;
             }
             if let Some(stop) = self.replay_next(delay, backend)? {

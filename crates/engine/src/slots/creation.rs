@@ -163,10 +163,21 @@ impl Connection {
         slot.finish_creation()?;
         drop(still_primary);
         self.engine().post_apply.invalidate_below_logical()?;
+        self.await_slot_majority()?;
         if slot.state()?.is_failover() {
             self.engine().sync_rep().wait_briefly(self.backend(), world::now() + STANDBY_TIME);
         }
         slot.state()
+    }
+
+    /// In a group, waits until no election can take back the last change to a failover slot, or the
+    /// position at which a new slot of any kind begins.
+    pub(super) fn await_slot_majority(&self) -> Result<()> {
+        if !Safeguard::SlotMajority.stands() {
+            return Ok(());
+        }
+        let positions = self.engine().positions();
+        positions.await_majority(positions.applied(), Some(self.backend()))
     }
 
     /// Waits until the primary keeps the catalog for this node, and its earlier horizons have been

@@ -73,8 +73,25 @@ impl Connection {
         Ok(Some(&**proxy.ok_or_else(|| wrong_state("this standby has no upstream"))?))
     }
 
+    /// Looks up a slot for a consumer. Consumers give up on a missing slot, so they are told to try
+    /// again if it may be in log that this node has yet to replay.
+    pub fn find_slot(&self, name: &str) -> Result<SlotState> {
+        let positions = self.engine().positions();
+        let is_taking_office = self.engine().in_recovery() && positions.leading_from().is_some();
+        let is_replaying = is_taking_office || positions.is_replaying_old_log();
+        match self.engine().slots().get(name) {
+            Err(_) if is_replaying => {
+                let message = "this member has yet to replay its log";
+                Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message)
+                    .hint("Try again when the group has elected a primary."))
+            }
+            found => Ok(found?.state),
+        }
+    }
+
     /// Acquires a slot. A failover slot is acquired on the primary too, if it is to `advance`.
     pub fn use_slot(&self, name: &str, advance: bool) -> Result<SlotUse> {
+        self.find_slot(name)?;
         let slot = self.engine().slots().acquire(name, self.backend())?;
         let ours = slot.state()?;
         let proxy = if advance && ours.is_failover() { self.slot_proxy()? } else { None };
@@ -153,12 +170,12 @@ impl Connection {
     /// Drops a slot, valid or not. If it is in use, this fails or waits.
     pub fn drop_slot(&self, name: &str, wait: bool) -> Result<()> {
         let slots = self.engine().slots();
-        if slots.get(name)?.state.is_failover()
-            && self.command_upstream(name, SlotAction::Drop { wait }.into())?
-        {
+        let is_failover = slots.get(name)?.state.is_failover();
+        if is_failover && self.command_upstream(name, SlotAction::Drop { wait }.into())? {
             return Ok(());
         }
-        slots.drop_slot_under(name, self.backend(), wait, |slot| self.stay_primary_for(slot))
+        slots.drop_slot_under(name, self.backend(), wait, |slot| self.stay_primary_for(slot))?;
+        if is_failover { self.await_slot_majority() } else { Ok(()) }
     }
 
     /// `ALTER_REPLICATION_SLOT`.
@@ -180,7 +197,7 @@ impl Connection {
         if failover.is_some() && engine.slots().get(name)?.temporary {
             return refuse("cannot enable failover for a temporary replication slot");
         }
-        let _no_role_change = engine.role().hold();
+        let no_role_change = engine.role().hold();
         if engine.in_recovery() && (failover.is_some() || two_phase.is_some() && logical.failover) {
             return Err(wrong_state(format!(
                 "cannot alter replication slot \"{name}\" on a standby"
@@ -193,7 +210,9 @@ impl Connection {
         if let Some(two_phase) = two_phase {
             slot.set_two_phase(two_phase.then_some(logical.confirmed_flush))?;
         }
-        slot.save()
+        slot.save()?;
+        drop(no_role_change);
+        if engine.in_recovery() { Ok(()) } else { self.await_slot_majority() }
     }
 }
 

@@ -200,7 +200,12 @@ impl Transaction {
                     return Err(concurrent_update());
                 }
                 Some(Err(Obstacle::Changed)) => {
+                    let seen = id.commit;
                     let Some((key, newest)) = self.follow(table, id)? else { return Ok(None) };
+                    if newest.commit == seen {
+                        // A deposed primary has released the locks of a commit that stays hidden.
+                        return Err(concurrent_update());
+                    }
                     table.decode_row(&newest.value, |_| true, &mut values)?;
                     id = RowId { key, commit: newest.commit };
                     again = true;

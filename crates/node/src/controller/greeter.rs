@@ -113,7 +113,9 @@ impl Rounds<'_> {
         let ours = peers.state();
         let mut addresses = std::mem::take(&mut *greeter.outdated_upstreams.lock());
         if node.engine.in_recovery() {
-            let undecided = ours.outstanding_promise().filter(|it| it.candidate.is_some());
+            let is_member = peers.identity.membership().is_some();
+            let undecided =
+                ours.outstanding_promise().filter(|it| it.candidate.is_some() && !is_member);
             addresses.extend(undecided.map(|promise| promise.address.clone()));
         } else {
             addresses.extend(self.unsettled_peers(&ours));
@@ -143,6 +145,11 @@ impl Rounds<'_> {
                 self.settled.remove(address);
             }
         }
+        // Heartbeats tell the members all that they need.
+        let members = ours.roster.iter().flat_map(|roster| roster.members.iter());
+        for member in members {
+            addresses.remove(&member.address);
+        }
         &addresses - &self.settled
     }
 
@@ -171,7 +178,7 @@ impl Rounds<'_> {
         self.controller.learn_from(&theirs, address)?;
 
         let promise = theirs.outstanding_promise().filter(|it| it.is_outstanding(&ours.history));
-        match promise.filter(|_| ours.role == PeerRole::Primary) {
+        match promise.filter(|_| ours.role == PeerRole::Primary && !ours.is_in_group()) {
             Some(promise) => self.warn(format!(
                 "the standby {address} has promised timeline {} to {}, and takes no log from here; \
                  if that server is gone for good, run \"wakeline promote --force\" on this one",

@@ -7,6 +7,8 @@
 //! | Follow another server       | An operator, or a switchover        | `mod`         |
 //! | A newer timeline has begun  | A peer, or the greeter              | `peer_events` |
 //! | Give or release a promise   | A candidate, or the greeter         | `peer_events` |
+//! | Vote, follow, lead, resign  | The election thread of a member     | `elector`     |
+//! | Join, remove, hand over     | An operator, or another member      | `membership`  |
 //! | Leave the fenced role       | The greeter                         | `role`        |
 //! | Stop                        | The node's shutdown                 | `mod`         |
 //!
@@ -14,7 +16,9 @@
 //! events never overlap.
 
 mod canvass;
+mod elector;
 mod greeter;
+mod membership;
 mod peer_events;
 mod promotion;
 mod role;
@@ -25,14 +29,15 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
+use wakeline_election::{Envelope, Event};
 use wakeline_engine::{Engine, Running};
-use wakeline_peers::{Address, PeerRequest, PeerState};
+use wakeline_peers::{Address, ClusterKey, NodeId, PeerRequest, PeerState};
 use wakeline_proto::SwitchoverResponse;
-use wakeline_rpc::{PromotionKind, Roles};
+use wakeline_rpc::{Joiner, PromotionKind, Roles};
 use wakeline_settings::ConnInfo;
 use wakeline_subscriber::Subscriber;
 use wakeline_types::sync::{LockRank, Mutex, RankedMutex};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_walreceiver::{Receiver, SystemIdentity, find_upstream};
 
 use self::greeter::Greeter;
@@ -40,6 +45,7 @@ use self::role::{NodeRole, RoleSlot};
 use crate::archiving::ArchiveWorkers;
 use crate::directory::{DataDirectory, RECOVERY_SIGNAL, unusable};
 use crate::follow::pointed_at;
+use crate::group::Group;
 use crate::peers::Peers;
 use crate::reload::Reloader;
 use crate::signals::Signals;
@@ -53,12 +59,19 @@ pub(crate) struct NodeParts {
     pub reloader: Reloader,
     pub requests: Signals,
     pub runtime: Handle,
+    /// The settings on the command line.
+    pub overrides: Vec<(String, String)>,
 }
 
 pub(crate) struct Controller {
+    this: Weak<Controller>,
     node: NodeParts,
     peers: Peers,
     greeter: Arc<Greeter>,
+    /// This is set while the node takes part in elections.
+    group: Mutex<Option<Arc<Group>>>,
+    /// Held by a promotion that stops the elections, until it has started them again.
+    leaving_elections: Mutex<()>,
     role: RankedMutex<RoleSlot>,
     /// The standby role owns its receiver. This handle is for status queries, which must not wait
     /// for a change of role.
@@ -71,7 +84,10 @@ pub(crate) struct Controller {
 impl Controller {
     /// Takes charge of an engine that has just started. A standby begins to receive.
     pub fn start(node: NodeParts, peers: Peers, running: Running) -> Result<Arc<Controller>> {
-        let controller = Arc::new(Controller {
+        let controller = Arc::new_cyclic(|this| Controller {
+            this: this.clone(),
+            group: Mutex::default(),
+            leaving_elections: Mutex::default(),
             node,
             peers,
             greeter: Arc::default(),
@@ -79,7 +95,13 @@ impl Controller {
             receiver: Mutex::default(),
             is_stopping: watch::Sender::new(false),
         });
-        controller.settle()?;
+        let change = controller.begin_change()?;
+        if change.holds_primary_role() {
+            controller.found_group(&change)?;
+        } else {
+            controller.start_elections()?;
+        }
+        drop(change);
         controller.greeter.start(controller.clone())?;
         Ok(controller)
     }
@@ -101,7 +123,10 @@ impl Controller {
     /// Waits for a change of role that is under way, refuses all later events, and stops the
     /// receiver. Returns the engine in its last role, for the caller to close.
     pub fn stop(&self) -> Running {
+        self.stop_elections();
         let running = self.role.lock().stop();
+        // A change of role that was under way may have started them again.
+        self.stop_elections();
         self.peers.stop();
         self.greeter.join();
         running
@@ -128,11 +153,17 @@ fn no_longer_primary() -> Error {
 
 impl Roles for Controller {
     fn promote(&self, kind: PromotionKind) -> Result<Vec<String>> {
-        self.run_promotion(&mut self.begin_change()?, kind)
+        match self.group() {
+            Some(group) => self.promote_member(&group, kind),
+            None => self.run_promotion(&mut self.begin_change()?, kind),
+        }
     }
 
     fn switch_over(&self, to: &ConnInfo) -> Result<SwitchoverResponse> {
-        self.run_switchover(&mut self.begin_change()?, to)
+        match self.group() {
+            Some(_) => self.switch_over_in_group(to),
+            None => self.run_switchover(&mut self.begin_change()?, to),
+        }
     }
 
     /// Points this standby at `primary` for good, if that server lets it in.
@@ -140,6 +171,9 @@ impl Roles for Controller {
         let NodeParts { directory, engine, runtime, reloader, .. } = &self.node;
         let mut change = self.begin_change()?;
         engine.role().require_standby()?;
+        if self.group().is_some() {
+            return Err(unusable("a member follows the primary that its group elects".into()));
+        }
         if directory.recovers_from_archive() {
             return Err(unusable("this server recovers from the archive, and follows none".into())
                 .hint(format!(
@@ -161,5 +195,25 @@ impl Roles for Controller {
     fn answer_peer(&self, request: PeerRequest, address: &Address) -> Result<(PeerState, Bytes)> {
         let log = self.answer(request, address)?;
         Ok((self.peers.state(), log))
+    }
+
+    fn admit_member(&self, joiner: Joiner, backend: &Backend) -> Result<ClusterKey> {
+        self.admit(joiner, backend)
+    }
+
+    fn remove_member(&self, name: &str, backend: &Arc<Backend>) -> Result<()> {
+        self.remove(name, backend)
+    }
+
+    fn member_key(&self) -> Option<ClusterKey> {
+        self.group().map(|group| group.key)
+    }
+
+    fn deliver(&self, envelope: Envelope, address: Address) -> bool {
+        self.group().map(|group| group.deliver(envelope, address)).is_some()
+    }
+
+    fn hang_up(&self, member: NodeId) {
+        self.group().inspect(|group| group.report(Event::HungUp(member)));
     }
 }

@@ -1,8 +1,10 @@
 //! What this node does when a peer asks it something, or tells it of a newer timeline.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
+use wakeline_election::{Envelope, Event, Message};
 use wakeline_peers::{Address, PeerRequest, PeerRole, PeerState, Promise, Question, Successor};
 use wakeline_rpc::Roles;
 use wakeline_types::world::Safeguard;
@@ -25,6 +27,7 @@ impl Controller {
             Question::Promise { timeline } => self.give_promise(&from, timeline, address)?,
             Question::FetchLog { start, end } => return self.read_log_for(&from, start, end),
             Question::Follow { primary } => self.follow(&primary)?,
+            Question::HandOver => self.hand_over_to(from.id)?,
         }
         Ok(Bytes::new())
     }
@@ -32,6 +35,10 @@ impl Controller {
     /// Acts on what the peer at `address` knows of a newer timeline. A primary becomes a standby,
     /// and a standby stops taking log from the old primary.
     pub(super) fn learn_from(&self, peer: &PeerState, address: &Address) -> Result<()> {
+        if self.peers.identity.membership().is_some() {
+            self.tell_election_of(peer, address);
+            return Ok(());
+        }
         // Most greetings bring no news, and must not wait for a change of role.
         if self.news_from(peer, address).is_none() {
             return Ok(());
@@ -45,6 +52,29 @@ impl Controller {
             self.peers.identity.note_timeline(successor.timeline, &successor.address)?;
         }
         change.settle()
+    }
+
+    /// A member changes its role only through its election. A primary that was forced sends no
+    /// heartbeats to the members that it has left behind, so its greeting counts as one.
+    fn tell_election_of(&self, peer: &PeerState, address: &Address) {
+        let history = self.node.engine.wal().segments().history();
+        let Some((group, successor)) = self.group().zip(peer.successor_of(&history, address))
+        else {
+            return;
+        };
+        let timeline = successor.timeline;
+        if peer.role == PeerRole::Primary && peer.history.timeline() == timeline {
+            let envelope = Envelope {
+                from: peer.id,
+                to: group.id,
+                contact: peer.contact.clone(),
+                message: Message::Heartbeat { timeline, has_forked: true },
+                healthy: BTreeSet::new(),
+            };
+            group.deliver(envelope, address.clone());
+        } else {
+            group.report(Event::SawTimeline(timeline));
+        }
     }
 
     /// The timeline that `peer` knows to have replaced this node's, if this node has yet to act.
@@ -81,7 +111,7 @@ impl Controller {
         address: &Address,
     ) -> Result<()> {
         // Two candidates would otherwise wait for each other's lock.
-        if self.peers.role() != PeerRole::Standby {
+        if self.peers.role() != PeerRole::Standby || self.peers.identity.membership().is_some() {
             return Ok(());
         }
         let mut change = self.begin_change()?;
@@ -111,8 +141,9 @@ impl Controller {
         candidate: &PeerState,
     ) -> Result<()> {
         let identity = &self.peers.identity;
-        let Some(promise) = held.taken_back_by(candidate).filter(|_| identity.held() == *held)
-        else {
+        // A member's promise is its vote, which only a higher one replaces.
+        let may_release = identity.held() == *held && identity.membership().is_none();
+        let Some(promise) = held.taken_back_by(candidate).filter(|_| may_release) else {
             return Ok(());
         };
         let Promise { address, timeline, .. } = promise;

@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use wakeline_engine::Promotion;
-use wakeline_peers::{Mandate, commits_left_behind, is_stray_copy};
+use wakeline_peers::{Mandate, commits_left_behind, is_stray_copy, judge_forcing};
 use wakeline_proto::HandedSettings;
 use wakeline_rpc::PromotionKind;
 use wakeline_timeline::ForkKind;
@@ -198,6 +198,8 @@ impl Controller {
         };
         if !is_forced {
             canvass.judge()?;
+        } else if canvass.ours().is_in_group() {
+            judge_forcing(canvass.ours(), canvass.answers())?;
         }
         let highest_timeline =
             self.highest_timeline_known_here(change)?.max(canvass.highest_timeline());

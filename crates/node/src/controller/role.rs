@@ -15,13 +15,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use wakeline_engine::{Primary, Promotion, Role, Running, Standby};
-use wakeline_peers::Successor;
+use wakeline_peers::{ElectionCause, Successor};
 use wakeline_types::sync::RankedGuard;
-use wakeline_types::{Error, Result, SqlState, TimelineId};
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
 use wakeline_walreceiver::{Follower, Milestone, Receiver};
 
 use super::{Controller, NodeParts};
-use crate::directory::{PARTED, WAS_PRIMARY};
+use crate::directory::{PARTED, WAS_PRIMARY, unusable};
 use crate::follow::follow_successor;
 use crate::signals::Request;
 
@@ -29,7 +29,7 @@ pub(super) enum NodeRole {
     Primary(Primary),
     Standby {
         engine: Standby,
-        /// A recovery from the archive alone has no receiver.
+        /// A recovery from the archive alone has no receiver, nor has a member with no leader.
         receiver: Option<Arc<Receiver>>,
     },
     Fenced(Fenced),
@@ -124,7 +124,9 @@ impl Controller {
 
     fn start_receiver(&self) -> Result<Option<Arc<Receiver>>> {
         let NodeParts { directory, engine, runtime, requests, .. } = &self.node;
-        if directory.recovers_from_archive() {
+        let is_member = self.peers.identity.membership().is_some();
+        let has_no_leader = is_member && engine.config().current().primary_conninfo.is_empty();
+        if has_no_leader || directory.recovers_from_archive() {
             return Ok(None);
         }
         let directory = directory.clone();
@@ -143,7 +145,7 @@ impl Controller {
             noted.unwrap_or_else(|cause| tracing::warn!("{cause}"));
         };
         let identity = &self.peers.identity;
-        let follower = Follower { id: identity.id, promise: identity.promise() };
+        let follower = Follower { id: identity.id, promise: identity.promise(), is_member };
         let receiver =
             Arc::new(Receiver::start(engine.clone(), runtime.clone(), follower, report)?);
         *self.receiver.lock() = Arc::downgrade(&receiver);
@@ -224,6 +226,28 @@ impl RoleChange<'_> {
         let primary = fenced.engine.promote(promotion, || directory.finish_promotion());
         self.slot.role = Some(NodeRole::Primary(primary));
         Ok(())
+    }
+
+    /// Forks the log of a fenced member that has won `timeline`. Returns the end of its first record.
+    pub fn lead(&self, timeline: TimelineId) -> Result<Lsn> {
+        match &self.slot.role {
+            Some(NodeRole::Fenced(fenced)) => fenced.engine.lead(timeline),
+            _ => unreachable!("a change of role fences the node first"),
+        }
+    }
+
+    /// Makes a fenced member the primary, once a majority has its first record.
+    pub fn take_office(&mut self, cause: ElectionCause) {
+        let primary = self.take_fenced().engine.take_office(cause);
+        self.slot.role = Some(NodeRole::Primary(primary));
+    }
+
+    /// Makes a primary the leader of a group in which it has the only vote.
+    pub fn lead_alone(&self) -> Result<()> {
+        match &self.slot.role {
+            Some(NodeRole::Primary(primary)) => primary.lead_alone(),
+            _ => Err(unusable("this server is no longer the primary".into())),
+        }
     }
 
     /// Takes a fenced node to the role that it intends to have. After a failure it is still fenced.

@@ -112,7 +112,7 @@ impl Controller {
     }
 
     /// Pooled connections would otherwise stay here, and have every write refused.
-    fn dismiss_clients(&self) {
+    pub(super) fn dismiss_clients(&self) {
         let backends = self.node.engine.backends().list();
         for client in backends.iter().filter(|backend| backend.kind == BackendKind::Client) {
             client.terminate(no_longer_primary());

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use tokio::runtime::Handle;
-use wakeline_engine::control;
+use wakeline_engine::{Role, control};
 use wakeline_settings::{Config, ConnInfo};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_walreceiver::BackupDownload;
@@ -15,6 +15,8 @@ pub enum BackupUse {
     Copy,
     /// It follows `upstream`, through a physical slot that the backup's source makes.
     Standby { upstream: ConnInfo, slot: String },
+    /// It is a standby whose upstream elections will choose. The source makes its `slot`.
+    Member { slot: String },
 }
 
 impl BackupUse {
@@ -44,22 +46,41 @@ pub fn base_backup(
 }
 
 impl DataDirectory {
-    pub(super) fn fill_from(
+    /// Loads the settings that a backup has brought, without the address of the backup's source.
+    fn adopt_config(&self) -> Result<Config> {
+        let config = Config::load(&self.path, &[])?;
+        if !config.current().advertised_address.is_empty() {
+            config.alter_system("advertised_address", Some(""))?;
+        }
+        Ok(config)
+    }
+
+    pub(crate) fn fill_from(
         &self,
         runtime: &Handle,
         source: &ConnInfo,
         purpose: &BackupUse,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<()> {
-        let slot = if let BackupUse::Standby { slot, .. } = purpose { slot.as_str() } else { "" };
+        let slot = match purpose {
+            BackupUse::Standby { slot, .. } | BackupUse::Member { slot } => slot.as_str(),
+            BackupUse::Copy => "",
+        };
         self.fill(|| {
             let mut download = BackupDownload::start(runtime, source, slot, progress)?;
             let unpacked = wakeline_backup::unpack(&mut download, &self.path);
             download.finish(unpacked)?;
-            if let BackupUse::Standby { upstream, .. } = purpose {
-                let config = Config::load(&self.path, &[])?;
-                self.follow(&config, upstream)?;
-                config.alter_system("primary_slot_name", Some(slot))?;
+            match purpose {
+                BackupUse::Copy => {}
+                BackupUse::Standby { upstream, .. } => {
+                    let config = self.adopt_config()?;
+                    self.follow(&config, upstream)?;
+                    config.alter_system("primary_slot_name", Some(slot))?;
+                }
+                BackupUse::Member { .. } => {
+                    self.adopt_config()?;
+                    self.set_role(Role::Standby)?;
+                }
             }
             wakeline_backup::finish(&self.path)
         })

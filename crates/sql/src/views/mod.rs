@@ -53,6 +53,7 @@ const ENTRIES: &[Entry] = &[
     catalog::SETTINGS,
     catalog::TABLES,
     catalog::TABLE_STATISTICS,
+    peers::MEMBERS,
     peers::PEERS,
     prepared::TRANSACTIONS,
     publications::NAMED_TABLES,

@@ -1,9 +1,24 @@
-//! `wakeline_peers`: the roster of the primary and its standbys, as far as this node has replayed.
+//! `wakeline_peers` and `wakeline_members`: the roster of the primary and its standbys, and the
+//! members of their group, as far as this node has replayed.
 
 use wakeline_catalog::predefined::READ_ALL_STATS;
-use wakeline_peers::{Address, Admission, ListedStandby};
+use wakeline_peers::{Address, Admission, ListedStandby, Member};
 
 use super::{Entry, row};
+
+/// Any role may read this, as any client that streams is told the members' addresses.
+pub const MEMBERS: Entry =
+    ("wakeline_members", "name text, address text, role text, voter bool", |context| {
+        let roster = context.engine.roster();
+        let mut primary = roster.applied().map(|logged| logged.roster.primary.id);
+        // A former primary's log names it until the next primary's first roster arrives.
+        primary.take_if(|id| context.engine.in_recovery() && roster.node_id() == Some(*id));
+        let describe = |member: &Member| {
+            let role = if Some(member.id) == primary { "primary" } else { "standby" };
+            row![member.name.clone(), member.address.to_string(), role, member.is_voter]
+        };
+        Ok(roster.members().iter().map(describe).collect())
+    });
 
 pub const PEERS: Entry = (
     "wakeline_peers",
