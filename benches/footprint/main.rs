@@ -2,6 +2,7 @@
 //!
 //! `cargo bench --bench footprint [-- NAME...]`. It reads `/proc`, and so needs Linux.
 
+mod elections;
 mod large;
 mod memory;
 mod rest;
@@ -16,6 +17,8 @@ const MEASUREMENTS: &[(&str, fn())] = &[
     ("slots", slots::run),
     ("memory", memory::run),
     ("switchover", switchover::run),
+    ("failover", elections::failover),
+    ("saturated", elections::saturated),
     ("tenfold", tenfold::run),
     ("large", large::run),
     ("steady", steady::run),

@@ -34,7 +34,14 @@ pub fn idle() {
     let cluster = Cluster::new(Kind::Wakeline);
     cluster.primary.sql(&format!("CREATE TABLE t {ROWS_TABLE}; {}", insert_rows("t", 0, 1000)));
     cluster.standby.catch_up_with(&cluster.primary);
-    let nodes = [("primary", &cluster.primary), ("standby", &cluster.standby)];
+    let rig = Rig::new(Kind::Wakeline);
+    let members = rig.group();
+    let nodes = [
+        ("primary", &cluster.primary),
+        ("standby", &cluster.standby),
+        ("primary of three members", &members[0]),
+        ("standby of three members", &members[1]),
+    ];
     let before = nodes.map(|(_, server)| server.cpu_time());
     std::thread::sleep(SPAN);
     for ((role, server), before) in nodes.into_iter().zip(before) {

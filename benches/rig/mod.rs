@@ -117,29 +117,52 @@ impl Rig {
 
     /// It has a slot, and the name `standby`.
     pub fn standby(&self, primary: &Server) -> Server {
-        let upstream = format!("{} application_name=standby", primary.conninfo());
+        self.standby_named("standby", primary)
+    }
+
+    fn standby_named(&self, name: &str, primary: &Server) -> Server {
+        let upstream = format!("{} application_name={name}", primary.conninfo());
         if self.kind == Kind::Wakeline {
-            return self.start("standby", &["--follow", &upstream]);
+            return self.start(name, &["--follow", &upstream]);
         }
-        run(self.stock("pg_basebackup").args([
-            "-Dstandby",
-            "-d",
-            &upstream,
-            "-RC",
-            "-Sstandby",
-            "-cfast",
-        ]));
-        self.start("standby", &[])
+        let arguments = ["-D", name, "-d", &upstream, "-RC", "-S", name, "-cfast"];
+        run(self.stock("pg_basebackup").args(arguments));
+        self.start(name, &[])
+    }
+
+    /// Three nodes, of which any two must have a commit. The first is the primary.
+    pub fn group(&self) -> Vec<Server> {
+        let primary = self.primary();
+        let others = ["b", "c"].map(|name| match self.kind {
+            Kind::Wakeline => {
+                let setting = format!("cluster_name={name}");
+                self.start(name, &["--join", &primary.conninfo(), "-c", &setting])
+            }
+            Kind::PostgreSql => self.standby_named(name, &primary),
+        });
+        if self.kind == Kind::Wakeline {
+            primary.wait_for("SELECT count(*) = 3 FROM wakeline_members WHERE voter");
+        } else {
+            primary.sql("ALTER SYSTEM SET synchronous_standby_names = 'ANY 1 (b, c)'");
+            primary.sql("SELECT pg_reload_conf()");
+            primary.wait_for(
+                "SELECT count(*) = 2 FROM pg_stat_replication WHERE sync_state = 'quorum'",
+            );
+        }
+        [primary].into_iter().chain(others).collect()
     }
 
     /// Returns once it accepts a connection.
     pub fn start(&self, name: &str, arguments: &[&str]) -> Server {
+        let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap();
+        self.start_on(free.port(), name, arguments)
+    }
+
+    pub fn start_on(&self, port: u16, name: &str, arguments: &[&str]) -> Server {
         let (mut command, first) = match self.kind {
             Kind::Wakeline => (Command::new(env!("CARGO_BIN_EXE_wakeline")), &["start"][..]),
             Kind::PostgreSql => (self.stock("postgres"), POSTGRESQL_SETTINGS),
         };
-        let port =
-            TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
         let log = self.path(name).with_extension("log");
         command
             .args(first)
@@ -197,6 +220,19 @@ impl Server {
 
     pub fn sql(&self, query: &str) -> String {
         self.connect().query(query)
+    }
+
+    pub fn try_sql(&self, query: &str) -> std::io::Result<String> {
+        Client::open(self.port, &[])?.try_query(query)
+    }
+
+    /// The name that it was started with.
+    pub fn name(&self) -> String {
+        self.data.file_name().unwrap().to_string_lossy().into_owned()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
     }
 
     pub fn wait_for(&self, query: &str) {
@@ -257,7 +293,7 @@ impl Drop for Server {
     }
 }
 
-fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let begun = Instant::now();
     while !condition() {
         assert!(begun.elapsed() < Duration::from_secs(600), "waited ten minutes for {what}");

@@ -60,6 +60,7 @@ const WORKS: &[Work] = &[
     ("catch-up", standby::catch_up),
     ("inserts", clients::inserts),
     ("synchronous", standby::synchronous_inserts),
+    ("group", standby::group_inserts),
     ("pgbench", clients::pgbench),
     ("copy", clients::copy),
     ("start", clients::start),

@@ -52,3 +52,9 @@ pub fn synchronous_inserts(rig: &Rig) -> Vec<Figure> {
     primary.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE sync_state = 'sync'");
     vec![commit_single_rows("The same, with a synchronous standby", rig, &primary).with_target(2.0)]
 }
+
+/// Wakeline runs three members, and PostgreSQL has `ANY 1` of two standbys.
+pub fn group_inserts(rig: &Rig) -> Vec<Figure> {
+    let nodes = rig.group();
+    vec![commit_single_rows("The same, on two of three nodes", rig, &nodes[0]).with_target(1.0)]
+}
