@@ -32,9 +32,9 @@ pub(crate) fn has_no_effect(name: &str, value: &str) -> bool {
         return tuning.is_harmless_in_file(value);
     }
     // Never ignore one of Wakeline's own settings, or a name that looks like a misspelling of one.
-    nearest(&name).is_none()
-        && !name.contains('.')
+    !name.contains('.')
         && FAMILIES.split_whitespace().any(|family| name.starts_with(family))
+        && nearest(&name).is_none()
 }
 
 /// Whether a line is ignored completely: it has no effect, and its value is not even kept for

@@ -41,12 +41,17 @@ struct Process {
     paused_until: Duration,
 }
 
-#[derive(Default)]
-struct Woken(AtomicBool);
+/// A thread's waker. Ids ascend in the order of `Scheduler::threads`.
+struct Woken {
+    id: u64,
+    is_set: AtomicBool,
+}
 
 impl Wake for Woken {
     fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Relaxed);
+        if !self.is_set.swap(true, Ordering::Relaxed) {
+            WOKEN.with_borrow_mut(|ids| ids.push(self.id));
+        }
     }
 }
 
@@ -83,6 +88,12 @@ struct Killed;
 #[derive(Default)]
 struct Scheduler {
     threads: Vec<Thread>,
+    /// For each thread, the nanosecond at which it can next run. It is kept apart from `threads`
+    /// because it is searched at every turn.
+    due: Vec<u64>,
+    threads_started: u64,
+    /// Whether any entry of `due` may be out of date, besides those that `WOKEN` lists.
+    is_stale: bool,
     processes: Vec<Process>,
     current: usize,
     start: Option<Instant>,
@@ -108,6 +119,8 @@ pub struct Record {
 
 thread_local! {
     static SCHEDULER: RefCell<Scheduler> = RefCell::default();
+    /// The ids of the threads that have been woken since the last choice.
+    static WOKEN: RefCell<Vec<u64>> = RefCell::default();
     /// Idle coroutines. Dropping one would unwind it, which a thread that is ending cannot do.
     static STACKS: RefCell<ManuallyDrop<Vec<Stack>>> = RefCell::default();
 }
@@ -132,50 +145,70 @@ impl Scheduler {
 
     fn fail(&mut self, violation: String) {
         self.record.violation.get_or_insert(violation);
+        self.kill_all();
+    }
+
+    fn kill_all(&mut self) {
         self.processes.iter_mut().for_each(|process| process.alive = false);
+        self.is_stale = true;
+    }
+
+    fn due_time(&self, thread: &Thread) -> u64 {
+        let due = match thread.state {
+            State::Parked if !thread.woken.is_set.load(Ordering::Relaxed) => thread.alarm,
+            State::Stalled(until) => Some(until),
+            State::Locked(seen) if seen == self.progress => None,
+            _ => Some(Duration::ZERO),
+        };
+        let due = due.map(|due| due.max(self.processes[thread.process.0].paused_until));
+        due.and_then(|due| due.as_nanos().try_into().ok()).unwrap_or(u64::MAX)
+    }
+
+    /// Brings `due` up to date, and returns the threads whose process is dead.
+    fn refresh(&mut self) -> Vec<usize> {
+        WOKEN.with_borrow_mut(|ids| {
+            for id in ids.drain(..) {
+                if let Ok(index) = self.threads.binary_search_by_key(&id, |it| it.woken.id) {
+                    self.due[index] = self.due_time(&self.threads[index]);
+                }
+            }
+        });
+        if !self.is_stale {
+            return Vec::new();
+        }
+        self.due = self.threads.iter().map(|thread| self.due_time(thread)).collect();
+        let is_dead = |index: &usize| !self.processes[self.threads[*index].process.0].alive;
+        let dead: Vec<_> = (0..self.threads.len()).filter(is_dead).collect();
+        // A thread that waits for a lock becomes ready without being woken.
+        let awaits_lock = |thread: &Thread| thread.state == State::Locked(self.progress);
+        self.is_stale = !dead.is_empty() || self.threads.iter().any(awaits_lock);
+        dead
     }
 
     /// Picks the next thread to run. Threads of dead processes go first, so that a live thread
     /// never sees a process that is partly torn down.
     fn choose(&mut self) -> Option<usize> {
-        let mut ready = Vec::with_capacity(16);
+        assert!(self.turns < 2 * MAX_TURNS, "the threads of a dead process do not end");
         loop {
-            let mut next_alarm = Duration::MAX;
-            let mut dead = 0;
-            for (index, thread) in self.threads.iter().enumerate() {
-                if !self.processes[thread.process.0].alive {
-                    ready.truncate(dead);
-                    dead += 1;
-                    ready.push(index);
-                }
-                let due = match thread.state {
-                    _ if dead > 0 => continue,
-                    State::Parked if !thread.woken.0.load(Ordering::Relaxed) => thread.alarm,
-                    State::Stalled(until) => Some(until),
-                    State::Locked(seen) if seen == self.progress => None,
-                    _ => Some(Duration::ZERO),
-                };
-                let paused_until = self.processes[thread.process.0].paused_until;
-                match due.map(|due| due.max(paused_until)) {
-                    Some(due) if due <= self.elapsed => ready.push(index),
-                    Some(due) => next_alarm = next_alarm.min(due),
-                    None => {}
-                }
+            let dead = self.refresh();
+            if !dead.is_empty() {
+                return Some(chance::pick(&dead));
             }
-            assert!(self.turns < 2 * MAX_TURNS, "the threads of a dead process do not end");
-            if self.threads.is_empty() {
-                return None;
-            } else if dead == 0 && self.turns > MAX_TURNS {
-                let busy = &self.threads[ready.first().copied().unwrap_or(0)].name;
-                self.fail(format!("the run never ends; among the busy is \"{busy}\""));
-            } else if !ready.is_empty() {
-                return Some(chance::pick(&ready));
-            } else if next_alarm > MAX_TIME {
+            let earliest = Duration::from_nanos(self.due.iter().copied().min()?);
+            if earliest > MAX_TIME {
                 self.fail("the run is stuck".into());
-            } else {
-                self.elapsed = next_alarm;
+                continue;
             }
-            ready.clear();
+            self.elapsed = self.elapsed.max(earliest);
+            let now = self.elapsed.as_nanos() as u64;
+            let mut ready = self.due.iter().enumerate().filter(|(_, due)| **due <= now);
+            let chosen = chance::below(ready.clone().count());
+            let (index, _) = ready.nth(chosen)?;
+            if self.turns <= MAX_TURNS {
+                return Some(index);
+            }
+            let busy = &self.threads[index].name;
+            self.fail(format!("the run never ends; among the busy is \"{busy}\""));
         }
     }
 }
@@ -190,7 +223,7 @@ pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
     SCHEDULER.set(Scheduler { processes, start, preemption, tracing, ..Scheduler::default() });
     spawn(ProcessId::OUTSIDE, "scenario", || {
         first();
-        with(|scheduler| scheduler.processes.iter_mut().for_each(|process| process.alive = false));
+        with(Scheduler::kill_all);
     });
     while let Some(index) = with(Scheduler::choose) {
         let stack = with(|scheduler| {
@@ -209,12 +242,16 @@ pub fn run(tracing: bool, first: impl FnOnce() + 'static) -> Record {
         with(|scheduler| match scheduler.current_thread().state {
             State::Finished => {
                 scheduler.threads.remove(index);
+                scheduler.due.remove(index);
                 scheduler.progress += 1;
                 STACKS.with_borrow_mut(|idle| idle.push(stack));
             }
             state => {
-                scheduler.progress += u64::from(!matches!(state, State::Locked(_)));
+                let awaits_lock = matches!(state, State::Locked(_));
+                scheduler.progress += u64::from(!awaits_lock);
+                scheduler.is_stale |= awaits_lock;
                 scheduler.current_thread().stack = Some(stack);
+                scheduler.due[index] = scheduler.due_time(&scheduler.threads[index]);
             }
         });
     }
@@ -288,18 +325,26 @@ pub fn die_if_killed() -> bool {
 }
 
 pub fn spawn(process: ProcessId, name: &str, work: impl FnOnce() + 'static) {
+    let id = with(|scheduler| {
+        scheduler.threads_started += 1;
+        scheduler.threads_started
+    });
     let thread = Thread {
         name: name.to_owned(),
         process,
         state: State::Ready,
-        woken: Arc::default(),
+        woken: Arc::new(Woken { id, is_set: false.into() }),
         alarm: None,
         work: Some(Box::new(work)),
         stack: None,
         unwinding: false,
         held_ranks: HeldRanks::default(),
     };
-    with(|scheduler| scheduler.threads.push(thread));
+    with(|scheduler| {
+        scheduler.is_stale |= !scheduler.processes[process.0].alive;
+        scheduler.due.push(scheduler.due_time(&thread));
+        scheduler.threads.push(thread);
+    });
 }
 
 pub fn new_process(machine: usize) -> ProcessId {
@@ -321,7 +366,10 @@ pub fn machine() -> Option<usize> {
 }
 
 pub fn pause(process: ProcessId, time: Duration) {
-    with(|scheduler| scheduler.processes[process.0].paused_until = scheduler.elapsed + time);
+    with(|scheduler| {
+        scheduler.processes[process.0].paused_until = scheduler.elapsed + time;
+        scheduler.is_stale = true;
+    });
 }
 
 pub fn start() -> Instant {
@@ -335,7 +383,10 @@ pub fn is_alive(process: ProcessId) -> bool {
 /// Kills a process. Returns once all its threads have ended, or unwinds if the caller is one of
 /// them.
 pub fn kill(process: ProcessId) {
-    with(|scheduler| scheduler.processes[process.0].alive = false);
+    with(|scheduler| {
+        scheduler.processes[process.0].alive = false;
+        scheduler.is_stale = true;
+    });
     end_turn(State::Ready);
 }
 
@@ -378,7 +429,7 @@ pub fn park() {
     end_turn(State::Parked);
     with(|scheduler| {
         scheduler.current_thread().alarm = None;
-        scheduler.current_thread().woken.0.store(false, Ordering::Relaxed);
+        scheduler.current_thread().woken.is_set.store(false, Ordering::Relaxed);
     });
 }
 
