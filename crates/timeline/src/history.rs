@@ -132,6 +132,12 @@ impl History {
         self.forks.iter().find(|fork| fork.parent == timeline)
     }
 
+    /// The fork at which a reader that had entered the earlier `timeline` must stop next. An election
+    /// can cut a whole timeline, so that may be no ancestor. Its nearest ancestor then counts.
+    pub fn fork_after(&self, timeline: TimelineId) -> Option<&Fork> {
+        self.forks.iter().rfind(|fork| fork.parent <= timeline).filter(|_| timeline < self.timeline)
+    }
+
     /// The history of the timeline that follows the ancestor `timeline`.
     pub fn successor(&self, timeline: TimelineId) -> Option<History> {
         let depth = self.forks.iter().position(|fork| fork.parent == timeline)? + 1;
@@ -241,6 +247,14 @@ mod tests {
         let size = SegmentSize::from_megabytes(16).unwrap();
         let timelines = [2, 3, 4, 5].map(|n| history.file_of(SegmentNo(n), size).timeline.0);
         assert_eq!(timelines, [1, 3, 3, 5]);
+    }
+
+    #[test]
+    fn a_reader_of_a_timeline_that_was_cut_still_has_a_fork_to_pass() {
+        let history = History::parse(TimelineId(6), "1\t0/10\tone\n2\t0/20\ttwo\n4\t0/30\tfour\n");
+        let history = history.unwrap();
+        let stops = [1, 3, 5, 6].map(|it| Some(history.fork_after(TimelineId(it))?.position.0));
+        assert_eq!(stops, [Some(0x10), Some(0x20), Some(0x30), None]);
     }
 
     #[test]

@@ -147,7 +147,7 @@ impl<'a> LogicalStream<'a> {
             return Ok(released);
         }
         let history = engine.wal().segments().history();
-        let Some(fork) = history.end_of(self.timeline) else { return Ok(released) };
+        let Some(fork) = history.fork_after(self.timeline) else { return Ok(released) };
         if self.decoder.enter_timeline(&history)? {
             let entered_by = *self.entered_by.get_or_insert(engine.positions().applied());
             if released >= entered_by || !self.decoder.is_failover() {
