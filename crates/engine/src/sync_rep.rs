@@ -215,6 +215,9 @@ impl SyncRep {
         let settings = self.config.current();
         let has_more = position < self.positions.applied();
         let holds_back = |only| has_more && self.positions.released(only) <= position;
+        if has_more && self.positions.committed() <= position {
+            return Some("the group, of which a majority must have the log".into());
+        }
         let (setting, value) = if wait.quorum && holds_back(SyncWait::QUORUM) {
             ("synchronous_standby_names", &settings.synchronous_standby_names)
         } else if wait.slots && holds_back(SyncWait::SLOTS) {
