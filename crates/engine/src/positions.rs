@@ -162,7 +162,7 @@ impl LogPositions {
 
     /// Whether this is a member that has yet to replay log which it had before its last start. It
     /// replays that only when a primary has said that it is committed.
-    pub(crate) fn is_replaying_old_log(&self) -> bool {
+    pub fn is_replaying_old_log(&self) -> bool {
         self.needs_majority() && self.applied() < self.flushed_at_start.min(self.wal.flushed())
     }
 

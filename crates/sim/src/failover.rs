@@ -194,13 +194,15 @@ pub fn move_past_promises() -> bool {
     false
 }
 
+/// The document in a node's `wakeline.node`.
+pub fn node_file(node: usize) -> Option<serde_json::Value> {
+    let text = std::fs::read_to_string(cluster().nodes[node].directory.join("wakeline.node"));
+    serde_json::from_str(text.ok()?.split_once('\n')?.1).ok()
+}
+
 fn has_promised_later_timeline(node: usize) -> bool {
     let cluster = cluster();
-    let file = std::fs::read_to_string(cluster.nodes[node].directory.join("wakeline.node"));
-    let promised = file.ok().and_then(|text| {
-        let saved: serde_json::Value = serde_json::from_str(text.split_once('\n')?.1).ok()?;
-        saved["promise"]["timeline"].as_u64()
-    });
+    let promised = node_file(node).and_then(|saved| saved["promise"]["timeline"].as_u64());
     promised.is_some_and(|timeline| timeline > cluster.timeline.get().0.into())
 }
 

@@ -140,6 +140,10 @@ fn forget(node: usize) {
     std::fs::remove_file(cluster.nodes[node].directory.join("wakeline.node")).expect("a node file");
 }
 
+fn saved_id(node: usize) -> Option<NodeId> {
+    serde_json::from_value(crate::failover::node_file(node)?["id"].take()).ok()
+}
+
 /// Asks the primary to remove a member. Returns whether that has been answered.
 fn remove(node: usize) -> bool {
     let cluster = cluster();
@@ -157,16 +161,22 @@ fn replace(node: usize, lose: impl FnOnce()) {
         return;
     };
     lose();
+    cluster.history.borrow_mut().replaced.push(node);
     cluster.nodes[node].joins.set(true);
     cluster.nodes[node].held_down.set(false);
     chance::pause(0..500);
-    let is_replaced = || match members().map(|members| members.named(&name(node)).cloned()) {
-        Some(Some(listed)) if listed.id == old => {
-            remove(node);
-            false
+    let is_replaced = || {
+        let Some(members) = members() else { return false };
+        let own = saved_id(node);
+        match members.named(&name(node)) {
+            Some(listed) if Some(listed.id) == own => return listed.is_voter,
+            // A member that was removed while it ran may have joined again before it lost its file.
+            Some(listed) if listed.id == old || listed.is_voter => drop(remove(node)),
+            // A late removal has struck the new member, which joins again at a start with `--join`.
+            None if own.is_some() && chance::one_in(4) => cluster.crash(node, None),
+            _ => {}
         }
-        Some(Some(listed)) => listed.is_voter,
-        _ => false,
+        false
     };
     if !wait_until(PATIENCE, is_replaced) {
         violate(format_args!("n{node} cannot be replaced"));
@@ -189,7 +199,9 @@ pub fn check_availability() {
     };
     let may_lack_log =
         cluster.slots.borrow().log_was_short || !cluster.history.borrow().rebuilt.is_empty();
-    if let Some(node) = cluster.all().find(has_set_data_aside).filter(|_| !may_lack_log) {
+    // Nobody keeps log for a member between its removal and its new join.
+    let mut kept = cluster.all().filter(|node| !cluster.history.borrow().replaced.contains(node));
+    if let Some(node) = kept.find(has_set_data_aside).filter(|_| !may_lack_log) {
         violate(format_args!("n{node} needed a base backup to rejoin"));
     }
 }

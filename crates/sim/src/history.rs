@@ -78,6 +78,8 @@ pub struct History {
     pub deposed: Vec<usize>,
     /// The nodes that were emptied, and made again from a backup.
     pub rebuilt: Vec<usize>,
+    /// The members that have been removed from their group, and have joined it again.
+    pub replaced: Vec<usize>,
     /// The transaction that ends the run.
     pub last: Option<Tx>,
     /// How many clients are between a transaction's start and its end.

@@ -74,10 +74,16 @@ pub fn inspect(running: &Running) -> Result<()> {
     // Read the oldest position before the slots. Slots only move forward, so log that a slot needs
     // afterwards was also needed at this point.
     let oldest = engine.wal().segments().oldest();
+    let was_replaying = engine.positions().is_replaying_old_log();
     for slot in engine.slots().list().into_iter().filter(|slot| !slot.creating) {
         let slot = slot.state;
         if let Some(reason) = slot.invalidation {
-            judge_loss(&slot, reason, engine.in_recovery());
+            // A member that has just started holds its failover slots as of its checkpoint, and may
+            // have freed that log since. They are valid again once it has replayed their advance.
+            let is_outdated = was_replaying && slot.is_failover();
+            if !(is_outdated && reason == Invalidation::WalRemoved) {
+                judge_loss(&slot, reason, engine.in_recovery());
+            }
             continue;
         }
         let Some(restart) = slot.restart_lsn else { continue };
