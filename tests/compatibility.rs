@@ -9,8 +9,12 @@ use crate::support::*;
 
 /// The killed server that `fixtures/make-directory` left, in the first format.
 pub fn format_1() -> Node {
+    unpack("format-1.tar.gz")
+}
+
+fn unpack(fixture: &str) -> Node {
     let node = Node::vacant();
-    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1.tar.gz");
+    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(fixture);
     let mut unpack = Command::new("tar");
     Process::spawn(unpack.arg("-xzf").arg(archive).arg("-C").arg(node.scratch.path())).succeeds();
     node
@@ -47,6 +51,23 @@ fn a_directory_of_the_first_format_opens_with_all_that_it_held() {
     assert_eq!(node.sqlstate("INSERT INTO typed SELECT * FROM typed"), "23505");
     assert_eq!(node.sqlstate("INSERT INTO shop.orders VALUES (9, 'rope', 1)"), "23505");
     assert_eq!(node.sqlstate("INSERT INTO shop.orders VALUES (9, 'oar', 0)"), "23514");
+}
+
+#[test]
+fn a_store_of_the_first_format_is_converted_once_and_then_keeps_the_old_release_out() {
+    let mut node = unpack("format-1-store.tar.gz");
+    node.start();
+    node.process().wait_for_stderr("converted the store");
+    let rows = "SELECT count(*), sum(length(body)) FROM kept";
+    assert_eq!(node.sql(rows), "281|14302");
+    node.sql("VACUUM");
+    node.stop();
+    assert!(!node.directory.join("base/data.mdb").exists());
+    let control = std::fs::read_to_string(node.directory.join("wakeline.control")).unwrap();
+    assert!(control.starts_with("wakeline directory 2 "));
+    assert_contains(&Process::spawn(&mut node.check_command()).succeeds(), "No damage");
+    node.start();
+    assert_eq!(node.sql(rows), "281|14302");
 }
 
 #[test]

@@ -8,9 +8,8 @@ use std::time::SystemTime;
 
 use crate::support::*;
 
-const STORE: &str = "base/data.mdb";
+const MANIFEST: &str = "base/manifest";
 const SLOTS: &str = "pg_replslot/slots";
-const PAGE_BYTES: u64 = 4096;
 const DAMAGED: i32 = 4;
 
 fn segment_name(position: Lsn) -> String {
@@ -71,13 +70,22 @@ fn snapshot(directory: &Path) -> BTreeMap<PathBuf, (SystemTime, Vec<u8>)> {
     files
 }
 
-/// Its store has branch, leaf and overflow pages.
-fn stopped_with_rows() -> Node {
+/// Returns the node, and the file that has its rows.
+fn stopped_with_rows() -> (Node, String) {
     let mut node = Node::primary();
-    node.sql("INSERT INTO notes SELECT g, 'note ' || g || '.' FROM generate_series(1, 2000) g");
-    node.sql("INSERT INTO notes VALUES (0, repeat('long', 5000))");
+    node.sql("INSERT INTO notes SELECT g, md5(g::text) FROM generate_series(1, 2000) g");
     node.stop();
-    node
+    let file = largest_store_file(&node);
+    (node, file)
+}
+
+fn largest_store_file(node: &Node) -> String {
+    let files = node.store_files().into_iter().filter(|(name, _)| name != MANIFEST);
+    files.max_by_key(|(_, bytes)| *bytes).unwrap().0
+}
+
+fn flip_middle(path: &Path) {
+    flip(path, path.metadata().unwrap().len() / 2);
 }
 
 /// Commits a row whose body is `marker`, and returns the log file that has it.
@@ -139,21 +147,22 @@ fn one_check_names_every_damaged_file() {
     for (file, text) in [(&*old, "for the slot"), (&new[0], "first"), (&new[1], "second")] {
         flip_text(&node.directory.join(file), text);
     }
-    let page = flip_text(&node.directory.join(STORE), "in the store")[0] / PAGE_BYTES;
+    let rows = largest_store_file(&node);
+    flip_middle(&node.directory.join(&rows));
     let findings = check_finds(&node);
     assert_eq!(findings.lines().count(), 4, "{findings}");
-    assert_contains(&findings, &format!("\"{STORE}\" is damaged: page {page} "));
+    assert_contains(&findings, &format!("\"{rows}\" is damaged: in the block at byte "));
     for file in [&old, &new[0], &new[1]] {
         assert_contains(&findings, &format!("\"{file}\" is damaged in the record at 0/"));
     }
 }
 
 #[test]
-fn a_damaged_control_or_slots_file_stops_the_start() {
+fn a_damaged_control_file_slots_file_or_manifest_stops_the_start() {
     let mut node = Node::primary();
     node.sql("SELECT pg_create_physical_replication_slot('s', true)");
     node.stop();
-    for file in ["wakeline.control", SLOTS] {
+    for file in ["wakeline.control", SLOTS, MANIFEST] {
         let path = node.directory.join(file);
         let sound = fs::read(&path).unwrap();
         let length = sound.len() as u64;
@@ -170,54 +179,63 @@ fn a_damaged_control_or_slots_file_stops_the_start() {
 
 #[test]
 fn a_damaged_row_is_an_error_and_the_others_can_be_read() {
-    let mut node = stopped_with_rows();
-    flip_text(&node.directory.join(STORE), "note 1000.");
-    assert_contains(&check_finds(&node), "has a wrong checksum, in a row of database 5");
+    let (mut node, file) = stopped_with_rows();
+    flip_middle(&node.directory.join(&file));
+    assert_contains(&check_finds(&node), "It holds rows of database 5");
     node.start();
-    for query in ["SELECT body FROM notes WHERE id = 1000", "SELECT count(*) FROM notes"] {
+    for query in ["SELECT count(*) FROM notes", "UPDATE notes SET body = ''"] {
         let error = node.connect().query(query).error.unwrap();
         assert_eq!(error.code, "XX001");
-        assert_contains(&error.text, STORE);
+        assert_contains(&error.text, &file);
     }
-    assert_eq!(node.sql("SELECT count(*) FROM notes WHERE id > 1001"), "999");
+    assert_eq!(node.sql("SELECT count(*) FROM notes WHERE id > 1500"), "500");
 }
 
 #[test]
-fn a_store_that_is_cut_short_or_has_a_bad_page_stops_the_start() {
-    let node = stopped_with_rows();
-    let path = node.directory.join(STORE);
-    let sound = fs::read(&path).unwrap();
-    let leaf = flip_text(&path, "note 1000.")[0] / PAGE_BYTES * PAGE_BYTES;
-    let fill =
-        |offset, byte| open(&path).write_all_at(&[byte; PAGE_BYTES as usize], offset).unwrap();
-    let harms: [&dyn Fn(); 8] = [
-        &|| cut(&path, sound.len() as u64 / 2),
-        &|| cut(&path, PAGE_BYTES),
-        &|| fill(0, 0),
-        &|| fill(leaf, 0),
-        &|| fill(leaf, 0xAB),
-        // The count of the page's entries, and the place of one.
-        &|| flip(&path, leaf + 12),
-        &|| flip(&path, leaf + 21),
-        &|| fs::remove_file(&path).unwrap(),
-    ];
-    for harm in harms {
-        fs::write(&path, &sound).unwrap();
-        harm();
-        assert_contains(&check_finds(&node), STORE);
-        assert_contains(&start_fails(&node), STORE);
-    }
-}
-
-#[test]
-fn a_file_that_is_cut_under_a_running_server_stops_it_with_a_word() {
-    let mut node = stopped_with_rows();
+fn damage_stops_neither_the_server_nor_the_compaction_of_other_tables() {
+    let (mut node, file) = stopped_with_rows();
+    flip_middle(&node.directory.join(&file));
     node.start();
-    let mut reader = node.connect();
-    cut(&node.directory.join(STORE), 2 * PAGE_BYTES);
-    assert!(reader.query("SELECT count(*) FROM notes").closed);
-    assert_contains(&node.process().fails_with(1), "run \"wakeline check\"");
-    assert_contains(&check_finds(&node), STORE);
+    node.sql("CREATE TABLE other AS SELECT 1 AS n; DELETE FROM notes WHERE id = 1");
+    node.sql("UPDATE other SET n = 2");
+    assert_eq!(node.sqlstate("VACUUM notes"), "XX001");
+    node.sql("VACUUM other");
+    node.sql("TRUNCATE notes");
+    node.sql("VACUUM");
+    node.stop();
+    check_passes(&node);
+}
+
+#[test]
+fn a_base_backup_does_not_pass_damage_on() {
+    let (mut node, file) = stopped_with_rows();
+    flip_middle(&node.directory.join(&file));
+    node.start();
+    let copy = Node::vacant();
+    let mut backup = node.client("basebackup", &["-D", copy.directory.to_str().unwrap()]);
+    assert_contains(&Process::spawn(&mut backup).fails_with(1), &format!("\"{file}\" is damaged"));
+    assert!(!copy.directory.join("wakeline.control").exists());
+}
+
+#[test]
+fn a_file_of_the_store_that_is_cut_short_or_missing_stops_the_start() {
+    let (node, file) = stopped_with_rows();
+    let path = node.directory.join(&file);
+    for harm in [|path: &Path| cut(path, 4096), |path: &Path| fs::remove_file(path).unwrap()] {
+        harm(&path);
+        assert_contains(&check_finds(&node), &file);
+        assert_contains(&start_fails(&node), &file);
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_under_a_running_server_is_an_error() {
+    let (mut node, file) = stopped_with_rows();
+    node.start();
+    cut(&node.directory.join(&file), 4096);
+    let error = node.connect().query("SELECT count(*) FROM notes").error.unwrap();
+    assert_contains(&error.text, &format!("\"{file}\" is damaged: it has been cut short"));
+    node.insert(5000, "the server goes on");
 }
 
 #[test]

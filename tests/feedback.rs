@@ -157,8 +157,7 @@ fn neither_store_grows_under_endless_updates() {
             standby.catch_up_with(&primary);
             standby.sql("CHECKPOINT");
         }
-        [&primary, &standby]
-            .map(|node| node.directory.join("base/data.mdb").metadata().unwrap().len())
+        [&primary, &standby].map(Node::store_bytes)
     };
     // Keeping every version would add twelve times the table.
     let (settled, later) = (sizes_after(6), sizes_after(12));

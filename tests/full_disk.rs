@@ -14,7 +14,8 @@ fn check(node: &Node, quota: &Quota) {
 fn write_until_refused(node: &Node, first: u32, rows_per_checkpoint: u32) -> u32 {
     let mut writer = node.connect();
     for id in first..first + 1000 {
-        let insert = format!("INSERT INTO notes VALUES ({id}, repeat('x', 40000))");
+        let insert =
+            format!("INSERT INTO notes SELECT g, {NOISY_BODY} FROM generate_series({id}, {id}) g");
         let checkpoint = (id % rows_per_checkpoint == 0).then_some("CHECKPOINT");
         for statement in checkpoint.into_iter().chain([insert.as_str()]) {
             let answer = writer.query(statement);
@@ -68,12 +69,12 @@ fn primary_survives(mut primary: Node, mut quota: Quota, rounds: &[(u64, u32)]) 
 fn a_primary_runs_out_of_room_for_its_log_and_for_its_store() {
     let primary = Node::vacant();
     let quota = Quota::small_disk(&primary, 40 * MB);
-    primary_survives(primary, quota, &[(MB / 4, 1), (MB * 3 / 2, 200), (2 * MB, 7), (MB / 2, 3)]);
+    primary_survives(primary, quota, &[(MB / 4, 1), (MB * 3 / 2, 200), (2 * MB, 70), (MB / 2, 3)]);
 }
 
 #[test]
 fn a_limit_on_the_size_of_files_is_one_more_full_disk() {
-    primary_survives(Node::vacant(), Quota::file_size(), &[(2 * MB, 5)]);
+    primary_survives(Node::vacant(), Quota::file_size(), &[(2 * MB, 70)]);
 }
 
 #[test]
@@ -84,7 +85,8 @@ fn a_standby_that_runs_out_of_room_catches_up_afterwards() {
     standby.stop();
     quota.leave(2 * MB);
     start(&mut standby, &quota, &["-c", "max_wal_size=2MB"]);
-    primary.sql("INSERT INTO notes SELECT g, repeat('x', 40000) FROM generate_series(1, 150) g");
+    primary
+        .sql(&format!("INSERT INTO notes SELECT g, {NOISY_BODY} FROM generate_series(1, 150) g"));
     assert_contains(&standby.process().fails_with(1), "53100");
     check(&standby, &quota);
 

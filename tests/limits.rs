@@ -24,7 +24,7 @@ fn what_is_too_large_for_a_limit_or_for_the_memory_is_refused() {
     for (statement, code) in [
         ("SELECT repeat('x', 1000000000)".to_owned(), "54000"),
         ("SELECT repeat('x', 250000000)".to_owned(), "53200"),
-        ("INSERT INTO t VALUES (repeat('x', 2000))".to_owned(), "54000"),
+        ("INSERT INTO t VALUES (repeat('x', 140000))".to_owned(), "54000"),
         (format!("SELECT {}1{}", "(".repeat(100_000), ")".repeat(100_000)), "54001"),
         (format!("SELECT 1 IN (1{})", ",1".repeat(900_000)), "53200"),
         (format!("CREATE ROLE r PASSWORD '{}'", "x".repeat(2000)), "54000"),

@@ -55,6 +55,7 @@ mod stalled_clients;
 mod status_command;
 mod status_page;
 mod stock_tools;
+mod store;
 mod stream_command;
 mod stream_events;
 mod stream_file;

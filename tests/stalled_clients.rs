@@ -11,7 +11,10 @@ const SENDERS: &str = "SELECT count(*) FROM pg_stat_replication";
 /// A primary whose backup is more than the buffers on the way can take.
 fn large_primary() -> Node {
     let primary = Node::primary();
-    primary.write_log(24 * MB);
+    primary.sql(&format!(
+        "INSERT INTO notes SELECT id, body
+         FROM generate_series(1, 600) id, (SELECT {NOISY_BODY} AS body FROM generate_series(1, 1) g) b"
+    ));
     primary
 }
 

@@ -77,15 +77,16 @@ fn a_backup_that_the_server_compressed_is_whole_in_either_format() {
         ("zstd:level=-1,workers=2,long", "base.tar.zst"),
     ] {
         let compress = format!("--compress=server-{method}");
-        let (mut copy, packed) = (Node::vacant(), Node::vacant());
+        let (mut copy, packed, plain) = (Node::vacant(), Node::vacant(), Node::vacant());
         base_backup(&primary, &copy.directory, &["-N", &compress]);
         copy.start();
         assert_eq!(copy.sql("SELECT count(*) FROM noise"), "30000");
 
         base_backup(&primary, &packed.directory, &["-N", "-Ft", "-X", "none", &compress]);
         let size = |path: &Path| fs::metadata(path).unwrap().len();
-        let store = size(&copy.directory.join("base/data.mdb"));
-        assert!(size(&packed.directory.join(archive)) < store / 2, "{method}");
+        base_backup(&primary, &plain.directory, &["-N", "-Ft", "-X", "none"]);
+        let whole = size(&plain.directory.join("base.tar"));
+        assert!(size(&packed.directory.join(archive)) < whole, "{method}");
     }
 }
 

@@ -99,10 +99,7 @@ fn a_directory_reads_as_its_server_did_and_damage_is_named() {
     assert_contains(&served, "create table public.\"a\\u{1b}[2J\\nb\"\n");
     assert!(!served.contains("SCRAM"));
     primary.kill();
-    let lock = primary.directory.join("base/lock.mdb");
-    fs::remove_file(&lock).unwrap();
     assert!(dump_directory(&primary, &[]).succeeds().starts_with(&served));
-    assert!(!lock.exists());
 
     let file = fs::File::options().write(true).open(primary.segment_file(1, victim)).unwrap();
     file.write_all_at(b"harm", victim.0 % MB).unwrap();

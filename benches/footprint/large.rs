@@ -17,11 +17,14 @@ pub fn run() {
     let server = rig.primary();
     let mut client = server.connect();
     client.query(&format!("CREATE TABLE t {ROWS_TABLE}"));
+    // Neighbouring rows have different random bodies, so that the store cannot compress them.
+    let body = || (0..ROW_BYTES).map(|_| fastrand::alphanumeric()).collect::<String>();
+    let bodies = [(); 16].map(|()| body()).join(",");
+    let body = format!("('{{{bodies}}}'::text[])[g % 16 + 1]");
     let load = timed(|| {
         for first in (0..ROWS).step_by(ROWS_A_COMMIT as usize) {
             let ids = format!("generate_series({first}, {}) g", first + ROWS_A_COMMIT - 1);
-            client
-                .query(&format!("INSERT INTO t SELECT g, 0, repeat('x', {ROW_BYTES}) FROM {ids}"));
+            client.query(&format!("INSERT INTO t SELECT g, 0, {body} FROM {ids}"));
         }
         client.query("CHECKPOINT");
     });
@@ -35,11 +38,13 @@ pub fn run() {
     println!("| Anonymous memory after that | {} MB |", server.megabytes("RssAnon"));
 }
 
-/// The kernel drops no page that is still mapped, so this takes a restart.
+/// The restart empties the server's own cache.
 fn cold(rig: &Rig, server: Server) -> Server {
-    let store = File::open(server.data.join(wakeline_store::DATA_FILE)).unwrap();
+    let store = server.data.join(wakeline_store::DIRECTORY);
     drop(server);
-    fadvise(&store, 0, None, Advice::DontNeed).unwrap();
+    for file in store.read_dir().unwrap() {
+        fadvise(File::open(file.unwrap().path()).unwrap(), 0, None, Advice::DontNeed).unwrap();
+    }
     rig.start("primary", &[])
 }
 

@@ -10,6 +10,7 @@ mod rest;
 mod rig;
 mod slots;
 mod steady;
+mod store;
 mod switchover;
 mod tenfold;
 
@@ -19,6 +20,8 @@ const MEASUREMENTS: &[(&str, fn())] = &[
     ("switchover", switchover::run),
     ("failover", elections::failover),
     ("saturated", elections::saturated),
+    ("store", store::alone),
+    ("stalls", store::stalls),
     ("tenfold", tenfold::run),
     ("large", large::run),
     ("steady", steady::run),

@@ -66,7 +66,7 @@ pub fn timed(work: impl FnOnce()) -> Duration {
     begun.elapsed()
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Wakeline,
     PostgreSql,
@@ -249,6 +249,10 @@ impl Server {
     /// As `kill -9` does.
     pub fn kill(mut self) {
         self.process.kill().and_then(|()| self.process.wait()).unwrap();
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.id()
     }
 
     /// A line of `/proc/PID/status`, such as `RssAnon`.

@@ -1,9 +1,8 @@
 //! Reads the log of a data directory on which no server runs, and changes nothing there.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{File, TryLockError};
 use std::path::Path;
 
-use wakeline_catalog::Object;
 use wakeline_engine::{control, inspect};
 use wakeline_types::{Error, Inspection, IoContext, Lsn, Result, SqlState};
 use wakeline_wal::{Reader, Stop};
@@ -15,7 +14,7 @@ pub fn read(directory: &Path, dump: &mut Dump) -> Outcome {
     let _lock = lock(directory)?;
     let mut findings = Findings::default();
     let mut log = inspect::open_log(directory, &mut findings)?.ok_or(Failure::Damaged)?;
-    match definitions(directory) {
+    match inspect::stored_definitions(directory) {
         Ok(objects) => objects.iter().for_each(|object| dump.names.learn(object)),
         Err(error) => note(format_args!("Some names will be missing: {}.", error.message)),
     }
@@ -75,22 +74,6 @@ fn lock(directory: &Path) -> Result<File> {
         ),
         Err(TryLockError::Error(cause)) => Err(Error::io("lock directory", directory, &cause)),
     }
-}
-
-/// Reads the catalog through a link in a scratch directory. Opening the store in place would leave a
-/// lock file, which `check` takes as a sign that a backup has been used.
-fn definitions(directory: &Path) -> Result<Vec<Object>> {
-    let store = directory.join(wakeline_store::DATA_FILE);
-    let store = store.canonicalize().on("open file", &store)?;
-    if store.metadata().on("open file", &store)?.len() == 0 {
-        return Err(Error::corrupt("the store is empty"));
-    }
-    let scratch = tempfile::tempdir().on("create a directory in", &std::env::temp_dir())?;
-    let link = scratch.path().join(wakeline_store::DATA_FILE);
-    fs::create_dir(scratch.path().join(wakeline_store::DIRECTORY))
-        .and_then(|()| std::os::unix::fs::symlink(store, &link))
-        .on("create link", &link)?;
-    inspect::stored_definitions(scratch.path())
 }
 
 #[derive(Default)]

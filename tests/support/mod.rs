@@ -31,6 +31,10 @@ pub use rustix::process::Signal;
 pub use wakeline_types::Lsn;
 pub use wire::{Answer, Connection};
 
+/// An expression for 40,000 bytes of text that the store cannot compress, and that differ with `g`.
+pub const NOISY_BODY: &str =
+    "(SELECT string_agg(md5(g || '.' || n), '') FROM generate_series(1, 1250) n)";
+
 /// Long enough for an unoptimised build on a busy machine. Only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const MB: u64 = 1 << 20;

@@ -185,6 +185,19 @@ impl Node {
     }
 
     #[track_caller]
+    /// The store's files, by their path from the data directory, with their sizes.
+    pub fn store_files(&self) -> Vec<(String, u64)> {
+        let entries = self.directory.join("base").read_dir().unwrap().map(Result::unwrap);
+        // Compaction may remove a file after it has been listed.
+        let sized =
+            entries.filter_map(|file| Some((file.file_name(), file.metadata().ok()?.len())));
+        sized.map(|(name, bytes)| (format!("base/{}", name.display()), bytes)).collect()
+    }
+
+    pub fn store_bytes(&self) -> u64 {
+        self.store_files().iter().map(|(_, bytes)| bytes).sum()
+    }
+
     pub fn end_of_log(&self) -> Lsn {
         self.sql("SELECT pg_current_wal_flush_lsn()").parse().unwrap()
     }

@@ -1,12 +1,11 @@
 //! What goes into a base backup, and in which order.
 
 use std::fs;
-use std::io::Read;
 use std::sync::Arc;
 
 use wakeline_engine::{BackupStart, Engine, control};
 use wakeline_slots::LogHold;
-use wakeline_store::{BaseCopy, DATA_FILE};
+use wakeline_store::BaseCopy;
 use wakeline_timeline::History;
 use wakeline_types::{Backend, Error, IoContext, Lsn, Result, SqlState, TimelineId, disk};
 
@@ -47,8 +46,7 @@ pub struct Backup {
     /// Where the log that failover slots need begins.
     slots_need: Lsn,
     configuration: Configuration,
-    /// The store's checkpoint, until it has been sent. While it is open, the store cannot reuse
-    /// freed pages.
+    /// The store's checkpoint, until it has been sent. It holds the files that are still to be sent.
     base: Option<BaseCopy>,
     base_bytes: u64,
     manifest: Option<String>,
@@ -104,7 +102,7 @@ impl Backup {
     /// Passes the archive to `out`, in pieces of at most [`PIECE_BYTES`](crate::PIECE_BYTES).
     /// Returns the end of the log that the backup needs.
     pub fn write_archive(&mut self, out: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<Lsn> {
-        let mut base = self.base.take().ok_or_else(|| {
+        let base = self.base.take().ok_or_else(|| {
             Error::new(SqlState::INTERNAL_ERROR, "a base backup can be sent only once")
         })?;
         let mut throttle = Throttle::new(self.options.max_rate_kb);
@@ -127,9 +125,9 @@ impl Backup {
         for (path, content) in &self.configuration.files {
             contents.add_bytes(path, content)?;
         }
-        let path = self.engine.directory().join(DATA_FILE);
-        contents.add(DATA_FILE, base.size, |part| base.read_exact(part).on("read file", &path))?;
-        drop(base);
+        for mut file in base {
+            contents.add(&file.path.clone(), file.size, |part| file.read(part))?;
+        }
 
         let end = self.engine.wal().flushed();
         // Read the history once. After a promotion, a second read could name the segments

@@ -88,7 +88,7 @@ fn a_chunked_transaction_comes_at_its_commit_with_its_own_ddl_and_without_its_ro
     large.alter(Object::Table(Arc::new(wider.clone()))).unwrap();
     large.insert(&wider, &[Value::Int(3), Value::Text("it's".into())]).unwrap();
     large.commit(SynchronousCommit::On).unwrap();
-    engine.checkpointer().vacuum(table.database, client.backend()).unwrap();
+    engine.checkpointer().vacuum(table.database, None, client.backend()).unwrap();
     engine.checkpointer().checkpoint(client.backend()).unwrap();
     assert_eq!(
         peek(&client),

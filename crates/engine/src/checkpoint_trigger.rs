@@ -2,27 +2,22 @@
 //! too large.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use wakeline_settings::Config;
 use wakeline_store::{Backlog, Store};
-use wakeline_types::{Backend, Notifier, Result, WaitEvent};
+use wakeline_types::{Backend, Notifier, Result, WaitEvent, world};
 
+use crate::backlog::{BacklogLimits, Load};
 use crate::parts::Parts;
 use crate::positions::LogPositions;
 
 pub(crate) const AWAITING_CHECKPOINT: WaitEvent = WaitEvent::new("IPC", "CheckpointDone");
 
-/// A checkpoint starts when the backlog reaches any of these.
-const DUE: Backlog = Backlog { memory_bytes: 48 << 20, spilled_bytes: 64 << 20, layers: 12 };
-/// Commits wait while the backlog reaches any of these, which bounds memory and the cost of a read.
-const FULL: Backlog = Backlog { memory_bytes: 144 << 20, spilled_bytes: usize::MAX, layers: 48 };
-
-fn reaches(backlog: Backlog, limit: Backlog) -> bool {
-    backlog.memory_bytes >= limit.memory_bytes
-        || backlog.spilled_bytes >= limit.spilled_bytes
-        || backlog.layers >= limit.layers
-}
+const PAUSING: WaitEvent = WaitEvent::new("Timeout", "CheckpointWriteDelay");
+/// Shorter pauses are added up until they reach this, because a thread cannot sleep for less.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 
 /// Why a checkpoint has been asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,8 +34,11 @@ pub(crate) struct CheckpointTrigger {
     positions: Arc<LogPositions>,
     for_backlog: AtomicBool,
     for_disk_space: AtomicBool,
-    /// Whether the backlog was full when it was last measured. This spares most commits a look.
-    was_full: AtomicBool,
+    limits: BacklogLimits,
+    /// Whether the backlog was pressing when it was last measured. This spares most commits a look.
+    was_pressing: AtomicBool,
+    /// The nanoseconds of pause that commits have earned, and none has yet taken.
+    owed_pause: AtomicU64,
     requested: Notifier,
 }
 
@@ -52,7 +50,9 @@ impl CheckpointTrigger {
             positions: parts.positions.clone(),
             for_backlog: false.into(),
             for_disk_space: false.into(),
-            was_full: false.into(),
+            limits: BacklogLimits { memory_bytes: parts.store.layers_limit() },
+            was_pressing: false.into(),
+            owed_pause: 0.into(),
             requested: Notifier::default(),
         }
     }
@@ -70,17 +70,23 @@ impl CheckpointTrigger {
 
     pub fn request_if_due(&self) {
         let backlog = self.store.backlog();
-        if reaches(backlog, FULL) {
-            self.was_full.store(true, Ordering::Release);
-        }
+        self.note_backlog(backlog);
         if self.is_due(backlog) {
             self.request(Request::Backlog);
         }
     }
 
+    fn note_backlog(&self, backlog: Backlog) {
+        let is_pressing = self.limits.is_pressing(backlog);
+        if self.was_pressing.load(Ordering::Relaxed) != is_pressing {
+            self.was_pressing.store(is_pressing, Ordering::Relaxed);
+        }
+    }
+
     fn is_due(&self, backlog: Backlog) -> bool {
         let to_recover = self.positions.applied().bytes_since(self.positions.checkpoint_end());
-        reaches(backlog, DUE) || to_recover >= self.config.current().max_wal_size / 2
+        self.limits.calls_for_checkpoint(backlog)
+            || to_recover >= self.config.current().max_wal_size / 2
     }
 
     /// Fires when a checkpoint is asked for.
@@ -105,17 +111,41 @@ impl CheckpointTrigger {
     }
 
     pub fn note_checkpoint(&self) {
-        self.was_full.store(false, Ordering::Release);
+        self.note_backlog(self.store.backlog());
         self.positions.notifiers().checkpoint.notify();
     }
 
-    /// Back-pressure, for a thread that is about to make or replay a commit.
-    pub fn wait_for_room(&self, backend: &Backend) -> Result<()> {
-        if !self.was_full.load(Ordering::Acquire) {
+    /// Back-pressure, for a client that is about to commit.
+    pub fn admit(&self, load: impl FnOnce() -> Load, backend: &Backend) -> Result<()> {
+        if !self.was_pressing.load(Ordering::Relaxed) {
             return Ok(());
         }
+        let load = load();
+        let earned = self.limits.pause_for(self.store.backlog(), load).as_nanos() as u64;
+        let owed = self.owed_pause.fetch_add(earned, Ordering::Relaxed) + earned;
+        if Duration::from_nanos(owed) >= SHORTEST_PAUSE {
+            // A commit takes its own pause, and of the others' no more than the shortest.
+            self.owed_pause.store(0, Ordering::Relaxed);
+            let until = world::now() + Duration::from_nanos(earned).max(SHORTEST_PAUSE);
+            let _subscription = self.positions.notifiers().checkpoint.subscribe(backend.latch());
+            while world::now() < until && self.was_pressing.load(Ordering::Relaxed) {
+                backend.sleep(PAUSING, Some(until))?;
+            }
+        }
+        self.wait_for_room(load, backend)
+    }
+
+    /// Back-pressure for replay, which has one thread and so nobody to make way for.
+    pub fn admit_replay(&self, backend: &Backend) -> Result<()> {
+        match self.was_pressing.load(Ordering::Relaxed) {
+            true => self.wait_for_room(Load { memory_bytes: 0, is_large: true }, backend),
+            false => Ok(()),
+        }
+    }
+
+    fn wait_for_room(&self, load: Load, backend: &Backend) -> Result<()> {
         backend.wait_for(AWAITING_CHECKPOINT, &[&self.positions.notifiers().checkpoint], || {
-            let is_full = reaches(self.store.backlog(), FULL);
+            let is_full = self.limits.is_full_for(self.store.backlog(), load);
             if is_full {
                 self.request(Request::Backlog);
             }

@@ -11,8 +11,9 @@ use wakeline_types::{IoContext, Result, SystemId};
 
 pub const FILE: &str = "wakeline.control";
 
-/// This version covers the log's records and the store's layout too.
-const FORMAT: Format = Format { kind: "directory", version: 1 };
+/// This version covers the log's records and the store's layout too. The file's own fields are
+/// the same in every version.
+const FORMAT: Format = Format { kind: "directory", version: 2 };
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Control {

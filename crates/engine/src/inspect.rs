@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use wakeline_catalog::Object;
-use wakeline_store::{Space, Store};
 use wakeline_types::{Inspection, Result};
 use wakeline_wal::LogCheck;
 
@@ -15,14 +14,9 @@ pub fn open_log(directory: &Path, inspection: &mut dyn Inspection) -> Result<Opt
     LogCheck::open(directory, control.system, control.segment_size()?, inspection)
 }
 
-/// Every version of a catalog object that the store still has, the older first. It opens the store,
-/// which makes its lock file.
+/// Every version of a catalog object that the store still has, the older first. Changes nothing.
 pub fn stored_definitions(directory: &Path) -> Result<Vec<Object>> {
-    let (store, mut objects) = (Store::open(directory)?, Vec::new());
-    for database in store.folded_databases()? {
-        for (_, version) in store.folded_versions(Space::catalog(database))?.iter().rev() {
-            objects.extend(version.is_row().then(|| Object::decode(&version.value)).transpose()?);
-        }
-    }
-    Ok(objects)
+    let versions = wakeline_store::stored_catalog(directory)?;
+    let rows = versions.iter().rev().filter(|(_, version)| version.is_row());
+    rows.map(|(_, version)| Object::decode(&version.value)).collect()
 }

@@ -39,6 +39,7 @@
 mod admission;
 mod archiving;
 mod backends;
+mod backlog;
 mod check;
 mod checkpoint;
 mod checkpoint_trigger;

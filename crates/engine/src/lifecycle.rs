@@ -9,7 +9,7 @@ use wakeline_settings::{Config, Settings, SynchronousCommit};
 use wakeline_slots::Invalidation;
 use wakeline_store::{Horizons, Store};
 use wakeline_types::disk::{self, SharedDisk};
-use wakeline_types::{BackendKind, Oid, Result, SystemId, random_u64};
+use wakeline_types::{BackendKind, Oid, Result, SystemId, memory, random_u64};
 use wakeline_wal::{Author, Segments};
 
 use crate::checkpoint::Checkpoint;
@@ -43,10 +43,9 @@ pub fn init(disk: SharedDisk, directory: &Path, segment_megabytes: u32) -> Resul
         next_id: FIRST_USER_ID,
         sequences: BTreeMap::new(),
     };
-    let store = Store::open(directory)?;
+    let store = Store::create(directory, Store::SMALL_BUDGET_BYTES)?;
     store.fold(store.seal(), &Horizons::new(), start, &first.encode())?;
     drop(store);
-    disk.sync_directory(&directory.join(wakeline_store::DIRECTORY))?;
 
     let config = Arc::new(Config::fixed(Settings::default()));
     let running =
@@ -91,7 +90,11 @@ impl Opening {
         role: Role,
     ) -> Result<Opening> {
         let author = if role == Role::Primary { Author::ThisNode } else { Author::Upstream };
-        let offline = Offline::read(disk.clone(), directory, control, author)?;
+        // Under `ulimit -d`, the rest of the cap is left to connections and their queries.
+        let budget_bytes = config.current().memory_budget as usize;
+        let budget_bytes = memory::cap().map_or(budget_bytes, |cap| budget_bytes.min(cap / 4));
+        let offline = Offline::read(disk.clone(), directory, control, author, budget_bytes)?;
+        offline.store.recover()?;
         let engine = Arc::new(Engine::load(disk, directory, offline, config, role)?);
         let mut opening = Opening { replayer: engine.replayer(), engine, role };
         opening.replay_log().inspect_err(|_| stop_threads(&opening.engine))?;
@@ -103,20 +106,21 @@ impl Opening {
         // A long recovery needs checkpoints of its own, to keep its memory bounded.
         let checkpointer = engine.checkpointer().clone();
         engine.workers.spawn(CHECKPOINTER, move |backend| checkpointer.run(backend))?;
+        let compactor = engine.checkpointer().compactor().clone();
+        engine.workers.spawn("compactor", move |backend| compactor.run(backend))?;
 
         let backend = engine.backends().register(BackendKind::Worker(REPLAYER))?;
         // A delayed standby applies only what it must to be consistent.
         let is_delayed = self.role == Role::Standby
             && !engine.config().current().recovery_min_apply_delay.is_zero();
-        let end =
-            if is_delayed { engine.parts.store.high_water()? } else { engine.wal().flushed() };
+        let end = if is_delayed { engine.parts.store.high_water() } else { engine.wal().flushed() };
         // In a group, the store holds only committed log. A primary that starts has no majority to
         // ask: it is a group of one, or a copy.
         let is_primary = self.role == Role::Primary;
         engine.positions().assume_committed(if is_primary {
             end
         } else {
-            engine.parts.store.high_water()?
+            engine.parts.store.high_water()
         });
         self.replayer.recover(end, &backend)?;
         recover_slots(engine)?;

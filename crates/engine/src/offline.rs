@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use wakeline_catalog::{Catalog, Object};
-use wakeline_store::{Space, Store};
+use wakeline_store::{Store, format1};
 use wakeline_timeline::{History, SegmentSize};
-use wakeline_types::disk::SharedDisk;
+use wakeline_types::disk::{Disk, OsDisk, SharedDisk};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, SystemId};
 use wakeline_wal::{Author, Segments, Tip};
 
@@ -37,21 +37,21 @@ impl NeededLog {
     /// No engine may have the directory open.
     pub fn of(directory: &Path) -> Result<NeededLog> {
         let control = Control::read(directory)?;
-        let store = Store::open(directory)?;
+        let store = open_store(&OsDisk, directory, control, Store::SMALL_BUDGET_BYTES)?;
         let state = Checkpoint::of(&store)?.state;
         Ok(NeededLog {
             system: control.system,
             size: control.segment_size()?,
             slots_from: state.slot_restarts().fold(state.restart(), Lsn::min),
             from: state.restart(),
-            to: state.end.max(store.high_water()?),
+            to: state.end.max(store.high_water()),
         })
     }
 }
 
 impl Offline {
     pub fn open(disk: SharedDisk, directory: &Path, author: Author) -> Result<Offline> {
-        Offline::read(disk, directory, Control::read(directory)?, author)
+        Offline::read(disk, directory, Control::read(directory)?, author, Store::SMALL_BUDGET_BYTES)
     }
 
     /// The directory's cluster and history, without opening its store or reading its log.
@@ -66,8 +66,9 @@ impl Offline {
         directory: &Path,
         control: Control,
         author: Author,
+        budget_bytes: usize,
     ) -> Result<Offline> {
-        let store = Store::open(directory)?;
+        let store = open_store(&*disk, directory, control, budget_bytes)?;
         let checkpoint = Checkpoint::of(&store)?;
         let state = &checkpoint.state;
 
@@ -82,7 +83,7 @@ impl Offline {
         }
         let tip = wakeline_wal::recover(&segments, state.restart(), state.tip(), author)?;
         // A base that is ahead of its log holds parts of commits, and can never become consistent.
-        if tip.end < store.high_water()? {
+        if tip.end < store.high_water() {
             let what = "the log ends before what the store already holds";
             return Err(lacks_log(&segments, tip.end, what));
         }
@@ -90,7 +91,7 @@ impl Offline {
     }
 
     /// The store reflects no log beyond this, so the log can be cut anywhere from here on.
-    pub fn high_water(&self) -> Result<Lsn> {
+    pub fn high_water(&self) -> Lsn {
         self.store.high_water()
     }
 
@@ -105,6 +106,22 @@ impl Offline {
     }
 }
 
+/// Opens the store, and first converts it if an earlier release wrote it.
+fn open_store(
+    disk: &dyn Disk,
+    directory: &Path,
+    control: Control,
+    budget_bytes: usize,
+) -> Result<Store> {
+    if format1::is_present(directory) {
+        format1::convert(directory)?;
+        // The new version in the control file keeps that release out, before its store is gone.
+        control.write(disk, directory)?;
+        format1::retire(directory)?;
+    }
+    Store::open(directory, budget_bytes)
+}
+
 pub(crate) fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error {
     Error::corrupt(format!(
         "{what}, at {position} in log file \"{}\"",
@@ -113,19 +130,14 @@ pub(crate) fn lacks_log(segments: &Segments, position: Lsn, what: &str) -> Error
     .hint("Restore that file. A base backup needs -X stream, -X fetch, or an archive to recover from.")
 }
 
-/// Versions after the checkpoint, which an unfinished fold may have left, come again by replay.
+/// A converted store can hold versions from after its checkpoint. They come again by replay.
 fn load_catalog(store: &Store, up_to: CommitNo) -> Result<Catalog> {
     let catalog = Catalog::default();
-    for database in store.folded_databases()? {
-        let versions = store.folded_versions(Space::catalog(database))?;
-        for (key, version) in
-            versions.into_iter().rev().filter(|(_, version)| version.commit <= up_to)
-        {
-            let id =
-                key.try_into().map_err(|_| Error::corrupt("a catalog row has an invalid key"))?;
-            let object = version.is_row().then(|| Object::decode(&version.value)).transpose()?;
-            catalog.put(version.commit, Oid(u32::from_be_bytes(id)), object);
-        }
+    let versions = store.catalog_versions()?.into_iter().rev();
+    for (key, version) in versions.filter(|(_, version)| version.commit <= up_to) {
+        let id = key.try_into().map_err(|_| Error::corrupt("a catalog row has an invalid key"))?;
+        let object = version.is_row().then(|| Object::decode(&version.value)).transpose()?;
+        catalog.put(version.commit, Oid(u32::from_be_bytes(id)), object);
     }
     Ok(catalog)
 }

@@ -6,6 +6,8 @@ use wakeline_store::{Key, Op, SharedWriteSet, Space, Stamp, Store};
 use wakeline_types::{Lsn, Oid, Result};
 use wakeline_wal::{Change, Changes, ChunkRef, Wal};
 
+use crate::backlog::Load;
+
 #[derive(Default)]
 pub(crate) struct Staged {
     pub writes: SharedWriteSet,
@@ -114,6 +116,12 @@ impl Staged {
 
     pub fn memory_bytes(&self) -> usize {
         self.writes.read().memory_bytes() + self.locked.read().memory_bytes()
+    }
+
+    /// What a commit would add to the store's backlog.
+    pub fn load(&self) -> Load {
+        let writes = self.writes.read();
+        Load { memory_bytes: writes.memory_bytes(), is_large: writes.is_large() }
     }
 
     pub fn undo(&mut self, from: Stamp, to: Stamp) {

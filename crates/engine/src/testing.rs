@@ -74,17 +74,18 @@ impl TestEngine {
 
     /// Copies this node into `directory`, as a base backup would, and opens that as a standby.
     pub fn standby(&self, directory: &Path) -> TestEngine {
-        let mut backup =
-            self.checkpointer().start_backup(self.client().backend()).expect("a backup");
+        let backup = self.checkpointer().start_backup(self.client().backend()).expect("a backup");
         let copy = |name: &Path| {
             std::fs::copy(self.directory().join(name), directory.join(name)).expect("a copy")
         };
         for name in [wakeline_store::DIRECTORY, wakeline_wal::DIRECTORY] {
             std::fs::create_dir(directory.join(name)).expect("a directory");
         }
-        let mut base =
-            std::fs::File::create(directory.join(wakeline_store::DATA_FILE)).expect("a file");
-        std::io::copy(&mut backup.base, &mut base).expect("a copy of the store");
+        for mut file in backup.base {
+            let mut content = vec![0; file.size as usize];
+            file.read(&mut content).expect("a sound file");
+            std::fs::write(directory.join(&file.path), content).expect("a copy of the store");
+        }
         copy(crate::control::FILE.as_ref());
         for name in
             wakeline_types::disk::list_directory(self.wal().segments().directory()).expect("a list")

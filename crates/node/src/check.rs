@@ -4,12 +4,10 @@ use std::path::Path;
 
 use wakeline_backup::MANIFEST_FILE;
 use wakeline_engine::{Expectations, control};
+use wakeline_store::format1;
 use wakeline_types::{Inspection, Lsn, Result, SqlState, disk};
 
-use crate::directory::{DataDirectory, unusable};
-
-/// A server makes it when it first opens a directory. No backup has it.
-const OPENED: &str = "base/lock.mdb";
+use crate::directory::{DataDirectory, NODE_FILE, unusable};
 
 /// Looks for damage in a data directory or an unpacked base backup, and changes nothing. No server
 /// can start there meanwhile. An error means that the check could not be made.
@@ -20,7 +18,8 @@ pub fn check(path: &Path, inspection: &mut dyn Inspection) -> Result<()> {
         _ => error,
     })?;
     let (path, shown) = (&directory.path, directory.path.display());
-    if !directory.has(control::FILE) && !directory.has("base/data.mdb") {
+    let has_store = directory.has(wakeline_store::MANIFEST_FILE) || format1::is_present(path);
+    if !directory.has(control::FILE) && !has_store {
         let hint = match names.iter().any(|name| name.starts_with("base.tar")) {
             true => "Unpack base.tar, and pg_wal.tar into its pg_wal, and check that.",
             false => "Name a data directory, or an unpacked base backup.",
@@ -32,7 +31,9 @@ pub fn check(path: &Path, inspection: &mut dyn Inspection) -> Result<()> {
         return Err(unusable(format!("data directory \"{shown}\" is in the middle of a rejoin"))
             .hint("Start the server, which finishes it."));
     }
-    let log_end = match (directory.has(MANIFEST_FILE), directory.has(OPENED)) {
+    // A server makes the node file when it first opens a directory. No backup has it.
+    let has_been_opened = directory.has(NODE_FILE) || format1::has_been_opened(path);
+    let log_end = match (directory.has(MANIFEST_FILE), has_been_opened) {
         (true, false) => wakeline_backup::check_manifest(path, inspection)?,
         (true, true) => {
             inspection.remark("manifest: not used, because a server has run here since".into());

@@ -164,7 +164,7 @@ fn compare(node: &Rejoin, hosts: &ConnInfo, runtime: &Handle) -> Result<(Found, 
 
 /// Why the node cannot simply stream from `position`.
 fn obstacle(node: &Rejoin, position: Lsn, upstream: &Found) -> Result<Option<String>> {
-    Ok(if !node.can_cut(position)? {
+    Ok(if !node.can_cut(position) {
         Some(format!("a checkpoint has covered the log after {position}"))
     } else {
         (upstream.oldest > position)

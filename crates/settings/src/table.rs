@@ -118,6 +118,8 @@ settings! {
 
     /// Whether the log may be decoded (`logical`) or only replayed (`replica`).
     wal_level: WalLevel = "logical", Start, Choice;
+    /// The memory that open transactions' writes, unfolded commits and the store's cache share.
+    memory_budget: u64 = "256MB", Start, Number(Megabytes, 16..=MAX);
     /// A checkpoint starts when half this much log has been written since the last.
     max_wal_size: u64 = "1GB", Reload, Number(Megabytes, 2..=MAX);
     /// The longest time between checkpoints, when there is something to save.

@@ -1,8 +1,7 @@
 //! One node's disk: real files in memory, and a record of what is not yet durable in them.
 //!
 //! The files stand in for the page cache. A power loss can undo anything that no sync has covered:
-//! any sector of a write, and any directory change that no later change depends on. LMDB does its
-//! own writes, and is assumed to keep exactly the transactions that it committed.
+//! any sector of a write, and any directory change that no later change depends on.
 
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};

@@ -13,6 +13,7 @@ mod chance;
 mod clients;
 mod cluster;
 mod consumer;
+mod conversion;
 mod disk;
 mod failover;
 mod faults;

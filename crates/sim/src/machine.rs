@@ -135,8 +135,8 @@ impl Disk for Machine {
         {
             require_room("write to file", &open.path)?;
         }
-        // Only the log goes into the digest. Some other files hold the real process id or LMDB's
-        // uninitialised padding, which differ between runs.
+        // Only the log goes into the digest. Some other files hold the real process id or an inode
+        // number, which differ between runs.
         if open.path.parent().is_some_and(|parent| parent.ends_with("pg_wal")) {
             scheduler::mix(offset ^ u64::from(crc32c::crc32c(bytes)) << 32);
         }
@@ -186,12 +186,6 @@ impl Disk for Machine {
             disk(|disk| disk.made(directory));
         }
         Ok(())
-    }
-
-    fn admit_transaction(&self, path: &Path) -> Result<()> {
-        call("commit to the store", path, drop)?;
-        wait_for_disk();
-        require_room("commit to the store", path)
     }
 
     fn space(&self, _: &Path) -> Result<Space> {

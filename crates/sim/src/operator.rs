@@ -90,7 +90,7 @@ pub fn command(node: usize, work: fn(&Engine, &Backend) -> Result<()>) {
 
 fn vacuum(node: usize) {
     command(node, |engine, backend| {
-        engine.checkpointer().vacuum(engine.admission().database_named("postgres")?, backend)
+        engine.checkpointer().vacuum(engine.admission().database_named("postgres")?, None, backend)
     });
 }
 

@@ -70,7 +70,7 @@ fn random_shape() -> Shape {
 }
 
 pub fn run(scenario: Scenario) -> Outcome {
-    // Prefer a directory in memory, because LMDB really syncs its files.
+    // Prefer a directory in memory, which is much faster.
     let builder = || tempfile::Builder::new().prefix("wakeline-sim").clone();
     let root = builder().tempdir_in("/dev/shm").or_else(|_| builder().tempdir());
     let root = root.expect("a temporary directory");

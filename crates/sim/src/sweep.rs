@@ -10,6 +10,7 @@ use wakeline_types::Thread;
 use crate::clients::{self, tolerate};
 use crate::cluster::{Shape, address, cluster};
 use crate::consumer::{Consumer, Kind};
+use crate::conversion::OldDirectory;
 use crate::disk::{Mishap, Unsynced};
 use crate::failover;
 use crate::machine::STRIKES;
@@ -28,8 +29,10 @@ pub enum Operation {
     Commit,
     /// The same, on the synchronous standby.
     Receive,
-    /// A fold of several batches, the recycling of log, and clean-up.
+    /// A fold into several files, the recycling of log, and compaction.
     Checkpoint,
+    /// Of a store from format 1.
+    Conversion,
     /// Making, advancing and dropping a local slot and a failover slot.
     SlotSave,
     Promotion,
@@ -138,11 +141,18 @@ impl Strike {
                 self.during(0, || {
                     command(0, |engine, backend| engine.checkpointer().checkpoint(backend));
                     command(0, |engine, backend| {
-                        engine
-                            .checkpointer()
-                            .vacuum(engine.admission().database_named("postgres")?, backend)
+                        engine.checkpointer().vacuum(
+                            engine.admission().database_named("postgres")?,
+                            None,
+                            backend,
+                        )
                     });
                 });
+            }
+            Operation::Conversion => {
+                let old = OldDirectory::unpack(1);
+                self.during(1, || old.convert());
+                old.lose_power_and_check();
             }
             Operation::SlotSave => self.during(0, || {
                 consumers.extend(

@@ -1,15 +1,15 @@
 //! Keys: a database, a space within it, and the row's own key.
 
 use std::cmp::Ordering;
+use std::collections::BTreeMap;
 use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use wakeline_types::Oid;
+use wakeline_types::{CommitNo, Oid};
 
-/// The maximum length of a row key. LMDB allows 1,982 bytes, which must also hold the store's
-/// prefixes.
-pub const MAX_KEY_BYTES: usize = 1900;
+/// The maximum length of a row key. It bounds the index blocks and the manifest, which hold keys.
+pub const MAX_KEY_BYTES: usize = 128 << 10;
 pub(crate) const PREFIX_BYTES: usize = 8;
 
 /// A contiguous range of keys: the storage of one table.
@@ -32,6 +32,10 @@ pub struct Scope {
     pub database: Oid,
     pub class: Class,
 }
+
+/// For each scope, the oldest snapshot that may still be in use. A scope with no entry keeps all of
+/// its versions.
+pub type Horizons = BTreeMap<Scope, CommitNo>;
 
 impl Space {
     const CATALOG: Oid = Oid(0);
@@ -68,15 +72,11 @@ impl Space {
         Space { database: word(0), id: word(1) }
     }
 
-    /// If `key` is a tombstone, returns the prefix of the keys that it retires.
-    pub(crate) fn retired_by(key: &[u8]) -> Option<Vec<u8>> {
-        if Space::of(key).id != Space::RETIRED {
-            return None;
-        }
-        let database = &key[..4];
-        let space = &key[PREFIX_BYTES..];
-        let is_whole_database = space == Space::RETIRED.0.to_be_bytes();
-        Some([database, if is_whole_database { &[] } else { space }].concat())
+    /// If `key` is a tombstone, returns the space that it retires.
+    pub(crate) fn retired_by(key: &[u8]) -> Option<Space> {
+        let Space { database, id } = Space::of(key);
+        let retired = key[PREFIX_BYTES..].first_chunk().filter(|_| id == Space::RETIRED)?;
+        Some(Space { database, id: Oid(u32::from_be_bytes(*retired)) })
     }
 
     pub fn scope(self) -> Scope {
@@ -144,9 +144,7 @@ pub struct KeyRange {
 impl KeyRange {
     /// The keys of `space` that begin with `prefix`.
     pub fn with_prefix(space: Space, prefix: &[u8]) -> KeyRange {
-        // Truncate the prefix, because LMDB refuses to seek to a key that is too long to store. The
-        // truncated prefix is still longer than any stored key, so it matches nothing.
-        let start = space.key(&prefix[..prefix.len().min(MAX_KEY_BYTES + 1)]);
+        let start = space.key(prefix);
         KeyRange { end: start.clone().past_prefix(), start }
     }
 

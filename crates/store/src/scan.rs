@@ -3,6 +3,7 @@
 
 use wakeline_types::{CommitNo, Result, world};
 
+use crate::base::Caching;
 use crate::dead_runs::LONG_RUN_KEYS;
 use crate::key::PREFIX_BYTES;
 use crate::merge::{Merge, Source, directed};
@@ -70,6 +71,21 @@ impl Batch {
         ));
     }
 
+    fn pop(&mut self) {
+        if let Some(([start, ..], ..)) = self.entries.pop() {
+            self.bytes.truncate(start);
+        }
+    }
+
+    fn last(&self) -> Option<Entry<'_>> {
+        self.entries.len().checked_sub(1).map(|index| self.get(index))
+    }
+
+    fn source(&self) -> Source<'_> {
+        Box::new((0..self.entries.len()).map(|index| Ok(self.get(index))))
+    }
+
+    #[inline]
     fn get(&self, index: usize) -> Entry<'_> {
         let ([key, value, end], stamp, op) = self.entries[index];
         Entry { key: &self.bytes[key..value], stamp, op, value: &self.bytes[value..end] }
@@ -83,6 +99,9 @@ pub struct Scan {
     rows: Batch,
     next_row: usize,
     recent: Batch,
+    folded: Batch,
+    /// A scan fills the cache only at its start, so that a long one leaves the cache as it was.
+    caching: Caching,
     /// The scan's whole range, and the number of keys that it has passed. This is kept only until a
     /// forward scan finds its first row, so that the scan can record a run of deleted keys.
     opening: Option<(KeyRange, usize)>,
@@ -98,6 +117,8 @@ impl Scan {
             rows: Batch::default(),
             next_row: 0,
             recent: Batch::default(),
+            folded: Batch::default(),
+            caching: Caching::Keep,
         }
     }
 
@@ -158,16 +179,17 @@ impl Scan {
         let direction = self.direction;
         let snapshot = view.snapshot.0;
         let layers = store.layers();
-        let (range, rest) = self.copy_recent(&layers[0], snapshot);
+        let (mut range, mut rest) = self.copy_recent(&layers[0], snapshot);
+        if let Some(last) = self.copy_folded(store, &range, snapshot)? {
+            (range, rest) = direction.split(&self.remaining, &last);
+            while self.recent.last().is_some_and(|entry| direction.before(&last, entry.key)) {
+                self.recent.pop();
+            }
+        }
         let sealed: Vec<_> = layers[1..].iter().map(|layer| layer.read()).collect();
         let own = view.own.map(|(set, before)| (set.read(), before));
-        let txn = store.base.read()?;
 
-        let recent = &self.recent;
-        let mut sources: Vec<Source<'_>> = vec![
-            store.base.all_in(&txn, &range, direction)?,
-            Box::new((0..recent.entries.len()).map(|index| Ok(recent.get(index)))),
-        ];
+        let mut sources = vec![self.folded.source(), self.recent.source()];
         for layer in &sealed {
             sources.extend(layer.visible_in(&range, direction, view.snapshot)?);
         }
@@ -180,6 +202,9 @@ impl Scan {
         self.next_row = 0;
         let mut keys_left = self.batch_keys;
         let mut passed = 0;
+        if self.batch_keys == MAX_BATCH_KEYS {
+            self.caching = Caching::Discard;
+        }
         self.batch_keys = MAX_BATCH_KEYS.min(self.batch_keys * 4);
         while let Some(versions) = merge.next_key()? {
             let visible = |entry: &&Entry<'_>| {
@@ -198,6 +223,36 @@ impl Scan {
         }
         self.remaining = rest;
         Ok(passed)
+    }
+
+    /// Copies a batch out of the base: for each key, its newest version in the snapshot, or a
+    /// placeholder. Returns the batch's last key, unless it covers all of `range`.
+    fn copy_folded(
+        &mut self,
+        store: &Store,
+        range: &KeyRange,
+        snapshot: u64,
+    ) -> Result<Option<Key>> {
+        let batch = &mut self.folded;
+        let mut is_cut_short = false;
+        batch.clear();
+        store.base.visit(range, self.direction, self.caching, |entry| {
+            let is_visible = entry.stamp <= snapshot;
+            match batch.last().filter(|last| last.key == entry.key) {
+                Some(last) if is_visible && entry.stamp > last.stamp => batch.pop(),
+                Some(_) => return true,
+                None if batch.entries.len() == self.batch_keys
+                    || batch.bytes.len() >= MAX_BATCH_BYTES =>
+                {
+                    is_cut_short = true;
+                    return false;
+                }
+                None => {}
+            }
+            batch.push(if is_visible { entry } else { Entry::unseen(entry.key) });
+            true
+        })?;
+        Ok(batch.last().filter(|_| is_cut_short).map(|last| Key::new(last.key)))
     }
 
     /// Copies a batch out of the layer that commits write to, so that its lock is not held while

@@ -1,31 +1,24 @@
 //! The list of layers over the base: publishing commits, point reads, sealing and folding.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard};
-use wakeline_types::{CommitNo, Lsn, Oid, Result, disk, world};
+use wakeline_types::{CommitNo, Lsn, Oid, Result, disk};
 
-use crate::base::{Base, InBase, SeekResult};
+use crate::base::{Base, Caching, Compactor, Fold};
+use crate::budget::Budget;
 use crate::dead_runs::DeadRuns;
 use crate::key::PREFIX_BYTES;
 use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source};
+use crate::spill::SpillDirectory;
 use crate::version::Entry;
 use crate::{
-    BaseCopy, Direction, Gaps, Horizons, Key, KeyRange, MAX_KEY_BYTES, Op, SharedWriteSet, Space,
-    Stamp, Version, WriteSet, disk_full,
+    BaseCopy, DIRECTORY, Direction, Horizons, Key, KeyRange, Op, SharedWriteSet, Space, Stamp,
+    Vacuum, Version, WriteSet,
 };
-
-/// The store's directory and its only persistent file, relative to the data directory.
-pub const DIRECTORY: &str = "base";
-pub const DATA_FILE: &str = "base/data.mdb";
-
-/// A commit up to this size is copied into the shared layer; a larger one becomes a layer itself.
-const COPIED_VERSIONS: usize = if cfg!(test) { 10 } else { 4096 };
-const COPIED_BYTES: usize = 2 << 20;
 
 /// A layer that holds many small commits. Each version is stamped with its commit number.
 #[derive(Default)]
@@ -89,65 +82,78 @@ pub struct Sealed(Vec<Arc<Layer>>);
 
 pub struct Store {
     pub(crate) base: Base,
-    directory: PathBuf,
+    compactor: Compactor,
+    budget: Arc<Budget>,
+    spills: SpillDirectory,
     /// The layers, newest first. Small commits are copied into the first layer. The others never
     /// change.
     layers: RwLock<Arc<[Arc<Layer>]>>,
-    /// The number of finished folds. It is incremented after the base holds a fold, and before the
-    /// folded layers leave the list.
-    folds: AtomicU64,
     pub(crate) dead_runs: DeadRuns,
 }
 
-/// Whether `key` is short enough for the base. LMDB refuses even to search for a longer key.
-fn can_be_stored(key: &Key) -> bool {
-    key.len() <= PREFIX_BYTES + MAX_KEY_BYTES
-}
-
 impl Store {
-    /// Opens the store of `data_directory`, or makes an empty one.
-    pub fn open(data_directory: &Path) -> Result<Store> {
-        let directory = data_directory.join(DIRECTORY);
-        disk::create_directory(&directory)?;
-        Ok(Store {
-            base: Base::open(&directory)?,
-            directory,
+    /// A budget for a store that is only looked into, and serves no client.
+    pub const SMALL_BUDGET_BYTES: usize = 16 << 20;
+
+    /// Makes an empty store. It can be opened again once it has been folded.
+    pub fn create(data_directory: &Path, budget_bytes: usize) -> Result<Store> {
+        disk::create_directory(&data_directory.join(DIRECTORY))?;
+        let budget = Budget::new(budget_bytes);
+        Ok(Store::new(data_directory, Base::empty(data_directory, budget.cache_limit()), budget))
+    }
+
+    /// Opens a store, and changes nothing. Write sets, layers and the cache share `budget_bytes`.
+    pub fn open(data_directory: &Path, budget_bytes: usize) -> Result<Store> {
+        let budget = Budget::new(budget_bytes);
+        Ok(Store::new(data_directory, Base::open(data_directory, budget.cache_limit())?, budget))
+    }
+
+    fn new(data_directory: &Path, base: Base, budget: Arc<Budget>) -> Store {
+        Store {
+            base,
+            compactor: Compactor::new(),
+            budget,
+            spills: SpillDirectory::new(&data_directory.join(DIRECTORY)),
             layers: RwLock::new([Layer::empty()].into()),
-            folds: AtomicU64::new(0),
             dead_runs: DeadRuns::default(),
-        })
+        }
+    }
+
+    /// Makes what was opened durable, and removes the files that a crash left behind. Call it
+    /// before the store is written to.
+    pub fn recover(&self) -> Result<()> {
+        self.base.remove_strays()?;
+        self.spills.remove_strays()
     }
 
     /// The checkpoint that the last finished [`fold`](Self::fold) stored.
-    pub fn checkpoint(&self) -> Result<Option<Vec<u8>>> {
-        self.base.checkpoint(&*self.base.read()?)
+    pub fn checkpoint(&self) -> Arc<[u8]> {
+        self.base.checkpoint()
     }
 
     /// The high-water mark. The base holds nothing from log beyond this position, and is consistent
     /// only once replay has reached it.
-    pub fn high_water(&self) -> Result<Lsn> {
-        self.base.high_water(&*self.base.read()?)
+    pub fn high_water(&self) -> Lsn {
+        self.base.high_water()
     }
 
     pub(crate) fn layers(&self) -> Arc<[Arc<Layer>]> {
         self.layers.read().clone()
     }
 
-    /// Moves `set` to temporary files if it has outgrown its memory limit. Call this after each
-    /// write to `set`, while holding no lock.
+    /// Moves `set` to temporary files if it has outgrown its share of the budget. Call this
+    /// after each write to `set`, while holding no lock.
     pub fn spill_if_large(&self, set: &SharedWriteSet) -> Result<()> {
-        WriteSet::spill_if_large(set, &self.directory)
+        WriteSet::spill_if_large(set, &self.spills, &self.budget)
     }
 
     /// Adds a commit to the store, in bounded time. The caller must serialize this with other
     /// commits and with [`seal`](Self::seal), and must never write to `set` again.
     pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
         let writes = set.read();
-        let small = writes.memory_versions() <= world::threshold(COPIED_VERSIONS)
-            && writes.memory_bytes() <= COPIED_BYTES
-            && writes.spilled_bytes() == 0;
-        self.dead_runs.publish(commit, &writes, small)?;
-        if !small {
+        self.dead_runs.publish(commit, &writes, !writes.is_large())?;
+        if writes.is_large() {
+            writes.release_charge();
             self.push_front(Some(Layer::Transaction(commit, set.clone())));
             return Ok(());
         }
@@ -182,13 +188,7 @@ impl Store {
 
     /// The newest version of `key` in `view`, which may be a deletion.
     pub fn get(&self, key: &Key, view: View<'_>) -> Result<Option<Version>> {
-        match self.unfolded(key, view, |entry| entry.to_version())? {
-            None if can_be_stored(key) => {
-                let txn = self.base.read()?;
-                Ok(self.base.newest(&txn, key, view.snapshot)?.map(Entry::to_version))
-            }
-            found => Ok(found),
-        }
+        self.newest(key, view, |entry| entry.to_version())
     }
 
     /// Finds the last write to `key`, and returns its commit number and op. The caller's `own`
@@ -198,28 +198,13 @@ impl Store {
         &self,
         key: &Key,
         own: (&SharedWriteSet, Stamp),
-        gaps: &mut Gaps,
     ) -> Result<Option<(CommitNo, Op)>> {
-        let outline = |entry: Entry<'_>| (CommitNo(entry.stamp), entry.op);
-        let found =
-            self.unfolded(key, View { snapshot: CommitNo::MAX, own: Some(own) }, outline)?;
-        // Read the count after searching the layers. If a fold had removed a layer before that
-        // search, the count includes that fold, and so invalidates the cached gaps.
-        let folds = self.folds.load(Ordering::Acquire);
-        if found.is_some() || gaps.cover(key, folds) || !can_be_stored(key) {
-            return Ok(found);
-        }
-        let txn = self.base.read()?;
-        match self.base.seek(&txn, key, CommitNo::MAX)? {
-            SeekResult::Found(entry) => return Ok(Some(outline(entry))),
-            SeekResult::NothingBefore(next) => gaps.note(key, next, folds),
-            SeekResult::Absent => {}
-        }
-        Ok(None)
+        let view = View { snapshot: CommitNo::MAX, own: Some(own) };
+        self.newest(key, view, |entry| (CommitNo(entry.stamp), entry.op))
     }
 
     #[inline]
-    fn unfolded<T>(
+    fn newest<T>(
         &self,
         key: &Key,
         view: View<'_>,
@@ -244,36 +229,35 @@ impl Store {
                 return Ok(found);
             }
         }
-        Ok(None)
+        self.base.newest(key, view.snapshot, take)
     }
 
-    /// The databases that have anything in the base.
-    pub fn folded_databases(&self) -> Result<Vec<Oid>> {
-        let txn = self.base.read()?;
-        let mut databases = Vec::new();
-        let mut from = 0u32;
-        while let Some(pair) =
-            self.base.versions.get_greater_than_or_equal_to(&txn, &from.to_be_bytes()).in_base()?
-        {
-            let database = Space::of(crate::base::parse_version(pair)?.key).database;
-            databases.push(database);
-            from = database.0 + 1;
+    /// Every version of every catalog object in the base, with its row key; newest first for each
+    /// key.
+    pub fn catalog_versions(&self) -> Result<Vec<(Vec<u8>, Version)>> {
+        let mut versions = Vec::new();
+        for space in self.base.catalogs() {
+            versions.extend(self.folded_versions(space)?);
         }
-        Ok(databases)
+        Ok(versions)
     }
 
-    /// Every version that the base holds in a space, with its row key; newest first for each key.
-    pub fn folded_versions(&self, space: Space) -> Result<Vec<(Vec<u8>, Version)>> {
-        let txn = self.base.read()?;
-        let entries =
-            self.base.all_in(&txn, &KeyRange::with_prefix(space, &[]), Direction::Forward)?;
-        entries
-            .map(|entry| {
-                entry.map(|entry| (entry.key[PREFIX_BYTES..].to_vec(), entry.to_version()))
-            })
-            .collect()
+    pub(crate) fn folded_versions(&self, space: Space) -> Result<Vec<(Vec<u8>, Version)>> {
+        let mut versions = Vec::new();
+        let all = KeyRange::with_prefix(space, &[]);
+        self.base.visit(&all, Direction::Forward, Caching::Discard, |entry| {
+            versions.push((entry.key[PREFIX_BYTES..].to_vec(), entry.to_version()));
+            true
+        })?;
+        Ok(versions)
     }
 
+    /// The memory that the layers may take.
+    pub fn layers_limit(&self) -> usize {
+        self.budget.layers_limit()
+    }
+
+    /// Measures the layers, and gives the cache what they and the write sets leave of the budget.
     pub fn backlog(&self) -> Backlog {
         let layers = self.layers();
         let mut backlog = Backlog { layers: layers.len() - 1, ..Backlog::default() };
@@ -286,6 +270,9 @@ impl Store {
                 }
             }
         }
+        if let Some(bytes) = self.budget.review_cache(backlog.memory_bytes) {
+            self.base.limit_cache(bytes);
+        }
         backlog
     }
 
@@ -293,8 +280,8 @@ impl Store {
         Sealed(self.push_front(None))
     }
 
-    /// Moves `sealed` into the base, in batches. The first batch stores `high_water`, and the last
-    /// stores `checkpoint`. Only one fold or clean-up may run at a time.
+    /// Moves `sealed` into the base, and stores `checkpoint` with it in one durable step. The
+    /// `horizons` were logged before `high_water`. Only one fold may run at a time.
     pub fn fold(
         &self,
         sealed: Sealed,
@@ -310,38 +297,58 @@ impl Store {
                 Ok(Box::new(keys.flat_map(|(_, all)| all.map(Ok))) as Source<'_>)
             }
             LayerGuard::Transaction(commit, set) => {
+                set.verify_spills()?;
                 set.net_in(&everything, Direction::Forward, Stamp::MAX, commit.0)
             }
         });
         let mut merge = Merge::new(sources.collect::<Result<_>>()?, Direction::Forward)?;
-        let explain = |error| disk_full::explain(&self.base.path, error);
-        let mut txn = self.base.write(high_water)?;
-        while self.base.fold_batch(&mut txn, &mut merge, horizons).map_err(explain)? {
-            txn.commit().in_base().map_err(explain)?;
-            txn = self.base.write(high_water)?;
+        let mut fold =
+            Fold::new(&self.base, |scope| horizons.get(&scope).copied().unwrap_or_default());
+        while let Some(versions) = merge.next_key()? {
+            versions.sort_unstable_by_key(|version| std::cmp::Reverse(version.stamp));
+            for version in versions.iter().filter(|version| version.stamp != Entry::UNSEEN) {
+                fold.push(*version)?;
+            }
         }
-        self.base.set_checkpoint(&mut txn, checkpoint)?;
-        txn.commit().in_base().map_err(explain)?;
-        self.folds.fetch_add(1, Ordering::AcqRel);
+        fold.finish(high_water, checkpoint)?;
         let mut layers = self.layers.write();
         *layers = layers[..layers.len() - sealed.0.len()].into();
         Ok(())
     }
 
-    /// Removes one batch of dead versions from the base. Returns whether there were any.
-    /// No horizon may be past the last finished fold.
-    pub fn clean_some(&self, horizons: &Horizons, high_water: Lsn) -> Result<bool> {
-        for (scope, horizon) in horizons {
-            let cleaned = self.base.clean_batch(*scope, *horizon, high_water);
-            if cleaned.map_err(|error| disk_full::explain(&self.base.path, error))? {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    /// Drops the retired spaces that `horizons` have passed, and lets compaction remove the dead
+    /// versions that they free. They were logged before `high_water`, and none may be past the last
+    /// finished fold.
+    pub fn advance_horizons(&self, horizons: &Horizons, high_water: Lsn) -> Result<()> {
+        self.compactor.permit(horizons, high_water);
+        self.base.drop_retired(horizons, high_water)
+    }
+
+    /// Takes one step of compaction, of a bounded size. Returns false if there was nothing to do.
+    /// With `vacuum` it does only what that asks for, whose horizons must have been
+    /// [advanced](Self::advance_horizons) to. After an error the store is still sound.
+    pub fn compact_some(&self, vacuum: Option<&Vacuum>) -> Result<bool> {
+        self.compactor.step(&self.base, vacuum)
+    }
+
+    /// When a merge that failed may be tried again, if one has.
+    pub fn compaction_retry(&self) -> Option<std::time::Instant> {
+        self.compactor.next_retry()
+    }
+
+    /// The most runs that a lookup may have to search. It grows while compaction falls behind.
+    pub fn most_runs(&self) -> usize {
+        self.base.most_runs()
+    }
+
+    /// Removes the files that nothing uses any more. Returns whether a reader or a backup still
+    /// holds one that will have to be removed later.
+    pub fn remove_unused_files(&self) -> Result<bool> {
+        self.base.remove_unused_files()
     }
 
     /// How many superseded versions each space of `database` still holds.
-    pub fn dead_versions(&self, database: Oid) -> Result<HashMap<Space, u64>> {
+    pub fn dead_versions(&self, database: Oid) -> HashMap<Space, u64> {
         let mut counts = HashMap::new();
         for layer in self.layers().iter() {
             let mut add = |space: Space, count: u64| *counts.entry(space).or_default() += count;
@@ -358,11 +365,11 @@ impl Store {
                 }
             }
         }
-        self.base.count_notes(database, &mut counts)?;
-        Ok(counts)
+        self.base.count_dead(database, &mut counts);
+        counts
     }
 
-    pub fn copy_base(&self) -> Result<BaseCopy> {
+    pub fn copy_base(&self) -> BaseCopy {
         self.base.copy()
     }
 }

@@ -2,14 +2,17 @@
 //! path runs.
 
 use std::collections::BTreeMap;
-use std::io::Read;
+use std::fs;
+use std::path::Path;
 
 use tempfile::TempDir;
-use wakeline_types::{CommitNo, Lsn, Oid, SqlState};
+use wakeline_types::{CommitNo, Oid, SqlState};
 
 use crate::*;
 
 const SPACE: Space = Space { database: Oid(5), id: Oid(100) };
+
+const BUDGET: usize = 1 << 20;
 
 type Model = BTreeMap<Vec<u8>, Vec<u8>>;
 
@@ -79,10 +82,49 @@ fn random_transaction(store: &Store, model: &mut Model, rng: &mut fastrand::Rng)
     set
 }
 
-fn checkpoint(store: &Store, horizon: u64) {
+fn fold(store: &Store, horizon: u64) -> Horizons {
     let horizons = Horizons::from([(SPACE.scope(), CommitNo(horizon))]);
     store.fold(store.seal(), &horizons, Lsn(1), b"state").unwrap();
-    while store.clean_some(&horizons, Lsn(1)).unwrap() {}
+    store.advance_horizons(&horizons, Lsn(1)).unwrap();
+    horizons
+}
+
+/// Folds, and removes all that the horizon frees.
+fn checkpoint(store: &Store, horizon: u64) {
+    let vacuum = Vacuum { database: SPACE.database, spaces: None, horizons: fold(store, horizon) };
+    while store.compact_some(Some(&vacuum)).unwrap() {}
+    compact(store);
+}
+
+fn compact(store: &Store) {
+    while store.compact_some(None).unwrap() {}
+    store.remove_unused_files().unwrap();
+}
+
+/// The data files, by their path from the data directory, with their sizes.
+fn files(directory: &Path) -> BTreeMap<String, u64> {
+    let names = wakeline_types::disk::list_directory(&directory.join(DIRECTORY)).unwrap();
+    let paths = names.iter().filter(|name| name.ends_with(".rows")).map(|it| format!("base/{it}"));
+    paths.map(|path| (path.clone(), directory.join(path).metadata().unwrap().len())).collect()
+}
+
+#[derive(Default)]
+struct Findings(Vec<Error>);
+
+impl Inspection for Findings {
+    fn damage(&mut self, damage: Error) {
+        self.0.push(damage);
+    }
+
+    fn remark(&mut self, _remark: String) {}
+
+    fn progress(&mut self, _part: &'static str, _done_bytes: u64, _total_bytes: u64) {}
+}
+
+pub(crate) fn findings(directory: &Path) -> Vec<Error> {
+    let mut findings = Findings::default();
+    check(directory, &mut findings).unwrap();
+    findings.0
 }
 
 fn commit(store: &Store, number: u64, op: Op, keys: impl IntoIterator<Item = Key>) {
@@ -103,7 +145,7 @@ fn every_snapshot_at_or_after_the_horizon_reads_what_the_model_held() {
         println!("seed {seed}");
         let directory = TempDir::new().unwrap();
         let mut rng = fastrand::Rng::with_seed(seed);
-        let store = Store::open(directory.path()).unwrap();
+        let mut store = Store::create(directory.path(), BUDGET).unwrap();
         let mut history = vec![Model::new()];
         let mut horizon = 0;
         for number in 1..40 {
@@ -117,9 +159,18 @@ fn every_snapshot_at_or_after_the_horizon_reads_what_the_model_held() {
             );
             store.publish(CommitNo(number as u64), &set).unwrap();
             history.push(model);
-            if rng.u8(..5) == 0 {
+            if rng.bool() {
                 horizon = rng.usize(horizon..=number);
-                checkpoint(&store, horizon as u64);
+                fold(&store, horizon as u64);
+                if rng.u8(..8) == 0 {
+                    store = Store::open(directory.path(), BUDGET).unwrap();
+                    store.recover().unwrap();
+                }
+            }
+            // A merge is left unfinished at any point, and goes on after later folds.
+            for _ in 0..rng.u8(..8) {
+                store.compact_some(None).unwrap();
+                store.remove_unused_files().unwrap();
             }
             let snapshot = rng.usize(horizon..=number);
             assert_reads(
@@ -135,7 +186,8 @@ fn every_snapshot_at_or_after_the_horizon_reads_what_the_model_held() {
             history[39].len(),
             "dead versions remain"
         );
-        assert!(store.dead_versions(SPACE.database).unwrap().is_empty());
+        assert!(store.dead_versions(SPACE.database).is_empty());
+        assert_eq!(findings(directory.path()), []);
     }
 }
 
@@ -143,7 +195,7 @@ fn every_snapshot_at_or_after_the_horizon_reads_what_the_model_held() {
 fn a_retired_space_goes_only_when_the_horizon_passes_its_retirement() {
     for retired in [SPACE, Space::whole(SPACE.database)] {
         let directory = TempDir::new().unwrap();
-        let store = Store::open(directory.path()).unwrap();
+        let store = Store::create(directory.path(), BUDGET).unwrap();
         let neighbour = Space { database: Oid(6), ..SPACE };
         commit(&store, 1, Op::Insert, rows(500).chain([neighbour.key(b"k")]));
         commit(&store, 2, Op::Delete, [retired.retirement()]);
@@ -156,54 +208,153 @@ fn a_retired_space_goes_only_when_the_horizon_passes_its_retirement() {
 }
 
 #[test]
-fn a_copy_holds_its_checkpoint_whatever_is_folded_meanwhile() {
+fn a_copy_holds_its_checkpoint_and_only_the_files_that_it_has_yet_to_read() {
     let directory = TempDir::new().unwrap();
     let target = TempDir::new().unwrap();
-    let store = Store::open(directory.path()).unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
     commit(&store, 1, Op::Insert, rows(2000));
     checkpoint(&store, 1);
-    let mut copy = store.copy_base().unwrap();
+    let copy = store.copy_base();
     for number in 2..6 {
         commit(&store, number, Op::Update, rows(2000));
         checkpoint(&store, number);
     }
-    let mut bytes = Vec::new();
-    assert_eq!(copy.read_to_end(&mut bytes).unwrap() as u64, copy.size);
-    std::fs::create_dir(target.path().join(DIRECTORY)).unwrap();
-    std::fs::write(target.path().join(DATA_FILE), bytes).unwrap();
-    let restored = Store::open(target.path()).unwrap();
+    fs::create_dir(target.path().join(DIRECTORY)).unwrap();
+    for mut file in copy {
+        let (path, mut bytes) = (file.path.clone(), vec![0; file.size as usize]);
+        file.read(&mut bytes).unwrap();
+        fs::write(target.path().join(&path), bytes).unwrap();
+        drop(file);
+        store.remove_unused_files().unwrap();
+        assert!(!files(directory.path()).contains_key(&path));
+    }
+    let restored = Store::open(target.path(), BUDGET).unwrap();
     assert_eq!(contents(&restored, View::committed(CommitNo(1))).len(), 2000);
 }
 
 #[test]
-fn a_damaged_value_is_an_error_and_never_data() {
+fn every_damaged_byte_is_found_and_none_changes_an_answer() {
     let directory = TempDir::new().unwrap();
-    let store = Store::open(directory.path()).unwrap();
-    commit(&store, 1, Op::Insert, rows(1));
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    commit(&store, 1, Op::Insert, rows(60));
+    fold(&store, 0);
+    commit(&store, 2, Op::Delete, rows(3));
+    fold(&store, 0);
+    let view = View::committed(CommitNo(2));
+    let read = || {
+        let store = Store::open(directory.path(), BUDGET)?;
+        for (number, key) in rows(60).enumerate() {
+            assert_eq!(store.get(&key, view)?.unwrap().is_row(), number >= 3);
+        }
+        assert_eq!(store.folded_versions(SPACE)?.len(), 63);
+        Ok::<_, Error>(())
+    };
+    for name in files(directory.path()).into_keys().chain([MANIFEST_FILE.into()]) {
+        let path = directory.path().join(&name);
+        let sound = fs::read(&path).unwrap();
+        for at in 0..sound.len() {
+            let mut bytes = sound.clone();
+            bytes[at] ^= 1 << (at % 8);
+            fs::write(&path, bytes).unwrap();
+            for error in [read().unwrap_err(), findings(directory.path()).remove(0)] {
+                assert_eq!(error.code, SqlState::DATA_CORRUPTED, "{error}");
+                assert!(error.message.contains(&name), "{error}");
+            }
+        }
+        fs::write(&path, sound).unwrap();
+    }
+    read().unwrap();
+}
+
+#[test]
+fn keys_that_arrive_in_order_are_written_once_and_end_in_few_runs() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    let mut first_files = BTreeMap::new();
+    for number in 1..=30 {
+        commit(
+            &store,
+            number.into(),
+            Op::Insert,
+            rows(number * 188).skip(usize::from(number - 1) * 188),
+        );
+        checkpoint(&store, 0);
+        if number == 1 {
+            first_files = files(directory.path());
+        }
+    }
+    let last_files = files(directory.path());
+    assert!(first_files.keys().all(|name| last_files.contains_key(name)));
+    assert!(store.most_runs() <= 4, "{}", store.most_runs());
+    assert_eq!(contents(&store, View::committed(CommitNo(30))).len(), 30 * 188);
+}
+
+#[test]
+fn a_file_that_small_spaces_share_gives_back_the_room_of_those_that_are_dropped() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    let spaces = || (1..=10).map(|id| Space { id: Oid(id), ..SPACE });
+    commit(&store, 1, Op::Insert, spaces().map(|space| space.key(b"k")));
     checkpoint(&store, 1);
-    drop(store);
-    let path = directory.path().join(DATA_FILE);
-    let mut bytes = std::fs::read(&path).unwrap();
-    let at = bytes.windows(12).position(|window| window == b"recognisable").unwrap();
-    bytes[at] ^= 1;
-    std::fs::write(&path, bytes).unwrap();
-    let read = Store::open(directory.path())
-        .unwrap()
-        .get(&SPACE.key(&[0, 0]), View::committed(CommitNo(1)));
-    assert_eq!(read.unwrap_err().code, SqlState::DATA_CORRUPTED);
+    let before = files(directory.path());
+    assert_eq!(before.len(), 1);
+    commit(&store, 2, Op::Delete, spaces().skip(1).map(Space::retirement));
+    checkpoint(&store, 2);
+    assert_eq!(files(directory.path()).values().sum::<u64>(), before.values().sum::<u64>() / 10);
+}
+
+#[test]
+fn an_old_snapshot_finds_its_version_among_thousands_of_one_row() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    for number in 1..=2000 {
+        commit(&store, number, if number == 1 { Op::Insert } else { Op::Update }, rows(2));
+        if number % 100 == 0 {
+            checkpoint(&store, 0);
+        }
+    }
+    for snapshot in (1..=2000).step_by(37).map(CommitNo) {
+        let view = View::committed(snapshot);
+        assert!(rows(2).all(|key| store.get(&key, view).unwrap().unwrap().commit == snapshot));
+        for direction in [Direction::Forward, Direction::Backward] {
+            let mut scan = Scan::new(KeyRange::with_prefix(SPACE, &[]), direction);
+            scan.read_batch(&store, view).unwrap();
+            assert_eq!(
+                [(); 3].map(|()| Some(scan.next_row()?.commit)),
+                [Some(snapshot), Some(snapshot), None]
+            );
+        }
+    }
+    checkpoint(&store, 2000);
+    assert_eq!(store.folded_versions(SPACE).unwrap().len(), 2);
+}
+
+#[test]
+fn many_open_write_sets_stay_within_the_budget() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), 256 << 10).unwrap();
+    let sets: Vec<_> = (0..100).map(|_| SharedWriteSet::default()).collect();
+    for set in &sets {
+        for (stamp, key) in rows(50).enumerate() {
+            set.write().put(key, Stamp(stamp as u64), Op::Insert, &[7; 60]);
+            store.spill_if_large(set).unwrap();
+        }
+    }
+    assert!(sets.iter().map(|set| set.read().memory_bytes()).sum::<usize>() < 128 << 10);
+    assert!(sets.iter().all(|set| rows(50).all(|key| set.read().holds(&key).unwrap())));
 }
 
 #[test]
 fn the_longest_key_can_be_folded_and_cleaned() {
     let directory = TempDir::new().unwrap();
-    let store = Store::open(directory.path()).unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
     let key = SPACE.key(&[7; MAX_KEY_BYTES]);
     commit(&store, 1, Op::Insert, [key.clone()]);
     commit(&store, 2, Op::Update, [key]);
     checkpoint(&store, 1);
     checkpoint(&store, 2);
     assert_eq!(store.folded_versions(SPACE).unwrap().len(), 1);
-    let too_long = KeyRange::with_prefix(SPACE, &[7; 5000]);
+    let too_long = KeyRange::with_prefix(SPACE, &[7; MAX_KEY_BYTES + 1]);
     assert!(scan(&store, too_long, Direction::Forward, View::committed(CommitNo(2))).is_empty());
 }
 
@@ -212,7 +363,7 @@ fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_s
     for seed in 0..8 {
         let directory = TempDir::new().unwrap();
         let mut rng = fastrand::Rng::with_seed(seed);
-        let store = Store::open(directory.path()).unwrap();
+        let store = Store::create(directory.path(), BUDGET).unwrap();
         let mut history = vec![Model::new()];
         let mut next = 0u16;
         for number in 1..600 {
@@ -250,7 +401,7 @@ fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_s
 #[test]
 fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
     let directory = TempDir::new().unwrap();
-    let store = Store::open(directory.path()).unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
     commit(&store, 1, Op::Insert, rows(5000));
     commit(&store, 2, Op::Delete, rows(4999));
     let batches = || {
@@ -264,24 +415,4 @@ fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
         count
     };
     assert_eq!([batches() > 4, batches() > 4, batches() > 1], [true, true, false]);
-}
-
-#[test]
-fn a_key_that_is_folded_into_a_known_gap_is_still_found_taken() {
-    let directory = TempDir::new().unwrap();
-    let store = Store::open(directory.path()).unwrap();
-    let own = SharedWriteSet::default();
-    let mut gaps = Gaps::default();
-    let mut last_write = |key: u16| {
-        store.last_write(&SPACE.key(&key.to_be_bytes()), (&own, Stamp(1)), &mut gaps).unwrap()
-    };
-    commit(&store, 1, Op::Insert, rows(10).skip(9));
-    checkpoint(&store, 0);
-    assert_eq!(
-        [1, 2, 9, 1].map(&mut last_write),
-        [None, None, Some((CommitNo(1), Op::Insert)), None]
-    );
-    commit(&store, 2, Op::Insert, rows(6).skip(5));
-    checkpoint(&store, 0);
-    assert_eq!(last_write(5), Some((CommitNo(2), Op::Insert)));
 }

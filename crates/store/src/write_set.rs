@@ -2,24 +2,25 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
-use wakeline_types::Result;
-use wakeline_types::world;
+use wakeline_types::{Result, world};
 
+use crate::budget::{Budget, Charge};
+use crate::filter::Fingerprint;
 use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source, directed};
-use crate::run::{Fingerprint, Run};
+use crate::spill::{Spill, SpillDirectory};
 use crate::version::Entry;
 use crate::{Direction, Key, KeyRange, Op, Space};
 
-/// The memory that a write set may use before it spills.
-const SPILL_BYTES: usize = if cfg!(test) { 8 << 10 } else { 8 << 20 };
-/// This many runs of one level are merged into one run of the next level, so that a lookup has few
-/// runs to search.
+/// A commit up to this size is copied into the shared layer. A larger one becomes a layer itself.
+const COPIED_VERSIONS: usize = if cfg!(test) { 10 } else { 4096 };
+const COPIED_BYTES: usize = 2 << 20;
+/// This many spills of one level are merged into one spill of the next level, so that a lookup has few
+/// spills to search.
 const MERGE_WIDTH: usize = 8;
 
 /// The order of a write within its transaction. The caller assigns stamps in ascending order.
@@ -37,11 +38,14 @@ pub type SharedWriteSet = Arc<RwLock<WriteSet>>;
 #[derive(Default)]
 pub struct WriteSet {
     memory: SortedVersions,
-    runs: Vec<Run>,
+    spills: Vec<Spill>,
     /// The ranges of stamps that savepoint rollbacks undid. They ascend and do not overlap.
     undone: Vec<Range<u64>>,
     /// For each space, the number of versions that this transaction supersedes.
     killed: BTreeMap<Space, u64>,
+    /// The memory that `memory` kept at the last spill, for reuse.
+    retained_bytes: usize,
+    charge: Mutex<Charge>,
 }
 
 impl WriteSet {
@@ -128,7 +132,7 @@ impl WriteSet {
     /// Whether every spilled key sorts before `key`, which is always true during a sorted load.
     #[inline]
     fn spilled_before(&self, key: &[u8]) -> bool {
-        self.runs.iter().all(|run| run.ends_before(key))
+        self.spills.iter().all(|spill| spill.ends_before(key))
     }
 
     fn spilled(&self, key: &[u8]) -> Result<SmallVec<[Entry<'_>; 2]>> {
@@ -136,7 +140,7 @@ impl WriteSet {
             return Ok(SmallVec::new());
         }
         let fingerprint = Fingerprint::of(key);
-        self.runs.iter().flat_map(|run| run.all_of(key, fingerprint)).collect()
+        self.spills.iter().flat_map(|spill| spill.all_of(key, fingerprint)).collect()
     }
 
     /// Iterates over the keys in `range`, giving for each the net effect of its writes before the
@@ -155,7 +159,7 @@ impl WriteSet {
             net.map_or(Entry::unseen(key), |net| Entry { stamp: as_of, ..net })
         };
         let in_memory = self.memory.all_in(range);
-        if self.runs.is_empty() {
+        if self.spills.is_empty() {
             let net =
                 in_memory.map(move |(key, all)| Ok(shown(key, Entry::net(all.filter(counts)))));
             return Ok(directed(net, direction));
@@ -164,7 +168,7 @@ impl WriteSet {
             Direction::Forward => Box::new(in_memory.flat_map(|(_, all)| all.map(Ok))),
             Direction::Backward => Box::new(in_memory.rev().flat_map(|(_, all)| all.map(Ok))),
         }];
-        sources.extend(self.runs.iter().map(|run| directed(run.all_in(range), direction)));
+        sources.extend(self.spills.iter().map(|spill| directed(spill.all_in(range), direction)));
         let mut merge = Merge::new(sources, direction)?;
         let mut next = move || {
             let Some(writes) = merge.next_key()? else { return Ok(None) };
@@ -174,53 +178,83 @@ impl WriteSet {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        // A write set that has spilled keeps the memory that it had filled, for reuse.
-        let retained = if self.runs.is_empty() { 0 } else { world::threshold(SPILL_BYTES) };
-        self.memory.bytes().max(retained)
+        self.memory.bytes().max(self.retained_bytes)
+    }
+
+    /// Whether a commit of this set would become a layer of its own, and not be copied.
+    pub fn is_large(&self) -> bool {
+        self.memory.versions() > world::threshold(COPIED_VERSIONS)
+            || self.memory_bytes() > COPIED_BYTES
+            || !self.spills.is_empty()
+    }
+
+    pub(crate) fn verify_spills(&self) -> Result<()> {
+        self.spills.iter().try_for_each(Spill::verify)
+    }
+
+    /// Stops charging this set to the share of write sets, because it now counts as a layer.
+    pub(crate) fn release_charge(&self) {
+        drop(std::mem::take(&mut *self.charge.lock()));
     }
 
     pub(crate) fn spilled_bytes(&self) -> usize {
-        self.runs.iter().map(Run::bytes).sum()
+        self.spills.iter().map(Spill::bytes).sum()
     }
 
-    pub(crate) fn memory_versions(&self) -> usize {
-        self.memory.versions()
+    fn update_charge(&self, budget: &Arc<Budget>) {
+        let mut charge = self.charge.lock();
+        if !charge.matches(self.memory_bytes()) {
+            *charge = Charge::new(budget, self.memory_bytes());
+        }
     }
 
-    /// Moves the writes in memory to a temporary file if they exceed the limit. Files are written
+    /// Moves the writes in memory to a temporary file if the budget says so. Files are written
     /// under the read lock, so transactions that check row locks do not wait for the disk.
-    pub(crate) fn spill_if_large(shared: &SharedWriteSet, directory: &Path) -> Result<()> {
+    pub(crate) fn spill_if_large(
+        shared: &SharedWriteSet,
+        directory: &SpillDirectory,
+        budget: &Arc<Budget>,
+    ) -> Result<()> {
         let set = shared.read();
-        if set.memory.bytes() < world::threshold(SPILL_BYTES) {
+        set.update_charge(budget);
+        if set.memory.bytes() < budget.spill_limit(|| set.spilled_bytes()) {
             return Ok(());
         }
         let writes = set.memory.all_in(&KeyRange::everything()).flat_map(|(_, all)| all);
         let live = writes.filter(|entry| set.is_live(entry));
-        let run = Run::write(directory, 0, live.map(Ok))?;
+        let spill = Spill::write(directory, 0, live.map(Ok))?;
         drop(set);
         let mut set = shared.write();
-        set.memory.clear();
-        // Append the new run to an existing run if its keys allow that. Otherwise keep it separate.
-        let apart = run.and_then(|run| {
-            set.runs.iter_mut().rev().try_fold(run, |run, older| older.extend(run))
+        if budget.may_retain() {
+            set.retained_bytes = set.memory_bytes();
+            set.memory.clear();
+        } else {
+            set.retained_bytes = 0;
+            set.memory = SortedVersions::default();
+        }
+        set.update_charge(budget);
+        // Append the new spill to an existing spill if its keys allow that. Otherwise keep it separate.
+        let apart = spill.and_then(|spill| {
+            set.spills.iter_mut().rev().try_fold(spill, |spill, older| older.extend(spill))
         });
-        set.runs.extend(apart);
+        set.spills.extend(apart);
         drop(set);
-        while WriteSet::merge_newest_runs(shared, directory)? {}
+        while WriteSet::merge_newest_spills(shared, directory)? {}
         Ok(())
     }
 
-    fn merge_newest_runs(shared: &SharedWriteSet, directory: &Path) -> Result<bool> {
+    fn merge_newest_spills(shared: &SharedWriteSet, directory: &SpillDirectory) -> Result<bool> {
         let set = shared.read();
-        let Some(first) = set.runs.len().checked_sub(MERGE_WIDTH) else { return Ok(false) };
-        let runs = &set.runs[first..];
-        let level = runs[0].level;
-        if runs.iter().any(|run| run.level != level) {
+        let Some(first) = set.spills.len().checked_sub(MERGE_WIDTH) else { return Ok(false) };
+        let spills = &set.spills[first..];
+        let level = spills[0].level;
+        if spills.iter().any(|spill| spill.level != level) {
             return Ok(false);
         }
-        let sources = runs
+        spills.iter().try_for_each(Spill::verify)?;
+        let sources = spills
             .iter()
-            .map(|run| directed(run.all_in(&KeyRange::everything()), Direction::Forward));
+            .map(|spill| directed(spill.all_in(&KeyRange::everything()), Direction::Forward));
         let mut merge = Merge::new(sources.collect(), Direction::Forward)?;
         let mut pending = Vec::new();
         let mut next = move || {
@@ -230,9 +264,9 @@ impl WriteSet {
             Ok(pending.pop())
         };
         let merged =
-            Run::write(directory, level + 1, std::iter::from_fn(move || next().transpose()))?;
+            Spill::write(directory, level + 1, std::iter::from_fn(move || next().transpose()))?;
         drop(set);
-        let replaced: Vec<Run> = shared.write().runs.splice(first.., merged).collect();
+        let replaced: Vec<Spill> = shared.write().spills.splice(first.., merged).collect();
         drop(replaced);
         Ok(true)
     }

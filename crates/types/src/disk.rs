@@ -51,12 +51,6 @@ pub trait Disk: Send + Sync {
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path).on("create directory", path)
     }
 
-    /// A hook that runs before each LMDB write transaction, because LMDB writes and syncs its file
-    /// without using this trait.
-    fn admit_transaction(&self, _path: &Path) -> Result<()> {
-        Ok(())
-    }
-
     /// The free and total space of the file system that holds `path`.
     fn space(&self, path: &Path) -> Result<Space> {
         let stats = rustix::fs::statvfs(path).map_err(Into::into).on("measure", path)?;
@@ -120,10 +114,6 @@ impl Disk for OsDisk {
 
     fn create_directory(&self, path: &Path) -> Result<()> {
         machine().create_directory(path)
-    }
-
-    fn admit_transaction(&self, path: &Path) -> Result<()> {
-        machine().admit_transaction(path)
     }
 
     fn space(&self, path: &Path) -> Result<Space> {

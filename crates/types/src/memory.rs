@@ -53,13 +53,18 @@ pub fn require_room(bytes: usize) -> Result<()> {
     if bytes < SMALL_BYTES { Ok(()) } else { reserve(bytes) }
 }
 
+/// The process's cap on its memory, in bytes.
+pub fn cap() -> Option<usize> {
+    getrlimit(Resource::Data).current.and_then(|bytes| bytes.try_into().ok())
+}
+
 #[cold]
 fn reserve(bytes: usize) -> Result<()> {
-    let Some(cap) = getrlimit(Resource::Data).current else { return Ok(()) };
+    let Some(cap) = cap() else { return Ok(()) };
     let (mut reserved, own) = (RESERVED_BYTES.lock(), OWN_BYTES.get());
     let others = *reserved - own.unwrap_or(0);
     let needed = bytes.saturating_add(used_bytes().unwrap_or(0) + others + HEADROOM_BYTES);
-    if needed as u64 > cap {
+    if needed > cap {
         let (wanted, cap) = (bytes >> 20, cap >> 20);
         return Err(Error::new(SqlState::OUT_OF_MEMORY, "out of memory")
             .detail(format!("It may take {wanted} MB more, and the server is capped at {cap} MB."))

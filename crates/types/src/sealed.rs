@@ -6,7 +6,8 @@ use serde::de::DeserializeOwned;
 
 use crate::{Error, Result, SqlState};
 
-/// One kind of document, and the version of it that this build writes and reads.
+/// One kind of document, and the version of it that this build writes. It reads that version and
+/// every earlier one.
 pub struct Format {
     pub kind: &'static str,
     pub version: u32,
@@ -32,7 +33,7 @@ impl Format {
             ["wakeline", kind, version, checksum] if kind == self.kind => (version, checksum),
             _ => return Err(damaged("its first line is not a header")),
         };
-        if version != self.version.to_string() {
+        if !version.parse().is_ok_and(|version| (1..=self.version).contains(&version)) {
             let message = format!(
                 "file \"{source}\" has format version {version}, but this server reads version {}",
                 self.version

@@ -51,8 +51,12 @@ pub enum LockRank {
     NodeRole,
     /// Keeps the engine from being promoted or demoted.
     EngineRole,
-    /// Held through a checkpoint, or through one batch of clean-up.
+    /// Held through a checkpoint.
     Checkpoint,
+    /// Held through one step of compaction.
+    Compaction,
+    /// Held while the store's manifest is replaced.
+    Manifest,
     /// Held while the slots are written to their file or to the log.
     SlotSave,
     /// Held from reading the holds until their horizon is in the log.

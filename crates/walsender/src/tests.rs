@@ -223,7 +223,7 @@ impl Scenario {
                 0 | 1 => self.write(primary),
                 2 => primary
                     .checkpointer()
-                    .vacuum(client.database().unwrap(), client.backend())
+                    .vacuum(client.database().unwrap(), None, client.backend())
                     .unwrap(),
                 3 => standby
                     .engine

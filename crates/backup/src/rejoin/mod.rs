@@ -107,8 +107,8 @@ impl Rejoin {
     }
 
     /// Whether the store is untouched by the log after `position`.
-    pub fn can_cut(&self, position: Lsn) -> Result<bool> {
-        Ok(self.offline.high_water()? <= position)
+    pub fn can_cut(&self, position: Lsn) -> bool {
+        self.offline.high_water() <= position
     }
 
     pub fn drop_physical_slots(&self) -> Result<()> {

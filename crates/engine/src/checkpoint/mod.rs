@@ -1,22 +1,24 @@
 //! Checkpoints and clean-up. A checkpoint folds the store's layers into its base, so that recovery
-//! can begin later and old log can go. Clean-up removes the row versions that nobody needs.
+//! can begin later and old log can go. Clean-up tells the store which row versions nobody needs.
 
+mod compactor;
 mod policy;
 mod record;
 mod standby_wait;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use wakeline_catalog::Catalog;
 use wakeline_feedback::Senders;
 use wakeline_settings::Config;
 use wakeline_slots::{Keep, LogHold, Slots};
-use wakeline_store::{BaseCopy, Class, Horizons, Scope, Store};
+use wakeline_store::{BaseCopy, Class, Horizons, Scope, Store, Vacuum};
 use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::{Backend, CommitNo, Lsn, Oid, Result, WaitEvent, world};
 use wakeline_wal::Wal;
 
+pub(crate) use self::compactor::Compactor;
 use self::policy::{CheckpointPolicy, Plan};
 pub(crate) use self::record::Checkpoint;
 use self::standby_wait::StandbyWait;
@@ -45,7 +47,8 @@ pub struct Checkpointer {
     retention: Arc<Retention>,
     trigger: Arc<CheckpointTrigger>,
     standby_wait: StandbyWait,
-    /// The last commit in the base. The lock is held through a fold, or one batch of clean-up.
+    compactor: Arc<Compactor>,
+    /// The last commit in the base. The lock is held through a fold.
     last_folded: RankedMutex<CommitNo>,
 }
 
@@ -83,41 +86,67 @@ impl Checkpointer {
             retention,
             trigger,
             standby_wait: StandbyWait::new(parts),
+            compactor: Arc::new(Compactor::new(parts.store.clone())),
             last_folded: RankedMutex::new(LockRank::Checkpoint, parts.log.state().last_commit),
         }
     }
 
+    pub(crate) fn compactor(&self) -> &Arc<Compactor> {
+        &self.compactor
+    }
+
     /// `CHECKPOINT`, on the caller's thread. It logs no horizon, so it cancels no standby's query.
+    /// It waits for one step of compaction, which is enough to clean the small tables.
     pub fn checkpoint(&self, backend: &Backend) -> Result<()> {
         self.fold(backend)?;
         self.retention.free_log(Keep::Needed)?;
-        self.clean(backend)
+        self.clean(backend)?;
+        self.compactor.step();
+        self.compactor.remove_unused_files();
+        Ok(())
     }
 
-    /// `VACUUM`: removes at once every dead version in `database` that nobody needs.
-    pub fn vacuum(&self, database: Oid, backend: &Backend) -> Result<()> {
+    /// `VACUUM`: removes at once every dead version that nobody needs, from the given spaces of
+    /// `database` or from all of them.
+    pub fn vacuum(
+        &self,
+        database: Oid,
+        spaces: Option<BTreeSet<Oid>>,
+        backend: &Backend,
+    ) -> Result<()> {
         self.role.require_primary()?;
         // A slot that has just advanced holds its old position until it is saved.
         self.slots.save()?;
         self.horizons.log_horizon(database);
         self.fold(backend)?;
-        self.clean(backend)
+        let vacuum = Vacuum { database, spaces, horizons: self.clean(backend)? };
+        let compact = || {
+            while self.store.compact_some(Some(&vacuum))? {
+                backend.check()?;
+            }
+            Ok(())
+        };
+        let outcome = compact();
+        self.compactor.remove_unused_files();
+        // The compactor finishes what a cancel has left, and removes the files that were held.
+        self.compactor.wake();
+        outcome
     }
 
     /// For each table of `database` that has any, the superseded versions that are not yet removed.
-    pub fn dead_versions(&self, database: Oid) -> Result<HashMap<Oid, u64>> {
+    pub fn dead_versions(&self, database: Oid) -> HashMap<Oid, u64> {
         let catalog = self.catalog.view(self.positions.visible(), None);
-        let by_space = self.store.dead_versions(database)?.into_iter();
-        Ok(by_space
+        let by_space = self.store.dead_versions(database).into_iter();
+        by_space
             .filter_map(|(space, count)| Some((catalog.table_in_space(space.id)?.id, count)))
-            .collect())
+            .collect()
     }
 
     pub fn start_backup(&self, backend: &Arc<Backend>) -> Result<BackupStart> {
         self.senders.require_unbarred()?;
         let hold = self.slots.hold_log();
         self.fold(backend)?;
-        let base = self.store.copy_base()?;
+        let base = self.store.copy_base();
         let state = Checkpoint::decode(&base.checkpoint)?.state;
         let redo = state.restart();
         // A slot whose log has gone from this node is lost in the backup too.
@@ -173,56 +202,41 @@ impl Checkpointer {
         self.positions.note_checkpoint(checkpoint.state.restart(), end);
         drop(last_folded);
         self.trigger.note_checkpoint();
+        self.compactor.wake();
         Ok(true)
     }
 
-    fn clean(&self, backend: &Backend) -> Result<()> {
+    fn clean(&self, backend: &Backend) -> Result<Horizons> {
         let may_cover = |end| self.await_majority(end, backend).map(|()| true);
-        self.clean_if(backend, may_cover, || false).map(drop)
+        self.clean_if(may_cover).map(Option::unwrap_or_default)
     }
 
-    /// Removes what the horizons free, a batch at a time, and stops early if `is_hurried`. Clean-up
-    /// raises the store's high-water mark as a fold does, so `may_cover` can refuse it likewise.
-    /// Returns false only if it was refused.
-    fn clean_if(
-        &self,
-        backend: &Backend,
-        may_cover: impl Fn(Lsn) -> Result<bool>,
-        is_hurried: impl Fn() -> bool,
-    ) -> Result<bool> {
+    /// Lets the store remove what the horizons free, and returns those horizons. That raises the
+    /// store's high-water mark as a fold does, so `may_cover` can refuse it likewise.
+    fn clean_if(&self, may_cover: impl Fn(Lsn) -> Result<bool>) -> Result<Option<Horizons>> {
         let (logged, end) = {
             let state = self.log.state();
             (state.ledger.horizons(), state.end)
         };
         self.wal.wait_for_flush(end)?;
         if !may_cover(end)? {
-            return Ok(false);
+            return Ok(None);
         }
         let usable = self.horizons.usable(logged);
         self.catalog.prune(|database| {
             usable.get(&Scope { database, class: Class::Catalog }).copied().unwrap_or_default()
         });
-        let cleaned_to = loop {
-            backend.check()?;
-            let last_folded = self.last_folded.lock();
-            let in_base = |horizon: &CommitNo| (*horizon).min(*last_folded);
-            let horizons: Horizons =
-                usable.iter().map(|(scope, horizon)| (*scope, in_base(horizon))).collect();
-            if !self.store.clean_some(&horizons, end).unwrap_or_else(|cause| halt(&cause)) {
-                break horizons;
-            }
-            // A fold that is waiting goes before the next batch.
-            last_folded.unlock_fair();
-            if is_hurried() {
-                return Ok(true);
-            }
-        };
+        let last_folded = *self.last_folded.lock();
+        let cleaned_to: Horizons =
+            usable.into_iter().map(|(scope, horizon)| (scope, horizon.min(last_folded))).collect();
+        self.store.advance_horizons(&cleaned_to, end).unwrap_or_else(|cause| halt(&cause));
+        self.compactor.wake();
         let latest = self.catalog.view(CommitNo::MAX, None);
         self.log.forget_horizons(|scope, logged| {
             let is_dropped = latest.object(scope.database).is_none();
             is_dropped && cleaned_to.get(&scope) == Some(&logged)
         });
-        Ok(true)
+        Ok(Some(cleaned_to))
     }
 
     /// The checkpointer's thread. It does what [`CheckpointPolicy`] decides.
@@ -276,6 +290,8 @@ impl Checkpointer {
         if let Err(cause) = self.retention.free_log(plan.keep) {
             tracing::warn!("could not free old log: {cause}");
         }
-        Ok(has_folded && self.clean_if(backend, may_cover, is_hurried)?)
+        let is_done = has_folded && self.clean_if(may_cover)?.is_some();
+        self.compactor.help_if_behind();
+        Ok(is_done)
     }
 }

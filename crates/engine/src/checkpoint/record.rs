@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use wakeline_feedback::Confirmed;
-use wakeline_store::{DATA_FILE, Store};
+use wakeline_store::{MANIFEST_FILE, Store};
 use wakeline_types::sealed::Format;
 use wakeline_types::{Error, Oid, Result};
 
@@ -13,7 +13,7 @@ use crate::sequences::Reservation;
 
 const FORMAT: Format = Format { kind: "checkpoint", version: 1 };
 
-/// It is written to the store's base in the same transaction as the last batch of rows.
+/// It is kept in the store's manifest, and so becomes durable together with the rows that it covers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     #[serde(rename = "journal")]
@@ -36,18 +36,17 @@ impl Checkpoint {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Checkpoint> {
-        let checkpoint: Checkpoint = FORMAT.open(bytes, DATA_FILE.as_ref())?;
+        let checkpoint: Checkpoint = FORMAT.open(bytes, MANIFEST_FILE.as_ref())?;
         match checkpoint.broken_invariant() {
             None => Ok(checkpoint),
             Some(fault) => Err(Error::corrupt(format!(
-                "the checkpoint in file \"{DATA_FILE}\" is invalid: {fault}"
+                "the checkpoint in file \"{MANIFEST_FILE}\" is invalid: {fault}"
             ))),
         }
     }
 
     pub fn of(store: &Store) -> Result<Checkpoint> {
-        let missing = || Error::corrupt(format!("file \"{DATA_FILE}\" holds no checkpoint"));
-        Checkpoint::decode(&store.checkpoint()?.ok_or_else(missing)?)
+        Checkpoint::decode(&store.checkpoint())
     }
 
     fn broken_invariant(&self) -> Option<&'static str> {

@@ -15,6 +15,7 @@ use wakeline_types::{Backend, Error, Latch, Lsn, Result, SqlState, WaitEvent, wo
 use wakeline_wal::{Commit, FlushLeader, Payload, Wal};
 
 use self::queue::{CommitQueue, Ended, Outcome, Waiter};
+use crate::backlog::Load;
 use crate::checkpoint_trigger::CheckpointTrigger;
 use crate::halt::{HaltOnPanic, halt};
 use crate::lock::{HeldLocks, LockManager};
@@ -110,6 +111,7 @@ impl Commits {
         &self,
         effect: Effect,
         level: SynchronousCommit,
+        load: impl FnOnce() -> Load,
         backend: &Backend,
     ) -> Result<()> {
         let has_room = || self.queue.lock().has_room(level);
@@ -117,7 +119,7 @@ impl Commits {
             let notifiers = [&self.positions.notifiers().visible];
             backend.wait_for(AWAITING_STANDBYS, &notifiers, || Ok(has_room().then_some(())))?;
         }
-        self.checkpoint_trigger.wait_for_room(backend)?;
+        self.checkpoint_trigger.admit(load, backend)?;
         self.wal.wait_for_room()
     }
 

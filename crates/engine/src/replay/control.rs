@@ -57,7 +57,7 @@ impl ReplayControl {
     /// The log must still be at the last checkpoint. `role` is the one that the engine opens in.
     pub(crate) fn new(parts: &Parts, role: Role) -> Result<ReplayControl> {
         let checkpoint_end = parts.log.state().end;
-        let consistent = checkpoint_end.max(parts.store.high_water()?);
+        let consistent = checkpoint_end.max(parts.store.high_water());
         Ok(ReplayControl {
             config: parts.config.clone(),
             role: parts.role.clone(),

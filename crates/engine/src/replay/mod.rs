@@ -213,7 +213,7 @@ impl Replayer {
             {
                 return Ok(Some(Stop::Delayed(left)));
             }
-            self.checkpoint_trigger.wait_for_room(backend)?;
+            self.checkpoint_trigger.admit_replay(backend)?;
         }
 
         let staged = self.open.follow(&header, &record, body)?;

@@ -89,11 +89,27 @@ impl Connection {
         }
     }
 
+    /// A deposed primary may hold a slot whose creation no majority has. Its successor then makes the
+    /// slot again, further on, and would refuse a consumer that had been given the first position.
+    fn await_slot_on_majority(&self) -> Result<()> {
+        let positions = self.engine().positions();
+        match positions.await_majority(self.engine().wal().tip().end, Some(self.backend())) {
+            Err(cause) if cause.code == SqlState::TRANSACTION_RESOLUTION_UNKNOWN => {
+                let message = "this server is no longer the primary";
+                Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message).hint("Try again."))
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Acquires a slot. A failover slot is acquired on the primary too, if it is to `advance`.
     pub fn use_slot(&self, name: &str, advance: bool) -> Result<SlotUse> {
         self.find_slot(name)?;
         let slot = self.engine().slots().acquire(name, self.backend())?;
         let ours = slot.state()?;
+        if ours.is_failover() && !self.engine().in_recovery() {
+            self.await_slot_on_majority()?;
+        }
         let proxy = if advance && ours.is_failover() { self.slot_proxy()? } else { None };
         let Some(proxy) = proxy else {
             return Ok(SlotUse { lease: None, slot, confirmed_above: Lsn::ZERO });

@@ -130,7 +130,7 @@ fn repeatable_read_keeps_its_snapshot_and_refuses_a_lost_update() {
     let client = engine.client();
     let reader = begin(&client, Isolation::RepeatableRead);
     engine.client().run(|other| increment(other, 1)).unwrap();
-    engine.checkpointer().vacuum(reader.database(), client.backend()).unwrap();
+    engine.checkpointer().vacuum(reader.database(), None, client.backend()).unwrap();
     assert_eq!(read(&reader).unwrap(), [(1, 0)]);
     assert_eq!(increment(&reader, 1).unwrap_err().code, SqlState::SERIALIZATION_FAILURE);
 }

@@ -12,14 +12,13 @@ use super::*;
 
 fn vacuum(engine: &TestEngine) {
     let client = engine.client();
-    engine.checkpointer().vacuum(client.database().unwrap(), client.backend()).unwrap();
+    engine.checkpointer().vacuum(client.database().unwrap(), None, client.backend()).unwrap();
 }
 
 fn dead_versions(engine: &TestEngine) -> u64 {
     engine
         .checkpointer()
         .dead_versions(engine.admission().database_named("postgres").unwrap())
-        .unwrap()
         .values()
         .sum()
 }
@@ -43,7 +42,8 @@ fn the_store_stops_growing_under_endless_updates() {
         assert_eq!(dead_versions(&engine), 2000);
         vacuum(&engine);
         assert_eq!(dead_versions(&engine), 0);
-        directory.path().join(wakeline_store::DATA_FILE).metadata().unwrap().len()
+        let files = directory.path().join(wakeline_store::DIRECTORY).read_dir().unwrap();
+        files.filter_map(|file| file.ok()?.metadata().ok()).map(|it| it.len()).sum::<u64>()
     });
     assert!(sizes[29] <= sizes[9] + sizes[9] / 10, "{sizes:?}");
 }

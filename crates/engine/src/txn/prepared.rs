@@ -74,7 +74,13 @@ impl Transaction {
     pub fn finish_prepared(&self, gid: &str, commit: bool, level: SynchronousCommit) -> Result<()> {
         let manager = &self.manager;
         let effect = if commit { Effect::Changes } else { Effect::EarlierLog };
-        manager.commits.wait_for_room(effect, level, &self.backend)?;
+        let load = || {
+            let xid = manager.log.state().prepared_as(gid).map(|logged| logged.xid);
+            let prepared = manager.prepared.lock();
+            let work = xid.filter(|_| commit).and_then(|xid| prepared.get(&xid));
+            work.map(|work| work.staged.load()).unwrap_or_default()
+        };
+        manager.commits.wait_for_room(effect, level, load, &self.backend)?;
         let permit = self.permit()?;
         let mut appender = manager.log.appender(permit)?;
         let (xid, PreparedWork { staged, locks, chunks, .. }) =

@@ -316,8 +316,7 @@ impl Transaction {
         // The store is read after the search for rivals, because a rival that has let go of the row
         // has already published its write.
         let own = (writes, work.next_stamp);
-        let gaps = &mut work.gaps.borrow_mut();
-        let obstacle = match (replaces, self.manager.store.last_write(&write.key, own, gaps)?) {
+        let obstacle = match (replaces, self.manager.store.last_write(&write.key, own)?) {
             // Its snapshot would have two rows under one key, and index entries for both.
             (None, Some((deletion, Op::Delete))) if self.still_sees(&write.key, deletion)? => {
                 return Err(concurrent_update());

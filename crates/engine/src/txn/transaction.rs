@@ -7,7 +7,7 @@ use std::time::Duration;
 use wakeline_catalog::{Object, View};
 use wakeline_conflict::Snapshot;
 use wakeline_settings::{Isolation, SynchronousCommit};
-use wakeline_store::{Gaps, Stamp};
+use wakeline_store::Stamp;
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid, world};
 use wakeline_wal::{Commit, Record};
 
@@ -52,7 +52,6 @@ pub(super) struct Work {
     pub xid: Option<Xid>,
     pub next_stamp: Stamp,
     pub changes: EncodedChanges,
-    pub gaps: RefCell<Gaps>,
 }
 
 impl Work {
@@ -63,7 +62,6 @@ impl Work {
             xid: None,
             next_stamp: Stamp(1),
             changes: EncodedChanges::default(),
-            gaps: RefCell::default(),
         }
     }
 }
@@ -419,7 +417,8 @@ impl Transaction {
             return if effect == Effect::Nothing { Ok(()) } else { self.await_log(level) };
         };
         let permit = self.permit()?;
-        self.manager.commits.wait_for_room(effect, level, &self.backend)?;
+        let load = || self.work.borrow().staged.load();
+        self.manager.commits.wait_for_room(effect, level, load, &self.backend)?;
         self.log_new_counters(&mut self.work.borrow_mut());
         let Work { staged, locks, changes, .. } = self.work.replace(Work::new(&self.manager));
         let commit = Commit {

@@ -1,6 +1,9 @@
 //! `LOCK`, `VACUUM` and `ANALYZE`.
 
-use wakeline_catalog::{Object, Privileges, predefined};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use wakeline_catalog::{Object, Privileges, Table, predefined};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Result, SqlState};
 
@@ -43,25 +46,28 @@ pub fn lock(
     })
 }
 
-/// Dead versions are removed for the whole database at once, whichever tables are named.
-pub fn vacuum(context: &mut Context, tables: &[QualifiedName]) -> Result<()> {
-    match maintains_any(context, "VACUUM", tables)? {
-        true => context
-            .engine
-            .checkpointer()
-            .vacuum(context.transaction()?.database(), &context.backend),
-        false => Ok(()),
+pub fn vacuum(context: &mut Context, names: &[QualifiedName]) -> Result<()> {
+    let tables = maintainable(context, "VACUUM", names)?;
+    let database = context.transaction()?.database();
+    let spaces = tables.map(|tables| tables.iter().flat_map(|table| table.spaces()).collect());
+    if spaces.as_ref().is_some_and(BTreeSet::is_empty) {
+        return Ok(());
     }
+    context.engine.checkpointer().vacuum(database, spaces, &context.backend)
 }
 
 /// This is all that `ANALYZE` has to do, since the planner uses no statistics.
 pub fn check_tables(context: &mut Context, command: &str, tables: &[QualifiedName]) -> Result<()> {
-    maintains_any(context, command, tables).map(drop)
+    maintainable(context, command, tables).map(drop)
 }
 
-/// Whether the user may maintain at least one of the named tables, or of all tables if none is
-/// named. Raises a warning for each table that the user may not maintain.
-fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) -> Result<bool> {
+/// Those of the named tables, or of all tables if none is named, that the user may maintain. `None`
+/// stands for the whole database. Raises a warning for each table that is left out.
+fn maintainable(
+    context: &mut Context,
+    command: &str,
+    names: &[QualifiedName],
+) -> Result<Option<Vec<Arc<Table>>>> {
     refuse_on_standby(context, command)?;
     let open = |name| {
         let found = open_table_for(context, name, LockMode::AccessShare, Need::SchemaUsage)?;
@@ -69,24 +75,24 @@ fn maintains_any(context: &mut Context, command: &str, names: &[QualifiedName]) 
     };
     let mut tables = names.iter().map(open).collect::<Result<Vec<_>>>()?;
     if context.authority().acts_as(predefined::DATABASE_OWNER) {
-        return Ok(true);
+        return Ok(Some(tables).filter(|_| !names.is_empty()));
     }
     if names.is_empty() {
         let database = context.transaction()?.database();
         tables = context.catalog(|catalog| catalog.tables(database));
     }
-    let mut any = false;
-    for table in tables.into_iter().map(Object::Table) {
-        if context.require(&table, Need::Any(Privileges::MAINTAIN)).is_ok() {
-            any = true;
+    let mut allowed = Vec::new();
+    for table in tables {
+        if context.require(&Object::Table(table.clone()), Need::Any(Privileges::MAINTAIN)).is_ok() {
+            allowed.push(table);
         } else {
             let verb = command.to_lowercase();
-            let name = table.name();
+            let name = &table.name;
             context.warn(
                 SqlState::WARNING,
                 format!("permission denied to {verb} \"{name}\", skipping it"),
             );
         }
     }
-    Ok(any)
+    Ok(Some(allowed))
 }

@@ -69,8 +69,7 @@ pub const TABLE_STATISTICS: Entry = (
     "pg_stat_user_tables",
     "relid oid, schemaname name, relname name, n_dead_tup int8",
     |context| {
-        let dead =
-            context.engine.checkpointer().dead_versions(context.transaction()?.database())?;
+        let dead = context.engine.checkpointer().dead_versions(context.transaction()?.database());
         for_each_table(context, |table| {
             let dead = dead.get(&table.id).map_or(0, |count| *count as i64);
             row![oid(table.id), table.schema.as_str(), table.name.as_str(), dead]

@@ -1,4 +1,4 @@
-//! Visits every entry of LMDB's trees, and checks everything that a search or a write relies on.
+//! Visits every entry of LMDB's trees, and checks that none is missing or out of order.
 
 use wakeline_types::Error;
 
@@ -15,8 +15,6 @@ pub(super) enum Table {
 }
 
 impl Table {
-    pub const NAMED: [Table; 3] = [Table::State, Table::Garbage, Table::Versions];
-
     pub fn name(self) -> &'static str {
         match self {
             Table::FreeList => "free pages",
@@ -49,23 +47,28 @@ type Bounds<'a> = (Option<&'a [u8]>, Option<&'a [u8]>);
 
 pub(super) struct Walk<'a> {
     pages: &'a Pages,
-    /// A bitmap of the pages seen so far in a tree or on the free list. A page may be claimed only
+    /// A bitmap of the pages seen so far. A page may be claimed only
     /// once, which also stops the walk from following a cycle.
     claimed: Vec<u64>,
     claimed_pages: u64,
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(pages: &'a Pages) -> Walk<'a> {
-        let claimed = vec![0; (pages.meta.last_page / 64 + 1) as usize];
-        Walk { pages, claimed, claimed_pages: FIRST_DATA_PAGE }
+    /// The walk refuses the `free` pages. They are intact but out of date, so a damaged page number
+    /// that led to one would otherwise bring back old rows.
+    pub fn new(pages: &'a Pages, free: &[PageNo]) -> Walk<'a> {
+        let mut claimed = vec![0; (pages.meta.last_page / 64 + 1) as usize];
+        for page in free.iter().filter(|page| **page <= pages.meta.last_page) {
+            claimed[(page / 64) as usize] |= 1 << (page % 64);
+        }
+        Walk { pages, claimed, claimed_pages: FIRST_DATA_PAGE + free.len() as u64 }
     }
 
-    pub fn is_claimed(&self, page: PageNo) -> bool {
+    fn is_claimed(&self, page: PageNo) -> bool {
         self.claimed[(page / 64) as usize] & 1 << (page % 64) != 0
     }
 
-    pub fn claim(&mut self, page: PageNo) -> Result<(), Fault> {
+    fn claim(&mut self, page: PageNo) -> Result<(), Fault> {
         if !(FIRST_DATA_PAGE..=self.pages.meta.last_page).contains(&page) {
             return Err("is referred to, but is not a page of the store".into());
         }
@@ -77,17 +80,15 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// Visits the entries in order. Returns whether every page was sound.
-    pub fn tree(&mut self, table: Table, tree: Tree, report: &mut dyn FnMut(Event<'_>)) -> bool {
+    /// Visits the entries in order.
+    pub fn tree(&mut self, table: Table, tree: Tree, report: &mut dyn FnMut(Event<'_>)) {
         let visit = |root| self.subtree(table, root, tree.depth, (None, None), report);
-        let Some(found) = tree.root.map_or(Some(0), visit) else { return false };
-        if found != tree.entries {
+        if let Some(found) = tree.root.map_or(Some(0), visit).filter(|it| *it != tree.entries) {
             let name = table.name();
             let wanted = tree.entries;
             let why = format!("table \"{name}\" has {found} entries instead of {wanted}");
             report(Event::BadPage(pages::damaged(why)));
         }
-        found == tree.entries
     }
 
     /// Visits the subtree whose root is page `number`. Returns its number of entries, or `None` if
@@ -122,13 +123,10 @@ impl<'a> Walk<'a> {
         let nodes = page.nodes()?;
         // A branch's first key is not used.
         let keys = nodes.iter().skip(usize::from(!is_leaf)).map(|node| node.key);
-        let before = |a: &[u8], b: &[u8]| match (table, <[u8; 8]>::try_from(a), b.try_into()) {
-            (Table::FreeList, Ok(a), Ok(b)) => u64::from_ne_bytes(a) < u64::from_ne_bytes(b),
-            (Table::FreeList, ..) => false,
-            _ => a < b,
-        };
-        let too_low = low.zip(keys.clone().next()).is_some_and(|(low, first)| before(first, low));
-        if too_low || !keys.chain(high).is_sorted_by(|a, b| before(a, b)) {
+        let too_low = low.zip(keys.clone().next()).is_some_and(|(low, first)| first < low);
+        let is_sorted = !too_low && keys.chain(high).is_sorted_by(|a, b| a < b);
+        // The free list's keys are numbers in native byte order.
+        if !is_sorted && table != Table::FreeList {
             return Err("has keys out of order".into());
         }
         let mut total = Some(0);

@@ -1,5 +1,4 @@
-//! Reads LMDB's file (format 1) without LMDB. LMDB trusts every page, so damage can make it skip
-//! rows or crash. This module reads with `pread`, and validates everything that it reads.
+//! The pages of LMDB's file. They have no checksums, so everything that is read is validated.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,7 +6,7 @@ use std::path::Path;
 
 use wakeline_types::{Error, IoContext, Result};
 
-use crate::DATA_FILE;
+use super::DATA_FILE;
 
 pub(super) type PageNo = u64;
 /// Describes what is wrong with a page, in words that complete the sentence "page N ...".
@@ -33,6 +32,8 @@ const META_PAGE: u16 = 8;
 pub(super) const LARGE_VALUE: u16 = 1;
 pub(super) const TABLE_VALUE: u16 = 2;
 const INTEGER_KEYS: u16 = 8;
+/// The size of the map that format 1 was written through, and so the most that its file holds.
+const MAP_BYTES: usize = 1 << 40;
 
 // LMDB writes its structures in native byte order. Callers of these functions have checked the
 // bounds.
@@ -49,8 +50,7 @@ fn u64_at(bytes: &[u8], at: usize) -> u64 {
 }
 
 pub(super) fn damaged(why: impl std::fmt::Display) -> Error {
-    Error::corrupt(format!("file \"{DATA_FILE}\" is damaged: {why}"))
-        .hint("Restore the data directory from a backup, or from a standby.")
+    crate::damaged(DATA_FILE, why)
 }
 
 #[derive(Clone, Copy)]
@@ -103,7 +103,7 @@ impl Meta {
             && (u32_at(bytes, 16), u32_at(bytes, 20)) == (MAGIC, VERSION)
             && meta.page_bytes.is_power_of_two()
             && (512..=1 << 16).contains(&meta.page_bytes)
-            && meta.last_page < (crate::base::MAP_BYTES / meta.page_bytes) as u64
+            && meta.last_page < (MAP_BYTES / meta.page_bytes) as u64
             && (meta.transaction % 2 == number || meta.transaction == 0);
         valid.then_some(meta)
     }
@@ -138,11 +138,6 @@ impl Pages {
     pub fn damage_at(&self, number: PageNo, table: &str, fault: &str) -> Error {
         let offset = self.offset_of(number);
         damaged(format_args!("page {number} (byte {offset}, table \"{table}\") {fault}"))
-    }
-
-    /// How many whole pages the file has.
-    pub fn count(&self) -> u64 {
-        self.file_bytes / self.meta.page_bytes as u64
     }
 
     fn read(&self, number: PageNo, kind: u16, length: usize) -> Result<Vec<u8>, Fault> {

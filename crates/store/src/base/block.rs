@@ -1,0 +1,226 @@
+//! Blocks: the unit in which the base is checksummed, compressed and cached.
+//!
+//! A block is a list of entries, sorted by key and then from newest to oldest. In a leaf, an entry
+//! is a version of a row. In an index block, an entry stands for a child block: its key and stamp
+//! are at or after the child's last, and its value is the child's [`BlockRef`].
+
+use std::cmp::Reverse;
+
+use wakeline_types::codec::{Decoder, put_bytes, put_varint};
+use wakeline_types::{Error, Result};
+
+use crate::Op;
+use crate::version::Entry;
+
+/// A block is stored compressed only if that saves at least this fraction of it.
+const WORTHWHILE_SAVING: usize = 8;
+
+/// A place in the order of the base: by key, and then from newest to oldest.
+pub(super) type Position<'a> = (&'a [u8], Reverse<u64>);
+
+/// Where a block is, and what it must hold. The checksum is kept by whoever refers to the block, so
+/// a block that is intact but in the wrong place or file is detected too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct BlockRef {
+    /// Counted from the start of the block's extent.
+    pub offset: u32,
+    pub stored_bytes: u32,
+    /// The length before compression. It equals `stored_bytes` if the block is not compressed.
+    pub plain_bytes: u32,
+    pub checksum: u32,
+}
+
+impl BlockRef {
+    /// Appends `plain` to `out`, compressed if that pays.
+    pub fn store(plain: &[u8], out: &mut Vec<u8>) -> BlockRef {
+        let offset = out.len();
+        out.resize(offset + plain.len() - plain.len().div_ceil(WORTHWHILE_SAVING), 0);
+        // LZ4 gives up once its output would not fit.
+        match lz4::block::compress_to_buffer(plain, None, false, &mut out[offset..]) {
+            Ok(compressed) => out.truncate(offset + compressed),
+            Err(_) => {
+                out.truncate(offset);
+                out.extend_from_slice(plain);
+            }
+        }
+        let narrow = |bytes: usize| u32::try_from(bytes).expect("rows and extents are limited");
+        BlockRef {
+            offset: narrow(offset),
+            stored_bytes: narrow(out.len() - offset),
+            plain_bytes: narrow(plain.len()),
+            checksum: crc32c::crc32c(&out[offset..]),
+        }
+    }
+
+    /// Verifies and decompresses what [`store`](Self::store) appended.
+    pub fn load(self, stored: Vec<u8>) -> Result<Vec<u8>> {
+        if crc32c::crc32c(&stored) != self.checksum {
+            return Err(Error::corrupt("its checksum does not match"));
+        }
+        if self.stored_bytes == self.plain_bytes {
+            return Ok(stored);
+        }
+        let plain = i32::try_from(self.plain_bytes)
+            .ok()
+            .and_then(|length| lz4::block::decompress(&stored, Some(length)).ok());
+        plain.ok_or_else(|| Error::corrupt("it cannot be decompressed"))
+    }
+
+    pub fn encode(self, out: &mut Vec<u8>) {
+        for number in [self.offset, self.stored_bytes, self.plain_bytes] {
+            put_varint(out, number.into());
+        }
+        out.extend_from_slice(&self.checksum.to_le_bytes());
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Result<BlockRef> {
+        Ok(BlockRef {
+            offset: input.number()?,
+            stored_bytes: input.number()?,
+            plain_bytes: input.number()?,
+            checksum: u32::from_le_bytes(input.array()?),
+        })
+    }
+}
+
+pub(super) fn shared_prefix(one: &[u8], other: &[u8]) -> usize {
+    std::iter::zip(one, other).take_while(|(one, other)| one == other).count()
+}
+
+#[derive(Default)]
+pub(super) struct BlockBuilder {
+    bytes: Vec<u8>,
+    entries: u32,
+    /// What the keys of this block take once their shared prefixes are written out.
+    key_bytes: usize,
+    last_key: Vec<u8>,
+    last_stamp: u64,
+}
+
+impl BlockBuilder {
+    pub fn push(&mut self, entry: Entry<'_>) {
+        let shared = if self.entries == 0 { 0 } else { shared_prefix(&self.last_key, entry.key) };
+        put_varint(&mut self.bytes, shared as u64);
+        put_bytes(&mut self.bytes, &entry.key[shared..]);
+        put_varint(&mut self.bytes, entry.stamp);
+        self.bytes.push(entry.op as u8);
+        put_bytes(&mut self.bytes, entry.value);
+        self.last_key.truncate(shared);
+        self.last_key.extend_from_slice(&entry.key[shared..]);
+        self.last_stamp = entry.stamp;
+        self.key_bytes += entry.key.len();
+        self.entries += 1;
+    }
+
+    pub fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    /// The larger of what the entries take as stored, and what their keys take once read.
+    pub fn bytes(&self) -> usize {
+        self.bytes.len().max(self.key_bytes)
+    }
+
+    /// The position of the last entry pushed. It stays after [`finish`](Self::finish).
+    pub fn last(&self) -> Position<'_> {
+        (&self.last_key, Reverse(self.last_stamp))
+    }
+
+    /// Appends the block to `out`, and begins another.
+    pub fn finish(&mut self, filter: &[u8], out: &mut Vec<u8>) -> BlockRef {
+        let key_bytes = u32::try_from(self.key_bytes).expect("keys and blocks are limited");
+        self.bytes.extend_from_slice(filter);
+        self.bytes.extend_from_slice(&self.entries.to_le_bytes());
+        self.bytes.extend_from_slice(&key_bytes.to_le_bytes());
+        let stored = BlockRef::store(&self.bytes, out);
+        self.bytes.clear();
+        self.entries = 0;
+        self.key_bytes = 0;
+        stored
+    }
+}
+
+/// Where the parts of one entry are: its key in `Block::keys`, and its value in `Block::bytes`.
+struct Slot {
+    stamp: u64,
+    key: (u32, u32),
+    value: (u32, u32),
+    op: Op,
+}
+
+/// A block that has been read and parsed. It has at least one entry.
+pub(super) struct Block {
+    bytes: Vec<u8>,
+    keys: Vec<u8>,
+    slots: Vec<Slot>,
+    filter: (u32, u32),
+}
+
+fn part(bytes: &[u8], (start, end): (u32, u32)) -> &[u8] {
+    &bytes[start as usize..end as usize]
+}
+
+impl Block {
+    pub fn parse(bytes: Vec<u8>) -> Result<Block> {
+        let malformed = || Error::corrupt("its entries are malformed");
+        let (body, trailer) = bytes.split_last_chunk::<8>().ok_or_else(malformed)?;
+        let mut trailer = Decoder(trailer);
+        let count = u32::from_le_bytes(trailer.array()?) as usize;
+        let key_bytes = u32::from_le_bytes(trailer.array()?) as usize;
+        if count == 0 || count > body.len() {
+            return Err(malformed());
+        }
+        let mut keys = Vec::with_capacity(key_bytes);
+        let mut slots = Vec::with_capacity(count);
+        let mut input = Decoder(body);
+        let mut previous = 0;
+        for _ in 0..count {
+            let start = keys.len();
+            let shared: usize = input.number()?;
+            if shared > start - previous {
+                return Err(malformed());
+            }
+            keys.extend_from_within(previous..previous + shared);
+            keys.extend_from_slice(input.bytes()?);
+            previous = start;
+            let stamp = input.varint()?;
+            let op = Op::from_byte(input.byte()?)?;
+            let value_bytes = input.bytes()?.len();
+            let end = body.len() - input.0.len();
+            let value = ((end - value_bytes) as u32, end as u32);
+            slots.push(Slot { stamp, key: (start as u32, keys.len() as u32), value, op });
+        }
+        let filter = ((body.len() - input.0.len()) as u32, body.len() as u32);
+        Ok(Block { bytes, keys, slots, filter })
+    }
+
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    #[inline]
+    pub fn entry(&self, index: usize) -> Entry<'_> {
+        let Slot { stamp, key, value, op } = self.slots[index];
+        Entry { key: part(&self.keys, key), stamp, op, value: part(&self.bytes, value) }
+    }
+
+    /// The block that an entry of an index block stands for.
+    pub fn child(&self, index: usize) -> Result<BlockRef> {
+        BlockRef::decode(&mut Decoder(self.entry(index).value))
+    }
+
+    /// The index of the first entry at or after `position`, or the block's length.
+    pub fn seek(&self, position: Position<'_>) -> usize {
+        self.slots
+            .partition_point(|slot| (part(&self.keys, slot.key), Reverse(slot.stamp)) < position)
+    }
+
+    /// The Bloom filter of the keys below an index block. Other blocks have an empty one.
+    pub fn filter(&self) -> &[u8] {
+        part(&self.bytes, self.filter)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        size_of::<Block>() + self.bytes.len() + self.keys.len() + size_of_val(&self.slots[..])
+    }
+}

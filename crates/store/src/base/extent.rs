@@ -1,0 +1,201 @@
+//! Extents and runs. An extent is a stretch of a file that holds sorted versions of one space, and
+//! never changes. A run is a list of extents whose keys ascend.
+//!
+//! An extent is a tree of three levels of blocks. The root lists the sections. A section lists up
+//! to 128 leaves, and has a Bloom filter of their keys. So a lookup reads at most three small
+//! blocks, and no index has to fit in memory.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use wakeline_types::{CommitNo, Result, world};
+
+use super::block::{BlockBuilder, BlockRef, Position, shared_prefix};
+use super::files::{Caching, DataFile, Files};
+use crate::filter::{self, Fingerprint};
+use crate::version::Entry;
+use crate::{Key, Op};
+
+/// A lookup decompresses a whole leaf, so leaves are small.
+const LEAF_BYTES: usize = if cfg!(test) { 64 } else { 4 << 10 };
+const SECTION_LEAVES: u32 = if cfg!(test) { 3 } else { 128 };
+/// An extent is built in memory and then written and synced at once. This bounds that memory, and
+/// how long the log's syncs queue behind it.
+const EXTENT_BYTES: usize = if cfg!(test) { 1 << 10 } else { 16 << 20 };
+
+/// The size before compression at which an extent is full.
+pub(super) fn full_bytes() -> u64 {
+    world::threshold(EXTENT_BYTES) as u64
+}
+
+/// The versions in an extent that supersede another which is still stored. Each stands for one dead
+/// version, which can go once the horizon reaches its commit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Garbage {
+    pub versions: u64,
+    pub oldest: CommitNo,
+    pub newest: CommitNo,
+}
+
+impl Garbage {
+    fn add(&mut self, commit: CommitNo) {
+        self.oldest = if self.versions == 0 { commit } else { self.oldest.min(commit) };
+        self.newest = self.newest.max(commit);
+        self.versions += 1;
+    }
+
+    pub fn has_any_due(self, horizon: CommitNo) -> bool {
+        self.versions > 0 && self.oldest <= horizon
+    }
+
+    /// Estimates how many versions `horizon` frees, taking their commits to be evenly spread.
+    pub fn due(self, horizon: CommitNo) -> u64 {
+        if !self.has_any_due(horizon) {
+            return 0;
+        }
+        let passed = u128::from(horizon.min(self.newest).0 - self.oldest.0 + 1);
+        let span = u128::from(self.newest.0 - self.oldest.0 + 1);
+        (u128::from(self.versions) * passed / span) as u64
+    }
+}
+
+/// What the manifest says of an extent's contents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Summary {
+    pub first_key: Key,
+    pub last_key: Key,
+    /// The versions of one key may continue in the next extent, so the key alone is no bound.
+    pub last_stamp: u64,
+    pub versions: u64,
+    pub plain_bytes: u64,
+    pub garbage: Garbage,
+    /// The root is the extent's last block.
+    pub root: BlockRef,
+}
+
+impl Summary {
+    pub fn last(&self) -> Position<'_> {
+        (&self.last_key, Reverse(self.last_stamp))
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        u64::from(self.root.offset) + u64::from(self.root.stored_bytes)
+    }
+}
+
+pub(super) struct Extent {
+    pub file: Arc<DataFile>,
+    pub offset: u64,
+    pub summary: Summary,
+}
+
+/// A run is never empty. Runs are told apart by their address.
+pub(super) type Run = Arc<[Arc<Extent>]>;
+
+impl Extent {
+    /// Passes the newest version of `key` up to the commit `up_to` to `take`, if `run` has one.
+    pub fn find_in<T>(
+        run: &[Arc<Extent>],
+        files: &Files,
+        (key, up_to): (&[u8], CommitNo),
+        fingerprint: &mut Option<Fingerprint>,
+        take: &impl Fn(Entry<'_>) -> T,
+    ) -> Result<Option<T>> {
+        let target = (key, Reverse(up_to.0));
+        let extent = run.get(run.partition_point(|extent| extent.summary.last() < target));
+        let Some(extent) = extent.filter(|extent| *extent.summary.first_key <= *key) else {
+            return Ok(None);
+        };
+        let root = files.block(extent, extent.summary.root, Caching::Keep)?;
+        let child = |parent: &super::block::Block| {
+            let index = parent.seek(target).min(parent.len() - 1);
+            files.block(extent, parent.child(index)?, Caching::Keep)
+        };
+        let section = child(&root)?;
+        if !fingerprint.get_or_insert_with(|| Fingerprint::of(key)).may_be_in(section.filter()) {
+            return Ok(None);
+        }
+        let leaf = child(&section)?;
+        let found = Some(leaf.seek(target)).filter(|index| *index < leaf.len());
+        Ok(found.map(|index| leaf.entry(index)).filter(|entry| entry.key == key).map(take))
+    }
+}
+
+#[derive(Default)]
+pub(super) struct ExtentBuilder {
+    stored: Vec<u8>,
+    leaf: BlockBuilder,
+    section: BlockBuilder,
+    root: BlockBuilder,
+    /// Of the keys in the current section.
+    fingerprints: Vec<Fingerprint>,
+    first_key: Option<Key>,
+    versions: u64,
+    plain_bytes: u64,
+    garbage: Garbage,
+}
+
+fn index_entry(parent: &mut BlockBuilder, (key, Reverse(stamp)): Position<'_>, child: BlockRef) {
+    let mut value = Vec::with_capacity(16);
+    child.encode(&mut value);
+    parent.push(Entry { key, stamp, op: Op::Insert, value: &value });
+}
+
+impl ExtentBuilder {
+    /// Adds a version, which must come after all earlier ones.
+    pub fn push(&mut self, entry: Entry<'_>, supersedes: bool) {
+        match self.first_key {
+            None => self.first_key = Some(Key::new(entry.key)),
+            Some(_) => {
+                let position = (entry.key, Reverse(entry.stamp));
+                assert!(self.leaf.last() < position, "versions are stored in order");
+            }
+        }
+        if self.leaf.bytes() >= world::threshold(LEAF_BYTES) {
+            self.finish_leaf(Some(entry.key));
+        }
+        self.leaf.push(entry);
+        self.fingerprints.push(Fingerprint::of(entry.key));
+        self.versions += 1;
+        self.plain_bytes += (entry.key.len() + entry.value.len()) as u64;
+        if supersedes {
+            self.garbage.add(CommitNo(entry.stamp));
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.plain_bytes >= full_bytes()
+    }
+
+    fn finish_leaf(&mut self, next_key: Option<&[u8]>) {
+        let leaf = self.leaf.finish(&[], &mut self.stored);
+        let last = self.leaf.last();
+        // A proper prefix of the next key separates the two leaves as well as the whole last key
+        // does, and keeps the index small when keys are long. It is never itself a key.
+        let prefix = next_key.and_then(|next| {
+            let length = shared_prefix(last.0, next) + 1;
+            (length < next.len()).then(|| (&next[..length], Reverse(0)))
+        });
+        index_entry(&mut self.section, prefix.unwrap_or(last), leaf);
+        if next_key.is_none() || self.section.entries() == SECTION_LEAVES {
+            self.fingerprints.dedup();
+            let section = self.section.finish(&filter::build(&self.fingerprints), &mut self.stored);
+            self.fingerprints.clear();
+            index_entry(&mut self.root, self.section.last(), section);
+        }
+    }
+
+    /// Returns the extent's bytes and its summary, unless it is empty, and begins another.
+    pub fn finish(&mut self) -> Option<(Vec<u8>, Summary)> {
+        let first_key = self.first_key.take()?;
+        self.finish_leaf(None);
+        let root = self.root.finish(&[], &mut self.stored);
+        let ExtentBuilder { stored, leaf, versions, plain_bytes, garbage, .. } =
+            std::mem::take(self);
+        let (last_key, Reverse(last_stamp)) = leaf.last();
+        let last_key = Key::new(last_key);
+        let summary =
+            Summary { first_key, last_key, last_stamp, versions, plain_bytes, garbage, root };
+        Some((stored, summary))
+    }
+}

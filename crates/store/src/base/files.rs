@@ -1,0 +1,236 @@
+//! The data files of the base: their names, reading their blocks through the cache, and removing
+//! each once nothing refers to it.
+//!
+//! Files are read with `pread` and never mapped, so that a file which is cut short, or a disk which
+//! fails, gives an error and not a signal.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+use wakeline_types::disk::{Disk, OpenFile, OsDisk};
+use wakeline_types::{Error, IoContext, Result};
+
+use super::block::{Block, BlockRef};
+use super::extent::Extent;
+use crate::DIRECTORY;
+
+/// The most data files that are kept open. A store can have far more files than a process may open.
+const OPEN_FILES: usize = 256;
+/// The cache sizes its tables and shards for this many blocks. It holds any number.
+const EXPECTED_BLOCKS: usize = 16 << 10;
+
+/// The number in a data file's name. It is never used again while the store is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct FileNo(pub u64);
+
+impl FileNo {
+    pub fn name(self) -> String {
+        format!("{:010}.rows", self.0)
+    }
+
+    pub fn from_name(name: &str) -> Option<FileNo> {
+        name.strip_suffix(".rows")?.parse().ok().map(FileNo)
+    }
+
+    /// The path relative to the data directory.
+    pub fn path(self) -> String {
+        format!("{DIRECTORY}/{}", self.name())
+    }
+
+    pub fn damaged(self, why: impl Display) -> Error {
+        crate::damaged(&self.path(), why)
+    }
+}
+
+/// The length and the checksum of a whole file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct FileSum {
+    pub bytes: u64,
+    pub checksum: u32,
+}
+
+impl FileSum {
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.bytes += bytes.len() as u64;
+        self.checksum = crc32c::crc32c_append(self.checksum, bytes);
+    }
+}
+
+/// A reference to a data file, which keeps it from being removed.
+pub(super) struct DataFile {
+    pub number: FileNo,
+    /// It is set when the file has been synced, which is before any manifest lists the file.
+    sum: OnceLock<FileSum>,
+}
+
+impl DataFile {
+    pub fn finished(number: FileNo, sum: FileSum) -> Arc<DataFile> {
+        Arc::new(DataFile { number, sum: sum.into() })
+    }
+
+    pub fn finish(&self, sum: FileSum) {
+        self.sum.set(sum).expect("a file is finished once");
+    }
+
+    pub fn sum(&self) -> FileSum {
+        *self.sum.get().expect("only finished files are listed")
+    }
+}
+
+/// Whether a block that is read from its file is kept in the cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Caching {
+    Keep,
+    /// For long scans and compaction, which would push out blocks that are read again.
+    Discard,
+}
+
+#[derive(Clone)]
+struct BlockMemory;
+
+impl Weighter<(FileNo, u64), Arc<Block>> for BlockMemory {
+    fn weight(&self, _: &(FileNo, u64), block: &Arc<Block>) -> u64 {
+        block.memory_bytes() as u64
+    }
+}
+
+struct Registry {
+    /// One reference to each file that exists. A file with no other reference can be removed.
+    files: BTreeMap<FileNo, Arc<DataFile>>,
+    next: FileNo,
+}
+
+pub(super) struct Files {
+    directory: PathBuf,
+    registry: Mutex<Registry>,
+    open: Cache<FileNo, Arc<File>>,
+    /// Blocks by their file and their offset in it.
+    blocks: Cache<(FileNo, u64), Arc<Block>, BlockMemory>,
+}
+
+impl Files {
+    /// `directory` is the store's own. New files are numbered from `next`.
+    pub fn new(
+        directory: PathBuf,
+        listed: BTreeMap<FileNo, Arc<DataFile>>,
+        next: FileNo,
+        cache_bytes: usize,
+    ) -> Files {
+        Files {
+            directory,
+            registry: Mutex::new(Registry { files: listed, next }),
+            open: Cache::new(OPEN_FILES),
+            blocks: Cache::with_weighter(EXPECTED_BLOCKS, cache_bytes as u64, BlockMemory),
+        }
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn next_number(&self) -> FileNo {
+        self.registry.lock().next
+    }
+
+    pub fn count(&self) -> usize {
+        self.registry.lock().files.len()
+    }
+
+    pub fn is_known(&self, number: FileNo) -> bool {
+        self.registry.lock().files.contains_key(&number)
+    }
+
+    pub fn limit_cache(&self, bytes: usize) {
+        self.blocks.set_capacity(bytes as u64);
+    }
+
+    pub fn create(&self) -> Result<(Arc<DataFile>, OpenFile)> {
+        let file = {
+            let Registry { files, next } = &mut *self.registry.lock();
+            let file = Arc::new(DataFile { number: *next, sum: OnceLock::new() });
+            files.insert(*next, file.clone());
+            next.0 += 1;
+            file
+        };
+        let open = OsDisk.create(&self.directory.join(file.number.name()))?;
+        Ok((file, open))
+    }
+
+    /// Removes the files that nothing refers to. The directory is not synced, because the next
+    /// start removes any file that a crash brings back.
+    pub fn remove_unused(&self) -> Result<()> {
+        let is_unused = |_: &FileNo, file: &mut Arc<DataFile>| Arc::strong_count(file) == 1;
+        let unused: Vec<_> = self.registry.lock().files.extract_if(.., is_unused).collect();
+        let mut outcome = Ok(());
+        for (number, file) in unused {
+            self.open.remove(&number);
+            let path = self.directory.join(number.name());
+            // A file whose creation failed does not exist.
+            if path.exists()
+                && let Err(cause) = OsDisk.remove(&path)
+            {
+                self.registry.lock().files.insert(number, file);
+                outcome = Err(cause);
+            }
+        }
+        outcome
+    }
+
+    /// Fails unless the file exists, and has the length that the manifest gives.
+    pub fn require_whole(&self, file: &DataFile) -> Result<()> {
+        let path = self.directory.join(file.number.name());
+        let (found, wanted) = (found(path.metadata(), file.number, &path)?.len(), file.sum().bytes);
+        if found != wanted {
+            return Err(file
+                .number
+                .damaged(format_args!("it has {found} bytes instead of {wanted}")));
+        }
+        Ok(())
+    }
+
+    /// Fills `buffer` from a file. The caller verifies what was read.
+    pub fn read(&self, file: &DataFile, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let path = || self.directory.join(file.number.name());
+        let open = self.open.get_or_insert_with(&file.number, || {
+            found(File::open(path()), file.number, &path()).map(Arc::new)
+        })?;
+        open.read_exact_at(buffer, offset).map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof => file.number.damaged("it has been cut short"),
+            _ => Error::io("read file", &path(), &cause),
+        })
+    }
+
+    #[inline]
+    pub fn block(&self, extent: &Extent, block: BlockRef, caching: Caching) -> Result<Arc<Block>> {
+        let place = (extent.file.number, extent.offset + u64::from(block.offset));
+        if let Some(cached) = self.blocks.get(&place) {
+            return Ok(cached);
+        }
+        let mut stored = vec![0; block.stored_bytes as usize];
+        self.read(&extent.file, place.1, &mut stored)?;
+        let parsed = block.load(stored).and_then(Block::parse).map_err(|cause| {
+            place.0.damaged(format_args!("in the block at byte {}, {}", place.1, cause.message))
+        })?;
+        let parsed = Arc::new(parsed);
+        if caching == Caching::Keep {
+            self.blocks.insert(place, parsed.clone());
+        }
+        Ok(parsed)
+    }
+}
+
+/// A listed file that is missing is damage to the store, and not a mistake of the caller's.
+fn found<T>(outcome: std::io::Result<T>, number: FileNo, path: &Path) -> Result<T> {
+    match outcome {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Err(number.damaged("it is missing")),
+        outcome => outcome.on("open file", path),
+    }
+}
