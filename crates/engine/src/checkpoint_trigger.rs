@@ -124,7 +124,8 @@ impl CheckpointTrigger {
         let earned = self.limits.pause_for(self.store.backlog(), load).as_nanos() as u64;
         let owed = self.owed_pause.fetch_add(earned, Ordering::Relaxed) + earned;
         if Duration::from_nanos(owed) >= SHORTEST_PAUSE {
-            // A commit takes its own pause, and of the others' no more than the shortest.
+            // This commit pauses for its own load, or for the shortest pause if that is longer. So a
+            // small commit never waits out a pause that a large one has earned.
             self.owed_pause.store(0, Ordering::Relaxed);
             let until = world::now() + Duration::from_nanos(earned).max(SHORTEST_PAUSE);
             let _subscription = self.positions.notifiers().checkpoint.subscribe(backend.latch());

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::{RwLock, RwLockReadGuard};
 use wakeline_types::{CommitNo, Lsn, Oid, Result, disk};
 
-use crate::base::{Base, Caching, Compactor, Fold};
+use crate::base::{Base, Caching, Compaction, Fold};
 use crate::budget::Budget;
 use crate::dead_runs::DeadRuns;
 use crate::key::PREFIX_BYTES;
@@ -82,7 +82,7 @@ pub struct Sealed(Vec<Arc<Layer>>);
 
 pub struct Store {
     pub(crate) base: Base,
-    compactor: Compactor,
+    compaction: Compaction,
     budget: Arc<Budget>,
     spills: SpillDirectory,
     /// The layers, newest first. Small commits are copied into the first layer. The others never
@@ -111,7 +111,7 @@ impl Store {
     fn new(data_directory: &Path, base: Base, budget: Arc<Budget>) -> Store {
         Store {
             base,
-            compactor: Compactor::new(),
+            compaction: Compaction::new(),
             budget,
             spills: SpillDirectory::new(&data_directory.join(DIRECTORY)),
             layers: RwLock::new([Layer::empty()].into()),
@@ -320,7 +320,7 @@ impl Store {
     /// versions that they free. They were logged before `high_water`, and none may be past the last
     /// finished fold.
     pub fn advance_horizons(&self, horizons: &Horizons, high_water: Lsn) -> Result<()> {
-        self.compactor.permit(horizons, high_water);
+        self.compaction.permit(horizons, high_water);
         self.base.drop_retired(horizons, high_water)
     }
 
@@ -328,12 +328,12 @@ impl Store {
     /// With `vacuum` it does only what that asks for, whose horizons must have been
     /// [advanced](Self::advance_horizons) to. After an error the store is still sound.
     pub fn compact_some(&self, vacuum: Option<&Vacuum>) -> Result<bool> {
-        self.compactor.step(&self.base, vacuum)
+        self.compaction.step(&self.base, vacuum)
     }
 
     /// When a merge that failed may be tried again, if one has.
     pub fn compaction_retry(&self) -> Option<std::time::Instant> {
-        self.compactor.next_retry()
+        self.compaction.next_retry()
     }
 
     /// The most runs that a lookup may have to search. It grows while compaction falls behind.

@@ -304,6 +304,44 @@ fn a_file_that_small_spaces_share_gives_back_the_room_of_those_that_are_dropped(
 }
 
 #[test]
+fn a_few_large_rows_among_many_small_ones_give_their_room_back() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    let mut rng = fastrand::Rng::with_seed(1);
+    let set = SharedWriteSet::default();
+    for (number, key) in rows(500).enumerate() {
+        let mut value = vec![0; if number % 100 == 0 { 20_000 } else { 4 }];
+        rng.fill(&mut value);
+        set.write().put(key, Stamp(1), Op::Insert, &value);
+    }
+    store.publish(CommitNo(1), &set).unwrap();
+    fold(&store, 1);
+    commit(&store, 2, Op::Delete, rows(500).step_by(100));
+    fold(&store, 2);
+    compact(&store);
+    assert!(files(directory.path()).values().sum::<u64>() < 20_000);
+}
+
+#[test]
+fn runs_do_not_pile_up_above_a_merge_that_keeps_failing() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    commit(&store, 1, Op::Insert, rows(10));
+    fold(&store, 1);
+    let (damaged, bytes) = files(directory.path()).pop_first().unwrap();
+    fs::write(directory.path().join(damaged), vec![0; bytes as usize]).unwrap();
+    for number in 2..60 {
+        commit(&store, number, Op::Update, rows(10));
+        // `VACUUM` tries the failed merge again at once.
+        let vacuum =
+            Vacuum { database: SPACE.database, spaces: None, horizons: fold(&store, number) };
+        assert!(store.compact_some(Some(&vacuum)).is_err());
+        compact(&store);
+    }
+    assert!(store.most_runs() <= 7, "{}", store.most_runs());
+}
+
+#[test]
 fn an_old_snapshot_finds_its_version_among_thousands_of_one_row() {
     let directory = TempDir::new().unwrap();
     let store = Store::create(directory.path(), BUDGET).unwrap();

@@ -61,6 +61,10 @@ impl<'a> Entry<'a> {
         Entry { key, stamp: Entry::UNSEEN, op: Op::Delete, value: &[] }
     }
 
+    pub fn bytes(self) -> usize {
+        self.key.len() + self.value.len()
+    }
+
     pub fn to_version(self) -> Version {
         Version { commit: CommitNo(self.stamp), op: self.op, value: self.value.to_vec() }
     }

@@ -9,11 +9,12 @@ use std::cmp::Reverse;
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{Error, Result};
 
-use crate::Op;
 use crate::version::Entry;
+use crate::{Key, Op};
 
 /// A block is stored compressed only if that saves at least this fraction of it.
 const WORTHWHILE_SAVING: usize = 8;
+const TRAILER_BYTES: usize = 8;
 
 /// A place in the order of the base: by key, and then from newest to oldest.
 pub(super) type Position<'a> = (&'a [u8], Reverse<u64>);
@@ -52,18 +53,21 @@ impl BlockRef {
         }
     }
 
-    /// Verifies and decompresses what [`store`](Self::store) appended.
-    pub fn load(self, stored: Vec<u8>) -> Result<Vec<u8>> {
-        if crc32c::crc32c(&stored) != self.checksum {
+    pub fn is_compressed(self) -> bool {
+        self.stored_bytes != self.plain_bytes
+    }
+
+    /// Verifies what [`store`](Self::store) appended. If that is compressed, it fills `plain`.
+    pub fn load(self, stored: &[u8], plain: &mut [u8]) -> Result<()> {
+        if crc32c::crc32c(stored) != self.checksum {
             return Err(Error::corrupt("its checksum does not match"));
         }
-        if self.stored_bytes == self.plain_bytes {
-            return Ok(stored);
+        let length = i32::try_from(plain.len()).ok();
+        let mut decompress = || lz4::block::decompress_to_buffer(stored, length, plain).ok();
+        if self.is_compressed() && decompress() != Some(self.plain_bytes as usize) {
+            return Err(Error::corrupt("it cannot be decompressed"));
         }
-        let plain = i32::try_from(self.plain_bytes)
-            .ok()
-            .and_then(|length| lz4::block::decompress(&stored, Some(length)).ok());
-        plain.ok_or_else(|| Error::corrupt("it cannot be decompressed"))
+        Ok(())
     }
 
     pub fn encode(self, out: &mut Vec<u8>) {
@@ -140,6 +144,72 @@ impl BlockBuilder {
     }
 }
 
+/// Reads the entries of a block in order.
+struct Entries<'a> {
+    input: Decoder<'a>,
+    count: usize,
+    key_bytes: usize,
+}
+
+/// An entry as it is stored. Its key is the first `shared` bytes of the key before, and then
+/// `entry.key`.
+struct StoredEntry<'a> {
+    shared: usize,
+    entry: Entry<'a>,
+}
+
+fn malformed() -> Error {
+    Error::corrupt("its entries are malformed")
+}
+
+impl<'a> Entries<'a> {
+    fn of(block: &'a [u8]) -> Result<Entries<'a>> {
+        let (body, trailer) = block.split_last_chunk::<TRAILER_BYTES>().ok_or_else(malformed)?;
+        let mut trailer = Decoder(trailer);
+        let count = u32::from_le_bytes(trailer.array()?) as usize;
+        let key_bytes = u32::from_le_bytes(trailer.array()?) as usize;
+        if count == 0 || count > body.len() {
+            return Err(malformed());
+        }
+        Ok(Entries { input: Decoder(body), count, key_bytes })
+    }
+
+    #[inline]
+    fn read(&mut self) -> Result<StoredEntry<'a>> {
+        let shared = self.input.number()?;
+        let key = self.input.bytes()?;
+        let stamp = self.input.varint()?;
+        let op = Op::from_byte(self.input.byte()?)?;
+        Ok(StoredEntry { shared, entry: Entry { key, stamp, op, value: self.input.bytes()? } })
+    }
+}
+
+/// Finds the first version of a key at or after `target` in a leaf that has not been parsed. For a
+/// single lookup this is quicker than parsing, and allocates nothing.
+pub(super) fn search<'a>(leaf: &'a [u8], target: Position<'a>) -> Result<Option<Entry<'a>>> {
+    let (key, Reverse(up_to)) = target;
+    let mut entries = Entries::of(leaf)?;
+    // The length of the prefix that the last entry's key shares with the wanted key.
+    let mut matched = 0;
+    for _ in 0..entries.count {
+        let StoredEntry { shared, entry } = entries.read()?;
+        // Keys ascend, so one that shares less with the last than the wanted key does is past it.
+        if shared < matched {
+            break;
+        }
+        if shared == matched {
+            if *entry.key > key[matched..] {
+                break;
+            }
+            matched += shared_prefix(entry.key, &key[matched..]);
+            if matched == key.len() && entry.stamp <= up_to {
+                return Ok(Some(Entry { key, ..entry }));
+            }
+        }
+    }
+    Ok(None)
+}
+
 /// Where the parts of one entry are: its key in `Block::keys`, and its value in `Block::bytes`.
 struct Slot {
     stamp: u64,
@@ -154,44 +224,48 @@ pub(super) struct Block {
     keys: Vec<u8>,
     slots: Vec<Slot>,
     filter: (u32, u32),
+    /// The prefix that all the keys share.
+    prefix: Key,
+    /// The eight bytes of each key that follow the prefix. A search looks mostly at these, and so
+    /// touches few of the CPU's cache lines.
+    heads: Vec<u64>,
 }
 
 fn part(bytes: &[u8], (start, end): (u32, u32)) -> &[u8] {
     &bytes[start as usize..end as usize]
 }
 
+fn head(bytes: &[u8]) -> u64 {
+    let places = bytes.iter().zip((0..8).rev());
+    places.fold(0, |head, (byte, place)| head | u64::from(*byte) << (8 * place))
+}
+
 impl Block {
     pub fn parse(bytes: Vec<u8>) -> Result<Block> {
-        let malformed = || Error::corrupt("its entries are malformed");
-        let (body, trailer) = bytes.split_last_chunk::<8>().ok_or_else(malformed)?;
-        let mut trailer = Decoder(trailer);
-        let count = u32::from_le_bytes(trailer.array()?) as usize;
-        let key_bytes = u32::from_le_bytes(trailer.array()?) as usize;
-        if count == 0 || count > body.len() {
-            return Err(malformed());
-        }
-        let mut keys = Vec::with_capacity(key_bytes);
-        let mut slots = Vec::with_capacity(count);
-        let mut input = Decoder(body);
+        let mut entries = Entries::of(&bytes)?;
+        let offset_of = |entries: &Entries<'_>| bytes.len() - TRAILER_BYTES - entries.input.0.len();
+        let mut keys = Vec::with_capacity(entries.key_bytes);
+        let mut slots = Vec::with_capacity(entries.count);
         let mut previous = 0;
-        for _ in 0..count {
+        for _ in 0..entries.count {
+            let StoredEntry { shared, entry: Entry { key, stamp, op, value } } = entries.read()?;
             let start = keys.len();
-            let shared: usize = input.number()?;
             if shared > start - previous {
                 return Err(malformed());
             }
             keys.extend_from_within(previous..previous + shared);
-            keys.extend_from_slice(input.bytes()?);
+            keys.extend_from_slice(key);
             previous = start;
-            let stamp = input.varint()?;
-            let op = Op::from_byte(input.byte()?)?;
-            let value_bytes = input.bytes()?.len();
-            let end = body.len() - input.0.len();
-            let value = ((end - value_bytes) as u32, end as u32);
+            let end = offset_of(&entries);
+            let value = ((end - value.len()) as u32, end as u32);
             slots.push(Slot { stamp, key: (start as u32, keys.len() as u32), value, op });
         }
-        let filter = ((body.len() - input.0.len()) as u32, body.len() as u32);
-        Ok(Block { bytes, keys, slots, filter })
+        let filter = (offset_of(&entries) as u32, (bytes.len() - TRAILER_BYTES) as u32);
+        let (first, last) = (part(&keys, slots[0].key), &keys[previous..]);
+        let prefix = Key::new(&first[..shared_prefix(first, last)]);
+        let rest = |slot: &Slot| part(&keys, slot.key).get(prefix.len()..).unwrap_or_default();
+        let heads = slots.iter().map(|slot| head(rest(slot))).collect();
+        Ok(Block { bytes, keys, slots, filter, prefix, heads })
     }
 
     pub fn len(&self) -> usize {
@@ -211,8 +285,14 @@ impl Block {
 
     /// The index of the first entry at or after `position`, or the block's length.
     pub fn seek(&self, position: Position<'_>) -> usize {
-        self.slots
-            .partition_point(|slot| (part(&self.keys, slot.key), Reverse(slot.stamp)) < position)
+        let Some(rest) = position.0.strip_prefix(&*self.prefix) else {
+            return if *position.0 < *self.prefix { 0 } else { self.len() };
+        };
+        let wanted = head(rest);
+        let start = self.heads.partition_point(|head| *head < wanted);
+        let ties = self.heads[start..].partition_point(|head| *head == wanted);
+        let is_before = |slot: &Slot| (part(&self.keys, slot.key), Reverse(slot.stamp)) < position;
+        start + self.slots[start..start + ties].partition_point(is_before)
     }
 
     /// The Bloom filter of the keys below an index block. Other blocks have an empty one.
@@ -221,6 +301,7 @@ impl Block {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        size_of::<Block>() + self.bytes.len() + self.keys.len() + size_of_val(&self.slots[..])
+        let tables = size_of_val(&self.slots[..]) + size_of_val(&self.heads[..]);
+        size_of::<Block>() + self.bytes.len() + self.keys.len() + self.prefix.len() + tables
     }
 }

@@ -74,7 +74,11 @@ impl Cursor {
                 None => extent.summary.root,
                 Some(parent) => parent.block.child(parent.index)?,
             };
-            let block = travel.files.block(extent, next, travel.caching)?;
+            let caching = match travel.caching {
+                Caching::KeepIfReread if self.path.len() < LEVELS - 1 => Caching::Keep,
+                caching => caching,
+            };
+            let block = travel.files.block(extent, next, caching)?;
             self.path.push(Place { index: choose(&block), block });
         }
         Ok(())

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use wakeline_types::{CommitNo, Result, world};
 
-use super::block::{BlockBuilder, BlockRef, Position, shared_prefix};
+use super::block::{Block, BlockBuilder, BlockRef, Position, shared_prefix};
 use super::files::{Caching, DataFile, Files};
 use crate::filter::{self, Fingerprint};
 use crate::version::Entry;
@@ -18,7 +18,12 @@ use crate::{Key, Op};
 
 /// A lookup decompresses a whole leaf, so leaves are small.
 const LEAF_BYTES: usize = if cfg!(test) { 64 } else { 4 << 10 };
+/// A version of at least this size is large, and has a leaf to itself. Its neighbours can then be
+/// read without it, and its size can be learnt from the index.
+pub(super) const LARGE_BYTES: usize = 2 * LEAF_BYTES;
 const SECTION_LEAVES: u32 = if cfg!(test) { 3 } else { 128 };
+/// A section of long keys ends early, at this size, once it has an eighth of its leaves.
+const SECTION_BYTES: usize = 64 << 10;
 /// An extent is built in memory and then written and synced at once. This bounds that memory, and
 /// how long the log's syncs queue behind it.
 const EXTENT_BYTES: usize = if cfg!(test) { 1 << 10 } else { 16 << 20 };
@@ -35,28 +40,41 @@ pub(super) struct Garbage {
     pub versions: u64,
     pub oldest: CommitNo,
     pub newest: CommitNo,
+    /// How many of them are deletions, which go too.
+    pub deletions: u64,
+    /// The size of the dead versions that are large. The others are counted only by their number.
+    pub large_bytes: u64,
 }
 
 impl Garbage {
-    fn add(&mut self, commit: CommitNo) {
+    fn add(&mut self, entry: Entry<'_>) {
+        let commit = CommitNo(entry.stamp);
         self.oldest = if self.versions == 0 { commit } else { self.oldest.min(commit) };
         self.newest = self.newest.max(commit);
         self.versions += 1;
+        self.deletions += u64::from(entry.op == Op::Delete);
     }
 
     pub fn has_any_due(self, horizon: CommitNo) -> bool {
         self.versions > 0 && self.oldest <= horizon
     }
 
-    /// Estimates how many versions `horizon` frees, taking their commits to be evenly spread.
-    pub fn due(self, horizon: CommitNo) -> u64 {
+    /// Estimates the part that `horizon` frees, taking the commits to be evenly spread.
+    pub fn due(self, horizon: CommitNo) -> Garbage {
         if !self.has_any_due(horizon) {
-            return 0;
+            return Garbage::default();
         }
-        let passed = u128::from(horizon.min(self.newest).0 - self.oldest.0 + 1);
-        let span = u128::from(self.newest.0 - self.oldest.0 + 1);
-        (u128::from(self.versions) * passed / span) as u64
+        let newest = horizon.min(self.newest);
+        let span = |last: CommitNo| last.0 - self.oldest.0 + 1;
+        let [versions, deletions, large_bytes] = [self.versions, self.deletions, self.large_bytes]
+            .map(|count| share(count, span(newest), span(self.newest)));
+        Garbage { versions, oldest: self.oldest, newest, deletions, large_bytes }
     }
+}
+
+/// `amount` times `part` over `whole`.
+pub(super) fn share(amount: u64, part: u64, whole: u64) -> u64 {
+    (u128::from(amount) * u128::from(part) / u128::from(whole.max(1))) as u64
 }
 
 /// What the manifest says of an extent's contents.
@@ -68,6 +86,8 @@ pub(super) struct Summary {
     pub last_stamp: u64,
     pub versions: u64,
     pub plain_bytes: u64,
+    /// The part of `plain_bytes` that is in large versions.
+    pub large_bytes: u64,
     pub garbage: Garbage,
     /// The root is the extent's last block.
     pub root: BlockRef,
@@ -92,32 +112,44 @@ pub(super) struct Extent {
 /// A run is never empty. Runs are told apart by their address.
 pub(super) type Run = Arc<[Arc<Extent>]>;
 
-impl Extent {
-    /// Passes the newest version of `key` up to the commit `up_to` to `take`, if `run` has one.
-    pub fn find_in<T>(
-        run: &[Arc<Extent>],
-        files: &Files,
-        (key, up_to): (&[u8], CommitNo),
-        fingerprint: &mut Option<Fingerprint>,
-        take: &impl Fn(Entry<'_>) -> T,
-    ) -> Result<Option<T>> {
-        let target = (key, Reverse(up_to.0));
+/// One search for a key, through any number of runs.
+pub(super) struct Lookup<'a> {
+    files: &'a Files,
+    target: Position<'a>,
+    fingerprint: Option<Fingerprint>,
+}
+
+impl<'a> Lookup<'a> {
+    /// It looks for the newest version up to the commit `up_to`.
+    pub fn new(files: &'a Files, key: &'a [u8], up_to: CommitNo) -> Lookup<'a> {
+        Lookup { files, target: (key, Reverse(up_to.0)), fingerprint: None }
+    }
+
+    /// The one leaf of `run` that can hold the version, unless the key is surely not there.
+    pub fn leaf_in<'r>(&mut self, run: &'r Run) -> Result<Option<(&'r Extent, BlockRef)>> {
+        let target @ (key, _) = self.target;
         let extent = run.get(run.partition_point(|extent| extent.summary.last() < target));
         let Some(extent) = extent.filter(|extent| *extent.summary.first_key <= *key) else {
             return Ok(None);
         };
-        let root = files.block(extent, extent.summary.root, Caching::Keep)?;
-        let child = |parent: &super::block::Block| {
-            let index = parent.seek(target).min(parent.len() - 1);
-            files.block(extent, parent.child(index)?, Caching::Keep)
-        };
-        let section = child(&root)?;
-        if !fingerprint.get_or_insert_with(|| Fingerprint::of(key)).may_be_in(section.filter()) {
-            return Ok(None);
+        let child = |parent: &Block| parent.child(parent.seek(target).min(parent.len() - 1));
+        let root = self.files.block(extent, extent.summary.root, Caching::Keep)?;
+        let section = self.files.block(extent, child(&root)?, Caching::Keep)?;
+        let fingerprint = self.fingerprint.get_or_insert_with(|| Fingerprint::of(key));
+        let may_hold = fingerprint.may_be_in(section.filter());
+        may_hold.then(|| Ok((&**extent, child(&section)?))).transpose()
+    }
+
+    /// Passes the version to `take`, if one of `runs` has it.
+    pub fn find<T>(mut self, runs: &[Run], take: impl Fn(Entry<'_>) -> T) -> Result<Option<T>> {
+        for run in runs {
+            if let Some((extent, leaf)) = self.leaf_in(run)?
+                && let Some(found) = self.files.search_leaf(extent, leaf, self.target, &take)?
+            {
+                return Ok(Some(found));
+            }
         }
-        let leaf = child(&section)?;
-        let found = Some(leaf.seek(target)).filter(|index| *index < leaf.len());
-        Ok(found.map(|index| leaf.entry(index)).filter(|entry| entry.key == key).map(take))
+        Ok(None)
     }
 }
 
@@ -132,6 +164,7 @@ pub(super) struct ExtentBuilder {
     first_key: Option<Key>,
     versions: u64,
     plain_bytes: u64,
+    large_bytes: u64,
     garbage: Garbage,
 }
 
@@ -151,16 +184,24 @@ impl ExtentBuilder {
                 assert!(self.leaf.last() < position, "versions are stored in order");
             }
         }
-        if self.leaf.bytes() >= world::threshold(LEAF_BYTES) {
+        let bytes = entry.bytes();
+        let is_large = bytes >= LARGE_BYTES;
+        if self.leaf.bytes() >= if is_large { 1 } else { world::threshold(LEAF_BYTES) } {
             self.finish_leaf(Some(entry.key));
         }
         self.leaf.push(entry);
         self.fingerprints.push(Fingerprint::of(entry.key));
         self.versions += 1;
-        self.plain_bytes += (entry.key.len() + entry.value.len()) as u64;
+        self.plain_bytes += bytes as u64;
+        self.large_bytes += if is_large { bytes as u64 } else { 0 };
         if supersedes {
-            self.garbage.add(CommitNo(entry.stamp));
+            self.garbage.add(entry);
         }
+    }
+
+    /// Notes that a version which has been pushed supersedes a large one of this size.
+    pub fn note_large_garbage(&mut self, bytes: u64) {
+        self.garbage.large_bytes += bytes;
     }
 
     pub fn is_full(&self) -> bool {
@@ -177,7 +218,9 @@ impl ExtentBuilder {
             (length < next.len()).then(|| (&next[..length], Reverse(0)))
         });
         index_entry(&mut self.section, prefix.unwrap_or(last), leaf);
-        if next_key.is_none() || self.section.entries() == SECTION_LEAVES {
+        let leaves = self.section.entries();
+        let is_bulky = self.section.bytes() >= SECTION_BYTES && leaves > SECTION_LEAVES / 8;
+        if next_key.is_none() || leaves == SECTION_LEAVES || is_bulky {
             self.fingerprints.dedup();
             let section = self.section.finish(&filter::build(&self.fingerprints), &mut self.stored);
             self.fingerprints.clear();
@@ -190,12 +233,20 @@ impl ExtentBuilder {
         let first_key = self.first_key.take()?;
         self.finish_leaf(None);
         let root = self.root.finish(&[], &mut self.stored);
-        let ExtentBuilder { stored, leaf, versions, plain_bytes, garbage, .. } =
+        let ExtentBuilder { stored, leaf, versions, plain_bytes, large_bytes, garbage, .. } =
             std::mem::take(self);
         let (last_key, Reverse(last_stamp)) = leaf.last();
         let last_key = Key::new(last_key);
-        let summary =
-            Summary { first_key, last_key, last_stamp, versions, plain_bytes, garbage, root };
+        let summary = Summary {
+            first_key,
+            last_key,
+            last_stamp,
+            versions,
+            plain_bytes,
+            large_bytes,
+            garbage,
+            root,
+        };
         Some((stored, summary))
     }
 }

@@ -10,6 +10,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -18,14 +19,18 @@ use quick_cache::sync::Cache;
 use wakeline_types::disk::{Disk, OpenFile, OsDisk};
 use wakeline_types::{Error, IoContext, Result};
 
-use super::block::{Block, BlockRef};
+use super::block::{self, Block, BlockRef, Position};
 use super::extent::Extent;
 use crate::DIRECTORY;
+use crate::version::Entry;
 
 /// The most data files that are kept open. A store can have far more files than a process may open.
 const OPEN_FILES: usize = 256;
 /// The cache sizes its tables and shards for this many blocks. It holds any number.
 const EXPECTED_BLOCKS: usize = 16 << 10;
+const REMEMBERED_READS: usize = 1024;
+/// A leaf up to this size can be searched on the stack.
+const STACK_BYTES: usize = 5 << 10;
 
 /// The number in a data file's name. It is never used again while the store is open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -89,15 +94,21 @@ impl DataFile {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Caching {
     Keep,
+    /// Caching a leaf costs more than reading it from the kernel's cache again. So it is kept only
+    /// if it was also read a moment ago.
+    KeepIfReread,
     /// For long scans and compaction, which would push out blocks that are read again.
     Discard,
 }
 
+/// A block's file, and its offset in that file.
+type Address = (FileNo, u64);
+
 #[derive(Clone)]
 struct BlockMemory;
 
-impl Weighter<(FileNo, u64), Arc<Block>> for BlockMemory {
-    fn weight(&self, _: &(FileNo, u64), block: &Arc<Block>) -> u64 {
+impl Weighter<Address, Arc<Block>> for BlockMemory {
+    fn weight(&self, _: &Address, block: &Arc<Block>) -> u64 {
         block.memory_bytes() as u64
     }
 }
@@ -112,8 +123,9 @@ pub(super) struct Files {
     directory: PathBuf,
     registry: Mutex<Registry>,
     open: Cache<FileNo, Arc<File>>,
-    /// Blocks by their file and their offset in it.
-    blocks: Cache<(FileNo, u64), Arc<Block>, BlockMemory>,
+    blocks: Cache<Address, Arc<Block>, BlockMemory>,
+    /// Hashes of the addresses of the leaves that were last read and not kept.
+    recently_read: Box<[AtomicU32; REMEMBERED_READS]>,
 }
 
 impl Files {
@@ -129,6 +141,7 @@ impl Files {
             registry: Mutex::new(Registry { files: listed, next }),
             open: Cache::new(OPEN_FILES),
             blocks: Cache::with_weighter(EXPECTED_BLOCKS, cache_bytes as u64, BlockMemory),
+            recently_read: Box::new([const { AtomicU32::new(0) }; _]),
         }
     }
 
@@ -208,23 +221,70 @@ impl Files {
         })
     }
 
+    /// Notes a read of a block, and returns whether it follows another closely.
+    fn is_reread(&self, (file, offset): Address) -> bool {
+        let hash = (file.0 << 32 ^ offset).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+        let slot = &self.recently_read[hash as usize % REMEMBERED_READS];
+        slot.swap(hash as u32, Ordering::Relaxed) == hash as u32
+    }
+
     #[inline]
     pub fn block(&self, extent: &Extent, block: BlockRef, caching: Caching) -> Result<Arc<Block>> {
-        let place = (extent.file.number, extent.offset + u64::from(block.offset));
-        if let Some(cached) = self.blocks.get(&place) {
-            return Ok(cached);
-        }
+        let address = address_of(extent, block);
+        self.blocks.get(&address).map_or_else(|| self.read_block(extent, block, caching), Ok)
+    }
+
+    fn read_block(&self, extent: &Extent, block: BlockRef, caching: Caching) -> Result<Arc<Block>> {
+        let address = address_of(extent, block);
         let mut stored = vec![0; block.stored_bytes as usize];
-        self.read(&extent.file, place.1, &mut stored)?;
-        let parsed = block.load(stored).and_then(Block::parse).map_err(|cause| {
-            place.0.damaged(format_args!("in the block at byte {}, {}", place.1, cause.message))
-        })?;
-        let parsed = Arc::new(parsed);
-        if caching == Caching::Keep {
-            self.blocks.insert(place, parsed.clone());
+        let mut plain = vec![0; if block.is_compressed() { block.plain_bytes as usize } else { 0 }];
+        self.read(&extent.file, address.1, &mut stored)?;
+        let parsed = (block.load(&stored, &mut plain))
+            .and_then(|()| Block::parse(if block.is_compressed() { plain } else { stored }));
+        let parsed = Arc::new(parsed.map_err(|cause| damaged_block(address, &cause))?);
+        if caching == Caching::Keep || caching == Caching::KeepIfReread && self.is_reread(address) {
+            self.blocks.insert(address, parsed.clone());
         }
         Ok(parsed)
     }
+
+    /// Passes the first version of a key at or after `target` in a leaf to `take`.
+    pub fn search_leaf<T>(
+        &self,
+        extent: &Extent,
+        leaf: BlockRef,
+        target: Position<'_>,
+        take: impl Fn(Entry<'_>) -> T,
+    ) -> Result<Option<T>> {
+        let address = address_of(extent, leaf);
+        let parsed = match self.blocks.get(&address) {
+            Some(cached) => cached,
+            None if self.is_reread(address) => self.read_block(extent, leaf, Caching::Keep)?,
+            None if leaf.plain_bytes as usize > STACK_BYTES => {
+                self.read_block(extent, leaf, Caching::Discard)?
+            }
+            None => {
+                let (mut stored, mut plain) = ([0; STACK_BYTES], [0; STACK_BYTES]);
+                let stored = &mut stored[..leaf.stored_bytes as usize];
+                let plain = &mut plain[..leaf.plain_bytes as usize];
+                self.read(&extent.file, address.1, stored)?;
+                let found = leaf.load(stored, plain).and_then(|()| {
+                    block::search(if leaf.is_compressed() { plain } else { stored }, target)
+                });
+                return Ok(found.map_err(|cause| damaged_block(address, &cause))?.map(take));
+            }
+        };
+        let found = Some(parsed.seek(target)).filter(|index| *index < parsed.len());
+        Ok(found.map(|index| parsed.entry(index)).filter(|entry| entry.key == target.0).map(take))
+    }
+}
+
+fn address_of(extent: &Extent, block: BlockRef) -> Address {
+    (extent.file.number, extent.offset + u64::from(block.offset))
+}
+
+fn damaged_block((file, offset): Address, cause: &Error) -> Error {
+    file.damaged(format_args!("in the block at byte {offset}, {}", cause.message))
 }
 
 /// A listed file that is missing is damage to the store, and not a mistake of the caller's.

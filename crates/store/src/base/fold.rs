@@ -5,7 +5,7 @@ use wakeline_types::{CommitNo, Lsn, Result};
 use super::Base;
 use super::extent::Run;
 use super::manifest::Retirement;
-use super::output::{Output, Pruning, RunWriter};
+use super::output::{Output, RunWriter};
 use crate::version::Entry;
 use crate::{Scope, Space};
 
@@ -38,8 +38,7 @@ impl<'a, H: Fn(Scope) -> CommitNo> Fold<'a, H> {
         }
         let (_, writer) = self.current.get_or_insert_with(|| {
             let horizon = (self.horizon_of)(space.scope());
-            let is_oldest = self.base.manifest().runs(space).is_empty();
-            (space, RunWriter::new(Pruning { horizon, is_oldest }))
+            (space, RunWriter::new(horizon, self.base.manifest().runs(space)))
         });
         writer.push(entry, &mut self.output)
     }

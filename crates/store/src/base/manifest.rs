@@ -26,8 +26,8 @@ pub(super) struct Retirement {
 
 #[derive(Clone, Default)]
 pub(super) struct Manifest {
-    /// The base holds nothing from log beyond this position, and lacks no version but by a horizon
-    /// that was logged before it.
+    /// The base reflects no log beyond this position: neither a commit, nor a horizon by which
+    /// versions have been removed.
     pub high_water: Lsn,
     /// The caller's checkpoint. It is empty before the first fold.
     pub checkpoint: Arc<[u8]>,
@@ -160,9 +160,12 @@ fn put_extent(out: &mut Vec<u8>, Extent { file, offset, summary }: &Extent) {
     put_numbers(out, [file.number.0, *offset]);
     put_bytes(out, &summary.first_key);
     put_bytes(out, &summary.last_key);
-    put_numbers(out, [summary.last_stamp, summary.versions, summary.plain_bytes]);
-    let Garbage { versions, oldest, newest } = summary.garbage;
-    put_numbers(out, [versions, oldest.0, newest.0]);
+    put_numbers(
+        out,
+        [summary.last_stamp, summary.versions, summary.plain_bytes, summary.large_bytes],
+    );
+    let Garbage { versions, oldest, newest, deletions, large_bytes } = summary.garbage;
+    put_numbers(out, [versions, oldest.0, newest.0, deletions, large_bytes]);
     summary.root.encode(out);
 }
 
@@ -176,10 +179,13 @@ fn extent(input: &mut Decoder<'_>, files: &BTreeMap<FileNo, Arc<DataFile>>) -> R
         last_stamp: input.varint()?,
         versions: input.varint()?,
         plain_bytes: input.varint()?,
+        large_bytes: input.varint()?,
         garbage: Garbage {
             versions: input.varint()?,
             oldest: CommitNo(input.varint()?),
             newest: CommitNo(input.varint()?),
+            deletions: input.varint()?,
+            large_bytes: input.varint()?,
         },
         root: BlockRef::decode(input)?,
     };

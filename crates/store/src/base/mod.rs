@@ -10,6 +10,7 @@ mod cursor;
 mod extent;
 mod files;
 mod fold;
+mod job;
 mod manifest;
 mod output;
 mod policy;
@@ -24,11 +25,11 @@ use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::{CommitNo, Lsn, Oid, Result};
 
 pub(crate) use self::check::check;
-pub(crate) use self::compaction::Compactor;
+pub(crate) use self::compaction::Compaction;
 pub use self::compaction::Vacuum;
 pub use self::copy::{BaseCopy, FileCopy};
 use self::cursor::RunMerge;
-use self::extent::Extent;
+use self::extent::Lookup;
 pub(crate) use self::files::Caching;
 use self::files::{FileNo, Files};
 pub(crate) use self::fold::Fold;
@@ -71,6 +72,11 @@ impl Base {
             uncertain: RankedMutex::new(LockRank::Manifest, Vec::new()),
             manifest_path: data_directory.join(MANIFEST_FILE),
         }
+    }
+
+    /// The high-water mark of a directory's manifest, if it has one that can be read.
+    pub fn stored_high_water(data_directory: &Path) -> Option<Lsn> {
+        Manifest::read(data_directory).ok().map(|(manifest, _)| manifest.high_water)
     }
 
     /// Removes the data files that a crash left behind. Call it before anything is written.
@@ -126,15 +132,7 @@ impl Base {
         up_to: CommitNo,
         take: impl Fn(Entry<'_>) -> T,
     ) -> Result<Option<T>> {
-        let manifest = self.manifest();
-        let mut fingerprint = None;
-        for run in manifest.runs(Space::of(key)) {
-            let found = Extent::find_in(run, &self.files, (key, up_to), &mut fingerprint, &take)?;
-            if found.is_some() {
-                return Ok(found);
-            }
-        }
-        Ok(None)
+        Lookup::new(&self.files, key, up_to).find(self.manifest().runs(Space::of(key)), take)
     }
 
     /// Visits the versions in `range` until `visit` returns false. The versions of a key come

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use wakeline_types::disk::{Disk, OpenFile, OsDisk};
 use wakeline_types::{CommitNo, Result, world};
 
-use super::extent::{self, Extent, ExtentBuilder, Run, Summary};
+use super::extent::{self, Extent, ExtentBuilder, LARGE_BYTES, Lookup, Run, Summary};
 use super::files::{DataFile, FileSum, Files};
+use super::manifest::extents_of;
 use crate::Op;
 use crate::version::Entry;
 
@@ -75,17 +76,14 @@ impl<'a> Output<'a> {
     }
 }
 
-/// Which versions a new run may leave out.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Pruning {
-    /// No snapshot is older than this.
-    pub horizon: CommitNo,
-    /// Whether the space has no older run, whose versions a deletion would still have to hide.
-    pub is_oldest: bool,
-}
-
 pub(super) struct RunWriter {
-    pruning: Pruning,
+    /// No snapshot is older than this.
+    horizon: CommitNo,
+    /// Whether the space has no older run, whose versions a deletion would still have to hide.
+    is_oldest: bool,
+    /// The older runs, if large versions are much of their size. Counting dead versions would then
+    /// say little of the room that they take, so each one's size is looked up.
+    older_with_large: Vec<Run>,
     builder: ExtentBuilder,
     extents: Vec<Arc<Extent>>,
     /// The key and the stamp of the last version that was offered.
@@ -96,9 +94,15 @@ pub(super) struct RunWriter {
 }
 
 impl RunWriter {
-    pub fn new(pruning: Pruning) -> RunWriter {
+    /// The new run will lie above the `older` runs of its space.
+    pub fn new(horizon: CommitNo, older: &[Run]) -> RunWriter {
+        let total =
+            |of: fn(&Summary) -> u64| extents_of(older).map(|it| of(&it.summary)).sum::<u64>();
+        let has_large = total(|it| it.large_bytes) > total(|it| it.plain_bytes) / 8;
         RunWriter {
-            pruning,
+            horizon,
+            is_oldest: older.is_empty(),
+            older_with_large: if has_large { older.to_vec() } else { Vec::new() },
             builder: ExtentBuilder::default(),
             extents: Vec::new(),
             key: Vec::new(),
@@ -110,7 +114,8 @@ impl RunWriter {
     /// Offers the next version. They must come in key order, and the newest of a key first.
     #[inline]
     pub fn push(&mut self, entry: Entry<'_>, output: &mut Output<'_>) -> Result<()> {
-        if entry.key != self.key {
+        let is_superseded = entry.key == self.key;
+        if !is_superseded {
             entry.key.clone_into(&mut self.key);
             self.is_hidden = false;
         } else if self.is_hidden || entry.stamp == self.stamp {
@@ -118,17 +123,31 @@ impl RunWriter {
             return Ok(());
         }
         self.stamp = entry.stamp;
-        let Pruning { horizon, is_oldest } = self.pruning;
-        let is_settled = entry.stamp <= horizon.0;
-        // Above an older run, the deletion before an insert is kept. It is the only sign that the
-        // older run holds a dead version, which would otherwise never be counted as garbage.
-        self.is_hidden = is_settled && (is_oldest || entry.op != Op::Insert);
-        let has_no_older = is_settled && is_oldest;
+        let is_settled = entry.stamp <= self.horizon.0;
+        // An insert does not count as garbage, even if it follows a deletion. So while an older run
+        // may hold the deleted row, the insert does not hide the deletion, which does count.
+        self.is_hidden = is_settled && (self.is_oldest || entry.op != Op::Insert);
+        let has_no_older = is_settled && self.is_oldest;
         if has_no_older && entry.op == Op::Delete {
             return Ok(());
         }
-        self.builder.push(entry, entry.op != Op::Insert && !has_no_older);
+        let supersedes = entry.op != Op::Insert && !has_no_older;
+        self.builder.push(entry, supersedes);
+        if is_superseded && entry.bytes() >= LARGE_BYTES {
+            self.builder.note_large_garbage(entry.bytes() as u64);
+        } else if supersedes && !is_superseded && !self.older_with_large.is_empty() {
+            self.builder.note_large_garbage(self.large_bytes_below(entry.key, output.files));
+        }
         if self.builder.is_full() { self.finish_extent(output) } else { Ok(()) }
+    }
+
+    /// The size of the key's version in the older runs, if that is large. It is only an estimate, so
+    /// damage there is left for a real read to report.
+    fn large_bytes_below(&self, key: &[u8], files: &Files) -> u64 {
+        let mut lookup = Lookup::new(files, key, CommitNo::MAX);
+        let found = self.older_with_large.iter().find_map(|run| lookup.leaf_in(run).ok()?);
+        let bytes = found.map_or(0, |(_, leaf)| leaf.plain_bytes as usize);
+        if bytes >= LARGE_BYTES { bytes as u64 } else { 0 }
     }
 
     fn finish_extent(&mut self, output: &mut Output<'_>) -> Result<()> {

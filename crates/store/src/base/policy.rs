@@ -9,17 +9,20 @@ const SIZE_RATIO: u64 = 4;
 /// A smaller run counts as this size. A space that is no larger is cleaned as soon as it has any
 /// garbage, since that costs next to nothing.
 const SMALL_BYTES: u64 = if cfg!(test) { 256 } else { 64 << 10 };
-/// A larger space is cleaned once one in this many of its versions can go.
+/// A larger space is cleaned once one in this many of its versions, or of its bytes, can go.
 const GARBAGE_SHARE: u64 = 4;
 
 /// What the policy knows of a run.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct RunFacts {
     pub stored_bytes: u64,
+    pub plain_bytes: u64,
     pub versions: u64,
-    /// An estimate of how many dead versions the horizon frees on this run's account.
-    pub due_garbage: u64,
+    /// Whether a version in this run supersedes another that the horizon frees.
     pub has_due_garbage: bool,
+    /// An estimate of how many do, and of the size of the large versions that they supersede.
+    pub due_garbage: u64,
+    pub due_large_bytes: u64,
     /// Whether it has an extent in a shared file of which much is unused.
     pub is_in_sparse_file: bool,
 }
@@ -59,7 +62,8 @@ fn needs_cleaning(runs: &[RunFacts], tolerance: Tolerance) -> bool {
     runs.iter().any(|run| run.has_due_garbage)
         && (tolerance == Tolerance::None
             || total(|run| run.stored_bytes) <= SMALL_BYTES
-            || total(|run| run.due_garbage) * GARBAGE_SHARE >= total(|run| run.versions))
+            || total(|run| run.due_garbage) * GARBAGE_SHARE >= total(|run| run.versions)
+            || total(|run| run.due_large_bytes) * GARBAGE_SHARE >= total(|run| run.plain_bytes))
 }
 
 #[cfg(test)]
@@ -67,7 +71,13 @@ mod tests {
     use super::*;
 
     fn run(megabytes: u64) -> RunFacts {
-        RunFacts { stored_bytes: megabytes << 20, versions: megabytes * 1000, ..<_>::default() }
+        let bytes = megabytes << 20;
+        RunFacts {
+            stored_bytes: bytes,
+            plain_bytes: bytes,
+            versions: megabytes * 1000,
+            ..<_>::default()
+        }
     }
 
     #[test]

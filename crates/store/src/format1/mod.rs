@@ -1,7 +1,7 @@
 //! The base as format 1 had it: one LMDB file. This module reads that file, to convert it or to
 //! check it. Nothing else knows its layout, and nothing writes it.
 //!
-//! While the file exists it is the base, whatever lies beside it. So a conversion takes effect when
+//! While the file exists it is the base. So a conversion takes effect when
 //! the file is removed, and one that a crash cuts short is simply made again.
 
 mod pages;
@@ -20,7 +20,7 @@ use self::walk::{Event, Found, Table, Walk};
 use crate::base::{Base, Fold};
 use crate::key::PREFIX_BYTES;
 use crate::version::Entry;
-use crate::{DIRECTORY, Horizons, Op, Space, StoredState, Version};
+use crate::{DIRECTORY, Horizons, MANIFEST_FILE, Op, Space, StoredState, Version};
 
 const DATA_FILE: &str = "base/data.mdb";
 /// LMDB's table of readers. A server made it when it first opened a directory.
@@ -37,7 +37,7 @@ pub fn is_present(data_directory: &Path) -> bool {
     data_directory.join(DATA_FILE).exists()
 }
 
-/// Whether a server that wrote format 1 has run in the directory. No backup has the sign of that.
+/// Whether a server that wrote format 1 has run in the directory, and not just been backed up to it.
 pub fn has_been_opened(data_directory: &Path) -> bool {
     data_directory.join(LOCK_FILE).exists()
 }
@@ -157,6 +157,7 @@ fn note(note: &[u8]) -> Result<Entry<'_>> {
 pub fn convert(data_directory: &Path) -> Result<()> {
     let reader = Reader::open(data_directory)?;
     let (checkpoint, high_water) = reader.state()?;
+    require_no_newer_base(data_directory, high_water)?;
     let base = Base::empty(data_directory, 0);
     base.remove_strays()?;
     require_room(&reader, data_directory)?;
@@ -165,6 +166,18 @@ pub fn convert(data_directory: &Path) -> Result<()> {
     // A conversion that fails must not leave the disk full.
     let removed = base.remove_unused_files();
     converted.and(removed).map(drop)
+}
+
+/// An old file that is copied back into a directory must not replace what has been written since.
+/// What an interrupted conversion left is never newer than the old file.
+fn require_no_newer_base(data_directory: &Path, high_water: Lsn) -> Result<()> {
+    if Base::stored_high_water(data_directory).is_none_or(|other| other <= high_water) {
+        return Ok(());
+    }
+    let message = format!("file \"{DATA_FILE}\" is older than the store in \"{MANIFEST_FILE}\"");
+    Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message).hint(format!(
+        "Move \"{DATA_FILE}\" away to keep the newer data. Restore a backup only into an empty directory."
+    )))
 }
 
 fn require_room(reader: &Reader, data_directory: &Path) -> Result<()> {
@@ -251,6 +264,9 @@ pub(crate) fn check(data_directory: &Path, inspection: &mut dyn Inspection) -> R
         return Ok(StoredState::default());
     };
     let state = inspection.attempt(reader.state())?;
+    state
+        .iter()
+        .try_for_each(|(_, high_water)| require_no_newer_base(data_directory, *high_water))?;
     let (mut places, mut versions) = (0, 0u64);
     for table in [Table::Garbage, Table::Versions] {
         reader.survey(table, &mut |item| match item {

@@ -111,3 +111,16 @@ fn a_conversion_that_meets_damage_changes_nothing() {
     let names = wakeline_types::disk::list_directory(&directory.join(DIRECTORY)).unwrap();
     assert_eq!(names, ["data.mdb"]);
 }
+
+#[test]
+fn an_old_file_that_is_copied_back_does_not_replace_the_newer_store() {
+    let (_scratch, directory) = unpacked();
+    let old = fs::read(directory.join(DATA_FILE)).unwrap();
+    convert(&directory).and_then(|()| retire(&directory)).unwrap();
+    let store = Store::open(&directory, Store::SMALL_BUDGET_BYTES).unwrap();
+    store.fold(store.seal(), &Horizons::new(), store.high_water() + 1, b"later").unwrap();
+    fs::write(directory.join(DATA_FILE), old).unwrap();
+    assert!(convert(&directory).unwrap_err().message.contains("is older than the store"));
+    fs::remove_file(directory.join(DATA_FILE)).unwrap();
+    assert_eq!(findings(&directory), []);
+}
