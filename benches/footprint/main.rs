@@ -21,6 +21,7 @@ const MEASUREMENTS: &[(&str, fn())] = &[
     ("failover", elections::failover),
     ("saturated", elections::saturated),
     ("store", store::alone),
+    ("writes", store::writes),
     ("stalls", store::stalls),
     ("tenfold", tenfold::run),
     ("large", large::run),

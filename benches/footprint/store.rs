@@ -83,22 +83,46 @@ fn load(directory: &Path, key_of: fn(u64) -> [u8; 16]) -> Store {
     store
 }
 
+const RANDOM_KEYS_TABLE: &str = "CREATE TABLE big (id uuid PRIMARY KEY, v bytea)";
+
+/// A statement that inserts rows of a random key and 128 bytes that do not compress.
+fn insert(rows: u32) -> String {
+    format!(
+        "INSERT INTO big SELECT gen_random_uuid(), sha512(g::text::bytea) || sha512((-g)::text::bytea) \
+         FROM generate_series(1, {rows}) g"
+    )
+}
+
+/// What a server writes for rows with random keys, its log included.
+pub fn writes() {
+    println!("| Rows | Their size | Written | On disk |\n|---|---|---|---|");
+    let rig = Rig::new(Kind::Wakeline);
+    let server = rig.primary();
+    server.sql(RANDOM_KEYS_TABLE);
+    let mut client = server.connect();
+    let mut rows = 0u64;
+    for goal in [2_000_000, 20_000_000] {
+        while rows < goal {
+            client.query(&insert(2000));
+            rows += 2000;
+        }
+        client.query("CHECKPOINT");
+        let written = written_megabytes(&server.pid().to_string());
+        let (size, on_disk) = ((rows * 144) >> 20, server.megabytes_in("base"));
+        println!("| {rows} | {size} MB | {written} MB | {on_disk} MB |");
+    }
+}
+
 /// One client commits single rows while another loads 2M rows with random keys: first in one
 /// transaction, which 60 of 4,200 rows then follow, and then 2,000 rows at a time.
 pub fn stalls() {
-    println!("| Beside | Server | Commits | p99 | Slowest | Written |\n|---|---|---|---|---|---|");
-    let insert = |rows: u32| {
-        format!(
-            "INSERT INTO big SELECT gen_random_uuid(), sha512(g::text::bytea) || sha512((-g)::text::bytea) \
-             FROM generate_series(1, {rows}) g"
-        )
-    };
+    println!("| Beside | Server | Commits | p99 | Slowest |\n|---|---|---|---|---|");
     let at_once = [vec![insert(2_000_000)], vec![insert(4200); 60]].concat();
     for (name, load) in [("One transaction", at_once), ("Batches", vec![insert(2000); 1000])] {
         for kind in [Kind::Wakeline, Kind::PostgreSql] {
             let rig = Rig::new(kind);
             let server = rig.primary();
-            server.sql("CREATE TABLE big (id uuid PRIMARY KEY, v bytea)");
+            server.sql(RANDOM_KEYS_TABLE);
             server.sql("CREATE TABLE small (id int PRIMARY KEY)");
             let is_loaded = AtomicBool::new(false);
             let mut times: Vec<Duration> = std::thread::scope(|scope| {
@@ -119,12 +143,7 @@ pub fn stalls() {
             times.sort();
             let (count, p99, slowest) =
                 (times.len(), times[times.len() * 99 / 100], times[times.len() - 1]);
-            // PostgreSQL writes from several processes, which this count would leave out.
-            let written = match kind {
-                Kind::Wakeline => format!("{} MB", written_megabytes(&server.pid().to_string())),
-                Kind::PostgreSql => String::new(),
-            };
-            println!("| {name} | {kind:?} | {count} | {p99:.1?} | {slowest:.1?} | {written} |");
+            println!("| {name} | {kind:?} | {count} | {p99:.1?} | {slowest:.1?} |");
         }
     }
 }

@@ -118,7 +118,7 @@ impl Scan {
             next_row: 0,
             recent: Batch::default(),
             folded: Batch::default(),
-            caching: Caching::KeepIfReread,
+            caching: Caching::KeepIfHot,
         }
     }
 

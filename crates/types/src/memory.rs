@@ -53,6 +53,18 @@ pub fn require_room(bytes: usize) -> Result<()> {
     if bytes < SMALL_BYTES { Ok(()) } else { reserve(bytes) }
 }
 
+/// Returns freed memory to the kernel. glibc gives threads heaps of their own, and each heap keeps the
+/// most that it has ever held. Layers are built by whichever threads commit, so without this the
+/// process would grow until every heap had once held most of them.
+#[allow(unsafe_code)]
+pub fn give_back() {
+    #[cfg(target_env = "gnu")]
+    if crate::world::simulated().is_none() {
+        // SAFETY: the call takes no pointer, and locks each heap while it trims it.
+        unsafe { libc::malloc_trim(0) };
+    }
+}
+
 /// The process's cap on its memory, in bytes.
 pub fn cap() -> Option<usize> {
     getrlimit(Resource::Data).current.and_then(|bytes| bytes.try_into().ok())

@@ -15,7 +15,7 @@ use wakeline_settings::Config;
 use wakeline_slots::{Keep, LogHold, Slots};
 use wakeline_store::{BaseCopy, Class, Horizons, Scope, Store, Vacuum};
 use wakeline_types::sync::{LockRank, RankedMutex};
-use wakeline_types::{Backend, CommitNo, Lsn, Oid, Result, WaitEvent, world};
+use wakeline_types::{Backend, CommitNo, Lsn, Oid, Result, WaitEvent, memory, world};
 use wakeline_wal::Wal;
 
 pub(crate) use self::compactor::Compactor;
@@ -291,6 +291,9 @@ impl Checkpointer {
             tracing::warn!("could not free old log: {cause}");
         }
         let is_done = has_folded && self.clean_if(may_cover)?.is_some();
+        if plan.gives_memory_back {
+            memory::give_back();
+        }
         self.compactor.help_if_behind();
         Ok(is_done)
     }

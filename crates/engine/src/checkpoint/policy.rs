@@ -11,12 +11,17 @@ use crate::checkpoint_trigger::Request;
 /// How soon a checkpoint is tried again, after it was put off for a standby that lags.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
+/// Memory that is given back has to be faulted in again, so a bulk load does not do it at each fold.
+const GIVE_BACK_INTERVAL: Duration = Duration::from_secs(10);
+
 /// One checkpoint, and the clean-up that follows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Plan {
     /// Whether it is put off while no standby has the log that it would cover.
     pub waits_for_standby: bool,
     pub keep: Keep,
+    /// Whether the memory that it frees is then returned to the kernel.
+    pub gives_memory_back: bool,
     /// Whether it counts as the one that `checkpoint_timeout` asks for.
     is_timed: bool,
     horizons: Horizons,
@@ -26,6 +31,7 @@ pub(super) struct Plan {
 pub(super) struct CheckpointPolicy {
     last_timed: Instant,
     last_nap: Instant,
+    last_given_back: Instant,
     /// The horizons that the last clean-up reached.
     cleaned_to: Horizons,
     /// Since when a checkpoint has been put off for a standby.
@@ -37,6 +43,7 @@ impl CheckpointPolicy {
         CheckpointPolicy {
             last_timed: now,
             last_nap: now,
+            last_given_back: now,
             cleaned_to: Horizons::new(),
             put_off_since: None,
         }
@@ -82,6 +89,7 @@ impl CheckpointPolicy {
         Some(Plan {
             waits_for_standby: request.is_none() && !is_overdue,
             keep: if is_timed || needs_space { Keep::Needed } else { Keep::Recent },
+            gives_memory_back: now >= self.last_given_back + GIVE_BACK_INTERVAL,
             is_timed,
             horizons,
             began: now,
@@ -91,6 +99,9 @@ impl CheckpointPolicy {
     pub fn note_done(&mut self, plan: Plan) {
         self.cleaned_to = plan.horizons;
         self.put_off_since = None;
+        if plan.gives_memory_back {
+            self.last_given_back = plan.began;
+        }
         if plan.is_timed {
             self.last_timed = plan.began;
         }

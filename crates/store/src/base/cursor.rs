@@ -75,7 +75,7 @@ impl Cursor {
                 Some(parent) => parent.block.child(parent.index)?,
             };
             let caching = match travel.caching {
-                Caching::KeepIfReread if self.path.len() < LEVELS - 1 => Caching::Keep,
+                Caching::KeepIfHot if self.path.len() < LEVELS - 1 => Caching::Keep,
                 caching => caching,
             };
             let block = travel.files.block(extent, next, caching)?;

@@ -6,7 +6,7 @@
 //! blocks, and no index has to fit in memory.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use wakeline_types::{CommitNo, Result, world};
 
@@ -107,6 +107,14 @@ pub(super) struct Extent {
     pub file: Arc<DataFile>,
     pub offset: u64,
     pub summary: Summary,
+    /// It is set at the first lookup.
+    pub root: OnceLock<Arc<Block>>,
+}
+
+impl Extent {
+    pub fn new(file: Arc<DataFile>, offset: u64, summary: Summary) -> Arc<Extent> {
+        Arc::new(Extent { file, offset, summary, root: OnceLock::new() })
+    }
 }
 
 /// A run is never empty. Runs are told apart by their address.
@@ -133,7 +141,7 @@ impl<'a> Lookup<'a> {
             return Ok(None);
         };
         let child = |parent: &Block| parent.child(parent.seek(target).min(parent.len() - 1));
-        let root = self.files.block(extent, extent.summary.root, Caching::Keep)?;
+        let root = self.files.root(extent)?;
         let section = self.files.block(extent, child(&root)?, Caching::Keep)?;
         let fingerprint = self.fingerprint.get_or_insert_with(|| Fingerprint::of(key));
         let may_hold = fingerprint.may_be_in(section.filter());

@@ -4,6 +4,7 @@
 //! Files are read with `pread` and never mapped, so that a file which is cut short, or a disk which
 //! fails, gives an error and not a signal.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
@@ -28,7 +29,11 @@ use crate::version::Entry;
 const OPEN_FILES: usize = 256;
 /// The cache sizes its tables and shards for this many blocks. It holds any number.
 const EXPECTED_BLOCKS: usize = 16 << 10;
+/// A leaf is hot if it is read this often before about `REMEMBERED_READS` others are. An update alone
+/// reads its leaf twice.
+const HOT_READS: u32 = 4;
 const REMEMBERED_READS: usize = 1024;
+const KEPT_ROOT_BYTES: u32 = 2 << 10;
 /// A leaf up to this size can be searched on the stack.
 const STACK_BYTES: usize = 5 << 10;
 
@@ -95,8 +100,8 @@ impl DataFile {
 pub(crate) enum Caching {
     Keep,
     /// Caching a leaf costs more than reading it from the kernel's cache again. So it is kept only
-    /// if it was also read a moment ago.
-    KeepIfReread,
+    /// if it has lately been read several times.
+    KeepIfHot,
     /// For long scans and compaction, which would push out blocks that are read again.
     Discard,
 }
@@ -124,7 +129,8 @@ pub(super) struct Files {
     registry: Mutex<Registry>,
     open: Cache<FileNo, Arc<File>>,
     blocks: Cache<Address, Arc<Block>, BlockMemory>,
-    /// Hashes of the addresses of the leaves that were last read and not kept.
+    /// For the leaves that were last read and not kept: a hash of the address, with a count of the
+    /// reads in its lowest bits.
     recently_read: Box<[AtomicU32; REMEMBERED_READS]>,
 }
 
@@ -221,11 +227,31 @@ impl Files {
         })
     }
 
-    /// Notes a read of a block, and returns whether it follows another closely.
-    fn is_reread(&self, (file, offset): Address) -> bool {
-        let hash = (file.0 << 32 ^ offset).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32;
+    /// Counts a read of a leaf, and returns whether it has lately been read often. Threads that race
+    /// here only lose a count.
+    fn is_hot(&self, (file, offset): Address) -> bool {
+        let hash = ((file.0 << 32 ^ offset).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
         let slot = &self.recently_read[hash as usize % REMEMBERED_READS];
-        slot.swap(hash as u32, Ordering::Relaxed) == hash as u32
+        let tag = hash - hash % HOT_READS;
+        let earlier =
+            Some(slot.load(Ordering::Relaxed).wrapping_sub(tag)).filter(|it| *it < HOT_READS);
+        let reads = earlier.unwrap_or(0) + 1;
+        slot.store(tag + reads % HOT_READS, Ordering::Relaxed);
+        reads == HOT_READS
+    }
+
+    /// The root of an extent. Every lookup needs it, so one of the usual size stays with the extent.
+    #[inline]
+    pub fn root<'e>(&self, extent: &'e Extent) -> Result<Cow<'e, Arc<Block>>> {
+        let root = extent.summary.root;
+        if let Some(kept) = extent.root.get() {
+            return Ok(Cow::Borrowed(kept));
+        }
+        if root.plain_bytes > KEPT_ROOT_BYTES {
+            return self.block(extent, root, Caching::Keep).map(Cow::Owned);
+        }
+        let read = self.read_block(extent, root, Caching::Discard)?;
+        Ok(Cow::Borrowed(extent.root.get_or_init(|| read)))
     }
 
     #[inline]
@@ -242,7 +268,7 @@ impl Files {
         let parsed = (block.load(&stored, &mut plain))
             .and_then(|()| Block::parse(if block.is_compressed() { plain } else { stored }));
         let parsed = Arc::new(parsed.map_err(|cause| damaged_block(address, &cause))?);
-        if caching == Caching::Keep || caching == Caching::KeepIfReread && self.is_reread(address) {
+        if caching == Caching::Keep || caching == Caching::KeepIfHot && self.is_hot(address) {
             self.blocks.insert(address, parsed.clone());
         }
         Ok(parsed)
@@ -259,7 +285,7 @@ impl Files {
         let address = address_of(extent, leaf);
         let parsed = match self.blocks.get(&address) {
             Some(cached) => cached,
-            None if self.is_reread(address) => self.read_block(extent, leaf, Caching::Keep)?,
+            None if self.is_hot(address) => self.read_block(extent, leaf, Caching::Keep)?,
             None if leaf.plain_bytes as usize > STACK_BYTES => {
                 self.read_block(extent, leaf, Caching::Discard)?
             }

@@ -156,7 +156,7 @@ fn space(input: &mut Decoder<'_>) -> Result<Space> {
     Ok(Space { database: Oid(input.number()?), id: Oid(input.number()?) })
 }
 
-fn put_extent(out: &mut Vec<u8>, Extent { file, offset, summary }: &Extent) {
+fn put_extent(out: &mut Vec<u8>, Extent { file, offset, summary, .. }: &Extent) {
     put_numbers(out, [file.number.0, *offset]);
     put_bytes(out, &summary.first_key);
     put_bytes(out, &summary.last_key);
@@ -189,5 +189,5 @@ fn extent(input: &mut Decoder<'_>, files: &BTreeMap<FileNo, Arc<DataFile>>) -> R
         },
         root: BlockRef::decode(input)?,
     };
-    Ok(Arc::new(Extent { file: file.clone(), offset, summary }))
+    Ok(Extent::new(file.clone(), offset, summary))
 }

@@ -32,7 +32,7 @@ impl NewFile {
         let offset = self.sum.bytes;
         OsDisk.write(&self.open, offset, bytes)?;
         self.sum.add(bytes);
-        Ok(Arc::new(Extent { file: self.file.clone(), offset, summary }))
+        Ok(Extent::new(self.file.clone(), offset, summary))
     }
 
     fn finish(self) -> Result<()> {
