@@ -128,7 +128,7 @@ impl Engine {
         let sync_rep = SyncRep::new(&parts, commits.clone(), roster.clone());
         let horizons = Arc::new(HorizonPlanner::new(&parts));
         let archiving = Arc::new(Archiving::new(&parts));
-        let retention = Arc::new(Retention::new(&parts, archiving.clone(), trigger.clone()));
+        let retention = Arc::new(Retention::new(&parts, role, archiving.clone(), trigger.clone()));
         let checkpointer = Checkpointer::new(
             &parts,
             sequences.clone(),

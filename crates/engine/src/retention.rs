@@ -18,6 +18,7 @@ use crate::archiving::Archiving;
 use crate::checkpoint_trigger::{CheckpointTrigger, Request};
 use crate::parts::Parts;
 use crate::positions::LogPositions;
+use crate::role::Role;
 
 /// A row of `pg_replication_slots`.
 #[derive(Clone, Debug)]
@@ -42,9 +43,15 @@ pub struct Retention {
 impl Retention {
     pub(crate) fn new(
         parts: &Parts,
+        role: Role,
         archiving: Arc<Archiving>,
         checkpoint_trigger: Arc<CheckpointTrigger>,
     ) -> Retention {
+        let mut siblings = Siblings::default();
+        let roster = parts.log.state().roster.clone();
+        if role == Role::Standby && roster.is_some_and(|it| !it.roster.members.is_empty()) {
+            siblings.note_start(parts.wal.segments().oldest(), world::now());
+        }
         Retention {
             config: parts.config.clone(),
             wal: parts.wal.clone(),
@@ -53,7 +60,7 @@ impl Retention {
             senders: parts.senders.clone(),
             archiving,
             checkpoint_trigger,
-            siblings: Mutex::default(),
+            siblings: Mutex::new(siblings),
             siblings_changed: Notifier::default(),
         }
     }

@@ -13,7 +13,7 @@ const RECONNECTION_TIME: Duration = Duration::from_secs(60);
 pub struct Siblings {
     /// The oldest log that any sibling lacks, as the upstream last reported it.
     need: Option<Lsn>,
-    /// After a promotion, the time at which `need` lapses.
+    /// After a start or a promotion, the time at which `need` lapses.
     lapses_at: Option<Instant>,
     /// The oldest log that this node's own standbys lack.
     own_standbys_need: Option<Lsn>,
@@ -29,6 +29,13 @@ impl Siblings {
     /// Returns whether the need has changed.
     pub fn note_own_standbys(&mut self, need: Option<Lsn>) -> bool {
         std::mem::replace(&mut self.own_standbys_need, need) != need
+    }
+
+    /// Notes that this node has started as a member of a group. What its siblings lack was not saved,
+    /// so it keeps all its log, from `oldest` on, until a primary reports again.
+    pub fn note_start(&mut self, oldest: Lsn, now: Instant) {
+        self.need = Some(oldest);
+        self.lapses_at = Some(now + RECONNECTION_TIME);
     }
 
     /// Notes that this node was promoted. Every sibling needs the log from the fork on, and so does
@@ -56,6 +63,16 @@ impl Siblings {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_member_that_starts_keeps_all_its_log_until_it_is_told_what_is_needed() {
+        let mut siblings = Siblings::default();
+        let now = Instant::now();
+        siblings.note_start(Lsn(100), now);
+        assert_eq!(siblings.need(now), Some(Lsn(100)));
+        siblings.note_upstream_report(Some(Lsn(300)));
+        assert_eq!(siblings.need(now + RECONNECTION_TIME), Some(Lsn(300)));
+    }
 
     #[test]
     fn a_promoted_node_keeps_log_for_a_minute_and_then_only_for_those_that_have_connected() {
