@@ -135,13 +135,15 @@ fn members_that_all_lost_power_start_with_their_directories_alone() {
 
 #[test]
 fn a_commit_at_any_level_but_off_waits_for_the_majority_and_its_primary_steps_down_without_one() {
-    let [a, mut b, mut c] = group();
+    let [mut a, mut b, mut c] = group();
     let mut writer = a.connect();
     writer.sql("SET synchronous_commit = local");
     b.process().signal(Signal::STOP);
     c.process().signal(Signal::STOP);
     assert!(writer.query("INSERT INTO notes VALUES (1, 'unconfirmed')").error.is_some());
-    a.wait_for("SELECT pg_is_in_recovery()", "t");
+    // Stepping down ends every connection, so a query could not be used to wait for it.
+    a.process().wait_for_stderr("stepped down");
+    assert_eq!(a.sql("SELECT pg_is_in_recovery()"), "t");
     assert_eq!(a.ids(), "", "no reader sees what an election may cut");
     assert_contains(&a.get("/status.json").body, "The group has no primary");
     b.process().signal(Signal::CONT);
