@@ -40,6 +40,22 @@ impl Stream for Conversation {
     }
 }
 
+impl Conversation {
+    /// Runs `serve` until the caller hangs up. If it fails, its error is the last answer.
+    fn start<F: Future<Output = Result<()>> + Send + 'static>(
+        serve: impl FnOnce(mpsc::Sender<Result<PeerMessage, Status>>) -> F,
+    ) -> Response<Conversation> {
+        let (sender, answers) = mpsc::channel(1);
+        let serving = serve(sender.clone());
+        let task = Task::spawn(&Handle::current(), async move {
+            if let Err(error) = serving.await {
+                drop(sender.send(Err(to_status(&error))).await);
+            }
+        });
+        Response::new(Conversation { answers, _task: task })
+    }
+}
+
 #[tonic::async_trait]
 impl Peers for Services {
     type ConverseStream = Conversation;
@@ -50,14 +66,10 @@ impl Peers for Services {
     ) -> Result<Response<Conversation>, Status> {
         let caller = Credentials::of(&request).peer;
         let requests = request.into_inner();
-        let (sender, answers) = mpsc::channel(1);
         let services = self.clone();
-        let task = Task::spawn(&Handle::current(), async move {
-            if let Err(error) = services.answer_requests(caller, requests, &sender).await {
-                drop(sender.send(Err(to_status(&error))).await);
-            }
-        });
-        Ok(Response::new(Conversation { answers, _task: task }))
+        Ok(Conversation::start(|sender| async move {
+            services.answer_requests(caller, requests, &sender).await
+        }))
     }
 
     type ElectStream = Conversation;
@@ -69,14 +81,10 @@ impl Peers for Services {
         let caller = Credentials::of(&request).peer;
         let key = self.roles.member_key().ok_or_else(|| to_status(&Session::stranger()))?;
         let requests = request.into_inner();
-        let (sender, answers) = mpsc::channel(1);
         let services = self.clone();
-        let task = Task::spawn(&Handle::current(), async move {
-            if let Err(error) = services.deliver_messages(key, caller, requests, &sender).await {
-                drop(sender.send(Err(to_status(&error))).await);
-            }
-        });
-        Ok(Response::new(Conversation { answers, _task: task }))
+        Ok(Conversation::start(|sender| async move {
+            services.deliver_messages(key, caller, requests, &sender).await
+        }))
     }
 }
 
