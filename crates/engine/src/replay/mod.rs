@@ -169,7 +169,8 @@ impl Replayer {
             if self.control.must_stand_still() {
                 break Stop::Paused;
             }
-            if self.position >= end.min(limit) {
+            // An election may have cut the log below `end`, and `limit` may be from after that cut.
+            if self.position >= end.min(limit).min(self.wal.flushed()) {
                 break Stop::AtEnd;
             }
             if let Some(stop) = self.replay_next(delay, backend)? {
