@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use wakeline_catalog::Catalog;
-use wakeline_engine::{Connection, SlotUse};
+use wakeline_engine::{Connection, LogPositions, SlotUse};
 use wakeline_slots::AcquiredSlot;
 use wakeline_timeline::{Fork, History};
 use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
@@ -32,6 +32,7 @@ pub(crate) enum Purpose {
 pub struct Decoder {
     slot: SlotUse,
     segments: Arc<Segments>,
+    positions: Arc<LogPositions>,
     failover: bool,
     /// The slot's timeline when it was opened.
     timeline: TimelineId,
@@ -78,7 +79,8 @@ impl Decoder {
         if purpose == Purpose::Stream {
             let reached =
                 Reached { timeline: logical.timeline, confirmed: logical.confirmed_flush };
-            require_before(reached.next_fork(&history), start)?;
+            require_before(reached.next_fork(&history), start)
+                .map_err(|it| engine.positions().unless_fork_is_provisional(&history, it))?;
         }
         let end = engine.wal().tip().end;
         if !engine.in_recovery() && start > end + SLACK_BYTES {
@@ -100,6 +102,7 @@ impl Decoder {
         Ok(Decoder {
             slot,
             segments,
+            positions: engine.positions().clone(),
             failover: logical.failover,
             timeline,
             plugin: logical.plugin,
@@ -159,7 +162,8 @@ impl Decoder {
         let timeline = history.timeline();
         if let Some(logical) = state.logical.filter(|logical| logical.timeline < timeline) {
             let reached = Reached { timeline: logical.timeline, confirmed: self.confirmed };
-            require_before(reached.next_fork(history), self.records.start)?;
+            require_before(reached.next_fork(history), self.records.start)
+                .map_err(|it| self.positions.unless_fork_is_provisional(history, it))?;
             self.skip_past_forks(history)?;
         }
         self.slot().save()?;

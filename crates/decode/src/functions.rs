@@ -152,7 +152,9 @@ pub fn advance_slot(connection: &Connection, name: &str, target: Lsn) -> Result<
         let was_peeked =
             decoder.slot().peeked_on(history.timeline())? >= asked && decoder.position() == asked;
         if !was_peeked {
-            require_before(fork.as_ref(), asked)?;
+            let positions = connection.engine().positions();
+            require_before(fork.as_ref(), asked)
+                .map_err(|it| positions.unless_fork_is_provisional(&history, it))?;
         }
         // A reader that advances to the fork itself has nothing from the lost branch.
         if fork.is_some_and(|fork| asked >= fork.position) {

@@ -230,7 +230,7 @@ impl Engine {
         &self.parts.role
     }
 
-    pub fn positions(&self) -> &LogPositions {
+    pub fn positions(&self) -> &Arc<LogPositions> {
         &self.parts.positions
     }
 

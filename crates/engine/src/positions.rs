@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use wakeline_feedback::{Confirmed, Release, SyncConfig, SyncWait};
+use wakeline_timeline::History;
 use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::world::Safeguard;
 use wakeline_types::{
@@ -164,6 +165,19 @@ impl LogPositions {
     /// replays that only when a primary has said that it is committed.
     pub fn is_replaying_old_log(&self) -> bool {
         self.needs_majority() && self.applied() < self.flushed_at_start.min(self.wal.flushed())
+    }
+
+    /// Passes on a `refusal` that rests on `history`, or tells the client to try again if an election
+    /// could still undo its last fork. The refused position may then be on the surviving branch.
+    pub fn unless_fork_is_provisional(&self, history: &History, refusal: Error) -> Error {
+        let is_uncommitted =
+            history.forks().last().is_some_and(|it| it.position >= self.committed());
+        let is_outdated = *self.wal.segments().history() != *history;
+        if !(self.role.in_recovery() && self.needs_majority() && (is_uncommitted || is_outdated)) {
+            return refusal;
+        }
+        let message = format!("no majority has confirmed timeline {} yet", history.timeline());
+        Error::new(SqlState::CANNOT_CONNECT_NOW, message).hint("Try again, or try another server.")
     }
 
     /// Takes the log up to `end` as committed, on other evidence than a majority's reports.

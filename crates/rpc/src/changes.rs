@@ -121,7 +121,11 @@ fn serve(
     let tables = TableFilter::parse(&start.tables)?;
     let token = start.resume.as_ref();
     let bookmark = token.map(Bookmark::of).transpose()?.flatten();
-    let resume = token.map(|token| check_token(&segments.history(), token)).transpose()?;
+    let history = segments.history();
+    let resume =
+        token.map(|token| check_token(&history, token)).transpose().map_err(|refusal| {
+            connection.engine().positions().unless_fork_is_provisional(&history, refusal)
+        })?;
     let in_snapshot = bookmark.is_some() || start.snapshot && resume.is_none();
     if in_snapshot && resume.is_none() && start.start != 0 {
         let message = "a new snapshot cannot be taken at a start position";

@@ -140,7 +140,8 @@ impl<'a> LogicalStream<'a> {
         if let Some((timeline, position)) = self.resumed_at.take_if(|(on, _)| current > *on) {
             let history = engine.wal().segments().history();
             if let Some(fork) = history.end_of(timeline).filter(|fork| position > fork.position) {
-                return Err(lost_branch(fork, position));
+                let refusal = lost_branch(fork, position);
+                return Err(engine.positions().unless_fork_is_provisional(&history, refusal));
             }
         }
         if current <= self.timeline {
