@@ -131,7 +131,7 @@ impl Consumer {
             }),
         };
         let history = &mut *cluster.history.borrow_mut();
-        tolerate(created).filter(|()| cluster.busy.get() || cluster.scenario.sweep.is_some())?;
+        tolerate(created).filter(|()| cluster.busy.get() || cluster.scenario.is_scripted())?;
         trace(format_args!("has {slot}"));
         tally("slots");
         let owed_from = Some(history.next());

@@ -145,7 +145,7 @@ fn saved_id(node: usize) -> Option<NodeId> {
 }
 
 /// Asks the primary to remove a member. Returns whether that has been answered.
-fn remove(node: usize) -> bool {
+pub fn remove(node: usize) -> bool {
     let cluster = cluster();
     let removed = cluster.on(cluster.primary.get(), move |running| {
         running.connect(|it| running.services.roles.remove_member(&name(node), it.backend()))
@@ -206,7 +206,7 @@ pub fn check_availability() {
     }
 }
 
-fn await_calm() {
+pub fn await_calm() {
     let cluster = cluster();
     wait_until(PATIENCE, || {
         elapsed() >= cluster.calm_from.get() && cluster.network.borrow().is_calm()
@@ -246,13 +246,14 @@ fn lose_minority() {
     lost.iter().for_each(|node| cluster.nodes[*node].held_down.set(false));
 }
 
-fn isolate_primary() {
+pub fn isolate_primary() {
     let cluster = cluster();
     await_calm();
     let primary = cluster.primary.get();
     trace(format_args!("isolates the primary n{primary}"));
     cluster.network.borrow_mut().isolate(primary, CUT_TIME);
-    if !wait_until(CUT_TIME, || !cluster.is_primary(primary)) {
+    // The wait ends before the cut does, since news of a successor would depose it too.
+    if !wait_until(CUT_TIME * 3 / 4, || !cluster.is_primary(primary)) {
         violate("a primary with no majority does not step down");
     }
 }

@@ -15,6 +15,7 @@ mod cluster;
 mod consumer;
 mod conversion;
 mod disk;
+mod drills;
 mod failover;
 mod faults;
 mod group;
@@ -35,6 +36,7 @@ mod tables;
 mod tests;
 
 pub use disk::{Mishap, Unsynced};
+pub use drills::Drill;
 pub use run::{Outcome, Scenario, run, run_all};
 pub use scheduler::trace;
 pub use sweep::{Operation, Strike, sweep};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, ValueEnum};
-use wakeline_sim::{Mishap, Operation, Outcome, Scenario, Strike, run, run_all, sweep};
+use wakeline_sim::{Drill, Mishap, Operation, Outcome, Scenario, Strike, run, run_all, sweep};
 use wakeline_types::world::Safeguard;
 
 /// Runs Wakeline clusters under simulated faults.
@@ -15,16 +15,15 @@ enum Command {
         count: u64,
         #[arg(long, default_value_t = 0)]
         from: u64,
-        /// Runs groups that elect their primary.
-        #[arg(long)]
-        group: bool,
+        #[command(flatten)]
+        kind: Kind,
     },
     /// Runs one seed, and prints all that happens.
     Replay {
         seed: u64,
-        #[arg(long)]
-        group: bool,
-        #[arg(long)]
+        #[command(flatten)]
+        kind: Kind,
+        #[arg(long, conflicts_with_all = ["group", "drill"])]
         without: Option<Omission>,
         #[command(flatten)]
         detail: Detail,
@@ -50,6 +49,25 @@ enum Command {
     },
 }
 
+#[derive(Args, Clone, Copy)]
+struct Kind {
+    /// Runs groups that elect their primary.
+    #[arg(long)]
+    group: bool,
+    /// Runs a group through a script of faults.
+    #[arg(long)]
+    drill: Option<Drill>,
+}
+
+impl Kind {
+    fn scenario(self, seed: u64) -> Scenario {
+        match self.drill {
+            Some(drill) => Scenario::of_drill(drill, seed),
+            None => Scenario { is_group: self.group, ..Scenario::of(seed) },
+        }
+    }
+}
+
 #[derive(Args)]
 struct Detail {
     /// Prints each call to a disk too.
@@ -57,8 +75,7 @@ struct Detail {
     disk: bool,
 }
 
-/// The safeguards of groups come last.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum)]
 enum Omission {
     Sync,
     Release,
@@ -81,12 +98,6 @@ enum Omission {
     StandAgain,
     ApplyCommitted,
     SlotMajority,
-}
-
-impl Omission {
-    fn is_of_groups(self) -> bool {
-        self >= Omission::Majority
-    }
 }
 
 impl From<Omission> for Safeguard {
@@ -119,13 +130,12 @@ impl From<Omission> for Safeguard {
 
 fn main() -> ExitCode {
     let passed = match Command::parse() {
-        Command::Seeds { count, from, group } => seeds(from..from.saturating_add(count), group),
-        Command::Replay { seed, group, without, detail } => {
-            let is_group = group || without.is_some_and(Omission::is_of_groups);
-            replay(
-                Scenario { is_group, omitted: without.map(Into::into), ..Scenario::of(seed) },
-                detail,
-            )
+        Command::Seeds { count, from, kind } => seeds(from..from.saturating_add(count), kind),
+        Command::Replay { seed, kind, without: None, detail } => {
+            replay(kind.scenario(seed), detail)
+        }
+        Command::Replay { seed, without: Some(omission), detail, .. } => {
+            replay(Scenario::without(omission.into(), seed), detail)
         }
         Command::Sweep { only } => {
             let chosen = Operation::value_variants()
@@ -152,10 +162,12 @@ fn name_of(value: impl ValueEnum) -> String {
 /// Prints a failure with the arguments that reproduce it. Returns whether the run failed.
 fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
     let Some(violation) = violation else { return false };
-    match scenario.sweep {
-        None if scenario.is_group => println!("replay {} --group: {violation}", scenario.seed),
-        None => println!("replay {}: {violation}", scenario.seed),
-        Some(Strike { operation, call, mishap }) => {
+    let seed = scenario.seed;
+    match (scenario.sweep, scenario.drill) {
+        (None, Some(drill)) => println!("replay {seed} --drill {}: {violation}", name_of(drill)),
+        (None, None) if scenario.is_group => println!("replay {seed} --group: {violation}"),
+        (None, None) => println!("replay {seed}: {violation}"),
+        (Some(Strike { operation, call, mishap }), _) => {
             let mishap = Mishap::ALL.iter().take_while(|each| **each != mishap).count();
             println!("strike {} {call} {mishap}: {violation}", name_of(operation));
         }
@@ -163,10 +175,10 @@ fn report(Outcome { scenario, violation, .. }: &Outcome) -> bool {
     true
 }
 
-fn seeds(range: std::ops::Range<u64>, is_group: bool) -> bool {
+fn seeds(range: std::ops::Range<u64>, kind: Kind) -> bool {
     let mut failed = 0;
     let mut totals = BTreeMap::<_, u64>::new();
-    run_all(range.clone().map(|seed| Scenario { is_group, ..Scenario::of(seed) }), |outcome| {
+    run_all(range.clone().map(|seed| kind.scenario(seed)), |outcome| {
         failed += u64::from(report(&outcome));
         outcome
             .tallies
@@ -188,16 +200,11 @@ fn sweep_whole(operation: Operation) -> bool {
 }
 
 fn is_caught(omission: Omission, count: u64) -> bool {
-    let omitted = Some(omission.into());
-    let is_group = omission.is_of_groups();
     let mut caught = BTreeMap::new();
-    run_all(
-        (0..count).map(|seed| Scenario { omitted, is_group, ..Scenario::of(seed) }),
-        |outcome| {
-            caught.extend(outcome.violation.map(|violation| (outcome.scenario.seed, violation)));
-            true
-        },
-    );
+    run_all((0..count).map(|seed| Scenario::without(omission.into(), seed)), |outcome| {
+        caught.extend(outcome.violation.map(|violation| (outcome.scenario.seed, violation)));
+        true
+    });
     let name = name_of(omission);
     println!("without the {name}, {} of {count} seeds fail", caught.len());
     for (seed, violation) in caught.iter().take(3) {

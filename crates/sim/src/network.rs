@@ -59,9 +59,19 @@ impl Network {
 
     /// Breaks the calls to and from `node`, and drops the messages in flight.
     pub fn reset(&mut self, node: usize) {
+        self.break_calls(|from, to| [from, to].contains(&Some(node)));
+    }
+
+    /// Ends every partition. The calls that one held up are broken, as after a long outage.
+    pub fn heal(&mut self) {
+        self.break_calls(|from, to| !self.is_open(from, to) || !self.is_open(to, from));
+        self.cuts.clear();
+    }
+
+    fn break_calls(&self, is_chosen: impl Fn(Place, Place) -> bool) {
         for pipe in self.pipes.iter().filter_map(Weak::upgrade) {
             let pipe = &mut *lock(&pipe);
-            if [pipe.from, pipe.to].contains(&Some(node)) {
+            if is_chosen(pipe.from, pipe.to) {
                 pipe.parcels = [(elapsed(), Parcel::Broken)].into();
                 pipe.broken = true;
                 pipe.reader.take().into_iter().chain(pipe.writer.take()).for_each(Waker::wake);

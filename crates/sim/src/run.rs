@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, Shape, address, cluster};
 use crate::machine::Machine;
 use crate::scheduler::{self, ProcessId, Record, elapsed, trace, violate};
 use crate::settle::{converge, is_caught_up, settle};
-use crate::{Strike, chance, consumer, faults, group, network, operator, tables};
+use crate::{Drill, Strike, chance, consumer, faults, group, network, operator, tables};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scenario {
@@ -20,6 +20,8 @@ pub struct Scenario {
     pub is_group: bool,
     /// One operation and one mishap, in place of the seed's workload and faults.
     pub sweep: Option<Strike>,
+    /// A script for a group, in place of the seed's workload and faults.
+    pub drill: Option<Drill>,
     pub omitted: Option<Safeguard>,
     /// Whether to print each event. `traces_disk` also prints each call to a disk.
     pub traces: bool,
@@ -33,6 +35,30 @@ impl Scenario {
 
     pub fn of_group(seed: u64) -> Scenario {
         Scenario { is_group: true, ..Scenario::of(seed) }
+    }
+
+    pub fn of_drill(drill: Drill, seed: u64) -> Scenario {
+        Scenario { drill: Some(drill), ..Scenario::of_group(seed) }
+    }
+
+    /// The scenario that is most likely to miss `safeguard`, with that taken away.
+    pub fn without(safeguard: Safeguard, seed: u64) -> Scenario {
+        let is_group = matches!(
+            safeguard,
+            Safeguard::Majority
+                | Safeguard::CompareLogs
+                | Safeguard::PreVote
+                | Safeguard::ApplyCommitted
+        );
+        let scenario = match Drill::aimed_at(safeguard) {
+            Some(drill) => Scenario::of_drill(drill, seed),
+            None => Scenario { is_group, ..Scenario::of(seed) },
+        };
+        Scenario { omitted: Some(safeguard), ..scenario }
+    }
+
+    pub(crate) fn is_scripted(self) -> bool {
+        self.sweep.is_some() || self.drill.is_some()
     }
 }
 
@@ -78,10 +104,11 @@ pub fn run(scenario: Scenario) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
     let _within_runtime = runtime.enter();
     chance::reseed(scenario.seed);
-    let shape = match scenario.sweep {
-        Some(strike) => strike.shape(),
-        None if scenario.is_group => group::random_shape(),
-        None => random_shape(),
+    let shape = match scenario {
+        Scenario { sweep: Some(strike), .. } => strike.shape(),
+        Scenario { drill: Some(drill), .. } => drill.shape(),
+        Scenario { is_group: true, .. } => group::random_shape(),
+        _ => random_shape(),
     };
     Cluster::install(scenario, shape, root.path().canonicalize().expect("it exists"));
     world::enter(Some(&Machine));
@@ -89,7 +116,11 @@ pub fn run(scenario: Scenario) -> Outcome {
     Channel::simulate(Some(network::dial));
     let Record { digest, violation, tallies } = scheduler::run(scenario.traces, move || {
         set_up();
-        settle(scenario.sweep.map_or_else(run_workload, Strike::play));
+        settle(match scenario {
+            Scenario { sweep: Some(strike), .. } => strike.play(),
+            Scenario { drill: Some(drill), .. } => drill.play(),
+            _ => run_workload(),
+        });
     });
     Channel::simulate(None);
     world::omit(None);

@@ -5,24 +5,25 @@ use std::collections::BTreeMap;
 use clap::ValueEnum;
 use wakeline_types::world::Safeguard;
 
-use crate::{Mishap, Operation, Scenario, run, run_all, sweep};
+use crate::{Drill, Mishap, Operation, Scenario, run, run_all, sweep};
 
 const SEEDS: u64 = 200;
 const GROUP_SEEDS: u64 = 40;
+const DRILL_SEEDS: u64 = 6;
 
 /// Checks that no scenario fails, and that each of `expected` happens in some of them.
 fn assert_clean(scenarios: impl Iterator<Item = Scenario> + Send, expected: &[&str]) {
     let mut failures = Vec::new();
     let mut totals = BTreeMap::<_, u64>::new();
     run_all(scenarios, |outcome| {
-        failures.extend(outcome.violation.map(|it| (outcome.scenario.seed, it)));
+        failures.extend(outcome.violation.map(|it| (outcome.scenario, it)));
         outcome
             .tallies
             .into_iter()
             .for_each(|(what, count)| *totals.entry(what).or_default() += count);
         true
     });
-    assert_eq!(failures, [], "see each with: tests/simulate replay SEED [--group]");
+    assert_eq!(failures, [], "see each with: tests/simulate replay SEED [--group | --drill NAME]");
     for what in expected {
         assert!(totals.contains_key(what), "no seed had any {what}");
     }
@@ -32,6 +33,15 @@ fn assert_clean(scenarios: impl Iterator<Item = Scenario> + Send, expected: &[&s
 fn groups_keep_every_promise_and_meet_every_fault() {
     let expected = ["elections", "pauses", "slow disks", "members replaced", "switchovers"];
     assert_clean((0..GROUP_SEEDS).map(Scenario::of_group), &expected);
+}
+
+#[test]
+fn groups_pass_every_drill() {
+    let runs = |drill: &Drill| {
+        let drill = *drill;
+        (0..DRILL_SEEDS).map(move |seed| Scenario::of_drill(drill, seed))
+    };
+    assert_clean(Drill::value_variants().iter().flat_map(runs), &["elections"]);
 }
 
 #[test]
@@ -77,17 +87,14 @@ fn a_seed_replays_exactly() {
 /// Checks that some seed fails with `symptom` without the safeguard, and passes with it.
 fn assert_needed(safeguard: Safeguard, symptom: &str) {
     let mut caught = None;
-    run_all(
-        (0..2000).map(|seed| Scenario { omitted: Some(safeguard), ..Scenario::of(seed) }),
-        |outcome| {
-            if outcome.violation.is_some_and(|violation| violation.contains(symptom)) {
-                caught = Some(outcome.scenario.seed);
-            }
-            caught.is_none()
-        },
-    );
-    let seed = caught.expect("some seed notices");
-    assert_eq!(run(Scenario::of(seed)).violation, None);
+    run_all((0..2000).map(|seed| Scenario::without(safeguard, seed)), |outcome| {
+        if outcome.violation.is_some_and(|violation| violation.contains(symptom)) {
+            caught = Some(outcome.scenario);
+        }
+        caught.is_none()
+    });
+    let scenario = caught.expect("some seed notices");
+    assert_eq!(run(Scenario { omitted: None, ..scenario }).violation, None);
 }
 
 #[test]
@@ -138,6 +145,61 @@ fn without_a_timeline_of_its_own_a_restored_backup_leaves_a_silent_gap() {
 #[test]
 fn without_keeping_apart_a_copy_deposes_its_original() {
     assert_needed(Safeguard::CopyApart, "deposed its original");
+}
+
+#[test]
+fn without_the_majority_a_consumer_gets_what_an_election_takes_back() {
+    assert_needed(Safeguard::Majority, "lost");
+}
+
+#[test]
+fn without_waiting_for_the_first_record_an_inherited_commit_is_sent_and_lost() {
+    assert_needed(Safeguard::FirstRecord, "lost");
+}
+
+#[test]
+fn with_two_votes_each_a_timeline_has_two_winners() {
+    assert_needed(Safeguard::VoteOnce, "two winners");
+}
+
+#[test]
+fn without_comparing_logs_a_commit_is_lost() {
+    assert_needed(Safeguard::CompareLogs, "lost");
+}
+
+#[test]
+fn without_syncing_a_vote_a_commit_is_lost() {
+    assert_needed(Safeguard::SyncVote, "lost");
+}
+
+#[test]
+fn with_two_changes_of_voters_at_once_a_commit_is_lost() {
+    assert_needed(Safeguard::OneChange, "lost");
+}
+
+#[test]
+fn without_pre_votes_one_member_deposes_a_healthy_primary() {
+    assert_needed(Safeguard::PreVote, "deposed a healthy primary");
+}
+
+#[test]
+fn without_checking_its_majority_an_isolated_primary_stays() {
+    assert_needed(Safeguard::CheckMajority, "does not step down");
+}
+
+#[test]
+fn without_standing_again_a_member_that_lost_an_election_is_shut_out() {
+    assert_needed(Safeguard::StandAgain, "do not follow one primary");
+}
+
+#[test]
+fn replaying_uncommitted_log_costs_a_base_backup() {
+    assert_needed(Safeguard::ApplyCommitted, "needed a base backup");
+}
+
+#[test]
+fn without_a_majority_for_it_a_new_slot_can_be_taken_back() {
+    assert_needed(Safeguard::SlotMajority, "reported as made");
 }
 
 /// This test injects one mishap at each call. `tests/simulate sweep` injects all of them.
