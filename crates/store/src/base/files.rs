@@ -188,6 +188,11 @@ impl Files {
     pub fn remove_unused(&self) -> Result<()> {
         let is_unused = |_: &FileNo, file: &mut Arc<DataFile>| Arc::strong_count(file) == 1;
         let unused: Vec<_> = self.registry.lock().files.extract_if(.., is_unused).collect();
+        if !unused.is_empty() {
+            // Their blocks would otherwise stay until the cache was full.
+            self.blocks
+                .retain(|(file, _), _| unused.binary_search_by_key(file, |it| it.0).is_err());
+        }
         let mut outcome = Ok(());
         for (number, file) in unused {
             self.open.remove(&number);
