@@ -38,7 +38,7 @@ pub fn catch_up(rig: &Rig) -> Vec<Figure> {
     let rate = Figure::rate("A standby catching up", "rows/s", INSERTS + UPDATES, begun.elapsed());
     assert_eq!(standby.sql(CHECKSUM), primary.sql(CHECKSUM));
     vec![
-        rate.with_target(3.0),
+        rate.with_target(4.0),
         Figure::cost("Log written for that", "bytes a row", logged / (INSERTS + UPDATES) as f64)
             .with_target(1.8),
     ]

@@ -2,7 +2,7 @@
 //! the same from the log.
 
 use wakeline_catalog::{Draft, Object};
-use wakeline_store::{Key, Op, SharedWriteSet, Space, Stamp, Store};
+use wakeline_store::{Batch, Op, SharedWriteSet, Space, Stamp, Store, Write};
 use wakeline_types::{Lsn, Oid, Result};
 use wakeline_wal::{Change, Changes, ChunkRef, Wal};
 
@@ -16,14 +16,8 @@ pub(crate) struct Staged {
     pub draft: Draft,
 }
 
-/// One version that a change puts in the store.
-pub(crate) struct Write<'a> {
-    pub key: Key,
-    pub op: Op,
-    pub value: &'a [u8],
-}
-
 /// What `change`, made in `database`, does to the store. An update of the key takes two writes.
+#[inline]
 pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write<'a>>; 2] {
     let row_key = |id, key| Space { database, id }.key(key);
     let object_key = |database, object: Oid| Space::catalog(database).key(&object.0.to_be_bytes());
@@ -65,6 +59,21 @@ pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write
         | Change::Message { .. }
         | Change::Advance { .. } => [None, None],
     }
+}
+
+/// The writes of a whole commit, if it is small and changes no definition.
+pub(crate) fn batch_of(database: Oid, start: Lsn, changes: &[u8]) -> Result<Option<Batch<'_>>> {
+    let mut writes = Vec::new();
+    for change in Changes::new(start, changes) {
+        let (_, change) = change?;
+        if matches!(change, Change::Define { .. } | Change::Remove { .. }) {
+            return Ok(None);
+        }
+        let [first, second] = writes_of(database, &change);
+        writes.extend(first);
+        writes.extend(second);
+    }
+    Ok(Batch::new(writes))
 }
 
 impl Staged {

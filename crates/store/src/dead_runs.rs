@@ -7,7 +7,7 @@
 use parking_lot::Mutex;
 use wakeline_types::{CommitNo, Result};
 
-use crate::{Key, KeyRange, WriteSet};
+use crate::{Key, KeyRange};
 
 /// Every commit checks every run, so only the newest few runs are kept.
 const RUNS_MAX: usize = 16;
@@ -44,19 +44,18 @@ pub(crate) struct DeadRuns(Mutex<Runs>);
 impl DeadRuns {
     /// Shortens each run to end at the first row that this commit writes in it. This must happen
     /// before the commit becomes visible.
-    pub fn publish(&self, commit: CommitNo, writes: &WriteSet, is_small: bool) -> Result<()> {
+    pub fn publish(
+        &self,
+        commit: CommitNo,
+        first_row_in: impl Fn(&KeyRange) -> Result<Option<Key>>,
+    ) -> Result<()> {
         let Runs { runs, published } = &mut *self.0.lock();
         *published = commit;
-        // Searching a large write set could take unbounded time, so a large commit discards every
-        // run.
-        if !is_small {
-            runs.clear();
-        }
         for Run { unwritten, marks: [newer, older], .. } in runs {
             let mut ends = [&mut unwritten.end, &mut newer.end, &mut older.end];
             ends.sort();
             let range = KeyRange { start: unwritten.start.clone(), end: ends[2].clone() };
-            if let Some(row) = writes.first_row_in(&range)? {
+            if let Some(row) = first_row_in(&range)? {
                 for end in ends {
                     if row < *end {
                         *end = row.clone();
@@ -65,6 +64,11 @@ impl DeadRuns {
             }
         }
         Ok(())
+    }
+
+    /// Discards every run, since searching the writes of a large commit could take unbounded time.
+    pub fn publish_large(&self, commit: CommitNo) {
+        *self.0.lock() = Runs { runs: Vec::new(), published: commit };
     }
 
     /// Returns the range from `start` in which `snapshot` is known to see no row, if there is one.

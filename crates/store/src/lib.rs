@@ -22,6 +22,7 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod base;
+mod batch;
 mod budget;
 mod chains;
 mod dead_runs;
@@ -41,6 +42,7 @@ mod write_set;
 use std::path::Path;
 
 pub use base::{BaseCopy, FileCopy, Vacuum};
+pub use batch::{Batch, Write};
 pub use key::{Class, Horizons, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};
 pub use scan::{Direction, Row, Scan};
 pub use store::{Backlog, Sealed, Store, View};

@@ -16,8 +16,8 @@ use crate::merge::{Merge, Source};
 use crate::spill::SpillDirectory;
 use crate::version::Entry;
 use crate::{
-    BaseCopy, DIRECTORY, Direction, Horizons, Key, KeyRange, Op, SharedWriteSet, Space, Stamp,
-    Vacuum, Version, WriteSet,
+    BaseCopy, Batch, DIRECTORY, Direction, Horizons, Key, KeyRange, Op, SharedWriteSet, Space,
+    Stamp, Vacuum, Version, WriteSet,
 };
 
 /// A layer that holds many small commits. Each version is stamped with its commit number.
@@ -151,26 +151,41 @@ impl Store {
     /// commits and with [`seal`](Self::seal), and must never write to `set` again.
     pub fn publish(&self, commit: CommitNo, set: &SharedWriteSet) -> Result<()> {
         let writes = set.read();
-        self.dead_runs.publish(commit, &writes, !writes.is_large())?;
         if writes.is_large() {
+            self.dead_runs.publish_large(commit);
             writes.release_charge();
             self.push_front(Some(Layer::Transaction(commit, set.clone())));
             return Ok(());
         }
+        self.dead_runs.publish(commit, |range| writes.first_row_in(range))?;
+        let net =
+            writes.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, commit.0)?;
+        self.copy_into_first_layer(net, writes.killed())
+    }
+
+    /// Like [`publish`](Self::publish), for a commit that has no write set.
+    pub fn publish_batch(&self, commit: CommitNo, batch: &Batch<'_>) -> Result<()> {
+        self.dead_runs.publish(commit, |range| Ok(batch.first_row_in(range)))?;
+        self.copy_into_first_layer(batch.net(commit.0).map(Ok), batch.killed())
+    }
+
+    fn copy_into_first_layer<'a>(
+        &self,
+        writes: impl Iterator<Item = Result<Entry<'a>>>,
+        killed: impl Iterator<Item = (Space, u64)>,
+    ) -> Result<()> {
         let layers = self.layers();
         let Layer::Commits(recent) = &*layers[0] else {
             unreachable!("the first layer takes commits")
         };
         let mut recent = recent.write();
-        for write in
-            writes.net_in(&KeyRange::everything(), Direction::Forward, Stamp::MAX, commit.0)?
-        {
+        for write in writes {
             let write = write?;
             if write.stamp != Entry::UNSEEN {
                 recent.versions.push(write);
             }
         }
-        for (space, count) in writes.killed() {
+        for (space, count) in killed {
             *recent.killed.entry(space).or_default() += count;
         }
         Ok(())
@@ -290,24 +305,20 @@ impl Store {
         checkpoint: &[u8],
     ) -> Result<()> {
         let guards: Vec<_> = sealed.0.iter().map(|layer| layer.read()).collect();
-        let everything = KeyRange::everything();
-        let sources = guards.iter().map(|guard| match guard {
-            LayerGuard::Commits(commits) => {
-                let keys = commits.versions.all_in(&everything);
-                Ok(Box::new(keys.flat_map(|(_, all)| all.map(Ok))) as Source<'_>)
-            }
-            LayerGuard::Transaction(commit, set) => {
-                set.verify_spills()?;
-                set.net_in(&everything, Direction::Forward, Stamp::MAX, commit.0)
-            }
-        });
-        let mut merge = Merge::new(sources.collect::<Result<_>>()?, Direction::Forward)?;
         let mut fold =
             Fold::new(&self.base, |scope| horizons.get(&scope).copied().unwrap_or_default());
-        while let Some(versions) = merge.next_key()? {
-            versions.sort_unstable_by_key(|version| std::cmp::Reverse(version.stamp));
-            for version in versions.iter().filter(|version| version.stamp != Entry::UNSEEN) {
-                fold.push(*version)?;
+        // One shared layer is the usual case. It is in the fold's order, and so needs no merge.
+        if let [LayerGuard::Commits(commits)] = &guards[..] {
+            for (_, mut versions) in commits.versions.all_in(&KeyRange::everything()) {
+                versions.try_for_each(|version| fold.push(version))?;
+            }
+        } else {
+            let mut merge = Merge::new(all_versions(&guards)?, Direction::Forward)?;
+            while let Some(versions) = merge.next_key()? {
+                versions.sort_unstable_by_key(|version| std::cmp::Reverse(version.stamp));
+                for version in versions.iter().filter(|version| version.stamp != Entry::UNSEEN) {
+                    fold.push(*version)?;
+                }
             }
         }
         fold.finish(high_water, checkpoint)?;
@@ -372,4 +383,20 @@ impl Store {
     pub fn copy_base(&self) -> BaseCopy {
         self.base.copy()
     }
+}
+
+/// One source for each of `layers`, with every version that it holds.
+fn all_versions<'a>(layers: &'a [LayerGuard<'_>]) -> Result<Vec<Source<'a>>> {
+    let everything = KeyRange::everything();
+    let sources = layers.iter().map(|layer| match layer {
+        LayerGuard::Commits(commits) => {
+            let keys = commits.versions.all_in(&everything);
+            Ok(Box::new(keys.flat_map(|(_, all)| all.map(Ok))) as Source<'_>)
+        }
+        LayerGuard::Transaction(commit, set) => {
+            set.verify_spills()?;
+            set.net_in(&everything, Direction::Forward, Stamp::MAX, commit.0)
+        }
+    });
+    sources.collect()
 }

@@ -135,6 +135,32 @@ fn commit(store: &Store, number: u64, op: Op, keys: impl IntoIterator<Item = Key
     store.publish(CommitNo(number), &set).unwrap();
 }
 
+#[test]
+fn a_batch_leaves_the_versions_that_a_write_set_would() {
+    let directories = [(); 2].map(|()| TempDir::new().unwrap());
+    let [by_set, by_batch] =
+        directories.each_ref().map(|it| Store::create(it.path(), BUDGET).unwrap());
+    let mut rng = fastrand::Rng::with_seed(1);
+    for commit in (1..200).map(CommitNo) {
+        let values: Vec<_> = (0..rng.u8(1..10)).map(|_| vec![rng.u8(..); rng.usize(..2)]).collect();
+        let set = SharedWriteSet::default();
+        let mut writes = Vec::new();
+        for (value, stamp) in values.iter().zip(1..) {
+            let key = SPACE.key(&[rng.u8(..4)]);
+            let op = [Op::Insert, Op::Update, Op::Delete][rng.usize(..3)];
+            set.write().put(key.clone(), Stamp(stamp), op, value);
+            writes.push(Write { key, op, value });
+        }
+        by_set.publish(commit, &set).unwrap();
+        by_batch.publish_batch(commit, &Batch::new(writes).unwrap()).unwrap();
+        for key in (0..4).map(|it| SPACE.key(&[it])) {
+            let view = View::committed(commit);
+            assert_eq!(by_batch.get(&key, view), by_set.get(&key, view));
+        }
+    }
+    assert_eq!(by_batch.dead_versions(SPACE.database), by_set.dead_versions(SPACE.database));
+}
+
 fn rows(count: u16) -> impl Iterator<Item = Key> {
     (0..count).map(|n| SPACE.key(&n.to_be_bytes()))
 }

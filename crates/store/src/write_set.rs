@@ -17,8 +17,8 @@ use crate::version::Entry;
 use crate::{Direction, Key, KeyRange, Op, Space};
 
 /// A commit up to this size is copied into the shared layer. A larger one becomes a layer itself.
-const COPIED_VERSIONS: usize = if cfg!(test) { 10 } else { 4096 };
-const COPIED_BYTES: usize = 2 << 20;
+pub(crate) const COPIED_VERSIONS: usize = if cfg!(test) { 10 } else { 4096 };
+pub(crate) const COPIED_BYTES: usize = 2 << 20;
 /// This many spills of one level are merged into one spill of the next level, so that a lookup has few
 /// spills to search.
 const MERGE_WIDTH: usize = 8;

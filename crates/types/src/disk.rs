@@ -71,6 +71,20 @@ pub trait Disk: Send + Sync {
     }
 }
 
+/// Has the kernel begin to write a part of a file, so that the sync which follows has less to wait
+/// for. It makes nothing durable, and that sync reports any failure.
+#[allow(unsafe_code)]
+pub fn start_writeback(file: &OpenFile, offset: u64, bytes: usize) {
+    #[cfg(target_os = "linux")]
+    if world::simulated().is_none() {
+        let descriptor = std::os::fd::AsRawFd::as_raw_fd(&file.file);
+        // SAFETY: the call takes no pointer, and `file` keeps the descriptor open.
+        unsafe {
+            libc::sync_file_range(descriptor, offset as _, bytes as _, libc::SYNC_FILE_RANGE_WRITE)
+        };
+    }
+}
+
 pub type SharedDisk = Arc<dyn Disk>;
 
 /// The operating system's disk or, inside a simulated [`world`], that world's disk.

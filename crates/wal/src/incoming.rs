@@ -32,9 +32,35 @@ impl Incoming {
             let message = format!("received log at {start} when {expected} was due");
             return Err(Error::new(SqlState::PROTOCOL_VIOLATION, message));
         }
-        self.partial.extend_from_slice(bytes);
+        // Only a record that lies across two pieces is copied before it is appended.
+        let mut bytes = bytes;
+        while !self.partial.is_empty() && !bytes.is_empty() {
+            let (more, later) = bytes.split_at(self.missing_bytes(wal).min(bytes.len()));
+            let mut partial = std::mem::take(&mut self.partial);
+            partial.extend_from_slice(more);
+            if self.append_whole_records(wal, &partial)?.is_empty() {
+                partial.clear();
+                partial.shrink_to(KEPT_BUFFER_BYTES);
+            }
+            (self.partial, bytes) = (partial, later);
+        }
+        let rest = self.append_whole_records(wal, bytes)?;
+        self.partial.extend_from_slice(rest);
+        Ok(())
+    }
+
+    /// How much the incomplete record lacks, or its header if that is incomplete.
+    fn missing_bytes(&self, wal: &Wal) -> usize {
+        let header = (self.partial.len() >= HEADER_BYTES)
+            .then(|| Header::parse(wal.segments().system(), self.tip.end, &self.partial))
+            .flatten();
+        HEADER_BYTES + header.map_or(0, |it| it.payload_bytes as usize) - self.partial.len()
+    }
+
+    /// Appends the records at the start of `bytes`, and returns the incomplete one that follows.
+    fn append_whole_records<'a>(&mut self, wal: &Wal, bytes: &'a [u8]) -> Result<&'a [u8]> {
         let mut tip = self.tip;
-        let mut rest = &self.partial[..];
+        let mut rest = bytes;
         let outcome = loop {
             if rest.len() < HEADER_BYTES {
                 break Ok(());
@@ -53,15 +79,13 @@ impl Incoming {
             tip = header.tip();
             rest = later;
         };
-        let whole = self.partial.len() - rest.len();
+        let whole = bytes.len() - rest.len();
         if whole > 0 {
             wal.wait_for_room()?;
-            wal.append_verified(self.tip, tip, &self.partial[..whole]);
+            wal.append_verified(self.tip, tip, &bytes[..whole]);
             self.tip = tip;
-            self.partial.drain(..whole);
-            self.partial.shrink_to(KEPT_BUFFER_BYTES);
         }
-        outcome
+        outcome.map(|()| rest)
     }
 }
 

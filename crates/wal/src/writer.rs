@@ -16,6 +16,9 @@ use crate::{HEADER_BYTES, Header, Payload, Reader, Record, Segments, Tip};
 
 /// [`Wal::wait_for_room`] blocks while at least this much log is unwritten.
 const BUFFER_BYTES: usize = 8 << 20;
+/// A large batch is written in pieces of this size, so that the disk works on each while the next is
+/// being copied.
+const WRITEBACK_BYTES: usize = 1 << 20;
 const PADDING_BYTES: u64 = 1 << 20;
 /// Zero-filling the next segment is worth its cost only after the current segment has been synced
 /// this many times.
@@ -308,7 +311,14 @@ impl Wal {
                 }
             };
             let (part, later) = rest.split_at(rest.len().min(size.room_after(start) as usize));
-            disk.write(file, size.offset_of(start), part)?;
+            let mut offset = size.offset_of(start);
+            for piece in part.chunks(WRITEBACK_BYTES) {
+                disk.write(file, offset, piece)?;
+                if piece.len() == WRITEBACK_BYTES {
+                    wakeline_types::disk::start_writeback(file, offset, piece.len());
+                }
+                offset += piece.len() as u64;
+            }
             if Safeguard::LogSync.stands() {
                 disk.sync(file)?;
             }

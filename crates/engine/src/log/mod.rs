@@ -13,7 +13,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Catalog, Object};
 use wakeline_settings::RESTORE_POINT_BYTES_MAX;
 use wakeline_slots::{SlotChange, SlotLog};
-use wakeline_store::{Scope, Store};
+use wakeline_store::{Batch, Scope, Store};
 use wakeline_types::sync::{LockRank, RankedGuard, RankedMutex};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid};
 use wakeline_wal::{Chunk, Commit, Header, Payload, Prepare, Record, Wal};
@@ -45,6 +45,8 @@ pub(crate) enum Contents<'a> {
     Nothing,
     /// A commit's changes, with those of its chunks.
     Changes(&'a Staged),
+    /// The rows of a commit that changes no definition.
+    Rows(&'a Batch<'a>),
     Slots(&'a [SlotChange]),
     Roster(Arc<RosterRecord>),
 }
@@ -188,6 +190,13 @@ impl Log {
             (Record::Commit(commit), Contents::Changes(staged)) => {
                 self.counters.pass_number(commit.number.0);
                 return self.publish(state, commit.number, staged);
+            }
+            (Record::Commit(commit), Contents::Rows(batch)) => {
+                self.counters.pass_number(commit.number.0);
+                self.store.publish_batch(commit.number, batch).unwrap_or_else(|cause| halt(&cause));
+                for (space, _) in batch.killed() {
+                    state.ledger.killed(space.scope(), commit.number);
+                }
             }
             (Record::Slots, Contents::Slots(changes)) => state.change_slots(changes),
             (Record::Roster, Contents::Roster(roster)) => {

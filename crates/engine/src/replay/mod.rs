@@ -14,7 +14,7 @@ use wakeline_types::{Backend, CommitNo, Lsn, Result, Timestamp, WaitEvent, world
 use wakeline_wal::{Chunk, Kind, Reader, Record, Wal};
 
 pub use self::control::{PauseState, Recovered, ReplayControl};
-use self::open_transactions::OpenTransactions;
+use self::open_transactions::{Committed, OpenTransactions};
 use self::target::{Target, Verdict};
 use crate::checkpoint_trigger::CheckpointTrigger;
 use crate::log::{Contents, Log, RosterRecord, decode_slot_changes};
@@ -217,7 +217,7 @@ impl Replayer {
             self.checkpoint_trigger.admit_replay(backend)?;
         }
 
-        let staged = self.open.follow(&header, &record, body)?;
+        let committed = self.open.follow(&header, &record, body)?;
         let mut slot_changes = Vec::new();
         let contents = match record {
             Record::Slots => {
@@ -231,7 +231,11 @@ impl Replayer {
                 self.sequences.replay(counter, reserved, body)?;
                 Contents::Nothing
             }
-            _ => staged.as_ref().map_or(Contents::Nothing, Contents::Changes),
+            _ => match &committed {
+                Some(Committed::Staged(staged)) => Contents::Changes(staged),
+                Some(Committed::Batch(batch)) => Contents::Rows(batch),
+                None => Contents::Nothing,
+            },
         };
         let post_commit =
             self.log.replay(&header, &record, contents, stop_after.map(Target::name))?;

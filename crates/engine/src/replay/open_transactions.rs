@@ -3,13 +3,19 @@
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use wakeline_store::{Stamp, Store};
+use wakeline_store::{Batch, Stamp, Store};
 use wakeline_types::{Error, Result, Xid};
 use wakeline_wal::{Chunk, Commit, Header, Record, Wal};
 
 use crate::log::Log;
 use crate::parts::Parts;
-use crate::staged::Staged;
+use crate::staged::{Staged, batch_of};
+
+/// The changes of a transaction whose commit record has been read.
+pub(super) enum Committed<'a> {
+    Staged(Staged),
+    Batch(Batch<'a>),
+}
 
 pub(super) struct OpenTransactions {
     wal: Arc<Wal>,
@@ -29,21 +35,27 @@ impl OpenTransactions {
     }
 
     /// Brings the transactions up to date with a record. Returns the one that it commits.
-    pub fn follow(
+    pub fn follow<'a>(
         &mut self,
         header: &Header,
         record: &Record,
-        body: &[u8],
-    ) -> Result<Option<Staged>> {
+        body: &'a [u8],
+    ) -> Result<Option<Committed<'a>>> {
         let start = header.payload_start();
         match *record {
             Record::Chunk(Chunk { database, xid, .. }) => {
                 self.staged.entry(xid).or_default().replay(&self.store, database, start, body)?;
             }
             Record::Commit(ref commit) => {
+                if !self.staged.contains_key(&commit.xid)
+                    && commit.chunks.is_empty()
+                    && let Some(batch) = batch_of(commit.database, start, body)?
+                {
+                    return Ok(Some(Committed::Batch(batch)));
+                }
                 let mut staged = self.take_chunks_of(header, commit)?;
                 staged.replay(&self.store, commit.database, start, body)?;
-                return Ok(Some(staged));
+                return Ok(Some(Committed::Staged(staged)));
             }
             Record::Rollback { xid, from, .. } => {
                 self.staged.entry(xid).or_default().undo(Stamp(from.0), Stamp(header.start.0));

@@ -4,7 +4,7 @@
 //! value of a dropped column is null.
 
 use wakeline_catalog::{ReplicaIdentity, Table};
-use wakeline_store::{Key, MAX_KEY_BYTES, Op, Version, View};
+use wakeline_store::{Key, MAX_KEY_BYTES, Op, Version, View, Write};
 use wakeline_types::sync::RankedGuard;
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Value, row};
@@ -14,7 +14,7 @@ use super::changes::CHUNK_BYTES;
 use super::cursor::{RowId, encode_key, space_of};
 use super::transaction::{Transaction, Work};
 use crate::lock::Rivals;
-use crate::staged::{Write, writes_of};
+use crate::staged::writes_of;
 
 pub const MAX_ROW_BYTES: usize = 128 << 20;
 
