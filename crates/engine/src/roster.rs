@@ -94,8 +94,9 @@ impl RosterKeeper {
 
     /// The last roster in the flushed log. For this a standby reads all that it has yet to replay.
     pub fn newest(&self) -> Result<Option<Arc<RosterRecord>>> {
-        // A checkpoint could otherwise free the log while it is being read.
+        // A checkpoint could otherwise free the log while it is being read, or an election cut it.
         let _hold = self.slots.hold_log();
+        let _uncut = self.wal.defer_cuts();
         let (mut newest, mut position) = {
             let state = self.log.state();
             (state.roster.clone(), state.end)

@@ -34,6 +34,8 @@ pub struct Wal {
     flushed: AtomicU64,
     flush_notifier: Notifier,
     output: Mutex<Output>,
+    /// Held during a cut, and by a reader of log that a cut may discard.
+    cutting: Mutex<()>,
 }
 
 struct Tail {
@@ -86,6 +88,7 @@ impl Wal {
             flushed: AtomicU64::new(tip.end.0),
             flush_notifier: Notifier::default(),
             output: Mutex::default(),
+            cutting: Mutex::default(),
         }
     }
 
@@ -227,7 +230,13 @@ impl Wal {
     /// Discards the log after `tip`, and goes on in the timeline of `kept`. No thread may append
     /// meanwhile, or read beyond `tip`. See [`cut`](crate::cut) for what a crash leaves.
     pub fn cut(&self, kept: History, tip: Tip) -> Result<()> {
+        let _cutting = self.cutting.lock();
         self.move_tip(tip, || self.segments.cut(kept, tip.end))
+    }
+
+    /// Makes a [`cut`](Self::cut) wait until the guard is dropped.
+    pub fn defer_cuts(&self) -> MutexGuard<'_, ()> {
+        self.cutting.lock()
     }
 
     fn move_tip(&self, tip: Tip, change_files: impl FnOnce() -> Result<()>) -> Result<()> {
