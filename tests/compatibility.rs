@@ -35,7 +35,7 @@ fn a_directory_of_the_first_format_opens_with_all_that_it_held() {
         ("SELECT * FROM keyless ORDER BY since", "folded|7\nonly logged|8"),
         ("SELECT * FROM typed", typed),
         ("SELECT nextval('shop.orders_id_seq') > 4", "t"),
-        ("SELECT datname FROM pg_database ORDER BY 1", "other\npostgres"),
+        ("SELECT datname FROM pg_database ORDER BY 1", "other\npostgres\ntemplate0\ntemplate1"),
         ("SELECT has_table_privilege('reader', 'keyless', 'SELECT')", "t"),
         ("SELECT rolpassword LIKE 'SCRAM%' FROM pg_authid WHERE rolname = 'reader'", "t"),
         ("SELECT tablename, rowfilter FROM pg_publication_tables", "orders|(id > 1)"),

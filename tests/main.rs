@@ -5,6 +5,7 @@
 //! prints the logs of its processes. Some need PostgreSQL 18 or a browser, so `cargo test`
 //! lists them as ignored and `tests/run` runs them.
 
+mod applications;
 mod archive;
 mod authentication;
 mod backup;

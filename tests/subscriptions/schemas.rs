@@ -158,3 +158,50 @@ fn a_rewritten_table_keeps_every_row_however_many_chunks_it_takes() {
         agree(publisher.port(), &subscriber, NOTES_DIGEST);
     }
 }
+
+#[test]
+fn types_generated_columns_and_foreign_keys_arrive_with_their_tables() {
+    let publisher = Publisher::wakeline();
+    publisher.sql(
+        "CREATE TYPE mood AS ENUM ('sad', 'fine'); CREATE DOMAIN age AS int CHECK (VALUE >= 0);
+         CREATE TABLE people (id int PRIMARY KEY, m mood DEFAULT 'sad', a age, twice int GENERATED ALWAYS AS (id * 2) STORED);
+         CREATE TABLE t (id int PRIMARY KEY, person int REFERENCES people ON DELETE CASCADE, ms mood[], ip inet);
+         INSERT INTO people VALUES (1, 'sad', 3), (2, 'fine', 4); INSERT INTO t VALUES (1, 1, '{sad}', '::1'), (2, 2, NULL, NULL)",
+    );
+    let subscriber = publisher.subscriber("ddl");
+    for step in [
+        "UPDATE people SET a = 5",
+        "ALTER TYPE mood ADD VALUE 'calm' BEFORE 'fine'",
+        "INSERT INTO people VALUES (3, 'calm'); DELETE FROM people WHERE id = 2",
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'; INSERT INTO people VALUES (4)",
+        "CREATE UNIQUE INDEX few ON t (host(ip), id DESC) WHERE person > 0; CREATE INDEX ON t USING gin (ms)",
+        "ALTER TYPE mood RENAME TO feeling; ALTER TABLE people RENAME id TO number; INSERT INTO people VALUES (5, 'blue')",
+        "CREATE TYPE size AS ENUM ('s'); CREATE TABLE late (s size, owner int REFERENCES t DEFERRABLE); INSERT INTO late VALUES ('s', 1)",
+        "ALTER TABLE t DROP CONSTRAINT t_person_fkey, ADD FOREIGN KEY (person) REFERENCES people NOT VALID",
+        "ALTER TABLE t VALIDATE CONSTRAINT t_person_fkey; ALTER DOMAIN age ADD CONSTRAINT mortal CHECK (VALUE < 200)",
+        "DROP TYPE feeling CASCADE; INSERT INTO t VALUES (3, 5)",
+        "TRUNCATE people CASCADE; INSERT INTO people VALUES (6)",
+    ] {
+        publisher.sql(step);
+        agree(publisher.port(), &subscriber, DEFINITIONS);
+        agree(publisher.port(), &subscriber, "SELECT * FROM people ORDER BY 1");
+        agree(publisher.port(), &subscriber, "SELECT * FROM t ORDER BY 1");
+        wait_until_ready(&subscriber);
+    }
+    let errors = "SELECT apply_error_count + sync_error_count FROM pg_stat_subscription_stats";
+    assert_eq!(subscriber.sql(errors), "0");
+}
+
+with_either_publisher!(enums_and_domains_are_applied_and_foreign_keys_are_not_checked);
+
+fn enums_and_domains_are_applied_and_foreign_keys_are_not_checked(publisher: &Publisher) {
+    let schema = "CREATE TYPE mood AS ENUM ('sad', 'fine'); CREATE DOMAIN age AS int;
+                  CREATE TABLE t (m mood PRIMARY KEY, a age, ms mood[], net cidr)";
+    publisher.sql(&format!("{schema}; INSERT INTO t VALUES ('sad', 1, '{{fine}}', '10/8')"));
+    let subscriber = Node::primary();
+    subscriber.sql(&format!("{schema}; ALTER TABLE t ADD FOREIGN KEY (a) REFERENCES notes"));
+    subscribe(&subscriber, &publisher.port().conninfo(), "binary");
+    wait_until_ready(&subscriber);
+    publisher.sql("UPDATE t SET m = 'fine', a = 2");
+    subscriber.wait_for("SELECT * FROM t", "fine|2|{fine}|10.0.0.0/8");
+}

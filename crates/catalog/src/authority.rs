@@ -75,7 +75,9 @@ impl View<'_> {
     /// The owner and the grants of a schema, or `None` if it is a system schema or does not exist.
     pub fn schema_protection(&self, database: Oid, name: &str) -> Option<Protection> {
         match name {
-            PUBLIC => Some(self.database(database)?.public_protection()),
+            PUBLIC if self.has_first_public(database) => {
+                Some(self.database(database)?.public_protection())
+            }
             _ => self.find(Handle::Schema { database, name: name.to_owned() })?.protection(),
         }
     }

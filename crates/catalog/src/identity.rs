@@ -1,8 +1,10 @@
 //! Refuses updates and deletes that a consumer could not apply for lack of a replica identity.
 
+use std::sync::Arc;
+
 use wakeline_types::{Error, Result, SqlState};
 
-use crate::{PublishedTable, ReplicaIdentity, Table, View};
+use crate::{Publication, PublishedTable, ReplicaIdentity, Table, View};
 
 /// A change whose row a consumer must find by its replica identity.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,18 @@ impl View<'_> {
             return uncovered(
                 "Column list used by the publication does not cover the replica identity.",
             );
+        }
+        let omits_generated = |publication: &Arc<Publication>| {
+            let sent = publication.coverage(*self, table).map(|it| it.positions(table));
+            let mut generated =
+                table.live_columns().filter(|(_, column)| column.generated.is_some());
+            generated
+                .any(|(at, _)| table.identifies(at) && !sent.iter().flatten().any(|it| *it == at))
+        };
+        if table.columns.iter().any(|it| it.generated.is_some())
+            && publications.iter().any(omits_generated)
+        {
+            return uncovered("Replica identity must not contain unpublished generated columns.");
         }
         if table.replica_identity == ReplicaIdentity::Full || table.identity_index().is_some() {
             return Ok(());

@@ -12,7 +12,10 @@
 //! Lock order: the catalog has one lock, and no other lock is taken while it is held.
 
 mod authority;
+mod constraint;
+mod dependency;
 mod identity;
+mod index;
 mod object;
 mod privileges;
 mod protected;
@@ -21,12 +24,20 @@ mod role;
 mod selection;
 mod subscription;
 mod table;
+mod template;
+mod user_type;
 mod versions;
 mod view;
 
 pub use authority::{Authority, denied};
+pub use constraint::{Check, Deferral, ForeignKey, Formula, ReferentialAction, derived_name};
+pub use dependency::{Address, Dependency, DependencyKind, DropPlan, Part};
 pub use identity::Modification;
-pub use object::{Database, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series};
+pub use index::{Computed, Index, IndexColumn, IndexKey, IndexTuning};
+pub use object::{
+    Comment, Database, Extension, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series,
+    TEMPORARY_PREFIX, UserView, is_temporary,
+};
 pub use privileges::{Acl, DefaultGrants, EVERYONE, Grant, Privileges, Protection, Securable};
 pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, PublishedTable};
 pub use role::{Membership, Role, RoleFlag, SUPERUSER, SUPERUSER_ID, predefined};
@@ -36,8 +47,15 @@ pub use subscription::{
     SyncState, TwoPhaseState,
 };
 pub use table::{
-    Check, Column, ColumnDefault, Field, Identity, Index, IndexColumn, MAX_COLUMNS, PrimaryKey,
+    Column, ColumnDefault, Field, Generated, Identity, MAX_COLUMNS, OnCommit, PrimaryKey,
     ReplicaIdentity, Table,
 };
+pub use template::TEMPLATE0;
+pub use user_type::{Domain, LABELS_MAX, Label, Labels, TypeDefinition, TypeKind};
 pub use versions::Handle;
 pub use view::{Catalog, Draft, View};
+
+/// A field that has its default is left out of the stored form.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -7,7 +7,7 @@ use wakeline_types::Oid;
 use crate::predefined::DATABASE_OWNER;
 use crate::{
     Acl, Database, EVERYONE, Grant, Object, Privileges, Protection, Schema, Securable, Sequence,
-    Table,
+    Table, UserView,
 };
 
 impl Protection {
@@ -21,6 +21,12 @@ impl Protection {
 }
 
 impl Table {
+    pub fn protection(&self) -> Protection {
+        Protection { kind: Securable::Table, owner: self.owner, acl: self.acl.clone() }
+    }
+}
+
+impl UserView {
     pub fn protection(&self) -> Protection {
         Protection { kind: Securable::Table, owner: self.owner, acl: self.acl.clone() }
     }
@@ -41,6 +47,11 @@ impl Database {
             acl: None,
             public_schema: None,
             default_grants: Vec::new(),
+            lacks_first_public: false,
+            has_unicode_case: false,
+            is_template: false,
+            refuses_connections: false,
+            settings: Vec::new(),
         }
     }
 
@@ -90,6 +101,7 @@ impl Object {
             Object::Database(database) => Some(database.protection()),
             Object::Table(table) => Some(table.protection()),
             Object::Sequence(sequence) => Some(sequence.protection()),
+            Object::View(view) => Some(view.protection()),
             Object::Schema(it) => {
                 Some(Protection { kind: Securable::Schema, owner: it.owner, acl: it.acl.clone() })
             }
@@ -107,6 +119,7 @@ impl Object {
                 _ => Database { owner, acl, ..(**it).clone() },
             })),
             Object::Table(it) => Object::Table(Arc::new(Table { owner, acl, ..(**it).clone() })),
+            Object::View(it) => Object::View(Arc::new(UserView { owner, acl, ..(**it).clone() })),
             Object::Sequence(it) => {
                 Object::Sequence(Arc::new(Sequence { owner, acl, ..(**it).clone() }))
             }

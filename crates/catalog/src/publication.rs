@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use wakeline_expr::StoredExpr;
 use wakeline_types::Oid;
 
-use crate::{Table, View};
+use crate::{Column, Table, View};
 
 /// A publication. It may keep the ids of dropped tables and schemas, which is harmless because ids
 /// are never reused.
@@ -24,10 +24,10 @@ pub struct Publication {
     pub schemas: Vec<PublishedSchema>,
     #[serde(default = "Actions::all")]
     pub actions: Actions,
-    /// This option and the next are stored but have no effect, because no table has partitions or
-    /// generated columns.
+    /// This option is stored but has no effect, because no table has partitions.
     #[serde(default)]
     pub via_partition_root: bool,
+    /// Whether a table with no column list is published with its stored generated columns.
     #[serde(default)]
     pub generated_columns: bool,
 }
@@ -90,6 +90,18 @@ pub struct Coverage<'a> {
     pub columns: Option<&'a [usize]>,
     /// The row filter, or `None` if every row is published. It does not apply to `TRUNCATE`.
     pub filter: Option<&'a Filter>,
+    generated_columns: bool,
+}
+
+impl Coverage<'_> {
+    /// The positions of the columns of `table` that are sent, ascending.
+    pub fn positions(&self, table: &Table) -> Vec<usize> {
+        let is_sent = |column: &Column| {
+            column.generated.is_none() || self.generated_columns && !column.is_virtual()
+        };
+        let by_default = table.live_columns().filter(|(_, column)| is_sent(column));
+        self.columns.map_or_else(|| by_default.map(|(position, _)| position).collect(), Vec::from)
+    }
 }
 
 impl Publication {
@@ -112,8 +124,9 @@ impl Publication {
     /// table must both have been read from `catalog`. [`Selection`](crate::Selection) combines
     /// several publications, and tests rows against their filters.
     pub fn coverage(&self, catalog: View<'_>, table: &Table) -> Option<Coverage<'_>> {
-        let whole = Coverage { actions: self.actions, columns: None, filter: None };
-        if table.database != self.database {
+        let Publication { actions, generated_columns, .. } = *self;
+        let whole = Coverage { actions, columns: None, filter: None, generated_columns };
+        if table.database != self.database || !table.is_streamed() {
             return None;
         }
         // If the table's schema is published, every row is sent, even if the table is also listed
@@ -199,7 +212,12 @@ mod tests {
             let table = Table::new(Oid(id), Oid(5), crate::PUBLIC, "t", Oid(id));
             publication.coverage(catalog.view(CommitNo(1), None), &table)
         };
-        let whole = Some(Coverage { actions: Actions::all(), columns: None, filter: None });
+        let whole = Some(Coverage {
+            generated_columns: false,
+            actions: Actions::all(),
+            columns: None,
+            filter: None,
+        });
         assert_eq!([10, 11, 12].map(coverage), [whole, None, whole]);
         assert_eq!((publication.members().len(), publication.owner), (2, crate::SUPERUSER_ID));
     }

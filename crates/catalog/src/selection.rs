@@ -34,10 +34,7 @@ impl Selection {
     ) -> Result<Option<Selection>> {
         let all: Vec<_> =
             publications.iter().filter_map(|each| each.coverage(catalog, table)).collect();
-        let mut lists = all.iter().map(|coverage| match coverage.columns {
-            Some(columns) => columns.to_vec(),
-            None => table.live_columns().map(|(position, _)| position).collect(),
-        });
+        let mut lists = all.iter().map(|coverage| coverage.positions(table));
         let Some(columns) = lists.next() else { return Ok(None) };
         if lists.any(|other| other != columns) {
             let message = format!(
@@ -48,6 +45,7 @@ impl Selection {
         }
         let taking = |action: fn(Actions) -> bool| all.iter().filter(move |c| action(c.actions));
         let any = |action| taking(action).next().is_some();
+        let style = catalog.style_of(table.database);
         Ok(Some(Selection {
             actions: Actions {
                 insert: any(|actions| actions.insert),
@@ -56,9 +54,9 @@ impl Selection {
                 truncate: any(|actions| actions.truncate),
             },
             columns,
-            insert_filter: RowFilter::any_of(taking(|actions| actions.insert))?,
-            update_filter: RowFilter::any_of(taking(|actions| actions.update))?,
-            delete_filter: RowFilter::any_of(taking(|actions| actions.delete))?,
+            insert_filter: RowFilter::any_of(taking(|actions| actions.insert), &style)?,
+            update_filter: RowFilter::any_of(taking(|actions| actions.update), &style)?,
+            delete_filter: RowFilter::any_of(taking(|actions| actions.delete), &style)?,
         }))
     }
 }
@@ -67,13 +65,16 @@ impl Selection {
 pub struct RowFilter {
     condition: Expr,
     columns: Vec<usize>,
-    /// The evaluator requires a style, but no filter's result depends on it.
+    /// Only the database's casing can change a filter's result.
     style: Style,
     values: Vec<Value>,
 }
 
 impl RowFilter {
-    fn any_of<'a>(all: impl Iterator<Item = &'a Coverage<'a>>) -> Result<Option<RowFilter>> {
+    fn any_of<'a>(
+        all: impl Iterator<Item = &'a Coverage<'a>>,
+        style: &Style,
+    ) -> Result<Option<RowFilter>> {
         let filters: Option<Vec<_>> = all.map(|coverage| coverage.filter).collect();
         let Some(filters) = filters.filter(|filters| !filters.is_empty()) else { return Ok(None) };
         let conditions = filters.iter().map(|filter| filter.condition.load());
@@ -82,7 +83,7 @@ impl RowFilter {
         Ok(Some(RowFilter {
             condition: Expr::boolean(ExprKind::Or(conditions.collect::<Result<_>>()?)),
             columns,
-            style: Style::default(),
+            style: style.clone(),
             values: Vec::new(),
         }))
     }

@@ -2,7 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Oid, Result};
-use wakeline_value::{Type, Typmod, Value, row};
+use wakeline_value::{Type, Typmod, UserType, Value, row};
+
+use crate::{
+    Address, Check, ForeignKey, Formula, Index, IndexColumn, IndexTuning, is_default, is_temporary,
+};
 
 /// Dropped columns count, as in PostgreSQL.
 pub const MAX_COLUMNS: usize = 1600;
@@ -35,41 +39,26 @@ pub struct Table {
     pub checks: Vec<Check>,
     /// Storage parameters, as `name=value`. They are kept but have no effect.
     pub options: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub foreign_keys: Vec<ForeignKey>,
+    /// `DISABLE TRIGGER ALL`: writes to this table neither check nor act on foreign keys.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub skips_foreign_keys: bool,
+    /// An unlogged table is kept from consumers. Its rows are logged like any others.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_unlogged: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_commit: OnCommit,
 }
 
-/// An index other than the primary key.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Index {
-    pub id: Oid,
-    pub name: String,
-    pub space: Oid,
-    pub columns: Vec<IndexColumn>,
-    pub unique: bool,
-    /// Whether a `UNIQUE` constraint of the same name made it.
-    pub constraint: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct IndexColumn {
-    pub position: usize,
-    /// Whether the column was declared `DESC`. Entries are always stored ascending, and can be read
-    /// in either direction.
-    pub descending: bool,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Check {
-    pub id: Oid,
-    pub name: String,
-    /// SQL text.
-    pub text: String,
-    /// The columns that the text mentions, with the names that they had when the constraint was
-    /// created.
-    pub columns: Vec<(usize, String)>,
-    /// The table's name and the session's time zone when the constraint was created. The meaning of
-    /// the text may depend on both.
-    pub table: String,
-    pub time_zone: String,
+/// What each commit of its session does to a temporary table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnCommit {
+    #[default]
+    PreserveRows,
+    DeleteRows,
+    Drop,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,12 +66,6 @@ pub struct Check {
 pub enum Identity {
     Always,
     ByDefault,
-}
-
-impl Index {
-    pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
-        self.columns.iter().map(|column| column.position)
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,6 +82,27 @@ pub struct Column {
     /// The encoded value of this column in rows stored before it was added.
     pub missing: Option<Vec<u8>>,
     pub dropped: bool,
+    /// The domain that the column was declared with. `ty` and `typmod` are then that domain's.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub domain: Option<UserType>,
+    /// The other objects that the text of the default names.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub default_uses: Vec<Address>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub generated: Option<Generated>,
+    /// The name that the `NOT NULL` constraint was given, if any.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub not_null_name: Option<String>,
+    /// The collation that the column was declared with. Every one that is accepted sorts by bytes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub collation: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Generated {
+    pub formula: Formula,
+    /// A virtual column is computed and stored as a stored one is, but consumers never get it.
+    pub is_virtual: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,6 +121,8 @@ pub struct PrimaryKey {
     pub name: String,
     /// Positions in [`Table::columns`].
     pub columns: Vec<usize>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tuning: IndexTuning,
 }
 
 /// Which old values an update or a delete logs.
@@ -160,7 +166,26 @@ impl Column {
             identity: None,
             missing: None,
             dropped: false,
+            domain: None,
+            default_uses: Vec::new(),
+            generated: None,
+            not_null_name: None,
+            collation: None,
         }
+    }
+
+    /// The id of the type that the column was declared with.
+    pub fn type_id(&self) -> Oid {
+        self.domain.map_or(self.ty.oid(), |domain| domain.id)
+    }
+
+    /// The modifier of that type. A domain has none of its own.
+    pub fn declared_typmod(&self) -> Typmod {
+        if self.domain.is_some() { Typmod::NONE } else { self.typmod }
+    }
+
+    pub fn is_virtual(&self) -> bool {
+        self.generated.as_ref().is_some_and(|generated| generated.is_virtual)
     }
 }
 
@@ -183,7 +208,48 @@ impl Table {
             indexes: Vec::new(),
             checks: Vec::new(),
             options: Vec::new(),
+            foreign_keys: Vec::new(),
+            skips_foreign_keys: false,
+            is_unlogged: false,
+            on_commit: OnCommit::PreserveRows,
         }
+    }
+
+    /// Whether consumers are told of the table and its rows.
+    pub fn is_streamed(&self) -> bool {
+        !self.is_unlogged && !is_temporary(&self.schema)
+    }
+
+    /// The indexes as SQL knows them. The first is the primary key, in whose order the rows
+    /// themselves are stored.
+    pub fn all_indexes(&self) -> impl Iterator<Item = Index> {
+        let key = self.primary_key.iter().map(|key| {
+            let columns = key.columns.iter().copied().map(IndexColumn::ascending).collect();
+            let index = Index::new(key.id, key.name.clone(), self.space, columns);
+            Index { unique: true, constraint: true, tuning: key.tuning.clone(), ..index }
+        });
+        key.chain(self.indexes.iter().cloned())
+    }
+
+    pub fn is_primary_key(&self, index: Oid) -> bool {
+        self.primary_key.as_ref().is_some_and(|key| key.id == index)
+    }
+
+    /// The id and the name of each constraint but the `NOT NULL` ones.
+    pub fn constraints(&self) -> impl Iterator<Item = (Oid, &str)> {
+        let key = self.primary_key.iter().map(|key| (key.id, key.name.as_str()));
+        let unique = self.indexes.iter().filter(|index| index.constraint);
+        key.chain(unique.map(|index| (index.id, index.name.as_str())))
+            .chain(self.checks.iter().map(|check| (check.id, check.name.as_str())))
+            .chain(self.foreign_keys.iter().map(|key| (key.id, key.name.as_str())))
+    }
+
+    /// The position of each column that is `NOT NULL`, and the name of that constraint.
+    pub fn not_null_names(&self) -> impl Iterator<Item = (usize, String)> {
+        self.live_columns().filter(|(_, column)| column.not_null).map(|(place, column)| {
+            let derived = || crate::derived_name(&[&self.name, &column.name], "not_null");
+            (place, column.not_null_name.clone().unwrap_or_else(derived))
+        })
     }
 
     /// The names of the table's indexes, including the primary key's. No other relation in the
@@ -198,6 +264,7 @@ impl Table {
         let key = self.primary_key.iter().map(|key| key.id);
         key.chain(self.indexes.iter().map(|index| index.id))
             .chain(self.checks.iter().map(|check| check.id))
+            .chain(self.foreign_keys.iter().map(|key| key.id))
     }
 
     /// The spaces that hold the table's rows and its index entries.

@@ -15,7 +15,7 @@ pub enum Handle {
         database: Oid,
         name: String,
     },
-    /// The name of a table, a sequence or an index. An index's name resolves to its table.
+    /// The name of a table, a view, a sequence or an index. An index's name resolves to its table.
     Relation {
         database: Oid,
         schema: String,
@@ -36,8 +36,18 @@ pub enum Handle {
     },
     Origin(String),
     Space(Oid),
-    /// The id of an index or a constraint. It resolves to the table.
+    /// The id of an index or a constraint, which resolves to its table or domain; or that of an
+    /// array type, which resolves to the type of its elements.
     Part(Oid),
+    Type {
+        database: Oid,
+        schema: String,
+        name: String,
+    },
+    Extension {
+        database: Oid,
+        name: String,
+    },
 }
 
 impl Handle {
@@ -60,6 +70,14 @@ impl Handle {
             Object::Origin(_) => vec![Handle::Origin(name)],
             Object::Schema(_) => vec![Handle::Schema { database, name }],
             Object::Sequence(sequence) => vec![relation(&sequence.schema, &name)],
+            Object::View(view) => vec![relation(&view.schema, &name)],
+            Object::Extension(_) => vec![Handle::Extension { database, name }],
+            Object::Comment(_) => Vec::new(),
+            Object::Type(ty) => {
+                let checks = ty.domain().into_iter().flat_map(|it| &it.checks).map(|it| it.id);
+                let parts = checks.chain([ty.reference().array_id()]).map(Handle::Part);
+                parts.chain([Handle::Type { database, schema: ty.schema.clone(), name }]).collect()
+            }
             Object::Table(table) => {
                 let names = std::iter::once(name.as_str()).chain(table.index_names());
                 names
@@ -92,16 +110,19 @@ pub(crate) struct Versions {
     /// The objects that have ever had each handle. A lookup must check each candidate against the
     /// version that it sees.
     handles: HashMap<Handle, Vec<Oid>>,
-    /// The publications that have ever been indexed under each table or database. These too are
-    /// only candidates.
-    publishers: Publishers,
+    /// For each id, the objects that have ever been [related](Object::related) to it. These too
+    /// are only candidates.
+    referrers: Referrers,
 }
 
-type Publishers = HashMap<Oid, BTreeSet<Oid>>;
+/// No object has this id. The schemas of temporary objects are indexed under it.
+pub(crate) const TEMPORARY: Oid = Oid(0);
+
+type Referrers = HashMap<Oid, BTreeSet<Oid>>;
 
 impl Versions {
     pub fn push(&mut self, id: Oid, stamp: u64, object: Option<Object>) {
-        index(&mut self.handles, &mut self.publishers, object.iter());
+        index(&mut self.handles, &mut self.referrers, object.iter());
         self.objects.entry(id).or_default().push((stamp, object));
     }
 
@@ -119,16 +140,16 @@ impl Versions {
         self.handles.get(handle).into_iter().flatten().rev().copied()
     }
 
-    pub fn publishers(&self, subject: Oid) -> impl Iterator<Item = Oid> + use<'_> {
-        self.publishers.get(&subject).into_iter().flatten().copied()
+    pub fn referrers(&self, subject: Oid) -> impl Iterator<Item = Oid> + use<'_> {
+        self.referrers.get(&subject).into_iter().flatten().copied()
     }
 
     pub fn reindex(&mut self) {
         self.handles.clear();
-        self.publishers.clear();
+        self.referrers.clear();
         index(
             &mut self.handles,
-            &mut self.publishers,
+            &mut self.referrers,
             self.objects.values().flatten().filter_map(|(_, object)| object.as_ref()),
         );
     }
@@ -136,14 +157,13 @@ impl Versions {
 
 fn index<'a>(
     handles: &mut HashMap<Handle, Vec<Oid>>,
-    publishers: &mut Publishers,
+    referrers: &mut Referrers,
     objects: impl Iterator<Item = &'a Object>,
 ) {
     for object in objects {
-        if let Object::Publication(publication) = object {
-            for subject in publication.subjects() {
-                publishers.entry(subject).or_default().insert(publication.id);
-            }
+        let is_temporary = matches!(object, Object::Schema(_)) && !object.is_streamed();
+        for subject in object.related().into_iter().chain(is_temporary.then_some(TEMPORARY)) {
+            referrers.entry(subject).or_default().insert(object.id());
         }
         for handle in Handle::all_of(object) {
             let ids = handles.entry(handle).or_default();

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 use wakeline_types::{CommitNo, Oid};
+use wakeline_value::Style;
 
-use crate::versions::{Handle, Versions};
-use crate::{Database, Object, Publication, Table};
+use crate::versions::{Handle, TEMPORARY, Versions};
+use crate::{Comment, Database, Object, Publication, Table};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -132,11 +133,19 @@ impl View<'_> {
     }
 
     pub fn database(&self, id: Oid) -> Option<Arc<Database>> {
-        self.object(id)?.into_database()
+        let template = || Database::templates().find(|it| it.id == id).map(Arc::new);
+        self.object(id).map_or_else(template, Object::into_database)
+    }
+
+    /// The style in which the stored expressions of a database are evaluated, whoever asks.
+    pub fn style_of(&self, database: Oid) -> Style {
+        let casing = self.database(database).map(|it| it.casing()).unwrap_or_default();
+        Style { casing, ..Style::default() }
     }
 
     pub fn database_named(&self, name: &str) -> Option<Arc<Database>> {
-        self.find(Handle::Database(name.to_owned()))?.into_database()
+        let template = || self.database(Database::templates().find(|it| it.name == name)?.id);
+        self.find(Handle::Database(name.to_owned())).map_or_else(template, Object::into_database)
     }
 
     /// The table or sequence of that name, or the table that has an index of that name.
@@ -148,8 +157,13 @@ impl View<'_> {
         self.schema_id(database, name).is_some()
     }
 
+    /// Whether the database still has the schema `public` that it began with.
+    pub fn has_first_public(&self, database: Oid) -> bool {
+        self.database(database).is_none_or(|database| !database.lacks_first_public)
+    }
+
     pub fn schema_id(&self, database: Oid, name: &str) -> Option<Oid> {
-        if name == crate::PUBLIC {
+        if name == crate::PUBLIC && self.has_first_public(database) {
             return Some(crate::PUBLIC_ID);
         }
         Some(self.find(Handle::Schema { database, name: name.to_owned() })?.id())
@@ -162,18 +176,43 @@ impl View<'_> {
     /// The publications that cover `table`. They are found through an index, so publications that
     /// list only other tables add no cost.
     pub fn publications_of(&self, table: &Table) -> Vec<Arc<Publication>> {
+        let candidates = self.candidates([table.id, table.database]).into_iter();
+        let publications = candidates.filter_map(Object::into_publication);
+        publications.filter(|publication| publication.coverage(*self, table).is_some()).collect()
+    }
+
+    /// The objects that are related to any of `subjects`, and perhaps some that once were.
+    fn candidates<const N: usize>(&self, subjects: [Oid; N]) -> Vec<Object> {
         let shared = self.catalog.versions.read();
         let ids: BTreeSet<Oid> = std::iter::once(&*shared)
             .chain(self.draft)
-            .flat_map(|all| all.publishers(table.id).chain(all.publishers(table.database)))
+            .flat_map(|all| subjects.into_iter().flat_map(|subject| all.referrers(subject)))
             .collect();
-        let mut found: Vec<_> = ids
-            .into_iter()
-            .filter_map(|id| self.resolve(&shared, id)?.into_publication())
-            .collect();
-        drop(shared);
-        found.retain(|publication| publication.coverage(*self, table).is_some());
+        ids.into_iter().filter_map(|id| self.resolve(&shared, id)).collect()
+    }
+
+    /// The other objects whose definitions hold `id`, in order of creation.
+    pub fn referrers(&self, id: Oid) -> Vec<Object> {
+        let mut found = self.candidates([id]);
+        found.retain(|object| object.related().contains(&id));
         found
+    }
+
+    /// The tables that have a foreign key to `parent`, which may be among them.
+    pub fn children_of(&self, parent: &Arc<Table>) -> Vec<Arc<Table>> {
+        let others = self.candidates([parent.id]).into_iter().filter_map(Object::into_table);
+        let tables = others.chain([parent.clone()]);
+        tables.filter(|it| it.foreign_keys.iter().any(|key| key.parent == parent.id)).collect()
+    }
+
+    /// The comments on an object and on its parts.
+    pub fn comments_on(&self, object: Oid) -> Vec<Arc<Comment>> {
+        self.candidates([object]).into_iter().filter_map(Object::into_comment).collect()
+    }
+
+    /// The schemas of temporary objects, in every database.
+    pub fn temporary_schemas(&self) -> Vec<Object> {
+        self.candidates([TEMPORARY])
     }
 
     pub fn table_in_space(&self, space: Oid) -> Option<Arc<Table>> {
@@ -189,13 +228,22 @@ impl View<'_> {
         ids.into_iter().filter_map(|id| self.resolve(&shared, id)).collect()
     }
 
+    /// The databases that are stored. A template is not, until it or its contents change.
     pub fn databases(&self) -> Vec<Arc<Database>> {
         self.objects().into_iter().filter_map(Object::into_database).collect()
     }
 
+    pub fn databases_with_templates(&self) -> Vec<Arc<Database>> {
+        let mut all = self.databases();
+        let unstored = Database::templates().filter(|it| all.iter().all(|db| db.name != it.name));
+        all.extend(unstored.map(Arc::new).collect::<Vec<_>>());
+        all
+    }
+
+    /// The tables that consumers are told of.
     pub fn tables(&self, database: Oid) -> Vec<Arc<Table>> {
         let tables = self.objects().into_iter().filter_map(Object::into_table);
-        tables.filter(|table| table.database == database).collect()
+        tables.filter(|table| table.database == database && table.is_streamed()).collect()
     }
 }
 

@@ -42,6 +42,8 @@ pub struct Decoder {
     confirmed: Lsn,
     /// Whether it was this consumer that made the slot decode two-phase commits.
     enabled_two_phase: bool,
+    /// The log that has been read since the slot's statistics were last added to.
+    unreported_bytes: u64,
     records: Records<Catalog>,
 }
 
@@ -109,6 +111,7 @@ impl Decoder {
             next: restart,
             confirmed: logical.confirmed_flush,
             enabled_two_phase: false,
+            unreported_bytes: 0,
             records,
         })
     }
@@ -220,6 +223,9 @@ impl Decoder {
     }
 
     fn release(&mut self, all_read: bool) -> Result<()> {
+        let transactions = std::mem::take(&mut self.records.committed_count);
+        let log_bytes = std::mem::take(&mut self.unreported_bytes);
+        self.slot().count_decoded(wakeline_slots::Decoded { transactions, log_bytes })?;
         let progress = &mut self.records.progress;
         let mark = if all_read { progress.newest() } else { progress.settle(self.confirmed) };
         self.slot.advance(|slot| {
@@ -263,6 +269,7 @@ impl Decoder {
         }
         self.next = header.end();
         self.records.progress.reach(self.next);
+        self.unreported_bytes += self.next.bytes_since(header.start);
         Ok(self.next.bytes_since(header.start))
     }
 }

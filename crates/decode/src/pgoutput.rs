@@ -118,6 +118,9 @@ impl Framing {
             return Ok(());
         }
         let xid = self.streamed_xid(context);
+        for ty in &relation.types {
+            compose!(&mut self.message; b'Y', xid, &ty[..]).send_preamble(emit)?;
+        }
         compose!(&mut self.message; b'R', xid, &relation.description[..]).send_preamble(emit)
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct Records<K> {
     pub two_phase_at: Option<Lsn>,
     /// The end of the last record that could produce an event, whether or not it was sent.
     pub last_relevant_end: Lsn,
+    /// The commits that have been decoded since this was last reset.
+    pub committed_count: u64,
     pub progress: Progress,
     shapes: Shapes<K>,
     streams: Streams,
@@ -84,6 +86,7 @@ impl<K: CatalogAt> Records<K> {
             start,
             two_phase_at: None,
             last_relevant_end: Lsn::ZERO,
+            committed_count: 0,
             progress,
             shapes,
             streams: Streams::default(),
@@ -269,6 +272,7 @@ impl<K: CatalogAt> Records<K> {
             self.prepared.remove(&transaction.xid);
         }
         self.last_relevant_end = transaction.end;
+        self.committed_count += 1;
     }
 
     fn abort_stream(

@@ -32,8 +32,8 @@ pub(crate) struct Shapes<K> {
     as_of: CommitNo,
     draft: Draft,
     edition: Edition,
-    /// Keyed by the table's space.
-    tables: HashMap<Oid, Arc<Table>>,
+    /// Keyed by the table's space. A table that is kept from consumers is `None`.
+    tables: HashMap<Oid, Option<Arc<Table>>>,
     /// Keyed by the sequence's counter.
     sequences: Option<HashMap<Oid, Arc<Sequence>>>,
 }
@@ -107,7 +107,9 @@ impl<K: CatalogAt> Shapes<K> {
     pub fn sequence(&mut self, counter: Oid) -> Option<Arc<Sequence>> {
         if self.sequences.is_none() {
             let all = self.catalog().objects().into_iter().filter_map(Object::into_sequence);
-            let ours = all.filter(|sequence| sequence.database == self.database);
+            let ours = all.filter(|it| {
+                it.database == self.database && !wakeline_catalog::is_temporary(&it.schema)
+            });
             self.sequences = Some(ours.map(|sequence| (sequence.counter, sequence)).collect());
         }
         self.sequences.as_ref()?.get(&counter).cloned()
@@ -140,7 +142,7 @@ impl<K: CatalogAt> Shapes<K> {
         let context = self.context(transaction, chunk.start);
         for space in spaces {
             let Some(table) = context.catalog.table_in_space(space) else { return Ok(true) };
-            if consumer.wants_table(&context, &table)? {
+            if table.is_streamed() && consumer.wants_table(&context, &table)? {
                 return Ok(true);
             }
         }
@@ -207,12 +209,14 @@ impl<K: CatalogAt> Shapes<K> {
                         .catalog()
                         .table_in_space(space)
                         .ok_or_else(|| self.missing_object())?;
-                    self.tables.insert(space, table);
+                    self.tables.insert(space, Some(table).filter(|it| it.is_streamed()));
                     &self.tables[&space]
                 }
             };
-            let context = Context { xid, ..self.context(transaction, position) };
-            consumer.consume(&context, Event::Row(table, row))?;
+            if let Some(table) = table {
+                let context = Context { xid, ..self.context(transaction, position) };
+                consumer.consume(&context, Event::Row(table, row))?;
+            }
         }
         Ok(None)
     }
@@ -236,8 +240,13 @@ impl<K: CatalogAt> Shapes<K> {
             Change::Remove { database, object } => (database, object, None),
             Change::Truncate { tables, restart_identity, cascade } => {
                 let tables = tables.iter().map(|id| self.catalog().object(*id)?.into_table());
-                let tables =
-                    &tables.collect::<Option<Vec<_>>>().ok_or_else(|| self.missing_object())?;
+                let mut tables =
+                    tables.collect::<Option<Vec<_>>>().ok_or_else(|| self.missing_object())?;
+                tables.retain(|table| table.is_streamed());
+                if tables.is_empty() {
+                    return Ok(());
+                }
+                let tables = &tables;
                 return send_event(self, Event::Truncate { tables, restart_identity, cascade });
             }
             Change::Message { prefix, content } => {
@@ -257,7 +266,8 @@ impl<K: CatalogAt> Shapes<K> {
         let old = self.catalog().object(id);
         self.draft.edit(position.0, id, new.clone());
         self.clear_caches();
-        if interests.schema && database == self.database {
+        let is_streamed = old.iter().chain(&new).all(Object::is_streamed);
+        if interests.schema && database == self.database && is_streamed {
             send_event(self, Event::Schema { old: old.as_ref(), new: new.as_ref() })?;
         }
         Ok(())

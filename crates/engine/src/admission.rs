@@ -116,6 +116,13 @@ impl Admission {
         backend.activity().role = Some(id);
         name.clone_into(&mut backend.activity().user);
         let authority = catalog.authority(id, database);
+        if let Some(closed) =
+            database.and_then(|id| catalog.database(id)).filter(|it| it.refuses_connections)
+        {
+            let message =
+                format!("database \"{}\" is not currently accepting connections", closed.name);
+            return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message));
+        }
         if authority.superuser {
             return Ok(());
         }

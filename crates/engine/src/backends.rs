@@ -112,7 +112,7 @@ impl Backends {
             .filter(|backend| !matches!(backend.kind, BackendKind::Worker(name) if !connects(name)))
     }
 
-    pub(crate) fn in_database(&self, database: Oid) -> Vec<Arc<Backend>> {
+    pub fn in_database(&self, database: Oid) -> Vec<Arc<Backend>> {
         let mut backends = self.list();
         backends.retain(|backend| backend.activity().database == Some(database));
         backends

@@ -25,7 +25,7 @@ fn with_object_locked<T>(
     read: impl FnOnce() -> T,
 ) -> Result<T> {
     let locks = engine.transactions().locks();
-    let mut held = HeldLocks::new(locks);
+    let mut held = HeldLocks::new(locks, Some(backend.pid));
     held.lock(locks, backend, Target::Object(id), LockMode::AccessShare, WaitPolicy::Forever)?;
     let outcome = read();
     held.release(locks);

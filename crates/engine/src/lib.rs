@@ -40,6 +40,7 @@ mod admission;
 mod archiving;
 mod backends;
 mod backlog;
+mod channels;
 mod check;
 mod checkpoint;
 mod checkpoint_trigger;
@@ -67,6 +68,7 @@ mod sequences;
 mod slot_proxy;
 mod slots;
 mod staged;
+mod statistics;
 mod sync_rep;
 mod table_copies;
 mod table_writer;
@@ -80,6 +82,7 @@ mod workers;
 pub use admission::{Account, Admission};
 pub use archiving::{ArchiverStatistics, Archiving, Tally};
 pub use backends::{Backends, Registered};
+pub use channels::{Channels, Notification};
 pub use check::{Expectations, check};
 pub use checkpoint::{BackupStart, Checkpointer};
 pub use commit::Commits;
@@ -87,7 +90,7 @@ pub use connection::Connection;
 pub use engine::Engine;
 pub use horizons::{Feedback, HorizonPlanner};
 pub use lifecycle::{Opening, init};
-pub use lock::{AdvisoryKey, LockMode};
+pub use lock::{AdvisoryKey, LockEntry, LockMode, Locked, RowStrength};
 pub use log::{Counters, Log, OpenTransaction, OriginProgress, PreparedTransaction, RosterRecord};
 pub use offline::{NeededLog, Offline};
 pub use positions::{LogPositions, Notifiers};
@@ -99,13 +102,15 @@ pub use roster::RosterKeeper;
 pub use sequences::SequenceState;
 pub use slot_proxy::{Lease, SlotAction, SlotCommand, SlotProxy, is_unreachable};
 pub use slots::{NewSlot, SlotSnapshot, SlotUse, StoredRows};
+pub use statistics::{DatabaseCounts, RowCounts, Statistics};
 pub use sync_rep::SyncRep;
 pub use table_copies::TableCopies;
-pub use table_writer::{CheckedRow, RowChecks, TableWriter};
+pub use table_writer::{CompleteRow, RowRules, TableWriter};
 pub use txn::{
     AdvisoryLock, AdvisoryLocks, AdvisoryScope, CHUNK_BYTES, Cursor, ExportedSnapshot, KeyFilter,
-    MAX_ROW_BYTES, RowId, RowWait, Savepoint, StatementView, Transaction, TransactionManager,
-    TransactionOptions, Upsert, describe_row, undefined_schema,
+    MAX_ROW_BYTES, RowId, RowLock, RowWait, Savepoint, StatementView, Transaction,
+    TransactionManager, TransactionOptions, Upsert, describe_row, describe_values,
+    undefined_schema,
 };
 pub use wakeline_catalog::SUPERUSER;
 pub use wakeline_feedback::SyncWait;

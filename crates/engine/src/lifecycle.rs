@@ -23,7 +23,7 @@ use crate::role_change::{self, Primary, Promotion, Running, Standby};
 use crate::txn::{Transaction, TransactionOptions};
 
 /// Clients take lower ids to mean "built in", as they are in PostgreSQL.
-const FIRST_USER_ID: Oid = Oid(16384);
+pub(crate) const FIRST_USER_ID: Oid = Oid(16384);
 const FIRST_XID: u64 = 3;
 const FIRST_DATABASE: Oid = Oid(5);
 const CHECKPOINTER: &str = "checkpointer";

@@ -1,8 +1,8 @@
 //! The one path by which statements, `COPY` and subscriptions write a table's rows.
 //!
-//! A [`Transaction`] enforces `NOT NULL`, keys and unique indexes as it writes. Check constraints
-//! are SQL expressions, which the engine cannot evaluate, so the caller supplies them as
-//! [`RowChecks`]. A [`TableWriter`] runs those on every new row version before it is written.
+//! A [`Transaction`] enforces `NOT NULL`, keys and unique indexes as it writes. Generated columns,
+//! check constraints and foreign keys need SQL, which the engine cannot run, so the caller supplies
+//! them as [`RowRules`]. A [`TableWriter`] applies those before and after every write.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,52 +13,139 @@ use wakeline_value::Value;
 
 use crate::txn::{RowId, Transaction, Upsert};
 
-/// The constraints of one table that a layer above the engine evaluates.
-pub trait RowChecks {
-    /// What evaluating them needs, besides the transaction.
+/// The rules of one table that a layer above the engine applies.
+pub trait RowRules {
+    /// What applying them needs, besides the transaction.
     type Session;
 
-    /// Fails if `row` violates a constraint.
-    fn check(
+    /// Computes the generated columns of `row`, and fails if it then violates a constraint. An update
+    /// gives the `old` row too.
+    fn complete(
         &self,
         transaction: &Rc<Transaction>,
         session: &mut Self::Session,
-        row: &[Value],
+        old: Option<&[Value]>,
+        row: &mut [Value],
     ) -> Result<()>;
+
+    /// Whether [`written`](Self::written) needs the old row of an update.
+    fn follows_writes(&self) -> bool {
+        false
+    }
+
+    /// Hears of a row that has been written. An insert has no `old`, and a delete no `new`.
+    fn written(
+        &self,
+        _session: &mut Self::Session,
+        _old: Option<&[Value]>,
+        _new: Option<&[Value]>,
+    ) -> Result<()> {
+        Ok(())
+    }
 }
 
-/// `None` stands for a table that has nothing to check.
-impl<C: RowChecks> RowChecks for Option<C> {
-    type Session = C::Session;
+/// `None` stands for a table that has no rule. Writes are not followed.
+impl<R: RowRules> RowRules for Option<R> {
+    type Session = R::Session;
 
     #[inline]
-    fn check(
+    fn complete(
         &self,
         transaction: &Rc<Transaction>,
-        session: &mut C::Session,
-        row: &[Value],
+        session: &mut R::Session,
+        old: Option<&[Value]>,
+        row: &mut [Value],
     ) -> Result<()> {
-        self.as_ref().map_or(Ok(()), |checks| checks.check(transaction, session, row))
+        self.as_ref().map_or(Ok(()), |rules| rules.complete(transaction, session, old, row))
     }
 }
 
-/// Writes rows to one table. A writer that only deletes can have `()` for its checks.
-pub struct TableWriter<C> {
+/// Writes rows to one table.
+pub struct TableWriter<R> {
     table: Arc<Table>,
-    checks: C,
+    rules: R,
 }
 
-/// A row that has passed [`TableWriter::check`].
+/// A row that has passed [`TableWriter::complete`].
 #[derive(Clone, Copy)]
-pub struct CheckedRow<'a>(&'a [Value]);
+pub struct CompleteRow<'a>(&'a [Value]);
 
-impl<C> TableWriter<C> {
-    pub fn new(table: Arc<Table>, checks: C) -> TableWriter<C> {
-        TableWriter { table, checks }
+impl<'a> CompleteRow<'a> {
+    pub fn values(self) -> &'a [Value] {
+        self.0
+    }
+}
+
+impl<R: RowRules> TableWriter<R> {
+    pub fn new(table: Arc<Table>, rules: R) -> TableWriter<R> {
+        TableWriter { table, rules }
     }
 
-    pub fn checks(&self) -> &C {
-        &self.checks
+    pub fn rules(&self) -> &R {
+        &self.rules
+    }
+
+    #[inline]
+    pub fn complete<'a>(
+        &self,
+        transaction: &Rc<Transaction>,
+        session: &mut R::Session,
+        row: &'a mut [Value],
+    ) -> Result<CompleteRow<'a>> {
+        self.rules.complete(transaction, session, None, row)?;
+        Ok(CompleteRow(row))
+    }
+
+    #[inline]
+    pub fn insert(
+        &self,
+        transaction: &Rc<Transaction>,
+        session: &mut R::Session,
+        row: &mut [Value],
+    ) -> Result<()> {
+        self.rules.complete(transaction, session, None, row)?;
+        transaction.insert(&self.table, row)?;
+        self.rules.written(session, None, Some(row))
+    }
+
+    /// Inserts a row as [`Transaction::insert_unless_taken`] does. The row is completed beforehand,
+    /// because `ON CONFLICT` may retry the insert and must evaluate the rules only once.
+    #[inline]
+    pub fn insert_unless_taken(
+        &self,
+        transaction: &Transaction,
+        session: &mut R::Session,
+        row: CompleteRow<'_>,
+        arbiters: &[Oid],
+    ) -> Result<Upsert> {
+        let outcome = transaction.insert_unless_taken(&self.table, row.0, arbiters)?;
+        if matches!(outcome, Upsert::Inserted) {
+            self.rules.written(session, None, Some(row.0))?;
+        }
+        Ok(outcome)
+    }
+
+    /// Updates a row as [`Transaction::update`] does, and completes each row that `change` returns.
+    #[inline]
+    pub fn update(
+        &self,
+        transaction: &Rc<Transaction>,
+        session: &mut R::Session,
+        id: RowId,
+        values: Vec<Value>,
+        mut change: impl FnMut(&mut R::Session, &[Value], bool) -> Result<Option<Vec<Value>>>,
+    ) -> Result<Option<Vec<Value>>> {
+        let mut replaced = None;
+        let written = transaction.update(&self.table, id, values, |old, is_newer| {
+            let Some(mut new) = change(session, old, is_newer)? else { return Ok(None) };
+            self.rules.complete(transaction, session, Some(old), &mut new)?;
+            replaced = self.rules.follows_writes().then(|| old.to_vec());
+            Ok(Some(new))
+        })?;
+        if let Some((old, new)) = replaced.as_deref().zip(written.as_deref()) {
+            self.rules.written(session, Some(old), Some(new))?;
+        }
+        Ok(written)
     }
 
     /// Deletes a row as [`Transaction::delete`] does.
@@ -66,62 +153,16 @@ impl<C> TableWriter<C> {
     pub fn delete(
         &self,
         transaction: &Transaction,
+        session: &mut R::Session,
         id: RowId,
         values: Vec<Value>,
-        still_matches: impl FnMut(&[Value]) -> Result<bool>,
+        mut still_matches: impl FnMut(&mut R::Session, &[Value]) -> Result<bool>,
     ) -> Result<Option<Vec<Value>>> {
-        transaction.delete(&self.table, id, values, still_matches)
-    }
-}
-
-impl<C: RowChecks> TableWriter<C> {
-    #[inline]
-    pub fn check<'a>(
-        &self,
-        transaction: &Rc<Transaction>,
-        session: &mut C::Session,
-        row: &'a [Value],
-    ) -> Result<CheckedRow<'a>> {
-        self.checks.check(transaction, session, row).map(|()| CheckedRow(row))
-    }
-
-    #[inline]
-    pub fn insert(
-        &self,
-        transaction: &Rc<Transaction>,
-        session: &mut C::Session,
-        row: &[Value],
-    ) -> Result<()> {
-        self.check(transaction, session, row)?;
-        transaction.insert(&self.table, row)
-    }
-
-    /// Inserts a row as [`Transaction::insert_unless_taken`] does. The row is checked beforehand,
-    /// because `ON CONFLICT` may retry the insert and must evaluate the checks only once.
-    #[inline]
-    pub fn insert_unless_taken(
-        &self,
-        transaction: &Transaction,
-        row: CheckedRow<'_>,
-        arbiters: &[Oid],
-    ) -> Result<Upsert> {
-        transaction.insert_unless_taken(&self.table, row.0, arbiters)
-    }
-
-    /// Updates a row as [`Transaction::update`] does, and checks each row that `change` returns.
-    #[inline]
-    pub fn update(
-        &self,
-        transaction: &Rc<Transaction>,
-        session: &mut C::Session,
-        id: RowId,
-        values: Vec<Value>,
-        mut change: impl FnMut(&mut C::Session, &[Value], bool) -> Result<Option<Vec<Value>>>,
-    ) -> Result<Option<Vec<Value>>> {
-        transaction.update(&self.table, id, values, |old, is_newer| {
-            let Some(new) = change(session, old, is_newer)? else { return Ok(None) };
-            self.check(transaction, session, &new)?;
-            Ok(Some(new))
-        })
+        let deleted =
+            transaction.delete(&self.table, id, values, |row| still_matches(session, row))?;
+        if let Some(old) = &deleted {
+            self.rules.written(session, Some(old), None)?;
+        }
+        Ok(deleted)
     }
 }

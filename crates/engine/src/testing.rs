@@ -180,6 +180,7 @@ impl TestClient {
             let key = PrimaryKey {
                 id: transaction.new_id()?,
                 name: format!("{name}_pkey"),
+                tuning: Default::default(),
                 columns: vec![0],
             };
             let table = Arc::new(Table { columns, primary_key: Some(key), ..blank });

@@ -10,6 +10,7 @@ use wakeline_value::{Numeric, Style, Type, Value, check_value_size, key};
 
 use crate::cast::fit_integer;
 use crate::functions::{checked_float, json, narrow_float};
+use crate::statistics::{Moments, Spread};
 use crate::{Function, FunctionTable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,12 +21,22 @@ pub enum Aggregate {
     /// `min` (with `Less`) or `max` (with `Greater`). It also serves `bool_and` and `bool_or`.
     Extreme(Ordering),
     Join,
+    Spread(Spread),
+    /// `bit_and`, `bit_or` or `bit_xor`.
+    Bits(BitOperation),
     /// This aggregate and the ones below keep all of their inputs, including nulls.
     Array,
     /// Makes each input array a row of an array with one more dimension.
     NestedArray,
     JsonArray,
     JsonObject,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BitOperation {
+    And,
+    Or,
+    Xor,
 }
 
 #[rustfmt::skip]
@@ -39,16 +50,40 @@ pub static AGGREGATES: LazyLock<FunctionTable<Aggregate>> = LazyLock::new(|| Fun
       min(float8) -> float8; min(oid) -> oid; min(xid8) -> xid8; min(text) -> text;
       min(bytea) -> bytea; min(timestamptz) -> timestamptz; min(interval) -> interval;
       min(float4) -> float4; min(bpchar) -> bpchar; min(date) -> date; min(time) -> time;
-      min(timestamp) -> timestamp; min(anyarray) -> anyarray;
+      min(timestamp) -> timestamp; min(anyarray) -> anyarray; min(anyenum) -> anyenum;
+      min(inet) -> inet;
       min(pg_lsn) -> pg_lsn; bool_and(bool) -> bool; every(bool) -> bool",
      Aggregate::Extreme(Ordering::Less)),
     ("max(int2) -> int2; max(int4) -> int4; max(int8) -> int8; max(numeric) -> numeric;
       max(float8) -> float8; max(oid) -> oid; max(xid8) -> xid8; max(text) -> text;
       max(bytea) -> bytea; max(timestamptz) -> timestamptz; max(interval) -> interval;
       max(float4) -> float4; max(bpchar) -> bpchar; max(date) -> date; max(time) -> time;
-      max(timestamp) -> timestamp; max(anyarray) -> anyarray;
+      max(timestamp) -> timestamp; max(anyarray) -> anyarray; max(anyenum) -> anyenum;
+      max(inet) -> inet;
       max(pg_lsn) -> pg_lsn; bool_or(bool) -> bool",
      Aggregate::Extreme(Ordering::Greater)),
+    ("variance(int8) -> numeric; variance(int4) -> numeric; variance(int2) -> numeric;
+      variance(numeric) -> numeric; variance(float8) -> float8;
+      var_samp(int8) -> numeric; var_samp(int4) -> numeric; var_samp(int2) -> numeric;
+      var_samp(numeric) -> numeric; var_samp(float8) -> float8",
+     Aggregate::Spread(Spread::SampleVariance)),
+    ("var_pop(int8) -> numeric; var_pop(int4) -> numeric; var_pop(int2) -> numeric;
+      var_pop(numeric) -> numeric; var_pop(float8) -> float8",
+     Aggregate::Spread(Spread::PopulationVariance)),
+    ("stddev(int8) -> numeric; stddev(int4) -> numeric; stddev(int2) -> numeric;
+      stddev(numeric) -> numeric; stddev(float8) -> float8;
+      stddev_samp(int8) -> numeric; stddev_samp(int4) -> numeric; stddev_samp(int2) -> numeric;
+      stddev_samp(numeric) -> numeric; stddev_samp(float8) -> float8",
+     Aggregate::Spread(Spread::SampleDeviation)),
+    ("stddev_pop(int8) -> numeric; stddev_pop(int4) -> numeric; stddev_pop(int2) -> numeric;
+      stddev_pop(numeric) -> numeric; stddev_pop(float8) -> float8",
+     Aggregate::Spread(Spread::PopulationDeviation)),
+    ("bit_and(int2) -> int2; bit_and(int4) -> int4; bit_and(int8) -> int8",
+     Aggregate::Bits(BitOperation::And)),
+    ("bit_or(int2) -> int2; bit_or(int4) -> int4; bit_or(int8) -> int8",
+     Aggregate::Bits(BitOperation::Or)),
+    ("bit_xor(int2) -> int2; bit_xor(int4) -> int4; bit_xor(int8) -> int8",
+     Aggregate::Bits(BitOperation::Xor)),
     ("string_agg(text, text) -> text", Aggregate::Join),
     ("array_agg(anyelement) -> anyarray; array_agg(int2vector) -> _int2vector", Aggregate::Array),
     ("array_agg(anyarray) -> anyarray", Aggregate::NestedArray),
@@ -78,6 +113,7 @@ enum State {
     /// A sum of 64-bit integers. No attainable number of rows can overflow it.
     IntegerSum(i128),
     Joined(String),
+    Moments(Box<Moments>),
     /// The arguments so far, and the bytes of memory that they use.
     Kept(Vec<Value>, usize),
     Value(Value),
@@ -128,6 +164,13 @@ impl Accumulator {
                 joined.extend([separator, input.as_text()?]);
             }
             (Aggregate::Join, state, _) => *state = State::Joined(input.as_text()?.to_owned()),
+            (_, State::Moments(moments), _) => moments.add(input, self.count)?,
+            (Aggregate::Spread(_), state, _) => *state = State::Moments(Moments::of(input)?.into()),
+            (Aggregate::Bits(operation), State::Value(Value::Int(bits)), _) => match operation {
+                BitOperation::And => *bits &= input.as_int()?,
+                BitOperation::Or => *bits |= input.as_int()?,
+                BitOperation::Xor => *bits ^= input.as_int()?,
+            },
             (_, State::IntegerSum(sum), _) => *sum += i128::from(input.as_int()?),
             (_, State::Value(sum), _) => *sum = plus(sum, input)?,
             (Aggregate::Sum | Aggregate::Average, state, Value::Int(first)) => {
@@ -142,7 +185,10 @@ impl Accumulator {
         let ty = self.function.signature.result;
         let total = match self.state {
             _ if self.function.body == Aggregate::Count => return Ok(self.count.into()),
-            State::Empty => return Ok(Value::Null),
+            State::Moments(moments) if let Aggregate::Spread(spread) = self.function.body => {
+                moments.finish(spread, self.count)?
+            }
+            State::Empty | State::Moments(_) => return Ok(Value::Null),
             State::IntegerSum(sum) if ty == Type::Numeric => Numeric::from(sum).into(),
             State::IntegerSum(sum) => fit_integer(sum, ty)?,
             State::Joined(joined) => joined.into(),
@@ -188,7 +234,14 @@ impl Seen {
 fn gather(aggregate: Aggregate, kept: Vec<Value>, ty: Type, style: &Style) -> Result<Value> {
     let text = match aggregate {
         Aggregate::JsonArray => {
-            json::enclose("[", kept.iter().map(|item| json::to_json(item, style)), ", ", "]")
+            // PostgreSQL starts a line for each row or array.
+            let is_structured =
+                |item: &Value| matches!(item, Value::Array(_)) || item.fields().is_some();
+            let item = |(place, item): (usize, &Value)| {
+                let line = if place > 0 && is_structured(item) { "\n " } else { "" };
+                json::to_json(item, style).map(|text| format!("{line}{text}"))
+            };
+            json::enclose("[", kept.iter().enumerate().map(item), ", ", "]")
         }
         Aggregate::JsonObject => json::enclose("{ ", json::pairs(&kept, style), ", ", " }"),
         Aggregate::NestedArray => return Array::accumulate(&kept).map(Value::Array),

@@ -3,7 +3,9 @@
 use wakeline_types::{Error, Oid, Result, SqlState, Timestamp};
 use wakeline_value::array::Array;
 use wakeline_value::calendar::{self, DAY_MICROS};
-use wakeline_value::{Category, Interval, Numeric, Style, Type, Typmod, Value, char_byte, json};
+use wakeline_value::{
+    Category, Interval, Network, Numeric, Style, Type, Typmod, Value, char_byte, json,
+};
 
 use crate::functions::{self, narrow_float};
 use crate::{Expr, ExprKind};
@@ -41,7 +43,8 @@ pub fn can_cast(from: Type, to: Type, coercion: Coercion) -> bool {
             Coercion::Assignment
         }
         (Timestamp | Timestamptz | Interval, Time) | (Time, Interval) => Coercion::Assignment,
-        (Json, Jsonb) | (Jsonb, Json) => Coercion::Assignment,
+        (Json, Jsonb) | (Jsonb, Json) | (Inet, Cidr) => Coercion::Assignment,
+        (Cidr, Inet) => Coercion::Implicit,
         (Text | Varchar | Bpchar | Name, _) | (Xid8, Xid) => Coercion::Explicit,
         (Bool | Char, Int4) | (Int4, Bool | Char) => Coercion::Explicit,
         (Jsonb, Bool | Int2 | Int4 | Int8 | Numeric | Float4 | Float8) => Coercion::Explicit,
@@ -73,7 +76,7 @@ impl Expr {
             (Type::Unknown, Type::Any, _) => return self.cast(Type::Text, coercion, style),
             (_, Type::Any, _) => return Ok(self),
             (from, to, _) if from == to => self.kind,
-            (Type::Unknown, _, Some(literal)) if !to.is_looked_up() => {
+            (Type::Unknown, _, Some(literal)) if !to.is_looked_up() || literal.is_null() => {
                 ExprKind::Constant(convert(literal.clone(), Type::Unknown, to, style)?)
             }
             // These casts change no value, so they add no node. The planner can then still
@@ -107,8 +110,15 @@ pub(crate) fn convert(value: Value, from: Type, to: Type, style: &Style) -> Resu
         (Value::Char(text) | Value::Text(text), Type::Int4) if from == Type::Char => {
             integer((char_byte(&text) as i8).into())
         }
-        (Value::Text(text), _) if from == Type::Int2Vector && to.element().is_some() => {
-            convert(Array::from_vector(&text)?.into(), Type::Int2Array, to, style)
+        (Value::Text(text), _) if from.is_vector() && to.element().is_some() => {
+            convert(Array::from_vector(from, &text)?.into(), from.as_array(), to, style)
+        }
+        (Value::Network(network), Type::Inet) => Ok(Network { is_cidr: false, ..network }.into()),
+        (Value::Network(network), Type::Cidr) => {
+            Ok(Network { is_cidr: true, ..network.masked() }.into())
+        }
+        (Value::Network(network), Type::Text | Type::Varchar | Type::Bpchar) => {
+            Value::parse(to, &network.with_prefix(), style)
         }
         (Value::Text(text) | Value::Char(text) | Value::Json(text), _) => {
             Value::parse(to, &text, style)

@@ -110,6 +110,38 @@ impl Expr {
         form("row", fields, Type::Record)
     }
 
+    /// The whole row of a table or a query, whose fields have names.
+    pub fn named_row(fields: impl IntoIterator<Item = (String, Expr)>) -> Expr {
+        let (names, mut operands): (Vec<Value>, Vec<Expr>) =
+            fields.into_iter().map(|(name, value)| (Value::from(name), value)).unzip();
+        operands.insert(0, Expr::constant(names, Type::TextArray));
+        form("named_row", operands, Type::Record)
+    }
+
+    /// The names and the values of the fields, if this is a [`named_row`](Self::named_row), or a
+    /// choice between one and null.
+    pub fn named_fields(&self) -> Option<Vec<(&str, &Expr)>> {
+        match &self.kind {
+            ExprKind::Case(parts) if parts.len() == 3 && parts[1].as_constant().is_some() => {
+                parts[2].named_fields()
+            }
+            ExprKind::Call(function, operands) if function.signature.name == "named_row" => {
+                let names = operands[0].as_constant()?.as_array().ok()?.iter();
+                Some(names.filter_map(|name| name.as_text().ok()).zip(&operands[1..]).collect())
+            }
+            _ => None,
+        }
+    }
+
+    /// `IS NULL`, or with `negated`, `IS NOT NULL`. A row passes only if each of its fields does.
+    pub fn null_test(self, negated: bool) -> Expr {
+        match (self.ty, negated) {
+            (Type::Record, false) => form("row_is_null", vec![self], Type::Bool),
+            (Type::Record, true) => form("row_is_not_null", vec![self], Type::Bool),
+            _ => Expr::boolean(ExprKind::IsNull(self.into())).negated_if(negated),
+        }
+    }
+
     pub fn is_row(&self) -> bool {
         matches!(self.kind, ExprKind::Call(function, _) if function.signature.name == "row")
     }

@@ -16,9 +16,9 @@ pub trait Environment {
 
     fn call(&mut self, function: ExternalId, arguments: &[Value]) -> Result<Value>;
 
-    /// Converts a name or a number to a value of a type that [`is_looked_up`](Type::is_looked_up).
-    fn look_up(&self, ty: Type, text: &str) -> Result<Value> {
-        Value::parse(ty, text, self.style())
+    /// Reads the text form of a value of a type that [`is_looked_up`](Type::is_looked_up).
+    fn look_up(&self, ty: Type, _text: &str) -> Result<Value> {
+        Err(Error::unsupported(format_args!("a cast to {ty} in a stored expression")))
     }
 
     fn subquery(&mut self, _query: &Nested, _operands: &[Value]) -> Result<Value> {
@@ -80,7 +80,10 @@ impl Expr {
             return Ok(());
         }
         environment.backend().check()?;
+        let is_literal = matches!(&self.kind, ExprKind::Cast(from, _) if from.ty == Type::Unknown);
         match self.eval(&[], environment) {
+            // A literal that is wrong is so for every row.
+            Err(error) if is_literal => return Err(error),
             Ok(value) if value.memory_bytes() > FOLDED_BYTES_MAX => {}
             Ok(value) => self.kind = ExprKind::Constant(value),
             Err(error) if error.code.as_str().starts_with(DATA_EXCEPTION_CLASS) => {}
@@ -147,9 +150,9 @@ impl Evaluator<'_> {
                     Ok(if better { next } else { best })
                 })
             }
-            ExprKind::Field(record, place) => match self.eval(record)? {
-                Value::Record(fields) => fields.get(*place).cloned().ok_or_else(unplanned),
-                _ => Ok(Value::Null),
+            ExprKind::Field(record, place) => match self.eval(record)?.fields() {
+                Some(fields) => fields.get(*place).cloned().ok_or_else(unplanned),
+                None => Ok(Value::Null),
             },
             ExprKind::With(pair) => {
                 let subject = &self.eval(&pair[0])?;

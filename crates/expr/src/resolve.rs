@@ -94,9 +94,9 @@ fn describe(symbol: &str, types: &[Type]) -> String {
 }
 
 /// The type that wins a tie within its category.
-fn is_preferred(ty: Type) -> bool {
+pub fn is_preferred(ty: Type) -> bool {
     use Type::*;
-    matches!(ty, Bool | Float8 | Oid | Text | Timestamptz | Interval)
+    matches!(ty, Bool | Float8 | Oid | Text | Timestamptz | Interval | Inet)
 }
 
 /// The overloads that fit the arguments best. The call is ambiguous if there are several.
@@ -157,6 +157,7 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
         };
         let ty = parameters.get(place).map(|parameter| parameter.ty).or(signature.variadic)?;
         let fits = match (argument.value.ty, ty) {
+            (given, Type::AnyEnum) => given.category() == Category::Enum,
             (Type::Unknown, _) | (_, Type::AnyElement) => true,
             (given, Type::AnyArray) => given.as_array().element().is_some(),
             (given, Type::AnyNonArray) => given.element().is_none(),
@@ -174,7 +175,7 @@ fn match_up(signature: &Signature, arguments: &[Argument]) -> Option<Vec<(usize,
 /// The common type of the `anyelement` arguments and of the elements of the `anyarray` arguments.
 fn element_type(arguments: &[Argument], targets: &[(usize, Type)]) -> Option<Type> {
     let given = arguments.iter().zip(targets).filter_map(|(argument, target)| match target.1 {
-        Type::AnyElement => Some(argument.value.ty),
+        Type::AnyElement | Type::AnyEnum => Some(argument.value.ty),
         Type::AnyArray => argument.value.ty.as_array().element(),
         _ => None,
     });
@@ -190,7 +191,7 @@ impl<T> Candidate<T> {
         for (argument, (place, ty)) in arguments.into_iter().zip(self.targets) {
             let ty = match (argument.value.ty, ty) {
                 // A vector is held as text, but JSON shows it as an array.
-                (Type::Int2Vector, Type::Any) if makes_json => Type::Int2Array,
+                (given, Type::Any) if makes_json && given.is_vector() => given.as_array(),
                 _ => instantiate(ty, self.element).unwrap_or(ty),
             };
             let operand = argument.value.cast(ty, Coercion::Implicit, style)?;

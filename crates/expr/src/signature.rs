@@ -58,7 +58,7 @@ impl Signature {
     pub fn result_for(&self, operands: &[Expr]) -> Type {
         let element = self.parameters.iter().zip(operands).find_map(|(parameter, operand)| {
             match parameter.ty {
-                Type::AnyElement => Some(operand.ty),
+                Type::AnyElement | Type::AnyEnum => Some(operand.ty),
                 Type::AnyArray => operand.ty.element(),
                 _ => None,
             }
@@ -116,7 +116,7 @@ impl Signature {
 /// What a declared type stands for in a call where `anyelement` is `element`.
 pub(crate) fn instantiate(declared: Type, element: Type) -> Option<Type> {
     match declared {
-        Type::AnyElement => Some(element),
+        Type::AnyElement | Type::AnyEnum => Some(element),
         Type::AnyArray => element.array(),
         Type::AnyNonArray => Some(Type::Any),
         _ => Some(declared),

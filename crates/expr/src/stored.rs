@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Backend, Error, Result, SqlState};
-use wakeline_value::{Style, Type, Value};
+use wakeline_value::{Style, Type, UserType, Value, row};
 
 use crate::functions::FORM_FUNCTIONS;
 use crate::{
@@ -31,6 +31,8 @@ struct Step(Operation, Type, usize);
 #[serde(rename_all = "snake_case")]
 enum Operation {
     Constant(Option<String>),
+    /// A constant of an enum or of its array, as a row stores it. Its text would need the catalog.
+    Labels(Vec<u8>),
     Column(usize),
     Call(String, Vec<Type>),
     Cast(Type),
@@ -69,6 +71,21 @@ impl StoredExpr {
         }
         exactly(results).map(|[whole]| whole)
     }
+
+    /// The type of the result.
+    pub fn ty(&self) -> Type {
+        self.0.last().map_or(Type::Unknown, |step| step.1)
+    }
+
+    /// Applies `replace` to each enum that the expression mentions.
+    pub fn map_user_types(&mut self, replace: impl Fn(UserType) -> UserType) {
+        for Step(operation, ty, _) in &mut self.0 {
+            *ty = ty.map_user_type(&replace);
+            if let Operation::Cast(to) = operation {
+                *to = to.map_user_type(&replace);
+            }
+        }
+    }
 }
 
 fn flatten(expr: &Expr, depth: usize, steps: &mut Vec<Step>) -> Result<()> {
@@ -78,6 +95,11 @@ fn flatten(expr: &Expr, depth: usize, steps: &mut Vec<Step>) -> Result<()> {
     })?;
     let mut operands: Vec<&Expr> = expr.operands().iter().collect();
     let operation = match &expr.kind {
+        ExprKind::Constant(value) if expr.ty.user_type().is_some() && !value.is_null() => {
+            let mut bytes = Vec::new();
+            row::encode_field(value, &mut bytes);
+            Operation::Labels(bytes)
+        }
         ExprKind::Constant(value) => Operation::Constant(to_stored_text(value)),
         ExprKind::Column(place) => Operation::Column(*place),
         ExprKind::Call(function, _) => {
@@ -115,6 +137,7 @@ fn build(operation: &Operation, ty: Type, operands: Vec<Expr>) -> Result<ExprKin
     let pair = |operands| exactly(operands).map(Box::new);
     Ok(match operation {
         Operation::Constant(text) => ExprKind::Constant(read(text, ty)?),
+        Operation::Labels(bytes) => ExprKind::Constant(row::decode_field(ty, bytes)?),
         Operation::Column(place) => ExprKind::Column(*place),
         Operation::Call(name, types) => {
             let mut overloads = FUNCTIONS.overloads(name).chain(FORM_FUNCTIONS.overloads(name));

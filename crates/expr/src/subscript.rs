@@ -42,6 +42,19 @@ enum PartKind {
     JsonMember,
 }
 
+impl Expr {
+    /// The part of this that `subscripts` select. A `name` can be read as bytes, counted from 0.
+    pub fn subscripted(self, subscripts: Vec<Subscript<Expr>>, style: &Style) -> Result<Expr> {
+        match (self.ty, &subscripts[..]) {
+            (Type::Name, [Subscript::Index(index)]) => {
+                let index = index.clone().argument_of("a subscript", Type::Int4, style)?;
+                Ok(form("name_byte", vec![self, index], Type::Char))
+            }
+            _ => Part::of(self, subscripts, style).map(Part::read),
+        }
+    }
+}
+
 impl Part {
     /// The part of `whole` that a sequence of subscripts selects. The subscripts apply together, so
     /// `a[1][2]` is not the same as `(a[1])[2]`.

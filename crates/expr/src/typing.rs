@@ -11,7 +11,7 @@ use crate::{Coercion, Comparison, Expr, ExprKind, can_cast};
 
 /// Whether two types are in the same family. Types from different families have no common type.
 fn are_related(a: Type, b: Type) -> bool {
-    let stands_alone = |ty| matches!(ty, Type::Char | Type::Inet);
+    let stands_alone = |ty| matches!(ty, Type::Char | Type::Enum(_));
     let category = |ty: Type| ty.as_array().category();
     a == b || category(a) == category(b) && !stands_alone(a) && !stands_alone(b)
 }

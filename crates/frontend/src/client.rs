@@ -56,7 +56,7 @@ impl<'a> Client<'a> {
                 Next::Read | Next::SkipToSync => None,
                 Next::Close => return Ok(()),
             };
-            let message = self.next_message(idle_limit)?;
+            let message = self.next_message(next, idle_limit)?;
             if next != Next::SkipToSync || matches!(message.kind, Kind::Sync | Kind::Terminate) {
                 next = self.act_on(&message)?;
             }
@@ -69,9 +69,16 @@ impl<'a> Client<'a> {
         IdleLimit::begin(self.session.settings().current(), in_transaction)
     }
 
-    fn next_message(&mut self, limit: Option<IdleLimit>) -> Result<Message> {
+    fn next_message(&mut self, after: Next, limit: Option<IdleLimit>) -> Result<Message> {
         loop {
-            let deadline = self.backend.wake_by(limit.map(|limit| limit.deadline));
+            let mut deadline = self.backend.wake_by(limit.map(|limit| limit.deadline));
+            if after == Next::Ready && self.session.awaits_notifications() {
+                // A notification sets the latch, which a plain read of the socket would not notice.
+                self.queue_notifications();
+                self.port.deliver(&self.backend)?;
+                self.backend.idle(|| self.port.wait(&self.backend, deadline))??;
+                deadline = Some(Instant::now());
+            }
             // `idle` fails if `transaction_timeout` has expired.
             if let Some(message) = self.backend.idle(|| self.port.read_message(deadline))?? {
                 return Ok(message);
@@ -164,7 +171,12 @@ impl<'a> Client<'a> {
         for (name, value) in self.session.settings_mut().take_reports() {
             self.port.outbox.parameter_status(name, &value);
         }
+        self.queue_notifications();
         self.port.outbox.ready_for_query(self.session.status());
         self.port.deliver(&self.backend)
+    }
+
+    fn queue_notifications(&mut self) {
+        self.session.take_notifications().iter().for_each(|it| self.port.outbox.notification(it));
     }
 }

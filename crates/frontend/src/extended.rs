@@ -21,7 +21,7 @@ pub(crate) fn parse(session: &mut Session, results: &mut Results, body: &[u8]) -
     let encoding = results.port.encoding();
     let name = fields.text(encoding)?;
     let text = fields.text(encoding)?;
-    let types = fields.list(|fields| parameter_type(Oid(fields.u32()?)))?;
+    let types = fields.list(|fields| parameter_type(session, Oid(fields.u32()?)))?;
     fields.end()?;
     session.prepare(&name, &text, &types)?;
     results.port.outbox.parse_complete();
@@ -99,11 +99,13 @@ fn subject(body: &[u8], encoding: TextEncoding) -> Result<Subject<'_>> {
     }
 }
 
-fn parameter_type(oid: Oid) -> Result<Type> {
+fn parameter_type(session: &Session, oid: Oid) -> Result<Type> {
     match oid {
         Oid(0) => Ok(Type::Unknown),
-        _ => Type::from_oid(oid).filter(|ty| !matches!(ty, Type::Any | Type::Record)).ok_or_else(
-            || Error::unsupported(format_args!("a parameter of the type with OID {oid}")),
-        ),
+        _ => {
+            session.value_type(oid).filter(|ty| !matches!(ty, Type::Any | Type::Record)).ok_or_else(
+                || Error::unsupported(format_args!("a parameter of the type with OID {oid}")),
+            )
+        }
     }
 }

@@ -82,17 +82,7 @@ pub enum Statement {
     Update(Update),
     Delete(Delete),
     Explain(Box<Statement>),
-    CreateTable(CreateTable),
     Define(Definition),
-    AlterTable {
-        table: QualifiedName,
-        if_exists: bool,
-        actions: Vec<AlterAction>,
-    },
-    DropTable {
-        tables: Vec<QualifiedName>,
-        if_exists: bool,
-    },
     Truncate {
         tables: Vec<QualifiedName>,
         restart_identity: bool,
@@ -105,15 +95,7 @@ pub enum Statement {
     },
     Role(RoleStatement),
     Publication(PublicationStatement),
-    CreateDatabase {
-        name: String,
-        owner: Option<RoleName>,
-    },
-    DropDatabase {
-        name: String,
-        if_exists: bool,
-        force: bool,
-    },
+    Database(DatabaseStatement),
     Subscription(SubscriptionStatement),
     Transaction(TransactionStatement),
     Session(SessionStatement),
@@ -134,6 +116,8 @@ pub enum Statement {
     },
     Vacuum(Vec<QualifiedName>),
     Analyze(Vec<QualifiedName>),
+    /// `REINDEX` of this table or index, or of more than one.
+    Reindex(Option<QualifiedName>),
     Checkpoint,
 }
 
@@ -185,7 +169,7 @@ pub struct Query {
     pub order_by: Vec<SortKey>,
     pub limit: Option<Expr>,
     pub offset: Option<Expr>,
-    pub locking: Option<Locking>,
+    pub locking: Vec<Locking>,
 }
 
 #[derive(Debug)]
@@ -213,6 +197,7 @@ pub enum Target {
     Fields(Expr),
     /// `*` or `table.*`.
     All {
+        schema: Option<String>,
         table: Option<String>,
         at: Location,
     },

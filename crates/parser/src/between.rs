@@ -8,7 +8,7 @@
 
 use squawk_lexer::{TokenKind, tokenize};
 use squawk_syntax::SyntaxKind::*;
-use squawk_syntax::{SyntaxElement, SyntaxNode};
+use squawk_syntax::SyntaxNode;
 
 use super::operators::is_run;
 
@@ -28,19 +28,6 @@ pub fn pieces(first: &SyntaxNode) -> impl Iterator<Item = SyntaxNode> {
     std::iter::successors(Some(first.clone()), |piece| {
         piece.next_sibling().filter(continues_previous)
     })
-}
-
-/// The source text of the expression that begins with `first`, with any disguised `NOT` restored.
-pub fn source_text(first: &SyntaxNode) -> String {
-    let text = |piece: SyntaxNode| {
-        let tokens = piece.descendants_with_tokens().filter_map(SyntaxElement::into_token);
-        let undisguised = tokens.map(|token| match token.text() {
-            DISGUISED_NOT => "NOT".to_owned(),
-            text => text.to_owned(),
-        });
-        undisguised.collect::<String>()
-    };
-    pieces(first).map(text).collect::<Vec<_>>().join(" ")
 }
 
 /// Replaces each `NOT` that follows `OR` with [`DISGUISED_NOT`], keeping every offset unchanged.

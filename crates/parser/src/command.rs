@@ -4,8 +4,8 @@ use squawk_syntax::SyntaxKind::{self, *};
 use squawk_syntax::SyntaxNode;
 use wakeline_engine::LockMode;
 use wakeline_settings::Isolation;
-use wakeline_types::Result;
-use wakeline_value::Value;
+use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{Style, Type, Value};
 
 use super::parts::{
     Parts, identifier, list, only, open, path, qualified_name, refuse, refuse_as, words,
@@ -110,7 +110,7 @@ pub fn set(node: &SyntaxNode) -> Result<Statement> {
             SET_CONFIG => open(&target, &[], assignment)?,
             SET_TIME_ZONE => {
                 let noise = [TIME_KW, ZONE_KW, DEFAULT_KW, LOCAL_KW];
-                ("timezone".into(), list(&target, &noise, setting_value)?)
+                ("timezone".into(), list(&target, &noise, time_zone)?)
             }
             SET_SCHEMA_VALUE => ("search_path".into(), list(&target, &[SCHEMA_KW], setting_value)?),
             _ => return Err(refuse(&target.into())),
@@ -122,6 +122,26 @@ pub fn set(node: &SyntaxNode) -> Result<Statement> {
 fn assignment(parts: &mut Parts) -> Result<(String, Vec<SettingValue>)> {
     let name = path(&parts.required(CONFIG_PARAMETER_REF)?)?.join(".");
     Ok((name, list(&parts.required(TO_CONFIG_VALUE)?, &[TO_KW, EQ, DEFAULT_KW], setting_value)?))
+}
+
+/// A value of `SET TIME ZONE`, which may also be an interval east of Greenwich.
+fn time_zone(node: &SyntaxNode) -> Result<SettingValue> {
+    const HOUR_MICROS: f64 = 3.6e9;
+    if node.kind() != CAST_EXPR {
+        return setting_value(node);
+    }
+    let literal = node.children().find(|child| child.kind() == LITERAL);
+    let literal = literal.filter(|_| words(node).starts_with("interval "));
+    let mut text = expr::string(&literal.ok_or_else(|| misplaced(node))?)?;
+    if words(node).ends_with("' hour") && !text.contains(':') {
+        text += " hours";
+    }
+    let offset = Value::parse(Type::Interval, &text, &Style::default())?.as_interval()?;
+    if offset.months != 0 || offset.days != 0 {
+        let message = "a time zone interval cannot have months or days";
+        return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
+    }
+    Ok(SettingValue::Number((offset.micros as f64 / HOUR_MICROS).to_string()))
 }
 
 fn setting_value(node: &SyntaxNode) -> Result<SettingValue> {
@@ -138,7 +158,6 @@ fn setting_value(node: &SyntaxNode) -> Result<SettingValue> {
         ExprKind::Number(text) => Ok(SettingValue::Number(text)),
         ExprKind::Literal(Value::Text(text)) => Ok(SettingValue::Text(text.to_string())),
         ExprKind::Literal(Value::Bool(truth)) => Ok(SettingValue::Text(truth.to_string())),
-        ExprKind::Cast(..) => Err(refuse_as(node, "an interval as a time zone")),
         _ => Err(misplaced(node)),
     }
 }
@@ -186,4 +205,13 @@ pub fn maintenance(node: &SyntaxNode) -> Result<Vec<QualifiedName>> {
         let table = |entry: &SyntaxNode| only(entry, &[], qualified_name);
         Ok(parts.optional(TABLE_AND_COLUMNS_LIST, |all| list(all, &[], table))?.unwrap_or_default())
     })
+}
+
+pub fn reindex(node: &SyntaxNode) -> Result<Statement> {
+    only(node, &[REINDEX_KW], |target| match target.kind() {
+        REINDEX_TARGET_TABLE | REINDEX_TARGET_INDEX => qualified_name(target).map(Some),
+        REINDEX_OPTION_LIST => Err(refuse_as(target, "REINDEX with options")),
+        _ => Ok(None),
+    })
+    .map(Statement::Reindex)
 }

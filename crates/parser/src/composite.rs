@@ -80,16 +80,17 @@ pub fn bracketed(node: &SyntaxNode, deepest: &mut usize) -> Result<Subscript<Exp
 
 pub fn collated(node: &SyntaxNode) -> Result<Tree> {
     open(node, &[COLLATE_KW], |parts| {
-        check_collation(&parts.required(COLLATION_REF)?)?;
+        collation(&parts.required(COLLATION_REF)?)?;
         tree(&parts.next()?)
     })
 }
 
-pub fn check_collation(node: &SyntaxNode) -> Result<()> {
+/// The name of a collation, unless it is the default.
+pub fn collation(node: &SyntaxNode) -> Result<Option<String>> {
     let name = qualified_name(node)?;
     let is_builtin = name.schema.as_deref().is_none_or(|schema| schema == "pg_catalog");
     match is_builtin && COLLATIONS.contains(&name.name.as_str()) {
-        true => Ok(()),
+        true => Ok(Some(name.name).filter(|name| name != "default")),
         false => Err(refuse_as(node, format_args!("the collation \"{name}\""))),
     }
 }

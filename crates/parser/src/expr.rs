@@ -11,7 +11,7 @@ use super::parts::{
 };
 use super::types::type_name;
 use super::{composite, misplaced, operators, strings, subquery, syntax_error, window};
-use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName};
+use crate::ast::{Call, Choice, Expr, ExprKind, Location, QualifiedName, TypeName};
 
 const ARGUMENTS_MAX: usize = 100;
 
@@ -82,6 +82,9 @@ fn operand(node: &SyntaxNode, deepest: &mut usize) -> Result<Expr> {
 pub fn tree(node: &SyntaxNode) -> Result<Tree> {
     match node.kind() {
         _ if operators::is_run(node) => operators::lower(node),
+        LITERAL if node.first_token().is_some_and(|it| it.kind() == NATIONAL_STRING) => {
+            national(node)
+        }
         LITERAL => Tree::new(literal(node)?, location(node), 0),
         NAME_REF => name(node),
         FIELD_EXPR => field(node),
@@ -118,13 +121,21 @@ pub fn literal(node: &SyntaxNode) -> Result<ExprKind> {
     })
 }
 
+/// `N'text'`, which is a `character` of any length.
+fn national(node: &SyntaxNode) -> Result<Tree> {
+    let at = location(node);
+    let text = Tree::new(ExprKind::Literal(strings::decode(node)?.into()), at, 0)?;
+    let ty = TypeName::BuiltIn(Type::Bpchar, Typmod::NONE);
+    Tree::join([text], at, |[text]| ExprKind::Cast(text.into(), ty))
+}
+
 fn name(node: &SyntaxNode) -> Result<Tree> {
     let name = identifier(node)?;
     let at = location(node);
     match words(node).as_str() {
         word if KEYWORD_FUNCTIONS.contains(&word) => builtin(word, Vec::new(), at),
         word @ ("current_time" | "system_user") => Err(refuse_as(node, word.to_ascii_uppercase())),
-        _ => Tree::new(ExprKind::Column { table: None, name }, at, 0),
+        _ => Tree::new(ExprKind::Column { schema: None, table: None, name }, at, 0),
     }
 }
 
@@ -135,7 +146,9 @@ pub fn is_dotted_name(node: &SyntaxNode) -> bool {
 
 fn field(node: &SyntaxNode) -> Result<Tree> {
     if node.last_token().is_some_and(|token| token.kind() == STAR) {
-        return Err(refuse_as(node, "a whole row as a value"));
+        let table = path(node)?.pop().filter(|_| is_dotted_name(node));
+        let table = table.ok_or_else(|| refuse_as(node, "the fields of a record here"))?;
+        return Tree::new(ExprKind::WholeRow(table), location(node), 0);
     }
     if !is_dotted_name(node) {
         return open(node, &[], |parts| {
@@ -144,11 +157,13 @@ fn field(node: &SyntaxNode) -> Result<Tree> {
             Tree::join([record], location(node), |[record]| ExprKind::Field(record.into(), field))
         });
     }
-    let (table, name) = match &path(node)?[..] {
-        [table, name] => (table.clone(), name.clone()),
-        _ => return Err(refuse_as(node, "a column name that includes its schema")),
+    let mut segments = path(node)?;
+    let (Some(name), table, schema, None) =
+        (segments.pop(), segments.pop(), segments.pop(), segments.pop())
+    else {
+        return Err(refuse_as(node, "a name that includes its database"));
     };
-    Tree::new(ExprKind::Column { table: Some(table), name }, location(node), 0)
+    Tree::new(ExprKind::Column { schema, table, name }, location(node), 0)
 }
 
 /// `CAST(value AS type)` or `type 'literal'`.
@@ -158,10 +173,10 @@ fn cast(node: &SyntaxNode) -> Result<Tree> {
         let first = parts.next()?;
         let second = parts.next()?;
         let (value, ty) = if value_first { (first, second) } else { (second, first) };
-        let (ty, typmod) = match type_name(&ty)? {
+        let ty = match type_name(&ty)? {
             // In `char 'literal'`, a bare `char` has no length limit, rather than a length of 1.
-            (Type::Bpchar, _) if !value_first && !words(&ty).contains('(') => {
-                (Type::Bpchar, Typmod::NONE)
+            TypeName::BuiltIn(Type::Bpchar, _) if !value_first && !words(&ty).contains('(') => {
+                TypeName::BuiltIn(Type::Bpchar, Typmod::NONE)
             }
             declared => declared,
         };
@@ -184,7 +199,7 @@ fn cast(node: &SyntaxNode) -> Result<Tree> {
             }
             *count = format!("{count} {}", words(&unit)).into();
         }
-        Tree::join([value], location(node), |[value]| ExprKind::Cast(value.into(), ty, typmod))
+        Tree::join([value], location(node), |[value]| ExprKind::Cast(value.into(), ty))
     })
 }
 
@@ -216,6 +231,7 @@ pub fn builtin(name: &str, arguments: Vec<Tree>, at: Location) -> Result<Tree> {
         filter: None,
         order_by: Vec::new(),
         over: None,
+        has_own_syntax: true,
     };
     Tree::new(ExprKind::Call(call), at, deepest)
 }
@@ -266,7 +282,9 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
     {
         let typmod = Typmod::new(ty, &[digits.parse().map_err(|_| misplaced(callee))?])?;
         let now = builtin(&written, Vec::new(), at)?;
-        return Tree::join([now], at, |[now]| ExprKind::Cast(now.into(), ty, typmod));
+        return Tree::join([now], at, |[now]| {
+            ExprKind::Cast(now.into(), TypeName::BuiltIn(ty, typmod))
+        });
     }
     let kind = match choices.into_iter().find(|choice| choice.name() == written) {
         Some(choice) => {
@@ -287,7 +305,17 @@ fn ordinary_call(callee: &SyntaxNode, parts: &mut Parts) -> Result<Tree> {
             return Err(at.mark(Error::new(SqlState::TOO_MANY_ARGUMENTS, message)));
         }
         None => {
-            ExprKind::Call(Call { function, arguments, star, distinct, filter, order_by, over })
+            let has_own_syntax = false;
+            ExprKind::Call(Call {
+                function,
+                arguments,
+                star,
+                distinct,
+                filter,
+                order_by,
+                over,
+                has_own_syntax,
+            })
         }
     };
     Tree::new(kind, at, *deepest)

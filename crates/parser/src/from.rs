@@ -40,6 +40,7 @@ fn item(node: &SyntaxNode) -> Result<FromItem> {
                 {
                     let arguments = std::mem::take(&mut call.arguments).into_iter();
                     let each = arguments.map(|argument| Call {
+                        has_own_syntax: false,
                         function: call.function.clone(),
                         arguments: vec![argument],
                         filter: call.filter.take(),

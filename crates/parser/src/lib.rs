@@ -3,14 +3,19 @@
 //! `squawk-syntax` knows PostgreSQL's whole grammar, so a syntax error (42601) can be distinguished
 //! from an unsupported feature (0A000). Its tree is read through [`parts::Parts`], which reports
 //! any node that no lowering function consumed as unsupported.
+//!
+//! This crate resolves no name but those of built-in types, and takes no locks.
 
+mod alter;
+pub mod ast;
 mod between;
 mod command;
 mod composite;
 mod copy;
-mod definition;
+mod databases;
 mod expr;
 mod from;
+mod keywords;
 mod limits;
 mod objects;
 mod operators;
@@ -24,6 +29,7 @@ mod session;
 mod strings;
 mod subquery;
 mod subscriptions;
+mod tables;
 mod types;
 mod wait;
 mod window;
@@ -31,11 +37,10 @@ mod window;
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::{SourceFile, SyntaxNode};
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Value, quote_literal};
 
 use self::parts::{location, open, refuse};
 pub use self::secrets::shown;
-use crate::ast::{Expr, ExprKind, Location, QualifiedName, Statement};
+use crate::ast::{Expr, ExprKind, Location, ObjectKind, QualifiedName, Query, Statement, TypeName};
 
 /// The parser accepts only whole statements, so an expression is wrapped in a `SELECT`.
 const BEFORE_EXPRESSION: &str = "SELECT (";
@@ -67,25 +72,20 @@ pub fn parse_expression(text: &str) -> Result<Expr> {
     open(&target, &[], |parts| expr::lower(&parts.next()?))
 }
 
-/// Rewrites string literals in the text of an expression. `respell` gets each string with its
-/// location in the result of [`parse_expression`], and returns `None` to leave it unchanged.
-pub fn respell_strings(
-    text: &str,
-    respell: impl Fn(Location, &str) -> Result<Option<String>>,
-) -> Result<String> {
-    let mut out = String::new();
-    let mut copied = 0;
-    for node in expression_tree(text)?.descendants().filter(|node| node.kind() == LITERAL) {
-        if let ExprKind::Literal(Value::Text(written)) = expr::literal(&node)?
-            && let Some(respelt) = respell(location(&node), &written)?
-        {
-            let range = std::ops::Range::<usize>::from(node.text_range());
-            out += &text[copied..range.start - BEFORE_EXPRESSION.len()];
-            out += &quote_literal(&respelt);
-            copied = range.end - BEFORE_EXPRESSION.len();
-        }
+/// Reads a query that the catalog keeps as text.
+pub fn parse_query(text: &str) -> Result<Query> {
+    match parse(text)?.pop() {
+        Some(Statement::Query(query)) => Ok(query),
+        _ => Err(Error::corrupt("the catalog holds a malformed query")),
     }
-    Ok(out + &text[copied..])
+}
+
+/// Reads the name of a type that was given as a string.
+pub fn parse_type_name(text: &str) -> Result<TypeName> {
+    match parse_expression(&format!("NULL::{text}")).map_err(Error::without_position)?.kind {
+        ExprKind::Cast(operand, ty) if matches!(operand.kind, ExprKind::Literal(_)) => Ok(ty),
+        _ => Err(Error::new(SqlState::SYNTAX_ERROR, format!("invalid type name \"{text}\""))),
+    }
 }
 
 fn expression_tree(text: &str) -> Result<SyntaxNode> {
@@ -95,7 +95,7 @@ fn expression_tree(text: &str) -> Result<SyntaxNode> {
 /// Reads the name of a relation that was given as a string.
 pub fn parse_relation_name(text: &str) -> Result<QualifiedName> {
     match parse_expression(text).map(|expr| expr.kind) {
-        Ok(ExprKind::Column { table: schema, name }) => {
+        Ok(ExprKind::Column { schema: None, table: schema, name }) => {
             Ok(QualifiedName { schema, name, at: Location::default() })
         }
         _ => Err(Error::new(SqlState::INVALID_NAME, "invalid name syntax")),
@@ -105,7 +105,9 @@ pub fn parse_relation_name(text: &str) -> Result<QualifiedName> {
 fn syntax_tree(text: &str) -> Result<SyntaxNode> {
     limits::check_tokens(text)?;
     parse_checked(text).or_else(|error| {
-        between::disguise_not(text).map_or(Err(error), |text| parse_checked(&text))
+        let named = keywords::disguise_names(text);
+        let disguised = between::disguise_not(named.as_deref().unwrap_or(text)).or(named);
+        disguised.map_or(Err(error), |text| parse_checked(&text))
     })
 }
 
@@ -153,41 +155,51 @@ fn misplaced(node: &SyntaxNode) -> Error {
 }
 
 fn statement(node: &SyntaxNode) -> Result<Statement> {
+    let alter = |kind| alter::lower(node, kind).map(Statement::Define);
+    let drop = |kind| objects::drop(node, kind).map(Statement::Define);
     match node.kind() {
         kind if query::is_query(kind) => query::query(node).map(Statement::Query),
         INSERT => query::insert(node).map(Statement::Insert),
         UPDATE => query::update(node).map(Statement::Update),
         DELETE => query::delete(node).map(Statement::Delete),
         EXPLAIN => query::explain(node),
-        CREATE_TABLE => definition::create_table(node).map(Statement::CreateTable),
-        CREATE_INDEX | CREATE_SEQUENCE | CREATE_SCHEMA | CREATE_TABLE_AS | DROP_INDEX
-        | DROP_SEQUENCE | DROP_SCHEMA => objects::definition(node).map(Statement::Define),
-        ALTER_TABLE => definition::alter_table(node),
-        DROP_TABLE => definition::drop_table(node),
-        TRUNCATE => definition::truncate(node),
-        CREATE_DATABASE => definition::create_database(node),
-        DROP_DATABASE => definition::drop_database(node),
+        CREATE_TABLE => tables::create_table(node).map(Statement::Define),
+        CREATE_TABLE_AS => tables::create_table_as(node).map(Statement::Define),
+        CREATE_INDEX | CREATE_SEQUENCE | CREATE_SCHEMA | CREATE_VIEW | CREATE_TYPE
+        | CREATE_DOMAIN | CREATE_EXTENSION => objects::create(node).map(Statement::Define),
+        ALTER_TABLE => alter(ObjectKind::Table),
+        ALTER_VIEW => alter(ObjectKind::View),
+        ALTER_INDEX => alter(ObjectKind::Index),
+        ALTER_SEQUENCE => alter(ObjectKind::Sequence),
+        ALTER_TYPE => alter(ObjectKind::Type),
+        ALTER_DOMAIN => alter(ObjectKind::Domain),
+        ALTER_SCHEMA => alter(ObjectKind::Schema),
+        DROP_TABLE => drop(ObjectKind::Table),
+        DROP_VIEW => drop(ObjectKind::View),
+        DROP_INDEX => drop(ObjectKind::Index),
+        DROP_SEQUENCE => drop(ObjectKind::Sequence),
+        DROP_TYPE => drop(ObjectKind::Type),
+        DROP_DOMAIN => drop(ObjectKind::Domain),
+        DROP_SCHEMA => drop(ObjectKind::Schema),
+        DROP_EXTENSION => drop(ObjectKind::Extension),
+        COMMENT_ON => objects::comment(node).map(Statement::Define),
+        TRUNCATE => objects::truncate(node),
+        CREATE_DATABASE | ALTER_DATABASE | DROP_DATABASE => databases::lower(node),
         CREATE_ROLE | CREATE_USER | ALTER_ROLE | ALTER_USER | DROP_ROLE | DROP_USER => {
             roles::statement(node).map(Statement::Role)
         }
         CREATE_PUBLICATION | ALTER_PUBLICATION | DROP_PUBLICATION => {
             publications::lower(node).map(Statement::Publication)
         }
-        PREPARE | EXECUTE | DEALLOCATE | DECLARE | FETCH | MOVE | CLOSE | DISCARD | UNLISTEN => {
-            session::lower(node).map(Statement::Session)
-        }
+        PREPARE | EXECUTE | DEALLOCATE | DECLARE | FETCH | MOVE | CLOSE | DISCARD | LISTEN
+        | UNLISTEN | NOTIFY | SET_CONSTRAINTS => session::lower(node).map(Statement::Session),
         CREATE_SUBSCRIPTION | ALTER_SUBSCRIPTION | DROP_SUBSCRIPTION => {
             subscriptions::statement(node).map(Statement::Subscription)
         }
         COPY => copy::lower(node).map(Statement::Copy),
-        GRANT
-        | REVOKE
-        | ALTER_DEFAULT_PRIVILEGES
-        | REASSIGN
-        | DROP_OWNED
-        | ALTER_SCHEMA
-        | ALTER_DATABASE
-        | ALTER_SEQUENCE => privileges::statement(node).map(Statement::Role),
+        GRANT | REVOKE | ALTER_DEFAULT_PRIVILEGES | REASSIGN | DROP_OWNED => {
+            privileges::statement(node).map(Statement::Role)
+        }
         SET_ROLE | RESET_ROLE | SET_SESSION_AUTH | RESET_SESSION_AUTH => roles::identity(node),
         LOCK => command::lock(node),
         SET => command::set(node),
@@ -195,6 +207,7 @@ fn statement(node: &SyntaxNode) -> Result<Statement> {
         SHOW => command::setting_name(node, SHOW_KW).map(Statement::Show),
         ALTER_SYSTEM => command::alter_system(node),
         VACUUM => command::maintenance(node).map(Statement::Vacuum),
+        REINDEX => command::reindex(node),
         ANALYZE => command::maintenance(node).map(Statement::Analyze),
         CHECKPOINT => open(node, &[CHECKPOINT_KW], |_| Ok(Statement::Checkpoint)),
         BEGIN

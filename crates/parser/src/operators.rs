@@ -189,7 +189,7 @@ impl Run<'_> {
     fn apply(&mut self, left: Tree, operator: &SyntaxElement, binds: Precedence) -> Result<Tree> {
         let kind = operator.kind();
         let at = start(operator);
-        let negated = matches!(kind, IS_NOT | IS_NOT_DISTINCT_FROM | NOTNULL_KW | NOT_IN | NOT_KW);
+        let negated = matches!(kind, IS_NOT_DISTINCT_FROM | NOT_IN | NOT_KW);
         let tree = match kind {
             _ if binds > Precedence::Is
                 && self.items.peek().is_some_and(subquery::is_quantified) =>
@@ -207,8 +207,8 @@ impl Run<'_> {
             SIMILAR_TO | NOT_SIMILAR_TO => self.similar(left, kind == NOT_SIMILAR_TO, at),
             AT_TIME_ZONE => expr::builtin("timezone", vec![self.above(binds)?, left], at),
             COLON_COLON => {
-                let (ty, typmod) = type_name(&self.node()?)?;
-                Tree::join([left], at, |[operand]| ExprKind::Cast(operand.into(), ty, typmod))
+                let ty = type_name(&self.node()?)?;
+                Tree::join([left], at, |[operand]| ExprKind::Cast(operand.into(), ty))
             }
             _ if self.items.peek().is_some_and(composite::quantifies_array) => {
                 composite::quantified(left, symbol(operator)?, &self.node()?, at)
@@ -236,7 +236,12 @@ impl Run<'_> {
                 _ => return Err(misplaced(&what)),
             }
         };
-        Tree::join([operand], at, |[operand]| ExprKind::Is(operand.into(), test))
+        let (test, negated) = match (test, matches!(operator, IS_NOT | NOTNULL_KW)) {
+            (Test::Null, true) => (Test::NotNull, false),
+            other => other,
+        };
+        Tree::join([operand], at, |[operand]| ExprKind::Is(operand.into(), test))?
+            .negated_if(negated, at)
     }
 
     fn member(&mut self, operand: Tree, at: Location) -> Result<Tree> {

@@ -8,6 +8,7 @@ use wakeline_types::{Error, Result};
 use wakeline_value::truncate_name;
 
 use super::between::continues_previous;
+use super::keywords::undisguised;
 use super::{misplaced, syntax_error};
 use crate::ast::{Location, Name, QualifiedName};
 
@@ -114,15 +115,10 @@ pub fn location(node: &SyntaxNode) -> Location {
 /// The error that `part` is not supported, which names the feature in SQL's terms.
 pub fn refuse(part: &SyntaxElement) -> Error {
     let name = match part.kind() {
-        LOCKING_CLAUSE => "SELECT with FOR UPDATE or FOR SHARE".into(),
         FRAME_EXCLUDE => "EXCLUDE in a window frame".into(),
         SELECT | PAREN_SELECT | VALUES | TABLE => "a subquery here".into(),
         TUPLE_EXPR => "a row constructor here".into(),
         INDEX_ACCESSOR | SLICE_ACCESSOR => "a subscript in the column list of an INSERT".into(),
-        SET_TYPE => "ALTER COLUMN TYPE".into(),
-        TEMP => "a temporary table".into(),
-        UNLOGGED => "an unlogged table".into(),
-        LIKE_CLAUSE => "CREATE TABLE with LIKE".into(),
         FULL_KW => "VACUUM FULL".into(),
         SORT_USING => "ORDER BY with USING".into(),
         SYMMETRIC => "BETWEEN SYMMETRIC".into(),
@@ -153,7 +149,7 @@ pub fn identifier(node: &SyntaxNode) -> Result<String> {
     if text.is_empty() || text.contains('\0') {
         return Err(syntax_error("invalid identifier", location(node)));
     }
-    Ok(truncate_name(&text).to_owned())
+    Ok(undisguised(truncate_name(&text).to_owned()))
 }
 
 pub fn name(node: &SyntaxNode) -> Result<Name> {
@@ -177,4 +173,18 @@ pub fn qualified_name(node: &SyntaxNode) -> Result<QualifiedName> {
         return Err(refuse_as(node, "a name that includes its database"));
     }
     Ok(QualifiedName { schema, name, at: location(node) })
+}
+
+/// The name of an object of any kind, whether or not its kind can have a schema.
+pub fn object_name(node: &SyntaxNode) -> Result<QualifiedName> {
+    match path(node)?.is_empty() {
+        true => Ok(QualifiedName { schema: None, name: identifier(node)?, at: location(node) }),
+        false => qualified_name(node),
+    }
+}
+
+/// A name that the parser lets have a schema, and PostgreSQL does not.
+pub fn unqualified_name(node: &SyntaxNode) -> Result<String> {
+    let name = object_name(node)?;
+    if name.schema.is_none() { Ok(name.name) } else { Err(misplaced(node)) }
 }

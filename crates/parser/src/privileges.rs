@@ -6,7 +6,7 @@ use wakeline_catalog::{Privileges, Securable};
 use wakeline_types::Result;
 
 use super::parts::{
-    Parts, identifier, list, location, only, open, qualified_name, refuse, refuse_as, words,
+    Parts, identifier, list, location, only, open, qualified_name, refuse_as, words,
 };
 use super::roles::{role_name, role_names};
 use super::{misplaced, syntax_error};
@@ -16,7 +16,7 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
     #[rustfmt::skip]
     let noise = [
         GRANT_KW, REVOKE_KW, TO_KW, FROM_KW, RESTRICT, ALTER_KW, DEFAULT_KW, PRIVILEGES_KW,
-        REASSIGN_KW, DROP_KW, OWNED_KW, BY_KW, SCHEMA_KW, DATABASE_KW, SEQUENCE_KW,
+        REASSIGN_KW, DROP_KW, OWNED_KW, BY_KW,
     ];
     open(node, &noise, |parts| match node.kind() {
         GRANT | REVOKE => match parts.take(ON_PRIVILEGE_OBJECTS_CLAUSE) {
@@ -35,18 +35,9 @@ pub fn statement(node: &SyntaxNode) -> Result<RoleStatement> {
                 new_owner: only(&new_owners, &[], role_name)?,
             })
         }
-        DROP_OWNED => {
+        _ => {
             let cascade = parts.flag(CASCADE);
             Ok(RoleStatement::DropOwned { owners: role_names(&parts.next()?)?, cascade })
-        }
-        kind => {
-            let owner = parts.take(OWNER_TO).ok_or_else(|| refuse(&node.clone().into()))?;
-            let object = match kind {
-                ALTER_SCHEMA => Objects::Schemas(vec![identifier(&parts.next()?)?]),
-                ALTER_DATABASE => Objects::Databases(vec![identifier(&parts.next()?)?]),
-                _ => Objects::Relations(Securable::Sequence, vec![qualified_name(&parts.next()?)?]),
-            };
-            Ok(RoleStatement::Owner { object, owner: only(&owner, &[OWNER_KW, TO_KW], role_name)? })
         }
     })
 }

@@ -2,15 +2,14 @@
 
 use squawk_syntax::SyntaxKind::{self, *};
 use squawk_syntax::SyntaxNode;
-use wakeline_engine::RowWait;
+use wakeline_engine::{RowLock, RowStrength, RowWait};
 use wakeline_expr::Subscript;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
 use super::expr::{is_dotted_name, lower};
 use super::parts::{
-    Parts, identifier, list, location, name, only, open, path, qualified_name, refuse, refuse_as,
-    words,
+    Parts, identifier, list, location, name, only, open, qualified_name, refuse, refuse_as, words,
 };
 use super::{from, misplaced, syntax_error, window};
 use crate::ast::{
@@ -46,7 +45,7 @@ pub fn query(node: &SyntaxNode) -> Result<Query> {
             TABLE => {
                 let source = Source::Relation(qualified_name(&parts.required(RELATION_NAME)?)?);
                 plain(QueryBody::Select(Box::new(Select {
-                    targets: vec![Target::All { table: None, at: location(node) }],
+                    targets: vec![Target::All { schema: None, table: None, at: location(node) }],
                     from: vec![FromItem::of(source)],
                     ..Select::default()
                 })))
@@ -77,7 +76,7 @@ fn combination(parts: &mut Parts) -> Result<Query> {
 }
 
 fn plain(body: QueryBody) -> Query {
-    Query { with: None, body, order_by: Vec::new(), limit: None, offset: None, locking: None }
+    Query { with: None, body, order_by: Vec::new(), limit: None, offset: None, locking: Vec::new() }
 }
 
 /// Adds `ORDER BY`, `LIMIT` and `OFFSET`, each of which a query can have once.
@@ -111,26 +110,27 @@ fn with_tail(mut query: Query, parts: &mut Parts) -> Result<Query> {
             return Err(syntax_error(format!("multiple {what} clauses not allowed"), at));
         }
     }
-    if let Some(clause) = parts.take(LOCKING_CLAUSE)
-        && query.locking.replace(locking(&clause)?).is_some()
-    {
-        return Err(refuse_as(&clause, "a second locking clause"));
+    while let Some(clause) = parts.take(LOCKING_CLAUSE) {
+        query.locking.push(locking(&clause)?);
     }
     Ok(query)
 }
 
 fn locking(node: &SyntaxNode) -> Result<Locking> {
     open(node, &[FOR_KW], |parts| {
-        if !parts.flag(FOR_UPDATE) && !parts.flag(FOR_NO_KEY_UPDATE) {
-            return Err(refuse_as(node, "a shared lock on rows"));
-        }
+        let strength = match parts.next()?.kind() {
+            FOR_KEY_SHARE => RowStrength::KeyShare,
+            FOR_SHARE => RowStrength::Share,
+            FOR_NO_KEY_UPDATE => RowStrength::NoKeyUpdate,
+            _ => RowStrength::Update,
+        };
         let tables = parts.optional(LOCKING_OF, |tables| list(tables, &[OF_KW], name))?;
         let wait = match (parts.flag(SKIP_LOCKED), parts.flag(NOWAIT)) {
             (true, _) => RowWait::Skip,
             (_, true) => RowWait::Fail,
             _ => RowWait::Block,
         };
-        Ok(Locking { tables: tables.unwrap_or_default(), wait })
+        Ok(Locking { tables: tables.unwrap_or_default(), lock: RowLock { strength, wait } })
     })
 }
 
@@ -176,7 +176,7 @@ fn select(parts: &mut Parts) -> Result<Select> {
     })
 }
 
-fn filter(parts: &mut Parts) -> Result<Option<Expr>> {
+pub fn filter(parts: &mut Parts) -> Result<Option<Expr>> {
     parts.optional(WHERE_CLAUSE, |clause| only(clause, &[WHERE_KW], lower))
 }
 
@@ -189,16 +189,14 @@ fn targets(node: &SyntaxNode) -> Result<Vec<Target>> {
         open(target, &[], |parts| {
             let at = location(target);
             if parts.flag(STAR) {
-                return Ok(Target::All { table: None, at });
+                return Ok(Target::All { schema: None, table: None, at });
             }
             let alias = parts.optional(AS_NAME, alias)?;
             let value = parts.next()?;
             let ends_in_star = value.last_token().is_some_and(|token| token.kind() == STAR);
-            if ends_in_star
-                && is_dotted_name(&value)
-                && let [table] = &path(&value)?[..]
-            {
-                return Ok(Target::All { table: Some(table.clone()), at });
+            if ends_in_star && is_dotted_name(&value) {
+                let table = qualified_name(&value)?;
+                return Ok(Target::All { schema: table.schema, table: Some(table.name), at });
             }
             if ends_in_star && value.kind() == FIELD_EXPR && !is_dotted_name(&value) {
                 return only(&value, &[STAR], lower).map(Target::Fields);
@@ -245,17 +243,12 @@ pub fn insert(node: &SyntaxNode) -> Result<Insert> {
 }
 
 fn on_conflict(node: &SyntaxNode) -> Result<OnConflict> {
-    let column = |item: &SyntaxNode| {
-        only(item, &[], |column| match column.kind() {
-            NAME_REF => name(column),
-            _ => Err(refuse_as(column, "an expression in ON CONFLICT")),
-        })
-    };
+    let key = |item: &SyntaxNode| super::objects::index_item(item).map(|item| item.expr);
     open(node, &[ON_KW, CONFLICT_KW, CONFLICT_DO_NOTHING], |parts| {
         let target = match (parts.take(CONFLICT_ON_INDEX), parts.take(CONFLICT_ON_CONSTRAINT)) {
-            (Some(index), _) => {
-                ConflictTarget::Columns(only(&index, &[], |items| list(items, &[], column))?)
-            }
+            (Some(index), _) => open(&index, &[], |index| {
+                Ok(ConflictTarget::Index(list(&index.next()?, &[], key)?, filter(index)?))
+            })?,
             (_, Some(named)) => ConflictTarget::Constraint(
                 only(&named, &[ON_KW, CONSTRAINT_KW], qualified_name)?.name,
             ),

@@ -1,11 +1,12 @@
-//! Lowering the statements about prepared statements and cursors.
+//! Lowering the statements about prepared statements, cursors, channels and deferred
+//! constraints.
 
 use squawk_syntax::SyntaxKind::*;
 use squawk_syntax::SyntaxNode;
 use wakeline_types::Result;
 use wakeline_value::{Style, Type, Value};
 
-use super::parts::{Parts, identifier, list, only, open, refuse, refuse_as};
+use super::parts::{Parts, identifier, list, only, open, qualified_name, refuse, refuse_as};
 use super::types::type_name;
 use super::{expr, misplaced, statement};
 use crate::ast::{Discard, ExprKind, FetchDirection, Locate, SessionStatement};
@@ -43,16 +44,26 @@ pub fn lower(node: &SyntaxNode) -> Result<SessionStatement> {
                 _ => Discard::Temporary,
             }))
         }),
-        UNLISTEN => {
-            open(node, &[UNLISTEN_KW, STAR, CHANNEL_REF], |_| Ok(SessionStatement::Unlisten))
-        }
+        LISTEN => only(node, &[LISTEN_KW], identifier).map(SessionStatement::Listen),
+        UNLISTEN => open(node, &[UNLISTEN_KW, STAR], |parts| {
+            parts.optional(CHANNEL_REF, identifier).map(SessionStatement::Unlisten)
+        }),
+        NOTIFY => open(node, &[NOTIFY_KW], |parts| {
+            let channel = identifier(&parts.next()?)?;
+            let payload = parts.optional(LITERAL, expr::string)?.unwrap_or_default();
+            Ok(SessionStatement::Notify { channel, payload })
+        }),
+        SET_CONSTRAINTS => open(node, &[SET_KW, CONSTRAINTS_KW, ALL_KW, IMMEDIATE], |parts| {
+            let is_deferred = parts.flag(DEFERRED);
+            Ok(SessionStatement::SetConstraints { names: parts.rest(qualified_name)?, is_deferred })
+        }),
         _ => Err(refuse(&node.clone().into())),
     }
 }
 
 fn prepare(parts: &mut Parts) -> Result<SessionStatement> {
     let name = identifier(&parts.required(PREPARED_STATEMENT)?)?;
-    let parameter = |node: &SyntaxNode| only(node, &[], type_name).map(|(ty, _)| ty);
+    let parameter = |node: &SyntaxNode| only(node, &[], type_name);
     let types = parts.optional(PARAM_LIST, |all| list(all, &[], parameter))?.unwrap_or_default();
     Ok(SessionStatement::Prepare { name, types, statement: statement(&parts.next()?)?.into() })
 }

@@ -85,6 +85,19 @@ impl Words for Isolation {
     ];
 }
 
+/// Whether a session writes as a replica would, which enforces no foreign key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplicationRole {
+    Origin,
+    Replica,
+    Local,
+}
+
+impl Words for ReplicationRole {
+    const WORDS: &[(&str, Self)] =
+        &[("origin", Self::Origin), ("replica", Self::Replica), ("local", Self::Local)];
+}
+
 /// The severity of a message, in the order that `client_min_messages` uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MessageLevel {

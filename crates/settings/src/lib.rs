@@ -39,7 +39,7 @@ pub use advertised::is_host;
 pub use archive::{
     ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline,
 };
-pub use choices::{Isolation, MessageLevel, SynchronousCommit, WalLevel};
+pub use choices::{Isolation, MessageLevel, ReplicationRole, SynchronousCommit, WalLevel};
 pub use config::{AUTO_CONFIG_FILE, CONFIG_FILE, Config, PinnedUpstream, sample_configuration};
 pub use conninfo::ConnInfo;
 pub use definition::{Context, Definition, definitions};

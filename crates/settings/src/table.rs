@@ -15,7 +15,10 @@ use crate::archive::{self, ArchiveMode, TargetAction};
 use crate::kind::{Choice, Dates, EncodingName, Kind, Only, Switch, Text};
 use crate::quantity::Unit::{Bytes, Count, Kilobytes, Megabytes, Milliseconds, Seconds};
 use crate::quantity::{MAX, Number, Optional};
-use crate::{Context, Definition, Isolation, MessageLevel, SynchronousCommit, WalLevel, text};
+use crate::{
+    Context, Definition, Isolation, MessageLevel, ReplicationRole, SynchronousCommit, WalLevel,
+    text,
+};
 
 const REPORTED: bool = true;
 const CONNECTIONS_MAX: i64 = 262_143;
@@ -271,6 +274,8 @@ settings! {
     date_style as "DateStyle": DateStyle = "ISO, MDY", User + REPORTED, Dates;
     /// Backslashes in string literals are ordinary characters. Only the default is supported.
     standard_conforming_strings: bool = "on", User + REPORTED, Only(Switch, "on");
+    /// With `replica`, the session's writes neither check foreign keys nor act on them.
+    session_replication_role: ReplicationRole = "origin", Superuser, Choice;
     /// Changes nothing, as there are no row security policies.
     row_security: bool = "on", User, Switch;
     /// Changes nothing, as every scan begins at the table's beginning.

@@ -59,6 +59,7 @@ impl Numbers {
 
 pub fn create(transaction: &Transaction) -> Result<()> {
     let sequence = Sequence {
+        cache: None,
         id: transaction.new_id()?,
         database: transaction.database(),
         schema: PUBLIC.into(),

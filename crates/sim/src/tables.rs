@@ -109,6 +109,7 @@ pub fn create(connection: &Connection) -> Result<()> {
         let table = Arc::new(Table {
             columns: vec![key, Column::new("value", second)],
             primary_key: Some(PrimaryKey {
+                tuning: Default::default(),
                 id: id()?,
                 name: format!("{name}_pkey"),
                 columns: vec![0],

@@ -104,6 +104,13 @@ impl AcquiredSlot {
         self.update(|slot, _| slot.peeked = slot.peeked.max((timeline, position)))
     }
 
+    pub fn count_decoded(&self, more: crate::Decoded) -> Result<()> {
+        self.update(|slot, _| {
+            slot.decoded.transactions += more.transactions;
+            slot.decoded.log_bytes += more.log_bytes;
+        })
+    }
+
     /// How far peeks have shown the log of `timeline`.
     pub fn peeked_on(&self, timeline: TimelineId) -> Result<Lsn> {
         self.update(|slot, _| if slot.peeked.0 == timeline { slot.peeked.1 } else { Lsn::ZERO })

@@ -34,4 +34,4 @@ pub use retention::{Keep, LogExtent, LogNeeds, Relief, RetentionPlan, WalStatus}
 pub use saving::{SlotChange, SlotLog, saved_slots};
 pub use siblings::Siblings;
 pub use state::{Invalidation, LogicalSlot, SlotName, SlotState};
-pub use table::{Audience, DIRECTORY, SlotStatus, Slots};
+pub use table::{Audience, DIRECTORY, Decoded, SlotStatus, Slots};

@@ -40,6 +40,14 @@ pub(crate) struct Slot {
     pub inactive_since: Timestamp,
     /// The furthest position that a peek has shown, and the timeline that the node was then on.
     pub peeked: (TimelineId, Lsn),
+    pub decoded: Decoded,
+}
+
+/// What the readers of a slot have decoded since this node started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Decoded {
+    pub transactions: u64,
+    pub log_bytes: u64,
 }
 
 impl Slot {
@@ -53,6 +61,7 @@ impl Slot {
             user: None,
             inactive_since: Timestamp::now(),
             peeked: Default::default(),
+            decoded: Decoded::default(),
         }
     }
 
@@ -76,6 +85,7 @@ impl Slot {
             creating: self.phase == Phase::Creating,
             active_pid,
             inactive_since: active_pid.is_none().then_some(self.inactive_since),
+            decoded: self.decoded,
         }
     }
 }
@@ -89,6 +99,7 @@ pub struct SlotStatus {
     pub creating: bool,
     pub active_pid: Option<Pid>,
     pub inactive_since: Option<Timestamp>,
+    pub decoded: Decoded,
 }
 
 /// Selects which slots count in [`Slots::holds`].
@@ -214,6 +225,7 @@ impl Slots {
             user: Some(backend.clone()),
             inactive_since: Timestamp::now(),
             peeked: Default::default(),
+            decoded: Decoded::default(),
         };
         table.slots.insert(name.clone(), slot);
         drop(table);

@@ -127,10 +127,13 @@ impl Context {
     }
 
     /// Fails unless `role` has one of the privileges in `any` on the schema. Every role passes for
-    /// a system schema.
+    /// a system schema or a temporary one.
     pub fn require_on_schema(&self, role: Oid, schema: &str, any: Privileges) -> Result<()> {
         let authority = self.authority_of(role);
-        let database = self.connection.database().filter(|_| !authority.superuser);
+        let database = self
+            .connection
+            .database()
+            .filter(|_| !authority.superuser && !wakeline_catalog::is_temporary(schema));
         let found = database.and_then(|id| self.catalog(|it| it.schema_protection(id, schema)));
         found.map_or(Ok(()), |protection| authority.require(&protection, schema, any))
     }
@@ -142,7 +145,11 @@ impl Context {
 
     /// Fails unless the current user has the permission `need` on a table or a sequence.
     pub fn require(&self, relation: &Object, need: Need) -> Result<()> {
-        let authority = self.authority();
+        self.require_of(self.current_user(), relation, need)
+    }
+
+    pub fn require_of(&self, role: Oid, relation: &Object, need: Need) -> Result<()> {
+        let authority = self.authority_of(role);
         let name = relation.name();
         let Some(protection) = relation.protection() else { return Ok(()) };
         let owns_schema = || {

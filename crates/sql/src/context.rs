@@ -1,10 +1,10 @@
 //! Everything that a running statement can reach.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::Privileges;
+use wakeline_catalog::{Privileges, TEMPORARY_PREFIX};
 use wakeline_engine::{AdvisoryLocks, Connection, Engine, ExportedSnapshot, Transaction};
 use wakeline_expr::{Environment, ExternalId, Nested};
 use wakeline_settings::{MessageLevel, SessionSettings};
@@ -12,13 +12,19 @@ use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp}
 use wakeline_value::{Style, TextEncoding, Type, Value};
 
 use crate::Host;
-use crate::bind::{KnownChecks, Parameters};
+use crate::ast::QualifiedName;
+use crate::bind::Parameters;
 use crate::dictionary::Dictionary;
 use crate::functions::{Guard, SESSION_FUNCTIONS};
+use crate::listening::Listening;
 use crate::output::Format;
 use crate::portal::Portals;
 use crate::prepared::PreparedStatements;
+use crate::rules::{KnownRules, PendingChecks};
 use crate::session::TransactionTimer;
+
+/// The name by which a session refers to its own schema of temporary objects.
+pub const OWN_TEMPORARY: &str = "pg_temp";
 
 pub struct Context {
     /// The `Rc` is cloned only for the length of a call, so that a write can evaluate expressions
@@ -31,7 +37,10 @@ pub struct Context {
     pub has_savepoint: bool,
     pub portals: Portals,
     pub prepared: PreparedStatements,
-    pub checks: KnownChecks,
+    pub rules: KnownRules,
+    pub pending_checks: PendingChecks,
+    pub listening: Listening,
+    pub temporary: Temporary,
     /// The parameters of the statement that is being bound.
     pub parameters: Parameters,
     pub connection: Connection,
@@ -57,16 +66,33 @@ pub struct Context {
     pub notices: Vec<Error>,
 }
 
+/// A session's temporary objects.
+#[derive(Default)]
+pub struct Temporary {
+    /// The id of their schema. It may be that of one whose creation was rolled back.
+    pub schema: Option<Oid>,
+    /// The tables that each commit empties or drops.
+    pub on_commit: BTreeSet<Oid>,
+}
+
 impl Context {
     pub fn new(connection: Connection, host: Arc<dyn Host>, settings: SessionSettings) -> Context {
+        let catalog = connection.engine().current_catalog();
+        let style = connection.database().map(|id| catalog.style_of(id)).unwrap_or_default();
         Context {
             transaction: None,
-            advisory_locks: AdvisoryLocks::new(connection.engine().transactions().clone()),
+            advisory_locks: AdvisoryLocks::new(
+                connection.engine().transactions().clone(),
+                connection.backend().pid,
+            ),
             exported_snapshots: Vec::new(),
             has_savepoint: false,
             portals: Portals::default(),
             prepared: PreparedStatements::default(),
-            checks: KnownChecks::default(),
+            rules: KnownRules::default(),
+            pending_checks: PendingChecks::default(),
+            listening: Listening::default(),
+            temporary: Temporary::default(),
             parameters: Parameters::None,
             engine: connection.engine().clone(),
             backend: connection.backend().clone(),
@@ -74,7 +100,7 @@ impl Context {
             host,
             settings,
             standing_in_for: None,
-            style: Style::default(),
+            style,
             styled_zone: "UTC".into(),
             transaction_start: Timestamp::now(),
             transaction_timer: TransactionTimer::default(),
@@ -128,6 +154,8 @@ impl Context {
             (Some(bytes), Format::Text) if ty.is_looked_up() => {
                 self.look_up(ty, &encoding.decode(bytes)?)
             }
+            (Some(bytes), Format::Binary) if ty.user_type().is_some() => self
+                .resolve_labels(ty, Value::parse_binary(ty, &encoding.decode_binary(ty, bytes)?)?),
             (Some(bytes), Format::Binary) if ty.is_looked_up() => {
                 self.look_up(ty, &Value::parse_binary(Type::Oid, bytes)?.to_text(&self.style))
             }
@@ -142,7 +170,9 @@ impl Context {
     pub fn follow_settings(&mut self) {
         let settings = self.settings.current();
         if settings.time_zone != self.styled_zone {
+            let casing = self.style.casing;
             self.style = Style::in_zone(settings.zone());
+            self.style.casing = casing;
             self.styled_zone.clone_from(&settings.time_zone);
         }
         self.style.dates = settings.date_style;
@@ -184,6 +214,29 @@ impl Context {
             .collect()
     }
 
+    /// The name of the session's schema of temporary objects, if it has one.
+    pub fn temporary_schema(&self) -> Option<String> {
+        let id = self.temporary.schema?;
+        self.catalog(|catalog| catalog.object(id)).map(|_| format!("{TEMPORARY_PREFIX}{id}"))
+    }
+
+    /// The schemas to search for the relation or the type `name`, in order.
+    pub fn schemas_for(&self, name: &QualifiedName) -> Vec<String> {
+        match name.schema.as_deref() {
+            Some(OWN_TEMPORARY) => self.temporary_schema().into_iter().collect(),
+            Some(schema) => vec![schema.to_owned()],
+            None => self.temporary_schema().into_iter().chain(self.search_path()).collect(),
+        }
+    }
+
+    pub fn refuse_on_standby(&self, command: &str) -> Result<()> {
+        if self.engine.in_recovery() {
+            let message = format!("cannot execute {command} during recovery");
+            return Err(Error::new(SqlState::READ_ONLY_SQL_TRANSACTION, message));
+        }
+        Ok(())
+    }
+
     pub fn database_name(&self, id: Oid) -> Option<String> {
         self.engine.current_catalog().database(id).map(|database| database.name.clone())
     }
@@ -205,7 +258,10 @@ impl Environment for Context {
     }
 
     fn look_up(&self, ty: Type, text: &str) -> Result<Value> {
-        Dictionary::of(self)?.look_up(ty, text)
+        match ty.user_type() {
+            Some(_) => self.read_labels(ty, text),
+            None => Dictionary::of(self)?.look_up(ty, text),
+        }
     }
 
     fn subquery(&mut self, query: &Nested, operands: &[Value]) -> Result<Value> {

@@ -5,16 +5,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{RoleFlag, Subscription, Table};
-use wakeline_engine::{Connection, Engine, LockMode, RowChecks, Transaction};
+use wakeline_engine::{Connection, Engine, LockMode, RowRules, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
 use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp};
 use wakeline_value::Value;
 
-use crate::ast::{AlterAction, Statement};
-use crate::bind::{Checks, column_default, existing_table};
+use crate::ast::{AlterAction, ColumnChange, Definition, Statement};
+use crate::bind::{column_default, existing_table};
 use crate::context::Context;
-use crate::{Host, command, syntax};
+use crate::{Host, command, rules, syntax};
 
 /// Opens sessions for subscription workers. The simulator substitutes one that runs no SQL.
 pub trait SessionFactory: Send + Sync {
@@ -32,14 +32,22 @@ pub trait Statements {
     /// Runs statements that return no rows.
     fn execute(&mut self, transaction: &Rc<Transaction>, text: &str) -> Result<()>;
 
+    /// Replaces the locked definition `old` with one that holds a publisher's expressions.
+    fn adopt(&mut self, transaction: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()>;
+
     /// Passes a notice or a warning to the client, or to the log if there is no client.
     fn tell(&mut self, notice: Error);
 }
 
 /// A worker's session, which also evaluates expressions for the rows that the worker applies.
 pub trait ApplySession: Statements {
-    /// Binds the checks of `table`, and the defaults of its columns at the positions `unsent`.
-    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<TableRules>;
+    /// Binds the rules of `table`, and the defaults of its columns at the positions `unsent`.
+    fn rules(
+        &self,
+        transaction: &Rc<Transaction>,
+        table: &Arc<Table>,
+        unsent: &[usize],
+    ) -> Result<TableRules>;
 }
 
 /// Gives each worker of a subscription a session of its own.
@@ -81,8 +89,10 @@ pub(crate) fn unfit_owner() -> Error {
 /// privileges of the table's owner.
 fn run(context: &mut Context, statement: &Statement) -> Result<()> {
     let outer = context.standing_in_for;
-    if let Statement::AlterTable { table, actions, .. } = statement
-        && actions.iter().any(|action| matches!(action, AlterAction::SetType { .. }))
+    if let Statement::Define(Definition::AlterTable { table, actions, .. }) = statement
+        && actions
+            .iter()
+            .any(|action| matches!(action, AlterAction::Column(_, ColumnChange::Type { .. })))
     {
         context.standing_in_for =
             Some(existing_table(context, table, LockMode::AccessExclusive)?.owner);
@@ -97,6 +107,13 @@ impl Statements for Context {
     fn execute(&mut self, _: &Rc<Transaction>, text: &str) -> Result<()> {
         let statements = syntax::parse(text).map_err(Error::without_position)?;
         statements.iter().try_for_each(|each| run(self, each)).map_err(Error::without_position)
+    }
+
+    fn adopt(&mut self, _: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()> {
+        let outer = self.standing_in_for.replace(old.owner);
+        let outcome = command::adopt(self, old, new);
+        self.standing_in_for = outer;
+        outcome
     }
 
     fn tell(&mut self, notice: Error) {
@@ -134,32 +151,42 @@ impl Statements for WorkerSession {
         self.within(transaction, |context| context.execute(transaction, text))
     }
 
+    fn adopt(&mut self, transaction: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()> {
+        self.within(transaction, |context| context.adopt(transaction, old, new))
+    }
+
     fn tell(&mut self, notice: Error) {
         tracing::warn!("{notice}");
     }
 }
 
 impl ApplySession for WorkerSession {
-    fn rules(&self, table: &Arc<Table>, unsent: &[usize]) -> Result<TableRules> {
-        let style = &self.context.borrow().style;
-        let default = |at: &usize| Ok((*at, column_default(&table.columns[*at], style)?));
-        let defaults = unsent.iter().map(default).collect::<Result<_>>()?;
-        Ok(TableRules {
-            session: self.clone(),
-            owner: (!self.run_as_owner).then_some(table.owner),
-            defaults,
-            checks: Checks::of(table)?,
+    fn rules(
+        &self,
+        transaction: &Rc<Transaction>,
+        table: &Arc<Table>,
+        unsent: &[usize],
+    ) -> Result<TableRules> {
+        self.within(transaction, |context| {
+            let default = |at: &usize| Ok((*at, column_default(context, &table.columns[*at])?));
+            Ok(TableRules {
+                session: self.clone(),
+                owner: (!self.run_as_owner).then_some(table.owner),
+                defaults: unsent.iter().map(default).collect::<Result<_>>()?,
+                bound: rules::TableRules::bind(context, table)?,
+            })
         })
     }
 }
 
-/// A table's column defaults and check constraints, bound in a worker's session.
+/// A table's defaults and rules, bound in a worker's session. Foreign keys are not among them, since
+/// the publisher has enforced those and sends what they did.
 pub struct TableRules {
     session: WorkerSession,
     /// The role that evaluates the expressions. `None` means the subscription's owner.
     owner: Option<Oid>,
     defaults: Vec<(usize, Expr)>,
-    checks: Checks,
+    bound: rules::TableRules,
 }
 
 impl TableRules {
@@ -187,11 +214,17 @@ impl TableRules {
     }
 }
 
-impl RowChecks for TableRules {
+impl RowRules for TableRules {
     /// The rules hold their own session.
     type Session = ();
 
-    fn check(&self, transaction: &Rc<Transaction>, _: &mut (), row: &[Value]) -> Result<()> {
-        self.as_owner(transaction, |context| self.checks.verify(context, row))
+    fn complete(
+        &self,
+        transaction: &Rc<Transaction>,
+        _: &mut (),
+        old: Option<&[Value]>,
+        row: &mut [Value],
+    ) -> Result<()> {
+        self.as_owner(transaction, |context| self.bound.complete(context, old, row))
     }
 }

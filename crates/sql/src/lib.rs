@@ -1,7 +1,7 @@
 //! The SQL language: a [`Session`] takes query text and writes results to an [`Output`].
 //!
 //! ```text
-//! text --syntax--> ast --bind--> typed clauses --plan--> operator tree --execute--> rows
+//! text --parser--> ast --bind--> typed clauses --plan--> operator tree --execute--> rows
 //!                   `--command--> definitions, settings and maintenance
 //! ```
 //!
@@ -18,7 +18,6 @@
 //! A session belongs to one thread, and this crate shares only the map of active origins.
 
 mod access;
-mod ast;
 mod bind;
 mod command;
 mod context;
@@ -28,16 +27,20 @@ mod execute;
 mod functions;
 mod host;
 mod interpreter;
+mod listening;
 pub mod origins;
 mod output;
 mod plan;
 mod portal;
 mod prepared;
+mod print;
+mod rules;
 mod session;
 pub mod subscriptions;
-mod syntax;
 mod template;
 mod views;
+
+use wakeline_parser::{self as syntax, ast};
 
 #[cfg(any(test, fuzzing))]
 pub use copy::fuzzing;

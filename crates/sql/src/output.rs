@@ -1,6 +1,6 @@
 //! Where a session sends what its statements produce.
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Column, Table};
 use wakeline_settings::Settings;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, Value};
@@ -32,16 +32,16 @@ impl ResultColumn {
         ResultColumn {
             name: column.name.clone(),
             ty: column.ty,
-            source: ColumnSource::of(table, place),
+            source: ColumnSource::of(table.id, &table.columns, place),
         }
     }
 }
 
 impl ColumnSource {
-    pub(crate) fn of(table: &Table, place: usize) -> ColumnSource {
+    pub(crate) fn of(relation: Oid, columns: &[Column], place: usize) -> ColumnSource {
         ColumnSource {
-            column: Some((table.id, place as u16 + 1)),
-            typmod: table.columns[place].typmod,
+            column: Some((relation, place as u16 + 1)),
+            typmod: columns[place].typmod,
             fields: &[],
         }
     }

@@ -8,10 +8,10 @@ mod timer;
 use std::sync::Arc;
 use std::time::Instant;
 
-use wakeline_engine::{Connection, Engine};
+use wakeline_engine::{Connection, Engine, Notification};
 use wakeline_settings::SessionSettings;
 use wakeline_types::{Backend, BackendState, Error, Oid, Result, Timestamp};
-use wakeline_value::Style;
+use wakeline_value::{Style, Type};
 
 use self::block::Block;
 pub use self::extended::{Argument, Progress};
@@ -20,7 +20,7 @@ use crate::ast::{Location, RoleName, Statement};
 use crate::command::{self, Outcome};
 use crate::context::Context;
 use crate::execute::Row;
-use crate::{Host, Output, copy, syntax};
+use crate::{Host, Output, copy, rules, syntax};
 
 /// What a ReadyForQuery message reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,12 +54,35 @@ impl Session {
         session.context.log_in()?;
         session.context.settings.check_startup_privileges()?;
         // As in PostgreSQL, a physical replication connection ignores its role's settings.
-        if database.is_some() {
+        if let Some(database) =
+            database.and_then(|id| session.context.catalog(|it| it.database(id)))
+        {
             let role = session.context.role(&RoleName::SessionUser)?;
+            session.context.settings.adopt_role_settings(&database.settings);
             session.context.settings.adopt_role_settings(&role.settings);
         }
+        command::drop_abandoned_temporaries(&mut session.context);
         session.become_idle();
         Ok(session)
+    }
+
+    /// Whether the session has to be told of notifications while it waits for its client.
+    pub fn awaits_notifications(&self) -> bool {
+        !self.context.listening.channels.is_empty() && self.status() == TransactionStatus::Idle
+    }
+
+    /// The notifications that have arrived. A session gets them only between transactions.
+    pub fn take_notifications(&self) -> Vec<Arc<Notification>> {
+        let Context { engine, backend, .. } = &self.context;
+        match self.awaits_notifications() {
+            true => engine.transactions().channels.take_unread(backend.pid),
+            false => Vec::new(),
+        }
+    }
+
+    /// The type of the values that a client sends for the type `id`.
+    pub fn value_type(&self, id: Oid) -> Option<Type> {
+        crate::dictionary::value_type(&self.context, id)
     }
 
     /// Runs the statements of `text` until one fails. After an error, the transaction has already
@@ -178,11 +201,31 @@ impl Session {
     }
 }
 
+impl Drop for Session {
+    fn drop(&mut self) {
+        let context = &mut self.context;
+        if let Some(database) = context.connection.database() {
+            context.engine.transactions().channels.listen(
+                &context.backend,
+                database,
+                &Default::default(),
+            );
+        }
+        if context.temporary.schema.take().is_some() {
+            context.portals.close_all();
+            context.transaction = None;
+            context.backend.activity().temporary_schema = None;
+            command::drop_abandoned_temporaries(context);
+        }
+    }
+}
+
 /// Runs the work of one statement within `statement_timeout`, and then releases its snapshot.
 fn timed<T>(context: &mut Context, work: impl FnOnce(&mut Context) -> Result<T>) -> Result<T> {
     let timeout = context.settings.current().statement_timeout;
     context.backend.set_statement_deadline(timeout.map(|timeout| Instant::now() + timeout));
-    let outcome = work(context).map_err(|error| context.hide_row_detail(error));
+    let outcome = work(context).and_then(|done| rules::finish_statement(context).map(|()| done));
+    let outcome = outcome.map_err(|error| context.hide_row_detail(error));
     context.backend.set_statement_deadline(None);
     context.transaction.iter().for_each(|transaction| transaction.end_statement());
     outcome

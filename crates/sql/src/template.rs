@@ -109,7 +109,7 @@ fn is_reusable(expr: &mut Expr) -> bool {
     })
 }
 
-fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
+pub fn substitute(expr: &mut Expr, arguments: &[Expr]) -> bool {
     if let ExprKind::Argument(place) = expr.kind {
         expr.kind = arguments[place].kind.clone();
     }
@@ -173,7 +173,8 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
             Plan::Scan(scan) => self.scan(scan),
             Plan::Lock(lock) => {
                 let order = lock.order.iter_mut().map(|key| &mut key.by);
-                self.exprs(order.chain(&mut lock.filter)) && self.scan(&mut lock.scan)
+                let rechecks = lock.rechecks.iter_mut().map(|recheck| &mut recheck.condition);
+                self.exprs(order.chain(rechecks)) && self.plan(&mut lock.input)
             }
             Plan::Filter(input, condition) => self.exprs([condition]) && self.plan(input),
             Plan::Project(input, outputs) => self.exprs(outputs) && self.plan(input),

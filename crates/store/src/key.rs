@@ -109,6 +109,10 @@ impl Key {
         Key(SmallVec::from_slice(bytes))
     }
 
+    pub fn space(&self) -> Space {
+        Space::of(self)
+    }
+
     pub fn row_key(&self) -> &[u8] {
         &self.0[PREFIX_BYTES..]
     }

@@ -45,7 +45,7 @@ pub use base::{BaseCopy, FileCopy, Vacuum};
 pub use batch::{Batch, Write};
 pub use key::{Class, Horizons, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};
 pub use scan::{Direction, Row, Scan};
-pub use store::{Backlog, Sealed, Store, View};
+pub use store::{Backlog, Sealed, Store, Usage, View};
 pub use version::{Op, Version};
 use wakeline_types::{Error, Inspection, Lsn, Result};
 pub use write_set::{SharedWriteSet, Stamp, WriteSet};

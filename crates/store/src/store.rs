@@ -76,6 +76,15 @@ pub struct Backlog {
     pub layers: usize,
 }
 
+/// What one space takes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// Its size in the base's files, and that of its versions in the layers.
+    pub bytes: u64,
+    /// An estimate, which can be off while a fold runs or dead versions await a merge.
+    pub rows: i64,
+}
+
 /// The layers that held all unfolded commits when [`Store::seal`] was called. They hold no later
 /// commit.
 pub struct Sealed(Vec<Arc<Layer>>);
@@ -378,6 +387,29 @@ impl Store {
         }
         self.base.count_dead(database, &mut counts);
         counts
+    }
+
+    pub fn usage(&self, space: Space) -> Result<Usage> {
+        let range = KeyRange::with_prefix(space, &[]);
+        let layers = self.layers();
+        let mut usage = self.base.usage(space);
+        let mut count = |entry: Entry<'_>| {
+            usage.bytes += entry.bytes() as u64;
+            usage.rows += i64::from(entry.op == Op::Insert) - i64::from(entry.op == Op::Delete);
+        };
+        for layer in layers.iter() {
+            match layer.read() {
+                LayerGuard::Commits(commits) => {
+                    commits.versions.all_in(&range).flat_map(|(_, all)| all).for_each(&mut count);
+                }
+                LayerGuard::Transaction(commit, set) => {
+                    for entry in set.net_in(&range, Direction::Forward, Stamp::MAX, commit.0)? {
+                        Some(entry?).filter(|it| it.stamp != Entry::UNSEEN).map(&mut count);
+                    }
+                }
+            }
+        }
+        Ok(usage)
     }
 
     pub fn copy_base(&self) -> BaseCopy {

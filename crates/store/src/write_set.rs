@@ -81,6 +81,15 @@ impl WriteSet {
         Ok(self.last_write(key, Stamp::MAX)?.is_some())
     }
 
+    /// What the writes to `key` amount to, if there are any.
+    pub fn net_op(&self, key: &[u8]) -> Result<Option<Op>> {
+        Ok(self.net_write(key)?.map(|write| write.op))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.memory.versions() == 0 && self.spills.is_empty()
+    }
+
     /// Visits, in order, each key that has a write which was not undone.
     pub fn each_key(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let entries =

@@ -154,7 +154,7 @@ impl<'a> Applier<'a> {
             (Scope::Table(_), _) => return Ok(()),
             _ => ddl::follow(self.job, &mut *self.sql, transaction, notice)?,
         }
-        if matches!(notice, Notice::Table { .. }) {
+        if matches!(notice, Notice::Table { .. } | Notice::Type { .. }) {
             self.restore(self.descriptions());
         }
         Ok(())
@@ -376,13 +376,13 @@ impl Relation {
         transaction: &Rc<Transaction>,
     ) -> Result<()> {
         let Some((table, _)) = &mut self.local else { return Ok(()) };
-        if self.target.as_ref().is_some_and(|target| Arc::ptr_eq(&target.table, table)) {
+        if self.target.as_ref().is_some_and(|target| target.is_current(transaction, table)) {
             return Ok(());
         }
         if job.subscription.options.makes_tables() {
             *table = follow(job, sql, transaction, table, &self.remote)?;
         }
-        self.target = Some(Target::new(table.clone(), &self.remote, quirks, sql)?);
+        self.target = Some(Target::new(transaction, table.clone(), &self.remote, quirks, sql)?);
         Ok(())
     }
 }

@@ -26,6 +26,12 @@ pub(crate) fn follow(
             sequences::follow(sql, transaction, &subscription.options, remote)?
         }
         Notice::SequenceDropped(remote) => sequences::drop(sql, transaction, remote)?,
+        Notice::SequenceChanged { old, new } => {
+            sequences::change(Reshaper { sql, transaction }, old, new)?
+        }
+        Notice::Type { old, new } => {
+            Reshaper { sql, transaction }.change_type(old, new.as_deref())?
+        }
         Notice::Publication if subscription.options.two_phase == TwoPhaseState::Enabled => {}
         Notice::Publication => shared.set_flag(&shared.lacks_table),
         Notice::Table { old: Some(old), new, recomputed } => {

@@ -30,6 +30,7 @@ mod create_tables;
 mod custom_transport;
 mod ddl;
 mod follow;
+mod foreign_keys;
 mod fork_watch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -48,6 +49,7 @@ mod supervisor;
 mod sync;
 mod system_identity;
 mod target;
+mod types;
 mod worker;
 
 pub use custom_transport::PublisherConnection;

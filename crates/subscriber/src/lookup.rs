@@ -33,16 +33,18 @@ impl Lookup {
             let is_whole = !all.is_empty() && columns.len() == all.len();
             Lookup { index, columns, fit: if is_whole { fit_if_whole } else { Fit::Partial } }
         };
-        let indexes = table.indexes.iter().enumerate().map(|(place, index)| {
-            let fit = if table.identity_index() == Some(index.id) {
-                Fit::IdentityIndex
-            } else if index.unique {
-                Fit::UniqueIndex
-            } else {
-                Fit::Partial
-            };
-            candidate(Some(place), index.positions().collect(), fit)
-        });
+        let indexes = table.indexes.iter().enumerate().filter(|(_, it)| it.is_plain()).map(
+            |(place, index)| {
+                let fit = if table.identity_index() == Some(index.id) {
+                    Fit::IdentityIndex
+                } else if index.unique {
+                    Fit::UniqueIndex
+                } else {
+                    Fit::Partial
+                };
+                candidate(Some(place), index.positions().collect(), fit)
+            },
+        );
         let key = candidate(None, table.key_columns().to_vec(), Fit::PrimaryKey);
         let best = indexes.chain([key]).max_by_key(|each| (each.fit, each.columns.len()));
         best.unwrap_or_default()

@@ -73,7 +73,8 @@ pub(crate) fn run(job: &Job, entry: &SubscribedTable) -> Result<()> {
     }
     let transaction = Rc::new(job.begin()?);
     let table = open(&transaction, entry.table)?;
-    let target = Target::new(table, &remote.relation, publisher.quirks(), &*applier.sql)?;
+    let target =
+        Target::new(&transaction, table, &remote.relation, publisher.quirks(), &*applier.sql)?;
     if let Err(error) = copy_rows(job, &mut publisher, &remote, target, &transaction, &mut progress)
     {
         drop((transaction, publisher));

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Object, Table, TypeDefinition};
 use wakeline_engine::{Direction, KeyFilter, RowId, TableWriter, Transaction};
 use wakeline_pgclient::{malformed, text};
 use wakeline_sql::{ApplySession, TableRules};
@@ -31,6 +31,8 @@ struct Mapping {
     typmod: Typmod,
     /// The publisher's type, if Wakeline has it.
     sent_as: Option<Type>,
+    /// The enum of a column that has labels.
+    labels: Option<Arc<TypeDefinition>>,
 }
 
 /// The origin and commit that wrote the row version which was updated or deleted.
@@ -52,6 +54,8 @@ pub(crate) struct Target {
     /// The positions of the publisher's replica identity.
     pub identity: Vec<usize>,
     lookup: Lookup,
+    /// The versions of the enums and domains that the columns had when this was made.
+    types: Vec<Arc<TypeDefinition>>,
     /// Whether the publisher may omit a column of its key, while no local key makes the rest
     /// unique.
     may_be_ambiguous: bool,
@@ -72,6 +76,7 @@ pub(crate) struct Target {
 
 impl Target {
     pub fn new(
+        transaction: &Rc<Transaction>,
         table: Arc<Table>,
         remote: &RemoteRelation,
         quirks: Quirks,
@@ -88,7 +93,15 @@ impl Target {
             let sent_as = Type::from_oid(sent.ty);
             let fits = sent_as == Some(column.ty) && sent.typmod == column.typmod;
             let typmod = if fits { Typmod::NONE } else { column.typmod };
-            mappings.push(Mapping { position, ty: column.ty, typmod, sent_as });
+            let labels =
+                column.ty.user_type().map(|ty| transaction.catalog(|it| it.type_definition(ty)));
+            mappings.push(Mapping {
+                position,
+                ty: column.ty,
+                typmod,
+                sent_as,
+                labels: labels.transpose()?,
+            });
             identity.extend(sent.identifies.then_some(position));
         }
         if !missing.is_empty() {
@@ -101,17 +114,26 @@ impl Target {
                 .hint("Add what is missing, or set the subscription's create_tables to true."));
         }
         let is_unsent = |position| mappings.iter().all(|mapping| mapping.position != position);
-        let defaults = table.live_columns().filter(|(_, column)| column.default.is_some());
+        let defaults =
+            table.live_columns().filter(|(_, it)| it.default.is_some() || it.domain.is_some());
         let unsent: Vec<_> = defaults.map(|(at, _)| at).filter(|at| is_unsent(*at)).collect();
-        let has_rules = !unsent.is_empty() || !table.checks.is_empty();
+        let is_derived =
+            table.live_columns().any(|(_, it)| it.generated.is_some() || it.domain.is_some());
+        let has_rules = !unsent.is_empty() || !table.checks.is_empty() || is_derived;
+        let mut types = Vec::new();
+        for (_, column) in table.live_columns() {
+            types.extend(transaction.catalog(|it| it.domains_of(column))?);
+        }
+        types.extend(mappings.iter().filter_map(|mapping| mapping.labels.clone()));
         let width = table.columns.len();
         let lookup = Lookup::best(&table, &identity);
         let is_keyed = remote.identity != IdentityKind::Full;
-        let rules = has_rules.then(|| sql.rules(&table, &unsent)).transpose()?;
+        let rules = has_rules.then(|| sql.rules(transaction, &table, &unsent)).transpose()?;
         Ok(Target {
             writer: TableWriter::new(table.clone(), rules),
             may_be_ambiguous: is_keyed && !quirks.sends_whole_keys && lookup.fit == Fit::Partial,
             lookup,
+            types,
             local_columns: (0..width).filter(|at| is_unsent(*at)).collect(),
             has_unique_index: table.indexes.iter().any(|index| index.unique),
             table,
@@ -128,6 +150,16 @@ impl Target {
                 upper: Bound::Unbounded,
             },
         })
+    }
+
+    /// Whether this was made for the definitions that `table` and its types now have.
+    pub fn is_current(&self, transaction: &Transaction, table: &Arc<Table>) -> bool {
+        let is_same = |ty: &Arc<TypeDefinition>| {
+            let now =
+                transaction.catalog(|catalog| catalog.object(ty.id)).and_then(Object::into_type);
+            now.is_some_and(|now| Arc::ptr_eq(&now, ty))
+        };
+        Arc::ptr_eq(&self.table, table) && self.types.iter().all(is_same)
     }
 
     /// How many values the publisher sends for a row.
@@ -173,10 +205,10 @@ impl Target {
     pub fn insert(&mut self, transaction: &Rc<Transaction>) -> Result<()> {
         // Clear the values that an earlier update left in these columns.
         self.local_columns.iter().for_each(|at| self.new[*at] = Value::Null);
-        if let Some(rules) = self.writer.checks() {
+        if let Some(rules) = self.writer.rules() {
             rules.fill_defaults(transaction, &mut self.new)?;
         }
-        self.writer.insert(transaction, &mut (), &self.new)
+        self.writer.insert(transaction, &mut (), &mut self.new)
     }
 
     /// Returns the row's previous writer, or `None` if the row is missing. If it was found, `new`
@@ -201,11 +233,11 @@ impl Target {
     /// Returns the row's previous writer, or `None` if the row is missing.
     pub fn delete(&mut self, transaction: &Transaction) -> Result<Option<LastWriter>> {
         self.change_row(transaction, |target, Found { id, values, .. }, changed_concurrently| {
-            let refuse_newer = |_: &[Value]| {
+            let refuse_newer = |_: &mut (), _: &[Value]| {
                 *changed_concurrently = true;
                 Ok(false)
             };
-            let deleted = target.writer.delete(transaction, id, values, refuse_newer)?;
+            let deleted = target.writer.delete(transaction, &mut (), id, values, refuse_newer)?;
             Ok(deleted.is_some())
         })
     }
@@ -297,6 +329,10 @@ impl Mapping {
         let in_column = |error: Error| {
             error.column(&table.schema, &table.name, &table.columns[self.position].name)
         };
-        value.and_then(|value| self.typmod.apply(value, false)).map_err(in_column)
+        let finish = |value| match &self.labels {
+            Some(labels) => labels.resolve(value),
+            None => self.typmod.apply(value, false),
+        };
+        value.and_then(finish).map_err(in_column)
     }
 }

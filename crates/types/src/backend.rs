@@ -69,6 +69,8 @@ pub struct Activity {
     pub query: String,
     pub xid: Option<Xid>,
     pub waiting: Option<WaitEvent>,
+    /// The schema that holds the session's temporary objects.
+    pub temporary_schema: Option<Oid>,
 }
 
 #[derive(Default)]

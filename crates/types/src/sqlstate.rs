@@ -47,6 +47,10 @@ impl SqlState {
     pub const INVALID_TEXT_REPRESENTATION: Self = Self(*b"22P02");
     pub const BAD_COPY_FILE_FORMAT: Self = Self(*b"22P04");
     pub const NOT_NULL_VIOLATION: Self = Self(*b"23502");
+    pub const RESTRICT_VIOLATION: Self = Self(*b"23001");
+    pub const FOREIGN_KEY_VIOLATION: Self = Self(*b"23503");
+    pub const EXTERNAL_ROUTINE_INVOCATION_EXCEPTION: Self = Self(*b"39000");
+    pub const INVALID_FOREIGN_KEY: Self = Self(*b"42830");
     pub const UNIQUE_VIOLATION: Self = Self(*b"23505");
     pub const ACTIVE_SQL_TRANSACTION: Self = Self(*b"25001");
     pub const READ_ONLY_SQL_TRANSACTION: Self = Self(*b"25006");

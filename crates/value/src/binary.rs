@@ -1,12 +1,10 @@
 //! The binary forms of the wire protocol.
 
-use std::net::IpAddr;
-
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 
 use crate::array::{Array, Dimension, Shape, check_dimension_count};
 use crate::calendar::{self, DAY_MICROS};
-use crate::{Interval, Numeric, Rounding, Style, Type, Value};
+use crate::{Interval, Network, Numeric, Rounding, Style, Type, Value};
 
 pub(crate) const JSONB_VERSION: u8 = 1;
 
@@ -37,16 +35,9 @@ impl Value {
             Value::Char(text) | Value::Text(text) if ty == Type::Char => {
                 out.push(crate::value::char_byte(text));
             }
-            Value::Text(text) if ty == Type::Int2Vector => crate::vector::write_binary(text, out),
-            Value::Text(text) if ty == Type::Inet => match text.parse() {
-                Ok(IpAddr::V4(address)) => {
-                    out.extend([2, 32, 0, 4].iter().chain(&address.octets()))
-                }
-                Ok(IpAddr::V6(address)) => {
-                    out.extend([3, 128, 0, 16].iter().chain(&address.octets()));
-                }
-                Err(_) => {}
-            },
+            Value::Text(text) if ty.is_vector() => crate::vector::write_binary(ty, text, out),
+            Value::Network(network) => network.write_binary(out),
+            Value::Label(_, label) => out.extend(label.as_bytes()),
             Value::Text(text) | Value::Padded(text) | Value::Char(text) | Value::Json(text) => {
                 out.extend(text.as_bytes());
             }
@@ -70,9 +61,10 @@ impl Value {
                 }
             }
             // A record does not know the types of its fields, so each field is sent as `text`.
-            Value::Record(fields) => {
+            Value::Record(_) | Value::NamedRecord(_) => {
+                let fields = self.fields().unwrap_or_default();
                 out.extend((fields.len() as u32).to_be_bytes());
-                for field in fields.iter() {
+                for field in fields {
                     out.extend(Type::Text.oid().0.to_be_bytes());
                     let text = (!field.is_null()).then(|| field.to_text(&Style::default()));
                     write_member(&text.into(), Type::Text, out);
@@ -195,7 +187,11 @@ impl<'a> Input<'a> {
             Numeric => self.numeric()?.into(),
             Char => Value::from_char_byte(u8::from_be_bytes(self.bytes()?)),
             Jsonb if self.bytes()? != [JSONB_VERSION] => return Err(malformed(ty)),
-            Text | Varchar | Bpchar | Name | Unknown | Json | Jsonb => self.text(ty)?,
+            Text | Varchar | Bpchar | Name | Unknown | Json | Jsonb | Enum(_) => self.text(ty)?,
+            Inet | Cidr => {
+                let network = Network::from_binary(ty, std::mem::take(&mut self.0));
+                network.ok_or_else(|| malformed(ty))?.into()
+            }
             Bytea => Value::Bytea(std::mem::take(&mut self.0).into()),
             Uuid => Value::Uuid(self.bytes()?),
             Date => Value::Date(calendar::from_days(self.int4()?)?),

@@ -5,7 +5,12 @@ use wakeline_types::Oid;
 
 use crate::Type;
 
+const ENUM_INPUT: (u32, &str) = (3506, "enum_in");
+
 impl Type {
+    /// `pg_type.typinput` of every domain.
+    pub const DOMAIN_INPUT: (Oid, &str) = (Oid(2597), "domain_in");
+
     /// `pg_type.typinput`.
     pub fn input_function(self) -> (Oid, &'static str) {
         let (id, name) = match self {
@@ -41,6 +46,14 @@ impl Type {
             Type::Xid => (50, "xidin"),
             Type::Xid8 => (5070, "xid8in"),
             Type::Inet => (910, "inet_in"),
+            Type::Cidr => (1267, "cidr_in"),
+            Type::OidVector => (54, "oidvectorin"),
+            Type::PgSnapshot => (5055, "pg_snapshot_in"),
+            Type::Regprocedure => (2212, "regprocedurein"),
+            Type::Regoper => (2214, "regoperin"),
+            Type::Regoperator => (2216, "regoperatorin"),
+            Type::AnyEnum => (3504, "anyenum_in"),
+            Type::Enum(_) => ENUM_INPUT,
             Type::Record => (2290, "record_in"),
             Type::Void => (2298, "void_in"),
             Type::Any => (2294, "any_in"),
@@ -55,5 +68,8 @@ impl Type {
 }
 
 pub(crate) fn find(wanted: impl Fn(Oid, &str) -> bool) -> Option<(Oid, &'static str)> {
-    Type::ALL.iter().map(|ty| ty.input_function()).find(|(id, name)| wanted(*id, name))
+    let built_in = Type::ALL.iter().map(|ty| ty.input_function());
+    built_in
+        .chain([(Oid(ENUM_INPUT.0), ENUM_INPUT.1), Type::DOMAIN_INPUT])
+        .find(|(id, name)| wanted(*id, name))
 }

@@ -78,8 +78,10 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
             }
             encode_shape(array.shape(), out);
         }
-        Value::Record(fields) => {
-            for field in fields.iter() {
+        Value::Network(network) => network.write_key(out),
+        Value::Label(rank, _) => out.extend_from_slice(&(rank.0 ^ i32::MIN).to_be_bytes()),
+        Value::Record(_) | Value::NamedRecord(_) => {
+            for field in value.fields().unwrap_or_default() {
                 encode_nullable(field, out);
             }
             out.push(END_OF_LIST);

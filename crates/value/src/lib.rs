@@ -9,7 +9,7 @@
 //! - [`Value::compare`] and the bytes of [`key::encode`] agree on which values are equal. They also
 //!   agree on the order, for the types for which [`key::keeps_order`] is true.
 //!
-//! This crate takes no locks.
+//! The crate's one lock guards the names of user-defined types, and no other is taken under it.
 
 pub mod array;
 mod binary;
@@ -25,6 +25,7 @@ mod interval;
 pub mod json;
 pub mod key;
 mod keywords;
+mod network;
 mod number;
 mod numeric;
 mod powers;
@@ -32,6 +33,7 @@ pub mod row;
 mod style;
 mod types;
 mod typmod;
+mod user_type;
 mod uuid;
 mod value;
 mod vector;
@@ -44,10 +46,14 @@ pub use forms::{ByteaForm, Forms, IntervalForm};
 pub use identifier::{NAME_BYTES_MAX, quote_identifier, quote_literal, split_name, truncate_name};
 pub use interval::Interval;
 pub use keywords::{Keyword, Reservation};
+pub use network::Network;
 pub use numeric::{Numeric, Rounding};
-pub use style::Style;
+pub use style::{Casing, Style};
 pub use types::{Category, Type};
 pub use typmod::Typmod;
-pub use value::{VALUE_BYTES_MAX, Value, char_byte, check_value_size};
+pub use user_type::UserType;
+pub use value::{
+    LabelRank, NamedFields, VALUE_BYTES_MAX, Value, char_byte, check_value_size, compare_lists,
+};
 pub use vector::vector_items;
 pub use zone::{Abbreviation, Zone, ZoneName};

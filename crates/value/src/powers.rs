@@ -16,6 +16,11 @@ const GUARD_DIGITS: i64 = 24;
 /// The maximum number of digits before the point in a result that is computed by a series.
 const SERIES_WHOLE_DIGITS_MAX: f64 = 2606.0;
 
+fn root_of(square: &BigDecimal, decimals: i64) -> Result<Numeric> {
+    let root = fixed(square, 2 * (decimals + 1)).sqrt();
+    Numeric::finite(&BigDecimal::new(root, decimals + 1), decimals)
+}
+
 impl Numeric {
     pub fn sqrt(&self) -> Result<Numeric> {
         if self.is_negative() {
@@ -23,8 +28,13 @@ impl Numeric {
         }
         let Some(square) = self.decimal() else { return Ok(self.clone()) };
         let shown = shown_scale(leading_power(square).div_euclid(4) * 2 + 1, &[square]);
-        let root = fixed(square, 2 * (shown + 1)).sqrt();
-        Numeric::finite(&BigDecimal::new(root, shown + 1), shown)
+        root_of(square, shown)
+    }
+
+    /// The square root of a number that is not negative, with as many decimals as that has.
+    pub fn sqrt_at_own_scale(&self) -> Result<Numeric> {
+        let root = |square: &BigDecimal| root_of(square, square.fractional_digit_count());
+        self.decimal().map_or_else(|| Ok(self.clone()), root)
     }
 
     pub fn exp(&self) -> Result<Numeric> {

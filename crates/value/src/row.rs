@@ -22,7 +22,9 @@ use wakeline_types::codec::{Decoder, put_varint};
 use wakeline_types::{Error, Lsn, Result, Timestamp};
 
 use crate::array::{self, Array, DIMENSIONS_MAX, Dimension, Shape};
-use crate::{Interval, Style, Type, Value, binary, bytea, calendar, char_byte, number};
+use crate::{
+    Interval, LabelRank, Network, Style, Type, Value, binary, bytea, calendar, char_byte, number,
+};
 
 /// An array that is not a plain list begins with this varint, followed by its shape. No row can
 /// have this many fields, so a reader that knows only lists refuses the array instead of misreading
@@ -91,7 +93,14 @@ pub fn encode_field(value: &Value, out: &mut Vec<u8>) {
             put_signed(interval.micros, out);
         }
         Value::Lsn(lsn) => put_varint(out, lsn.0),
-        Value::Named(..) | Value::Record(_) | Value::Void => panic!("{value:?} is not storable"),
+        Value::Network(network) => network.write_binary(out),
+        Value::Label(rank, label) => {
+            put_signed(rank.0.into(), out);
+            out.extend_from_slice(label.as_bytes());
+        }
+        Value::Named(..) | Value::Record(_) | Value::NamedRecord(_) | Value::Void => {
+            panic!("{value:?} is not storable")
+        }
     }
 }
 
@@ -138,6 +147,14 @@ pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
         Type::Jsonb => return Ok(Value::Jsonb(text()?.into())),
         Type::Bytea => return Ok(Value::Bytea(bytes.into())),
         Type::Numeric => return text()?.parse().map(Value::Numeric).map_err(|_| damaged(ty)),
+        Type::Inet | Type::Cidr => {
+            return Network::from_binary(ty, bytes).map(Value::from).ok_or_else(|| damaged(ty));
+        }
+        Type::Enum(_) => {
+            let rank = signed(&mut decoder)?.try_into().map_err(|_| damaged(ty))?;
+            let label = str::from_utf8(decoder.0).map_err(|_| damaged(ty))?;
+            return Ok(Value::Label(LabelRank(rank), label.into()));
+        }
         Type::Bool => Value::Bool(decoder.byte()? != 0),
         Type::Int2 | Type::Int4 | Type::Int8 | Type::Oid => Value::Int(signed(&mut decoder)?),
         Type::Float8 => Value::Float(f64::from_le_bytes(decoder.array()?)),

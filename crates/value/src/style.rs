@@ -11,6 +11,41 @@ pub struct Style {
     pub forms: Forms,
     /// The client's encoding. Values are always written as UTF-8, and converted when they are sent.
     pub encoding: TextEncoding,
+    /// This follows from the database's locale, and is no setting.
+    pub casing: Casing,
+}
+
+/// Which characters count as letters, and so have a case.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Casing {
+    /// The locale `C`.
+    #[default]
+    Ascii,
+    /// The locale `C.UTF-8`, in which a character's other case is always one character.
+    Unicode,
+}
+
+impl Casing {
+    pub fn lower(self, character: char) -> char {
+        match self {
+            Casing::Ascii => character.to_ascii_lowercase(),
+            // Only the dotted capital I has a longer lower case, whose first character is right.
+            Casing::Unicode => character.to_lowercase().next().unwrap_or(character),
+        }
+    }
+
+    pub fn upper(self, character: char) -> char {
+        let mut mapped = character.to_uppercase();
+        match (self, mapped.next(), mapped.next()) {
+            (Casing::Ascii, ..) => character.to_ascii_uppercase(),
+            (_, Some(only), None) => only,
+            _ => character,
+        }
+    }
+
+    pub fn is_alphanumeric(self, character: char) -> bool {
+        character.is_ascii_alphanumeric() || self == Casing::Unicode && character.is_alphabetic()
+    }
 }
 
 impl Default for Style {
@@ -40,6 +75,7 @@ impl Style {
             dates: DateStyle::default(),
             forms: Forms::default(),
             encoding: TextEncoding::UTF8,
+            casing: Casing::default(),
         }
     }
 

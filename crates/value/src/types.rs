@@ -3,8 +3,10 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize};
 use wakeline_types::{Error, Oid, SqlState};
+
+use crate::UserType;
 
 /// A family of types among which the binder may choose a common one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +17,8 @@ pub enum Category {
     DateTime,
     Timespan,
     Array,
+    Enum,
+    Network,
     Other,
     /// The types that no stored value has.
     Pseudo,
@@ -30,16 +34,32 @@ struct Facts {
     element: Option<Type>,
 }
 
+/// What all enums have in common. Each has its own id and names.
+const ENUM: Facts = Facts {
+    oid: 0,
+    name: "",
+    sql_name: "",
+    length: 4,
+    category: Category::Enum,
+    storable: true,
+    element: None,
+};
+
 macro_rules! types {
     ($($variant:ident $oid:literal $name:literal $sql:literal $length:literal $category:ident
        $storable:literal $(, $array:ident $array_oid:literal)?;)*) => {
-        /// A SQL type. The catalog stores a type under its [`name`](Type::name).
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        /// A SQL type. The catalog stores a built-in one under its [`name`](Type::name). A domain is
+        /// no type of its own here, since its values are those of its base type.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(try_from = "Stored", into = "Stored")]
         pub enum Type {
             $($variant, $($array,)?)*
+            Enum(UserType),
+            EnumArray(UserType),
         }
 
         impl Type {
+            /// The built-in types.
             pub const ALL: &[Type] = &[$(Type::$variant, $(Type::$array,)?)*];
 
             const fn facts(self) -> &'static Facts {
@@ -62,6 +82,8 @@ macro_rules! types {
                         storable: $storable,
                         element: Some(Type::$variant),
                     },)?)*
+                    Type::Enum(_) => &ENUM,
+                    Type::EnumArray(_) => &Facts { length: -1, category: Category::Array, ..ENUM },
                 }
             }
 
@@ -69,6 +91,7 @@ macro_rules! types {
             pub const fn array(self) -> Option<Type> {
                 match self {
                     $($(Type::$variant => Some(Type::$array),)?)*
+                    Type::Enum(ty) => Some(Type::EnumArray(ty)),
                     _ => None,
                 }
             }
@@ -91,6 +114,9 @@ types! {
     Regproc      24   "regproc"      "regproc"                     4   Number   false, RegprocArray 1008;
     Regnamespace 4089 "regnamespace" "regnamespace"                4   Number   false, RegnamespaceArray 4090;
     Regrole      4096 "regrole"      "regrole"                     4   Number   false, RegroleArray 4097;
+    Regprocedure 2202 "regprocedure" "regprocedure"                4   Number   false, RegprocedureArray 2207;
+    Regoper      2203 "regoper"      "regoper"                     4   Number   false, RegoperArray 2208;
+    Regoperator  2204 "regoperator"  "regoperator"                 4   Number   false, RegoperatorArray 2209;
     Text         25   "text"         "text"                        -1  String   true, TextArray 1009;
     Varchar      1043 "varchar"      "character varying"           -1  String   true, VarcharArray 1015;
     Bpchar       1042 "bpchar"       "character"                   -1  String   true, BpcharArray 1014;
@@ -108,7 +134,10 @@ types! {
     PgLsn        3220 "pg_lsn"       "pg_lsn"                      8   Other    true, PgLsnArray 3221;
     Xid          28   "xid"          "xid"                         4   Other    false, XidArray 1011;
     Xid8         5069 "xid8"         "xid8"                        8   Other    false, Xid8Array 271;
-    Inet         869  "inet"         "inet"                        -1  Other    false, InetArray 1041;
+    Inet         869  "inet"         "inet"                        -1  Network  true, InetArray 1041;
+    Cidr         650  "cidr"         "cidr"                        -1  Network  true, CidrArray 651;
+    PgSnapshot   5038 "pg_snapshot"  "pg_snapshot"                 -1  Other    false, PgSnapshotArray 5039;
+    OidVector    30   "oidvector"    "oidvector"                   -1  Other    false, OidVectorArray 1013;
     Int2Vector   22   "int2vector"   "int2vector"                  -1  Other    false, Int2VectorArray 1006;
     Record       2249 "record"       "record"                      -1  Pseudo   false, RecordArray 2287;
     Void         2278 "void"         "void"                        4   Pseudo   false;
@@ -116,22 +145,52 @@ types! {
     AnyElement   2283 "anyelement"   "anyelement"                  4   Pseudo   false;
     AnyArray     2277 "anyarray"     "anyarray"                    -1  Pseudo   false;
     AnyNonArray  2776 "anynonarray"  "anynonarray"                 4   Pseudo   false;
+    AnyEnum      3500 "anyenum"      "anyenum"                     4   Pseudo   false;
     Unknown      705  "unknown"      "unknown"                     -2  Pseudo   false;
 }
 
 impl Type {
-    pub const fn oid(self) -> Oid {
-        Oid(self.facts().oid)
+    pub fn oid(self) -> Oid {
+        match self {
+            Type::Enum(ty) => ty.id,
+            Type::EnumArray(ty) => ty.array_id(),
+            _ => Oid(self.facts().oid),
+        }
     }
 
     /// The name in `pg_type`, such as `int4`.
-    pub const fn name(self) -> &'static str {
-        self.facts().name
+    pub fn name(self) -> &'static str {
+        match self {
+            Type::Enum(ty) => ty.name(),
+            Type::EnumArray(ty) => &ty.names().array_name,
+            _ => self.facts().name,
+        }
     }
 
     /// The name that `format_type` gives, such as `integer`.
-    pub const fn sql_name(self) -> &'static str {
-        self.facts().sql_name
+    pub fn sql_name(self) -> &'static str {
+        match self {
+            Type::Enum(ty) => ty.sql_name(),
+            Type::EnumArray(ty) => &ty.names().array_sql_name,
+            _ => self.facts().sql_name,
+        }
+    }
+
+    /// The enum that this is, or is an array of.
+    pub const fn user_type(self) -> Option<UserType> {
+        match self {
+            Type::Enum(ty) | Type::EnumArray(ty) => Some(ty),
+            _ => None,
+        }
+    }
+
+    /// This type, with `replace` applied to the enum that it is or is an array of.
+    pub fn map_user_type(self, replace: impl FnOnce(UserType) -> UserType) -> Type {
+        match self {
+            Type::Enum(ty) => Type::Enum(replace(ty)),
+            Type::EnumArray(ty) => Type::EnumArray(replace(ty)),
+            built_in => built_in,
+        }
     }
 
     /// `pg_type.typlen`: the size in bytes, or negative if it varies.
@@ -150,7 +209,10 @@ impl Type {
 
     /// The type of the elements, if this is an array.
     pub const fn element(self) -> Option<Type> {
-        self.facts().element
+        match self {
+            Type::EnumArray(ty) => Some(Type::Enum(ty)),
+            _ => self.facts().element,
+        }
     }
 
     /// Whether values have an order and an equality, as keys and groups need.
@@ -162,11 +224,13 @@ impl Type {
     pub const fn is_oid_alias(self) -> bool {
         use Type::*;
         matches!(self, Regclass | Regtype | Regproc | Regnamespace | Regrole)
+            || matches!(self, Regprocedure | Regoper | Regoperator)
     }
 
-    /// Whether this is an alias of `oid` whose names must be looked up in the catalog.
+    /// Whether the text form of a value can be read only with the catalog.
     pub const fn is_looked_up(self) -> bool {
-        matches!(self, Type::Regclass | Type::Regnamespace | Type::Regrole)
+        use Type::*;
+        matches!(self, Regclass | Regtype | Regnamespace | Regrole | Enum(_) | EnumArray(_))
     }
 
     /// The type that a keyword of SQL, such as `integer`, stands for.
@@ -175,8 +239,8 @@ impl Type {
             "int" => Type::Int4,
             "dec" | "decimal" => Type::Numeric,
             "float" => Type::Float8,
-            "char" | "nchar" => Type::Bpchar,
-            "char varying" => Type::Varchar,
+            "char" | "nchar" | "national char" | "national character" => Type::Bpchar,
+            "char varying" | "nchar varying" | "national character varying" => Type::Varchar,
             _ => return Type::ALL.iter().copied().find(|each| each.sql_name() == words),
         })
     }
@@ -231,15 +295,30 @@ impl fmt::Display for Type {
     }
 }
 
-impl Serialize for Type {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.name())
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Stored {
+    BuiltIn(std::borrow::Cow<'static, str>),
+    Enum { enumeration: UserType, is_array: bool },
+}
+
+impl From<Type> for Stored {
+    fn from(ty: Type) -> Stored {
+        match ty.user_type() {
+            Some(enumeration) => Stored::Enum { enumeration, is_array: ty.element().is_some() },
+            None => Stored::BuiltIn(ty.name().into()),
+        }
     }
 }
 
-impl<'de> Deserialize<'de> for Type {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Type, D::Error> {
-        let name = String::deserialize(deserializer)?;
-        Type::from_name(&name).ok_or_else(|| de::Error::custom(format!("unknown type {name}")))
+impl TryFrom<Stored> for Type {
+    type Error = String;
+
+    fn try_from(stored: Stored) -> Result<Type, String> {
+        match stored {
+            Stored::BuiltIn(name) => Type::from_name(&name).ok_or(format!("unknown type {name}")),
+            Stored::Enum { enumeration, is_array: false } => Ok(Type::Enum(enumeration)),
+            Stored::Enum { enumeration, is_array: true } => Ok(Type::EnumArray(enumeration)),
+        }
     }
 }

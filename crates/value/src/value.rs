@@ -4,14 +4,15 @@ use std::cmp::Ordering;
 use std::convert::Infallible;
 use std::fmt;
 use std::io::Write;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 
 use crate::array::{self, Array};
 use crate::json::{self, Json};
-use crate::{Interval, Numeric, Style, Type, bytea, datetime, float, number, truncate_name, uuid};
+use crate::{
+    Interval, Network, Numeric, Style, Type, bytea, datetime, float, number, truncate_name, uuid,
+};
 
 /// The most that one text or bytea value may hold.
 pub const VALUE_BYTES_MAX: usize = 256 << 20;
@@ -42,7 +43,7 @@ pub enum Value {
     Float4(f32),
     Float(f64),
     Numeric(Numeric),
-    /// A `text`, a `varchar`, a `name`, an `inet`, or a literal whose type is still unknown.
+    /// A `text`, a `varchar`, a `name`, or a literal whose type is still unknown.
     Text(Arc<str>),
     Bytea(Arc<[u8]>),
     /// A `char(n)`, whose trailing spaces are ignored in comparisons.
@@ -62,13 +63,41 @@ pub enum Value {
     Timestamptz(Timestamp),
     Interval(Interval),
     Lsn(Lsn),
+    Network(Network),
+    /// A value of an enum. It holds all that sorting and printing need, so that a stored row can be
+    /// read with no catalog.
+    Label(LabelRank, Arc<str>),
     Array(Array),
     Record(Arc<[Value]>),
+    /// A whole row of a table or a query.
+    NamedRecord(Arc<NamedFields>),
     /// The result of a function that returns `void`. It is not null.
     Void,
 }
 
+/// The place of a label in its enum's order.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
+)]
+pub struct LabelRank(pub i32);
+
+#[derive(Debug, PartialEq)]
+pub struct NamedFields {
+    /// One `text` for each value.
+    pub names: Array,
+    pub values: Box<[Value]>,
+}
+
 impl Value {
+    /// The fields of a record of either kind.
+    pub fn fields(&self) -> Option<&[Value]> {
+        match self {
+            Value::Record(fields) => Some(fields),
+            Value::NamedRecord(fields) => Some(&fields.values),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub fn is_null(&self) -> bool {
         matches!(self, Value::Null)
@@ -106,7 +135,8 @@ impl Value {
         Value::Char(text.into())
     }
 
-    /// Reads the text form of a value of type `ty`.
+    /// Reads the text form of a value of type `ty`. The label of an enum is read as `text`, which
+    /// the catalog must then turn into a [`Label`](Value::Label).
     pub fn parse(ty: Type, text: &str, style: &Style) -> Result<Value> {
         Ok(match ty {
             Type::Bool => Value::Bool(parse_bool(text).ok_or_else(|| ty.invalid_input(text))?),
@@ -116,7 +146,7 @@ impl Value {
             Type::Numeric => Value::Numeric(text.parse()?),
             Type::Float4 => Value::Float4(float::parse_float(ty, text)?),
             Type::Float8 => Value::Float(float::parse_float(ty, text)?),
-            Type::Text | Type::Varchar | Type::Unknown => text.into(),
+            Type::Text | Type::Varchar | Type::Unknown | Type::Enum(_) => text.into(),
             Type::Bpchar => Value::Padded(text.into()),
             Type::Char => Value::from_char_byte(char_byte(text)),
             Type::Json => json::validate(text).map(|_| Value::Json(text.into()))?,
@@ -130,10 +160,8 @@ impl Value {
             Type::Timestamptz => Value::Timestamptz(datetime::parse(ty, text, style)?),
             Type::Interval => Value::Interval(Interval::parse(text, style.forms.interval)?),
             Type::PgLsn => Value::Lsn(text.parse()?),
-            Type::Inet => {
-                text.parse::<IpAddr>().map_err(|_| ty.invalid_input(text))?.to_string().into()
-            }
-            Type::Int2Vector => Value::vector(crate::vector_items(text)?),
+            Type::Inet | Type::Cidr => Network::parse(ty, text)?.into(),
+            Type::Int2Vector | Type::OidVector => Value::vector(crate::vector_items(ty, text)?),
             Type::Void => Value::Void,
             _ if ty.is_oid_alias() && text.starts_with(|c: char| c.is_ascii_digit()) => {
                 Value::named(ty, Oid(number::parse_integer(Type::Oid, text)? as u32))
@@ -169,6 +197,7 @@ impl Value {
             | Value::Char(text)
             | Value::Json(text)
             | Value::Jsonb(text)
+            | Value::Label(_, text)
             | Value::Named(_, text) => out.extend_from_slice(text.as_bytes()),
             Value::Uuid(bytes) => uuid::write(bytes, out),
             Value::Date(at) => datetime::write(Type::Date, *at, style, out),
@@ -180,6 +209,8 @@ impl Value {
             Value::Lsn(lsn) => append(out, lsn),
             Value::Array(array) => write_array(array, style, out),
             Value::Record(fields) => write_record(fields, style, out),
+            Value::NamedRecord(fields) => write_record(&fields.values, style, out),
+            Value::Network(network) => append(out, network),
         }
     }
 
@@ -217,7 +248,9 @@ impl Value {
             (Value::Char(a), Value::Char(b)) => char_byte(a).cmp(&char_byte(b)),
             (Value::Char(a), Value::Text(b)) | (Value::Text(a), Value::Char(b)) => a.cmp(b),
             (Value::Array(a), Value::Array(b)) => a.compare(b),
-            (Value::Record(a), Value::Record(b)) => compare_lists(a, b),
+            (Value::Label(a, _), Value::Label(b, _)) => a.cmp(b),
+            (Value::Network(a), Value::Network(b)) => a.compare(*b),
+            _ if let Some((a, b)) = self.fields().zip(other.fields()) => compare_lists(a, b),
             _ => self.is_null().cmp(&other.is_null()),
         }
     }
@@ -231,7 +264,8 @@ impl Value {
             }
             Value::Bytea(bytes) => bytes.len(),
             Value::Numeric(numeric) => numeric.memory_bytes(),
-            Value::Char(text) => text.len(),
+            Value::Char(text) | Value::Label(_, text) => text.len(),
+            Value::NamedRecord(fields) => fields.values.iter().map(Value::memory_bytes).sum(),
             Value::Array(array) => array.memory_bytes(),
             Value::Record(fields) => fields.iter().map(Value::memory_bytes).sum(),
             _ => return size_of::<Value>(),
@@ -267,6 +301,7 @@ conversions! {
     Int | Time (i64) as_int -> i64, integer => *integer;
     Float(f64) as_float -> f64, float => *float;
     Numeric(Numeric) as_numeric -> &Numeric, numeric => numeric;
+    Network(Network) as_network -> Network, network => *network;
     Text | Padded | Char | Json | Jsonb (String) as_text -> &str, text => text;
     Bytea(Vec<u8>) as_bytea -> &[u8], bytes => bytes;
     Timestamptz | Timestamp | Date (Timestamp) as_timestamp -> Timestamp, at => *at;

@@ -128,6 +128,11 @@ fn arbitrary(ty: Type, rng: &mut Rng) -> Value {
             let texts = ["null", "[]", "[1]", "[1.0]", "-2", "true", r#""\n""#, r#"{"a":[{}]}"#];
             Value::parse(ty, texts[rng.usize(..texts.len())], &Style::default()).unwrap()
         }
+        Type::Inet | Type::Cidr => {
+            let texts =
+                ["10.0.0.0/8", "10.0.0.0/9", "9.1.2.3", "0.0.0.0/0", "::1", "2001:db8::/32"];
+            Value::parse(ty, texts[rng.usize(..texts.len())], &Style::default()).unwrap()
+        }
         _ => {
             let element = ty.element().expect("each storable type has a generator");
             let shape = arbitrary_shape(rng);

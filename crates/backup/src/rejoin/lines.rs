@@ -214,6 +214,10 @@ fn without_storage(object: &Object) -> Object {
         | Object::Publication(_)
         | Object::Subscription(_)
         | Object::SubscribedTable(_)
+        | Object::View(_)
+        | Object::Type(_)
+        | Object::Extension(_)
+        | Object::Comment(_)
         | Object::Origin(_) => object.clone(),
         Object::Table(table) => {
             Object::Table(Arc::new(Table { space: Oid(0), ..(**table).clone() }))

@@ -112,9 +112,26 @@ pub(super) fn describe(
     for &position in columns {
         let column = &table.columns[position];
         let is_key = table.identifies(position);
-        compose!(&mut out; is_key, name(&column.name)?, column.ty.oid(), column.typmod.0);
+        compose!(&mut out; is_key, name(&column.name)?, column.type_id(), column.declared_typmod().0);
     }
     Ok(out)
+}
+
+/// The bodies of the Type messages that precede a table's description: one for each column of a type
+/// that a user defined. As in PostgreSQL, a domain goes by the name of its base type.
+pub(super) fn describe_types(
+    table: &Table,
+    columns: &[usize],
+    encoding: TextEncoding,
+) -> Result<Vec<Vec<u8>>> {
+    let columns = columns.iter().map(|position| &table.columns[*position]);
+    let describe = |column: &wakeline_catalog::Column| {
+        let schema = column.ty.user_type().map_or("", |ty| ty.schema());
+        let mut out = Vec::new();
+        compose!(&mut out; column.type_id(), Name::new(schema, encoding)?, Name::new(column.ty.name(), encoding)?);
+        Ok(out)
+    };
+    columns.filter(|it| it.domain.or(it.ty.user_type()).is_some()).map(describe).collect()
 }
 
 /// Writes the published columns of a table's rows.

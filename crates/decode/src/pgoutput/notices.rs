@@ -10,7 +10,8 @@ use super::PgOutput;
 use super::messages::compose;
 use crate::buffer::Buffer;
 use crate::definitions::{
-    NOTICE_TAG, Notice, SequenceDefinition, TableDefinition, is_covered, published_sequences,
+    NOTICE_TAG, Notice, SequenceDefinition, TableDefinition, is_covered, is_published,
+    published_sequences,
 };
 use crate::plugin::Emit;
 use crate::{Context, Edition, Event};
@@ -56,13 +57,25 @@ fn schema_notice(
     old: Option<&Object>,
     new: Option<&Object>,
 ) -> Result<Option<Notice>> {
-    let covered = |sequence| {
-        is_covered(context.catalog, publications, sequence)
-            .then(|| SequenceDefinition::of(sequence, None))
-    };
+    let covered = |object| is_covered(context.catalog, publications, object);
+    let published = |object| is_published(context.catalog, publications, object);
+    let define = |sequence| SequenceDefinition::of(sequence, None);
     Ok(match (old, new) {
-        (None, Some(Object::Sequence(created))) => covered(created).map(Notice::Sequence),
-        (Some(Object::Sequence(dropped)), None) => covered(dropped).map(Notice::SequenceDropped),
+        (None, Some(it @ Object::Sequence(created))) => {
+            covered(it).then(|| Notice::Sequence(define(created)))
+        }
+        (Some(it @ Object::Sequence(dropped)), None) => {
+            covered(it).then(|| Notice::SequenceDropped(define(dropped)))
+        }
+        (Some(Object::Sequence(old)), Some(it @ Object::Sequence(new))) => {
+            let (old, new) = (define(old), define(new));
+            (old != new && published(it)).then_some(Notice::SequenceChanged { old, new })
+        }
+        (Some(it @ Object::Type(old)), new) => {
+            let notice =
+                || Notice::Type { old: old.clone(), new: new.cloned().and_then(Object::into_type) };
+            published(it).then(notice)
+        }
         (_, Some(Object::Publication(changed))) => {
             publications.iter().any(|each| each.id == changed.id).then_some(Notice::Publication)
         }
@@ -85,9 +98,7 @@ fn table_notice(
         let Some(table) = table else { return Ok(None) };
         let selection = Selection::of(catalog, publications, table)?;
         recomputed &= selection.as_ref().is_some_and(|selection| selection.actions.insert);
-        selection
-            .map(|it| TableDefinition::of(catalog, table, &it.columns).map(Box::new))
-            .transpose()
+        TableDefinition::of(catalog, publications, table).map(|it| it.map(Box::new))
     };
     let old = define(old)?;
     let new = define(new)?;

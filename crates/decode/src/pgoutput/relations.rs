@@ -8,7 +8,7 @@ use wakeline_engine::Connection;
 use wakeline_types::{Backend, Error, Result, SqlState, Xid};
 use wakeline_value::TextEncoding;
 
-use super::messages::describe;
+use super::messages::{describe, describe_types};
 use crate::per_table::PerTable;
 use crate::plugin::Warnings;
 use crate::{Context, Edition, RowChange};
@@ -28,6 +28,7 @@ pub(super) struct Relation {
     table: Arc<Table>,
     pub selection: Selection,
     pub description: Vec<u8>,
+    pub types: Vec<Vec<u8>>,
     pub described_to: Option<Audience>,
 }
 
@@ -117,7 +118,8 @@ impl Relations {
                 .and_then(Option::as_ref)
                 .filter(|earlier| earlier.table == *table && earlier.description == description);
             let described_to = same.and_then(|same| same.described_to);
-            Ok(Some(Relation { table: table.clone(), selection, description, described_to }))
+            let types = describe_types(table, &selection.columns, self.encoding)?;
+            Ok(Some(Relation { table: table.clone(), selection, types, description, described_to }))
         };
         self.tables.get(context, table, make).map(Option::as_mut)
     }

@@ -16,7 +16,8 @@ pub(super) struct Labels {
 impl Labels {
     pub fn new(table: &Table) -> Labels {
         let columns = table.columns.iter().map(|column| {
-            format!(" {}[{}]:", quote_identifier(&column.name), column.ty.sql_name())
+            let ty = column.domain.map_or(column.ty.sql_name(), |domain| domain.sql_name());
+            format!(" {}[{ty}]:", quote_identifier(&column.name))
         });
         Labels { heading: format!("table {}: ", qualified(table)), columns: columns.collect() }
     }
@@ -60,9 +61,12 @@ impl Labels {
     ) -> Result<()> {
         for (label, field) in self.columns.iter().zip(table.fields(stored)?) {
             let (column, bytes) = field?;
+            let bytes = bytes.filter(|_| !column.is_virtual());
             if !column.dropped && (with_nulls || bytes.is_some()) {
                 line.extend_from_slice(label.as_bytes());
-                write_literal(column.ty, bytes, style, line)?;
+                // PostgreSQL quotes the value of a domain, whatever its base type.
+                let shown_as = if column.domain.is_some() { Type::Text } else { column.ty };
+                write_literal([column.ty, shown_as], bytes, style, line)?;
             }
         }
         Ok(())
@@ -73,8 +77,13 @@ pub(super) fn qualified(table: &Table) -> String {
     format!("{}.{}", quote_identifier(&table.schema), quote_identifier(&table.name))
 }
 
-fn write_literal(ty: Type, bytes: Option<&[u8]>, style: &Style, line: &mut Vec<u8>) -> Result<()> {
-    match (ty, bytes) {
+fn write_literal(
+    [ty, shown_as]: [Type; 2],
+    bytes: Option<&[u8]>,
+    style: &Style,
+    line: &mut Vec<u8>,
+) -> Result<()> {
+    match (shown_as, bytes) {
         (_, None) => line.extend_from_slice(b"null"),
         (Type::Bool, Some(bytes)) => {
             line.extend_from_slice(if row::decode_field(ty, bytes)? == Value::Bool(true) {

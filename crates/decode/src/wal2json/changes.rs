@@ -96,7 +96,10 @@ impl Changes {
         let mut separator = "";
         for (field, shape) in table.fields(stored)?.zip(&shape.columns) {
             let (column, bytes) = field?;
-            if column.dropped || (list == List::Identity && !shape.identifies) {
+            if column.dropped
+                || column.is_virtual()
+                || (list == List::Identity && !shape.identifies)
+            {
                 continue;
             }
             out.put(std::mem::replace(&mut separator, ",")).put(&shape.before_value);

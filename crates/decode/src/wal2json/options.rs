@@ -48,6 +48,8 @@ pub(super) struct Include {
     pub schemas: bool,
     pub types: bool,
     pub typmod: bool,
+    /// Whether a domain goes by the name of its base type.
+    pub domain_data_type: bool,
     pub type_oids: bool,
     pub positions: bool,
     pub not_null: bool,
@@ -138,8 +140,6 @@ impl Options {
             "filter-tables" => self.filtered_tables.extend(tables()?),
             "add-msg-prefixes" => self.added_prefixes.extend(words()?),
             "filter-msg-prefixes" => self.filtered_prefixes.extend(words()?),
-            // Wakeline has no domains, so this option is only validated.
-            "include-domain-data-type" => drop(flag(name, value)?),
             "include-unchanged-toast" => {
                 let message = format!("parameter \"{name}\" was deprecated");
                 return Err(Error::new(SqlState::INVALID_NAME, message)
@@ -161,6 +161,7 @@ impl Options {
             "include-schemas" => &mut include.schemas,
             "include-types" => &mut include.types,
             "include-typmod" => &mut include.typmod,
+            "include-domain-data-type" => &mut include.domain_data_type,
             "include-type-oids" => &mut include.type_oids,
             "include-column-positions" => &mut include.positions,
             "include-not-null" => &mut include.not_null,

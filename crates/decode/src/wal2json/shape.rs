@@ -41,7 +41,7 @@ impl Attributes {
             Attributes([
                 string(&column.name),
                 string(type_name(column, options)),
-                column.ty.oid().to_string().into(),
+                column.type_id().to_string().into(),
                 (position + 1).to_string().into(),
                 (!column.not_null).to_string().into(),
                 default(catalog, column).map_or("null".into(), string),
@@ -62,6 +62,9 @@ fn string(text: impl AsRef<[u8]>) -> Vec<u8> {
 }
 
 fn type_name(column: &Column, options: &Options) -> String {
+    if let Some(domain) = column.domain.filter(|_| !options.include.domain_data_type) {
+        return domain.sql_name().into();
+    }
     // Format 2 has the modifier whatever `include-typmod` says.
     let bare = options.format == Format::Transactions && !options.include.typmod;
     match bare || column.ty == Type::Char {

@@ -168,7 +168,11 @@ impl Transactions {
             printer.member(CHANGE + 1, list, out).push(b'[');
             for (position, field) in table.fields(stored)?.enumerate() {
                 let (column, bytes) = field?;
-                if column.dropped || bytes.is_none() || !shape.identifies[position] {
+                if column.dropped
+                    || column.is_virtual()
+                    || bytes.is_none()
+                    || !shape.identifies[position]
+                {
                     continue;
                 }
                 match attribute {
@@ -251,7 +255,7 @@ impl Layout for Transactions {
             printer.member(CHANGE, "columnvalues", out.put(&shape.columns)).push(b'[');
             for field in table.fields(new)? {
                 let (column, bytes) = field?;
-                if !column.dropped {
+                if !column.dropped && !column.is_virtual() {
                     write_value(column.ty, bytes, options, printer.item(out))?;
                 }
             }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use wakeline_types::{Backend, Oid, Result};
+use wakeline_types::{Backend, Oid, Pid, Result};
 
 use super::rows::{RowLocks, Writer};
 use super::table::{LockMode, LockTable, Owner, Target, WaitPolicy};
@@ -28,9 +28,9 @@ pub(crate) struct HeldLocks {
 }
 
 impl HeldLocks {
-    pub fn new(manager: &LockManager) -> HeldLocks {
+    pub fn new(manager: &LockManager, pid: Option<Pid>) -> HeldLocks {
         HeldLocks {
-            owner: manager.table.new_owner(),
+            owner: manager.table.new_owner(pid),
             in_order: Vec::new(),
             locks: HashSet::default(),
             writer: None,

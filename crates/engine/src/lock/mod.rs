@@ -6,5 +6,6 @@ mod table;
 
 pub(crate) use self::held::{HeldLocks, LockManager};
 pub(crate) use self::rows::Rivals;
-pub use self::table::{AdvisoryKey, LockMode};
+pub use self::rows::RowStrength;
+pub use self::table::{AdvisoryKey, LockEntry, LockMode, Locked};
 pub(crate) use self::table::{Owner, Target, WaitPolicy};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use dashmap::DashMap;
 use smallvec::SmallVec;
-use wakeline_store::{Key, SharedWriteSet};
+use wakeline_store::{Key, Op, SharedWriteSet, Space};
 use wakeline_types::sync::{LockRank, RankedGuard, RankedMutex};
 use wakeline_types::{Oid, Result};
 
@@ -20,7 +20,7 @@ const STRIPES: usize = 256;
 pub(crate) struct Writer {
     owner: Owner,
     written: SharedWriteSet,
-    /// The rows that it has locked with `FOR UPDATE`, and has not written.
+    /// The rows that it has locked without writing them, each under its mode's key.
     locked: SharedWriteSet,
     /// Counts the times that the transaction has let go of rows.
     releases: AtomicU64,
@@ -50,8 +50,73 @@ impl Writer {
     }
 
     fn holds(&self, key: &Key, rivals: Rivals) -> Result<bool> {
-        Ok(self.written.read().holds(key)?
-            || rivals == Rivals::All && self.locked.read().holds(key)?)
+        let wanted = match rivals {
+            Rivals::Writers => return self.written.read().holds(key),
+            Rivals::Of(wanted) => wanted,
+        };
+        let has_written = match wanted {
+            RowStrength::KeyShare => {
+                self.written.read().net_op(key)?.is_some_and(|it| it != Op::Update)
+            }
+            _ => self.written.read().holds(key)?,
+        };
+        if has_written {
+            return Ok(true);
+        }
+        let locked = self.locked.read();
+        let conflicting = RowStrength::ALL.into_iter().filter(|held| held.conflicts_with(wanted));
+        for held in conflicting.filter(|_| !locked.is_empty()) {
+            if locked.holds(&held.entry_key(key))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// The modes of a lock on a row, weakest first. An update that changes no unique key holds
+/// `NoKeyUpdate`, and any other write holds `Update`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RowStrength {
+    KeyShare,
+    Share,
+    NoKeyUpdate,
+    Update,
+}
+
+impl RowStrength {
+    const ALL: [RowStrength; 4] = {
+        use RowStrength::*;
+        [KeyShare, Share, NoKeyUpdate, Update]
+    };
+
+    fn conflicts_with(self, other: RowStrength) -> bool {
+        use RowStrength::*;
+        !matches!(
+            (self.min(other), self.max(other)),
+            (KeyShare, KeyShare | Share | NoKeyUpdate) | (Share, Share)
+        )
+    }
+
+    pub fn statement(self) -> &'static str {
+        match self {
+            RowStrength::KeyShare => "SELECT FOR KEY SHARE",
+            RowStrength::Share => "SELECT FOR SHARE",
+            RowStrength::NoKeyUpdate => "SELECT FOR NO KEY UPDATE",
+            RowStrength::Update => "SELECT FOR UPDATE",
+        }
+    }
+
+    /// The key that stands for this lock on the row `key` in a set of locked rows. A prepared
+    /// transaction logs only such keys, so a weaker mode takes the place of the database's id, which
+    /// the space's id implies.
+    pub(crate) fn entry_key(self, key: &Key) -> Key {
+        match self {
+            RowStrength::Update => key.clone(),
+            weaker => {
+                Space { database: Oid(u32::MAX - weaker as u32), ..key.space() }.key(key.row_key())
+            }
+        }
     }
 }
 
@@ -60,7 +125,8 @@ impl Writer {
 pub(crate) enum Rivals {
     /// Those that have written the row. A mere lock does not change whether the row exists.
     Writers,
-    All,
+    /// Those whose locks or writes conflict with this mode.
+    Of(RowStrength),
 }
 
 /// Another transaction that holds the key.
@@ -149,8 +215,6 @@ impl RowLocks {
 
 #[cfg(test)]
 mod tests {
-    use wakeline_store::Space;
-
     use super::super::table::LockTable;
     use super::*;
     use crate::testing::wait_until;
@@ -160,7 +224,8 @@ mod tests {
         let locks = RowLocks::default();
         let owners = LockTable::default();
         let space = Space { database: Oid(5), id: Oid(16384) };
-        let [slow, ending] = [(); 2].map(|()| Writer::new(owners.new_owner(), &Staged::default()));
+        let [slow, ending] =
+            [(); 2].map(|()| Writer::new(owners.new_owner(None), &Staged::default()));
         slow.enter_all_stripes();
         locks.join(space.id, &slow);
         locks.join(space.id, &ending);
@@ -169,7 +234,9 @@ mod tests {
             // This stands for a page fault in the write set.
             let stall = slow.written.write();
             let claim = scope.spawn(|| {
-                locks.claim(space.id, &space.key(b"k"), owners.new_owner(), Rivals::All).is_ok()
+                locks
+                    .claim(space.id, &space.key(b"k"), owners.new_owner(None), Rivals::Writers)
+                    .is_ok()
             });
             wait_until("the claim to find the writer", || Arc::strong_count(&slow) > 2);
             locks.leave([space.id].into_iter(), &ending);

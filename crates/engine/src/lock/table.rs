@@ -10,7 +10,7 @@ use std::time::Instant;
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use wakeline_types::sync::{LockRank, RankedMutex};
-use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent, world};
+use wakeline_types::{Backend, Error, Oid, Pid, Result, SqlState, WaitEvent, world};
 
 /// PostgreSQL's eight modes, weakest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -58,7 +58,27 @@ pub(crate) enum Target {
 
 /// One transaction, or a session that has advisory locks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Owner(u64);
+pub(crate) struct Owner {
+    serial: u64,
+    /// `None` for a prepared transaction that has been restored.
+    pid: Option<Pid>,
+}
+
+/// A lock that is held or awaited, as `pg_locks` shows it.
+pub struct LockEntry {
+    pub locked: Locked,
+    pub mode: LockMode,
+    pub pid: Option<Pid>,
+    pub is_granted: bool,
+}
+
+pub enum Locked {
+    Object(Oid),
+    Advisory(Oid, AdvisoryKey),
+    Name,
+    /// The end of the transaction of this backend, which holds a row.
+    Transaction(Option<Pid>),
+}
 
 /// How long to wait for a lock that another owner holds.
 #[derive(Clone, Copy, Debug)]
@@ -194,8 +214,39 @@ impl Default for LockTable {
 }
 
 impl LockTable {
-    pub fn new_owner(&self) -> Owner {
-        Owner(self.last_owner.fetch_add(1, Ordering::Relaxed))
+    pub fn new_owner(&self, pid: Option<Pid>) -> Owner {
+        Owner { serial: self.last_owner.fetch_add(1, Ordering::Relaxed), pid }
+    }
+
+    pub fn entries(&self) -> Vec<LockEntry> {
+        let table = self.table.lock();
+        let mut entries = Vec::new();
+        for (target, lock) in &table.locks {
+            let held = lock.held.iter().map(|it| (it, true));
+            for ((owner, mode), is_granted) in held.chain(lock.queue.iter().map(|it| (it, false))) {
+                let locked = match target {
+                    Target::Object(id) => Locked::Object(*id),
+                    Target::Advisory(database, key) => Locked::Advisory(*database, *key),
+                    Target::Name(_) => Locked::Name,
+                };
+                entries.push(LockEntry { locked, mode: *mode, pid: owner.pid, is_granted });
+            }
+        }
+        for (owner, waiter) in &table.waiters {
+            if let Awaited::Owner(holder) = waiter.awaited {
+                let locked = Locked::Transaction(holder.pid);
+                let mode = LockMode::Share;
+                entries.push(LockEntry { locked, mode, pid: owner.pid, is_granted: false });
+            }
+        }
+        entries
+    }
+
+    /// The backends that `pid` waits for. `None` stands for a prepared transaction.
+    pub fn blockers_of(&self, pid: Pid) -> Vec<Option<Pid>> {
+        let table = self.table.lock();
+        let waiting = table.waiters.keys().filter(|owner| owner.pid == Some(pid));
+        waiting.flat_map(|owner| table.blockers(*owner, false)).map(|it| it.pid).collect()
     }
 
     /// Says which transaction `session` is in.

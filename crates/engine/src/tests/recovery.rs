@@ -43,6 +43,7 @@ fn a_sequence_skips_values_at_a_crash_and_none_at_a_clean_stop() {
         let (id, counter, database) =
             (transaction.new_id()?, transaction.new_id()?, transaction.database());
         let sequence = std::sync::Arc::new(Sequence {
+            cache: None,
             id,
             database,
             schema: "public".into(),

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Pid, Result, SqlState};
 
 use super::manager::TransactionManager;
 use super::transaction::Transaction;
@@ -52,8 +52,8 @@ impl AdvisoryLock {
 }
 
 impl AdvisoryLocks {
-    pub fn new(manager: Arc<TransactionManager>) -> AdvisoryLocks {
-        let owner = manager.locks.table.new_owner();
+    pub fn new(manager: Arc<TransactionManager>, pid: Pid) -> AdvisoryLocks {
+        let owner = manager.locks.table.new_owner(Some(pid));
         AdvisoryLocks { manager, owner, held: HashMap::new(), in_order: Vec::new() }
     }
 

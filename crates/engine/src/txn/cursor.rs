@@ -38,6 +38,18 @@ impl RowId {
     pub fn commit(&self) -> CommitNo {
         self.commit
     }
+
+    /// The id as a value, so that it can pass through a join with its row.
+    pub fn to_value(&self) -> Value {
+        Value::from([&self.commit.0.to_be_bytes(), self.key.row_key()].concat())
+    }
+
+    /// Reads the [value](Self::to_value) of the id of a row of `table`.
+    pub fn from_value(table: &Table, value: &Value) -> Result<RowId> {
+        let parts = value.as_bytea()?.split_first_chunk();
+        let (commit, key) = parts.ok_or_else(|| Error::corrupt("a row's id is too short"))?;
+        Ok(RowId { key: space_of(table).key(key), commit: CommitNo(u64::from_be_bytes(*commit)) })
+    }
 }
 
 pub(crate) fn space_of(table: &Table) -> Space {
@@ -66,10 +78,10 @@ pub(super) fn encode_entry<'a>(
     values: impl Iterator<Item = &'a Value>,
 ) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(32);
-    for (position, value) in index.positions().zip(values) {
+    for (column, value) in index.columns.iter().zip(values) {
         bytes.push(if value.is_null() { NULL } else { PRESENT });
         if !value.is_null() {
-            key::encode(table.columns[position].ty, value, &mut bytes);
+            key::encode(column.ty(table), value, &mut bytes);
         }
     }
     bytes

@@ -1,18 +1,14 @@
 //! Changing the catalog. The caller has opened what it alters or drops with `AccessExclusive`.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use wakeline_catalog::{Database, Handle, MAX_COLUMNS, Object, PUBLIC, Sequence, Table};
-use wakeline_types::{Backend, Error, Oid, Result, SqlState, WaitEvent, world};
+use wakeline_catalog::{Handle, MAX_COLUMNS, Object, PUBLIC, PUBLIC_ID, Part, Sequence, Table};
+use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_wal::Change;
 
 use super::transaction::Transaction;
 use crate::lock::{LockMode, Target};
-
-/// How long `DROP DATABASE` gives connections that are already leaving.
-const LEAVING_TIME: Duration = Duration::from_secs(5);
 
 pub fn undefined_schema(name: &str) -> Error {
     Error::new(SqlState::INVALID_SCHEMA_NAME, format!("schema \"{name}\" does not exist"))
@@ -30,6 +26,8 @@ fn name_taken(handle: &Handle) -> Error {
         Handle::Subscription { name, .. } => {
             (SqlState::DUPLICATE_OBJECT, "subscription", name.as_str())
         }
+        Handle::Type { name, .. } => (SqlState::DUPLICATE_OBJECT, "type", name.as_str()),
+        Handle::Extension { name, .. } => (SqlState::DUPLICATE_OBJECT, "extension", name.as_str()),
         Handle::Origin(name) => (SqlState::UNIQUE_VIOLATION, "replication origin", name.as_str()),
         Handle::Space(_) | Handle::Part(_) | Handle::SubscribedTable { .. } => {
             (SqlState::INTERNAL_ERROR, "id", "")
@@ -44,6 +42,17 @@ impl Transaction {
         self.manager.log.counters().take_object_id()
     }
 
+    /// An id for a new type. The next one is taken too, for its array type.
+    pub fn new_type_id(&self) -> Result<Oid> {
+        let mut id = self.new_id()?;
+        loop {
+            match self.new_id()? {
+                next if next.0 == id.0 + 1 => return Ok(id),
+                next => id = next,
+            }
+        }
+    }
+
     /// Adds an object. Fails if its name is taken, after waiting for anyone about to take it.
     pub fn create(&self, object: Object) -> Result<()> {
         self.lock(Target::Object(object.id()), LockMode::AccessExclusive, self.wait_policy())?;
@@ -56,12 +65,50 @@ impl Transaction {
         self.define(object, true)
     }
 
-    fn prepare_to_change_catalog(&self) -> Result<()> {
+    pub(super) fn prepare_to_change_catalog(&self) -> Result<()> {
         self.require_writable("DDL")?;
         self.xid().map(drop)
     }
 
     fn define(&self, object: Object, replaces: bool) -> Result<()> {
+        self.prepare_to_change_catalog()?;
+        let before = self.catalog(|catalog| catalog.object(object.id()));
+        self.hold_referenced(&object, before.as_ref())?;
+        self.store_template(object.database())?;
+        self.define_as_it_is(object.clone(), replaces)?;
+        before.map_or(Ok(()), |_| self.remove_comments(object.id(), |part| !object.has(part)))
+    }
+
+    /// Keeps the objects that `object` has come to depend on from being dropped.
+    fn hold_referenced(&self, object: &Object, before: Option<&Object>) -> Result<()> {
+        if matches!(object, Object::Publication(_) | Object::Comment(_)) {
+            return Ok(());
+        }
+        let known = before.map(Object::related).unwrap_or_default();
+        for id in object.related().into_iter().filter(|id| !known.contains(id)) {
+            if self.lock_object(id, LockMode::AccessShare)?.is_none() {
+                let message =
+                    format!("an object that \"{}\" needs has been dropped", object.name());
+                return Err(Error::new(SqlState::UNDEFINED_OBJECT, message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores a built-in template before the first change to it or in it.
+    pub fn store_template(&self, id: Oid) -> Result<()> {
+        let unstored = self.catalog(|it| it.database(id).filter(|_| it.object(id).is_none()));
+        unstored.map_or(Ok(()), |template| self.define_as_it_is(Object::Database(template), false))
+    }
+
+    fn remove_comments(&self, object: Oid, is_gone: impl Fn(Part) -> bool) -> Result<()> {
+        let comments = self.catalog(|catalog| catalog.comments_on(object));
+        comments.iter().filter(|comment| is_gone(comment.subject.part)).try_for_each(|comment| {
+            self.record(&Change::Remove { database: comment.database, object: comment.id })
+        })
+    }
+
+    pub(super) fn define_as_it_is(&self, object: Object, replaces: bool) -> Result<()> {
         self.prepare_to_change_catalog()?;
         if matches!(&object, Object::Table(table) if table.columns.len() > MAX_COLUMNS) {
             return Err(Error::new(
@@ -84,7 +131,7 @@ impl Transaction {
     }
 
     fn claim_names(&self, object: &Object) -> Result<()> {
-        if let Some(schema) = object.schema().filter(|schema| *schema != PUBLIC) {
+        if let Some(schema) = object.schema() {
             self.lock_schema(schema, LockMode::AccessShare)?
                 .ok_or_else(|| undefined_schema(schema))?;
         }
@@ -94,8 +141,13 @@ impl Transaction {
             .enumerate()
             .filter(|(_, handle)| !matches!(handle, Handle::Space(_) | Handle::Part(_)))
         {
-            let holder =
-                || self.catalog(|catalog| catalog.find(handle.clone())).map(|holder| holder.id());
+            let holder = || {
+                self.catalog(|catalog| match handle {
+                    Handle::Database(name) => catalog.database_named(name).map(|it| it.id),
+                    Handle::Schema { database, name } => catalog.schema_id(*database, name),
+                    _ => catalog.find(handle.clone()).map(|holder| holder.id()),
+                })
+            };
             let mut found = holder();
             if found.is_none() {
                 self.lock(Target::Name(handle.clone()), LockMode::Exclusive, self.wait_policy())?;
@@ -113,6 +165,15 @@ impl Transaction {
     /// Whoever puts a relation in a schema shares its lock, so a drop misses none.
     pub fn lock_schema(&self, name: &str, mode: LockMode) -> Result<Option<Oid>> {
         let handle = Handle::Schema { database: self.database, name: name.to_owned() };
+        let is_first_public =
+            || name == PUBLIC && self.catalog(|it| it.has_first_public(self.database));
+        if is_first_public() {
+            // That schema has the same id in every database, so its name is locked instead.
+            self.lock(Target::Name(handle.clone()), mode, self.wait_policy())?;
+            if is_first_public() {
+                return Ok(Some(PUBLIC_ID));
+            }
+        }
         Ok(self.lock_named(&handle, mode)?.map(|schema| schema.id()))
     }
 
@@ -143,13 +204,8 @@ impl Transaction {
     /// Drops a locked object that has no storage, and on which nothing depends.
     pub fn remove(&self, object: &Object) -> Result<()> {
         self.prepare_to_change_catalog()?;
+        self.remove_comments(object.id(), |_| true)?;
         self.record(&Change::Remove { database: object.database(), object: object.id() })
-    }
-
-    /// Drops a schema that is locked and empty.
-    pub fn drop_schema(&self, schema: Oid) -> Result<()> {
-        self.prepare_to_change_catalog()?;
-        self.record(&Change::Remove { database: self.database, object: schema })
     }
 
     /// Drops a table, with its rows and the sequences that its columns own.
@@ -158,6 +214,7 @@ impl Transaction {
         for sequence in self.owned_sequences(table) {
             self.drop_sequence(sequence.id)?;
         }
+        self.remove_comments(table.id, |_| true)?;
         self.record(&Change::Remove { database: table.database, object: table.id })?;
         table.spaces().try_for_each(|space| self.record(&Change::Retire { space }))
     }
@@ -165,6 +222,7 @@ impl Transaction {
     pub fn drop_sequence(&self, sequence: Oid) -> Result<()> {
         self.prepare_to_change_catalog()?;
         self.lock(Target::Object(sequence), LockMode::AccessExclusive, self.wait_policy())?;
+        self.remove_comments(sequence, |_| true)?;
         self.record(&Change::Remove { database: self.database, object: sequence })
     }
 
@@ -228,72 +286,5 @@ impl Transaction {
             self.add_row(&new, &values, true)?;
         }
         Ok(new)
-    }
-
-    pub fn create_database(&self, name: &str, owner: Oid) -> Result<()> {
-        self.create(Object::Database(Arc::new(Database::new(self.new_id()?, name, owner))))
-    }
-
-    /// Returns whether there was one. `force` ends its connections rather than fail.
-    pub fn drop_database(&self, name: &str, force: bool) -> Result<bool> {
-        self.prepare_to_change_catalog()?;
-        let Some(id) =
-            self.catalog(|catalog| catalog.database_named(name)).map(|database| database.id)
-        else {
-            return Ok(false);
-        };
-        if id == self.database {
-            return Err(Error::new(
-                SqlState::OBJECT_IN_USE,
-                "cannot drop the currently open database",
-            ));
-        }
-        // New connections wait for this lock, so the count below can only fall.
-        self.lock(Target::Object(id), LockMode::AccessExclusive, self.wait_policy())?;
-        if self.catalog(|catalog| catalog.database(id)).is_none() {
-            return Ok(false);
-        }
-        self.wait_until_unused(id, name, force)?;
-        if self.manager.log.prepared_transactions().iter().any(|prepared| prepared.database == id) {
-            let message = format!("database \"{name}\" is being used by prepared transactions");
-            return Err(Error::new(SqlState::OBJECT_IN_USE, message)
-                .hint("Commit them or roll them back. pg_prepared_xacts lists them."));
-        }
-        self.record(&Change::Remove { database: id, object: id }).map(|()| true)
-    }
-
-    fn wait_until_unused(&self, id: Oid, name: &str, force: bool) -> Result<()> {
-        let backends = &self.manager.backends;
-        let slots = self.manager.slots.list();
-        let in_use = |message: String| Err(Error::new(SqlState::OBJECT_IN_USE, message));
-        let objects = self.catalog(|catalog| catalog.objects()).into_iter();
-        if objects.filter_map(Object::into_subscription).any(|each| each.database == id) {
-            return in_use(format!(
-                "database \"{name}\" is being used by logical replication subscription"
-            ));
-        }
-        if slots.iter().any(|slot| slot.state.database() == Some(id) && slot.active_pid.is_some()) {
-            return in_use(format!(
-                "database \"{name}\" is used by an active logical replication slot"
-            ));
-        }
-        if force {
-            backends
-                .in_database(id)
-                .iter()
-                .for_each(|backend| backend.terminate(Backend::administrator_command()));
-        }
-        let _subscription = backends.left().subscribe(self.backend.latch());
-        let deadline = world::now() + LEAVING_TIME;
-        while !backends.in_database(id).is_empty() {
-            if world::now() >= deadline {
-                return in_use(format!("database \"{name}\" is being accessed by other users"))
-                    .map_err(|error: Error| {
-                        error.hint("End their connections, or add WITH (FORCE).")
-                    });
-            }
-            self.backend.sleep(WaitEvent::new("Lock", "object"), Some(deadline))?;
-        }
-        Ok(())
     }
 }

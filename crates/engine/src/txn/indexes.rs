@@ -1,7 +1,4 @@
 //! Secondary indexes. An entry is a row of the index's own space, whose value is the row's key.
-//!
-//! An entry's key is the indexed values; and then the row's key too, unless the index is unique and
-//! no value is null. So uniqueness is the same lock, and the same test, as for a primary key.
 
 use std::sync::Arc;
 
@@ -11,20 +8,10 @@ use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_wal::Change;
 
-use super::cursor::{RowId, encode_entry, space_of};
+use super::cursor::{RowId, space_of};
 use super::rows::{concurrent_update, duplicate_key, encode_row, primary_key};
 use super::transaction::Transaction;
 use crate::lock::Rivals;
-
-fn must_be_unique(index: &Index, values: &[Value]) -> bool {
-    index.unique && index.positions().all(|position| !values[position].is_null())
-}
-
-fn entry_key(table: &Table, index: &Index, row_key: &[u8], values: &[Value]) -> Vec<u8> {
-    let mut bytes = encode_entry(table, index, index.positions().map(|position| &values[position]));
-    bytes.extend_from_slice(if must_be_unique(index, values) { &[] } else { row_key });
-    bytes
-}
 
 /// What became of an insert that may conflict.
 pub enum Upsert {
@@ -46,7 +33,8 @@ impl Transaction {
         values: &[Value],
         building: bool,
     ) -> Result<()> {
-        let key = &entry_key(table, index, row_key, values);
+        let Some(indexed) = self.indexed_values(table, index, values)? else { return Ok(()) };
+        let key = &indexed.entry_key(table, index, row_key);
         if key.len() > MAX_KEY_BYTES {
             let message = format!(
                 "index row size {} exceeds maximum {MAX_KEY_BYTES} for index \"{}\"",
@@ -57,11 +45,33 @@ impl Transaction {
                 .hint("Index a column that holds a hash of the value."));
         }
         let change = Change::Rewrite { space: index.space, key, row: row_key };
-        if !must_be_unique(index, values) {
+        if !indexed.must_be_unique {
             return self.record(&change);
         }
+        let values = indexed.values.iter().map(AsRef::as_ref);
         self.write_locked(index.space, &change, None)?
-            .map_or(Ok(()), |_| Err(duplicate_key(table, Some(index), values, building)))
+            .map_or(Ok(()), |_| Err(duplicate_key(table, index, values, building)))
+    }
+
+    /// The key of a row's entry, if it has one.
+    fn entry_key(
+        &self,
+        table: &Table,
+        index: &Index,
+        (row_key, values): (&[u8], &[Value]),
+    ) -> Result<Option<Vec<u8>>> {
+        Ok(self.indexed_values(table, index, values)?.map(|it| it.entry_key(table, index, row_key)))
+    }
+
+    /// The key of the entry that no other row may have, if the row has such an entry.
+    fn unique_key(
+        &self,
+        table: &Table,
+        index: &Index,
+        values: &[Value],
+    ) -> Result<Option<Vec<u8>>> {
+        let unique = self.indexed_values(table, index, values)?.filter(|it| it.must_be_unique);
+        Ok(unique.map(|it| it.entry_key(table, index, &[])))
     }
 
     /// Brings the indexes up to date with a row that is already written, and so locked. Each side
@@ -73,18 +83,20 @@ impl Transaction {
         new: Option<(&[u8], &[Value])>,
     ) -> Result<()> {
         for index in &table.indexes {
-            let key = &entry_key(table, index, old.0, old.1);
-            if new
-                .is_some_and(|new| new.0 == old.0 && entry_key(table, index, new.0, new.1) == *key)
+            let key = self.entry_key(table, index, old)?;
+            if let Some(new) = new.filter(|new| new.0 == old.0)
+                && self.entry_key(table, index, new)? == key
             {
                 continue;
             }
-            if index.unique {
+            if index.unique && key.is_some() {
                 // Another transaction that wants this value must find the deletion, and wait for it.
                 let work = &mut *self.work.borrow_mut();
                 work.locks.write_unclaimed_in(&self.manager.locks, index.space, &work.staged);
             }
-            self.record(&Change::Unindex { space: index.space, key })?;
+            if let Some(key) = &key {
+                self.record(&Change::Unindex { space: index.space, key })?;
+            }
             new.map_or(Ok(()), |(row_key, values)| {
                 self.add_entry(table, index, row_key, values, false)
             })?;
@@ -95,8 +107,10 @@ impl Transaction {
     /// Makes `new` the table's definition, and fills the indexes that `old` lacked.
     pub fn alter_and_index(&self, old: &Table, new: Arc<Table>) -> Result<()> {
         self.alter(Object::Table(new.clone()))?;
-        for index in
-            new.indexes.iter().filter(|index| old.spaces().all(|space| space != index.space))
+        for index in new
+            .indexes
+            .iter()
+            .filter(|it| it.is_built() && old.spaces().all(|space| space != it.space))
         {
             let (mut rows, mut values) = (self.scan_latest(&new), Vec::new());
             while let Some(id) = rows.next_row(&mut values)? {
@@ -165,17 +179,12 @@ impl Transaction {
             .iter()
             .filter(|key| arbiters.contains(&key.id))
             .map(|_| primary_key(table, values).map(Some));
-        let indexes = table
-            .indexes
-            .iter()
-            .filter(|index| arbiters.contains(&index.id) && must_be_unique(index, values));
-        let by_index = indexes.map(|index| {
-            let entry = Space { database: table.database, id: index.space }.key(&entry_key(
-                table,
-                index,
-                &[],
-                values,
-            ));
+        let mut wanted = Vec::new();
+        for index in table.indexes.iter().filter(|index| arbiters.contains(&index.id)) {
+            wanted.extend(self.unique_key(table, index, values)?.map(|key| (index, key)));
+        }
+        let by_index = wanted.iter().map(|(index, key)| {
+            let entry = Space { database: table.database, id: index.space }.key(key);
             Ok(self.settled(index.space, &entry)?.map(|entry| entry.value))
         });
         for row_key in by_key.chain(by_index) {
@@ -186,15 +195,13 @@ impl Transaction {
             let mut theirs = Vec::new();
             table.decode_row(&row.value, |_| true, &mut theirs)?;
             // While this waited for the row, its writer may have given up the indexed values.
-            let same = |index: &Index| {
-                entry_key(table, index, &[], &theirs) == entry_key(table, index, &[], values)
-            };
-            let same_key =
+            let mut conflicts =
                 table.primary_key.as_ref().is_some_and(|primary| arbiters.contains(&primary.id))
                     && primary_key(table, values)? == key.row_key();
-            if !same_key
-                && !table.indexes.iter().any(|index| arbiters.contains(&index.id) && same(index))
-            {
+            for (index, key) in &wanted {
+                conflicts |= self.unique_key(table, index, &theirs)?.as_ref() == Some(key);
+            }
+            if !conflicts {
                 continue;
             }
             if self.keeps_snapshot()

@@ -7,20 +7,22 @@ use wakeline_catalog::Catalog;
 use wakeline_conflict::Readers;
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
-use wakeline_store::Store;
-use wakeline_types::Xid;
+use wakeline_store::{Space, Store, Usage};
 use wakeline_types::sync::{LockRank, RankedMutex};
+use wakeline_types::{Oid, Pid, Result, Xid};
 use wakeline_wal::{ChunkRef, Wal};
 
 use crate::backends::Backends;
+use crate::channels::Channels;
 use crate::commit::Commits;
-use crate::lock::{HeldLocks, LockManager};
+use crate::lock::{HeldLocks, LockEntry, LockManager};
 use crate::log::Log;
 use crate::parts::Parts;
 use crate::positions::LogPositions;
 use crate::role::RoleState;
 use crate::sequences::Sequences;
 use crate::staged::Staged;
+use crate::statistics::Statistics;
 
 pub struct TransactionManager {
     pub(super) config: Arc<Config>,
@@ -38,6 +40,8 @@ pub struct TransactionManager {
     pub(super) sequences: Arc<Sequences>,
     pub(super) commits: Arc<Commits>,
     pub(super) prepared: RankedMutex<BTreeMap<Xid, PreparedWork>>,
+    pub statistics: Statistics,
+    pub channels: Channels,
 }
 
 /// What a primary holds for a prepared transaction, until that is committed or rolled back.
@@ -71,7 +75,24 @@ impl TransactionManager {
             sequences,
             commits,
             prepared: RankedMutex::new(LockRank::Prepared, BTreeMap::new()),
+            statistics: Statistics::default(),
+            channels: Channels::default(),
         }
+    }
+
+    /// The locks on objects and names, and the waits for rows.
+    pub fn lock_entries(&self) -> Vec<LockEntry> {
+        self.locks.table.entries()
+    }
+
+    /// The backends that `pid` waits for. `None` stands for a prepared transaction.
+    pub fn blockers_of(&self, pid: Pid) -> Vec<Option<Pid>> {
+        self.locks.table.blockers_of(pid)
+    }
+
+    /// What the committed rows of a table, or the entries of an index, take.
+    pub fn usage(&self, database: Oid, space: Oid) -> Result<Usage> {
+        self.store.usage(Space { database, id: space })
     }
 
     pub(crate) fn locks(&self) -> &LockManager {

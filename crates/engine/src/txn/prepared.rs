@@ -61,7 +61,8 @@ impl Transaction {
         let mut appender = manager.log.appender(self.permit()?)?;
         manager.admit_prepared(&appender, gid)?;
         appender.append_with(&record, body);
-        let Work { staged, locks, changes, .. } = std::mem::replace(&mut *work, Work::new(manager));
+        let Work { staged, locks, changes, .. } =
+            std::mem::replace(&mut *work, Work::new(manager, self.backend.pid));
         let prepared = PreparedWork { staged, locks, chunks: changes.chunks, is_busy: true };
         manager.prepared.lock().insert(xid, prepared);
         let outcome = manager.commits.await_log(appender, level, &self.backend);
@@ -186,7 +187,7 @@ impl TransactionManager {
         let input = &mut Decoder(encoded);
         let LoggedLocks { named, spaces } = serde_json::from_slice(input.bytes()?)
             .map_err(|cause| Error::corrupt(format!("invalid locks in a prepare: {cause}")))?;
-        let mut locks = HeldLocks::new(&self.locks);
+        let mut locks = HeldLocks::new(&self.locks, None);
         for (target, mode) in named {
             locks.adopt(&self.locks, target, mode);
         }

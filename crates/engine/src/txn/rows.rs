@@ -3,28 +3,20 @@
 //! A row is given as one value for each of the table's columns, already of that column's type. The
 //! value of a dropped column is null.
 
-use wakeline_catalog::{ReplicaIdentity, Table};
-use wakeline_store::{Key, MAX_KEY_BYTES, Op, Version, View, Write};
+use wakeline_catalog::{Index, IndexKey, ReplicaIdentity, Table};
+use wakeline_store::{Key, MAX_KEY_BYTES, Op, Version, View};
 use wakeline_types::sync::RankedGuard;
 use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
-use wakeline_value::{Style, Value, row};
+use wakeline_value::{Style, Value, quote_identifier, row};
 use wakeline_wal::Change;
 
 use super::changes::CHUNK_BYTES;
 use super::cursor::{RowId, encode_key, space_of};
 use super::transaction::{Transaction, Work};
-use crate::lock::Rivals;
+use crate::lock::{Rivals, RowStrength};
 use crate::staged::writes_of;
 
 pub const MAX_ROW_BYTES: usize = 128 << 20;
-
-/// What `FOR UPDATE` does about a row that another transaction has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RowWait {
-    Block,
-    Skip,
-    Fail,
-}
 
 /// What stood in the way of a write.
 pub(super) enum Obstacle {
@@ -37,7 +29,9 @@ pub(super) enum Obstacle {
 
 impl Transaction {
     pub fn insert(&self, table: &Table, values: &[Value]) -> Result<()> {
-        self.add_row(table, values, false)
+        self.add_row(table, values, false)?;
+        self.tally.borrow_mut().of(table.id).inserted += 1;
+        Ok(())
     }
 
     /// `rewriting` marks a copy of a row that consumers already have.
@@ -60,7 +54,7 @@ impl Transaction {
         if table.primary_key.is_none() {
             self.record(&change)?;
         } else if self.write_locked(space, &change, None)?.is_some() {
-            return Err(duplicate_key(table, None, values, rewriting));
+            return Err(duplicate_primary_key(table, values, rewriting));
         }
         table
             .indexes
@@ -81,7 +75,7 @@ impl Transaction {
         mut change: impl FnMut(&[Value], bool) -> Result<Option<Vec<Value>>>,
     ) -> Result<Option<Vec<Value>>> {
         self.require_writable("UPDATE")?;
-        self.modify(table, id, values, |id, old, again| {
+        self.modify(table, id, values, false, |id, old, again| {
             let Some(new) = change(old, again)? else { return Ok(None) };
             let [key, row] = &mut *self.encoded.borrow_mut();
             let old_key = id.key.row_key();
@@ -92,6 +86,12 @@ impl Transaction {
                 None => old_key,
             };
             let moved = key != old_key;
+            if !moved
+                && changes_a_key(table, old, &new)
+                && let Some(obstacle) = self.take_row_lock(table, id, RowStrength::Update)?
+            {
+                return Ok(Some(Err(obstacle)));
+            }
             let is_changed = |place: usize| {
                 table.identifies(place) && !is_stored_alike(&old[place], &new[place])
             };
@@ -106,11 +106,13 @@ impl Transaction {
                 row,
             };
             match self.write_locked(table.space, &change, Some(id))? {
-                Some(Obstacle::KeyTaken) => Err(duplicate_key(table, None, &new, false)),
+                Some(Obstacle::KeyTaken) => Err(duplicate_primary_key(table, &new, false)),
                 Some(obstacle) => Ok(Some(Err(obstacle))),
-                None => self
-                    .move_entries(table, (old_key, old), Some((key, &new)))
-                    .map(|()| Some(Ok(new))),
+                None => {
+                    self.move_entries(table, (old_key, old), Some((key, &new)))?;
+                    self.tally.borrow_mut().of(table.id).updated += 1;
+                    Ok(Some(Ok(new)))
+                }
             }
         })
     }
@@ -125,7 +127,7 @@ impl Transaction {
         mut still_matches: impl FnMut(&[Value]) -> Result<bool>,
     ) -> Result<Option<Vec<Value>>> {
         self.require_writable("DELETE")?;
-        self.modify(table, id, values, |id, old, again| {
+        self.modify(table, id, values, false, |id, old, again| {
             if again && !still_matches(old)? {
                 return Ok(None);
             }
@@ -136,59 +138,23 @@ impl Transaction {
             };
             match self.write_locked(table.space, &change, Some(id))? {
                 Some(obstacle) => Ok(Some(Err(obstacle))),
-                None => self
-                    .move_entries(table, (id.key.row_key(), old), None)
-                    .map(|()| Some(Ok(old.to_vec()))),
+                None => {
+                    self.move_entries(table, (id.key.row_key(), old), None)?;
+                    self.tally.borrow_mut().of(table.id).deleted += 1;
+                    Ok(Some(Ok(old.to_vec())))
+                }
             }
         })
     }
 
-    /// `FOR UPDATE`: locks the row that a cursor read as `values`, as [`delete`](Self::delete)
-    /// would, and changes nothing. Returns its newest values, unless it is gone or is skipped.
-    pub fn lock_row(
-        &self,
-        table: &Table,
-        id: RowId,
-        values: Vec<Value>,
-        wait: RowWait,
-        mut still_matches: impl FnMut(&[Value]) -> Result<bool>,
-    ) -> Result<Option<Vec<Value>>> {
-        self.require_writable("SELECT FOR UPDATE")?;
-        self.modify(table, id, values, |id, row, again| {
-            if again && !still_matches(row)? {
-                return Ok(None);
-            }
-            let work = &mut *self.work.borrow_mut();
-            work.locks.write_in(&self.manager.locks, table.space, &work.staged);
-            if wait != RowWait::Block
-                && self
-                    .manager
-                    .locks
-                    .rows
-                    .claim(table.space, &id.key, work.locks.owner, Rivals::All)?
-                    .is_err()
-            {
-                let busy = Error::new(
-                    SqlState::LOCK_NOT_AVAILABLE,
-                    format!("could not obtain lock on row in relation \"{}\"", table.name),
-                );
-                return if wait == RowWait::Skip { Ok(None) } else { Err(busy) };
-            }
-            let lock = Write { key: id.key.clone(), op: Op::Insert, value: &[] };
-            let obstacle =
-                self.claim(work, table.space, lock, Some(id.commit), &work.staged.locked)?;
-            work.next_stamp.0 += 1;
-            self.manager.store.spill_if_large(&work.staged.locked)?;
-            Ok(Some(obstacle.map_or_else(|| Ok(row.to_vec()), Err)))
-        })
-    }
-
-    /// Repeats `attempt` on newer versions of the row until it is written, gone or passed over.
-    fn modify(
+    /// Repeats `attempt` on newer versions of the row until it is written, gone or passed over. After a
+    /// snapshot that must be kept, a newer version is an error unless this `always_follows`.
+    pub(super) fn modify(
         &self,
         table: &Table,
         mut id: RowId,
         mut values: Vec<Value>,
+        always_follows: bool,
         mut attempt: impl FnMut(&RowId, &[Value], bool) -> Result<Option<Result<Vec<Value>, Obstacle>>>,
     ) -> Result<Option<Vec<Value>>> {
         self.xid()?;
@@ -196,7 +162,7 @@ impl Transaction {
         loop {
             match attempt(&id, &values, again)? {
                 Some(Ok(written)) => return Ok(Some(written)),
-                Some(Err(Obstacle::Changed)) if self.keeps_snapshot() => {
+                Some(Err(Obstacle::Changed)) if self.keeps_snapshot() && !always_follows => {
                     return Err(concurrent_update());
                 }
                 Some(Err(Obstacle::Changed)) => {
@@ -266,9 +232,16 @@ impl Transaction {
         work.locks.write_in(&self.manager.locks, space, &work.staged);
         for write in writes_of(self.database, change).into_iter().flatten() {
             let replaces = read.filter(|_| write.op != Op::Insert).map(|id| id.commit);
-            if let Some(obstacle) = self.claim(work, space, write, replaces, &work.staged.writes)? {
+            let rivals = match write.op {
+                Op::Insert => Rivals::Writers,
+                Op::Update => Rivals::Of(RowStrength::NoKeyUpdate),
+                _ => Rivals::Of(RowStrength::Update),
+            };
+            let _stripe = self.await_key(work, space, &write.key, rivals)?;
+            if let Some(obstacle) = self.obstacle_to(work, &write.key, replaces)? {
                 return Ok(Some(obstacle));
             }
+            work.staged.writes.write().put(write.key, work.next_stamp, write.op, write.value);
         }
         self.log_staged(work, change).map(|()| None)
     }
@@ -303,39 +276,40 @@ impl Transaction {
         Ok(then.is_some_and(|then| then.is_row()))
     }
 
-    fn claim(
+    /// What keeps this transaction from replacing the version `replaces` of `key`, or with `None`
+    /// from inserting under it. Call it after the search for rivals, because a rival that has let go
+    /// of the row has already published its write.
+    pub(super) fn obstacle_to(
         &self,
         work: &Work,
-        space: Oid,
-        write: Write<'_>,
+        key: &Key,
         replaces: Option<CommitNo>,
-        into: &wakeline_store::SharedWriteSet,
     ) -> Result<Option<Obstacle>> {
         let writes = &work.staged.writes;
-        let _stripe = self.await_key(work, space, &write.key, Rivals::All)?;
-        // The store is read after the search for rivals, because a rival that has let go of the row
-        // has already published its write.
         let own = (writes, work.next_stamp);
-        let obstacle = match (replaces, self.manager.store.last_write(&write.key, own)?) {
+        Ok(match (replaces, self.manager.store.last_write(key, own)?) {
             // Its snapshot would have two rows under one key, and index entries for both.
-            (None, Some((deletion, Op::Delete))) if self.still_sees(&write.key, deletion)? => {
+            (None, Some((deletion, Op::Delete))) if self.still_sees(key, deletion)? => {
                 return Err(concurrent_update());
             }
             (None, last) => last.filter(|(_, op)| *op != Op::Delete).map(|_| Obstacle::KeyTaken),
             (Some(seen), Some((CommitNo::MAX, _))) => {
                 let ours_since = seen != CommitNo::MAX
-                    || writes.read().written_since(&write.key, self.statement_start.get())?;
+                    || writes.read().written_since(key, self.statement_start.get())?;
                 ours_since.then_some(Obstacle::Written)
             }
             (Some(seen), last) => {
                 last.is_none_or(|(commit, _)| commit != seen).then_some(Obstacle::Changed)
             }
-        };
-        if obstacle.is_none() {
-            into.write().put(write.key, work.next_stamp, write.op, write.value);
-        }
-        Ok(obstacle)
+        })
     }
+}
+
+/// Whether two versions of a row differ in a column that a foreign key could refer to.
+pub(super) fn changes_a_key(table: &Table, old: &[Value], new: &[Value]) -> bool {
+    let unique = table.indexes.iter().filter(|index| index.unique && index.is_plain());
+    let mut keys = unique.flat_map(|it| it.positions()).chain(table.key_columns().iter().copied());
+    keys.any(|position| old[position] != new[position])
 }
 
 pub(super) fn concurrent_update() -> Error {
@@ -438,30 +412,29 @@ fn identity(table: &Table, old: &[Value]) -> Vec<u8> {
 pub fn describe_row(table: &Table, values: &[Value]) -> String {
     format!(
         "Failing row contains ({}).",
-        describe(table.live_columns().map(|(position, _)| &values[position]))
+        describe_values(table.live_columns().map(|(position, _)| &values[position]))
     )
 }
 
-/// The error for a duplicate in `index`, or with no `index`, in the primary key.
-pub(super) fn duplicate_key(
+fn duplicate_primary_key(table: &Table, values: &[Value], rewriting: bool) -> Error {
+    let key = table.all_indexes().next().expect("only a primary key can be taken");
+    duplicate_key(table, &key, key.positions().map(|position| &values[position]), rewriting)
+}
+
+/// The error for a second row with the values `indexed`.
+pub(super) fn duplicate_key<'a>(
     table: &Table,
-    index: Option<&wakeline_catalog::Index>,
-    values: &[Value],
+    index: &Index,
+    indexed: impl Iterator<Item = &'a Value>,
     rewriting: bool,
 ) -> Error {
-    let (name, positions) = match index {
-        Some(index) => (index.name.as_str(), index.positions().collect()),
-        None => (table.index_names().next().unwrap_or_default(), table.key_columns().to_vec()),
-    };
-    let columns: Vec<_> = positions
-        .iter()
-        .map(|position| wakeline_value::quote_identifier(&table.columns[*position].name))
-        .collect();
-    let key = format!(
-        "Key ({})=({})",
-        columns.join(", "),
-        describe(positions.iter().map(|position| &values[*position]))
-    );
+    let name = &index.name;
+    let columns = index.columns.iter().map(|column| match &column.key {
+        IndexKey::Position(at) => quote_identifier(&table.columns[*at].name).to_string(),
+        IndexKey::Expression(computed) => computed.formula.text.clone(),
+    });
+    let key =
+        format!("Key ({})=({})", columns.collect::<Vec<_>>().join(", "), describe_values(indexed));
     let (message, detail) = match rewriting {
         true => {
             (format!("could not create unique index \"{name}\""), format!("{key} is duplicated."))
@@ -479,7 +452,7 @@ pub(super) fn duplicate_key(
 }
 
 /// Values for an error's detail, each cut short.
-fn describe<'a>(values: impl Iterator<Item = &'a Value>) -> String {
+pub fn describe_values<'a>(values: impl Iterator<Item = &'a Value>) -> String {
     const SHOWN_BYTES: usize = 64;
     let shown = values.map(|value| {
         if value.is_null() {

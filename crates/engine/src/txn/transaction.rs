@@ -1,6 +1,8 @@
 //! A transaction's life: snapshots, table locks, savepoints, chunks, and its end.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,15 +10,17 @@ use wakeline_catalog::{Object, View};
 use wakeline_conflict::Snapshot;
 use wakeline_settings::{Isolation, SynchronousCommit};
 use wakeline_store::Stamp;
-use wakeline_types::{Backend, CommitNo, Error, Oid, Result, SqlState, Timestamp, Xid, world};
+use wakeline_types::{Backend, CommitNo, Error, Oid, Pid, Result, SqlState, Timestamp, Xid, world};
 use wakeline_wal::{Commit, Record};
 
 use super::changes::{EncodedChanges, Label, Mark};
+use super::loaded_index::LoadedIndex;
 use super::manager::TransactionManager;
 use crate::commit::{CommitRequest, Effect};
 use crate::lock::{HeldLocks, LockMode, Target, WaitPolicy};
 use crate::role::{WritePermit, no_longer_primary};
 use crate::staged::Staged;
+use crate::statistics::Tally;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TransactionOptions {
@@ -45,6 +49,13 @@ pub struct StatementView {
     start: Stamp,
 }
 
+impl StatementView {
+    /// Whether a row version that `commit` wrote is of this view's snapshot, or the reader's own.
+    pub fn includes(&self, commit: CommitNo) -> bool {
+        commit <= self.snapshot.commit() || commit == CommitNo::MAX
+    }
+}
+
 /// What a transaction has done so far.
 pub(super) struct Work {
     pub staged: Staged,
@@ -55,10 +66,10 @@ pub(super) struct Work {
 }
 
 impl Work {
-    pub fn new(manager: &TransactionManager) -> Work {
+    pub fn new(manager: &TransactionManager, pid: Pid) -> Work {
         Work {
             staged: Staged::default(),
-            locks: HeldLocks::new(&manager.locks),
+            locks: HeldLocks::new(&manager.locks, Some(pid)),
             xid: None,
             next_stamp: Stamp(1),
             changes: EncodedChanges::default(),
@@ -80,10 +91,13 @@ pub struct Transaction {
     statement_has_read: Cell<bool>,
     /// The statement sees this transaction's writes before this stamp, and so never its own.
     pub(super) statement_start: Cell<Stamp>,
-    lock_timeout: Cell<Option<Duration>>,
+    pub(super) lock_timeout: Cell<Option<Duration>>,
     pub(super) work: RefCell<Work>,
     /// Buffers for the key and the row that are being written, so that each write need not allocate.
     pub(super) encoded: RefCell<[Vec<u8>; 2]>,
+    pub(super) tally: RefCell<Tally>,
+    /// Keyed by the index's space.
+    pub(super) loaded_indexes: RefCell<BTreeMap<Oid, Rc<LoadedIndex>>>,
 }
 
 impl Transaction {
@@ -104,8 +118,10 @@ impl Transaction {
             statement_has_read: Cell::new(false),
             statement_start: Cell::new(Stamp(1)),
             lock_timeout: Cell::new(None),
-            work: RefCell::new(Work::new(manager)),
+            work: RefCell::new(Work::new(manager, backend.pid)),
             encoded: RefCell::default(),
+            tally: RefCell::default(),
+            loaded_indexes: RefCell::default(),
         }
     }
 
@@ -158,7 +174,7 @@ impl Transaction {
         Ok(())
     }
 
-    pub(super) fn keeps_snapshot(&self) -> bool {
+    pub fn keeps_snapshot(&self) -> bool {
         matches!(self.options.get().isolation, Isolation::RepeatableRead | Isolation::Serializable)
     }
 
@@ -193,6 +209,16 @@ impl Transaction {
     /// Keeps the current statement's view, for a query that is read after the statement has ended.
     pub fn statement_view(&self) -> StatementView {
         StatementView { snapshot: self.read_snapshot(), start: self.statement_start.get() }
+    }
+
+    /// A view of all that is committed now, whatever the isolation level, and of all own writes.
+    pub fn latest_view(&self) -> StatementView {
+        StatementView { snapshot: self.new_snapshot(), start: self.work.borrow().next_stamp }
+    }
+
+    /// The current statement's snapshot, with all own writes so far.
+    pub fn view_with_own_writes(&self) -> StatementView {
+        StatementView { snapshot: self.read_snapshot(), start: self.work.borrow().next_stamp }
     }
 
     /// Whether later statements will see the data as an earlier one did.
@@ -411,6 +437,16 @@ impl Transaction {
 
     /// Returns once the commit is as durable as `level` asks, and visible.
     pub fn commit(self, level: SynchronousCommit) -> Result<()> {
+        let removed = |(id, object): (Oid, Option<&Object>)| object.is_none().then_some(id);
+        let dropped = self.work.borrow().staged.draft.outcome().filter_map(removed).collect();
+        self.log_commit(level)?;
+        let tally = &mut *self.tally.borrow_mut();
+        tally.has_committed = true;
+        tally.dropped = dropped;
+        Ok(())
+    }
+
+    fn log_commit(&self, level: SynchronousCommit) -> Result<()> {
         self.release_snapshot();
         let effect = self.work.borrow().changes.effect();
         let Some(xid) = self.assigned_xid() else {
@@ -420,7 +456,8 @@ impl Transaction {
         let load = || self.work.borrow().staged.load();
         self.manager.commits.wait_for_room(effect, level, load, &self.backend)?;
         self.log_new_counters(&mut self.work.borrow_mut());
-        let Work { staged, locks, changes, .. } = self.work.replace(Work::new(&self.manager));
+        let Work { staged, locks, changes, .. } =
+            self.work.replace(Work::new(&self.manager, self.backend.pid));
         let commit = Commit {
             database: self.database,
             xid,
@@ -447,11 +484,13 @@ impl Drop for Transaction {
     fn drop(&mut self) {
         let work = self.work.get_mut();
         let logged_xid = work.xid.filter(|_| !work.changes.chunks.is_empty());
-        let locks = std::mem::replace(&mut work.locks, HeldLocks::new(&self.manager.locks));
+        let locks = std::mem::replace(&mut work.locks, HeldLocks::new(&self.manager.locks, None));
         if let Some(xid) = logged_xid {
             self.log_undo(&Record::Abort { xid });
         }
         locks.release(&self.manager.locks);
         self.backend.activity().xid = None;
+        let exists = |table| self.manager.catalog.view(CommitNo::MAX, None).object(table).is_some();
+        self.manager.statistics.add(self.database, self.tally.get_mut(), exists);
     }
 }

@@ -37,7 +37,7 @@ pub(super) const ARRAYS: Section = &[
     // Unlike an array, a vector has bounds even when it is empty.
     ("array_lower(int2vector, int4) -> int4", |v, _| ok((v[1].as_int()? == 1).then_some(0_i64))),
     ("array_upper(int2vector, int4) -> int4", |v, _| {
-        let last = vector_items(v[0].as_text()?)?.len() as i64 - 1;
+        let last = vector_items(Type::Int2Vector, v[0].as_text()?)?.len() as i64 - 1;
         ok((v[1].as_int()? == 1).then_some(last))
     }),
     ("array_ndims(anyarray) -> int4", |v, _| ok(shape(&v[0])?.map(|it| it.dimensions().len() as i64))),

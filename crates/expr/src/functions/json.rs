@@ -34,7 +34,8 @@ pub(super) const JSON: Section = &[
     ("json_typeof(json) -> text; jsonb_typeof(jsonb) -> text", |v, _| ok(json::kind(v[0].as_text()?))),
     ("json_array_length(json) -> int4; jsonb_array_length(jsonb) -> int4",
      |v, _| ok(json::elements(json::require("array", v[0].as_text()?)?)?.len() as i64)),
-    ("to_json(any) -> json; to_jsonb(any) -> jsonb; array_to_json(anyarray) -> json",
+    ("to_json(any) -> json; to_jsonb(any) -> jsonb; array_to_json(anyarray) -> json;
+      row_to_json(record) -> json",
      |v, call| Value::parse(call.signature.result, &to_json(&v[0], call.style)?, call.style)),
     ("array_to_json(anyarray, bool) -> json", |v, call| {
         let separator = if v[1].as_bool()? { ",\n " } else { "," };
@@ -143,6 +144,12 @@ pub(crate) fn to_json(value: &Value, style: &Style) -> Result<String> {
             let member = |(place, field)| Ok(format!("\"f{place}\":{}", to_json(field, style)?));
             enclose("{", (1..).zip(fields.iter()).map(member), ",", "}")?
         }
+        Value::NamedRecord(fields) => {
+            let member = |(name, field): (&Value, _)| {
+                Ok(format!("{}:{}", json::quote(name.as_text()?), to_json(field, style)?))
+            };
+            enclose("{", fields.names.iter().zip(&fields.values).map(member), ",", "}")?
+        }
         Value::Int(_) | Value::Float4(_) | Value::Float(_) | Value::Numeric(_) => {
             let text = value.to_text(style);
             if text.ends_with(|c: char| c.is_ascii_digit()) { text } else { json::quote(&text) }
@@ -182,9 +189,14 @@ pub(crate) fn pairs(values: &[Value], style: &Style) -> impl Iterator<Item = Res
             SqlState::NULL_VALUE_NOT_ALLOWED,
             "the name of a member must not be null",
         )),
-        [Value::Array(_) | Value::Record(_) | Value::Json(_) | Value::Jsonb(_), _] => {
-            Err(invalid_parameter("the name of a member must be a scalar"))
-        }
+        [
+            Value::Array(_)
+            | Value::Record(_)
+            | Value::NamedRecord(_)
+            | Value::Json(_)
+            | Value::Jsonb(_),
+            _,
+        ] => Err(invalid_parameter("the name of a member must be a scalar")),
         [name, value] => {
             let name = to_json(name, style)?;
             let name = if name.starts_with('"') { name } else { json::quote(&name) };

@@ -12,14 +12,19 @@ pub(super) const LIKE: Section = &[
     ("!~~(text, text) -> bool; !~~(bpchar, text) -> bool",
      |v, call| ok(!like(v, call, char::eq)?)),
     ("~~*(text, text) -> bool; ~~*(bpchar, text) -> bool",
-     |v, call| ok(like(v, call, char::eq_ignore_ascii_case)?)),
+     |v, call| ok(like_in_any_case(v, call)?)),
     ("!~~*(text, text) -> bool; !~~*(bpchar, text) -> bool",
-     |v, call| ok(!like(v, call, char::eq_ignore_ascii_case)?)),
+     |v, call| ok(!like_in_any_case(v, call)?)),
     ("like_escape(text, text) -> text", |v, _| with_backslashes(v[0].as_text()?, v[1].as_text()?)),
 ];
 
 fn like(v: &[Value], call: &Call, same: impl Fn(&char, &char) -> bool) -> Result<bool> {
     matches(v[0].as_text()?, v[1].as_text()?, same, call.backend)
+}
+
+fn like_in_any_case(v: &[Value], call: &Call) -> Result<bool> {
+    let casing = call.style.casing;
+    like(v, call, |a, b| a == b || casing.lower(*a) == casing.lower(*b))
 }
 
 /// Matches `text` against a `LIKE` pattern. Only the most recent `%` is retried, because it can

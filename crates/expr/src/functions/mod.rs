@@ -2,6 +2,7 @@
 
 mod array;
 mod bytes;
+mod crypto;
 mod date;
 mod date_fields;
 mod date_templates;
@@ -9,6 +10,7 @@ mod format;
 mod forms;
 pub(crate) mod json;
 mod like;
+mod network;
 mod number;
 mod position;
 mod regex;
@@ -20,6 +22,7 @@ use std::sync::LazyLock;
 use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Style, Value};
 
+pub use self::crypto::password_salt;
 pub(crate) use self::forms::{FORM_FUNCTIONS, form};
 pub(crate) use self::number::{checked_float, narrow_float};
 use crate::{Function, FunctionTable, Signature};
@@ -45,6 +48,7 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         text::TEXT,
         like::LIKE,
         bytes::BYTES,
+        crypto::CRYPTO,
         time::TIME,
         date::DATES,
         date_fields::FIELDS,
@@ -54,6 +58,7 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         array::ARRAYS,
         json::JSON,
         position::POSITIONS,
+        network::NETWORKS,
     ])
 });
 

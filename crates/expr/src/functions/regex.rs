@@ -61,7 +61,7 @@ fn too_complex() -> Error {
     invalid("regular expression is too complex")
 }
 
-fn compile(pattern: &Value, flags: &str) -> Result<Rc<Automaton>> {
+fn compile(pattern: &Value, flags: &str, call: &Call) -> Result<Rc<Automaton>> {
     struct Cached {
         pattern: Value,
         options: Options,
@@ -71,6 +71,7 @@ fn compile(pattern: &Value, flags: &str) -> Result<Rc<Automaton>> {
         static CACHE: RefCell<Vec<Cached>> = const { RefCell::new(Vec::new()) };
     }
     let mut options = Options::default();
+    options.casing = call.style.casing;
     for flag in flags.chars() {
         if !options.apply(flag)? {
             return Err(invalid_parameter(format!(
@@ -95,15 +96,15 @@ fn compile(pattern: &Value, flags: &str) -> Result<Rc<Automaton>> {
 }
 
 fn is_match(v: &[Value], flags: &str, call: &Call) -> Result<bool> {
-    let automaton = compile(&v[1], flags)?;
-    Search::new(&automaton, v[0].as_text()?, call.backend)?.is_match()
+    let automaton = compile(&v[1], flags, call)?;
+    Search::new(&automaton, v[0].as_text()?, call)?.is_match()
 }
 
 /// What the groups of the first match captured, or if there are no groups, the whole match.
 fn captured<'a>(v: &'a [Value], call: &Call) -> Result<Option<Vec<Option<&'a str>>>> {
     let text = v[0].as_text()?;
-    let automaton = compile(&v[1], flags(v, 2)?)?;
-    let mut search = Search::new(&automaton, text, call.backend)?;
+    let automaton = compile(&v[1], flags(v, 2)?, call)?;
+    let mut search = Search::new(&automaton, text, call)?;
     let Some(whole) = search.find(0)? else { return Ok(None) };
     let groups = search.groups(whole)?.into_iter().skip(usize::from(automaton.group_count > 0));
     Ok(Some(groups.map(|group| Some(&text[group?])).collect()))
@@ -130,8 +131,8 @@ fn replace(v: &[Value], call: &Call) -> Result<Value> {
     let text = v[0].as_text()?;
     let template = v[2].as_text()?;
     let flags = v[3].as_text()?;
-    let automaton = compile(&v[1], &flags.replace('g', ""))?;
-    let mut search = Search::new(&automaton, text, call.backend)?;
+    let automaton = compile(&v[1], &flags.replace('g', ""), call)?;
+    let mut search = Search::new(&automaton, text, call)?;
     let mut out = String::new();
     let mut copied = 0;
     let mut previous = None;
@@ -167,8 +168,8 @@ fn replace(v: &[Value], call: &Call) -> Result<Value> {
 /// just after another match.
 fn split(v: &[Value], call: &Call) -> Result<Value> {
     let text = v[0].as_text()?;
-    let automaton = compile(&v[1], flags(v, 2)?)?;
-    let mut search = Search::new(&automaton, text, call.backend)?;
+    let automaton = compile(&v[1], flags(v, 2)?, call)?;
+    let mut search = Search::new(&automaton, text, call)?;
     let mut previous = None;
     // The start of the next piece, or `None` once the last piece has been returned.
     let mut next_start = Some(0);

@@ -12,10 +12,11 @@ pub(super) const TEXT: Section = &[
     ("||(text, text) -> text; ||(text, anynonarray) -> text; ||(anynonarray, text) -> text",
      |v, call| {
         // The `||` operator casts its operands to text, whereas `concat` uses their output forms.
-        // The two differ for booleans and `char(n)`.
+        // The two differ for booleans, `char(n)` and `inet`.
         let cast = |value: &Value| match value {
             Value::Bool(truth) => truth.to_string().into(),
             Value::Padded(text) => text.trim_end_matches(' ').into(),
+            Value::Network(network) => network.with_prefix().into(),
             other => other.clone(),
         };
         join(&[cast(&v[0]), cast(&v[1])], "", call.style)
@@ -29,8 +30,10 @@ pub(super) const TEXT: Section = &[
      |v, _| ok(length(v[0].as_text()?))),
     ("octet_length(text) -> int4; octet_length(bpchar) -> int4",
      |v, _| ok(v[0].as_text()?.len() as i64)),
-    ("lower(text) -> text", |v, _| ok(v[0].as_text()?.to_ascii_lowercase())),
-    ("upper(text) -> text", |v, _| ok(v[0].as_text()?.to_ascii_uppercase())),
+    ("lower(text) -> text",
+     |v, call| ok(v[0].as_text()?.chars().map(|it| call.style.casing.lower(it)).collect::<String>())),
+    ("upper(text) -> text",
+     |v, call| ok(v[0].as_text()?.chars().map(|it| call.style.casing.upper(it)).collect::<String>())),
     ("reverse(text) -> text", |v, _| ok(v[0].as_text()?.chars().rev().collect::<String>())),
     ("repeat(text, int4) -> text", |v, _| {
         let text = v[0].as_text()?;
@@ -86,11 +89,12 @@ pub(super) const TEXT: Section = &[
         let before = slice(text, substring_range(&[Value::Int(1), Value::Int(kept)])?);
         sized(&[before, new, slice(text, count(kept + replaced)..usize::MAX)].concat())
     }),
-    ("initcap(text) -> text", |v, _| {
-        let words = v[0].as_text()?.split_inclusive(|c: char| !c.is_ascii_alphanumeric());
+    ("initcap(text) -> text", |v, call| {
+        let casing = call.style.casing;
+        let words = v[0].as_text()?.split_inclusive(|c| !casing.is_alphanumeric(c));
         ok(words.flat_map(|word| word.char_indices()).map(|(at, c)| match at {
-            0 => c.to_ascii_uppercase(),
-            _ => c.to_ascii_lowercase(),
+            0 => casing.upper(c),
+            _ => casing.lower(c),
         }).collect::<String>())
     }),
     ("translate(text, text, text) -> text", |v, _| {

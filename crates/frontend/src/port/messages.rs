@@ -69,6 +69,15 @@ impl Outbox {
         });
     }
 
+    pub fn notification(&mut self, notification: &wakeline_engine::Notification) {
+        let texts = [&notification.channel, &notification.payload];
+        let texts = texts.map(|text| self.encoding.encode_lossy(text));
+        self.message(b'A', |body| {
+            body.put_i32(notification.sender.0);
+            texts.into_iter().for_each(|text| put_string(body, text));
+        });
+    }
+
     pub fn ready_for_query(&mut self, status: TransactionStatus) {
         let letter = match status {
             TransactionStatus::Idle => b'I',

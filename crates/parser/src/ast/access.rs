@@ -46,10 +46,6 @@ pub enum RoleStatement {
         kind: Securable,
         change: PrivilegeChange,
     },
-    Owner {
-        object: Objects,
-        owner: RoleName,
-    },
     ReassignOwned {
         owners: Vec<RoleName>,
         new_owner: RoleName,

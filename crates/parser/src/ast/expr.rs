@@ -22,14 +22,17 @@ pub enum ExprKind {
     /// The keyword `DEFAULT`, in place of a column's value.
     Default,
     Column {
+        schema: Option<String>,
         table: Option<String>,
         name: String,
     },
+    /// `table.*`, outside a select list.
+    WholeRow(String),
     Call(Call),
     Subquery(Subquery, Box<Query>),
     /// A prefix or infix operator, with its one or two operands.
     Operator(String, Vec<Expr>),
-    Cast(Box<Expr>, Type, Typmod),
+    Cast(Box<Expr>, TypeName),
     Not(Box<Expr>),
     And(Vec<Expr>),
     Or(Vec<Expr>),
@@ -53,9 +56,21 @@ pub enum ExprKind {
     Field(Box<Expr>, String),
 }
 
+#[derive(Clone, Debug)]
+pub enum TypeName {
+    BuiltIn(Type, Typmod),
+    /// A name that only the catalog can know.
+    User {
+        name: QualifiedName,
+        is_array: bool,
+    },
+}
+
 #[derive(Clone, Copy, Debug)]
 pub enum Test {
     Null,
+    /// For a row, this is not the opposite of `Null`.
+    NotNull,
     /// `TRUE`, `FALSE` or `UNKNOWN`.
     Truth(Option<bool>),
 }
@@ -102,6 +117,8 @@ pub struct Call {
     pub filter: Option<Box<Expr>>,
     pub order_by: Vec<SortKey>,
     pub over: Option<Box<WindowSpec>>,
+    /// Whether the call was written with keywords, as `EXTRACT` and `CURRENT_DATE` are.
+    pub has_own_syntax: bool,
 }
 
 impl Call {

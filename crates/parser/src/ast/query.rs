@@ -98,7 +98,8 @@ pub struct OnConflict {
 #[derive(Debug)]
 pub enum ConflictTarget {
     Any,
-    Columns(Vec<Name>),
+    /// The columns and expressions of an index, and a condition that implies its predicate.
+    Index(Vec<Expr>, Option<Expr>),
     Constraint(String),
 }
 
@@ -108,11 +109,11 @@ pub struct ConflictUpdate {
     pub filter: Option<Expr>,
 }
 
-/// `FOR UPDATE`.
+/// `FOR UPDATE`, or a weaker lock.
 #[derive(Debug)]
 pub struct Locking {
     pub tables: Vec<Name>,
-    pub wait: wakeline_engine::RowWait,
+    pub lock: wakeline_engine::RowLock,
 }
 
 #[derive(Debug, Default)]

@@ -2,22 +2,48 @@
 
 use std::rc::Rc;
 
-use wakeline_value::Type;
-
-use super::{Expr, Name, Statement};
+use super::{Expr, Name, QualifiedName, Statement, TypeName};
 
 /// In `Deallocate` and `Close`, a name of `None` means `ALL`.
 #[derive(Debug)]
 pub enum SessionStatement {
-    Prepare { name: String, types: Vec<Type>, statement: Rc<Statement> },
-    Execute { name: String, arguments: Vec<Expr> },
+    Prepare {
+        name: String,
+        types: Vec<TypeName>,
+        statement: Rc<Statement>,
+    },
+    Execute {
+        name: String,
+        arguments: Vec<Expr>,
+    },
     Deallocate(Option<String>),
-    Declare { name: String, hold: bool, query: Box<Statement> },
-    Fetch { cursor: String, direction: FetchDirection },
-    Move { cursor: String, direction: FetchDirection },
+    Declare {
+        name: String,
+        hold: bool,
+        query: Box<Statement>,
+    },
+    Fetch {
+        cursor: String,
+        direction: FetchDirection,
+    },
+    Move {
+        cursor: String,
+        direction: FetchDirection,
+    },
     Close(Option<String>),
     Discard(Discard),
-    Unlisten,
+    Listen(String),
+    /// `None` stands for every channel.
+    Unlisten(Option<String>),
+    Notify {
+        channel: String,
+        payload: String,
+    },
+    /// With no names it is `SET CONSTRAINTS ALL`.
+    SetConstraints {
+        names: Vec<QualifiedName>,
+        is_deferred: bool,
+    },
     WaitForLsn(WaitForLsn),
 }
 

@@ -244,7 +244,6 @@ pub(super) static TUNING: &[Tuning] = &[
     tuning("seq_page_cost", User, "1", Fraction(Count, 0.0, f64::MAX)),
     tuning("serializable_buffers", Start, "32", Integer(Pages, 16, 131_072)),
     tuning("session_preload_libraries", Superuser, "", Private),
-    tuning("session_replication_role", Superuser, "origin", Default(&OneOf(&["origin", "replica", "local"]))),
     tuning("shared_buffers", Start, "16384", Integer(Pages, 16, 1_073_741_823)),
     tuning("shared_memory_type", Start, "mmap", OneOf(&["sysv", "mmap"])),
     tuning("shared_preload_libraries", Start, "", Private),

@@ -113,13 +113,17 @@ impl Statements for NoSql {
         violate(format_args!("the subscriber ran a statement: {text}"))
     }
 
+    fn adopt(&mut self, transaction: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()> {
+        transaction.alter_and_index(old, Arc::new(new))
+    }
+
     fn tell(&mut self, notice: Error) {
         violate(format_args!("the subscriber warned: {notice}"))
     }
 }
 
 impl ApplySession for NoSql {
-    fn rules(&self, table: &Arc<Table>, _: &[usize]) -> Result<TableRules> {
+    fn rules(&self, _: &Rc<Transaction>, table: &Arc<Table>, _: &[usize]) -> Result<TableRules> {
         violate(format_args!("the subscriber found a default or a check in {}", table.name))
     }
 }

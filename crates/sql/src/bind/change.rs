@@ -15,13 +15,13 @@ use super::nesting::Nesting;
 use super::query::{Outputs, query_for, row_width};
 use super::relation::usable_table;
 use super::scope::{Scope, duplicate_column, undefined_column};
+use super::stored::load_default;
 use super::with::with;
 use crate::access::Need;
 use crate::ast::{self, Locate, QueryBody};
 use crate::context::Context;
 use crate::functions::next_value_call;
 use crate::plan::{Action, Change, ConflictUpdate, Plan, Scan, Target, Upsert, columns_of};
-use crate::syntax;
 
 /// The depth that one subscripted assignment, such as `SET a[1] = 2`, adds to a statement.
 const PART_DEPTH: usize = 5;
@@ -81,10 +81,8 @@ impl<'a> Destination<'a> {
     ) -> Result<Expr> {
         let column = &self.table.columns[place];
         match value.kind {
-            ast::ExprKind::Default => column_default(column, &self.style),
-            _ if column.identity == Some(Identity::Always) && !self.overriding => {
-                Err(generated_always(column))
-            }
+            ast::ExprKind::Default => column_default(self.nesting.context, column),
+            _ if takes_only_default(column, self.overriding) => Err(generated_always(column)),
             _ => assigned(binder.bind(clause, value)?, column, &self.style).at(value.at),
         }
     }
@@ -112,6 +110,9 @@ impl<'a> Destination<'a> {
             // Each subscripted assignment to a column applies to the result of the previous one.
             self.nesting.deepen(PART_DEPTH)?;
             let column = &self.table.columns[place];
+            if takes_only_default(column, false) {
+                return Err(generated_always(column));
+            }
             let whole = match earlier {
                 Some(earlier) => assignments.remove(earlier).1,
                 None => Expr::column(place, column.ty),
@@ -143,7 +144,7 @@ impl<'a> Destination<'a> {
         let filter =
             filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
         self.check_reads(&filter)?;
-        let scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?);
+        let scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?)?;
         Ok(Target::new(scan, filter, joined))
     }
 
@@ -230,8 +231,8 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
             order_by,
             limit: None,
             offset: None,
-            locking: None,
-        } if order_by.is_empty() => {
+            locking,
+        } if order_by.is_empty() && locking.is_empty() => {
             types.truncate(check_width(row_width(rows)?)?);
             let nothing = Scope::default();
             let binder = &mut nesting.binder(&nothing);
@@ -246,8 +247,7 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
             let mut given = places[..check_width(query.columns.len())?]
                 .iter()
                 .map(|place| &table.columns[*place]);
-            if let Some(column) =
-                given.find(|column| column.identity == Some(Identity::Always) && !insert.overriding)
+            if let Some(column) = given.find(|column| takes_only_default(column, insert.overriding))
             {
                 return Err(generated_always(column));
             }
@@ -260,7 +260,7 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
         .position(|given| *given == place)
     {
         Some(index) => assigned(Expr::column(index, types[index]), column, style),
-        None => column_default(column, style),
+        None => column_default(nesting.context, column),
     };
     let whole_row = table.columns.iter().enumerate().map(fill).collect::<Result<_>>()?;
     let source = Plan::Project(source.into(), whole_row);
@@ -281,7 +281,7 @@ fn insertion(nesting: Nesting, insert: &ast::Insert) -> Result<Change> {
             assignments: into.assignments(binder, &update.assignments)?,
         })
     });
-    let arbiters = arbiters(&into.table, &written.target)?;
+    let arbiters = arbiters(&mut nesting.binder(&into.scope), &into.table, &written.target)?;
     let update = update.transpose()?;
     into.change(Action::Upsert(Upsert { source, arbiters, update }))
 }
@@ -300,13 +300,19 @@ fn deletion(nesting: Nesting, delete: &ast::Delete) -> Result<Change> {
     from.change(Action::Delete(target))
 }
 
+fn takes_only_default(column: &Column, overriding: bool) -> bool {
+    column.generated.is_some() || column.identity == Some(Identity::Always) && !overriding
+}
+
 fn generated_always(column: &Column) -> Error {
-    Error::new(
-        SqlState::GENERATED_ALWAYS,
-        format!("column \"{}\" can only be given its DEFAULT", column.name),
-    )
-    .detail("It is an identity column defined as GENERATED ALWAYS.")
-    .hint("An INSERT can say OVERRIDING SYSTEM VALUE.")
+    let message = format!("column \"{}\" can only be given its DEFAULT", column.name);
+    let error = Error::new(SqlState::GENERATED_ALWAYS, message);
+    match column.generated {
+        Some(_) => error.detail("It is a generated column."),
+        None => error
+            .detail("It is an identity column defined as GENERATED ALWAYS.")
+            .hint("An INSERT can say OVERRIDING SYSTEM VALUE."),
+    }
 }
 
 /// The expressions that build a full row of `table` from a `COPY` row, which has values only for
@@ -314,12 +320,13 @@ fn generated_always(column: &Column) -> Error {
 pub fn copied_row(context: &Context, table: &Table, places: &[usize]) -> Result<Vec<Expr>> {
     let fill = |(place, column): (usize, &Column)| match places.iter().position(|p| *p == place) {
         Some(index) => assigned(Expr::column(index, column.ty), column, &context.style),
-        None => column_default(column, &context.style),
+        None => column_default(context, column),
     };
     table.columns.iter().enumerate().map(fill).collect()
 }
 
-fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
+/// Converts `value` for storing in `column`.
+pub fn assigned(value: Expr, column: &Column, style: &Style) -> Result<Expr> {
     if !can_cast(value.ty, column.ty, Coercion::Assignment) {
         let Column { name, ty, .. } = column;
         let message =
@@ -348,47 +355,40 @@ fn with_new_part(
 /// For `ALTER COLUMN TYPE`: the expression that computes the value of the new `column` from an old
 /// row of `table`, in which the column is at `place`.
 pub fn converted(
+    context: &Context,
     table: &Table,
     place: usize,
     column: &Column,
     using: Option<&ast::Expr>,
-    style: &Style,
 ) -> Result<Expr> {
+    let style = &context.style;
     let Some(using) = using else {
         let old = Expr::column(place, table.columns[place].ty);
         return assigned(old, column, style).map_err(|error| error.hint("Say how with USING."));
     };
     let scope = Scope::of_table(table);
     assigned(
-        Binder::new(&scope, style).bind(Clause::plain("transform expressions"), using)?,
+        Binder::new(context, &scope).bind(Clause::plain("transform expressions"), using)?,
         column,
         style,
     )
 }
 
-/// The expression for a column's default, which is null if the column has none or was dropped.
-pub fn column_default(column: &Column, style: &Style) -> Result<Expr> {
+/// The expression for the default of a column, or else of its domain. It is null if there is none,
+/// or if the column was dropped.
+pub fn column_default(context: &Context, column: &Column) -> Result<Expr> {
     match column.default.as_ref().filter(|_| !column.dropped) {
-        None => Ok(Expr::null(column.ty)),
         Some(ColumnDefault::Sequence(id)) => {
-            assigned(next_value_call(*id, column.identity.is_some()), column, style)
+            assigned(next_value_call(*id, column.identity.is_some()), column, &context.style)
         }
-        Some(ColumnDefault::Expression(text)) => {
-            default_value(&syntax::parse_expression(text)?, column, style)
+        Some(ColumnDefault::Expression(text)) => load_default(context, column, text),
+        None => {
+            let Some(domain) = column.domain.filter(|_| !column.dropped) else {
+                return Ok(Expr::null(column.ty));
+            };
+            let definition = context.catalog(|catalog| catalog.type_definition(domain))?;
+            let value = definition.domain().map(|domain| column_default(context, &domain.value));
+            value.unwrap_or(Ok(Expr::null(column.ty)))
         }
     }
-}
-
-/// Binds `default` as the default of `column`.
-pub fn default_value(default: &ast::Expr, column: &Column, style: &Style) -> Result<Expr> {
-    let nothing = Scope::default();
-    let bound = Binder::new(&nothing, style).bind(Clause::plain("DEFAULT expressions"), default);
-    let bound = bound.map_err(|error| match error.code {
-        SqlState::UNDEFINED_COLUMN => {
-            let message = "cannot use column reference in DEFAULT expression";
-            default.at.mark(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message))
-        }
-        _ => error,
-    })?;
-    assigned(bound, column, style)
 }

@@ -1,36 +1,41 @@
 //! Binding expressions.
 
+use std::cell::RefCell;
 use std::cmp::Ordering;
 
+use wakeline_catalog::Address;
 use wakeline_expr::{
     AGGREGATES, Aggregate, Argument, Coercion, Comparison, Expr, ExprKind, ExternalId, FUNCTIONS,
-    Function, Part, PureFunction, Signature, Subscript, WantedType, resolve, unify,
+    Function, Part, PureFunction, Signature, Subscript, resolve, unify,
 };
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Style, Type, Typmod, Value};
+use wakeline_value::{Style, Type, Value};
 
 use super::nesting::Nesting;
+use super::notes::{Notes, ResolvedCall};
 use super::parameters::Parameters;
-use super::relation::check_schema;
 use super::scope::Scope;
 use super::subquery::reads_enclosing_row;
+use super::types::{fold_labels, typed_column};
 use super::window::{Windows, needs_window};
 use crate::ast::{self, Choice, Composite, Locate, Test};
-use crate::functions::{SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction};
+use crate::context::Context;
+use crate::functions::{
+    SESSION_FUNCTIONS, SET_FUNCTIONS, SetFunction, domain_value_call, provider_of,
+};
 use crate::plan::{AggregateCall, SetCall};
 
 /// Binds the expressions of one query. It also collects their aggregate, window and set-returning
 /// calls, which need plan nodes of their own.
 pub struct Binder<'a> {
+    pub(super) context: &'a Context,
     pub(super) scope: &'a Scope,
     pub(super) style: &'a Style,
     /// `None` outside a statement, as in a column's default. Subqueries are then not allowed.
     pub(super) nesting: Option<Nesting<'a>>,
     pub(super) clause: Clause,
     pub(super) windows: Windows<'a>,
-    /// If this is `Some`, each string literal is bound as a parameter, and is recorded here with
-    /// the type that is inferred for it.
-    pub(super) literal_types: Option<Vec<(ast::Location, WantedType)>>,
+    pub(super) notes: Option<&'a RefCell<Notes>>,
     pub aggregates: Vec<AggregateCall>,
     pub sets: Vec<SetCall>,
 }
@@ -85,25 +90,38 @@ fn overloads(name: &str) -> impl Iterator<Item = (Callee, &'static Signature)> {
 }
 
 impl<'a> Binder<'a> {
-    pub fn new(scope: &'a Scope, style: &'a Style) -> Binder<'a> {
+    pub fn new(context: &'a Context, scope: &'a Scope) -> Binder<'a> {
         Binder {
+            context,
             scope,
-            style,
+            style: &context.style,
             nesting: None,
             windows: Windows::default(),
             clause: Clause::OUTPUT,
-            literal_types: None,
+            notes: None,
             aggregates: Vec::new(),
             sets: Vec::new(),
         }
     }
 
     pub fn bind(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
-        self.within(clause, |binder| binder.expr(expr))
+        let mut bound = self.within(clause, |binder| binder.expr(expr))?;
+        fold_labels(self.context, &mut bound).map(|()| bound).at(expr.at)
     }
 
     pub fn condition(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
-        self.within(clause, |binder| binder.truth(clause.name, expr))
+        self.bind(clause, expr)?.argument_of(clause.name, Type::Bool, self.style).at(expr.at)
+    }
+
+    /// Adds to the notes, if any are being taken.
+    pub(super) fn take_note(&self, write: impl FnOnce(&mut Notes)) {
+        if let Some(notes) = self.notes {
+            write(&mut notes.borrow_mut());
+        }
+    }
+
+    fn note_type(&self, written: &ast::Expr, bound: &Expr) {
+        self.take_note(|notes| notes.types.set(written, bound.ty));
     }
 
     pub fn table_function(&mut self, call: &ast::Call) -> Result<Expr> {
@@ -131,16 +149,19 @@ impl<'a> Binder<'a> {
     pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::ExprKind::*;
         match &expr.kind {
-            Literal(value) => Ok(self.literal(value, expr.at)),
+            Literal(value) => Ok(literal(value)),
             Number(text) => number(text, self.style),
             Parameter(number) => self.parameter(*number),
             Default => Err(not_allowed_here("DEFAULT")),
             NewPart(..) => Err(not_allowed_here("an assignment")),
-            Column { table, name } => self.column(table.as_deref(), name),
+            Column { schema, table, name } => {
+                self.column(expr, [schema.as_deref(), table.as_deref()], name)
+            }
+            WholeRow(table) => self.whole_row(table),
             Subquery(form, query) => self.subquery(form, query),
             Call(call) => self.call(call),
             Operator(symbol, operands) => self.operator(symbol, operands),
-            Cast(operand, ty, typmod) => self.cast(operand, *ty, *typmod),
+            Cast(operand, ty) => self.cast(operand, ty),
             Not(operand) => self.truth("NOT", operand).map(|truth| truth.negated_if(true)),
             And(operands) => self.connective("AND", operands, ExprKind::And),
             Or(operands) => self.connective("OR", operands, ExprKind::Or),
@@ -156,6 +177,7 @@ impl<'a> Binder<'a> {
             Subscripted(whole, subscripts) => self.subscripted(whole, subscripts),
             Field(record, name) => self.field(record, name),
         }
+        .inspect(|bound| self.note_type(expr, bound))
         .at(expr.at)
     }
 
@@ -167,18 +189,6 @@ impl<'a> Binder<'a> {
         Ok(bound)
     }
 
-    fn literal(&mut self, value: &Value, at: ast::Location) -> Expr {
-        match (value, &mut self.literal_types) {
-            (Value::Text(_), Some(types)) => {
-                let wanted = WantedType::default();
-                types.push((at, wanted.clone()));
-                Expr { kind: ExprKind::Parameter(wanted), ty: Type::Unknown }
-            }
-            (Value::Bool(_), _) => Expr::constant(value.clone(), Type::Bool),
-            _ => Expr::constant(value.clone(), Type::Unknown),
-        }
-    }
-
     fn parameter(&self, number: usize) -> Result<Expr> {
         self.nesting.map_or(&Parameters::None, |nesting| &nesting.context.parameters).get(number)
     }
@@ -187,10 +197,12 @@ impl<'a> Binder<'a> {
         self.expr(expr)?.argument_of(construct, Type::Bool, self.style).at(expr.at)
     }
 
-    fn cast(&mut self, operand: &ast::Expr, ty: Type, typmod: Typmod) -> Result<Expr> {
-        let value = self.cast_operand(operand, ty.element())?;
-        let value = value.cast(ty, Coercion::Explicit, self.style).at(operand.at)?;
-        Ok(value.fitted(typmod, Coercion::Explicit))
+    fn cast(&mut self, operand: &ast::Expr, ty: &ast::TypeName) -> Result<Expr> {
+        let target = typed_column(self.context, "", ty)?;
+        let value = self.cast_operand(operand, target.ty.element())?;
+        let value = value.cast(target.ty, Coercion::Explicit, self.style).at(operand.at)?;
+        let value = value.fitted(target.typmod, Coercion::Explicit);
+        Ok(target.domain.into_iter().fold(value, domain_value_call))
     }
 
     /// Binds the operand of a cast. A cast to an array of `element` passes that type down to an
@@ -200,7 +212,8 @@ impl<'a> Binder<'a> {
             return self.expr(operand);
         };
         let items = items.iter().map(|item| self.cast_operand(item, element));
-        Expr::array(items.collect::<Result<_>>()?, element, self.style).at(operand.at)
+        let array = Expr::array(items.collect::<Result<_>>()?, element, self.style);
+        array.inspect(|bound| self.note_type(operand, bound)).at(operand.at)
     }
 
     fn subscripted(
@@ -209,7 +222,8 @@ impl<'a> Binder<'a> {
         subscripts: &[Subscript<ast::Expr>],
     ) -> Result<Expr> {
         let whole = self.expr(whole)?;
-        self.part(whole, subscripts).map(Part::read)
+        let bound = subscripts.iter().map(|subscript| subscript.try_map(|each| self.expr(each)));
+        whole.subscripted(bound.collect::<Result<_>>()?, self.style)
     }
 
     pub(super) fn part(
@@ -249,10 +263,8 @@ impl<'a> Binder<'a> {
 
     fn test(&mut self, operand: &ast::Expr, test: Test) -> Result<Expr> {
         match test {
-            Test::Null => match self.expr(operand)? {
-                row if row.is_row() => Err(Error::unsupported("IS NULL on a row constructor")),
-                operand => Ok(Expr::boolean(ExprKind::IsNull(operand.into()))),
-            },
+            Test::Null => Ok(self.expr(operand)?.null_test(false)),
+            Test::NotNull => Ok(self.expr(operand)?.null_test(true)),
             Test::Truth(truth) => {
                 let pair = [self.truth("IS", operand)?, Expr::constant(truth, Type::Bool)];
                 Ok(Expr::boolean(ExprKind::Distinct(pair.into())).negated_if(true))
@@ -343,11 +355,8 @@ impl<'a> Binder<'a> {
 
     fn field(&mut self, record: &ast::Expr, name: &str) -> Result<Expr> {
         let record = self.expr(record)?;
-        let fields = self.fields_of(&record);
-        match fields.iter().position(|field| field.0 == name) {
-            Some(place) => {
-                Ok(Expr { kind: ExprKind::Field(record.into(), place), ty: fields[place].1 })
-            }
+        match self.fields(&record).into_iter().find(|field| field.0 == name) {
+            Some((_, value)) => Ok(value),
             None if record.ty == Type::Record => {
                 let message = format!("could not identify column \"{name}\" in record data type");
                 Err(Error::new(SqlState::UNDEFINED_COLUMN, message))
@@ -371,10 +380,8 @@ impl<'a> Binder<'a> {
     }
 
     pub(super) fn apply(&mut self, call: &ast::Call, arguments: Vec<Argument>) -> Result<Expr> {
-        let ast::QualifiedName { schema, name, .. } = &call.function;
-        if (schema.as_deref(), name.as_str()) != (Some("information_schema"), "_pg_expandarray") {
-            check_schema(schema.as_deref())?;
-        }
+        let name = &call.function.name;
+        let provider = provider_of(self.context, &call.function)?;
         if let (Some(ty), [only]) = (Type::from_name(name), &arguments[..])
             && ty.is_storable()
         {
@@ -383,13 +390,14 @@ impl<'a> Binder<'a> {
         // `pg_typeof` is resolved here, because the type of its argument is not known at run time.
         if let ("pg_typeof", [only]) = (name.as_str(), &arguments[..]) {
             let value = only.value.clone();
-            let ty = Value::named(Type::Regtype, only.value.ty.oid());
+            let ty = crate::dictionary::Dictionary::of(self.context)?
+                .type_of(self.scope.origin_of(&value), value.ty);
             return Ok(Expr {
                 kind: ExprKind::With([value, Expr::constant(ty, Type::Regtype)].into()),
                 ty: Type::Regtype,
             });
         }
-        let visible = overloads(name).filter(|_| schema.as_deref() != Some("public"));
+        let visible = overloads(name).filter(|_| provider.is_some());
         let spreads = arguments.iter().any(|it| it.name.as_deref() == Some(ast::Call::VARIADIC));
         let (callee, arguments) = match resolve(name, visible, arguments, self.style) {
             Err(_) if spreads => {
@@ -398,6 +406,12 @@ impl<'a> Binder<'a> {
             resolved => resolved,
         }?;
         let ty = callee.signature().result_for(&arguments);
+        self.take_note(|notes| {
+            let extension = provider.and_then(|it| it.extension());
+            let parameters = arguments.iter().map(|argument| argument.ty).collect();
+            notes.uses.extend(extension.map(Address::whole));
+            notes.calls.set(call, ResolvedCall { parameters, extension });
+        });
         let kind = match callee {
             Callee::Aggregate(function) => self.aggregate(function, arguments, call)?,
             _ if call.star
@@ -409,7 +423,15 @@ impl<'a> Binder<'a> {
                 return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
             }
             Callee::Pure(function) => ExprKind::Call(function, arguments),
-            Callee::Session(id, signature) => ExprKind::External(id, signature, arguments),
+            Callee::Session(id, signature) => {
+                let mut arguments = arguments;
+                if let (Some(Type::Enum(ty)), true) =
+                    (arguments.first().map(|it| it.ty), name.starts_with("enum_"))
+                {
+                    arguments.push(Expr::constant(i64::from(ty.id.0), Type::Oid));
+                }
+                ExprKind::External(id, signature, arguments)
+            }
             Callee::Set(function) => self.set(SetCall { function, arguments })?,
         };
         Ok(Expr { kind, ty })
@@ -486,6 +508,11 @@ pub fn has_aggregate(expr: &Expr) -> bool {
 
 pub fn has_set(expr: &Expr) -> bool {
     expr.any(&mut |kind| matches!(kind, ExprKind::SetElement(_)))
+}
+
+fn literal(value: &Value) -> Expr {
+    let ty = if matches!(value, Value::Bool(_)) { Type::Bool } else { Type::Unknown };
+    Expr::constant(value.clone(), ty)
 }
 
 fn not_allowed_here(what: &str) -> Error {

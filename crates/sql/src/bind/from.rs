@@ -1,17 +1,21 @@
 //! Binding `FROM`.
 
+use wakeline_catalog::{Address, Object, Part, Privileges};
+use wakeline_engine::RowLock;
 use wakeline_expr::{Comparison, Expr, ExprKind, unify};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type};
 
 use super::expr::{Clause, has_set};
-use super::nesting::Nesting;
-use super::query::{query_for, scope_of};
+use super::nesting::{Nesting, Reader};
+use super::query::{locked_query, scope_of};
 use super::relation::{Relation, read_relation};
 use super::scope::{Scope, ScopeColumn};
+use super::view::scan_view;
 use super::with::scan_cte;
+use crate::access::Need;
 use crate::ast::{self, FromItem, JoinKind, JoinOn, Source};
-use crate::plan::{Join, Plan, Scan, all_of};
+use crate::plan::{Join, LockedTable, Plan, Scan, all_of};
 use crate::views::SEQUENCE_COLUMNS;
 
 /// What one join adds to the depth of a statement.
@@ -34,7 +38,11 @@ fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan,
     let (plan, scope) = match &written.source {
         Source::Relation(name) => match scan_cte(nesting, name) {
             Some(defined) => defined?,
-            None => relation(nesting, name)?,
+            None => relation(
+                nesting,
+                name,
+                nesting.locks.of(Some(written.alias.as_ref().unwrap_or(&name.name))),
+            )?,
         },
         Source::Function { call, ordinality } => {
             table_function(lateral, call, written.alias.as_deref(), *ordinality)?
@@ -42,7 +50,8 @@ fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan,
         Source::Unnest { calls, ordinality } => multi_unnest(lateral, calls, *ordinality)?,
         Source::Query { query, lateral: sees_left } => {
             let seen = if *sees_left { lateral } else { nesting };
-            let bound = query_for(Nesting { is_top: false, ..seen }, query, &[])?;
+            let lock = nesting.locks.of(written.alias.as_deref());
+            let bound = locked_query(Nesting { is_top: false, ..seen }, query, &[], lock)?;
             (bound.plan, scope_of(None, &bound.columns))
         }
         Source::Join(both) => {
@@ -53,36 +62,89 @@ fn item(nesting: Nesting, lateral: Nesting, written: &FromItem) -> Result<(Plan,
     Ok((plan, scope.renamed(written.alias.as_ref(), &written.column_aliases)?))
 }
 
-fn relation(nesting: Nesting, name: &ast::QualifiedName) -> Result<(Plan, Scope)> {
-    Ok(match read_relation(nesting.context, name)? {
-        Relation::Table(table) => {
-            let scope = Scope::of_table(&table);
-            (Plan::Scan(Scan::indexed(table, &*nesting.context.transaction()?)), scope)
+fn relation(
+    nesting: Nesting,
+    name: &ast::QualifiedName,
+    lock: Option<RowLock>,
+) -> Result<(Plan, Scope)> {
+    let context = nesting.context;
+    let opened = |object: Object| {
+        nesting.take_note(|notes| notes.relations.set(name, object.id()));
+        let need = Need::Any(Privileges::UPDATE);
+        match (lock, nesting.reader) {
+            (None, _) | (_, Reader::Nobody) => Ok(()),
+            (Some(_), Reader::Session) => context.require(&object, need),
+            (Some(_), Reader::Role(role)) => context.require_of(role, &object, need),
         }
-        Relation::Sequence(sequence) => {
-            let scope = Scope::new(Some(&sequence.name), SEQUENCE_COLUMNS);
-            (Plan::Sequence(sequence), scope)
+    };
+    match read_relation(context, name, nesting.reader)? {
+        Relation::Table(table) => {
+            opened(Object::Table(table.clone()))?;
+            let mut scope = Scope::of_table(&table);
+            let mut scan = Scan::indexed(table.clone(), &*context.transaction()?)?;
+            if let Some(lock) = lock {
+                scan = scan.with_row_ids();
+                scope.add_hidden(Type::Bytea);
+                scope.locked.push(LockedTable { table, first: 0, lock });
+            }
+            Ok((Plan::Scan(scan), scope))
         }
         Relation::View(view) => {
-            (Plan::View(view), Scope::new(Some(view.name), view.columns.iter().copied()))
+            opened(Object::View(view.clone()))?;
+            scan_view(nesting, &view, lock)
         }
-    })
+        Relation::Sequence(sequence) if lock.is_some() => {
+            let message = format!("cannot lock rows in sequence \"{}\"", sequence.name);
+            Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message))
+        }
+        Relation::Sequence(sequence) => {
+            opened(Object::Sequence(sequence.clone()))?;
+            let scope = Scope::new(Some(&sequence.name), SEQUENCE_COLUMNS);
+            Ok((Plan::Sequence(sequence), scope))
+        }
+        Relation::System(view) => {
+            let scope = Scope::new(Some(view.name), view.columns.iter().copied());
+            Ok((Plan::View(view, Default::default()), scope.identified(view.id, view.schema)))
+        }
+    }
+}
+
+/// Prepares a side of an outer join that may have no row. Where it is free to, this adds a value
+/// that is never null, by which a missing row can be told from a row of nulls.
+fn optional(plan: Plan, scope: &mut Scope) -> Result<Plan> {
+    if let Some(locked) = scope.locked.first() {
+        let clause = locked.lock.strength.statement().trim_start_matches("SELECT ");
+        let message = format!("{clause} cannot be applied to the nullable side of an outer join");
+        return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+    }
+    scope.make_optional();
+    if matches!(plan, Plan::Scan(_) | Plan::Join(_)) {
+        return Ok(plan);
+    }
+    scope.add_hidden(Type::Int8);
+    Ok(Plan::Ordinality(plan.into()))
 }
 
 fn join(
     nesting: Nesting,
     lateral: Nesting,
-    (left, left_scope): (Plan, Scope),
+    (mut left, mut left_scope): (Plan, Scope),
     kind: JoinKind,
     right: &FromItem,
     on: &JoinOn,
 ) -> Result<(Plan, Scope)> {
     nesting.deepen(JOIN_DEPTH)?;
-    let ((right, right_scope), correlation) =
+    let ((mut right, mut right_scope), correlation) =
         lateral.with_outer_scope(&left_scope, |lateral| item(nesting, lateral, right))?;
     if !correlation.values.is_empty() && matches!(kind, JoinKind::Right | JoinKind::Full) {
         let message = "the right side of a RIGHT or FULL join cannot refer to the left";
         return Err(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message));
+    }
+    if matches!(kind, JoinKind::Right | JoinKind::Full) {
+        left = optional(left, &mut left_scope)?;
+    }
+    if matches!(kind, JoinKind::Left | JoinKind::Full) {
+        right = optional(right, &mut right_scope)?;
     }
     let widths = [left_scope.width, right_scope.width];
     let split = left_scope.columns.len();
@@ -92,6 +154,7 @@ fn join(
         return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
     }
     let style = &nesting.context.style;
+    let unmerged = nesting.notes.map(|_| scope.clone());
     let condition = match on {
         JoinOn::Nothing => None,
         JoinOn::Condition(condition) => {
@@ -104,9 +167,18 @@ fn join(
             let (left, right) = scope.columns.split_at(split);
             let shared = left.iter().filter(|a| right.iter().any(|b| a.name == b.name));
             let names: Vec<_> = shared.map(|column| column.name.clone()).collect();
+            nesting.take_note(|notes| notes.merged.set(on, names.clone()));
             merge(&mut scope, split, names.into_iter(), kind, style)?
         }
     };
+    if let Some((scope, condition)) = unmerged.zip(condition.as_ref()) {
+        let places = crate::plan::columns_of([condition]);
+        let is_read =
+            |it: &&ScopeColumn| places.iter().any(|at| it.value.kind == ExprKind::Column(*at));
+        let read = scope.columns.iter().filter(is_read).filter_map(|it| scope.origin_of(&it.value));
+        let address = |(object, position)| Address { object, part: Part::Column(position) };
+        nesting.take_note(|notes| notes.uses.extend(read.map(address)));
+    }
     let join = Join::new(kind, [left, right], widths, condition, correlation);
     Ok((Plan::Join(join.into()), scope))
 }

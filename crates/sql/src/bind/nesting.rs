@@ -3,12 +3,15 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
+use wakeline_engine::RowLock;
 use wakeline_expr::{Bindings, Expr, ExprKind};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Oid, Result, SqlState};
 
 use super::expr::{Binder, intern};
+use super::notes::Notes;
 use super::scope::Scope;
 use super::with::CteScope;
+use crate::ast;
 use crate::context::Context;
 use crate::plan::{CommonTable, Correlation, Dependencies};
 
@@ -26,6 +29,41 @@ pub struct Nesting<'a> {
     pub loops: usize,
     /// Whether this is the top-level statement, rather than a query nested in it.
     pub is_top: bool,
+    pub reader: Reader,
+    pub locks: Locks<'a>,
+    pub notes: Option<&'a RefCell<Notes>>,
+}
+
+/// Whose privileges a query reads its relations with.
+#[derive(Clone, Copy)]
+pub enum Reader {
+    Session,
+    /// Inside a view, where the schemas' privileges do not count.
+    Role(Oid),
+    /// The query will not be run.
+    Nobody,
+}
+
+/// The row locks that a query takes on the items of its `FROM`.
+#[derive(Clone, Copy, Default)]
+pub struct Locks<'a> {
+    pub clauses: &'a [ast::Locking],
+    /// The lock that an enclosing query takes on this one as a whole.
+    pub inherited: Option<RowLock>,
+}
+
+impl Locks<'_> {
+    /// The strongest lock, with the least patient wait, that applies to the item called `name`.
+    pub fn of(self, name: Option<&str>) -> Option<RowLock> {
+        let applies = |clause: &&ast::Locking| {
+            clause.tables.is_empty() || clause.tables.iter().any(|it| Some(&*it.text) == name)
+        };
+        let all = self.clauses.iter().filter(applies).map(|clause| clause.lock);
+        all.chain(self.inherited).reduce(|a, b| RowLock {
+            strength: a.strength.max(b.strength),
+            wait: a.wait.max(b.wait),
+        })
+    }
 }
 
 /// The state that is shared by all the queries of one statement while it is bound.
@@ -40,7 +78,7 @@ pub struct Statement {
 /// The row of an enclosing query.
 pub struct Frame<'a> {
     parent: Option<&'a Frame<'a>>,
-    scope: &'a Scope,
+    pub scope: &'a Scope,
     bindings: Bindings,
     captured: RefCell<Vec<Expr>>,
 }
@@ -52,14 +90,31 @@ impl<'a> Nesting<'a> {
         bind: impl FnOnce(Nesting) -> Result<T>,
     ) -> Result<(T, Vec<Rc<CommonTable>>)> {
         let statement = &Statement::default();
-        let top = Nesting { context, statement, frame: None, ctes: None, loops: 0, is_top: true };
+        let top = Nesting {
+            context,
+            statement,
+            frame: None,
+            ctes: None,
+            loops: 0,
+            is_top: true,
+            reader: Reader::Session,
+            locks: Locks::default(),
+            notes: None,
+        };
         Ok((bind(top)?, statement.changes.take()))
     }
 
     pub fn binder(self, scope: &'a Scope) -> Binder<'a> {
-        let mut binder = Binder::new(scope, &self.context.style);
-        binder.nesting = Some(self);
+        let mut binder = Binder::new(self.context, scope);
+        (binder.nesting, binder.notes) = (Some(self), self.notes);
         binder
+    }
+
+    /// Adds to the notes, if any are being taken.
+    pub fn take_note(self, write: impl FnOnce(&mut Notes)) {
+        if let Some(notes) = self.notes {
+            write(&mut notes.borrow_mut());
+        }
     }
 
     /// Runs `bind` with `scope` as the nearest outer query. Also returns the values of that query's
@@ -101,23 +156,13 @@ impl<'a> Nesting<'a> {
         self.statement.reads.borrow_mut().retain(|read| read != bindings);
     }
 
-    /// Resolves a column in the nearest enclosing query that has it.
-    pub fn outer_column(self, table: Option<&str>, name: &str) -> Option<Result<Expr>> {
-        let frame = self.frames().find(|frame| frame.scope.claims(table, name))?;
-        Some(frame.scope.column(table, name).map(|value| self.capture(frame, value)))
+    /// The nearest enclosing query whose scope passes `test`.
+    pub fn frame_where(self, test: impl Fn(&Scope) -> bool) -> Option<&'a Frame<'a>> {
+        std::iter::successors(self.frame, |frame| frame.parent).find(|frame| test(frame.scope))
     }
 
-    /// The columns of a table of an enclosing query.
-    pub fn outer_table(self, table: &str) -> Option<Vec<(String, Expr)>> {
-        let (frame, all) = self.frames().find_map(|each| Some((each, each.scope.table(table)?)))?;
-        Some(all.iter().map(|c| (c.name.clone(), self.capture(frame, c.value.clone()))).collect())
-    }
-
-    fn frames(self) -> impl Iterator<Item = &'a Frame<'a>> {
-        std::iter::successors(self.frame, |frame| frame.parent)
-    }
-
-    fn capture(self, frame: &Frame, value: Expr) -> Expr {
+    /// Makes `value`, which reads the row of `frame`, available to the queries nested in it.
+    pub fn capture(self, frame: &Frame, value: Expr) -> Expr {
         self.note(&frame.bindings);
         let ty = value.ty;
         let place = intern(&mut frame.captured.borrow_mut(), value);

@@ -84,7 +84,7 @@ impl Parameters {
 pub fn argument(context: &mut Context, argument: &ast::Expr, ty: Type) -> Result<Expr> {
     let nothing = Scope::default();
     let clause = Clause::plain("EXECUTE parameters");
-    let bound = Binder::new(&nothing, &context.style).bind(clause, argument)?;
+    let bound = Binder::new(context, &nothing).bind(clause, argument)?;
     if !can_cast(bound.ty, ty, Coercion::Assignment) {
         let message = format!("a value of type {} cannot be a parameter of type {ty}", bound.ty);
         return Err(argument.at.mark(Error::new(SqlState::DATATYPE_MISMATCH, message)));

@@ -1,6 +1,6 @@
 //! Binding `SELECT` and `VALUES`.
 
-use wakeline_catalog::{Object, Privileges};
+use wakeline_engine::RowLock;
 use wakeline_expr::{Coercion, Expr, ExprKind, unify};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
@@ -8,11 +8,10 @@ use wakeline_value::{Style, Type, Value};
 use super::combine::combination;
 use super::expr::{Binder, Clause, has_aggregate, has_set, intern};
 use super::from::from_list;
-use super::nesting::Nesting;
+use super::nesting::{Locks, Nesting};
 use super::scope::Scope;
 use super::window::{Windows, has_window, misplaced_window};
 use super::with::with;
-use crate::access::Need;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
 use crate::output::{ColumnSource, ResultColumn};
@@ -30,12 +29,27 @@ pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
 /// Binds a query. An untyped literal in the select list takes the type at the same position in
 /// `expected`, if there is one.
 pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type]) -> Result<Query> {
-    if query.locking.is_some() && !matches!(query.body, QueryBody::Select(_)) {
+    locked_query(nesting, query, expected, None)
+}
+
+/// Binds a query whose rows an enclosing query may lock with `inherited`.
+pub(super) fn locked_query(
+    nesting: Nesting,
+    query: &ast::Query,
+    expected: &[Type],
+    inherited: Option<RowLock>,
+) -> Result<Query> {
+    let nesting = Nesting { locks: Locks::default(), ..nesting };
+    let is_locked = !query.locking.is_empty()
+        || inherited.is_some() && matches!(query.body, QueryBody::Combination(_));
+    if is_locked && !matches!(query.body, QueryBody::Select(_)) {
         return Err(Error::unsupported("FOR UPDATE of VALUES, UNION, INTERSECT or EXCEPT"));
     }
     with(nesting, query.with.as_ref(), |nesting| {
         let source = match &query.body {
             QueryBody::Select(written) => {
+                let nesting =
+                    Nesting { locks: Locks { clauses: &query.locking, inherited }, ..nesting };
                 return select(
                     nesting,
                     query,
@@ -54,7 +68,7 @@ pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type])
                 (combined.plan, scope_of(None, &combined.columns))
             }
         };
-        let targets = vec![Target::All { table: None, at: Location::default() }];
+        let targets = vec![Target::All { schema: None, table: None, at: Location::default() }];
         select(nesting, query, &ast::Select { targets, ..Default::default() }, source, expected)
     })
 }
@@ -114,22 +128,14 @@ fn select(
     };
     if !keys.is_empty() || having.is_some() || !binder.aggregates.is_empty() {
         let aggregates = std::mem::take(&mut binder.aggregates);
-        bound.grouping = Some(group(&mut bound, Grouping { keys, aggregates, having }, &scope)?);
+        bound.grouping = Some(group(&mut bound, Grouping { keys, aggregates, having }, binder)?);
     }
-    if let Some(locking) = &query.locking {
-        locking
-            .tables
-            .iter()
-            .try_for_each(|table| scope.all(Some(&table.text)).map(drop).at(table.at))?;
-        if let Plan::Scan(scan) = &bound.source {
-            let table = Object::Table(scan.table.clone());
-            nesting.context.require(&table, Need::Any(Privileges::UPDATE))?;
-        }
-        if let Plan::Sequence(sequence) = &bound.source {
-            let message = format!("cannot lock rows in sequence \"{}\"", sequence.name);
-            return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
-        }
-        bound.lock_rows(locking.wait)?;
+    for table in query.locking.iter().flat_map(|clause| &clause.tables) {
+        scope.all(Some(&table.text)).at(table.at)?;
+    }
+    let mut locks = query.locking.iter().map(|clause| clause.lock).chain(nesting.locks.inherited);
+    if let Some(lock) = locks.next() {
+        bound.lock_rows(lock.strength, scope.locked.clone(), scope.width)?;
     }
     Ok(Query { plan: plan::select(bound)?, columns })
 }
@@ -205,24 +211,19 @@ impl Outputs {
         let style = binder.style;
         for target in targets {
             match target {
-                Target::All { table, at } => {
-                    for (name, value) in binder.star(table.as_deref()).at(*at)? {
-                        outputs.names.push(name);
-                        outputs.sources.push(binder.scope.source_of(&value));
-                        outputs.exprs.push(value);
-                    }
+                Target::All { schema, table, at } => {
+                    let all = binder.star(schema.as_deref(), table.as_deref()).at(*at)?;
+                    outputs.add_expanded(binder, target, all);
                 }
                 Target::Fields(record) => {
-                    for (name, value) in binder.spread(clause, record).at(record.at)? {
-                        outputs.names.push(name.to_owned());
-                        outputs.sources.push(ColumnSource::default());
-                        outputs.exprs.push(value);
-                    }
+                    let all = binder.spread(clause, record).at(record.at)?;
+                    outputs.add_expanded(binder, target, all);
                 }
                 Target::Expr { expr, alias } => {
                     let bound = binder.bind(clause, expr)?;
-                    outputs.sources.push(match expr.kind {
-                        ast::ExprKind::Cast(_, _, typmod) => {
+                    outputs.sources.push(match &expr.kind {
+                        ast::ExprKind::Cast(_, ty) => {
+                            let typmod = super::typed_column(binder.context, "", ty)?.typmod;
                             ColumnSource { typmod, ..ColumnSource::default() }
                         }
                         _ => ColumnSource {
@@ -236,14 +237,29 @@ impl Outputs {
                         _ => Ok(bound.settled()),
                     };
                     outputs.exprs.push(bound.at(expr.at)?);
-                    outputs
-                        .names
-                        .push(alias.clone().unwrap_or_else(|| column_name(expr).to_owned()));
+                    let name = alias.clone().unwrap_or_else(|| column_name(expr).to_owned());
+                    binder.take_note(|notes| notes.outputs.set(target, vec![(name.clone(), None)]));
+                    outputs.names.push(name);
                 }
             }
             check_length("a select list", outputs.exprs.len())?;
         }
         Ok(outputs)
+    }
+
+    fn add_expanded(
+        &mut self,
+        binder: &Binder,
+        target: &Target,
+        all: Vec<super::subquery::Expanded>,
+    ) {
+        let references = all.iter().map(|(name, _, reference)| (name.clone(), reference.clone()));
+        binder.take_note(|notes| notes.outputs.set(target, references.collect()));
+        for (name, value, _) in all {
+            self.names.push(name);
+            self.sources.push(binder.scope.source_of(&value));
+            self.exprs.push(value);
+        }
     }
 
     pub fn columns(&self) -> Vec<ResultColumn> {
@@ -272,7 +288,7 @@ impl Outputs {
                     ),
                 }
             }
-            ast::ExprKind::Column { table: None, name } => {
+            ast::ExprKind::Column { table: None, name, .. } => {
                 let pairs = self.names.iter().zip(&self.exprs);
                 let mut matches = pairs.filter(|pair| pair.0 == name).map(|pair| pair.1);
                 let first = matches.next();
@@ -360,14 +376,17 @@ impl Outputs {
 
 /// Rewrites the expressions that are evaluated after grouping to read the grouped row, which holds
 /// the aggregates followed by the keys.
-fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<Grouping> {
+fn group(select: &mut Select, mut grouping: Grouping, binder: &Binder) -> Result<Grouping> {
+    let scope = binder.scope;
     let Grouping { keys, aggregates, having } = &mut grouping;
     // If a table's primary key is grouped, its other columns are functionally dependent on it, and
     // may be used without being grouped.
     let grouped: Vec<_> = keys.iter().map(|key| key.kind.clone()).collect();
     let by_primary_key = |place| {
         let is_grouped = |place: &usize| grouped.contains(&ExprKind::Column(*place));
-        scope.key_for(place).is_some_and(|key| key.iter().all(is_grouped))
+        let key = scope.key_for(place).filter(|key| key.places.iter().all(is_grouped));
+        binder.take_note(|notes| notes.uses.extend(key.map(|key| key.address)));
+        key.is_some()
     };
     let mut regroup = |kind: &ExprKind| {
         let key = match (keys.iter().position(|key| key.kind == *kind), kind) {
@@ -396,7 +415,8 @@ fn group(select: &mut Select, mut grouping: Grouping, scope: &Scope) -> Result<G
 /// The name of an output column that has no alias.
 fn column_name(expr: &ast::Expr) -> &str {
     own_name(expr).unwrap_or(match &expr.kind {
-        ast::ExprKind::Cast(_, ty, _) => ty.element().unwrap_or(*ty).name(),
+        ast::ExprKind::Cast(_, ast::TypeName::BuiltIn(ty, _)) => ty.element().unwrap_or(*ty).name(),
+        ast::ExprKind::Cast(_, ast::TypeName::User { name, .. }) => &name.name,
         ast::ExprKind::Case { .. } => "case",
         ast::ExprKind::Subscripted(whole, _) => column_name(whole),
         _ => "?column?",
@@ -406,7 +426,7 @@ fn column_name(expr: &ast::Expr) -> &str {
 fn own_name(expr: &ast::Expr) -> Option<&str> {
     use ast::ExprKind::*;
     match &expr.kind {
-        Column { name, .. } | Field(_, name) => Some(name),
+        Column { name, .. } | Field(_, name) | WholeRow(name) => Some(name),
         Call(call) => Some(&call.function.name),
         Choice(choice, _) => Some(choice.name()),
         Composite(ast::Composite::Array, _) => Some("array"),

@@ -4,10 +4,11 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, Privileges, Sequence, Table};
+use wakeline_catalog::{Object, Privileges, Sequence, Table, UserView, is_temporary};
 use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Error, Result, SqlState};
 
+use super::nesting::Reader;
 use crate::access::Need;
 use crate::ast::{Locate, QualifiedName};
 use crate::context::Context;
@@ -17,27 +18,12 @@ use crate::views::{self, SystemView};
 pub enum Relation {
     Table(Arc<Table>),
     Sequence(Arc<Sequence>),
-    View(&'static SystemView),
-}
-
-pub fn check_schema(schema: Option<&str>) -> Result<()> {
-    match schema {
-        None | Some("public" | "pg_catalog") => Ok(()),
-        Some("information_schema") => Err(Error::unsupported("a function of information_schema")),
-        Some(other) => Err(Error::new(
-            SqlState::INVALID_SCHEMA_NAME,
-            format!("schema \"{other}\" does not exist"),
-        )),
-    }
+    View(Arc<UserView>),
+    System(&'static SystemView),
 }
 
 fn system_view(name: &QualifiedName) -> Option<&'static SystemView> {
     views::find(name.schema.as_deref().unwrap_or(PG_CATALOG), &name.name)
-}
-
-/// The schemas to search for `name`, in order.
-fn schemas_of(context: &Context, name: &QualifiedName) -> Vec<String> {
-    name.schema.clone().map_or_else(|| context.search_path(), |schema| vec![schema])
 }
 
 /// Checks the permission `need` on the relation `name`, and opens it with `open`, which may lock
@@ -54,7 +40,11 @@ pub fn open_object_for(
     }
     let transaction = context.transaction()?;
     let checked = !context.authority().superuser;
-    for schema in schemas_of(context, name) {
+    for schema in context.schemas_for(name) {
+        if is_temporary(&schema) && context.temporary_schema().as_ref() != Some(&schema) {
+            let message = "cannot access temporary tables of other sessions";
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
         // Check before locking, so that no session queues behind a role that will be refused.
         if checked {
             context.require_on_schema(context.current_user(), &schema, Privileges::USAGE)?;
@@ -88,7 +78,7 @@ pub fn open_table_for(
     found.map(|object| require_table(object, name)).transpose()
 }
 
-fn open_in_mode(
+pub fn open_in_mode(
     context: &Context,
     name: &QualifiedName,
     mode: LockMode,
@@ -117,8 +107,13 @@ pub fn usable_table(
     mode: LockMode,
     any: Privileges,
 ) -> Result<Arc<Table>> {
-    let found = open_table_for(context, name, mode, Need::Any(any))?;
-    found.ok_or_else(|| undefined_table("relation", name))
+    match open_in_mode(context, name, mode, Need::Any(any))? {
+        Some(Object::View(_)) if mode == LockMode::RowExclusive => {
+            Err(Error::unsupported("changing rows through a view").hint("Change its table."))
+        }
+        Some(object) => require_table(object, name),
+        None => Err(undefined_table("relation", name)),
+    }
 }
 
 /// Locks a table that must exist, and that the user must own.
@@ -137,13 +132,30 @@ pub fn undefined_table(noun: &str, name: &QualifiedName) -> Error {
     if is_system { error.hint("Only some of PostgreSQL's system views exist here.") } else { error }
 }
 
-pub(super) fn read_relation(context: &Context, name: &QualifiedName) -> Result<Relation> {
+pub(super) fn read_relation(
+    context: &Context,
+    name: &QualifiedName,
+    reader: Reader,
+) -> Result<Relation> {
     if let Some(view) = system_view(name) {
-        return views::require_readable(context, view.name).map(|()| Relation::View(view));
+        return views::require_readable(context, view.name).map(|()| Relation::System(view));
     }
-    let found = open_in_mode(context, name, LockMode::AccessShare, Need::Any(Privileges::SELECT));
+    let mode = LockMode::AccessShare;
+    let found = match (reader, &name.schema) {
+        (Reader::Role(role), Some(schema)) => {
+            let found = context.transaction()?.open(schema, &name.name, mode)?;
+            let require = |it: &Object| context.require_of(role, it, Need::Any(Privileges::SELECT));
+            found.iter().try_for_each(require).map(|()| found)
+        }
+        (Reader::Nobody, Some(schema)) if schema != crate::context::OWN_TEMPORARY => {
+            context.transaction()?.open(schema, &name.name, mode)
+        }
+        (Reader::Nobody, _) => open_in_mode(context, name, mode, Need::SchemaUsage),
+        _ => open_in_mode(context, name, mode, Need::Any(Privileges::SELECT)),
+    };
     match found.at(name.at)? {
         Some(Object::Sequence(sequence)) => Ok(Relation::Sequence(sequence)),
+        Some(Object::View(view)) => Ok(Relation::View(view)),
         Some(object) => require_table(object, name).map(Relation::Table).at(name.at),
         None => Err(undefined_table("relation", name)).at(name.at),
     }
@@ -155,7 +167,8 @@ pub fn creation_schema(context: &Context, name: &QualifiedName) -> Result<String
     let exists = |schema: &String| {
         transaction.catalog(|catalog| catalog.has_schema(transaction.database(), schema))
     };
-    let found = schemas_of(context, name).into_iter().find(exists);
+    let candidates = name.schema.clone().map_or_else(|| context.search_path(), |it| vec![it]);
+    let found = candidates.into_iter().filter(|schema| !is_temporary(schema)).find(exists);
     if let Some(schema) = &found {
         context.require_on_schema(context.current_user(), schema, Privileges::CREATE).at(name.at)?;
     }

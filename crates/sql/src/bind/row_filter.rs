@@ -10,16 +10,11 @@ use wakeline_value::{Category, Type};
 
 use super::expr::{Binder, Clause};
 use super::scope::Scope;
-use super::stored_expression;
+use super::{RowExpression, purity::follows_settings};
 use crate::ast::{self, Locate};
 use crate::context::Context;
 use crate::dictionary::Dictionary;
 use crate::plan::columns_of;
-
-/// The functions whose results depend on settings, mostly because they format values as text.
-const WRITING_FUNCTIONS: &str = "array_to_json array_to_string concat concat_ws convert_from \
-    convert_to format json_build_array json_build_object jsonb_build_array jsonb_build_object \
-    make_timestamptz row_to_json to_char to_date to_json to_jsonb";
 
 const MUTABLE: &str = "User-defined or built-in mutable functions are not allowed.";
 const NOT_SIMPLE: &str = "Only columns, constants, built-in operators, built-in data types, \
@@ -30,7 +25,7 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
         let message = "invalid publication WHERE expression";
         condition.at.mark(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message).detail(detail))
     };
-    let bound = Binder::new(&Scope::of_table(table), &context.style)
+    let bound = Binder::new(context, &Scope::of_table(table))
         .bind(Clause::plain("WHERE"), condition)?
         .argument_of("PUBLICATION WHERE", Type::Bool, &context.style)
         .at(condition.at)?;
@@ -42,7 +37,10 @@ pub fn row_filter(context: &Context, table: &Table, condition: &ast::Expr) -> Re
     columns.dedup();
     let filter = Filter { condition: StoredExpr::new(&bound)?, columns };
     let text = Dictionary::of(context)?.row_filter(table, &filter);
-    match text.and_then(|text| stored_expression(Some(table), &text, &context.style)) {
+    let read_back = |text: String| {
+        RowExpression::check(table).bind_written(context, &crate::syntax::parse_expression(&text)?)
+    };
+    match text.and_then(read_back) {
         Ok(_) => Ok(filter),
         Err(_) => Err(invalid("It is too complex to be printed for subscribers and read back.")),
     }
@@ -64,24 +62,10 @@ fn rejection_reason(expr: &Expr) -> Option<&'static str> {
         ExprKind::Field(..) => Some(NOT_SIMPLE),
         _ => None,
     };
-    let is_plain = expr.ty.is_storable() || matches!(expr.ty, Type::Unknown | Type::Record);
+    let is_built_in = expr.ty.is_storable() && expr.ty.user_type().is_none();
+    let is_plain = is_built_in || matches!(expr.ty, Type::Unknown | Type::Record);
     own.or((!is_plain).then_some(NOT_SIMPLE))
         .or_else(|| expr.operands().iter().find_map(rejection_reason))
-}
-
-fn follows_settings(function: &str, operands: &[Expr]) -> bool {
-    let types: Vec<_> = operands.iter().map(|operand| operand.ty).collect();
-    let is_string = |ty: &Type| ty.category() == Category::String;
-    match (function, &types[..]) {
-        ("||", [a, b]) if a.element().or(b.element()).is_none() => is_string(a) != is_string(b),
-        ("quote_literal" | "quote_nullable", [only]) => !is_string(only),
-        ("-", [Type::Timestamptz, Type::Timestamptz]) | ("date_trunc", [_, _, _]) => false,
-        ("+" | "-" | "age" | "date_part" | "date_trunc" | "extract", _) => {
-            types.contains(&Type::Timestamptz)
-        }
-        ("to_timestamp", _) => types.len() > 1,
-        _ => WRITING_FUNCTIONS.split(' ').any(|each| each == function),
-    }
 }
 
 fn cast_rejection_reason(from: Type, to: Type) -> Option<&'static str> {

@@ -2,29 +2,83 @@
 
 use std::ops::Range;
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{Address, Column, Part, Table};
 use wakeline_expr::{Expr, ExprKind};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::Type;
 
+use super::notes::ColumnReference;
 use crate::ast::Name;
 use crate::output::ColumnSource;
-use crate::plan::move_columns;
+use crate::plan::{LockedTable, move_columns};
 
 #[derive(Clone, Default)]
 pub struct Scope {
     /// The columns that can be named without a qualifier, in the order in which `*` expands.
     pub columns: Vec<ScopeColumn>,
-    /// The table names and aliases that can qualify a column, each with its columns.
-    tables: Vec<(String, Vec<ScopeColumn>)>,
+    tables: Vec<ScopeTable>,
     /// The width of the input row, including the positions of dropped columns.
     pub width: usize,
     /// The type and the source of each position in the input row.
     sources: Vec<(Type, ColumnSource)>,
-    /// For each table with a primary key: the positions of the key, and of all the table's columns.
-    keys: Vec<(Vec<usize>, Range<usize>)>,
+    keys: Vec<ScopeKey>,
+    /// The tables whose rows the query locks.
+    pub locked: Vec<LockedTable>,
     /// The positions of named function results. The function's alias also refers to such a result.
     pub results: Vec<usize>,
+}
+
+/// A table name or an alias, which can qualify a column.
+#[derive(Clone, Default)]
+struct ScopeTable {
+    name: String,
+    /// The schema of a relation that has no alias.
+    schema: Option<String>,
+    columns: Vec<ScopeColumn>,
+    /// The id of the relation, which is the value of its hidden column `tableoid`.
+    id: Option<Oid>,
+    has_column_aliases: bool,
+    /// A position that is null only where an outer join found no row.
+    witness: Option<usize>,
+    /// Whether an outer join may find no row of the table.
+    is_optional: bool,
+}
+
+/// The primary key of a table.
+#[derive(Clone)]
+pub struct ScopeKey {
+    pub address: Address,
+    pub places: Vec<usize>,
+    /// The positions of all the table's columns.
+    row: Range<usize>,
+}
+
+const TABLE_ID: &str = "tableoid";
+
+impl ScopeTable {
+    /// `value`, or null where an outer join found no row of the table.
+    fn if_present(&self, value: Expr) -> Result<Expr> {
+        let witness = match (self.is_optional, self.witness) {
+            (false, _) => return Ok(value),
+            (true, Some(place)) => Expr::column(place, Type::Any),
+            (true, None) => {
+                return Err(Error::unsupported(format_args!(
+                    "the whole row of \"{}\" on the optional side of an outer join",
+                    self.name
+                ))
+                .hint("Give the table a column that is NOT NULL, or join a subquery of it."));
+            }
+        };
+        let is_absent = Expr::boolean(ExprKind::IsNull(witness.into()));
+        Ok(Expr {
+            ty: value.ty,
+            kind: ExprKind::Case(vec![is_absent, Expr::null(value.ty), value]),
+        })
+    }
+
+    fn table_id(&self) -> Option<Result<Expr>> {
+        Some(self.if_present(Expr::constant(i64::from(self.id?.0), Type::Oid)))
+    }
 }
 
 #[derive(Clone)]
@@ -63,19 +117,59 @@ impl Scope {
     }
 
     pub fn of_table(table: &Table) -> Scope {
-        let mut scope = Scope::new(None, table.columns.iter().map(|each| (&each.name, each.ty)));
-        let mut stored = table.columns.iter();
-        scope.columns.retain(|_| stored.next().is_some_and(|column| !column.dropped));
+        let mut scope = Scope::of_columns(table.id, [&table.schema, &table.name], &table.columns);
+        scope.keys.extend(table.primary_key.iter().map(|key| ScopeKey {
+            address: Address { object: table.id, part: Part::Index(key.id) },
+            places: key.columns.clone(),
+            row: 0..scope.width,
+        }));
         scope
-            .keys
-            .extend(table.primary_key.iter().map(|key| (key.columns.clone(), 0..scope.width)));
-        scope.with_sources(|place| ColumnSource::of(table, place)).called(Some(&table.name))
     }
 
-    /// Makes `table` the only qualifier.
-    fn called(mut self, table: Option<&str>) -> Scope {
-        self.tables = table.iter().map(|name| (name.to_string(), self.columns.clone())).collect();
+    /// The scope of the relation `id`, which has this schema and name.
+    pub fn of_columns(id: Oid, [schema, name]: [&str; 2], columns: &[Column]) -> Scope {
+        let mut scope = Scope::new(None, columns.iter().map(|each| (&each.name, each.ty)));
+        let mut stored = columns.iter();
+        scope.columns.retain(|_| stored.next().is_some_and(|column| !column.dropped));
+        let mut scope = scope.called(Some(name)).identified(id, schema);
+        scope.tables[0].witness = columns.iter().position(|column| column.not_null);
+        scope.with_sources(|place| ColumnSource::of(id, columns, place))
+    }
+
+    /// Says which relation the one table of this scope is.
+    pub fn identified(mut self, id: Oid, schema: &str) -> Scope {
+        for table in &mut self.tables {
+            (table.id, table.schema) = (Some(id), Some(schema.to_owned()));
+        }
         self
+    }
+
+    /// Makes `name` the only qualifier.
+    fn called(mut self, name: Option<&str>) -> Scope {
+        let only = self.tables.pop().filter(|_| self.tables.is_empty()).unwrap_or_default();
+        let table = name.map(|name| ScopeTable {
+            name: name.to_owned(),
+            schema: None,
+            columns: self.columns.clone(),
+            ..only
+        });
+        self.tables = table.into_iter().collect();
+        self
+    }
+
+    /// Adds a position that no name refers to, and whose value is never null. Returns it.
+    pub fn add_hidden(&mut self, ty: Type) -> usize {
+        self.sources.push((ty, ColumnSource::default()));
+        if let [only] = &mut self.tables[..] {
+            only.witness = Some(self.width);
+        }
+        self.width += 1;
+        self.width - 1
+    }
+
+    /// Notes that an outer join may find no row for this scope.
+    pub fn make_optional(&mut self) {
+        self.tables.iter_mut().for_each(|table| table.is_optional = true);
     }
 
     pub fn renamed(mut self, alias: Option<&String>, column_aliases: &[Name]) -> Result<Scope> {
@@ -91,23 +185,32 @@ impl Scope {
         for (column, alias) in self.columns.iter_mut().zip(column_aliases) {
             column.name.clone_from(&alias.text);
         }
-        Ok(self.called(Some(alias)))
+        self = self.called(Some(alias));
+        self.tables[0].has_column_aliases = !column_aliases.is_empty();
+        Ok(self)
     }
 
     /// The scope of a row that has this one's columns and then those of `right`.
     pub fn beside(mut self, mut right: Scope) -> Result<Scope> {
-        if let Some((name, _)) = right.tables.iter().find(|(name, _)| self.table(name).is_some()) {
+        let mut names = right.tables.iter().map(|table| &table.name);
+        if let Some(name) = names.find(|name| self.table(name).is_some()) {
             let message = format!("table name \"{name}\" specified more than once");
             return Err(Error::new(SqlState::DUPLICATE_ALIAS, message));
         }
         let offset = self.width;
-        let qualified = right.tables.iter_mut().flat_map(|(_, columns)| columns);
+        let qualified = right.tables.iter_mut().flat_map(|table| &mut table.columns);
         for column in qualified.chain(&mut right.columns) {
             move_columns(&mut column.value, &|place| offset + place);
         }
-        self.keys.extend(right.keys.into_iter().map(|(key, all)| {
-            (key.iter().map(|place| offset + place).collect(), offset + all.start..offset + all.end)
-        }));
+        let witnesses = right.tables.iter_mut().flat_map(|table| &mut table.witness);
+        let keys = right
+            .keys
+            .iter_mut()
+            .flat_map(|key| key.places.iter_mut().chain([&mut key.row.start, &mut key.row.end]));
+        let locked = right.locked.iter_mut().map(|table| &mut table.first);
+        witnesses.chain(keys).chain(locked).for_each(|place| *place += offset);
+        self.keys.append(&mut right.keys);
+        self.locked.append(&mut right.locked);
         self.results.extend(right.results.iter().map(|place| offset + place));
         self.columns.append(&mut right.columns);
         self.tables.append(&mut right.tables);
@@ -125,7 +228,23 @@ impl Scope {
     }
 
     pub fn table(&self, name: &str) -> Option<&[ScopeColumn]> {
-        self.tables.iter().find(|table| table.0 == name).map(|table| &table.1[..])
+        self.entry(name).map(|table| &table.columns[..])
+    }
+
+    fn entry(&self, name: &str) -> Option<&ScopeTable> {
+        self.tables.iter().find(|table| table.name == name)
+    }
+
+    /// Whether the qualifier `table` is the relation of that name in `schema`.
+    pub fn is_in_schema(&self, table: &str, schema: &str) -> bool {
+        self.entry(table).is_some_and(|table| table.schema.as_deref() == Some(schema))
+    }
+
+    /// A row of the table `name`, as one value.
+    pub fn whole_row(&self, name: &str) -> Result<Expr> {
+        let fields = self.all(Some(name))?.iter().map(|it| (it.name.clone(), it.value.clone()));
+        let row = Expr::named_row(fields);
+        self.entry(name).map_or(Ok(row.clone()), |table| table.if_present(row))
     }
 
     /// The result of the function whose alias is `name`, unless a column has that name.
@@ -163,15 +282,46 @@ impl Scope {
                 SqlState::AMBIGUOUS_COLUMN,
                 format!("column reference \"{name}\" is ambiguous"),
             )),
+            _ if name == TABLE_ID
+                && let Some(id) = self.table_id(table) =>
+            {
+                id
+            }
             (None, _, Some(table)) => undefined(format!("column {table}.{name} does not exist")),
-            _ if self.table(name).is_some() => Err(Error::unsupported("a whole row as a value")),
             _ => undefined(format!("column \"{name}\" does not exist")),
         }
     }
 
+    fn table_id(&self, table: Option<&str>) -> Option<Result<Expr>> {
+        match (table, &self.tables[..]) {
+            (Some(name), _) => self.entry(name)?.table_id(),
+            (None, [only]) => only.table_id(),
+            (None, _) => None,
+        }
+    }
+
     /// The primary key of the table that has the column at `place`.
-    pub fn key_for(&self, place: usize) -> Option<&[usize]> {
-        self.keys.iter().find(|(_, all)| all.contains(&place)).map(|(key, _)| &key[..])
+    pub fn key_for(&self, place: usize) -> Option<&ScopeKey> {
+        self.keys.iter().find(|key| key.row.contains(&place))
+    }
+
+    /// How to name the column `name` of this scope, whose value is `value`.
+    pub fn reference_to(&self, name: &str, value: &Expr) -> ColumnReference {
+        let has_it = |table: &&ScopeTable| {
+            table.columns.iter().any(|column| column.name == name && column.value == *value)
+        };
+        let table = self.tables.iter().find(has_it);
+        let is_own_name = table.is_some_and(|it| it.id.is_some() && !it.has_column_aliases);
+        ColumnReference {
+            table: table.map(|table| table.name.clone()),
+            name: name.to_owned(),
+            origin: self.origin_of(value).filter(|_| is_own_name),
+        }
+    }
+
+    /// The relation and the position of the column that `value` is, if it is one.
+    pub fn origin_of(&self, value: &Expr) -> Option<(Oid, usize)> {
+        self.source_of(value).column.map(|(id, number)| (id, usize::from(number) - 1))
     }
 
     /// The name of the column at `place`, for use in error messages.
@@ -181,7 +331,7 @@ impl Scope {
             column.map(|column| column.name.clone())
         };
         let mut tables = self.tables.iter();
-        let qualified = tables.find_map(|(table, all)| Some(format!("{table}.{}", find(all)?)));
+        let qualified = tables.find_map(|it| Some(format!("{}.{}", it.name, find(&it.columns)?)));
         qualified.or_else(|| find(&self.columns)).unwrap_or_default()
     }
 }

@@ -2,54 +2,126 @@
 
 use std::rc::Rc;
 
+use wakeline_catalog::{Address, Part};
 use wakeline_expr::{Comparison, Expr, ExprKind, Nested, resolve_operator};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
 use super::expr::{Binder, Clause};
+use super::notes::ColumnReference;
 use super::query::query_for;
+use super::scope::{Scope, ScopeColumn};
 use crate::ast;
 use crate::output::ResultColumn;
 use crate::plan::{Correlation, Query, Subquery, SubqueryKind};
 
-impl Binder<'_> {
-    pub(super) fn column(&self, table: Option<&str>, name: &str) -> Result<Expr> {
-        let nesting = self.nesting.filter(|_| !self.scope.claims(table, name));
-        let outer = nesting.and_then(|nesting| nesting.outer_column(table, name));
-        outer.unwrap_or_else(|| self.scope.column(table, name))
+/// The name and the value of one of the columns that `*` stands for, and how to refer to it.
+pub(super) type Expanded = (String, Expr, Option<ColumnReference>);
+
+/// Fails if a column's table is qualified by a schema that is not its own.
+fn check_qualifier(scope: &Scope, schema: Option<&str>, table: Option<&str>) -> Result<()> {
+    match schema.zip(table) {
+        Some((schema, table)) if !scope.is_in_schema(table, schema) => {
+            let message = format!("invalid reference to FROM-clause entry for table \"{table}\"");
+            Err(Error::new(SqlState::UNDEFINED_TABLE, message))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl<'a> Binder<'a> {
+    /// The nearest scope that passes `test`, or else this query's own. The function makes a value of
+    /// that scope usable in this query.
+    fn scope_where<T: Fn(&Scope) -> bool>(
+        &self,
+        test: T,
+    ) -> (&'a Scope, impl Fn(Expr) -> Expr + use<'a, T>) {
+        let nesting = self.nesting.filter(|_| !test(self.scope));
+        let outer = nesting.and_then(|nesting| Some((nesting, nesting.frame_where(test)?)));
+        let import = move |value| match outer {
+            Some((nesting, frame)) => nesting.capture(frame, value),
+            None => value,
+        };
+        (outer.map_or(self.scope, |(_, frame)| frame.scope), import)
     }
 
-    /// The names and values of `*` or `table.*`.
-    pub(super) fn star(&self, table: Option<&str>) -> Result<Vec<(String, Expr)>> {
+    /// Binds the column reference `written`. A name that no column has may be that of a table.
+    pub(super) fn column(
+        &self,
+        written: &ast::Expr,
+        [schema, table]: [Option<&str>; 2],
+        name: &str,
+    ) -> Result<Expr> {
+        let (scope, import) = self.scope_where(|scope| scope.claims(table, name));
+        check_qualifier(scope, schema, table)?;
+        let value = match scope.column(table, name) {
+            Err(missing) if table.is_none() && missing.code == SqlState::UNDEFINED_COLUMN => {
+                let has_table = |scope: &Scope| scope.table(name).is_some();
+                return match has_table(self.scope_where(has_table).0) {
+                    true => self.whole_row(name),
+                    false => Err(missing),
+                };
+            }
+            found => found?,
+        };
+        if let Some(mut reference) = self.noted(scope, name, &value) {
+            reference.table = table.map(str::to_owned).or(reference.table);
+            self.take_note(|notes| notes.columns.set(written, reference));
+        }
+        Ok(import(value))
+    }
+
+    pub(super) fn whole_row(&self, table: &str) -> Result<Expr> {
+        let (scope, import) = self.scope_where(|scope| scope.table(table).is_some());
+        scope.whole_row(table).map(import)
+    }
+
+    /// If notes are being taken, notes that a column is used, and returns how to name it.
+    fn noted(&self, scope: &Scope, name: &str, value: &Expr) -> Option<ColumnReference> {
+        let used =
+            scope.origin_of(value).map(|(object, at)| Address { object, part: Part::Column(at) });
+        self.notes?.borrow_mut().uses.extend(used);
+        Some(scope.reference_to(name, value))
+    }
+
+    /// The names and values of `*` or `table.*`, and if notes are being taken, how to name each.
+    pub(super) fn star(&self, schema: Option<&str>, table: Option<&str>) -> Result<Vec<Expanded>> {
         if table.is_none() && self.scope.is_empty() {
             let message = "SELECT * with no tables specified is not valid";
             return Err(Error::new(SqlState::SYNTAX_ERROR, message));
         }
-        match self.scope.all(table) {
-            Ok(all) => Ok(all.iter().map(|each| (each.name.clone(), each.value.clone())).collect()),
-            Err(error) => {
-                self.nesting.zip(table).and_then(|(at, table)| at.outer_table(table)).ok_or(error)
-            }
+        let (scope, import) =
+            self.scope_where(|it| table.is_none_or(|name| it.table(name).is_some()));
+        check_qualifier(scope, schema, table)?;
+        let expand = |ScopeColumn { name, value }: &ScopeColumn| {
+            (name.clone(), import(value.clone()), self.noted(scope, name, value))
+        };
+        Ok(scope.all(table)?.iter().map(expand).collect())
+    }
+
+    /// The names and values of the fields of `record`, as far as they are known.
+    pub(super) fn fields(&self, record: &Expr) -> Vec<(String, Expr)> {
+        if let Some(fields) = record.named_fields() {
+            return fields
+                .into_iter()
+                .map(|(name, value)| (name.to_owned(), value.clone()))
+                .collect();
         }
+        let field = |(place, &(name, ty)): (usize, &(&str, Type))| {
+            (name.to_owned(), Expr { kind: ExprKind::Field(record.clone().into(), place), ty })
+        };
+        self.fields_of(record).iter().enumerate().map(field).collect()
     }
 
     /// The names and values of `(record).*`.
-    pub(super) fn spread(
-        &mut self,
-        clause: Clause,
-        record: &ast::Expr,
-    ) -> Result<Vec<(&'static str, Expr)>> {
+    pub(super) fn spread(&mut self, clause: Clause, record: &ast::Expr) -> Result<Vec<Expanded>> {
         let record = self.bind(clause, record)?;
-        let field = |(place, &(name, ty))| {
-            (name, Expr { kind: ExprKind::Field(record.clone().into(), place), ty })
-        };
-        match self.fields_of(&record) {
-            [] => {
-                let message = format!("a value of type {} has no named fields", record.ty);
-                Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message))
-            }
-            fields => Ok(fields.iter().enumerate().map(field).collect()),
+        let fields = self.fields(&record);
+        if fields.is_empty() {
+            let message = format!("a value of type {} has no named fields", record.ty);
+            return Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
         }
+        Ok(fields.into_iter().map(|(name, value)| (name, value, None)).collect())
     }
 
     pub(super) fn subquery(&mut self, form: &ast::Subquery, query: &ast::Query) -> Result<Expr> {

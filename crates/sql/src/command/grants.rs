@@ -1,10 +1,6 @@
 //! `GRANT` and `REVOKE` of privileges, and `ALTER DEFAULT PRIVILEGES`.
 
-use std::sync::Arc;
-
-use wakeline_catalog::{
-    Database, DefaultGrants, EVERYONE, Grant, Object, Privileges, Securable, denied,
-};
+use wakeline_catalog::{DefaultGrants, EVERYONE, Grant, Privileges, Securable, denied};
 use wakeline_types::{Error, Oid, Result, SqlState};
 
 use super::roles::{ALTER_LOCK, hold};
@@ -147,10 +143,6 @@ pub(super) fn edit_default_privileges(
     context: &Context,
     edit: impl FnOnce(&mut Vec<DefaultGrants>) -> Result<()>,
 ) -> Result<()> {
-    let transaction = context.transaction()?;
-    let locked = transaction.lock_object(transaction.database(), ALTER_LOCK)?;
-    let Some(Object::Database(old)) = locked else { return Ok(()) };
-    let mut new = Database::clone(&old);
-    edit(&mut new.default_grants)?;
-    if new == *old { Ok(()) } else { transaction.alter(Object::Database(Arc::new(new))) }
+    let id = context.transaction()?.database();
+    super::databases::edit_database(context, id, |database| edit(&mut database.default_grants))
 }

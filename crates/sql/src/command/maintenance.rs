@@ -1,24 +1,16 @@
-//! `LOCK`, `VACUUM` and `ANALYZE`.
+//! `LOCK`, `VACUUM`, `ANALYZE` and `REINDEX`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use wakeline_catalog::{Object, Privileges, Table, predefined};
 use wakeline_engine::LockMode;
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Result, SqlState};
 
 use crate::access::Need;
 use crate::ast::QualifiedName;
-use crate::bind::{open_object_for, open_table_for, undefined_table, usable_table};
+use crate::bind::{open_in_mode, open_object_for, open_table_for, undefined_table, usable_table};
 use crate::context::Context;
-
-fn refuse_on_standby(context: &Context, command: &str) -> Result<()> {
-    if context.engine.in_recovery() {
-        let message = format!("cannot execute {command} during recovery");
-        return Err(Error::new(SqlState::READ_ONLY_SQL_TRANSACTION, message));
-    }
-    Ok(())
-}
 
 pub fn lock(
     context: &Context,
@@ -27,7 +19,7 @@ pub fn lock(
     nowait: bool,
 ) -> Result<()> {
     if mode > LockMode::RowExclusive {
-        refuse_on_standby(context, "LOCK TABLE")?;
+        context.refuse_on_standby("LOCK TABLE")?;
     }
     let strong =
         Privileges::UPDATE | Privileges::DELETE | Privileges::TRUNCATE | Privileges::MAINTAIN;
@@ -42,7 +34,10 @@ pub fn lock(
                 transaction.open_nowait(schema, name, mode)
             })?;
         }
-        usable_table(context, name, mode, any).map(drop)
+        match open_in_mode(context, name, mode, Need::Any(any))? {
+            Some(Object::View(_)) => Ok(()),
+            _ => usable_table(context, name, mode, any).map(drop),
+        }
     })
 }
 
@@ -54,6 +49,16 @@ pub fn vacuum(context: &mut Context, names: &[QualifiedName]) -> Result<()> {
         return Ok(());
     }
     context.engine.checkpointer().vacuum(database, spaces, &context.backend)
+}
+
+/// An index cannot bloat, since its entries are merged with the rows. So this only checks the name.
+pub fn reindex(context: &Context, name: Option<&QualifiedName>) -> Result<()> {
+    context.refuse_on_standby("REINDEX")?;
+    name.into_iter().try_for_each(|name| {
+        let found =
+            open_in_mode(context, name, LockMode::AccessShare, Need::Any(Privileges::MAINTAIN))?;
+        found.map(drop).ok_or_else(|| undefined_table("relation", name))
+    })
 }
 
 /// This is all that `ANALYZE` has to do, since the planner uses no statistics.
@@ -68,7 +73,7 @@ fn maintainable(
     command: &str,
     names: &[QualifiedName],
 ) -> Result<Option<Vec<Arc<Table>>>> {
-    refuse_on_standby(context, command)?;
+    context.refuse_on_standby(command)?;
     let open = |name| {
         let found = open_table_for(context, name, LockMode::AccessShare, Need::SchemaUsage)?;
         found.ok_or_else(|| undefined_table("relation", name))

@@ -1,17 +1,14 @@
 //! Starting a statement. Queries and changes of rows get a plan. Utility statements run at once.
 
-mod alter;
 mod bound;
-mod constraints;
+mod databases;
 mod define;
 mod delegation;
 mod explain;
 mod grants;
 mod maintenance;
-mod objects;
 mod ownership;
 mod publications;
-mod replica_identity;
 mod roles;
 mod secured;
 mod session;
@@ -23,6 +20,10 @@ use wakeline_catalog::predefined;
 use wakeline_types::{Error, Result, SqlState};
 
 pub use self::bound::Bound;
+pub use self::databases::undefined_database;
+pub use self::define::{
+    adopt, apply_on_commit, drop_abandoned_temporaries, refuse_held_temporaries,
+};
 pub use self::settings::{
     assign, default_options, may_examine, set_default_modes, set_modes, show,
 };
@@ -66,20 +67,7 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
             let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
             rows(context, Tag::Plain("EXPLAIN"), lines)
         }
-        Statement::CreateTable(create) => {
-            definition(context, "CREATE TABLE", |context| define::create_table(context, create))
-        }
-        Statement::Define(statement) => objects::run(context, statement),
-        Statement::AlterTable { table, if_exists, actions } => {
-            definition(context, "ALTER TABLE", |context| {
-                alter::alter_table(context, table, *if_exists, actions)
-            })
-        }
-        Statement::DropTable { tables, if_exists } => {
-            definition(context, "DROP TABLE", |context| {
-                define::drop_tables(context, tables, *if_exists)
-            })
-        }
+        Statement::Define(statement) => define::run(context, statement),
         Statement::Truncate { tables, restart_identity, cascade } => {
             definition(context, "TRUNCATE TABLE", |context| {
                 define::truncate(context, tables, *restart_identity, *cascade)
@@ -93,16 +81,10 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
                 publications::run(context, statement)
             })
         }
-        Statement::CreateDatabase { name, owner } => {
-            definition(context, "CREATE DATABASE", |context| {
-                roles::create_database(context, name, owner.as_ref())
-            })
+        Statement::Database(it) => {
+            definition(context, databases::tag(it), |context| databases::run(context, it))
         }
-        Statement::DropDatabase { name, if_exists, force } => {
-            definition(context, "DROP DATABASE", |context| {
-                define::drop_database(context, name, *if_exists, *force)
-            })
-        }
+        Statement::Reindex(name) => done("REINDEX", maintenance::reindex(context, name.as_ref())),
         Statement::Subscription(it) => {
             definition(context, subscriptions::tag(it), |context| subscriptions::run(context, it))
         }

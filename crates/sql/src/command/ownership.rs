@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use wakeline_catalog::{
-    DefaultGrants, Object, Privileges, RoleFlag, SUPERUSER_ID, Securable, Table, denied,
+    Address, DefaultGrants, Object, Privileges, RoleFlag, SUPERUSER_ID, Securable, Table, denied,
 };
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Oid, Result, SqlState};
 
+use super::define::{drop_all, drop_schema};
 use super::delegation;
 use super::grants::{edit_default_privileges, remove_default_privileges};
-use super::objects::drop_schema;
 use super::roles::{ALTER_LOCK, hold};
 use super::secured::Secured;
 use crate::ast::{Objects, RoleName};
@@ -27,7 +27,7 @@ pub(super) fn new_owner(context: &Context, name: &RoleName) -> Result<Oid> {
 }
 
 /// The new owner needs `CREATE` on the object's schema, unless the current user is a superuser.
-fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()> {
+pub(super) fn require_may_own_in(context: &Context, owner: Oid, schema: &str) -> Result<()> {
     match context.authority().superuser {
         true => Ok(()),
         false => context.require_on_schema(owner, schema, Privileges::CREATE),
@@ -51,33 +51,36 @@ pub(super) fn give_table(context: &Context, table: &mut Table, to: &RoleName) ->
     Ok(())
 }
 
-/// `ALTER SCHEMA`, `ALTER DATABASE` or `ALTER SEQUENCE`, with `OWNER TO`.
+/// `ALTER SCHEMA` or `ALTER DATABASE`, with `OWNER TO`.
 pub fn transfer(context: &Context, object: &Objects, to: &RoleName) -> Result<()> {
     for seen in Secured::find(context, object)? {
         seen.require_owner(context)?;
-        let Some(secured) = seen.locked(context, ALTER_LOCK)? else { continue };
-        secured.require_owner(context)?;
-        let owner = new_owner(context, to)?;
-        if owner == secured.protection.owner {
-            continue;
-        }
-        match (secured.protection.kind, secured.object.schema()) {
-            (_, Some(schema)) => require_may_own_in(context, owner, schema)?,
-            (Securable::Schema, _) => {
-                context.require_on_database(context.current_user(), Privileges::CREATE)?
-            }
-            _ => context.require_attribute(RoleFlag::CreateDb, "to change owner of database")?,
-        }
-        let id = secured.object.id();
-        let database = secured.object.database();
-        let tables = context.catalog(|catalog| catalog.tables(database));
-        if tables.iter().flat_map(|it| &it.columns).any(|it| it.owned_sequence == Some(id)) {
-            return Err(Error::unsupported("changing the owner of a column's sequence")
-                .hint("Change the owner of its table."));
-        }
-        secured.save(context, secured.protection.given_to(owner))?;
+        seen.locked(context, ALTER_LOCK)?.map_or(Ok(()), |secured| give(context, secured, to))?;
     }
     Ok(())
+}
+
+/// Changes the owner of a locked object other than a table.
+pub(super) fn give(context: &Context, secured: Secured, to: &RoleName) -> Result<()> {
+    secured.require_owner(context)?;
+    let owner = new_owner(context, to)?;
+    if owner == secured.protection.owner {
+        return Ok(());
+    }
+    match (secured.protection.kind, secured.object.schema()) {
+        (_, Some(schema)) => require_may_own_in(context, owner, schema)?,
+        (Securable::Schema, _) => {
+            context.require_on_database(context.current_user(), Privileges::CREATE)?
+        }
+        _ => context.require_attribute(RoleFlag::CreateDb, "to change owner of database")?,
+    }
+    let id = secured.object.id();
+    let referrers = context.catalog(|catalog| catalog.referrers(id));
+    if referrers.iter().flat_map(Object::columns).any(|it| it.owned_sequence == Some(id)) {
+        return Err(Error::unsupported("changing the owner of a column's sequence")
+            .hint("Change the owner of its table."));
+    }
+    secured.save(context, secured.protection.given_to(owner))
 }
 
 fn mentions(defaults: &DefaultGrants, role: Oid) -> bool {
@@ -102,28 +105,17 @@ pub(super) fn dependent_of(context: &Context, role: Oid) -> Option<String> {
             _ => None,
         }
     };
-    let owned = objects.iter().find_map(|it| {
-        let (noun, _) = replication_owner(it).filter(|(_, owner)| *owner == role)?;
-        Some(format!("It owns the {noun} \"{}\".", it.name()))
-    });
+    let owned = objects.iter().find(|it| it.owner() == Some(role));
+    let owned = owned.map(|it| format!("It owns the {} \"{}\".", it.kind_name(), it.name()));
     owned.or_else(|| objects.into_iter().flat_map(Secured::all_of).find_map(dependent))
 }
 
-/// The noun and the owner of a publication or a subscription. These have an owner but no ACL.
-fn replication_owner(object: &Object) -> Option<(&'static str, Oid)> {
-    match object {
-        Object::Publication(publication) => Some(("publication", publication.owner)),
-        Object::Subscription(subscription) => Some(("subscription", subscription.owner)),
-        _ => None,
-    }
-}
-
-/// Locks and returns this database's publications and subscriptions that belong to `owners`.
-fn replication_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>> {
+/// Locks and returns the objects of this database that have no ACL, and belong to `owners`.
+fn unsecured_objects(context: &Context, owners: &[Oid]) -> Result<Vec<Object>> {
     let transaction = context.transaction()?;
     let is_owned = |it: &Object| {
         it.database() == transaction.database()
-            && replication_owner(it).is_some_and(|(_, owner)| owners.contains(&owner))
+            && it.owner().is_some_and(|owner| owners.contains(&owner))
     };
     let seen = context.catalog(|catalog| catalog.objects()).into_iter().filter(is_owned);
     let locked = seen.map(|it| transaction.lock_object(it.id(), LockMode::AccessExclusive));
@@ -170,10 +162,12 @@ pub fn reassign(context: &mut Context, owners: &[RoleName], new_owner: &RoleName
     if !context.authority().acts_as(new_owner) {
         return Err(denied("to reassign objects"));
     }
-    for mut object in replication_objects(context, &owners)? {
+    for mut object in unsecured_objects(context, &owners)? {
         match &mut object {
             Object::Publication(it) => Arc::make_mut(it).owner = new_owner,
             Object::Subscription(it) => Arc::make_mut(it).owner = new_owner,
+            Object::Type(it) => Arc::make_mut(it).owner = new_owner,
+            Object::Extension(it) => Arc::make_mut(it).owner = new_owner,
             _ => {}
         }
         context.transaction()?.alter(object)?;
@@ -186,25 +180,28 @@ pub fn reassign(context: &mut Context, owners: &[RoleName], new_owner: &RoleName
 
 pub fn drop_owned(context: &mut Context, owners: &[RoleName], cascade: bool) -> Result<()> {
     let owners = resolve_owners(context, owners, "drop")?;
-    let transaction = context.transaction()?;
-    for object in replication_objects(context, &owners)? {
+    let mut targets = Vec::new();
+    for object in unsecured_objects(context, &owners)? {
         if matches!(object, Object::Subscription(_)) {
             return Err(Error::unsupported("DROP OWNED of a subscription")
                 .hint("Use DROP SUBSCRIPTION, which drops its slot on the publisher too."));
         }
-        transaction.remove(&object)?;
+        targets.push(Address::whole(object.id()));
     }
     delegation::revoke_granted_by(context, &owners)?;
-    // Drop tables first, since that also drops the sequences that they own.
-    for kind in [Securable::Table, Securable::Sequence, Securable::Schema] {
-        let owned =
-            |it: &Secured| it.protection.kind == kind && owners.contains(&it.protection.owner);
-        for_each(context, LockMode::AccessExclusive, owned, |context, it| match &it.object {
-            Object::Table(table) => transaction.drop_table(table),
-            Object::Sequence(sequence) => transaction.drop_sequence(sequence.id),
-            _ => drop_schema(context, it.name(), true, cascade),
-        })?;
-    }
+    let mut schemas = Vec::new();
+    let owned = |it: &Secured| {
+        it.protection.kind != Securable::Database && owners.contains(&it.protection.owner)
+    };
+    for_each(context, LockMode::AccessExclusive, owned, |_, it| {
+        match it.protection.kind {
+            Securable::Schema => schemas.push(it.name().to_owned()),
+            _ => targets.push(Address::whole(it.object.id())),
+        }
+        Ok(())
+    })?;
+    drop_all(context, &targets, cascade)?;
+    schemas.iter().try_for_each(|name| drop_schema(context, name, true, cascade))?;
     let taken = |it: &Secured, grantee| grantee != it.protection.owner && owners.contains(&grantee);
     let granted = |it: &Secured| it.protection.grants().any(|grant| taken(it, grant.grantee));
     for_each(context, ALTER_LOCK, granted, |context, it| {

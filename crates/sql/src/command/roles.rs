@@ -11,7 +11,7 @@ use wakeline_value::{Type, Value};
 
 use super::define::skip_or_fail;
 use super::{delegation, grants, ownership, settings};
-use crate::ast::{MembershipChange, Objects, RoleName, RoleOption, RoleStatement, SettingValue};
+use crate::ast::{MembershipChange, RoleName, RoleOption, RoleStatement, SettingValue};
 use crate::context::Context;
 use crate::dictionary::undefined_object;
 
@@ -31,9 +31,6 @@ pub fn tag(statement: &RoleStatement) -> &'static str {
         RoleStatement::Privileges { change, .. } if change.revoke => "REVOKE",
         RoleStatement::Privileges { .. } => "GRANT",
         RoleStatement::DefaultPrivileges { .. } => "ALTER DEFAULT PRIVILEGES",
-        RoleStatement::Owner { object: Objects::Schemas(_), .. } => "ALTER SCHEMA",
-        RoleStatement::Owner { object: Objects::Databases(_), .. } => "ALTER DATABASE",
-        RoleStatement::Owner { .. } => "ALTER SEQUENCE",
         RoleStatement::ReassignOwned { .. } => "REASSIGN OWNED",
         RoleStatement::DropOwned { .. } => "DROP OWNED",
     }
@@ -57,7 +54,6 @@ pub fn run(context: &mut Context, statement: &RoleStatement) -> Result<()> {
         RoleStatement::DefaultPrivileges { owners, schemas, kind, change } => {
             grants::change_defaults(context, owners, schemas, *kind, change)
         }
-        RoleStatement::Owner { object, owner } => ownership::transfer(context, object, owner),
         RoleStatement::ReassignOwned { owners, new_owner } => {
             ownership::reassign(context, owners, new_owner)
         }
@@ -184,32 +180,43 @@ fn configure(
     setting: Option<&str>,
     values: &[SettingValue],
 ) -> Result<()> {
-    const SETTINGS_MAX: usize = 1000;
     let mut role = lock_to_alter(context, name, true)?;
+    edit_settings(context, &mut role.settings, setting, values)?;
+    save(context, role)
+}
+
+/// Sets or resets one of the settings of a role or a database, or with no `setting`, resets all.
+pub(super) fn edit_settings(
+    context: &Context,
+    all: &mut Vec<(String, String)>,
+    setting: Option<&str>,
+    values: &[SettingValue],
+) -> Result<()> {
+    const SETTINGS_MAX: usize = 1000;
     let check_privilege = |setting: &str| match context.authority().superuser {
         true => Ok(()),
         false => SessionSettings::check_anyone_may_set(setting),
     };
     let Some(setting) = setting else {
         // `RESET ALL` keeps the settings that this user would not be allowed to set.
-        role.settings.retain(|(setting, _)| check_privilege(setting).is_err());
-        return save(context, role);
+        all.retain(|(setting, _)| check_privilege(setting).is_err());
+        return Ok(());
     };
     check_privilege(setting)?;
     let value = settings::joined(setting, values)?;
     let setting = SessionSettings::check_role_setting(setting, value.as_deref())?;
-    let place = role.settings.iter().position(|(known, _)| *known == setting);
+    let place = all.iter().position(|(known, _)| *known == setting);
     match (place, value) {
-        (Some(place), Some(value)) => role.settings[place].1 = value,
-        (Some(place), None) => drop(role.settings.remove(place)),
-        (None, Some(_)) if role.settings.len() == SETTINGS_MAX => {
-            let message = format!("a role can have at most {SETTINGS_MAX} settings");
+        (Some(place), Some(value)) => all[place].1 = value,
+        (Some(place), None) => drop(all.remove(place)),
+        (None, Some(_)) if all.len() == SETTINGS_MAX => {
+            let message = format!("a role or a database can have at most {SETTINGS_MAX} settings");
             return Err(Error::new(SqlState::PROGRAM_LIMIT_EXCEEDED, message));
         }
-        (None, Some(value)) => role.settings.push((setting, value)),
+        (None, Some(value)) => all.push((setting, value)),
         (None, None) => {}
     }
-    save(context, role)
+    Ok(())
 }
 
 fn alter(
@@ -387,10 +394,4 @@ fn change_membership(
         return Ok(());
     }
     save(context, member)
-}
-
-pub fn create_database(context: &Context, name: &str, owner: Option<&RoleName>) -> Result<()> {
-    context.require_attribute(RoleFlag::CreateDb, "to create database")?;
-    let owner = ownership::new_owner(context, owner.unwrap_or(&RoleName::CurrentUser))?;
-    context.transaction()?.create_database(name, owner)
 }

@@ -17,7 +17,8 @@ pub(super) struct Secured {
 
 impl Secured {
     pub fn all_of(object: Object) -> impl Iterator<Item = Secured> {
-        let public = object.clone().into_database().map(|database| database.public_protection());
+        let database = object.clone().into_database().filter(|it| !it.lacks_first_public);
+        let public = database.map(|database| database.public_protection());
         let protections = object.protection().into_iter().chain(public);
         protections.map(move |protection| Secured { object: object.clone(), protection })
     }
@@ -35,7 +36,10 @@ impl Secured {
 
     /// Locks the object and returns its latest version, or `None` if it has been dropped.
     pub fn locked(&self, context: &Context, mode: LockMode) -> Result<Option<Secured>> {
-        let latest = context.transaction()?.lock_object(self.object.id(), mode)?;
+        let (transaction, id) = (context.transaction()?, self.object.id());
+        transaction.lock_id(id, mode)?;
+        transaction.store_template(id)?;
+        let latest = context.catalog(|catalog| catalog.object(id));
         Ok(latest.and_then(|object| Secured::of(object, self.protection.kind)))
     }
 
@@ -53,7 +57,9 @@ impl Secured {
     pub fn schema(context: &Context, name: &str) -> Result<Secured> {
         let database = context.transaction()?.database();
         let found = context.catalog(|catalog| match name {
-            PUBLIC => catalog.object(database),
+            PUBLIC if catalog.has_first_public(database) => {
+                catalog.database(database).map(Object::Database)
+            }
             _ => catalog.find(Handle::Schema { database, name: name.to_owned() }),
         });
         found.and_then(|object| Secured::of(object, Securable::Schema)).ok_or_else(|| match name {
@@ -85,11 +91,10 @@ impl Secured {
             })
         };
         let named_database = |name: &String| {
-            let found = context.catalog(|catalog| catalog.find(Handle::Database(name.clone())));
-            found.and_then(|object| Secured::of(object, Securable::Database)).ok_or_else(|| {
-                let message = format!("database \"{name}\" does not exist");
-                Error::new(SqlState::INVALID_CATALOG_NAME, message)
-            })
+            let found =
+                context.catalog(|catalog| catalog.database_named(name)).map(Object::Database);
+            let found = found.and_then(|object| Secured::of(object, Securable::Database));
+            found.ok_or_else(|| super::databases::undefined_database(name))
         };
         match objects {
             Objects::Relations(kind, names) => names.iter().map(|it| relation(*kind, it)).collect(),

@@ -17,7 +17,9 @@ use crate::prepared::{self, Prepared};
 pub fn start(context: &mut Context, statement: &SessionStatement) -> Result<Outcome> {
     match statement {
         SessionStatement::Prepare { name, types, statement } => {
-            let prepared = Prepared::new(context, "", Some(statement.clone()), types)?;
+            let types = types.iter().map(|ty| Ok(bind::typed_column(context, "", ty)?.ty));
+            let types = types.collect::<Result<Vec<_>>>()?;
+            let prepared = Prepared::new(context, "", Some(statement.clone()), &types)?;
             done("PREPARE", context.prepared.add(name, prepared))
         }
         SessionStatement::Execute { name, arguments } => execute(context, name, arguments),
@@ -51,13 +53,21 @@ pub fn start(context: &mut Context, statement: &SessionStatement) -> Result<Outc
             context.portals.close_all();
             done("CLOSE CURSOR ALL", Ok(()))
         }
-        SessionStatement::Discard(what) => done(discard(context, *what), Ok(())),
+        SessionStatement::Discard(what) => done(discard(context, *what)?, Ok(())),
         SessionStatement::WaitForLsn(statement) => {
             let status = wait::wait_for_lsn(context, statement)?;
             rows(context, Tag::Plain("WAIT"), status)
         }
-        // `LISTEN` is not supported, but connection pools send `UNLISTEN` to reset a connection.
-        SessionStatement::Unlisten => done("UNLISTEN", Ok(())),
+        SessionStatement::Listen(channel) => done("LISTEN", context.listen(channel)),
+        SessionStatement::Unlisten(channel) => {
+            done("UNLISTEN", context.unlisten(channel.as_deref()))
+        }
+        SessionStatement::Notify { channel, payload } => {
+            done("NOTIFY", context.notify(channel, payload))
+        }
+        SessionStatement::SetConstraints { names, is_deferred } => {
+            done("SET CONSTRAINTS", super::define::set_constraints(context, names, *is_deferred))
+        }
     }
 }
 
@@ -104,10 +114,13 @@ fn execute(context: &mut Context, name: &str, arguments: &[ast::Expr]) -> Result
         .map_err(Error::without_position)
 }
 
-/// Runs `DISCARD` and returns its tag. `PLANS` and `TEMP` do nothing: a cached plan is replaced
-/// when it becomes stale, and there are no temporary tables.
-fn discard(context: &mut Context, what: Discard) -> &'static str {
-    match what {
+/// Runs `DISCARD` and returns its tag. `PLANS` does nothing, since a cached plan is replaced when it
+/// becomes stale.
+fn discard(context: &mut Context, what: Discard) -> Result<&'static str> {
+    if matches!(what, Discard::All | Discard::Temporary) {
+        super::define::discard_temporaries(context)?;
+    }
+    Ok(match what {
         Discard::All => {
             context.portals.close_all();
             context.prepared.remove_named();
@@ -115,6 +128,7 @@ fn discard(context: &mut Context, what: Discard) -> &'static str {
             context.settings.set_identity(context.settings.login().clone(), false);
             context.advisory_locks.unlock_all();
             context.sequence_values.clear();
+            context.unlisten(None)?;
             "DISCARD ALL"
         }
         Discard::Sequences => {
@@ -123,7 +137,7 @@ fn discard(context: &mut Context, what: Discard) -> &'static str {
         }
         Discard::Plans => "DISCARD PLANS",
         Discard::Temporary => "DISCARD TEMP",
-    }
+    })
 }
 
 /// Skips `skip` rows of a cursor, and then returns up to `take` rows.

@@ -77,11 +77,17 @@ fn columns_of(table: &Table, names: &[Name]) -> Result<(Vec<usize>, Vec<ResultCo
             Some((place, _)) if places.contains(&place) => {
                 return Err(bind::duplicate_column(name));
             }
+            Some((_, column)) if column.generated.is_some() => {
+                let message = format!("column \"{}\" is a generated column", column.name);
+                return Err(Error::new(SqlState::INVALID_COLUMN_REFERENCE, message)
+                    .detail("Generated columns cannot be used in COPY."));
+            }
             Some((place, _)) => places.push(place),
         }
     }
     if names.is_empty() {
-        places.extend(table.live_columns().map(|(place, _)| place));
+        let given = table.live_columns().filter(|(_, column)| column.generated.is_none());
+        places.extend(given.map(|(place, _)| place));
     }
     let columns = places.iter().map(|place| ResultColumn::stored(table, *place)).collect();
     Ok((places, columns))
@@ -144,7 +150,7 @@ fn copy_in(
                 true => std::mem::swap(&mut given, &mut row),
                 false => Expr::eval_all(&whole_row, &given, context, &mut row)?,
             }
-            writer.insert(&transaction, context, &row)?;
+            writer.insert(&transaction, context, &mut row)?;
             count += 1;
         }
         Ok(count)

@@ -1,7 +1,7 @@
-//! Printing a bound expression as PostgreSQL prints a stored one, with its casts made explicit.
+//! Printing a publication's row filter, which the catalog keeps only in its bound form.
 //!
 //! Binding rewrites some constructs, and those are printed in an equivalent form. If an expression
-//! contains a node that has no SQL form, printing fails and the caller shows the original text.
+//! contains a node that has no SQL form, printing fails.
 
 use std::cmp::Ordering;
 
@@ -9,69 +9,37 @@ use wakeline_catalog::Column;
 use wakeline_expr::{Expr, ExprKind, FUNCTIONS};
 use wakeline_value::{Style, Type, Typmod, Value, quote_identifier};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Layout {
-    /// Every operation is in parentheses.
-    Plain,
-    /// Parentheses appear only where precedence requires them.
-    Pretty,
-}
-
-/// The precedence of a printed expression, from the loosest to the tightest.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Precedence {
-    Or,
-    And,
-    Not,
-    Operator,
-    Sum,
-    Product,
-    Atom,
-}
-
-/// The functions that are written as bare keywords.
-const KEYWORD_FUNCTIONS: &str = "current_catalog current_date current_role current_timestamp \
-    current_user localtime localtimestamp session_user user";
+use crate::print::{Precedence, quoted};
 
 /// The longest subject of a `With` node that is printed. The subject is repeated at each use, so
 /// nested nodes multiply its length.
 const SUBJECT_BYTES_MAX: usize = 4096;
 
-pub(super) fn quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', "''"))
-}
-
 pub(super) struct Printer<'a> {
     pub columns: &'a [Column],
     pub style: &'a Style,
-    pub layout: Layout,
     /// The printed subject of the nearest enclosing `With` node.
     pub subject: Option<(String, Precedence)>,
 }
 
 impl Printer<'_> {
     pub fn print(&self, expr: &Expr) -> Option<String> {
-        self.operand(expr, Precedence::Or)
+        self.operand(expr)
     }
 
-    /// Prints `expr`, in parentheses if its precedence is lower than `least`.
-    fn operand(&self, expr: &Expr, least: Precedence) -> Option<String> {
+    /// Prints `expr`, in parentheses if it is an operation.
+    fn operand(&self, expr: &Expr) -> Option<String> {
         let (text, precedence) = self.with_precedence(expr)?;
-        let least = if self.layout == Layout::Plain { Precedence::Atom } else { least };
-        Some(if precedence < least { format!("({text})") } else { text })
+        Some(if precedence < Precedence::Atom { format!("({text})") } else { text })
     }
 
-    fn list(&self, all: &[Expr], separator: &str, least: Precedence) -> Option<String> {
-        let printed = all.iter().map(|each| self.operand(each, least));
-        Some(printed.collect::<Option<Vec<_>>>()?.join(separator))
+    fn list(&self, all: &[Expr], separator: &str) -> Option<String> {
+        Some(all.iter().map(|each| self.operand(each)).collect::<Option<Vec<_>>>()?.join(separator))
     }
 
     fn with_precedence(&self, expr: &Expr) -> Option<(String, Precedence)> {
         let suffixed = |operand, words| {
-            Some((
-                format!("{} {words}", self.operand(operand, Precedence::Atom)?),
-                Precedence::Operator,
-            ))
+            Some((format!("{} {words}", self.operand(operand)?), Precedence::Operator))
         };
         match &expr.kind {
             ExprKind::Constant(value) => Some((self.constant(value, expr.ty), Precedence::Atom)),
@@ -119,13 +87,6 @@ impl Printer<'_> {
                 }
                 (name, _) => FUNCTIONS.overloads(name).next().and(self.call(name, operands)),
             },
-            ExprKind::External(_, signature, operands) => match (signature.name, &operands[..]) {
-                ("nextval", [name]) if name.ty == Type::Text => {
-                    let (name, _) = self.converted(name, Type::Regclass, Typmod::NONE)?;
-                    Some((format!("nextval({name})"), Precedence::Atom))
-                }
-                (name, _) => self.call(name, operands),
-            },
             ExprKind::Compare(comparison, pair) => self.call(comparison.symbol(), &pair[..]),
             ExprKind::IsNull(operand) => suffixed(operand, "IS NULL"),
             ExprKind::Not(operand) => match &operand.kind {
@@ -136,19 +97,13 @@ impl Printer<'_> {
                 {
                     suffixed(&pair[0], if *truth { "IS TRUE" } else { "IS FALSE" })
                 }
-                _ => Some((
-                    format!("NOT {}", self.operand(operand, Precedence::Not)?),
-                    Precedence::Not,
-                )),
+                _ => Some((format!("NOT {}", self.operand(operand)?), Precedence::Not)),
             },
-            ExprKind::And(all) => {
-                Some((self.list(all, " AND ", Precedence::And)?, Precedence::And))
+            ExprKind::And(all) => Some((self.list(all, " AND ")?, Precedence::And)),
+            ExprKind::Or(all) => Some((self.list(all, " OR ")?, Precedence::Or)),
+            ExprKind::Distinct(pair) => {
+                Some((self.list(&pair[..], " IS DISTINCT FROM ")?, Precedence::Operator))
             }
-            ExprKind::Or(all) => Some((self.list(all, " OR ", Precedence::Or)?, Precedence::Or)),
-            ExprKind::Distinct(pair) => Some((
-                self.list(&pair[..], " IS DISTINCT FROM ", Precedence::Atom)?,
-                Precedence::Operator,
-            )),
             ExprKind::In(operand, members) => self.membership(operand, "= ANY", members),
             ExprKind::Quantified(pair, quantifier) => {
                 let symbol = match &quantifier.test.kind {
@@ -156,7 +111,7 @@ impl Printer<'_> {
                     ExprKind::Call(function, _) => function.signature.name,
                     _ => return None,
                 };
-                let left = self.operand(&pair[0], Precedence::Atom)?;
+                let left = self.operand(&pair[0])?;
                 let array = self.print(&pair[1])?;
                 let word = if quantifier.all { "ALL" } else { "ANY" };
                 Some((format!("{left} {symbol} {word} ({array})"), Precedence::Operator))
@@ -176,7 +131,7 @@ impl Printer<'_> {
     }
 
     fn enclosed(&self, open: &str, all: &[Expr], close: &str) -> Option<(String, Precedence)> {
-        Some((format!("{open}{}{close}", self.list(all, ", ", Precedence::Or)?), Precedence::Atom))
+        Some((format!("{open}{}{close}", self.list(all, ", ")?), Precedence::Atom))
     }
 
     fn membership(
@@ -186,7 +141,7 @@ impl Printer<'_> {
         members: &[Value],
     ) -> Option<(String, Precedence)> {
         let members: Vec<_> = members.iter().map(|each| self.constant(each, operand.ty)).collect();
-        let operand = self.operand(operand, Precedence::Atom)?;
+        let operand = self.operand(operand)?;
         Some((format!("{operand} {test} (ARRAY[{}])", members.join(", ")), Precedence::Operator))
     }
 
@@ -241,40 +196,26 @@ impl Printer<'_> {
                 Some((format!("{}::{label}", quoted(&value.to_text(self.style))), Precedence::Atom))
             }
             ExprKind::Cast(inner, _) if operand.ty == ty => self.converted(inner, ty, typmod),
-            _ => Some(self.cast(self.operand(operand, Precedence::Atom)?, &label)),
+            _ => Some(self.cast(self.operand(operand)?, &label)),
         }
     }
 
     fn cast(&self, operand: String, label: &str) -> (String, Precedence) {
-        match self.layout {
-            Layout::Plain => (format!("({operand})::{label}"), Precedence::Atom),
-            Layout::Pretty => (format!("{operand}::{label}"), Precedence::Atom),
-        }
+        (format!("({operand})::{label}"), Precedence::Atom)
     }
 
     /// Prints a call of a function or an operator.
     fn call(&self, name: &str, operands: &[Expr]) -> Option<(String, Precedence)> {
-        if KEYWORD_FUNCTIONS.split(' ').any(|each| each == name) && operands.is_empty() {
-            return Some((name.to_ascii_uppercase(), Precedence::Atom));
-        }
         if name.starts_with(|first: char| first.is_ascii_alphabetic()) {
-            let arguments = self.list(operands, ", ", Precedence::Or)?;
+            let arguments = self.list(operands, ", ")?;
             return Some((format!("{}({arguments})", quote_identifier(name)), Precedence::Atom));
         }
-        let (precedence, left, right) = match name {
-            "+" | "-" => (Precedence::Sum, Precedence::Sum, Precedence::Product),
-            "*" | "/" | "%" => (Precedence::Product, Precedence::Product, Precedence::Atom),
-            _ => (Precedence::Operator, Precedence::Atom, Precedence::Atom),
-        };
         match operands {
-            [only] => Some((
-                format!("{name} {}", self.operand(only, Precedence::Atom)?),
-                Precedence::Operator,
-            )),
+            [only] => Some((format!("{name} {}", self.operand(only)?), Precedence::Operator)),
             [a, b] => {
-                let a = self.operand(a, left)?;
-                let b = self.operand(b, right)?;
-                Some((format!("{a} {name} {b}"), precedence))
+                let a = self.operand(a)?;
+                let b = self.operand(b)?;
+                Some((format!("{a} {name} {b}"), Precedence::Operator))
             }
             _ => None,
         }

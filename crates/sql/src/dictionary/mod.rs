@@ -4,30 +4,51 @@
 //! The system views, their functions and the `reg*` types all read it through here. Nothing here
 //! takes a lock.
 
+mod constraints;
 mod definitions;
 mod deparse;
 mod names;
 mod publications;
 mod relation;
+mod types;
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{
-    Handle, Object, PUBLIC, PUBLIC_ID, Privileges, Protection, Role, Securable, Table,
+    Handle, Object, PUBLIC, PUBLIC_ID, Privileges, Protection, Role, Securable, Sequence, Table,
+    UserView,
 };
 use wakeline_engine::Transaction;
 use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_value::Type;
 
-pub use self::deparse::Layout;
+pub use self::constraints::{Constraint, Rule, derived_id};
 pub use self::publications::{Published, column_numbers};
-pub use self::relation::{Relation, indexes, is_primary};
+pub use self::relation::Relation;
+pub use self::types::value_type;
 use crate::context::Context;
 use crate::views;
 
 pub const PG_CATALOG: &str = "pg_catalog";
 pub const PG_CATALOG_ID: Oid = Oid(11);
 pub const INFORMATION_SCHEMA: &str = "information_schema";
+
+/// The access methods that an index may name, with PostgreSQL's ids. Only the first is built.
+pub const INDEX_METHODS: [(i64, &str); 6] =
+    [(403, "btree"), (405, "hash"), (783, "gist"), (2742, "gin"), (3580, "brin"), (4000, "spgist")];
+
+/// The name of the operator class that PostgreSQL gives an index key of this type.
+pub fn default_operator_class(ty: Type) -> String {
+    let family = match ty {
+        _ if ty.element().is_some() => "array",
+        Type::Enum(_) => "enum",
+        Type::Varchar => "text",
+        Type::Cidr => "inet",
+        _ => ty.name(),
+    };
+    format!("{family}_ops")
+}
 
 /// The built-in schemas, which have no object in the catalog.
 const FIXED_SCHEMAS: [(Oid, &str); 3] =
@@ -39,7 +60,7 @@ pub fn undefined_object(noun: &str, name: &str) -> Error {
 
 /// One session's view of the catalog of its database.
 pub struct Dictionary<'a> {
-    context: &'a Context,
+    pub context: &'a Context,
     transaction: Rc<Transaction>,
 }
 
@@ -49,16 +70,16 @@ impl<'a> Dictionary<'a> {
     }
 
     /// The objects of this database, and the roles, which are common to all.
-    fn objects(&self) -> impl Iterator<Item = Object> {
+    pub fn objects(&self) -> impl Iterator<Item = Object> {
         let objects = self.transaction.catalog(|catalog| catalog.objects());
         objects.into_iter().filter(|object| self.sees(object))
     }
 
-    fn object(&self, id: Oid) -> Option<Object> {
+    pub fn object(&self, id: Oid) -> Option<Object> {
         self.transaction.catalog(|catalog| catalog.object(id)).filter(|object| self.sees(object))
     }
 
-    fn find(&self, handle: Handle) -> Option<Object> {
+    pub fn find(&self, handle: Handle) -> Option<Object> {
         self.transaction.catalog(|catalog| catalog.find(handle)).filter(|object| self.sees(object))
     }
 
@@ -84,14 +105,20 @@ impl<'a> Dictionary<'a> {
         stored.unwrap_or_else(|| Protection::of_system(Securable::Schema, Privileges::USAGE))
     }
 
+    fn fixed_schemas(&self) -> impl Iterator<Item = (Oid, &'static str)> {
+        let has_public =
+            self.transaction.catalog(|it| it.has_first_public(self.transaction.database()));
+        FIXED_SCHEMAS.into_iter().filter(move |(id, _)| has_public || *id != PUBLIC_ID)
+    }
+
     pub fn schemas(&self) -> Vec<(Oid, String)> {
         let created = self.objects().filter(|object| matches!(object, Object::Schema(_)));
-        let fixed = FIXED_SCHEMAS.into_iter().map(|(id, name)| (id, name.to_owned()));
+        let fixed = self.fixed_schemas().map(|(id, name)| (id, name.to_owned()));
         fixed.chain(created.map(|schema| (schema.id(), schema.name().to_owned()))).collect()
     }
 
     pub fn schema_id(&self, name: &str) -> Option<Oid> {
-        let fixed = FIXED_SCHEMAS.into_iter().find(|(_, each)| *each == name);
+        let fixed = self.fixed_schemas().find(|(_, each)| *each == name);
         fixed.map(|(id, _)| id).or_else(|| {
             let database = self.transaction.database();
             Some(self.find(Handle::Schema { database, name: name.to_owned() })?.id())
@@ -110,6 +137,7 @@ impl<'a> Dictionary<'a> {
         if implicit && !path.iter().any(|schema| schema == PG_CATALOG) {
             path.insert(0, PG_CATALOG.to_owned());
         }
+        path.splice(..0, self.context.temporary_schema().filter(|_| implicit));
         path
     }
 
@@ -117,31 +145,41 @@ impl<'a> Dictionary<'a> {
         self.objects().filter_map(Object::into_table).collect()
     }
 
+    pub fn views(&self) -> Vec<Arc<UserView>> {
+        self.objects().filter_map(Object::into_view).collect()
+    }
+
+    pub fn sequences(&self) -> Vec<Arc<Sequence>> {
+        self.objects().filter_map(Object::into_sequence).collect()
+    }
+
     pub fn relations(&self) -> Vec<Relation> {
-        let views = views::all().iter().map(Relation::View);
+        let views = views::all().iter().map(Relation::System);
         views.chain(self.objects().flat_map(Relation::all_of)).collect()
     }
 
     pub fn relation(&self, id: Oid) -> Option<Relation> {
         match self.object(id).or_else(|| self.find(Handle::Part(id))) {
             Some(object) => Relation::all_of(object).into_iter().find(|each| each.id() == id),
-            None => views::all().iter().find(|view| view.id == id).map(Relation::View),
+            None => views::all().iter().find(|view| view.id == id).map(Relation::System),
         }
     }
 
     pub fn relation_named(&self, schema: Option<&str>, name: &str) -> Option<Relation> {
         if let Some(view) = views::find(schema.unwrap_or(PG_CATALOG), name) {
-            return Some(Relation::View(view));
+            return Some(Relation::System(view));
         }
         let database = self.transaction.database();
         let within = |schema: &str| {
             let object = self.transaction.catalog(|all| all.relation(database, schema, name))?;
             Relation::all_of(object).into_iter().find(|each| each.name() == name)
         };
-        match schema {
-            Some(schema) => within(schema),
-            None => self.context.search_path().iter().find_map(|schema| within(schema)),
-        }
+        let name = crate::ast::QualifiedName {
+            schema: schema.map(str::to_owned),
+            name: String::new(),
+            at: Default::default(),
+        };
+        self.context.schemas_for(&name).iter().find_map(|schema| within(schema))
     }
 
     /// Whether the relation's unqualified name resolves to it, as in `pg_table_is_visible`.

@@ -24,6 +24,7 @@ impl Dictionary<'_> {
                 self.schemas().into_iter().find(|each| each.0 == id).map(|each| quoted(each.1))
             }
             Type::Regrole => self.role_name(id).map(quoted),
+            Type::Regtype => self.type_name(id, None),
             _ => None,
         };
         name.map_or_else(|| Value::named(alias, id), |name| Value::Named(id, name.into()))
@@ -46,6 +47,7 @@ impl Dictionary<'_> {
                 let role = self.roles().into_iter().find(|role| role.name == name);
                 role.ok_or_else(|| undefined_object("role", &name))?.id
             }
+            Type::Regtype => self.type_id(text)?,
             _ => return Value::parse(alias, text, &self.context.style),
         };
         Ok(self.named(alias, id))
@@ -56,7 +58,10 @@ impl Dictionary<'_> {
         let found = match &path[..] {
             [name] => self.relation_named(None, name),
             [schema, name] => self.relation_named(Some(schema), name),
-            _ => return Err(Error::unsupported("a name that includes its database")),
+            [database, schema, name] if self.database_name().as_ref() == Some(database) => {
+                self.relation_named(Some(schema), name)
+            }
+            _ => return Err(Error::unsupported("a name in another database")),
         };
         found.ok_or_else(|| {
             let message = format!("relation \"{}\" does not exist", path.join("."));

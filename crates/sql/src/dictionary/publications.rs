@@ -6,8 +6,8 @@ use wakeline_catalog::{Filter, Object, Publication, Table};
 use wakeline_types::{Error, Oid, Result};
 use wakeline_value::Value;
 
+use super::Dictionary;
 use super::deparse::Printer;
-use super::{Dictionary, Layout};
 
 /// One table of one publication.
 pub struct Published {
@@ -41,16 +41,13 @@ impl Dictionary<'_> {
             Some(members) if publication.schemas.is_empty() => {
                 members.iter().filter_map(|member| self.table(member.table)).collect()
             }
-            _ => self.tables(),
+            _ => self.transaction.catalog(|all| all.tables(self.transaction.database())),
         };
         let mut all = Vec::new();
         for table in candidates {
             let coverage = self.transaction.catalog(|all| publication.coverage(all, &table));
             let Some(coverage) = coverage else { continue };
-            let columns = match coverage.columns {
-                Some(columns) => columns.to_vec(),
-                None => table.live_columns().map(|(position, _)| position).collect(),
-            };
+            let columns = coverage.positions(&table);
             let filter = self.optional_row_filter(&table, coverage.filter)?;
             all.push(Published { table, columns, filter });
         }
@@ -61,7 +58,7 @@ impl Dictionary<'_> {
     /// dates are printed in ISO form, which every session parses alike.
     pub fn row_filter(&self, table: &Table, filter: &Filter) -> Result<String> {
         let style = self.context.style.with_iso_dates();
-        let printer = Printer { style: &style, ..self.printer(&table.columns, Layout::Plain) };
+        let printer = Printer { columns: &table.columns, style: &style, subject: None };
         let printed = printer.print(&filter.condition.load()?);
         printed.ok_or_else(|| Error::unsupported("printing this row filter"))
     }

@@ -1,48 +1,34 @@
-//! The four kinds of thing that `pg_class` lists.
+//! The kinds of thing that `pg_class` lists.
 
 use std::sync::Arc;
 
 use wakeline_catalog::{
-    Column, Index, IndexColumn, Object, Privileges, Protection, Securable, Sequence, Table,
+    Column, Index, Object, Privileges, Protection, Securable, Sequence, Table, UserView,
 };
 use wakeline_types::Oid;
 use wakeline_value::quote_identifier;
 
 use crate::views::SystemView;
 
+#[derive(Clone)]
 pub enum Relation {
     Table(Arc<Table>),
-    Index(Arc<Table>, Index),
+    Index(Arc<Table>, Box<Index>),
     Sequence(Arc<Sequence>),
-    View(&'static SystemView),
-}
-
-/// A table's indexes. The first is its primary key, in whose order the rows themselves are stored.
-pub fn indexes(table: &Table) -> impl Iterator<Item = Index> {
-    let ascending = |&position| IndexColumn { position, descending: false };
-    let key = table.primary_key.iter().map(move |key| Index {
-        id: key.id,
-        name: key.name.clone(),
-        space: table.space,
-        columns: key.columns.iter().map(ascending).collect(),
-        unique: true,
-        constraint: true,
-    });
-    key.chain(table.indexes.iter().cloned())
-}
-
-pub fn is_primary(table: &Table, index: &Index) -> bool {
-    table.primary_key.as_ref().is_some_and(|key| key.id == index.id)
+    View(Arc<UserView>),
+    System(&'static SystemView),
 }
 
 impl Relation {
     pub(super) fn all_of(object: Object) -> Vec<Relation> {
         match object {
             Object::Table(table) => {
-                let indexes = indexes(&table).map(|index| Relation::Index(table.clone(), index));
+                let indexes =
+                    table.all_indexes().map(|index| Relation::Index(table.clone(), index.into()));
                 std::iter::once(Relation::Table(table.clone())).chain(indexes).collect()
             }
             Object::Sequence(sequence) => vec![Relation::Sequence(sequence)],
+            Object::View(view) => vec![Relation::View(view)],
             _ => Vec::new(),
         }
     }
@@ -53,6 +39,7 @@ impl Relation {
             Relation::Index(_, index) => index.id,
             Relation::Sequence(sequence) => sequence.id,
             Relation::View(view) => view.id,
+            Relation::System(view) => view.id,
         }
     }
 
@@ -60,7 +47,8 @@ impl Relation {
         match self {
             Relation::Table(table) | Relation::Index(table, _) => &table.schema,
             Relation::Sequence(sequence) => &sequence.schema,
-            Relation::View(view) => view.schema,
+            Relation::View(view) => &view.schema,
+            Relation::System(view) => view.schema,
         }
     }
 
@@ -69,7 +57,8 @@ impl Relation {
             Relation::Table(table) => &table.name,
             Relation::Index(_, index) => &index.name,
             Relation::Sequence(sequence) => &sequence.name,
-            Relation::View(view) => view.name,
+            Relation::View(view) => &view.name,
+            Relation::System(view) => view.name,
         }
     }
 
@@ -82,10 +71,11 @@ impl Relation {
             Relation::Table(table) => table.protection(),
             Relation::Index(table, _) => Protection { acl: None, ..table.protection() },
             Relation::Sequence(sequence) => sequence.protection(),
-            Relation::View(view) if crate::views::PRIVATE.contains(&view.name) => {
+            Relation::View(view) => view.protection(),
+            Relation::System(view) if crate::views::PRIVATE.contains(&view.name) => {
                 Protection::of_system(Securable::Table, Privileges::NONE)
             }
-            Relation::View(_) => Protection::of_system(Securable::Table, Privileges::SELECT),
+            Relation::System(_) => Protection::of_system(Securable::Table, Privileges::SELECT),
         }
     }
 
@@ -93,8 +83,18 @@ impl Relation {
         format!("{}.{}", quote_identifier(self.schema()), quote_identifier(self.name()))
     }
 
-    pub fn as_table(&self) -> Option<&Table> {
+    pub fn as_table(&self) -> Option<&Arc<Table>> {
         if let Relation::Table(table) = self { Some(table) } else { None }
+    }
+
+    /// The id by which the log refers to the relation's contents.
+    pub fn storage(&self) -> Option<Oid> {
+        match self {
+            Relation::Table(table) => Some(table.space),
+            Relation::Index(_, index) => Some(index.space),
+            Relation::Sequence(sequence) => Some(sequence.counter),
+            Relation::View(_) | Relation::System(_) => None,
+        }
     }
 
     /// The relation's columns, including dropped ones.
@@ -102,17 +102,25 @@ impl Relation {
         match self {
             Relation::Table(table) => table.columns.clone(),
             Relation::Index(table, index) => {
-                let bare = |column: &Column| Column {
-                    typmod: column.typmod,
-                    ..Column::new(&column.name, column.ty)
+                let bare = |place: usize| {
+                    let Column { ty, typmod, domain, collation, .. } = table.columns[place].clone();
+                    Column { typmod, domain, collation, ..Column::new("", ty) }
                 };
-                index.positions().map(|position| bare(&table.columns[position])).collect()
+                let keys = index
+                    .columns
+                    .iter()
+                    .map(|it| it.position().map_or_else(|| Column::new("", it.ty(table)), bare));
+                let all = keys.chain(index.tuning.included.iter().copied().map(bare));
+                all.zip(index.column_names(table))
+                    .map(|(column, name)| Column { name, ..column })
+                    .collect()
             }
             Relation::Sequence(_) => {
                 let column = |(name, ty)| Column { not_null: true, ..Column::new(name, ty) };
                 crate::views::SEQUENCE_COLUMNS.map(column).into()
             }
-            Relation::View(view) => {
+            Relation::View(view) => view.columns.clone(),
+            Relation::System(view) => {
                 view.columns.iter().map(|(name, ty)| Column::new(*name, *ty)).collect()
             }
         }

@@ -2,11 +2,10 @@
 //!
 //! A statement's scans never see its own writes, so reading and writing can alternate freely.
 
-use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{Modification, Table};
-use wakeline_engine::{RowChecks, RowId, TableWriter, Transaction};
+use wakeline_engine::{RowId, TableWriter};
 use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
@@ -15,26 +14,9 @@ use super::join::Matcher;
 use super::scan::TableScan;
 use super::stream::Project;
 use super::{Operator, Row, Rows, fold_all, start};
-use crate::bind::Checks;
 use crate::context::Context;
 use crate::plan::{Action, Target, all_of};
-
-impl RowChecks for Checks {
-    type Session = Context;
-
-    #[inline]
-    fn check(&self, _: &Rc<Transaction>, context: &mut Context, row: &[Value]) -> Result<()> {
-        self.verify(context, row)
-    }
-}
-
-impl Context {
-    /// A writer that enforces the check constraints of `table` in this session.
-    pub fn table_writer(&mut self, table: Arc<Table>) -> Result<TableWriter<Checks>> {
-        let checks = self.checks.of(&table)?;
-        Ok(TableWriter::new(table, checks))
-    }
-}
+use crate::rules::Rules;
 
 pub fn start_change(
     context: &mut Context,
@@ -66,7 +48,7 @@ pub fn start_change(
             Box::new(Update { writer, matches: Matches::open(context, target)?, assignments })
         }
         Action::Delete(target) => {
-            let writer = TableWriter::new(table, ());
+            let writer = context.table_writer(table)?;
             Box::new(Delete { writer, matches: Matches::open(context, target)? })
         }
     };
@@ -75,7 +57,7 @@ pub fn start_change(
 }
 
 struct Insert {
-    writer: TableWriter<Checks>,
+    writer: TableWriter<Rules>,
     source: Rows,
 }
 
@@ -140,7 +122,7 @@ impl Matches {
 }
 
 struct Update {
-    writer: TableWriter<Checks>,
+    writer: TableWriter<Rules>,
     matches: Matches,
     assignments: Vec<(usize, Expr)>,
 }
@@ -170,7 +152,7 @@ impl Operator for Update {
 }
 
 struct Delete {
-    writer: TableWriter<()>,
+    writer: TableWriter<Rules>,
     matches: Matches,
 }
 
@@ -178,9 +160,10 @@ impl Operator for Delete {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         let transaction = context.transaction()?;
         while let Some(id) = self.matches.next(context, row)? {
-            let still_matches = |newer: &[Value]| self.matches.holds(context, newer);
+            let still_matches =
+                |context: &mut Context, newer: &[Value]| self.matches.holds(context, newer);
             if let Some(old) =
-                self.writer.delete(&transaction, id, std::mem::take(row), still_matches)?
+                self.writer.delete(&transaction, context, id, std::mem::take(row), still_matches)?
             {
                 *row = self.matches.with_others(old);
                 return Ok(true);

@@ -25,6 +25,7 @@ use wakeline_types::{Error, Result, SqlState, memory};
 use wakeline_value::Value;
 
 pub use self::change::start_change;
+pub use self::scan::TableScan;
 pub use self::subquery::{CachedResult, answer};
 pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
@@ -47,7 +48,11 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
         Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
         Plan::Lock(lock) => Box::new(lock::LockRows::open(context, *lock)?),
-        Plan::View(view) => Box::new(stream::Ready((view.rows)(context)?.into_iter())),
+        Plan::View(view, computed) => {
+            let rows =
+                computed.get().cloned().map_or_else(|| (view.rows)(context).map(Into::into), Ok)?;
+            Box::new(stream::Shared { rows: computed.get_or_init(|| rows).clone(), next: 0 })
+        }
         Plan::Sequence(sequence) => {
             Box::new(stream::Ready(vec![sequence_row(context, &sequence)?].into_iter()))
         }

@@ -18,6 +18,7 @@ pub struct TableScan {
     table: Arc<Table>,
     index: Option<usize>,
     wanted: Vec<bool>,
+    has_row_ids: bool,
     direction: Direction,
     /// The ranges that have not been started, in scan order.
     ranges: vec::IntoIter<KeyFilter>,
@@ -34,6 +35,7 @@ impl TableScan {
             table: scan.table,
             index: scan.index,
             wanted: scan.wanted,
+            has_row_ids: scan.has_row_ids,
             direction: if scan.backward { Direction::Backward } else { Direction::Forward },
             ranges: ranges.into_iter(),
             cursor: None,
@@ -64,13 +66,18 @@ impl TableScan {
 
 impl Operator for TableScan {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        Ok(self.next_with_id(context, row)?.is_some())
+        let Some(id) = self.next_with_id(context, row)? else { return Ok(false) };
+        if self.has_row_ids {
+            row.push(id.to_value());
+        }
+        Ok(true)
     }
 }
 
 /// The key ranges that a scan's conditions select. They are ascending and do not overlap.
 fn key_ranges(context: &mut Context, scan: &Scan) -> Result<Vec<KeyFilter>> {
-    let mut types = scan.key_columns().into_iter().map(|place| scan.table.columns[place].ty);
+    let keys = scan.keys();
+    let mut types = keys.iter().map(|key| key.ty);
     let mut prefixes = vec![Row::new()];
     for (alternatives, ty) in scan.prefixes.iter().zip(&mut types) {
         let values = alternatives.iter().map(|alternative| alternative.eval(&[], context));

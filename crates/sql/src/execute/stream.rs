@@ -186,3 +186,17 @@ impl Operator for Unique {
         Ok(false)
     }
 }
+
+/// Rows that other operators may be reading too.
+pub struct Shared {
+    pub rows: std::rc::Rc<[Row]>,
+    pub next: usize,
+}
+
+impl Operator for Shared {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        self.next += 1;
+        Ok(self.rows.get(self.next - 1).map(|next| row.clone_from(next)).is_some())
+    }
+}

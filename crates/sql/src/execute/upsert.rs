@@ -5,12 +5,12 @@ use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::Value;
 
 use super::{Operator, Row, Rows, start};
-use crate::bind::Checks;
 use crate::context::Context;
 use crate::plan::{ConflictUpdate, Upsert};
+use crate::rules::Rules;
 
 pub struct Upserting {
-    writer: TableWriter<Checks>,
+    writer: TableWriter<Rules>,
     source: Rows,
     arbiters: Vec<Oid>,
     update: Option<ConflictUpdate>,
@@ -19,7 +19,7 @@ pub struct Upserting {
 impl Upserting {
     pub fn open(
         context: &mut Context,
-        writer: TableWriter<Checks>,
+        writer: TableWriter<Rules>,
         upsert: Upsert,
     ) -> Result<Upserting> {
         let Upsert { source, arbiters, update } = upsert;
@@ -27,12 +27,13 @@ impl Upserting {
     }
 
     /// Returns the inserted or updated row, or `None` if nothing was written.
-    fn write(&self, context: &mut Context, proposed: &[Value]) -> Result<Option<Row>> {
+    fn write(&self, context: &mut Context, proposed: &mut [Value]) -> Result<Option<Row>> {
         let transaction = context.transaction()?;
-        let checked = self.writer.check(&transaction, context, proposed)?;
+        let complete = self.writer.complete(&transaction, context, proposed)?;
+        let proposed = complete.values();
         loop {
             let Outcome::Conflict { id, values, written_by_this_statement } =
-                self.writer.insert_unless_taken(&transaction, checked, &self.arbiters)?
+                self.writer.insert_unless_taken(&transaction, context, complete, &self.arbiters)?
             else {
                 return Ok(Some(proposed.to_vec()));
             };

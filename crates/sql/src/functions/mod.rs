@@ -5,9 +5,11 @@ mod advisory;
 mod backends;
 mod catalog;
 mod changes;
+mod extensions;
 mod guards;
 mod log;
 mod members;
+mod monitoring;
 mod origins;
 mod privileges;
 mod publications;
@@ -16,8 +18,8 @@ mod sequence_state;
 mod sequences;
 mod series;
 mod session;
+mod sizes;
 mod slots;
-mod storage;
 mod uuids;
 
 use std::sync::LazyLock;
@@ -26,6 +28,8 @@ use wakeline_expr::{Function, FunctionTable};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
+pub use self::catalog::domain_value_call;
+pub use self::extensions::{EXTENSIONS, provider_of};
 pub use self::guards::Guard;
 pub use self::origins::SessionOrigin;
 pub use self::sequence_state::last_value;
@@ -52,7 +56,9 @@ pub static SESSION_FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         origins::ORIGINS,
         published::DEFINITIONS,
         slots::SLOTS,
-        storage::STORAGE,
+        sizes::SIZES,
+        monitoring::MONITORING,
+        extensions::RANDOM,
         uuids::UUIDS,
         advisory::ADVISORY,
     ])
@@ -62,7 +68,8 @@ pub static SET_FUNCTIONS: LazyLock<FunctionTable<SetBody>> = LazyLock::new(|| {
     FunctionTable::new(&[
         series::SERIES,
         members::MEMBERS,
-        catalog::KEYWORDS,
+        catalog::SETS,
+        session::CHANNELS,
         publications::PUBLICATIONS,
         log::LOG_FILES,
         changes::CHANGES,

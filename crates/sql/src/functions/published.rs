@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Object, Publication, Selection, View};
+use wakeline_catalog::{Object, Publication, View};
 use wakeline_decode::definitions::{SequenceDefinition, TableDefinition, published_sequences};
 use wakeline_types::{Oid, Result};
 use wakeline_value::Value;
@@ -18,9 +18,8 @@ pub(super) const DEFINITIONS: Section = &[
         transaction.catalog(|catalog| {
             let found = catalog.relation(database, v[1].as_text()?, v[2].as_text()?);
             let Some(table) = found.and_then(Object::into_table) else { return Ok(Value::Null) };
-            let selection = Selection::of(catalog, &named(catalog, database, &v[0])?, &table)?;
-            let definition = selection.map(|it| TableDefinition::of(catalog, &table, &it.columns));
-            ok(definition.transpose()?.map(|it| wakeline_decode::definitions::to_json(&it)))
+            let definition = TableDefinition::of(catalog, &named(catalog, database, &v[0])?, &table)?;
+            ok(definition.map(|it| wakeline_decode::definitions::to_json(&it)))
         })
     }),
     ("wakeline_published_sequences(publications _text) -> text, volatile", |context, v| {

@@ -79,6 +79,7 @@ pub fn find_sequence(context: &Context, which: &Value) -> Result<Arc<Sequence>> 
     let object = match which {
         Value::Int(id) => {
             let transaction = context.transaction()?;
+            transaction.lock_again(Oid(*id as u32), LockMode::RowExclusive)?;
             let object = transaction.catalog(|catalog| catalog.object(Oid(*id as u32)));
             object.filter(|object| object.database() == transaction.database()).ok_or_else(
                 || Error::new(SqlState::UNDEFINED_TABLE, format!("relation {id} does not exist")),

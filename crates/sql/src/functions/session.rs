@@ -6,7 +6,7 @@ use wakeline_types::{Result, SERVER_VERSION, SqlState, Timestamp, WaitEvent};
 use wakeline_value::Value;
 use wakeline_value::calendar::{DAY_MICROS, from_days, to_days, to_local};
 
-use super::{Section, ok};
+use super::{Section, SetSection, ok};
 use crate::ast::RoleName;
 use crate::command::{assign, show};
 use crate::context::Context;
@@ -38,6 +38,19 @@ pub(super) const SESSION: Section = &[
         ok(true)
     }),
 
+    ("pg_notify(text, text) -> void, volatile, takes nulls", |context, v| {
+        let [channel, payload] = [&v[0], &v[1]].map(|text| text.as_text().unwrap_or_default());
+        context.notify(channel, payload).map(|()| Value::Void)
+    }),
+    ("pg_my_temp_schema() -> oid", |context, _| {
+        ok(context.temporary_schema().and(context.temporary.schema).map_or(0, |id| i64::from(id.0)))
+    }),
+    ("pg_is_other_temp_schema(oid) -> bool", |context, v| {
+        let id = super::catalog::id(&v[0])?;
+        let is_temporary = context.catalog(|it| it.temporary_schemas()).iter().any(|it| it.id() == id);
+        ok(is_temporary && context.temporary.schema != Some(id))
+    }),
+
     ("now() -> timestamptz; current_timestamp() -> timestamptz;
       transaction_timestamp() -> timestamptz", |context, _| ok(context.transaction_start)),
     ("current_date() -> date", |context, _| Ok(Value::Date(from_days(to_days(local_now(context)?))?))),
@@ -59,6 +72,13 @@ pub(super) const SESSION: Section = &[
         ok(i64::from((now.0 as u32).wrapping_sub(v[0].as_int()? as u32) as i32))
     }),
 ];
+
+pub(super) const CHANNELS: SetSection =
+    &[("pg_listening_channels() -> setof text", |context, _| {
+        let names: Vec<Value> =
+            context.listening.channels.iter().map(|name| name.as_str().into()).collect();
+        Ok(Box::new(names.into_iter()))
+    })];
 
 fn local_now(context: &Context) -> Result<Timestamp> {
     to_local(context.transaction_start, &context.style)

@@ -15,13 +15,17 @@ pub(super) const UUIDS: Section = &[
     }),
 ];
 
-/// A UUID that begins with `prefix`. The other bytes come from the operating system's random
-/// generator, since people use UUIDs as secrets.
-fn uuid(version: u8, prefix: &[u8]) -> Result<Value> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| {
+/// The bytes come from the operating system's generator, since people use them as secrets.
+pub(super) fn random_bytes(bytes: &mut [u8]) -> Result<()> {
+    getrandom::fill(bytes).map_err(|error| {
         Error::new(SqlState::INTERNAL_ERROR, format!("could not get random bytes: {error}"))
-    })?;
+    })
+}
+
+/// A UUID that begins with `prefix`, and is otherwise random.
+pub(super) fn uuid(version: u8, prefix: &[u8]) -> Result<Value> {
+    let mut bytes = [0; 16];
+    random_bytes(&mut bytes)?;
     bytes[..prefix.len()].copy_from_slice(prefix);
     bytes[6] = version << 4 | bytes[6] & 0x0f;
     bytes[8] = 0x80 | bytes[8] & 0x3f;

@@ -22,10 +22,8 @@ impl Explanation {
                 self.node(title, |it| it.subqueries(rows.iter().flatten()));
             }
             Plan::Scan(scan) => self.scan(scan, None),
-            Plan::Lock(lock) => {
-                self.node("LockRows", |it| it.scan(&lock.scan, lock.filter.as_ref()))
-            }
-            Plan::View(view) => self.over(&format!("View Scan on {}", view.name), []),
+            Plan::Lock(lock) => self.over("LockRows", [&lock.input]),
+            Plan::View(view, _) => self.over(&format!("View Scan on {}", view.name), []),
             Plan::Sequence(sequence) => self.over(&format!("Seq Scan on {}", sequence.name), []),
             Plan::Join(join) => {
                 self.join(join.outer.preserved, &join.search, |it| it.plan(&join.outer.plan))

@@ -157,7 +157,40 @@ pub fn push_down(source: Plan, conditions: Vec<Expr>, mut wanted: Vec<usize>) ->
             let (join, rest) = optimize(*join, conditions, wanted, true);
             Plan::Join(join.into()).filtered(all_of(rest))
         }
-        other => other.filtered(all_of(conditions)),
+        mut other => {
+            narrow(&mut other, conditions.clone());
+            other.filtered(all_of(conditions))
+        }
+    }
+}
+
+/// Lets the scan of a view or of a subquery skip rows that fail `conditions`, which the caller still
+/// tests.
+pub fn narrow(plan: &mut Plan, conditions: Vec<Expr>) {
+    let Plan::Project(input, outputs) = plan else { return };
+    let in_input = |mut condition: Expr| {
+        let outcome = condition.rewrite(&mut |kind| {
+            Ok(if let ExprKind::Column(at) = kind { Some(outputs[*at].kind.clone()) } else { None })
+        });
+        outcome.ok().map(|()| condition)
+    };
+    let conditions: Vec<_> = conditions.into_iter().filter_map(in_input).collect();
+    if !conditions.is_empty() {
+        narrow_source(input, conditions);
+    }
+}
+
+fn narrow_source(plan: &mut Plan, mut conditions: Vec<Expr>) {
+    match plan {
+        Plan::Scan(scan) if scan.is_free() => scan.restrict(all_of(conditions).as_ref()),
+        Plan::Filter(input, _) => narrow_source(input, conditions),
+        Plan::Join(join) if !join.search.inner.preserved => {
+            let places = join.outer.places.clone();
+            conditions.retain(|it| columns_of([it]).iter().all(|place| places.contains(place)));
+            conditions.iter_mut().for_each(|it| move_columns(it, &|place| place - places.start));
+            narrow_source(&mut join.outer.plan, conditions);
+        }
+        other => narrow(other, conditions),
     }
 }
 

@@ -10,18 +10,20 @@ mod nested;
 mod select;
 mod window;
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{Sequence, Table};
 use wakeline_expr::{Aggregate, Expr, Function};
 
-pub use self::access::{KeyBound, Scan};
+pub use self::access::{IndexShape, KeyBound, Scan};
 pub use self::explain::Explanation;
-pub use self::join::{Join, Method, Search, Side, all_of, columns_of, move_columns};
+pub use self::join::{Join, Method, Search, Side, all_of, columns_of, conjuncts, move_columns};
 pub use self::nested::*;
 pub use self::select::{Grouping, Select, select};
 pub use self::window::{WindowCall, WindowFunction};
+use crate::execute::Row;
 use crate::functions::SetFunction;
 use crate::output::ResultColumn;
 use crate::views::SystemView;
@@ -31,7 +33,8 @@ pub enum Plan {
     Values(Vec<Vec<Expr>>),
     Scan(Scan),
     Lock(Box<Lock>),
-    View(&'static SystemView),
+    /// A system view. Its rows are computed once, however often a subquery or a join reads them.
+    View(&'static SystemView, Rc<OnceCell<Rc<[Row]>>>),
     /// The single row that holds a sequence's state.
     Sequence(Arc<Sequence>),
     Join(Box<Join>),
@@ -176,11 +179,29 @@ pub struct ConflictUpdate {
     pub filter: Option<Expr>,
 }
 
-/// `FOR UPDATE`. Returns a table's matching rows in order, and locks each row when it is fetched.
+/// `FOR UPDATE` and its kin. Returns the rows of `input` in order, and locks the tables' rows that
+/// make up each when it is fetched.
 #[derive(Clone)]
 pub struct Lock {
-    pub scan: Scan,
-    pub filter: Option<Expr>,
+    pub input: Plan,
+    pub tables: Vec<LockedTable>,
+    /// What to test again if a row has changed by the time that it is locked. Inner joins come first.
+    pub rechecks: Vec<Recheck>,
     pub order: Vec<SortKey<Expr>>,
-    pub wait: wakeline_engine::RowWait,
+}
+
+#[derive(Clone)]
+pub struct LockedTable {
+    pub table: Arc<Table>,
+    /// The position of the table's first column. The id of its row follows its last column.
+    pub first: usize,
+    pub lock: wakeline_engine::RowLock,
+}
+
+#[derive(Clone)]
+pub struct Recheck {
+    pub condition: Expr,
+    /// For an outer join, the positions that become null if the condition fails. Otherwise the row is
+    /// left out.
+    pub optional: Option<std::ops::Range<usize>>,
 }

@@ -2,13 +2,16 @@
 
 use std::cmp::Ordering;
 
-use wakeline_engine::RowWait;
+use wakeline_engine::RowStrength;
 use wakeline_expr::{Aggregate, Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
-use super::join::{columns_of, conjuncts, push_down};
-use super::{AggregateCall, LimitClause, Lock, Plan, Scan, SetCall, SortKey, WindowCall};
+use super::join::{columns_of, conjuncts, move_columns, narrow, push_down};
+use super::{
+    AggregateCall, LimitClause, Lock, LockedTable, Plan, Recheck, Scan, SetCall, SortKey,
+    WindowCall,
+};
 
 /// A query's clauses, in the order in which they apply.
 pub struct Select {
@@ -43,32 +46,45 @@ impl Select {
             .chain(self.order.iter_mut().map(|key| &mut key.by))
     }
 
-    /// Applies `FOR UPDATE`, so that the query locks the rows that it returns.
-    pub fn lock_rows(&mut self, wait: RowWait) -> Result<()> {
+    /// Makes the query lock the rows of `tables` that it returns. Its source has `width` columns.
+    pub fn lock_rows(
+        &mut self,
+        strength: RowStrength,
+        tables: Vec<LockedTable>,
+        width: usize,
+    ) -> Result<()> {
+        let clause = strength.statement().trim_start_matches("SELECT ");
         let refuse = |what| {
-            Err(Error::new(
-                SqlState::FEATURE_NOT_SUPPORTED,
-                format!("FOR UPDATE is not allowed with {what}"),
-            ))
+            let message = format!("{clause} is not allowed with {what}");
+            Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message))
         };
-        let mut scan = match &self.source {
+        match () {
             _ if self.grouping.is_some() => return refuse("grouping or aggregate functions"),
             _ if self.distinct || self.unique_keys > 0 => return refuse("DISTINCT clause"),
             _ if !self.windows.is_empty() => return refuse("window functions"),
             _ if !self.sets.is_empty() => {
                 return refuse("set-returning functions in the target list");
             }
-            Plan::Scan(scan) => scan.clone(),
-            Plan::Values(_) => return Ok(()),
-            _ => return Err(Error::unsupported("FOR UPDATE of anything but one table")),
-        };
-        let filter = self.filter.take();
-        let mut order = std::mem::take(&mut self.order);
-        scan.restrict(filter.as_ref());
-        if scan.try_order(&order) {
-            order.clear();
+            _ if tables.is_empty() => return Ok(()),
+            _ => {}
         }
-        self.source = Plan::Lock(Box::new(Lock { scan, filter, order, wait }));
+        let source = std::mem::replace(&mut self.source, Plan::Values(Vec::new()));
+        let mut rechecks = Vec::new();
+        join_rechecks(&source, 0, &mut rechecks);
+        let filter = self.filter.take();
+        rechecks.extend(filter.clone().map(|condition| Recheck { condition, optional: None }));
+        let mut order = std::mem::take(&mut self.order);
+        let input = match source {
+            Plan::Scan(mut scan) => {
+                scan.restrict(filter.as_ref());
+                if scan.try_order(&order) {
+                    order.clear();
+                }
+                Plan::Scan(scan).filtered(filter)
+            }
+            joined => push_down(joined, conjuncts(filter), (0..width).collect()),
+        };
+        self.source = Plan::Lock(Box::new(Lock { input, tables, rechecks, order }));
         Ok(())
     }
 
@@ -83,6 +99,23 @@ impl Select {
     }
 }
 
+/// Collects the conditions of the joins in `plan`, whose columns begin at `offset`.
+fn join_rechecks(plan: &Plan, offset: usize, rechecks: &mut Vec<Recheck>) {
+    let Plan::Join(join) = plan else { return };
+    let (outer, inner) = (&join.outer, &join.search.inner);
+    join_rechecks(&outer.plan, offset + outer.places.start, rechecks);
+    // No row of the optional side is locked, so the conditions within it still hold.
+    if !outer.preserved {
+        join_rechecks(&inner.plan, offset + inner.places.start, rechecks);
+    }
+    if let Some(mut condition) = join.search.condition.clone() {
+        move_columns(&mut condition, &|place| offset + place);
+        let optional =
+            outer.preserved.then(|| offset + inner.places.start..offset + inner.places.end);
+        rechecks.push(Recheck { condition, optional });
+    }
+}
+
 impl AggregateCall {
     pub fn inputs(&self) -> impl Iterator<Item = &Expr> {
         self.arguments.iter().chain(&self.filter).chain(self.order.iter().map(|key| &key.by))
@@ -93,7 +126,10 @@ pub fn select(mut select: Select) -> Result<Plan> {
     let mut source = std::mem::replace(&mut select.source, Plan::Values(Vec::new()));
     let first_row_suffices = match &mut source {
         Plan::Scan(scan) => choose_access(scan, &mut select),
-        _ => false,
+        nested => {
+            narrow(nested, conjuncts(select.filter.clone()));
+            false
+        }
     };
     if matches!(source, Plan::Join(_)) {
         source = push_down(source, conjuncts(select.filter.take()), select.columns_read());

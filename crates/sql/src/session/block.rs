@@ -14,10 +14,13 @@ use wakeline_settings::{SettingsMark, SynchronousCommit};
 use wakeline_types::{Error, Result, SqlState};
 
 use super::TransactionStatus;
-use crate::ast::{Discard, SessionStatement, Statement, TransactionStatement};
-use crate::command::{default_options, set_default_modes, set_modes};
+use crate::ast::{
+    DatabaseStatement, Definition, Discard, SessionStatement, Statement, TransactionStatement,
+};
+use crate::command::{apply_on_commit, default_options, set_default_modes, set_modes};
 use crate::context::Context;
 use crate::portal::{PortalMark, Portals};
+use crate::rules::{PendingChecks, PendingMark, check_deferred};
 
 const SAVEPOINTS_MAX: usize = 1_000_000;
 
@@ -38,6 +41,8 @@ struct NamedSavepoint {
     settings: SettingsMark,
     portals: PortalMark,
     advisory_locks: usize,
+    pending_checks: PendingMark,
+    listening: usize,
 }
 
 #[derive(Default)]
@@ -113,6 +118,9 @@ impl Block {
             }
             Statement::Lock { .. } if alone => return Err(needs_block("LOCK TABLE")),
             Statement::Set { local: true, .. } if alone => warn_needs_block(context, "SET LOCAL"),
+            Statement::Session(SessionStatement::SetConstraints { .. }) if alone => {
+                warn_needs_block(context, "SET CONSTRAINTS");
+            }
             Statement::Transaction(
                 TransactionStatement::SetModes(_) | TransactionStatement::SetSnapshot(_),
             ) if alone => {
@@ -285,6 +293,12 @@ impl Block {
             let message = "cannot PREPARE a transaction that has exported snapshots";
             return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
+        if context.listening.mark() > 0 {
+            let message =
+                "cannot PREPARE a transaction that has executed LISTEN, UNLISTEN, or NOTIFY";
+            return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
+        }
+        crate::command::refuse_held_temporaries(context)?;
         context.advisory_locks.hand_over(&*context.transaction()?)?;
         let owner = context.current_user();
         self.finish(context, |transaction, level| transaction.prepare(gid, owner, level))?;
@@ -303,6 +317,8 @@ impl Block {
         // Leave the explicit state first, so that a failed commit also ends the block.
         self.state = State::Implicit;
         Portals::prepare_commit(context)?;
+        check_deferred(context, |_| true)?;
+        apply_on_commit(context)?;
         // As in PostgreSQL, the timeout does not end a commit's wait for its standbys.
         context.transaction_timer.stop(&context.backend);
         context.mark_origin(
@@ -315,6 +331,7 @@ impl Block {
         }
         context.settings.commit();
         context.portals.commit();
+        context.commit_listening();
         self.close(context);
         Ok(())
     }
@@ -331,6 +348,8 @@ impl Block {
         context.transaction_timer.stop(&context.backend);
         context.advisory_locks.release_after(0);
         context.exported_snapshots.clear();
+        context.pending_checks = PendingChecks::default();
+        context.listening.roll_back_to(0);
         context.backend.activity().transaction_start = None;
     }
 
@@ -349,6 +368,8 @@ impl Block {
             settings: context.settings.mark(),
             portals: context.portals.mark(),
             advisory_locks: context.advisory_locks.mark(),
+            pending_checks: context.pending_checks.mark(),
+            listening: context.listening.mark(),
         });
         Ok(())
     }
@@ -370,14 +391,19 @@ impl NamedSavepoint {
         context.transaction.iter().for_each(|transaction| transaction.roll_back_to(&self.data));
         context.settings.roll_back_to(&self.settings);
         context.advisory_locks.release_after(self.advisory_locks);
+        context.pending_checks.roll_back_to(&self.pending_checks);
+        context.listening.roll_back_to(self.listening);
     }
 }
 
 /// The statement's name, if it cannot be rolled back and so cannot run in a transaction block.
 fn must_run_alone(statement: &Statement) -> Option<&'static str> {
     match statement {
-        Statement::CreateDatabase { .. } => Some("CREATE DATABASE"),
-        Statement::DropDatabase { .. } => Some("DROP DATABASE"),
+        Statement::Database(DatabaseStatement::Create { .. }) => Some("CREATE DATABASE"),
+        Statement::Database(DatabaseStatement::Drop { .. }) => Some("DROP DATABASE"),
+        Statement::Define(Definition::Index(index)) if index.is_concurrent => {
+            Some("CREATE INDEX CONCURRENTLY")
+        }
         Statement::AlterSystem { .. } => Some("ALTER SYSTEM"),
         Statement::Transaction(TransactionStatement::FinishPrepared { commit, .. }) => {
             Some(finishing(*commit))

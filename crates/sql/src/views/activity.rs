@@ -26,7 +26,7 @@ pub fn client_columns(backend: &Backend) -> Row {
         activity.role.map(oid),
         nonempty(&activity.user),
         activity.application_name.as_str(),
-        activity.client.map(|client| client.ip().to_string()),
+        activity.client.map(|client| wakeline_value::Network::from(client.ip())),
         Null,
         activity.client.map(|client| i64::from(client.port())),
         backend.started,

@@ -1,80 +1,64 @@
-//! Databases, tables and settings.
+//! Databases, the one tablespace, and settings.
 
-use std::sync::Arc;
-
-use wakeline_catalog::{Database, Table};
+use wakeline_catalog::SUPERUSER_ID;
 use wakeline_settings::{SettingRow, Shape};
-use wakeline_types::Result;
+use wakeline_types::Oid;
 use wakeline_value::Value::{self, Null};
 
-use super::{Entry, oid, row};
+use super::{Entry, NONE, array, oid, row, view};
 use crate::command::may_examine;
-use crate::context::Context;
+use crate::dictionary::Dictionary;
 use crate::execute::Row;
 
 /// PostgreSQL's number for UTF-8.
 pub const UTF8: i64 = 6;
 const NO_LIMIT: i64 = -1;
 
-pub const DATABASES: Entry = (
-    "pg_database",
-    "oid oid, datname name, datdba oid, encoding int4, datlocprovider char, datistemplate bool,
-     datallowconn bool, datconnlimit int4, datcollate text, datctype text, datlocale text,
-     daticurules text, datacl _text",
-    |context| {
-        let describe = |database: &Arc<Database>| {
-            let id = oid(database.id);
-            let name = database.name.as_str();
-            let owner = oid(database.owner);
-            let acl = super::roles::acl(context, &database.acl);
-            row![id, name, owner, UTF8, "b", false, true, NO_LIMIT, "C", "C", "C", Null, acl]
-        };
-        Ok(context
-            .transaction()?
-            .catalog(|catalog| catalog.databases())
-            .iter()
-            .map(describe)
-            .collect())
-    },
+const DEFAULT_TABLESPACE: i64 = 1663;
+
+pub const DATABASES: Entry = view!("pg_database",
+    |all| all.context.catalog(|catalog| catalog.databases_with_templates()),
+    |database| {}
+    oid oid = oid(database.id),
+    datname name = database.name.as_str(),
+    datdba oid = oid(database.owner),
+    encoding int4 = UTF8,
+    datlocprovider char = "b",
+    datistemplate bool = database.is_template,
+    datallowconn bool = !database.refuses_connections,
+    dathasloginevt bool = false,
+    datconnlimit int4 = NO_LIMIT,
+    datfrozenxid xid = NONE,
+    datminmxid xid = NONE,
+    dattablespace oid = DEFAULT_TABLESPACE,
+    datcollate text = "C",
+    datctype text = "C",
+    datlocale text = if database.has_unicode_case { "C.UTF-8" } else { "C" },
+    daticurules text = Null,
+    datcollversion text = Null,
+    datacl _text = super::roles::acl(all.context, &database.acl),
 );
 
-fn for_each_table(context: &Context, describe: impl Fn(&Table) -> Row) -> Result<Vec<Row>> {
-    let transaction = context.transaction()?;
-    let tables = transaction.catalog(|catalog| catalog.tables(transaction.database()));
-    Ok(tables.iter().map(|table| describe(table)).collect())
+pub const TABLESPACES: Entry = view!("pg_tablespace", |_| [DEFAULT_TABLESPACE], |id| {}
+    oid oid = id,
+    spcname name = "pg_default",
+    spcowner oid = oid(SUPERUSER_ID),
+    spcacl _text = Null,
+    spcoptions _text = Null,
+);
+
+/// The database or the role, and the settings, of each that has any.
+fn stored_settings(all: &Dictionary) -> impl Iterator<Item = ([Oid; 2], Vec<(String, String)>)> {
+    let databases = all.context.catalog(|catalog| catalog.databases()).into_iter();
+    let of_databases = databases.map(|it| ([it.id, Oid(0)], it.settings.clone()));
+    let of_roles = all.roles().into_iter().map(|it| ([Oid(0), it.id], it.settings.clone()));
+    of_databases.chain(of_roles).filter(|(_, settings)| !settings.is_empty())
 }
 
-pub const TABLES: Entry = (
-    "pg_tables",
-    "schemaname name, tablename name, tableowner name, tablespace name, hasindexes bool,
-     hasrules bool, hastriggers bool, rowsecurity bool",
-    |context| {
-        for_each_table(context, |table| {
-            let has_key = table.index_names().next().is_some();
-            row![
-                table.schema.as_str(),
-                table.name.as_str(),
-                context.role_name(table.owner),
-                Null,
-                has_key,
-                false,
-                false,
-                false
-            ]
-        })
-    },
-);
-
-pub const TABLE_STATISTICS: Entry = (
-    "pg_stat_user_tables",
-    "relid oid, schemaname name, relname name, n_dead_tup int8",
-    |context| {
-        let dead = context.engine.checkpointer().dead_versions(context.transaction()?.database());
-        for_each_table(context, |table| {
-            let dead = dead.get(&table.id).map_or(0, |count| *count as i64);
-            row![oid(table.id), table.schema.as_str(), table.name.as_str(), dead]
-        })
-    },
+pub const ROLE_SETTINGS: Entry = view!("pg_db_role_setting", |all| stored_settings(all), |([database, role], settings)| {}
+    setdatabase oid = oid(database),
+    setrole oid = oid(role),
+    setconfig _text = array(settings.iter().map(|(name, value)| format!("{name}={value}"))),
 );
 
 pub const SETTINGS: Entry = (

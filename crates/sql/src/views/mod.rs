@@ -1,11 +1,11 @@
 //! The table of system views. To add a view, add an entry and a function that computes its rows.
 //!
 //! The views have PostgreSQL's names and types. A column for which there is no true value is null.
-//! In views that PostgreSQL fills from statistics or catalogs that we lack, it is left out instead.
 
 mod activity;
 mod archiver;
 mod catalog;
+mod dependencies;
 mod empty;
 mod peers;
 mod prepared;
@@ -15,6 +15,8 @@ mod replication;
 mod roles;
 mod sequences;
 mod standard;
+mod standard_constraints;
+mod statistics;
 mod subscriptions;
 mod types;
 
@@ -25,7 +27,8 @@ use wakeline_types::{Oid, Pid, Result};
 use wakeline_value::{Type, Value};
 
 pub use self::catalog::UTF8;
-pub use self::roles::{PRIVATE, require_readable};
+pub use self::dependencies::comments_on;
+pub use self::roles::{PRIVATE, acl, require_readable};
 pub use self::sequences::{SEQUENCE_COLUMNS, sequence_row};
 use crate::context::Context;
 use crate::dictionary::PG_CATALOG;
@@ -50,9 +53,13 @@ const ENTRIES: &[Entry] = &[
     activity::CONFLICTS,
     archiver::ARCHIVER,
     catalog::DATABASES,
+    catalog::ROLE_SETTINGS,
     catalog::SETTINGS,
-    catalog::TABLES,
-    catalog::TABLE_STATISTICS,
+    catalog::TABLESPACES,
+    dependencies::COMMENTS,
+    dependencies::DEPENDENCIES,
+    dependencies::INITIAL_PRIVILEGES,
+    dependencies::SHARED_COMMENTS,
     peers::MEMBERS,
     peers::PEERS,
     prepared::TRANSACTIONS,
@@ -64,12 +71,14 @@ const ENTRIES: &[Entry] = &[
     relations::COLUMNS,
     relations::CONSTRAINTS,
     relations::DEFAULTS,
-    relations::DEPENDENCIES,
     relations::INDEXES,
     relations::INDEX_DEFINITIONS,
+    relations::OPERATOR_CLASSES,
     relations::RELATIONS,
+    relations::RULES,
     relations::SCHEMAS,
-    relations::SEQUENCES,
+    relations::TABLES,
+    relations::VIEWS,
     replication::RECEIVER,
     replication::SENDERS,
     replication::SLOTS,
@@ -83,9 +92,25 @@ const ENTRIES: &[Entry] = &[
     roles::SHADOW,
     roles::TABLE_PRIVILEGES,
     roles::USERS,
+    sequences::DEFINITIONS,
     sequences::SEQUENCES,
     standard::COLUMNS,
+    standard::DOMAINS,
+    standard::SCHEMAS,
+    standard::SEQUENCES,
     standard::TABLES,
+    standard::VIEWS,
+    standard_constraints::CHECKS,
+    standard_constraints::CONSTRAINT_COLUMNS,
+    standard_constraints::FOREIGN_KEYS,
+    standard_constraints::KEY_COLUMNS,
+    standard_constraints::TABLE_CONSTRAINTS,
+    statistics::DATABASES,
+    statistics::INDEXES,
+    statistics::LOCKS,
+    statistics::SLOTS,
+    statistics::TABLES,
+    statistics::TABLE_IO,
     subscriptions::COPIES,
     subscriptions::ORIGINS,
     subscriptions::ORIGIN_PROGRESS,
@@ -93,18 +118,41 @@ const ENTRIES: &[Entry] = &[
     subscriptions::SUBSCRIPTIONS,
     subscriptions::TABLES,
     subscriptions::WORKERS,
+    types::AVAILABLE_EXTENSIONS,
     types::COLLATIONS,
+    types::INSTALLED_EXTENSIONS,
+    types::LABELS,
     types::TYPES,
 ];
-
-const PG_CLASS: u32 = 1259;
 
 /// The OIDs that are fixed in PostgreSQL, and that clients may therefore hard-code.
 #[rustfmt::skip]
 const FIXED_IDS: &[(&str, u32)] = &[
-    ("pg_type", 1247), ("pg_attribute", 1249), ("pg_class", PG_CLASS), ("pg_database", 1262),
-    ("pg_constraint", 2606), ("pg_index", 2610), ("pg_namespace", 2615),
+    ("pg_aggregate", 2600), ("pg_am", 2601), ("pg_amop", 2602), ("pg_amproc", 2603),
+    ("pg_attrdef", 2604), ("pg_attribute", 1249), ("pg_auth_members", 1261), ("pg_authid", 1260),
+    ("pg_cast", 2605), ("pg_class", 1259), ("pg_collation", 3456), ("pg_constraint", 2606),
+    ("pg_conversion", 2607), ("pg_database", 1262), ("pg_db_role_setting", 2964),
+    ("pg_default_acl", 826), ("pg_depend", 2608), ("pg_description", 2609), ("pg_enum", 3501),
+    ("pg_event_trigger", 3466), ("pg_extension", 3079), ("pg_foreign_data_wrapper", 2328),
+    ("pg_foreign_server", 1417), ("pg_foreign_table", 3118), ("pg_index", 2610),
+    ("pg_inherits", 2611), ("pg_init_privs", 3394), ("pg_language", 2612),
+    ("pg_largeobject", 2613), ("pg_largeobject_metadata", 2995), ("pg_namespace", 2615),
+    ("pg_opclass", 2616), ("pg_operator", 2617), ("pg_opfamily", 2753), ("pg_parameter_acl", 6243),
+    ("pg_partitioned_table", 3350), ("pg_policy", 3256), ("pg_proc", 1255),
+    ("pg_publication", 6104), ("pg_publication_namespace", 6237), ("pg_publication_rel", 6106),
+    ("pg_range", 3541), ("pg_replication_origin", 6000), ("pg_rewrite", 2618),
+    ("pg_seclabel", 3596), ("pg_sequence", 2224), ("pg_shdepend", 1214),
+    ("pg_shdescription", 2396), ("pg_shseclabel", 3592), ("pg_statistic_ext", 3381),
+    ("pg_subscription", 6100), ("pg_subscription_rel", 6102), ("pg_tablespace", 1213),
+    ("pg_transform", 3576), ("pg_trigger", 2620), ("pg_ts_config", 3602),
+    ("pg_ts_config_map", 3603), ("pg_ts_dict", 3600), ("pg_ts_parser", 3601),
+    ("pg_ts_template", 3764), ("pg_type", 1247), ("pg_user_mapping", 1418),
 ];
+
+/// The id of one of PostgreSQL's catalogs.
+fn class_id(catalog: &str) -> i64 {
+    FIXED_IDS.iter().find(|(name, _)| *name == catalog).map_or(NONE, |(_, id)| i64::from(*id))
+}
 
 /// The other views are numbered from here, below any user's object.
 const FIRST_ID: u32 = 12000;
@@ -117,8 +165,8 @@ pub fn all() -> &'static [SystemView] {
             let fixed = FIXED_IDS.iter().find(|(each, _)| *each == name);
             let id = Oid(fixed.map_or(number, |(_, id)| *id));
             let (schema, name) = name.split_once('.').unwrap_or((PG_CATALOG, name));
-            let columns =
-                Signature::parse_fields(columns).expect("a view's columns are well formed");
+            let columns = Signature::parse_fields(columns.trim_end_matches([',', ' ']))
+                .expect("a view's columns are well formed");
             SystemView { id, schema, name, columns, rows }
         };
         ENTRIES.iter().copied().chain(empty).zip(FIRST_ID..).map(view).collect()
@@ -135,6 +183,31 @@ macro_rules! row {
     ($($value:expr),* $(,)?) => { vec![$(::wakeline_value::Value::from($value)),*] };
 }
 use row;
+
+/// Defines a view by its items, which each make a row, and by the name, the type and the value of each
+/// column. The first closure takes the dictionary. The second takes an item, and may bind more names.
+macro_rules! view {
+    (
+        $name:literal, |$dictionary:pat_param| $items:expr, |$item:pat_param| { $($binding:stmt;)* }
+        $($column:ident $ty:ident = $value:expr,)+
+    ) => {
+        ($name, concat!($(stringify!($column), " ", stringify!($ty), ", "),+), |context| {
+            let $dictionary = &crate::dictionary::Dictionary::of(context)?;
+            let mut rows = Vec::new();
+            for $item in $items {
+                $($binding)*
+                rows.push(crate::views::row![$($value),+]);
+            }
+            Ok(rows)
+        })
+    };
+}
+use view;
+
+/// Columns are numbered from 1.
+fn number(position: usize) -> i64 {
+    position as i64 + 1
+}
 
 fn array<T: Into<Value>>(items: impl IntoIterator<Item = T>) -> Value {
     Value::Array(items.into_iter().map(Into::into).collect())

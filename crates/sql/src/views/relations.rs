@@ -1,252 +1,336 @@
 //! Schemas, relations, and their columns, indexes and constraints.
 
-use wakeline_catalog::{Column, Identity, Index, ReplicaIdentity, Table};
+use std::sync::Arc;
+
+use wakeline_catalog::{
+    Column, Deferral, Identity, Index, IndexColumn, ReferentialAction, ReplicaIdentity, Table,
+    is_temporary,
+};
 use wakeline_types::Result;
 use wakeline_value::Style;
 use wakeline_value::Value::{self, Null};
 use wakeline_value::row::decode_field;
 
 use super::roles::acl;
-use super::types::collation;
-use super::{Entry, NONE, PG_CLASS, array, oid, row};
-use crate::context::Context;
-use crate::dictionary::{Dictionary, Layout, Relation, indexes, is_primary};
-use crate::execute::Row;
+use super::types::{collation_of, storage};
+use super::{Entry, NONE, array, number, oid, view};
+use crate::dictionary::{
+    Dictionary, INDEX_METHODS, Relation, Rule, default_operator_class, derived_id,
+};
+use crate::print::Layout;
 
-/// The OIDs of PostgreSQL's access methods, by which clients recognise tables and indexes.
+/// The id of PostgreSQL's table access method, by which clients recognise tables.
 const HEAP: i64 = 2;
-const BTREE: i64 = 403;
 
-/// The bits of `indoption` for `DESC`, which implies `NULLS FIRST`.
-const DESCENDING: i64 = 3;
+/// The bits of `indoption`.
+const DESCENDING: i64 = 1;
+const NULLS_FIRST: i64 = 2;
 
-pub const ACCESS_METHODS: Entry = ("pg_am", "oid oid, amname name, amtype char", |_| {
-    Ok(vec![row![HEAP, "heap", "t"], row![BTREE, "btree", "i"]])
-});
+/// Operator classes are numbered from here, in the order of their names.
+const FIRST_CLASS: i64 = 10_000;
 
-pub const SCHEMAS: Entry =
-    ("pg_namespace", "oid oid, nspname name, nspowner oid, nspacl _text", |context| {
-        let dictionary = Dictionary::of(context)?;
-        let describe = |(id, name): (_, String)| {
-            let protection = dictionary.schema_protection(&name);
-            row![oid(id), name, oid(protection.owner), acl(context, &protection.acl)]
-        };
-        Ok(dictionary.schemas().into_iter().map(describe).collect())
-    });
-
-pub const RELATIONS: Entry = (
-    "pg_class",
-    "oid oid, relname name, relnamespace oid, reltype oid, reloftype oid, relowner oid, relam oid,
-     reltablespace oid, relpages int4, reltuples float4, reltoastrelid oid, relhasindex bool,
-     relpersistence char, relkind char, relnatts int2, relchecks int2, relhasrules bool,
-     relhastriggers bool, relhassubclass bool, relrowsecurity bool, relforcerowsecurity bool,
-     relispopulated bool, relreplident char, relispartition bool, relacl _text, reloptions _text,
-     relpartbound text",
-    |context| {
-        let dictionary = Dictionary::of(context)?;
-        Ok(dictionary.relations().iter().map(|each| relation(context, &dictionary, each)).collect())
-    },
+pub const ACCESS_METHODS: Entry = view!("pg_am", |_| INDEX_METHODS.into_iter().chain([(HEAP, "heap")]), |(id, name)| {}
+    oid oid = id,
+    amname name = name,
+    amhandler regproc = Null,
+    amtype char = if id == HEAP { "t" } else { "i" },
 );
 
-#[rustfmt::skip]
-fn relation(context: &Context, dictionary: &Dictionary, relation: &Relation) -> Row {
-    let (kind, method) = match relation {
-        Relation::Table(_) => ("r", HEAP),
-        Relation::Index(..) => ("i", BTREE),
-        Relation::Sequence(_) => ("S", NONE),
-        Relation::View(_) => ("v", NONE),
+fn method_of(index: &Index) -> i64 {
+    let name = index.method.as_deref().unwrap_or("btree");
+    INDEX_METHODS.iter().find(|it| it.1 == name).map_or(NONE, |it| it.0)
+}
+
+pub const SCHEMAS: Entry = view!("pg_namespace", |all| all.schemas(), |(id, name)| {
+    let protection = all.schema_protection(&name);
+}
+    oid oid = oid(id),
+    nspname name = name,
+    nspowner oid = oid(protection.owner),
+    nspacl _text = acl(all.context, &protection.acl),
+);
+
+fn options(all: &[String]) -> Option<Value> {
+    (!all.is_empty()).then(|| array(all.iter().map(String::as_str)))
+}
+
+/// In PostgreSQL triggers enforce foreign keys, and clients look for keys only where there are some.
+pub(super) fn has_foreign_keys(all: &Dictionary, table: &Arc<Table>) -> bool {
+    !table.foreign_keys.is_empty() || !all.context.catalog(|it| it.children_of(table)).is_empty()
+}
+
+pub const RELATIONS: Entry = view!("pg_class", |all| all.relations(), |relation| {
+    let (kind, method, stored_options) = match &relation {
+        Relation::Table(table) => ("r", HEAP, &table.options[..]),
+        Relation::Index(_, index) => ("i", method_of(index), &index.tuning.options[..]),
+        Relation::Sequence(_) => ("S", NONE, &[][..]),
+        Relation::View(view) => ("v", NONE, &view.options[..]),
+        Relation::System(_) => ("v", NONE, &[][..]),
     };
     let table = relation.as_table();
-    let replica_identity = table.map_or("n", |table| table.replica_identity.letter());
-    let schema = dictionary.schema_id(relation.schema()).map(oid);
-    let has_index = table.is_some_and(|table| table.index_names().next().is_some());
-    let checks = table.map_or(0, |table| table.checks.len() as i64);
-    let options = table.map(|table| &table.options).filter(|options| !options.is_empty());
+    let is_unlogged = matches!(&relation, Relation::Table(it) | Relation::Index(it, _) if it.is_unlogged);
+}
+    oid oid = oid(relation.id()),
+    relname name = relation.name(),
+    relnamespace oid = all.schema_id(relation.schema()).map(oid),
+    reltype oid = NONE,
+    reloftype oid = NONE,
+    relowner oid = oid(relation.owner()),
+    relam oid = method,
+    relfilenode oid = relation.storage().map_or(NONE, oid),
+    reltablespace oid = NONE,
+    relpages int4 = 0_i64,
     // This is how PostgreSQL says that a size has never been estimated.
-    let pages = 0_i64;
-    let rows = Value::Float4(-1.0);
-    row![
-        oid(relation.id()), relation.name(), schema, NONE, NONE, oid(relation.owner()), method,
-        NONE, pages, rows, NONE, has_index,
-        "p", kind, relation.columns().len() as i64, checks, false,
-        false, false, false, false,
-        true, replica_identity, false, acl(context, &relation.protection().acl),
-        options.cloned().map(array),
-        Null,
-    ]
-}
-
-/// Columns are numbered from 1.
-fn number(position: usize) -> i64 {
-    position as i64 + 1
-}
-
-pub const COLUMNS: Entry = (
-    "pg_attribute",
-    "attrelid oid, attname name, atttypid oid, attlen int2, attnum int2, atttypmod int4,
-     attndims int2, attstorage char, attcompression char, attnotnull bool, atthasdef bool,
-     attidentity char, attgenerated char, attisdropped bool, attislocal bool, attinhcount int2,
-     attcollation oid, attstattarget int2, attacl _text, attoptions _text,
-     atthasmissing bool, attmissingval _text",
-    |context| {
-        let mut rows = Vec::new();
-        for relation in Dictionary::of(context)?.relations() {
-            let columns = relation.columns().into_iter().enumerate();
-            rows.extend(columns.map(|(position, each)| column(&relation, number(position), each)));
-        }
-        Ok(rows)
-    },
+    reltuples float4 = Value::Float4(-1.0),
+    relallvisible int4 = 0_i64,
+    relallfrozen int4 = 0_i64,
+    reltoastrelid oid = NONE,
+    relhasindex bool = table.is_some_and(|table| table.index_names().next().is_some()),
+    relisshared bool = false,
+    relpersistence char = if is_temporary(relation.schema()) { "t" } else if is_unlogged { "u" } else { "p" },
+    relkind char = kind,
+    relnatts int2 = relation.columns().len() as i64,
+    relchecks int2 = table.map_or(0, |table| table.checks.len() as i64),
+    relhasrules bool = matches!(relation, Relation::View(_)),
+    relhastriggers bool = table.is_some_and(|table| has_foreign_keys(all, table)),
+    relhassubclass bool = false,
+    relrowsecurity bool = false,
+    relforcerowsecurity bool = false,
+    relispopulated bool = true,
+    relreplident char = table.map_or("n", |table| table.replica_identity.letter()),
+    relispartition bool = false,
+    relrewrite oid = NONE,
+    relfrozenxid xid = NONE,
+    relminmxid xid = NONE,
+    relacl _text = acl(all.context, &relation.protection().acl),
+    reloptions _text = options(stored_options),
+    relpartbound text = Null,
 );
 
-#[rustfmt::skip]
-fn column(relation: &Relation, number: i64, mut column: Column) -> Row {
-    let mut ty = oid(column.ty.oid());
-    if column.dropped {
-        let name = format!("........pg.dropped.{number}........");
-        column = Column { dropped: true, ..Column::new(name, column.ty) };
-        ty = NONE;
-    }
-    let identity = match column.identity {
+fn all_columns(all: &Dictionary) -> impl Iterator<Item = (wakeline_types::Oid, usize, Column)> {
+    all.relations().into_iter().flat_map(|relation| {
+        let id = relation.id();
+        relation.columns().into_iter().enumerate().map(move |(place, column)| (id, place, column))
+    })
+}
+
+pub const COLUMNS: Entry = view!("pg_attribute", |all| all_columns(all), |(relation, place, column)| {
+    let missing = column.missing.as_ref().and_then(|bytes| decode_field(column.ty, bytes).ok());
+    let dropped_name = || format!("........pg.dropped.{}........", number(place));
+}
+    attrelid oid = oid(relation),
+    attname name = if column.dropped { dropped_name() } else { column.name.clone() },
+    atttypid oid = if column.dropped { NONE } else { oid(column.type_id()) },
+    attlen int2 = i64::from(column.ty.length()),
+    attnum int2 = number(place),
+    atttypmod int4 = i64::from(column.declared_typmod().0),
+    attndims int2 = i64::from(column.ty.element().is_some()),
+    attbyval bool = (1..=8).contains(&column.ty.length()),
+    attalign char = "i",
+    attstorage char = storage(column.ty),
+    attcompression char = "",
+    attnotnull bool = column.not_null,
+    atthasdef bool = column.default.is_some() && column.identity.is_none() || column.generated.is_some(),
+    atthasmissing bool = missing.is_some(),
+    attidentity char = match column.identity {
         Some(Identity::Always) => "a",
         Some(Identity::ByDefault) => "d",
         None => "",
+    },
+    attgenerated char = column.generated.as_ref().map_or("", |it| if it.is_virtual { "v" } else { "s" }),
+    attisdropped bool = column.dropped,
+    attislocal bool = true,
+    attinhcount int2 = 0_i64,
+    attcollation oid = collation_of(&column),
+    attstattarget int2 = Null,
+    attacl _text = Null,
+    attoptions _text = Null,
+    attfdwoptions _text = Null,
+    attmissingval _text = missing.as_ref().map(|value| array([value.to_text(&Style::default())])),
+);
+
+/// Each default or generation expression, with its table and its column's position.
+fn defaults(all: &Dictionary) -> Result<Vec<(wakeline_types::Oid, usize, String)>> {
+    let mut defaults = Vec::new();
+    for table in all.tables() {
+        for (place, column) in table.live_columns() {
+            let text = all.column_default(column)?.or(all.generation_expression(&table, column)?);
+            defaults.extend(text.map(|text| (table.id, place, text)));
+        }
+    }
+    Ok(defaults)
+}
+
+pub const DEFAULTS: Entry = view!("pg_attrdef", |all| defaults(all)?, |(table, place, text)| {}
+    oid oid = oid(derived_id(table, place)),
+    adrelid oid = oid(table),
+    adnum int2 = number(place),
+    adbin text = text,
+);
+
+pub(super) fn indexes(all: &Dictionary) -> Vec<(Arc<Table>, Index)> {
+    let of_table =
+        |table: &Arc<Table>| table.all_indexes().map(|it| (table.clone(), it)).collect::<Vec<_>>();
+    all.tables().iter().flat_map(of_table).collect()
+}
+
+/// The id of an operator class's access method, its name, and whether it is a type's default.
+type OperatorClass = (i64, String, bool);
+
+/// The operator class of each key of `index`.
+fn key_classes(table: &Table, index: &Index) -> Vec<OperatorClass> {
+    let of_key = |column: &IndexColumn| {
+        let name = column.operator_class.clone();
+        let name = name.unwrap_or_else(|| default_operator_class(column.ty(table)));
+        (method_of(index), name, column.operator_class.is_none())
     };
-    let has_default = column.default.is_some() && column.identity.is_none();
-    let length = i64::from(column.ty.length());
-    let typmod = i64::from(column.typmod.0);
-    let missing = column.missing.as_ref().and_then(|bytes| decode_field(column.ty, bytes).ok());
-    let dimensions = i64::from(column.ty.element().is_some());
-    row![
-        oid(relation.id()), column.name, ty, length, number, typmod,
-        dimensions, "p", "", column.not_null, has_default,
-        identity, "", column.dropped, true, 0_i64,
-        collation(column.ty), Null, Null, Null,
-        missing.is_some(), missing.map(|value| array([value.to_text(&Style::default())])),
-    ]
+    index.columns.iter().map(of_key).collect()
 }
 
-pub const DEFAULTS: Entry = ("pg_attrdef", "adrelid oid, adnum int2, adbin text", |context| {
-    let dictionary = Dictionary::of(context)?;
-    let mut rows = Vec::new();
-    for table in dictionary.tables() {
-        for (position, column) in table.live_columns() {
-            let default = dictionary.column_default(column)?;
-            rows.extend(default.map(|text| row![oid(table.id), number(position), text]));
-        }
-    }
-    Ok(rows)
-});
-
-fn for_each_index(
-    context: &Context,
-    describe: impl Fn(&Dictionary, &Table, &Index) -> Row,
-) -> Result<Vec<Row>> {
-    let dictionary = Dictionary::of(context)?;
-    let mut rows = Vec::new();
-    for table in dictionary.tables() {
-        rows.extend(indexes(&table).map(|index| describe(&dictionary, &table, &index)));
-    }
-    Ok(rows)
+/// The operator classes that indexes use.
+fn operator_classes(all: &Dictionary) -> Vec<OperatorClass> {
+    let used = indexes(all).into_iter().flat_map(|(table, index)| key_classes(&table, &index));
+    used.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
 }
 
-#[rustfmt::skip]
-pub const INDEXES: Entry = (
-    "pg_index",
-    "indexrelid oid, indrelid oid, indnatts int2, indnkeyatts int2, indisunique bool,
-     indnullsnotdistinct bool, indisprimary bool, indisexclusion bool, indimmediate bool,
-     indisclustered bool, indisvalid bool, indisready bool, indislive bool, indisreplident bool,
-     indkey int2vector, indoption int2vector, indexprs text, indpred text",
-    |context| for_each_index(context, |_, table, index| {
-        let width = index.columns.len() as i64;
-        let options = index.columns.iter().map(|each| if each.descending { DESCENDING } else { 0 });
-        row![
-            oid(index.id), oid(table.id), width, width, index.unique,
-            false, is_primary(table, index), false, true,
-            false, true, true, true, table.replica_identity == ReplicaIdentity::Index(index.id),
-            Value::vector(index.positions().map(number)), Value::vector(options), Null, Null,
-        ]
-    }),
+pub const OPERATOR_CLASSES: Entry = view!("pg_opclass",
+    |all| (FIRST_CLASS..).zip(operator_classes(all)),
+    |(id, (method, name, is_default))| {}
+    oid oid = id,
+    opcmethod oid = method,
+    opcname name = name,
+    opcnamespace oid = oid(crate::dictionary::PG_CATALOG_ID),
+    opcowner oid = oid(wakeline_catalog::SUPERUSER_ID),
+    opcfamily oid = NONE,
+    opcintype oid = NONE,
+    opcdefault bool = is_default,
+    opckeytype oid = NONE,
 );
 
-pub const INDEX_DEFINITIONS: Entry = (
-    "pg_indexes",
-    "schemaname name, tablename name, indexname name, tablespace name, indexdef text",
-    |context| {
-        for_each_index(context, |dictionary, table, index| {
-            let definition = dictionary.index_definition(table, index, Layout::Plain);
-            row![table.schema.as_str(), table.name.as_str(), index.name.as_str(), Null, definition]
-        })
-    },
+pub const INDEXES: Entry = view!("pg_index",
+    |all| indexes(all).into_iter().zip(std::iter::repeat(std::rc::Rc::new(operator_classes(all)))),
+    |((table, index), classes)| {
+    let keys = || index.columns.iter();
+    let print = |it| all.computed(&table, it, Layout::Plain);
+    let expressions = keys().filter_map(IndexColumn::expression).map(print).collect::<Result<Vec<_>>>()?;
+    let class_id = |class| FIRST_CLASS + classes.partition_point(|it| *it < class) as i64;
+    let columns = Relation::Index(table.clone(), index.clone().into()).columns();
+}
+    indexrelid oid = oid(index.id),
+    indrelid oid = oid(table.id),
+    indnatts int2 = columns.len() as i64,
+    indnkeyatts int2 = keys().len() as i64,
+    indisunique bool = index.unique,
+    indnullsnotdistinct bool = index.nulls_not_distinct,
+    indisprimary bool = table.is_primary_key(index.id),
+    indisexclusion bool = false,
+    indimmediate bool = true,
+    indisclustered bool = false,
+    indisvalid bool = true,
+    indcheckxmin bool = false,
+    indisready bool = true,
+    indislive bool = true,
+    indisreplident bool = table.replica_identity == ReplicaIdentity::Index(index.id),
+    indkey int2vector = Value::vector(
+        keys().map(|it| it.position().map_or(0, number)).chain(index.tuning.included.iter().copied().map(number))
+    ),
+    indcollation oidvector = Value::vector(columns[..keys().len()].iter().map(collation_of)),
+    indclass oidvector = Value::vector(key_classes(&table, &index).into_iter().map(class_id)),
+    indoption int2vector = Value::vector(keys().map(|it| {
+        DESCENDING * i64::from(it.descending) + NULLS_FIRST * i64::from(it.descending != it.moves_nulls)
+    })),
+    indexprs text = (!expressions.is_empty()).then(|| expressions.join(", ")),
+    indpred text = index.predicate.as_ref().map(print).transpose()?,
 );
 
-/// A primary key or unique constraint has the same OID as its index.
-#[rustfmt::skip]
-pub const CONSTRAINTS: Entry = (
-    "pg_constraint",
-    "oid oid, conname name, connamespace oid, contype char, condeferrable bool, condeferred bool,
-     conenforced bool, convalidated bool, conrelid oid, contypid oid, conindid oid, conparentid oid,
-     confrelid oid, conislocal bool, coninhcount int2, connoinherit bool, conperiod bool,
-     conkey _int2, confkey _int2, conbin text, confupdtype char, confdeltype char",
-    |context| {
-        let dictionary = Dictionary::of(context)?;
-        let mut rows = Vec::new();
-        for table in dictionary.tables() {
-            let schema = dictionary.schema_id(&table.schema).map(oid);
-            let mut add = |id, name: &str, kind, columns: Value, condition: Option<String>| {
-                let is_key = condition.is_none();
-                rows.push(row![
-                    oid(id), name, schema, kind, false, false,
-                    true, true, oid(table.id), NONE, if is_key { oid(id) } else { NONE }, NONE,
-                    NONE, true, 0_i64, is_key, false,
-                    columns, Null, condition, " ", " ",
-                ]);
-            };
-            for index in indexes(&table).filter(|index| index.constraint) {
-                let kind = if is_primary(&table, &index) { "p" } else { "u" };
-                add(index.id, &index.name, kind, array(index.positions().map(number)), None);
-            }
-            for check in &table.checks {
-                let columns = array(check.columns.iter().map(|(position, _)| number(*position)));
-                let condition = dictionary.check_condition(&table, check, Layout::Plain)?;
-                add(check.id, &check.name, "c", columns, Some(condition));
-            }
-        }
-        Ok(rows)
-    },
+pub const INDEX_DEFINITIONS: Entry = view!("pg_indexes", |all| indexes(all), |(table, index)| {}
+    schemaname name = table.schema.as_str(),
+    tablename name = table.name.as_str(),
+    indexname name = index.name.as_str(),
+    tablespace name = Null,
+    indexdef text = all.index_definition(&table, &index, Layout::Plain)?,
 );
 
-pub const SEQUENCES: Entry = (
-    "pg_sequence",
-    "seqrelid oid, seqtypid oid, seqstart int8, seqincrement int8, seqmax int8, seqmin int8,
-     seqcache int8, seqcycle bool",
-    |context| {
-        let describe = |relation| {
-            let Relation::Sequence(sequence) = relation else { return None };
-            let id = oid(sequence.id);
-            let ty = oid(sequence.ty.oid());
-            let s = sequence.series;
-            Some(row![id, ty, s.start, s.increment, s.maximum, s.minimum, 1_i64, s.cycle])
-        };
-        Ok(Dictionary::of(context)?.relations().into_iter().filter_map(describe).collect())
-    },
+fn action_letter(action: Option<ReferentialAction>) -> &'static str {
+    match action {
+        None => " ",
+        Some(ReferentialAction::NoAction) => "a",
+        Some(ReferentialAction::Restrict) => "r",
+        Some(ReferentialAction::Cascade) => "c",
+        Some(ReferentialAction::SetNull) => "n",
+        Some(ReferentialAction::SetDefault) => "d",
+    }
+}
+
+fn numbers(places: &[usize]) -> Option<Value> {
+    (!places.is_empty()).then(|| array(places.iter().copied().map(number)))
+}
+
+pub const CONSTRAINTS: Entry = view!("pg_constraint", |all| all.constraints(), |it| {
+    let key = it.foreign_key();
+    let (kind, index) = match &it.rule {
+        Rule::Key(index) => (if it.table.is_primary_key(index.id) { "p" } else { "u" }, oid(index.id)),
+        Rule::ForeignKey(key) => ("f", oid(key.parent_index)),
+        Rule::Check(_) => ("c", NONE),
+        Rule::NotNull(_) => ("n", NONE),
+    };
+}
+    oid oid = oid(it.id),
+    conname name = it.name.as_str(),
+    connamespace oid = all.schema_id(&it.table.schema).map(oid),
+    contype char = kind,
+    condeferrable bool = it.deferral() != Deferral::NotDeferrable,
+    condeferred bool = it.deferral() == Deferral::InitiallyDeferred,
+    conenforced bool = true,
+    convalidated bool = it.is_valid(),
+    conrelid oid = oid(it.table.id),
+    contypid oid = it.domain.map_or(NONE, oid),
+    conindid oid = index,
+    conparentid oid = NONE,
+    confrelid oid = key.map_or(NONE, |key| oid(key.parent)),
+    confupdtype char = action_letter(key.map(|key| key.on_update)),
+    confdeltype char = action_letter(key.map(|key| key.on_delete)),
+    confmatchtype char = key.map_or(" ", |key| if key.matches_full { "f" } else { "s" }),
+    conislocal bool = true,
+    coninhcount int2 = 0_i64,
+    connoinherit bool = index != NONE,
+    conperiod bool = false,
+    conkey _int2 = numbers(&it.positions()).filter(|_| it.domain.is_none()),
+    confkey _int2 = key.and_then(|key| numbers(&key.parent_columns)),
+    conpfeqop _oid = Null,
+    conppeqop _oid = Null,
+    conffeqop _oid = Null,
+    confdelsetcols _int2 = key.and_then(|key| numbers(&key.set_on_delete)),
+    conexclop _oid = Null,
+    conbin text = all.condition(&it, Layout::Plain)?,
 );
 
-/// The catalog records only one kind of dependency: that of a sequence on the column that owns it.
-pub const DEPENDENCIES: Entry = (
-    "pg_depend",
-    "classid oid, objid oid, objsubid int4, refclassid oid, refobjid oid, refobjsubid int4,
-     deptype char",
-    |context| {
-        let class = i64::from(PG_CLASS);
-        let mut rows = Vec::new();
-        for table in Dictionary::of(context)?.tables() {
-            for (position, column) in table.live_columns() {
-                let kind = if column.identity.is_some() { "i" } else { "a" };
-                rows.extend(column.owned_sequence.map(|sequence| {
-                    row![class, oid(sequence), 0_i64, class, oid(table.id), number(position), kind]
-                }));
-            }
-        }
-        Ok(rows)
-    },
+pub const TABLES: Entry = view!("pg_tables", |all| all.tables(), |table| {}
+    schemaname name = table.schema.as_str(),
+    tablename name = table.name.as_str(),
+    tableowner name = all.role_name(table.owner),
+    tablespace name = Null,
+    hasindexes bool = table.index_names().next().is_some(),
+    hasrules bool = false,
+    hastriggers bool = has_foreign_keys(all, &table),
+    rowsecurity bool = false,
+);
+
+pub const VIEWS: Entry = view!("pg_views", |all| all.views(), |view| {}
+    schemaname name = view.schema.as_str(),
+    viewname name = view.name.as_str(),
+    viewowner name = all.role_name(view.owner),
+    definition text = all.view_definition(&view, Layout::Plain)?,
+);
+
+/// The one rule of a view has the same id as the view.
+pub const RULES: Entry = view!("pg_rewrite", |all| all.views(), |view| {}
+    oid oid = oid(view.id),
+    rulename name = "_RETURN",
+    ev_class oid = oid(view.id),
+    ev_type char = "1",
+    ev_enabled char = "O",
+    is_instead bool = true,
+    ev_qual text = "<>",
+    ev_action text = view.query.as_str(),
 );

@@ -5,9 +5,8 @@ use wakeline_catalog::Sequence;
 use wakeline_types::Result;
 use wakeline_value::{Type, Value};
 
-use super::{Entry, row};
+use super::{Entry, oid, row, view};
 use crate::context::Context;
-use crate::dictionary::{Dictionary, Relation};
 use crate::execute::Row;
 use crate::functions::last_value;
 
@@ -19,25 +18,27 @@ pub fn sequence_row(context: &Context, sequence: &Sequence) -> Result<Row> {
     Ok(row![state.last_value, state.log_count, state.is_called])
 }
 
-#[rustfmt::skip]
-pub const SEQUENCES: Entry = (
-    "pg_sequences",
-    "schemaname name, sequencename name, sequenceowner name, data_type regtype, start_value int8,
-     min_value int8, max_value int8, increment_by int8, cycle bool, cache_size int8,
-     last_value int8",
-    |context| {
-        let dictionary = Dictionary::of(context)?;
-        let mut rows = Vec::new();
-        for relation in dictionary.relations() {
-            let Relation::Sequence(sequence) = &relation else { continue };
-            let series = sequence.series;
-            rows.push(row![
-                relation.schema(), relation.name(), dictionary.role_name(relation.owner()),
-                Value::named(Type::Regtype, sequence.ty.oid()), series.start,
-                series.minimum, series.maximum, series.increment, series.cycle, 1_i64,
-                last_value(context, sequence)?,
-            ]);
-        }
-        Ok(rows)
-    },
+pub const DEFINITIONS: Entry = view!("pg_sequence", |all| all.sequences(), |sequence| {}
+    seqrelid oid = oid(sequence.id),
+    seqtypid oid = oid(sequence.ty.oid()),
+    seqstart int8 = sequence.series.start,
+    seqincrement int8 = sequence.series.increment,
+    seqmax int8 = sequence.series.maximum,
+    seqmin int8 = sequence.series.minimum,
+    seqcache int8 = sequence.cache.unwrap_or(1),
+    seqcycle bool = sequence.series.cycle,
+);
+
+pub const SEQUENCES: Entry = view!("pg_sequences", |all| all.sequences(), |sequence| {}
+    schemaname name = sequence.schema.as_str(),
+    sequencename name = sequence.name.as_str(),
+    sequenceowner name = all.role_name(sequence.owner),
+    data_type regtype = Value::named(Type::Regtype, sequence.ty.oid()),
+    start_value int8 = sequence.series.start,
+    min_value int8 = sequence.series.minimum,
+    max_value int8 = sequence.series.maximum,
+    increment_by int8 = sequence.series.increment,
+    cycle bool = sequence.series.cycle,
+    cache_size int8 = sequence.cache.unwrap_or(1),
+    last_value int8 = last_value(all.context, &sequence)?,
 );

@@ -109,7 +109,7 @@ pub struct Transcript {
 
 impl Transcript {
     pub fn header(&mut self, columns: impl Iterator<Item = (String, Oid)>) {
-        let name = |oid| Type::from_oid(oid).map_or(oid.to_string(), |ty| ty.name().to_owned());
+        let name = |oid| Type::from_oid(oid).map_or("defined", Type::name);
         let columns: Vec<_> =
             columns.map(|(column, oid)| format!("{column}:{}", name(oid))).collect();
         self.lines.push(format!("[{}]", columns.join(", ")));

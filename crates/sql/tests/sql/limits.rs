@@ -112,12 +112,8 @@ fn a_row_of_many_large_values_is_refused() {
 fn a_refusal_names_what_it_refuses() {
     let node = Node::start();
     for (query, feature) in [
-        ("CREATE VIEW v AS SELECT 1", "CREATE VIEW"),
-        (
-            "INSERT INTO t VALUES (1) ON CONFLICT (abs(a)) DO NOTHING",
-            "an expression in ON CONFLICT",
-        ),
-        ("SELECT 1 FROM t FOR SHARE", "a shared lock on rows"),
+        ("CREATE POLICY p ON t", "CREATE POLICY"),
+        ("CREATE EXTENSION hstore", "the extension \"hstore\""),
         ("SELECT 1::bit(3)", "the type bit(3)"),
     ] {
         let error = node.connect().transcript(query).error.unwrap();

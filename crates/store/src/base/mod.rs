@@ -173,6 +173,16 @@ impl Base {
         }
     }
 
+    pub fn usage(&self, space: Space) -> crate::Usage {
+        let manifest = self.manifest();
+        let mut usage = crate::Usage::default();
+        for summary in extents_of(manifest.runs(space)).map(|extent| &extent.summary) {
+            usage.bytes += summary.stored_bytes();
+            usage.rows += summary.versions as i64 - summary.garbage.versions as i64;
+        }
+        usage
+    }
+
     /// Drops the retired spaces that `horizons` have passed. `horizons` were logged before
     /// `high_water`.
     pub fn drop_retired(&self, horizons: &Horizons, high_water: Lsn) -> Result<()> {

@@ -29,6 +29,7 @@ impl Caller<'_> {
         let transaction = &self.transaction.clone();
         let mut published = HashSet::new();
         let mut added = HashSet::new();
+        let mut made = Vec::new();
         let state = if copy_data { SyncState::Initial } else { SyncState::Ready };
         for (schema, name) in publisher.tables()? {
             let (table, created) = match find(transaction, &schema, &name)? {
@@ -38,6 +39,7 @@ impl Caller<'_> {
                 }
             };
             published.insert(table.id);
+            made.extend(created.then(|| table.clone()));
             if transaction
                 .catalog(|catalog| subscribed_table(catalog, subscription.id, table.id))
                 .is_none()
@@ -46,6 +48,7 @@ impl Caller<'_> {
                 added.insert((schema, name));
             }
         }
+        add_foreign_keys(self.sql, transaction, publisher, subscription, &made)?;
         for old in transaction.catalog(|catalog| subscribed_tables_of(catalog, subscription.id)) {
             if !published.contains(&old.table)
                 && let Some(locked) = transaction.lock_object(old.id, LockMode::AccessExclusive)?
@@ -96,6 +99,7 @@ pub(crate) fn add_missing_tables(
     subscription: &Subscription,
 ) -> Result<()> {
     let mut publisher = Publisher::connect(subscription, &subscription.name, backend)?;
+    let mut created = Vec::new();
     for (schema, name) in publisher.tables()? {
         if transaction
             .catalog(|catalog| table_named(catalog, subscription.database, &schema, &name))
@@ -103,9 +107,26 @@ pub(crate) fn add_missing_tables(
         {
             let table = create(sql, transaction, &mut publisher, subscription, &schema, &name)?;
             add_subscribed_table(transaction, subscription.id, table.id, SyncState::Initial, true)?;
+            created.push(table);
         }
     }
+    add_foreign_keys(sql, transaction, &mut publisher, subscription, &created)?;
     sequences::catch_up(sql, transaction, &subscription.options, &mut publisher)
+}
+
+/// Gives new tables the foreign keys whose parents were created after them.
+fn add_foreign_keys(
+    sql: &mut dyn Statements,
+    transaction: &Rc<Transaction>,
+    publisher: &mut Publisher,
+    subscription: &Subscription,
+    created: &[Arc<Table>],
+) -> Result<()> {
+    for table in created.iter().filter(|_| subscription.options.ddl && created.len() > 1) {
+        let definition = publisher.definition(&table.schema, &table.name)?;
+        Reshaper { sql, transaction }.follow_foreign_keys(table.id, &[], &definition)?;
+    }
+    Ok(())
 }
 
 /// Finds a table without locking it, since an entry for a dropped table does no harm.

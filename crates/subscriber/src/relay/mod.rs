@@ -202,6 +202,15 @@ impl Statements for InfoNotices {
         self.0.execute(transaction, text)
     }
 
+    fn adopt(
+        &mut self,
+        transaction: &Rc<wakeline_engine::Transaction>,
+        old: &Arc<wakeline_catalog::Table>,
+        new: wakeline_catalog::Table,
+    ) -> Result<()> {
+        self.0.adopt(transaction, old, new)
+    }
+
     fn tell(&mut self, notice: Error) {
         match notice.severity {
             wakeline_types::Severity::Notice => tracing::info!("{}", notice.message),

@@ -14,6 +14,11 @@ use crate::functions::{Section, invalid_parameter, ok};
 pub(super) const SUBSCRIPTS: Section = &[
     ("element(anyarray, variadic int4) -> anyelement",
      |v, _| ok(v[0].as_array()?.element(&indexes(&v[1..])?).cloned())),
+    ("name_byte(name, int4) -> char", |v, _| {
+        let (name, place) = (v[0].as_text()?.as_bytes(), usize::try_from(v[1].as_int()?).ok());
+        let place = place.filter(|place| *place <= wakeline_value::NAME_BYTES_MAX);
+        ok(place.map(|place| Value::from_char_byte(name.get(place).copied().unwrap_or(0))))
+    }),
     ("slice(anyarray, variadic any) -> anyarray", |v, _| ok(v[0].as_array()?.slice(&bounds(&v[1..]))?)),
     ("json_member(jsonb, variadic any) -> jsonb", |v, call| follow(&v[0], &v[1..], call)),
 

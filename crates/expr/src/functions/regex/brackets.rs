@@ -1,6 +1,7 @@
 //! Bracket expressions, such as `[a-z[:digit:]_]`.
 
 use wakeline_types::{Error, Result};
+use wakeline_value::Casing;
 
 use super::escapes::{self, Escape, invalid_escape, take_character};
 use super::invalid;
@@ -12,17 +13,21 @@ enum Member {
 }
 
 /// Reads the members that follow `[` or `[^`, and the closing bracket.
-pub(super) fn members(rest: &mut &str, group_count: usize) -> Result<Vec<(u32, u32)>> {
+pub(super) fn members(
+    rest: &mut &str,
+    group_count: usize,
+    casing: Casing,
+) -> Result<Vec<(u32, u32)>> {
     let bad_range = || invalid("invalid character range");
     // A hyphen is a literal only if it comes first or last, and a closing bracket only if it comes
     // first.
     let joins_range = |rest: &str| rest.starts_with('-') && !rest.starts_with("-]");
     let mut ranges = Vec::new();
     loop {
-        match member(rest, group_count)? {
+        match member(rest, group_count, casing)? {
             Member::Character(low) if joins_range(rest) => {
                 *rest = &rest[1..];
-                match member(rest, group_count)? {
+                match member(rest, group_count, casing)? {
                     Member::Character(high) if low <= high => ranges.push((low, high)),
                     _ => return Err(bad_range()),
                 }
@@ -40,10 +45,10 @@ pub(super) fn members(rest: &mut &str, group_count: usize) -> Result<Vec<(u32, u
     }
 }
 
-fn member(rest: &mut &str, group_count: usize) -> Result<Member> {
+fn member(rest: &mut &str, group_count: usize, casing: Casing) -> Result<Member> {
     let unclosed = || invalid("brackets [] not balanced");
     match take_character(rest).ok_or_else(unclosed)? {
-        '\\' => match escapes::read(rest, group_count)? {
+        '\\' => match escapes::read(rest, group_count, casing)? {
             Escape::Character(code) => Ok(Member::Character(code)),
             Escape::Class(members) => Ok(Member::Class(members)),
             Escape::Anchor(_) | Escape::BackReference(_) => Err(invalid_escape()),
@@ -52,16 +57,16 @@ fn member(rest: &mut &str, group_count: usize) -> Result<Member> {
             let (mark, inside) = rest.split_at(1);
             let (name, after) = inside.split_once(&format!("{mark}]")).ok_or_else(unclosed)?;
             *rest = after;
-            named_member(mark, name)
+            named_member(mark, name, casing)
         }
         character => Ok(Member::Character(character.into())),
     }
 }
 
 /// Parses `[:class:]`, `[.c.]` or `[=c=]`. In the C locale, the last two mean just the character.
-fn named_member(mark: &str, name: &str) -> Result<Member> {
+fn named_member(mark: &str, name: &str, casing: Casing) -> Result<Member> {
     if mark == ":" {
-        return escapes::class(name)
+        return escapes::class(name, casing)
             .map(Member::Class)
             .ok_or_else(|| invalid("invalid character class"));
     }

@@ -1,8 +1,10 @@
 //! What a backslash means in a regular expression, and the named classes of characters.
 
 use std::ops::RangeInclusive;
+use std::sync::LazyLock;
 
 use wakeline_types::{Error, Result};
+use wakeline_value::Casing;
 
 use super::invalid;
 use super::tree::{Anchor, CharSet};
@@ -22,10 +24,10 @@ pub(super) fn invalid_escape() -> Error {
 }
 
 /// Reads what follows a backslash, after `group_count` groups have been opened.
-pub(super) fn read(rest: &mut &str, group_count: usize) -> Result<Escape> {
+pub(super) fn read(rest: &mut &str, group_count: usize, casing: Casing) -> Result<Escape> {
     let whole = *rest;
     let letter = take_character(rest).ok_or_else(invalid_escape)?;
-    let class_of = |name| class(name).unwrap_or_default();
+    let class_of = |name| class(name, casing).unwrap_or_default();
     let all_but = |name| CharSet::new(class_of(name)).complement().ranges().to_vec();
     Ok(match letter {
         'a' => Escape::Character(0x07),
@@ -91,8 +93,8 @@ fn take_number(rest: &mut &str, radix: u32, lengths: RangeInclusive<usize>) -> R
     code.filter(|code| lengths.contains(&length) && *code <= CODE_MAX).ok_or_else(invalid_escape)
 }
 
-/// The members of a class such as `[:alpha:]`, in the C locale.
-pub(super) fn class(name: &str) -> Option<Vec<(u32, u32)>> {
+/// The members of a class such as `[:alpha:]`.
+pub(super) fn class(name: &str, casing: Casing) -> Option<Vec<(u32, u32)>> {
     let ranges: &[(char, char)] = match name {
         "alnum" => &[('0', '9'), ('A', 'Z'), ('a', 'z')],
         "alpha" => &[('A', 'Z'), ('a', 'z')],
@@ -110,5 +112,29 @@ pub(super) fn class(name: &str) -> Option<Vec<(u32, u32)>> {
         "xdigit" => &[('0', '9'), ('A', 'F'), ('a', 'f')],
         _ => return None,
     };
-    Some(ranges.iter().map(|(low, high)| (u32::from(*low), u32::from(*high))).collect())
+    let ascii = ranges.iter().map(|(low, high)| (u32::from(*low), u32::from(*high)));
+    let others = if casing == Casing::Unicode { beyond_ascii(name) } else { &[] };
+    Some(ascii.chain(others.iter().copied()).collect())
+}
+
+/// The members that a class has besides those of the C locale, in `C.UTF-8`.
+fn beyond_ascii(name: &str) -> &'static [(u32, u32)] {
+    macro_rules! members {
+        ($test:expr) => {{
+            static SET: LazyLock<CharSet> = LazyLock::new(|| {
+                let members = ('\u{80}'..=char::MAX).filter(|it| $test(*it)).map(u32::from);
+                CharSet::new(members.map(|code| (code, code)).collect())
+            });
+            SET.ranges()
+        }};
+    }
+    match name {
+        "alnum" | "alpha" | "word" => members!(char::is_alphabetic),
+        "lower" => members!(char::is_lowercase),
+        "upper" => members!(char::is_uppercase),
+        "space" => members!(char::is_whitespace),
+        "print" => members!(|it: char| !it.is_control()),
+        "graph" => members!(|it: char| !it.is_control() && !it.is_whitespace()),
+        _ => &[],
+    }
 }

@@ -3,7 +3,9 @@
 
 use std::ops::{ControlFlow, Range};
 
+use crate::functions::Call;
 use wakeline_types::{Backend, Result};
+use wakeline_value::Casing;
 
 use super::automaton::{Automaton, Edge, Label, Span, State};
 use super::tree::Preference;
@@ -53,6 +55,7 @@ pub(super) struct Search<'a> {
     pub automaton: &'a Automaton,
     text: &'a str,
     backend: &'a Backend,
+    casing: Casing,
     /// For each lookahead and lookbehind, where its body matches.
     looks: Vec<Places>,
     /// The active paths, in the order in which they started. If several reach the same state, only
@@ -69,15 +72,12 @@ pub(super) struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    pub fn new(
-        automaton: &'a Automaton,
-        text: &'a str,
-        backend: &'a Backend,
-    ) -> Result<Search<'a>> {
+    pub fn new(automaton: &'a Automaton, text: &'a str, call: &Call<'a>) -> Result<Search<'a>> {
         let mut search = Search {
             automaton,
             text,
-            backend,
+            backend: call.backend,
+            casing: call.style.casing,
             looks: Vec::new(),
             paths: Vec::new(),
             spare_paths: Vec::new(),
@@ -266,7 +266,7 @@ impl<'a> Search<'a> {
             for Edge { label, to } in &course.edges[state] {
                 match *label {
                     Label::Set(set) => self.paths.push(Path { set, then: *to, start }),
-                    Label::Anchor(anchor) if !anchor.holds(self.text, at) => {}
+                    Label::Anchor(anchor) if !anchor.holds(self.text, at, self.casing) => {}
                     Label::Look(look)
                         if self.looks[look].contains(at) == self.automaton.looks[look].negated => {}
                     _ => self.pending.push(*to),

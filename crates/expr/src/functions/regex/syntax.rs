@@ -1,6 +1,7 @@
 //! Parsing the dialect that PostgreSQL calls advanced regular expressions.
 
 use wakeline_types::{Error, Result};
+use wakeline_value::Casing;
 
 use super::escapes::{self, Escape};
 use super::tree::{Anchor, CharSet, Look, Node, Preference, Quantifier, Tree};
@@ -24,6 +25,7 @@ pub(super) struct Options {
     /// White space and `#` comments in the pattern are ignored.
     is_expanded: bool,
     is_literal: bool,
+    pub casing: Casing,
 }
 
 impl Options {
@@ -186,10 +188,11 @@ impl Parser<'_> {
             '[' if self.take("[:>:]]") => Node::Anchor(Anchor::WordEnd),
             '[' => {
                 let negated = self.take("^");
-                let members = brackets::members(&mut self.rest, self.group_count)?;
+                let members =
+                    brackets::members(&mut self.rest, self.group_count, self.options.casing)?;
                 self.set(members, negated)
             }
-            '\\' => match escapes::read(&mut self.rest, self.group_count)? {
+            '\\' => match escapes::read(&mut self.rest, self.group_count, self.options.casing)? {
                 Escape::Character(code) => self.character(code),
                 Escape::Class(members) => self.set(members, false),
                 Escape::Anchor(anchor) => Node::Anchor(anchor),
@@ -214,7 +217,7 @@ impl Parser<'_> {
         }
         let mut set = CharSet::new(members);
         if self.options.ignores_case {
-            set = set.in_both_cases();
+            set = set.in_both_cases(self.options.casing);
         }
         self.sets.push(if negated { set.complement() } else { set });
         Node::Set(self.sets.len() - 1)

@@ -1,5 +1,7 @@
 //! The syntax tree of a regular expression, and whether each part prefers a long or a short match.
 
+use wakeline_value::Casing;
+
 /// A set of characters, as sorted ranges that neither overlap nor touch.
 #[derive(Clone, Debug, Default)]
 pub(super) struct CharSet {
@@ -41,10 +43,15 @@ impl CharSet {
         CharSet::new(gaps)
     }
 
-    /// Adds the other case of each letter. As in the C locale, only ASCII has cases.
-    pub fn in_both_cases(&self) -> CharSet {
-        let letters = ('A'..='Z').chain('a'..='z').filter(|letter| self.contains(*letter));
-        let others = letters.map(|letter| u32::from(letter) ^ 0x20).map(|code| (code, code));
+    /// Adds the other case of each letter.
+    pub fn in_both_cases(&self, casing: Casing) -> CharSet {
+        /// No character after this one has a case.
+        const LAST_CASED: u32 = 0x1E943;
+        let last = if casing == Casing::Unicode { LAST_CASED } else { 0x7F };
+        let codes = self.ranges.iter().flat_map(|(low, high)| *low..=last.min(*high));
+        let cases =
+            codes.filter_map(char::from_u32).flat_map(|it| [casing.lower(it), casing.upper(it)]);
+        let others = cases.filter(|it| !self.contains(*it)).map(|it| (it.into(), it.into()));
         CharSet::new(others.chain(self.ranges.iter().copied()).collect())
     }
 
@@ -73,16 +80,16 @@ pub(super) enum Anchor {
 }
 
 impl Anchor {
-    pub fn holds(self, text: &str, at: usize) -> bool {
-        let before = at.checked_sub(1).map(|place| text.as_bytes()[place]);
-        let after = text.as_bytes().get(at).copied();
+    pub fn holds(self, text: &str, at: usize, casing: Casing) -> bool {
+        let before = text[..at].chars().next_back();
+        let after = text[at..].chars().next();
         let is_word =
-            |byte: Option<u8>| byte.is_some_and(|b| b.is_ascii_alphanumeric() || b == b'_');
+            |it: Option<char>| it.is_some_and(|it| casing.is_alphanumeric(it) || it == '_');
         match self {
             Anchor::TextStart => before.is_none(),
             Anchor::TextEnd => after.is_none(),
-            Anchor::LineStart => matches!(before, None | Some(b'\n')),
-            Anchor::LineEnd => matches!(after, None | Some(b'\n')),
+            Anchor::LineStart => matches!(before, None | Some('\n')),
+            Anchor::LineEnd => matches!(after, None | Some('\n')),
             Anchor::WordStart => !is_word(before) && is_word(after),
             Anchor::WordEnd => is_word(before) && !is_word(after),
             Anchor::WordBoundary => is_word(before) != is_word(after),

@@ -4,12 +4,12 @@ use wakeline_catalog::{ReplicaIdentity, Table};
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::context::Context;
-use crate::dictionary::{Dictionary, indexes};
+use crate::dictionary::Dictionary;
 
 /// The replica identity for the index `name`, which must be unique and have no nullable column.
 pub fn using_index(context: &Context, table: &Table, name: &str) -> Result<ReplicaIdentity> {
     let unfit = |message| Err(Error::new(SqlState::WRONG_OBJECT_TYPE, message));
-    let Some(index) = indexes(table).find(|index| index.name == name) else {
+    let Some(index) = table.all_indexes().find(|index| index.name == name) else {
         if Dictionary::of(context)?.relation_named(Some(&table.schema), name).is_some() {
             return unfit(format!("\"{name}\" is not an index for table \"{}\"", table.name));
         }
@@ -18,6 +18,11 @@ pub fn using_index(context: &Context, table: &Table, name: &str) -> Result<Repli
     };
     if !index.unique {
         return unfit(format!("cannot use non-unique index \"{name}\" as replica identity"));
+    }
+    if !index.is_plain() {
+        let message =
+            format!("cannot use partial or expression index \"{name}\" as replica identity");
+        return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
     }
     match index.positions().map(|position| &table.columns[position]).find(|each| !each.not_null) {
         Some(column) => unfit(format!(

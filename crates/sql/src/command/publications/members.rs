@@ -154,7 +154,9 @@ fn tables<'a>(context: &Context, objects: &'a PublicationObjects) -> Result<Tabl
 fn publishable(context: &Context, name: &QualifiedName) -> Result<Arc<Table>> {
     let kind = match Dictionary::of(context)?.relation_named(name.schema.as_deref(), &name.name) {
         Some(Relation::Sequence(_)) => "sequences",
-        Some(Relation::View(_)) => "system tables",
+        Some(Relation::View(_)) => "views",
+        Some(Relation::System(_)) => "system tables",
+        Some(Relation::Table(table)) if !table.is_streamed() => "temporary and unlogged tables",
         _ => return existing_table(context, name, LockMode::ShareUpdateExclusive),
     };
     Err(invalid(format!("cannot add relation \"{}\" to publication", name.name))

@@ -1,0 +1,55 @@
+//! The names that constraints, indexes and sequences get when a statement gives none.
+
+use wakeline_catalog::{Table, derived_name};
+use wakeline_types::{Result, SqlState};
+
+use super::fail;
+use crate::context::Context;
+
+/// Joins the table's name, `columns` and `suffix` into a name, and adds a number if that is taken.
+pub fn unused_name(context: &Context, table: &Table, columns: &[&str], suffix: &str) -> String {
+    let joined = columns.join("_");
+    let parts: Vec<&str> = [&table.name, &joined]
+        .into_iter()
+        .map(String::as_str)
+        .filter(|it| !it.is_empty())
+        .collect();
+    let is_taken = |name: &String| {
+        let mut own = table.index_names().chain(table.constraints().map(|(_, name)| name));
+        // The catalog's entry for this table is out of date, so only other relations count there.
+        let holder =
+            context.catalog(|catalog| catalog.relation(table.database, &table.schema, name));
+        own.any(|own| own == name) || holder.is_some_and(|holder| holder.id() != table.id)
+    };
+    let suffixes =
+        std::iter::once(suffix.to_owned()).chain((1_u32..).map(|it| format!("{suffix}{it}")));
+    suffixes
+        .map(|suffix| derived_name(&parts, &suffix))
+        .find(|name| !is_taken(name))
+        .unwrap_or_default()
+}
+
+/// The name that a new constraint was given, or else one made from the columns at `places`.
+pub fn constraint_name(
+    context: &Context,
+    table: &Table,
+    given: Option<&String>,
+    places: &[usize],
+    suffix: &str,
+) -> Result<String> {
+    let columns: Vec<_> = places.iter().map(|place| table.columns[*place].name.as_str()).collect();
+    match given {
+        Some(name) => require_free(table, name).map(|()| name.clone()),
+        None => Ok(unused_name(context, table, &columns, suffix)),
+    }
+}
+
+pub fn require_free(table: &Table, name: &str) -> Result<()> {
+    let is_not_null = table.not_null_names().any(|(_, taken)| taken == name);
+    if is_not_null || table.constraints().any(|(_, taken)| taken == name) {
+        let message =
+            format!("constraint \"{name}\" for relation \"{}\" already exists", table.name);
+        return fail(SqlState::DUPLICATE_OBJECT, message);
+    }
+    Ok(())
+}
