@@ -49,7 +49,9 @@ pub fn tolerate<T>(outcome: Result<T>) -> Option<T> {
         Err(error) => error,
     };
     let expected = matches!(&error.code.as_str()[..2], "08" | "25" | "40" | "55" | "57");
-    if !expected && !is_injected(&error) {
+    // A merge asks how much room there is, so a full disk can refuse it before any write fails.
+    let lacks_room = error.code == wakeline_types::SqlState::DISK_FULL;
+    if !expected && !lacks_room && !is_injected(&error) {
         violate(format_args!("a client got: {error}"));
     }
     trace(format_args!("{} ({})", error.message, error.code));

@@ -11,7 +11,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use wakeline_catalog::{Column, Object, PUBLIC, PrimaryKey, Table};
+use wakeline_catalog::{
+    Column, Labels, Object, PUBLIC, PrimaryKey, SUPERUSER_ID, Table, TypeDefinition, TypeKind,
+};
 use wakeline_engine::testing::all_rows;
 use wakeline_engine::{Connection, LockMode, Transaction, TransactionOptions};
 use wakeline_settings::{Isolation, SynchronousCommit};
@@ -125,6 +127,25 @@ pub fn create(connection: &Connection) -> Result<()> {
     transaction.commit(SynchronousCommit::Local)
 }
 
+/// Each added column has an enum of its own, so that a table's definition depends on other objects.
+fn create_enum(transaction: &Transaction, tx: Tx) -> Result<Type> {
+    let id = transaction.new_id()?;
+    // The next id is that of the array type.
+    transaction.new_id()?;
+    let mut labels = Labels(Vec::new());
+    labels.insert(0, transaction.new_id()?, "label");
+    let definition = Arc::new(TypeDefinition {
+        id,
+        database: transaction.database(),
+        schema: PUBLIC.to_owned(),
+        name: format!("e{}", tx.0),
+        owner: SUPERUSER_ID,
+        kind: TypeKind::Enum(labels),
+    });
+    transaction.create(Object::Type(definition.clone()))?;
+    Ok(definition.value_type())
+}
+
 /// Begins a transaction and makes the plan's changes. The caller ends the transaction.
 pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction> {
     let transaction = connection.begin(TransactionOptions::default())?;
@@ -133,7 +154,8 @@ pub fn write(connection: &Connection, tx: Tx, plan: &Plan) -> Result<Transaction
     let mode = |alters| if alters { LockMode::AccessExclusive } else { LockMode::RowExclusive };
     let mut entries = open(&transaction, ENTRIES, mode(plan.adds_column))?;
     if plan.adds_column {
-        Arc::make_mut(&mut entries).columns.push(Column::new(format!("c{}", tx.0), Type::Int8));
+        let column = Column::new(format!("c{}", tx.0), create_enum(&transaction, tx)?);
+        Arc::make_mut(&mut entries).columns.push(column);
         transaction.alter(Object::Table(entries.clone()))?;
     }
     let insert = |key, size| {
@@ -211,6 +233,11 @@ pub fn read(connection: &Connection, hold: Duration) -> Result<Vec<Tx>> {
     transaction.begin_statement();
     wakeline_types::world::sleep(hold);
     let tables = open_all()?;
+    for ty in tables[0].columns.iter().filter_map(|column| column.ty.user_type()) {
+        if transaction.catalog(|catalog| catalog.type_definition(ty)).is_err() {
+            violate(format_args!("a column's type {} has gone", ty.name()));
+        }
+    }
     let rows = |index: usize| all_rows(&transaction, &tables[index]);
     let entries = rows(0)?;
     let recent = rows(1)?;

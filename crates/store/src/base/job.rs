@@ -189,7 +189,7 @@ fn require_room(files: &Files, bytes: u64) -> Result<()> {
     }
     let message = format!(
         "compacting a table needs about {} MB of disk space, and {} MB are free",
-        bytes >> 20,
+        bytes.div_ceil(1 << 20),
         free >> 20
     );
     Err(Error::new(SqlState::DISK_FULL, message).hint("Free some space, or enlarge the disk."))
