@@ -1,4 +1,4 @@
-//! Functions of text. Positions count characters from 1; only ASCII letters have a case.
+//! Functions of text. Positions count characters from 1.
 
 use std::ops::Range;
 

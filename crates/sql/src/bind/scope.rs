@@ -192,8 +192,16 @@ impl Scope {
 
     /// The scope of a row that has this one's columns and then those of `right`.
     pub fn beside(mut self, mut right: Scope) -> Result<Scope> {
-        let mut names = right.tables.iter().map(|table| &table.name);
-        if let Some(name) = names.find(|name| self.table(name).is_some()) {
+        for ScopeTable { name, schema, .. } in &right.tables {
+            let Some(namesake) = self.entry(name) else { continue };
+            if schema
+                .as_ref()
+                .zip(namesake.schema.as_ref())
+                .is_some_and(|(one, other)| one != other)
+            {
+                return Err(Error::unsupported("reading two tables of one name in one FROM")
+                    .hint("Give one of them an alias."));
+            }
             let message = format!("table name \"{name}\" specified more than once");
             return Err(Error::new(SqlState::DUPLICATE_ALIAS, message));
         }

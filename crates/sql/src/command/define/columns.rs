@@ -86,6 +86,10 @@ pub fn number(
         let message = "identity column type must be smallint, integer, or bigint";
         return fail(SqlState::INVALID_PARAMETER_VALUE, message);
     }
+    if options.name.iter().flat_map(|given| &given.schema).any(|schema| *schema != table.schema) {
+        let message = "an identity sequence outside its table's schema is not supported";
+        return fail(SqlState::FEATURE_NOT_SUPPORTED, message);
+    }
     let derived = || unused_name(context, table, &[&column.name], "seq");
     let name = options.name.as_ref().map_or_else(derived, |given| given.name.clone());
     let id = sequences::add(context, table.owner, [&table.schema, &name], column.ty, options)?.id;
@@ -108,6 +112,15 @@ pub fn generate(
     let formula = reader.formula(context, expr)?;
     if !is_immutable(&assigned(reader.load(context, &formula)?, column, &context.style)?) {
         return fail(SqlState::INVALID_OBJECT_DEFINITION, "generation expression is not immutable");
+    }
+    // PostgreSQL refuses this too, so a dump that had it could not be restored there.
+    let has_user_type = |at: usize| {
+        let Column { domain, ty, .. } = &table.columns[at];
+        domain.or(ty.user_type()).is_some()
+    };
+    if is_virtual && formula.positions().chain([place]).any(has_user_type) {
+        let message = "a virtual generated column cannot use an enum or a domain";
+        return fail(SqlState::FEATURE_NOT_SUPPORTED, message);
     }
     table.columns[place].generated = Some(Generated { formula, is_virtual });
     let generated = table.live_columns().filter_map(|(_, column)| column.generated.as_ref());
