@@ -150,7 +150,7 @@ fn consumers_stay_connected_when_the_middle_of_a_cascade_is_promoted() {
         assert_eq!(consumer.next_transaction(), [inserted(2, "before")]);
         assert_eq!(consumer.next_transaction(), [inserted(3, "after")]);
     }
-    assert_eq!(leaf.sql("SELECT received_tli FROM pg_stat_wal_receiver"), "2");
+    leaf.wait_for("SELECT received_tli FROM pg_stat_wal_receiver", "2");
     assert!(leaf.segment_file(1, fork).with_extension("partial").exists());
 }
 
