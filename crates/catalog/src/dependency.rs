@@ -84,7 +84,7 @@ impl Edges {
     }
 
     fn add_type(&mut self, part: Part, column: &Column) {
-        let ty = column.domain.or(column.ty.user_type());
+        let ty = column.user_type();
         self.add(part, DependencyKind::Normal, ty.map(|ty| Address::whole(ty.id)));
     }
 

@@ -174,6 +174,11 @@ impl Column {
         }
     }
 
+    /// The column's domain, or else the enum of its values or of their elements.
+    pub fn user_type(&self) -> Option<UserType> {
+        self.domain.or(self.ty.user_type())
+    }
+
     /// The id of the type that the column was declared with.
     pub fn type_id(&self) -> Oid {
         self.domain.map_or(self.ty.oid(), |domain| domain.id)

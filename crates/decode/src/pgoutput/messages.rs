@@ -131,7 +131,7 @@ pub(super) fn describe_types(
         compose!(&mut out; column.type_id(), Name::new(schema, encoding)?, Name::new(column.ty.name(), encoding)?);
         Ok(out)
     };
-    columns.filter(|it| it.domain.or(it.ty.user_type()).is_some()).map(describe).collect()
+    columns.filter(|it| it.user_type().is_some()).map(describe).collect()
 }
 
 /// Writes the published columns of a table's rows.

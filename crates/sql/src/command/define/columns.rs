@@ -114,10 +114,7 @@ pub fn generate(
         return fail(SqlState::INVALID_OBJECT_DEFINITION, "generation expression is not immutable");
     }
     // PostgreSQL refuses this too, so a dump that had it could not be restored there.
-    let has_user_type = |at: usize| {
-        let Column { domain, ty, .. } = &table.columns[at];
-        domain.or(ty.user_type()).is_some()
-    };
+    let has_user_type = |at: usize| table.columns[at].user_type().is_some();
     if is_virtual && formula.positions().chain([place]).any(has_user_type) {
         let message = "a virtual generated column cannot use an enum or a domain";
         return fail(SqlState::FEATURE_NOT_SUPPORTED, message);

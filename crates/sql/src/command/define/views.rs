@@ -89,8 +89,13 @@ fn ambiguous(view: &UserView) -> Error {
         .hint("Define the view with a distinct alias for each table, and with JOIN ... ON.")
 }
 
-/// Fails unless the stored text of `view` can be bound, and gives the view's columns.
+/// Fails unless the stored query of `view` can be bound, and its columns have the view's types.
 pub fn require_readable(context: &Context, view: &UserView) -> Result<()> {
+    checked_text(context, view).map(drop)
+}
+
+/// Checks `view` as [`require_readable`] does, and returns its query as it is now understood.
+fn checked_text(context: &Context, view: &UserView) -> Result<String> {
     let read = respell(context, view).map_err(|error| match error.code {
         SqlState::UNDEFINED_COLUMN | SqlState::AMBIGUOUS_COLUMN => {
             ambiguous(view).detail(error.message.clone())
@@ -98,7 +103,7 @@ pub fn require_readable(context: &Context, view: &UserView) -> Result<()> {
         _ => error.without_position().context(format!("the query of view \"{}\"", view.name)),
     })?;
     match read.columns.iter().map(|it| it.ty).eq(view.columns.iter().map(|it| it.ty)) {
-        true => Ok(()),
+        true => Ok(read.text),
         false => {
             Err(Error::unsupported(format_args!("storing the query of view \"{}\"", view.name))
                 .hint("Cast its columns to their types."))
@@ -116,8 +121,7 @@ pub fn readers_of(context: &Context, relation: Oid) -> Result<Vec<(Arc<UserView>
 /// Fails if a new column has captured a name in one of the views that [`readers_of`] returned.
 pub fn require_same_meaning(context: &Context, readers: &[(Arc<UserView>, String)]) -> Result<()> {
     for (view, before) in readers {
-        require_readable(context, view)?;
-        if respell(context, view)?.text != *before {
+        if checked_text(context, view)? != *before {
             return Err(ambiguous(view));
         }
     }
