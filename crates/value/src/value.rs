@@ -220,6 +220,19 @@ impl Value {
         String::from_utf8(out).expect("text forms are UTF-8")
     }
 
+    /// Whether two values of one type are stored alike. Equal ones may not be, as with `1.0` and
+    /// `1.00`, or `0` and `-0`.
+    pub fn is_identical(&self, other: &Value) -> bool {
+        match (self, other) {
+            (Value::Float(a), Value::Float(b)) => a.to_bits() == b.to_bits(),
+            (Value::Float4(a), Value::Float4(b)) => a.to_bits() == b.to_bits(),
+            (Value::Array(a), Value::Array(b)) => {
+                a.shape() == b.shape() && a.iter().zip(b.iter()).all(|(a, b)| a.is_identical(b))
+            }
+            _ => self == other,
+        }
+    }
+
     /// SQL's order for two values of one type, under the C collation. Null sorts last.
     pub fn compare(&self, other: &Value) -> Ordering {
         match (self, other) {

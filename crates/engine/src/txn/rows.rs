@@ -92,9 +92,9 @@ impl Transaction {
             {
                 return Ok(Some(Err(obstacle)));
             }
-            let is_changed = |place: usize| {
-                table.identifies(place) && !is_stored_alike(&old[place], &new[place])
-            };
+            // A consumer may know a row by the spelling of its key, so `1.00` for `1.0` is a new key.
+            let is_changed =
+                |place: usize| table.identifies(place) && !old[place].is_identical(&new[place]);
             let logs_old =
                 table.replica_identity == ReplicaIdentity::Full || (0..old.len()).any(is_changed);
             let identity = &if logs_old { identity(table, old) } else { Vec::new() };
@@ -309,7 +309,7 @@ impl Transaction {
 pub(super) fn changes_a_key(table: &Table, old: &[Value], new: &[Value]) -> bool {
     let unique = table.indexes.iter().filter(|index| index.unique && index.is_plain());
     let mut keys = unique.flat_map(|it| it.positions()).chain(table.key_columns().iter().copied());
-    keys.any(|position| old[position] != new[position])
+    keys.any(|position| !old[position].is_identical(&new[position]))
 }
 
 pub(super) fn concurrent_update() -> Error {
@@ -375,21 +375,6 @@ fn hidden_key(numbers: [u64; 2], key: &mut Vec<u8>) {
         let zeros = number.leading_zeros() as usize / 8;
         key.push(8 - zeros as u8);
         key.extend_from_slice(&number.to_be_bytes()[zeros..]);
-    }
-}
-
-/// Equal values can be spelt differently, as `1.0` and `1.00` are. A consumer may know a row by the
-/// spelling of its key, so a new spelling counts as a new key.
-fn is_stored_alike(old: &Value, new: &Value) -> bool {
-    let stored = |value| {
-        let mut bytes = Vec::new();
-        row::encode(std::iter::once(value), &mut bytes);
-        bytes
-    };
-    match (old, new) {
-        // The commonest keys have one spelling, and are compared without a copy.
-        (Value::Int(_) | Value::Text(_) | Value::Uuid(_), _) => old == new,
-        _ => stored(old) == stored(new),
     }
 }
 

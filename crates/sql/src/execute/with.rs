@@ -70,11 +70,16 @@ impl Operator for Reader {
 }
 
 /// Returns the rows of `input`, and then runs the data-modifying `WITH` queries to completion.
-pub fn completing(context: &Context, input: Rows, changes: Vec<Rc<CommonTable>>) -> Result<Rows> {
+pub fn completing(
+    context: &mut Context,
+    input: Rows,
+    changes: Vec<Rc<CommonTable>>,
+) -> Result<Rows> {
     if changes.is_empty() {
         return Ok(input);
     }
     context.transaction()?.require_writable("SELECT")?;
+    context.pending_checks.has_nested_changes = true;
     Ok(Box::new(Completing { input, changes }))
 }
 

@@ -18,7 +18,6 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Type, Value, compare_lists};
 
-use super::is_identical;
 use super::pending::{Event, Modes, Queue, Topic};
 use super::reference::{KeyValues, Reference, any_row};
 use crate::bind::{assigned, column_default};
@@ -81,7 +80,7 @@ impl KeysOf {
         for (child, key) in &self.0 {
             let places = &key.parent_columns;
             let is_kept =
-                new.is_some_and(|new| places.iter().all(|at| is_identical(&old[*at], &new[*at])));
+                new.is_some_and(|new| places.iter().all(|at| old[*at].is_identical(&new[*at])));
             if is_kept || places.iter().any(|place| old[*place].is_null()) {
                 continue;
             }
@@ -117,7 +116,9 @@ pub(super) fn child_written(
         }
         let types = types_of(child, &key.columns);
         let waits = context.pending_checks.is_deferred(key);
-        if !waits && !values.iter().any(Value::is_null) {
+        // A check can be made at once only if nothing in the statement can still take the parent away.
+        let parent_may_go = key.parent == child.id || context.pending_checks.has_nested_changes;
+        if !waits && !parent_may_go && !values.iter().any(Value::is_null) {
             let known = match parents.entry(key.id) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(place) => {
@@ -151,6 +152,7 @@ pub fn finish_statement(context: &mut Context) -> Result<()> {
         let queue = std::mem::take(&mut context.pending_checks.immediate);
         work_through(context, &queue, |_| true)?;
     }
+    context.pending_checks.has_nested_changes = false;
     Ok(())
 }
 

@@ -28,19 +28,6 @@ pub use self::pending::{PendingChecks, PendingMark};
 use crate::bind::{RowExpression, assigned};
 use crate::context::Context;
 
-/// Whether two values of a column are stored alike. Equal ones may not be, as with `1.0` and `1.00`.
-fn is_identical(old: &Value, new: &Value) -> bool {
-    let stored = |value| {
-        let mut bytes = Vec::new();
-        wakeline_value::row::encode_field(value, &mut bytes);
-        bytes
-    };
-    match (old, new) {
-        (Value::Null, _) | (_, Value::Null) | (Value::Int(_), _) => old == new,
-        _ => stored(old) == stored(new),
-    }
-}
-
 /// The rules of one table, bound and ready to evaluate.
 pub struct TableRules {
     table: Arc<Table>,
@@ -107,7 +94,7 @@ impl TableRules {
         for (place, value) in &self.generated {
             row[*place] = value.eval(row, context)?;
         }
-        let is_new = |place: usize| old.is_none_or(|old| !is_identical(&old[place], &row[place]));
+        let is_new = |place: usize| old.is_none_or(|old| !old[place].is_identical(&row[place]));
         let mut domains = self.domains.iter().filter(|(place, _)| is_new(*place));
         domains.try_for_each(|(place, domain)| domain.verify(context, &row[*place]))
     }

@@ -110,6 +110,8 @@ pub struct PendingChecks {
     /// It only grows, so that a savepoint needs to keep only its length.
     pub(super) deferred: Queue,
     pub(super) modes: Option<Rc<Modes>>,
+    /// Whether the current statement has a `WITH` query that changes rows.
+    pub has_nested_changes: bool,
 }
 
 #[derive(Default)]
