@@ -177,6 +177,22 @@ fn row_test(a: Expr, comparison: Comparison, b: Expr) -> Expr {
     form("compare_rows", vec![a, b, Expr::constant(comparison.symbol(), Type::Text)], Type::Bool)
 }
 
+/// Fails unless two records can be compared as they are. Unlike in a comparison of two `ROW`
+/// constructors, no field is converted, and a null equals a null.
+pub(crate) fn require_alike_records(a: &Expr, b: &Expr) -> Result<()> {
+    let field_types = |record: &Expr| -> Option<Vec<Type>> {
+        match record.is_row() {
+            true => Some(record.operands().iter().map(|field| field.ty).collect()),
+            false => Some(record.named_fields()?.iter().map(|(_, field)| field.ty).collect()),
+        }
+    };
+    match field_types(a).zip(field_types(b)) {
+        Some((a, b)) if a == b && a.iter().all(|ty| comparison_type(*ty, *ty).is_some()) => Ok(()),
+        _ => Err(Error::unsupported("comparing records whose fields are not known to be alike")
+            .hint("Compare their fields, as in (a.x, a.y) = (b.x, b.y).")),
+    }
+}
+
 /// Casts the fields of the rows so that the fields in each position have the same type.
 pub(crate) fn align_rows(rows: &mut [&mut Expr], style: &Style) -> Result<()> {
     let width = rows[0].operands().len();

@@ -44,6 +44,8 @@ pub struct Signature {
     /// Whether the function is called with null arguments. If not, a null argument makes the result
     /// null, or an empty set.
     takes_nulls: bool,
+    /// Whether only ASCII letters have a case for the function, whatever the database's locale.
+    pub(crate) has_ascii_case: bool,
 }
 
 impl Signature {
@@ -89,6 +91,7 @@ impl Signature {
             returns_set: set_of.is_some(),
             volatility: if volatile { Volatility::Volatile } else { Volatility::Stable },
             takes_nulls,
+            has_ascii_case: false,
         })
     }
 
@@ -166,6 +169,11 @@ impl<Body: Copy> FunctionTable<Body> {
             }
         }
         table
+    }
+
+    pub(crate) fn with_ascii_case(mut self) -> FunctionTable<Body> {
+        self.functions.iter_mut().for_each(|function| function.signature.has_ascii_case = true);
+        self
     }
 
     /// The functions called `name`, each with its index in [`all`](Self::all).

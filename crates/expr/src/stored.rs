@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use wakeline_types::{Backend, Error, Result, SqlState};
 use wakeline_value::{Style, Type, UserType, Value, row};
 
-use crate::functions::FORM_FUNCTIONS;
+use crate::functions::{ASCII_FUNCTIONS, FORM_FUNCTIONS};
 use crate::{
     Comparison, Environment, Expr, ExprKind, ExternalId, FUNCTIONS, PureFunction, Quantifier,
 };
@@ -35,6 +35,8 @@ enum Operation {
     Labels(Vec<u8>),
     Column(usize),
     Call(String, Vec<Type>),
+    /// A call whose operands have the collation `C`.
+    AsciiCall(String, Vec<Type>),
     Cast(Type),
     Compare(String),
     Distinct,
@@ -103,7 +105,9 @@ fn flatten(expr: &Expr, depth: usize, steps: &mut Vec<Step>) -> Result<()> {
         ExprKind::Constant(value) => Operation::Constant(to_stored_text(value)),
         ExprKind::Column(place) => Operation::Column(*place),
         ExprKind::Call(function, _) => {
-            Operation::Call(function.signature.name.to_owned(), parameter_types(function))
+            let is_ascii = function.signature.has_ascii_case;
+            let call = if is_ascii { Operation::AsciiCall } else { Operation::Call };
+            call(function.signature.name.to_owned(), parameter_types(function))
         }
         ExprKind::Cast(_, to) => Operation::Cast(*to),
         ExprKind::Compare(comparison, _) => Operation::Compare(comparison.symbol().to_owned()),
@@ -139,8 +143,10 @@ fn build(operation: &Operation, ty: Type, operands: Vec<Expr>) -> Result<ExprKin
         Operation::Constant(text) => ExprKind::Constant(read(text, ty)?),
         Operation::Labels(bytes) => ExprKind::Constant(row::decode_field(ty, bytes)?),
         Operation::Column(place) => ExprKind::Column(*place),
-        Operation::Call(name, types) => {
-            let mut overloads = FUNCTIONS.overloads(name).chain(FORM_FUNCTIONS.overloads(name));
+        Operation::Call(name, types) | Operation::AsciiCall(name, types) => {
+            let is_ascii = matches!(operation, Operation::AsciiCall(..));
+            let table = if is_ascii { &ASCII_FUNCTIONS } else { &FUNCTIONS };
+            let mut overloads = table.overloads(name).chain(FORM_FUNCTIONS.overloads(name));
             let found = overloads.find(|(_, function)| parameter_types(function) == *types);
             ExprKind::Call(found.ok_or_else(damaged)?.1, operands)
         }

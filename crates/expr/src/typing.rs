@@ -5,7 +5,7 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Category, Style, Type, Value};
 
 use crate::cast::convert;
-use crate::composite::align_rows;
+use crate::composite::{align_rows, require_alike_records};
 use crate::resolve::no_such_operator;
 use crate::{Coercion, Comparison, Expr, ExprKind, can_cast};
 
@@ -95,6 +95,9 @@ fn comparable(comparison: Comparison, a: Expr, b: Expr, style: &Style) -> Result
     let tests_equality = matches!(comparison, Comparison::Equal | Comparison::NotEqual);
     if tests_equality && a.ty == Type::Xid && matches!(b.ty, Type::Int2 | Type::Int4) {
         return Ok(Box::new([a, b]));
+    }
+    if (a.ty, b.ty) == (Type::Record, Type::Record) {
+        return require_alike_records(&a, &b).map(|()| Box::new([a, b]));
     }
     let ty = comparison_type(a.ty, b.ty)
         .filter(|ty| tests_equality || *ty != Type::Xid)

@@ -80,8 +80,9 @@ pub fn bracketed(node: &SyntaxNode, deepest: &mut usize) -> Result<Subscript<Exp
 
 pub fn collated(node: &SyntaxNode) -> Result<Tree> {
     open(node, &[COLLATE_KW], |parts| {
-        collation(&parts.required(COLLATION_REF)?)?;
-        tree(&parts.next()?)
+        let name = collation(&parts.required(COLLATION_REF)?)?;
+        let operand = tree(&parts.next()?)?;
+        Tree::join([operand], location(node), |[it]| ExprKind::Collate(it.into(), name))
     })
 }
 

@@ -13,6 +13,7 @@ use super::parts::{
 };
 use super::types::type_name;
 use super::{expr, misplaced, query, syntax_error};
+use crate::ast::ExprKind;
 use crate::ast::{
     ColumnDefinition, Constraint, CreateTable, Definition, Key, LikeOption, Name, NewTable,
     References, Rule, SequenceOptions, TableElement, TypeName, ValueSource,
@@ -138,7 +139,13 @@ pub(super) fn typed_value(
                 return conflict("multiple default values specified");
             }
             DEFAULT_CONSTRAINT => {
-                let default = only(clause, &[DEFAULT_KW, CONSTRAINT_NAME_CLAUSE], expr::lower)?;
+                let mut default = only(clause, &[DEFAULT_KW, CONSTRAINT_NAME_CLAUSE], expr::lower)?;
+                // A `COLLATE` that follows the default belongs to the column.
+                if clause.last_child().is_some_and(|value| value.kind() != PAREN_EXPR)
+                    && let ExprKind::Collate(value, name) = default.kind
+                {
+                    (default, column.collation) = (*value, name);
+                }
                 column.source = Some(ValueSource::Default(default));
             }
             GENERATED_CONSTRAINT => {

@@ -18,6 +18,8 @@ pub struct ColumnSource {
     /// The table's OID, and the column's number in the table, counted from 1.
     pub column: Option<(Oid, u16)>,
     pub typmod: Typmod,
+    /// Whether the collation is `C` or its like, rather than the database's.
+    pub is_collated_c: bool,
     /// The names and types of the fields, if the column is a record that a function returned.
     pub fields: &'static [(&'static str, Type)],
 }
@@ -42,6 +44,7 @@ impl ColumnSource {
         ColumnSource {
             column: Some((relation, place as u16 + 1)),
             typmod: columns[place].typmod,
+            is_collated_c: columns[place].collation.is_some(),
             fields: &[],
         }
     }

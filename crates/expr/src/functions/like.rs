@@ -23,7 +23,7 @@ fn like(v: &[Value], call: &Call, same: impl Fn(&char, &char) -> bool) -> Result
 }
 
 fn like_in_any_case(v: &[Value], call: &Call) -> Result<bool> {
-    let casing = call.style.casing;
+    let casing = call.casing();
     like(v, call, |a, b| a == b || casing.lower(*a) == casing.lower(*b))
 }
 

@@ -20,12 +20,12 @@ mod time;
 use std::sync::LazyLock;
 
 use wakeline_types::{Backend, Error, Result, SqlState};
-use wakeline_value::{Style, Value};
+use wakeline_value::{Casing, Style, Value};
 
 pub use self::crypto::password_salt;
 pub(crate) use self::forms::{FORM_FUNCTIONS, form};
 pub(crate) use self::number::{checked_float, narrow_float};
-use crate::{Function, FunctionTable, Signature};
+use crate::{Expr, ExprKind, Function, FunctionTable, Signature};
 
 /// The context that a function's body receives besides its arguments. The arguments always match
 /// the signature in number and type.
@@ -35,12 +35,24 @@ pub struct Call<'a> {
     pub(crate) backend: &'a Backend,
 }
 
+impl Call<'_> {
+    fn casing(&self) -> Casing {
+        if self.signature.has_ascii_case { Casing::Ascii } else { self.style.casing }
+    }
+}
+
 type Body = fn(&[Value], &Call<'_>) -> Result<Value>;
 type Section = &'static [(&'static str, Body)];
 
 pub type PureFunction = Function<Body>;
 
-pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
+pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(function_table);
+
+/// The same functions at the same indexes, for operands whose collation is `C`.
+pub(crate) static ASCII_FUNCTIONS: LazyLock<FunctionTable<Body>> =
+    LazyLock::new(|| function_table().with_ascii_case());
+
+fn function_table() -> FunctionTable<Body> {
     FunctionTable::new(&[
         number::INTEGERS,
         number::NUMERICS,
@@ -60,7 +72,23 @@ pub static FUNCTIONS: LazyLock<FunctionTable<Body>> = LazyLock::new(|| {
         position::POSITIONS,
         network::NETWORKS,
     ])
-});
+}
+
+impl Expr {
+    /// Makes only ASCII letters have a case for the operation at the top of this tree.
+    pub fn use_ascii_case(&mut self) {
+        match &mut self.kind {
+            ExprKind::Call(function, _) => {
+                let mut overloads = FUNCTIONS.overloads(function.signature.name);
+                if let Some((index, _)) = overloads.find(|(_, each)| each == function) {
+                    *function = &ASCII_FUNCTIONS.all()[index];
+                }
+            }
+            ExprKind::Quantified(_, quantifier) => quantifier.test.use_ascii_case(),
+            _ => {}
+        }
+    }
+}
 
 /// Converts a function body's result to a [`Value`].
 fn ok(value: impl Into<Value>) -> Result<Value> {

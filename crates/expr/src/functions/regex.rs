@@ -71,7 +71,7 @@ fn compile(pattern: &Value, flags: &str, call: &Call) -> Result<Rc<Automaton>> {
         static CACHE: RefCell<Vec<Cached>> = const { RefCell::new(Vec::new()) };
     }
     let mut options = Options::default();
-    options.casing = call.style.casing;
+    options.casing = call.casing();
     for flag in flags.chars() {
         if !options.apply(flag)? {
             return Err(invalid_parameter(format!(

@@ -31,9 +31,9 @@ pub(super) const TEXT: Section = &[
     ("octet_length(text) -> int4; octet_length(bpchar) -> int4",
      |v, _| ok(v[0].as_text()?.len() as i64)),
     ("lower(text) -> text",
-     |v, call| ok(v[0].as_text()?.chars().map(|it| call.style.casing.lower(it)).collect::<String>())),
+     |v, call| ok(v[0].as_text()?.chars().map(|it| call.casing().lower(it)).collect::<String>())),
     ("upper(text) -> text",
-     |v, call| ok(v[0].as_text()?.chars().map(|it| call.style.casing.upper(it)).collect::<String>())),
+     |v, call| ok(v[0].as_text()?.chars().map(|it| call.casing().upper(it)).collect::<String>())),
     ("reverse(text) -> text", |v, _| ok(v[0].as_text()?.chars().rev().collect::<String>())),
     ("repeat(text, int4) -> text", |v, _| {
         let text = v[0].as_text()?;
@@ -90,7 +90,7 @@ pub(super) const TEXT: Section = &[
         sized(&[before, new, slice(text, count(kept + replaced)..usize::MAX)].concat())
     }),
     ("initcap(text) -> text", |v, call| {
-        let casing = call.style.casing;
+        let casing = call.casing();
         let words = v[0].as_text()?.split_inclusive(|c| !casing.is_alphanumeric(c));
         ok(words.flat_map(|word| word.char_indices()).map(|(at, c)| match at {
             0 => casing.upper(c),

@@ -33,6 +33,8 @@ pub enum ExprKind {
     /// A prefix or infix operator, with its one or two operands.
     Operator(String, Vec<Expr>),
     Cast(Box<Expr>, TypeName),
+    /// The operand and the name of its collation, unless that is the default.
+    Collate(Box<Expr>, Option<String>),
     Not(Box<Expr>),
     And(Vec<Expr>),
     Or(Vec<Expr>),

@@ -151,7 +151,7 @@ impl<'a> Destination<'a> {
     fn change(self, action: Action) -> Result<Change> {
         let returning = self.written.returning.as_ref().map(|targets| {
             let binder = &mut self.nesting.binder(&self.scope);
-            let clause = Clause::plain("RETURNING");
+            let clause = Clause::RETURNING;
             let outputs = Outputs::bind(binder, clause, targets, &[])?;
             self.check_reads(&outputs.exprs)?;
             Ok((outputs.columns(), outputs.exprs))

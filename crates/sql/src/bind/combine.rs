@@ -46,7 +46,9 @@ pub fn common_columns(
     let common = |(a, b): (&ResultColumn, &ResultColumn)| {
         let ty =
             unify(operator.name(), &mut [&mut Expr::null(a.ty), &mut Expr::null(b.ty)], style)?;
-        Ok(ResultColumn::computed(&a.name, ty))
+        let mut column = ResultColumn::computed(&a.name, ty);
+        column.source.is_collated_c = a.source.is_collated_c || b.source.is_collated_c;
+        Ok(column)
     };
     left.columns.iter().zip(&right.columns).map(common).collect()
 }

@@ -1,6 +1,6 @@
 //! Binding expressions.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::cmp::Ordering;
 
 use wakeline_catalog::Address;
@@ -11,6 +11,7 @@ use wakeline_expr::{
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
 
+use super::collation::Collation;
 use super::nesting::Nesting;
 use super::notes::{Notes, ResolvedCall};
 use super::parameters::Parameters;
@@ -36,6 +37,8 @@ pub struct Binder<'a> {
     pub(super) clause: Clause,
     pub(super) windows: Windows<'a>,
     pub(super) notes: Option<&'a RefCell<Notes>>,
+    /// The collation of the operands that the current operation has so far.
+    pub(super) collation: Cell<Collation>,
     pub aggregates: Vec<AggregateCall>,
     pub sets: Vec<SetCall>,
 }
@@ -53,6 +56,7 @@ impl Clause {
     pub const OUTPUT: Clause =
         Clause { name: "SELECT", allows_aggregates: true, allows_sets: true, allows_windows: true };
     pub const WINDOW: Clause = Clause { name: "a window or its arguments", ..Clause::HAVING };
+    pub const RETURNING: Clause = Clause::plain("RETURNING");
     pub const HAVING: Clause = Clause { allows_aggregates: true, ..Clause::plain("HAVING") };
     pub const FROM: Clause = Clause { allows_sets: true, ..Clause::plain("functions in FROM") };
 
@@ -99,14 +103,24 @@ impl<'a> Binder<'a> {
             windows: Windows::default(),
             clause: Clause::OUTPUT,
             notes: None,
+            collation: Cell::default(),
             aggregates: Vec::new(),
             sets: Vec::new(),
         }
     }
 
     pub fn bind(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
-        let mut bound = self.within(clause, |binder| binder.expr(expr))?;
-        fold_labels(self.context, &mut bound).map(|()| bound).at(expr.at)
+        self.bind_with_collation(clause, expr).map(|(bound, _)| bound)
+    }
+
+    pub(super) fn bind_with_collation(
+        &mut self,
+        clause: Clause,
+        expr: &ast::Expr,
+    ) -> Result<(Expr, Collation)> {
+        let (bound, collation) = self.apart(|it| it.within(clause, |binder| binder.expr(expr)));
+        let mut bound = bound?;
+        fold_labels(self.context, &mut bound).map(|()| (bound, collation)).at(expr.at)
     }
 
     pub fn condition(&mut self, clause: Clause, expr: &ast::Expr) -> Result<Expr> {
@@ -144,9 +158,19 @@ impl<'a> Binder<'a> {
         bound
     }
 
+    pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
+        if let ast::ExprKind::Collate(operand, name) = &expr.kind {
+            let bound = self.collated(operand, name.as_deref());
+            return bound.inspect(|bound| self.note_type(expr, bound)).at(expr.at);
+        }
+        let (mut bound, operands) = self.apart(|binder| binder.operation(expr));
+        bound.iter_mut().for_each(|bound| self.collate_operation(bound, operands));
+        bound
+    }
+
     /// This function is recursive, so each kind of expression is bound in a separate function to
     /// keep the stack frame small.
-    pub(super) fn expr(&mut self, expr: &ast::Expr) -> Result<Expr> {
+    fn operation(&mut self, expr: &ast::Expr) -> Result<Expr> {
         use ast::ExprKind::*;
         match &expr.kind {
             Literal(value) => Ok(literal(value)),
@@ -162,6 +186,7 @@ impl<'a> Binder<'a> {
             Call(call) => self.call(call),
             Operator(symbol, operands) => self.operator(symbol, operands),
             Cast(operand, ty) => self.cast(operand, ty),
+            Collate(..) => self.expr(expr),
             Not(operand) => self.truth("NOT", operand).map(|truth| truth.negated_if(true)),
             And(operands) => self.connective("AND", operands, ExprKind::And),
             Or(operands) => self.connective("OR", operands, ExprKind::Or),
@@ -202,6 +227,7 @@ impl<'a> Binder<'a> {
         let value = self.cast_operand(operand, target.ty.element())?;
         let value = value.cast(target.ty, Coercion::Explicit, self.style).at(operand.at)?;
         let value = value.fitted(target.typmod, Coercion::Explicit);
+        self.note_collation(Collation::implicit(target.collation.is_some()));
         Ok(target.domain.into_iter().fold(value, domain_value_call))
     }
 
@@ -312,7 +338,7 @@ impl<'a> Binder<'a> {
         self.conditionally("CASE", |binder| match subject {
             None => binder.arms(None, arms, otherwise),
             Some(subject) => {
-                let subject = binder.expr(subject)?.settled();
+                let subject = binder.apart(|binder| binder.expr(subject)).0?.settled();
                 subject.shared(|subject| binder.arms(Some(subject), arms, otherwise))
             }
         })
@@ -327,7 +353,11 @@ impl<'a> Binder<'a> {
         let mut bound = Vec::with_capacity(arms.len());
         for [when, then] in arms {
             let condition = match subject.cloned() {
-                Some(subject) => subject.compare(Comparison::Equal, self.expr(when)?, self.style),
+                Some(subject) => subject.compare(
+                    Comparison::Equal,
+                    self.apart(|it| it.expr(when)).0?,
+                    self.style,
+                ),
                 None => self.truth("CASE/WHEN", when),
             };
             bound.push([condition.at(when.at)?, self.expr(then)?]);
@@ -457,7 +487,7 @@ impl<'a> Binder<'a> {
         }
         let filter = call.filter.as_ref().map(|each| self.condition(Clause::plain("FILTER"), each));
         let bound = AggregateCall {
-            order: self.input_order(call, function.body, &arguments)?,
+            order: self.apart(|it| it.input_order(call, function.body, &arguments)).0?,
             function,
             arguments,
             distinct: call.distinct,

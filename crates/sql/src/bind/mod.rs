@@ -3,6 +3,7 @@
 //! A table is locked when it is bound, so its definition cannot change before the plan runs.
 
 mod change;
+mod collation;
 mod combine;
 mod conflict;
 mod expr;
@@ -23,6 +24,7 @@ mod window;
 mod with;
 
 pub use self::change::{assigned, column_default, converted, copied_row, delete, insert, update};
+pub use self::collation::require_collatable;
 pub use self::notes::{ColumnReference, Notes};
 pub use self::parameters::{Parameters, argument};
 pub use self::purity::is_immutable;

@@ -212,7 +212,9 @@ impl Outputs {
         for target in targets {
             match target {
                 Target::All { schema, table, at } => {
-                    let all = binder.star(schema.as_deref(), table.as_deref()).at(*at)?;
+                    let all = binder
+                        .within(clause, |it| it.star(schema.as_deref(), table.as_deref()))
+                        .at(*at)?;
                     outputs.add_expanded(binder, target, all);
                 }
                 Target::Fields(record) => {
@@ -220,8 +222,8 @@ impl Outputs {
                     outputs.add_expanded(binder, target, all);
                 }
                 Target::Expr { expr, alias } => {
-                    let bound = binder.bind(clause, expr)?;
-                    outputs.sources.push(match &expr.kind {
+                    let (bound, collation) = binder.bind_with_collation(clause, expr)?;
+                    let source = match &expr.kind {
                         ast::ExprKind::Cast(_, ty) => {
                             let typmod = super::typed_column(binder.context, "", ty)?.typmod;
                             ColumnSource { typmod, ..ColumnSource::default() }
@@ -230,7 +232,10 @@ impl Outputs {
                             fields: binder.fields_of(&bound),
                             ..binder.scope.source_of(&bound)
                         },
-                    });
+                    };
+                    outputs
+                        .sources
+                        .push(ColumnSource { is_collated_c: collation.is_c(), ..source });
                     let bound = match (bound.ty, expected.get(outputs.exprs.len())) {
                         (Type::Unknown, Some(Type::Unknown)) => Ok(bound),
                         (Type::Unknown, Some(ty)) => bound.cast(*ty, Coercion::Implicit, style),
@@ -418,7 +423,9 @@ fn column_name(expr: &ast::Expr) -> &str {
         ast::ExprKind::Cast(_, ast::TypeName::BuiltIn(ty, _)) => ty.element().unwrap_or(*ty).name(),
         ast::ExprKind::Cast(_, ast::TypeName::User { name, .. }) => &name.name,
         ast::ExprKind::Case { .. } => "case",
-        ast::ExprKind::Subscripted(whole, _) => column_name(whole),
+        ast::ExprKind::Subscripted(whole, _) | ast::ExprKind::Collate(whole, _) => {
+            column_name(whole)
+        }
         _ => "?column?",
     })
 }
@@ -431,7 +438,7 @@ fn own_name(expr: &ast::Expr) -> Option<&str> {
         Choice(choice, _) => Some(choice.name()),
         Composite(ast::Composite::Array, _) => Some("array"),
         Composite(ast::Composite::Row, _) => Some("row"),
-        Subscripted(whole, _) => own_name(whole),
+        Subscripted(whole, _) | Collate(whole, _) => own_name(whole),
         Cast(inner, ..) | Case { otherwise: Some(inner), .. } => own_name(inner),
         Subquery(ast::Subquery::Array, _) => Some("array"),
         Subquery(ast::Subquery::Exists, _) => Some("exists"),

@@ -116,6 +116,14 @@ impl Scope {
         found.map(|(_, source)| *source).unwrap_or_default()
     }
 
+    /// Whether the value of a column has the collation `C`. One that a join has merged has it if
+    /// either side does.
+    pub fn is_collated_c(&self, value: &Expr) -> bool {
+        value.any(&mut |kind| {
+            matches!(kind, ExprKind::Column(place) if self.sources[*place].1.is_collated_c)
+        })
+    }
+
     pub fn of_table(table: &Table) -> Scope {
         let mut scope = Scope::of_columns(table.id, [&table.schema, &table.name], &table.columns);
         scope.keys.extend(table.primary_key.iter().map(|key| ScopeKey {

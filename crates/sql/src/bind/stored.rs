@@ -108,20 +108,25 @@ impl<'a> RowExpression<'a> {
 
     /// The names and the time zone from when `formula` was stored. Columns may have been renamed
     /// since, and other columns may now have the old names.
-    fn inputs_of(self, formula: &Formula) -> Result<(Scope, Style)> {
+    fn inputs_of(self, context: &Context, formula: &Formula) -> Result<(Scope, Style)> {
         let Table { id, database, schema, space, columns, .. } = self.table;
         let mut as_it_was = Table::new(*id, *database, schema, &formula.table, *space);
-        let hidden = |column: &Column| Column { dropped: true, ..Column::new("", column.ty) };
+        let hidden = |column: &Column| Column {
+            dropped: true,
+            collation: column.collation.clone(),
+            ..Column::new("", column.ty)
+        };
         as_it_was.columns = columns.iter().map(hidden).collect();
         for (place, name) in &formula.columns {
             as_it_was.columns[*place].name = name.clone();
             as_it_was.columns[*place].dropped = false;
         }
-        Ok((Scope::of_table(&as_it_was), Style::new(&formula.time_zone)?))
+        let style = Style { casing: context.style.casing, ..Style::new(&formula.time_zone)? };
+        Ok((Scope::of_table(&as_it_was), style))
     }
 
     pub fn load(self, context: &Context, formula: &Formula) -> Result<Expr> {
-        let (scope, style) = self.inputs_of(formula)?;
+        let (scope, style) = self.inputs_of(context, formula)?;
         let bound = syntax::parse_expression(&formula.text)
             .and_then(|expr| self.bind(context, (&scope, &style), &expr, None));
         bound.map_err(Error::without_position)
@@ -134,7 +139,7 @@ impl<'a> RowExpression<'a> {
         formula: &Formula,
         spelling: Spelling,
     ) -> Result<Formula> {
-        let (scope, style) = self.inputs_of(formula)?;
+        let (scope, style) = self.inputs_of(context, formula)?;
         let expr = syntax::parse_expression(&formula.text)?;
         self.write(context, (&scope, &style), &expr, spelling).map_err(Error::without_position)
     }

@@ -7,6 +7,7 @@ use wakeline_expr::{Comparison, Expr, ExprKind, Nested, resolve_operator};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
+use super::collation::Collation;
 use super::expr::{Binder, Clause};
 use super::notes::ColumnReference;
 use super::query::query_for;
@@ -53,6 +54,9 @@ impl<'a> Binder<'a> {
         name: &str,
     ) -> Result<Expr> {
         let (scope, import) = self.scope_where(|scope| scope.claims(table, name));
+        if !scope.claims(table, name) {
+            self.refuse_row_version(table.unwrap_or(name))?;
+        }
         check_qualifier(scope, schema, table)?;
         let value = match scope.column(table, name) {
             Err(missing) if table.is_none() && missing.code == SqlState::UNDEFINED_COLUMN => {
@@ -64,6 +68,7 @@ impl<'a> Binder<'a> {
             }
             found => found?,
         };
+        self.note_collation(Collation::implicit(scope.is_collated_c(&value)));
         if let Some(mut reference) = self.noted(scope, name, &value) {
             reference.table = table.map(str::to_owned).or(reference.table);
             self.take_note(|notes| notes.columns.set(written, reference));
@@ -72,8 +77,21 @@ impl<'a> Binder<'a> {
     }
 
     pub(super) fn whole_row(&self, table: &str) -> Result<Expr> {
+        self.refuse_row_version(table)?;
         let (scope, import) = self.scope_where(|scope| scope.table(table).is_some());
         scope.whole_row(table).map(import)
+    }
+
+    /// Fails if `table` is `old` or `new` of a `RETURNING` list.
+    fn refuse_row_version(&self, table: &str) -> Result<()> {
+        if self.clause.name == Clause::RETURNING.name
+            && matches!(table, "old" | "new")
+            && self.scope.table(table).is_none()
+        {
+            return Err(Error::unsupported("OLD or NEW in RETURNING")
+                .hint("Without a qualifier, a column has the value that the row was left with."));
+        }
+        Ok(())
     }
 
     /// If notes are being taken, notes that a column is used, and returns how to name it.
@@ -90,6 +108,7 @@ impl<'a> Binder<'a> {
             let message = "SELECT * with no tables specified is not valid";
             return Err(Error::new(SqlState::SYNTAX_ERROR, message));
         }
+        table.map_or(Ok(()), |table| self.refuse_row_version(table))?;
         let (scope, import) =
             self.scope_where(|it| table.is_none_or(|name| it.table(name).is_some()));
         check_qualifier(scope, schema, table)?;
@@ -130,6 +149,7 @@ impl<'a> Binder<'a> {
             nesting.with_dependencies(|| {
                 nesting.with_outer_scope(self.scope, |inner| query_for(inner, query, &[]))
             })?;
+        self.note_collation(Collation::implicit(columns.iter().any(|it| it.source.is_collated_c)));
         let (kind, mut operands, ty) = match form {
             ast::Subquery::Exists => (SubqueryKind::Exists, Vec::new(), Type::Bool),
             ast::Subquery::Scalar => (SubqueryKind::Scalar, Vec::new(), only_column(&columns)?),

@@ -41,17 +41,28 @@ pub fn typed_column(context: &Context, name: &str, ty: &TypeName) -> Result<Colu
         return Ok(Column::new(name, base.array().filter(|_| is_array).unwrap_or(*base)));
     }
     let found = find_type(context, written);
+    if found.is_none() && names_a_relation(context, written) {
+        return Err(Error::unsupported("a table's name as a type")).at(written.at);
+    }
     let definition = found.ok_or_else(|| undefined_type(written)).at(written.at)?;
     match (definition.domain(), is_array) {
         (None, false) => Ok(Column::new(name, Type::Enum(definition.reference()))),
         (None, true) => Ok(Column::new(name, Type::EnumArray(definition.reference()))),
         (Some(domain), false) => Ok(Column {
             typmod: domain.value.typmod,
+            collation: domain.value.collation.clone(),
             domain: Some(definition.reference()),
             ..Column::new(name, domain.value.ty)
         }),
         (Some(_), true) => Err(Error::unsupported("an array of a domain")).at(written.at),
     }
+}
+
+fn names_a_relation(context: &Context, name: &QualifiedName) -> bool {
+    let Some(database) = context.connection.database() else { return false };
+    let is_within =
+        |schema: &String| context.catalog(|it| it.relation(database, schema, &name.name)).is_some();
+    context.schemas_for(name).iter().any(is_within)
 }
 
 pub fn undefined_type(name: &QualifiedName) -> Error {

@@ -140,7 +140,10 @@ impl Binder<'_> {
                 (WindowFunction::Aggregate(function), arguments, filter, ty)
             }
         };
-        let partition = window.partition_by.iter().map(|key| self.expr(key).map(Expr::settled));
+        let partition = window
+            .partition_by
+            .iter()
+            .map(|key| self.apart(|it| it.expr(key)).0.map(Expr::settled));
         let partition = partition.collect::<Result<_>>()?;
         let order = self.sort_keys(window.order_by)?;
         let frame = match window.frame {
@@ -196,7 +199,7 @@ impl Binder<'_> {
 
     fn sort_keys(&mut self, keys: &[ast::SortKey]) -> Result<Vec<SortKey<Expr>>> {
         let key = |&ast::SortKey { ref expr, descending, nulls_first }| {
-            Ok(SortKey { by: self.expr(expr)?.settled(), descending, nulls_first })
+            Ok(SortKey { by: self.apart(|it| it.expr(expr)).0?.settled(), descending, nulls_first })
         };
         keys.iter().map(key).collect()
     }

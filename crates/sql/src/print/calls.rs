@@ -68,7 +68,14 @@ impl Printer<'_> {
                 (true, true) => " DESC",
                 (true, false) => " DESC NULLS LAST",
             };
-            Ok(self.item(&key.expr, Type::Unknown)? + order)
+            let text = self.item(&key.expr, Type::Unknown)?;
+            // PostgreSQL encloses a computed key, so that it cannot be taken for an output column.
+            Ok(match key.expr.kind {
+                ast::ExprKind::Column { .. } | ast::ExprKind::Number(_) => text + order,
+                ast::ExprKind::Call(_) => format!("({text}){order}"),
+                _ if self.is_pretty() => format!("({text}){order}"),
+                _ => text + order,
+            })
         })
     }
 

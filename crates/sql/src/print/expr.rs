@@ -76,8 +76,17 @@ impl Printer<'_> {
             ExprKind::Literal(value) if own == Type::Unknown => {
                 self.literal(value, wanted, Typmod::NONE)
             }
+            ExprKind::Collate(operand, name) if own == Type::Unknown => {
+                self.collated(operand, wanted, name.as_deref())
+            }
             _ => self.cast(self.expr(expr)?, &self.type_name(wanted, Typmod::NONE)?),
         }
+    }
+
+    fn collated(&self, operand: &ast::Expr, wanted: Type, name: Option<&str>) -> Result<Printed> {
+        let operand = self.operand(operand, wanted, Precedence::Atom)?;
+        let name = quote_identifier(name.unwrap_or("default"));
+        Ok((format!("{operand} COLLATE {name}"), Precedence::Operator))
     }
 
     fn cast(&self, operand: Printed, label: &str) -> Result<Printed> {
@@ -123,6 +132,7 @@ impl Printer<'_> {
                 self.operator(symbol, &operands.iter().collect::<Vec<_>>())
             }
             ExprKind::Cast(operand, ty) => self.explicit_cast(operand, ty),
+            ExprKind::Collate(operand, name) => self.collated(operand, ty, name.as_deref()),
             ExprKind::Not(operand) => self.negation(operand, operand.at == expr.at),
             ExprKind::And(all) => self.connective(all, " AND ", Precedence::And),
             ExprKind::Or(all) => self.connective(all, " OR ", Precedence::Or),

@@ -1,5 +1,6 @@
 //! The SQL layer against a real engine in a temporary directory.
 
+mod collations;
 mod concurrency;
 mod harness;
 mod keys;

@@ -77,7 +77,7 @@ impl<'a> Search<'a> {
             automaton,
             text,
             backend: call.backend,
-            casing: call.style.casing,
+            casing: call.casing(),
             looks: Vec::new(),
             paths: Vec::new(),
             spare_paths: Vec::new(),

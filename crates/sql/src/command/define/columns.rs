@@ -2,13 +2,14 @@
 
 use wakeline_catalog::{Column, ColumnDefault, Generated, Identity, MAX_COLUMNS, Table};
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{Category, Type};
+use wakeline_value::Type;
 
 use super::naming::unused_name;
 use super::{fail, sequences};
 use crate::ast::{self, ColumnDefinition, Name, SequenceOptions, TypeName, ValueSource};
 use crate::bind::{
-    RowExpression, assigned, duplicate_column, is_immutable, set_default, typed_column,
+    RowExpression, assigned, duplicate_column, is_immutable, require_collatable, set_default,
+    typed_column,
 };
 use crate::context::Context;
 
@@ -21,13 +22,10 @@ pub fn stored_column(
 ) -> Result<Column> {
     let column = typed_column(context, name, ty)?;
     require_storable(column.ty)?;
-    if collation.is_some()
-        && column.ty.element().unwrap_or(column.ty).category() != Category::String
-    {
-        let message = format!("collations are not supported by type {}", column.ty);
-        return fail(SqlState::DATATYPE_MISMATCH, message);
+    if collation.is_some() {
+        require_collatable(column.ty)?;
     }
-    Ok(Column { collation: collation.filter(|it| *it != "default").cloned(), ..column })
+    Ok(Column { collation: collation.cloned().or(column.collation.clone()), ..column })
 }
 
 pub fn require_storable(ty: Type) -> Result<()> {

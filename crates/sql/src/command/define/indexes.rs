@@ -75,13 +75,16 @@ fn computed(context: &Context, reader: RowExpression, expr: &ast::Expr) -> Resul
 }
 
 fn index_column(context: &Context, table: &Table, item: &ast::IndexItem) -> Result<IndexColumn> {
-    let key = match &item.expr.kind {
+    // Every collation sorts alike, so that of the key as a whole changes nothing.
+    let expr = match &item.expr.kind {
+        ExprKind::Collate(operand, _) => operand,
+        _ => &item.expr,
+    };
+    let key = match &expr.kind {
         ExprKind::Column { table: None, name, .. } => {
             IndexKey::Position(place_of(table, &Name { text: name.clone(), at: item.expr.at })?)
         }
-        _ => IndexKey::Expression(
-            computed(context, RowExpression::index_key(table), &item.expr)?.into(),
-        ),
+        _ => IndexKey::Expression(computed(context, RowExpression::index_key(table), expr)?.into()),
     };
     let (descending, moves_nulls) = (item.descending, item.nulls_first != item.descending);
     let column = IndexColumn { key, descending, moves_nulls, operator_class: None };

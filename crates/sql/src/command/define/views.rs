@@ -5,7 +5,7 @@ use std::sync::Arc;
 use wakeline_catalog::{Address, Column, Object, Securable, UserView, is_temporary};
 use wakeline_engine::LockMode;
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::Category;
+use wakeline_value::{Category, Type};
 
 use super::fail;
 use super::indexes::stored_options;
@@ -134,6 +134,8 @@ pub fn column_for(context: &Context, name: &str, output: &ResultColumn) -> Colum
         context.catalog(|it| it.object(id))?.columns().get(usize::from(number) - 1).cloned()
     });
     let (domain, collation) = shown.map_or((None, None), |it| (it.domain, it.collation));
+    let is_c = output.source.is_collated_c && output.ty != Type::Name;
+    let collation = is_c.then(|| collation.unwrap_or_else(|| "C".to_owned()));
     Column { typmod: output.source.typmod, domain, collation, ..Column::new(name, output.ty) }
 }
 
@@ -153,6 +155,10 @@ fn view_columns(
         let name = names.get(place).unwrap_or(name);
         if columns.iter().any(|column| column.name == *name) {
             return Err(duplicate_column(&Name { text: name.clone(), at: Default::default() }));
+        }
+        if ty.element().unwrap_or(*ty) == Type::Record {
+            return Err(Error::unsupported("a row as the column of a view")
+                .hint("List its fields, or convert it with to_jsonb."));
         }
         if ty.element().unwrap_or(*ty).category() == Category::Pseudo {
             return fail(
