@@ -186,7 +186,9 @@ fn report(lost: &Lost, position: Lsn) {
 
 /// Whether the fault is of the connection or the upstream's state, and so may be gone later.
 fn may_pass(cause: &Error) -> bool {
-    matches!(cause.code.retry_class(), RetryClass::Unavailable | RetryClass::Overloaded)
+    use RetryClass::{OutcomeUnknown, Overloaded, Unavailable};
+    // A leader that loses its majority during a backup cannot say whether its log will stand.
+    matches!(cause.code.retry_class(), Unavailable | Overloaded | OutcomeUnknown)
 }
 
 /// Pauses between tries, and logs each reason once.
