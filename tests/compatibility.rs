@@ -12,7 +12,7 @@ pub fn format_1() -> Node {
     unpack("format-1.tar.gz")
 }
 
-fn unpack(fixture: &str) -> Node {
+pub fn unpack(fixture: &str) -> Node {
     let node = Node::vacant();
     let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(fixture);
     let mut unpack = Command::new("tar");

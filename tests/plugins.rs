@@ -2,7 +2,7 @@
 
 mod pgoutput;
 mod postgresql;
-mod reader;
+pub mod reader;
 mod test_decoding;
 mod wal2json;
 
@@ -18,13 +18,13 @@ fn create_slot(connection: &mut Connection, plugin: &str, two_phase: bool) {
 }
 
 /// The query for a slot's pending messages. `options` is words: each name, and then its value.
-fn peek_query(slot: &str, options: &str) -> String {
+pub fn peek_query(slot: &str, options: &str) -> String {
     let options: String = options.split_whitespace().map(|word| format!(", '{word}'")).collect();
     format!("SELECT data FROM pg_logical_slot_peek_binary_changes('{slot}', NULL, NULL{options})")
 }
 
 #[track_caller]
-fn peek(connection: &mut Connection, slot: &str, options: &str) -> Vec<Vec<u8>> {
+pub fn peek(connection: &mut Connection, slot: &str, options: &str) -> Vec<Vec<u8>> {
     let rows = connection.sql(&peek_query(slot, options));
     let parse = |row| match Value::parse(Type::Bytea, row, &Style::default()) {
         Ok(Value::Bytea(bytes)) => bytes.to_vec(),
@@ -34,7 +34,7 @@ fn peek(connection: &mut Connection, slot: &str, options: &str) -> Vec<Vec<u8>> 
 }
 
 #[track_caller]
-fn peek_text(connection: &mut Connection, slot: &str, options: &str) -> Vec<String> {
+pub fn peek_text(connection: &mut Connection, slot: &str, options: &str) -> Vec<String> {
     let messages = peek(connection, slot, options);
     messages.iter().map(|message| String::from_utf8_lossy(message).into_owned()).collect()
 }

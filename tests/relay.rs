@@ -1,5 +1,11 @@
 //! `wakeline start --relay`, in front of real PostgreSQL.
 
+mod copies;
+mod generated;
+mod moving;
+mod pair;
+mod streams;
+
 use crate::support::*;
 
 const ONE_SLOT: &str = "SELECT count(*), bool_and(failover) FROM pg_replication_slots";

@@ -1,7 +1,9 @@
 //! Formats the cluster's status for a terminal.
 
 use unicode_width::UnicodeWidthStr;
-use wakeline_monitor::report::{Election, GroupMember, Held, Lag, Level, Role, Slot, SlotKind};
+use wakeline_monitor::report::{
+    Election, GroupMember, Held, Lag, Level, RelayedTable, Role, Slot, SlotKind,
+};
 use wakeline_monitor::words::{count, duration, size};
 
 use super::cluster::{Cluster, Located, Node, reports};
@@ -12,6 +14,7 @@ const NONE: &str = "-";
 pub fn describe(cluster: &Cluster) -> String {
     let mut parts = vec![nodes(&cluster.nodes)];
     parts.extend(group(&cluster.nodes));
+    parts.extend(relay(&cluster.nodes));
     parts.extend(slots(&cluster.nodes));
     parts.push(printable(&cluster.failover.summary).replace(". ", ".\n"));
     parts.extend(cluster.concerns.iter().map(concern));
@@ -98,6 +101,30 @@ fn group(nodes: &[Node]) -> Option<String> {
         let age = duration((report.time - time).max(0.0));
         let line = format!("\"{winner}\" was elected {age} ago, for timeline {timeline}: {cause}.");
         text += &format!("\n\n{}", printable(&line));
+    }
+    Some(text)
+}
+
+/// A relay's lag, and the tables that cannot be read. The JSON form lists the others too.
+fn relay(nodes: &[Node]) -> Option<String> {
+    let (_, report) =
+        reports(nodes).max_by_key(|(node, report)| (node.is_primary(), report.timeline))?;
+    let relay = report.subscriptions.iter().find_map(|it| it.relay.as_ref())?;
+    let mut text = match relay.lag {
+        Some(lag) => format!("The relay is behind its source by {lag}."),
+        None => "The relay is not reading its source.".to_owned(),
+    };
+    text.extend(
+        relay.held_bytes.map(|held| format!(" Its slot keeps {} of log there.", size(held))),
+    );
+    let row = |it: &RelayedTable| {
+        Some([format!("{}.{}", it.schema, it.name), it.state.clone(), it.reason.clone()?])
+    };
+    let rows: Vec<_> = relay.tables.iter().filter_map(row).collect();
+    let all = relay.tables.len();
+    text += &format!("\nTables whose copy is current: {} of {all}.", all - rows.len());
+    if !rows.is_empty() {
+        text += &format!("\n\n{}", table(["TABLE", "STATE", "REASON"], rows));
     }
     Some(text)
 }

@@ -85,6 +85,10 @@ pub fn change(change: &Change<'_>, names: &Names) -> Result<String> {
         }
         Change::Delete { space, key, .. } => format!("delete {} key={}", names.of(space), hex(key)),
         Change::Rewrite { space, key, row: new } => row("write", space, key, new),
+        Change::Relayed { space, action, row, .. } => {
+            let verb = format!("{action:?}").to_lowercase();
+            format!("relay {verb} {} row_bytes={}", names.of(space), row.len())
+        }
         Change::Unindex { space, key } => format!("unindex {} key={}", names.of(space), hex(key)),
         Change::Truncate { ref tables, .. } => {
             format!("truncate {}", Vec::from_iter(tables.iter().map(|id| names.of(*id))).join(" "))

@@ -77,6 +77,7 @@ pub fn space_of(change: &Change<'_>) -> Option<Oid> {
         Change::Insert { space, .. }
         | Change::Update { space, .. }
         | Change::Delete { space, .. }
+        | Change::Relayed { space, .. }
         | Change::Rewrite { space, .. }
         | Change::Unindex { space, .. } => Some(*space),
         _ => None,

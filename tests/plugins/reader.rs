@@ -72,6 +72,10 @@ impl Reader {
                 self.tables.insert(id, (name, description.clone()));
                 format!("relation {description}")
             }
+            b'Y' => {
+                let (_id, schema, name) = (body.get_u32(), string(body), string(body));
+                format!("type {schema}.{name}")
+            }
             b'T' => {
                 let (count, flags) = (body.get_u32(), body.get_u8());
                 let tables: Vec<_> = (0..count).map(|_| self.table(body)).collect();
@@ -113,7 +117,8 @@ fn counted(body: &mut &[u8]) -> String {
 /// A star marks a column of the replica identity.
 fn column(body: &mut &[u8]) -> String {
     let key = if body.get_u8() == 1 { "*" } else { "" };
-    match (string(body), body.get_u32(), body.get_i32()) {
+    // The id of a type that is not built in is each server's own.
+    match (string(body), body.get_u32().min(10_000), body.get_i32()) {
         (name, ty, -1) => format!("{key}{name} {ty}"),
         (name, ty, modifier) => format!("{key}{name} {ty}/{modifier}"),
     }
@@ -122,6 +127,7 @@ fn column(body: &mut &[u8]) -> String {
 fn value(body: &mut &[u8]) -> String {
     match body.get_u8() {
         b'n' => "null".into(),
+        b'u' => "unchanged".into(),
         b't' => counted(body),
         b'b' => format!("binary {}", counted(body)),
         kind => panic!("unknown kind of value {}", kind.escape_ascii()),

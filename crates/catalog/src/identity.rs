@@ -58,7 +58,7 @@ impl View<'_> {
         {
             return uncovered("Replica identity must not contain unpublished generated columns.");
         }
-        if table.replica_identity == ReplicaIdentity::Full || table.identity_index().is_some() {
+        if table.has_identity() {
             return Ok(());
         }
         let message = format!(

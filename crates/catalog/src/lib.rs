@@ -16,12 +16,14 @@ mod constraint;
 mod dependency;
 mod identity;
 mod index;
+mod mirror;
 mod object;
 mod privileges;
 mod protected;
 mod publication;
 mod role;
 mod selection;
+mod source_type;
 mod subscription;
 mod table;
 mod template;
@@ -34,6 +36,7 @@ pub use constraint::{Check, Deferral, ForeignKey, Formula, ReferentialAction, de
 pub use dependency::{Address, Dependency, DependencyKind, DropPlan, Part};
 pub use identity::Modification;
 pub use index::{Computed, Index, IndexColumn, IndexKey, IndexTuning};
+pub use mirror::{CopyState, Fingerprint, Mirror, Placement, PublishedIn, RelayedPublication};
 pub use object::{
     Comment, Database, Extension, Object, PUBLIC, PUBLIC_ID, Schema, Sequence, Series,
     TEMPORARY_PREFIX, UserView, is_temporary,
@@ -42,13 +45,14 @@ pub use privileges::{Acl, DefaultGrants, EVERYONE, Grant, Privileges, Protection
 pub use publication::{Actions, Coverage, Filter, Publication, PublishedSchema, PublishedTable};
 pub use role::{Membership, Role, RoleFlag, SUPERUSER, SUPERUSER_ID, predefined};
 pub use selection::{RowFilter, Selection};
+pub use source_type::{ForeignType, SourceLabel, SourceType, shown_type_id};
 pub use subscription::{
     OriginLog, ReplicationOrigin, Streaming, SubscribedTable, Subscription, SubscriptionOptions,
     SyncState, TwoPhaseState,
 };
 pub use table::{
     Column, ColumnDefault, Field, Generated, Identity, MAX_COLUMNS, OnCommit, PrimaryKey,
-    ReplicaIdentity, Table,
+    ReplicaIdentity, Table, lacks_binary_form,
 };
 pub use template::TEMPLATE0;
 pub use user_type::{Domain, LABELS_MAX, Label, Labels, TypeDefinition, TypeKind};

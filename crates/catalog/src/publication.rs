@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize};
-use wakeline_expr::StoredExpr;
-use wakeline_types::Oid;
+use wakeline_expr::{Expr, ExprKind, StoredExpr};
+use wakeline_types::{Oid, Result};
+use wakeline_value::{Category, Type};
 
-use crate::{Column, Table, View};
+use crate::{Column, RelayedPublication, Table, View};
 
 /// A publication. It may keep the ids of dropped tables and schemas, which is harmless because ids
 /// are never reused.
@@ -30,6 +31,8 @@ pub struct Publication {
     /// Whether a table with no column list is published with its stored generated columns.
     #[serde(default)]
     pub generated_columns: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relayed: Option<RelayedPublication>,
 }
 
 fn first_owner() -> Oid {
@@ -58,6 +61,25 @@ pub struct Filter {
     pub condition: StoredExpr,
     /// The positions of the columns that the condition reads, ascending.
     pub columns: Vec<usize>,
+}
+
+impl Filter {
+    /// Whether the columns that the filter reads are still as they were. Only a relay's source can
+    /// change them under a filter.
+    pub fn fits(&self, table: &Table) -> Result<bool> {
+        fn reads_as_stored(expr: &Expr, table: &Table) -> bool {
+            let ExprKind::Column(position) = expr.kind else {
+                return expr.operands().iter().all(|operand| reads_as_stored(operand, table));
+            };
+            let is_text = |ty: Type| ty.category() == Category::String;
+            table.columns.get(position).filter(|column| !column.dropped).is_some_and(|column| {
+                column.ty == expr.ty
+                    || column.ty.is_integer() && expr.ty.is_integer()
+                    || is_text(column.ty) && is_text(expr.ty)
+            })
+        }
+        Ok(table.mirror.is_none() || reads_as_stored(&self.condition.load()?, table))
+    }
 }
 
 /// `TABLES IN SCHEMA`.
@@ -90,6 +112,8 @@ pub struct Coverage<'a> {
     pub columns: Option<&'a [usize]>,
     /// The row filter, or `None` if every row is published. It does not apply to `TRUNCATE`.
     pub filter: Option<&'a Filter>,
+    /// On a relay, whether every change is sent in spite of `actions` and `filter`.
+    pub takes_all: bool,
     generated_columns: bool,
 }
 
@@ -100,7 +124,12 @@ impl Coverage<'_> {
             column.generated.is_none() || self.generated_columns && !column.is_virtual()
         };
         let by_default = table.live_columns().filter(|(_, column)| is_sent(column));
-        self.columns.map_or_else(|| by_default.map(|(position, _)| position).collect(), Vec::from)
+        // A relay's source may drop a column that a publication here lists.
+        let is_live = |position: &usize| table.columns.get(*position).is_some_and(|it| !it.dropped);
+        match self.columns {
+            Some(listed) => listed.iter().copied().filter(is_live).collect(),
+            None => by_default.map(|(position, _)| position).collect(),
+        }
     }
 }
 
@@ -117,17 +146,32 @@ impl Publication {
             actions: Actions::all(),
             via_partition_root: false,
             generated_columns: false,
+            relayed: None,
         }
+    }
+
+    /// `pg_publication.puballtables`.
+    pub fn is_for_all_tables(&self) -> bool {
+        self.relayed.map_or(self.tables.is_none(), |relayed| relayed.is_for_all_tables)
     }
 
     /// Returns what this publication publishes of `table`, if anything. The publication and the
     /// table must both have been read from `catalog`. [`Selection`](crate::Selection) combines
     /// several publications, and tests rows against their filters.
-    pub fn coverage(&self, catalog: View<'_>, table: &Table) -> Option<Coverage<'_>> {
+    pub fn coverage<'a>(&'a self, catalog: View<'_>, table: &'a Table) -> Option<Coverage<'a>> {
         let Publication { actions, generated_columns, .. } = *self;
-        let whole = Coverage { actions, columns: None, filter: None, generated_columns };
+        let whole =
+            Coverage { actions, columns: None, filter: None, takes_all: false, generated_columns };
         if table.database != self.database || !table.is_streamed() {
             return None;
+        }
+        if self.relayed.is_some() {
+            let place = table.mirror.as_ref()?.place_in(&self.name)?;
+            return Some(Coverage {
+                filter: place.filter.as_ref(),
+                takes_all: place.takes_all,
+                ..whole
+            });
         }
         // If the table's schema is published, every row is sent, even if the table is also listed
         // with a filter.
@@ -208,17 +252,17 @@ mod tests {
         assert_eq!(Object::decode(&object.encode()).unwrap(), object);
         let publication = object.into_publication().unwrap();
         let catalog = Catalog::default();
-        let coverage = |id| {
-            let table = Table::new(Oid(id), Oid(5), crate::PUBLIC, "t", Oid(id));
-            publication.coverage(catalog.view(CommitNo(1), None), &table)
-        };
+        let tables =
+            [10, 11, 12].map(|id| Table::new(Oid(id), Oid(5), crate::PUBLIC, "t", Oid(id)));
+        let coverage = |table| publication.coverage(catalog.view(CommitNo(1), None), table);
         let whole = Some(Coverage {
             generated_columns: false,
             actions: Actions::all(),
             columns: None,
             filter: None,
+            takes_all: false,
         });
-        assert_eq!([10, 11, 12].map(coverage), [whole, None, whole]);
+        assert_eq!(tables.each_ref().map(coverage), [whole, None, whole]);
         assert_eq!((publication.members().len(), publication.owner), (2, crate::SUPERUSER_ID));
     }
 }

@@ -43,6 +43,27 @@ impl Selection {
             );
             return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
         }
+        if all.iter().any(|coverage| coverage.takes_all) {
+            let (insert_filter, update_filter, delete_filter) = (None, None, None);
+            let actions = Actions::all();
+            return Ok(Some(Selection {
+                actions,
+                columns,
+                insert_filter,
+                update_filter,
+                delete_filter,
+            }));
+        }
+        for filter in all.iter().filter_map(|coverage| coverage.filter) {
+            if !filter.fits(table)? {
+                let message = format!(
+                    "the relay's source has changed a column of \"{}\" that a row filter reads",
+                    table.name
+                );
+                return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+                    .hint("Correct the filter, and give the consumer a new slot."));
+            }
+        }
         let taking = |action: fn(Actions) -> bool| all.iter().filter(move |c| action(c.actions));
         let any = |action| taking(action).next().is_some();
         let style = catalog.style_of(table.database);

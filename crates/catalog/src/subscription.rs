@@ -52,6 +52,8 @@ pub struct SubscriptionOptions {
     pub create_tables: bool,
     pub ddl: bool,
     pub sequences: bool,
+    /// Whether the subscription is a relay's, which keeps [mirrors](crate::Mirror).
+    pub relay: bool,
 }
 
 impl SubscriptionOptions {

@@ -1,11 +1,14 @@
 //! Table definitions, and the decoding of stored rows according to them.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
-use wakeline_types::{Oid, Result};
+use wakeline_types::{Error, Oid, Result};
 use wakeline_value::{Type, Typmod, UserType, Value, row};
 
 use crate::{
-    Address, Check, ForeignKey, Formula, Index, IndexColumn, IndexTuning, is_default, is_temporary,
+    Address, Check, ForeignKey, ForeignType, Formula, Index, IndexColumn, IndexTuning, Mirror,
+    Placement, is_default, is_temporary,
 };
 
 /// Dropped columns count, as in PostgreSQL.
@@ -49,6 +52,9 @@ pub struct Table {
     pub is_unlogged: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_commit: OnCommit,
+    /// Set if the table stands for one on a relay's source.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mirror: Option<Box<Mirror>>,
 }
 
 /// What each commit of its session does to a temporary table.
@@ -96,6 +102,9 @@ pub struct Column {
     /// The collation that the column was declared with. Every one that is accepted sorts by bytes.
     #[serde(default, skip_serializing_if = "is_default")]
     pub collation: Option<String>,
+    /// In a mirror, or a table made from one, the column's type on the source if that is not `ty`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub foreign: Option<Arc<ForeignType>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -112,6 +121,8 @@ pub enum ColumnDefault {
     Expression(String),
     /// The next value of a sequence.
     Sequence(Oid),
+    /// In a mirror, the default as the source prints it. It is shown and never evaluated.
+    Foreign(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,6 +182,7 @@ impl Column {
             generated: None,
             not_null_name: None,
             collation: None,
+            foreign: None,
         }
     }
 
@@ -181,17 +193,37 @@ impl Column {
 
     /// The id of the type that the column was declared with.
     pub fn type_id(&self) -> Oid {
-        self.domain.map_or(self.ty.oid(), |domain| domain.id)
+        let foreign = self.foreign.as_ref().map(|foreign| foreign.own.id);
+        foreign.or(self.domain.map(|domain| domain.id)).unwrap_or(self.ty.oid())
     }
 
     /// The modifier of that type. A domain has none of its own.
     pub fn declared_typmod(&self) -> Typmod {
-        if self.domain.is_some() { Typmod::NONE } else { self.typmod }
+        match (&self.foreign, self.domain) {
+            (Some(foreign), _) => foreign.typmod,
+            (_, Some(_)) => Typmod::NONE,
+            _ => self.typmod,
+        }
+    }
+
+    /// Fails if the column's values are kept in a form that does not give their binary form.
+    #[inline]
+    pub fn require_binary_form(&self) -> Result<()> {
+        match &self.foreign {
+            Some(foreign) if !foreign.has_binary_form => Err(lacks_binary_form(&foreign.declared)),
+            _ => Ok(()),
+        }
     }
 
     pub fn is_virtual(&self) -> bool {
         self.generated.as_ref().is_some_and(|generated| generated.is_virtual)
     }
+}
+
+/// The error for a type of a relay's source that is kept as text.
+pub fn lacks_binary_form(type_name: &str) -> Error {
+    Error::unsupported(format_args!("the binary form of type {type_name} on a relay"))
+        .hint("Ask for values as text.")
 }
 
 impl Table {
@@ -217,12 +249,18 @@ impl Table {
             skips_foreign_keys: false,
             is_unlogged: false,
             on_commit: OnCommit::PreserveRows,
+            mirror: None,
         }
     }
 
     /// Whether consumers are told of the table and its rows.
     pub fn is_streamed(&self) -> bool {
-        !self.is_unlogged && !is_temporary(&self.schema)
+        !self.is_unlogged && !is_temporary(&self.schema) && !self.is_mirrored_parent()
+    }
+
+    /// Whether the table reads as the union of a source's published partitions.
+    pub fn is_mirrored_parent(&self) -> bool {
+        self.mirror.as_ref().is_some_and(|mirror| mirror.partitions.is_some())
     }
 
     /// The indexes as SQL knows them. The first is the primary key, in whose order the rows
@@ -290,8 +328,24 @@ impl Table {
         self.primary_key.as_ref().map_or(&[], |key| &key.columns)
     }
 
+    /// The columns in whose order the rows are stored.
+    pub fn sorted_by(&self) -> &[usize] {
+        let is_hashed = |mirror: &Mirror| mirror.placement != Placement::ByPrimaryKey;
+        if self.mirror.as_deref().is_some_and(is_hashed) { &[] } else { self.key_columns() }
+    }
+
+    /// Whether an update or a delete says which row it changes.
+    pub fn has_identity(&self) -> bool {
+        self.replica_identity == ReplicaIdentity::Full
+            || self.identity_index().is_some()
+            || self.mirror.as_ref().is_some_and(|mirror| !mirror.identity.is_empty())
+    }
+
     /// Whether the column at `position` is part of the replica identity.
     pub fn identifies(&self, position: usize) -> bool {
+        if let Some(mirror) = &self.mirror {
+            return mirror.identity.binary_search(&position).is_ok();
+        }
         match self.replica_identity {
             ReplicaIdentity::Default => self.key_columns().contains(&position),
             ReplicaIdentity::Full => true,

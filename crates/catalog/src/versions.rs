@@ -48,6 +48,10 @@ pub enum Handle {
         database: Oid,
         name: String,
     },
+    Mirror {
+        subscription: Oid,
+        source_id: Oid,
+    },
 }
 
 impl Handle {
@@ -84,6 +88,12 @@ impl Handle {
                     .map(|name| relation(&table.schema, name))
                     .chain([Handle::Space(table.space)])
                     .chain(table.part_ids().map(Handle::Part))
+                    .chain(table.mirror.as_ref().and_then(|it| {
+                        Some(Handle::Mirror {
+                            subscription: it.subscription,
+                            source_id: it.source_id?,
+                        })
+                    }))
                     .collect()
             }
         }
@@ -155,14 +165,27 @@ impl Versions {
     }
 }
 
+/// The ids under which an object is indexed although it does not depend on them.
+fn other_subjects(object: &Object) -> Vec<Oid> {
+    match object {
+        Object::Schema(_) if !object.is_streamed() => vec![TEMPORARY],
+        Object::Subscription(subscription) => vec![subscription.database],
+        Object::Table(table) if let Some(mirror) = &table.mirror => {
+            let foreign = table.columns.iter().filter_map(|column| column.foreign.as_deref());
+            let types = foreign.flat_map(|foreign| foreign.all()).map(|ty| ty.id);
+            types.chain([mirror.subscription]).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
 fn index<'a>(
     handles: &mut HashMap<Handle, Vec<Oid>>,
     referrers: &mut Referrers,
     objects: impl Iterator<Item = &'a Object>,
 ) {
     for object in objects {
-        let is_temporary = matches!(object, Object::Schema(_)) && !object.is_streamed();
-        for subject in object.related().into_iter().chain(is_temporary.then_some(TEMPORARY)) {
+        for subject in object.related().into_iter().chain(other_subjects(object)) {
             referrers.entry(subject).or_default().insert(object.id());
         }
         for handle in Handle::all_of(object) {

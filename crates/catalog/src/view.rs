@@ -182,7 +182,7 @@ impl View<'_> {
     }
 
     /// The objects that are related to any of `subjects`, and perhaps some that once were.
-    fn candidates<const N: usize>(&self, subjects: [Oid; N]) -> Vec<Object> {
+    pub(crate) fn candidates<const N: usize>(&self, subjects: [Oid; N]) -> Vec<Object> {
         let shared = self.catalog.versions.read();
         let ids: BTreeSet<Oid> = std::iter::once(&*shared)
             .chain(self.draft)

@@ -35,7 +35,7 @@ pub(crate) fn null_if_empty<S: Serializer>(text: &str, out: S) -> Result<S::Ok, 
 impl Serialize for Value {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         match self {
-            Value::Null => out.serialize_none(),
+            Value::Null | Value::Unchanged => out.serialize_none(),
             Value::Bool(flag) => out.serialize_bool(*flag),
             Value::Integer(integer) => out.serialize_i64(*integer),
             Value::Number(text) => match exact_number(text) {
@@ -94,6 +94,7 @@ impl Serialize for Row<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let fields = self.columns.iter().zip(self.values);
         let shown = fields.filter(|(column, _)| column.identity || !self.only_identity);
+        let shown = shown.filter(|(_, value)| **value != Value::Unchanged);
         out.collect_map(shown.map(|(column, value)| (&column.name, value)))
     }
 }

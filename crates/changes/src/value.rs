@@ -15,6 +15,8 @@ pub enum Value {
     /// Text, and every other type in PostgreSQL's text form.
     Text(String),
     Bytes(Vec<u8>),
+    /// Only from a relay: a large value that an update did not change, and that the relay lacks.
+    Unchanged,
 }
 
 impl Value {

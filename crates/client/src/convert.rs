@@ -100,6 +100,7 @@ fn value(sent: proto::Value, type_oid: u32) -> Value {
         Some(Kind::Text(text)) if type_oid == Type::Timestamptz.oid().0 => Value::Timestamptz(text),
         Some(Kind::Text(text)) => Value::Text(text),
         Some(Kind::Bytes(bytes)) => Value::Bytes(bytes),
+        Some(Kind::Unchanged(_)) => Value::Unchanged,
     }
 }
 

@@ -14,7 +14,7 @@ use crate::progress::Progress;
 use crate::records::{Outcome, Records};
 use crate::shapes::Shapes;
 use crate::source::LiveLog;
-use crate::{Consumer, TwoPhase};
+use crate::{Consumer, TwoPhase, foreign_positions};
 
 /// Some clients acknowledge, and resume from, a position one byte past what they were sent. A
 /// position may be off by this much. Every record is longer, so the slack cannot hide one.
@@ -88,6 +88,14 @@ impl Decoder {
         if !engine.in_recovery() && start > end + SLACK_BYTES {
             return Err(refuse(format!("requested starting point {start} is ahead of the end of the log at {end}"))
                 .hint("The position is from another cluster, or from commits that this server does not have."));
+        }
+        if engine.current_catalog().relay_in(database).is_some() {
+            if purpose == Purpose::Stream {
+                foreign_positions::require_own(engine.wal(), &logical, restart, start)?;
+            }
+            if !logical.was_opened {
+                slot.advance(AcquiredSlot::mark_opened)?;
+            }
         }
         let start = start.max(logical.confirmed_flush).max(slot.confirmed_above());
         // Use the saved timeline if it is older. An earlier reader may have entered a timeline

@@ -157,6 +157,7 @@ impl ColumnDefinition {
     ) -> Result<ColumnDefinition> {
         let (default, sequence) = match &column.default {
             Some(ColumnDefault::Expression(text)) => (Some(text.clone()), None),
+            Some(ColumnDefault::Foreign(_)) => (None, None),
             Some(ColumnDefault::Sequence(id)) => {
                 (None, catalog.object(*id).and_then(Object::into_sequence))
             }

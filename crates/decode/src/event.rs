@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Object, Sequence, Table, View};
 use wakeline_types::{Lsn, Oid, Origin, Result, Timestamp, Xid};
+use wakeline_value::row::Positions;
 
 /// The transaction that an event belongs to. An event outside any has one with an `xid` of 0.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +41,9 @@ pub struct Context<'a> {
     pub catalog: View<'a>,
     /// Anything derived from `catalog` stays valid for as long as this is unchanged.
     pub edition: Edition,
+    /// For a row change, the large values that a relay's source left out of the new row, and that the
+    /// relay did not have. They are stored as nulls, but are not null.
+    pub unchanged: Positions<'a>,
 }
 
 /// Rows are as stored; read them with [`Table::fields`]. An `old` row has only its replica

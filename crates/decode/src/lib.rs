@@ -21,6 +21,7 @@ mod buffer;
 mod decoder;
 pub mod definitions;
 mod event;
+mod foreign_positions;
 mod forks;
 mod functions;
 mod options;

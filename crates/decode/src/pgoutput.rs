@@ -69,7 +69,8 @@ impl PgOutput {
         let Some(change) = relation.select(change, &self.backend)? else { return Ok(()) };
         self.framing.introduce(context, relation, emit)?;
         let columns = &relation.selection.columns;
-        let rows = Rows { table, columns, style: &self.style, binary: self.options.binary };
+        let (binary, unchanged) = (self.options.binary, context.unchanged);
+        let rows = Rows { table, columns, style: &self.style, binary, unchanged };
         rows.write(self.framing.streamed_xid(context), change, &mut self.framing.message)?;
         self.framing.message.send(emit)
     }

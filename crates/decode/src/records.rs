@@ -62,6 +62,7 @@ enum Ending {
 
 fn transaction(header: &Header, xid: Xid, time: Timestamp, origin: Option<Origin>) -> Transaction {
     let time = origin.as_ref().and_then(|origin| origin.time).unwrap_or(time);
+    let origin = origin.and_then(Origin::for_consumers);
     Transaction { xid, time, last_record: header.start, end: header.end(), origin }
 }
 

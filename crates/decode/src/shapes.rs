@@ -5,7 +5,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use wakeline_catalog::{Draft, Object, Publication, Sequence, Table, View};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, Xid};
-use wakeline_wal::{Change, Changes, ChunkRef, Kind, Reader};
+use wakeline_value::row::Positions;
+use wakeline_wal::{Change, Changes, ChunkRef, Kind, Reader, RowAction};
 
 use crate::{CatalogAt, Consumer, Context, Edition, Event, Interests, RowChange, Transaction};
 
@@ -94,7 +95,15 @@ impl<K: CatalogAt> Shapes<K> {
         let Shapes { database, edition, .. } = *self;
         let xid = transaction.xid;
         let catalog = self.catalog();
-        Context { transaction, position, xid, database, catalog, edition }
+        Context {
+            transaction,
+            position,
+            xid,
+            database,
+            catalog,
+            edition,
+            unchanged: Positions::default(),
+        }
     }
 
     pub fn publications(&self) -> Vec<Arc<Publication>> {
@@ -167,6 +176,7 @@ impl<K: CatalogAt> Shapes<K> {
             if position > start && consumer.is_full() {
                 return Ok(Some(position));
             }
+            let mut unchanged = Positions::default();
             let (space, row) = match change {
                 Change::Insert { space, row, .. } => (space, RowChange::Insert { new: row }),
                 Change::Update { space, identity, row, .. } => {
@@ -175,15 +185,24 @@ impl<K: CatalogAt> Shapes<K> {
                 Change::Delete { space, identity, .. } => {
                     (space, RowChange::Delete { old: present(identity) })
                 }
+                Change::Relayed { space, action, identity, row, unchanged: left_out } => {
+                    unchanged = Positions(left_out);
+                    match action {
+                        RowAction::Insert => (space, RowChange::Insert { new: row }),
+                        RowAction::Update => {
+                            (space, RowChange::Update { old: present(identity), new: row })
+                        }
+                        RowAction::Delete => (space, RowChange::Delete { old: present(identity) }),
+                    }
+                }
                 // A rewrite in a space that is not a table's is an index entry, and is skipped
                 // below.
                 Change::Rewrite { space, row, .. }
                     if let Interests { rewrites, recomputed, .. } = consumer.interests()
                         && (rewrites || recomputed)
-                        && self
-                            .catalog()
-                            .table_in_space(space)
-                            .is_some_and(|it| rewrites || it.recomputed) =>
+                        && self.catalog().table_in_space(space).is_some_and(|it| {
+                            it.mirror.is_none() && (rewrites || it.recomputed)
+                        }) =>
                 {
                     (space, RowChange::Insert { new: row })
                 }
@@ -214,7 +233,7 @@ impl<K: CatalogAt> Shapes<K> {
                 }
             };
             if let Some(table) = table {
-                let context = Context { xid, ..self.context(transaction, position) };
+                let context = Context { xid, unchanged, ..self.context(transaction, position) };
                 consumer.consume(&context, Event::Row(table, row))?;
             }
         }

@@ -75,7 +75,7 @@ impl Streams {
         if stream.chunks.last().is_none_or(|last| last.start < header.start) {
             stream.chunks.push(ChunkRef { start: header.start, live_bytes });
             stream.unsent_bytes += live_bytes as usize;
-            stream.origin = chunk.origin;
+            stream.origin = chunk.origin.and_then(Origin::for_consumers);
         }
     }
 

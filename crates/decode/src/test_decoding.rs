@@ -160,7 +160,12 @@ impl Plugin for TestDecoding {
             Event::Row(..) if self.in_block => self.send_streamed("change", xid, emit),
             Event::Row(table, change) => {
                 let labels = self.labels.get(context, table, |_| Ok(Labels::new(table)))?;
-                labels.write_change(table, change, &self.style, &mut self.line)?;
+                labels.write_change(
+                    table,
+                    (change, context.unchanged),
+                    &self.style,
+                    &mut self.line,
+                )?;
                 self.send(emit)
             }
             Event::Truncate { .. } if self.in_block => self.send_streamed("truncate", xid, emit),

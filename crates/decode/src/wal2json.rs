@@ -8,7 +8,7 @@ mod transactions;
 
 use std::sync::Arc;
 
-use wakeline_catalog::{ReplicaIdentity, Table};
+use wakeline_catalog::Table;
 use wakeline_types::{Error, Origin, Result, SqlState};
 use wakeline_value::Style;
 
@@ -107,8 +107,7 @@ impl<S> Wanted<S> {
     ) -> Option<Self> {
         options.wants_table(table).then(|| Wanted {
             shape: L::shape(context, table, options),
-            has_identity: table.replica_identity == ReplicaIdentity::Full
-                || table.identity_index().is_some(),
+            has_identity: table.has_identity(),
             has_warned: false,
         })
     }

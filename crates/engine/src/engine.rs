@@ -18,6 +18,7 @@ use crate::backends::Backends;
 use crate::checkpoint::{Checkpoint, Checkpointer};
 use crate::checkpoint_trigger::CheckpointTrigger;
 use crate::commit::Commits;
+use crate::comparisons::Comparisons;
 use crate::horizons::HorizonPlanner;
 use crate::keeper::SlotKeeper;
 use crate::lock::LockManager;
@@ -43,6 +44,7 @@ pub struct Engine {
     pub(crate) sequences: Arc<Sequences>,
     pub(crate) post_apply: Arc<PostApply>,
     pub(crate) workers: Workers,
+    comparisons: Comparisons,
     pub(crate) slot_proxy: OnceLock<Box<dyn SlotProxy>>,
     checkpoint_trigger: Arc<CheckpointTrigger>,
     commits: Arc<Commits>,
@@ -141,6 +143,7 @@ impl Engine {
             workers: Workers::new(parts.backends.clone()),
             replay: Arc::new(ReplayControl::new(&parts, role)?),
             admission: Admission::new(&parts),
+            comparisons: Comparisons::default(),
             slot_proxy: OnceLock::new(),
             table_copies: Arc::default(),
             checkpoint_trigger: trigger,
@@ -276,6 +279,10 @@ impl Engine {
 
     pub fn admission(&self) -> &Admission {
         &self.admission
+    }
+
+    pub fn comparisons(&self) -> &Comparisons {
+        &self.comparisons
     }
 
     pub fn table_copies(&self) -> &Arc<TableCopies> {

@@ -45,6 +45,7 @@ mod check;
 mod checkpoint;
 mod checkpoint_trigger;
 mod commit;
+mod comparisons;
 mod connection;
 pub mod control;
 mod engine;
@@ -86,6 +87,7 @@ pub use channels::{Channels, Notification};
 pub use check::{Expectations, check};
 pub use checkpoint::{BackupStart, Checkpointer};
 pub use commit::Commits;
+pub use comparisons::{Comparisons, Ticket};
 pub use connection::Connection;
 pub use engine::Engine;
 pub use horizons::{Feedback, HorizonPlanner};
@@ -101,17 +103,18 @@ pub use role_change::{Primary, Promotion, Running, Standby};
 pub use roster::RosterKeeper;
 pub use sequences::SequenceState;
 pub use slot_proxy::{Lease, SlotAction, SlotCommand, SlotProxy, is_unreachable};
-pub use slots::{NewSlot, SlotSnapshot, SlotUse, StoredRows};
+pub use slots::{AwaitedCopies, NewSlot, SlotSnapshot, SlotUse, StoredRows};
 pub use statistics::{DatabaseCounts, RowCounts, Statistics};
 pub use sync_rep::SyncRep;
 pub use table_copies::TableCopies;
 pub use table_writer::{CompleteRow, RowRules, TableWriter};
 pub use txn::{
     AdvisoryLock, AdvisoryLocks, AdvisoryScope, CHUNK_BYTES, Cursor, ExportedSnapshot, KeyFilter,
-    MAX_ROW_BYTES, RowId, RowLock, RowWait, Savepoint, StatementView, Transaction,
-    TransactionManager, TransactionOptions, Upsert, describe_row, describe_values,
+    MAX_ROW_BYTES, Mismatch, RelayedRow, RowId, RowLock, RowWait, Savepoint, StatementView,
+    Transaction, TransactionManager, TransactionOptions, Upsert, describe_row, describe_values,
     undefined_schema,
 };
 pub use wakeline_catalog::SUPERUSER;
 pub use wakeline_feedback::SyncWait;
 pub use wakeline_store::Direction;
+pub use wakeline_wal::RowAction;

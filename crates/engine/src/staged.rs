@@ -55,6 +55,7 @@ pub(crate) fn writes_of<'a>(database: Oid, change: &Change<'a>) -> [Option<Write
             [write(Space { database, id: space }.retirement(), Op::Delete, &[]), None]
         }
         Change::Truncate { .. }
+        | Change::Relayed { .. }
         | Change::Savepoint { .. }
         | Change::Message { .. }
         | Change::Advance { .. } => [None, None],

@@ -68,6 +68,7 @@ pub(crate) fn execute(session: &mut Session, results: &mut Results, body: &[u8])
     fields.end()?;
     let portal = session.portal(&name)?;
     let columns = portal.columns.iter().flatten().zip(&portal.formats);
+    columns.clone().try_for_each(|(column, format)| column.require_format(*format))?;
     results.binary =
         columns.map(|(column, format)| (*format == Format::Binary).then_some(column.ty)).collect();
     let limit = u64::try_from(limit).ok().filter(|limit| *limit > 0);

@@ -79,13 +79,32 @@ function downstream({ kind, name, address, state, sync_state, slot, lag }) {
 }
 
 /**
+ * @param {Relay} relay
+ * @returns {Element[]} its lag, and the tables whose copies cannot be read
+ */
+function relayLines({ lag, held_bytes, tables }) {
+  const unreadable = tables.filter(({ reason }) => reason !== null);
+  const facts = [
+    lag && behindText(lag),
+    held_bytes !== null && `keeps ${size(held_bytes)} on the source`,
+    `${tables.length - unreadable.length} of ${tables.length} tables current`,
+  ];
+  const lines = unreadable.slice(0, ROWS_MAX).map(({ schema, name, state, reason }) => {
+    const table = html("b", { title: name }, `${schema}.${name}`);
+    return html("p", {}, pill(state === "failing" ? "bad" : "warn", state), table, faint(reason ?? ""));
+  });
+  return [html("p", {}, faint(facts.filter(Boolean).join(", "))), ...lines];
+}
+
+/**
  * @param {NodeReport} report
  * @returns {Element[]} what feeds this node, and the line from it
  */
 function upstream({ upstream, subscriptions }) {
-  const lines = subscriptions.map(({ name, enabled, streaming }) => {
+  const lines = subscriptions.flatMap(({ name, enabled, streaming, relay }) => {
     const state = streaming ? "streaming" : enabled ? "not streaming" : "disabled";
-    return html("p", {}, pill("plain", "subscription"), html("b", { title: name }, name), faint(state));
+    const line = html("p", {}, pill("plain", "subscription"), html("b", { title: name }, name), faint(state));
+    return relay ? [line, ...relayLines(relay)] : [line];
   });
   const sources = upstream?.servers.map((server) => html("p", {}, pill("plain", "upstream"), link(server))) ?? lines;
   if (sources.length === 0) return [];

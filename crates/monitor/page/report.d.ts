@@ -31,6 +31,12 @@ interface Group {
   last_election: { winner: string; timeline: number; cause: string; time: number } | null;
 }
 
+interface Relay {
+  lag: Lag | null;
+  held_bytes: number | null;
+  tables: { schema: string; name: string; state: string; reason: string | null }[];
+}
+
 interface NodeReport {
   id: string;
   name: string;
@@ -46,7 +52,7 @@ interface NodeReport {
   group: Group | null;
   senders: Sender[];
   slots: Slot[];
-  subscriptions: { name: string; enabled: boolean; streaming: boolean }[];
+  subscriptions: { name: string; enabled: boolean; streaming: boolean; relay: Relay | null }[];
   events: { time: number; kind: "conflict" | "invalidation"; text: string }[];
   concerns: { level: "warning" | "note"; holds: ("log" | "clean_up" | "release")[]; problem: string; advice: string }[];
   failover: { loss: "nothing" | "nothing_yet" | "commits" | "no_standby" | "unknown"; summary: string };

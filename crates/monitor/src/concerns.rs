@@ -10,7 +10,7 @@ use crate::words::{count, duration, size};
 
 /// A shorter wait for a standby is an ordinary round trip, and is not reported.
 const ROUND_TRIP_SECONDS: f64 = 1.0;
-const LAGGING_SECONDS: f64 = 60.0;
+pub(crate) const LAGGING_SECONDS: f64 = 60.0;
 /// Feedback that trails by up to this many transactions is normal under load.
 const FEEDBACK_AGE_MAX: u64 = 100_000;
 
@@ -34,6 +34,8 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
         all.extend(crate::peers::absent_standbys(survey));
         all.extend(synchronized_slots(survey, report));
         all.extend(subscriptions(report));
+        let relays = report.subscriptions.iter().filter_map(|it| it.relay.as_ref());
+        all.extend(relays.flat_map(crate::relay::concerns));
     }
     let is_primary = report.role == Role::Primary;
     all.extend(report.group.iter().flat_map(|group| crate::group::concerns(group, is_primary)));

@@ -16,6 +16,7 @@ mod group;
 mod metrics;
 mod page;
 mod peers;
+mod relay;
 pub mod report;
 mod survey;
 mod transactions;

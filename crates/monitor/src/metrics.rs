@@ -151,6 +151,17 @@ impl Families {
                 .map(|(labels, it)| (labels, flag(it.streaming))));
         self.add(Counter, "subscription_errors", "Its errors in applying and copying.",
             subscriptions.map(|(labels, it)| (labels, it.errors as f64)));
+
+        let relay = report.subscriptions.iter().find_map(|it| it.relay.as_ref());
+        let lag = relay.and_then(|relay| relay.lag);
+        self.add(Gauge, "relay_lag_bytes", "The source's log that the relay has not taken.", plain(lag.map(|it| it.bytes as f64)));
+        self.add(Gauge, "relay_lag_seconds", "How long ago the source wrote that.", plain(lag.and_then(|it| it.seconds)));
+        self.add(Gauge, "relay_held_bytes", "The log that the relay's slot keeps on the source.",
+            plain(relay.and_then(|it| it.held_bytes).map(|bytes| bytes as f64)));
+        self.add(Gauge, "relay_table", "The state of each table's copy, as a label.",
+            relay.iter().flat_map(|relay| &relay.tables).map(|it| {
+                (vec![("schema", it.schema.clone()), ("table", it.name.clone()), ("state", it.state.clone())], 1.0)
+            }));
     }
 
     fn of_slots(&mut self, report: &Report) {

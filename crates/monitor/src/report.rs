@@ -274,6 +274,29 @@ pub struct Subscription {
     /// lasts.
     #[serde(default)]
     pub failure: Option<Failure>,
+    #[serde(default)]
+    pub relay: Option<Relay>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Relay {
+    /// How far the relay is behind its source. It is absent while the relay is not streaming.
+    pub lag: Option<Lag>,
+    /// The log that the relay's slot keeps on the source.
+    pub held_bytes: Option<u64>,
+    pub tables: Vec<RelayedTable>,
+    /// What keeps one slot from serving the publications exactly.
+    pub conflicts: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RelayedTable {
+    pub schema: String,
+    pub name: String,
+    /// `current`, `unconfirmed`, `stale`, `copying` or `failing`.
+    pub state: String,
+    /// Why its copy cannot be read.
+    pub reason: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -283,6 +283,7 @@ impl Survey<'_> {
                     message: error.message.clone(),
                     hint: error.hint.clone(),
                 }),
+                relay: each.options.relay.then(|| crate::relay::report(subscriber, each.id)),
             }
         })
         .collect()

@@ -10,6 +10,7 @@ use wakeline_proto::event::Event as Message;
 use wakeline_proto::{self as proto, ChangesResponse, ResumeToken};
 use wakeline_types::{Error, Lsn, Oid, Result};
 use wakeline_value::Style;
+use wakeline_value::row::Positions;
 use wakeline_wal::Segments;
 
 use crate::filter::TableFilter;
@@ -81,7 +82,7 @@ impl Batcher {
     }
 
     pub fn add(&mut self, context: &Context<'_>, event: Event<'_>) -> Result<()> {
-        let Context { transaction, position, .. } = *context;
+        let Context { transaction, position, unchanged, .. } = *context;
         let xid = transaction.xid.0;
         let commit_time_unix_micros = transaction.time.unix_micros();
         match event {
@@ -107,10 +108,10 @@ impl Batcher {
                 self.describe(position, table)?;
                 let message = match change {
                     RowChange::Insert { new } => {
-                        Message::Insert(self.change(table, None, Some(new))?)
+                        Message::Insert(self.change(table, None, Some((new, unchanged)))?)
                     }
                     RowChange::Update { old, new } => {
-                        Message::Update(self.change(table, old, Some(new))?)
+                        Message::Update(self.change(table, old, Some((new, unchanged)))?)
                     }
                     RowChange::Delete { old } => Message::Delete(self.change(table, old, None)?),
                 };
@@ -210,7 +211,7 @@ impl Batcher {
         let mut objects = snapshot.catalog().objects();
         objects.retain(|object| match object {
             _ if object.database() != snapshot.database() => false,
-            Object::Table(table) => tables.admits_table(table),
+            Object::Table(table) => tables.admits_table(table) && !table.is_mirrored_parent(),
             Object::Sequence(each) => {
                 *sequences && (owned.contains(&each.id) || tables.admits(&each.schema, &each.name))
             }
@@ -231,7 +232,7 @@ impl Batcher {
 
     pub fn add_read(&mut self, table: &Arc<Table>, row: &[u8]) -> Result<()> {
         self.describe(Lsn::ZERO, table)?;
-        let change = self.change(table, None, Some(row))?;
+        let change = self.change(table, None, Some((row, Positions::default())))?;
         self.push(Lsn::ZERO, Message::Read(change));
         Ok(())
     }
@@ -296,13 +297,13 @@ impl Batcher {
         &mut self,
         table: &Table,
         old: Option<&[u8]>,
-        new: Option<&[u8]>,
+        new: Option<(&[u8], Positions<'_>)>,
     ) -> Result<proto::RowChange> {
-        let mut row = |stored| {
+        let mut row = |(stored, unchanged)| {
             self.bytes += table.columns.len() * OVERHEAD_BYTES;
-            row_of(table, stored, &self.style)
+            row_of(table, stored, unchanged, &self.style)
         };
-        let old = old.map(&mut row).transpose()?;
+        let old = old.map(|old| row((old, Positions::default()))).transpose()?;
         let new = new.map(&mut row).transpose()?;
         Ok(proto::RowChange { table_id: table.id.0, old, new })
     }

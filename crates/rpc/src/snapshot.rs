@@ -32,6 +32,9 @@ impl SnapshotCopy {
     ) -> Result<SnapshotCopy> {
         let mut objects = batcher.contents_of(snapshot);
         objects.iter().try_for_each(|object| connection.require_readable(object))?;
+        for table in objects.iter().cloned().filter_map(Object::into_table) {
+            table.require_current(connection.engine().in_recovery())?;
+        }
         let add = |sum, object: &Object| crc32c::crc32c_append(sum, &object.id().0.to_le_bytes());
         let commit = snapshot.commit();
         let contents = objects.iter().fold(0, add);

@@ -86,6 +86,9 @@ impl AcquiredSlot {
                 // A reader that moves on has finished or abandoned its snapshot, so release the
                 // snapshot's rows.
                 live.holds.xmin.take_if(|_| confirmed_flush > logical.confirmed_flush);
+                if logical.confirmed_flush == Lsn::ZERO {
+                    logical.created_at = confirmed_flush;
+                }
                 logical.confirmed_flush = logical.confirmed_flush.max(confirmed_flush);
                 live.restart_lsn = live.restart_lsn.max(Some(restart_lsn));
                 live.holds.catalog_xmin = live.holds.catalog_xmin.max(Some(catalog_xmin));
@@ -127,6 +130,12 @@ impl AcquiredSlot {
         self.update(|slot, _| {
             slot.live.logical.iter_mut().for_each(|logical| logical.failover = failover)
         })
+    }
+
+    /// Records that a reader may have been given positions.
+    pub fn mark_opened(&self) -> Result<()> {
+        self.update(|slot, _| slot.live.logical.iter_mut().for_each(|it| it.was_opened = true))?;
+        self.slots.save_exactly()
     }
 
     pub fn set_two_phase(&self, at: Option<Lsn>) -> Result<()> {

@@ -96,6 +96,12 @@ pub struct LogicalSlot {
     /// than when it commits.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub two_phase_at: Option<Lsn>,
+    /// The first confirmed position. No consumer has had a position before this.
+    #[serde(default)]
+    pub created_at: Lsn,
+    /// Whether a reader has opened the slot. Only a relay's slots record it.
+    #[serde(default)]
+    pub was_opened: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +151,7 @@ impl SlotState {
         if let (Some(ours), Some(theirs)) = (&mut self.logical, &other.logical) {
             ours.confirmed_flush = ours.confirmed_flush.max(theirs.confirmed_flush);
             ours.timeline = ours.timeline.max(theirs.timeline);
+            ours.was_opened |= theirs.was_opened;
             self.restart_lsn = self.restart_lsn.max(other.restart_lsn);
             self.holds.catalog_xmin = self.holds.catalog_xmin.max(other.holds.catalog_xmin);
             self.holds.xmin = other.holds.xmin;

@@ -26,6 +26,8 @@ fn logical(name: &str) -> SlotState {
     SlotState {
         logical: Some(LogicalSlot {
             two_phase_at: None,
+            created_at: Lsn(100),
+            was_opened: false,
             database: DATABASE,
             plugin: "p".into(),
             confirmed_flush: Lsn(100),

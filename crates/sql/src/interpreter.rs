@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use wakeline_catalog::{RoleFlag, Subscription, Table};
+use wakeline_catalog::{Filter, RoleFlag, Subscription, Table};
 use wakeline_engine::{Connection, Engine, LockMode, RowRules, Transaction};
 use wakeline_expr::Expr;
 use wakeline_settings::{MessageLevel, SessionSettings};
@@ -12,7 +12,7 @@ use wakeline_types::{Backend, Error, Oid, Result, Severity, SqlState, Timestamp}
 use wakeline_value::Value;
 
 use crate::ast::{AlterAction, ColumnChange, Definition, Statement};
-use crate::bind::{column_default, existing_table};
+use crate::bind::{column_default, existing_table, row_filter};
 use crate::context::Context;
 use crate::{Host, command, rules, syntax};
 
@@ -34,6 +34,14 @@ pub trait Statements {
 
     /// Replaces the locked definition `old` with one that holds a publisher's expressions.
     fn adopt(&mut self, transaction: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()>;
+
+    /// Binds the text of a publication's row filter for `table`.
+    fn row_filter(
+        &mut self,
+        transaction: &Rc<Transaction>,
+        table: &Table,
+        text: &str,
+    ) -> Result<Filter>;
 
     /// Passes a notice or a warning to the client, or to the log if there is no client.
     fn tell(&mut self, notice: Error);
@@ -116,6 +124,11 @@ impl Statements for Context {
         outcome
     }
 
+    fn row_filter(&mut self, _: &Rc<Transaction>, table: &Table, text: &str) -> Result<Filter> {
+        let bound = syntax::parse_expression(text).and_then(|it| row_filter(self, table, &it));
+        bound.map_err(Error::without_position)
+    }
+
     fn tell(&mut self, notice: Error) {
         let is_warning = notice.severity == Severity::Warning;
         Context::tell(
@@ -153,6 +166,15 @@ impl Statements for WorkerSession {
 
     fn adopt(&mut self, transaction: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()> {
         self.within(transaction, |context| context.adopt(transaction, old, new))
+    }
+
+    fn row_filter(
+        &mut self,
+        transaction: &Rc<Transaction>,
+        table: &Table,
+        text: &str,
+    ) -> Result<Filter> {
+        self.within(transaction, |context| context.row_filter(transaction, table, text))
     }
 
     fn tell(&mut self, notice: Error) {

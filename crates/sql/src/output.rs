@@ -1,9 +1,9 @@
 //! Where a session sends what its statements produce.
 
-use wakeline_catalog::{Column, Table};
+use wakeline_catalog::{Column, SourceType, Table, lacks_binary_form};
 use wakeline_settings::Settings;
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::{Style, Type, Typmod, Value};
+use wakeline_value::{Style, Type, Typmod, UserType, Value};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ResultColumn {
@@ -18,13 +18,43 @@ pub struct ColumnSource {
     /// The table's OID, and the column's number in the table, counted from 1.
     pub column: Option<(Oid, u16)>,
     pub typmod: Typmod,
+    /// For a column of a relay's source, the type to report in place of the one that it is kept as.
+    pub foreign: Option<ForeignResult>,
     /// Whether the collation is `C` or its like, rather than the database's.
     pub is_collated_c: bool,
     /// The names and types of the fields, if the column is a record that a function returned.
     pub fields: &'static [(&'static str, Type)],
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ForeignResult {
+    pub id: Oid,
+    pub length: i16,
+    pub typmod: Typmod,
+    has_binary_form: bool,
+    /// The type's name, for an error.
+    name: UserType,
+}
+
 impl ResultColumn {
+    /// The id, the length and the modifier of the type that a client is told of.
+    pub fn reported_type(&self) -> (Oid, i16, Typmod) {
+        match self.source.foreign {
+            Some(ForeignResult { id, length, typmod, .. }) => (id, length, typmod),
+            None => (self.ty.oid(), self.ty.length(), self.source.typmod),
+        }
+    }
+
+    /// Fails if the values cannot be written in `format`.
+    pub fn require_format(&self, format: Format) -> Result<()> {
+        match self.source.foreign {
+            Some(foreign) if format == Format::Binary && !foreign.has_binary_form => {
+                Err(lacks_binary_form(foreign.name.name()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     pub fn computed(name: &str, ty: Type) -> ResultColumn {
         ResultColumn { name: name.to_owned(), ty, source: ColumnSource::default() }
     }
@@ -41,7 +71,14 @@ impl ResultColumn {
 
 impl ColumnSource {
     pub(crate) fn of(relation: Oid, columns: &[Column], place: usize) -> ColumnSource {
+        let foreign = columns[place].foreign.as_ref().map(|foreign| {
+            let (SourceType { id, length, schema, name, .. }, typmod) = foreign.base();
+            let (name, has_binary_form) =
+                (UserType::new(*id, schema, name), foreign.has_binary_form);
+            ForeignResult { id: *id, length: *length, typmod, has_binary_form, name }
+        });
         ColumnSource {
+            foreign,
             column: Some((relation, place as u16 + 1)),
             typmod: columns[place].typmod,
             is_collated_c: columns[place].collation.is_some(),

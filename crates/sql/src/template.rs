@@ -164,7 +164,8 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
 
     fn scan(&mut self, scan: &mut Scan) -> bool {
         (self.lock)(scan.table.id, LockMode::AccessShare);
-        self.keys(scan)
+        // A mirror is never locked, and each statement must find its copy current.
+        scan.table.mirror.is_none() && self.keys(scan)
     }
 
     fn plan(&mut self, plan: &mut Plan) -> bool {

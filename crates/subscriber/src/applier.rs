@@ -128,11 +128,11 @@ impl<'a> Applier<'a> {
                     outcome => return outcome,
                 }
             },
-            Change::Truncate { relations, restart_identity } => {
+            Change::Truncate { relations, restart_identity, .. } => {
                 self.truncate(transaction, &relations, restart_identity)
             }
             Change::Notice(notice) => self.apply_notice(transaction, &notice),
-            Change::Other => Ok(()),
+            Change::Type { .. } | Change::Message { .. } => Ok(()),
         }
     }
 

@@ -7,7 +7,7 @@ use wakeline_catalog::Subscription;
 use wakeline_sql::SessionFactory;
 use wakeline_types::{Backend, Lsn, Result, TimelineId};
 
-use crate::apply::{Apply, slot_name};
+use crate::apply::{Apply, Progress, slot_name};
 use crate::publisher::Quirks;
 use crate::worker::{Job, WorkerEnv};
 use crate::{ReplicationStream, Subscriber, SystemIdentity, resume};
@@ -43,6 +43,7 @@ impl Subscriber {
         resume::require_continuation(job, &identity)?;
         let start = resume::starting_point(job, slot, transport.confirmed(slot)?)?;
         let mut stream = transport.stream(slot, identity.timeline(), start)?;
-        Apply::new(job, Quirks::WAKELINE, start)?.follow(&identity, &mut stream)
+        let progress = Progress::new(job, Quirks::WAKELINE, start);
+        Apply::new(job, Quirks::WAKELINE)?.follow(progress, &identity, &mut stream)
     }
 }

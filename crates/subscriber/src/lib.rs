@@ -54,7 +54,7 @@ mod worker;
 
 pub use custom_transport::PublisherConnection;
 pub use launcher::Subscriber;
-pub use relay::Relay;
+pub use relay::{Findings, MirrorStatus, Relay, SourceLag};
 pub use stream::{Received, ReplicationStream, Status};
 pub use system_identity::SystemIdentity;
 pub use wakeline_sql::subscriptions::Subscriptions;

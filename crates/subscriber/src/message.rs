@@ -53,8 +53,11 @@ pub(crate) enum Message<'a> {
         finish: Finish,
         prepared: bool,
     },
-    /// The publisher replicated this transaction from another server.
-    Origin,
+    /// The publisher replicated this transaction from another server, where it ended at `position`.
+    Origin {
+        name: &'a str,
+        position: Lsn,
+    },
     /// A message within a transaction. If streamed, its fields begin with its subtransaction's id.
     Content(Content<'a>),
 }
@@ -72,10 +75,21 @@ pub(crate) enum Change<'a> {
     Truncate {
         relations: Vec<Oid>,
         restart_identity: bool,
+        cascade: bool,
     },
     Notice(Notice),
-    /// A type message, or a message from `pg_logical_emit_message`.
-    Other,
+    /// The name of a column's type, or for a domain that of its base type.
+    Type {
+        id: Oid,
+        schema: &'a str,
+        name: &'a str,
+    },
+    /// A message from `pg_logical_emit_message`.
+    Message {
+        position: Lsn,
+        prefix: &'a str,
+        content: &'a [u8],
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -217,7 +231,10 @@ impl Message<'_> {
                 let xid = xid(&mut fields)?;
                 Message::StreamFinish { xid, finish: finish(&mut fields)?, prepared: false }
             }
-            b'O' => Message::Origin,
+            b'O' => {
+                let position = Lsn(fields.u64()?);
+                Message::Origin { name: fields.string()?, position }
+            }
             tag => Message::Content(Content { tag, fields }),
         })
     }
@@ -268,10 +285,24 @@ impl<'a> Content<'a> {
                 let count = fields.u32()?;
                 let flags = fields.u8()?;
                 let relations = (0..count).map(|_| fields.u32().map(Oid)).collect::<Result<_>>()?;
-                Change::Truncate { relations, restart_identity: flags & 2 != 0 }
+                Change::Truncate {
+                    relations,
+                    restart_identity: flags & 2 != 0,
+                    cascade: flags & 1 != 0,
+                }
             }
             NOTICE_TAG => Change::Notice(from_json(fields.0)?),
-            b'Y' | b'M' => Change::Other,
+            b'Y' => Change::Type {
+                id: Oid(fields.u32()?),
+                schema: fields.string()?,
+                name: fields.string()?,
+            },
+            b'M' => {
+                let (_flags, position, prefix) =
+                    (fields.u8()?, Lsn(fields.u64()?), fields.string()?);
+                let length = fields.u32()?;
+                Change::Message { position, prefix, content: fields.bytes(length as usize)? }
+            }
             _ => return Err(malformed(format_args!("a change of type {:?}", char::from(tag)))),
         })
     }

@@ -22,7 +22,7 @@ pub(crate) const OLDEST_VERSION: u32 = 15;
 const FIRST_WITH_ORIGIN: u32 = 16;
 pub(crate) const FIRST_WITH_FAILOVER: u32 = 17;
 /// This version is also the first that can change a slot's `two_phase`.
-const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
+pub(crate) const FIRST_WITH_GENERATED_COLUMNS: u32 = 18;
 
 /// How long to wait for a slot to be released by a reader that has just disconnected.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -70,6 +70,7 @@ pub(crate) struct RemoteTable {
 }
 
 /// The value that a new column has in the rows that existed before it was added.
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum FirstValue {
     /// The value in text format, or `None` for null.
     Known(Option<String>),
@@ -82,6 +83,7 @@ pub(crate) enum FirstValue {
 pub(crate) enum Reader {
     Apply { binary: bool, streaming: bool },
     Sync,
+    Relay,
 }
 
 impl Publisher {
@@ -493,6 +495,7 @@ impl Publisher {
                 options.local_only && self.client.major_version() >= FIRST_WITH_ORIGIN,
             ),
             ("binary 'true'", matches!(reader, Reader::Apply { binary: true, .. })),
+            ("messages 'true'", matches!(reader, Reader::Relay)),
             ("wakeline_ddl 'on'", options.ddl),
             ("wakeline_sequences 'on'", applies && options.sequences),
             ("streaming 'on'", matches!(reader, Reader::Apply { streaming: true, .. })),
@@ -567,7 +570,7 @@ fn name_in(row: &Row) -> Result<(String, String)> {
 }
 
 /// The elements of an array, from its text.
-fn elements(array: &str) -> Result<Vec<Option<String>>> {
+pub(crate) fn elements(array: &str) -> Result<Vec<Option<String>>> {
     let Value::Array(items) = Value::parse(Type::TextArray, array, &Style::default())? else {
         return Ok(Vec::new());
     };

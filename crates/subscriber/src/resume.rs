@@ -24,6 +24,11 @@ fn recorded_log(job: &Job, catalog: View<'_>) -> Option<OriginLog> {
     catalog.object(job.subscription.origin).and_then(Object::into_origin)?.log.clone()
 }
 
+/// Whether the position has been set by hand since the last stream began.
+pub(crate) fn is_overridden(job: &Job) -> bool {
+    recorded_log(job, job.engine().current_catalog()).is_some_and(|log| log.is_overridden)
+}
+
 /// Refuses a publisher whose log does not continue what has been applied or copied here.
 ///
 /// A subscription that has not recorded a log has nothing to compare, and accepts any.

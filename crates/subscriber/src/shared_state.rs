@@ -19,6 +19,7 @@ const STATE_CHANGE: WaitEvent = WaitEvent::new("IPC", "LogicalSyncStateChange");
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Task {
     Apply,
+    /// Finding the published tables that are new.
     AddTables,
     /// Copying this table.
     Sync(Oid),
@@ -54,6 +55,7 @@ pub(crate) struct State {
     pub statistics: Statistics,
     pub failures: BTreeMap<Task, Failure>,
     pub copies: BTreeMap<Oid, CopyProgress>,
+    pub relay: crate::relay::Findings,
 }
 
 #[derive(Default)]
@@ -235,6 +237,10 @@ impl SharedState {
 
     pub fn is_awaited(&self) -> bool {
         self.lock().awaited.is_some()
+    }
+
+    pub fn applied(&self) -> Lsn {
+        self.lock().applied
     }
 
     pub fn begun(&self) -> Lsn {

@@ -18,8 +18,8 @@ use crate::catalog::{
 use crate::commands::add_missing_tables;
 use crate::publisher::explain;
 use crate::shared_state::Task;
-use crate::worker::{Job, Worker, WorkerEnv};
-use crate::{apply, sync};
+use crate::worker::{Job, Worker, WorkerEnv, WorkerKind};
+use crate::{apply, relay, sync};
 
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), 2.0);
 const IDLE: WaitEvent = WaitEvent::new("Activity", "LogicalLauncherMain");
@@ -95,6 +95,11 @@ fn supervise(env: &WorkerEnv, id: Oid, backend: &Arc<Backend>) -> Result<()> {
         }
         if stale {
             let Some(subscription) = read_settled(env, id, backend)? else { return Ok(()) };
+            if relay::needs_upgrade(&subscription) {
+                relay::upgrade(&Job::new(env.clone(), subscription, backend)?)?;
+                env.shared.set_flag(&env.shared.stale);
+                continue;
+            }
             current.take_if(|running| !needs_no_restart(&running.job.subscription, &subscription));
             if current.is_none() {
                 env.shared.forget_publisher();
@@ -134,6 +139,10 @@ impl Supervisor {
     }
 
     fn read_tables(&mut self) {
+        // A relay's watcher looks after its tables.
+        if self.job.subscription.options.relay {
+            return;
+        }
         let catalog = self.job.engine().current_catalog();
         let mut entries = subscribed_tables_of(catalog, self.job.subscription.id);
         entries.retain(|entry| catalog.object(entry.table).is_some());
@@ -168,7 +177,7 @@ impl Supervisor {
             return Ok(Some(Instant::now()));
         }
         if self.apply.0.is_none() && self.apply.1.is_due() {
-            self.apply.0 = Some(Worker::start(env, subscription, None, apply::run)?);
+            self.apply.0 = Some(Worker::start(env, subscription, WorkerKind::Apply, apply::run)?);
         }
         if self.refresh.is_due() && env.shared.lacks_table.swap(false, Ordering::AcqRel) {
             self.add_tables()?;
@@ -181,7 +190,7 @@ impl Supervisor {
         {
             let worker_entry = entry.clone();
             let work = move |job: &Job| sync::run(job, &worker_entry);
-            let worker = Worker::start(env, subscription, Some(entry.table), work)?;
+            let worker = Worker::start(env, subscription, WorkerKind::Sync(entry.table), work)?;
             self.syncing.insert(entry.id, (worker, entry, retry));
         }
         self.mark_ready()?;
@@ -361,7 +370,7 @@ impl Supervisor {
 
 /// Whether the error means only that a server is unreachable, busy, or changing its role. Such a
 /// failure is not counted in the statistics, and does not trigger `disable_on_error`.
-fn is_transient(error: &Error) -> bool {
+pub(crate) fn is_transient(error: &Error) -> bool {
     use RetryClass::{InUse, Interrupted, OutcomeUnknown, Unavailable};
     matches!(error.code.retry_class(), Unavailable | InUse | Interrupted | OutcomeUnknown)
 }

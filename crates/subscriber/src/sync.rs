@@ -232,10 +232,10 @@ impl CatchUp<'_> {
                 self.position = finish;
                 self.in_transaction = true;
             }
-            (true, Message::Origin) if self.job.subscription.options.local_only => {
+            (true, Message::Origin { .. }) if self.job.subscription.options.local_only => {
                 self.applier.scope = Scope::Nothing;
             }
-            (true, Message::Origin) => {}
+            (true, Message::Origin { .. }) => {}
             (true, Message::Content(content)) => self.applier.apply(transaction, content)?,
             (true, Message::Commit(finish)) => {
                 self.position = finish.end;

@@ -9,7 +9,9 @@ use wakeline_catalog::Subscription;
 use wakeline_engine::{Connection, Engine, Transaction, TransactionOptions};
 use wakeline_settings::SynchronousCommit;
 use wakeline_sql::{ApplySession, STACK_BYTES, SessionFactory};
-use wakeline_types::{Backend, BackendKind, Error, Lsn, Oid, Origin, Result, SqlState, Timestamp};
+use wakeline_types::{
+    Backend, BackendKind, Error, Lsn, Oid, Origin, Result, SourceOrigin, SqlState, Timestamp,
+};
 
 use crate::Subscriber;
 use crate::catalog::origin_name;
@@ -68,7 +70,14 @@ impl Job {
     }
 
     pub fn origin(&self, position: Option<Lsn>, time: Option<Timestamp>) -> Origin {
-        Origin { id: self.subscription.origin, name: self.origin_name.clone(), position, time }
+        let relayed = self.subscription.options.relay.then_some(SourceOrigin::Local);
+        Origin {
+            id: self.subscription.origin,
+            name: self.origin_name.clone(),
+            position,
+            time,
+            relayed,
+        }
     }
 
     /// Begins a transaction whose changes are marked with the subscription's origin.
@@ -86,6 +95,15 @@ impl Job {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum WorkerKind {
+    Apply,
+    /// It copies this table.
+    Sync(Oid),
+    /// It compares a relay's tables with the source's catalog.
+    Watcher,
+}
+
 /// A running worker. Dropping it terminates the thread and joins it.
 pub(crate) struct Worker {
     backend: Arc<Backend>,
@@ -94,17 +112,20 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    /// Starts a sync worker for `table`, or the apply worker if there is none. The shared state's
-    /// notifier fires when the worker ends.
+    /// The shared state's notifier fires when the worker ends.
     pub fn start(
         env: &WorkerEnv,
         subscription: &Arc<Subscription>,
-        table: Option<Oid>,
+        kind: WorkerKind,
         work: impl FnOnce(&Job) -> Result<()> + Send + 'static,
     ) -> Result<Worker> {
-        let (name, kind) = match table {
-            Some(_) => ("table sync", "logical replication tablesync worker"),
-            None => ("apply", "logical replication apply worker"),
+        // The last is the worker's entry in `pg_stat_subscription`, with its table if it has one.
+        let (name, kind, entry) = match kind {
+            WorkerKind::Sync(table) => {
+                ("table sync", "logical replication tablesync worker", Some(Some(table)))
+            }
+            WorkerKind::Apply => ("apply", "logical replication apply worker", Some(None)),
+            WorkerKind::Watcher => ("relay watcher", "relay watcher", None),
         };
         let registered = env.subscriber.engine.backends().register(BackendKind::Worker(kind))?;
         let backend = Arc::clone(&registered);
@@ -114,11 +135,11 @@ impl Worker {
         let subscription = subscription.clone();
         let run = move || {
             let shared = env.shared.clone();
-            shared.register_worker(table, &registered);
+            entry.into_iter().for_each(|table| shared.register_worker(table, &registered));
             let work = || work(&Job::new(env, subscription, &registered)?);
             let outcome = catch_unwind(AssertUnwindSafe(work))
                 .unwrap_or_else(|_| Err(Error::new(SqlState::INTERNAL_ERROR, "a worker panicked")));
-            shared.unregister_worker(table);
+            entry.into_iter().for_each(|table| shared.unregister_worker(table));
             // If the worker was being terminated, report that instead of the error that it caused.
             let outcome = outcome.map_err(|error| registered.check().err().unwrap_or(error));
             drop(registered);

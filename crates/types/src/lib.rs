@@ -36,7 +36,7 @@ pub use ids::{CommitNo, Oid, SystemId, TimelineId, Xid, random_u64};
 pub use inspection::Inspection;
 pub use latch::{Interest, Latch, Notifier, Subscription};
 pub use lsn::Lsn;
-pub use origin::Origin;
+pub use origin::{Origin, SourceOrigin};
 pub use retry::RetryClass;
 pub use sqlstate::SqlState;
 pub use thread::Thread;

@@ -31,6 +31,26 @@ use crate::{
 /// it.
 const SHAPE_FOLLOWS: u64 = u32::MAX as u64;
 
+/// A set of positions in a row, with one bit for each from the lowest bit of the first byte on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Positions<'a>(pub &'a [u8]);
+
+impl Positions<'_> {
+    #[inline]
+    pub fn contains(self, position: usize) -> bool {
+        self.0.get(position / 8).is_some_and(|byte| byte & 1 << (position % 8) != 0)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn insert(bits: &mut Vec<u8>, position: usize) {
+        bits.resize(bits.len().max(position / 8 + 1), 0);
+        bits[position / 8] |= 1 << (position % 8);
+    }
+}
+
 /// Appends a whole row.
 pub fn encode<'a>(values: impl ExactSizeIterator<Item = &'a Value>, out: &mut Vec<u8>) {
     put_varint(out, values.len() as u64);

@@ -81,7 +81,32 @@ impl Typmod {
             (Type::Time | Type::Timestamp | Type::Timestamptz, Some((first, zone))) => {
                 format!("{first}({}) {zone}", self.0)
             }
+            (Type::Interval, _) => {
+                let decimals = self.interval_decimals().map(|count| format!("({count})"));
+                format!("{ty}{}{}", self.interval_fields(), decimals.unwrap_or_default())
+            }
             _ => ty.to_string(),
+        }
+    }
+
+    /// How many decimals the seconds of an interval have, if that is limited. Only the columns of a
+    /// relay's source have intervals with a modifier.
+    pub fn interval_decimals(self) -> Option<i32> {
+        Some(self.0 & 0xFFFF).filter(|count| *count != 0xFFFF)
+    }
+
+    /// The fields that an interval is limited to, such as ` day to second`. Each has a bit in the high half.
+    fn interval_fields(self) -> String {
+        const FIELDS: [(u32, &str); 6] =
+            [(2, "year"), (1, "month"), (3, "day"), (10, "hour"), (11, "minute"), (12, "second")];
+        let fields: Vec<_> =
+            FIELDS.iter().filter(|(bit, _)| self.0 >> (16 + bit) & 1 != 0).collect();
+        match fields[..] {
+            [(_, only)] => format!(" {only}"),
+            [(_, first), .., (_, last)] if fields.len() < FIELDS.len() => {
+                format!(" {first} to {last}")
+            }
+            _ => String::new(),
         }
     }
 

@@ -29,6 +29,16 @@ pub enum Change<'a> {
         key: &'a [u8],
         identity: &'a [u8],
     },
+    /// Tells consumers of a change from a relay's source, and leaves the relay's copy alone. `row` and
+    /// `identity` are empty where the source sent none. `unchanged` has a bit for each position whose
+    /// value the source left out of `row`.
+    Relayed {
+        space: Oid,
+        action: RowAction,
+        identity: &'a [u8],
+        row: &'a [u8],
+        unchanged: &'a [u8],
+    },
     /// Writes an index entry, or copies a row into new storage. A consumer sees a copied row only
     /// if it asks for table rewrites.
     Rewrite {
@@ -36,7 +46,7 @@ pub enum Change<'a> {
         key: &'a [u8],
         row: &'a [u8],
     },
-    /// Removes an index entry.
+    /// Removes an index entry, or a row of a relay's copy, without telling consumers.
     Unindex {
         space: Oid,
         key: &'a [u8],
@@ -80,6 +90,23 @@ pub enum Change<'a> {
     },
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u8)]
+pub enum RowAction {
+    #[default]
+    Insert = b'I',
+    Update = b'U',
+    Delete = b'D',
+}
+
+impl RowAction {
+    fn decode(bytes: &[u8]) -> Result<RowAction> {
+        let all = [RowAction::Insert, RowAction::Update, RowAction::Delete];
+        let found = all.into_iter().find(|action| bytes == [*action as u8]);
+        found.ok_or_else(|| Error::corrupt("unknown kind of relayed change in the log"))
+    }
+}
+
 impl<'a> Change<'a> {
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut put = |tag: u8, ids: &[Oid], parts: &[&[u8]]| {
@@ -97,6 +124,9 @@ impl<'a> Change<'a> {
                 put(b'U', &[space], &[key, old_key, identity, row]);
             }
             Change::Delete { space, key, identity } => put(b'D', &[space], &[key, identity]),
+            Change::Relayed { space, action, identity, row, unchanged } => {
+                put(b'F', &[space], &[&[action as u8], identity, row, unchanged]);
+            }
             Change::Rewrite { space, key, row } => put(b'W', &[space], &[key, row]),
             Change::Define { database, object, replaces, definition } => {
                 put(if replaces { b'A' } else { b'C' }, &[database, object], &[definition]);
@@ -138,6 +168,13 @@ impl<'a> Change<'a> {
             b'D' => {
                 Change::Delete { space: id(input)?, key: input.bytes()?, identity: input.bytes()? }
             }
+            b'F' => Change::Relayed {
+                space: id(input)?,
+                action: RowAction::decode(input.bytes()?)?,
+                identity: input.bytes()?,
+                row: input.bytes()?,
+                unchanged: input.bytes()?,
+            },
             b'W' => Change::Rewrite { space: id(input)?, key: input.bytes()?, row: input.bytes()? },
             tag @ (b'C' | b'A') => Change::Define {
                 database: id(input)?,

@@ -34,7 +34,7 @@ mod tests;
 mod transaction;
 mod writer;
 
-pub use change::{Change, Changes};
+pub use change::{Change, Changes, RowAction};
 pub use check::{LogCheck, Stop};
 pub use cut::cut;
 pub use fork::PARTIAL_SUFFIX;

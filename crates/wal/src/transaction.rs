@@ -1,7 +1,7 @@
 //! The trailers of a transaction's records.
 
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
-use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, Timestamp, Xid};
+use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, SourceOrigin, Timestamp, Xid};
 
 use crate::{Change, Changes};
 
@@ -96,7 +96,8 @@ fn only_rows_of(changes: &[u8]) -> Option<Vec<Oid>> {
         match change.ok()?.1 {
             Change::Insert { space, .. }
             | Change::Update { space, .. }
-            | Change::Delete { space, .. } => {
+            | Change::Delete { space, .. }
+            | Change::Relayed { space, .. } => {
                 if let Err(place) = spaces.binary_search(&space) {
                     spaces.insert(place, space);
                 }
@@ -189,12 +190,19 @@ pub(crate) fn text<'a>(input: &mut Decoder<'a>) -> Result<&'a str> {
 
 const HAS_POSITION: u64 = 1;
 const HAS_TIME: u64 = 2;
+const IS_RELAYED: u64 = 4;
+const HAS_SOURCE_ORIGIN: u64 = 8;
 
 /// Encodes a replication origin, which must be the last field of its trailer. A local transaction
 /// has no origin, and nothing is written.
 pub(crate) fn put_origin(out: &mut Vec<u8>, origin: Option<&Origin>) {
-    let Some(Origin { id, name, position, time }) = origin else { return };
+    let Some(Origin { id, name, position, time, relayed }) = origin else { return };
     let parts = position.map_or(0, |_| HAS_POSITION) | time.map_or(0, |_| HAS_TIME);
+    let parts = match relayed {
+        None => parts,
+        Some(SourceOrigin::Local) => parts | IS_RELAYED,
+        Some(SourceOrigin::Replicated { .. }) => parts | IS_RELAYED | HAS_SOURCE_ORIGIN,
+    };
     put_numbers(out, [id.0.into(), parts]);
     put_bytes(out, name.as_bytes());
     if let Some(position) = position {
@@ -202,6 +210,10 @@ pub(crate) fn put_origin(out: &mut Vec<u8>, origin: Option<&Origin>) {
     }
     if let Some(time) = time {
         put_varint(out, time.0 as u64);
+    }
+    if let Some(SourceOrigin::Replicated { name, position }) = relayed {
+        put_bytes(out, name.as_bytes());
+        put_varint(out, position.0);
     }
 }
 
@@ -214,5 +226,10 @@ pub(crate) fn origin(input: &mut Decoder<'_>) -> Result<Option<Origin>> {
     let name = text(input)?.into();
     let position = if parts & HAS_POSITION != 0 { Some(Lsn(input.varint()?)) } else { None };
     let time = if parts & HAS_TIME != 0 { Some(Timestamp(input.varint()? as i64)) } else { None };
-    Ok(Some(Origin { id, name, position, time }))
+    let relayed = if parts & HAS_SOURCE_ORIGIN != 0 {
+        Some(SourceOrigin::Replicated { name: text(input)?.into(), position: Lsn(input.varint()?) })
+    } else {
+        (parts & IS_RELAYED != 0).then_some(SourceOrigin::Local)
+    };
+    Ok(Some(Origin { id, name, position, time, relayed }))
 }

@@ -7,7 +7,7 @@
 use std::time::Instant;
 
 use wakeline_decode::Consumer;
-use wakeline_engine::SlotSnapshot;
+use wakeline_engine::{AwaitedCopies, SlotSnapshot};
 use wakeline_feedback::{Holds, Positions, Ticket};
 use wakeline_types::{CommitNo, Lsn, Result, WaitEvent};
 
@@ -30,7 +30,7 @@ pub trait Copier {
 }
 
 enum Phase {
-    /// This node has yet to release the log up to the stream's start.
+    /// This node has yet to release the log up to the stream's start, or as a relay to copy a table.
     Behind,
     /// A failover could still lose some of the commits that the snapshot sees.
     Unreleased(SlotSnapshot),
@@ -45,6 +45,7 @@ struct SnapshotFirst<'a> {
     changes: LogicalStream<'a>,
     request: SnapshotRequest,
     start: Lsn,
+    copies: AwaitedCopies,
     phase: Phase,
 }
 
@@ -75,7 +76,12 @@ impl LogicalStream<'_> {
         let connection = self.connection;
         let sender = self.sender;
         let start = if request.resumed.is_some() { start } else { self.confirmed_anywhere() };
-        let mut source = SnapshotFirst { changes: self, request, start, phase: Phase::Behind };
+        let copies = match request.resumed {
+            Some(_) => AwaitedCopies::default(),
+            None => connection.prepare_copies()?,
+        };
+        let mut source =
+            SnapshotFirst { changes: self, request, start, copies, phase: Phase::Behind };
         sender.run(
             connection,
             &mut source,
@@ -90,7 +96,10 @@ impl SnapshotFirst<'_> {
     fn step(&mut self, phase: Phase, transport: &mut impl Copier) -> Result<(Phase, bool)> {
         let changes = &mut self.changes;
         Ok(match phase {
-            Phase::Behind if changes.limit()? >= self.start => {
+            Phase::Behind
+                if changes.limit()? >= self.start
+                    && changes.connection.are_copies_ready(&mut self.copies) =>
+            {
                 let snapshot = match self.request.resumed {
                     Some(commit) => changes.connection.retake_slot_snapshot(commit, self.start)?,
                     None => changes.connection.take_slot_snapshot()?,

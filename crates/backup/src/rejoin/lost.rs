@@ -10,7 +10,7 @@ use wakeline_changes::{self as changes, Transaction, Value};
 use wakeline_engine::Offline;
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{IoContext, Lsn, Oid, Result};
-use wakeline_wal::{Change, Changes, Commit, Header, Kind, Reader, Record};
+use wakeline_wal::{Change, Changes, Commit, Header, Kind, Reader, Record, RowAction};
 
 use super::lines::{self, Line};
 use super::shapes::Shapes;
@@ -202,6 +202,11 @@ impl Saver<'_> {
             Change::Delete { space, key, identity } => {
                 (changes::Change::Delete, space, key, identity, None)
             }
+            Change::Relayed { space, action, identity, row, .. } => match action {
+                RowAction::Insert => (changes::Change::Insert, space, &[][..], identity, Some(row)),
+                RowAction::Update => (changes::Change::Update, space, &[][..], identity, Some(row)),
+                RowAction::Delete => (changes::Change::Delete, space, &[][..], identity, None),
+            },
         };
         let old = Some(old).filter(|old| !old.is_empty());
         lines::row_change(operation, space, &shapes.in_space(space), key, old, new).map(Some)

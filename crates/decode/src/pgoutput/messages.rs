@@ -2,8 +2,9 @@
 
 use std::borrow::Cow;
 
-use wakeline_catalog::{ReplicaIdentity, Table};
+use wakeline_catalog::{Column, ReplicaIdentity, Table};
 use wakeline_types::{Lsn, Oid, Result, Timestamp, Xid};
+use wakeline_value::row::Positions;
 use wakeline_value::{Style, TextEncoding, row};
 
 use crate::buffer::Buffer;
@@ -125,13 +126,20 @@ pub(super) fn describe_types(
     encoding: TextEncoding,
 ) -> Result<Vec<Vec<u8>>> {
     let columns = columns.iter().map(|position| &table.columns[*position]);
-    let describe = |column: &wakeline_catalog::Column| {
-        let schema = column.ty.user_type().map_or("", |ty| ty.schema());
+    let describe = |(column, [schema, name]): (&Column, [&str; 2])| {
         let mut out = Vec::new();
-        compose!(&mut out; column.type_id(), Name::new(schema, encoding)?, Name::new(column.ty.name(), encoding)?);
+        compose!(&mut out; column.type_id(), Name::new(schema, encoding)?, Name::new(name, encoding)?);
         Ok(out)
     };
-    columns.filter(|it| it.user_type().is_some()).map(describe).collect()
+    columns.filter_map(|column| Some((column, announced_name(column)?))).map(describe).collect()
+}
+
+fn announced_name(column: &Column) -> Option<[&str; 2]> {
+    if let Some(foreign) = &column.foreign {
+        return foreign.announced_name();
+    }
+    let schema = column.ty.user_type().map_or("", |ty| ty.schema());
+    column.user_type().map(|_| [schema, column.ty.name()])
 }
 
 /// Writes the published columns of a table's rows.
@@ -142,6 +150,7 @@ pub(super) struct Rows<'a> {
     pub style: &'a Style,
     /// Whether values take their binary forms.
     pub binary: bool,
+    pub unchanged: Positions<'a>,
 }
 
 impl Rows<'_> {
@@ -172,8 +181,10 @@ impl Rows<'_> {
             }
             let encoding = self.style.encoding;
             match bytes {
+                None if tag == b'N' && self.unchanged.contains(position) => out.push(b'u'),
                 None => out.push(b'n'),
                 Some(bytes) if self.binary => row::write_counted(out.put(b"b"), |out| {
+                    column.require_binary_form()?;
                     let start = out.len();
                     row::write_field_binary(column.ty, bytes, out)?;
                     encoding.encode_written_binary(column.ty, out, start)

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Publication, Selection, Table};
+use wakeline_catalog::{Column, Publication, Selection, Table};
 use wakeline_engine::Connection;
 use wakeline_types::{Backend, Error, Result, SqlState, Xid};
 use wakeline_value::TextEncoding;
@@ -114,9 +114,9 @@ impl Relations {
             let description = describe(table, &selection.columns, self.encoding)?;
             // Describe the table again after any change to it. Debezium takes a description as its
             // cue to look up what the message leaves out, such as which columns may be null.
-            let same = earlier
-                .and_then(Option::as_ref)
-                .filter(|earlier| earlier.table == *table && earlier.description == description);
+            let same = earlier.and_then(Option::as_ref).filter(|earlier| {
+                is_same_to_consumers(&earlier.table, table) && earlier.description == description
+            });
             let described_to = same.and_then(|same| same.described_to);
             let types = describe_types(table, &selection.columns, self.encoding)?;
             Ok(Some(Relation { table: table.clone(), selection, types, description, described_to }))
@@ -161,6 +161,15 @@ impl Publications {
         }
         &self.found
     }
+}
+
+/// A relay's work on its copy of a table is nothing to its consumers.
+fn is_same_to_consumers(earlier: &Table, table: &Table) -> bool {
+    let shown = |table: &Table| {
+        let columns = table.columns.iter().map(|it| Column { missing: None, ..it.clone() });
+        (columns.collect::<Vec<_>>(), table.primary_key.clone())
+    };
+    earlier == table || table.mirror.is_some() && shown(earlier) == shown(table)
 }
 
 fn skipped(name: &str) -> Error {

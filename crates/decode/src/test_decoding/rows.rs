@@ -1,7 +1,8 @@
 //! Rows as `test_decoding` prints them.
 
-use wakeline_catalog::Table;
+use wakeline_catalog::{SourceType, Table};
 use wakeline_types::Result;
+use wakeline_value::row::Positions;
 use wakeline_value::{Style, Type, Value, quote_identifier, row};
 
 use crate::RowChange;
@@ -16,7 +17,8 @@ pub(super) struct Labels {
 impl Labels {
     pub fn new(table: &Table) -> Labels {
         let columns = table.columns.iter().map(|column| {
-            let ty = column.domain.map_or(column.ty.sql_name(), |domain| domain.sql_name());
+            let own = column.domain.map_or(column.ty.sql_name(), |domain| domain.sql_name());
+            let ty = column.foreign.as_ref().map_or(own, |foreign| &foreign.own.sql_name);
             format!(" {}[{ty}]:", quote_identifier(&column.name))
         });
         Labels { heading: format!("table {}: ", qualified(table)), columns: columns.collect() }
@@ -25,7 +27,7 @@ impl Labels {
     pub fn write_change(
         &self,
         table: &Table,
-        change: RowChange<'_>,
+        (change, unchanged): (RowChange<'_>, Positions<'_>),
         style: &Style,
         line: &mut Vec<u8>,
     ) -> Result<()> {
@@ -45,7 +47,9 @@ impl Labels {
         line.put(&self.heading);
         for (words, row, with_nulls) in parts {
             line.put(words);
-            row.map_or(Ok(()), |row| self.write_row(table, row, with_nulls, style, line))?;
+            row.map_or(Ok(()), |row| {
+                self.write_row(table, (row, unchanged), with_nulls, style, line)
+            })?;
         }
         Ok(())
     }
@@ -54,18 +58,30 @@ impl Labels {
     fn write_row(
         &self,
         table: &Table,
-        stored: &[u8],
+        (stored, unchanged): (&[u8], Positions<'_>),
         with_nulls: bool,
         style: &Style,
         line: &mut Vec<u8>,
     ) -> Result<()> {
-        for (label, field) in self.columns.iter().zip(table.fields(stored)?) {
+        for (position, (label, field)) in self.columns.iter().zip(table.fields(stored)?).enumerate()
+        {
             let (column, bytes) = field?;
             let bytes = bytes.filter(|_| !column.is_virtual());
             if !column.dropped && (with_nulls || bytes.is_some()) {
                 line.extend_from_slice(label.as_bytes());
+                if with_nulls && unchanged.contains(position) {
+                    line.put("unchanged-toast-datum");
+                    continue;
+                }
+                let foreign = column.foreign.as_ref().map(|foreign| &foreign.own);
+                let is_bits =
+                    |ty: &SourceType| ty.is_built_in() && matches!(&*ty.name, "bit" | "varbit");
+                if bytes.is_some() && foreign.is_some_and(is_bits) {
+                    line.push(b'B');
+                }
                 // PostgreSQL quotes the value of a domain, whatever its base type.
-                let shown_as = if column.domain.is_some() { Type::Text } else { column.ty };
+                let is_quoted = column.domain.is_some() || foreign.is_some();
+                let shown_as = if is_quoted { Type::Text } else { column.ty };
                 write_literal([column.ty, shown_as], bytes, style, line)?;
             }
         }

@@ -348,7 +348,8 @@ fn an_origin_is_filtered_and_its_progress_outlasts_a_crash() {
     let engine = set_up(&directory, &["a"], &["s"]);
     let id = Oid(99);
     let name = Arc::<str>::from("elsewhere");
-    let from = |position| Some(Origin { id, name: name.clone(), position, time: None });
+    let from =
+        |position| Some(Origin { id, name: name.clone(), position, time: None, relayed: None });
     for (key, origin) in [(1, from(Some(Lsn(7)))), (2, None), (3, from(None))] {
         let mut writer = Writer::begin(&engine);
         writer.transaction.set_origin(origin).unwrap();

@@ -2,6 +2,7 @@
 
 use wakeline_catalog::Table;
 use wakeline_types::{Lsn, Result};
+use wakeline_value::row::Positions;
 
 use super::json::{write_string, write_time, write_value};
 use super::options::{Action, Options};
@@ -88,22 +89,23 @@ impl Changes {
         &mut self,
         list: List,
         (table, shape): (&Table, &Shape),
-        stored: &[u8],
+        (stored, unchanged): (&[u8], Positions<'_>),
         options: &Options,
     ) -> Result<()> {
         let out =
             self.out.put(if list == List::Columns { ",\"columns\":[" } else { ",\"identity\":[" });
         let mut separator = "";
-        for (field, shape) in table.fields(stored)?.zip(&shape.columns) {
+        for (position, (field, shape)) in table.fields(stored)?.zip(&shape.columns).enumerate() {
             let (column, bytes) = field?;
             if column.dropped
                 || column.is_virtual()
+                || bytes.is_none() && unchanged.contains(position)
                 || (list == List::Identity && !shape.identifies)
             {
                 continue;
             }
             out.put(std::mem::replace(&mut separator, ",")).put(&shape.before_value);
-            write_value(column.ty, bytes, options, out.put(",\"value\":"))?;
+            write_value(column, bytes, options, out.put(",\"value\":"))?;
             if list == List::Columns {
                 out.put(&shape.after_value);
             }
@@ -181,7 +183,9 @@ impl Layout for Changes {
         self.open(letter, Some(context.transaction), context.position, options);
         self.out.put(&shape.name);
         for (list, row) in [(List::Columns, new), (List::Identity, identity)] {
-            row.map_or(Ok(()), |row| self.write_list(list, (table, shape), row, options))?;
+            row.map_or(Ok(()), |row| {
+                self.write_list(list, (table, shape), (row, context.unchanged), options)
+            })?;
         }
         if action != Action::Truncate {
             self.out.put(&shape.primary_key);

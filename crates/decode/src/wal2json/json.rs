@@ -1,5 +1,6 @@
 //! Writes values in the JSON form that `wal2json` uses.
 
+use wakeline_catalog::Column;
 use wakeline_types::{Result, Timestamp};
 use wakeline_value::{Category, Type, Value, row, write_hex};
 
@@ -43,14 +44,16 @@ pub(super) fn write_time(time: Timestamp, options: &Options, out: &mut Vec<u8>) 
     out.push(b'"');
 }
 
+/// The plugin goes by the declared type, so a value of a domain is a string whatever its base type.
 pub(super) fn write_value(
-    ty: Type,
+    column: &Column,
     field: Option<&[u8]>,
     options: &Options,
     out: &mut Vec<u8>,
 ) -> Result<()> {
-    let start = out.len();
-    match (ty, field) {
+    let (start, ty) = (out.len(), column.ty);
+    let declared = if column.type_id() == ty.oid() { ty } else { Type::Text };
+    match (declared, field) {
         (_, None) => out.extend(b"null"),
         (Type::Bool, Some(bytes)) => {
             out.extend(
@@ -62,7 +65,9 @@ pub(super) fn write_value(
             write_hex(bytes, out);
             out.push(b'"');
         }
-        (_, Some(bytes)) if ty.category() == Category::Number && !options.numbers_as_strings => {
+        (_, Some(bytes))
+            if declared.category() == Category::Number && !options.numbers_as_strings =>
+        {
             row::write_field_text(ty, bytes, &options.style, out)?;
             // JSON has no number for NaN or the infinities.
             if !out.last().is_some_and(u8::is_ascii_digit) {

@@ -1,6 +1,6 @@
 //! A table's names, types and defaults, encoded once as JSON.
 
-use wakeline_catalog::{Column, ColumnDefault, PUBLIC, Table, View};
+use wakeline_catalog::{Column, ColumnDefault, PUBLIC, SourceType, Table, View};
 use wakeline_value::{Category, Type, quote_identifier};
 
 use super::json::write_string;
@@ -67,6 +67,17 @@ fn type_name(column: &Column, options: &Options) -> String {
     }
     // Format 2 has the modifier whatever `include-typmod` says.
     let bare = options.format == Format::Transactions && !options.include.typmod;
+    match column.foreign.as_deref() {
+        Some(it) if it.own.kind == SourceType::DOMAIN && options.include.domain_data_type => {
+            if let (base, _) = it.base()
+                && base.id != column.ty.oid()
+            {
+                return if bare { &base.name } else { &base.sql_name }.clone();
+            }
+        }
+        Some(it) => return if bare { &it.own.name } else { &it.declared }.clone(),
+        None => {}
+    }
     match bare || column.ty == Type::Char {
         true => column.ty.name().into(),
         false => column.typmod.format(column.ty),
@@ -81,7 +92,7 @@ fn default(catalog: View<'_>, column: &Column) -> Option<String> {
             let ty = wakeline_value::Typmod::NONE.format(column.ty);
             Some(if plain { text.clone() } else { format!("{text}::{ty}") })
         }
-        ColumnDefault::Expression(text) => Some(text.clone()),
+        ColumnDefault::Expression(text) | ColumnDefault::Foreign(text) => Some(text.clone()),
         ColumnDefault::Sequence(id) => {
             let sequence = catalog.object(*id)?.into_sequence()?;
             let name = match quote_identifier(&sequence.name) {

@@ -2,6 +2,7 @@
 
 use wakeline_catalog::Table;
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::row::Positions;
 
 use super::json::{write_string, write_time, write_value};
 use super::options::Options;
@@ -87,6 +88,23 @@ pub(super) struct Shape {
     primary_key: Vec<u8>,
 }
 
+/// Writes the lists that describe a row's columns, without those that are `left_out`.
+fn describe_columns(
+    table: &Table,
+    attributes: &[Attributes],
+    left_out: Positions<'_>,
+    options: &Options,
+    out: &mut Vec<u8>,
+) {
+    for (attribute, list) in COLUMN_LISTS {
+        if attribute.is_included(options) {
+            let sent = table.live_columns().filter(|(position, _)| !left_out.contains(*position));
+            let items = sent.map(|(position, _)| attributes[position].get(attribute));
+            Printer::of(options).list((CHANGE, list), items, out);
+        }
+    }
+}
+
 impl Shape {
     fn new(context: &Context<'_>, table: &Table, options: &Options) -> Shape {
         let printer = Printer::of(options);
@@ -96,13 +114,7 @@ impl Shape {
             write_string(&table.schema, printer.member(CHANGE, "schema", &mut name));
         }
         write_string(&table.name, printer.member(CHANGE, "table", &mut name));
-        for (attribute, list) in
-            COLUMN_LISTS.into_iter().filter(|(attribute, _)| attribute.is_included(options))
-        {
-            let items =
-                table.live_columns().map(|(position, _)| attributes[position].get(attribute));
-            printer.list((CHANGE, list), items, &mut columns);
-        }
+        describe_columns(table, &attributes, Positions::default(), options, &mut columns);
         let identifies: Vec<_> = (0..attributes.len()).map(|each| table.identifies(each)).collect();
         if options.include.primary_key && table.primary_key.is_some() {
             printer.member(CHANGE, "pk", &mut primary_key).push(b'{');
@@ -179,7 +191,7 @@ impl Transactions {
                     Some(attribute) => {
                         _ = printer.item(out).put(shape.attributes[position].get(attribute))
                     }
-                    None => write_value(column.ty, bytes, options, printer.item(out))?,
+                    None => write_value(column, bytes, options, printer.item(out))?,
                 }
             }
             out.push(b']');
@@ -239,7 +251,7 @@ impl Layout for Transactions {
 
     fn change(
         &mut self,
-        _: &Context<'_>,
+        context: &Context<'_>,
         Change { action, table, shape, new, identity }: Change<'_, Shape>,
         options: &Options,
         emit: &mut Emit<'_>,
@@ -252,11 +264,16 @@ impl Layout for Transactions {
         let printer = Printer::of(options);
         let out = self.out.put(&shape.name);
         if let Some(new) = new {
-            printer.member(CHANGE, "columnvalues", out.put(&shape.columns)).push(b'[');
-            for field in table.fields(new)? {
+            let unchanged = context.unchanged;
+            match unchanged.is_empty() {
+                true => out.extend_from_slice(&shape.columns),
+                false => describe_columns(table, &shape.attributes, unchanged, options, out),
+            }
+            printer.member(CHANGE, "columnvalues", out).push(b'[');
+            for (position, field) in table.fields(new)?.enumerate() {
                 let (column, bytes) = field?;
-                if !column.dropped && !column.is_virtual() {
-                    write_value(column.ty, bytes, options, printer.item(out))?;
+                if !column.dropped && !column.is_virtual() && !unchanged.contains(position) {
+                    write_value(column, bytes, options, printer.item(out))?;
                 }
             }
             out.push(b']');

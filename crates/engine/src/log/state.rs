@@ -152,7 +152,11 @@ impl LogState {
                 self.note_work(origin.as_ref());
             }
             Record::Abort { xid } => self.close(xid),
-            Record::RestorePoint | Record::Message { .. } => self.note_work(None),
+            // A relay's message outside any transaction must be taken from its source only once.
+            Record::Message { ref origin, .. } => {
+                self.note_work(origin.as_ref().filter(|origin| origin.relayed.is_some()));
+            }
+            Record::RestorePoint => self.note_work(None),
             Record::Archived { before } => self.archived = before,
             Record::Horizon { database, rows, catalog } => {
                 self.ledger.advance(Scope { database, class: Class::Rows }, rows);

@@ -110,6 +110,8 @@ impl Connection {
                 failover,
                 timeline,
                 two_phase_at: None,
+                created_at: Lsn::ZERO,
+                was_opened: false,
             }),
             restart_lsn: Some(Lsn::ZERO),
             holds: Holds::catalog(provisional),

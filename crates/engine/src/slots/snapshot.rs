@@ -138,6 +138,7 @@ impl Connection {
         create: impl FnOnce() -> Result<SlotState>,
     ) -> Result<(SlotState, ExportedSnapshot)> {
         let (engine, database) = (self.engine(), self.require_logical_decoding()?);
+        self.await_copies()?;
         // The slot holds only the catalog. This keeps the rows, whichever commit it starts after.
         let _rows =
             engine.readers().take(self.backend(), database, || engine.positions().visible());

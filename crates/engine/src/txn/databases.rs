@@ -64,6 +64,9 @@ impl Transaction {
             }
             other => !left_out.contains(&other.id()),
         });
+        if contents.iter().any(|it| matches!(it, Object::Table(table) if table.mirror.is_some())) {
+            return Err(Error::unsupported("a relay's database as a template"));
+        }
         let new_ids = self.new_ids_for(template, &contents)?;
         let replace = |id| new_ids.get(&id).copied().unwrap_or(id);
         // Schemas come first, since whatever is put in one must find it.

@@ -29,9 +29,10 @@ fn name_taken(handle: &Handle) -> Error {
         Handle::Type { name, .. } => (SqlState::DUPLICATE_OBJECT, "type", name.as_str()),
         Handle::Extension { name, .. } => (SqlState::DUPLICATE_OBJECT, "extension", name.as_str()),
         Handle::Origin(name) => (SqlState::UNIQUE_VIOLATION, "replication origin", name.as_str()),
-        Handle::Space(_) | Handle::Part(_) | Handle::SubscribedTable { .. } => {
-            (SqlState::INTERNAL_ERROR, "id", "")
-        }
+        Handle::Space(_)
+        | Handle::Part(_)
+        | Handle::SubscribedTable { .. }
+        | Handle::Mirror { .. } => (SqlState::INTERNAL_ERROR, "id", ""),
     };
     Error::new(code, format!("{noun} \"{name}\" already exists"))
 }
@@ -73,6 +74,7 @@ impl Transaction {
     fn define(&self, object: Object, replaces: bool) -> Result<()> {
         self.prepare_to_change_catalog()?;
         let before = self.catalog(|catalog| catalog.object(object.id()));
+        before.iter().try_for_each(|old| self.require_not_relayed(old, Some(&object)))?;
         self.hold_referenced(&object, before.as_ref())?;
         self.store_template(object.database())?;
         self.define_as_it_is(object.clone(), replaces)?;
@@ -86,10 +88,17 @@ impl Transaction {
         }
         let known = before.map(Object::related).unwrap_or_default();
         for id in object.related().into_iter().filter(|id| !known.contains(id)) {
-            if self.lock_object(id, LockMode::AccessShare)?.is_none() {
-                let message =
-                    format!("an object that \"{}\" needs has been dropped", object.name());
-                return Err(Error::new(SqlState::UNDEFINED_OBJECT, message));
+            match self.lock_object(id, LockMode::AccessShare)? {
+                None => {
+                    let message =
+                        format!("an object that \"{}\" needs has been dropped", object.name());
+                    return Err(Error::new(SqlState::UNDEFINED_OBJECT, message));
+                }
+                Some(Object::Table(table)) if table.mirror.is_some() => {
+                    return Err(Error::unsupported("an object that depends on a mirrored table")
+                        .detail("The relay's source may change or drop the table at any time."));
+                }
+                Some(_) => {}
             }
         }
         Ok(())
@@ -101,7 +110,11 @@ impl Transaction {
         unstored.map_or(Ok(()), |template| self.define_as_it_is(Object::Database(template), false))
     }
 
-    fn remove_comments(&self, object: Oid, is_gone: impl Fn(Part) -> bool) -> Result<()> {
+    pub(super) fn remove_comments(
+        &self,
+        object: Oid,
+        is_gone: impl Fn(Part) -> bool,
+    ) -> Result<()> {
         let comments = self.catalog(|catalog| catalog.comments_on(object));
         comments.iter().filter(|comment| is_gone(comment.subject.part)).try_for_each(|comment| {
             self.record(&Change::Remove { database: comment.database, object: comment.id })
@@ -204,6 +217,7 @@ impl Transaction {
     /// Drops a locked object that has no storage, and on which nothing depends.
     pub fn remove(&self, object: &Object) -> Result<()> {
         self.prepare_to_change_catalog()?;
+        self.require_not_relayed(object, None)?;
         self.remove_comments(object.id(), |_| true)?;
         self.record(&Change::Remove { database: object.database(), object: object.id() })
     }
@@ -211,6 +225,7 @@ impl Transaction {
     /// Drops a table, with its rows and the sequences that its columns own.
     pub fn drop_table(&self, table: &Table) -> Result<()> {
         self.prepare_to_change_catalog()?;
+        self.require_not_relayed(&Object::Table(Arc::new(table.clone())), None)?;
         for sequence in self.owned_sequences(table) {
             self.drop_sequence(sequence.id)?;
         }

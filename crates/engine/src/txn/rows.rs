@@ -37,6 +37,9 @@ impl Transaction {
     /// `rewriting` marks a copy of a row that consumers already have.
     pub(super) fn add_row(&self, table: &Table, values: &[Value], rewriting: bool) -> Result<()> {
         self.require_writable("INSERT")?;
+        if table.mirror.is_some() {
+            return Err(table.read_only_error());
+        }
         let xid = self.xid()?;
         let space = table.space;
         let [key, row] = &mut *self.encoded.borrow_mut();
@@ -44,7 +47,10 @@ impl Transaction {
         self.append_origin(row);
         match table.primary_key {
             Some(_) => encode_primary_key(table, values, key)?,
-            None => hidden_key([xid.0, self.work.borrow().next_stamp.0], key),
+            None => {
+                key.clear();
+                append_hidden_key([xid.0, self.work.borrow().next_stamp.0], key);
+            }
         }
         let change = if rewriting {
             Change::Rewrite { space, key, row }
@@ -368,8 +374,7 @@ fn encode_primary_key(table: &Table, values: &[Value], key: &mut Vec<u8>) -> Res
 /// The key of a row in a table that has no primary key. The transaction's id and the write's stamp
 /// are unique with no counter to keep. Each is written as its length and its significant bytes, so
 /// that keys sort in order of insertion.
-fn hidden_key(numbers: [u64; 2], key: &mut Vec<u8>) {
-    key.clear();
+pub(super) fn append_hidden_key(numbers: [u64; 2], key: &mut Vec<u8>) {
     key.reserve(18);
     for number in numbers {
         let zeros = number.leading_zeros() as usize / 8;

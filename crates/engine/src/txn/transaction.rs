@@ -89,6 +89,8 @@ pub struct Transaction {
     pub(super) snapshot: RefCell<Option<Arc<Snapshot>>>,
     pub(super) has_run_a_statement: Cell<bool>,
     statement_has_read: Cell<bool>,
+    /// A mirror's definition is that of the statement's snapshot, which must then stay.
+    pub(super) has_opened_mirror: Cell<bool>,
     /// The statement sees this transaction's writes before this stamp, and so never its own.
     pub(super) statement_start: Cell<Stamp>,
     pub(super) lock_timeout: Cell<Option<Duration>>,
@@ -116,6 +118,7 @@ impl Transaction {
             snapshot: RefCell::new(None),
             has_run_a_statement: Cell::new(false),
             statement_has_read: Cell::new(false),
+            has_opened_mirror: Cell::new(false),
             statement_start: Cell::new(Stamp(1)),
             lock_timeout: Cell::new(None),
             work: RefCell::new(Work::new(manager, backend.pid)),
@@ -130,7 +133,7 @@ impl Transaction {
     }
 
     /// This is also true on a primary, if the node's role has changed since the transaction began.
-    fn on_standby(&self) -> bool {
+    pub(super) fn on_standby(&self) -> bool {
         self.permit.is_none_or(|permit| !self.manager.role.is_valid(permit))
     }
 
@@ -196,6 +199,7 @@ impl Transaction {
         }
         self.has_run_a_statement.set(true);
         self.statement_has_read.set(false);
+        self.has_opened_mirror.set(false);
         self.statement_start.set(self.work.borrow().next_stamp);
     }
 
@@ -236,6 +240,10 @@ impl Transaction {
         self.statement_start.set(start);
         self.statement_has_read.set(has_read);
         outcome
+    }
+
+    pub(super) fn has_read(&self) -> bool {
+        self.statement_has_read.get()
     }
 
     pub(super) fn new_snapshot(&self) -> Arc<Snapshot> {
@@ -305,6 +313,15 @@ impl Transaction {
         if self.on_standby() {
             return Ok(found);
         }
+        if let Some(Object::Table(table)) = &found
+            && table.mirror.is_some()
+        {
+            match mode {
+                LockMode::AccessShare => return Ok(found),
+                LockMode::RowShare | LockMode::RowExclusive => return Err(table.read_only_error()),
+                _ => {}
+            }
+        }
         // The name may have passed to another relation while this waited for the first.
         while let Some(locked) = found.as_ref().map(Object::id) {
             self.lock(Target::Object(locked), mode, wait)?;
@@ -322,7 +339,8 @@ impl Transaction {
         if stale && !self.keeps_snapshot() && !self.statement_has_read.get() {
             self.snapshot.replace(Some(self.new_snapshot()));
         }
-        if stale && self.keeps_snapshot() && mode < LockMode::AccessExclusive {
+        let must_keep = self.keeps_snapshot() || self.has_opened_mirror.get();
+        if stale && must_keep && mode < LockMode::AccessExclusive {
             found.iter().try_for_each(|object| self.require_rows_in_snapshot(object.id()))?;
         }
         Ok(found)

@@ -171,9 +171,10 @@ impl Outbox {
             let (table, number) = column.source.column.unwrap_or((Oid(0), 0));
             body.put_u32(table.0);
             body.put_u16(number);
-            body.put_u32(column.ty.oid().0);
-            body.put_i16(column.ty.length());
-            body.put_i32(column.source.typmod.0);
+            let (type_id, length, typmod) = column.reported_type();
+            body.put_u32(type_id.0);
+            body.put_i16(length);
+            body.put_i32(typmod.0);
             body.put_i16(*formats.get(place).unwrap_or(&Format::Text) as i16);
         }
         self.end();

@@ -76,7 +76,10 @@ fn create_logical(
             connection.engine().table_copies().begin();
             Ok((session.use_slot_snapshot(|| connection.create_slot_with_snapshot(create))?, None))
         }
-        SnapshotAction::Nothing => Ok((create()?, None)),
+        SnapshotAction::Nothing => {
+            connection.compare_with_source()?;
+            Ok((create()?, None))
+        }
     }
 }
 

@@ -46,6 +46,7 @@ pub fn publish(connection: &Connection) -> Result<Lsn> {
         actions: Actions::all(),
         via_partition_root: false,
         generated_columns: false,
+        relayed: None,
     })))?;
     transaction.commit(SynchronousCommit::Local)?;
     let new = NewSlot { failover: true, ..NewSlot::local(SLOT, "pgoutput") };
@@ -94,7 +95,13 @@ pub fn subscribe(connection: &Connection, position: Lsn) -> Result<()> {
             column_numbers: Default::default(),
         })))?;
     }
-    let origin = Origin { id: origin, name: name.into(), position: Some(position), time: None };
+    let origin = Origin {
+        id: origin,
+        name: name.into(),
+        position: Some(position),
+        time: None,
+        relayed: None,
+    };
     transaction.set_origin(Some(origin))?;
     transaction.commit(SynchronousCommit::Local)
 }
@@ -115,6 +122,15 @@ impl Statements for NoSql {
 
     fn adopt(&mut self, transaction: &Rc<Transaction>, old: &Arc<Table>, new: Table) -> Result<()> {
         transaction.alter_and_index(old, Arc::new(new))
+    }
+
+    fn row_filter(
+        &mut self,
+        _: &Rc<Transaction>,
+        _: &Table,
+        text: &str,
+    ) -> Result<wakeline_catalog::Filter> {
+        violate(format_args!("the subscriber found the row filter {text}"))
     }
 
     fn tell(&mut self, notice: Error) {

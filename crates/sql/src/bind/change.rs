@@ -381,7 +381,9 @@ pub fn column_default(context: &Context, column: &Column) -> Result<Expr> {
         Some(ColumnDefault::Sequence(id)) => {
             assigned(next_value_call(*id, column.identity.is_some()), column, &context.style)
         }
-        Some(ColumnDefault::Expression(text)) => load_default(context, column, text),
+        Some(ColumnDefault::Expression(text) | ColumnDefault::Foreign(text)) => {
+            load_default(context, column, text)
+        }
         None => {
             let Some(domain) = column.domain.filter(|_| !column.dropped) else {
                 return Ok(Expr::null(column.ty));

@@ -48,6 +48,7 @@ pub fn common_columns(
             unify(operator.name(), &mut [&mut Expr::null(a.ty), &mut Expr::null(b.ty)], style)?;
         let mut column = ResultColumn::computed(&a.name, ty);
         column.source.is_collated_c = a.source.is_collated_c || b.source.is_collated_c;
+        column.source.foreign = a.source.foreign.filter(|_| a.source.foreign == b.source.foreign);
         Ok(column)
     };
     left.columns.iter().zip(&right.columns).map(common).collect()

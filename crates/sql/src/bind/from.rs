@@ -78,6 +78,14 @@ fn relation(
         }
     };
     match read_relation(context, name, nesting.reader)? {
+        Relation::Table(table) if table.mirror.is_some() => {
+            if lock.is_some() {
+                return Err(table.read_only_error());
+            }
+            opened(Object::Table(table.clone()))?;
+            let scope = Scope::of_table(&table);
+            Ok((super::scan_mirror(context, table)?, scope))
+        }
         Relation::Table(table) => {
             opened(Object::Table(table.clone()))?;
             let mut scope = Scope::of_table(&table);

@@ -8,6 +8,7 @@ mod combine;
 mod conflict;
 mod expr;
 mod from;
+mod mirrors;
 mod nesting;
 mod notes;
 mod parameters;
@@ -25,13 +26,14 @@ mod with;
 
 pub use self::change::{assigned, column_default, converted, copied_row, delete, insert, update};
 pub use self::collation::require_collatable;
+pub use self::mirrors::scan_mirror;
 pub use self::notes::{ColumnReference, Notes};
 pub use self::parameters::{Parameters, argument};
 pub use self::purity::is_immutable;
 pub use self::query::query;
 pub use self::relation::{
     creation_schema, existing_table, open_in_mode, open_object_for, open_table, open_table_for,
-    undefined_table, usable_table,
+    readable_table, undefined_table, usable_table,
 };
 pub use self::row_filter::row_filter;
 pub use self::scope::{duplicate_column, undefined_column};

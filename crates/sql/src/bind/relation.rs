@@ -116,6 +116,13 @@ pub fn usable_table(
     }
 }
 
+/// Opens a table whose rows the user will read.
+pub fn readable_table(context: &Context, name: &QualifiedName) -> Result<Arc<Table>> {
+    let need = Need::Any(Privileges::SELECT);
+    let found = open_object_for(context, name, need, Transaction::open_to_read)?;
+    require_table(found.ok_or_else(|| undefined_table("relation", name))?, name)
+}
+
 /// Locks a table that must exist, and that the user must own.
 pub fn existing_table(
     context: &Context,
@@ -143,7 +150,7 @@ pub(super) fn read_relation(
     let mode = LockMode::AccessShare;
     let found = match (reader, &name.schema) {
         (Reader::Role(role), Some(schema)) => {
-            let found = context.transaction()?.open(schema, &name.name, mode)?;
+            let found = context.transaction()?.open_to_read(schema, &name.name)?;
             let require = |it: &Object| context.require_of(role, it, Need::Any(Privileges::SELECT));
             found.iter().try_for_each(require).map(|()| found)
         }
@@ -151,7 +158,9 @@ pub(super) fn read_relation(
             context.transaction()?.open(schema, &name.name, mode)
         }
         (Reader::Nobody, _) => open_in_mode(context, name, mode, Need::SchemaUsage),
-        _ => open_in_mode(context, name, mode, Need::Any(Privileges::SELECT)),
+        _ => {
+            open_object_for(context, name, Need::Any(Privileges::SELECT), Transaction::open_to_read)
+        }
     };
     match found.at(name.at)? {
         Some(Object::Sequence(sequence)) => Ok(Relation::Sequence(sequence)),

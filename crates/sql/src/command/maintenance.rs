@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use wakeline_catalog::{Object, Privileges, Table, predefined};
-use wakeline_engine::LockMode;
+use wakeline_engine::{LockMode, Transaction};
 use wakeline_types::{Result, SqlState};
 
 use crate::access::Need;
@@ -29,6 +29,15 @@ pub fn lock(
         _ => strong,
     };
     tables.iter().try_for_each(|name| {
+        // A mirror takes no lock, since that would hold up the relay's stream.
+        let unlocked = |transaction: &Transaction, schema: &str, name: &str| {
+            Ok(transaction
+                .catalog(|catalog| catalog.relation(transaction.database(), schema, name)))
+        };
+        let found = open_object_for(context, name, Need::Any(any), unlocked)?;
+        if found.and_then(Object::into_table).is_some_and(|table| table.mirror.is_some()) {
+            return Ok(());
+        }
         if nowait {
             open_object_for(context, name, Need::Any(any), |transaction, schema, name| {
                 transaction.open_nowait(schema, name, mode)

@@ -100,7 +100,12 @@ fn store(
 }
 
 fn edit(context: &Context, publication: &mut Publication, how: &PublicationAction) -> Result<()> {
+    let lists_mirrors = publication.relayed.is_some_and(|it| !it.is_for_all_tables);
     match how {
+        PublicationAction::Add(objects) | PublicationAction::Set(objects) if lists_mirrors => {
+            let replaces = matches!(how, PublicationAction::Set(_));
+            members::confirm_relayed(context, publication, objects, replaces)
+        }
         PublicationAction::Add(objects) => members::add(context, publication, objects),
         PublicationAction::Set(objects) => members::set(context, publication, objects),
         PublicationAction::Drop(objects) => members::remove(context, publication, objects),

@@ -45,13 +45,15 @@ pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink)
             copy_in(context, table, names, &copy.options, link)?
         }
         CopyDirection::OutOfTable(table, names) => {
-            let table = with_snapshot(context, |context| {
-                bind::usable_table(context, table, LockMode::AccessShare, Privileges::SELECT)
-            })?;
+            let table = with_snapshot(context, |context| bind::readable_table(context, table))?;
             let (places, columns) = columns_of(&table, names)?;
             let values = places.iter().map(|place| Expr::column(*place, table.columns[*place].ty));
             let values = values.collect();
-            let plan = Plan::Project(Plan::Scan(Scan::whole(table)).into(), values);
+            let scan = match table.mirror {
+                Some(_) => bind::scan_mirror(context, table)?,
+                None => Plan::Scan(Scan::whole(table)),
+            };
+            let plan = Plan::Project(scan.into(), values);
             let rows = execute::start(context, plan)?;
             copy_out(context, rows, &columns, &copy.options, link)?
         }
@@ -101,6 +103,7 @@ fn copy_out(
     link: &mut dyn CopyLink,
 ) -> Result<u64> {
     let options = Options::new(written, columns, false, context.style.encoding)?;
+    columns.iter().try_for_each(|column| column.require_format(options.format()))?;
     let mut writer = Writer::begin(link, &options, columns)?;
     let mut row = Row::new();
     let mut count = 0;

@@ -23,6 +23,7 @@ impl Dictionary<'_> {
                 let name = self.named(Type::Regclass, *id).to_text(&self.context.style);
                 Some(format!("nextval({}::regclass)", quoted(&name)))
             }
+            Some(ColumnDefault::Foreign(text)) => Some(text.clone()),
             Some(ColumnDefault::Expression(text)) => {
                 let spelling = Spelling::shown(Layout::Plain);
                 let spelt =

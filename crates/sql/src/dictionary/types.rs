@@ -1,8 +1,9 @@
 //! Naming types, and describing objects in messages.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use wakeline_catalog::{Address, Handle, Object, Part, TypeDefinition};
+use wakeline_catalog::{Address, ForeignType, Handle, Object, Part, SourceType, TypeDefinition};
 use wakeline_types::{Oid, Result};
 use wakeline_value::{Type, Typmod, UserType, Value, quote_identifier};
 
@@ -34,6 +35,20 @@ impl Dictionary<'_> {
         self.objects().filter_map(Object::into_type).collect()
     }
 
+    /// The types that a relay's mirrors have on its source, apart from those that are built in here.
+    pub fn source_types(&self) -> Vec<SourceType> {
+        let mut found = BTreeMap::new();
+        for table in self.objects().filter_map(Object::into_table) {
+            let foreign = table.live_columns().filter_map(|(_, column)| column.foreign.as_deref());
+            for ty in
+                foreign.flat_map(ForeignType::all).filter(|ty| Type::from_oid(ty.id).is_none())
+            {
+                found.entry(ty.id).or_insert_with(|| ty.clone());
+            }
+        }
+        found.into_values().collect()
+    }
+
     pub fn is_type_visible(&self, ty: UserType) -> bool {
         let name =
             QualifiedName { schema: None, name: ty.name().to_owned(), at: Default::default() };
@@ -44,7 +59,12 @@ impl Dictionary<'_> {
     /// `pg_type_is_visible`.
     pub fn is_type_id_visible(&self, id: Oid) -> Option<bool> {
         let of_user = || Some(self.is_type_visible(user_type(self.context, id)?.0.reference()));
-        Type::from_oid(id).map(|_| true).or_else(of_user)
+        let of_source = || {
+            let schema = |it: &ForeignType| Some(it.find(id)?.schema.clone());
+            let schema = self.context.catalog(|catalog| catalog.find_foreign_type(id, schema))?;
+            Some(schema == super::PG_CATALOG || self.context.search_path().contains(&schema))
+        };
+        Type::from_oid(id).map(|_| true).or_else(of_user).or_else(of_source)
     }
 
     /// `format_type`. With no modifier at all, a type has the name that messages use.
@@ -54,7 +74,16 @@ impl Dictionary<'_> {
                 typmod.map_or_else(|| ty.sql_name().to_owned(), |typmod| typmod.format(ty)),
             );
         }
-        let (ty, is_array) = user_type(self.context, id)?;
+        let foreign = |read: &dyn Fn(&ForeignType) -> Option<String>| {
+            self.context.catalog(|catalog| catalog.find_foreign_type(id, read))
+        };
+        let Some((ty, is_array)) = user_type(self.context, id) else {
+            let declared = |it: &ForeignType| {
+                ((it.own.id, Some(it.typmod)) == (id, typmod)).then(|| it.declared.clone())
+            };
+            return foreign(&declared)
+                .or_else(|| foreign(&|it| Some(it.find(id)?.sql_name.clone())));
+        };
         let (name, brackets) = (quote_identifier(&ty.name), if is_array { "[]" } else { "" });
         Some(match self.is_type_visible(ty.reference()) {
             true => format!("{name}{brackets}"),

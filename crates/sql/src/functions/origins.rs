@@ -112,7 +112,7 @@ fn existing(context: &Context, name: &str) -> Result<Oid> {
 fn acquire(context: &Context, name: &str) -> Result<(Origin, OriginUse)> {
     let id = existing(context, name)?;
     let taken = context.host.subscriber().active_origins().acquire(id, &context.backend)?;
-    Ok((Origin { id, name: name.into(), position: None, time: None }, taken))
+    Ok((Origin { id, name: name.into(), position: None, time: None, relayed: None }, taken))
 }
 
 /// Advances an origin in a separate transaction, so that the caller's rollback does not undo it.

@@ -69,6 +69,7 @@ fn create_logical(context: &mut Context, v: &[Value]) -> Result<Value> {
         .connection
         .fails_over_by_default(context.settings.current().default_slot_failover, temporary);
     let failover = v.get(4).map_or(Ok(by_default), Value::as_bool)?;
+    context.connection.compare_with_source()?;
     create_slot(
         &context.connection,
         NewSlot { name, plugin, temporary, failover, two_phase: v[3].as_bool()? },

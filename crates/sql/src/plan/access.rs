@@ -120,7 +120,7 @@ impl Scan {
         let column = |place: &usize| Expr::column(*place, self.table.columns[*place].ty);
         match self.usable.iter().find(|(place, _)| Some(*place) == self.index) {
             Some((_, shape)) => Cow::Borrowed(&shape.keys),
-            None => self.table.key_columns().iter().map(column).collect(),
+            None => self.table.sorted_by().iter().map(column).collect(),
         }
     }
 

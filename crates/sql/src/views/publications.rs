@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Actions, Publication};
 use wakeline_types::Oid;
+use wakeline_value::Value;
 
 use super::{Entry, array, oid, row};
 use crate::dictionary::{Dictionary, Published, column_numbers};
@@ -19,7 +20,7 @@ pub const PUBLICATIONS: Entry = (
             let Actions { insert, update, delete, truncate } = each.actions;
             let generated = if each.generated_columns { "s" } else { "n" };
             row![
-                oid(each.id), each.name.as_str(), oid(each.owner), each.tables.is_none(), insert, update,
+                oid(each.id), each.name.as_str(), oid(each.owner), each.is_for_all_tables(), insert, update,
                 delete, truncate, each.via_partition_root, generated,
             ]
         };
@@ -34,6 +35,17 @@ pub const NAMED_TABLES: Entry = (
         let dictionary = Dictionary::of(context)?;
         let mut rows = Vec::new();
         for publication in dictionary.publications() {
+            if publication.relayed.is_some_and(|relayed| !relayed.is_for_all_tables) {
+                for Published { table, filter, .. } in dictionary.published(&publication)? {
+                    rows.push(row![
+                        oid(table.id),
+                        oid(publication.id),
+                        oid(table.id),
+                        filter,
+                        Value::Null
+                    ]);
+                }
+            }
             for member in publication.members() {
                 let Some(table) = dictionary.table(member.table) else { continue };
                 let filter = dictionary.optional_row_filter(&table, member.filter.as_ref())?;

@@ -1,6 +1,6 @@
 //! The relations and columns of the SQL standard's `information_schema`.
 
-use wakeline_catalog::{Column, Identity, Object, Privileges, is_temporary};
+use wakeline_catalog::{Column, Identity, Object, Privileges, SourceType, is_temporary};
 use wakeline_value::Value::Null;
 use wakeline_value::{Category, Type, Typmod};
 
@@ -90,6 +90,14 @@ fn columns(all: &Dictionary) -> Vec<(Relation, usize, Column)> {
     tables_and_views(all).into_iter().flat_map(of_relation).collect()
 }
 
+fn foreign_data_type(ty: &SourceType) -> &str {
+    match ty {
+        _ if ty.is_array() => "ARRAY",
+        _ if ty.is_built_in() => &ty.sql_name,
+        _ => "USER-DEFINED",
+    }
+}
+
 fn data_type(ty: Type) -> &'static str {
     match ty {
         Type::Enum(_) => "USER-DEFINED",
@@ -113,6 +121,12 @@ fn octet_length(column: &Column) -> Option<i64> {
 
 pub const COLUMNS: Entry = view!("information_schema.columns", |all| columns(all), |(relation, place, column)| {
     let [precision, radix, scale] = digits(column.ty, column.typmod);
+    let foreign = column.foreign.as_deref();
+    let base = foreign.map(|foreign| foreign.base().0);
+    let domain = match foreign {
+        Some(it) => it.own.base.map(|_| [&*it.own.schema, &it.own.name]),
+        None => column.domain.map(|domain| [domain.schema(), domain.name()]),
+    };
     let sequence = column.identity.and(column.owned_sequence).and_then(|id| all.object(id));
     let series = sequence.and_then(Object::into_sequence).map(|sequence| sequence.series);
     let generation = relation.as_table().map(|table| all.generation_expression(table, &column));
@@ -126,7 +140,7 @@ pub const COLUMNS: Entry = view!("information_schema.columns", |all| columns(all
     is_nullable varchar = yes_or_no(
         !column.not_null && !all.context.catalog(|it| it.domains_of(&column))?.iter().any(|it| it.domain().is_some_and(|it| it.value.not_null))
     ),
-    data_type varchar = data_type(column.ty),
+    data_type varchar = base.map_or(data_type(column.ty), foreign_data_type),
     character_maximum_length int4 = character_length(&column),
     character_octet_length int4 = octet_length(&column),
     numeric_precision int4 = precision,
@@ -141,12 +155,12 @@ pub const COLUMNS: Entry = view!("information_schema.columns", |all| columns(all
     collation_catalog name = column.collation.as_ref().and(all.database_name()),
     collation_schema name = column.collation.as_ref().map(|_| PG_CATALOG),
     collation_name name = column.collation.as_deref(),
-    domain_catalog name = column.domain.and(all.database_name()),
-    domain_schema name = column.domain.map(|domain| domain.schema()),
-    domain_name name = column.domain.map(|domain| domain.name()),
+    domain_catalog name = domain.and(all.database_name()),
+    domain_schema name = domain.map(|[schema, _]| schema),
+    domain_name name = domain.map(|[_, name]| name),
     udt_catalog name = all.database_name(),
-    udt_schema name = column.ty.user_type().map_or(PG_CATALOG, |ty| ty.schema()),
-    udt_name name = column.ty.name(),
+    udt_schema name = base.map_or(column.ty.user_type().map_or(PG_CATALOG, |ty| ty.schema()), |base| &base.schema),
+    udt_name name = base.map_or(column.ty.name(), |base| &base.name),
     scope_catalog name = Null,
     scope_schema name = Null,
     scope_name name = Null,
@@ -230,7 +244,8 @@ fn digits(ty: Type, typmod: Typmod) -> [Option<i64>; 3] {
 fn second_decimals(ty: Type, typmod: Typmod) -> Option<i64> {
     match ty {
         Type::Date => Some(0),
-        Type::Time | Type::Timestamp | Type::Timestamptz | Type::Interval => {
+        Type::Interval => Some(typmod.interval_decimals().unwrap_or(6).into()),
+        Type::Time | Type::Timestamp | Type::Timestamptz => {
             Some(if typmod.is_none() { 6 } else { typmod.0.into() })
         }
         _ => None,

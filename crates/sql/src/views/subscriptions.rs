@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_catalog::{Streaming, Subscription, TwoPhaseState};
+use wakeline_catalog::{CopyState, Streaming, Subscription, SyncState, TwoPhaseState};
 use wakeline_types::Result;
 use wakeline_value::Value::Null;
 
@@ -67,9 +67,19 @@ pub const TABLES: Entry = (
             .into_iter()
             .map(|(entry, _)| entry);
         let here = all.filter(|entry| entry.database == transaction.database());
-        Ok(here
+        let mut rows: Vec<_> = here
             .map(|it| row![oid(it.subscription), oid(it.table), it.state.letter(), it.position])
-            .collect())
+            .collect();
+        let mirrors = transaction.catalog(|catalog| {
+            catalog.relay_in(transaction.database()).map(|relay| catalog.mirrors(relay.id))
+        });
+        for table in mirrors.iter().flatten().filter(|table| table.is_streamed()) {
+            let Some(mirror) = &table.mirror else { continue };
+            let is_current = mirror.state == CopyState::Current;
+            let state = if is_current { SyncState::Ready } else { SyncState::Copying };
+            rows.push(row![oid(mirror.subscription), oid(table.id), state.letter(), Null]);
+        }
+        Ok(rows)
     },
 );
 

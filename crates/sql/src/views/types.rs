@@ -1,10 +1,9 @@
 //! Types, collations and extensions.
 
-use std::sync::Arc;
-
-use wakeline_catalog::{Column, Handle, Object, SUPERUSER_ID, TypeDefinition};
+use wakeline_catalog::{Column, Handle, Object, SUPERUSER_ID, SourceType, TypeDefinition};
+use wakeline_types::Oid;
 use wakeline_value::Value::Null;
-use wakeline_value::{Category, Type, Value};
+use wakeline_value::{Category, Type, Typmod, Value};
 
 use super::{Entry, NONE, oid, view};
 use crate::dictionary::{Dictionary, PG_CATALOG, PG_CATALOG_ID};
@@ -30,6 +29,9 @@ pub const COLLATIONS: Entry = view!("pg_collation", |_| COLLATION_IDS, |(id, nam
 );
 
 pub(super) fn collation_of(column: &Column) -> i64 {
+    if column.foreign.as_ref().is_some_and(|foreign| foreign.own.category != 'S') {
+        return NONE;
+    }
     let name = match (column.collation.as_deref(), column.ty.element().unwrap_or(column.ty)) {
         (Some(declared), _) => declared,
         (_, Type::Name) => "C",
@@ -48,63 +50,114 @@ pub(super) fn storage(ty: Type) -> &'static str {
     }
 }
 
-fn category(ty: Type) -> &'static str {
+fn category(ty: Type) -> char {
     match (ty, ty.category()) {
-        (Type::Unknown, _) => "X",
-        (Type::Char, _) => "Z",
-        (Type::Int2Vector | Type::OidVector, _) => "A",
-        (Type::RecordArray, _) | (_, Category::Pseudo) => "P",
-        (_, Category::Boolean) => "B",
-        (_, Category::Number) => "N",
-        (_, Category::String) => "S",
-        (_, Category::DateTime) => "D",
-        (_, Category::Timespan) => "T",
-        (_, Category::Array) => "A",
-        (_, Category::Enum) => "E",
-        (_, Category::Network) => "I",
-        (_, Category::Other) => "U",
+        (Type::Unknown, _) => 'X',
+        (Type::Char, _) => 'Z',
+        (Type::Int2Vector | Type::OidVector, _) => 'A',
+        (Type::RecordArray, _) | (_, Category::Pseudo) => 'P',
+        (_, Category::Boolean) => 'B',
+        (_, Category::Number) => 'N',
+        (_, Category::String) => 'S',
+        (_, Category::DateTime) => 'D',
+        (_, Category::Timespan) => 'T',
+        (_, Category::Array) => 'A',
+        (_, Category::Enum) => 'E',
+        (_, Category::Network) => 'I',
+        (_, Category::Other) => 'U',
     }
 }
 
-/// Each type, and the user's definition of it or of its elements. Here a domain passes for an enum,
-/// which gives it its ids and its names.
-fn types(all: &Dictionary) -> Vec<(Type, Option<Arc<TypeDefinition>>)> {
-    let defined = all.types().into_iter().flat_map(|it| {
-        [Type::Enum(it.reference()), Type::EnumArray(it.reference())]
-            .map(|ty| (ty, Some(it.clone())))
-    });
-    Type::ALL.iter().map(|ty| (*ty, None)).chain(defined).collect()
+/// A row of `pg_type`.
+struct TypeRow {
+    facts: SourceType,
+    owner: Oid,
+    is_preferred: bool,
+    input: Oid,
+    /// How a value is stored. For a domain it also has the default and the collation.
+    value: Column,
 }
 
-pub const TYPES: Entry = view!("pg_type", |all| types(all), |(named, definition)| {
-    let domain = definition.as_ref().and_then(|it| it.domain()).filter(|_| named.element().is_none());
-    let value = domain.map_or_else(|| Column::new("", named), |domain| domain.value.clone());
-    let id = |ty: Option<Type>| ty.map_or(NONE, |ty| oid(ty.oid()));
-    let default = all.column_default(&value)?;
-    let no_function = || Value::named(Type::Regproc, Default::default());
-    let input = if domain.is_some() { Type::DOMAIN_INPUT } else { named.input_function() };
+impl TypeRow {
+    /// Here a domain passes for an enum, which gives it its ids and its names. `definition` is the
+    /// user's definition of the type or of its elements.
+    fn of(named: Type, definition: Option<&TypeDefinition>) -> TypeRow {
+        let domain = definition.and_then(|it| it.domain()).filter(|_| named.element().is_none());
+        let value = domain.map_or_else(|| Column::new("", named), |domain| domain.value.clone());
+        let facts = SourceType {
+            kind: match named {
+                _ if domain.is_some() => SourceType::DOMAIN,
+                Type::Enum(_) => SourceType::ENUM,
+                _ if named.element().unwrap_or(named).category() == Category::Pseudo => 'p',
+                _ => 'b',
+            },
+            category: category(value.ty),
+            length: value.ty.length(),
+            not_null: value.not_null,
+            element: named.as_array().element().map(Type::oid),
+            array: named.array().map(Type::oid),
+            base: domain.map(|_| (value.type_id(), value.declared_typmod())),
+            ..SourceType::named(
+                named.oid(),
+                definition.map_or(PG_CATALOG, |it| &it.schema),
+                named.name(),
+            )
+        };
+        TypeRow {
+            facts,
+            owner: definition.map_or(SUPERUSER_ID, |it| it.owner),
+            is_preferred: wakeline_expr::is_preferred(named),
+            input: if domain.is_some() { Type::DOMAIN_INPUT } else { named.input_function() }.0,
+            value,
+        }
+    }
+
+    /// Drivers recognise an array by its input function. Any other type is read here as text is.
+    fn of_source(facts: SourceType) -> TypeRow {
+        let ty = if facts.is_array() { Type::TextArray } else { Type::Text };
+        let stored_as = if facts.category == 'S' { ty } else { Type::Bytea };
+        let input = if facts.base.is_some() { Type::DOMAIN_INPUT } else { ty.input_function() }.0;
+        TypeRow {
+            facts,
+            owner: SUPERUSER_ID,
+            is_preferred: false,
+            input,
+            // Only a type of strings has a collation.
+            value: Column::new("", stored_as),
+        }
+    }
 }
-    oid oid = oid(named.oid()),
-    typname name = named.name(),
-    typnamespace oid = all.schema_id(definition.as_ref().map_or(PG_CATALOG, |it| &it.schema)).map(oid),
-    typowner oid = oid(definition.as_ref().map_or(SUPERUSER_ID, |it| it.owner)),
-    typlen int2 = i64::from(value.ty.length()),
-    typbyval bool = (1..=8).contains(&value.ty.length()),
-    typtype char = match named {
-        _ if domain.is_some() => "d",
-        Type::Enum(_) => "e",
-        _ if named.element().unwrap_or(named).category() == Category::Pseudo => "p",
-        _ => "b",
-    },
-    typcategory char = category(value.ty),
-    typispreferred bool = wakeline_expr::is_preferred(named),
+
+fn types(all: &Dictionary) -> Vec<TypeRow> {
+    let built_in = Type::ALL.iter().map(|ty| TypeRow::of(*ty, None));
+    let defined = all.types().into_iter().flat_map(|it| {
+        [Type::Enum(it.reference()), Type::EnumArray(it.reference())]
+            .map(|ty| TypeRow::of(ty, Some(&it)))
+    });
+    built_in.chain(defined).chain(all.source_types().into_iter().map(TypeRow::of_source)).collect()
+}
+
+pub const TYPES: Entry = view!("pg_type", |all| types(all), |row| {
+    let TypeRow { facts, value, .. } = &row;
+    let default = all.column_default(value)?;
+    let no_function = || Value::named(Type::Regproc, Default::default());
+}
+    oid oid = oid(facts.id),
+    typname name = facts.name.as_str(),
+    typnamespace oid = all.schema_id(&facts.schema).map(oid),
+    typowner oid = oid(row.owner),
+    typlen int2 = i64::from(facts.length),
+    typbyval bool = (1..=8).contains(&facts.length),
+    typtype char = facts.kind.to_string(),
+    typcategory char = facts.category.to_string(),
+    typispreferred bool = row.is_preferred,
     typisdefined bool = true,
-    typdelim char = ",",
+    typdelim char = facts.delimiter.to_string(),
     typrelid oid = NONE,
     typsubscript regproc = no_function(),
-    typelem oid = id(named.as_array().element()),
-    typarray oid = id(named.array()),
-    typinput regproc = Value::named(Type::Regproc, input.0),
+    typelem oid = facts.element.map_or(NONE, oid),
+    typarray oid = facts.array.map_or(NONE, oid),
+    typinput regproc = Value::named(Type::Regproc, row.input),
     typoutput regproc = no_function(),
     typreceive regproc = no_function(),
     typsend regproc = no_function(),
@@ -113,23 +166,35 @@ pub const TYPES: Entry = view!("pg_type", |all| types(all), |(named, definition)
     typanalyze regproc = no_function(),
     typalign char = "i",
     typstorage char = storage(value.ty),
-    typnotnull bool = value.not_null,
-    typbasetype oid = domain.map_or(NONE, |_| oid(value.type_id())),
-    typtypmod int4 = i64::from(value.declared_typmod().0),
+    typnotnull bool = facts.not_null,
+    typbasetype oid = facts.base.map_or(NONE, |(id, _)| oid(id)),
+    typtypmod int4 = i64::from(facts.base.map_or(Typmod::NONE, |(_, typmod)| typmod).0),
     typndims int4 = 0_i64,
-    typcollation oid = collation_of(&value),
+    typcollation oid = collation_of(value),
     typdefaultbin text = default.clone(),
     typdefault text = default,
     typacl _text = Null,
 );
 
-pub const LABELS: Entry = view!("pg_enum",
-    |all| all.types().iter().flat_map(|ty| ty.labels().into_iter().flat_map(|it| &it.0).map(|it| (ty.id, it))),
-    |(ty, label)| {}
-    oid oid = oid(label.id),
+/// The id, the type, the sort order and the text of each label.
+fn labels(all: &Dictionary) -> Vec<(Oid, Oid, f32, String)> {
+    let mut labels = Vec::new();
+    for ty in all.types() {
+        let own = ty.labels().into_iter().flat_map(|labels| &labels.0);
+        labels.extend(own.map(|it| (it.id, ty.id, it.sort_order(), it.text.to_string())));
+    }
+    for ty in all.source_types() {
+        let own = ty.labels.into_iter();
+        labels.extend(own.map(|it| (it.id, ty.id, it.order.parse().unwrap_or_default(), it.text)));
+    }
+    labels
+}
+
+pub const LABELS: Entry = view!("pg_enum", |all| labels(all), |(id, ty, order, text)| {}
+    oid oid = oid(id),
     enumtypid oid = oid(ty),
-    enumsortorder float4 = Value::Float4(label.sort_order()),
-    enumlabel name = &*label.text,
+    enumsortorder float4 = Value::Float4(order),
+    enumlabel name = text,
 );
 
 pub const INSTALLED_EXTENSIONS: Entry = view!("pg_extension", |all| all.objects().filter_map(Object::into_extension), |it| {}

@@ -1,37 +1,28 @@
 //! The apply worker: reads the subscription's slot, and commits what the publisher committed.
 
+mod progress;
 mod start;
 mod streams;
 
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::time::Duration;
 
 use wakeline_catalog::Object;
 use wakeline_engine::Transaction;
 use wakeline_pgclient::malformed;
-use wakeline_types::{CommitNo, Lsn, Result, world};
+use wakeline_types::{CommitNo, Lsn, Result};
 
+pub(crate) use self::progress::{Destination, Progress};
 pub(crate) use self::start::{run, slot_name};
 use self::streams::Speculative;
-use crate::acknowledge::{Acknowledgements, SyncRepProbe, safe_log};
+use crate::SystemIdentity;
 use crate::applier::{Applier, Scope};
 use crate::catalog::{change_subscription, needs_no_restart};
 use crate::message::{Finish, Message, RemoteXid};
 use crate::publisher::Quirks;
 use crate::spool::Spool;
-use crate::stream::{Received, ReplicationStream, Status};
+use crate::stream::ReplicationStream;
 use crate::worker::{Job, into_owned};
-use crate::{SystemIdentity, resume};
-
-/// While the publisher sends no changes, its position is logged after this many bytes or this long.
-const QUIET_BYTES: u64 = 1 << 20;
-const QUIET_TIME: Duration = Duration::from_secs(1);
-/// A smaller advance by a Wakeline publisher may be only its own record of such progress. It is not
-/// logged until it adds up, so that two nodes that subscribe to each other become idle.
-const ECHO_BYTES: u64 = 1 << 10;
-/// How often an idle publisher is asked for its position, while a table sync waits for that.
-const ASK_EVERY: Duration = Duration::from_millis(20);
 
 enum ApplyState {
     Idle,
@@ -49,17 +40,11 @@ pub(crate) struct Apply<'a> {
     /// The finish position from `ALTER SUBSCRIPTION ... SKIP`, and the commit as of which it was
     /// read.
     skip: (Option<Lsn>, CommitNo),
-    /// Every transaction that finishes before `applied` is committed here. `logged` is the part of
-    /// that progress which the origin has recorded.
-    applied: Lsn,
-    logged: Lsn,
-    acknowledgements: Acknowledgements,
-    sync_rep: SyncRepProbe,
     quirks: Quirks,
 }
 
 impl<'a> Apply<'a> {
-    pub fn new(job: &'a Job, quirks: Quirks, start: Lsn) -> Result<Apply<'a>> {
+    pub fn new(job: &'a Job, quirks: Quirks) -> Result<Apply<'a>> {
         Ok(Apply {
             job,
             applier: Applier::new(job, quirks)?,
@@ -67,10 +52,6 @@ impl<'a> Apply<'a> {
             spools: HashMap::new(),
             speculative: None,
             skip: (None, CommitNo::default()),
-            applied: start,
-            logged: resume::logged_position(job).unwrap_or_default(),
-            acknowledgements: Acknowledgements::default(),
-            sync_rep: SyncRepProbe::new(),
             quirks,
         })
     }
@@ -79,97 +60,22 @@ impl<'a> Apply<'a> {
     /// should be restarted.
     pub fn follow(
         &mut self,
+        mut progress: Progress<'_>,
         identity: &SystemIdentity,
         stream: &mut impl ReplicationStream,
     ) -> Result<()> {
-        resume::adopt(self.job, identity, self.applied)?;
-        self.job.shared().start_at(self.applied);
-        let least_step = if self.quirks.logs_acknowledgements { ECHO_BYTES } else { 1 };
-        let engine = self.job.engine();
-        let shared = self.job.shared();
-        let latch = self.job.backend().latch();
-        let mut next_request = world::now();
-        let mut has_received = false;
-        let mut next_step = None;
-        loop {
-            let mut must_reply = false;
-            while stream.has_message() {
-                has_received = true;
-                match stream.take()? {
-                    Received::Data(bytes) if !self.handle(Message::parse(bytes)?)? => return Ok(()),
-                    Received::Keepalive { position, wants_reply } => {
-                        self.advance_to(position, wants_reply)?;
-                        must_reply |= wants_reply;
-                    }
-                    _ => {}
-                }
-            }
-            if std::mem::take(&mut has_received) {
-                shared.record_message(None, self.applied, stream.last_sent());
-            }
-            if let Some(progress) = engine.log().origin_progress(self.job.subscription.origin) {
-                self.acknowledgements.logged(progress);
-            }
-            let has_more = stream.fill()?;
-            // Subscribe before reading the safe position, so that no flush is missed. These
-            // notifiers fire too often to stay subscribed all the time.
-            let _subscriptions = (!has_more && self.acknowledgements.is_waiting()).then(|| {
-                [&engine.positions().notifiers().release, engine.senders().flushes_changed()]
-                    .map(|it| it.subscribe(latch))
-            });
-            let flushed = self.acknowledgements.safe(|| safe_log(engine));
-            stream.report(Status { applied: self.applied, flushed }, must_reply)?;
-            if has_more {
-                continue;
-            }
-            let is_behind = matches!(self.state, ApplyState::Idle)
-                && self.applied.bytes_since(self.logged) >= least_step;
-            next_step = is_behind.then(|| next_step.unwrap_or_else(|| world::now() + QUIET_TIME));
-            if next_step.take_if(|due| *due <= world::now()).is_some() {
-                self.advance_to(self.applied, true)?;
-                continue;
-            }
-            let is_awaited = shared.is_awaited();
-            if is_awaited && next_request <= world::now() {
-                stream.ask_for_position()?;
-                next_request = world::now() + ASK_EVERY;
-            }
-            let unlogged = (self.applied > self.logged).then_some(self.applied);
-            match self.sync_rep.next_check(unlogged) {
-                Some(due) if due <= world::now() => {
-                    self.sync_rep.check(stream, self.applied);
-                    self.advance_to(self.applied, false)?;
-                }
-                due => {
-                    let times = [due, next_step, is_awaited.then_some(next_request)];
-                    stream.wait(times.into_iter().flatten().min())?
-                }
-            }
-        }
+        progress.start(identity)?;
+        progress.follow(self, stream)
+    }
+}
+
+impl Destination for Apply<'_> {
+    fn is_idle(&self) -> bool {
+        matches!(self.state, ApplyState::Idle)
     }
 
-    /// Advances to `position` between transactions, and logs it if it is far enough ahead or
-    /// `is_due`. That is set when the publisher wants a reply, because its shutdown waits for the
-    /// acknowledgement.
-    fn advance_to(&mut self, position: Lsn, is_due: bool) -> Result<()> {
-        if !matches!(self.state, ApplyState::Idle) {
-            return Ok(());
-        }
-        self.applied = self.applied.max(position);
-        self.job.shared().advance(self.applied);
-        let step = if is_due || self.sync_rep.is_awaited { 1 } else { QUIET_BYTES };
-        if self.applied.bytes_since(self.logged) >= step {
-            let transaction = self.job.begin()?;
-            transaction.set_origin(Some(self.job.origin(Some(self.applied), None)))?;
-            transaction.commit(wakeline_settings::SynchronousCommit::Off)?;
-            self.logged = self.applied;
-        }
-        Ok(())
-    }
-
-    /// Returns `false` if the worker must restart.
     #[inline]
-    fn handle(&mut self, message: Message<'_>) -> Result<bool> {
+    fn handle(&mut self, message: Message<'_>, progress: &mut Progress<'_>) -> Result<bool> {
         match (&mut self.state, &message) {
             (ApplyState::Transaction(open), Message::Content(content)) => {
                 self.applier.apply(open, *content)?
@@ -183,12 +89,18 @@ impl<'a> Apply<'a> {
                 spool.push(*content)?;
                 self.apply_speculatively(xid, *content)?;
             }
-            _ => return self.handle_control(message),
+            _ => return self.handle_control(message, progress),
         }
         Ok(true)
     }
+}
 
-    fn handle_control(&mut self, message: Message<'_>) -> Result<bool> {
+impl Apply<'_> {
+    fn handle_control(
+        &mut self,
+        message: Message<'_>,
+        progress: &mut Progress<'_>,
+    ) -> Result<bool> {
         let local_only = self.job.subscription.options.local_only;
         self.state = match (std::mem::replace(&mut self.state, ApplyState::Idle), message) {
             (ApplyState::Idle, Message::Begin { xid, finish, prepared }) => {
@@ -198,25 +110,25 @@ impl<'a> Apply<'a> {
                 ApplyState::Transaction(Rc::new(self.job.begin()?))
             }
             // PostgreSQL 15 cannot filter by origin, so `origin = none` is enforced here too.
-            (state @ ApplyState::Transaction(_), Message::Origin) => {
+            (state @ ApplyState::Transaction(_), Message::Origin { .. }) => {
                 if local_only {
                     self.applier.scope = Scope::Nothing;
                 }
                 state
             }
-            (ApplyState::Stream(xid, mut spool), Message::Origin) => {
+            (ApplyState::Stream(xid, mut spool), Message::Origin { .. }) => {
                 spool.has_origin = true;
                 ApplyState::Stream(xid, spool)
             }
             (ApplyState::Transaction(open), Message::Commit(finish)) => {
-                self.end(open, finish, None)?
+                self.end(open, finish, None, progress)?
             }
             (ApplyState::Transaction(open), Message::Prepare(xid, finish)) => {
-                self.end(open, finish, Some(xid))?
+                self.end(open, finish, Some(xid), progress)?
             }
             (ApplyState::Idle, Message::FinishPrepared { xid, finish, commit }) => {
                 self.abort_speculative();
-                self.finish_prepared(xid, finish, commit)?
+                self.finish_prepared(xid, finish, commit, progress)?
             }
             (ApplyState::Idle, Message::Content(content)) if content.is_notice() => {
                 self.abort_speculative();
@@ -248,7 +160,7 @@ impl<'a> Apply<'a> {
                     return Ok(false);
                 };
                 let transaction = self.apply_stream(xid, finish.start, scope)?;
-                self.end(transaction, finish, prepared.then_some(xid))?
+                self.end(transaction, finish, prepared.then_some(xid), progress)?
             }
             _ => return Err(malformed("a message of the stream out of its turn")),
         };
@@ -300,11 +212,12 @@ impl<'a> Apply<'a> {
         open: Rc<Transaction>,
         finish: Finish,
         prepared: Option<RemoteXid>,
+        progress: &mut Progress<'_>,
     ) -> Result<ApplyState> {
         let job = self.job;
         let transaction = into_owned(open);
         let skip = self.skip.0;
-        let position = self.applied.max(finish.end);
+        let position = progress.applied.max(finish.end);
         let clear_skip = |transaction: &Transaction| {
             change_subscription(transaction, job.subscription.id, |now| {
                 _ = now.skip.take_if(|it| Some(*it) == skip)
@@ -335,7 +248,8 @@ impl<'a> Apply<'a> {
             None => {}
         }
         self.skip.0 = None;
-        Ok(self.reached(position))
+        progress.reached(position);
+        Ok(ApplyState::Idle)
     }
 
     fn finish_prepared(
@@ -343,9 +257,10 @@ impl<'a> Apply<'a> {
         xid: RemoteXid,
         finish: Finish,
         commit: bool,
+        progress: &mut Progress<'_>,
     ) -> Result<ApplyState> {
         let job = self.job;
-        let position = self.applied.max(finish.end);
+        let position = progress.applied.max(finish.end);
         let transaction = job.begin()?;
         transaction.set_origin(Some(job.origin(Some(position), Some(finish.time))))?;
         // A rollback may arrive for a transaction that was prepared before `two_phase` was enabled,
@@ -354,14 +269,8 @@ impl<'a> Apply<'a> {
             true => transaction.finish_prepared(&self.gid(xid), commit, job.level)?,
             false => transaction.commit(job.level)?,
         }
-        Ok(self.reached(position))
-    }
-
-    fn reached(&mut self, position: Lsn) -> ApplyState {
-        self.applied = position;
-        self.logged = position;
-        self.job.shared().advance(position);
-        ApplyState::Idle
+        progress.reached(position);
+        Ok(ApplyState::Idle)
     }
 }
 

@@ -6,16 +6,25 @@ use std::sync::atomic::Ordering;
 use wakeline_catalog::{Streaming, TwoPhaseState};
 use wakeline_types::{Error, Result, SqlState};
 
-use super::Apply;
+use super::{Apply, Progress};
 use crate::catalog::table_named;
 use crate::client::Client;
 use crate::publisher::{Publisher, Reader, identify};
 use crate::target::NEEDS_TEXT;
 use crate::worker::{Job, into_owned};
-use crate::{resume, sequences};
+use crate::{relay, resume, sequences};
 
 /// Runs the apply worker. Returns `Ok` only if the worker should be restarted.
 pub(crate) fn run(job: &Job) -> Result<()> {
+    let outcome = connect_and_follow(job);
+    if job.subscription.options.relay {
+        job.shared().lock().relay.lag = None;
+        job.engine().comparisons().set_source_down(true);
+    }
+    outcome
+}
+
+fn connect_and_follow(job: &Job) -> Result<()> {
     let subscription = &job.subscription;
     let shared = job.shared();
     let _origin = job.env.subscriber.active_origins.acquire(subscription.origin, job.backend())?;
@@ -30,10 +39,18 @@ pub(crate) fn run(job: &Job) -> Result<()> {
     if start > end && !publisher.client.is_wakeline() && !publisher.is_standby()? {
         return Err(resume::ahead_of_publisher(start, end));
     }
-    let mut apply = Apply::new(job, publisher.quirks(), start)?;
-    apply.sync_rep.is_awaited = publisher.has_synchronous_standbys()?;
-
+    let mut progress = Progress::new(job, publisher.quirks(), start);
+    progress.sync_rep.is_awaited = publisher.has_synchronous_standbys()?;
+    let name = subscription.name.escape_debug();
+    let server = publisher.client.server().clone();
+    let (host, port) = (server.host(), server.port());
     let options = &subscription.options;
+    if options.relay {
+        tracing::info!("the relay reads its source {host}:{port} from {start}");
+        return relay::take_in(job, publisher, slot, &identity, progress);
+    }
+
+    let mut apply = Apply::new(job, publisher.quirks())?;
     if options.sequences {
         let transaction = Rc::new(job.begin()?);
         sequences::catch_up(&mut *apply.applier.sql, &transaction, options, &mut publisher)?;
@@ -44,16 +61,12 @@ pub(crate) fn run(job: &Job) -> Result<()> {
     let binary = options.binary && !shared.needs_text.load(Ordering::Acquire);
     let streaming = options.streaming != Streaming::Off
         && !shared.needs_whole_transactions.load(Ordering::Acquire);
-    let server = publisher.client.server().clone();
     let settings = job.engine().config().current();
     let reader = Reader::Apply { binary, streaming };
     let mut stream = publisher.stream(reader, slot, (identity.timeline(), start), &settings)?;
-    let name = subscription.name.escape_debug();
-    let host = server.host();
-    let port = server.port();
     tracing::info!("subscription \"{name}\" is streaming from {host}:{port} at {start}");
 
-    match apply.follow(&identity, &mut stream) {
+    match apply.follow(progress, &identity, &mut stream) {
         Err(error) if binary && error.routine == Some(NEEDS_TEXT) => {
             tracing::info!(
                 "subscription \"{name}\" goes on in text, since a column's type differs"

@@ -35,11 +35,25 @@ impl Client {
     pub fn connect_where(
         info: &ConnInfo,
         backend: &Arc<Backend>,
+        accept: impl FnMut(&mut Client) -> Result<()>,
+    ) -> Result<Client> {
+        Client::connect_with(info, &STARTUP_SETTINGS, backend, accept)
+    }
+
+    /// Connects with the server's own formats for values, as an ordinary client would.
+    pub fn connect_plainly(info: &ConnInfo, backend: &Arc<Backend>) -> Result<Client> {
+        Client::connect_with(info, &[], backend, |_| Ok(()))
+    }
+
+    fn connect_with(
+        info: &ConnInfo,
+        settings: &[(&str, &str)],
+        backend: &Arc<Backend>,
         mut accept: impl FnMut(&mut Client) -> Result<()>,
     ) -> Result<Client> {
         let hosts = info.clone().with_environment()?;
         let caller = BackendCaller::new(backend);
-        Connection::connect(&hosts, &STARTUP_SETTINGS, CONNECT_TIMEOUT, caller, |connection| {
+        Connection::connect(&hosts, settings, CONNECT_TIMEOUT, caller, |connection| {
             let mut client = Client { server: connection.server().without_secrets(), connection };
             accept(&mut client).map(|()| client)
         })

@@ -115,6 +115,9 @@ impl Caller<'_> {
         written: &OptionList,
     ) -> Result<()> {
         Options::read(written, |options| options.change(&mut new.options))?;
+        if new.options.relay && (new.options.makes_tables() || new.options.sequences) {
+            return Err(Error::unsupported("create_tables, ddl or sequences for a relay"));
+        }
         if new.enabled && new.options.slot_name.is_none() {
             return Err(wrong_state("cannot set slot_name = NONE for enabled subscription"));
         }

@@ -17,7 +17,7 @@ use wakeline_slots::SlotName;
 use wakeline_sql::Statements;
 use wakeline_sql::origins::{self, change_origin};
 use wakeline_sql::subscriptions::NewSubscription;
-use wakeline_types::{Backend, Error, Origin, Result, Severity, SqlState};
+use wakeline_types::{Backend, Error, Origin, Result, Severity, SourceOrigin, SqlState};
 
 use self::options::{Options, syntax_error};
 pub(crate) use self::tables::add_missing_tables;
@@ -38,8 +38,17 @@ pub(crate) struct Caller<'a> {
 
 impl Caller<'_> {
     pub fn create(&mut self, new: &NewSubscription<'_>) -> Result<()> {
-        let mut options =
+        let options =
             SubscriptionOptions { slot_name: Some(new.name.to_owned()), ..Default::default() };
+        self.create_with(new, options).map(drop)
+    }
+
+    /// Creates a subscription that has `options`, as far as `new` gives no others.
+    pub fn create_with(
+        &mut self,
+        new: &NewSubscription<'_>,
+        mut options: SubscriptionOptions,
+    ) -> Result<Arc<Subscription>> {
         let [connect, enabled, create_slot, copy_data] = Options::read(new.options, |written| {
             written.change(&mut options)?;
             let [a, b, c, d] =
@@ -95,7 +104,7 @@ impl Caller<'_> {
             self.warn(unconnected.hint("Create its slot, enable it, and refresh it."));
         }
         self.subscriber.wake_supervisor(id);
-        Ok(())
+        Ok(subscription)
     }
 
     fn set_up(
@@ -132,6 +141,7 @@ impl Caller<'_> {
             name,
             position: Some(position),
             time: None,
+            relayed: subscription.options.relay.then_some(SourceOrigin::Local),
         }))?;
         self.notice(format!("created replication slot \"{slot}\" on publisher"));
         Ok(())

@@ -26,6 +26,10 @@ impl Caller<'_> {
             let message = format!("publication \"{name}\" does not exist on the publisher");
             self.warn(Error::new(SqlState::UNDEFINED_OBJECT, message));
         }
+        // A relay follows its publications by itself.
+        if subscription.options.relay {
+            return Ok(());
+        }
         let transaction = &self.transaction.clone();
         let mut published = HashSet::new();
         let mut added = HashSet::new();

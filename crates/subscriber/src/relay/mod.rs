@@ -1,30 +1,64 @@
-//! `wakeline start --relay`: a subscription that creates its own tables, and publishes them again.
+//! `wakeline start --relay`: a subscription that logs what its source says, for consumers of its own.
 //!
-//! The subscription, its tables and the publications are one commit, and the slot on the source is
-//! named after this cluster. An interrupted set-up is therefore recognised by its slot, and redone.
+//! ```text
+//! source's slot --> intake --> the log, and each table's copy
+//!                      `--> backlog --> copier  <-- a temporary slot's snapshot
+//! source's catalog --> watcher --starts--'
+//! ```
+//!
+//! Invariants:
+//! - Which changes are streamed depends on the source alone. A copy only supplies a large value that
+//!   an update left out, and only if it is sure of that value.
+//! - A mirror's definition is that of the last description, whenever a change of it is logged.
+//! - A copy is current only if a survey that saw its last description has found its fingerprint.
+//! - Mirrors change only between the source's transactions, or within the one that describes them.
+//!
+//! This file sets a relay up. The subscription, its mirrors and the publications are one commit, and the
+//! slot on the source is named after this cluster. An interrupted set-up is therefore recognised by its
+//! slot, and redone.
 
+mod backlog;
+mod comparison;
+mod copier;
+mod editor;
+mod intake;
 mod progress;
+mod rows;
+mod session;
+mod shape;
 mod source;
+mod status;
+mod survey;
+mod upgrade;
+mod watcher;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use wakeline_catalog::{Handle, SUPERUSER_ID, Subscription};
+use wakeline_catalog::{SUPERUSER_ID, Subscription, SubscriptionOptions};
 use wakeline_engine::{Connection, Engine, TransactionOptions};
 use wakeline_settings::{ConnInfo, SynchronousCommit};
 use wakeline_sql::subscriptions::{Alteration, NewSubscription};
 use wakeline_sql::{ApplySession, SessionFactory, Statements};
-use wakeline_types::{Backend, BackendKind, Error, Oid, Pid, Result, SqlState};
+use wakeline_types::{Backend, BackendKind, Error, Lsn, Oid, Pid, Result, SqlState};
 
+use self::editor::Editor;
+pub(crate) use self::intake::run as take_in;
 use self::source::Source;
+pub use self::status::{Findings, MirrorStatus, SourceLag};
+pub(crate) use self::upgrade::{needs_upgrade, upgrade};
 use crate::Subscriber;
 use crate::catalog::table_named;
-use crate::client::quote_name;
+use crate::client::{quote_literal, quote_name};
 use crate::commands::Caller;
 use crate::worker::{into_owned, spawn};
 
-/// The name of a relay's subscription.
+/// The name that a relay's subscription is given. A user may rename it.
 const SUBSCRIPTION: &str = "relay";
+const SLOT_PREFIX: &str = "wakeline_relay_";
+/// How long a change of publications waits for a stream that does not move.
+const CATCH_UP_PATIENCE: Duration = Duration::from_secs(10);
 const KIND: BackendKind = BackendKind::Worker("relay");
 
 #[derive(Clone)]
@@ -68,7 +102,8 @@ impl Relay {
 }
 
 fn existing(engine: &Engine) -> Option<Arc<Subscription>> {
-    engine.current_catalog().subscriptions().into_iter().find(|each| each.name == SUBSCRIPTION)
+    let all = engine.current_catalog().subscriptions();
+    all.into_iter().find(|each| each.options.relay || needs_upgrade(each))
 }
 
 struct Setup<'a> {
@@ -82,7 +117,7 @@ impl Setup<'_> {
     fn create(&self, database: &str) -> Result<()> {
         let engine = &self.subscriber.engine;
         let relay = self.relay;
-        let slot = format!("wakeline_relay_{}", engine.wal().segments().system());
+        let slot = format!("{SLOT_PREFIX}{}", engine.wal().segments().system());
         let source = Source::inspect(relay, Some(&slot), self.backend)?;
         source.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         if engine.admission().database_named(database).is_err() {
@@ -103,20 +138,31 @@ impl Setup<'_> {
                 .detail("A relay makes its own tables, and would copy the rows a second time.")
                 .hint("Drop the table, or name an empty directory."));
         }
-        let mut options = vec![("create_tables", "true"), ("slot_name", &slot)];
-        options.extend(source.has_failover_slots.then_some(("failover", "true")));
-        let written = |(name, value): (&str, &str)| (name.to_owned(), Some(value.to_owned()));
-        let options: Vec<_> = options.into_iter().map(written).collect();
-        self.commit(id, |caller| {
-            self.publish(caller)?;
-            caller.create(&NewSubscription {
-                name: SUBSCRIPTION,
-                owner: SUPERUSER_ID,
-                conninfo: &relay.conninfo,
-                publications: &relay.publications,
-                options: &options,
-            })
-        })
+        self.adopt_output_settings(database, id, &source);
+        let options = SubscriptionOptions {
+            slot_name: Some(slot.clone()),
+            failover: source.has_failover_slots.then_some(true),
+            relay: true,
+            ..SubscriptionOptions::default()
+        };
+        let Relay { conninfo, publications } = relay;
+        let new = NewSubscription {
+            name: SUBSCRIPTION,
+            owner: SUPERUSER_ID,
+            conninfo,
+            publications,
+            options: &[],
+        };
+        let outcome = self.commit(id, |caller| {
+            let subscription = &caller.create_with(&new, options)?;
+            // The tables are there from the start, for consumers that list them before they make a slot.
+            let survey = Source::survey(relay, subscription, self.backend)?;
+            let editor =
+                &mut Editor { sql: caller.sql, transaction: &caller.transaction, subscription };
+            editor.follow_survey(&survey, |_| false)?;
+            source::require_no_conflict(&editor.conflicts(&survey))
+        });
+        outcome.inspect_err(|_| drop(Source::drop_slot(relay, &slot, self.backend)))
     }
 
     fn update(&self, subscription: &Subscription, database: &str) -> Result<()> {
@@ -127,35 +173,63 @@ impl Setup<'_> {
             return Err(Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
                 .hint("Correct --relay, or name an empty directory."));
         }
-        let moved = subscription.conninfo != relay.conninfo;
-        let widened = subscription.publications != relay.publications;
-        if !moved && !widened {
+        let is_moved = subscription.conninfo != relay.conninfo;
+        let is_republished = subscription.publications != relay.publications;
+        if !is_moved && !is_republished {
             return Ok(());
         }
         Source::require_slot(relay, subscription.options.slot_name.as_deref(), self.backend)?;
+        let reconnect = |caller: &mut Caller<'_>| {
+            // An upgrade must not be under way, nor the workers go on with the old options.
+            caller.alter(&subscription.name, &Alteration::Connection(&subscription.conninfo))?;
+            self.subscriber.stop_workers(subscription.id, self.backend)?;
+            caller.alter(&subscription.name, &Alteration::Connection(&relay.conninfo)).map(drop)
+        };
+        if !is_republished {
+            return self.commit(subscription.database, reconnect);
+        }
+        let wanted =
+            &Subscription { publications: relay.publications.clone(), ..subscription.clone() };
+        let survey = Source::survey(relay, wanted, self.backend)?;
+        source::require_no_conflict(&survey.catalog.conflicts)?;
+        if is_moved {
+            self.commit(subscription.database, reconnect)?;
+        }
+        self.catch_up(subscription, survey.position)?;
         self.commit(subscription.database, |caller| {
-            caller.alter(SUBSCRIPTION, &Alteration::Connection(&relay.conninfo))?;
-            if widened {
-                self.publish(caller)?;
-                caller
-                    .alter(SUBSCRIPTION, &Alteration::SetPublications(&relay.publications, &[]))?;
-            }
-            Ok(())
+            reconnect(caller)?;
+            caller.alter(&wanted.name, &Alteration::SetPublications(&relay.publications, &[]))?;
+            let transaction = &caller.transaction;
+            Editor { sql: caller.sql, transaction, subscription: wanted }
+                .save_publications(&survey.catalog.publications)
         })
     }
 
-    /// Creates publications with the source's names, so that a consumer of the source only has to
-    /// change its host to read from the relay.
-    fn publish(&self, caller: &mut Caller<'_>) -> Result<()> {
-        for name in &self.relay.publications {
-            let database = caller.transaction.database();
-            let handle = Handle::Publication { database, name: name.clone() };
-            if caller.transaction.catalog(|catalog| catalog.find(handle)).is_none() {
-                let create = format!("CREATE PUBLICATION {} FOR ALL TABLES", quote_name(name));
-                caller.sql.execute(&caller.transaction, &create)?;
+    /// Lets the stream reach `position` under its old publications, if it can. PostgreSQL 15 to 17 fail
+    /// on a change that is older than a publication which the stream names.
+    fn catch_up(&self, subscription: &Subscription, position: Lsn) -> Result<()> {
+        let shared = self.subscriber.shared_state(subscription.id);
+        let mut reached = None;
+        while subscription.enabled && reached.replace(shared.applied()) != Some(shared.applied()) {
+            let deadline = Instant::now() + CATCH_UP_PATIENCE;
+            shared.await_applied(position, self.backend, Some(deadline))?;
+            if shared.has_applied(position) {
+                break;
             }
         }
         Ok(())
+    }
+
+    /// Has values printed here as the source prints them for a consumer that sets nothing.
+    fn adopt_output_settings(&self, database: &str, id: Oid, source: &Source) {
+        for (name, value) in &source.output_settings {
+            let (database, quoted) = (quote_name(database), quote_literal(value));
+            let statement = format!("ALTER DATABASE {database} SET {name} = {quoted}");
+            let run = |caller: &mut Caller<'_>| caller.sql.execute(&caller.transaction, &statement);
+            if let Err(error) = self.commit(id, run) {
+                tracing::warn!("the relay cannot print values with the source's {name}: {error}");
+            }
+        }
     }
 
     fn commit(
@@ -209,6 +283,15 @@ impl Statements for InfoNotices {
         new: wakeline_catalog::Table,
     ) -> Result<()> {
         self.0.adopt(transaction, old, new)
+    }
+
+    fn row_filter(
+        &mut self,
+        transaction: &Rc<wakeline_engine::Transaction>,
+        table: &wakeline_catalog::Table,
+        text: &str,
+    ) -> Result<wakeline_catalog::Filter> {
+        self.0.row_filter(transaction, table, text)
     }
 
     fn tell(&mut self, notice: Error) {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use wakeline_catalog::Subscription;
+use wakeline_catalog::{CopyState, Subscription};
 use wakeline_sql::subscriptions::{CopyProgress, Subscriptions};
 use wakeline_types::{Latch, Timestamp};
 
+use super::shape::mirror;
 use crate::Subscriber;
 
 const EVERY: Duration = Duration::from_secs(2);
@@ -16,7 +17,10 @@ pub(super) fn report(subscriber: &Subscriber, subscription: &Subscription, datab
     let engine = &subscriber.engine;
     let latch = Arc::<Latch>::default();
     let shared = subscriber.shared_state(subscription.id);
-    let _subscription = shared.changed.subscribe(&latch);
+    let notifiers = [&shared.changed, &engine.comparisons().changed];
+    let _subscriptions = notifiers.map(|each| each.subscribe(&latch));
+    // The first comparison may find tables that are new.
+    let ticket = engine.comparisons().ask();
     let mut due = Instant::now() + EVERY;
     loop {
         let catalog = engine.current_catalog();
@@ -24,21 +28,22 @@ pub(super) fn report(subscriber: &Subscriber, subscription: &Subscription, datab
         if !now.is_some_and(|now| now.enabled) || engine.in_recovery() {
             return tracing::warn!("the relay's subscription is not running");
         }
-        let mut tables = catalog.subscribed_tables();
-        tables.retain(|(entry, _)| entry.subscription == subscription.id);
+        let mut tables = catalog.mirrors(subscription.id);
+        tables.retain(|table| table.is_streamed());
         let all = tables.len();
-        tables.retain(|(entry, _)| !entry.state.is_copied());
-        if tables.is_empty() {
+        tables.retain(|table| mirror(table).state != CopyState::Current);
+        if tables.is_empty() && engine.comparisons().last_answered() >= ticket {
             let port = engine.config().current().port;
             return tracing::info!(
                 "the relay has copied {all} of {all} tables, and follows its source. \
                  Consumers connect to port {port}, database \"{database}\""
             );
         }
-        if Instant::now() >= due {
-            due = Instant::now() + EVERY;
+        let is_due = Instant::now() >= due;
+        due = if is_due { Instant::now() + EVERY } else { due };
+        if is_due && !tables.is_empty() {
             let copies = subscriber.copies(subscription.id);
-            let running = tables.iter().filter_map(|(_, table)| {
+            let running = tables.iter().filter_map(|table| {
                 let progress = describe(copies.get(&table.id)?);
                 Some(format!("; {}.{}: {progress}", table.schema, table.name))
             });

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use wakeline_catalog::Subscription;
 use wakeline_settings::ConnInfo;
 use wakeline_types::{Backend, Error, Result, SqlState};
 
 use super::Relay;
+use super::survey::Survey;
 use crate::client::{Client, quote_literal, quote_name};
 use crate::publisher::{FIRST_WITH_FAILOVER, OLDEST_VERSION, explain, list};
 
@@ -19,6 +21,8 @@ pub(super) struct Source {
     /// The schema and name of each published table.
     pub tables: Vec<(String, String)>,
     pub has_failover_slots: bool,
+    /// The name and the default of each setting that decides how a value is printed.
+    pub output_settings: Vec<(String, String)>,
     pub warnings: Vec<String>,
 }
 
@@ -41,6 +45,7 @@ impl Source {
         let source = Source {
             has_failover_slots: client.is_wakeline()
                 || version >= FIRST_WITH_FAILOVER && !is_standby,
+            output_settings: output_settings(relay, backend)?,
             ..check_publications(&mut client, &relay.publications, &mut missing)?
         };
         if missing.is_empty() {
@@ -64,6 +69,19 @@ impl Source {
             .hint("Do that on the source, and start the relay again."))
     }
 
+    pub fn survey(
+        relay: &Relay,
+        subscription: &Subscription,
+        backend: &Arc<Backend>,
+    ) -> Result<Survey> {
+        Survey::within_transaction(&mut begin(relay, backend)?, subscription, None)
+    }
+
+    pub fn drop_slot(relay: &Relay, slot: &str, backend: &Arc<Backend>) -> Result<()> {
+        let command = format!("DROP_REPLICATION_SLOT {} WAIT", quote_name(slot));
+        connect(relay, true, backend)?.query(&command).map(drop)
+    }
+
     /// Checks that a new source has the slot and the publications, before an existing relay moves
     /// to it.
     pub fn require_slot(relay: &Relay, slot: Option<&str>, backend: &Arc<Backend>) -> Result<()> {
@@ -84,6 +102,19 @@ impl Source {
     }
 }
 
+pub(super) fn require_no_conflict(conflicts: &[String]) -> Result<()> {
+    match conflicts {
+        [] => Ok(()),
+        _ => Err(Error::unsupported("relaying these publications through one slot")
+            .detail(conflicts.join("\n"))),
+    }
+}
+
+fn begin(relay: &Relay, backend: &Arc<Backend>) -> Result<Client> {
+    let mut client = connect(relay, false, backend)?;
+    client.query("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").map(|_| client)
+}
+
 fn connect(relay: &Relay, replication: bool, backend: &Arc<Backend>) -> Result<Client> {
     let mut info = ConnInfo::parse(&relay.conninfo)?;
     info.set("replication", if replication { "database" } else { "false" })?;
@@ -95,6 +126,14 @@ fn connect(relay: &Relay, replication: bool, backend: &Arc<Backend>) -> Result<C
         };
         explain(cause.code, what, &cause)
     })
+}
+
+fn output_settings(relay: &Relay, backend: &Arc<Backend>) -> Result<Vec<(String, String)>> {
+    let rows = Client::connect_plainly(&ConnInfo::parse(&relay.conninfo)?, backend)?.query(
+        "SELECT name, setting FROM pg_catalog.pg_settings WHERE name IN \
+           ('TimeZone', 'DateStyle', 'IntervalStyle', 'bytea_output', 'extra_float_digits')",
+    )?;
+    rows.iter().map(|row| Ok((row.parse(0)?, row.parse(1)?))).collect()
 }
 
 fn has_slot(client: &mut Client, slot: &str) -> Result<bool> {
@@ -195,10 +234,15 @@ fn check_publications(
             "without a primary key or a replica identity, only inserts can be published: {tables}"
         )
     }));
+    if client.value("SHOW server_encoding")? == "SQL_ASCII" {
+        let warning =
+            "the source's encoding is SQL_ASCII, so a value that is not UTF-8 stops the relay";
+        warnings.push(warning.to_owned());
+    }
     if tables.is_empty() {
         warnings.push("the source publishes no tables yet".to_owned());
     }
-    Ok(Source { tables, has_failover_slots: false, warnings })
+    Ok(Source { tables, has_failover_slots: false, output_settings: Vec::new(), warnings })
 }
 
 fn abbreviate(mut names: impl Iterator<Item = String>) -> String {

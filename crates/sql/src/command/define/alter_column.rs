@@ -112,9 +112,9 @@ pub fn change_type(
     publications::check_type_may_change(context, old, place)?;
     refuse_readers(context, old, place)?;
     let was = &old.columns[place];
-    let Column { ty, typmod, domain, collation, .. } =
+    let Column { ty, typmod, domain, foreign, collation, .. } =
         columns::stored_column(context, "", ty, collation)?;
-    let column = Column { ty, typmod, domain, collation, missing: None, ..was.clone() };
+    let column = Column { ty, typmod, domain, foreign, collation, missing: None, ..was.clone() };
     let value = converted(context, old, place, &column, using)?;
     column_default(context, &column).map_err(|error| match error.code {
         SqlState::DATATYPE_MISMATCH => {

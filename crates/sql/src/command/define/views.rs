@@ -128,15 +128,22 @@ pub fn require_same_meaning(context: &Context, readers: &[(Arc<UserView>, String
     Ok(())
 }
 
-/// The column that holds `output`. It has the domain and the collation of the column that it shows.
+/// The column that holds `output`. It has the declared type and the collation of the column that it shows.
 pub fn column_for(context: &Context, name: &str, output: &ResultColumn) -> Column {
     let shown = output.source.column.and_then(|(id, number)| {
         context.catalog(|it| it.object(id))?.columns().get(usize::from(number) - 1).cloned()
     });
-    let (domain, collation) = shown.map_or((None, None), |it| (it.domain, it.collation));
+    let (domain, foreign, collation) =
+        shown.map_or((None, None, None), |it| (it.domain, it.foreign, it.collation));
     let is_c = output.source.is_collated_c && output.ty != Type::Name;
     let collation = is_c.then(|| collation.unwrap_or_else(|| "C".to_owned()));
-    Column { typmod: output.source.typmod, domain, collation, ..Column::new(name, output.ty) }
+    Column {
+        typmod: output.source.typmod,
+        domain,
+        foreign,
+        collation,
+        ..Column::new(name, output.ty)
+    }
 }
 
 fn view_columns(

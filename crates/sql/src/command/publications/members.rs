@@ -111,6 +111,44 @@ pub fn remove(
     Ok(())
 }
 
+/// Answers a change to the tables of a publication that stands for one on a relay's source. Connectors
+/// send these at each start, so one that would change nothing gets the answer that the source gives.
+pub fn confirm_relayed(
+    context: &Context,
+    publication: &Publication,
+    objects: &PublicationObjects,
+    replaces: bool,
+) -> Result<()> {
+    let subscription = publication.relayed.map(|it| it.subscription).unwrap_or_default();
+    let mut members = context.catalog(|catalog| catalog.mirrors(subscription));
+    let place = |table: &Table| table.mirror.as_ref()?.place_in(&publication.name).cloned();
+    members.retain(|table| place(table).is_some());
+    let mut named = BTreeSet::new();
+    let mut is_same = replaces && objects.schemas.is_empty();
+    for written in &objects.tables {
+        let table = existing_table(context, &written.name, LockMode::AccessShare)?;
+        let partitions = table.mirror.as_ref().and_then(|it| it.partitions.as_deref());
+        let is_named = |member: &&Arc<Table>| {
+            let source_id = member.mirror.as_ref().and_then(|it| it.source_id);
+            member.id == table.id
+                || partitions.zip(source_id).is_some_and(|(all, id)| all.contains(&id))
+        };
+        let matching: Vec<_> = members.iter().filter(is_named).collect();
+        if !replaces && !matching.is_empty() {
+            return Err(already_member("relation", &table.name, publication));
+        }
+        let is_filtered = |it: &&Arc<Table>| place(it).is_some_and(|it| it.filter_text.is_some());
+        is_same &= !matching.is_empty() && !matching.iter().any(is_filtered);
+        is_same &= written.filter.is_none() && written.columns.is_none();
+        named.extend(matching.iter().map(|it| it.id));
+    }
+    if is_same && named.len() == members.len() {
+        Ok(())
+    } else {
+        Err(publication.read_only_error())
+    }
+}
+
 fn invalid(message: String) -> Error {
     Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
 }
@@ -123,6 +161,9 @@ fn already_member(noun: &str, name: &str, of: &Publication) -> Error {
 fn require_not_all(publication: &Publication, objects: &PublicationObjects) -> Result<()> {
     if publication.tables.is_some() {
         return Ok(());
+    }
+    if !publication.is_for_all_tables() {
+        return Err(publication.read_only_error());
     }
     let message = format!("publication \"{}\" is defined as FOR ALL TABLES", publication.name);
     let what = if objects.schemas.is_empty() { "Tables" } else { "Schemas" };
@@ -156,6 +197,10 @@ fn publishable(context: &Context, name: &QualifiedName) -> Result<Arc<Table>> {
         Some(Relation::Sequence(_)) => "sequences",
         Some(Relation::View(_)) => "views",
         Some(Relation::System(_)) => "system tables",
+        Some(Relation::Table(table)) if table.is_mirrored_parent() => {
+            return Err(Error::unsupported("publishing a partitioned table anew on a relay")
+                .hint("Name its partitions, or use a publication of the source."));
+        }
         Some(Relation::Table(table)) if !table.is_streamed() => "temporary and unlogged tables",
         _ => return existing_table(context, name, LockMode::ShareUpdateExclusive),
     };
