@@ -73,7 +73,7 @@ pub enum Kind {
 }
 
 pub struct Rig {
-    kind: Kind,
+    pub kind: Kind,
     directory: TempDir,
 }
 

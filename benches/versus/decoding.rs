@@ -102,7 +102,7 @@ pub fn latency(rig: &Rig) -> Vec<Figure> {
 }
 
 /// In milliseconds.
-fn median_and_p99(times: impl Iterator<Item = Duration>) -> [f64; 2] {
+pub fn median_and_p99(times: impl Iterator<Item = Duration>) -> [f64; 2] {
     let mut times: Vec<_> = times.collect();
     times.sort();
     [50, 99].map(|percent| times[times.len() * percent / 100].as_secs_f64() * 1e3)

@@ -8,6 +8,7 @@
 mod chart;
 mod clients;
 mod decoding;
+mod relay;
 #[path = "../rig/mod.rs"]
 mod rig;
 mod standby;
@@ -65,6 +66,7 @@ const WORKS: &[Work] = &[
     ("copy", clients::copy),
     ("start", clients::start),
     ("subscriber", subscriber::copy_and_apply),
+    ("relay", relay::sixteen_consumers),
 ];
 
 fn main() {
