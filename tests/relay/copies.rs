@@ -257,3 +257,18 @@ fn a_position_that_is_set_by_hand_has_every_table_copied_again() {
     pair.write(&[]).assert_same_first_copy();
     pair.assert_same_rows("TABLE events");
 }
+
+#[test]
+#[ignore = "needs PostgreSQL 18"]
+fn a_root_keeps_its_new_name_although_the_source_does_not_describe_it_again() {
+    let source = PostgreSql::start();
+    let setup = "CREATE TABLE draft (id int PRIMARY KEY) PARTITION BY RANGE (id);
+        CREATE TABLE part PARTITION OF draft DEFAULT;
+        CREATE PUBLICATION p FOR TABLE draft WITH (publish_via_partition_root)";
+    let pair = Pair::start(&source, setup, "p");
+    pair.write(&["INSERT INTO draft VALUES (1)", "ALTER TABLE draft RENAME TO events"]);
+    pair.assert_same_first_copy();
+    pair.write(&["INSERT INTO events VALUES (2)"]);
+    assert_eq!(pair.on_relay().sql("TABLE events"), "1\n2");
+    assert_contains(&pair.lines(pair.on_relay())[1], "public.events: INSERT");
+}

@@ -82,6 +82,12 @@ const MIGRATIONS: &[&str] = &[
     "ALTER PUBLICATION p SET (publish_via_partition_root = true)",
 ];
 
+/// PostgreSQL does not describe a root anew when only the root has changed, unless the reader connects
+/// again. Touching the partitions makes its stream the same for every reader.
+const TOUCH_PARTITIONS: &str = "DO $$ DECLARE part regclass; BEGIN
+    FOR part IN SELECT inhrelid FROM pg_inherits JOIN pg_class ON oid = inhrelid WHERE relkind = 'r'
+    LOOP EXECUTE format('ALTER TABLE %s RESET (fillfactor)', part); END LOOP; END $$";
+
 fn statement(rng: &mut Rng, templates: &[&str]) -> String {
     let tables = ["a", "a", "b", "b", "c", "c", "c1", "c2", "d"];
     let columns = ["n", "v", "x", "y"];
@@ -125,7 +131,11 @@ fn run(source: &PostgreSql, seed: u64) {
             }
         };
         let is_replicated = rng.u8(..10) == 0 && !sql.contains("emit_message");
-        if if is_replicated { &mut replicated } else { &mut own }.query(&sql).error.is_none() {
+        let session = if is_replicated { &mut replicated } else { &mut own };
+        let may_change_root = sql.contains("RENAME TO") || sql.contains("IDENTITY");
+        let touch = if may_change_root { TOUCH_PARTITIONS } else { "" };
+        let script: String = sql.split("; ").map(|step| format!("{step}; {touch};")).collect();
+        if session.query(&script).error.is_none() {
             println!("  {sql};");
         }
     }
@@ -133,6 +143,8 @@ fn run(source: &PostgreSql, seed: u64) {
         pair.start_relay();
     }
     pair.write(&[]).assert_same_changes("publication_names p").assert_same_first_copy();
+    replicated.sql("SELECT pg_replication_origin_session_reset()");
+    own.sql("SELECT pg_replication_origin_drop(current_database())");
 }
 
 #[test]

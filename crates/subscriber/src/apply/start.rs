@@ -17,7 +17,7 @@ use crate::{relay, resume, sequences};
 /// Runs the apply worker. Returns `Ok` only if the worker should be restarted.
 pub(crate) fn run(job: &Job) -> Result<()> {
     let outcome = connect_and_follow(job);
-    if job.subscription.options.relay {
+    if job.subscription.options.relay && outcome.is_err() {
         job.shared().lock().relay.lag = None;
         job.engine().comparisons().set_source_down(true);
     }

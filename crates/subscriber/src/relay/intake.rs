@@ -34,6 +34,8 @@ const SURVEY_PATIENCE: Duration = Duration::from_secs(5);
 const VISIBILITY_PATIENCE: Duration = Duration::from_millis(200);
 /// After a survey has failed, the stream does not wait for another for this long.
 const SURVEY_RESPITE: Duration = Duration::from_secs(5);
+/// Marks the error for a description that only a new connection will replace.
+const OUTDATED: &str = "outdated_description";
 
 /// Relays the stream of `slot` until it fails.
 pub(crate) fn run(
@@ -147,12 +149,15 @@ impl Destination for Intake<'_> {
         let job = self.job;
         match (self.open.take(), message) {
             (Some(mut open), Message::Content(content)) => {
-                self.take(&mut open, content).map_err(|error| {
-                    error.context(format!(
-                        "relaying transaction {}, finished at {}",
-                        open.xid, open.finish
-                    ))
-                })?;
+                match self.take(&mut open, content) {
+                    Ok(()) => {}
+                    Err(error) if error.routine == Some(OUTDATED) => return Ok(false),
+                    Err(error) => {
+                        let Open { xid, finish, .. } = open;
+                        return Err(error
+                            .context(format!("relaying transaction {xid}, finished at {finish}")));
+                    }
+                }
                 self.open = Some(open);
             }
             (None, Message::Begin { xid, finish, prepared: false }) => {
@@ -360,6 +365,11 @@ impl<'a> Intake<'a> {
             };
             if let Some(now) = now.filter(fits) {
                 return Ok(table.insert((now, version)).0.clone());
+            }
+            // PostgreSQL describes a root again when a partition changes, but not when only the root does.
+            let source = self.survey.as_ref().and_then(|survey| survey.published(id));
+            if source.is_some_and(|source| source.is_partitioned) {
+                return Err(malformed("an outdated description").routine(OUTDATED));
             }
         }
         let relation = relation.clone();
