@@ -223,3 +223,16 @@ impl Waiting<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use wakeline_types::SqlState;
+
+    use super::*;
+
+    #[test]
+    fn a_rejoin_outlasts_a_leader_that_loses_its_majority_but_not_damage() {
+        assert!(may_pass(&Error::new(SqlState::TRANSACTION_RESOLUTION_UNKNOWN, "no majority")));
+        assert!(!may_pass(&Error::corrupt("a wrong checksum")));
+    }
+}

@@ -267,8 +267,8 @@ fn every_damaged_byte_is_found_and_none_changes_an_answer() {
     commit(&store, 2, Op::Delete, rows(3));
     fold(&store, 0);
     let view = View::committed(CommitNo(2));
-    let read = || {
-        let store = Store::open(directory.path(), BUDGET)?;
+    let read = |budget| {
+        let store = Store::open(directory.path(), budget)?;
         for (number, key) in rows(60).enumerate() {
             assert_eq!(store.get(&key, view)?.unwrap().is_row(), number >= 3);
         }
@@ -282,14 +282,16 @@ fn every_damaged_byte_is_found_and_none_changes_an_answer() {
             let mut bytes = sound.clone();
             bytes[at] ^= 1 << (at % 8);
             fs::write(&path, bytes).unwrap();
-            for error in [read().unwrap_err(), findings(directory.path()).remove(0)] {
+            // With no room in the cache, a section does not carry its leaves.
+            let [cached, uncached] = [BUDGET, 1].map(|budget| read(budget).unwrap_err());
+            for error in [cached, uncached, findings(directory.path()).remove(0)] {
                 assert_eq!(error.code, SqlState::DATA_CORRUPTED, "{error}");
                 assert!(error.message.contains(&name), "{error}");
             }
         }
         fs::write(&path, sound).unwrap();
     }
-    read().unwrap();
+    read(BUDGET).and(read(1)).unwrap();
 }
 
 #[test]

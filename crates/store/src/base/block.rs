@@ -229,6 +229,8 @@ pub(super) struct Block {
     /// The eight bytes of each key that follow the prefix. A search looks mostly at these, and so
     /// touches few of the CPU's cache lines.
     heads: Vec<u64>,
+    /// A section may carry its leaves as they are stored, which end where the section begins.
+    pub leaves: Vec<u8>,
 }
 
 fn part(bytes: &[u8], (start, end): (u32, u32)) -> &[u8] {
@@ -265,7 +267,7 @@ impl Block {
         let prefix = Key::new(&first[..shared_prefix(first, last)]);
         let rest = |slot: &Slot| part(&keys, slot.key).get(prefix.len()..).unwrap_or_default();
         let heads = slots.iter().map(|slot| head(rest(slot))).collect();
-        Ok(Block { bytes, keys, slots, filter, prefix, heads })
+        Ok(Block { bytes, keys, slots, filter, prefix, heads, leaves: Vec::new() })
     }
 
     pub fn len(&self) -> usize {
@@ -302,6 +304,7 @@ impl Block {
 
     pub fn memory_bytes(&self) -> usize {
         let tables = size_of_val(&self.slots[..]) + size_of_val(&self.heads[..]);
-        size_of::<Block>() + self.bytes.len() + self.keys.len() + self.prefix.len() + tables
+        let buffers = self.bytes.len() + self.keys.len() + self.leaves.len();
+        size_of::<Block>() + buffers + self.prefix.len() + tables
     }
 }

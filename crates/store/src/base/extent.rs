@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 use wakeline_types::{CommitNo, Result, world};
 
 use super::block::{Block, BlockBuilder, BlockRef, Position, shared_prefix};
-use super::files::{Caching, DataFile, Files};
+use super::files::{DataFile, Files};
 use crate::filter::{self, Fingerprint};
 use crate::version::Entry;
 use crate::{Key, Op};
@@ -120,6 +120,23 @@ impl Extent {
 /// A run is never empty. Runs are told apart by their address.
 pub(super) type Run = Arc<[Arc<Extent>]>;
 
+/// The one leaf of a run that can hold a version.
+pub(super) struct FoundLeaf<'r> {
+    pub extent: &'r Extent,
+    pub leaf: BlockRef,
+    section: Arc<Block>,
+    section_offset: u32,
+}
+
+impl FoundLeaf<'_> {
+    /// The leaf as it is stored, if its section carries it.
+    pub fn carried(&self) -> Option<&[u8]> {
+        let distance = self.section_offset.checked_sub(self.leaf.offset)?;
+        let start = self.section.leaves.len().checked_sub(distance as usize)?;
+        self.section.leaves[start..].get(..self.leaf.stored_bytes as usize)
+    }
+}
+
 /// One search for a key, through any number of runs.
 pub(super) struct Lookup<'a> {
     files: &'a Files,
@@ -133,8 +150,8 @@ impl<'a> Lookup<'a> {
         Lookup { files, target: (key, Reverse(up_to.0)), fingerprint: None }
     }
 
-    /// The one leaf of `run` that can hold the version, unless the key is surely not there.
-    pub fn leaf_in<'r>(&mut self, run: &'r Run) -> Result<Option<(&'r Extent, BlockRef)>> {
+    /// Returns `None` if the key is surely not in `run`.
+    pub fn leaf_in<'r>(&mut self, run: &'r Run) -> Result<Option<FoundLeaf<'r>>> {
         let target @ (key, _) = self.target;
         let extent = run.get(run.partition_point(|extent| extent.summary.last() < target));
         let Some(extent) = extent.filter(|extent| *extent.summary.first_key <= *key) else {
@@ -142,17 +159,21 @@ impl<'a> Lookup<'a> {
         };
         let child = |parent: &Block| parent.child(parent.seek(target).min(parent.len() - 1));
         let root = self.files.root(extent)?;
-        let section = self.files.block(extent, child(&root)?, Caching::Keep)?;
+        let place = child(&root)?;
+        let section = self.files.section(extent, place)?;
         let fingerprint = self.fingerprint.get_or_insert_with(|| Fingerprint::of(key));
-        let may_hold = fingerprint.may_be_in(section.filter());
-        may_hold.then(|| Ok((&**extent, child(&section)?))).transpose()
+        if !fingerprint.may_be_in(section.filter()) {
+            return Ok(None);
+        }
+        let leaf = child(&section)?;
+        Ok(Some(FoundLeaf { extent, leaf, section, section_offset: place.offset }))
     }
 
     /// Passes the version to `take`, if one of `runs` has it.
     pub fn find<T>(mut self, runs: &[Run], take: impl Fn(Entry<'_>) -> T) -> Result<Option<T>> {
         for run in runs {
-            if let Some((extent, leaf)) = self.leaf_in(run)?
-                && let Some(found) = self.files.search_leaf(extent, leaf, self.target, &take)?
+            if let Some(leaf) = self.leaf_in(run)?
+                && let Some(found) = self.files.search_leaf(&leaf, self.target, &take)?
             {
                 return Ok(Some(found));
             }

@@ -21,7 +21,7 @@ use wakeline_types::disk::{Disk, OpenFile, OsDisk};
 use wakeline_types::{Error, IoContext, Result};
 
 use super::block::{self, Block, BlockRef, Position};
-use super::extent::Extent;
+use super::extent::{Extent, FoundLeaf};
 use crate::DIRECTORY;
 use crate::version::Entry;
 
@@ -34,6 +34,8 @@ const EXPECTED_BLOCKS: usize = 16 << 10;
 const HOT_READS: u32 = 4;
 const REMEMBERED_READS: usize = 1024;
 const KEPT_ROOT_BYTES: u32 = 2 << 10;
+/// A section is cached with its leaves if they are stored in this much, and so cost little more to read.
+const CARRIED_LEAVES_BYTES: u32 = 128 << 10;
 /// A leaf up to this size can be searched on the stack.
 const STACK_BYTES: usize = 5 << 10;
 
@@ -265,44 +267,73 @@ impl Files {
         self.blocks.get(&address).map_or_else(|| self.read_block(extent, block, caching), Ok)
     }
 
+    /// The section for a lookup. While half of the cache is free, it may carry its leaves, which spares
+    /// each later lookup a read.
+    #[inline]
+    pub fn section(&self, extent: &Extent, section: BlockRef) -> Result<Arc<Block>> {
+        let address = address_of(extent, section);
+        if let Some(cached) = self.blocks.get(&address) {
+            return Ok(cached);
+        }
+        let mut parsed = self.parse_block(extent, section)?;
+        let first = parsed.child(0)?;
+        let length = section.offset.saturating_sub(first.offset);
+        if length <= CARRIED_LEAVES_BYTES && self.blocks.weight() < self.blocks.capacity() / 2 {
+            parsed.leaves = vec![0; length as usize];
+            self.read(&extent.file, address_of(extent, first).1, &mut parsed.leaves)?;
+        }
+        let parsed = Arc::new(parsed);
+        self.blocks.insert(address, parsed.clone());
+        Ok(parsed)
+    }
+
     fn read_block(&self, extent: &Extent, block: BlockRef, caching: Caching) -> Result<Arc<Block>> {
         let address = address_of(extent, block);
-        let mut stored = vec![0; block.stored_bytes as usize];
-        let mut plain = vec![0; if block.is_compressed() { block.plain_bytes as usize } else { 0 }];
-        self.read(&extent.file, address.1, &mut stored)?;
-        let parsed = (block.load(&stored, &mut plain))
-            .and_then(|()| Block::parse(if block.is_compressed() { plain } else { stored }));
-        let parsed = Arc::new(parsed.map_err(|cause| damaged_block(address, &cause))?);
+        let parsed = Arc::new(self.parse_block(extent, block)?);
         if caching == Caching::Keep || caching == Caching::KeepIfHot && self.is_hot(address) {
             self.blocks.insert(address, parsed.clone());
         }
         Ok(parsed)
     }
 
+    fn parse_block(&self, extent: &Extent, block: BlockRef) -> Result<Block> {
+        let address = address_of(extent, block);
+        let mut stored = vec![0; block.stored_bytes as usize];
+        let mut plain = vec![0; if block.is_compressed() { block.plain_bytes as usize } else { 0 }];
+        self.read(&extent.file, address.1, &mut stored)?;
+        let parsed = (block.load(&stored, &mut plain))
+            .and_then(|()| Block::parse(if block.is_compressed() { plain } else { stored }));
+        parsed.map_err(|cause| damaged_block(address, &cause))
+    }
+
     /// Passes the first version of a key at or after `target` in a leaf to `take`.
     pub fn search_leaf<T>(
         &self,
-        extent: &Extent,
-        leaf: BlockRef,
+        found: &FoundLeaf<'_>,
         target: Position<'_>,
         take: impl Fn(Entry<'_>) -> T,
     ) -> Result<Option<T>> {
+        let FoundLeaf { extent, leaf, .. } = *found;
         let address = address_of(extent, leaf);
+        let fits_on_stack = leaf.plain_bytes as usize <= STACK_BYTES;
+        let search_stored = |stored: &[u8]| {
+            let plain = &mut [0; STACK_BYTES][..leaf.plain_bytes as usize];
+            let found = leaf.load(stored, plain).and_then(|()| {
+                block::search(if leaf.is_compressed() { plain } else { stored }, target)
+            });
+            Ok(found.map_err(|cause| damaged_block(address, &cause))?.map(&take))
+        };
+        if let Some(stored) = found.carried().filter(|_| fits_on_stack) {
+            return search_stored(stored);
+        }
         let parsed = match self.blocks.get(&address) {
             Some(cached) => cached,
             None if self.is_hot(address) => self.read_block(extent, leaf, Caching::Keep)?,
-            None if leaf.plain_bytes as usize > STACK_BYTES => {
-                self.read_block(extent, leaf, Caching::Discard)?
-            }
+            None if !fits_on_stack => self.read_block(extent, leaf, Caching::Discard)?,
             None => {
-                let (mut stored, mut plain) = ([0; STACK_BYTES], [0; STACK_BYTES]);
-                let stored = &mut stored[..leaf.stored_bytes as usize];
-                let plain = &mut plain[..leaf.plain_bytes as usize];
+                let stored = &mut [0; STACK_BYTES][..leaf.stored_bytes as usize];
                 self.read(&extent.file, address.1, stored)?;
-                let found = leaf.load(stored, plain).and_then(|()| {
-                    block::search(if leaf.is_compressed() { plain } else { stored }, target)
-                });
-                return Ok(found.map_err(|cause| damaged_block(address, &cause))?.map(take));
+                return search_stored(stored);
             }
         };
         let found = Some(parsed.seek(target)).filter(|index| *index < parsed.len());

@@ -146,7 +146,7 @@ impl RunWriter {
     fn large_bytes_below(&self, key: &[u8], files: &Files) -> u64 {
         let mut lookup = Lookup::new(files, key, CommitNo::MAX);
         let found = self.older_with_large.iter().find_map(|run| lookup.leaf_in(run).ok()?);
-        let bytes = found.map_or(0, |(_, leaf)| leaf.plain_bytes as usize);
+        let bytes = found.map_or(0, |found| found.leaf.plain_bytes as usize);
         if bytes >= LARGE_BYTES { bytes as u64 } else { 0 }
     }
 
