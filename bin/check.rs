@@ -1,8 +1,9 @@
-//! `wakeline check`: looks for damage in a stopped server's data directory.
+//! `wakeline check`: looks for damage in a stopped server's data directory, or in an archive.
 
 use std::path::PathBuf;
 
 use clap::Args;
+use wakeline_settings::ArchiveUrl;
 use wakeline_types::{Error, Inspection};
 
 use crate::failure::{Failure, Outcome, say};
@@ -11,32 +12,51 @@ use crate::progress::Progress;
 #[derive(Args)]
 #[command(after_help = "\
 Reads the control file, the whole store, the slots, the history files, all the log that
-recovery or a slot needs, and a backup's manifest. It changes nothing.
+recovery or a slot needs, and a backup's manifest. Of an archive, it reads every backup and
+all the log. It changes nothing.
 
 Examples:
   wakeline check -D primary
   pg_basebackup -p 5433 -U postgres -D backup && wakeline check -D backup
+  wakeline check --archive s3://backups/shop
 
 Exit status: 0 no damage, 4 damage found, 1 could not check (as when a server is running there).")]
 pub struct Arguments {
     /// The data directory of a stopped server, or an unpacked base backup
     #[arg(short = 'D', long = "pgdata", value_name = "DIR", env = "PGDATA")]
-    directory: PathBuf,
+    #[arg(required_unless_present = "archive")]
+    directory: Option<PathBuf>,
+    /// Check this archive instead, named as in archive_url
+    #[arg(long, visible_alias = "from", value_name = "URL")]
+    archive: Option<String>,
     /// Print nothing but damage
     #[arg(short, long)]
     quiet: bool,
 }
 
-pub fn run(Arguments { directory, quiet }: Arguments) -> Outcome {
+pub fn run(Arguments { directory, archive, quiet }: Arguments) -> Outcome {
+    let archive =
+        archive.map(|url| url.parse::<ArchiveUrl>()).transpose().map_err(Failure::Usage)?;
+    let directory = directory.unwrap_or_default();
     let progress = Progress::new("checking the", quiet);
     let mut report = Report { quiet, progress, findings: 0, output: Ok(()) };
-    let checked = wakeline_node::check(&directory, &mut report);
+    let (checked, subject, advice) = match archive {
+        Some(url) => (
+            wakeline_repository::check(&url, &mut report),
+            url.to_string(),
+            "Put back what is named above, or give the primary a new archive_url.",
+        ),
+        None => (
+            wakeline_node::check(&directory, &mut report),
+            directory.display().to_string(),
+            "Restore it from a backup, or from a standby.",
+        ),
+    };
     report.progress.clear();
     checked?;
-    let directory = directory.display();
     report.remark(match report.findings {
-        0 => format!("No damage found in \"{directory}\"."),
-        _ => format!("\"{directory}\" is damaged. Restore it from a backup, or from a standby."),
+        0 => format!("No damage found in \"{subject}\"."),
+        _ => format!("\"{subject}\" is damaged. {advice}"),
     });
     if report.findings > 0 { Err(Failure::Damaged) } else { report.output }
 }

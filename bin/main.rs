@@ -14,7 +14,9 @@ mod connect;
 mod demo;
 mod failure;
 mod member;
+mod moment;
 mod progress;
+mod restore;
 mod roles;
 mod runtime;
 mod server;
@@ -67,7 +69,7 @@ enum Command {
     Sql(sql::Arguments),
     /// Print committed changes as lines of JSON
     Stream(stream::Arguments),
-    /// List, create, drop and advance replication slots
+    /// List, create, drop, advance and rewind replication slots
     Slot(slot::Arguments),
     /// List and remove the members of a group
     Member(member::Arguments),
@@ -77,9 +79,11 @@ enum Command {
     Switchover(roles::SwitchoverArguments),
     /// Copy a running server's data directory
     Basebackup(basebackup::Arguments),
+    /// Rebuild a node from an archive, as it was last or at some time
+    Restore(restore::Arguments),
     /// Show the records of the log
     Waldump(waldump::Arguments),
-    /// Look for damage in a stopped server's data directory, or in a base backup
+    /// Look for damage in a stopped server's data directory, a base backup or an archive
     Check(check::Arguments),
     /// Show a change stream surviving a failover, in a temporary directory
     Demo(demo::Arguments),
@@ -101,6 +105,7 @@ fn main() -> ExitCode {
         Command::Promote(arguments) => roles::promote(arguments),
         Command::Switchover(arguments) => roles::switch_over(arguments),
         Command::Basebackup(arguments) => basebackup::run(arguments),
+        Command::Restore(arguments) => restore::run(arguments),
         Command::Waldump(arguments) => waldump::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Demo(arguments) => demo::run(arguments),

@@ -5,14 +5,14 @@ use std::io;
 use clap::{ArgAction, Args, Subcommand};
 use wakeline_pgclient::{Connection, Row, first_value};
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Lsn, Result, SqlState};
+use wakeline_types::{Error, Lsn, Result, SqlState, Timestamp};
 use wakeline_value::quote_literal;
 
 use crate::connect::connect;
 use crate::failure::{Failure, Outcome, note, say};
-use crate::signals;
 use crate::sql::{Layout, Table, text_column};
 use crate::target::{Target, in_any_database};
+use crate::{moment, signals};
 
 /// Lists the slots. On a standby, the retained size is measured to the end of the received log.
 const SLOTS: &str = "\
@@ -36,6 +36,7 @@ Examples:
   wakeline slot list -p 5433
   wakeline slot create audit -d 'host=localhost port=5433 dbname=shop' --plugin wal2json
   wakeline slot advance audit -p 5433 --to 0/10004F8
+  wakeline slot rewind audit -p 5433 --to '2 hours ago'
   wakeline slot drop audit -p 5433
 
 A slot keeps the log until its reader has read it, so drop one that has no reader any more."
@@ -86,6 +87,27 @@ Examples:
         #[arg(long, value_name = "LSN", value_parser = parse_target)]
         to: Lsn,
     },
+    /// Move an idle slot back into history, so that its reader gets those changes again
+    #[command(after_help = "\
+Examples:
+  wakeline slot rewind audit -p 5433 --to '2 hours ago'
+  wakeline slot rewind audit -p 5433 --to '2030-12-31 23:59:59+00'
+
+The server keeps history if history_retention or archive_url is set. A reader that stores a
+position of its own must forget it, or it will skip ahead again.")]
+    Rewind {
+        /// The slot's name
+        name: String,
+        /// A time, or a position such as 0/10004F8
+        #[arg(long, value_name = "TIME", value_parser = parse_past)]
+        to: Past,
+    },
+}
+
+#[derive(Clone, Copy)]
+enum Past {
+    Time(Timestamp),
+    Position(Lsn),
 }
 
 #[derive(Args)]
@@ -120,6 +142,7 @@ pub fn run(Arguments { action, target, .. }: Arguments) -> Outcome {
         Action::Create(creation) => create(&hosts, creation),
         Action::Drop { name, wait, if_exists } => drop_slot(hosts, &name, wait, if_exists),
         Action::Advance { name, to } => advance(&hosts, &name, to),
+        Action::Rewind { name, to } => rewind(&hosts, &name, to),
     }
 }
 
@@ -178,19 +201,43 @@ fn drop_slot(mut hosts: ConnInfo, name: &str, wait: bool, if_exists: bool) -> Ou
     }
 }
 
-fn advance(hosts: &ConnInfo, name: &str, target: Lsn) -> Outcome {
-    let literal = checked(name)?;
+/// Connects to the database of the slot whose quoted name is `literal`. A logical slot is moved from
+/// there, and the user need not know which that is.
+fn connect_for_slot(hosts: &ConnInfo, literal: &str) -> Outcome<Connection> {
     let mut client = connect(hosts)?;
-    // A logical slot moves only from its own database, which the user need not know.
     let query = format!("SELECT database FROM pg_replication_slots WHERE slot_name = {literal}");
     let database = client.value(&query)?;
-    if !database.is_empty() && database != hosts.database() {
-        let mut server = client.server().clone();
-        server.set("dbname", &database)?;
-        client = connect(&server)?;
+    if database.is_empty() || database == hosts.database() {
+        return Ok(client);
     }
+    let mut server = client.server().clone();
+    server.set("dbname", &database)?;
+    Ok(connect(&server)?)
+}
+
+fn advance(hosts: &ConnInfo, name: &str, target: Lsn) -> Outcome {
+    let literal = checked(name)?;
+    let client = connect_for_slot(hosts, &literal)?;
     let call = format!("SELECT end_lsn FROM pg_replication_slot_advance({literal}, '{target}')");
     say(format_args!("The slot {name} is at {}.", first_value(interruptibly(client, &call)??)))
+}
+
+fn rewind(hosts: &ConnInfo, name: &str, target: Past) -> Outcome {
+    let literal = checked(name)?;
+    let (position, meaning) = match target {
+        Past::Position(position) => (format!("'{position}'"), String::new()),
+        Past::Time(time) => {
+            let time = moment::show(time);
+            (format!("wakeline_lsn_at('{time}')"), format!(", before the commits from {time} on"))
+        }
+    };
+    let call = format!("SELECT lsn FROM wakeline_rewind_slot({literal}, {position})");
+    match interruptibly(connect_for_slot(hosts, &literal)?, &call)? {
+        Err(error) if error.code == SqlState::OBJECT_IN_USE => {
+            Err(error.hint("Stop its reader first.").into())
+        }
+        rows => say(format_args!("The slot {name} is at {}{meaning}.", first_value(rows?))),
+    }
 }
 
 /// Checks a slot's name, and quotes it. SQL would cut a long name short, and so mean another slot.
@@ -213,4 +260,8 @@ fn interruptibly(mut client: Connection, statement: &str) -> Outcome<Result<Vec<
 
 fn parse_target(text: &str) -> std::result::Result<Lsn, Error> {
     if text == "end" { Ok(Lsn::MAX) } else { text.parse() }
+}
+
+fn parse_past(text: &str) -> std::result::Result<Past, &'static str> {
+    text.parse().map(Past::Position).or_else(|_| moment::parse(text).map(Past::Time))
 }

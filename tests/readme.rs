@@ -80,6 +80,25 @@ fn the_relay_copies_its_source() {
     });
 }
 
+#[test]
+fn the_replay_reads_from_a_past_time_and_rewinds_a_slot() {
+    let node = Node::vacant();
+    let scratch = node.scratch.path();
+    let ours = |line: &str| {
+        line.replace("5436", &node.port.to_string()).replace("/var", &scratch.to_string_lossy())
+    };
+    let [start, stream, rewind] = block_with("--since")[..] else { panic!("there are three") };
+    let _server = shell(scratch, &ours(start));
+    eventually("the server", || Connection::open(&node.port, &[]));
+    let then = node.moment();
+    node.sql(&format!("{CREATE_NOTES}; INSERT INTO notes VALUES (1, 'hello')"));
+    node.create_slot("audit");
+    let run = |line| shell(scratch, &ours(line).replace("10 minutes ago", &then));
+    run(stream).wait_for_stdout("hello");
+    run(rewind).succeeds();
+    assert_eq!(node.pending_changes("audit"), [inserted(1, "hello")]);
+}
+
 fn pages() -> Vec<PathBuf> {
     let files = fs::read_dir(Path::new(ROOT).join("docs")).unwrap().map(|it| it.unwrap().path());
     files.filter(|file| file.extension().is_some_and(|it| it == "md")).collect()

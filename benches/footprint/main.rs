@@ -3,11 +3,14 @@
 //! `cargo bench --bench footprint [-- NAME...]`. It reads `/proc`, and so needs Linux.
 
 mod elections;
+mod history;
 mod large;
 mod memory;
 mod rest;
 #[path = "../rig/mod.rs"]
 mod rig;
+#[path = "../../tests/support/seaweed.rs"]
+mod seaweed;
 mod slots;
 mod steady;
 mod store;
@@ -25,6 +28,8 @@ const MEASUREMENTS: &[(&str, fn())] = &[
     ("stalls", store::stalls),
     ("tenfold", tenfold::run),
     ("large", large::run),
+    ("history", history::replay),
+    ("archiving", history::archiving),
     ("steady", steady::run),
     ("recovery", rest::recovery),
     ("idle", rest::idle),

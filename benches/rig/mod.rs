@@ -74,6 +74,8 @@ pub enum Kind {
 
 pub struct Rig {
     pub kind: Kind,
+    /// Added to the environment of each server.
+    pub environment: Vec<(&'static str, &'static str)>,
     directory: TempDir,
 }
 
@@ -83,7 +85,7 @@ impl Rig {
         if geteuid().is_root() {
             std::os::unix::fs::chown(directory.path(), Some(NOBODY), Some(NOBODY)).unwrap();
         }
-        Rig { kind, directory }
+        Rig { kind, environment: Vec::new(), directory }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -165,6 +167,7 @@ impl Rig {
         };
         let log = self.path(name).with_extension("log");
         command
+            .envs(self.environment.iter().copied())
             .args(first)
             .args(arguments)
             .arg("-D")

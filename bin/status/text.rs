@@ -16,6 +16,7 @@ pub fn describe(cluster: &Cluster) -> String {
     parts.extend(group(&cluster.nodes));
     parts.extend(relay(&cluster.nodes));
     parts.extend(slots(&cluster.nodes));
+    parts.extend(history(&cluster.nodes));
     parts.push(printable(&cluster.failover.summary).replace(". ", ".\n"));
     parts.extend(cluster.concerns.iter().map(concern));
     if cluster.concerns.is_empty() {
@@ -127,6 +128,27 @@ fn relay(nodes: &[Node]) -> Option<String> {
         text += &format!("\n\n{}", table(["TABLE", "STATE", "REASON"], rows));
     }
     Some(text)
+}
+
+/// How far back history reaches, and how far the archive has got.
+fn history(nodes: &[Node]) -> Option<String> {
+    let (_, report) =
+        reports(nodes).max_by_key(|(node, report)| (node.is_primary(), report.timeline))?;
+    let age = |time: f64| duration((report.time - time).max(0.0));
+    let history = report.history.as_ref().map(|history| {
+        let (age, bytes) = (age(history.oldest_time), size(history.bytes));
+        format!("History reaches back {age}, over {bytes} of log.")
+    });
+    let archive = report.archive.as_ref().map(|archive| {
+        let behind = archive.lag.filter(|lag| !lag.has_no_commit());
+        let behind = behind.map(|lag| format!(", and is behind by {lag}")).unwrap_or_default();
+        let backup = match archive.newest_backup_time {
+            Some(time) => format!("Its newest backup is {} old.", age(time)),
+            None => "It has no backup yet.".to_owned(),
+        };
+        format!("The archive has the log up to {}{behind}. {backup}", archive.archived.0)
+    });
+    history.into_iter().chain(archive).reduce(|first, second| format!("{first}\n{second}"))
 }
 
 /// How far a standby is behind its own upstream. This is unknown while it is not streaming.

@@ -2,9 +2,12 @@
 //!
 //! The main thread receives and writes, and may block on a slow reader. A worker thread keeps the
 //! connection alive meanwhile. A position is acknowledged only after its line has been flushed, and
-//! the server hears of it only once the file has been synced or the pipe has been read.
+//! the server hears of it only once the file has been synced, the pipe has been read or the
+//! endpoint has answered.
 
+mod endpoint;
 mod file;
+mod outbox;
 mod output;
 mod printer;
 mod stdout;
@@ -17,14 +20,16 @@ use clap::{Args, ValueEnum};
 use tokio::sync::watch;
 use wakeline_client::{Cluster, Options, Token};
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Lsn, SqlState};
+use wakeline_types::{Error, Lsn, SqlState, Timestamp};
 
+use self::endpoint::{Address, Endpoint};
 use self::file::{OutputFile, Source};
 use self::output::Output;
 use self::printer::Printer;
 use self::stdout::StandardOutput;
 use self::stop::Stop;
 use crate::failure::{Failure, Outcome};
+use crate::moment;
 use crate::runtime::block_on;
 use crate::target::Target;
 
@@ -38,6 +43,8 @@ Examples:
   wakeline stream -d shop --slot copy --create-slot --snapshot -t orders -t 'sales.*'
   wakeline stream -d 'host=db1,db2 port=5433' --slot audit --resume 0/10004F8:1:0
   wakeline stream -p 5434 --slot demo --create-slot --endpos 0/0     (only makes the slot)
+  wakeline stream -d shop --since '2 hours ago' -t orders
+  wakeline stream -d shop --slot hooks --create-slot --post https://example.com/changes
 
 A transaction is acknowledged once it is on disk or has been read from the pipe, and the next
 run goes on from there. What a reader has taken and not dealt with is lost if it dies, so use
@@ -46,8 +53,12 @@ it carries on across a failover. Ctrl-C stops it after a last acknowledgement."
 )]
 pub struct Arguments {
     /// The slot, which is the server's record of how far you have read
-    #[arg(short = 'S', long, value_name = "NAME")]
-    slot: String,
+    #[arg(short = 'S', long, value_name = "NAME", required_unless_present = "since")]
+    slot: Option<String>,
+    /// With no slot, begin at this time in the server's history, such as '2 hours ago'
+    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    #[arg(conflicts_with_all = ["slot", "create_slot", "snapshot"])]
+    since: Option<Timestamp>,
     /// Create the slot unless it exists. It gets what commits from then on
     #[arg(long)]
     create_slot: bool,
@@ -60,6 +71,12 @@ pub struct Arguments {
     /// Append to this file, and go on from its end: each line once, whatever crashes
     #[arg(short = 'o', long, value_name = "FILE")]
     output: Option<PathBuf>,
+    /// Send the lines to this HTTP endpoint, in batches, and try each until it gets a 2xx
+    #[arg(long, value_name = "URL", conflicts_with = "output")]
+    post: Option<String>,
+    /// A header for those requests, as 'NAME: VALUE'. May be repeated
+    #[arg(long = "header", value_name = "HEADER", requires = "post")]
+    headers: Vec<String>,
     /// Begin with the rows that the tables have now, unless there is a place to go on from
     #[arg(long)]
     snapshot: bool,
@@ -90,7 +107,8 @@ pub fn run(arguments: Arguments) -> Outcome {
     let hosts = arguments.target.resolve("wakeline stream").map_err(Failure::Usage)?;
     let stop = Stop::on_signal()?;
     let options = Options {
-        slot: arguments.slot,
+        slot: arguments.slot.unwrap_or_default(),
+        since: arguments.since,
         create_slot: arguments.create_slot,
         resume: arguments.resume,
         end: arguments.endpos,
@@ -102,10 +120,19 @@ pub fn run(arguments: Arguments) -> Outcome {
         only_local: arguments.only_local,
         ..Options::default()
     };
-    match &arguments.output {
-        Some(path) => stream_to_file(path, hosts, options, stop),
-        None => stream_to_stdout(hosts, options, stop),
+    match (&arguments.output, &arguments.post) {
+        (Some(path), _) => stream_to_file(path, hosts, options, stop),
+        (None, Some(url)) => post(Address::parse(url, &arguments.headers)?, hosts, options, stop),
+        (None, None) => stream_to_stdout(hosts, options, stop),
     }
+}
+
+fn post(address: Address, hosts: ConnInfo, options: Options, stop: Stop) -> Outcome {
+    block_on(async {
+        let endpoint = Endpoint::start(address, format!("{}/{}", hosts.database(), options.slot))?;
+        let output = Output::Endpoint(Arc::new(endpoint));
+        Printer::new(std::io::sink(), output).run(hosts, options, stop).await
+    })
 }
 
 fn stream_to_file(path: &Path, hosts: ConnInfo, mut options: Options, stop: Stop) -> Outcome {

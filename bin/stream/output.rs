@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use wakeline_types::{Backoff, Lsn};
 
+use super::endpoint::Endpoint;
 use super::file::OutputFile;
 use super::stdout::{LastLines, StandardOutput};
 use super::stop::Stop;
@@ -22,13 +23,14 @@ const QUIET_WAIT: Duration = Duration::from_secs(5);
 pub enum Output {
     File(Arc<OutputFile>),
     Standard(Arc<StandardOutput>),
+    Endpoint(Arc<Endpoint>),
 }
 
 impl Output {
     pub fn file(&self) -> Option<&OutputFile> {
         match self {
             Output::File(file) => Some(file),
-            Output::Standard(_) => None,
+            Output::Standard(_) | Output::Endpoint(_) => None,
         }
     }
 
@@ -47,6 +49,7 @@ impl Output {
                 file.sync();
                 flushed
             }
+            Output::Endpoint(endpoint) => endpoint.delivered(),
             Output::Standard(stdout) => stdout.taken().unwrap_or_else(|cause| {
                 let failure = Failure::system("sync standard output", cause);
                 let status = failure.status();
@@ -57,7 +60,13 @@ impl Output {
     }
 
     /// Waits until the reader has taken every line. After a signal it waits only briefly.
-    pub async fn drain(&self, stop: &Stop) -> Outcome {
+    pub async fn drain(&self, stop: &mut Stop) -> Outcome {
+        if let Output::Endpoint(endpoint) = self
+            && stop.unless_requested(endpoint.drain()).await.is_none()
+            && timeout(GRACE_AFTER_SIGNAL, endpoint.drain()).await.is_err()
+        {
+            note("The last lines have not been accepted, so the next run posts them again.");
+        }
         let Output::Standard(stdout) = self else { return Ok(()) };
         let mut backoff = Backoff::QUICK;
         let mut explain_at = Some(Instant::now() + QUIET_WAIT);

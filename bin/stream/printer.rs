@@ -12,6 +12,7 @@ use super::file::Source;
 use super::output::Output;
 use super::stop::Stop;
 use crate::failure::{Failure, Outcome, note};
+use crate::moment;
 
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -27,7 +28,7 @@ pub struct Printer<W: Write> {
 }
 
 impl<W: Write> Printer<W> {
-    /// `out` must write to `output`.
+    /// `out` must write to `output`, unless that is an endpoint.
     pub fn new(out: W, output: Output) -> Self {
         Printer {
             out: BufWriter::with_capacity(BUFFER_BYTES, out),
@@ -40,7 +41,10 @@ impl<W: Write> Printer<W> {
 
     /// Prints until the end position, a signal, or an error that trying again cannot cure.
     pub async fn run(&mut self, hosts: ConnInfo, options: Options, mut stop: Stop) -> Outcome {
-        let slot = options.slot.clone();
+        let subject = match options.since {
+            Some(time) => format!("the commits since {}", moment::show(time)),
+            None => format!("slot \"{}\"", options.slot),
+        };
         let output = self.output.clone();
         let mut consumer = Consumer::new(hosts, options)
             .with_durability(move |flushed| output.make_durable(flushed));
@@ -57,17 +61,18 @@ impl<W: Write> Printer<W> {
             let error = match step {
                 Some(Step::Batch(batch)) => {
                     if let Some(connected) = &batch.connected {
-                        self.begin_connection(connected, &slot)?;
+                        self.begin_connection(connected, &subject)?;
                         announced = None;
                     }
-                    self.print(&batch)?;
-                    consumer.acknowledge(batch.position);
+                    if self.print(&batch, &mut stop).await? {
+                        consumer.acknowledge(batch.position);
+                    }
                     continue;
                 }
                 Some(Step::Retrying(error)) => error,
                 None if !is_connected => return Ok(()),
                 None => {
-                    self.output.drain(&stop).await?;
+                    self.output.drain(&mut stop).await?;
                     // Syncing first keeps a slow disk from being taken for a silent server.
                     self.output.make_durable(Lsn::ZERO);
                     match consumer.finish().await {
@@ -86,14 +91,14 @@ impl<W: Write> Printer<W> {
         }
     }
 
-    fn begin_connection(&mut self, connected: &Connected, slot: &str) -> Outcome {
+    fn begin_connection(&mut self, connected: &Connected, subject: &str) -> Outcome {
         // The file is cut only now. Had the server refused its token, the lines after that token
         // could not have been fetched again.
         if let Some(file) = self.output.file().filter(|_| !self.has_connected) {
             file.cut_to_last_token()?;
         }
         self.has_connected = true;
-        note(format_args!("Streaming slot \"{slot}\" from {}.", connected.address));
+        note(format_args!("Streaming {subject} from {}.", connected.address));
         if let Some(source) = self.source.take() {
             let source = Source { cluster: connected.system_id.unwrap_or_default(), ..source };
             self.write_and_flush(|out| write_line(out, &source))?;
@@ -103,13 +108,17 @@ impl<W: Write> Printer<W> {
         Ok(())
     }
 
-    fn print(&mut self, batch: &Batch) -> Outcome {
+    /// Returns false if a signal came while the batch waited for room.
+    async fn print(&mut self, batch: &Batch, stop: &mut Stop) -> Outcome<bool> {
         for warning in &batch.warnings {
             note(format_args!("WARNING: {warning}"));
         }
+        if let Output::Endpoint(endpoint) = &self.output {
+            return Ok(stop.unless_requested(endpoint.send(batch)).await.transpose()?.is_some());
+        }
         self.write_and_flush(|out| batch.events.iter().try_for_each(|it| write_line(out, it)))?;
         self.output.note_flushed(batch.position);
-        Ok(())
+        Ok(true)
     }
 
     fn write_and_flush(

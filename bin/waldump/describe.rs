@@ -69,6 +69,12 @@ pub fn record(record: &Record, body: &[u8], names: &Names) -> String {
         Record::Guards { quorum, slots } => format!("quorum={quorum} slots={slots}"),
         Record::RestorePoint => format!("name={:?}", text()),
         Record::Archived { before } => before.map_or("off".into(), |at| format!("before={at}")),
+        Record::History(None) => "off".into(),
+        Record::History(Some(kept)) => {
+            let on_disk = kept.on_disk_from.map(|from| format!(" on_disk_from={from}"));
+            format!("from={}{}", kept.from, on_disk.unwrap_or_default())
+        }
+        Record::Uploaded(it) => format!("from={} to={} active={}", it.from, it.to, it.is_active),
     }
 }
 

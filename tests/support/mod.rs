@@ -6,11 +6,13 @@ mod cluster;
 mod http;
 mod load;
 mod node;
+mod past;
 mod postgresql;
 mod process;
 mod quota;
 mod replication;
 mod rig;
+pub mod seaweed;
 mod wire;
 
 use std::fmt::Debug;

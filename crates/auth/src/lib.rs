@@ -44,4 +44,5 @@ pub use login::{Login, check_method};
 pub use password::{Password, password, password_file_warning};
 pub use rules::{Attempt, Method, RULES_FILE, Rule, RulesFile, SAMPLE_RULES, Target};
 pub use scram::{Binding, Claim, Exchange, ExpectedProof, Verifier, wrong_password};
+pub use signatures::install_provider;
 pub use stream::{Stream, offers_tls};

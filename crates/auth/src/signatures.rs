@@ -21,6 +21,12 @@ pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
 
+/// Makes it the provider of libraries that take the process's default, as the HTTP client does.
+pub fn install_provider() {
+    // This fails only if one is installed already.
+    drop(Arc::unwrap_or_clone(provider()).install_default());
+}
+
 /// Every kind of signature that a client can check.
 pub(crate) static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> = LazyLock::new(|| {
     const ON_P521: &[Algorithm] = &[&P521::Sha512, &P521::Sha384, &P521::Sha256];

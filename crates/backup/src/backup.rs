@@ -45,12 +45,14 @@ pub struct Backup {
     start: Lsn,
     /// Where the log that failover slots need begins.
     slots_need: Lsn,
+    /// Where the log that is sent begins.
+    log_from: Lsn,
     configuration: Configuration,
     /// The store's checkpoint, until it has been sent. It holds the files that are still to be sent.
     base: Option<BaseCopy>,
     base_bytes: u64,
     manifest: Option<String>,
-    _hold: LogHold,
+    hold: Option<LogHold>,
 }
 
 impl Backup {
@@ -65,7 +67,7 @@ impl Backup {
             return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message));
         }
         let configuration = Configuration::read(engine.directory(), &DIRECTORIES)?;
-        let BackupStart { redo, slots_need, base, hold } =
+        let BackupStart { redo, slots_need, log_from, base, hold } =
             engine.checkpointer().start_backup(backend)?;
         Ok(Backup {
             engine: engine.clone(),
@@ -73,12 +75,21 @@ impl Backup {
             options,
             start: redo,
             slots_need,
+            log_from,
             configuration,
             base_bytes: base.size,
             base: Some(base),
             manifest: None,
-            _hold: hold,
+            hold: Some(hold),
         })
+    }
+
+    /// Leaves out the log from before the backup's start, for an archive that has all the log anyway.
+    /// Returns where the log that failover slots need begins.
+    pub fn leave_out_older_log(&mut self) -> Lsn {
+        self.log_from = self.start;
+        self.hold.take_if(|_| !self.options.include_log);
+        self.slots_need
     }
 
     /// Where the log that the backup needs begins.
@@ -165,8 +176,8 @@ impl Backup {
     }
 
     /// The start of each segment in the archive, if the log ends at `end`. Segments before the
-    /// backup's start are always included, because failover slots need them and no client would
-    /// stream them.
+    /// backup's start are included in any case, because failover slots and history need them and no
+    /// client would stream them.
     fn segment_starts(&self, end: Lsn) -> impl Iterator<Item = Lsn> + use<> {
         let size = self.engine.wal().segments().size();
         let past = if self.options.include_log {
@@ -174,7 +185,7 @@ impl Backup {
         } else {
             size.round_down(self.start)
         };
-        (size.round_down(self.slots_need).0..past.0).step_by(size.bytes() as usize).map(Lsn)
+        (size.round_down(self.log_from).0..past.0).step_by(size.bytes() as usize).map(Lsn)
     }
 
     fn add_history(&self, archive: &mut ArchiveWriter<'_>, history: &History) -> Result<()> {
@@ -193,7 +204,7 @@ impl Backup {
     /// written or left from a recycled file.
     fn add_log(&self, archive: &mut ArchiveWriter<'_>, history: &History, end: Lsn) -> Result<()> {
         let segments = self.engine.wal().segments();
-        let mut reader = self.engine.wal().reader();
+        let mut reader = self.engine.wal().reader().without_archive();
         for mut position in self.segment_starts(end) {
             let size = segments.size();
             let path = log_path(&size.file_name(history.file_of(size.segment_of(position), size)));

@@ -1,7 +1,7 @@
 //! What a consumer asks for.
 
 use wakeline_proto::StartChanges;
-use wakeline_types::Lsn;
+use wakeline_types::{Lsn, Timestamp};
 
 use crate::Token;
 
@@ -9,6 +9,9 @@ use crate::Token;
 pub struct Options {
     /// The slot is the server's record of how far this consumer has read.
     pub slot: String,
+    /// In place of a slot: begins with the first commit at or after this time, which the server's history
+    /// must reach.
+    pub since: Option<Timestamp>,
     /// Creates the slot unless it exists. With `resume` it does nothing, since a new slot would
     /// hide a gap.
     pub create_slot: bool,
@@ -47,6 +50,7 @@ impl Options {
         StartChanges {
             database: database.to_owned(),
             slot: self.slot.clone(),
+            since_unix_micros: self.since.map(Timestamp::unix_micros),
             tables: self.tables.clone(),
             allow_missing_tables: self.allow_missing_tables,
             snapshot: self.snapshot,

@@ -103,8 +103,11 @@ impl Decoder {
         let saved = slot.slot().saved_state()?.and_then(|saved| saved.logical);
         let timeline = saved.map_or(logical.timeline, |saved| saved.timeline.min(logical.timeline));
         let segments = engine.wal().segments().clone();
-        let log =
-            LiveLog { segments: segments.clone(), table_copies: engine.table_copies().clone() };
+        let log = LiveLog {
+            segments: segments.clone(),
+            table_copies: engine.table_copies().clone(),
+            backend: connection.backend().clone(),
+        };
         let shapes = Shapes::new(engine.catalog().clone(), database);
         let progress = Progress::new(restart, catalog_xmin);
         let mut records = Records::new(Box::new(log), shapes, progress, start);

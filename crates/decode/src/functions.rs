@@ -80,7 +80,7 @@ pub fn read_changes(
     let purpose = if request.consume { Purpose::Advance } else { Purpose::Peek };
     let mut decoder = Decoder::open_for(purpose, connection, request.slot, Lsn::ZERO)?;
     let mut plugin = open_plugin(decoder.plugin(), request.options, request.style)?;
-    plugin.attach(connection)?;
+    plugin.attach(connection, request.slot)?;
     if plugin.is_binary() && !request.binary {
         let message = format!(
             "logical decoding output plugin \"{}\" produces binary output, but this function expects textual data",

@@ -4,6 +4,7 @@ mod messages;
 mod notices;
 mod options;
 mod relations;
+mod stand_in;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -194,9 +195,9 @@ impl Framing {
 }
 
 impl Plugin for PgOutput {
-    fn attach(&mut self, connection: &Connection) -> Result<()> {
+    fn attach(&mut self, connection: &Connection, slot: &str) -> Result<()> {
         self.backend = connection.backend().clone();
-        self.relations.require_publications(connection)
+        self.relations.require_publications(connection, connection.find_slot(slot)?.rewinds() > 0)
     }
 
     fn encode(

@@ -27,8 +27,8 @@ pub type Emit<'a> = dyn FnMut(Output<'_>) -> Result<()> + 'a;
 
 pub trait Plugin {
     /// Called before anything is read. Refuses options that name objects missing from the current
-    /// catalog.
-    fn attach(&mut self, _connection: &Connection) -> Result<()> {
+    /// catalog. `slot` is the slot that is about to be read.
+    fn attach(&mut self, _connection: &Connection, _slot: &str) -> Result<()> {
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use wakeline_catalog::{Catalog, Draft, View};
 use wakeline_engine::TableCopies;
-use wakeline_types::CommitNo;
+use wakeline_types::{Backend, CommitNo};
 use wakeline_wal::{Reader, Segments};
 
 /// A log that can be decoded.
@@ -31,11 +31,12 @@ pub trait CatalogAt: Send + Sync {
 pub(crate) struct LiveLog {
     pub segments: Arc<Segments>,
     pub table_copies: Arc<TableCopies>,
+    pub backend: Arc<Backend>,
 }
 
 impl LogSource for LiveLog {
     fn reader(&self) -> Reader {
-        Reader::new(self.segments.clone())
+        Reader::new(self.segments.clone()).on_behalf_of(&self.backend)
     }
 
     fn table_copies_begun(&self) -> u64 {

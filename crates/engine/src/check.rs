@@ -86,6 +86,16 @@ fn check_needed_log(
     let end = log.walk(redo, expected.stop(), inspection, &mut follow);
 
     slots.extend(state.failover_slots.into_values());
+    let oldest = log.segments.oldest();
+    if let Some(archived) = state.uploaded.filter(|uploaded| uploaded.to >= oldest) {
+        for slot in &mut slots {
+            if slot.restart_lsn.is_some_and(|restart| (archived.from..oldest).contains(&restart)) {
+                inspection
+                    .remark(format!("slot \"{}\" needs the archive up to {oldest}", slot.name));
+                slot.restart_lsn = log.first_record_from(oldest);
+            }
+        }
+    }
     let needs = slots.iter().filter_map(|slot| first_needed(log, slot, redo, expected, inspection));
     let start = needs.fold(redo, Lsn::min);
     log.walk(start, Stop::At(redo), inspection, &mut |_, _, _| Ok(()));

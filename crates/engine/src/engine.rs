@@ -19,6 +19,7 @@ use crate::checkpoint::{Checkpoint, Checkpointer};
 use crate::checkpoint_trigger::CheckpointTrigger;
 use crate::commit::Commits;
 use crate::comparisons::Comparisons;
+use crate::history::HistoryKeeper;
 use crate::horizons::HorizonPlanner;
 use crate::keeper::SlotKeeper;
 use crate::lock::LockManager;
@@ -51,6 +52,7 @@ pub struct Engine {
     transactions: Arc<TransactionManager>,
     roster: Arc<RosterKeeper>,
     sync_rep: Arc<SyncRep>,
+    history: Arc<HistoryKeeper>,
     horizons: Arc<HorizonPlanner>,
     archiving: Arc<Archiving>,
     retention: Arc<Retention>,
@@ -128,12 +130,20 @@ impl Engine {
             TransactionManager::new(&parts, locks, sequences.clone(), commits.clone());
         let roster = Arc::new(RosterKeeper::new(&parts));
         let sync_rep = SyncRep::new(&parts, commits.clone(), roster.clone());
-        let horizons = Arc::new(HorizonPlanner::new(&parts));
+        let history = Arc::new(HistoryKeeper::new(&parts));
+        let horizons = Arc::new(HorizonPlanner::new(&parts, history.clone()));
         let archiving = Arc::new(Archiving::new(&parts));
-        let retention = Arc::new(Retention::new(&parts, role, archiving.clone(), trigger.clone()));
+        let retention = Arc::new(Retention::new(
+            &parts,
+            role,
+            archiving.clone(),
+            history.clone(),
+            trigger.clone(),
+        ));
         let checkpointer = Checkpointer::new(
             &parts,
             sequences.clone(),
+            history.clone(),
             horizons.clone(),
             retention.clone(),
             trigger.clone(),
@@ -155,6 +165,7 @@ impl Engine {
             post_apply,
             commits,
             roster,
+            history,
             horizons,
             archiving,
             retention,
@@ -175,6 +186,7 @@ impl Engine {
     pub(crate) fn slot_keeper(&self) -> SlotKeeper {
         SlotKeeper::new(
             &self.parts,
+            self.history.clone(),
             self.horizons.clone(),
             self.retention.clone(),
             self.sync_rep.clone(),
@@ -255,6 +267,10 @@ impl Engine {
 
     pub fn sync_rep(&self) -> &SyncRep {
         &self.sync_rep
+    }
+
+    pub fn history(&self) -> &HistoryKeeper {
+        &self.history
     }
 
     pub fn horizons(&self) -> &HorizonPlanner {

@@ -14,6 +14,7 @@ use wakeline_types::sync::{LockRank, Mutex, RankedMutex};
 use wakeline_types::{CommitNo, Notifier, Oid};
 use wakeline_wal::Record;
 
+use crate::history::HistoryKeeper;
 use crate::log::{Log, LogState};
 use crate::parts::Parts;
 use crate::positions::LogPositions;
@@ -35,6 +36,7 @@ pub struct HorizonPlanner {
     readers: Arc<Readers>,
     slots: Arc<Slots>,
     senders: Arc<Senders>,
+    history: Arc<HistoryKeeper>,
     /// This lock is held from reading the holds until their horizon is in the log.
     proposing: RankedMutex<()>,
     reservations: Mutex<Reservations>,
@@ -42,7 +44,7 @@ pub struct HorizonPlanner {
 }
 
 impl HorizonPlanner {
-    pub(crate) fn new(parts: &Parts) -> HorizonPlanner {
+    pub(crate) fn new(parts: &Parts, history: Arc<HistoryKeeper>) -> HorizonPlanner {
         HorizonPlanner {
             config: parts.config.clone(),
             role: parts.role.clone(),
@@ -51,6 +53,7 @@ impl HorizonPlanner {
             readers: parts.readers.clone(),
             slots: parts.slots.clone(),
             senders: parts.senders.clone(),
+            history,
             proposing: RankedMutex::new(LockRank::HorizonProposal, ()),
             reservations: Mutex::default(),
             reservations_changed: Notifier::default(),
@@ -62,7 +65,9 @@ impl HorizonPlanner {
         let _proposing = self.proposing.lock();
         // This is read first, because any snapshot or slot that the holds miss starts here or later.
         let visible = self.positions.visible();
-        let holds = Holds::snapshot(self.readers.oldest(Some(database)))
+        // History is read before the slots, because a rewind passes a hold from the one to the other.
+        let holds = (self.history.holds())
+            .and(Holds::snapshot(self.readers.oldest(Some(database))))
             .and(self.slots.holds(Audience::Cluster(database)))
             .and(self.senders.holds());
         if let Some(mut appender) = self.log.appender_if_primary()
@@ -102,6 +107,7 @@ impl HorizonPlanner {
         let reservation = self.reservations.lock().pending();
         let holds = Holds::snapshot(Some(self.positions.visible()))
             .and(Holds::snapshot(self.readers.oldest(None)))
+            .and(self.history.pinned())
             .and(self.slots.holds(Audience::Upstream))
             .and(self.senders.holds());
         Feedback { holds, reservation }

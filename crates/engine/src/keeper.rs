@@ -11,6 +11,7 @@ use wakeline_slots::{Invalidation, SlotName, SlotState, SlotStatus, Slots};
 use wakeline_store::Class;
 use wakeline_types::{Backend, Result, WaitEvent, world};
 
+use crate::history::HistoryKeeper;
 use crate::horizons::HorizonPlanner;
 use crate::log::Log;
 use crate::parts::Parts;
@@ -31,6 +32,7 @@ pub(crate) struct SlotKeeper {
     positions: Arc<LogPositions>,
     slots: Arc<Slots>,
     readers: Arc<Readers>,
+    history: Arc<HistoryKeeper>,
     horizons: Arc<HorizonPlanner>,
     retention: Arc<Retention>,
     sync_rep: Arc<SyncRep>,
@@ -48,6 +50,7 @@ pub(crate) struct Memory {
 impl SlotKeeper {
     pub fn new(
         parts: &Parts,
+        history: Arc<HistoryKeeper>,
         horizons: Arc<HorizonPlanner>,
         retention: Arc<Retention>,
         sync_rep: Arc<SyncRep>,
@@ -59,6 +62,7 @@ impl SlotKeeper {
             positions: parts.positions.clone(),
             slots: parts.slots.clone(),
             readers: parts.readers.clone(),
+            history,
             horizons,
             retention,
             sync_rep,
@@ -107,6 +111,7 @@ impl SlotKeeper {
         let saved = self.slots.save();
         let resolved = self.resolve_conflicts(&mut memory.resolver, &settings);
         self.warn_of_lagging_slots(&mut memory.lagging, &settings);
+        self.history.review();
         self.retention.review_standbys();
         self.sync_rep.review_slots();
         let defended = self.retention.defend_disk(&settings);
@@ -149,10 +154,15 @@ impl SlotKeeper {
             };
             if !warned.contains(&state.name) {
                 tracing::warn!(
-                    "replication slot \"{}\" is {} and keeps {} MB of log; if it is abandoned, drop it with pg_drop_replication_slot()",
+                    "replication slot \"{}\" is {} and keeps {} MB of log{}; if it is abandoned, drop it with pg_drop_replication_slot()",
                     state.name,
                     if active_pid.is_some() { "in use" } else { "not in use" },
                     extent.end.bytes_since(restart) >> 20,
+                    if settings.archive_url.is_empty() {
+                        ""
+                    } else {
+                        ", on disk or in the archive"
+                    },
                 );
             }
             lagging.insert(state.name);

@@ -13,8 +13,9 @@
 //! | [`TransactionManager`] | Locks, sequences and prepared transactions             |                       |
 //! | [`RosterKeeper`]       | The list of peers in the log                           | `peers::Roster`       |
 //! | [`SyncRep`]            | Which standbys are synchronous                         | `feedback::Quorum`    |
+//! | [`HistoryKeeper`]      | How much history is kept, and what the archive holds   | `history::Index`      |
 //! | [`HorizonPlanner`]     | Horizons, feedback and reservations                    | `feedback::Ledger`    |
-//! | [`Archiving`]          | How far the archiver has got                           |                       |
+//! | [`Archiving`]          | How far `archive_command` has got                      |                       |
 //! | [`Retention`]          | Which log is kept                                      | `slots::LogExtent`    |
 //! | [`Checkpointer`]       | Checkpoints and clean-up                               | `CheckpointPolicy`    |
 //! | [`ReplayControl`]      | Pauses, and the recovery target                        | `Target`              |
@@ -50,6 +51,7 @@ mod connection;
 pub mod control;
 mod engine;
 mod halt;
+mod history;
 mod horizons;
 pub mod inspect;
 mod keeper;
@@ -90,10 +92,14 @@ pub use commit::Commits;
 pub use comparisons::{Comparisons, Ticket};
 pub use connection::Connection;
 pub use engine::Engine;
+pub use history::{HistoryExtent, HistoryKeeper, UploadStatus};
 pub use horizons::{Feedback, HorizonPlanner};
 pub use lifecycle::{Opening, init};
 pub use lock::{AdvisoryKey, LockEntry, LockMode, Locked, RowStrength};
-pub use log::{Counters, Log, OpenTransaction, OriginProgress, PreparedTransaction, RosterRecord};
+pub use log::{
+    Counters, Log, OpenTransaction, OriginProgress, PreparedTransaction, RosterRecord,
+    decode_slot_changes,
+};
 pub use offline::{NeededLog, Offline};
 pub use positions::{LogPositions, Notifiers};
 pub use replay::{PauseState, Recovered, ReplayControl};

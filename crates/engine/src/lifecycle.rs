@@ -166,7 +166,7 @@ fn recover_slots(engine: &Engine) -> Result<()> {
     let logged = engine.log().state().failover_slots.clone();
     slots.recover(logged.into_values());
     engine.post_apply.invalidate_below_logical()?;
-    let oldest = engine.wal().segments().oldest();
+    let oldest = slots.readable_from();
     slots.invalidate(Invalidation::WalRemoved, |slot| {
         slot.state.restart_lsn.is_some_and(|restart| restart < oldest)
     })?;

@@ -8,7 +8,8 @@ use std::time::Duration;
 use wakeline_feedback::Senders;
 use wakeline_settings::{Config, Settings};
 use wakeline_slots::{
-    Invalidation, Keep, LogExtent, LogNeeds, Relief, Siblings, SlotStatus, Slots, WalStatus,
+    Invalidation, Keep, LogExtent, LogNeeds, Offloaded, Relief, Siblings, SlotStatus, Slots,
+    WalStatus,
 };
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Lsn, Notifier, Result, Timestamp, world};
@@ -16,6 +17,7 @@ use wakeline_wal::Wal;
 
 use crate::archiving::Archiving;
 use crate::checkpoint_trigger::{CheckpointTrigger, Request};
+use crate::history::HistoryKeeper;
 use crate::parts::Parts;
 use crate::positions::LogPositions;
 use crate::role::Role;
@@ -35,6 +37,7 @@ pub struct Retention {
     slots: Arc<Slots>,
     senders: Arc<Senders>,
     archiving: Arc<Archiving>,
+    history: Arc<HistoryKeeper>,
     checkpoint_trigger: Arc<CheckpointTrigger>,
     siblings: Mutex<Siblings>,
     siblings_changed: Notifier,
@@ -45,6 +48,7 @@ impl Retention {
         parts: &Parts,
         role: Role,
         archiving: Arc<Archiving>,
+        history: Arc<HistoryKeeper>,
         checkpoint_trigger: Arc<CheckpointTrigger>,
     ) -> Retention {
         let mut siblings = Siblings::default();
@@ -59,6 +63,7 @@ impl Retention {
             slots: parts.slots.clone(),
             senders: parts.senders.clone(),
             archiving,
+            history,
             checkpoint_trigger,
             siblings: Mutex::new(siblings),
             siblings_changed: Notifier::default(),
@@ -69,21 +74,36 @@ impl Retention {
         LogExtent { end: self.wal.flushed(), size: self.wal.segments().size(), settings }
     }
 
-    fn needs(&self) -> LogNeeds {
-        LogNeeds {
+    fn needs(&self, offloaded: &Offloaded) -> LogNeeds {
+        let siblings = self.siblings.lock().need(world::now());
+        let mut needs = LogNeeds {
             redo: self.positions.redo(),
             archive: self.archiving.kept_from(),
-            siblings: self.siblings.lock().need(world::now()),
+            siblings: siblings.map(|need| offloaded.need_on_disk(need)),
+            history: self.history.need_on_disk(),
+        };
+        if let Some(uploaded) = self.history.uploaded() {
+            needs.redo = needs.redo.min(self.history.durably_archived().end);
+            needs.archive = needs.archive.min(self.wal.segments().size().round_down(uploaded.to));
         }
+        needs
+    }
+
+    fn offloaded(&self, extent: &LogExtent<'_>, has_room: bool) -> Offloaded {
+        extent.offloaded(self.history.durably_archived(), self.wal.segments().oldest(), has_room)
     }
 
     pub fn slot_views(&self) -> Vec<SlotView> {
         let settings = self.config.current();
         let extent = self.extent(&settings);
-        let view = |status: SlotStatus| SlotView {
-            wal_status: extent.status(&status.state),
-            safe_wal_size: extent.safe_bytes(&status.state),
-            status,
+        let archive = self.history.uploaded().filter(|_| !settings.archive_url.is_empty());
+        let view = |status: SlotStatus| {
+            let has_archive = archive.is_some_and(|it| status.state.restart_lsn >= Some(it.from));
+            SlotView {
+                wal_status: extent.status(&status.state, has_archive),
+                safe_wal_size: extent.safe_bytes(&status.state).filter(|_| !has_archive),
+                status,
+            }
         };
         self.slots.list().into_iter().map(view).collect()
     }
@@ -132,17 +152,21 @@ impl Retention {
         let settings = self.config.current();
         let extent = self.extent(&settings);
         let has_room = self.disk_shortage(&settings)?.is_none();
-        let plan = extent.plan(self.needs(), keep, has_room);
+        self.history.review();
+        let offloaded = self.offloaded(&extent, has_room);
+        let plan = extent.plan(self.needs(&offloaded), keep, has_room);
 
         self.slots.invalidate(Invalidation::WalRemoved, |slot| {
-            slot.state.restart_lsn.is_some_and(|restart| restart < plan.slot_cap)
+            let need = slot.state.restart_lsn.map(|restart| offloaded.need_on_disk(restart));
+            need.is_some_and(|need| need < plan.slot_cap)
         })?;
-        self.slots.end_holds_before(plan.slot_cap);
+        self.slots.end_holds_past_cap(plan.slot_cap);
         self.expire_idle_slots(&settings)?;
         // A slot lets go of its log only once its new state is saved.
         self.slots.save()?;
 
-        let floor = self.slots.raise_floor(plan.keep_from, |at| extent.size.round_down(at));
+        let floor =
+            self.slots.raise_floor(plan.keep_from, &offloaded, |at| extent.size.round_down(at));
         assert!(floor <= self.positions.redo(), "the log that recovery needs is never freed");
         // An election could take back a slot's advance, and the slot would need this log again.
         if self.positions.await_majority(self.positions.applied(), None).is_err() {
@@ -206,14 +230,23 @@ impl Retention {
             tracing::warn!("the disk is nearly full, so a base backup that holds old log is ended");
             return Ok(true);
         }
-        let finished = self.slots.list().into_iter().filter(|slot| !slot.creating);
-        let oldest_slot = finished.filter_map(|slot| slot.state.restart_lsn).min();
-        match extent.relief(wanted, self.needs(), oldest_slot) {
+        let offloaded = self.offloaded(extent, false);
+        let need_of = |slot: &SlotStatus| Some(offloaded.need_on_disk(slot.state.restart_lsn?));
+        let slots = self.slots.list();
+        let oldest_slot = slots.iter().filter(|slot| !slot.creating).filter_map(need_of).min();
+        match extent.relief(wanted, self.needs(&offloaded), oldest_slot) {
+            Relief::ShortenHistory(position) => {
+                tracing::warn!(
+                    "the disk is nearly full, so the history before {position} is given up; see slot_disk_reserve"
+                );
+                self.history.give_up_before(position);
+                Ok(true)
+            }
             Relief::InvalidateSlotsAt(restart) => {
                 tracing::warn!(
                     "the disk is nearly full, so the slot furthest behind is given up; see slot_disk_reserve"
                 );
-                let is_there = |slot: &SlotStatus| slot.state.restart_lsn == Some(restart);
+                let is_there = |slot: &SlotStatus| need_of(slot) == Some(restart);
                 self.slots.invalidate(Invalidation::WalRemoved, is_there)?;
                 Ok(true)
             }

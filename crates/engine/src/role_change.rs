@@ -167,6 +167,7 @@ impl Primary {
         announce_role(&engine);
         // A reload may have come since the settings were logged.
         engine.sync_rep().apply_settings();
+        engine.history().review();
         Ok(Primary(engine))
     }
 

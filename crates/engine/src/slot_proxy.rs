@@ -10,6 +10,7 @@ use wakeline_types::{Backend, Error, Lsn, Result, RetryClass};
 pub enum SlotAction {
     Create { database: String, plugin: String, two_phase: bool },
     Drop { wait: bool },
+    Rewind { position: Lsn },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -60,6 +60,30 @@ function members({ members, last_election: election }) {
 }
 
 /**
+ * @param {NodeReport} report
+ * @returns {Element[]} a line for its history and one for its archive, if it has them
+ */
+function past({ time, history, archive }) {
+  const lines = [];
+  if (history) {
+    const since = new Date(history.oldest_time * 1000).toLocaleString();
+    const extent = faint(`${size(history.bytes)} of log, from ${history.oldest}`);
+    lines.push(html("p", { class: "member" }, pill("info", "history"), `Slots can go back to ${since}`, extent));
+  }
+  if (archive) {
+    const backup = archive.newest_backup_time;
+    const facts = [
+      archive.lag && behindText(archive.lag),
+      backup === null ? "no backup yet" : `newest backup ${duration(Math.max(0, time - backup))} old`,
+    ];
+    const state = archive.failure ? pill("bad", "archive failing") : pill("good", "archive");
+    const rest = faint(facts.filter(Boolean).join(", "));
+    lines.push(html("p", { class: "member" }, state, `Archived up to ${archive.archived}`, rest));
+  }
+  return lines;
+}
+
+/**
  * @param {Sender} sender
  * @returns {Element}
  */
@@ -169,6 +193,8 @@ const notice = (tone, label, ...body) =>
 export function showPanels(report) {
   find("#group").hidden = !report.group;
   show("#members", ...(report.group ? members(report.group) : []));
+  find("#past").hidden = !report.history && !report.archive;
+  show("#history", ...past(report));
   const { name, role, failover } = report;
   const mark = report.concerns.some(({ level }) => level === "warning") ? "(!) " : "";
   document.title = `${mark}${name || location.host}, ${role} · Wakeline`;

@@ -50,6 +50,8 @@ interface NodeReport {
   connections: number;
   upstream: { servers: Address[]; streaming: boolean; paused: boolean; lag: Lag } | null;
   group: Group | null;
+  history: { oldest: string; oldest_time: number; bytes: number } | null;
+  archive: { archived: string; lag: Lag | null; newest_backup_time: number | null; failure: object | null } | null;
   senders: Sender[];
   slots: Slot[];
   subscriptions: { name: string; enabled: boolean; streaming: boolean; relay: Relay | null }[];

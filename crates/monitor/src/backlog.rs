@@ -25,11 +25,18 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub fn new(reader: Reader, end: Lsn, now: Timestamp) -> Backlog {
-        Backlog { reader, end, now, known: HashMap::new() }
+        Backlog { reader: reader.without_archive(), end, now, known: HashMap::new() }
     }
 
     pub fn after(&mut self, position: Lsn) -> Lag {
         self.after_or_from(position, None)
+    }
+
+    /// The lag after a position that may lie anywhere within a record.
+    pub fn after_any(&mut self, position: Lsn) -> Lag {
+        let next_record = self.reader.record_from(position, self.end).ok();
+        let seconds = next_record.and_then(|next| self.search(next, position).ok().flatten());
+        Lag { bytes: self.end.bytes_since(position), seconds }
     }
 
     /// The lag after `position`. A consumer may acknowledge a position inside a record, in which

@@ -41,6 +41,7 @@ pub(crate) fn find(survey: &Survey, report: &Report) -> Vec<Concern> {
     all.extend(report.group.iter().flat_map(|group| crate::group::concerns(group, is_primary)));
     all.extend(replay(survey, report));
     all.extend(archiver(survey, report));
+    all.extend(crate::history::concerns(survey, report));
     all.extend(report.senders.iter().filter_map(slow_standby));
     all.extend(report.slots.iter().filter_map(|each| {
         Some(Concern { slot: Some(each.name.clone()), ..slot(survey, report, each)? })

@@ -13,6 +13,7 @@ mod backlog;
 mod concerns;
 mod failover;
 mod group;
+mod history;
 mod metrics;
 mod page;
 mod peers;

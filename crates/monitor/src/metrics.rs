@@ -30,6 +30,7 @@ pub fn metrics(report: &Report) -> String {
     families.of_replication(report);
     families.of_group(report);
     families.of_slots(report);
+    families.of_history(report);
     families.of_trouble(report);
     let mut registry = Registry::with_prefix("wakeline");
     let mut text = String::new();
@@ -176,6 +177,21 @@ impl Families {
         self.add(Gauge, "slot_lag_seconds", "The age of the first commit in that.", each(|it| it.lag?.seconds));
         self.add(Gauge, "slot_held_transactions", "The transactions whose dead rows it keeps.",
             each(|it| Some(it.rows_age? as f64)));
+    }
+
+    fn of_history(&mut self, report: &Report) {
+        let history = report.history.as_ref();
+        self.add(Gauge, "history_oldest_time_seconds", "The oldest time that a slot can be rewound to.",
+            plain(history.map(|it| it.oldest_time)));
+        self.add(Gauge, "history_bytes", "The log since then.", plain(history.map(|it| it.bytes as f64)));
+        let archive = report.archive.as_ref();
+        let lag = archive.and_then(|archive| archive.lag);
+        self.add(Gauge, "archive_lag_bytes", "Log that is not in the archive yet.", plain(lag.map(|it| it.bytes as f64)));
+        self.add(Gauge, "archive_lag_seconds", "The age of the first commit in that.", plain(lag.and_then(|it| it.seconds)));
+        self.add(Gauge, "archive_failing", "Whether archiving, backing up or pruning is failing.",
+            plain(archive.map(|it| flag(it.failure.is_some()))));
+        self.add(Gauge, "archive_backup_time_seconds", "When the archive's newest backup was finished.",
+            plain(archive.and_then(|it| it.newest_backup_time)));
     }
 
     fn of_trouble(&mut self, report: &Report) {

@@ -78,6 +78,31 @@ pub struct Report {
     /// Only in a group, on its members and on the standbys that follow it.
     #[serde(default)]
     pub group: Option<Group>,
+    /// This is absent while no history is kept.
+    #[serde(default)]
+    pub history: Option<History>,
+    /// This is absent unless the primary has `archive_url`.
+    #[serde(default)]
+    pub archive: Option<Archive>,
+}
+
+/// How far back a slot can be rewound on this node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct History {
+    pub oldest: Position,
+    pub oldest_time: f64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Archive {
+    pub oldest: Position,
+    pub archived: Position,
+    /// The log that is not archived yet. Only the primary can tell.
+    pub lag: Option<Lag>,
+    pub newest_backup_time: Option<f64>,
+    /// Why the primary cannot archive log, take a backup or prune, while that lasts.
+    pub failure: Option<Failure>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -17,7 +17,7 @@ use wakeline_walreceiver::Receiver;
 use crate::backlog::Backlog;
 use crate::group::{self, Heartbeats};
 use crate::report::*;
-use crate::{concerns, failover};
+use crate::{concerns, failover, history};
 
 static PROCESS_ID: LazyLock<u64> = LazyLock::new(random_u64);
 
@@ -41,7 +41,7 @@ pub(crate) struct Survey<'a> {
     /// How far the synchronous standbys have confirmed the log. It is read before the senders are,
     /// so their positions are at least as new.
     pub acknowledged: Lsn,
-    backlog: Backlog,
+    pub backlog: Backlog,
     pub receiver: Option<Arc<Receiver>>,
 }
 
@@ -109,6 +109,8 @@ pub fn survey(node: &dyn Watched) -> Report {
         counters: survey.counters(),
         events: survey.events(),
         group: group::describe(&survey, node.heartbeats()),
+        history: history::describe_history(&survey),
+        archive: history::describe_archive(&mut survey),
         ..Report::default()
     };
     let synchronous = report.senders.iter().filter(|sender| sender.is_synchronous()).count();

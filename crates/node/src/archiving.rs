@@ -5,18 +5,20 @@ use std::time::Duration;
 
 use wakeline_archive::{Archiver, Pace, Restorer, Worker, unlisted_backend};
 use wakeline_engine::{Engine, Role};
+use wakeline_repository::{ArchivedLog, Uploader};
 use wakeline_settings::Settings;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Result, TimelineId};
 
 use crate::directory::{DataDirectory, RECOVERY_SIGNAL, unusable};
 
-/// How long a shutdown lets the archiver go on.
+/// How long a shutdown lets each way of archiving go on.
 const LAST_ROUND: Duration = Duration::from_secs(3);
 
 pub(crate) struct ArchiveWorkers {
     engine: Arc<Engine>,
     archiver: Option<Archiver>,
+    uploader: Uploader,
     workers: Mutex<Vec<Worker>>,
     /// Runs `restore_command` for a recovery from the archive alone.
     restorer: Arc<Backend>,
@@ -28,9 +30,11 @@ pub(crate) struct ArchiveWorkers {
 
 impl ArchiveWorkers {
     pub fn start(engine: &Arc<Engine>) -> Result<ArchiveWorkers> {
+        ArchivedLog::install(engine);
         let archive = ArchiveWorkers {
             engine: engine.clone(),
             archiver: Archiver::start(engine)?,
+            uploader: Uploader::start(engine)?,
             workers: Mutex::default(),
             restorer: unlisted_backend("startup"),
             restoring: Mutex::default(),
@@ -109,9 +113,10 @@ impl ArchiveWorkers {
         workers.iter().for_each(Worker::stop);
     }
 
-    /// Gives the archiver its last round. Call it once the clients have gone.
+    /// Gives the archiver and the uploader their last rounds. Call it once the clients have gone.
     pub fn finish(&self) {
         self.archiver.iter().for_each(|archiver| archiver.finish(LAST_ROUND));
+        self.uploader.finish(LAST_ROUND);
     }
 }
 

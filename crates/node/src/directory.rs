@@ -157,13 +157,15 @@ impl DataDirectory {
     }
 
     /// `fill` must write the control file last.
-    fn fill(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn fill<T>(&self, fill: impl FnOnce() -> Result<T>) -> Result<T> {
         self.make_private();
         OsDisk.create(&self.path.join(UNFINISHED))?;
         OsDisk.sync_directory(&self.path)?;
-        fill().inspect_err(|_| drop(self.discard_unfinished()))?;
+        let filled = fill().inspect_err(|_| drop(self.discard_unfinished()))?;
         self.unmark()?;
-        self.path.parent().map_or(Ok(()), |parent| OsDisk.sync_directory(parent).or(Ok(())))
+        // The parent may be closed to this user.
+        self.path.parent().inspect(|parent| drop(OsDisk.sync_directory(parent)));
+        Ok(filled)
     }
 
     pub fn initialise(&self, segment_megabytes: u32) -> Result<()> {

@@ -12,7 +12,7 @@ use wakeline_proto::{Client, JoinRequest, from_status};
 use wakeline_settings::{Config, ConnInfo, PinnedUpstream, Settings};
 use wakeline_timeline::History;
 use wakeline_types::disk::OsDisk;
-use wakeline_types::{Backoff, Error, Result, SqlState, TimelineId, world};
+use wakeline_types::{Backoff, Error, Result, SqlState, TimelineId, Timestamp, world};
 use wakeline_walreceiver::{Found, SystemIdentity, find_upstream};
 
 use crate::directory::backup::BackupUse;
@@ -150,6 +150,7 @@ fn ask_to_join(
                 primary_host: primary.target.host().to_owned(),
                 primary_port: primary.target.port().into(),
                 lineage: data.map(SystemIdentity::to_message),
+                sent_unix_micros: Timestamp::now().unix_micros(),
             };
             let answer = block_on(runtime, ClusterClient::new(primary.channel).join(request));
             let key = serde_json::from_slice(&answer.map_err(from_status)?.into_inner().key);

@@ -30,7 +30,7 @@ mod signals;
 mod supervisor;
 
 pub use check::check;
-pub use directory::backup::{BackupUse, base_backup};
+pub use directory::backup::{BackupUse, base_backup, restore};
 pub use process::{Exit, StartOptions, init, run, run_hosted};
 pub use signals::{Request, Signals};
 pub use wakeline_subscriber::Relay;

@@ -21,6 +21,7 @@ impl Reloader {
             tracing::warn!("{problem}");
         }
         self.engine.sync_rep().apply_settings();
+        self.engine.history().review();
     }
 }
 

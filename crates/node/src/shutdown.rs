@@ -1,5 +1,5 @@
 //! Stopping, in an order that leaves standbys with everything. The waits add up to 14 s at most,
-//! and 3 s more if there is an archiver. A change of role that is under way is finished first.
+//! and 3 s more for each way of archiving. A change of role that is under way is finished first.
 
 use std::sync::Arc;
 use std::time::Duration;

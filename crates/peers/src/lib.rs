@@ -16,6 +16,7 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
 mod address;
+mod join_order;
 mod key;
 mod members;
 mod promise;
@@ -27,6 +28,7 @@ mod state;
 mod tests;
 
 pub use address::{Address, Contact, NodeId};
+pub use join_order::JoinOrder;
 pub use key::{ClusterKey, MEMBER_USER, Nonce, Session, Speaker};
 pub use members::{ElectionCause, ElectionRecord, MEMBERS_MAX, Member, Members};
 pub use promise::Promise;

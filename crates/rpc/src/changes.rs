@@ -14,18 +14,18 @@ use wakeline_proto::{
     ChangesRequest, ChangesResponse, CreateSlotRequest, CreateSlotResponse, StartChanges,
     changes_request, to_status,
 };
-use wakeline_types::{Error, Lsn, Origin, Result, SqlState, TimelineId};
+use wakeline_types::{Error, Lsn, Origin, Result, SqlState, TimelineId, Timestamp};
 use wakeline_walsender::{
     BACKLOG_BYTES, Copier, Inbound, LogicalStream, Sender, SnapshotRequest, Transport,
 };
 
-use crate::Services;
 use crate::access::Access;
 use crate::call::{Caller, Inbox, Outbox, Responses, conclude, violation};
 use crate::events::{BATCH_BYTES, Batcher, StreamOptions};
 use crate::filter::TableFilter;
 use crate::snapshot::SnapshotCopy;
 use crate::tokens::{Bookmark, check_token, gap, token_at};
+use crate::{Services, since};
 
 #[tonic::async_trait]
 impl Changes for Services {
@@ -111,7 +111,7 @@ impl Services {
 fn serve(
     connection: &Connection,
     sender: &Sender,
-    start: StartChanges,
+    mut start: StartChanges,
     inbox: Option<Inbox>,
     outbox: &mut Outbox<ChangesResponse>,
 ) -> Result<()> {
@@ -119,7 +119,8 @@ fn serve(
     let acknowledges = inbox.is_some();
     let StartChanges { schema_changes, sequences, messages, only_local, .. } = start;
     let tables = TableFilter::parse(&start.tables)?;
-    let token = start.resume.as_ref();
+    let token = start.resume.clone();
+    let token = token.as_ref();
     let bookmark = token.map(Bookmark::of).transpose()?.flatten();
     let history = segments.history();
     let resume =
@@ -132,7 +133,10 @@ fn serve(
         return Err(Error::new(SqlState::INVALID_PARAMETER_VALUE, message)
             .hint("Leave the position out, or give a resume token."));
     }
-    let position = resume.unwrap_or(Lsn(start.start));
+    let position = match start.since_unix_micros.map(Timestamp::from_unix_micros) {
+        Some(time) => since::prepare_slot(connection, &mut start, time, resume)?,
+        None => resume.unwrap_or(Lsn(start.start)),
+    };
     let mut stream = LogicalStream::open(connection, sender, &start.slot, position)?;
     if let Some(token) = token {
         stream.resume_on(TimelineId(token.timeline), position);

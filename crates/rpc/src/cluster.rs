@@ -16,7 +16,7 @@ use wakeline_proto::{
     SwitchoverResponse, to_status,
 };
 use wakeline_settings::{ConnInfo, is_host};
-use wakeline_types::{Backend, Error, Lsn, Result, SqlState, WaitEvent, world};
+use wakeline_types::{Backend, Error, Lsn, Result, SqlState, Timestamp, WaitEvent, world};
 use wakeline_walreceiver::SystemIdentity;
 
 use crate::Services;
@@ -91,6 +91,8 @@ pub struct Joiner {
     pub primary: Address,
     /// The cluster of the data that it already has, if it has any.
     pub identity: Option<SystemIdentity>,
+    /// When it sent the request, by its own clock.
+    pub sent: Timestamp,
 }
 
 impl Joiner {
@@ -107,6 +109,7 @@ impl Joiner {
             member: Member { id: NodeId(request.node_id), name, address, is_voter: false },
             primary: read_address(&request.primary_host, request.primary_port)?,
             identity: lineage.map(|lineage| read_system_identity(Some(lineage))).transpose()?,
+            sent: Timestamp::from_unix_micros(request.sent_unix_micros),
         })
     }
 }
@@ -139,7 +142,7 @@ fn identity(engine: &Engine) -> Identity {
         lineage: Some(SystemIdentity::of(engine).to_message()),
         primary,
         flushed,
-        oldest: engine.wal().segments().oldest().0,
+        oldest: engine.history().readable_from().0,
         application_name: engine.roster().node_name(),
         slot: settings.primary_slot_name.clone(),
         user: ConnInfo::parse(&settings.primary_conninfo).unwrap_or_default().user().to_owned(),

@@ -18,6 +18,7 @@ mod peers;
 mod probes;
 mod replication;
 mod schema;
+mod since;
 mod slot_relay;
 mod snapshot;
 mod tokens;

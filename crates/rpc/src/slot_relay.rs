@@ -37,10 +37,21 @@ impl Services {
         // The standby has already authenticated its consumer for the database, so the call itself
         // needs only the access of a standby.
         let caller = Caller::new(&request, "CommandSlot", Access::Replicate);
-        let SlotCommand { client, slot, plugin, database, wait, repeat, hops, two_phase } =
-            request.into_inner();
-        // The message has no field for the action: an empty plugin means a drop.
-        let (action, database) = if plugin.is_empty() {
+        let SlotCommand {
+            client,
+            slot,
+            plugin,
+            database,
+            wait,
+            repeat,
+            hops,
+            two_phase,
+            rewind_to,
+        } = request.into_inner();
+        // The message has no field for the action: with no position and no plugin, it is a drop.
+        let (action, database) = if let Some(position) = Lsn(rewind_to).nonzero() {
+            (SlotAction::Rewind { position }, None)
+        } else if plugin.is_empty() {
             (SlotAction::Drop { wait }, None)
         } else {
             (SlotAction::Create { database: database.clone(), plugin, two_phase }, Some(database))
@@ -58,6 +69,10 @@ impl Services {
                 SlotAction::Drop { wait } => {
                     require_failover_slot(connection, &slot)?;
                     connection.drop_slot(&slot, wait)?;
+                }
+                SlotAction::Rewind { position } => {
+                    require_failover_slot(connection, &slot)?;
+                    connection.rewind_slot(&slot, position)?;
                 }
                 SlotAction::Create { plugin, two_phase, .. } => {
                     wakeline_decode::create_slot(
@@ -97,6 +112,8 @@ impl Services {
                 match inbox.receive()? {
                     None => backend.sleep(WaitEvent::new("Client", "ClientRead"), None)?,
                     Some(None) => return lent.slot().save(),
+                    // The standby finds out from the response that it has missed a rewind.
+                    Some(Some(progress)) if progress.rewinds != ours.rewinds => {}
                     // Check only the positions that advance the slot. A position that the standby
                     // merely echoes may be ahead of its own log.
                     Some(Some(progress)) => {

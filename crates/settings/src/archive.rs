@@ -75,7 +75,7 @@ impl Settings {
         let targets = [
             (!self.recovery_target.is_empty()).then_some(RecoveryTarget::Immediate),
             self.recovery_target_lsn.parse().ok().map(RecoveryTarget::Position),
-            time(&self.recovery_target_time, &Style::in_zone(self.zone()))
+            parse_time(&self.recovery_target_time, &Style::in_zone(self.zone()))
                 .map(RecoveryTarget::Time),
             xid(&self.recovery_target_xid).map(RecoveryTarget::Transaction),
             (!name.is_empty()).then(|| RecoveryTarget::Name(name.clone())),
@@ -107,9 +107,9 @@ fn xid(text: &str) -> Option<u32> {
     number(text).map(|xid| xid as u32)
 }
 
-/// Parses a target time. Words such as `infinity` are refused, because they name no moment in the
+/// Parses a time to recover or rewind to. Words such as `infinity` are refused, because they name no moment in the
 /// log. So is a date such as `3/5/2024`, whose meaning depends on the order of day and month.
-fn time(text: &str, style: &Style) -> Option<Timestamp> {
+pub fn parse_time(text: &str, style: &Style) -> Option<Timestamp> {
     let mut day_first = style.clone();
     day_first.dates.order = DateOrder::Dmy;
     let time = Value::parse(Type::Timestamptz, text, style).ok()?;
@@ -143,7 +143,7 @@ pub(crate) fn check_position(name: &str, text: &str) -> Result<String> {
 }
 
 pub(crate) fn check_time(name: &str, text: &str) -> Result<String> {
-    let valid = text.is_empty() || time(text, &Style::default()).is_some();
+    let valid = text.is_empty() || parse_time(text, &Style::default()).is_some();
     checked(name, text, valid, "Write a time such as '2030-12-31 23:59:59+00'.")
 }
 

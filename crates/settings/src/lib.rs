@@ -17,6 +17,7 @@
 
 mod advertised;
 mod archive;
+mod archive_url;
 mod choices;
 mod config;
 mod conninfo;
@@ -37,8 +38,9 @@ mod tuning;
 
 pub use advertised::is_host;
 pub use archive::{
-    ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline,
+    ArchiveMode, RESTORE_POINT_BYTES_MAX, RecoveryTarget, TargetAction, TargetTimeline, parse_time,
 };
+pub use archive_url::{ArchiveUrl, S3Location};
 pub use choices::{Isolation, MessageLevel, ReplicationRole, SynchronousCommit, WalLevel};
 pub use config::{AUTO_CONFIG_FILE, CONFIG_FILE, Config, PinnedUpstream, sample_configuration};
 pub use conninfo::ConnInfo;

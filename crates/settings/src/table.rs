@@ -153,6 +153,9 @@ settings! {
     /// When the log's file system has less free space than this, or than a tenth of its size if
     /// that is less, the slot furthest behind is invalidated. 0 lets slots fill the disk.
     slot_disk_reserve: Option<u64> = "1GB", Reload, Optional(Megabytes, 0..=MAX);
+    /// How long the log and the catalog stay on every node's disk, so that a slot can be rewound. 0 keeps
+    /// no history. -1 keeps a day of it on a relay, and none elsewhere.
+    history_retention: Option<Duration> = "-1", Reload, Optional(Seconds, -1..=MAX);
 
     /// Whether a lasting logical slot made on a primary is a failover slot, unless it says.
     default_slot_failover: bool = "on", User, Switch;
@@ -194,11 +197,16 @@ settings! {
 
     // The archive and point-in-time recovery
 
-    /// Whether finished log files are archived: by a primary (`on`), or by a standby too (`always`).
+    /// Where the primary keeps the log and base backups: `file:///DIRECTORY` or `s3://BUCKET/FOLDER`.
+    archive_url: String = "", Reload, Text(crate::archive_url::check);
+    /// How far back that archive must reach. It also keeps what a slot or its newest backup needs.
+    archive_retention: Duration = "7d", Reload, Number(Seconds, 1..=MAX);
+    /// Whether `archive_command` runs: on a primary (`on`), or on a standby too (`always`).
     archive_mode: ArchiveMode = "off", Start, Choice;
     /// The shell command that archives the file at `%p` under the name `%f`.
     archive_command: String = "", Reload, Text(archive::check_archive_command);
-    /// How long a commit may wait for its segment to fill and be archived. 0 sets no limit.
+    /// How long a commit may wait for its segment to fill and be archived. 0 sets no limit, except
+    /// that `archive_url` always has one of 20 s.
     archive_timeout: Option<Duration> = "0", Reload, Optional(Seconds, 0..=MAX / 2);
     /// The shell command that copies the archive's file `%f` to `%p`.
     restore_command: String = "", Reload, Text(archive::check_restore_command);

@@ -81,6 +81,7 @@ pub struct Cluster {
     pub network: RefCell<Network>,
     pub history: RefCell<History>,
     pub slots: RefCell<SlotBook>,
+    pub archive: crate::archive::Archive,
     pub subscription: crate::subscription::Subscription,
     /// The node that the operator believes to be the primary.
     pub primary: Cell<usize>,
@@ -148,6 +149,7 @@ impl Cluster {
             network: RefCell::default(),
             history: RefCell::default(),
             slots: RefCell::default(),
+            archive: Default::default(),
             subscription: Default::default(),
             primary: Cell::new(0),
             timeline,

@@ -1,5 +1,5 @@
 //! Logical consumers. Each creates a slot, reads it over gRPC from any node that serves it, and
-//! resumes from its token.
+//! resumes from its token. Now and then one rewinds its slot, and must get the same commits again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -16,10 +16,10 @@ use wakeline_proto::{
     ChangesRequest, Client, CreateSlotRequest, ResumeToken, RowChange, StartChanges,
     changes_request, from_status, value,
 };
-use wakeline_types::{Error, Result, SqlState, TimelineId};
+use wakeline_types::{Error, Lsn, Result, SqlState, TimelineId};
 
 use crate::clients::tolerate;
-use crate::cluster::{address, cluster};
+use crate::cluster::{Running, address, cluster};
 use crate::history::{Delivery, Tx};
 use crate::scheduler::{elapsed, tally, trace, violate};
 use crate::tables::{ENTRIES, Effects, RECENT, TOTALS};
@@ -48,6 +48,10 @@ pub struct Consumer {
     /// The index of this consumer's entry in `History::deliveries`.
     delivery: usize,
     token: Option<ResumeToken>,
+    /// The token of each commit that the consumer has.
+    commit_tokens: Vec<ResumeToken>,
+    /// The timeline of the node that was last asked to rewind the slot.
+    rewound_on: Option<TimelineId>,
     /// The snapshot rows received so far. `None` if the snapshot is complete or none is wanted.
     copy: Option<Rows>,
     has_received: bool,
@@ -141,6 +145,8 @@ impl Consumer {
             slot,
             delivery: history.deliveries.len() - 1,
             token: None,
+            commit_tokens: Vec::new(),
+            rewound_on: None,
             copy: chance::one_in(5).then(Rows::default),
             has_received: false,
             created_on,
@@ -158,6 +164,9 @@ impl Consumer {
                 Kind::Failover => chance::below(cluster.nodes.len()),
                 Kind::Local(node) => node,
             };
+            if cluster.busy.get() && !cluster.scenario.is_scripted() && chance::one_in(3) {
+                self.rewind(node);
+            }
             let upheavals = cluster.slots.borrow().upheavals;
             let Err(error) = self.stream(node) else { continue };
             trace(format_args!("{} on n{node}: {} ({})", self.slot, error.message, error.code));
@@ -172,6 +181,33 @@ impl Consumer {
             }
         }
         self.discard();
+    }
+
+    /// Asks `node` to rewind the slot to an earlier commit. If it does, the later ones are forgotten.
+    fn rewind(&mut self, node: usize) {
+        let cluster = cluster();
+        // A commit that a failover took back has a position that means something else now.
+        let may_have_lost = !cluster.shape.synchronous && cluster.timeline.get() > self.created_on;
+        if self.commit_tokens.is_empty() || may_have_lost || cluster.nodes[node].is_copy.get() {
+            return;
+        }
+        let kept = 1 + chance::below(self.commit_tokens.len());
+        let token = self.commit_tokens[kept - 1].clone();
+        let (slot, position, timeline) =
+            (self.slot.clone(), Lsn(token.position), cluster.timeline.get());
+        let rewind = move |running: &Running| running.connect(|it| it.rewind_slot(&slot, position));
+        match cluster.on(node, rewind) {
+            Some(Ok(())) => {
+                trace(format_args!("has rewound {} to {position} on n{node}", self.slot));
+                tally("slots rewound");
+                self.rewound_on = Some(timeline);
+                self.token = Some(token);
+                self.commit_tokens.truncate(kept);
+                cluster.history.borrow_mut().deliveries[self.delivery].commits.truncate(kept);
+            }
+            Some(Err(error)) => trace(format_args!("{} is not rewound: {error}", self.slot)),
+            None => {}
+        }
     }
 
     /// Peeks at the slot from `token` on `node`, which may be a copy. Returns `Ok` if the node
@@ -243,9 +279,16 @@ impl Consumer {
                 (may_be_lost, true)
             }
             // The old primary created the slot and issued a token, and then the new primary created
-            // the slot again.
+            // the slot again. Or, with no synchronous standby, a failover took a rewind back.
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE if says("beyond the resume token") => {
-                (failed_over && self.kind == Kind::Failover && !self.has_received, true)
+                let last_failover = cluster.history.borrow().last_failover;
+                let lost_rewind = !cluster.shape.synchronous
+                    && self.rewound_on.is_some_and(|timeline| last_failover > timeline);
+                (
+                    self.kind == Kind::Failover
+                        && (failed_over && !self.has_received || lost_rewind),
+                    true,
+                )
             }
             SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE => {
                 ((failed_over || cluster.scenario.is_group) && says("has parted"), false)
@@ -325,6 +368,7 @@ impl Consumer {
                 tally("commits delivered");
                 history.deliveries[self.delivery].commits.push((tx, rows.effects.clone()));
                 self.has_received = true;
+                self.commit_tokens.extend(commit.resume.clone());
                 commit.resume
             }
             Event::SnapshotBegin(begin) => {

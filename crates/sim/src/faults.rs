@@ -29,6 +29,7 @@ enum Fault {
     Partial,
     Pause,
     SlowDisk,
+    Archive,
 }
 
 fn unsynced() -> Option<Unsynced> {
@@ -51,6 +52,9 @@ pub fn strike_until(end: Duration) {
     kinds.push(chance::pick(&every));
     if cluster().scenario.is_group {
         kinds.extend([Partial, Partial, Pause, SlowDisk].into_iter().filter(|_| chance::one_in(2)));
+    }
+    if crate::archive::is_in_use() {
+        kinds.extend([Archive, Archive]);
     }
     let spacing = chance::pick(&[250, 500, 1000]);
     loop {
@@ -97,6 +101,7 @@ fn strike(fault: Fault) {
             network.borrow_mut().cut(other, Some(node), time);
         }
         Fault::Pause => crate::group::pause(node, time),
+        Fault::Archive => crate::archive::strike(time),
         Fault::SlowDisk => {
             tally("slow disks");
             cluster.nodes[node].disk_slow_until.set(elapsed() + time);

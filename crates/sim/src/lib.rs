@@ -9,6 +9,7 @@
 //!
 //! No locks: state is in cells, which are never borrowed while another thread runs.
 
+mod archive;
 mod chance;
 mod clients;
 mod cluster;

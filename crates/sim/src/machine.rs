@@ -16,7 +16,7 @@ use crate::disk::{Mishap, SimulatedDisk, Unsynced};
 use crate::scheduler::{self, die_if_killed, tally, trace, violate};
 
 /// This text is in the message of every error that the simulator injects.
-const INJECTED: &str = "injected fault";
+pub const INJECTED: &str = "injected fault";
 pub const STRIKES: &str = "mishaps at a call to the disk";
 const DISK_BYTES: u64 = 1 << 30;
 

@@ -83,6 +83,17 @@ pub fn maintain() {
     }
 }
 
+/// Moves the log on by many segments, so that lagging readers find theirs only in the archive.
+pub fn switch_segments_until(end: Duration) {
+    while elapsed() < end {
+        chance::pause(50..400);
+        let cluster = cluster();
+        command(cluster.primary.get(), |engine, _| engine.log().switch_segment().map(drop));
+        let any = chance::below(cluster.nodes.len());
+        command(any, |engine, backend| engine.checkpointer().checkpoint(backend));
+    }
+}
+
 pub fn command(node: usize, work: fn(&Engine, &Backend) -> Result<()>) {
     cluster()
         .on(node, move |running| tolerate(running.connect(|it| work(it.engine(), it.backend()))));

@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, Shape, address, cluster};
 use crate::machine::Machine;
 use crate::scheduler::{self, ProcessId, Record, elapsed, trace, violate};
 use crate::settle::{converge, is_caught_up, settle};
-use crate::{Drill, Strike, chance, consumer, faults, group, network, operator, tables};
+use crate::{Drill, Strike, archive, chance, consumer, faults, group, network, operator, tables};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Scenario {
@@ -104,16 +104,20 @@ pub fn run(scenario: Scenario) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().build().expect("a runtime");
     let _within_runtime = runtime.enter();
     chance::reseed(scenario.seed);
-    let shape = match scenario {
+    let mut shape = match scenario {
         Scenario { sweep: Some(strike), .. } => strike.shape(),
         Scenario { drill: Some(drill), .. } => drill.shape(),
         Scenario { is_group: true, .. } => group::random_shape(),
         _ => random_shape(),
     };
+    if !scenario.is_scripted() {
+        shape.settings.extend(archive::random_settings());
+    }
     Cluster::install(scenario, shape, root.path().canonicalize().expect("it exists"));
     world::enter(Some(&Machine));
     world::omit(scenario.omitted);
     Channel::simulate(Some(network::dial));
+    wakeline_bucket::simulate(Some(archive::open));
     let Record { digest, violation, tallies } = scheduler::run(scenario.traces, move || {
         set_up();
         settle(match scenario {
@@ -123,6 +127,7 @@ pub fn run(scenario: Scenario) -> Outcome {
         });
     });
     Channel::simulate(None);
+    wakeline_bucket::simulate(None);
     world::omit(None);
     world::enter(None);
     Cluster::uninstall();
@@ -174,6 +179,8 @@ fn set_up() {
             violate("the tables could not be made");
         }
     }
+    let tables_made = cluster.peek(0, |engine| engine.positions().visible());
+    cluster.slots.borrow_mut().tables_made = tables_made.unwrap_or_default();
     if cluster.scenario.is_group {
         scheduler::spawn(ProcessId::OUTSIDE, "watcher", group::watch_primaries);
         converge("the members do not get their votes", group::all_have_votes);
@@ -195,6 +202,9 @@ fn run_workload() -> Vec<Thread> {
     cluster().slots.borrow_mut().upheavals += u64::from(is_group);
     let consumers =
         [true, true, false].map(|stays| start("consumer", move || consumer::consume(stays)));
+    if archive::is_in_use() {
+        start("padder", move || operator::switch_segments_until(end));
+    }
     let faults = start("faults", move || faults::strike_until(end));
     let operate_until = if is_group { group::operate_until } else { operator::operate_until };
     start("operator", move || operate_until(end)).join();

@@ -68,6 +68,7 @@ pub fn settle(consumers: Vec<Thread>) {
     }
     cluster.history.borrow().judge(&ours.commits, cluster.shape.synchronous);
     crate::subscription::judge(&ours.commits);
+    crate::archive::judge();
 }
 
 /// Returns whether the commit was acknowledged. It has no timeout, so the run fails if a standby never
@@ -172,7 +173,7 @@ fn rebuild_stranded_standbys() {
             let slot = slot.clone();
             let ask = move |running: &Running| {
                 let engine = running.engine();
-                engine.wal().segments().oldest() > end
+                engine.history().readable_from() > end
                     || engine.slots().get(&slot).is_ok_and(|it| it.state.invalidation.is_some())
             };
             cluster.on(*node, ask) == Some(true)

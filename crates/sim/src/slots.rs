@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use wakeline_catalog::PUBLIC;
 use wakeline_slots::{Invalidation, SlotState};
-use wakeline_types::Result;
+use wakeline_types::{CommitNo, Result};
 
 use crate::cluster::{Running, cluster};
 use crate::machine;
@@ -20,6 +20,8 @@ pub struct SlotBook {
     pub upheavals: u64,
     /// Whether a disk has been full, or `max_slot_wal_keep_size` set.
     pub log_was_short: bool,
+    /// The commit that made the tables. A slot can be rewound to before it.
+    pub tables_made: CommitNo,
     /// For each slot, `upheavals` when its creation began.
     upheavals_at_creation: BTreeMap<String, u64>,
 }
@@ -71,9 +73,9 @@ fn judge_loss(slot: &SlotState, reason: Invalidation, on_standby: bool) {
 /// Checks every slot of one node.
 pub fn inspect(running: &Running) -> Result<()> {
     let engine = running.engine();
-    // Read the oldest position before the slots. Slots only move forward, so log that a slot needs
-    // afterwards was also needed at this point.
-    let oldest = engine.wal().segments().oldest();
+    // Read the oldest position before the slots. No slot is placed in log that has gone, so log that a
+    // slot needs afterwards was there at this point.
+    let oldest = engine.slots().readable_from();
     let was_replaying = engine.positions().is_replaying_old_log();
     for slot in engine.slots().list().into_iter().filter(|slot| !slot.creating) {
         let slot = slot.state;
@@ -89,9 +91,14 @@ pub fn inspect(running: &Running) -> Result<()> {
         let Some(restart) = slot.restart_lsn else { continue };
         let segments = engine.wal().segments();
         let flushed = engine.wal().flushed();
-        let readable = restart >= flushed || engine.wal().reader().bytes(restart, flushed).is_ok();
+        let readable = restart >= flushed
+            || match engine.wal().reader().bytes(restart, flushed) {
+                Ok(_) => true,
+                Err(error) => machine::is_injected(&error),
+            };
         let has_catalog = slot.database().zip(slot.holds.catalog_xmin).is_none_or(|(id, xmin)| {
-            let catalog = engine.catalog().view(xmin, None);
+            let catalog =
+                engine.catalog().view(xmin.max(cluster().slots.borrow().tables_made), None);
             [ENTRIES, RECENT].iter().all(|name| catalog.relation(id, PUBLIC, name).is_some())
         });
         let unmoved = || engine.slots().get(slot.name.as_str()).is_ok_and(|now| now.state == slot);

@@ -1,33 +1,48 @@
-//! Guards for a slot in use and for a hold on the log. Dropping a guard releases what it holds.
+//! The guard of a slot that is in use. Dropping it releases the slot.
 
 use std::sync::Arc;
 
 use wakeline_feedback::Holds;
-use wakeline_types::{Backend, CommitNo, Lsn, Result, TimelineId, Timestamp};
+use wakeline_types::{CommitNo, Lsn, Result, TimelineId, Timestamp};
 
 use crate::table::{Phase, Slot};
 use crate::{SlotName, SlotState, Slots, errors};
 
-/// Exclusive use of a slot. The methods fail once the slot is invalidated or dropped.
+/// Exclusive use of a slot. The methods fail once the slot is invalidated or dropped, or another
+/// node has rewound it.
 pub struct AcquiredSlot {
     slots: Arc<Slots>,
     name: SlotName,
     pub(crate) id: u64,
+    rewinds: u32,
+}
+
+/// Where a logical slot is to go back to, and what it needs in order to decode from there.
+#[derive(Clone, Copy, Debug)]
+pub struct Rewind {
+    pub position: Lsn,
+    pub restart_lsn: Lsn,
+    pub catalog_xmin: CommitNo,
+    /// The timeline that the slot has reached. It need not pass the forks before that again.
+    pub reached: TimelineId,
 }
 
 impl AcquiredSlot {
-    pub(crate) fn new(slots: Arc<Slots>, name: SlotName, id: u64) -> AcquiredSlot {
-        AcquiredSlot { slots, name, id }
+    pub(crate) fn new(slots: Arc<Slots>, slot: &Slot) -> AcquiredSlot {
+        let name = slot.live.name.clone();
+        AcquiredSlot { slots, name, id: slot.id, rewinds: slot.live.rewinds() }
     }
 
     pub fn name(&self) -> &SlotName {
         &self.name
     }
 
-    /// Applies `change` to the slot under the table's lock. Its second argument is the log's floor.
+    /// Applies `change` to the slot under the table's lock. Its second argument is the oldest log
+    /// that a slot can read.
     fn update<T>(&self, change: impl FnOnce(&mut Slot, Lsn) -> T) -> Result<T> {
         let mut guard = self.slots.table.lock();
         let table = &mut *guard;
+        let readable_from = table.readable_from();
         let slot = table
             .slots
             .get_mut(&self.name)
@@ -36,8 +51,11 @@ impl AcquiredSlot {
         if let Some(reason) = slot.live.invalidation {
             return Err(errors::invalid(&self.name, reason));
         }
+        if slot.live.rewinds() != self.rewinds {
+            return Err(errors::rewound(self.name.as_str()));
+        }
         let holds_before = slot.live.holds;
-        let outcome = change(slot, table.floor);
+        let outcome = change(slot, readable_from);
         let unsaved = slot.phase == Phase::Ready
             && slot.owner.is_none()
             && slot.saved.as_ref() != Some(&slot.live);
@@ -94,6 +112,25 @@ impl AcquiredSlot {
                 live.holds.catalog_xmin = live.holds.catalog_xmin.max(Some(catalog_xmin));
             }
         })
+    }
+
+    /// Moves a logical slot back, and saves it. The caller sees to it that the catalog is still there.
+    pub fn rewind(&mut self, to: Rewind) -> Result<()> {
+        self.rewinds = self.update(|Slot { live, peeked, .. }, readable_from| {
+            let logical = live.logical.as_mut().filter(|_| to.restart_lsn >= readable_from);
+            let logical = logical.ok_or_else(|| errors::rewound_too_far(&self.name))?;
+            logical.confirmed_flush = to.position;
+            logical.created_at = logical.created_at.min(to.position);
+            logical.timeline = logical.timeline.max(to.reached);
+            // A transaction that was prepared earlier, and commits later, must be sent whole.
+            logical.two_phase_at = logical.two_phase_at.and(Some(to.position));
+            logical.rewinds = logical.rewinds.wrapping_add(1);
+            live.restart_lsn = Some(to.restart_lsn);
+            live.holds = Holds::catalog(to.catalog_xmin);
+            *peeked = Default::default();
+            Ok::<_, wakeline_types::Error>(live.rewinds())
+        })??;
+        self.save()
     }
 
     /// Moves a logical slot forward to wherever `other` is further on.
@@ -171,41 +208,5 @@ impl Drop for AcquiredSlot {
         }
         drop(table);
         self.slots.changed.notify();
-    }
-}
-
-/// Keeps the log from some position on, for a base backup. Unlike a slot, it is never saved.
-pub struct LogHold {
-    slots: Arc<Slots>,
-    id: u64,
-}
-
-impl LogHold {
-    pub(crate) fn new(slots: Arc<Slots>, id: u64) -> LogHold {
-        LogHold { slots, id }
-    }
-
-    /// Releases the log before `position`. Returns where the hold now begins.
-    pub fn raise(&self, position: Lsn) -> Lsn {
-        let mut table = self.slots.table.lock();
-        let Some((held, _)) = table.log_holds.get_mut(&self.id) else { return position };
-        *held = position.max(*held);
-        *held
-    }
-
-    /// Subjects the hold to the same limits as slots. If it exceeds them, `holder` is terminated.
-    pub fn expend_with(&self, holder: &Arc<Backend>) {
-        self.slots
-            .table
-            .lock()
-            .log_holds
-            .entry(self.id)
-            .and_modify(|(_, slot)| *slot = Some(holder.clone()));
-    }
-}
-
-impl Drop for LogHold {
-    fn drop(&mut self) {
-        self.slots.table.lock().log_holds.remove(&self.id);
     }
 }

@@ -21,6 +21,7 @@ impl Slots {
         let mut evicted = Vec::new();
         let mut guard = self.table.lock();
         let table = &mut *guard;
+        let readable_from = table.readable_from();
         for change in changes {
             let (name, state) = match change {
                 SlotChange::Put(state) => (state.name.clone(), Some(state)),
@@ -45,7 +46,7 @@ impl Slots {
             let id = table.new_id();
             let slot = table.slots.entry(name).or_insert_with(|| Slot::saved(id, state.clone()));
             let before = std::mem::replace(&mut slot.live, state.clone());
-            if state.restart_lsn.is_some_and(|restart| restart < table.floor) {
+            if state.restart_lsn.is_some_and(|restart| restart < readable_from) {
                 // Only this node's copy is lost. It becomes valid again if the slot advances to log
                 // that this node has.
                 slot.live.invalidate(Invalidation::WalRemoved);
@@ -55,6 +56,9 @@ impl Slots {
             }
             slot.saved = Some(state).filter(|state| *state == slot.live);
             match (&slot.user, slot.live.invalidation) {
+                (Some(user), None) if before.rewinds() != slot.live.rewinds() => {
+                    evicted.push((user.clone(), errors::rewound(before.name.as_str())))
+                }
                 // The slot's reader on this node may be ahead of the state that came back through
                 // the log.
                 (Some(_), None) => slot.live.catch_up_with(&before),

@@ -36,6 +36,19 @@ pub(crate) fn invalid(name: &SlotName, reason: Invalidation) -> Error {
         .hint("Trying again cannot help. Drop the slot, create it again, and copy the data anew.")
 }
 
+/// The error for a reader that was still running when its slot was rewound. It may connect again.
+pub fn rewound(name: &str) -> Error {
+    Error::new(SqlState::ADMIN_SHUTDOWN, format!("replication slot \"{name}\" has been rewound"))
+        .hint("Connect again.")
+}
+
+pub(crate) fn rewound_too_far(name: &SlotName) -> Error {
+    let message =
+        format!("cannot rewind replication slot \"{name}\": its log has just been removed");
+    Error::new(SqlState::OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+        .hint("The view wakeline_history says how far back a slot can go.")
+}
+
 pub(crate) fn displaced(name: &SlotName) -> Error {
     let message =
         format!("replication slot \"{name}\" was dropped, as a failover slot has taken its name");

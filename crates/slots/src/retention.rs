@@ -1,5 +1,7 @@
 //! The rules for how much log is kept. They are functions of positions and settings, with no I/O.
 
+use std::ops::Range;
+
 use wakeline_settings::Settings;
 use wakeline_timeline::SegmentSize;
 use wakeline_types::Lsn;
@@ -42,12 +44,26 @@ pub enum Keep {
 /// The oldest log that is needed for purposes other than slots.
 #[derive(Clone, Copy, Debug)]
 pub struct LogNeeds {
-    /// Recovery begins here.
+    /// The last checkpoint needs the log from here on: to recover, or because it knows of no copy in the
+    /// archive.
     pub redo: Lsn,
     /// The log from here on has not been archived yet.
     pub archive: Lsn,
     /// See [`Siblings`](crate::Siblings).
     pub siblings: Option<Lsn>,
+    /// The log from here on is kept for `history_retention`.
+    pub history: Lsn,
+}
+
+/// The log that slots and standbys read from the archive, so that it need not stay on disk for them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Offloaded(Range<Lsn>);
+
+impl Offloaded {
+    /// Where the log that a reader at `restart` needs on disk begins.
+    pub fn need_on_disk(&self, restart: Lsn) -> Lsn {
+        if self.0.contains(&restart) { self.0.end } else { restart }
+    }
 }
 
 /// What a checkpoint does about old log.
@@ -62,6 +78,8 @@ pub struct RetentionPlan {
 /// The next step towards freeing old log, when the disk is nearly full.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Relief {
+    /// History holds the oldest log, and gives up what lies before this position.
+    ShortenHistory(Lsn),
     /// The slots with this restart position hold the oldest log, and nothing else needs it.
     InvalidateSlotsAt(Lsn),
     /// Recovery needs the oldest log, and another checkpoint may release it.
@@ -99,6 +117,23 @@ impl LogExtent<'_> {
         self.cap_bytes().map_or(Lsn::ZERO, |bytes| self.keeping(bytes))
     }
 
+    /// Which of the `archived` log no reader keeps on a disk whose log begins at `oldest`. While the disk
+    /// `has_room`, they keep up to `max_wal_size` there, since that is quicker to read.
+    pub fn offloaded(&self, archived: Range<Lsn>, oldest: Lsn, has_room: bool) -> Offloaded {
+        let end = match (self.settings.archive_url.is_empty(), has_room) {
+            // A node that cannot read the archive lets go of nothing more.
+            (true, _) => oldest,
+            (false, true) => self.keeping(self.settings.max_wal_size).max(self.cap()).max(oldest),
+            (false, false) => Lsn::MAX,
+        };
+        let reaches_disk = archived.end >= oldest;
+        if reaches_disk {
+            Offloaded(archived.start..archived.end.min(end))
+        } else {
+            Offloaded::default()
+        }
+    }
+
     /// Plans a checkpoint's removal of old log. Log is kept for siblings only if the disk
     /// `has_room`.
     pub fn plan(&self, needs: LogNeeds, keep: Keep, has_room: bool) -> RetentionPlan {
@@ -107,10 +142,11 @@ impl LogExtent<'_> {
         let for_settings = self.keeping(self.settings.wal_keep_size.max(recent_bytes));
         let for_siblings =
             needs.siblings.filter(|_| has_room).map_or(Lsn::MAX, |need| need.max(self.cap()));
+        let for_others = for_siblings.min(needs.archive).min(needs.history);
         RetentionPlan {
             // A slot past the cap is spared while recovery needs the same log.
             slot_cap: self.cap().min(for_recovery),
-            keep_from: for_recovery.min(for_settings).min(for_siblings).min(needs.archive),
+            keep_from: for_recovery.min(for_settings).min(for_others),
         }
     }
 
@@ -125,7 +161,14 @@ impl LogExtent<'_> {
     pub fn relief(&self, wanted: Lsn, needs: LogNeeds, oldest_slot: Option<Lsn>) -> Relief {
         let freeable = wanted.min(needs.archive).min(self.keeping(self.settings.wal_keep_size));
         let for_recovery = self.size.round_down(needs.redo);
+        let for_history = self.size.round_down(needs.history);
+        let for_slots = oldest_slot.map_or(Lsn::MAX, |restart| self.size.round_down(restart));
         match oldest_slot {
+            _ if for_history < freeable.min(for_recovery).min(for_slots) => {
+                // History goes a little at a time, because the disk may soon have room again.
+                let step = self.end.bytes_since(wanted).max(self.size.bytes());
+                Relief::ShortenHistory((for_history + step).min(for_slots).min(wanted))
+            }
             Some(restart) if restart < freeable.min(for_recovery) => {
                 Relief::InvalidateSlotsAt(restart)
             }
@@ -134,12 +177,13 @@ impl LogExtent<'_> {
         }
     }
 
-    pub fn status(&self, slot: &SlotState) -> Option<WalStatus> {
+    /// The cap does not threaten a slot that `has_archive` to read from.
+    pub fn status(&self, slot: &SlotState, has_archive: bool) -> Option<WalStatus> {
         if slot.invalidation.is_some() {
             return Some(WalStatus::Lost);
         }
         slot.restart_lsn.map(|restart| match restart {
-            _ if restart < self.cap() => WalStatus::Unreserved,
+            _ if restart < self.cap() && !has_archive => WalStatus::Unreserved,
             _ if restart < self.keeping(self.settings.max_wal_size) => WalStatus::Extended,
             _ => WalStatus::Reserved,
         })
@@ -169,7 +213,7 @@ mod tests {
     }
 
     fn recovery_from(megabytes: u64) -> LogNeeds {
-        LogNeeds { redo: at(megabytes), archive: Lsn::MAX, siblings: None }
+        LogNeeds { redo: at(megabytes), archive: Lsn::MAX, siblings: None, history: Lsn::MAX }
     }
 
     #[test]
@@ -192,6 +236,33 @@ mod tests {
         let slot_cap =
             |redo| extent(&settings).plan(recovery_from(redo), Keep::Needed, true).slot_cap;
         assert_eq!([990, 500].map(slot_cap), [at(900), at(500)]);
+    }
+
+    #[test]
+    fn history_gives_way_in_steps_and_before_a_slot_that_is_less_far_behind() {
+        let settings = Settings::default();
+        let relief = |history, slot| {
+            let needs = LogNeeds { history: at(history), ..recovery_from(990) };
+            extent(&settings).relief(at(900), needs, Some(at(slot)))
+        };
+        assert_eq!(relief(100, 500), Relief::ShortenHistory(at(200)));
+        assert_eq!(relief(450, 500), Relief::ShortenHistory(at(500)));
+        assert_eq!(relief(500, 500), Relief::InvalidateSlotsAt(at(500)));
+    }
+
+    #[test]
+    fn a_slot_leaves_its_old_log_to_the_archive_only_on_a_node_that_can_read_it_there() {
+        let without = Settings { max_wal_size: 100 * MB, ..Settings::default() };
+        let with = Settings { archive_url: "file:///archive".into(), ..without.clone() };
+        let need = |settings, archived_to, has_room, restart| {
+            let offloaded = extent(settings).offloaded(at(10)..at(archived_to), at(50), has_room);
+            offloaded.need_on_disk(at(restart))
+        };
+        assert_eq!(need(&with, 990, true, 20), at(900));
+        assert_eq!(need(&with, 990, false, 20), at(990));
+        assert_eq!(need(&with, 300, true, 20), at(300));
+        assert_eq!(need(&with, 990, true, 5), at(5));
+        assert_eq!([20, 60].map(|restart| need(&without, 990, true, restart)), [at(50), at(60)]);
     }
 
     #[test]

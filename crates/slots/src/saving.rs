@@ -59,6 +59,7 @@ fn only_passes_slot_records(saved: &SlotState, live: &SlotState, quiet_since: Ls
     before.confirmed_flush >= quiet_since
         && (before.failover, before.timeline, before.two_phase_at, saved.invalidation)
             == (after.failover, after.timeline, after.two_phase_at, live.invalidation)
+        && before.rewinds == after.rewinds
         && saved.holds.xmin == live.holds.xmin
 }
 

@@ -102,6 +102,9 @@ pub struct LogicalSlot {
     /// Whether a reader has opened the slot. Only a relay's slots record it.
     #[serde(default)]
     pub was_opened: bool,
+    /// How often the slot has been rewound. A position from before a rewind must not move it again.
+    #[serde(default)]
+    pub rewinds: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,10 +148,17 @@ impl SlotState {
         self.logical.as_ref().is_some_and(|logical| logical.failover)
     }
 
-    /// Advances each position of a logical slot to that of `other`, if it is further on. `xmin` is
-    /// copied as it is, because a snapshot's hold can be both added and removed.
+    pub fn rewinds(&self) -> u32 {
+        self.logical.as_ref().map_or(0, |logical| logical.rewinds)
+    }
+
+    /// Advances each position of a logical slot to that of `other`, if it is further on and no rewind
+    /// lies between the two. `xmin` is copied as it is, because a snapshot's hold can be both added
+    /// and removed.
     pub fn catch_up_with(&mut self, other: &SlotState) {
-        if let (Some(ours), Some(theirs)) = (&mut self.logical, &other.logical) {
+        if let (Some(ours), Some(theirs)) = (&mut self.logical, &other.logical)
+            && ours.rewinds == theirs.rewinds
+        {
             ours.confirmed_flush = ours.confirmed_flush.max(theirs.confirmed_flush);
             ours.timeline = ours.timeline.max(theirs.timeline);
             ours.was_opened |= theirs.was_opened;

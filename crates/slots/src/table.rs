@@ -1,6 +1,7 @@
 //! The table of slots. It creates, drops and invalidates them, and works out what they retain.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +11,8 @@ use wakeline_types::sealed::Format;
 use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::{Backend, Lsn, Notifier, Oid, Pid, Result, TimelineId, Timestamp, WaitEvent};
 
-use crate::{AcquiredSlot, Invalidation, LogHold, Losses, SlotLog, SlotName, SlotState, errors};
+use crate::floor::Hold;
+use crate::{AcquiredSlot, Invalidation, Losses, SlotLog, SlotName, SlotState, errors};
 
 /// The slots' subdirectory of a data directory. All local slots share one file, so a save costs two
 /// syncs however many have moved.
@@ -73,7 +75,7 @@ impl Slot {
         self.user.as_ref().map(|user| user.pid).or(self.owner)
     }
 
-    fn states(&self) -> impl Iterator<Item = &SlotState> {
+    pub fn states(&self) -> impl Iterator<Item = &SlotState> {
         std::iter::once(&self.live).chain(&self.saved)
     }
 
@@ -117,9 +119,10 @@ pub enum Audience {
 #[derive(Default)]
 pub(crate) struct Table {
     pub slots: BTreeMap<SlotName, Slot>,
-    /// Each hold's position, and the backend to terminate if the hold exceeds the limits on slots.
-    pub log_holds: BTreeMap<u64, (Lsn, Option<Arc<Backend>>)>,
+    pub log_holds: BTreeMap<u64, Hold>,
     pub floor: Lsn,
+    /// The log that the archive has, and is not about to remove.
+    pub archived: Range<Lsn>,
     /// Whether recovery has read the failover slots from the log. Until then no log is removed,
     /// because they may need any of it.
     pub knows_failover_slots: bool,
@@ -199,7 +202,7 @@ impl Slots {
     }
 
     /// Begins to create a slot. [`AcquiredSlot::finish_creation`] completes it. A `restart_lsn`
-    /// below the floor is raised to the floor.
+    /// in log that is gone is raised to the oldest that can be read.
     pub fn create(
         self: &Arc<Self>,
         mut state: SlotState,
@@ -213,7 +216,7 @@ impl Slots {
         if table.slots.len() >= self.limit {
             return Err(errors::too_many());
         }
-        state.restart_lsn = state.restart_lsn.map(|restart| restart.max(table.floor));
+        state.restart_lsn = state.restart_lsn.map(|restart| restart.max(table.readable_from()));
         let id = table.new_id();
         let name = state.name.clone();
         let slot = Slot {
@@ -227,10 +230,11 @@ impl Slots {
             peeked: Default::default(),
             decoded: Decoded::default(),
         };
-        table.slots.insert(name.clone(), slot);
+        let acquired = AcquiredSlot::new(self.clone(), &slot);
+        table.slots.insert(name, slot);
         drop(table);
         self.changed.notify();
-        Ok(AcquiredSlot::new(self.clone(), name, id))
+        Ok(acquired)
     }
 
     /// Acquires a valid slot for the exclusive use of `backend`.
@@ -250,7 +254,7 @@ impl Slots {
             }
             _ => {
                 slot.user = Some(backend.clone());
-                Ok(AcquiredSlot::new(self.clone(), slot.live.name.clone(), slot.id))
+                Ok(AcquiredSlot::new(self.clone(), slot))
             }
         }
     }
@@ -415,43 +419,5 @@ impl Slots {
             .values()
             .flat_map(|slot| slot.states().take(1 + usize::from(slot.live.logical.is_some())));
         states.filter(counts).map(|state| state.holds).fold(Holds::default(), Holds::and)
-    }
-
-    /// Keeps all the log that is still there, until the hold is raised or dropped.
-    pub fn hold_log(self: &Arc<Self>) -> LogHold {
-        let mut table = self.table.lock();
-        let id = table.new_id();
-        let floor = table.floor;
-        table.log_holds.insert(id, (floor, None));
-        LogHold::new(self.clone(), id)
-    }
-
-    /// Ends the holds before `position` that are subject to the limits on slots, and terminates
-    /// their holders. Returns whether there were any.
-    pub fn end_holds_before(&self, position: Lsn) -> bool {
-        let mut table = self.table.lock();
-        let behind = table
-            .log_holds
-            .extract_if(.., |_, (held, holder)| *held < position && holder.is_some());
-        let holders: Vec<_> = behind.filter_map(|(_, (_, holder))| holder).collect();
-        drop(table);
-        holders.iter().for_each(|holder| holder.terminate(errors::backup_too_slow()));
-        !holders.is_empty()
-    }
-
-    /// Raises the floor towards `wanted`, as far as slots and holds allow, and returns it. The
-    /// check and the raise share one lock, so no new slot can be placed in log that is about to be
-    /// removed.
-    pub fn raise_floor(&self, wanted: Lsn, round_down: impl Fn(Lsn) -> Lsn) -> Lsn {
-        let mut table = self.table.lock();
-        if !table.knows_failover_slots {
-            return table.floor;
-        }
-        let slots =
-            table.slots.values().flat_map(Slot::states).filter_map(|state| state.restart_lsn);
-        let allowed =
-            slots.chain(table.log_holds.values().map(|(held, _)| *held)).fold(wanted, Lsn::min);
-        table.floor = table.floor.max(round_down(allowed));
-        table.floor
     }
 }

@@ -28,6 +28,7 @@ fn logical(name: &str) -> SlotState {
             two_phase_at: None,
             created_at: Lsn(100),
             was_opened: false,
+            rewinds: 0,
             database: DATABASE,
             plugin: "p".into(),
             confirmed_flush: Lsn(100),
@@ -55,7 +56,7 @@ fn retention_follows_the_saved_position() {
     slot.confirm(Lsn(1), Lsn(1), CommitNo(1)).unwrap();
     let retained = || {
         (
-            slots.raise_floor(Lsn(999), |floor| floor),
+            slots.raise_floor(Lsn(999), &crate::Offloaded::default(), |floor| floor),
             slots.holds(Audience::ThisNode(DATABASE)).catalog_xmin,
         )
     };
@@ -70,11 +71,11 @@ fn retention_follows_the_saved_position() {
 fn no_log_is_freed_before_recovery_has_found_the_failover_slots() {
     let directory = TempDir::new().unwrap();
     let slots = Slots::open(Arc::new(OsDisk), directory.path(), Lsn(1), 2).unwrap();
-    assert_eq!(slots.raise_floor(Lsn(999), |floor| floor), Lsn(1));
+    assert_eq!(slots.raise_floor(Lsn(999), &crate::Offloaded::default(), |floor| floor), Lsn(1));
     let mut logged = logical("s");
     logged.logical.as_mut().unwrap().failover = true;
     slots.recover([logged]);
-    assert_eq!(slots.raise_floor(Lsn(999), |floor| floor), Lsn(100));
+    assert_eq!(slots.raise_floor(Lsn(999), &crate::Offloaded::default(), |floor| floor), Lsn(100));
 }
 
 #[test]
@@ -139,7 +140,10 @@ fn an_invalid_slot_stops_its_user_holds_nothing_and_stays_invalid() {
     assert!(slots.invalidate(Invalidation::IdleTimeout, |_| true).unwrap().is_empty());
     assert!(user.check().is_err() && slot.confirm(Lsn(500), Lsn(400), CommitNo(20)).is_err());
     assert_eq!(
-        (slots.raise_floor(Lsn(999), |floor| floor), slots.holds(Audience::Upstream)),
+        (
+            slots.raise_floor(Lsn(999), &crate::Offloaded::default(), |floor| floor),
+            slots.holds(Audience::Upstream)
+        ),
         (Lsn(999), Holds::default())
     );
     drop(slot);
@@ -163,7 +167,7 @@ fn status_passes_through_every_stage_and_wal_keep_size_outranks_the_cap() {
             size: SegmentSize::from_megabytes(1).unwrap(),
             settings,
         };
-        (extent.status(&slot).unwrap(), extent.safe_bytes(&slot).unwrap() / MB as i64)
+        (extent.status(&slot, false).unwrap(), extent.safe_bytes(&slot).unwrap() / MB as i64)
     };
     assert_eq!(at(3, &settings), (WalStatus::Reserved, 3));
     assert_eq!(at(5, &settings), (WalStatus::Extended, 1));

@@ -100,6 +100,8 @@ fn supervise(env: &WorkerEnv, id: Oid, backend: &Arc<Backend>) -> Result<()> {
                 env.shared.set_flag(&env.shared.stale);
                 continue;
             }
+            // A relay keeps history by default, and from before its first change.
+            engine.history().review();
             current.take_if(|running| !needs_no_restart(&running.job.subscription, &subscription));
             if current.is_none() {
                 env.shared.forget_publisher();

@@ -61,6 +61,8 @@ pub enum LockRank {
     SlotSave,
     /// Held from reading the holds until their horizon is in the log.
     HorizonProposal,
+    /// Held from deciding what history to let go of until that is in the log.
+    HistoryPins,
     Sequences,
     /// Records are appended and applied under this lock.
     WalInsert,

@@ -26,6 +26,14 @@ impl Timestamp {
         self.0.saturating_add(Self::UNIX_OFFSET_MICROS)
     }
 
+    pub fn from_unix_micros(micros: i64) -> Timestamp {
+        Timestamp(micros.saturating_sub(Self::UNIX_OFFSET_MICROS))
+    }
+
+    pub fn back(self, time: Duration) -> Timestamp {
+        Timestamp(self.0.saturating_sub(time.as_micros().try_into().unwrap_or(i64::MAX)))
+    }
+
     /// The time from `earlier` to this timestamp, or zero if `earlier` is not before it.
     pub fn since(self, earlier: Timestamp) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0).max(0) as u64)

@@ -2,7 +2,8 @@
 //! `pg_wal/`.
 //!
 //! [`Segments`] owns the files, [`Wal`] appends and flushes, a [`Reader`] reads through memory
-//! maps, and [`recover`] finds the end of the log after a restart. [`Record`] and [`Change`] define
+//! maps or from the archive, and [`recover`] finds the end of the log after a restart.
+//! [`Record`] and [`Change`] define
 //! what the bytes mean.
 //!
 //! Invariants:
@@ -16,6 +17,7 @@
 
 #![cfg_attr(not(test), deny(clippy::disallowed_methods))]
 
+mod archived;
 mod change;
 mod check;
 mod cut;
@@ -34,6 +36,7 @@ mod tests;
 mod transaction;
 mod writer;
 
+pub use archived::{ArchiveReader, ArchivedBlock, LogArchive};
 pub use change::{Change, Changes, RowAction};
 pub use check::{LogCheck, Stop};
 pub use cut::cut;

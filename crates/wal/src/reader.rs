@@ -1,50 +1,120 @@
-//! Reads bytes and records from memory-mapped segments. Callers must not read past the flushed
-//! position.
+//! Reads bytes and records from memory-mapped segments, and from the archive where those have been
+//! removed. Callers must not read past the flushed position.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use memmap2::Mmap;
-use wakeline_timeline::SegmentNo;
 use wakeline_types::codec::Decoder;
-use wakeline_types::{Error, Lsn, Result};
+use wakeline_types::{Backend, Error, Lsn, Result};
 
-use crate::{Chunk, ChunkRef, HEADER_BYTES, Header, Record, Segments};
+use crate::{
+    ArchiveReader, ArchivedBlock, Chunk, ChunkRef, HEADER_BYTES, Header, Record, Segments,
+};
 
 /// The buffer shrinks back to this size after a very large record.
 const KEPT_BUFFER_BYTES: usize = 4 << 20;
 
 pub struct Reader {
     segments: Arc<Segments>,
-    /// The segment that is currently mapped, and the log's generation when its file was chosen.
-    /// After a fork or a cut, a different file may hold the same segment.
-    mapped: Option<((SegmentNo, u32), Arc<Mmap>)>,
-    /// Holds a record that crosses from one segment to the next.
+    window: Window,
+    /// Holds a record that crosses from one window to the next.
     joined: Vec<u8>,
+    may_use_archive: bool,
+    archive: Option<Box<dyn ArchiveReader>>,
+    backend: Option<Arc<Backend>>,
+}
+
+/// The stretch of the log that is at hand.
+#[derive(Default)]
+struct Window {
+    span: Range<Lsn>,
+    /// The log's generation when it was opened. After a fork or a cut, another file may hold this span.
+    generation: u32,
+    contents: Contents,
+}
+
+#[derive(Default)]
+enum Contents {
+    #[default]
+    Nothing,
+    Segment(Arc<Mmap>),
+    Archived(Arc<Vec<u8>>),
 }
 
 impl Reader {
     pub fn new(segments: Arc<Segments>) -> Reader {
-        Reader { segments, mapped: None, joined: Vec::new() }
+        Reader {
+            segments,
+            window: Window::default(),
+            joined: Vec::new(),
+            may_use_archive: true,
+            archive: None,
+            backend: None,
+        }
     }
 
-    /// The bytes from `start` to `end` or to the end of `start`'s segment, whichever is first.
+    /// Makes log that has left the disk an error, for a caller that must not wait for the archive.
+    pub fn without_archive(self) -> Reader {
+        Reader { may_use_archive: false, ..self }
+    }
+
+    /// Ends a wait for the archive when `backend` is cancelled or terminated.
+    pub fn on_behalf_of(self, backend: &Arc<Backend>) -> Reader {
+        Reader { backend: Some(backend.clone()), ..self }
+    }
+
+    /// The bytes from `start` to `end`, or fewer where a segment or an archived block ends first.
+    #[inline]
     pub fn bytes(&mut self, start: Lsn, end: Lsn) -> Result<&[u8]> {
-        let size = self.segments.size();
-        let segment = size.segment_of(start);
-        let choice = (segment, self.segments.generation());
-        let (_, map) = match self.mapped.take().filter(|(mapped, _)| *mapped == choice) {
-            Some(mapped) => self.mapped.insert(mapped),
-            None => self.mapped.insert((choice, self.segments.map(segment)?)),
+        let generation = self.segments.generation();
+        if self.window.generation != generation || !self.window.span.contains(&start) {
+            self.move_window(start, generation)?;
+        }
+        let Window { span, contents, .. } = &self.window;
+        let all: &[u8] = match contents {
+            Contents::Nothing => &[],
+            Contents::Segment(map) => map,
+            Contents::Archived(bytes) => bytes,
         };
-        let length = end.bytes_since(start).min(size.room_after(start));
-        Ok(&map[size.offset_of(start) as usize..][..length as usize])
+        let length = end.min(span.end).bytes_since(start);
+        Ok(&all[start.bytes_since(span.start) as usize..][..length as usize])
+    }
+
+    #[cold]
+    fn move_window(&mut self, position: Lsn, generation: u32) -> Result<()> {
+        let was_on_disk = matches!(std::mem::take(&mut self.window).contents, Contents::Segment(_));
+        let size = self.segments.size();
+        let (start, length, contents) = match self.segments.map(size.segment_of(position)) {
+            Ok(map) => {
+                // A reader that goes from one segment to another has left the archive behind.
+                self.archive.take_if(|_| was_on_disk);
+                (size.round_down(position), map.len(), Contents::Segment(map))
+            }
+            Err(removed) => {
+                let ArchivedBlock { start, bytes } = self.fetch(position)?.ok_or(removed)?;
+                (start, bytes.len(), Contents::Archived(bytes))
+            }
+        };
+        self.window = Window { span: start..start + length as u64, generation, contents };
+        Ok(())
+    }
+
+    fn fetch(&mut self, position: Lsn) -> Result<Option<ArchivedBlock>> {
+        let has_left_disk = self.may_use_archive && position < self.segments.oldest();
+        let Some(archive) = self.segments.archive.get().filter(|_| has_left_disk) else {
+            return Ok(None);
+        };
+        self.archive
+            .get_or_insert_with(|| archive.reader())
+            .block(position, self.backend.as_deref())
     }
 
     fn exactly(&mut self, start: Lsn, length: usize) -> Result<&[u8]> {
         let end = start + length as u64;
         self.joined.clear();
         self.joined.shrink_to(KEPT_BUFFER_BYTES);
-        if length as u64 <= self.segments.size().room_after(start) {
+        if self.bytes(start, end)?.len() == length {
             return self.bytes(start, end);
         }
         let mut joined = std::mem::take(&mut self.joined);
@@ -63,6 +133,17 @@ impl Reader {
 
     pub(crate) fn payload_is_whole(&mut self, header: &Header) -> Result<bool> {
         Ok(header.matches(self.exactly(header.payload_start(), header.payload_bytes as usize)?))
+    }
+
+    /// The start of the first record at or after `position`, or `end` if none starts before that.
+    pub fn record_from(&mut self, mut position: Lsn, end: Lsn) -> Result<Lsn> {
+        while position + HEADER_BYTES as u64 <= end {
+            if self.try_header(position)?.is_some() {
+                return Ok(position);
+            }
+            position = position + 1;
+        }
+        Ok(end)
     }
 
     /// The header of the record that starts at `start`.

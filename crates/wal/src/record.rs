@@ -4,6 +4,7 @@
 //! they can be checksummed before the commit lock is taken. The commit number is assigned under
 //! that lock, and goes in the trailer.
 
+use wakeline_history::{Kept, Uploaded};
 use wakeline_types::codec::Decoder;
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Origin, Result, Timestamp, Xid};
 
@@ -29,6 +30,8 @@ pub enum Kind {
     RollbackPrepared = 14,
     Message = 15,
     Roster = 16,
+    History = 17,
+    Uploaded = 18,
 }
 
 impl Kind {
@@ -51,6 +54,8 @@ impl Kind {
             RollbackPrepared,
             Message,
             Roster,
+            History,
+            Uploaded,
         ];
         known.into_iter().find(|kind| *kind as u8 == header.kind).ok_or_else(|| {
             Error::corrupt(format!("unknown kind of record {} at {}", header.kind, header.start))
@@ -129,6 +134,10 @@ pub enum Record {
     Archived {
         before: Option<Lsn>,
     },
+    /// How much history every node is to keep from now on, if any.
+    History(Option<Kept>),
+    /// What the archive of `archive_url` holds.
+    Uploaded(Uploaded),
 }
 
 impl Record {
@@ -177,6 +186,14 @@ impl Record {
             Record::Roster => Kind::Roster,
             Record::RestorePoint => Kind::RestorePoint,
             Record::Archived { before } => put(Kind::Archived, &[before.unwrap_or(Lsn::ZERO).0]),
+            Record::History(None) => Kind::History,
+            Record::History(Some(Kept { from, on_disk_from })) => {
+                put(Kind::History, &[from.0, on_disk_from.unwrap_or(Lsn::ZERO).0])
+            }
+            Record::Uploaded(Uploaded { from, to, is_active, newest_backup }) => {
+                let backup_time = newest_backup.unwrap_or_default().0 as u64;
+                put(Kind::Uploaded, &[from.0, to.0, is_active.into(), backup_time])
+            }
             Record::Guards { quorum, slots } => put(Kind::Guards, &[quorum.into(), slots.into()]),
         };
         let length = (out.len() - begin) as u32;
@@ -227,6 +244,17 @@ impl Record {
             Kind::Archived => {
                 Record::Archived { before: Some(Lsn(input.varint()?)).filter(|at| *at > Lsn::ZERO) }
             }
+            Kind::History if input.is_empty() => Record::History(None),
+            Kind::History => Record::History(Some(Kept {
+                from: Lsn(input.varint()?),
+                on_disk_from: Lsn(input.varint()?).nonzero(),
+            })),
+            Kind::Uploaded => Record::Uploaded(Uploaded {
+                from: Lsn(input.varint()?),
+                to: Lsn(input.varint()?),
+                is_active: input.varint()? != 0,
+                newest_backup: Some(Timestamp(input.varint()? as i64)).filter(|time| time.0 != 0),
+            }),
             Kind::Guards => {
                 Record::Guards { quorum: input.varint()? != 0, slots: input.varint()? != 0 }
             }

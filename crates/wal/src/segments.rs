@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use memmap2::Mmap;
 use rustix::fs::{FallocateFlags, fallocate};
@@ -12,6 +12,8 @@ use wakeline_timeline::{History, SegmentName, SegmentNo, SegmentSize, history_fi
 use wakeline_types::disk::{self, OpenFile, SharedDisk, Space};
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, SystemId, TimelineId};
+
+use crate::LogArchive;
 
 /// The log's directory inside a data directory. `pg_basebackup` requires this name.
 pub const DIRECTORY: &str = "pg_wal";
@@ -45,6 +47,7 @@ pub struct Segments {
     registry: Mutex<Registry>,
     /// Held throughout `remove_before`, so that two calls cannot try to recycle the same file.
     removing: Mutex<()>,
+    pub(crate) archive: OnceLock<Box<dyn LogArchive>>,
 }
 
 struct Registry {
@@ -88,9 +91,15 @@ impl Segments {
             generation: 0.into(),
             registry,
             removing: Mutex::new(()),
+            archive: OnceLock::new(),
         };
         segments.mark_partial()?;
         Ok(Arc::new(segments))
+    }
+
+    /// Lets readers turn to `archive` for the segments that have been removed. It can be set only once.
+    pub fn set_archive(&self, archive: Box<dyn LogArchive>) {
+        drop(self.archive.set(archive));
     }
 
     pub fn system(&self) -> SystemId {

@@ -46,6 +46,7 @@ pub fn progress_of(slot: &SlotState) -> SlotProgress {
             .unwrap_or_default()
             .0,
         xmin: slot.holds.xmin.unwrap_or_default().0,
+        rewinds: slot.rewinds(),
     }
 }
 
@@ -55,6 +56,7 @@ pub fn apply_progress(mut slot: SlotState, progress: SlotProgress) -> SlotState 
         logical.confirmed_flush = Lsn(progress.confirmed);
         logical.timeline = TimelineId(progress.timeline);
         logical.two_phase_at = Lsn(progress.two_phase_at).nonzero();
+        logical.rewinds = progress.rewinds;
         slot.restart_lsn = Some(Lsn(progress.restart));
         slot.holds.catalog_xmin = Some(CommitNo(progress.catalog_xmin));
         slot.holds.xmin = (progress.xmin != 0).then_some(CommitNo(progress.xmin));
@@ -181,6 +183,9 @@ async fn keep_lease(
                 return Ok(());
             }
             match Call::open(Route::of(engine), slot.clone()).await {
+                Ok((_, theirs)) if theirs.rewinds != progress.borrow().rewinds => {
+                    return Err(wakeline_slots::rewound(&slot));
+                }
                 Ok((call, _)) => break call,
                 Err(error)
                     if error.code == SqlState::OBJECT_IN_USE
@@ -253,6 +258,9 @@ impl SlotProxy for SlotRelay {
                 proto::SlotCommand { database, plugin, two_phase, ..named }
             }
             SlotAction::Drop { wait } => proto::SlotCommand { wait, ..named },
+            SlotAction::Rewind { position } => {
+                proto::SlotCommand { rewind_to: position.0, ..named }
+            }
         };
         call_upstream(&self.runtime, &engine, backend, WAITING, async move {
             let (mut service, client) = route.connect().await?;

@@ -65,7 +65,7 @@ impl<'a> PhysicalStream<'a> {
             ));
         }
         let flushed = engine.wal().flushed();
-        let mut reader = engine.wal().reader();
+        let mut reader = engine.wal().reader().on_behalf_of(connection.backend());
         let history = engine.wal().segments().history();
         let timeline = request.timeline.unwrap_or(history.timeline());
         if history.ancestor(timeline).is_none() {

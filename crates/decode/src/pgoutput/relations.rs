@@ -9,6 +9,7 @@ use wakeline_types::{Backend, Error, Result, SqlState, Xid};
 use wakeline_value::TextEncoding;
 
 use super::messages::{describe, describe_types};
+use super::stand_in::StandIn;
 use crate::per_table::PerTable;
 use crate::plugin::Warnings;
 use crate::{Context, Edition, RowChange};
@@ -76,7 +77,10 @@ pub(super) struct Relations {
 
 impl Relations {
     pub fn new(names: Vec<String>, encoding: TextEncoding) -> Relations {
-        let names = names.into_iter().map(|name| Wanted { name, is_missing: false }).collect();
+        let names = names
+            .into_iter()
+            .map(|name| Wanted { name, is_missing: false, stand_in: None })
+            .collect();
         Relations {
             publications: Publications { names, ..Publications::default() },
             tables: PerTable::default(),
@@ -86,15 +90,20 @@ impl Relations {
 
     /// Fails unless every named publication exists now. With a misspelt name, the slot would move
     /// past the changes that the consumer meant to ask for.
-    pub fn require_publications(&self, connection: &Connection) -> Result<()> {
+    pub fn require_publications(
+        &mut self,
+        connection: &Connection,
+        is_rewound: bool,
+    ) -> Result<()> {
         let catalog = connection.engine().current_catalog();
         let database = connection.require_logical_decoding()?;
-        for Wanted { name, .. } in &self.publications.names {
-            if catalog.publication_named(database, name).is_none() {
+        for Wanted { name, stand_in, .. } in &mut self.publications.names {
+            let Some(publication) = catalog.publication_named(database, name) else {
                 let message = format!("publication \"{name}\" does not exist");
                 return Err(Error::new(SqlState::UNDEFINED_OBJECT, message)
                     .hint("Check the name against pg_publication. The slot has not moved."));
-            }
+            };
+            *stand_in = is_rewound.then(|| StandIn::new(publication, catalog));
         }
         Ok(())
     }
@@ -107,6 +116,7 @@ impl Relations {
         table: &Arc<Table>,
     ) -> Result<Option<&mut Relation>> {
         let make = |earlier: Option<&Option<Relation>>| {
+            self.publications.require_filters_fit(context, table)?;
             let publications = self.publications.at(context);
             let Some(selection) = Selection::of(context.catalog, publications, table)? else {
                 return Ok(None);
@@ -145,14 +155,22 @@ struct Publications {
 struct Wanted {
     name: String,
     is_missing: bool,
+    stand_in: Option<StandIn>,
 }
 
 impl Publications {
+    fn require_filters_fit(&self, context: &Context<'_>, table: &Table) -> Result<()> {
+        let is_missing = |name| context.catalog.publication_named(context.database, name).is_none();
+        let missing = self.names.iter().filter(|it| it.stand_in.is_some() && is_missing(&it.name));
+        missing.flat_map(|it| &it.stand_in).try_for_each(|it| it.require_filter_fits(table))
+    }
+
     fn at(&mut self, context: &Context<'_>) -> &[Arc<Publication>] {
         if self.edition.replace(context.edition) != Some(context.edition) {
             self.found.clear();
-            for Wanted { name, is_missing } in &mut self.names {
+            for Wanted { name, is_missing, stand_in } in &mut self.names {
                 let found = context.catalog.publication_named(context.database, name);
+                let found = found.or_else(|| stand_in.as_ref().map(|it| it.publication.clone()));
                 if !std::mem::replace(is_missing, found.is_none()) && found.is_none() {
                     self.warnings.push(skipped(name));
                 }

@@ -24,6 +24,7 @@ pub(crate) use self::record::Checkpoint;
 use self::standby_wait::StandbyWait;
 use crate::checkpoint_trigger::{AWAITING_CHECKPOINT, CheckpointTrigger};
 use crate::halt::{HaltOnPanic, halt};
+use crate::history::HistoryKeeper;
 use crate::horizons::HorizonPlanner;
 use crate::log::Log;
 use crate::parts::Parts;
@@ -43,6 +44,7 @@ pub struct Checkpointer {
     log: Arc<Log>,
     positions: Arc<LogPositions>,
     sequences: Arc<Sequences>,
+    history: Arc<HistoryKeeper>,
     horizons: Arc<HorizonPlanner>,
     retention: Arc<Retention>,
     trigger: Arc<CheckpointTrigger>,
@@ -55,10 +57,13 @@ pub struct Checkpointer {
 /// The store for a base backup, and where the backup's log begins.
 pub struct BackupStart {
     pub redo: Lsn,
-    /// Where the log that failover slots need begins: at `redo`, or earlier.
+    /// Where the log that failover slots need begins, whether or not this node has it on disk.
     pub slots_need: Lsn,
+    /// Where the log begins that a node needs in order to take this one's place: for failover slots, for
+    /// history and for the archive. It is `redo`, or earlier.
+    pub log_from: Lsn,
     pub base: BaseCopy,
-    /// Keeps the log from `slots_need` on. The backup needs all that is flushed once `base` is read.
+    /// Keeps the log from `log_from` on. The backup needs all that is flushed once `base` is read.
     pub hold: LogHold,
 }
 
@@ -67,6 +72,7 @@ impl Checkpointer {
     pub(crate) fn new(
         parts: &Parts,
         sequences: Arc<Sequences>,
+        history: Arc<HistoryKeeper>,
         horizons: Arc<HorizonPlanner>,
         retention: Arc<Retention>,
         trigger: Arc<CheckpointTrigger>,
@@ -82,6 +88,7 @@ impl Checkpointer {
             log: parts.log.clone(),
             positions: parts.positions.clone(),
             sequences,
+            history,
             horizons,
             retention,
             trigger,
@@ -149,12 +156,14 @@ impl Checkpointer {
         let base = self.store.copy_base();
         let state = Checkpoint::decode(&base.checkpoint)?.state;
         let redo = state.restart();
-        // A slot whose log has gone from this node is lost in the backup too.
+        let slots_need = state.slot_restarts().fold(redo, Lsn::min);
+        // A slot whose log has gone from this node is lost in the backup too, unless the archive has it.
         let oldest = hold.raise(Lsn::ZERO);
-        let restarts = state.slot_restarts().filter(|restart| *restart >= oldest);
-        let slots_need = hold.raise(restarts.fold(redo, Lsn::min));
-        hold.expend_with(backend);
-        Ok(BackupStart { redo, slots_need, base, hold })
+        let for_slots = state.slot_restarts().filter(|at| *at >= oldest).fold(redo, Lsn::min);
+        let for_archive = state.uploaded.filter(|it| it.is_active).map_or(Lsn::MAX, |it| it.to);
+        let log_from = hold.raise(for_slots.min(for_archive).min(self.history.need_on_disk()));
+        hold.expend_with(backend, for_slots);
+        Ok(BackupStart { redo, slots_need, log_from, base, hold })
     }
 
     /// Makes everything that has been applied durable in the base.
@@ -200,6 +209,7 @@ impl Checkpointer {
         folded.unwrap_or_else(|cause| halt(&cause));
         *last_folded = checkpoint.state.last_commit;
         self.positions.note_checkpoint(checkpoint.state.restart(), end);
+        self.history.note_checkpoint(checkpoint.state.uploaded);
         drop(last_folded);
         self.trigger.note_checkpoint();
         self.compactor.wake();

@@ -22,7 +22,7 @@ impl RosterRecord {
 }
 
 /// Reads the body of a Slots record.
-pub(crate) fn decode_slot_changes(body: &[u8]) -> Result<Vec<SlotChange>> {
+pub fn decode_slot_changes(body: &[u8]) -> Result<Vec<SlotChange>> {
     serde_json::from_slice(body)
         .map_err(|cause| Error::corrupt(format!("invalid slot record in the log: {cause}")))
 }

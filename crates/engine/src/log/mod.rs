@@ -18,8 +18,7 @@ use wakeline_types::sync::{LockRank, RankedGuard, RankedMutex};
 use wakeline_types::{CommitNo, Error, Lsn, Oid, Result, SqlState, Timestamp, Xid};
 use wakeline_wal::{Chunk, Commit, Header, Payload, Prepare, Record, Wal};
 
-pub use self::bodies::RosterRecord;
-pub(crate) use self::bodies::decode_slot_changes;
+pub use self::bodies::{RosterRecord, decode_slot_changes};
 pub use self::counters::Counters;
 pub(crate) use self::state::LogState;
 pub use self::state::{OriginProgress, PreparedTransaction};
@@ -234,6 +233,13 @@ impl Log {
                 (Some(Object::Sequence(old)), Some(Object::Sequence(new)))
                     if old.counter == new.counter => {}
                 (Some(Object::Sequence(old)), _) => post_commit.dropped_counters.push(old.counter),
+                (_, Some(Object::Subscription(new))) if new.options.relay => {
+                    let now = state.last_commit_time.unwrap_or_default();
+                    state.relays.entry(new.database).or_insert(now);
+                }
+                (Some(Object::Subscription(old)), _) if old.options.relay => {
+                    state.relays.remove(&old.database);
+                }
                 _ => {}
             }
             if object.is_none() {
@@ -243,6 +249,7 @@ impl Log {
         }
         for dropped in &post_commit.dropped_databases {
             state.failover_slots.retain(|_, slot| slot.database() != Some(*dropped));
+            state.relays.remove(dropped);
         }
         post_commit
     }

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use wakeline_feedback::{Ledger, SyncConfig, SyncWait};
+use wakeline_history::{Clock, Entry, Index, LatestTimes, Uploaded};
 use wakeline_slots::{SlotChange, SlotName, SlotState};
 use wakeline_store::{Class, Scope};
 use wakeline_types::{CommitNo, Lsn, Oid, Origin, Timestamp, Xid};
-use wakeline_wal::{Chunk, Header, Prepare, Record, Tip};
+use wakeline_wal::{Chunk, Commit, Header, Prepare, Record, Tip};
 
 use super::bodies::RosterRecord;
 
@@ -50,6 +51,16 @@ pub(crate) struct LogState {
     pub roster: Option<Arc<RosterRecord>>,
     #[serde(default)]
     pub roster_end: Lsn,
+    #[serde(default)]
+    pub latest: LatestTimes,
+    #[serde(default)]
+    pub history: Index,
+    /// The last [`Record::Uploaded`].
+    #[serde(default)]
+    pub uploaded: Option<Uploaded>,
+    /// For each database that relays a source, the time after which it has all the source's commits.
+    #[serde(default)]
+    pub relays: BTreeMap<Oid, Timestamp>,
 }
 
 /// How far the transactions of a replication origin have been applied.
@@ -90,6 +101,15 @@ impl LogState {
         self.open.values().copied().fold(self.end, Lsn::min)
     }
 
+    /// The entry of history for `position`, which is where the next record starts.
+    pub fn entry_at(&self, position: Lsn) -> Entry {
+        let restart = self.open.values().copied().fold(position, Lsn::min);
+        let mut latest = self.latest;
+        // A checkpoint of the first release has only the last commit's time.
+        latest.note_commit(self.last_commit_time.unwrap_or_default(), None);
+        Entry { position, restart, last_commit: self.last_commit, latest }
+    }
+
     /// The restart positions of the failover slots that are valid.
     pub fn slot_restarts(&self) -> impl Iterator<Item = Lsn> {
         self.failover_slots.values().filter_map(|slot| slot.restart_lsn)
@@ -126,12 +146,16 @@ impl LogState {
     /// Applies what a record says in its trailer. The caller applies the record's body.
     pub fn apply(&mut self, header: &Header, record: &Record) {
         self.advance_to(header.tip());
+        if self.history.is_due(header.start) {
+            self.history.add(self.entry_at(header.start));
+        }
         match *record {
             Record::Startup { logical, .. } => {
                 self.abort_open();
                 self.logical = logical;
                 if !logical {
                     self.last_start_below_logical = header.start;
+                    self.history = Index::default();
                 }
             }
             Record::Chunk(Chunk { xid, .. }) => {
@@ -141,7 +165,7 @@ impl LogState {
                 self.close(commit.xid);
                 self.note_work(commit.origin.as_ref());
                 self.last_commit = commit.number;
-                self.last_commit_time = Some(commit.time);
+                self.note_time(commit);
             }
             Record::Prepare(ref prepare) => {
                 self.add_prepared(header.start, prepare);
@@ -158,6 +182,8 @@ impl LogState {
             }
             Record::RestorePoint => self.note_work(None),
             Record::Archived { before } => self.archived = before,
+            Record::History(kept) => self.history.keep(kept, self.entry_at(header.start)),
+            Record::Uploaded(uploaded) => self.uploaded = Some(uploaded),
             Record::Horizon { database, rows, catalog } => {
                 self.ledger.advance(Scope { database, class: Class::Rows }, rows);
                 self.ledger.advance(Scope { database, class: Class::Catalog }, catalog);
@@ -196,6 +222,15 @@ impl LogState {
     /// Forgets the open transactions, except those that are prepared.
     pub fn abort_open(&mut self) {
         self.open.retain(|xid, _| self.prepared.contains_key(xid));
+    }
+
+    fn note_time(&mut self, Commit { database, time, origin, .. }: &Commit) {
+        self.last_commit_time = Some(*time);
+        self.latest.note_commit(*time, origin.as_ref());
+        // A relay that the first release made is known only by its commits.
+        if let Some(at_source) = Clock::Source.time_of(*time, origin.as_ref()) {
+            self.relays.entry(*database).or_insert(at_source);
+        }
     }
 
     fn close(&mut self, xid: Xid) {

@@ -248,6 +248,7 @@ impl Replayer {
             }
             Record::Startup { .. } => self.post_apply.after_startup()?,
             Record::Horizon { .. } => self.positions.notifiers().horizon.notify(),
+            Record::Uploaded(uploaded) => self.slots.note_archived(uploaded.span()),
             Record::Slots if self.changes_slots => self.slots.replay(slot_changes),
             _ => {}
         }

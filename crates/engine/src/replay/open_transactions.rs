@@ -71,6 +71,8 @@ impl OpenTransactions {
             | Record::Message { .. }
             | Record::RestorePoint
             | Record::Archived { .. }
+            | Record::History(_)
+            | Record::Uploaded(_)
             | Record::Slots
             | Record::Roster
             | Record::Guards { .. } => {}

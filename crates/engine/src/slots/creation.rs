@@ -112,6 +112,7 @@ impl Connection {
                 two_phase_at: None,
                 created_at: Lsn::ZERO,
                 was_opened: false,
+                rewinds: 0,
             }),
             restart_lsn: Some(Lsn::ZERO),
             holds: Holds::catalog(provisional),
@@ -184,7 +185,7 @@ impl Connection {
 
     /// Waits until the primary keeps the catalog for this node, and its earlier horizons have been
     /// replayed here. Returns false after a promotion, since the answer may be from a lost branch.
-    fn reserve_upstream(&self, catalog_xmin: CommitNo) -> Result<bool> {
+    pub(super) fn reserve_upstream(&self, catalog_xmin: CommitNo) -> Result<bool> {
         let (engine, backend) = (self.engine(), self.backend());
         let timeline = engine.wal().segments().timeline();
         let ticket = engine.horizons().ask_reservation();

@@ -3,6 +3,7 @@
 
 mod creation;
 mod relay_copies;
+mod rewind;
 mod snapshot;
 mod usage;
 

@@ -116,6 +116,11 @@ impl Connection {
         };
         let leased = proxy.lease(self.backend(), &ours);
         let (lease, mut theirs) = leased.map_err(|error| explain_refused_lease(name, error))?;
+        if theirs.rewinds() != ours.rewinds() {
+            drop((lease, slot));
+            self.await_replay_of_rewind(name, theirs.rewinds())?;
+            return self.use_slot(name, advance);
+        }
         let confirmed_above =
             theirs.logical.as_ref().map_or(Lsn::ZERO, |logical| logical.confirmed_flush);
         // The primary's positions are taken only if they are in this node's log. A promotion here
@@ -168,8 +173,12 @@ impl Connection {
             }
         }
         let exists = engine.slots().get(name).is_ok_and(|slot| slot.state.is_failover());
-        let should_exist = matches!(command.action, SlotAction::Create { .. });
-        Ok(command.repeat && exists == should_exist)
+        let seems_done = match command.action {
+            SlotAction::Create { .. } => exists,
+            SlotAction::Drop { .. } => !exists,
+            SlotAction::Rewind { .. } => false,
+        };
+        Ok(command.repeat && seems_done)
     }
 
     /// Waits until `position` has been replayed. Returns false if this node leaves `timeline` first.

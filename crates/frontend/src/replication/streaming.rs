@@ -35,7 +35,7 @@ pub(super) fn stream(
             let mut stream = LogicalStream::open(connection, sender, slot, *start)?;
             let options = &stream.take_options(options)?;
             let mut plugin = open_plugin(stream.plugin(), options, session.style().clone())?;
-            plugin.attach(connection)?;
+            plugin.attach(connection, slot)?;
             if let Some(warning) = stream.warning() {
                 port.outbox.report(&warning);
             }

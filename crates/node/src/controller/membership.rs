@@ -48,6 +48,7 @@ impl Controller {
         }
         let founder = self.as_founder(&joiner.primary);
         let with_joiner = |members: &Members| {
+            self.join_order.lock().admit(&joiner.member.address, joiner.sent, world::now())?;
             let first = Members::from_iter([founder.clone()]);
             let members = if members.is_empty() { &first } else { members };
             members.with(joiner.member.clone(), &self.connected())

@@ -31,7 +31,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use wakeline_election::{Envelope, Event};
 use wakeline_engine::{Engine, Running};
-use wakeline_peers::{Address, ClusterKey, NodeId, PeerRequest, PeerState};
+use wakeline_peers::{Address, ClusterKey, JoinOrder, NodeId, PeerRequest, PeerState};
 use wakeline_proto::SwitchoverResponse;
 use wakeline_rpc::{Joiner, PromotionKind, Roles};
 use wakeline_settings::ConnInfo;
@@ -72,6 +72,7 @@ pub(crate) struct Controller {
     group: Mutex<Option<Arc<Group>>>,
     /// Held by a promotion that stops the elections, until it has started them again.
     leaving_elections: Mutex<()>,
+    join_order: Mutex<JoinOrder>,
     role: RankedMutex<RoleSlot>,
     /// The standby role owns its receiver. This handle is for status queries, which must not wait
     /// for a change of role.
@@ -88,6 +89,7 @@ impl Controller {
             this: this.clone(),
             group: Mutex::default(),
             leaving_elections: Mutex::default(),
+            join_order: Mutex::default(),
             node,
             peers,
             greeter: Arc::default(),

@@ -1,11 +1,12 @@
-//! Filling an empty directory with a base backup.
+//! Filling an empty directory with a base backup, from a server or from an archive.
 
 use std::path::Path;
 
 use tokio::runtime::Handle;
 use wakeline_engine::{Role, control};
-use wakeline_settings::{Config, ConnInfo};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_repository::Restored;
+use wakeline_settings::{ArchiveUrl, Config, ConnInfo};
+use wakeline_types::{Error, Result, SqlState, Timestamp};
 use wakeline_walreceiver::BackupDownload;
 
 use super::{DataDirectory, new_slot_name};
@@ -37,15 +38,38 @@ pub fn base_backup(
     purpose: &BackupUse,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<()> {
-    let directory = DataDirectory::lock(directory)?;
-    if directory.has(control::FILE) || !directory.is_vacant()? {
-        let message = format!("directory \"{}\" already holds a cluster", directory.path.display());
-        return Err(Error::new(SqlState::DUPLICATE_OBJECT, message).hint("Name an empty one."));
-    }
-    directory.fill_from(runtime, source, purpose, progress)
+    DataDirectory::lock_vacant(directory)?.fill_from(runtime, source, purpose, progress)
+}
+
+/// Makes a directory that is empty or missing the cluster that `archive` had at the time `target`, or
+/// last. `progress` hears which part is being fetched, and its bytes: done, and in all.
+pub fn restore(
+    directory: &Path,
+    archive: &ArchiveUrl,
+    target: Option<Timestamp>,
+    progress: &mut dyn FnMut(&'static str, u64, u64),
+) -> Result<Restored> {
+    let directory = DataDirectory::lock_vacant(directory)?;
+    directory.fill(|| {
+        let restored = wakeline_repository::restore(archive, &directory.path, target, progress)?;
+        // The archive stays the original's, which may still be running.
+        directory.adopt_config()?.alter_system("archive_url", Some(""))?;
+        wakeline_backup::finish(&directory.path)?;
+        Ok(restored)
+    })
 }
 
 impl DataDirectory {
+    fn lock_vacant(path: &Path) -> Result<DataDirectory> {
+        let directory = DataDirectory::lock(path)?;
+        if directory.has(control::FILE) || !directory.is_vacant()? {
+            let path = directory.path.display();
+            let message = format!("directory \"{path}\" already holds a cluster");
+            return Err(Error::new(SqlState::DUPLICATE_OBJECT, message).hint("Name an empty one."));
+        }
+        Ok(directory)
+    }
+
     /// Loads the settings that a backup has brought, without the address of the backup's source.
     fn adopt_config(&self) -> Result<Config> {
         let config = Config::load(&self.path, &[])?;

@@ -80,7 +80,7 @@ fn serve(running: &Running, connection: &Connection, socket: &Socket<Request>) -
     let mut stream = LogicalStream::open(connection, &sender, &slot, start)?;
     let options = stream.take_options(&options)?;
     let mut plugin = open_plugin(stream.plugin(), &options, Style::default())?;
-    plugin.attach(connection)?;
+    plugin.attach(connection, &slot)?;
     socket.send(Reply::Started);
     stream
         .run(&mut PluginTransport { plugin, transport: &mut Server { socket, backend } })

@@ -1,4 +1,4 @@
-//! Creating, copying, advancing and dropping replication slots.
+//! Creating, copying, advancing, rewinding and dropping replication slots.
 
 use wakeline_decode::{advance_slot, copy_logical_slot, create_slot};
 use wakeline_engine::NewSlot;
@@ -50,6 +50,16 @@ pub(super) const SLOTS: Section = &[
         upto_lsn pg_lsn) -> (slot_name name, end_lsn pg_lsn), volatile", |context, v| {
         let end = advance_slot(&context.connection, v[0].as_text()?, v[1].as_lsn()?)?;
         Ok(record([v[0].clone(), end.into()]))
+    }),
+    ("wakeline_rewind_slot(slot_name name,
+        lsn pg_lsn) -> (slot_name name, lsn pg_lsn), volatile", |context, v| {
+        context.connection.rewind_slot(v[0].as_text()?, v[1].as_lsn()?)?;
+        Ok(record([v[0].clone(), v[1].clone()]))
+    }),
+    ("wakeline_lsn_at(timestamptz) -> pg_lsn, volatile", |context, v| {
+        let (database, backend) = (context.connection.database(), context.connection.backend());
+        let position = context.engine.history().position_at(v[0].as_timestamp()?, database, backend)?;
+        Ok(position.into())
     }),
     ("pg_drop_replication_slot(name) -> void, volatile", |context, v| {
         context.connection.drop_slot(v[0].as_text()?, false)?;

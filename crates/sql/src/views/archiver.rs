@@ -1,4 +1,4 @@
-//! What the archiver has done since start-up.
+//! What the archiver has done since start-up, and how far history and the archive reach.
 
 use wakeline_engine::Tally;
 
@@ -13,6 +13,18 @@ pub const ARCHIVER: Entry = (
     |context| {
         let all = context.engine.archiving().statistics().clone();
         Ok(vec![[columns(all.archived), columns(all.failed), row![all.since]].concat()])
+    },
+);
+
+pub const HISTORY: Entry = (
+    "wakeline_history",
+    "oldest_lsn pg_lsn, oldest_time timestamptz, archived_lsn pg_lsn,
+     newest_backup_time timestamptz",
+    |context| {
+        let history = context.engine.history();
+        let extent = history.extent(context.connection.database());
+        let backup = history.uploaded().and_then(|uploaded| uploaded.newest_backup);
+        Ok(vec![row![extent.oldest_position, extent.oldest_time, history.archived_end(), backup]])
     },
 );
 

@@ -52,6 +52,7 @@ const ENTRIES: &[Entry] = &[
     activity::ACTIVITY,
     activity::CONFLICTS,
     archiver::ARCHIVER,
+    archiver::HISTORY,
     catalog::DATABASES,
     catalog::ROLE_SETTINGS,
     catalog::SETTINGS,
