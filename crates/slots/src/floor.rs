@@ -6,10 +6,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use wakeline_types::{Backend, Lsn};
+use wakeline_types::{Backend, Lsn, Result};
 
 use crate::table::{Slot, Table};
-use crate::{Offloaded, Slots, errors};
+use crate::{Invalidation, Offloaded, SlotStatus, Slots, errors};
 
 pub(crate) struct Hold {
     from: Lsn,
@@ -38,6 +38,16 @@ impl Slots {
     /// Notes which log the archive has.
     pub fn note_archived(&self, archived: Range<Lsn>) {
         self.table.lock().archived = archived;
+    }
+
+    /// Invalidates this node's own slots whose log is neither on disk nor in the archive any more. The
+    /// primary prunes the archive, and does not know of every slot that a standby has.
+    pub fn invalidate_unreadable(&self) -> Result<()> {
+        let oldest = self.readable_from();
+        let is_unreadable = |slot: &SlotStatus| {
+            !slot.state.is_failover() && slot.state.restart_lsn.is_some_and(|it| it < oldest)
+        };
+        self.invalidate(Invalidation::WalRemoved, is_unreadable).map(drop)
     }
 
     /// Keeps all the log that is still on disk, until the hold is raised or dropped.

@@ -248,7 +248,10 @@ impl Replayer {
             }
             Record::Startup { .. } => self.post_apply.after_startup()?,
             Record::Horizon { .. } => self.positions.notifiers().horizon.notify(),
-            Record::Uploaded(uploaded) => self.slots.note_archived(uploaded.span()),
+            Record::Uploaded(uploaded) => {
+                self.slots.note_archived(uploaded.span());
+                self.slots.invalidate_unreadable()?;
+            }
             Record::Slots if self.changes_slots => self.slots.replay(slot_changes),
             _ => {}
         }
