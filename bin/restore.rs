@@ -17,7 +17,7 @@ Examples:
 
 It needs no running server. S3's credentials come from AWS_ACCESS_KEY_ID and
 AWS_SECRET_ACCESS_KEY. The result starts as the primary of a cluster of its own, and does
-not write to the archive that it came from.")]
+not write to the archive that it came from. Its subscriptions start disabled.")]
 pub struct Arguments {
     /// Where to put the node. It must be empty or absent
     #[arg(short = 'D', long = "pgdata", value_name = "DIR")]

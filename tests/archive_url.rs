@@ -209,11 +209,13 @@ fn pruning_keeps_what_a_slot_or_the_newest_backup_needs() {
     assert_eq!(primary.pending_notes("stalled"), [inserted(1, "one")]);
 
     primary.sql("SELECT pg_drop_replication_slot('stalled')");
+    // A backup keeps the log of its slots, so a newer one must take its place.
+    primary.insert(9, "nine");
     wait_until("the slot's log to go", || !needed_block.exists());
     primary.set("archive_retention", "7d");
     primary.insert(2, "two");
     primary.wait_for_archive();
-    assert_eq!(archive.restored(&[]).ids(), "1 2");
+    assert_eq!(archive.restored(&[]).ids(), "1 2 9");
 }
 
 #[test]
@@ -239,6 +241,72 @@ fn a_forgotten_or_mistyped_url_costs_no_slot() {
     offload(&primary);
     assert_eq!(primary.pending_notes("stalled"), [inserted(1, "one")]);
     archive.check().succeeds();
+}
+
+#[test]
+fn a_mistyped_url_costs_no_slot_of_a_standby() {
+    let archive = Archive::new();
+    let primary = archive.primary();
+    let standby = primary.standby();
+    standby.sql("SELECT pg_create_logical_replication_slot('local', 'test_decoding')");
+    primary.insert(1, "one");
+    offload(&primary);
+
+    primary.set("archive_url", &format!("{}-typo", archive.url()));
+    wait_for_warning(&primary, "lacks log that a slot of a standby needs");
+    primary.set("archive_url", &archive.url());
+    offload(&primary);
+    assert_eq!(standby.pending_notes("local"), [inserted(1, "one")]);
+}
+
+#[test]
+fn a_restore_to_a_time_undoes_what_was_done_to_slots_since() {
+    let archive = Archive::new();
+    let mut primary = archive.primary();
+    primary.create_slot("feed");
+    primary.insert(1, "one");
+    let before_the_mistake = primary.moment();
+    primary.sql("SELECT pg_drop_replication_slot('feed')");
+    primary.insert(2, "two");
+    primary.stop();
+
+    let restored = archive.restored(&["--to", &before_the_mistake]);
+    assert_eq!(restored.pending_notes("feed"), [inserted(1, "one")]);
+}
+
+#[test]
+fn a_restored_node_takes_writes_and_leaves_the_originals_subscription_alone() {
+    let archive = Archive::new();
+    let publisher = Node::primary();
+    publisher.sql("CREATE PUBLICATION nothing");
+    let mut original = Node::primary();
+    let connection = publisher.port.conninfo();
+    original
+        .sql(&format!("CREATE SUBSCRIPTION feed CONNECTION '{connection}' PUBLICATION nothing"));
+    let _standby = original.standby();
+    original.set("synchronous_standby_names", "*");
+    original.set("archive_url", &archive.url());
+    original.wait_for_archive();
+    original.stop();
+
+    let restored = archive.restored(&[]);
+    restored.insert(1, "one");
+    assert_eq!(restored.sql("SELECT subenabled FROM pg_subscription"), "f");
+}
+
+#[test]
+fn a_restore_falls_back_on_an_older_backup() {
+    let archive = Archive::new();
+    let mut primary = archive.primary();
+    let first_parts = archive.objects("parts");
+    primary.insert(1, "one");
+    primary.set("archive_retention", "8s");
+    wait_until("a second backup", || archive.objects("backups").len() == 2);
+    primary.stop();
+
+    let later_parts = archive.objects("parts").into_iter().filter(|it| !first_parts.contains(it));
+    later_parts.for_each(|part| fs::remove_file(part).unwrap());
+    assert_eq!(archive.restored(&[]).ids(), "1");
 }
 
 #[test]

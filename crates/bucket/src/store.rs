@@ -44,7 +44,9 @@ fn unusable(url: &ArchiveUrl, action: &str, failure: &dyn std::error::Error) -> 
     }
     let text = s3::without_secrets(&text).replace(char::is_control, " ");
     let hint = match url {
-        ArchiveUrl::Directory(_) => "Check that the directory is there, is writable and has room.",
+        ArchiveUrl::Directory(_) => {
+            "Check that the directory is there, and that this user may use it."
+        }
         ArchiveUrl::S3(_) => "Check the endpoint, the region, the bucket and the credentials.",
     };
     Error::new(SqlState::CANNOT_CONNECT_NOW, format!("could not {action} the archive at {url}"))

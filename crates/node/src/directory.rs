@@ -28,6 +28,9 @@ pub(crate) const PARTED: &str = "wakeline.parted";
 const PROMOTING: &str = "wakeline.promoting";
 /// Holds this node's id and its promise.
 pub(crate) const NODE_FILE: &str = "wakeline.node";
+/// Marks a directory that `wakeline restore` has filled, until its first start has cut its ties.
+pub(crate) const RESTORED: &str = "wakeline.restored";
+
 /// What the root of a new file system holds.
 const LOST_AND_FOUND: &str = "lost+found";
 

@@ -16,7 +16,7 @@ use wakeline_walsender::Shutdown;
 
 use crate::archiving::ArchiveWorkers;
 use crate::controller::{Controller, NodeParts};
-use crate::directory::DataDirectory;
+use crate::directory::{DataDirectory, RESTORED};
 use crate::peers::Peers;
 use crate::reload::Reloader;
 use crate::signals::{Request, Signals};
@@ -52,8 +52,12 @@ impl Node {
         engine.set_slot_proxy(Box::new(slot_proxy));
 
         let directory = Arc::new(directory);
-        let archive = Arc::new(ArchiveWorkers::start(&engine)?);
         let subscriber = Subscriber::new(engine.clone());
+        if directory.has(RESTORED) {
+            cut_ties_to_original(&engine, &subscriber)?;
+            directory.clear(RESTORED)?;
+        }
+        let archive = Arc::new(ArchiveWorkers::start(&engine)?);
         let reloader = Reloader { engine: engine.clone(), gate };
         let parts = NodeParts {
             directory: directory.clone(),
@@ -99,6 +103,22 @@ impl Node {
     pub fn outcome(&self) -> Result<()> {
         self.failure.lock().take().map_or(Ok(()), Err)
     }
+}
+
+/// Keeps a restored node from reading the slots and the archive of the cluster that it was restored from.
+fn cut_ties_to_original(engine: &Engine, subscriber: &Subscriber) -> Result<()> {
+    if engine.in_recovery() {
+        return Ok(());
+    }
+    engine.history().forget_archive()?;
+    for name in subscriber.disable_all()? {
+        tracing::warn!(
+            "subscription \"{}\" has been disabled, because its slot belongs to the original; if that is gone \
+             for good, use ALTER SUBSCRIPTION ... ENABLE",
+            name.escape_debug()
+        );
+    }
+    Ok(())
 }
 
 impl Watched for Node {

@@ -1,12 +1,13 @@
 //! Fills a directory with a backup and the log after it, so that it starts as a primary of that moment.
 
+use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use wakeline_settings::ArchiveUrl;
 use wakeline_slots::SlotChange;
 use wakeline_timeline::{History, SegmentNo, SegmentSize, history_file_name};
-use wakeline_types::disk::{Disk, OpenFile, OsDisk};
+use wakeline_types::disk::{self, Disk, OpenFile, OsDisk};
 use wakeline_types::{Error, IoContext, Lsn, Result, SqlState, Timestamp};
 use wakeline_value::{Style, Value};
 use wakeline_wal::{Record, STAGING_PREFIX, Scanner};
@@ -45,19 +46,40 @@ pub fn restore(
     let mut backups = repository.backups(|damage| warnings.push(damage))?;
     let mut log = LogStream::open(repository.clone())?;
     backups.retain(|backup| backup.lies_on(&log.history));
-    let backup = choose(&backups, target, url)?;
-    wakeline_backup::unpack(BackupReader::new(&repository, backup, progress), directory)?;
+    let own_files = disk::list_directory(directory)?;
+    let backup = loop {
+        let backup = choose(&backups, target, url)?;
+        let mut reader = BackupReader::new(&repository, backup, progress);
+        let Err(failure) = wakeline_backup::unpack(&mut reader, directory) else { break backup };
+        backups.retain(|other| other.id != backup.id);
+        if !reader.is_damaged || choose(&backups, target, url).is_err() {
+            return Err(failure);
+        }
+        warnings.push(failure.hint("An older backup was used instead."));
+        remove_all_but(&own_files, directory)?;
+    };
 
     let mut files = SegmentFiles::new(directory, log.segment_size);
     let ending = fetch_log(&mut log, &mut files, backup, target, progress)?;
     let first = log.segment_size.round_down(backup.start);
     if !fetch_older_log(&mut log, &mut files, ending.slots_from..first, progress)? {
-        let message = "the archive no longer has all the log that the slots needed at that time";
+        let message = "the archive no longer has all the log that the slots needed at that time, so the \
+                       first start will invalidate some, and name them";
         warnings.push(Error::new(SqlState::WARNING, message));
     }
     let timeline = log.history.timeline_at(ending.end.back(1));
     files.finish(log.history.ancestor(timeline).as_ref().unwrap_or(&log.history), ending.end)?;
     Ok(Restored { end: ending.end, last_commit_time: ending.last_commit_time, warnings })
+}
+
+fn remove_all_but(kept: &[String], directory: &Path) -> Result<()> {
+    for name in disk::list_directory(directory)?.iter().filter(|name| !kept.contains(name)) {
+        let path = directory.join(name);
+        let removed =
+            if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
+        removed.on("remove", &path)?;
+    }
+    Ok(())
 }
 
 fn choose(
@@ -87,6 +109,8 @@ pub(crate) struct BackupReader<'a> {
     next_number: u32,
     next: Option<Job<Vec<u8>>>,
     done_bytes: u64,
+    /// Whether a part has turned out to be missing or damaged.
+    is_damaged: bool,
 }
 
 impl<'a> BackupReader<'a> {
@@ -104,6 +128,7 @@ impl<'a> BackupReader<'a> {
             next_number: 0,
             next: None,
             done_bytes: 0,
+            is_damaged: false,
         }
     }
 
@@ -123,7 +148,10 @@ impl<'a> BackupReader<'a> {
         }
         let following = self.start_fetch()?;
         let Some(fetch) = std::mem::replace(&mut self.next, following) else { return Ok(None) };
-        let part = fetch.wait(None)?;
+        let part = fetch.wait(None).inspect_err(|cause| {
+            self.is_damaged =
+                [SqlState::UNDEFINED_FILE, SqlState::DATA_CORRUPTED].contains(&cause.code);
+        })?;
         self.done_bytes += part.len() as u64;
         (self.progress)("base backup", self.done_bytes, self.backup.bytes);
         Ok(Some(part))
@@ -163,6 +191,7 @@ fn fetch_log(
     };
     let mut scanner = Scanner::new(log.system, backup.start);
     let mut position = first;
+    let mut last_commit_end = backup.end;
     while let Some(bytes) = log.read(position)? {
         files.write(position, &bytes)?;
         let before_start = backup.start.bytes_since(position) as usize;
@@ -172,9 +201,13 @@ fn fetch_log(
         while let Some((header, record, body)) = scanner.next_record()? {
             match record {
                 Record::Commit(commit) if target.is_some_and(|target| commit.time > target) => {
-                    return Ok(ending);
+                    // Only commits have a time, so whatever follows the last may be later than the target.
+                    return Ok(Ending { end: last_commit_end, ..ending });
                 }
-                Record::Commit(commit) => ending.last_commit_time = commit.time,
+                Record::Commit(commit) => {
+                    ending.last_commit_time = commit.time;
+                    last_commit_end = last_commit_end.max(header.end());
+                }
                 Record::Slots => ending.slots_from = ending.slots_from.min(oldest_restart(body)?),
                 _ => {}
             }

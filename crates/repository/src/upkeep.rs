@@ -17,6 +17,7 @@ use crate::uploader::{BACKOFF, Shared, Term, report};
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// A shorter retention than four days gets this many backups in its span, in place of one a day.
 const BACKUPS_IN_RETENTION: u32 = 4;
+const LISTING_INTERVAL: Duration = Duration::from_secs(10 * 60);
 const ROUND_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) fn start(
@@ -70,12 +71,18 @@ impl Upkeep {
         let engine = self.engine.clone();
         let _settings = engine.config().changed().subscribe(self.backend.latch());
         let mut backoff = BACKOFF;
+        let mut listed_at = world::now();
         loop {
             let retention = engine.config().current().archive_retention;
             let backup_interval = (retention / BACKUPS_IN_RETENTION).min(DAY);
             let failure = self.round(retention, backup_interval).err();
             self.backend.check()?;
             let mut pause = backup_interval.min(ROUND_INTERVAL);
+            // A failed request may have been carried out, and an operator may have removed objects.
+            if failure.is_some() || world::now() >= listed_at + LISTING_INTERVAL {
+                self.backups = None;
+                listed_at = world::now();
+            }
             match failure {
                 Some(_) => pause = backoff.next_pause(pause),
                 None => backoff.reset(),
@@ -146,7 +153,10 @@ impl Upkeep {
         let Some(oldest) = oldest_needed(&backups, since) else { return Ok(()) };
         let history = self.engine.history();
         let size = self.engine.wal().segments().size();
-        let wanted = size.round_down(oldest.start.min(history.need_since(since)));
+        // A restore brings back the slots of its backup, which need their log.
+        let kept = backups.iter().filter(|backup| backup.finished >= oldest.finished);
+        let for_backups = kept.map(|backup| backup.slots_from).fold(oldest.start, Lsn::min);
+        let wanted = size.round_down(for_backups.min(history.need_since(since)));
         history.release_archive_before(self.term.history.timeline(), wanted);
         let before = wanted.min(history.archived_span().start);
         if before > self.pruned_before && self.condemned.is_none() {

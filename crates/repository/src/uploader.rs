@@ -213,6 +213,12 @@ impl Session {
         let segments = engine.wal().segments();
         let held = survey.confirm(history.archived_span(), segments.oldest());
         require_log_of_slots(engine, &term.url, held.start)?;
+        if held.start > history.archived_span().start {
+            let (url, start) = (&term.url, held.start);
+            tracing::warn!(
+                "the archive at {url} lacks the log before {start}, so that history is given up"
+            );
+        }
         history.change_uploaded(term.history.timeline(), |uploaded| {
             uploaded.newest_backup.take_if(|_| held.start > uploaded.from);
             (uploaded.from, uploaded.to) = (held.start, held.end);
@@ -314,10 +320,13 @@ fn require_log_of_slots(engine: &Engine, url: &ArchiveUrl, held_from: Lsn) -> Re
         engine.slots().readable_from()..held_from.min(engine.wal().segments().oldest());
     let is_stranded = |restart: Lsn| needed_in_archive.contains(&restart);
     let mut slots = engine.slots().list().into_iter().map(|slot| slot.state);
-    let Some(slot) = slots.find(|slot| slot.restart_lsn.is_some_and(is_stranded)) else {
-        return Ok(());
+    let standbys_need = engine.history().need_of_standbys().max(needed_in_archive.start);
+    let slot = match slots.find(|slot| slot.restart_lsn.is_some_and(is_stranded)) {
+        Some(slot) => format!("slot \"{}\"", slot.name),
+        None if is_stranded(standbys_need) => "a slot of a standby".to_owned(),
+        None => return Ok(()),
     };
-    let message = format!("the archive at {url} lacks log that slot \"{}\" needs", slot.name);
+    let message = format!("the archive at {url} lacks log that {slot} needs");
     Err(wrong_archive(message)
         .hint("Correct archive_url, or copy the earlier archive there, or drop the slot."))
 }

@@ -33,7 +33,12 @@ fn invalid(why: impl std::fmt::Display, hint: &str) -> Error {
 }
 
 fn parse_without_credentials(text: &str, hint: &str) -> Result<Url> {
-    let url = Url::parse(text).map_err(|cause| invalid(cause, hint))?;
+    let url = Url::parse(text).map_err(|cause| match cause {
+        url::ParseError::RelativeUrlWithoutBase => {
+            invalid("it does not begin with file:// or s3://", hint)
+        }
+        cause => invalid(cause, hint),
+    })?;
     if !url.username().is_empty() || url.password().is_some() {
         let hint = "Put them in the environment, as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.";
         return Err(invalid("it must not hold credentials", hint));

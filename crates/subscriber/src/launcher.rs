@@ -111,7 +111,8 @@ impl Subscriber {
         disabled
     }
 
-    fn disable_all(&self) -> Result<Vec<String>> {
+    /// Returns the names of the subscriptions that were enabled.
+    pub fn disable_all(&self) -> Result<Vec<String>> {
         let backend = unlisted_backend();
         let mut enabled = self.engine.current_catalog().subscriptions();
         enabled.retain(|subscription| subscription.enabled);

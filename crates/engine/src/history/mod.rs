@@ -95,6 +95,12 @@ impl HistoryKeeper {
         };
         let present = appender.entry_at(appender.end);
         let kept = appender.history.plan(wanted, self.readable_from(), present);
+        if let Some(given_up) = appender.history.kept().filter(|_| kept.is_none()) {
+            tracing::warn!(
+                "the history since {} is given up, because neither history_retention nor archive_url is set",
+                given_up.from
+            );
+        }
         if kept != appender.history.kept() {
             appender.append(&Record::History(kept));
         }

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use wakeline_history::{Clock, Uploaded};
-use wakeline_slots::Audience;
+use wakeline_slots::{Audience, Invalidation, SlotStatus};
 use wakeline_types::sync::MutexGuard;
-use wakeline_types::{Error, Lsn, Oid, TimelineId, Timestamp};
+use wakeline_types::{Error, Lsn, Oid, Result, TimelineId, Timestamp};
 
 use super::HistoryKeeper;
 
@@ -58,17 +58,34 @@ impl HistoryKeeper {
         }
     }
 
-    /// Where the log begins that decodes the commits from `time` on, and that the standbys' own slots
-    /// need. Those slots are known here only by the catalog that they hold.
+    /// Where the log begins that decodes the commits from `time` on, and that the standbys' own slots need.
     pub fn need_since(&self, time: Timestamp) -> Lsn {
-        let any_database = Oid::default();
-        let standbys = self.slots.holds(Audience::Cluster(any_database)).and(self.senders.holds());
+        let for_standbys = self.need_of_standbys();
         let state = self.log.state();
         let recent = state.history.before_time(time, Clock::Local).or(state.history.oldest());
-        let for_standbys = standbys.catalog_xmin.map_or(Lsn::MAX, |commit| {
-            state.history.before_commit(commit).map_or(Lsn::ZERO, |entry| entry.restart)
-        });
         recent.map_or(Lsn::MAX, |entry| entry.restart).min(for_standbys)
+    }
+
+    /// Where the log begins that the standbys' own slots need. Those are known here only by the catalog
+    /// that they hold.
+    pub fn need_of_standbys(&self) -> Lsn {
+        let any_database = Oid::default();
+        let standbys = self.slots.holds(Audience::Cluster(any_database)).and(self.senders.holds());
+        standbys.catalog_xmin.map_or(Lsn::MAX, |commit| {
+            self.log.state().history.before_commit(commit).map_or(Lsn::ZERO, |entry| entry.restart)
+        })
+    }
+
+    /// On a restored primary, logs that no log is in an archive, and invalidates the slots that lack theirs.
+    pub fn forget_archive(&self) -> Result<()> {
+        let oldest = self.wal.segments().oldest();
+        let Some(mut appender) = self.log.appender_if_primary() else { return Ok(()) };
+        let nothing = Uploaded { from: oldest, to: oldest, is_active: false, newest_backup: None };
+        self.log_uploaded(&mut appender, nothing);
+        drop(appender);
+        let lacks_log = |slot: &SlotStatus| slot.state.restart_lsn.is_some_and(|it| it < oldest);
+        self.slots.invalidate(Invalidation::WalRemoved, lacks_log)?;
+        self.wal.wait_for_flush(self.wal.tip().end)
     }
 
     /// Lets go of the archived log before `wanted`, as far as slots allow. It may be removed once the log

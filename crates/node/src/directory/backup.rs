@@ -9,7 +9,7 @@ use wakeline_settings::{ArchiveUrl, Config, ConnInfo};
 use wakeline_types::{Error, Result, SqlState, Timestamp};
 use wakeline_walreceiver::BackupDownload;
 
-use super::{DataDirectory, new_slot_name};
+use super::{DataDirectory, RESTORED, new_slot_name};
 
 pub enum BackupUse {
     /// Started, it is a primary.
@@ -51,9 +51,23 @@ pub fn restore(
 ) -> Result<Restored> {
     let directory = DataDirectory::lock_vacant(directory)?;
     directory.fill(|| {
-        let restored = wakeline_repository::restore(archive, &directory.path, target, progress)?;
-        // The archive stays the original's, which may still be running.
-        directory.adopt_config()?.alter_system("archive_url", Some(""))?;
+        let mut restored =
+            wakeline_repository::restore(archive, &directory.path, target, progress)?;
+        // The archives and the standbys stay the original's, which may still be running.
+        let config = directory.adopt_config()?;
+        let settings = config.current();
+        config.alter_system("archive_url", Some(""))?;
+        for (name, is_set) in [
+            ("archive_command", !settings.archive_command.is_empty()),
+            ("synchronous_standby_names", settings.synchronous_standbys().is_some()),
+        ] {
+            if is_set {
+                config.alter_system(name, Some(""))?;
+                let message = format!("{name} has been cleared, because it was the original's");
+                restored.warnings.push(Error::new(SqlState::WARNING, message));
+            }
+        }
+        directory.mark(RESTORED)?;
         wakeline_backup::finish(&directory.path)?;
         Ok(restored)
     })
