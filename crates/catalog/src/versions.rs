@@ -1,5 +1,6 @@
 //! The versions of each object by id, with an index of every name and space that any version had.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
 use wakeline_types::Oid;
@@ -114,26 +115,77 @@ impl Handle {
 /// The versions of one object, in ascending order of stamp. `None` records a drop.
 pub(crate) type History = Vec<(u64, Option<Object>)>;
 
+/// A set of objects, ordered by when each was dropped. A lookup can then skip those that were gone by its
+/// time, of which an idle slot or a long history may keep any number.
+#[derive(Default)]
+struct Members(BTreeSet<(u64, Reverse<Oid>)>);
+
+/// Stands for the time at which an object that still exists is dropped.
+const NEVER: u64 = u64::MAX;
+
+impl Members {
+    fn add(&mut self, id: Oid) {
+        self.0.insert((NEVER, Reverse(id)));
+    }
+
+    fn note_drop(&mut self, id: Oid, stamp: u64) {
+        self.0.remove(&(NEVER, Reverse(id)));
+        self.0.insert((stamp, Reverse(id)));
+    }
+
+    fn not_dropped_before(&self, stamp: u64) -> impl Iterator<Item = Oid> + use<'_> {
+        self.0.range((stamp, Reverse(Oid(u32::MAX)))..).map(|(_, Reverse(id))| *id)
+    }
+}
+
+/// The objects that have ever had each handle, or been [related](Object::related) to each id. They are only
+/// candidates, which a lookup must check against the version that it sees.
+#[derive(Default)]
+struct Indexes {
+    all: Members,
+    handles: HashMap<Handle, Members>,
+    referrers: HashMap<Oid, Members>,
+}
+
+impl Indexes {
+    fn update(&mut self, object: &Object, mut change: impl FnMut(&mut Members)) {
+        change(&mut self.all);
+        for subject in object.related().into_iter().chain(other_subjects(object)) {
+            change(self.referrers.entry(subject).or_default());
+        }
+        for handle in Handle::all_of(object) {
+            change(self.handles.entry(handle).or_default());
+        }
+    }
+
+    /// Takes in the last version of `history`.
+    fn note_latest(&mut self, id: Oid, history: &[(u64, Option<Object>)]) {
+        match history.last() {
+            Some((_, Some(object))) => self.update(object, |members| members.add(id)),
+            Some((stamp, None)) => {
+                for object in history.iter().filter_map(|(_, object)| object.as_ref()) {
+                    self.update(object, |members| members.note_drop(id, *stamp));
+                }
+            }
+            None => {}
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Versions {
     pub objects: HashMap<Oid, History>,
-    /// The objects that have ever had each handle. A lookup must check each candidate against the
-    /// version that it sees.
-    handles: HashMap<Handle, Vec<Oid>>,
-    /// For each id, the objects that have ever been [related](Object::related) to it. These too
-    /// are only candidates.
-    referrers: Referrers,
+    indexes: Indexes,
 }
 
 /// No object has this id. The schemas of temporary objects are indexed under it.
 pub(crate) const TEMPORARY: Oid = Oid(0);
 
-type Referrers = HashMap<Oid, BTreeSet<Oid>>;
-
 impl Versions {
     pub fn push(&mut self, id: Oid, stamp: u64, object: Option<Object>) {
-        index(&mut self.handles, &mut self.referrers, object.iter());
-        self.objects.entry(id).or_default().push((stamp, object));
+        let history = self.objects.entry(id).or_default();
+        history.push((stamp, object));
+        self.indexes.note_latest(id, history);
     }
 
     /// The state of object `id` as of `stamp`. Returns `None` if no version is that old, and
@@ -145,23 +197,32 @@ impl Versions {
             .map(|(_, object)| object)
     }
 
-    /// The ids of the objects that have ever had `handle`, newest first.
-    pub fn candidates(&self, handle: &Handle) -> impl Iterator<Item = Oid> + use<'_> {
-        self.handles.get(handle).into_iter().flatten().rev().copied()
+    /// The objects that may exist at `stamp`.
+    pub fn ids(&self, stamp: u64) -> impl Iterator<Item = Oid> + use<'_> {
+        self.indexes.all.not_dropped_before(stamp)
     }
 
-    pub fn referrers(&self, subject: Oid) -> impl Iterator<Item = Oid> + use<'_> {
-        self.referrers.get(&subject).into_iter().flatten().copied()
+    /// The objects that may have `handle` at `stamp`.
+    pub fn candidates(&self, handle: &Handle, stamp: u64) -> impl Iterator<Item = Oid> + use<'_> {
+        self.indexes
+            .handles
+            .get(handle)
+            .into_iter()
+            .flat_map(move |it| it.not_dropped_before(stamp))
+    }
+
+    /// The objects that may be related to `subject` at `stamp`.
+    pub fn referrers(&self, subject: Oid, stamp: u64) -> impl Iterator<Item = Oid> + use<'_> {
+        let members = self.indexes.referrers.get(&subject);
+        members.into_iter().flat_map(move |it| it.not_dropped_before(stamp))
     }
 
     pub fn reindex(&mut self) {
-        self.handles.clear();
-        self.referrers.clear();
-        index(
-            &mut self.handles,
-            &mut self.referrers,
-            self.objects.values().flatten().filter_map(|(_, object)| object.as_ref()),
-        );
+        self.indexes = Indexes::default();
+        for (id, history) in &self.objects {
+            (1..=history.len())
+                .for_each(|length| self.indexes.note_latest(*id, &history[..length]));
+        }
     }
 }
 
@@ -176,23 +237,5 @@ fn other_subjects(object: &Object) -> Vec<Oid> {
             types.chain([mirror.subscription]).collect()
         }
         _ => Vec::new(),
-    }
-}
-
-fn index<'a>(
-    handles: &mut HashMap<Handle, Vec<Oid>>,
-    referrers: &mut Referrers,
-    objects: impl Iterator<Item = &'a Object>,
-) {
-    for object in objects {
-        for subject in object.related().into_iter().chain(other_subjects(object)) {
-            referrers.entry(subject).or_default().insert(object.id());
-        }
-        for handle in Handle::all_of(object) {
-            let ids = handles.entry(handle).or_default();
-            if ids.last() != Some(&object.id()) {
-                ids.push(object.id());
-            }
-        }
     }
 }

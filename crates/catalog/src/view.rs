@@ -11,6 +11,9 @@ use wakeline_value::Style;
 use crate::versions::{Handle, TEMPORARY, Versions};
 use crate::{Comment, Database, Object, Publication, Table};
 
+/// A draft is searched as of this stamp, which skips nothing, because a drop in it may have been undone.
+const ANY_STAMP: u64 = 0;
+
 #[derive(Default)]
 pub struct Catalog {
     versions: RwLock<Versions>,
@@ -123,8 +126,8 @@ impl View<'_> {
 
     pub fn find(&self, handle: Handle) -> Option<Object> {
         let shared = self.catalog.versions.read();
-        let drafted = self.draft.into_iter().flat_map(|draft| draft.candidates(&handle));
-        let mut candidates = drafted.chain(shared.candidates(&handle));
+        let drafted = self.draft.into_iter().flat_map(|draft| draft.candidates(&handle, ANY_STAMP));
+        let mut candidates = drafted.chain(shared.candidates(&handle, self.as_of.0));
         candidates.find_map(|id| self.resolve(&shared, id).filter(|object| handle.names(object)))
     }
 
@@ -184,9 +187,11 @@ impl View<'_> {
     /// The objects that are related to any of `subjects`, and perhaps some that once were.
     pub(crate) fn candidates<const N: usize>(&self, subjects: [Oid; N]) -> Vec<Object> {
         let shared = self.catalog.versions.read();
-        let ids: BTreeSet<Oid> = std::iter::once(&*shared)
-            .chain(self.draft)
-            .flat_map(|all| subjects.into_iter().flat_map(|subject| all.referrers(subject)))
+        let ids: BTreeSet<Oid> = std::iter::once((&*shared, self.as_of.0))
+            .chain(self.draft.zip(Some(ANY_STAMP)))
+            .flat_map(|(all, stamp)| {
+                subjects.into_iter().flat_map(move |it| all.referrers(it, stamp))
+            })
             .collect();
         ids.into_iter().filter_map(|id| self.resolve(&shared, id)).collect()
     }
@@ -224,7 +229,7 @@ impl View<'_> {
     pub fn objects(&self) -> Vec<Object> {
         let shared = self.catalog.versions.read();
         let drafted = self.draft.into_iter().flat_map(|draft| draft.objects.keys());
-        let ids: BTreeSet<Oid> = shared.objects.keys().chain(drafted).copied().collect();
+        let ids: BTreeSet<Oid> = shared.ids(self.as_of.0).chain(drafted.copied()).collect();
         ids.into_iter().filter_map(|id| self.resolve(&shared, id)).collect()
     }
 
