@@ -122,5 +122,5 @@ pub use txn::{
 };
 pub use wakeline_catalog::SUPERUSER;
 pub use wakeline_feedback::SyncWait;
-pub use wakeline_store::Direction;
+pub use wakeline_store::{Direction, Grant};
 pub use wakeline_wal::RowAction;

@@ -1,5 +1,5 @@
-//! The node's one memory budget for row data. Write sets, unfolded layers and the block cache share
-//! it. This module only keeps the accounts: its callers spill, wait and evict.
+//! The node's one memory budget for row data. Write sets, unfolded layers, the rows that queries
+//! hold and the block cache share it. This module only keeps the accounts: its callers spill, wait and evict.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,12 +19,18 @@ const CACHE_STEPS: usize = 32;
 pub(crate) struct Budget {
     total: usize,
     write_sets: AtomicUsize,
+    queries: AtomicUsize,
     cache: AtomicUsize,
 }
 
 impl Budget {
     pub fn new(total: usize) -> Arc<Budget> {
-        Arc::new(Budget { total, write_sets: 0.into(), cache: (total / 2).into() })
+        Arc::new(Budget {
+            total,
+            write_sets: 0.into(),
+            queries: 0.into(),
+            cache: (total / 2).into(),
+        })
     }
 
     /// Committed layers may take this much before commits wait for a checkpoint.
@@ -57,7 +63,9 @@ impl Budget {
     /// Gives the cache what the others leave, but from an eighth to half of the budget. Returns its
     /// new limit if that has changed.
     pub fn review_cache(&self, layers_bytes: usize) -> Option<usize> {
-        let used = layers_bytes + self.write_sets.load(Ordering::Relaxed);
+        let used = layers_bytes
+            + self.write_sets.load(Ordering::Relaxed)
+            + self.queries.load(Ordering::Relaxed);
         let step = self.total / CACHE_STEPS;
         let left = self.total.saturating_sub(used) / step * step;
         let limit = left.clamp(self.total / 8, self.total / 2);
@@ -96,6 +104,34 @@ impl Drop for Charge {
     }
 }
 
+/// The memory that one operator of a query has been granted. Dropping it gives that back.
+pub struct Grant {
+    budget: Arc<Budget>,
+    bytes: usize,
+}
+
+impl Grant {
+    pub(crate) fn new(budget: Arc<Budget>) -> Grant {
+        Grant { budget, bytes: 0 }
+    }
+
+    /// Raises the grant to `bytes`, unless queries would then have more than half of the budget.
+    pub fn raise_to(&mut self, bytes: usize) -> bool {
+        let more = bytes.saturating_sub(self.bytes);
+        let raise = |all: usize| Some(all + more).filter(|all| *all <= self.budget.total / 2);
+        let is_granted =
+            self.budget.queries.fetch_update(Ordering::Relaxed, Ordering::Relaxed, raise).is_ok();
+        self.bytes += if is_granted { more } else { 0 };
+        is_granted
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.budget.queries.fetch_sub(self.bytes, Ordering::Relaxed);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -110,6 +146,16 @@ mod tests {
         assert_eq!(budget.spill_limit(|| 1000 * SPILL_BYTES), SPILL_BYTES);
         drop(charges);
         assert_eq!(budget.spill_limit(|| 0), SPILL_BYTES);
+    }
+
+    #[test]
+    fn queries_share_half_of_the_budget() {
+        let budget = Budget::new(TOTAL);
+        let [mut first, mut second] = [(); 2].map(|()| Grant::new(budget.clone()));
+        assert!(first.raise_to(TOTAL / 3));
+        assert!(!second.raise_to(TOTAL / 3));
+        drop(first);
+        assert!(second.raise_to(TOTAL / 3));
     }
 
     #[test]

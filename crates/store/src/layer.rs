@@ -8,9 +8,10 @@ use std::cmp::Ordering;
 
 use smallvec::SmallVec;
 
-use crate::KeyRange;
 use crate::chains::{Chains, VersionNo};
+use crate::estimate::{Sorted, index_at};
 use crate::version::Entry;
+use crate::{KeyRange, Space, Version};
 
 const LEAF_KEYS: usize = if cfg!(test) { 4 } else { 256 };
 /// The estimated memory for each key. Leaves are between half full and full.
@@ -166,19 +167,26 @@ impl SortedVersions {
         self.find(key).into_iter().flat_map(|newest| self.chains.from(newest))
     }
 
+    /// The keys in `range`, a leaf at a time.
+    fn leaves_in<'a>(
+        &'a self,
+        range: &KeyRange,
+    ) -> impl DoubleEndedIterator<Item = &'a [Node]> + ExactSizeIterator + use<'a> {
+        let [start, end] =
+            [&range.start, &range.end].map(|key| self.search(key).unwrap_or_else(|it| it));
+        let end = end.max(start);
+        (start.leaf..self.leaves.len().min(end.leaf + 1)).map(move |leaf| {
+            let nodes = &self.leaves[leaf].nodes[..];
+            let nodes = if leaf == end.leaf { &nodes[..end.index] } else { nodes };
+            if leaf == start.leaf { &nodes[start.index..] } else { nodes }
+        })
+    }
+
     fn range<'a>(
         &'a self,
         range: &KeyRange,
     ) -> impl DoubleEndedIterator<Item = VersionNo> + use<'a> {
-        let [start, end] =
-            [&range.start, &range.end].map(|key| self.search(key).unwrap_or_else(|it| it));
-        let end = end.max(start);
-        let leaves = (start.leaf..self.leaves.len().min(end.leaf + 1)).flat_map(move |leaf| {
-            let nodes = &self.leaves[leaf].nodes[..];
-            let nodes = if leaf == end.leaf { &nodes[..end.index] } else { nodes };
-            if leaf == start.leaf { &nodes[start.index..] } else { nodes }
-        });
-        leaves.map(|node| node.newest)
+        self.leaves_in(range).flatten().map(|node| node.newest)
     }
 
     /// Iterates over the keys in `range`, each with its newest version up to the stamp `up_to`, if
@@ -199,6 +207,25 @@ impl SortedVersions {
     ) -> impl DoubleEndedIterator<Item = (&'a [u8], impl Iterator<Item = Entry<'a>> + use<'a>)> + use<'a>
     {
         self.range(range).map(|newest| (self.chains.entry(newest).key, self.chains.from(newest)))
+    }
+}
+
+impl Sorted for SortedVersions {
+    fn count(&self, range: &KeyRange) -> wakeline_types::Result<f64> {
+        let mut leaves = self.leaves_in(range);
+        let at_ends: usize =
+            [leaves.next(), leaves.next_back()].iter().flatten().map(|it| it.len()).sum();
+        let between = leaves.len() * self.keys / self.leaves.len().max(1);
+        Ok((at_ends + between) as f64)
+    }
+
+    fn sample(&self, space: Space, fraction: f64) -> wakeline_types::Result<Option<Version>> {
+        let leaves = self.leaves_in(&KeyRange::with_prefix(space, &[]));
+        let leaves: Vec<_> = leaves.filter(|nodes| !nodes.is_empty()).collect();
+        Ok((!leaves.is_empty()).then(|| {
+            let nodes = leaves[index_at(fraction, leaves.len())];
+            self.chains.entry(nodes[index_at(fraction, nodes.len())].newest).to_version()
+        }))
     }
 }
 

@@ -26,6 +26,7 @@ mod batch;
 mod budget;
 mod chains;
 mod dead_runs;
+mod estimate;
 mod filter;
 pub mod format1;
 mod key;
@@ -43,6 +44,7 @@ use std::path::Path;
 
 pub use base::{BaseCopy, FileCopy, Vacuum};
 pub use batch::{Batch, Write};
+pub use budget::Grant;
 pub use key::{Class, Horizons, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};
 pub use scan::{Direction, Row, Scan};
 pub use store::{Backlog, Sealed, Store, Usage, View};

@@ -15,6 +15,8 @@ use crate::{Key, KeyRange, Op, Store, View};
 const FIRST_BATCH_KEYS: usize = 16;
 const MAX_BATCH_KEYS: usize = 2048;
 const MAX_BATCH_BYTES: usize = 1 << 20;
+/// After this many versions of one key, a seek is cheaper than walking through the rest.
+const WALKED_VERSIONS_MAX: usize = if cfg!(test) { 3 } else { 48 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -234,25 +236,51 @@ impl Scan {
         snapshot: u64,
     ) -> Result<Option<Key>> {
         let batch = &mut self.folded;
-        let mut is_cut_short = false;
         batch.clear();
-        store.base.visit(range, self.direction, self.caching, |entry| {
-            let is_visible = entry.stamp <= snapshot;
-            match batch.last().filter(|last| last.key == entry.key) {
-                Some(last) if is_visible && entry.stamp > last.stamp => batch.pop(),
-                Some(_) => return true,
-                None if batch.entries.len() == self.batch_keys
-                    || batch.bytes.len() >= MAX_BATCH_BYTES =>
-                {
-                    is_cut_short = true;
-                    return false;
+        let mut unread = range.clone();
+        loop {
+            let mut is_cut_short = false;
+            let mut versions = 0;
+            store.base.visit(&unread, self.direction, self.caching, |entry| {
+                let is_visible = entry.stamp <= snapshot;
+                match batch.last().filter(|last| last.key == entry.key) {
+                    Some(last) => {
+                        versions += 1;
+                        if !is_visible || entry.stamp <= last.stamp {
+                            return versions < WALKED_VERSIONS_MAX;
+                        }
+                        batch.pop();
+                    }
+                    None if batch.entries.len() == self.batch_keys
+                        || batch.bytes.len() >= MAX_BATCH_BYTES =>
+                    {
+                        is_cut_short = true;
+                        return false;
+                    }
+                    None => versions = 1,
                 }
-                None => {}
+                batch.push(if is_visible { entry } else { Entry::unseen(entry.key) });
+                versions < WALKED_VERSIONS_MAX
+            })?;
+            let has_stopped = is_cut_short || versions >= WALKED_VERSIONS_MAX;
+            let Some(last) = batch.last().filter(|_| has_stopped) else { return Ok(None) };
+            let key = Key::new(last.key);
+            if is_cut_short {
+                return Ok(Some(key));
             }
-            batch.push(if is_visible { entry } else { Entry::unseen(entry.key) });
-            true
-        })?;
-        Ok(batch.last().filter(|_| is_cut_short).map(|last| Key::new(last.key)))
+            // Going forward, the first visible version is the one. Otherwise it has to be looked up.
+            if self.direction == Direction::Backward || last.stamp == Entry::UNSEEN {
+                let found = store.base.newest(&key, CommitNo(snapshot), |it| it.to_version())?;
+                batch.pop();
+                batch.push(found.as_ref().map_or(Entry::unseen(&key), |version| Entry {
+                    key: &key,
+                    stamp: version.commit.0,
+                    op: version.op,
+                    value: &version.value,
+                }));
+            }
+            unread = self.direction.split(&unread, &key).1;
+        }
     }
 
     /// Copies a batch out of the layer that commits write to, so that its lock is not held while

@@ -1,6 +1,7 @@
 //! What a write set has spilled: sorted versions in unlinked temporary files. The files are mapped,
 //! so they use page cache and no heap. They are unlinked, so a crash leaves nothing behind.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,9 +10,10 @@ use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::disk::{self, Disk, OpenFile, OsDisk};
 use wakeline_types::{Error, Result};
 
+use crate::estimate::{Sorted, index_at};
 use crate::filter::{self, Fingerprint};
 use crate::version::Entry;
-use crate::{Key, KeyRange, Op};
+use crate::{Key, KeyRange, Op, Space, Version};
 
 /// A file has this ending in the moment between its creation and its unlinking.
 const SUFFIX: &str = ".spill";
@@ -175,6 +177,30 @@ impl Spill {
         pieces.iter().flat_map(move |piece| {
             (piece.seek(&range.start)..piece.seek(&range.end)).map(|index| piece.entry(index))
         })
+    }
+}
+
+impl Spill {
+    /// Each piece that has entries in `range`, with their indexes.
+    fn stretches(&self, range: &KeyRange) -> impl Iterator<Item = (&Piece, Range<usize>)> {
+        let pieces = self.pieces_from(&range.start).iter();
+        let overlapping = pieces.take_while(|piece| piece.key(0) < &range.end[..]);
+        let stretches = overlapping.map(|it| (it, it.seek(&range.start)..it.seek(&range.end)));
+        stretches.filter(|(_, indexes)| !indexes.is_empty())
+    }
+}
+
+impl Sorted for Spill {
+    fn count(&self, range: &KeyRange) -> Result<f64> {
+        Ok(self.stretches(range).map(|(_, indexes)| indexes.len() as f64).sum())
+    }
+
+    fn sample(&self, space: Space, fraction: f64) -> Result<Option<Version>> {
+        let whole = KeyRange::with_prefix(space, &[]);
+        let Some((piece, indexes)) = self.stretches(&whole).max_by_key(|it| it.1.len()) else {
+            return Ok(None);
+        };
+        Ok(Some(piece.entry(indexes.start + index_at(fraction, indexes.len()))?.to_version()))
     }
 }
 

@@ -276,6 +276,11 @@ impl Store {
         Ok(versions)
     }
 
+    /// An empty grant of memory for a query.
+    pub fn grant(&self) -> crate::Grant {
+        crate::Grant::new(self.budget.clone())
+    }
+
     /// The memory that the layers may take.
     pub fn layers_limit(&self) -> usize {
         self.budget.layers_limit()

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use wakeline_types::{Result, world};
 
 use crate::budget::{Budget, Charge};
+use crate::estimate::Sorted;
 use crate::filter::Fingerprint;
 use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source, directed};
@@ -64,6 +65,11 @@ impl WriteSet {
             Some(last) if last.end >= from.0 => last.end = to.0,
             _ => self.undone.push(from.0..to.0),
         }
+    }
+
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &dyn Sorted> {
+        let spills = self.spills.iter().map(|spill| spill as &dyn Sorted);
+        spills.chain([&self.memory as &dyn Sorted])
     }
 
     fn is_live(&self, entry: &Entry<'_>) -> bool {

@@ -159,6 +159,38 @@ impl Transaction {
         )
     }
 
+    /// About how many rows `filter` selects, by `index` or else by the primary key. It takes no snapshot.
+    pub fn estimate(
+        &self,
+        table: &Table,
+        index: Option<&Index>,
+        filter: &KeyFilter,
+    ) -> Result<f64> {
+        let space =
+            Space { database: table.database, id: index.map_or(table.space, |it| it.space) };
+        let range = key_range(space, filter, |values| match index {
+            Some(index) => encode_entry(table, index, values),
+            None => {
+                let mut key = Vec::new();
+                encode_key(table, values, &mut key);
+                key
+            }
+        });
+        self.manager.store.estimate(&range, &self.work.borrow().staged.writes)
+    }
+
+    /// A few rows from across `table`, for estimates alone: they need not be visible to this transaction.
+    pub fn sample_rows(&self, table: &Table) -> Result<Vec<Vec<Value>>> {
+        let samples =
+            self.manager.store.samples(space_of(table), &self.work.borrow().staged.writes)?;
+        let decode = |version: &wakeline_store::Version| {
+            let mut values = Vec::new();
+            // A newer version may have been written under a definition that this transaction lacks.
+            table.decode_row(&version.value, |_| true, &mut values).ok().map(|()| values)
+        };
+        Ok(samples.iter().filter_map(decode).collect())
+    }
+
     /// Reads every row that exists now, whatever the isolation level, this statement's too. For
     /// DDL, which holds an exclusive lock and must miss no row.
     pub fn scan_latest(&self, table: &Arc<Table>) -> Cursor {

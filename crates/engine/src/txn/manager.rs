@@ -95,6 +95,11 @@ impl TransactionManager {
         self.store.usage(Space { database, id: space })
     }
 
+    /// An empty grant of the node's memory, for an operator of a query.
+    pub fn grant(&self) -> wakeline_store::Grant {
+        self.store.grant()
+    }
+
     pub(crate) fn locks(&self) -> &LockManager {
         &self.locks
     }

@@ -25,7 +25,7 @@ struct Cursor {
     path: Vec<Place>,
 }
 
-const LEVELS: usize = 3;
+pub(super) const LEVELS: usize = 3;
 
 /// How a cursor moves and reads.
 #[derive(Clone, Copy)]

@@ -7,6 +7,7 @@ mod check;
 mod compaction;
 mod copy;
 mod cursor;
+mod estimate;
 mod extent;
 mod files;
 mod fold;
