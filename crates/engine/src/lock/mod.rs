@@ -8,4 +8,4 @@ pub(crate) use self::held::{HeldLocks, LockManager};
 pub(crate) use self::rows::Rivals;
 pub use self::rows::RowStrength;
 pub use self::table::{AdvisoryKey, LockEntry, LockMode, Locked};
-pub(crate) use self::table::{Owner, Target, WaitPolicy};
+pub(crate) use self::table::{Owner, RowQueue, Target, WaitPolicy};

@@ -185,31 +185,41 @@ impl RowLocks {
         let guard = self.stripes[stripe].lock();
         // The search comes after the list is unlocked. It can fault pages of a spilled write set in
         // from the disk, and every commit needs the list to release its locks.
-        for suspect in self.enter_stripe(space, stripe, owner) {
+        let (suspects, newcomer) = self.present_in(space, stripe, owner);
+        for suspect in suspects {
             if suspect.writer.holds(key, rivals)? {
                 return Ok(Err(suspect));
             }
         }
+        // Only a claim that succeeds marks its writer, so the waiters for a row are no suspects.
+        if let Some(writer) = newcomer {
+            writer.stripes[stripe / 64].fetch_or(1 << (stripe % 64), Ordering::SeqCst);
+        }
         Ok(Ok(guard))
     }
 
-    /// Marks `owner` as present in the stripe, and returns the other writers that are.
-    fn enter_stripe(&self, space: Oid, stripe: usize, owner: Owner) -> SmallVec<[Rival; 4]> {
+    /// The other writers that are present in the stripe, and the writer of `owner` if it is not.
+    fn present_in(
+        &self,
+        space: Oid,
+        stripe: usize,
+        owner: Owner,
+    ) -> (SmallVec<[Rival; 4]>, Option<Arc<Writer>>) {
         let mut others = SmallVec::new();
-        let Some(writers) = self.writers.get(&space) else { return others };
-        let bit = 1 << (stripe % 64);
+        let mut newcomer = None;
+        let Some(writers) = self.writers.get(&space) else { return (others, newcomer) };
         for writer in writers.iter() {
-            let bits = &writer.stripes[stripe / 64];
-            let is_present = bits.load(Ordering::SeqCst) & bit != 0;
+            let bits = writer.stripes[stripe / 64].load(Ordering::SeqCst);
+            let is_present = bits & (1 << (stripe % 64)) != 0;
             if writer.owner == owner && !is_present {
-                bits.fetch_or(bit, Ordering::SeqCst);
+                newcomer = Some(writer.clone());
             } else if writer.owner != owner && is_present {
                 // The count is read while the writer is still listed, so its last release is seen.
                 let releases_seen = writer.releases.load(Ordering::Acquire);
                 others.push(Rival { writer: writer.clone(), releases_seen });
             }
         }
-        others
+        (others, newcomer)
     }
 }
 

@@ -100,9 +100,13 @@ enum Awaited {
         mode: LockMode,
         may_jump: bool,
     },
-    /// The writer of a row.
-    Owner(Owner),
+    /// The writer of a row, or the waiter who is next in the row's queue.
+    Owner(Owner, Option<RowQueue>),
 }
+
+/// Stands for a row whose waiters all exclude each other, so that only one need be woken at a time.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct RowQueue(pub Box<[u8]>);
 
 struct Waiter {
     backend: Arc<Backend>,
@@ -138,7 +142,7 @@ impl Lock {
 impl State {
     fn blockers(&self, owner: Owner, ignore_queues: bool) -> Vec<Owner> {
         match self.waiters.get(&owner).map(|waiter| &waiter.awaited) {
-            Some(Awaited::Owner(writer)) => vec![*writer],
+            Some(Awaited::Owner(writer, _)) => vec![*writer],
             Some(Awaited::Lock { target, mode, may_jump }) => {
                 self.locks[target].blockers(owner, *mode, *may_jump || ignore_queues).collect()
             }
@@ -183,6 +187,31 @@ impl State {
             }
         }
         Ok(jumpers)
+    }
+
+    /// Ends the waits for the rows of `writer`, and returns whom to wake. Of those in one row's queue, only
+    /// the oldest transaction is woken, and the others now wait for it.
+    fn end_row_waits(&mut self, writer: Owner) -> Vec<Arc<Backend>> {
+        let mut heads = HashMap::<RowQueue, Owner>::default();
+        for (owner, waiter) in &self.waiters {
+            if let Awaited::Owner(awaited, Some(queue)) = &waiter.awaited
+                && *awaited == writer
+            {
+                match heads.get_mut(queue) {
+                    Some(head) if owner.serial < head.serial => *head = *owner,
+                    Some(_) => {}
+                    None => drop(heads.insert(queue.clone(), *owner)),
+                }
+            }
+        }
+        let is_woken = |owner: &Owner, waiter: &mut Waiter| match &mut waiter.awaited {
+            Awaited::Owner(awaited, queue) if *awaited == writer => {
+                *awaited = queue.as_ref().map_or(*owner, |queue| heads[queue]);
+                awaited == owner
+            }
+            _ => false,
+        };
+        self.waiters.extract_if(is_woken).map(|(_, waiter)| waiter.backend).collect()
     }
 
     /// Call it after a change to a lock. It forgets an unused lock, and returns its waiters.
@@ -233,7 +262,7 @@ impl LockTable {
             }
         }
         for (owner, waiter) in &table.waiters {
-            if let Awaited::Owner(holder) = waiter.awaited {
+            if let Awaited::Owner(holder, _) = waiter.awaited {
                 let locked = Locked::Transaction(holder.pid);
                 let mode = LockMode::Share;
                 entries.push(LockEntry { locked, mode, pid: owner.pid, is_granted: false });
@@ -327,11 +356,14 @@ impl LockTable {
 
     /// Waits until `writer` next lets go of anything. `has_let_go` tells whether that has already
     /// happened, since the caller found the row taken.
+    ///
+    /// After a wait in a `queue`, others may be waiting for `owner`. If it does not then take the row, it
+    /// must [pass its turn](Self::pass_turn).
     pub fn wait_for_writer(
         &self,
         owner: Owner,
         backend: &Arc<Backend>,
-        writer: Owner,
+        (writer, queue): (Owner, Option<RowQueue>),
         has_let_go: impl Fn() -> bool,
         wait: WaitPolicy,
     ) -> Result<()> {
@@ -339,8 +371,10 @@ impl LockTable {
         if has_let_go() {
             return Ok(());
         }
-        let entered = table
-            .enter(owner, Waiter { backend: backend.clone(), awaited: Awaited::Owner(writer) });
+        let entered = table.enter(
+            owner,
+            Waiter { backend: backend.clone(), awaited: Awaited::Owner(writer, queue) },
+        );
         drop(table);
         let event = WaitEvent::new("Lock", "transactionid");
         let outcome = entered.map(wake).and_then(|()| {
@@ -350,13 +384,15 @@ impl LockTable {
         outcome
     }
 
+    /// Wakes whoever is next after `owner` in a row's queue.
+    pub fn pass_turn(&self, owner: Owner) {
+        self.release(owner, std::iter::empty());
+    }
+
     /// Lets go of `locks`, and ends every wait for a row of `owner`.
     pub fn release(&self, owner: Owner, locks: impl Iterator<Item = (Target, LockMode)>) {
         let mut table = self.table.lock();
-        let for_rows = table.waiters.extract_if(
-            |_, waiter| matches!(waiter.awaited, Awaited::Owner(writer) if writer == owner),
-        );
-        let mut woken: Vec<_> = for_rows.map(|(_, waiter)| waiter.backend).collect();
+        let mut woken = table.end_row_waits(owner);
         for (target, mode) in locks {
             if let Some(lock) = table.locks.get_mut(&target) {
                 lock.held.retain(|held| *held != (owner, mode));

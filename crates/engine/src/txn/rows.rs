@@ -13,7 +13,7 @@ use wakeline_wal::Change;
 use super::changes::CHUNK_BYTES;
 use super::cursor::{RowId, encode_key, space_of};
 use super::transaction::{Transaction, Work};
-use crate::lock::{Rivals, RowStrength};
+use crate::lock::{Rivals, RowQueue, RowStrength};
 use crate::staged::writes_of;
 
 pub const MAX_ROW_BYTES: usize = 128 << 20;
@@ -25,6 +25,16 @@ pub(super) enum Obstacle {
     /// This statement has already written the row.
     Written,
     KeyTaken,
+}
+
+/// Where a transaction stands with the queue for the row that it is modifying.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// It is not modifying a row, so nothing would pass its turn on, and it must not join a queue.
+    None,
+    Unqueued,
+    /// It has waited in the queue, and others may now be waiting behind it.
+    Queued,
 }
 
 impl Transaction {
@@ -158,6 +168,22 @@ impl Transaction {
     pub(super) fn modify(
         &self,
         table: &Table,
+        id: RowId,
+        values: Vec<Value>,
+        always_follows: bool,
+        attempt: impl FnMut(&RowId, &[Value], bool) -> Result<Option<Result<Vec<Value>, Obstacle>>>,
+    ) -> Result<Option<Vec<Value>>> {
+        let enclosing = self.turn.replace(Turn::Unqueued);
+        let outcome = self.follow_until_done(table, id, values, always_follows, attempt);
+        if self.turn.replace(enclosing) == Turn::Queued && !matches!(outcome, Ok(Some(_))) {
+            self.manager.locks.table.pass_turn(self.work.borrow().locks.owner);
+        }
+        outcome
+    }
+
+    fn follow_until_done(
+        &self,
+        table: &Table,
         mut id: RowId,
         mut values: Vec<Value>,
         always_follows: bool,
@@ -269,7 +295,13 @@ impl Transaction {
                 Err(rival) => rival,
             };
             let has_let_go = || rival.has_let_go();
-            locks.table.wait_for_writer(owner, &self.backend, rival.owner(), has_let_go, wait)?;
+            let is_exclusive = matches!(rivals, Rivals::Of(it) if it >= RowStrength::NoKeyUpdate);
+            let queue = (is_exclusive && self.turn.get() != Turn::None).then(|| {
+                self.turn.set(Turn::Queued);
+                RowQueue(key[..].into())
+            });
+            let awaited = (rival.owner(), queue);
+            locks.table.wait_for_writer(owner, &self.backend, awaited, has_let_go, wait)?;
         }
     }
 

@@ -94,6 +94,7 @@ pub struct Transaction {
     /// The statement sees this transaction's writes before this stamp, and so never its own.
     pub(super) statement_start: Cell<Stamp>,
     pub(super) lock_timeout: Cell<Option<Duration>>,
+    pub(super) turn: Cell<super::rows::Turn>,
     pub(super) work: RefCell<Work>,
     /// Buffers for the key and the row that are being written, so that each write need not allocate.
     pub(super) encoded: RefCell<[Vec<u8>; 2]>,
@@ -120,6 +121,7 @@ impl Transaction {
             statement_has_read: Cell::new(false),
             has_opened_mirror: Cell::new(false),
             statement_start: Cell::new(Stamp(1)),
+            turn: Cell::new(super::rows::Turn::None),
             lock_timeout: Cell::new(None),
             work: RefCell::new(Work::new(manager, backend.pid)),
             encoded: RefCell::default(),
