@@ -63,8 +63,8 @@ fn large_queries_do_not_count_on_the_same_memory() {
     assert_eq!(second.sql(large), "45000000");
 
     second.sql("SET work_mem = '10GB'");
-    let sort = "SELECT repeat('x', 100000) || n FROM generate_series(1, 10000) n ORDER BY 1";
-    assert_eq!(second.sqlstate(sort), "53200");
+    let sort = "SELECT repeat('x', 100000) || n AS long FROM generate_series(1, 5000) n ORDER BY 1";
+    assert_eq!(second.sql(&format!("SELECT count(long) FROM ({sort}) spilled")), "5000");
 }
 
 #[test]

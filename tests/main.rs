@@ -28,6 +28,7 @@ mod feedback;
 mod fenced;
 mod full_disk;
 mod generated;
+mod generated_plans;
 mod history;
 mod http;
 mod kills;

@@ -7,6 +7,18 @@ use wakeline_settings::{CONFIG_FILE, Context, Definition, Shape, definitions};
 use crate::support::*;
 
 #[test]
+fn a_slow_statement_is_logged_on_one_line_and_a_quick_one_is_not() {
+    let mut primary = Node::primary();
+    let mut session = primary.connect();
+    session.sql("SET log_min_duration_statement = '1min'");
+    session.sql("SELECT 'quick'");
+    session.sql("SET log_min_duration_statement = '20ms'");
+    session.sql("SELECT pg_sleep(0.03),\n'slow'");
+    primary.process().wait_for_stderr(r"SELECT pg_sleep(0.03),\n'slow'");
+    assert!(!primary.process().stderr().contains("quick"));
+}
+
+#[test]
 fn sighup_applies_the_good_lines_of_an_edited_file_and_logs_the_rest() {
     let mut primary = Node::primary();
     let mut open_session = primary.connect();

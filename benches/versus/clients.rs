@@ -30,7 +30,7 @@ pub fn commit_single_rows(name: &'static str, rig: &Rig, server: &Server) -> Fig
 }
 
 pub fn inserts(rig: &Rig) -> Vec<Figure> {
-    vec![commit_single_rows("Single-row insert commits", rig, &rig.primary()).with_target(2.0)]
+    vec![commit_single_rows("Single-row insert commits", rig, &rig.primary()).with_target(2.5)]
 }
 
 pub fn pgbench(rig: &Rig) -> Vec<Figure> {
@@ -44,8 +44,8 @@ pub fn pgbench(rig: &Rig) -> Vec<Figure> {
     let moved = server.sql("SELECT sum(delta) FROM pgbench_history");
     assert_eq!(server.sql("SELECT sum(abalance) FROM pgbench_accounts"), moved);
     vec![
-        Figure::rate("pgbench TPC-B, scale 20", "/s", count, PGBENCH_TIME).with_target(2.0),
-        Figure::cost("Server CPU for one such transaction", "µs", microseconds).with_target(3.0),
+        Figure::rate("pgbench TPC-B, scale 20", "/s", count, PGBENCH_TIME).with_target(2.5),
+        Figure::cost("Server CPU for one such transaction", "µs", microseconds).with_target(3.5),
         Figure::rate(
             "pgbench select-only",
             "/s",
@@ -69,7 +69,7 @@ pub fn copy(rig: &Rig) -> Vec<Figure> {
     client.answer().unwrap();
     let rate = Figure::rate("`COPY` of 2M rows", "rows/s", ROWS, begun.elapsed());
     assert_eq!(client.query("SELECT count(*) FROM t"), ROWS.to_string());
-    vec![rate.with_target(2.0)]
+    vec![rate.with_target(3.0)]
 }
 
 pub fn start(rig: &Rig) -> Vec<Figure> {

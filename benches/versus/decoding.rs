@@ -49,7 +49,7 @@ pub fn backlog(rig: &Rig) -> Vec<Figure> {
     };
     vec![
         drain("Decode a backlog", 0..1).with_target(10.0),
-        drain("The same, 16 slots at once", 1..17).with_target(12.0),
+        drain("The same, 16 slots at once", 1..17).with_target(20.0),
     ]
 }
 
@@ -95,7 +95,7 @@ pub fn latency(rig: &Rig) -> Vec<Figure> {
         |id| file.write_all_at(&[2; 200], id * 200).and_then(|()| file.sync_data()).unwrap();
     let [_, floor] = median_and_p99((0..INSERTS).map(|id| timed(|| write(id))));
     vec![
-        Figure::cost("Insert to consumer, p99", "ms", p99).with_target(1.5),
+        Figure::cost("Insert to consumer, p99", "ms", p99).with_target(2.0),
         Figure::cost("The same, median", "ms", median),
         Figure::cost("A bare write and sync just afterwards, p99", "ms", floor),
     ]

@@ -8,6 +8,7 @@
 mod chart;
 mod clients;
 mod decoding;
+mod queries;
 mod relay;
 #[path = "../rig/mod.rs"]
 mod rig;
@@ -63,6 +64,7 @@ const WORKS: &[Work] = &[
     ("synchronous", standby::synchronous_inserts),
     ("group", standby::group_inserts),
     ("pgbench", clients::pgbench),
+    ("queries", queries::twenty),
     ("copy", clients::copy),
     ("start", clients::start),
     ("subscriber", subscriber::copy_and_apply),

@@ -38,7 +38,7 @@ pub fn catch_up(rig: &Rig) -> Vec<Figure> {
     let rate = Figure::rate("A standby catching up", "rows/s", INSERTS + UPDATES, begun.elapsed());
     assert_eq!(standby.sql(CHECKSUM), primary.sql(CHECKSUM));
     vec![
-        rate.with_target(4.0),
+        rate.with_target(5.0),
         Figure::cost("Log written for that", "bytes a row", logged / (INSERTS + UPDATES) as f64)
             .with_target(1.8),
     ]
@@ -50,11 +50,11 @@ pub fn synchronous_inserts(rig: &Rig) -> Vec<Figure> {
     primary.sql("ALTER SYSTEM SET synchronous_standby_names = 'standby'");
     primary.sql("SELECT pg_reload_conf()");
     primary.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE sync_state = 'sync'");
-    vec![commit_single_rows("The same, with a synchronous standby", rig, &primary).with_target(2.0)]
+    vec![commit_single_rows("The same, with a synchronous standby", rig, &primary).with_target(2.5)]
 }
 
 /// Wakeline runs three members, and PostgreSQL has `ANY 1` of two standbys.
 pub fn group_inserts(rig: &Rig) -> Vec<Figure> {
     let nodes = rig.group();
-    vec![commit_single_rows("The same, on two of three nodes", rig, &nodes[0]).with_target(1.0)]
+    vec![commit_single_rows("The same, on two of three nodes", rig, &nodes[0]).with_target(2.5)]
 }

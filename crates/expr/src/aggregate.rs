@@ -1,12 +1,11 @@
 //! Aggregate functions, and the state that each keeps for a group.
 
 use std::cmp::Ordering;
-use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use wakeline_types::Result;
 use wakeline_value::array::Array;
-use wakeline_value::{Numeric, Style, Type, Value, check_value_size, key};
+use wakeline_value::{Numeric, Style, Type, Value, check_value_size};
 
 use crate::cast::fit_integer;
 use crate::functions::{checked_float, json, narrow_float};
@@ -30,6 +29,18 @@ pub enum Aggregate {
     NestedArray,
     JsonArray,
     JsonObject,
+}
+
+impl Aggregate {
+    fn keeps_inputs(self) -> bool {
+        use Aggregate::{Array, JsonArray, JsonObject, NestedArray};
+        matches!(self, Array | NestedArray | JsonArray | JsonObject)
+    }
+
+    /// Whether the state for a group grows with the number of its rows.
+    pub fn grows(self) -> bool {
+        self.keeps_inputs() || self == Aggregate::Join
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,14 +108,6 @@ pub struct Accumulator {
     function: &'static Function<Aggregate>,
     count: i64,
     state: State,
-    /// The keys of the inputs so far, under `DISTINCT`.
-    seen: Option<Box<Seen>>,
-}
-
-#[derive(Clone, Default)]
-struct Seen {
-    keys: HashSet<Box<[u8]>>,
-    bytes: usize,
 }
 
 #[derive(Clone)]
@@ -120,26 +123,15 @@ enum State {
 }
 
 impl Accumulator {
-    pub fn new(function: &'static Function<Aggregate>, distinct: bool) -> Accumulator {
-        Accumulator { function, count: 0, state: State::Empty, seen: distinct.then(Box::default) }
+    pub fn new(function: &'static Function<Aggregate>) -> Accumulator {
+        Accumulator { function, count: 0, state: State::Empty }
     }
 
     /// Adds one row's arguments. Most aggregates ignore a row whose first argument is null.
     pub fn add(&mut self, arguments: &[Value]) -> Result<()> {
         let input = arguments.first().unwrap_or(&Value::Void);
-        let keeps = matches!(
-            self.function.body,
-            Aggregate::Array
-                | Aggregate::NestedArray
-                | Aggregate::JsonArray
-                | Aggregate::JsonObject
-        );
+        let keeps = self.function.body.keeps_inputs();
         if input.is_null() && !keeps {
-            return Ok(());
-        }
-        if let Some(seen) = &mut self.seen
-            && !seen.insert(arguments)
-        {
             return Ok(());
         }
         self.count += 1;
@@ -210,24 +202,7 @@ impl Accumulator {
             State::Value(value) => value.memory_bytes(),
             _ => 0,
         };
-        size_of::<Accumulator>() + state + self.seen.as_ref().map_or(0, |seen| seen.bytes)
-    }
-}
-
-impl Seen {
-    /// Records the arguments, and returns whether they had not been seen before.
-    fn insert(&mut self, arguments: &[Value]) -> bool {
-        const ENTRY_BYTES: usize = 48;
-        let mut key = Vec::new();
-        for argument in arguments {
-            key::encode_nullable(argument, &mut key);
-        }
-        let bytes = ENTRY_BYTES + key.len();
-        let new = self.keys.insert(key.into());
-        if new {
-            self.bytes += bytes;
-        }
-        new
+        size_of::<Accumulator>() + state
     }
 }
 

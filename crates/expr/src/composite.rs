@@ -146,6 +146,18 @@ impl Expr {
         matches!(self.kind, ExprKind::Call(function, _) if function.signature.name == "row")
     }
 
+    /// If this compares two rows field by field, returns the comparison and the fields of each.
+    pub fn as_row_comparison(&self) -> Option<(Comparison, [&[Expr]; 2])> {
+        match &self.kind {
+            ExprKind::Call(function, operands) if function.signature.name == "compare_rows" => {
+                let [a, b, symbol] = &operands[..] else { return None };
+                let comparison = Comparison::from_symbol(symbol.as_constant()?.as_text().ok()?)?;
+                (a.is_row() && b.is_row()).then(|| (comparison, [a.operands(), b.operands()]))
+            }
+            _ => None,
+        }
+    }
+
     /// Compares two rows field by field.
     pub(crate) fn compare_rows(
         mut self,

@@ -68,12 +68,12 @@ fn a_null_in_a_list_makes_a_miss_unknown() {
 }
 
 #[test]
-fn a_sum_of_bigints_does_not_overflow_and_distinct_counts_each_once() {
+fn a_sum_of_bigints_does_not_overflow() {
     let overloads = AGGREGATES.overloads("sum").map(|(_, each)| (each, &each.signature));
     let argument = Argument { name: None, value: Expr::null(Type::Int8) };
     let (sum, _) = resolve("sum", overloads, vec![argument], &Style::default()).unwrap();
-    let mut accumulator = Accumulator::new(sum, true);
-    for value in [i64::MAX.into(), Value::Null, i64::MAX.into(), 1.into()] {
+    let mut accumulator = Accumulator::new(sum);
+    for value in [i64::MAX.into(), Value::Null, 1.into()] {
         accumulator.add(&[value]).unwrap();
     }
     assert_eq!(

@@ -81,7 +81,7 @@ pub enum Statement {
     Insert(Insert),
     Update(Update),
     Delete(Delete),
-    Explain(Box<Statement>),
+    Explain(Box<Statement>, ExplainOptions),
     Define(Definition),
     Truncate {
         tables: Vec<QualifiedName>,
@@ -272,4 +272,21 @@ pub struct Delete {
     pub using: Vec<FromItem>,
     pub from: Destination,
     pub filter: Option<Expr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ExplainOptions {
+    /// Whether the statement is run and measured.
+    pub analyze: bool,
+    /// Whether estimates are shown.
+    pub costs: bool,
+    pub timing: bool,
+    /// Whether the total times are shown, if the statement says.
+    pub summary: Option<bool>,
+}
+
+impl Default for ExplainOptions {
+    fn default() -> ExplainOptions {
+        ExplainOptions { analyze: false, costs: true, timing: true, summary: None }
+    }
 }

@@ -13,9 +13,9 @@ use super::parts::{
 };
 use super::{from, misplaced, syntax_error, window};
 use crate::ast::{
-    Combination, ConflictTarget, ConflictUpdate, Delete, Destination, Expr, ExprKind, FromItem,
-    Insert, Locking, Name, OnConflict, Query, QueryBody, Select, SetOperator, SortKey, Source,
-    Statement, Target, Update,
+    Combination, ConflictTarget, ConflictUpdate, Delete, Destination, ExplainOptions, Expr,
+    ExprKind, FromItem, Insert, Locking, Name, OnConflict, Query, QueryBody, Select, SetOperator,
+    SortKey, Source, Statement, Target, Update,
 };
 
 pub fn is_query(kind: SyntaxKind) -> bool {
@@ -331,19 +331,34 @@ fn assigned_value(node: &SyntaxNode) -> Result<Expr> {
     })
 }
 
-/// Accepts only the options that describe what `EXPLAIN` always prints: text, without costs.
 pub fn explain(node: &SyntaxNode) -> Result<Statement> {
-    open(node, &[EXPLAIN_KW], |parts| {
-        parts.optional(EXPLAIN_OPTION_LIST, |options| {
-            list(options, &[], |option| match words(option).split_once(' ') {
-                Some(("format", "text") | ("analyze" | "costs" | "verbose", "off" | "false")) => {
-                    Ok(())
-                }
-                _ => Err(refuse_as(option, "this option of EXPLAIN")),
-            })
+    let mut options = ExplainOptions::default();
+    let mut tokens = node.children_with_tokens();
+    options.analyze = tokens.any(|it| matches!(it.kind(), ANALYZE_KW | ANALYSE_KW));
+    open(node, &[EXPLAIN_KW, ANALYZE_KW, ANALYSE_KW, VERBOSE_KW], |parts| {
+        parts.optional(EXPLAIN_OPTION_LIST, |all| {
+            list(all, &[], |it| explain_option(it, &mut options))
         })?;
-        Ok(Statement::Explain(super::statement(&parts.next()?)?.into()))
+        Ok(Statement::Explain(super::statement(&parts.next()?)?.into(), options))
     })
+}
+
+fn explain_option(node: &SyntaxNode, options: &mut ExplainOptions) -> Result<()> {
+    let written = words(node);
+    let (name, value) = written.split_once(' ').unwrap_or((&written, "on"));
+    let is_on = matches!(value, "on" | "true" | "1");
+    let is_boolean = is_on || matches!(value, "off" | "false" | "0");
+    match name {
+        "format" if value == "text" => {}
+        "analyze" | "analyse" if is_boolean => options.analyze = is_on,
+        "costs" if is_boolean => options.costs = is_on,
+        "timing" if is_boolean => options.timing = is_on,
+        "summary" if is_boolean => options.summary = Some(is_on),
+        // The plan is always shown in full, and there are no buffers to count.
+        "verbose" | "buffers" if is_boolean => {}
+        _ => return Err(refuse_as(node, "this option of EXPLAIN")),
+    }
+    Ok(())
 }
 
 pub fn delete(node: &SyntaxNode) -> Result<Delete> {

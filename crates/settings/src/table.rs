@@ -114,6 +114,8 @@ settings! {
     cluster_name: String = "", Start, Text(text::label);
     /// The least important messages that the server logs.
     log_min_messages: MessageLevel = "warning", Reload, Choice;
+    /// The server logs each statement that takes this long, with its text.
+    log_min_duration_statement: Option<Duration> = "-1", Superuser, Optional(Milliseconds, -1..=MAX);
     /// The form of the server's log on standard error: text (`stderr`) or JSON lines (`jsonlog`).
     log_destination: String = "stderr", Reload, Text(text::log_destination);
 

@@ -61,6 +61,8 @@ pub struct Context {
     pub last_sequence: Option<Oid>,
     /// Whether the statement is the only one in its transaction.
     pub runs_alone: bool,
+    /// Whether the statement that is being planned is for `EXPLAIN ANALYZE`.
+    pub is_measuring: bool,
     pub origin: Option<crate::functions::SessionOrigin>,
     /// Notices that have not yet been sent to the client.
     pub notices: Vec<Error>,
@@ -108,6 +110,7 @@ impl Context {
             sequence_values: HashMap::new(),
             last_sequence: None,
             runs_alone: false,
+            is_measuring: false,
             origin: None,
             notices: Vec::new(),
         }

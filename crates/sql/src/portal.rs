@@ -126,9 +126,7 @@ impl Portal {
     /// Materializes the remaining rows, so that they can be fetched after the transaction ends.
     fn detach(&self, context: &mut Context) -> Result<()> {
         self.state.set(match self.state.take() {
-            State::Open(tag, rows) => {
-                State::Open(tag, execute::materialize(context, rows, "a cursor WITH HOLD")?)
-            }
+            State::Open(tag, rows) => State::Open(tag, execute::materialize(context, rows)?),
             other => other,
         });
         Ok(())

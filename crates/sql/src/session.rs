@@ -96,6 +96,7 @@ impl Session {
             self.block.fail(&mut self.context);
         }
         let notices_sent = send_notices(&mut self.context, output);
+        self.log_if_slow();
         self.become_idle();
         outcome.map_err(|error| Location::count_characters(error, text)).and(notices_sent)
     }
@@ -143,6 +144,18 @@ impl Session {
         activity.state_change = activity.query_start;
         activity.query.clear();
         activity.query.push_str(shown);
+    }
+
+    /// Applies `log_min_duration_statement` to the statement that has just ended.
+    fn log_if_slow(&self) {
+        let Context { settings, backend, query_start, .. } = &self.context;
+        if let Some(least) = settings.current().log_min_duration_statement
+            && let duration = Timestamp::now().since(*query_start)
+            && duration >= least
+        {
+            let statement = backend.activity().query.clone();
+            tracing::info!(?statement, "duration: {:.3} ms", duration.as_secs_f64() * 1000.0);
+        }
     }
 
     fn become_idle(&mut self) {

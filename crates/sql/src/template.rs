@@ -4,9 +4,11 @@
 //! or depend on the parameter values. Each execution gets a copy of the plan, with its values in
 //! place of the parameters.
 
+use std::time::Duration;
+
 use wakeline_engine::LockMode;
 use wakeline_expr::{Expr, ExprKind};
-use wakeline_types::{CommitNo, Oid, Result};
+use wakeline_types::{CommitNo, Oid, Result, Timestamp};
 use wakeline_value::Type;
 
 use crate::ast::Statement;
@@ -14,6 +16,9 @@ use crate::bind::Parameters;
 use crate::command::{Bound, with_snapshot};
 use crate::context::Context;
 use crate::plan::{Action, Change, Plan, Scan, Target, Upsert};
+
+/// A plan rests on the sizes of its table and of its ranges, so it is made again after this long.
+const PLAN_LIFETIME: Duration = Duration::from_secs(1);
 
 /// The versions of all that binding depends on: the catalog, and the session's settings and role.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,6 +37,7 @@ impl PlanVersion {
 
 struct CachedPlan {
     version: PlanVersion,
+    made: Timestamp,
     bound: Bound,
     locks: Vec<(Oid, LockMode)>,
 }
@@ -57,7 +63,10 @@ impl Template {
         let Some(version) = PlanVersion::of(context).filter(|_| is_worthwhile) else {
             return Ok(None);
         };
-        if self.cached.as_ref().is_none_or(|cached| cached.version != version) {
+        let is_stale = |cached: &CachedPlan| {
+            cached.version != version || context.query_start.since(cached.made) > PLAN_LIFETIME
+        };
+        if self.cached.as_ref().is_none_or(is_stale) {
             self.cached = CachedPlan::bind(context, statement, arguments, version)?;
             self.is_uncacheable = self.cached.is_none();
         }
@@ -92,7 +101,12 @@ impl CachedPlan {
         };
         let mut locks = Vec::new();
         let mut walk = Walk { lock: |table, mode| locks.push((table, mode)), expr: is_reusable };
-        Ok(walk.bound(&mut bound).then_some(CachedPlan { version, bound, locks }))
+        Ok(walk.bound(&mut bound).then_some(CachedPlan {
+            version,
+            made: context.query_start,
+            bound,
+            locks,
+        }))
     }
 }
 
@@ -134,7 +148,7 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
     fn bound(&mut self, bound: &mut Bound) -> bool {
         let Change { table, action, returning, nested } = match bound {
             Bound::Query(query) => return self.plan(&mut query.plan),
-            Bound::Change(change) => change,
+            Bound::Change(change) => &mut **change,
         };
         (self.lock)(table.id, LockMode::RowExclusive);
         let acts = match action {
@@ -153,13 +167,16 @@ impl<L: FnMut(Oid, LockMode), E: FnMut(&mut Expr) -> bool> Walk<L, E> {
         acts && nested.is_empty() && self.exprs(returning.iter_mut().flat_map(|(_, all)| all))
     }
 
-    fn target(&mut self, Target { scan, filter, others }: &mut Target) -> bool {
+    fn target(&mut self, Target { scan, filter, others, .. }: &mut Target) -> bool {
         others.is_none() && self.keys(scan) && self.exprs(filter)
     }
 
     fn keys(&mut self, scan: &mut Scan) -> bool {
-        let bounds = scan.bounds.iter_mut().map(|bound| &mut bound.value);
-        self.exprs(scan.prefixes.iter_mut().flatten().chain(bounds))
+        let branches = scan
+            .branches
+            .iter_mut()
+            .flat_map(|it| it.access.values_mut().chain([&mut it.condition]));
+        self.exprs(scan.access.values_mut().chain(branches))
     }
 
     fn scan(&mut self, scan: &mut Scan) -> bool {

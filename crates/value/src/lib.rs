@@ -28,6 +28,7 @@ mod keywords;
 mod network;
 mod number;
 mod numeric;
+pub mod packed;
 mod powers;
 pub mod row;
 mod style;

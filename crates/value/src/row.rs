@@ -327,12 +327,12 @@ impl<'a> Iterator for Fields<'a> {
 impl ExactSizeIterator for Fields<'_> {}
 
 #[inline]
-fn put_signed(integer: i64, out: &mut Vec<u8>) {
+pub(crate) fn put_signed(integer: i64, out: &mut Vec<u8>) {
     put_varint(out, (integer << 1 ^ integer >> 63) as u64);
 }
 
 #[inline]
-fn signed(decoder: &mut Decoder<'_>) -> Result<i64> {
+pub(crate) fn signed(decoder: &mut Decoder<'_>) -> Result<i64> {
     decoder.varint().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 

@@ -268,6 +268,26 @@ impl Value {
         }
     }
 
+    /// A number that never contradicts [`compare`](Self::compare) for two values of one type, neither of
+    /// them null. Values that differ may have the same number.
+    #[inline]
+    pub fn abbreviation(&self) -> u64 {
+        let of_integer = |integer: i64| (integer ^ i64::MIN) as u64;
+        let of_bytes = |bytes: &[u8]| {
+            let mut first = [0; 8];
+            first.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
+            u64::from_be_bytes(first)
+        };
+        match self {
+            Value::Int(integer) | Value::Time(integer) => of_integer(*integer),
+            Value::Date(at) | Value::Timestamp(at) | Value::Timestamptz(at) => of_integer(at.0),
+            Value::Text(text) => of_bytes(text.as_bytes()),
+            Value::Char(text) => of_bytes(&[char_byte(text)]),
+            Value::Uuid(bytes) => of_bytes(bytes),
+            _ => 0,
+        }
+    }
+
     /// About how much memory the value takes, for operators that must stay within a budget.
     pub fn memory_bytes(&self) -> usize {
         const ALLOCATION_BYTES: usize = 32;

@@ -183,7 +183,6 @@ pub(super) static TUNING: &[Tuning] = &[
     tuning("log_lock_failures", Superuser, "off", Bool),
     tuning("log_lock_waits", Superuser, "off", Bool),
     tuning("log_min_duration_sample", Superuser, "-1", Integer(Milliseconds, -1, MAX)),
-    tuning("log_min_duration_statement", Superuser, "-1", Integer(Milliseconds, -1, MAX)),
     tuning("log_min_error_statement", Superuser, "error", OneOf(LOG_LEVELS)),
     tuning("log_parameter_max_length", Superuser, "-1", Integer(Bytes, -1, 1_073_741_823)),
     tuning("log_parameter_max_length_on_error", User, "0", Integer(Bytes, -1, 1_073_741_823)),

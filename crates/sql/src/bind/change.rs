@@ -145,7 +145,7 @@ impl<'a> Destination<'a> {
             filter.map(|each| binder.condition(Clause::plain("WHERE"), each)).transpose()?;
         self.check_reads(&filter)?;
         let scan = Scan::indexed(self.table.clone(), &*self.nesting.context.transaction()?)?;
-        Ok(Target::new(scan, filter, joined))
+        crate::plan::Planner::new(self.nesting.context).target(scan, filter, joined)
     }
 
     fn change(self, action: Action) -> Result<Change> {

@@ -5,10 +5,10 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Style, Type};
 
 use super::nesting::Nesting;
-use super::query::{ENTRIES_MAX, query_for};
+use super::query::{ENTRIES_MAX, locked_query};
 use crate::ast::{self, SetOperator};
 use crate::output::ResultColumn;
-use crate::plan::{Plan, Query};
+use crate::plan::{Plan, Query, Select};
 
 pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query> {
     let ast::Combination { operator, all, sides: [left, right] } = written;
@@ -19,7 +19,7 @@ pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query
     let sides = Box::new([converted(left, &columns, style)?, converted(right, &columns, style)?]);
     let plan = match operator {
         SetOperator::Union if *all => Plan::Append(sides),
-        SetOperator::Union => Plan::Distinct(Plan::Append(sides).into()),
+        SetOperator::Union => Plan::Append(sides).distinct(),
         _ => Plan::SetOp { sides, keeps_common: *operator == SetOperator::Intersect, all: *all },
     };
     Ok(Query { plan, columns })
@@ -29,7 +29,7 @@ pub fn combination(nesting: Nesting, written: &ast::Combination) -> Result<Query
 /// can determine their types.
 pub fn side(nesting: Nesting, query: &ast::Query) -> Result<Query> {
     static UNTYPED: [Type; ENTRIES_MAX] = [Type::Unknown; ENTRIES_MAX];
-    query_for(Nesting { is_top: false, ..nesting }, query, &UNTYPED)
+    locked_query(Nesting { is_top: false, ..nesting }, query, &UNTYPED, None)
 }
 
 pub fn common_columns(
@@ -61,9 +61,9 @@ pub fn converted(query: Query, columns: &[ResultColumn], style: &Style) -> Resul
         return Ok(query.plan);
     }
     // Cast each parameter directly, because that is how its type is inferred.
-    if let Plan::Project(_, outputs) = &query.plan {
+    if let Plan::Select(select) = &query.plan {
         let is_parameter = |output: &Expr| matches!(output.kind, ExprKind::Parameter(_));
-        for (output, to) in outputs.iter().zip(columns).filter(|pair| is_parameter(pair.0)) {
+        for (output, to) in select.outputs.iter().zip(columns).filter(|pair| is_parameter(pair.0)) {
             output.clone().cast(to.ty, Coercion::Explicit, style)?;
         }
     }
@@ -71,5 +71,5 @@ pub fn converted(query: Query, columns: &[ResultColumn], style: &Style) -> Resul
         Expr::column(place, from.ty).settled().cast(to.ty, Coercion::Explicit, style)
     };
     let outputs = pairs().enumerate().map(convert).collect::<Result<_>>()?;
-    Ok(Plan::Project(query.plan.into(), outputs))
+    Ok(Plan::Select(Select::projection(query.plan, outputs).into()))
 }

@@ -15,7 +15,7 @@ use super::view::scan_view;
 use super::with::scan_cte;
 use crate::access::Need;
 use crate::ast::{self, FromItem, JoinKind, JoinOn, Source};
-use crate::plan::{Join, LockedTable, Plan, Scan, all_of};
+use crate::plan::{LockedTable, Plan, Scan, Select, ViewScan, WrittenJoin, all_of};
 use crate::views::SEQUENCE_COLUMNS;
 
 /// What one join adds to the depth of a statement.
@@ -95,7 +95,7 @@ fn relation(
                 scope.add_hidden(Type::Bytea);
                 scope.locked.push(LockedTable { table, first: 0, lock });
             }
-            Ok((Plan::Scan(scan), scope))
+            Ok((Plan::Scan(scan.into()), scope))
         }
         Relation::View(view) => {
             opened(Object::View(view.clone()))?;
@@ -112,7 +112,8 @@ fn relation(
         }
         Relation::System(view) => {
             let scope = Scope::new(Some(view.name), view.columns.iter().copied());
-            Ok((Plan::View(view, Default::default()), scope.identified(view.id, view.schema)))
+            let scan = ViewScan { view, key: None, all_rows: Default::default() };
+            Ok((Plan::View(scan.into()), scope.identified(view.id, view.schema)))
         }
     }
 }
@@ -126,11 +127,14 @@ fn optional(plan: Plan, scope: &mut Scope) -> Result<Plan> {
         return Err(Error::new(SqlState::FEATURE_NOT_SUPPORTED, message));
     }
     scope.make_optional();
-    if matches!(plan, Plan::Scan(_) | Plan::Join(_)) {
+    if matches!(plan, Plan::Scan(_) | Plan::WrittenJoin(_)) {
         return Ok(plan);
     }
+    let mut outputs: Vec<_> =
+        (0..scope.width).map(|place| Expr::column(place, Type::Any)).collect();
+    outputs.push(Expr::constant(1, Type::Int8));
     scope.add_hidden(Type::Int8);
-    Ok(Plan::Ordinality(plan.into()))
+    Ok(Plan::Select(Select::projection(plan, outputs).into()))
 }
 
 fn join(
@@ -187,8 +191,8 @@ fn join(
         let address = |(object, position)| Address { object, part: Part::Column(position) };
         nesting.take_note(|notes| notes.uses.extend(read.map(address)));
     }
-    let join = Join::new(kind, [left, right], widths, condition, correlation);
-    Ok((Plan::Join(join.into()), scope))
+    let join = WrittenJoin { kind, sides: [left, right], widths, condition, lateral: correlation };
+    Ok((Plan::WrittenJoin(join.into()), scope))
 }
 
 /// For `USING` and `NATURAL`: merges the left and right columns of each of `names` into one, and

@@ -7,12 +7,12 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 
 use crate::context::Context;
-use crate::plan::{Plan, Scan};
+use crate::plan::{Plan, Scan, Select};
 
 /// The plan that reads a mirror. Its indexes are only shown, and so are never used.
 pub fn scan_mirror(context: &Context, table: Arc<Table>) -> Result<Plan> {
     if !table.is_mirrored_parent() {
-        return Ok(Plan::Scan(Scan::whole(table)));
+        return Ok(Plan::Scan(Scan::whole(table).into()));
     }
     let partitions = context.transaction()?.partitions_of(&table)?;
     let plans = partitions.into_iter().map(|partition| as_rows_of(&table, partition));
@@ -34,7 +34,7 @@ fn as_rows_of(parent: &Table, partition: Arc<Table>) -> Result<Plan> {
         }
     };
     let values = parent.columns.iter().map(value).collect::<Result<_>>()?;
-    Ok(Plan::Project(Plan::Scan(Scan::whole(partition)).into(), values))
+    Ok(Plan::Select(Select::projection(Plan::Scan(Scan::whole(partition).into()), values).into()))
 }
 
 /// The tree is balanced, so that thousands of partitions do not make it deep.

@@ -15,7 +15,7 @@ use super::with::with;
 use crate::ast::{self, Locate, Location, QueryBody, Target};
 use crate::context::Context;
 use crate::output::{ColumnSource, ResultColumn};
-use crate::plan::{self, Grouping, LimitClause, Plan, Query, Select, SortKey};
+use crate::plan::{Grouping, LimitClause, Plan, Planner, Query, Select, SortKey};
 
 /// The maximum number of entries in a select list, an `ORDER BY` or a `GROUP BY`.
 pub(super) const ENTRIES_MAX: usize = 1664;
@@ -26,13 +26,18 @@ pub fn query(context: &mut Context, query: &ast::Query) -> Result<Query> {
     Ok(Query { plan: plan.completing(changes), columns })
 }
 
-/// Binds a query. An untyped literal in the select list takes the type at the same position in
+/// Binds and plans a query. An untyped literal in the select list takes the type at the same position in
 /// `expected`, if there is one.
 pub(super) fn query_for(nesting: Nesting, query: &ast::Query, expected: &[Type]) -> Result<Query> {
-    locked_query(nesting, query, expected, None)
+    planned(nesting, locked_query(nesting, query, expected, None)?)
 }
 
-/// Binds a query whose rows an enclosing query may lock with `inherited`.
+pub(super) fn planned(nesting: Nesting, Query { plan, columns }: Query) -> Result<Query> {
+    Ok(Query { plan: Planner::new(nesting.context).query(plan, columns.len())?, columns })
+}
+
+/// Binds a query whose rows an enclosing query may lock with `inherited`. It is left unplanned, so that it
+/// can be planned together with that query.
 pub(super) fn locked_query(
     nesting: Nesting,
     query: &ast::Query,
@@ -114,6 +119,7 @@ fn select(
     let mut bound = Select {
         source,
         filter,
+        locking: None,
         grouping: None,
         windows: std::mem::take(&mut binder.windows.calls),
         sets: std::mem::take(&mut binder.sets),
@@ -137,7 +143,7 @@ fn select(
     if let Some(lock) = locks.next() {
         bound.lock_rows(lock.strength, scope.locked.clone(), scope.width)?;
     }
-    Ok(Query { plan: plan::select(bound)?, columns })
+    Ok(Query { plan: Plan::Select(bound.into()), columns })
 }
 
 fn check_length(list: &str, length: usize) -> Result<()> {

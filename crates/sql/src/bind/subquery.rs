@@ -10,11 +10,11 @@ use wakeline_value::Type;
 use super::collation::Collation;
 use super::expr::{Binder, Clause};
 use super::notes::ColumnReference;
-use super::query::query_for;
+use super::query::locked_query;
 use super::scope::{Scope, ScopeColumn};
 use crate::ast;
 use crate::output::ResultColumn;
-use crate::plan::{Correlation, Query, Subquery, SubqueryKind};
+use crate::plan::{Planner, Query, Subquery, SubqueryKind};
 
 /// The name and the value of one of the columns that `*` stands for, and how to refer to it.
 pub(super) type Expanded = (String, Expr, Option<ColumnReference>);
@@ -147,7 +147,7 @@ impl<'a> Binder<'a> {
         let Some(nesting) = self.nesting else { return Err(Error::unsupported("a subquery here")) };
         let ((Query { plan, columns }, correlation), dependencies) =
             nesting.with_dependencies(|| {
-                nesting.with_outer_scope(self.scope, |inner| query_for(inner, query, &[]))
+                nesting.with_outer_scope(self.scope, |inner| locked_query(inner, query, &[], None))
             })?;
         self.note_collation(Collation::implicit(columns.iter().any(|it| it.source.is_collated_c)));
         let (kind, mut operands, ty) = match form {
@@ -172,11 +172,15 @@ impl<'a> Binder<'a> {
                 (SubqueryKind::Any(test.negated_if(*all)), operands, Type::Bool)
             }
         };
-        let Correlation { bindings, values } = correlation;
-        let compared = operands.len();
-        operands.extend(values);
-        let cached = Default::default();
-        let subquery = Subquery { plan, kind, compared, bindings, dependencies, cached };
+        let planner = Planner::new(self.context);
+        let subquery = planner.subquery(
+            (plan, columns.len()),
+            kind,
+            operands.len(),
+            &correlation,
+            dependencies,
+        )?;
+        operands.extend(correlation.values);
         let bound = Expr { kind: ExprKind::Subquery(Nested(Rc::new(subquery)), operands), ty };
         // `ALL` is evaluated as `NOT ANY` of the negated test.
         Ok(bound.negated_if(matches!(form, ast::Subquery::Compared { all: true, .. })))

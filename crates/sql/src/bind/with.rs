@@ -8,7 +8,7 @@ use wakeline_types::{Error, Result, SqlState};
 use super::change::nested_change;
 use super::combine::{common_columns, converted, side};
 use super::nesting::Nesting;
-use super::query::{query_for, scope_of};
+use super::query::{planned, query_for, scope_of};
 use super::scope::Scope;
 use crate::ast::{self, Locate, QualifiedName, QueryBody, SetOperator, Statement};
 use crate::output::ResultColumn;
@@ -107,8 +107,13 @@ fn define(nesting: Nesting, table: &ast::CommonTable, recursive: bool) -> Result
         }
     })?;
     let changes_data = matches!(producer, Producer::Change(_));
+    let estimate = match &producer {
+        Producer::Query(plan) => plan.estimate(),
+        Producer::Change(_) => crate::plan::Estimate::streaming(1.0, 1.0),
+    };
     let common = Rc::new(CommonTable {
         producer,
+        estimate,
         dependencies,
         readers: Cell::new(0),
         cached: RefCell::default(),
@@ -157,9 +162,9 @@ fn recursion(nesting: Nesting, table: &ast::CommonTable, query: &ast::Query) -> 
         let plan = match (recurs, union.all) {
             (true, all) => Plan::Recursion(Recursion { first, step, working, all }.into()),
             (false, true) => Plan::Append([first, step].into()),
-            (false, false) => Plan::Distinct(Plan::Append([first, step].into()).into()),
+            (false, false) => Plan::Append([first, step].into()).distinct(),
         };
-        Ok(Query { plan, columns })
+        planned(nesting, Query { plan, columns })
     })
 }
 

@@ -12,7 +12,7 @@ use crate::{bind, execute};
 #[derive(Clone)]
 pub enum Bound {
     Query(Query),
-    Change(Change),
+    Change(Box<Change>),
 }
 
 impl Bound {
@@ -28,7 +28,7 @@ impl Bound {
             Statement::Delete(it) => with_snapshot(context, |context| bind::delete(context, it)),
             _ => return Ok(None),
         };
-        Ok(Some(Bound::Change(change?)))
+        Ok(Some(Bound::Change(change?.into())))
     }
 
     pub fn into_columns(self) -> Option<Vec<ResultColumn>> {
@@ -41,7 +41,7 @@ impl Bound {
     pub fn start(self, context: &mut Context) -> Result<Outcome> {
         let Change { table, action, returning, nested } = match self {
             Bound::Query(query) => return rows(context, Tag::Counted("SELECT"), query),
-            Bound::Change(change) => change,
+            Bound::Change(change) => *change,
         };
         let (verb, tag) = match action {
             // The zero in the tag is where old versions of PostgreSQL put the inserted row's OID.

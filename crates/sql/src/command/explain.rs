@@ -1,25 +1,50 @@
-//! `EXPLAIN`, which plans a statement and does not run it.
+//! `EXPLAIN`, which shows the plan of a statement, and with `ANALYZE` also runs it.
+
+use std::time::{Duration, Instant};
 
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Result};
 use wakeline_value::Type;
 
-use crate::ast::Statement;
-use crate::bind;
+use super::Bound;
+use crate::ast::{ExplainOptions, Statement};
 use crate::context::Context;
+use crate::execute::Row;
 use crate::output::ResultColumn;
 use crate::plan::{Explanation, Plan, Query};
 
-pub fn explain(context: &mut Context, statement: &Statement) -> Result<Query> {
-    let mut explanation = Explanation::default();
-    match statement {
-        Statement::Query(query) => explanation.plan(&bind::query(context, query)?.plan),
-        Statement::Insert(insert) => explanation.change(&bind::insert(context, insert)?),
-        Statement::Update(update) => explanation.change(&bind::update(context, update)?),
-        Statement::Delete(delete) => explanation.change(&bind::delete(context, delete)?),
-        _ => return Err(Error::unsupported("EXPLAIN of anything but a query or a change of rows")),
+pub fn explain(
+    context: &mut Context,
+    statement: &Statement,
+    options: ExplainOptions,
+) -> Result<Query> {
+    let began = Instant::now();
+    context.is_measuring = options.analyze;
+    let bound = Bound::of(context, statement);
+    context.is_measuring = false;
+    let unsupported = || Error::unsupported("EXPLAIN of anything but a query or a change of rows");
+    let bound = bound?.ok_or_else(unsupported)?;
+    let timed = |label: &str, time: Duration| {
+        format!("{label} Time: {:.3} ms", time.as_secs_f64() * 1000.0)
+    };
+    let mut summary = vec![timed("Planning", began.elapsed())];
+    let explanation = match &bound {
+        Bound::Query(query) => Explanation::of_query(&query.plan, &context.style),
+        Bound::Change(change) => Explanation::of_change(change, &context.style),
+    };
+    if options.analyze {
+        let began = Instant::now();
+        if let Some(mut rows) = bound.start(context)?.rows {
+            let mut row = Row::new();
+            while rows.next(context, &mut row)? {}
+        }
+        summary.push(timed("Execution", began.elapsed()));
     }
-    let rows = explanation.lines.into_iter().map(|line| vec![Expr::constant(line, Type::Text)]);
+    let mut lines = explanation.lines(options);
+    if options.summary.unwrap_or(options.analyze) {
+        lines.append(&mut summary);
+    }
+    let rows = lines.into_iter().map(|line| vec![Expr::constant(line, Type::Text)]);
     let columns = vec![ResultColumn::computed("QUERY PLAN", Type::Text)];
     Ok(Query { plan: Plan::Values(rows.collect()), columns })
 }

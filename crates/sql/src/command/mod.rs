@@ -63,8 +63,8 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
         return bound.start(context);
     }
     match statement {
-        Statement::Explain(inner) => {
-            let lines = with_snapshot(context, |context| explain::explain(context, inner))?;
+        Statement::Explain(inner, options) => {
+            let lines = explain::explain(context, inner, *options)?;
             rows(context, Tag::Plain("EXPLAIN"), lines)
         }
         Statement::Define(statement) => define::run(context, statement),
@@ -126,8 +126,8 @@ pub fn start(context: &mut Context, statement: &Statement) -> Result<Outcome> {
 pub fn describe(context: &mut Context, statement: &Statement) -> Result<Option<Vec<ResultColumn>>> {
     Ok(match statement {
         Statement::Show(name) => Some(settings::show_query(context, name.as_deref())?.columns),
-        Statement::Explain(inner) => {
-            Some(with_snapshot(context, |context| explain::explain(context, inner))?.columns)
+        Statement::Explain(inner, _) => {
+            Some(explain::explain(context, inner, Default::default())?.columns)
         }
         Statement::Define(crate::ast::Definition::TableAs { query, .. }) => {
             with_snapshot(context, |context| bind::query(context, query)).map(|_| None)?

@@ -22,7 +22,7 @@ use crate::command::{self, Outcome, with_snapshot};
 use crate::context::Context;
 use crate::execute::{self, Row, Rows};
 use crate::output::{CopyLink, ResultColumn};
-use crate::plan::{Plan, Scan};
+use crate::plan::{Plan, Planner, Scan, Select};
 
 /// The limit on one row of input. The largest storable row fits, even in hexadecimal.
 const RECORD_BYTES_MAX: usize = 512 << 20;
@@ -51,9 +51,10 @@ pub fn run(context: &mut Context, copy: &CopyStatement, link: &mut dyn CopyLink)
             let values = values.collect();
             let scan = match table.mirror {
                 Some(_) => bind::scan_mirror(context, table)?,
-                None => Plan::Scan(Scan::whole(table)),
+                None => Plan::Scan(Scan::whole(table).into()),
             };
-            let plan = Plan::Project(scan.into(), values);
+            let query = Plan::Select(Select::projection(scan, values).into());
+            let plan = Planner::new(context).query(query, columns.len())?;
             let rows = execute::start(context, plan)?;
             copy_out(context, rows, &columns, &copy.options, link)?
         }

@@ -62,16 +62,25 @@ pub fn undefined_object(noun: &str, name: &str) -> Error {
 pub struct Dictionary<'a> {
     pub context: &'a Context,
     transaction: Rc<Transaction>,
+    /// If this is set, lists hold only what belongs to the same object as this relation.
+    only: Option<Oid>,
 }
 
 impl<'a> Dictionary<'a> {
     pub fn of(context: &'a Context) -> Result<Dictionary<'a>> {
-        Ok(Dictionary { context, transaction: context.transaction()? })
+        Ok(Dictionary { context, transaction: context.transaction()?, only: None })
+    }
+
+    pub fn listing_only(self, relation: Option<Oid>) -> Dictionary<'a> {
+        Dictionary { only: relation, ..self }
     }
 
     /// The objects of this database, and the roles, which are common to all.
     pub fn objects(&self) -> impl Iterator<Item = Object> {
-        let objects = self.transaction.catalog(|catalog| catalog.objects());
+        let objects = match self.only {
+            Some(id) => Vec::from_iter(self.object(id).or_else(|| self.find(Handle::Part(id)))),
+            None => self.transaction.catalog(|catalog| catalog.objects()),
+        };
         objects.into_iter().filter(|object| self.sees(object))
     }
 
@@ -154,7 +163,8 @@ impl<'a> Dictionary<'a> {
     }
 
     pub fn relations(&self) -> Vec<Relation> {
-        let views = views::all().iter().map(Relation::System);
+        let views = views::all().iter().filter(|it| self.only.is_none_or(|id| id == it.id));
+        let views = views.map(Relation::System);
         views.chain(self.objects().flat_map(Relation::all_of)).collect()
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A statement's scans never see its own writes, so reading and writing can alternate freely.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use wakeline_catalog::{Modification, Table};
@@ -15,7 +16,7 @@ use super::scan::TableScan;
 use super::stream::Project;
 use super::{Operator, Row, Rows, fold_all, start};
 use crate::context::Context;
-use crate::plan::{Action, Target, all_of};
+use crate::plan::{Action, Demand, Gauge, Planner, Target, conjuncts};
 use crate::rules::Rules;
 
 pub fn start_change(
@@ -77,20 +78,30 @@ struct Matches {
     others: Option<Matcher>,
     /// The last matching row, followed by the columns that it joined with in the other tables.
     joined: Row,
+    gauge: Option<Rc<Gauge>>,
 }
 
 impl Matches {
     fn open(context: &mut Context, target: Target) -> Result<Matches> {
-        let Target { mut scan, mut filter, others } = target;
+        let Target { mut scan, mut filter, others, gauge } = target;
         fold_all(context, filter.as_mut_slice())?;
         let mut others = others.map(|search| Matcher::new(context, *search)).transpose()?;
         if let Some(others) = &mut others {
             let mut conditions = others.key_conditions(context)?;
-            conditions.extend(filter.clone());
-            scan = scan.unrestricted();
-            scan.restrict(all_of(conditions).as_ref());
+            if !conditions.is_empty() {
+                conditions.extend(conjuncts(filter.clone()));
+                scan =
+                    Planner::new(context).choose_access(scan, &conditions, &Demand::default())?;
+            }
         }
-        Ok(Matches { scan: TableScan::open(context, scan)?, filter, others, joined: Row::new() })
+        gauge.iter().for_each(|gauge| gauge.count_loop());
+        Ok(Matches {
+            scan: TableScan::open(context, scan)?,
+            filter,
+            others,
+            joined: Row::new(),
+            gauge,
+        })
     }
 
     fn holds(&mut self, context: &mut Context, row: &[Value]) -> Result<bool> {
@@ -112,6 +123,13 @@ impl Matches {
     }
 
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
+        let Some(gauge) = self.gauge.clone() else { return self.find(context, row) };
+        let found = gauge.time(|| self.find(context, row))?;
+        gauge.count_rows(found.is_some().into());
+        Ok(found)
+    }
+
+    fn find(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
         while let Some(id) = self.scan.next_with_id(context, row)? {
             if self.holds(context, row)? {
                 return Ok(Some(id));

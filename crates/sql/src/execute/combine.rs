@@ -1,11 +1,11 @@
 //! `UNION ALL`, `INTERSECT` and `EXCEPT`.
 
-use std::collections::HashMap;
-
+use foldhash::HashMap;
 use wakeline_types::Result;
+use wakeline_value::Value;
 
-use super::group::{ENTRY_BYTES, encode_hash_key};
-use super::{Budget, Operator, Row, Rows};
+use super::spill::{Batches, ENTRY_BYTES};
+use super::{Operator, Row, Rows, encode_hash_key};
 use crate::context::Context;
 
 pub struct Append {
@@ -27,64 +27,92 @@ impl Operator for Append {
 /// against those counts.
 pub struct SetOp {
     left: Rows,
-    /// `None` once its rows have been counted.
+    /// `None` once its rows have been read.
     right: Option<Rows>,
     keeps_common: bool,
     all: bool,
     counts: HashMap<Box<[u8]>, u64>,
     hash_key: Vec<u8>,
-    budget: Budget,
+    batches: Batches,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Left,
+    Right,
 }
 
 impl SetOp {
     pub fn new(context: &Context, [left, right]: [Rows; 2], keeps_common: bool, all: bool) -> Self {
-        let budget = Budget::new(if keeps_common { "INTERSECT" } else { "EXCEPT" }, context);
         SetOp {
             left,
             right: Some(right),
             keeps_common,
             all,
-            counts: HashMap::new(),
+            counts: HashMap::default(),
             hash_key: Vec::new(),
-            budget,
+            batches: Batches::new(context),
         }
     }
 
-    fn count_current(&mut self) -> Result<()> {
-        match self.counts.get_mut(&self.hash_key[..]) {
-            Some(count) => *count += 1,
-            None => {
-                self.budget.spend(ENTRY_BYTES + self.hash_key.len())?;
-                self.counts.insert(self.hash_key[..].into(), 1);
-            }
+    /// Reads the next row of the batch, in which the right side's rows come first. A row that was put off
+    /// ends in whether it is from the right.
+    fn read(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<Side>> {
+        if let Some(rows) = self.batches.put_off_rows() {
+            let has_row = rows.next(context, row)?;
+            let side = if row.pop() == Some(Value::Bool(true)) { Side::Right } else { Side::Left };
+            return Ok(has_row.then_some(side));
         }
-        Ok(())
+        if self.right.as_mut().map_or(Ok(false), |right| right.next(context, row))? {
+            return Ok(Some(Side::Right));
+        }
+        self.right = None;
+        Ok(self.left.next(context, row)?.then_some(Side::Left))
     }
 }
 
 impl Operator for SetOp {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        if let Some(mut right) = self.right.take() {
-            while right.next(context, row)? {
-                encode_hash_key(row, &mut self.hash_key);
-                self.count_current()?;
-            }
-        }
-        while self.left.next(context, row)? {
+        loop {
+            let Some(side) = self.read(context, row)? else {
+                self.counts.clear();
+                if self.batches.advance()? {
+                    continue;
+                }
+                return Ok(false);
+            };
             encode_hash_key(row, &mut self.hash_key);
-            let count = self.counts.get_mut(&self.hash_key[..]).filter(|count| **count > 0);
-            let is_common = count.is_some();
-            // Without `ALL`, update the count so that later duplicates of this row are dropped.
-            match (count, self.all, self.keeps_common) {
-                (Some(count), true, _) => *count -= 1,
-                (Some(count), false, true) => *count = 0,
-                (None, false, false) => self.count_current()?,
-                _ => {}
-            }
-            if is_common == self.keeps_common {
+            let is_common = match self.counts.get_mut(&self.hash_key[..]) {
+                Some(count) if side == Side::Right => {
+                    *count += 1;
+                    true
+                }
+                Some(0) => false,
+                // Without `ALL`, the count is left so that later duplicates of this row are dropped.
+                Some(count) => {
+                    if self.all {
+                        *count -= 1;
+                    } else if self.keeps_common {
+                        *count = 0;
+                    }
+                    true
+                }
+                None if self.batches.is_full() => {
+                    row.push(Value::Bool(side == Side::Right));
+                    self.batches.put_off(&self.hash_key, row)?;
+                    continue;
+                }
+                None => {
+                    if side == Side::Right || !self.all && !self.keeps_common {
+                        self.counts.insert(self.hash_key[..].into(), 1);
+                        self.batches.spend(context, ENTRY_BYTES + self.hash_key.len())?;
+                    }
+                    false
+                }
+            };
+            if side == Side::Left && is_common == self.keeps_common {
                 return Ok(true);
             }
         }
-        Ok(false)
     }
 }

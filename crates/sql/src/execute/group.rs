@@ -1,130 +1,204 @@
-//! Grouping and `DISTINCT`, both by hashing.
+//! Grouping, by hashing.
+//!
+//! The inputs of an aggregate that is ordered, is distinct or keeps them are sorted by group instead. Such
+//! an aggregate is then computed for one group at a time, as the groups are returned.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::HashMap;
 use wakeline_expr::{Accumulator, Expr};
 use wakeline_types::Result;
-use wakeline_value::{Value, key};
+use wakeline_value::{Value, check_value_size};
 
-use super::sort::{compare, keys_in_place};
-use super::{Budget, Operator, Row, Rows, row_bytes};
+use super::spill::{Batches, ENTRY_BYTES, Sorter, row_bytes};
+use super::{Operator, Row, Rows, agree, encode_hash_key};
 use crate::context::Context;
-use crate::plan::AggregateCall;
+use crate::plan::{AggregateCall, SortKey};
 
-/// The memory that a hash table entry uses, excluding its key.
-pub const ENTRY_BYTES: usize = 48;
-
-struct Group {
-    keys: Row,
-    accumulators: Vec<Accumulator>,
-    /// The inputs of the ordered aggregates, which are sorted at the end. Each entry holds the
-    /// index of the aggregate, the sort keys and the arguments.
-    deferred: Vec<(usize, Row, Row)>,
-}
-
-/// Encodes `values` into `hash_key`. Rows that are not distinct from each other get the same key.
-pub fn encode_hash_key(values: &[Value], hash_key: &mut Vec<u8>) {
-    hash_key.clear();
-    values.iter().for_each(|value| key::encode_nullable(value, hash_key));
-}
-
-/// Returns a row for each group, in order of first appearance. With no keys there is one group.
-pub fn group(
-    context: &mut Context,
-    mut input: Rows,
+/// Returns a row for each group. With no keys there is one group.
+pub struct Groups {
+    input: Rows,
     keys: Vec<Expr>,
     aggregates: Vec<AggregateCall>,
-) -> Result<Vec<Row>> {
-    let new_group = |keys: &Row| {
-        let start = |call: &AggregateCall| Accumulator::new(call.function, call.distinct);
-        Group {
-            keys: keys.clone(),
-            accumulators: aggregates.iter().map(start).collect(),
-            deferred: Vec::new(),
-        }
-    };
-    let orders = aggregates.iter().map(|call| keys_in_place(call.order.iter().cloned()));
-    let orders: Vec<_> = orders.collect();
-    let mut budget = Budget::new("grouping", context);
-    let mut groups = Vec::new();
-    let mut places = HashMap::<Box<[u8]>, usize>::new();
-    let mut row = Row::new();
-    let mut values = Row::new();
-    let mut hash_key = Vec::new();
-    if keys.is_empty() {
-        groups.push(new_group(&values));
+    batches: Batches,
+    /// The groups of the current batch, once it has been read.
+    gathered: Option<Gathered>,
+}
+
+struct Gathered {
+    groups: usize,
+    returned: usize,
+    /// The keys and the accumulators of all the groups, one group after another.
+    keys: std::vec::IntoIter<Value>,
+    accumulators: std::vec::IntoIter<Accumulator>,
+    /// One entry for each aggregate.
+    sorted: Vec<Option<SortedInputs>>,
+}
+
+/// Each row holds the number of a group, the values of `ORDER BY`, and the arguments.
+struct SortedInputs {
+    rows: Rows,
+    next: Option<Row>,
+}
+
+impl Groups {
+    pub fn new(
+        context: &Context,
+        input: Rows,
+        keys: Vec<Expr>,
+        aggregates: Vec<AggregateCall>,
+    ) -> Groups {
+        Groups { input, keys, aggregates, batches: Batches::new(context), gathered: None }
     }
-    while input.next(context, &mut row)? {
-        let mut place = 0;
-        if !keys.is_empty() {
-            Expr::eval_all(&keys, &row, context, &mut values)?;
+
+    fn sorter_for(&self, context: &Context, call: &AggregateCall) -> Option<Sorter> {
+        let has_groups = !self.keys.is_empty();
+        if call.order.is_empty() && !call.distinct && !(has_groups && call.function.body.grows()) {
+            return None;
+        }
+        let mut keys: Vec<_> = has_groups.then(|| SortKey::ascending(0)).into_iter().collect();
+        keys.extend(call.order.iter().zip(1..).map(|(key, place)| key.with(place)));
+        if call.distinct {
+            keys.extend(
+                (1 + call.order.len()..).take(call.arguments.len()).map(SortKey::ascending),
+            );
+        }
+        Some(Sorter::new(context, keys))
+    }
+
+    /// Reads the next row of the batch, and its keys. A row that was put off has brought its keys along,
+    /// since a volatile key must not be computed twice.
+    fn read(&mut self, context: &mut Context, row: &mut Row, keys: &mut Row) -> Result<bool> {
+        if let Some(rows) = self.batches.put_off_rows() {
+            let has_row = rows.next(context, row)?;
+            keys.clear();
+            keys.extend(row.drain(row.len().saturating_sub(self.keys.len())..));
+            return Ok(has_row);
+        }
+        if !self.input.next(context, row)? {
+            return Ok(false);
+        }
+        Expr::eval_all(&self.keys, row, context, keys).map(|()| true)
+    }
+
+    fn gather(&mut self, context: &mut Context) -> Result<Gathered> {
+        let mut sorters: Vec<_> =
+            self.aggregates.iter().map(|it| self.sorter_for(context, it)).collect();
+        let fresh: Vec<_> =
+            self.aggregates.iter().map(|it| Accumulator::new(it.function)).collect();
+        let mut numbers = HashMap::<Box<[u8]>, usize>::default();
+        let mut all_keys = Row::new();
+        let mut accumulators = if self.keys.is_empty() { fresh.clone() } else { Vec::new() };
+        let (mut row, mut values, mut hash_key) = (Row::new(), Row::new(), Vec::new());
+        while self.read(context, &mut row, &mut values)? {
             encode_hash_key(&values, &mut hash_key);
-            place = places.get(&hash_key[..]).copied().unwrap_or(groups.len());
-        }
-        if place == groups.len() {
-            budget.used_bytes += ENTRY_BYTES + hash_key.len() + row_bytes(&values);
-            budget.used_bytes += aggregates.len() * size_of::<Accumulator>();
-            places.insert(hash_key[..].into(), place);
-            groups.push(new_group(&values));
-        }
-        let Group { accumulators, deferred, .. } = &mut groups[place];
-        for (index, (call, accumulator)) in aggregates.iter().zip(accumulators).enumerate() {
-            if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(&row, context))? {
-                Expr::eval_all(&call.arguments, &row, context, &mut values)?;
-                if !call.order.is_empty() {
-                    let mut keys = Row::new();
-                    Expr::eval_all(&orders[index].0, &row, context, &mut keys)?;
-                    budget.used_bytes += row_bytes(&keys) + row_bytes(&values);
-                    deferred.push((index, keys, values.clone()));
+            let group = match numbers.get(&hash_key[..]) {
+                _ if self.keys.is_empty() => 0,
+                Some(group) => *group,
+                None if self.batches.is_full() => {
+                    row.append(&mut values);
+                    self.batches.put_off(&hash_key, &row)?;
                     continue;
                 }
-                let before = accumulator.memory_bytes();
-                accumulator.add(&values)?;
-                budget.used_bytes = budget.used_bytes + accumulator.memory_bytes() - before;
+                None => {
+                    let bytes = hash_key.len() + row_bytes(&values) + size_of_val(&fresh[..]);
+                    self.batches.spend(context, ENTRY_BYTES + bytes)?;
+                    all_keys.append(&mut values);
+                    accumulators.extend_from_slice(&fresh);
+                    numbers.insert(hash_key[..].into(), numbers.len());
+                    numbers.len() - 1
+                }
+            };
+            let states = accumulators[group * fresh.len()..].iter_mut().zip(&mut sorters);
+            for (call, (accumulator, sorter)) in self.aggregates.iter().zip(states) {
+                if !call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(&row, context))? {
+                    continue;
+                }
+                Expr::eval_all(&call.arguments, &row, context, &mut values)?;
+                let Some(sorter) = sorter else {
+                    add(call, accumulator, &values)?;
+                    continue;
+                };
+                values.insert(0, Value::Int(group as i64));
+                for (key, place) in call.order.iter().zip(1..) {
+                    values.insert(place, key.by.eval(&row, context)?);
+                }
+                sorter.push(context, &values)?;
             }
         }
-        budget.check()?;
+        let open = |sorter: Sorter, context: &mut Context| {
+            let mut rows = sorter.finish(context)?;
+            let mut first = Row::new();
+            Ok(SortedInputs { next: rows.next(context, &mut first)?.then_some(first), rows })
+        };
+        let sorted =
+            sorters.into_iter().map(|it| it.map(|sorter| open(sorter, context)).transpose());
+        Ok(Gathered {
+            groups: if self.keys.is_empty() { 1 } else { numbers.len() },
+            returned: 0,
+            keys: all_keys.into_iter(),
+            accumulators: accumulators.into_iter(),
+            sorted: sorted.collect::<Result<_>>()?,
+        })
     }
-    drop(places);
-    let finish = |mut group: Group| {
-        group
-            .deferred
-            .sort_by(|a, b| a.0.cmp(&b.0).then_with(|| compare(&orders[a.0].1, &a.1, &b.1)));
-        for (index, _, arguments) in group.deferred {
-            context.backend.check()?;
-            group.accumulators[index].add(&arguments)?;
+}
+
+/// Adds one row's arguments, and fails as soon as the result is sure to be too large for a value.
+#[inline]
+fn add(call: &AggregateCall, accumulator: &mut Accumulator, arguments: &[Value]) -> Result<()> {
+    if !call.function.body.grows() {
+        return accumulator.add(arguments);
+    }
+    let megabytes_before = accumulator.memory_bytes() >> 20;
+    accumulator.add(arguments)?;
+    let bytes = accumulator.memory_bytes();
+    if bytes >> 20 > megabytes_before { check_value_size(bytes) } else { Ok(()) }
+}
+
+impl SortedInputs {
+    fn feed(
+        &mut self,
+        context: &mut Context,
+        group: usize,
+        call: &AggregateCall,
+        accumulator: &mut Accumulator,
+    ) -> Result<()> {
+        let first_argument = 1 + call.order.len();
+        let mut previous = Row::new();
+        while let Some(mut row) = self.next.take_if(|row| row[0] == Value::Int(group as i64)) {
+            let arguments = &row[first_argument..];
+            let is_repeated = |earlier: &[Value]| call.distinct && agree(earlier, arguments);
+            if previous.is_empty() || !is_repeated(&previous[first_argument..]) {
+                add(call, accumulator, arguments)?;
+            }
+            std::mem::swap(&mut previous, &mut row);
+            self.next = self.rows.next(context, &mut row)?.then_some(row);
         }
-        let results = group.accumulators.into_iter().map(|each| each.finish(&context.style));
-        results.chain(group.keys.into_iter().map(Ok)).collect()
-    };
-    groups.into_iter().map(finish).collect()
-}
-
-pub struct Distinct {
-    input: Rows,
-    seen: HashSet<Box<[u8]>>,
-    hash_key: Vec<u8>,
-    budget: Budget,
-}
-
-impl Distinct {
-    pub fn new(input: Rows, context: &Context) -> Distinct {
-        let budget = Budget::new("DISTINCT", context);
-        Distinct { input, seen: HashSet::new(), hash_key: Vec::new(), budget }
+        Ok(())
     }
 }
 
-impl Operator for Distinct {
+impl Operator for Groups {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        while self.input.next(context, row)? {
-            encode_hash_key(row, &mut self.hash_key);
-            if !self.seen.contains(&self.hash_key[..]) {
-                self.budget.used_bytes += ENTRY_BYTES + self.hash_key.len();
-                self.budget.check()?;
-                self.seen.insert(self.hash_key[..].into());
-                return Ok(true);
+        context.backend.check()?;
+        let gathered = loop {
+            match &mut self.gathered {
+                Some(gathered) if gathered.returned < gathered.groups => break gathered,
+                Some(_) if !self.batches.advance()? => return Ok(false),
+                _ => {
+                    self.gathered = None;
+                    self.gathered = Some(self.gather(context)?);
+                }
             }
+        };
+        row.clear();
+        let calls = self.aggregates.iter().zip(&mut gathered.sorted);
+        for ((call, sorted), mut accumulator) in calls.zip(&mut gathered.accumulators) {
+            if let Some(sorted) = sorted {
+                sorted.feed(context, gathered.returned, call, &mut accumulator)?;
+            }
+            row.push(accumulator.finish(&context.style)?);
         }
-        Ok(false)
+        row.extend(gathered.keys.by_ref().take(self.keys.len()));
+        gathered.returned += 1;
+        Ok(true)
     }
 }

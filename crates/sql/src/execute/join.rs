@@ -1,15 +1,14 @@
-//! Joins.
-
-use std::collections::HashMap;
+//! Joins. Each returns its rows in the order of the outer side, but for the unmatched inner rows of a full
+//! join, which come last.
 
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::group::{ENTRY_BYTES, encode_hash_key};
-use super::{Budget, Operator, Row, Rows, fold_all, row_bytes, start};
+use super::spill::{Hash, HashTable, HashTableBuilder, Probe};
+use super::{Operator, Row, Rows, fold_all, start};
 use crate::context::Context;
-use crate::plan::{Join, Method, Plan, Search, Side};
+use crate::plan::{Hashing, Join, Lookup, Plan, Search};
 
 pub struct Joined {
     /// `None` once the outer side is exhausted.
@@ -24,12 +23,12 @@ pub struct Joined {
 
 impl Joined {
     pub fn open(context: &mut Context, join: Join) -> Result<Joined> {
-        let Join { outer, search } = join;
+        let Join { outer, outer_width, keeps_outer, search, .. } = join;
         Ok(Joined {
-            outer: Some(start(context, outer.plan)?),
+            outer: Some(start(context, outer)?),
             outer_row: Row::new(),
-            outer_width: outer.places.len(),
-            keeps_outer: outer.preserved,
+            outer_width,
+            keeps_outer,
             matcher: Matcher::new(context, search)?,
             matched: None,
         })
@@ -46,6 +45,7 @@ impl Operator for Joined {
                 } else {
                     self.outer = None;
                     self.outer_row = vec![Value::Null; self.outer_width];
+                    self.matcher.seek_unmatched(context)?;
                 }
                 continue;
             };
@@ -55,8 +55,8 @@ impl Operator for Joined {
                 return Ok(true);
             }
             if self.keeps_outer && !matched {
-                let inner = &self.matcher.inner;
-                combine(inner, &self.outer_row, &vec![Value::Null; inner.places.len()], row);
+                row.clone_from(&self.outer_row);
+                row.resize(self.outer_width + self.matcher.search.inner_width, Value::Null);
                 return Ok(true);
             }
         }
@@ -64,91 +64,81 @@ impl Operator for Joined {
     }
 }
 
-fn combine(inner: &Side, outer_row: &[Value], inner_row: &[Value], row: &mut Row) {
-    let parts =
-        if inner.places.start == 0 { [inner_row, outer_row] } else { [outer_row, inner_row] };
+fn combine(outer_row: &[Value], inner_row: &[Value], row: &mut Row) {
     row.clear();
-    parts.into_iter().for_each(|part| row.extend_from_slice(part));
+    row.extend_from_slice(outer_row);
+    row.extend_from_slice(inner_row);
 }
 
 /// Finds the inner rows that match an outer row.
 pub struct Matcher {
-    inner: Side,
-    condition: Option<Expr>,
-    method: Method,
-    /// For a nested loop, the inner side's rows for the current outer row.
+    search: Search,
+    /// The rows that the last lookup gives.
     run: Option<Rows>,
-    /// For a hash join, the inner side's rows. The table is built on first use.
+    /// It is built on first use.
     table: Option<HashTable>,
-    /// The index in the hash table of the next entry to try.
-    candidate: Option<usize>,
+    probe: Probe,
+    /// In a full join, whether each row of the table has had a match.
+    matched: Vec<bool>,
     scratch: Row,
     hash_key: Vec<u8>,
 }
 
-#[derive(Default)]
-struct HashTable {
-    entries: Vec<Entry>,
-    /// The indexes of the first and the last entry with each key.
-    chains: HashMap<Box<[u8]>, [usize; 2]>,
-    /// How many entries the final scan for unmatched inner rows has passed.
-    swept: usize,
-}
-
-struct Entry {
-    row: Row,
-    next: Option<usize>,
-    matched: bool,
-}
-
 impl Matcher {
-    pub fn new(context: &mut Context, search: Search) -> Result<Matcher> {
-        let Search { inner, mut condition, method } = search;
-        fold_all(context, condition.as_mut_slice())?;
+    pub fn new(context: &mut Context, mut search: Search) -> Result<Matcher> {
+        fold_all(context, search.condition.as_mut_slice())?;
         Ok(Matcher {
-            inner,
-            condition,
-            method,
+            search,
             run: None,
             table: None,
-            candidate: None,
+            probe: Probe::default(),
+            matched: Vec::new(),
             scratch: Row::new(),
             hash_key: Vec::new(),
         })
     }
 
-    /// For a hash join, an `IN` condition for each outer key that lists the inner side's values.
-    /// Every outer row with a match satisfies these, so they can restrict the outer scan.
+    /// For a hash join that fits in memory, an `IN` condition for each outer key that lists the inner
+    /// side's values. Every outer row with a match satisfies these, so they can restrict the outer scan.
     pub fn key_conditions(&mut self, context: &mut Context) -> Result<Vec<Expr>> {
-        self.build(context)?;
-        let (Method::Hash { outer_keys, inner_keys }, Some(table)) = (&self.method, &self.table)
-        else {
+        if self.search.lookup.is_none() {
+            self.build(context)?;
+        }
+        let rows = self.table.as_ref().and_then(HashTable::rows_in_memory);
+        let Some((hashing, rows)) = self.search.hashing.as_ref().zip(rows) else {
             return Ok(Vec::new());
         };
+        let rows: Vec<_> = rows.collect();
         let among = |(outer, inner): (&Expr, &Expr)| {
-            let values = table.entries.iter().map(|entry| inner.eval(&entry.row, context));
+            let values = rows.iter().map(|row| inner.eval(row, context));
             let mut values: Row = values.collect::<Result<_>>()?;
             values.sort_by(Value::compare);
             values.dedup_by(|a, b| a.compare(b).is_eq());
             Ok(Expr::boolean(ExprKind::In(outer.clone().into(), values)))
         };
-        outer_keys.iter().zip(inner_keys).map(among).collect()
+        hashing.outer_keys.iter().zip(&hashing.inner_keys).map(among).collect()
     }
 
     pub fn seek(&mut self, context: &mut Context, outer_row: &[Value]) -> Result<()> {
+        self.run = None;
+        if let Some(Lookup { plan, correlation, runs_max: runs_left @ 1.. }) =
+            &mut self.search.lookup
+        {
+            *runs_left -= 1;
+            let mut values = Row::new();
+            Expr::eval_all(&correlation.values, outer_row, context, &mut values)?;
+            correlation.bindings.set(values);
+            self.run = Some(start(context, plan.clone())?);
+            return Ok(());
+        }
         self.build(context)?;
-        match &self.method {
-            Method::Repeat(correlation) => {
-                let mut values = Row::new();
-                Expr::eval_all(&correlation.values, outer_row, context, &mut values)?;
-                correlation.bindings.set(values);
-                self.run = Some(start(context, self.inner.plan.clone())?);
-            }
-            Method::Hash { outer_keys, .. } => {
-                Expr::eval_all(outer_keys, outer_row, context, &mut self.scratch)?;
-                encode_hash_key(&self.scratch, &mut self.hash_key);
-                let chain = self.table.as_ref().and_then(|all| all.chains.get(&self.hash_key[..]));
-                self.candidate = chain.map(|[first, _]| *first);
+        if let Some((hashing, table)) = self.search.hashing.as_ref().zip(self.table.as_ref()) {
+            Expr::eval_all(&hashing.outer_keys, outer_row, context, &mut self.scratch)?;
+            match self.scratch.iter().any(Value::is_null) {
+                true => self.probe.end(),
+                false => {
+                    table.seek(&mut self.probe, Some(Hash::of(&self.scratch, &mut self.hash_key)))
+                }
             }
         }
         Ok(())
@@ -162,46 +152,47 @@ impl Matcher {
         row: &mut Row,
     ) -> Result<bool> {
         let holds = |row: &Row, context: &mut Context| {
-            self.condition.as_ref().map_or(Ok(true), |condition| condition.holds(row, context))
+            self.search.condition.as_ref().map_or(Ok(true), |it| it.holds(row, context))
         };
         while let Some(run) = &mut self.run
             && run.next(context, &mut self.scratch)?
         {
-            combine(&self.inner, outer_row, &self.scratch, row);
+            combine(outer_row, &self.scratch, row);
             if holds(row, context)? {
                 return Ok(true);
             }
         }
-        while let Some((place, table)) = self.candidate.zip(self.table.as_mut()) {
+        while let Some(table) = &self.table
+            && let Some((number, inner_row)) = table.next(&mut self.probe)?
+        {
             context.backend.check()?;
-            let entry = &mut table.entries[place];
-            self.candidate = entry.next;
-            combine(&self.inner, outer_row, &entry.row, row);
+            combine(outer_row, inner_row, row);
             if holds(row, context)? {
-                entry.matched = true;
+                if let Some(matched) = self.matched.get_mut(number) {
+                    *matched = true;
+                }
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    fn next_unmatched(
-        &mut self,
-        context: &mut Context,
-        nulls: &Row,
-        row: &mut Row,
-    ) -> Result<bool> {
-        if !self.inner.preserved {
-            return Ok(false);
+    fn seek_unmatched(&mut self, context: &mut Context) -> Result<()> {
+        self.probe.end();
+        if self.search.keeps_inner {
+            self.build(context)?;
+            self.table.iter().for_each(|table| table.seek(&mut self.probe, None));
         }
-        self.build(context)?;
-        while let Some(table) = &mut self.table
-            && let Some(entry) = table.entries.get(table.swept)
+        Ok(())
+    }
+
+    fn next_unmatched(&mut self, context: &Context, nulls: &Row, row: &mut Row) -> Result<bool> {
+        while let Some(table) = &self.table
+            && let Some((number, inner_row)) = table.next(&mut self.probe)?
         {
             context.backend.check()?;
-            table.swept += 1;
-            if !entry.matched {
-                combine(&self.inner, nulls, &entry.row, row);
+            if !self.matched[number] {
+                combine(nulls, inner_row, row);
                 return Ok(true);
             }
         }
@@ -209,29 +200,25 @@ impl Matcher {
     }
 
     fn build(&mut self, context: &mut Context) -> Result<()> {
-        let (Method::Hash { inner_keys, .. }, None) = (&self.method, &self.table) else {
+        let (Some(Hashing { plan, inner_keys, .. }), None) =
+            (&mut self.search.hashing, &self.table)
+        else {
             return Ok(());
         };
-        let plan = std::mem::replace(&mut self.inner.plan, Plan::Values(Vec::new()));
-        let mut rows = start(context, plan)?;
-        let mut budget = Budget::new("a join", context);
-        let mut table = HashTable::default();
+        let mut rows = start(context, std::mem::replace(plan, Plan::Values(Vec::new())))?;
+        let mut builder = HashTableBuilder::new(context);
         let mut row = Row::new();
         while rows.next(context, &mut row)? {
             Expr::eval_all(inner_keys, &row, context, &mut self.scratch)?;
-            let place = table.entries.len();
-            // A null key matches nothing, so its entry is left out of the chains.
-            if !self.scratch.iter().any(Value::is_null) {
-                encode_hash_key(&self.scratch, &mut self.hash_key);
-                if let Some([_, last]) = table.chains.get_mut(&self.hash_key[..]) {
-                    table.entries[std::mem::replace(last, place)].next = Some(place);
-                } else {
-                    budget.used_bytes += ENTRY_BYTES + self.hash_key.len();
-                    table.chains.insert(self.hash_key[..].into(), [place; 2]);
-                }
+            // A null key matches nothing.
+            if self.search.keeps_inner || !self.scratch.iter().any(Value::is_null) {
+                builder.add(context, Hash::of(&self.scratch, &mut self.hash_key), &row)?;
             }
-            budget.spend(row_bytes(&row))?;
-            table.entries.push(Entry { row: row.clone(), next: None, matched: false });
+        }
+        drop(rows);
+        let table = builder.finish(context)?;
+        if self.search.keeps_inner {
+            self.matched = vec![false; table.len()];
         }
         self.table = Some(table);
         Ok(())

@@ -1,25 +1,19 @@
 //! `FOR UPDATE` and its kin. Rows are locked after any sort and before any limit, so that rows beyond
 //! the limit are not locked.
 
-use std::vec;
-
 use wakeline_engine::RowId;
-use wakeline_expr::Expr;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::sort::compare;
-use super::{Budget, Operator, Row, Rows, row_bytes, start};
+use super::sort::sorted_by;
+use super::{Operator, Row, Rows, start};
 use crate::context::Context;
-use crate::plan::{Lock, LockedTable, Recheck, SortKey};
+use crate::plan::{Lock, LockedTable, Recheck};
 
 pub struct LockRows {
     input: Rows,
     tables: Vec<LockedTable>,
     rechecks: Vec<Recheck>,
-    /// The sort keys. This is empty once the rows have been sorted.
-    order: Vec<SortKey<Expr>>,
-    sorted: Option<vec::IntoIter<(Row, Row)>>,
 }
 
 impl LockRows {
@@ -29,36 +23,9 @@ impl LockRows {
         tables
             .iter()
             .try_for_each(|it| transaction.require_writable(it.lock.strength.statement()))?;
-        Ok(LockRows { input: start(context, input)?, tables, rechecks, order, sorted: None })
-    }
-
-    fn candidate(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        match &mut self.sorted {
-            Some(sorted) => Ok(sorted.next().map(|(_, next)| *row = next).is_some()),
-            None => self.input.next(context, row),
-        }
-    }
-
-    fn sort(&mut self, context: &mut Context) -> Result<()> {
-        let order = std::mem::take(&mut self.order);
-        let mut budget = Budget::new("sorting", context);
-        let mut rows = Vec::new();
-        let mut row = Row::new();
-        while self.input.next(context, &mut row)? {
-            let key =
-                order.iter().map(|key| key.by.eval(&row, context)).collect::<Result<Row>>()?;
-            budget.spend(row_bytes(&key) + row_bytes(&row))?;
-            rows.push((key, std::mem::take(&mut row)));
-        }
-        let place = |(by, key): (usize, &SortKey<Expr>)| SortKey {
-            by,
-            descending: key.descending,
-            nulls_first: key.nulls_first,
-        };
-        let keys: Vec<_> = order.iter().enumerate().map(place).collect();
-        rows.sort_by(|a, b| compare(&keys, &a.0, &b.0));
-        self.sorted = Some(rows.into_iter());
-        Ok(())
+        let input = start(context, input)?;
+        let input = if order.is_empty() { input } else { sorted_by(input, order) };
+        Ok(LockRows { input, tables, rechecks })
     }
 
     /// Locks the tables' rows that make up `row`, and gives it their newest values. Returns false if
@@ -101,10 +68,7 @@ impl LockRows {
 
 impl Operator for LockRows {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        if !self.order.is_empty() {
-            self.sort(context)?;
-        }
-        while self.candidate(context, row)? {
+        while self.input.next(context, row)? {
             if self.lock(context, row)? {
                 return Ok(true);
             }

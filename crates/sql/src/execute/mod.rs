@@ -3,16 +3,19 @@
 //! Rows are pulled one at a time. An operator owns its state and borrows the session only during a
 //! call, so a query can be suspended between any two rows and resumed later.
 //!
-//! An operator that holds rows in memory, such as a sort, stays within a [`Budget`]. The leaf
-//! operators check for interrupts, so every loop over rows can be cancelled.
+//! An operator that holds rows in memory, such as a sort, [spills](spill) those that do not fit.
+//! The leaf operators check for interrupts, so every loop over rows can be cancelled.
 
 mod change;
 mod combine;
+mod distinct;
 mod group;
 mod join;
 mod lock;
+mod measure;
 mod scan;
 mod sort;
+mod spill;
 mod stream;
 mod subquery;
 mod suspend;
@@ -20,9 +23,11 @@ mod upsert;
 mod window;
 mod with;
 
+use std::rc::Rc;
+
 use wakeline_expr::Expr;
-use wakeline_types::{Error, Result, SqlState, memory};
-use wakeline_value::Value;
+use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_value::{Value, key};
 
 pub use self::change::start_change;
 pub use self::scan::TableScan;
@@ -30,7 +35,7 @@ pub use self::subquery::{CachedResult, answer};
 pub use self::suspend::{materialize, pinned};
 pub use self::with::{Spool, completing};
 use crate::context::Context;
-use crate::plan::Plan;
+use crate::plan::{Plan, ViewScan};
 use crate::views::sequence_row;
 
 pub type Row = Vec<Value>;
@@ -46,13 +51,16 @@ pub type Rows = Box<dyn Operator>;
 pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
     Ok(match plan {
         Plan::Values(rows) => Box::new(stream::Values(rows.into_iter())),
-        Plan::Scan(scan) => Box::new(scan::TableScan::open(context, scan)?),
+        Plan::Scan(scan) => Box::new(scan::TableScan::open(context, *scan)?),
         Plan::Lock(lock) => Box::new(lock::LockRows::open(context, *lock)?),
-        Plan::View(view, computed) => {
-            let rows =
-                computed.get().cloned().map_or_else(|| (view.rows)(context).map(Into::into), Ok)?;
-            Box::new(stream::Shared { rows: computed.get_or_init(|| rows).clone(), next: 0 })
+        Plan::View(scan) => Box::new(stream::Shared { rows: view_rows(context, *scan)?, next: 0 }),
+        Plan::Select(_) | Plan::WrittenJoin(_) => {
+            return Err(Error::new(
+                SqlState::INTERNAL_ERROR,
+                "a query was run before it was planned",
+            ));
         }
+        Plan::Measured(input, gauge) => measure::start_measured(context, *input, gauge)?,
         Plan::Sequence(sequence) => {
             Box::new(stream::Ready(vec![sequence_row(context, &sequence)?].into_iter()))
         }
@@ -97,15 +105,13 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             fold_all(context, &mut keys)?;
             aggregates.iter_mut().try_for_each(|call| fold_all(context, &mut call.arguments))?;
             let input = start(context, *input)?;
-            Box::new(stream::Blocking::new(|context| {
-                group::group(context, input, keys, aggregates)
-            }))
+            Box::new(group::Groups::new(context, input, keys, aggregates))
         }
-        Plan::Windows(input, calls) => {
+        Plan::Windows(input, calls) => window::over(start(context, *input)?, calls),
+        Plan::Distinct { input, sorted_by } => {
             let input = start(context, *input)?;
-            Box::new(stream::Blocking::new(move |context| window::compute(context, input, &calls)))
+            Box::new(distinct::Distinct::new(context, input, sorted_by))
         }
-        Plan::Distinct(input) => Box::new(group::Distinct::new(start(context, *input)?, context)),
         Plan::SortLimit { input, keys, limit_clause } => {
             let input = start(context, *input)?;
             sort::sort_limit(context, input, keys, &limit_clause)?
@@ -121,47 +127,31 @@ fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
     exprs.iter_mut().try_for_each(|expr| expr.fold(context))
 }
 
-fn row_bytes(row: &[Value]) -> usize {
-    size_of::<Row>() + row.iter().map(Value::memory_bytes).sum::<usize>()
-}
-
-/// Tracks the memory that one operator holds, and limits it to `work_mem`.
-struct Budget {
-    operation: &'static str,
-    used_bytes: usize,
-    limit_bytes: usize,
-    /// The usage at which to check again that the process has enough free memory.
-    granted_bytes: usize,
-}
-
-impl Budget {
-    fn new(operation: &'static str, context: &Context) -> Budget {
-        let limit_bytes = context.settings.current().work_mem.try_into().unwrap_or(usize::MAX);
-        Budget { operation, used_bytes: 0, limit_bytes, granted_bytes: memory::SMALL_BYTES / 2 }
-    }
-
-    fn is_exceeded(&self) -> bool {
-        self.used_bytes > self.limit_bytes
-    }
-
-    fn spend(&mut self, bytes: usize) -> Result<()> {
-        self.used_bytes += bytes;
-        self.check()
-    }
-
-    fn check(&mut self) -> Result<()> {
-        if !self.is_exceeded() {
-            if self.used_bytes > self.granted_bytes {
-                // Require room to double, plus as much again for the collections' spare capacity.
-                memory::require_room(2 * self.used_bytes)?;
-                self.granted_bytes = 2 * self.used_bytes;
-            }
-            return Ok(());
+fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
+    let ViewScan { view, key, all_rows } = scan;
+    let id = match key.map(|key| key.eval(&[], context)).transpose()? {
+        Some(Value::Null) => return Ok(Rc::default()),
+        // The id 0 stands for no relation, so the rows that have it can belong to any object.
+        Some(Value::Int(id @ 1..)) => u32::try_from(id).ok().map(Oid),
+        _ => None,
+    };
+    match all_rows.get() {
+        _ if id.is_some() => Ok(view.rows(context, id)?.into()),
+        Some(rows) => Ok(rows.clone()),
+        None => {
+            let rows = view.rows(context, None)?;
+            Ok(all_rows.get_or_init(|| rows.into()).clone())
         }
-        let operation = self.operation;
-        let kilobytes = self.limit_bytes >> 10;
-        let message = format!("{operation} needs more memory than work_mem ({kilobytes} kB)");
-        Err(Error::new(SqlState::OUT_OF_MEMORY, message)
-            .hint("Raise work_mem for this session, or ask for fewer rows."))
     }
+}
+
+/// Encodes `values` into `hash_key`. Rows that are not distinct from each other get the same key.
+fn encode_hash_key(values: &[Value], hash_key: &mut Vec<u8>) {
+    hash_key.clear();
+    values.iter().for_each(|value| key::encode_nullable(value, hash_key));
+}
+
+/// Whether two lists of values are not distinct from each other.
+fn agree(a: &[Value], b: &[Value]) -> bool {
+    a.iter().zip(b).all(|(a, b)| a.compare(b).is_eq())
 }

@@ -31,24 +31,63 @@ impl Operator for Ready {
     }
 }
 
-/// Computes all its rows when the first is asked for.
+/// Does the work that all its rows depend on when the first is asked for.
 pub struct Blocking<F> {
-    compute: Option<F>,
-    rows: Ready,
+    prepare: Option<F>,
+    rows: Option<Rows>,
 }
 
-impl<F: FnOnce(&mut Context) -> Result<Vec<Row>>> Blocking<F> {
-    pub fn new(compute: F) -> Blocking<F> {
-        Blocking { compute: Some(compute), rows: Ready(vec::IntoIter::default()) }
+impl<F: FnOnce(&mut Context) -> Result<Rows> + 'static> Blocking<F> {
+    pub fn rows(prepare: F) -> Rows {
+        Box::new(Blocking { prepare: Some(prepare), rows: None })
     }
 }
 
-impl<F: FnOnce(&mut Context) -> Result<Vec<Row>>> Operator for Blocking<F> {
+impl<F: FnOnce(&mut Context) -> Result<Rows>> Operator for Blocking<F> {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        if let Some(compute) = self.compute.take() {
-            self.rows = Ready(compute(context)?.into_iter());
+        if let Some(prepare) = self.prepare.take() {
+            self.rows = Some(prepare(context)?);
         }
-        self.rows.next(context, row)
+        self.rows.as_mut().map_or(Ok(false), |rows| rows.next(context, row))
+    }
+}
+
+/// Splits sorted rows into runs that are equal at some positions.
+pub struct Runs {
+    input: Option<Rows>,
+    places: Vec<usize>,
+    /// The values at those positions in the current run, once it has a row.
+    shared: Option<Row>,
+    /// The first row of the next run, once the current one has ended.
+    ahead: Option<Row>,
+}
+
+impl Runs {
+    pub fn new(input: Rows, places: Vec<usize>) -> Runs {
+        Runs { input: Some(input), places, shared: None, ahead: None }
+    }
+
+    /// Begins the next run, after the current one has ended. Returns false if there is none.
+    pub fn advance(&mut self) -> bool {
+        self.shared = None;
+        self.ahead.is_some()
+    }
+
+    /// The next row of the current run.
+    pub fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        if let Some(first) = self.ahead.take_if(|_| self.shared.is_none()) {
+            *row = first;
+        } else if !self.input.as_mut().map_or(Ok(false), |input| input.next(context, row))? {
+            self.input = None;
+            return Ok(false);
+        }
+        let values = || self.places.iter().map(|place| &row[*place]);
+        let shared = self.shared.get_or_insert_with(|| values().cloned().collect());
+        let belongs = values().zip(&*shared).all(|(a, b)| a.compare(b).is_eq());
+        if !belongs {
+            self.ahead = Some(std::mem::take(row));
+        }
+        Ok(belongs)
     }
 }
 

@@ -1,77 +1,148 @@
 //! Subqueries in expressions.
 //!
 //! A subquery that reads the current row runs once for each row, and stops as soon as its result is
-//! known. Any other subquery runs when it is first needed, and its result is cached.
+//! known. Any other subquery runs when it is first needed, and its result is cached. A subquery that only
+//! tests for membership can instead be answered from a [`KeySet`].
 
-use std::collections::HashSet;
+use std::cell::RefCell;
 use std::rc::Rc;
 
-use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_value::array::Array;
 
-use super::group::{ENTRY_BYTES, encode_hash_key};
-use super::{Budget, Row, row_bytes, start};
+use super::spill::{Hash, HashTable, HashTableBuilder, Probe, RowBuffer};
+use super::{Row, agree, start};
 use crate::context::Context;
-use crate::plan::{Subquery, SubqueryKind};
+use crate::plan::{KeySet, Subquery, SubqueryKind};
 
 pub enum CachedResult {
     Value(Value),
-    Rows(Vec<Row>),
-    /// For `= ANY`: a hash set of the subquery's non-null values, and whether it returned a null.
-    Members {
-        hash_keys: HashSet<Box<[u8]>>,
-        has_null: bool,
-    },
+    Rows(RefCell<RowBuffer>),
+    Keys(Keys),
+}
+
+/// The rows of a [`KeySet`].
+pub struct Keys {
+    table: HashTable,
+    has_null: bool,
 }
 
 pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) -> Result<Value> {
     let (compared, captured) = operands.split_at(subquery.compared);
-    if !captured.is_empty() {
+    if !captured.is_empty() && !is_time_for_keys(subquery) {
         subquery.bindings.set(captured.to_vec());
         return compute(context, subquery, compared);
     }
-    let version = subquery.dependencies.version();
-    let cached = subquery.cached.take().filter(|cached| cached.0 == version);
-    let cached = cached
-        .map_or_else(|| compute_for_cache(context, subquery).map(Rc::new), |cached| Ok(cached.1))?;
-    subquery.cached.replace(Some((version, cached.clone())));
-    match (&*cached, &subquery.kind) {
-        (CachedResult::Value(value), _) => Ok(value.clone()),
-        (CachedResult::Rows(rows), SubqueryKind::Any(test)) => {
-            let mut rows = rows.iter();
+    match (&*cached(context, subquery)?, &subquery.kind, &subquery.key_set) {
+        (CachedResult::Value(value), ..) => Ok(value.clone()),
+        (CachedResult::Rows(rows), SubqueryKind::Any(test), _) => {
+            let mut indexes = 0..rows.borrow().len();
             any(context, test, compared, |context, row| {
                 context.backend.check()?;
-                Ok(rows.next().map(|next| row.clone_from(next)).is_some())
+                let Some(index) = indexes.next() else { return Ok(false) };
+                row.clone_from(rows.borrow_mut().get(index)?);
+                Ok(true)
             })
         }
-        (CachedResult::Members { hash_keys, has_null }, SubqueryKind::Any(test)) => {
-            let [sought, _] = equality(test).ok_or_else(mismatch)?;
-            let sought = sought.eval(&[&[Value::Null], compared].concat(), context)?;
-            let is_unknown = *has_null || sought.is_null() && !hash_keys.is_empty();
-            let mut hash_key = Vec::new();
-            encode_hash_key(&[sought], &mut hash_key);
-            let found = hash_keys.contains(&hash_key[..]);
-            Ok((found || !is_unknown).then_some(found).into())
+        (CachedResult::Keys(keys), kind, Some(set)) => {
+            let mut sought = Row::new();
+            // The operands are not computed for an empty set, just as they would not be for no row.
+            if keys.table.len() > 0 {
+                Expr::eval_all(&set.sought, operands, context, &mut sought)?;
+            }
+            let found = keys.contain(&sought)?;
+            let is_unknown = !found
+                && matches!(kind, SubqueryKind::Any(_))
+                && keys.may_contain(context, &sought)?;
+            Ok((!is_unknown).then_some(found).into())
         }
-        _ => Err(mismatch()),
+        _ => Err(Error::new(SqlState::INTERNAL_ERROR, "a subquery kept the wrong kind of answer")),
     }
 }
 
-fn mismatch() -> Error {
-    Error::new(SqlState::INTERNAL_ERROR, "a subquery kept the wrong kind of answer")
+/// The values in one column of a subquery's [`KeySet`], unless they are too many for memory.
+pub fn key_values(
+    context: &mut Context,
+    subquery: &Subquery,
+    column: usize,
+) -> Result<Option<Row>> {
+    let CachedResult::Keys(keys) = &*cached(context, subquery)? else { return Ok(None) };
+    Ok(keys.table.rows_in_memory().map(|rows| rows.map(|row| row[column].clone()).collect()))
 }
 
-/// If `test` is an equality, returns its two sides: the operand and the subquery's value.
-fn equality(test: &Expr) -> Option<&[Expr; 2]> {
-    match &test.kind {
-        ExprKind::Compare(Comparison::Equal, pair) => Some(pair),
-        ExprKind::Not(inner) => match &inner.kind {
-            ExprKind::Compare(Comparison::NotEqual, pair) => Some(pair),
-            _ => None,
-        },
-        _ => None,
+/// Counts a run of a correlated subquery. Returns whether its key set is there already, or would by now
+/// have cost less than the runs.
+fn is_time_for_keys(subquery: &Subquery) -> bool {
+    let Some(set) = &subquery.key_set else { return false };
+    let version = subquery.dependencies.version();
+    let (counted_version, runs) = set.runs.get();
+    let runs = if counted_version == version { runs + 1 } else { 1 };
+    set.runs.set((version, runs));
+    runs > set.runs_max || subquery.cached.borrow().as_ref().is_some_and(|it| it.0 == version)
+}
+
+fn cached(context: &mut Context, subquery: &Subquery) -> Result<Rc<CachedResult>> {
+    let version = subquery.dependencies.version();
+    let result = match subquery.cached.take().filter(|cached| cached.0 == version) {
+        Some((_, result)) => result,
+        None => Rc::new(compute_for_cache(context, subquery)?),
+    };
+    subquery.cached.replace(Some((version, result.clone())));
+    Ok(result)
+}
+
+impl Keys {
+    fn collect(context: &mut Context, set: &KeySet) -> Result<Keys> {
+        let mut rows = start(context, set.plan.clone())?;
+        let mut builder = HashTableBuilder::new(context);
+        let mut has_null = false;
+        let (mut row, mut hash_key) = (Row::new(), Vec::new());
+        while rows.next(context, &mut row)? {
+            has_null |= row.iter().any(Value::is_null);
+            let hash = Hash::of(&row, &mut hash_key);
+            if !builder.last_with(hash).is_some_and(|last| agree(last, &row)) {
+                builder.add(context, hash, &row)?;
+            }
+        }
+        drop(rows);
+        Ok(Keys { table: builder.finish(context)?, has_null })
+    }
+
+    fn contain(&self, sought: &[Value]) -> Result<bool> {
+        if sought.iter().any(Value::is_null) {
+            return Ok(false);
+        }
+        let mut probe = Probe::default();
+        self.table.seek(&mut probe, Some(Hash::of(sought, &mut Vec::new())));
+        while let Some((_, row)) = self.table.next(&mut probe)? {
+            if agree(row, sought) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether some row differs from `sought` only where one of the two is null.
+    fn may_contain(&self, context: &Context, sought: &[Value]) -> Result<bool> {
+        let has_null = self.has_null || sought.iter().any(Value::is_null);
+        if !has_null || sought.len() == 1 {
+            return Ok(has_null);
+        }
+        let mut probe = Probe::default();
+        self.table.seek(&mut probe, None);
+        while let Some((_, row)) = self.table.next(&mut probe)? {
+            context.backend.check()?;
+            if row
+                .iter()
+                .zip(sought)
+                .all(|(a, b)| a.is_null() || b.is_null() || a.compare(b).is_eq())
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 }
 
@@ -126,33 +197,17 @@ fn any(
 }
 
 fn compute_for_cache(context: &mut Context, subquery: &Subquery) -> Result<CachedResult> {
-    let SubqueryKind::Any(test) = &subquery.kind else {
-        return compute(context, subquery, &[]).map(CachedResult::Value);
-    };
-    let mut rows = start(context, subquery.plan.clone())?;
-    let mut row = Row::new();
-    let mut budget = Budget::new("a subquery", context);
-    let Some([_, member]) = equality(test) else {
-        let mut all = Vec::new();
-        while rows.next(context, &mut row)? {
-            budget.spend(row_bytes(&row))?;
-            all.push(row.clone());
-        }
-        return Ok(CachedResult::Rows(all));
-    };
-    let mut hash_keys = HashSet::new();
-    let mut has_null = false;
-    let mut hash_key = Vec::new();
-    while rows.next(context, &mut row)? {
-        match member.eval(&row, context)? {
-            Value::Null => has_null = true,
-            value => {
-                encode_hash_key(&[value], &mut hash_key);
-                if hash_keys.insert(hash_key[..].into()) {
-                    budget.spend(ENTRY_BYTES + hash_key.len())?;
-                }
-            }
-        }
+    if let Some(set) = &subquery.key_set {
+        return Keys::collect(context, set).map(CachedResult::Keys);
     }
-    Ok(CachedResult::Members { hash_keys, has_null })
+    if !matches!(subquery.kind, SubqueryKind::Any(_)) {
+        return compute(context, subquery, &[]).map(CachedResult::Value);
+    }
+    let mut rows = start(context, subquery.plan.clone())?;
+    let mut all = RowBuffer::new(context);
+    let mut row = Row::new();
+    while rows.next(context, &mut row)? {
+        all.push(context, &row)?;
+    }
+    Ok(CachedResult::Rows(all.into()))
 }

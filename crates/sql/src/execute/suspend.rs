@@ -3,7 +3,8 @@
 use wakeline_engine::StatementView;
 use wakeline_types::Result;
 
-use super::{Budget, Operator, Row, Rows, row_bytes, stream};
+use super::spill::RowBuffer;
+use super::{Operator, Row, Rows};
 use crate::context::Context;
 
 /// Makes `rows` keep the current statement's view of the data while later statements run.
@@ -22,16 +23,29 @@ impl Operator for Pinned {
     }
 }
 
-/// Computes all of `rows` now, and holds them in memory. If they exceed `work_mem`, the error names
-/// `purpose`.
-pub fn materialize(context: &mut Context, mut rows: Rows, purpose: &'static str) -> Result<Rows> {
-    let mut budget = Budget::new(purpose, context);
-    let mut all = Vec::new();
+/// Computes all of `rows` now.
+pub fn materialize(context: &mut Context, mut rows: Rows) -> Result<Rows> {
+    let mut buffer = RowBuffer::new(context);
     let mut row = Row::new();
     while rows.next(context, &mut row)? {
-        budget.used_bytes += row_bytes(&row);
-        budget.check()?;
-        all.push(std::mem::take(&mut row));
+        buffer.push(context, &row)?;
     }
-    Ok(Box::new(stream::Ready(all.into_iter())))
+    Ok(Box::new(Materialized { buffer, returned: 0 }))
+}
+
+struct Materialized {
+    buffer: RowBuffer,
+    returned: usize,
+}
+
+impl Operator for Materialized {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        if self.returned == self.buffer.len() {
+            return Ok(false);
+        }
+        row.clone_from(self.buffer.get(self.returned)?);
+        self.returned += 1;
+        Ok(true)
+    }
 }

@@ -1,4 +1,4 @@
-//! Window functions. The whole input is held in memory, and is sorted once for each call.
+//! Window functions. The rows are sorted once for each window, and then held a partition at a time.
 
 use std::ops::Range;
 
@@ -6,52 +6,153 @@ use wakeline_expr::{Accumulator, Aggregate, Expr, Function};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 
-use super::sort::{compare, keys_in_place};
-use super::{Budget, Row, Rows, row_bytes};
+use super::sort::keys_in_place;
+use super::spill::{RowBuffer, Sorter};
+use super::stream::{Blocking, Ordinality, Runs};
+use super::{Operator, Row, Rows, agree};
 use crate::ast::{Frame, FrameBound, FrameUnit};
 use crate::context::Context;
 use crate::plan::{SortKey, WindowCall, WindowFunction};
 
-/// The values that one window function call needs from one input row.
-struct Member {
-    /// The row's position in the input.
-    place: usize,
-    /// The values of `PARTITION BY`, followed by those of `ORDER BY`.
-    keys: Row,
-    /// None if the call's filter rejects the row.
-    arguments: Option<Row>,
+/// Returns the input rows with the calls' results prepended, sorted by the last call's window.
+pub fn over(input: Rows, calls: Vec<WindowCall>) -> Rows {
+    // Each row is numbered, so that ties keep the input's order in every window.
+    let mut rows: Rows = Box::new(Ordinality { input, count: 0 });
+    let mut results = 0;
+    for calls in calls.chunk_by(|a, b| a.partition == b.partition && a.order == b.order) {
+        let calls = calls.to_vec();
+        let earlier = results;
+        results += calls.len();
+        rows = Blocking::rows(move |context| {
+            Ok(Box::new(Window::open(context, rows, &calls, earlier)?))
+        });
+    }
+    rows
 }
 
-/// Returns the input rows with the calls' results prepended, sorted by the last call's window.
-pub fn compute(context: &mut Context, mut input: Rows, calls: &[WindowCall]) -> Result<Vec<Row>> {
-    let mut budget = Budget::new("a window function", context);
-    let mut rows = Vec::new();
-    let mut row = Row::new();
-    while input.next(context, &mut row)? {
-        budget.spend(row_bytes(&row))?;
-        rows.push(row.clone());
-    }
-    let mut results = vec![Row::new(); rows.len()];
-    let mut order = Vec::new();
-    for call in calls {
-        let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
-        let members = sorted_members(context, call, &rows)?;
-        let shared = call.partition.len();
-        for members in members.chunk_by(|a, b| agree(&a.keys[..shared], &b.keys[..shared])) {
-            let mut partition = Partition::new(members, &frame);
-            for (index, member) in members.iter().enumerate() {
-                let result = partition.result(context, call.function, index)?;
-                budget.spend(result.memory_bytes())?;
-                results[member.place].push(result);
-            }
+/// Computes the calls that share one window.
+///
+/// A member of a partition holds the values of `PARTITION BY` and `ORDER BY`; then for each call, whether
+/// its filter holds and its arguments; and then the row that came in.
+struct Window {
+    members: Runs,
+    key_count: usize,
+    calls: Vec<Call>,
+    /// Where the row that came in begins in a member, and how many results of other windows it starts with.
+    row_start: usize,
+    earlier_results: usize,
+    partition: Partition,
+    /// The index of the next member to return, and of its peer group.
+    index: usize,
+    group: usize,
+}
+
+struct Call {
+    function: WindowFunction,
+    frame: Frame<usize>,
+    /// The positions of the arguments in a member. The outcome of the filter comes just before them.
+    arguments: Range<usize>,
+    /// The aggregate's state, and the rows that it covers. If the next frame starts at the same
+    /// row, only the additional rows are accumulated.
+    running: Option<(Accumulator, Range<usize>)>,
+}
+
+impl Window {
+    fn open(
+        context: &mut Context,
+        mut input: Rows,
+        written: &[WindowCall],
+        earlier_results: usize,
+    ) -> Result<Window> {
+        let WindowCall { partition, order, .. } = &written[0];
+        let all_keys =
+            partition.iter().cloned().map(SortKey::ascending).chain(order.iter().cloned());
+        let (exprs, mut keys) = keys_in_place(all_keys);
+        let mut calls = Vec::new();
+        let mut row_start = exprs.len();
+        for call in written {
+            let frame = call.frame.try_map(|offset| frame_offset(context, offset))?;
+            let arguments = row_start + 1..row_start + 1 + call.arguments.len();
+            row_start = arguments.end;
+            calls.push(Call { function: call.function, frame, arguments, running: None });
         }
-        order = members.iter().map(|member| member.place).collect();
+        let mut sorter = None;
+        let (mut row, mut member) = (Row::new(), Row::new());
+        while input.next(context, &mut row)? {
+            let source = &row[earlier_results..];
+            Expr::eval_all(&exprs, source, context, &mut member)?;
+            for call in written {
+                let counts =
+                    call.filter.as_ref().map_or(Ok(true), |it| it.holds(source, context))?;
+                member.push(counts.into());
+                for argument in &call.arguments {
+                    member.push(if counts { argument.eval(source, context)? } else { Value::Null });
+                }
+            }
+            member.append(&mut row);
+            let sorter = sorter.get_or_insert_with(|| {
+                keys.push(SortKey::ascending(member.len() - 1));
+                Sorter::new(context, std::mem::take(&mut keys))
+            });
+            sorter.push(context, &member)?;
+        }
+        drop(input);
+        let sorted = sorter.unwrap_or_else(|| Sorter::new(context, keys)).finish(context)?;
+        let mut window = Window {
+            members: Runs::new(sorted, (0..partition.len()).collect()),
+            key_count: exprs.len(),
+            calls,
+            row_start,
+            earlier_results,
+            partition: Partition {
+                members: RowBuffer::new(context),
+                groups: RowBuffer::new(context),
+            },
+            index: 0,
+            group: 0,
+        };
+        window.read_partition(context).map(|()| window)
     }
-    let finish = |place: usize| {
-        results[place].append(&mut rows[place]);
-        std::mem::take(&mut results[place])
-    };
-    Ok(order.into_iter().map(finish).collect())
+
+    fn read_partition(&mut self, context: &mut Context) -> Result<()> {
+        let Partition { members, groups } = &mut self.partition;
+        members.clear();
+        groups.clear();
+        let (mut member, mut previous) = (Row::new(), Row::new());
+        while self.members.next(context, &mut member)? {
+            if previous.is_empty() || !agree(&previous[..self.key_count], &member) {
+                groups.push(context, &[Value::Int(members.len() as i64)])?;
+            }
+            members.push(context, &member)?;
+            std::mem::swap(&mut member, &mut previous);
+        }
+        groups.push(context, &[Value::Int(members.len() as i64)])?;
+        self.calls.iter_mut().for_each(|call| call.running = None);
+        (self.index, self.group) = (0, 0);
+        Ok(())
+    }
+}
+
+impl Operator for Window {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        context.backend.check()?;
+        if self.index == self.partition.members.len() {
+            if !self.members.advance() {
+                return Ok(false);
+            }
+            self.read_partition(context)?;
+        }
+        if self.index == self.partition.group_start(self.group + 1)? {
+            self.group += 1;
+        }
+        row.clear();
+        row.extend_from_slice(&self.partition.members.get(self.index)?[self.row_start..]);
+        for (call, place) in self.calls.iter_mut().zip(self.earlier_results..) {
+            row.insert(place, self.partition.result(context, call, self.index, self.group)?);
+        }
+        self.index += 1;
+        Ok(true)
+    }
 }
 
 fn frame_offset(context: &mut Context, offset: &Expr) -> Result<usize> {
@@ -65,139 +166,122 @@ fn frame_offset(context: &mut Context, offset: &Expr) -> Result<usize> {
     Err(Error::new(code, format!("the offset of a window frame must not be {fault}")))
 }
 
-fn sorted_members(context: &mut Context, call: &WindowCall, rows: &[Row]) -> Result<Vec<Member>> {
-    let ascending = |by: &Expr| SortKey { by: by.clone(), descending: false, nulls_first: false };
-    let all_keys = call.partition.iter().map(ascending).chain(call.order.iter().cloned());
-    let (exprs, order) = keys_in_place(all_keys);
-    let mut members = Vec::new();
-    let mut budget = Budget::new("a window function", context);
-    for (place, row) in rows.iter().enumerate() {
-        context.backend.check()?;
-        let mut keys = Row::new();
-        let mut arguments = None;
-        Expr::eval_all(&exprs, row, context, &mut keys)?;
-        if call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(row, context))? {
-            Expr::eval_all(&call.arguments, row, context, arguments.insert(Row::new()))?;
-        }
-        budget.spend(row_bytes(&keys) + arguments.as_deref().map_or(0, row_bytes))?;
-        members.push(Member { place, keys, arguments });
-    }
-    members.sort_by(|a, b| compare(&order, &a.keys, &b.keys));
-    Ok(members)
-}
-
-fn agree(a: &[Value], b: &[Value]) -> bool {
-    a.iter().zip(b).all(|(a, b)| a.compare(b).is_eq())
-}
-
-struct Partition<'a> {
-    members: &'a [Member],
-    frame: &'a Frame<usize>,
+struct Partition {
+    members: RowBuffer,
     /// The index at which each peer group starts, followed by the end of the last group.
-    groups: Vec<usize>,
-    /// The aggregate's state, and the rows that it covers. If the next frame starts at the same
-    /// row, only the additional rows are accumulated.
-    running: Option<(Accumulator, Range<usize>)>,
+    groups: RowBuffer,
 }
 
-impl<'a> Partition<'a> {
-    fn new(members: &'a [Member], frame: &'a Frame<usize>) -> Partition<'a> {
-        let mut groups = vec![0];
-        for peers in members.chunk_by(|a, b| agree(&a.keys, &b.keys)) {
-            groups.push(groups[groups.len() - 1] + peers.len());
-        }
-        Partition { members, frame, groups, running: None }
+impl Partition {
+    fn group_start(&mut self, group: usize) -> Result<usize> {
+        Ok(self.groups.get(group)?[0].as_int()? as usize)
     }
 
     fn result(
         &mut self,
         context: &Context,
-        function: WindowFunction,
+        call: &mut Call,
         index: usize,
+        group: usize,
     ) -> Result<Value> {
-        context.backend.check()?;
-        let group = self.groups.partition_point(|start| *start <= index) - 1;
-        let before = self.groups[group];
         let count = self.members.len();
-        let mut frame = self.frame_of(index, group);
         let ordinal = |place: usize| Value::Int(place as i64 + 1);
-        Ok(match function {
+        Ok(match call.function {
             WindowFunction::RowNumber => ordinal(index),
-            WindowFunction::Rank => ordinal(before),
+            WindowFunction::Rank => ordinal(self.group_start(group)?),
             WindowFunction::DenseRank => ordinal(group),
-            WindowFunction::PercentRank => (before as f64 / (count - 1).max(1) as f64).into(),
+            WindowFunction::PercentRank => {
+                (self.group_start(group)? as f64 / (count - 1).max(1) as f64).into()
+            }
             WindowFunction::CumulativeDistribution => {
-                (self.groups[group + 1] as f64 / count as f64).into()
+                (self.group_start(group + 1)? as f64 / count as f64).into()
             }
             WindowFunction::Ntile => {
-                let tiles = positive(self.argument(0, 0), SqlState::INVALID_ARGUMENT_FOR_NTILE)?;
+                let tiles =
+                    positive(self.argument(call, 0, 0)?, SqlState::INVALID_ARGUMENT_FOR_NTILE)?;
                 tiles.map_or(Value::Null, |tiles| ordinal(tile(index, count, tiles)))
             }
-            WindowFunction::Lag => self.neighbour(index, -1)?,
-            WindowFunction::Lead => self.neighbour(index, 1)?,
-            WindowFunction::FirstValue => self.value_at(frame.next()),
-            WindowFunction::LastValue => self.value_at(frame.next_back()),
-            WindowFunction::NthValue => {
-                let n =
-                    positive(self.argument(index, 1), SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?;
-                self.value_at(n.and_then(|n| frame.nth(n - 1)))
+            WindowFunction::Lag => self.neighbour(call, index, -1)?,
+            WindowFunction::Lead => self.neighbour(call, index, 1)?,
+            WindowFunction::FirstValue => {
+                let first = self.frame_of(call, index, group)?.next();
+                self.value_at(call, first)?
             }
-            WindowFunction::Aggregate(function) => self.aggregate(context, function, frame)?,
+            WindowFunction::LastValue => {
+                let last = self.frame_of(call, index, group)?.next_back();
+                self.value_at(call, last)?
+            }
+            WindowFunction::NthValue => {
+                let mut frame = self.frame_of(call, index, group)?;
+                let n = self.argument(call, index, 1)?;
+                let n = positive(n, SqlState::INVALID_ARGUMENT_FOR_NTH_VALUE)?;
+                self.value_at(call, n.and_then(|n| frame.nth(n - 1)))?
+            }
+            WindowFunction::Aggregate(function) => {
+                let frame = self.frame_of(call, index, group)?;
+                self.aggregate(context, call, function, frame)?
+            }
         })
     }
 
-    fn argument(&self, index: usize, place: usize) -> Option<&Value> {
-        self.members[index].arguments.as_ref()?.get(place)
+    fn argument(&mut self, call: &Call, index: usize, place: usize) -> Result<Option<&Value>> {
+        Ok(self.members.get(index)?[call.arguments.clone()].get(place))
     }
 
-    fn value_at(&self, index: Option<usize>) -> Value {
-        index.and_then(|index| self.argument(index, 0)).cloned().unwrap_or(Value::Null)
+    fn value_at(&mut self, call: &Call, index: Option<usize>) -> Result<Value> {
+        let Some(index) = index else { return Ok(Value::Null) };
+        Ok(self.argument(call, index, 0)?.cloned().unwrap_or_default())
     }
 
-    fn neighbour(&self, index: usize, direction: i64) -> Result<Value> {
-        let distance = match self.argument(index, 1) {
+    fn neighbour(&mut self, call: &Call, index: usize, direction: i64) -> Result<Value> {
+        let distance = match self.argument(call, index, 1)? {
             None => 1,
             Some(Value::Null) => return Ok(Value::Null),
             Some(distance) => distance.as_int()?,
         };
-        Ok(match usize::try_from(index as i64 + direction * distance) {
-            Ok(other) if other < self.members.len() => self.value_at(Some(other)),
-            _ => self.argument(index, 2).cloned().unwrap_or(Value::Null),
-        })
+        match usize::try_from(index as i64 + direction * distance) {
+            Ok(other) if other < self.members.len() => self.value_at(call, Some(other)),
+            _ => Ok(self.argument(call, index, 2)?.cloned().unwrap_or_default()),
+        }
     }
 
-    fn frame_of(&self, index: usize, group: usize) -> Range<usize> {
-        let by_rows = self.frame.unit == FrameUnit::Rows;
+    fn frame_of(&mut self, call: &Call, index: usize, group: usize) -> Result<Range<usize>> {
+        let by_rows = call.frame.unit == FrameUnit::Rows;
         let (current, count) =
             if by_rows { (index, self.members.len()) } else { (group, self.groups.len() - 1) };
         // The end is exclusive: it is the start of the row or peer group after the frame's last.
         let [start, end] = [0, 1].map(|side| {
-            let unit = match self.frame.bounds[side] {
+            let unit = match call.frame.bounds[side] {
                 FrameBound::UnboundedPreceding => 0,
                 FrameBound::Preceding(offset) => (current + side).saturating_sub(offset),
                 FrameBound::CurrentRow => current + side,
                 FrameBound::Following(offset) => (current + side).saturating_add(offset).min(count),
                 FrameBound::UnboundedFollowing => count,
             };
-            if by_rows { unit } else { self.groups[unit] }
+            if by_rows { Ok(unit) } else { self.group_start(unit) }
         });
-        start..end.max(start)
+        let start = start?;
+        Ok(start..end?.max(start))
     }
 
     fn aggregate(
         &mut self,
         context: &Context,
+        call: &mut Call,
         function: &'static Function<Aggregate>,
         frame: Range<usize>,
     ) -> Result<Value> {
-        let (mut accumulator, taken) = (self.running.take())
+        let (mut accumulator, taken) = (call.running.take())
             .filter(|(_, taken)| taken.start == frame.start)
-            .unwrap_or_else(|| (Accumulator::new(function, false), frame.start..frame.start));
-        for member in &self.members[taken.end..frame.end] {
+            .unwrap_or_else(|| (Accumulator::new(function), frame.start..frame.start));
+        for index in taken.end..frame.end {
             context.backend.check()?;
-            member.arguments.iter().try_for_each(|arguments| accumulator.add(arguments))?;
+            let member = self.members.get(index)?;
+            if member[call.arguments.start - 1] == Value::Bool(true) {
+                accumulator.add(&member[call.arguments.clone()])?;
+            }
         }
-        self.running = Some((accumulator.clone(), frame));
+        call.running = Some((accumulator.clone(), frame));
         accumulator.finish(&context.style)
     }
 }

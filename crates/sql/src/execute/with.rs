@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use super::group::{ENTRY_BYTES, encode_hash_key};
-use super::{Budget, Operator, Row, Rows, row_bytes, start, start_change};
+use super::spill::{Budget, ENTRY_BYTES, RowBuffer, row_bytes};
+use super::{Operator, Row, Rows, encode_hash_key, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
 
@@ -15,8 +15,7 @@ use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
 pub struct Spool {
     /// `None` once the query is exhausted.
     source: Option<Rows>,
-    rows: Vec<Row>,
-    budget: Budget,
+    rows: RowBuffer,
 }
 
 struct Reader {
@@ -44,8 +43,8 @@ fn spool(context: &mut Context, table: &CommonTable) -> Result<Rc<RefCell<Spool>
             start_change(context, table, action, returning.unzip().1.unwrap_or_default())?
         }
     };
-    let budget = Budget::new("a WITH query", context);
-    let spool = Rc::new(RefCell::new(Spool { source: Some(source), rows: Vec::new(), budget }));
+    let spool =
+        Rc::new(RefCell::new(Spool { source: Some(source), rows: RowBuffer::new(context) }));
     table.cached.replace(Some((version, spool.clone())));
     Ok(spool)
 }
@@ -54,12 +53,11 @@ impl Operator for Reader {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         context.backend.check()?;
         // A query never reads its own spool, so running `source` cannot borrow the spool again.
-        let Spool { source, rows, budget } = &mut *self.spool.borrow_mut();
-        if let Some(cached) = rows.get(self.place) {
-            row.clone_from(cached);
+        let Spool { source, rows } = &mut *self.spool.borrow_mut();
+        if self.place < rows.len() {
+            row.clone_from(rows.get(self.place)?);
         } else if source.as_mut().map_or(Ok(false), |source| source.next(context, row))? {
-            budget.spend(row_bytes(row))?;
-            rows.push(row.clone());
+            rows.push(context, row)?;
         } else {
             *source = None;
             return Ok(false);
@@ -119,19 +117,28 @@ impl RecursiveUnion {
     pub fn open(context: &mut Context, recursion: Recursion) -> Result<RecursiveUnion> {
         let Recursion { first, step, working, all } = recursion;
         let current = start(context, first)?;
-        let budget = Budget::new("a recursive query", context);
+        let budget = Budget::new(context);
         let seen = (!all).then(HashSet::new);
         Ok(RecursiveUnion { current, step, working, latest: Default::default(), seen, budget })
     }
 
-    fn is_new(&mut self, row: &Row) -> bool {
-        let Some(seen) = &mut self.seen else { return true };
+    fn is_new(&mut self, context: &Context, row: &Row) -> Result<bool> {
+        let Some(seen) = &mut self.seen else { return Ok(true) };
         let mut hash_key = Vec::new();
         encode_hash_key(row, &mut hash_key);
         let bytes = ENTRY_BYTES + hash_key.len();
         let is_new = seen.insert(hash_key.into());
-        self.budget.used_bytes += if is_new { bytes } else { 0 };
-        is_new
+        self.spend(context, if is_new { bytes } else { 0 }).map(|()| is_new)
+    }
+
+    /// These rows do not spill, so that a recursion with no end fails before it fills the disk.
+    fn spend(&mut self, context: &Context, bytes: usize) -> Result<()> {
+        if self.budget.spend(context, bytes) {
+            return Ok(());
+        }
+        let message = "a recursive query needs more memory than work_mem and the node allow";
+        Err(Error::new(SqlState::OUT_OF_MEMORY, message)
+            .hint("Check that the recursion ends, or raise work_mem for this session."))
     }
 }
 
@@ -139,9 +146,9 @@ impl Operator for RecursiveUnion {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         loop {
             while self.current.next(context, row)? {
-                if self.is_new(row) {
+                if self.is_new(context, row)? {
                     let bytes = row_bytes(row);
-                    self.budget.spend(bytes)?;
+                    self.spend(context, bytes)?;
                     self.latest.0.push(row.clone());
                     self.latest.1 += bytes;
                     return Ok(true);
@@ -151,7 +158,7 @@ impl Operator for RecursiveUnion {
             if rows.is_empty() {
                 return Ok(false);
             }
-            self.budget.used_bytes -= bytes;
+            self.budget.give_back(bytes);
             self.working.rows.replace(rows);
             self.working.iteration.set(Vec::new());
             self.current = start(context, self.step.clone())?;

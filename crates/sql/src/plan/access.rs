@@ -1,4 +1,4 @@
-//! Choosing how to scan a table: which key ranges, in which direction, and which columns.
+//! The ways to read a table: by which key, over which ranges, and in which direction.
 //!
 //! A scan may return more rows than match, but never fewer. The whole filter is applied above it.
 
@@ -12,7 +12,8 @@ use wakeline_expr::{Comparison, Expr, ExprKind};
 use wakeline_types::Result;
 use wakeline_value::key;
 
-use super::SortKey;
+use super::conditions::inline_columns;
+use super::{Estimate, SortKey, Subquery};
 
 /// `IN` lists on several key columns multiply the number of seeks. A list that would take that
 /// number past this limit is used only as a filter.
@@ -23,19 +24,48 @@ pub struct Scan {
     pub table: Arc<Table>,
     /// The indexes that this scan may use, each with its position in `table.indexes`.
     usable: Rc<[(usize, IndexShape)]>,
-    /// The position of the index to scan, or `None` to scan by primary key.
-    pub index: Option<usize>,
+    pub access: Access,
+    /// For an `OR` whose operands need different keys. If there are branches, `access` is not used.
+    pub branches: Vec<Branch>,
+    pub backward: bool,
+    /// Whether the rows come in the order that the query asked for.
+    pub is_ordered: bool,
     /// For each column, whether the query reads it. The other columns are left null.
     pub wanted: Vec<bool>,
-    /// For each leading key column, the values that it may equal.
-    pub prefixes: Vec<Vec<Expr>>,
-    /// The range conditions on the key column that follows the prefixes.
-    pub bounds: Vec<KeyBound>,
-    pub backward: bool,
-    /// Whether the query relies on the order of the rows.
-    is_ordered: bool,
     /// Whether each row is followed by its id, so that it can be locked.
     pub has_row_ids: bool,
+    pub estimate: Estimate,
+    /// About how many rows pass the filter above the scan.
+    pub passing_rows: f64,
+}
+
+#[derive(Clone)]
+pub struct Branch {
+    pub access: Access,
+    /// It cannot fail, and `access` reaches every row that meets it.
+    pub condition: Expr,
+}
+
+/// A key, and the conditions that limit which of its ranges are read.
+#[derive(Clone, Default)]
+pub struct Access {
+    /// The position of the index to scan, or `None` to scan by primary key.
+    pub index: Option<usize>,
+    /// For each leading key column, the values that it may equal.
+    pub prefixes: Vec<Vec<Expr>>,
+    pub next_key: NextKey,
+}
+
+/// What limits the key column that follows the prefixes.
+#[derive(Clone, Default)]
+pub enum NextKey {
+    #[default]
+    Any,
+    Within(Vec<KeyBound>),
+    /// That column and some after it, taken as a row, compare so with these values.
+    Beyond(Comparison, Vec<Expr>),
+    /// It is among the values in this column of a subquery's key set.
+    Among(Rc<Subquery>, usize),
 }
 
 /// What the entries of an index hold, as expressions of the table's row.
@@ -87,17 +117,17 @@ pub struct KeyBound {
 
 impl Scan {
     pub fn whole(table: Arc<Table>) -> Scan {
-        let wanted = vec![true; table.columns.len()];
         Scan {
+            wanted: vec![true; table.columns.len()],
             table,
             usable: Rc::default(),
-            index: None,
-            wanted,
-            prefixes: Vec::new(),
-            bounds: Vec::new(),
+            access: Access::default(),
+            branches: Vec::new(),
             backward: false,
             is_ordered: false,
             has_row_ids: false,
+            estimate: Estimate::default(),
+            passing_rows: 0.0,
         }
     }
 
@@ -115,140 +145,181 @@ impl Scan {
         Scan { has_row_ids: true, ..self }
     }
 
-    /// The expressions of the key or the index that is scanned.
-    pub fn keys(&self) -> Cow<'_, [Expr]> {
+    /// The expressions of an index, or with `None` of the primary key.
+    pub fn keys(&self, index: Option<usize>) -> Cow<'_, [Expr]> {
         let column = |place: &usize| Expr::column(*place, self.table.columns[*place].ty);
-        match self.usable.iter().find(|(place, _)| Some(*place) == self.index) {
+        match self.usable.iter().find(|(place, _)| Some(*place) == index) {
             Some((_, shape)) => Cow::Borrowed(&shape.keys),
             None => self.table.sorted_by().iter().map(column).collect(),
         }
     }
 
-    /// Whether nothing has restricted or ordered the scan.
-    pub fn is_free(&self) -> bool {
-        self.prefixes.is_empty()
-            && self.bounds.is_empty()
-            && self.index.is_none()
-            && !self.is_ordered
+    /// For the primary key and then each index that has every row that meets `conditions`: how they limit
+    /// it, and the conditions that play no part in that.
+    pub(super) fn accesses<'a>(
+        &'a self,
+        conditions: &'a [&'a Expr],
+    ) -> impl Iterator<Item = (Access, Vec<&'a Expr>)> {
+        let indexes = self.usable.iter().filter(|(_, shape)| shape.serves(conditions));
+        let indexes = indexes.map(|(place, shape)| (Some(*place), &shape.predicate[..]));
+        std::iter::once((None, &[][..])).chain(indexes).map(|(index, predicate)| {
+            let mut unused = conditions.to_vec();
+            let access = Access::limited_by(index, &self.keys(index), &mut unused);
+            unused.retain(|condition| !predicate.contains(condition));
+            (access, unused)
+        })
     }
 
-    pub fn unrestricted(self) -> Scan {
-        Scan { usable: self.usable, ..Scan::whole(self.table) }
+    /// Whether `access` reads at most one row for each combination of its prefixes.
+    pub(super) fn is_unique(&self, access: &Access) -> bool {
+        let fixed =
+            access.prefixes.len() + usize::from(matches!(access.next_key, NextKey::Among(..)));
+        access.index.is_none_or(|place| self.table.indexes[place].unique)
+            && fixed > 0
+            && fixed == self.keys(access.index).len()
     }
 
-    fn by_index(&self, place: usize) -> Scan {
-        Scan { index: Some(place), prefixes: Vec::new(), bounds: Vec::new(), ..self.clone() }
+    /// Uses the key of which `conditions` fix the most. This needs no estimates, and so suits the checks
+    /// that are planned again for every row.
+    pub fn by_longest_key(self, conditions: &[Expr]) -> Scan {
+        let conditions: Vec<_> = conditions.iter().collect();
+        let accesses = self.accesses(&conditions).map(|(access, _)| access);
+        let best =
+            accesses.min_by_key(|it| std::cmp::Reverse((self.is_unique(it), it.prefixes.len())));
+        Scan { access: best.unwrap_or_default(), ..self }
     }
 
-    /// A rank of selectivity, which is greater for a scan that is likely to read fewer rows.
-    fn selectivity_rank(&self) -> (bool, usize, bool) {
-        let unique = self.index.is_none_or(|place| self.table.indexes[place].unique);
-        let fixed = self.prefixes.len();
-        (unique && fixed > 0 && fixed == self.keys().len(), fixed, !self.bounds.is_empty())
-    }
-
-    /// Restricts the scan to the columns that `readers` refer to.
-    pub fn restrict_columns<'a>(&mut self, readers: impl Iterator<Item = &'a Expr>) {
-        self.wanted.fill(false);
-        for reader in readers {
-            reader.any(&mut |kind| {
-                if let ExprKind::Column(place) = kind {
-                    self.wanted[*place] = true;
-                }
-                false
-            });
-        }
-    }
-
-    /// Chooses the key or index that `filter` restricts most, and limits the scan to the matching
-    /// ranges. The primary key wins a tie.
-    pub fn restrict(&mut self, filter: Option<&Expr>) {
-        let mut conditions = Vec::new();
-        filter.into_iter().for_each(|filter| conjuncts(filter, &mut conditions));
-        self.restrict_key(&conditions);
-        for (place, shape) in self.usable.clone().iter().filter(|it| it.1.serves(&conditions)) {
-            let mut other = self.by_index(*place);
-            other.restrict_key(&conditions);
-            // A partial index has fewer rows than the table, even if all of it is read.
-            let is_shorter = !shape.predicate.is_empty() && self.is_free();
-            if is_shorter || other.selectivity_rank() > self.selectivity_rank() {
-                *self = other;
+    /// If `access` can return its rows in `order`, returns whether it has to go backward for that.
+    pub(super) fn direction_for(&self, access: &Access, order: &[SortKey<Expr>]) -> Option<bool> {
+        let is_fixed =
+            |index: &usize| access.prefixes.get(*index).is_some_and(|list| list.len() == 1);
+        let key = self.keys(access.index);
+        let mut varying = (0..key.len()).filter(|index| !is_fixed(index));
+        let mut backward = None;
+        for wanted in order {
+            let index = key.iter().position(|column| wanted.by.kind == column.kind)?;
+            if is_fixed(&index) {
+                continue;
+            }
+            let is_never_null =
+                matches!(key[index].kind, ExprKind::Column(at) if self.table.columns[at].not_null);
+            // Nulls are stored last, so a backward scan returns them first.
+            let fits = Some(index) == varying.next()
+                && key::keeps_order(key[index].ty)
+                && (is_never_null || wanted.nulls_first == wanted.descending)
+                && *backward.get_or_insert(wanted.descending) == wanted.descending;
+            if !fits {
+                return None;
             }
         }
+        Some(backward == Some(true))
     }
+}
 
-    fn restrict_key(&mut self, conditions: &[&Expr]) {
-        let mut combinations: usize = 1;
-        for column in &self.keys().into_owned() {
-            let lists = conditions.iter().filter_map(|condition| alternatives(condition, column));
-            let affordable = |list: &Vec<Expr>| {
+impl Access {
+    /// Removes from `conditions` those that it uses.
+    fn limited_by(index: Option<usize>, keys: &[Expr], conditions: &mut Vec<&Expr>) -> Access {
+        let mut access = Access { index, ..Access::default() };
+        for (place, column) in keys.iter().enumerate() {
+            let combinations = access.combinations();
+            let lists = conditions.iter().enumerate();
+            let lists = lists.filter_map(|(at, it)| Some((at, alternatives(it, column)?)));
+            let affordable = |(_, list): &(usize, Vec<Expr>)| {
                 combinations == 1
                     || list.len() == 1
                     || combinations * list.len() <= COMBINATIONS_MAX
             };
-            let Some(list) = lists.min_by_key(Vec::len).filter(affordable) else {
-                if key::keeps_order(column.ty) {
-                    let bounds = conditions.iter().filter_map(|condition| bound(condition, column));
-                    self.bounds = bounds.collect();
-                }
-                return;
+            let Some((used, list)) = lists.min_by_key(|(_, list)| list.len()).filter(affordable)
+            else {
+                access.next_key = NextKey::from(&keys[place..], conditions, combinations == 1);
+                break;
             };
-            combinations *= list.len();
-            self.prefixes.push(list);
+            conditions.remove(used);
+            access.prefixes.push(list);
         }
+        access
     }
 
-    /// Makes the scan return rows in `order` if a key or an index allows that, and returns whether
-    /// it does. A key that already restricts the scan is never given up for the sake of order.
-    pub fn try_order(&mut self, order: &[SortKey<Expr>]) -> bool {
-        if self.try_key_order(order) {
-            return true;
-        }
-        if !self.is_free() {
-            return false;
-        }
-        let whole = self.usable.iter().filter(|(_, shape)| shape.serves(&[]));
-        let mut others = whole.map(|(place, _)| self.by_index(*place));
-        let ordered = others.find_map(|mut other| other.try_key_order(order).then_some(other));
-        ordered.map(|other| *self = other).is_some()
+    pub(super) fn combinations(&self) -> usize {
+        self.prefixes.iter().map(Vec::len).product()
     }
 
-    fn try_key_order(&mut self, order: &[SortKey<Expr>]) -> bool {
-        let is_fixed =
-            |index: &usize| self.prefixes.get(*index).is_some_and(|list| list.len() == 1);
-        let key = self.keys();
-        let mut varying = (0..key.len()).filter(|index| !is_fixed(index));
-        let mut backward = None;
-        for wanted in order {
-            let index = key.iter().position(|column| wanted.by.kind == column.kind);
-            match index {
-                Some(index) if is_fixed(&index) => {}
-                Some(index) if Some(index) == varying.next() && key::keeps_order(key[index].ty) => {
-                    // Nulls are stored last, so a backward scan returns them first.
-                    let nulls_fit = matches!(key[index].kind, ExprKind::Column(at) if self.table.columns[at].not_null)
-                        || wanted.nulls_first == wanted.descending;
-                    if !nulls_fit || *backward.get_or_insert(wanted.descending) != wanted.descending
-                    {
-                        return false;
-                    }
-                }
-                _ => return false,
-            }
-        }
-        self.backward = backward == Some(true);
-        self.is_ordered = !order.is_empty();
-        true
+    pub(super) fn is_limited(&self) -> bool {
+        !self.prefixes.is_empty() || !matches!(self.next_key, NextKey::Any)
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut Expr> {
+        let last: Vec<_> = match &mut self.next_key {
+            NextKey::Within(bounds) => bounds.iter_mut().map(|bound| &mut bound.value).collect(),
+            NextKey::Beyond(_, values) => values.iter_mut().collect(),
+            NextKey::Any | NextKey::Among(..) => Vec::new(),
+        };
+        self.prefixes.iter_mut().flatten().chain(last)
     }
 }
 
-fn conjuncts<'a>(condition: &'a Expr, into: &mut Vec<&'a Expr>) {
-    match &condition.kind {
-        ExprKind::And(operands) => operands.iter().for_each(|operand| conjuncts(operand, into)),
-        _ => into.push(condition),
+impl NextKey {
+    /// Limits the first of `keys`, and removes from `conditions` those that it uses.
+    fn from(keys: &[Expr], conditions: &mut Vec<&Expr>, may_multiply: bool) -> NextKey {
+        let mut take = |find: &dyn Fn(&Expr) -> Option<NextKey>| {
+            let (place, found) =
+                conditions.iter().enumerate().find_map(|(at, it)| Some((at, find(it)?)))?;
+            conditions.remove(place);
+            Some(found)
+        };
+        let found = take(&|it| among(it, &keys[0]).filter(|_| may_multiply));
+        if let Some(found) = found.or_else(|| take(&|it| beyond(it, keys))) {
+            return found;
+        }
+        let mut bounds = Vec::new();
+        if key::keeps_order(keys[0].ty) {
+            conditions.retain(|it| bound(it, &keys[0]).map(|bound| bounds.push(bound)).is_none());
+        }
+        if bounds.is_empty() { NextKey::Any } else { NextKey::Within(bounds) }
     }
 }
 
-fn bound(condition: &Expr, column: &Expr) -> Option<KeyBound> {
+/// Matches `column IN (query)`, and an `EXISTS` that comes to the same.
+fn among(condition: &Expr, column: &Expr) -> Option<NextKey> {
+    let ExprKind::Subquery(nested, operands) = &condition.kind else { return None };
+    let subquery = nested.0.clone().downcast::<Subquery>().ok()?;
+    let place = subquery.key_set.as_ref()?.sought.iter().position(|sought| {
+        let mut sought = sought.clone();
+        inline_columns(&mut sought, operands);
+        sought.kind == column.kind
+    })?;
+    Some(NextKey::Among(subquery, place))
+}
+
+/// Matches a comparison of rows, such as `(a, b) > (1, 2)`, whose columns begin as `keys` do.
+fn beyond(condition: &Expr, keys: &[Expr]) -> Option<NextKey> {
+    let (comparison, [left, right]) = condition.as_row_comparison()?;
+    let (comparison, columns, values) = match left.first()?.is_invariant() {
+        true => (comparison.mirrored(), right, left),
+        false => (comparison, left, right),
+    };
+    let fits = |((column, key), value): &((&Expr, &Expr), &Expr)| {
+        column.kind == key.kind && key::keeps_order(key.ty) && value.is_invariant()
+    };
+    let shared = columns.iter().zip(keys).zip(values).take_while(fits).count();
+    let comparison = match comparison {
+        _ if shared == 0 => return None,
+        Comparison::Equal | Comparison::NotEqual => return None,
+        exact if shared == columns.len() => exact,
+        other => or_equal(other),
+    };
+    Some(NextKey::Beyond(comparison, values[..shared].to_vec()))
+}
+
+pub(super) fn or_equal(comparison: Comparison) -> Comparison {
+    match comparison {
+        Comparison::Less => Comparison::LessOrEqual,
+        Comparison::Greater => Comparison::GreaterOrEqual,
+        other => other,
+    }
+}
+
+pub(super) fn bound(condition: &Expr, column: &Expr) -> Option<KeyBound> {
     let ExprKind::Compare(comparison, pair) = &condition.kind else { return None };
     let (comparison, value) = match &**pair {
         [left, right] if left.kind == column.kind => (*comparison, right),

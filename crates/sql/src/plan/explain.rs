@@ -1,102 +1,304 @@
-//! A plan as the lines of `EXPLAIN`: its operators, with the tables and keys that they read.
+//! A plan as the lines of `EXPLAIN`: its operators, with their tables, keys and conditions.
+//!
+//! The description is made before the plan runs. It shares the plan's gauges, which it reads when it is
+//! printed.
 
 use std::rc::Rc;
 
-use wakeline_expr::{Expr, ExprKind};
+use wakeline_expr::{Bindings, Expr, ExprKind};
+use wakeline_value::Style;
 
-use super::{Action, Change, CommonTable, Method, Plan, Producer, Scan, Search, Subquery, Target};
+use super::show::Names;
+use super::{
+    Access, Action, Change, CommonTable, Gauge, NextKey, Plan, Producer, Scan, Search, SortKey,
+    Subquery, Target,
+};
+use crate::ast::ExplainOptions;
 
-#[derive(Default)]
+/// The line of one operator, with the lines below it.
 pub struct Explanation {
-    pub lines: Vec<String>,
-    depth: usize,
-    /// The `WITH` queries that have been printed. Each is printed once, however many nodes read it.
-    described: Vec<Rc<CommonTable>>,
+    title: String,
+    estimated_rows: Option<f64>,
+    gauge: Option<Rc<Gauge>>,
+    /// The gauge of the rows that come to the operator's filter.
+    unfiltered: Option<Rc<Gauge>>,
+    index_conditions: Vec<String>,
+    details: Vec<String>,
+    inputs: Vec<Explanation>,
+    /// The names of the columns of the operator's rows.
+    columns: Vec<String>,
 }
 
 impl Explanation {
-    pub fn plan(&mut self, plan: &Plan) {
+    pub fn of_query(plan: &Plan, style: &Style) -> Explanation {
+        Explainer::new(style).plan(plan)
+    }
+
+    pub fn of_change(change: &Change, style: &Style) -> Explanation {
+        Explainer::new(style).change(change)
+    }
+
+    fn new(title: impl Into<String>, inputs: Vec<Explanation>) -> Explanation {
+        Explanation {
+            title: title.into(),
+            estimated_rows: None,
+            gauge: None,
+            unfiltered: None,
+            index_conditions: Vec::new(),
+            details: Vec::new(),
+            columns: inputs.first().map(|it| it.columns.clone()).unwrap_or_default(),
+            inputs,
+        }
+    }
+
+    pub fn lines(&self, options: ExplainOptions) -> Vec<String> {
+        let mut lines = Vec::new();
+        self.print(options, 0, &mut lines);
+        lines
+    }
+
+    fn print(&self, options: ExplainOptions, depth: usize, lines: &mut Vec<String>) {
+        let mut line = match depth {
+            0 => self.title.clone(),
+            _ => format!("{}  ->  {}", "      ".repeat(depth - 1), self.title),
+        };
+        if let Some(rows) = self.estimated_rows.filter(|_| options.costs) {
+            line += &format!("  (rows={:.0})", rows.max(1.0));
+        }
+        match self.gauge.as_deref() {
+            Some(gauge) if gauge.loops.get() == 0 => line += " (never executed)",
+            Some(Gauge { loops, rows, elapsed }) => {
+                let milliseconds = elapsed.get().as_secs_f64() * 1000.0;
+                let time =
+                    if options.timing { format!("time={milliseconds:.3} ") } else { String::new() };
+                line += &format!(" (actual {time}rows={} loops={})", rows.get(), loops.get());
+            }
+            None => {}
+        }
+        lines.push(line);
+        let indent = "      ".repeat(depth);
+        if !self.index_conditions.is_empty() {
+            lines.push(format!("{indent}  Index Cond: {}", self.index_conditions.join(" AND ")));
+        }
+        lines.extend(self.details.iter().map(|detail| format!("{indent}  {detail}")));
+        if let Some((before, after)) = self.unfiltered.as_ref().zip(self.gauge.as_ref())
+            && let removed @ 1.. = before.rows.get().saturating_sub(after.rows.get())
+        {
+            lines.push(format!("{indent}  Rows Removed by Filter: {removed}"));
+        }
+        self.inputs.iter().for_each(|input| input.print(options, depth + 1, lines));
+    }
+}
+
+struct Explainer<'a> {
+    style: &'a Style,
+    outer_rows: Vec<(Bindings, Vec<String>)>,
+    /// The `WITH` queries that have been described, with their columns. Each is described once, however
+    /// many operators read it.
+    common_tables: Vec<(Rc<CommonTable>, Vec<String>)>,
+}
+
+impl<'a> Explainer<'a> {
+    fn new(style: &'a Style) -> Explainer<'a> {
+        Explainer { style, outer_rows: Vec::new(), common_tables: Vec::new() }
+    }
+
+    fn names<'b>(&'b self, columns: &'b [String]) -> Names<'b> {
+        Names { columns, outer_rows: &self.outer_rows, style: self.style }
+    }
+
+    fn over<const N: usize>(&mut self, title: &str, inputs: [&Plan; N]) -> Explanation {
+        Explanation::new(title, inputs.map(|input| self.plan(input)).into())
+    }
+
+    fn plan(&mut self, plan: &Plan) -> Explanation {
+        let mut node = self.operator(plan);
+        node.estimated_rows = Some(plan.estimate().rows);
+        node
+    }
+
+    fn operator(&mut self, plan: &Plan) -> Explanation {
+        let leaf =
+            |title: String, columns| Explanation { columns, ..Explanation::new(title, Vec::new()) };
         match plan {
+            Plan::Select(_) | Plan::WrittenJoin(_) => self.over("Unplanned", []),
+            Plan::Measured(input, gauge) => {
+                let mut node = self.operator(input);
+                let inner = node.gauge.replace(gauge.clone());
+                if matches!(**input, Plan::Filter(..)) {
+                    node.unfiltered = node.unfiltered.or(inner);
+                }
+                node
+            }
             Plan::Values(rows) => {
                 let title = if rows.len() == 1 { "Result" } else { "Values Scan" };
-                self.node(title, |it| it.subqueries(rows.iter().flatten()));
+                let mut node =
+                    leaf(title.into(), numbered("column", rows.first().map_or(0, Vec::len)));
+                self.subqueries(&mut node, rows.iter().flatten());
+                node
             }
-            Plan::Scan(scan) => self.scan(scan, None),
-            Plan::Lock(lock) => self.over("LockRows", [&lock.input]),
-            Plan::View(view, _) => self.over(&format!("View Scan on {}", view.name), []),
-            Plan::Sequence(sequence) => self.over(&format!("Seq Scan on {}", sequence.name), []),
+            Plan::Scan(scan) => self.scan(scan),
+            Plan::View(scan) => {
+                let name = scan.view.name;
+                let columns =
+                    scan.view.columns.iter().map(|(column, _)| format!("{name}.{column}"));
+                let kind = if scan.key.is_some() { "Lookup" } else { "Scan" };
+                leaf(format!("View {kind} on {name}"), columns.collect())
+            }
+            Plan::Sequence(sequence) => {
+                let columns = crate::views::SEQUENCE_COLUMNS.map(|(name, _)| name.to_owned());
+                leaf(format!("Seq Scan on {}", sequence.name), columns.into())
+            }
+            Plan::Lock(lock) => {
+                let mut node = self.over("LockRows", [&lock.input]);
+                self.sort_keys(&mut node, &lock.order, |names, by| names.show(by));
+                node
+            }
             Plan::Join(join) => {
-                self.join(join.outer.preserved, &join.search, |it| it.plan(&join.outer.plan))
+                let mut outer = self.plan(&join.outer);
+                outer.columns.resize(join.outer_width, "?".into());
+                self.join(outer, join.keeps_outer, &join.search)
             }
-            Plan::CteScan(table) => self.node("CTE Scan", |it| it.common(table)),
+            Plan::CteScan(table) => {
+                let (query, columns) = self.common_table(table);
+                Explanation { columns, ..Explanation::new("CTE Scan", Vec::from_iter(query)) }
+            }
             Plan::Recursion(both) => self.over("Recursive Union", [&both.first, &both.step]),
             Plan::Working(_) => self.over("WorkTable Scan", []),
             Plan::Complete(input, changes) => {
-                self.plan(input);
-                self.below(|it| changes.iter().for_each(|table| it.common(table)));
+                let mut node = self.operator(input);
+                node.inputs.extend(changes.iter().filter_map(|table| self.common_table(table).0));
+                node
             }
             Plan::Append(sides) => self.over("Append", sides.each_ref()),
             Plan::SetOp { sides, keeps_common: true, .. } => {
                 self.over("Intersect", sides.each_ref())
             }
             Plan::SetOp { sides, .. } => self.over("Except", sides.each_ref()),
-            Plan::Ordinality(input) => self.plan(input),
+            Plan::Ordinality(input) => {
+                let mut node = self.operator(input);
+                node.columns.push("ordinality".into());
+                node
+            }
             Plan::Unique(input, _) => self.over("Unique", [&**input]),
+            Plan::Distinct { input, .. } => self.over("HashAggregate", [&**input]),
             Plan::Filter(input, condition) => {
-                self.computing(input, std::slice::from_ref(condition))
+                let mut node = self.operator(input);
+                self.condition(&mut node, "Filter", Some(condition));
+                node
             }
-            Plan::Project(input, outputs) => self.computing(input, outputs),
-            Plan::ProjectSet(input, _) => self.over("ProjectSet", [&**input]),
-            Plan::Group { input, keys, .. } if keys.is_empty() => {
-                self.over("Aggregate", [&**input])
+            Plan::Project(input, outputs) => {
+                let mut node = self.operator(input);
+                self.subqueries(&mut node, outputs);
+                node.columns =
+                    outputs.iter().map(|it| self.names(&node.columns).show(it)).collect();
+                node
             }
-            Plan::Group { input, .. } | Plan::Distinct(input) => {
-                self.over("HashAggregate", [&**input])
+            Plan::ProjectSet(input, calls) => {
+                let mut node = self.over("ProjectSet", [&**input]);
+                node.columns
+                    .splice(..0, calls.iter().map(|it| it.function.signature.name.to_owned()));
+                node
             }
-            Plan::Windows(input, _) => self.over("WindowAgg", [&**input]),
-            Plan::SortLimit { input, keys, .. } if keys.is_empty() => {
-                self.over("Limit", [&**input])
+            Plan::Windows(input, calls) => {
+                let mut node = self.over("WindowAgg", [&**input]);
+                node.columns.splice(..0, numbered("window", calls.len()));
+                node
             }
-            Plan::SortLimit { input, limit_clause, .. } if limit_clause.limit.is_some() => {
-                self.node("Limit", |it| it.over("Sort", [&**input]))
+            Plan::Group { input, keys, aggregates } => {
+                let mut node = self
+                    .over(if keys.is_empty() { "Aggregate" } else { "HashAggregate" }, [&**input]);
+                self.subqueries(
+                    &mut node,
+                    aggregates.iter().flat_map(|it| it.inputs()).chain(keys),
+                );
+                let names = self.names(&node.columns);
+                node.details.extend(
+                    (!keys.is_empty()).then(|| format!("Group Key: {}", names.list(keys, ", "))),
+                );
+                let results = aggregates.iter().map(|call| {
+                    format!(
+                        "{}({})",
+                        call.function.signature.name,
+                        names.list(&call.arguments, ", ")
+                    )
+                });
+                node.columns = results.chain(keys.iter().map(|key| names.show(key))).collect();
+                node
             }
-            Plan::SortLimit { input, .. } => self.over("Sort", [&**input]),
-        }
-    }
-
-    pub fn change(&mut self, change: &Change) {
-        let verb = match change.action {
-            Action::Insert(_) | Action::Upsert(_) => "Insert",
-            Action::Update { .. } => "Update",
-            Action::Delete(_) => "Delete",
-        };
-        self.node(&format!("{verb} on {}", change.table.name), |it| {
-            match &change.action {
-                Action::Insert(source) => it.plan(source),
-                Action::Upsert(upsert) => it.plan(&upsert.source),
-                Action::Update { target, assignments } => {
-                    it.target(target);
-                    it.subqueries(assignments.iter().map(|(_, value)| value));
+            Plan::SortLimit { input, keys, limit_clause } => {
+                let mut node = self.plan(input);
+                if !keys.is_empty() {
+                    node = Explanation::new("Sort", vec![node]);
+                    let name = |names: Names, by: &usize| {
+                        names.columns.get(*by).cloned().unwrap_or_default()
+                    };
+                    self.sort_keys(&mut node, keys, name);
                 }
-                Action::Delete(target) => it.target(target),
+                if limit_clause.is_empty() { node } else { Explanation::new("Limit", vec![node]) }
             }
-            change.nested.iter().for_each(|table| it.common(table));
-        });
-    }
-
-    fn target(&mut self, Target { scan, filter, others }: &Target) {
-        match others {
-            Some(search) => self.join(false, search, |it| it.scan(scan, filter.as_ref())),
-            None => self.scan(scan, filter.as_ref()),
         }
     }
 
-    fn scan(&mut self, scan: &Scan, filter: Option<&Expr>) {
+    fn sort_keys<By>(
+        &self,
+        node: &mut Explanation,
+        keys: &[SortKey<By>],
+        show: impl Fn(Names, &By) -> String,
+    ) {
+        let key = |key: &SortKey<By>| {
+            show(self.names(&node.columns), &key.by) + if key.descending { " DESC" } else { "" }
+        };
+        let keys: Vec<_> = keys.iter().map(key).collect();
+        node.details.extend((!keys.is_empty()).then(|| format!("Sort Key: {}", keys.join(", "))));
+    }
+
+    fn change(&mut self, change: &Change) -> Explanation {
+        let (verb, input) = match &change.action {
+            Action::Insert(source) => ("Insert", self.plan(source)),
+            Action::Upsert(upsert) => ("Insert", self.plan(&upsert.source)),
+            Action::Update { target, .. } => ("Update", self.target(target)),
+            Action::Delete(target) => ("Delete", self.target(target)),
+        };
+        let mut node = Explanation::new(format!("{verb} on {}", change.table.name), vec![input]);
+        if let Action::Update { assignments, .. } = &change.action {
+            self.subqueries(&mut node, assignments.iter().map(|(_, value)| value));
+        }
+        node.inputs.extend(change.nested.iter().filter_map(|table| self.common_table(table).0));
+        let returned = change.returning.iter().flat_map(|(columns, _)| columns);
+        Explanation { columns: returned.map(|column| column.name.clone()).collect(), ..node }
+    }
+
+    fn target(&mut self, Target { scan, filter, others, gauge }: &Target) -> Explanation {
+        let mut node = Explanation { estimated_rows: Some(scan.passing_rows), ..self.scan(scan) };
+        self.condition(&mut node, "Filter", filter.as_ref());
+        if let Some(search) = others {
+            node = self.join(node, false, search);
+        }
+        Explanation { gauge: gauge.clone(), ..node }
+    }
+
+    fn scan(&mut self, scan: &Scan) -> Explanation {
         let table = &scan.table;
-        let narrowed = scan.prefixes.len() + usize::from(!scan.bounds.is_empty());
-        let key = match scan.index {
+        let columns = table.columns.iter().map(|column| format!("{}.{}", table.name, column.name));
+        let row_id = scan.has_row_ids.then(|| "ctid".to_owned());
+        let columns: Vec<_> = columns.chain(row_id).collect();
+        let describe = |access| self.access(scan, access, &columns);
+        let node = match &scan.branches[..] {
+            [] => describe(&scan.access),
+            branches => {
+                let inputs = branches.iter().map(|branch| describe(&branch.access)).collect();
+                Explanation::new(format!("Index Union on {}", table.name), inputs)
+            }
+        };
+        Explanation { columns, ..node }
+    }
+
+    fn access(&self, scan: &Scan, access: &Access, columns: &[String]) -> Explanation {
+        let table = &scan.table;
+        let key = match access.index {
             Some(place) => Some(&table.indexes[place].name),
-            None if narrowed > 0 || scan.backward => {
+            None if access.is_limited() || scan.backward => {
                 table.primary_key.as_ref().map(|key| &key.name)
             }
             None => None,
@@ -106,71 +308,122 @@ impl Explanation {
             Some(key) => format!("Index Scan{direction} using {key} on {}", table.name),
             None => format!("Seq Scan on {}", table.name),
         };
-        self.node(&title, |it| it.subqueries(filter));
+        let names = self.names(columns);
+        let keys = scan.keys(access.index);
+        let equality = |(key, values): (&Expr, &Vec<Expr>)| match &values[..] {
+            [value] => format!("({} = {})", names.show(key), names.show(value)),
+            _ => format!("({} IN ({}))", names.show(key), names.list(values, ", ")),
+        };
+        let mut conditions: Vec<_> = keys.iter().zip(&access.prefixes).map(equality).collect();
+        let rest = &keys[access.prefixes.len()..];
+        match &access.next_key {
+            NextKey::Any => {}
+            NextKey::Among(..) => conditions.push(format!("({} IN SubPlan)", names.show(&rest[0]))),
+            NextKey::Within(bounds) => conditions.extend(bounds.iter().map(|it| {
+                format!(
+                    "({} {} {})",
+                    names.show(&rest[0]),
+                    it.comparison.symbol(),
+                    names.show(&it.value)
+                )
+            })),
+            NextKey::Beyond(comparison, values) => {
+                let [keys, values] = [&rest[..values.len()], values].map(|it| names.list(it, ", "));
+                conditions.push(format!("(({keys}) {} ({values}))", comparison.symbol()));
+            }
+        }
+        Explanation { index_conditions: conditions, ..Explanation::new(title, Vec::new()) }
     }
 
-    fn join(&mut self, keeps_outer: bool, search: &Search, outer: impl FnOnce(&mut Self)) {
-        let is_hashed =
-            matches!(&search.method, Method::Hash { inner_keys, .. } if !inner_keys.is_empty());
-        let method = if is_hashed { "Hash" } else { "Nested Loop" };
-        let kind = match (keeps_outer, search.inner.preserved) {
+    fn join(&mut self, outer: Explanation, keeps_outer: bool, search: &Search) -> Explanation {
+        let is_hashed = search.hashing.as_ref().is_some_and(|it| !it.inner_keys.is_empty());
+        let method = match (is_hashed, &search.lookup) {
+            (true, Some(_)) => "Adaptive",
+            (true, None) => "Hash",
+            (false, _) => "Nested Loop",
+        };
+        let kind = match (keeps_outer, search.keeps_inner) {
             (true, true) => " Full Join",
             (true, false) => " Left Join",
             _ if is_hashed => " Join",
             _ => "",
         };
-        self.node(&format!("{method}{kind}"), |it| {
-            outer(it);
-            it.plan(&search.inner.plan);
-            it.subqueries(&search.condition);
-        });
-    }
-
-    fn common(&mut self, table: &Rc<CommonTable>) {
-        if self.described.iter().any(|earlier| Rc::ptr_eq(earlier, table)) {
-            return;
+        let mut node = Explanation::new(format!("{method}{kind}"), vec![outer]);
+        if let Some(lookup) = &search.lookup {
+            self.enter(&lookup.correlation.bindings, &lookup.correlation.values, &node.columns);
+            node.inputs.push(self.plan(&lookup.plan));
         }
-        self.described.push(table.clone());
-        match &table.producer {
-            Producer::Query(plan) => self.plan(plan),
-            Producer::Change(change) => change.borrow().iter().for_each(|it| self.change(it)),
+        if let Some(hashing) = &search.hashing {
+            let mut inner = self.plan(&hashing.plan);
+            if let Some(lookup) = &search.lookup {
+                inner = Explanation::new(
+                    format!("Hash, after {} lookups", lookup.runs_max),
+                    vec![inner],
+                );
+            }
+            node.inputs.push(inner);
         }
+        node.columns.extend_from_slice(&node.inputs[1].columns);
+        self.condition(&mut node, "Join Cond", search.condition.as_ref());
+        node
     }
 
-    /// Prints a filter or a projection. It has no line of its own, but its subqueries do.
-    fn computing(&mut self, input: &Plan, exprs: &[Expr]) {
-        self.plan(input);
-        self.below(|it| it.subqueries(exprs));
+    /// Names the values that the plans below take from the current row.
+    fn enter(&mut self, bindings: &Bindings, values: &[Expr], columns: &[String]) {
+        let names = values.iter().map(|value| self.names(columns).show(value)).collect();
+        self.outer_rows.push((bindings.clone(), names));
     }
 
-    fn subqueries<'a>(&mut self, exprs: impl IntoIterator<Item = &'a Expr>) {
+    /// The description of a `WITH` query, unless it has been given already, and its columns.
+    fn common_table(&mut self, table: &Rc<CommonTable>) -> (Option<Explanation>, Vec<String>) {
+        if let Some((_, columns)) = self.common_tables.iter().find(|it| Rc::ptr_eq(&it.0, table)) {
+            return (None, columns.clone());
+        }
+        let node = match &table.producer {
+            Producer::Query(plan) => Some(self.plan(plan)),
+            Producer::Change(change) => change.borrow().as_deref().map(|it| self.change(it)),
+        };
+        let columns = node.as_ref().map(|it| it.columns.clone()).unwrap_or_default();
+        self.common_tables.push((table.clone(), columns.clone()));
+        (node, columns)
+    }
+
+    /// What an index condition says already is not repeated, though it is tested again.
+    fn condition(&mut self, node: &mut Explanation, label: &str, condition: Option<&Expr>) {
+        let parts = super::conjuncts(condition.cloned());
+        let parts = parts.iter().map(|part| self.names(&node.columns).show(part));
+        let parts: Vec<_> = parts.filter(|part| !node.index_conditions.contains(part)).collect();
+        if !parts.is_empty() {
+            node.details.push(format!("{label}: {}", parts.join(" AND ")));
+        }
+        self.subqueries(node, condition);
+    }
+
+    fn subqueries<'e>(
+        &mut self,
+        node: &mut Explanation,
+        exprs: impl IntoIterator<Item = &'e Expr>,
+    ) {
         for expr in exprs {
             expr.any(&mut |kind| {
-                if let ExprKind::Subquery(nested, _) = kind
+                if let ExprKind::Subquery(nested, operands) = kind
                     && let Some(subquery) = nested.0.downcast_ref::<Subquery>()
                 {
-                    self.over("SubPlan", [&subquery.plan]);
+                    let captured = &operands[subquery.compared..];
+                    self.enter(&subquery.bindings, captured, &node.columns);
+                    if subquery.key_set.is_none() || !captured.is_empty() {
+                        node.inputs.push(self.over("SubPlan", [&subquery.plan]));
+                    }
+                    if let Some(set) = &subquery.key_set {
+                        node.inputs.push(self.over("Hashed SubPlan", [&set.plan]));
+                    }
                 }
                 false
             });
         }
     }
+}
 
-    fn over<const N: usize>(&mut self, title: &str, inputs: [&Plan; N]) {
-        self.node(title, |it| inputs.into_iter().for_each(|input| it.plan(input)));
-    }
-
-    fn node(&mut self, title: &str, inputs: impl FnOnce(&mut Self)) {
-        self.lines.push(match self.depth {
-            0 => title.to_owned(),
-            depth => format!("{}  ->  {title}", "      ".repeat(depth - 1)),
-        });
-        self.below(inputs);
-    }
-
-    fn below(&mut self, describe: impl FnOnce(&mut Self)) {
-        self.depth += 1;
-        describe(self);
-        self.depth -= 1;
-    }
+fn numbered(name: &str, count: usize) -> Vec<String> {
+    (1..=count).map(|number| format!("{name}{number}")).collect()
 }

@@ -1,13 +1,23 @@
 //! Plans, which are trees of operators that consume and produce rows.
 //!
-//! A plan borrows nothing, but it can be executed only once, because its [nested] queries cache
-//! their results.
+//! Binding makes a plan that says what to compute, and the [`Planner`] turns it into one that says how. A
+//! plan borrows nothing, but it can be executed only once, because its [nested] queries cache their results.
 
 mod access;
+mod choice;
+mod conditions;
+mod cost;
 mod explain;
+mod gauge;
 mod join;
+mod join_graph;
+mod join_order;
 mod nested;
+mod planner;
+mod ranges;
 mod select;
+mod show;
+mod subquery;
 mod window;
 
 use std::cell::OnceCell;
@@ -17,11 +27,15 @@ use std::sync::Arc;
 use wakeline_catalog::{Sequence, Table};
 use wakeline_expr::{Aggregate, Expr, Function};
 
-pub use self::access::{IndexShape, KeyBound, Scan};
+pub use self::access::{Access, IndexShape, KeyBound, NextKey, Scan};
+pub use self::conditions::{all_of, columns_of, conjuncts, move_columns};
+pub use self::cost::{Demand, Estimate};
 pub use self::explain::Explanation;
-pub use self::join::{Join, Method, Search, Side, all_of, columns_of, conjuncts, move_columns};
+pub use self::gauge::Gauge;
+pub use self::join::{Hashing, Join, Lookup, Search, Target, WrittenJoin};
 pub use self::nested::*;
-pub use self::select::{Grouping, Select, select};
+pub use self::planner::Planner;
+pub use self::select::{Grouping, Select};
 pub use self::window::{WindowCall, WindowFunction};
 use crate::execute::Row;
 use crate::functions::SetFunction;
@@ -30,11 +44,13 @@ use crate::views::SystemView;
 
 #[derive(Clone)]
 pub enum Plan {
+    /// These two come from binding, and cannot run until they are planned.
+    Select(Box<Select>),
+    WrittenJoin(Box<WrittenJoin>),
     Values(Vec<Vec<Expr>>),
-    Scan(Scan),
+    Scan(Box<Scan>),
     Lock(Box<Lock>),
-    /// A system view. Its rows are computed once, however often a subquery or a join reads them.
-    View(&'static SystemView, Rc<OnceCell<Rc<[Row]>>>),
+    View(Box<ViewScan>),
     /// The single row that holds a sequence's state.
     Sequence(Arc<Sequence>),
     Join(Box<Join>),
@@ -68,19 +84,28 @@ pub enum Plan {
     },
     /// Prepends the results of the window function calls to each row.
     Windows(Box<Plan>, Vec<WindowCall>),
-    /// Removes duplicate rows, and keeps the rest in order of first appearance.
-    Distinct(Box<Plan>),
+    /// Removes duplicate rows. Only an order by the positions `sorted_by` is kept.
+    Distinct {
+        input: Box<Plan>,
+        sorted_by: Vec<usize>,
+    },
+    /// Counts the rows and the time of its input.
+    Measured(Box<Plan>, Rc<Gauge>),
     /// Sorts the rows, if there are keys, and then applies `OFFSET` and `LIMIT`.
     SortLimit {
         input: Box<Plan>,
         keys: Vec<SortKey<usize>>,
-        limit_clause: LimitClause,
+        limit_clause: Box<LimitClause>,
     },
 }
 
 impl Plan {
     pub fn one_row(values: Vec<Expr>) -> Plan {
         Plan::Values(vec![values])
+    }
+
+    pub fn distinct(self) -> Plan {
+        Plan::Distinct { input: self.into(), sorted_by: Vec::new() }
     }
 
     pub fn completing(self, changes: Vec<Rc<CommonTable>>) -> Plan {
@@ -93,6 +118,16 @@ impl Plan {
             None => self,
         }
     }
+}
+
+/// Reads a system view.
+#[derive(Clone)]
+pub struct ViewScan {
+    pub view: &'static SystemView,
+    /// The value of the view's key column, if only the rows that have it are wanted.
+    pub key: Option<Expr>,
+    /// The rows are computed once, however often a subquery or a join reads them.
+    pub all_rows: Rc<OnceCell<Rc<[Row]>>>,
 }
 
 #[derive(Clone)]
@@ -124,6 +159,17 @@ pub struct SortKey<By> {
     pub nulls_first: bool,
 }
 
+impl<By> SortKey<By> {
+    pub fn ascending(by: By) -> SortKey<By> {
+        SortKey { by, descending: false, nulls_first: false }
+    }
+
+    /// A key that sorts by something else, in the same way.
+    pub fn with<Other>(&self, by: Other) -> SortKey<Other> {
+        SortKey { by, descending: self.descending, nulls_first: self.nulls_first }
+    }
+}
+
 /// `OFFSET` and `LIMIT`.
 #[derive(Clone, Default)]
 pub struct LimitClause {
@@ -152,16 +198,6 @@ pub enum Action {
         assignments: Vec<(usize, Expr)>,
     },
     Delete(Target),
-}
-
-/// The rows that an `UPDATE` or a `DELETE` changes.
-#[derive(Clone)]
-pub struct Target {
-    pub scan: Scan,
-    pub filter: Option<Expr>,
-    /// The tables of `FROM` or `USING`, as the inner side of a join. Only a row with a match is
-    /// changed. The statement's expressions read the row's columns followed by its first match.
-    pub others: Option<Box<Search>>,
 }
 
 /// An `INSERT` with `ON CONFLICT`.

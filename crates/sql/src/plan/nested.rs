@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use wakeline_expr::{Bindings, Expr};
 
-use super::{Change, Plan};
+use super::{Change, Estimate, Plan};
 use crate::execute::{CachedResult, Row, Spool};
 
 /// The values that a correlated query reads from each row of the outer query.
@@ -29,13 +29,28 @@ impl Dependencies {
 
 pub struct Subquery {
     pub plan: Plan,
+    pub estimate: Estimate,
     pub kind: SubqueryKind,
     /// How many of the expression's leading operands are compared with the subquery's rows. The
     /// remaining operands are the values for `bindings`.
     pub compared: usize,
     pub bindings: Bindings,
     pub dependencies: Dependencies,
+    pub key_set: Option<KeySet>,
     pub cached: RefCell<Option<(u64, Rc<CachedResult>)>>,
+}
+
+/// Another way to answer an `IN` or an `EXISTS`: by whether some values are among the rows of a query that
+/// does not depend on the current row. Its rows can also serve as the keys of a scan.
+pub struct KeySet {
+    pub plan: Plan,
+    pub estimate: Estimate,
+    /// The values to look for, which read the operands of the subquery's expression.
+    pub sought: Vec<Expr>,
+    /// How often a correlated subquery runs before the set is built.
+    pub runs_max: u64,
+    /// The version of the subquery's dependencies, and how often it has run since they changed.
+    pub runs: Cell<(u64, u64)>,
 }
 
 pub enum SubqueryKind {
@@ -50,6 +65,7 @@ pub enum SubqueryKind {
 
 pub struct CommonTable {
     pub producer: Producer,
+    pub estimate: Estimate,
     pub dependencies: Dependencies,
     /// The number of scans of this query. With only one, the rows are streamed, not materialized.
     pub readers: Cell<usize>,

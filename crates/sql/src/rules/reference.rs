@@ -140,7 +140,7 @@ fn rows_with(context: &Context, scan: &Scan, places: &[usize], key: KeyValues) -
         }
     };
     let conditions = places.iter().zip(key.values.iter().zip(key.types)).map(has_value);
-    Ok(Target::new(scan.clone(), all_of(conditions.collect::<Result<_>>()?), None))
+    Ok(Target::by_key(scan.clone(), all_of(conditions.collect::<Result<_>>()?)))
 }
 
 /// Calls `visit` with each row of `target`, until it returns true. Returns whether it did.

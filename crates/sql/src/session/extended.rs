@@ -102,6 +102,9 @@ impl Session {
             }
         }
         let tag = self.advance(portal, limit, output);
+        if portal.source.is_some() {
+            self.log_if_slow();
+        }
         send_notices(&mut self.context, output)?;
         match (tag, &portal.source) {
             (Ok(Some(tag)), _) => output.complete(&tag).map(|()| Progress::Complete),
@@ -228,9 +231,7 @@ fn finish(
     match outcome {
         Outcome { tag, columns: Some(_), rows: Some(rows) } => {
             let rows = match limit {
-                Some(_) => {
-                    execute::materialize(context, rows, "a result that is fetched in parts")?
-                }
+                Some(_) => execute::materialize(context, rows)?,
                 None => rows,
             };
             portal.open(tag, rows);

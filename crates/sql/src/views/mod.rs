@@ -22,7 +22,7 @@ mod types;
 
 use std::sync::LazyLock;
 
-use wakeline_expr::Signature;
+use wakeline_expr::{Expr, Signature};
 use wakeline_types::{Oid, Pid, Result};
 use wakeline_value::{Type, Value};
 
@@ -35,18 +35,52 @@ use crate::dictionary::PG_CATALOG;
 use crate::execute::Row;
 
 type MakeRows = fn(&Context) -> Result<Vec<Row>>;
+/// With the id of a relation, this need compute only the rows that have it in the key column.
+type MakeKeyedRows = fn(&Context, Option<Oid>) -> Result<Vec<Row>>;
+
+enum Source {
+    Whole(MakeRows),
+    Keyed { column: &'static str, rows: MakeKeyedRows },
+}
 
 pub struct SystemView {
     pub id: Oid,
     pub schema: &'static str,
     pub name: &'static str,
     pub columns: Vec<(&'static str, Type)>,
-    pub rows: MakeRows,
+    source: Source,
+}
+
+impl SystemView {
+    /// The column by which rows can be looked up, if there is one.
+    pub fn key_column(&self) -> Option<Expr> {
+        let Source::Keyed { column, .. } = self.source else { return None };
+        Some(Expr::column(self.columns.iter().position(|(name, _)| *name == column)?, Type::Oid))
+    }
+
+    /// The view's rows. With a `key`, those that lack it in the key column may be left out.
+    pub fn rows(&self, context: &Context, key: Option<Oid>) -> Result<Vec<Row>> {
+        match self.source {
+            Source::Whole(rows) => rows(context),
+            Source::Keyed { rows, .. } => rows(context, key),
+        }
+    }
 }
 
 /// A view's name, its columns, and the function that computes its rows. The name includes the
 /// schema unless that is `pg_catalog`.
 type Entry = (&'static str, &'static str, MakeRows);
+
+/// The same for a view with a key column, whose name comes before the function.
+type KeyedEntry = (&'static str, &'static str, &'static str, MakeKeyedRows);
+
+const KEYED_ENTRIES: &[KeyedEntry] = &[
+    relations::COLUMNS,
+    relations::CONSTRAINTS,
+    relations::DEFAULTS,
+    relations::INDEXES,
+    relations::RELATIONS,
+];
 
 const ENTRIES: &[Entry] = &[
     activity::ACTIVITY,
@@ -69,13 +103,8 @@ const ENTRIES: &[Entry] = &[
     publications::SCHEMAS,
     publications::TABLES,
     relations::ACCESS_METHODS,
-    relations::COLUMNS,
-    relations::CONSTRAINTS,
-    relations::DEFAULTS,
-    relations::INDEXES,
     relations::INDEX_DEFINITIONS,
     relations::OPERATOR_CLASSES,
-    relations::RELATIONS,
     relations::RULES,
     relations::SCHEMAS,
     relations::TABLES,
@@ -162,15 +191,24 @@ pub fn all() -> &'static [SystemView] {
     static VIEWS: LazyLock<Vec<SystemView>> = LazyLock::new(|| {
         let no_rows: MakeRows = |_| Ok(Vec::new());
         let empty = empty::CATALOGS.iter().map(|&(name, columns)| (name, columns, no_rows));
-        let view = |((name, columns, rows), number): (Entry, u32)| {
-            let fixed = FIXED_IDS.iter().find(|(each, _)| *each == name);
-            let id = Oid(fixed.map_or(number, |(_, id)| *id));
-            let (schema, name) = name.split_once('.').unwrap_or((PG_CATALOG, name));
-            let columns = Signature::parse_fields(columns.trim_end_matches([',', ' ']))
-                .expect("a view's columns are well formed");
-            SystemView { id, schema, name, columns, rows }
-        };
-        ENTRIES.iter().copied().chain(empty).zip(FIRST_ID..).map(view).collect()
+        let whole = ENTRIES
+            .iter()
+            .copied()
+            .chain(empty)
+            .map(|(name, columns, rows)| (name, columns, Source::Whole(rows)));
+        let keyed = KEYED_ENTRIES
+            .iter()
+            .map(|&(name, columns, column, rows)| (name, columns, Source::Keyed { column, rows }));
+        let view =
+            |((name, columns, source), number): ((&'static str, &'static str, Source), u32)| {
+                let fixed = FIXED_IDS.iter().find(|(each, _)| *each == name);
+                let id = Oid(fixed.map_or(number, |(_, id)| *id));
+                let (schema, name) = name.split_once('.').unwrap_or((PG_CATALOG, name));
+                let columns = Signature::parse_fields(columns.trim_end_matches([',', ' ']))
+                    .expect("a view's columns are well formed");
+                SystemView { id, schema, name, columns, source }
+            };
+        whole.chain(keyed).zip(FIRST_ID..).map(view).collect()
     });
     &VIEWS
 }
@@ -187,21 +225,32 @@ use row;
 
 /// Defines a view by its items, which each make a row, and by the name, the type and the value of each
 /// column. The first closure takes the dictionary. The second takes an item, and may bind more names.
+///
+/// `by column` after the name makes a [`KeyedEntry`], whose dictionary may list only one relation's object.
 macro_rules! view {
+    ($name:literal by $key:ident, $($definition:tt)+) => {{
+        let (columns, rows) = crate::views::view!(@parts $($definition)+);
+        ($name, columns, stringify!($key), rows)
+    }};
+    ($name:literal, $($definition:tt)+) => {{
+        const PARTS: (&str, crate::views::MakeKeyedRows) = crate::views::view!(@parts $($definition)+);
+        ($name, PARTS.0, |context| PARTS.1(context, None))
+    }};
     (
-        $name:literal, |$dictionary:pat_param| $items:expr, |$item:pat_param| { $($binding:stmt;)* }
+        @parts |$dictionary:pat_param| $items:expr, |$item:pat_param| { $($binding:stmt;)* }
         $($column:ident $ty:ident = $value:expr,)+
-    ) => {
-        ($name, concat!($(stringify!($column), " ", stringify!($ty), ", "),+), |context| {
-            let $dictionary = &crate::dictionary::Dictionary::of(context)?;
+    ) => {{
+        let rows: crate::views::MakeKeyedRows = |context, key| {
+            let $dictionary = &crate::dictionary::Dictionary::of(context)?.listing_only(key);
             let mut rows = Vec::new();
             for $item in $items {
                 $($binding)*
                 rows.push(crate::views::row![$($value),+]);
             }
             Ok(rows)
-        })
-    };
+        };
+        (concat!($(stringify!($column), " ", stringify!($ty), ", "),+), rows)
+    }};
 }
 use view;
 

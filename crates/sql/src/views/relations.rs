@@ -13,7 +13,7 @@ use wakeline_value::row::decode_field;
 
 use super::roles::acl;
 use super::types::{collation_of, storage};
-use super::{Entry, NONE, array, number, oid, view};
+use super::{Entry, KeyedEntry, NONE, array, number, oid, view};
 use crate::dictionary::{
     Dictionary, INDEX_METHODS, Relation, Rule, default_operator_class, derived_id,
 };
@@ -25,9 +25,6 @@ const HEAP: i64 = 2;
 /// The bits of `indoption`.
 const DESCENDING: i64 = 1;
 const NULLS_FIRST: i64 = 2;
-
-/// Operator classes are numbered from here, in the order of their names.
-const FIRST_CLASS: i64 = 10_000;
 
 pub const ACCESS_METHODS: Entry = view!("pg_am", |_| INDEX_METHODS.into_iter().chain([(HEAP, "heap")]), |(id, name)| {}
     oid oid = id,
@@ -59,7 +56,7 @@ pub(super) fn has_foreign_keys(all: &Dictionary, table: &Arc<Table>) -> bool {
     !table.foreign_keys.is_empty() || !all.context.catalog(|it| it.children_of(table)).is_empty()
 }
 
-pub const RELATIONS: Entry = view!("pg_class", |all| all.relations(), |relation| {
+pub const RELATIONS: KeyedEntry = view!("pg_class" by oid, |all| all.relations(), |relation| {
     let (kind, method, stored_options) = match &relation {
         Relation::Table(table) => ("r", HEAP, &table.options[..]),
         Relation::Index(_, index) => ("i", method_of(index), &index.tuning.options[..]),
@@ -114,7 +111,7 @@ fn all_columns(all: &Dictionary) -> impl Iterator<Item = (wakeline_types::Oid, u
     })
 }
 
-pub const COLUMNS: Entry = view!("pg_attribute", |all| all_columns(all), |(relation, place, column)| {
+pub const COLUMNS: KeyedEntry = view!("pg_attribute" by attrelid, |all| all_columns(all), |(relation, place, column)| {
     let missing = column.missing.as_ref().and_then(|bytes| decode_field(column.ty, bytes).ok());
     let dropped_name = || format!("........pg.dropped.{}........", number(place));
 }
@@ -161,7 +158,7 @@ fn defaults(all: &Dictionary) -> Result<Vec<(wakeline_types::Oid, usize, String)
     Ok(defaults)
 }
 
-pub const DEFAULTS: Entry = view!("pg_attrdef", |all| defaults(all)?, |(table, place, text)| {}
+pub const DEFAULTS: KeyedEntry = view!("pg_attrdef" by adrelid, |all| defaults(all)?, |(table, place, text)| {}
     oid oid = oid(derived_id(table, place)),
     adrelid oid = oid(table),
     adnum int2 = number(place),
@@ -187,6 +184,11 @@ fn key_classes(table: &Table, index: &Index) -> Vec<OperatorClass> {
     index.columns.iter().map(of_key).collect()
 }
 
+/// The id of an operator class is a hash of it, so that it is known with no list of all the indexes.
+fn class_id((method, name, is_default): &OperatorClass) -> i64 {
+    i64::from(crc32c::crc32c(format!("{method} {name} {is_default}").as_bytes()) >> 1).max(1)
+}
+
 /// The operator classes that indexes use.
 fn operator_classes(all: &Dictionary) -> Vec<OperatorClass> {
     let used = indexes(all).into_iter().flat_map(|(table, index)| key_classes(&table, &index));
@@ -194,7 +196,7 @@ fn operator_classes(all: &Dictionary) -> Vec<OperatorClass> {
 }
 
 pub const OPERATOR_CLASSES: Entry = view!("pg_opclass",
-    |all| (FIRST_CLASS..).zip(operator_classes(all)),
+    |all| operator_classes(all).into_iter().map(|class| (class_id(&class), class)),
     |(id, (method, name, is_default))| {}
     oid oid = id,
     opcmethod oid = method,
@@ -207,13 +209,11 @@ pub const OPERATOR_CLASSES: Entry = view!("pg_opclass",
     opckeytype oid = NONE,
 );
 
-pub const INDEXES: Entry = view!("pg_index",
-    |all| indexes(all).into_iter().zip(std::iter::repeat(std::rc::Rc::new(operator_classes(all)))),
-    |((table, index), classes)| {
+pub const INDEXES: KeyedEntry = view!("pg_index" by indrelid,
+    |all| indexes(all), |(table, index)| {
     let keys = || index.columns.iter();
     let print = |it| all.computed(&table, it, Layout::Plain);
     let expressions = keys().filter_map(IndexColumn::expression).map(print).collect::<Result<Vec<_>>>()?;
-    let class_id = |class| FIRST_CLASS + classes.partition_point(|it| *it < class) as i64;
     let columns = Relation::Index(table.clone(), index.clone().into()).columns();
 }
     indexrelid oid = oid(index.id),
@@ -235,7 +235,7 @@ pub const INDEXES: Entry = view!("pg_index",
         keys().map(|it| it.position().map_or(0, number)).chain(index.tuning.included.iter().copied().map(number))
     ),
     indcollation oidvector = Value::vector(columns[..keys().len()].iter().map(collation_of)),
-    indclass oidvector = Value::vector(key_classes(&table, &index).into_iter().map(class_id)),
+    indclass oidvector = Value::vector(key_classes(&table, &index).iter().map(class_id)),
     indoption int2vector = Value::vector(keys().map(|it| {
         DESCENDING * i64::from(it.descending) + NULLS_FIRST * i64::from(it.descending != it.moves_nulls)
     })),
@@ -266,7 +266,7 @@ fn numbers(places: &[usize]) -> Option<Value> {
     (!places.is_empty()).then(|| array(places.iter().copied().map(number)))
 }
 
-pub const CONSTRAINTS: Entry = view!("pg_constraint", |all| all.constraints(), |it| {
+pub const CONSTRAINTS: KeyedEntry = view!("pg_constraint" by conrelid, |all| all.constraints(), |it| {
     let key = it.foreign_key();
     let (kind, index) = match &it.rule {
         Rule::Key(index) => (if it.table.is_primary_key(index.id) { "p" } else { "u" }, oid(index.id)),

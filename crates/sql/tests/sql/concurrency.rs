@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use wakeline_engine::testing::wait_until;
 use wakeline_sql::TransactionStatus;
 
 use crate::harness::{Client, Node};
@@ -111,6 +112,31 @@ fn a_locked_row_is_skipped_refused_or_waited_for() {
     assert_eq!(node.connect().ask(&format!("{next} SKIP LOCKED")), "2 | 0");
     assert_eq!(node.connect().ask(&format!("{next} NOWAIT")), "55P03");
     assert_eq!(while_waiting(&node, next, |_| first.run("UPDATE t SET n = 7; COMMIT")), "1 | 7");
+}
+
+#[test]
+fn a_waiter_that_leaves_a_row_alone_does_not_hold_up_those_behind_it() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    first.run("BEGIN; UPDATE t SET n = 1 WHERE id = 1");
+    let waiting = || node.connect().ask("SELECT count(*) FROM pg_locks WHERE NOT granted");
+    let (finished, wait_for_finish) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        let node = &node;
+        scope.spawn(move || {
+            let mut choosy = node.connect();
+            choosy.run("BEGIN; UPDATE t SET n = -1 WHERE id = 1 AND n = 0");
+            wait_for_finish.recv().unwrap();
+        });
+        wait_until("the first waiter", || waiting() == "1");
+        let increment = || node.connect().run("UPDATE t SET n = n + 1 WHERE id = 1");
+        let others: Vec<_> = (0..5).map(|_| scope.spawn(increment)).collect();
+        wait_until("the other waiters", || waiting() == "6");
+        first.run("COMMIT");
+        others.into_iter().for_each(|other| other.join().unwrap());
+        finished.send(()).unwrap();
+    });
+    assert_eq!(first.ask("SELECT n FROM t WHERE id = 1"), "6");
 }
 
 #[test]

@@ -85,21 +85,13 @@ fn long_flat_statements_work() {
 }
 
 #[test]
-fn only_operators_that_keep_rows_meet_work_mem() {
+fn a_recursion_that_keeps_its_rows_is_held_to_work_mem() {
     let node = Node::start();
     let mut client = node.connect();
     client.run("SET work_mem = '64kB'");
-    let many = "FROM generate_series(1, 20000) g";
-    for (query, answer) in [
-        (format!("SELECT g {many} ORDER BY -g"), "53200"),
-        (format!("SELECT DISTINCT g {many}"), "53200"),
-        (format!("SELECT count(*) {many} GROUP BY g"), "53200"),
-        (format!("SELECT count(DISTINCT g) {many}"), "53200"),
-        (format!("SELECT g {many} ORDER BY -g OFFSET 1 LIMIT 2"), "19999; 19998"),
-        (format!("SELECT count(*) {many} GROUP BY g % 2"), "10000; 10000"),
-    ] {
-        assert_eq!(client.ask(&query), answer, "{query}");
-    }
+    let endless =
+        "WITH RECURSIVE r(n) AS (SELECT 1 UNION SELECT n + 1 FROM r) SELECT count(*) FROM r";
+    assert_eq!(client.ask(endless), "53200");
 }
 
 #[test]

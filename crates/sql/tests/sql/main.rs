@@ -6,8 +6,10 @@ mod harness;
 mod keys;
 mod limits;
 mod oracle;
+mod planner;
 mod roles;
 mod scripts;
+mod spills;
 mod templates;
 
 use std::sync::Arc;

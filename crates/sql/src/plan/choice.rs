@@ -1,0 +1,222 @@
+//! Choosing the cheapest way to read one table.
+//!
+//! There are no stored statistics. The store is asked how many keys lie in each range, and how many rows
+//! share a key with a few sampled ones.
+
+use wakeline_engine::KeyFilter;
+use wakeline_expr::{Environment, Expr, ExprKind, ExternalId};
+use wakeline_types::{Backend, Error, Result, SqlState};
+use wakeline_value::{Style, Value};
+
+use super::access::Branch;
+use super::conditions::is_harmless;
+use super::cost::{HASH_ENTRY, INDEXED_ROW, SEEK, selectivity, test_cost};
+use super::{Access, Demand, Estimate, NextKey, Planner, Scan, all_of, conjuncts};
+use crate::context::Context;
+
+/// A full scan is costed as if the table had at least this many rows, since a small table may soon grow.
+const TABLE_ROWS_MIN: f64 = 1000.0;
+/// Of a longer list of ranges, only this many are measured.
+const MEASURED_RANGES: usize = 4;
+/// The share of rows within a bound whose value is not known yet, such as one computed from `now()`.
+const BOUND_SHARE: f64 = 0.03;
+/// The most operands of an `OR` that are each given a branch.
+const BRANCHES_MAX: usize = 32;
+
+struct Candidate {
+    access: Access,
+    branches: Vec<Branch>,
+    estimate: Estimate,
+    passing_rows: f64,
+}
+
+impl Planner<'_> {
+    /// Plans `scan` for the rows that meet `conditions`, which the caller must still test.
+    pub fn choose_access(&self, scan: Scan, conditions: &[Expr], demand: &Demand) -> Result<Scan> {
+        let conditions: Vec<_> = conditions.iter().collect();
+        let mut candidates = self.candidates(&scan, &conditions, demand)?;
+        if candidates.iter().all(|it| it.estimate.rows > 1.0) {
+            for condition in &conditions {
+                candidates.extend(self.branched(&scan, condition, &conditions)?);
+            }
+        }
+        // The candidate that reads the fewest rows leaves the least to guessing.
+        let narrowest =
+            candidates.iter().min_by(|a, b| a.estimate.rows.total_cmp(&b.estimate.rows));
+        let passing_rows = narrowest.map_or(0.0, |it| it.passing_rows);
+        let test_cost: f64 = conditions.iter().map(|it| test_cost(it)).sum();
+        let costed = candidates.into_iter().map(|it| {
+            let direction = match it.branches.is_empty() {
+                true => scan.direction_for(&it.access, &demand.order),
+                false => demand.order.is_empty().then_some(false),
+            };
+            let cost = it.estimate.cost + it.estimate.rows * test_cost;
+            let filtered = Estimate { rows: passing_rows, cost, ..it.estimate };
+            (demand.cost(filtered, direction.is_some()), direction, it)
+        });
+        let (_, direction, Candidate { access, branches, estimate, .. }) =
+            costed.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the primary key is a candidate");
+        let mut scan = scan;
+        (scan.access, scan.branches) = (access, branches);
+        (scan.estimate, scan.passing_rows) = (estimate, passing_rows);
+        (scan.is_ordered, scan.backward) = (direction.is_some(), direction == Some(true));
+        Ok(scan)
+    }
+
+    fn candidates(
+        &self,
+        scan: &Scan,
+        conditions: &[&Expr],
+        demand: &Demand,
+    ) -> Result<Vec<Candidate>> {
+        let mut candidates = Vec::new();
+        for (access, unused) in scan.accesses(conditions) {
+            let is_of_use = access.is_limited()
+                || access.index.is_none_or(|place| scan.table.indexes[place].predicate.is_some())
+                || !demand.order.is_empty() && scan.direction_for(&access, &demand.order).is_some();
+            if !is_of_use {
+                continue;
+            }
+            let is_one_row = scan.is_unique(&access)
+                && access.combinations() == 1
+                && matches!(access.next_key, NextKey::Any);
+            let estimate = self.estimate_access(scan, &access)?;
+            let passing_rows = estimate.rows * unused.into_iter().map(selectivity).product::<f64>();
+            let candidate = Candidate { access, branches: Vec::new(), estimate, passing_rows };
+            if is_one_row {
+                return Ok(vec![candidate]);
+            }
+            candidates.push(candidate);
+        }
+        Ok(candidates)
+    }
+
+    /// If `condition` is an `OR` whose operands can each be read by some key, a scan of each in turn.
+    fn branched(&self, scan: &Scan, condition: &Expr, all: &[&Expr]) -> Result<Option<Candidate>> {
+        let ExprKind::Or(operands) = &condition.kind else { return Ok(None) };
+        if operands.len() > BRANCHES_MAX {
+            return Ok(None);
+        }
+        let others: Vec<_> = all.iter().copied().filter(|it| *it != condition).collect();
+        let mut branches = Vec::new();
+        let mut total = Estimate::default();
+        for operand in operands {
+            let mut parts = conjuncts(Some(operand.clone()));
+            parts.retain(is_harmless);
+            let conditions: Vec<_> = parts.iter().chain(others.iter().copied()).collect();
+            let candidates = self.candidates(scan, &conditions, &Demand::default())?.into_iter();
+            let limited = candidates.filter(|it| it.access.is_limited());
+            let best = limited.min_by(|a, b| a.estimate.cost.total_cmp(&b.estimate.cost));
+            let Some((best, condition)) = best.zip(all_of(parts)) else { return Ok(None) };
+            total.rows += best.estimate.rows;
+            total.cost += best.estimate.cost;
+            branches.push(Branch { access: best.access, condition });
+        }
+        let passing_rows = total.rows * others.into_iter().map(selectivity).product::<f64>();
+        Ok(Some(Candidate { access: Access::default(), branches, estimate: total, passing_rows }))
+    }
+
+    fn estimate_access(&self, scan: &Scan, access: &Access) -> Result<Estimate> {
+        let mut seeks = access.combinations() as f64;
+        let mut startup = 0.0;
+        let mut fixed = access.prefixes.len();
+        if let NextKey::Among(subquery, _) = &access.next_key
+            && let Some(set) = &subquery.key_set
+        {
+            seeks *= set.estimate.rows.max(1.0);
+            startup = set.estimate.cost + set.estimate.rows * HASH_ENTRY;
+            fixed += 1;
+        }
+        let rows = if scan.is_unique(access) {
+            seeks
+        } else if let Some(rows) = self.rows_in_known_ranges(scan, access)? {
+            rows
+        } else {
+            let share = match &access.next_key {
+                NextKey::Within(bounds) => BOUND_SHARE / bounds.len() as f64,
+                NextKey::Beyond(..) => BOUND_SHARE,
+                NextKey::Any | NextKey::Among(..) => 1.0,
+            };
+            seeks * share * self.rows_for_each_key(scan, access.index, fixed)?
+        };
+        let is_whole_table = !access.is_limited() && access.index.is_none();
+        let costed_rows = if is_whole_table { rows.max(TABLE_ROWS_MIN) } else { rows };
+        let row_cost = if access.index.is_some() { INDEXED_ROW } else { 1.0 };
+        Ok(Estimate { rows, startup, cost: startup + seeks * SEEK + costed_rows * row_cost })
+    }
+
+    pub(super) fn rows_in(
+        &self,
+        scan: &Scan,
+        index: Option<usize>,
+        range: &KeyFilter,
+    ) -> Result<f64> {
+        let index = index.map(|place| &scan.table.indexes[place]);
+        self.context.transaction()?.estimate(&scan.table, index, range)
+    }
+
+    /// Returns `None` if the ranges depend on values that only the execution has.
+    fn rows_in_known_ranges(&self, scan: &Scan, access: &Access) -> Result<Option<f64>> {
+        if matches!(access.next_key, NextKey::Among(..)) {
+            return Ok(None);
+        }
+        let mut known = |value: &Expr| Foresight(self.context).value_of(value, &[]);
+        let Ok(ranges) = access.ranges(&scan.keys(access.index), None, &mut known) else {
+            return Ok(None);
+        };
+        let measured = ranges.iter().step_by(ranges.len().div_ceil(MEASURED_RANGES).max(1));
+        let counts = measured.map(|range| self.rows_in(scan, access.index, range));
+        Ok(Some(mean(&counts.collect::<Result<Vec<_>>>()?) * ranges.len() as f64))
+    }
+
+    /// About how many rows have the same values in the first `fixed` columns of a key.
+    fn rows_for_each_key(&self, scan: &Scan, index: Option<usize>, fixed: usize) -> Result<f64> {
+        if fixed == 0 {
+            return self.rows_in(scan, index, &KeyFilter::ALL);
+        }
+        let keys = scan.keys(index);
+        let mut counts = Vec::new();
+        for row in self.context.transaction()?.sample_rows(&scan.table)? {
+            let value =
+                |key| Foresight(self.context).value_of(key, &row).ok().filter(|it| !it.is_null());
+            if let Some(equal) = keys[..fixed].iter().map(value).collect() {
+                counts.push(self.rows_in(scan, index, &KeyFilter { equal, ..KeyFilter::ALL })?);
+            }
+        }
+        Ok(mean(&counts).max(1.0))
+    }
+}
+
+fn mean(counts: &[f64]) -> f64 {
+    counts.iter().sum::<f64>() / counts.len().max(1) as f64
+}
+
+/// Computes, while a query is planned, the expressions that need nothing but a row.
+struct Foresight<'a>(&'a Context);
+
+impl Foresight<'_> {
+    fn value_of(&mut self, expr: &Expr, row: &[Value]) -> Result<Value> {
+        match expr.any(&mut |kind| matches!(kind, ExprKind::Outer(..))) {
+            true => Err(not_known_yet()),
+            false => expr.eval(row, self),
+        }
+    }
+}
+
+fn not_known_yet() -> Error {
+    Error::new(SqlState::INTERNAL_ERROR, "a value is not known while its query is planned")
+}
+
+impl Environment for Foresight<'_> {
+    fn style(&self) -> &Style {
+        &self.0.style
+    }
+
+    fn backend(&self) -> &Backend {
+        &self.0.backend
+    }
+
+    fn call(&mut self, _: ExternalId, _: &[Value]) -> Result<Value> {
+        Err(not_known_yet())
+    }
+}
