@@ -381,6 +381,7 @@ impl Table {
 
     /// Decodes a stored row into `values`, with one value for each column. Dropped and unwanted
     /// columns are null.
+    #[inline]
     pub fn decode_row(
         &self,
         stored: &[u8],
@@ -388,13 +389,14 @@ impl Table {
         values: &mut Vec<Value>,
     ) -> Result<()> {
         values.clear();
-        for (position, field) in self.fields(stored)?.enumerate() {
-            values.push(match field? {
-                (column, Some(bytes)) if !column.dropped && wanted(position) => {
-                    row::decode_field(column.ty, bytes)?
-                }
-                _ => Value::Null,
-            });
+        values.resize_with(self.columns.len(), Value::default);
+        let mut fields = row::Fields::new(stored)?;
+        let read = (0..values.len()).rposition(&wanted).map_or(0, |last| last + 1);
+        for (position, column) in self.columns[..read].iter().enumerate() {
+            let field = fields.next().unwrap_or(Ok(column.missing.as_deref()))?;
+            if let Some(bytes) = field.filter(|_| !column.dropped && wanted(position)) {
+                values[position] = row::decode_field(column.ty, bytes)?;
+            }
         }
         Ok(())
     }

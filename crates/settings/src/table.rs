@@ -123,7 +123,7 @@ settings! {
 
     /// Whether the log may be decoded (`logical`) or only replayed (`replica`).
     wal_level: WalLevel = "logical", Start, Choice;
-    /// The memory that open transactions' writes, unfolded commits and the store's cache share.
+    /// The memory that open transactions' writes, unfolded commits, queries and the store's cache share.
     memory_budget: u64 = "256MB", Start, Number(Megabytes, 16..=MAX);
     /// A checkpoint starts when half this much log has been written since the last.
     max_wal_size: u64 = "1GB", Reload, Number(Megabytes, 2..=MAX);
@@ -263,7 +263,7 @@ settings! {
     bytea_output: ByteaForm = "hex", User, Choice;
     /// Above 0, a float prints its shortest exact form. Otherwise it is rounded to 15 digits (6 for `real`) plus this.
     extra_float_digits: i32 = "1", User, Number(Count, -15..=3);
-    /// The memory that one sort may use.
+    /// The memory that one sort, hash table or the like may use before it spills to disk.
     work_mem: u64 = "64MB", User, Number(Kilobytes, 64..=MAX);
     /// What a commit waits for. With `off`, a crash can lose the last commits.
     synchronous_commit: SynchronousCommit = "on", User, Choice;

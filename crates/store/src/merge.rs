@@ -37,7 +37,7 @@ impl<'a> Merge<'a> {
 
     /// Takes the next entry from `source`, and puts both into `heads`. The search starts from the
     /// end, because one source usually supplies many consecutive keys.
-    fn advance(&mut self, mut source: Source<'a>) -> Result<()> {
+    pub fn advance(&mut self, mut source: Source<'a>) -> Result<()> {
         if let Some(entry) = source.next().transpose()? {
             let later = self
                 .heads
@@ -46,6 +46,10 @@ impl<'a> Merge<'a> {
             self.heads.insert(later.map_or(0, |index| index + 1), (entry, source));
         }
         Ok(())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.heads.is_empty()
     }
 
     /// Returns all the entries of the next key.

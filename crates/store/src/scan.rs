@@ -191,23 +191,34 @@ impl Scan {
         let sealed: Vec<_> = layers[1..].iter().map(|layer| layer.read()).collect();
         let own = view.own.map(|(set, before)| (set.read(), before));
 
-        let mut sources = vec![self.folded.source(), self.recent.source()];
+        let mut sources = vec![self.recent.source()];
         for layer in &sealed {
             sources.extend(layer.visible_in(&range, direction, view.snapshot)?);
         }
         if let Some((set, before)) = &own {
             sources.push(set.net_in(&range, direction, *before, CommitNo::MAX.0)?);
         }
-
         let mut merge = Merge::new(sources, direction)?;
-        self.rows.clear();
         self.next_row = 0;
         let mut keys_left = self.batch_keys;
-        let mut passed = 0;
         if self.batch_keys == MAX_BATCH_KEYS {
             self.caching = Caching::Discard;
         }
         self.batch_keys = MAX_BATCH_KEYS.min(self.batch_keys * 4);
+
+        // Most of a large table is only in the base, whose batch then needs no second copy.
+        if merge.is_empty() {
+            let is_row =
+                |(_, stamp, op): &(_, u64, Op)| *stamp != Entry::UNSEEN && *op != Op::Delete;
+            std::mem::swap(&mut self.rows, &mut self.folded);
+            let passed = self.rows.entries.iter().take_while(|it| !is_row(it)).count();
+            self.rows.entries.retain(is_row);
+            self.remaining = rest;
+            return Ok(passed);
+        }
+        merge.advance(self.folded.source())?;
+        self.rows.clear();
+        let mut passed = 0;
         while let Some(versions) = merge.next_key()? {
             let visible = |entry: &&Entry<'_>| {
                 (1..=snapshot).contains(&entry.stamp) || entry.stamp == u64::MAX

@@ -22,6 +22,9 @@
 //! same bytes for its magnitude, with every bit flipped. `docs/formats.md` has the forms of the
 //! other types, which build on these.
 
+use wakeline_types::Result;
+use wakeline_types::codec::Decoder;
+
 use crate::array::Shape;
 use crate::{Numeric, Type, Value, calendar, json};
 
@@ -88,6 +91,20 @@ pub fn encode(ty: Type, value: &Value, out: &mut Vec<u8>) {
         }
         Value::Null | Value::Void => {}
     }
+}
+
+/// Whether [`decode_integer`] can read the keys of `ty`.
+pub fn is_integer(ty: Type) -> bool {
+    matches!(ty, Type::Int2 | Type::Int4 | Type::Int8)
+}
+
+/// Reads the key form of an integer of type `ty`.
+pub fn decode_integer(ty: Type, input: &mut Decoder<'_>) -> Result<Value> {
+    Ok(Value::Int(match ty {
+        Type::Int2 => (i16::from_be_bytes(input.array()?) ^ i16::MIN).into(),
+        Type::Int4 => (i32::from_be_bytes(input.array()?) ^ i32::MIN).into(),
+        _ => i64::from_be_bytes(input.array()?) ^ i64::MIN,
+    }))
 }
 
 /// Appends a key that needs no type and may be null. Null sorts last. This is used for grouping,

@@ -100,8 +100,10 @@ enum Awaited {
         mode: LockMode,
         may_jump: bool,
     },
-    /// The writer of a row, or the waiter who is next in the row's queue.
+    /// The writer of a row.
     Owner(Owner, Option<RowQueue>),
+    /// The waiter who was woken from a row's queue, and may have taken the row since.
+    Turn(Owner, RowQueue),
 }
 
 /// Stands for a row whose waiters all exclude each other, so that only one need be woken at a time.
@@ -143,6 +145,7 @@ impl State {
     fn blockers(&self, owner: Owner, ignore_queues: bool) -> Vec<Owner> {
         match self.waiters.get(&owner).map(|waiter| &waiter.awaited) {
             Some(Awaited::Owner(writer, _)) => vec![*writer],
+            Some(Awaited::Turn(head, _)) => Vec::from_iter((!ignore_queues).then_some(*head)),
             Some(Awaited::Lock { target, mode, may_jump }) => {
                 self.locks[target].blockers(owner, *mode, *may_jump || ignore_queues).collect()
             }
@@ -179,7 +182,12 @@ impl State {
                 .detail(format!("Process {pid} waits for a transaction that in turn waits for it."))
                 .hint("Run the transaction again."));
         }
-        let mut jumpers = Vec::new();
+        // Those who wait for their turn look at the row again, and then wait for whoever really has it.
+        let is_queued = |each: &Owner, waiter: &mut Waiter| {
+            awaited.contains(each) && matches!(waiter.awaited, Awaited::Turn(..))
+        };
+        let mut jumpers: Vec<_> =
+            self.waiters.extract_if(is_queued).map(|(_, it)| it.backend).collect();
         for (_, waiter) in self.waiters.iter_mut().filter(|(each, _)| awaited.contains(each)) {
             if let Awaited::Lock { may_jump, .. } = &mut waiter.awaited {
                 *may_jump = true;
@@ -194,7 +202,8 @@ impl State {
     fn end_row_waits(&mut self, writer: Owner) -> Vec<Arc<Backend>> {
         let mut heads = HashMap::<RowQueue, Owner>::default();
         for (owner, waiter) in &self.waiters {
-            if let Awaited::Owner(awaited, Some(queue)) = &waiter.awaited
+            if let Awaited::Owner(awaited, Some(queue)) | Awaited::Turn(awaited, queue) =
+                &waiter.awaited
                 && *awaited == writer
             {
                 match heads.get_mut(queue) {
@@ -205,9 +214,13 @@ impl State {
             }
         }
         let is_woken = |owner: &Owner, waiter: &mut Waiter| match &mut waiter.awaited {
-            Awaited::Owner(awaited, queue) if *awaited == writer => {
-                *awaited = queue.as_ref().map_or(*owner, |queue| heads[queue]);
-                awaited == owner
+            Awaited::Owner(awaited, None) => *awaited == writer,
+            Awaited::Owner(awaited, Some(queue)) | Awaited::Turn(awaited, queue)
+                if *awaited == writer =>
+            {
+                let head = heads[queue];
+                waiter.awaited = Awaited::Turn(head, RowQueue(std::mem::take(&mut queue.0)));
+                head == *owner
             }
             _ => false,
         };
@@ -262,7 +275,7 @@ impl LockTable {
             }
         }
         for (owner, waiter) in &table.waiters {
-            if let Awaited::Owner(holder, _) = waiter.awaited {
+            if let Awaited::Owner(holder, _) | Awaited::Turn(holder, _) = waiter.awaited {
                 let locked = Locked::Transaction(holder.pid);
                 let mode = LockMode::Share;
                 entries.push(LockEntry { locked, mode, pid: owner.pid, is_granted: false });

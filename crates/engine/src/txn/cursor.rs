@@ -9,6 +9,7 @@ use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stam
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result};
 use wakeline_value::{Value, key};
 
+use super::covering::Covering;
 use super::row_origin::origin_of;
 use super::transaction::Transaction;
 
@@ -68,7 +69,7 @@ pub(super) fn encode_key<'a>(
 }
 
 /// In an index entry, one of these bytes comes before each value.
-const PRESENT: u8 = 1;
+pub(super) const PRESENT: u8 = 1;
 const NULL: u8 = 2;
 
 /// Encodes the first columns of an index. Nulls sort last.
@@ -120,6 +121,7 @@ pub struct Cursor {
     own: Option<(SharedWriteSet, Stamp)>,
     access: Access,
     wanted: Option<Vec<bool>>,
+    covering: Option<Covering>,
 }
 
 impl Transaction {
@@ -215,6 +217,7 @@ impl Transaction {
             own,
             access,
             wanted: None,
+            covering: None,
         }
     }
 }
@@ -225,6 +228,35 @@ impl Cursor {
     pub fn only_columns(mut self, wanted: Vec<bool>) -> Cursor {
         self.wanted = Some(wanted);
         self
+    }
+
+    /// Lets [`next_values`](Self::next_values) leave the rows unread, if the `index` that the cursor scans
+    /// has all the columns that are wanted.
+    pub fn covered_by(mut self, index: &Index) -> Cursor {
+        self.covering = self.wanted.as_ref().and_then(|it| Covering::of(&self.table, index, it));
+        self
+    }
+
+    /// Like [`next_row`](Self::next_row), for a reader that has no use for the row's id.
+    pub fn next_values(&mut self, values: &mut Vec<Value>) -> Result<bool> {
+        let scan = match (&mut self.access, &self.covering) {
+            (Access::Range(scan), _) | (Access::Index(scan), Some(_)) => scan,
+            _ => return Ok(self.next_row(values)?.is_some()),
+        };
+        while scan.needs_batch() {
+            self.backend.check()?;
+            let own = self.own.as_ref().map(|(writes, before)| (writes, *before));
+            scan.read_batch(&self.store, View { snapshot: self.snapshot.commit(), own })?;
+        }
+        let Some(row) = scan.next_row() else { return Ok(false) };
+        match (&self.covering, self.wanted.as_deref()) {
+            (Some(covering), _) => covering.decode(&self.table, row, values)?,
+            (None, Some(wanted)) => {
+                self.table.decode_row(row.value, |at| wanted.get(at) == Some(&true), values)?
+            }
+            (None, None) => self.table.decode_row(row.value, |_| true, values)?,
+        }
+        Ok(true)
     }
 
     /// Fills `values` with the next row: one value for each of the table's columns, dropped too.

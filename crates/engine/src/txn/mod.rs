@@ -4,6 +4,7 @@
 
 mod advisory;
 mod changes;
+mod covering;
 mod cursor;
 mod databases;
 mod ddl;

@@ -49,13 +49,23 @@ impl TableScan {
     }
 
     pub fn next_with_id(&mut self, context: &mut Context, row: &mut Row) -> Result<Option<RowId>> {
+        self.advance(context, row, Cursor::next_row)
+    }
+
+    #[inline]
+    fn advance<T>(
+        &mut self,
+        context: &mut Context,
+        row: &mut Row,
+        read: impl Fn(&mut Cursor, &mut Row) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
         loop {
             context.backend.check()?;
             if let Some(cursor) = &mut self.cursor
-                && let Some(id) = cursor.next_row(row)?
+                && let Some(found) = read(cursor, row)?
             {
                 if self.scan.branches.is_empty() || self.belongs_to_branch(context, row)? {
-                    return Ok(Some(id));
+                    return Ok(Some(found));
                 }
                 continue;
             }
@@ -86,20 +96,25 @@ impl TableScan {
         let Scan { table, wanted, backward, .. } = &self.scan;
         let direction = if *backward { Direction::Backward } else { Direction::Forward };
         let transaction = context.transaction()?;
-        let cursor = match self.access().index {
-            Some(place) => transaction.scan_index(table, &table.indexes[place], range, direction),
-            None => transaction.scan(table, range, direction),
-        };
-        Ok(cursor.only_columns(wanted.clone()))
+        Ok(match self.access().index.map(|place| &table.indexes[place]) {
+            Some(index) => {
+                let cursor = transaction.scan_index(table, index, range, direction);
+                cursor.only_columns(wanted.clone()).covered_by(index)
+            }
+            None => transaction.scan(table, range, direction).only_columns(wanted.clone()),
+        })
     }
 }
 
 impl Operator for TableScan {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
-        let Some(id) = self.next_with_id(context, row)? else { return Ok(false) };
         if self.scan.has_row_ids {
-            row.push(id.to_value());
+            return Ok(self
+                .next_with_id(context, row)?
+                .map(|id| row.push(id.to_value()))
+                .is_some());
         }
-        Ok(true)
+        let read = |cursor: &mut Cursor, row: &mut Row| Ok(cursor.next_values(row)?.then_some(()));
+        Ok(self.advance(context, row, read)?.is_some())
     }
 }

@@ -162,11 +162,18 @@ impl Scan {
     ) -> impl Iterator<Item = (Access, Vec<&'a Expr>)> {
         let indexes = self.usable.iter().filter(|(_, shape)| shape.serves(conditions));
         let indexes = indexes.map(|(place, shape)| (Some(*place), &shape.predicate[..]));
-        std::iter::once((None, &[][..])).chain(indexes).map(|(index, predicate)| {
-            let mut unused = conditions.to_vec();
-            let access = Access::limited_by(index, &self.keys(index), &mut unused);
-            unused.retain(|condition| !predicate.contains(condition));
-            (access, unused)
+        std::iter::once((None, &[][..])).chain(indexes).flat_map(|(index, predicate)| {
+            let limited = |may_use_subquery| {
+                let mut unused = conditions.to_vec();
+                let access =
+                    Access::limited_by(index, &self.keys(index), &mut unused, may_use_subquery);
+                unused.retain(|condition| !predicate.contains(condition));
+                (access, unused)
+            };
+            // A subquery's keys can be far more than the rows that the other conditions leave.
+            let first = limited(true);
+            let second = matches!(first.0.next_key, NextKey::Among(..)).then(|| limited(false));
+            std::iter::once(first).chain(second)
         })
     }
 
@@ -218,7 +225,12 @@ impl Scan {
 
 impl Access {
     /// Removes from `conditions` those that it uses.
-    fn limited_by(index: Option<usize>, keys: &[Expr], conditions: &mut Vec<&Expr>) -> Access {
+    fn limited_by(
+        index: Option<usize>,
+        keys: &[Expr],
+        conditions: &mut Vec<&Expr>,
+        may_use_subquery: bool,
+    ) -> Access {
         let mut access = Access { index, ..Access::default() };
         for (place, column) in keys.iter().enumerate() {
             let combinations = access.combinations();
@@ -231,7 +243,11 @@ impl Access {
             };
             let Some((used, list)) = lists.min_by_key(|(_, list)| list.len()).filter(affordable)
             else {
-                access.next_key = NextKey::from(&keys[place..], conditions, combinations == 1);
+                access.next_key = NextKey::from(
+                    &keys[place..],
+                    conditions,
+                    may_use_subquery && combinations == 1,
+                );
                 break;
             };
             conditions.remove(used);
@@ -260,14 +276,14 @@ impl Access {
 
 impl NextKey {
     /// Limits the first of `keys`, and removes from `conditions` those that it uses.
-    fn from(keys: &[Expr], conditions: &mut Vec<&Expr>, may_multiply: bool) -> NextKey {
+    fn from(keys: &[Expr], conditions: &mut Vec<&Expr>, may_use_subquery: bool) -> NextKey {
         let mut take = |find: &dyn Fn(&Expr) -> Option<NextKey>| {
             let (place, found) =
                 conditions.iter().enumerate().find_map(|(at, it)| Some((at, find(it)?)))?;
             conditions.remove(place);
             Some(found)
         };
-        let found = take(&|it| among(it, &keys[0]).filter(|_| may_multiply));
+        let found = take(&|it| among(it, &keys[0]).filter(|_| may_use_subquery));
         if let Some(found) = found.or_else(|| take(&|it| beyond(it, keys))) {
             return found;
         }

@@ -1,6 +1,7 @@
 //! Taking conditions apart, and moving expressions from one row to another.
 
 use wakeline_expr::{Comparison, Expr, ExprKind};
+use wakeline_value::Type;
 
 /// Splits `condition` into the operands of its `AND`s.
 pub fn conjuncts(condition: Option<Expr>) -> Vec<Expr> {
@@ -56,7 +57,11 @@ pub fn comparison(comparison: Comparison, left: Expr, right: Expr) -> Expr {
 /// Whether `condition` only compares bare columns with each other or with fixed values. No row can make it
 /// fail, so it may be tested early, even on rows that a view hides.
 pub fn is_harmless(condition: &Expr) -> bool {
-    let is_plain = |it: &Expr| matches!(it.kind, ExprKind::Column(_)) || it.is_invariant();
+    let is_column = |it: &Expr| matches!(it.kind, ExprKind::Column(_));
+    let is_plain = |it: &Expr| match &it.kind {
+        ExprKind::Cast(from, _) if is_column(from) => is_widening(from.ty, it.ty),
+        _ => is_column(it) || it.is_invariant(),
+    };
     match &condition.kind {
         ExprKind::And(_) | ExprKind::Or(_) | ExprKind::Not(_) => {
             condition.operands().iter().all(is_harmless)
@@ -69,6 +74,18 @@ pub fn is_harmless(condition: &Expr) -> bool {
         }
         _ => is_plain(condition),
     }
+}
+
+/// Whether a cast is one of those that comparisons add, and that succeed for every value.
+fn is_widening(from: Type, to: Type) -> bool {
+    use Type::{Bpchar, Int2, Int4, Int8, Numeric, Text, Varchar};
+    matches!(
+        (from, to),
+        (Int2, Int4)
+            | (Int2 | Int4, Int8)
+            | (Int2 | Int4 | Int8, Numeric)
+            | (Varchar | Bpchar, Text)
+    )
 }
 
 /// Whether `condition` cannot hold if the columns that `is_null` picks are null.

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use wakeline_expr::{Comparison, Expr, ExprKind};
 
-use super::conditions::rejects_nulls;
+use super::conditions::{is_harmless, rejects_nulls};
 use super::{Correlation, Plan, WrittenJoin, columns_of, conjuncts, move_columns};
 use crate::ast::JoinKind;
 
@@ -33,7 +33,7 @@ pub(super) struct Input {
 
 pub(super) struct Condition {
     pub expr: Expr,
-    /// The inputs that it reads.
+    /// The inputs that must be there before it is tested.
     pub inputs: Vec<usize>,
     /// The optional input whose `ON` clause it is from.
     pub outer_join: Option<usize>,
@@ -72,13 +72,22 @@ impl Input {
 }
 
 impl JoinGraph {
-    /// Adds the inputs and the conditions of `bound`, which has the columns at `places`. A full join stays
-    /// one input.
-    pub fn add(&mut self, bound: Plan, places: Range<usize>) {
-        let join = match bound {
-            Plan::WrittenJoin(join) if join.kind != JoinKind::Full => *join,
-            other => return self.add_input(other, places),
-        };
+    /// Adds one side of a join. A full join stays one input, and so does a join with a volatile condition,
+    /// which must be tested once for each of its own pairs of rows.
+    fn add(&mut self, bound: Plan, places: Range<usize>) {
+        match bound {
+            Plan::WrittenJoin(join)
+                if join.kind != JoinKind::Full
+                    && !join.condition.as_ref().is_some_and(Expr::is_volatile) =>
+            {
+                self.add_join(*join, places)
+            }
+            other => self.add_input(other, places),
+        }
+    }
+
+    /// Adds the inputs and the conditions of `join`, which has the columns at `places`.
+    pub fn add_join(&mut self, join: WrittenJoin, places: Range<usize>) {
         let [left_places, right_places] = join.places(places.start);
         let WrittenJoin { kind, sides: [left, right], mut condition, mut lateral, .. } = join;
         for expr in condition.iter_mut().chain(&mut lateral.values) {
@@ -94,7 +103,10 @@ impl JoinGraph {
         let index = self.inputs.len();
         self.add_input(inner.0, inner.1);
         self.inputs[index].is_optional = kind != JoinKind::Inner;
-        self.inputs[index].needs = self.inputs_of(&lateral.values);
+        // A lateral function may fail on a row that the joins before it would remove.
+        if !lateral.values.is_empty() {
+            self.inputs[index].needs = (0..index).collect();
+        }
         self.inputs[index].lateral = Some(lateral).filter(|it| !it.values.is_empty());
         self.add_conditions(conjuncts(condition), (kind != JoinKind::Inner).then_some(index));
     }
@@ -112,7 +124,12 @@ impl JoinGraph {
 
     pub fn add_conditions(&mut self, exprs: Vec<Expr>, outer_join: Option<usize>) {
         for expr in exprs {
-            self.conditions.push(Condition { inputs: self.inputs_of([&expr]), expr, outer_join });
+            let mut inputs = self.inputs_of([&expr]);
+            // A condition that can fail waits for every join that is written before it.
+            if let Some(&last) = inputs.last().filter(|_| inputs.len() > 1 && !is_harmless(&expr)) {
+                inputs = (0..=last).collect();
+            }
+            self.conditions.push(Condition { inputs, expr, outer_join });
         }
     }
 

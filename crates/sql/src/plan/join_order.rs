@@ -39,7 +39,7 @@ impl Planner<'_> {
             let plan = self.full_join(join, wanted)?.filtered(all_of(conditions));
             return Ok(Planned { plan, is_ordered: demand.order.is_empty() });
         }
-        graph.add(Plan::WrittenJoin(join.into()), 0..width);
+        graph.add_join(join, 0..width);
         graph.add_conditions(conditions, None);
         graph.distribute();
         let joins = Joins::new(self, graph, &wanted)?;

@@ -3,12 +3,12 @@
 
 use std::cell::Cell;
 
-use wakeline_expr::{Comparison, Expr};
+use wakeline_expr::{Comparison, Expr, ExprKind};
 use wakeline_types::Result;
 
 use super::access::bound;
 use super::conditions::is_repeatable;
-use super::{Demand, Plan, Scan, all_of, columns_of};
+use super::{Demand, Join, Lookup, Plan, Scan, Search, all_of, columns_of};
 use crate::context::Context;
 
 /// How many times one query's joins may plan a view or a subquery again, to see what a lookup in it would
@@ -107,6 +107,7 @@ impl<'a> Planner<'a> {
     /// `hints` are conditions that the caller tests itself.
     pub(super) fn scan(&self, scan: Scan, request: Request, hints: &[Expr]) -> Result<Planned> {
         let Request { mut conditions, wanted, demand } = request;
+        let guards: Vec<_> = conditions.extract_if(.., |it| is_guard(it)).collect();
         let tested = conditions.len();
         conditions.extend_from_slice(hints);
         let mut scan = self.choose_access(scan, &conditions, &demand)?;
@@ -115,10 +116,9 @@ impl<'a> Planner<'a> {
             scan.wanted[place] = true;
         }
         conditions.truncate(tested);
-        Ok(Planned {
-            is_ordered: scan.is_ordered,
-            plan: Plan::Scan(scan.into()).filtered(all_of(conditions)),
-        })
+        let (is_ordered, width) = (scan.is_ordered, scan.wanted.len());
+        let plan = Plan::Scan(scan.into()).filtered(all_of(conditions));
+        Ok(Planned { plan: guarded(plan, width, guards), is_ordered })
     }
 
     /// Plans an operand of a set operation, all of whose rows and columns are read.
@@ -126,6 +126,23 @@ impl<'a> Planner<'a> {
         let wanted = (0..plan.selected_width()).collect();
         self.in_place(plan, Request { wanted, ..Request::default() })
     }
+}
+
+/// Whether `condition` depends on an enclosing query's row, and not on this one's.
+fn is_guard(condition: &Expr) -> bool {
+    condition.any(&mut |kind| matches!(kind, ExprKind::Outer(..))) && condition.is_invariant()
+}
+
+/// Starts `plan` only if the `guards` hold, since computing its keys may otherwise fail.
+fn guarded(plan: Plan, inner_width: usize, guards: Vec<Expr>) -> Plan {
+    if guards.is_empty() {
+        return plan;
+    }
+    let estimate = plan.estimate();
+    let lookup = Some(Lookup { plan, correlation: Default::default(), runs_max: u64::MAX });
+    let search = Search { condition: None, inner_width, keeps_inner: false, lookup, hashing: None };
+    let outer = Plan::one_row(Vec::new()).filtered(all_of(guards));
+    Plan::Join(Join { outer, outer_width: 0, keeps_outer: false, search, estimate }.into())
 }
 
 /// The value that `condition` says `column` equals.

@@ -196,6 +196,9 @@ impl Select {
     /// The demand of an enclosing query, if this one adds nothing to it.
     fn inherited(&self, demand: &Demand) -> Option<Demand> {
         let asks_something = !demand.order.is_empty() || demand.first_rows.is_some();
+        if self.outputs.iter().any(Expr::is_volatile) {
+            return None;
+        }
         let order = demand.order.iter().map(|key| Some(key.with(self.in_source(&key.by)?)));
         (asks_something && self.order.is_empty() && self.is_row_by_row() && self.grouping.is_none())
             .then(|| {

@@ -140,6 +140,24 @@ fn a_waiter_that_leaves_a_row_alone_does_not_hold_up_those_behind_it() {
 }
 
 #[test]
+fn a_waiter_that_already_shares_a_row_goes_before_one_that_waits_for_it() {
+    let node = Node::start();
+    let mut first = with_table(&node);
+    first.run("BEGIN; UPDATE t SET n = 1 WHERE id = 1");
+    let waiting = || node.connect().ask("SELECT count(*) FROM pg_locks WHERE NOT granted");
+    thread::scope(|scope| {
+        let locker = scope.spawn(|| node.connect().ask("SELECT n FROM t WHERE id = 1 FOR UPDATE"));
+        wait_until("the first waiter", || waiting() == "1");
+        let sharing =
+            "SELECT FROM t WHERE id = 1 FOR KEY SHARE; UPDATE t SET n = n + 1 WHERE id = 1";
+        scope.spawn(|| node.connect().run(sharing));
+        wait_until("the second waiter", || waiting() == "2");
+        first.run("COMMIT");
+        assert_eq!(locker.join().unwrap(), "2");
+    });
+}
+
+#[test]
 fn a_unique_value_waits_for_the_fate_of_its_first_writer() {
     let node = Node::start();
     let mut first = node.connect();

@@ -77,3 +77,36 @@ fn a_condition_that_can_fail_sees_no_row_that_a_view_hides() {
     );
     assert_eq!(client.ask("SELECT body FROM shown WHERE body::int = 1"), "1");
 }
+
+#[test]
+fn a_large_subquery_does_not_replace_a_narrow_range() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    let query = "SELECT count(*) FROM customers c JOIN orders o ON o.id BETWEEN c.id AND c.id + 2
+                 WHERE o.id IN (SELECT id FROM orders) AND c.id < 50";
+    assert!(rows_read(&mut client, query) < 10_000);
+}
+
+#[test]
+fn what_can_fail_or_vary_is_computed_where_it_is_written() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(SHOP);
+    client.run("CREATE SEQUENCE numbers; CREATE TABLE notes (id int PRIMARY KEY, body text)");
+    client.run("INSERT INTO notes VALUES (1, '7'), (2, 'x')");
+    let odd_notes = "orders o JOIN notes n ON n.id = o.total AND o.state + 0 = 1";
+    for (query, answer) in [
+        (format!("SELECT email FROM {odd_notes} JOIN customers c ON c.id = body::int"), "c7"),
+        (format!("SELECT count(*) FROM {odd_notes}, generate_series(1, body::int)"), "7"),
+        ("SELECT count((SELECT id FROM orders WHERE body <> 'x' AND id = body::int)) FROM notes".into(), "1"),
+        ("SELECT n FROM (SELECT id, nextval('numbers') n FROM customers) s ORDER BY id DESC LIMIT 1".into(), "2000"),
+        (
+            "SELECT DISTINCT count(*) FROM customers a JOIN customers b ON a.id = b.id AND random() < 0.5
+             CROSS JOIN notes GROUP BY a.id".into(),
+            "2",
+        ),
+    ] {
+        assert_eq!(client.ask(&query), answer, "{query}");
+    }
+}

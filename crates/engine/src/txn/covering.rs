@@ -1,0 +1,48 @@
+//! Reading a row's values from its index entry alone, which spares the lookup of the row.
+//!
+//! Only leading integer columns are read so. The key forms of other types lose detail, such as a scale.
+
+use smallvec::SmallVec;
+use wakeline_catalog::{Index, Table};
+use wakeline_store::Row;
+use wakeline_types::Result;
+use wakeline_types::codec::Decoder;
+use wakeline_value::{Value, key};
+
+use super::cursor::PRESENT;
+
+/// The positions of the columns that an entry's key begins with, and those that its row's key begins with.
+pub(super) struct Covering {
+    in_entry: SmallVec<[usize; 4]>,
+    in_row_key: SmallVec<[usize; 4]>,
+}
+
+impl Covering {
+    /// Returns `None` unless the entries of `index` have every column that is `wanted`.
+    pub fn of(table: &Table, index: &Index, wanted: &[bool]) -> Option<Covering> {
+        let is_integer = |position: &usize| key::is_integer(table.columns[*position].ty);
+        let in_entry =
+            index.columns.iter().map_while(|it| it.position().filter(is_integer)).collect();
+        let in_row_key = table.sorted_by().iter().copied().take_while(is_integer).collect();
+        let covering = Covering { in_entry, in_row_key };
+        let has = |position| {
+            covering.in_entry.contains(&position) || covering.in_row_key.contains(&position)
+        };
+        (0..wanted.len()).all(|position| !wanted[position] || has(position)).then_some(covering)
+    }
+
+    pub fn decode(&self, table: &Table, entry: Row<'_>, values: &mut Vec<Value>) -> Result<()> {
+        values.clear();
+        values.resize_with(table.columns.len(), Value::default);
+        let (mut entry_key, mut row_key) = (Decoder(entry.key), Decoder(entry.value));
+        for &position in &self.in_entry {
+            if entry_key.byte()? == PRESENT {
+                values[position] = key::decode_integer(table.columns[position].ty, &mut entry_key)?;
+            }
+        }
+        for &position in &self.in_row_key {
+            values[position] = key::decode_integer(table.columns[position].ty, &mut row_key)?;
+        }
+        Ok(())
+    }
+}
