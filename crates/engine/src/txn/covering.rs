@@ -9,7 +9,9 @@ use wakeline_types::Result;
 use wakeline_types::codec::Decoder;
 use wakeline_value::{Value, key};
 
-use super::cursor::PRESENT;
+/// In an index entry, one of these bytes comes before each value.
+pub(super) const PRESENT: u8 = 1;
+pub(super) const NULL: u8 = 2;
 
 /// The positions of the columns that an entry's key begins with, and those that its row's key begins with.
 pub(super) struct Covering {

@@ -9,7 +9,7 @@ use wakeline_store::{Direction, Key, KeyRange, Scan, SharedWriteSet, Space, Stam
 use wakeline_types::{Backend, CommitNo, Error, Oid, Result};
 use wakeline_value::{Value, key};
 
-use super::covering::Covering;
+use super::covering::{Covering, NULL, PRESENT};
 use super::row_origin::origin_of;
 use super::transaction::Transaction;
 
@@ -67,10 +67,6 @@ pub(super) fn encode_key<'a>(
         key::encode(table.columns[*position].ty, value, out);
     }
 }
-
-/// In an index entry, one of these bytes comes before each value.
-pub(super) const PRESENT: u8 = 1;
-const NULL: u8 = 2;
 
 /// Encodes the first columns of an index. Nulls sort last.
 pub(super) fn encode_entry<'a>(

@@ -12,7 +12,7 @@ use wakeline_wal::Change;
 
 use super::changes::CHUNK_BYTES;
 use super::cursor::{RowId, encode_key, space_of};
-use super::transaction::{Transaction, Work};
+use super::transaction::{Transaction, Turn, Work};
 use crate::lock::{Rivals, RowQueue, RowStrength};
 use crate::staged::writes_of;
 
@@ -25,16 +25,6 @@ pub(super) enum Obstacle {
     /// This statement has already written the row.
     Written,
     KeyTaken,
-}
-
-/// Where a transaction stands with the queue for the row that it is modifying.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Turn {
-    /// It is not modifying a row, so nothing would pass its turn on, and it must not join a queue.
-    None,
-    Unqueued,
-    /// It has waited in the queue, and others may now be waiting behind it.
-    Queued,
 }
 
 impl Transaction {

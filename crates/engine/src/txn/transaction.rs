@@ -34,6 +34,16 @@ impl Default for TransactionOptions {
     }
 }
 
+/// Where a transaction stands with the queue for the row that it is modifying.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// It is not modifying a row, so nothing would pass its turn on, and it must not join a queue.
+    None,
+    Unqueued,
+    /// It has waited in the queue, and others may now be waiting behind it.
+    Queued,
+}
+
 /// A point to roll back to. To release a savepoint, forget it. After a rollback, the savepoints
 /// that were taken later must not be used.
 #[derive(Clone, Copy, Debug)]
@@ -94,7 +104,7 @@ pub struct Transaction {
     /// The statement sees this transaction's writes before this stamp, and so never its own.
     pub(super) statement_start: Cell<Stamp>,
     pub(super) lock_timeout: Cell<Option<Duration>>,
-    pub(super) turn: Cell<super::rows::Turn>,
+    pub(super) turn: Cell<Turn>,
     pub(super) work: RefCell<Work>,
     /// Buffers for the key and the row that are being written, so that each write need not allocate.
     pub(super) encoded: RefCell<[Vec<u8>; 2]>,
@@ -121,7 +131,7 @@ impl Transaction {
             statement_has_read: Cell::new(false),
             has_opened_mirror: Cell::new(false),
             statement_start: Cell::new(Stamp(1)),
-            turn: Cell::new(super::rows::Turn::None),
+            turn: Cell::new(Turn::None),
             lock_timeout: Cell::new(None),
             work: RefCell::new(Work::new(manager, backend.pid)),
             encoded: RefCell::default(),
