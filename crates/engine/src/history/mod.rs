@@ -1,7 +1,7 @@
 //! Keeping history. A primary logs how much every node is to keep, by the rule of
 //! [`Index`](wakeline_history::Index), and this module gathers that rule's inputs.
 
-mod lookup;
+pub(crate) mod lookup;
 mod uploads;
 
 use std::sync::Arc;
@@ -13,16 +13,25 @@ use wakeline_history::{Uploaded, Wanted};
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
 use wakeline_types::sync::{LockRank, Mutex, RankedMutex};
-use wakeline_types::{CommitNo, Lsn, Timestamp};
+use wakeline_types::{CommitNo, Error, Lsn, Timestamp};
 use wakeline_wal::{Record, Wal};
 
-pub use self::lookup::HistoryExtent;
-pub use self::uploads::UploadStatus;
 use crate::log::{Appender, Log};
 use crate::parts::Parts;
 
 /// What `history_retention = -1` means on a relay.
 const RELAY_RETENTION: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// What this node's own archiving has come to, since it began to archive as a primary.
+#[derive(Clone, Debug, Default)]
+pub struct UploadStatus {
+    /// The end of the archived log, with the last part of a block.
+    pub archived: Lsn,
+    /// Why log cannot be archived, while that lasts.
+    pub failure: Option<Error>,
+    /// Why a backup cannot be taken or the archive cannot be pruned, while that lasts.
+    pub upkeep_failure: Option<Error>,
+}
 
 pub struct HistoryKeeper {
     config: Arc<Config>,

@@ -5,20 +5,9 @@ use std::ops::Range;
 use wakeline_history::{Clock, Uploaded};
 use wakeline_slots::{Audience, Invalidation, SlotStatus};
 use wakeline_types::sync::MutexGuard;
-use wakeline_types::{Error, Lsn, Oid, Result, TimelineId, Timestamp};
+use wakeline_types::{Lsn, Oid, Result, TimelineId, Timestamp};
 
-use super::HistoryKeeper;
-
-/// What this node's own archiving has come to, since it began to archive as a primary.
-#[derive(Clone, Debug, Default)]
-pub struct UploadStatus {
-    /// The end of the archived log, with the last part of a block.
-    pub archived: Lsn,
-    /// Why log cannot be archived, while that lasts.
-    pub failure: Option<Error>,
-    /// Why a backup cannot be taken or the archive cannot be pruned, while that lasts.
-    pub upkeep_failure: Option<Error>,
-}
+use super::{HistoryKeeper, UploadStatus};
 
 impl HistoryKeeper {
     /// What the archive holds, unless the primary does not archive.
