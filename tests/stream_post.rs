@@ -78,10 +78,11 @@ fn a_batch_is_sent_again_with_its_key_and_is_acknowledged_only_after_a_2xx() {
     let _stream = endpoint.stream_from(&primary, &[]);
     assert_eq!(endpoint.next().answer("204 No Content"), first);
     primary.insert(2, "two");
-    let end = primary.end_of_log();
     let second = endpoint.next().answer("200 OK");
     assert!(second.0 != first.0 && !second.1.contains("one"));
-    primary.wait_for_slot("hook", &format!("confirmed_flush_lsn + 200 >= '{end}'"), "t");
+    let commit: serde_json::Value = serde_json::from_str(second.1.lines().last().unwrap()).unwrap();
+    let position = commit["lsn"].as_str().unwrap();
+    primary.wait_for_slot("hook", &format!("confirmed_flush_lsn >= '{position}'"), "t");
 }
 
 #[test]
