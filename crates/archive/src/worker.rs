@@ -30,6 +30,10 @@ impl Worker {
         self.backend.wake();
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.thread.lock().as_ref().is_none_or(Thread::is_finished)
+    }
+
     /// Terminates the thread and waits for it to end. The thread itself must not call this.
     pub fn stop(&self) {
         self.backend.terminate(Backend::administrator_command());

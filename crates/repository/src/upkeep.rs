@@ -37,7 +37,7 @@ pub(crate) fn start(
         condemned: None,
         pruned_before: Lsn::ZERO,
     };
-    // The only possible error is that the backend was terminated.
+    // The only possible error is that the backend was terminated, which the uploader notices.
     Worker::spawn("archive upkeep", backend, move |_| drop(upkeep.run()))
 }
 

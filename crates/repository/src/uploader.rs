@@ -251,6 +251,10 @@ impl Session {
     }
 
     fn upload(&mut self, backend: &Backend) -> Result<()> {
+        // A node that is short of disk frees a backup's log by terminating the thread that takes it.
+        if self.upkeep.has_ended() {
+            self.upkeep = upkeep::start(&self.engine, &self.shared, &self.term, &self.repository)?;
+        }
         while let Some(released) = self.released().filter(|released| *released > self.archived) {
             let now = world::now();
             if now >= self.ownership_checked_at + OWNERSHIP_INTERVAL {

@@ -185,6 +185,9 @@ fn is_identifier(word: &str) -> bool {
 /// The setting whose name is `name`, or differs from it by at most two typing mistakes.
 pub(crate) fn nearest(name: &str) -> Option<&'static str> {
     const TYPOS_MAX: usize = 2;
+    if let Some(known) = TABLE.iter().find(|known| known.name == name) {
+        return Some(known.name);
+    }
     let alike = TABLE.iter().filter(|known| known.name.len().abs_diff(name.len()) <= TYPOS_MAX);
     let (typos, known) = alike.map(|known| (edit_distance(known.name, name), known.name)).min()?;
     (typos <= TYPOS_MAX).then_some(known)

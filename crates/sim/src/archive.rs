@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use wakeline_bucket::{Bucket, Creation};
-use wakeline_types::{Error, Inspection, Result, SqlState};
+use wakeline_types::{Error, Inspection, Lsn, Result, SqlState};
 
 use crate::cluster::cluster;
 use crate::scheduler::{self, elapsed, tally, trace, violate};
@@ -30,6 +30,8 @@ pub struct Archive {
     objects: RefCell<BTreeMap<String, Vec<u8>>>,
     /// The fault, and when it ends.
     fault: Cell<Option<(Fault, Duration)>>,
+    /// The end of the last block that was pruned, and the node that pruned it.
+    pruned: Cell<(Lsn, usize)>,
 }
 
 /// The settings of history and the archive for one run.
@@ -44,6 +46,17 @@ pub fn random_settings() -> [(&'static str, &'static str); 4] {
 
 pub fn is_in_use() -> bool {
     cluster().shape.settings.contains(&("archive_url", URL))
+}
+
+/// Whether the archive is pruned within a run.
+pub fn is_pruned() -> bool {
+    is_in_use() && cluster().shape.settings.contains(&("archive_retention", "1s"))
+}
+
+/// Whether another node has pruned the log at `position`. A node that is cut off cannot know of that.
+pub fn was_pruned_by_another(position: Lsn) -> bool {
+    let (end, pruner) = cluster().archive.pruned.get();
+    position < end && pruner != machine::node()
 }
 
 pub fn strike(time: Duration) {
@@ -109,8 +122,12 @@ impl Bucket for Client {
         self.request(false, |objects| {
             for name in names.iter().filter(|name| objects.remove(*name).is_some()) {
                 trace(format_args!("removes {name} from the archive"));
-                if name.starts_with("log/") {
+                if let Some((end, _)) = name.strip_prefix("log/").and_then(|it| it.split_once('-'))
+                {
                     tally("blocks pruned");
+                    let end =
+                        Lsn(u64::from_str_radix(end, 16).expect("a block is named by its end"));
+                    cluster().archive.pruned.update(|last| last.max((end, machine::node())));
                 }
             }
         })
@@ -141,7 +158,10 @@ pub fn judge() {
     };
     let end = on_primary(|engine| Some(engine.wal().flushed()));
     let has_backup_and_log_to = |engine: &wakeline_engine::Engine| {
-        engine.history().uploaded()?.newest_backup?;
+        // With a short retention, a backup soon follows any commit.
+        let is_recent =
+            |backup: &_| !is_pruned() || *backup >= engine.history().latest_commit_time();
+        engine.history().uploaded()?.newest_backup.filter(is_recent)?;
         engine.history().archived_end()
     };
     converge("the archive does not catch up", || on_primary(has_backup_and_log_to) >= end);

@@ -4,13 +4,14 @@
 use std::collections::BTreeMap;
 
 use wakeline_catalog::PUBLIC;
+use wakeline_engine::Engine;
 use wakeline_slots::{Invalidation, SlotState};
-use wakeline_types::{CommitNo, Result};
+use wakeline_types::{CommitNo, Result, TimelineId};
 
 use crate::cluster::{Running, cluster};
-use crate::machine;
 use crate::scheduler::violate;
 use crate::tables::{ENTRIES, RECENT};
+use crate::{archive, machine};
 
 /// Records the events that, according to the documentation, can invalidate a slot.
 #[derive(Default)]
@@ -48,16 +49,23 @@ pub fn upheaval(change: impl FnOnce()) {
     cluster().slots.borrow_mut().upheavals += 1;
 }
 
-fn judge_loss(slot: &SlotState, reason: Invalidation, on_standby: bool) {
+fn judge_loss(slot: &SlotState, reason: Invalidation, engine: &Engine) {
     let cluster = cluster();
     let book = cluster.slots.borrow();
     let name = slot.name.as_str();
     let had_cause = match reason {
+        Invalidation::WalRemoved if book.log_was_short => true,
         // A deposed primary may have advanced the slot on the lost branch, and then removed log
         // that the slot needs on the surviving branch.
+        Invalidation::WalRemoved if slot.is_failover() => {
+            engine.in_recovery() && cluster.history.borrow().deposed.contains(&machine::node())
+        }
+        // The primary prunes the archive without knowing of a standby's own slots. A primary that
+        // was promoted may have lost the slot while it was a standby.
         Invalidation::WalRemoved => {
-            let was_deposed = cluster.history.borrow().deposed.contains(&machine::node());
-            book.log_was_short || slot.is_failover() && on_standby && was_deposed
+            let is_first_timeline =
+                engine.wal().segments().history().timeline() == TimelineId::FIRST;
+            archive::is_pruned() && (engine.in_recovery() || !is_first_timeline)
         }
         Invalidation::RowsRemoved => !slot.is_failover() && book.was_exposed(name),
         Invalidation::TimelineDiverged => {
@@ -84,7 +92,7 @@ pub fn inspect(running: &Running) -> Result<()> {
             // have freed that log since. They are valid again once it has replayed their advance.
             let is_outdated = was_replaying && slot.is_failover();
             if !(is_outdated && reason == Invalidation::WalRemoved) {
-                judge_loss(&slot, reason, engine.in_recovery());
+                judge_loss(&slot, reason, engine);
             }
             continue;
         }
@@ -94,7 +102,9 @@ pub fn inspect(running: &Running) -> Result<()> {
         let readable = restart >= flushed
             || match engine.wal().reader().bytes(restart, flushed) {
                 Ok(_) => true,
-                Err(error) => machine::is_injected(&error),
+                Err(error) => {
+                    machine::is_injected(&error) || archive::was_pruned_by_another(restart)
+                }
             };
         let has_catalog = slot.database().zip(slot.holds.catalog_xmin).is_none_or(|(id, xmin)| {
             let catalog =

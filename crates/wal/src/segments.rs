@@ -275,8 +275,12 @@ impl Segments {
     }
 
     pub(crate) fn fill(&self, open: &OpenFile, fill: Fill) -> Result<()> {
-        let reserved = fill == Fill::Reserved
-            && fallocate(&open.file, FallocateFlags::empty(), 0, self.size.bytes()).is_ok();
+        let reserve = || match wakeline_types::world::simulated() {
+            // A simulated disk decides for itself when it is full, so real pages would only cost time.
+            Some(_) => open.file.set_len(self.size.bytes()).is_ok(),
+            None => fallocate(&open.file, FallocateFlags::empty(), 0, self.size.bytes()).is_ok(),
+        };
+        let reserved = fill == Fill::Reserved && reserve();
         if !reserved {
             let zeros = vec![0; 64 << 10];
             for offset in (0..self.size.bytes()).step_by(zeros.len()) {
