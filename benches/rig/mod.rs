@@ -105,6 +105,10 @@ impl Rig {
     }
 
     pub fn primary(&self) -> Server {
+        self.primary_with(&[])
+    }
+
+    pub fn primary_with(&self, arguments: &[&str]) -> Server {
         if self.kind == Kind::PostgreSql {
             run(self.stock("initdb").args([
                 "-Dprimary",
@@ -114,7 +118,7 @@ impl Rig {
                 "--no-locale",
             ]));
         }
-        self.start("primary", &[])
+        self.start("primary", arguments)
     }
 
     /// It has a slot, and the name `standby`.

@@ -3,15 +3,15 @@
 use std::time::{Duration, Instant};
 
 use crate::Figure;
-use crate::rig::{ROWS_TABLE, Rig, Server, run};
+use crate::rig::{Kind, ROWS_TABLE, Rig, Server, run};
 
 const PGBENCH_TIME: Duration = Duration::from_secs(10);
 
-/// Runs 16 prepared clients, and returns how many transactions they made.
-fn transactions(rig: &Rig, server: &Server, script: &[&str]) -> u64 {
+/// Runs prepared clients, 16 unless `options` says otherwise. Returns how many transactions they made.
+fn transactions(rig: &Rig, server: &Server, options: &[&str]) -> u64 {
     let seconds = PGBENCH_TIME.as_secs().to_string();
     let mut command = rig.stock("pgbench");
-    command.args(["-n", "-Mprepared", "-c16", "-j2", "-T", &seconds]).args(script);
+    command.args(["-n", "-Mprepared", "-c16", "-j2", "-T", &seconds]).args(options);
     let report = run(command.arg(server.conninfo()));
     let count = report.split("actually processed: ").nth(1).and_then(|rest| rest.lines().next());
     count.and_then(|count| count.parse().ok()).expect(&report)
@@ -54,6 +54,28 @@ pub fn pgbench(rig: &Rig) -> Vec<Figure> {
         )
         .with_target(1.4),
     ]
+}
+
+fn tpc_b(name: &'static str, rig: &Rig, setting: &str, scale: &str, clients: &str) -> Vec<Figure> {
+    let server = rig.primary_with(&["-c", setting]);
+    run(rig.stock("pgbench").args(["-i", "-q", "-s", scale]).arg(server.conninfo()));
+    server.sql("CHECKPOINT");
+    let count = transactions(rig, &server, &["-c", clients]);
+    assert_eq!(server.sql("SELECT count(*) FROM pgbench_history"), count.to_string());
+    vec![Figure::rate(name, "/s", count, PGBENCH_TIME)]
+}
+
+pub fn many_clients(rig: &Rig) -> Vec<Figure> {
+    tpc_b("TPC-B with 500 clients", rig, "max_connections=600", "20", "500")
+}
+
+/// An account takes about 100 bytes, and each unit of scale has 100,000 of them.
+pub fn little_memory(rig: &Rig) -> Vec<Figure> {
+    let setting = match rig.kind {
+        Kind::Wakeline => "memory_budget=32MB",
+        Kind::PostgreSql => "shared_buffers=32MB",
+    };
+    tpc_b("TPC-B on ten times the server's memory", rig, setting, "32", "16")
 }
 
 pub fn copy(rig: &Rig) -> Vec<Figure> {

@@ -64,6 +64,8 @@ const WORKS: &[Work] = &[
     ("synchronous", standby::synchronous_inserts),
     ("group", standby::group_inserts),
     ("pgbench", clients::pgbench),
+    ("clients", clients::many_clients),
+    ("memory", clients::little_memory),
     ("queries", queries::twenty),
     ("copy", clients::copy),
     ("start", clients::start),

@@ -35,16 +35,18 @@ pub fn sixteen_consumers(rig: &Rig) -> Vec<Figure> {
         }
     });
     let (taken, cpu) = (begun.elapsed(), source.cpu_time() - cpu_before);
+    let [_, p99] = latency(&source, INSERTS, &mut consumers);
+    // PostgreSQL's sender sometimes sleeps for 30 s with a commit unsent. Consumers that were left
+    // unread meanwhile would time out.
+    drop(consumers);
 
     let begun = Instant::now();
     let mut direct = Client::consumer(source.port, "drained");
     direct.await_messages(b'U', UPDATES);
     direct.await_messages(b'C', 1);
     let drained = begun.elapsed();
-    let [_, alone] = latency(&source, INSERTS, &mut [direct]);
-    // The consumers fell behind by those inserts.
-    consumers.iter_mut().for_each(|consumer| consumer.await_messages(b'C', TIMED_INSERTS));
-    let [_, p99] = latency(&source, INSERTS + TIMED_INSERTS, &mut consumers);
+    direct.await_messages(b'C', TIMED_INSERTS);
+    let [_, alone] = latency(&source, INSERTS + TIMED_INSERTS, &mut [direct]);
     let rows = INSERTS + UPDATES;
     vec![
         Figure::rate(
