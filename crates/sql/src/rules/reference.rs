@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use wakeline_catalog::{ForeignKey, Object, Table};
 use wakeline_engine::{LockMode, RowLock, StatementView, describe_values};
-use wakeline_expr::{Comparison, Expr};
+use wakeline_expr::{Coercion, Comparison, Expr};
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::{Type, Value};
+use wakeline_value::{Style, Type, Value};
 
 use crate::context::Context;
 use crate::execute::TableScan;
@@ -59,11 +59,31 @@ impl Reference {
 
     /// The children that have the values `of`.
     pub fn children(&self, context: &Context, of: KeyValues) -> Result<Target> {
-        rows_with(context, &self.child, &self.key.columns, of)
+        self.rows_with(context, &self.child, &self.key.columns, of)
     }
 
     pub fn parents(&self, context: &Context, of: KeyValues) -> Result<Target> {
-        rows_with(context, &self.parent, &self.key.parent_columns, of)
+        self.rows_with(context, &self.parent, &self.key.parent_columns, of)
+    }
+
+    fn rows_with(
+        &self,
+        context: &Context,
+        scan: &Scan,
+        places: &[usize],
+        key: KeyValues,
+    ) -> Result<Target> {
+        let mut conditions = Vec::new();
+        for (number, place) in places.iter().enumerate() {
+            let column = Expr::column(*place, scan.table.columns[*place].ty);
+            let value = Expr::constant(key.values[number].clone(), key.types[number]);
+            let parent_type = self.parent.table.columns[self.key.parent_columns[number]].ty;
+            conditions.push(match key.values[number] {
+                Value::Null => column.null_test(false),
+                _ => equal_as_keys([column, value], parent_type, &context.style)?,
+            });
+        }
+        Ok(Target::by_key(scan.clone(), all_of(conditions)))
     }
 
     /// Whether the parent exists. If so, its key cannot change until this transaction ends.
@@ -127,20 +147,14 @@ fn describe_key(table: &Table, places: &[usize], values: &[Value]) -> String {
     format!("Key ({})=({})", names.join(", "), describe_values(values.iter()))
 }
 
-fn rows_with(context: &Context, scan: &Scan, places: &[usize], key: KeyValues) -> Result<Target> {
-    let has_value = |(place, (value, ty)): (&usize, (&Value, &Type))| {
-        let column = Expr::column(*place, scan.table.columns[*place].ty);
-        match value {
-            Value::Null => Ok(column.null_test(false)),
-            _ => column.compare(
-                Comparison::Equal,
-                Expr::constant(value.clone(), *ty),
-                &context.style,
-            ),
-        }
-    };
-    let conditions = places.iter().zip(key.values.iter().zip(key.types)).map(has_value);
-    Ok(Target::by_key(scan.clone(), all_of(conditions.collect::<Result<_>>()?)))
+/// Where `char(n)` meets another type of text, the parent's type decides whether trailing spaces count.
+fn equal_as_keys([mut a, mut b]: [Expr; 2], parent_type: Type, style: &Style) -> Result<Expr> {
+    if (a.ty == Type::Bpchar) != (b.ty == Type::Bpchar) {
+        let common = if parent_type == Type::Bpchar { Type::Bpchar } else { Type::Text };
+        a = a.cast(common, Coercion::Explicit, style)?;
+        b = b.cast(common, Coercion::Explicit, style)?;
+    }
+    a.compare(Comparison::Equal, b, style)
 }
 
 /// Calls `visit` with each row of `target`, until it returns true. Returns whether it did.
