@@ -253,9 +253,24 @@ impl Decoder {
     /// consumer is full. Returns the bytes of log that it read, which are 0 only if there is no
     /// such record.
     pub fn step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {
-        // An invalidated slot retains nothing, so report the invalidation instead of the missing
-        // log or catalog that it led to.
-        self.try_step(limit, consumer).map_err(|error| self.slot().state().err().unwrap_or(error))
+        self.try_step(limit, consumer).map_err(|error| self.explain(error))
+    }
+
+    /// Missing log or catalog is reported by its cause, if the slot's state shows one.
+    fn explain(&self, error: Error) -> Error {
+        let restart = match self.slot().state() {
+            Ok(state) => state.restart_lsn,
+            Err(invalidation) => return invalidation,
+        };
+        // A standby's copy of a failover slot may have been behind when this reader began. Replay then
+        // moves it on, and it no longer keeps the log that the reader is skipping through.
+        let was_overtaken = restart > Some(self.records.progress.newest().restart);
+        if error.code != SqlState::UNDEFINED_FILE || !was_overtaken {
+            return error;
+        }
+        let message =
+            format!("replication slot \"{}\" has moved on while it was read", self.slot().name());
+        Error::new(SqlState::CANNOT_CONNECT_NOW, message).hint("Connect again. Nothing is lost.")
     }
 
     fn try_step(&mut self, limit: Lsn, consumer: &mut impl Consumer) -> Result<u64> {

@@ -142,6 +142,38 @@ fn log_with_nothing_for_the_database_is_let_go_without_an_acknowledgement() {
 }
 
 #[test]
+fn a_reader_on_a_standby_is_told_to_try_again_when_its_slot_moves_on_and_its_log_goes() {
+    let [first, second] = [(); 2].map(|()| TempDir::new().unwrap());
+    let primary = TestEngine::primary(first.path());
+    let client = primary.client();
+    let slot = wakeline_engine::NewSlot::local("s", "test_decoding");
+    let slot = create_slot(&client, wakeline_engine::NewSlot { failover: true, ..slot }).unwrap();
+    let standby = primary.standby(second.path());
+    for _ in 0..2 {
+        primary.wal().append(&wakeline_wal::Record::Padding);
+        primary.log().switch_segment().unwrap();
+    }
+    client.create_table("t", &[("k", Type::Int4)]).unwrap();
+    standby.catch_up(&primary);
+    let reader = standby.client();
+    let mut decoder = Decoder::open_for(decoder::Purpose::Peek, &reader, "s", Lsn::ZERO).unwrap();
+    let segments = standby.wal().segments();
+    let next_segment = slot.restart_lsn.unwrap() + segments.size().bytes();
+    std::fs::remove_file(segments.directory().join(segments.file_name(next_segment))).unwrap();
+    let mut failure = || loop {
+        match decoder.step(standby.positions().applied(), &mut Commits::default()) {
+            Ok(bytes) => assert!(bytes > 0),
+            Err(error) => break error.code,
+        }
+    };
+    assert_eq!(failure(), SqlState::UNDEFINED_FILE);
+
+    advance_slot(&client, "s", primary.wal().flushed()).unwrap();
+    standby.catch_up(&primary);
+    assert_eq!(failure(), SqlState::CANNOT_CONNECT_NOW);
+}
+
+#[test]
 fn an_entry_into_a_timeline_that_could_not_be_saved_is_made_again() {
     let directory = TempDir::new().unwrap();
     let (engine, _) = engine_with_slot(&directory);
