@@ -219,6 +219,21 @@ fn pruning_keeps_what_a_slot_or_the_newest_backup_needs() {
 }
 
 #[test]
+fn a_backup_that_a_deposed_primary_finishes_late_is_pruned_with_its_log() {
+    let archive = Archive::new();
+    let primary = archive.primary();
+    let late = archive.objects("backups").remove(0);
+    let description = std::fs::read(&late).unwrap();
+    primary.set("archive_retention", "1s");
+    primary.insert(1, "one");
+    wait_until("the first backup to go", || !late.exists());
+
+    std::fs::write(&late, description).unwrap();
+    offload(&primary);
+    wait_until("the late backup to go", || !late.exists());
+}
+
+#[test]
 fn a_forgotten_or_mistyped_url_costs_no_slot() {
     let archive = Archive::new();
     let mut primary = archive.primary();

@@ -96,14 +96,19 @@ impl Upkeep {
 
     fn round(&mut self, retention: Duration, backup_interval: Duration) -> Result<()> {
         if self.backups.is_none() {
-            let repository = self.repository.clone();
-            let list = move || repository.backups(|damage| tracing::warn!("{damage}"));
-            self.backups = Some(job::run(&self.backend, list)?);
+            self.list_backups()?;
         }
         // Each is tried whatever becomes of the other: an archive that is full needs the pruning.
         let pruned = self.prune(retention);
         let backed_up = self.back_up_if_due(backup_interval);
         backed_up.and(pruned)
+    }
+
+    fn list_backups(&mut self) -> Result<()> {
+        let repository = self.repository.clone();
+        let list = move || repository.backups(|damage| tracing::warn!("{damage}"));
+        self.backups = Some(job::run(&self.backend, list)?);
+        Ok(())
     }
 
     fn backups_of_this_history(&self) -> Vec<BackupDescription> {
@@ -145,6 +150,9 @@ impl Upkeep {
     fn prune(&mut self, retention: Duration) -> Result<()> {
         let released = self.engine.positions().released(SyncWait::QUORUM);
         if let Some(condemned) = self.condemned.filter(|it| it.logged_at <= released) {
+            // A deposed primary may have finished a backup since the last listing, and that must go
+            // in the same round as its log.
+            self.list_backups()?;
             self.remove_before(condemned.before)?;
             self.condemned = None;
         }
