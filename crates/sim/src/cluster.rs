@@ -338,6 +338,10 @@ impl Cluster {
             {
                 trace(&cause)
             }
+            // A full disk or `max_slot_wal_keep_size` can end the base backup of a new standby.
+            Err(cause) if cause.code.as_str() == "53400" && self.slots.borrow().log_was_short => {
+                trace(&cause)
+            }
             // The only host in `--follow` that answered was an outdated primary.
             Err(cause) if cause.message.contains("on an older timeline") => trace(&cause),
             Err(cause) => violate(format_args!("n{index} could not run: {cause}")),
