@@ -81,15 +81,21 @@ fn a_transaction_that_was_prepared_before_the_time_is_prepared_again() {
     assert_eq!(primary.pending_notes("two"), [inserted(1, "one")]);
 }
 
-#[test]
-fn a_rewind_that_is_asked_of_a_standby_holds_on_every_node_and_after_a_crash() {
-    let mut primary = primary_with_history();
+/// Returns a standby whose slot `shared` has passed one insert, and a time before that insert.
+fn standby_with_a_used_slot(primary: &Node) -> (Node, String) {
     let standby = primary.standby();
     primary.create_slot("shared");
     let then = primary.moment();
     primary.insert(1, "one");
-    take_changes(&primary, "shared");
-    standby.catch_up_with(&primary);
+    take_changes(primary, "shared");
+    standby.catch_up_with(primary);
+    (standby, then)
+}
+
+#[test]
+fn a_rewind_that_is_asked_of_a_standby_holds_on_every_node_and_after_a_crash() {
+    let mut primary = primary_with_history();
+    let (standby, then) = standby_with_a_used_slot(&primary);
     standby.rewind_to("shared", &then);
     assert_eq!(standby.pending_notes("shared"), [inserted(1, "one")]);
     primary.kill();
@@ -100,12 +106,7 @@ fn a_rewind_that_is_asked_of_a_standby_holds_on_every_node_and_after_a_crash() {
 #[test]
 fn a_standby_that_has_not_replayed_a_rewind_cannot_undo_it() {
     let primary = primary_with_history();
-    let standby = primary.standby();
-    primary.create_slot("shared");
-    let then = primary.moment();
-    primary.insert(1, "one");
-    take_changes(&primary, "shared");
-    standby.catch_up_with(&primary);
+    let (standby, then) = standby_with_a_used_slot(&primary);
     standby.sql("SELECT pg_wal_replay_pause()");
     standby.wait_for("SELECT pg_get_wal_replay_pause_state()", "paused");
     primary.rewind_to("shared", &then);

@@ -157,8 +157,7 @@ pub fn archiving() {
     for turn in 0..2 * TURNS {
         let archives = turn % 2 == 1;
         let server = rig.start(&format!("turn{turn}"), &[]);
-        run(rig.stock("pgbench").args(["-i", "-q", "-s20"]).arg(server.conninfo()));
-        server.sql("CHECKPOINT");
+        rig.load_pgbench(&server, "20");
         if archives {
             set(&server, "archive_url", &Seaweed::url_through(s3.port, &server.name()));
             await_archive(&server);

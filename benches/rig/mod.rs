@@ -121,6 +121,12 @@ impl Rig {
         self.start("primary", arguments)
     }
 
+    /// Makes and fills the tables of `pgbench`, and checkpoints them.
+    pub fn load_pgbench(&self, server: &Server, scale: &str) {
+        run(self.stock("pgbench").args(["-i", "-q", "-s", scale]).arg(server.conninfo()));
+        server.sql("CHECKPOINT");
+    }
+
     /// It has a slot, and the name `standby`.
     pub fn standby(&self, primary: &Server) -> Server {
         self.standby_named("standby", primary)

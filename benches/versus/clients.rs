@@ -35,8 +35,7 @@ pub fn inserts(rig: &Rig) -> Vec<Figure> {
 
 pub fn pgbench(rig: &Rig) -> Vec<Figure> {
     let server = rig.primary();
-    run(rig.stock("pgbench").args(["-i", "-q", "-s20"]).arg(server.conninfo()));
-    server.sql("CHECKPOINT");
+    rig.load_pgbench(&server, "20");
     let before = server.cpu_time();
     let count = transactions(rig, &server, &[]);
     let microseconds = (server.cpu_time() - before).as_secs_f64() * 1e6 / count as f64;
@@ -58,8 +57,7 @@ pub fn pgbench(rig: &Rig) -> Vec<Figure> {
 
 fn tpc_b(name: &'static str, rig: &Rig, setting: &str, scale: &str, clients: &str) -> Vec<Figure> {
     let server = rig.primary_with(&["-c", setting]);
-    run(rig.stock("pgbench").args(["-i", "-q", "-s", scale]).arg(server.conninfo()));
-    server.sql("CHECKPOINT");
+    rig.load_pgbench(&server, scale);
     let count = transactions(rig, &server, &["-c", clients]);
     assert_eq!(server.sql("SELECT count(*) FROM pgbench_history"), count.to_string());
     vec![Figure::rate(name, "/s", count, PGBENCH_TIME)]

@@ -36,7 +36,7 @@ pub fn sixteen_consumers(rig: &Rig) -> Vec<Figure> {
     });
     let (taken, cpu) = (begun.elapsed(), source.cpu_time() - cpu_before);
     let [_, p99] = latency(&source, INSERTS, &mut consumers);
-    // PostgreSQL's sender sometimes sleeps for 30 s with a commit unsent. Consumers that were left
+    // PostgreSQL's sender sometimes sleeps for many seconds with a commit unsent. Consumers that were left
     // unread meanwhile would time out.
     drop(consumers);
 

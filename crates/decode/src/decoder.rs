@@ -256,7 +256,8 @@ impl Decoder {
         self.try_step(limit, consumer).map_err(|error| self.explain(error))
     }
 
-    /// Missing log or catalog is reported by its cause, if the slot's state shows one.
+    /// A slot that was invalidated or has moved on no longer keeps what this reader needs. The client is
+    /// then told of that, and not of the missing log or catalog.
     fn explain(&self, error: Error) -> Error {
         let restart = match self.slot().state() {
             Ok(state) => state.restart_lsn,

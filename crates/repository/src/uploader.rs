@@ -251,7 +251,7 @@ impl Session {
     }
 
     fn upload(&mut self, backend: &Backend) -> Result<()> {
-        // A node that is short of disk frees a backup's log by terminating the thread that takes it.
+        // The upkeep thread is terminated when its backup holds too much log, so it is started again.
         if self.upkeep.has_ended() {
             self.upkeep = upkeep::start(&self.engine, &self.shared, &self.term, &self.repository)?;
         }
