@@ -52,6 +52,7 @@ mod s3;
 mod schema;
 mod sessions;
 mod settings;
+mod shared_threads;
 mod slot_command;
 mod snapshots;
 mod sql_command;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use wakeline_auth::Gate;
 use wakeline_engine::testing::TestEngine;
-use wakeline_frontend::{Arrival, Frontend};
+use wakeline_frontend::{Arrival, Frontend, Pool};
 use wakeline_settings::Settings;
 use wakeline_sql::{Host, ReceiverStatus, STACK_BYTES};
 use wakeline_subscriber::{Subscriber, Subscriptions};
@@ -41,6 +41,7 @@ fn a_panic_rolls_back_and_ends_its_own_connection_alone() {
     let engine = TestEngine::primary(directory.path());
     let data_directory = directory.path().display().to_string();
     let frontend = Frontend {
+        pool: Pool::default(),
         engine: Arc::clone(&engine),
         gate: Arc::new(Gate::load(&Settings { data_directory, ..<_>::default() }).unwrap()),
         host: Arc::new(FaultyHost(Subscriber::new(Arc::clone(&engine)))),

@@ -71,7 +71,7 @@ fn load(directory: &Path, key_of: fn(u64) -> [u8; 16]) -> Store {
         let set = SharedWriteSet::default();
         for row in first..first + ROWS_A_COMMIT {
             fastrand::fill(&mut value);
-            set.write().put(SPACE.key(&key_of(row)), Stamp(row), Op::Insert, &value);
+            set.write().put(&SPACE.key(&key_of(row)), Stamp(row), Op::Insert, &value);
         }
         store.publish(CommitNo(first / ROWS_A_COMMIT + 1), &set).unwrap();
         if (first + ROWS_A_COMMIT).is_multiple_of(ROWS_A_FOLD) {

@@ -216,6 +216,10 @@ pub fn run(command: &mut Command) -> String {
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
 
+pub fn conninfo(port: u16) -> String {
+    format!("host=127.0.0.1 port={port} user=postgres dbname=postgres")
+}
+
 pub struct Server {
     process: Child,
     pub port: u16,
@@ -224,7 +228,7 @@ pub struct Server {
 
 impl Server {
     pub fn conninfo(&self) -> String {
-        format!("host=127.0.0.1 port={} user=postgres dbname=postgres", self.port)
+        conninfo(self.port)
     }
 
     pub fn connect(&self) -> Client {

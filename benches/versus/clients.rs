@@ -3,62 +3,97 @@
 use std::time::{Duration, Instant};
 
 use crate::Figure;
-use crate::rig::{Kind, ROWS_TABLE, Rig, Server, run};
+use crate::floor::Floor;
+use crate::rig::{Kind, ROWS_TABLE, Rig, Server, conninfo, run};
 
 const PGBENCH_TIME: Duration = Duration::from_secs(10);
+const CLIENTS: usize = 16;
+
+/// As many statements and parameters as `pgbench`'s TPC-B has. Its own script would first ask the floor for the scale.
+const TPC_B: &str = "\\set aid random(1, 2000000)
+\\set bid random(1, 20)
+\\set tid random(1, 200)
+\\set delta random(-5000, 5000)
+BEGIN;
+UPDATE accounts SET balance = balance + :delta WHERE aid = :aid;
+SELECT balance FROM accounts WHERE aid = :aid;
+UPDATE tellers SET balance = balance + :delta WHERE tid = :tid;
+UPDATE branches SET balance = balance + :delta WHERE bid = :bid;
+INSERT INTO history VALUES (:tid, :bid, :aid, :delta, now());
+END;
+";
 
 /// Runs prepared clients, 16 unless `options` says otherwise. Returns how many transactions they made.
-fn transactions(rig: &Rig, server: &Server, options: &[&str]) -> u64 {
+fn transactions(rig: &Rig, port: u16, options: &[&str]) -> u64 {
     let seconds = PGBENCH_TIME.as_secs().to_string();
     let mut command = rig.stock("pgbench");
-    command.args(["-n", "-Mprepared", "-c16", "-j2", "-T", &seconds]).args(options);
-    let report = run(command.arg(server.conninfo()));
+    command
+        .args(["-n", "-Mprepared", "-c", &CLIENTS.to_string(), "-j2", "-T", &seconds])
+        .args(options);
+    let report = run(command.arg(conninfo(port)));
     let count = report.split("actually processed: ").nth(1).and_then(|rest| rest.lines().next());
     count.and_then(|count| count.parse().ok()).expect(&report)
 }
 
-pub fn commit_single_rows(name: &'static str, rig: &Rig, server: &Server) -> Figure {
+/// The first of `nodes` is the primary.
+pub fn commit_single_rows(name: &'static str, rig: &Rig, nodes: Vec<Server>) -> Figure {
+    let server = &nodes[0];
     server.sql(&format!("CREATE TABLE t {ROWS_TABLE}"));
     let script = format!(
         "\\set id :id + 1\nINSERT INTO t VALUES (:id::bigint * 16 + :client_id, 0, '{}')\n",
         "x".repeat(100)
     );
     std::fs::write(rig.path("insert.sql"), script).unwrap();
-    let count = transactions(rig, server, &["-Did=0", "-finsert.sql"]);
+    let options = ["-Did=0", "-finsert.sql"];
+    let count = transactions(rig, server.port, &options);
     assert_eq!(server.sql("SELECT count(*) FROM t"), count.to_string());
-    Figure::rate(name, "/s", count, PGBENCH_TIME)
+    let standbys = nodes.len() - 1;
+    nodes.into_iter().rev().for_each(drop);
+    let floor = (rig.kind == Kind::Wakeline).then(|| {
+        let floor = Floor::for_pgbench(rig, CLIENTS, 1, standbys);
+        transactions(rig, floor.port, &options) as f64 / PGBENCH_TIME.as_secs_f64()
+    });
+    Figure::rate(name, "/s", count, PGBENCH_TIME).with_floor(floor)
+}
+
+/// The floor's transactions a second, and its microseconds of CPU for each.
+fn tpc_b_floor(rig: &Rig) -> (f64, f64) {
+    std::fs::write(rig.path("floor.sql"), TPC_B).unwrap();
+    let floor = Floor::for_pgbench(rig, CLIENTS, TPC_B.matches(';').count(), 0);
+    let before = Floor::cpu_time();
+    let count = transactions(rig, floor.port, &["-ffloor.sql"]) as f64;
+    (count / PGBENCH_TIME.as_secs_f64(), (Floor::cpu_time() - before).as_secs_f64() * 1e6 / count)
 }
 
 pub fn inserts(rig: &Rig) -> Vec<Figure> {
-    vec![commit_single_rows("Single-row insert commits", rig, &rig.primary()).with_target(2.5)]
+    vec![commit_single_rows("Single-row insert commits", rig, vec![rig.primary()]).with_target(2.5)]
 }
 
 pub fn pgbench(rig: &Rig) -> Vec<Figure> {
     let server = rig.primary();
     rig.load_pgbench(&server, "20");
     let before = server.cpu_time();
-    let count = transactions(rig, &server, &[]);
+    let count = transactions(rig, server.port, &[]);
     let microseconds = (server.cpu_time() - before).as_secs_f64() * 1e6 / count as f64;
     assert_eq!(server.sql("SELECT count(*) FROM pgbench_history"), count.to_string());
     let moved = server.sql("SELECT sum(delta) FROM pgbench_history");
     assert_eq!(server.sql("SELECT sum(abalance) FROM pgbench_accounts"), moved);
+    let selects = transactions(rig, server.port, &["-S"]);
+    drop(server);
+    let (floor, floor_cpu) = (rig.kind == Kind::Wakeline).then(|| tpc_b_floor(rig)).unzip();
+    let rate = Figure::rate("pgbench TPC-B, scale 20", "/s", count, PGBENCH_TIME);
+    let cpu = Figure::cost("Server CPU for one such transaction", "µs", microseconds);
     vec![
-        Figure::rate("pgbench TPC-B, scale 20", "/s", count, PGBENCH_TIME).with_target(2.5),
-        Figure::cost("Server CPU for one such transaction", "µs", microseconds).with_target(3.5),
-        Figure::rate(
-            "pgbench select-only",
-            "/s",
-            transactions(rig, &server, &["-S"]),
-            PGBENCH_TIME,
-        )
-        .with_target(1.4),
+        rate.with_target(2.5).with_floor(floor),
+        cpu.with_target(3.5).with_floor(floor_cpu),
+        Figure::rate("pgbench select-only", "/s", selects, PGBENCH_TIME).with_target(1.4),
     ]
 }
 
 fn tpc_b(name: &'static str, rig: &Rig, setting: &str, scale: &str, clients: &str) -> Vec<Figure> {
     let server = rig.primary_with(&["-c", setting]);
     rig.load_pgbench(&server, scale);
-    let count = transactions(rig, &server, &["-c", clients]);
+    let count = transactions(rig, server.port, &["-c", clients]);
     assert_eq!(server.sql("SELECT count(*) FROM pgbench_history"), count.to_string());
     vec![Figure::rate(name, "/s", count, PGBENCH_TIME)]
 }

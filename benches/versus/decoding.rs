@@ -1,12 +1,11 @@
 //! Changes on their way to a `pgoutput` consumer.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use crate::Figure;
+use crate::floor::Floor;
 use crate::rig::client::Client;
-use crate::rig::{ROWS_TABLE, Rig, Server, insert_rows, timed};
+use crate::rig::{Kind, ROWS_TABLE, Rig, Server, insert_rows};
 
 const BACKLOG_ROWS: u64 = 1_000_000;
 const INSERT: u8 = b'I';
@@ -71,10 +70,25 @@ pub fn after_unpublished(rig: &Rig) -> Vec<Figure> {
 }
 
 pub fn latency(rig: &Rig) -> Vec<Figure> {
-    const INSERTS: u64 = 5000;
     let server = rig.primary();
     publish(&server, 1);
-    let (mut writer, mut consumer) = (server.connect(), Client::consumer(server.port, "s0"));
+    let [median, p99] = inserts_to_consumer(server.port);
+    drop(server);
+    let floor =
+        (rig.kind == Kind::Wakeline).then(|| inserts_to_consumer(Floor::for_consumer(rig).port));
+    vec![
+        Figure::cost("Insert to consumer, p99", "ms", p99)
+            .with_target(2.0)
+            .with_floor(floor.map(|[_, p99]| p99)),
+        Figure::cost("The same, median", "ms", median).with_floor(floor.map(|[median, _]| median)),
+    ]
+}
+
+/// The median and the p99 of the time from sending an insert until a consumer has its commit.
+fn inserts_to_consumer(port: u16) -> [f64; 2] {
+    const INSERTS: u64 = 5000;
+    let (mut writer, mut consumer) =
+        (Client::open(port, &[]).unwrap(), Client::consumer(port, "s0"));
     let body = "x".repeat(100);
     let time = |id| {
         let (statement, begun) =
@@ -84,21 +98,7 @@ pub fn latency(rig: &Rig) -> Vec<Figure> {
         let taken = begun.elapsed();
         writer.answer().map(|_| taken).unwrap()
     };
-    let [median, p99] = median_and_p99((0..INSERTS).map(time));
-
-    // What no server can do without: one small write to a file that has its blocks, and a sync.
-    let file = File::create(rig.path("synced")).unwrap();
-    let page = [1; 4096];
-    (0..INSERTS * 200).step_by(page.len()).for_each(|at| file.write_all_at(&page, at).unwrap());
-    file.sync_all().unwrap();
-    let write =
-        |id| file.write_all_at(&[2; 200], id * 200).and_then(|()| file.sync_data()).unwrap();
-    let [_, floor] = median_and_p99((0..INSERTS).map(|id| timed(|| write(id))));
-    vec![
-        Figure::cost("Insert to consumer, p99", "ms", p99).with_target(2.0),
-        Figure::cost("The same, median", "ms", median),
-        Figure::cost("A bare write and sync just afterwards, p99", "ms", floor),
-    ]
+    median_and_p99((0..INSERTS).map(time))
 }
 
 /// In milliseconds.

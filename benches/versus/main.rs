@@ -8,6 +8,7 @@
 mod chart;
 mod clients;
 mod decoding;
+mod floor;
 mod queries;
 mod relay;
 #[path = "../rig/mod.rs"]
@@ -26,6 +27,8 @@ pub struct Figure {
     more_is_better: bool,
     /// The ratio to reach. A figure with none only explains the others.
     target: Option<f64>,
+    /// The same figure for a server that makes only the system calls. It is taken in Wakeline's turn.
+    floor: Option<f64>,
 }
 
 impl Figure {
@@ -41,11 +44,16 @@ impl Figure {
             value: count as f64 / time.as_secs_f64(),
             more_is_better: true,
             target: None,
+            floor: None,
         }
     }
 
     fn cost(name: &'static str, unit: &'static str, value: f64) -> Figure {
-        Figure { name, unit, value, more_is_better: false, target: None }
+        Figure { name, unit, value, more_is_better: false, target: None, floor: None }
+    }
+
+    fn with_floor(self, floor: Option<f64>) -> Figure {
+        Figure { floor, ..self }
     }
 
     fn with_target(self, ratio: f64) -> Figure {
@@ -78,7 +86,7 @@ fn main() {
     let kinds =
         &[Kind::Wakeline, Kind::PostgreSql][..2 - usize::from(std::env::var_os("ALONE").is_some())];
     println!(
-        "| Work | Wakeline: median (range) | PostgreSQL: median (range) | Ratio | Target |\n|---|---|---|---|---|"
+        "| Work | Wakeline: median (range) | PostgreSQL: median (range) | Ratio | Target | Floor, and its ratio |\n|---|---|---|---|---|---|"
     );
     let mut bars = Vec::new();
     for work in rig::chosen(WORKS) {
@@ -92,24 +100,28 @@ fn main() {
 
 /// Each run has the figures of each server.
 fn report(runs: &[Vec<Vec<Figure>>], bars: &mut Vec<Bar>) {
-    for (index, Figure { name, unit, more_is_better, target, .. }) in runs[0][0].iter().enumerate()
-    {
-        let summary = |side: usize| {
-            let mut values: Vec<_> = runs.iter().map(|run| run[side][index].value).collect();
+    for (index, figure) in runs[0][0].iter().enumerate() {
+        let Figure { name, unit, more_is_better, target, .. } = *figure;
+        let summary = |side: usize, value: fn(&Figure) -> Option<f64>| {
+            let values = runs.iter().map(|run| value(&run.get(side)?[index]));
+            let mut values = values.collect::<Option<Vec<_>>>()?;
             values.sort_by(f64::total_cmp);
             let [low, median, high] = [0, values.len() / 2, values.len() - 1].map(|at| values[at]);
-            (median, format!("{} {unit} ({}–{})", short(median), short(low), short(high)))
+            Some((median, format!("{} {unit} ({}–{})", short(median), short(low), short(high))))
         };
-        let (ours, our_cell) = summary(0);
-        match (runs[0].len() > 1).then(|| summary(1)) {
-            Some((theirs, their_cell)) => {
-                let ratio = if *more_is_better { ours / theirs } else { theirs / ours };
-                let wanted = target.map(|target| format!("{target}x")).unwrap_or_default();
-                println!("| {name} | {our_cell} | {their_cell} | {ratio:.2}x | {wanted} |");
-                bars.extend(target.map(|target| Bar { name, ratio, target }));
-            }
-            None => println!("| {name} | {our_cell} | | | |"),
-        }
+        let (ours, our_cell) = summary(0, |it| Some(it.value)).expect("Wakeline has a turn");
+        let floor = summary(0, |it| it.floor);
+        let Some((theirs, their_cell)) = summary(1, |it| Some(it.value)) else {
+            println!("| {name} | {our_cell} | | | | {} |", floor.unwrap_or_default().1);
+            continue;
+        };
+        let ratio_of = |value: f64| if more_is_better { value / theirs } else { theirs / value };
+        let ratio = ratio_of(ours);
+        let wanted = target.map(|target| format!("{target}x")).unwrap_or_default();
+        let floor = floor.map(|(floor, cell)| format!("{cell}, {:.2}x", ratio_of(floor)));
+        let floor = floor.unwrap_or_default();
+        println!("| {name} | {our_cell} | {their_cell} | {ratio:.2}x | {wanted} | {floor} |");
+        bars.extend(target.map(|target| Bar { name, ratio, target }));
     }
 }
 

@@ -46,15 +46,17 @@ pub fn catch_up(rig: &Rig) -> Vec<Figure> {
 
 pub fn synchronous_inserts(rig: &Rig) -> Vec<Figure> {
     let primary = rig.primary();
-    let _standby = rig.standby(&primary);
+    let standby = rig.standby(&primary);
     primary.sql("ALTER SYSTEM SET synchronous_standby_names = 'standby'");
     primary.sql("SELECT pg_reload_conf()");
     primary.wait_for("SELECT count(*) = 1 FROM pg_stat_replication WHERE sync_state = 'sync'");
-    vec![commit_single_rows("The same, with a synchronous standby", rig, &primary).with_target(2.5)]
+    vec![
+        commit_single_rows("The same, with a synchronous standby", rig, vec![primary, standby])
+            .with_target(2.5),
+    ]
 }
 
 /// Wakeline runs three members, and PostgreSQL has `ANY 1` of two standbys.
 pub fn group_inserts(rig: &Rig) -> Vec<Figure> {
-    let nodes = rig.group();
-    vec![commit_single_rows("The same, on two of three nodes", rig, &nodes[0]).with_target(2.5)]
+    vec![commit_single_rows("The same, on two of three nodes", rig, rig.group()).with_target(2.5)]
 }

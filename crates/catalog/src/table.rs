@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use wakeline_types::{Error, Oid, Result};
-use wakeline_value::{Type, Typmod, UserType, Value, row};
+use wakeline_value::{Type, Typmod, UserType, Value, row, set_width};
 
 use crate::{
     Address, Check, ForeignKey, ForeignType, Formula, Index, IndexColumn, IndexTuning, Mirror,
@@ -388,16 +388,21 @@ impl Table {
         wanted: impl Fn(usize) -> bool,
         values: &mut Vec<Value>,
     ) -> Result<()> {
-        values.clear();
-        values.resize_with(self.columns.len(), Value::default);
+        set_width(values, self.columns.len());
         let mut fields = row::Fields::new(stored)?;
         let read = (0..values.len()).rposition(&wanted).map_or(0, |last| last + 1);
-        for (position, column) in self.columns[..read].iter().enumerate() {
-            let field = fields.next().unwrap_or(Ok(column.missing.as_deref()))?;
-            if let Some(bytes) = field.filter(|_| !column.dropped && wanted(position)) {
-                values[position] = row::decode_field(column.ty, bytes)?;
+        let (values, unread) = values.split_at_mut(read);
+        for (position, (column, value)) in self.columns.iter().zip(values).enumerate() {
+            let field = match fields.next() {
+                Some(field) => field?,
+                None => column.missing.as_deref(),
+            };
+            match field.filter(|_| !column.dropped && wanted(position)) {
+                Some(bytes) => row::decode_field_into(column.ty, bytes, value)?,
+                None => value.set_null(),
             }
         }
+        unread.iter_mut().for_each(Value::set_null);
         Ok(())
     }
 }

@@ -60,6 +60,7 @@ mod lock;
 mod log;
 mod offline;
 mod parts;
+mod pending_commit;
 mod positions;
 mod post_apply;
 mod replay;
@@ -88,7 +89,7 @@ pub use backends::{Backends, Registered};
 pub use channels::{Channels, Notification};
 pub use check::{Expectations, check};
 pub use checkpoint::{BackupStart, Checkpointer};
-pub use commit::Commits;
+pub use commit::{CommitWait, Commits};
 pub use comparisons::{Comparisons, Ticket};
 pub use connection::Connection;
 pub use engine::Engine;
@@ -102,6 +103,7 @@ pub use log::{
     decode_slot_changes,
 };
 pub use offline::{NeededLog, Offline};
+pub use pending_commit::PendingCommit;
 pub use positions::{LogPositions, Notifiers};
 pub use replay::{PauseState, Recovered, ReplayControl};
 pub use retention::{Retention, SlotView};

@@ -15,7 +15,7 @@ use wakeline_slots::Slots;
 use wakeline_timeline::History;
 use wakeline_types::sync::Mutex;
 use wakeline_types::world::Safeguard;
-use wakeline_types::{Backend, Error, Result, SqlState, Timestamp};
+use wakeline_types::{Backend, Error, Lsn, Result, SqlState, Timestamp};
 use wakeline_wal::{Kind, Wal};
 
 use crate::log::{Appender, Log, RosterRecord};
@@ -45,6 +45,8 @@ pub struct RosterKeeper {
 struct Group {
     /// The last list in the log, applied or not.
     members: Arc<Members>,
+    /// The log up to here includes `members`. This is `None` while they are being appended.
+    members_end: Option<Lsn>,
     /// The last list that a majority was known to have when `members` was appended.
     earlier: Arc<Members>,
     /// The election that was won, until it is in the roster.
@@ -138,12 +140,38 @@ impl RosterKeeper {
         self.group.lock().members.clone()
     }
 
+    /// How far the log may be sent to the standby `id`.
+    ///
+    /// The leader of a group sends its voters what it is still syncing, so that their syncs overlap with
+    /// its own. If it loses that log in a crash, it restarts as a standby, and whoever is elected begins a
+    /// new timeline. Any other primary would go on in its timeline, with other records at those positions.
+    pub fn sendable_to(&self, id: NodeId) -> Lsn {
+        // The list is read last, so it is at least as new as any list in the log that is to be sent.
+        let (flushed, written) = (self.wal.flushed(), self.wal.written());
+        let is_safe = || {
+            let committed = flushed.min(self.positions.committed());
+            let Group { members, members_end, .. } = &*self.group.lock();
+            self.positions.leading_from().is_some()
+                && members_end.is_some_and(|end| end <= committed)
+                && members.has_several_voters()
+                && self.node_id().is_some_and(|own| members.is_voter(own))
+                && members.is_voter(id)
+        };
+        if written > flushed && (is_safe() || !Safeguard::SendFlushed.stands()) {
+            written
+        } else {
+            flushed
+        }
+    }
+
     /// Notes the list with which this node begins to lead.
     pub(crate) fn begin_leading(&self) -> Result<()> {
         let members = self.newest()?.map(|logged| logged.roster.members.clone());
         let members = Arc::new(members.unwrap_or_default());
+        let end = self.wal.tip().end;
         let mut group = self.group.lock();
         group.earlier = members.clone();
+        group.members_end = Some(end);
         group.members = members;
         Ok(())
     }
@@ -194,8 +222,10 @@ impl RosterKeeper {
         if is_committed {
             group.earlier = before;
         }
+        group.members_end = None;
         drop(group);
         appender.append_roster(logged);
+        self.group.lock().members_end = Some(appender.roster_end);
     }
 
     /// The standbys that are streaming from this node, or catching up with it.

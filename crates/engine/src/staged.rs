@@ -119,7 +119,7 @@ impl Staged {
             _ => {}
         }
         for write in writes_of(database, change).into_iter().flatten() {
-            self.writes.write().put(write.key, stamp, write.op, write.value);
+            self.writes.write().put(&write.key, stamp, write.op, write.value);
         }
         Ok(())
     }

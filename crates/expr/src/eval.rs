@@ -2,10 +2,12 @@
 
 use smallvec::SmallVec;
 use wakeline_types::{Backend, Error, Result, SqlState};
-use wakeline_value::{Category, Style, Type, Value};
+use wakeline_value::{Category, Style, Type, Value, set_width};
 
 use crate::functions::Call;
-use crate::{Expr, ExprKind, ExternalId, Nested, PureFunction, Quantifier, Signature, cast};
+use crate::{
+    Comparison, Expr, ExprKind, ExternalId, Nested, PureFunction, Quantifier, Signature, cast,
+};
 
 /// What an expression can see besides its input row.
 pub trait Environment {
@@ -53,17 +55,47 @@ impl Expr {
     ) -> Result<()> {
         let mut evaluator =
             Evaluator { row, subject: &Value::Null, allocated_bytes: &mut 0, environment };
-        values.clear();
-        for expr in exprs {
-            values.push(evaluator.eval(expr)?);
+        set_width(values, exprs.len());
+        for (expr, value) in exprs.iter().zip(values) {
+            match expr.at_hand(row) {
+                Some(found) => value.set(found),
+                None => *value = evaluator.eval(expr)?,
+            }
         }
         Ok(())
+    }
+
+    /// Like [`eval_all`](Self::eval_all), but `buffer` is used only if the values are not at hand.
+    #[inline]
+    pub fn borrow_all<'a>(
+        exprs: &'a [Expr],
+        row: &'a [Value],
+        environment: &mut dyn Environment,
+        buffer: &'a mut Vec<Value>,
+    ) -> Result<&'a [Value]> {
+        match exprs {
+            [] => Ok(&[]),
+            [only] if let Some(value) = only.at_hand(row) => Ok(std::slice::from_ref(value)),
+            _ => Expr::eval_all(exprs, row, environment, buffer).map(|()| &buffer[..]),
+        }
     }
 
     /// Whether a condition is true, as opposed to false or null.
     #[inline]
     pub fn holds(&self, row: &[Value], environment: &mut dyn Environment) -> Result<bool> {
-        Ok(matches!(self.eval(row, environment)?, Value::Bool(true)))
+        let mut evaluator =
+            Evaluator { row, subject: &Value::Null, allocated_bytes: &mut 0, environment };
+        Ok(evaluator.truth(self)? == Some(true))
+    }
+
+    /// The value of a constant or a column, which need be neither computed nor copied.
+    #[inline]
+    fn at_hand<'a>(&'a self, row: &'a [Value]) -> Option<&'a Value> {
+        match &self.kind {
+            ExprKind::Column(place) => row.get(*place),
+            ExprKind::Constant(value) => Some(value),
+            _ => None,
+        }
     }
 
     /// Evaluates the parts of the tree that depend only on constants. A part that raises a data
@@ -114,27 +146,26 @@ impl Evaluator<'_> {
             ExprKind::Outer(bindings, place) => bindings.get(*place).ok_or_else(unplanned),
             ExprKind::Subquery(query, operands) => self.subquery(query, operands),
             ExprKind::Call(function, operands) => self.call(function, operands),
-            ExprKind::External(id, signature, operands) => self
-                .arguments(signature, operands)?
-                .map_or(Ok(Value::Null), |arguments| self.environment.call(*id, &arguments)),
+            ExprKind::External(id, signature, operands) => {
+                let mut arguments = Arguments::new();
+                match self.gather_arguments(signature, operands, &mut arguments)? {
+                    true => self.environment.call(*id, &arguments),
+                    false => Ok(Value::Null),
+                }
+            }
             ExprKind::Cast(operand, to) if to.is_looked_up() => self.look_up(operand, *to),
             ExprKind::Cast(operand, to) => {
                 let value = self.eval(operand)?;
                 self.count_memory(cast::convert(value, operand.ty, *to, self.environment.style())?)
             }
-            ExprKind::Compare(comparison, pair) => {
-                let a = self.eval(&pair[0])?;
-                let b = self.eval(&pair[1])?;
-                let known = !a.is_null() && !b.is_null();
-                Ok(known.then(|| comparison.holds(a.compare(&b))).into())
-            }
+            ExprKind::Compare(comparison, pair) => self.compare(*comparison, pair).map(Value::from),
             ExprKind::Distinct(pair) => {
                 Ok(self.eval(&pair[0])?.compare(&self.eval(&pair[1])?).is_ne().into())
             }
             ExprKind::IsNull(operand) => Ok(self.eval(operand)?.is_null().into()),
             ExprKind::Not(operand) => Ok(self.truth(operand)?.map(|truth| !truth).into()),
-            ExprKind::And(operands) => self.connective(operands, false),
-            ExprKind::Or(operands) => self.connective(operands, true),
+            ExprKind::And(operands) => self.connective(operands, false).map(Value::from),
+            ExprKind::Or(operands) => self.connective(operands, true).map(Value::from),
             ExprKind::In(operand, sorted) => Ok(membership(&self.eval(operand)?, sorted).into()),
             ExprKind::Quantified(pair, quantifier) => self.quantified(pair, quantifier),
             ExprKind::Case(parts) => self.case(parts),
@@ -169,7 +200,10 @@ impl Evaluator<'_> {
 
     fn call(&mut self, function: &PureFunction, operands: &[Expr]) -> Result<Value> {
         let signature = &function.signature;
-        let Some(arguments) = self.arguments(signature, operands)? else { return Ok(Value::Null) };
+        let mut arguments = Arguments::new();
+        if !self.gather_arguments(signature, operands, &mut arguments)? {
+            return Ok(Value::Null);
+        }
         let style = self.environment.style();
         let backend = self.environment.backend();
         self.count_memory((function.body)(&arguments, &Call { signature, style, backend })?)
@@ -208,35 +242,59 @@ impl Evaluator<'_> {
         Ok(value)
     }
 
-    /// Evaluates a call's arguments. Returns `None` if a null argument makes the result null.
+    /// Evaluates a call's arguments. Returns false if a null argument makes the result null.
     #[inline]
-    fn arguments(&mut self, signature: &Signature, operands: &[Expr]) -> Result<Option<Arguments>> {
-        let mut arguments = Arguments::new();
+    fn gather_arguments(
+        &mut self,
+        signature: &Signature,
+        operands: &[Expr],
+        arguments: &mut Arguments,
+    ) -> Result<bool> {
         for operand in operands {
-            arguments.push(self.eval(operand)?);
+            match operand.at_hand(self.row) {
+                Some(Value::Int(integer)) => arguments.push(Value::Int(*integer)),
+                _ => arguments.push(self.eval(operand)?),
+            }
         }
-        Ok(signature.accepts(&arguments).then_some(arguments))
+        Ok(signature.accepts(arguments))
     }
 
+    #[inline]
     fn truth(&mut self, condition: &Expr) -> Result<Option<bool>> {
-        match self.eval(condition)? {
-            Value::Null => Ok(None),
-            value => value.as_bool().map(Some),
+        match &condition.kind {
+            ExprKind::Compare(comparison, pair) => self.compare(*comparison, pair),
+            ExprKind::And(operands) => self.connective(operands, false),
+            _ => match self.eval(condition)? {
+                Value::Null => Ok(None),
+                value => value.as_bool().map(Some),
+            },
         }
+    }
+
+    fn compare(&mut self, comparison: Comparison, [a, b]: &[Expr; 2]) -> Result<Option<bool>> {
+        let test = |a: &Value, b: &Value| {
+            (!a.is_null() && !b.is_null()).then(|| comparison.holds(a.compare(b)))
+        };
+        Ok(match (a.at_hand(self.row), b.at_hand(self.row)) {
+            (Some(a), Some(b)) => test(a, b),
+            (Some(a), None) => test(a, &self.eval(b)?),
+            (None, Some(b)) => test(&self.eval(a)?, b),
+            (None, None) => test(&self.eval(a)?, &self.eval(b)?),
+        })
     }
 
     /// Evaluates `AND` (where `decisive` is false) or `OR` (where it is true). One operand that
     /// equals `decisive` decides the result, even if other operands are null.
-    fn connective(&mut self, operands: &[Expr], decisive: bool) -> Result<Value> {
+    fn connective(&mut self, operands: &[Expr], decisive: bool) -> Result<Option<bool>> {
         let mut outcome = Some(!decisive);
         for operand in operands {
             match self.truth(operand)? {
-                Some(truth) if truth == decisive => return Ok(decisive.into()),
+                Some(truth) if truth == decisive => return Ok(Some(decisive)),
                 Some(_) => {}
                 None => outcome = None,
             }
         }
-        Ok(outcome.into())
+        Ok(outcome)
     }
 
     fn quantified(&mut self, [left, array]: &[Expr; 2], quantifier: &Quantifier) -> Result<Value> {

@@ -14,6 +14,7 @@
 //! This crate takes no locks.
 
 mod aggregate;
+mod alternatives;
 mod cast;
 mod composite;
 mod eval;

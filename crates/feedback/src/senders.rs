@@ -39,6 +39,14 @@ pub struct Positions {
     pub replayed: Option<Lsn>,
 }
 
+impl Positions {
+    pub fn up_to(self, limit: Lsn) -> Positions {
+        let [written, flushed, replayed] =
+            [self.written, self.flushed, self.replayed].map(|it| it.map(|it| it.min(limit)));
+        Positions { written, flushed, replayed }
+    }
+}
+
 /// A row of `pg_stat_replication`.
 #[derive(Clone)]
 pub struct SenderStatus {

@@ -1,22 +1,22 @@
 //! The life of a connection, from its first packet to its close.
 
 use std::net::TcpStream;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustls::ServerConnection;
 use wakeline_auth::Gate;
-use wakeline_engine::Engine;
+use wakeline_engine::{Engine, Registered};
 use wakeline_settings::SessionSettings;
 use wakeline_sql::{Host, Session};
-use wakeline_types::{Backend, BackendKind, Error, Result, SqlState};
+use wakeline_types::memory::Reservation;
+use wakeline_types::{Backend, BackendKind, Error, Result};
 use wakeline_walsender::{Sender, Shutdown};
 
 use crate::authenticate::{Login, authenticate};
 use crate::client::Client;
-use crate::log;
-use crate::port::{Port, client_left};
+use crate::pool::Pool;
+use crate::port::Port;
 use crate::replication::Replication;
 use crate::startup::{self, Mode, Request, Startup};
 
@@ -28,6 +28,7 @@ pub struct Frontend {
     pub gate: Arc<Gate>,
     pub host: Arc<dyn Host>,
     pub shutdown: Arc<Shutdown>,
+    pub pool: Pool,
 }
 
 /// A new connection's blocking socket. Nothing has been read from it, except perhaps a TLS
@@ -49,17 +50,36 @@ impl Arrival {
 }
 
 impl Frontend {
-    /// Serves a connection until it ends. The thread needs [`wakeline_sql::STACK_BYTES`] of stack.
+    /// Serves a new connection, and returns when a connection has ended. That may be another one, since
+    /// connections change threads in the [`Pool`]. The thread needs [`wakeline_sql::STACK_BYTES`] of
+    /// stack.
     pub fn serve(&self, arrival: Arrival) {
         let deadline = Instant::now() + self.engine.config().current().authentication_timeout;
         let mut port = arrival.into_port();
-        if let Err(error) = self.answer(&mut port, deadline) {
-            end_with(&mut port, None, error);
+        match self.admit(&mut port, deadline) {
+            Ok(Some((backend, startup, login))) => {
+                match self.start_session(&mut port, &backend, &startup, login, deadline) {
+                    Ok((session, replication)) => {
+                        // A replication connection has no memory reservation, because a stream has no
+                        // statement end at which to clear it.
+                        let _reservation = replication.is_none().then(Reservation::for_this_thread);
+                        return self.pool.serve(Client::new(port, backend, session, replication));
+                    }
+                    Err(error) => port.end_with(Some(backend.pid), error),
+                }
+            }
+            Ok(None) => {}
+            Err(error) => port.end_with(None, error),
         }
         port.close();
     }
 
-    fn answer(&self, port: &mut Port, deadline: Instant) -> Result<()> {
+    /// Returns `None` for a cancel request, once that has been acted on.
+    fn admit(
+        &self,
+        port: &mut Port,
+        deadline: Instant,
+    ) -> Result<Option<(Registered, Startup, Login)>> {
         let startup = match startup::read_request(port, self.gate.tls(), deadline)? {
             Request::Start(startup) => startup,
             Request::Cancel { pid, secret } => {
@@ -67,7 +87,7 @@ impl Frontend {
                 if let Some(backend) = backend.filter(|backend| backend.secret == secret) {
                     backend.cancel();
                 }
-                return Ok(());
+                return Ok(None);
             }
         };
         self.engine.admission().await_replay_of_old_log();
@@ -78,28 +98,23 @@ impl Frontend {
             Mode::Sql => BackendKind::Client,
             Mode::Physical | Mode::Logical => BackendKind::Walsender,
         })?;
-        // Send the error while the backend is still registered, since a stopping node waits only
-        // for registered backends.
-        if let Err(error) = self.run_session(port, &backend, startup, login, deadline) {
-            end_with(port, Some(&backend), error);
-        }
-        Ok(())
+        Ok(Some((backend, startup, login)))
     }
 
-    fn run_session(
+    fn start_session(
         &self,
         port: &mut Port,
         backend: &Arc<Backend>,
-        startup: Startup,
+        startup: &Startup,
         login: Login,
         deadline: Instant,
-    ) -> Result<()> {
+    ) -> Result<(Session, Option<Replication>)> {
         backend.activity().tls = port.tls();
         backend.activity().client = port.peer();
         backend.on_hang_up(port.read_interrupter());
 
         backend.set_statement_deadline(Some(deadline));
-        let session = self.open_session(backend, &startup)?;
+        let session = self.open_session(backend, startup)?;
         backend.set_statement_deadline(None);
         let replication = (startup.mode != Mode::Sql).then(|| {
             let sender = Sender::new(session.connection(), self.shutdown.clone());
@@ -107,17 +122,7 @@ impl Frontend {
         });
         port.outbox.authentication_ok();
         port.outbox.backend_key(backend.pid, backend.secret);
-
-        // The session lives outside `catch_unwind`, so that after a panic it rolls back in the
-        // normal way.
-        let mut client = Client::new(port, session, replication);
-        catch_unwind(AssertUnwindSafe(|| client.run())).unwrap_or_else(|_| {
-            Err(Error::new(
-                SqlState::INTERNAL_ERROR,
-                "terminating connection due to an internal error",
-            )
-            .hint("This is a bug. The server's log says where it happened."))
-        })
+        Ok((session, replication))
     }
 
     fn open_session(&self, backend: &Arc<Backend>, startup: &Startup) -> Result<Session> {
@@ -136,9 +141,9 @@ impl Frontend {
 pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
     let mut port = arrival.into_port();
     match startup::read_request(&mut port, gate.tls(), Instant::now() + REFUSAL_TIMEOUT) {
-        Ok(Request::Start(_)) => end_with(&mut port, None, error.clone()),
+        Ok(Request::Start(_)) => port.end_with(None, error.clone()),
         Ok(Request::Cancel { .. }) => {}
-        Err(fault) => end_with(&mut port, None, fault),
+        Err(fault) => port.end_with(None, fault),
     }
     port.close();
 }
@@ -147,17 +152,6 @@ pub fn refuse(arrival: Arrival, gate: &Gate, error: &Error) {
 /// is available.
 pub fn refuse_unheard(arrival: Arrival, error: &Error) {
     let mut port = arrival.into_port();
-    end_with(&mut port, None, error.clone());
+    port.end_with(None, error.clone());
     port.close();
-}
-
-/// Logs why the connection ends and, if that does not block, tells the client. Does nothing if the
-/// client has gone.
-fn end_with(port: &mut Port, backend: Option<&Backend>, error: Error) {
-    if error != client_left() {
-        let error = error.fatal();
-        log::failure(&error, backend.map(|backend| backend.pid), port.peer());
-        port.outbox.report(&error);
-        let _best_effort = port.send_now();
-    }
 }

@@ -1,8 +1,10 @@
-//! The PostgreSQL protocol: start-up, queries and replication commands, on a thread per connection.
+//! The PostgreSQL protocol: start-up, queries and replication commands. Each connection brings a
+//! thread, but those that are busy committing share a few of them.
 //!
 //! ```text
-//! port (bytes and messages) <- startup <- client (the command loop) -> wakeline-sql
-//!                                           `-> replication -> wakeline-walsender, wakeline-backup
+//! pool (who runs it) -> client (the command loop) -> wakeline-sql
+//!                         |-> replication -> wakeline-walsender, wakeline-backup
+//!                         `-> port (bytes and messages)
 //! ```
 //!
 //! Invariants:
@@ -11,8 +13,9 @@
 //! - A connection can be terminated wherever it waits.
 //! - Only whole messages are queued, so an error can be reported at any point.
 //! - A connection's locks and slots are free before its client sees it end.
+//! - Nothing is sent, and no statement runs, while a connection's commit is pending.
 //!
-//! No locks of its own.
+//! Its only locks are the pool's, and no statement runs under them.
 
 mod authenticate;
 mod client;
@@ -23,9 +26,11 @@ mod frontend;
 pub mod fuzzing;
 mod idle;
 mod log;
+mod pool;
 mod port;
 mod replication;
 mod results;
 mod startup;
 
 pub use frontend::{Arrival, Frontend, refuse, refuse_unheard};
+pub use pool::Pool;

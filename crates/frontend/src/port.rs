@@ -11,15 +11,16 @@ mod socket;
 
 use std::io::{self, ErrorKind};
 use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::{RecvFlags, recv};
 use rustls::ServerConnection;
 use wakeline_auth::{ServerTls, describe_tls};
+use wakeline_engine::{CommitWait, PendingCommit};
 use wakeline_settings::{Settings, TcpOptions};
-use wakeline_types::{Backend, Error, Interest, Result, SqlState, WaitEvent};
+use wakeline_types::{Backend, Error, Interest, Pid, Result, SqlState, WaitEvent};
 use wakeline_value::TextEncoding;
 
 pub(crate) use self::fields::{Fields, violation};
@@ -28,6 +29,7 @@ pub(crate) use self::inbox::{Kind, Message};
 use self::inbox::{MAX_CONTROL_BYTES, MAX_MESSAGE_BYTES};
 use self::outbox::Outbox;
 use self::socket::Socket;
+use crate::log;
 
 pub(crate) struct Port {
     socket: Socket,
@@ -38,6 +40,16 @@ pub(crate) struct Port {
     tcp_options: Option<TcpOptions>,
     inbox: Inbox,
     pub outbox: Outbox,
+    /// Whether the next commit may leave its wait to this port.
+    pub commit_wait: CommitWait,
+    hold: Option<Hold>,
+}
+
+/// Nothing is sent while a commit is pending, since what is queued after it reports success.
+struct Hold {
+    commit: PendingCommit,
+    /// How much was queued before the commit.
+    earlier_bytes: usize,
 }
 
 impl Port {
@@ -51,6 +63,8 @@ impl Port {
             tcp_options: None,
             inbox: Inbox::default(),
             outbox: Outbox::default(),
+            commit_wait: CommitWait::Blocking,
+            hold: None,
         }
     }
 
@@ -138,10 +152,29 @@ impl Port {
         }
     }
 
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.tcp.as_fd()
+    }
+
+    /// Whether input has been read from the socket, and not yet taken.
+    pub fn holds_input(&self) -> bool {
+        !self.inbox.is_empty() || self.socket.holds_input()
+    }
+
+    /// Reads what has arrived on the socket, without waiting.
+    pub fn receive_now(&mut self) -> Result<()> {
+        self.receive(RecvFlags::DONTWAIT).map(drop)
+    }
+
+    /// The next message, if all of it has been read from the socket.
+    pub fn take_message(&mut self) -> Result<Option<Message>> {
+        self.inbox.take_message(MAX_MESSAGE_BYTES)
+    }
+
     /// Blocks until the next message is whole, or gives up at `deadline`.
     pub fn read_message(&mut self, deadline: Option<Instant>) -> Result<Option<Message>> {
         loop {
-            if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
+            if let Some(message) = self.take_message()? {
                 return Ok(Some(message));
             }
             if let Some(deadline) = deadline
@@ -157,7 +190,7 @@ impl Port {
     pub fn await_message(&mut self, backend: &Backend) -> Result<Message> {
         loop {
             backend.check()?;
-            if let Some(message) = self.inbox.take_message(MAX_MESSAGE_BYTES)? {
+            if let Some(message) = self.take_message()? {
                 return Ok(message);
             }
             if !self.receive(RecvFlags::DONTWAIT)? {
@@ -178,8 +211,36 @@ impl Port {
         }
     }
 
-    /// Sends what the socket takes at once. Returns whether that was all.
+    pub fn hold_until(&mut self, commit: PendingCommit) {
+        self.hold = Some(Hold { commit, earlier_bytes: self.outbox.backlog() });
+    }
+
+    /// Whether a commit is still pending. If so, the backend's latch is set when that may have changed.
+    pub fn is_held(&mut self) -> Result<bool> {
+        match self.hold.as_mut().map(|hold| hold.commit.poll()) {
+            Some(Some(outcome)) => self.end_hold(outcome).map(|()| false),
+            outcome => Ok(outcome.is_some()),
+        }
+    }
+
+    /// Waits for the pending commit, if there is one.
+    #[inline]
+    pub fn await_commit(&mut self) -> Result<()> {
+        let Some(hold) = &mut self.hold else { return Ok(()) };
+        let outcome = hold.commit.wait();
+        self.end_hold(outcome)
+    }
+
+    fn end_hold(&mut self, outcome: Result<()>) -> Result<()> {
+        if let Some(hold) = self.hold.take().filter(|_| outcome.is_err()) {
+            self.outbox.cut_back(hold.earlier_bytes);
+        }
+        outcome.map_err(Error::fatal)
+    }
+
+    /// Sends what the socket takes at once, after any pending commit. Returns whether that was all.
     pub fn send_now(&mut self) -> Result<bool> {
+        self.await_commit()?;
         let mut send = || {
             while !self.outbox.unsent().is_empty() {
                 let count = self.socket.write(self.outbox.unsent())?;
@@ -242,6 +303,17 @@ impl Port {
             backend,
             deadline,
         )
+    }
+
+    /// Logs why the connection ends and, if that does not block, tells the client. Does nothing if the
+    /// client has gone.
+    pub fn end_with(&mut self, pid: Option<Pid>, error: Error) {
+        if error != client_left() {
+            let error = error.fatal();
+            log::failure(&error, pid, self.peer);
+            self.outbox.report(&error);
+            let _best_effort = self.send_now();
+        }
     }
 
     /// Closes the connection, after discarding unread input. Closing with unread input causes a TCP
@@ -318,7 +390,7 @@ pub(crate) mod testing {
 
 #[cfg(test)]
 mod tests {
-    use wakeline_types::{BackendKind, Pid};
+    use wakeline_types::BackendKind;
 
     use super::*;
 

@@ -1,5 +1,6 @@
 //! Sends what statements and commands produce, as fast as the client takes it.
 
+use wakeline_engine::{CommitWait, PendingCommit};
 use wakeline_settings::Settings;
 use wakeline_sql::{CopyLink, Output, ResultColumn};
 use wakeline_types::{Backend, Error, Result};
@@ -68,6 +69,14 @@ impl Output for Results<'_> {
     fn empty_query(&mut self) -> Result<()> {
         self.port.outbox.empty_query();
         Ok(())
+    }
+
+    fn commit_wait(&self) -> CommitWait {
+        self.port.commit_wait
+    }
+
+    fn hold_until(&mut self, commit: PendingCommit) {
+        self.port.hold_until(commit);
     }
 
     fn copy_link(&mut self) -> Result<&mut dyn CopyLink> {

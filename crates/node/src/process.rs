@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
 use wakeline_auth::Gate;
 use wakeline_engine::Role;
-use wakeline_frontend::Frontend;
+use wakeline_frontend::{Frontend, Pool};
 use wakeline_peers::NodeId;
 use wakeline_proto::tasks::{block_on, within};
 use wakeline_rpc::Monitor;
@@ -264,6 +264,7 @@ fn serve(
 
     signals.begin_serving();
     let frontend = Arc::new(Frontend {
+        pool: Pool::default(),
         engine: node.engine.clone(),
         gate,
         host: node.clone(),

@@ -26,6 +26,7 @@ mod query;
 mod roles;
 mod secrets;
 mod session;
+mod shapes;
 mod strings;
 mod subquery;
 mod subscriptions;
@@ -40,6 +41,7 @@ use wakeline_types::{Error, Result, SqlState};
 
 use self::parts::{location, open, refuse};
 pub use self::secrets::shown;
+use self::shapes::Shape;
 use crate::ast::{Expr, ExprKind, Location, ObjectKind, QualifiedName, Query, Statement, TypeName};
 
 /// The parser accepts only whole statements, so an expression is wrapped in a `SELECT`.
@@ -103,12 +105,24 @@ pub fn parse_relation_name(text: &str) -> Result<QualifiedName> {
 }
 
 fn syntax_tree(text: &str) -> Result<SyntaxNode> {
+    let shape = Shape::of(text);
+    if let Some(tree) = shape.as_ref().and_then(Shape::tree) {
+        return Ok(tree);
+    }
     limits::check_tokens(text)?;
-    parse_checked(text).or_else(|error| {
-        let named = keywords::disguise_names(text);
-        let disguised = between::disguise_not(named.as_deref().unwrap_or(text)).or(named);
-        disguised.map_or(Err(error), |text| parse_checked(&text))
-    })
+    match parse_checked(text) {
+        Ok(tree) => {
+            if let Some(shape) = shape {
+                shape.remember(&tree);
+            }
+            Ok(tree)
+        }
+        Err(error) => {
+            let named = keywords::disguise_names(text);
+            let disguised = between::disguise_not(named.as_deref().unwrap_or(text)).or(named);
+            disguised.map_or(Err(error), |text| parse_checked(&text))
+        }
+    }
 }
 
 fn parse_checked(text: &str) -> Result<SyntaxNode> {

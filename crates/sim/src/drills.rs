@@ -42,6 +42,8 @@ pub enum Drill {
     IsolatedSlot,
     /// A consumer asks a winner whose fork no majority has for a position beyond that fork.
     ProvisionalFork,
+    /// A primary loses power while it syncs log that a member already has.
+    MemberAhead,
 }
 
 impl Drill {
@@ -84,6 +86,7 @@ impl Drill {
             Drill::LostElection => lost_election(),
             Drill::IsolatedSlot => isolated_slot(),
             Drill::ProvisionalFork => provisional_fork(),
+            Drill::MemberAhead => member_ahead(),
         }
         cluster().network.borrow_mut().heal();
         group::await_calm();
@@ -181,6 +184,28 @@ fn provisional_fork() {
     win_unheard(1);
     connect_only(&[(0, 2)]);
     stall(CALL_TIME);
+}
+
+/// n0 comes back with less log than n1, which it cannot reach at first, and commits at the same positions.
+fn member_ahead() {
+    const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
+    connect_only(&[(0, 1)]);
+    let mut next_commit = elapsed();
+    let primary =
+        || cluster().all().find(|it| cluster().peek(*it, Engine::in_recovery) == Some(false));
+    await_moment("no member gets ahead of its primary", || {
+        let Some(primary) = primary() else { return false };
+        if elapsed() >= next_commit {
+            begin_commit(primary, Plan::small());
+            next_commit = elapsed() + COMMIT_INTERVAL;
+        }
+        primary == 0 && cluster().peek(1, |it| it.wal().written()) > Some(flushed(0))
+    });
+    cluster().crash(0, Some(Unsynced::Dropped));
+    connect_only(&[(0, 2)]);
+    stall(ELECTION_TIME);
+    primary().into_iter().for_each(|primary| begin_commit(primary, Plan::small()));
+    stall(ELECTION_TIME);
 }
 
 /// Has `node` win an election, and cuts every link before its first record has reached anyone.

@@ -98,6 +98,7 @@ enum Omission {
     StandAgain,
     ApplyCommitted,
     SlotMajority,
+    SendFlushed,
 }
 
 impl From<Omission> for Safeguard {
@@ -124,6 +125,7 @@ impl From<Omission> for Safeguard {
             Omission::StandAgain => Safeguard::StandAgain,
             Omission::ApplyCommitted => Safeguard::ApplyCommitted,
             Omission::SlotMajority => Safeguard::SlotMajority,
+            Omission::SendFlushed => Safeguard::SendFlushed,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Where a session sends what its statements produce.
 
 use wakeline_catalog::{Column, SourceType, Table, lacks_binary_form};
+use wakeline_engine::{CommitWait, PendingCommit};
 use wakeline_settings::Settings;
 use wakeline_types::{Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Typmod, UserType, Value};
@@ -140,6 +141,16 @@ pub trait Output {
 
     fn copy_link(&mut self) -> Result<&mut dyn CopyLink> {
         Err(Error::unsupported("COPY on this kind of connection"))
+    }
+
+    /// Whether the output can take over the wait for a commit, by [`hold_until`](Self::hold_until).
+    fn commit_wait(&self) -> CommitWait {
+        CommitWait::Blocking
+    }
+
+    /// Sends nothing more until `commit` has succeeded, and lets the session run nothing until then.
+    fn hold_until(&mut self, _commit: PendingCommit) {
+        unreachable!("an output that takes no commit is given none");
     }
 }
 

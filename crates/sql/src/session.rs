@@ -30,8 +30,7 @@ pub enum TransactionStatus {
     Failed,
 }
 
-/// A session is created and used on one thread, which needs [`STACK_BYTES`](crate::STACK_BYTES) of
-/// stack. Dropping the session rolls back its transaction and drops its temporary slots.
+/// A thread that uses a session needs [`STACK_BYTES`](crate::STACK_BYTES) of stack. Dropping the session rolls back its transaction and drops its temporary slots.
 ///
 /// The session keeps its backend's state, query, transaction start and application name up to date.
 pub struct Session {
@@ -176,10 +175,11 @@ impl Session {
             return output.empty_query();
         }
         for (index, statement) in statements.iter().enumerate() {
+            let is_last = index + 1 == statements.len();
             let tag = self.run(statement, statements.len() > 1, output)?;
             // Commit before sending the last tag, since the client takes that tag as success.
-            if index + 1 == statements.len() {
-                self.block.end_query(&mut self.context)?;
+            if is_last {
+                self.block.deferring(output, |block| block.end_query(&mut self.context))?;
             }
             send_notices(&mut self.context, output)?;
             output.complete(&tag)?;
@@ -205,7 +205,8 @@ impl Session {
         context.follow_settings();
         output.follow_settings(context.settings.current());
         if let Statement::Transaction(control) = statement {
-            return block.control(context, control).map(str::to_owned);
+            let mut run = |block: &mut Block| block.control(context, control).map(str::to_owned);
+            return if among_others { run(block) } else { block.deferring(output, run) };
         }
         timed(context, |context| match statement {
             Statement::Copy(statement) => copy::run(context, statement, output.copy_link()?),

@@ -86,8 +86,16 @@ impl Space {
 }
 
 /// A row's full key. Most keys are short enough to need no allocation.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Key(SmallVec<[u8; 24]>);
+
+// This copies a slice, because a derived `Clone` would copy one byte at a time.
+impl Clone for Key {
+    #[inline]
+    fn clone(&self) -> Key {
+        Key::new(self)
+    }
+}
 
 // This compares slices, because a derived `Ord` would compare one byte at a time.
 impl Ord for Key {

@@ -25,6 +25,7 @@ mod base;
 mod batch;
 mod budget;
 mod chains;
+mod copies;
 mod dead_runs;
 mod estimate;
 mod filter;
@@ -37,6 +38,7 @@ mod spill;
 mod store;
 #[cfg(test)]
 mod tests;
+mod vacancy;
 mod version;
 mod write_set;
 
@@ -48,6 +50,7 @@ pub use budget::Grant;
 pub use key::{Class, Horizons, Key, KeyRange, MAX_KEY_BYTES, Scope, Space};
 pub use scan::{Direction, Row, Scan};
 pub use store::{Backlog, Sealed, Store, Usage, View};
+pub use vacancy::Vacancy;
 pub use version::{Op, Version};
 use wakeline_types::{Error, Inspection, Lsn, Result};
 pub use write_set::{SharedWriteSet, Stamp, WriteSet};

@@ -4,6 +4,7 @@
 use wakeline_types::{CommitNo, Result, world};
 
 use crate::base::Caching;
+use crate::copies::Copies;
 use crate::dead_runs::LONG_RUN_KEYS;
 use crate::key::PREFIX_BYTES;
 use crate::merge::{Merge, Source, directed};
@@ -12,7 +13,7 @@ use crate::version::Entry;
 use crate::{Key, KeyRange, Op, Store, View};
 
 /// The first batch is small so that `LIMIT 1` is cheap. Later batches grow.
-const FIRST_BATCH_KEYS: usize = 16;
+const FIRST_BATCH_KEYS: usize = if cfg!(test) { 16 } else { 32 };
 const MAX_BATCH_KEYS: usize = 2048;
 const MAX_BATCH_BYTES: usize = 1 << 20;
 /// After this many versions of one key, a seek is cheaper than walking through the rest.
@@ -47,61 +48,14 @@ pub struct Row<'a> {
     pub value: &'a [u8],
 }
 
-/// Entries copied out of their layers.
-#[derive(Default)]
-struct Batch {
-    bytes: Vec<u8>,
-    /// For each entry: the offsets of its key, its value and its end in `bytes`; its stamp; and its
-    /// op.
-    entries: Vec<([usize; 3], u64, Op)>,
-}
-
-impl Batch {
-    fn clear(&mut self) {
-        self.bytes.clear();
-        self.entries.clear();
-    }
-
-    fn push(&mut self, entry: Entry<'_>) {
-        let start = self.bytes.len();
-        self.bytes.extend_from_slice(entry.key);
-        self.bytes.extend_from_slice(entry.value);
-        self.entries.push((
-            [start, start + entry.key.len(), self.bytes.len()],
-            entry.stamp,
-            entry.op,
-        ));
-    }
-
-    fn pop(&mut self) {
-        if let Some(([start, ..], ..)) = self.entries.pop() {
-            self.bytes.truncate(start);
-        }
-    }
-
-    fn last(&self) -> Option<Entry<'_>> {
-        self.entries.len().checked_sub(1).map(|index| self.get(index))
-    }
-
-    fn source(&self) -> Source<'_> {
-        Box::new((0..self.entries.len()).map(|index| Ok(self.get(index))))
-    }
-
-    #[inline]
-    fn get(&self, index: usize) -> Entry<'_> {
-        let ([key, value, end], stamp, op) = self.entries[index];
-        Entry { key: &self.bytes[key..value], stamp, op, value: &self.bytes[value..end] }
-    }
-}
-
 pub struct Scan {
     remaining: KeyRange,
     direction: Direction,
     batch_keys: usize,
-    rows: Batch,
+    rows: Copies,
     next_row: usize,
-    recent: Batch,
-    folded: Batch,
+    recent: Copies,
+    folded: Copies,
     /// A scan fills the cache only at its start, so that a long one leaves the cache as it was.
     caching: Caching,
     /// The scan's whole range, and the number of keys that it has passed. This is kept only until a
@@ -116,25 +70,24 @@ impl Scan {
             remaining: range,
             direction,
             batch_keys: FIRST_BATCH_KEYS,
-            rows: Batch::default(),
+            rows: Copies::default(),
             next_row: 0,
-            recent: Batch::default(),
-            folded: Batch::default(),
+            recent: Copies::default(),
+            folded: Copies::default(),
             caching: Caching::KeepIfHot,
         }
     }
 
     /// Whether the current batch is used up while part of the range is still unread.
+    #[inline]
     pub fn needs_batch(&self) -> bool {
-        self.next_row == self.rows.entries.len() && !self.remaining.is_empty()
+        self.next_row == self.rows.len() && !self.remaining.is_empty()
     }
 
     /// Returns the next row of the current batch.
+    #[inline]
     pub fn next_row(&mut self) -> Option<Row<'_>> {
-        if self.next_row >= self.rows.entries.len() {
-            return None;
-        }
-        let entry = self.rows.get(self.next_row);
+        let entry = self.rows.get(self.next_row)?;
         self.next_row += 1;
         Some(Row {
             key: &entry.key[PREFIX_BYTES..],
@@ -160,13 +113,13 @@ impl Scan {
             self.remaining.start = dead.end.min(self.remaining.end.clone());
         }
         let passed = passed + self.merge_batch(store, view)?;
-        let first_row = match self.rows.entries.is_empty() {
-            true if self.needs_batch() => {
+        let first_row = match self.rows.get(0) {
+            Some(row) => Key::new(row.key),
+            None if self.needs_batch() => {
                 self.opening = Some((whole, passed));
                 return Ok(());
             }
-            true => whole.end.clone(),
-            false => Key::new(self.rows.get(0).key),
+            None => whole.end.clone(),
         };
         let dead = KeyRange { start: whole.start.clone(), end: first_row };
         if passed >= world::threshold(LONG_RUN_KEYS) && is_as_committed(&dead)? {
@@ -191,7 +144,8 @@ impl Scan {
         let sealed: Vec<_> = layers[1..].iter().map(|layer| layer.read()).collect();
         let own = view.own.map(|(set, before)| (set.read(), before));
 
-        let mut sources = vec![self.recent.source()];
+        let mut sources = Vec::new();
+        sources.extend((!self.recent.is_empty()).then(|| self.recent.source()));
         for layer in &sealed {
             sources.extend(layer.visible_in(&range, direction, view.snapshot)?);
         }
@@ -208,13 +162,9 @@ impl Scan {
 
         // Most of a large table is only in the base, whose batch then needs no second copy.
         if merge.is_empty() {
-            let is_row =
-                |(_, stamp, op): &(_, u64, Op)| *stamp != Entry::UNSEEN && *op != Op::Delete;
             std::mem::swap(&mut self.rows, &mut self.folded);
-            let passed = self.rows.entries.iter().take_while(|it| !is_row(it)).count();
-            self.rows.entries.retain(is_row);
             self.remaining = rest;
-            return Ok(passed);
+            return Ok(self.rows.keep_rows());
         }
         merge.advance(self.folded.source())?;
         self.rows.clear();
@@ -227,9 +177,9 @@ impl Scan {
             if let Some(row) = newest.filter(|entry| entry.op != Op::Delete) {
                 self.rows.push(*row);
             }
-            passed += usize::from(self.rows.entries.is_empty());
+            passed += usize::from(self.rows.is_empty());
             keys_left -= 1;
-            if keys_left == 0 || self.rows.bytes.len() >= MAX_BATCH_BYTES {
+            if keys_left == 0 || self.rows.bytes() >= MAX_BATCH_BYTES {
                 self.remaining = direction.split(&self.remaining, versions[0].key).1;
                 return Ok(passed);
             }
@@ -252,27 +202,31 @@ impl Scan {
         loop {
             let mut is_cut_short = false;
             let mut versions = 0;
-            store.base.visit(&unread, self.direction, self.caching, |entry| {
+            let mut walk = store.base.walk(&unread, self.direction, self.caching)?;
+            while versions < WALKED_VERSIONS_MAX
+                && let Some(entry) = walk.current()
+            {
                 let is_visible = entry.stamp <= snapshot;
                 match batch.last().filter(|last| last.key == entry.key) {
                     Some(last) => {
                         versions += 1;
-                        if !is_visible || entry.stamp <= last.stamp {
-                            return versions < WALKED_VERSIONS_MAX;
+                        if is_visible && entry.stamp > last.stamp {
+                            batch.pop();
+                            batch.push(entry);
                         }
-                        batch.pop();
                     }
-                    None if batch.entries.len() == self.batch_keys
-                        || batch.bytes.len() >= MAX_BATCH_BYTES =>
-                    {
+                    None if batch.len() == self.batch_keys || batch.bytes() >= MAX_BATCH_BYTES => {
                         is_cut_short = true;
-                        return false;
+                        break;
                     }
-                    None => versions = 1,
+                    None => {
+                        versions = 1;
+                        batch.push(if is_visible { entry } else { Entry::unseen(entry.key) });
+                        batch.extend(walk.pass_new_keys(snapshot, self.batch_keys - batch.len()));
+                    }
                 }
-                batch.push(if is_visible { entry } else { Entry::unseen(entry.key) });
-                versions < WALKED_VERSIONS_MAX
-            })?;
+                walk.advance()?;
+            }
             let has_stopped = is_cut_short || versions >= WALKED_VERSIONS_MAX;
             let Some(last) = batch.last().filter(|_| has_stopped) else { return Ok(None) };
             let key = Key::new(last.key);
@@ -311,7 +265,7 @@ impl Scan {
                 if let Some(version) = version {
                     self.recent.push(version);
                 }
-                if count == self.batch_keys || self.recent.bytes.len() >= MAX_BATCH_BYTES {
+                if count == self.batch_keys || self.recent.bytes() >= MAX_BATCH_BYTES {
                     return self.direction.split(&self.remaining, key);
                 }
             }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use wakeline_types::{CommitNo, Lsn, Oid, Result, disk};
@@ -98,6 +99,8 @@ pub struct Store {
     /// change.
     layers: RwLock<Arc<[Arc<Layer>]>>,
     pub(crate) dead_runs: DeadRuns,
+    /// How many commits have been published. Each counts once it can be read.
+    pub(crate) published: AtomicU64,
 }
 
 impl Store {
@@ -125,6 +128,7 @@ impl Store {
             spills: SpillDirectory::new(&data_directory.join(DIRECTORY)),
             layers: RwLock::new([Layer::empty()].into()),
             dead_runs: DeadRuns::default(),
+            published: 0.into(),
         }
     }
 
@@ -164,6 +168,7 @@ impl Store {
             self.dead_runs.publish_large(commit);
             writes.release_charge();
             self.push_front(Some(Layer::Transaction(commit, set.clone())));
+            self.published.fetch_add(1, Ordering::AcqRel);
             return Ok(());
         }
         self.dead_runs.publish(commit, |range| writes.first_row_in(range))?;
@@ -197,6 +202,7 @@ impl Store {
         for (space, count) in killed {
             *recent.killed.entry(space).or_default() += count;
         }
+        self.published.fetch_add(1, Ordering::AcqRel);
         Ok(())
     }
 

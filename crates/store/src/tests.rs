@@ -76,7 +76,7 @@ fn random_transaction(store: &Store, model: &mut Model, rng: &mut fastrand::Rng)
             Some(_) if rng.bool() => Op::Update,
             Some(_) => model.remove(&key[..]).map(|_| Op::Delete).unwrap(),
         };
-        set.write().put(SPACE.key(&key), stamp, op, if op == Op::Delete { &[] } else { &value });
+        set.write().put(&SPACE.key(&key), stamp, op, if op == Op::Delete { &[] } else { &value });
         store.spill_if_large(&set).unwrap();
     }
     set
@@ -130,7 +130,7 @@ pub(crate) fn findings(directory: &Path) -> Vec<Error> {
 fn commit(store: &Store, number: u64, op: Op, keys: impl IntoIterator<Item = Key>) {
     let set = SharedWriteSet::default();
     for key in keys {
-        set.write().put(key, Stamp(1), op, b"recognisable");
+        set.write().put(&key, Stamp(1), op, b"recognisable");
     }
     store.publish(CommitNo(number), &set).unwrap();
 }
@@ -148,7 +148,7 @@ fn a_batch_leaves_the_versions_that_a_write_set_would() {
         for (value, stamp) in values.iter().zip(1..) {
             let key = SPACE.key(&[rng.u8(..4)]);
             let op = [Op::Insert, Op::Update, Op::Delete][rng.usize(..3)];
-            set.write().put(key.clone(), Stamp(stamp), op, value);
+            set.write().put(&key.clone(), Stamp(stamp), op, value);
             writes.push(Write { key, op, value });
         }
         by_set.publish(commit, &set).unwrap();
@@ -340,7 +340,7 @@ fn a_few_large_rows_among_many_small_ones_give_their_room_back() {
     for (number, key) in rows(500).enumerate() {
         let mut value = vec![0; if number % 100 == 0 { 20_000 } else { 4 }];
         rng.fill(&mut value);
-        set.write().put(key, Stamp(1), Op::Insert, &value);
+        set.write().put(&key, Stamp(1), Op::Insert, &value);
     }
     store.publish(CommitNo(1), &set).unwrap();
     fold(&store, 1);
@@ -402,7 +402,7 @@ fn many_open_write_sets_stay_within_the_budget() {
     let sets: Vec<_> = (0..100).map(|_| SharedWriteSet::default()).collect();
     for set in &sets {
         for (stamp, key) in rows(50).enumerate() {
-            set.write().put(key, Stamp(stamp as u64), Op::Insert, &[7; 60]);
+            set.write().put(&key, Stamp(stamp as u64), Op::Insert, &[7; 60]);
             store.spill_if_large(set).unwrap();
         }
     }
@@ -446,7 +446,7 @@ fn a_queue_is_read_from_its_first_row_whatever_is_put_back_and_however_old_the_s
                         (next.to_be_bytes().to_vec(), Op::Insert)
                     }
                 };
-                set.write().put(SPACE.key(&key), stamp, op, &[]);
+                set.write().put(&SPACE.key(&key), stamp, op, &[]);
                 if op == Op::Delete {
                     model.remove(&key);
                 } else {
@@ -481,4 +481,29 @@ fn a_scan_steps_over_the_deleted_keys_that_earlier_scans_passed() {
         count
     };
     assert_eq!([batches() > 4, batches() > 4, batches() > 1], [true, true, false]);
+}
+
+#[test]
+fn a_vacancy_lies_beyond_every_layer_and_run_and_ends_with_the_next_commit() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::create(directory.path(), BUDGET).unwrap();
+    let key = |number: u16| SPACE.key(&number.to_be_bytes());
+    let begins_at = |number| {
+        let [before, at] = [number - 1, number].map(|it| store.vacancy_from(&key(it)).unwrap());
+        before.is_none() && at.is_some()
+    };
+    commit(&store, 1, Op::Insert, rows(3));
+    assert!(begins_at(3), "a small commit");
+    commit(&store, 2, Op::Insert, rows(5000).skip(3));
+    assert!(begins_at(5000), "a large commit");
+    checkpoint(&store, 2);
+    assert!(begins_at(5000), "the base");
+
+    let vacancy = store.vacancy_from(&key(6000)).unwrap().unwrap();
+    let elsewhere = Space { id: Oid(101), ..SPACE }.key(&[]);
+    let vacant =
+        [key(5999), key(6000), key(7000), elsewhere].map(|it| store.is_vacant(&vacancy, &it));
+    assert_eq!(vacant, [false, true, true, false]);
+    commit(&store, 3, Op::Insert, rows(7001).skip(7000));
+    assert!(!store.is_vacant(&vacancy, &key(7000)));
 }

@@ -19,12 +19,11 @@ pub enum Op {
 }
 
 impl Op {
+    #[inline]
     pub(crate) fn from_byte(byte: u8) -> Result<Op> {
         let known = [Op::Insert, Op::Update, Op::Delete, Op::Replace, Op::Displace];
-        known
-            .into_iter()
-            .find(|op| *op as u8 == byte)
-            .ok_or_else(|| Error::corrupt("unknown row version"))
+        let op = known.get(usize::from(byte.wrapping_sub(1)));
+        op.copied().ok_or_else(|| Error::corrupt("unknown row version"))
     }
 }
 

@@ -50,11 +50,11 @@ pub struct WriteSet {
 }
 
 impl WriteSet {
-    pub fn put(&mut self, key: Key, stamp: Stamp, op: Op, value: &[u8]) {
+    pub fn put(&mut self, key: &Key, stamp: Stamp, op: Op, value: &[u8]) {
         if op != Op::Insert {
-            *self.killed.entry(Space::of(&key)).or_default() += 1;
+            *self.killed.entry(Space::of(key)).or_default() += 1;
         }
-        self.memory.push(Entry { key: &key, stamp: stamp.0, op, value });
+        self.memory.push(Entry { key, stamp: stamp.0, op, value });
     }
 
     /// Undoes the writes from stamp `from` on. `to` must be greater than the stamp of the last
@@ -136,6 +136,11 @@ impl WriteSet {
                 Ok(self.spilled(key)?.into_iter().filter(counts).max_by_key(|entry| entry.stamp))
             }
         }
+    }
+
+    /// Whether this set has written `key` before the stamp `before`.
+    pub fn has_written(&self, key: &Key, before: Stamp) -> Result<bool> {
+        Ok(self.last_write(key, before)?.is_some())
     }
 
     /// The net effect on `key`.

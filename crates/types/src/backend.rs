@@ -51,7 +51,7 @@ impl WaitEvent {
     }
 }
 
-/// A row of `pg_stat_activity`. Only the backend's own thread writes it.
+/// A row of `pg_stat_activity`. Only the thread that runs the backend writes it.
 #[derive(Clone, Debug, Default)]
 pub struct Activity {
     pub database: Option<Oid>,
@@ -106,7 +106,7 @@ impl Interrupts {
     }
 }
 
-type HangUp = Box<dyn Fn() + Send + Sync>;
+type Callback = Box<dyn Fn() + Send + Sync>;
 
 pub struct Backend {
     pub pid: Pid,
@@ -118,7 +118,8 @@ pub struct Backend {
     /// A copy of `interrupts.any()`, so that [`check`](Self::check) usually costs one atomic load.
     interrupted: AtomicBool,
     interrupts: Mutex<Interrupts>,
-    hang_up: Mutex<Option<HangUp>>,
+    hang_up: Mutex<Option<Callback>>,
+    before_wait: Mutex<Option<Callback>>,
     activity: Mutex<Activity>,
 }
 
@@ -133,6 +134,7 @@ impl Backend {
             interrupted: AtomicBool::new(false),
             interrupts: Mutex::default(),
             hang_up: Mutex::default(),
+            before_wait: Mutex::default(),
             activity: Mutex::default(),
         })
     }
@@ -151,6 +153,12 @@ impl Backend {
     /// latch cannot interrupt that read.
     pub fn on_hang_up(&self, hang_up: impl Fn() + Send + Sync + 'static) {
         *self.hang_up.lock() = Some(Box::new(hang_up));
+    }
+
+    /// Registers a function that is called before each wait of a statement, or with `None` removes it.
+    /// A thread that serves other connections too uses this to hand them over.
+    pub fn before_each_wait(&self, callback: Option<Callback>) {
+        *self.before_wait.lock() = callback;
     }
 
     /// Ends the running statement, if there is one.
@@ -254,22 +262,25 @@ impl Backend {
     /// Runs `read`, a blocking read of the client's next command. Fails if the connection must be
     /// terminated. A cancel request that arrives while the backend is idle is ignored.
     pub fn idle<T>(&self, read: impl FnOnce() -> T) -> Result<T> {
-        let set_idle = |idle| {
-            self.update(|interrupts| {
-                interrupts.idle = idle;
-                interrupts.cancel = false;
-                interrupts.watch_transaction();
-                idle_error(interrupts).map_or(Ok(()), Err)
-            })
-        };
-        set_idle(true)?;
-        let command = self.showing(WaitEvent::new("Client", "ClientRead"), read);
-        set_idle(false)?;
-        Ok(command)
+        self.set_idle(true)?;
+        let command = read();
+        self.set_idle(false).map(|()| command)
+    }
+
+    /// Begins or ends what [`idle`](Self::idle) does, for a thread that reads several clients.
+    pub fn set_idle(&self, idle: bool) -> Result<()> {
+        self.activity().waiting = idle.then_some(WaitEvent::new("Client", "ClientRead"));
+        self.update(|interrupts| {
+            interrupts.idle = idle;
+            interrupts.cancel = false;
+            interrupts.watch_transaction();
+            idle_error(interrupts).map_or(Ok(()), Err)
+        })
     }
 
     /// Runs `wait` with `event` shown in `pg_stat_activity`.
     pub fn showing<T>(&self, event: WaitEvent, wait: impl FnOnce() -> T) -> T {
+        self.before_wait.lock().iter().for_each(|callback| callback());
         let outer = self.activity().waiting.replace(event);
         let outcome = wait();
         self.activity().waiting = outer;

@@ -44,13 +44,22 @@ impl<'a> Decoder<'a> {
         self.array().map(|[byte]| byte)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn varint(&mut self) -> Result<u64> {
-        if let [byte @ ..0x80, rest @ ..] = self.0 {
-            self.0 = rest;
-            return Ok((*byte).into());
-        }
-        self.long_varint()
+        let low = |byte: &u8| u64::from(byte & 0x7F);
+        let (number, rest) = match self.0 {
+            [a @ ..0x80, rest @ ..] => (low(a), rest),
+            [a, b @ ..0x80, rest @ ..] => (low(a) | low(b) << 7, rest),
+            [a, b, c @ ..0x80, rest @ ..] => (low(a) | low(b) << 7 | low(c) << 14, rest),
+            _ => {
+                // The call works on a copy, which lets `self` stay in registers.
+                let mut copy = *self;
+                let number = copy.long_varint()?;
+                (number, copy.0)
+            }
+        };
+        self.0 = rest;
+        Ok(number)
     }
 
     fn long_varint(&mut self) -> Result<u64> {
@@ -89,7 +98,7 @@ mod tests {
 
     #[test]
     fn numbers_round_trip_and_short_input_is_an_error() {
-        for number in [0, 127, 128, 1 << 35, u64::MAX] {
+        for number in [0, 127, 128, 16_383, 16_384, (1 << 21) - 1, 1 << 21, 1 << 35, u64::MAX] {
             let mut out = Vec::new();
             put_varint(&mut out, number);
             assert_eq!(Decoder(&out).varint().unwrap(), number);

@@ -7,7 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
-use std::task::Waker;
+use std::task::{Wake, Waker};
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
@@ -29,7 +29,7 @@ pub struct Latch {
 struct LatchState {
     set: bool,
     on_socket: bool,
-    /// Wakes the latch's owner, if the owner is a simulated thread and is waiting.
+    /// Wakes a simulated thread that waits on the latch, or whoever [watches](Latch::watch) it.
     sleeper: Option<Waker>,
 }
 
@@ -47,16 +47,30 @@ impl Latch {
         if std::mem::replace(&mut state.set, true) {
             return;
         }
-        if let Some(sleeper) = state.sleeper.take() {
-            return sleeper.wake();
-        }
-        let on_socket = state.on_socket;
+        let (sleeper, on_socket) = (state.sleeper.take(), state.on_socket);
         drop(state);
+        if let Some(sleeper) = sleeper {
+            sleeper.wake();
+        }
         match self.wake_sockets.get().filter(|_| on_socket) {
             // Ignore a failed write: if the socket is full, its unread bytes will wake the owner.
             Some((writer, _)) => drop((&*writer).write(&[0])),
             None => drop(self.woken.notify_one()),
         }
+    }
+
+    /// Returns whether the latch is set. If it is not, the next [`set`](Self::set) also sets `watcher`,
+    /// so that one thread can wait for many latches.
+    pub fn watch(&self, watcher: &Arc<Latch>) -> bool {
+        let mut state = self.state.lock();
+        if !state.set {
+            state.sleeper = Some(watcher.clone().into());
+        }
+        state.set
+    }
+
+    pub fn clear(&self) {
+        self.state.lock().set = false;
     }
 
     /// Sleeps until the latch is set or `deadline` passes, and clears it.
@@ -93,6 +107,21 @@ impl Latch {
         interest: Interest,
         deadline: Option<Instant>,
     ) -> io::Result<()> {
+        let flags = match interest {
+            Interest::Read => PollFlags::IN,
+            Interest::Write => PollFlags::OUT,
+            Interest::ReadOrWrite => PollFlags::IN | PollFlags::OUT,
+        };
+        self.wait_on_sockets(&mut vec![PollFd::from_borrowed_fd(socket, flags)], deadline)
+    }
+
+    /// Like [`wait_on_socket`](Self::wait_on_socket), for any number of sockets. If the latch is
+    /// already set, they are not polled.
+    pub fn wait_on_sockets<'a>(
+        &'a self,
+        sockets: &mut Vec<PollFd<'a>>,
+        deadline: Option<Instant>,
+    ) -> io::Result<()> {
         let mut reader = self.wake_reader()?;
         {
             let mut state = self.state.lock();
@@ -101,16 +130,11 @@ impl Latch {
             }
             state.on_socket = true;
         }
-        let flags = match interest {
-            Interest::Read => PollFlags::IN,
-            Interest::Write => PollFlags::OUT,
-            Interest::ReadOrWrite => PollFlags::IN | PollFlags::OUT,
-        };
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let timeout = left.and_then(|left| Timespec::try_from(left).ok());
-        let mut watched = [PollFd::new(reader, PollFlags::IN), PollFd::new(&socket, flags)];
-        let outcome = poll(&mut watched, timeout.as_ref());
-        let was_woken = !watched[0].revents().is_empty();
+        sockets.push(PollFd::new(reader, PollFlags::IN));
+        let outcome = poll(sockets, timeout.as_ref());
+        let was_woken = sockets.pop().is_some_and(|own| !own.revents().is_empty());
         *self.state.lock() = LatchState::default();
         if was_woken {
             let _drained = reader.read(&mut [0; 16]);
@@ -130,6 +154,12 @@ impl Latch {
         writer.set_nonblocking(true)?;
         reader.set_nonblocking(true)?;
         Ok(&self.wake_sockets.get_or_init(|| (writer, reader)).1)
+    }
+}
+
+impl Wake for Latch {
+    fn wake(self: Arc<Latch>) {
+        self.set();
     }
 }
 
@@ -184,6 +214,15 @@ mod tests {
         drop(subscription);
         notifier.notify();
         assert!(!latch.state.lock().set);
+    }
+
+    #[test]
+    fn a_watcher_is_woken_by_the_latch_that_it_watches() {
+        let (latch, watcher) = (Latch::default(), Arc::<Latch>::default());
+        assert!(!latch.watch(&watcher));
+        latch.set();
+        watcher.wait(None);
+        assert!(latch.watch(&watcher));
     }
 
     #[test]

@@ -31,18 +31,19 @@ impl Reservation {
         OWN_BYTES.set(OWN_BYTES.get().or(Some(0)));
         Reservation(PhantomData)
     }
+}
 
-    /// Starts again from nothing, when the work that asked is over.
-    pub fn clear(&self) {
-        if let Some(bytes @ 1..) = OWN_BYTES.replace(Some(0)) {
-            *RESERVED_BYTES.lock() -= bytes;
-        }
+/// Starts this thread's reservation again from nothing, when the work that asked is over.
+pub fn clear_reservation() {
+    if let Some(bytes @ 1..) = OWN_BYTES.get() {
+        *RESERVED_BYTES.lock() -= bytes;
+        OWN_BYTES.set(Some(0));
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.clear();
+        clear_reservation();
         OWN_BYTES.set(None);
     }
 }

@@ -92,6 +92,8 @@ pub enum Safeguard {
     ApplyCommitted,
     /// A change to a failover slot is answered when a majority has it.
     SlotMajority,
+    /// Only the leader of a group sends log that it has yet to flush.
+    SendFlushed,
 }
 
 impl Safeguard {

@@ -22,6 +22,8 @@
 //! same bytes for its magnitude, with every bit flipped. `docs/formats.md` has the forms of the
 //! other types, which build on these.
 
+use std::hash::Hasher;
+
 use wakeline_types::Result;
 use wakeline_types::codec::Decoder;
 
@@ -99,16 +101,34 @@ pub fn is_integer(ty: Type) -> bool {
 }
 
 /// Reads the key form of an integer of type `ty`.
-pub fn decode_integer(ty: Type, input: &mut Decoder<'_>) -> Result<Value> {
-    Ok(Value::Int(match ty {
+#[inline]
+pub fn decode_integer(ty: Type, input: &mut Decoder<'_>) -> Result<i64> {
+    Ok(match ty {
         Type::Int2 => (i16::from_be_bytes(input.array()?) ^ i16::MIN).into(),
         Type::Int4 => (i32::from_be_bytes(input.array()?) ^ i32::MIN).into(),
         _ => i64::from_be_bytes(input.array()?) ^ i64::MIN,
-    }))
+    })
 }
 
-/// Appends a key that needs no type and may be null. Null sorts last. This is used for grouping,
-/// and for the elements of arrays.
+/// Hashes a value, or a null, so that values which [compare](Value::compare) as equal hash alike.
+#[inline]
+pub fn hash(value: &Value, hasher: &mut impl Hasher) {
+    match value {
+        Value::Null => hasher.write_u8(0),
+        Value::Bool(truth) => hasher.write_u8(1 + u8::from(*truth)),
+        Value::Int(integer) | Value::Time(integer) => hasher.write_i64(*integer),
+        Value::Date(at) | Value::Timestamp(at) | Value::Timestamptz(at) => hasher.write_i64(at.0),
+        Value::Text(text) | Value::Char(text) => hasher.write(text.as_bytes()),
+        Value::Uuid(bytes) => hasher.write(bytes),
+        _ => {
+            let mut key = Vec::new();
+            encode(Type::Any, value, &mut key);
+            hasher.write(&key);
+        }
+    }
+}
+
+/// Appends a key that needs no type and may be null, as an element of an array may. Null sorts last.
 pub fn encode_nullable(value: &Value, out: &mut Vec<u8>) {
     out.push(1 + u8::from(value.is_null()));
     encode(Type::Any, value, out);
@@ -126,6 +146,11 @@ fn encode_shape(shape: &Shape, out: &mut Vec<u8>) {
 }
 
 pub(crate) fn encode_bytes(bytes: &[u8], out: &mut Vec<u8>) {
+    // Few values need an escape. This test has no early exit, so the compiler vectorises it.
+    if bytes.iter().fold(true, |is_plain, byte| is_plain & (*byte > 1)) {
+        out.extend_from_slice(bytes);
+        return out.push(0);
+    }
     for run in bytes.split_inclusive(|byte| *byte <= 1) {
         match run {
             [plain @ .., low @ 0..=1] => {

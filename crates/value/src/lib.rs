@@ -31,6 +31,7 @@ mod numeric;
 pub mod packed;
 mod powers;
 pub mod row;
+pub mod sort_key;
 mod style;
 mod types;
 mod typmod;
@@ -48,6 +49,7 @@ pub use identifier::{NAME_BYTES_MAX, quote_identifier, quote_literal, split_name
 pub use interval::Interval;
 pub use keywords::{Keyword, Reservation};
 pub use network::Network;
+pub use number::plain_integer;
 pub use numeric::{Numeric, Rounding};
 pub use style::{Casing, Style};
 pub use types::{Category, Type};
@@ -55,6 +57,7 @@ pub use typmod::Typmod;
 pub use user_type::UserType;
 pub use value::{
     LabelRank, NamedFields, VALUE_BYTES_MAX, Value, char_byte, check_value_size, compare_lists,
+    set_width,
 };
 pub use vector::vector_items;
 pub use zone::{Abbreviation, Zone, ZoneName};

@@ -38,6 +38,19 @@ pub(crate) fn is_digit_groups(text: &str, radix: u32) -> bool {
     text.split('_').all(|group| !group.is_empty() && group.chars().all(|c| c.is_digit(radix)))
 }
 
+/// Reads an integer of type `ty` that is written as digits alone, as most are. Returns `None` for any
+/// other text, and any other type.
+#[inline]
+pub fn plain_integer(ty: Type, text: &[u8]) -> Option<i64> {
+    /// This many digits cannot overflow.
+    const DIGITS_MAX: usize = 18;
+    if !crate::key::is_integer(ty) || !(1..=DIGITS_MAX).contains(&text.len()) {
+        return None;
+    }
+    let append = |sum: i64, byte: &u8| Some(sum * 10 + i64::from(char::from(*byte).to_digit(10)?));
+    text.iter().try_fold(0, append).filter(|integer| ty.integer_range().contains(integer))
+}
+
 #[inline]
 pub(crate) fn parse_integer(ty: Type, text: &str) -> Result<i64> {
     let plain = text.parse().ok().filter(|integer| ty.integer_range().contains(integer));

@@ -1,4 +1,4 @@
-//! The form in which a query's rows go to a temporary file. Unlike a [stored row](crate::row), it names
+//! The form in which a query holds many rows, in memory or in a temporary file. Unlike a [stored row](crate::row), it names
 //! the kind of each value, so it can hold any value and be read with no types. It is never kept.
 
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use wakeline_types::{Error, Oid, Result, Timestamp};
 
 use crate::array::{Array, Dimension, Shape};
 use crate::row::{decode_field, encode_field, put_signed, signed};
-use crate::{LabelRank, NamedFields, Type, Value};
+use crate::{LabelRank, NamedFields, Type, Value, set_width};
 
 const NULL: u8 = 0;
 const VOID: u8 = 1;
@@ -128,20 +128,33 @@ fn pack_array(array: &Array, out: &mut Vec<u8>) {
 
 /// Replaces `values` with the next list that was packed.
 pub fn unpack(input: &mut Decoder<'_>, values: &mut Vec<Value>) -> Result<()> {
-    values.clear();
-    for _ in 0..input.varint()? {
-        values.push(unpack_value(input)?);
+    unpack_after(input, 0, values)
+}
+
+/// Like [`unpack`], but the list goes after the first `kept` places of `values`.
+#[inline]
+pub fn unpack_after(input: &mut Decoder<'_>, kept: usize, values: &mut Vec<Value>) -> Result<()> {
+    let count: usize = input.number()?;
+    if count > input.0.len() {
+        return Err(damaged(()));
+    }
+    set_width(values, kept + count);
+    for value in &mut values[kept..] {
+        match input.byte()? {
+            NULL => value.set_null(),
+            INTEGER => value.set_int(signed(input)?),
+            tag => *value = unpack_value(tag, input)?,
+        }
     }
     Ok(())
 }
 
-fn unpack_value(input: &mut Decoder<'_>) -> Result<Value> {
+/// Reads a value that is neither null nor an integer.
+fn unpack_value(tag: u8, input: &mut Decoder<'_>) -> Result<Value> {
     let text =
         |input: &mut Decoder<'_>| str::from_utf8(input.bytes()?).map(Arc::from).map_err(damaged);
-    Ok(match input.byte()? {
-        NULL => Value::Null,
+    Ok(match tag {
         VOID => Value::Void,
-        INTEGER => Value::Int(signed(input)?),
         DATE => Value::Date(Timestamp(signed(input)?)),
         TEXT => Value::Text(text(input)?),
         NAMED => Value::Named(Oid(signed(input)?.try_into().map_err(damaged)?), text(input)?),

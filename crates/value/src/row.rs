@@ -155,6 +155,17 @@ fn open_array(bytes: &[u8]) -> Result<(Shape, Fields<'_>)> {
     Ok((shape.ok_or_else(invalid)?, elements))
 }
 
+/// Like [`decode_field`], but [sets](Value::set) a value in place.
+#[inline(always)]
+pub fn decode_field_into(ty: Type, bytes: &[u8], value: &mut Value) -> Result<()> {
+    if !matches!(ty, Type::Int2 | Type::Int4 | Type::Int8) {
+        return decode_field(ty, bytes).map(|decoded| *value = decoded);
+    }
+    let mut decoder = Decoder(bytes);
+    value.set_int(signed(&mut decoder)?);
+    if decoder.is_empty() { Ok(()) } else { Err(damaged(ty)) }
+}
+
 #[inline]
 pub fn decode_field(ty: Type, bytes: &[u8]) -> Result<Value> {
     let mut decoder = Decoder(bytes);

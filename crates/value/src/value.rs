@@ -103,6 +103,32 @@ impl Value {
         matches!(self, Value::Null)
     }
 
+    /// Makes this a copy of `other`. Operators reuse one row, so a place usually holds the kind of value
+    /// that it is given, and an integer or a null then needs no drop and no move.
+    #[inline]
+    pub fn set(&mut self, other: &Value) {
+        match other {
+            Value::Int(integer) => self.set_int(*integer),
+            Value::Null => self.set_null(),
+            _ => *self = other.clone(),
+        }
+    }
+
+    #[inline]
+    pub fn set_int(&mut self, integer: i64) {
+        match self {
+            Value::Int(held) => *held = integer,
+            _ => *self = Value::Int(integer),
+        }
+    }
+
+    #[inline]
+    pub fn set_null(&mut self) {
+        if !self.is_null() {
+            *self = Value::Null;
+        }
+    }
+
     /// Creates a one-dimensional array whose lower bound is 1. Fails as soon as it exceeds the size
     /// limit.
     pub fn array(items: impl IntoIterator<Item = Result<Value>>) -> Result<Value> {
@@ -234,9 +260,17 @@ impl Value {
     }
 
     /// SQL's order for two values of one type, under the C collation. Null sorts last.
+    #[inline]
     pub fn compare(&self, other: &Value) -> Ordering {
         match (self, other) {
-            (Value::Int(a), Value::Int(b)) | (Value::Time(a), Value::Time(b)) => a.cmp(b),
+            (Value::Int(a), Value::Int(b)) => a.cmp(b),
+            _ => self.compare_other_kinds(other),
+        }
+    }
+
+    fn compare_other_kinds(&self, other: &Value) -> Ordering {
+        match (self, other) {
+            (Value::Time(a), Value::Time(b)) => a.cmp(b),
             (Value::Text(a), Value::Text(b)) | (Value::Json(a), Value::Json(b)) => a.cmp(b),
             (Value::Bool(a), Value::Bool(b)) => a.cmp(b),
             (Value::Float(a), Value::Float(b)) => {
@@ -265,26 +299,6 @@ impl Value {
             (Value::Network(a), Value::Network(b)) => a.compare(*b),
             _ if let Some((a, b)) = self.fields().zip(other.fields()) => compare_lists(a, b),
             _ => self.is_null().cmp(&other.is_null()),
-        }
-    }
-
-    /// A number that never contradicts [`compare`](Self::compare) for two values of one type, neither of
-    /// them null. Values that differ may have the same number.
-    #[inline]
-    pub fn abbreviation(&self) -> u64 {
-        let of_integer = |integer: i64| (integer ^ i64::MIN) as u64;
-        let of_bytes = |bytes: &[u8]| {
-            let mut first = [0; 8];
-            first.iter_mut().zip(bytes).for_each(|(to, from)| *to = *from);
-            u64::from_be_bytes(first)
-        };
-        match self {
-            Value::Int(integer) | Value::Time(integer) => of_integer(*integer),
-            Value::Date(at) | Value::Timestamp(at) | Value::Timestamptz(at) => of_integer(at.0),
-            Value::Text(text) => of_bytes(text.as_bytes()),
-            Value::Char(text) => of_bytes(&[char_byte(text)]),
-            Value::Uuid(bytes) => of_bytes(bytes),
-            _ => 0,
         }
     }
 
@@ -363,6 +377,14 @@ impl From<Vec<Value>> for Value {
 impl<T: Into<Value>> From<Option<T>> for Value {
     fn from(value: Option<T>) -> Value {
         value.map_or(Value::Null, Into::into)
+    }
+}
+
+/// Gives a row `width` values, and keeps those that it has, for the caller to [set](Value::set).
+#[inline]
+pub fn set_width(row: &mut Vec<Value>, width: usize) {
+    if row.len() != width {
+        row.resize_with(width, Value::default);
     }
 }
 

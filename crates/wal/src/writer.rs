@@ -33,6 +33,8 @@ pub struct Wal {
     drained: Condvar,
     flushed: AtomicU64,
     flush_notifier: Notifier,
+    written: AtomicU64,
+    write_notifier: Notifier,
     output: Mutex<Output>,
     /// Held during a cut, and by a reader of log that a cut may discard.
     cutting: Mutex<()>,
@@ -87,6 +89,8 @@ impl Wal {
             drained: Condvar::default(),
             flushed: AtomicU64::new(tip.end.0),
             flush_notifier: Notifier::default(),
+            written: AtomicU64::new(tip.end.0),
+            write_notifier: Notifier::default(),
             output: Mutex::default(),
             cutting: Mutex::default(),
         }
@@ -112,6 +116,17 @@ impl Wal {
     /// Fires after [`flushed`](Self::flushed) moves.
     pub fn flush_notifier(&self) -> &Notifier {
         &self.flush_notifier
+    }
+
+    /// The end of the whole records that can be read. Those beyond [`flushed`](Self::flushed) are being
+    /// synced, and a power loss may take them back.
+    pub fn written(&self) -> Lsn {
+        Lsn(self.written.load(Ordering::Acquire))
+    }
+
+    /// Fires after [`written`](Self::written) moves forward.
+    pub fn write_notifier(&self) -> &Notifier {
+        &self.write_notifier
     }
 
     /// Blocks while too much log is unwritten. Call this before taking any lock that is held during
@@ -249,6 +264,7 @@ impl Wal {
         }
         // Lower the flushed position before switching timelines. Otherwise a reader could read the
         // new timeline's file up to the end of the old timeline.
+        self.written.store(tip.end.0, Ordering::Release);
         self.flushed.store(tip.end.0, Ordering::Release);
         self.tail.lock().tip = tip;
         change_files()?;
@@ -327,6 +343,10 @@ impl Wal {
                     wakeline_types::disk::start_writeback(file, offset, piece.len());
                 }
                 offset += piece.len() as u64;
+            }
+            if later.is_empty() {
+                self.written.store(end.0, Ordering::Release);
+                self.write_notifier.notify();
             }
             if Safeguard::LogSync.stands() {
                 disk.sync(file)?;

@@ -3,7 +3,7 @@
 use wakeline_engine::{Connection, Engine};
 use wakeline_feedback::{Holds, Positions, Ticket};
 use wakeline_slots::AcquiredSlot;
-use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, TimelineId};
+use wakeline_types::{CommitNo, Error, Lsn, Result, SqlState, Subscription, TimelineId};
 use wakeline_wal::Reader;
 
 use crate::stream::Source;
@@ -32,6 +32,7 @@ pub struct PhysicalStream<'a> {
     last_request: Option<Ticket>,
     /// The request that this node made on the standby's behalf, until it is answered.
     forwarded: Option<Forwarded>,
+    writes: Option<Subscription>,
 }
 
 #[derive(Clone, Copy)]
@@ -101,6 +102,7 @@ impl<'a> PhysicalStream<'a> {
             last_status: None,
             last_request: None,
             forwarded: None,
+            writes: None,
         })
     }
 
@@ -206,24 +208,35 @@ impl<T: DataTransport> Source<T> for PhysicalStream<'_> {
             self.forwarded = None;
             transport.answer(theirs, answer)?;
         }
-        let flushed = self.engine().wal().flushed();
-        let end = if self.timeline == self.engine().wal().segments().timeline() {
-            flushed
+        let engine = self.engine();
+        // Only a sender in a group has use for a wake-up at each write.
+        if self.writes.is_some() != engine.positions().leading_from().is_some() {
+            let subscribe =
+                || engine.wal().write_notifier().subscribe(self.connection.backend().latch());
+            self.writes = self.writes.is_none().then(subscribe);
+        }
+        let available = match self.sender.standby_id() {
+            Some(id) => engine.roster().sendable_to(id),
+            None => engine.wal().flushed(),
+        };
+        let end = if self.timeline == engine.wal().segments().timeline() {
+            available
         } else {
-            flushed.min(self.cross_forks(transport)?)
+            available.min(self.cross_forks(transport)?)
         };
         let has_log = self.sent < end;
         if has_log {
             let bytes = self.reader.bytes(self.sent, end.min(self.sent + MESSAGE_BYTES))?;
-            transport.data(self.sent, flushed, bytes)?;
+            transport.data(self.sent, available, bytes)?;
             self.sent = self.sent + bytes.len() as u64;
         }
         // If a flush is under way, hold the status back until that log is sent. This saves the
         // standby a wake-up.
-        if has_log || self.last_status.is_none() || self.engine().wal().tip().end <= flushed {
+        if has_log || self.last_status.is_none() || engine.wal().tip().end <= engine.wal().flushed()
+        {
             self.send_status_if_changed(transport)?;
         }
-        Ok(self.sent < flushed || self.timeline != self.engine().wal().segments().timeline())
+        Ok(self.sent < available || self.timeline != engine.wal().segments().timeline())
     }
 
     fn ending(&self) -> Option<Ending> {

@@ -1,12 +1,12 @@
 //! The loop that every stream runs: read the client's messages, send what is available, and sleep.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use wakeline_engine::Connection;
 use wakeline_feedback::{Holds, LagTracker, Positions, SenderEntry, SenderState, Ticket};
-use wakeline_peers::StandbyIdentity;
+use wakeline_peers::{NodeId, StandbyIdentity};
 use wakeline_types::{
     Error, Lsn, Notifier, Result, SqlState, TimelineId, Timestamp, WaitEvent, world,
 };
@@ -56,6 +56,7 @@ pub struct Sender {
     shutdown: Arc<Shutdown>,
     /// The connection's own `wal_sender_timeout`, if it has one. A reload does not change that.
     own_timeout: Option<Option<Duration>>,
+    standby_id: OnceLock<NodeId>,
 }
 
 /// What differs between the kinds of stream.
@@ -87,7 +88,7 @@ pub(crate) trait Source<T> {
 impl Sender {
     pub fn new(connection: &Connection, shutdown: Arc<Shutdown>) -> Sender {
         let entry = connection.engine().senders().register(connection.backend());
-        Sender { entry, shutdown, own_timeout: None }
+        Sender { entry, shutdown, own_timeout: None, standby_id: OnceLock::new() }
     }
 
     /// Gives this connection a `wal_sender_timeout` of its own or, with `None`, the node's.
@@ -123,7 +124,12 @@ impl Sender {
 
     /// Records the standby's identity, so that a primary can list it in the roster.
     pub fn identify_standby(&self, identity: StandbyIdentity) {
+        self.standby_id.get_or_init(|| identity.id);
         self.entry.update(|status| status.identity = Some(Arc::new(identity)));
+    }
+
+    pub(crate) fn standby_id(&self) -> Option<NodeId> {
+        self.standby_id.get().copied()
     }
 
     /// Shows `state` while `work` runs.
@@ -162,6 +168,30 @@ impl Sender {
         ending
     }
 
+    /// Takes account of what a client has. A standby that is sent log early may have more than this node has
+    /// flushed, and that part counts only later. If there is such a part, returns the flushed position with
+    /// the report.
+    fn count_report<T, S: Source<T>>(
+        &self,
+        connection: &Connection,
+        source: &mut S,
+        reported: Positions,
+        lag: &mut LagTracker,
+    ) -> Result<Option<(Lsn, Positions)>> {
+        let flushed = connection.engine().wal().flushed();
+        let positions =
+            if source.sent() > flushed && !S::LOGICAL { reported.up_to(flushed) } else { reported };
+        source.acknowledge(positions)?;
+        let measured_lag = lag.report(positions, world::now());
+        let reply_time = Timestamp::now();
+        self.entry.update(|status| {
+            status.positions = positions;
+            status.lag = measured_lag;
+            status.reply_time = Some(reply_time);
+        });
+        Ok((positions != reported).then_some((flushed, reported)))
+    }
+
     fn stream<T: Transport, S: Source<T>>(
         &self,
         connection: &Connection,
@@ -176,6 +206,8 @@ impl Sender {
             }
         };
         let mut lag = LagTracker::default();
+        // The last report, if it went beyond this node's flush, with the position of that flush.
+        let mut early_report = None;
         let backend = connection.backend();
         let stopping = if S::LOGICAL { &self.shutdown.logical } else { &self.shutdown.physical };
         let mut heartbeat = Heartbeat::new(world::now());
@@ -195,16 +227,10 @@ impl Sender {
                     Some(Inbound::Done) => return Ok(Ending::ClientDone),
                     Some(Inbound::Status { positions, reply_requested }) => {
                         heartbeat.heard(now, reply_requested);
-                        source.acknowledge(positions)?;
                         answered = asked;
                         client_has = positions.flushed.or(positions.written).unwrap_or_default();
-                        let measured_lag = lag.report(positions, now);
-                        let reply_time = Timestamp::now();
-                        self.entry.update(|status| {
-                            status.positions = positions;
-                            status.lag = measured_lag;
-                            status.reply_time = Some(reply_time);
-                        });
+                        early_report =
+                            self.count_report(connection, source, positions, &mut lag)?;
                         review();
                     }
                     Some(Inbound::Feedback { holds, reservation }) => {
@@ -212,6 +238,13 @@ impl Sender {
                         source.feedback(holds, reservation)?;
                     }
                 }
+            }
+
+            if let Some((counted_at, positions)) = early_report
+                && counted_at < engine.wal().flushed()
+            {
+                early_report = self.count_report(connection, source, positions, &mut lag)?;
+                review();
             }
 
             // Only an idle logical stream reports progress in keepalives. A standby learns of it

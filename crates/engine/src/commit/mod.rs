@@ -14,7 +14,7 @@ use wakeline_types::sync::{LockRank, RankedMutex};
 use wakeline_types::{Backend, Error, Latch, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_wal::{Commit, FlushLeader, Payload, Wal};
 
-use self::queue::{CommitQueue, Ended, Outcome, Waiter};
+use self::queue::{CommitQueue, Ended, Outcome, Ticket, Waiter};
 use crate::backlog::Load;
 use crate::checkpoint_trigger::CheckpointTrigger;
 use crate::halt::{HaltOnPanic, halt};
@@ -42,6 +42,16 @@ pub(crate) enum Effect {
     Changes,
 }
 
+/// Whether a commit may return before it is durable, as a [`PendingCommit`](crate::PendingCommit).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CommitWait {
+    #[default]
+    Blocking,
+    /// On an idle log the caller flushes and waits, which is quicker than waking the flusher.
+    DeferredIfBusy,
+    Deferred,
+}
+
 /// What a transaction hands over to be committed.
 pub(crate) struct CommitRequest<'a> {
     pub commit: Commit,
@@ -52,6 +62,7 @@ pub(crate) struct CommitRequest<'a> {
     pub permit: WritePermit,
     pub level: SynchronousCommit,
     pub effect: Effect,
+    pub wait: CommitWait,
 }
 
 /// A record that has been appended and applied, and that its client waits for.
@@ -63,6 +74,22 @@ struct Appended<'a> {
     locks: Option<(HeldLocks, &'a Staged)>,
     /// Present if the log was idle, so that this client flushes it and wakes no other thread.
     leader: Option<FlushLeader<'a>>,
+}
+
+/// A place in the queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Queued {
+    ticket: Ticket,
+    end: Lsn,
+    awaits_standbys: bool,
+    /// What the commit's rows go on taking if its client gives up.
+    memory_bytes: usize,
+}
+
+impl Queued {
+    pub fn event(self) -> WaitEvent {
+        if self.awaits_standbys { AWAITING_STANDBYS } else { FLUSHING }
+    }
 }
 
 pub struct Commits {
@@ -123,9 +150,14 @@ impl Commits {
         self.wal.wait_for_room()
     }
 
-    /// Returns once the commit is as durable as it asks, and visible.
-    pub(crate) fn commit(&self, request: CommitRequest<'_>, backend: &Backend) -> Result<()> {
-        let CommitRequest { commit, changes, staged, locks, permit, level, effect } = request;
+    /// Returns once the commit is as durable as it asks, and visible, unless it leaves that wait to
+    /// the caller.
+    pub(crate) fn commit(
+        &self,
+        request: CommitRequest<'_>,
+        backend: &Backend,
+    ) -> Result<Option<Queued>> {
+        let CommitRequest { commit, changes, staged, locks, permit, level, effect, wait } = request;
         let body = Payload::new(changes);
         let mut appender = match self.log.appender(permit) {
             Ok(appender) => appender,
@@ -134,11 +166,21 @@ impl Commits {
                 return Err(error);
             }
         };
-        let leader = if level > SynchronousCommit::Off { self.wal.try_lead_flush() } else { None };
+        // While other commits wait for standbys the node is busy, even if its own log is idle.
+        let may_lead = level > SynchronousCommit::Off
+            && wait != CommitWait::Deferred
+            && self.queue.lock().is_empty();
+        let leader = may_lead.then(|| self.wal.try_lead_flush()).flatten();
         let (header, post_commit) = appender.append_commit(commit, body, staged);
         let end = header.end();
+        let is_deferred =
+            wait != CommitWait::Blocking && leader.is_none() && post_commit.is_empty();
         let appended = Appended { end, level, effect, locks: Some((locks, staged)), leader };
-        let outcome = self.await_durable(appender, appended, backend);
+        let queued = self.join_queue(appender, appended, backend);
+        if is_deferred {
+            return Ok(Some(queued));
+        }
+        let outcome = self.await_outcome(queued, backend);
 
         // Flush the commit before dropping its slots and sequence counters. A crash could otherwise
         // lose the commit and keep those drops.
@@ -149,7 +191,7 @@ impl Commits {
         if let Err(cause) = self.post_apply.after_commit(post_commit) {
             tracing::warn!("could not drop the slots of a dropped database: {cause}");
         }
-        outcome
+        outcome.map(|()| None)
     }
 
     /// Waits as a commit would for all the log so far, and at least for its flush. The last record
@@ -167,17 +209,17 @@ impl Commits {
             locks: None,
             leader: None,
         };
-        self.await_durable(appender, appended, backend)
+        self.await_outcome(self.join_queue(appender, appended, backend), backend)
     }
 
     /// The wait joins the queue before the WAL insert lock is released, so the queue is in the
     /// order of the log.
-    fn await_durable(
+    fn join_queue(
         &self,
         appender: Appender<'_>,
         appended: Appended<'_>,
         backend: &Backend,
-    ) -> Result<()> {
+    ) -> Queued {
         let Appended { end, level, effect, locks, leader } = appended;
         let (locks, staged) = locks.unzip();
         let config = appender.sync_config;
@@ -208,22 +250,37 @@ impl Commits {
             self.release_waiters();
         }
         self.checkpoint_trigger.request_if_due();
+        let memory_bytes = staged.filter(|_| awaits_standbys).map_or(0, Staged::memory_bytes);
+        Queued { ticket, end, awaits_standbys, memory_bytes }
+    }
+
+    pub(crate) fn await_outcome(&self, queued: Queued, backend: &Backend) -> Result<()> {
         loop {
-            if let Some(outcome) = self.queue.lock().outcome(ticket) {
-                return answer(outcome);
+            if let Some(outcome) = self.outcome(queued, backend) {
+                return outcome;
             }
-            if !awaits_standbys {
-                // This wait cannot be cancelled: the flush will come, and the commit with it.
-                backend.showing(FLUSHING, || backend.latch().wait(None));
-            } else if let Err(interrupt) = backend.sleep(AWAITING_STANDBYS, None) {
-                self.wal.wait_for_flush(end)?;
-                let memory_bytes = staged.map_or(0, Staged::memory_bytes);
-                let outcome = self.queue.lock().cancel(ticket, memory_bytes);
-                // A cancelled wait leaves the queue at once, unless it has changes to hide.
-                self.release_waiters();
-                return outcome.map_or_else(|| Err(unresolved(&interrupt.message)), answer);
-            }
+            let deadline = queued.awaits_standbys.then(|| backend.wake_by(None)).flatten();
+            backend.showing(queued.event(), || backend.latch().wait(deadline));
         }
+    }
+
+    /// Returns `None` while the wait goes on. The backend's latch is set when that may have changed.
+    pub(crate) fn outcome(&self, queued: Queued, backend: &Backend) -> Option<Result<()>> {
+        if let Some(outcome) = self.queue.lock().outcome(queued.ticket) {
+            return Some(answer(outcome));
+        }
+        // A wait for the local flush alone cannot be cancelled: the flush will come, and the commit
+        // with it.
+        let interrupt = queued.awaits_standbys.then(|| backend.check())?.err()?;
+        Some(self.give_up(queued, &interrupt))
+    }
+
+    fn give_up(&self, queued: Queued, interrupt: &Error) -> Result<()> {
+        self.wal.wait_for_flush(queued.end)?;
+        let outcome = self.queue.lock().cancel(queued.ticket, queued.memory_bytes);
+        // A cancelled wait leaves the queue at once, unless it has changes to hide.
+        self.release_waiters();
+        outcome.map_or_else(|| Err(unresolved(&interrupt.message)), answer)
     }
 
     /// Makes visible each commit whose level is met, and all before it, and wakes their clients.

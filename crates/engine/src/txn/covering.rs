@@ -7,7 +7,7 @@ use wakeline_catalog::{Index, Table};
 use wakeline_store::Row;
 use wakeline_types::Result;
 use wakeline_types::codec::Decoder;
-use wakeline_value::{Value, key};
+use wakeline_value::{Value, key, set_width};
 
 /// In an index entry, one of these bytes comes before each value.
 pub(super) const PRESENT: u8 = 1;
@@ -34,16 +34,26 @@ impl Covering {
     }
 
     pub fn decode(&self, table: &Table, entry: Row<'_>, values: &mut Vec<Value>) -> Result<()> {
-        values.clear();
-        values.resize_with(table.columns.len(), Value::default);
+        set_width(values, table.columns.len());
+        let is_read = |position: &usize| {
+            self.in_entry.contains(position) || self.in_row_key.contains(position)
+        };
+        for (position, value) in values.iter_mut().enumerate() {
+            if !value.is_null() && !is_read(&position) {
+                value.set_null();
+            }
+        }
         let (mut entry_key, mut row_key) = (Decoder(entry.key), Decoder(entry.value));
         for &position in &self.in_entry {
-            if entry_key.byte()? == PRESENT {
-                values[position] = key::decode_integer(table.columns[position].ty, &mut entry_key)?;
+            let (ty, value) = (table.columns[position].ty, &mut values[position]);
+            match entry_key.byte()? {
+                PRESENT => value.set_int(key::decode_integer(ty, &mut entry_key)?),
+                _ => value.set_null(),
             }
         }
         for &position in &self.in_row_key {
-            values[position] = key::decode_integer(table.columns[position].ty, &mut row_key)?;
+            values[position]
+                .set_int(key::decode_integer(table.columns[position].ty, &mut row_key)?);
         }
         Ok(())
     }

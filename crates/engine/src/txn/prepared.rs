@@ -14,7 +14,7 @@ use wakeline_wal::{Commit, Payload, Prepare, Record};
 
 use super::manager::{PreparedWork, TransactionManager};
 use super::transaction::{Transaction, Work};
-use crate::commit::{CommitRequest, Effect};
+use crate::commit::{CommitRequest, CommitWait, Effect};
 use crate::lock::{HeldLocks, LockMode, Target};
 use crate::log::{LogState, PreparedTransaction};
 use crate::role::wrong_state;
@@ -99,8 +99,9 @@ impl Transaction {
                 permit,
                 level: level.max(SynchronousCommit::Local),
                 effect,
+                wait: CommitWait::Blocking,
             };
-            return manager.commits.commit(request, &self.backend);
+            return manager.commits.commit(request, &self.backend).map(drop);
         }
         appender.append(&Record::RollbackPrepared { xid, time, origin });
         let outcome = manager.commits.await_log(appender, level, &self.backend);
@@ -195,7 +196,7 @@ impl TransactionManager {
             locks.write_unclaimed_in(&self.locks, space, staged);
         }
         while !input.is_empty() {
-            staged.locked.write().put(Key::new(input.bytes()?), Stamp(1), Op::Insert, &[]);
+            staged.locked.write().put(&Key::new(input.bytes()?), Stamp(1), Op::Insert, &[]);
             self.store.spill_if_large(&staged.locked)?;
         }
         Ok(locks)

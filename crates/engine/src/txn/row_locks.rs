@@ -95,7 +95,7 @@ impl Transaction {
         if obstacle.is_some() || work.staged.locked.read().holds(&entry)? {
             return Ok(obstacle);
         }
-        work.staged.locked.write().put(entry, work.next_stamp, Op::Insert, &[]);
+        work.staged.locked.write().put(&entry, work.next_stamp, Op::Insert, &[]);
         drop(stripe);
         work.next_stamp.0 += 1;
         self.manager.store.spill_if_large(&work.staged.locked).map(|()| None)

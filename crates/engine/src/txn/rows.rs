@@ -12,7 +12,7 @@ use wakeline_wal::Change;
 
 use super::changes::CHUNK_BYTES;
 use super::cursor::{RowId, encode_key, space_of};
-use super::transaction::{Transaction, Turn, Work};
+use super::transaction::{Transaction, Turn, Work, changes_between_vacancy_searches};
 use crate::lock::{Rivals, RowQueue, RowStrength};
 use crate::staged::writes_of;
 
@@ -252,18 +252,22 @@ impl Transaction {
     ) -> Result<Option<Obstacle>> {
         let work = &mut *self.work.borrow_mut();
         work.locks.write_in(&self.manager.locks, space, &work.staged);
-        for write in writes_of(self.database, change).into_iter().flatten() {
+        for write in writes_of(self.database, change).iter().flatten() {
             let replaces = read.filter(|_| write.op != Op::Insert).map(|id| id.commit);
             let rivals = match write.op {
                 Op::Insert => Rivals::Writers,
                 Op::Update => Rivals::Of(RowStrength::NoKeyUpdate),
                 _ => Rivals::Of(RowStrength::Update),
             };
+            if replaces.is_none() && work.next_stamp.0 >= work.next_vacancy_search.0 {
+                work.vacancy = self.manager.store.vacancy_from(&write.key)?;
+                work.next_vacancy_search.0 = work.next_stamp.0 + changes_between_vacancy_searches();
+            }
             let _stripe = self.await_key(work, space, &write.key, rivals)?;
             if let Some(obstacle) = self.obstacle_to(work, &write.key, replaces)? {
                 return Ok(Some(obstacle));
             }
-            work.staged.writes.write().put(write.key, work.next_stamp, write.op, write.value);
+            work.staged.writes.write().put(&write.key, work.next_stamp, write.op, write.value);
         }
         self.log_staged(work, change).map(|()| None)
     }
@@ -314,6 +318,13 @@ impl Transaction {
         replaces: Option<CommitNo>,
     ) -> Result<Option<Obstacle>> {
         let writes = &work.staged.writes;
+        let is_vacant = |vacancy| self.manager.store.is_vacant(vacancy, key);
+        if replaces.is_none()
+            && work.vacancy.as_ref().is_some_and(is_vacant)
+            && !writes.read().has_written(key, work.next_stamp)?
+        {
+            return Ok(None);
+        }
         let own = (writes, work.next_stamp);
         Ok(match (replaces, self.manager.store.last_write(key, own)?) {
             // Its snapshot would have two rows under one key, and index entries for both.

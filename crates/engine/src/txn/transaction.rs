@@ -9,15 +9,16 @@ use std::time::Duration;
 use wakeline_catalog::{Object, View};
 use wakeline_conflict::Snapshot;
 use wakeline_settings::{Isolation, SynchronousCommit};
-use wakeline_store::Stamp;
+use wakeline_store::{Stamp, Vacancy};
 use wakeline_types::{Backend, CommitNo, Error, Oid, Pid, Result, SqlState, Timestamp, Xid, world};
 use wakeline_wal::{Commit, Record};
 
 use super::changes::{EncodedChanges, Label, Mark};
 use super::loaded_index::LoadedIndex;
 use super::manager::TransactionManager;
-use crate::commit::{CommitRequest, Effect};
+use crate::commit::{CommitRequest, CommitWait, Effect};
 use crate::lock::{HeldLocks, LockMode, Target, WaitPolicy};
+use crate::pending_commit::PendingCommit;
 use crate::role::{WritePermit, no_longer_primary};
 use crate::staged::Staged;
 use crate::statistics::Tally;
@@ -73,6 +74,14 @@ pub(super) struct Work {
     pub xid: Option<Xid>,
     pub next_stamp: Stamp,
     pub changes: EncodedChanges,
+    /// Where inserts need not look for a committed row, and when to search for such a place again.
+    pub vacancy: Option<Vacancy>,
+    pub next_vacancy_search: Stamp,
+}
+
+/// A search for a [`Vacancy`] costs as much as a few inserts, and only a long load gains by it.
+pub(super) fn changes_between_vacancy_searches() -> u64 {
+    world::threshold(128) as u64
 }
 
 impl Work {
@@ -83,6 +92,8 @@ impl Work {
             xid: None,
             next_stamp: Stamp(1),
             changes: EncodedChanges::default(),
+            vacancy: None,
+            next_vacancy_search: Stamp(changes_between_vacancy_searches()),
         }
     }
 }
@@ -467,20 +478,40 @@ impl Transaction {
 
     /// Returns once the commit is as durable as `level` asks, and visible.
     pub fn commit(self, level: SynchronousCommit) -> Result<()> {
+        self.commit_with(level, CommitWait::Blocking).map(drop)
+    }
+
+    /// Like [`commit`](Self::commit), but `wait` may leave the wait to the caller.
+    pub fn commit_with(
+        self,
+        level: SynchronousCommit,
+        wait: CommitWait,
+    ) -> Result<Option<PendingCommit>> {
         let removed = |(id, object): (Oid, Option<&Object>)| object.is_none().then_some(id);
         let dropped = self.work.borrow().staged.draft.outcome().filter_map(removed).collect();
-        self.log_commit(level)?;
+        // The caller goes on to read the catalog, and must then see its own changes to it.
+        let changes_catalog = !self.work.borrow().staged.draft.is_empty();
+        let pending =
+            self.log_commit(level, if changes_catalog { CommitWait::Blocking } else { wait })?;
         let tally = &mut *self.tally.borrow_mut();
         tally.has_committed = true;
         tally.dropped = dropped;
-        Ok(())
+        Ok(pending)
     }
 
-    fn log_commit(&self, level: SynchronousCommit) -> Result<()> {
+    fn log_commit(
+        &self,
+        level: SynchronousCommit,
+        wait: CommitWait,
+    ) -> Result<Option<PendingCommit>> {
         self.release_snapshot();
         let effect = self.work.borrow().changes.effect();
         let Some(xid) = self.assigned_xid() else {
-            return if effect == Effect::Nothing { Ok(()) } else { self.await_log(level) };
+            return if effect == Effect::Nothing {
+                Ok(None)
+            } else {
+                self.await_log(level).map(|()| None)
+            };
         };
         let permit = self.permit()?;
         let load = || self.work.borrow().staged.load();
@@ -498,8 +529,10 @@ impl Transaction {
         };
         let changes = &changes.pending;
         let request =
-            CommitRequest { commit, changes, staged: &staged, locks, permit, level, effect };
-        self.manager.commits.commit(request, &self.backend)
+            CommitRequest { commit, changes, staged: &staged, locks, permit, level, effect, wait };
+        let commits = &self.manager.commits;
+        let queued = commits.commit(request, &self.backend)?;
+        Ok(queued.map(|queued| PendingCommit::new(commits.clone(), queued, self.backend.clone())))
     }
 
     /// Waits as a commit would for all the log so far, and adds nothing to it.

@@ -16,7 +16,7 @@ mod tree;
 
 use std::cell::RefCell;
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::{Value, check_value_size};
@@ -61,11 +61,11 @@ fn too_complex() -> Error {
     invalid("regular expression is too complex")
 }
 
-fn compile(pattern: &Value, flags: &str, call: &Call) -> Result<Rc<Automaton>> {
+fn compile(pattern: &Value, flags: &str, call: &Call) -> Result<Arc<Automaton>> {
     struct Cached {
         pattern: Value,
         options: Options,
-        automaton: Rc<Automaton>,
+        automaton: Arc<Automaton>,
     }
     thread_local! {
         static CACHE: RefCell<Vec<Cached>> = const { RefCell::new(Vec::new()) };
@@ -88,7 +88,7 @@ fn compile(pattern: &Value, flags: &str, call: &Call) -> Result<Rc<Automaton>> {
         if pattern.as_text()?.len() > PATTERN_BYTES_MAX {
             return Err(too_complex());
         }
-        let automaton = Rc::new(Automaton::new(syntax::parse(pattern.as_text()?, options)?)?);
+        let automaton = Arc::new(Automaton::new(syntax::parse(pattern.as_text()?, options)?)?);
         cache.insert(0, Cached { pattern: pattern.clone(), options, automaton: automaton.clone() });
         cache.truncate(CACHED_MAX);
         Ok(automaton)

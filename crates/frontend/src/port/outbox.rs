@@ -42,6 +42,11 @@ impl Outbox {
         }
     }
 
+    /// Drops the messages that were queued after the backlog was `length` bytes.
+    pub(super) fn cut_back(&mut self, length: usize) {
+        self.whole = self.sent + length;
+    }
+
     /// Answers an SSLRequest or a GSSENCRequest. The answer is a single byte, and not a message.
     pub fn answer_encryption(&mut self, agreed: bool) {
         self.buffer.push(if agreed { b'S' } else { b'N' });

@@ -11,6 +11,7 @@ use wakeline_catalog::{Privileges, Table};
 use wakeline_engine::LockMode;
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::{plain_integer, set_width};
 
 use self::input::Input;
 use self::options::Options;
@@ -21,7 +22,7 @@ use crate::bind;
 use crate::command::{self, Outcome, with_snapshot};
 use crate::context::Context;
 use crate::execute::{self, Row, Rows};
-use crate::output::{CopyLink, ResultColumn};
+use crate::output::{CopyLink, Format, ResultColumn};
 use crate::plan::{Plan, Planner, Scan, Select};
 
 /// The limit on one row of input. The largest storable row fits, even in hexadecimal.
@@ -139,16 +140,22 @@ fn copy_in(
     let mut given = Row::new();
     let mut row = Row::new();
     let mut count = 0;
-    let field_encoding = reader.field_encoding();
+    let (format, field_encoding) = (options.format(), reader.field_encoding());
     let mut faulty_column = None;
     let mut load_all = || {
         reader.begin()?;
         while reader.next()? {
             context.backend.check()?;
-            given.clear();
-            for (bytes, column) in reader.fields().zip(&columns) {
-                let value = context.read_value(column.ty, options.format(), field_encoding, bytes);
-                given.push(value.inspect_err(|_| faulty_column = Some(&column.name))?);
+            set_width(&mut given, columns.len());
+            for ((bytes, column), value) in reader.fields().zip(&columns).zip(&mut given) {
+                let text = bytes.filter(|_| format == Format::Text);
+                match text.and_then(|text| plain_integer(column.ty, text)) {
+                    Some(integer) => value.set_int(integer),
+                    None => {
+                        let read = context.read_value(column.ty, format, field_encoding, bytes);
+                        *value = read.inspect_err(|_| faulty_column = Some(&column.name))?;
+                    }
+                }
             }
             match is_as_given {
                 true => std::mem::swap(&mut given, &mut row),

@@ -1,11 +1,10 @@
 //! `UNION ALL`, `INTERSECT` and `EXCEPT`.
 
-use foldhash::HashMap;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::spill::{Batches, ENTRY_BYTES};
-use super::{Operator, Row, Rows, encode_hash_key};
+use super::spill::{Batches, Hash, KeyTable};
+use super::{Operator, Row, Rows};
 use crate::context::Context;
 
 pub struct Append {
@@ -31,8 +30,9 @@ pub struct SetOp {
     right: Option<Rows>,
     keeps_common: bool,
     all: bool,
-    counts: HashMap<Box<[u8]>, u64>,
-    hash_key: Vec<u8>,
+    counts: Vec<u64>,
+    /// The rows that `counts` counts.
+    counted: KeyTable,
     batches: Batches,
 }
 
@@ -49,8 +49,8 @@ impl SetOp {
             right: Some(right),
             keeps_common,
             all,
-            counts: HashMap::default(),
-            hash_key: Vec::new(),
+            counts: Vec::new(),
+            counted: KeyTable::default(),
             batches: Batches::new(context),
         }
     }
@@ -76,40 +76,43 @@ impl Operator for SetOp {
         loop {
             let Some(side) = self.read(context, row)? else {
                 self.counts.clear();
+                self.counted = KeyTable::default();
                 if self.batches.advance()? {
                     continue;
                 }
                 return Ok(false);
             };
-            encode_hash_key(row, &mut self.hash_key);
-            let is_common = match self.counts.get_mut(&self.hash_key[..]) {
-                Some(count) if side == Side::Right => {
-                    *count += 1;
-                    true
-                }
-                Some(0) => false,
-                // Without `ALL`, the count is left so that later duplicates of this row are dropped.
-                Some(count) => {
-                    if self.all {
-                        *count -= 1;
-                    } else if self.keeps_common {
-                        *count = 0;
+            let hash = Hash::of(row);
+            let is_common =
+                match self.counted.find(hash, row).map(|number| &mut self.counts[number]) {
+                    Some(count) if side == Side::Right => {
+                        *count += 1;
+                        true
                     }
-                    true
-                }
-                None if self.batches.is_full() => {
-                    row.push(Value::Bool(side == Side::Right));
-                    self.batches.put_off(&self.hash_key, row)?;
-                    continue;
-                }
-                None => {
-                    if side == Side::Right || !self.all && !self.keeps_common {
-                        self.counts.insert(self.hash_key[..].into(), 1);
-                        self.batches.spend(context, ENTRY_BYTES + self.hash_key.len())?;
+                    Some(0) => false,
+                    // Without `ALL`, the count is left so that later duplicates of this row are dropped.
+                    Some(count) => {
+                        if self.all {
+                            *count -= 1;
+                        } else if self.keeps_common {
+                            *count = 0;
+                        }
+                        true
                     }
-                    false
-                }
-            };
+                    None if self.batches.is_full() => {
+                        row.push(Value::Bool(side == Side::Right));
+                        self.batches.put_off(hash, row)?;
+                        continue;
+                    }
+                    None => {
+                        if side == Side::Right || !self.all && !self.keeps_common {
+                            self.counted.insert(hash, row);
+                            self.counts.push(1);
+                            self.batches.spend(context, KeyTable::entry_bytes(row))?;
+                        }
+                        false
+                    }
+                };
             if side == Side::Left && is_common == self.keeps_common {
                 return Ok(true);
             }

@@ -1,19 +1,17 @@
 //! `DISTINCT`, by hashing.
 
-use foldhash::HashSet;
 use wakeline_types::Result;
 
-use super::spill::{Batches, ENTRY_BYTES};
+use super::spill::{Batches, Hash, KeyTable};
 use super::stream::Runs;
-use super::{Operator, Row, Rows, encode_hash_key};
+use super::{Operator, Row, Rows};
 use crate::context::Context;
 
 /// Works through one run of its sorted input at a time, so the order holds even if rows are put off.
 pub struct Distinct {
     input: Runs,
     batches: Batches,
-    seen: HashSet<Box<[u8]>>,
-    hash_key: Vec<u8>,
+    seen: KeyTable,
 }
 
 impl Distinct {
@@ -21,8 +19,7 @@ impl Distinct {
         Distinct {
             input: Runs::new(input, sorted_by),
             batches: Batches::new(context),
-            seen: HashSet::default(),
-            hash_key: Vec::new(),
+            seen: KeyTable::default(),
         }
     }
 }
@@ -35,24 +32,22 @@ impl Operator for Distinct {
                 None => self.input.next(context, row)?,
             };
             if !has_row {
-                // Clearing takes time in proportion to the capacity, which one long run may have raised.
-                self.seen.shrink_to_fit();
-                self.seen.clear();
+                self.seen = KeyTable::default();
                 if !self.batches.advance()? && !self.input.advance() {
                     return Ok(false);
                 }
                 continue;
             }
-            encode_hash_key(row, &mut self.hash_key);
-            if self.seen.contains(&self.hash_key[..]) {
+            let hash = Hash::of(row);
+            if self.seen.find(hash, row).is_some() {
                 continue;
             }
             if self.batches.is_full() {
-                self.batches.put_off(&self.hash_key, row)?;
+                self.batches.put_off(hash, row)?;
                 continue;
             }
-            self.seen.insert(self.hash_key[..].into());
-            return self.batches.spend(context, ENTRY_BYTES + self.hash_key.len()).map(|()| true);
+            self.seen.insert(hash, row);
+            return self.batches.spend(context, KeyTable::entry_bytes(row)).map(|()| true);
         }
     }
 }

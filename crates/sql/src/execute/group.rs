@@ -3,15 +3,18 @@
 //! The inputs of an aggregate that is ordered, is distinct or keeps them are sorted by group instead. Such
 //! an aggregate is then computed for one group at a time, as the groups are returned.
 
-use foldhash::HashMap;
 use wakeline_expr::{Accumulator, Expr};
 use wakeline_types::Result;
 use wakeline_value::{Value, check_value_size};
 
-use super::spill::{Batches, ENTRY_BYTES, Sorter, row_bytes};
-use super::{Operator, Row, Rows, agree, encode_hash_key};
+use super::spill::{Batches, Budget, Hash, KeyTable, Sorter};
+use super::{Operator, Row, Rows, agree};
 use crate::context::Context;
 use crate::plan::{AggregateCall, SortKey};
+
+/// The most inputs of a `DISTINCT` aggregate that are remembered. A larger table would miss the CPU's
+/// cache, and then saves little over sorting the repeats.
+const REMEMBERED_INPUTS_MAX: usize = 1 << 16;
 
 /// Returns a row for each group. With no keys there is one group.
 pub struct Groups {
@@ -33,7 +36,39 @@ struct Gathered {
     sorted: Vec<Option<SortedInputs>>,
 }
 
-/// Each row holds the number of a group, the values of `ORDER BY`, and the arguments.
+/// Collects an aggregate's inputs. Each row holds the number of a group, the values of `ORDER BY`, and
+/// the arguments.
+struct UnsortedInputs {
+    sorter: Sorter,
+    /// For a `DISTINCT` aggregate, the first rows that came, so that their repeats need not be sorted.
+    remembered: KeyTable,
+    /// `None` if no more rows are to be remembered.
+    budget: Option<Budget>,
+}
+
+impl UnsortedInputs {
+    fn push(&mut self, context: &Context, row: &[Value]) -> Result<()> {
+        match &mut self.budget {
+            Some(_) if !self.remembered.insert_if_new(row) => return Ok(()),
+            Some(budget) => {
+                let fits = budget.spend(context, KeyTable::entry_bytes(row));
+                if !fits || self.remembered.len() == REMEMBERED_INPUTS_MAX {
+                    self.remembered = KeyTable::default();
+                    self.budget = None;
+                }
+            }
+            None => {}
+        }
+        self.sorter.push(context, row)
+    }
+
+    fn sort(self, context: &mut Context) -> Result<SortedInputs> {
+        let mut rows = self.sorter.finish(context)?;
+        let mut first = Row::new();
+        Ok(SortedInputs { next: rows.next(context, &mut first)?.then_some(first), rows })
+    }
+}
+
 struct SortedInputs {
     rows: Rows,
     next: Option<Row>,
@@ -49,7 +84,7 @@ impl Groups {
         Groups { input, keys, aggregates, batches: Batches::new(context), gathered: None }
     }
 
-    fn sorter_for(&self, context: &Context, call: &AggregateCall) -> Option<Sorter> {
+    fn inputs_to_sort(&self, context: &Context, call: &AggregateCall) -> Option<UnsortedInputs> {
         let has_groups = !self.keys.is_empty();
         if call.order.is_empty() && !call.distinct && !(has_groups && call.function.body.grows()) {
             return None;
@@ -61,11 +96,16 @@ impl Groups {
                 (1 + call.order.len()..).take(call.arguments.len()).map(SortKey::ascending),
             );
         }
-        Some(Sorter::new(context, keys))
+        Some(UnsortedInputs {
+            sorter: Sorter::new(context, keys),
+            remembered: KeyTable::default(),
+            budget: call.distinct.then(|| Budget::new(context)),
+        })
     }
 
     /// Reads the next row of the batch, and its keys. A row that was put off has brought its keys along,
     /// since a volatile key must not be computed twice.
+    #[inline]
     fn read(&mut self, context: &mut Context, row: &mut Row, keys: &mut Row) -> Result<bool> {
         if let Some(rows) = self.batches.put_off_rows() {
             let has_row = rows.next(context, row)?;
@@ -80,61 +120,56 @@ impl Groups {
     }
 
     fn gather(&mut self, context: &mut Context) -> Result<Gathered> {
-        let mut sorters: Vec<_> =
-            self.aggregates.iter().map(|it| self.sorter_for(context, it)).collect();
+        let mut unsorted: Vec<_> =
+            self.aggregates.iter().map(|it| self.inputs_to_sort(context, it)).collect();
         let fresh: Vec<_> =
             self.aggregates.iter().map(|it| Accumulator::new(it.function)).collect();
-        let mut numbers = HashMap::<Box<[u8]>, usize>::default();
-        let mut all_keys = Row::new();
+        let mut groups = KeyTable::default();
         let mut accumulators = if self.keys.is_empty() { fresh.clone() } else { Vec::new() };
-        let (mut row, mut values, mut hash_key) = (Row::new(), Row::new(), Vec::new());
-        while self.read(context, &mut row, &mut values)? {
-            encode_hash_key(&values, &mut hash_key);
-            let group = match numbers.get(&hash_key[..]) {
-                _ if self.keys.is_empty() => 0,
-                Some(group) => *group,
-                None if self.batches.is_full() => {
-                    row.append(&mut values);
-                    self.batches.put_off(&hash_key, &row)?;
-                    continue;
-                }
-                None => {
-                    let bytes = hash_key.len() + row_bytes(&values) + size_of_val(&fresh[..]);
-                    self.batches.spend(context, ENTRY_BYTES + bytes)?;
-                    all_keys.append(&mut values);
-                    accumulators.extend_from_slice(&fresh);
-                    numbers.insert(hash_key[..].into(), numbers.len());
-                    numbers.len() - 1
+        let (mut row, mut key, mut values) = (Row::new(), Row::new(), Row::new());
+        while self.read(context, &mut row, &mut key)? {
+            let group = if key.is_empty() {
+                0
+            } else {
+                let hash = Hash::of(&key);
+                match groups.find(hash, &key) {
+                    Some(group) => group,
+                    None if self.batches.is_full() => {
+                        row.append(&mut key);
+                        self.batches.put_off(hash, &row)?;
+                        continue;
+                    }
+                    None => {
+                        let bytes = KeyTable::entry_bytes(&key) + size_of_val(&fresh[..]);
+                        self.batches.spend(context, bytes)?;
+                        accumulators.extend_from_slice(&fresh);
+                        groups.insert(hash, &key)
+                    }
                 }
             };
-            let states = accumulators[group * fresh.len()..].iter_mut().zip(&mut sorters);
-            for (call, (accumulator, sorter)) in self.aggregates.iter().zip(states) {
+            let states = accumulators[group * fresh.len()..].iter_mut().zip(&mut unsorted);
+            for (call, (accumulator, unsorted)) in self.aggregates.iter().zip(states) {
                 if !call.filter.as_ref().map_or(Ok(true), |filter| filter.holds(&row, context))? {
                     continue;
                 }
-                Expr::eval_all(&call.arguments, &row, context, &mut values)?;
-                let Some(sorter) = sorter else {
-                    add(call, accumulator, &values)?;
+                let Some(unsorted) = unsorted else {
+                    let arguments = Expr::borrow_all(&call.arguments, &row, context, &mut values)?;
+                    add(call, accumulator, arguments)?;
                     continue;
                 };
+                Expr::eval_all(&call.arguments, &row, context, &mut values)?;
                 values.insert(0, Value::Int(group as i64));
                 for (key, place) in call.order.iter().zip(1..) {
                     values.insert(place, key.by.eval(&row, context)?);
                 }
-                sorter.push(context, &values)?;
+                unsorted.push(context, &values)?;
             }
         }
-        let open = |sorter: Sorter, context: &mut Context| {
-            let mut rows = sorter.finish(context)?;
-            let mut first = Row::new();
-            Ok(SortedInputs { next: rows.next(context, &mut first)?.then_some(first), rows })
-        };
-        let sorted =
-            sorters.into_iter().map(|it| it.map(|sorter| open(sorter, context)).transpose());
+        let sorted = unsorted.into_iter().map(|it| it.map(|it| it.sort(context)).transpose());
         Ok(Gathered {
-            groups: if self.keys.is_empty() { 1 } else { numbers.len() },
+            groups: if self.keys.is_empty() { 1 } else { groups.len() },
             returned: 0,
-            keys: all_keys.into_iter(),
+            keys: groups.into_values().into_iter(),
             accumulators: accumulators.into_iter(),
             sorted: sorted.collect::<Result<_>>()?,
         })

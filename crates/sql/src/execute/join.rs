@@ -3,10 +3,10 @@
 
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::Result;
-use wakeline_value::Value;
+use wakeline_value::{Value, set_width};
 
 use super::spill::{Hash, HashTable, HashTableBuilder, Probe};
-use super::{Operator, Row, Rows, fold_all, start};
+use super::{Operator, Row, Rows, fold_all, set_first, start};
 use crate::context::Context;
 use crate::plan::{Hashing, Join, Lookup, Plan, Search};
 
@@ -65,9 +65,19 @@ impl Operator for Joined {
 }
 
 fn combine(outer_row: &[Value], inner_row: &[Value], row: &mut Row) {
-    row.clear();
-    row.extend_from_slice(outer_row);
-    row.extend_from_slice(inner_row);
+    set_width(row, outer_row.len() + inner_row.len());
+    set_first(row, outer_row);
+    set_first(&mut row[outer_row.len()..], inner_row);
+}
+
+#[inline(never)]
+fn run_lookup(context: &mut Context, lookup: &mut Lookup, outer_row: &[Value]) -> Result<Rows> {
+    let Lookup { plan, correlation, runs_max: runs_left } = lookup;
+    *runs_left -= 1;
+    let mut values = Row::new();
+    Expr::eval_all(&correlation.values, outer_row, context, &mut values)?;
+    correlation.bindings.set(values);
+    start(context, plan.clone())
 }
 
 /// Finds the inner rows that match an outer row.
@@ -81,7 +91,6 @@ pub struct Matcher {
     /// In a full join, whether each row of the table has had a match.
     matched: Vec<bool>,
     scratch: Row,
-    hash_key: Vec<u8>,
 }
 
 impl Matcher {
@@ -94,7 +103,6 @@ impl Matcher {
             probe: Probe::default(),
             matched: Vec::new(),
             scratch: Row::new(),
-            hash_key: Vec::new(),
         })
     }
 
@@ -104,14 +112,16 @@ impl Matcher {
         if self.search.lookup.is_none() {
             self.build(context)?;
         }
-        let rows = self.table.as_ref().and_then(HashTable::rows_in_memory);
-        let Some((hashing, rows)) = self.search.hashing.as_ref().zip(rows) else {
+        let table = self.table.as_ref().filter(|table| table.is_in_memory());
+        let Some((hashing, table)) = self.search.hashing.as_ref().zip(table) else {
             return Ok(Vec::new());
         };
-        let rows: Vec<_> = rows.collect();
         let among = |(outer, inner): (&Expr, &Expr)| {
-            let values = rows.iter().map(|row| inner.eval(row, context));
-            let mut values: Row = values.collect::<Result<_>>()?;
+            let (mut probe, mut row, mut values) = (Probe::default(), Row::new(), Row::new());
+            table.seek(&mut probe, None);
+            while table.next(&mut probe, 0, &mut row)?.is_some() {
+                values.push(inner.eval(&row, context)?);
+            }
             values.sort_by(Value::compare);
             values.dedup_by(|a, b| a.compare(b).is_eq());
             Ok(Expr::boolean(ExprKind::In(outer.clone().into(), values)))
@@ -119,32 +129,28 @@ impl Matcher {
         hashing.outer_keys.iter().zip(&hashing.inner_keys).map(among).collect()
     }
 
+    #[inline]
     pub fn seek(&mut self, context: &mut Context, outer_row: &[Value]) -> Result<()> {
         self.run = None;
-        if let Some(Lookup { plan, correlation, runs_max: runs_left @ 1.. }) =
-            &mut self.search.lookup
-        {
-            *runs_left -= 1;
-            let mut values = Row::new();
-            Expr::eval_all(&correlation.values, outer_row, context, &mut values)?;
-            correlation.bindings.set(values);
-            self.run = Some(start(context, plan.clone())?);
+        if let Some(lookup) = self.search.lookup.as_mut().filter(|it| it.runs_max > 0) {
+            self.run = Some(run_lookup(context, lookup, outer_row)?);
             return Ok(());
         }
-        self.build(context)?;
+        if self.table.is_none() {
+            self.build(context)?;
+        }
         if let Some((hashing, table)) = self.search.hashing.as_ref().zip(self.table.as_ref()) {
-            Expr::eval_all(&hashing.outer_keys, outer_row, context, &mut self.scratch)?;
-            match self.scratch.iter().any(Value::is_null) {
+            let key = Expr::borrow_all(&hashing.outer_keys, outer_row, context, &mut self.scratch)?;
+            match key.iter().any(Value::is_null) {
                 true => self.probe.end(),
-                false => {
-                    table.seek(&mut self.probe, Some(Hash::of(&self.scratch, &mut self.hash_key)))
-                }
+                false => table.seek(&mut self.probe, Some(Hash::of(key))),
             }
         }
         Ok(())
     }
 
     /// Puts in `row` the next joined row for the outer row last passed to `seek`.
+    #[inline]
     pub fn next_match(
         &mut self,
         context: &mut Context,
@@ -163,10 +169,10 @@ impl Matcher {
             }
         }
         while let Some(table) = &self.table
-            && let Some((number, inner_row)) = table.next(&mut self.probe)?
+            && let Some(number) = table.next(&mut self.probe, outer_row.len(), row)?
         {
             context.backend.check()?;
-            combine(outer_row, inner_row, row);
+            set_first(row, outer_row);
             if holds(row, context)? {
                 if let Some(matched) = self.matched.get_mut(number) {
                     *matched = true;
@@ -188,11 +194,11 @@ impl Matcher {
 
     fn next_unmatched(&mut self, context: &Context, nulls: &Row, row: &mut Row) -> Result<bool> {
         while let Some(table) = &self.table
-            && let Some((number, inner_row)) = table.next(&mut self.probe)?
+            && let Some(number) = table.next(&mut self.probe, nulls.len(), row)?
         {
             context.backend.check()?;
             if !self.matched[number] {
-                combine(nulls, inner_row, row);
+                set_first(row, nulls);
                 return Ok(true);
             }
         }
@@ -209,10 +215,10 @@ impl Matcher {
         let mut builder = HashTableBuilder::new(context);
         let mut row = Row::new();
         while rows.next(context, &mut row)? {
-            Expr::eval_all(inner_keys, &row, context, &mut self.scratch)?;
+            let key = Expr::borrow_all(inner_keys, &row, context, &mut self.scratch)?;
             // A null key matches nothing.
-            if self.search.keeps_inner || !self.scratch.iter().any(Value::is_null) {
-                builder.add(context, Hash::of(&self.scratch, &mut self.hash_key), &row)?;
+            if self.search.keeps_inner || !key.iter().any(Value::is_null) {
+                builder.add(context, Hash::of(key), &row)?;
             }
         }
         drop(rows);

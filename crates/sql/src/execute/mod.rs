@@ -11,6 +11,7 @@ mod combine;
 mod distinct;
 mod group;
 mod join;
+mod keys;
 mod lock;
 mod measure;
 mod scan;
@@ -27,7 +28,7 @@ use std::rc::Rc;
 
 use wakeline_expr::Expr;
 use wakeline_types::{Error, Oid, Result, SqlState};
-use wakeline_value::{Value, key};
+use wakeline_value::Value;
 
 pub use self::change::start_change;
 pub use self::scan::TableScan;
@@ -87,7 +88,7 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             Box::new(stream::Unique { input: start(context, *input)?, places, previous: None })
         }
         Plan::Filter(input, mut condition) => {
-            condition.fold(context)?;
+            fold_all(context, std::slice::from_mut(&mut condition))?;
             Box::new(stream::Filter { input: start(context, *input)?, condition })
         }
         Plan::Project(input, mut outputs) => {
@@ -123,8 +124,9 @@ fn start_both(context: &mut Context, [left, right]: [Plan; 2]) -> Result<[Rows; 
     Ok([start(context, left)?, start(context, right)?])
 }
 
+/// Makes expressions quicker to evaluate for each of many rows.
 fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
-    exprs.iter_mut().try_for_each(|expr| expr.fold(context))
+    exprs.iter_mut().try_for_each(|expr| expr.fold(context).map(|()| expr.search_alternatives()))
 }
 
 fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
@@ -145,13 +147,14 @@ fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
     }
 }
 
-/// Encodes `values` into `hash_key`. Rows that are not distinct from each other get the same key.
-fn encode_hash_key(values: &[Value], hash_key: &mut Vec<u8>) {
-    hash_key.clear();
-    values.iter().for_each(|value| key::encode_nullable(value, hash_key));
+/// Makes the first values of `row` copies of `values`.
+#[inline]
+fn set_first(row: &mut [Value], values: &[Value]) {
+    row.iter_mut().zip(values).for_each(|(place, value)| place.set(value));
 }
 
 /// Whether two lists of values are not distinct from each other.
+#[inline]
 fn agree(a: &[Value], b: &[Value]) -> bool {
     a.iter().zip(b).all(|(a, b)| a.compare(b).is_eq())
 }

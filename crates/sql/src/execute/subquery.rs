@@ -2,7 +2,7 @@
 //!
 //! A subquery that reads the current row runs once for each row, and stops as soon as its result is
 //! known. Any other subquery runs when it is first needed, and its result is cached. A subquery that only
-//! tests for membership can instead be answered from a [`KeySet`].
+//! tests for membership can instead be answered from a [`KeySet`](crate::plan::KeySet).
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -12,21 +12,16 @@ use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Value;
 use wakeline_value::array::Array;
 
-use super::spill::{Hash, HashTable, HashTableBuilder, Probe, RowBuffer};
-use super::{Row, agree, start};
+use super::keys::Keys;
+use super::spill::RowBuffer;
+use super::{Row, start};
 use crate::context::Context;
-use crate::plan::{KeySet, Subquery, SubqueryKind};
+use crate::plan::{Subquery, SubqueryKind};
 
 pub enum CachedResult {
     Value(Value),
     Rows(RefCell<RowBuffer>),
     Keys(Keys),
-}
-
-/// The rows of a [`KeySet`].
-pub struct Keys {
-    table: HashTable,
-    has_null: bool,
 }
 
 pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) -> Result<Value> {
@@ -49,7 +44,7 @@ pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) ->
         (CachedResult::Keys(keys), kind, Some(set)) => {
             let mut sought = Row::new();
             // The operands are not computed for an empty set, just as they would not be for no row.
-            if keys.table.len() > 0 {
+            if !keys.is_empty() {
                 Expr::eval_all(&set.sought, operands, context, &mut sought)?;
             }
             let found = keys.contain(&sought)?;
@@ -62,14 +57,14 @@ pub fn answer(context: &mut Context, subquery: &Subquery, operands: &[Value]) ->
     }
 }
 
-/// The values in one column of a subquery's [`KeySet`], unless they are too many for memory.
+/// The values in one column of a subquery's key set, unless they are too many for memory.
 pub fn key_values(
     context: &mut Context,
     subquery: &Subquery,
     column: usize,
 ) -> Result<Option<Row>> {
     let CachedResult::Keys(keys) = &*cached(context, subquery)? else { return Ok(None) };
-    Ok(keys.table.rows_in_memory().map(|rows| rows.map(|row| row[column].clone()).collect()))
+    Ok(keys.values_in_memory(column))
 }
 
 /// Counts a run of a correlated subquery. Returns whether its key set is there already, or would by now
@@ -91,59 +86,6 @@ fn cached(context: &mut Context, subquery: &Subquery) -> Result<Rc<CachedResult>
     };
     subquery.cached.replace(Some((version, result.clone())));
     Ok(result)
-}
-
-impl Keys {
-    fn collect(context: &mut Context, set: &KeySet) -> Result<Keys> {
-        let mut rows = start(context, set.plan.clone())?;
-        let mut builder = HashTableBuilder::new(context);
-        let mut has_null = false;
-        let (mut row, mut hash_key) = (Row::new(), Vec::new());
-        while rows.next(context, &mut row)? {
-            has_null |= row.iter().any(Value::is_null);
-            let hash = Hash::of(&row, &mut hash_key);
-            if !builder.last_with(hash).is_some_and(|last| agree(last, &row)) {
-                builder.add(context, hash, &row)?;
-            }
-        }
-        drop(rows);
-        Ok(Keys { table: builder.finish(context)?, has_null })
-    }
-
-    fn contain(&self, sought: &[Value]) -> Result<bool> {
-        if sought.iter().any(Value::is_null) {
-            return Ok(false);
-        }
-        let mut probe = Probe::default();
-        self.table.seek(&mut probe, Some(Hash::of(sought, &mut Vec::new())));
-        while let Some((_, row)) = self.table.next(&mut probe)? {
-            if agree(row, sought) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    /// Whether some row differs from `sought` only where one of the two is null.
-    fn may_contain(&self, context: &Context, sought: &[Value]) -> Result<bool> {
-        let has_null = self.has_null || sought.iter().any(Value::is_null);
-        if !has_null || sought.len() == 1 {
-            return Ok(has_null);
-        }
-        let mut probe = Probe::default();
-        self.table.seek(&mut probe, None);
-        while let Some((_, row)) = self.table.next(&mut probe)? {
-            context.backend.check()?;
-            if row
-                .iter()
-                .zip(sought)
-                .all(|(a, b)| a.is_null() || b.is_null() || a.compare(b).is_eq())
-            {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
 }
 
 fn compute(context: &mut Context, subquery: &Subquery, compared: &[Value]) -> Result<Value> {

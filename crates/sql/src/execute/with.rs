@@ -1,13 +1,12 @@
 //! Executing `WITH` queries.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
 
-use super::spill::{Budget, ENTRY_BYTES, RowBuffer, row_bytes};
-use super::{Operator, Row, Rows, encode_hash_key, start, start_change};
+use super::spill::{Budget, KeyTable, RowBuffer, row_bytes};
+use super::{Operator, Row, Rows, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
 
@@ -109,7 +108,7 @@ pub struct RecursiveUnion {
     working: Rc<WorkingTable>,
     /// The rows of the current iteration, and their size in bytes.
     latest: (Vec<Row>, usize),
-    seen: Option<HashSet<Box<[u8]>>>,
+    seen: Option<KeyTable>,
     budget: Budget,
 }
 
@@ -118,17 +117,14 @@ impl RecursiveUnion {
         let Recursion { first, step, working, all } = recursion;
         let current = start(context, first)?;
         let budget = Budget::new(context);
-        let seen = (!all).then(HashSet::new);
+        let seen = (!all).then(KeyTable::default);
         Ok(RecursiveUnion { current, step, working, latest: Default::default(), seen, budget })
     }
 
     fn is_new(&mut self, context: &Context, row: &Row) -> Result<bool> {
         let Some(seen) = &mut self.seen else { return Ok(true) };
-        let mut hash_key = Vec::new();
-        encode_hash_key(row, &mut hash_key);
-        let bytes = ENTRY_BYTES + hash_key.len();
-        let is_new = seen.insert(hash_key.into());
-        self.spend(context, if is_new { bytes } else { 0 }).map(|()| is_new)
+        let is_new = seen.insert_if_new(row);
+        self.spend(context, if is_new { KeyTable::entry_bytes(row) } else { 0 }).map(|()| is_new)
     }
 
     /// These rows do not spill, so that a recursion with no end fails before it fills the disk.

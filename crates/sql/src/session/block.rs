@@ -9,11 +9,12 @@
 
 use std::rc::Rc;
 
-use wakeline_engine::{Savepoint, Transaction, TransactionOptions};
+use wakeline_engine::{CommitWait, PendingCommit, Savepoint, Transaction, TransactionOptions};
 use wakeline_settings::{SettingsMark, SynchronousCommit};
 use wakeline_types::{Error, Result, SqlState};
 
 use super::TransactionStatus;
+use crate::Output;
 use crate::ast::{
     DatabaseStatement, Definition, Discard, SessionStatement, Statement, TransactionStatement,
 };
@@ -50,6 +51,9 @@ pub struct Block {
     state: State,
     settings_before: Option<SettingsMark>,
     savepoints: Vec<NamedSavepoint>,
+    /// These two are set only within [`deferring`](Block::deferring).
+    commit_wait: CommitWait,
+    pending_commit: Option<PendingCommit>,
 }
 
 impl Block {
@@ -146,6 +150,22 @@ impl Block {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Runs `work`, which is the last before the client is answered. If it commits, `output` may take
+    /// over the wait for that commit.
+    pub fn deferring<T>(
+        &mut self,
+        output: &mut dyn Output,
+        work: impl FnOnce(&mut Block) -> T,
+    ) -> T {
+        self.commit_wait = output.commit_wait();
+        let outcome = work(self);
+        self.commit_wait = CommitWait::Blocking;
+        if let Some(commit) = self.pending_commit.take() {
+            output.hold_until(commit);
+        }
+        outcome
     }
 
     pub fn end_query(&mut self, context: &mut Context) -> Result<()> {
@@ -301,18 +321,25 @@ impl Block {
         crate::command::refuse_held_temporaries(context)?;
         context.advisory_locks.hand_over(&*context.transaction()?)?;
         let owner = context.current_user();
-        self.finish(context, |transaction, level| transaction.prepare(gid, owner, level))?;
+        self.finish(context, |transaction, level| {
+            transaction.prepare(gid, owner, level).map(|()| None)
+        })?;
         Ok(TAG)
     }
 
     fn commit(&mut self, context: &mut Context) -> Result<()> {
-        self.finish(context, Transaction::commit)
+        // Notifications, the release of advisory locks and a logged duration must all follow the wait.
+        let must_wait = context.listening.mark() > 0
+            || context.advisory_locks.mark() > 0
+            || context.settings.current().log_min_duration_statement.is_some();
+        let wait = if must_wait { CommitWait::Blocking } else { self.commit_wait };
+        self.finish(context, |transaction, level| transaction.commit_with(level, wait))
     }
 
     fn finish(
         &mut self,
         context: &mut Context,
-        how: impl FnOnce(Transaction, SynchronousCommit) -> Result<()>,
+        how: impl FnOnce(Transaction, SynchronousCommit) -> Result<Option<PendingCommit>>,
     ) -> Result<()> {
         // Leave the explicit state first, so that a failed commit also ends the block.
         self.state = State::Implicit;
@@ -327,7 +354,7 @@ impl Block {
         if let Some(shared) = context.transaction.take() {
             let transaction =
                 Rc::into_inner(shared).expect("nothing keeps the transaction past a call");
-            how(transaction, context.settings.current().synchronous_commit)?;
+            self.pending_commit = how(transaction, context.settings.current().synchronous_commit)?;
         }
         context.settings.commit();
         context.portals.commit();
@@ -344,7 +371,7 @@ impl Block {
     }
 
     fn close(&mut self, context: &mut Context) {
-        *self = Block::default();
+        *self = Block { pending_commit: self.pending_commit.take(), ..Block::default() };
         context.transaction_timer.stop(&context.backend);
         context.advisory_locks.release_after(0);
         context.exported_snapshots.clear();

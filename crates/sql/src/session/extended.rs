@@ -116,7 +116,7 @@ impl Session {
 
     /// Handles Sync, which commits unless an explicit transaction block is open.
     pub fn sync(&mut self, output: &mut dyn Output) -> Result<()> {
-        self.block.end_query(&mut self.context)?;
+        self.block.deferring(output, |block| block.end_query(&mut self.context))?;
         self.become_idle();
         send_notices(&mut self.context, output)
     }
@@ -153,7 +153,8 @@ impl Session {
                 block.begin_statement(context, statement, false)?;
                 context.follow_settings();
                 if let Statement::Transaction(control) = statement {
-                    return block.control(context, control).map(|tag| Some(tag.to_owned()));
+                    let tag = block.deferring(output, |block| block.control(context, control))?;
+                    return Ok(Some(tag.to_owned()));
                 }
                 timed(context, |context| {
                     if let Statement::Copy(statement) = statement {

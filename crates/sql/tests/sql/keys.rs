@@ -75,3 +75,44 @@ fn the_key_spares_rows_from_being_read() {
         assert_eq!(after - before, rows_read, "{query}");
     }
 }
+
+#[test]
+fn a_load_in_key_order_meets_its_own_rows_and_those_committed_meanwhile() {
+    let node = Node::start();
+    let (mut loader, mut other) = (node.connect(), node.connect());
+    loader.run("CREATE TABLE loaded (id int PRIMARY KEY)");
+    loader.run("BEGIN; INSERT INTO loaded SELECT generate_series(1, 1000); SAVEPOINT s");
+    assert_eq!(loader.ask("INSERT INTO loaded VALUES (1000)"), "23505");
+    loader.run("ROLLBACK TO s");
+    other.run("INSERT INTO loaded VALUES (1003)");
+    assert_eq!(loader.ask("INSERT INTO loaded SELECT generate_series(1001, 1005)"), "23505");
+}
+
+/// Coalescing each alternative with a null keeps its value, and hides it from the search.
+#[test]
+fn a_long_list_of_alternatives_has_the_value_that_testing_each_gives() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run(
+        "CREATE TABLE pairs AS SELECT nullif(g % 23, 3) AS a, nullif(g % 29, 4)::text AS b
+         FROM generate_series(1, 23 * 29) g",
+    );
+    let mut rng = Rng::with_seed(1);
+    for turn in 0..40 {
+        let alternatives: Vec<_> = (0..rng.usize(10..200))
+            .map(|_| match (rng.u8(..40), rng.u8(..=turn % 25), rng.u8(..25)) {
+                (0, _, b) => format!("(a, b) = (NULL, '{b}')"),
+                (1, a, _) => format!("(a, b) = ({a}, NULL)"),
+                (2, a, _) if turn % 2 == 0 => format!("a = {a}"),
+                (3, _, b) => format!("b = '{b}'"),
+                (_, a, b) => format!("(a, b) = ({a}, '{b}')"),
+            })
+            .collect();
+        let hidden: Vec<_> =
+            alternatives.iter().map(|it| format!("coalesce({it}, NULL)")).collect();
+        let (searched, tested) = (alternatives.join(" OR "), hidden.join(" OR "));
+        let query =
+            format!("SELECT count(*) FROM pairs WHERE ({searched}) IS DISTINCT FROM ({tested})");
+        assert_eq!(client.ask(&query), "0", "{searched}");
+    }
+}

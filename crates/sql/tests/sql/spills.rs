@@ -36,6 +36,9 @@ fn every_operator_that_holds_rows_spills_them() {
         "SELECT count(DISTINCT word), md5(string_agg(word, '' ORDER BY many, id)) FROM t GROUP BY few ORDER BY 2",
         "SELECT a.id, b.id FROM t a JOIN t b USING (many) ORDER BY 1, 2",
         "SELECT a.id, b.list FROM t a FULL JOIN t b ON a.many = b.id + 1000 ORDER BY 1, 2",
+        "SELECT a.id, md5(b.long) FROM t a JOIN (SELECT many, repeat(word, id % 50) AS long FROM t OFFSET 0) b
+         USING (many) ORDER BY 1, 2",
+        "SELECT id FROM t WHERE (id, few) NOT IN (SELECT many, few FROM t WHERE id > 3000) AND id < 99 ORDER BY 1",
         "SELECT count(*), sum(b.id) FROM (VALUES (0), (1)) a (n) LEFT JOIN t b ON b.few + 0 = a.n",
         "SELECT id FROM t WHERE id IN (SELECT many FROM t) ORDER BY 1",
         "SELECT count(*) FROM t WHERE id NOT IN (SELECT many FROM t)",

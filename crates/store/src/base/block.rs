@@ -5,10 +5,12 @@
 //! are at or after the child's last, and its value is the child's [`BlockRef`].
 
 use std::cmp::Reverse;
+use std::sync::OnceLock;
 
 use wakeline_types::codec::{Decoder, put_bytes, put_varint};
 use wakeline_types::{Error, Result};
 
+use crate::copies::{Slot, Span, Stretch, part};
 use crate::version::Entry;
 use crate::{Key, Op};
 
@@ -174,7 +176,7 @@ impl<'a> Entries<'a> {
         Ok(Entries { input: Decoder(body), count, key_bytes })
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&mut self) -> Result<StoredEntry<'a>> {
         let shared = self.input.number()?;
         let key = self.input.bytes()?;
@@ -210,34 +212,25 @@ pub(super) fn search<'a>(leaf: &'a [u8], target: Position<'a>) -> Result<Option<
     Ok(None)
 }
 
-/// Where the parts of one entry are: its key in `Block::keys`, and its value in `Block::bytes`.
-struct Slot {
-    stamp: u64,
-    key: (u32, u32),
-    value: (u32, u32),
-    op: Op,
-}
-
 /// A block that has been read and parsed. It has at least one entry.
 pub(super) struct Block {
     bytes: Vec<u8>,
     keys: Vec<u8>,
     slots: Vec<Slot>,
-    filter: (u32, u32),
+    filter: Span,
     /// The prefix that all the keys share.
     prefix: Key,
     /// The eight bytes of each key that follow the prefix. A search looks mostly at these, and so
-    /// touches few of the CPU's cache lines.
-    heads: Vec<u64>,
+    /// touches few of the CPU's cache lines. They are made at the first search, which a scan may never make.
+    heads: OnceLock<Box<[u64]>>,
     /// A section may carry its leaves as they are stored, which end where the section begins.
     pub leaves: Vec<u8>,
 }
 
-fn part(bytes: &[u8], (start, end): (u32, u32)) -> &[u8] {
-    &bytes[start as usize..end as usize]
-}
-
 fn head(bytes: &[u8]) -> u64 {
+    if let Some(first) = bytes.first_chunk() {
+        return u64::from_be_bytes(*first);
+    }
     let places = bytes.iter().zip((0..8).rev());
     places.fold(0, |head, (byte, place)| head | u64::from(*byte) << (8 * place))
 }
@@ -257,17 +250,22 @@ impl Block {
             }
             keys.extend_from_within(previous..previous + shared);
             keys.extend_from_slice(key);
+            let repeats_key = key.is_empty() && shared == start - previous;
             previous = start;
             let end = offset_of(&entries);
             let value = ((end - value.len()) as u32, end as u32);
-            slots.push(Slot { stamp, key: (start as u32, keys.len() as u32), value, op });
+            slots.push(Slot {
+                stamp,
+                key: (start as u32, keys.len() as u32),
+                value,
+                op,
+                repeats_key,
+            });
         }
         let filter = (offset_of(&entries) as u32, (bytes.len() - TRAILER_BYTES) as u32);
         let (first, last) = (part(&keys, slots[0].key), &keys[previous..]);
         let prefix = Key::new(&first[..shared_prefix(first, last)]);
-        let rest = |slot: &Slot| part(&keys, slot.key).get(prefix.len()..).unwrap_or_default();
-        let heads = slots.iter().map(|slot| head(rest(slot))).collect();
-        Ok(Block { bytes, keys, slots, filter, prefix, heads, leaves: Vec::new() })
+        Ok(Block { bytes, keys, slots, filter, prefix, heads: OnceLock::new(), leaves: Vec::new() })
     }
 
     pub fn len(&self) -> usize {
@@ -276,8 +274,12 @@ impl Block {
 
     #[inline]
     pub fn entry(&self, index: usize) -> Entry<'_> {
-        let Slot { stamp, key, value, op } = self.slots[index];
-        Entry { key: part(&self.keys, key), stamp, op, value: part(&self.bytes, value) }
+        self.slots[index].entry(&self.keys, &self.bytes)
+    }
+
+    /// The entries from `index` on.
+    pub fn stretch_from(&self, index: usize) -> Stretch<'_> {
+        Stretch { slots: &self.slots[index..], keys: &self.keys, values: &self.bytes }
     }
 
     /// The block that an entry of an index block stands for.
@@ -291,8 +293,17 @@ impl Block {
             return if *position.0 < *self.prefix { 0 } else { self.len() };
         };
         let wanted = head(rest);
-        let start = self.heads.partition_point(|head| *head < wanted);
-        let ties = self.heads[start..].partition_point(|head| *head == wanted);
+        let heads = self.heads.get_or_init(|| {
+            let rest = |slot: &Slot| part(&self.keys, slot.key).get(self.prefix.len()..);
+            self.slots.iter().map(|slot| head(rest(slot).unwrap_or_default())).collect()
+        });
+        let start = heads.partition_point(|head| *head < wanted);
+        let ties = match heads[start..] {
+            [first, second, ..] if first != wanted || second != wanted => {
+                usize::from(first == wanted)
+            }
+            _ => heads[start..].partition_point(|head| *head == wanted),
+        };
         let is_before = |slot: &Slot| (part(&self.keys, slot.key), Reverse(slot.stamp)) < position;
         start + self.slots[start..start + ties].partition_point(is_before)
     }
@@ -303,7 +314,7 @@ impl Block {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        let tables = size_of_val(&self.slots[..]) + size_of_val(&self.heads[..]);
+        let tables = self.len() * (size_of::<Slot>() + size_of::<u64>());
         let buffers = self.bytes.len() + self.keys.len() + self.leaves.len();
         size_of::<Block>() + buffers + self.prefix.len() + tables
     }

@@ -8,6 +8,7 @@ use wakeline_types::Result;
 use super::block::{Block, Position};
 use super::extent::{Extent, Run};
 use super::files::{Caching, Files};
+use crate::copies::{Slot, Stretch};
 use crate::version::Entry;
 use crate::{Direction, KeyRange};
 
@@ -175,6 +176,33 @@ impl RunMerge {
         })
     }
 
+    /// Going forward, moves on within the current leaf for as long as each entry is the first of its
+    /// key and is in `snapshot`, by `most` entries at most. Returns the entries that it moved to.
+    pub fn pass_new_keys(&mut self, snapshot: u64, most: usize) -> Stretch<'_> {
+        let (Direction::Forward, Some((cursor, others))) =
+            (self.direction, self.cursors.split_last_mut())
+        else {
+            return Stretch::default();
+        };
+        let range_end = (&self.range.end[..], Reverse(u64::MAX));
+        let end = others.last().map_or(range_end, |next| next.position().min(range_end));
+        let Place { block, index } = &mut cursor.path[LEVELS - 1];
+        let rest = block.stretch_from(*index + 1);
+        let is_before_end =
+            |slot: &Slot| (slot.entry(rest.keys, rest.values).key, Reverse(slot.stamp)) < end;
+        // Where runs are interleaved, the very next entry is often beyond the end.
+        if !rest.slots.first().is_some_and(is_before_end) {
+            return Stretch::default();
+        }
+        let is_plain = |slot: &&Slot| !slot.repeats_key && slot.stamp <= snapshot;
+        let mut slots = &rest.slots[..rest.slots.iter().take(most).take_while(is_plain).count()];
+        if !slots.last().is_some_and(is_before_end) {
+            slots = &slots[..slots.partition_point(is_before_end)];
+        }
+        *index += slots.len();
+        Stretch { slots, ..rest }
+    }
+
     /// After an error the merge must be dropped.
     #[inline]
     pub fn advance(&mut self, files: &Files) -> Result<()> {
@@ -186,5 +214,28 @@ impl RunMerge {
             self.cursors.pop();
         }
         Ok(())
+    }
+}
+
+/// A [`RunMerge`] with the files that it reads, for use outside the base.
+pub(crate) struct Walk<'a> {
+    pub(super) files: &'a Files,
+    pub(super) merge: RunMerge,
+}
+
+impl Walk<'_> {
+    #[inline]
+    pub fn current(&self) -> Option<Entry<'_>> {
+        self.merge.current()
+    }
+
+    /// See [`RunMerge::pass_new_keys`].
+    pub fn pass_new_keys(&mut self, snapshot: u64, most: usize) -> Stretch<'_> {
+        self.merge.pass_new_keys(snapshot, most)
+    }
+
+    #[inline]
+    pub fn advance(&mut self) -> Result<()> {
+        self.merge.advance(self.files)
     }
 }

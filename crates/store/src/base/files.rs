@@ -29,10 +29,10 @@ use crate::version::Entry;
 const OPEN_FILES: usize = 256;
 /// The cache sizes its tables and shards for this many blocks. It holds any number.
 const EXPECTED_BLOCKS: usize = 16 << 10;
-/// A leaf is hot if it is read this often before about `REMEMBERED_READS` others are. An update alone
-/// reads its leaf twice.
-const HOT_READS: u32 = 4;
-const REMEMBERED_READS: usize = 1024;
+/// A leaf is hot if it is read this often before as many reads of others have claimed its counter. An
+/// update alone reads its leaf twice.
+const HOT_READS: u8 = 4;
+const READ_COUNTERS: usize = 2048;
 const KEPT_ROOT_BYTES: u32 = 2 << 10;
 /// A section is cached with its leaves if they are stored in this much, and so cost little more to read.
 const CARRIED_LEAVES_BYTES: u32 = 128 << 10;
@@ -131,9 +131,9 @@ pub(super) struct Files {
     registry: Mutex<Registry>,
     open: Cache<FileNo, Arc<File>>,
     blocks: Cache<Address, Arc<Block>, BlockMemory>,
-    /// For the leaves that were last read and not kept: a hash of the address, with a count of the
-    /// reads in its lowest bits.
-    recently_read: Box<[AtomicU32; REMEMBERED_READS]>,
+    /// For the leaves that were last read and not kept: two bytes of a hash of the address, the number of
+    /// its reads, and the number of other leaves' reads that have met this counter since.
+    recently_read: Box<[AtomicU32; READ_COUNTERS]>,
 }
 
 impl Files {
@@ -238,13 +238,19 @@ impl Files {
     /// here only lose a count.
     fn is_hot(&self, (file, offset): Address) -> bool {
         let hash = ((file.0 << 32 ^ offset).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as u32;
-        let slot = &self.recently_read[hash as usize % REMEMBERED_READS];
-        let tag = hash - hash % HOT_READS;
-        let earlier =
-            Some(slot.load(Ordering::Relaxed).wrapping_sub(tag)).filter(|it| *it < HOT_READS);
-        let reads = earlier.unwrap_or(0) + 1;
-        slot.store(tag + reads % HOT_READS, Ordering::Relaxed);
-        reads == HOT_READS
+        let counter = &self.recently_read[hash as usize % READ_COUNTERS];
+        let [.., low, high] = hash.to_le_bytes();
+        let counted = match counter.load(Ordering::Relaxed).to_le_bytes() {
+            [a, b, reads, rivals] if [a, b] == [low, high] => [a, b, reads + 1, rivals],
+            // A leaf keeps its counter for a while, or two hot leaves that share one would never be kept.
+            [a, b, reads, rivals] if reads > 0 && rivals + 1 < HOT_READS => {
+                [a, b, reads, rivals + 1]
+            }
+            _ => [low, high, 1, 0],
+        };
+        let is_hot = counted[2] == HOT_READS;
+        counter.store(if is_hot { 0 } else { u32::from_le_bytes(counted) }, Ordering::Relaxed);
+        is_hot
     }
 
     /// The root of an extent. Every lookup needs it, so one of the usual size stays with the extent.

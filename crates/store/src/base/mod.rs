@@ -29,8 +29,8 @@ pub(crate) use self::check::check;
 pub(crate) use self::compaction::Compaction;
 pub use self::compaction::Vacuum;
 pub use self::copy::{BaseCopy, FileCopy};
-use self::cursor::RunMerge;
-use self::extent::Lookup;
+use self::cursor::{RunMerge, Walk};
+use self::extent::{Lookup, Run};
 pub(crate) use self::files::Caching;
 use self::files::{FileNo, Files};
 pub(crate) use self::fold::Fold;
@@ -136,6 +136,12 @@ impl Base {
         Lookup::new(&self.files, key, up_to).find(self.manifest().runs(Space::of(key)), take)
     }
 
+    /// Whether all that is stored of the space of `key` sorts before `key`.
+    pub fn ends_before(&self, key: &[u8]) -> bool {
+        let ends_before = |run: &Run| run.last().is_none_or(|it| *it.summary.last_key < *key);
+        self.manifest().runs(Space::of(key)).iter().all(ends_before)
+    }
+
     /// Visits the versions in `range` until `visit` returns false. The versions of a key come
     /// newest first going forward, and oldest first going backward.
     pub fn visit(
@@ -145,16 +151,24 @@ impl Base {
         caching: Caching,
         mut visit: impl FnMut(Entry<'_>) -> bool,
     ) -> Result<()> {
-        if range.is_empty() {
-            return Ok(());
-        }
-        let manifest = self.manifest();
-        let runs = manifest.runs(Space::of(&range.start));
-        let mut merge = RunMerge::new(&self.files, runs, range.clone(), direction, caching)?;
-        while merge.current().is_some_and(&mut visit) {
-            merge.advance(&self.files)?;
+        let mut walk = self.walk(range, direction, caching)?;
+        while walk.current().is_some_and(&mut visit) {
+            walk.advance()?;
         }
         Ok(())
+    }
+
+    /// Like [`visit`](Self::visit), but the caller moves from one version to the next.
+    pub fn walk(
+        &self,
+        range: &KeyRange,
+        direction: Direction,
+        caching: Caching,
+    ) -> Result<Walk<'_>> {
+        let manifest = self.manifest();
+        let runs = if range.is_empty() { &[] } else { manifest.runs(Space::of(&range.start)) };
+        let merge = RunMerge::new(&self.files, runs, range.clone(), direction, caching)?;
+        Ok(Walk { files: &self.files, merge })
     }
 
     /// The catalog space of each database that has one.

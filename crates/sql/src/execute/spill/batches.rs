@@ -9,8 +9,8 @@ use foldhash::quality::FixedState;
 use wakeline_types::Result;
 use wakeline_value::Value;
 
-use super::Budget;
 use super::file::{SpillFile, Tape, TapeReader};
+use super::{Budget, Hash};
 use crate::context::Context;
 use crate::execute::Operator;
 
@@ -56,7 +56,7 @@ impl Batches {
         Ok(())
     }
 
-    pub fn put_off(&mut self, key: &[u8], row: &[Value]) -> Result<()> {
+    pub fn put_off(&mut self, key: Hash, row: &[Value]) -> Result<()> {
         // Each split has its own seed, or the rows of a part would all fall in one part again.
         let hash = FixedState::with_seed(self.splits()).hash_one(key);
         self.parts[hash as usize % PARTS].push(row)

@@ -7,9 +7,6 @@ use wakeline_value::Value;
 use crate::context::Context;
 use crate::execute::Row;
 
-/// The memory that a hash table entry uses, excluding its key.
-pub const ENTRY_BYTES: usize = 48;
-
 /// An operator may hold this much without asking the node, so that it can always make progress.
 const UNASKED_BYTES: usize = 256 << 10;
 

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::vec;
 
-use wakeline_types::codec::Decoder;
+use wakeline_types::codec::{Decoder, put_bytes};
 use wakeline_types::disk::{Disk, OsDisk};
 use wakeline_types::{Error, IoContext, Result, SqlState};
 use wakeline_value::{Value, packed};
@@ -127,6 +127,16 @@ impl Tape {
 
     pub fn push(&mut self, row: &[Value]) -> Result<()> {
         packed::pack(row, &mut self.last);
+        self.write_if_full()
+    }
+
+    /// Adds bytes for [`TapeReader::next_record`]. A tape holds either records or rows.
+    pub fn push_record(&mut self, record: &[u8]) -> Result<()> {
+        put_bytes(&mut self.last, record);
+        self.write_if_full()
+    }
+
+    fn write_if_full(&mut self) -> Result<()> {
         if self.last.len() >= TAPE_BLOCK_BYTES {
             self.blocks.push(self.file.append(&self.last)?);
             self.last.clear();
@@ -154,17 +164,32 @@ pub struct TapeReader {
     offset: usize,
 }
 
-impl Operator for TapeReader {
-    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+impl TapeReader {
+    pub fn next_record(&mut self, context: &Context) -> Result<Option<&[u8]>> {
+        self.read(context, Decoder::bytes)
+    }
+
+    #[inline]
+    fn read<'a, T>(
+        &'a mut self,
+        context: &Context,
+        decode: impl FnOnce(&mut Decoder<'a>) -> Result<T>,
+    ) -> Result<Option<T>> {
         if self.offset == self.block.len() {
             context.backend.check()?;
-            let Some(block) = self.blocks.next() else { return Ok(false) };
+            let Some(block) = self.blocks.next() else { return Ok(None) };
             self.file.read(block, &mut self.block)?;
             self.offset = 0;
         }
         let mut input = Decoder(&self.block[self.offset..]);
-        packed::unpack(&mut input, row)?;
+        let decoded = decode(&mut input)?;
         self.offset = self.block.len() - input.0.len();
-        Ok(true)
+        Ok(Some(decoded))
+    }
+}
+
+impl Operator for TapeReader {
+    fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
+        Ok(self.read(context, |input| packed::unpack(input, row))?.is_some())
     }
 }

@@ -3,54 +3,116 @@
 //! A table that exceeds its budget is sorted by hash into small blocks of a file, and a probe reads one
 //! block. So the rows that probe keep their order, and no key is too common to be handled.
 
-use std::hash::BuildHasher;
-
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 use wakeline_types::Result;
 use wakeline_types::codec::{Decoder, put_bytes};
-use wakeline_value::{Value, packed};
+use wakeline_value::{Value, packed, set_width};
 
 use super::file::{Block, SpillFile};
-use super::{Budget, ENTRY_BYTES, Sorter, row_bytes};
+use super::{Budget, Hash, Sorter, row_bytes};
 use crate::context::Context;
-use crate::execute::{Row, encode_hash_key};
+use crate::execute::{Row, set_first};
 use crate::plan::SortKey;
 
 const BLOCK_BYTES: usize = 1 << 10;
+/// A row up to this size is packed. A larger one keeps its values, which a match then shares.
+const PACKED_BYTES_MAX: usize = 1 << 10;
+/// Offsets and row numbers take 32 bits, so a table goes to disk before it outgrows them.
+const IN_MEMORY_BYTES_MAX: usize = 1 << 31;
 
-/// Equal keys have equal hashes. Whoever probes must still compare the keys.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Hash(i64);
+const BUCKETS_FOR_A_ROW: usize = 2;
 
-impl Hash {
-    pub fn of(keys: &[Value], scratch: &mut Vec<u8>) -> Hash {
-        encode_hash_key(keys, scratch);
-        Hash(FixedState::default().hash_one(&scratch[..]) as i64)
+/// The number that follows the last row of a chain.
+const NO_ROW: u32 = u32::MAX;
+
+struct Link {
+    hash: ShortHash,
+    /// The number of the next row in the same bucket.
+    next: u32,
+    /// Where the row ends in `packed`. It begins where the row before it ends.
+    end: u32,
+}
+
+/// The part of a [`Hash`] that the table keeps. Whoever probes must compare the keys in any case.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ShortHash(u32);
+
+impl From<Hash> for ShortHash {
+    fn from(hash: Hash) -> ShortHash {
+        ShortHash((hash.0 >> 32) as u32)
     }
 }
 
 #[derive(Default)]
 pub struct InMemory {
-    /// The values of all the rows, one row after another.
-    values: Vec<Value>,
-    /// For each row, its hash and the number of the next row with that hash.
-    links: Vec<(Hash, Option<usize>)>,
-    /// The numbers of the first and the last row with each hash.
-    chains: HashMap<Hash, [usize; 2]>,
+    links: Vec<Link>,
+    packed: Vec<u8>,
+    /// The rows that are not packed, by their numbers.
+    large: HashMap<usize, Row>,
+    /// The number of the first row in each bucket. There are none until the table is finished.
+    buckets: Vec<u32>,
 }
 
 impl InMemory {
-    fn row(&self, number: usize) -> &[Value] {
-        let width = self.values.len() / self.links.len();
-        &self.values[number * width..][..width]
+    /// Returns the memory that the row takes.
+    fn push(&mut self, hash: ShortHash, row: &[Value]) -> usize {
+        let start = self.packed.len();
+        let mut bytes = row_bytes(row);
+        if bytes <= PACKED_BYTES_MAX {
+            packed::pack(row, &mut self.packed);
+            bytes = self.packed.len() - start;
+        } else {
+            self.large.insert(self.links.len(), row.to_vec());
+        }
+        self.links.push(Link { hash, next: NO_ROW, end: self.packed.len() as u32 });
+        bytes + size_of::<Link>() + BUCKETS_FOR_A_ROW * size_of::<u32>()
+    }
+
+    fn fill_buckets(&mut self) {
+        self.buckets = vec![NO_ROW; (BUCKETS_FOR_A_ROW * self.links.len()).max(1)];
+        // The last row goes first, so that each chain is in the order in which its rows were added.
+        for number in (0..self.links.len()).rev() {
+            let bucket = self.bucket_of(self.links[number].hash);
+            self.links[number].next = std::mem::replace(&mut self.buckets[bucket], number as u32);
+        }
+    }
+
+    fn bucket_of(&self, hash: ShortHash) -> usize {
+        ((u64::from(hash.0) * self.buckets.len() as u64) >> 32) as usize
+    }
+
+    #[inline]
+    fn read(&self, number: usize, kept: usize, row: &mut Row) -> Result<()> {
+        let start = number.checked_sub(1).map_or(0, |before| self.links[before].end);
+        match &self.packed[start as usize..self.links[number].end as usize] {
+            [] => {
+                let values = &self.large[&number];
+                set_width(row, kept + values.len());
+                set_first(&mut row[kept..], values);
+                Ok(())
+            }
+            bytes => packed::unpack_after(&mut Decoder(bytes), kept, row),
+        }
+    }
+
+    /// Moves `probe` past its next row, and returns that row's number.
+    #[inline]
+    fn advance(&self, probe: &mut Probe) -> Option<usize> {
+        loop {
+            let number = probe.next?;
+            let link = self.links.get(number)?;
+            probe.next = Some(probe.hash.map_or(number + 1, |_| link.next as usize));
+            if probe.hash.is_none_or(|sought| sought == link.hash) {
+                return Some(number);
+            }
+        }
     }
 }
 
 pub struct OnDisk {
     file: SpillFile,
     /// The hash of each block's last row.
-    last_hashes: Vec<Hash>,
+    last_hashes: Vec<ShortHash>,
     /// Each block, with the number of its first row.
     blocks: Vec<(Block, usize)>,
     length: usize,
@@ -70,38 +132,30 @@ impl HashTableBuilder {
         HashTableBuilder { table: InMemory::default(), budget, sorter: None, scratch: Row::new() }
     }
 
-    /// The last row that was added with `hash`, if it is still in memory.
-    pub fn last_with(&self, hash: Hash) -> Option<&[Value]> {
-        self.table.chains.get(&hash).map(|[_, last]| self.table.row(*last))
-    }
-
     /// All rows must have the same width.
     pub fn add(&mut self, context: &Context, hash: Hash, row: &[Value]) -> Result<()> {
         if let Some(sorter) = &mut self.sorter {
-            self.scratch.clear();
-            self.scratch.extend(row.iter().cloned().chain([Value::Int(hash.0)]));
+            row.clone_into(&mut self.scratch);
+            self.scratch.push(Value::Int(ShortHash::from(hash).0.into()));
             return sorter.push(context, &self.scratch);
         }
-        let InMemory { values, links, chains } = &mut self.table;
-        let number = links.len();
-        let [_, last] = chains.entry(hash).or_insert([number; 2]);
-        if *last != number {
-            links[std::mem::replace(last, number)].1 = Some(number);
-        }
-        links.push((hash, None));
-        values.extend_from_slice(row);
-        if self.budget.spend(context, ENTRY_BYTES + row_bytes(row)) {
+        let fits = self.budget.spend(context, self.table.push(hash.into(), row));
+        if fits && self.table.packed.len() < IN_MEMORY_BYTES_MAX {
             return Ok(());
         }
         let table = std::mem::take(&mut self.table);
         self.budget = Budget::new(context);
-        self.sorter = Some(Sorter::new(context, vec![SortKey::ascending(row.len())]));
-        let mut rows = table.links.iter().enumerate();
-        rows.try_for_each(|(number, (hash, _))| self.add(context, *hash, table.row(number)))
+        let sorter = self.sorter.insert(Sorter::new(context, vec![SortKey::ascending(row.len())]));
+        table.links.iter().enumerate().try_for_each(|(number, link)| {
+            table.read(number, 0, &mut self.scratch)?;
+            self.scratch.push(Value::Int(link.hash.0.into()));
+            sorter.push(context, &self.scratch)
+        })
     }
 
-    pub fn finish(self, context: &mut Context) -> Result<HashTable> {
+    pub fn finish(mut self, context: &mut Context) -> Result<HashTable> {
         let Some(sorter) = self.sorter else {
+            self.table.fill_buckets();
             return Ok(HashTable::InMemory { table: self.table, _budget: self.budget });
         };
         let mut sorted = sorter.finish(context)?;
@@ -111,7 +165,7 @@ impl HashTableBuilder {
         let mut has_row = sorted.next(context, &mut row)?;
         let mut first = 0;
         while has_row {
-            let hash = Hash(row.pop().unwrap_or_default().as_int()?);
+            let hash = ShortHash(row.pop().unwrap_or_default().as_int()? as u32);
             packed_row.clear();
             packed::pack(&row, &mut packed_row);
             block.extend(hash.0.to_le_bytes());
@@ -138,14 +192,13 @@ pub enum HashTable {
 #[derive(Default)]
 pub struct Probe {
     /// `None` stands for every row.
-    hash: Option<Hash>,
+    hash: Option<ShortHash>,
     /// The next row to return from memory, or the next block to read from disk.
     next: Option<usize>,
     block: Vec<u8>,
     /// How much of `block` has been read, and the number of the row that follows.
     offset: usize,
     number: usize,
-    row: Row,
 }
 
 impl Probe {
@@ -164,45 +217,42 @@ impl HashTable {
         }
     }
 
-    /// Every row, unless the table is on disk.
-    pub fn rows_in_memory(&self) -> Option<impl Iterator<Item = &[Value]>> {
-        let HashTable::InMemory { table, .. } = self else { return None };
-        Some((0..table.links.len()).map(|number| table.row(number)))
+    pub fn is_in_memory(&self) -> bool {
+        matches!(self, HashTable::InMemory { .. })
     }
 
-    /// Makes `probe` return the rows with `hash`, or with `None` all rows.
+    /// Makes `probe` return the rows that may have `hash`, or with `None` all rows.
+    #[inline]
     pub fn seek(&self, probe: &mut Probe, hash: Option<Hash>) {
         probe.end();
-        probe.hash = hash;
-        probe.next = match (self, hash) {
-            (_, None) => Some(0),
+        probe.hash = hash.map(ShortHash::from);
+        probe.next = Some(match (self, probe.hash) {
+            (_, None) => 0,
             (HashTable::InMemory { table, .. }, Some(hash)) => {
-                table.chains.get(&hash).map(|it| it[0])
+                table.buckets[table.bucket_of(hash)] as usize
             }
             (HashTable::OnDisk(table), Some(hash)) => {
-                Some(table.last_hashes.partition_point(|last| *last < hash))
+                table.last_hashes.partition_point(|last| *last < hash)
             }
-        };
+        });
     }
 
-    /// The probe's next row, with its number in the table.
+    /// Puts the probe's next row after the first `kept` places of `row`, and returns its number in the
+    /// table.
     #[inline]
-    pub fn next<'a>(&'a self, probe: &'a mut Probe) -> Result<Option<(usize, &'a [Value])>> {
+    pub fn next(&self, probe: &mut Probe, kept: usize, row: &mut Row) -> Result<Option<usize>> {
         match self {
-            HashTable::InMemory { table, .. } => {
-                let Some(number) = probe.next.filter(|it| *it < table.links.len()) else {
-                    return Ok(None);
-                };
-                probe.next = probe.hash.map_or(Some(number + 1), |_| table.links[number].1);
-                Ok(Some((number, table.row(number))))
-            }
-            HashTable::OnDisk(table) => table.next(probe),
+            HashTable::InMemory { table, .. } => match table.advance(probe) {
+                Some(number) => table.read(number, kept, row).map(|()| Some(number)),
+                None => Ok(None),
+            },
+            HashTable::OnDisk(table) => table.next(probe, kept, row),
         }
     }
 }
 
 impl OnDisk {
-    fn next<'a>(&self, probe: &'a mut Probe) -> Result<Option<(usize, &'a [Value])>> {
+    fn next(&self, probe: &mut Probe, kept: usize, row: &mut Row) -> Result<Option<usize>> {
         loop {
             if probe.offset == probe.block.len() {
                 let Some(index) = probe.next.filter(|it| *it < self.blocks.len()) else {
@@ -213,7 +263,7 @@ impl OnDisk {
                 (probe.next, probe.offset, probe.number) = (Some(index + 1), 0, first);
             }
             let mut input = Decoder(&probe.block[probe.offset..]);
-            let hash = Hash(i64::from_le_bytes(input.array()?));
+            let hash = ShortHash(u32::from_le_bytes(input.array()?));
             let packed_row = input.bytes()?;
             probe.offset = probe.block.len() - input.0.len();
             probe.number += 1;
@@ -224,8 +274,8 @@ impl OnDisk {
                     return Ok(None);
                 }
                 _ => {
-                    packed::unpack(&mut Decoder(packed_row), &mut probe.row)?;
-                    return Ok(Some((probe.number - 1, &probe.row)));
+                    packed::unpack_after(&mut Decoder(packed_row), kept, row)?;
+                    return Ok(Some(probe.number - 1));
                 }
             }
         }

@@ -6,10 +6,12 @@ mod budget;
 mod buffer;
 mod file;
 mod hash_table;
+mod key_table;
 mod sorter;
 
 pub use self::batches::Batches;
-pub use self::budget::{Budget, ENTRY_BYTES, row_bytes};
+pub use self::budget::{Budget, row_bytes};
 pub use self::buffer::RowBuffer;
-pub use self::hash_table::{Hash, HashTable, HashTableBuilder, Probe};
+pub use self::hash_table::{HashTable, HashTableBuilder, Probe};
+pub use self::key_table::{Hash, KeyTable};
 pub use self::sorter::Sorter;
