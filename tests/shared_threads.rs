@@ -32,7 +32,8 @@ fn a_commit_that_waits_shows_as_active_and_reports_no_success_if_it_is_cancelled
     let node = Node::primary();
     let mut writers = waiting_writers(&node, 3);
     let waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
-    assert_eq!(node.sql(&format!("SELECT DISTINCT state {waiting}")), "active");
+    let shown = "count(*) FILTER (WHERE state = 'active'), count(backend_xid), count(xact_start)";
+    assert_eq!(node.sql(&format!("SELECT {shown} {waiting}")), "3|3|3");
     node.sql(&format!("SELECT pg_cancel_backend(pid) {waiting} AND query LIKE '%(1, %'"));
     let answer = writers.remove(1).answer();
     assert_eq!((answer.failure().as_str(), answer.tags.len()), ("FATAL 08007", 0));

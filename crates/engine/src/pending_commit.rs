@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wakeline_types::{Backend, BackendState, Result};
+use wakeline_types::{Activity, Backend, BackendState, Result, Timestamp, Xid};
 
 use crate::commit::{Commits, Queued};
 
@@ -13,14 +13,30 @@ pub struct PendingCommit {
     commits: Arc<Commits>,
     queued: Queued,
     backend: Arc<Backend>,
-    /// The session has finished its statement, but shows as active while the commit waits. This is the
-    /// state to show afterwards.
-    later_state: Option<BackendState>,
+    /// The session has finished its transaction, but shows as it was at the commit while that waits.
+    committing: Shown,
+    /// What to show afterwards. It is known at the first look at the commit.
+    afterwards: Option<Shown>,
+}
+
+/// The part of a backend's activity that the end of a transaction changes.
+#[derive(Clone, Copy)]
+struct Shown {
+    state: BackendState,
+    xid: Option<Xid>,
+    transaction_start: Option<Timestamp>,
+}
+
+impl Shown {
+    fn of(&Activity { state, xid, transaction_start, .. }: &Activity) -> Shown {
+        Shown { state, xid, transaction_start }
+    }
 }
 
 impl PendingCommit {
     pub(crate) fn new(commits: Arc<Commits>, queued: Queued, backend: Arc<Backend>) -> Self {
-        PendingCommit { commits, queued, backend, later_state: None }
+        let committing = Shown { state: BackendState::Active, ..Shown::of(&backend.activity()) };
+        PendingCommit { commits, queued, backend, committing, afterwards: None }
     }
 
     /// Returns `None` while the wait goes on. The backend's latch is set when that may have changed.
@@ -39,8 +55,11 @@ impl PendingCommit {
 
     fn show_waiting(&mut self, is_waiting: bool) {
         let mut activity = self.backend.activity();
-        let later_state = *self.later_state.get_or_insert(activity.state);
-        activity.state = if is_waiting { BackendState::Active } else { later_state };
+        let afterwards = *self.afterwards.get_or_insert_with(|| Shown::of(&activity));
+        let shown = if is_waiting { self.committing } else { afterwards };
+        activity.state = shown.state;
+        activity.xid = shown.xid;
+        activity.transaction_start = shown.transaction_start;
         activity.waiting = is_waiting.then(|| self.queued.event());
     }
 }

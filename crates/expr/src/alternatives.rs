@@ -23,7 +23,12 @@ impl Expr {
     /// Rewrites each long `OR` within a [folded](Expr::fold) expression. The result is only for evaluating.
     pub fn search_alternatives(&mut self) {
         self.operands_mut().iter_mut().for_each(Expr::search_alternatives);
+        // A search copies parts of its operands, so searches within searches would grow exponentially.
+        let has_search =
+            |operand: &Expr| operand.any(&mut |kind| matches!(kind, ExprKind::Case(_)));
         if let ExprKind::Or(operands) = &self.kind
+            && operands.len() >= SEARCHED_MIN
+            && !operands.iter().any(has_search)
             && let Some(searched) = search(operands, SEARCHED_COLUMNS_MAX)
         {
             *self = searched;

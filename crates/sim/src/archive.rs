@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use wakeline_bucket::{Bucket, Creation};
-use wakeline_types::{Error, Inspection, Lsn, Result, SqlState};
+use wakeline_types::{Error, Lsn, Result, SqlState};
 
 use crate::cluster::cluster;
 use crate::scheduler::{self, elapsed, tally, trace, violate};
@@ -134,19 +134,6 @@ impl Bucket for Client {
     }
 }
 
-#[derive(Default)]
-struct Findings(Vec<Error>);
-
-impl Inspection for Findings {
-    fn damage(&mut self, damage: Error) {
-        self.0.push(damage);
-    }
-
-    fn remark(&mut self, _: String) {}
-
-    fn progress(&mut self, _: &'static str, _: u64, _: u64) {}
-}
-
 /// Once the faults have stopped, the archive must get all the log and a backup, and be sound.
 pub fn judge() {
     if !is_in_use() {
@@ -168,9 +155,9 @@ pub fn judge() {
 
     // Pruning may take an object from under a check, but not from under each of several.
     let check = || {
-        let mut findings = Findings::default();
+        let mut findings = Vec::<Error>::new();
         let outcome = wakeline_repository::check(&URL.parse().expect("a valid URL"), &mut findings);
-        findings.0.pop().or(outcome.err())
+        findings.pop().or(outcome.err())
     };
     if let Some(damage) = (0..4).map(|_| check()).collect::<Option<Vec<_>>>() {
         violate(format_args!("the archive is damaged: {}", damage[0]));

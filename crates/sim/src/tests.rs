@@ -202,6 +202,11 @@ fn without_a_majority_for_it_a_new_slot_can_be_taken_back() {
     assert_needed(Safeguard::SlotMajority, "reported as made");
 }
 
+#[test]
+fn a_lone_primary_that_sends_unflushed_log_is_left_behind_its_consumers() {
+    assert_needed(Safeguard::SendFlushed, "is ahead of the end of the log");
+}
+
 /// This test injects one mishap at each call. `tests/simulate sweep` injects all of them.
 #[test]
 fn every_operation_survives_a_crash_at_every_call_to_the_disk() {

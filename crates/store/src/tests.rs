@@ -108,23 +108,10 @@ fn files(directory: &Path) -> BTreeMap<String, u64> {
     paths.map(|path| (path.clone(), directory.join(path).metadata().unwrap().len())).collect()
 }
 
-#[derive(Default)]
-struct Findings(Vec<Error>);
-
-impl Inspection for Findings {
-    fn damage(&mut self, damage: Error) {
-        self.0.push(damage);
-    }
-
-    fn remark(&mut self, _remark: String) {}
-
-    fn progress(&mut self, _part: &'static str, _done_bytes: u64, _total_bytes: u64) {}
-}
-
 pub(crate) fn findings(directory: &Path) -> Vec<Error> {
-    let mut findings = Findings::default();
+    let mut findings = Vec::<Error>::new();
     check(directory, &mut findings).unwrap();
-    findings.0
+    findings
 }
 
 fn commit(store: &Store, number: u64, op: Op, keys: impl IntoIterator<Item = Key>) {

@@ -14,6 +14,17 @@ pub trait Inspection {
     fn progress(&mut self, part: &'static str, done_bytes: u64, total_bytes: u64);
 }
 
+/// Collects the damage, and nothing else.
+impl Inspection for Vec<Error> {
+    fn damage(&mut self, damage: Error) {
+        self.push(damage);
+    }
+
+    fn remark(&mut self, _remark: String) {}
+
+    fn progress(&mut self, _part: &'static str, _done_bytes: u64, _total_bytes: u64) {}
+}
+
 impl dyn Inspection + '_ {
     /// Reports a failed read as damage, and returns `None`. An error that does not indicate damage,
     /// such as a missing permission or a newer format, is returned instead and ends the check.

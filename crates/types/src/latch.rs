@@ -115,8 +115,8 @@ impl Latch {
         self.wait_on_sockets(&mut vec![PollFd::from_borrowed_fd(socket, flags)], deadline)
     }
 
-    /// Like [`wait_on_socket`](Self::wait_on_socket), for any number of sockets. If the latch is
-    /// already set, they are not polled.
+    /// Like [`wait_on_socket`](Self::wait_on_socket), for any number of sockets. Afterwards, the
+    /// `revents` of each say whether it is ready. If the latch is already set, none is polled.
     pub fn wait_on_sockets<'a>(
         &'a self,
         sockets: &mut Vec<PollFd<'a>>,

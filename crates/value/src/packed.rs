@@ -187,7 +187,8 @@ fn unpack_array(input: &mut Decoder<'_>) -> Result<Array> {
 }
 
 fn damaged<Cause>(_: Cause) -> Error {
-    Error::corrupt("a temporary file of a query is damaged").hint("Check the disk.")
+    Error::corrupt("a row that a query had set aside is damaged")
+        .hint("Check the disk and the memory.")
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@
 //! what the bytes mean.
 //!
 //! Invariants:
-//! - `flushed <= end`, and both lie on record boundaries. Only flushed log is read or sent.
+//! - `flushed <= written <= end`, and all lie on record boundaries. Only written log is read.
 //! - Flushed bytes never change under a reader: a mapped segment is unlinked, never recycled.
 //! - After a failed write or sync, `flushed` never moves again.
 //!

@@ -6,7 +6,7 @@
 //! thread.
 //!
 //! Invariants:
-//! - Only flushed log is sent, and only released log is decoded.
+//! - Only released log is decoded. Only flushed log is sent, except by a group's leader to its voters.
 //! - A sender's memory is bounded: it reads no more while its transport is congested.
 //! - A sender responds to its client and to interrupts, whatever it is waiting for.
 //!

@@ -85,6 +85,7 @@ impl Matches {
     fn open(context: &mut Context, target: Target) -> Result<Matches> {
         let Target { mut scan, mut filter, others, gauge } = target;
         fold_all(context, filter.as_mut_slice())?;
+        filter.iter_mut().for_each(Expr::search_alternatives);
         let mut others = others.map(|search| Matcher::new(context, *search)).transpose()?;
         if let Some(others) = &mut others {
             let mut conditions = others.key_conditions(context)?;

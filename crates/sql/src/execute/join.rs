@@ -212,7 +212,10 @@ impl Matcher {
             return Ok(());
         };
         let mut rows = start(context, std::mem::replace(plan, Plan::Values(Vec::new())))?;
-        let mut builder = HashTableBuilder::new(context);
+        let mut builder = match inner_keys.is_empty() {
+            true => HashTableBuilder::unpacked(context),
+            false => HashTableBuilder::new(context),
+        };
         let mut row = Row::new();
         while rows.next(context, &mut row)? {
             let key = Expr::borrow_all(inner_keys, &row, context, &mut self.scratch)?;

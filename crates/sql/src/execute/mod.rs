@@ -88,8 +88,8 @@ pub fn start(context: &mut Context, plan: Plan) -> Result<Rows> {
             Box::new(stream::Unique { input: start(context, *input)?, places, previous: None })
         }
         Plan::Filter(input, mut condition) => {
-            fold_all(context, std::slice::from_mut(&mut condition))?;
-            Box::new(stream::Filter { input: start(context, *input)?, condition })
+            condition.fold(context)?;
+            Box::new(stream::Filter { input: start(context, *input)?, condition, tested: 0 })
         }
         Plan::Project(input, mut outputs) => {
             fold_all(context, &mut outputs)?;
@@ -124,9 +124,8 @@ fn start_both(context: &mut Context, [left, right]: [Plan; 2]) -> Result<[Rows; 
     Ok([start(context, left)?, start(context, right)?])
 }
 
-/// Makes expressions quicker to evaluate for each of many rows.
 fn fold_all(context: &mut Context, exprs: &mut [Expr]) -> Result<()> {
-    exprs.iter_mut().try_for_each(|expr| expr.fold(context).map(|()| expr.search_alternatives()))
+    exprs.iter_mut().try_for_each(|expr| expr.fold(context))
 }
 
 fn view_rows(context: &mut Context, scan: ViewScan) -> Result<Rc<[Row]>> {
@@ -156,5 +155,9 @@ fn set_first(row: &mut [Value], values: &[Value]) {
 /// Whether two lists of values are not distinct from each other.
 #[inline]
 fn agree(a: &[Value], b: &[Value]) -> bool {
-    a.iter().zip(b).all(|(a, b)| a.compare(b).is_eq())
+    // Identical values are the usual case, and comparing two `jsonb` values would parse both.
+    a.iter().zip(b).all(|pair| match pair {
+        (Value::Int(a), Value::Int(b)) => a == b,
+        (a, b) => a == b || a.compare(b).is_eq(),
+    })
 }

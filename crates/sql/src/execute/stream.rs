@@ -91,14 +91,23 @@ impl Runs {
     }
 }
 
+/// Rewriting a long `OR` as a search costs about as much as testing it for this many rows. A subquery may
+/// start its filter again and again, for a row each time.
+const ROWS_BEFORE_SEARCH: u64 = 64;
+
 pub struct Filter {
     pub input: Rows,
     pub condition: Expr,
+    pub tested: u64,
 }
 
 impl Operator for Filter {
     fn next(&mut self, context: &mut Context, row: &mut Row) -> Result<bool> {
         while self.input.next(context, row)? {
+            self.tested += 1;
+            if self.tested == ROWS_BEFORE_SEARCH {
+                self.condition.search_alternatives();
+            }
             if self.condition.holds(row, context)? {
                 return Ok(true);
             }

@@ -1,11 +1,13 @@
 //! Executing `WITH` queries.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::rc::Rc;
 
 use wakeline_types::{Error, Result, SqlState};
+use wakeline_value::key;
 
-use super::spill::{Budget, KeyTable, RowBuffer, row_bytes};
+use super::spill::{Budget, RowBuffer, row_bytes};
 use super::{Operator, Row, Rows, start, start_change};
 use crate::context::Context;
 use crate::plan::{Change, CommonTable, Plan, Producer, Recursion, WorkingTable};
@@ -102,13 +104,16 @@ impl Operator for Completing {
     }
 }
 
+/// The memory that a row of a recursive `UNION` takes to remember, excluding its key.
+const SEEN_ENTRY_BYTES: usize = 48;
+
 pub struct RecursiveUnion {
     current: Rows,
     step: Plan,
     working: Rc<WorkingTable>,
     /// The rows of the current iteration, and their size in bytes.
     latest: (Vec<Row>, usize),
-    seen: Option<KeyTable>,
+    seen: Option<HashSet<Box<[u8]>>>,
     budget: Budget,
 }
 
@@ -117,14 +122,18 @@ impl RecursiveUnion {
         let Recursion { first, step, working, all } = recursion;
         let current = start(context, first)?;
         let budget = Budget::new(context);
-        let seen = (!all).then(KeyTable::default);
+        let seen = (!all).then(HashSet::new);
         Ok(RecursiveUnion { current, step, working, latest: Default::default(), seen, budget })
     }
 
     fn is_new(&mut self, context: &Context, row: &Row) -> Result<bool> {
         let Some(seen) = &mut self.seen else { return Ok(true) };
-        let is_new = seen.insert_if_new(row);
-        self.spend(context, if is_new { KeyTable::entry_bytes(row) } else { 0 }).map(|()| is_new)
+        // Keys are held as bytes, which take far less of a budget that cannot spill than values do.
+        let mut encoded = Vec::new();
+        row.iter().for_each(|value| key::encode_nullable(value, &mut encoded));
+        let bytes = SEEN_ENTRY_BYTES + encoded.len();
+        let is_new = seen.insert(encoded.into());
+        self.spend(context, if is_new { bytes } else { 0 }).map(|()| is_new)
     }
 
     /// These rows do not spill, so that a recursion with no end fails before it fills the disk.

@@ -225,7 +225,7 @@ fn require_parent(context: &mut Context, reference: &Reference, of: KeyValues) -
     let is_whole = !of.values.iter().any(Value::is_null);
     let view = view_of_parents(context)?;
     if is_whole && reference.holds_parent(context, &view, of)?
-        || !reference.has_child(context, of)?
+        || !reference.has_own_child(context, of)?
     {
         return Ok(());
     }

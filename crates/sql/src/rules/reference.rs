@@ -5,7 +5,7 @@ use std::sync::Arc;
 use wakeline_catalog::{ForeignKey, Object, Table};
 use wakeline_engine::{LockMode, RowLock, StatementView, describe_values};
 use wakeline_expr::{Coercion, Comparison, Expr};
-use wakeline_types::{Error, Oid, Result, SqlState};
+use wakeline_types::{CommitNo, Error, Oid, Result, SqlState};
 use wakeline_value::{Style, Type, Value};
 
 use crate::context::Context;
@@ -101,6 +101,14 @@ impl Reference {
     pub fn has_child(&self, context: &mut Context, of: KeyValues) -> Result<bool> {
         let (transaction, children) = (context.transaction()?, self.children(context, of)?);
         transaction.viewing(&transaction.latest_view(), || holds_one(context, children))
+    }
+
+    /// Whether a child exists that this transaction wrote. An older orphan is none of its doing.
+    pub fn has_own_child(&self, context: &mut Context, of: KeyValues) -> Result<bool> {
+        let (transaction, children) = (context.transaction()?, self.children(context, of)?);
+        transaction.viewing(&transaction.latest_view(), || {
+            any_row(context, children, |_, id, _| Ok(id.commit() == CommitNo::MAX))
+        })
     }
 
     pub fn missing_parent(&self, values: &[Value]) -> Error {

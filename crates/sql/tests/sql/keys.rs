@@ -116,3 +116,14 @@ fn a_long_list_of_alternatives_has_the_value_that_testing_each_gives() {
         assert_eq!(client.ask(&query), "0", "{searched}");
     }
 }
+
+#[test]
+fn long_lists_of_alternatives_within_each_other_take_no_time() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("CREATE TABLE nested AS SELECT g AS id, 1 AS k FROM generate_series(0, 200) g");
+    let others: String = (1..20).map(|id| format!(" OR id = {id} AND k > 1")).collect();
+    let nested =
+        (0..30).fold("k > 0".to_owned(), |inner, _| format!("id = 0 AND ({inner}){others}"));
+    assert_eq!(client.ask(&format!("SELECT count(*) FROM nested WHERE {nested}")), "1");
+}

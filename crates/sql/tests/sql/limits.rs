@@ -174,3 +174,13 @@ fn long_lists_of_joins_and_with_queries_fit_the_stack() {
         }
     });
 }
+
+#[test]
+fn a_recursive_union_remembers_each_row_in_little_more_than_its_bytes() {
+    let node = Node::start();
+    let mut client = node.connect();
+    client.run("SET work_mem = '1MB'");
+    let query = "WITH RECURSIVE r (a, b, c, d, e, f) AS (SELECT 1, 1, 1, 1, 1, 1
+                 UNION SELECT a + 1, b, c, d, e, f FROM r WHERE a < 9000) SELECT count(*) FROM r";
+    assert_eq!(client.ask(query), "9000");
+}

@@ -48,21 +48,21 @@ pub struct InMemory {
     links: Vec<Link>,
     packed: Vec<u8>,
     /// The rows that are not packed, by their numbers.
-    large: HashMap<usize, Row>,
+    unpacked: HashMap<usize, Row>,
     /// The number of the first row in each bucket. There are none until the table is finished.
     buckets: Vec<u32>,
 }
 
 impl InMemory {
     /// Returns the memory that the row takes.
-    fn push(&mut self, hash: ShortHash, row: &[Value]) -> usize {
+    fn push(&mut self, hash: ShortHash, row: &[Value], may_pack: bool) -> usize {
         let start = self.packed.len();
         let mut bytes = row_bytes(row);
-        if bytes <= PACKED_BYTES_MAX {
+        if may_pack && bytes <= PACKED_BYTES_MAX {
             packed::pack(row, &mut self.packed);
             bytes = self.packed.len() - start;
         } else {
-            self.large.insert(self.links.len(), row.to_vec());
+            self.unpacked.insert(self.links.len(), row.to_vec());
         }
         self.links.push(Link { hash, next: NO_ROW, end: self.packed.len() as u32 });
         bytes + size_of::<Link>() + BUCKETS_FOR_A_ROW * size_of::<u32>()
@@ -86,7 +86,7 @@ impl InMemory {
         let start = number.checked_sub(1).map_or(0, |before| self.links[before].end);
         match &self.packed[start as usize..self.links[number].end as usize] {
             [] => {
-                let values = &self.large[&number];
+                let values = &self.unpacked[&number];
                 set_width(row, kept + values.len());
                 set_first(&mut row[kept..], values);
                 Ok(())
@@ -123,13 +123,25 @@ pub struct HashTableBuilder {
     budget: Budget,
     /// Once the rows no longer fit, they all go here, each followed by its hash.
     sorter: Option<Sorter>,
+    may_pack: bool,
     scratch: Row,
 }
 
 impl HashTableBuilder {
     pub fn new(context: &Context) -> HashTableBuilder {
         let budget = Budget::new(context);
-        HashTableBuilder { table: InMemory::default(), budget, sorter: None, scratch: Row::new() }
+        HashTableBuilder {
+            table: InMemory::default(),
+            budget,
+            sorter: None,
+            may_pack: true,
+            scratch: Row::new(),
+        }
+    }
+
+    /// For a table in which each probe reads every row, and would spend most of its time unpacking.
+    pub fn unpacked(context: &Context) -> HashTableBuilder {
+        HashTableBuilder { may_pack: false, ..HashTableBuilder::new(context) }
     }
 
     /// All rows must have the same width.
@@ -139,7 +151,7 @@ impl HashTableBuilder {
             self.scratch.push(Value::Int(ShortHash::from(hash).0.into()));
             return sorter.push(context, &self.scratch);
         }
-        let fits = self.budget.spend(context, self.table.push(hash.into(), row));
+        let fits = self.budget.spend(context, self.table.push(hash.into(), row, self.may_pack));
         if fits && self.table.packed.len() < IN_MEMORY_BYTES_MAX {
             return Ok(());
         }

@@ -9,6 +9,7 @@ use crate::execute::{Row, agree};
 
 /// 2⁶⁴ divided by the golden ratio.
 const GOLDEN_RATIO: u64 = 0x9E37_79B9_7F4A_7C15;
+const CONSECUTIVE_BITS: u32 = 20;
 
 /// Keys that are not distinct from each other have equal hashes. The high bits are the best mixed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,9 +19,11 @@ impl Hash {
     #[inline(always)]
     pub fn of(key: &[Value]) -> Hash {
         // Ids are mostly consecutive. Fibonacci hashing gives those buckets of their own, so a probe
-        // seldom follows a chain.
+        // seldom follows a chain. It takes only the low bits, because it gathers some long strides.
         if let [Value::Int(integer)] = key {
-            return Hash((*integer as u64).wrapping_mul(GOLDEN_RATIO));
+            let low = *integer as u64 % (1 << CONSECUTIVE_BITS);
+            let high = FixedState::default().hash_one(integer >> CONSECUTIVE_BITS);
+            return Hash(low.wrapping_mul(GOLDEN_RATIO).wrapping_add(high));
         }
         let mut hasher = FixedState::default().build_hasher();
         key.iter().for_each(|value| key::hash(value, &mut hasher));
@@ -90,5 +93,25 @@ impl KeyTable {
 
     pub fn into_values(self) -> Row {
         self.values
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn integers_of_any_stride_spread_over_the_buckets() {
+        const KEYS: i64 = 1 << 14;
+        let fibonacci = std::iter::successors(Some((1, 2)), |(a, b)| Some((*b, a + b)));
+        let strides =
+            fibonacci.map(|(a, _): (i64, i64)| a).take(65).chain((0..45).map(|it| 1 << it));
+        for stride in strides {
+            let mut chains = vec![0; KEYS as usize];
+            for number in 0..KEYS {
+                chains[(Hash::of(&[Value::Int(number * stride)]).0 >> 50) as usize] += 1;
+            }
+            assert!(chains.iter().all(|length| *length < 64), "a stride of {stride}");
+        }
     }
 }
