@@ -35,6 +35,7 @@ mod layer;
 mod merge;
 mod scan;
 mod spill;
+mod spill_writer;
 mod store;
 #[cfg(test)]
 mod tests;

@@ -94,7 +94,7 @@ pub struct Store {
     pub(crate) base: Base,
     compaction: Compaction,
     budget: Arc<Budget>,
-    spills: SpillDirectory,
+    spills: Arc<SpillDirectory>,
     /// The layers, newest first. Small commits are copied into the first layer. The others never
     /// change.
     layers: RwLock<Arc<[Arc<Layer>]>>,
@@ -125,7 +125,7 @@ impl Store {
             base,
             compaction: Compaction::new(),
             budget,
-            spills: SpillDirectory::new(&data_directory.join(DIRECTORY)),
+            spills: SpillDirectory::new(&data_directory.join(DIRECTORY)).into(),
             layers: RwLock::new([Layer::empty()].into()),
             dead_runs: DeadRuns::default(),
             published: 0.into(),

@@ -14,6 +14,7 @@ use crate::filter::Fingerprint;
 use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source, directed};
 use crate::spill::{Spill, SpillDirectory};
+use crate::spill_writer::{SpillWriter, write_all};
 use crate::version::Entry;
 use crate::{Direction, Key, KeyRange, Op, Space};
 
@@ -39,6 +40,9 @@ pub type SharedWriteSet = Arc<RwLock<WriteSet>>;
 #[derive(Default)]
 pub struct WriteSet {
     memory: SortedVersions,
+    /// The older writes that `spill_writer` is spilling. A set that has these also has spills.
+    spilling: Option<Arc<SortedVersions>>,
+    spill_writer: Option<SpillWriter>,
     spills: Vec<Spill>,
     /// The ranges of stamps that savepoint rollbacks undid. They ascend and do not overlap.
     undone: Vec<Range<u64>>,
@@ -69,7 +73,13 @@ impl WriteSet {
 
     pub(crate) fn parts(&self) -> impl Iterator<Item = &dyn Sorted> {
         let spills = self.spills.iter().map(|spill| spill as &dyn Sorted);
-        spills.chain([&self.memory as &dyn Sorted])
+        spills.chain(self.in_memory().map(|versions| versions as &dyn Sorted))
+    }
+
+    /// The parts that are in memory, newest first.
+    #[inline]
+    fn in_memory(&self) -> impl Iterator<Item = &SortedVersions> {
+        [&self.memory].into_iter().chain(self.spilling.as_deref())
     }
 
     fn is_live(&self, entry: &Entry<'_>) -> bool {
@@ -129,7 +139,7 @@ impl WriteSet {
     /// The last write to `key` before a stamp. Its `op` is that write's own, not the net effect.
     pub(crate) fn last_write(&self, key: &[u8], before: Stamp) -> Result<Option<Entry<'_>>> {
         let counts = |entry: &Entry<'_>| entry.stamp < before.0 && self.is_live(entry);
-        match self.memory.all_of(key).find(counts) {
+        match self.in_memory().find_map(|versions| versions.all_of(key).find(counts)) {
             Some(entry) => Ok(Some(entry)),
             None if self.spilled_before(key) => Ok(None),
             None => {
@@ -138,14 +148,10 @@ impl WriteSet {
         }
     }
 
-    /// Whether this set has written `key` before the stamp `before`.
-    pub fn has_written(&self, key: &Key, before: Stamp) -> Result<bool> {
-        Ok(self.last_write(key, before)?.is_some())
-    }
-
     /// The net effect on `key`.
     pub(crate) fn net_write(&self, key: &[u8]) -> Result<Option<Entry<'_>>> {
-        let writes = self.memory.all_of(key).chain(self.spilled(key)?);
+        let writes =
+            self.in_memory().flat_map(|versions| versions.all_of(key)).chain(self.spilled(key)?);
         Ok(Entry::net(writes.filter(|entry| self.is_live(entry))))
     }
 
@@ -178,16 +184,19 @@ impl WriteSet {
         let shown = move |key, net: Option<Entry<'a>>| {
             net.map_or(Entry::unseen(key), |net| Entry { stamp: as_of, ..net })
         };
-        let in_memory = self.memory.all_in(range);
         if self.spills.is_empty() {
-            let net =
-                in_memory.map(move |(key, all)| Ok(shown(key, Entry::net(all.filter(counts)))));
+            let keys = self.memory.all_in(range);
+            let net = keys.map(move |(key, all)| Ok(shown(key, Entry::net(all.filter(counts)))));
             return Ok(directed(net, direction));
         }
-        let mut sources: Vec<Source<'a>> = vec![match direction {
-            Direction::Forward => Box::new(in_memory.flat_map(|(_, all)| all.map(Ok))),
-            Direction::Backward => Box::new(in_memory.rev().flat_map(|(_, all)| all.map(Ok))),
-        }];
+        let source = |versions: &'a SortedVersions| -> Source<'a> {
+            let keys = versions.all_in(range);
+            match direction {
+                Direction::Forward => Box::new(keys.flat_map(|(_, all)| all.map(Ok))),
+                Direction::Backward => Box::new(keys.rev().flat_map(|(_, all)| all.map(Ok))),
+            }
+        };
+        let mut sources: Vec<_> = self.in_memory().map(source).collect();
         sources.extend(self.spills.iter().map(|spill| directed(spill.all_in(range), direction)));
         let mut merge = Merge::new(sources, direction)?;
         let mut next = move || {
@@ -198,7 +207,8 @@ impl WriteSet {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        self.memory.bytes().max(self.retained_bytes)
+        let spilling = self.spilling.as_ref().map_or(0, |versions| versions.bytes());
+        self.memory.bytes().max(self.retained_bytes) + spilling
     }
 
     /// Whether a commit of this set would become a layer of its own, and not be copied.
@@ -228,11 +238,11 @@ impl WriteSet {
         }
     }
 
-    /// Moves the writes in memory to a temporary file if the budget says so. Files are written
-    /// under the read lock, so transactions that check row locks do not wait for the disk.
+    /// Moves the writes in memory to a temporary file if the budget says so. No file is written
+    /// under the write lock, so transactions that check row locks do not wait for the disk.
     pub(crate) fn spill_if_large(
         shared: &SharedWriteSet,
-        directory: &SpillDirectory,
+        directory: &Arc<SpillDirectory>,
         budget: &Arc<Budget>,
     ) -> Result<()> {
         let set = shared.read();
@@ -240,6 +250,61 @@ impl WriteSet {
         if set.memory.bytes() < budget.spill_limit(|| set.spilled_bytes()) {
             return Ok(());
         }
+        // A long load spills on another thread, if the budget has room for a second buffer.
+        let in_background = !set.spills.is_empty() && set.undone.is_empty() && budget.may_retain();
+        drop(set);
+        let spare = WriteSet::finish_spilling(shared, directory)?;
+        if in_background {
+            WriteSet::start_spilling(shared, directory, spare.unwrap_or_default());
+        } else {
+            WriteSet::spill_now(shared, directory, budget)?;
+        }
+        shared.read().update_charge(budget);
+        while WriteSet::merge_newest_spills(shared, directory)? {}
+        Ok(())
+    }
+
+    /// `spare` becomes the memory for the next writes.
+    fn start_spilling(
+        shared: &SharedWriteSet,
+        directory: &Arc<SpillDirectory>,
+        mut spare: SortedVersions,
+    ) {
+        let mut set = shared.write();
+        set.retained_bytes = spare.bytes();
+        spare.clear();
+        let versions = Arc::new(std::mem::replace(&mut set.memory, spare));
+        set.spilling = Some(versions.clone());
+        // The simulator can switch threads when one starts, which it must not do under this lock.
+        drop(set);
+        let writer = SpillWriter::start(versions, directory.clone());
+        shared.write().spill_writer = writer;
+    }
+
+    /// Replaces the versions that are being spilled with their spill. Returns their memory, for reuse.
+    fn finish_spilling(
+        shared: &SharedWriteSet,
+        directory: &SpillDirectory,
+    ) -> Result<Option<SortedVersions>> {
+        let Some(versions) = shared.read().spilling.clone() else { return Ok(None) };
+        let writer = shared.write().spill_writer.take();
+        // If the other thread has failed, this one tries again, and so gets the error.
+        let spill = match writer.and_then(SpillWriter::finish) {
+            None => write_all(&versions, directory)?,
+            written => written,
+        };
+        let mut set = shared.write();
+        set.add_spill(spill);
+        set.spilling = None;
+        Ok(Arc::into_inner(versions))
+    }
+
+    fn spill_now(
+        shared: &SharedWriteSet,
+        directory: &SpillDirectory,
+        budget: &Budget,
+    ) -> Result<()> {
+        let set = shared.read();
         let writes = set.memory.all_in(&KeyRange::everything()).flat_map(|(_, all)| all);
         let live = writes.filter(|entry| set.is_live(entry));
         let spill = Spill::write(directory, 0, live.map(Ok))?;
@@ -252,15 +317,16 @@ impl WriteSet {
             set.retained_bytes = 0;
             set.memory = SortedVersions::default();
         }
-        set.update_charge(budget);
-        // Append the new spill to an existing spill if its keys allow that. Otherwise keep it separate.
-        let apart = spill.and_then(|spill| {
-            set.spills.iter_mut().rev().try_fold(spill, |spill, older| older.extend(spill))
-        });
-        set.spills.extend(apart);
-        drop(set);
-        while WriteSet::merge_newest_spills(shared, directory)? {}
+        set.add_spill(spill);
         Ok(())
+    }
+
+    /// Appends `spill` to an existing spill if its keys allow that, and otherwise keeps it separate.
+    fn add_spill(&mut self, spill: Option<Spill>) {
+        let apart = spill.and_then(|spill| {
+            self.spills.iter_mut().rev().try_fold(spill, |spill, older| older.extend(spill))
+        });
+        self.spills.extend(apart);
     }
 
     fn merge_newest_spills(shared: &SharedWriteSet, directory: &SpillDirectory) -> Result<bool> {

@@ -321,7 +321,7 @@ impl Transaction {
         let is_vacant = |vacancy| self.manager.store.is_vacant(vacancy, key);
         if replaces.is_none()
             && work.vacancy.as_ref().is_some_and(is_vacant)
-            && !writes.read().has_written(key, work.next_stamp)?
+            && !writes.read().holds(key)?
         {
             return Ok(None);
         }
