@@ -92,6 +92,9 @@ fn with_the_primary_lost_it_names_the_standby_with_the_most_log() {
     let mut primary = Node::primary();
     let (ahead, mut behind) = (primary.standby_named("ahead"), primary.standby_named("behind"));
     primary.set("synchronous_standby_names", "ahead");
+    // A standby learns from the log that commits wait, and this one must know before it stops.
+    let verdict = || behind.report()["failover"]["summary"].to_string();
+    wait_until("the setting to arrive", || verdict().contains("is refused otherwise"));
     behind.stop();
     primary.insert(1, "safe");
     wait_until("it to be told", || ahead.report()["failover"]["loss"] == "nothing");
