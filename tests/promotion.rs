@@ -401,3 +401,20 @@ fn a_peer_that_only_a_replication_line_lets_in_can_fetch_log() {
     b.promote();
     assert_eq!(b.ids(), "1 2");
 }
+
+#[test]
+fn a_primary_finds_out_that_a_standby_which_never_knew_of_it_has_been_promoted() {
+    let mut primary = Node::primary();
+    let (middle, mut sibling) = (primary.standby(), primary.standby());
+    let mut unlisted = middle.standby();
+    unlisted.catch_up_with(&primary);
+    primary.kill();
+    unlisted.promote();
+    unlisted.insert(1, "on the second timeline");
+
+    unlisted.process().signal(Signal::STOP);
+    promote(&sibling, &["--force"]).succeeds();
+    sibling.restart();
+    unlisted.process().signal(Signal::CONT);
+    wait_until_standby_of(&unlisted, &sibling);
+}

@@ -245,10 +245,22 @@ pub fn switch_over(heir: usize) {
     }
     if cluster.is_primary(heir) {
         crown(heir);
+    } else if cluster.on(heir, |running| lists_predecessor(running.engine())) == Some(true) {
+        // The switchover cannot have begun, and a promotion would rightly wait for the predecessor.
+        return cluster.nodes[old].held_down.set(false);
     } else {
         promote(heir);
     }
     cluster.nodes[old].held_down.set(false);
     gather_around_primary();
     point(old, way_to_primary());
+}
+
+/// Whether this standby was made again and has yet to stream, so that its roster still lists the standby
+/// that it replaces.
+fn lists_predecessor(engine: &Engine) -> bool {
+    let (own, port) = (engine.roster().node_id(), engine.config().current().port);
+    let logged = engine.roster().newest().ok().flatten();
+    let mut standbys = logged.iter().flat_map(|logged| &logged.roster.standbys);
+    standbys.any(|it| it.address.port == port && Some(it.id) != own)
 }

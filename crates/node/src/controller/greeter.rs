@@ -1,7 +1,7 @@
 //! The thread that keeps trying the peers which this node has business with.
 //!
 //! - A primary greets each peer that is not streaming from it, until that peer has answered as a
-//!   standby. So an old primary is told as soon as it can be reached, or finds out by asking.
+//!   standby that knows of it. So an old primary is told as soon as it can be reached, or finds out by asking.
 //! - A standby greets the candidate that holds its promise, until the promotion has an outcome.
 //! - A standby greets an upstream that it has refused for being on an old timeline.
 //! - A node that is fenced tries again to settle in a role.
@@ -177,6 +177,10 @@ impl Rounds<'_> {
         }
         self.controller.learn_from(&theirs, address)?;
 
+        // A standby whose roster does not name this primary might not tell it of a promotion.
+        let knows_us = theirs.roster.as_ref().is_some_and(|roster| {
+            roster.primary.id == ours.id && roster.timeline == ours.history.timeline()
+        });
         let promise = theirs.outstanding_promise().filter(|it| it.is_outstanding(&ours.history));
         match promise.filter(|_| ours.role == PeerRole::Primary && !ours.is_in_group()) {
             Some(promise) => self.warn(format!(
@@ -184,7 +188,7 @@ impl Rounds<'_> {
                  if that server is gone for good, run \"wakeline promote --force\" on this one",
                 promise.timeline, promise.address
             )),
-            None if theirs.role == PeerRole::Standby || theirs.id == ours.id => {
+            None if theirs.role == PeerRole::Standby && knows_us || theirs.id == ours.id => {
                 self.settled.insert(address.clone());
             }
             None => {}
