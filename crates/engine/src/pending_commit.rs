@@ -13,9 +13,9 @@ pub struct PendingCommit {
     commits: Arc<Commits>,
     queued: Queued,
     backend: Arc<Backend>,
-    /// The session has finished its transaction, but shows as it was at the commit while that waits.
+    /// What `pg_stat_activity` shows while the commit waits, although the session has ended its transaction.
     committing: Shown,
-    /// What to show afterwards. It is known at the first look at the commit.
+    /// What it shows once the wait is over. The first `poll` or `wait` saves this.
     afterwards: Option<Shown>,
 }
 

@@ -45,7 +45,8 @@ pub struct RosterKeeper {
 struct Group {
     /// The last list in the log, applied or not.
     members: Arc<Members>,
-    /// The log up to here includes `members`. This is `None` while they are being appended.
+    /// A position at or after the end of the record that lists `members`. It is `None` while that record
+    /// is being appended.
     members_end: Option<Lsn>,
     /// The last list that a majority was known to have when `members` was appended.
     earlier: Arc<Members>,

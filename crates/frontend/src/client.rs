@@ -50,8 +50,9 @@ pub(crate) struct Client {
 }
 
 // SAFETY: only the session is not `Send`, and only because it holds its plans, portals and transaction by
-// `Rc`. It makes those itself, and keeps none in a static or a thread-local variable. This crate drops
-// each that it is lent before the message's end. So all the owners of any `Rc` move together.
+// `Rc`. It makes those itself, and keeps none in a static or a thread-local variable. This crate gets
+// clones of some, and drops them before it has finished with the message. So all the owners of any `Rc`
+// move together.
 #[allow(unsafe_code)]
 unsafe impl Send for Client {}
 
@@ -110,8 +111,8 @@ impl Client {
         self.next != Next::Close
     }
 
-    /// Does what is possible now that what the connection awaited may have come. Returns what it awaits
-    /// next, or `None` if it needs a thread of its own.
+    /// Serves one turn on a shared thread: delivers a finished commit's reply, or runs the query that has
+    /// arrived. Returns what the connection awaits next, or `None` if it needs a thread of its own.
     pub fn take_turn(&mut self, wait: CommitWait) -> Option<Awaited> {
         self.attempt(|client| {
             if client.next == Next::AwaitQuery {
@@ -185,7 +186,7 @@ impl Client {
                         None => self.port.take_message()?,
                         given => given,
                     };
-                    // Only the Sync that follows a `COMMIT` may overtake it.
+                    // A Sync runs no statement, so it is the one message that need not wait for a commit.
                     if message.as_ref().is_none_or(|message| message.kind != Kind::Sync) {
                         self.port.await_commit()?;
                     }

@@ -30,7 +30,8 @@ pub enum TransactionStatus {
     Failed,
 }
 
-/// A thread that uses a session needs [`STACK_BYTES`](crate::STACK_BYTES) of stack. Dropping the session rolls back its transaction and drops its temporary slots.
+/// A thread that uses a session needs [`STACK_BYTES`](crate::STACK_BYTES) of stack. Dropping the
+/// session rolls back its transaction and drops its temporary slots.
 ///
 /// The session keeps its backend's state, query, transaction start and application name up to date.
 pub struct Session {
@@ -175,10 +176,9 @@ impl Session {
             return output.empty_query();
         }
         for (index, statement) in statements.iter().enumerate() {
-            let is_last = index + 1 == statements.len();
             let tag = self.run(statement, statements.len() > 1, output)?;
             // Commit before sending the last tag, since the client takes that tag as success.
-            if is_last {
+            if index + 1 == statements.len() {
                 self.block.deferring(output, |block| block.end_query(&mut self.context))?;
             }
             send_notices(&mut self.context, output)?;

@@ -275,10 +275,11 @@ impl Store {
     pub(crate) fn folded_versions(&self, space: Space) -> Result<Vec<(Vec<u8>, Version)>> {
         let mut versions = Vec::new();
         let all = KeyRange::with_prefix(space, &[]);
-        self.base.visit(&all, Direction::Forward, Caching::Discard, |entry| {
+        let mut walk = self.base.walk(&all, Direction::Forward, Caching::Discard)?;
+        while let Some(entry) = walk.current() {
             versions.push((entry.key[PREFIX_BYTES..].to_vec(), entry.to_version()));
-            true
-        })?;
+            walk.advance()?;
+        }
         Ok(versions)
     }
 

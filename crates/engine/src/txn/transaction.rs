@@ -98,8 +98,8 @@ impl Work {
     }
 }
 
-/// A transaction is used by one thread at a time. Its methods take `&self`, so that cursors, writes and expressions can share
-/// it. After any error, the caller must roll back: to a savepoint, or by dropping it.
+/// A transaction is used by one thread at a time. Its methods take `&self`, so that cursors, writes and
+/// expressions can share it. After any error, the caller must roll back: to a savepoint, or by dropping it.
 pub struct Transaction {
     pub(super) manager: Arc<TransactionManager>,
     pub(super) backend: Arc<Backend>,

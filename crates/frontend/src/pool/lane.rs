@@ -15,7 +15,8 @@ use wakeline_types::{Latch, Pid};
 
 use crate::client::{Awaited, Client};
 
-/// An unoptimised build is this much slower, and its tests must still reach this code.
+/// Debug builds stretch the time limits by this factor. Their slow statements would otherwise leave a lane
+/// at once, and tests would not reach this code.
 const SLOWDOWN: u32 = if cfg!(debug_assertions) { 20 } else { 1 };
 /// A connection leaves if its turns average more than this. A switch of threads is then a small part of
 /// its cost, and its reads from the disk should overlap with those of others.

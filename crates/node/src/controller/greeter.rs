@@ -1,7 +1,8 @@
 //! The thread that keeps trying the peers which this node has business with.
 //!
 //! - A primary greets each peer that is not streaming from it, until that peer has answered as a
-//!   standby that knows of it. So an old primary is told as soon as it can be reached, or finds out by asking.
+//!   standby that knows of it. So an old primary is told as soon as it can be reached, or finds out
+//!   by asking.
 //! - A standby greets the candidate that holds its promise, until the promotion has an outcome.
 //! - A standby greets an upstream that it has refused for being on an old timeline.
 //! - A node that is fenced tries again to settle in a role.

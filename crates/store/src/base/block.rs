@@ -221,7 +221,8 @@ pub(super) struct Block {
     /// The prefix that all the keys share.
     prefix: Key,
     /// The eight bytes of each key that follow the prefix. A search looks mostly at these, and so
-    /// touches few of the CPU's cache lines. They are made at the first search, which a scan may never make.
+    /// touches few of the CPU's cache lines. They are computed at the first search, since a scan
+    /// reads most blocks without one.
     heads: OnceLock<Box<[u64]>>,
     /// A section may carry its leaves as they are stored, which end where the section begins.
     pub leaves: Vec<u8>,

@@ -176,8 +176,9 @@ impl RunMerge {
         })
     }
 
-    /// Going forward, moves on within the current leaf for as long as each entry is the first of its
-    /// key and is in `snapshot`, by `most` entries at most. Returns the entries that it moved to.
+    /// Moves past up to `most` of the next entries in the current leaf, and returns them. It stops at an
+    /// entry that repeats a key, is newer than `snapshot`, or lies beyond the range or another run's next
+    /// entry. Going backward, it passes none.
     pub fn pass_new_keys(&mut self, snapshot: u64, most: usize) -> Stretch<'_> {
         let (Direction::Forward, Some((cursor, others))) =
             (self.direction, self.cursors.split_last_mut())

@@ -29,8 +29,8 @@ use crate::version::Entry;
 const OPEN_FILES: usize = 256;
 /// The cache sizes its tables and shards for this many blocks. It holds any number.
 const EXPECTED_BLOCKS: usize = 16 << 10;
-/// A leaf is hot if it is read this often before as many reads of others have claimed its counter. An
-/// update alone reads its leaf twice.
+/// A leaf is hot once it has been read this often. Its count is dropped if other leaves that share its
+/// counter are read this often first. An update alone reads its leaf twice.
 const HOT_READS: u8 = 4;
 const READ_COUNTERS: usize = 2048;
 const KEPT_ROOT_BYTES: u32 = 2 << 10;

@@ -142,23 +142,8 @@ impl Base {
         self.manifest().runs(Space::of(key)).iter().all(ends_before)
     }
 
-    /// Visits the versions in `range` until `visit` returns false. The versions of a key come
-    /// newest first going forward, and oldest first going backward.
-    pub fn visit(
-        &self,
-        range: &KeyRange,
-        direction: Direction,
-        caching: Caching,
-        mut visit: impl FnMut(Entry<'_>) -> bool,
-    ) -> Result<()> {
-        let mut walk = self.walk(range, direction, caching)?;
-        while walk.current().is_some_and(&mut visit) {
-            walk.advance()?;
-        }
-        Ok(())
-    }
-
-    /// Like [`visit`](Self::visit), but the caller moves from one version to the next.
+    /// Begins a walk over the versions in `range`. The versions of a key come newest first going
+    /// forward, and oldest first going backward.
     pub fn walk(
         &self,
         range: &KeyRange,

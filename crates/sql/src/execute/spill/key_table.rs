@@ -19,7 +19,8 @@ impl Hash {
     #[inline(always)]
     pub fn of(key: &[Value]) -> Hash {
         // Ids are mostly consecutive. Fibonacci hashing gives those buckets of their own, so a probe
-        // seldom follows a chain. It takes only the low bits, because it gathers some long strides.
+        // seldom follows a chain. Only the low bits are hashed so, because keys that lie a large
+        // Fibonacci number apart would all fall in a few buckets.
         if let [Value::Int(integer)] = key {
             let low = *integer as u64 % (1 << CONSECUTIVE_BITS);
             let high = FixedState::default().hash_one(integer >> CONSECUTIVE_BITS);
