@@ -19,6 +19,7 @@ use crate::checkpoint::{Checkpoint, Checkpointer};
 use crate::checkpoint_trigger::CheckpointTrigger;
 use crate::commit::Commits;
 use crate::comparisons::Comparisons;
+use crate::early_standbys::{EarlyStandbys, StandbyAddresses};
 use crate::history::HistoryKeeper;
 use crate::horizons::HorizonPlanner;
 use crate::keeper::SlotKeeper;
@@ -67,6 +68,7 @@ fn load_parts(
     disk: SharedDisk,
     directory: &Path,
     offline: Offline,
+    early_standbys: EarlyStandbys,
     config: Arc<Config>,
 ) -> Result<(Parts, Sequences)> {
     let settings = config.current();
@@ -97,6 +99,7 @@ fn load_parts(
         backends: Arc::new(Backends::new(&settings)),
         readers: Arc::default(),
         senders: Arc::default(),
+        early_standbys: Arc::new(early_standbys),
         config,
         wal,
         store,
@@ -116,10 +119,11 @@ impl Engine {
         disk: SharedDisk,
         directory: &Path,
         offline: Offline,
+        early_standbys: EarlyStandbys,
         config: Arc<Config>,
         role: Role,
     ) -> Result<Engine> {
-        let (parts, sequences) = load_parts(disk, directory, offline, config)?;
+        let (parts, sequences) = load_parts(disk, directory, offline, early_standbys, config)?;
         let sequences = Arc::new(sequences);
         let locks = Arc::new(LockManager::default());
         let post_apply = Arc::new(PostApply::new(&parts, sequences.clone()));
@@ -263,6 +267,15 @@ impl Engine {
 
     pub fn roster(&self) -> &RosterKeeper {
         &self.roster
+    }
+
+    pub fn early_standbys(&self) -> &EarlyStandbys {
+        &self.parts.early_standbys
+    }
+
+    /// On a primary, makes `wanted` the standbys that are sent log early.
+    pub fn send_early_to(&self, wanted: StandbyAddresses) -> Result<()> {
+        self.parts.early_standbys.replace(self.wal(), self.role(), wanted)
     }
 
     pub fn sync_rep(&self) -> &SyncRep {

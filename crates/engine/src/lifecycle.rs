@@ -14,6 +14,7 @@ use wakeline_wal::{Author, Segments};
 
 use crate::checkpoint::Checkpoint;
 use crate::control::Control;
+use crate::early_standbys::EarlyStandbys;
 use crate::engine::Engine;
 use crate::log::LogState;
 use crate::offline::Offline;
@@ -93,9 +94,11 @@ impl Opening {
         // Under `ulimit -d`, the rest of the cap is left to connections and their queries.
         let budget_bytes = config.current().memory_budget as usize;
         let budget_bytes = memory::cap().map_or(budget_bytes, |cap| budget_bytes.min(cap / 4));
+        let early_standbys = EarlyStandbys::open(disk.clone(), directory)?;
         let offline = Offline::read(disk.clone(), directory, control, author, budget_bytes)?;
         offline.store.recover()?;
-        let engine = Arc::new(Engine::load(disk, directory, offline, config, role)?);
+        let engine =
+            Arc::new(Engine::load(disk, directory, offline, early_standbys, config, role)?);
         let mut opening = Opening { replayer: engine.replayer(), engine, role };
         opening.replay_log().inspect_err(|_| stop_threads(&opening.engine))?;
         Ok(opening)
@@ -154,6 +157,12 @@ impl Opening {
         start().inspect_err(|_| stop_threads(&engine))
     }
 
+    /// Starts a primary that must take no writes yet. It replays whatever is appended, as it would after
+    /// a demotion, until [`Standby::resume_writing`].
+    pub fn start_demoted(self) -> Result<Running> {
+        Opening { role: Role::Standby, ..self }.start()
+    }
+
     /// Ends the engine's threads, with no checkpoint.
     pub fn abandon(self) {
         stop_threads(&self.engine);
@@ -200,6 +209,9 @@ impl Running {
         let engine = self.engine();
         engine.workers.terminate();
         let saved = engine.slots().save_exactly();
+        if let Running::Primary(_) = self {
+            engine.early_standbys().clear(engine.wal());
+        }
         stop_threads(engine);
         saved
     }

@@ -11,6 +11,7 @@ use wakeline_store::Store;
 use wakeline_wal::Wal;
 
 use crate::backends::Backends;
+use crate::early_standbys::EarlyStandbys;
 use crate::log::Log;
 use crate::positions::LogPositions;
 use crate::role::RoleState;
@@ -25,6 +26,7 @@ pub(crate) struct Parts {
     pub slots: Arc<Slots>,
     pub readers: Arc<Readers>,
     pub senders: Arc<Senders>,
+    pub early_standbys: Arc<EarlyStandbys>,
     pub backends: Arc<Backends>,
     pub role: Arc<RoleState>,
     pub positions: Arc<LogPositions>,

@@ -144,6 +144,7 @@ impl Standby {
 impl Primary {
     /// Ends recovery, in an engine that has applied its whole log and has no replayer.
     pub(crate) fn begin(engine: Arc<Engine>) -> Result<Primary> {
+        engine.early_standbys().clear(engine.wal());
         let log = engine.log();
         drop(log.enter_phase(Phase::Promoting));
         let permit = engine.role().early_permit();
@@ -195,6 +196,7 @@ impl Primary {
         };
         engine.transactions().release_prepared();
         engine.wal().wait_for_flush(end).unwrap_or_else(|cause| halt(&cause));
+        engine.early_standbys().clear(engine.wal());
         engine.commits().drain(world::now() + grace);
         engine.positions().stop_leading();
 

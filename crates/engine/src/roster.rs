@@ -18,6 +18,7 @@ use wakeline_types::world::Safeguard;
 use wakeline_types::{Backend, Error, Lsn, Result, SqlState, Timestamp};
 use wakeline_wal::{Kind, Wal};
 
+use crate::early_standbys::EarlyStandbys;
 use crate::log::{Appender, Log, RosterRecord};
 use crate::parts::Parts;
 use crate::positions::LogPositions;
@@ -30,6 +31,7 @@ pub struct RosterKeeper {
     positions: Arc<LogPositions>,
     slots: Arc<Slots>,
     senders: Arc<Senders>,
+    early_standbys: Arc<EarlyStandbys>,
     /// An engine that is no node, such as the one that makes a new cluster, logs no roster.
     node_id: OnceLock<NodeId>,
     /// The name is kept here because working it out can read a file, which no lock may wait for.
@@ -63,6 +65,7 @@ impl RosterKeeper {
             positions: parts.positions.clone(),
             slots: parts.slots.clone(),
             senders: parts.senders.clone(),
+            early_standbys: parts.early_standbys.clone(),
             node_id: OnceLock::new(),
             node_name: Mutex::default(),
             has_pending: false.into(),
@@ -141,28 +144,25 @@ impl RosterKeeper {
         self.group.lock().members.clone()
     }
 
-    /// How far the log may be sent to the standby `id`.
+    /// Whether the standby `id` may be sent log that is still being synced here, so that the syncs overlap.
+    /// The caller must have read the log's positions already, and passes the `flushed` one. The lists that
+    /// decide are then at least as new as any in the log that is to be sent.
     ///
-    /// The leader of a group sends its voters what it is still syncing, so that their syncs overlap with
-    /// its own. If it loses that log in a crash, it restarts as a standby, and whoever is elected begins a
-    /// new timeline. Any other primary would go on in its timeline, with other records at those positions.
-    pub fn sendable_to(&self, id: NodeId) -> Lsn {
-        // The list is read last, so it is at least as new as any list in the log that is to be sent.
-        let (flushed, written) = (self.wal.flushed(), self.wal.written());
-        let is_safe = || {
-            let committed = flushed.min(self.positions.committed());
-            let Group { members, members_end, .. } = &*self.group.lock();
-            self.positions.leading_from().is_some()
-                && members_end.is_some_and(|end| end <= committed)
-                && members.has_several_voters()
-                && self.node_id().is_some_and(|own| members.is_voter(own))
-                && members.is_voter(id)
-        };
-        if written > flushed && (is_safe() || !Safeguard::SendFlushed.stands()) {
-            written
-        } else {
-            flushed
+    /// A lone primary does so for its [`EarlyStandbys`], and the leader of a group for its voters. A leader
+    /// that loses such log in a crash restarts as a standby, and whoever is elected begins a new timeline.
+    pub fn may_send_early(&self, id: NodeId, flushed: Lsn) -> bool {
+        if !Safeguard::SendFlushed.stands() {
+            return true;
         }
+        if self.positions.leading_from().is_none() {
+            return self.early_standbys.includes(id);
+        }
+        let committed = flushed.min(self.positions.committed());
+        let Group { members, members_end, .. } = &*self.group.lock();
+        members_end.is_some_and(|end| end <= committed)
+            && members.has_several_voters()
+            && self.node_id().is_some_and(|own| members.is_voter(own))
+            && members.is_voter(id)
     }
 
     /// Notes the list with which this node begins to lead.

@@ -12,7 +12,7 @@ use wakeline_feedback::{Confirmed, Quorum, SenderStatus, Senders, SyncState, Syn
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backend, Lsn, Pid, Result, world};
+use wakeline_types::{Backend, Lsn, Notifier, Pid, Result, world};
 use wakeline_wal::{Record, Wal};
 
 use crate::commit::{AWAITING_STANDBYS, Commits};
@@ -34,6 +34,7 @@ pub struct SyncRep {
     roster: Arc<RosterKeeper>,
     /// The senders that commits waited for at the last review.
     members: Mutex<Vec<Pid>>,
+    members_changed: Notifier,
 }
 
 impl SyncRep {
@@ -49,6 +50,7 @@ impl SyncRep {
             commits,
             roster,
             members: Mutex::default(),
+            members_changed: Notifier::default(),
         }
     }
 
@@ -95,6 +97,7 @@ impl SyncRep {
             // Every sender looks again. A consumer that has become a member stops waiting for the
             // quorum, and a standby is told its new `sync_state`.
             self.positions.notifiers().release.notify();
+            self.members_changed.notify();
         }
         self.positions.confirm(Confirmed { by_quorum, by_slots, ..Confirmed::default() });
         self.commits.note_quorum(reached);
@@ -181,6 +184,19 @@ impl SyncRep {
     /// Whether commits wait for the client of this sender.
     pub fn is_synchronous(&self, pid: Pid) -> bool {
         self.with_quorum(|quorum, _| quorum.includes(pid)) == Some(true)
+    }
+
+    /// The senders of the standbys without which no commit can complete.
+    pub fn indispensable_senders(&self) -> Vec<SenderStatus> {
+        let own_name = self.roster.node_name();
+        let found =
+            self.with_quorum(|quorum, _| quorum.indispensable(&own_name).cloned().collect());
+        found.unwrap_or_default()
+    }
+
+    /// Fires when other senders than before are the ones that commits wait for.
+    pub fn members_changed(&self) -> &Notifier {
+        &self.members_changed
     }
 
     /// This sender's `sync_state`, if commits wait for any standby.

@@ -72,6 +72,14 @@ impl<'a> Quorum<'a> {
             && self.logical_members().count() == 0
     }
 
+    /// The members that every commit needs, on a primary called `own_name`. One setting is often used on all
+    /// the nodes, and so names the primary too.
+    pub fn indispensable(&self, own_name: &str) -> impl Iterator<Item = &'a SenderStatus> {
+        let standbys = self.wanted.names.len() - usize::from(self.wanted.lists(own_name));
+        let needs_all = standbys <= self.wanted.count && !self.wanted.has_wildcard();
+        self.members.iter().copied().filter(move |_| needs_all)
+    }
+
     /// The sender's `sync_priority` and `sync_state`, as in `pg_stat_replication`.
     pub fn priority_and_state(&self, sender: &SenderStatus) -> (usize, SyncState) {
         match priority(self.wanted, sender) {
@@ -145,6 +153,19 @@ mod tests {
         let senders = list.list();
         drop(entries);
         senders
+    }
+
+    #[test]
+    fn a_standby_is_indispensable_only_if_no_other_may_take_its_place() {
+        let cases =
+            [("a", "a"), ("a, b", ""), ("own, b", "b"), ("ANY 2 (a, c)", "ac"), ("ANY 1 (*)", "")];
+        for (names, expected) in cases {
+            let (wanted, senders) = (SynchronousStandbys::parse(names).unwrap(), senders());
+            let quorum = Quorum::new(&wanted, &senders);
+            let found: String =
+                quorum.indispensable("own").map(|it| &*it.application_name).collect();
+            assert_eq!(found, expected, "{names}");
+        }
     }
 
     #[test]

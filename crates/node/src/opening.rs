@@ -14,7 +14,14 @@ use wakeline_types::{Result, random_u64};
 use crate::directory::{DataDirectory, WAS_PRIMARY};
 use crate::follow::follow_successor;
 use crate::identity::Identity;
-use crate::peers::Peers;
+use crate::peers::{Peers, Reply};
+
+enum Verdict {
+    Start,
+    /// A standby may have log that this primary has lost, so it must take no writes yet.
+    FetchBack,
+    Replaced,
+}
 
 /// Opens the engine. It returns `None` for a primary that finds it has been replaced. The directory
 /// is then a standby's, and the node must be started again.
@@ -29,18 +36,21 @@ pub(crate) fn open_engine(
     let engine = opening.engine().clone();
     engine.roster().identify_as(identity.id);
     let peers = Peers::new(engine, runtime.clone(), identity, directory.recovers_from_archive());
-    let may_start = match role {
-        Role::Standby => Ok(true),
+    let verdict = match role {
+        Role::Standby => Ok(Verdict::Start),
         Role::Primary if !directory.has(WAS_PRIMARY) || is_strangers_group(opening.engine()) => {
-            begin_copy(directory, &opening).map(|()| true)
+            begin_copy(directory, &opening).map(|()| Verdict::Start)
         }
-        Role::Primary => is_still_primary(directory, config, &peers),
+        Role::Primary => ask_peers(directory, opening.engine(), &peers),
     };
-    if may_start != Ok(true) {
-        opening.abandon();
-        return may_start.map(|_| None);
+    match verdict {
+        Ok(Verdict::Start) => Ok(Some((opening.start()?, peers))),
+        Ok(Verdict::FetchBack) => Ok(Some((opening.start_demoted()?, peers))),
+        Ok(Verdict::Replaced) | Err(_) => {
+            opening.abandon();
+            verdict.map(|_| None)
+        }
     }
-    Ok(Some((opening.start()?, peers)))
 }
 
 /// A directory that starts as a primary without ever having been made one holds a copy of some
@@ -68,8 +78,21 @@ fn is_strangers_group(engine: &Engine) -> bool {
     !members.is_empty() && !is_only_voter
 }
 
-fn is_still_primary(directory: &DataDirectory, config: &Config, peers: &Peers) -> Result<bool> {
-    let successor = peers.find_successor().filter(|_| Safeguard::StepDown.stands());
-    let Some(successor) = successor else { return Ok(true) };
-    follow_successor(directory, config, &peers.identity, &successor).map(|()| false)
+fn ask_peers(directory: &DataDirectory, engine: &Engine, peers: &Peers) -> Result<Verdict> {
+    let early_standbys = engine.early_standbys().listed(engine.wal().segments().timeline())?;
+    let survey = peers.survey(early_standbys.values());
+    if let Some(successor) = survey.successor.filter(|_| Safeguard::StepDown.stands()) {
+        follow_successor(directory, engine.config(), &peers.identity, &successor)?;
+        return Ok(Verdict::Replaced);
+    }
+    let is_ahead = |(_, reply): &(_, Reply)| {
+        early_standbys.contains_key(&reply.state.id) && reply.state.end > engine.wal().flushed()
+    };
+    let may_lack_log = !early_standbys.is_empty() && !engine.early_standbys().has_kept_cache()
+        || survey.outcomes.values().flatten().any(is_ahead);
+    Ok(if may_lack_log && Safeguard::FetchBack.stands() {
+        Verdict::FetchBack
+    } else {
+        Verdict::Start
+    })
 }

@@ -49,8 +49,11 @@ pub enum Question {
     Greet,
     /// Asks for a promise. The state in the answer shows whether it was given.
     Promise { timeline: TimelineId },
-    /// Asks a promiser for some of its log, from `start` up to `end` at most.
+    /// Asks for some log, from `start` up to `end` at most. The caller is the holder of the callee's promise,
+    /// or its primary.
     FetchLog { start: Lsn, end: Lsn },
+    /// Asks a standby to end its stream and flush, so that nothing more arrives from the primary's last run.
+    Reconnect,
     /// Points a standby at the new primary after a switchover.
     Follow { primary: Address },
     /// Asks the primary of a group to stop writing and resign, so that the caller can win.

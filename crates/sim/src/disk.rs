@@ -94,6 +94,7 @@ pub struct SimulatedDisk {
     pub trap: Option<(usize, Mishap)>,
     /// The disk is full until this time: no file can be created or extended.
     pub full_until: Duration,
+    pub power_losses: u64,
 }
 
 const WORKS: &str = "the simulator's own directory works";
@@ -226,6 +227,7 @@ impl SimulatedDisk {
     }
 
     pub fn lose_power(&mut self, unsynced: Unsynced) {
+        self.power_losses += 1;
         for write in std::mem::take(&mut self.writes).iter().rev() {
             match unsynced {
                 _ if write.stranded => write.undo(),

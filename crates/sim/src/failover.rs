@@ -7,13 +7,14 @@
 
 use std::time::Duration;
 
+use wakeline_engine::Engine;
 use wakeline_rpc::PromotionKind;
 use wakeline_timeline::History;
 use wakeline_types::TimelineId;
 
 use crate::chance;
 use crate::clients::tolerate;
-use crate::cluster::{PATIENCE, address, cluster};
+use crate::cluster::{PATIENCE, Running, address, cluster};
 use crate::disk::Unsynced;
 use crate::operator::{has_file, point, way_to_primary};
 use crate::run::start;
@@ -192,6 +193,28 @@ pub fn move_past_promises() -> bool {
     }
     chance::pause(50..200);
     false
+}
+
+/// Forces the primary on if it is waiting to fetch log back from a standby that has been emptied.
+pub fn give_up_lost_log() {
+    let cluster = cluster();
+    let primary = cluster.primary.get();
+    let is_fenced = cluster.peek(primary, Engine::in_recovery) == Some(true)
+        && !has_file(primary, "standby.signal");
+    let ids: Vec<_> =
+        cluster.all().filter_map(|node| cluster.peek(node, |it| it.roster().node_id())?).collect();
+    let awaits_emptied = move |running: &Running| {
+        let engine = running.engine();
+        let listed = engine.early_standbys().listed(engine.wal().segments().timeline());
+        listed.is_ok_and(|listed| listed.keys().any(|id| !ids.contains(id)))
+    };
+    if is_fenced
+        && cluster.processes().is_some()
+        && cluster.on(primary, awaits_emptied) == Some(true)
+        && ask_for_promotions(&[primary], &PromotionKind::Forced)
+    {
+        tally("primaries forced past a lost standby");
+    }
 }
 
 /// The document in a node's `wakeline.node`.

@@ -216,6 +216,10 @@ impl World for Machine {
         chance::any()
     }
 
+    fn boots(&self) -> u64 {
+        disk(|disk| disk.power_losses)
+    }
+
     fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>) {
         scheduler::spawn(scheduler::process(), name, work);
         // Sometimes let the new thread run well ahead of the thread that started it.

@@ -99,6 +99,7 @@ enum Omission {
     ApplyCommitted,
     SlotMajority,
     SendFlushed,
+    FetchBack,
 }
 
 impl From<Omission> for Safeguard {
@@ -126,6 +127,7 @@ impl From<Omission> for Safeguard {
             Omission::ApplyCommitted => Safeguard::ApplyCommitted,
             Omission::SlotMajority => Safeguard::SlotMajority,
             Omission::SendFlushed => Safeguard::SendFlushed,
+            Omission::FetchBack => Safeguard::FetchBack,
         }
     }
 }

@@ -131,9 +131,10 @@ pub fn converge(failure: &str, mut condition: impl FnMut() -> bool) {
             continue;
         }
         unlist_cascaded_standbys();
-        // A candidate that was emptied can never take its promises back.
+        // A node that was emptied can never take its promises back, or return what it was sent early.
         if !cluster().history.borrow().rebuilt.is_empty() {
             failover::move_past_promises();
+            failover::give_up_lost_log();
         }
     }
 }

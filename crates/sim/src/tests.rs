@@ -207,6 +207,11 @@ fn a_lone_primary_that_sends_unflushed_log_is_left_behind_its_consumers() {
     assert_needed(Safeguard::SendFlushed, "is ahead of the end of the log");
 }
 
+#[test]
+fn a_lone_primary_that_does_not_fetch_back_what_it_sent_early_loses_its_standby() {
+    assert_needed(Safeguard::FetchBack, "no convergence");
+}
+
 /// This test injects one mishap at each call. `tests/simulate sweep` injects all of them.
 #[test]
 fn every_operation_survives_a_crash_at_every_call_to_the_disk() {

@@ -20,6 +20,9 @@ pub trait World: Disk {
 
     fn random(&self) -> u64;
 
+    /// Counts the times that the caller's machine has been switched on.
+    fn boots(&self) -> u64;
+
     /// Starts a thread in the caller's process.
     fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>);
 
@@ -92,8 +95,10 @@ pub enum Safeguard {
     ApplyCommitted,
     /// A change to a failover slot is answered when a majority has it.
     SlotMajority,
-    /// Only the leader of a group sends log that it has yet to flush.
+    /// Log that has yet to be flushed goes only to a group's voters, or to standbys that are listed on disk.
     SendFlushed,
+    /// After a power loss, a primary fetches back what it had sent early before it takes writes.
+    FetchBack,
 }
 
 impl Safeguard {
@@ -128,6 +133,14 @@ pub fn simulated() -> Option<&'static dyn World> {
 #[inline]
 pub fn now() -> Instant {
     simulated().map_or_else(Instant::now, World::now)
+}
+
+/// Text that is new each time that the machine starts. Only Linux has one.
+pub fn boot_id() -> Option<String> {
+    match simulated() {
+        Some(world) => Some(world.boots().to_string()),
+        None => std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
+    }
 }
 
 /// Sleeps for `time`. The sleep cannot be interrupted.

@@ -124,7 +124,7 @@ impl Wal {
         Lsn(self.written.load(Ordering::Acquire))
     }
 
-    /// Fires after [`written`](Self::written) moves forward.
+    /// Fires after [`written`](Self::written) moves ahead of [`flushed`](Self::flushed).
     pub fn write_notifier(&self) -> &Notifier {
         &self.write_notifier
     }
@@ -305,7 +305,10 @@ impl Wal {
             // miss the wake-up.
             let mut tail = self.tail.lock();
             match &outcome {
-                Ok(()) => self.flushed.store(end.0, Ordering::Release),
+                Ok(()) => {
+                    self.written.store(end.0, Ordering::Release);
+                    self.flushed.store(end.0, Ordering::Release);
+                }
                 Err(error) => tail.failure = Some(error.clone()),
             }
             // Release `output` now, so that the next group can be synced while this group's waiters
@@ -344,7 +347,9 @@ impl Wal {
                 }
                 offset += piece.len() as u64;
             }
-            if later.is_empty() {
+            // A batch that ends a segment is not announced early. A standby could archive that segment, or
+            // free it, before this node has fetched it back after a power loss.
+            if size.segment_of(self.flushed()) == size.segment_of(end) {
                 self.written.store(end.0, Ordering::Release);
                 self.write_notifier.notify();
             }

@@ -176,6 +176,20 @@ impl<'a> PhysicalStream<'a> {
         }
     }
 
+    /// How far the log may be sent. A stream that may send it early is woken at each write from now on.
+    fn sendable_end(&mut self) -> Lsn {
+        let engine = self.engine();
+        let (flushed, written) = (engine.wal().flushed(), engine.wal().written());
+        let standby = self.sender.standby_id();
+        if !standby.is_some_and(|id| engine.roster().may_send_early(id, flushed)) {
+            self.writes = None;
+            return flushed;
+        }
+        let latch = self.connection.backend().latch();
+        self.writes.get_or_insert_with(|| engine.wal().write_notifier().subscribe(latch));
+        written.max(flushed)
+    }
+
     pub fn run(mut self, transport: &mut impl DataTransport) -> Result<Ending> {
         let connection = self.connection;
         let sender = self.sender;
@@ -209,16 +223,7 @@ impl<T: DataTransport> Source<T> for PhysicalStream<'_> {
             transport.answer(theirs, answer)?;
         }
         let engine = self.engine();
-        // Only a sender in a group has use for a wake-up at each write.
-        if self.writes.is_some() != engine.positions().leading_from().is_some() {
-            let subscribe =
-                || engine.wal().write_notifier().subscribe(self.connection.backend().latch());
-            self.writes = self.writes.is_none().then(subscribe);
-        }
-        let available = match self.sender.standby_id() {
-            Some(id) => engine.roster().sendable_to(id),
-            None => engine.wal().flushed(),
-        };
+        let available = self.sendable_end();
         let end = if self.timeline == engine.wal().segments().timeline() {
             available
         } else {

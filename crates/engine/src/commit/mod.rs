@@ -17,6 +17,7 @@ use wakeline_wal::{Commit, FlushLeader, Payload, Wal};
 use self::queue::{CommitQueue, Ended, Outcome, Ticket, Waiter};
 use crate::backlog::Load;
 use crate::checkpoint_trigger::CheckpointTrigger;
+use crate::early_standbys::EarlyStandbys;
 use crate::halt::{HaltOnPanic, halt};
 use crate::lock::{HeldLocks, LockManager};
 use crate::log::{Appender, Log};
@@ -97,6 +98,7 @@ pub struct Commits {
     wal: Arc<Wal>,
     log: Arc<Log>,
     positions: Arc<LogPositions>,
+    early_standbys: Arc<EarlyStandbys>,
     locks: Arc<LockManager>,
     checkpoint_trigger: Arc<CheckpointTrigger>,
     post_apply: Arc<PostApply>,
@@ -117,6 +119,7 @@ impl Commits {
             wal: parts.wal.clone(),
             log: parts.log.clone(),
             positions: parts.positions.clone(),
+            early_standbys: parts.early_standbys.clone(),
             locks,
             checkpoint_trigger,
             post_apply,
@@ -364,7 +367,10 @@ impl Commits {
     }
 
     fn flush(&self) {
-        self.wal.flush(|flushed| self.announce(flushed)).unwrap_or_else(|cause| halt(&cause));
+        if let Err(cause) = self.wal.flush(|flushed| self.announce(flushed)) {
+            self.early_standbys.note_failed_sync();
+            halt(&cause);
+        }
     }
 
     fn announce(&self, Range { start, end }: Range<Lsn>) {

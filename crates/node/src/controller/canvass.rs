@@ -8,8 +8,7 @@ use wakeline_peers::{
     judge_promotion,
 };
 use wakeline_timeline::LogMatch;
-use wakeline_types::{Lsn, Result, TimelineId};
-use wakeline_wal::Incoming;
+use wakeline_types::{Result, TimelineId};
 
 use super::Controller;
 use super::role::RoleChange;
@@ -133,41 +132,15 @@ impl<'a> Canvass<'a> {
             return Ok(());
         }
         tracing::info!("fetching the log from {} to {} from {address}", self.ours.end, state.end);
-        let fetched = self.fetch(state);
-        let wal = self.controller.node.engine.wal();
-        wal.wait_for_flush(wal.tip().end)?;
+        let fetched = match self.conversations.remove(&state.id) {
+            Some(conversation) => self.controller.peers.fetch_log(conversation, state),
+            None => Err(unusable("its call has ended".into())),
+        };
         fetched.map_err(|cause| {
             unusable(format!("cannot promote: {address} has more log, which could not be fetched"))
                 .detail(format!("The cause: {}.", cause.message))
                 .hint("Try again, or promote that server instead.")
         })
-    }
-
-    fn fetch(&mut self, source: &PeerState) -> Result<()> {
-        let engine = &self.controller.node.engine;
-        let wal = engine.wal();
-        let conversation = self.conversations.remove(&source.id);
-        let mut conversation = conversation.ok_or_else(|| unusable("its call has ended".into()))?;
-        let mut incoming = Incoming::new(wal);
-        // This can lie beyond the end of the log, by a part of a record.
-        let mut start = wal.tip().end;
-        while start < source.end {
-            let timeline = wal.segments().timeline();
-            let fork = source.history.end_of(timeline).map_or(Lsn::MAX, |fork| fork.position);
-            if let Some(next) = source.history.successor(timeline).filter(|_| start == fork) {
-                engine.replay().follow_timeline(next)?;
-                continue;
-            }
-            let question = Question::FetchLog { start, end: source.end.min(fork) };
-            let (continued, reply) = self.controller.peers.ask_one(conversation, question)?;
-            if reply.log.is_empty() {
-                return Err(unusable(format!("it sent no log at {start}")));
-            }
-            incoming.accept(wal, start, &reply.log)?;
-            start = start + reply.log.len() as u64;
-            conversation = continued;
-        }
-        Ok(())
     }
 
     fn read_own_state(&mut self) -> Result<()> {

@@ -5,6 +5,7 @@
 //!   by asking.
 //! - A standby greets the candidate that holds its promise, until the promotion has an outcome.
 //! - A standby greets an upstream that it has refused for being on an old timeline.
+//! - A lone primary tries out the standbys to which it could send log early.
 //! - A node that is fenced tries again to settle in a role.
 
 use std::collections::BTreeSet;
@@ -17,6 +18,7 @@ use wakeline_types::sync::Mutex;
 use wakeline_types::{Backoff, Latch, Result, SqlState, Thread, TimelineId, world};
 
 use super::Controller;
+use super::early_sending::EarlySending;
 use crate::identity::HeldPromise;
 use crate::peers::Outcome;
 
@@ -67,6 +69,7 @@ struct Rounds<'a> {
     /// The peers that need no more greeting while this node is the primary of `timeline`.
     settled: BTreeSet<Address>,
     timeline: TimelineId,
+    early_sending: EarlySending,
     /// The last warning, which is kept so that it is not repeated at every round.
     warning: String,
 }
@@ -74,18 +77,30 @@ struct Rounds<'a> {
 impl Rounds<'_> {
     fn new(controller: &Controller) -> Rounds<'_> {
         let timeline = controller.node.engine.wal().segments().timeline();
-        Rounds { controller, settled: BTreeSet::new(), timeline, warning: String::new() }
+        Rounds {
+            controller,
+            settled: BTreeSet::new(),
+            timeline,
+            early_sending: EarlySending::default(),
+            warning: String::new(),
+        }
     }
 
     fn run(mut self) {
         let Controller { peers, greeter, node, .. } = self.controller;
-        let notifiers = [peers.stopped(), node.engine.senders().standby_left()];
+        let notifiers = [
+            peers.stopped(),
+            node.engine.senders().standby_left(),
+            node.engine.sync_rep().members_changed(),
+            node.engine.config().changed(),
+        ];
         let _subscriptions = notifiers.map(|notifier| notifier.subscribe(&greeter.latch));
         let mut backoff = BACKOFF;
         while !peers.is_stopping() {
             let is_fenced = self.retry_role();
+            let has_trials_left = self.review_early_standbys();
             let has_greeted = self.greet();
-            if is_fenced || has_greeted {
+            if is_fenced || has_greeted || has_trials_left {
                 greeter.latch.wait(Some(world::now() + backoff.next_pause(LONGEST_PAUSE)));
             } else {
                 greeter.latch.wait(None);
@@ -105,6 +120,14 @@ impl Rounds<'_> {
              role, and keeps trying: {cause}"
         ));
         true
+    }
+
+    /// Returns whether that must be done again.
+    fn review_early_standbys(&mut self) -> bool {
+        self.early_sending.review(self.controller).unwrap_or_else(|cause| {
+            self.warn(format!("could not save the list of early standbys: {cause}"));
+            true
+        })
     }
 
     /// Returns whether there was anyone to greet.

@@ -267,7 +267,7 @@ impl Controller {
         }
         self.stop_elections();
         let mut change = self.lock_role()?;
-        let promoted = change.settle().and_then(|()| self.run_promotion(&mut change, kind));
+        let promoted = self.run_promotion(&mut change, kind);
         let engine = &self.node.engine;
         if engine.in_recovery() {
             self.start_elections()?;

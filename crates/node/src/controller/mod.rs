@@ -16,6 +16,7 @@
 //! events never overlap.
 
 mod canvass;
+mod early_sending;
 mod elector;
 mod greeter;
 mod membership;
@@ -85,6 +86,7 @@ pub(crate) struct Controller {
 impl Controller {
     /// Takes charge of an engine that has just started. A standby begins to receive.
     pub fn start(node: NodeParts, peers: Peers, running: Running) -> Result<Arc<Controller>> {
+        let role = NodeRole::at_start(running, node.directory.role());
         let controller = Arc::new_cyclic(|this| Controller {
             this: this.clone(),
             group: Mutex::default(),
@@ -93,15 +95,19 @@ impl Controller {
             node,
             peers,
             greeter: Arc::default(),
-            role: RankedMutex::new(LockRank::NodeRole, RoleSlot::new(NodeRole::from(running))),
+            role: RankedMutex::new(LockRank::NodeRole, RoleSlot::new(role)),
             receiver: Mutex::default(),
             is_stopping: watch::Sender::new(false),
         });
-        let change = controller.begin_change()?;
-        if change.holds_primary_role() {
-            controller.found_group(&change)?;
-        } else {
-            controller.start_elections()?;
+        let mut change = controller.lock_role()?;
+        // A primary that cannot fetch its log back yet starts fenced, and the greeter tries again.
+        if !change.is_fetching_back() {
+            change.settle()?;
+            if change.holds_primary_role() {
+                controller.found_group(&change)?;
+            } else {
+                controller.start_elections()?;
+            }
         }
         drop(change);
         controller.greeter.start(controller.clone())?;
@@ -157,7 +163,7 @@ impl Roles for Controller {
     fn promote(&self, kind: PromotionKind) -> Result<Vec<String>> {
         match self.group() {
             Some(group) => self.promote_member(&group, kind),
-            None => self.run_promotion(&mut self.begin_change()?, kind),
+            None => self.run_promotion(&mut self.lock_role()?, kind),
         }
     }
 

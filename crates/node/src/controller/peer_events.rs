@@ -1,10 +1,12 @@
 //! What this node does when a peer asks it something, or tells it of a newer timeline.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use wakeline_election::{Envelope, Event, Message};
+use wakeline_engine::RosterRecord;
 use wakeline_peers::{Address, PeerRequest, PeerRole, PeerState, Promise, Question, Successor};
 use wakeline_rpc::Roles;
 use wakeline_types::world::Safeguard;
@@ -26,6 +28,7 @@ impl Controller {
             Question::Greet => self.learn_from(&from, address)?,
             Question::Promise { timeline } => self.give_promise(&from, timeline, address)?,
             Question::FetchLog { start, end } => return self.read_log_for(&from, start, end),
+            Question::Reconnect => self.reconnect()?,
             Question::Follow { primary } => self.follow(&primary)?,
             Question::HandOver => self.hand_over_to(from.id)?,
         }
@@ -157,12 +160,25 @@ impl Controller {
         identity.save_promise(begun.map(|it| Promise::to_primary(it.timeline, it.address)))
     }
 
-    fn read_log_for(&self, candidate: &PeerState, start: Lsn, end: Lsn) -> Result<Bytes> {
-        let promise = self.peers.identity.promise();
-        if promise.and_then(|promise| promise.candidate) != Some(candidate.id) {
-            return Err(unusable(
-                "only the holder of this node's promise may fetch its log".into(),
-            ));
+    fn reconnect(&self) -> Result<()> {
+        // A candidate may be waiting for the caller, which holds its own lock meanwhile.
+        if self.peers.role() == PeerRole::Candidate {
+            return Err(unusable("it is being promoted".into()));
+        }
+        let mut change = self.begin_change()?;
+        change.stop_receiving()?;
+        change.settle()
+    }
+
+    fn read_log_for(&self, caller: &PeerState, start: Lsn, end: Lsn) -> Result<Bytes> {
+        let candidate = self.peers.identity.promise().and_then(|promise| promise.candidate);
+        let is_primary = |logged: Arc<RosterRecord>| logged.roster.primary.id == caller.id;
+        if candidate != Some(caller.id)
+            && !self.node.engine.roster().newest()?.is_some_and(is_primary)
+        {
+            let message =
+                "only this node's primary, or the holder of its promise, may fetch its log";
+            return Err(unusable(message.into()));
         }
         let wal = self.node.engine.wal();
         let end = end.min(wal.flushed());

@@ -39,6 +39,10 @@ impl Controller {
         change: &mut RoleChange<'_>,
         kind: PromotionKind,
     ) -> Result<Vec<String>> {
+        let settled = change.settle();
+        if !(change.is_fetching_back() && matches!(kind, PromotionKind::Forced)) {
+            settled?;
+        }
         let is_primary = change.holds_primary_role();
         let history = self.node.engine.wal().segments().history();
         let last_fork = history.forks().last().map(|fork| fork.position);
@@ -47,6 +51,7 @@ impl Controller {
             PromotionKind::Switchover { at, .. } if is_primary && Some(at) == last_fork => {
                 return Ok(Vec::new());
             }
+            PromotionKind::Forced if change.is_fetching_back() => self.give_up_lost_log(change)?,
             PromotionKind::Forced if is_primary => self.move_past_promises(change)?,
             _ => self.promote_standby(change, &kind)?,
         };
@@ -123,6 +128,16 @@ impl Controller {
         change.stop_writing(Duration::ZERO, Intent::ResumeWriting);
         self.dismiss_slot_readers();
         // The candidate may have become a primary, and served consumers, before it went.
+        let plan = Plan { kind: ForkKind::Failover, highest_timeline, warnings: Vec::new() };
+        self.carry_out(change, plan)
+    }
+
+    /// A primary that cannot fetch its log back goes on in a new timeline. No commit in that log was
+    /// acknowledged, and a node that turns up with some of it rejoins.
+    fn give_up_lost_log(&self, change: &mut RoleChange<'_>) -> Result<Vec<String>> {
+        let _candidacy = self.peers.stand();
+        let known_to_peers = Canvass::begin(self, change)?.highest_timeline();
+        let highest_timeline = self.highest_timeline_known_here(change)?.max(known_to_peers);
         let plan = Plan { kind: ForkKind::Failover, highest_timeline, warnings: Vec::new() };
         self.carry_out(change, plan)
     }

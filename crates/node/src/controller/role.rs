@@ -49,13 +49,17 @@ pub(super) enum Intent {
     StepDown(Successor),
     /// Be the primary again, on the same timeline.
     ResumeWriting,
+    /// Do so once no standby has log that this primary has lost in a crash.
+    FetchBack,
 }
 
-impl From<Running> for NodeRole {
-    fn from(running: Running) -> NodeRole {
+impl NodeRole {
+    /// `on_disk` is the role that the data directory gives the node.
+    pub fn at_start(running: Running, on_disk: Role) -> NodeRole {
+        let next = if on_disk == Role::Primary { Intent::FetchBack } else { Intent::Receive };
         match running {
             Running::Primary(primary) => NodeRole::Primary(primary),
-            Running::Standby(engine) => NodeRole::Fenced(Fenced { engine, next: Intent::Receive }),
+            Running::Standby(engine) => NodeRole::Fenced(Fenced { engine, next }),
         }
     }
 }
@@ -172,6 +176,10 @@ impl RoleChange<'_> {
         }
     }
 
+    pub fn is_fetching_back(&self) -> bool {
+        matches!(&self.slot.role, Some(NodeRole::Fenced(Fenced { next: Intent::FetchBack, .. })))
+    }
+
     /// The newest timeline that an upstream has told this process of.
     pub fn newest_heard_timeline(&self) -> TimelineId {
         let current = self.controller.receiver().map(|receiver| receiver.newest_timeline());
@@ -260,6 +268,10 @@ impl RoleChange<'_> {
     fn try_to_settle(&mut self) -> Result<()> {
         let controller = self.controller;
         let Some(NodeRole::Fenced(fenced)) = &mut self.slot.role else { return Ok(()) };
+        let was_fetching_back = matches!(fenced.next, Intent::FetchBack);
+        if was_fetching_back {
+            fenced.next = controller.fetch_back()?.map_or(Intent::ResumeWriting, Intent::StepDown);
+        }
         if let Intent::StepDown(successor) = &fenced.next {
             controller.record_step_down(successor)?;
             fenced.next = Intent::Receive;
@@ -272,7 +284,12 @@ impl RoleChange<'_> {
             NodeRole::Standby { engine: self.take_fenced().engine, receiver }
         };
         self.slot.role = Some(settled);
-        Ok(())
+        // The crash may have interrupted the founding of a group.
+        if was_fetching_back && self.holds_primary_role() {
+            controller.found_group(self)
+        } else {
+            Ok(())
+        }
     }
 
     fn fence(&mut self, engine: Standby, next: Intent) {

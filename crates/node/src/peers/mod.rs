@@ -1,8 +1,9 @@
 //! This node among its peers: what it says of itself, and how it asks them.
 
 mod conversation;
+mod fetch;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -50,6 +51,13 @@ impl Drop for Candidacy<'_> {
 
 /// The result of asking one peer. A peer that has answered can be asked more.
 pub(crate) type Outcome = Result<(Conversation, Reply)>;
+
+/// What a primary has learned from its peers before its first write.
+pub(crate) struct Survey {
+    /// The timeline that has replaced its own, if one has.
+    pub successor: Option<Successor>,
+    pub outcomes: BTreeMap<Address, Outcome>,
+}
 
 impl Peers {
     pub fn new(
@@ -174,16 +182,18 @@ impl Peers {
         self.ask(vec![conversation], question).remove(0)
     }
 
-    /// For a primary that has yet to take a write: asks its peers whether it has been replaced.
-    pub fn find_successor(&self) -> Option<Successor> {
+    /// For a primary that has yet to take a write: greets its peers, and the standbys at `also`.
+    pub fn survey<'a>(&self, also: impl Iterator<Item = &'a Address>) -> Survey {
         let mut ours = self.state();
         ours.role = PeerRole::Primary;
-        let greeted = self.greet(self.known_addresses(&ours));
-        let successors = greeted.iter().filter_map(|(address, outcome)| {
+        let mut addresses = self.known_addresses(&ours);
+        addresses.extend(also.cloned());
+        let outcomes: BTreeMap<_, _> = self.greet(addresses).into_iter().collect();
+        let successors = outcomes.iter().filter_map(|(address, outcome)| {
             let (_, reply) = outcome.as_ref().ok()?;
             reply.state.successor_of(&ours.history, address)
         });
-        successors.max_by_key(|successor| successor.timeline)
+        Survey { successor: successors.max_by_key(|successor| successor.timeline), outcomes }
     }
 
     /// Ends every wait for a peer, now and from now on.
