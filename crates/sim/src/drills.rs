@@ -1,4 +1,4 @@
-//! A drill is a scripted sequence of faults in a group. Each is aimed at one rule of elections that
+//! A drill is a scripted sequence of faults, most often in a group. Each is aimed at one rule that
 //! random faults seldom or never put to the test. The seed still picks every delay and turn.
 
 use std::time::Duration;
@@ -14,10 +14,10 @@ use crate::clients::{self, tolerate};
 use crate::cluster::{PATIENCE, Shape, cluster};
 use crate::consumer::{Consumer, Kind};
 use crate::disk::Unsynced;
-use crate::group;
 use crate::run::start;
 use crate::scheduler::{elapsed, stall, violate};
 use crate::tables::Plan;
+use crate::{chance, failover, group};
 
 /// Long enough for a primary with no majority to step down, and for the others to elect one.
 const ELECTION_TIME: Duration = Duration::from_secs(3);
@@ -44,6 +44,8 @@ pub enum Drill {
     ProvisionalFork,
     /// A primary loses power while it syncs log that a member already has.
     MemberAhead,
+    /// A lone primary loses log that its synchronous standby already has.
+    StandbyAhead,
 }
 
 impl Drill {
@@ -57,11 +59,20 @@ impl Drill {
             Safeguard::CheckMajority => Drill::IsolatedPrimary,
             Safeguard::StandAgain => Drill::LostElection,
             Safeguard::SlotMajority => Drill::IsolatedSlot,
+            Safeguard::FetchBack => Drill::StandbyAhead,
             _ => return None,
         })
     }
 
+    pub(crate) fn is_in_group(self) -> bool {
+        self != Drill::StandbyAhead
+    }
+
     pub(crate) fn shape(self) -> Shape {
+        if !self.is_in_group() {
+            let settings = vec![("synchronous_standby_names", "n0, n1")];
+            return Shape { nodes: 2, members: 0, synchronous: true, threshold_shift: 9, settings };
+        }
         let members = if self == Drill::TwoRemovals { 5 } else { 3 };
         Shape { nodes: members, members, synchronous: true, threshold_shift: 9, settings: vec![] }
     }
@@ -74,7 +85,7 @@ impl Drill {
             .map(|consumer| start("consumer", || consumer.read()))
             .collect();
         begin_commit(0, Plan::small());
-        group::await_calm();
+        self.await_calm();
         // In a group, an election can interrupt the standbys' feedback at any moment.
         cluster().slots.borrow_mut().upheavals += 1;
         match self {
@@ -87,10 +98,17 @@ impl Drill {
             Drill::IsolatedSlot => isolated_slot(),
             Drill::ProvisionalFork => provisional_fork(),
             Drill::MemberAhead => member_ahead(),
+            Drill::StandbyAhead => standby_ahead(),
         }
         cluster().network.borrow_mut().heal();
-        group::await_calm();
+        self.await_calm();
         consumers
+    }
+
+    fn await_calm(self) {
+        if self.is_in_group() {
+            group::await_calm();
+        }
     }
 }
 
@@ -188,12 +206,47 @@ fn provisional_fork() {
 
 /// n0 comes back with less log than n1, which it cannot reach at first, and commits at the same positions.
 fn member_ahead() {
-    const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
     connect_only(&[(0, 1)]);
+    commit_until_n1_is_ahead();
+    cluster().crash(0, Some(Unsynced::Dropped));
+    connect_only(&[(0, 2)]);
+    stall(ELECTION_TIME);
+    primary().into_iter().for_each(|primary| begin_commit(primary, Plan::small()));
+    stall(ELECTION_TIME);
+}
+
+/// n0 comes back with less log than n1, and is asked to commit while it cannot reach n1.
+fn standby_ahead() {
+    let cluster = cluster();
+    commit_until_n1_is_ahead();
+    cluster.crash(0, Some(chance::pick(&[Unsynced::Dropped, Unsynced::Torn])));
+    connect_only(&[]);
+    stall(chance::millis(0..2000));
+    if chance::one_in(2) {
+        cluster.crash(0, None);
+        stall(ELECTION_TIME);
+    }
+    begin_commit(0, Plan::small());
+    stall(chance::millis(0..200));
+    match chance::below(4) {
+        0 => cluster.crash(1, Some(Unsynced::Torn)),
+        1 => {
+            failover::promote(1);
+            cluster.network.borrow_mut().heal();
+            failover::gather_around_primary();
+        }
+        2 => {
+            cluster.network.borrow_mut().heal();
+            cluster.rebuild(1);
+        }
+        _ => {}
+    }
+}
+
+fn commit_until_n1_is_ahead() {
+    const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
     let mut next_commit = elapsed();
-    let primary =
-        || cluster().all().find(|it| cluster().peek(*it, Engine::in_recovery) == Some(false));
-    await_moment("no member gets ahead of its primary", || {
+    await_moment("no standby gets ahead of its primary", || {
         let Some(primary) = primary() else { return false };
         if elapsed() >= next_commit {
             begin_commit(primary, Plan::small());
@@ -201,11 +254,10 @@ fn member_ahead() {
         }
         primary == 0 && cluster().peek(1, |it| it.wal().written()) > Some(flushed(0))
     });
-    cluster().crash(0, Some(Unsynced::Dropped));
-    connect_only(&[(0, 2)]);
-    stall(ELECTION_TIME);
-    primary().into_iter().for_each(|primary| begin_commit(primary, Plan::small()));
-    stall(ELECTION_TIME);
+}
+
+fn primary() -> Option<usize> {
+    cluster().all().find(|node| cluster().is_primary(*node))
 }
 
 /// Has `node` win an election, and cuts every link before its first record has reached anyone.

@@ -20,7 +20,7 @@ pub struct Scenario {
     pub is_group: bool,
     /// One operation and one mishap, in place of the seed's workload and faults.
     pub sweep: Option<Strike>,
-    /// A script for a group, in place of the seed's workload and faults.
+    /// A script, in place of the seed's workload and faults.
     pub drill: Option<Drill>,
     pub omitted: Option<Safeguard>,
     /// Whether to print each event. `traces_disk` also prints each call to a disk.
@@ -38,7 +38,7 @@ impl Scenario {
     }
 
     pub fn of_drill(drill: Drill, seed: u64) -> Scenario {
-        Scenario { drill: Some(drill), ..Scenario::of_group(seed) }
+        Scenario { drill: Some(drill), is_group: drill.is_in_group(), ..Scenario::of(seed) }
     }
 
     /// The scenario that is most likely to miss `safeguard`, with that taken away.

@@ -36,7 +36,7 @@ fn groups_keep_every_promise_and_meet_every_fault() {
 }
 
 #[test]
-fn groups_pass_every_drill() {
+fn every_drill_passes() {
     let runs = |drill: &Drill| {
         let drill = *drill;
         (0..DRILL_SEEDS).map(move |seed| Scenario::of_drill(drill, seed))
