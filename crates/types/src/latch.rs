@@ -59,12 +59,12 @@ impl Latch {
         }
     }
 
-    /// Returns whether the latch is set. If it is not, the next [`set`](Self::set) also sets `watcher`,
-    /// so that one thread can wait for many latches.
-    pub fn watch(&self, watcher: &Arc<Latch>) -> bool {
+    /// Returns whether the latch is set. If it is not, the next [`set`](Self::set) also wakes `watcher`,
+    /// so that one thread can wait for many latches, or a task for one.
+    pub fn watch(&self, watcher: &Waker) -> bool {
         let mut state = self.state.lock();
         if !state.set {
-            state.sleeper = Some(watcher.clone().into());
+            state.sleeper = Some(watcher.clone());
         }
         state.set
     }
@@ -219,10 +219,10 @@ mod tests {
     #[test]
     fn a_watcher_is_woken_by_the_latch_that_it_watches() {
         let (latch, watcher) = (Latch::default(), Arc::<Latch>::default());
-        assert!(!latch.watch(&watcher));
+        assert!(!latch.watch(&watcher.clone().into()));
         latch.set();
         watcher.wait(None);
-        assert!(latch.watch(&watcher));
+        assert!(latch.watch(&watcher.clone().into()));
     }
 
     #[test]

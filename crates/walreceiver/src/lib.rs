@@ -5,7 +5,7 @@
 //! - Only whole, verified records that continue this node's log are appended.
 //! - No log is taken from an upstream on a lower timeline than this node has promised.
 //! - A position is reported as flushed only once it is.
-//! - Blocking work stays on the receiver's own thread. The runtime only moves messages.
+//! - Blocking work stays off the node's runtime.
 //!
 //! Lock order: the lock on the receiver's status is a leaf.
 
@@ -20,6 +20,7 @@ mod rewind;
 mod session;
 mod slot_relay;
 mod task;
+mod thread_runtime;
 mod wal_stream;
 
 pub use discovery::{Found, SystemIdentity, find_upstream};

@@ -22,6 +22,7 @@ use crate::receiver::Shared;
 use crate::reporter::{Reporter, StandbyReply, Timing};
 use crate::rewind::cut_in_place;
 use crate::task::call_upstream;
+use crate::thread_runtime::ThreadRuntime;
 use crate::wal_stream::WalStream;
 use crate::{Found, Milestone, ReceiverStatus, SystemIdentity};
 
@@ -48,13 +49,10 @@ pub(crate) fn stream(
     // here.
     wal.wait_for_flush(tip.end)?;
     let discovery = discover(Hosts::of(engine, settings)?, Some(ours.clone()));
-    let found = call_upstream(
-        &shared.runtime,
-        engine,
-        backend,
-        WaitEvent::new("Client", "LibpqwalreceiverConnect"),
-        discovery,
-    )?;
+    let runtime = ThreadRuntime::new(&shared.runtime)?;
+    let sleep =
+        || runtime.sleep(backend, WaitEvent::new("Client", "LibpqwalreceiverConnect"), None);
+    let found = call_upstream(runtime.handle(), engine, backend, sleep, discovery)?;
     require_followable(shared, &ours, tip.end, &found)?;
     if let LogMatch::Parted(position) = ours.history.compare(tip.end, &found.lineage.history) {
         ours.require_no_copy(&found.lineage, position)?;
@@ -83,7 +81,7 @@ pub(crate) fn stream(
         upstream_host: target.host().to_owned(),
         upstream_port: target.port().into(),
     };
-    let mut wal_stream = WalStream::call(&shared.runtime, channel, start, backend.latch().clone());
+    let mut wal_stream = WalStream::call(runtime.handle(), channel, start, backend.latch().clone());
     let notifiers = [
         wal.flush_notifier(),
         engine.config().changed(),
@@ -188,7 +186,7 @@ pub(crate) fn stream(
                 held_back.then(|| engine.readers().released().subscribe(backend.latch()));
         } else if received < MAX_MESSAGES_PER_ROUND {
             let next = due.next.into_iter().chain(look_again).min();
-            backend.sleep(WaitEvent::new("Activity", "WalReceiverMain"), next)?;
+            runtime.sleep(backend, WaitEvent::new("Activity", "WalReceiverMain"), next)?;
         }
     }
 }

@@ -262,14 +262,20 @@ impl SlotProxy for SlotRelay {
                 proto::SlotCommand { rewind_to: position.0, ..named }
             }
         };
-        call_upstream(&self.runtime, &engine, backend, WAITING, async move {
-            let (mut service, client) = route.connect().await?;
-            let response = service
-                .command_slot(proto::SlotCommand { client, ..request })
-                .await
-                .map_err(from_status)?;
-            Ok(Lsn(response.into_inner().position))
-        })
+        call_upstream(
+            &self.runtime,
+            &engine,
+            backend,
+            || backend.sleep(WAITING, None),
+            async move {
+                let (mut service, client) = route.connect().await?;
+                let response = service
+                    .command_slot(proto::SlotCommand { client, ..request })
+                    .await
+                    .map_err(from_status)?;
+                Ok(Lsn(response.into_inner().position))
+            },
+        )
     }
 
     fn lease(
@@ -283,7 +289,7 @@ impl SlotProxy for SlotRelay {
             &self.runtime,
             &engine,
             backend,
-            WAITING,
+            || backend.sleep(WAITING, None),
             Call::open(Route::of(&engine), name.clone()),
         )?;
         // This node's copy of the slot may lag. Send the primary's own xmin back, so that a stale

@@ -6,15 +6,16 @@ use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use wakeline_engine::Engine;
 use wakeline_proto::tasks::Task;
-use wakeline_types::{Backend, Error, Result, SqlState, WaitEvent};
+use wakeline_types::{Backend, Error, Result, SqlState};
 
 /// Runs a call to the upstream. If this node stops being a standby or `primary_conninfo` changes,
-/// the call fails as a lost connection, because the old upstream may never answer.
+/// the call fails as a lost connection, because the old upstream may never answer. `sleep` waits on
+/// the backend's latch.
 pub(crate) fn call_upstream<T: Send + 'static>(
     runtime: &Handle,
     engine: &Engine,
     backend: &Backend,
-    event: WaitEvent,
+    sleep: impl Fn() -> Result<()>,
     call: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
     let (sender, mut outcome) = oneshot::channel();
@@ -23,15 +24,23 @@ pub(crate) fn call_upstream<T: Send + 'static>(
         drop(sender.send(call.await));
         latch.set();
     });
+    let _subscription = engine.config().changed().subscribe(backend.latch());
     let before = engine.config().current();
-    backend.wait_for(event, &[engine.config().changed()], || match outcome.try_recv() {
-        Ok(outcome) => outcome.map(Some),
-        Err(TryRecvError::Empty)
-            if engine.in_recovery()
-                && engine.config().current().primary_conninfo == before.primary_conninfo =>
-        {
-            Ok(None)
+    loop {
+        match outcome.try_recv() {
+            Ok(outcome) => return outcome,
+            Err(TryRecvError::Empty)
+                if engine.in_recovery()
+                    && engine.config().current().primary_conninfo == before.primary_conninfo =>
+            {
+                sleep()?
+            }
+            Err(_) => {
+                return Err(Error::new(
+                    SqlState::CONNECTION_FAILURE,
+                    "this node's upstream has changed",
+                ));
+            }
         }
-        Err(_) => Err(Error::new(SqlState::CONNECTION_FAILURE, "this node's upstream has changed")),
-    })
+    }
 }

@@ -1,11 +1,12 @@
 //! A few connections that take turns on one thread.
 //!
 //! A connection brings its thread into the lane, and takes a thread with it when it leaves, so there is
-//! always one to take over. The *leader* serves the turns. The *deputy* takes its place when it leaves,
+//! always one to take over. The *host* serves the turns. The *deputy* takes its place when it leaves,
 //! waits within a statement, or stalls. The other threads sleep.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -41,7 +42,7 @@ struct Guest {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Leader {
+enum Host {
     #[default]
     None,
     BetweenTurns,
@@ -53,9 +54,9 @@ enum Leader {
 
 #[derive(Default)]
 struct Roles {
-    leader: Leader,
+    host: Host,
     has_deputy: bool,
-    /// The connections that have joined, and that the leader has yet to see.
+    /// The connections that have joined, and that the host has yet to see.
     arrivals: Vec<Guest>,
 }
 
@@ -67,12 +68,12 @@ struct Guests {
 
 #[derive(Default)]
 pub(super) struct Lane {
-    /// Only the leader locks this, and before `roles`.
+    /// Only the host locks this, and before `roles`.
     guests: Mutex<Guests>,
     roles: Mutex<Roles>,
-    leader_wanted: Condvar,
+    host_wanted: Condvar,
     deputy_wanted: Condvar,
-    /// Wakes the leader for an arrival, or for a commit that may have its outcome.
+    /// Wakes the host for an arrival, or for a commit that may have its outcome.
     latch: Arc<Latch>,
 }
 
@@ -90,55 +91,55 @@ impl Lane {
             average_turn: Duration::ZERO,
         });
         self.latch.set();
-        self.await_leadership();
-        let (client, last_turn) = self.lead();
+        self.await_hosting();
+        let (client, last_turn) = self.host();
         client.backend().before_each_wait(None);
         self.resign_if_serving(client.backend().pid);
         let absence = last_turn.saturating_mul(ABSENCE_FACTOR).clamp(ABSENCE_MIN, ABSENCE_MAX);
         (client, Instant::now() + absence)
     }
 
-    fn await_leadership(&self) {
+    fn await_hosting(&self) {
         let mut roles = self.roles.lock();
         while roles.has_deputy {
             self.deputy_wanted.wait(&mut roles);
         }
         roles.has_deputy = true;
         loop {
-            match roles.leader {
-                Leader::None => break,
-                Leader::Serving { since, .. } if since.elapsed() >= STALL => break,
-                _ => drop(self.leader_wanted.wait_for(&mut roles, STALL)),
+            match roles.host {
+                Host::None => break,
+                Host::Serving { since, .. } if since.elapsed() >= STALL => break,
+                _ => drop(self.host_wanted.wait_for(&mut roles, STALL)),
             }
         }
-        roles.leader = Leader::BetweenTurns;
+        roles.host = Host::BetweenTurns;
         roles.has_deputy = false;
         self.deputy_wanted.notify_one();
     }
 
     fn resign_if_serving(&self, served: Pid) {
-        if self.end_turn(served, Leader::None) {
-            self.leader_wanted.notify_one();
+        if self.end_turn(served, Host::None) {
+            self.host_wanted.notify_one();
         }
     }
 
-    /// Returns false if the thread that served this turn is no longer the leader.
-    fn end_turn(&self, served: Pid, then: Leader) -> bool {
+    /// Returns false if the thread that served this turn is no longer the host.
+    fn end_turn(&self, served: Pid, then: Host) -> bool {
         let mut roles = self.roles.lock();
-        let is_leader = matches!(roles.leader, Leader::Serving { pid, .. } if pid == served);
-        if is_leader {
-            roles.leader = then;
+        let is_host = matches!(roles.host, Host::Serving { pid, .. } if pid == served);
+        if is_host {
+            roles.host = then;
         }
-        is_leader
+        is_host
     }
 
     /// Serves turns until a connection must leave. Returns it, with the length of its last turn.
-    fn lead(&self) -> (Box<Client>, Duration) {
+    fn host(&self) -> (Box<Client>, Duration) {
         let mut last_served = None;
         loop {
             let mut guest = self.next_ready();
             let (pid, since) = (guest.client.backend().pid, Instant::now());
-            self.roles.lock().leader = Leader::Serving { pid, since };
+            self.roles.lock().host = Host::Serving { pid, since };
             if since >= guest.leaves_at {
                 return (guest.client, Duration::ZERO);
             }
@@ -153,7 +154,7 @@ impl Lane {
             guest.average_turn =
                 (guest.average_turn * (AVERAGED_TURNS - 1) + turn) / AVERAGED_TURNS;
             guest.awaited = match awaited.filter(|_| guest.average_turn <= SLOW_TURN) {
-                Some(awaited) if self.end_turn(pid, Leader::BetweenTurns) => awaited,
+                Some(awaited) if self.end_turn(pid, Host::BetweenTurns) => awaited,
                 _ => return (guest.client, turn),
             };
             let patience = since + PATIENCE;
@@ -165,12 +166,13 @@ impl Lane {
     /// Waits for a connection that has what it awaited, or that has waited too long.
     fn next_ready(&self) -> Guest {
         let Guests { waiting, ready } = &mut *self.guests.lock();
+        let waker = Waker::from(self.latch.clone());
         loop {
             if let Some(guest) = ready.pop_front() {
                 return guest;
             }
             waiting.append(&mut self.roles.lock().arrivals);
-            let has_news = |guest: &Guest| guest.client.backend().latch().watch(&self.latch);
+            let has_news = |guest: &Guest| guest.client.backend().latch().watch(&waker);
             let mut commits = waiting.iter().filter(|guest| guest.awaited == Awaited::Commit);
             let deadline = match commits.any(has_news) {
                 true => Some(Instant::now()),
