@@ -39,6 +39,7 @@ mod spill_writer;
 mod store;
 #[cfg(test)]
 mod tests;
+mod undone;
 mod vacancy;
 mod version;
 mod write_set;

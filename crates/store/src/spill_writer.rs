@@ -8,6 +8,7 @@ use wakeline_types::{Result, Thread};
 use crate::KeyRange;
 use crate::layer::SortedVersions;
 use crate::spill::{Spill, SpillDirectory};
+use crate::undone::Undone;
 
 pub(crate) struct SpillWriter {
     thread: Thread,
@@ -16,27 +17,33 @@ pub(crate) struct SpillWriter {
 
 impl SpillWriter {
     /// Returns `None` if no thread can be started.
-    pub fn start(versions: Arc<SortedVersions>, directory: Arc<SpillDirectory>) -> Option<Self> {
+    pub fn start(
+        versions: Arc<SortedVersions>,
+        undone: Undone,
+        directory: Arc<SpillDirectory>,
+    ) -> Option<Self> {
         let written = Arc::<Mutex<_>>::default();
         let outcome = written.clone();
         let write = move || {
-            let spill = write_all(&versions, &directory).ok().flatten();
+            let spill = write_live(&versions, &undone, &directory).ok().flatten();
             *outcome.lock() = spill;
         };
         Thread::spawn("spill", write).ok().map(|thread| SpillWriter { thread, written })
     }
 
-    /// Waits for the spill. Returns `None` if it could not be written.
+    /// Waits for the spill. Returns `None` if it could not be written, or would be empty.
     pub fn finish(self) -> Option<Spill> {
         self.thread.join();
         self.written.lock().take()
     }
 }
 
-pub(crate) fn write_all(
+/// Returns `None` if every version has been undone.
+pub(crate) fn write_live(
     versions: &SortedVersions,
+    undone: &Undone,
     directory: &SpillDirectory,
 ) -> Result<Option<Spill>> {
     let entries = versions.all_in(&KeyRange::everything()).flat_map(|(_, all)| all);
-    Spill::write(directory, 0, entries.map(Ok))
+    Spill::write(directory, 0, entries.filter(|entry| !undone.contains(entry.stamp)).map(Ok))
 }

@@ -1,7 +1,6 @@
 //! One transaction's writes: a private layer that moves to temporary files as it grows.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
@@ -14,7 +13,8 @@ use crate::filter::Fingerprint;
 use crate::layer::SortedVersions;
 use crate::merge::{Merge, Source, directed};
 use crate::spill::{Spill, SpillDirectory};
-use crate::spill_writer::{SpillWriter, write_all};
+use crate::spill_writer::{SpillWriter, write_live};
+use crate::undone::Undone;
 use crate::version::Entry;
 use crate::{Direction, Key, KeyRange, Op, Space};
 
@@ -44,8 +44,7 @@ pub struct WriteSet {
     spilling: Option<Arc<SortedVersions>>,
     spill_writer: Option<SpillWriter>,
     spills: Vec<Spill>,
-    /// The ranges of stamps that savepoint rollbacks undid. They ascend and do not overlap.
-    undone: Vec<Range<u64>>,
+    undone: Undone,
     /// For each space, the number of versions that this transaction supersedes.
     killed: BTreeMap<Space, u64>,
     /// The memory that `memory` kept at the last spill, for reuse.
@@ -64,11 +63,7 @@ impl WriteSet {
     /// Undoes the writes from stamp `from` on. `to` must be greater than the stamp of the last
     /// write.
     pub fn undo(&mut self, from: Stamp, to: Stamp) {
-        self.undone.truncate(self.undone.partition_point(|range| range.start < from.0));
-        match self.undone.last_mut() {
-            Some(last) if last.end >= from.0 => last.end = to.0,
-            _ => self.undone.push(from.0..to.0),
-        }
+        self.undone.add(from.0..to.0);
     }
 
     pub(crate) fn parts(&self) -> impl Iterator<Item = &dyn Sorted> {
@@ -83,8 +78,7 @@ impl WriteSet {
     }
 
     fn is_live(&self, entry: &Entry<'_>) -> bool {
-        let next = self.undone.partition_point(|range| range.end <= entry.stamp);
-        self.undone.get(next).is_none_or(|range| !range.contains(&entry.stamp))
+        !self.undone.contains(entry.stamp)
     }
 
     /// For each space, the number of versions that this transaction supersedes. Undone writes still
@@ -251,7 +245,7 @@ impl WriteSet {
             return Ok(());
         }
         // A long load spills on another thread, if the budget has room for a second buffer.
-        let in_background = !set.spills.is_empty() && set.undone.is_empty() && budget.may_retain();
+        let in_background = !set.spills.is_empty() && budget.may_retain();
         drop(set);
         let spare = WriteSet::finish_spilling(shared, directory)?;
         if in_background {
@@ -275,9 +269,10 @@ impl WriteSet {
         spare.clear();
         let versions = Arc::new(std::mem::replace(&mut set.memory, spare));
         set.spilling = Some(versions.clone());
+        let undone = set.undone.clone();
         // The simulator can switch threads when one starts, which it must not do under this lock.
         drop(set);
-        let writer = SpillWriter::start(versions, directory.clone());
+        let writer = SpillWriter::start(versions, undone, directory.clone());
         shared.write().spill_writer = writer;
     }
 
@@ -290,7 +285,7 @@ impl WriteSet {
         let writer = shared.write().spill_writer.take();
         // If the other thread has failed, this one tries again, and so gets the error.
         let spill = match writer.and_then(SpillWriter::finish) {
-            None => write_all(&versions, directory)?,
+            None => write_live(&versions, &shared.read().undone, directory)?,
             written => written,
         };
         let mut set = shared.write();
@@ -305,9 +300,7 @@ impl WriteSet {
         budget: &Budget,
     ) -> Result<()> {
         let set = shared.read();
-        let writes = set.memory.all_in(&KeyRange::everything()).flat_map(|(_, all)| all);
-        let live = writes.filter(|entry| set.is_live(entry));
-        let spill = Spill::write(directory, 0, live.map(Ok))?;
+        let spill = write_live(&set.memory, &set.undone, directory)?;
         drop(set);
         let mut set = shared.write();
         if budget.may_retain() {
