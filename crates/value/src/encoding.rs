@@ -145,7 +145,7 @@ impl TextEncoding {
 /// Checks that bytes from a client are text, which is UTF-8 and holds no zero.
 #[inline]
 pub fn utf8_text(bytes: &[u8]) -> Result<&str> {
-    match str::from_utf8(bytes) {
+    match simdutf8::compat::from_utf8(bytes) {
         Ok(text) if memchr::memchr(0, bytes).is_none() => Ok(text),
         Ok(_) => Err(invalid_bytes(&[0], TextEncoding::UTF8)),
         Err(fault) => Err(invalid_utf8(&bytes[fault.valid_up_to()..])),

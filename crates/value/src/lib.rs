@@ -49,7 +49,6 @@ pub use identifier::{NAME_BYTES_MAX, quote_identifier, quote_literal, split_name
 pub use interval::Interval;
 pub use keywords::{Keyword, Reservation};
 pub use network::Network;
-pub use number::plain_integer;
 pub use numeric::{Numeric, Rounding};
 pub use style::{Casing, Style};
 pub use types::{Category, Type};

@@ -41,7 +41,7 @@ pub(crate) fn is_digit_groups(text: &str, radix: u32) -> bool {
 /// Reads an integer of type `ty` that is written as digits alone, as most are. Returns `None` for any
 /// other text, and any other type.
 #[inline]
-pub fn plain_integer(ty: Type, text: &[u8]) -> Option<i64> {
+pub(crate) fn plain_integer(ty: Type, text: &[u8]) -> Option<i64> {
     /// This many digits cannot overflow.
     const DIGITS_MAX: usize = 18;
     if !crate::key::is_integer(ty) || !(1..=DIGITS_MAX).contains(&text.len()) {

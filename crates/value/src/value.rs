@@ -11,7 +11,8 @@ use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp};
 use crate::array::{self, Array};
 use crate::json::{self, Json};
 use crate::{
-    Interval, Network, Numeric, Style, Type, bytea, datetime, float, number, truncate_name, uuid,
+    Interval, Network, Numeric, Style, Type, bytea, datetime, float, number, truncate_name,
+    utf8_text, uuid,
 };
 
 /// The most that one text or bytea value may hold.
@@ -119,6 +120,16 @@ impl Value {
         match self {
             Value::Int(held) => *held = integer,
             _ => *self = Value::Int(integer),
+        }
+    }
+
+    /// Sets this to the value of type `ty` that the UTF-8 in `text` spells, if that needs no more than copying
+    /// a text or reading digits. Otherwise returns false, and leaves it to [`parse`](Self::parse).
+    #[inline]
+    pub fn set_plain(&mut self, ty: Type, text: &[u8]) -> bool {
+        match ty {
+            Type::Text | Type::Varchar => utf8_text(text).map(|text| *self = text.into()).is_ok(),
+            _ => number::plain_integer(ty, text).map(|integer| self.set_int(integer)).is_some(),
         }
     }
 

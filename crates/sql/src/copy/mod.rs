@@ -11,7 +11,7 @@ use wakeline_catalog::{Privileges, Table};
 use wakeline_engine::LockMode;
 use wakeline_expr::{Expr, ExprKind};
 use wakeline_types::{Error, Result, SqlState};
-use wakeline_value::{plain_integer, set_width};
+use wakeline_value::set_width;
 
 use self::input::Input;
 use self::options::Options;
@@ -149,12 +149,9 @@ fn copy_in(
             set_width(&mut given, columns.len());
             for ((bytes, column), value) in reader.fields().zip(&columns).zip(&mut given) {
                 let text = bytes.filter(|_| format == Format::Text);
-                match text.and_then(|text| plain_integer(column.ty, text)) {
-                    Some(integer) => value.set_int(integer),
-                    None => {
-                        let read = context.read_value(column.ty, format, field_encoding, bytes);
-                        *value = read.inspect_err(|_| faulty_column = Some(&column.name))?;
-                    }
+                if !text.is_some_and(|text| value.set_plain(column.ty, text)) {
+                    let read = context.read_value(column.ty, format, field_encoding, bytes);
+                    *value = read.inspect_err(|_| faulty_column = Some(&column.name))?;
                 }
             }
             match is_as_given {

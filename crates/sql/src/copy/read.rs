@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use memchr::{memchr2, memchr3};
+use memchr::{memchr, memchr2, memchr3};
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::TextEncoding;
 
@@ -23,8 +23,10 @@ pub struct Reader<'a> {
     /// Whether a carriage return alone ends a line. The first line decides.
     ends_with_return: Option<bool>,
     line: Vec<u8>,
-    /// The record's values, without quotes or escapes. `fields` holds the range of each value, or
-    /// `None` for a null.
+    /// Whether the line has no quote and no escape. Its values are then left where they are.
+    is_plain: bool,
+    /// The values of any other record, without quotes or escapes. `fields` holds the range of each value,
+    /// or `None` for a null.
     values: Vec<u8>,
     fields: Vec<Option<Range<usize>>>,
 }
@@ -51,6 +53,7 @@ impl<'a> Reader<'a> {
             lines_ended: 0,
             ends_with_return: None,
             line: Vec::new(),
+            is_plain: false,
             values: Vec::new(),
             fields: Vec::new(),
         }
@@ -104,6 +107,7 @@ impl<'a> Reader<'a> {
             };
             let start = rest.ok_or_else(missing)?;
             let end = match self.options.layout {
+                _ if self.is_plain => self.plain_field(start),
                 Layout::Csv => self.csv_field(start),
                 _ => self.text_field(start),
             };
@@ -126,7 +130,8 @@ impl<'a> Reader<'a> {
     }
 
     pub fn fields(&self) -> impl Iterator<Item = Option<&[u8]>> {
-        self.fields.iter().map(|field| field.clone().map(|range| &self.values[range]))
+        let values = if self.is_plain { &self.line } else { &self.values };
+        self.fields.iter().map(|field| field.clone().map(|range| &values[range]))
     }
 
     /// The encoding of the text in [`fields`](Self::fields).
@@ -153,6 +158,7 @@ impl<'a> Reader<'a> {
         let mut quoted = false;
         let mut escaped = false;
         self.line.clear();
+        self.is_plain = true;
         self.line_number = self.lines_ended + 1;
         loop {
             let buffered = self.input.buffered()?;
@@ -175,6 +181,7 @@ impl<'a> Reader<'a> {
                 _ if byte == quote => quoted = !quoted,
                 _ => escaped = quoted && byte == escape,
             }
+            self.is_plain &= byte != if layout == Layout::Text { b'\\' } else { quote };
             self.line.push(byte);
         }
         if quoted {
@@ -205,6 +212,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Parses the field that begins at `start` in the line, and returns where it ends.
+    fn plain_field(&mut self, start: usize) -> usize {
+        let rest = &self.line[start..];
+        let value = &rest[..memchr(self.options.delimiter, rest).unwrap_or(rest.len())];
+        let is_null = value == self.options.null.as_bytes()
+            && !self.options.force_not_null[self.fields.len()];
+        let end = start + value.len();
+        self.fields.push((!is_null).then_some(start..end));
+        end
+    }
+
     fn text_field(&mut self, start: usize) -> usize {
         let first = self.values.len();
         let delimiter = self.options.delimiter;
