@@ -1,6 +1,7 @@
 //! Committing on a primary: appending the record, flushing it with those of other commits, waiting
 //! for the synchronous standbys, and then making the commit visible and releasing its locks.
 
+mod gathering;
 mod queue;
 
 use std::ops::Range;
@@ -10,10 +11,11 @@ use std::time::Instant;
 
 use wakeline_feedback::Reached;
 use wakeline_settings::SynchronousCommit;
-use wakeline_types::sync::{LockRank, RankedMutex};
+use wakeline_types::sync::{LockRank, Mutex, RankedMutex};
 use wakeline_types::{Backend, Error, Latch, Lsn, Result, SqlState, WaitEvent, world};
 use wakeline_wal::{Commit, FlushLeader, Payload, Wal};
 
+use self::gathering::Gathering;
 use self::queue::{CommitQueue, Ended, Outcome, Ticket, Waiter};
 use crate::backlog::Load;
 use crate::checkpoint_trigger::CheckpointTrigger;
@@ -103,6 +105,10 @@ pub struct Commits {
     checkpoint_trigger: Arc<CheckpointTrigger>,
     post_apply: Arc<PostApply>,
     queue: RankedMutex<CommitQueue<HeldLocks, Arc<Latch>>>,
+    /// No other lock is taken while this is held.
+    gathering: Mutex<Gathering>,
+    /// Wakes the flusher when it has gathered enough commits.
+    gathered: Latch,
     has_seen_remote_apply: AtomicBool,
     replayed_by_majority: AtomicU64,
 }
@@ -124,6 +130,8 @@ impl Commits {
             checkpoint_trigger,
             post_apply,
             queue: RankedMutex::new(LockRank::CommitQueue, CommitQueue::new()),
+            gathering: Mutex::default(),
+            gathered: Latch::default(),
             has_seen_remote_apply: false.into(),
             replayed_by_majority: 0.into(),
         }
@@ -229,7 +237,8 @@ impl Commits {
         let awaits_standbys = effect != Effect::Nothing
             && (config.in_force().quorum && level > SynchronousCommit::Local
                 || config.needs_majority() && level > SynchronousCommit::Off);
-        let ticket = self.queue.lock().join(Waiter {
+        let mut queue = self.queue.lock();
+        let ticket = queue.join(Waiter {
             number: appender.last_commit,
             end,
             level,
@@ -238,7 +247,12 @@ impl Commits {
             locks,
             client: backend.latch().clone(),
         });
-        drop(appender);
+        let counts = queue.counts(self.wal.flushed());
+        let has_gathered = counts.is_some_and(|counts| self.gathering.lock().note_commit(counts));
+        drop((queue, appender));
+        if has_gathered {
+            self.gathered.set();
+        }
         if level == SynchronousCommit::RemoteApply
             && !self.has_seen_remote_apply.swap(true, Ordering::AcqRel)
         {
@@ -294,6 +308,7 @@ impl Commits {
         if let Some(visible) = visible {
             self.positions.make_visible(visible);
         }
+        self.gathering.lock().note_answers(queue.oldest_ticket(), world::now);
         // The locks go while the queue is still locked. A client that saw its outcome earlier
         // could find its next statement blocked by its own last transaction.
         for held in locks {
@@ -356,8 +371,24 @@ impl Commits {
     /// The flusher's thread. It flushes whatever no group commit leader does.
     pub(crate) fn run_flusher(&self) {
         while self.wal.wait_for_appends() {
+            self.gather();
             self.flush();
         }
+    }
+
+    /// Waits for more commits, if [`Gathering`] expects some.
+    fn gather(&self) {
+        let mut queue = self.queue.lock();
+        let Some(counts) = queue.counts(self.wal.flushed()) else { return };
+        let patience = self.gathering.lock().plan(counts);
+        if let Some(deadline) = patience.map(|patience| world::now() + patience) {
+            drop(queue);
+            while self.gathering.lock().is_waiting() && world::now() < deadline {
+                self.gathered.wait(Some(deadline));
+            }
+            queue = self.queue.lock();
+        }
+        self.gathering.lock().note_flush(queue.last_ticket(), world::now());
     }
 
     /// Flushes the log on the thread of the group commit leader.

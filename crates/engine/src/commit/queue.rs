@@ -19,6 +19,14 @@ const CANCELLED_BYTES_MAX: usize = 64 << 20;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Ticket(u64);
 
+/// How many waits are in the queue.
+#[derive(Clone, Copy)]
+pub(super) struct Counts {
+    pub waiting: usize,
+    /// Those of them that the next flush is to take.
+    pub unflushed: usize,
+}
+
 /// A commit, or another record that a client is waiting for.
 pub(super) struct Waiter<Locks, Client> {
     /// The last commit that becomes visible together with this record.
@@ -127,6 +135,22 @@ impl<Locks, Client> CommitQueue<Locks, Client> {
 
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
+    }
+
+    pub fn last_ticket(&self) -> Ticket {
+        self.last_ticket
+    }
+
+    pub fn oldest_ticket(&self) -> Option<Ticket> {
+        self.entries.front().map(|entry| entry.ticket)
+    }
+
+    /// Returns `None` unless the last commit waits for standbys.
+    pub fn counts(&self, flushed: Lsn) -> Option<Counts> {
+        self.entries.back().filter(|last| last.waiter.awaits_standbys)?;
+        let waiting = self.entries.len();
+        let unflushed = waiting - self.entries.partition_point(|entry| entry.waiter.end <= flushed);
+        Some(Counts { waiting, unflushed })
     }
 
     /// Says whether there are synchronous standbys. If not, waits for them end at the local flush.
