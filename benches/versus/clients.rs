@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::Figure;
-use crate::floor::Floor;
+use crate::floor::{Floor, Script};
 use crate::rig::{Kind, ROWS_TABLE, Rig, Server, conninfo, run};
 
 const PGBENCH_TIME: Duration = Duration::from_secs(10);
@@ -50,7 +50,8 @@ pub fn commit_single_rows(name: &'static str, rig: &Rig, nodes: Vec<Server>) -> 
     let standbys = nodes.len() - 1;
     nodes.into_iter().rev().for_each(drop);
     let floor = (rig.kind == Kind::Wakeline).then(|| {
-        let floor = Floor::for_pgbench(rig, CLIENTS, 1, standbys);
+        let floor =
+            Floor::for_pgbench(rig, CLIENTS, Script { statements: 1, locks: &[] }, standbys);
         transactions(rig, floor.port, &options) as f64 / PGBENCH_TIME.as_secs_f64()
     });
     Figure::rate(name, "/s", count, PGBENCH_TIME).with_floor(floor)
@@ -59,7 +60,9 @@ pub fn commit_single_rows(name: &'static str, rig: &Rig, nodes: Vec<Server>) -> 
 /// The floor's transactions a second, and its microseconds of CPU for each.
 fn tpc_b_floor(rig: &Rig) -> (f64, f64) {
     std::fs::write(rig.path("floor.sql"), TPC_B).unwrap();
-    let floor = Floor::for_pgbench(rig, CLIENTS, TPC_B.matches(';').count(), 0);
+    // The fourth statement locks one of 200 tellers, and the fifth one of 20 branches.
+    let script = Script { statements: TPC_B.matches(';').count(), locks: &[(4, 200), (5, 20)] };
+    let floor = Floor::for_pgbench(rig, CLIENTS, script, 0);
     let before = Floor::cpu_time();
     let count = transactions(rig, floor.port, &["-ffloor.sql"]) as f64;
     (count / PGBENCH_TIME.as_secs_f64(), (Floor::cpu_time() - before).as_secs_f64() * 1e6 / count)

@@ -2,14 +2,16 @@
 //!
 //! It parses no SQL and stores no rows. One thread polls every connection and answers each statement.
 //! Another writes and syncs the log of all the commits that are waiting, and then answers those. It sends
-//! that log to its standbys before its own sync, so that the syncs overlap.
+//! that log to its standbys before its own sync, so that the syncs overlap. A statement that locks a row is
+//! answered only when the row's last holder has committed, as on any correct server.
 
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -79,29 +81,82 @@ fn await_input<'a>(sockets: impl Iterator<Item = BorrowedFd<'a>>) -> Vec<bool> {
     polled.iter().map(|it| !it.revents().is_empty()).collect()
 }
 
+/// The transaction that each client of `pgbench` repeats.
+#[derive(Clone, Copy)]
+pub struct Script {
+    pub statements: usize,
+    /// For each statement that locks a random row of a small table: its place, counted from 1, and how many
+    /// rows that table has.
+    pub locks: &'static [(usize, usize)],
+}
+
+/// The place of the statement that locks it, and its number.
+type Row = (usize, usize);
+
 struct Connection {
     socket: Arc<TcpStream>,
     statements: usize,
+    locked: Vec<Row>,
 }
 
-/// A commit's answer, which waits for its sync.
-type Commit = (Arc<TcpStream>, Vec<u8>);
+/// An answer that waits for a sync or a lock.
+struct Reply(Arc<TcpStream>, Vec<u8>);
+
+impl Reply {
+    fn send(self) {
+        (&*self.0).write_all(&self.1).unwrap();
+    }
+}
+
+type Commit = (Reply, Vec<Row>);
+
+/// Each row that is locked, with the replies that wait for it.
+#[derive(Default)]
+struct Locks(Mutex<HashMap<Row, VecDeque<Reply>>>);
+
+impl Locks {
+    /// Sends `reply` once its client has the lock on `row`.
+    fn acquire(&self, row: Row, reply: Reply) {
+        let mut locks = self.0.lock().unwrap();
+        if let Some(waiting) = locks.get_mut(&row) {
+            return waiting.push_back(reply);
+        }
+        locks.insert(row, VecDeque::new());
+        drop(locks);
+        reply.send();
+    }
+
+    fn release(&self, row: Row) {
+        let mut locks = self.0.lock().unwrap();
+        let Some(next) = locks.get_mut(&row).and_then(VecDeque::pop_front) else {
+            return drop(locks.remove(&row));
+        };
+        drop(locks);
+        next.send();
+    }
+}
 
 impl Floor {
-    /// Serves `clients` prepared clients of `pgbench`, each of which commits at every `statements`th
-    /// statement. A commit also waits for any one of the `standbys`. The threads end with the last client.
-    pub fn for_pgbench(rig: &Rig, clients: usize, statements: usize, standbys: usize) -> Floor {
+    /// Serves `clients` prepared clients of `pgbench`. A commit also waits for any one of the `standbys`. The
+    /// threads end with the last client.
+    pub fn for_pgbench(rig: &Rig, clients: usize, script: Script, standbys: usize) -> Floor {
         let (listener, port) = listen();
         let (commits, waiting) = mpsc::channel();
         let standbys =
             (0..standbys).map(|it| Standby::start(Log::create(rig, &format!("floor{it}"))));
         let (log, standbys) = (Log::create(rig, "floor"), standbys.collect());
-        thread::spawn(move || flush_commits(log, standbys, &waiting));
+        let locks = Arc::<Locks>::default();
+        let flushers_locks = locks.clone();
+        thread::spawn(move || flush_commits(log, standbys, &waiting, &flushers_locks));
         thread::spawn(move || {
             // Before its clients, `pgbench` makes one connection of its own.
             let _first = admit(&listener);
-            let connect = |_| Connection { socket: admit(&listener).into(), statements: 0 };
-            answer_statements((0..clients).map(connect).collect(), statements, &commits);
+            let connect = |_| Connection {
+                socket: admit(&listener).into(),
+                statements: 0,
+                locked: Vec::new(),
+            };
+            answer_statements((0..clients).map(connect).collect(), script, &commits, &locks);
         });
         Floor { port }
     }
@@ -134,8 +189,9 @@ impl Floor {
 
 fn answer_statements(
     mut clients: Vec<Connection>,
-    statements: usize,
+    script: Script,
     commits: &mpsc::Sender<Commit>,
+    locks: &Locks,
 ) {
     let mut input = [0; 4096];
     while !clients.is_empty() {
@@ -146,7 +202,7 @@ fn answer_statements(
             }
             // `pgbench` sends each round trip in one write, so the messages are whole.
             let length = (&*client.socket).read(&mut input).unwrap();
-            let (mut messages, mut answer, mut is_commit) = (&input[..length], Vec::new(), false);
+            let (mut messages, mut answer, mut place) = (&input[..length], Vec::new(), None);
             while let [kind, a, b, c, d, ..] = *messages {
                 messages = &messages[1 + u32::from_be_bytes([a, b, c, d]) as usize..];
                 answer.extend_from_slice(match kind {
@@ -157,19 +213,31 @@ fn answer_statements(
                     b'S' => READY,
                     _ => return false,
                 });
-                client.statements += usize::from(kind == b'E');
-                is_commit |= kind == b'E' && client.statements % statements == 0;
+                if kind == b'E' {
+                    place = Some(client.statements % script.statements + 1);
+                    client.statements += 1;
+                }
             }
-            match is_commit {
-                true => commits.send((client.socket.clone(), answer)).unwrap(),
-                false => (&*client.socket).write_all(&answer).unwrap(),
+            let reply = Reply(client.socket.clone(), answer);
+            if place == Some(script.statements) {
+                commits.send((reply, std::mem::take(&mut client.locked))).unwrap();
+            } else if let Some(&(place, rows)) = script.locks.iter().find(|it| Some(it.0) == place)
+            {
+                locks.acquire(*client.locked.push_mut((place, fastrand::usize(..rows))), reply);
+            } else {
+                reply.send();
             }
             length > 0
         });
     }
 }
 
-fn flush_commits(mut log: Log, mut standbys: Vec<Standby>, waiting: &mpsc::Receiver<Commit>) {
+fn flush_commits(
+    mut log: Log,
+    mut standbys: Vec<Standby>,
+    waiting: &mpsc::Receiver<Commit>,
+    locks: &Locks,
+) {
     let mut sent = 0;
     while let Ok(first) = waiting.recv() {
         let group: Vec<_> = [first].into_iter().chain(waiting.try_iter()).collect();
@@ -181,7 +249,10 @@ fn flush_commits(mut log: Log, mut standbys: Vec<Standby>, waiting: &mpsc::Recei
             let ready = await_input(standbys.iter().map(|it| it.socket.as_fd()));
             standbys.iter_mut().zip(ready).filter(|it| it.1).for_each(|it| it.0.read_reports());
         }
-        group.iter().for_each(|(socket, answer)| (&**socket).write_all(answer).unwrap());
+        for (reply, locked) in group {
+            locked.into_iter().for_each(|row| locks.release(row));
+            reply.send();
+        }
     }
     standbys.iter().for_each(|standby| standby.socket.shutdown(Shutdown::Both).unwrap());
 }
