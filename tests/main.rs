@@ -20,6 +20,7 @@ mod copies;
 mod copy;
 mod damage;
 mod date_style;
+mod early_sending;
 mod elections;
 mod endurance;
 mod extended;

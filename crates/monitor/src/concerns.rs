@@ -127,7 +127,11 @@ fn replay(survey: &Survey, report: &Report) -> Vec<Concern> {
     let mut all = Vec::new();
     // A member with no upstream is waiting for an election, which the group's concerns report.
     let needs_upstream = settings.restore_command.is_empty() && report.group.is_none();
-    if !upstream.streaming && upstream.servers.is_empty() && needs_upstream {
+    if let Some(cause) = &survey.fenced_by {
+        let problem = format!("This server takes no writes and follows nobody: {}.", cause.message);
+        let advice = cause.hint.as_deref().unwrap_or("It keeps trying, and its log says more.");
+        all.push(concern(Level::Warning, &[], problem, advice));
+    } else if !upstream.streaming && upstream.servers.is_empty() && needs_upstream {
         let problem = "This standby has no upstream.".to_owned();
         let advice = "Set primary_conninfo and reload, or promote it.";
         all.push(concern(Level::Warning, &[], problem, advice));

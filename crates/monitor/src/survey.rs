@@ -10,7 +10,7 @@ use wakeline_slots::Invalidation;
 use wakeline_subscriber::{Subscriber, Subscriptions};
 use wakeline_timeline::ForkKind;
 use wakeline_types::{
-    BackendKind, CommitNo, Lsn, Oid, SERVER_VERSION, TimelineId, Timestamp, random_u64,
+    BackendKind, CommitNo, Error, Lsn, Oid, SERVER_VERSION, TimelineId, Timestamp, random_u64,
 };
 use wakeline_walreceiver::Receiver;
 
@@ -26,6 +26,9 @@ pub trait Watched: Send + Sync {
     fn engine(&self) -> &Engine;
 
     fn receiver(&self) -> Option<Arc<Receiver>>;
+
+    /// Why the node cannot finish a change of role, while that lasts.
+    fn fenced_by(&self) -> Option<Error>;
 
     fn subscriptions(&self) -> &Subscriber;
 
@@ -43,6 +46,7 @@ pub(crate) struct Survey<'a> {
     pub acknowledged: Lsn,
     pub backlog: Backlog,
     pub receiver: Option<Arc<Receiver>>,
+    pub fenced_by: Option<Error>,
 }
 
 /// Builds a report. This blocks, because it reads the log.
@@ -62,6 +66,7 @@ pub fn survey(node: &dyn Watched) -> Report {
         acknowledged,
         backlog: Backlog::new(engine.wal().reader(), flushed, now),
         receiver: node.receiver(),
+        fenced_by: node.fenced_by(),
     };
     let segments = engine.wal().segments();
     let backends = engine.backends().list();

@@ -130,6 +130,10 @@ impl Watched for Node {
         self.controller.receiver()
     }
 
+    fn fenced_by(&self) -> Option<Error> {
+        self.controller.fenced_by()
+    }
+
     fn heartbeats(&self) -> Option<Heartbeats> {
         let status = self.controller.group()?.status();
         Some(Heartbeats { leader: status.leader, healthy: status.healthy })

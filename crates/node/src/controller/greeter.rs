@@ -10,12 +10,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use wakeline_peers::{Address, PeerRole, PeerState};
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Backoff, Latch, Result, SqlState, Thread, TimelineId, world};
+use wakeline_types::{Backoff, Error, Latch, Result, SqlState, Thread, TimelineId, world};
 
 use super::Controller;
 use super::early_sending::EarlySending;
@@ -30,8 +29,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Greeter {
     latch: Arc<Latch>,
-    /// Whether the last change of role left the node fenced.
-    is_fenced: AtomicBool,
+    /// Why the last change of role has left the node fenced, if it has.
+    pub fenced_by: Mutex<Option<Error>>,
     outdated_upstreams: Mutex<BTreeSet<Address>>,
     thread: Mutex<Option<Thread>>,
 }
@@ -44,8 +43,9 @@ impl Greeter {
     }
 
     /// Has the thread look again, after a change of role or a new promise.
-    pub fn note_role(&self, is_fenced: bool) {
-        let was_fenced = self.is_fenced.swap(is_fenced, Ordering::AcqRel);
+    pub fn note_role(&self, fenced_by: Option<Error>) {
+        let is_fenced = fenced_by.is_some();
+        let was_fenced = std::mem::replace(&mut *self.fenced_by.lock(), fenced_by).is_some();
         // A retry that has failed must not cut short the pause before the next one.
         if !(was_fenced && is_fenced) {
             self.latch.set();
@@ -111,7 +111,7 @@ impl Rounds<'_> {
 
     /// Tries to finish a change of role that has failed. Returns whether the node is still fenced.
     fn retry_role(&mut self) -> bool {
-        if !self.controller.greeter.is_fenced.load(Ordering::Acquire) {
+        if self.controller.fenced_by().is_none() {
             return false;
         }
         let Err(cause) = self.controller.settle() else { return false };

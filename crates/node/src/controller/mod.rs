@@ -118,6 +118,11 @@ impl Controller {
         self.receiver.lock().upgrade()
     }
 
+    /// Why the last change of role has left the node fenced, if it has.
+    pub fn fenced_by(&self) -> Option<Error> {
+        self.greeter.fenced_by.lock().clone()
+    }
+
     /// The value says whether the node is stopping, and is marked as changed with the role.
     pub fn watch_role(&self) -> watch::Receiver<bool> {
         self.is_stopping.subscribe()

@@ -98,8 +98,8 @@ impl RoleSlot {
 pub(super) struct RoleChange<'a> {
     slot: RankedGuard<'a, RoleSlot>,
     controller: &'a Controller,
-    /// Whether the last step was an attempt to settle that failed.
-    has_failed_to_settle: bool,
+    /// The error of the last step, if that was an attempt to settle.
+    failure_to_settle: Option<Error>,
 }
 
 impl Controller {
@@ -110,7 +110,7 @@ impl Controller {
             let message = "the database system is shutting down";
             return Err(Error::new(SqlState::CANNOT_CONNECT_NOW, message));
         }
-        Ok(RoleChange { slot, controller: self, has_failed_to_settle: false })
+        Ok(RoleChange { slot, controller: self, failure_to_settle: None })
     }
 
     /// Begins a change from the role of primary or standby. It fails on a fenced node that cannot
@@ -233,6 +233,7 @@ impl RoleChange<'_> {
         let fenced = self.take_fenced();
         let primary = fenced.engine.promote(promotion, || directory.finish_promotion());
         self.slot.role = Some(NodeRole::Primary(primary));
+        self.failure_to_settle = None;
         Ok(())
     }
 
@@ -261,7 +262,7 @@ impl RoleChange<'_> {
     /// Takes a fenced node to the role that it intends to have. After a failure it is still fenced.
     pub fn settle(&mut self) -> Result<()> {
         let outcome = self.try_to_settle();
-        self.has_failed_to_settle = outcome.is_err();
+        self.failure_to_settle = outcome.clone().err();
         outcome
     }
 
@@ -294,7 +295,7 @@ impl RoleChange<'_> {
 
     fn fence(&mut self, engine: Standby, next: Intent) {
         self.slot.role = Some(NodeRole::Fenced(Fenced { engine, next }));
-        self.has_failed_to_settle = false;
+        self.failure_to_settle = None;
     }
 
     fn take_fenced(&mut self) -> Fenced {
@@ -308,8 +309,8 @@ impl RoleChange<'_> {
 impl Drop for RoleChange<'_> {
     fn drop(&mut self) {
         // The greeter tries again, and reports the failure if that lasts.
-        let is_still_fenced = self.has_failed_to_settle || self.settle().is_err();
-        self.controller.greeter.note_role(is_still_fenced);
+        let fenced_by = self.failure_to_settle.take().or_else(|| self.settle().err());
+        self.controller.greeter.note_role(fenced_by);
         self.controller.is_stopping.send_modify(|_| {});
     }
 }
