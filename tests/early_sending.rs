@@ -26,7 +26,7 @@ fn lose_power_during_commit(primary: &mut Node) {
     primary.insert(2, "only on the standby");
     primary.kill();
     blank_log_from(primary, synced);
-    fs::write(primary.directory.join("wakeline.boot"), "an earlier boot").unwrap();
+    fs::write(primary.directory.join("wakeline.mount"), "before the restart").unwrap();
 }
 
 fn blank_log_from(node: &Node, position: Lsn) {
@@ -104,6 +104,39 @@ fn a_primary_that_waits_for_its_standby_follows_it_if_that_has_been_promoted() {
     primary.wait_for("SELECT count(*) FROM notes", "3");
 }
 
+#[test]
+fn a_standby_that_comes_back_at_another_address_is_found_there() {
+    let (mut primary, mut standby) = pair();
+    lose_power_during_commit(&mut primary);
+    standby.kill();
+    primary.start();
+    standby.port = Port::claim();
+    standby.start();
+    primary.wait_for(IN_RECOVERY, "f");
+    assert_eq!((primary.ids().as_str(), primary.timeline()), ("1 2", 1));
+}
+
+#[test]
+fn a_relay_that_is_asked_of_a_waiting_primary_is_set_up_when_the_wait_ends() {
+    let (mut primary, mut standby) = pair();
+    let source = Node::primary();
+    source
+        .sql("CREATE TABLE orders (id int PRIMARY KEY); CREATE PUBLICATION shop FOR TABLE orders");
+    lose_power_during_commit(&mut primary);
+    standby.kill();
+    primary.start_with(&["--relay", &source.port.conninfo(), "--publication", "shop"]);
+    standby.start();
+    primary.wait_for("SELECT count(*) FROM pg_subscription", "1");
+}
+
+#[test]
+fn a_primary_whose_commits_wait_for_no_standby_sends_nothing_early() {
+    let (primary, _standby) = pair();
+    primary.set("synchronous_commit", "local");
+    wait_until("the standby to be unlisted", || !primary.directory.join(LIST_FILE).exists());
+}
+
+#[cfg(target_os = "linux")]
 #[test]
 fn a_primary_whose_process_alone_has_died_waits_for_no_standby() {
     let (mut primary, mut standby) = pair();

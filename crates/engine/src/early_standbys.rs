@@ -9,19 +9,19 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use wakeline_peers::{Address, NodeId};
-use wakeline_types::disk::SharedDisk;
+use wakeline_peers::{Address, NodeId, StandbyIdentity};
+use wakeline_types::disk::{SharedDisk, mount_id};
 use wakeline_types::sealed::Format;
 use wakeline_types::sync::Mutex;
-use wakeline_types::{IoContext, Result, TimelineId, world};
+use wakeline_types::{IoContext, Result, TimelineId};
 use wakeline_wal::Wal;
 
 use crate::role::RoleState;
 
 const FORMAT: Format = Format { kind: "early_standbys", version: 1 };
 const LIST_FILE: &str = "wakeline.early_standbys";
-/// Holds the id of the machine's boot, for as long as the kernel's cache has all the log that was sent.
-const BOOT_FILE: &str = "wakeline.boot";
+/// Holds the [`mount_id`], for as long as the kernel's cache has all the log that was sent.
+const MOUNT_FILE: &str = "wakeline.mount";
 
 pub type StandbyAddresses = BTreeMap<NodeId, Address>;
 
@@ -36,6 +36,8 @@ pub struct EarlyStandbys {
     directory: PathBuf,
     /// The standbys that may be sent log early. The list on disk includes them all.
     current: Mutex<StandbyAddresses>,
+    /// Where the listed standbys have connected from since this start.
+    last_seen: Mutex<StandbyAddresses>,
     /// Held while the files are changed, which no sender must wait for.
     saving: Mutex<()>,
     has_kept_cache: bool,
@@ -44,11 +46,11 @@ pub struct EarlyStandbys {
 impl EarlyStandbys {
     /// Call this before recovery, whose own sync can fail and so lose what is in the cache.
     pub(crate) fn open(disk: SharedDisk, directory: &Path) -> Result<EarlyStandbys> {
-        let path = directory.join(BOOT_FILE);
+        let path = directory.join(MOUNT_FILE);
         let mut has_kept_cache = false;
         if path.exists() {
             let noted = fs::read(&path).on("read file", &path)?;
-            has_kept_cache = world::boot_id().is_some_and(|id| id.as_bytes() == noted);
+            has_kept_cache = mount_id(directory).is_some_and(|id| id.as_bytes() == noted);
             disk.remove(&path)?;
         }
         let directory = directory.to_owned();
@@ -56,6 +58,7 @@ impl EarlyStandbys {
             disk,
             directory,
             current: Mutex::default(),
+            last_seen: Mutex::default(),
             saving: Mutex::default(),
             has_kept_cache,
         })
@@ -73,7 +76,17 @@ impl EarlyStandbys {
             return Ok(StandbyAddresses::new());
         }
         let saved: Saved = FORMAT.open(&fs::read(&path).on("read file", &path)?, &path)?;
-        Ok(saved.standbys.into_iter().filter(|_| saved.timeline == timeline).collect())
+        let last_seen = self.last_seen.lock();
+        let locate = |(id, address)| (id, last_seen.get(&id).cloned().unwrap_or(address));
+        Ok(saved.standbys.into_iter().filter(|_| saved.timeline == timeline).map(locate).collect())
+    }
+
+    /// Notes where a standby is that asks for a stream. A listed one may have moved in the same outage.
+    pub fn note_address(&self, timeline: TimelineId, standby: &StandbyIdentity) -> Result<()> {
+        if self.listed(timeline)?.contains_key(&standby.id) {
+            self.last_seen.lock().insert(standby.id, standby.address.clone());
+        }
+        Ok(())
     }
 
     pub fn current(&self) -> StandbyAddresses {
@@ -100,8 +113,12 @@ impl EarlyStandbys {
         if wanted.is_empty() {
             return self.remove_files();
         }
-        let boot_file = self.disk.create(&self.directory.join(BOOT_FILE))?;
-        self.disk.write(&boot_file, 0, world::boot_id().unwrap_or_default().as_bytes())?;
+        let mount_file = self.disk.create(&self.directory.join(MOUNT_FILE))?;
+        self.disk.write(
+            &mount_file,
+            0,
+            mount_id(&self.directory).unwrap_or_default().as_bytes(),
+        )?;
         let timeline = wal.segments().timeline();
         let saved = Saved { timeline, standbys: wanted.clone().into_iter().collect() };
         self.disk.replace(&self.directory.join(LIST_FILE), &FORMAT.seal(&saved))?;
@@ -125,7 +142,7 @@ impl EarlyStandbys {
     }
 
     fn remove_files(&self) -> Result<()> {
-        let paths = [LIST_FILE, BOOT_FILE].map(|name| self.directory.join(name));
+        let paths = [LIST_FILE, MOUNT_FILE].map(|name| self.directory.join(name));
         for path in paths.iter().filter(|path| path.exists()) {
             self.disk.remove(path)?;
             self.disk.sync_directory(&self.directory)?;
@@ -135,7 +152,7 @@ impl EarlyStandbys {
 
     /// After a failed sync the kernel may drop the log from its cache, as a power loss would.
     pub(crate) fn note_failed_sync(&self) {
-        // The process is about to stop, and has no other way to leave word if this fails too.
-        drop(self.disk.remove(&self.directory.join(BOOT_FILE)));
+        // If this fails too, the file system is unfit for use until it has been mounted again.
+        drop(self.disk.remove(&self.directory.join(MOUNT_FILE)));
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use wakeline_feedback::{Confirmed, Quorum, SenderStatus, Senders, SyncState, SyncWait};
-use wakeline_settings::Config;
+use wakeline_settings::{Config, SynchronousCommit};
 use wakeline_slots::Slots;
 use wakeline_types::sync::Mutex;
 use wakeline_types::{Backend, Lsn, Notifier, Pid, Result, world};
@@ -186,8 +186,11 @@ impl SyncRep {
         self.with_quorum(|quorum, _| quorum.includes(pid)) == Some(true)
     }
 
-    /// The senders of the standbys without which no commit can complete.
+    /// The senders of the standbys without which no commit at the node's own level can complete.
     pub fn indispensable_senders(&self) -> Vec<SenderStatus> {
+        if self.config.current().synchronous_commit <= SynchronousCommit::Local {
+            return Vec::new();
+        }
         let own_name = self.roster.node_name();
         let found =
             self.with_quorum(|quorum, _| quorum.indispensable(&own_name).cloned().collect());

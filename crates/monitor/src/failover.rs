@@ -11,6 +11,11 @@ pub(crate) fn judge(survey: &Survey, report: &Report) -> Failover {
     if let Some(group) = &report.group {
         return crate::group::judge_failover(group);
     }
+    if survey.fenced_by.is_some() {
+        let summary =
+            "A promotion of this server is refused until it has finished its change of role.";
+        return Failover { loss: Loss::Unknown, candidate: None, summary: summary.to_owned() };
+    }
     match &report.upstream {
         None => of_primary(survey, report),
         Some(upstream) => {

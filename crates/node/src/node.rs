@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 use wakeline_auth::Gate;
-use wakeline_engine::{Engine, Running};
+use wakeline_engine::{Engine, Role, Running};
 use wakeline_monitor::{Heartbeats, Watched};
 use wakeline_rpc::{PromotionKind, Roles};
 use wakeline_sql::{Host, PromotionDone, ReceiverStatus, WorkerSessions};
 use wakeline_subscriber::{Relay, Subscriber, Subscriptions};
 use wakeline_types::sync::Mutex;
-use wakeline_types::{Error, Result, Thread};
+use wakeline_types::{Error, Latch, Result, Thread};
 use wakeline_walreceiver::{Receiver, SlotRelay};
 use wakeline_walsender::Shutdown;
 
@@ -84,9 +84,22 @@ impl Node {
         Ok(node)
     }
 
-    /// Makes the relay's subscription and publication, unless they exist.
-    pub fn establish(self: &Arc<Self>, relay: &Relay) -> Result<()> {
-        relay.establish(&self.subscriber, &self.worker_sessions())
+    /// Makes the relay's subscription and publication, unless they exist. A primary that has started fenced
+    /// does that once it takes writes.
+    pub fn establish(self: &Arc<Self>, relay: Relay) -> Result<()> {
+        if !(self.directory.role() == Role::Primary && self.engine.in_recovery()) {
+            return relay.establish(&self.subscriber, &self.worker_sessions());
+        }
+        let node = self.clone();
+        let establish_later = move || {
+            let latch = Arc::<Latch>::default();
+            let _each_change_of_role = node.engine.config().changed().subscribe(&latch);
+            while node.directory.role() == Role::Primary && node.engine.in_recovery() {
+                latch.wait(None);
+            }
+            node.establish(relay).unwrap_or_else(|cause| node.fail(cause));
+        };
+        Thread::spawn("relay", establish_later).map(drop)
     }
 
     fn worker_sessions(self: &Arc<Self>) -> WorkerSessions {

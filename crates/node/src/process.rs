@@ -165,7 +165,7 @@ fn run_node(
         options.overrides.clone(),
     )?;
     recovery_end::watch(&node)?;
-    if let Some(relay) = &options.relay {
+    if let Some(relay) = options.relay {
         node.establish(relay).inspect_err(|_| drop(node.stop()))?;
     }
     serve(&node, gate, &router, &process)

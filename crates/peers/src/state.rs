@@ -52,8 +52,9 @@ pub enum Question {
     /// Asks for some log, from `start` up to `end` at most. The caller is the holder of the callee's promise,
     /// or its primary.
     FetchLog { start: Lsn, end: Lsn },
-    /// Asks a standby to end its stream and flush, so that nothing more arrives from the primary's last run.
-    Reconnect,
+    /// Asks a standby for the end of all that the primary's last run sent it. The standby ends that stream
+    /// and flushes, and the state in its answer has the position.
+    FinalEnd,
     /// Points a standby at the new primary after a switchover.
     Follow { primary: Address },
     /// Asks the primary of a group to stop writing and resign, so that the caller can win.

@@ -75,6 +75,12 @@ impl Replication for Services {
                 }
                 if let Some(identity) = &identity {
                     free_member_slot(connection, identity)?;
+                    if engine.in_recovery() {
+                        // This may be a fenced primary, which is about to refuse a standby that is ahead.
+                        engine
+                            .early_standbys()
+                            .note_address(engine.wal().segments().timeline(), identity)?;
+                    }
                 }
                 let stream = open_log(connection, &sender, &start)?;
                 let knows_rosters = identity.is_some();

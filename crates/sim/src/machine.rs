@@ -216,7 +216,7 @@ impl World for Machine {
         chance::any()
     }
 
-    fn boots(&self) -> u64 {
+    fn power_losses(&self) -> u64 {
         disk(|disk| disk.power_losses)
     }
 

@@ -85,6 +85,31 @@ pub fn start_writeback(file: &OpenFile, offset: u64, bytes: usize) {
     }
 }
 
+/// Text that changes when the machine restarts, or the file system of `directory` is mounted again. Either
+/// can drop what was written and not synced. Only Linux tells.
+pub fn mount_id(directory: &Path) -> Option<String> {
+    match world::simulated() {
+        Some(world) => Some(world.power_losses().to_string()),
+        None => kernels_mount_id(directory),
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn kernels_mount_id(directory: &Path) -> Option<String> {
+    use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+    /// Linux has this since 6.8. Before that there is only the plain id, which a later mount can get again.
+    const MNT_ID_UNIQUE: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+    let ids = StatxFlags::MNT_ID | MNT_ID_UNIQUE;
+    let mount = statx(CWD, directory, AtFlags::empty(), ids).ok()?.stx_mnt_id;
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(format!("{} {mount}\n", boot.trim_end()))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn kernels_mount_id(_: &Path) -> Option<String> {
+    None
+}
+
 pub type SharedDisk = Arc<dyn Disk>;
 
 /// The operating system's disk or, inside a simulated [`world`], that world's disk.

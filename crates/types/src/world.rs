@@ -20,8 +20,8 @@ pub trait World: Disk {
 
     fn random(&self) -> u64;
 
-    /// Counts the times that the caller's machine has been switched on.
-    fn boots(&self) -> u64;
+    /// Counts the times that the caller's machine has lost power.
+    fn power_losses(&self) -> u64;
 
     /// Starts a thread in the caller's process.
     fn spawn(&self, name: &str, work: Box<dyn FnOnce() + Send>);
@@ -133,14 +133,6 @@ pub fn simulated() -> Option<&'static dyn World> {
 #[inline]
 pub fn now() -> Instant {
     simulated().map_or_else(Instant::now, World::now)
-}
-
-/// Text that is new each time that the machine starts. Only Linux has one.
-pub fn boot_id() -> Option<String> {
-    match simulated() {
-        Some(world) => Some(world.boots().to_string()),
-        None => std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok(),
-    }
 }
 
 /// Sleeps for `time`. The sleep cannot be interrupted.

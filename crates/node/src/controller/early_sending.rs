@@ -14,8 +14,8 @@ use crate::peers::{Outcome, Survey};
 /// A standby that fails this many trials in one connection is not tried again until it reconnects.
 const TRIALS_MAX: u32 = 5;
 
-/// Keeps the early standbys up to date. They are those that every commit needs, so that waiting for one after
-/// a power loss holds up no commit which could have completed. Each must first pass a trial fetch.
+/// Keeps the early standbys up to date. They are those that ordinary commits cannot do without, so that
+/// waiting for one after a power loss costs little. Each must first pass a trial fetch.
 #[derive(Default)]
 pub(super) struct EarlySending {
     /// By the sender that serves the standby.
@@ -91,7 +91,7 @@ impl Controller {
     }
 
     fn fetch_back_from(&self, address: &Address, greeting: Outcome) -> Result<()> {
-        let (conversation, reply) = self.peers.ask_one(greeting?.0, Question::Reconnect)?;
+        let (conversation, reply) = self.peers.ask_one(greeting?.0, Question::FinalEnd)?;
         let PeerState { history, end, .. } = &reply.state;
         let wal = self.node.engine.wal();
         if *history != *wal.segments().history() {

@@ -101,7 +101,7 @@ impl Controller {
         });
         let mut change = controller.lock_role()?;
         // A primary that cannot fetch its log back yet starts fenced, and the greeter tries again.
-        if !change.is_fetching_back() {
+        if !change.must_fetch_back() {
             change.settle()?;
             if change.holds_primary_role() {
                 controller.found_group(&change)?;

@@ -28,7 +28,7 @@ impl Controller {
             Question::Greet => self.learn_from(&from, address)?,
             Question::Promise { timeline } => self.give_promise(&from, timeline, address)?,
             Question::FetchLog { start, end } => return self.read_log_for(&from, start, end),
-            Question::Reconnect => self.reconnect()?,
+            Question::FinalEnd => self.restart_receiver()?,
             Question::Follow { primary } => self.follow(&primary)?,
             Question::HandOver => self.hand_over_to(from.id)?,
         }
@@ -160,7 +160,7 @@ impl Controller {
         identity.save_promise(begun.map(|it| Promise::to_primary(it.timeline, it.address)))
     }
 
-    fn reconnect(&self) -> Result<()> {
+    fn restart_receiver(&self) -> Result<()> {
         // A candidate may be waiting for the caller, which holds its own lock meanwhile.
         if self.peers.role() == PeerRole::Candidate {
             return Err(unusable("it is being promoted".into()));

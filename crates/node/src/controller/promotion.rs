@@ -40,7 +40,7 @@ impl Controller {
         kind: PromotionKind,
     ) -> Result<Vec<String>> {
         let settled = change.settle();
-        if !(change.is_fetching_back() && matches!(kind, PromotionKind::Forced)) {
+        if !(change.must_fetch_back() && matches!(kind, PromotionKind::Forced)) {
             settled?;
         }
         let is_primary = change.holds_primary_role();
@@ -51,7 +51,7 @@ impl Controller {
             PromotionKind::Switchover { at, .. } if is_primary && Some(at) == last_fork => {
                 return Ok(Vec::new());
             }
-            PromotionKind::Forced if change.is_fetching_back() => self.give_up_lost_log(change)?,
+            PromotionKind::Forced if change.must_fetch_back() => self.give_up_lost_log(change)?,
             PromotionKind::Forced if is_primary => self.move_past_promises(change)?,
             _ => self.promote_standby(change, &kind)?,
         };

@@ -176,7 +176,7 @@ impl RoleChange<'_> {
         }
     }
 
-    pub fn is_fetching_back(&self) -> bool {
+    pub fn must_fetch_back(&self) -> bool {
         matches!(&self.slot.role, Some(NodeRole::Fenced(Fenced { next: Intent::FetchBack, .. })))
     }
 
@@ -269,8 +269,8 @@ impl RoleChange<'_> {
     fn try_to_settle(&mut self) -> Result<()> {
         let controller = self.controller;
         let Some(NodeRole::Fenced(fenced)) = &mut self.slot.role else { return Ok(()) };
-        let was_fetching_back = matches!(fenced.next, Intent::FetchBack);
-        if was_fetching_back {
+        let had_to_fetch_back = matches!(fenced.next, Intent::FetchBack);
+        if had_to_fetch_back {
             fenced.next = controller.fetch_back()?.map_or(Intent::ResumeWriting, Intent::StepDown);
         }
         if let Intent::StepDown(successor) = &fenced.next {
@@ -286,7 +286,7 @@ impl RoleChange<'_> {
         };
         self.slot.role = Some(settled);
         // The crash may have interrupted the founding of a group.
-        if was_fetching_back && self.holds_primary_role() {
+        if had_to_fetch_back && self.holds_primary_role() {
             controller.found_group(self)
         } else {
             Ok(())
