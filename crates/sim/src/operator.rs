@@ -204,6 +204,12 @@ fn standbys_are_fit(patience: Duration) -> bool {
     wait_until(patience, || standbys.iter().all(|node| is_fit(*node)))
 }
 
+/// Whether `node` is up as a primary, if only as one that waits for its standby after a power loss.
+fn is_promoted(node: usize) -> bool {
+    let is_waiting = has_file(node, "wakeline.early_standbys") && !has_file(node, "standby.signal");
+    cluster().is_primary(node) || cluster().is_up(node) && is_waiting
+}
+
 /// `node` must be up.
 fn crown(node: usize) {
     let cluster = cluster();
@@ -224,7 +230,7 @@ pub fn switch_over(heir: usize) {
     if answer.flatten().is_some() {
         tally("switchovers");
         cluster.await_up(heir);
-        if !cluster.is_primary(heir) {
+        if !is_promoted(heir) {
             violate(format_args!("n{heir} is no primary after the switchover"));
         }
         return crown(heir);
@@ -238,12 +244,10 @@ pub fn switch_over(heir: usize) {
     cluster.network.borrow_mut().reset(old);
     cluster.crash(heir, None);
     let standbys = cluster.others(old);
-    if !wait_until(PATIENCE, || {
-        cluster.is_primary(heir) || standbys.iter().all(|node| is_fit(*node))
-    }) {
+    if !wait_until(PATIENCE, || is_promoted(heir) || standbys.iter().all(|node| is_fit(*node))) {
         violate("the standbys do not come up after a failed switchover");
     }
-    if cluster.is_primary(heir) {
+    if is_promoted(heir) {
         crown(heir);
     } else if cluster.on(heir, |running| lists_predecessor(running.engine())) == Some(true) {
         // The switchover cannot have begun, and a promotion would rightly wait for the predecessor.
