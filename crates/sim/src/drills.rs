@@ -46,6 +46,8 @@ pub enum Drill {
     MemberAhead,
     /// A lone primary loses log that its synchronous standby already has.
     StandbyAhead,
+    /// A lone primary loses power at once if its asynchronous standby ever gets ahead of it.
+    AsynchronousStandby,
 }
 
 impl Drill {
@@ -60,18 +62,21 @@ impl Drill {
             Safeguard::StandAgain => Drill::LostElection,
             Safeguard::SlotMajority => Drill::IsolatedSlot,
             Safeguard::FetchBack => Drill::StandbyAhead,
+            Safeguard::SendFlushed => Drill::AsynchronousStandby,
             _ => return None,
         })
     }
 
     pub(crate) fn is_in_group(self) -> bool {
-        self != Drill::StandbyAhead
+        !matches!(self, Drill::StandbyAhead | Drill::AsynchronousStandby)
     }
 
     pub(crate) fn shape(self) -> Shape {
         if !self.is_in_group() {
-            let settings = vec![("synchronous_standby_names", "n0, n1")];
-            return Shape { nodes: 2, members: 0, synchronous: true, threshold_shift: 9, settings };
+            let synchronous = self == Drill::StandbyAhead;
+            let names = if synchronous { "n0, n1" } else { "" };
+            let settings = vec![("synchronous_standby_names", names)];
+            return Shape { nodes: 2, members: 0, synchronous, threshold_shift: 9, settings };
         }
         let members = if self == Drill::TwoRemovals { 5 } else { 3 };
         Shape { nodes: members, members, synchronous: true, threshold_shift: 9, settings: vec![] }
@@ -99,6 +104,7 @@ impl Drill {
             Drill::ProvisionalFork => provisional_fork(),
             Drill::MemberAhead => member_ahead(),
             Drill::StandbyAhead => standby_ahead(),
+            Drill::AsynchronousStandby => asynchronous_standby(),
         }
         cluster().network.borrow_mut().heal();
         self.await_calm();
@@ -243,16 +249,34 @@ fn standby_ahead() {
     }
 }
 
+/// n0 keeps no list of such a standby, so it could not fetch back what it had sent early.
+fn asynchronous_standby() {
+    let end = elapsed() + Duration::from_secs(1);
+    commit_until("the drill does not end", |_| is_n1_ahead() || elapsed() >= end);
+    cluster().crash(0, Some(Unsynced::Dropped));
+    stall(ELECTION_TIME);
+    begin_commit(0, Plan::small());
+}
+
 fn commit_until_n1_is_ahead() {
+    commit_until("no standby gets ahead of its primary", |primary| primary == 0 && is_n1_ahead());
+}
+
+fn is_n1_ahead() -> bool {
+    cluster().peek(1, |it| it.wal().written()) > Some(flushed(0))
+}
+
+/// Keeps committing on the primary until `condition` holds for that node.
+fn commit_until(failure: &str, condition: impl Fn(usize) -> bool) {
     const COMMIT_INTERVAL: Duration = Duration::from_millis(50);
     let mut next_commit = elapsed();
-    await_moment("no standby gets ahead of its primary", || {
+    await_moment(failure, || {
         let Some(primary) = primary() else { return false };
         if elapsed() >= next_commit {
             begin_commit(primary, Plan::small());
             next_commit = elapsed() + COMMIT_INTERVAL;
         }
-        primary == 0 && cluster().peek(1, |it| it.wal().written()) > Some(flushed(0))
+        condition(primary)
     });
 }
 
