@@ -256,6 +256,7 @@ fn asynchronous_standby() {
     cluster().crash(0, Some(Unsynced::Dropped));
     stall(ELECTION_TIME);
     begin_commit(0, Plan::small());
+    stall(Duration::from_millis(200));
 }
 
 fn commit_until_n1_is_ahead() {
