@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use wakeline_client::Batch;
 use wakeline_client::changes::Change;
 use wakeline_client::changes::json::write_line;
-use wakeline_types::{Backoff, Error, Lsn, SqlState};
+use wakeline_types::{Backoff, Error, Lsn, SqlState, root_cause};
 
 use super::outbox::{Lines, Outbox, Request};
 use crate::failure::{Failure, Outcome, note};
@@ -99,12 +99,6 @@ impl Endpoint {
         let queued = *self.queued.borrow();
         drop(self.delivered.clone().wait_for(|delivered| *delivered >= queued).await);
     }
-}
-
-fn root_cause(error: &dyn std::error::Error) -> String {
-    std::iter::successors(error.source(), |cause| cause.source())
-        .last()
-        .map_or_else(|| error.to_string(), ToString::to_string)
 }
 
 struct Courier {

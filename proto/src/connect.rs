@@ -16,10 +16,10 @@ use wakeline_auth::{
     hosts, offers_tls, socket,
 };
 use wakeline_settings::ConnInfo;
-use wakeline_types::{Error, Result, SqlState, world};
+use wakeline_types::{Error, Result, SqlState, root_cause, world};
 
 use crate::access_client::AccessClient;
-use crate::{LoginRequest, from_status, root_cause};
+use crate::{LoginRequest, from_status};
 
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Lets a sender run this far ahead of a receiver, so that a round trip does not pace the stream.

@@ -10,7 +10,7 @@ use tonic::metadata::MetadataValue;
 use tonic::{Code, Status as CallStatus};
 use wakeline_settings::ConnInfo;
 use wakeline_timeline::History;
-use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId};
+use wakeline_types::{Error, Result, SqlState, SystemId, TimelineId, root_cause};
 
 pub use crate::connect::{Transport, connect, connect_without_login, servers};
 
@@ -56,13 +56,6 @@ impl Lineage {
     pub fn parse_history(&self) -> Result<History> {
         History::parse(TimelineId(self.timeline), &self.history)
     }
-}
-
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    error.to_string()
 }
 
 /// Truncates one part of an error. Headers have small size limits, and any part can quote a user's

@@ -10,7 +10,7 @@ use object_store::{Error as Failure, ObjectStore, ObjectStoreExt, PutMode};
 use tokio::runtime::{Builder, Runtime};
 use wakeline_settings::ArchiveUrl;
 use wakeline_types::disk::{self, Disk, OsDisk};
-use wakeline_types::{Error, Result, SqlState};
+use wakeline_types::{Error, Result, SqlState, root_cause};
 
 use crate::{Access, Bucket, Creation, OBJECT_BYTES_MAX, s3};
 
@@ -38,9 +38,9 @@ fn runtime() -> Result<&'static Runtime> {
 
 fn unusable(url: &ArchiveUrl, action: &str, failure: &dyn std::error::Error) -> Error {
     let mut text = failure.to_string();
-    let root_cause = std::iter::successors(failure.source(), |cause| cause.source()).last();
-    if let Some(root_cause) = root_cause.map(ToString::to_string).filter(|it| !text.contains(it)) {
-        text = format!("{text}: {root_cause}");
+    let cause = root_cause(failure);
+    if !text.contains(&cause) {
+        text = format!("{text}: {cause}");
     }
     let text = s3::without_secrets(&text).replace(char::is_control, " ");
     let hint = match url {

@@ -8,6 +8,14 @@ use crate::SqlState;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The text of the last error in a library's chain of sources, which is the one that names the cause.
+pub fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     Notice,

@@ -31,7 +31,7 @@ pub mod world;
 
 pub use backend::{Activity, Backend, BackendKind, BackendState, Pid, WaitEvent};
 pub use backoff::Backoff;
-pub use error::{Error, IoContext, Result, Severity};
+pub use error::{Error, IoContext, Result, Severity, root_cause};
 pub use ids::{CommitNo, Oid, SystemId, TimelineId, Xid, random_u64};
 pub use inspection::Inspection;
 pub use latch::{Interest, Latch, Notifier, Subscription};
