@@ -195,7 +195,7 @@ impl Retention {
     fn disk_shortage(&self, settings: &Settings) -> Result<Option<u64>> {
         let Some(reserve) = settings.slot_disk_reserve else { return Ok(None) };
         let space = self.wal.segments().space()?;
-        let reserve = reserve.min(space.total_bytes / 10);
+        let reserve = space.reserve(reserve);
         Ok((space.free_bytes < reserve).then_some(reserve))
     }
 

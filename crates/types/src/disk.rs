@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use crate::{IoContext, Result, world};
+use crate::{Error, IoContext, Result, SqlState, world};
 
 /// The operations that change a file or make it durable. Reads do not go through this trait,
 /// because tests need not intercept them.
@@ -164,6 +164,26 @@ impl Disk for OsDisk {
 pub struct Space {
     pub free_bytes: u64,
     pub total_bytes: u64,
+}
+
+impl Space {
+    /// The free space to keep on this file system, if `slot_disk_reserve` is `setting`.
+    pub fn reserve(self, setting: u64) -> u64 {
+        setting.min(self.total_bytes / 10)
+    }
+}
+
+/// Fails if temporary files in `directory` may grow no more. The node gives up slots once the free space
+/// falls to the reserve, so they stop well before.
+pub fn require_room_for_temporary_files(directory: &Path, reserve_setting: u64) -> Result<()> {
+    let space = OsDisk.space(directory)?;
+    let kept_free = 2 * space.reserve(reserve_setting);
+    if space.free_bytes >= kept_free {
+        return Ok(());
+    }
+    Err(Error::new(SqlState::DISK_FULL, "the disk has no room for more temporary files")
+        .detail(format!("They leave {} MB free, twice slot_disk_reserve.", kept_free >> 20))
+        .hint("Free some disk space."))
 }
 
 pub struct OpenFile {

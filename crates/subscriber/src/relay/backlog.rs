@@ -10,14 +10,22 @@ use wakeline_types::{Error, Lsn, Result};
 
 use crate::message::{Content, RemoteRelation};
 
+/// The file may grow by this much between two looks at the disk.
+const GROWTH_STEP_BYTES: usize = 16 << 20;
+
 pub(super) struct Backlog {
     directory: PathBuf,
     /// It is made at the first change. An error is kept for the copy, and does not stop the stream.
-    file: Option<io::Result<BufWriter<File>>>,
+    file: Option<Result<BufWriter<File>>>,
+    unchecked_bytes: usize,
     descriptions: Vec<Arc<RemoteRelation>>,
     pub count: u64,
     /// Whether some changes are of a partition that the table no longer has.
     pub has_stray_rows: bool,
+}
+
+fn failure(directory: &Path, cause: &io::Error) -> Error {
+    Error::io("use a temporary file in", directory, cause)
 }
 
 impl Backlog {
@@ -25,28 +33,41 @@ impl Backlog {
         Backlog {
             directory: directory.to_owned(),
             file: None,
+            unchecked_bytes: 0,
             descriptions: Vec::new(),
             count: 0,
             has_stray_rows: false,
         }
     }
 
-    /// Adds a change of the transaction that commits at `finish`.
-    pub fn push(&mut self, finish: Lsn, relation: &Arc<RemoteRelation>, content: Content<'_>) {
+    /// Adds a change of the transaction that commits at `finish`. If `require_room` fails, the file is
+    /// dropped and the copy fails, which costs less than the slots that a full disk would.
+    pub fn push(
+        &mut self,
+        finish: Lsn,
+        relation: &Arc<RemoteRelation>,
+        content: Content<'_>,
+        require_room: impl FnOnce() -> Result<()>,
+    ) {
         if self.descriptions.last().is_none_or(|last| last != relation) {
             self.descriptions.push(relation.clone());
         }
-        let create = || tempfile::tempfile_in(&self.directory).map(BufWriter::new);
-        let header = [finish.0, self.descriptions.len() as u64 - 1, content.fields.0.len() as u64];
-        if let Ok(file) = self.file.get_or_insert_with(create) {
-            let parts =
-                [header.map(u64::to_le_bytes).as_flattened(), &[content.tag], content.fields.0]
-                    .map(|part| file.write_all(part));
-            if let Some(cause) = parts.into_iter().find_map(Result::err) {
-                self.file = Some(Err(cause));
-            }
-        }
         self.count += 1;
+        let failed = |cause: io::Error| failure(&self.directory, &cause);
+        let create = || tempfile::tempfile_in(&self.directory).map(BufWriter::new).map_err(failed);
+        let Ok(file) = self.file.get_or_insert_with(create) else { return };
+        let header = [finish.0, self.descriptions.len() as u64 - 1, content.fields.0.len() as u64]
+            .map(u64::to_le_bytes);
+        let parts = [header.as_flattened(), &[content.tag], content.fields.0];
+        let mut outcome = parts.iter().try_for_each(|part| file.write_all(part)).map_err(failed);
+        self.unchecked_bytes += parts.iter().map(|part| part.len()).sum::<usize>();
+        if self.unchecked_bytes >= GROWTH_STEP_BYTES {
+            self.unchecked_bytes = 0;
+            outcome = outcome.and_then(|()| require_room());
+        }
+        if let Err(error) = outcome {
+            self.file = Some(Err(error));
+        }
     }
 
     /// Returns the changes so far, and leaves none.
@@ -63,9 +84,8 @@ impl Backlog {
         let Backlog { directory, file: Some(file), descriptions, count, .. } = self else {
             return Ok(());
         };
-        let failed = |cause: io::Error| Error::io("use a temporary file in", &directory, &cause);
-        let mut file =
-            file.and_then(|file| file.into_inner().map_err(io::Error::from)).map_err(failed)?;
+        let failed = |cause: io::Error| failure(&directory, &cause);
+        let mut file = file?.into_inner().map_err(io::Error::from).map_err(failed)?;
         file.rewind().map_err(failed)?;
         let (mut input, mut message) = (BufReader::new(file), Vec::new());
         for _ in 0..count {
@@ -82,5 +102,39 @@ impl Backlog {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use wakeline_types::SqlState;
+
+    use super::*;
+    use crate::message::Change;
+
+    /// Pushes `megabytes` of changes, and returns how many can be replayed.
+    fn push_and_replay(megabytes: usize, room: Result<()>) -> Result<usize> {
+        let description = Content { tag: b'R', fields: Fields(b"\0\0\0\x01public\0t\0d\0\0") };
+        let Change::Relation(_, relation) = description.parse()? else { panic!("a relation") };
+        let (relation, fields) = (Arc::new(relation), vec![0; 1 << 20]);
+        let mut backlog = Backlog::new(&std::env::temp_dir());
+        for _ in 0..megabytes {
+            let content = Content { tag: b'I', fields: Fields(&fields) };
+            backlog.push(Lsn(1), &relation, content, || room.clone());
+        }
+        let mut count = 0;
+        backlog.replay(Lsn(1), |_, _| {
+            count += 1;
+            Ok(())
+        })?;
+        Ok(count)
+    }
+
+    #[test]
+    fn only_a_long_backlog_on_a_nearly_full_disk_fails_its_copy() {
+        let full = Err(Error::new(SqlState::DISK_FULL, "no room"));
+        assert_eq!(push_and_replay(20, Ok(())), Ok(20));
+        assert_eq!(push_and_replay(2, full.clone()), Ok(2));
+        assert_eq!(push_and_replay(20, full).unwrap_err().code, SqlState::DISK_FULL);
     }
 }

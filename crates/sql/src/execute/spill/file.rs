@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::vec;
 
 use wakeline_types::codec::{Decoder, put_bytes};
-use wakeline_types::disk::{Disk, OsDisk};
+use wakeline_types::disk::require_room_for_temporary_files;
 use wakeline_types::{Error, IoContext, Result, SqlState};
 use wakeline_value::{Value, packed};
 
@@ -88,18 +88,9 @@ impl SpillFile {
 
 impl Contents {
     fn write(&mut self) -> Result<()> {
-        // The node gives up slots once the free space falls to the reserve, so a query stops well before.
-        let space = OsDisk.space(&self.directory)?;
-        let kept_free = 2 * self.reserve_bytes.min(space.total_bytes / 10);
-        if space.free_bytes < kept_free + self.unwritten.len() as u64 {
-            let message = "the disk has no room for the temporary files of this query";
-            return Err(Error::new(SqlState::DISK_FULL, message)
-                .detail(format!(
-                    "Queries leave {} MB free, twice slot_disk_reserve.",
-                    kept_free >> 20
-                ))
-                .hint("Free some space, raise work_mem, or ask for fewer rows."));
-        }
+        require_room_for_temporary_files(&self.directory, self.reserve_bytes).map_err(|error| {
+            error.hint("Free some space, raise work_mem, or ask for fewer rows.")
+        })?;
         let written = self.file.write_all_at(&self.unwritten, self.written_bytes);
         written.on("write a temporary file in", &self.directory)?;
         self.written_bytes += self.unwritten.len() as u64;
