@@ -25,7 +25,8 @@ pub struct Portal {
     pub formats: Vec<Format>,
     /// The prepared statement that the portal was bound from. `None` for a cursor.
     pub(crate) source: Option<Rc<Prepared>>,
-    name: String,
+    /// An empty `String` points at no memory, which makes each comparison of the unnamed portal's name slow.
+    name: Rc<str>,
     hold: bool,
     state: Cell<State>,
     /// The number of rows that the portal has returned.
@@ -50,7 +51,7 @@ impl Portal {
         columns: Option<Vec<ResultColumn>>,
         formats: Vec<Format>,
     ) -> Portal {
-        let name = name.to_owned();
+        let name = name.into();
         let state = Cell::new(State::Unstarted(arguments));
         let source = Some(source);
         let position = Cell::new(0);
@@ -59,7 +60,7 @@ impl Portal {
 
     pub(crate) fn cursor(name: &str, hold: bool, columns: Option<Vec<ResultColumn>>) -> Portal {
         let formats = vec![Format::Text; columns.as_ref().map_or(0, Vec::len)];
-        let name = name.to_owned();
+        let name = name.into();
         let state = Cell::default();
         let position = Cell::new(0);
         Portal { columns, formats, source: None, name, hold, state, position }
@@ -139,7 +140,7 @@ pub struct PortalMark(u64);
 
 #[derive(Default)]
 pub struct Portals {
-    open: HashMap<String, (PortalMark, Rc<Portal>)>,
+    open: HashMap<Rc<str>, (PortalMark, Rc<Portal>)>,
     next: PortalMark,
     /// Portals created before this mark are cursors held over from earlier transactions.
     transaction_start: PortalMark,
