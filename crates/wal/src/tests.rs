@@ -352,3 +352,27 @@ fn a_leader_that_does_not_flush_leaves_the_flush_to_the_flusher() {
         wal.close();
     });
 }
+
+#[test]
+fn a_cut_waits_for_the_reader_that_has_deferred_it() {
+    let bench = Bench::new();
+    let wal = bench.recover().unwrap();
+    let kept = write(&wal, b"kept").tip();
+    write(&wal, b"cut");
+    let history = History::clone(&wal.segments().history());
+    let has_begun = std::sync::Barrier::new(2);
+    std::thread::scope(|scope| {
+        let uncut = wal.defer_cuts();
+        scope.spawn(|| {
+            has_begun.wait();
+            wal.cut(history, kept).unwrap();
+        });
+        has_begun.wait();
+        for _ in 0..200 {
+            assert_eq!(bodies(&wal), [&b"kept"[..], b"cut"]);
+            std::thread::yield_now();
+        }
+        drop(uncut);
+    });
+    assert_eq!(bodies(&wal), [b"kept"]);
+}
