@@ -112,8 +112,8 @@ impl Client {
     }
 
     /// Serves one turn on a shared thread: delivers a finished commit's reply, or runs the query that has
-    /// arrived. Returns what the connection awaits next, or `None` if it needs a thread of its own.
-    pub fn take_turn(&mut self, wait: CommitWait) -> Option<Awaited> {
+    /// arrived.
+    pub fn take_turn(&mut self, wait: CommitWait) {
         self.attempt(|client| {
             if client.next == Next::AwaitQuery {
                 client.backend.set_idle(false)?;
@@ -122,7 +122,6 @@ impl Client {
             client.work(None, wait)?;
             if client.next == Next::AwaitQuery { client.backend.set_idle(true) } else { Ok(()) }
         });
-        self.awaited()
     }
 
     /// Ends the session, and then tells the client why.
@@ -153,7 +152,8 @@ impl Client {
         }
     }
 
-    fn awaited(&self) -> Option<Awaited> {
+    /// What the connection awaits next, or `None` if it needs a thread of its own.
+    pub fn awaited(&self) -> Option<Awaited> {
         match self.next {
             _ if self.port.holds_input() || self.session.awaits_notifications() => None,
             Next::Deliver => Some(Awaited::Commit),

@@ -8,7 +8,7 @@ mod timer;
 use std::sync::Arc;
 use std::time::Instant;
 
-use wakeline_engine::{Connection, Engine, Notification};
+use wakeline_engine::{CommitWait, Connection, Engine, Notification};
 use wakeline_settings::SessionSettings;
 use wakeline_types::{Backend, BackendState, Error, Oid, Result, Timestamp};
 use wakeline_value::{Style, Type};
@@ -179,7 +179,8 @@ impl Session {
             let tag = self.run(statement, statements.len() > 1, output)?;
             // Commit before sending the last tag, since the client takes that tag as success.
             if index + 1 == statements.len() {
-                self.block.deferring(output, |block| block.end_query(&mut self.context))?;
+                let wait = timed_commit_wait(&self.context, output);
+                self.block.deferring(wait, output, |block| block.end_query(&mut self.context))?;
             }
             send_notices(&mut self.context, output)?;
             output.complete(&tag)?;
@@ -205,8 +206,9 @@ impl Session {
         context.follow_settings();
         output.follow_settings(context.settings.current());
         if let Statement::Transaction(control) = statement {
+            let wait = timed_commit_wait(context, output);
             let mut run = |block: &mut Block| block.control(context, control).map(str::to_owned);
-            return if among_others { run(block) } else { block.deferring(output, run) };
+            return if among_others { run(block) } else { block.deferring(wait, output, run) };
         }
         timed(context, |context| match statement {
             Statement::Copy(statement) => copy::run(context, statement, output.copy_link()?),
@@ -231,6 +233,14 @@ impl Drop for Session {
             context.backend.activity().temporary_schema = None;
             command::drop_abandoned_temporaries(context);
         }
+    }
+}
+
+/// How a commit waits if it is part of a statement. `log_min_duration_statement` must count that wait.
+fn timed_commit_wait(context: &Context, output: &dyn Output) -> CommitWait {
+    match context.settings.current().log_min_duration_statement {
+        Some(_) => CommitWait::Blocking,
+        None => output.commit_wait(),
     }
 }
 

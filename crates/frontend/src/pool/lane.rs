@@ -36,9 +36,14 @@ const ABSENCE_MAX: Duration = Duration::from_secs(1);
 
 struct Guest {
     client: Box<Client>,
-    awaited: Awaited,
     leaves_at: Instant,
     average_turn: Duration,
+}
+
+impl Guest {
+    fn awaits_commit(&self) -> bool {
+        self.client.awaited() == Some(Awaited::Commit)
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -86,7 +91,6 @@ impl Lane {
         client.backend().before_each_wait(Some(Box::new(hand_over)));
         self.roles.lock().arrivals.push(Guest {
             client,
-            awaited: Awaited::Commit,
             leaves_at: Instant::now() + PATIENCE,
             average_turn: Duration::ZERO,
         });
@@ -146,17 +150,17 @@ impl Lane {
             // A connection that is alone loses nothing if it flushes its own commit.
             let is_alone = last_served.replace(pid) == Some(pid);
             let wait = if is_alone { CommitWait::DeferredIfBusy } else { CommitWait::Deferred };
-            if guest.awaited == Awaited::Commit {
+            if guest.awaits_commit() {
                 guest.client.backend().latch().clear();
             }
-            let awaited = guest.client.take_turn(wait);
+            guest.client.take_turn(wait);
             let turn = since.elapsed();
             guest.average_turn =
                 (guest.average_turn * (AVERAGED_TURNS - 1) + turn) / AVERAGED_TURNS;
-            guest.awaited = match awaited.filter(|_| guest.average_turn <= SLOW_TURN) {
-                Some(awaited) if self.end_turn(pid, Host::BetweenTurns) => awaited,
-                _ => return (guest.client, turn),
-            };
+            let may_stay = guest.client.awaited().is_some() && guest.average_turn <= SLOW_TURN;
+            if !may_stay || !self.end_turn(pid, Host::BetweenTurns) {
+                return (guest.client, turn);
+            }
             let patience = since + PATIENCE;
             guest.leaves_at = guest.client.deadline().map_or(patience, |it| it.min(patience));
             self.guests.lock().waiting.push(guest);
@@ -173,13 +177,13 @@ impl Lane {
             }
             waiting.append(&mut self.roles.lock().arrivals);
             let has_news = |guest: &Guest| guest.client.backend().latch().watch(&waker);
-            let mut commits = waiting.iter().filter(|guest| guest.awaited == Awaited::Commit);
+            let mut commits = waiting.iter().filter(|guest| guest.awaits_commit());
             let deadline = match commits.any(has_news) {
                 true => Some(Instant::now()),
                 false => waiting.iter().map(|guest| guest.leaves_at).min(),
             };
             let mut sockets: Vec<_> = (waiting.iter())
-                .filter(|guest| guest.awaited == Awaited::Query)
+                .filter(|guest| !guest.awaits_commit())
                 .map(|guest| PollFd::from_borrowed_fd(guest.client.socket(), PollFlags::IN))
                 .collect();
             // If the lane cannot wait, as when descriptors have run out, its connections all leave.
@@ -190,9 +194,9 @@ impl Lane {
                 if has_failed {
                     guest.leaves_at = now;
                 }
-                let has_come = match guest.awaited {
-                    Awaited::Commit => has_news(guest),
-                    Awaited::Query => have_input.next() == Some(true),
+                let has_come = match guest.awaits_commit() {
+                    true => has_news(guest),
+                    false => have_input.next() == Some(true),
                 };
                 has_come || guest.leaves_at <= now
             }));

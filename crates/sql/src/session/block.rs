@@ -152,14 +152,15 @@ impl Block {
         Ok(())
     }
 
-    /// Runs `work`, which is the last before the client is answered. If it commits, `output` may take
-    /// over the wait for that commit.
+    /// Runs `work`, which is the last before the client is answered. If it commits, `output` takes over
+    /// the wait for that commit as far as `wait` allows.
     pub fn deferring<T>(
         &mut self,
+        wait: CommitWait,
         output: &mut dyn Output,
         work: impl FnOnce(&mut Block) -> T,
     ) -> T {
-        self.commit_wait = output.commit_wait();
+        self.commit_wait = wait;
         let outcome = work(self);
         self.commit_wait = CommitWait::Blocking;
         if let Some(commit) = self.pending_commit.take() {
@@ -328,10 +329,8 @@ impl Block {
     }
 
     fn commit(&mut self, context: &mut Context) -> Result<()> {
-        // Notifications, the release of advisory locks and a logged duration must all follow the wait.
-        let must_wait = context.listening.mark() > 0
-            || context.advisory_locks.mark() > 0
-            || context.settings.current().log_min_duration_statement.is_some();
+        // Notifications and the release of advisory locks must follow the wait.
+        let must_wait = context.listening.mark() > 0 || context.advisory_locks.mark() > 0;
         let wait = if must_wait { CommitWait::Blocking } else { self.commit_wait };
         self.finish(context, |transaction, level| transaction.commit_with(level, wait))
     }

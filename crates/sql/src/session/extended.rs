@@ -9,7 +9,7 @@ use wakeline_expr::Expr;
 use wakeline_types::{Error, Result, SqlState};
 use wakeline_value::Type;
 
-use super::{Session, drain, send_notices, timed};
+use super::{Session, drain, send_notices, timed, timed_commit_wait};
 use crate::ast::{Location, Statement};
 use crate::command::{self, Outcome};
 use crate::context::Context;
@@ -116,7 +116,8 @@ impl Session {
 
     /// Handles Sync, which commits unless an explicit transaction block is open.
     pub fn sync(&mut self, output: &mut dyn Output) -> Result<()> {
-        self.block.deferring(output, |block| block.end_query(&mut self.context))?;
+        let wait = output.commit_wait();
+        self.block.deferring(wait, output, |block| block.end_query(&mut self.context))?;
         self.become_idle();
         send_notices(&mut self.context, output)
     }
@@ -153,7 +154,9 @@ impl Session {
                 block.begin_statement(context, statement, false)?;
                 context.follow_settings();
                 if let Statement::Transaction(control) = statement {
-                    let tag = block.deferring(output, |block| block.control(context, control))?;
+                    let wait = timed_commit_wait(context, output);
+                    let tag =
+                        block.deferring(wait, output, |block| block.control(context, control))?;
                     return Ok(Some(tag.to_owned()));
                 }
                 timed(context, |context| {
