@@ -48,6 +48,8 @@ pub enum Drill {
     StandbyAhead,
     /// A lone primary loses power at once if its asynchronous standby ever gets ahead of it.
     AsynchronousStandby,
+    /// A lone primary is cut off while its standby is promoted, and then meets that standby again.
+    ReplacedPrimary,
 }
 
 impl Drill {
@@ -62,18 +64,19 @@ impl Drill {
             Safeguard::StandAgain => Drill::LostElection,
             Safeguard::SlotMajority => Drill::IsolatedSlot,
             Safeguard::FetchBack => Drill::StandbyAhead,
+            Safeguard::StepDown => Drill::ReplacedPrimary,
             Safeguard::SendFlushed => Drill::AsynchronousStandby,
             _ => return None,
         })
     }
 
     pub(crate) fn is_in_group(self) -> bool {
-        !matches!(self, Drill::StandbyAhead | Drill::AsynchronousStandby)
+        !matches!(self, Drill::StandbyAhead | Drill::AsynchronousStandby | Drill::ReplacedPrimary)
     }
 
     pub(crate) fn shape(self) -> Shape {
         if !self.is_in_group() {
-            let synchronous = self == Drill::StandbyAhead;
+            let synchronous = self != Drill::AsynchronousStandby;
             let names = if synchronous { "n0, n1" } else { "" };
             let settings = vec![("synchronous_standby_names", names)];
             return Shape { nodes: 2, members: 0, synchronous, threshold_shift: 9, settings };
@@ -105,6 +108,7 @@ impl Drill {
             Drill::MemberAhead => member_ahead(),
             Drill::StandbyAhead => standby_ahead(),
             Drill::AsynchronousStandby => asynchronous_standby(),
+            Drill::ReplacedPrimary => replaced_primary(),
         }
         cluster().network.borrow_mut().heal();
         self.await_calm();
@@ -236,11 +240,7 @@ fn standby_ahead() {
     stall(chance::millis(0..200));
     match chance::below(4) {
         0 => cluster.crash(1, Some(Unsynced::Torn)),
-        1 => {
-            failover::promote(1);
-            cluster.network.borrow_mut().heal();
-            failover::gather_around_primary();
-        }
+        1 => promote_n1_and_heal(),
         2 => {
             cluster.network.borrow_mut().heal();
             cluster.rebuild(1);
@@ -257,6 +257,18 @@ fn asynchronous_standby() {
     stall(ELECTION_TIME);
     begin_commit(0, Plan::small());
     stall(Duration::from_millis(200));
+}
+
+fn replaced_primary() {
+    stall(chance::millis(100..1000));
+    connect_only(&[]);
+    promote_n1_and_heal();
+}
+
+fn promote_n1_and_heal() {
+    failover::promote(1);
+    cluster().network.borrow_mut().heal();
+    failover::gather_around_primary();
 }
 
 fn commit_until_n1_is_ahead() {
