@@ -34,6 +34,10 @@ fn with_nothing_dead_a_vacuum_logs_nothing() {
 #[test]
 fn the_store_stops_growing_under_endless_updates() {
     let (directory, engine) = primary_with(1..=2000);
+    let size = || {
+        let files = directory.path().join(wakeline_store::DIRECTORY).read_dir().unwrap();
+        files.filter_map(|file| file.ok()?.metadata().ok()).map(|it| it.len()).sum::<u64>()
+    };
     let sizes = [(); 30].map(|()| {
         engine
             .client()
@@ -42,11 +46,12 @@ fn the_store_stops_growing_under_endless_updates() {
         assert_eq!(dead_versions(&engine), 2000);
         vacuum(&engine);
         assert_eq!(dead_versions(&engine), 0);
-        let files = directory.path().join(wakeline_store::DIRECTORY).read_dir().unwrap();
-        files.filter_map(|file| file.ok()?.metadata().ok()).map(|it| it.len()).sum::<u64>()
+        size()
     });
-    // A file stays while any run in it is live, so a few old copies of the table may remain.
-    assert!(sizes.iter().all(|size| *size <= 5 * sizes[0]), "{sizes:?}");
+    // The compactor may still be about to remove the files that the last vacuum left unused.
+    wait_until("the store to be as small as after ten rounds", || {
+        size() <= sizes[9] + sizes[9] / 10
+    });
 }
 
 #[test]
