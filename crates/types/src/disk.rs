@@ -173,12 +173,16 @@ impl Space {
     }
 }
 
-/// Fails if temporary files in `directory` may grow no more. The node gives up slots once the free space
-/// falls to the reserve, so they stop well before.
-pub fn require_room_for_temporary_files(directory: &Path, reserve_setting: u64) -> Result<()> {
+/// Fails unless a temporary file in `directory` may grow by `bytes`. The node gives up slots once the free
+/// space falls to the reserve, so temporary files must leave twice that.
+pub fn require_room_for_temporary_files(
+    directory: &Path,
+    bytes: u64,
+    reserve_setting: u64,
+) -> Result<()> {
     let space = OsDisk.space(directory)?;
     let kept_free = 2 * space.reserve(reserve_setting);
-    if space.free_bytes >= kept_free {
+    if space.free_bytes >= kept_free + bytes {
         return Ok(());
     }
     Err(Error::new(SqlState::DISK_FULL, "the disk has no room for more temporary files")

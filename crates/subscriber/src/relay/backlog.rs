@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use wakeline_pgclient::Fields;
-use wakeline_types::{Error, Lsn, Result};
+use wakeline_types::{IoContext, Lsn, Result};
 
 use crate::message::{Content, RemoteRelation};
 
 /// The file may grow by this much between two looks at the disk.
 const GROWTH_STEP_BYTES: usize = 16 << 20;
+const USE: &str = "use a temporary file in";
 
 pub(super) struct Backlog {
     directory: PathBuf,
@@ -22,10 +23,6 @@ pub(super) struct Backlog {
     pub count: u64,
     /// Whether some changes are of a partition that the table no longer has.
     pub has_stray_rows: bool,
-}
-
-fn failure(directory: &Path, cause: &io::Error) -> Error {
-    Error::io("use a temporary file in", directory, cause)
 }
 
 impl Backlog {
@@ -53,13 +50,13 @@ impl Backlog {
             self.descriptions.push(relation.clone());
         }
         self.count += 1;
-        let failed = |cause: io::Error| failure(&self.directory, &cause);
-        let create = || tempfile::tempfile_in(&self.directory).map(BufWriter::new).map_err(failed);
+        let directory = &self.directory;
+        let create = || tempfile::tempfile_in(directory).map(BufWriter::new).on(USE, directory);
         let Ok(file) = self.file.get_or_insert_with(create) else { return };
         let header = [finish.0, self.descriptions.len() as u64 - 1, content.fields.0.len() as u64]
             .map(u64::to_le_bytes);
         let parts = [header.as_flattened(), &[content.tag], content.fields.0];
-        let mut outcome = parts.iter().try_for_each(|part| file.write_all(part)).map_err(failed);
+        let mut outcome = parts.iter().try_for_each(|part| file.write_all(part)).on(USE, directory);
         self.unchecked_bytes += parts.iter().map(|part| part.len()).sum::<usize>();
         if self.unchecked_bytes >= GROWTH_STEP_BYTES {
             self.unchecked_bytes = 0;
@@ -84,16 +81,15 @@ impl Backlog {
         let Backlog { directory, file: Some(file), descriptions, count, .. } = self else {
             return Ok(());
         };
-        let failed = |cause: io::Error| failure(&directory, &cause);
-        let mut file = file?.into_inner().map_err(io::Error::from).map_err(failed)?;
-        file.rewind().map_err(failed)?;
+        let mut file = file?.into_inner().map_err(io::Error::from).on(USE, &directory)?;
+        file.rewind().on(USE, &directory)?;
         let (mut input, mut message) = (BufReader::new(file), Vec::new());
         for _ in 0..count {
             let mut header = [[0; size_of::<u64>()]; 3];
-            input.read_exact(header.as_flattened_mut()).map_err(failed)?;
+            input.read_exact(header.as_flattened_mut()).on(USE, &directory)?;
             let [finish, description, length] = header.map(u64::from_le_bytes);
             message.resize(1 + length as usize, 0);
-            input.read_exact(&mut message).map_err(failed)?;
+            input.read_exact(&mut message).on(USE, &directory)?;
             if Lsn(finish) >= from {
                 apply(
                     &descriptions[description as usize],
@@ -107,7 +103,7 @@ impl Backlog {
 
 #[cfg(test)]
 mod tests {
-    use wakeline_types::SqlState;
+    use wakeline_types::{Error, SqlState};
 
     use super::*;
     use crate::message::Change;

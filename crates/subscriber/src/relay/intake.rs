@@ -269,7 +269,8 @@ impl<'a> Intake<'a> {
             backlog.lock().push(open.finish, &self.relations[&id].relation, content, || {
                 let engine = self.job.engine();
                 let reserve = engine.config().current().slot_disk_reserve.unwrap_or(0);
-                require_room_for_temporary_files(engine.directory(), reserve)
+                // The backlog asks after it has written, so no bytes are still to come.
+                require_room_for_temporary_files(engine.directory(), 0, reserve)
             });
         }
     }

@@ -88,12 +88,17 @@ impl SpillFile {
 
 impl Contents {
     fn write(&mut self) -> Result<()> {
-        require_room_for_temporary_files(&self.directory, self.reserve_bytes).map_err(|error| {
-            error.hint("Free some space, raise work_mem, or ask for fewer rows.")
+        let bytes = self.unwritten.len() as u64;
+        let room = require_room_for_temporary_files(&self.directory, bytes, self.reserve_bytes);
+        room.map_err(|error| match error.code {
+            SqlState::DISK_FULL => {
+                error.hint("Free some space, raise work_mem, or ask for fewer rows.")
+            }
+            _ => error,
         })?;
         let written = self.file.write_all_at(&self.unwritten, self.written_bytes);
         written.on("write a temporary file in", &self.directory)?;
-        self.written_bytes += self.unwritten.len() as u64;
+        self.written_bytes += bytes;
         self.unwritten.clear();
         self.unwritten.shrink_to(2 * WRITE_BYTES);
         Ok(())
