@@ -249,7 +249,7 @@ fn standby_ahead() {
     }
 }
 
-/// n0 keeps no list of such a standby, so it could not fetch back what it had sent early.
+/// n1 must never get ahead here, because n0 fetches lost log back only from a synchronous standby.
 fn asynchronous_standby() {
     let end = elapsed() + Duration::from_secs(1);
     commit_until("the drill does not end", |_| is_n1_ahead() || elapsed() >= end);

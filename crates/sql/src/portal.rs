@@ -25,7 +25,8 @@ pub struct Portal {
     pub formats: Vec<Format>,
     /// The prepared statement that the portal was bound from. `None` for a cursor.
     pub(crate) source: Option<Rc<Prepared>>,
-    /// An empty `String` points at no memory, which makes each comparison of the unnamed portal's name slow.
+    /// The name is usually empty. An empty `String` has a dangling pointer, on which glibc's `memcmp` is slow,
+    /// whereas an `Rc<str>` always has an allocation.
     name: Rc<str>,
     hold: bool,
     state: Cell<State>,

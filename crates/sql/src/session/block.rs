@@ -152,8 +152,8 @@ impl Block {
         Ok(())
     }
 
-    /// Runs `work`, which is the last before the client is answered. If it commits, `output` takes over
-    /// the wait for that commit as far as `wait` allows.
+    /// Runs `work`, which is the last before the client is answered. If it commits, and `wait` lets that
+    /// commit return before it is durable, `output` holds the answer back until then.
     pub fn deferring<T>(
         &mut self,
         wait: CommitWait,
