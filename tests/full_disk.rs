@@ -95,3 +95,69 @@ fn a_standby_that_runs_out_of_room_catches_up_afterwards() {
     standby.catch_up_with(&primary);
     assert_eq!(standby.sql("SELECT count(*), sum(length(body)) FROM notes"), "150|6000000");
 }
+
+/// A node with the slot `s`, which is far enough behind for the disk guard to give it up. Its disk has 200
+/// MB, so the guard acts below 20 MB.
+fn node_with_a_lagging_slot() -> (Node, Quota) {
+    let mut node = Node::vacant();
+    let quota = Quota::small_disk(&node, 200 * MB);
+    let mut init = wakeline(&["init", "--wal-segsize", "1", "-D"]);
+    Process::spawn(&mut quota.apply(init.arg(&node.directory))).succeeds();
+    start(&mut node, &quota, &[]);
+    node.sql(CREATE_NOTES);
+    node.create_slot("s");
+    node.write_log(8 * MB);
+    (node, quota)
+}
+
+fn insert_megabytes(first: u32, last: u32) -> String {
+    format!(
+        "INSERT INTO notes SELECT -g, repeat('x', 1000000) FROM generate_series({first}, {last}) g"
+    )
+}
+
+/// Whether `quota` shows as free space. A limit on the size of files does not, and so refuses nothing here.
+fn leave_if_measurable(quota: &mut Quota, bytes: u64) -> bool {
+    let is_measurable = matches!(quota, Quota::Tmpfs { .. });
+    quota.leave(bytes);
+    is_measurable
+}
+
+#[test]
+fn reading_a_slot_by_sql_stops_short_of_the_disk_guard_and_can_go_on_in_parts() {
+    let (node, mut quota) = node_with_a_lagging_slot();
+    (1..=30).for_each(|id| drop(node.sql(&insert_megabytes(id, id))));
+    let read = |function: &str, changes: &str| {
+        format!("SELECT count(*) > 0 FROM pg_logical_slot_{function}_changes('s', NULL, {changes})")
+    };
+    if leave_if_measurable(&mut quota, 38 * MB) {
+        assert_eq!(node.sqlstate(&read("get", "NULL")), "53100");
+        let spill =
+            "SET work_mem = '1MB'; SELECT count(*) FROM (SELECT * FROM notes ORDER BY body) s";
+        assert_eq!(node.sqlstate(spill), "53100");
+    }
+    while node.sql(&read("get", "30")) == "t" {}
+    assert_eq!(node.sql(&read("peek", "NULL")), "f");
+    assert_eq!(node.slot("s", "invalidation_reason IS NULL"), "t");
+}
+
+#[test]
+fn a_subscriber_with_no_room_for_a_streamed_transaction_waits_for_its_commit() {
+    let publisher = Node::primary();
+    publisher.sql("CREATE PUBLICATION everything FOR ALL TABLES");
+    let (mut subscriber, mut quota) = node_with_a_lagging_slot();
+    subscriber.sql(&format!(
+        "CREATE SUBSCRIPTION follower CONNECTION '{}' PUBLICATION everything
+         WITH (streaming = on, copy_data = false)",
+        publisher.port.conninfo()
+    ));
+    let is_short_of_room = leave_if_measurable(&mut quota, 45 * MB);
+    let mut writer = publisher.connect();
+    writer.sql(&format!("BEGIN; {}", insert_megabytes(1, 30)));
+    if is_short_of_room {
+        subscriber.process().wait_for_stderr("streaming off, since the disk has no room");
+    }
+    writer.sql(&format!("ROLLBACK; {}", insert_megabytes(1, 2)));
+    subscriber.wait_for("SELECT count(*) FROM notes WHERE id < 0", "2");
+    assert_eq!(subscriber.slot("s", "invalidation_reason IS NULL"), "t");
+}

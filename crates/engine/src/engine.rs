@@ -9,6 +9,7 @@ use wakeline_feedback::{Release, Senders};
 use wakeline_settings::Config;
 use wakeline_slots::Slots;
 use wakeline_types::disk::SharedDisk;
+use wakeline_types::temporary::{Purpose, TemporarySpace};
 use wakeline_types::{Result, Xid};
 use wakeline_wal::Wal;
 
@@ -215,6 +216,10 @@ impl Engine {
 
     pub fn directory(&self) -> &Path {
         &self.directory
+    }
+
+    pub fn temporary_space(&self, purpose: Purpose) -> TemporarySpace {
+        TemporarySpace::new(&self.directory, self.config().current().slot_disk_reserve, purpose)
     }
 
     pub fn config(&self) -> &Arc<Config> {

@@ -71,8 +71,8 @@ pub(crate) struct SharedState {
     pub lacks_table: AtomicBool,
     /// The stream had a binary value that cannot be read here, so the worker must ask for text.
     pub needs_text: AtomicBool,
-    /// The publisher streamed changes whose rollback it might not report, so the worker must turn
-    /// streaming off.
+    /// The worker must turn streaming off: the publisher streamed changes whose rollback it might not
+    /// report, or the disk had no room for them.
     pub needs_whole_transactions: AtomicBool,
 }
 

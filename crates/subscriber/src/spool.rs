@@ -3,9 +3,10 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, BufWriter, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use wakeline_pgclient::Fields;
+use wakeline_types::temporary::TemporarySpace;
 use wakeline_types::{IoContext, Result};
 
 use crate::message::{Content, RemoteXid};
@@ -24,10 +25,10 @@ pub(crate) struct Spool {
 }
 
 impl Spool {
-    pub fn new(directory: &Path) -> Result<Spool> {
-        let file = tempfile::tempfile_in(directory).on("create a temporary file in", directory)?;
+    pub fn new(space: &TemporarySpace) -> Result<Spool> {
+        let file = space.create_file()?;
         Ok(Spool {
-            directory: directory.to_owned(),
+            directory: space.directory().to_owned(),
             file: BufWriter::with_capacity(BUFFER_BYTES, file),
             entries: 0,
             undone: HashMap::new(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
-use crate::{Error, IoContext, Result, SqlState, world};
+use crate::{IoContext, Result, world};
 
 /// The operations that change a file or make it durable. Reads do not go through this trait,
 /// because tests need not intercept them.
@@ -171,23 +171,6 @@ impl Space {
     pub fn reserve(self, setting: u64) -> u64 {
         setting.min(self.total_bytes / 10)
     }
-}
-
-/// Fails unless a temporary file in `directory` may grow by `bytes`. The node gives up slots once the free
-/// space falls to the reserve, so temporary files must leave twice that.
-pub fn require_room_for_temporary_files(
-    directory: &Path,
-    bytes: u64,
-    reserve_setting: u64,
-) -> Result<()> {
-    let space = OsDisk.space(directory)?;
-    let kept_free = 2 * space.reserve(reserve_setting);
-    if space.free_bytes >= kept_free + bytes {
-        return Ok(());
-    }
-    Err(Error::new(SqlState::DISK_FULL, "the disk has no room for more temporary files")
-        .detail(format!("They leave {} MB free, twice slot_disk_reserve.", kept_free >> 20))
-        .hint("Free some disk space."))
 }
 
 pub struct OpenFile {

@@ -25,6 +25,7 @@ mod retry;
 pub mod sealed;
 mod sqlstate;
 pub mod sync;
+pub mod temporary;
 mod thread;
 mod timestamp;
 pub mod world;

@@ -5,10 +5,11 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use wakeline_decode::{ChangeRequest, read_changes};
 use wakeline_settings::MessageLevel;
+use wakeline_types::temporary::{Purpose, TemporarySpace};
 use wakeline_types::{Error, IoContext, Lsn, Result, SqlState};
 use wakeline_value::Value;
 
@@ -64,9 +65,9 @@ fn read(context: &mut Context, v: &[Value], verb: Verb, form: Form) -> Result<Bo
         consume: verb == Verb::Get,
     };
     let directory = &context.engine.directory().to_owned();
-    let mut spool = Spool::default();
+    let mut spool = Spool::new(context.engine.temporary_space(Purpose::ReadingSlot));
     let warnings = read_changes(&context.connection, request, |position, xid, message| {
-        spool.push([position.0, xid.0], message, directory).on(WRITE, directory)
+        spool.push([position.0, xid.0], message)
     })?;
     warnings.into_iter().for_each(|warning| context.tell(MessageLevel::Warning, warning));
     let left = spool.messages;
@@ -95,27 +96,29 @@ fn plugin_options(words: &[Value]) -> Result<Vec<(String, Option<String>)>> {
 ///
 /// The newest messages stay in memory, so there is no final write that could fail after the slot
 /// has advanced.
-#[derive(Default)]
 struct Spool {
+    space: TemporarySpace,
     older: Option<File>,
     newest: Vec<u8>,
     messages: u64,
 }
 
 impl Spool {
-    fn push(
-        &mut self,
-        [position, xid]: [u64; 2],
-        message: &[u8],
-        directory: &Path,
-    ) -> io::Result<()> {
+    fn new(space: TemporarySpace) -> Spool {
+        Spool { space, older: None, newest: Vec::new(), messages: 0 }
+    }
+
+    fn push(&mut self, [position, xid]: [u64; 2], message: &[u8]) -> Result<()> {
         self.newest
             .extend([position, xid, message.len() as u64].map(u64::to_le_bytes).as_flattened());
         self.newest.extend_from_slice(message);
         self.messages += 1;
         if self.newest.len() > SPOOL_MEMORY_BYTES {
-            let file = self.older.take().map_or_else(|| tempfile::tempfile_in(directory), Ok)?;
-            self.older.insert(file).write_all(&self.newest)?;
+            let hint =
+                "Free some space, ask for fewer changes with upto_nchanges, or stream the slot.";
+            self.space.take(self.newest.len(), hint)?;
+            let file = self.older.take().map_or_else(|| self.space.create_file(), Ok)?;
+            self.older.insert(file).write_all(&self.newest).on(WRITE, self.space.directory())?;
             self.newest.clear();
         }
         Ok(())

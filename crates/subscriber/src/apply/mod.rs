@@ -10,6 +10,7 @@ use std::rc::Rc;
 use wakeline_catalog::Object;
 use wakeline_engine::Transaction;
 use wakeline_pgclient::malformed;
+use wakeline_types::temporary::{Purpose, TemporarySpace};
 use wakeline_types::{CommitNo, Lsn, Result};
 
 pub(crate) use self::progress::{Destination, Progress};
@@ -36,6 +37,7 @@ pub(crate) struct Apply<'a> {
     applier: Applier<'a>,
     state: ApplyState,
     spools: HashMap<RemoteXid, Spool>,
+    spool_space: TemporarySpace,
     speculative: Option<Speculative>,
     /// The finish position from `ALTER SUBSCRIPTION ... SKIP`, and the commit as of which it was
     /// read.
@@ -50,6 +52,7 @@ impl<'a> Apply<'a> {
             applier: Applier::new(job, quirks)?,
             state: ApplyState::Idle,
             spools: HashMap::new(),
+            spool_space: job.engine().temporary_space(Purpose::Ordinary),
             speculative: None,
             skip: (None, CommitNo::default()),
             quirks,
@@ -82,11 +85,11 @@ impl Destination for Apply<'_> {
             }
             (ApplyState::Stream(xid, spool), Message::Content(content)) => {
                 let xid = *xid;
-                if !self.quirks.reports_every_rollback && content.subtransaction()? != xid {
-                    self.stop_streaming();
+                spool.push(*content)?;
+                if let Some(reason) = self.obstacle_to_streaming(xid, *content)? {
+                    self.stop_streaming(reason);
                     return Ok(false);
                 }
-                spool.push(*content)?;
                 self.apply_speculatively(xid, *content)?;
             }
             _ => return self.handle_control(message, progress),

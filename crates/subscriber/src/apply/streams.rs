@@ -48,7 +48,7 @@ impl Apply<'_> {
             self.applier.begin(Scope::Speculative, xid, None);
             self.speculative = Some(Speculative { xid, transaction, before });
         }
-        Ok(ApplyState::Stream(xid, Spool::new(self.job.engine().directory())?))
+        Ok(ApplyState::Stream(xid, Spool::new(&self.spool_space)?))
     }
 
     pub(super) fn apply_speculatively(
@@ -68,12 +68,29 @@ impl Apply<'_> {
         Ok(())
     }
 
-    /// Turns streaming off for a publisher that may not report a rollback to a savepoint. A
-    /// transaction that it sends after the commit is correct, so the worker restarts and asks only
-    /// for those.
-    pub(super) fn stop_streaming(&self) {
+    /// Why the transaction `xid` cannot be streamed any further, if `content` shows that.
+    pub(super) fn obstacle_to_streaming(
+        &mut self,
+        xid: RemoteXid,
+        content: Content<'_>,
+    ) -> Result<Option<&'static str>> {
+        // Such a publisher may not report the rollback to a savepoint.
+        if !self.quirks.reports_every_rollback && content.subtransaction()? != xid {
+            return Ok(Some("a large transaction uses savepoints"));
+        }
+        match self.spool_space.take(content.fields.0.len(), "Free some disk space.") {
+            Err(error) if error.code == SqlState::DISK_FULL => {
+                Ok(Some("the disk has no room for a transaction that has not committed"))
+            }
+            outcome => outcome.map(|()| None),
+        }
+    }
+
+    /// Has the worker, when it restarts, ask only for transactions that have committed. The publisher then
+    /// keeps the others.
+    pub(super) fn stop_streaming(&self, reason: &str) {
         tracing::info!(
-            "subscription \"{}\" goes on with streaming off, since a large transaction uses savepoints",
+            "subscription \"{}\" goes on with streaming off, since {reason}",
             self.job.subscription.name.escape_debug()
         );
         self.job.shared().needs_whole_transactions.store(true, Ordering::Release);

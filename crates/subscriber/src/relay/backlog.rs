@@ -2,23 +2,20 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use wakeline_pgclient::Fields;
+use wakeline_types::temporary::TemporarySpace;
 use wakeline_types::{IoContext, Lsn, Result};
 
 use crate::message::{Content, RemoteRelation};
 
-/// The file may grow by this much between two looks at the disk.
-const GROWTH_STEP_BYTES: usize = 16 << 20;
 const USE: &str = "use a temporary file in";
 
 pub(super) struct Backlog {
-    directory: PathBuf,
+    space: TemporarySpace,
     /// It is made at the first change. An error is kept for the copy, and does not stop the stream.
     file: Option<Result<BufWriter<File>>>,
-    unchecked_bytes: usize,
     descriptions: Vec<Arc<RemoteRelation>>,
     pub count: u64,
     /// Whether some changes are of a partition that the table no longer has.
@@ -26,42 +23,26 @@ pub(super) struct Backlog {
 }
 
 impl Backlog {
-    pub fn new(directory: &Path) -> Backlog {
-        Backlog {
-            directory: directory.to_owned(),
-            file: None,
-            unchecked_bytes: 0,
-            descriptions: Vec::new(),
-            count: 0,
-            has_stray_rows: false,
-        }
+    pub fn new(space: TemporarySpace) -> Backlog {
+        Backlog { space, file: None, descriptions: Vec::new(), count: 0, has_stray_rows: false }
     }
 
-    /// Adds a change of the transaction that commits at `finish`. If `require_room` fails, the file is
+    /// Adds a change of the transaction that commits at `finish`. If the disk has no room, the file is
     /// dropped and the copy fails, which costs less than the slots that a full disk would.
-    pub fn push(
-        &mut self,
-        finish: Lsn,
-        relation: &Arc<RemoteRelation>,
-        content: Content<'_>,
-        require_room: impl FnOnce() -> Result<()>,
-    ) {
+    pub fn push(&mut self, finish: Lsn, relation: &Arc<RemoteRelation>, content: Content<'_>) {
         if self.descriptions.last().is_none_or(|last| last != relation) {
             self.descriptions.push(relation.clone());
         }
         self.count += 1;
-        let directory = &self.directory;
-        let create = || tempfile::tempfile_in(directory).map(BufWriter::new).on(USE, directory);
+        let create = || self.space.create_file().map(BufWriter::new);
         let Ok(file) = self.file.get_or_insert_with(create) else { return };
         let header = [finish.0, self.descriptions.len() as u64 - 1, content.fields.0.len() as u64]
             .map(u64::to_le_bytes);
         let parts = [header.as_flattened(), &[content.tag], content.fields.0];
-        let mut outcome = parts.iter().try_for_each(|part| file.write_all(part)).on(USE, directory);
-        self.unchecked_bytes += parts.iter().map(|part| part.len()).sum::<usize>();
-        if self.unchecked_bytes >= GROWTH_STEP_BYTES {
-            self.unchecked_bytes = 0;
-            outcome = outcome.and_then(|()| require_room());
-        }
+        let bytes = parts.iter().map(|part| part.len()).sum();
+        let outcome = self.space.take(bytes, "Free some disk space.").and_then(|()| {
+            parts.iter().try_for_each(|part| file.write_all(part)).on(USE, self.space.directory())
+        });
         if let Err(error) = outcome {
             self.file = Some(Err(error));
         }
@@ -69,7 +50,7 @@ impl Backlog {
 
     /// Returns the changes so far, and leaves none.
     pub fn take(&mut self) -> Backlog {
-        std::mem::replace(self, Backlog::new(&self.directory))
+        std::mem::replace(self, Backlog::new(self.space.clone()))
     }
 
     /// Gives `apply` the changes of the transactions that commit at `from` or later.
@@ -78,18 +59,19 @@ impl Backlog {
         from: Lsn,
         mut apply: impl FnMut(&RemoteRelation, Content<'_>) -> Result<()>,
     ) -> Result<()> {
-        let Backlog { directory, file: Some(file), descriptions, count, .. } = self else {
+        let Backlog { space, file: Some(file), descriptions, count, .. } = self else {
             return Ok(());
         };
-        let mut file = file?.into_inner().map_err(io::Error::from).on(USE, &directory)?;
-        file.rewind().on(USE, &directory)?;
+        let directory = space.directory();
+        let mut file = file?.into_inner().map_err(io::Error::from).on(USE, directory)?;
+        file.rewind().on(USE, directory)?;
         let (mut input, mut message) = (BufReader::new(file), Vec::new());
         for _ in 0..count {
             let mut header = [[0; size_of::<u64>()]; 3];
-            input.read_exact(header.as_flattened_mut()).on(USE, &directory)?;
+            input.read_exact(header.as_flattened_mut()).on(USE, directory)?;
             let [finish, description, length] = header.map(u64::from_le_bytes);
             message.resize(1 + length as usize, 0);
-            input.read_exact(&mut message).on(USE, &directory)?;
+            input.read_exact(&mut message).on(USE, directory)?;
             if Lsn(finish) >= from {
                 apply(
                     &descriptions[description as usize],
@@ -98,39 +80,5 @@ impl Backlog {
             }
         }
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use wakeline_types::{Error, SqlState};
-
-    use super::*;
-    use crate::message::Change;
-
-    /// Pushes `megabytes` of changes, and returns how many can be replayed.
-    fn push_and_replay(megabytes: usize, room: Result<()>) -> Result<usize> {
-        let description = Content { tag: b'R', fields: Fields(b"\0\0\0\x01public\0t\0d\0\0") };
-        let Change::Relation(_, relation) = description.parse()? else { panic!("a relation") };
-        let (relation, fields) = (Arc::new(relation), vec![0; 1 << 20]);
-        let mut backlog = Backlog::new(&std::env::temp_dir());
-        for _ in 0..megabytes {
-            let content = Content { tag: b'I', fields: Fields(&fields) };
-            backlog.push(Lsn(1), &relation, content, || room.clone());
-        }
-        let mut count = 0;
-        backlog.replay(Lsn(1), |_, _| {
-            count += 1;
-            Ok(())
-        })?;
-        Ok(count)
-    }
-
-    #[test]
-    fn only_a_long_backlog_on_a_nearly_full_disk_fails_its_copy() {
-        let full = Err(Error::new(SqlState::DISK_FULL, "no room"));
-        assert_eq!(push_and_replay(20, Ok(())), Ok(20));
-        assert_eq!(push_and_replay(2, full.clone()), Ok(2));
-        assert_eq!(push_and_replay(20, full).unwrap_err().code, SqlState::DISK_FULL);
     }
 }

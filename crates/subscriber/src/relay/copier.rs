@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use wakeline_catalog::{CopyState, Mirror, Object, Table};
 use wakeline_engine::{Mismatch, RowAction, Transaction};
 use wakeline_sql::subscriptions::CopyProgress;
+use wakeline_types::temporary::Purpose;
 use wakeline_types::{Error, Lsn, Oid, Result, SqlState, Timestamp, random_u64};
 
 use super::backlog::Backlog;
@@ -98,7 +99,9 @@ fn copy(job: &Job, session: &Session, stale: &Table, source_id: Oid) -> Result<(
     let tap = Tap {
         session,
         source_id,
-        backlog: Arc::new(Mutex::new(Backlog::new(job.engine().directory()))),
+        backlog: Arc::new(Mutex::new(Backlog::new(
+            job.engine().temporary_space(Purpose::Ordinary),
+        ))),
     };
     let turn = session.turn(job.backend())?;
     session.backlogs.lock().insert(source_id, tap.backlog.clone());

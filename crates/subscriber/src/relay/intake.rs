@@ -11,7 +11,6 @@ use wakeline_catalog::{CopyState, Object, Table};
 use wakeline_engine::{LockMode, Mismatch, Transaction};
 use wakeline_pgclient::malformed;
 use wakeline_sql::ApplySession;
-use wakeline_types::disk::require_room_for_temporary_files;
 use wakeline_types::{CommitNo, Lsn, Oid, Origin, Result, SourceOrigin, Timestamp};
 
 use super::backlog::Backlog;
@@ -266,12 +265,7 @@ impl<'a> Intake<'a> {
     #[inline]
     fn keep_for_copy(&self, open: &Open<'_>, id: Oid, content: Content<'_>) {
         for (_, backlog) in open.backlogs.iter().filter(|(copied, _)| *copied == id) {
-            backlog.lock().push(open.finish, &self.relations[&id].relation, content, || {
-                let engine = self.job.engine();
-                let reserve = engine.config().current().slot_disk_reserve.unwrap_or(0);
-                // The backlog asks after it has written, so no bytes are still to come.
-                require_room_for_temporary_files(engine.directory(), 0, reserve)
-            });
+            backlog.lock().push(open.finish, &self.relations[&id].relation, content);
         }
     }
 

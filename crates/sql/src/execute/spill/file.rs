@@ -1,14 +1,13 @@
-//! An operator's temporary file. It has no name, so neither an error nor a crash leaves anything behind.
+//! An operator's temporary file.
 
 use std::cell::RefCell;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::vec;
 
 use wakeline_types::codec::{Decoder, put_bytes};
-use wakeline_types::disk::require_room_for_temporary_files;
+use wakeline_types::temporary::{Purpose, TemporarySpace};
 use wakeline_types::{Error, IoContext, Result, SqlState};
 use wakeline_value::{Value, packed};
 
@@ -34,21 +33,16 @@ pub struct SpillFile(Rc<RefCell<Contents>>);
 
 struct Contents {
     file: File,
-    directory: PathBuf,
+    space: TemporarySpace,
     written_bytes: u64,
     unwritten: Vec<u8>,
-    /// The value of `slot_disk_reserve`.
-    reserve_bytes: u64,
 }
 
 impl SpillFile {
     pub fn create(context: &Context) -> Result<SpillFile> {
-        let directory = context.engine.directory().to_owned();
-        let file =
-            tempfile::tempfile_in(&directory).on("create a temporary file in", &directory)?;
-        let reserve_bytes = context.settings.current().slot_disk_reserve.unwrap_or(0);
-        let contents =
-            Contents { file, directory, written_bytes: 0, unwritten: Vec::new(), reserve_bytes };
+        let space = context.engine.temporary_space(Purpose::Ordinary);
+        let file = space.create_file()?;
+        let contents = Contents { file, space, written_bytes: 0, unwritten: Vec::new() };
         Ok(SpillFile(Rc::new(contents.into())))
     }
 
@@ -68,14 +62,14 @@ impl SpillFile {
 
     /// Replaces `bytes` with the contents of `block`.
     pub fn read(&self, block: Block, bytes: &mut Vec<u8>) -> Result<()> {
-        let Contents { file, directory, written_bytes, unwritten, .. } = &*self.0.borrow();
+        let Contents { file, space, written_bytes, unwritten } = &*self.0.borrow();
         let length = block.length as usize;
         bytes.resize(length, 0);
         match block.offset.checked_sub(*written_bytes) {
             Some(start) => bytes.copy_from_slice(&unwritten[start as usize..][..length]),
-            None => {
-                file.read_exact_at(bytes, block.offset).on("read a temporary file in", directory)?
-            }
+            None => file
+                .read_exact_at(bytes, block.offset)
+                .on("read a temporary file in", space.directory())?,
         }
         if crc32c::crc32c(bytes) != block.checksum {
             return Err(
@@ -88,17 +82,11 @@ impl SpillFile {
 
 impl Contents {
     fn write(&mut self) -> Result<()> {
-        let bytes = self.unwritten.len() as u64;
-        let room = require_room_for_temporary_files(&self.directory, bytes, self.reserve_bytes);
-        room.map_err(|error| match error.code {
-            SqlState::DISK_FULL => {
-                error.hint("Free some space, raise work_mem, or ask for fewer rows.")
-            }
-            _ => error,
-        })?;
+        let bytes = self.unwritten.len();
+        self.space.take(bytes, "Free some space, raise work_mem, or ask for fewer rows.")?;
         let written = self.file.write_all_at(&self.unwritten, self.written_bytes);
-        written.on("write a temporary file in", &self.directory)?;
-        self.written_bytes += bytes;
+        written.on("write a temporary file in", self.space.directory())?;
+        self.written_bytes += bytes as u64;
         self.unwritten.clear();
         self.unwritten.shrink_to(2 * WRITE_BYTES);
         Ok(())
