@@ -145,6 +145,7 @@ fn common_table(node: &SyntaxNode) -> Result<CommonTable> {
         Ok(CommonTable {
             name: name(&parts.required(CTE_NAME)?)?,
             columns: columns.unwrap_or_default(),
+            is_materialized: node.children().any(|child| child.kind() == MATERIALIZED),
             depth: height(node),
             body: statement(&parts.next()?)?,
         })

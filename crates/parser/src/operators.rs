@@ -69,6 +69,10 @@ fn flatten(node: SyntaxNode) -> Vec<SyntaxElement> {
     items
 }
 
+fn is_disguised_not(item: &SyntaxElement) -> bool {
+    item.kind() == CUSTOM_OP && item.to_string() == DISGUISED_NOT
+}
+
 fn start(item: &SyntaxElement) -> Location {
     Location(item.text_range().start().into())
 }
@@ -167,7 +171,7 @@ impl Run<'_> {
     fn prefixed(&mut self) -> Result<Tree> {
         let item = self.item()?;
         let at = start(&item);
-        if item.kind() == NOT_KW || item.kind() == CUSTOM_OP && item.to_string() == DISGUISED_NOT {
+        if item.kind() == NOT_KW || is_disguised_not(&item) {
             return self.above(Precedence::Not)?.negated_if(true, at);
         }
         let binds = match (item.kind(), item.as_node()) {
@@ -189,7 +193,8 @@ impl Run<'_> {
     fn apply(&mut self, left: Tree, operator: &SyntaxElement, binds: Precedence) -> Result<Tree> {
         let kind = operator.kind();
         let at = start(operator);
-        let negated = matches!(kind, IS_NOT_DISTINCT_FROM | NOT_IN | NOT_KW);
+        let negated = matches!(kind, IS_NOT_DISTINCT_FROM | NOT_IN | NOT_KW)
+            || kind == IS_DISTINCT_FROM && self.items.next_if(is_disguised_not).is_some();
         let tree = match kind {
             _ if binds > Precedence::Is
                 && self.items.peek().is_some_and(subquery::is_quantified) =>

@@ -16,6 +16,7 @@ pub struct CommonTable {
     pub columns: Vec<Name>,
     /// A query, or an `INSERT`, `UPDATE` or `DELETE`.
     pub body: Statement,
+    pub is_materialized: bool,
     /// The depth of the body's syntax tree.
     pub depth: usize,
 }
